@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test quick lint
+
+run: .venv/has-product
+	$(BIN)/crossdock run routes.yaml
+
+test: .venv/has-tools
+	$(BIN)/pytest -n 4 --dist loadgroup
+
+quick: .venv/has-tools
+	$(BIN)/pytest -n 4 --dist loadgroup -m "not slow"
+
+lint: .venv/has-tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/has-product: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+.venv/has-tools: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@ .venv/has-product

@@ -1,0 +1,1 @@
+"""The wire protocols. Each enters the core through `broker.session.Session`."""

@@ -1,0 +1,1 @@
+"""What all protocol servers share: buffered connections, listeners and timeouts."""

@@ -1,0 +1,81 @@
+"""What can be declared. These are stored as they are, so a field may be added but never renamed or reordered."""
+
+from enum import Enum
+from typing import Any, Final
+
+from msgspec import Struct
+
+DEFAULT_VHOST: Final = "/"
+TOPIC_EXCHANGE: Final = "amq.topic"
+
+
+class ExchangeType(Enum):
+    DIRECT = "direct"
+    TOPIC = "topic"
+    FANOUT = "fanout"
+    HEADERS = "headers"
+
+
+class Overflow(Enum):
+    DROP_OLDEST = "drop-oldest"
+    REJECT = "reject"
+    REJECT_AND_DEAD_LETTER = "reject-and-dead-letter"
+
+
+class Conflict(Enum):
+    """What to do with a repeated id that has another body or comes from another site."""
+
+    PARK = "park"
+    DROP = "drop"
+    PASS = "pass"
+
+
+class DedupSettings(Struct, frozen=True, omit_defaults=True):
+    window_ms: int = 3_600_000
+    by: tuple[str, ...] = ("id", "key")
+    max_ids: int = 1_000_000
+    conflict: Conflict = Conflict.PARK
+
+
+class ExchangeSettings(Struct, frozen=True, omit_defaults=True):
+    type: ExchangeType
+    durable: bool = True
+    auto_delete: bool = False
+    internal: bool = False
+    alternate: str | None = None
+    dedup: DedupSettings | None = None
+
+
+class QueueSettings(Struct, frozen=True, omit_defaults=True):
+    durable: bool = True
+    exclusive: bool = False
+    auto_delete: bool = False
+    kind: str = "classic"  # "quorum" differs only in what a client may declare and in storing every message
+    keep_all: bool = False  # store transient messages too
+    ttl_ms: int | None = None
+    unused_ms: int | None = None  # delete the queue after this long without use
+    max_length: int | None = None
+    max_bytes: int | None = None
+    overflow: Overflow = Overflow.DROP_OLDEST
+    max_priority: int | None = None
+    single_consumer: bool = False
+    max_deliveries: int | None = None  # a message that comes back after this many deliveries is dead-lettered
+    dead_letter_exchange: str | None = None
+    dead_letter_key: bytes | None = None
+    ack_timeout_ms: int | None = None
+    dedup: DedupSettings | None = None
+
+
+class Binding(Struct, frozen=True, omit_defaults=True):
+    source: str
+    destination: str
+    key: bytes = b""
+    to_exchange: bool = False
+    arguments: dict[str, Any] = {}  # for a headers exchange: the headers to match, and `x-match`
+
+
+class Limits(Struct, frozen=True):
+    message_size: int = 16 << 20
+    memory: int = 512 << 20
+    disk_free: int = 256 << 20
+    buffer: int = 1 << 30
