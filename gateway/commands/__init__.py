@@ -1,0 +1,1 @@
+"""One module per command. Each imports what is heavy inside its function, so that `--help` stays quick."""

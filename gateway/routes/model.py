@@ -1,0 +1,210 @@
+"""A route file as the rest of the product sees it: checked, with every default and short form applied.
+
+Equal values mean equal behaviour, so two loads can be compared part by part. Plain durations are in seconds.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Final
+
+from broker.definitions import (
+    DEFAULT_VHOST,
+    TOPIC_EXCHANGE,
+    Binding,
+    DedupSettings,
+    ExchangeSettings,
+    ExchangeType,
+    Limits,
+    QueueSettings,
+)
+from broker.spelling import Spelling
+from gateway.routes.problems import Problem
+
+DEFAULT_SITE: Final = "local"
+LOOPBACK: Final = "127.0.0.1"
+DEFAULT_WINDOW: Final = 8192
+MAX_WINDOW: Final = 65536
+BUILT_IN_EXCHANGES: Final[Mapping[str, ExchangeType]] = {
+    "": ExchangeType.DIRECT,
+    "amq.direct": ExchangeType.DIRECT,
+    TOPIC_EXCHANGE: ExchangeType.TOPIC,
+    "amq.fanout": ExchangeType.FANOUT,
+    "amq.headers": ExchangeType.HEADERS,
+    "amq.match": ExchangeType.HEADERS,
+}
+
+
+class Protocol(Enum):
+    AMQP = "amqp"
+    MQTT = "mqtt"
+    HTTP = "http"
+
+
+DEFAULT_PORTS: Final[Mapping[Protocol, int]] = {Protocol.AMQP: 5672, Protocol.MQTT: 1883, Protocol.HTTP: 15672}
+
+
+class Serve(Enum):
+    CLIENTS = "clients"
+    LINKS = "links"
+    ADMIN = "admin"
+
+
+class Role(Enum):
+    ADMIN = "admin"
+    MONITOR = "monitor"
+
+
+class Unroutable(Enum):
+    PARK = "park"
+    DROP = "drop"
+    WAIT = "wait"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+@dataclass(frozen=True, slots=True)
+class Listener:
+    protocol: Protocol
+    host: str  # an IPv6 address has no brackets
+    port: int
+    vhost: str = DEFAULT_VHOST
+    serve: frozenset[Serve] = frozenset()  # empty unless the protocol is HTTP
+    origins: tuple[str, ...] = ()
+
+    @property
+    def address(self) -> str:
+        return join_address(self.host, self.port)
+
+    @property
+    def is_loopback(self) -> bool:
+        return is_loopback(self.host)
+
+
+@dataclass(frozen=True, slots=True)
+class User:
+    name: str
+    password: str = field(repr=False)
+    role: Role | None = None
+    vhosts: tuple[str, ...] = (DEFAULT_VHOST,)
+    sites: tuple[str, ...] = ()  # globs for the names it may link in as, besides its own name
+
+
+@dataclass(frozen=True, slots=True)
+class RemoteUrl:
+    scheme: str
+    host: str  # an IPv6 address has no brackets
+    port: int
+    vhost: str = DEFAULT_VHOST
+    user: str | None = None
+    password: str | None = field(default=None, repr=False)
+
+    @property
+    def address(self) -> str:
+        return join_address(self.host, self.port)
+
+    def __str__(self) -> str:
+        """The URL without its login, fit for a log."""
+        return f"{self.scheme}://{self.address}{'' if self.vhost == DEFAULT_VHOST else '/' + self.vhost}"
+
+
+@dataclass(frozen=True, slots=True)
+class Remote:
+    name: str
+    urls: tuple[RemoteUrl, ...]  # at least one, all with the same vhost
+    heartbeat: float = 5.0
+    timeout: float = 30.0
+
+
+@dataclass(frozen=True, slots=True)
+class Pattern:
+    text: str
+    spelling: Spelling
+    binding_key: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Template:
+    text: str = "{key}"
+    spelling: Spelling = Spelling.KEY
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """Exactly one of `queue` and `exchange` is set. An exchange without patterns is copied whole."""
+
+    remote: Remote | None = None
+    vhost: str = DEFAULT_VHOST  # at a remote, the one in its URL
+    queue: str | None = None
+    exchange: str | None = None
+    patterns: tuple[Pattern, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Destination:
+    """Exactly one of `queue` and `exchange` is set. A queue always has the default template."""
+
+    remote: Remote | None = None
+    vhost: str = DEFAULT_VHOST  # at a remote, the one in its URL
+    queue: str | None = None
+    exchange: str | None = None
+    template: Template = field(default_factory=Template)
+    unroutable: Unroutable = Unroutable.PARK
+
+
+@dataclass(frozen=True, slots=True)
+class Retry:
+    first: float = 0.2
+    max: float = 30.0
+    attempts: int = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Shovel:
+    name: str  # unique in the site
+    vhost: str  # where it is declared
+    source: Source
+    destination: Destination
+    retry: Retry = field(default_factory=Retry)
+    dedup: DedupSettings | None = field(default_factory=DedupSettings)
+    buffer: QueueSettings = field(default_factory=lambda: QueueSettings(keep_all=True))
+    window: int = DEFAULT_WINDOW
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # may carry a token
+    paused: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class VhostRoutes:
+    exchanges: Mapping[str, ExchangeSettings] = field(default_factory=dict)  # a built-in one only if the file lists it
+    queues: Mapping[str, QueueSettings] = field(default_factory=dict)
+    bindings: tuple[Binding, ...] = ()
+    shovels: Mapping[str, Shovel] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Routes:
+    site: str
+    listeners: tuple[Listener, ...]
+    store: Path | None  # an absolute folder, or None for the memory store
+    users: Mapping[str, User]
+    is_open: bool
+    limits: Limits
+    remotes: Mapping[str, Remote]
+    vhosts: Mapping[str, VhostRoutes]  # always has `/`
+    warnings: tuple[Problem, ...] = field(default=(), compare=False)
+
+    @property
+    def shovels(self) -> dict[str, Shovel]:
+        """The shovels of every vhost, by name."""
+        return {name: shovel for vhost in self.vhosts.values() for name, shovel in vhost.shovels.items()}

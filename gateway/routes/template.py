@@ -1,0 +1,159 @@
+"""Key templates: `{key}`, `{site}` and `{1}`, `{2}`... for what the source's wildcards matched."""
+
+import re
+from collections.abc import Sequence
+from typing import Final
+
+from broker.spelling import LITERAL, ONE, REST, Spelling, respell, wildcards
+from gateway.routes.model import Pattern, Template
+from gateway.routes.problems import did_you_mean, quote
+
+_KEY: Final = -1
+_SITE: Final = -2
+_TOKEN: Final = re.compile(r"\{\{|\}\}|\{[^{}]*\}|[{}]|[^{}]+")
+
+# Literal bytes in the `key` spelling, `_KEY`, `_SITE`, or the index of a wildcard.
+_Part = bytes | int
+
+
+class TemplateError(ValueError):
+    """A template that cannot be rendered. The text names the cause."""
+
+
+def count_wildcards(pattern: Pattern) -> int:
+    marks = wildcards(pattern.spelling)
+    return sum(word in marks for word in respell(pattern.text.encode(), pattern.spelling).split(b"."))
+
+
+def _parse(template: Template) -> list[_Part]:
+    parts: list[_Part] = []
+    for token in _TOKEN.findall(template.text):
+        if token in ("{{", "}}"):
+            parts.append(token[0].encode())
+        elif token in ("{", "}"):
+            raise TemplateError(f"the template has an unmatched `{token}`; write `{token * 2}` for the character")
+        elif not token.startswith("{"):
+            parts.append(respell(token.encode(), template.spelling))
+        elif token in ("{key}", "{site}"):
+            parts.append(_KEY if token == "{key}" else _SITE)
+        elif re.fullmatch(r"\{[1-9][0-9]{0,3}\}", token):
+            parts.append(int(token[1:-1]) - 1)
+        else:
+            hint = did_you_mean(token, ("{key}", "{site}")) or "; use `{key}`, `{site}` or `{1}`, `{2}`..."
+            raise TemplateError(f"unknown placeholder {quote(token)}{hint}")
+    return parts
+
+
+class _Matcher:
+    """Finds what each wildcard of one pattern matched. An earlier `#` takes as few words as it can."""
+
+    __slots__ = ("_ends_in_more", "_runs")
+
+    def __init__(self, pattern: Pattern) -> None:
+        # The stretches between `#`s, with None for `*`. Each has a fixed length, so taking its first fit is never
+        # wrong and nothing is tried twice.
+        self._runs: list[list[bytes | None]] = [[]]
+        for word in pattern.binding_key.split(b"."):
+            if word == REST:
+                self._runs.append([])
+            else:
+                self._runs[-1].append(None if word == ONE else word.removeprefix(LITERAL))
+        # `>` is bound as `*.#` but is one wildcard.
+        self._ends_in_more = pattern.spelling is Spelling.SUBJECT and len(self._runs) > 1
+
+    def captures(self, words: list[bytes]) -> list[bytes | None] | None:
+        """One item per wildcard, None for a `#` that matched no word. None if the key does not match."""
+        runs = self._runs
+        if not _fits(runs[0], words, 0):
+            return None
+        found: list[bytes | None] = [word for word, wanted in zip(words, runs[0], strict=False) if wanted is None]
+        position = len(runs[0])
+        last = len(runs) - 1
+        for index in range(1, last + 1):
+            run = runs[index]
+            latest = len(words) - len(run)
+            start = max(position, latest) if index == last else position
+            while start <= latest and not _fits(run, words, start):
+                start += 1
+            if start > latest:
+                return None
+            found.append(b".".join(words[position:start]) if start > position else None)
+            for offset, wanted in enumerate(run):
+                if wanted is None:
+                    found.append(words[start + offset])
+            position = start + len(run)
+        if position != len(words):
+            return None
+        if self._ends_in_more:
+            found[-2:] = [b".".join(words[len(runs[0]) - 1 :])]
+        return found
+
+
+def _fits(run: list[bytes | None], words: list[bytes], start: int) -> bool:
+    if start + len(run) > len(words):
+        return False
+    for wanted in run:
+        if wanted is not None and wanted != words[start]:
+            return False
+        start += 1
+    return True
+
+
+class KeyRenderer:
+    """Makes a message's key at the destination from its key at the source, both in the `key` spelling.
+
+    The result may be longer than a key can be: the caller checks.
+    """
+
+    __slots__ = ("_matchers", "_parts", "_unmatched", "is_identity", "shortest")
+
+    def __init__(self, template: Template, patterns: Sequence[Pattern] = ()) -> None:
+        self._parts = _parse(template)
+        needed = max((part + 1 for part in self._parts if isinstance(part, int) and part >= 0), default=0)
+        if needed and not patterns:
+            raise TemplateError(f"`{{{needed}}}` stands for a wildcard, but the source has no pattern")
+        for pattern in patterns:
+            if (count := count_wildcards(pattern)) < needed:
+                raise TemplateError(
+                    f"`{{{needed}}}` stands for wildcard {needed}, but {quote(pattern.text)} has {count or 'none'}"
+                )
+        self._matchers = [_Matcher(pattern) for pattern in patterns] if needed else []
+        self._unmatched: list[bytes | None] = [None] * needed
+        self.is_identity: bool = self._parts == [_KEY]  # the key stays as it is, so `render` can be skipped
+        self.shortest: int = sum(len(part) for part in self._parts if isinstance(part, bytes))
+
+    def render(self, key: bytes, site: str) -> bytes:
+        """Wildcards come from the first pattern that matches. If none does, each counts as having matched no word."""
+        captures = self._captures(key) if self._matchers else self._unmatched
+        pieces: list[bytes | None] = []
+        for part in self._parts:
+            if isinstance(part, bytes):
+                pieces.append(part)
+            elif part >= 0:
+                pieces.append(captures[part])
+            else:
+                pieces.append(key if part == _KEY else site.encode())
+        if None in pieces:
+            return _join_without_gaps(pieces)
+        return b"".join(pieces)  # type: ignore[arg-type]  # no None is left
+
+    def _captures(self, key: bytes) -> list[bytes | None]:
+        words = key.split(b".") if key else []
+        for matcher in self._matchers:
+            if (captures := matcher.captures(words)) is not None:
+                return captures
+        return self._unmatched
+
+
+def _join_without_gaps(pieces: list[bytes | None]) -> bytes:
+    """Leave out each level that consists only of a `#` that matched no word: `out.{1}` gives `out`, not `out.`."""
+    levels = [b""]
+    gaps = set()
+    for piece in pieces:
+        if piece is None:
+            gaps.add(len(levels) - 1)
+        else:
+            first, *others = piece.split(b".")
+            levels[-1] += first
+            levels += others
+    return b".".join(level for index, level in enumerate(levels) if level or index not in gaps)
