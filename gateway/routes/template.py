@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Final
 
 from broker.spelling import LITERAL, ONE, REST, Spelling, respell, wildcards
-from gateway.routes.model import Pattern, Template
-from gateway.routes.problems import did_you_mean, quote
+from gateway.routes.model import MAX_NAME_BYTES, Pattern, Template
+from gateway.routes.problems import BadValue, did_you_mean, quote
 
 _KEY: Final = -1
 _SITE: Final = -2
@@ -14,10 +14,6 @@ _TOKEN: Final = re.compile(r"\{\{|\}\}|\{[^{}]*\}|[{}]|[^{}]+")
 
 # Literal bytes in the `key` spelling, `_KEY`, `_SITE`, or the index of a wildcard.
 _Part = bytes | int
-
-
-class TemplateError(ValueError):
-    """A template that cannot be rendered. The text names the cause."""
 
 
 def count_wildcards(pattern: Pattern) -> int:
@@ -31,7 +27,7 @@ def _parse(template: Template) -> list[_Part]:
         if token in ("{{", "}}"):
             parts.append(token[0].encode())
         elif token in ("{", "}"):
-            raise TemplateError(f"the template has an unmatched `{token}`; write `{token * 2}` for the character")
+            raise BadValue(f"the template has an unmatched `{token}`; write `{token * 2}` for the character")
         elif not token.startswith("{"):
             parts.append(respell(token.encode(), template.spelling))
         elif token in ("{key}", "{site}"):
@@ -40,8 +36,22 @@ def _parse(template: Template) -> list[_Part]:
             parts.append(int(token[1:-1]) - 1)
         else:
             hint = did_you_mean(token, ("{key}", "{site}")) or "; use `{key}`, `{site}` or `{1}`, `{2}`..."
-            raise TemplateError(f"unknown placeholder {quote(token)}{hint}")
+            raise BadValue(f"unknown placeholder {quote(token)}{hint}")
     return parts
+
+
+def check_template(template: Template) -> None:
+    """Refuse what is wrong whatever the source is."""
+    shape = b"".join(part if isinstance(part, bytes) else b"x" for part in _parse(template))
+    levels = shape.split(b".")
+    if {b"*", b"#", b"+", b">"}.intersection(levels) or (
+        template.spelling is Spelling.TOPIC and re.search(rb"[+#]", shape)
+    ):
+        raise BadValue("a template cannot hold a wildcard; write `{1}` for what the source's first one matched")
+    if template.spelling is Spelling.SUBJECT and (b"" in levels or b" " in shape):
+        raise BadValue("a subject cannot hold a space or an empty level")
+    if len(shape) > MAX_NAME_BYTES:
+        raise BadValue(f"the template makes keys longer than {MAX_NAME_BYTES} bytes")
 
 
 class _Matcher:
@@ -105,22 +115,19 @@ class KeyRenderer:
     The result may be longer than a key can be: the caller checks.
     """
 
-    __slots__ = ("_matchers", "_parts", "_unmatched", "is_identity", "shortest")
+    __slots__ = ("_matchers", "_parts", "_unmatched", "is_identity")
 
     def __init__(self, template: Template, patterns: Sequence[Pattern] = ()) -> None:
         self._parts = _parse(template)
         needed = max((part + 1 for part in self._parts if isinstance(part, int) and part >= 0), default=0)
         if needed and not patterns:
-            raise TemplateError(f"`{{{needed}}}` stands for a wildcard, but the source has no pattern")
-        for pattern in patterns:
-            if (count := count_wildcards(pattern)) < needed:
-                raise TemplateError(
-                    f"`{{{needed}}}` stands for wildcard {needed}, but {quote(pattern.text)} has {count or 'none'}"
-                )
+            raise BadValue(f"`{{{needed}}}` stands for a wildcard, but the source has no pattern")
+        if needed > (fewest := min(map(count_wildcards, patterns), default=0)):
+            which = "the source's pattern" if len(patterns) == 1 else "one of the source's patterns"
+            raise BadValue(f"`{{{needed}}}` stands for wildcard {needed}, but {which} has {fewest or 'none'}")
         self._matchers = [_Matcher(pattern) for pattern in patterns] if needed else []
         self._unmatched: list[bytes | None] = [None] * needed
         self.is_identity: bool = self._parts == [_KEY]  # the key stays as it is, so `render` can be skipped
-        self.shortest: int = sum(len(part) for part in self._parts if isinstance(part, bytes))
 
     def render(self, key: bytes, site: str) -> bytes:
         """Wildcards come from the first pattern that matches. If none does, each counts as having matched no word."""

@@ -1,0 +1,69 @@
+"""`crossdock check`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gateway.routes.problems import Place, Problem, printable
+
+if TYPE_CHECKING:
+    from gateway.routes.loader import Report
+
+
+def check(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Route files, one per site.", readable=False)],
+    no_secrets: Annotated[
+        bool, typer.Option("--no-secrets", help="List unset variables and missing secret files, and check the rest.")
+    ] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Check route files without opening a store or a socket."""
+    from gateway.routes import loader
+
+    reports = [(file, loader.check(file, needs_secrets=not no_secrets)) for file in files]
+    all_pass = all(_passes(report, strict) for _, report in reports)
+    if as_json:
+        described = [_describe(file, report, strict) for file, report in reports]
+        print(json.dumps({"ok": all_pass, "files": described}, indent=2))
+    else:
+        for file, report in reports:
+            _print(file, report, strict)
+    if not all_pass:
+        raise typer.Exit(1)
+
+
+def _passes(report: "Report", strict: bool) -> bool:
+    return not report.errors and not (strict and report.warnings)
+
+
+def _print(file: Path, report: "Report", strict: bool) -> None:
+    for problem in sorted(report.errors + report.warnings):
+        print(problem, file=sys.stderr)
+    for secret in report.missing:
+        print(secret)
+    parts = (("error", report.errors), ("warning", report.warnings), ("missing secret", report.missing))
+    counts = "".join(f", {len(found)} {noun}{'s' * (len(found) > 1)}" for noun, found in parts if found)
+    if _passes(report, strict):
+        print(f"{printable(str(file))}: ok{counts}", flush=True)
+    else:
+        print(f"{printable(str(file))}: failed{counts}", file=sys.stderr)
+
+
+def _describe(file: Path, report: "Report", strict: bool) -> dict[str, object]:
+    def located(place: Place) -> dict[str, object]:
+        return {"file": place.file, "line": place.line, "column": place.column}
+
+    def listed(problems: tuple[Problem, ...]) -> list[dict[str, object]]:
+        return [located(problem.place) | {"message": problem.cause} for problem in problems]
+
+    return {
+        "file": str(file),
+        "ok": _passes(report, strict),
+        "errors": listed(report.errors),
+        "warnings": listed(report.warnings),
+        "missing": [located(secret.place) | {"kind": secret.kind, "name": secret.name} for secret in report.missing],
+    }

@@ -1,0 +1,138 @@
+"""Listener addresses, remote URLs and the store's location. A URL may hold a password, so no message quotes one."""
+
+import re
+from dataclasses import dataclass
+from ipaddress import IPv4Address, IPv6Address
+from pathlib import Path
+from typing import Final, Literal
+from urllib.parse import unquote
+
+from broker.definitions import DEFAULT_VHOST
+from gateway.routes import values
+from gateway.routes.model import DEFAULT_PORTS, LOOPBACK, MAX_NAME_BYTES, Protocol, RemoteUrl
+from gateway.routes.problems import BadValue, Place, did_you_mean, one_of
+from gateway.routes.tree import Scalar
+from gateway.routes.unbuilt import UNBUILT, not_supported
+from gateway.routes.variables import Origin, beside
+
+_REMOTE_PORTS: Final = {"crossdock": DEFAULT_PORTS[Protocol.HTTP]}
+_SCHEME: Final = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+_HOST_NAME: Final = re.compile(r"(?:[a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}\.?")
+_STAND_IN: Final = "unknown"
+
+
+class NotKnown(Exception):
+    """The value cannot be checked, since a variable in it could not be filled in."""
+
+
+@dataclass(frozen=True, slots=True)
+class WrittenUrl:
+    place: Place
+    url: RemoteUrl
+
+
+def listener_address(value: Scalar) -> tuple[str, int]:
+    text = value.text.strip()
+    if re.fullmatch(r"-?[0-9]+", text):
+        return LOOPBACK, _port(text)
+    if "://" in text or ":" not in text or text.endswith("]"):
+        raise BadValue("expected a port or `host:port`, such as `5672` or `0.0.0.0:5672`")
+    if re.fullmatch(r"\*?:[0-9]+", text):
+        raise BadValue("the host is missing; write the port alone for loopback, or `0.0.0.0:PORT` for every interface")
+    host, port = _split_address(text)
+    return host, _port(port or "")
+
+
+def _split_address(text: str) -> tuple[str, str | None]:
+    if found := re.fullmatch(r"\[(.*)\](?::(.*))?", text):
+        try:
+            return str(IPv6Address(found[1])), found[2]
+        except ValueError:
+            raise BadValue("the host in brackets is not an IPv6 address") from None
+    if text.count(":") > 1:
+        raise BadValue("an IPv6 address needs brackets, as in `[::1]:5672`")
+    host, colon, port = text.partition(":")
+    return _host(host), port if colon else None
+
+
+def _host(text: str) -> str:
+    if not text:
+        raise BadValue("the host is missing")
+    try:
+        if re.fullmatch(r"[0-9.]+", text):
+            return str(IPv4Address(text))
+        host = text.encode("idna").decode().lower() if len(text) <= 253 else ""
+    except ValueError:
+        host = ""
+    if not _HOST_NAME.fullmatch(host):
+        raise BadValue("the host is neither a host name nor an IP address")
+    return host
+
+
+def _port(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,5}", text) or not 1 <= int(text) <= 65535:
+        raise BadValue("the port must be a number from 1 to 65535")
+    return int(text)
+
+
+def remote_url(value: Scalar) -> WrittenUrl:
+    text = _protect_login(value).strip()
+    if not (found := _SCHEME.match(text)):
+        raise BadValue("expected a URL such as `crossdock://user:password@host:15672`")
+    scheme = found[1].lower()
+    if scheme in UNBUILT["remote URL"]:
+        raise BadValue(not_supported(f"{scheme}://"))
+    if scheme not in _REMOTE_PORTS:
+        hint = did_you_mean(scheme, _REMOTE_PORTS)
+        raise BadValue(f"the URL's scheme is not {one_of(_REMOTE_PORTS)}{hint}")
+    login, at, location = text[found.end() :].rpartition("@")
+    if re.search(r"[?#]", location):
+        raise BadValue("the URL cannot have a `?` or `#` part; settings go beside `url`")
+    address, _, path = location.partition("/")
+    host, port = _split_address(address)
+    user, colon, password = login.partition(":")
+    if at and not user:
+        raise BadValue("the URL's user is empty")
+    if colon and not password:
+        raise BadValue("the URL's password is empty")
+    vhost = _unquote(path.removesuffix("/")) or DEFAULT_VHOST
+    if len(vhost.encode()) > MAX_NAME_BYTES or not vhost.isprintable():
+        raise BadValue(f"the URL's path must be a vhost name of at most {MAX_NAME_BYTES} printable bytes")
+    number = _REMOTE_PORTS[scheme] if port is None else _port(port)
+    url = RemoteUrl(scheme, host, number, vhost, _unquote(user) or None, _unquote(password) or None)
+    return WrittenUrl(value.place, url)
+
+
+def _protect_login(value: Scalar) -> str:
+    """The URL, with whatever was filled into its user or password escaped so that it stays as it is."""
+    typed_ats = [n for n, piece in enumerate(value.pieces) if piece.origin is Origin.TYPED and "@" in piece.text]
+    login_ends = typed_ats[-1] if typed_ats else 0
+    text = ""
+    for index, piece in enumerate(value.pieces):
+        in_login = index < login_ends and "://" in text
+        if piece.origin is Origin.UNKNOWN and not in_login:
+            raise NotKnown
+        if piece.origin is Origin.TYPED or not in_login:
+            text += piece.text
+        else:
+            literal = _STAND_IN if piece.origin is Origin.UNKNOWN else piece.text
+            text += "".join(f"%{byte:02X}" for byte in literal.encode())
+    return text
+
+
+def _unquote(text: str) -> str:
+    try:
+        return unquote(text, errors="strict")
+    except UnicodeDecodeError:
+        raise BadValue("a `%` escape in the URL is not UTF-8; write `%25` for the character itself") from None
+
+
+def store_location(value: Scalar) -> Path | Literal["memory"]:
+    text = values.printable_text(value).text
+    if text.strip().lower() == "memory":
+        return "memory"
+    if found := _SCHEME.match(text.strip()):
+        if (scheme := found[1].lower()) in UNBUILT["store URL"]:
+            raise BadValue(not_supported(f"{scheme}://"))
+        raise BadValue("expected a folder or `memory`, not a URL")
+    return beside(value.place, text).absolute()

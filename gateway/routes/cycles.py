@@ -1,0 +1,129 @@
+"""Finds shovels that feed each other, as far as the file tells.
+
+Keys count: sending `sensors/#` to a remote and fetching `commands/#` from it is not a cycle.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from graphlib import CycleError, TopologicalSorter
+from typing import NamedTuple
+
+from broker.definitions import ExchangeType
+from broker.spelling import LITERAL, ONE, REST
+from gateway.routes.model import BUILT_IN_EXCHANGES, Destination, Shovel, Source, VhostRoutes
+from gateway.routes.template import KeyRenderer
+
+_Words = tuple[bytes, ...]  # a pattern
+
+
+class _Stop(NamedTuple):
+    """A queue or an exchange, here or at a remote."""
+
+    remote: str | None
+    vhost: str
+    is_queue: bool
+    name: str
+
+
+def find_cycles(site: str, vhosts: Mapping[str, VhostRoutes]) -> Iterator[list[str]]:
+    """Each cycle as the names of its shovels, in the order a message takes. No shovel is listed twice."""
+    shovels = [shovel for vhost in vhosts.values() for shovel in vhost.shovels.values()]
+    ways = _Ways(vhosts, shovels)
+    feeders: dict[str, list[str]] = {shovel.name: [] for shovel in shovels}
+    for shovel in shovels:
+        for fed in sorted({name for keys in _keys_sent(shovel, site) for name in ways.reached(shovel, keys)}):
+            feeders[fed].append(shovel.name)
+    while True:
+        try:
+            TopologicalSorter(feeders).prepare()
+            return
+        except CycleError as error:
+            cycle: list[str] = error.args[1][:-1]
+        yield cycle
+        for name in cycle:
+            del feeders[name]
+
+
+class _Ways:
+    def __init__(self, vhosts: Mapping[str, VhostRoutes], shovels: list[Shovel]) -> None:
+        self._vhosts = vhosts
+        self._onward: dict[_Stop, list[tuple[_Words, _Stop]]] = defaultdict(list)
+        self._readers: dict[_Stop, list[tuple[_Words, str]]] = defaultdict(list)
+        for name, vhost in vhosts.items():
+            for binding in vhost.bindings:
+                source = _Stop(None, name, False, binding.source)
+                target = _Stop(None, name, not binding.to_exchange, binding.destination)
+                self._onward[source].append((self._selector(source, binding.key), target))
+            for exchange, settings in vhost.exchanges.items():
+                if settings.alternate:
+                    target = _Stop(None, name, False, settings.alternate)
+                    self._onward[_Stop(None, name, False, exchange)].append(((REST,), target))
+        for shovel in shovels:
+            source = _stop(shovel.source)
+            for key in _keys_taken(shovel.source):
+                self._readers[source].append((self._selector(source, key), shovel.name))
+            if source.is_queue:
+                default_exchange = source._replace(is_queue=False, name="")
+                self._onward[default_exchange].append((_words(source.name.encode()), source))
+
+    def _selector(self, stop: _Stop, key: bytes) -> _Words:
+        declared = self._vhosts[stop.vhost].exchanges.get(stop.name) if stop.remote is None else None
+        exchange_type = declared.type if declared else BUILT_IN_EXCHANGES.get(stop.name)
+        return (REST,) if exchange_type in (ExchangeType.FANOUT, ExchangeType.HEADERS) else _words(key)
+
+    def reached(self, shovel: Shovel, keys: _Words) -> Iterator[str]:
+        """The shovels that may take what this one delivers with these keys."""
+        waiting = [_stop(shovel.destination)]
+        seen = set(waiting)
+        while waiting:
+            stop = waiting.pop()
+            yield from (name for wanted, name in self._readers.get(stop, ()) if _overlap(keys, wanted))
+            for wanted, target in self._onward.get(stop, ()):
+                if target not in seen and _overlap(keys, wanted):
+                    seen.add(target)
+                    waiting.append(target)
+
+
+def _stop(end: Source | Destination) -> _Stop:
+    remote = end.remote.urls[0].address if end.remote else None
+    return _Stop(remote, end.vhost, end.queue is not None, end.queue or end.exchange or "")
+
+
+def _words(key: bytes) -> _Words:
+    return tuple(key.split(b"."))
+
+
+def _keys_taken(source: Source) -> list[bytes]:
+    return [pattern.binding_key for pattern in source.patterns] or [REST]
+
+
+def _keys_sent(shovel: Shovel, site: str) -> Iterator[_Words]:
+    """Rendering a pattern as if it were a key gives the pattern of the keys that come out."""
+    source = shovel.source
+    for index, key in enumerate(_keys_taken(source)):
+        renderer = KeyRenderer(shovel.destination.template, source.patterns[index : index + 1])
+        sent = renderer.render(key.replace(LITERAL, b""), ONE.decode() if source.remote else site)
+        yield tuple(REST if REST in word else ONE if ONE in word else word for word in _words(sent))
+
+
+def _overlap(left: _Words, right: _Words) -> bool:
+    """Whether some key matches both patterns."""
+    for ours, theirs in zip(left, right, strict=False):  # most pairs part at a literal word near the start
+        if REST in (ours, theirs):
+            break
+        if ours != theirs and ONE not in (ours, theirs):
+            return False
+    waiting = [(0, 0)]
+    seen = set(waiting)
+    while waiting:
+        i, j = waiting.pop()
+        if i == len(left) and j == len(right):
+            return True
+        a, b = left[i : i + 1], right[j : j + 1]
+        if (REST,) in (a, b):
+            steps = [(i + len(a), j), (i, j + len(b))]
+        else:
+            steps = [(i + 1, j + 1)] if a and b and (a == b or (ONE,) in (a, b)) else []
+        waiting += (step for step in steps if step not in seen)
+        seen.update(steps)
+    return False

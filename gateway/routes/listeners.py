@@ -1,0 +1,69 @@
+"""Resolves `listen`."""
+
+from typing import Final
+
+from broker.definitions import DEFAULT_VHOST
+from gateway.routes.model import DEFAULT_PORTS, LOOPBACK, Listener, Protocol, Serve, is_loopback
+from gateway.routes.names import Names
+from gateway.routes.problems import Place
+from gateway.routes.schema import ListenerSection, ListenSection
+from gateway.routes.tree import describe_earlier
+
+_EVERY_IPV4: Final = "0.0.0.0"
+_EVERY_IPV6: Final = "::"
+
+
+def resolve_listeners(section: ListenSection | None, names: Names, *, is_open: bool) -> tuple[Listener, ...]:
+    if section is None:
+        return tuple(
+            Listener(protocol, LOOPBACK, port, serve=_default_serve(protocol, LOOPBACK))
+            for protocol, port in DEFAULT_PORTS.items()
+        )
+    placed: list[tuple[Listener, Place]] = []
+    for protocol in Protocol:
+        for written in getattr(section, protocol.value):
+            if listener := _listener(protocol, written, names):
+                placed.append((listener, written.place_of("address")))
+    by_port: dict[int, list[tuple[Listener, Place]]] = {}
+    for listener, place in sorted(placed, key=lambda pair: pair[1]):
+        if is_open and not listener.is_loopback:
+            cause = "without `users` anyone may do anything here, so only loopback is allowed; add `users`"
+            names.findings.error(place, f"this listener is beyond loopback on an open site: {cause}")
+        for other, earlier in by_port.setdefault(listener.port, []):
+            if _collide(listener.host, other.host):
+                where = describe_earlier(earlier, place)
+                cause = f"port {listener.port} at this address is taken by the {other.protocol.value} listener {where}"
+                names.findings.error(place, cause)
+                break
+        by_port[listener.port].append((listener, place))
+    return tuple(listener for listener, _ in placed)
+
+
+def _listener(protocol: Protocol, section: ListenerSection, names: Names) -> Listener | None:
+    if section.vhost:
+        names.check_vhost(section.vhost)
+    if section.has("serve") and protocol is not Protocol.HTTP:
+        names.findings.error(section.place_of("serve"), "`serve` is only for an `http` listener")
+    if not section.address and not section.lacks("address"):
+        return None
+    host, port = section.address or (LOOPBACK, DEFAULT_PORTS[protocol])
+    serve = _default_serve(protocol, host) if section.serve is None else frozenset(section.serve)
+    return Listener(protocol, host, port, section.vhost.text if section.vhost else DEFAULT_VHOST, serve)
+
+
+def _default_serve(protocol: Protocol, host: str) -> frozenset[Serve]:
+    if protocol is not Protocol.HTTP:
+        return frozenset()
+    return frozenset(Serve) if is_loopback(host) else frozenset({Serve.CLIENTS, Serve.LINKS})
+
+
+def _collide(first: str, second: str) -> bool:
+    return any(
+        a == b or (_EVERY_IPV6 if ":" in a else _EVERY_IPV4) == b or (_EVERY_IPV6 if ":" in b else _EVERY_IPV4) == a
+        for a in _addresses(first)
+        for b in _addresses(second)
+    )
+
+
+def _addresses(host: str) -> tuple[str, ...]:
+    return (LOOPBACK, "::1") if host == "localhost" else (host,)

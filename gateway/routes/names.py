@@ -1,0 +1,82 @@
+"""The names that a route file declares, and references to them."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from broker.definitions import DEFAULT_VHOST, ExchangeType
+from gateway.routes.model import BUILT_IN_EXCHANGES
+from gateway.routes.problems import Findings, quote
+from gateway.routes.schema import ExchangeSection, QueueSection, RouteFile, ShovelSection, VhostSection
+from gateway.routes.tree import Scalar, describe_earlier
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class DeclaredVhost:
+    name: str
+    exchanges: dict[str, tuple[Scalar, ExchangeSection]] = field(default_factory=dict)
+    queues: dict[str, tuple[Scalar, QueueSection]] = field(default_factory=dict)
+    knows_all_exchanges: bool = True
+
+    def type_of(self, exchange: str) -> ExchangeType | None:
+        if exchange in BUILT_IN_EXCHANGES:
+            return BUILT_IN_EXCHANGES[exchange]
+        return self.exchanges[exchange][1].type if exchange in self.exchanges else None
+
+
+class Names:
+    """Where a file or a section could not be read, a name that might be in it is not reported as missing."""
+
+    def __init__(self, file: RouteFile, is_complete: bool, findings: Findings) -> None:
+        self.findings = findings
+        self.is_complete = is_complete
+        self.vhosts: dict[str, DeclaredVhost] = {}
+        self.shovels: dict[str, tuple[Scalar, ShovelSection]] = {}
+        self.vhost_of_shovel: dict[str, str] = {}
+        self._remotes = {name.text for name in file.remotes or ()}
+        self._knows_all_remotes = is_complete and (file.remotes is not None or file.lacks("remotes"))
+        self._knows_all_vhosts = is_complete and (file.vhosts is not None or file.lacks("vhosts"))
+        self._add(DEFAULT_VHOST, file)
+        for name, section in (file.vhosts or {}).items():
+            self._add(name.text, section)
+
+    def _add(self, name: str, section: VhostSection) -> None:
+        vhost = self.vhosts.setdefault(name, DeclaredVhost(name))
+        vhost.knows_all_exchanges &= self.is_complete and (section.exchanges is not None or section.lacks("exchanges"))
+        self._collect("exchange", section.exchanges, vhost.exchanges)
+        self._collect("queue", section.queues, vhost.queues)
+        self._collect("shovel", section.shovels, self.shovels)
+        for shovel in section.shovels or ():
+            self.vhost_of_shovel.setdefault(shovel.text, name)
+
+    def _collect(self, kind: str, entries: dict[Scalar, T] | None, into: dict[str, tuple[Scalar, T]]) -> None:
+        for name, section in (entries or {}).items():
+            if name.text in into:
+                earlier = describe_earlier(into[name.text][0].place, name.place)
+                self.findings.error(name.place, f"the {kind} {name.shown} is declared twice; the other is {earlier}")
+            else:
+                into[name.text] = name, section
+
+    def check_remote(self, name: Scalar) -> None:
+        if name.text not in self._remotes and self._knows_all_remotes:
+            self.findings.error(name.place, self._missing("remote", name, self._remotes))
+
+    def check_vhost(self, name: Scalar) -> None:
+        if name.text not in self.vhosts and self._knows_all_vhosts:
+            self.findings.error(name.place, self._missing("vhost", name, self.vhosts))
+
+    def check_exchange(self, name: Scalar, vhost: DeclaredVhost) -> None:
+        if self.lacks_exchange(name, vhost):
+            self.findings.error(name.place, self.missing_exchange(name, vhost))
+
+    def lacks_exchange(self, name: Scalar, vhost: DeclaredVhost) -> bool:
+        return name.text not in vhost.exchanges and name.text not in BUILT_IN_EXCHANGES and vhost.knows_all_exchanges
+
+    def missing_exchange(self, name: Scalar, vhost: DeclaredVhost, consequence: str = "") -> str:
+        where = "" if len(self.vhosts) == 1 else f" in the vhost {quote(vhost.name)}"
+        return self._missing("exchange", name, [*vhost.exchanges, *BUILT_IN_EXCHANGES], where + consequence)
+
+    def _missing(self, kind: str, name: Scalar, choices: Collection[str], more: str = "") -> str:
+        return f"the {kind} {name.shown} is not declared{more}{self.findings.hint(name.text, choices)}"

@@ -1,0 +1,85 @@
+"""Patterns in their three spellings."""
+
+import re
+from dataclasses import dataclass
+from typing import Final
+
+from broker.spelling import Spelling, to_key_pattern, wildcards
+from gateway.routes import values
+from gateway.routes.model import MAX_NAME_BYTES, Pattern, Template
+from gateway.routes.problems import BadValue, quote
+from gateway.routes.template import check_template
+from gateway.routes.tree import Scalar
+
+_ONE_LEVEL: Final = ("*", "+")
+_THE_REST: Final = ("#", ">")
+
+
+@dataclass(frozen=True, slots=True)
+class WrittenPattern:
+    value: Scalar
+    pattern: Pattern
+
+
+def _grammar(spelling: Spelling) -> tuple[str, str, str]:
+    """The separator, and the wildcards for one level and for the rest."""
+    one, rest = wildcards(spelling)
+    return "/" if spelling is Spelling.TOPIC else ".", one.decode(), rest.decode()
+
+
+def _fault(text: str, spelling: Spelling) -> str | None:
+    separator, one, rest = _grammar(spelling)
+    levels = text.split(separator)
+    if any(level not in (one, rest) and {*_ONE_LEVEL, *_THE_REST} & {*re.split("[./]", level)} for level in levels):
+        return f"has a wildcard in another spelling (a {spelling.value} uses `{separator}`, `{one}` and `{rest}`)"
+    if spelling is not Spelling.KEY and rest in levels[:-1]:
+        return f"has `{rest}` before its last level, which only a `key` allows, as `#`"
+    if spelling is Spelling.TOPIC and any(len(level) > 1 and re.search("[+#]", level) for level in levels):
+        return "has a wildcard that is not a whole level"
+    if spelling is Spelling.SUBJECT and ("" in levels or " " in text):
+        return "has a space or an empty level"
+    return None
+
+
+def _offers(text: str, spelling: Spelling) -> str:
+    """The pattern rewritten in this spelling, and the spelling in which it is right as it stands."""
+    separator, one, rest = _grammar(spelling)
+    levels = text.split("/" if "/" in text else ".")
+    rewritten = separator.join(one if word in _ONE_LEVEL else rest if word in _THE_REST else word for word in levels)
+    offers = [] if _fault(rewritten, spelling) else [f"{spelling.value}: {rewritten}"]
+    offers += [
+        f"{other.value}: {text}" for other in Spelling if not _fault(text, other) and _has_wildcard(text, other)
+    ][:1]
+    return f"; did you mean {' or '.join(map(quote, offers))}?" if offers else ""
+
+
+def _has_wildcard(text: str, spelling: Spelling) -> bool:
+    separator, one, rest = _grammar(spelling)
+    return not {one, rest}.isdisjoint(text.split(separator))
+
+
+def has_wildcard_within_level(pattern: Pattern) -> bool:
+    """As in `sensor*`, which looks like a glob but matches only itself."""
+    return any(len(level) > 1 and "*" in level for level in pattern.text.split(_grammar(pattern.spelling)[0]))
+
+
+def pattern_in(spelling: Spelling) -> values.Parser[WrittenPattern]:
+    def parse(value: Scalar) -> WrittenPattern:
+        text = values.name(value).text
+        if fault := _fault(text, spelling):
+            raise BadValue(f"{value.shown} {fault}{_offers(text, spelling) if text == value.typed else ''}")
+        binding_key = to_key_pattern(text.encode(), spelling)
+        if len(binding_key) > MAX_NAME_BYTES:
+            raise BadValue(f"as a key, the pattern is longer than the limit of {MAX_NAME_BYTES} bytes")
+        return WrittenPattern(value, Pattern(text, spelling, binding_key))
+
+    return parse
+
+
+def template_in(spelling: Spelling) -> values.Parser[Template]:
+    def parse(value: Scalar) -> Template:
+        template = Template(values.printable_text(value).text, spelling)
+        check_template(template)
+        return template
+
+    return parse

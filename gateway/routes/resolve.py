@@ -1,0 +1,111 @@
+"""From the sections as written to `Routes`, with the checks that span sections."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from broker.definitions import DEFAULT_VHOST, Limits
+from gateway.routes.cycles import find_cycles
+from gateway.routes.listeners import resolve_listeners
+from gateway.routes.model import DEFAULT_SITE, Remote, Routes, Shovel, User, VhostRoutes
+from gateway.routes.names import Names
+from gateway.routes.problems import Findings, quote
+from gateway.routes.schema import LimitsSection, RemoteSection, RouteFile, UserSection
+from gateway.routes.shovels import ShovelResolver
+from gateway.routes.topology import resolve_topology
+from gateway.routes.tree import Scalar
+from gateway.routes.variables import beside
+
+
+def resolve(file: RouteFile, findings: Findings, *, is_complete: bool) -> Routes:
+    """The result leaves out whatever is unusable, so it may be run only if nothing was found wrong or missing."""
+    names = Names(file, is_complete, findings)
+    site = file.site.text if file.site else DEFAULT_SITE
+    if file.users == {} and is_complete:
+        findings.error(file.place_of("users"), "`users` has no user; add one, or leave it out for an open site")
+    users = [_user(name, section, names) for name, section in (file.users or {}).items()]
+    resolved = (_remote(name, section, findings) for name, section in (file.remotes or {}).items())
+    remotes = {remote.name: remote for remote in resolved if remote}
+    if file.lacks("site") and is_complete and remotes:
+        cause = "a file with a `crossdock` remote needs `site`, the name by which the remote knows this site"
+        findings.error(file.place_of("remotes"), cause)
+    is_open = file.lacks("users", "auth") and is_complete
+    return Routes(
+        site=site,
+        listeners=resolve_listeners(file.listen, names, is_open=is_open),
+        store=_store(file, site, findings),
+        users={user.name: user for user in users if user},
+        is_open=is_open,
+        limits=_limits(file.limits),
+        remotes=remotes,
+        vhosts=_vhosts(site, remotes, names),
+    )
+
+
+def _store(file: RouteFile, site: str, findings: Findings) -> Path | None:
+    if file.store and file.store.lacks("url", "encrypt"):
+        findings.error(file.store.place, "`store` needs a `url`: a folder or `memory`")
+    location = file.store.url if file.store else None
+    if location is None:
+        return beside(file.place, f"data/{site}").absolute()
+    return location if isinstance(location, Path) else None
+
+
+def _limits(section: LimitsSection | None) -> Limits:
+    if section is None:
+        return Limits()
+    return Limits(
+        message_size=section.message_size, memory=section.memory, disk_free=section.disk_free, buffer=section.buffer
+    )
+
+
+def _user(name: Scalar, section: UserSection, names: Names) -> User | None:
+    if section.lacks("password", "password_hash"):
+        names.findings.error(name.place, f"the user {name.shown} needs a `password`")
+    for vhost in section.vhosts or ():
+        names.check_vhost(vhost)
+    if not section.password:
+        return None
+    vhosts = (DEFAULT_VHOST,) if section.vhosts is None else tuple(dict.fromkeys(v.text for v in section.vhosts))
+    return User(name.text, section.password.text, section.role, vhosts, tuple(site.text for site in section.sites))
+
+
+def _remote(name: Scalar, section: RemoteSection, findings: Findings) -> Remote | None:
+    if section.lacks("url"):
+        findings.error(name.place, f"the remote {name.shown} needs a `url`")
+    urls = []
+    for written in section.url:
+        url = written.url
+        for key, in_url in (("user", url.user), ("password", url.password)):
+            if in_url and section.has(key):
+                findings.error(section.place_of(key), f"`{key}` is in the URL too; give it once")
+        if section.has("password") and not url.user and section.lacks("user"):
+            findings.error(section.place_of("password"), "`password` needs a `user`, beside it or in the URL")
+        if url.vhost != section.url[0].url.vhost:
+            findings.error(written.place, "all URLs of a remote must have the same path, which is its vhost")
+        user = section.user.text if section.user else url.user
+        urls.append(replace(url, user=user, password=section.password.text if section.password else url.password))
+    if not urls:
+        return None
+    remote = Remote(name.text, tuple(urls))
+    return replace(
+        remote,
+        heartbeat=section.heartbeat / 1000 if section.heartbeat else remote.heartbeat,
+        timeout=section.timeout / 1000 if section.timeout else remote.timeout,
+    )
+
+
+def _vhosts(site: str, remotes: dict[str, Remote], names: Names) -> dict[str, VhostRoutes]:
+    resolver = ShovelResolver(site, remotes, names)
+    shovels: dict[str, dict[str, Shovel]] = {vhost: {} for vhost in names.vhosts}
+    for text, (name, section) in names.shovels.items():
+        if shovel := resolver.resolve(name, section, names.vhost_of_shovel[text]):
+            shovels[shovel.vhost][text] = shovel
+    vhosts = {
+        name: replace(resolve_topology(declared, names), shovels=shovels[name])
+        for name, declared in names.vhosts.items()
+    }
+    for cycle in find_cycles(site, vhosts):
+        way = " -> ".join(map(quote, [*cycle, cycle[0]]))
+        cause = f"a cycle of shovels can bring messages back to where they were: {way}"
+        names.findings.warn(names.shovels[cycle[0]][0].place, cause)
+    return vhosts

@@ -1,0 +1,238 @@
+"""Every key of the route file and the type of its value. A key that is absent or unusable has its default here."""
+
+# ruff: noqa: RUF012  # pydantic copies a mutable default
+
+from collections.abc import Mapping
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import Field
+
+from broker.definitions import Conflict, DedupSettings, ExchangeType, Limits, Overflow
+from broker.spelling import Spelling
+from gateway.routes import addresses, values
+from gateway.routes.addresses import WrittenUrl
+from gateway.routes.fields import ByName, OneOrMore, Parsed, Section
+from gateway.routes.model import DEFAULT_WINDOW, MAX_WINDOW, Retry, Role, Serve, Template, Unroutable
+from gateway.routes.patterns import WrittenPattern, pattern_in, template_in
+from gateway.routes.tree import Items, Scalar
+
+T = TypeVar("T")
+
+
+def _choice(choices: Mapping[str, Any]) -> Parsed:
+    return Parsed(values.choice(choices), {"type": "string", "examples": list(choices)})
+
+
+def _member(*members: Enum) -> Parsed:
+    return _choice({member.value: member for member in members})
+
+
+Many = Annotated[list[T], OneOrMore()]
+AnyNumberOf = Annotated[list[T], OneOrMore(may_be_empty=True)]
+Named = Annotated[dict[Scalar, T], ByName()]
+
+Text = Annotated[Scalar, Parsed(values.printable_text)]
+Secret = Annotated[Scalar, Parsed(lambda value: value)]
+Name = Annotated[Scalar, Parsed(values.name)]
+ExchangeName = Annotated[Scalar, Parsed(values.name, may_be_empty=True)]
+Headers = Named[Annotated[Scalar, Parsed(lambda value: value, {"type": ["string", "number", "boolean"]}, True)]]
+Switch = Annotated[bool, Parsed(values.choice(values.SWITCH), {"type": ["boolean", "string"]})]
+Count = Annotated[int, Parsed(values.whole_number())]
+Size = Annotated[int, Parsed(values.size())]
+Milliseconds = Annotated[int, Parsed(values.duration(), {"type": "string"})]
+OverflowRule = Annotated[Overflow, _member(Overflow.DROP_OLDEST, Overflow.REJECT)]
+
+_DEDUP = DedupSettings()
+_LIMITS = Limits()
+
+
+class ListenerSection(Section):
+    kind = "listener"
+    short_form = "address"
+
+    address: Annotated[tuple[str, int], Parsed(addresses.listener_address)] | None = None
+    vhost: Name | None = None
+    serve: AnyNumberOf[Annotated[Serve, _member(*Serve)]] | None = None
+
+
+class ListenSection(Section):
+    """Has a field for each `Protocol`."""
+
+    kind = "listen"
+
+    amqp: Many[ListenerSection] = []
+    mqtt: Many[ListenerSection] = []
+    http: Many[ListenerSection] = []
+
+
+class StoreSection(Section):
+    kind = "store"
+    short_form = "url"
+
+    url: Annotated[Path | Literal["memory"], Parsed(addresses.store_location)] | None = None
+
+
+class UserSection(Section):
+    kind = "user"
+    holds_secrets = True
+
+    password: Secret | None = None
+    role: Annotated[Role, _member(*Role)] | None = None
+    vhosts: AnyNumberOf[Name] | None = None
+    sites: AnyNumberOf[Name] = []
+
+
+class LimitsSection(Section):
+    kind = "limits"
+
+    message_size: Annotated[int, Parsed(values.size(most=512 << 20))] = _LIMITS.message_size
+    memory: Annotated[int, Parsed(values.size(least=128 << 20))] = _LIMITS.memory
+    disk_free: Annotated[int, Parsed(values.size(least=0))] = _LIMITS.disk_free
+    buffer: Size = _LIMITS.buffer
+
+
+class RemoteSection(Section):
+    kind = "remote"
+    short_form = "url"
+    holds_secrets = True
+
+    url: Many[Annotated[WrittenUrl, Parsed(addresses.remote_url, {"type": "string"}, reads_unknown=True)]] = []
+    user: Text | None = None
+    password: Secret | None = None
+    heartbeat: Milliseconds | None = None
+    timeout: Milliseconds | None = None
+
+
+class DedupSection(Section):
+    short_form = "window"
+
+    enabled: Switch = True
+    window: Milliseconds = _DEDUP.window_ms
+    by: Many[Annotated[str, Parsed(values.dedup_part)]] = list(_DEDUP.by)
+    max_ids: Count = _DEDUP.max_ids
+    conflict: Annotated[Conflict, _member(*Conflict)] = _DEDUP.conflict
+
+    @classmethod
+    def expand(cls, node: Scalar | Items) -> str:
+        return "enabled" if isinstance(node, Scalar) and node.text.strip().lower() in values.SWITCH else "window"
+
+
+class Selection(Section):
+    """Some of an exchange's messages."""
+
+    exchange: ExchangeName | None = None
+    key: Many[Annotated[WrittenPattern, Parsed(pattern_in(Spelling.KEY), may_be_empty=True)]] = []
+    topic: Many[Annotated[WrittenPattern, Parsed(pattern_in(Spelling.TOPIC))]] = []
+    subject: Many[Annotated[WrittenPattern, Parsed(pattern_in(Spelling.SUBJECT))]] = []
+
+
+class BindSection(Selection):
+    headers: Headers = {}
+    match: Annotated[str, _choice({"all": "all", "any": "any"})] = "all"
+
+
+class ExchangeSection(Section):
+    short_form = "type"
+
+    type: Annotated[ExchangeType, _member(*ExchangeType)] | None = None
+    alternate: Name | None = None
+    bind: AnyNumberOf[BindSection] = []
+    dedup: DedupSection | None = None
+
+
+class DeadLetterSection(Section):
+    exchange: ExchangeName | None = None
+    key: Name | None = None
+
+
+class QueueSection(Section):
+    may_be_blank = True
+
+    bind: AnyNumberOf[BindSection] = []
+    dead_letter: DeadLetterSection | None = None
+    max_deliveries: Count | None = None
+    ttl: Annotated[int, Parsed(values.duration(may_be_zero=True), {"type": "string"})] | None = None
+    max_length: Count | None = None
+    max_bytes: Size | None = None
+    overflow: OverflowRule = Overflow.DROP_OLDEST
+    max_priority: Annotated[int, Parsed(values.whole_number(most=255))] | None = None
+    single_consumer: Switch = False
+    dedup: DedupSection | None = None
+
+
+class FromSection(Selection):
+    kind = "from"
+
+    remote: Name | None = None
+    vhost: Name | None = None
+    queue: Name | None = None
+
+
+class ToSection(Section):
+    kind = "to"
+
+    remote: Name | None = None
+    vhost: Name | None = None
+    queue: Name | None = None
+    exchange: ExchangeName | None = None
+    key: Annotated[Template, Parsed(template_in(Spelling.KEY))] | None = None
+    topic: Annotated[Template, Parsed(template_in(Spelling.TOPIC))] | None = None
+    subject: Annotated[Template, Parsed(template_in(Spelling.SUBJECT))] | None = None
+    unroutable: Annotated[Unroutable, _member(*Unroutable)] | None = None
+
+
+class RetrySection(Section):
+    first: Milliseconds | None = None
+    max: Milliseconds | None = None
+    attempts: Count = Retry().attempts
+
+
+class BufferSection(Section):
+    max_bytes: Size | None = None
+    max_length: Count | None = None
+    max_age: Milliseconds | None = None
+    overflow: OverflowRule = Overflow.DROP_OLDEST
+
+
+class ShovelSection(Section):
+    kind = "shovel"
+
+    from_: FromSection | None = Field(default=None, alias="from")
+    to: ToSection | None = None
+    retry: RetrySection | None = None
+    dedup: DedupSection | None = None
+    buffer: BufferSection | None = None
+    window: Annotated[int, Parsed(values.whole_number(most=MAX_WINDOW))] = DEFAULT_WINDOW
+    headers: Headers = {}
+    paused: Switch = False
+
+
+class VhostSection(Section):
+    kind = "vhost"
+    may_be_blank = True
+
+    exchanges: Named[ExchangeSection] | None = None
+    queues: Named[QueueSection] | None = None
+    shovels: Named[ShovelSection] | None = None
+
+
+class FileHeader(Section):
+    """What belongs to one file and is not merged with others."""
+
+    version: Count = 1
+    include: AnyNumberOf[Text] = []
+
+
+class RouteFile(VhostSection, FileHeader):
+    kind = "file"
+    may_be_blank = False
+
+    site: Annotated[Scalar, Parsed(values.site_name)] | None = None
+    listen: ListenSection | None = None
+    store: StoreSection | None = None
+    users: Named[UserSection] | None = None
+    limits: LimitsSection | None = None
+    remotes: Named[RemoteSection] | None = None
+    vhosts: Named[VhostSection] | None = None

@@ -1,0 +1,159 @@
+"""Resolves one vhost's exchanges, queues and bindings."""
+
+from collections.abc import Iterator
+from typing import Final
+
+from broker.definitions import (
+    TOPIC_EXCHANGE,
+    Binding,
+    DedupSettings,
+    ExchangeSettings,
+    ExchangeType,
+    QueueSettings,
+)
+from broker.spelling import ONE, REST, Spelling
+from gateway.routes.fields import Section
+from gateway.routes.model import BUILT_IN_EXCHANGES, Pattern, VhostRoutes
+from gateway.routes.names import DeclaredVhost, Names
+from gateway.routes.patterns import has_wildcard_within_level
+from gateway.routes.problems import Findings
+from gateway.routes.schema import BindSection, DedupSection, ExchangeSection, QueueSection, Selection
+from gateway.routes.tree import Scalar
+
+SPELLINGS: Final = tuple(spelling.value for spelling in Spelling)
+RESERVED_PREFIX: Final = "amq."
+
+
+def resolve_topology(vhost: DeclaredVhost, names: Names) -> VhostRoutes:
+    exchanges = {}
+    queues = {}
+    bindings: list[Binding] = []
+    for text, (name, exchange) in vhost.exchanges.items():
+        if settings := _exchange(name, exchange, vhost, names):
+            exchanges[text] = settings
+        for bind in exchange.bind:
+            bindings += _bindings(bind, text, vhost, names, to_exchange=True)
+    for text, (name, queue) in vhost.queues.items():
+        queues[text] = _queue(name, queue, vhost, names)
+        for bind in queue.bind:
+            bindings += _bindings(bind, text, vhost, names, to_exchange=False)
+    distinct = {(b.source, b.destination, b.key, b.to_exchange, frozenset(b.arguments.items())): b for b in bindings}
+    return VhostRoutes(exchanges, queues, tuple(distinct.values()))
+
+
+def resolve_dedup(section: DedupSection | None, default: DedupSettings | None = None) -> DedupSettings | None:
+    if section is None:
+        return default
+    if not section.enabled:
+        return None
+    return DedupSettings(section.window, tuple(dict.fromkeys(section.by)), section.max_ids, section.conflict)
+
+
+def check_not_reserved(name: Scalar, findings: Findings) -> None:
+    if name.text.startswith(RESERVED_PREFIX):
+        findings.error(name.place, f"{name.shown}: names that start with `{RESERVED_PREFIX}` are reserved")
+
+
+def check_one_spelling(section: Section, findings: Findings) -> None:
+    for extra in sorted(filter(section.has, SPELLINGS), key=section.place_of)[1:]:
+        findings.error(section.place_of(extra), "give only one of `key`, `topic` and `subject`")
+
+
+def resolve_patterns(selection: Selection, exchange_type: ExchangeType | None, findings: Findings) -> list[Pattern]:
+    """`exchange_type` is None where the file does not tell."""
+    check_one_spelling(selection, findings)
+    if selection.exchange and not selection.exchange.text:
+        findings.error(selection.exchange.place, 'nothing can be bound to the default exchange `""`')
+    written = [*selection.key, *selection.topic, *selection.subject]
+    for each in written:
+        place, shown, pattern = each.value.place, each.value.shown, each.pattern
+        if not pattern.text and exchange_type is not ExchangeType.DIRECT:
+            findings.error(place, "`key`: the value is empty; leave it out to take every message")
+        elif exchange_type in (ExchangeType.FANOUT, ExchangeType.HEADERS):
+            findings.warn(place, f"a {exchange_type.value} exchange does not look at keys, so {shown} has no effect")
+        elif exchange_type is ExchangeType.DIRECT:
+            if not {ONE, REST}.isdisjoint(pattern.binding_key.split(b".")):
+                findings.warn(place, f"a direct exchange has no wildcards, so {shown} matches only itself")
+        elif has_wildcard_within_level(pattern):
+            findings.warn(place, f"only a whole level can be a wildcard, so a `*` in {shown} matches only itself")
+    return list(dict.fromkeys(each.pattern for each in written))
+
+
+def _exchange(name: Scalar, section: ExchangeSection, vhost: DeclaredVhost, names: Names) -> ExchangeSettings | None:
+    findings = names.findings
+    if (built_in := BUILT_IN_EXCHANGES.get(name.text)) is None:
+        check_not_reserved(name, findings)
+        if section.lacks("type"):
+            findings.error(name.place, f"the exchange {name.shown} needs a `type`")
+    elif section.type not in (None, built_in):
+        findings.error(section.place_of("type"), f"{name.shown} is built in, and its type is `{built_in.value}`")
+    if alternate := section.alternate:
+        names.check_exchange(alternate, vhost)
+        if alternate.text == name.text:
+            findings.error(alternate.place, "an exchange cannot be its own `alternate`")
+    if (exchange_type := built_in or section.type) is None:
+        return None
+    return ExchangeSettings(
+        exchange_type, alternate=alternate.text if alternate else None, dedup=resolve_dedup(section.dedup)
+    )
+
+
+def _queue(name: Scalar, section: QueueSection, vhost: DeclaredVhost, names: Names) -> QueueSettings:
+    check_not_reserved(name, names.findings)
+    exchange = key = None
+    if dead_letter := section.dead_letter:
+        exchange, key = dead_letter.exchange, dead_letter.key
+        if exchange:
+            names.check_exchange(exchange, vhost)
+        elif dead_letter.lacks("exchange"):
+            cause = '`dead_letter` needs an `exchange`; with `exchange: ""`, `key` names a queue'
+            names.findings.error(dead_letter.place, cause)
+        if exchange and key and not exchange.text and key.text not in vhost.queues and names.is_complete:
+            cause = f"the queue {key.shown} is not declared{names.findings.hint(key.text, vhost.queues)}"
+            names.findings.error(key.place, cause)
+    return QueueSettings(
+        ttl_ms=section.ttl,
+        max_length=section.max_length,
+        max_bytes=section.max_bytes,
+        overflow=section.overflow,
+        max_priority=section.max_priority,
+        single_consumer=section.single_consumer,
+        max_deliveries=section.max_deliveries,
+        dead_letter_exchange=exchange.text if exchange else None,
+        dead_letter_key=key.text.encode() if key else None,
+        dedup=resolve_dedup(section.dedup),
+    )
+
+
+def _bindings(
+    bind: BindSection, destination: str, vhost: DeclaredVhost, names: Names, *, to_exchange: bool
+) -> Iterator[Binding]:
+    findings = names.findings
+    if bind.lacks("exchange", *SPELLINGS):
+        findings.error(bind.place, "a `bind` item needs an `exchange`, or a `key`, `topic` or `subject`")
+        return
+    if bind.exchange:
+        names.check_exchange(bind.exchange, vhost)
+    source = bind.exchange.text if bind.exchange else TOPIC_EXCHANGE
+    source_type = vhost.type_of(source) if bind.exchange or bind.lacks("exchange") else None
+    keys = [pattern.binding_key for pattern in resolve_patterns(bind, source_type, findings)]
+    if source_type is ExchangeType.DIRECT and source and bind.lacks(*SPELLINGS):
+        cause = 'without a `key`, a direct exchange passes only messages with an empty key; write `key: ""` for that'
+        findings.warn(bind.place, cause)
+    arguments = _header_arguments(bind, source_type, findings)
+    for key in keys or [REST if source_type is ExchangeType.TOPIC else b""]:
+        yield Binding(source, destination, key, to_exchange, arguments)
+
+
+def _header_arguments(bind: BindSection, source_type: ExchangeType | None, findings: Findings) -> dict[str, str]:
+    if source_type is not ExchangeType.HEADERS:
+        for key in filter(bind.has, ("headers", "match") if source_type else ()):
+            findings.error(bind.place_of(key), f"`{key}` needs an exchange of the type `headers`")
+        return {}
+    if bind.lacks("headers") and bind.match == "any":
+        findings.error(bind.place_of("match"), "`match: any` without `headers` matches nothing")
+    for header in bind.headers:
+        if header.text.startswith("x-"):
+            hint = "; use `match` beside `headers`" if header.text == "x-match" else ""
+            findings.error(header.place, f"a headers exchange does not compare names that start with `x-`{hint}")
+    return {"x-match": bind.match} | {header.text: value.text for header, value in bind.headers.items()}

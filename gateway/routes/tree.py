@@ -1,0 +1,190 @@
+"""One file as a tree of text that knows its places, with `<<` merged and variables filled in."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Final
+
+import yaml
+
+from gateway.routes import syntax
+from gateway.routes.problems import Findings, Place, quote
+from gateway.routes.text import Unreadable, read_text
+from gateway.routes.variables import UNKNOWN, Origin, Piece, Variables
+
+MAX_FILE_BYTES: Final = 2 << 20
+
+_PLAIN_TAGS: Final = ("tag:yaml.org,2002:str", "tag:yaml.org,2002:seq", "tag:yaml.org,2002:map")
+_SURROGATE: Final = re.compile("[\ud800-\udfff]")
+_FALSE_BULLET: Final = re.compile("[\u2013\u2014\u2022\u2212] ")
+_COMMENT_FOLLOWS: Final = re.compile(" *#")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Scalar:
+    place: Place
+    typed: str = field(repr=False)
+    pieces: tuple[Piece, ...] = field(repr=False)
+    is_quoted: bool = False
+    swallowed_by: str = ""  # the `#`, `>` or `|` that YAML took for syntax, leaving the value empty
+
+    @property
+    def text(self) -> str:
+        return "".join(piece.text for piece in self.pieces)
+
+    @property
+    def shown(self) -> str:
+        """For messages: as typed, so that nothing read from a variable or a file shows."""
+        return quote(re.sub(r"(?s)(\$\{\w+:-).*", r"\1...}", self.typed))
+
+    @property
+    def is_known(self) -> bool:
+        return all(piece.origin is not Origin.UNKNOWN for piece in self.pieces)
+
+    @property
+    def is_blank(self) -> bool:
+        return not self.typed and not self.is_quoted and self.is_known
+
+    @property
+    def is_null(self) -> bool:
+        """Whether it is how programs that write YAML spell "nothing"."""
+        return not self.is_quoted and self.typed in ("~", "null", "Null", "NULL")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Items:
+    place: Place
+    items: "list[Node]"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Table:
+    place: Place
+    entries: "dict[str, tuple[Scalar, Node]]"  # by the key's text: the key and its value
+
+
+Node = Scalar | Items | Table
+
+
+def name_at(place: Place, text: str) -> Scalar:
+    return Scalar(place, text, (Piece(text, Origin.TYPED),))
+
+
+def describe_earlier(earlier: Place, here: Place) -> str:
+    return f"on line {earlier.line}" if earlier.file == here.file else f"at {earlier}"
+
+
+def read_tree(path: Path, variables: Variables, findings: Findings) -> Table | None:
+    """The file's sections, or None once the reason is reported."""
+    file = str(path)
+    try:
+        text = read_text(path, MAX_FILE_BYTES)
+    except Unreadable as error:
+        findings.error(Place(file, error.line, error.column), f"the file {error.cause}")
+        return None
+    text = re.sub(r"\r\n?", "\n", text)
+    if (document := syntax.compose(text, file, findings)) is None:
+        return None
+    if not isinstance(document, yaml.MappingNode):
+        cause = "expected sections such as `listen:` and `queues:`, each with a colon and then a space or a new line"
+        findings.error(syntax.place_of(file, document.start_mark), cause)
+        return None
+    return _Builder(file, text, variables, findings).table(document)
+
+
+class _Builder:
+    def __init__(self, file: str, text: str, variables: Variables, findings: Findings) -> None:
+        self._file = file
+        self._text = text
+        self._variables = variables
+        self._findings = findings
+        self._built: dict[yaml.Node, Node] = {}
+
+    def table(self, node: yaml.MappingNode) -> Table:
+        merged: dict[str, tuple[Scalar, Node]] = {}
+        own: dict[str, tuple[Scalar, Node]] = {}
+        for key_node, value_node in node.value:
+            if (key := self._key(key_node)) is None:
+                continue
+            if key.typed == "<<" and key_node.style is None:
+                merged = self._to_merge(value_node, key.place) | merged
+            elif key.typed in own:
+                earlier = describe_earlier(own[key.typed][0].place, key.place)
+                self._findings.error(key.place, f"duplicate key {key.shown}; the first is {earlier}")
+            else:
+                own[key.typed] = key, self._value(value_node)
+        return Table(self._place(node), merged | own)
+
+    def _to_merge(self, node: yaml.Node, place: Place) -> dict[str, tuple[Scalar, Node]]:
+        value = self._value(node)
+        entries: dict[str, tuple[Scalar, Node]] = {}
+        for source in reversed(value.items) if isinstance(value, Items) else [value]:
+            if isinstance(source, Table):
+                entries |= source.entries
+            else:
+                self._findings.error(place, "`<<` needs a mapping, or a list of mappings, as in `<<: *name`")
+        return entries
+
+    def _key(self, node: yaml.Node) -> Scalar | None:
+        if not isinstance(node, yaml.ScalarNode):
+            cause: str | None = f"a key must be text; if this starts a name or a value, {syntax.IN_QUOTES}"
+        elif "${" in node.value:
+            cause = "`${...}` is read only in values, not in names or keys"
+        else:
+            cause = self._fault(node)
+        if cause:
+            self._findings.error(self._place(node), cause)
+            return None
+        return name_at(self._place(node), node.value)
+
+    def _value(self, node: yaml.Node) -> Node:
+        if node not in self._built:
+            self._built[node] = self._build(node)
+        return self._built[node]
+
+    def _build(self, node: yaml.Node) -> Node:
+        place = self._place(node)
+        if cause := self._fault(node):
+            self._findings.error(place, cause)
+            return Scalar(place, "", (UNKNOWN,))
+        if isinstance(node, yaml.MappingNode):
+            return self.table(node)
+        if isinstance(node, yaml.SequenceNode):
+            return Items(place, [self._value(item) for item in node.value])
+        assert isinstance(node, yaml.ScalarNode)
+        pieces = self._variables.fill(node.value, place)
+        if any(_SURROGATE.search(piece.text) for piece in pieces):
+            self._findings.error(place, "a variable in this value is not valid UTF-8 text")
+            pieces = (UNKNOWN,)
+        return Scalar(place, node.value, pieces, node.style in ("'", '"'), self._swallowed_by(node))
+
+    def _swallowed_by(self, node: yaml.ScalarNode) -> str:
+        if node.value:
+            return ""
+        if node.style in (">", "|"):
+            return node.style
+        return "#" if _COMMENT_FOLLOWS.match(self._text, node.end_mark.index) and not node.style else ""
+
+    def _fault(self, node: yaml.Node) -> str | None:
+        """What YAML accepts but the writer cannot have meant."""
+        if node.tag not in _PLAIN_TAGS:
+            return f"YAML tags are not read; if a value starts with `!`, {syntax.IN_QUOTES}"
+        if not isinstance(node, yaml.ScalarNode):
+            return None
+        text: str = node.value
+        if _SURROGATE.search(text):
+            return "a `\\u` escape here is half of a character; write the character itself"
+        if node.style or not text:
+            return None
+        if text[0] in syntax.CURLY_QUOTES:
+            return syntax.CURLY_QUOTES_CAUSE
+        if _FALSE_BULLET.match(text):
+            return "a list item starts with a plain hyphen (`- `), not a dash or a bullet"
+        if cause := syntax.unseen_space_cause(text):
+            return cause
+        if " " in text and node.start_mark.line != node.end_mark.line:
+            return f"this value runs on to line {node.end_mark.line + 1}; check for a missing `:`, `,` or `- `"
+        return None
+
+    def _place(self, node: yaml.Node) -> Place:
+        return syntax.place_of(self._file, node.start_mark)

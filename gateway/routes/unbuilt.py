@@ -1,0 +1,26 @@
+"""Parts of the route file that are reserved but not built. They are refused by name, so that none is ever ignored."""
+
+from collections.abc import Mapping
+from typing import Final
+
+# By the `kind` of a section in `schema`, or the place of a URL. To build one, move it from here into the schema.
+UNBUILT: Final[Mapping[str, tuple[str, ...]]] = {
+    "file": ("auth", "streams", "federation"),
+    "vhost": ("streams", "federation"),
+    "listen": ("stomp", "nats", "stream"),
+    "listener": ("tls", "origins"),
+    "store": ("encrypt",),
+    "store URL": ("postgresql", "postgres"),
+    "user": ("password_hash", "configure", "write", "read", "publish", "subscribe", "rate", "stamp"),
+    "limits": ("connections",),
+    "remote": ("tls", "headers", "rate", "version", "client_id"),
+    "remote URL": ("crossdocks", "amqp", "amqps", "mqtt", "mqtts", "stomp", "stomps", "nats", "tls", "http", "https"),
+    "shovel": ("rate",),
+    "from": ("stream", "start", "qos", "destination"),
+    "to": ("stream", "qos", "destination", "path", "parallel"),
+}
+
+
+def not_supported(name: str) -> str:
+    """`name` is a key or a scheme from the table."""
+    return f"`{name}` is not supported in this version"

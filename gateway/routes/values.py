@@ -1,0 +1,125 @@
+"""Durations, sizes, numbers and choices from their text. Each parser raises `BadValue` for what it cannot use."""
+
+import re
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from typing import Final, TypeVar
+
+from gateway.routes.model import MAX_NAME_BYTES
+from gateway.routes.problems import BadValue, did_you_mean, one_of
+from gateway.routes.tree import Scalar
+
+T = TypeVar("T")
+Parser = Callable[[Scalar], T]
+
+_NUMBER: Final = r"[0-9]{1,20}(?:\.[0-9]{1,9})?"
+_MILLISECONDS: Final = {"d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1000, "ms": 1}
+_DURATION_PART: Final = re.compile(rf"({_NUMBER}) ?(ms|[dhms]) ?")
+_MOST_DAYS: Final = 36_500
+_BYTES: Final = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+_LARGEST: Final = 1 << 53  # exact in JSON and in the store
+
+SWITCH: Final = {"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
+
+
+def duration(*, may_be_zero: bool = False) -> Parser[int]:
+    """In milliseconds."""
+
+    def parse(value: Scalar) -> int:
+        text = value.text.strip()
+        if re.fullmatch(_NUMBER, text):
+            raise BadValue(f"{value.shown} has no unit; add `ms`, `s`, `m`, `h` or `d`, as in `30s`")
+        if re.search(r"M(?![sS])", text):
+            raise BadValue(f"`M` in {value.shown} could be minutes or months; write `m` for minutes")
+        parts = _DURATION_PART.findall(text.lower())
+        units = [_MILLISECONDS[unit] for _, unit in parts]
+        if not parts or _DURATION_PART.sub("", text.lower()) or units != sorted(set(units), reverse=True):
+            raise BadValue(f"{value.shown} is not a duration such as `500ms`, `30s`, `5m`, `1h30m` or `7d`")
+        total = sum(Fraction(number) * _MILLISECONDS[unit] for number, unit in parts)
+        if total != int(total):
+            raise BadValue(f"{value.shown} is not a whole number of milliseconds")
+        if total == 0 and not may_be_zero:
+            raise BadValue("must be longer than zero")
+        if total > _MOST_DAYS * _MILLISECONDS["d"]:
+            raise BadValue(f"must be at most {_MOST_DAYS}d")
+        return int(total)
+
+    return parse
+
+
+def size(least: int = 1, most: int = _LARGEST) -> Parser[int]:
+    """In bytes."""
+
+    def parse(value: Scalar) -> int:
+        found = re.fullmatch(rf"({_NUMBER}) ?([a-z]*)", value.text.strip().lower())
+        if not found or found[2] not in _BYTES or ("." in found[1] and _BYTES[found[2]] == 1):
+            raise BadValue(f"{value.shown} is not a size such as `4096`, `64KiB`, `10MB` or `1GiB`")
+        total = int(Fraction(found[1]) * _BYTES[found[2]])
+        if total < least:
+            raise BadValue(f"must be at least {_spell_size(least)}")
+        if total > most:
+            raise BadValue(f"must be at most {_spell_size(most)}")
+        return total
+
+    return parse
+
+
+def _spell_size(count: int) -> str:
+    for unit in ("TiB", "GiB", "MiB", "KiB"):
+        if count % _BYTES[unit.lower()] == 0:
+            return f"{count // _BYTES[unit.lower()]}{unit}"
+    return f"{count}B"
+
+
+def whole_number(least: int = 1, most: int = _LARGEST) -> Parser[int]:
+    def parse(value: Scalar) -> int:
+        if not re.fullmatch(r"-?[0-9]{1,30}", value.text.strip()):
+            raise BadValue(f"{value.shown} is not a whole number; write digits only")
+        number = int(value.text.strip())
+        if not least <= number <= most:
+            raise BadValue(f"must be at least {least}" if number < least else f"must be at most {most}")
+        return number
+
+    return parse
+
+
+def choice(choices: Mapping[str, T]) -> Parser[T]:
+    def parse(value: Scalar) -> T:
+        word = value.text.strip().lower()
+        if word not in choices:
+            raise BadValue(f"{value.shown} is not one of {one_of(choices)}{did_you_mean(word, choices)}")
+        return choices[word]
+
+    return parse
+
+
+def printable_text(value: Scalar) -> Scalar:
+    if re.search(r"[\x00-\x1f\x7f-\x9f]", value.text):
+        raise BadValue("cannot hold a line break, a tab or another control character")
+    return value
+
+
+def name(value: Scalar) -> Scalar:
+    if (length := len(printable_text(value).text.encode())) > MAX_NAME_BYTES:
+        raise BadValue(f"is {length} bytes long, and the limit is {MAX_NAME_BYTES}")
+    return value
+
+
+def site_name(value: Scalar) -> Scalar:
+    if not re.fullmatch(r"[A-Za-z0-9_-]+", value.text):
+        raise BadValue(f"{value.shown} may hold only ASCII letters, digits, `-` and `_`")
+    return name(value)
+
+
+def dedup_part(value: Scalar) -> str:
+    kind, colon, header = printable_text(value).text.strip().partition(":")
+    if kind.lower() == "header" and header.strip():
+        return f"header:{header.strip()}"
+    if not colon and kind.lower() in ("id", "key", "site"):
+        return kind.lower()
+    choices = ("id", "key", "site", "header:NAME")
+    raise BadValue(f"{value.shown} is not one of {one_of(choices)}{did_you_mean(kind, choices)}")
