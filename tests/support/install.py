@@ -1,0 +1,67 @@
+"""Installs the programs that tests need, once for all test processes."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+CACHE = Path.home() / ".cache" / "peers"
+
+
+class UnavailableError(Exception):
+    """A program is missing and cannot be installed on this machine."""
+
+
+def debian_program(name: str, package: str | None = None) -> Path:
+    """The path of a program, installed with apt if it is missing."""
+    with _install_lock("apt"):
+        if not _find(name):
+            if not _find("apt-get"):
+                raise UnavailableError(f"{name} is not installed, and there is no apt-get to install it")
+            apt = ["env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", "-o", "DPkg::Lock::Timeout=300"]
+            if os.geteuid() != 0:
+                apt = ["sudo", "--non-interactive", *apt]
+            _run(name, [*apt, "update"])
+            _run(name, [*apt, "install", "--yes", "--no-install-recommends", package or name])
+    if not (path := _find(name)):
+        raise UnavailableError(f"the package {package or name} has no program {name}")
+    return Path(path)
+
+
+def conda_prefix(name: str, package: str, program: str) -> Path:
+    """The folder of a conda-forge environment that holds `package`, created if `bin/program` is missing."""
+    prefix = CACHE / name
+    unfinished = CACHE / f"{name}.unfinished"
+    with _install_lock(name):
+        if unfinished.exists() or not (prefix / "bin" / program).exists():
+            if not _find("micromamba"):
+                raise UnavailableError(f"{package} is not in {prefix}, and there is no micromamba to install it")
+            unfinished.touch()
+            shutil.rmtree(prefix, ignore_errors=True)
+            _run(package, ["micromamba", "create", "--yes", "--quiet", "-p", str(prefix), "-c", "conda-forge", package])
+            unfinished.unlink()
+    return prefix
+
+
+def _find(name: str) -> str | None:
+    return shutil.which(name) or shutil.which(name, path="/usr/sbin:/usr/local/sbin")
+
+
+@contextlib.contextmanager
+def _install_lock(name: str) -> Iterator[None]:
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with (CACHE / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _run(what: str, command: list[str]) -> None:
+    try:
+        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=480)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise UnavailableError(f"could not install {what}: {error}") from error
+    if result.returncode != 0:
+        raise UnavailableError(f"could not install {what}: {(result.stdout + result.stderr).strip()[-600:]}")
