@@ -169,7 +169,7 @@ class RabbitMQ(Peer):
             "definitions.import_backend = local_filesystem",
             f"definitions.local.path = {self._write('definitions.json', json.dumps(definitions))}",
             "log.console = true",
-            "log.console.use_colors = false",
+            "log.console.use_colors = off",
         ]
 
     def _has_started(self, log: str) -> bool:
