@@ -1,0 +1,65 @@
+"""What every part of one broker shares."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any, Final
+
+from broker.clock import Clock
+from broker.dedup import DedupWindows
+from broker.definitions import Limits
+from broker.flow import Flow
+from broker.store import Store
+from broker.store.journal import Journal
+from broker.store.pages import Pages
+from broker.store.records import Records
+
+_LOADS_AT_ONCE: Final = 4
+
+
+class Context:
+    def __init__(self, store: Store, site: str, limits: Limits, clock: Clock) -> None:
+        self.site = site
+        self.limits = limits
+        self.clock = clock
+        self.journal = Journal(store, clock, site)
+        self.records = Records(self.journal)
+        self.pages = Pages(self.journal)
+        self.dedup = DedupWindows(self.journal)
+        self.flow = Flow(limits, self.journal)
+        self.loads = asyncio.Semaphore(_LOADS_AT_ONCE)
+        self._loop = asyncio.get_running_loop()
+        self._due: list[Callable[[], None]] = []
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def soon(self, work: Callable[[], None]) -> None:
+        """Do this after the input of the current loop turn has been read."""
+        if not self._due:
+            self._loop.call_soon(self._run_due)
+        self._due.append(work)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        """Run work whose failure leaves the core in doubt, and so ends the process."""
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._ended)
+        return task
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.journal.close()
+
+    def _run_due(self) -> None:
+        due, self._due = self._due, []
+        try:
+            for work in due:
+                work()
+        except Exception as error:
+            self.journal.fail(error)
+
+    def _ended(self, task: "asyncio.Task[None]") -> None:
+        self._tasks.discard(task)
+        error = None if task.cancelled() else task.exception()
+        if isinstance(error, Exception):
+            self.journal.fail(error)

@@ -1,0 +1,215 @@
+"""Which message ids have passed lately, as packed digests.
+
+Each id is a 24-byte record: a digest of the id, a digest of the body and origin, and an ordinal. In memory the
+records sit in buckets that are searched as bytes; on disk in generations, oldest first.
+"""
+
+import logging
+import struct
+from collections import deque
+from enum import Enum
+from typing import Final
+
+from msgspec import msgpack
+from xxhash import xxh3_64_digest, xxh3_64_intdigest
+
+from broker.definitions import DedupSettings
+from broker.message import Message
+from broker.properties import properties_of
+from broker.store import rows
+from broker.store.journal import Journal
+
+log = logging.getLogger("crossdock.store")
+
+_ORDINAL: Final = struct.Struct("<Q")
+_RECORD_BYTES: Final = 24
+_GENERATION_BYTES: Final = 256 * _RECORD_BYTES
+# A generation spans at most this share of the window, which is how much longer than the window an id may be held.
+_GENERATIONS_PER_WINDOW: Final = 32
+
+
+class Seen(Enum):
+    NEW = "new"
+    REPEAT = "repeat"
+    CONFLICT = "conflict"  # the same id with another body, or from another site
+
+
+NEW: Final = Seen.NEW
+
+
+class Generation:
+    def __init__(self, number: int, first: int, time: int) -> None:
+        self.number = number
+        self.first = first  # the ordinal of its first id
+        self.began = time
+        self.time = time  # of its newest id
+
+
+class DedupWindow:
+    def __init__(self, journal: Journal, owner: str, settings: DedupSettings) -> None:
+        self.settings = settings
+        self._journal = journal
+        self._owner = owner
+        # The seed is never shown to clients, so nobody can craft an id that collides with another's.
+        self._seed = journal.state.dedup_seed
+        self._site_seeds: dict[str, int] = {}
+        self._elapsed = 0  # this window's own time, which only `age` moves
+        self._buckets: dict[bytes, bytes] = {}
+        self._generations: deque[Generation] = deque()
+        self._open: list[bytes] = []  # the records of the newest generation, while it may grow
+        self._dirty = False
+        self._next = 0
+        self._oldest = 0
+
+    def mark(self, message: Message, site: str) -> bytes:
+        """What to `check` and `add` for this message, or b"" if it lacks a part of its identity."""
+        by = self.settings.by
+        if by == ("id", "key"):
+            if not message.id:
+                return b""
+            identity = b"%d %d %b%b" % (message.attempt, len(message.id), message.id, message.key)
+        else:
+            parts = [_part(message, name, site) for name in by]
+            if None in parts:
+                return b""
+            identity = msgpack.encode((message.attempt, parts))
+        site_seed = self._site_seeds.get(site)
+        if site_seed is None:
+            if len(self._site_seeds) > 4096:
+                self._site_seeds.clear()
+            site_seed = self._site_seeds[site] = xxh3_64_intdigest(site.encode(), self._seed)
+        return xxh3_64_digest(identity, self._seed) + xxh3_64_digest(message.body, site_seed)
+
+    def check(self, mark: bytes) -> Seen:
+        bucket = self._buckets.get(mark[:2])
+        if bucket is None or mark[:8] not in bucket:
+            return NEW
+        if self._holds(bucket, bucket.rfind(mark)):
+            return Seen.REPEAT
+        return Seen.CONFLICT if self._holds(bucket, bucket.rfind(mark[:8])) else NEW
+
+    def add(self, mark: bytes) -> None:
+        """Remember an id, in the same commit as whatever else happens in this loop turn."""
+        if not self._open:
+            self._generations.append(Generation(self._journal.new_number(), self._next, self._elapsed))
+        record = mark + _ORDINAL.pack(self._next)
+        self._next += 1
+        self._open.append(record)
+        self._index(record)
+        if not self._dirty:
+            self._dirty = True
+            self._journal.defer(self._write)
+
+    def age(self, milliseconds: int) -> None:
+        self._elapsed += milliseconds
+        self._evict()
+
+    def held_ms(self) -> int:
+        """How far back the ids reach. Less than the window, on a busy link, means that `max_ids` cuts it short."""
+        return self._elapsed - self._generations[0].began if self._generations else 0
+
+    def restore(self, number: int, time: int, records: bytes) -> None:
+        first = _ORDINAL.unpack_from(records, 16)[0]
+        self._generations.append(Generation(number, first, time))
+        self._oldest = self._generations[0].first
+        self._next, self._elapsed = first + len(records) // _RECORD_BYTES, time
+        for start in range(0, len(records), _RECORD_BYTES):
+            self._index(records[start : start + _RECORD_BYTES])
+
+    def forget_all(self) -> None:
+        while self._generations:
+            self._drop_oldest()
+
+    def _holds(self, bucket: bytes, at: int) -> bool:
+        if at < 0 or at % _RECORD_BYTES:
+            return False
+        ordinal: int = _ORDINAL.unpack_from(bucket, at + 16)[0]
+        return ordinal >= max(self._oldest, self._next - self.settings.max_ids)
+
+    def _index(self, record: bytes) -> None:
+        name = record[:2]
+        bucket = self._buckets.get(name, b"")
+        # Trimming at every fourth length spreads its cost, and leaves a bucket few stale records.
+        if self._oldest and not len(bucket) % (4 * _RECORD_BYTES):
+            start = 0
+            while start < len(bucket) and not self._holds(bucket, start):
+                start += _RECORD_BYTES
+            bucket = bucket[start:]
+        self._buckets[name] = bucket + record
+
+    def _write(self) -> None:
+        self._dirty = False
+        if self._open:
+            generation, records = self._generations[-1], b"".join(self._open)
+            generation.time = self._elapsed
+            self._journal.put(rows.DEDUP, generation.number, msgpack.encode((self._owner, generation.time, records)))
+            if len(records) >= _GENERATION_BYTES:
+                self._open = []
+        self._evict()
+
+    def _evict(self) -> None:
+        if self._dirty:
+            return
+        generations, settings = self._generations, self.settings
+        if generations and self._elapsed - generations[-1].began > settings.window_ms // _GENERATIONS_PER_WINDOW:
+            self._open = []
+        while generations and (
+            self._elapsed - generations[0].time > settings.window_ms
+            or (len(generations) > 1 and self._next - generations[1].first >= settings.max_ids)
+        ):
+            self._drop_oldest()
+
+    def _drop_oldest(self) -> None:
+        self._journal.put(rows.DEDUP, self._generations.popleft().number, None)
+        self._oldest = self._generations[0].first if self._generations else self._next
+        if not self._generations:
+            self._buckets, self._open = {}, []
+
+
+def _part(message: Message, name: str, site: str) -> object:
+    if name == "id":
+        return message.id or None
+    if name == "key":
+        return message.key
+    if name == "site":
+        return site
+    value = properties_of(message).headers.get(name.removeprefix("header:"))
+    return value.encode(errors="replace") if isinstance(value, str) else value
+
+
+class DedupWindows:
+    """Hands each exchange, queue and link what it stored."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._stored: dict[str, list[tuple[int, int, bytes]]] = {}
+        decode = msgpack.Decoder(tuple[str, int, bytes]).decode
+        for number, payload in journal.scan(rows.DEDUP):
+            if payload is None:
+                log.error("dedup row %d in the store is damaged; repeats of the ids that it held will pass", number)
+                journal.put(rows.DEDUP, number, None)
+            else:
+                owner, time, records = decode(payload)
+                self._stored.setdefault(owner, []).append((number, time, records))
+
+    def open(self, owner: str, settings: DedupSettings) -> DedupWindow:
+        window = DedupWindow(self._journal, owner, settings)
+        for generation in self._stored.pop(owner, []):
+            window.restore(*generation)
+        return window
+
+    def change(self, window: DedupWindow | None, owner: str, settings: DedupSettings | None) -> DedupWindow | None:
+        """The window to use from now on, keeping its ids where dedup stays on."""
+        if window is None:
+            return None if settings is None else self.open(owner, settings)
+        if settings is None:
+            window.forget_all()
+            return None
+        window.settings = settings
+        return window
+
+    def drop_unopened(self) -> None:
+        for generations in self._stored.values():
+            for number, _, _ in generations:
+                self._journal.put(rows.DEDUP, number, None)
+        self._stored.clear()

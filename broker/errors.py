@@ -1,0 +1,20 @@
+"""How the core says no. Each adapter turns the reason into its own protocol's error."""
+
+from enum import Enum
+
+
+class Reason(Enum):
+    LOGIN = "login"  # unknown user or wrong password
+    DENIED = "denied"  # the user may not do this, or the name is reserved
+    NO_VHOST = "no vhost"
+    NOT_FOUND = "not found"
+    LOCKED = "locked"  # an exclusive queue of another connection
+    PRECONDITION = "precondition"  # declared differently, in use, not empty, or an invalid argument
+    TOO_LARGE = "too large"
+
+
+class Refused(Exception):
+    def __init__(self, reason: Reason, text: str) -> None:
+        super().__init__(text)
+        self.reason = reason
+        self.text = text

@@ -1,0 +1,60 @@
+"""Back-pressure: how much may stay in memory, and when publishers and links must wait."""
+
+import logging
+from collections.abc import Callable
+from typing import Final
+
+from broker.definitions import Limits
+from broker.store.journal import Journal
+
+log = logging.getLogger("crossdock.flow")
+
+_MIB: Final = 1 << 20
+# The interpreter, its libraries and the store's cache.
+_BASELINE: Final = 100 * _MIB
+# Links go on this far below the disk limit, so that two full sites can still drain into each other.
+_LINK_RESERVE: Final = 128 * _MIB
+
+
+class Flow:
+    def __init__(self, limits: Limits, journal: Journal) -> None:
+        self._limits = limits
+        self._journal = journal
+        self._usable = max(limits.memory - _BASELINE, limits.memory // 4)
+        self.resident = 0  # the weight of the messages in memory
+        self.blocked = ""  # why publishers must wait
+        self.links_blocked = ""  # why links must wait too
+        self.watchers: set[Callable[[], None]] = set()
+        self.commit_bytes = min(16 * _MIB, self._usable // 16)
+
+    def lane_allowance(self, has_consumers: bool) -> int:
+        """The weight of waiting messages that one lane may keep in memory; the rest stays on disk."""
+        if has_consumers:
+            return min(8 * _MIB, self._usable // 16) if self.resident < self._usable // 3 else 16 << 10
+        return 64 << 10 if self.resident < self._usable // 8 else 0
+
+    def consumer_allowance(self) -> int:
+        """The weight of unsettled messages beyond which a consumer gets no more."""
+        return self._usable // 4 if self.resident < self._usable // 2 else 64 << 10
+
+    def check(self) -> None:
+        store, floor = self._journal.store, self._limits.disk_free
+        free = store.free_bytes()
+        blocked = links_blocked = ""
+        if self._journal.full:
+            blocked = links_blocked = "the disk is full"
+        elif free is not None and free < floor:
+            blocked = "low on disk"
+            links_blocked = blocked if free < floor - min(floor // 2, _LINK_RESERVE) else ""
+        if not links_blocked and self.resident + store.memory_bytes() > self._usable * 0.7:
+            blocked = links_blocked = "low on memory"
+        self.links_blocked = links_blocked
+        if blocked == self.blocked:
+            return
+        self.blocked = blocked
+        if blocked:
+            log.warning("publishers are blocked: %s", blocked)
+        else:
+            log.info("publishers are no longer blocked")
+        for watcher in list(self.watchers):
+            watcher()

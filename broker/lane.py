@@ -1,0 +1,197 @@
+"""The waiting messages of one priority in one queue, of which only the oldest and the newest are in memory.
+
+From oldest to newest: `returned` (came back from consumers), `head`, `cold` (only on disk), `tail`.
+"""
+
+import heapq
+from collections import deque
+from collections.abc import Callable
+from typing import Final, cast
+
+from broker.context import Context
+from broker.entry import Entry
+from broker.store.blocks import INDEX_BITS
+from broker.store.pages import MAX_ENTRIES, MIN_ENTRIES, Packed, Page
+
+_BLOCKS_PER_LOAD: Final = 64
+_PAGES_PER_LOAD: Final = 64
+_ENTRY_WEIGHT: Final = 600
+
+# Told the number, body bytes and first serial (0 if unknown) of waiting messages that could not be read back.
+DamageReport = Callable[[int, int, int], None]
+
+
+class Lane:
+    def __init__(self, context: Context, queue_id: int, priority: int, allowance: Callable[[], int]) -> None:
+        self.priority = priority
+        self.returned: list[tuple[int, Entry]] = []
+        self.head: deque[Entry] = deque()
+        self.head_weight = 0
+        self.cold: deque[Page] = deque()
+        self.tail: deque[Entry] = deque()
+        self._tail_weight = 0
+        self._context = context
+        self._queue_id = queue_id
+        self._allowance = allowance
+        self._unwritten: list[Entry] = []
+        self._open_page: Page | None = None
+        self._purges = 0
+
+    def add(self, entry: Entry, allowance: int) -> None:
+        if self.cold or self.tail or self.head_weight >= allowance:
+            self.tail.append(entry)
+            self._tail_weight += entry.weight
+        else:
+            self.head.append(entry)
+            self.head_weight += entry.weight
+            if not entry.durable:
+                return
+        journal = self._context.journal
+        if not self._unwritten:
+            journal.defer(self._write)
+        self._unwritten.append(entry)
+        journal.pending_bytes += entry.weight
+
+    def put_back(self, entry: Entry) -> None:
+        heapq.heappush(self.returned, (entry.serial, entry))
+
+    def peek(self) -> Entry | None:
+        """The oldest entry, if it is in memory."""
+        if self.returned:
+            return self.returned[0][1]
+        if not self.head and self.tail and not self.cold:
+            self._promote()
+        return self.head[0] if self.head else None
+
+    def pop(self) -> None:
+        """Remove what `peek` returned."""
+        if self.returned:
+            heapq.heappop(self.returned)
+        else:
+            self.head_weight -= self.head.popleft().weight
+
+    def oldest_stamp(self) -> int | None:
+        entry = self.peek()
+        if entry is not None:
+            return entry.stamp
+        return self.cold[0].summary.stamp if self.cold else None
+
+    def clear(self) -> list[Entry]:
+        """Settle what is only on disk, and return the entries in memory for the queue to settle."""
+        self._purges += 1
+        for page in self.cold:
+            if page.cold == page.summary.live:
+                page.discard()
+            else:
+                for slot, fields in page.cold_slots():
+                    page.settle_unread(slot, fields)
+        entries = [entry for _, entry in self.returned] + list(self.head) + list(self.tail)
+        self.returned, self.head_weight, self._tail_weight = [], 0, 0
+        for part in (self.head, self.cold, self.tail):
+            part.clear()
+        return entries
+
+    async def load(self, weight: int, report_damage: DamageReport) -> None:
+        """Bring about this weight of the oldest cold entries, and at least one, into the head."""
+        context, purges = self._context, self._purges
+        pages = self._next_pages(weight)
+        packed = await context.pages.read_entries(pages)
+        if purges != self._purges or not pages:
+            return
+        if pages[0].number not in packed:
+            report_damage(pages[0].cold, pages[0].summary.live_bytes, 0)
+            self.cold.popleft().discard()
+            return
+        chosen = _choose(pages, packed, weight)
+        messages = await context.pages.blocks.read([fields[1] for _, _, fields in chosen])
+        if purges != self._purges:
+            return
+        crashed_at, loaded = context.journal.state.crashed_at_serial, 0
+        damaged: list[Packed] = []
+        for (page, slot, fields), message in zip(chosen, messages, strict=True):
+            page.cursor = slot + 1
+            if message is None:
+                damaged.append(fields)
+                page.settle_unread(slot, fields)
+            else:
+                entry = page.revive(slot, fields, message, crashed_at)
+                page.cold -= 1
+                loaded += entry.weight
+                self.head.append(entry)
+        self.head_weight += loaded
+        context.flow.resident += loaded
+        while self.cold and not self.cold[0].cold:
+            self.cold.popleft()
+        if damaged:
+            report_damage(len(damaged), sum(fields[2] for fields in damaged), damaged[0][0])
+
+    def _next_pages(self, weight: int) -> list[Page]:
+        pages: list[Page] = []
+        for page in self.cold:
+            pages.append(page)
+            weight -= page.cold * (_ENTRY_WEIGHT + page.summary.live_bytes // max(page.summary.live, 1))
+            if weight <= 0 or len(pages) == _PAGES_PER_LOAD:
+                break
+        return pages
+
+    def _promote(self) -> None:
+        allowance = max(self._allowance(), 1)
+        while self.tail and self.head_weight < allowance:
+            entry = self.tail.popleft()
+            self._tail_weight -= entry.weight
+            self.head_weight += entry.weight
+            self.head.append(entry)
+
+    def _write(self) -> None:
+        entries = [entry for entry in self._unwritten if not entry.settled]
+        self._unwritten = []
+        start = 0
+        while start < len(entries):
+            page = self._open_page
+            if page is None or page.summary.live <= 0:
+                page = self._context.pages.create(self._queue_id, self.priority)
+            end = start + MAX_ENTRIES - page.summary.count
+            page.extend(entries[start:end])
+            self._open_page = page if page.summary.count < MIN_ENTRIES else None
+            start = end
+        if self.tail:
+            self._context.journal.after_commit(self._evict)
+
+    def _evict(self) -> None:
+        """Let go of the committed part of the tail, unless it is short enough for a consumer to catch up with."""
+        if self._tail_weight <= self._allowance():
+            return
+        committed, tail, freed = self._context.journal.committed_serial, self.tail, 0
+        pages: list[Page] = []
+        while tail and tail[0].serial <= committed:
+            entry = tail.popleft()
+            page = cast(Page, entry.page)
+            if not page.cold:
+                page.cursor = entry.slot
+                self.cold.append(page)
+            if not pages or pages[-1] is not page:
+                pages.append(page)
+            page.cold += 1
+            page.end = entry.slot + 1
+            freed += entry.weight
+        self._tail_weight -= freed
+        self._context.flow.resident -= freed
+        for page in pages:
+            if page.cold == page.summary.live and page is not self._open_page:
+                page.packed = b""
+
+
+def _choose(pages: list[Page], packed: dict[int, bytes], weight: int) -> list[tuple[Page, int, Packed]]:
+    chosen: list[tuple[Page, int, Packed]] = []
+    blocks: set[int] = set()
+    for page in pages:
+        if page.number not in packed:
+            break
+        page.packed = page.packed or packed[page.number]
+        for slot, fields in page.cold_slots():
+            chosen.append((page, slot, fields))
+            blocks.add(fields[1] >> INDEX_BITS)
+            weight -= fields[2] + _ENTRY_WEIGHT
+            if weight <= 0 or len(blocks) >= _BLOCKS_PER_LOAD:
+                return chosen
+    return chosen

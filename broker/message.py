@@ -1,0 +1,51 @@
+"""A message as the core, the store and the site protocol see it: a neutral envelope around raw bytes."""
+
+from typing import Annotated, Any, Final
+
+from msgspec import Meta, Struct
+
+MAX_KEY: Final = 65_535
+MAX_TTL_MS: Final = 10 * 365 * 86_400_000
+# What the objects around one queued message take, beside its own bytes.
+_OVERHEAD: Final = 500
+
+Key = Annotated[bytes, Meta(max_length=MAX_KEY)]
+
+
+class Hop(Struct, array_like=True, frozen=True, gc=False):
+    """A link took the message from this place."""
+
+    site: str
+    vhost: str
+    exchange: str
+    link: str  # SITE/NAME, the site being the one whose route file names the link
+
+
+class Message(Struct, array_like=True, omit_defaults=True, gc=False):
+    """Shared between queues once published, so change a copy (`msgspec.structs.replace`), never the message.
+
+    Stored and sent as an array: new fields go at the end, with a default.
+    """
+
+    exchange: str
+    key: Key
+    body: bytes
+    format: int = 0  # which protocol wrote `properties`; see broker.properties
+    properties: bytes = b""
+    id: bytes = b""
+    persistent: bool = False
+    amended: bool = False  # `id`, `ttl_ms` or `added` now differ from what `properties` says
+    origin: str = ""  # the site of first publication, once the message has crossed a link
+    path: tuple[Hop, ...] = ()
+    sender: str = ""  # the publishing client's id, for subscribers that do not want their own messages
+    retain: bool = False
+    priority: Annotated[int, Meta(ge=0, le=255)] = 0
+    ttl_ms: Annotated[int, Meta(ge=-1, le=MAX_TTL_MS)] = -1  # from when it enters a queue; -1 is for ever
+    attempt: Annotated[int, Meta(ge=0)] = 0  # new at each dead-lettering or parking, so dedup lets it pass again
+    added: dict[str, Any] | None = None  # headers set on the way; they hide the publisher's of the same name
+    more_keys: tuple[Key, ...] = ()  # further routing keys (AMQP's CC and BCC)
+
+
+def weigh(message: Message) -> int:
+    """Roughly the bytes of memory that holding this message costs."""
+    return len(message.body) + len(message.properties) + len(message.key) + _OVERHEAD

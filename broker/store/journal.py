@@ -1,0 +1,173 @@
+"""Group commit: all that changed since the last commit is one transaction, and its end releases the confirms."""
+
+import asyncio
+import logging
+import secrets
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Final, TypeVar
+
+from msgspec import msgpack
+
+from broker.clock import Clock
+from broker.store import Store, StoreError, StoreFull, rows
+from broker.store.state import State
+
+log = logging.getLogger("crossdock.store")
+
+T = TypeVar("T")
+Callback = Callable[[], None]
+
+_FULL_RETRY_SECONDS: Final = 0.5
+
+
+class Journal:
+    def __init__(self, store: Store, clock: Clock, site: str) -> None:
+        self.store = store
+        self.clock = clock
+        self.pending_bytes = 0  # the weight of messages that wait for a commit
+        self.full = False  # the last commit found no space, and is being tried again
+        self._loop = asyncio.get_running_loop()
+        # Set when a commit fails. Memory is then ahead of the store, so nothing more is confirmed and the process ends.
+        self.failure: asyncio.Future[Exception] = self._loop.create_future()
+        self._thread = ThreadPoolExecutor(1, "store") if store.waits_for_disk else None
+        self._changes: dict[int, bytes | None] = {}
+        self._writers: deque[Callback] = deque()
+        self._last_writers: deque[Callback] = deque()
+        self._waiting: list[Callback] = []
+        self._committing: list[Callback] | None = None  # who waits for the commit under way
+        self._task: asyncio.Task[None] | None = None
+        self._state_changed = False
+        self.state = self._load_state(site)
+        self.state.begin_run()
+        self.committed_serial = self.state.last_serial
+
+    def _load_state(self, site: str) -> State:
+        for _, payload in self.scan(rows.STATE):
+            if payload is None:
+                raise StoreError("the store's header row is damaged; restore the store from a backup")
+            state = msgpack.decode(payload, type=State)
+            self.clock.resume(state.now, state.wall)
+            return state
+        return State(secrets.token_hex(8), site, self.clock.now(), self.clock.wall(), secrets.randbits(63))
+
+    def scan(self, kind: int) -> Iterator[tuple[int, bytes | None]]:
+        """Every row of one kind by number, None where it is damaged. It blocks, so it is for start-up."""
+        for row, data in self.store.scan(kind, kind + rows.LAST_NUMBER):
+            yield row - kind, rows.unseal(row, data)
+
+    async def read(self, kind: int, numbers: list[int]) -> dict[int, bytes]:
+        """Committed rows by number, leaving out the missing and the damaged."""
+        found = await self.on_store_thread(lambda: self.store.read([kind + number for number in numbers]))
+        payloads = {row - kind: rows.unseal(row, data) for row, data in found.items()}
+        return {number: payload for number, payload in payloads.items() if payload is not None}
+
+    async def on_store_thread(self, work: Callable[[], T]) -> T:
+        if self._thread is None:
+            await asyncio.sleep(0)
+            return work()
+        return await self._loop.run_in_executor(self._thread, work)
+
+    def new_number(self) -> int:
+        self.state.last_row += 1
+        return self.state.last_row
+
+    def put(self, kind: int, number: int, payload: bytes | None) -> None:
+        """Write a row in the next commit, or delete it."""
+        row = kind + number
+        self._changes[row] = None if payload is None else rows.seal(row, payload)
+        self._schedule()
+
+    def defer(self, writer: Callback, last: bool = False) -> None:
+        """Call `writer` just before the next commit, so that a row that changes often is encoded once."""
+        (self._last_writers if last else self._writers).append(writer)
+        self._schedule()
+
+    def save_state(self) -> None:
+        self._state_changed = True
+        self._schedule()
+
+    def after_commit(self, callback: Callback) -> None:
+        """Call back, in order and never from within this call, once every change made so far is durable."""
+        if self._committing is not None and not self._has_changes() and not self._waiting:
+            self._committing.append(callback)
+        else:
+            self._waiting.append(callback)
+            self._schedule()
+
+    async def committed(self) -> None:
+        done: asyncio.Future[None] = self._loop.create_future()
+        self.after_commit(lambda: None if done.done() else done.set_result(None))
+        await done
+
+    def fail(self, error: Exception) -> None:
+        if not self.failure.done():
+            self.failure.set_result(error)
+
+    async def close(self) -> None:
+        """Commit what is left, unless the disk is full or the store has failed."""
+        self.state.stopped_cleanly = True
+        self.save_state()
+        while self._task is not None and not self.full:
+            await asyncio.wait([self._task], timeout=0.1)
+        self.fail(StoreError("the store is closed"))
+        if self._task is not None:
+            self._task.cancel()
+        await self.on_store_thread(self.store.close)
+        if self._thread is not None:
+            self._thread.shutdown()
+
+    def _has_changes(self) -> bool:
+        return bool(self._changes or self._writers or self._last_writers or self._state_changed)
+
+    def _schedule(self) -> None:
+        if self._task is None and not self.failure.done():
+            self._task = self._loop.create_task(self._commit_all())
+
+    async def _commit_all(self) -> None:
+        try:
+            while (self._has_changes() or self._waiting) and not self.failure.done():
+                await self._commit_one()
+                # Let those just answered act first: what they change then shares the next commit.
+                await asyncio.sleep(0)
+        except Exception as error:
+            self.fail(error)
+        finally:
+            self._task = None
+
+    async def _commit_one(self) -> None:
+        while self._writers or self._last_writers:
+            (self._writers or self._last_writers).popleft()()
+        state, weight, serial = self.state, self.pending_bytes, self.state.last_serial
+        if self._changes or self._state_changed:
+            state.commits += 1
+            state.now, state.wall = self.clock.now(), self.clock.wall()
+            self.put(rows.STATE, 0, msgpack.encode(state))
+        changes, self._changes, self._state_changed = self._changes, {}, False
+        callbacks, self._waiting = self._waiting, []
+        if changes:
+            self._committing = callbacks
+            await self._write(changes)
+            self._committing = None
+        self.pending_bytes -= weight
+        self.committed_serial = serial
+        for callback in callbacks:
+            try:
+                callback()
+            except Exception:
+                log.exception("a step that waited for a commit failed")
+
+    async def _write(self, changes: dict[int, bytes | None]) -> None:
+        while True:
+            try:
+                await self.on_store_thread(lambda: self.store.commit(changes))
+            except StoreFull as error:
+                if not self.full:
+                    log.error("%s; nothing is confirmed until there is room", error)
+                self.full = True
+                await asyncio.sleep(_FULL_RETRY_SECONDS)
+                await self.on_store_thread(self.store.shrink)
+            else:
+                self.full = False
+                return

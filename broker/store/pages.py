@@ -1,0 +1,214 @@
+"""Queue entries on disk.
+
+A page is a run of one lane's entries, stored as two rows: the packed entries, which never change once the page is
+full, and a small summary with each entry's mark. Start-up reads only the summaries.
+"""
+
+import struct
+import sys
+from array import array
+from collections.abc import Iterator
+from typing import Final
+
+from msgspec import Struct, msgpack
+
+from broker.entry import Entry
+from broker.message import Message, weigh
+from broker.store import rows
+from broker.store.blocks import ENVELOPE_BYTES, INDEX_BITS, Blocks
+from broker.store.journal import Journal
+
+MAX_ENTRIES: Final = 1024
+# A shorter page is rewritten with the next commit's entries, or a trickle would leave two rows for each message.
+MIN_ENTRIES: Final = 64
+
+HEADER: Final = struct.Struct("<QB")  # queue id, priority
+PACKED: Final = struct.Struct("<QQIqq?")  # serial, address, body size, stamp, expires, durable
+Packed = tuple[int, int, int, int, int, bool]
+
+# A mark is this, or else the claimant in the high half and the delivery count in the low half.
+SETTLED: Final = 0xFFFF_FFFF
+MAX_COUNT: Final = 0xFFFF
+MAX_CLAIMANTS: Final = 0xFFFE
+
+
+class Summary(Struct, array_like=True, gc=False):
+    queue_id: int
+    priority: int
+    count: int = 0
+    live: int = 0
+    live_bytes: int = 0
+    stamp: int = 0  # of the first entry
+    expires: int = 0  # the earliest of any entry; 0 is never
+    has_durable: bool = False
+    has_transient: bool = False
+    held: dict[int, int] = {}  # block number to the bytes that live entries hold there
+    marks: bytes = b""  # four for each entry, little-endian; empty while all are zero
+
+
+class Pages:
+    """What all pages share."""
+
+    def __init__(self, journal: Journal) -> None:
+        self.journal = journal
+        self.blocks = Blocks(journal)
+        self.by_number: dict[int, Page] = {}
+
+    def create(self, queue_id: int, priority: int) -> "Page":
+        page = Page(self, self.journal.new_number(), Summary(queue_id, priority))
+        page.packed = HEADER.pack(queue_id, priority)
+        return page
+
+    async def read_entries(self, pages: list["Page"]) -> dict[int, bytes]:
+        """Each page's packed entries by page number, leaving out the damaged."""
+        found = {page.number: page.packed for page in pages if page.packed}
+        wanted = [page.number for page in pages if not page.packed]
+        return found | (await self.journal.read(rows.PAGE_ENTRIES, wanted) if wanted else {})
+
+
+class Page:
+    def __init__(self, pages: Pages, number: int, summary: Summary) -> None:
+        self._pages = pages
+        self.number = number
+        self.summary = summary
+        self.packed = b""  # in memory while the page is open or some live entry of it is
+        self.marks: array[int] | None = None
+        if summary.marks:
+            self.marks = _little_endian(array("I", summary.marks))
+            summary.marks = b""
+        # The `cold` live entries among the slots from `cursor` to `end`, less `skip`, are only on disk.
+        self.cold = 0
+        self.cursor = 0
+        self.end = 0
+        self.skip: set[int] | None = None
+        self._changed: list[Entry] = []
+        self._dirty = False
+        self._grown = False
+        pages.by_number[number] = self
+        for block, size in summary.held.items():
+            pages.blocks.hold(block, number, size)
+
+    def extend(self, entries: list[Entry]) -> None:
+        """Store these entries and their messages. Called only while a commit is being gathered."""
+        summary, place, pack = self.summary, self._pages.blocks.place, PACKED.pack
+        slot, parts = summary.count, [self.packed]
+        held: dict[int, int] = {}
+        if not slot:
+            summary.stamp = entries[0].stamp
+        for entry in entries:
+            entry.page, entry.slot = self, slot
+            entry.address = address = place(entry.serial, entry.message)
+            size = len(entry.message.body)
+            parts.append(pack(entry.serial, address, size, entry.stamp, entry.expires, entry.durable))
+            held[address >> INDEX_BITS] = held.get(address >> INDEX_BITS, 0) + size + ENVELOPE_BYTES
+            slot += 1
+            if entry.durable:
+                summary.has_durable = True
+            else:
+                summary.has_transient = True
+            if entry.expires:
+                summary.expires = min(entry.expires, summary.expires or entry.expires)
+            if entry.claimant or entry.count:
+                self._changed.append(entry)
+        for block, size in held.items():
+            self._pages.blocks.hold(block, self.number, size)
+            summary.held[block] = summary.held.get(block, 0) + size
+        if self.marks is not None:
+            self.marks.extend([0] * len(entries))
+        summary.count = slot
+        summary.live += len(entries)
+        summary.live_bytes += sum(held.values()) - ENVELOPE_BYTES * len(entries)
+        self.packed = b"".join(parts)
+        self._grown = True
+        self._touch()
+
+    def note(self, entry: Entry) -> None:
+        self._changed.append(entry)
+        if entry.settled:
+            self.summary.live -= 1
+        if not self._dirty:
+            self._touch()
+
+    def live_slots(self, packed: bytes, start: int, end: int) -> Iterator[tuple[int, Packed]]:
+        marks = self.marks
+        run = packed[HEADER.size + start * PACKED.size : HEADER.size + end * PACKED.size]
+        for slot, fields in enumerate(PACKED.iter_unpack(run), start):
+            if marks is None or marks[slot] != SETTLED:
+                yield slot, fields
+
+    def cold_slots(self) -> list[tuple[int, Packed]]:
+        slots = list(self.live_slots(self.packed, self.cursor, self.end))
+        return [item for item in slots if item[0] not in self.skip] if self.skip else slots
+
+    def revive(self, slot: int, fields: Packed, message: Message, crashed_at_serial: int) -> Entry:
+        serial, address, _, stamp, expires, durable = fields
+        mark = 0 if self.marks is None else self.marks[slot]
+        count = mark & MAX_COUNT
+        again = count > 0 or serial <= crashed_at_serial
+        priority, weight = self.summary.priority, weigh(message)
+        return Entry(
+            message, serial, stamp, weight, durable, False, expires, priority, count, again, mark >> 16, False, self,
+            slot, address,
+        )  # fmt: skip
+
+    def settle_unread(self, slot: int, fields: Packed) -> None:
+        """Settle an entry that is only on disk."""
+        self.cold -= 1
+        self.summary.live -= 1
+        self._release(self._own_marks(), slot, fields[1], fields[2])
+        self._touch()
+
+    def discard(self) -> None:
+        """Settle every entry at once."""
+        self.summary.live = self.cold = 0
+        self._touch()
+
+    def _touch(self) -> None:
+        if not self._dirty:
+            self._dirty = True
+            self._pages.journal.defer(self._write)
+
+    def _own_marks(self) -> "array[int]":
+        if self.marks is None:
+            self.marks = array("I", bytes(4 * self.summary.count))
+        return self.marks
+
+    def _release(self, marks: "array[int]", slot: int, address: int, size: int) -> None:
+        marks[slot] = SETTLED
+        block, held = address >> INDEX_BITS, self.summary.held
+        self.summary.live_bytes -= size
+        held[block] -= size + ENVELOPE_BYTES
+        if not held[block]:
+            del held[block]
+        self._pages.blocks.release(block, size + ENVELOPE_BYTES)
+
+    def _write(self) -> None:
+        journal, summary = self._pages.journal, self.summary
+        changed, self._changed, self._dirty = self._changed, [], False
+        if summary.live <= 0:
+            if self._pages.by_number.pop(self.number, None) is not None:
+                for block, size in summary.held.items():
+                    self._pages.blocks.release(block, size)
+                journal.put(rows.PAGE_SUMMARY, self.number, None)
+                journal.put(rows.PAGE_ENTRIES, self.number, None)
+            return
+        if changed:
+            marks = self._own_marks()
+            for entry in changed:
+                if not entry.settled:
+                    marks[entry.slot] = entry.claimant << 16 | min(entry.count, MAX_COUNT)
+                elif marks[entry.slot] != SETTLED:
+                    self._release(marks, entry.slot, entry.address, len(entry.message.body))
+        if self._grown:
+            self._grown = False
+            journal.put(rows.PAGE_ENTRIES, self.number, self.packed)
+        summary.marks = b"" if self.marks is None else _little_endian(self.marks).tobytes()
+        journal.put(rows.PAGE_SUMMARY, self.number, msgpack.encode(summary))
+        summary.marks = b""
+
+
+def _little_endian(marks: "array[int]") -> "array[int]":
+    if sys.byteorder == "big":
+        marks = marks[:]
+        marks.byteswap()
+    return marks
