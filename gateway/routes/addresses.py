@@ -1,4 +1,7 @@
-"""Listener addresses, remote URLs and the store's location. A URL may hold a password, so no message quotes one."""
+"""Listener addresses, web origins, remote URLs and the store's location.
+
+A URL may hold a password, so no message quotes one.
+"""
 
 import re
 from dataclasses import dataclass
@@ -9,13 +12,14 @@ from urllib.parse import unquote
 
 from broker.definitions import DEFAULT_VHOST
 from gateway.routes import values
-from gateway.routes.model import DEFAULT_PORTS, LOOPBACK, MAX_NAME_BYTES, Protocol, RemoteUrl
+from gateway.routes.model import DEFAULT_PORTS, LOOPBACK, MAX_NAME_BYTES, Protocol, RemoteUrl, join_address
 from gateway.routes.problems import BadValue, Place, did_you_mean, one_of
 from gateway.routes.tree import Scalar
 from gateway.routes.unbuilt import UNBUILT, not_supported
 from gateway.routes.variables import Origin, beside
 
 _REMOTE_PORTS: Final = {"crossdock": DEFAULT_PORTS[Protocol.HTTP]}
+_WEB_PORTS: Final = {"http": 80, "https": 443}
 _SCHEME: Final = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 _HOST_NAME: Final = re.compile(r"(?:[a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}\.?")
 _STAND_IN: Final = "unknown"
@@ -73,6 +77,24 @@ def _port(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,5}", text) or not 1 <= int(text) <= 65535:
         raise BadValue("the port must be a number from 1 to 65535")
     return int(text)
+
+
+def web_origin(value: Scalar) -> str:
+    """As a browser sends it: in lower case, and without the scheme's own port."""
+    text = value.text.strip()
+    if "*" in text:
+        raise BadValue("an origin cannot hold a wildcard; list each one, as in `https://app.example.com`")
+    if not (found := _SCHEME.match(text)):
+        raise BadValue("expected an origin such as `https://app.example.com` or `http://localhost:3000`")
+    scheme, address = found[1].lower(), text[found.end() :].removesuffix("/")
+    if scheme in ("ws", "wss", "file"):
+        raise BadValue("an origin is where the page is served from, which starts with `http://` or `https://`")
+    if re.search(r"[/?#@]", address):
+        raise BadValue("an origin is a scheme, a host and perhaps a port, with no path, query or login")
+    host, port = _split_address(address)
+    if port is None or _port(port) == _WEB_PORTS.get(scheme):
+        return f"{scheme}://[{host}]" if ":" in host else f"{scheme}://{host}"
+    return f"{scheme}://{join_address(host, _port(port))}"
 
 
 def remote_url(value: Scalar) -> WrittenUrl:

@@ -42,13 +42,15 @@ def resolve_listeners(section: ListenSection | None, names: Names, *, is_open: b
 def _listener(protocol: Protocol, section: ListenerSection, names: Names) -> Listener | None:
     if section.vhost:
         names.check_vhost(section.vhost)
-    if section.has("serve") and protocol is not Protocol.HTTP:
-        names.findings.error(section.place_of("serve"), "`serve` is only for an `http` listener")
+    if protocol is not Protocol.HTTP:
+        for key in filter(section.has, ("serve", "origins")):
+            names.findings.error(section.place_of(key), f"`{key}` is only for an `http` listener")
     if not section.address and not section.lacks("address"):
         return None
     host, port = section.address or (LOOPBACK, DEFAULT_PORTS[protocol])
     serve = _default_serve(protocol, host) if section.serve is None else frozenset(section.serve)
-    return Listener(protocol, host, port, section.vhost.text if section.vhost else DEFAULT_VHOST, serve)
+    vhost = section.vhost.text if section.vhost else DEFAULT_VHOST
+    return Listener(protocol, host, port, vhost, serve, tuple(dict.fromkeys(section.origins)))
 
 
 def _default_serve(protocol: Protocol, host: str) -> frozenset[Serve]:

@@ -41,10 +41,18 @@ BUILT_IN_EXCHANGES: Final[Mapping[str, ExchangeType]] = {
 class Protocol(Enum):
     AMQP = "amqp"
     MQTT = "mqtt"
+    STOMP = "stomp"
+    NATS = "nats"
     HTTP = "http"
 
 
-DEFAULT_PORTS: Final[Mapping[Protocol, int]] = {Protocol.AMQP: 5672, Protocol.MQTT: 1883, Protocol.HTTP: 15672}
+DEFAULT_PORTS: Final[Mapping[Protocol, int]] = {
+    Protocol.AMQP: 5672,
+    Protocol.MQTT: 1883,
+    Protocol.STOMP: 61613,
+    Protocol.NATS: 4222,
+    Protocol.HTTP: 15672,
+}
 
 
 class Serve(Enum):
@@ -82,7 +90,7 @@ class Listener:
     port: int
     vhost: str = DEFAULT_VHOST
     serve: frozenset[Serve] = frozenset()  # empty unless the protocol is HTTP
-    origins: tuple[str, ...] = ()
+    origins: tuple[str, ...] = ()  # as a browser spells them in `Origin`, so they compare as text; never a wildcard
 
     @property
     def address(self) -> str:

@@ -42,7 +42,6 @@ Switch = Annotated[bool, Parsed(values.choice(values.SWITCH), {"type": ["boolean
 Count = Annotated[int, Parsed(values.whole_number())]
 Size = Annotated[int, Parsed(values.size())]
 Milliseconds = Annotated[int, Parsed(values.duration(), {"type": "string"})]
-OverflowRule = Annotated[Overflow, _member(Overflow.DROP_OLDEST, Overflow.REJECT)]
 
 _DEDUP = DedupSettings()
 _LIMITS = Limits()
@@ -55,6 +54,7 @@ class ListenerSection(Section):
     address: Annotated[tuple[str, int], Parsed(addresses.listener_address)] | None = None
     vhost: Name | None = None
     serve: AnyNumberOf[Annotated[Serve, _member(*Serve)]] | None = None
+    origins: Many[Annotated[str, Parsed(addresses.web_origin, {"type": "string"})]] = []
 
 
 class ListenSection(Section):
@@ -64,6 +64,8 @@ class ListenSection(Section):
 
     amqp: Many[ListenerSection] = []
     mqtt: Many[ListenerSection] = []
+    stomp: Many[ListenerSection] = []
+    nats: Many[ListenerSection] = []
     http: Many[ListenerSection] = []
 
 
@@ -156,9 +158,10 @@ class QueueSection(Section):
     ttl: Annotated[int, Parsed(values.duration(may_be_zero=True), {"type": "string"})] | None = None
     max_length: Count | None = None
     max_bytes: Size | None = None
-    overflow: OverflowRule = Overflow.DROP_OLDEST
+    overflow: Annotated[Overflow, _member(*Overflow)] = Overflow.DROP_OLDEST
     max_priority: Annotated[int, Parsed(values.whole_number(most=255))] | None = None
     single_consumer: Switch = False
+    ack_timeout: Milliseconds | None = None
     dedup: DedupSection | None = None
 
 
@@ -193,7 +196,7 @@ class BufferSection(Section):
     max_bytes: Size | None = None
     max_length: Count | None = None
     max_age: Milliseconds | None = None
-    overflow: OverflowRule = Overflow.DROP_OLDEST
+    overflow: Annotated[Overflow, _member(Overflow.DROP_OLDEST, Overflow.REJECT)] = Overflow.DROP_OLDEST
 
 
 class ShovelSection(Section):

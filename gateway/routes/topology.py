@@ -9,6 +9,7 @@ from broker.definitions import (
     DedupSettings,
     ExchangeSettings,
     ExchangeType,
+    Overflow,
     QueueSettings,
 )
 from broker.spelling import ONE, REST, Spelling
@@ -111,6 +112,9 @@ def _queue(name: Scalar, section: QueueSection, vhost: DeclaredVhost, names: Nam
         if exchange and key and not exchange.text and key.text not in vhost.queues and names.is_complete:
             cause = f"the queue {key.shown} is not declared{names.findings.hint(key.text, vhost.queues)}"
             names.findings.error(key.place, cause)
+    if section.overflow is Overflow.REJECT_AND_DEAD_LETTER and section.lacks("dead_letter"):
+        cause = "`reject-and-dead-letter` needs a `dead_letter` beside it; without one, write `reject`"
+        names.findings.error(section.place_of("overflow"), cause)
     return QueueSettings(
         ttl_ms=section.ttl,
         max_length=section.max_length,
@@ -121,6 +125,7 @@ def _queue(name: Scalar, section: QueueSection, vhost: DeclaredVhost, names: Nam
         max_deliveries=section.max_deliveries,
         dead_letter_exchange=exchange.text if exchange else None,
         dead_letter_key=key.text.encode() if key else None,
+        ack_timeout_ms=section.ack_timeout,
         dedup=resolve_dedup(section.dedup),
     )
 

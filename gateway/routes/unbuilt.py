@@ -7,8 +7,8 @@ from typing import Final
 UNBUILT: Final[Mapping[str, tuple[str, ...]]] = {
     "file": ("auth", "streams", "federation"),
     "vhost": ("streams", "federation"),
-    "listen": ("stomp", "nats", "stream"),
-    "listener": ("tls", "origins"),
+    "listen": ("stream",),
+    "listener": ("tls",),
     "store": ("encrypt",),
     "store URL": ("postgresql", "postgres"),
     "user": ("password_hash", "configure", "write", "read", "publish", "subscribe", "rate", "stamp"),
