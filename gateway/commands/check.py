@@ -14,7 +14,12 @@ if TYPE_CHECKING:
 
 
 def check(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Route files, one per site.", readable=False)],
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            metavar="[FILE]...", help="Route files, one per site. The default is routes.yaml.", readable=False
+        ),
+    ] = None,
     no_secrets: Annotated[
         bool, typer.Option("--no-secrets", help="List unset variables and missing secret files, and check the rest.")
     ] = False,
@@ -24,7 +29,7 @@ def check(
     """Check route files without opening a store or a socket."""
     from gateway.routes import loader
 
-    reports = [(file, loader.check(file, needs_secrets=not no_secrets)) for file in files]
+    reports = [(file, loader.check(file, needs_secrets=not no_secrets)) for file in files or [Path("routes.yaml")]]
     all_pass = all(_passes(report, strict) for _, report in reports)
     if as_json:
         described = [_describe(file, report, strict) for file, report in reports]

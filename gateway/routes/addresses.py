@@ -48,7 +48,7 @@ def listener_address(value: Scalar) -> tuple[str, int]:
 
 
 def _split_address(text: str) -> tuple[str, str | None]:
-    if found := re.fullmatch(r"\[(.*)\](?::(.*))?", text):
+    if found := re.fullmatch(r"(?s)\[([^\]]*)\](?::(.*))?", text):
         try:
             return str(IPv6Address(found[1])), found[2]
         except ValueError:

@@ -173,6 +173,7 @@ class Section(BaseModel):
     short_form: ClassVar[str | None] = None  # the key that a bare value stands for
     may_be_blank: ClassVar[bool] = False
     holds_secrets: ClassVar[bool] = False
+    advice: ClassVar[Mapping[str, str]] = {}  # for keys that people bring along from other brokers
 
     _written: _Written = PrivateAttr()
 
@@ -244,6 +245,9 @@ class Section(BaseModel):
         if key.text in unbuilt:
             findings.error(key.place, not_supported(key.text))
             return key.text
+        if advice := cls.advice.get(key.text):
+            findings.error(key.place, f"unknown key {key.shown}; {advice}")
+            return None
         # What follows a colon, a space or `=` is a value that lost its way, and may be a password.
         word = key.text.replace("=", ":").replace(" ", ":").partition(":")[0]
         meant = closest(word, (*known, *unbuilt))

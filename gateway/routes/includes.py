@@ -17,6 +17,7 @@ VERSION: Final = 1
 MAX_FILES: Final = 1000
 MAX_INCLUDE_DEPTH: Final = 8
 
+_TOO_MANY_FILES: Final = f"brings in more than the limit of {MAX_FILES} files"
 _WILDCARD: Final = re.compile(r"[*?[]")
 # How many levels of a section are merged. Below that is a name, which may stand only once.
 _MERGED_LEVELS: Final = {"site": 0, "store": 0, "vhosts": 3}
@@ -75,6 +76,9 @@ class Files:
         files = (match for match in matches if os.path.isfile(match) or not os.path.exists(match))
         if not (found := sorted(islice(files, MAX_FILES + 1))):
             self._findings.warn(pattern.place, f"`include`: {pattern.shown} matches no file")
+        if len(found) > MAX_FILES:
+            self._refuse(pattern, _TOO_MANY_FILES)
+            return []
         return found
 
     def _admit(self, path: Path, pattern: Scalar, chain: tuple[str, ...]) -> bool:
@@ -86,7 +90,7 @@ class Files:
         elif len(chain) > MAX_INCLUDE_DEPTH:
             self._refuse(pattern, f"nests includes deeper than the limit of {MAX_INCLUDE_DEPTH}")
         elif len(self._seen) >= MAX_FILES:
-            self._refuse(pattern, f"brings in more than the limit of {MAX_FILES} files")
+            self._refuse(pattern, _TOO_MANY_FILES)
         else:
             return True
         return False

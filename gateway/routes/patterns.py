@@ -79,7 +79,7 @@ def pattern_in(spelling: Spelling) -> values.Parser[WrittenPattern]:
 def template_in(spelling: Spelling) -> values.Parser[Template]:
     def parse(value: Scalar) -> Template:
         template = Template(values.printable_text(value).text, spelling)
-        check_template(template)
+        check_template(template, may_quote=template.text == value.typed)
         return template
 
     return parse

@@ -82,7 +82,9 @@ def printable(text: str) -> str:
 
 def quote(text: str) -> str:
     """Text from the file, fit for a message. A URL in the wrong place must not give its login away."""
-    text = re.sub(r"(?s)://.*", "://...", text[: _LONGEST_QUOTE + 1])
+    text = re.sub(r"(?s)://.*", "://...", text)
+    if ":" in text.rpartition("@")[0].partition("://")[0]:  # a URL that lacks its scheme
+        text = text.partition(":")[0] + ":..."
     return f"`{text}`" if len(text) <= _LONGEST_QUOTE else f"`{text[:_LONGEST_QUOTE]}...`"
 
 

@@ -45,6 +45,10 @@ Milliseconds = Annotated[int, Parsed(values.duration(), {"type": "string"})]
 
 _DEDUP = DedupSettings()
 _LIMITS = Limits()
+_ALWAYS_KEPT = dict.fromkeys(
+    ("durable", "auto_delete", "exclusive", "expires", "x-expires"),
+    "leave it out, since what the file declares is durable and never deletes itself",
+)
 
 
 class ListenerSection(Section):
@@ -129,6 +133,10 @@ class Selection(Section):
     topic: Many[Annotated[WrittenPattern, Parsed(pattern_in(Spelling.TOPIC))]] = []
     subject: Many[Annotated[WrittenPattern, Parsed(pattern_in(Spelling.SUBJECT))]] = []
 
+    @property
+    def patterns(self) -> list[WrittenPattern]:
+        return [*self.key, *self.topic, *self.subject]
+
 
 class BindSection(Selection):
     headers: Headers = {}
@@ -137,6 +145,7 @@ class BindSection(Selection):
 
 class ExchangeSection(Section):
     short_form = "type"
+    advice = _ALWAYS_KEPT
 
     type: Annotated[ExchangeType, _member(*ExchangeType)] | None = None
     alternate: Name | None = None
@@ -151,6 +160,12 @@ class DeadLetterSection(Section):
 
 class QueueSection(Section):
     may_be_blank = True
+    advice = _ALWAYS_KEPT | {
+        "x-message-ttl": "did you mean `ttl`?",
+        "x-max-length-bytes": "did you mean `max_bytes`?",
+        "x-delivery-limit": "did you mean `max_deliveries`?",
+        "x-consumer-timeout": "did you mean `ack_timeout`?",
+    }
 
     bind: AnyNumberOf[BindSection] = []
     dead_letter: DeadLetterSection | None = None
@@ -184,6 +199,10 @@ class ToSection(Section):
     topic: Annotated[Template, Parsed(template_in(Spelling.TOPIC))] | None = None
     subject: Annotated[Template, Parsed(template_in(Spelling.SUBJECT))] | None = None
     unroutable: Annotated[Unroutable, _member(*Unroutable)] | None = None
+
+    @property
+    def template(self) -> Template | None:
+        return self.key or self.topic or self.subject
 
 
 class RetrySection(Section):

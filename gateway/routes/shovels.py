@@ -1,6 +1,8 @@
 """Resolves shovels."""
 
+import re
 from collections.abc import Mapping
+from typing import Final
 
 from broker.definitions import TOPIC_EXCHANGE, DedupSettings, ExchangeType, QueueSettings
 from gateway.routes.model import (
@@ -29,6 +31,9 @@ from gateway.routes.topology import (
 from gateway.routes.tree import Scalar
 from gateway.routes.unbuilt import UNBUILT
 
+# How other template languages spell a placeholder. Here it would give every message the same key.
+_DOUBLED_BRACES: Final = re.compile(r"(?<!\{)\{\{ *(?:key|site|[0-9]+) *\}\}")
+
 
 class ShovelResolver:
     def __init__(self, site: str, remotes: Mapping[str, Remote], names: Names) -> None:
@@ -48,12 +53,8 @@ class ShovelResolver:
         if section.from_ and section.from_.has("queue") and section.buffer:
             cause = "`buffer` has no effect, since a shovel from a queue needs none; set limits on the queue"
             self._findings.warn(section.place_of("buffer"), cause)
-        if not source or not destination or not section.to:
-            return None
-        try:
-            KeyRenderer(destination.template, source.patterns)
-        except BadValue as error:
-            self._findings.error(section.to.place_of(destination.template.spelling.value), str(error))
+        template_fits = section.from_ and section.to and self._check_template(section.from_, section.to)
+        if not source or not destination or not template_fits:
             return None
         return Shovel(
             name=name.text,
@@ -67,6 +68,22 @@ class ShovelResolver:
             headers={header.text: value.text for header, value in section.headers.items()},
             paused=section.paused,
         )
+
+    def _check_template(self, source: FromSection, destination: ToSection) -> bool:
+        """Whether the template can be rendered. This is judged even where an end's remote or vhost is not known."""
+        if (template := destination.template) is None:
+            return True
+        place = destination.place_of(template.spelling.value)
+        if _DOUBLED_BRACES.search(template.text):
+            self._findings.warn(place, "doubled braces stand for themselves; a placeholder has one pair, as in `{key}`")
+        if not source.patterns and not source.lacks(*SPELLINGS):
+            return False
+        try:
+            KeyRenderer(template, [written.pattern for written in source.patterns])
+        except BadValue as error:
+            self._findings.error(place, str(error))
+            return False
+        return True
 
     def _check_name(self, name: Scalar, section: ShovelSection) -> None:
         if f"{name.text}.".startswith(RESERVED_PREFIX):
@@ -147,7 +164,7 @@ class ShovelResolver:
         location = self._locate(end, home)
         queue, exchange = self._target(end)
         check_one_spelling(end, self._findings)
-        template = end.key or end.topic or end.subject
+        template = end.template
         if not location or (queue is None and exchange is None) or (not template and not end.lacks(*SPELLINGS)):
             return None
         unroutable = end.unroutable or (Unroutable.DROP if exchange == TOPIC_EXCHANGE else Unroutable.PARK)

@@ -21,7 +21,7 @@ def count_wildcards(pattern: Pattern) -> int:
     return sum(word in marks for word in respell(pattern.text.encode(), pattern.spelling).split(b"."))
 
 
-def _parse(template: Template) -> list[_Part]:
+def _parse(template: Template, may_quote: bool = False) -> list[_Part]:
     parts: list[_Part] = []
     for token in _TOKEN.findall(template.text):
         if token in ("{{", "}}"):
@@ -36,13 +36,13 @@ def _parse(template: Template) -> list[_Part]:
             parts.append(int(token[1:-1]) - 1)
         else:
             hint = did_you_mean(token, ("{key}", "{site}")) or "; use `{key}`, `{site}` or `{1}`, `{2}`..."
-            raise BadValue(f"unknown placeholder {quote(token)}{hint}")
+            raise BadValue(f"unknown placeholder{' ' + quote(token) if may_quote else ''}{hint}")
     return parts
 
 
-def check_template(template: Template) -> None:
-    """Refuse what is wrong whatever the source is."""
-    shape = b"".join(part if isinstance(part, bytes) else b"x" for part in _parse(template))
+def check_template(template: Template, *, may_quote: bool = True) -> None:
+    """Refuse what is wrong whatever the source is. Text that came from a variable may not be quoted."""
+    shape = b"".join(part if isinstance(part, bytes) else b"x" for part in _parse(template, may_quote))
     levels = shape.split(b".")
     if {b"*", b"#", b"+", b">"}.intersection(levels) or (
         template.spelling is Spelling.TOPIC and re.search(rb"[+#]", shape)

@@ -65,8 +65,7 @@ def resolve_patterns(selection: Selection, exchange_type: ExchangeType | None, f
     check_one_spelling(selection, findings)
     if selection.exchange and not selection.exchange.text:
         findings.error(selection.exchange.place, 'nothing can be bound to the default exchange `""`')
-    written = [*selection.key, *selection.topic, *selection.subject]
-    for each in written:
+    for each in selection.patterns:
         place, shown, pattern = each.value.place, each.value.shown, each.pattern
         if not pattern.text and exchange_type is not ExchangeType.DIRECT:
             findings.error(place, "`key`: the value is empty; leave it out to take every message")
@@ -77,7 +76,7 @@ def resolve_patterns(selection: Selection, exchange_type: ExchangeType | None, f
                 findings.warn(place, f"a direct exchange has no wildcards, so {shown} matches only itself")
         elif has_wildcard_within_level(pattern):
             findings.warn(place, f"only a whole level can be a wildcard, so a `*` in {shown} matches only itself")
-    return list(dict.fromkeys(each.pattern for each in written))
+    return list(dict.fromkeys(each.pattern for each in selection.patterns))
 
 
 def _exchange(name: Scalar, section: ExchangeSection, vhost: DeclaredVhost, names: Names) -> ExchangeSettings | None:

@@ -26,7 +26,7 @@ class Scalar:
     typed: str = field(repr=False)
     pieces: tuple[Piece, ...] = field(repr=False)
     is_quoted: bool = False
-    swallowed_by: str = ""  # the `#`, `>` or `|` that YAML took for syntax, leaving the value empty
+    swallowed_by: str = ""  # the `#`, `&`, `>` or `|` that YAML took for syntax, leaving the value empty
 
     @property
     def text(self) -> str:
@@ -103,11 +103,15 @@ class _Builder:
     def table(self, node: yaml.MappingNode) -> Table:
         merged: dict[str, tuple[Scalar, Node]] = {}
         own: dict[str, tuple[Scalar, Node]] = {}
+        has_merged = False
         for key_node, value_node in node.value:
             if (key := self._key(key_node)) is None:
                 continue
             if key.typed == "<<" and key_node.style is None:
+                if has_merged:
+                    self._findings.error(key.place, "duplicate key `<<`; to merge several, write `<<: [*one, *other]`")
                 merged = self._to_merge(value_node, key.place) | merged
+                has_merged = True
             elif key.typed in own:
                 earlier = describe_earlier(own[key.typed][0].place, key.place)
                 self._findings.error(key.place, f"duplicate key {key.shown}; the first is {earlier}")
@@ -163,6 +167,8 @@ class _Builder:
             return ""
         if node.style in (">", "|"):
             return node.style
+        if self._text.startswith("&", node.start_mark.index) and not node.style:
+            return "&"
         return "#" if _COMMENT_FOLLOWS.match(self._text, node.end_mark.index) and not node.style else ""
 
     def _fault(self, node: yaml.Node) -> str | None:
