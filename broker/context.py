@@ -7,6 +7,7 @@ from typing import Any, Final
 from broker.clock import Clock
 from broker.dedup import DedupWindows
 from broker.definitions import Limits
+from broker.drops import Drops
 from broker.flow import Flow
 from broker.store import Store
 from broker.store.journal import Journal
@@ -26,6 +27,7 @@ class Context:
         self.pages = Pages(self.journal)
         self.dedup = DedupWindows(self.journal)
         self.flow = Flow(limits, self.journal)
+        self.drops = Drops()
         self.loads = asyncio.Semaphore(_LOADS_AT_ONCE)
         self._loop = asyncio.get_running_loop()
         self._due: list[Callable[[], None]] = []

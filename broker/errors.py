@@ -18,3 +18,15 @@ class Refused(Exception):
         super().__init__(text)
         self.reason = reason
         self.text = text
+
+
+class Inequivalent(Refused):
+    """Declared again with another value for `field`, which is a field of the settings."""
+
+    def __init__(self, what: str, field: str, received: object, current: object) -> None:
+        shown = [value.value if isinstance(value, Enum) else value for value in (received, current)]
+        super().__init__(Reason.PRECONDITION, f"{what} has {field} {shown[1]!r}, not {shown[0]!r}")
+        self.what = what
+        self.field = field
+        self.received = received
+        self.current = current

@@ -25,6 +25,7 @@ class Flow:
         self.blocked = ""  # why publishers must wait
         self.links_blocked = ""  # why links must wait too
         self.watchers: set[Callable[[], None]] = set()
+        self.retained_room = self._usable // 4  # retained messages stay in memory, so they have a share of their own
         self.commit_bytes = min(16 * _MIB, self._usable // 16)
 
     def lane_allowance(self, has_consumers: bool) -> int:

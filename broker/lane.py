@@ -36,6 +36,10 @@ class Lane:
         self._unwritten: list[Entry] = []
         self._open_page: Page | None = None
         self._purges = 0
+        self._loading: list[Page] = []
+
+    def is_empty(self) -> bool:
+        return not (self.head or self.returned or self.tail or self.cold)
 
     def add(self, entry: Entry, allowance: int) -> None:
         if self.cold or self.tail or self.head_weight >= allowance:
@@ -70,6 +74,24 @@ class Lane:
         else:
             self.head_weight -= self.head.popleft().weight
 
+    def take(self, limit: int, weight: int, now: int, committed: int) -> list[Entry]:
+        """Remove the oldest entries, stopping short of one that has expired, awaits its commit or is on disk."""
+        taken: list[Entry] = []
+        head, returned = self.head, self.returned
+        while limit > 0 and weight > 0:
+            entry = head[0] if head and not returned else self.peek()
+            if entry is None or 0 < entry.expires < now or (entry.gated and entry.serial > committed):
+                break
+            if returned:
+                heapq.heappop(returned)
+            else:
+                head.popleft()
+                self.head_weight -= entry.weight
+            taken.append(entry)
+            limit -= 1
+            weight -= entry.weight
+        return taken
+
     def oldest_stamp(self) -> int | None:
         entry = self.peek()
         if entry is not None:
@@ -94,7 +116,7 @@ class Lane:
     async def load(self, weight: int, report_damage: DamageReport) -> None:
         """Bring about this weight of the oldest cold entries, and at least one, into the head."""
         context, purges = self._context, self._purges
-        pages = self._next_pages(weight)
+        pages = self._loading = self._next_pages(weight)
         packed = await context.pages.read_entries(pages)
         if purges != self._purges or not pages:
             return
@@ -104,6 +126,7 @@ class Lane:
             return
         chosen = _choose(pages, packed, weight)
         messages = await context.pages.blocks.read([fields[1] for _, _, fields in chosen])
+        self._loading = []
         if purges != self._purges:
             return
         crashed_at, loaded = context.journal.state.crashed_at_serial, 0
@@ -177,7 +200,7 @@ class Lane:
         self._tail_weight -= freed
         self._context.flow.resident -= freed
         for page in pages:
-            if page.cold == page.summary.live and page is not self._open_page:
+            if page.cold == page.summary.live and page is not self._open_page and page not in self._loading:
                 page.packed = b""
 
 

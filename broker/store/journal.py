@@ -42,6 +42,7 @@ class Journal:
         self.state = self._load_state(site)
         self.state.begin_run()
         self.committed_serial = self.state.last_serial
+        self.durable_commits = self.state.commits
 
     def _load_state(self, site: str) -> State:
         for _, payload in self.scan(rows.STATE):
@@ -151,7 +152,7 @@ class Journal:
             await self._write(changes)
             self._committing = None
         self.pending_bytes -= weight
-        self.committed_serial = serial
+        self.committed_serial, self.durable_commits = serial, state.commits
         for callback in callbacks:
             try:
                 callback()

@@ -24,7 +24,9 @@ async def keep_store_small(pages: Pages) -> None:
                 blocks.sparse.discard(number)
                 await _compact(pages, number)
         seen = {number: blocks.known[number].live for number in blocks.sparse}
-        while journal.state.last_serial - serial < _BUSY_SERIALS and await journal.on_store_thread(journal.store.shrink):
+        while journal.state.last_serial - serial < _BUSY_SERIALS and await journal.on_store_thread(
+            journal.store.shrink
+        ):
             pass
 
 

@@ -1,0 +1,274 @@
+"""One client's connection, whatever its protocol: buffered input, one write a turn, back-pressure and heartbeats."""
+
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Final, Protocol
+
+from adapters.transport.wires import Expulsion, Wires
+
+log = logging.getLogger("crossdock.clients")
+
+HANDSHAKE_SECONDS: Final = 10.0
+_CLOSE_SECONDS: Final = 5.0
+_UNPARSED_BYTES: Final = 64 << 10  # read on this far while parsing is held, to notice a peer that has left
+_POSTPONED_BYTES: Final = 1 << 20
+_POSTPONED_OVERHEAD: Final = 600
+# A peer that asks for this much more while it reads nothing is not read from either.
+_UNREAD_ANSWER_BYTES: Final = 16 << 20
+
+
+class Carrier(Protocol):
+    """A TCP transport or a WebSocket. It calls `received`, `input_ended`, `lost` and `set_congested` on its wire."""
+
+    def write_all(self, parts: list[bytes]) -> None: ...
+    def unsent(self) -> int: ...
+    def set_reading(self, on: bool) -> None: ...
+    def close(self) -> None:
+        """After what was written has gone out."""
+
+    def abort(self) -> None: ...
+
+
+class Handler(Protocol):
+    """The protocol's side of a connection."""
+
+    def parse(self, data: bytes) -> int:
+        """Act on the whole frames at the start of `data` and return the bytes used.
+
+        Return early once `wire.is_held`. For an unfinished frame, check its length and set `wire.wanted` to it.
+        """
+
+    def congested(self, on: bool) -> None:
+        """The peer has stopped or resumed reading: pause or resume its subscriptions."""
+
+    def blocked(self, reason: str) -> None:
+        """This connection's publishes have begun to be postponed, or with "" are flowing again."""
+
+    def beat(self) -> None:
+        """Send a heartbeat."""
+
+    def expelled(self, reason: Expulsion) -> None:
+        """Say goodbye, if the protocol can. The wire closes next."""
+
+    def closed(self) -> None:
+        """The last call, made once: close the session."""
+
+
+class Wire:
+    handler: Handler
+
+    def __init__(self, wires: Wires, carrier: Carrier, address: str) -> None:
+        self.address = address
+        self.wanted = 0  # how many bytes `parse` needs before it is worth calling again
+        self.is_held = False  # parsing must stop
+        self.is_closed = False
+        self.is_congested = False
+        self.must_postpone = bool(wires.broker.flow.blocked)  # hand each publish to `postpone`
+        self._wires = wires
+        self._carrier = carrier
+        self._input: list[bytes] = []
+        self._input_bytes = 0
+        self._output: list[bytes] = []
+        self._output_bytes = 0
+        self._sent_while_congested = 0
+        self._holds = 0
+        self._postponed: deque[tuple[Callable[[], None], int]] = deque()
+        self._postponed_bytes = 0
+        self._awaits_unblocking = False
+        self._is_reading = True
+        self._is_parsing = False
+        self._has_input_ended = False
+        self._heard = self._spoke = False
+        self._heard_at = self._spoke_at = wires.now()
+        self._deadline = self._heard_at + HANDSHAKE_SECONDS
+        self._beat_every = self._dead_after = 0.0
+        wires.all.add(self)
+
+    # For the handler
+
+    def send(self, data: bytes) -> None:
+        """Over a WebSocket, each call is one message."""
+        if self.is_closed:
+            return
+        if not self._output:
+            self._wires.flush_soon(self)
+        self._output.append(data)
+        self._output_bytes += len(data)
+
+    def is_overflowing(self) -> bool:
+        """So much is unsent that at-most-once messages must be dropped, and counted."""
+        return self._output_bytes + (self._carrier.unsent() if self.is_congested else 0) > self._wires.unsent_limit
+
+    def established(self, beat_every: float = 0, dead_after: float = 0) -> None:
+        """End the handshake's time limit, and set the heartbeat in seconds. 0 is never."""
+        self._deadline, self._beat_every, self._dead_after = 0.0, beat_every, dead_after
+
+    def set_deadline(self, seconds: float) -> None:
+        """Drop the connection after this long, unless `established` is called first."""
+        self._deadline = self._wires.now() + seconds
+
+    def hold(self, work: Awaitable[object]) -> None:
+        """Parse no more until this ends, then go on in order. It runs to its end even if the connection is lost."""
+        self._holds += 1
+        self.is_held = True
+        self._wires.spawn(self._await(work))
+
+    def postpone(self, publish: Callable[[], None], size: int) -> None:
+        """Call `publish` once the site takes messages again. Parsing goes on meanwhile, as far as there is room."""
+        if not self._postponed:
+            self.handler.blocked(self._wires.broker.flow.blocked or "busy")
+        size += _POSTPONED_OVERHEAD
+        self._postponed.append((publish, size))
+        self._postponed_bytes += size
+        self._wires.postponed_bytes += size
+        if self._postponed_bytes > _POSTPONED_BYTES or self._wires.is_crowded():
+            self.wait_for_postponed()
+
+    def wait_for_postponed(self) -> bool:
+        """For a frame that must not overtake publishes. If true, leave the frame unparsed: it is offered again."""
+        if self._postponed:
+            self._awaits_unblocking = self.is_held = True
+        return bool(self._postponed)
+
+    def close(self, problem: str = "") -> None:
+        """Send what is buffered and close. A problem is logged."""
+        if self.is_closed:
+            return
+        if problem:
+            log.warning("closed the connection from %s: %s", self.address, problem)
+        self.flush()
+        self.is_closed = self.is_held = True
+        self._deadline = self._wires.now() + _CLOSE_SECONDS
+        self._input = []
+        if self._postponed:
+            self._wires.broker.drops.count("publisher left while blocked", "the site", len(self._postponed))
+            self._postponed.clear()
+            self._wires.postponed_bytes -= self._postponed_bytes
+        self._carrier.close()
+        self._wires.call_soon(self.handler.closed)
+
+    # For the carrier
+
+    def received(self, data: bytes) -> None:
+        self._heard = True
+        if self.is_closed:
+            return
+        self._input.append(data)
+        self._input_bytes += len(data)
+        self._parse()
+
+    def input_ended(self) -> None:
+        """What has arrived is still acted on, as a client may publish and leave without waiting."""
+        self._has_input_ended = True
+        self._parse()
+
+    def lost(self) -> None:
+        self._wires.all.discard(self)
+        self.is_congested = False
+        self.input_ended()
+
+    def set_congested(self, on: bool) -> None:
+        self.is_congested, self._sent_while_congested = on, 0
+        if not self.is_closed:
+            self.handler.congested(on)
+            self._update_reading()
+
+    # For `Wires`
+
+    def flush(self) -> None:
+        if not self._output:
+            return
+        parts, size = self._output, self._output_bytes
+        self._output, self._output_bytes, self._spoke = [], 0, True
+        if self.is_congested:
+            self._sent_while_congested += size
+            self._update_reading()
+        self._carrier.write_all(parts)
+
+    def unsent(self) -> int:
+        return self._carrier.unsent() if self.is_congested else 0
+
+    def flow_changed(self) -> None:
+        self.must_postpone = bool(self._wires.broker.flow.blocked or self._postponed)
+        if self._postponed and not self._wires.broker.flow.blocked:
+            self._guarded(self._publish_postponed)
+            self._parse()
+
+    def sweep(self, now: float) -> None:
+        # Silence proves nothing while we are not reading.
+        if self._heard or (not self._is_reading and not self.is_congested):
+            self._heard, self._heard_at = False, now
+        if self._spoke:
+            self._spoke, self._spoke_at = False, now
+        if self.is_closed:
+            if now > self._deadline:
+                self._carrier.abort()
+        elif 0 < self._deadline < now or 0 < self._dead_after < now - self._heard_at:
+            self.expel(Expulsion.SILENT)
+        elif 0 < self._beat_every <= now - self._spoke_at + self._wires.SWEEP_SECONDS * 2:
+            self._guarded(self.handler.beat)
+
+    def expel(self, reason: Expulsion) -> None:
+        if not self.is_closed:
+            self._guarded(lambda: self.handler.expelled(reason))
+            self.close(reason.value if reason is Expulsion.SILENT else "")
+
+    def _parse(self) -> None:
+        if self._is_parsing or self.is_closed:
+            return
+        if not self.is_held and self._input_bytes >= max(self.wanted, 1):
+            broker = self._wires.broker
+            uncommitted = broker.uncommitted
+            self._is_parsing = True
+            self._guarded(self._parse_input)
+            self._is_parsing = False
+            if broker.uncommitted > max(uncommitted, broker.flow.commit_bytes) and not self.is_closed:
+                self.hold(broker.stored())
+        if self._has_input_ended and not self._holds:
+            self.close()
+        elif self.is_held or not self._is_reading:
+            self._update_reading()
+
+    def _parse_input(self) -> None:
+        data = self._input[0] if len(self._input) == 1 else b"".join(self._input)
+        self.wanted = 0
+        used = self.handler.parse(data)
+        self._input = [data[used:]] if used < len(data) and not self.is_closed else []
+        self._input_bytes = len(data) - used
+
+    def _publish_postponed(self) -> None:
+        self._wires.postponed_bytes -= self._postponed_bytes
+        postponed, self._postponed, self._postponed_bytes = self._postponed, deque(), 0
+        self.must_postpone = self._awaits_unblocking = False
+        self.is_held = bool(self._holds)
+        self.handler.blocked("")
+        for publish, _ in postponed:
+            if not self.is_closed:
+                publish()
+
+    async def _await(self, work: Awaitable[object]) -> None:
+        try:
+            await work
+        except Exception:
+            self._fail()
+        self._holds -= 1
+        self.is_held = bool(self._holds) or self._awaits_unblocking or self.is_closed
+        self._parse()
+
+    def _update_reading(self) -> None:
+        is_swamped = self.is_held and self._input_bytes > _UNPARSED_BYTES
+        wanted = not is_swamped and self._sent_while_congested <= _UNREAD_ANSWER_BYTES
+        if wanted != self._is_reading and not self.is_closed:
+            self._is_reading = wanted
+            self._carrier.set_reading(wanted)
+
+    def _guarded(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception:
+            self._fail()
+
+    def _fail(self) -> None:
+        log.exception("closed the connection from %s after an internal error", self.address)
+        self.close()

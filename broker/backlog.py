@@ -1,0 +1,110 @@
+"""The waiting messages of one queue: a lane for each priority, read back from disk as they are needed."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import Final
+
+from broker.context import Context
+from broker.entry import Entry
+from broker.lane import Lane
+from broker.store.pages import Page
+
+log = logging.getLogger("crossdock.store")
+
+_MOST_PER_LOAD: Final = 2 << 20
+_LEAST_PER_LOAD: Final = 16 << 10
+
+
+class Backlog:
+    def __init__(self, context: Context, queue_id: int, place: str, loaded: Callable[[], None]) -> None:
+        self.count = 0
+        self.size = 0  # of the bodies
+        self.lanes: list[Lane] = []  # highest priority first
+        self.has_consumers = False
+        self.loading: asyncio.Task[None] | None = None
+        self._context = context
+        self._queue_id = queue_id
+        self._place = place
+        self._loaded = loaded
+        self._by_priority: dict[int, Lane] = {}
+
+    def allowance(self) -> int:
+        return self._context.flow.lane_allowance(self.has_consumers)
+
+    def restore(self, page: Page, size: int) -> None:
+        self._lane(page.summary.priority).cold.append(page)
+        self.count += page.cold
+        self.size += size
+
+    def add(self, entry: Entry, allowance: int) -> None:
+        (self._by_priority.get(entry.priority) or self._lane(entry.priority)).add(entry, allowance)
+        self.count += 1
+        self.size += len(entry.message.body)
+
+    def put_back(self, entry: Entry) -> None:
+        self._lane(entry.priority).put_back(entry)
+        self.count += 1
+        self.size += len(entry.message.body)
+
+    def most_urgent(self) -> Lane:
+        """Only while `count` is not 0, like `least_urgent`."""
+        return next(lane for lane in self.lanes if not lane.is_empty())
+
+    def least_urgent(self) -> Lane:
+        return next(lane for lane in reversed(self.lanes) if not lane.is_empty())
+
+    def take(self, lane: Lane, limit: int, weight: int, now: int, committed: int) -> list[Entry]:
+        entries = lane.take(limit, weight, now, committed)
+        self.count -= len(entries)
+        self.size -= sum([len(entry.message.body) for entry in entries])
+        return entries
+
+    def remove_first(self, lane: Lane, entry: Entry) -> None:
+        lane.pop()
+        self.count -= 1
+        self.size -= len(entry.message.body)
+
+    def oldest_stamp(self) -> int | None:
+        return min((stamp for lane in self.lanes if (stamp := lane.oldest_stamp()) is not None), default=None)
+
+    def clear(self) -> list[Entry]:
+        """Settle what is only on disk, and return the rest."""
+        self.count = self.size = 0
+        return [entry for lane in self.lanes for entry in lane.clear()]
+
+    def load(self, lane: Lane, least: int = _LEAST_PER_LOAD) -> "asyncio.Task[None]":
+        """Start to read the lane's next entries, unless a read is under way."""
+        if self.loading is None:
+            weight = max(min(self.allowance() - lane.head_weight, _MOST_PER_LOAD), least)
+            self.loading = self._context.spawn(self._load(lane, weight))
+        return self.loading
+
+    def read_ahead(self) -> None:
+        lane = self.most_urgent()
+        if lane.cold and lane.head_weight < self.allowance() // 2:
+            self.load(lane)
+
+    async def _load(self, lane: Lane, weight: int) -> None:
+        async with self._context.loads:
+            await lane.load(weight, self._report_damage)
+        self.loading = None
+        self._loaded()
+
+    def _report_damage(self, count: int, size: int, serial: int) -> None:
+        self.count -= count
+        self.size -= size
+        report_damage(self._context, self._place, count, size, serial)
+
+    def _lane(self, priority: int) -> Lane:
+        lane = self._by_priority.get(priority)
+        if lane is None:
+            lane = self._by_priority[priority] = Lane(self._context, self._queue_id, priority, self.allowance)
+            self.lanes = sorted(self._by_priority.values(), key=lambda lane: -lane.priority)
+        return lane
+
+
+def report_damage(context: Context, place: str, count: int, size: int, serial: int) -> None:
+    context.drops.count("damaged", number=count)
+    start = f", from serial {serial} on" if serial else ""
+    log.error("a damaged block in the store held %d messages (%d bytes) of %s%s", count, size, place, start)

@@ -1,0 +1,175 @@
+"""The broker: opens the store, admits sessions and keeps time."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Collection
+from typing import Final, Self
+
+from broker.access import Authenticator, Identity, Login
+from broker.clock import Clock
+from broker.context import Context
+from broker.dedup import DedupWindow
+from broker.definitions import DedupSettings, Limits
+from broker.errors import Reason, Refused
+from broker.linking import LinkSession
+from broker.restore import restore
+from broker.session import Session
+from broker.store import Store, StoreError
+from broker.store.upkeep import keep_store_small
+from broker.vhost import Vhost
+
+log = logging.getLogger("crossdock.broker")
+
+_TICK_SECONDS: Final = 0.25
+_TICKS_PER_REPORT: Final = 40
+_CLOCK_STEP_MS: Final = 5000
+
+
+class Broker:
+    def __init__(self, context: Context, vhosts: Collection[str], authenticator: Authenticator) -> None:
+        self.site = context.site
+        self.limits = context.limits
+        self.clock = context.clock
+        self.flow = context.flow
+        self.drops = context.drops
+        self.store_id = context.journal.state.store_id
+        # Resolves when the store can no longer be trusted. Nothing more is confirmed then, and the process must end.
+        self.failure = context.journal.failure
+        self._context = context
+        self._authenticator = authenticator
+        self._served = set(vhosts)  # a vhost that left the route file keeps its messages, but admits nobody
+        self._vhosts: dict[str, Vhost] = {}
+        self._sessions: set[Session] = set()
+
+    @classmethod
+    async def open(
+        cls,
+        store: Store,
+        site: str,
+        limits: Limits,
+        vhosts: Collection[str],
+        authenticator: Authenticator,
+        rename: bool = False,
+        clock: Clock | None = None,
+    ) -> Self:
+        """Read the store. Once the route file is applied, call `start`."""
+        context = Context(store, site, limits, clock or Clock())
+        state = context.journal.state
+        if state.site != site and not rename:
+            raise StoreError(
+                f"the store belongs to the site {state.site!r}, not {site!r}; if the site has a new name, "
+                "run once with --rename-site"
+            )
+        state.site = site
+        broker = cls(context, vhosts, authenticator)
+        await restore(context, broker._vhost)
+        return broker
+
+    def start(self) -> None:
+        context = self._context
+        context.dedup.drop_unopened()
+        context.journal.save_state()
+        for vhost in self._vhosts.values():
+            for queue in vhost.queues.values():
+                if queue.backlog.count:
+                    queue.wake()
+        self.flow.check()
+        context.spawn(self._keep_time())
+        context.spawn(keep_store_small(context.pages))
+
+    async def close(self) -> None:
+        for session in list(self._sessions):
+            session.close()
+        self.drops.report()
+        await self._context.close()
+
+    # Sessions
+
+    async def identify(self, login: Login) -> Identity:
+        return await self._authenticator.identify(login)
+
+    def connect(self, who: Identity, vhost: str) -> Session:
+        session = Session(self._context, self._admit(who, vhost), who, self._sessions.discard)
+        self._sessions.add(session)
+        return session
+
+    def connect_link(self, who: Identity, vhost: str) -> LinkSession:
+        session = LinkSession(self._context, self._admit(who, vhost), who, self._sessions.discard)
+        self._sessions.add(session)
+        return session
+
+    def connect_site(self, vhost: str) -> LinkSession:
+        """A session for the site's own work, such as keeping what its absent clients left."""
+        session = LinkSession(self._context, self._vhost(vhost), Identity(""), self._sessions.discard)
+        self._sessions.add(session)
+        return session
+
+    async def log_in(self, login: Login, default_vhost: str) -> Session:
+        """For a protocol with no field for the vhost, where the user name may be `vhost:user`."""
+        vhost, colon, user = (login.user or "").rpartition(":")
+        if colon and vhost in self._served:
+            return self.connect(await self.identify(Login(user, login.password, login.address)), vhost)
+        return self.connect(await self.identify(login), default_vhost)
+
+    # What adapters and links keep in the store
+
+    def recall(self, kind: str) -> dict[bytes, bytes]:
+        """What an earlier run remembered. It is handed out once."""
+        return self._context.records.take(kind)
+
+    def remember(self, kind: str, key: bytes, encode: Callable[[], bytes | None]) -> None:
+        """Store what `encode` returns just before the next commit, as part of it. None deletes the record."""
+        self._context.records.put_later(kind, key, encode)
+
+    def open_dedup(self, owner: str, settings: DedupSettings) -> DedupWindow:
+        return self._context.dedup.open(owner, settings)
+
+    def after_commit(self, callback: Callable[[], None]) -> None:
+        self._context.journal.after_commit(callback)
+
+    async def stored(self) -> None:
+        await self._context.journal.committed()
+
+    @property
+    def uncommitted(self) -> int:
+        """The weight of what waits for a commit. Past `flow.commit_bytes`, publishers should wait for it."""
+        return self._context.journal.pending_bytes
+
+    @property
+    def durable_commits(self) -> int:
+        """How many commits the store has ever made. A peer that knew of more has seen it go backwards."""
+        return self._context.journal.durable_commits
+
+    def _admit(self, who: Identity, vhost: str) -> Vhost:
+        if vhost not in self._served:
+            raise Refused(Reason.NO_VHOST, f"vhost {vhost!r} not found")
+        if who.vhosts is not None and vhost not in who.vhosts:
+            raise Refused(Reason.DENIED, f"access to vhost {vhost!r} refused for user {who.user!r}")
+        return self._vhost(vhost)
+
+    def _vhost(self, name: str) -> Vhost:
+        if name not in self._vhosts:
+            self._vhosts[name] = Vhost(self._context, name)
+        return self._vhosts[name]
+
+    async def _keep_time(self) -> None:
+        clock, ticks = self.clock, 0
+        before, lead = clock.now(), clock.wall() - clock.now()
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            now, ticks = clock.now(), ticks + 1
+            self.flow.check()
+            for vhost in list(self._vhosts.values()):
+                vhost.pass_time(now, now - before)
+            before = now
+            if abs(clock.wall() - now - lead) > _CLOCK_STEP_MS:
+                # Stored now, or the next start would take the step for downtime.
+                lead = clock.wall() - now
+                self._context.journal.save_state()
+            if not ticks % 4:
+                for session in list(self._sessions):
+                    session.check_ack_timeouts(now)
+            if not ticks % _TICKS_PER_REPORT:
+                self.drops.report()
+                for vhost in self._vhosts.values():
+                    vhost.retained.drop_expired()

@@ -1,0 +1,68 @@
+"""What a message looks like after it died in a queue or was parked."""
+
+from datetime import UTC, datetime
+from typing import Any, Final
+
+from msgspec.structs import replace
+
+from broker.message import Message
+from broker.queue import DELIVERY_LIMIT, REJECTED, Queue
+
+PARKED_SUFFIX: Final = ".parked"
+
+
+def as_dead_letter(message: Message, queue: Queue, reason: str, attempt: int, wall_ms: int) -> Message:
+    """Its history is in RabbitMQ's headers. It has no expiry of its own any more, or it would die again."""
+    added = dict(message.added or {})
+    deaths = _deaths(message)
+    death = next((past for past in deaths if (past.get("queue"), past.get("reason")) == (queue.name, reason)), None)
+    if death is None:
+        death = {
+            "count": 0,
+            "reason": reason,
+            "queue": queue.name,
+            "time": datetime.fromtimestamp(wall_ms // 1000, UTC),
+            "exchange": message.exchange,
+            "routing-keys": [message.key.decode(errors="replace")],
+        }
+        if message.ttl_ms >= 0:
+            death["original-expiration"] = str(message.ttl_ms)
+    count = death.get("count")
+    latest = death | {"count": count + 1 if isinstance(count, int) else 1}
+    added["x-death"] = [latest, *(past for past in deaths if past is not death)]
+    for name, value in (("reason", reason), ("queue", queue.name), ("exchange", message.exchange)):
+        added.setdefault(f"x-first-death-{name}", value)
+        added[f"x-last-death-{name}"] = value
+    key = queue.settings.dead_letter_key
+    return replace(
+        message,
+        exchange=queue.settings.dead_letter_exchange or "",
+        key=message.key if key is None else key,
+        more_keys=message.more_keys if key is None else (),
+        added=added,
+        amended=True,
+        ttl_ms=-1,
+        attempt=attempt,
+        path=(),
+        retain=False,
+    )
+
+
+def queues_in_cycle(message: Message) -> set[str]:
+    """The queues that it has left since a consumer last had a say. Going back to one would repeat for ever."""
+    names: set[str] = set()
+    for death in _deaths(message):
+        if death.get("reason") in (REJECTED, DELIVERY_LIMIT):
+            break
+        names.add(str(death.get("queue")))
+    return names
+
+
+def as_parked(message: Message, reason: str, attempt: int) -> Message:
+    added = {**(message.added or {}), "x-parked-reason": reason}
+    return replace(message, added=added, amended=True, ttl_ms=-1, attempt=attempt, path=())
+
+
+def _deaths(message: Message) -> list[dict[str, Any]]:
+    deaths = (message.added or {}).get("x-death")
+    return [death for death in deaths if isinstance(death, dict)] if isinstance(deaths, list) else []

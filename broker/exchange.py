@@ -1,0 +1,121 @@
+"""An exchange: its bindings and taps, indexed for the way that its type matches."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Final
+
+from broker.dedup import DedupWindow
+from broker.definitions import Binding, ExchangeSettings, ExchangeType
+from broker.message import Message
+from broker.properties import properties_of
+from broker.queue import Queue
+from broker.topics import TopicTrie
+
+MATCH_MODES: Final = ("all", "any", "all-with-x", "any-with-x")
+
+# Only buffers, and makes no call into the core. False passes the message on to another member of the tap's group.
+Listener = Callable[[Message], bool]
+
+
+class Tap:
+    """A subscription without a queue: each message is heard at once, or never."""
+
+    __slots__ = ("_closed", "group", "listener", "name")
+
+    def __init__(self, listener: Listener, group: bytes, closed: Callable[["Tap"], None], name: str = "") -> None:
+        self.listener = listener
+        self.group = group  # of the matching taps in one group, one hears each message
+        self.name = name  # the address of a tap for direct replies
+        self._closed = closed
+
+    def close(self) -> None:
+        self._closed(self)
+
+
+class Edge:
+    """One binding or tap in an exchange's index."""
+
+    __slots__ = ("binding", "is_pinned", "is_stored", "target")
+
+    def __init__(self, binding: Binding, target: "Queue | Exchange | Tap") -> None:
+        self.binding = binding
+        self.target = target
+        self.is_pinned = False
+        self.is_stored = False
+
+
+class Route:
+    """Where a message goes."""
+
+    __slots__ = ("groups", "is_plain", "queues", "taps")
+
+    def __init__(self, queues: list[Queue], taps: Iterable[Tap] = ()) -> None:
+        self.queues = queues
+        self.taps: list[Tap] = []
+        groups: dict[bytes, list[Tap]] = {}
+        for tap in taps:
+            (groups.setdefault(tap.group, []) if tap.group else self.taps).append(tap)
+        self.groups = list(groups.values())
+        self.is_plain = not any(queue.may_refuse or queue.dedup is not None for queue in queues)
+
+
+class Exchange:
+    def __init__(self, name: str, settings: ExchangeSettings) -> None:
+        self.name = name
+        self.settings = settings
+        self.dedup: DedupWindow | None = None
+        self.is_pinned = False
+        self.bindings: dict[bytes, Edge] = {}  # by `identity`
+        self.routes: dict[bytes, Route] = {}  # the router's cache, by key
+        self._edges: dict[Edge, None] = {}
+        self._by_key: dict[bytes, dict[Edge, None]] = {}
+        self._trie: TopicTrie[Edge] = TopicTrie()
+
+    def configure(self, settings: ExchangeSettings) -> None:
+        edges = list(self._edges) if settings.type is not self.settings.type else []
+        for edge in edges:
+            self.remove(edge)
+        self.settings = settings
+        for edge in edges:
+            self.add(edge)
+
+    def add(self, edge: Edge) -> None:
+        self._edges[edge] = None
+        if self.settings.type is ExchangeType.TOPIC:
+            self._trie.add(edge.binding.key, edge)
+        elif self.settings.type is ExchangeType.DIRECT:
+            self._by_key.setdefault(edge.binding.key, {})[edge] = None
+
+    def remove(self, edge: Edge) -> None:
+        del self._edges[edge]
+        key = edge.binding.key
+        if self.settings.type is ExchangeType.TOPIC:
+            self._trie.remove(key, edge)
+        elif self.settings.type is ExchangeType.DIRECT:
+            del self._by_key[key][edge]
+            if not self._by_key[key]:
+                del self._by_key[key]
+
+    def match(self, message: Message) -> list[Edge]:
+        kind, keys = self.settings.type, (message.key, *message.more_keys)
+        if kind is ExchangeType.TOPIC:
+            return [edge for key in keys for edge in self._trie.match(key)]
+        if kind is ExchangeType.DIRECT:
+            return [edge for key in keys for edge in self._by_key.get(key, ())]
+        if kind is ExchangeType.FANOUT:
+            return list(self._edges)
+        headers = properties_of(message).headers
+        return [edge for edge in self._edges if _headers_match(edge.binding.arguments, headers)]
+
+
+def _headers_match(wanted: dict[str, Any], headers: dict[str, Any]) -> bool:
+    mode = str(wanted.get("x-match", "all"))
+    results = (
+        name in headers and (value is None or _is_same(value, headers[name]))
+        for name, value in wanted.items()
+        if name != "x-match" and (mode.endswith("-with-x") or not name.startswith("x-"))
+    )
+    return any(results) if mode.startswith("any") else all(results)
+
+
+def _is_same(wanted: object, found: object) -> bool:
+    return wanted == found and isinstance(wanted, bool) == isinstance(found, bool)

@@ -1,0 +1,210 @@
+"""Putting a published message into the queues and taps of one vhost, past dedup and length limits."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Collection
+from enum import Enum
+from random import randrange
+from typing import Final
+
+from msgspec.structs import replace
+
+from broker.context import Context
+from broker.deadletter import PARKED_SUFFIX, as_dead_letter, as_parked, queues_in_cycle
+from broker.dedup import DedupWindow, Seen
+from broker.definitions import TOPIC_EXCHANGE, Conflict, Overflow
+from broker.exchange import Exchange, Route, Tap
+from broker.message import Message, weigh
+from broker.queue import TOO_LONG, Queue
+from broker.replies import QUEUE_AS_TOPIC, TOPIC_AS_QUEUE, queue_behind
+from broker.retained import Retained
+from broker.router import Router
+
+log = logging.getLogger("crossdock.broker")
+
+CONFLICT_REASON: Final = "conflict: its id was already used for another body, or at another site"
+
+
+class Outcome(Enum):
+    """Known at once, but told to the publisher only after the commit."""
+
+    ROUTED = "routed"
+    UNROUTABLE = "unroutable"  # nobody wanted it
+    REFUSED = "refused"  # a queue, or the room for retained messages, is full
+    DUPLICATE = "duplicate"  # dedup stopped it; to the publisher this is a success
+
+
+ROUTED: Final = Outcome.ROUTED
+
+
+class _Screening:
+    """What the dedup windows on one message's way say. Nothing is recorded until the message is known to stay."""
+
+    def __init__(self, message: Message, site: str) -> None:
+        self.marks: dict[Exchange | Queue, tuple[DedupWindow, bytes]] = {}
+        self.conflicts: list[str] = []
+        self.drops: list[str] = []
+        self._message = message
+        self._site = message.origin or site
+
+    def admits(self, place: Exchange | Queue) -> bool:
+        window = place.dedup
+        mark = b"" if window is None else window.mark(self._message, self._site)
+        if window is None or not mark:
+            return True
+        seen = window.check(mark)
+        if seen is Seen.NEW or (seen is Seen.CONFLICT and window.settings.conflict is Conflict.PASS):
+            self.marks[place] = window, mark
+            return True
+        if seen is Seen.CONFLICT and window.settings.conflict is Conflict.PARK:
+            self.conflicts.append(place.name)
+        else:
+            self.drops.append("duplicate" if seen is Seen.REPEAT else "conflict")
+        return False
+
+
+class Intake:
+    def __init__(self, context: Context, router: Router, retained: Retained, queue_for: Callable[[str], Queue]) -> None:
+        self._context = context
+        self._state = context.journal.state
+        self._now = context.clock.now
+        self._router = router
+        self._retained = retained
+        self._queue_for = queue_for  # creates it if need be
+        self._dying: deque[tuple[Queue, Message, bool, str]] = deque()
+
+    def publish(self, exchange: Exchange, message: Message, keep: bool, linked: bool) -> Outcome:
+        """`keep` stores a transient message too. `linked` also means all queues or none, and none before the commit."""
+        route = exchange.routes.get(message.key)
+        if route is None or not route.is_plain or message.retain or message.more_keys:
+            return self._publish_with_care(exchange, message, keep, linked, ())
+        return self._put(route.queues, route, message, keep, linked)
+
+    def enqueue(self, queue: Queue, message: Message, keep: bool, linked: bool) -> Outcome:
+        route = Route([queue])
+        if route.is_plain:
+            return self._put(route.queues, route, message, keep, linked)
+        return self._admit(route, _Screening(message, self._context.site), message, keep, linked, ())
+
+    def park(self, owner: str, message: Message, reason: str) -> None:
+        """Parking ignores length limits and dedup: it is the last resort."""
+        route = Route([self._queue_for(owner + PARKED_SUFFIX)])
+        self._put(route.queues, route, as_parked(message, reason, self._state.last_serial + 1), True, True)
+
+    def dead_letter(self, queue: Queue, message: Message, keep: bool, reason: str) -> None:
+        # A dead letter can overflow another queue, so chains are worked off in a loop.
+        self._dying.append((queue, message, keep, reason))
+        if len(self._dying) > 1:
+            return
+        while self._dying:
+            try:
+                self._bury(*self._dying[0])
+            finally:
+                self._dying.popleft()
+
+    def _bury(self, queue: Queue, message: Message, keep: bool, reason: str) -> None:
+        name = queue.settings.dead_letter_exchange
+        cause = reason
+        if name is not None:
+            exchange, outcome = self._router.exchanges.get(name), Outcome.UNROUTABLE
+            if exchange is not None:
+                self._state.last_serial += 1
+                dead = as_dead_letter(message, queue, reason, self._state.last_serial, self._context.clock.wall())
+                outcome = self._publish_with_care(exchange, dead, keep, False, queues_in_cycle(dead))
+            if outcome in (ROUTED, Outcome.DUPLICATE):
+                return
+            cause = "no queue took the dead letter"
+        queue.dropped[cause] += 1
+        self._context.drops.count(cause, queue.place)
+
+    def _publish_with_care(
+        self, exchange: Exchange, message: Message, keep: bool, linked: bool, avoid: Collection[str]
+    ) -> Outcome:
+        if message.key.startswith((QUEUE_AS_TOPIC, TOPIC_AS_QUEUE)):
+            message = _readdress_reply(message)
+            exchange = self._router.exchanges[message.exchange]
+        screening = _Screening(message, self._context.site)
+        route = None if message.more_keys else exchange.routes.get(message.key)
+        if route is None:
+            route = self._router.find(exchange, message, screening.admits)
+        retains = message.retain and exchange.name == TOPIC_EXCHANGE and not (screening.drops or screening.conflicts)
+        if retains and not self._retained.has_room(message):
+            return Outcome.REFUSED
+        outcome = self._admit(route, screening, message, keep, linked, avoid)
+        if not retains or outcome is Outcome.REFUSED:
+            return outcome
+        self._retained.set(message)
+        return ROUTED
+
+    def _admit(
+        self, route: Route, screening: _Screening, message: Message, keep: bool, linked: bool, avoid: Collection[str]
+    ) -> Outcome:
+        # A retry after a partial refusal would be a repeat to the exchange, and so never reach the queue that refused.
+        is_whole = linked or bool(screening.marks)
+        queues, full = route.queues, []
+        if avoid or not route.is_plain:
+            queues = [queue for queue in queues if queue.name not in avoid and screening.admits(queue)]
+            full = [queue for queue in queues if queue.may_refuse and not self._make_room(queue, message)]
+            if full and is_whole:
+                return Outcome.REFUSED
+            queues = [queue for queue in queues if queue not in full]
+        outcome = self._put(queues, route, message, keep or bool(screening.marks), linked or bool(screening.marks))
+        if outcome is ROUTED:
+            for place, (window, mark) in screening.marks.items():
+                if place not in full:
+                    window.add(mark)
+        for cause in screening.drops:
+            self._context.drops.count(cause)
+        for owner in screening.conflicts:
+            self.park(owner, message, CONFLICT_REASON)
+        for queue in full:
+            if queue.settings.overflow is Overflow.REJECT_AND_DEAD_LETTER:
+                self.dead_letter(queue, message, keep or message.persistent, TOO_LONG)
+        if full:
+            return Outcome.REFUSED
+        return Outcome.DUPLICATE if outcome is not ROUTED and (screening.drops or screening.conflicts) else outcome
+
+    def _make_room(self, queue: Queue, message: Message) -> bool:
+        if not queue.has_room(len(message.body)) and not self._dying:
+            queue.run()  # a consumer may be about to take what waits
+        return queue.has_room(len(message.body))
+
+    def _put(self, queues: list[Queue], route: Route, message: Message, keep: bool, gated: bool) -> Outcome:
+        if queues:
+            self._state.last_serial = serial = self._state.last_serial + 1
+            now, weight, keep = self._now(), weigh(message), keep or message.persistent
+            for queue in queues:
+                queue.put(message, serial, now, weight, keep, gated)
+        if route.taps or route.groups:
+            if gated:
+                self._context.journal.after_commit(lambda: self._tell(route, message))
+            else:
+                self._tell(route, message)
+        elif not queues:
+            return Outcome.UNROUTABLE
+        return ROUTED
+
+    def _tell(self, route: Route, message: Message) -> None:
+        for tap in route.taps:
+            _hears(tap, message)
+        for group in route.groups:
+            first = randrange(len(group))
+            for step in range(len(group)):
+                if _hears(group[(first + step) % len(group)], message):
+                    break
+
+
+def _hears(tap: Tap, message: Message) -> bool:
+    try:
+        return tap.listener(message)
+    except Exception:
+        log.exception("a delivery failed")
+        return False
+
+
+def _readdress_reply(message: Message) -> Message:
+    if message.exchange == TOPIC_EXCHANGE and (name := queue_behind(message.key)):
+        return replace(message, exchange="", key=name.encode(), retain=False)
+    if not message.exchange and message.key.startswith(TOPIC_AS_QUEUE):
+        return replace(message, exchange=TOPIC_EXCHANGE, key=message.key[len(TOPIC_AS_QUEUE) :])
+    return message

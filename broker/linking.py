@@ -1,0 +1,73 @@
+"""The session of a link, and of the site itself: what they need beyond a client's calls."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from broker.definitions import Binding, ExchangeSettings, QueueSettings
+from broker.errors import Reason, Refused
+from broker.intake import Outcome
+from broker.message import Message
+from broker.session import Session
+
+
+class Depth(Struct, frozen=True):
+    messages: int = 0  # waiting or unsettled
+    oldest_ms: int = 0
+    dropped: int = 0
+
+
+class LinkSession(Session):
+    def pin_exchange(self, name: str, settings: ExchangeSettings) -> None:
+        """Make it so, whatever it was before, and keep clients from deleting it. Likewise the next two."""
+        self._vhost.set_exchange(name, settings).is_pinned = True
+
+    def pin_queue(self, name: str, settings: QueueSettings) -> None:
+        self._vhost.set_queue(name, settings).is_pinned = True
+
+    def pin_binding(self, binding: Binding) -> None:
+        self._vhost.pin_binding(binding)
+
+    def ensure_queue(self, name: str) -> None:
+        """Create it durable, or use it as it is."""
+        if name not in self._vhost.queues:
+            self._check_name("queue", name)
+            self._vhost.ensure_queue(name)
+        self._queue(name)
+
+    def set_buffer(self, name: str, settings: QueueSettings, bindings: list[Binding]) -> None:
+        """Keep a buffer for another site, with just these bindings."""
+        for binding in bindings:
+            self._exchange(binding.source)
+        queue = self._vhost.queues.get(name)
+        if queue is not None and (queue.is_pinned or not queue.is_durable):
+            raise Refused(Reason.LOCKED, f"{self._what('queue', name)} cannot serve as a link's buffer")
+        queue = self._vhost.set_queue(name, settings)
+        for binding in bindings:
+            self.bind(binding)
+        for edge in self._vhost.edges_to(queue):
+            if edge.binding not in bindings:
+                self._vhost.unbind(edge)
+
+    def take_in(self, message: Message, queue: str | None) -> Outcome:
+        """Publish a link's message: stored whatever its mode, in all its queues or none, and unseen until then."""
+        if queue is None:
+            return self._intake.publish(self._check_publish(message), message, True, True)
+        self._check_publish(message)
+        return self._intake.enqueue(self._queue(queue), message, True, True)
+
+    def park(self, link: str, message: Message, reason: str) -> None:
+        self._intake.park(link, message, reason)
+
+    def depth(self, name: str) -> Depth:
+        queue = self._vhost.queues.get(name)
+        if queue is None:
+            return Depth()
+        stamp = queue.oldest_stamp()
+        age = 0 if stamp is None else max(self._context.clock.now() - stamp, 0)
+        return Depth(queue.backlog.count + queue.unsettled, age, queue.dropped.total())
+
+    def release_claims(self, is_gone: Callable[[str, str], bool]) -> None:
+        """Give back what claimants that will not return still hold. `is_gone` gets the queue and the claimant."""
+        for queue in list(self._vhost.queues.values()):
+            queue.release_claims(is_gone)

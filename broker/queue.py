@@ -1,0 +1,382 @@
+"""A queue: takes messages in, hands them to consumers, and applies expiry and length limits."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from typing import Final, Protocol
+
+from broker.backlog import Backlog
+from broker.claims import Claims
+from broker.context import Context
+from broker.dedup import DedupWindow
+from broker.definitions import Overflow, QueueSettings
+from broker.entry import Entry
+from broker.errors import Reason, Refused
+from broker.lane import Lane
+from broker.message import Message
+from broker.rotation import Rotation
+from broker.store.pages import Page
+from broker.subscription import UNLIMITED, Consumer, Ending, Settlement, Subscription, Terms
+
+# Why a message died, in the words of the `x-death` header.
+REJECTED: Final = "rejected"
+EXPIRED: Final = "expired"
+TOO_LONG: Final = "maxlen"
+DELIVERY_LIMIT: Final = "delivery_limit"
+
+# One queue's work in one loop turn, so that it starves nothing else.
+_WEIGHT_PER_TURN: Final = 1 << 20
+_DEATHS_PER_TURN: Final = 2000
+_EVERYTHING: Final = 1 << 63
+
+
+class Host(Protocol):
+    """The vhost, as its queues see it."""
+
+    name: str
+
+    def dead_letter(self, queue: "Queue", message: Message, keep: bool, reason: str) -> None: ...
+    def save_queue(self, queue: "Queue") -> None: ...
+    def delete_queue(self, queue: "Queue") -> int: ...
+
+
+class Queue:
+    def __init__(self, context: Context, host: Host, name: str, number: int, settings: QueueSettings) -> None:
+        self.name = name
+        self.number = number  # never reused, so a deleted queue's pages cannot pass for its successor's
+        self.place = f"queue {name!r}" if host.name == "/" else f"queue {name!r} in vhost {host.name!r}"
+        self.backlog = Backlog(context, number, self.place, self.wake)
+        self.consumers = Rotation()
+        self.claims = Claims([])
+        self.unsettled = 0
+        self.dropped: Counter[str] = Counter()
+        self.dedup: DedupWindow | None = None
+        self.owner: object | None = None  # the session of an exclusive queue
+        self.is_pinned = False  # the route file wants it
+        self.is_deleted = False
+        self.last_used = context.clock.now()
+        self._context = context
+        self._flow = context.flow
+        self._host = host
+        self._claimants: dict[int, Subscription] = {}
+        self._allowance = 0
+        self._woken_at = 0  # 0 while no run is due
+        self._is_running = False
+        self._awaits_commit = False
+        self._deaths_left = 0
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = 0
+        self.configure(settings)
+
+    def configure(self, settings: QueueSettings) -> None:
+        self.settings = settings
+        self.is_durable = settings.durable and not settings.exclusive
+        is_limited = settings.max_length is not None or settings.max_bytes is not None
+        self.may_refuse = is_limited and settings.overflow is not Overflow.DROP_OLDEST
+        self._trims = is_limited and not self.may_refuse
+        self._ttl_ms = -1 if settings.ttl_ms is None else settings.ttl_ms
+        self._max_priority = settings.max_priority or 0
+        self.consumers.single = settings.single_consumer
+        self.dedup = self._context.dedup.change(self.dedup, f"queue {self.number}", settings.dedup)
+
+    async def restore(self, pages: list[Page]) -> None:
+        for page in pages:
+            claimed_size = await self.claims.restore(self._context, page, self.place)
+            if page.cold:
+                self.backlog.restore(page, page.summary.live_bytes - claimed_size)
+        self.unsettled = len(self.claims.entries())
+
+    def has_room(self, size: int) -> bool:
+        return not self._exceeds(1, size)
+
+    def put(self, message: Message, serial: int, now: int, weight: int, keep: bool, gated: bool) -> None:
+        if not self._woken_at:
+            self._wake(now)
+        entry = Entry(message, serial, now, weight, self.is_durable and (keep or self.settings.keep_all), gated)
+        ttl_ms = message.ttl_ms
+        if self._ttl_ms >= 0 and not 0 <= ttl_ms < self._ttl_ms:
+            ttl_ms = self._ttl_ms
+        if ttl_ms >= 0:
+            entry.expires = now + ttl_ms
+        if self._max_priority:
+            entry.priority = min(message.priority, self._max_priority)
+        self._flow.resident += weight
+        self.backlog.add(entry, self._allowance)
+
+    def oldest_stamp(self) -> int | None:
+        """When the oldest message that waits, or that a claimant holds, was queued."""
+        stamps = [entries[0].stamp for entries in self.claims.waiting.values()]
+        stamps += [next(iter(holder.held.values())).stamp for holder in self._claimants.values() if holder.held]
+        waiting = self.backlog.oldest_stamp()
+        return min(stamps if waiting is None else [*stamps, waiting], default=None)
+
+    def purge(self, cause: str = "purged") -> int:
+        count = self.backlog.count
+        self._remove(self.backlog.clear())
+        if count:
+            self._context.drops.count(cause, number=count)
+        return count
+
+    def destroy(self) -> int:
+        self.is_deleted = True
+        count = self.purge("queue deleted")
+        claimed = self.claims.entries()
+        self.claims.waiting.clear()
+        self.settle(claimed, Settlement.RELEASE)
+        self._context.dedup.change(self.dedup, "", None)
+        self._set_timer(0)
+        return count
+
+    def end_subscriptions(self) -> None:
+        for subscription in list(self.consumers.members):
+            if subscription.is_active:
+                subscription.end(Ending.QUEUE_DELETED)
+
+    # Consumers
+
+    def subscribe(self, consumer: Consumer, terms: Terms, closed: Callable[[Subscription], None]) -> Subscription:
+        first = next(iter(self.consumers.members), None)
+        if first is not None and (terms.exclusive or first.terms.exclusive):
+            raise Refused(Reason.DENIED, f"{self.place} is in exclusive use")
+        claimant = self._admit_claimant(terms.claimant) if terms.claimant else 0
+        subscription = Subscription(self, consumer, terms, closed)
+        if claimant:
+            subscription.claimant = claimant
+            self._claimants[claimant] = subscription
+            inherited = self.claims.waiting.pop(claimant, [])
+            subscription.hold(inherited, sum(entry.weight for entry in inherited))
+        elif self.settings.ack_timeout_ms is not None:
+            subscription.ack_timeout_ms = self.settings.ack_timeout_ms
+        self.consumers.add(subscription)
+        self.backlog.has_consumers = True
+        self.offer(subscription)
+        return subscription
+
+    async def get(self, subscription: Subscription, limit: int) -> list[Entry]:
+        """Hand up to `limit` waiting messages to a subscription that is not in the rotation."""
+        journal, backlog = self._context.journal, self.backlog
+        self.last_used = self._context.clock.now()
+        while True:
+            self.run()
+            if not backlog.count:
+                return []
+            lane, now = backlog.most_urgent(), self._context.clock.now()
+            entries = backlog.take(lane, limit, _WEIGHT_PER_TURN, now, journal.committed_serial)
+            if entries:
+                self._hand_over(subscription, entries)
+                self.wake()
+                return entries
+            await (journal.committed() if lane.peek() else asyncio.shield(backlog.load(lane)))
+
+    def offer(self, subscription: Subscription) -> None:
+        self.consumers.offer(subscription)
+        if self.backlog.count:
+            self.wake()
+
+    def unsubscribe(self, subscription: Subscription) -> None:
+        self.consumers.remove(subscription)
+        if not self.consumers.members:
+            self.backlog.has_consumers = False
+            self.last_used = self._context.clock.now()
+            if self.settings.auto_delete and not self.is_deleted:
+                self._host.delete_queue(self)
+
+    def settle(self, entries: list[Entry], how: Settlement) -> None:
+        self.unsettled -= len(entries)
+        if how is Settlement.ACK:
+            self._remove(entries)
+        elif self.is_deleted:
+            self._remove(entries)
+            self._context.drops.count("queue deleted", number=len(entries))
+        elif how is Settlement.REJECT:
+            for entry in entries:
+                self._die(entry, REJECTED)
+        else:
+            for entry in entries:
+                self._requeue(entry, how is Settlement.RETRY)
+            self.wake()
+
+    def keep_claims(self, subscription: Subscription, entries: list[Entry]) -> None:
+        if self._claimants.get(subscription.claimant) is subscription:
+            del self._claimants[subscription.claimant]
+        if self.is_deleted:
+            self.settle(entries, Settlement.RELEASE)
+        elif entries:
+            self.claims.waiting[subscription.claimant] = entries
+
+    def release_claims(self, is_gone: Callable[[str, str], bool]) -> None:
+        for number in list(self.claims.waiting):
+            if is_gone(self.name, self.claims.names[number - 1]):
+                self.settle(self.claims.waiting.pop(number), Settlement.RETRY)
+
+    def _admit_claimant(self, name: str) -> int:
+        known = len(self.claims.names)
+        number = self.claims.number_of(name)
+        if number > known:
+            self._host.save_queue(self)
+        if number in self._claimants:
+            self._claimants[number].end(Ending.FAILED)
+        return number
+
+    # The work at the end of a loop turn
+
+    def wake(self) -> None:
+        if not self._woken_at:
+            self._wake(self._context.clock.now())
+
+    def run(self) -> None:
+        """Do now what is due, so that the counts are current."""
+        self._run(self._woken_at)
+
+    def _run(self, woken_at: int) -> None:
+        if self._is_running or self.is_deleted:
+            return
+        self._is_running = True
+        self._deaths_left = _DEATHS_PER_TURN
+        now = self._context.clock.now()
+        # A message is judged by the time of its arrival, so that one with no time to live still finds a consumer.
+        failed = self._dispatch(woken_at or now)
+        self._set_timer(min([at for lane in self.backlog.lanes if (at := self._expire(lane, now))], default=0))
+        # What waits only for its commit is as good as delivered.
+        if self._trims and not self._awaits_commit:
+            self._trim()
+        self._is_running = False
+        for subscription in failed:
+            subscription.end(Ending.FAILED)
+
+    def _wake(self, now: int) -> None:
+        self._woken_at = now
+        self._allowance = self.backlog.allowance()
+        self._context.soon(self._run_woken)
+
+    def _run_woken(self) -> None:
+        woken_at, self._woken_at = self._woken_at, 0
+        self._run(woken_at)
+
+    def _dispatch(self, now: int) -> list[Subscription]:
+        backlog, journal = self.backlog, self._context.journal
+        budget, allowance = _WEIGHT_PER_TURN, self._flow.consumer_allowance()
+        batches: dict[Subscription, list[Entry]] = {}
+        while backlog.count and (turn := self.consumers.turn(allowance)) is not None:
+            if budget <= 0:
+                self.wake()
+                break
+            subscription, limit = turn
+            lane = backlog.most_urgent()
+            committed = _EVERYTHING if subscription.claimant else journal.committed_serial
+            entries = backlog.take(lane, limit, min(budget, allowance - subscription.weight), now, committed)
+            if entries:
+                budget -= self._hand_over(subscription, entries)
+                batches.setdefault(subscription, []).extend(entries)
+                self.consumers.served(subscription)
+            elif not self._clear_the_way(lane, now):
+                break
+        if batches and backlog.count:
+            backlog.read_ahead()
+        return [subscription for subscription, entries in batches.items() if not subscription.deliver(entries)]
+
+    def _clear_the_way(self, lane: Lane, now: int) -> bool:
+        """Deal with whatever keeps the lane's first entry from a consumer. False if that takes time."""
+        entry = lane.peek()
+        if entry is None:
+            self.backlog.load(lane)
+        elif 0 < entry.expires < now:
+            return self._kill_first(lane, entry, EXPIRED)
+        elif not self._awaits_commit:
+            self._awaits_commit = True
+            self._context.journal.after_commit(self._committed)
+        return False
+
+    def _committed(self) -> None:
+        self._awaits_commit = False
+        self.wake()
+
+    def _hand_over(self, subscription: Subscription, entries: list[Entry]) -> int:
+        weight = sum([entry.weight for entry in entries])
+        if subscription.terms.auto_ack:
+            self._remove(entries)
+            return weight
+        self.unsettled += len(entries)
+        subscription.hold(entries, weight)
+        if claimant := subscription.claimant:
+            for entry in entries:
+                entry.claimant = claimant
+                if entry.page is not None:
+                    entry.page.note(entry)
+        return weight
+
+    def _expire(self, lane: Lane, now: int) -> int:
+        """Remove the expired from the front, and say when to look again."""
+        while (entry := lane.peek()) is not None:
+            if not 0 < entry.expires <= now:
+                return entry.expires
+            if not self._kill_first(lane, entry, EXPIRED):
+                return 0
+        expires = lane.cold[0].summary.expires if lane.cold else 0
+        if 0 < expires <= now:
+            self.backlog.load(lane, _WEIGHT_PER_TURN if self.backlog.count > _DEATHS_PER_TURN else 1 << 16)
+            return 0
+        return expires
+
+    def _trim(self) -> None:
+        while self.backlog.count and self._exceeds(0, 0):
+            lane = self.backlog.least_urgent()
+            entry = lane.peek()
+            if entry is None:
+                self.backlog.load(lane, min(self.backlog.count * 16 + (1 << 16), _WEIGHT_PER_TURN))
+            if entry is None or not self._kill_first(lane, entry, TOO_LONG):
+                return
+
+    def _exceeds(self, more: int, size: int) -> bool:
+        max_length, max_bytes = self.settings.max_length, self.settings.max_bytes
+        return (max_length is not None and self.backlog.count + more > max_length) or (
+            max_bytes is not None and self.backlog.size + size > max_bytes
+        )
+
+    def _kill_first(self, lane: Lane, entry: Entry, reason: str) -> bool:
+        if self._deaths_left <= 0:
+            self.wake()
+            return False
+        self._deaths_left -= 1
+        self.backlog.remove_first(lane, entry)
+        self._die(entry, reason)
+        return True
+
+    def _set_timer(self, at: int) -> None:
+        """An earlier timer is left to fire, which spares a new one for each message."""
+        if self._timer is not None:
+            if not self.is_deleted and not 0 < at < self._timer_at:
+                return
+            self._timer.cancel()
+        self._timer, self._timer_at = self._context.clock.call_at(at, self._timer_fired) if at else None, at
+
+    def _timer_fired(self) -> None:
+        self._timer = None
+        self.wake()
+
+    # Ends of a message's stay
+
+    def _requeue(self, entry: Entry, is_counted: bool) -> None:
+        if is_counted:
+            entry.count += 1
+            entry.redelivered = True
+            if entry.count >= (self.settings.max_deliveries or UNLIMITED):
+                self._die(entry, DELIVERY_LIMIT)
+                return
+        entry.claimant = 0
+        if entry.page is not None:
+            entry.page.note(entry)
+        self.backlog.put_back(entry)
+
+    def _die(self, entry: Entry, reason: str) -> None:
+        self._remove([entry])
+        self._host.dead_letter(self, entry.message, entry.durable, reason)
+
+    def _remove(self, entries: list[Entry]) -> None:
+        weight = 0
+        for entry in entries:
+            entry.settled = True
+            weight += entry.weight
+            if entry.page is not None:
+                entry.page.note(entry)
+        self._flow.resident -= weight

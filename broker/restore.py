@@ -1,0 +1,46 @@
+"""Rebuilding the vhosts from the store at start-up."""
+
+import logging
+from collections.abc import Callable
+
+from msgspec import msgpack
+
+from broker import retained
+from broker.context import Context
+from broker.definitions import DEFAULT_VHOST, Binding, ExchangeSettings, QueueSettings
+from broker.store.recovery import recover_pages
+from broker.vhost import BINDING_RECORD, EXCHANGE_RECORD, QUEUE_RECORD, QueueRecord, Vhost
+
+log = logging.getLogger("crossdock.store")
+
+
+async def restore(context: Context, vhost_named: Callable[[str], Vhost]) -> None:
+    records, named = context.records, msgpack.Decoder(tuple[str, str]).decode
+    keyed = msgpack.Decoder(tuple[str, bytes]).decode
+    for key, value in records.take(EXCHANGE_RECORD).items():
+        vhost_name, name = named(key)
+        vhost_named(vhost_name).set_exchange(name, msgpack.decode(value, type=ExchangeSettings), save=False)
+    pages = await recover_pages(context.pages)
+    for key, value in records.take(QUEUE_RECORD).items():
+        (vhost_name, name), record = named(key), msgpack.decode(value, type=QueueRecord)
+        queue = vhost_named(vhost_name).set_queue(name, record.settings, record.number)
+        queue.claims.names = record.claimants
+        await queue.restore(pages.pop(record.number, []))
+    for number, orphans in pages.items():
+        vhost = vhost_named(DEFAULT_VHOST)
+        queue = vhost.set_queue(f"crossdock.recovered.{number}", QueueSettings(), number)
+        await queue.restore(orphans)
+        queue.claims.names = [""] * max(queue.claims.waiting, default=0)
+        queue.release_claims(lambda *_: True)
+        vhost.save_queue(queue)
+        log.error("the store has %d messages of no known queue; they are in %s", queue.backlog.count, queue.place)
+    for key in records.take(BINDING_RECORD):
+        vhost_name, encoded = keyed(key)
+        vhost, binding = vhost_named(vhost_name), msgpack.decode(encoded, type=Binding)
+        targets = vhost.exchanges if binding.to_exchange else vhost.queues
+        if binding.source in vhost.exchanges and binding.destination in targets:
+            vhost.bind(binding, save=False).is_stored = True
+        else:
+            records.put(BINDING_RECORD, key, None)
+    for key, value in records.take(retained.RECORD_KIND).items():
+        vhost_named(keyed(key)[0]).retained.restore(value)

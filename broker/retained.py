@@ -1,0 +1,125 @@
+"""The last retained message of each key on amq.topic."""
+
+from typing import Final
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from broker.context import Context
+from broker.message import Message, weigh
+from broker.spelling import LITERAL, ONE, REST
+from broker.topics import steps_of, words_of
+
+RECORD_KIND: Final = "retained"
+_NODE_WEIGHT: Final = 300
+
+_decode: Final = msgpack.Decoder(tuple[Message, int]).decode
+
+
+class _Node:
+    __slots__ = ("children", "expires", "message")
+
+    def __init__(self) -> None:
+        self.children: dict[bytes, _Node] = {}
+        self.message: Message | None = None
+        self.expires = 0
+
+
+def _weigh(message: Message) -> int:
+    return weigh(message) + _NODE_WEIGHT * (message.key.count(b".") + 1)
+
+
+class Retained:
+    def __init__(self, context: Context, vhost: str) -> None:
+        self._context = context
+        self._vhost = vhost
+        self._root = _Node()
+        self._by_key: dict[bytes, _Node] = {}
+
+    def __len__(self) -> int:
+        return len(self._by_key)
+
+    def restore(self, record: bytes) -> None:
+        self._put(*_decode(record))
+
+    def has_room(self, message: Message) -> bool:
+        node = self._by_key.get(message.key)
+        freed = _weigh(node.message) if node is not None and node.message is not None else 0
+        return not message.body or _weigh(message) - freed <= max(self._context.flow.retained_room, 0)
+
+    def set(self, message: Message) -> None:
+        """An empty body clears the key."""
+        if not message.body:
+            self._clear(message.key)
+            return
+        expires = self._context.clock.now() + message.ttl_ms if message.ttl_ms >= 0 else 0
+        self._put(message, expires)
+        self._context.journal.pending_bytes += weigh(message)
+        self._context.records.put_later(
+            RECORD_KIND, msgpack.encode((self._vhost, message.key)), lambda: msgpack.encode((message, expires))
+        )
+
+    def match(self, pattern: bytes) -> list[Message]:
+        """Each with what is left of its time to live."""
+        now = self._context.clock.now()
+        found: list[Message] = []
+        for node in self._nodes(pattern):
+            message = node.message
+            if message is None:
+                continue
+            if not node.expires:
+                found.append(message)
+            elif node.expires > now:
+                found.append(replace(message, ttl_ms=node.expires - now, amended=True))
+            else:
+                self._expire(message.key)
+        return found
+
+    def drop_expired(self) -> None:
+        now = self._context.clock.now()
+        for key in [key for key, node in self._by_key.items() if 0 < node.expires <= now]:
+            self._expire(key)
+
+    def _nodes(self, pattern: bytes) -> list[_Node]:
+        nodes = [self._root]
+        for step in steps_of(pattern):
+            if step == REST:
+                seen = set(nodes)
+                for node in nodes:  # grows as it goes
+                    unseen = [child for child in node.children.values() if child not in seen]
+                    seen.update(unseen)
+                    nodes.extend(unseen)
+            elif step == ONE:
+                nodes = [child for node in nodes for child in node.children.values()]
+            else:
+                word = step.removeprefix(LITERAL)
+                nodes = [node.children[word] for node in nodes if word in node.children]
+        return nodes
+
+    def _put(self, message: Message, expires: int) -> None:
+        node = self._root
+        for word in words_of(message.key):
+            if word not in node.children:
+                node.children[word] = _Node()
+            node = node.children[word]
+        self._context.flow.retained_room -= _weigh(message) - (0 if node.message is None else _weigh(node.message))
+        node.message, node.expires = message, expires
+        self._by_key[message.key] = node
+
+    def _expire(self, key: bytes) -> None:
+        self._context.drops.count("expired")
+        self._clear(key)
+
+    def _clear(self, key: bytes) -> None:
+        node = self._by_key.pop(key, None)
+        if node is None or node.message is None:
+            return
+        self._context.flow.retained_room += _weigh(node.message)
+        self._context.records.put(RECORD_KIND, msgpack.encode((self._vhost, key)), None)
+        node.message = None
+        words, nodes = words_of(key), [self._root]
+        for word in words:
+            nodes.append(nodes[-1].children[word])
+        while words and nodes[-1].message is None and not nodes[-1].children:
+            nodes.pop()
+            del nodes[-1].children[words.pop()]

@@ -1,0 +1,66 @@
+"""Finding where a message goes in one vhost. Nothing here changes a queue."""
+
+from collections.abc import Callable
+from typing import Final
+
+from broker.definitions import ExchangeType
+from broker.exchange import Exchange, Route, Tap
+from broker.message import Message
+from broker.queue import Queue
+
+# Roughly the bytes that the cached routes may take.
+_CACHE_BYTES: Final = 8 << 20
+_ROUTE_BYTES: Final = 400
+
+
+class Router:
+    def __init__(self) -> None:
+        self.exchanges: dict[str, Exchange] = {}
+        self.queues: dict[str, Queue] = {}
+        self.reply_taps: dict[str, Tap] = {}
+        self._cached: set[Exchange] = set()
+        self._cache_bytes = 0
+
+    def changed(self) -> None:
+        for exchange in self._cached:
+            exchange.routes.clear()
+        self._cached.clear()
+        self._cache_bytes = 0
+
+    def find(self, start: Exchange, message: Message, admits: Callable[[Exchange], bool]) -> Route:
+        """`admits` is asked about each exchange on the way that has dedup."""
+        queues: dict[Queue, None] = {}
+        taps: dict[Tap, None] = {}
+        seen, waiting = {start}, [start]
+        depends_on_key_alone = not message.more_keys
+        for exchange in waiting:  # grows as it goes
+            if exchange.dedup is not None or exchange.settings.type is ExchangeType.HEADERS:
+                depends_on_key_alone = False
+            if exchange.dedup is not None and not admits(exchange):
+                continue
+            for target in self._targets(exchange, message):
+                if isinstance(target, Queue):
+                    queues[target] = None
+                elif isinstance(target, Tap):
+                    taps[target] = None
+                elif target not in seen:
+                    seen.add(target)
+                    waiting.append(target)
+        route = Route(list(queues), taps)
+        if depends_on_key_alone:
+            if self._cache_bytes > _CACHE_BYTES:
+                self.changed()
+            start.routes[message.key] = route
+            self._cached.add(start)
+            self._cache_bytes += _ROUTE_BYTES + len(message.key) + 8 * (len(queues) + len(taps))
+        return route
+
+    def _targets(self, exchange: Exchange, message: Message) -> list[Queue | Exchange | Tap]:
+        if not exchange.name:
+            names = [key.decode(errors="surrogateescape") for key in (message.key, *message.more_keys)]
+            return [found for name in names if (found := self.queues.get(name) or self.reply_taps.get(name))]
+        targets = [edge.target for edge in exchange.match(message)]
+        alternate = exchange.settings.alternate
+        if not targets and alternate is not None and alternate in self.exchanges:
+            return [self.exchanges[alternate]]
+        return targets

@@ -1,0 +1,197 @@
+"""One consumer's hold on one queue."""
+
+import logging
+from collections.abc import Callable, Iterable
+from enum import Enum
+from typing import Final, Protocol
+
+from msgspec import Struct
+
+from broker.entry import Entry
+
+log = logging.getLogger("crossdock.broker")
+
+UNLIMITED: Final = 1 << 30
+
+
+class Settlement(Enum):
+    ACK = "ack"
+    RELEASE = "release"  # back to its place in the queue, as if never delivered
+    RETRY = "retry"  # back to its place, flagged as redelivered and counted toward `max_deliveries`
+    REJECT = "reject"  # dead-lettered, or else dropped
+
+
+class Ending(Enum):
+    QUEUE_DELETED = "the queue was deleted"  # what the consumer holds may still be settled
+    ACK_TIMEOUT = "a delivery was not acknowledged in time"  # what it held is back in the queue
+    FAILED = "a message could not be delivered"  # likewise
+
+
+class Consumer(Protocol):
+    def deliver(self, entries: list[Entry]) -> None:
+        """Only buffers: it may `pause` its subscription, but make no other call into the core."""
+
+    def ended(self, why: Ending) -> None:
+        """The core has cancelled the subscription."""
+
+
+class SharedWindow:
+    """A limit on what several subscriptions hold together."""
+
+    def __init__(self) -> None:
+        self.limit = UNLIMITED
+        self.used = 0
+        self.members: dict[Subscription, None] = {}
+
+    def set_limit(self, limit: int) -> None:
+        self.limit = limit
+        self.offer()
+
+    def offer(self) -> None:
+        for member in self.members:
+            member.offer()
+
+
+class Terms(Struct, frozen=True):
+    prefetch: int = UNLIMITED  # unsettled messages at a time
+    auto_ack: bool = False
+    priority: int = 0
+    exclusive: bool = False
+    shared: SharedWindow | None = None
+    ack_timeout_ms: int | None = None  # the queue's own setting goes first
+    # With a name here, each delivery is marked in the store as this claimant's. It stays so across disconnects and
+    # restarts until it is settled, and is in `held` of the claimant's next subscription. A claimant is handed
+    # messages before their commit, and so must wait for `after_commit` before it passes them on.
+    claimant: str = ""
+
+
+class Source(Protocol):
+    """The queue, as its subscriptions see it."""
+
+    def offer(self, subscription: "Subscription") -> None: ...
+    def settle(self, entries: list[Entry], how: Settlement) -> None: ...
+    def unsubscribe(self, subscription: "Subscription") -> None: ...
+    def keep_claims(self, subscription: "Subscription", entries: list[Entry]) -> None: ...
+
+
+class Subscription:
+    def __init__(
+        self, source: Source, consumer: Consumer | None, terms: Terms, closed: Callable[["Subscription"], None]
+    ) -> None:
+        self.terms = terms
+        self.held: dict[int, Entry] = {}  # unsettled, by serial, in order of delivery
+        self.weight = 0  # of `held`
+        self.claimant = 0
+        self.is_active = consumer is not None  # not cancelled
+        self.is_offered = False  # in its queue's rotation
+        self.ack_timeout_ms = terms.ack_timeout_ms
+        self._source = source
+        self._consumer = consumer
+        self._closed = closed
+        self._prefetch = terms.prefetch
+        self._shared = None if terms.auto_ack else terms.shared
+        self._paused = False
+        self._watched = 0
+        self._watched_since = 0
+        if self._shared is not None:
+            self._shared.members[self] = None
+
+    def settle(self, serials: Iterable[int], how: Settlement = Settlement.ACK) -> None:
+        """Serials that are not held are ignored."""
+        pop = self.held.pop
+        entries = [entry for serial in serials if (entry := pop(serial, None)) is not None]
+        if not entries:
+            return
+        self.weight -= sum([entry.weight for entry in entries])
+        if self._watched not in self.held:
+            self._watched = 0
+        self._source.settle(entries, how)
+        shared = self._shared
+        if shared is not None:
+            was_full = shared.used >= shared.limit
+            shared.used -= len(entries)
+            if was_full:
+                shared.offer()
+        if self.is_active:
+            self.offer()
+        elif not self.held:
+            self._closed(self)
+
+    def set_prefetch(self, prefetch: int) -> None:
+        self._prefetch = prefetch
+        self.offer()
+
+    def pause(self) -> None:
+        self._paused = True
+
+    def resume(self) -> None:
+        self._paused = False
+        self.offer()
+
+    def cancel(self) -> None:
+        """Deliver no more. What is held stays held."""
+        if self.is_active:
+            self.is_active = False
+            if self._shared is not None:
+                del self._shared.members[self]
+            self._source.unsubscribe(self)
+        if not self.held:
+            self._closed(self)
+
+    def close(self) -> None:
+        """Cancel, and give back what is held."""
+        self.cancel()
+        if self.claimant:
+            entries, self.held, self.weight = list(self.held.values()), {}, 0
+            self._source.keep_claims(self, entries)
+            self._closed(self)
+        else:
+            self.settle(list(self.held), Settlement.RETRY)
+
+    # The rest is for the core.
+
+    def offer(self) -> None:
+        if self.is_active and not self.is_offered:
+            self._source.offer(self)
+
+    def room(self) -> int:
+        if self._paused or not self.is_active:
+            return 0
+        if self.terms.auto_ack:
+            return UNLIMITED
+        room = self._prefetch - len(self.held)
+        return room if self._shared is None else min(room, self._shared.limit - self._shared.used)
+
+    def hold(self, entries: list[Entry], weight: int) -> None:
+        held = self.held
+        for entry in entries:
+            held[entry.serial] = entry
+        self.weight += weight
+        if self._shared is not None:
+            self._shared.used += len(entries)
+
+    def deliver(self, entries: list[Entry]) -> bool:
+        assert self._consumer is not None
+        try:
+            self._consumer.deliver(entries)
+        except Exception:
+            log.exception("a delivery failed")
+            return False
+        return True
+
+    def end(self, why: Ending) -> None:
+        if why is Ending.QUEUE_DELETED:
+            self.cancel()
+        else:
+            self.close()
+        if self._consumer is not None:
+            self._consumer.ended(why)
+
+    def check_ack_timeout(self, now: int) -> None:
+        """Times how long one delivery stays the oldest, which needs no clock reading for each message."""
+        if self.ack_timeout_ms is None or not self.held:
+            return
+        if not self._watched:
+            self._watched, self._watched_since = next(iter(self.held)), now
+        elif now - self._watched_since >= self.ack_timeout_ms:
+            self.end(Ending.ACK_TIMEOUT)

@@ -1,0 +1,200 @@
+"""One vhost's exchanges, queues and bindings, and the records that keep the durable ones."""
+
+from collections.abc import Mapping
+from typing import Final
+
+from msgspec import Struct, msgpack
+
+from broker.context import Context
+from broker.definitions import TOPIC_EXCHANGE, Binding, ExchangeSettings, ExchangeType, QueueSettings
+from broker.exchange import Edge, Exchange, Tap
+from broker.intake import Intake
+from broker.message import Message
+from broker.queue import Queue
+from broker.retained import Retained
+from broker.router import Router
+
+EXCHANGE_RECORD: Final = "exchange"
+QUEUE_RECORD: Final = "queue"
+BINDING_RECORD: Final = "binding"
+
+BUILT_IN_EXCHANGES: Final[Mapping[str, ExchangeType]] = {
+    "": ExchangeType.DIRECT,
+    "amq.direct": ExchangeType.DIRECT,
+    TOPIC_EXCHANGE: ExchangeType.TOPIC,
+    "amq.fanout": ExchangeType.FANOUT,
+    "amq.headers": ExchangeType.HEADERS,
+    "amq.match": ExchangeType.HEADERS,
+}
+
+
+class QueueRecord(Struct):
+    number: int
+    settings: QueueSettings
+    claimants: list[str]
+
+
+def identity(binding: Binding) -> bytes:
+    return msgpack.encode(binding, order="deterministic")
+
+
+class Vhost:
+    """Checks nothing: the session decides what is allowed."""
+
+    def __init__(self, context: Context, name: str) -> None:
+        self.name = name
+        self.router = Router()
+        self.exchanges = self.router.exchanges
+        self.queues = self.router.queues
+        self.retained = Retained(context, name)
+        self.intake = Intake(context, self.router, self.retained, self.ensure_queue)
+        self.timed: set[Queue] = set()  # those with dedup or a limit on being unused
+        self._context = context
+        self._inbound: dict[Queue | Exchange, dict[Edge, None]] = {}
+        self._pinned: dict[str, list[Binding]] = {}  # by source, which may come and go
+        for exchange_name, kind in BUILT_IN_EXCHANGES.items():
+            self.exchanges[exchange_name] = Exchange(exchange_name, ExchangeSettings(kind))
+
+    def set_exchange(self, name: str, settings: ExchangeSettings, save: bool = True) -> Exchange:
+        exchange = self.exchanges.get(name)
+        if exchange is None:
+            exchange = self.exchanges[name] = Exchange(name, settings)
+        exchange.configure(settings)
+        owner = f"exchange {len(self.name)} {self.name}{name}"
+        exchange.dedup = self._context.dedup.change(exchange.dedup, owner, settings.dedup)
+        if save and settings.durable and name not in BUILT_IN_EXCHANGES:
+            self._context.records.put(EXCHANGE_RECORD, self._key(name), msgpack.encode(settings))
+        for binding in self._pinned.get(name, ()):
+            self.bind(binding, save=False).is_pinned = True
+        self.router.changed()
+        return exchange
+
+    def delete_exchange(self, exchange: Exchange) -> None:
+        doomed = [exchange]
+        while doomed:  # one auto-delete exchange can take another with it
+            exchange = doomed.pop()
+            if self.exchanges.pop(exchange.name, None) is None:
+                continue
+            for edge in [*exchange.bindings.values()]:
+                self._remove(exchange, edge)
+            doomed += self._remove_inbound(exchange)
+            self._context.dedup.change(exchange.dedup, "", None)
+            if exchange.settings.durable:
+                self._context.records.put(EXCHANGE_RECORD, self._key(exchange.name), None)
+        self.router.changed()
+
+    def set_queue(self, name: str, settings: QueueSettings, number: int = 0) -> Queue:
+        """`number` is for a queue that is read back from the store."""
+        queue = self.queues.get(name)
+        if queue is None:
+            queue = Queue(self._context, self, name, number or self._context.journal.new_number(), settings)
+            self.queues[name] = queue
+        else:
+            queue.configure(settings)
+            queue.wake()
+        if not number:
+            self.save_queue(queue)
+        if settings.unused_ms is not None or settings.dedup is not None:
+            self.timed.add(queue)
+        self.router.changed()
+        return queue
+
+    def ensure_queue(self, name: str) -> Queue:
+        return self.queues.get(name) or self.set_queue(name, QueueSettings())
+
+    def save_queue(self, queue: Queue) -> None:
+        if queue.is_durable:
+            record = QueueRecord(queue.number, queue.settings, queue.claims.names)
+            self._context.records.put(QUEUE_RECORD, self._key(queue.name), msgpack.encode(record))
+
+    def delete_queue(self, queue: Queue) -> int:
+        """Returns how many messages waited in it."""
+        del self.queues[queue.name]
+        self.timed.discard(queue)
+        for exchange in self._remove_inbound(queue):
+            self.delete_exchange(exchange)
+        if queue.is_durable:
+            self._context.records.put(QUEUE_RECORD, self._key(queue.name), None)
+        self.router.changed()
+        count = queue.destroy()
+        queue.end_subscriptions()
+        return count
+
+    def bind(self, binding: Binding, save: bool = True) -> Edge:
+        source, key = self.exchanges[binding.source], identity(binding)
+        target = self.exchanges[binding.destination] if binding.to_exchange else self.queues[binding.destination]
+        edge = source.bindings.get(key)
+        if edge is None:
+            edge = source.bindings[key] = Edge(binding, target)
+            source.add(edge)
+            self._inbound.setdefault(target, {})[edge] = None
+            self.router.changed()
+        is_durable = target.is_durable if isinstance(target, Queue) else target.settings.durable
+        if save and is_durable and source.settings.durable and not edge.is_stored:
+            edge.is_stored = True
+            self._context.records.put(BINDING_RECORD, self._key(key), b"")
+        return edge
+
+    def pin_binding(self, binding: Binding) -> None:
+        """Bind whenever the source exists. It is not stored, so it ends when the route file drops it."""
+        self._pinned.setdefault(binding.source, []).append(binding)
+        if binding.source in self.exchanges:
+            self.bind(binding, save=False).is_pinned = True
+
+    def unbind(self, edge: Edge) -> None:
+        source = self.exchanges[edge.binding.source]
+        self._remove(source, edge)
+        if source.settings.auto_delete and not source.bindings:
+            self.delete_exchange(source)
+
+    def edges_to(self, target: Queue | Exchange) -> list[Edge]:
+        return list(self._inbound.get(target, ()))
+
+    def add_tap(self, exchange: Exchange, pattern: bytes, tap: Tap) -> Edge:
+        edge = Edge(Binding(exchange.name, "", pattern), tap)
+        exchange.add(edge)
+        self.router.changed()
+        return edge
+
+    def remove_tap(self, exchange: Exchange, edge: Edge) -> None:
+        exchange.remove(edge)
+        self.router.changed()
+
+    def dead_letter(self, queue: Queue, message: Message, keep: bool, reason: str) -> None:
+        self.intake.dead_letter(queue, message, keep, reason)
+
+    def pass_time(self, now: int, elapsed_ms: int) -> None:
+        for exchange in self.exchanges.values():
+            if exchange.dedup is not None:
+                exchange.dedup.age(elapsed_ms)
+        for queue in list(self.timed):
+            if queue.dedup is not None:
+                queue.dedup.age(elapsed_ms)
+            unused_ms = queue.settings.unused_ms
+            if unused_ms is not None and not queue.consumers.members and now - queue.last_used >= unused_ms:
+                self.delete_queue(queue)
+
+    def _remove_inbound(self, target: Queue | Exchange) -> list[Exchange]:
+        """Returns the auto-delete exchanges that this leaves without a binding."""
+        sources = []
+        for edge in self.edges_to(target):
+            source = self.exchanges[edge.binding.source]
+            self._remove(source, edge)
+            if source.settings.auto_delete and not source.bindings:
+                sources.append(source)
+        return sources
+
+    def _remove(self, source: Exchange, edge: Edge) -> None:
+        key, target = identity(edge.binding), edge.target
+        assert not isinstance(target, Tap)
+        del source.bindings[key]
+        source.remove(edge)
+        del self._inbound[target][edge]
+        if not self._inbound[target]:
+            del self._inbound[target]
+        if edge.is_stored:
+            self._context.records.put(BINDING_RECORD, self._key(key), None)
+        self.router.changed()
+
+    def _key(self, name: str | bytes) -> bytes:
+        return msgpack.encode((self.name, name))
