@@ -1,5 +1,6 @@
 """`crossdock check`."""
 
+import io
 import json
 import sys
 from pathlib import Path
@@ -29,6 +30,8 @@ def check(
     """Check route files without opening a store or a socket."""
     from gateway.routes import loader
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as on stderr: a name may be beyond the locale
     reports = [(file, loader.check(file, needs_secrets=not no_secrets)) for file in files or [Path("routes.yaml")]]
     all_pass = all(_passes(report, strict) for _, report in reports)
     if as_json:

@@ -151,6 +151,8 @@ def _unquote(text: str) -> str:
 
 def store_location(value: Scalar) -> Path | Literal["memory"]:
     text = values.printable_text(value).text
+    if value.is_null:
+        raise BadValue(f"{value.shown} is an empty value in YAML; name a folder, or leave `store` out for the default")
     if text.strip().lower() == "memory":
         return "memory"
     if found := _SCHEME.match(text.strip()):

@@ -22,6 +22,7 @@ _VALUE_START: Final = r"(?:: +|^ *- +|[\[,] *)"
 _TRAPS: Final = (
     (re.compile(f"[{CURLY_QUOTES}]"), CURLY_QUOTES_CAUSE),
     (re.compile(r"^(?:<{7}|={7}|>{7})(?: |$)"), "the file holds a merge conflict marker"),
+    (re.compile("^```"), "this line is a Markdown code fence; remove it"),
     (re.compile(r"[\[{][^$]*(?P<at>\$\{)"), f"a value that holds `${{` inside braces or brackets: {IN_QUOTES}"),
     (re.compile(r": +(?P<at>\{\w+\}|\{\{)"), f"a value that starts with `{{`: {IN_QUOTES}"),
     (re.compile(r": +(?P<at>\[)[\w:.%]*\]:"), f"a value that starts with `[`: {IN_QUOTES}"),
@@ -155,10 +156,14 @@ def _explain(error: yaml.MarkedYAMLError, text: str, file: str) -> tuple[Place, 
         opening_text, closing = ("{", "}") if "mapping" in context else ("[", "]")
         cause = f"expected `,` or the `{closing}` for the `{opening_text}` on line {start.line + 1}"
         return place_of(file, stop), f"{cause}; if a value holds punctuation, {IN_QUOTES}"
+    line_start = text.rfind("\n", 0, stop.index) + 1
     if "mapping values" in problem:
+        # An unseen space after a colon joins two lines, and the parser stops only at the second.
+        above = text[:line_start].rstrip("\n ").split("\n")
+        if unseen := unseen_space_cause(above[-1].partition(" #")[0]):
+            return Place(file, len(above)), unseen
         cause = "unexpected `:`; check the indentation and the colon on the line above"
         return place_of(file, stop), f"{cause}, or if a value holds `: `, {IN_QUOTES}"
-    line_start = text.rfind("\n", 0, stop.index) + 1
     if not cut_off and not text[line_start : stop.index].strip():
         return place_of(file, stop), "this line does not fit those above; check its indentation"
     return place_of(file, stop), f"this is not valid YAML{cut_off or f'; if it is part of a value, {IN_QUOTES}'}"

@@ -38,6 +38,8 @@ def read_text(path: Path, most_bytes: int) -> str:
         raise Absent("is a folder") from None
     except OSError as error:
         raise Absent(f"cannot be read: {error.strerror}") from None
+    except UnicodeEncodeError:
+        raise Absent("has a name that this locale cannot spell; use a UTF-8 locale") from None
     if len(content) > most_bytes:
         limit = f"{most_bytes >> 20}MiB" if most_bytes >= 1 << 20 else f"{most_bytes >> 10}KiB"
         raise Unreadable(f"is larger than the limit of {limit}")

@@ -63,6 +63,13 @@ def test_no_secrets_lists_them_and_passes(folder, check):
     ]
 
 
+def test_a_name_beyond_the_locale(folder, check):
+    folder.write("users: {u: {password: '${file:süd}'}}")
+    result = check("--no-secrets", LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "`s\\xfcd`" in result.stdout
+
+
 def test_json(folder, check):
     folder.write(f"{NEEDS_A_SECRET}{WARNS}\nstore:")
     result = check("--json", "--no-secrets")

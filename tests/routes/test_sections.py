@@ -188,6 +188,7 @@ def test_exchanges_and_bindings(folder):
         ("listen: {stomp: {origins: 'http://h'}}", "`origins` is only for an `http` listener"),
         ("listen: {mqtt: {vhost: v}}", "the vhost `v` is not declared"),
         ("store: {}", "needs a `url`"),
+        ("store: ~", "an empty value"),
         ("store: redis://h", "not a URL"),
         ("users: {}", "has no user"),
         ("users: {u: {role: admin}}", "needs a `password`"),

@@ -90,6 +90,8 @@ def test_a_yaml_trap_says_to_use_quotes(folder, line):
         ("queues: {q: {ttl: 5s}\n", 1, "never closed"),
         ("site: \u201ca\u201d\n", 1, "curly quotes"),
         ("site: a\nstore:\u00a0memory\n", 2, "U+00A0"),
+        ("site:\u00a0a\n\nstore: memory\n", 1, "U+00A0"),
+        ("```yaml\nsite: a\n```\n", 1, "code fence"),
         ('store: "C:\\data"\n', 1, "backslash"),
         ("site: a\n<<<<<<< HEAD\nstore: b\n", 2, "merge conflict"),
         ("queues:\n    a:\n  b:\n", 3, "indentation"),
