@@ -1,5 +1,6 @@
 """What can be declared. These are stored as they are, so a field may be added but never renamed or reordered."""
 
+from collections.abc import Mapping
 from enum import Enum
 from typing import Any, Final
 
@@ -14,6 +15,16 @@ class ExchangeType(Enum):
     TOPIC = "topic"
     FANOUT = "fanout"
     HEADERS = "headers"
+
+
+BUILT_IN_EXCHANGES: Final[Mapping[str, ExchangeType]] = {
+    "": ExchangeType.DIRECT,
+    "amq.direct": ExchangeType.DIRECT,
+    TOPIC_EXCHANGE: ExchangeType.TOPIC,
+    "amq.fanout": ExchangeType.FANOUT,
+    "amq.headers": ExchangeType.HEADERS,
+    "amq.match": ExchangeType.HEADERS,
+}
 
 
 class Overflow(Enum):

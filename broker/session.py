@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 
 from broker.access import Identity
 from broker.context import Context
-from broker.definitions import Binding, ExchangeSettings, ExchangeType, QueueSettings
+from broker.definitions import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, ExchangeType, QueueSettings
 from broker.entry import Entry
 from broker.errors import Inequivalent, Reason, Refused
 from broker.exchange import MATCH_MODES, Exchange, Listener, Tap
@@ -21,7 +21,7 @@ from broker.message import MAX_KEY, Message
 from broker.queue import Queue
 from broker.replies import DIRECT_REPLY
 from broker.subscription import Consumer, Subscription, Terms
-from broker.vhost import BUILT_IN_EXCHANGES, Vhost, identity
+from broker.vhost import Vhost, identity
 
 _RESERVED: Final = "amq."
 # A queue from the route file may be declared again whatever these say, as clients send them unasked.

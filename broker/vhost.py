@@ -1,12 +1,11 @@
 """One vhost's exchanges, queues and bindings, and the records that keep the durable ones."""
 
-from collections.abc import Mapping
 from typing import Final
 
 from msgspec import Struct, msgpack
 
 from broker.context import Context
-from broker.definitions import TOPIC_EXCHANGE, Binding, ExchangeSettings, ExchangeType, QueueSettings
+from broker.definitions import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, QueueSettings
 from broker.exchange import Edge, Exchange, Tap
 from broker.intake import Intake
 from broker.message import Message
@@ -17,15 +16,6 @@ from broker.router import Router
 EXCHANGE_RECORD: Final = "exchange"
 QUEUE_RECORD: Final = "queue"
 BINDING_RECORD: Final = "binding"
-
-BUILT_IN_EXCHANGES: Final[Mapping[str, ExchangeType]] = {
-    "": ExchangeType.DIRECT,
-    "amq.direct": ExchangeType.DIRECT,
-    TOPIC_EXCHANGE: ExchangeType.TOPIC,
-    "amq.fanout": ExchangeType.FANOUT,
-    "amq.headers": ExchangeType.HEADERS,
-    "amq.match": ExchangeType.HEADERS,
-}
 
 
 class QueueRecord(Struct):

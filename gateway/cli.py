@@ -5,9 +5,11 @@ from typing import Annotated
 import typer
 
 from gateway.commands.check import check
+from gateway.commands.run import run
 
 # Rich would read markup in what the user typed, and its tracebacks show local variables, which hold secrets.
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+app.command()(run)
 app.command()(check)
 
 

@@ -50,7 +50,8 @@ async def _rebuild_summary(pages: Pages, number: int) -> Summary | None:
         log.error("both rows of page %d in the store are damaged; up to 1,024 queued messages are lost", number)
         pages.journal.put(rows.PAGE_SUMMARY, number, None)
         return None
-    summary = Summary(*HEADER.unpack_from(packed), has_durable=True, has_transient=True)
+    queue_id, priority = HEADER.unpack_from(packed)
+    summary = Summary(queue_id, priority, has_durable=True, has_transient=True)
     for _, address, size, stamp, expires, _ in PACKED.iter_unpack(packed[HEADER.size :]):
         summary.count = summary.live = summary.count + 1
         summary.live_bytes += size

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
-from broker.definitions import ExchangeType
+from broker.definitions import BUILT_IN_EXCHANGES, ExchangeType
 from broker.spelling import LITERAL, ONE, REST
-from gateway.routes.model import BUILT_IN_EXCHANGES, Destination, Shovel, Source, VhostRoutes
+from gateway.routes.model import Destination, Shovel, Source, VhostRoutes
 from gateway.routes.template import KeyRenderer
 
 _Words = tuple[bytes, ...]  # a pattern

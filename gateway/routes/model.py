@@ -12,11 +12,9 @@ from typing import Final
 
 from broker.definitions import (
     DEFAULT_VHOST,
-    TOPIC_EXCHANGE,
     Binding,
     DedupSettings,
     ExchangeSettings,
-    ExchangeType,
     Limits,
     QueueSettings,
 )
@@ -28,14 +26,6 @@ LOOPBACK: Final = "127.0.0.1"
 DEFAULT_WINDOW: Final = 8192
 MAX_WINDOW: Final = 65536
 MAX_NAME_BYTES: Final = 255  # of a queue, an exchange or a key: the most that AMQP can carry
-BUILT_IN_EXCHANGES: Final[Mapping[str, ExchangeType]] = {
-    "": ExchangeType.DIRECT,
-    "amq.direct": ExchangeType.DIRECT,
-    TOPIC_EXCHANGE: ExchangeType.TOPIC,
-    "amq.fanout": ExchangeType.FANOUT,
-    "amq.headers": ExchangeType.HEADERS,
-    "amq.match": ExchangeType.HEADERS,
-}
 
 
 class Protocol(Enum):

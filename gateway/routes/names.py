@@ -4,8 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from broker.definitions import DEFAULT_VHOST, ExchangeType
-from gateway.routes.model import BUILT_IN_EXCHANGES
+from broker.definitions import BUILT_IN_EXCHANGES, DEFAULT_VHOST, ExchangeType
 from gateway.routes.problems import Findings, quote
 from gateway.routes.schema import ExchangeSection, QueueSection, RouteFile, ShovelSection, VhostSection
 from gateway.routes.tree import Scalar, describe_earlier

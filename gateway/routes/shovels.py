@@ -4,9 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Final
 
-from broker.definitions import TOPIC_EXCHANGE, DedupSettings, ExchangeType, QueueSettings
+from broker.definitions import BUILT_IN_EXCHANGES, TOPIC_EXCHANGE, DedupSettings, ExchangeType, QueueSettings
 from gateway.routes.model import (
-    BUILT_IN_EXCHANGES,
     MAX_NAME_BYTES,
     Destination,
     Remote,

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Final
 
 from broker.definitions import (
+    BUILT_IN_EXCHANGES,
     TOPIC_EXCHANGE,
     Binding,
     DedupSettings,
@@ -14,7 +15,7 @@ from broker.definitions import (
 )
 from broker.spelling import ONE, REST, Spelling
 from gateway.routes.fields import Section
-from gateway.routes.model import BUILT_IN_EXCHANGES, Pattern, VhostRoutes
+from gateway.routes.model import Pattern, VhostRoutes
 from gateway.routes.names import DeclaredVhost, Names
 from gateway.routes.patterns import has_wildcard_within_level
 from gateway.routes.problems import Findings

@@ -1,0 +1,1 @@
+"""HTTP for clients: publishing, Server-Sent Events and pulling."""

@@ -1,0 +1,39 @@
+"""The operator's HTTP routes, and the probes."""
+
+from fastapi import APIRouter, Response
+
+from broker.core import Broker
+from gateway.links.manager import Links
+from gateway.links.status import LinkStatus
+
+
+def admin_routes(broker: Broker, links: Links) -> APIRouter:
+    router = APIRouter(tags=["admin"])
+
+    @router.get("/v1/links", summary="The state of each link in the route file")
+    async def list_links() -> list[LinkStatus]:
+        return links.statuses()
+
+    @router.get("/v1/drops", summary="Messages let go of since the start, by cause")
+    async def count_drops() -> dict[str, int]:
+        return dict(broker.drops.by_cause)
+
+    return router
+
+
+def probe_routes(broker: Broker) -> APIRouter:
+    router = APIRouter(tags=["probes"])
+
+    @router.get("/healthz", summary="200 while the process runs")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @router.get("/readyz", summary="200 while the site serves, 503 once its store has failed")
+    async def readiness(response: Response) -> dict[str, str]:
+        if broker.failure.done():
+            response.status_code = 503
+            return {"status": "stopping"}
+        # A blocked site stays ready: taking it out of service would also cut off the consumers that can unblock it.
+        return {"status": "ready", "blocked": broker.flow.blocked}
+
+    return router

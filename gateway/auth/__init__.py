@@ -1,0 +1,1 @@
+"""Ways to log in. Each returns an identity, which the core checks."""

@@ -1,0 +1,131 @@
+"""One running site: starts its parts in order, and stops them in reverse."""
+
+import asyncio
+import errno
+import gc
+import logging
+import resource
+import signal
+import socket
+import sys
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+from typing import Final
+
+from adapters.http.server import HttpServer
+from adapters.transport import tcp
+from adapters.transport.wires import Wires
+from broker.core import Broker
+from broker.store import Store, StoreError
+from broker.store.memory import MemoryStore
+from broker.store.sqlite import SqliteStore
+from gateway.auth.passwords import Passwords
+from gateway.links.manager import Links
+from gateway.protocols import make_servers
+from gateway.routes.model import Listener, Protocol, Routes
+from gateway.web import make_app
+
+log = logging.getLogger("crossdock")
+
+# The store's thread needs the GIL a few times for each commit, and would wait 5 ms each time beside a busy loop.
+_SWITCH_SECONDS: Final = 0.0005
+# Messages in flight are many and short-lived, and hold no cycles.
+_OBJECTS_PER_COLLECTION: Final = 50_000
+
+
+class SiteError(Exception):
+    """The site cannot start, or cannot go on. The text is for the operator."""
+
+
+async def run_site(routes: Routes, rename: bool = False) -> None:
+    """Serve until SIGTERM or SIGINT."""
+    loop = asyncio.get_running_loop()
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stop.set)
+    loop.add_signal_handler(signal.SIGHUP, log.warning, "SIGHUP is ignored: restart the site to apply its route file")
+    async with AsyncExitStack() as parts:
+        broker = await _start(routes, rename, parts)
+        _tune_process()
+        listening = ", ".join(f"{listener.protocol.value} on {listener.address}" for listener in routes.listeners)
+        log.info("site %s is ready: %s", routes.site, listening or "no listeners")
+        broker.failure.add_done_callback(lambda _: stop.set())
+        await stop.wait()
+        if broker.failure.done():
+            error = broker.failure.result()
+            if not isinstance(error, StoreError):
+                log.error("internal error", exc_info=error)
+            raise SiteError(f"{error}; the site stops, and what it had not confirmed must be sent again")
+        log.info("site %s is stopping", routes.site)
+
+
+async def _start(routes: Routes, rename: bool, parts: AsyncExitStack) -> Broker:
+    sockets = [(listener, parts.enter_context(_bind(listener))) for listener in routes.listeners]
+    broker = await _open_broker(routes, rename)
+    parts.push_async_callback(broker.close)
+    _declare(broker, routes)
+    links = Links(broker, routes)
+    servers = make_servers(broker)
+    broker.start()
+    for server in servers.values():
+        parts.callback(server.close)
+    wires = Wires(broker)
+    web_servers: list[HttpServer] = []
+    parts.push_async_callback(lambda: asyncio.gather(*(server.close() for server in web_servers)))
+    parts.push_async_callback(wires.close)
+    parts.push_async_callback(links.close)
+    for listener, listening in sockets:
+        if listener.protocol is Protocol.HTTP:
+            web_servers.append(HttpServer(make_app(listener, routes, broker, wires, servers, links)))
+            await web_servers[-1].start(listening)
+        else:
+            accept = partial(servers[listener.protocol].accept, vhost=listener.vhost)
+            parts.callback((await tcp.serve(listening, wires, accept)).close)
+    links.start()
+    return broker
+
+
+def _bind(listener: Listener) -> socket.socket:
+    try:
+        return tcp.bind(listener.host, listener.port)
+    except OSError as error:
+        causes = {
+            errno.EADDRINUSE: "the port is already in use; stop what holds it, or choose another under `listen`",
+            errno.EADDRNOTAVAIL: "this machine has no such address",
+            errno.EACCES: "this user may not use that port",
+        }
+        cause = causes.get(error.errno or 0, error.strerror)
+        raise SiteError(f"cannot listen for {listener.protocol.value} on {listener.address}: {cause}") from None
+
+
+async def _open_broker(routes: Routes, rename: bool) -> Broker:
+    try:
+        store: Store = MemoryStore() if routes.store is None else SqliteStore(routes.store)
+    except StoreError as error:
+        raise SiteError(error) from None
+    try:
+        return await Broker.open(store, routes.site, routes.limits, routes.vhosts, Passwords(routes), rename)
+    except StoreError as error:
+        store.close()
+        raise SiteError(error) from None
+
+
+def _declare(broker: Broker, routes: Routes) -> None:
+    for vhost, declared in routes.vhosts.items():
+        session = broker.connect_site(vhost)
+        for name, exchange in declared.exchanges.items():
+            session.pin_exchange(name, exchange)
+        for name, queue in declared.queues.items():
+            session.pin_queue(name, queue)
+        for binding in declared.bindings:
+            session.pin_binding(binding)
+        session.close()
+
+
+def _tune_process() -> None:
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS refuses its own "unlimited"
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
