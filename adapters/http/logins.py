@@ -1,0 +1,49 @@
+"""Basic logins, and the vhost that a request acts in."""
+
+import base64
+from collections.abc import Collection
+
+from fastapi import Request
+
+from adapters.http.errors import Failure
+from broker.access import Identity, Login
+from broker.core import Broker
+from broker.session import Session
+
+
+class Logins:
+    def __init__(self, broker: Broker, default_vhost: str, prefixes: Collection[str], is_open: bool) -> None:
+        """`prefixes` are the vhosts that a login may name as `vhost:user`."""
+        self._broker = broker
+        self._default_vhost = default_vhost
+        self._prefixes = prefixes
+        self._is_open = is_open
+
+    async def identify(self, request: Request) -> Identity:
+        return await self._broker.identify(self._read(request)[0])
+
+    async def connect(self, request: Request, vhost: str | None) -> Session:
+        """The caller closes the session."""
+        login, login_vhost = self._read(request)
+        return self._broker.connect(await self._broker.identify(login), vhost or login_vhost)
+
+    def _read(self, request: Request) -> tuple[Login, str]:
+        host, port = request.scope.get("client") or ("unknown", 0)
+        user, _, password = self._credentials(request.headers.get("authorization", "")).partition(b":")
+        name, vhost = user.decode(errors="replace"), self._default_vhost
+        # Basic ends the user name at the first colon, so the rest of `vhost:user` arrives in the password.
+        if name in self._prefixes and b":" in password:
+            user, _, password = password.partition(b":")
+            name, vhost = user.decode(errors="replace"), name
+        return Login(name or None, password, f"{host}:{port}"), vhost
+
+    def _credentials(self, header: str) -> bytes:
+        scheme, _, encoded = header.partition(" ")
+        try:
+            if scheme.lower() == "basic":
+                return base64.b64decode(encoded.strip(), validate=True)
+        except ValueError:
+            pass
+        if header and not self._is_open:
+            raise Failure(401, "login", "the Authorization header must be `Basic` and then user:password in base64")
+        return b""

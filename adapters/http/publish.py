@@ -1,0 +1,108 @@
+"""Publishing one message or a batch."""
+
+import asyncio
+from contextlib import closing
+from typing import Final
+
+from fastapi import Request, Response
+from msgspec import Struct
+
+from adapters.http.batches import OFF, batch_form, read_batch
+from adapters.http.convert import read_headers, to_message
+from adapters.http.errors import Failure, from_refusal, json_response, shown
+from adapters.http.logins import Logins
+from adapters.http.traffic import Traffic
+from adapters.http.urls import Options, name_in, topic_key
+from adapters.transport.text import bytes_text, text_bytes
+from broker.definitions import TOPIC_EXCHANGE
+from broker.errors import Reason, Refused
+from broker.intake import Outcome
+from broker.message import Message, weigh
+from broker.replies import TOPIC_AS_QUEUE
+from broker.session import Session
+
+_OPTIONS: Final = ("batch", "priority", "vhost")
+# Of a batch, this much is routed before subscribers and other clients get a turn.
+_WEIGHT_PER_TURN: Final = 256 << 10
+
+
+class Accepted(Struct):
+    """`routed` is false if no queue and no subscriber wanted the message."""
+
+    id: str
+    routed: bool
+
+
+class AcceptedBatch(Struct):
+    messages: list[Accepted]
+
+
+class Publishing:
+    def __init__(self, traffic: Traffic, logins: Logins) -> None:
+        self._traffic = traffic
+        self._logins = logins
+
+    async def to_topic(self, request: Request) -> Response:
+        options = Options(request, (*_OPTIONS, "retain"))
+        return await self._publish(request, options, TOPIC_EXCHANGE, topic_key(name_in(request, "topic")))
+
+    async def to_exchange(self, request: Request) -> Response:
+        options = Options(request, ("key", *_OPTIONS))
+        return await self._publish(
+            request, options, name_in(request, "exchange"), text_bytes(options.text("key") or "")
+        )
+
+    async def to_queue(self, request: Request) -> Response:
+        return await self._publish(request, Options(request, _OPTIONS), "", name_in(request, "queue").encode())
+
+    async def _publish(self, request: Request, options: Options, exchange: str, key: bytes) -> Response:
+        traffic = self._traffic
+        with closing(await self._logins.connect(request, options.text("vhost"))) as session:
+            draft = read_headers(request.scope["headers"])
+            draft.priority, draft.retain = options.number("priority", 0, 0, 255), options.flag("retain", False)
+            form = batch_form(options.text("batch"), draft)
+            _check_destination(session, exchange, key)
+            traffic.check_unblocked()
+            size = session.max_message_size
+            limit, what = (size, "the message") if form == OFF else (traffic.batch_size, "the batch")
+            async with traffic.body(request, limit, what) as body:
+                traffic.check_unblocked()
+                if form == OFF:
+                    messages = [to_message(draft, exchange, key, body)]
+                else:
+                    messages = read_batch(body, form, draft, exchange, key, size, limit)
+                accepted, failure = await _route(session, messages)
+                await traffic.stored()
+        if failure is None:
+            return json_response(accepted[0] if form == OFF else AcceptedBatch(accepted), 202)
+        if form != OFF:
+            failure.text += f"; the first {len(accepted)} of the batch's {len(messages)} messages were taken"
+            failure.details["messages"] = accepted
+        return failure.response()
+
+
+def _check_destination(session: Session, exchange: str, key: bytes) -> None:
+    if exchange:
+        session.inspect_exchange(exchange)
+    elif not session.has_queue(key.decode()) and not key.startswith(TOPIC_AS_QUEUE):
+        raise Refused(Reason.NOT_FOUND, f"no queue {shown(key.decode())} in vhost {session.vhost_name!r}")
+
+
+async def _route(session: Session, messages: list[Message]) -> tuple[list[Accepted], Failure | None]:
+    """Stops at the first refusal, so that sending the rest again keeps the order."""
+    accepted: list[Accepted] = []
+    weight = 0
+    for message in messages:
+        if weight > _WEIGHT_PER_TURN:
+            weight = 0
+            await asyncio.sleep(0)
+        try:
+            outcome = session.publish(message)
+        except Refused as refused:
+            return accepted, from_refusal(refused)
+        if outcome is Outcome.REFUSED:
+            full = "a queue on its way, or the room for retained messages," if message.retain else "a queue on its way"
+            return accepted, Failure(429, "full", f"the message was refused: {full} is full")
+        accepted.append(Accepted(bytes_text(message.id), outcome is not Outcome.UNROUTABLE))
+        weight += weigh(message)
+    return accepted, None

@@ -1,0 +1,119 @@
+"""What the requests of one listener share: the room for bodies, the wait for a commit, and the shutdown."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Final
+
+from fastapi import Request
+from starlette.types import Receive
+
+from adapters.http.errors import Failure
+from adapters.transport.wires import Expulsion, Wires
+
+_MIB: Final = 1 << 20
+# The server has buffered this much before a route can refuse it, so refusing would save nothing.
+_ALWAYS_FITS: Final = 64 << 10
+# Less than the server gives unfinished requests at shutdown.
+_LAST_COMMIT_SECONDS: Final = 0.8
+
+
+class Traffic:
+    """A member of `Wires`, only to hear of the shutdown."""
+
+    def __init__(self, wires: Wires) -> None:
+        self.wires = wires
+        self.broker = wires.broker
+        self.is_stopping = False
+        limits = self.broker.limits
+        self.batch_size = max(limits.message_size, 16 * _MIB) * 3 // 2  # the largest message fits, in base64
+        self._room = max(limits.memory // 8, self.batch_size)
+        self._sleepers: set[asyncio.Event] = set()
+        self._commits: set[asyncio.Future[bool]] = set()
+        wires.all.add(self)
+
+    def check_running(self) -> None:
+        if self.is_stopping:
+            raise Failure(503, "stopping", "the site is shutting down")
+
+    def check_unblocked(self) -> None:
+        self.check_running()
+        if self.broker.flow.blocked:
+            raise Failure(503, "blocked", f"the site takes no messages for now: {self.broker.flow.blocked}")
+
+    @asynccontextmanager
+    async def body(self, request: Request, limit: int, what: str) -> AsyncIterator[bytes]:
+        """The request's body, which takes up room until the block ends."""
+        announced = int(request.headers.get("content-length", 0))
+        self._check_size(announced, announced, limit, what)
+        received, taken, has_more = bytearray(), 0, True
+        try:
+            while has_more:
+                event = await request.receive()
+                if event["type"] != "http.request":
+                    raise Failure(400, "invalid", "the request ended before its body did")
+                chunk, has_more = event["body"], event["more_body"]
+                self._check_size(taken + len(chunk), len(chunk), limit, what)
+                received += chunk
+                taken += len(chunk)
+                self._room -= len(chunk)
+            whole = bytes(received)
+            del received
+            yield whole
+        finally:
+            self._room += taken
+
+    async def stored(self) -> None:
+        """Return once all that was done so far is durable."""
+        outcome: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self.broker.after_commit(lambda: None if outcome.done() else outcome.set_result(True))
+        self._commits.add(outcome)
+        try:
+            if not await outcome:
+                raise Failure(503, "stopping", "the site stopped before it could confirm this; send it again")
+        finally:
+            self._commits.discard(outcome)
+
+    @contextmanager
+    def watch(self, receive: Receive, wake: asyncio.Event) -> Iterator[Callable[[], bool]]:
+        """Sets `wake` at shutdown or when the client leaves, and yields a test for whether it has left."""
+
+        async def notice_leaving() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            wake.set()
+
+        leaving = asyncio.create_task(notice_leaving())
+        self._sleepers.add(wake)
+        try:
+            yield leaving.done
+        finally:
+            self._sleepers.discard(wake)
+            leaving.cancel()
+
+    def _check_size(self, size: int, more: int, limit: int, what: str) -> None:
+        if size > limit:
+            raise Failure(413, "too_large", f"{what} is larger than the limit of {limit} bytes")
+        if more > self._room and size > _ALWAYS_FITS:
+            raise Failure(503, "busy", "too many large requests are under way; send this one again shortly")
+
+    def _abandon_commits(self) -> None:
+        for outcome in self._commits:
+            if not outcome.done():
+                outcome.set_result(False)
+
+    # For `Wires`
+
+    def expel(self, reason: Expulsion) -> None:
+        self.is_stopping = True
+        self.wires.all.discard(self)
+        for wake in self._sleepers:
+            wake.set()
+        asyncio.get_running_loop().call_later(_LAST_COMMIT_SECONDS, self._abandon_commits)
+
+    def unsent(self) -> int:
+        return 0
+
+    def flush(self) -> None: ...
+    def flow_changed(self) -> None: ...
+    def sweep(self, now: float) -> None: ...
