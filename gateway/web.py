@@ -8,6 +8,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from adapters.http.api import client_routes
+from adapters.http.docs import add_docs
 from adapters.http.errors import Failure, answer_errors_as_json
 from adapters.http.guard import OriginGuard
 from adapters.http.logins import Logins
@@ -38,6 +39,8 @@ def make_app(
     if Serve.LINKS in listener.serve:
         app.add_api_websocket_route("/link", links.accept)
     app.include_router(probe_routes(broker))
+    if listener.serve & {Serve.CLIENTS, Serve.ADMIN}:
+        add_docs(app)
     policy = OriginPolicy(listener.origins, listener.is_loopback, routes.is_open)
     return OriginGuard(_with_cors(EncodedNames(app), listener.origins), policy, _UNGUARDED)
 

@@ -1,16 +1,168 @@
-"""The routes for clients."""
+"""The routes for clients, and how OpenAPI describes them. The handlers read their own requests, which is faster."""
 
-from fastapi import APIRouter
+from collections.abc import Awaitable, Callable
+from typing import Any, Final
 
+from fastapi import APIRouter, Request, Response
+from msgspec import Struct, json
+
+from adapters.http import pull
+from adapters.http.batches import BODIES, MAX_LINES, MESSAGES, OFF
+from adapters.http.convert import JSON_TYPE, Delivery, Draft
+from adapters.http.events import Subscribing
 from adapters.http.logins import Logins
-from adapters.http.publish import Publishing
+from adapters.http.publish import Accepted, AcceptedBatch, Publishing
 from adapters.http.traffic import Traffic
+from adapters.http.urls import EXCHANGES, QUEUES, TOPICS
+
+Json = dict[str, Any]
+
+
+class Error(Struct):
+    """`error` names the cause for a person, and `code` for a program."""
+
+    error: str
+    code: str
+
+
+_MODELS: Final = (
+    *(Accepted, AcceptedBatch, Draft, Delivery, Error),
+    *(pull.Pulled, pull.Ack, pull.Nack, pull.Extension, pull.Settled),
+)
+
+
+def schemas() -> Json:
+    return json.schema_components(_MODELS, ref_template="#/components/schemas/{name}")[1]
+
+
+def _ref(model: type) -> Json:
+    return {"$ref": f"#/components/schemas/{model.__name__}"}
+
+
+def _content(schema: Json, description: str, media_type: str = JSON_TYPE) -> Json:
+    return {"description": description, "content": {media_type: {"schema": schema}}}
+
+
+def _parameter(place: str, name: str, description: str, kind: str = "string", **schema: object) -> Json:
+    required = place == "path"
+    return {
+        "in": place,
+        "name": name,
+        "description": description,
+        "required": required,
+        "schema": {"type": kind} | schema,
+    }
+
+
+def _takes(model: type, example: Json) -> Json:
+    return {"required": True, "content": {JSON_TYPE: {"schema": _ref(model), "example": example}}}
+
+
+_ERRORS: Final = {
+    400: "The request is malformed",
+    401: "A login is needed, or it is wrong",
+    403: "The user, or the web page, may not do this",
+    404: "No such vhost, exchange or queue",
+    409: "The queue is another connection's own",
+    410: "The lease ran out, or was settled already",
+    413: "Past a size limit; nothing was published",
+    429: "A queue is full, or too much of it is leased; see Retry-After",
+    503: "The site is blocked, busy or stopping; see Retry-After",
+}
+_VHOST: Final = _parameter("query", "vhost", "By default the listener's")
+_EXCHANGE: Final = _parameter("path", "exchange", "The exchange's name")
+_QUEUE: Final = _parameter("path", "queue", "The queue's name")
+_PUBLISH_PARAMETERS: Final = (
+    _parameter("header", "Idempotency-Key", "The message's id; without it, the site makes one"),
+    _parameter("header", "Reply-To", f"A queue's name, or {TOPICS} and a topic"),
+    _parameter("header", "Correlation-Id", "Ties a reply to its request"),
+    _parameter("header", "Expiration", "Milliseconds for which it may wait in a queue", "integer", minimum=0),
+    _parameter("query", "priority", "For a queue with max_priority", "integer", minimum=0, maximum=255),
+    _parameter("query", "batch", "What the lines of the body are", enum=[BODIES, MESSAGES, OFF]),
+)
+_PUBLISH: Final = {
+    "description": "The body is the message, and each header X-Header-NAME becomes its header NAME. As "
+    f"application/x-ndjson, each of up to {MAX_LINES} lines is one message's body, or with batch={MESSAGES} a Draft.",
+    "requestBody": {
+        "content": {
+            "text/plain": {"schema": {"type": "string"}, "example": "hello"},
+            "application/x-ndjson": {"schema": {"type": "string"}},
+            "*/*": {"schema": {"type": "string", "format": "binary"}},
+        }
+    },
+    "responses": {"202": _content({"oneOf": [_ref(Accepted), _ref(AcceptedBatch)]}, "Committed to the store")},
+}
+_SUBSCRIBE: Final = {
+    "description": "Server-Sent Events, each with one Delivery as its data. An event of the type `dropped` counts "
+    "the messages that a slow reader missed.",
+    "responses": {"200": _content(_ref(Delivery), "Subscribed", "text/event-stream")},
+}
+_SETTLED: Final = {"200": _content(_ref(pull.Settled), "Committed to the store")}
+_PULL_PARAMETERS: Final = (
+    _parameter("query", "max", "At most this many messages", "integer", default=1, maximum=pull.MAX_MESSAGES),
+    _parameter("query", "wait", "Seconds to wait for the first", "number", default=0, maximum=pull.MAX_WAIT_SECONDS),
+    _parameter("query", "lease", "Seconds until what is unsettled goes back", "number", default=pull.LEASE_SECONDS),
+)
 
 
 def client_routes(traffic: Traffic, logins: Logins) -> APIRouter:
     router = APIRouter()
-    publishing = Publishing(traffic, logins)
-    router.post("/v1/topics/{topic:path}")(publishing.to_topic)
-    router.post("/v1/exchanges/{exchange}")(publishing.to_exchange)
-    router.post("/v1/queues/{queue}")(publishing.to_queue)
+    publishing, subscribing, pulling = (
+        Publishing(traffic, logins),
+        Subscribing(traffic, logins),
+        pull.Pulling(traffic, logins),
+    )
+
+    def add(
+        tag: str, path: str, handler: Callable[[Request], Awaitable[Response]], summary: str, about: Json, *given: Json
+    ) -> None:
+        own_errors = {"publish": (413, 429), "subscribe": (), "pull": (409, 429), "settle": (410,)}[tag]
+        errors = {
+            str(status): _content(_ref(Error), _ERRORS[status])
+            for status in sorted((400, 401, 403, 404, 503, *own_errors))
+        }
+        router.add_api_route(
+            path,
+            handler,
+            methods=["GET" if tag == "subscribe" else "POST"],
+            tags=[tag],
+            summary=summary,
+            operation_id=tag if handler.__name__ == tag else f"{tag}_{handler.__name__}",
+            status_code=202 if tag == "publish" else 200,
+            response_class=Response,
+            openapi_extra=about | {"parameters": [*given, _VHOST], "responses": about["responses"] | errors},
+        )
+
+    topic, exchange, queue = TOPICS + "{topic:path}", EXCHANGES + "{exchange}", QUEUES + "{queue}"
+    name = _parameter("path", "topic", "Levels divided by slashes, such as sensors/a/temp")
+    retain = _parameter("query", "retain", "Keep it for later subscribers; an empty body clears", "boolean")
+    add("publish", topic, publishing.to_topic, "Publish to a topic", _PUBLISH, name, retain, *_PUBLISH_PARAMETERS)
+    key = _parameter("query", "key", "The routing key")
+    add(
+        "publish",
+        exchange,
+        publishing.to_exchange,
+        "Publish to an exchange",
+        _PUBLISH,
+        _EXCHANGE,
+        key,
+        *_PUBLISH_PARAMETERS,
+    )
+    add("publish", queue, publishing.to_queue, "Publish to a queue", _PUBLISH, _QUEUE, *_PUBLISH_PARAMETERS)
+
+    pattern = _parameter("path", "topic", "A pattern: + is one level, and # (%23 in a URL) the rest")
+    retained = _parameter("query", "retained", "Send the retained messages first", "boolean", default=True)
+    add("subscribe", topic, subscribing.to_topics, "Listen to topics", _SUBSCRIBE, pattern, retained)
+    key = _parameter("query", "key", "A binding key; by default everything")
+    add("subscribe", exchange, subscribing.to_exchange, "Listen to an exchange", _SUBSCRIBE, _EXCHANGE, key)
+
+    about: Json = {"responses": {"200": _content(_ref(pull.Pulled), "What came in time, which may be nothing")}}
+    add("pull", queue + "/pull", pulling.pull, "Take messages under a lease", about, _QUEUE, *_PULL_PARAMETERS)
+    about = {"requestBody": _takes(pull.Ack, {"receipts": [""]}), "responses": _SETTLED}
+    add("settle", queue + "/ack", pulling.ack, "Remove pulled messages", about, _QUEUE)
+    about = {"requestBody": _takes(pull.Nack, {"receipts": [""], "requeue": True}), "responses": _SETTLED}
+    add("settle", queue + "/nack", pulling.nack, "Give pulled messages back, or reject them", about, _QUEUE)
+    extended = {"200": _content(_ref(pull.Extension), "Extended")}
+    about = {"requestBody": _takes(pull.Extension, {"lease": "", "seconds": 30}), "responses": extended}
+    add("settle", queue + "/extend", pulling.extend, "Keep a lease for longer", about, _QUEUE)
     return router

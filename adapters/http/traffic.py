@@ -15,7 +15,7 @@ _MIB: Final = 1 << 20
 # The server has buffered this much before a route can refuse it, so refusing would save nothing.
 _ALWAYS_FITS: Final = 64 << 10
 # Less than the server gives unfinished requests at shutdown.
-_LAST_COMMIT_SECONDS: Final = 0.8
+_LAST_COMMIT_SECONDS: Final = 0.6
 
 
 class Traffic:

@@ -1,0 +1,187 @@
+"""`/openapi.json`, and `/docs`: one page that shows it, lets the reader try each route, and loads nothing else."""
+
+import base64
+import hashlib
+import json
+from functools import cache
+from html import escape
+from importlib.metadata import version
+from itertools import groupby
+from typing import Final
+
+from fastapi import FastAPI, Response
+from fastapi.responses import HTMLResponse
+
+from adapters.http.api import Json, schemas
+from adapters.http.errors import json_response
+
+_STYLE: Final = """
+:root { color-scheme: light dark; font: 16px/1.5 system-ui, sans-serif }
+body { max-width: 58rem; margin: 2rem auto; padding: 0 1rem }
+h2 { text-transform: capitalize; margin-bottom: .4rem }
+details { border: 1px solid #8886; border-radius: 6px; margin: .4rem 0; padding: .5rem .8rem }
+summary { cursor: pointer } summary code { margin-right: 1rem; font-weight: 600 }
+table { border-collapse: collapse; width: 100%; margin: .6rem 0 }
+td, th { text-align: left; vertical-align: top; padding: .2rem .8rem .2rem 0 }
+small { opacity: .75 } textarea { display: block; width: 100%; box-sizing: border-box; margin: .4rem 0 }
+pre { background: #8882; padding: .6rem; max-height: 20rem; overflow: auto; white-space: pre-wrap }
+pre:empty { display: none } button { padding: .3rem 1rem }
+"""
+
+_SCRIPT: Final = """
+// A header takes one character for each byte.
+const utf8 = text => String.fromCharCode(...new TextEncoder().encode(text));
+
+function describe(form) {
+  let path = form.dataset.path;
+  const query = new URLSearchParams(), headers = {};
+  for (const {name, value, dataset} of form.querySelectorAll("[data-in]")) {
+    if (!value) continue;
+    if (dataset.in === "query") query.set(name, value);
+    else if (dataset.in === "header") headers[name] = utf8(value);
+    else {
+      const levels = name === "topic" ? value.split("/") : [value];
+      path = path.replace(`{${name}}`, () => levels.map(encodeURIComponent).join("/"));
+    }
+  }
+  const [user, password] = [...document.querySelectorAll("#login input")].map(input => input.value);
+  if (user) headers.Authorization = "Basic " + btoa(utf8(`${user}:${password}`));
+  const options = {method: form.dataset.method, headers, body: form.querySelector("textarea")?.value};
+  return [query.size ? `${path}?${query}` : path, options];
+}
+
+for (const form of document.querySelectorAll("form")) {
+  const output = form.querySelector("pre"), button = form.querySelector("button");
+  let running = null;
+  form.onsubmit = async event => {
+    event.preventDefault();
+    if (running) return running.abort();
+    running = new AbortController();
+    button.textContent = "Stop";
+    const [url, options] = describe(form);
+    output.textContent = `${options.method} ${url}\\n`;
+    try {
+      const response = await fetch(url, {...options, signal: running.signal});
+      output.textContent += `${response.status} ${response.statusText}\\n\\n`;
+      const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+      for (let part; !(part = await reader.read()).done; ) {
+        output.textContent = (output.textContent + part.value).slice(-100000);
+        output.scrollTop = output.scrollHeight;
+      }
+    } catch (error) {
+      if (error.name !== "AbortError") output.textContent += error;
+    }
+    running = null;
+    button.textContent = "Send";
+  };
+}
+"""
+
+
+def _digest(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+
+
+# No other page may frame this one, or it could trick a user into pressing Send.
+_POLICY: Final = (
+    f"default-src 'none'; connect-src 'self'; img-src data:; script-src {_digest(_SCRIPT)}; "
+    f"style-src {_digest(_STYLE)}; frame-ancestors 'none'; form-action 'none'"
+)
+
+
+def add_docs(app: FastAPI) -> None:
+    @cache
+    def describe() -> Json:
+        spec = app.openapi()
+        spec["info"]["version"] = version("crossdock")
+        components = spec.setdefault("components", {})
+        components["schemas"] = components.get("schemas", {}) | schemas()
+        components["securitySchemes"] = {"basic": {"type": "http", "scheme": "basic"}}
+        spec["security"] = [{"basic": []}, {}]
+        return spec
+
+    @app.get("/openapi.json", include_in_schema=False)
+    async def openapi() -> Response:
+        return json_response(describe())
+
+    @app.get("/docs", include_in_schema=False)
+    async def docs() -> Response:
+        return HTMLResponse(_page(describe()), headers={"Content-Security-Policy": _POLICY})
+
+
+def _page(spec: Json) -> str:
+    operations = [(method, path, about) for path, methods in spec["paths"].items() for method, about in methods.items()]
+    tags = list(dict.fromkeys(map(_tag, operations)))
+    operations.sort(key=lambda operation: tags.index(_tag(operation)))
+    sections = "".join(
+        f"<h2>{escape(tag)}</h2>" + "".join(_operation(*operation) for operation in members)
+        for tag, members in groupby(operations, _tag)
+    )
+    models = "".join(_model(name, schema) for name, schema in spec["components"]["schemas"].items())
+    return f"""<!doctype html><html lang="en"><meta charset="utf-8"><title>crossdock HTTP API</title>
+<meta name="viewport" content="width=device-width"><link rel="icon" href="data:,"><style>{_STYLE}</style>
+<h1>crossdock HTTP API</h1>
+<p>Open a route to try it on this site. <a href="/openapi.json">openapi.json</a> describes the same routes.</p>
+<p id="login">If the site has users: <label>user <input autocomplete="username"></label>
+<label>password <input type="password" autocomplete="current-password"></label></p>
+{sections}<h2>Schemas</h2>{models}<script>{_SCRIPT}</script></html>"""
+
+
+def _tag(operation: tuple[str, str, Json]) -> str:
+    return str(operation[2].get("tags", ["other"])[0])
+
+
+def _operation(method: str, path: str, about: Json) -> str:
+    method, path = method.upper(), escape(path)
+    fields = "".join(map(_field, about.get("parameters", ())))
+    body = ""
+    if "requestBody" in about:
+        media_type, content = next(iter(about["requestBody"]["content"].items()))
+        example = content.get("example", "")
+        fields += _field({"in": "header", "name": "Content-Type", "schema": {}}, media_type)
+        text = escape(example if isinstance(example, str) else json.dumps(example))
+        body = f'<label>Body: {_type(content["schema"])}<textarea rows="3">{text}</textarea></label>'
+    answers = "".join(
+        f"<tr><th>{escape(status)}<td>{escape(answer['description'])}<td>"
+        + ", ".join(_type(content.get("schema", {})) for content in answer.get("content", {}).values())
+        for status, answer in about["responses"].items()
+    )
+    return (
+        f'<details id="{escape(about["operationId"])}"><summary><code>{method} {path}</code>'
+        f"{escape(about.get('summary', ''))}</summary><p>{escape(about.get('description', ''))}</p>"
+        f'<form data-method="{method}" data-path="{path}"><table>{fields}</table>{body}<button>Send</button>'
+        f'<pre aria-live="polite"></pre></form><table>{answers}</table></details>'
+    )
+
+
+def _field(parameter: Json, value: str = "") -> str:
+    name, place, schema = escape(parameter["name"]), escape(parameter["in"]), parameter["schema"]
+    hint = escape(json.dumps(schema["default"]) if "default" in schema else " | ".join(schema.get("enum", ())))
+    return (
+        f'<tr><th>{name} <small>{place}</small><td><input name="{name}" aria-label="{name}" data-in="{place}" '
+        f'value="{escape(value)}" placeholder="{hint}"{" required" * bool(parameter.get("required"))}>'
+        f"<td>{escape(parameter.get('description', ''))}"
+    )
+
+
+def _model(name: str, schema: Json) -> str:
+    required = schema.get("required", ())
+    rows = "".join(
+        f"<tr><th>{escape(field)}<td>{_type(kind)}<td><small>{'' if field in required else 'optional'}</small>"
+        for field, kind in schema.get("properties", {}).items()
+    )
+    return (
+        f'<details><summary><code>{escape(name)}</code></summary><p id="schema-{escape(name)}">'
+        f"{escape(schema.get('description', ''))}</p><table>{rows}</table></details>"
+    )
+
+
+def _type(schema: Json) -> str:
+    if "$ref" in schema:
+        name = escape(schema["$ref"].rpartition("/")[2])
+        return f'<a href="#schema-{name}">{name}</a>'
+    if choices := schema.get("anyOf") or schema.get("oneOf"):
+        return " or ".join(map(_type, choices))
+    if "items" in schema:
+        return f"list of {_type(schema['items'])}"
+    return escape(str(schema.get("type", "any")))

@@ -1,0 +1,220 @@
+"""Pulling from a queue under a lease, and settling what was pulled."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from typing import Final, TypeVar
+
+from fastapi import Request, Response
+from msgspec import DecodeError, Struct, json
+
+from adapters.http.convert import Delivery, to_delivery
+from adapters.http.errors import Failure, invalid, json_response, shown
+from adapters.http.leases import Lease, Leases
+from adapters.http.logins import Logins
+from adapters.http.traffic import Traffic
+from adapters.http.urls import Options, name_in
+from broker.entry import Entry
+from broker.errors import Reason, Refused
+from broker.session import Session
+from broker.subscription import Ending, Settlement, Subscription, Terms
+
+MAX_MESSAGES: Final = 1000
+MAX_WAIT_SECONDS: Final = 300
+LEASE_SECONDS: Final = 30
+MAX_LEASE_SECONDS: Final = 12 * 3600
+_MIN_LEASE_SECONDS: Final = 0.1
+_MAX_REQUEST: Final = 256 << 10
+_POLL_SECONDS: Final = 0.1
+
+T = TypeVar("T")
+
+
+class Pulled(Struct):
+    """`lease` is null if no message came."""
+
+    lease: str | None
+    messages: list[Delivery]
+
+
+class Ack(Struct, forbid_unknown_fields=True):
+    """Names single messages by their `receipts`, or all that a `lease` still holds."""
+
+    receipts: list[str] = []
+    lease: str | None = None
+
+
+class Nack(Ack):
+    """Names messages as an ack does. Without `requeue` they are dead-lettered, or else dropped."""
+
+    requeue: bool = True
+
+
+class Extension(Struct, forbid_unknown_fields=True):
+    """The lease then runs out `seconds` from now."""
+
+    lease: str
+    seconds: float = LEASE_SECONDS
+
+
+class Settled(Struct):
+    settled: int
+
+
+class Pulling:
+    def __init__(self, traffic: Traffic, logins: Logins) -> None:
+        self._traffic = traffic
+        self._logins = logins
+        self._leases = Leases()
+
+    async def pull(self, request: Request) -> Response:
+        queue, options = name_in(request, "queue"), Options(request, ("max", "wait", "lease", "vhost"))
+        with ExitStack() as unless_leased:
+            session = await self._logins.connect(request, options.text("vhost"))
+            unless_leased.callback(session.close)
+            for name, value in (await self._read(request, dict[str, str | int | float], b"{}")).items():
+                if name == "vhost":
+                    raise invalid("`vhost` belongs in the query")
+                options.add(name, str(value))
+            most, wait = options.number("max", 1, 1, MAX_MESSAGES), options.seconds("wait", 0, 0, MAX_WAIT_SECONDS)
+            seconds = options.seconds("lease", LEASE_SECONDS, _MIN_LEASE_SECONDS, MAX_LEASE_SECONDS)
+            self._check_room(session, queue)
+            poll = _Poll(session, queue, most)
+            with self._traffic.watch(request.receive, poll.wake) as has_left:
+                subscription = await poll.run(wait, lambda: has_left() or self._traffic.is_stopping)
+                if subscription is not None and (has_left() or self._traffic.is_stopping):
+                    subscription.settle(list(subscription.held), Settlement.RELEASE)
+            if subscription is None or not subscription.held:
+                self._traffic.check_running()
+                return json_response(Pulled(None, []))
+            lease = self._leases.grant(session, queue, subscription, seconds)
+            unless_leased.pop_all()
+        return json_response(Pulled(lease.name, [_leased(lease, entry) for entry in subscription.held.values()]))
+
+    async def ack(self, request: Request) -> Response:
+        with closing(await self._connect(request)) as session:
+            return await self._settle(
+                session, name_in(request, "queue"), await self._read(request, Ack), Settlement.ACK
+            )
+
+    async def nack(self, request: Request) -> Response:
+        with closing(await self._connect(request)) as session:
+            nack = await self._read(request, Nack)
+            how = Settlement.RETRY if nack.requeue else Settlement.REJECT
+            return await self._settle(session, name_in(request, "queue"), nack, how)
+
+    async def extend(self, request: Request) -> Response:
+        with closing(await self._connect(request)) as session:
+            extension = await self._read(request, Extension)
+            if not _MIN_LEASE_SECONDS <= extension.seconds <= MAX_LEASE_SECONDS:
+                raise invalid(f"`seconds` must be from {_MIN_LEASE_SECONDS} to {MAX_LEASE_SECONDS}")
+            self._leases.extend(self._lease(extension.lease, session, name_in(request, "queue")), extension.seconds)
+        return json_response(extension)
+
+    async def _connect(self, request: Request) -> Session:
+        return await self._logins.connect(request, Options(request, ("vhost",)).text("vhost"))
+
+    async def _read(self, request: Request, kind: type[T], default: bytes = b"") -> T:
+        async with self._traffic.body(request, _MAX_REQUEST, "the request") as body:
+            try:
+                return json.decode(body or default, type=kind)
+            except (DecodeError, UnicodeDecodeError, RecursionError) as error:
+                raise invalid(f"the body is not the JSON that this route takes: {str(error)[:200]}") from None
+
+    def _check_room(self, session: Session, queue: str) -> None:
+        """All who pull from one queue may hold as much as one consumer, or they could fill the memory."""
+        self._traffic.check_running()
+        if self._leases.weight(session, queue) >= self._traffic.broker.flow.consumer_allowance():
+            raise Failure(429, "leased", f"too much of queue {shown(queue)} is leased; ack or nack some of it first")
+
+    def _lease(self, name: str, session: Session, queue: str) -> Lease:
+        lease = self._leases.find(name, session, queue)
+        if lease is None:
+            cause = "it ran out, was settled already, or is from another queue, user or run of the site"
+            raise Failure(410, "lease_gone", f"there is no lease {shown(name)}: {cause}")
+        return lease
+
+    async def _settle(self, session: Session, queue: str, named: Ack, how: Settlement) -> Response:
+        if (named.lease is None) == (not named.receipts):
+            raise invalid("give one of `receipts` and `lease`")
+        found: dict[Lease, list[int]] = {}
+        gone: list[str] = []
+        if named.lease is not None:
+            whole = self._lease(named.lease, session, queue)
+            found[whole] = list(whole.subscription.held)
+        for receipt in dict.fromkeys(named.receipts):
+            name, _, digits = receipt.partition(".")
+            lease = self._leases.find(name, session, queue)
+            serial = int(digits) if digits.isdecimal() and len(digits) <= 20 else -1
+            if lease is not None and serial in lease.subscription.held and receipt == lease.receipt(serial):
+                found.setdefault(lease, []).append(serial)
+            else:
+                gone.append(receipt)
+        for lease, serials in found.items():
+            self._leases.settle(lease, serials, how)
+        await self._traffic.stored()
+        settled = sum(map(len, found.values()))
+        if gone:
+            cause = "the receipts in `gone` ran out or were settled already; a message whose lease ran out comes again"
+            raise Failure(410, "lease_gone", cause, settled=settled, gone=gone)
+        return json_response(Settled(settled))
+
+
+def _leased(lease: Lease, entry: Entry) -> Delivery:
+    delivery = to_delivery(entry.message)
+    delivery.receipt, delivery.redelivered = lease.receipt(entry.serial), entry.redelivered
+    delivery.deliveries = entry.count + 1
+    return delivery
+
+
+class _Poll:
+    """One pull's wait for its first messages."""
+
+    def __init__(self, session: Session, queue: str, most: int) -> None:
+        self.wake = asyncio.Event()
+        self._session = session
+        self._queue = queue
+        self._most = most
+        self._subscription: Subscription | None = None
+
+    async def run(self, seconds: float, must_end: Callable[[], bool]) -> Subscription | None:
+        settings = self._session.inspect_queue(self._queue).settings
+        if settings.single_consumer:
+            # Only a consumer waits its turn, and it keeps the turn for as long as the lease lasts.
+            return await self._consume(max(seconds, _POLL_SECONDS))
+        now = asyncio.get_running_loop().time
+        deadline = now() + seconds
+        while True:
+            subscription, entries, _ = await self._session.get(self._queue, Terms(), self._most)
+            left = deadline - now()
+            if entries or left <= 0 or must_end():
+                return subscription
+            # The end of a consumer would delete an auto-delete queue, so such a queue is asked again and again.
+            if not settings.auto_delete:
+                subscription = await self._consume(left)
+                subscription.cancel()
+                return subscription
+            await self._sleep(min(left, _POLL_SECONDS))
+
+    async def _consume(self, seconds: float) -> Subscription:
+        self._subscription = self._session.subscribe(self._queue, self, Terms(prefetch=self._most))
+        await self._sleep(seconds)
+        self._subscription.pause()
+        if not self._session.has_queue(self._queue):
+            raise Refused(Reason.NOT_FOUND, f"the queue {shown(self._queue)} was deleted")
+        return self._subscription
+
+    async def _sleep(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.wake.wait()
+
+    # For the core
+
+    def deliver(self, entries: list[Entry]) -> None:
+        if self._subscription is not None:
+            self._subscription.pause()
+        self.wake.set()
+
+    def ended(self, why: Ending) -> None:
+        self.wake.set()
