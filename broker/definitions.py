@@ -8,6 +8,11 @@ from msgspec import Struct
 
 DEFAULT_VHOST: Final = "/"
 TOPIC_EXCHANGE: Final = "amq.topic"
+# Values of `QueueSettings.kind`.
+CLASSIC: Final = "classic"
+QUORUM: Final = "quorum"
+# A value of `max_deliveries` that lifts a quorum queue's default.
+NO_DELIVERY_LIMIT: Final = 1 << 30
 
 
 class ExchangeType(Enum):
@@ -61,7 +66,7 @@ class QueueSettings(Struct, frozen=True, omit_defaults=True):
     durable: bool = True
     exclusive: bool = False
     auto_delete: bool = False
-    kind: str = "classic"  # "quorum" differs only in what a client may declare and in storing every message
+    kind: str = CLASSIC  # QUORUM brings RabbitMQ's defaults for such queues: a delivery limit and two priorities
     keep_all: bool = False  # store transient messages too
     ttl_ms: int | None = None
     unused_ms: int | None = None  # delete the queue after this long without use

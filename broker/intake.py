@@ -192,6 +192,8 @@ class Intake:
             for step in range(len(group)):
                 if _hears(group[(first + step) % len(group)], message):
                     break
+            else:
+                self._context.drops.count("no member of the group had room", "a group of subscribers")
 
 
 def _hears(tap: Tap, message: Message) -> bool:

@@ -9,14 +9,14 @@ from broker.backlog import Backlog
 from broker.claims import Claims
 from broker.context import Context
 from broker.dedup import DedupWindow
-from broker.definitions import Overflow, QueueSettings
+from broker.definitions import NO_DELIVERY_LIMIT, QUORUM, Overflow, QueueSettings
 from broker.entry import Entry
 from broker.errors import Reason, Refused
 from broker.lane import Lane
 from broker.message import Message
 from broker.rotation import Rotation
 from broker.store.pages import Page
-from broker.subscription import UNLIMITED, Consumer, Ending, Settlement, Subscription, Terms
+from broker.subscription import Consumer, Ending, Settlement, Subscription, Terms
 
 # Why a message died, in the words of the `x-death` header.
 REJECTED: Final = "rejected"
@@ -28,6 +28,9 @@ DELIVERY_LIMIT: Final = "delivery_limit"
 _WEIGHT_PER_TURN: Final = 1 << 20
 _DEATHS_PER_TURN: Final = 2000
 _EVERYTHING: Final = 1 << 63
+# RabbitMQ's defaults for a quorum queue.
+_QUORUM_DELIVERIES: Final = 21
+_QUORUM_NORMAL_PRIORITY: Final = 4
 
 
 class Host(Protocol):
@@ -76,6 +79,8 @@ class Queue:
         self._trims = is_limited and not self.may_refuse
         self._ttl_ms = -1 if settings.ttl_ms is None else settings.ttl_ms
         self._max_priority = settings.max_priority or 0
+        self._is_quorum = settings.kind == QUORUM
+        self._max_deliveries = settings.max_deliveries or (_QUORUM_DELIVERIES if self._is_quorum else NO_DELIVERY_LIMIT)
         self.consumers.single = settings.single_consumer
         self.dedup = self._context.dedup.change(self.dedup, f"queue {self.number}", settings.dedup)
 
@@ -100,6 +105,8 @@ class Queue:
             entry.expires = now + ttl_ms
         if self._max_priority:
             entry.priority = min(message.priority, self._max_priority)
+        elif self._is_quorum and message.priority > _QUORUM_NORMAL_PRIORITY:
+            entry.priority = 1
         self._flow.resident += weight
         self.backlog.add(entry, self._allowance)
 
@@ -139,17 +146,24 @@ class Queue:
         if first is not None and (terms.exclusive or first.terms.exclusive):
             raise Refused(Reason.DENIED, f"{self.place} is in exclusive use")
         claimant = self._admit_claimant(terms.claimant) if terms.claimant else 0
-        subscription = Subscription(self, consumer, terms, closed)
+        subscription = self.open_subscription(consumer, terms, closed, True)
         if claimant:
             subscription.claimant = claimant
             self._claimants[claimant] = subscription
             inherited = self.claims.waiting.pop(claimant, [])
             subscription.hold(inherited, sum(entry.weight for entry in inherited))
-        elif self.settings.ack_timeout_ms is not None:
-            subscription.ack_timeout_ms = self.settings.ack_timeout_ms
         self.consumers.add(subscription)
         self.backlog.has_consumers = True
         self.offer(subscription)
+        return subscription
+
+    def open_subscription(
+        self, consumer: Consumer | None, terms: Terms, closed: Callable[[Subscription], None], is_active: bool
+    ) -> Subscription:
+        subscription = Subscription(self, consumer, terms, closed, is_active)
+        subscription.counts_deliveries = self._is_quorum or self.settings.max_deliveries is not None
+        if consumer is not None and not terms.claimant and self.settings.ack_timeout_ms is not None:
+            subscription.ack_timeout_ms = self.settings.ack_timeout_ms
         return subscription
 
     async def get(self, subscription: Subscription, limit: int) -> list[Entry]:
@@ -360,7 +374,7 @@ class Queue:
         if is_counted:
             entry.count += 1
             entry.redelivered = True
-            if entry.count >= (self.settings.max_deliveries or UNLIMITED):
+            if entry.count >= self._max_deliveries:
                 self._die(entry, DELIVERY_LIMIT)
                 return
         entry.claimant = 0

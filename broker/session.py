@@ -57,7 +57,7 @@ class Session:
         exchange = self._exchanges.get(message.exchange)
         is_too_large = len(message.body) > self.max_message_size or len(message.key) > MAX_KEY
         if exchange is None or exchange.settings.internal or is_too_large:
-            exchange = self._check_publish(message)
+            exchange = self.check_publish(message)
         outcome = self._intake.publish(exchange, message, keep, False)
         if outcome is not ROUTED and outcome is not Outcome.DUPLICATE:
             self._context.drops.count(outcome.value)
@@ -70,6 +70,11 @@ class Session:
     async def stored(self) -> None:
         await self._context.journal.committed()
 
+    @property
+    def has_unstored_definitions(self) -> bool:
+        """While this is false, a declaration can be confirmed at once, and so also when the disk is full."""
+        return self._vhost.unstored > 0
+
     # Exchanges and bindings
 
     def declare_exchange(self, name: str, settings: ExchangeSettings) -> None:
@@ -80,7 +85,7 @@ class Session:
             self._check_name("exchange", name)
             self._vhost.set_exchange(name, settings)
         else:
-            _check_equivalent(self._what("exchange", name), settings, exchange.settings, exchange.is_pinned)
+            _check_equivalent(self.describe("exchange", name), settings, exchange.settings, exchange.is_pinned)
 
     def inspect_exchange(self, name: str) -> ExchangeSettings:
         return self._exchange(name).settings
@@ -88,14 +93,14 @@ class Session:
     def delete_exchange(self, name: str, if_unused: bool = False) -> None:
         """Deleting what does not exist succeeds, here and for queues and bindings."""
         if name in BUILT_IN_EXCHANGES or name.startswith(_RESERVED):
-            raise Refused(Reason.DENIED, f"deletion of system {self._what('exchange', name)} not allowed")
+            raise Refused(Reason.DENIED, f"deletion of system {self.describe('exchange', name)} not allowed")
         exchange = self._exchanges.get(name)
         if exchange is None:
             return
         if exchange.is_pinned:
-            raise Refused(Reason.DENIED, f"{self._what('exchange', name)} is declared in the route file")
+            raise Refused(Reason.DENIED, f"{self.describe('exchange', name)} is declared in the route file")
         if if_unused and exchange.bindings:
-            raise Refused(Reason.PRECONDITION, f"{self._what('exchange', name)} in use")
+            raise Refused(Reason.PRECONDITION, f"{self.describe('exchange', name)} in use")
         self._vhost.delete_exchange(exchange)
 
     def bind(self, binding: Binding) -> None:
@@ -133,7 +138,7 @@ class Session:
             queue = self._queue(name)
             if settings.exclusive != queue.settings.exclusive:
                 raise self._locked(name)
-            _check_equivalent(self._what("queue", name), settings, queue.settings, queue.is_pinned)
+            _check_equivalent(self.describe("queue", name), settings, queue.settings, queue.is_pinned)
             return self.inspect_queue(name)
         self._check_name("queue", name)
         queue = self._vhost.set_queue(name or f"amq.gen-{secrets.token_urlsafe(16)}", settings)
@@ -161,7 +166,7 @@ class Session:
     def delete_queue(self, name: str, if_unused: bool = False, if_empty: bool = False) -> int:
         if name not in self._vhost.queues:
             return 0
-        queue, what = self._queue(name), self._what("queue", name)
+        queue, what = self._queue(name), self.describe("queue", name)
         if queue.is_pinned:
             raise Refused(Reason.DENIED, f"{what} is declared in the route file")
         queue.run()
@@ -179,10 +184,15 @@ class Session:
         self._subscriptions[subscription] = None
         return subscription
 
-    async def get(self, queue: str, terms: Terms, limit: int = 1) -> tuple[Subscription, list[Entry], int]:
-        """What waits now, a subscription by which to settle it, and how many more wait."""
+    async def get(
+        self, queue: str, terms: Terms, limit: int = 1, holder: Consumer | None = None
+    ) -> tuple[Subscription, list[Entry], int]:
+        """What waits now, a subscription by which to settle it, and how many more wait.
+
+        A `holder` is delivered nothing, but is told of a timeout, which is then the queue's own if it has one.
+        """
         found = self._queue(queue)
-        subscription = Subscription(found, None, terms, self._forget)
+        subscription = found.open_subscription(holder, terms, self._forget, False)
         entries = await found.get(subscription, limit)
         if self.is_closed:
             subscription.close()
@@ -246,7 +256,11 @@ class Session:
         if tap in self._taps:
             self._taps.pop(tap)()
 
-    def _check_publish(self, message: Message) -> Exchange:
+    def describe(self, kind: str, name: str) -> str:
+        return f"{kind} {name!r} in vhost {self.vhost_name!r}"
+
+    def check_publish(self, message: Message) -> Exchange:
+        """Raises what `publish` would."""
         size, limit = len(message.body), self.max_message_size
         if size > limit:
             raise Refused(Reason.TOO_LARGE, f"message size {size} is larger than configured max size {limit}")
@@ -254,7 +268,7 @@ class Session:
             raise Refused(Reason.TOO_LARGE, f"the key is longer than {MAX_KEY} bytes")
         exchange = self._exchange(message.exchange)
         if exchange.settings.internal:
-            raise Refused(Reason.DENIED, f"cannot publish to internal {self._what('exchange', exchange.name)}")
+            raise Refused(Reason.DENIED, f"cannot publish to internal {self.describe('exchange', exchange.name)}")
         return exchange
 
     def _check_name(self, kind: str, name: str) -> None:
@@ -264,22 +278,22 @@ class Session:
     def _exchange(self, name: str) -> Exchange:
         exchange = self._exchanges.get(name)
         if exchange is None:
-            raise Refused(Reason.NOT_FOUND, f"no {self._what('exchange', name)}")
+            raise Refused(Reason.NOT_FOUND, f"no {self.describe('exchange', name)}")
         return exchange
 
     def _queue(self, name: str) -> Queue:
         queue = self._vhost.queues.get(name)
         if queue is None:
-            raise Refused(Reason.NOT_FOUND, f"no {self._what('queue', name)}")
+            raise Refused(Reason.NOT_FOUND, f"no {self.describe('queue', name)}")
         if queue.owner is not None and queue.owner is not self:
             raise self._locked(name)
         return queue
 
     def _locked(self, name: str) -> Refused:
-        return Refused(Reason.LOCKED, f"cannot obtain exclusive access to locked {self._what('queue', name)}")
+        return Refused(Reason.LOCKED, f"cannot obtain exclusive access to locked {self.describe('queue', name)}")
 
-    def _what(self, kind: str, name: str) -> str:
-        return f"{kind} {name!r} in vhost {self.vhost_name!r}"
+    _what = describe
+    _check_publish = check_publish
 
 
 def _check_not_default(binding: Binding) -> None:

@@ -76,24 +76,29 @@ class Source(Protocol):
 
 class Subscription:
     def __init__(
-        self, source: Source, consumer: Consumer | None, terms: Terms, closed: Callable[["Subscription"], None]
+        self,
+        source: Source,
+        consumer: Consumer | None,
+        terms: Terms,
+        closed: Callable[["Subscription"], None],
+        is_active: bool,
     ) -> None:
         self.terms = terms
         self.held: dict[int, Entry] = {}  # unsettled, by serial, in order of delivery
         self.weight = 0  # of `held`
         self.claimant = 0
-        self.is_active = consumer is not None  # not cancelled
+        self.is_active = is_active  # it takes deliveries
         self.is_offered = False  # in its queue's rotation
         self.ack_timeout_ms = terms.ack_timeout_ms
+        self.counts_deliveries = False  # the queue limits them, so the consumer should be shown `Entry.count`
         self._source = source
         self._consumer = consumer
         self._closed = closed
         self._prefetch = terms.prefetch
         self._shared = None if terms.auto_ack else terms.shared
         self._paused = False
-        self._watched = 0
-        self._watched_since = 0
-        if self._shared is not None:
+        self._held_since: dict[int, int] = {}  # by serial, as noticed by `check_ack_timeout`
+        if self._shared is not None and is_active:
             self._shared.members[self] = None
 
     def settle(self, serials: Iterable[int], how: Settlement = Settlement.ACK) -> None:
@@ -103,8 +108,9 @@ class Subscription:
         if not entries:
             return
         self.weight -= sum([entry.weight for entry in entries])
-        if self._watched not in self.held:
-            self._watched = 0
+        if self._held_since and how is not Settlement.ACK:
+            for entry in entries:
+                self._held_since.pop(entry.serial, None)
         self._source.settle(entries, how)
         shared = self._shared
         if shared is not None:
@@ -188,10 +194,15 @@ class Subscription:
             self._consumer.ended(why)
 
     def check_ack_timeout(self, now: int) -> None:
-        """Times how long one delivery stays the oldest, which needs no clock reading for each message."""
-        if self.ack_timeout_ms is None or not self.held:
+        """A delivery's time starts when this first sees it, which costs nothing for those that are settled soon."""
+        held, since = self.held, self._held_since
+        if len(since) > 2 * len(held):
+            since = self._held_since = {serial: since[serial] for serial in held if serial in since}
+        if self.ack_timeout_ms is None or not held:
             return
-        if not self._watched:
-            self._watched, self._watched_since = next(iter(self.held)), now
-        elif now - self._watched_since >= self.ack_timeout_ms:
+        for serial in reversed(held):
+            if serial in since:
+                break
+            since[serial] = now
+        if now - since[next(iter(held))] >= self.ack_timeout_ms:
             self.end(Ending.ACK_TIMEOUT)

@@ -39,6 +39,7 @@ class Vhost:
         self.retained = Retained(context, name)
         self.intake = Intake(context, self.router, self.retained, self.ensure_queue)
         self.timed: set[Queue] = set()  # those with dedup or a limit on being unused
+        self.unstored = 0  # changes to definitions that wait for their commit
         self._context = context
         self._inbound: dict[Queue | Exchange, dict[Edge, None]] = {}
         self._pinned: dict[str, list[Binding]] = {}  # by source, which may come and go
@@ -53,7 +54,7 @@ class Vhost:
         owner = f"exchange {len(self.name)} {self.name}{name}"
         exchange.dedup = self._context.dedup.change(exchange.dedup, owner, settings.dedup)
         if save and settings.durable and name not in BUILT_IN_EXCHANGES:
-            self._context.records.put(EXCHANGE_RECORD, self._key(name), msgpack.encode(settings))
+            self._store(EXCHANGE_RECORD, self._key(name), msgpack.encode(settings))
         for binding in self._pinned.get(name, ()):
             self.bind(binding, save=False).is_pinned = True
         self.router.changed()
@@ -70,7 +71,7 @@ class Vhost:
             doomed += self._remove_inbound(exchange)
             self._context.dedup.change(exchange.dedup, "", None)
             if exchange.settings.durable:
-                self._context.records.put(EXCHANGE_RECORD, self._key(exchange.name), None)
+                self._store(EXCHANGE_RECORD, self._key(exchange.name), None)
         self.router.changed()
 
     def set_queue(self, name: str, settings: QueueSettings, number: int = 0) -> Queue:
@@ -95,7 +96,7 @@ class Vhost:
     def save_queue(self, queue: Queue) -> None:
         if queue.is_durable:
             record = QueueRecord(queue.number, queue.settings, queue.claims.names)
-            self._context.records.put(QUEUE_RECORD, self._key(queue.name), msgpack.encode(record))
+            self._store(QUEUE_RECORD, self._key(queue.name), msgpack.encode(record))
 
     def delete_queue(self, queue: Queue) -> int:
         """Returns how many messages waited in it."""
@@ -104,7 +105,7 @@ class Vhost:
         for exchange in self._remove_inbound(queue):
             self.delete_exchange(exchange)
         if queue.is_durable:
-            self._context.records.put(QUEUE_RECORD, self._key(queue.name), None)
+            self._store(QUEUE_RECORD, self._key(queue.name), None)
         self.router.changed()
         count = queue.destroy()
         queue.end_subscriptions()
@@ -122,7 +123,7 @@ class Vhost:
         is_durable = target.is_durable if isinstance(target, Queue) else target.settings.durable
         if save and is_durable and source.settings.durable and not edge.is_stored:
             edge.is_stored = True
-            self._context.records.put(BINDING_RECORD, self._key(key), b"")
+            self._store(BINDING_RECORD, self._key(key), b"")
         return edge
 
     def pin_binding(self, binding: Binding) -> None:
@@ -183,8 +184,16 @@ class Vhost:
         if not self._inbound[target]:
             del self._inbound[target]
         if edge.is_stored:
-            self._context.records.put(BINDING_RECORD, self._key(key), None)
+            self._store(BINDING_RECORD, self._key(key), None)
         self.router.changed()
+
+    def _store(self, kind: str, key: bytes, value: bytes | None) -> None:
+        self._context.records.put(kind, key, value)
+        self.unstored += 1
+        self._context.journal.after_commit(self._stored)
+
+    def _stored(self) -> None:
+        self.unstored -= 1
 
     def _key(self, name: str | bytes) -> bytes:
         return msgpack.encode((self.name, name))

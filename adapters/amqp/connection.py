@@ -1,0 +1,234 @@
+"""One client's connection: reads frames and hands them to the handshake or to their channel."""
+
+import logging
+import re
+import struct
+from typing import Final
+
+from adapters.amqp import frames
+from adapters.amqp.channel import Channel
+from adapters.amqp.errors import AmqpError, Code, as_amqp_error, malformed
+from adapters.amqp.frames import BODY, END_BYTE, HEADER, METHOD, PROTOCOL_HEADER, START, START_BYTES
+from adapters.amqp.handshake import Handshake
+from adapters.amqp.methods import Method, decode_arguments, encode_method, label, method_of
+from adapters.amqp.port import Client, has_capability
+from adapters.amqp.tables import utf8
+from adapters.transport.wire import Wire
+from adapters.transport.wires import Expulsion
+from broker.core import Broker
+from broker.errors import Refused
+
+log = logging.getLogger("crossdock.clients")
+
+_GOODBYE_SECONDS: Final = 3.0
+_PUBLISH: Final = Method.BASIC_PUBLISH.to_bytes(4)
+_ACK: Final = Method.BASIC_ACK.to_bytes(4)
+_ACK_FIELDS: Final = struct.Struct(">IQB")
+_HEARTBEAT: Final = frames.frame(frames.HEARTBEAT, 0, b"")
+_CLOSE_OK: Final = encode_method(0, Method.CONNECTION_CLOSE_OK)
+# connection.close or close-ok. They are searched for, since after an error the frames around them may be broken.
+_GOODBYE: Final = re.compile(rb"\x01\0\0\0\0..\0\x0a\0([\x32\x33])", re.DOTALL)
+
+
+class Connection:
+    def __init__(self, broker: Broker, wire: Wire, vhost: str) -> None:
+        self._wire = wire
+        self._handshake = Handshake(broker, wire, vhost, self._fail)
+        self._client: Client | None = None
+        self._channels: dict[int, Channel] = {}
+        self._has_header = False
+        self._is_closing = False
+
+    def parse(self, data: bytes) -> int:
+        if self._is_closing:
+            self._await_goodbye(data)
+            return len(data)
+        if self._has_header:
+            return self._parse_frames(data, 0)
+        if not PROTOCOL_HEADER.startswith(data[: len(PROTOCOL_HEADER)]):
+            self._wire.send(PROTOCOL_HEADER)
+            self._wire.close(f"it began with {data[:8]!r}, which is not the header of AMQP 0-9-1")
+        elif len(data) >= len(PROTOCOL_HEADER):
+            self._has_header = True
+            self._handshake.start()
+            return self._parse_frames(data, len(PROTOCOL_HEADER))
+        return 0
+
+    def congested(self, on: bool) -> None:
+        for channel in self._channels.values():
+            channel.consuming.set_paused(on)
+
+    def blocked(self, reason: str) -> None:
+        if has_capability(self._handshake.client_properties, "connection.blocked") and not self._is_closing:
+            if reason:
+                self._wire.send(encode_method(0, Method.CONNECTION_BLOCKED, utf8(reason)))
+            else:
+                self._wire.send(encode_method(0, Method.CONNECTION_UNBLOCKED))
+
+    def beat(self) -> None:
+        self._wire.send(_HEARTBEAT)
+
+    def expelled(self, reason: Expulsion) -> None:
+        if self._client is not None and not self._is_closing and reason is not Expulsion.SILENT:
+            self._send_close(AmqpError(Code.CONNECTION_FORCED, reason.value), 0)
+        self.closed()
+
+    def closed(self) -> None:
+        self._is_closing = True
+        while self._channels:
+            self._channels.popitem()[1].release()
+        if self._client is not None:
+            self._client.session.close()
+
+    def _parse_frames(self, data: bytes, at: int) -> int:
+        """The frames of a publish or an ack take the short way here; all else goes through `_frame`."""
+        wire, channels, length, frame_max = self._wire, self._channels, len(data), self._handshake.frame_max
+        channel: Channel | None = None
+        current = -1
+        touched: dict[Channel, None] = {}
+        while length - at >= START_BYTES and not wire.is_held and not self._is_closing:
+            kind, number, size = START.unpack_from(data, at)
+            start = at + START_BYTES
+            end = start + size
+            if end >= length or size > frame_max or data[end] != END_BYTE:
+                self._await_frame(data, at)
+                break
+            if number != current:
+                channel, current = channels.get(number), number
+                if channel is not None:
+                    touched[channel] = None
+            try:
+                if channel is not None and channel.port.is_open:
+                    publishing = channel.publishing
+                    if kind == publishing.awaited:
+                        if kind == BODY:
+                            publishing.take_body(data[start:end])
+                            at = end + 1
+                            continue
+                        if kind == HEADER:
+                            publishing.take_header(data, start, end)
+                            at = end + 1
+                            continue
+                    elif kind == METHOD and not publishing.awaited and not publishing.is_commit_postponed:
+                        if data.startswith(_PUBLISH, start):
+                            publishing.begin(data[start:end])
+                            at = end + 1
+                            continue
+                        if size == _ACK_FIELDS.size and data.startswith(_ACK, start):
+                            _, tag, bits = _ACK_FIELDS.unpack_from(data, start)
+                            channel.unacked.ack(tag, bits & 1 == 1)
+                            at = end + 1
+                            continue
+                if not self._frame(kind, number, data[start:end]):
+                    break
+                current, frame_max = -1, self._handshake.frame_max
+            except (AmqpError, Refused) as error:
+                self._refuse(error, channel, kind, data[start:end])
+            at = end + 1
+        for channel in touched:
+            channel.end_read()
+        if self._is_closing:
+            self._await_goodbye(data[at:])
+            return length
+        return at
+
+    def _await_frame(self, data: bytes, at: int) -> None:
+        try:
+            self._wire.wanted = frames.frame_end(data, at, self._handshake.frame_max) - at
+        except AmqpError as error:
+            self._fail(error, 0)
+
+    def _frame(self, kind: int, number: int, payload: bytes) -> bool:
+        """False if the frame must wait, and be offered again."""
+        if kind == frames.HEARTBEAT and not number:
+            return True
+        if kind not in (METHOD, HEADER, BODY):
+            raise malformed(f"unexpected frame of type {kind} on channel {number}")
+        channel = self._channels.get(number)
+        if channel is not None and not channel.port.is_open:
+            if kind == METHOD:
+                self._closing_channel_method(number, method_of(payload))
+            return True
+        if channel is None and number:
+            self._open_channel(number, method_of(payload) if kind == METHOD else None)
+            return True
+        if kind != METHOD or (channel is not None and channel.publishing.awaited):
+            names = {METHOD: "a method", HEADER: "a content header", BODY: "a content body"}
+            expected = names[(channel.publishing.awaited if channel else 0) or METHOD]
+            raise AmqpError(Code.UNEXPECTED_FRAME, f"expected {expected} on channel {number}, not {names[kind]}")
+        method = method_of(payload)
+        if channel is None:
+            return self._connection_method(method, payload)
+        if channel.must_wait(method) and self._wire.wait_for_postponed():
+            return False
+        if method is Method.CHANNEL_CLOSE:
+            self._channels.pop(number).release()
+            self._wire.send(encode_method(number, Method.CHANNEL_CLOSE_OK))
+        elif method is Method.CHANNEL_OPEN:
+            raise AmqpError(Code.CHANNEL_ERROR, "second 'channel.open' seen")
+        else:
+            channel.handle(method, payload)
+        return True
+
+    def _connection_method(self, method: Method, payload: bytes) -> bool:
+        arguments = decode_arguments(method, payload)
+        if method is Method.CONNECTION_CLOSE:
+            if self._wire.wait_for_postponed():
+                return False
+            self.closed()
+            self._wire.send(_CLOSE_OK)
+            self._wire.close()
+        elif self._client is None:
+            self._client = self._handshake.step(method, arguments)
+        elif method is Method.CONNECTION_UPDATE_SECRET:
+            # A password is checked at the login and does not expire, so there is nothing to renew.
+            self._wire.send(encode_method(0, Method.CONNECTION_UPDATE_SECRET_OK))
+        elif method not in (Method.CONNECTION_BLOCKED, Method.CONNECTION_UNBLOCKED):
+            raise AmqpError(Code.CHANNEL_ERROR, f"unexpected method {label(method)} on channel 0")
+        return True
+
+    def _open_channel(self, number: int, method: Method | None) -> None:
+        if self._client is None:
+            raise AmqpError(Code.CHANNEL_ERROR, f"a frame on channel {number} before the connection is open")
+        if number > self._handshake.channel_max:
+            text = f"channel {number} is beyond the negotiated channel_max of {self._handshake.channel_max}"
+            raise AmqpError(Code.NOT_ALLOWED, text)
+        if method is Method.CHANNEL_OPEN:
+            self._channels[number] = Channel(self._client, number, self._fail)
+            self._wire.send(encode_method(number, Method.CHANNEL_OPEN_OK, b""))
+        elif method is not Method.CHANNEL_CLOSE_OK:
+            raise AmqpError(Code.CHANNEL_ERROR, "expected 'channel.open'")
+
+    def _closing_channel_method(self, number: int, method: Method) -> None:
+        if method is Method.CHANNEL_CLOSE_OK:
+            del self._channels[number]
+        elif method is Method.CHANNEL_CLOSE:
+            # The two closes crossed. Some clients now answer ours and some do not, so the number is free either way.
+            del self._channels[number]
+            self._wire.send(encode_method(number, Method.CHANNEL_CLOSE_OK))
+
+    def _refuse(self, error: AmqpError | Refused, channel: Channel | None, kind: int, payload: bytes) -> None:
+        method = int.from_bytes(payload[:4]) if kind == METHOD else Method.BASIC_PUBLISH if channel else 0
+        if channel is not None and channel.port.is_open:
+            channel.port.fail(error, method)
+        else:
+            self._fail(as_amqp_error(error), method)
+
+    def _fail(self, error: AmqpError, method: int) -> None:
+        """The socket stays open for the answer: closing it on unread input could reset it, and lose the error."""
+        if self._is_closing:
+            return
+        if error.code is not Code.ACCESS_REFUSED:  # a refused login is logged where it is checked
+            log.warning("closed the connection from %s: %s", self._wire.address, error)
+        self.closed()
+        self._send_close(error, method)
+        self._wire.set_deadline(_GOODBYE_SECONDS)
+
+    def _send_close(self, error: AmqpError, method: int) -> None:
+        self._wire.send(encode_method(0, Method.CONNECTION_CLOSE, error.code, utf8(str(error)), method))
+
+    def _await_goodbye(self, data: bytes) -> None:
+        if found := _GOODBYE.search(data):
+            if found[1] == b"\x32":
+                self._wire.send(_CLOSE_OK)
+            self._wire.close()

@@ -1,0 +1,200 @@
+"""A channel's consumers: consume, get, cancel, prefetch and direct replies."""
+
+import secrets
+import struct
+from typing import Any, Final
+
+from adapters.amqp import frames
+from adapters.amqp.convert import from_message
+from adapters.amqp.errors import AmqpError, Code, precondition_failed
+from adapters.amqp.methods import Method
+from adapters.amqp.port import Port
+from adapters.amqp.tables import MAX_SHORT, short, utf8
+from adapters.amqp.topology import Topology
+from adapters.amqp.unacked import Unacked
+from broker.arguments import Arguments
+from broker.entry import Entry
+from broker.errors import Refused
+from broker.exchange import Tap
+from broker.message import Message
+from broker.properties import AMQP
+from broker.replies import DIRECT_REPLY
+from broker.subscription import UNLIMITED, Ending, SharedWindow, Subscription, Terms
+
+ACK_TIMEOUT_MS: Final = 30 * 60_000
+
+_DELIVER: Final = Method.BASIC_DELIVER.to_bytes(4)
+_TAG_AND_REDELIVERED: Final = struct.Struct(">Q?")
+
+
+class Consumer:
+    """Writes one subscription's deliveries."""
+
+    subscription: Subscription
+
+    def __init__(self, port: Port, unacked: Unacked, tag: bytes, active: dict[bytes, "Consumer"]) -> None:
+        self._port = port
+        self._unacked = unacked
+        self._tag = tag
+        self._active = active
+        # The method frame around the delivery tag, for as long as exchange and key stay the same.
+        self._exchange = ""
+        self._key: bytes | None = None
+        self._before_tag = self._after_tag = b""
+
+    def deliver(self, entries: list[Entry]) -> None:
+        port, tag = self._port, self._unacked.last_tag
+        number, frame_max, room = port.number, port.client.frame_max, port.client.room_for_properties
+        shows_count = self.subscription.counts_deliveries
+        parts: list[bytes] = []
+        for entry in entries:
+            message = entry.message
+            key, properties = message.key, message.properties
+            is_as_published = message.format == AMQP and not message.amended and not (shows_count and entry.count)
+            if not is_as_published or len(key) > MAX_SHORT or not 0 < len(properties) <= room:
+                key, properties = from_message(message, room, entry.count if shows_count else 0)
+            if key != self._key or message.exchange != self._exchange:
+                self._address(message.exchange, key)
+            tag += 1
+            parts += (self._before_tag, _TAG_AND_REDELIVERED.pack(tag, entry.redelivered), self._after_tag)
+            frames.add_content(parts, number, properties, message.body, frame_max)
+        self._unacked.add(self.subscription, entries)
+        port.wire.send(b"".join(parts))
+
+    def ended(self, why: Ending) -> None:
+        if why is Ending.ACK_TIMEOUT:
+            timeout = self.subscription.ack_timeout_ms
+            text = f"delivery acknowledgement on channel {self._port.number} timed out after {timeout} ms"
+            self._port.fail(precondition_failed(text))
+        elif why is Ending.FAILED:
+            self._port.fail(AmqpError(Code.INTERNAL_ERROR, why.value))
+        elif self._active.pop(self._tag, None) and self._port.client.hears_of_cancels:
+            self._port.send(Method.BASIC_CANCEL, self._tag, True)
+
+    def _address(self, exchange: str, key: bytes) -> None:
+        before, after = _DELIVER + short(self._tag), short(utf8(exchange)) + short(key)
+        size = len(before) + _TAG_AND_REDELIVERED.size + len(after)
+        self._before_tag = frames.START.pack(frames.METHOD, self._port.number, size) + before
+        self._exchange, self._key, self._after_tag = exchange, key, after + frames.END
+
+
+class Consuming:
+    def __init__(self, port: Port, topology: Topology, unacked: Unacked) -> None:
+        self.replies: Tap | None = None
+        self._port = port
+        self._session = port.session
+        self._topology = topology
+        self._unacked = unacked
+        self._active: dict[bytes, Consumer] = {}
+        self._reply_tag = b""
+        self._prefetch = UNLIMITED
+        self._window = SharedWindow()
+
+    def set_prefetch(self, size: int, count: int, is_global: bool) -> None:
+        if size:
+            raise AmqpError(Code.NOT_IMPLEMENTED, f"prefetch_size!=0 ({size})")
+        if is_global or self._port.client.prefetch_is_channel_wide:
+            self._window.set_limit(count or UNLIMITED)
+        else:
+            self._prefetch = count or UNLIMITED
+        self._port.send(Method.BASIC_QOS_OK)
+
+    def consume(
+        self, queue: str, tag: bytes, _local: bool, no_ack: bool, exclusive: bool, no_wait: bool, table: dict[str, Any]
+    ) -> None:
+        tag = tag or f"amq.ctag-{secrets.token_urlsafe(16)}".encode()
+        if tag in self._active or tag == self._reply_tag:
+            raise AmqpError(Code.NOT_ALLOWED, f"attempt to reuse consumer tag {tag.decode(errors='replace')!r}")
+        if queue == DIRECT_REPLY:
+            self._consume_replies(tag, no_ack)
+        else:
+            queue = self._topology.queue_named(queue)
+            priority = Arguments(table, self._session.describe("queue", queue)).number("x-priority", -(1 << 63)) or 0
+            terms = Terms(self._prefetch, no_ack, priority, exclusive, self._window, ACK_TIMEOUT_MS)
+            consumer = Consumer(self._port, self._unacked, tag, self._active)
+            consumer.subscription = self._session.subscribe(queue, consumer, terms)
+            self._active[tag] = consumer
+            if self._port.wire.is_congested:
+                consumer.subscription.pause()
+        if not no_wait:
+            self._port.send(Method.BASIC_CONSUME_OK, tag)
+
+    def cancel(self, tag: bytes, no_wait: bool) -> None:
+        if tag in self._active:
+            self._active.pop(tag).subscription.cancel()
+        elif tag == self._reply_tag:
+            self._stop_replies()
+        if not no_wait:
+            self._port.send(Method.BASIC_CANCEL_OK, tag)
+
+    def get(self, queue: str, no_ack: bool) -> None:
+        self._port.wire.hold(self._get(self._topology.queue_named(queue), no_ack))
+
+    def recover(self, requeue: bool) -> None:
+        self.recover_silently(requeue)
+        self._port.send(Method.BASIC_RECOVER_OK)
+
+    def recover_silently(self, requeue: bool) -> None:
+        if not requeue:
+            raise AmqpError(Code.NOT_IMPLEMENTED, "requeue=false")
+        self._unacked.requeue_all()
+
+    def set_paused(self, paused: bool) -> None:
+        for consumer in self._active.values():
+            if paused:
+                consumer.subscription.pause()
+            else:
+                consumer.subscription.resume()
+
+    def close(self) -> None:
+        self._stop_replies()
+        self._unacked.flush()
+        while self._active:
+            self._active.popitem()[1].subscription.cancel()
+        self._unacked.roll_back()
+        self._unacked.requeue_all()
+
+    async def _get(self, queue: str, no_ack: bool) -> None:
+        port = self._port
+        holder = Consumer(port, self._unacked, b"", {})
+        try:
+            terms = Terms(auto_ack=no_ack, ack_timeout_ms=ACK_TIMEOUT_MS)
+            subscription, entries, waiting = await self._session.get(queue, terms, holder=holder)
+        except Refused as error:
+            port.fail(error, Method.BASIC_GET)
+            return
+        holder.subscription = subscription
+        if not port.is_open:
+            subscription.close()
+        elif not entries:
+            port.send(Method.BASIC_GET_EMPTY, b"")
+        else:
+            entry, message = entries[0], entries[0].message
+            count = entry.count if subscription.counts_deliveries else 0
+            key, properties = from_message(message, port.client.room_for_properties, count)
+            self._unacked.add(subscription, entries)
+            port.send(Method.BASIC_GET_OK, self._unacked.last_tag, entry.redelivered, message.exchange, key, waiting)
+            port.send_content(properties, message.body)
+
+    def _consume_replies(self, tag: bytes, no_ack: bool) -> None:
+        if self.replies is not None:
+            raise precondition_failed("reply consumer already set")
+        if not no_ack:
+            raise precondition_failed("reply consumer cannot acknowledge")
+        self.replies, self._reply_tag = self._session.open_reply(self._deliver_reply), tag
+
+    def _deliver_reply(self, message: Message) -> bool:
+        port = self._port
+        if port.wire.is_overflowing():
+            port.client.drops.count("slow subscriber", "a consumer of direct replies")
+            return False
+        key, properties = from_message(message, port.client.room_for_properties)
+        self._unacked.last_tag += 1
+        port.send(Method.BASIC_DELIVER, self._reply_tag, self._unacked.last_tag, False, message.exchange, key)
+        port.send_content(properties, message.body)
+        return True
+
+    def _stop_replies(self) -> None:
+        if self.replies is not None:
+            self.replies.close()
+        self.replies, self._reply_tag = None, b""

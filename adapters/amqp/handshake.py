@@ -1,0 +1,123 @@
+"""From the protocol header to an open connection."""
+
+from collections.abc import Callable
+from functools import cache
+from importlib import metadata
+from typing import Any, Final
+
+from adapters.amqp import frames
+from adapters.amqp.errors import AmqpError, Code
+from adapters.amqp.methods import Method, encode_method, label
+from adapters.amqp.port import Client, has_capability
+from adapters.amqp.tables import decode_table
+from adapters.transport.wire import Wire
+from broker.access import Identity, Login
+from broker.core import Broker
+from broker.errors import Refused
+
+_HEARTBEAT_SECONDS: Final = 60
+_CAPABILITIES: Final = (
+    "publisher_confirms",
+    "exchange_exchange_bindings",
+    "basic.nack",
+    "consumer_cancel_notify",
+    "connection.blocked",
+    "consumer_priorities",
+    "authentication_failure_close",
+    "per_consumer_qos",
+    "direct_reply_to",
+)
+
+
+class Handshake:
+    def __init__(self, broker: Broker, wire: Wire, vhost: str, fail: Callable[[AmqpError, int], None]) -> None:
+        self.client_properties: dict[str, Any] = {}
+        self.channel_max = frames.MAX_CHANNELS
+        self.frame_max = frames.MAX_FRAME
+        self._broker = broker
+        self._wire = wire
+        self._vhost = vhost
+        self._fail = fail
+        self._expected = Method.CONNECTION_START_OK
+        self._identity = Identity("", ())
+        self._heartbeat = 0
+
+    def start(self) -> None:
+        properties = {
+            "product": "crossdock",
+            "version": _version(),
+            "platform": "Python",
+            "cluster_name": self._broker.site,
+            "capabilities": dict.fromkeys(_CAPABILITIES, True),
+        }
+        self._wire.send(encode_method(0, Method.CONNECTION_START, 0, 9, properties, b"PLAIN AMQPLAIN", b"en_US"))
+
+    def step(self, method: Method, arguments: list[Any]) -> Client | None:
+        """The client, once the connection is open."""
+        if method is not self._expected:
+            raise AmqpError(Code.COMMAND_INVALID, f"expected {label(self._expected)}, not {label(method)}")
+        if method is Method.CONNECTION_START_OK:
+            self.client_properties = arguments[0]
+            self._wire.hold(self._log_in(_login(arguments[1], arguments[2], self._wire.address)))
+        elif method is Method.CONNECTION_TUNE_OK:
+            self._tune(*arguments)
+        else:
+            return self._open(arguments[0] or self._vhost)
+        return None
+
+    async def _log_in(self, login: Login) -> None:
+        try:
+            self._identity = await self._broker.identify(login)
+        except Refused as error:
+            if has_capability(self.client_properties, "authentication_failure_close"):
+                self._fail(AmqpError(Code.ACCESS_REFUSED, f"Login was refused: {error.text}"), 0)
+            else:
+                self._wire.close()
+            return
+        self._expected = Method.CONNECTION_TUNE_OK
+        self._wire.send(encode_method(0, Method.CONNECTION_TUNE, self.channel_max, self.frame_max, _HEARTBEAT_SECONDS))
+
+    def _tune(self, channel_max: int, frame_max: int, heartbeat: int) -> None:
+        if channel_max > self.channel_max:
+            text = f"negotiated channel_max = {channel_max} is higher than the maximum of {self.channel_max}"
+            raise AmqpError(Code.NOT_ALLOWED, text)
+        if frame_max and not frames.MIN_FRAME <= frame_max <= self.frame_max:
+            text = f"negotiated frame_max = {frame_max} is not between {frames.MIN_FRAME} and {self.frame_max}"
+            raise AmqpError(Code.NOT_ALLOWED, text)
+        self.channel_max, self.frame_max = channel_max or self.channel_max, frame_max or self.frame_max
+        self._expected, self._heartbeat = Method.CONNECTION_OPEN, heartbeat
+
+    def _open(self, vhost: str) -> Client:
+        try:
+            session = self._broker.connect(self._identity, vhost)
+        except Refused as error:
+            raise AmqpError(Code.NOT_ALLOWED, error.text) from None
+        # Clients that beat only once an interval have a little slack, as they do with RabbitMQ.
+        self._wire.established(self._heartbeat / 2, self._heartbeat * 2.5)
+        self._wire.send(encode_method(0, Method.CONNECTION_OPEN_OK, b""))
+        return Client(self._broker, self._wire, session, self.frame_max, self.client_properties)
+
+
+def _login(mechanism: bytes, response: bytes, address: str) -> Login:
+    if mechanism == b"PLAIN":
+        parts = response.split(b"\0", 2)
+        if len(parts) == 3:
+            return Login(parts[1].decode(errors="replace"), parts[2], address)
+    elif mechanism == b"AMQPLAIN":
+        table = decode_table(response)
+        user, password = table.get("LOGIN"), table.get("PASSWORD")
+        if isinstance(user, str) and isinstance(password, str | bytes):
+            return Login(user, password.encode() if isinstance(password, str) else password, address)
+    else:
+        raise AmqpError(
+            Code.COMMAND_INVALID, f"unknown authentication mechanism {mechanism.decode(errors='replace')!r}"
+        )
+    raise AmqpError(Code.SYNTAX_ERROR, f"the {mechanism.decode()} response lacks a user name or a password")
+
+
+@cache
+def _version() -> str:
+    try:
+        return metadata.version("crossdock")
+    except metadata.PackageNotFoundError:
+        return "unknown"

@@ -1,0 +1,81 @@
+"""What the parts of one channel share."""
+
+from collections.abc import Callable
+from typing import Any, Final
+
+from adapters.amqp import frames
+from adapters.amqp.errors import AmqpError, Code, as_amqp_error
+from adapters.amqp.methods import Method, encode_method
+from adapters.transport.wire import Wire
+from broker.core import Broker
+from broker.errors import Refused
+from broker.session import Session
+
+_LEAST_HELD_MESSAGES: Final = 2
+
+
+class Client:
+    """An open connection, and what was agreed on for it."""
+
+    def __init__(
+        self, broker: Broker, wire: Wire, session: Session, frame_max: int, properties: dict[str, Any]
+    ) -> None:
+        self.wire = wire
+        self.session = session
+        self.drops = broker.drops
+        self.frame_max = frame_max
+        self.room_for_properties = frames.room_for_properties(frame_max)
+        self.hears_of_cancels = has_capability(properties, "consumer_cancel_notify")
+        # Celery asks a server that is not called RabbitMQ for a channel-wide prefetch the way the specification says,
+        # and stalls on tasks with a countdown unless it gets one.
+        self.prefetch_is_channel_wide = properties.get("product") == "py-amqp"
+        self._most_held = max(broker.limits.memory // 4, _LEAST_HELD_MESSAGES * broker.limits.message_size)
+        self._held = 0
+
+    def hold(self, size: int) -> None:
+        """Count the bytes of unfinished messages and open transactions. A negative size gives them back."""
+        if size > 0 and self._held + size > self._most_held:
+            text = f"unfinished messages and open transactions take more than {self._most_held} bytes"
+            raise AmqpError(Code.RESOURCE_ERROR, text)
+        self._held += size
+
+
+class Port:
+    """A channel's way to its client."""
+
+    def __init__(self, client: Client, number: int, failed: Callable[[AmqpError, int], None]) -> None:
+        self.client = client
+        self.wire = client.wire
+        self.session = client.session
+        self.number = number
+        self.is_open = True
+        self._failed = failed
+
+    def send(self, method: Method, *values: Any) -> None:
+        if self.is_open:
+            self.wire.send(encode_method(self.number, method, *values))
+
+    def send_content(self, properties: bytes, body: bytes) -> None:
+        if self.is_open:
+            parts: list[bytes] = []
+            frames.add_content(parts, self.number, properties, body, self.client.frame_max)
+            self.wire.send(b"".join(parts))
+
+    def send_when_stored(self, method: Method, *values: Any) -> None:
+        """Nothing more is parsed meanwhile, so that answers keep their order."""
+
+        async def send() -> None:
+            await self.session.stored()
+            self.send(method, *values)
+
+        self.wire.hold(send())
+
+    def fail(self, error: AmqpError | Refused, method: int = 0) -> None:
+        """Close the channel or the connection, whichever the error calls for."""
+        if self.is_open:
+            self._failed(as_amqp_error(error), method)
+
+
+def has_capability(client_properties: dict[str, Any], name: str) -> bool:
+    capabilities = client_properties.get("capabilities")
+    return isinstance(capabilities, dict) and capabilities.get(name) is True

@@ -1,0 +1,19 @@
+"""The AMQP 0-9-1 server."""
+
+from adapters.amqp.connection import Connection
+from adapters.amqp.convert import decode_properties
+from adapters.transport.wire import Handler, Wire
+from broker import properties
+from broker.core import Broker
+
+
+class AmqpServer:
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        properties.register(properties.AMQP, decode_properties)
+
+    def accept(self, wire: Wire, vhost: str) -> Handler:
+        return Connection(self._broker, wire, vhost)
+
+    def close(self) -> None:
+        """Nothing of a client outlives its connection."""

@@ -1,0 +1,121 @@
+"""A channel's methods for exchanges, queues and bindings."""
+
+from typing import Any
+
+from adapters.amqp.errors import AmqpError, Code, precondition_failed
+from adapters.amqp.methods import Method
+from adapters.amqp.port import Port
+from broker.arguments import exchange_settings, inequivalent, queue_settings
+from broker.definitions import QUORUM, Binding
+from broker.errors import Inequivalent
+from broker.replies import DIRECT_REPLY
+
+Table = dict[str, Any]
+
+
+class Topology:
+    def __init__(self, port: Port) -> None:
+        self._port = port
+        self._session = port.session
+        self._last_queue = ""
+
+    def queue_named(self, name: str) -> str:
+        """An empty name stands for the queue that this channel declared last."""
+        if not name and not self._last_queue:
+            raise AmqpError(Code.NOT_FOUND, "no previously declared queue")
+        return _one_line(name) if name else self._last_queue
+
+    def declare_exchange(
+        self,
+        name: str,
+        kind: str,
+        passive: bool,
+        durable: bool,
+        auto_delete: bool,
+        internal: bool,
+        no_wait: bool,
+        table: Table,
+    ) -> None:
+        name = _one_line(name)
+        if not name:
+            raise AmqpError(Code.ACCESS_REFUSED, "operation not permitted on the default exchange")
+        if passive:
+            self._session.inspect_exchange(name)
+        else:
+            what = self._session.describe("exchange", name)
+            try:
+                self._session.declare_exchange(
+                    name, exchange_settings(what, kind, durable, auto_delete, internal, table)
+                )
+            except Inequivalent as error:
+                raise inequivalent(error) from None
+        self._answer(no_wait, Method.EXCHANGE_DECLARE_OK)
+
+    def delete_exchange(self, name: str, if_unused: bool, no_wait: bool) -> None:
+        self._session.delete_exchange(_one_line(name), if_unused)
+        self._answer(no_wait, Method.EXCHANGE_DELETE_OK)
+
+    def bind_exchange(self, destination: str, source: str, key: bytes, no_wait: bool, table: Table) -> None:
+        self._session.bind(Binding(_one_line(source), _one_line(destination), key, True, table))
+        self._answer(no_wait, Method.EXCHANGE_BIND_OK)
+
+    def unbind_exchange(self, destination: str, source: str, key: bytes, no_wait: bool, table: Table) -> None:
+        self._session.unbind(Binding(_one_line(source), _one_line(destination), key, True, table))
+        self._answer(no_wait, Method.EXCHANGE_UNBIND_OK)
+
+    def declare_queue(
+        self, name: str, passive: bool, durable: bool, exclusive: bool, auto_delete: bool, no_wait: bool, table: Table
+    ) -> None:
+        if name == DIRECT_REPLY or name.startswith(f"{DIRECT_REPLY}."):
+            # How a server asks whether the caller still waits for its reply.
+            if name != DIRECT_REPLY and not self._session.has_queue(name):
+                raise AmqpError(Code.NOT_FOUND, f"no {self._session.describe('queue', name)}")
+            self._answer(no_wait, Method.QUEUE_DECLARE_OK, name, 0, 1)
+            return
+        if passive:
+            info = self._session.inspect_queue(_one_line(name) or self._last_queue)
+        else:
+            name = _one_line(name)
+            settings = queue_settings(self._session.describe("queue", name), durable, exclusive, auto_delete, table)
+            if settings.kind == QUORUM and not name:
+                raise precondition_failed("a quorum queue cannot be server-named")
+            try:
+                info = self._session.declare_queue(name, settings)
+            except Inequivalent as error:
+                raise inequivalent(error) from None
+        self._last_queue = info.name
+        self._answer(no_wait, Method.QUEUE_DECLARE_OK, info.name, info.messages, info.consumers)
+
+    def bind_queue(self, queue: str, exchange: str, key: bytes, no_wait: bool, table: Table) -> None:
+        self._session.bind(self._queue_binding(queue, exchange, key, table))
+        self._answer(no_wait, Method.QUEUE_BIND_OK)
+
+    def unbind_queue(self, queue: str, exchange: str, key: bytes, table: Table) -> None:
+        self._session.unbind(self._queue_binding(queue, exchange, key, table))
+        self._answer(False, Method.QUEUE_UNBIND_OK)
+
+    def purge_queue(self, name: str, no_wait: bool) -> None:
+        count = self._session.purge_queue(self.queue_named(name))
+        if not no_wait:
+            self._port.send_when_stored(Method.QUEUE_PURGE_OK, count)
+
+    def delete_queue(self, name: str, if_unused: bool, if_empty: bool, no_wait: bool) -> None:
+        count = self._session.delete_queue(self.queue_named(name), if_unused, if_empty)
+        self._answer(no_wait, Method.QUEUE_DELETE_OK, count)
+
+    def _queue_binding(self, queue: str, exchange: str, key: bytes, table: Table) -> Binding:
+        name = self.queue_named(queue)
+        return Binding(_one_line(exchange), name, key if queue or key else name.encode(), False, table)
+
+    def _answer(self, no_wait: bool, method: Method, *values: Any) -> None:
+        if no_wait:
+            return
+        if self._session.has_unstored_definitions:
+            self._port.send_when_stored(method, *values)
+        else:
+            self._port.send(method, *values)
+
+
+def _one_line(name: str) -> str:
+    """RabbitMQ takes line breaks out of names."""
+    return name.replace("\n", "").replace("\r", "")

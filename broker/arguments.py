@@ -1,0 +1,143 @@
+"""RabbitMQ's `x-` arguments, which AMQP and STOMP share, as settings. Unknown ones are ignored, as they are there.
+
+`what` names the queue or exchange in an error: see `Session.describe`.
+"""
+
+from collections.abc import Collection
+from enum import Enum
+from typing import Any, Final
+
+from broker.definitions import (
+    CLASSIC,
+    NO_DELIVERY_LIMIT,
+    QUORUM,
+    ExchangeSettings,
+    ExchangeType,
+    Overflow,
+    QueueSettings,
+)
+from broker.errors import Inequivalent, Reason, Refused
+from broker.message import MAX_TTL_MS
+
+_LARGEST: Final = (1 << 63) - 1
+_OVERFLOWS: Final = {
+    "drop-head": Overflow.DROP_OLDEST,
+    "reject-publish": Overflow.REJECT,
+    "reject-publish-dlx": Overflow.REJECT_AND_DEAD_LETTER,
+}
+_ARGUMENT_OF_SETTING: Final = {
+    "alternate": "alternate-exchange",
+    "kind": "x-queue-type",
+    "keep_all": "x-queue-type",
+    "ttl_ms": "x-message-ttl",
+    "unused_ms": "x-expires",
+    "max_length": "x-max-length",
+    "max_bytes": "x-max-length-bytes",
+    "overflow": "x-overflow",
+    "max_priority": "x-max-priority",
+    "single_consumer": "x-single-active-consumer",
+    "max_deliveries": "x-delivery-limit",
+    "dead_letter_exchange": "x-dead-letter-exchange",
+    "dead_letter_key": "x-dead-letter-routing-key",
+    "ack_timeout_ms": "x-consumer-timeout",
+}
+
+
+class Arguments:
+    def __init__(self, table: dict[str, Any], what: str) -> None:
+        self._table = table
+        self._what = what
+
+    def number(self, name: str, least: int = 0, most: int = _LARGEST) -> int | None:
+        if name not in self._table:
+            return None
+        value = self._table[name]
+        if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+            raise self.invalid(name, f"expected a whole number from {least} to {most}, not {value!r}")
+        return value
+
+    def text(self, name: str, choices: Collection[str] = ()) -> str | None:
+        if name not in self._table:
+            return None
+        value = self._table[name]
+        if not isinstance(value, str) or (choices and value not in choices):
+            raise self.invalid(name, f"expected {' or '.join(choices) or 'text'}, not {value!r}")
+        return value
+
+    def flag(self, name: str) -> bool:
+        value = self._table.get(name, False)
+        if not isinstance(value, bool):
+            raise self.invalid(name, f"expected true or false, not {value!r}")
+        return value
+
+    def invalid(self, name: str, cause: str) -> Refused:
+        return Refused(Reason.PRECONDITION, f"invalid arg {name!r} for {self._what}: {cause}")
+
+
+def exchange_settings(
+    what: str, kind: str, durable: bool, auto_delete: bool, internal: bool, table: dict[str, Any]
+) -> ExchangeSettings:
+    try:
+        exchange_type = ExchangeType(kind)
+    except ValueError:
+        raise Refused(Reason.PRECONDITION, f"unknown exchange type {kind!r}") from None
+    alternate = Arguments(table, what).text("alternate-exchange")
+    return ExchangeSettings(exchange_type, durable, auto_delete, internal, alternate)
+
+
+def queue_settings(
+    what: str, durable: bool, exclusive: bool, auto_delete: bool, table: dict[str, Any]
+) -> QueueSettings:
+    arguments = Arguments(table, what)
+    kind = arguments.text("x-queue-type", (CLASSIC, QUORUM)) or CLASSIC
+    if kind == QUORUM and (exclusive or auto_delete or not durable):
+        wrong = "auto-delete" if auto_delete else "exclusive-owner" if exclusive else "non-durable"
+        raise Refused(Reason.PRECONDITION, f"invalid property {wrong!r} for {what}")
+    arguments.text("x-queue-mode", ("default", "lazy"))
+    exchange, key = arguments.text("x-dead-letter-exchange"), arguments.text("x-dead-letter-routing-key")
+    if key is not None and exchange is None:
+        raise arguments.invalid("x-dead-letter-routing-key", "it needs x-dead-letter-exchange")
+    returns = arguments.number("x-delivery-limit", -_LARGEST)
+    return QueueSettings(
+        durable=durable and not exclusive,
+        exclusive=exclusive,
+        auto_delete=auto_delete,
+        kind=kind,
+        keep_all=kind == QUORUM,
+        ttl_ms=arguments.number("x-message-ttl", 0, MAX_TTL_MS),
+        unused_ms=arguments.number("x-expires", 1, MAX_TTL_MS),
+        max_length=arguments.number("x-max-length"),
+        max_bytes=arguments.number("x-max-length-bytes"),
+        overflow=_OVERFLOWS[arguments.text("x-overflow", _OVERFLOWS) or "drop-head"],
+        max_priority=arguments.number("x-max-priority", 0, 255),
+        single_consumer=arguments.flag("x-single-active-consumer"),
+        max_deliveries=None if returns is None else NO_DELIVERY_LIMIT if returns < 0 else returns + 1,
+        dead_letter_exchange=exchange,
+        dead_letter_key=None if key is None else key.encode(),
+        ack_timeout_ms=arguments.number("x-consumer-timeout", 1, MAX_TTL_MS),
+    )
+
+
+def inequivalent(error: Inequivalent) -> Refused:
+    """In RabbitMQ's words, which some libraries look for."""
+    name = _ARGUMENT_OF_SETTING.get(error.field, error.field)
+    received, current = _shown(error.field, error.received), _shown(error.field, error.current)
+    return Refused(
+        Reason.PRECONDITION, f"inequivalent arg {name!r} for {error.what}: received {received} but current is {current}"
+    )
+
+
+def _shown(field: str, value: object) -> str:
+    if value is None:
+        return "none"
+    if isinstance(value, bool):
+        value = str(value).lower()
+    elif isinstance(value, int) and field == "max_deliveries":
+        value = -1 if value == NO_DELIVERY_LIMIT else value - 1
+    elif isinstance(value, Overflow):
+        value = next(name for name, overflow in _OVERFLOWS.items() if overflow is value)
+    elif isinstance(value, Enum):
+        value = value.value
+    elif isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    return f"'{value}'"
