@@ -10,6 +10,8 @@ from adapters.transport.wires import Wires
 
 _BACKLOG: Final = 4096
 _CONGESTED_BYTES: Final = 256 << 10
+# After a read this large the loop would read on, up to 32 times, before it turned to anyone else.
+_TURN_BYTES: Final = 200 << 10
 
 
 class Server(Protocol):
@@ -30,26 +32,38 @@ def bind(host: str, port: int) -> socket.socket:
 
 async def serve(listening: socket.socket, wires: Wires, accept: Callable[[Wire], Handler]) -> asyncio.Server:
     loop = asyncio.get_running_loop()
-    return await loop.create_server(lambda: _TcpCarrier(wires, accept), sock=listening, backlog=_BACKLOG)
+    return await loop.create_server(lambda: TcpCarrier(wires, accept), sock=listening, backlog=_BACKLOG)
 
 
-class _TcpCarrier(asyncio.Protocol):
+class TcpCarrier(asyncio.Protocol):
+    """A carrier with framing of its own overrides `_make_wire`, `_take` and `write_all`."""
+
     def __init__(self, wires: Wires, accept: Callable[[Wire], Handler]) -> None:
         self._wires = wires
         self._accept = accept
+        self._is_reading = True
+        self._is_lingering = False
+        self._has_input_ended = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._transport.set_write_buffer_limits(_CONGESTED_BYTES)
         peer = transport.get_extra_info("peername") or ("unknown", 0)
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        self._wire = Wire(self._wires, self, f"{peer[0]}:{peer[1]}")
+        host = f"[{peer[0]}]" if ":" in peer[0] else peer[0]
+        self._wire = self._make_wire(f"{host}:{peer[1]}")
         self._wire.handler = self._accept(self._wire)
 
     def data_received(self, data: bytes) -> None:
-        self._wire.received(data)
+        self._take(data)
+        if len(data) > _TURN_BYTES and self._is_reading and not self._transport.is_closing():
+            self._transport.pause_reading()
+            self._wires.call_soon(lambda: self.set_reading(self._is_reading))
 
     def eof_received(self) -> bool:
+        self._has_input_ended = True
+        if self._is_lingering:
+            return False
         self._wire.input_ended()
         return True
 
@@ -70,11 +84,28 @@ class _TcpCarrier(asyncio.Protocol):
         return self._transport.get_write_buffer_size()
 
     def set_reading(self, on: bool) -> None:
-        if not self._transport.is_closing():
+        self._is_reading = on
+        if not self._transport.is_closing() and not self._has_input_ended:
             self._transport.resume_reading() if on else self._transport.pause_reading()
 
     def close(self) -> None:
-        self._transport.close()
+        transport = self._transport
+        if self._has_input_ended or self._wires.is_closing or transport.is_closing() or not transport.can_write_eof():
+            transport.close()
+            return
+        # Closing on unread input resets the connection, and a peer that is still sending would never see our error.
+        self._is_lingering = True
+        self.set_reading(True)
+        try:
+            transport.write_eof()
+        except OSError:
+            transport.abort()
 
     def abort(self) -> None:
         self._transport.abort()
+
+    def _make_wire(self, address: str) -> Wire:
+        return Wire(self._wires, self, address)
+
+    def _take(self, data: bytes) -> None:
+        self._wire.received(data)

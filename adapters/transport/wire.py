@@ -1,7 +1,7 @@
 """One client's connection, whatever its protocol: buffered input, one write a turn, back-pressure and heartbeats."""
 
+import asyncio
 import logging
-from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Final, Protocol
 
@@ -12,6 +12,7 @@ log = logging.getLogger("crossdock.clients")
 HANDSHAKE_SECONDS: Final = 10.0
 _CLOSE_SECONDS: Final = 5.0
 _UNPARSED_BYTES: Final = 64 << 10  # read on this far while parsing is held, to notice a peer that has left
+_GATHERED_BYTES: Final = 256 << 10  # more than this is written without waiting for the end of the turn
 _POSTPONED_BYTES: Final = 1 << 20
 _POSTPONED_OVERHEAD: Final = 600
 # A peer that asks for this much more while it reads nothing is not read from either.
@@ -52,7 +53,7 @@ class Handler(Protocol):
         """Say goodbye, if the protocol can. The wire closes next."""
 
     def closed(self) -> None:
-        """The last call, made once: close the session."""
+        """The last call, made once, and after all work given to `hold` has ended: close the session."""
 
 
 class Wire:
@@ -72,13 +73,17 @@ class Wire:
         self._output: list[bytes] = []
         self._output_bytes = 0
         self._sent_while_congested = 0
+        self._unsent = 0  # what `Wires` has counted for this connection
         self._holds = 0
-        self._postponed: deque[tuple[Callable[[], None], int]] = deque()
+        self._postponed: list[Callable[[], None]] = []
         self._postponed_bytes = 0
         self._awaits_unblocking = False
         self._is_reading = True
         self._is_parsing = False
         self._has_input_ended = False
+        self._is_gone = False  # nothing more can reach the peer
+        self._has_ended = False
+        self._beat_is_question = False
         self._heard = self._spoke = False
         self._heard_at = self._spoke_at = wires.now()
         self._deadline = self._heard_at + HANDSHAKE_SECONDS
@@ -89,7 +94,7 @@ class Wire:
 
     def send(self, data: bytes) -> None:
         """Over a WebSocket, each call is one message."""
-        if self.is_closed:
+        if self._is_gone:
             return
         if not self._output:
             self._wires.flush_soon(self)
@@ -98,15 +103,25 @@ class Wire:
 
     def is_overflowing(self) -> bool:
         """So much is unsent that at-most-once messages must be dropped, and counted."""
-        return self._output_bytes + (self._carrier.unsent() if self.is_congested else 0) > self._wires.unsent_limit
+        if self._output_bytes > _GATHERED_BYTES:
+            self.flush()  # a burst must not count against a peer that had no chance to read it
+        if self._is_gone or not self.is_congested:
+            return self._is_gone
+        return self._output_bytes + self._carrier.unsent() > self._wires.unsent_limit
 
-    def established(self, beat_every: float = 0, dead_after: float = 0) -> None:
-        """End the handshake's time limit, and set the heartbeat in seconds. 0 is never."""
-        self._deadline, self._beat_every, self._dead_after = 0.0, beat_every, dead_after
+    def established(self, beat_every: float = 0, dead_after: float = 0, beat_is_question: bool = False) -> None:
+        """End the handshake's time limit, and set the heartbeat in seconds. 0 is never.
+
+        A beat is due when we have been silent. One that is a question is due when the peer has been.
+        """
+        if not self.is_closed:
+            self._deadline, self._beat_every, self._dead_after = 0.0, beat_every, dead_after
+            self._beat_is_question = beat_is_question
 
     def set_deadline(self, seconds: float) -> None:
         """Drop the connection after this long, unless `established` is called first."""
-        self._deadline = self._wires.now() + seconds
+        if not self.is_closed:
+            self._deadline = self._wires.now() + seconds
 
     def hold(self, work: Awaitable[object]) -> None:
         """Parse no more until this ends, then go on in order. It runs to its end even if the connection is lost."""
@@ -119,7 +134,7 @@ class Wire:
         if not self._postponed:
             self.handler.blocked(self._wires.broker.flow.blocked or "busy")
         size += _POSTPONED_OVERHEAD
-        self._postponed.append((publish, size))
+        self._postponed.append(publish)
         self._postponed_bytes += size
         self._wires.postponed_bytes += size
         if self._postponed_bytes > _POSTPONED_BYTES or self._wires.is_crowded():
@@ -136,9 +151,12 @@ class Wire:
         if self.is_closed:
             return
         if problem:
-            log.warning("closed the connection from %s: %s", self.address, problem)
+            shown = problem if problem.isprintable() else repr(problem)
+            log.warning("closed the connection from %s: %s", self.address, shown)
         self.flush()
-        self.is_closed = self.is_held = True
+        if self.is_closed:  # by a handler that failed during the flush
+            return
+        self.is_closed = self.is_held = self._is_gone = True
         self._deadline = self._wires.now() + _CLOSE_SECONDS
         self._input = []
         if self._postponed:
@@ -146,7 +164,7 @@ class Wire:
             self._postponed.clear()
             self._wires.postponed_bytes -= self._postponed_bytes
         self._carrier.close()
-        self._wires.call_soon(self.handler.closed)
+        self._wires.call_soon(self._end)
 
     # For the carrier
 
@@ -165,14 +183,19 @@ class Wire:
 
     def lost(self) -> None:
         self._wires.all.discard(self)
-        self.is_congested = False
+        self._is_gone, self._output, self._output_bytes = True, [], 0
+        self._count_unsent(0)
         self.input_ended()
+        if not self.is_closed:
+            self._stop_deliveries()
 
     def set_congested(self, on: bool) -> None:
+        if self._is_gone:
+            return
         self.is_congested, self._sent_while_congested = on, 0
-        if not self.is_closed:
-            self.handler.congested(on)
-            self._update_reading()
+        self._count_unsent(self._carrier.unsent() if on else 0)
+        self._guarded(lambda: self.handler.congested(on))
+        self._update_reading()
 
     # For `Wires`
 
@@ -180,14 +203,13 @@ class Wire:
         if not self._output:
             return
         parts, size = self._output, self._output_bytes
-        self._output, self._output_bytes, self._spoke = [], 0, True
-        if self.is_congested:
-            self._sent_while_congested += size
-            self._update_reading()
+        self._output, self._output_bytes, self._spoke = [], 0, not self._beat_is_question
+        was_congested = self.is_congested
         self._carrier.write_all(parts)
-
-    def unsent(self) -> int:
-        return self._carrier.unsent() if self.is_congested else 0
+        if was_congested and self.is_congested and not self._is_gone:
+            self._sent_while_congested += size
+            self._count_unsent(self._unsent + size)
+            self._update_reading()
 
     def flow_changed(self) -> None:
         self.must_postpone = bool(self._wires.broker.flow.blocked or self._postponed)
@@ -196,17 +218,25 @@ class Wire:
             self._parse()
 
     def sweep(self, now: float) -> None:
+        is_draining = True
+        if self.is_congested and not self._is_gone:
+            unsent = self._carrier.unsent()
+            is_draining = unsent < self._unsent
+            self._count_unsent(unsent)
+            self._update_reading()
         # Silence proves nothing while we are not reading.
-        if self._heard or (not self._is_reading and not self.is_congested):
+        if self._heard or (not self._is_reading and is_draining):
             self._heard, self._heard_at = False, now
+            self._spoke = self._spoke or self._beat_is_question
         if self._spoke:
             self._spoke, self._spoke_at = False, now
         if self.is_closed:
             if now > self._deadline:
                 self._carrier.abort()
-        elif 0 < self._deadline < now or 0 < self._dead_after < now - self._heard_at:
+        elif (0 < self._deadline < now and not self._holds) or 0 < self._dead_after < now - self._heard_at:
             self.expel(Expulsion.SILENT)
         elif 0 < self._beat_every <= now - self._spoke_at + self._wires.SWEEP_SECONDS * 2:
+            self._spoke = self._beat_is_question
             self._guarded(self.handler.beat)
 
     def expel(self, reason: Expulsion) -> None:
@@ -239,27 +269,52 @@ class Wire:
 
     def _publish_postponed(self) -> None:
         self._wires.postponed_bytes -= self._postponed_bytes
-        postponed, self._postponed, self._postponed_bytes = self._postponed, deque(), 0
+        postponed, self._postponed, self._postponed_bytes = self._postponed, [], 0
         self.must_postpone = self._awaits_unblocking = False
         self.is_held = bool(self._holds)
         self.handler.blocked("")
-        for publish, _ in postponed:
+        for publish in postponed:
             if not self.is_closed:
                 publish()
 
     async def _await(self, work: Awaitable[object]) -> None:
         try:
             await work
+        except asyncio.CancelledError:
+            self.close()
+            raise
         except Exception:
             self._fail()
-        self._holds -= 1
+        finally:
+            self._holds -= 1
+            if self.is_closed:
+                self._wires.call_soon(self._end)
         self.is_held = bool(self._holds) or self._awaits_unblocking or self.is_closed
+        if self._deadline and not self.is_closed:
+            # The wait was ours, such as for a password check, and must not use up the peer's time.
+            self._deadline = max(self._deadline, self._wires.now() + _CLOSE_SECONDS)
         self._parse()
+
+    def _end(self) -> None:
+        if self._holds:  # a login that is under way may yet open a session
+            self._stop_deliveries()
+        elif not self._has_ended:
+            self._has_ended = True
+            self._guarded(self.handler.closed)
+
+    def _stop_deliveries(self) -> None:
+        if not self.is_congested:
+            self.is_congested = True
+            self._guarded(lambda: self.handler.congested(True))
+
+    def _count_unsent(self, unsent: int) -> None:
+        self._wires.count_unsent(unsent - self._unsent)
+        self._unsent = unsent
 
     def _update_reading(self) -> None:
         is_swamped = self.is_held and self._input_bytes > _UNPARSED_BYTES
-        wanted = not is_swamped and self._sent_while_congested <= _UNREAD_ANSWER_BYTES
-        if wanted != self._is_reading and not self.is_closed:
+        wanted = not is_swamped and min(self._sent_while_congested, self._unsent) <= _UNREAD_ANSWER_BYTES
+        if wanted != self._is_reading and not self._is_gone:
             self._is_reading = wanted
             self._carrier.set_reading(wanted)
 

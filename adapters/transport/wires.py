@@ -7,8 +7,8 @@ from typing import Any, Final, Protocol
 
 from broker.core import Broker
 
-_UNSENT_EACH: Final = 8 << 20
-_UNSENT_EACH_WHEN_CROWDED: Final = 256 << 10
+_MOST_UNSENT_EACH: Final = 8 << 20
+_LEAST_UNSENT_EACH: Final = 256 << 10
 _GOODBYE_SECONDS: Final = 1.0
 
 
@@ -19,7 +19,6 @@ class Expulsion(Enum):
 
 class Member(Protocol):
     def flush(self) -> None: ...
-    def unsent(self) -> int: ...
     def flow_changed(self) -> None: ...
     def sweep(self, now: float) -> None: ...
     def expel(self, reason: Expulsion) -> None: ...
@@ -32,8 +31,11 @@ class Wires:
         self.broker = broker
         self.all: set[Member] = set()
         self.postponed_bytes = 0
-        self.unsent_limit = _UNSENT_EACH
-        self._share = broker.limits.memory // 16
+        self.is_closing = False
+        self.unsent_limit = 0  # for each connection
+        self._unsent_room = broker.limits.memory // 8
+        self._postponed_room = broker.limits.memory // 16
+        self.count_unsent(0)
         self._loop = asyncio.get_running_loop()
         self.now: Callable[[], float] = self._loop.time
         self._unflushed: list[Member] = []
@@ -42,7 +44,12 @@ class Wires:
         broker.flow.watchers.add(self._flow_changed)
 
     def is_crowded(self) -> bool:
-        return self.postponed_bytes > self._share
+        return self.postponed_bytes > self._postponed_room
+
+    def count_unsent(self, change: int) -> None:
+        """Each may take half of the room that is left, so those that stop reading leave some for the rest."""
+        self._unsent_room -= change
+        self.unsent_limit = max(_LEAST_UNSENT_EACH, min(_MOST_UNSENT_EACH, self._unsent_room // 2))
 
     def flush_soon(self, wire: Member) -> None:
         if not self._unflushed:
@@ -58,14 +65,17 @@ class Wires:
         task.add_done_callback(self._tasks.discard)
 
     async def close(self) -> None:
+        self.is_closing = True
         for wire in list(self.all):
             wire.expel(Expulsion.SHUTDOWN)
         deadline = self.now() + _GOODBYE_SECONDS
         while self.all and self.now() < deadline:
             await asyncio.sleep(0.01)
-        for task in (self._sweeper, *self._tasks):
+        tasks = [self._sweeper, *self._tasks]
+        await asyncio.sleep(0)  # lets work that was just spawned begin, so that it can be cancelled cleanly
+        for task in tasks:
             task.cancel()
-        await asyncio.gather(self._sweeper, *self._tasks, return_exceptions=True)
+        await asyncio.gather(*tasks, return_exceptions=True)
 
     def _flush(self) -> None:
         wires, self._unflushed = self._unflushed, []
@@ -79,8 +89,6 @@ class Wires:
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(self.SWEEP_SECONDS)
-            now, unsent = self.now(), 0
+            now = self.now()
             for wire in list(self.all):
                 wire.sweep(now)
-                unsent += wire.unsent()
-            self.unsent_limit = _UNSENT_EACH if unsent < self._share else _UNSENT_EACH_WHEN_CROWDED
