@@ -1,0 +1,172 @@
+"""Bytes from a NATS client to commands, and the server's lines to bytes. No I/O."""
+
+from typing import Final
+
+import msgspec
+from msgspec import Struct
+
+MAX_LINE: Final = 4096
+MAX_HEADER_BLOCK: Final = 128 << 10
+HEADER_VERSION: Final = b"NATS/1.0"
+
+OK: Final = b"+OK\r\n"
+PING: Final = b"PING\r\n"
+PONG: Final = b"PONG\r\n"
+
+_MAX_DIGITS: Final = 18
+_UNKNOWN: Final = "Unknown Protocol Operation"
+
+
+class ProtocolError(Exception):
+    """`text` is for the client. Where nats-server has a wording it is that one, as clients compare it."""
+
+    def __init__(self, cause: str, text: str = "") -> None:
+        super().__init__(cause)
+        self.text = text or f"Parser Error: {cause}"
+
+
+class Connect(Struct, frozen=True):
+    verbose: bool = True
+    pedantic: bool = True
+    echo: bool = True
+    headers: bool = False
+    no_responders: bool = False
+    protocol: int = 0
+    user: str = ""
+    password: str = msgspec.field(default="", name="pass")
+    auth_token: str = ""
+
+
+class Publish(Struct, gc=False):
+    subject: bytes
+    reply: bytes
+    headers: bytes  # the raw block
+    body: bytes
+
+
+class Subscribe(Struct, frozen=True):
+    subject: bytes
+    group: bytes
+    sid: bytes
+
+
+class Unsubscribe(Struct, frozen=True):
+    sid: bytes
+    after: int  # this many messages, counted from the start of the subscription
+
+
+class Ping(Struct, frozen=True):
+    pass
+
+
+class Pong(Struct, frozen=True):
+    """Or any other line that needs no answer."""
+
+
+Command = Connect | Publish | Subscribe | Unsubscribe | Ping | Pong
+
+
+def decode(data: bytes, start: int, max_payload: int) -> tuple[Command | None, int]:
+    """The command at `start` and where it ends; or None, and how long `data` must be for another try."""
+    line_end = data.find(b"\n", start, start + MAX_LINE)
+    if line_end < 0:
+        if len(data) - start >= MAX_LINE:
+            raise ProtocolError(f"a line is longer than {MAX_LINE} bytes", "maximum control line exceeded")
+        return None, len(data) + 1
+    line = data[start:line_end]
+    words = line.split()
+    verb = words[0].upper() if words else b""
+    if verb == b"PUB":
+        count = len(words)
+        if count != 3 and count != 4:
+            raise ProtocolError("PUB takes a subject, perhaps a reply subject, and a size")
+        header_size, reply = 0, words[2] if count == 4 else b""
+    elif verb == b"HPUB":
+        count = len(words)
+        if count != 4 and count != 5:
+            raise ProtocolError("HPUB takes a subject, perhaps a reply subject, and two sizes")
+        header_size, reply = _number(words[-2]), words[2] if count == 5 else b""
+    else:
+        return _decode_line(verb, words, line), line_end + 1
+    size = _number(words[-1])
+    if size > max_payload or header_size > size or header_size > MAX_HEADER_BLOCK:
+        raise _size_error(header_size, size, max_payload)
+    body_start = line_end + 1 + header_size
+    end = line_end + 1 + size
+    if len(data) < end + 2:
+        return None, end + 2
+    if data[end] != 13 or data[end + 1] != 10:
+        raise ProtocolError(f"a payload of {size} bytes is not followed by CRLF", _UNKNOWN)
+    headers = _checked_block(data[line_end + 1 : body_start]) if header_size else b""
+    return Publish(words[1], reply, headers, data[body_start:end]), end + 2
+
+
+def encode_message(subject: bytes, sid: bytes, reply: bytes, headers: bytes, body: bytes) -> bytes:
+    if reply:
+        sid += b" " + reply
+    if not headers:
+        return b"MSG %b %b %d\r\n%b\r\n" % (subject, sid, len(body), body)
+    return b"HMSG %b %b %d %d\r\n%b%b\r\n" % (subject, sid, len(headers), len(headers) + len(body), headers, body)
+
+
+def encode_info(info: dict[str, object]) -> bytes:
+    return b"INFO %b\r\n" % msgspec.json.encode(info)
+
+
+def encode_error(text: str) -> bytes:
+    return b"-ERR '%b'\r\n" % " ".join(text.replace("'", '"').split()).encode(errors="replace")
+
+
+def _decode_line(verb: bytes, words: list[bytes], line: bytes) -> Command:
+    if verb == b"PING":
+        return Ping()
+    if verb in (b"PONG", b"+OK", b"INFO"):
+        return Pong()
+    if verb == b"SUB":
+        if len(words) not in (3, 4):
+            raise ProtocolError("SUB takes a subject, perhaps a queue group, and an id")
+        return Subscribe(words[1], words[2] if len(words) == 4 else b"", words[-1])
+    if verb == b"UNSUB":
+        if len(words) not in (2, 3):
+            raise ProtocolError("UNSUB takes an id and perhaps a count")
+        has_count = len(words) == 3 and not words[2].startswith(b"-")
+        return Unsubscribe(words[1], _number(words[2]) if has_count else 0)
+    if verb == b"CONNECT" or verb.startswith(b"CONNECT{"):
+        return _decode_connect(line.lstrip()[len(b"CONNECT") :])
+    raise ProtocolError(f"{verb[:20]!r} is no NATS operation", _UNKNOWN)
+
+
+def _decode_connect(text: bytes) -> Connect:
+    try:
+        fields = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        # Some clients send null for what they leave out.
+        given = {name: value for name, value in fields.items() if bytes(value) != b"null"}
+        connect = msgspec.json.decode(msgspec.json.encode(given), type=Connect)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise ProtocolError(f"the options of CONNECT cannot be read: {error}") from None
+    if connect.protocol not in (0, 1):
+        raise ProtocolError(f"protocol {connect.protocol} is unknown", "invalid client protocol")
+    if connect.no_responders and not connect.headers:
+        raise ProtocolError("no_responders is set without headers", "no responders requires headers support")
+    return connect
+
+
+def _number(word: bytes) -> int:
+    if not word.isdigit() or len(word) > _MAX_DIGITS:
+        raise ProtocolError(f"a size or count must be a number of at most {_MAX_DIGITS} digits")
+    return int(word)
+
+
+def _size_error(header_size: int, size: int, max_payload: int) -> ProtocolError:
+    if size > max_payload:
+        return ProtocolError(f"a message of {size} bytes is larger than {max_payload}", "Maximum Payload Violation")
+    if header_size > size:
+        return ProtocolError("the headers are larger than the whole message")
+    return ProtocolError(f"the headers are larger than {MAX_HEADER_BLOCK} bytes")
+
+
+def _checked_block(block: bytes) -> bytes:
+    """Subscribers get it as it is, and some client libraries fail on anything else."""
+    if not block.startswith(HEADER_VERSION) or not block.endswith(b"\r\n\r\n"):
+        raise ProtocolError("headers must start with NATS/1.0 and end with an empty line")
+    return block

@@ -1,0 +1,163 @@
+"""One client's NATS connection: login and commands."""
+
+import secrets
+from functools import partial
+from typing import Final
+
+from adapters.nats import codec
+from adapters.nats.codec import Command, Connect, Ping, Pong, ProtocolError, Publish, Subscribe, Unsubscribe
+from adapters.nats.convert import to_message
+from adapters.nats.subjects import is_literal, to_pattern
+from adapters.nats.subscriber import Shared, Subscriber
+from adapters.transport.wire import Wire
+from adapters.transport.wires import Expulsion
+from broker.access import Login
+from broker.core import Broker
+from broker.errors import Refused
+from broker.intake import Outcome
+from broker.session import Session
+
+PING_SECONDS: Final = 120.0
+
+_UNANSWERED_PINGS: Final = 2
+_UNROUTABLE: Final = Outcome.UNROUTABLE
+
+
+class Connection:
+    _session: Session
+    _subscriber: Subscriber
+
+    def __init__(self, broker: Broker, shared: Shared, wire: Wire, vhost: str) -> None:
+        self._broker = broker
+        self._shared = shared
+        self._wire = wire
+        self._vhost = vhost
+        self._options = Connect()
+        self._sender = ""
+        self._is_logged_in = False
+        self._has_published = False  # since the last PING
+
+    def parse(self, data: bytes) -> int:
+        wire, used, size, max_payload = self._wire, 0, len(data), self._broker.limits.message_size
+        try:
+            while used < size and not wire.is_held:
+                command, end = codec.decode(data, used, max_payload)
+                if type(command) is Publish and self._is_logged_in:
+                    if wire.must_postpone:
+                        wire.postpone(partial(self._publish, command), end - used)
+                    else:
+                        self._publish(command)
+                elif command is None:
+                    wire.wanted = end - used
+                    break
+                elif not self._obey(command):
+                    break
+                used = end
+        except ProtocolError as error:
+            self._end(error.text, str(error))
+        return used
+
+    def congested(self, on: bool) -> None:
+        """Nothing waits for a NATS subscriber, so there is nothing to pause."""
+
+    def blocked(self, reason: str) -> None:
+        """NATS has no way to say so."""
+
+    def beat(self) -> None:
+        self._wire.send(codec.PING)
+
+    def expelled(self, reason: Expulsion) -> None:
+        # At shutdown an error would keep clients from reconnecting.
+        if reason is Expulsion.SILENT:
+            self._complain("Stale Connection" if self._is_logged_in else "Authentication Timeout")
+
+    def closed(self) -> None:
+        if self._is_logged_in:
+            self._subscriber.close()
+            self._session.close()
+
+    def _obey(self, command: Command) -> bool:
+        """False leaves the command to be offered again."""
+        if isinstance(command, Pong):
+            return True
+        if not self._is_logged_in:
+            # As on nats-server, a client that needs no login may leave CONNECT out.
+            self._wire.hold(self._log_in(command if isinstance(command, Connect) else Connect()))
+            return False
+        if self._wire.wait_for_postponed():
+            return False
+        if isinstance(command, Ping):
+            if self._has_published:
+                # Clients take the PONG to mean that all before it has arrived.
+                self._has_published = False
+                self._wire.hold(self._session.stored())
+                return False
+            self._wire.send(codec.PONG)
+        elif isinstance(command, Subscribe):
+            self._subscribe(command)
+        elif isinstance(command, Unsubscribe):
+            self._subscriber.unsubscribe(command.sid, command.after)
+            self._acknowledge()
+        elif isinstance(command, Connect):
+            self._options = command
+            self._sender = "" if command.echo else f"nats:{secrets.token_urlsafe(9)}"
+            self._subscriber.takes_headers, self._subscriber.muted_sender = command.headers, self._sender
+            self._acknowledge()
+        return True
+
+    async def _log_in(self, connect: Connect) -> None:
+        login = Login(connect.user or None, (connect.password or connect.auth_token).encode(), self._wire.address)
+        try:
+            self._session = await self._broker.log_in(login, self._vhost)
+        except Refused as refusal:
+            self._end("Authorization Violation", refusal.text)
+            return
+        self._subscriber = Subscriber(self._shared, self._wire, self._session)
+        self._is_logged_in = True
+        self._wire.established(PING_SECONDS, PING_SECONDS * (_UNANSWERED_PINGS + 1), beat_is_question=True)
+
+    def _publish(self, publish: Publish) -> None:
+        options = self._options
+        if options.pedantic and not is_literal(publish.subject):
+            self._shared.drops.count("invalid subject")
+            self._complain("Invalid Publish Subject")
+            return
+        if options.verbose:
+            self._wire.send(codec.OK)
+        if publish.reply:
+            self._shared.close_spent()  # or they would pass for responders
+        self._has_published = True
+        try:
+            outcome = self._session.publish(to_message(publish, self._sender))
+        except Refused:
+            self._deny("Publish", publish.subject)
+            return
+        if outcome is _UNROUTABLE and publish.reply and options.no_responders:
+            self._subscriber.tell_no_responders(publish.reply)
+
+    def _subscribe(self, command: Subscribe) -> None:
+        pattern = to_pattern(command.subject)
+        if pattern is None:
+            self._complain("Invalid Subject")
+            return
+        try:
+            if self._subscriber.subscribe(command.sid, pattern, command.group):
+                self._acknowledge()
+            else:
+                self._complain("maximum subscriptions exceeded")
+        except Refused:
+            self._deny("Subscription", command.subject)
+
+    def _acknowledge(self) -> None:
+        if self._options.verbose:
+            self._wire.send(codec.OK)
+
+    def _deny(self, action: str, subject: bytes) -> None:
+        self._complain(f'Permissions Violation for {action} to "{subject.decode(errors="replace")}"')
+
+    def _complain(self, text: str) -> None:
+        self._wire.send(codec.encode_error(text))
+
+    def _end(self, text: str, cause: str) -> None:
+        self._complain(text)
+        self._wire.close(f"NATS: {cause}")

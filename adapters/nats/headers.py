@@ -1,0 +1,64 @@
+"""The header block of a NATS message."""
+
+import json
+import re
+from typing import Any, Final
+
+from adapters.nats.codec import HEADER_VERSION
+from adapters.nats.subjects import percent_encode
+from adapters.transport.text import bytes_text, header_text, text_bytes
+
+EMPTY_BLOCK: Final = HEADER_VERSION + b"\r\n\r\n"
+
+_NOT_IN_NAMES: Final = re.compile(rb"[^!#$%&'*+\-.^_`|~0-9A-Za-z]")
+# Clients trim the ends of a value.
+_find_unsafe: Final = re.compile(r"[\x00-\x08\x0a-\x1f]|\A[ \t]|[ \t]\Z").search
+
+
+def read(block: bytes) -> list[tuple[bytes, bytes]]:
+    """Names and values in order. A status on the first line reads as clients show it."""
+    first, *lines = block.split(b"\r\n")
+    status = first[len(HEADER_VERSION) :].split(None, 1)
+    pairs = list(zip((b"Status", b"Description"), status, strict=False))
+    for line in lines:
+        if line:
+            name, _, value = line.partition(b":")
+            pairs.append((name.strip(), value.strip(b" \t")))
+    return pairs
+
+
+def extend(block: bytes, pairs: list[tuple[bytes, bytes]]) -> bytes:
+    """The block with these headers, which replace any of the same names. They must be safe already."""
+    if not pairs:
+        return block
+    names = {name for name, _ in pairs}
+    first, *lines = (block or EMPTY_BLOCK).split(b"\r\n")
+    kept = [line for line in lines if line and line.partition(b":")[0].strip() not in names]
+    return b"\r\n".join([first, *kept, *(b"%b: %b" % pair for pair in pairs), b"", b""])
+
+
+def safe_name(name: str) -> bytes:
+    return percent_encode(_NOT_IN_NAMES, name.encode(errors="replace"))
+
+
+def safe_value(value: Any) -> bytes:
+    text = header_text(value)
+    return (json.dumps(text, ensure_ascii=False) if _find_unsafe(text) else text).encode(errors="replace")
+
+
+def value_of(raw: bytes) -> str | bytes:
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return raw
+
+
+def id_of(raw: bytes) -> bytes:
+    """The inverse of `safe_value` for bytes, so that an id that is passed on stays the same."""
+    if not raw.startswith((b'"', b"base64:")):
+        return raw
+    try:
+        found = json.loads(raw).encode() if raw.startswith(b'"') else text_bytes(bytes_text(raw))
+    except ValueError:
+        return raw
+    return found if safe_value(found) == raw else raw

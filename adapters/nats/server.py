@@ -1,0 +1,47 @@
+"""The NATS server of a site."""
+
+import secrets
+from typing import Final
+
+from adapters.nats import codec
+from adapters.nats.connection import Connection
+from adapters.nats.convert import decode_properties
+from adapters.nats.subscriber import Shared
+from adapters.transport.wire import Handler, Wire
+from broker import properties
+from broker.core import Broker
+
+# Clients choose features by this number, so it is that of the nats-server whose behaviour is followed.
+_VERSION: Final = "2.9.10"
+
+
+class NatsServer:
+    def __init__(self, broker: Broker) -> None:
+        properties.register(properties.NATS, decode_properties)
+        self._broker = broker
+        self._shared = Shared(broker.drops)
+        self._id = secrets.token_hex(16).upper()
+        self._clients = 0
+
+    def accept(self, wire: Wire, vhost: str) -> Handler:
+        self._clients += 1
+        info = {
+            "server_id": self._id,
+            "server_name": self._broker.site,
+            "version": _VERSION,
+            "go": "",
+            "host": "",
+            "port": 0,
+            "proto": 1,
+            "headers": True,
+            "max_payload": self._broker.limits.message_size,
+            # Some clients send their login only when asked. An open site takes any, or none.
+            "auth_required": True,
+            "client_id": self._clients,
+            "client_ip": wire.address.rpartition(":")[0].strip("[]"),
+        }
+        wire.send(codec.encode_info(info))
+        return Connection(self._broker, self._shared, wire, vhost)
+
+    def close(self) -> None:
+        """Nothing of a NATS client outlives its connection."""

@@ -1,0 +1,145 @@
+"""The subscriptions of one NATS connection, and the delivery to them."""
+
+import asyncio
+from typing import Final
+
+from adapters.nats import codec
+from adapters.nats.convert import from_message
+from adapters.nats.subjects import to_key
+from adapters.transport.wire import Wire
+from broker.definitions import TOPIC_EXCHANGE
+from broker.drops import Drops
+from broker.exchange import Tap
+from broker.message import Message
+from broker.session import Session
+from broker.topics import TopicTrie
+
+MAX_SUBSCRIPTIONS: Final = 100_000
+STUCK_SECONDS: Final = 10.0
+
+_NO_RESPONDERS: Final = codec.HEADER_VERSION + b" 503\r\n\r\n"
+# Keeps a queue group apart from another protocol's group of the same name.
+_GROUP_PREFIX: Final = b"\0nats "
+
+
+class Shared:
+    """What the subscribers of one server have in common."""
+
+    def __init__(self, drops: Drops) -> None:
+        self.drops = drops
+        # The last message converted, since it goes to all of its subscribers in a row.
+        self.message: Message | None = None
+        self.converted = codec.Publish(b"", b"", b"", b"")
+        self.spent: list[Tap] = []
+
+    def close_later(self, tap: Tap) -> None:
+        """A listener may not call into the core."""
+        if not self.spent:
+            asyncio.get_running_loop().call_soon(self.close_spent)
+        self.spent.append(tap)
+
+    def close_spent(self) -> None:
+        while self.spent:
+            self.spent.pop().close()
+
+
+class _Subscription:
+    __slots__ = ("count", "limit", "owner", "pattern", "sid", "tap")
+    tap: Tap
+
+    def __init__(self, owner: "Subscriber", sid: bytes, pattern: bytes) -> None:
+        self.owner = owner
+        self.sid = sid
+        self.pattern = pattern
+        self.count = 0
+        self.limit = -1
+
+    def hear(self, message: Message) -> bool:
+        return self.owner.deliver(self, message)
+
+
+class Subscriber:
+    def __init__(self, shared: Shared, wire: Wire, session: Session) -> None:
+        self.takes_headers = False
+        self.muted_sender = ""  # this connection's own, if it wants no echo
+        self._shared = shared
+        self._wire = wire
+        self._session = session
+        self._by_sid: dict[bytes, _Subscription] = {}
+        self._by_pattern: TopicTrie[_Subscription] = TopicTrie()
+        self._stuck_check: asyncio.TimerHandle | None = None
+        self._has_had_room = True
+
+    def subscribe(self, sid: bytes, pattern: bytes, group: bytes) -> bool:
+        """False if there are too many. An id that is in use keeps its meaning."""
+        if sid in self._by_sid:
+            return True
+        if len(self._by_sid) >= MAX_SUBSCRIPTIONS:
+            return False
+        subscription = _Subscription(self, sid, pattern)
+        group = group and _GROUP_PREFIX + group
+        subscription.tap = self._session.tap(TOPIC_EXCHANGE, pattern, subscription.hear, group)
+        self._by_sid[sid] = subscription
+        self._by_pattern.add(pattern, subscription)
+        return True
+
+    def unsubscribe(self, sid: bytes, after: int) -> None:
+        subscription = self._by_sid.get(sid)
+        if subscription is None:
+            return
+        subscription.limit = after
+        if after <= subscription.count:
+            self._forget(subscription)
+            subscription.tap.close()
+
+    def deliver(self, subscription: _Subscription, message: Message) -> bool:
+        if subscription.count == subscription.limit or (self.muted_sender and message.sender == self.muted_sender):
+            return False
+        if self._wire.is_overflowing():
+            self._fall_behind(subscription)
+            return False
+        shared = self._shared
+        if shared.message is not message:
+            shared.converted = from_message(message)
+            shared.message = message
+        out = shared.converted
+        block = out.headers if self.takes_headers else b""
+        self._wire.send(codec.encode_message(out.subject, subscription.sid, out.reply, block, out.body))
+        self._has_had_room = True
+        subscription.count += 1
+        if subscription.count == subscription.limit:
+            self._forget(subscription)
+            shared.close_later(subscription.tap)
+        return True
+
+    def tell_no_responders(self, reply: bytes) -> None:
+        for subscription in self._by_pattern.match(to_key(reply))[:1]:
+            self._wire.send(codec.encode_message(reply, subscription.sid, b"", _NO_RESPONDERS, b""))
+            subscription.count += 1
+            if subscription.count == subscription.limit:
+                self.unsubscribe(subscription.sid, 0)
+
+    def close(self) -> None:
+        if self._stuck_check is not None:
+            self._stuck_check.cancel()
+        self._by_sid.clear()
+        self._by_pattern = TopicTrie()
+
+    def _forget(self, subscription: _Subscription) -> None:
+        subscription.limit = subscription.count
+        del self._by_sid[subscription.sid]
+        self._by_pattern.remove(subscription.pattern, subscription)
+
+    def _fall_behind(self, subscription: _Subscription) -> None:
+        if not subscription.tap.group:  # the core counts what no member of a group takes
+            cause = "subscriber left" if self._wire.is_closed else "slow subscriber"
+            self._shared.drops.count(cause, f"the NATS client at {self._wire.address}")
+        if self._stuck_check is None:
+            self._has_had_room = False
+            self._stuck_check = asyncio.get_running_loop().call_later(STUCK_SECONDS, self._close_if_stuck)
+
+    def _close_if_stuck(self) -> None:
+        self._stuck_check = None
+        if not self._has_had_room and self._wire.is_overflowing():
+            self._wire.send(codec.encode_error("Slow Consumer"))
+            self._wire.close(f"it is a slow consumer, and had no room for a message in {STUCK_SECONDS:g} s")
