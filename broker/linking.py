@@ -1,6 +1,6 @@
 """The session of a link, and of the site itself: what they need beyond a client's calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from msgspec import Struct
 
@@ -9,10 +9,12 @@ from broker.errors import Reason, Refused
 from broker.intake import Outcome
 from broker.message import Message
 from broker.session import Session
+from broker.vhost import identity
 
 
 class Depth(Struct, frozen=True):
-    messages: int = 0  # waiting or unsettled
+    waiting: int = 0
+    unsettled: int = 0
     oldest_ms: int = 0
     dropped: int = 0
 
@@ -36,24 +38,33 @@ class LinkSession(Session):
         self._queue(name)
 
     def set_buffer(self, name: str, settings: QueueSettings, bindings: list[Binding]) -> None:
-        """Keep a buffer for another site, with just these bindings."""
-        for binding in bindings:
-            self._exchange(binding.source)
+        """Keep a buffer for another site, with just these bindings, as far as their exchanges exist."""
         queue = self._vhost.queues.get(name)
         if queue is not None and (queue.is_pinned or not queue.is_durable):
-            raise Refused(Reason.LOCKED, f"{self._what('queue', name)} cannot serve as a link's buffer")
+            raise Refused(Reason.LOCKED, f"{self.describe('queue', name)} cannot serve as a link's buffer")
         queue = self._vhost.set_queue(name, settings)
         for binding in bindings:
-            self.bind(binding)
-        for edge in self._vhost.edges_to(queue):
-            if edge.binding not in bindings:
-                self._vhost.unbind(edge)
+            if binding.source in self._exchanges:
+                self.bind(binding)
+        self.unbind_buffer(name, bindings)
+
+    def unbind_buffer(self, name: str, but: Collection[Binding] = ()) -> None:
+        """It keeps its messages."""
+        queue = self._vhost.queues.get(name)
+        if queue is not None and not queue.is_pinned:
+            kept = {identity(binding) for binding in but}
+            for edge in self._vhost.edges_to(queue):
+                if identity(edge.binding) not in kept:
+                    self._vhost.unbind(edge)
+
+    def queues_named(self, prefix: str) -> list[str]:
+        return [name for name in self._vhost.queues if name.startswith(prefix)]
 
     def take_in(self, message: Message, queue: str | None) -> Outcome:
         """Publish a link's message: stored whatever its mode, in all its queues or none, and unseen until then."""
         if queue is None:
-            return self._intake.publish(self._check_publish(message), message, True, True)
-        self._check_publish(message)
+            return self._intake.publish(self.check_publish(message), message, True, True)
+        self.check_publish(message)
         return self._intake.enqueue(self._queue(queue), message, True, True)
 
     def park(self, link: str, message: Message, reason: str) -> None:
@@ -65,7 +76,7 @@ class LinkSession(Session):
             return Depth()
         stamp = queue.oldest_stamp()
         age = 0 if stamp is None else max(self._context.clock.now() - stamp, 0)
-        return Depth(queue.backlog.count + queue.unsettled, age, queue.dropped.total())
+        return Depth(queue.backlog.count, queue.unsettled, age, queue.dropped.total())
 
     def release_claims(self, is_gone: Callable[[str, str], bool]) -> None:
         """Give back what claimants that will not return still hold. `is_gone` gets the queue and the claimant."""

@@ -19,6 +19,7 @@ class Hop(Struct, array_like=True, frozen=True, gc=False):
     vhost: str
     exchange: str
     link: str  # SITE/NAME, the site being the one whose route file names the link
+    key: bytes = b""  # kept only by a link that leads back to the same exchange
 
 
 class Message(Struct, array_like=True, omit_defaults=True, gc=False):

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Final, Literal
 from urllib.parse import unquote
 
+from adapters.ends.specs import RemoteUrl, join_address
 from broker.definitions import DEFAULT_VHOST
 from gateway.routes import values
-from gateway.routes.model import DEFAULT_PORTS, LOOPBACK, MAX_NAME_BYTES, Protocol, RemoteUrl, join_address
+from gateway.routes.model import DEFAULT_PORTS, LOOPBACK, MAX_NAME_BYTES, Protocol
 from gateway.routes.problems import BadValue, Place, did_you_mean, one_of
 from gateway.routes.tree import Scalar
 from gateway.routes.unbuilt import UNBUILT, not_supported

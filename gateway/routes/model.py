@@ -10,6 +10,7 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import Final
 
+from adapters.ends.specs import Rate, Remote, join_address
 from broker.definitions import (
     DEFAULT_VHOST,
     Binding,
@@ -69,10 +70,6 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
 @dataclass(frozen=True, slots=True)
 class Listener:
     protocol: Protocol
@@ -98,32 +95,6 @@ class User:
     role: Role | None = None
     vhosts: tuple[str, ...] = (DEFAULT_VHOST,)
     sites: tuple[str, ...] = ()  # globs for the names it may link in as, besides its own name
-
-
-@dataclass(frozen=True, slots=True)
-class RemoteUrl:
-    scheme: str
-    host: str  # an IPv6 address has no brackets
-    port: int
-    vhost: str = DEFAULT_VHOST
-    user: str | None = None
-    password: str | None = field(default=None, repr=False)
-
-    @property
-    def address(self) -> str:
-        return join_address(self.host, self.port)
-
-    def __str__(self) -> str:
-        """The URL without its login, fit for a log."""
-        return f"{self.scheme}://{self.address}{'' if self.vhost == DEFAULT_VHOST else '/' + self.vhost}"
-
-
-@dataclass(frozen=True, slots=True)
-class Remote:
-    name: str
-    urls: tuple[RemoteUrl, ...]  # at least one, all with the same vhost
-    heartbeat: float = 5.0
-    timeout: float = 30.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,6 +152,7 @@ class Shovel:
     window: int = DEFAULT_WINDOW
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # may carry a token
     paused: bool = False
+    rate: Rate | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,10 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
+from adapters.ends.specs import Remote
 from broker.definitions import DEFAULT_VHOST, Limits
 from gateway.routes.cycles import find_cycles
 from gateway.routes.listeners import resolve_listeners
-from gateway.routes.model import DEFAULT_SITE, Remote, Routes, Shovel, User, VhostRoutes
+from gateway.routes.model import DEFAULT_SITE, Routes, Shovel, User, VhostRoutes
 from gateway.routes.names import Names
 from gateway.routes.problems import Findings, quote
 from gateway.routes.schema import LimitsSection, RemoteSection, RouteFile, UserSection

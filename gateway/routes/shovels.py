@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Final
 
+from adapters.ends.specs import Remote
 from broker.definitions import BUILT_IN_EXCHANGES, TOPIC_EXCHANGE, DedupSettings, ExchangeType, QueueSettings
 from gateway.routes.model import (
     MAX_NAME_BYTES,
     Destination,
-    Remote,
     Retry,
     Shovel,
     Source,

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from adapters.ends.specs import RemoteUrl
 from broker.definitions import Binding, DedupSettings, ExchangeSettings, ExchangeType, QueueSettings
 from broker.spelling import Spelling
 from gateway.routes import loader, schema
 from gateway.routes.fields import Section
-from gateway.routes.model import Destination, Pattern, RemoteUrl, Retry, Role, Source, Template, Unroutable
+from gateway.routes.model import Destination, Pattern, Retry, Role, Source, Template, Unroutable
 from gateway.routes.template import KeyRenderer
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "route-file.md").read_text()

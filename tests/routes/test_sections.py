@@ -2,6 +2,7 @@
 
 import pytest
 
+from adapters.ends.specs import RemoteUrl
 from broker.definitions import (
     Binding,
     Conflict,
@@ -12,7 +13,7 @@ from broker.definitions import (
     Overflow,
     QueueSettings,
 )
-from gateway.routes.model import RemoteUrl, Role, Serve, User
+from gateway.routes.model import Role, Serve, User
 
 USERS = "users: {u: {password: p}}\n"
 

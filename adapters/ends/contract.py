@@ -1,0 +1,141 @@
+"""What the link runner asks of a source and a destination. Retry, dedup, parking and status are the runner's.
+
+An end serves one attempt: it is opened once and closed once, also when `open` failed or was cancelled. After `close`,
+or after it has reported `failed`, it calls nothing. Every call is made on the event loop.
+"""
+
+import itertools
+import secrets
+from collections.abc import Iterator, Sequence
+from enum import Enum
+from typing import Annotated, Protocol
+
+from msgspec import Meta, Struct
+
+from broker.message import Message
+
+
+class WayDown(Exception):
+    """Nothing can pass now. The text goes to the log and the link's status, so it holds no secret."""
+
+    def __init__(self, cause: str, retry_after: float = 0) -> None:
+        super().__init__(cause)
+        self.retry_after = retry_after
+
+
+class Suspect(WayDown):
+    """Perhaps a message is the cause: the one with this serial, or else any that has no answer yet."""
+
+    def __init__(self, cause: str, serial: int | None = None) -> None:
+        super().__init__(cause)
+        self.serial = serial
+
+
+class Parcel(Struct, array_like=True, omit_defaults=True, gc=False):
+    serial: Annotated[int, Meta(ge=0)]  # names the message to its source, which never uses it for another
+    message: Message
+    age_ms: Annotated[int, Meta(ge=0)] = 0  # how much of the message's time to live has passed
+    address: bytes = b""  # for a destination with a `path` or `destination` template: what that gave
+
+
+class Fate(Enum):
+    UNROUTABLE = "unroutable"
+    REFUSED = "refused"  # it will never be taken, so it is parked
+    DUPLICATE = "duplicate"  # the destination had it already
+
+
+class Mishap(Struct, array_like=True, gc=False):
+    serial: int
+    fate: Fate
+    reason: str = ""
+
+
+class Place(Struct, frozen=True):
+    """Where an end is, so that a copy is never sent back there. Both ends on one broker must spell it alike."""
+
+    site: str  # for another kind of broker, the remote's name
+    vhost: str = ""
+    exchange: str | None = ""  # None for a queue
+
+
+class Supply(Struct, frozen=True):
+    """An open source."""
+
+    place: Place
+    # A source whose serials outlive a connection names its store, and lists what it sent but has not durably settled.
+    # It sends those again, first, and reports each serial as `forgotten` once its settlement is durable.
+    store: str = ""
+    unsettled: Sequence[int] = ()
+    warning: str = ""  # shown in the link's status
+
+
+class Inlet(Struct, frozen=True):
+    """An open destination."""
+
+    place: Place
+    max_body: int | None = None  # larger messages are parked without a try
+    keeps_receipts: bool = False
+    taken: Sequence[int] = ()  # those of the unsettled serials that it has a receipt for
+    warning: str = ""
+
+
+class Report(Struct, frozen=True, array_like=True):
+    backlog: int = 0  # waiting at the source, or sent and unsettled
+    oldest_ms: int = 0
+    dropped: int = 0  # by the source's own limits
+    trouble: str = ""  # why nothing new will come, although the source is open
+    is_silent: bool = False  # its heartbeats are overdue
+
+
+class SourceListener(Protocol):
+    def arrived(self, parcels: list[Parcel]) -> None:
+        """In the source's order. It may call `settle` or `allow` before it returns."""
+
+    def forgotten(self, serials: list[int]) -> None: ...
+    def failed(self, error: WayDown) -> None: ...
+
+
+class Source(Protocol):
+    async def open(self, listener: SourceListener) -> Supply:
+        """Raises WayDown. Nothing arrives before the first `allow`."""
+
+    def allow(self, window: int) -> None:
+        """How many may be unsettled at a time. 0 asks for no more, as far as the protocol can; what is held stays."""
+
+    def settle(self, serials: list[int]) -> None:
+        """These may be removed at the source. They can come in any order."""
+
+    def report(self) -> Report | None:
+        """None if the source cannot tell."""
+
+    def close(self) -> None:
+        """What is unsettled stays at the source."""
+
+
+class DestinationListener(Protocol):
+    def answered(self, taken: list[int], mishaps: Sequence[Mishap] = ()) -> None:
+        """`taken` are safe at the destination."""
+
+    def progressed(self) -> None:
+        """No answer yet, but bytes are getting through."""
+
+    def failed(self, error: WayDown) -> None:
+        """All that has no answer is sent again, in order, to a new destination."""
+
+
+class Destination(Protocol):
+    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> Inlet:
+        """Raises WayDown. One that keeps receipts drops all that it has for `store` but the `unsettled`."""
+
+    def send(self, parcels: list[Parcel]) -> None:
+        """Never blocks. Each gets one answer, now or later, unless the destination fails first."""
+
+    def forget(self, serials: list[int]) -> None:
+        """The source will never send these again, so their receipts may go."""
+
+    def close(self) -> None: ...
+
+
+def fresh_serials() -> Iterator[int]:
+    """For a source that has none of its own. They differ from those of any other attempt."""
+    return itertools.count(secrets.randbits(62))

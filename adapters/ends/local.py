@@ -1,0 +1,210 @@
+"""A link's ends at this site, whichever site's route file names the link."""
+
+import asyncio
+from typing import Final
+
+from adapters.ends.contract import (
+    DestinationListener,
+    Fate,
+    Inlet,
+    Mishap,
+    Parcel,
+    Place,
+    Report,
+    SourceListener,
+    Supply,
+    WayDown,
+)
+from adapters.ends.specs import DestinationSpec, SourceSpec
+from broker.core import Broker
+from broker.definitions import TOPIC_EXCHANGE, Binding
+from broker.entry import Entry
+from broker.errors import Reason, Refused
+from broker.intake import ROUTED, Outcome
+from broker.linking import LinkSession
+from broker.subscription import Ending, Subscription, Terms
+
+BYTES_IN_FLIGHT: Final = 16 << 20
+
+
+def buffer_name(site: str, link: str) -> str:
+    """`site` is the one whose route file names the link, and "" for this one. Likewise below."""
+    return f"crossdock.{site}.{link}" if site else f"{link}.buffer"
+
+
+def claimant_name(site: str, link: str) -> str:
+    return f"{site}/{link}"
+
+
+def buffer_bindings(buffer: str, spec: SourceSpec) -> list[Binding]:
+    assert spec.exchange is not None
+    return [Binding(spec.exchange, buffer, key) for key in spec.keys] or [Binding(spec.exchange, buffer, every=True)]
+
+
+def copy_retained(session: LinkSession, buffer: str, spec: SourceSpec) -> None:
+    """For a new buffer, so that the other side starts from the current values."""
+    if spec.exchange == TOPIC_EXCHANGE:
+        found = {message.key: message for key in spec.keys or (b"#",) for message in session.retained(key)}
+        for message in found.values():
+            session.send_to_queue(buffer, message)
+
+
+class LocalSource:
+    """Claims what it sends. `same_store` says that the destination shares its commits, so that none is waited for."""
+
+    _subscription: Subscription
+    _listener: SourceListener
+
+    def __init__(
+        self, broker: Broker, session: LinkSession, spec: SourceSpec, site: str = "", same_store: bool = False
+    ) -> None:
+        self._broker = broker
+        self._session = session
+        self._spec = spec
+        self._site = site
+        self._queue = spec.queue or buffer_name(site, spec.link)
+        self._later = asyncio.get_running_loop().call_soon if same_store else broker.after_commit
+        self._inherited: list[Entry] = []
+        self._is_open = False
+
+    async def open(self, listener: SourceListener) -> Supply:
+        terms = Terms(prefetch=0, claimant=claimant_name(self._site, self._spec.link))
+        try:
+            if self._spec.queue is not None:
+                self._session.ensure_queue(self._queue)
+            elif self._site:
+                self._keep_buffer()
+            self._subscription = self._session.subscribe(self._queue, self, terms)
+        except Refused as refusal:
+            raise WayDown(refusal.text) from None
+        self._listener, self._is_open = listener, True
+        self._inherited = list(self._subscription.held.values())
+        # Until its commit, an earlier settlement could still be undone, and so its receipt must stay.
+        await self._broker.stored()
+        place = Place(self._broker.site, self._session.vhost_name, self._spec.exchange)
+        return Supply(place, self._broker.store_id, [entry.serial for entry in self._inherited])
+
+    def allow(self, window: int) -> None:
+        if window and self._inherited:
+            inherited, self._inherited = self._inherited, []
+            self.deliver(inherited)
+        self._subscription.set_prefetch(window)
+
+    def settle(self, serials: list[int]) -> None:
+        if not self._is_open:
+            return
+        self._subscription.settle(serials)
+        if self._subscription.weight < BYTES_IN_FLIGHT:
+            self._subscription.resume()
+        self._broker.after_commit(lambda: self._listener.forgotten(serials) if self._is_open else None)
+
+    def report(self) -> Report:
+        depth, exchange, trouble = self._session.depth(self._queue), self._spec.exchange, ""
+        if exchange is not None:
+            try:
+                self._session.inspect_exchange(exchange)
+                if self._site and not self._session.bindings_to(self._queue):
+                    self._keep_buffer()
+            except Refused as refusal:
+                trouble = refusal.text
+        return Report(depth.waiting + len(self._subscription.held), depth.oldest_ms, depth.dropped, trouble)
+
+    def close(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            self._subscription.close()
+
+    # As the queue's consumer
+
+    def deliver(self, entries: list[Entry]) -> None:
+        if self._subscription.weight >= BYTES_IN_FLIGHT:
+            self._subscription.pause()
+        self._later(lambda: self._pass_on(entries))
+
+    def ended(self, why: Ending) -> None:
+        if self._is_open:
+            self.close()
+            self._listener.failed(WayDown(f"queue {self._queue!r}: {why.value}"))
+
+    def _pass_on(self, entries: list[Entry]) -> None:
+        if self._is_open:
+            now = self._broker.clock.now()
+            self._listener.arrived(
+                [Parcel(e.serial, e.message, 0 if e.message.ttl_ms < 0 else max(now - e.stamp, 0)) for e in entries]
+            )
+
+    def _keep_buffer(self) -> None:
+        is_new = not self._session.has_queue(self._queue)
+        self._session.set_buffer(self._queue, self._spec.buffer, buffer_bindings(self._queue, self._spec))
+        if is_new:
+            copy_retained(self._session, self._queue, self._spec)
+
+
+class LocalDestination:
+    """Answers within `send`, so that what the listener records shares a commit with the messages."""
+
+    _listener: DestinationListener
+
+    def __init__(self, broker: Broker, session: LinkSession, spec: DestinationSpec) -> None:
+        self._broker = broker
+        self._session = session
+        self._spec = spec
+        self._is_open = False
+        self._name = f"queue {spec.queue!r}" if spec.queue else f"exchange {spec.exchange!r}"
+
+    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> Inlet:
+        try:
+            if self._spec.queue is not None:
+                self._session.ensure_queue(self._spec.queue)
+            else:
+                self._session.inspect_exchange(self._spec.exchange or "")
+        except Refused as refusal:
+            raise WayDown(refusal.text) from None
+        self._listener, self._is_open = listener, True
+        place = Place(self._broker.site, self._session.vhost_name, self._spec.exchange)
+        return Inlet(place, self._session.max_message_size)
+
+    def send(self, parcels: list[Parcel]) -> None:
+        if not self._is_open:
+            return
+        taken: list[int] = []
+        mishaps: list[Mishap] = []
+        obstacle = self._broker.flow.links_blocked or self._take(parcels, taken, mishaps)
+        # Taking any later message would put it ahead of the refused one.
+        self._is_open = not obstacle
+        if taken or mishaps:
+            self._listener.answered(taken, mishaps)
+        if obstacle:
+            self._listener.failed(WayDown(obstacle))
+
+    def forget(self, serials: list[int]) -> None:
+        """It keeps no receipts."""
+
+    def close(self) -> None:
+        self._is_open = False
+
+    def _take(self, parcels: list[Parcel], taken: list[int], mishaps: list[Mishap]) -> str:
+        """Returns what stopped it, if anything did."""
+        take_in, queue, exchange = self._session.take_in, self._spec.queue, self._spec.exchange or ""
+        for parcel in parcels:
+            parcel.message.exchange = exchange  # the link's own copy
+            try:
+                outcome = take_in(parcel.message, queue)
+            except Refused as refusal:
+                if refusal.reason is not Reason.TOO_LARGE:
+                    return refusal.text
+                mishaps.append(Mishap(parcel.serial, Fate.REFUSED, f"too large: {refusal.text}"))
+                continue
+            if outcome is ROUTED:
+                taken.append(parcel.serial)
+            elif outcome is Outcome.DUPLICATE:
+                mishaps.append(Mishap(parcel.serial, Fate.DUPLICATE))
+            elif outcome is Outcome.REFUSED:
+                return f"{self._name} is full" if queue else f"a queue bound to {self._name} is full"
+            else:
+                key = parcel.message.key[:255].decode(errors="backslashreplace")
+                reason = f"unroutable: no binding of {self._name} matches the key {key!r}"
+                if self._spec.waits_for_route:
+                    return reason
+                mishaps.append(Mishap(parcel.serial, Fate.UNROUTABLE, reason))
+        return ""

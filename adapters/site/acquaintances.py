@@ -1,0 +1,53 @@
+"""What this site remembers of the others, by which it notices one whose store has gone backwards."""
+
+import logging
+import secrets
+from typing import Final
+
+from msgspec import Struct, msgpack
+
+from adapters.site.frames import Card
+from broker.core import Broker
+
+log = logging.getLogger("crossdock.links")
+
+_KIND: Final = "site"
+
+
+class Acquaintance(Struct):
+    site: str
+    store: str = ""
+    run: str = ""
+    commit: int = 0  # the highest that it has told us of
+    last_seen_ms: int = 0  # by the wall clock
+    has_dialled_in: bool = False
+    warning: str = ""  # stands until that site's next start
+
+
+class Acquaintances:
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self.own_card = Card(
+            broker.site, broker.store_id, secrets.token_hex(8), broker.durable_commits, broker.limits.message_size
+        )
+        known = (msgpack.decode(record, type=Acquaintance) for record in broker.recall(_KIND).values())
+        self.by_site = {other.site: other for other in known}
+
+    def meet(self, card: Card) -> Acquaintance:
+        other = self.by_site.setdefault(card.site, Acquaintance(card.site))
+        if card.run != other.run:
+            other.warning = ""
+            if card.store == other.store and card.first_commit < other.commit:
+                other.warning = (
+                    f"the store of site {card.site} went backwards, from commit {other.commit} to "
+                    f"{card.first_commit}, as after a restored backup; messages may have been lost or repeated"
+                )
+                log.error("%s", other.warning)
+            other.store, other.run, other.commit = card.store, card.run, card.first_commit
+        self.saw(other, other.commit)
+        return other
+
+    def saw(self, other: Acquaintance, commit: int = 0) -> None:
+        """Only for frames that cause a commit anyway: on heartbeats, two idle sites would keep each other writing."""
+        other.commit, other.last_seen_ms = max(other.commit, commit), self._broker.clock.wall()
+        self._broker.remember(_KIND, other.site.encode(), lambda: msgpack.encode(other))

@@ -1,0 +1,150 @@
+"""This site's connection to another, shared by all its links there."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Collection
+from itertools import count
+from typing import Protocol
+
+from adapters.ends.contract import WayDown
+from adapters.ends.specs import Remote, RemoteUrl
+from adapters.site.acquaintances import Acquaintances
+from adapters.site.frames import (
+    OLDEST_VERSION,
+    VERSION,
+    Answer,
+    Batch,
+    Beat,
+    Detach,
+    Forget,
+    Frame,
+    Hello,
+    OnChannel,
+    Welcome,
+)
+from adapters.site.line import Line, Pipe, peer_text
+
+log = logging.getLogger("crossdock.links")
+
+Dial = Callable[[RemoteUrl], Awaitable[Pipe]]
+
+
+class Channel(Protocol):
+    def handle(self, frame: OnChannel) -> None: ...
+    def progressed(self) -> None: ...
+    def ended(self, error: WayDown) -> None: ...
+
+
+class Connection:
+    def __init__(self, line: Line, welcome: Welcome, acquaintances: Acquaintances) -> None:
+        self.line = line
+        self.card = welcome.card
+        self._acquaintances = acquaintances
+        self._other = acquaintances.meet(welcome.card)
+        self.warning = self._other.warning or peer_text(welcome.warning)
+        self._channels: dict[int, Channel] = {}
+        self._numbers = count(1)
+        self._chunks_through = 0
+
+    def attach(self, channel: Channel) -> int:
+        if not self.line.is_open:
+            raise WayDown(f"site {self.card.site}: the connection was closed")
+        number = next(self._numbers)
+        self._channels[number] = channel
+        return number
+
+    def detach(self, number: int) -> None:
+        if self._channels.pop(number, None) is not None:
+            self.line.send(Detach(number))
+
+    async def run(self, remote: Remote) -> None:
+        reason = "internal error"
+        try:
+            # What the other site holds may be larger than it would take today, and must get here to be parked.
+            reason = await self.line.run(self._handle, 1 << 30, remote.heartbeat, remote.timeout)
+        except Exception:
+            log.exception("the connection to site %s failed", self.card.site)
+        finally:
+            while self._channels:
+                self._channels.popitem()[1].ended(WayDown(f"site {self.card.site}: {reason}"))
+            await self.line.close()
+
+    async def _handle(self, frame: Frame) -> None:
+        if isinstance(frame, Beat):
+            if frame.chunks != self._chunks_through:
+                self._chunks_through = frame.chunks
+                for channel in self._channels.values():
+                    channel.progressed()
+        elif not isinstance(frame, OnChannel):
+            self.line.end("a greeting came after the start", tell=True)
+        elif frame.channel not in self._channels:
+            return
+        elif isinstance(frame, Detach):
+            self._channels.pop(frame.channel).ended(WayDown(f"site {self.card.site}: {peer_text(frame.reason)}"))
+        else:
+            if isinstance(frame, Batch | Answer | Forget):
+                self._acquaintances.saw(self._other, frame.commit)
+            self._channels[frame.channel].handle(frame)
+
+
+class Dialler:
+    """`links` are the names of all links in this site's route file."""
+
+    def __init__(self, remote: Remote, acquaintances: Acquaintances, links: Collection[str], dial: Dial) -> None:
+        self.remote = remote
+        self._acquaintances = acquaintances
+        self._links = links
+        self._dial = dial
+        self._urls = list(remote.urls)  # the one that worked last comes first
+        self._connection: Connection | None = None
+        self._dialling: asyncio.Task[Connection | WayDown] | None = None
+        self._running: set[asyncio.Task[None]] = set()
+
+    async def connection(self) -> Connection:
+        if self._connection is not None and self._connection.line.is_open:
+            return self._connection
+        if self._dialling is None or self._dialling.done():
+            self._dialling = asyncio.create_task(self._try_each_url())
+        result = await asyncio.shield(self._dialling)
+        if isinstance(result, WayDown):
+            raise WayDown(str(result))
+        return result
+
+    async def close(self) -> None:
+        if self._connection is not None:
+            self._connection.line.end("the site is shutting down", tell=True)
+        if self._dialling is not None:
+            self._dialling.cancel()
+            await asyncio.gather(self._dialling, *self._running, return_exceptions=True)
+
+    async def _try_each_url(self) -> Connection | WayDown:
+        causes = []
+        for position, url in enumerate(self._urls):
+            try:
+                async with asyncio.timeout(self.remote.timeout):
+                    self._connection = await self._greet(Line(await self._dial(url)), url)
+            except TimeoutError:
+                causes.append(f"{url}: no answer within {self.remote.timeout:g} s")
+            except WayDown as error:
+                causes.append(f"{url}: {error}")
+            else:
+                self._urls = self._urls[position:] + self._urls[:position]
+                task = asyncio.create_task(self._connection.run(self.remote))
+                self._running.add(task)
+                task.add_done_callback(self._running.discard)
+                return self._connection
+        return WayDown("; ".join(causes))
+
+    async def _greet(self, line: Line, url: RemoteUrl) -> Connection:
+        remote, card = self.remote, self._acquaintances.own_card
+        login = (url.user, url.password or "", url.vhost)
+        timing = (max(round(remote.heartbeat * 1000), 1), max(round(remote.timeout * 1000), 1))
+        try:
+            await line.send_now(Hello(VERSION, card, *login, remote.name, list(self._links), *timing))
+            welcome = await line.receive()
+            if not isinstance(welcome, Welcome) or not OLDEST_VERSION <= welcome.version <= VERSION:
+                raise WayDown("it speaks no version of the site protocol that this site knows")
+        except BaseException:
+            await line.close()
+            raise
+        return Connection(line, welcome, self._acquaintances)

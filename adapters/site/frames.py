@@ -1,0 +1,142 @@
+"""The frames of the site protocol, each a MessagePack array that starts with its tag.
+
+A field may be added at the end with a default, since a reader skips what it does not know. A new frame needs a new
+version. `commit` is the sender's count of durable commits, by which its store is seen to go backwards.
+"""
+
+from typing import Annotated, Final
+
+from msgspec import Meta, Struct
+
+from adapters.ends.contract import Mishap, Parcel, Report
+from broker.definitions import QueueSettings
+
+VERSION: Final = 1
+OLDEST_VERSION: Final = 1
+PATH: Final = "/link"
+MAX_WINDOW: Final = 65_536
+# A window in flight, one whose settlement is being committed, and as much again for a site that only relays.
+MAX_RECEIPTS: Final = 4 * MAX_WINDOW
+
+SiteName = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,255}\Z")]
+Name = Annotated[str, Meta(min_length=1, max_length=255)]
+Serials = Annotated[list[int], Meta(max_length=MAX_RECEIPTS)]
+Milliseconds = Annotated[int, Meta(ge=1, le=1 << 40)]
+
+
+class Card(Struct, array_like=True, frozen=True):
+    """How a site introduces itself."""
+
+    site: SiteName
+    store: Name
+    run: Name  # new at each start
+    first_commit: int  # of this run
+    message_size: Annotated[int, Meta(ge=0, le=1 << 30)]
+
+
+class _Frame(Struct, array_like=True):
+    pass
+
+
+class Hello(_Frame, tag=1):
+    version: int  # the newest that the dialler speaks
+    card: Card
+    user: str | None
+    password: str
+    vhost: str
+    remote: Name  # the dialler's name for this site; a newer connection for it replaces the older
+    links: list[str]  # all in the dialler's route file, so that what was kept for others can be let go
+    heartbeat_ms: Milliseconds
+    timeout_ms: Milliseconds
+
+
+class Welcome(_Frame, tag=2):
+    version: int  # the one to use
+    card: Card
+    warning: str = ""
+
+
+class Goodbye(_Frame, tag=3):
+    reason: str
+
+
+class Beat(_Frame, tag=4):
+    chunks: int  # how many chunks of long frames have come in, which shows that a slow line is moving
+
+
+class OnChannel(_Frame):
+    channel: int  # chosen by the dialler, and never reused on one connection
+
+
+class Detach(OnChannel, tag=5):
+    reason: str = ""
+
+
+# The dialler pushes.
+
+
+class Offer(OnChannel, tag=10):
+    link: Name
+    queue: Name | None
+    exchange: Annotated[str, Meta(max_length=255)] | None
+    waits_for_route: bool
+    store: Name  # whose serials these are
+    unsettled: Serials
+
+
+class Accepted(OnChannel, tag=11):
+    taken: Serials
+
+
+class Batch(OnChannel, tag=12):
+    """Also sent by a site that is pulled from."""
+
+    parcels: Annotated[list[Parcel], Meta(max_length=MAX_WINDOW)]
+    commit: int
+
+
+class Answer(OnChannel, tag=13):
+    taken: Serials
+    mishaps: list[Mishap]
+    commit: int
+
+
+class Forget(OnChannel, tag=14):
+    """The sender's settlement is durable. Also sent by a site that is pulled from."""
+
+    serials: Serials
+    commit: int
+
+
+# The dialler pulls.
+
+
+class Request(OnChannel, tag=20):
+    link: Name
+    queue: Name | None
+    exchange: Name | None
+    keys: Annotated[list[Annotated[bytes, Meta(max_length=1024)]], Meta(max_length=10_000)]
+    buffer: QueueSettings
+
+
+class Granted(OnChannel, tag=21):
+    unsettled: Serials
+
+
+class Allow(OnChannel, tag=22):
+    window: Annotated[int, Meta(ge=0, le=MAX_WINDOW)]
+
+
+class Settle(OnChannel, tag=23):
+    serials: Serials
+    commit: int
+
+
+class Status(OnChannel, tag=24):
+    report: Report
+
+
+Frame = (
+    Hello | Welcome | Goodbye | Beat | Detach | Offer | Accepted | Batch | Answer | Forget
+    | Request | Granted | Allow | Settle | Status
+)  # fmt: skip

@@ -1,0 +1,153 @@
+"""The ends that this site runs for links in a visiting site's route file."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Final
+
+from msgspec.structs import replace
+
+from adapters.ends.contract import Fate, Mishap, Parcel, Report, WayDown
+from adapters.ends.local import LocalDestination, LocalSource
+from adapters.ends.receipts import Receipts
+from adapters.ends.specs import DestinationSpec, SourceSpec
+from adapters.site import codec
+from adapters.site.frames import (
+    MAX_RECEIPTS,
+    Accepted,
+    Allow,
+    Answer,
+    Batch,
+    Detach,
+    Forget,
+    Frame,
+    Granted,
+    Offer,
+    OnChannel,
+    Request,
+    Settle,
+    Status,
+)
+from adapters.site.line import Line
+from broker.core import Broker
+from broker.definitions import Overflow, QueueSettings
+from broker.linking import LinkSession
+
+_REPORT_SECONDS: Final = 0.5
+
+
+class HostedDestination:
+    """Takes what the visitor pushes. Receipts share a commit with the messages, and every answer follows it."""
+
+    def __init__(self, broker: Broker, session: LinkSession, line: Line, offer: Offer, receipts: Receipts) -> None:
+        self._broker = broker
+        self._line = line
+        self._channel = offer.channel
+        self._receipts = receipts
+        spec = DestinationSpec(offer.link, offer.queue, offer.exchange, offer.waits_for_route)
+        self._destination = LocalDestination(broker, session, spec)
+        self._is_open = True
+
+    async def start(self, offer: Offer) -> None:
+        try:
+            await self._destination.open(self, offer.store, offer.unsettled)
+        except WayDown as error:
+            self.failed(error)
+        else:
+            self._say(Accepted(self._channel, list(self._receipts.attach(offer.store, offer.unsettled))))
+
+    def handle(self, frame: OnChannel) -> None:
+        if not self._is_open:
+            return
+        if isinstance(frame, Forget):
+            self._receipts.forget(frame.serials)
+        elif len(self._receipts) > MAX_RECEIPTS:
+            self.failed(WayDown(f"more than {MAX_RECEIPTS} messages are unsettled"))
+        elif isinstance(frame, Batch):
+            self._destination.send(frame.parcels)
+
+    def close(self) -> None:
+        self._is_open = False
+        self._destination.close()
+
+    def answered(self, taken: list[int], mishaps: Sequence[Mishap] = ()) -> None:
+        self._receipts.add(taken)
+        # The destination's own dedup may have parked it as a conflict, which must not happen twice.
+        self._receipts.add([mishap.serial for mishap in mishaps if mishap.fate is Fate.DUPLICATE])
+        broker = self._broker
+        broker.after_commit(
+            lambda: self._line.send(Answer(self._channel, taken, list(mishaps), broker.durable_commits))
+        )
+
+    def progressed(self) -> None:
+        """A local destination answers at once."""
+
+    def failed(self, error: WayDown) -> None:
+        self.close()
+        self._say(Detach(self._channel, str(error)))
+
+    def _say(self, frame: Frame) -> None:
+        self._broker.after_commit(lambda: self._line.send(frame))
+
+
+class HostedSource:
+    """Sends what the visitor pulls."""
+
+    def __init__(self, broker: Broker, session: LinkSession, line: Line, request: Request, site: str) -> None:
+        self._broker = broker
+        self._line = line
+        self._channel = request.channel
+        buffer = _bounded(request.buffer, broker.limits.buffer)
+        spec = SourceSpec(request.link, request.queue, request.exchange, tuple(request.keys), buffer)
+        self._source = LocalSource(broker, session, spec, site)
+        self._is_open = False
+        self._serving = asyncio.create_task(self._serve())
+
+    def handle(self, frame: OnChannel) -> None:
+        if self._is_open and isinstance(frame, Allow):
+            self._source.allow(frame.window)
+        elif self._is_open and isinstance(frame, Settle):
+            self._source.settle(frame.serials)
+
+    def close(self) -> None:
+        self._is_open = False
+        self._serving.cancel()
+        self._source.close()
+
+    def arrived(self, parcels: list[Parcel]) -> None:
+        for batch in codec.batches(parcels):
+            self._line.send(Batch(self._channel, batch, self._broker.durable_commits))
+
+    def forgotten(self, serials: list[int]) -> None:
+        self._line.send(Forget(self._channel, serials, self._broker.durable_commits))
+
+    def failed(self, error: WayDown) -> None:
+        self.close()
+        self._line.send(Detach(self._channel, str(error)))
+
+    async def _serve(self) -> None:
+        try:
+            supply = await self._source.open(self)
+        except WayDown as error:
+            self.failed(error)
+            return
+        self._is_open = True
+        self._line.send(Granted(self._channel, list(supply.unsettled)))
+        told: Report | None = None
+        while True:
+            report = self._source.report()
+            # The visitor counts the age on by itself, so a link with nothing new to say is quiet.
+            if (ageless := replace(report, oldest_ms=0)) != told:
+                told = ageless
+                self._line.send(Status(self._channel, report))
+            await asyncio.sleep(_REPORT_SECONDS)
+
+
+def _bounded(wanted: QueueSettings, limit: int) -> QueueSettings:
+    """Only what a route file's `buffer` can say, and within what this site allows."""
+    return QueueSettings(
+        keep_all=True,
+        ttl_ms=wanted.ttl_ms if wanted.ttl_ms is None else min(max(wanted.ttl_ms, 0), 1 << 48),
+        max_length=wanted.max_length if wanted.max_length is None else max(wanted.max_length, 0),
+        max_bytes=limit if wanted.max_bytes is None else min(max(wanted.max_bytes, 0), limit),
+        overflow=Overflow.DROP_OLDEST if wanted.overflow is Overflow.DROP_OLDEST else Overflow.REJECT,
+    )

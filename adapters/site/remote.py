@@ -1,0 +1,194 @@
+"""A link's ends at another site."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from adapters.ends.contract import (
+    DestinationListener,
+    Fate,
+    Inlet,
+    Mishap,
+    Parcel,
+    Place,
+    Report,
+    SourceListener,
+    Supply,
+    WayDown,
+)
+from adapters.ends.specs import DestinationSpec, SourceSpec
+from adapters.site import codec
+from adapters.site.dialler import Connection, Dialler
+from adapters.site.frames import (
+    Accepted,
+    Allow,
+    Answer,
+    Batch,
+    Forget,
+    Frame,
+    Granted,
+    Offer,
+    OnChannel,
+    Request,
+    Settle,
+    Status,
+)
+from adapters.site.line import peer_text
+from broker.core import Broker
+
+_Reply = TypeVar("_Reply", Accepted, Granted)
+
+
+class SiteConnector:
+    def __init__(self, broker: Broker, dialler: Dialler) -> None:
+        self._broker = broker
+        self._dialler = dialler
+
+    def source(self, spec: SourceSpec) -> "SiteSource":
+        return SiteSource(self._broker, self._dialler, spec)
+
+    def destination(self, spec: DestinationSpec) -> "SiteDestination":
+        return SiteDestination(self._broker, self._dialler, spec)
+
+    async def close(self) -> None:
+        await self._dialler.close()
+
+
+class _SiteEnd:
+    _connection: Connection
+    _fail: Callable[[WayDown], None]
+
+    def __init__(self, broker: Broker, dialler: Dialler) -> None:
+        self._broker = broker
+        self._dialler = dialler
+        self._channel = 0
+        self._reply: asyncio.Future[OnChannel | WayDown] = asyncio.get_running_loop().create_future()
+
+    def handle(self, frame: OnChannel) -> None:
+        if not self._reply.done():
+            self._reply.set_result(frame)
+
+    def progressed(self) -> None:
+        """Only a destination waits for bytes to get through."""
+
+    def ended(self, error: WayDown) -> None:
+        self._channel = 0
+        if self._reply.done():
+            self._fail(error)
+        else:
+            self._reply.set_result(error)
+
+    def close(self) -> None:
+        if self._channel:
+            self._connection.detach(self._channel)
+            self._channel = 0
+
+    async def _attach(self, first: Callable[[int], Frame], expected: type[_Reply]) -> _Reply:
+        self._connection = await self._dialler.connection()
+        self._channel = self._connection.attach(self)
+        self._send(first(self._channel))
+        site, timeout = self._connection.card.site, self._dialler.remote.timeout
+        await asyncio.wait([self._reply], timeout=timeout)
+        reply = self._reply.result() if self._reply.done() else WayDown(f"site {site}: no answer within {timeout:g} s")
+        if isinstance(reply, expected):
+            return reply
+        raise reply if isinstance(reply, WayDown) else WayDown(f"site {site} answered out of turn")
+
+    def _place(self, exchange: str | None) -> Place:
+        return Place(self._connection.card.site, self._dialler.remote.urls[0].vhost, exchange)
+
+    def _send(self, frame: Frame) -> None:
+        if self._channel:
+            self._connection.line.send(frame)
+
+
+class SiteSource(_SiteEnd):
+    _listener: SourceListener
+
+    def __init__(self, broker: Broker, dialler: Dialler, spec: SourceSpec) -> None:
+        super().__init__(broker, dialler)
+        self._spec = spec
+        self._report, self._reported_at = Report(), 0
+
+    async def open(self, listener: SourceListener) -> Supply:
+        self._listener, self._fail, spec = listener, listener.failed, self._spec
+        granted = await self._attach(
+            lambda channel: Request(channel, spec.link, spec.queue, spec.exchange, list(spec.keys), spec.buffer),
+            Granted,
+        )
+        return Supply(
+            self._place(spec.exchange), self._connection.card.store, granted.unsettled, self._connection.warning
+        )
+
+    def allow(self, window: int) -> None:
+        self._send(Allow(self._channel, window))
+
+    def settle(self, serials: list[int]) -> None:
+        self._send(Settle(self._channel, serials, self._broker.durable_commits))
+
+    def report(self) -> Report:
+        report = self._report
+        oldest_ms = report.oldest_ms + self._broker.clock.now() - self._reported_at if report.backlog else 0
+        return replace(report, oldest_ms=oldest_ms, is_silent=self._connection.line.is_silent)
+
+    def handle(self, frame: OnChannel) -> None:
+        if isinstance(frame, Batch):
+            self._listener.arrived(frame.parcels)
+        elif isinstance(frame, Forget):
+            self._listener.forgotten(frame.serials)
+        elif isinstance(frame, Status):
+            self._report = replace(frame.report, trouble=peer_text(frame.report.trouble))
+            self._reported_at = self._broker.clock.now()
+        else:
+            super().handle(frame)
+
+
+class SiteDestination(_SiteEnd):
+    _listener: DestinationListener
+
+    def __init__(self, broker: Broker, dialler: Dialler, spec: DestinationSpec) -> None:
+        super().__init__(broker, dialler)
+        self._spec = spec
+
+    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> Inlet:
+        self._listener, self._fail, spec = listener, listener.failed, self._spec
+        accepted = await self._attach(
+            lambda channel: Offer(
+                channel, spec.link, spec.queue, spec.exchange, spec.waits_for_route, store, unsettled
+            ),
+            Accepted,
+        )
+        connection = self._connection
+        return Inlet(self._place(spec.exchange), connection.card.message_size, True, accepted.taken, connection.warning)
+
+    def send(self, parcels: list[Parcel]) -> None:
+        for batch in codec.batches(parcels):
+            self._send_batch(batch)
+
+    def forget(self, serials: list[int]) -> None:
+        self._send(Forget(self._channel, serials, self._broker.durable_commits))
+
+    def handle(self, frame: OnChannel) -> None:
+        if isinstance(frame, Answer):
+            mishaps = [replace(mishap, reason=peer_text(mishap.reason)) for mishap in frame.mishaps]
+            self._listener.answered(frame.taken, mishaps)
+        else:
+            super().handle(frame)
+
+    def progressed(self) -> None:
+        self._listener.progressed()
+
+    def _send_batch(self, batch: list[Parcel]) -> None:
+        if not self._channel:
+            return
+        encoded = codec.encode(Batch(self._channel, batch, self._broker.durable_commits))
+        if len(encoded) <= self._connection.card.message_size + codec.FRAME_SLACK:
+            self._connection.line.send_encoded(encoded)
+        elif len(batch) > 1:
+            self._send_batch(batch[: len(batch) // 2])
+            self._send_batch(batch[len(batch) // 2 :])
+        else:
+            reason = f"too large: {len(encoded)} bytes with its headers, for site {self._connection.card.site}"
+            self._listener.answered([], [Mishap(batch[0].serial, Fate.REFUSED, reason)])

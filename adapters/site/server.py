@@ -1,0 +1,196 @@
+"""Admits the sites that dial in, one session for each of their links."""
+
+import asyncio
+import logging
+from fnmatch import fnmatchcase
+from typing import Final
+
+from adapters.ends.contract import WayDown
+from adapters.ends.local import buffer_name, claimant_name
+from adapters.ends.receipts import ReceiptBook
+from adapters.site.acquaintances import Acquaintances
+from adapters.site.frames import (
+    OLDEST_VERSION,
+    VERSION,
+    Batch,
+    Beat,
+    Detach,
+    Forget,
+    Frame,
+    Hello,
+    Offer,
+    OnChannel,
+    Request,
+    Settle,
+    Welcome,
+)
+from adapters.site.hosted import HostedDestination, HostedSource
+from adapters.site.line import Line, Pipe
+from broker.access import Login
+from broker.core import Broker
+from broker.errors import Refused
+from broker.linking import LinkSession
+
+log = logging.getLogger("crossdock.links")
+
+HELLO_SECONDS: Final = 10.0
+MAX_LINKS: Final = 4096
+_SHORTEST_HEARTBEAT: Final = 0.05
+
+_End = HostedDestination | HostedSource
+
+
+class SiteServer:
+    def __init__(self, broker: Broker, receipts: ReceiptBook, acquaintances: Acquaintances) -> None:
+        self.broker = broker
+        self.receipts = receipts
+        self.acquaintances = acquaintances
+        self.visits: dict[str, dict[str, Visit]] = {}  # by site, and by its name for us
+        self._is_closed = False
+
+    async def serve(self, pipe: Pipe, address: str) -> None:
+        line = Line(pipe)
+        try:
+            visit = await self._admit(line, address)
+        except (WayDown, Refused) as error:
+            log.warning("refused a link from %s: %s", address, error)
+            line.end(str(error), tell=True)
+        else:
+            await visit.run(address)
+        finally:
+            await line.close()
+
+    def close(self) -> None:
+        self._is_closed = True
+        for visits in list(self.visits.values()):
+            for visit in list(visits.values()):
+                visit.end("the site is shutting down")
+
+    async def _admit(self, line: Line, address: str) -> "Visit":
+        try:
+            async with asyncio.timeout(HELLO_SECONDS):
+                hello = await line.receive()
+        except TimeoutError:
+            raise WayDown(f"no hello came within {HELLO_SECONDS:g} s") from None
+        if not isinstance(hello, Hello):
+            raise WayDown("the first frame must be a hello")
+        if hello.version < OLDEST_VERSION:
+            raise WayDown(f"version {hello.version} of the site protocol is older than {OLDEST_VERSION}")
+        card = hello.card
+        who = await self.broker.identify(Login(hello.user, hello.password.encode(), address))
+        if not any(fnmatchcase(card.site, allowed) for allowed in who.sites):
+            raise WayDown(f"user {who.user!r} may not link in as site {card.site}; see `sites` under `users`")
+        if card.site == self.broker.site:
+            raise WayDown(f"both sites are named {card.site}; each needs a name of its own")
+        if self._is_closed:
+            raise WayDown("the site is shutting down")
+        present = list(self.visits.get(card.site, {}).values())
+        if any(visit.hello.card.store != card.store for visit in present):
+            raise WayDown(f"another site named {card.site} is connected, with another store")
+        session = self.broker.connect_link(who, hello.vhost)
+        for visit in present:
+            if visit.hello.remote == hello.remote or visit.hello.card.run != card.run:
+                visit.end("a newer connection from the same site replaced this one")
+        return Visit(self, line, hello, session)
+
+
+class Visit:
+    """One connection from another site."""
+
+    def __init__(self, server: SiteServer, line: Line, hello: Hello, session: LinkSession) -> None:
+        self.hello = hello
+        self._server = server
+        self._line = line
+        self._session = session
+        self._site = hello.card.site
+        self._ends: dict[int, _End] = {}
+        self._channels: dict[tuple[type, str], int] = {}  # by direction and link
+        self._other = server.acquaintances.meet(hello.card)
+        self._other.has_dialled_in = True
+        server.visits.setdefault(self._site, {})[hello.remote] = self
+        self._retire_links_but(set(hello.links))
+
+    async def run(self, address: str) -> None:
+        hello, card = self.hello, self._server.acquaintances.own_card
+        log.info("site %s linked in from %s", self._site, address)
+        self._line.send(Welcome(min(hello.version, VERSION), card, self._other.warning))
+        heartbeat = max(hello.heartbeat_ms / 1000, _SHORTEST_HEARTBEAT)
+        try:
+            reason = await self._line.run(self._handle, card.message_size, heartbeat, hello.timeout_ms / 1000)
+            log.info("site %s left: %s", self._site, reason)
+        finally:
+            self.end("the connection was closed")
+
+    def end(self, reason: str) -> None:
+        """At once: frames that are still on their way must not be acted on after a newer session has begun."""
+        self._line.end(reason, tell=True)
+        if self._session.is_closed:
+            return
+        while self._ends:
+            self._ends.popitem()[1].close()
+        self._session.close()
+        self._server.acquaintances.saw(self._other)
+        visits = self._server.visits[self._site]
+        del visits[self.hello.remote]
+        if not visits:
+            del self._server.visits[self._site]
+
+    def drop(self, role: tuple[type, str]) -> None:
+        if role in self._channels:
+            channel = self._channels.pop(role)
+            if channel in self._ends:
+                self._ends.pop(channel).close()
+                self._line.send(Detach(channel, "a newer session of this link replaced this one"))
+
+    async def _handle(self, frame: Frame) -> None:
+        if isinstance(frame, Beat):
+            self._other.last_seen_ms = self._server.broker.clock.wall()
+        elif not isinstance(frame, OnChannel):
+            self.end("a greeting came after the start")
+        elif isinstance(frame, Offer | Request):
+            await self._attach(frame)
+        elif isinstance(frame, Detach):
+            if frame.channel in self._ends:
+                self._ends.pop(frame.channel).close()
+        elif frame.channel in self._ends:
+            if isinstance(frame, Batch | Forget | Settle):
+                self._server.acquaintances.saw(self._other, frame.commit)
+            self._ends[frame.channel].handle(frame)
+
+    async def _attach(self, frame: Offer | Request) -> None:
+        server, role = self._server, (type(frame), frame.link)
+        for visit in server.visits[self._site].values():
+            visit.drop(role)
+        if frame.channel in self._ends or (frame.queue is None) == (frame.exchange is None):
+            self.end("a link needs a new channel, and either a queue or an exchange")
+        elif len(self._channels) >= MAX_LINKS:
+            self._line.send(Detach(frame.channel, f"one connection carries at most {MAX_LINKS} links"))
+        elif isinstance(frame, Offer):
+            receipts = server.receipts.of(self._site, frame.link)
+            destination = HostedDestination(server.broker, self._session, self._line, frame, receipts)
+            self._channels[role], self._ends[frame.channel] = frame.channel, destination
+            await destination.start(frame)
+        else:
+            self._leave_former_source(frame)
+            source = HostedSource(server.broker, self._session, self._line, frame, self._site)
+            self._channels[role], self._ends[frame.channel] = frame.channel, source
+
+    def _retire_links_but(self, links: set[str]) -> None:
+        """A link that left the visitor's route file collects no more, and holds up no other consumer."""
+        buffers, claimants = buffer_name(self._site, ""), claimant_name(self._site, "")
+        for queue in self._session.queues_named(buffers):
+            if queue.removeprefix(buffers) not in links:
+                self._session.unbind_buffer(queue)
+        self._session.release_claims(
+            lambda queue, claimant: (
+                claimant.startswith(claimants)
+                and claimant.removeprefix(claimants) not in links
+                and not queue.startswith(buffers)
+            )
+        )
+
+    def _leave_former_source(self, request: Request) -> None:
+        buffer, own = buffer_name(self._site, request.link), claimant_name(self._site, request.link)
+        if request.queue is not None:
+            self._session.unbind_buffer(buffer)
+        self._session.release_claims(lambda queue, claimant: claimant == own and queue not in (request.queue, buffer))

@@ -1,0 +1,107 @@
+"""The WebSockets under a line: aiohttp's when this site dials, the HTTP listener's when it is dialled."""
+
+import asyncio
+import os
+from contextlib import suppress
+from typing import TYPE_CHECKING, Final
+
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from adapters.ends.contract import WayDown
+from adapters.ends.specs import RemoteUrl, join_address
+from adapters.site.codec import CHUNK_BYTES
+from adapters.site.frames import PATH
+from adapters.site.line import Pipe
+from adapters.site.server import SiteServer
+
+if TYPE_CHECKING:
+    import aiohttp
+
+_LOST: Final = "the connection was lost"
+_CLOSE_SECONDS: Final = 0.5
+
+
+async def accept(server: SiteServer, socket: WebSocket) -> None:
+    # Only browsers send an origin, and no page has any business here: on an open site it would need no password.
+    if "origin" in socket.headers:
+        await socket.close()
+        return
+    await socket.accept()
+    await server.serve(_Accepted(socket), join_address(*socket.client) if socket.client else "unknown")
+
+
+async def dial(url: RemoteUrl) -> Pipe:
+    import aiohttp
+
+    session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout())
+    try:
+        try:
+            return _Dialled(
+                session, await session.ws_connect(f"ws://{url.address}{PATH}", max_msg_size=2 * CHUNK_BYTES)
+            )
+        except aiohttp.WSServerHandshakeError as error:
+            raise WayDown(
+                f"HTTP {error.status} at {PATH}; is this a site's `http` listener that serves `links`?"
+            ) from None
+        except aiohttp.ClientResponseError:
+            raise WayDown("the answer is not HTTP; is this a site's `http` listener?") from None
+        except (aiohttp.ClientError, OSError) as error:
+            raise WayDown(_cause(error)) from None
+    except BaseException:
+        await session.close()
+        raise
+
+
+def _cause(error: Exception) -> str:
+    if not isinstance(error, OSError) or not error.errno:
+        return _LOST
+    return (os.strerror(error.errno) if error.errno > 0 else "the host name cannot be resolved").lower()
+
+
+class _Accepted:
+    def __init__(self, socket: WebSocket) -> None:
+        self._socket = socket
+
+    async def send(self, data: bytes) -> None:
+        try:
+            await self._socket.send_bytes(data)
+        except (WebSocketDisconnect, RuntimeError):
+            raise WayDown(_LOST) from None
+
+    async def receive(self) -> bytes:
+        event = await self._socket.receive()
+        if event["type"] != "websocket.receive":
+            raise WayDown(_LOST)
+        data: bytes = event.get("bytes") or b""
+        return data
+
+    async def close(self) -> None:
+        with suppress(WebSocketDisconnect, RuntimeError, TimeoutError):
+            async with asyncio.timeout(_CLOSE_SECONDS):
+                await self._socket.close()
+
+
+class _Dialled:
+    def __init__(self, session: "aiohttp.ClientSession", socket: "aiohttp.ClientWebSocketResponse") -> None:
+        self._session = session
+        self._socket = socket
+
+    async def send(self, data: bytes) -> None:
+        try:
+            await self._socket.send_bytes(data)
+        except OSError:
+            raise WayDown(_LOST) from None
+
+    async def receive(self) -> bytes:
+        data = (await self._socket.receive()).data
+        if not isinstance(data, bytes):
+            raise WayDown(_LOST)
+        return data
+
+    async def close(self) -> None:
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_CLOSE_SECONDS):
+                    await self._socket.close()
+        finally:
+            await self._session.close()

@@ -1,0 +1,90 @@
+"""What a message looks like on the far side of a shovel, and whether it may go there at all."""
+
+from enum import Enum
+from typing import Final
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from adapters.ends.contract import Inlet, Parcel, Supply
+from broker.message import MAX_KEY, Hop, Message
+from gateway.routes.model import Shovel
+from gateway.routes.template import KeyRenderer
+
+MAX_HOPS: Final = 64
+# A time to live of 0 means "only if it can be delivered at once", and the link's own commit takes a moment.
+_GRACE_MS: Final = 1000
+
+
+class Action(Enum):
+    PARK = "park"
+    DROP = "drop"
+
+
+class Stop(Struct, frozen=True):
+    action: Action
+    reason: str
+
+
+_ECHO: Final = Stop(Action.DROP, "echo")
+_EXPIRED: Final = Stop(Action.DROP, "expired")
+_LOOP: Final = Stop(Action.PARK, "loop: it has passed this link before")
+
+
+class Rewriter:
+    def __init__(self, site: str, shovel: Shovel, supply: Supply, inlet: Inlet, own_store: str) -> None:
+        self._link = f"{site}/{shovel.name}"
+        self._from, self._to = supply.place, inlet.place
+        self._is_copy = shovel.source.queue is None
+        self._returns = self._from == self._to and self._from.exchange is not None
+        self._max_body = 1 << 62 if inlet.max_body is None else inlet.max_body
+        self._minted = (supply.store or own_store).encode() + b"-%x"
+        self._headers = dict(shovel.headers) or None
+        renderer = KeyRenderer(shovel.destination.template, shovel.source.patterns)
+        self._render = None if renderer.is_identity else renderer.render
+        self._hops: dict[str, tuple[Hop]] = {}
+
+    def rewrite(self, parcel: Parcel) -> Parcel | Stop:
+        message = parcel.message
+        origin = message.origin or self._from.site
+        key = message.key if self._render is None else self._render(message.key, origin)
+        if message.path and (stop := self._check_path(message.path, key)):
+            return stop
+        if len(message.body) > self._max_body:
+            return Stop(Action.PARK, f"too large: {len(message.body)} bytes, where {self._max_body} are allowed")
+        if len(key) > MAX_KEY:
+            return Stop(Action.PARK, f"too large: its new key has more than {MAX_KEY} bytes")
+        path = message.path + self._hop(message)
+        # The client ids of one site mean nothing at another, and CC keys have done their work.
+        copy = replace(message, key=key, origin=origin, path=path, sender="", more_keys=())
+        if not copy.id:
+            copy.id, copy.amended = self._minted % parcel.serial, True
+        if self._headers is not None:
+            copy.added, copy.amended = {**(copy.added or {}), **self._headers}, True
+        if parcel.age_ms and copy.ttl_ms >= 0:
+            if parcel.age_ms > copy.ttl_ms + _GRACE_MS:
+                return _EXPIRED
+            copy.ttl_ms = max(copy.ttl_ms - parcel.age_ms, 0)
+        return Parcel(parcel.serial, copy)
+
+    def _check_path(self, path: tuple[Hop, ...], key: bytes) -> Stop | None:
+        """A copy that stops leaves its original behind. A moved message is the only one, so it is parked."""
+        to = self._to
+        for hop in path:
+            if hop.link == self._link:
+                return _ECHO if self._is_copy else _LOOP
+            is_back = self._is_copy and hop.site == to.site and hop.vhost == to.vhost and hop.exchange == to.exchange
+            # A link from an exchange to itself only changes keys, so there a new key is a new place.
+            if is_back and (not self._returns or hop.key == key):
+                return _ECHO
+        return Stop(Action.PARK, f"loop: it has passed {MAX_HOPS} links") if len(path) >= MAX_HOPS else None
+
+    def _hop(self, message: Message) -> tuple[Hop]:
+        place = self._from
+        exchange = message.exchange if place.exchange is None else place.exchange
+        if self._returns:
+            return (Hop(place.site, place.vhost, exchange, self._link, message.key),)
+        hop = self._hops.get(exchange)
+        if hop is None:
+            self._hops = {exchange: (hop := (Hop(place.site, place.vhost, exchange, self._link),))}
+        return hop

@@ -1,0 +1,279 @@
+"""The one link runner: opens a link's ends, opens them again when they fail, and says how the link is doing."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Any, Final
+
+from tenacity import AsyncRetrying, RetryCallState, retry_if_result, wait_random_exponential
+
+from adapters.ends.contract import Destination, Mishap, Parcel, Report, Source, WayDown
+from broker.core import Broker
+from gateway.links.ledger import Ledger
+from gateway.links.status import LinkStatus, State
+from gateway.links.throttle import Throttle
+from gateway.links.transfer import Transfer
+from gateway.routes.model import Shovel
+
+log = logging.getLogger("crossdock.links")
+
+_TICK_SECONDS: Final = 0.25
+# An end that lasted this long was healthy even if nothing moved, and its next failure starts the backoff anew.
+_HEALTHY_SECONDS: Final = 10.0
+_LONGEST_RETRY_AFTER: Final = 3600.0
+_HEARTBEAT: Final = 5.0
+_TIMEOUT: Final = 30.0
+
+
+class _Attempt:
+    """Listens to one end, and passes on nothing once that has failed."""
+
+    transfer: Transfer
+
+    def __init__(self, on_failure: Callable[[WayDown], None]) -> None:
+        self.failure: asyncio.Future[WayDown] = asyncio.get_running_loop().create_future()
+        self._on_failure = on_failure
+
+    def arrived(self, parcels: list[Parcel]) -> None:
+        self._guarded(self.transfer.arrived, parcels)
+
+    def forgotten(self, serials: list[int]) -> None:
+        self._guarded(self.transfer.forgotten, serials)
+
+    def answered(self, taken: list[int], mishaps: Sequence[Mishap] = ()) -> None:
+        self._guarded(self.transfer.answered, taken, mishaps)
+
+    def progressed(self) -> None:
+        self._guarded(self.transfer.progressed)
+
+    def failed(self, error: WayDown) -> None:
+        if not self.failure.done():
+            self.failure.set_result(error)
+            self._on_failure(error)
+
+    def _guarded(self, step: Callable[..., None], *arguments: Any) -> None:
+        if not self.failure.done():
+            step(*arguments)
+
+
+class _Setback:
+    def __init__(self, error: WayDown, was_healthy: bool) -> None:
+        self.error = error
+        self.was_healthy = was_healthy
+
+
+class Link:
+    def __init__(
+        self,
+        broker: Broker,
+        shovel: Shovel,
+        ledger: Ledger,
+        throttles: Sequence[Throttle],
+        make_source: Callable[[], Source],
+        make_destination: Callable[[], Destination],
+    ) -> None:
+        self.name = shovel.name
+        self._broker = broker
+        self._shovel = shovel
+        self._ledger = ledger
+        self._throttles = throttles
+        self._make_source = make_source
+        self._make_destination = make_destination
+        self._loop = asyncio.get_running_loop()
+        remotes = [end.remote for end in (shovel.source, shovel.destination) if end.remote is not None]
+        self._stalled_after_ms = 2000 * max((remote.heartbeat for remote in remotes), default=_HEARTBEAT)
+        self._timeout = max((remote.timeout for remote in remotes), default=_TIMEOUT)
+        self._is_paused = shovel.paused
+        self._transfer: Transfer | None = None
+        self._sending: _Attempt | None = None  # while a destination is open
+        self._error = ""  # stands until the link is seen to work again
+        self._warning = ""
+        self._next_try = 0.0
+        self._report, self._reported_at = Report(), 0
+        self._task: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        self._task = self._loop.create_task(self._keep_trying(self._serve_source))
+
+    def set_paused(self, on: bool) -> None:
+        self._is_paused = on
+        if self._transfer is not None:
+            self._transfer.set_paused(on)
+
+    async def stop(self, patience: float) -> None:
+        """Waits a little for answers, since a destination without receipts would get those messages twice."""
+        self.set_paused(True)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                while self._transfer is not None and self._transfer.flying:
+                    await asyncio.sleep(0.01)
+                await self._broker.stored()
+        if self._task is not None:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    def status(self) -> LinkStatus:
+        report, tally, dedup = self._current_report(), self._ledger.tally, self._ledger.dedup
+        state = self._state(report)
+        wait = self._next_try - self._loop.time()
+        return LinkStatus(
+            name=self.name,
+            state=state,
+            backlog=report.backlog,
+            oldest_seconds=report.oldest_ms / 1000,
+            moved=tally.moved,
+            duplicates=tally.duplicates,
+            parked=tally.parked,
+            error=self._error or report.trouble or self._warning or None,
+            dropped=tally.dropped + report.dropped,
+            in_parking=self._ledger.in_parking(),
+            next_try_seconds=round(wait, 3) if wait > 0 else None,
+            dedup_held_seconds=None if dedup is None else dedup.held_ms() / 1000,
+        )
+
+    def _state(self, report: Report) -> State:
+        if self._is_paused:
+            return State.PAUSED
+        if self._sending is not None and self._is_stalled(report):
+            return State.STALLED
+        if self._error or report.trouble:
+            return State.RETRYING
+        return State.STARTING if self._sending is None else State.RUNNING
+
+    def _is_stalled(self, report: Report) -> bool:
+        transfer = self._transfer
+        if transfer is None or report.is_silent:
+            return report.is_silent
+        if transfer.held and not transfer.flying:  # kept back by `rate`
+            return False
+        idle_ms = self._broker.clock.now() - transfer.progressed_at
+        return idle_ms > self._stalled_after_ms and (
+            bool(transfer.flying) or (report.backlog > 0 and report.oldest_ms > self._stalled_after_ms)
+        )
+
+    def _current_report(self) -> Report:
+        """Of a source that is out of reach, the last one, grown older."""
+        now, transfer = self._broker.clock.now(), self._transfer
+        if transfer is not None:
+            self._report, self._reported_at = transfer.source.report() or Report(len(transfer.held)), now
+            return self._report
+        last = self._report
+        return Report(last.backlog, last.oldest_ms + now - self._reported_at if last.backlog else 0, last.dropped)
+
+    async def _keep_trying(self, serve: Callable[[], Awaitable[_Setback]]) -> None:
+        retry = self._shovel.retry
+        backoff = wait_random_exponential(multiplier=retry.first, min=retry.first, max=retry.max)
+
+        def wait(state: RetryCallState) -> float:
+            assert state.outcome is not None
+            return self._plan_next_try(backoff(state), state.outcome.result().error)
+
+        while True:
+            # Tenacity's backoff never resets, hence a new one after each healthy run.
+            retrying = AsyncRetrying(asyncio.sleep, wait=wait, retry=retry_if_result(lambda s: not s.was_healthy))
+            setback: _Setback = await retrying(serve)
+            await asyncio.sleep(self._plan_next_try(retry.first, setback.error))
+
+    def _plan_next_try(self, backoff: float, error: WayDown) -> float:
+        delay = max(backoff, min(error.retry_after, _LONGEST_RETRY_AFTER))
+        self._next_try = self._loop.time() + delay
+        return delay
+
+    async def _serve_source(self) -> _Setback:
+        source, began = self._make_source(), self._loop.time()
+        attempt = _Attempt(lambda _: self._end_transfer())
+        transfer: Transfer | None = None
+        try:
+            supply = await source.open(attempt)
+            if not attempt.failure.done():
+                began, self._warning = self._loop.time(), supply.warning
+                transfer = Transfer(self._broker, self._shovel, self._ledger, self._throttles, source, supply)
+                self._transfer = attempt.transfer = transfer
+                transfer.set_paused(self._is_paused)
+                await self._deliver_until(attempt.failure)
+            error = attempt.failure.result()
+        except Exception as caught:
+            error = self._as_way_down(caught)
+        finally:
+            attempt.failed(WayDown("closed"))
+            source.close()
+        return self._setback(error, transfer is not None and (transfer.finished > 0 or self._has_lasted(began)))
+
+    async def _deliver_until(self, failure: asyncio.Future[WayDown]) -> None:
+        delivering = self._loop.create_task(self._keep_trying(self._serve_destination))
+        try:
+            await asyncio.wait([failure])
+        finally:
+            delivering.cancel()
+            await asyncio.wait([delivering])
+
+    def _end_transfer(self) -> None:
+        if self._sending is not None:
+            self._sending.failed(WayDown("closed"))
+        if self._transfer is not None:
+            self._current_report()
+            self._transfer.close()
+            self._transfer = None
+
+    async def _serve_destination(self) -> _Setback:
+        transfer = self._transfer
+        if transfer is None:
+            return _Setback(WayDown("closed"), False)
+        destination, finished, began = self._make_destination(), transfer.finished, None
+
+        def disconnect(error: WayDown) -> None:
+            self._sending = None
+            transfer.disconnect(error)
+
+        attempt = _Attempt(disconnect)
+        attempt.transfer = transfer
+        try:
+            inlet = await destination.open(
+                attempt, transfer.supply.store or self._broker.store_id, transfer.unsettled()
+            )
+            if not attempt.failure.done() and self._transfer is transfer:
+                began, self._sending = self._loop.time(), attempt
+                self._warning = transfer.supply.warning or inlet.warning
+                transfer.connect(destination, inlet)
+                await self._watch(attempt, finished)
+            error = await attempt.failure
+        except Exception as caught:
+            error = self._as_way_down(caught)
+        finally:
+            attempt.failed(WayDown("closed"))
+            destination.close()
+        was_healthy = transfer.finished > finished or (began is not None and self._has_lasted(began))
+        return self._setback(error, was_healthy) if self._transfer is transfer else _Setback(error, False)
+
+    async def _watch(self, attempt: _Attempt, finished: int) -> None:
+        transfer, clock, dedup = attempt.transfer, self._broker.clock, self._ledger.dedup
+        before = clock.now()
+        # A destination that opens may still refuse the very message that it refused before.
+        must_prove = bool(transfer.held)
+        while not attempt.failure.done():
+            if self._error and (not must_prove or transfer.finished > finished):
+                log.info("link %s is running again", self.name)
+                self._error = ""
+            await asyncio.wait([attempt.failure], timeout=_TICK_SECONDS)
+            now = clock.now()
+            if transfer.flying and now - transfer.progressed_at > max(self._timeout * 1000, 2 * self._stalled_after_ms):
+                attempt.failed(WayDown(f"no answer for {(now - transfer.progressed_at) / 1000:.0f} s"))
+            elif dedup is not None and not self._is_paused and not self._is_stalled(self._current_report()):
+                dedup.age(now - before)
+            before = now
+
+    def _has_lasted(self, began: float) -> bool:
+        return self._loop.time() - began > _HEALTHY_SECONDS
+
+    def _as_way_down(self, error: Exception) -> WayDown:
+        if isinstance(error, WayDown):
+            return error
+        log.error("link %s failed with an internal error", self.name, exc_info=error)
+        return WayDown(f"internal error: {type(error).__name__}")
+
+    def _setback(self, error: WayDown, was_healthy: bool) -> _Setback:
+        if str(error) != self._error:
+            log.warning("link %s is retrying: %s", self.name, error)
+        self._error = str(error)
+        return _Setback(error, was_healthy)

@@ -1,0 +1,335 @@
+"""The messages between one open source and whichever destination is open.
+
+A message is held from its arrival until it is finished: taken, parked or dropped. When a destination fails, the source
+stays open and what is held goes to the next one in the same order; other brokers would count each return as a failed
+delivery. Nothing here waits, so each step is whole within one commit.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Final
+
+from adapters.ends.contract import Destination, Fate, Inlet, Mishap, Parcel, Source, Supply, Suspect, WayDown
+from adapters.ends.local import BYTES_IN_FLIGHT, LocalSource
+from broker.core import Broker
+from broker.dedup import NEW, Seen
+from broker.definitions import TOPIC_EXCHANGE, Conflict
+from broker.intake import CONFLICT_REASON
+from gateway.links.ledger import Ledger
+from gateway.links.rewrite import Action, Rewriter, Stop
+from gateway.links.throttle import Throttle
+from gateway.routes.model import Shovel, Unroutable
+
+# After a failure few are sent at first, so that a full queue does not cost a whole window at each try.
+_FIRST_FLIGHT: Final = 16
+
+
+class Transfer:
+    _rewrite: Callable[[Parcel], Parcel | Stop]
+
+    def __init__(
+        self,
+        broker: Broker,
+        shovel: Shovel,
+        ledger: Ledger,
+        throttles: Sequence[Throttle],
+        source: Source,
+        supply: Supply,
+    ) -> None:
+        self.source = source
+        self.supply = supply
+        self.held: dict[int, Parcel] = {}  # as they came, in order
+        self.flying: dict[int, bytes] = {}  # sent and unanswered, each with its dedup mark
+        self.finished = 0
+        self.progressed_at = broker.clock.now()
+        self._broker = broker
+        self._shovel = shovel
+        self._ledger = ledger
+        self._throttles = throttles
+        self._destination: Destination | None = None
+        self._is_paused = False
+        self._is_closed = False
+        self._is_pumping = False
+        self._allowed = 0
+        self._held_bytes = 0
+        self._timed: dict[int, int] = {}  # when each held message with a time to live arrived
+        self._waiting: deque[Parcel] = deque()
+        self._followers: dict[bytes, list[Parcel] | None] = {}  # repeats wait for the fate of the id that is flying
+        self._id_bytes = 16 if shovel.dedup and shovel.dedup.conflict is Conflict.PASS else 8
+        self._flight = shovel.window
+        self._alone = 0  # how many more must go one at a time
+        self._suspicions: dict[int, int] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._unforgotten = set(supply.unsettled)  # what the source may yet send again
+        self._taken_before: set[int] = set()
+        self._records_doubts = False
+        self._is_local = isinstance(source, LocalSource)
+        self._keeps_receipts = bool(supply.store) and not self._is_local
+        self._finished_before = (
+            ledger.receipts.attach(supply.store, supply.unsettled) if self._keeps_receipts else set()
+        )
+
+    # From the runner
+
+    def unsettled(self) -> list[int]:
+        return list(self._unforgotten.union(self._ledger.doubts))
+
+    def connect(self, destination: Destination, inlet: Inlet) -> None:
+        ledger = self._ledger
+        self._destination = destination
+        self._rewrite = Rewriter(self._broker.site, self._shovel, self.supply, inlet, self._broker.store_id).rewrite
+        self._records_doubts = inlet.keeps_receipts and not self.supply.store and ledger.dedup is not None
+        self._taken_before = self._unforgotten.intersection(inlet.taken)
+        if ledger.doubts:
+            self._resolve_doubts(destination, [serial for serial in inlet.taken if serial not in self._unforgotten])
+        self._waiting = deque(self.held.values())
+        self.progressed()
+        self._pump()
+
+    def disconnect(self, error: WayDown | None) -> None:
+        self._destination = None
+        flying, self.flying = self.flying, {}
+        self._followers.clear()
+        self._waiting.clear()
+        self._flight = min(_FIRST_FLIGHT, self._shovel.window)
+        if isinstance(error, Suspect) and flying:
+            self._suspect(list(flying) if error.serial not in flying else [error.serial], str(error))
+        self._update_credit()
+
+    def set_paused(self, on: bool) -> None:
+        self._is_paused = on
+        self.progressed()
+        self._pump()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._destination = None
+        if self._timer is not None:
+            self._timer.cancel()
+
+    # From the source
+
+    def arrived(self, parcels: list[Parcel]) -> None:
+        if self._finished_before:
+            again = [parcel.serial for parcel in parcels if parcel.serial in self._finished_before]
+            parcels = [parcel for parcel in parcels if parcel.serial not in self._finished_before]
+            self._finished_before.difference_update(again)
+            self._broker.after_commit(lambda: self._settle(again))
+        held, size = self.held, 0
+        for parcel in parcels:
+            held[parcel.serial] = parcel
+            size += len(parcel.message.body)
+            if parcel.message.ttl_ms >= 0:
+                self._timed[parcel.serial] = self._broker.clock.now()
+        self._held_bytes += size
+        self._unforgotten.update([parcel.serial for parcel in parcels])
+        if self._destination is not None:
+            self._waiting.extend(parcels)
+        if not self.flying:
+            self.progressed()
+        self._pump()
+
+    def forgotten(self, serials: list[int]) -> None:
+        self._unforgotten.difference_update(serials)
+        if self._taken_before:
+            self._taken_before.difference_update(serials)
+        if self._keeps_receipts:
+            self._ledger.receipts.forget(serials)
+        if self._destination is not None:
+            self._destination.forget(serials)
+
+    # From the destination
+
+    def answered(self, taken: list[int], mishaps: Sequence[Mishap] = ()) -> None:
+        flying, ledger = self.flying, self._ledger
+        done = [serial for serial in taken if serial in flying]
+        ledger.tally.moved += len(done)
+        marks = [flying.pop(serial) for serial in done]
+        if ledger.dedup is not None:
+            add = ledger.dedup.add
+            for mark in marks:
+                if mark:
+                    add(mark)
+        for mishap in mishaps:
+            if mishap.serial in flying:
+                marks.append(flying.pop(mishap.serial))
+                done.append(mishap.serial)
+                self._deal_with(mishap)
+        if self._followers:
+            pop, id_bytes = self._followers.pop, self._id_bytes
+            self._waiting.extendleft(reversed([late for mark in marks for late in pop(mark[:id_bytes], None) or ()]))
+        self._alone = max(self._alone - len(done), 0)
+        self._flight = min(self._flight + len(done), self._shovel.window)
+        self._finish(done)
+        self._pump()
+
+    def progressed(self) -> None:
+        self.progressed_at = self._broker.clock.now()
+
+    def _pump(self) -> None:
+        if self._is_pumping or self._is_closed:
+            return
+        self._is_pumping = True
+        try:
+            while (destination := self._destination) is not None and not self._is_paused:
+                done: list[int] = []
+                batch = self._next_batch(done)
+                self._finish(done)
+                if not batch:
+                    break
+                self._send(destination, batch)
+        finally:
+            self._is_pumping = False
+        self._update_credit()
+
+    def _next_batch(self, done: list[int]) -> list[Parcel]:
+        """Takes from the waiting what may be sent now. Those that need not be go into `done`."""
+        waiting, flying, followers, rewrite = self._waiting, self.flying, self._followers, self._rewrite
+        dedup, site, id_bytes = self._ledger.dedup, self.supply.place.site, self._id_bytes
+        limit = 1 if self._alone else self._flight
+        batch: list[Parcel] = []
+        while waiting and len(flying) < limit and not (self._throttles and self._must_wait()):
+            parcel = waiting.popleft()
+            serial, message = parcel.serial, parcel.message
+            mark = b"" if dedup is None else dedup.mark(message, message.origin or site)
+            if serial in self._taken_before:
+                self._count_as_taken(mark)
+                done.append(serial)
+                continue
+            if mark and dedup is not None:
+                if (name := mark[:id_bytes]) in followers:
+                    self._follow(name, parcel)
+                    continue
+                if (seen := dedup.check(mark)) is not NEW and self._stops_as_repeat(parcel, seen):
+                    done.append(serial)
+                    continue
+            if serial in self._timed:
+                parcel = Parcel(serial, message, parcel.age_ms + self._broker.clock.now() - self._timed[serial])
+            rewritten = rewrite(parcel)
+            if isinstance(rewritten, Stop):
+                self._stop(parcel, rewritten)
+                done.append(serial)
+                continue
+            flying[serial] = mark
+            if mark:
+                followers[mark[:id_bytes]] = None
+            for throttle in self._throttles:
+                throttle.spend(len(message.body))
+            batch.append(rewritten)
+        return batch
+
+    def _send(self, destination: Destination, batch: list[Parcel]) -> None:
+        if not self._records_doubts:
+            destination.send(batch)
+            return
+        self._ledger.doubts.update({p.serial: mark for p in batch if (mark := self.flying[p.serial])})
+        self._ledger.save_doubts()
+        self._broker.after_commit(lambda: destination.send(batch) if self._destination is destination else None)
+
+    def _finish(self, serials: list[int]) -> None:
+        if not serials:
+            return
+        ledger, pop = self._ledger, self.held.pop
+        self._held_bytes -= sum([len(pop(serial).message.body) for serial in serials])
+        if ledger.doubts:
+            ledger.save_doubts()
+        for notes in (self._timed, self._suspicions, ledger.doubts):
+            if notes:
+                for serial in serials:
+                    notes.pop(serial, None)
+        self.finished += len(serials)
+        self.progressed()
+        ledger.save_tally()
+        if self._is_local:
+            self.source.settle(serials)
+            return
+        if self._keeps_receipts:
+            ledger.receipts.add(serials)
+        self._broker.after_commit(lambda: self._settle(serials))
+
+    def _settle(self, serials: list[int]) -> None:
+        if serials and not self._is_closed:
+            self.source.settle(serials)
+            if not self.supply.store:
+                self.forgotten(serials)
+
+    def _update_credit(self) -> None:
+        has_room = self._held_bytes < (BYTES_IN_FLIGHT * 2 if self._allowed else BYTES_IN_FLIGHT)
+        wanted = self._shovel.window if self._destination is not None and has_room and not self._is_paused else 0
+        if wanted != self._allowed and not self._is_closed:
+            self._allowed = wanted
+            self.source.allow(wanted)
+
+    def _must_wait(self) -> bool:
+        delay = max(throttle.delay() for throttle in self._throttles)
+        if delay > 0 and self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(max(delay, 0.005), self._rested)
+        return delay > 0
+
+    def _rested(self) -> None:
+        self._timer = None
+        if not self.flying:
+            self.progressed()
+        self._pump()
+
+    def _follow(self, name: bytes, parcel: Parcel) -> None:
+        earlier = self._followers[name]
+        if earlier is None:
+            self._followers[name] = [parcel]
+        else:
+            earlier.append(parcel)
+
+    def _count_as_taken(self, mark: bytes) -> None:
+        self._ledger.tally.moved += 1
+        if mark and self._ledger.dedup is not None:
+            self._ledger.dedup.add(mark)
+
+    def _resolve_doubts(self, destination: Destination, taken: list[int]) -> None:
+        """Those of an earlier source. It will send the messages again, under new serials, and dedup must know them."""
+        ledger = self._ledger
+        for serial in taken:
+            if serial in ledger.doubts:
+                self._count_as_taken(ledger.doubts[serial])
+        ledger.doubts = {serial: mark for serial, mark in ledger.doubts.items() if serial in self._taken_before}
+        ledger.save_doubts()
+        ledger.save_tally()
+        self._broker.after_commit(lambda: destination.forget(taken) if self._destination is destination else None)
+
+    def _stops_as_repeat(self, parcel: Parcel, seen: Seen) -> bool:
+        assert self._shovel.dedup is not None
+        conflict = self._shovel.dedup.conflict
+        if seen is Seen.REPEAT:
+            self._ledger.count_duplicate()
+        elif conflict is Conflict.PARK:
+            self._stop(parcel, Stop(Action.PARK, CONFLICT_REASON))
+        elif conflict is Conflict.DROP:
+            self._stop(parcel, Stop(Action.DROP, "conflict"))
+        return seen is Seen.REPEAT or conflict is not Conflict.PASS
+
+    def _stop(self, parcel: Parcel, stop: Stop) -> None:
+        if stop.action is Action.PARK:
+            self._ledger.park(parcel.message, self.supply.place.site, stop.reason)
+        else:
+            self._ledger.drop(stop.reason, is_routine=stop.reason == "echo")
+
+    def _deal_with(self, mishap: Mishap) -> None:
+        to = self._shovel.destination
+        if mishap.fate is Fate.DUPLICATE:
+            self._ledger.tally.duplicates += 1
+        elif mishap.fate is Fate.UNROUTABLE and to.unroutable is Unroutable.DROP:
+            self._ledger.drop("unroutable", is_routine=to.exchange == TOPIC_EXCHANGE)
+        else:
+            self._stop(self.held[mishap.serial], Stop(Action.PARK, mishap.reason or mishap.fate.value))
+
+    def _suspect(self, serials: list[int], cause: str) -> None:
+        """Only a failure with one message in flight, or one that names its message, counts against that message."""
+        self._alone = max(self._alone, len(serials))
+        if len(serials) > 1:
+            return
+        serial, attempts = serials[0], self._shovel.retry.attempts
+        self._suspicions[serial] = self._suspicions.get(serial, 0) + 1
+        if self._suspicions[serial] >= attempts:
+            self._stop(self.held[serial], Stop(Action.PARK, f"failed {attempts} times: {cause}"))
+            self._alone = 0
+            self._finish([serial])
