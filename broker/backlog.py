@@ -14,6 +14,7 @@ log = logging.getLogger("crossdock.store")
 
 _MOST_PER_LOAD: Final = 2 << 20
 _LEAST_PER_LOAD: Final = 16 << 10
+_FULL_PAUSE_SECONDS: Final = 0.25
 
 
 class Backlog:
@@ -86,6 +87,9 @@ class Backlog:
             self.load(lane)
 
     async def _load(self, lane: Lane, weight: int) -> None:
+        # Reading on would pile up dead letters that cannot be stored.
+        while self._context.journal.full and self._context.flow.is_short_of_memory():
+            await asyncio.sleep(_FULL_PAUSE_SECONDS)
         async with self._context.loads:
             await lane.load(weight, self._report_damage)
         self.loading = None

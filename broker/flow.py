@@ -26,7 +26,13 @@ class Flow:
         self.links_blocked = ""  # why links must wait too
         self.watchers: set[Callable[[], None]] = set()
         self.retained_room = self._usable // 4  # retained messages stay in memory, so they have a share of their own
-        self.commit_bytes = min(16 * _MIB, self._usable // 16)
+        self.commit_bytes = min(8 * _MIB, self._usable // 16)
+        # For each lane with stored messages in memory, how to make it let go of them. True once it has.
+        self.sheddable: dict[object, Callable[[], bool]] = {}
+        journal.on_full = self.check
+
+    def is_short_of_memory(self) -> bool:
+        return self.resident + self._journal.store.memory_bytes() > self._usable * 0.7
 
     def lane_allowance(self, has_consumers: bool) -> int:
         """The weight of waiting messages that one lane may keep in memory; the rest stays on disk."""
@@ -39,23 +45,32 @@ class Flow:
         return self._usable // 4 if self.resident < self._usable // 2 else 64 << 10
 
     def check(self) -> None:
-        store, floor = self._journal.store, self._limits.disk_free
-        free = store.free_bytes()
+        if self.resident > self._usable // 2:
+            self._shed()
+        floor, free = self._limits.disk_free, self._journal.store.free_bytes()
         blocked = links_blocked = ""
-        if self._journal.full:
+        if self._journal.full or free == 0:
             blocked = links_blocked = "the disk is full"
         elif free is not None and free < floor:
             blocked = "low on disk"
             links_blocked = blocked if free < floor - min(floor // 2, _LINK_RESERVE) else ""
-        if not links_blocked and self.resident + store.memory_bytes() > self._usable * 0.7:
+        self._journal.is_short_of_disk = bool(blocked)
+        if not links_blocked and self.is_short_of_memory():
             blocked = links_blocked = "low on memory"
-        self.links_blocked = links_blocked
-        if blocked == self.blocked:
+        if (blocked, links_blocked) == (self.blocked, self.links_blocked):
             return
-        self.blocked = blocked
-        if blocked:
+        if blocked and blocked != self.blocked:
             log.warning("publishers are blocked: %s", blocked)
-        else:
+        elif not blocked:
             log.info("publishers are no longer blocked")
+        self.blocked, self.links_blocked = blocked, links_blocked
         for watcher in list(self.watchers):
             watcher()
+
+    def _shed(self) -> None:
+        """Each lane keeps within its allowance or holds just one message, but there may be very many lanes."""
+        for lane, shed in list(self.sheddable.items()):
+            if self.resident < self._usable // 3:
+                return
+            if shed():
+                del self.sheddable[lane]

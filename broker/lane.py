@@ -10,10 +10,9 @@ from typing import Final, cast
 
 from broker.context import Context
 from broker.entry import Entry
-from broker.store.blocks import INDEX_BITS
-from broker.store.pages import MAX_ENTRIES, MIN_ENTRIES, Packed, Page
+from broker.store.blocks import BLOCKS_PER_READ, INDEX_BITS
+from broker.store.pages import MAX_ENTRIES, MIN_ENTRIES, MIN_ENTRIES_WHEN_DEEP, Packed, Page
 
-_BLOCKS_PER_LOAD: Final = 64
 _PAGES_PER_LOAD: Final = 64
 _ENTRY_WEIGHT: Final = 600
 
@@ -101,6 +100,7 @@ class Lane:
     def clear(self) -> list[Entry]:
         """Settle what is only on disk, and return the entries in memory for the queue to settle."""
         self._purges += 1
+        self._context.flow.sheddable.pop(self, None)
         for page in self.cold:
             if page.cold == page.summary.live:
                 page.discard()
@@ -115,8 +115,14 @@ class Lane:
 
     async def load(self, weight: int, report_damage: DamageReport) -> None:
         """Bring about this weight of the oldest cold entries, and at least one, into the head."""
+        self._loading = self._next_pages(weight)
+        try:
+            await self._load(self._loading, weight, report_damage)
+        finally:
+            self._loading = []
+
+    async def _load(self, pages: list[Page], weight: int, report_damage: DamageReport) -> None:
         context, purges = self._context, self._purges
-        pages = self._loading = self._next_pages(weight)
         packed = await context.pages.read_entries(pages)
         if purges != self._purges or not pages:
             return
@@ -126,7 +132,6 @@ class Lane:
             return
         chosen = _choose(pages, packed, weight)
         messages = await context.pages.blocks.read([fields[1] for _, _, fields in chosen])
-        self._loading = []
         if purges != self._purges:
             return
         crashed_at, loaded = context.journal.state.crashed_at_serial, 0
@@ -141,8 +146,11 @@ class Lane:
                 page.cold -= 1
                 loaded += entry.weight
                 self.head.append(entry)
+                if loaded >= weight:  # sooner than foreseen, where the properties outweigh the bodies
+                    break
         self.head_weight += loaded
         context.flow.resident += loaded
+        context.flow.sheddable[self] = self._shed
         while self.cold and not self.cold[0].cold:
             self.cold.popleft()
         if damaged:
@@ -168,22 +176,49 @@ class Lane:
     def _write(self) -> None:
         entries = [entry for entry in self._unwritten if not entry.settled]
         self._unwritten = []
-        start = 0
+        if not entries:
+            return
+        self._context.flow.sheddable[self] = self._shed
+        start, least = 0, min(MIN_ENTRIES + len(self.cold), MIN_ENTRIES_WHEN_DEEP)
         while start < len(entries):
             page = self._open_page
             if page is None or page.summary.live <= 0:
                 page = self._context.pages.create(self._queue_id, self.priority)
             end = start + MAX_ENTRIES - page.summary.count
             page.extend(entries[start:end])
-            self._open_page = page if page.summary.count < MIN_ENTRIES else None
+            self._open_page = page if page.summary.count < least else None
             start = end
         if self.tail:
-            self._context.journal.after_commit(self._evict)
+            self._context.journal.after_commit(self._trim_tail)
 
-    def _evict(self) -> None:
-        """Let go of the committed part of the tail, unless it is short enough for a consumer to catch up with."""
-        if self._tail_weight <= self._allowance():
-            return
+    def _trim_tail(self) -> None:
+        """A short tail stays, for a consumer to catch up with."""
+        if self._tail_weight > self._allowance():
+            self._evict_tail()
+
+    def _shed(self) -> bool:
+        """Let go of all that can be read back. False if more can follow soon."""
+        if self._loading:
+            return False
+        self._evict_tail()
+        committed, head, freed = self._context.journal.committed_serial, self.head, 0
+        pages: list[Page] = []
+        while head and head[-1].page is not None and head[-1].serial <= committed:
+            entry = head.pop()
+            page = cast(Page, entry.page)
+            if not page.cold:
+                page.end = entry.slot + 1
+                self.cold.appendleft(page)
+            if not pages or pages[-1] is not page:
+                pages.append(page)
+            page.cold += 1
+            page.cursor = entry.slot
+            freed += entry.weight
+        self.head_weight -= freed
+        self._let_go(pages, freed)
+        return not self.tail and (not head or head[-1].page is None)
+
+    def _evict_tail(self) -> None:
         committed, tail, freed = self._context.journal.committed_serial, self.tail, 0
         pages: list[Page] = []
         while tail and tail[0].serial <= committed:
@@ -198,7 +233,10 @@ class Lane:
             page.end = entry.slot + 1
             freed += entry.weight
         self._tail_weight -= freed
-        self._context.flow.resident -= freed
+        self._let_go(pages, freed)
+
+    def _let_go(self, pages: list[Page], weight: int) -> None:
+        self._context.flow.resident -= weight
         for page in pages:
             if page.cold == page.summary.live and page is not self._open_page and page not in self._loading:
                 page.packed = b""
@@ -215,6 +253,6 @@ def _choose(pages: list[Page], packed: dict[int, bytes], weight: int) -> list[tu
             chosen.append((page, slot, fields))
             blocks.add(fields[1] >> INDEX_BITS)
             weight -= fields[2] + _ENTRY_WEIGHT
-            if weight <= 0 or len(blocks) >= _BLOCKS_PER_LOAD:
+            if weight <= 0 or len(blocks) >= BLOCKS_PER_READ:
                 return chosen
     return chosen

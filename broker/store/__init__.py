@@ -28,11 +28,11 @@ class Store(Protocol):
     def commit(self, changes: dict[int, bytes | None]) -> None:
         """Write every row (None deletes it) or none, durably."""
 
-    def shrink(self) -> bool:
-        """Give some freed space back to the system. True if there is more to give."""
+    def shrink(self, spare_bytes: int) -> bool:
+        """Give some of the freed space beyond `spare_bytes` back to the system. True if there is more to give."""
 
     def free_bytes(self) -> int | None:
-        """The room left to grow, if that is known."""
+        """The room left to grow, if that is known. At 0 there may still be room to settle messages."""
 
     def memory_bytes(self) -> int:
         """How much of this process's memory the rows take."""

@@ -2,34 +2,36 @@
 
 from typing import Final
 
-from msgspec import Raw, msgpack
+from msgspec import DecodeError, Raw, msgpack
 
-from broker.message import Message, weigh
+from broker.message import Message
 from broker.store import rows
 from broker.store.journal import Journal
 
 # An address is a block's number and an index within it, so it stays valid when a block is rewritten without its dead.
 INDEX_BITS: Final = 16
 INDEX_MASK: Final = (1 << INDEX_BITS) - 1
-# Blocks are accounted in body bytes plus this much for each message.
+# An entry holds its message's body bytes in a block, plus this much.
 ENVELOPE_BYTES: Final = 64
 
-_MAX_WEIGHT: Final = 512 << 10
-# A lighter block is rewritten with the next commit's messages, or a trickle would leave one row for each message.
-_MIN_WEIGHT: Final = 32 << 10
+# Reading one message means reading its block. A message of this size or more has a block to itself.
+_MAX_BYTES: Final = 128 << 10
+# A smaller block is rewritten with the next commit's messages, or a trickle would leave one row for each message.
+_MIN_BYTES: Final = 32 << 10
 _SPARSE_MIN_BYTES: Final = 2 << 10
-_CACHE_BYTES: Final = 2 << 20
+_CACHE_BYTES: Final = 4 << 20
+BLOCKS_PER_READ: Final = 32
 _DEAD: Final = Raw(b"\xc0")
 
-_decode: Final = msgpack.Decoder(list[Message | None]).decode
-_decode_raw: Final = msgpack.Decoder(list[Raw]).decode
+_decode: Final = msgpack.Decoder(Message | None).decode
+_split: Final = msgpack.Decoder(list[Raw]).decode
 
 
 class Block:
     __slots__ = ("live", "pages", "size")
 
     def __init__(self) -> None:
-        self.size = 0
+        self.size = 0  # roughly; 0 from a start until the block is read
         self.live = 0  # counted once for each entry, so it can exceed `size`
         self.pages: list[int] = []  # every page that ever pointed here
 
@@ -38,32 +40,36 @@ class Blocks:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self.known: dict[int, Block] = {}
-        self.sparse: set[int] = set()  # mostly dead, and worth rewriting
+        self.sparse: set[int] = set()  # probably mostly dead, and worth rewriting
         self._damaged: set[int] = set()
         self._open_number = 0
         self._open = Block()
-        self._open_messages: list[Message | None] = []
-        self._open_weight = 0
+        self._open_messages: list[Message] = []
         self._placed: dict[int, int] = {}  # serial to address, within the commit being gathered
-        self._cache: dict[int, tuple[list[Message | None], int]] = {}
+        self._cache: dict[int, tuple[list[Raw], int]] = {}
         self._cache_bytes = 0
+
+    def restore_sparse(self) -> None:
+        """Once every page holds its blocks."""
+        for number, _ in self._journal.scan(rows.SPARSE):
+            if number in self.known:
+                self.sparse.add(number)
+            else:
+                self._journal.put(rows.SPARSE, number, None)
 
     def place(self, serial: int, message: Message) -> int:
         """Store the message unless another queue just did. The caller must `hold` the address in the same step."""
-        address = self._placed.get(serial)
-        if address is not None:
-            return address
-        if not self._placed:
+        placed = self._placed
+        if serial in placed:
+            return placed[serial]
+        if not placed:
             self._journal.defer(self._write, last=True)
-        if self._open_weight >= _MAX_WEIGHT:
-            self._write_open()
-        if not self._open_number:
-            self._open_number = self._journal.new_number()
-            self._open = self.known[self._open_number] = Block()
-        address = self._placed[serial] = self._open_number << INDEX_BITS | len(self._open_messages)
+        size = len(message.body) + len(message.properties) + len(message.key) + ENVELOPE_BYTES
+        if not self._open_number or self._open.size + size > _MAX_BYTES:
+            self._open_next()
+        address = placed[serial] = self._open_number << INDEX_BITS | len(self._open_messages)
         self._open_messages.append(message)
-        self._open_weight += weigh(message)
-        self._open.size += len(message.body) + ENVELOPE_BYTES
+        self._open.size += size
         return address
 
     def hold(self, number: int, page: int, size: int) -> None:
@@ -80,45 +86,64 @@ class Blocks:
         if block.live <= 0:
             # A page written later in this commit may still come to point at a message just placed here.
             self._journal.defer(lambda: self._delete_if_dead(number), last=True)
-        elif block.live * 4 <= block.size and block.size >= _SPARSE_MIN_BYTES and number != self._open_number:
-            self.sparse.add(number)
+        elif number != self._open_number:
+            self._note_if_sparse(number, block)
 
     async def read(self, addresses: list[int]) -> list[Message | None]:
         """The messages at these addresses, None for each that is damaged."""
-        highest: dict[int, int] = {}
+        by_block: dict[int, list[int]] = {}
         for address in addresses:
-            highest[address >> INDEX_BITS] = max(address & INDEX_MASK, highest.get(address >> INDEX_BITS, 0))
-        found: dict[int, list[Message | None]] = {}
-        for number, index in highest.items():
+            by_block.setdefault(address >> INDEX_BITS, []).append(address)
+        found: dict[int, Message | None] = {}
+        wanted: list[int] = []
+        for number, inside in by_block.items():
             if number == self._open_number:
-                found[number] = self._open_messages
-            elif number in self._cache and len(self._cache[number][0]) > index:
-                found[number] = self._cache[number][0]
-        wanted = [number for number in highest if number not in found]
-        payloads = await self._journal.read(rows.BLOCK, wanted) if wanted else {}
-        for number in wanted:
-            if number in payloads:
-                found[number] = self._remember(number, payloads[number])
-            elif number in self.known:
-                self._damaged.add(number)
-        return [found[at >> INDEX_BITS][at & INDEX_MASK] if at >> INDEX_BITS in found else None for at in addresses]
+                found.update({address: self._open_messages[address & INDEX_MASK] for address in inside})
+            elif number in self._cache:
+                _pick(self._cache[number][0], inside, found)
+            else:
+                wanted.append(number)
+        for start in range(0, len(wanted), BLOCKS_PER_READ):
+            some = wanted[start : start + BLOCKS_PER_READ]
+            payloads = await self._journal.read(rows.BLOCK, some)
+            for number in some:
+                if number in payloads:
+                    _pick(self._remember(number, payloads[number]), by_block[number], found)
+                elif number in self.known:
+                    self._damaged.add(number)
+        return [found.get(address) for address in addresses]
 
-    async def rewrite(self, number: int, live_indexes: set[int]) -> None:
-        """Store the block again with only these messages."""
-        payload = (await self._journal.read(rows.BLOCK, [number])).get(number)
-        if payload is not None and number in self.known:
-            kept = [raw if index in live_indexes else _DEAD for index, raw in enumerate(_decode_raw(payload))]
-            self._journal.put(rows.BLOCK, number, msgpack.encode(kept))
-            self.known[number].size = self.known[number].live
-
-    def _remember(self, number: int, payload: bytes) -> list[Message | None]:
-        messages = _decode(payload)
+    async def rewrite(self, number: int, live_indexes: set[int] | None) -> None:
+        """Store a sparse block again with only these messages, if that saves enough. None leaves it as it is."""
+        payload = None if live_indexes is None else (await self._journal.read(rows.BLOCK, [number])).get(number)
         block = self.known.get(number)
-        if block is not None and not block.size:  # unknown since the last start
-            block.size = sum(len(message.body) + ENVELOPE_BYTES for message in messages if message is not None)
-        self._uncache(number)
-        self._cache[number] = messages, len(payload)
-        self._cache_bytes += len(payload)
+        if block is None:
+            return
+        if payload is not None and live_indexes is not None:
+            kept = msgpack.encode([raw if at in live_indexes else _DEAD for at, raw in enumerate(_split(payload))])
+            if len(kept) * 2 <= len(payload):
+                self._journal.put(rows.BLOCK, number, kept)
+        block.size = block.live
+        self._forget_sparse(number)
+
+    def _note_if_sparse(self, number: int, block: Block) -> None:
+        is_sparse = not block.size or (block.live * 4 <= block.size and block.size >= _SPARSE_MIN_BYTES)
+        if is_sparse and number not in self.sparse:
+            self.sparse.add(number)
+            self._journal.put(rows.SPARSE, number, b"")
+
+    def _forget_sparse(self, number: int) -> None:
+        if number in self.sparse:
+            self.sparse.remove(number)
+            self._journal.put(rows.SPARSE, number, None)
+
+    def _remember(self, number: int, payload: bytes) -> list[Raw]:
+        messages = _split(payload)
+        block = self.known.get(number)
+        if block is not None and number not in self._cache:
+            block.size = block.size or len(payload)
+            self._cache[number] = messages, len(payload)
+            self._cache_bytes += len(payload)
         while self._cache_bytes > _CACHE_BYTES:
             self._uncache(next(iter(self._cache)))
         return messages
@@ -132,23 +157,37 @@ class Blocks:
         if block is None or block.live > 0:
             return
         del self.known[number]
-        self.sparse.discard(number)
+        self._forget_sparse(number)
         self._uncache(number)
         if number == self._open_number:
-            self._close_open()
-        # A damaged row stays: it is evidence, and deleting it could fail the whole commit.
-        if number not in self._damaged:
+            self._open_number, self._open_messages = 0, []
+        # A damaged row stays: most of what it held can still be picked out by hand.
+        if number in self._damaged:
+            self._damaged.remove(number)
+        else:
             self._journal.put(rows.BLOCK, number, None)
 
     def _write(self) -> None:
         self._placed.clear()
         if self._open_number:
-            self._write_open()
+            self._write_open(self._open.size >= _MIN_BYTES)
 
-    def _write_open(self) -> None:
+    def _open_next(self) -> None:
+        if self._open_number:
+            self._write_open(True)
+        self._open_number = self._journal.new_number()
+        self._open = self.known[self._open_number] = Block()
+
+    def _write_open(self, is_final: bool) -> None:
         self._journal.put(rows.BLOCK, self._open_number, msgpack.encode(self._open_messages))
-        if self._open_weight >= _MIN_WEIGHT:
-            self._close_open()
+        if is_final:
+            self._open_number, self._open_messages = 0, []
 
-    def _close_open(self) -> None:
-        self._open_number, self._open_messages, self._open_weight = 0, [], 0
+
+def _pick(block: list[Raw], addresses: list[int], found: dict[int, Message | None]) -> None:
+    """Only what is asked for is decoded, as the rest of a block may belong to a thousand other queues."""
+    for address in addresses:
+        try:
+            found[address] = _decode(block[address & INDEX_MASK])
+        except (DecodeError, IndexError):
+            found[address] = None

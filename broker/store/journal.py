@@ -19,7 +19,7 @@ log = logging.getLogger("crossdock.store")
 T = TypeVar("T")
 Callback = Callable[[], None]
 
-_FULL_RETRY_SECONDS: Final = 0.5
+_FULL_RETRY_SECONDS: Final = 0.25
 
 
 class Journal:
@@ -28,11 +28,15 @@ class Journal:
         self.clock = clock
         self.pending_bytes = 0  # the weight of messages that wait for a commit
         self.full = False  # the last commit found no space, and is being tried again
+        self.is_short_of_disk = False
+        self.rows_written = 0
+        self.on_full: Callback = lambda: None
         self._loop = asyncio.get_running_loop()
         # Set when a commit fails. Memory is then ahead of the store, so nothing more is confirmed and the process ends.
         self.failure: asyncio.Future[Exception] = self._loop.create_future()
         self._thread = ThreadPoolExecutor(1, "store") if store.waits_for_disk else None
         self._changes: dict[int, bytes | None] = {}
+        self._writing: dict[int, bytes | None] = {}  # the changes of the commit under way
         self._writers: deque[Callback] = deque()
         self._last_writers: deque[Callback] = deque()
         self._waiting: list[Callback] = []
@@ -51,6 +55,9 @@ class Journal:
             state = msgpack.decode(payload, type=State)
             self.clock.resume(state.now, state.wall)
             return state
+        # Starting afresh would hand out the numbers of the rows that are there.
+        if any(True for _ in self.store.scan(rows.RECORD, rows.BLOCK - 1)):
+            raise StoreError("the store's header row is missing; restore the store from a backup")
         return State(secrets.token_hex(8), site, self.clock.now(), self.clock.wall(), secrets.randbits(63))
 
     def scan(self, kind: int) -> Iterator[tuple[int, bytes | None]]:
@@ -59,9 +66,12 @@ class Journal:
             yield row - kind, rows.unseal(row, data)
 
     async def read(self, kind: int, numbers: list[int]) -> dict[int, bytes]:
-        """Committed rows by number, leaving out the missing and the damaged."""
-        found = await self.on_store_thread(lambda: self.store.read([kind + number for number in numbers]))
-        payloads = {row - kind: rows.unseal(row, data) for row, data in found.items()}
+        """Rows by number as they were last put, leaving out the missing and the damaged."""
+        wanted = [kind + number for number in numbers]
+        # A commit that finds the disk full is overtaken by this read.
+        unsaved = {row: some[row] for some in (self._writing, self._changes) for row in wanted if row in some}
+        found = await self.on_store_thread(lambda: self.store.read([row for row in wanted if row not in unsaved]))
+        payloads = {row - kind: rows.unseal(row, data) for row, data in (found | unsaved).items() if data is not None}
         return {number: payload for number, payload in payloads.items() if payload is not None}
 
     async def on_store_thread(self, work: Callable[[], T]) -> T:
@@ -110,8 +120,11 @@ class Journal:
         """Commit what is left, unless the disk is full or the store has failed."""
         self.state.stopped_cleanly = True
         self.save_state()
-        while self._task is not None and not self.full:
-            await asyncio.wait([self._task], timeout=0.1)
+        while self._task is not None:
+            was_full = self.full
+            await asyncio.wait([self._task], timeout=2 * _FULL_RETRY_SECONDS)
+            if was_full and self.full:
+                break
         self.fail(StoreError("the store is closed"))
         if self._task is not None:
             self._task.cancel()
@@ -147,10 +160,8 @@ class Journal:
             self.put(rows.STATE, 0, msgpack.encode(state))
         changes, self._changes, self._state_changed = self._changes, {}, False
         callbacks, self._waiting = self._waiting, []
-        if changes:
-            self._committing = callbacks
-            await self._write(changes)
-            self._committing = None
+        if changes and not await self._write(changes, callbacks):
+            return
         self.pending_bytes -= weight
         self.committed_serial, self.durable_commits = serial, state.commits
         for callback in callbacks:
@@ -159,16 +170,22 @@ class Journal:
             except Exception:
                 log.exception("a step that waited for a commit failed")
 
-    async def _write(self, changes: dict[int, bytes | None]) -> None:
-        while True:
-            try:
-                await self.on_store_thread(lambda: self.store.commit(changes))
-            except StoreFull as error:
-                if not self.full:
-                    log.error("%s; nothing is confirmed until there is room", error)
-                self.full = True
+    async def _write(self, changes: dict[int, bytes | None], callbacks: list[Callback]) -> bool:
+        self._writing, self._committing = changes, callbacks
+        try:
+            await self.on_store_thread(lambda: self.store.commit(changes))
+        except StoreFull as error:
+            # It is tried again together with what has changed since, as settlements may free the room it needs.
+            self._changes, self._waiting = changes | self._changes, callbacks + self._waiting
+            self._writing, self._committing = {}, None
+            self.state.commits -= 1
+            if self.full:
                 await asyncio.sleep(_FULL_RETRY_SECONDS)
-                await self.on_store_thread(self.store.shrink)
             else:
-                self.full = False
-                return
+                log.error("%s; no message is taken until there is room", error)
+                self.full = True
+                self.on_full()
+            return False
+        self._writing, self._committing, self.full = {}, None, False
+        self.rows_written += len(changes)
+        return True

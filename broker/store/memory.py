@@ -23,7 +23,7 @@ class MemoryStore:
                 self._rows[row] = data
                 self._bytes += len(data)
 
-    def shrink(self) -> bool:
+    def shrink(self, spare_bytes: int) -> bool:
         return False
 
     def free_bytes(self) -> int | None:

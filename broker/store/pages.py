@@ -20,7 +20,9 @@ from broker.store.journal import Journal
 
 MAX_ENTRIES: Final = 1024
 # A shorter page is rewritten with the next commit's entries, or a trickle would leave two rows for each message.
+# It grows with the backlog, since every page costs memory, up to about what one write to the disk holds anyway.
 MIN_ENTRIES: Final = 64
+MIN_ENTRIES_WHEN_DEEP: Final = 400
 
 HEADER: Final = struct.Struct("<QB")  # queue id, priority
 PACKED: Final = struct.Struct("<QQIqq?")  # serial, address, body size, stamp, expires, durable
@@ -67,6 +69,11 @@ class Pages:
 
 
 class Page:
+    __slots__ = (
+        "_changed", "_dirty", "_grown", "_pages", "cold", "cursor", "end", "marks", "number", "packed", "skip",
+        "summary",
+    )  # fmt: skip
+
     def __init__(self, pages: Pages, number: int, summary: Summary) -> None:
         self._pages = pages
         self.number = number
@@ -120,14 +127,14 @@ class Page:
         summary.live_bytes += sum(held.values()) - ENVELOPE_BYTES * len(entries)
         self.packed = b"".join(parts)
         self._grown = True
-        self._touch()
+        self.touch()
 
     def note(self, entry: Entry) -> None:
         self._changed.append(entry)
         if entry.settled:
             self.summary.live -= 1
         if not self._dirty:
-            self._touch()
+            self.touch()
 
     def live_slots(self, packed: bytes, start: int, end: int) -> Iterator[tuple[int, Packed]]:
         marks = self.marks
@@ -155,15 +162,17 @@ class Page:
         """Settle an entry that is only on disk."""
         self.cold -= 1
         self.summary.live -= 1
-        self._release(self._own_marks(), slot, fields[1], fields[2])
-        self._touch()
+        self._own_marks()[slot] = SETTLED
+        self.summary.live_bytes -= fields[2]
+        self._release(fields[1] >> INDEX_BITS, fields[2] + ENVELOPE_BYTES)
+        self.touch()
 
     def discard(self) -> None:
         """Settle every entry at once."""
         self.summary.live = self.cold = 0
-        self._touch()
+        self.touch()
 
-    def _touch(self) -> None:
+    def touch(self) -> None:
         if not self._dirty:
             self._dirty = True
             self._pages.journal.defer(self._write)
@@ -173,14 +182,26 @@ class Page:
             self.marks = array("I", bytes(4 * self.summary.count))
         return self.marks
 
-    def _release(self, marks: "array[int]", slot: int, address: int, size: int) -> None:
-        marks[slot] = SETTLED
-        block, held = address >> INDEX_BITS, self.summary.held
-        self.summary.live_bytes -= size
-        held[block] -= size + ENVELOPE_BYTES
+    def _release(self, block: int, size: int) -> None:
+        held = self.summary.held
+        held[block] -= size
         if not held[block]:
             del held[block]
-        self._pages.blocks.release(block, size + ENVELOPE_BYTES)
+        self._pages.blocks.release(block, size)
+
+    def _mark(self, changed: list[Entry]) -> None:
+        marks, freed, settled = self._own_marks(), dict[int, int](), 0
+        for entry in changed:
+            if not entry.settled:
+                marks[entry.slot] = entry.claimant << 16 | min(entry.count, MAX_COUNT)
+            elif marks[entry.slot] != SETTLED:
+                marks[entry.slot] = SETTLED
+                block = entry.address >> INDEX_BITS
+                freed[block] = freed.get(block, 0) + len(entry.message.body) + ENVELOPE_BYTES
+                settled += 1
+        self.summary.live_bytes -= sum(freed.values()) - ENVELOPE_BYTES * settled
+        for block, size in freed.items():
+            self._release(block, size)
 
     def _write(self) -> None:
         journal, summary = self._pages.journal, self.summary
@@ -193,12 +214,7 @@ class Page:
                 journal.put(rows.PAGE_ENTRIES, self.number, None)
             return
         if changed:
-            marks = self._own_marks()
-            for entry in changed:
-                if not entry.settled:
-                    marks[entry.slot] = entry.claimant << 16 | min(entry.count, MAX_COUNT)
-                elif marks[entry.slot] != SETTLED:
-                    self._release(marks, entry.slot, entry.address, len(entry.message.body))
+            self._mark(changed)
         if self._grown:
             self._grown = False
             journal.put(rows.PAGE_ENTRIES, self.number, self.packed)

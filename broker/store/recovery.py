@@ -18,12 +18,16 @@ async def recover_pages(pages: Pages) -> dict[int, list[Page]]:
         number: None if payload is None else decode(payload)
         for number, payload in pages.journal.scan(rows.PAGE_SUMMARY)
     }
-    for number in [number for number, summary in summaries.items() if summary is None]:
+    damaged = {number for number, summary in summaries.items() if summary is None}
+    for number in damaged:
         summaries[number] = await _rebuild_summary(pages, number)
     # Every page must hold its blocks before any lets go, or a shared block would be deleted.
     found = [Page(pages, number, summary) for number, summary in summaries.items() if summary is not None]
+    pages.blocks.restore_sparse()
     by_queue: dict[int, list[Page]] = {}
     for page in found:
+        if page.number in damaged:
+            page.touch()
         page.cold, page.end = page.summary.live, page.summary.count
         if not page.summary.has_durable:
             page.discard()

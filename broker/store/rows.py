@@ -10,7 +10,8 @@ RECORD: Final = 1 << 56
 DEDUP: Final = 2 << 56
 PAGE_SUMMARY: Final = 3 << 56
 PAGE_ENTRIES: Final = 4 << 56
-BLOCK: Final = 5 << 56
+SPARSE: Final = 5 << 56  # says that the block of this number may be worth rewriting
+BLOCK: Final = 64 << 56
 LAST_NUMBER: Final = (1 << 56) - 1
 
 # The first byte says how the payload is protected. Its other values are kept for ciphers.

@@ -1,6 +1,8 @@
 """Giving disk space back: rewriting mostly dead blocks, and shrinking the store."""
 
 import asyncio
+from functools import partial
+from itertools import islice
 from typing import Final
 
 from broker.store.blocks import INDEX_BITS, INDEX_MASK
@@ -8,29 +10,35 @@ from broker.store.pages import Pages
 
 _ROUND_SECONDS: Final = 1.0
 _PAGES_PER_READ: Final = 64
-# Freed space is about to be used again while more messages than this arrive in a round.
-_BUSY_SERIALS: Final = 1000
+_REWRITES_PER_ROUND: Final = 1024
+# While more rows than this change in a round, freed space may soon be used again, and shrinking would slow the work.
+_BUSY_ROWS: Final = 100
+_SPARE_WHEN_BUSY: Final = 64 << 20
+_SPARE_WHEN_QUIET: Final = 2 << 20
 
 
 async def keep_store_small(pages: Pages) -> None:
     journal, blocks = pages.journal, pages.blocks
     seen: dict[int, int] = {}
+    written = journal.rows_written
     while True:
-        serial = journal.state.last_serial
-        await asyncio.sleep(_ROUND_SECONDS)
+        # Once in each round at least, as the store also looks after its reserve then.
+        while True:
+            is_busy = journal.rows_written - written > _BUSY_ROWS and not journal.is_short_of_disk
+            shrink = partial(journal.store.shrink, _SPARE_WHEN_BUSY if is_busy else _SPARE_WHEN_QUIET)
+            if not await journal.on_store_thread(shrink) or is_busy:
+                break
         # A block that is being drained is sparse for a moment too, so wait until one stands still for a round.
         for number, live in seen.items():
             if number in blocks.sparse and blocks.known[number].live == live and not journal.full:
-                blocks.sparse.discard(number)
-                await _compact(pages, number)
-        seen = {number: blocks.known[number].live for number in blocks.sparse}
-        while journal.state.last_serial - serial < _BUSY_SERIALS and await journal.on_store_thread(
-            journal.store.shrink
-        ):
-            pass
+                await blocks.rewrite(number, await _live_indexes(pages, number))
+        seen = {number: blocks.known[number].live for number in islice(blocks.sparse, _REWRITES_PER_ROUND)}
+        written = journal.rows_written
+        await asyncio.sleep(_ROUND_SECONDS)
 
 
-async def _compact(pages: Pages, number: int) -> None:
+async def _live_indexes(pages: Pages, number: int) -> set[int] | None:
+    """None if a damaged page leaves that unknown."""
     holders = [pages.by_number[page] for page in set(pages.blocks.known[number].pages) if page in pages.by_number]
     live: set[int] = set()
     for start in range(0, len(holders), _PAGES_PER_READ):
@@ -40,8 +48,8 @@ async def _compact(pages: Pages, number: int) -> None:
             if page.number not in pages.by_number:
                 continue
             if page.number not in packed:
-                return  # damaged, so what it points at is unknown
+                return None
             for _, fields in page.live_slots(packed[page.number], 0, page.summary.count):
                 if fields[1] >> INDEX_BITS == number:
                     live.add(fields[1] & INDEX_MASK)
-    await pages.blocks.rewrite(number, live)
+    return live

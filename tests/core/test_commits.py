@@ -1,0 +1,93 @@
+"""What waits for a commit."""
+
+import pytest
+
+from broker.definitions import DedupSettings
+from broker.intake import Outcome
+from broker.subscription import Terms
+from tests.core.rig import Collector, message
+
+
+async def test_callbacks_follow_the_commit_in_order_and_share_it(rig):
+    async with rig:
+        rig.declare()
+        await rig.stored()
+        before, seen = rig.broker.durable_commits, []
+        for n in range(100):
+            rig.session.publish(message(n))
+            rig.session.after_commit(lambda n=n: seen.append((n, rig.broker.durable_commits)))
+        assert seen == []
+        await rig.stored()
+        assert seen == [(n, before + 1) for n in range(100)]
+
+
+@pytest.mark.parametrize("is_written", [False, True])
+async def test_a_failed_commit_confirms_nothing_and_the_retry_arrives_once(rig, is_written):
+    async with rig:
+        rig.declare(dedup=DedupSettings())
+        await rig.stored()
+        rig.store.commits_until_crash, rig.store.crashes_after_writing = 0, is_written
+        confirmed = []
+        rig.session.publish(message(1, id=b"m"))
+        rig.session.after_commit(lambda: confirmed.append("first"))
+        await rig.broker.failure
+        rig.store.commits_until_crash = None
+        assert rig.session.publish(message(1, id=b"m")) is Outcome.DUPLICATE
+        rig.session.after_commit(lambda: confirmed.append("retry"))
+        await rig.skip(1)
+        await rig.restart()
+        assert confirmed == []
+        assert rig.session.publish(message(1, id=b"m")) is (Outcome.DUPLICATE if is_written else Outcome.ROUTED)
+        assert await rig.drain() == [1]
+
+
+async def test_what_a_link_brings_is_seen_only_after_its_commit(rig):
+    async with rig:
+        rig.declare(fanout=True)
+        collector, heard = Collector(), []
+        rig.session.subscribe("q", collector, Terms())
+        rig.session.tap("amq.fanout", b"", lambda sent: heard.append(sent) or True)
+        await rig.stored()
+        rig.store.is_full = True
+        rig.session.take_in(message(1, exchange="amq.fanout", persistent=False), None)
+        await rig.until(lambda: rig.broker.flow.blocked)
+        await rig.skip(1)
+        assert collector.entries == heard == []
+        rig.store.is_full = False
+        await rig.until(lambda: collector.entries and heard, step=0.1)
+        await rig.restart(hard=True)
+        assert await rig.drain() == [1]
+
+
+async def test_a_claim_outlives_a_crash_expiry_overflow_and_other_consumers(rig):
+    async with rig:
+        rig.declare(ttl_ms=60_000, max_length=2)
+        link, terms = Collector(), Terms(prefetch=2, claimant="hq")
+        rig.session.subscribe("q", link, terms)
+        await rig.publish(range(2))
+        await rig.until(lambda: len(link.entries) == 2)
+        await rig.stored()
+        await rig.restart(hard=True)
+        await rig.skip(120)
+        await rig.publish(range(2, 7))
+        await rig.until(lambda: rig.depth() == 2)
+        assert await rig.drain() == [5, 6]
+        held = rig.session.subscribe("q", Collector(), terms).held
+        assert [(serial, entry.message) for serial, entry in held.items()] == [
+            (entry.serial, entry.message) for entry in link.entries
+        ]
+
+
+async def test_a_serial_that_was_never_committed_is_not_used_again(rig):
+    async with rig:
+        rig.declare()
+        await rig.stored()
+        serials = []
+        for _ in range(3):
+            rig.store.is_full = True
+            rig.session.publish(message(1))
+            _, (entry,), _ = await rig.session.get("q", Terms())
+            serials.append(entry.serial)
+            await rig.restart(hard=True)
+            await rig.stored()
+        assert serials == sorted(set(serials))
