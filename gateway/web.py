@@ -5,6 +5,7 @@ from typing import Final
 
 from fastapi import Depends, FastAPI, Request
 from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import WebSocketRoute
 from starlette.types import ASGIApp
 
 from adapters.http.api import client_routes
@@ -16,6 +17,7 @@ from adapters.http.origins import OriginPolicy
 from adapters.http.traffic import Traffic
 from adapters.http.urls import EncodedNames
 from adapters.transport.tcp import Server
+from adapters.transport.websocket import WebSocketDoor
 from adapters.transport.wires import Wires
 from broker.core import Broker
 from gateway.admin.api import admin_routes, probe_routes
@@ -33,6 +35,8 @@ def make_app(
     answer_errors_as_json(app)
     logins = Logins(broker, listener.vhost, routes.vhosts.keys() - routes.users.keys(), routes.is_open)
     if Serve.CLIENTS in listener.serve:
+        door = WebSocketDoor(wires, listener.vhost, servers.get(Protocol.STOMP), servers.get(Protocol.MQTT))
+        app.router.routes.append(WebSocketRoute("/ws", door))
         app.include_router(client_routes(Traffic(wires), logins))
     if Serve.ADMIN in listener.serve:
         app.include_router(admin_routes(broker, links), dependencies=[Depends(_monitors_only(logins))])

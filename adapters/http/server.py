@@ -8,8 +8,13 @@ from typing import Final
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+
+from adapters.http.connection import HttpConnection
+from adapters.transport.websocket import HANDOVER
 
 _GOODBYE_SECONDS: Final = 1
+_ASGI_MESSAGE_BYTES: Final = 2 << 20  # for WebSockets that are not handed over
 
 
 class _Uvicorn(uvicorn.Server):
@@ -19,12 +24,34 @@ class _Uvicorn(uvicorn.Server):
         yield
 
 
+class _HandedOver(asyncio.Transport):
+    def close(self) -> None:
+        """uvicorn closes the transport when the application returns."""
+
+
+class _WebSocket(WebSocketsSansIOProtocol):
+    """Lets the application take the transport, since ASGI costs a task switch for each message and hides congestion."""
+
+    async def run_asgi(self) -> None:
+        self.scope["extensions"][HANDOVER] = {"take": self._hand_over}
+        await super().run_asgi()
+
+    def _hand_over(self) -> asyncio.Transport | None:
+        self.handshake_complete = True
+        if self.transport.is_closing():
+            return None
+        self.connections.discard(self)
+        transport, self.transport = self.transport, _HandedOver()
+        return transport
+
+
 class HttpServer:
     def __init__(self, app: ASGIApp) -> None:
         config = uvicorn.Config(
             app,
-            http="httptools",
-            ws="websockets-sansio",
+            http=HttpConnection,
+            ws=_WebSocket,
+            ws_max_size=_ASGI_MESSAGE_BYTES,
             ws_per_message_deflate=False,
             ws_ping_interval=None,
             lifespan="off",

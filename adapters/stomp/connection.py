@@ -1,0 +1,321 @@
+"""One STOMP client: its frames in order, its receipts after the commit, and its end."""
+
+import secrets
+from collections.abc import Callable
+from functools import partial
+from typing import Final
+
+from adapters.stomp.codec import HEARTBEAT, V1_0, VERSIONS, Decoder, Frame, StompError, encode, shown
+from adapters.stomp.convert import to_message
+from adapters.stomp.declarations import declare_named_queue
+from adapters.stomp.destinations import TEMP_QUEUE, Destination, Kind, parse_destination
+from adapters.stomp.feeds import Feeds
+from adapters.stomp.login import agree_on_heartbeats, agree_on_version, log_in
+from adapters.stomp.transactions import Room, Transaction, Transactions
+from adapters.transport.wire import Wire
+from adapters.transport.wires import Expulsion
+from broker.arguments import inequivalent
+from broker.core import Broker
+from broker.errors import Inequivalent, Refused
+from broker.intake import Outcome
+from broker.message import Message, weigh
+from broker.session import Session
+from broker.subscription import Ending
+
+_BODY_BEFORE_LOGIN: Final = 1024
+_BEATS_MISSED: Final = 2
+_KNOWN_DESTINATIONS: Final = 256
+_KNOWN_DESTINATION_LENGTH: Final = 300
+_RECEIPT_WEIGHT: Final = 60
+_OWED_BYTES: Final = 1 << 20  # of receipts that wait; beyond this, parsing waits too
+
+
+class Connection:
+    _session: Session
+    _feeds: Feeds
+
+    def __init__(self, broker: Broker, room: Room, wire: Wire, vhost: str) -> None:
+        self._broker = broker
+        self._wire = wire
+        self._vhost = vhost
+        self._decoder = Decoder(_BODY_BEFORE_LOGIN)
+        self._transactions = Transactions(room)
+        self._is_logged_in = False
+        self._is_ending = False
+        self._destinations: dict[str, Destination] = {}
+        self._receipts: list[str] = []  # earned, and not yet waiting for a commit
+        self._owed_bytes = 0
+        self._refused = 0
+        self._after_postponed: list[Callable[[], None]] | None = None  # follows the last postponed publish
+
+    # For the wire
+
+    def parse(self, data: bytes) -> int:
+        decoder, wire, position = self._decoder, self._wire, 0
+        while not wire.is_held and not self._is_ending:
+            receipt = None
+            try:
+                frame = decoder.read(data, position)
+                position = decoder.position
+                if frame is None:
+                    break
+                receipt = frame.headers.pop("receipt", None)
+                if frame.command == "SEND" and self._is_logged_in:
+                    self._send(frame, receipt)
+                else:
+                    self._act(frame, receipt)
+            except (StompError, Refused) as error:
+                if decoder.unfinished is not None:
+                    receipt = decoder.unfinished.headers.get("receipt")
+                self._in_turn(partial(self._fail, _cause(error), receipt), last=True)
+                position = len(data)
+        self._await_commit()
+        return len(data) if self._is_ending else position
+
+    def congested(self, on: bool) -> None:
+        if self._is_logged_in:
+            self._feeds.set_paused(on or self._is_ending)
+
+    def blocked(self, reason: str) -> None:
+        """STOMP has no frame for this: the client sees only that its receipts are late."""
+        self._after_postponed = None
+
+    def beat(self) -> None:
+        if not self._wire.is_congested:
+            self._wire.send(HEARTBEAT)
+
+    def expelled(self, reason: Expulsion) -> None:
+        silence = "no heartbeat arrived in time" if self._is_logged_in else "no CONNECT arrived in time"
+        self._send_error(silence if reason is Expulsion.SILENT else reason.value, {})
+
+    def closed(self) -> None:
+        self._transactions.abort_all()
+        if self._is_logged_in:
+            self._session.close()
+
+    # Frames
+
+    def _act(self, frame: Frame, receipt: str | None) -> None:
+        command = frame.command
+        if command in ("CONNECT", "STOMP"):
+            self._connect(frame.headers)
+            return
+        if not self._is_logged_in:
+            raise StompError(f"{command} came before CONNECT")
+        if command in ("ACK", "NACK"):
+            answer = self._feeds.read_answer(frame)
+            if "transaction" in frame.headers:
+                self._transactions.add_answer(frame.headers["transaction"], answer)
+            else:
+                self._feeds.settle(answer)
+        elif command == "SUBSCRIBE":
+            self._feeds.subscribe(frame)
+        elif command == "UNSUBSCRIBE":
+            self._feeds.unsubscribe(frame)
+        elif command == "BEGIN":
+            self._transactions.begin(frame.required("transaction"))
+        elif command == "ABORT":
+            self._transactions.end(frame.required("transaction"))
+        elif command == "COMMIT":
+            transaction = self._transactions.end(frame.required("transaction"))
+            if self._wire.must_postpone and transaction.messages:
+                self._postpone(partial(self._commit, transaction, receipt), transaction.weight, receipt)
+            else:
+                self._commit(transaction, receipt)
+            return
+        elif command == "DISCONNECT":
+            self._in_turn(partial(self._disconnect, receipt), last=True)
+            return
+        else:
+            raise StompError(f"only a server may send {command}")
+        self._earn(receipt)
+
+    def _connect(self, headers: dict[str, str]) -> None:
+        if self._is_logged_in:
+            raise StompError("this connection has already logged in")
+        self._decoder.version = agree_on_version(headers)
+        if self._decoder.version == V1_0:
+            headers = {name: value.lstrip(" ") for name, value in headers.items()}
+        self._wire.hold(self._log_in(headers, *agree_on_heartbeats(headers)))
+
+    async def _log_in(self, headers: dict[str, str], our_beat_ms: int, their_beat_ms: int) -> None:
+        wire, version, session_id = self._wire, self._decoder.version, secrets.token_hex(8)
+        try:
+            self._session = await log_in(self._broker, headers, wire.address, self._vhost)
+        except Refused as refusal:
+            self._fail(refusal.text, None)
+            return
+        self._feeds = Feeds(wire, self._session, session_id, version, self._feed_ended, self._count_lost)
+        self._is_logged_in = True
+        self._decoder.max_body = self._session.max_message_size
+        wire.established(our_beat_ms / 1000, their_beat_ms / 1000 * _BEATS_MISSED)
+        agreed = {"version": version, "heart-beat": f"{our_beat_ms},{their_beat_ms}"}
+        wire.send(encode(Frame("CONNECTED", {**agreed, "session": session_id, "server": "crossdock"}), version))
+
+    def _send(self, frame: Frame, receipt: str | None) -> None:
+        headers, text = frame.headers, frame.required("destination")
+        del headers["destination"]
+        destination = self._destinations.get(text)
+        if destination is None or (destination.kind is Kind.QUEUE and not self._session.has_queue(destination.queue)):
+            destination = self._open_destination(text, headers)
+        transaction = None
+        if headers:
+            transaction = headers.pop("transaction", None)
+            if "reply-to" in headers and headers["reply-to"].startswith(TEMP_QUEUE):
+                headers["reply-to"] = self._feeds.reply_address(headers["reply-to"])
+            if "user-id" in headers and headers["user-id"] != self._session.identity.user:
+                raise StompError(f"the header 'user-id' is {shown(headers['user-id'])}, but another user logged in")
+        message = to_message(destination.exchange, destination.key, headers, frame.body)
+        if transaction is not None:
+            self._transactions.add_message(transaction, message, receipt)
+        elif self._wire.must_postpone:
+            self._postpone(partial(self._publish, message, receipt), weigh(message), receipt)
+        else:
+            self._publish(message, receipt)
+
+    def _open_destination(self, text: str, headers: dict[str, str]) -> Destination:
+        destination = parse_destination(text)
+        if destination.kind is Kind.TEMP_QUEUE:
+            raise StompError(f"{TEMP_QUEUE} is only for 'reply-to'; answer to the 'reply-to' of the request")
+        if destination.kind is Kind.QUEUE:
+            declare_named_queue(self._session, destination.queue, headers)
+        if len(self._destinations) >= _KNOWN_DESTINATIONS:
+            self._destinations.clear()
+        if len(text) <= _KNOWN_DESTINATION_LENGTH:
+            self._destinations[text] = destination
+        return destination
+
+    def _publish(self, message: Message, receipt: str | None) -> None:
+        if self._session.publish(message) is Outcome.REFUSED:
+            self._refused += 1
+        if receipt is not None:
+            self._check_nothing_refused()
+            self._earn(receipt)
+
+    def _check_nothing_refused(self) -> None:
+        """A client may ask for one receipt after many messages, and take it for all of them."""
+        if self._refused:
+            raise StompError(f"a full queue refused {self._refused} of the messages sent on this connection")
+
+    def _commit(self, transaction: Transaction, receipt: str | None) -> None:
+        """All in one step of the loop, and so in one commit of the store."""
+        if receipt is not None or transaction.receipts:
+            self._check_nothing_refused()
+        for exchange in {message.exchange for message in transaction.messages}:
+            if self._session.inspect_exchange(exchange).internal:
+                raise StompError(f"cannot publish to the internal exchange {shown(exchange)}")
+        refused = [self._session.publish(message) for message in transaction.messages].count(Outcome.REFUSED)
+        if refused:
+            # Without the acknowledgements, whatever the refused messages were made from is delivered again.
+            counts = f"{refused} of the transaction's {len(transaction.messages)} messages"
+            raise StompError(f"a full queue refused {counts}; any others were published, and nothing was acknowledged")
+        for answer in transaction.answers:
+            self._feeds.settle(answer)
+        for earned in (*transaction.receipts, receipt):
+            self._earn(earned)
+
+    # Order and receipts
+
+    def _postpone(self, publish: Callable[[], None], size: int, receipt: str | None) -> None:
+        following: list[Callable[[], None]] = []
+        self._wire.postpone(partial(self._catch_up, publish, receipt, following), size + len(receipt or ""))
+        self._after_postponed = following
+
+    def _catch_up(self, publish: Callable[[], None], receipt: str | None, following: list[Callable[[], None]]) -> None:
+        if self._is_ending:
+            self._broker.drops.count("publisher left while blocked", "the site")
+            return
+        try:
+            publish()
+        except (StompError, Refused) as error:
+            self._fail(_cause(error), receipt)
+            return
+        for step in following:
+            step()
+        self._await_commit()
+
+    def _in_turn(self, step: Callable[[], None], last: bool) -> None:
+        """Take this step once no publish before it is postponed. After the `last`, nothing is parsed until then."""
+        if self._after_postponed is None:
+            step()
+            return
+        self._after_postponed.append(step)
+        if last:
+            self._wire.wait_for_postponed()
+
+    def _earn(self, receipt: str | None) -> None:
+        """A receipt also vouches for all frames before its own, so it never overtakes a postponed publish."""
+        if receipt is None:
+            return
+        self._owed_bytes += len(receipt) + _RECEIPT_WEIGHT
+        if self._after_postponed is None:
+            self._receipts.append(receipt)
+        else:
+            self._in_turn(lambda: self._receipts.append(receipt), last=self._owed_bytes > _OWED_BYTES)
+
+    def _await_commit(self) -> None:
+        if self._receipts:
+            self._broker.after_commit(partial(self._send_receipts, self._receipts))
+            self._receipts = []
+            if self._owed_bytes > _OWED_BYTES and not self._wire.is_held:
+                self._wire.hold(self._broker.stored())
+
+    def _send_receipts(self, receipts: list[str]) -> None:
+        version = self._decoder.version
+        for receipt in receipts:
+            self._owed_bytes -= len(receipt) + _RECEIPT_WEIGHT
+            self._wire.send(encode(Frame("RECEIPT", {"receipt-id": receipt}), version))
+
+    # The end
+
+    def _disconnect(self, receipt: str | None) -> None:
+        try:
+            if receipt is not None:
+                self._check_nothing_refused()
+        except StompError as error:
+            self._fail(str(error), receipt)
+            return
+        self.closed()
+        self._earn(receipt)
+        self._end(self._wire.close)
+
+    def _feed_ended(self, name: str, why: Ending) -> None:
+        self._fail(f"the subscription {shown(name)} has ended: {why.value}", None, name)
+
+    def _count_lost(self, count: int) -> None:
+        self._broker.drops.count("subscriber left", number=count)
+
+    def _fail(self, problem: str, receipt: str | None, subscription: str | None = None) -> None:
+        def report() -> None:
+            about = {"receipt-id": receipt, "subscription": subscription}
+            self._send_error(problem, {name: value for name, value in about.items() if value is not None})
+            self._wire.close(problem)
+
+        self._end(report)
+
+    def _end(self, close: Callable[[], None]) -> None:
+        """The receipts that were earned go out first, so the client knows just which frames to send again."""
+        if self._is_ending:
+            return
+        self._is_ending = True
+        self.congested(True)
+        self._await_commit()
+        if self._owed_bytes:
+            self._wire.hold(self._after_stored(close))
+        else:
+            close()
+
+    async def _after_stored(self, close: Callable[[], None]) -> None:
+        await self._broker.stored()
+        close()
+
+    def _send_error(self, problem: str, about: dict[str, str]) -> None:
+        # Clients show `message` and often nothing else, so it holds the whole cause.
+        headers = {"message": problem.replace("\0", " "), **about, "content-type": "text/plain"}
+        if not self._is_logged_in:
+            headers["version"] = ",".join(VERSIONS)
+        self._wire.send(encode(Frame("ERROR", headers, problem.encode(errors="replace")), self._decoder.version))
+
+
+def _cause(error: Exception) -> str:
+    return str(inequivalent(error) if isinstance(error, Inequivalent) else error)

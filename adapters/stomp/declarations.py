@@ -1,0 +1,92 @@
+"""The queue behind a destination, declared as a frame's headers describe it."""
+
+import base64
+import hashlib
+import secrets
+from typing import Any, Final
+
+from msgspec import structs
+
+from adapters.stomp.codec import StompError, shown, signed_number
+from adapters.stomp.destinations import Destination, Kind, check_queue_name
+from broker.arguments import queue_settings
+from broker.definitions import Binding, QueueSettings
+from broker.session import Session
+
+_PREFIX: Final = "stomp-subscription-"
+_NUMBERS: Final = (
+    "x-message-ttl",
+    "x-expires",
+    "x-max-length",
+    "x-max-length-bytes",
+    "x-max-priority",
+    "x-delivery-limit",
+    "x-consumer-timeout",
+)
+_TEXTS: Final = ("x-dead-letter-exchange", "x-dead-letter-routing-key", "x-overflow", "x-queue-type")
+_SINGLE_CONSUMER: Final = "x-single-active-consumer"
+_QUEUE_HEADERS: Final = frozenset({"durable", "auto-delete", "exclusive", _SINGLE_CONSUMER, *_NUMBERS, *_TEXTS})
+# What may wait for a passing subscriber that acknowledges nothing. Unbounded, one stuck tab would fill the disk.
+_LIVE_MESSAGES: Final = 250_000
+_LIVE_BYTES: Final = 64 << 20
+
+
+def flag(headers: dict[str, str], name: str, default: bool) -> bool:
+    text = headers.get(name)
+    if text is None:
+        return default
+    if text.lower() not in ("true", "false"):
+        raise StompError(f"the header {name!r} must be true or false, not {shown(text)}")
+    return text.lower() == "true"
+
+
+def declare_named_queue(session: Session, name: str, headers: dict[str, str]) -> None:
+    """A frame that says nothing about the queue takes it as it is."""
+    if not session.has_queue(name) or not _QUEUE_HEADERS.isdisjoint(headers):
+        durable = flag(headers, "durable", True)
+        session.declare_queue(name, _settings(session.describe("queue", name), headers, durable, False, False))
+
+
+def queue_to_consume(session: Session, destination: Destination, headers: dict[str, str], is_auto: bool) -> str:
+    """Declares and binds what a SUBSCRIBE needs."""
+    if destination.kind is Kind.QUEUE:
+        declare_named_queue(session, destination.queue, headers)
+    if destination.queue:
+        return destination.queue
+    session.inspect_exchange(destination.exchange)  # before there is a queue to leave behind
+    lasting, durable = lasting_queue(destination, headers), is_durable(headers)
+    name = lasting or _PREFIX + secrets.token_urlsafe(16)
+    settings = _settings(session.describe("queue", name), headers, durable, not lasting, not durable)
+    if is_auto and not lasting and settings.max_length is None and settings.max_bytes is None:
+        settings = structs.replace(settings, max_length=_LIVE_MESSAGES, max_bytes=_LIVE_BYTES)
+    session.declare_queue(name, settings)
+    session.bind(Binding(destination.exchange, name, destination.key))
+    return name
+
+
+def is_durable(headers: dict[str, str]) -> bool:
+    return flag(headers, "durable", flag(headers, "persistent", False))
+
+
+def lasting_queue(destination: Destination, headers: dict[str, str]) -> str:
+    """The name by which a later connection finds a subscription to an exchange again, or "" if it cannot."""
+    if name := headers.get("x-queue-name"):
+        return check_queue_name(name)
+    if not is_durable(headers):
+        return ""
+    if "id" not in headers:
+        raise StompError("a durable subscription needs the header 'id'")
+    # Stored queues bear this name, so the recipe must never change.
+    digest = hashlib.sha256(b"\0".join((destination.exchange.encode(), destination.key, headers["id"].encode())))
+    return _PREFIX + base64.urlsafe_b64encode(digest.digest()[:18]).decode()
+
+
+def _settings(what: str, headers: dict[str, str], durable: bool, exclusive: bool, auto_delete: bool) -> QueueSettings:
+    arguments: dict[str, Any] = {name: headers[name] for name in _TEXTS if name in headers}
+    for name in _NUMBERS:
+        if name in headers:
+            arguments[name] = signed_number(name, headers[name])
+    if _SINGLE_CONSUMER in headers:
+        arguments[_SINGLE_CONSUMER] = flag(headers, _SINGLE_CONSUMER, False)
+    exclusive, auto_delete = flag(headers, "exclusive", exclusive), flag(headers, "auto-delete", auto_delete)
+    return queue_settings(what, durable, exclusive, auto_delete, arguments)

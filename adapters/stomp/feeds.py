@@ -1,0 +1,203 @@
+"""One connection's subscriptions: MESSAGE frames out, ACK and NACK in."""
+
+from collections.abc import Callable
+from typing import Final
+
+from msgspec import Struct
+
+from adapters.stomp.codec import V1_2, Frame, StompError, header_lines, is_number, number, shown, signed_number
+from adapters.stomp.convert import message_lines
+from adapters.stomp.declarations import flag, is_durable, lasting_queue, queue_to_consume
+from adapters.stomp.destinations import TEMP_QUEUE, Kind, format_destination, parse_destination, reply_destination
+from adapters.transport.wire import Wire
+from broker.definitions import QueueSettings
+from broker.entry import Entry
+from broker.session import Session
+from broker.subscription import UNLIMITED, Ending, Settlement, Subscription, Terms
+
+MAX_SUBSCRIPTIONS: Final = 10_000
+_ACK_TIMEOUT_MS: Final = 30 * 60_000
+_ACK_MODES: Final = ("auto", "client", "client-individual")
+_REPLY_QUEUE: Final = QueueSettings(durable=False, exclusive=True, auto_delete=True)
+_MESSAGE: Final = b"MESSAGE\n%b%bmessage-id:%b\n%bredelivered:%b\n%bcontent-length:%d\n\n%b\0"
+
+
+class Feed:
+    subscription: Subscription
+
+    def __init__(self, feeds: "Feeds", name: str, tag: str, queue: str, mode: str, is_named: bool) -> None:
+        self.name = name
+        self.tag = tag
+        self.queue = queue
+        self.has_own_queue = False  # declared for this subscription, and bound to an exchange
+        self.is_cumulative = mode == "client"
+        self._feeds = feeds
+        self._id_prefix = f"{tag}.".encode()
+        self._subscription_line = header_lines({"subscription": name}, feeds.version) if is_named else b""
+        self._shows_ack = mode != "auto" and feeds.version == V1_2
+        self._exchange = ""
+        self._key = b""
+        self._destination_line = b""
+
+    def deliver(self, entries: list[Entry]) -> None:
+        send, version = self._feeds.wire.send, self._feeds.version
+        for entry in entries:
+            message = entry.message
+            if message.key != self._key or message.exchange != self._exchange or not self._destination_line:
+                self._exchange, self._key = message.exchange, message.key
+                destination = format_destination(message.exchange, message.key)
+                self._destination_line = header_lines({"destination": destination}, version)
+            delivery = b"%b%d" % (self._id_prefix, entry.serial)
+            redelivered = b"true" if entry.redelivered else b"false"
+            if entry.count and self.subscription.counts_deliveries:
+                redelivered += b"\nx-delivery-count:%d" % entry.count
+            send(
+                _MESSAGE
+                % (
+                    self._subscription_line,
+                    self._destination_line,
+                    delivery,
+                    b"ack:%b\n" % delivery if self._shows_ack else b"",
+                    redelivered,
+                    message_lines(message, version),
+                    len(message.body),
+                    message.body,
+                )
+            )
+        if self._feeds.wire.is_closed and self.subscription.terms.auto_ack:
+            self._feeds.lost(len(entries))
+
+    def ended(self, why: Ending) -> None:
+        self._feeds.ended(self.name, why)
+
+
+class Answer(Struct, gc=False):
+    """An ACK or NACK, which a transaction may put off."""
+
+    tag: str
+    serial: int
+    how: Settlement
+
+
+class Feeds:
+    """A delivery is known as SESSION.FEED.SERIAL, so nothing is kept here for each message."""
+
+    def __init__(
+        self,
+        wire: Wire,
+        session: Session,
+        session_id: str,
+        version: str,
+        ended: Callable[[str, Ending], None],
+        lost: Callable[[int], None],
+    ) -> None:
+        self.wire = wire
+        self.version = version
+        self.ended = ended
+        self.lost = lost
+        self._session = session
+        self._tag_prefix = f"{session_id}."
+        self._made = 0
+        self._by_name: dict[str, Feed] = {}
+        self._by_tag: dict[str, Feed] = {}  # also those that were cancelled while they held messages
+
+    def subscribe(self, frame: Frame) -> None:
+        headers, text = frame.headers, frame.required("destination")
+        destination, name, mode = parse_destination(text), headers.get("id", text), headers.get("ack", "auto")
+        if destination.kind is Kind.TEMP_QUEUE or name.startswith(TEMP_QUEUE):
+            raise StompError(f"{TEMP_QUEUE} is only for 'reply-to'; its replies arrive without a SUBSCRIBE")
+        if name in self._by_name:
+            raise StompError(f"the subscription {shown(name)} already exists")
+        if mode not in _ACK_MODES:
+            raise StompError(f"the header 'ack' must be one of {', '.join(_ACK_MODES)}, not {shown(mode)}")
+        terms = Terms(
+            prefetch=number("prefetch-count", headers.get("prefetch-count", "0"), UNLIMITED) or UNLIMITED,
+            auto_ack=mode == "auto",
+            priority=signed_number("x-priority", headers.get("x-priority", "0")),
+            ack_timeout_ms=_ACK_TIMEOUT_MS,
+        )
+        self._check_room()
+        queue = queue_to_consume(self._session, destination, headers, terms.auto_ack)
+        self._start(name, queue, mode, terms, "id" in headers).has_own_queue = not destination.queue
+
+    def unsubscribe(self, frame: Frame) -> None:
+        """What the subscription holds may still be acknowledged."""
+        headers = frame.headers
+        name = headers["destination"] if "destination" in headers and "id" not in headers else frame.required("id")
+        feed = self._by_name.get(name)
+        doomed = self._durable_queue(feed, headers) if is_durable(headers) else ""
+        if feed is not None:
+            del self._by_name[name]
+            feed.subscription.cancel()
+            self._forget_if_done(feed)
+        elif not doomed:
+            raise StompError(f"there is no subscription {shown(name)}")
+        if doomed:
+            self._session.delete_queue(doomed)
+
+    def reply_address(self, temp_queue: str) -> str:
+        """Where others can reach this connection's temporary queue, which is made at first use."""
+        feed = self._by_name.get(temp_queue)
+        if feed is None:
+            self._check_room()
+            queue = self._session.declare_queue("", _REPLY_QUEUE).name
+            feed = self._start(temp_queue, queue, "auto", Terms(auto_ack=True), True)
+        return reply_destination(feed.queue)
+
+    def read_answer(self, frame: Frame) -> Answer:
+        headers = frame.headers
+        usual, other = ("id", "message-id") if self.version == V1_2 else ("message-id", "id")
+        delivery = headers.get(usual) or headers.get(other) or frame.required(usual)
+        tag, _, serial = delivery.rpartition(".")
+        if not tag.startswith(self._tag_prefix) or not is_number(serial):
+            raise StompError(f"{frame.command} names {shown(delivery)}, which was not delivered on this connection")
+        if frame.command == "ACK":
+            return Answer(tag, int(serial), Settlement.ACK)
+        return Answer(tag, int(serial), Settlement.RETRY if flag(headers, "requeue", True) else Settlement.REJECT)
+
+    def settle(self, answer: Answer) -> None:
+        """A delivery that is already settled is passed over."""
+        feed = self._by_tag.get(answer.tag)
+        if feed is None or answer.serial not in feed.subscription.held:
+            return
+        serials = [answer.serial]
+        if feed.is_cumulative:
+            serials = []
+            for serial in feed.subscription.held:
+                serials.append(serial)
+                if serial == answer.serial:
+                    break
+        feed.subscription.settle(serials, answer.how)
+        if not feed.subscription.is_active:
+            self._forget_if_done(feed)
+
+    def set_paused(self, on: bool) -> None:
+        for feed in self._by_name.values():
+            feed.subscription.pause() if on else feed.subscription.resume()
+
+    def _start(self, name: str, queue: str, mode: str, terms: Terms, is_named: bool) -> Feed:
+        self._made += 1
+        tag = f"{self._tag_prefix}{self._made}"
+        feed = Feed(self, name, tag, queue, mode, is_named)
+        feed.subscription = self._session.subscribe(queue, feed, terms)
+        if self.wire.is_congested:
+            feed.subscription.pause()
+        self._by_name[name] = self._by_tag[tag] = feed
+        return feed
+
+    def _check_room(self) -> None:
+        if len(self._by_tag) >= MAX_SUBSCRIPTIONS:
+            raise StompError(f"a connection may have at most {MAX_SUBSCRIPTIONS} subscriptions and temporary queues")
+
+    def _forget_if_done(self, feed: Feed) -> None:
+        if not feed.subscription.held:
+            del self._by_tag[feed.tag]
+
+    def _durable_queue(self, feed: Feed | None, headers: dict[str, str]) -> str:
+        """Never a queue that the destination itself names: only a subscription's own may be deleted."""
+        if feed is not None:
+            return feed.queue if feed.has_own_queue else ""
+        if "destination" not in headers:
+            return ""
+        destination = parse_destination(headers["destination"])
+        return "" if destination.queue else lasting_queue(destination, headers)

@@ -1,0 +1,21 @@
+"""The STOMP server, for TCP and WebSocket connections alike."""
+
+from adapters.stomp.connection import Connection
+from adapters.stomp.convert import decode_properties
+from adapters.stomp.transactions import Room
+from adapters.transport.wire import Handler, Wire
+from broker import properties
+from broker.core import Broker
+
+
+class StompServer:
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self._room = Room(broker.limits)
+        properties.register(properties.STOMP, decode_properties)
+
+    def accept(self, wire: Wire, vhost: str) -> Handler:
+        return Connection(self._broker, self._room, wire, vhost)
+
+    def close(self) -> None:
+        """Nothing outlives a connection but queues, which the core keeps."""

@@ -1,0 +1,76 @@
+"""What a connection's open transactions hold back, within a bound for each connection and one for the site."""
+
+from typing import Final
+
+from adapters.stomp.codec import StompError, shown
+from adapters.stomp.feeds import Answer
+from broker.definitions import Limits
+from broker.message import Message, weigh
+
+_STEP_WEIGHT: Final = 300
+
+
+class Room:
+    """The memory that all open transactions share."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.each = max(limits.memory // 16, limits.message_size + (1 << 20))
+        self.left = 2 * self.each
+
+
+class Transaction:
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+        self.answers: list[Answer] = []
+        self.receipts: list[str] = []  # of its SENDs
+        self.weight = 0
+
+
+class Transactions:
+    def __init__(self, room: Room) -> None:
+        self._room = room
+        self._open: dict[str, Transaction] = {}
+        self._weight = 0
+
+    def begin(self, name: str) -> None:
+        if name in self._open:
+            raise StompError(f"the transaction {shown(name)} has already begun")
+        self._open[name] = Transaction()
+        self._grow(name, 2 * _STEP_WEIGHT + len(name))
+
+    def add_message(self, name: str, message: Message, receipt: str | None) -> None:
+        transaction = self._grow(name, weigh(message) + len(receipt or ""))
+        transaction.messages.append(message)
+        if receipt is not None:
+            transaction.receipts.append(receipt)
+
+    def add_answer(self, name: str, answer: Answer) -> None:
+        self._grow(name, _STEP_WEIGHT + len(answer.tag)).answers.append(answer)
+
+    def end(self, name: str) -> Transaction:
+        transaction = self._find(name)
+        del self._open[name]
+        self._weight -= transaction.weight
+        self._room.left += transaction.weight
+        return transaction
+
+    def abort_all(self) -> None:
+        for name in list(self._open):
+            self.end(name)
+
+    def _find(self, name: str) -> Transaction:
+        transaction = self._open.get(name)
+        if transaction is None:
+            raise StompError(f"there is no transaction {shown(name)}")
+        return transaction
+
+    def _grow(self, name: str, weight: int) -> Transaction:
+        transaction, room = self._find(name), self._room
+        if self._weight + weight > room.each:
+            raise StompError(f"this connection's open transactions are larger than the limit of {room.each} bytes")
+        if weight > room.left:
+            raise StompError("the site has no room for more open transactions; try again later")
+        transaction.weight += weight
+        self._weight += weight
+        room.left -= weight
+        return transaction

@@ -1,0 +1,148 @@
+"""STOMP and MQTT over a WebSocket. The HTTP server does the handshake, and then hands over the connection."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Final
+
+from starlette.responses import PlainTextResponse
+from starlette.types import Receive, Scope, Send
+from websockets.frames import CloseCode, Frame, Opcode
+from websockets.protocol import Protocol, Side, State
+
+from adapters.transport.tcp import Server, TcpCarrier
+from adapters.transport.wire import Handler, Wire
+from adapters.transport.wires import Wires
+
+# The ASGI extension whose "take" gives the application the transport of an accepted WebSocket, or None if it is gone.
+HANDOVER: Final = "crossdock.handover"
+
+_STOMP: Final = ("v12.stomp", "v11.stomp", "v10.stomp", "stomp")
+_MQTT: Final = ("mqtt", "mqttv3.1")
+_DATA: Final = (Opcode.TEXT, Opcode.BINARY, Opcode.CONT)
+# Only one fragment is ever gathered here. A message of many is bounded by its own protocol, as over TCP.
+_FRAGMENT_BEFORE_LOGIN: Final = 256 << 10
+_FRAGMENT_BEYOND_BODY: Final = 1 << 20
+_LONGEST_PING_SECONDS: Final = 25.0  # proxies cut a connection that has been idle for 30 s or a minute
+
+
+class WebSocketDoor:
+    """The ASGI application for /ws."""
+
+    def __init__(self, wires: Wires, vhost: str, stomp: Server | None, mqtt: Server | None) -> None:
+        self._wires = wires
+        self._vhost = vhost
+        offers = ((stomp, _STOMP), (mqtt, _MQTT))
+        self._servers = {name: server for server, names in offers if server is not None for name in names}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await receive()
+        offered = scope["subprotocols"]
+        chosen = next((name for name in offered or _STOMP if name in self._servers), None)
+        if chosen is None:
+            refusal = PlainTextResponse(f"ask for one of the subprotocols {', '.join(self._servers)}\n", 400)
+            await refusal(scope, receive, send)
+            return
+        await send({"type": "websocket.accept", "subprotocol": chosen if offered else None})
+        transport = scope["extensions"][HANDOVER]["take"]()
+        if transport is not None:
+            accept = partial(self._servers[chosen].accept, vhost=self._vhost)
+            carrier = _WebSocketCarrier(self._wires, accept, prefers_text=chosen in _STOMP)
+            transport.set_protocol(carrier)
+            carrier.connection_made(transport)
+
+
+class _PingingWire(Wire):
+    """A browser slows the timers of a background tab, and so its heartbeats, but still answers pings at once."""
+
+    def __init__(self, wires: Wires, carrier: "_WebSocketCarrier", address: str) -> None:
+        super().__init__(wires, carrier, address)
+        self._socket = carrier
+        self._ping_every = self._pinged_at = 0.0
+
+    def established(self, beat_every: float = 0, dead_after: float = 0, beat_is_question: bool = False) -> None:
+        super().established(beat_every, dead_after, beat_is_question)
+        self._ping_every = min(dead_after / 3 or _LONGEST_PING_SECONDS, _LONGEST_PING_SECONDS)
+        self._socket.allow_messages()
+
+    def note_life(self) -> None:
+        self._heard = True
+
+    def sweep(self, now: float) -> None:
+        super().sweep(now)
+        if 0 < self._ping_every <= now - max(self._heard_at, self._pinged_at):
+            self._pinged_at = now
+            self._socket.ping()
+
+
+class _WebSocketCarrier(TcpCarrier):
+    _wire: _PingingWire
+
+    def __init__(self, wires: Wires, accept: Callable[[Wire], Handler], prefers_text: bool) -> None:
+        super().__init__(wires, accept)
+        self._prefers_text = prefers_text
+        self._frames = Protocol(Side.SERVER, max_size=(None, _FRAGMENT_BEFORE_LOGIN))
+        self._owed_pong = b""
+
+    def allow_messages(self) -> None:
+        self._frames.max_fragment_size = self._wires.broker.limits.message_size + _FRAGMENT_BEYOND_BODY
+
+    def ping(self) -> None:
+        if self._frames.state is State.OPEN and not self._wire.is_congested:
+            self._frames.send_ping(b"")
+            super().write_all(self._frames.data_to_send())
+
+    def write_all(self, parts: list[bytes]) -> None:
+        frames = self._frames
+        if frames.state is not State.OPEN:
+            return
+        for part in parts:
+            if self._prefers_text and (part.isascii() or _is_utf8(part)):
+                frames.send_text(part)
+            else:
+                frames.send_binary(part)
+        super().write_all(frames.data_to_send())
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        pong, self._owed_pong = self._owed_pong, b""
+        if pong and self._frames.state is State.OPEN:
+            super().write_all([pong])
+
+    def close(self) -> None:
+        frames = self._frames
+        if frames.state is State.OPEN:
+            frames.send_close(CloseCode.GOING_AWAY if self._wires.is_closing else CloseCode.NORMAL_CLOSURE)
+            super().write_all(frames.data_to_send())
+        super().close()
+
+    def _make_wire(self, address: str) -> Wire:
+        return _PingingWire(self._wires, self, address)
+
+    def _take(self, data: bytes) -> None:
+        frames, wire = self._frames, self._wire
+        if frames.state is not State.OPEN:
+            return
+        wire.note_life()
+        frames.receive_data(data)
+        answers = frames.data_to_send()
+        is_open = frames.state is State.OPEN
+        if answers and is_open and wire.is_congested:
+            self._owed_pong = answers[-1]  # one answers all, so a peer that pings and never reads costs nothing
+        elif answers:
+            super().write_all(answers)
+        events = frames.events_received()
+        payload = b"".join([event.data for event in events if isinstance(event, Frame) and event.opcode in _DATA])
+        if payload:
+            wire.received(payload)
+        if frames.parser_exc is not None:
+            wire.close(f"broken WebSocket frame: {frames.parser_exc}")
+        elif not is_open:
+            wire.input_ended()
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
