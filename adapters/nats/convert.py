@@ -10,6 +10,7 @@ from typing import Any, Final
 from adapters.nats import headers
 from adapters.nats.codec import Publish
 from adapters.nats.subjects import to_key, to_subject
+from adapters.transport.ids import id_text
 from adapters.transport.text import bytes_text
 from broker.definitions import TOPIC_EXCHANGE
 from broker.message import Message
@@ -20,6 +21,7 @@ _ID: Final = b"Nats-Msg-Id"
 _CORRELATION_ID: Final = b"Correlation-Id"
 # A NATS service answers with no headers, so the requester's correlation id travels in the reply subject.
 _CORRELATED: Final = b"$correlated."
+_DOLLAR: Final = ord("$")
 _LONGEST_ID_IN_SUBJECT: Final = 512
 
 _find_id: Final = re.compile(rb"\r\nNats-Msg-Id:([^\r\n]*)").search
@@ -28,9 +30,9 @@ _match_correlated: Final = re.compile(rb"\$correlated\.((?:[0-9a-f]{2})+)\.(.+)"
 
 def to_message(publish: Publish, sender: str = "") -> Message:
     subject, block = publish.subject, publish.headers
-    if subject.startswith(_CORRELATED) and (parts := _match_correlated(subject)):
+    if subject[0] == _DOLLAR and (parts := _match_correlated(subject)):
         subject = parts[2]
-        block = headers.extend(block, [(_CORRELATION_ID, headers.safe_value(bytes.fromhex(parts[1].decode())))])
+        block = headers.extend(block, [(_CORRELATION_ID, id_text(bytes.fromhex(parts[1].decode())).encode())])
     properties = b" %b\n%b" % (publish.reply, block) if publish.reply else block
     message = Message(TOPIC_EXCHANGE, to_key(subject), publish.body, NATS, properties)
     if block and (found := _find_id(block)):
@@ -46,7 +48,7 @@ def from_message(message: Message) -> Publish:
     else:
         reply, block = _split(message.properties) if message.properties else (b"", b"")
         if message.amended:
-            block = headers.extend(block, _pairs({_ID: message.id}, message.added or {}))
+            block = headers.extend(block, _pairs({_ID: id_text(message.id)}, message.added or {}))
     return Publish(to_subject(message.key), reply, block, message.body)
 
 
@@ -69,7 +71,7 @@ def decode_properties(raw: bytes) -> Properties:
 
 
 def _split(raw: bytes) -> tuple[bytes, bytes]:
-    if not raw.startswith(b" "):
+    if raw[:1] != b" ":
         return b"", raw
     line, _, block = raw.partition(b"\n")
     words = line.split()
@@ -86,10 +88,10 @@ def _translate(message: Message) -> tuple[bytes, bytes]:
         if 0 < len(properties.correlation_id) <= _LONGEST_ID_IN_SUBJECT:
             reply = b"%b%b.%b" % (_CORRELATED, properties.correlation_id.hex().encode(), reply)
     known = {
-        _ID: message.id,
+        _ID: id_text(message.id),
         b"Content-Type": properties.content_type,
         b"Content-Encoding": properties.content_encoding,
-        _CORRELATION_ID: properties.correlation_id,
+        _CORRELATION_ID: id_text(properties.correlation_id),
         b"Amqp-Type": properties.type,
         b"Amqp-App-Id": properties.app_id,
         b"Amqp-User-Id": properties.user_id,
@@ -98,7 +100,7 @@ def _translate(message: Message) -> tuple[bytes, bytes]:
     return reply, headers.extend(b"", _pairs(known, properties.headers))
 
 
-def _pairs(known: dict[bytes, Any], others: dict[str, Any]) -> list[tuple[bytes, bytes]]:
+def _pairs(known: dict[bytes, str], others: dict[str, Any]) -> list[tuple[bytes, bytes]]:
     pairs = [(name, headers.safe_value(value)) for name, value in known.items() if value]
     for text, value in others.items():
         name = headers.safe_name(text)

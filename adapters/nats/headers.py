@@ -6,7 +6,8 @@ from typing import Any, Final
 
 from adapters.nats.codec import HEADER_VERSION
 from adapters.nats.subjects import percent_encode
-from adapters.transport.text import bytes_text, header_text, text_bytes
+from adapters.transport.ids import id_bytes
+from adapters.transport.text import header_text
 
 EMPTY_BLOCK: Final = HEADER_VERSION + b"\r\n\r\n"
 
@@ -54,11 +55,4 @@ def value_of(raw: bytes) -> str | bytes:
 
 
 def id_of(raw: bytes) -> bytes:
-    """The inverse of `safe_value` for bytes, so that an id that is passed on stays the same."""
-    if not raw.startswith((b'"', b"base64:")):
-        return raw
-    try:
-        found = json.loads(raw).encode() if raw.startswith(b'"') else text_bytes(bytes_text(raw))
-    except ValueError:
-        return raw
-    return found if safe_value(found) == raw else raw
+    return id_bytes(raw.decode()) if raw.startswith(b"base64:") and raw.isascii() else raw

@@ -7,6 +7,7 @@ from urllib.parse import unquote_to_bytes
 from broker.spelling import LITERAL, ONE, REST
 
 _EMPTY: Final = b"%"
+_PERCENT: Final = ord("%")  # found several times faster than `_EMPTY`
 # In front of a word that only looks like an escape.
 _VERBATIM: Final = b"~"
 
@@ -21,7 +22,7 @@ def to_subject(key: bytes) -> bytes:
 
 
 def to_key(subject: bytes) -> bytes:
-    return b".".join([_to_word(token) for token in subject.split(b".")]) if _EMPTY in subject else subject
+    return b".".join([_to_word(token) for token in subject.split(b".")]) if _PERCENT in subject else subject
 
 
 def to_pattern(subject: bytes) -> bytes | None:
@@ -71,7 +72,7 @@ def _escape(word: bytes) -> bytes:
 
 def _unescape(token: bytes) -> bytes | None:
     """None unless `_escape` could have written the token, so that `100%` and `caf%C3%A9` stand for themselves."""
-    if _EMPTY not in token:
+    if _PERCENT not in token:
         return None
     word = b"" if token == _EMPTY else unquote_to_bytes(token)
     return word if _escape(word) == token else None

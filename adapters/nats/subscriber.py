@@ -1,6 +1,7 @@
 """The subscriptions of one NATS connection, and the delivery to them."""
 
 import asyncio
+from functools import partial
 from typing import Final
 
 from adapters.nats import codec
@@ -44,18 +45,14 @@ class Shared:
 
 
 class _Subscription:
-    __slots__ = ("count", "limit", "owner", "pattern", "sid", "tap")
+    __slots__ = ("count", "limit", "pattern", "sid", "tap")
     tap: Tap
 
-    def __init__(self, owner: "Subscriber", sid: bytes, pattern: bytes) -> None:
-        self.owner = owner
+    def __init__(self, sid: bytes, pattern: bytes) -> None:
         self.sid = sid
         self.pattern = pattern
         self.count = 0
         self.limit = -1
-
-    def hear(self, message: Message) -> bool:
-        return self.owner.deliver(self, message)
 
 
 class Subscriber:
@@ -76,9 +73,9 @@ class Subscriber:
             return True
         if len(self._by_sid) >= MAX_SUBSCRIPTIONS:
             return False
-        subscription = _Subscription(self, sid, pattern)
+        subscription = _Subscription(sid, pattern)
         group = group and _GROUP_PREFIX + group
-        subscription.tap = self._session.tap(TOPIC_EXCHANGE, pattern, subscription.hear, group)
+        subscription.tap = self._session.tap(TOPIC_EXCHANGE, pattern, partial(self.deliver, subscription), group)
         self._by_sid[sid] = subscription
         self._by_pattern.add(pattern, subscription)
         return True

@@ -127,7 +127,7 @@ def test_foreign_properties_start_no_header_and_ids_come_back(seed):
     rng = random.Random(seed)
     for _ in range(1000):
         given = {awkward(rng).decode(errors="replace"): rng.choice([awkward(rng), [awkward(rng)], -1]), "x": None}
-        id, correlation, reply = (rng.choice([b"\0", b"\xfe", b"i"]) + awkward(rng) for _ in range(3))
+        id, correlation, reply = (rng.choice([b"\0", b"\xfe", b"i", b'"']) + awkward(rng) for _ in range(3))
         properties = Properties(headers=given, correlation_id=correlation, reply_key=reply)
         out = from_message(Message("amq.topic", b"k", b"", NEUTRAL, encode_neutral(properties), id))
         assert out.headers.count(b"\n") == out.headers.count(b"\r") == 2 + len(given) + 2
