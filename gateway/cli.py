@@ -5,12 +5,16 @@ from typing import Annotated
 import typer
 
 from gateway.commands.check import check
+from gateway.commands.pub import pub
 from gateway.commands.run import run
+from gateway.commands.sub import sub
 
 # Rich would read markup in what the user typed, and its tracebacks show local variables, which hold secrets.
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.command()(run)
 app.command()(check)
+app.command()(pub)
+app.command()(sub)
 
 
 def _print_version(is_wanted: bool) -> None:

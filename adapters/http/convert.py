@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Iterable
 from typing import Annotated, Any, Final
 
-from msgspec import Meta, Raw, Struct, json
+from msgspec import Meta, Raw, Struct, field, json
 from msgspec.structs import replace
 
 from adapters.http.errors import Failure, invalid
@@ -31,7 +31,7 @@ _EMPTY: Final = Properties()
 class Draft(Struct, forbid_unknown_fields=True):
     """A message to publish. What it leaves out comes from the request's URL and headers."""
 
-    body: Raw = Raw()
+    body: Raw = field(default_factory=Raw)
     body_base64: bytes | None = None
     id: str = ""
     topic: str | None = None

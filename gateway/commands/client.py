@@ -1,0 +1,162 @@
+"""How a command finds a running site and talks to its HTTP listener."""
+
+import base64
+import http.client
+import json
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Final
+from urllib.parse import quote, unquote, urlencode, urlsplit
+
+import typer
+
+from gateway.routes.problems import printable
+
+ANSWER_SECONDS: Final = 45.0
+_DEFAULT_FILE: Final = Path("routes.yaml")
+_OWN_ADDRESS: Final = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class CommandError(Exception):
+    """The text is for the user. `answer` is the site's own, if it gave one."""
+
+    def __init__(self, text: str, answer: Mapping[str, Any] | None = None) -> None:
+        super().__init__(text)
+        self.answer = answer or {}
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except CommandError as error:
+        note(f"error: {error}")
+        raise typer.Exit(1) from None
+    except BrokenPipeError:
+        # The reader has had enough, as `head` does. Python would complain when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        note(f"error: {error.filename or 'input or output failed'}: {error.strerror}")
+        raise typer.Exit(1) from None
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def path_to(kind: str, name: str) -> str:
+    return f"/v1/{kind}/{quote(os.fsencode(name), safe='/' if kind == 'topics' else '')}"
+
+
+@dataclass(frozen=True)
+class Client:
+    url: str  # without a login
+    login: bytes = field(repr=False)
+    vhost: str | None
+
+    def post(self, path: str, query: Mapping[str, object], body: bytes = b"", wait: float = 0) -> Any:
+        with closing(self.connect(ANSWER_SECONDS + wait)) as connection, self.talking():
+            answer = _object_in(self.request(connection, "POST", path, query, body).read())
+        if answer is None:
+            raise self._stranger("JSON")
+        return answer
+
+    def connect(self, timeout: float) -> http.client.HTTPConnection:
+        url = urlsplit(self.url)
+        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
+        try:
+            connection = kind(url.netloc, timeout=timeout)
+            connection.connect()
+        except (OSError, UnicodeError, http.client.InvalidURL) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise CommandError(f"cannot reach a site at {self.url}: {cause}; is `crossdock run` running?") from None
+        return connection
+
+    def request(
+        self, connection: http.client.HTTPConnection, method: str, path: str, query: Mapping[str, object], body: bytes
+    ) -> http.client.HTTPResponse:
+        given = {name: value for name, value in {**query, "vhost": self.vhost}.items() if value is not None}
+        target = quote(urlsplit(self.url).path, safe="/%") + path + "?" + urlencode(given, errors="surrogateescape")
+        headers = {"Authorization": "Basic " + base64.b64encode(self.login).decode()} if self.login else {}
+        connection.request(method, target, body or None, headers)
+        response = connection.getresponse()
+        if response.status in (200, 202):
+            return response
+        answer = _object_in(response.read())
+        if answer is None or "error" not in answer:
+            raise self._stranger(f"an explanation with its status {response.status}")
+        hint = "; give --user NAME, with the password in CROSSDOCK_PASSWORD" if response.status == 401 else ""
+        raise CommandError(f"{answer['error']}{hint}", answer)
+
+    @contextmanager
+    def talking(self) -> Iterator[None]:
+        try:
+            yield
+        except TimeoutError:
+            raise CommandError(f"the site at {self.url} did not answer in time") from None
+        except (OSError, http.client.IncompleteRead):
+            raise CommandError(f"lost the connection to the site at {self.url}") from None
+        except http.client.HTTPException:
+            raise self._stranger("HTTP") from None
+
+    def _stranger(self, lacking: str) -> CommandError:
+        return CommandError(f"{self.url} did not answer with {lacking}; is it a site's `http` listener?")
+
+
+def find_site(url: str | None, routes: Path | None, user: str | None, vhost: str | None) -> Client:
+    """`routes` goes before `url`, which may only have come from the environment."""
+    passwords: Mapping[str, str] = {}
+    if routes is not None or not url:
+        url, passwords = _read_routes(routes)
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        is_usable = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        is_usable = False
+    if not is_usable:
+        raise CommandError("the URL must look like http://HOST:PORT")
+    name, has_password, password = (user or "").partition(":")
+    if not user and parts.username:
+        name, password = unquote(parts.username), unquote(parts.password or "")
+    if not password and not has_password:
+        password = os.environ.get("CROSSDOCK_PASSWORD") or passwords.get(name, "")
+    address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
+    return Client(address, os.fsencode(f"{name}:{password}") if name else b"", vhost)
+
+
+def _read_routes(given: Path | None) -> tuple[str, dict[str, str]]:
+    """The URL of the file's listener for clients, and the passwords that it shows. Other secrets may be missing."""
+    from gateway.routes.includes import Files
+    from gateway.routes.model import Serve
+    from gateway.routes.problems import Findings
+    from gateway.routes.resolve import resolve
+    from gateway.routes.schema import RouteFile
+
+    if given is None and not _DEFAULT_FILE.exists():
+        raise CommandError("there is no routes.yaml here; name the site with --url http://HOST:PORT or --routes FILE")
+    file, findings = given or _DEFAULT_FILE, Findings()
+    files = Files(file, os.environ, findings)
+    tree = files.tree
+    routes = None if tree is None else resolve(RouteFile.read(tree, findings), findings, is_complete=files.is_complete)
+    # A broken file could lead to a default port, where another site may listen.
+    if routes is None or findings.errors:
+        raise CommandError(f"cannot find the site from its route file: {min(findings.errors)}")
+    listeners = [listener for listener in routes.listeners if Serve.CLIENTS in listener.serve]
+    if not listeners:
+        unset = "".join(f"; {secret.cause}" for secret in findings.missing)
+        raise CommandError(f"{file} has no `http` listener that serves `clients`{unset}")
+    listener = replace(listeners[0], host=_OWN_ADDRESS.get(listeners[0].host, listeners[0].host))
+    passwords = {name: user.password for name, user in routes.users.items()}
+    return f"http://{listener.address}", passwords
+
+
+def _object_in(body: bytes) -> dict[str, Any] | None:
+    try:
+        found = json.loads(body)
+    except ValueError:
+        return None
+    return found if isinstance(found, dict) else None

@@ -1,0 +1,168 @@
+"""`crossdock sub`."""
+
+import base64
+import json
+import math
+import signal
+import sys
+import time
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, Annotated, Any, Final
+
+import typer
+
+from gateway.commands.options import RoutesFile, Url, User, Vhost, seconds
+from gateway.routes.problems import printable
+
+if TYPE_CHECKING:
+    from gateway.commands.client import Client
+
+_PULL_MESSAGES: Final = 100
+_PULL_SECONDS: Final = 20
+
+
+def sub(
+    topic: Annotated[
+        str | None, typer.Argument(metavar="[TOPIC]", help="+ stands for one level and # for the rest. Default: #")
+    ] = None,
+    queue: Annotated[
+        str | None, typer.Option("--queue", "-q", metavar="NAME", help="Take messages out of a queue.")
+    ] = None,
+    exchange: Annotated[
+        str | None, typer.Option("--exchange", "-e", metavar="NAME", help="Listen to an exchange.")
+    ] = None,
+    key: Annotated[
+        str | None, typer.Option("--key", "-k", metavar="KEY", help="A binding key, with --exchange.")
+    ] = None,
+    count: Annotated[
+        int | None, typer.Option("--count", "-n", min=1, metavar="N", help="End after N messages.")
+    ] = None,
+    timeout: Annotated[
+        float | None,
+        typer.Option(parser=seconds, metavar="DURATION", help="End after this long; a failure if --count is not met."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print each whole message as a line of JSON.")] = False,
+    raw: Annotated[bool, typer.Option("--raw", help="Write only the bodies, byte for byte.")] = False,
+    url: Url = None,
+    routes: RoutesFile = None,
+    user: User = None,
+    vhost: Vhost = None,
+) -> None:
+    """Print messages from a running site, until Ctrl-C.
+
+    \b
+    crossdock sub 'sensors/#'
+    crossdock sub --queue jobs --count 1 --json
+    crossdock sub --exchange logs --key 'app.*'
+    """
+    from gateway.commands.client import CommandError, find_site, note, path_to, plain_errors
+
+    places = [place for place in (topic, queue, exchange) if place is not None]
+    if len(places) > 1 or "" in places:
+        raise typer.BadParameter("name one topic, --queue or --exchange")
+    if key is not None and exchange is None:
+        raise typer.BadParameter("--key needs --exchange")
+    if as_json and raw:
+        raise typer.BadParameter("give only one of --json and --raw")
+    if topic and {"*", ">"} & {*topic.replace(".", "/").split("/")}:
+        note("warning: in a topic only + and # are wildcards, and / divides the levels")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with plain_errors(), suppress(KeyboardInterrupt):
+        client, output = find_site(url, routes, user, vhost), _Output(count, timeout, as_json, raw)
+        if queue:
+            _consume(client, path_to("queues", queue), f"queue {queue}", output)
+        elif exchange:
+            _listen(client, path_to("exchanges", exchange), key, f"exchange {exchange}", output)
+        else:
+            _listen(client, path_to("topics", topic or "#"), None, topic or "#", output)
+        if count is not None and output.shown < count:
+            raise CommandError(f"only {output.shown} of {count} messages came in time")
+
+
+class _Output:
+    def __init__(self, count: int | None, timeout: float | None, as_json: bool, raw: bool) -> None:
+        self.shown = 0
+        self._count = count or sys.maxsize
+        self._deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self._as_json = as_json
+        self._raw = raw
+
+    def wanted(self) -> int:
+        return self._count - self.shown
+
+    def seconds_left(self) -> float:
+        return max(self._deadline - time.monotonic(), 0)
+
+    def show(self, message: dict[str, Any]) -> None:
+        text = message.get("body")
+        if self._raw:
+            data = base64.b64decode(message["body_base64"]) if text is None else text.encode()
+        elif self._as_json:
+            data = json.dumps({name: value for name, value in message.items() if name != "receipt"}).encode() + b"\n"
+        else:
+            body = f"base64:{message['body_base64']}" if text is None else text
+            line = printable(f"{message.get('topic') or message['key'] or message['exchange']} {body}")
+            data = line.encode(sys.stdout.encoding, "backslashreplace") + b"\n"
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+        self.shown += 1
+
+
+def _listen(client: "Client", path: str, key: str | None, what: str, output: _Output) -> None:
+    from gateway.commands.client import ANSWER_SECONDS, CommandError, note
+
+    with closing(client.connect(ANSWER_SECONDS)) as connection:
+        sock = connection.sock
+        with client.talking():
+            events = client.request(connection, "GET", path, {"key": key}, b"")
+        note(f"listening to {what} at {client.url}")
+        is_notice = False
+        while output.wanted() and (left := output.seconds_left()):
+            with client.talking():
+                sock.settimeout(min(left, ANSWER_SECONDS))
+                try:
+                    line = events.readline()
+                except TimeoutError:
+                    if left < ANSWER_SECONDS:
+                        return
+                    raise
+            if not line.endswith(b"\n"):
+                raise CommandError(f"the site at {client.url} has gone away")
+            if line.startswith(b"data: ") and is_notice:
+                note(f"warning: {json.loads(line[6:])['count']} messages were dropped, as they were read too slowly")
+            elif line.startswith(b"data: "):
+                output.show(json.loads(line[6:]))
+            is_notice = line == b"event: dropped\n"
+
+
+def _consume(client: "Client", path: str, what: str, output: _Output) -> None:
+    from gateway.commands.client import note
+
+    is_first = True
+    while output.wanted() and (is_first or output.seconds_left()):
+        wait = 0 if is_first else min(output.seconds_left(), _PULL_SECONDS)
+        query = {"max": min(output.wanted(), _PULL_MESSAGES), "wait": f"{wait:.3f}"}
+        messages, before = client.post(f"{path}/pull", query, wait=wait)["messages"], output.shown
+        try:
+            if is_first:
+                note(f"taking messages from {what} at {client.url}")
+                is_first = False
+            for message in messages:
+                output.show(message)
+        finally:
+            # Only what was written leaves the queue.
+            _settle(client, f"{path}/ack", messages[: output.shown - before])
+            _settle(client, f"{path}/nack", messages[output.shown - before :])
+
+
+def _settle(client: "Client", path: str, messages: list[dict[str, Any]]) -> None:
+    from gateway.commands.client import CommandError, note
+
+    if not messages:
+        return
+    try:
+        client.post(path, {}, json.dumps({"receipts": [message["receipt"] for message in messages]}).encode())
+    except CommandError as error:
+        if "gone" not in error.answer:
+            raise
+        note(f"warning: {len(error.answer['gone'])} messages took too long to write, and will come again")
