@@ -1,0 +1,95 @@
+"""The core queues in which messages wait for sessions and for shared subscriptions."""
+
+import secrets
+from collections import Counter
+from typing import Final
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from adapters.mqtt.filters import Filter
+from adapters.mqtt.sessions import ClientSession
+from broker.core import Broker
+from broker.definitions import TOPIC_EXCHANGE, Binding, QueueSettings
+from broker.linking import LinkSession
+from broker.session import Session
+
+MAX_BACKLOG: Final = 1_000_000
+SHARE_RECORD: Final = "mqtt share"
+
+
+def share_queue(shared: Filter) -> str:
+    return "amq.mqtt-share." + shared.text.decode().partition("/")[2]
+
+
+def binding_of(subscribed: Filter, queue: str) -> Binding:
+    return Binding(TOPIC_EXCHANGE, queue, subscribed.pattern)
+
+
+class Backlogs:
+    """One vhost's."""
+
+    def __init__(self, broker: Broker, site: LinkSession) -> None:
+        self._broker = broker
+        self._site = site
+        self._settings = QueueSettings(max_length=MAX_BACKLOG, max_bytes=broker.limits.buffer)
+        self._members: Counter[str] = Counter()  # the sessions, connected or not, that have each shared subscription
+
+    def open(self, session: ClientSession, core: Session) -> None:
+        if session.is_persistent:
+            self._site.set_buffer(session.durable_queue_name(), self._settings, [])
+            session.queue = session.durable_queue_name()
+        else:
+            name = f"mqtt.{session.name}.{secrets.token_hex(4)}"
+            session.queue = core.declare_queue(name, replace(self._settings, durable=False, exclusive=True)).name
+
+    def is_lost(self, session: ClientSession) -> bool:
+        """Someone has deleted the session's queue."""
+        return bool(session.queue) and not self._site.has_queue(session.queue)
+
+    def restore(self, session: ClientSession) -> None:
+        self._apply_limits(session.queue)
+        self._members.update(share_queue(each) for each in session.filters.by_text.values() if each.is_shared)
+
+    def restore_share(self, queue: str) -> None:
+        """After all sessions."""
+        if self._members[queue]:
+            self._apply_limits(queue)
+        else:
+            self._delete_share(queue)
+
+    def discard(self, session: ClientSession) -> None:
+        if session.is_persistent and session.queue:
+            self._site.delete_queue(session.queue)
+        for each in session.filters.by_text.values():
+            if each.is_shared:
+                self.leave_share(each)
+
+    def open_share(self, shared: Filter, core: Session) -> str:
+        queue = share_queue(shared)
+        if not self._site.has_queue(queue):
+            self._site.set_buffer(queue, self._settings, [])
+            self._broker.remember(SHARE_RECORD, self._key(queue), lambda: b"")
+        core.bind(binding_of(shared, queue))
+        return queue
+
+    def join_share(self, shared: Filter) -> None:
+        self._members[share_queue(shared)] += 1
+
+    def leave_share(self, shared: Filter) -> None:
+        queue = share_queue(shared)
+        self._members[queue] -= 1
+        if not self._members[queue]:
+            del self._members[queue]
+            self._delete_share(queue)
+
+    def _delete_share(self, queue: str) -> None:
+        self._site.delete_queue(queue)
+        self._broker.remember(SHARE_RECORD, self._key(queue), lambda: None)
+
+    def _apply_limits(self, queue: str) -> None:
+        if self._site.has_queue(queue) and self._site.inspect_queue(queue).settings != self._settings:
+            self._site.set_buffer(queue, self._settings, self._site.bindings_to(queue))
+
+    def _key(self, queue: str) -> bytes:
+        return msgpack.encode((self._site.vhost_name, queue))

@@ -1,0 +1,165 @@
+"""A session's topic filters, and the terms on which they want a message."""
+
+from typing import Final
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from adapters.mqtt.codes import INVALID_FILTER, QUOTA_EXCEEDED, ProtocolError
+from adapters.mqtt.fields import shown
+from adapters.mqtt.topics import MAX_LEVELS, is_system
+from broker.message import Message
+from broker.spelling import Spelling, swap_separators, to_key_pattern
+from broker.topics import TopicTrie
+
+MAX_FILTERS: Final = 10_000
+MAX_FILTER_BYTES: Final = 1 << 20
+
+_SHARE_PREFIX: Final = b"$share/"
+# No exchange can have such a name, so a message that names one was put in its queue by this adapter.
+ADDRESSED: Final = "amq.mqtt."
+
+
+class Grant(Struct, frozen=True, gc=False):
+    """How one message goes to one client."""
+
+    qos: int
+    keeps_retain: bool = False
+    identifiers: tuple[int, ...] = ()
+    leader: bytes = b""  # of the filters that match, the one whose tap delivers
+
+
+# For what waited in the queue while its filter was withdrawn, or came by a binding that an operator made.
+UNMATCHED: Final = Grant(1)
+
+
+class Filter:
+    """Raises ProtocolError for what is no topic filter."""
+
+    __slots__ = ("grant", "has_wildcards", "hides_dollar", "is_shared", "is_system", "no_local", "pattern", "text")
+
+    def __init__(self, text: bytes, qos: int, no_local: bool, keeps_retain: bool, identifier: int) -> None:
+        self.text = text
+        self.no_local = no_local
+        self.grant = Grant(qos, keeps_retain, (identifier,) if identifier else (), text)
+        self.is_shared = text.startswith(_SHARE_PREFIX)
+        topics = text
+        if self.is_shared:
+            group, _, topics = text[len(_SHARE_PREFIX) :].partition(b"/")
+            if not group or b"+" in group or b"#" in group:
+                raise ProtocolError(INVALID_FILTER, f"the filter {shown(text)} is not `$share/GROUP/FILTER`")
+        _check_levels(text, topics)
+        self.pattern = to_key_pattern(topics, Spelling.TOPIC)
+        self.has_wildcards = b"+" in topics or b"#" in topics
+        self.hides_dollar = topics.startswith((b"+", b"#"))
+        self.is_system = is_system(self.pattern)
+
+    def shows(self, key: bytes) -> bool:
+        """For a key that matches the pattern."""
+        return not key.startswith(b"$") or not (self.hides_dollar or is_system(key))
+
+    def needs_binding(self) -> bool:
+        return self.grant.qos > 0 and not (self.is_shared or self.is_system)
+
+
+class Filters:
+    def __init__(self, owner: str) -> None:
+        self.by_text: dict[bytes, Filter] = {}
+        self.sole: Filter | None = None  # if there is only one, and it is not shared
+        self._owner = owner
+        self._bytes = 0
+        self._exact: dict[bytes, Filter] = {}
+        self._wild: TopicTrie[Filter] | None = None
+
+    def check_room(self, text: bytes) -> None:
+        if text not in self.by_text and (
+            len(self.by_text) >= MAX_FILTERS or self._bytes + len(text) > MAX_FILTER_BYTES
+        ):
+            limits = f"{MAX_FILTERS} subscriptions, and {MAX_FILTER_BYTES} bytes of filters"
+            raise ProtocolError(QUOTA_EXCEEDED, f"a session may have {limits}")
+
+    def add(self, new: Filter) -> None:
+        self.remove(new.text)
+        self.by_text[new.text] = new
+        self._bytes += len(new.text)
+        self._find_sole()
+        if new.is_shared:
+            return
+        if new.has_wildcards:
+            self._wild = self._wild or TopicTrie()
+            self._wild.add(new.pattern, new)
+        else:
+            self._exact[swap_separators(new.text)] = new
+
+    def remove(self, text: bytes) -> None:
+        old = self.by_text.pop(text, None)
+        if old is None:
+            return
+        self._bytes -= len(text)
+        self._find_sole()
+        if old.is_shared:
+            return
+        if self._wild is not None and old.has_wildcards:
+            self._wild.remove(old.pattern, old)
+        else:
+            del self._exact[swap_separators(text)]
+
+    def match(self, key: bytes) -> list[Filter]:
+        """Leaving out the shared ones."""
+        found = [] if self._wild is None else self._wild.match(key)
+        if key in self._exact:
+            found.append(self._exact[key])
+        return found
+
+    def choose(self, message: Message) -> Grant | None:
+        """For a message that the core routed to this session. None if the client is not to see it."""
+        key, sole = message.key, self.sole
+        is_own = message.sender == self._owner and not message.origin
+        if not (is_own or key.startswith(b"$")):
+            if sole is not None and not (sole.grant.identifiers or sole.is_system):
+                return sole.grant
+            found = self.match(key)
+            return merge(found) if found else UNMATCHED
+        found = [each for each in self.match(key) if each.shows(key) and not (is_own and each.no_local)]
+        return merge(found) if found else None
+
+    def _find_sole(self) -> None:
+        first = next(iter(self.by_text.values())) if len(self.by_text) == 1 else None
+        self.sole = None if first is None or first.is_shared else first
+
+
+def merge(overlapping: list[Filter]) -> Grant:
+    """One copy serves them all, at the highest QoS."""
+    if len(overlapping) == 1:
+        return overlapping[0].grant
+    grants = [each.grant for each in overlapping]
+    identifiers = tuple([identifier for grant in grants for identifier in grant.identifiers])
+    keeps_retain = any(grant.keeps_retain for grant in grants)
+    return Grant(max(grant.qos for grant in grants), keeps_retain, identifiers, grants[0].leader)
+
+
+def addressed(message: Message, grant: Grant, ttl_ms: int) -> Message:
+    """A copy that carries its terms through the session's queue, for one that is due to one filter alone."""
+    numbers = (grant.qos, int(grant.keeps_retain), *grant.identifiers)
+    return replace(message, exchange=ADDRESSED + ".".join([str(number) for number in numbers]), ttl_ms=ttl_ms)
+
+
+def grant_within(message: Message) -> Grant:
+    """The terms of a message made by `addressed`."""
+    qos, keeps_retain, *identifiers = [int(word) for word in message.exchange[len(ADDRESSED) :].split(".")]
+    return Grant(qos, bool(keeps_retain), tuple(identifiers))
+
+
+def _check_levels(text: bytes, topics: bytes) -> None:
+    levels = topics.split(b"/")
+    if not topics:
+        problem = "is empty"
+    elif len(levels) > MAX_LEVELS:
+        problem = f"has more than {MAX_LEVELS} levels"
+    elif b"#" in levels[:-1]:
+        problem = "goes on after `#`"
+    elif any(len(level) > 1 and (b"+" in level or b"#" in level) for level in levels):
+        problem = "has a wildcard within a level"
+    else:
+        return
+    raise ProtocolError(INVALID_FILTER, f"the filter {shown(text)} {problem}")

@@ -1,0 +1,39 @@
+"""Packets that must not leave before a commit."""
+
+from adapters.transport.wire import Wire
+from broker.core import Broker
+
+
+class Gate:
+    """Keeps their order, and asks for one callback a batch."""
+
+    def __init__(self, wire: Wire, broker: Broker) -> None:
+        self.size = 0  # of all that waits
+        self._wire = wire
+        self._broker = broker
+        self._open: list[bytes] = []
+        self._sealed: list[list[bytes]] = []
+
+    def add(self, packet: bytes) -> None:
+        """Send once all that is done before the next `seal` is durable."""
+        self._open.append(packet)
+        self.size += len(packet)
+
+    def follow(self, packet: bytes) -> None:
+        """Send as soon as the earlier packets have gone."""
+        if self.size:
+            (self._open or self._sealed[-1]).append(packet)
+            self.size += len(packet)
+        else:
+            self._wire.send(packet)
+
+    def seal(self) -> None:
+        if self._open:
+            self._sealed.append(self._open)
+            self._open = []
+            self._broker.after_commit(self._release)
+
+    def _release(self) -> None:
+        data = b"".join(self._sealed.pop(0))
+        self.size -= len(data)
+        self._wire.send(data)

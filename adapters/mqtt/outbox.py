@@ -1,0 +1,317 @@
+"""Messages on their way from queues to one connection: packet ids, the window, and the QoS 1 and 2 exchanges."""
+
+import logging
+from collections import deque
+from typing import Final
+
+from adapters.mqtt import codes
+from adapters.mqtt.codec import encode_ack
+from adapters.mqtt.codes import MAX_PACKET_ID, PROTOCOL_ERROR, V5, ProtocolError
+from adapters.mqtt.convert import qos_of
+from adapters.mqtt.filters import ADDRESSED, UNMATCHED, Filter, Grant, addressed, grant_within
+from adapters.mqtt.realm import Realm
+from adapters.mqtt.sessions import RELEASED, ClientSession
+from adapters.mqtt.writer import Writer
+from adapters.transport.wire import Wire
+from broker.entry import Entry
+from broker.session import Session
+from broker.subscription import Ending, Settlement, Subscription, Terms
+
+log = logging.getLogger("crossdock.clients")
+
+MAX_WINDOW: Final = 1024
+# Before MQTT 5 a client cannot state its limit. Mosquitto, as a bridge, discards QoS 2 messages past this one.
+_OLD_QOS_2_WINDOW: Final = 20
+# A feed's prefetch doubles while the client keeps up, so that one which has died holds little.
+_FIRST_PREFETCH: Final = 32
+_MAX_PREFETCH: Final = 4096
+_MAX_WEIGHT: Final = 4 << 20
+_BYTES_PER_TURN: Final = 1 << 20
+_CLAIMANT: Final = "mqtt"
+_DUP_FLAG: Final = 8
+
+
+class Feed:
+    """Consumes the session's own queue, or that of a shared subscription."""
+
+    subscription: Subscription
+
+    def __init__(self, outbox: "Outbox", shared: Filter | None, prefetch: int) -> None:
+        self.shared = shared
+        self.prefetch = prefetch
+        self.done: list[int] = []  # serials to settle
+        self._outbox = outbox
+        self._is_paused = False
+
+    def deliver(self, entries: list[Entry]) -> None:
+        self._outbox.take(self, entries)
+        if self.subscription.weight > _MAX_WEIGHT:
+            self._is_paused = True
+            self.subscription.pause()
+
+    def ended(self, why: Ending) -> None:
+        self._outbox.lose(why)
+
+    def settle(self, most_prefetch: int) -> None:
+        subscription = self.subscription
+        if self.prefetch < most_prefetch and len(subscription.held) >= self.prefetch:
+            self.prefetch = min(self.prefetch * 2, most_prefetch)
+            subscription.set_prefetch(self.prefetch)
+        done, self.done = self.done, []
+        subscription.settle(done)
+        if self._is_paused and subscription.weight <= _MAX_WEIGHT:
+            self._is_paused = False
+            subscription.resume()
+
+
+class Outbox:
+    def __init__(self, wire: Wire, realm: Realm, core: Session, session: ClientSession, writer: Writer) -> None:
+        self._wire = wire
+        self._realm = realm
+        self._core = core
+        self._session = session
+        self._writer = writer
+        self._gate = writer.gate
+        self._window = min(writer.limits.receive_maximum, MAX_WINDOW)
+        self._exact_window = self._window if writer.limits.level == V5 else _OLD_QOS_2_WINDOW
+        self._own: Feed | None = None
+        self._shares: dict[bytes, Feed] = {}
+        self._waiting: deque[tuple[Feed, Entry]] = deque()
+        self._kept_waiting = 0  # how many of them an earlier turn could not send
+        self._sent: dict[int, tuple[Feed, Entry] | None] = {}  # by packet id; None once only PUBCOMP is missing
+        self._resumed: dict[int, int] = {}  # by serial, the ids under which an earlier connection sent messages
+        self._last_inherited = 0
+        self._settling: list[Feed] = []
+        self._flights_changed = False
+        self._is_due = False
+        self._is_closed = False
+
+    def open_own(self) -> None:
+        """Start on the session's queue, with whatever an earlier connection left unfinished."""
+        session = self._session
+        # A claim keeps what is in flight from expiry and overflow, also across a restart.
+        feed = self._own = self._open(session.queue, None, _FIRST_PREFETCH, _CLAIMANT if session.is_persistent else "")
+        held = feed.subscription.held
+        for packet_id, serial in session.exact.items():
+            if serial in held:
+                self._resumed[serial] = packet_id
+            else:
+                session.exact[packet_id], self._sent[packet_id] = RELEASED, None
+                self._gate.follow(encode_ack(codes.PUBREL, packet_id))
+        if held:
+            self._resumed.update(
+                {serial: number for serial, number in session.unacknowledged.items() if serial in held}
+            )
+            self._last_inherited = max(held)
+            self.take(feed, [held[serial] for serial in sorted(held)])
+            self._kept_waiting = len(self._waiting)
+
+    def open_share(self, shared: Filter, queue: str) -> None:
+        if shared.text in self._shares:
+            self._shares[shared.text].shared = shared
+        else:
+            self._shares[shared.text] = self._open(queue, shared, min(_FIRST_PREFETCH, self._window), "")
+
+    def close_share(self, text: bytes) -> None:
+        """What is in flight is still completed."""
+        feed = self._shares.pop(text)
+        feed.subscription.cancel()
+        feed.subscription.settle([entry.serial for owner, entry in self._waiting if owner is feed], Settlement.RELEASE)
+        self._waiting = deque([item for item in self._waiting if item[0] is not feed])
+
+    def close(self) -> None:
+        """Before the core session closes, which gives back or keeps claimed whatever is still held."""
+        self._is_closed = True
+        self._settle()
+        session, own = self._session, self._own
+        if own is None and not self._shares and not self._sent:
+            return
+        unacknowledged = {serial: number for serial, number in self._resumed.items() if number not in session.exact}
+        for packet_id, item in self._sent.items():
+            if item is None:
+                continue
+            feed, entry = item
+            if feed is own and packet_id not in session.exact:
+                unacknowledged[entry.serial] = packet_id
+            elif feed is not own and packet_id in session.exact:
+                # The client may have it, so no other member may.
+                feed.subscription.settle([entry.serial], Settlement.REJECT)
+        session.unacknowledged = unacknowledged
+        if own is not None:
+            unsent = [entry.serial for feed, entry in self._waiting if feed is own]
+            own.subscription.settle([serial for serial in unsent if serial > self._last_inherited], Settlement.RELEASE)
+
+    # From the feeds
+
+    def take(self, feed: Feed, entries: list[Entry]) -> None:
+        self._waiting.extend([(feed, entry) for entry in entries])
+        self.wake()
+
+    def lose(self, why: Ending) -> None:
+        occupant = self._session.occupant
+        if occupant is not None and not self._is_closed:
+            code = codes.ADMINISTRATIVE_ACTION if why is Ending.QUEUE_DELETED else codes.FAILURE
+            self._realm.soon(lambda: occupant.end(code, why.value))
+
+    # From the client. `flush` must follow before the loop's turn ends.
+
+    def acknowledged(self, packet_id: int, code: int) -> None:
+        if packet_id not in self._sent:
+            return
+        if packet_id in self._session.exact:
+            raise ProtocolError(PROTOCOL_ERROR, f"PUBACK answers the QoS 2 message {packet_id}")
+        self._finish(self._sent.pop(packet_id), code)
+
+    def recorded(self, packet_id: int, code: int) -> None:
+        exact = self._session.exact
+        if packet_id not in self._sent:
+            # One that is still to be sent again will be answered again.
+            if packet_id not in exact and code < codes.FAILURE:
+                unknown = codes.PACKET_ID_NOT_FOUND if self._writer.limits.level == V5 else codes.SUCCESS
+                self._wire.send(encode_ack(codes.PUBREL, packet_id, unknown))
+            return
+        if packet_id not in exact:
+            raise ProtocolError(PROTOCOL_ERROR, f"PUBREC answers the QoS 1 message {packet_id}")
+        self._finish(self._sent.pop(packet_id), code)
+        del exact[packet_id]  # to put it last: PUBRELs are repeated in the order of their PUBRECs
+        self._flights_changed = True
+        if code < codes.FAILURE:
+            exact[packet_id], self._sent[packet_id] = RELEASED, None
+            # After a PUBREL the client takes this id for a new message, so the PUBLISH must never be repeated.
+            send = self._gate.add if self._session.is_persistent else self._gate.follow
+            send(encode_ack(codes.PUBREL, packet_id))
+
+    def completed(self, packet_id: int) -> None:
+        if packet_id in self._sent and self._sent[packet_id] is None:
+            del self._sent[packet_id], self._session.exact[packet_id]
+            self._flights_changed = True
+
+    def wake(self) -> None:
+        if not self._is_due:
+            self._is_due = True
+            self._realm.soon(self._flush_when_due)
+
+    def flush(self) -> None:
+        """Send what the window allows, and settle what is done."""
+        if self._is_closed:
+            return
+        if self._waiting:
+            self._send_waiting()
+        self._settle()
+        self._gate.seal()
+
+    def _flush_when_due(self) -> None:
+        self._is_due = False
+        try:
+            self.flush()
+        except Exception:
+            log.exception("closed the connection from %s after an internal error", self._wire.address)
+            self._wire.close()
+
+    def _open(self, queue: str, shared: Filter | None, prefetch: int, claimant: str) -> Feed:
+        feed = Feed(self, shared, prefetch)
+        feed.subscription = self._core.subscribe(queue, feed, Terms(prefetch, claimant=claimant))
+        return feed
+
+    def _send_waiting(self) -> None:
+        waiting, now, budget = self._waiting, self._realm.broker.clock.now(), _BYTES_PER_TURN
+        overdue = self._kept_waiting
+        while waiting and not self._wire.is_congested:
+            if budget <= 0:
+                self.wake()
+                break
+            item = waiting[0]
+            # The queue has judged the newcomers, some of which have no time to live but may be delivered at once.
+            if not self._send(item, now, overdue > 0):
+                break
+            waiting.popleft()
+            overdue -= 1
+            budget -= item[1].weight
+        self._kept_waiting = len(waiting)
+
+    def _send(self, item: tuple[Feed, Entry], now: int, may_expire: bool) -> bool:
+        """False if the window has no room for it."""
+        feed, entry = item
+        message, session, sent = entry.message, self._session, self._sent
+        packet_id = self._resumed.get(entry.serial, 0) if self._resumed and feed is self._own else 0
+        grant = self._grant(feed, entry)
+        if packet_id:
+            grant, qos, is_repeat = grant or UNMATCHED, 2 if packet_id in session.exact else 1, True
+        elif grant is None or (may_expire and 0 < entry.expires < now):
+            if grant is not None:
+                self._writer.drop("expired")
+            self._finish(item, codes.SUCCESS)
+            return True
+        else:
+            qos = min(qos_of(message), grant.qos)
+            is_repeat = qos == 1 and feed is self._own and (entry.redelivered or entry.serial <= self._last_inherited)
+        if qos and len(sent) >= (self._exact_window if qos == 2 else self._window):
+            return False
+        if packet_id:
+            del self._resumed[entry.serial]
+        elif qos == 2 and feed is not self._own and session.is_persistent:
+            # From here on it is this session's alone, whatever happens to the connection.
+            self._core.send_to_queue(session.queue, addressed(message, grant, _time_left(entry, now)))
+            self._finish(item, codes.SUCCESS)
+            return True
+        elif qos:
+            # Derived from the serial, so that a restart finds the same id with nothing stored.
+            packet_id = entry.serial % MAX_PACKET_ID + 1
+            while packet_id in sent or packet_id in session.exact:
+                packet_id = packet_id % MAX_PACKET_ID + 1
+        flags = qos << 1 | (_DUP_FLAG if is_repeat else 0)
+        packet = self._writer.encode(message, grant, flags, packet_id, _time_left(entry, now))
+        if not packet:
+            self._skip(item, packet_id)
+            return True
+        if qos:
+            sent[packet_id] = item
+        else:
+            self._finish(item, codes.SUCCESS)
+        if qos == 2:
+            session.exact[packet_id] = entry.serial
+            self._flights_changed = True
+        if qos == 2 or (entry.gated and entry.claimant):
+            self._gate.add(packet)
+        else:
+            self._gate.follow(packet)
+        return True
+
+    def _grant(self, feed: Feed, entry: Entry) -> Grant | None:
+        message = entry.message
+        if feed.shared is not None:
+            return feed.shared.grant if feed.shared.shows(message.key) else None
+        if message.exchange.startswith(ADDRESSED):
+            return grant_within(message)
+        return self._session.filters.choose(message)
+
+    def _skip(self, item: tuple[Feed, Entry], packet_id: int) -> None:
+        if packet_id in self._session.exact:  # an earlier connection may have delivered it, so its id is released
+            self._sent[packet_id] = item
+            self.recorded(packet_id, codes.SUCCESS)
+        else:
+            self._finish(item, codes.SUCCESS)
+
+    def _finish(self, item: tuple[Feed, Entry] | None, code: int) -> None:
+        if item is None:
+            return
+        feed, entry = item
+        if not feed.done:
+            self._settling.append(feed)
+        feed.done.append(entry.serial)
+        if code >= codes.FAILURE:
+            self._writer.drop("the client refused it")
+
+    def _settle(self) -> None:
+        if self._flights_changed:
+            self._flights_changed = False
+            self._session.save_flights()
+        while self._settling:
+            feed = self._settling.pop()
+            # A member of a group takes no more than it can be sent, which leaves the rest to the others.
+            most = self._window if feed.shared is not None and feed.shared.grant.qos else _MAX_PREFETCH
+            feed.settle(0 if self._waiting else most)
+
+
+def _time_left(entry: Entry, now: int) -> int:
+    return max(entry.expires - now, 0) if entry.expires else -1

@@ -1,0 +1,122 @@
+"""The MQTT sessions of one vhost: takeover, expiry and wills."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+
+from msgspec.structs import replace
+
+from adapters.mqtt.backlogs import Backlogs
+from adapters.mqtt.codes import NEVER_EXPIRES, TAKEN_OVER
+from adapters.mqtt.sessions import ClientSession, Occupant, Standing
+from broker.core import Broker
+from broker.errors import Refused
+from broker.intake import Outcome
+
+
+class Realm:
+    def __init__(self, broker: Broker, vhost: str) -> None:
+        self.broker = broker
+        self.site = broker.connect_site(vhost)
+        self.backlogs = Backlogs(broker, self.site)
+        self.sessions: dict[str, ClientSession] = {}
+        self.received = 0  # PUBLISH packets
+        self.sent = 0
+        self._loop = asyncio.get_running_loop()
+        self._due: list[Callable[[], None]] = []
+
+    def restore(self, session: ClientSession) -> None:
+        self.sessions[session.name] = session
+        self.backlogs.restore(session)
+        # A client that was connected to the last could not have come back sooner, so its time starts now.
+        self._mark_away(session)
+        self._set_timer(session)
+
+    def admit(self, name: str, clean_start: bool, standing: Standing, occupant: Occupant) -> tuple[ClientSession, bool]:
+        """The client's session, and whether it is an earlier one."""
+        session = self.sessions.get(name)
+        if session is not None:
+            if session.occupant is not None:
+                session.occupant.end(TAKEN_OVER, "another connection has taken over the session")
+            self._pass_time(session)
+            if clean_start or self.backlogs.is_lost(session):
+                self._end(session)
+        is_present = name in self.sessions
+        if not is_present:
+            self.sessions[name] = ClientSession(self.broker, self.site.vhost_name, name, standing.expiry > 0)
+        session = self.sessions[name]
+        self._cancel_timer(session)
+        session.occupant = occupant
+        session.set_standing(standing)
+        return session, is_present
+
+    def leave(self, session: ClientSession, is_shutdown: bool) -> None:
+        """A shutdown leaves the session as a crash would, for the next start to deal with."""
+        session.occupant = None
+        if not is_shutdown:
+            self._mark_away(session)
+            self._pass_time(session)
+
+    def soon(self, work: Callable[[], None]) -> None:
+        """One callback of the loop serves all the clients that a message reaches."""
+        if not self._due:
+            self._loop.call_soon(self._run_due)
+        self._due.append(work)
+
+    def close(self) -> None:
+        for session in self.sessions.values():
+            self._cancel_timer(session)
+
+    def _run_due(self) -> None:
+        due, self._due = self._due, []
+        for work in due:
+            work()
+
+    def _mark_away(self, session: ClientSession) -> None:
+        standing = session.standing
+        if not standing.away_since and (standing.will is not None or standing.expiry != NEVER_EXPIRES):
+            session.set_standing(replace(standing, away_since=self.broker.clock.now()))
+
+    def _pass_time(self, session: ClientSession) -> None:
+        standing = session.standing
+        away_ms = self.broker.clock.now() - standing.away_since
+        if standing.expiry != NEVER_EXPIRES and away_ms >= standing.expiry * 1000:
+            self._end(session)
+            return
+        if standing.will is not None and away_ms >= standing.will.delay * 1000:
+            self._publish_will(session)
+        self._set_timer(session)
+
+    def _set_timer(self, session: ClientSession) -> None:
+        self._cancel_timer(session)
+        standing = session.standing
+        seconds = standing.expiry if standing.will is None else min(standing.will.delay, standing.expiry)
+        if seconds != NEVER_EXPIRES:
+            moment = standing.away_since + seconds * 1000
+            session.timer = self.broker.clock.call_at(moment, partial(self._pass_time, session))
+
+    def _cancel_timer(self, session: ClientSession) -> None:
+        if session.timer is not None:
+            session.timer.cancel()
+            session.timer = None
+
+    def _end(self, session: ClientSession) -> None:
+        if session.has_ended:
+            return
+        self._cancel_timer(session)
+        del self.sessions[session.name]
+        self.backlogs.discard(session)
+        self._publish_will(session)
+        session.erase()
+
+    def _publish_will(self, session: ClientSession) -> None:
+        will = session.standing.will
+        if will is None:
+            return
+        session.set_standing(replace(session.standing, will=None))
+        place = f"MQTT session {session.name!r}"
+        try:
+            if self.site.publish(will.message) is Outcome.REFUSED:
+                self.broker.drops.count("its will met a full queue", place)
+        except Refused:  # the size limit was lowered since
+            self.broker.drops.count("its will is too large", place)

@@ -1,0 +1,39 @@
+"""The MQTT server of a site."""
+
+from msgspec import msgpack
+
+from adapters.mqtt.backlogs import SHARE_RECORD
+from adapters.mqtt.connection import Connection
+from adapters.mqtt.convert import decode_neutral
+from adapters.mqtt.figures import Figures
+from adapters.mqtt.realm import Realm
+from adapters.mqtt.sessions import recall_sessions
+from adapters.transport.wire import Handler, Wire
+from broker import properties
+from broker.core import Broker
+
+
+class MqttServer:
+    def __init__(self, broker: Broker) -> None:
+        properties.register(properties.MQTT, decode_neutral)
+        self._broker = broker
+        self._started = broker.clock.now()
+        self._realms: dict[str, tuple[Realm, Figures]] = {}
+        for session in recall_sessions(broker):
+            self._find(session.vhost)[0].restore(session)
+        for key in broker.recall(SHARE_RECORD):
+            vhost, queue = msgpack.decode(key, type=tuple[str, str])
+            self._find(vhost)[0].backlogs.restore_share(queue)
+
+    def accept(self, wire: Wire, vhost: str) -> Handler:
+        return Connection(wire, self._broker, vhost, self._find)
+
+    def close(self) -> None:
+        for realm, _ in self._realms.values():
+            realm.close()
+
+    def _find(self, vhost: str) -> tuple[Realm, Figures]:
+        if vhost not in self._realms:
+            realm = Realm(self._broker, vhost)
+            self._realms[vhost] = realm, Figures(realm, self._started)
+        return self._realms[vhost]

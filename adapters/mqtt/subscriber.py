@@ -1,0 +1,224 @@
+"""One connection's subscriptions: a tap for QoS 0, a binding to the session's queue for more, and retained messages."""
+
+import asyncio
+from functools import partial
+from typing import Final
+
+from msgspec.structs import replace
+
+from adapters.mqtt import codes
+from adapters.mqtt.backlogs import binding_of
+from adapters.mqtt.codec import Subscribe, Wish, encode_suback, encode_unsuback
+from adapters.mqtt.codes import V5, ProtocolError
+from adapters.mqtt.figures import Figures
+from adapters.mqtt.filters import UNMATCHED, Filter, Grant, addressed, merge
+from adapters.mqtt.outbox import Outbox
+from adapters.mqtt.realm import Realm
+from adapters.mqtt.sessions import ClientSession
+from adapters.mqtt.writer import Writer
+from adapters.transport.wire import Wire
+from broker.definitions import TOPIC_EXCHANGE
+from broker.errors import Refused
+from broker.exchange import Tap
+from broker.message import Message, weigh
+from broker.session import Session
+
+_RETAINED_PER_TURN: Final = 2000
+_RETAINED_WEIGHT_PER_TURN: Final = 256 << 10
+_ALWAYS: Final = 0
+_IF_NEW: Final = 1
+
+
+class Subscriber:
+    def __init__(
+        self, wire: Wire, realm: Realm, figures: Figures, core: Session, session: ClientSession, writer: Writer
+    ) -> None:
+        self.outbox = Outbox(wire, realm, core, session, writer)
+        self._wire = wire
+        self._realm = realm
+        self._figures = figures
+        self._core = core
+        self._session = session
+        self._filters = session.filters
+        self._writer = writer
+        self._taps: dict[bytes, Tap] = {}
+        self._retained: dict[bytes, tuple[Message, Grant]] = {}  # by key, those for QoS 0 that are still to be sent
+        self._retained_allowance = _RETAINED_WEIGHT_PER_TURN
+        self._searched = 0  # retained messages, since the loop last had a turn
+
+    def resume(self) -> None:
+        """Take up what the session had."""
+        if self._session.queue:
+            self.outbox.open_own()
+        for each in self._filters.by_text.values():
+            self._listen(each)
+
+    def subscribe(self, packet: Subscribe) -> None:
+        limits = self._writer.limits
+        results: list[int] = []
+        replays: list[Filter] = []
+        problem = ""
+        for wish in packet.wishes:
+            is_new = wish.text not in self._filters.by_text
+            try:
+                new = self._add(wish, packet.identifier)
+            except Refused as refusal:
+                results.append(codes.NOT_AUTHORIZED)
+                problem = refusal.text
+            except ProtocolError as error:
+                if error.code == codes.PROTOCOL_ERROR or (error.code == codes.INVALID_FILTER and limits.level != V5):
+                    raise
+                results.append(error.code)
+                problem = error.text
+            else:
+                results.append(wish.qos)
+                if not new.is_shared and (
+                    wish.retain_handling == _ALWAYS or (wish.retain_handling == _IF_NEW and is_new)
+                ):
+                    replays.append(new)
+        self._answer(encode_suback(limits.level, packet.packet_id, results, limits.problem(problem, len(results))))
+        replays.reverse()
+        self._replay_some(replays)
+        if self._searched > _RETAINED_PER_TURN:
+            self._wire.hold(self._replay_slowly(replays))
+
+    def unsubscribe(self, packet_id: int, texts: list[bytes]) -> None:
+        results = [self._remove(text) for text in texts]
+        self._answer(encode_unsuback(self._writer.limits.level, packet_id, results))
+
+    def writable(self) -> None:
+        self.outbox.wake()
+        self._send_retained()
+
+    def close(self) -> None:
+        self._figures.unwatch(self._hear_figure)
+        self.outbox.close()
+        if self._retained:
+            self._writer.drop("it left before its retained messages were sent", len(self._retained))
+            self._retained.clear()
+
+    def _answer(self, packet: bytes) -> None:
+        gate = self._writer.gate
+        (gate.add if self._session.is_persistent else gate.follow)(packet)
+
+    def _add(self, wish: Wish, identifier: int) -> Filter:
+        session, is_bridge = self._session, self._writer.limits.is_bridge
+        new = Filter(wish.text, wish.qos, wish.no_local or is_bridge, wish.keeps_retain or is_bridge, identifier)
+        if new.is_shared and wish.no_local:
+            raise ProtocolError(codes.PROTOCOL_ERROR, "a shared subscription cannot have No Local")
+        if new.is_shared and new.is_system:
+            raise ProtocolError(codes.NOT_AUTHORIZED, "a subscription to $SYS cannot be shared")
+        self._filters.check_room(new.text)
+        if not session.queue and (new.needs_binding() or (new.is_shared and wish.qos == 2)):
+            self._realm.backlogs.open(session, self._core)
+            session.save()
+            self.outbox.open_own()
+        old = self._filters.by_text.get(new.text)
+        if new.needs_binding():
+            self._core.bind(binding_of(new, session.queue))
+        self._listen(new)
+        if old is not None and old.needs_binding() and not new.needs_binding():
+            self._core.unbind(binding_of(old, session.queue))
+        if old is None and new.is_shared:
+            self._realm.backlogs.join_share(new)
+        self._filters.add(new)
+        session.save()
+        return new
+
+    def _listen(self, new: Filter) -> None:
+        if new.is_shared:
+            self.outbox.open_share(new, self._realm.backlogs.open_share(new, self._core))
+        elif new.is_system:
+            self._figures.watch(self._hear_figure)
+        elif new.grant.qos:
+            self._close_tap(new.text)
+        elif new.text not in self._taps:
+            self._taps[new.text] = self._core.tap(TOPIC_EXCHANGE, new.pattern, partial(self._hear, new.text))
+
+    def _remove(self, text: bytes) -> int:
+        old = self._filters.by_text.get(text)
+        if old is None:
+            return codes.NO_SUBSCRIPTION_EXISTED
+        if old.is_shared:
+            self.outbox.close_share(text)
+            self._realm.backlogs.leave_share(old)
+        elif old.needs_binding():
+            self._core.unbind(binding_of(old, self._session.queue))
+        self._close_tap(text)
+        self._filters.remove(text)
+        self._session.save()
+        return codes.SUCCESS
+
+    def _close_tap(self, text: bytes) -> None:
+        if text in self._taps:
+            self._taps.pop(text).close()
+
+    def _hear(self, text: bytes, message: Message) -> bool:
+        """Where filters overlap, the queue delivers if any is above QoS 0, and otherwise one of the taps."""
+        grant = self._filters.choose(message)
+        if grant is UNMATCHED:  # routed by a further key
+            tapped = self._filters.by_text.get(text)
+            grant = None if tapped is None else tapped.grant
+        if grant is not None and not grant.qos and grant.leader == text:
+            if self._retained and message.key in self._retained:  # the older value must not arrive last
+                self._writer.send_at_most_once(*self._retained.pop(message.key))
+            self._writer.send_at_most_once(message, grant)
+        return True
+
+    def _hear_figure(self, message: Message) -> None:
+        if found := [each for each in self._filters.match(message.key) if each.is_system]:
+            self._writer.send_at_most_once(message, merge(found))
+
+    def _replay_some(self, replays: list[Filter]) -> None:
+        while replays and self._searched <= _RETAINED_PER_TURN:
+            self._replay(replays.pop())
+
+    async def _replay_slowly(self, replays: list[Filter]) -> None:
+        """A search may visit every retained message, so other clients get turns between the searches."""
+        while self._searched > _RETAINED_PER_TURN and not self._core.is_closed:
+            await (self._core.stored() if self._session.queue else asyncio.sleep(0))
+            self._searched = 0
+            if not self._core.is_closed:
+                self._replay_some(replays)
+
+    def _replay(self, new: Filter) -> None:
+        grant = replace(new.grant, keeps_retain=True)
+        if new.is_system:
+            for figure in self._figures.current():
+                if new in self._filters.match(figure.key):
+                    self._writer.send_at_most_once(figure, grant)
+            return
+        self._searched += self._core.retained_count() if new.has_wildcards else 1
+        found = [message for message in self._core.retained(new.pattern) if new.shows(message.key)]
+        for message in found:
+            # It takes the way that later messages on its topic will take, or they could overtake it.
+            if grant.qos or (self._session.queue and any(each.grant.qos for each in self._filters.match(message.key))):
+                self._core.send_to_queue(self._session.queue, addressed(message, grant, message.ttl_ms))
+            else:
+                self._retained[message.key] = message, grant
+        self._send_retained()
+
+    def _send_retained(self) -> None:
+        """A part in each turn, and only while the client reads, so that none is lost however many there are."""
+        if not self._retained or self._retained_allowance <= 0 or self._wire.is_congested:
+            return
+        if self._writer.gate.size > _RETAINED_WEIGHT_PER_TURN:
+            self._retained_allowance = 0
+            self.outbox.flush()
+            self._core.after_commit(self._send_more_retained)
+            return
+        sent: list[bytes] = []
+        for key, (message, grant) in self._retained.items():
+            if packet := self._writer.encode(message, grant, 0, 0, message.ttl_ms):
+                self._writer.gate.follow(packet)
+            sent.append(key)
+            self._retained_allowance -= weigh(message)
+            if self._retained_allowance <= 0:
+                self._realm.soon(self._send_more_retained)
+                break
+        for key in sent:
+            del self._retained[key]
+
+    def _send_more_retained(self) -> None:
+        self._retained_allowance = _RETAINED_WEIGHT_PER_TURN
+        self._send_retained()

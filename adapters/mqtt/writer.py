@@ -1,0 +1,98 @@
+"""Turning messages into PUBLISH packets for one client, within the limits that it has set."""
+
+from typing import Final
+
+from adapters.mqtt import properties
+from adapters.mqtt.codec import Connect, encode_publish
+from adapters.mqtt.codes import MAX_PACKET_ID, MAX_VARINT, PUBLISH, V5
+from adapters.mqtt.convert import properties_for
+from adapters.mqtt.fields import varint
+from adapters.mqtt.filters import Grant
+from adapters.mqtt.gate import Gate
+from adapters.mqtt.properties import encode_number
+from adapters.mqtt.realm import Realm
+from adapters.mqtt.topics import topic_field
+from adapters.transport.wire import Wire
+from broker.message import Message
+
+MAX_ALIASES: Final = 64
+
+_FIRST: Final = PUBLISH << 4
+_ALIASED_TOPIC: Final = b"\0\0"
+_GATED_BYTES: Final = 8 << 20
+_FRAMING_BYTES: Final = 16  # no packet needs more around its fields
+
+
+class ClientLimits:
+    """What a client's CONNECT asks of the packets that it gets."""
+
+    def __init__(self, connect: Connect) -> None:
+        numbers = connect.properties.numbers
+        self.level = connect.level
+        self.is_bridge = connect.is_bridge
+        self.receive_maximum = numbers.get(properties.RECEIVE_MAXIMUM, MAX_PACKET_ID)
+        self.packet_size = min(numbers.get(properties.MAXIMUM_PACKET_SIZE, MAX_VARINT), MAX_VARINT)
+        self.aliases = min(numbers.get(properties.TOPIC_ALIAS_MAXIMUM, 0), MAX_ALIASES)
+        self._wants_problems = bool(numbers.get(properties.REQUEST_PROBLEM_INFORMATION, 1))
+
+    def fitting(self, reason: str, other_bytes: int = 0) -> str:
+        """The reason, unless it would make its packet too large."""
+        return reason if len(reason.encode()) + other_bytes + _FRAMING_BYTES <= self.packet_size else ""
+
+    def problem(self, reason: str, other_bytes: int = 0) -> str:
+        """Likewise for an acknowledgement, where a client may also decline reasons."""
+        return self.fitting(reason, other_bytes) if self._wants_problems else ""
+
+
+class Writer:
+    def __init__(self, wire: Wire, realm: Realm, limits: ClientLimits, name: str) -> None:
+        # Every PUBLISH passes here, as one that sets an alias must not be overtaken.
+        self.gate = Gate(wire, realm.broker)
+        self.limits = limits
+        self._wire = wire
+        self._realm = realm
+        self._name = name
+        self._is_v5 = limits.level == V5
+        self._packet_size = limits.packet_size
+        self._aliases: dict[bytes, int] = {}
+
+    def send_at_most_once(self, message: Message, grant: Grant) -> None:
+        if self._wire.is_overflowing() or self.gate.size > _GATED_BYTES:
+            self.drop("it reads too slowly")
+        elif packet := self.encode(message, grant, 0, 0, message.ttl_ms):
+            self.gate.follow(packet)
+
+    def encode(self, message: Message, grant: Grant, flags: int, packet_id: int, ttl_ms: int) -> bytes:
+        """Empty, and counted as dropped, if the client cannot take a packet so large. Any other must be sent."""
+        if message.retain and grant.keeps_retain:
+            flags |= 1
+        key, new_alias = message.key, 0
+        head = topic_field(key)
+        tail = packet_id.to_bytes(2) if packet_id else b""
+        if self._is_v5:
+            raw = properties_for(message)
+            if ttl_ms >= 0:
+                raw += encode_number(properties.MESSAGE_EXPIRY, max(-(-ttl_ms // 1000), 1))
+            for identifier in grant.identifiers:
+                raw += encode_number(properties.SUBSCRIPTION_ID, identifier)
+            if key in self._aliases:
+                head = _ALIASED_TOPIC
+                raw += encode_number(properties.TOPIC_ALIAS, self._aliases[key])
+            elif len(self._aliases) < self.limits.aliases and self._has_room_for_alias(head, raw, message):
+                new_alias = len(self._aliases) + 1
+                raw += encode_number(properties.TOPIC_ALIAS, new_alias)
+            tail += varint(len(raw)) + raw
+        packet = encode_publish(_FIRST | flags, head + tail, message.body)
+        if len(packet) > self._packet_size:
+            self.drop("larger than its Maximum Packet Size")
+            return b""
+        if new_alias:
+            self._aliases[key] = new_alias
+        self._realm.sent += 1
+        return packet
+
+    def drop(self, cause: str, number: int = 1) -> None:
+        self._realm.broker.drops.count(cause, f"MQTT session {self._name!r}", number)
+
+    def _has_room_for_alias(self, topic: bytes, raw: bytes, message: Message) -> bool:
+        return len(topic) + len(raw) + len(message.body) + _FRAMING_BYTES <= self._packet_size
