@@ -39,7 +39,6 @@ _ARGUMENT_OF_SETTING: Final = {
     "max_deliveries": "x-delivery-limit",
     "dead_letter_exchange": "x-dead-letter-exchange",
     "dead_letter_key": "x-dead-letter-routing-key",
-    "ack_timeout_ms": "x-consumer-timeout",
 }
 
 
@@ -89,7 +88,9 @@ def queue_settings(
     what: str, durable: bool, exclusive: bool, auto_delete: bool, table: dict[str, Any]
 ) -> QueueSettings:
     arguments = Arguments(table, what)
-    kind = arguments.text("x-queue-type", (CLASSIC, QUORUM)) or CLASSIC
+    # RabbitMQ's own tools write "undefined" for the default type.
+    is_default = table.get("x-queue-type") == "undefined"
+    kind = CLASSIC if is_default else arguments.text("x-queue-type", (CLASSIC, QUORUM)) or CLASSIC
     if kind == QUORUM and (exclusive or auto_delete or not durable):
         wrong = "auto-delete" if auto_delete else "exclusive-owner" if exclusive else "non-durable"
         raise Refused(Reason.PRECONDITION, f"invalid property {wrong!r} for {what}")
@@ -114,7 +115,7 @@ def queue_settings(
         max_deliveries=None if returns is None else NO_DELIVERY_LIMIT if returns < 0 else returns + 1,
         dead_letter_exchange=exchange,
         dead_letter_key=None if key is None else key.encode(),
-        ack_timeout_ms=arguments.number("x-consumer-timeout", 1, MAX_TTL_MS),
+        ack_timeout_ms=arguments.number("x-consumer-timeout", 0, MAX_TTL_MS),
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any, Final
 from msgspec.structs import replace
 
 from broker.message import Message
+from broker.properties import properties_of
 from broker.queue import DELIVERY_LIMIT, REJECTED, Queue
 
 PARKED_SUFFIX: Final = ".parked"
@@ -23,7 +24,7 @@ def as_dead_letter(message: Message, queue: Queue, reason: str, attempt: int, wa
             "queue": queue.name,
             "time": datetime.fromtimestamp(wall_ms // 1000, UTC),
             "exchange": message.exchange,
-            "routing-keys": [message.key.decode(errors="replace")],
+            "routing-keys": [message.key.decode(errors="replace"), *_shown_keys(message)],
         }
         if message.ttl_ms >= 0:
             death["original-expiration"] = str(message.ttl_ms)
@@ -61,6 +62,12 @@ def queues_in_cycle(message: Message) -> set[str]:
 def as_parked(message: Message, reason: str, attempt: int) -> Message:
     added = {**(message.added or {}), "x-parked-reason": reason}
     return replace(message, added=added, amended=True, ttl_ms=-1, attempt=attempt, path=())
+
+
+def _shown_keys(message: Message) -> list[str]:
+    """The further routing keys, less those of BCC."""
+    listed = properties_of(message).headers.get("CC") if message.more_keys else None
+    return [key for key in listed if isinstance(key, str)] if isinstance(listed, list) else []
 
 
 def _deaths(message: Message) -> list[dict[str, Any]]:

@@ -81,7 +81,7 @@ class Queue:
         self._max_priority = settings.max_priority or 0
         self._is_quorum = settings.kind == QUORUM
         self._max_deliveries = settings.max_deliveries or (_QUORUM_DELIVERIES if self._is_quorum else NO_DELIVERY_LIMIT)
-        self.consumers.single = settings.single_consumer
+        self.consumers.configure(settings.single_consumer, self._is_quorum)
         self.dedup = self._context.dedup.change(self.dedup, f"queue {self.number}", settings.dedup)
 
     async def restore(self, pages: list[Page]) -> None:
@@ -143,7 +143,8 @@ class Queue:
 
     def subscribe(self, consumer: Consumer, terms: Terms, closed: Callable[[Subscription], None]) -> Subscription:
         first = next(iter(self.consumers.members), None)
-        if first is not None and (terms.exclusive or first.terms.exclusive):
+        is_taken = first is not None and (terms.exclusive or first.terms.exclusive)
+        if is_taken or (terms.exclusive and self.settings.single_consumer):
             raise Refused(Reason.DENIED, f"{self.place} is in exclusive use")
         claimant = self._admit_claimant(terms.claimant) if terms.claimant else 0
         subscription = self.open_subscription(consumer, terms, closed, True)
@@ -154,7 +155,7 @@ class Queue:
             subscription.hold(inherited, sum(entry.weight for entry in inherited))
         self.consumers.add(subscription)
         self.backlog.has_consumers = True
-        self.offer(subscription)
+        subscription.offer()
         return subscription
 
     def open_subscription(

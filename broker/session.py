@@ -24,6 +24,8 @@ from broker.subscription import Consumer, Subscription, Terms
 from broker.vhost import Vhost, identity
 
 _RESERVED: Final = "amq."
+# No client can ask for dedup, and RabbitMQ does not compare the timeout.
+_NEVER_COMPARED: Final = ("dedup", "ack_timeout_ms")
 # A queue from the route file may be declared again whatever these say, as clients send them unasked.
 _FREE_WHEN_PINNED: Final = ("durable", "kind", "keep_all")
 
@@ -49,6 +51,7 @@ class Session:
         self._subscriptions: dict[Subscription, None] = {}
         self._taps: dict[Tap, Callable[[], object]] = {}
         self._exclusive: list[Queue] = []
+        self._exclusive_room = 0  # past this length, the deleted ones are cleared out
 
     # Publishing
 
@@ -144,7 +147,10 @@ class Session:
         queue = self._vhost.set_queue(name or f"amq.gen-{secrets.token_urlsafe(16)}", settings)
         if settings.exclusive:
             queue.owner = self
-            self._exclusive = [*(owned for owned in self._exclusive if not owned.is_deleted), queue]
+            if len(self._exclusive) > self._exclusive_room:
+                self._exclusive = [owned for owned in self._exclusive if not owned.is_deleted]
+                self._exclusive_room = 2 * len(self._exclusive)
+            self._exclusive.append(queue)
         return QueueInfo(queue.name, 0, 0, settings)
 
     def inspect_queue(self, name: str) -> QueueInfo:
@@ -306,8 +312,7 @@ def _check_equivalent(what: str, received: Struct, current: Struct, is_pinned: b
         return
     for field in structs.fields(received):
         ours, theirs = getattr(current, field.name), getattr(received, field.name)
-        # No client can ask for dedup, so it is never a difference.
-        is_left_out = field.name == "dedup" or (
+        is_left_out = field.name in _NEVER_COMPARED or (
             is_pinned and (theirs == field.default or field.name in _FREE_WHEN_PINNED)
         )
         if ours != theirs and not is_left_out:

@@ -142,8 +142,10 @@ class Connection:
         """False if the frame must wait, and be offered again."""
         if kind == frames.HEARTBEAT and not number:
             return True
+        if kind == frames.HEARTBEAT:
+            raise AmqpError(Code.UNEXPECTED_FRAME, f"a heartbeat on channel {number}")
         if kind not in (METHOD, HEADER, BODY):
-            raise malformed(f"unexpected frame of type {kind} on channel {number}")
+            raise malformed(f"unknown frame type {kind}")
         channel = self._channels.get(number)
         if channel is not None and not channel.port.is_open:
             if kind == METHOD:

@@ -73,7 +73,7 @@ class Topology:
             self._answer(no_wait, Method.QUEUE_DECLARE_OK, name, 0, 1)
             return
         if passive:
-            info = self._session.inspect_queue(_one_line(name) or self._last_queue)
+            info = self._session.inspect_queue(_one_line(name))
         else:
             name = _one_line(name)
             settings = queue_settings(self._session.describe("queue", name), durable, exclusive, auto_delete, table)
