@@ -9,13 +9,13 @@ from starlette.routing import WebSocketRoute
 from starlette.types import ASGIApp
 
 from adapters.http.api import client_routes
+from adapters.http.dispatch import Dispatcher
 from adapters.http.docs import add_docs
 from adapters.http.errors import Failure, answer_errors_as_json
 from adapters.http.guard import OriginGuard
 from adapters.http.logins import Logins
 from adapters.http.origins import OriginPolicy
 from adapters.http.traffic import Traffic
-from adapters.http.urls import EncodedNames
 from adapters.transport.tcp import Server
 from adapters.transport.websocket import WebSocketDoor
 from adapters.transport.wires import Wires
@@ -34,10 +34,13 @@ def make_app(
     app = FastAPI(title="crossdock", docs_url=None, redoc_url=None, openapi_url=None, redirect_slashes=False)
     answer_errors_as_json(app)
     logins = Logins(broker, listener.vhost, routes.vhosts.keys() - routes.users.keys(), routes.is_open)
+    front: ASGIApp = app
     if Serve.CLIENTS in listener.serve:
         door = WebSocketDoor(wires, listener.vhost, servers.get(Protocol.STOMP), servers.get(Protocol.MQTT))
         app.router.routes.append(WebSocketRoute("/ws", door))
-        app.include_router(client_routes(Traffic(wires), logins))
+        clients = client_routes(Traffic(wires), logins)
+        app.include_router(clients)
+        front = Dispatcher(app, clients)
     if Serve.ADMIN in listener.serve:
         app.include_router(admin_routes(broker, links), dependencies=[Depends(_monitors_only(logins))])
     if Serve.LINKS in listener.serve:
@@ -46,7 +49,7 @@ def make_app(
     if listener.serve & {Serve.CLIENTS, Serve.ADMIN}:
         add_docs(app)
     policy = OriginPolicy(listener.origins, listener.is_loopback, routes.is_open)
-    return OriginGuard(_with_cors(EncodedNames(app), listener.origins), policy, _UNGUARDED)
+    return OriginGuard(_with_cors(front, listener.origins), policy, _UNGUARDED)
 
 
 def _monitors_only(logins: Logins) -> Callable[[Request], Awaitable[None]]:

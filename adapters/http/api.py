@@ -1,4 +1,4 @@
-"""The routes for clients, and how OpenAPI describes them. The handlers read their own requests, which is faster."""
+"""The routes for clients, and how OpenAPI describes them. Each handler takes only the request: see `dispatch`."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any, Final

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from adapters.http.errors import Failure, invalid
 from adapters.http.urls import QUEUES, TOPICS, topic_key, unquoted, whole_number
+from adapters.transport.ids import id_bytes, id_text
 from adapters.transport.text import bytes_text, header_text, text_bytes
 from broker.definitions import TOPIC_EXCHANGE
 from broker.message import MAX_TTL_MS, Message
@@ -112,7 +113,7 @@ def to_message(draft: Draft, exchange: str, key: bytes, body: bytes) -> Message:
         key,
         body,
         properties=encoded,
-        id=_short(text_bytes(draft.id), "the id") or mint_id(),
+        id=_short(id_bytes(draft.id), "the id") or mint_id(),
         persistent=True,
         retain=bool(draft.retain),
         priority=draft.priority or 0,
@@ -147,12 +148,12 @@ def to_delivery(message: Message) -> Delivery:
         message.exchange,
         bytes_text(message.key),
         topic=bytes_text(swap_separators(message.key)) if message.exchange == TOPIC_EXCHANGE else None,
-        id=bytes_text(message.id) or None,
+        id=id_text(message.id) or None,
         content_type=_sound(properties.content_type),
         content_encoding=_sound(properties.content_encoding),
         headers={_sound(name): _sound(header_text(value)) for name, value in properties.headers.items()},
         reply_to=_sound(reply_as_queue(properties)),
-        correlation_id=bytes_text(properties.correlation_id),
+        correlation_id=id_text(properties.correlation_id),
         expiration=None if message.ttl_ms < 0 else message.ttl_ms,
         priority=message.priority,
         timestamp=properties.timestamp,
@@ -187,7 +188,7 @@ def _properties(draft: Draft) -> Properties:
         if not _short(name.encode(), "a header's name"):
             raise invalid("a header's name is empty")
         _check_value(value, _MAX_NESTING)
-    properties = Properties(draft.content_type, draft.content_encoding, draft.headers, text_bytes(draft.correlation_id))
+    properties = Properties(draft.content_type, draft.content_encoding, draft.headers, id_bytes(draft.correlation_id))
     reply_to = draft.reply_to
     if reply_to.startswith(TOPICS):
         properties.reply_key = topic_key(unquoted(reply_to.removeprefix(TOPICS), "the reply topic"))

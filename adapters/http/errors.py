@@ -56,10 +56,10 @@ def json_response(content: object, status: int = 200, headers: Mapping[str, str]
 
 def answer_errors_as_json(app: FastAPI) -> None:
     for kind in (Failure, Refused, HTTPException, RequestValidationError, Exception):
-        app.add_exception_handler(kind, _answer)
+        app.add_exception_handler(kind, answer)
 
 
-async def _answer(request: Request, error: Exception) -> Response:
+async def answer(request: Request, error: Exception) -> Response:
     if isinstance(error, Failure):
         return error.response()
     if isinstance(error, Refused):

@@ -13,7 +13,8 @@ from adapters.http.errors import Failure, from_refusal, json_response, shown
 from adapters.http.logins import Logins
 from adapters.http.traffic import Traffic
 from adapters.http.urls import Options, name_in, topic_key
-from adapters.transport.text import bytes_text, text_bytes
+from adapters.transport.ids import id_text
+from adapters.transport.text import text_bytes
 from broker.definitions import TOPIC_EXCHANGE
 from broker.errors import Reason, Refused
 from broker.intake import Outcome
@@ -103,6 +104,6 @@ async def _route(session: Session, messages: list[Message]) -> tuple[list[Accept
         if outcome is Outcome.REFUSED:
             full = "a queue on its way, or the room for retained messages," if message.retain else "a queue on its way"
             return accepted, Failure(429, "full", f"the message was refused: {full} is full")
-        accepted.append(Accepted(bytes_text(message.id), outcome is not Outcome.UNROUTABLE))
+        accepted.append(Accepted(id_text(message.id), outcome is not Outcome.UNROUTABLE))
         weight += weigh(message)
     return accepted, None

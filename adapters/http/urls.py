@@ -6,7 +6,6 @@ from typing import Final
 from urllib.parse import parse_qsl, unquote_to_bytes
 
 from fastapi import Request
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adapters.http.errors import invalid, shown
 from broker.spelling import Spelling, swap_separators, to_key_pattern
@@ -18,18 +17,6 @@ QUEUES: Final = "/v1/queues/"
 _DURATION: Final = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h)?")
 _SECONDS_IN: Final = {"ms": 0.001, "s": 1, None: 1, "m": 60, "h": 3600}
 _FLAGS: Final = {"true": True, "1": True, "": True, "false": False, "0": False}
-
-
-class EncodedNames:
-    """Routes by the path as it was sent, or publishing to the queue `a%2Fpull` would pull from the queue `a`."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"].startswith((TOPICS, EXCHANGES, QUEUES)):
-            scope["path"] = scope["raw_path"].decode("latin-1")
-        await self._app(scope, receive, send)
 
 
 def name_in(request: Request, parameter: str) -> str:

@@ -25,7 +25,7 @@ _BATCH_BYTES: Final = 1 << 20
 def pub(
     words: Annotated[
         list[str] | None,
-        typer.Argument(metavar="TOPIC MESSAGE", help="Leave TOPIC out with --queue or --exchange."),
+        typer.Argument(metavar="TOPIC MESSAGE", help="No TOPIC with --queue or --exchange. Put -- before -5."),
     ] = None,
     queue: Annotated[str | None, typer.Option("--queue", "-q", metavar="NAME", help="Publish to a queue.")] = None,
     exchange: Annotated[
@@ -89,6 +89,10 @@ def pub(
         "priority": priority,
         "retain": retain,
     }
+    try:
+        json.dumps([shared, message_id], ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise typer.BadParameter("ids, headers and other properties must be UTF-8") from None
     is_single = count == 1 and not lines and len(texts) + len(sources) == 1
     with plain_errors():
         run = _Run(find_site(url, routes, user, vhost), path, key, as_json)
@@ -177,7 +181,10 @@ class _Run:
             self._count(error.answer.get("messages", []))
             # The user knows of no batch.
             cause = re.sub(r"^line \d+: |; the first \d+ of the batch.*", "", str(error))
-            raise CommandError(cause.replace("the batch is larger", "the message, in base64, is larger")) from None
+            is_oversized = error.answer.get("code") == "too_large" and "line" not in error.answer
+            raise CommandError(
+                "the message is larger than the site's `limits.message_size`" if is_oversized else cause
+            ) from None
 
     def summary(self) -> str:
         if self.confirmed == 1:
