@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 
 import pytest
 
@@ -56,6 +57,8 @@ async def connected():
     listening = tcp.bind("127.0.0.1", 0)
     server = await tcp.serve(listening, wires, lambda connection: handlers.append(Notes(connection)) or handlers[-1])
     reader, writer = await asyncio.open_connection(*listening.getsockname())
+    # Left to grow, the kernel's buffer could take all that a test means to leave unsent.
+    writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 256 << 10)
     await until(lambda: handlers)
     try:
         yield handlers[0], reader, writer
