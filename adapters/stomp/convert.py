@@ -1,11 +1,10 @@
 """Frames to and from messages. A message keeps its STOMP headers as their lines, escaped as in 1.2."""
 
-import base64
-import re
 from typing import Any, Final
 
 from adapters.stomp.codec import V1_2, StompError, header_lines, is_number, number, parse_header_lines
 from adapters.stomp.destinations import format_destination, parse_destination, reply_destination
+from adapters.transport.ids import id_bytes, id_text
 from adapters.transport.text import header_text
 from broker.definitions import TOPIC_EXCHANGE
 from broker.message import MAX_TTL_MS, Message
@@ -18,9 +17,6 @@ _FRAMING: Final = frozenset(
     {"destination", "content-length", "receipt", "transaction", "message-id", "subscription", "ack", "redelivered", ""}
 )
 _DISPLACED: Final = "x-original-"
-_BASE64: Final = b"base64:"
-# Bytes that a header cannot hold, or that clients trim or fail to unescape.
-_is_fragile: Final = re.compile(rb"[\0-\x1f]|^ | $").search
 
 
 def to_message(exchange: str, key: bytes, headers: dict[str, str], body: bytes) -> Message:
@@ -30,11 +26,11 @@ def to_message(exchange: str, key: bytes, headers: dict[str, str], body: bytes) 
     if not _FRAMING.isdisjoint(headers):
         if "message-id" in headers and ID not in headers:
             headers[ID] = headers.pop("message-id")
-        headers = {(_DISPLACED + name if name in _FRAMING else name): value for name, value in headers.items()}
+        headers = _without_framing(headers)
     message = Message(exchange, key, body, STOMP, header_lines(headers, V1_2))
     message.persistent = headers.get("persistent") == "true"
     if ID in headers:
-        message.id = _id_bytes(headers[ID])
+        message.id = id_bytes(headers[ID])
     if "priority" in headers:
         message.priority = number("priority", headers["priority"], 255)
     if "expiration" in headers:
@@ -63,7 +59,7 @@ def message_headers(message: Message) -> dict[str, str]:
         for name in (ID, "expiration", *extra):
             headers.pop(name, None)
     if message.id:
-        headers[ID] = _id_text(message.id)
+        headers[ID] = id_text(message.id)
     if message.ttl_ms >= 0:
         headers["expiration"] = str(message.ttl_ms)
     if message.persistent:
@@ -84,7 +80,7 @@ def decode_properties(raw: bytes) -> Properties:
     properties = Properties(
         content_type=headers.pop("content-type", ""),
         content_encoding=headers.pop("content-encoding", ""),
-        correlation_id=_id_bytes(headers.pop("correlation-id", "")),
+        correlation_id=id_bytes(headers.pop("correlation-id", "")),
         type=headers.pop("type", ""),
         app_id=headers.pop("app-id", ""),
         user_id=headers.pop("user-id", ""),
@@ -114,9 +110,12 @@ def _own_headers(message: Message) -> dict[str, str] | None:
     if message.format != STOMP:
         return None
     try:
-        headers = parse_header_lines(message.properties)
+        return _without_framing(parse_header_lines(message.properties))
     except StompError:
         return None
+
+
+def _without_framing(headers: dict[str, str]) -> dict[str, str]:
     return {(_DISPLACED + name if name in _FRAMING else name): value for name, value in headers.items()}
 
 
@@ -130,7 +129,7 @@ def _standard_headers(properties: Properties) -> dict[str, str]:
     )
     headers = {name: _without_nul(text) for name, text in texts if text}
     if properties.correlation_id:
-        headers["correlation-id"] = _id_text(properties.correlation_id)
+        headers["correlation-id"] = id_text(properties.correlation_id)
     if properties.timestamp is not None:
         headers["timestamp"] = str(properties.timestamp)
     if properties.reply_key:
@@ -141,36 +140,4 @@ def _standard_headers(properties: Properties) -> dict[str, str]:
 
 
 def _without_nul(text: str) -> str:
-    return _in_base64(text.encode(errors="replace")) if "\0" in text else text
-
-
-def _id_text(value: bytes) -> str:
-    return _in_base64(value) if _needs_base64(value) else value.decode()
-
-
-def _id_bytes(text: str) -> bytes:
-    """The inverse of `_id_text`, so that a correlation id comes back as it went out."""
-    value = text.encode()
-    inner = _from_base64(value)
-    return inner if inner is not None and _needs_base64(inner) else value
-
-
-def _needs_base64(value: bytes) -> bool:
-    """So does an id that would itself be read as another one's encoding."""
-    while (inner := _from_base64(value)) is not None:
-        value = inner
-    return _is_fragile(value) is not None or value.decode(errors="replace").encode() != value
-
-
-def _in_base64(value: bytes) -> str:
-    return (_BASE64 + base64.b64encode(value)).decode()
-
-
-def _from_base64(text: bytes) -> bytes | None:
-    if not text.startswith(_BASE64):
-        return None
-    try:
-        value = base64.b64decode(text[len(_BASE64) :])
-    except ValueError:
-        return None
-    return value if _BASE64 + base64.b64encode(value) == text else None
+    return id_text(text.encode(errors="replace")) if "\0" in text else text

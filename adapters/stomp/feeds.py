@@ -64,8 +64,7 @@ class Feed:
                     message.body,
                 )
             )
-        if self._feeds.wire.is_closed and self.subscription.terms.auto_ack:
-            self._feeds.lost(len(entries))
+        self._feeds.delivered(self, len(entries))
 
     def ended(self, why: Ending) -> None:
         self._feeds.ended(self.name, why)
@@ -94,7 +93,7 @@ class Feeds:
         self.wire = wire
         self.version = version
         self.ended = ended
-        self.lost = lost
+        self._lost = lost
         self._session = session
         self._tag_prefix = f"{session_id}."
         self._made = 0
@@ -170,6 +169,15 @@ class Feeds:
         feed.subscription.settle(serials, answer.how)
         if not feed.subscription.is_active:
             self._forget_if_done(feed)
+
+    def delivered(self, feed: Feed, count: int) -> None:
+        wire = self.wire
+        if wire.is_closed and feed.subscription.terms.auto_ack:
+            self._lost(count)
+        # Asking writes out a burst now, so congestion pauses the other feeds before each has added a burst of its own.
+        wire.is_overflowing()
+        if wire.is_congested and self._by_name.get(feed.name) is feed:
+            self._by_name[feed.name] = self._by_name.pop(feed.name)  # it resumes last, so a backlog starves no other
 
     def set_paused(self, on: bool) -> None:
         for feed in self._by_name.values():
