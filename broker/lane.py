@@ -4,9 +4,12 @@ From oldest to newest: `returned` (came back from consumers), `head`, `cold` (on
 """
 
 import heapq
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable
-from typing import Final, cast
+from itertools import groupby
+from operator import attrgetter
+from typing import Final
 
 from broker.context import Context
 from broker.entry import Entry
@@ -15,6 +18,9 @@ from broker.store.pages import MAX_ENTRIES, MIN_ENTRIES, MIN_ENTRIES_WHEN_DEEP, 
 
 _PAGES_PER_LOAD: Final = 64
 _ENTRY_WEIGHT: Final = 600
+
+_page_of: Final = attrgetter("page")
+_serial_of: Final = attrgetter("serial")
 
 # Told the number, body bytes and first serial (0 if unknown) of waiting messages that could not be read back.
 DamageReport = Callable[[int, int, int], None]
@@ -77,17 +83,15 @@ class Lane:
         """Remove the oldest entries, stopping short of one that has expired, awaits its commit or is on disk."""
         taken: list[Entry] = []
         head, returned = self.head, self.returned
-        while limit > 0 and weight > 0:
+        for _ in range(limit):
             entry = head[0] if head and not returned else self.peek()
-            if entry is None or 0 < entry.expires < now or (entry.gated and entry.serial > committed):
+            if entry is None or weight <= 0 or 0 < entry.expires < now or (entry.gated and entry.serial > committed):
                 break
             if returned:
                 heapq.heappop(returned)
             else:
-                head.popleft()
-                self.head_weight -= entry.weight
+                self.head_weight -= head.popleft().weight
             taken.append(entry)
-            limit -= 1
             weight -= entry.weight
         return taken
 
@@ -201,45 +205,37 @@ class Lane:
         if self._loading:
             return False
         self._evict_tail()
-        committed, head, freed = self._context.journal.committed_serial, self.head, 0
-        pages: list[Page] = []
+        committed, head = self._context.journal.committed_serial, self.head
+        entries: list[Entry] = []
         while head and head[-1].page is not None and head[-1].serial <= committed:
-            entry = head.pop()
-            page = cast(Page, entry.page)
+            entries.append(head.pop())
+        for page, group in groupby(entries, _page_of):
+            run = list(group)
             if not page.cold:
-                page.end = entry.slot + 1
+                page.end = run[0].slot + 1
                 self.cold.appendleft(page)
-            if not pages or pages[-1] is not page:
-                pages.append(page)
-            page.cold += 1
-            page.cursor = entry.slot
-            freed += entry.weight
-        self.head_weight -= freed
-        self._let_go(pages, freed)
+            page.cursor = run[-1].slot
+            self.head_weight -= self._let_go(page, run)
         return not self.tail and (not head or head[-1].page is None)
 
     def _evict_tail(self) -> None:
-        committed, tail, freed = self._context.journal.committed_serial, self.tail, 0
-        pages: list[Page] = []
-        while tail and tail[0].serial <= committed:
-            entry = tail.popleft()
-            page = cast(Page, entry.page)
+        count = bisect_right(self.tail, self._context.journal.committed_serial, key=_serial_of)
+        pop = self.tail.popleft
+        for page, group in groupby([pop() for _ in range(count)], _page_of):
+            run = list(group)
             if not page.cold:
-                page.cursor = entry.slot
+                page.cursor = run[0].slot
                 self.cold.append(page)
-            if not pages or pages[-1] is not page:
-                pages.append(page)
-            page.cold += 1
-            page.end = entry.slot + 1
-            freed += entry.weight
-        self._tail_weight -= freed
-        self._let_go(pages, freed)
+            page.end = run[-1].slot + 1
+            self._tail_weight -= self._let_go(page, run)
 
-    def _let_go(self, pages: list[Page], weight: int) -> None:
+    def _let_go(self, page: Page, entries: list[Entry]) -> int:
+        weight = sum([entry.weight for entry in entries])
         self._context.flow.resident -= weight
-        for page in pages:
-            if page.cold == page.summary.live and page is not self._open_page and page not in self._loading:
-                page.packed = b""
+        page.cold += len(entries)
+        if page.cold == page.summary.live and page is not self._open_page and page not in self._loading:
+            page.packed = b""
+        return weight
 
 
 def _choose(pages: list[Page], packed: dict[int, bytes], weight: int) -> list[tuple[Page, int, Packed]]:

@@ -7,7 +7,6 @@ full, and a small summary with each entry's mark. Start-up reads only the summar
 import struct
 import sys
 from array import array
-from collections.abc import Iterator
 from typing import Final
 
 from msgspec import Struct, msgpack
@@ -99,15 +98,20 @@ class Page:
         """Store these entries and their messages. Called only while a commit is being gathered."""
         summary, place, pack = self.summary, self._pages.blocks.place, PACKED.pack
         slot, parts = summary.count, [self.packed]
-        held: dict[int, int] = {}
         if not slot:
             summary.stamp = entries[0].stamp
+        block = held = 0
         for entry in entries:
-            entry.page, entry.slot = self, slot
-            entry.address = address = place(entry.serial, entry.message)
-            size = len(entry.message.body)
+            message = entry.message
+            entry.page = self
+            entry.slot = slot
+            entry.address = address = place(entry.serial, message)
+            if address >> INDEX_BITS != block:
+                self._hold(block, held)
+                block, held = address >> INDEX_BITS, 0
+            size = len(message.body)
             parts.append(pack(entry.serial, address, size, entry.stamp, entry.expires, entry.durable))
-            held[address >> INDEX_BITS] = held.get(address >> INDEX_BITS, 0) + size + ENVELOPE_BYTES
+            held += size + ENVELOPE_BYTES
             slot += 1
             if entry.durable:
                 summary.has_durable = True
@@ -117,14 +121,12 @@ class Page:
                 summary.expires = min(entry.expires, summary.expires or entry.expires)
             if entry.claimant or entry.count:
                 self._changed.append(entry)
-        for block, size in held.items():
-            self._pages.blocks.hold(block, self.number, size)
-            summary.held[block] = summary.held.get(block, 0) + size
+        self._hold(block, held)
         if self.marks is not None:
             self.marks.extend([0] * len(entries))
         summary.count = slot
         summary.live += len(entries)
-        summary.live_bytes += sum(held.values()) - ENVELOPE_BYTES * len(entries)
+        summary.live_bytes -= ENVELOPE_BYTES * len(entries)
         self.packed = b"".join(parts)
         self._grown = True
         self.touch()
@@ -136,15 +138,14 @@ class Page:
         if not self._dirty:
             self.touch()
 
-    def live_slots(self, packed: bytes, start: int, end: int) -> Iterator[tuple[int, Packed]]:
+    def live_slots(self, packed: bytes, start: int, end: int) -> list[tuple[int, Packed]]:
         marks = self.marks
         run = packed[HEADER.size + start * PACKED.size : HEADER.size + end * PACKED.size]
-        for slot, fields in enumerate(PACKED.iter_unpack(run), start):
-            if marks is None or marks[slot] != SETTLED:
-                yield slot, fields
+        slots: list[tuple[int, Packed]] = list(enumerate(PACKED.iter_unpack(run), start))
+        return slots if marks is None else [item for item in slots if marks[item[0]] != SETTLED]
 
     def cold_slots(self) -> list[tuple[int, Packed]]:
-        slots = list(self.live_slots(self.packed, self.cursor, self.end))
+        slots = self.live_slots(self.packed, self.cursor, self.end)
         return [item for item in slots if item[0] not in self.skip] if self.skip else slots
 
     def revive(self, slot: int, fields: Packed, message: Message, crashed_at_serial: int) -> Entry:
@@ -181,6 +182,12 @@ class Page:
         if self.marks is None:
             self.marks = array("I", bytes(4 * self.summary.count))
         return self.marks
+
+    def _hold(self, block: int, size: int) -> None:
+        if size:
+            self._pages.blocks.hold(block, self.number, size)
+            self.summary.held[block] = self.summary.held.get(block, 0) + size
+            self.summary.live_bytes += size
 
     def _release(self, block: int, size: int) -> None:
         held = self.summary.held

@@ -42,7 +42,7 @@ async def _drop_transient(pages: Pages, page: Page) -> None:
     packed = (await pages.read_entries([page])).get(page.number)
     if packed is not None:
         page.summary.has_transient = False
-        for slot, fields in list(page.live_slots(packed, 0, page.end)):
+        for slot, fields in page.live_slots(packed, 0, page.end):
             if not fields[5]:
                 page.settle_unread(slot, fields)
 

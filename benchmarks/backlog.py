@@ -1,0 +1,78 @@
+"""A deep backlog: the memory that it takes, how soon a killed site is back on it, and that it drains in order.
+
+python -m benchmarks.backlog [--count N] [--window N] [--folder PATH]
+"""
+
+import argparse
+import re
+import sys
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+
+from benchmarks.load import Consumer, Publisher, drive
+from tests.support.site import Site
+from tests.support.wait import wait_until
+
+_MIB = 1 << 20
+_MOST_MEMORY_MIB = 300
+_MOST_RESTART_SECONDS = 10
+_EMPTY_MIB = 80
+
+
+def _peak_mib(site: Site) -> float:
+    """The most that the process ever held, where the system tells; else what it holds now."""
+    status = Path(f"/proc/{site.pid}/status")
+    peak = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
+    return int(peak[1]) / 1024 if peak else psutil.Process(site.pid).memory_info().rss / _MIB
+
+
+def _cpu_seconds(site: Site) -> float:
+    return sum(psutil.Process(site.pid).cpu_times()[:2])
+
+
+def _store_mib(site: Site) -> float:
+    return sum(path.stat().st_size for path in (site.folder / "store").glob("store.db*")) / _MIB
+
+
+def _move(site: Site, what: str, publisher: Publisher | None, consumer: Consumer | None, count: int) -> float:
+    cpu = _cpu_seconds(site)
+    seconds = drive(publisher, consumer, count)
+    cost, peak = (_cpu_seconds(site) - cpu) / count * 1e6, _peak_mib(site)
+    print(f"{what} {count:,} in {seconds:.1f} s at {cost:.1f} µs of CPU each; peak memory {peak:.0f} MiB", flush=True)
+    return peak
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--count", type=int, default=10_000_000, help="messages of 256 bytes (default: ten million)")
+    parser.add_argument("--window", type=int, default=5000, help="unconfirmed messages at a time (default: 5000)")
+    parser.add_argument("--folder", help="where to put the store, at about 400 bytes a message")
+    options = parser.parse_args()
+    with (
+        tempfile.TemporaryDirectory(dir=options.folder) as folder,
+        closing(Site(Path(folder), "store: store\n", ["amqp"])) as site,
+    ):
+        with Publisher(site.start().port("amqp"), "backlog", window=options.window) as publisher:
+            filling = _move(site, "queued", publisher, None, options.count)
+        print(f"the store takes {_store_mib(site):,.0f} MiB")
+        site.kill()
+        began = time.perf_counter()
+        site.start()
+        restart = time.perf_counter() - began
+        print(f"ready {restart:.1f} s after a kill, at {_cpu_seconds(site):.1f} s of CPU and {_peak_mib(site):.0f} MiB")
+        with Consumer(site.port("amqp"), "backlog") as consumer:
+            draining = _move(site, "drained, in order,", None, consumer, options.count)
+        began = time.perf_counter()
+        wait_until(lambda: _store_mib(site) < _EMPTY_MIB, 600, "the store to shrink", ignoring=FileNotFoundError)
+        print(f"the store is under {_EMPTY_MIB} MiB {time.perf_counter() - began:.1f} s later")
+        site.stop()
+    if max(filling, draining) >= _MOST_MEMORY_MIB or restart >= _MOST_RESTART_SECONDS:
+        sys.exit(f"missed the goal of {_MOST_MEMORY_MIB} MiB and {_MOST_RESTART_SECONDS} s")
+
+
+if __name__ == "__main__":
+    main()

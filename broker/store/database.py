@@ -1,0 +1,110 @@
+"""Locking, creating and opening the SQLite file."""
+
+import fcntl
+import os
+import sqlite3
+from contextlib import suppress
+from pathlib import Path
+from typing import Final
+
+from broker.store import FORMAT_VERSION, StoreError
+
+DATABASE_NAME: Final = "store.db"
+PAGE_SIZE: Final = 16_384
+_APPLICATION_ID: Final = 0x43524F53  # "CROS"
+
+# Damage can change a value's type as well.
+SELECT_ROWS: Final = "SELECT id, coalesce(CAST(data AS BLOB), x'') FROM rows WHERE id"
+
+# Each statement has to win the GIL back from a busy event loop. Through this view, one statement both writes and
+# deletes rows, so that most commits are a single statement.
+_CHANGES_VIEW: Final = """
+CREATE TEMP VIEW changes (id, data) AS SELECT NULL, NULL;
+CREATE TEMP TRIGGER apply INSTEAD OF INSERT ON changes BEGIN
+    DELETE FROM rows WHERE id = NEW.id AND NEW.data IS NULL;
+    INSERT OR REPLACE INTO rows SELECT NEW.id, NEW.data WHERE NEW.data IS NOT NULL;
+END;
+"""
+
+
+def code_of(error: sqlite3.Error) -> int:
+    """The primary result code. Errors raised by Python's wrapper itself carry none."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def lock_folder(folder: Path) -> int:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise StoreError(f"cannot use {folder} as the store's folder: {error.strerror}") from error
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError as error:
+        holder = os.read(lock, 20).decode(errors="replace").strip() or "unknown"
+        os.close(lock)
+        raise StoreError(f"the store in {folder} is in use by another process (pid {holder})") from error
+    except OSError as error:
+        os.close(lock)
+        raise StoreError(f"cannot lock the store in {folder}: {error.strerror}") from error
+    with suppress(OSError):  # a full disk must not keep the site from starting and draining
+        os.pwrite(lock, b"%-19d\n" % os.getpid(), 0)
+    return lock
+
+
+def connect(path: Path) -> sqlite3.Connection:
+    try:
+        os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+        # A cached statement would keep a copy of the last rows that it wrote.
+        db = sqlite3.connect(path, isolation_level=None, check_same_thread=False, timeout=1, cached_statements=0)
+    except OSError as error:
+        raise StoreError(f"cannot open the store {path}: {error.strerror}") from error
+    except sqlite3.Error as error:
+        raise StoreError(f"cannot open the store {path}: {error}") from error
+    try:
+        db.execute("PRAGMA locking_mode = EXCLUSIVE")
+        if db.execute("SELECT count(*) FROM sqlite_master").fetchone()[0] == 0:
+            _create(db, path)
+        _check_format(db, path)
+        db.executescript(
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = OFF;"
+            "PRAGMA temp_store = MEMORY; PRAGMA cache_size = -8192; PRAGMA wal_autocheckpoint = 512;"
+            "PRAGMA journal_size_limit = 16777216;" + _CHANGES_VIEW
+        )
+    except sqlite3.Error as error:
+        db.close()
+        raise StoreError(f"cannot open the store {path}: {error}") from error
+    except StoreError:
+        db.close()
+        raise
+    return db
+
+
+def _create(db: sqlite3.Connection, path: Path) -> None:
+    db.executescript(
+        f"PRAGMA page_size = {PAGE_SIZE}; PRAGMA auto_vacuum = INCREMENTAL; BEGIN;"
+        "CREATE TABLE rows (id INTEGER PRIMARY KEY, data BLOB NOT NULL);"
+        f"PRAGMA application_id = {_APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
+    )
+    # SQLite syncs the store's folder, but not the entry that names that folder.
+    with suppress(OSError):  # the folder above may be one that this user can only pass through
+        sync_folder(path.resolve().parent.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _check_format(db: sqlite3.Connection, path: Path) -> None:
+    if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
+        raise StoreError(f"{path} is a database, but not a crossdock store")
+    (version,) = db.execute("PRAGMA user_version").fetchone()
+    if version > FORMAT_VERSION:
+        raise StoreError(
+            f"the store {path} has format {version}, newer than format {FORMAT_VERSION} that this crossdock reads; "
+            "upgrade crossdock"
+        )

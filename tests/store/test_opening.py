@@ -1,0 +1,115 @@
+"""A store that cannot be used gets a clear error, and stays as it is."""
+
+import contextlib
+import shutil
+import sqlite3
+
+import pytest
+
+from broker.store import FORMAT_VERSION, StoreError
+from broker.store.sqlite import SqliteStore
+from tests.store.clients import PROTOCOLS, drain, send
+
+ROUTES = "site: {}\nstore: {}\nqueues: {{q: {{}}}}\n"
+# Permissions mean nothing to root, so the store is opened as another user.
+AS_ANOTHER_USER = """
+import os
+from gateway import cli, site
+open_store = site.SqliteStore
+site.SqliteStore = lambda folder: (os.geteuid() or os.seteuid(65534), open_store(folder))[1]
+cli.main()
+"""
+
+
+@pytest.fixture(scope="module")
+def sample(make_module_site):
+    """The folder of a store of the site `one`, with the message 1 in it."""
+    site = make_module_site(ROUTES.format("one", "store"), PROTOCOLS)
+    assert send(site, "amqp", 1)
+    site.stop()
+    return site.folder / "store"
+
+
+@pytest.fixture
+def folder(sample, tmp_path):
+    return shutil.copytree(sample, tmp_path / "store")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != "lock"}
+
+
+def refusal(make_site, folder, name="one", **options):
+    before = contents(folder)
+    site = make_site(ROUTES.format(name, folder), PROTOCOLS, start=False, **options)
+    site.spawn()
+    assert site.wait_for_exit() == 1
+    assert contents(folder) == before
+    (line,) = site.log().splitlines()
+    assert line.startswith("error: ")
+    return line
+
+
+def change(folder, script):
+    with contextlib.closing(sqlite3.connect(folder / "store.db")) as database:
+        database.executescript(script)
+
+
+def test_in_use(make_site, folder):
+    first = make_site(ROUTES.format("one", folder), PROTOCOLS)
+    assert send(first, "amqp", 2)
+    assert f"{folder} is in use by another process (pid {first.pid})" in refusal(make_site, folder)
+    assert drain(first) == [1, 2]
+
+
+def test_of_a_newer_format(make_site, folder):
+    change(folder, f"PRAGMA user_version = {FORMAT_VERSION + 1}")
+    assert f"has format {FORMAT_VERSION + 1}, newer than format {FORMAT_VERSION}" in refusal(make_site, folder)
+
+
+def test_of_another_site_until_it_is_renamed(make_site, folder):
+    line = refusal(make_site, folder, "two")
+    assert "belongs to the site 'one', not 'two'" in line
+    assert "--rename-site" in line
+    launcher = ("-c", "import sys; from gateway import cli; sys.argv.append('--rename-site'); cli.main()")
+    make_site(ROUTES.format("two", folder), PROTOCOLS, launcher=launcher).stop()
+    assert drain(make_site(ROUTES.format("two", folder), PROTOCOLS)) == [1]
+
+
+def test_not_a_database(make_site, folder):
+    (folder / "store.db").write_text("notes that happen to be here\n" * 100)
+    assert f"{folder / 'store.db'}: file is not a database" in refusal(make_site, folder)
+
+
+def test_unwritable(make_site, folder):
+    for path in folder.iterdir():
+        path.chmod(0o400)
+    line = refusal(make_site, folder, launcher=("-c", AS_ANOTHER_USER))
+    assert str(folder) in line
+    assert "Permission denied" in line
+
+
+def test_another_programs_database(folder):
+    (folder / "store.db").unlink()
+    change(folder, "CREATE TABLE rows (id, data)")
+    before = contents(folder)
+    with pytest.raises(StoreError, match="is a database, but not a crossdock store"):
+        SqliteStore(folder)
+    assert contents(folder) == before
+
+
+def test_cut_short(folder):
+    path = folder / "store.db"
+    path.write_bytes(path.read_bytes()[:20_000])
+    before = contents(folder)
+    with pytest.raises(StoreError, match="malformed"):
+        SqliteStore(folder)
+    assert contents(folder) == before
+
+
+def test_a_file_where_a_folder_belongs_and_the_reverse(folder):
+    with pytest.raises(StoreError, match="as the store's folder: File exists"):
+        SqliteStore(folder / "store.db")
+    (folder / "other" / "store.db").mkdir(parents=True)
+    with pytest.raises(StoreError, match="Is a directory"):
+        SqliteStore(folder / "other")
