@@ -1,4 +1,4 @@
-"""Calls the handlers of the clients' routes directly. FastAPI's own layers cost about as much as a publish."""
+"""Calls the handlers of the clients' routes directly. FastAPI's own layers would be a third of a publish."""
 
 from fastapi import APIRouter, Request
 from fastapi.routing import APIRoute

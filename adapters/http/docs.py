@@ -25,7 +25,7 @@ table { border-collapse: collapse; width: 100%; margin: .6rem 0 }
 td, th { text-align: left; vertical-align: top; padding: .2rem .8rem .2rem 0 }
 small { opacity: .75 } textarea { display: block; width: 100%; box-sizing: border-box; margin: .4rem 0 }
 pre { background: #8882; padding: .6rem; max-height: 20rem; overflow: auto; white-space: pre-wrap }
-pre:empty { display: none } button { padding: .3rem 1rem }
+pre { overflow-wrap: anywhere } pre:empty { display: none } button { padding: .3rem 1rem }
 """
 
 _SCRIPT: Final = """

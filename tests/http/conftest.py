@@ -12,11 +12,15 @@ def web(make_session_site):
         listen:
           http:
             - ${{HTTP_PORT}}
-            - {{address: "${{CORS_PORT}}", origins: ["{PAGE}", "http://friend.test:${{PAGES_PORT}}"]}}
+            - {{address: "${{CORS_PORT}}", origins: ["{PAGE}", "http://friend.test:${{HTTP_PORT}}"]}}
           amqp: ${{AMQP_PORT}}
         limits: {{message_size: {MESSAGE_SIZE}, memory: 200MiB}}
         queues:
           once: {{dedup: 1h}}
+          near:
+          far:
+        shovels:
+          over: {{from: {{queue: near}}, to: {{queue: far}}}}
     """
     return make_session_site(routes, launcher=faults.LAUNCHER)
 

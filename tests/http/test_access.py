@@ -38,7 +38,8 @@ def test_a_broken_login_is_explained_where_one_is_needed(closed, web, header):
 
 def test_admin_routes_need_a_role_and_probes_need_nothing(closed, web):
     assert_error(closed.http("GET", "/v1/links", auth=BOB), 403, "denied", "role")
-    assert closed.links(("root", "roots")) == closed.links(("eye", "eyes")) == web.links() == {}
+    assert closed.links(("root", "roots")) == closed.links(("eye", "eyes")) == {}
+    assert "over" in web.links()
     assert [closed.http("GET", path).status for path in ("/healthz", "/readyz")] == [200, 200]
     assert_error(closed.http("POST", "/v1/topics/a", auth=("eye", "eyes")), 403, "denied", "'eye'")
 

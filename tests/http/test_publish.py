@@ -17,6 +17,7 @@ from tests.http.clients import (
     head,
     new_name,
     publish,
+    pull,
     read_answer,
 )
 from tests.support.faults import Faults
@@ -47,6 +48,11 @@ def test_the_minted_id_is_the_one_that_consumers_see(web, channel, queue):
     ids = [publish(web, f"/v1/queues/{queue}", b"same")["id"] for _ in range(2)]
     assert ids[0] != ids[1]
     assert [channel.basic_get(queue, auto_ack=True)[1].message_id for _ in ids] == ids
+
+
+def test_the_minted_id_survives_a_link(web):
+    minted = publish(web, "/v1/queues/near")["id"]
+    assert pull(web, "far", "wait=30")["messages"][0]["id"] == minted
 
 
 def test_headers_become_an_amqp_consumers_properties(web, channel, queue):
