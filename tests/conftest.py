@@ -7,6 +7,7 @@ import os
 
 import pytest
 
+from tests.support import faults
 from tests.support.install import UnavailableError
 from tests.support.line import Line
 from tests.support.peers import Mosquitto, NatsServer, RabbitMQ
@@ -71,6 +72,8 @@ def _no_tracebacks_in_shared_sites():
 
 def _site_factory(tmp_path_factory):
     def make(routes="", *args, start=True, **options):
+        # Another launcher may count on running before the product is imported.
+        options.setdefault("forked", options.get("launcher", faults.LAUNCHER) == faults.LAUNCHER)
         site = Site(tmp_path_factory.mktemp("site"), routes, *args, **options)
         _checked_log_sizes[site] = 0
         cleanup.callback(_checked_log_sizes.pop, site)

@@ -1,10 +1,23 @@
 """What the route file says of a link's ends, and of the remote on which one lies."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from enum import Enum
+from pathlib import Path
+from typing import Final, Protocol
 
 from adapters.ends.contract import Destination, Source
 from broker.definitions import DEFAULT_VHOST, QueueSettings
+
+# Each with the scheme of the same protocol in the clear.
+SECURE_SCHEMES: Final = {
+    "crossdocks": "crossdock",
+    "amqps": "amqp",
+    "mqtts": "mqtt",
+    "stomps": "stomp",
+    "tls": "nats",
+    "https": "http",
+}
 
 
 def join_address(host: str, port: int) -> str:
@@ -19,6 +32,11 @@ class RemoteUrl:
     vhost: str = DEFAULT_VHOST
     user: str | None = None
     password: str | None = field(default=None, repr=False)
+    path: str = field(default="", repr=False)  # of a webhook, with its query; it may hold a token
+
+    @property
+    def is_secure(self) -> bool:
+        return self.scheme in SECURE_SCHEMES
 
     @property
     def address(self) -> str:
@@ -36,12 +54,43 @@ class Rate:
 
 
 @dataclass(frozen=True, slots=True)
+class RemoteTls:
+    ca: Path | None = None  # by default, the system's authorities
+    cert: Path | None = None
+    key: Path | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Remote:
     name: str
     urls: tuple[RemoteUrl, ...]  # at least one, all with the same vhost
     heartbeat: float = 5.0
     timeout: float = 30.0
     rate: Rate | None = None  # shared by its links
+    tls: RemoteTls = RemoteTls()
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # of each HTTP request
+    version: str | None = None  # of MQTT or STOMP; by default the newest that the remote takes
+    client_id: str | None = None  # for MQTT
+
+    @property
+    def kind(self) -> str:
+        """The scheme, in the clear."""
+        return SECURE_SCHEMES.get(self.urls[0].scheme, self.urls[0].scheme)
+
+
+class StartAt(Enum):
+    FIRST = "first"
+    LAST = "last"
+    NEXT = "next"
+    SEQUENCE = "sequence"
+    TIME = "time"  # milliseconds since 1970
+    AGO = "ago"  # milliseconds before the link first reaches the stream
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    at: StartAt = StartAt.NEXT
+    value: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +100,11 @@ class SourceSpec:
     exchange: str | None = None  # copied from, through a buffer
     keys: tuple[bytes, ...] = ()  # binding keys; without any, the whole exchange is copied
     buffer: QueueSettings = field(default_factory=QueueSettings)
+    window: int = 1  # the most that `allow` will ask for
+    qos: int = 1
+    destination: str | None = None  # STOMP's
+    stream: str | None = None
+    start: Start = Start()
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,10 +113,16 @@ class DestinationSpec:
     queue: str | None = None
     exchange: str | None = None
     waits_for_route: bool = False  # an unroutable message fails the destination, which takes none after it
+    qos: int = 1
+    stream: str | None = None
+    parallel: int = 1  # requests to a webhook at a time
 
 
 class Connector(Protocol):
-    """Makes the ends on one remote, a new one for each attempt. They may share a connection."""
+    """Makes the ends on one remote, a new one for each attempt. They may share a connection.
+
+    For another kind of broker it is made as `XConnector(remote, home)`, and only keeps what it is given until then.
+    """
 
     def source(self, spec: SourceSpec) -> Source: ...
     def destination(self, spec: DestinationSpec) -> Destination: ...

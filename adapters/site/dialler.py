@@ -7,6 +7,7 @@ from itertools import count
 from typing import Protocol
 
 from adapters.ends.contract import WayDown
+from adapters.ends.dialling import Failover, peer_text
 from adapters.ends.specs import Remote, RemoteUrl
 from adapters.site.acquaintances import Acquaintances
 from adapters.site.frames import (
@@ -22,11 +23,11 @@ from adapters.site.frames import (
     OnChannel,
     Welcome,
 )
-from adapters.site.line import Line, Pipe, peer_text
+from adapters.site.line import Line, Pipe
 
 log = logging.getLogger("crossdock.links")
 
-Dial = Callable[[RemoteUrl], Awaitable[Pipe]]
+Dial = Callable[[Remote, RemoteUrl], Awaitable[Pipe]]
 
 
 class Channel(Protocol):
@@ -95,7 +96,7 @@ class Dialler:
         self._acquaintances = acquaintances
         self._links = links
         self._dial = dial
-        self._urls = list(remote.urls)  # the one that worked last comes first
+        self._failover = Failover(remote)
         self._connection: Connection | None = None
         self._dialling: asyncio.Task[Connection | WayDown] | None = None
         self._running: set[asyncio.Task[None]] = set()
@@ -118,24 +119,17 @@ class Dialler:
             await asyncio.gather(self._dialling, *self._running, return_exceptions=True)
 
     async def _try_each_url(self) -> Connection | WayDown:
-        causes = []
-        for position, url in enumerate(self._urls):
-            try:
-                async with asyncio.timeout(self.remote.timeout):
-                    self._connection = await self._greet(Line(await self._dial(url)), url)
-            except TimeoutError:
-                causes.append(f"{url}: no answer within {self.remote.timeout:g} s")
-            except WayDown as error:
-                causes.append(f"{url}: {error}")
-            else:
-                self._urls = self._urls[position:] + self._urls[:position]
-                task = asyncio.create_task(self._connection.run(self.remote))
-                self._running.add(task)
-                task.add_done_callback(self._running.discard)
-                return self._connection
-        return WayDown("; ".join(causes))
+        try:
+            self._connection = await self._failover.first_working(self._greet)
+        except WayDown as error:
+            return error
+        task = asyncio.create_task(self._connection.run(self.remote))
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        return self._connection
 
-    async def _greet(self, line: Line, url: RemoteUrl) -> Connection:
+    async def _greet(self, url: RemoteUrl) -> Connection:
+        line = Line(await self._dial(self.remote, url))
         remote, card = self.remote, self._acquaintances.own_card
         login = (url.user, url.password or "", url.vhost)
         timing = (max(round(remote.heartbeat * 1000), 1), max(round(remote.timeout * 1000), 1))

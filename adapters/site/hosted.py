@@ -1,6 +1,7 @@
 """The ends that this site runs for links in a visiting site's route file."""
 
 import asyncio
+import logging
 from collections.abc import Sequence
 from typing import Final
 
@@ -31,6 +32,8 @@ from adapters.site.line import Line
 from broker.core import Broker
 from broker.definitions import Overflow, QueueSettings
 from broker.linking import LinkSession
+
+log = logging.getLogger("crossdock.links")
 
 _REPORT_SECONDS: Final = 0.5
 
@@ -127,11 +130,16 @@ class HostedSource:
     async def _serve(self) -> None:
         try:
             supply = await self._source.open(self)
+            self._is_open = True
+            self._line.send(Granted(self._channel, list(supply.unsettled)))
+            await self._keep_reporting()
         except WayDown as error:
             self.failed(error)
-            return
-        self._is_open = True
-        self._line.send(Granted(self._channel, list(supply.unsettled)))
+        except Exception:
+            log.exception("a link of another site failed with an internal error")
+            self.failed(WayDown("internal error"))
+
+    async def _keep_reporting(self) -> None:
         told: Report | None = None
         while True:
             report = self._source.report()

@@ -7,11 +7,11 @@ from contextlib import suppress
 from typing import Any, Final, Protocol
 
 from adapters.ends.contract import WayDown
+from adapters.ends.dialling import peer_text
 from adapters.site import codec
 from adapters.site.frames import Beat, Frame, Goodbye
 
 _GOODBYE_SECONDS: Final = 0.5
-_TEXT_LIMIT: Final = 500
 # Credit bounds the batches. This bounds the answers to a peer that sends but never reads.
 _UNSENT_FRAMES: Final = 200_000
 
@@ -22,11 +22,6 @@ class Pipe(Protocol):
     async def send(self, data: bytes) -> None: ...
     async def receive(self) -> bytes: ...
     async def close(self) -> None: ...
-
-
-def peer_text(text: str) -> str:
-    """What another site wrote, fit for one line of our log."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text[:_TEXT_LIMIT])
 
 
 class Line:

@@ -18,6 +18,7 @@ from adapters.ends.contract import (
     Supply,
     WayDown,
 )
+from adapters.ends.dialling import peer_text
 from adapters.ends.specs import DestinationSpec, SourceSpec
 from adapters.site import codec
 from adapters.site.dialler import Connection, Dialler
@@ -35,7 +36,6 @@ from adapters.site.frames import (
     Settle,
     Status,
 )
-from adapters.site.line import peer_text
 from broker.core import Broker
 
 _Reply = TypeVar("_Reply", Accepted, Granted)

@@ -1,14 +1,14 @@
 """The WebSockets under a line: aiohttp's when this site dials, the HTTP listener's when it is dialled."""
 
 import asyncio
-import os
 from contextlib import suppress
 from typing import TYPE_CHECKING, Final
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from adapters.ends.contract import WayDown
-from adapters.ends.specs import RemoteUrl, join_address
+from adapters.ends.dialling import CONNECTION_LOST, cause_of, tls_context
+from adapters.ends.specs import Remote, RemoteUrl, join_address
 from adapters.site.codec import CHUNK_BYTES
 from adapters.site.frames import PATH
 from adapters.site.line import Pipe
@@ -17,7 +17,6 @@ from adapters.site.server import SiteServer
 if TYPE_CHECKING:
     import aiohttp
 
-_LOST: Final = "the connection was lost"
 _CLOSE_SECONDS: Final = 0.5
 
 
@@ -30,32 +29,25 @@ async def accept(server: SiteServer, socket: WebSocket) -> None:
     await server.serve(_Accepted(socket), join_address(*socket.client) if socket.client else "unknown")
 
 
-async def dial(url: RemoteUrl) -> Pipe:
+async def dial(remote: Remote, url: RemoteUrl) -> Pipe:
     import aiohttp
 
-    session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout())
+    tls = tls_context(remote, url)
+    session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(), headers=remote.headers)
     try:
         try:
-            return _Dialled(
-                session, await session.ws_connect(f"ws://{url.address}{PATH}", max_msg_size=2 * CHUNK_BYTES)
-            )
+            address = f"{'wss' if tls else 'ws'}://{url.address}{PATH}"
+            return _Dialled(session, await session.ws_connect(address, ssl=tls or True, max_msg_size=2 * CHUNK_BYTES))
         except aiohttp.WSServerHandshakeError as error:
-            raise WayDown(
-                f"HTTP {error.status} at {PATH}; is this a site's `http` listener that serves `links`?"
-            ) from None
+            hint = "is this a site's `http` listener that serves `links`?"
+            raise WayDown(f"HTTP {error.status} at {PATH}; {hint}") from None
         except aiohttp.ClientResponseError:
             raise WayDown("the answer is not HTTP; is this a site's `http` listener?") from None
-        except (aiohttp.ClientError, OSError) as error:
-            raise WayDown(_cause(error)) from None
+        except aiohttp.ClientError as error:
+            raise WayDown(cause_of(error)) from None
     except BaseException:
         await session.close()
         raise
-
-
-def _cause(error: Exception) -> str:
-    if not isinstance(error, OSError) or not error.errno:
-        return _LOST
-    return (os.strerror(error.errno) if error.errno > 0 else "the host name cannot be resolved").lower()
 
 
 class _Accepted:
@@ -66,12 +58,12 @@ class _Accepted:
         try:
             await self._socket.send_bytes(data)
         except (WebSocketDisconnect, RuntimeError):
-            raise WayDown(_LOST) from None
+            raise WayDown(CONNECTION_LOST) from None
 
     async def receive(self) -> bytes:
         event = await self._socket.receive()
         if event["type"] != "websocket.receive":
-            raise WayDown(_LOST)
+            raise WayDown(CONNECTION_LOST)
         data: bytes = event.get("bytes") or b""
         return data
 
@@ -90,12 +82,12 @@ class _Dialled:
         try:
             await self._socket.send_bytes(data)
         except OSError:
-            raise WayDown(_LOST) from None
+            raise WayDown(CONNECTION_LOST) from None
 
     async def receive(self) -> bytes:
         data = (await self._socket.receive()).data
         if not isinstance(data, bytes):
-            raise WayDown(_LOST)
+            raise WayDown(CONNECTION_LOST)
         return data
 
     async def close(self) -> None:

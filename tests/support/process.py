@@ -9,6 +9,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from tests.support.forker import Forked
+
 # PR_SET_PDEATHSIG would fire when the starting thread ends, and would miss grandchildren. So a watchdog is told of
 # each process group, and kills those that are left when its pipe closes.
 _WATCHDOG = """
@@ -35,20 +37,19 @@ def _watchdog() -> subprocess.Popen[bytes]:
 
 
 class Process:
-    """A command in a process group of its own, with its output appended to `log`."""
+    """A command in a process group of its own, with its output appended to `log`. `forked` is for `python -m`."""
 
-    def __init__(self, command: Sequence[str | Path], log: Path, env: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, command: Sequence[str | Path], log: Path, env: Mapping[str, str] | None = None, forked: bool = False
+    ) -> None:
         self._watchdog = _watchdog().stdin
-        with log.open("ab") as output:
-            self._child = subprocess.Popen(
-                command,
-                cwd=log.parent,
-                env={**os.environ, **(env or {})},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
+        env = {**os.environ, **(env or {})}
+        if forked:
+            self._child = Forked([str(part) for part in command[2:]], log, env)
+        else:
+            with log.open("ab") as output:
+                streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+                self._child = subprocess.Popen(command, cwd=log.parent, env=env, start_new_session=True, **streams)
         self.pid = self._child.pid
         self._is_watched = True
         self._watchdog.write(b"+%d\n" % self.pid)

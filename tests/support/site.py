@@ -25,6 +25,7 @@ class Site:
     A `listen` section for `protocols` is added to `routes` unless it has one. A file's own section can ask for free
     ports as `${AMQP_PORT}`, `${HTTP_PORT}` and so on. `launcher` replaces `-m gateway`, for a script that injects a
     fault and then calls the command line. `auth` is the login for `http` and `links` where they are given none.
+    `forked` starts it quickly, with its modules already imported.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class Site:
         env: Mapping[str, str] | None = None,
         launcher: Sequence[str | Path] = ("-m", "gateway"),
         auth: tuple[str, str] | None = None,
+        forked: bool = False,
     ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder.resolve()
@@ -44,6 +46,7 @@ class Site:
         self.env = dict(env or {})
         self.launcher = launcher
         self.auth = auth
+        self.forked = forked and launcher[0] == "-m" and sys.platform == "linux"
         self._log = self.folder / "site.log"
         self._log.touch()
         self._free_ports: dict[str, int] = {}
@@ -95,7 +98,8 @@ class Site:
         assert not self.is_running, "the site is already running"
         path = os.pathsep.join(filter(None, [str(_PROJECT), os.environ.get("PYTHONPATH")]))
         command = [sys.executable, *self.launcher, "run", self.file]
-        self._process = Process(command, self._log, {"PYTHONPATH": path, "PYTHONFAULTHANDLER": "1", **self.env})
+        env = {"PYTHONPATH": path, "PYTHONFAULTHANDLER": "1", **self.env}
+        self._process = Process(command, self._log, env, self.forked)
 
     def wait_for_exit(self, timeout: float = 30) -> int:
         code = self._started().wait(timeout)

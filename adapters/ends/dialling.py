@@ -1,0 +1,75 @@
+"""Reaching a remote: its URLs in turn, its TLS settings, and what to say when that fails."""
+
+import asyncio
+import os
+import socket
+import ssl
+from collections.abc import Awaitable, Callable
+from typing import Final, TypeVar
+
+from adapters.ends.contract import WayDown
+from adapters.ends.specs import Remote, RemoteUrl
+
+T = TypeVar("T")
+
+CONNECTION_LOST: Final = "the connection was lost"
+_TEXT_LIMIT: Final = 500
+
+
+class Failover:
+    def __init__(self, remote: Remote) -> None:
+        self._urls = list(remote.urls)  # the one that worked last comes first
+        self._timeout = remote.timeout
+
+    async def first_working(self, connect: Callable[[RemoteUrl], Awaitable[T]]) -> T:
+        """`connect` raises WayDown or OSError, and is cancelled at the remote's timeout. Raises WayDown."""
+        urls, causes = self._urls, []
+        for position, url in enumerate(urls):
+            try:
+                async with asyncio.timeout(self._timeout):
+                    connection = await connect(url)
+            except TimeoutError:
+                causes.append(f"{url}: no answer within {self._timeout:g} s")
+            except (WayDown, OSError) as error:
+                causes.append(f"{url}: {cause_of(error)}")
+            else:
+                self._urls = urls[position:] + urls[:position]
+                return connection
+        raise WayDown("; ".join(causes))
+
+
+def tls_context(remote: Remote, url: RemoteUrl) -> ssl.SSLContext | None:
+    """None for a URL in the clear. The files are read anew for each connection, so renewed ones take effect."""
+    if not url.is_secure:
+        return None
+    tls = remote.tls
+    try:
+        context = ssl.create_default_context(cafile=tls.ca)
+        if tls.cert is not None:
+            context.load_cert_chain(tls.cert, tls.key, password=b"")
+    except OSError as error:
+        raise WayDown(f"the files under `tls` cannot be used: {cause_of(error)}") from None
+    return context
+
+
+def cause_of(error: BaseException) -> str:
+    """The same few words for the same fault, whichever library met it, so that a failing link logs it once."""
+    if isinstance(error, WayDown):
+        return str(error)
+    found: BaseException | None = error
+    while found is not None:
+        if isinstance(found, ssl.SSLCertVerificationError) and hasattr(found, "verify_message"):
+            return f"its certificate is not trusted: {found.verify_message}"
+        if isinstance(found, ssl.SSLError) and getattr(found, "reason", None):
+            return f"TLS failed: {found.reason.lower().replace('_', ' ')}"
+        if isinstance(found, socket.gaierror):
+            return "the host name cannot be resolved"
+        if found.__cause__ is None and isinstance(found, OSError) and (found.errno or 0) > 0:
+            return CONNECTION_LOST if isinstance(found, ssl.SSLError) else os.strerror(found.errno or 0).lower()
+        found = found.__cause__
+    return CONNECTION_LOST
+
+
+def peer_text(text: str) -> str:
+    """What a peer wrote, fit for one line of our log."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text[:_TEXT_LIMIT])

@@ -1,0 +1,38 @@
+"""What the ends on another kind of broker may use of this site."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Final
+
+from adapters.ends.specs import SourceSpec
+from broker.core import Broker
+from broker.drops import Drops
+
+_KIND: Final = "link bookmark"
+
+
+class Bookmarks:
+    """For what a remote does not remember for us, such as a position in a stream. A change joins the next commit."""
+
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self._all = broker.recall(_KIND)
+
+    def get(self, name: str) -> bytes | None:
+        return self._all.get(name.encode())
+
+    def set(self, name: str, value: bytes | None) -> None:
+        if value is None:
+            self._all.pop(name.encode(), None)
+        else:
+            self._all[name.encode()] = value
+        self._broker.remember(_KIND, name.encode(), lambda: value)
+
+
+@dataclass(frozen=True, slots=True)
+class Home:
+    site: str
+    drops: Drops
+    bookmarks: Bookmarks
+    # Every source in the route file, by its remote's name: a session that several links share must know them all.
+    sources: Mapping[str, Sequence[SourceSpec]]
