@@ -2,15 +2,14 @@
 
 import contextlib
 import os
-import queue
 from pathlib import Path
 
-import paho.mqtt.client as mqtt
 import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import chromium, served
 from tests.support.install import UnavailableError
+from tests.support.mqtt import MqttClient
 from tests.support.node import node_modules
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600), pytest.mark.xdist_group("browser")]
@@ -61,20 +60,12 @@ def page(tab, address):
 
 @pytest.fixture
 def device(site):
-    client = mqtt.Client(mqtt.CallbackAPIVersion.VERSION2)
-    client.heard = queue.Queue()
-    client.on_connect = lambda *_: client.subscribe("commands/#", 1)
-    client.on_subscribe = lambda *_: client.heard.put("subscribed")
-    client.on_message = lambda _client, _data, message: client.heard.put((message.topic, message.payload.decode()))
-    client.connect("127.0.0.1", site.port("mqtt"))
-    client.loop_start()
-    assert client.heard.get(timeout=PATIENCE_MS / 1000) == "subscribed"
-    yield client
-    client.disconnect()
-    client.loop_stop()
+    with MqttClient(site.port("mqtt")) as client:
+        yield client
 
 
 def test_the_page_shows_readings_and_sends_a_command_back(page, device):
+    device.subscribe("commands/#")
     device.publish("sensors/kiln/temp", "20 °C")
     device.publish("sensors/pump.2/state", "<b>on</b>")
     device.publish("sensors/kiln/temp", "21.5 °C")
@@ -82,7 +73,8 @@ def test_the_page_shows_readings_and_sends_a_command_back(page, device):
     page.get_by_label("Device").select_option(label="pump.2")
     page.get_by_label("Command").fill("stop ½")
     page.get_by_role("button").click()
-    assert device.heard.get(timeout=PATIENCE_MS / 1000) == ("commands/pump.2", "stop ½")
+    command = device.receive()
+    assert (command.topic, command.payload.decode()) == ("commands/pump.2", "stop ½")
     expect(page.get_by_role("status")).to_have_text("Sent: stop ½")
 
 

@@ -4,14 +4,15 @@ import pika
 import pytest
 
 from tests.stomp.clients import PATIENCE, unique
+from tests.support import amqp
 
 pytestmark = pytest.mark.filterwarnings("ignore:BlockingConnection is deprecated")
 
 
 @pytest.fixture
 def channel(crossdock):
-    with pika.BlockingConnection(pika.ConnectionParameters("127.0.0.1", crossdock.port("amqp"))) as connection:
-        yield connection.channel()
+    with amqp.channel(crossdock) as opened:
+        yield opened
 
 
 def take(channel, queue):

@@ -182,7 +182,7 @@ def test_no_foreign_header_is_lost_or_starts_another(seed, version):
 def test_binary_ids_come_back_as_they_went_out(seed):
     rng = random.Random(seed)
     for _ in range(200):
-        value = rng.choice([blob(rng), b"base64:abcd", b"base64:!"])
+        value = rng.choice([blob(rng), b"base64:YQ==", b"base64:!"])
         sent = Message("", b"", b"", properties=encode_neutral(Properties(correlation_id=value)), id=value)
         [frame] = decode([b"MESSAGE\n%b\n\0" % message_lines(sent, "1.2")])
         echoed = to_message("", b"", frame.headers, b"")

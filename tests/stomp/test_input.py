@@ -237,6 +237,14 @@ def test_a_failed_commit_acknowledges_nothing(connect_here, destination, cause, 
     assert reader.drain(target) == published
 
 
+def test_subscriptions_are_bounded(raw):
+    queue, client = unique(), raw()
+    client.write("".join(f"SUBSCRIBE\nid:{number}\ndestination:{queue}\n\n\0" for number in range(10_000)))
+    client.write(f"{SEND}receipt:room so far\n\n\0{SEND}reply-to:/temp-queue/one-more\n\n\0")
+    client.expect("RECEIPT")
+    client.expect_error("at most 10000")
+
+
 def test_open_transactions_are_bounded_and_give_their_room_back(raw):
     def holding(mebibytes):
         client = raw()

@@ -1,16 +1,15 @@
 """/ws, for STOMP and MQTT."""
 
-import queue
 import socket
 import time
 
-import paho.mqtt.client as mqtt
 import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.frames import Opcode
 from websockets.sync.client import connect
 
 from tests.stomp.clients import PATIENCE, Tab, unique
+from tests.support.mqtt import V5, V31, V311, MqttClient
 
 ROUTES = """
 listen:
@@ -202,25 +201,14 @@ def test_pings_from_a_peer_that_never_reads_are_not_all_answered(tab):
     assert len(client.events) < count
 
 
-@pytest.mark.parametrize("version", [mqtt.MQTTv31, mqtt.MQTTv311, mqtt.MQTTv5])
+@pytest.mark.parametrize("version", [V31, V311, V5])
 def test_mqtt(crossdock, tab, version):
-    name, heard, page = unique(), queue.Queue(), tab()
+    name, page, large = unique(), tab(), bytes(range(256)) * 2048
     page.write(f"SUBSCRIBE\nid:1\ndestination:/topic/{name}.up\nreceipt:r\n\n\0")
     page.expect("RECEIPT")
-    device = mqtt.Client(mqtt.CallbackAPIVersion.VERSION2, name, protocol=version, transport="websockets")
-    device.ws_set_options("/ws")
-    device.on_connect = lambda *_: device.subscribe(f"{name}/down", 1)
-    device.on_subscribe = lambda *_: heard.put("subscribed")
-    device.on_message = lambda _client, _data, message: heard.put(message.payload)
-    device.connect("127.0.0.1", crossdock.port("http"))
-    device.loop_start()
-    try:
-        assert heard.get(timeout=PATIENCE) == "subscribed"
-        large = bytes(range(256)) * 2048
-        device.publish(f"{name}/up", large, 1)
+    with MqttClient(crossdock.port("http"), name, version=version, websocket_path="/ws") as device:
+        device.subscribe(f"{name}/down")
+        device.publish(f"{name}/up", large)
         assert page.expect("MESSAGE").body == large
         page.write(f"SEND\ndestination:/topic/{name}.down\n\nplain text\0")
-        assert heard.get(timeout=PATIENCE) == b"plain text"
-    finally:
-        device.disconnect()
-        device.loop_stop()
+        assert device.payloads(1) == [b"plain text"]
