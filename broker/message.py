@@ -45,6 +45,7 @@ class Message(Struct, array_like=True, omit_defaults=True, gc=False):
     attempt: Annotated[int, Meta(ge=0)] = 0  # new at each dead-lettering or parking, so dedup lets it pass again
     added: dict[str, Any] | None = None  # headers set on the way; they hide the publisher's of the same name
     more_keys: tuple[Key, ...] = ()  # further routing keys (AMQP's CC and BCC)
+    minted: bytes = b""  # an id that its publisher was told of, which becomes `id` at the first link
 
 
 def weigh(message: Message) -> int:

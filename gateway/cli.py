@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from gateway.commands.check import check
+from gateway.commands.demo import demo
 from gateway.commands.pub import pub
 from gateway.commands.run import run
 from gateway.commands.sub import sub
@@ -15,6 +16,7 @@ app.command()(run)
 app.command()(check)
 app.command()(pub)
 app.command()(sub)
+app.command()(demo)
 
 
 def _print_version(is_wanted: bool) -> None:

@@ -104,6 +104,6 @@ async def _route(session: Session, messages: list[Message]) -> tuple[list[Accept
         if outcome is Outcome.REFUSED:
             full = "a queue on its way, or the room for retained messages," if message.retain else "a queue on its way"
             return accepted, Failure(429, "full", f"the message was refused: {full} is full")
-        accepted.append(Accepted(id_text(message.id), outcome is not Outcome.UNROUTABLE))
+        accepted.append(Accepted(id_text(message.id or message.minted), outcome is not Outcome.UNROUTABLE))
         weight += weigh(message)
     return accepted, None

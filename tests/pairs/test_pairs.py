@@ -28,8 +28,8 @@ def test_bodies_arrive_unchanged_and_in_order(pair, name, source, target):
         letter = subscriber.receive()
         assert letter.body == body
         assert letter.address == ADDRESSES[target].format(name)
-        # aio-pika makes up an id, and the answer to a POST must name one.
-        assert letter == Letter(body, id=letter.id if source in ("amqp", "http") else None)
+        # aio-pika makes up an id.
+        assert letter == Letter(body, id=letter.id if source == "amqp" else None)
 
 
 def test_id_content_type_expiry_and_headers_arrive(pair, name, source, target):
