@@ -88,6 +88,8 @@ class Binding(Struct, frozen=True, omit_defaults=True):
     key: bytes = b""
     to_exchange: bool = False
     arguments: dict[str, Any] = {}  # for a headers exchange: the headers to match, and `x-match`
+    every: bool = False  # matches every message, whatever the exchange's type
+    by_topic: bool = False  # the key is a topic pattern, whatever the exchange's type
 
 
 class Limits(Struct, frozen=True):

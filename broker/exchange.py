@@ -1,6 +1,7 @@
 """An exchange: its bindings and taps, indexed for the way that its type matches."""
 
 from collections.abc import Callable, Iterable
+from decimal import Decimal
 from typing import Any, Final
 
 from broker.dedup import DedupWindow
@@ -67,6 +68,8 @@ class Exchange:
         self.bindings: dict[bytes, Edge] = {}  # by `identity`
         self.routes: dict[bytes, Route] = {}  # the router's cache, by key
         self._edges: dict[Edge, None] = {}
+        self._always: dict[Edge, None] = {}
+        self._by_headers: dict[Edge, None] = {}
         self._by_key: dict[bytes, dict[Edge, None]] = {}
         self._trie: TopicTrie[Edge] = TopicTrie()
 
@@ -80,31 +83,40 @@ class Exchange:
 
     def add(self, edge: Edge) -> None:
         self._edges[edge] = None
-        if self.settings.type is ExchangeType.TOPIC:
-            self._trie.add(edge.binding.key, edge)
-        elif self.settings.type is ExchangeType.DIRECT:
-            self._by_key.setdefault(edge.binding.key, {})[edge] = None
+        kind, key = self._kind_of(edge), edge.binding.key
+        if kind is ExchangeType.TOPIC:
+            self._trie.add(key, edge)
+        elif kind is ExchangeType.DIRECT:
+            self._by_key.setdefault(key, {})[edge] = None
+        else:
+            (self._always if kind is ExchangeType.FANOUT else self._by_headers)[edge] = None
 
     def remove(self, edge: Edge) -> None:
         del self._edges[edge]
-        key = edge.binding.key
-        if self.settings.type is ExchangeType.TOPIC:
+        kind, key = self._kind_of(edge), edge.binding.key
+        if kind is ExchangeType.TOPIC:
             self._trie.remove(key, edge)
-        elif self.settings.type is ExchangeType.DIRECT:
+        elif kind is ExchangeType.DIRECT:
             del self._by_key[key][edge]
             if not self._by_key[key]:
                 del self._by_key[key]
+        else:
+            del (self._always if kind is ExchangeType.FANOUT else self._by_headers)[edge]
 
     def match(self, message: Message) -> list[Edge]:
-        kind, keys = self.settings.type, (message.key, *message.more_keys)
-        if kind is ExchangeType.TOPIC:
-            return [edge for key in keys for edge in self._trie.match(key)]
-        if kind is ExchangeType.DIRECT:
-            return [edge for key in keys for edge in self._by_key.get(key, ())]
-        if kind is ExchangeType.FANOUT:
-            return list(self._edges)
-        headers = properties_of(message).headers
-        return [edge for edge in self._edges if _headers_match(edge.binding.arguments, headers)]
+        edges = list(self._always)
+        for key in (message.key, *message.more_keys):
+            edges += self._by_key.get(key, ())
+            edges += self._trie.match(key)
+        if self._by_headers:
+            headers = properties_of(message).headers
+            edges += [edge for edge in self._by_headers if _headers_match(edge.binding.arguments, headers)]
+        return edges
+
+    def _kind_of(self, edge: Edge) -> ExchangeType:
+        if edge.binding.every:
+            return ExchangeType.FANOUT
+        return ExchangeType.TOPIC if edge.binding.by_topic else self.settings.type
 
 
 def _headers_match(wanted: dict[str, Any], headers: dict[str, Any]) -> bool:
@@ -118,4 +130,6 @@ def _headers_match(wanted: dict[str, Any], headers: dict[str, Any]) -> bool:
 
 
 def _is_same(wanted: object, found: object) -> bool:
+    if isinstance(found, Decimal) and isinstance(wanted, str):
+        return wanted == str(found)  # a stored binding holds its decimals as text
     return wanted == found and isinstance(wanted, bool) == isinstance(found, bool)

@@ -44,6 +44,42 @@ class Host(Protocol):
 
 
 class Queue:
+    # A site may hold a queue for each of ten thousand devices.
+    __slots__ = (
+        "_allowance",
+        "_awaits_commit",
+        "_claimants",
+        "_context",
+        "_deaths_left",
+        "_flow",
+        "_host",
+        "_is_quorum",
+        "_is_running",
+        "_max_deliveries",
+        "_max_priority",
+        "_timer",
+        "_timer_at",
+        "_trims",
+        "_ttl_ms",
+        "_woken_at",
+        "backlog",
+        "claims",
+        "consumers",
+        "dedup",
+        "dropped",
+        "is_deleted",
+        "is_durable",
+        "is_pinned",
+        "last_used",
+        "may_refuse",
+        "name",
+        "number",
+        "owner",
+        "place",
+        "settings",
+        "unsettled",
+    )
+
     def __init__(self, context: Context, host: Host, name: str, number: int, settings: QueueSettings) -> None:
         self.name = name
         self.number = number  # never reused, so a deleted queue's pages cannot pass for its successor's

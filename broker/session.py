@@ -49,6 +49,7 @@ class Session:
         self._intake = vhost.intake
         self._closed = closed
         self._subscriptions: dict[Subscription, None] = {}
+        self._has_timeouts = False
         self._taps: dict[Tap, Callable[[], object]] = {}
         self._exclusive: list[Queue] = []
         self._exclusive_room = 0  # past this length, the deleted ones are cleared out
@@ -73,10 +74,12 @@ class Session:
     async def stored(self) -> None:
         await self._context.journal.committed()
 
-    @property
-    def has_unstored_definitions(self) -> bool:
-        """While this is false, a declaration can be confirmed at once, and so also when the disk is full."""
-        return self._vhost.unstored > 0
+    def is_unstored(self, name: str) -> bool:
+        """A change to a queue or exchange of this name, or to a binding that leads to it, waits for its commit.
+
+        If none does, a declaration can be confirmed at once, and so also when the disk is full.
+        """
+        return name in self._vhost.unstored
 
     # Exchanges and bindings
 
@@ -187,7 +190,7 @@ class Session:
     def subscribe(self, queue: str, consumer: Consumer, terms: Terms) -> Subscription:
         """Deliveries start in a later step of the loop, never within this call."""
         subscription = self._queue(queue).subscribe(consumer, terms, self._forget)
-        self._subscriptions[subscription] = None
+        self._keep(subscription)
         return subscription
 
     async def get(
@@ -203,7 +206,7 @@ class Session:
         if self.is_closed:
             subscription.close()
         elif subscription.held:
-            self._subscriptions[subscription] = None
+            self._keep(subscription)
         return subscription, entries, found.backlog.count
 
     def tap(self, exchange: str, pattern: bytes, listener: Listener, group: bytes = b"") -> Tap:
@@ -252,8 +255,14 @@ class Session:
         self._closed(self)
 
     def check_ack_timeouts(self, now: int) -> None:
+        if not self._has_timeouts:
+            return
         for subscription in list(self._subscriptions):
             subscription.check_ack_timeout(now)
+
+    def _keep(self, subscription: Subscription) -> None:
+        self._subscriptions[subscription] = None
+        self._has_timeouts = self._has_timeouts or subscription.ack_timeout_ms is not None
 
     def _forget(self, subscription: Subscription) -> None:
         self._subscriptions.pop(subscription, None)
@@ -297,9 +306,6 @@ class Session:
 
     def _locked(self, name: str) -> Refused:
         return Refused(Reason.LOCKED, f"cannot obtain exclusive access to locked {self.describe('queue', name)}")
-
-    _what = describe
-    _check_publish = check_publish
 
 
 def _check_not_default(binding: Binding) -> None:

@@ -57,6 +57,8 @@ class TopicTrie(Generic[T]):
             del nodes[-1].children[steps.pop()]
 
     def match(self, key: bytes) -> list[T]:
+        if not self._root.children and not self._root.items:
+            return []
         states = _with_empty_rests([self._root])
         for word in words_of(key):
             step = LITERAL + word if word in (ONE, REST) else word

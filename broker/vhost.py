@@ -1,5 +1,6 @@
 """One vhost's exchanges, queues and bindings, and the records that keep the durable ones."""
 
+from functools import partial
 from typing import Final
 
 from msgspec import Struct, msgpack
@@ -39,7 +40,7 @@ class Vhost:
         self.retained = Retained(context, name)
         self.intake = Intake(context, self.router, self.retained, self.ensure_queue)
         self.timed: set[Queue] = set()  # those with dedup or a limit on being unused
-        self.unstored = 0  # changes to definitions that wait for their commit
+        self.unstored: dict[str, int] = {}  # by name, how many changes to definitions wait for their commit
         self._context = context
         self._inbound: dict[Queue | Exchange, dict[Edge, None]] = {}
         self._pinned: dict[str, list[Binding]] = {}  # by source, which may come and go
@@ -54,7 +55,7 @@ class Vhost:
         owner = f"exchange {len(self.name)} {self.name}{name}"
         exchange.dedup = self._context.dedup.change(exchange.dedup, owner, settings.dedup)
         if save and settings.durable and name not in BUILT_IN_EXCHANGES:
-            self._store(EXCHANGE_RECORD, self._key(name), msgpack.encode(settings))
+            self._store(name, EXCHANGE_RECORD, name, msgpack.encode(settings))
         for binding in self._pinned.get(name, ()):
             self.bind(binding, save=False).is_pinned = True
         self.router.changed()
@@ -71,7 +72,7 @@ class Vhost:
             doomed += self._remove_inbound(exchange)
             self._context.dedup.change(exchange.dedup, "", None)
             if exchange.settings.durable:
-                self._store(EXCHANGE_RECORD, self._key(exchange.name), None)
+                self._store(exchange.name, EXCHANGE_RECORD, exchange.name, None)
         self.router.changed()
 
     def set_queue(self, name: str, settings: QueueSettings, number: int = 0) -> Queue:
@@ -96,7 +97,7 @@ class Vhost:
     def save_queue(self, queue: Queue) -> None:
         if queue.is_durable:
             record = QueueRecord(queue.number, queue.settings, queue.claims.names)
-            self._store(QUEUE_RECORD, self._key(queue.name), msgpack.encode(record))
+            self._store(queue.name, QUEUE_RECORD, queue.name, msgpack.encode(record))
 
     def delete_queue(self, queue: Queue) -> int:
         """Returns how many messages waited in it."""
@@ -105,7 +106,7 @@ class Vhost:
         for exchange in self._remove_inbound(queue):
             self.delete_exchange(exchange)
         if queue.is_durable:
-            self._store(QUEUE_RECORD, self._key(queue.name), None)
+            self._store(queue.name, QUEUE_RECORD, queue.name, None)
         self.router.changed()
         count = queue.destroy()
         queue.end_subscriptions()
@@ -123,7 +124,7 @@ class Vhost:
         is_durable = target.is_durable if isinstance(target, Queue) else target.settings.durable
         if save and is_durable and source.settings.durable and not edge.is_stored:
             edge.is_stored = True
-            self._store(BINDING_RECORD, self._key(key), b"")
+            self._store(target.name, BINDING_RECORD, key, b"")
         return edge
 
     def pin_binding(self, binding: Binding) -> None:
@@ -184,16 +185,14 @@ class Vhost:
         if not self._inbound[target]:
             del self._inbound[target]
         if edge.is_stored:
-            self._store(BINDING_RECORD, self._key(key), None)
+            self._store(target.name, BINDING_RECORD, key, None)
         self.router.changed()
 
-    def _store(self, kind: str, key: bytes, value: bytes | None) -> None:
-        self._context.records.put(kind, key, value)
-        self.unstored += 1
-        self._context.journal.after_commit(self._stored)
+    def _store(self, name: str, kind: str, key: str | bytes, value: bytes | None) -> None:
+        self._context.records.put(kind, msgpack.encode((self.name, key)), value)
+        self.unstored[name] = self.unstored.get(name, 0) + 1
+        self._context.journal.after_commit(partial(self._stored, name))
 
-    def _stored(self) -> None:
-        self.unstored -= 1
-
-    def _key(self, name: str | bytes) -> bytes:
-        return msgpack.encode((self.name, name))
+    def _stored(self, name: str) -> None:
+        if left := self.unstored.pop(name) - 1:
+            self.unstored[name] = left

@@ -26,8 +26,8 @@ class Client:
         self.frame_max = frame_max
         self.room_for_properties = frames.room_for_properties(frame_max)
         self.hears_of_cancels = has_capability(properties, "consumer_cancel_notify")
-        # Celery asks a server that is not called RabbitMQ for a channel-wide prefetch the way the specification says,
-        # and stalls on tasks with a countdown unless it gets one.
+        # kombu takes a prefetch without the global flag to be the channel's, as in the specification. Celery raises
+        # it for each task that waits for its countdown, and would stall if running consumers kept their old one.
         self.prefetch_is_channel_wide = properties.get("product") == "py-amqp"
         self._most_held = max(broker.limits.memory // 4, _LEAST_HELD_MESSAGES * broker.limits.message_size)
         self._held = 0

@@ -49,19 +49,19 @@ class Topology:
                 )
             except Inequivalent as error:
                 raise inequivalent(error) from None
-        self._answer(no_wait, Method.EXCHANGE_DECLARE_OK)
+        self._answer(name, no_wait, Method.EXCHANGE_DECLARE_OK)
 
     def delete_exchange(self, name: str, if_unused: bool, no_wait: bool) -> None:
         self._session.delete_exchange(_one_line(name), if_unused)
-        self._answer(no_wait, Method.EXCHANGE_DELETE_OK)
+        self._answer(name, no_wait, Method.EXCHANGE_DELETE_OK)
 
     def bind_exchange(self, destination: str, source: str, key: bytes, no_wait: bool, table: Table) -> None:
         self._session.bind(Binding(_one_line(source), _one_line(destination), key, True, table))
-        self._answer(no_wait, Method.EXCHANGE_BIND_OK)
+        self._answer(destination, no_wait, Method.EXCHANGE_BIND_OK)
 
     def unbind_exchange(self, destination: str, source: str, key: bytes, no_wait: bool, table: Table) -> None:
         self._session.unbind(Binding(_one_line(source), _one_line(destination), key, True, table))
-        self._answer(no_wait, Method.EXCHANGE_UNBIND_OK)
+        self._answer(destination, no_wait, Method.EXCHANGE_UNBIND_OK)
 
     def declare_queue(
         self, name: str, passive: bool, durable: bool, exclusive: bool, auto_delete: bool, no_wait: bool, table: Table
@@ -70,7 +70,7 @@ class Topology:
             # How a server asks whether the caller still waits for its reply.
             if name != DIRECT_REPLY and not self._session.has_queue(name):
                 raise AmqpError(Code.NOT_FOUND, f"no {self._session.describe('queue', name)}")
-            self._answer(no_wait, Method.QUEUE_DECLARE_OK, name, 0, 1)
+            self._answer(name, no_wait, Method.QUEUE_DECLARE_OK, name, 0, 1)
             return
         if passive:
             info = self._session.inspect_queue(_one_line(name))
@@ -84,15 +84,15 @@ class Topology:
             except Inequivalent as error:
                 raise inequivalent(error) from None
         self._last_queue = info.name
-        self._answer(no_wait, Method.QUEUE_DECLARE_OK, info.name, info.messages, info.consumers)
+        self._answer(info.name, no_wait, Method.QUEUE_DECLARE_OK, info.name, info.messages, info.consumers)
 
     def bind_queue(self, queue: str, exchange: str, key: bytes, no_wait: bool, table: Table) -> None:
         self._session.bind(self._queue_binding(queue, exchange, key, table))
-        self._answer(no_wait, Method.QUEUE_BIND_OK)
+        self._answer(self.queue_named(queue), no_wait, Method.QUEUE_BIND_OK)
 
     def unbind_queue(self, queue: str, exchange: str, key: bytes, table: Table) -> None:
         self._session.unbind(self._queue_binding(queue, exchange, key, table))
-        self._answer(False, Method.QUEUE_UNBIND_OK)
+        self._answer(self.queue_named(queue), False, Method.QUEUE_UNBIND_OK)
 
     def purge_queue(self, name: str, no_wait: bool) -> None:
         count = self._session.purge_queue(self.queue_named(name))
@@ -101,16 +101,16 @@ class Topology:
 
     def delete_queue(self, name: str, if_unused: bool, if_empty: bool, no_wait: bool) -> None:
         count = self._session.delete_queue(self.queue_named(name), if_unused, if_empty)
-        self._answer(no_wait, Method.QUEUE_DELETE_OK, count)
+        self._answer(self.queue_named(name), no_wait, Method.QUEUE_DELETE_OK, count)
 
     def _queue_binding(self, queue: str, exchange: str, key: bytes, table: Table) -> Binding:
         name = self.queue_named(queue)
         return Binding(_one_line(exchange), name, key if queue or key else name.encode(), False, table)
 
-    def _answer(self, no_wait: bool, method: Method, *values: Any) -> None:
+    def _answer(self, about: str, no_wait: bool, method: Method, *values: Any) -> None:
         if no_wait:
             return
-        if self._session.has_unstored_definitions:
+        if self._session.is_unstored(_one_line(about)):
             self._port.send_when_stored(method, *values)
         else:
             self._port.send(method, *values)

@@ -124,6 +124,7 @@ class Channel:
 class Bare:
     def __init__(self, broker, receive_buffer=0):
         self.socket = socket.socket()
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if receive_buffer:
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
         self.socket.settimeout(30)
@@ -188,7 +189,7 @@ class Bare:
             self.socket.settimeout(30)
 
 
-def publish_frames(key, body=b"", properties=b"\0\0", channel=1, frame_max=frames.MAX_FRAME):
-    parts = [encode_method(channel, Method.BASIC_PUBLISH, "", key.encode(), False, False)]
+def publish_frames(key, body=b"", properties=b"\0\0", channel=1, frame_max=frames.MAX_FRAME, exchange=""):
+    parts = [encode_method(channel, Method.BASIC_PUBLISH, exchange, key.encode(), False, False)]
     frames.add_content(parts, channel, properties, body, frame_max)
     return b"".join(parts)
