@@ -1,33 +1,23 @@
 """All links of one site: those in its route file, and the ends that it runs for other sites."""
 
 import asyncio
-from collections.abc import Callable
 from functools import partial
 from typing import Final
 
 from starlette.websockets import WebSocket
 
-from adapters.ends.contract import Destination, Source
-from adapters.ends.local import (
-    LocalDestination,
-    LocalSource,
-    buffer_bindings,
-    buffer_name,
-    claimant_name,
-    copy_retained,
-)
-from adapters.ends.specs import Connector, DestinationSpec, Remote, SourceSpec
+from adapters.ends.local import buffer_name, claimant_name
 from adapters.site import sockets
 from adapters.site.acquaintances import Acquaintances
-from adapters.site.dialler import Dial, Dialler
-from adapters.site.remote import SiteConnector
+from adapters.site.dialler import Dial
 from adapters.site.server import SiteServer
 from broker.core import Broker
+from gateway.links.ends import Ends
 from gateway.links.ledger import Ledger, Ledgers
 from gateway.links.runner import Link
 from gateway.links.status import LinkStatus
 from gateway.links.throttle import Throttle
-from gateway.routes.model import Routes, Shovel, Unroutable
+from gateway.routes.model import Routes, Shovel
 
 _STOP_SECONDS: Final = 2.0
 
@@ -38,12 +28,11 @@ class Links:
     def __init__(self, broker: Broker, routes: Routes, dial: Dial = sockets.dial) -> None:
         self._broker = broker
         self._routes = routes
-        self._dial = dial
         self._ledgers = Ledgers(broker)
         self._acquaintances = Acquaintances(broker)
         self.server = SiteServer(broker, self._ledgers.receipts, self._acquaintances)
         self._sessions = {vhost: broker.connect_site(vhost) for vhost in routes.vhosts}
-        self._connectors: dict[str, Connector] = {}
+        self._ends = Ends(broker, routes, self._sessions, self._acquaintances, dial)
         self._throttles = {name: Throttle(remote.rate) for name, remote in routes.remotes.items() if remote.rate}
         self._links = [self._link(shovel) for shovel in routes.shovels.values()]
         self._release_former_claims()
@@ -55,7 +44,7 @@ class Links:
     async def close(self) -> None:
         await asyncio.gather(*(link.stop(_STOP_SECONDS) for link in self._links))
         self.server.close()
-        await asyncio.gather(*(connector.close() for connector in self._connectors.values()))
+        await self._ends.close()
 
     def statuses(self) -> list[LinkStatus]:
         return [link.status() for link in self._links]
@@ -69,41 +58,7 @@ class Links:
         if shovel.rate is not None:
             throttles.append(Throttle(shovel.rate))
         ledger = Ledger(self._ledgers, shovel, self._sessions[shovel.vhost])
-        return Link(self._broker, shovel, ledger, throttles, self._source(shovel), self._destination(shovel))
-
-    def _source(self, shovel: Shovel) -> Callable[[], Source]:
-        end = shovel.source
-        keys = tuple(pattern.binding_key for pattern in end.patterns)
-        spec = SourceSpec(shovel.name, end.queue, end.exchange, keys, shovel.buffer)
-        if end.remote is not None:
-            return partial(self._connector(end.remote).source, spec)
-        session = self._sessions[end.vhost]
-        if end.queue is not None:
-            session.ensure_queue(end.queue)
-        else:
-            buffer = buffer_name("", shovel.name)
-            is_new = not session.has_queue(buffer)
-            session.pin_queue(buffer, shovel.buffer)
-            for binding in buffer_bindings(buffer, spec):
-                session.pin_binding(binding)
-            if is_new:
-                copy_retained(session, buffer, spec)
-        return partial(LocalSource, self._broker, session, spec, same_store=shovel.destination.remote is None)
-
-    def _destination(self, shovel: Shovel) -> Callable[[], Destination]:
-        end = shovel.destination
-        spec = DestinationSpec(shovel.name, end.queue, end.exchange, end.unroutable is Unroutable.WAIT)
-        if end.remote is not None:
-            return partial(self._connector(end.remote).destination, spec)
-        if end.queue is not None:
-            self._sessions[end.vhost].ensure_queue(end.queue)
-        return partial(LocalDestination, self._broker, self._sessions[end.vhost], spec)
-
-    def _connector(self, remote: Remote) -> Connector:
-        if remote.name not in self._connectors:
-            dialler = Dialler(remote, self._acquaintances, self._routes.shovels, self._dial)
-            self._connectors[remote.name] = SiteConnector(self._broker, dialler)
-        return self._connectors[remote.name]
+        return Link(self._broker, shovel, ledger, throttles, self._ends.source(shovel), self._ends.destination(shovel))
 
     def _release_former_claims(self) -> None:
         """Nobody waits for a buffer's messages, so its claims stay, and a link that returns repeats nothing."""

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from adapters.ends.contract import Inlet, Parcel, Supply
 from broker.message import MAX_KEY, Hop, Message
 from gateway.routes.model import Shovel
-from gateway.routes.template import KeyRenderer
+from gateway.routes.template import MAX_ADDRESS_BYTES, AddressRenderer, KeyRenderer, climbs
 
 MAX_HOPS: Final = 64
 # A time to live of 0 means "only if it can be delivered at once", and the link's own commit takes a moment.
@@ -29,19 +29,23 @@ class Stop(Struct, frozen=True):
 _ECHO: Final = Stop(Action.DROP, "echo")
 _EXPIRED: Final = Stop(Action.DROP, "expired")
 _LOOP: Final = Stop(Action.PARK, "loop: it has passed this link before")
+_CLIMBS: Final = Stop(Action.PARK, "invalid path: its key would make a `.` or `..` segment")
 
 
 class Rewriter:
     def __init__(self, site: str, shovel: Shovel, supply: Supply, inlet: Inlet, own_store: str) -> None:
         self._link = f"{site}/{shovel.name}"
         self._from, self._to = supply.place, inlet.place
-        self._is_copy = shovel.source.queue is None
+        self._is_copy = self._from.exchange is not None or shovel.source.stream is not None
         self._returns = self._from == self._to and self._from.exchange is not None
         self._max_body = 1 << 62 if inlet.max_body is None else inlet.max_body
         self._minted = (supply.store or own_store).encode() + b"-%x"
         self._headers = dict(shovel.headers) or None
         renderer = KeyRenderer(shovel.destination.template, shovel.source.patterns)
         self._render = None if renderer.is_identity else renderer.render
+        address = shovel.destination.address
+        self._address = None if address is None else AddressRenderer(address, shovel.source.patterns)
+        self._is_path = address is not None and address.is_path
         self._hops: dict[str, tuple[Hop]] = {}
 
     def rewrite(self, parcel: Parcel) -> Parcel | Stop:
@@ -54,18 +58,26 @@ class Rewriter:
             return Stop(Action.PARK, f"too large: {len(message.body)} bytes, where {self._max_body} are allowed")
         if len(key) > MAX_KEY:
             return Stop(Action.PARK, f"too large: its new key has more than {MAX_KEY} bytes")
+        address = b"" if self._address is None else self._address.render(message.key, origin)
+        if address and (stop := self._check_address(address)):
+            return stop
         path = message.path + self._hop(message)
         # The client ids of one site mean nothing at another, and CC keys have done their work.
         copy = replace(message, key=key, origin=origin, path=path, sender="", more_keys=())
         if not copy.id:
-            copy.id, copy.amended = self._minted % parcel.serial, True
+            copy.id, copy.minted, copy.amended = copy.minted or self._minted % parcel.serial, b"", True
         if self._headers is not None:
             copy.added, copy.amended = {**(copy.added or {}), **self._headers}, True
         if parcel.age_ms and copy.ttl_ms >= 0:
             if parcel.age_ms > copy.ttl_ms + _GRACE_MS:
                 return _EXPIRED
             copy.ttl_ms = max(copy.ttl_ms - parcel.age_ms, 0)
-        return Parcel(parcel.serial, copy)
+        return Parcel(parcel.serial, copy, 0, address)
+
+    def _check_address(self, address: bytes) -> Stop | None:
+        if len(address) > MAX_ADDRESS_BYTES:
+            return Stop(Action.PARK, f"too large: its key makes an address of more than {MAX_ADDRESS_BYTES} bytes")
+        return _CLIMBS if self._is_path and climbs(address) else None
 
     def _check_path(self, path: tuple[Hop, ...], key: bytes) -> Stop | None:
         """A copy that stops leaves its original behind. A moved message is the only one, so it is parked."""

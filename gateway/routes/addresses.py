@@ -8,19 +8,31 @@ from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address
 from pathlib import Path
 from typing import Final, Literal
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
-from adapters.ends.specs import RemoteUrl, join_address
+from adapters.ends.specs import SECURE_SCHEMES, RemoteUrl, join_address
 from broker.definitions import DEFAULT_VHOST
 from gateway.routes import values
 from gateway.routes.model import DEFAULT_PORTS, LOOPBACK, MAX_NAME_BYTES, Protocol
 from gateway.routes.problems import BadValue, Place, did_you_mean, one_of
+from gateway.routes.template import URL_CHARACTERS
 from gateway.routes.tree import Scalar
 from gateway.routes.unbuilt import UNBUILT, not_supported
 from gateway.routes.variables import Origin, beside
 
-_REMOTE_PORTS: Final = {"crossdock": DEFAULT_PORTS[Protocol.HTTP]}
 _WEB_PORTS: Final = {"http": 80, "https": 443}
+_REMOTE_PORTS: Final = {
+    **dict.fromkeys(("crossdock", "crossdocks"), DEFAULT_PORTS[Protocol.HTTP]),
+    "amqp": DEFAULT_PORTS[Protocol.AMQP],
+    "amqps": 5671,
+    "mqtt": DEFAULT_PORTS[Protocol.MQTT],
+    "mqtts": 8883,
+    "stomp": DEFAULT_PORTS[Protocol.STOMP],
+    "stomps": 61614,
+    **dict.fromkeys(("nats", "tls"), DEFAULT_PORTS[Protocol.NATS]),
+    **_WEB_PORTS,
+}
+_WITHOUT_VHOSTS: Final = ("mqtt", "nats")
 _SCHEME: Final = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 _HOST_NAME: Final = re.compile(r"(?:[a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}\.?")
 _STAND_IN: Final = "unknown"
@@ -34,6 +46,10 @@ class NotKnown(Exception):
 class WrittenUrl:
     place: Place
     url: RemoteUrl
+
+    @property
+    def kind(self) -> str:
+        return SECURE_SCHEMES.get(self.url.scheme, self.url.scheme)
 
 
 def listener_address(value: Scalar) -> tuple[str, int]:
@@ -103,12 +119,13 @@ def remote_url(value: Scalar) -> WrittenUrl:
     if not (found := _SCHEME.match(text)):
         raise BadValue("expected a URL such as `crossdock://user:password@host:15672`")
     scheme = found[1].lower()
-    if scheme in UNBUILT["remote URL"]:
-        raise BadValue(not_supported(f"{scheme}://"))
     if scheme not in _REMOTE_PORTS:
         hint = did_you_mean(scheme, _REMOTE_PORTS)
         raise BadValue(f"the URL's scheme is not {one_of(_REMOTE_PORTS)}{hint}")
-    login, at, location = text[found.end() :].rpartition("@")
+    rest, target = text[found.end() :], ""
+    if scheme in _WEB_PORTS:
+        rest, target = _split_target(rest)
+    login, at, location = rest.rpartition("@")
     if re.search(r"[?#]", location):
         raise BadValue("the URL cannot have a `?` or `#` part; settings go beside `url`")
     address, _, path = location.partition("/")
@@ -118,17 +135,34 @@ def remote_url(value: Scalar) -> WrittenUrl:
         raise BadValue("the URL's user is empty")
     if colon and not password:
         raise BadValue("the URL's password is empty")
+    if path and SECURE_SCHEMES.get(scheme, scheme) in _WITHOUT_VHOSTS:
+        raise BadValue(f"a `{scheme}://` URL has no path; a topic or a subject goes in the shovel")
     vhost = _unquote(path.removesuffix("/")) or DEFAULT_VHOST
     if len(vhost.encode()) > MAX_NAME_BYTES or not vhost.isprintable():
         raise BadValue(f"the URL's path must be a vhost name of at most {MAX_NAME_BYTES} printable bytes")
     number = _REMOTE_PORTS[scheme] if port is None else _port(port)
-    url = RemoteUrl(scheme, host, number, vhost, _unquote(user) or None, _unquote(password) or None)
+    url = RemoteUrl(scheme, host, number, vhost, _unquote(user) or None, _unquote(password) or None, target)
     return WrittenUrl(value.place, url)
+
+
+def _split_target(text: str) -> tuple[str, str]:
+    """A webhook's login and address, and its path with the query, in which an `@` ends no login."""
+    authority = re.split(r"[/?#]", text, maxsplit=1)[0]
+    target = text[len(authority) :]
+    if "#" in target:
+        raise BadValue("the URL cannot have a `#` part; write `%23` for the character")
+    if not target.isprintable():
+        raise BadValue("the URL cannot hold a line break, a tab or another control character")
+    return authority, quote(target, URL_CHARACTERS)
 
 
 def _protect_login(value: Scalar) -> str:
     """The URL, with whatever was filled into its user or password escaped so that it stays as it is."""
-    typed_ats = [n for n, piece in enumerate(value.pieces) if piece.origin is Origin.TYPED and "@" in piece.text]
+    typed = [(n, piece.text) for n, piece in enumerate(value.pieces) if piece.origin is Origin.TYPED]
+    typed_ats = [n for n, text in typed if "@" in text]
+    if re.match(r"(?i)\s*https?://", value.text):
+        authority = re.split(r"[/?#]", "".join(text for _, text in typed).partition("://")[2])[0]
+        typed_ats = typed_ats[: authority.count("@")]
     login_ends = typed_ats[-1] if typed_ats else 0
     text = ""
     for index, piece in enumerate(value.pieces):

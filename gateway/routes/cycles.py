@@ -86,7 +86,10 @@ class _Ways:
 
 def _stop(end: Source | Destination) -> _Stop:
     remote = end.remote.urls[0].address if end.remote else None
-    return _Stop(remote, end.vhost, end.queue is not None, end.queue or end.exchange or "")
+    if end.exchange is not None:
+        return _Stop(remote, end.vhost, False, end.exchange)
+    address = end.destination if isinstance(end, Source) else end.address and end.address.text
+    return _Stop(remote, end.vhost, True, end.queue or end.stream or address or "")
 
 
 def _words(key: bytes) -> _Words:

@@ -10,7 +10,7 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import Final
 
-from adapters.ends.specs import Rate, Remote, join_address
+from adapters.ends.specs import Rate, Remote, Start, join_address
 from broker.definitions import (
     DEFAULT_VHOST,
     Binding,
@@ -26,6 +26,7 @@ DEFAULT_SITE: Final = "local"
 LOOPBACK: Final = "127.0.0.1"
 DEFAULT_WINDOW: Final = 8192
 MAX_WINDOW: Final = 65536
+MAX_PARALLEL: Final = 256
 MAX_NAME_BYTES: Final = 255  # of a queue, an exchange or a key: the most that AMQP can carry
 
 
@@ -111,19 +112,34 @@ class Template:
 
 
 @dataclass(frozen=True, slots=True)
+class Address:
+    """The template of a webhook's `path` or a STOMP `destination`."""
+
+    text: str = field(repr=False)  # a path may hold a token
+    is_path: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Source:
-    """Exactly one of `queue` and `exchange` is set. An exchange without patterns is copied whole."""
+    """An exchange without patterns is copied whole. The topics of an MQTT or NATS remote count as `amq.topic`.
+
+    One of `queue`, `exchange`, `stream` and `destination` is set, but a NATS stream has the exchange too.
+    """
 
     remote: Remote | None = None
     vhost: str = DEFAULT_VHOST  # at a remote, the one in its URL
     queue: str | None = None
     exchange: str | None = None
     patterns: tuple[Pattern, ...] = ()
+    qos: int = 1
+    destination: str | None = None  # STOMP's
+    stream: str | None = None
+    start: Start = field(default_factory=Start)
 
 
 @dataclass(frozen=True, slots=True)
 class Destination:
-    """Exactly one of `queue` and `exchange` is set. A queue always has the default template."""
+    """Set as in `Source`, with `address` for `destination`. Only an exchange has another template than the default."""
 
     remote: Remote | None = None
     vhost: str = DEFAULT_VHOST  # at a remote, the one in its URL
@@ -131,6 +147,10 @@ class Destination:
     exchange: str | None = None
     template: Template = field(default_factory=Template)
     unroutable: Unroutable = Unroutable.PARK
+    qos: int = 1
+    stream: str | None = None
+    address: Address | None = None  # a webhook without one is called at its URL
+    parallel: int = 1
 
 
 @dataclass(frozen=True, slots=True)

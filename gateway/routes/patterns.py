@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass
 from typing import Final
 
-from broker.spelling import Spelling, to_key_pattern, wildcards
+from broker.spelling import REST, Spelling, to_key_pattern, wildcards
 from gateway.routes import values
-from gateway.routes.model import MAX_NAME_BYTES, Pattern, Template
+from gateway.routes.model import MAX_NAME_BYTES, Address, Pattern, Template
 from gateway.routes.problems import BadValue, quote
-from gateway.routes.template import check_template
+from gateway.routes.template import check_address, check_template
 from gateway.routes.tree import Scalar
 
 _ONE_LEVEL: Final = ("*", "+")
@@ -61,6 +61,30 @@ def _has_wildcard(text: str, spelling: Spelling) -> bool:
 def has_wildcard_within_level(pattern: Pattern) -> bool:
     """As in `sensor*`, which looks like a glob but matches only itself."""
     return any(len(level) > 1 and "*" in level for level in pattern.text.split(_grammar(pattern.spelling)[0]))
+
+
+def fault_at(kind: str, key: bytes) -> str | None:
+    """Why a remote of this kind has no spelling for a binding key, or for the shape of a template."""
+    words = key.split(b".")
+    if kind not in ("mqtt", "nats"):
+        return None
+    if REST in words[:-1]:
+        one = "+" if kind == "mqtt" else "*"
+        return f"{kind.upper()} allows a wildcard for the rest only as the last level; write `{one}` for each level"
+    if kind == "mqtt" and any(word != REST and re.search(rb"[+#]", word) for word in words):
+        return "an MQTT topic cannot hold the characters `+` and `#`; write a level without them"
+    if kind == "nats" and (b"" in words or b" " in key):
+        return "a NATS subject cannot hold a space or an empty level; write one without, as in `subject: a.b`"
+    return None
+
+
+def address_template(*, is_path: bool) -> values.Parser[Address]:
+    def parse(value: Scalar) -> Address:
+        address = Address(values.printable_text(value).text, is_path)
+        check_address(address)
+        return address
+
+    return parse
 
 
 def pattern_in(spelling: Spelling) -> values.Parser[WrittenPattern]:

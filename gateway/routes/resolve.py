@@ -10,7 +10,8 @@ from gateway.routes.listeners import resolve_listeners
 from gateway.routes.model import DEFAULT_SITE, Routes, Shovel, User, VhostRoutes
 from gateway.routes.names import Names
 from gateway.routes.problems import Findings, quote
-from gateway.routes.schema import LimitsSection, RemoteSection, RouteFile, UserSection
+from gateway.routes.remotes import resolve_remote
+from gateway.routes.schema import LimitsSection, RouteFile, UserSection
 from gateway.routes.shovels import ShovelResolver
 from gateway.routes.topology import resolve_topology
 from gateway.routes.tree import Scalar
@@ -24,9 +25,9 @@ def resolve(file: RouteFile, findings: Findings, *, is_complete: bool) -> Routes
     if file.users == {} and is_complete:
         findings.error(file.place_of("users"), "`users` has no user; add one, or leave it out for an open site")
     users = [_user(name, section, names) for name, section in (file.users or {}).items()]
-    resolved = (_remote(name, section, findings) for name, section in (file.remotes or {}).items())
+    resolved = (resolve_remote(name, section, findings) for name, section in (file.remotes or {}).items())
     remotes = {remote.name: remote for remote in resolved if remote}
-    if file.lacks("site") and is_complete and remotes:
+    if file.lacks("site") and is_complete and any(remote.kind == "crossdock" for remote in remotes.values()):
         cause = "a file with a `crossdock` remote needs `site`, the name by which the remote knows this site"
         findings.error(file.place_of("remotes"), cause)
     is_open = file.lacks("users", "auth") and is_complete
@@ -68,31 +69,6 @@ def _user(name: Scalar, section: UserSection, names: Names) -> User | None:
         return None
     vhosts = (DEFAULT_VHOST,) if section.vhosts is None else tuple(dict.fromkeys(v.text for v in section.vhosts))
     return User(name.text, section.password.text, section.role, vhosts, tuple(site.text for site in section.sites))
-
-
-def _remote(name: Scalar, section: RemoteSection, findings: Findings) -> Remote | None:
-    if section.lacks("url"):
-        findings.error(name.place, f"the remote {name.shown} needs a `url`")
-    urls = []
-    for written in section.url:
-        url = written.url
-        for key, in_url in (("user", url.user), ("password", url.password)):
-            if in_url and section.has(key):
-                findings.error(section.place_of(key), f"`{key}` is in the URL too; give it once")
-        if section.has("password") and not url.user and section.lacks("user"):
-            findings.error(section.place_of("password"), "`password` needs a `user`, beside it or in the URL")
-        if url.vhost != section.url[0].url.vhost:
-            findings.error(written.place, "all URLs of a remote must have the same path, which is its vhost")
-        user = section.user.text if section.user else url.user
-        urls.append(replace(url, user=user, password=section.password.text if section.password else url.password))
-    if not urls:
-        return None
-    remote = Remote(name.text, tuple(urls))
-    return replace(
-        remote,
-        heartbeat=section.heartbeat / 1000 if section.heartbeat else remote.heartbeat,
-        timeout=section.timeout / 1000 if section.timeout else remote.timeout,
-    )
 
 
 def _vhosts(site: str, remotes: dict[str, Remote], names: Names) -> dict[str, VhostRoutes]:

@@ -9,13 +9,24 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field
 
+from adapters.ends.specs import Rate, Start
 from broker.definitions import Conflict, DedupSettings, ExchangeType, Limits, Overflow
 from broker.spelling import Spelling
 from gateway.routes import addresses, values
 from gateway.routes.addresses import WrittenUrl
 from gateway.routes.fields import ByName, OneOrMore, Parsed, Section
-from gateway.routes.model import DEFAULT_WINDOW, MAX_WINDOW, Retry, Role, Serve, Template, Unroutable
-from gateway.routes.patterns import WrittenPattern, pattern_in, template_in
+from gateway.routes.model import (
+    DEFAULT_WINDOW,
+    MAX_PARALLEL,
+    MAX_WINDOW,
+    Address,
+    Retry,
+    Role,
+    Serve,
+    Template,
+    Unroutable,
+)
+from gateway.routes.patterns import WrittenPattern, address_template, pattern_in, template_in
 from gateway.routes.tree import Items, Scalar
 
 T = TypeVar("T")
@@ -42,6 +53,8 @@ Switch = Annotated[bool, Parsed(values.choice(values.SWITCH), {"type": ["boolean
 Count = Annotated[int, Parsed(values.whole_number())]
 Size = Annotated[int, Parsed(values.size())]
 Milliseconds = Annotated[int, Parsed(values.duration(), {"type": "string"})]
+PerSecond = Annotated[Rate, Parsed(values.rate, {"type": "string"})]
+Qos = Annotated[int, Parsed(values.qos)]
 
 _DEDUP = DedupSettings()
 _LIMITS = Limits()
@@ -99,8 +112,13 @@ class LimitsSection(Section):
     buffer: Size = _LIMITS.buffer
 
 
+class RemoteTlsSection(Section):
+    ca: Text | None = None
+    cert: Text | None = None
+    key: Text | None = None
+
+
 class RemoteSection(Section):
-    kind = "remote"
     short_form = "url"
     holds_secrets = True
 
@@ -109,6 +127,11 @@ class RemoteSection(Section):
     password: Secret | None = None
     heartbeat: Milliseconds | None = None
     timeout: Milliseconds | None = None
+    rate: PerSecond | None = None
+    tls: RemoteTlsSection | None = None
+    headers: Headers = {}
+    version: Text | None = None
+    client_id: Name | None = None
 
 
 class DedupSection(Section):
@@ -186,6 +209,10 @@ class FromSection(Selection):
     remote: Name | None = None
     vhost: Name | None = None
     queue: Name | None = None
+    stream: Name | None = None
+    start: Annotated[Start, Parsed(values.start)] = Start()
+    qos: Qos = 1
+    destination: Text | None = None
 
 
 class ToSection(Section):
@@ -199,6 +226,11 @@ class ToSection(Section):
     topic: Annotated[Template, Parsed(template_in(Spelling.TOPIC))] | None = None
     subject: Annotated[Template, Parsed(template_in(Spelling.SUBJECT))] | None = None
     unroutable: Annotated[Unroutable, _member(*Unroutable)] | None = None
+    stream: Name | None = None
+    qos: Qos = 1
+    destination: Annotated[Address, Parsed(address_template(is_path=False))] | None = None
+    path: Annotated[Address, Parsed(address_template(is_path=True))] | None = None
+    parallel: Annotated[int, Parsed(values.whole_number(most=MAX_PARALLEL))] = 1
 
     @property
     def template(self) -> Template | None:
@@ -219,8 +251,6 @@ class BufferSection(Section):
 
 
 class ShovelSection(Section):
-    kind = "shovel"
-
     from_: FromSection | None = Field(default=None, alias="from")
     to: ToSection | None = None
     retry: RetrySection | None = None
@@ -229,6 +259,7 @@ class ShovelSection(Section):
     window: Annotated[int, Parsed(values.whole_number(most=MAX_WINDOW))] = DEFAULT_WINDOW
     headers: Headers = {}
     paused: Switch = False
+    rate: PerSecond | None = None
 
 
 class VhostSection(Section):

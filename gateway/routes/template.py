@@ -1,16 +1,24 @@
-"""Key templates: `{key}`, `{site}` and `{1}`, `{2}`... for what the source's wildcards matched."""
+"""Templates for keys and addresses: `{key}`, `{site}` and `{1}`, `{2}`... for what the source's wildcards matched."""
 
 import re
 from collections.abc import Sequence
 from typing import Final
+from urllib.parse import quote_from_bytes, unquote_to_bytes
 
 from broker.spelling import LITERAL, ONE, REST, Spelling, respell, wildcards
-from gateway.routes.model import MAX_NAME_BYTES, Pattern, Template
+from gateway.routes.model import MAX_NAME_BYTES, Address, Pattern, Template
 from gateway.routes.problems import BadValue, did_you_mean, quote
 
 _KEY: Final = -1
 _SITE: Final = -2
 _TOKEN: Final = re.compile(r"\{\{|\}\}|\{[^{}]*\}|[{}]|[^{}]+")
+
+# What a URL's path or query may hold as it is, with the escapes that are already in it.
+URL_CHARACTERS: Final = "/?%:@!$&'()*+,;="
+MAX_ADDRESS_BYTES: Final = 8000  # common web servers refuse a longer request line
+# A slash starts another part on RabbitMQ. On ActiveMQ a comma starts another destination, and `?` its options.
+_UNFIT_IN_DESTINATION: Final = re.compile("[/,?\0-\x1f\x7f\udc80-\udcff]")
+_has_dot_segment: Final = re.compile(rb"(?:\A|[/\\])\.\.?(?:[/\\;]|\Z)").search
 
 # Literal bytes in the `key` spelling, `_KEY`, `_SITE`, or the index of a wildcard.
 _Part = bytes | int
@@ -40,9 +48,14 @@ def _parse(template: Template, may_quote: bool = False) -> list[_Part]:
     return parts
 
 
+def shape_of(template: Template, may_quote: bool = False) -> bytes:
+    """A key that the template could give."""
+    return b"".join(part if isinstance(part, bytes) else b"x" for part in _parse(template, may_quote))
+
+
 def check_template(template: Template, *, may_quote: bool = True) -> None:
     """Refuse what is wrong whatever the source is. Text that came from a variable may not be quoted."""
-    shape = b"".join(part if isinstance(part, bytes) else b"x" for part in _parse(template, may_quote))
+    shape = shape_of(template, may_quote)
     levels = shape.split(b".")
     if {b"*", b"#", b"+", b">"}.intersection(levels) or (
         template.spelling is Spelling.TOPIC and re.search(rb"[+#]", shape)
@@ -52,6 +65,26 @@ def check_template(template: Template, *, may_quote: bool = True) -> None:
         raise BadValue("a subject cannot hold a space or an empty level")
     if len(shape) > MAX_NAME_BYTES:
         raise BadValue(f"the template makes keys longer than {MAX_NAME_BYTES} bytes")
+
+
+def check_address(address: Address) -> None:
+    """Refuse what is wrong whatever the source is. No message quotes the text."""
+    shape = shape_of(Template(address.text))
+    if len(shape) > MAX_ADDRESS_BYTES:
+        raise BadValue(f"is longer than the limit of {MAX_ADDRESS_BYTES} bytes")
+    if not address.is_path:
+        return
+    if not shape.startswith((b"/", b"?")):
+        raise BadValue("must start with `/` or `?`, as in `/orders/{key}`; it is added to the remote's URL")
+    if b"#" in shape:
+        raise BadValue("cannot hold a `#`; write `%23` for the character, or `{1}` for what a wildcard matched")
+    if climbs(shape):
+        raise BadValue("cannot have a `.` or `..` segment; write the path that it leads to")
+
+
+def climbs(path: bytes) -> bool:
+    """Whether it has a `.` or `..` segment, also for a server that reads the escapes first."""
+    return _has_dot_segment(unquote_to_bytes(path.partition(b"?")[0])) is not None
 
 
 class _Matcher:
@@ -131,6 +164,12 @@ class KeyRenderer:
 
     def render(self, key: bytes, site: str) -> bytes:
         """Wildcards come from the first pattern that matches. If none does, each counts as having matched no word."""
+        pieces = self._pieces(key, site)
+        if None in pieces:
+            return _join_without_gaps(pieces)
+        return b"".join(pieces)  # type: ignore[arg-type]  # no None is left
+
+    def _pieces(self, key: bytes, site: str) -> list[bytes | None]:
         captures = self._captures(key) if self._matchers else self._unmatched
         pieces: list[bytes | None] = []
         for part in self._parts:
@@ -140,9 +179,7 @@ class KeyRenderer:
                 pieces.append(captures[part])
             else:
                 pieces.append(key if part == _KEY else site.encode())
-        if None in pieces:
-            return _join_without_gaps(pieces)
-        return b"".join(pieces)  # type: ignore[arg-type]  # no None is left
+        return pieces
 
     def _captures(self, key: bytes) -> list[bytes | None]:
         words = key.split(b".") if key else []
@@ -150,6 +187,41 @@ class KeyRenderer:
             if (captures := matcher.captures(words)) is not None:
                 return captures
         return self._unmatched
+
+
+class AddressRenderer(KeyRenderer):
+    """Escapes what it fills in, so that the template alone decides which parts an address has."""
+
+    __slots__ = ("_escape", "_is_path", "varies")
+
+    def __init__(self, address: Address, patterns: Sequence[Pattern] = ()) -> None:
+        super().__init__(Template(address.text), patterns)
+        self.varies: bool = any(isinstance(part, int) for part in self._parts)
+        self._is_path = address.is_path
+        self._escape = _escape_for_path if address.is_path else _escape_for_destination
+        if address.is_path:
+            self._parts = [
+                quote_from_bytes(part, URL_CHARACTERS).encode() if isinstance(part, bytes) else part
+                for part in self._parts
+            ]
+
+    def render(self, key: bytes, site: str) -> bytes:
+        pieces = [
+            piece if piece is None or isinstance(part, bytes) else self._escape(piece)
+            for part, piece in zip(self._parts, self._pieces(key, site), strict=True)
+        ]
+        if None in pieces and not self._is_path:
+            return _join_without_gaps(pieces)
+        return b"".join(filter(None, pieces))
+
+
+def _escape_for_path(value: bytes) -> bytes:
+    return quote_from_bytes(value, "").encode()
+
+
+def _escape_for_destination(value: bytes) -> bytes:
+    text = value.decode(errors="surrogateescape")
+    return _UNFIT_IN_DESTINATION.sub(lambda found: f"%{ord(found[0]) & 0xFF:02X}", text).encode()
 
 
 def _join_without_gaps(pieces: list[bytes | None]) -> bytes:

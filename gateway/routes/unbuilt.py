@@ -13,11 +13,6 @@ UNBUILT: Final[Mapping[str, tuple[str, ...]]] = {
     "store URL": ("postgresql", "postgres"),
     "user": ("password_hash", "configure", "write", "read", "publish", "subscribe", "rate", "stamp"),
     "limits": ("connections",),
-    "remote": ("tls", "headers", "rate", "version", "client_id"),
-    "remote URL": ("crossdocks", "amqp", "amqps", "mqtt", "mqtts", "stomp", "stomps", "nats", "tls", "http", "https"),
-    "shovel": ("rate",),
-    "from": ("stream", "start", "qos", "destination"),
-    "to": ("stream", "qos", "destination", "path", "parallel"),
 }
 
 

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Callable, Mapping
+from datetime import datetime
 from fractions import Fraction
 from typing import Final, TypeVar
 
+from adapters.ends.specs import Rate, Start, StartAt
 from gateway.routes.model import MAX_NAME_BYTES
 from gateway.routes.problems import BadValue, did_you_mean, one_of
 from gateway.routes.tree import Scalar
@@ -85,6 +87,49 @@ def whole_number(least: int = 1, most: int = _LARGEST) -> Parser[int]:
         return number
 
     return parse
+
+
+def rate(value: Scalar) -> Rate:
+    found = re.fullmatch(rf"({_NUMBER}) ?([a-z]*) ?/ ?([smhd])", value.text.strip().lower())
+    if not found or found[2] not in _BYTES:
+        raise BadValue(f"{value.shown} is not a rate such as `500/s`, `20/m` or `64KiB/s`")
+    if not (amount := Fraction(found[1]) * _BYTES[found[2]]):
+        raise BadValue("must be more than zero; to move nothing, write `paused: true` in the shovel")
+    return Rate(float(amount * 1000 / _MILLISECONDS[found[3]]), counts_bytes=bool(found[2]))
+
+
+def start(value: Scalar) -> Start:
+    text = value.text.strip()
+    if text.lower() in ("first", "last", "next"):
+        return Start(StartAt(text.lower()))
+    if re.fullmatch(r"[0-9]+", text):
+        return Start(StartAt.SEQUENCE, whole_number(least=0)(value))
+    if re.match(r"[0-9]{4}-", text):
+        return Start(StartAt.TIME, _timestamp(value))
+    if _DURATION_PART.match(text.lower()):
+        return Start(StartAt.AGO, duration()(value))
+    raise BadValue(
+        f"{value.shown} is not `first`, `last`, `next`, a sequence number, a time such as `2030-01-31T08:00:00Z` "
+        f"or a duration such as `2h`{did_you_mean(text, ('first', 'last', 'next'))}"
+    )
+
+
+def _timestamp(value: Scalar) -> int:
+    try:
+        moment = datetime.fromisoformat(value.text.strip().upper())
+    except ValueError:
+        raise BadValue(f"{value.shown} is not a time such as `2030-01-31T08:00:00Z`") from None
+    if moment.tzinfo is None:
+        raise BadValue(f"{value.shown} has no time zone; write it as in `2030-01-31T08:00:00Z` or `...T09:00:00+01:00`")
+    if moment.timestamp() < 0:
+        raise BadValue("must not be before 1970; write `first` for the start of the stream")
+    return round(moment.timestamp() * 1000)
+
+
+def qos(value: Scalar) -> int:
+    if value.text.strip() == "2":
+        raise BadValue("a link does not use QoS 2; write `1`, which loses nothing, and leave repeats to `dedup`")
+    return choice({"0": 0, "1": 1})(value)
 
 
 def choice(choices: Mapping[str, T]) -> Parser[T]:

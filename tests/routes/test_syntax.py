@@ -184,11 +184,6 @@ PLACES_OF_UNBUILT = {
     "store URL": "store: NAME://db/x",
     "user": "users: {u: {password: p, NAME: x}}",
     "limits": "limits: {NAME: 1}",
-    "remote": "site: a\nremotes: {r: {url: 'crossdock://h', NAME: x}}",
-    "remote URL": "site: a\nremotes: {r: 'NAME://h'}",
-    "shovel": "shovels: {s: {from: {queue: a}, to: {queue: b}, NAME: x}}",
-    "from": "shovels: {s: {from: {NAME: x}, to: {queue: b}}}",
-    "to": "shovels: {s: {from: {queue: a}, to: {NAME: x}}}",
 }
 
 

@@ -1,0 +1,219 @@
+"""Resolves the two ends of a shovel, each by the kind of place that it lies in."""
+
+import re
+from collections.abc import Mapping
+from typing import Final, NamedTuple
+
+from adapters.ends.specs import Remote
+from broker.definitions import BUILT_IN_EXCHANGES, TOPIC_EXCHANGE, ExchangeType
+from gateway.routes.model import Destination, Source, Template, Unroutable
+from gateway.routes.names import Names
+from gateway.routes.patterns import fault_at
+from gateway.routes.problems import one_of, quote
+from gateway.routes.schema import FromSection, ToSection
+from gateway.routes.template import shape_of
+from gateway.routes.topology import RESERVED_PREFIX, SPELLINGS, check_not_reserved, check_one_spelling, resolve_patterns
+from gateway.routes.tree import Scalar
+from gateway.routes.unbuilt import not_supported
+
+_End = FromSection | ToSection
+
+_HERE: Final = "here"
+_WITH_QUEUES: Final = ("queue", "exchange", *SPELLINGS, "stream")
+_FROM_KEYS: Final = {
+    _HERE: (*_WITH_QUEUES, "start"),
+    "crossdock": (*_WITH_QUEUES, "start"),
+    "amqp": (*_WITH_QUEUES, "start"),
+    "mqtt": (*SPELLINGS, "qos"),
+    "nats": (*SPELLINGS, "stream", "start"),
+    "stomp": ("destination",),
+    "http": (),
+}
+_TO_KEYS: Final = {
+    _HERE: (*_WITH_QUEUES, "unroutable"),
+    "crossdock": (*_WITH_QUEUES, "unroutable"),
+    "amqp": (*_WITH_QUEUES, "unroutable"),
+    "mqtt": (*SPELLINGS, "qos", "unroutable"),
+    "nats": (*SPELLINGS, "stream", "unroutable"),
+    "stomp": ("destination",),
+    "http": ("path", "parallel"),
+}
+_PLACES: Final = {
+    _HERE: "this site",
+    "crossdock": "another site",
+    "amqp": "an AMQP remote",
+    "mqtt": "an MQTT remote",
+    "nats": "a NATS remote",
+    "stomp": "a STOMP remote",
+    "http": "a webhook",
+}
+_WITHOUT_STREAMS: Final = (_HERE, "crossdock")
+_UNFIT_IN_NATS_STREAM: Final = re.compile(r"[\s.*>/\\]")
+
+
+class _Location(NamedTuple):
+    remote: Remote | None
+    vhost: str
+
+
+class _Target(NamedTuple):
+    queue: str | None = None
+    exchange: str | None = None
+    stream: str | None = None
+
+
+class EndResolver:
+    """Each end is None if it is unusable, for a reason that is reported."""
+
+    def __init__(self, remotes: Mapping[str, Remote], names: Names) -> None:
+        self._remotes = remotes
+        self._names = names
+        self._findings = names.findings
+
+    def source(self, end: FromSection, home: str) -> Source | None:
+        location = self._locate(end, home)
+        kind = self._kind(end)
+        if kind == "http":
+            cause = "a webhook cannot be a source; let its callers post to this site's `http` listener"
+            self._findings.error(end.place_of("remote"), cause)
+            return None
+        if kind and not self._has_only_keys_of(kind, end):
+            return None
+        target = self._target(end, kind)
+        exchange_type: ExchangeType | None = None
+        if target and target.exchange is not None:
+            exchange_type = BUILT_IN_EXCHANGES.get(target.exchange)
+            if location and location.remote is None:
+                exchange_type = self._names.vhosts[location.vhost].type_of(target.exchange)
+        patterns = resolve_patterns(end, exchange_type, self._findings)
+        for written in end.patterns if kind else ():
+            if written.pattern.text and (fault := fault_at(kind, written.pattern.binding_key)):
+                self._findings.error(written.value.place, f"{written.value.shown}: {fault}")
+        if kind == "amqp" and exchange_type is ExchangeType.DIRECT and end.lacks(*SPELLINGS):
+            self._findings.error(end.place, "an AMQP remote cannot copy all of a direct exchange; list each `key`")
+        if end.has("start") and end.lacks("stream"):
+            self._findings.error(end.place_of("start"), "`start` needs the `stream` in which to start")
+        if not location or not target or (not patterns and not end.lacks(*SPELLINGS)):
+            return None
+        destination = end.destination.text if end.destination else None
+        return Source(
+            *location, target.queue, target.exchange, tuple(patterns), end.qos, destination, target.stream, end.start
+        )
+
+    def destination(self, end: ToSection, home: str) -> Destination | None:
+        location = self._locate(end, home)
+        kind = self._kind(end)
+        if kind and not self._has_only_keys_of(kind, end):
+            return None
+        target = self._target(end, kind)
+        check_one_spelling(end, self._findings)
+        template = end.template
+        if template and (fault := fault_at(kind, shape_of(template))):
+            self._findings.error(end.place_of(template.spelling.value), fault)
+        if kind == "nats" and end.has("unroutable") and end.lacks("stream"):
+            cause = "core NATS does not tell whether anyone received a message; leave `unroutable` out, or add `stream`"
+            self._findings.error(end.place_of("unroutable"), cause)
+        if not location or not target or (not template and not end.lacks(*SPELLINGS)):
+            return None
+        nobody_listens = target.exchange == TOPIC_EXCHANGE and target.stream is None
+        return Destination(
+            *location,
+            queue=target.queue,
+            exchange=target.exchange,
+            template=template or Template(),
+            unroutable=end.unroutable or (Unroutable.DROP if nobody_listens else Unroutable.PARK),
+            qos=end.qos,
+            stream=target.stream,
+            address=end.path or end.destination,
+            parallel=end.parallel,
+        )
+
+    def check_not_a_buffer(self, queue: Scalar) -> None:
+        shovel, _, suffix = queue.text.rpartition(".")
+        if suffix == "buffer" and shovel in self._names.shovels:
+            self._findings.error(queue.place, f"{queue.shown} is kept for the buffer of the shovel {quote(shovel)}")
+
+    def _kind(self, end: _End) -> str:
+        """Empty where the remote is not known, as when its URL is an unset variable."""
+        if not end.has("remote"):
+            return _HERE
+        remote = self._remotes.get(end.remote.text) if end.remote else None
+        return remote.kind if remote else ""
+
+    def _locate(self, end: _End, home: str) -> _Location | None:
+        if end.has("remote"):
+            if end.has("vhost"):
+                cause = "`vhost` is for an end at this site; a remote's vhost is the path of its URL"
+                self._findings.error(end.place_of("vhost"), cause)
+            if not end.remote:
+                return None
+            self._names.check_remote(end.remote)
+            remote = self._remotes.get(end.remote.text)
+            return _Location(remote, remote.urls[0].vhost) if remote else None
+        if end.queue:
+            self.check_not_a_buffer(end.queue)
+        if end.vhost:
+            self._names.check_vhost(end.vhost)
+        vhost = self._names.vhosts.get(end.vhost.text if end.vhost else home)
+        if vhost is None or (end.has("vhost") and not end.vhost):
+            return None
+        if end.exchange and self._names.lacks_exchange(end.exchange, vhost):
+            if end.exchange.text.startswith(RESERVED_PREFIX):  # no client can declare it either
+                self._names.check_exchange(end.exchange, vhost)
+            else:
+                consequence = ", so the shovel waits until a client declares it"
+                self._findings.warn(end.exchange.place, self._names.missing_exchange(end.exchange, vhost, consequence))
+        return _Location(None, vhost.name)
+
+    def _has_only_keys_of(self, kind: str, end: _End) -> bool:
+        table = _FROM_KEYS if isinstance(end, FromSection) else _TO_KEYS
+        if kind in _WITHOUT_STREAMS and (unbuilt := next(filter(end.has, ("stream", "start")), None)):
+            cause = f"{not_supported(unbuilt)} at {_PLACES[kind]}; it works with an AMQP or NATS remote"
+            self._findings.error(end.place_of(unbuilt), cause)
+            return False
+        own = [key for key in table[kind] if kind not in _WITHOUT_STREAMS or key not in ("stream", "start")]
+        misplaced = {key for keys in table.values() for key in keys if end.has(key) and key not in own}
+        for key in misplaced:
+            choices = one_of(own) + (", or name a `remote`" if kind == _HERE else "")
+            self._findings.error(end.place_of(key), f"`{key}` has no meaning at {_PLACES[kind]}; write {choices}")
+        return not misplaced
+
+    def _target(self, end: _End, kind: str) -> _Target | None:
+        if kind in ("mqtt", "nats"):
+            return self._topics(end, kind)
+        if kind == "stomp" and end.lacks("destination"):
+            self._findings.error(end.place, f"`{end.kind}` needs a `destination`, such as `/queue/orders`")
+        if kind in ("stomp", "http"):
+            return _Target()
+        if kind and end.lacks(*_WITH_QUEUES):
+            stream = "a `stream`, " if kind == "amqp" else ""
+            cause = f"`{end.kind}` needs a `queue`, {stream}an `exchange`, or a `key`, `topic` or `subject`"
+            self._findings.error(end.place, cause)
+        # Where the kind is not known, a stream may be one of NATS, which takes a pattern.
+        for key, name in (("queue", end.queue), ("stream", end.stream))[: 2 if kind else 1]:
+            if end.has(key):
+                for other in (other for other in _WITH_QUEUES if other != key and end.has(other)):
+                    self._findings.error(
+                        end.place_of(other), f"`{other}` cannot stand beside `{key}`; give one of them"
+                    )
+                if name is None:
+                    return None
+                check_not_reserved(name, self._findings)
+                return _Target(**{key: name.text})
+        if end.has("exchange"):
+            return _Target(exchange=end.exchange.text) if end.exchange else None
+        return _Target(exchange=TOPIC_EXCHANGE) if any(map(end.has, SPELLINGS)) else None
+
+    def _topics(self, end: _End, kind: str) -> _Target | None:
+        if isinstance(end, FromSection) and end.lacks("stream", *SPELLINGS):
+            wanted = 'a `topic`, such as `"sensors/#"`' if kind == "mqtt" else "a `subject`, a `stream` or both"
+            self._findings.error(end.place, f"`from` needs {wanted}")
+            return None
+        if end.stream and _UNFIT_IN_NATS_STREAM.search(end.stream.text):
+            cause = "the name of a NATS stream cannot hold a space, `.`, `*`, `>` or a slash; subjects go in `subject`"
+            self._findings.error(end.stream.place, cause)
+        if kind == "nats" and end.lacks("stream"):
+            self._findings.warn(end.place, "core NATS is at most once: an outage loses messages; a `stream` keeps them")
+        if end.qos == 0:
+            self._findings.warn(end.place_of("qos"), "QoS 0 is at most once: an outage loses messages; 1 keeps them")
+        return _Target(exchange=TOPIC_EXCHANGE, stream=end.stream.text if end.stream else None)
