@@ -7,7 +7,7 @@ from adapters.mqtt.codes import MALFORMED, ProtocolError
 
 # The standard lets a receiver close the connection on any of these, and Mosquitto's clients do. One such message
 # would then block a session for good, so they are neither accepted nor sent.
-UNFIT_CHARACTERS: Final = "\x00-\x1f\x7f-\x9f\ud800-\udfff\ufdd0-\ufdef" + "".join(
+UNFIT_CHARACTERS: Final = r"\x00-\x1f\x7f-\x9f\ud800-\udfff\ufdd0-\ufdef" + "".join(
     chr(plane << 16 | 0xFFFE) + chr(plane << 16 | 0xFFFF) for plane in range(17)
 )
 _find_unfit: Final = re.compile(f"[{UNFIT_CHARACTERS}]").search

@@ -9,12 +9,13 @@ from adapters.mqtt.codes import INVALID_FILTER, QUOTA_EXCEEDED, ProtocolError
 from adapters.mqtt.fields import shown
 from adapters.mqtt.topics import MAX_LEVELS, is_system
 from broker.message import Message
-from broker.spelling import Spelling, swap_separators, to_key_pattern
+from broker.spelling import Spelling, to_key_pattern
 from broker.topics import TopicTrie
 
 MAX_FILTERS: Final = 10_000
 MAX_FILTER_BYTES: Final = 1 << 20
 
+_FEW_FILTERS: Final = 32
 _SHARE_PREFIX: Final = b"$share/"
 # No exchange can have such a name, so a message that names one was put in its queue by this adapter.
 ADDRESSED: Final = "amq.mqtt."
@@ -63,18 +64,18 @@ class Filter:
 
 
 class Filters:
+    __slots__ = ("_bytes", "_common", "_index", "_owner", "by_text")
+
     def __init__(self, owner: str) -> None:
         self.by_text: dict[bytes, Filter] = {}
-        self.sole: Filter | None = None  # if there is only one, and it is not shared
         self._owner = owner
         self._bytes = 0
-        self._exact: dict[bytes, Filter] = {}
-        self._wild: TopicTrie[Filter] | None = None
+        self._common: Grant | None = None  # if it does not matter which filter matched
+        self._index: TopicTrie[Filter] | None = None  # made when first needed, which for most devices is never
 
     def check_room(self, text: bytes) -> None:
-        if text not in self.by_text and (
-            len(self.by_text) >= MAX_FILTERS or self._bytes + len(text) > MAX_FILTER_BYTES
-        ):
+        is_full = len(self.by_text) >= MAX_FILTERS or self._bytes + len(text) > MAX_FILTER_BYTES
+        if is_full and text not in self.by_text:
             limits = f"{MAX_FILTERS} subscriptions, and {MAX_FILTER_BYTES} bytes of filters"
             raise ProtocolError(QUOTA_EXCEEDED, f"a session may have {limits}")
 
@@ -82,50 +83,48 @@ class Filters:
         self.remove(new.text)
         self.by_text[new.text] = new
         self._bytes += len(new.text)
-        self._find_sole()
-        if new.is_shared:
-            return
-        if new.has_wildcards:
-            self._wild = self._wild or TopicTrie()
-            self._wild.add(new.pattern, new)
-        else:
-            self._exact[swap_separators(new.text)] = new
+        self._find_common()
+        if self._index is not None and not new.is_shared:
+            self._index.add(new.pattern, new)
 
     def remove(self, text: bytes) -> None:
         old = self.by_text.pop(text, None)
         if old is None:
             return
         self._bytes -= len(text)
-        self._find_sole()
-        if old.is_shared:
-            return
-        if self._wild is not None and old.has_wildcards:
-            self._wild.remove(old.pattern, old)
-        else:
-            del self._exact[swap_separators(text)]
+        self._find_common()
+        if self._index is not None and not old.is_shared:
+            self._index.remove(old.pattern, old)
 
     def match(self, key: bytes) -> list[Filter]:
         """Leaving out the shared ones."""
-        found = [] if self._wild is None else self._wild.match(key)
-        if key in self._exact:
-            found.append(self._exact[key])
-        return found
+        if self._index is None:
+            self._index = TopicTrie()
+            for each in self.by_text.values():
+                if not each.is_shared:
+                    self._index.add(each.pattern, each)
+        return self._index.match(key)
 
     def choose(self, message: Message) -> Grant | None:
         """For a message that the core routed to this session. None if the client is not to see it."""
-        key, sole = message.key, self.sole
+        key = message.key
         is_own = message.sender == self._owner and not message.origin
-        if not (is_own or key.startswith(b"$")):
-            if sole is not None and not (sole.grant.identifiers or sole.is_system):
-                return sole.grant
-            found = self.match(key)
-            return merge(found) if found else UNMATCHED
-        found = [each for each in self.match(key) if each.shows(key) and not (is_own and each.no_local)]
-        return merge(found) if found else None
+        if is_own or key.startswith(b"$"):
+            found = [each for each in self.match(key) if each.shows(key) and not (is_own and each.no_local)]
+            return merge(found) if found else None
+        if self._common is not None:
+            return self._common
+        found = self.match(key)
+        return merge(found) if found else UNMATCHED
 
-    def _find_sole(self) -> None:
-        first = next(iter(self.by_text.values())) if len(self.by_text) == 1 else None
-        self.sole = None if first is None or first.is_shared else first
+    def _find_common(self) -> None:
+        self._common = None
+        if len(self.by_text) <= _FEW_FILTERS:
+            grants = [each.grant for each in self.by_text.values() if not (each.is_shared or each.is_system)]
+            # Taps must agree on a leader, so at QoS 0 it always matters which of several filters matched.
+            kinds = {(grant.qos or grant.leader, grant.keeps_retain) for grant in grants}
+            if len(kinds) == 1 and not any(grant.identifiers for grant in grants):
+                self._common = grants[0]
 
 
 def merge(overlapping: list[Filter]) -> Grant:

@@ -7,6 +7,8 @@ from broker.core import Broker
 class Gate:
     """Keeps their order, and asks for one callback a batch."""
 
+    __slots__ = ("_broker", "_open", "_sealed", "_wire", "size")
+
     def __init__(self, wire: Wire, broker: Broker) -> None:
         self.size = 0  # of all that waits
         self._wire = wire

@@ -1,7 +1,6 @@
 """Messages on their way from queues to one connection: packet ids, the window, and the QoS 1 and 2 exchanges."""
 
 import logging
-from collections import deque
 from typing import Final
 
 from adapters.mqtt import codes
@@ -34,6 +33,8 @@ _DUP_FLAG: Final = 8
 class Feed:
     """Consumes the session's own queue, or that of a shared subscription."""
 
+    __slots__ = ("_is_paused", "_outbox", "done", "prefetch", "shared", "subscription")
+
     subscription: Subscription
 
     def __init__(self, outbox: "Outbox", shared: Filter | None, prefetch: int) -> None:
@@ -65,6 +66,12 @@ class Feed:
 
 
 class Outbox:
+    __slots__ = (
+        "_core", "_exact_window", "_flights_changed", "_gate", "_is_closed", "_is_due", "_kept_waiting",
+        "_last_inherited", "_own", "_realm", "_resumed", "_sent", "_session", "_settling", "_shares", "_waiting",
+        "_window", "_wire", "_writer",
+    )  # fmt: skip
+
     def __init__(self, wire: Wire, realm: Realm, core: Session, session: ClientSession, writer: Writer) -> None:
         self._wire = wire
         self._realm = realm
@@ -76,7 +83,7 @@ class Outbox:
         self._exact_window = self._window if writer.limits.level == V5 else _OLD_QOS_2_WINDOW
         self._own: Feed | None = None
         self._shares: dict[bytes, Feed] = {}
-        self._waiting: deque[tuple[Feed, Entry]] = deque()
+        self._waiting: list[tuple[Feed, Entry]] = []
         self._kept_waiting = 0  # how many of them an earlier turn could not send
         self._sent: dict[int, tuple[Feed, Entry] | None] = {}  # by packet id; None once only PUBCOMP is missing
         self._resumed: dict[int, int] = {}  # by serial, the ids under which an earlier connection sent messages
@@ -103,8 +110,9 @@ class Outbox:
                 {serial: number for serial, number in session.unacknowledged.items() if serial in held}
             )
             self._last_inherited = max(held)
-            self.take(feed, [held[serial] for serial in sorted(held)])
-            self._kept_waiting = len(self._waiting)
+            self._waiting = [(feed, held[serial]) for serial in sorted(held)]
+            self._kept_waiting = len(held)
+            self.wake()
 
     def open_share(self, shared: Filter, queue: str) -> None:
         if shared.text in self._shares:
@@ -117,7 +125,8 @@ class Outbox:
         feed = self._shares.pop(text)
         feed.subscription.cancel()
         feed.subscription.settle([entry.serial for owner, entry in self._waiting if owner is feed], Settlement.RELEASE)
-        self._waiting = deque([item for item in self._waiting if item[0] is not feed])
+        self._waiting = [item for item in self._waiting if item[0] is not feed]
+        self._kept_waiting = len(self._waiting)
 
     def close(self) -> None:
         """Before the core session closes, which gives back or keeps claimed whatever is still held."""
@@ -144,12 +153,17 @@ class Outbox:
     # From the feeds
 
     def take(self, feed: Feed, entries: list[Entry]) -> None:
-        self._waiting.extend([(feed, entry) for entry in entries])
-        self.wake()
+        is_next = feed is self._own and not self._waiting
+        self._waiting += [(feed, entry) for entry in entries]
+        if is_next:
+            self._send_waiting()  # for the session's own queue, this makes no call into the core
+        if not is_next or self._settling or self._gate.size:
+            self.wake()
 
     def lose(self, why: Ending) -> None:
         occupant = self._session.occupant
         if occupant is not None and not self._is_closed:
+            self._is_closed = True
             code = codes.ADMINISTRATIVE_ACTION if why is Ending.QUEUE_DELETED else codes.FAILURE
             self._realm.soon(lambda: occupant.end(code, why.value))
 
@@ -214,20 +228,18 @@ class Outbox:
         return feed
 
     def _send_waiting(self) -> None:
-        waiting, now, budget = self._waiting, self._realm.broker.clock.now(), _BYTES_PER_TURN
-        overdue = self._kept_waiting
-        while waiting and not self._wire.is_congested:
+        now, budget, done = self._realm.broker.clock.now(), _BYTES_PER_TURN, 0
+        for item in self._waiting:
             if budget <= 0:
                 self.wake()
                 break
-            item = waiting[0]
             # The queue has judged the newcomers, some of which have no time to live but may be delivered at once.
-            if not self._send(item, now, overdue > 0):
+            if self._wire.is_congested or not self._send(item, now, done < self._kept_waiting):
                 break
-            waiting.popleft()
-            overdue -= 1
+            done += 1
             budget -= item[1].weight
-        self._kept_waiting = len(waiting)
+        del self._waiting[:done]
+        self._kept_waiting = len(self._waiting)
 
     def _send(self, item: tuple[Feed, Entry], now: int, may_expire: bool) -> bool:
         """False if the window has no room for it."""

@@ -69,6 +69,11 @@ def session_name(user: str, client_id: str) -> str:
 
 
 class ClientSession:
+    __slots__ = (
+        "_broker", "_key", "exact", "filters", "has_ended", "is_persistent", "name", "occupant", "queue", "received",
+        "standing", "timer", "unacknowledged", "vhost",
+    )  # fmt: skip
+
     def __init__(self, broker: Broker, vhost: str, name: str, is_persistent: bool) -> None:
         self.vhost = vhost
         self.name = name

@@ -175,11 +175,12 @@ class Subscriber:
 
     async def _replay_slowly(self, replays: list[Filter]) -> None:
         """A search may visit every retained message, so other clients get turns between the searches."""
-        while self._searched > _RETAINED_PER_TURN and not self._core.is_closed:
+        while self._searched > _RETAINED_PER_TURN:
             await (self._core.stored() if self._session.queue else asyncio.sleep(0))
             self._searched = 0
-            if not self._core.is_closed:
-                self._replay_some(replays)
+            if self._core.is_closed or self._realm.backlogs.is_lost(self._session):
+                return
+            self._replay_some(replays)
 
     def _replay(self, new: Filter) -> None:
         grant = replace(new.grant, keeps_retain=True)

@@ -66,7 +66,7 @@ def cut(text: bytes) -> bytes:
 
 
 def _percent(match: re.Match[str]) -> str:
-    stands_for_a_byte = "\udc80" <= match[0] <= "\udcff"
+    stands_for_a_byte = 0xDC80 <= ord(match[0]) <= 0xDCFF
     raw = match[0].encode(errors="surrogateescape" if stands_for_a_byte else "surrogatepass")
     return "".join([f"%{byte:02X}" for byte in raw])
 

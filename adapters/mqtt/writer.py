@@ -45,6 +45,8 @@ class ClientLimits:
 
 
 class Writer:
+    __slots__ = ("_aliases", "_is_v5", "_name", "_packet_size", "_realm", "_wire", "gate", "limits")
+
     def __init__(self, wire: Wire, realm: Realm, limits: ClientLimits, name: str) -> None:
         # Every PUBLISH passes here, as one that sets an alias must not be overtaken.
         self.gate = Gate(wire, realm.broker)

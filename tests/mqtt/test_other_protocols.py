@@ -1,8 +1,9 @@
-"""MQTT beside AMQP: keys, properties, replies and the sessions' queues."""
+"""MQTT beside AMQP, over a WebSocket and across a link."""
 
 import pika
 import pytest
 
+from tests.support.mqtt import V5, MqttClient
 from tests.support.wait import wait_until
 
 
@@ -128,3 +129,32 @@ def test_deleting_its_queue_ends_a_session(connect, amqp, name):
     amqp.queue_delete(f"amq.mqtt.ann/{name}")
     assert client.wait_for_end() == 0x98
     assert not connect(name, clean=False, user="ann").session_present
+
+
+def test_a_session_moves_between_tcp_and_websocket(crossdock, connect, name):
+    with connect(name, clean=False) as plain:
+        plain.subscribe(name, 2)
+    connect().publish(name, bytes(200_000), 2)
+    with MqttClient(crossdock.port("http"), name, version=V5, clean=False, websocket_path="/ws") as web:
+        web.publish(name, b"own", 2)
+        assert web.payloads(2) == [bytes(200_000), b"own"]
+
+
+def test_mqtt_to_mqtt_across_sites_changes_nothing(crossdock, make_site, connect, name):
+    routes = f"""
+    site: edge
+    remotes:
+      hq: crossdock://127.0.0.1:{crossdock.port("http")}
+    shovels:
+      up: {{from: {{topic: "{name}/#"}}, to: {{remote: hq, exchange: amq.topic}}}}
+    """
+    given = {"PayloadFormatIndicator": 1, "ResponseTopic": "a.b/c", "UserProperty": [("message-id", "m"), ("a", "1")]}
+    subscriber = connect(name)
+    subscriber.subscribe(f"{name}/#", 2, noLocal=True, retainAsPublished=True)
+    publisher = connect(name, to=make_site(routes))  # the same client id at another site is another client
+    for qos in range(3):
+        publisher.publish(f"{name}/v1.0//{qos}", b"body", qos, retain=True, MessageExpiryInterval=600, **given)
+        message = subscriber.receive()
+        assert (message.topic, message.qos, message.retain) == (f"{name}/v1.0//{qos}", qos, True)
+        assert {key: getattr(message.properties, key) for key in given} == given
+        assert 500 < message.properties.MessageExpiryInterval <= 600

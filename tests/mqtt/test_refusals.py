@@ -225,8 +225,9 @@ def test_silent_clients_are_dropped(dial, name):
     idle.expect_nothing()  # it asked for no keep-alive
 
 
+@pytest.mark.slow
 def test_clients_that_never_read_cost_bounded_memory_and_hold_up_nobody(make_site, dial):
-    site, count, body = make_site(protocols=["mqtt"]), 2500, bytes(64 << 10)
+    site, count, body = make_site(protocols=["mqtt"], forked=False), 2500, bytes(64 << 10)
     stuck = [dial(to=site, receive_buffer=4096).open(f"stuck-{qos}") for qos in (0, 1)]
     for qos, client in enumerate(stuck):
         client.subscribe("flood", qos)
