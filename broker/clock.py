@@ -13,8 +13,8 @@ LONGEST_DOWNTIME_MS: Final = 30 * 86_400_000
 
 
 class Clock:
-    def __init__(self, wall: Callable[[], float] = time.time) -> None:
-        self._wall = wall
+    def __init__(self, wall: Callable[[], float] | None = None) -> None:
+        self._wall = wall or time.time
         self._loop = asyncio.get_running_loop()
         self._steady = self._loop.time
         self._offset = 0

@@ -141,6 +141,7 @@ class Journal:
 
     async def _commit_all(self) -> None:
         try:
+            await asyncio.sleep(0)  # what was just routed is written to its consumers first
             while (self._has_changes() or self._waiting) and not self.failure.done():
                 await self._commit_one()
                 # Let those just answered act first: what they change then shares the next commit.

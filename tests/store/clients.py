@@ -23,9 +23,10 @@ class Client:
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
-        with contextlib.suppress(pika.exceptions.AMQPError):
-            self.connection.close()
+    def __exit__(self, failure, *_):
+        if failure is None:  # else the site may never answer
+            with contextlib.suppress(pika.exceptions.AMQPError):
+                self.connection.close()
 
     def publish(self, body, queue="q", message_id=None):
         self.channel.basic_publish("", queue, body, pika.BasicProperties(delivery_mode=2, message_id=message_id))

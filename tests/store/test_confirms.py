@@ -101,3 +101,17 @@ def test_a_site_that_boots_in_1970_keeps_its_messages_and_ids(site, number):
     site.restart(hard=True)
     assert send(site, "amqp", number, "brief")
     assert drain(site, "brief") == [number, number + 1000]
+
+
+def test_while_no_commit_finds_room_consumers_are_served_and_the_site_can_stop(site, number):
+    fault = Faults(site)
+    assert send(site, "amqp", number)
+    fault.set_full(True)
+    waiting = in_background(send, site, "http", number + 1000, "brief")
+    wait_for_blocked(site, "the disk is full")
+    assert in_background(drain, site).result(30) == [number]
+    site.stop()
+    assert not waiting.result(30)
+    fault.set_full(False)
+    assert drain(site.start()) == [number]
+    assert drain(site, "brief") == []

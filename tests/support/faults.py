@@ -114,7 +114,6 @@ class _FaultyStore:
 
 
 def _main():
-    # Before the core is imported, as it keeps a reference to the function.
     true_time = time.time
     time.time = lambda: true_time() + float(_setting("clock") or 0)
 
