@@ -185,8 +185,9 @@ class Connection:
     async def _run(self, work: Coroutine[Any, Any, T]) -> T:
         """In a task of its own, so that the CancelledError by which the library reports a loss stays there."""
         task = self._spawn(work)
+        outcomes: list[asyncio.Future[Any]] = [task, self._ended]
         try:
-            await asyncio.wait([task, self._ended], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
         finally:
             task.cancel()
         if self._ended.done():

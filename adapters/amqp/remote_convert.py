@@ -85,7 +85,9 @@ def outgoing(message: Message, user: bytes, queue: bytes | None) -> tuple[bytes,
             extra.append((b"x-user-id", encode_value(bytes_text(fields.pop(USER_ID)))))
         if table := fields.get(HEADERS):
             replaced = dict(extra)
-            extra[:0] = [(_RENAMED.get(name, name), value) for name, value in split_table(table) if name not in replaced]
+            extra[:0] = [
+                (_RENAMED.get(name, name), value) for name, value in split_table(table) if name not in replaced
+            ]
         properties = _with_headers(fields, extra)
     return queue or key, message_id, properties
 

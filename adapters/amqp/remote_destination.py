@@ -1,0 +1,234 @@
+"""Publishing to a queue, stream or exchange at a remote broker, with confirms."""
+
+import asyncio
+import re
+from collections import deque
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Final
+
+from adapters.amqp import frames
+from adapters.amqp import remote_topology as topology
+from adapters.amqp.content import MESSAGE_ID, split_properties
+from adapters.amqp.errors import Code
+from adapters.amqp.methods import Method, encode_method
+from adapters.amqp.remote_connection import Closed, Connection, Dial
+from adapters.amqp.remote_convert import outgoing
+from adapters.amqp.remote_frames import CHANNEL, Batch
+from adapters.amqp.tables import utf8
+from adapters.ends.contract import DestinationListener, Fate, Inlet, Mishap, Parcel, Place, Suspect, WayDown
+from adapters.ends.specs import DestinationSpec
+
+# After a refusal, messages go one at a time until they have flowed for this long, so that no other overtakes.
+_CAREFUL_SECONDS: Final = 5.0
+_SMALL_BODY: Final = 4096
+_KEYS_KEPT: Final = 4096
+_TOO_LARGE: Final = re.compile(r"message size \d+ is larger than (?:configured )?max size (\d+)")
+_NOT_THE_MESSAGE: Final = frozenset(
+    (Code.CONNECTION_FORCED, Code.ACCESS_REFUSED, Code.NOT_FOUND, Code.RESOURCE_ERROR, Code.NOT_ALLOWED)
+)
+
+# A return names no delivery, so it is known by its key and id, and no two messages in flight share both.
+_Name = tuple[bytes, bytes]
+_Flight = tuple[int, _Name, int]  # a serial, a name and the size of the body
+
+
+@dataclass(slots=True)
+class Leftovers:
+    """What one attempt leaves to the next."""
+
+    was_refused: bool = False
+    blocked: "AmqpDestination | None" = None
+
+
+class AmqpDestination:
+    _connection: Connection
+
+    def __init__(self, dial: Dial, remote: str, spec: DestinationSpec, leftovers: Leftovers) -> None:
+        self._dial = dial
+        self._remote = remote
+        self._spec = spec
+        self._leftovers = leftovers
+        self._loop = asyncio.get_running_loop()
+        self._listener: DestinationListener | None = None
+        self._is_connected = False
+        queue = spec.queue or spec.stream
+        self._queue = None if queue is None else utf8(queue)
+        self._exchange = "" if queue else spec.exchange or ""
+        self._name = f"{'queue' if spec.queue else 'stream'} {queue!r}" if queue else f"exchange {self._exchange!r}"
+        self._user = b""
+        self._waiting: deque[Parcel] = deque()
+        self._published = 0
+        self._flying: dict[int, _Flight] = {}  # by the number that its confirm will have
+        self._names: set[_Name] = set()
+        self._returned: set[_Name] = set()
+        self._methods: dict[bytes, bytes] = {}  # by key, its publish frame
+        self._routed: set[bytes] = set()  # keys that were seen to have a route
+        self._largest_taken = _SMALL_BODY
+        self._is_alone = False  # what is flying must have its answer before another follows
+        self._flowing_since: float | None = None
+        self._obstacle: WayDown | None = None  # reported once all that is flying has its answer
+        self._taken_late: set[int] = set()  # confirmed on a blocked connection after its attempt had failed
+
+    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> Inlet:
+        spec, blocked = self._spec, self._leftovers.blocked
+        if blocked is not None and blocked._is_connected:
+            raise WayDown(blocked._connection.blocked or str(blocked._obstacle))
+        connection = self._connection = await self._dial(f"{spec.link} to")
+        self._is_connected, self._user = True, utf8(connection.url.user or "guest")
+        if self._queue is None:
+            await topology.require_exchange(connection, self._exchange)
+        else:
+            await topology.ensure_queue(connection, self._queue.decode(), topology.STREAM if spec.stream else {})
+        await connection.call(Method.CONFIRM_SELECT, False)
+        if connection.blocked:
+            raise WayDown(connection.blocked)
+        if blocked is not None:
+            self._taken_late, self._leftovers.blocked = blocked._taken_late.intersection(unsettled), None
+        self._listener, connection.owner, connection.on_progress = listener, self, self._progressed
+        return Inlet(Place(self._remote, connection.url.vhost, self._exchange if self._queue is None else None))
+
+    def send(self, parcels: list[Parcel]) -> None:
+        taken: list[int] = []
+        if self._taken_late:
+            taken = [parcel.serial for parcel in parcels if parcel.serial in self._taken_late]
+            parcels = [parcel for parcel in parcels if parcel.serial not in self._taken_late]
+            self._taken_late.difference_update(taken)
+        self._waiting.extend(parcels)
+        self._answer(taken, self._publish())
+
+    def forget(self, serials: list[int]) -> None:
+        """It keeps no receipts."""
+
+    def close(self) -> None:
+        self._listener = None
+        self._waiting.clear()
+        if self._leftovers.blocked is not self:
+            self.hang_up()
+
+    def hang_up(self) -> None:
+        if self._is_connected:
+            self._is_connected = False
+            self._connection.close()
+
+    # From the connection
+
+    def received(self, batch: Batch) -> None:
+        taken: list[int] = []
+        mishaps: list[Mishap] = []
+        flying = self._flying
+        for _, _, key, properties, _ in batch.contents:  # each comes before its confirm
+            self._returned.add((key, split_properties(properties).get(MESSAGE_ID, b"")))
+        for last, multiple, is_taken in batch.confirms:
+            numbers = list(takewhile((last or self._published).__ge__, flying)) if multiple else [last]
+            flights = [flying.pop(number) for number in numbers if number in flying]
+            self._names.difference_update([name for _, name, _ in flights])
+            if is_taken:
+                self._confirm(flights, taken, mishaps)
+            else:
+                self._refuse(f"{self._name} refused a message, as it does when a queue is full")
+        if taken and self._leftovers.was_refused and self._obstacle is None:
+            self._flowing_since = self._flowing_since or self._loop.time()
+            self._leftovers.was_refused = self._loop.time() - self._flowing_since < _CAREFUL_SECONDS
+        if self._listener is None:
+            self._taken_late.update(taken)
+            if not flying:
+                self.hang_up()
+            return
+        if self._connection.blocked:
+            self._obstacle = WayDown(self._connection.blocked)
+        self._answer(taken, mishaps + self._publish())
+        if self._obstacle is not None and (self._connection.blocked or not flying):
+            # A blocked broker still takes what was written once it can. Sent again, that would arrive twice.
+            self._leftovers.blocked = self if flying else None
+            self._fail(self._obstacle)
+
+    def lost(self, error: WayDown) -> None:
+        self._is_connected = False
+        if isinstance(error, Closed) and error.code not in _NOT_THE_MESSAGE:
+            found = _TOO_LARGE.search(str(error))
+            large = [flight for flight in self._flying.values() if flight[2] > int(found[1])] if found else []
+            if found and large:
+                reason = f"too large: %d bytes, where {found[1]} are allowed"
+                self._answer([], [Mishap(serial, Fate.REFUSED, reason % size) for serial, _, size in large])
+            else:
+                error = Suspect(str(error))
+        self._fail(error)
+
+    def _progressed(self) -> None:
+        if self._listener is not None:
+            self._listener.progressed()
+
+    def _publish(self) -> list[Mishap]:
+        """Sends what may go now, and returns those that never can."""
+        waiting, flying, names, methods = self._waiting, self._flying, self._names, self._methods
+        if self._obstacle is not None or not self._is_connected or (self._is_alone and flying):
+            return []
+        frame_max, is_careful = self._connection.frame_max, self._leftovers.was_refused
+        room, needs_route = frames.room_for_properties(frame_max), self._spec.waits_for_route
+        mishaps: list[Mishap] = []
+        parts: list[bytes] = []
+        self._is_alone = False
+        while waiting and not self._is_alone:
+            message = waiting[0].message
+            key, message_id, properties = outgoing(message, self._user, self._queue)
+            name, size = (key, message_id), len(message.body)
+            # A body over the broker's limit closes the channel, and with it goes any confirm that was due.
+            if flying and (name in names or size > self._largest_taken):
+                break
+            serial = waiting.popleft().serial
+            if len(properties) > room:
+                reason = f"too large: {len(properties)} bytes of properties, where {room} are allowed"
+                mishaps.append(Mishap(serial, Fate.REFUSED, reason))
+                continue
+            self._published += 1
+            flying[self._published] = (serial, name, size)
+            names.add(name)
+            parts.append(methods.get(key) or self._method(key))
+            frames.add_content(parts, CHANNEL, properties, message.body, frame_max)
+            self._is_alone = is_careful or (needs_route and key not in self._routed)
+        if parts:
+            self._connection.write(b"".join(parts))
+        return mishaps
+
+    def _method(self, key: bytes) -> bytes:
+        if len(self._methods) >= _KEYS_KEPT:
+            self._methods.clear()
+        method = self._methods[key] = encode_method(CHANNEL, Method.BASIC_PUBLISH, self._exchange, key, True, False)
+        return method
+
+    def _confirm(self, flights: list[_Flight], taken: list[int], mishaps: list[Mishap]) -> None:
+        self._largest_taken = max([self._largest_taken, *[size for _, _, size in flights]])
+        if not self._returned and not self._spec.waits_for_route:
+            taken += [serial for serial, _, _ in flights]
+            return
+        if len(self._routed) >= _KEYS_KEPT:
+            self._routed.clear()
+        for serial, name, _ in flights:
+            if name not in self._returned:
+                taken.append(serial)
+                self._routed.add(name[0])
+                continue
+            self._returned.remove(name)
+            key = name[0].decode(errors="backslashreplace")
+            reason = f"unroutable: no binding of {self._name} matches the key {key!r}"
+            if self._queue is not None:
+                self._refuse(f"{self._name} is gone")
+            elif self._spec.waits_for_route:
+                self._refuse(reason)
+            else:
+                mishaps.append(Mishap(serial, Fate.UNROUTABLE, reason))
+
+    def _refuse(self, cause: str) -> None:
+        self._leftovers.was_refused = True
+        self._obstacle = self._obstacle or WayDown(cause)
+
+    def _answer(self, taken: list[int], mishaps: list[Mishap]) -> None:
+        if self._listener is not None and (taken or mishaps):
+            self._listener.answered(taken, mishaps)
+
+    def _fail(self, error: WayDown) -> None:
+        listener = self._listener
+        self.close()
+        if listener is not None:
+            listener.failed(error)

@@ -1,0 +1,176 @@
+"""Reading a RabbitMQ stream. The broker keeps no position for an AMQP consumer, so a bookmark here does."""
+
+import asyncio
+import secrets
+import time
+from datetime import UTC, datetime
+from typing import Any, Final
+
+from msgspec import Struct, msgpack
+from xxhash import xxh3_64_intdigest
+
+from adapters.amqp import remote_topology as topology
+from adapters.amqp.methods import Method
+from adapters.amqp.remote_connection import Connection, Dial
+from adapters.amqp.remote_convert import incoming, take_offset
+from adapters.amqp.remote_frames import Batch, Content
+from adapters.amqp.remote_source import MAX_PREFETCH, Consumer
+from adapters.ends.contract import Parcel, Place, Report, SourceListener, Supply, WayDown
+from adapters.ends.home import Home
+from adapters.ends.specs import SourceSpec, Start, StartAt
+
+_OLDEST: Final = "first"
+
+
+class _Position(Struct):
+    epoch: bytes  # in the ids that are made from offsets; new with each stream of this name
+    start: str | int = _OLDEST  # until the first message: one of the broker's words, or seconds since 1970
+    offset: int | None = None  # of the first message that is not settled
+    oldest: tuple[int, int] | None = None  # the offset and a hash of the stream's oldest message, as last seen
+    missed: int = 0
+
+
+class StreamSource(Consumer):
+    _position: _Position
+    _bookmark: str
+
+    def __init__(self, dial: Dial, remote: str, home: Home, spec: SourceSpec) -> None:
+        super().__init__(dial, remote, home, spec)
+        self._stream = spec.stream or ""
+        self._offsets: dict[int, int] = {}  # by serial, of the unsettled
+        self._next = 0
+        self._waiting: list[Parcel] = []
+        self._is_allowed = False
+        self._is_recognised = False
+
+    async def open(self, listener: SourceListener) -> Supply:
+        await self._connect(listener)
+        connection = self._connection
+        self._bookmark = f"amqp stream {self._remote} {connection.url.vhost} {self._spec.link} {self._stream}"
+        stored = self._home.bookmarks.get(self._bookmark)
+        start: Any
+        if await topology.ensure_queue(connection, self._stream, topology.STREAM):
+            self._position, start = _Position(_new_epoch()), _OLDEST
+        elif stored is None:
+            self._position = _first_position(self._spec.start)
+            start = "next" if self._spec.start.at is StartAt.NEXT else _start_of(self._position)
+        else:
+            self._position = msgpack.decode(stored, type=_Position)
+            start = _start_of(self._position)
+        await _consume(connection, self._stream, start, min(self._spec.window, MAX_PREFETCH))
+        self._save()
+        self._in_background(self._recognise())
+        return Supply(Place(self._remote, connection.url.vhost, None))
+
+    def allow(self, window: int) -> None:
+        self._is_allowed = window > 0
+        self._pass_on()
+
+    def settle(self, serials: list[int]) -> None:
+        if self._is_open and serials:
+            self._connection.write(self._release(serials))
+            for serial in serials:
+                del self._offsets[serial]
+            self._position.offset = next(iter(self._offsets.values()), self._next)
+            self._save()
+
+    def report(self) -> Report:
+        return Report(len(self._unsettled), self._oldest_ms(), self._position.missed, "", self._connection.is_silent)
+
+    def received(self, batch: Batch) -> None:
+        if not batch.contents:
+            return
+        self._hold(batch)
+        position = self._position
+        for tag, exchange, key, properties, body in batch.contents:
+            offset, properties = take_offset(properties)
+            if offset is None:
+                self.lost(WayDown(f"{self._stream!r} is not a stream: take from it with `queue`"))
+                return
+            if position.offset is None:
+                position.offset = offset
+                self._save()
+            message = incoming(exchange, key, properties, body)
+            if not message.id:
+                message.id, message.amended = b"%b-%d" % (position.epoch, offset), True
+            self._offsets[self._base + tag], self._next = offset, offset + 1
+            self._waiting.append(Parcel(self._base + tag, message))
+        self._pass_on()
+
+    def _pass_on(self) -> None:
+        if self._waiting and self._is_allowed and self._is_recognised and self._is_open:
+            waiting, self._waiting = self._waiting, []
+            self._listener.arrived(waiting)
+
+    async def _recognise(self) -> None:
+        """A stream that was made anew counts from 0 again, and the broker would skip all up to our old position."""
+        _, _, _, properties, body = await _OldestMessage().fetch(self._dial, self._spec.link, self._stream)
+        offset, properties = take_offset(properties)
+        position, oldest = self._position, (offset or 0, xxh3_64_intdigest(properties + body))
+        if position.oldest is not None and oldest != position.oldest and oldest[0] <= position.oldest[0]:
+            self._position = _Position(_new_epoch())
+            self._save()
+            raise WayDown(f"the stream {self._stream!r} was made anew, and will be read from its beginning")
+        if position.oldest is not None and position.offset is not None and oldest[0] > position.offset:
+            missed = next(iter(self._offsets.values()), oldest[0]) - position.offset
+            self._home.drops.count("expired", f"stream {self._stream!r} at {self._remote}", missed)
+            position.missed, position.offset = position.missed + missed, position.offset + missed
+        position.oldest, self._is_recognised = oldest, True
+        self._save()
+        self._pass_on()
+
+    def _save(self) -> None:
+        self._home.bookmarks.set(self._bookmark, msgpack.encode(self._position))
+
+
+class _OldestMessage:
+    def __init__(self) -> None:
+        self._outcome: asyncio.Future[Content | WayDown] = asyncio.get_running_loop().create_future()
+
+    async def fetch(self, dial: Dial, link: str, stream: str) -> Content:
+        """Waits for as long as the stream is empty."""
+        connection = await dial(f"{link} check")
+        connection.owner = self
+        try:
+            await _consume(connection, stream, _OLDEST, 1)
+            outcome = await self._outcome
+        finally:
+            connection.close()
+        if isinstance(outcome, WayDown):
+            raise outcome
+        return outcome
+
+    def received(self, batch: Batch) -> None:
+        if batch.contents and not self._outcome.done():
+            self._outcome.set_result(batch.contents[0])
+
+    def lost(self, error: WayDown) -> None:
+        if not self._outcome.done():
+            self._outcome.set_result(error)
+
+
+async def _consume(connection: Connection, stream: str, start: Any, prefetch: int) -> None:
+    await connection.call(Method.BASIC_QOS, 0, prefetch, False)
+    flags = (False, False, False, False)
+    await connection.call(Method.BASIC_CONSUME, stream, b"crossdock", *flags, {"x-stream-offset": start})
+
+
+def _first_position(start: Start) -> _Position:
+    """`next` and a duration become a time, so that a cut before the first message moves nothing."""
+    if start.at is StartAt.SEQUENCE:
+        return _Position(_new_epoch(), offset=start.value)
+    if start.at is StartAt.TIME:
+        return _Position(_new_epoch(), max(start.value // 1000, 0))
+    if start.at in (StartAt.NEXT, StartAt.AGO):
+        return _Position(_new_epoch(), max(int(time.time() - start.value / 1000), 0))
+    return _Position(_new_epoch(), start.at.value)
+
+
+def _start_of(position: _Position) -> int | str | datetime:
+    if position.offset is not None:
+        return position.offset
+    return position.start if isinstance(position.start, str) else datetime.fromtimestamp(position.start, UTC)
+
+
+def _new_epoch() -> bytes:
+    return secrets.token_hex(8).encode()
