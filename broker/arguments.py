@@ -52,7 +52,7 @@ class Arguments:
             return None
         value = self._table[name]
         if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
-            raise self.invalid(name, f"expected a whole number from {least} to {most}, not {value!r}")
+            raise self.invalid(name, f"expected a whole number from {least} to {most}, not {value!r:.100}")
         return value
 
     def text(self, name: str, choices: Collection[str] = ()) -> str | None:
@@ -60,13 +60,13 @@ class Arguments:
             return None
         value = self._table[name]
         if not isinstance(value, str) or (choices and value not in choices):
-            raise self.invalid(name, f"expected {' or '.join(choices) or 'text'}, not {value!r}")
+            raise self.invalid(name, f"expected {' or '.join(choices) or 'text'}, not {value!r:.100}")
         return value
 
     def flag(self, name: str) -> bool:
         value = self._table.get(name, False)
         if not isinstance(value, bool):
-            raise self.invalid(name, f"expected true or false, not {value!r}")
+            raise self.invalid(name, f"expected true or false, not {value!r:.100}")
         return value
 
     def invalid(self, name: str, cause: str) -> Refused:
@@ -141,4 +141,4 @@ def _shown(field: str, value: object) -> str:
         value = value.value
     elif isinstance(value, bytes):
         value = value.decode(errors="replace")
-    return f"'{value}'"
+    return repr(str(value))

@@ -1,5 +1,6 @@
 """One client's connection: reads frames and hands them to the handshake or to their channel."""
 
+import asyncio
 import logging
 import re
 import struct
@@ -21,6 +22,7 @@ from broker.errors import Refused
 log = logging.getLogger("crossdock.clients")
 
 _GOODBYE_SECONDS: Final = 3.0
+_BYTES_PER_TURN: Final = 128 << 10
 _PUBLISH: Final = Method.BASIC_PUBLISH.to_bytes(4)
 _ACK: Final = Method.BASIC_ACK.to_bytes(4)
 _ACK_FIELDS: Final = struct.Struct(">IQB")
@@ -130,6 +132,9 @@ class Connection:
         if self._is_closing:
             self._await_goodbye(data[at:])
             return length
+        if at > _BYTES_PER_TURN and not wire.is_held:
+            # The loop would read a busy socket many times over before it turned to any other.
+            wire.hold(asyncio.sleep(0))
         return at
 
     def _await_frame(self, data: bytes, at: int) -> None:

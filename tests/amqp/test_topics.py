@@ -3,6 +3,11 @@
 import random
 from functools import cache
 
+import pytest
+
+from broker.definitions import Binding, ExchangeSettings, ExchangeType
+from broker.exchange import Edge, Exchange
+from broker.message import Message
 from broker.topics import TopicTrie
 
 
@@ -55,3 +60,16 @@ def test_a_pattern_that_would_take_backtracking_for_ever(own):
     own.publish("a." * 126 + "c", b"no", exchange=exchange)
     own.publish("a." * 126 + "b", b"yes", exchange=exchange)
     assert own.drain(queue) == [b"yes"]
+
+
+@pytest.mark.parametrize("kind", ExchangeType)
+def test_a_links_binding_matches_everything_or_by_topic_on_any_exchange(kind):
+    exchange = Exchange("x", ExchangeSettings(kind))
+    every = Edge(Binding("x", "q", b"other", every=True), exchange)
+    by_topic = Edge(Binding("x", "q", b"a.*", by_topic=True), exchange)
+    exchange.add(every)
+    exchange.add(by_topic)
+    assert [exchange.match(Message("x", key, b"")) for key in (b"a.b", b"b")] == [[every, by_topic], [every]]
+    exchange.remove(every)
+    exchange.remove(by_topic)
+    assert exchange.match(Message("x", b"a.b", b"")) == []
