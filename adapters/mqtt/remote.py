@@ -1,0 +1,222 @@
+"""A link's ends on another MQTT broker. All on one remote share a connection, so that none hears another's messages."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import Final
+
+from adapters.ends.contract import DestinationListener, Inlet, Parcel, Place, Report, SourceListener, Supply, WayDown
+from adapters.ends.home import Home
+from adapters.ends.specs import DestinationSpec, Remote, SourceSpec
+from adapters.mqtt.codec import Publish
+from adapters.mqtt.convert import decode_neutral
+from adapters.mqtt.remote_connection import Connection, Dialect
+from adapters.mqtt.remote_dialling import Dialler
+from adapters.mqtt.remote_inbox import Inbox, Lane
+from adapters.mqtt.remote_outbox import Outbox, Sender
+from adapters.mqtt.remote_subscriptions import Subscriptions
+from broker import properties
+
+_FELL_BACK: Final = (
+    "the remote speaks only MQTT 3.1.1, which carries no ids or headers and reports no refusal;"
+    " `version: 3.1.1` accepts that"
+)
+_NO_BRIDGE: Final = "the remote knows no bridge flag, so it sends our own messages back and strips retain flags"
+_NO_SESSION: Final = "the remote keeps no session, so what is published while the line is down is lost"
+_NO_RETAIN: Final = "the remote keeps no retained messages, so they go without the flag"
+
+
+class _Session:
+    """One connection, with what it carries in each direction."""
+
+    def __init__(
+        self, remote: Remote, home: Home, connection: Connection, subscriptions: Subscriptions, memory: "_Memory"
+    ) -> None:
+        self.remote = remote
+        self.place = Place(remote.name, connection.url.vhost)
+        self.connection = connection
+        self.subscriptions = subscriptions
+        self.lanes = memory.lanes
+        self.inbox = Inbox(connection, subscriptions, [*self.lanes.values()], home.drops, remote.name, self._regulate)
+        self.outbox = Outbox(connection, memory.alone, self._regulate)
+        self.warning = _FELL_BACK if remote.version is None and not connection.is_v5 else ""
+
+    def check(self) -> None:
+        if self.connection.error is not None:
+            raise WayDown(str(self.connection.error))
+
+    def received(self, publishes: list[Publish], acks: list[tuple[int, int]]) -> None:
+        if publishes:
+            self.inbox.take(publishes, self._awaits_answers())
+        if acks:
+            self.outbox.take_acks(acks)
+        self._regulate()
+
+    def writable(self) -> None:
+        self.outbox.pump_soon()
+
+    def ticked(self, has_progressed: bool) -> None:
+        self.outbox.watch(has_progressed)
+
+    def lost(self, error: WayDown) -> None:
+        # The outbox first: a link with both ends here closes its destination when its source fails.
+        self.outbox.fail(error)
+        self.inbox.fail(error)
+
+    def _awaits_answers(self) -> bool:
+        return bool(self.outbox.flying) or self.connection.awaits_answers
+
+    def _regulate(self) -> None:
+        """A full inbox stops the reading, unless that would keep answers from the links in the other direction."""
+        inbox, connection = self.inbox, self.connection
+        if connection.error is not None:
+            return
+        connection.set_reading(not inbox.is_full or self._awaits_answers())
+        if inbox.has_skipped and not inbox.owes_acks:
+            self.outbox.is_held = True
+            if not self.outbox.flying:
+                connection.close(WayDown("reconnecting for the messages that there was no room for"))
+
+
+class _Memory:
+    """What lasts from one connection to the next."""
+
+    def __init__(self, links: list[str]) -> None:
+        self.lanes = {link: Lane(link) for link in links}
+        self.alone: Counter[str] = Counter()
+
+
+class MqttSource:
+    _session: _Session
+    _lane: Lane
+
+    def __init__(self, connect: Callable[[], Awaitable[_Session]], spec: SourceSpec) -> None:
+        self._connect = connect
+        self._link = spec.link
+        self._is_open = False
+
+    async def open(self, listener: SourceListener) -> Supply:
+        session = self._session = await self._connect()
+        subscriptions, connection = session.subscriptions, session.connection
+        if subscriptions.refusal(self._link):
+            await subscriptions.bring_up_to_date(connection)
+        session.check()
+        if refusal := subscriptions.refusal(self._link):
+            raise WayDown(refusal)
+        self._lane, self._is_open = session.lanes[self._link], True
+        self._lane.listener = listener
+        warnings = [
+            subscriptions.warning(self._link),
+            "" if connection.told("SessionExpiryInterval", 1) else _NO_SESSION,
+            _NO_BRIDGE if connection.dialect is Dialect.PLAIN else "",
+            session.warning,
+        ]
+        return Supply(session.place, warning="; ".join(filter(None, warnings)))
+
+    def allow(self, window: int) -> None:
+        if self._is_live():
+            self._session.inbox.allow(self._lane, window)
+
+    def settle(self, serials: list[int]) -> None:
+        if self._is_live():
+            self._session.inbox.settle(self._lane, serials)
+
+    def report(self) -> Report:
+        """Only of what has arrived: MQTT does not tell how much waits at the broker."""
+        return self._session.inbox.report(self._lane, 2 * self._session.remote.heartbeat)
+
+    def close(self) -> None:
+        if self._is_live():
+            self._session.inbox.release(self._lane)
+        self._is_open = False
+
+    def _is_live(self) -> bool:
+        return self._is_open and self._session.connection.error is None
+
+
+class MqttDestination:
+    _outbox: Outbox
+
+    def __init__(self, connect: Callable[[], Awaitable[_Session]], spec: DestinationSpec) -> None:
+        self._connect = connect
+        self._spec = spec
+        self._sender: Sender | None = None
+
+    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> Inlet:
+        session = await self._connect()
+        session.check()
+        if self._spec.qos and not session.connection.told("MaximumQoS", 1):
+            raise WayDown("the remote takes only QoS 0, which confirms nothing; `qos: 0` accepts that")
+        self._outbox, self._sender = session.outbox, Sender(self._spec, listener)
+        self._outbox.add(self._sender)
+        return Inlet(session.place, warning=session.warning if self._outbox.keeps_retain else _NO_RETAIN)
+
+    def send(self, parcels: list[Parcel]) -> None:
+        if self._sender is not None:
+            self._sender.waiting.extend(parcels)
+            self._outbox.pump_soon()
+
+    def forget(self, serials: list[int]) -> None:
+        """It keeps no receipts."""
+
+    def close(self) -> None:
+        if self._sender is not None:
+            self._outbox.remove(self._sender)
+            self._sender = None
+
+
+class MqttConnector:
+    def __init__(self, remote: Remote, home: Home) -> None:
+        properties.register(properties.MQTT, decode_neutral)
+        self._remote = remote
+        self._home = home
+        self._session: _Session | None = None
+        self._opening: asyncio.Task[_Session | WayDown] | None = None
+        self._parts: tuple[Dialler, Subscriptions, _Memory] | None = None
+
+    def source(self, spec: SourceSpec) -> MqttSource:
+        return MqttSource(self._connect, spec)
+
+    def destination(self, spec: DestinationSpec) -> MqttDestination:
+        return MqttDestination(self._connect, spec)
+
+    async def close(self) -> None:
+        if self._opening is not None:
+            self._opening.cancel()
+            await asyncio.wait([self._opening])
+        if self._session is not None:
+            self._session.connection.close(WayDown("closed"))
+            await self._session.connection.closed()
+
+    async def _connect(self) -> _Session:
+        if self._opening is None or self._opening.done():
+            if self._session is not None and self._session.connection.error is None:
+                return self._session
+            self._opening = asyncio.create_task(self._open())
+        # Other links wait for it too.
+        outcome = await asyncio.shield(self._opening)
+        if isinstance(outcome, WayDown):
+            raise WayDown(str(outcome))
+        return outcome
+
+    async def _open(self) -> _Session | WayDown:
+        dialler, subscriptions, memory = self._parts = self._parts or self._prepare()
+        try:
+            if self._session is not None:
+                await self._session.connection.closed()  # its last acks come first
+            connection = await dialler.dial()
+            subscriptions.begin(connection)
+            self._session = _Session(self._remote, self._home, connection, subscriptions, memory)
+            connection.start(self._session)
+            await subscriptions.bring_up_to_date(connection)
+        except WayDown as error:
+            return error
+        return self._session
+
+    def _prepare(self) -> tuple[Dialler, Subscriptions, _Memory]:
+        remote, home = self._remote, self._home
+        sources = home.sources.get(remote.name, ())
+        client_id = remote.client_id or f"crossdock.{home.site}.{remote.name}"
+        subscriptions = Subscriptions(remote.name, client_id, sources, home.bookmarks)
+        dialler = Dialler(remote, client_id, sum(spec.window for spec in sources) or 100, subscriptions.doubt)
+        return dialler, subscriptions, _Memory([spec.link for spec in sources])

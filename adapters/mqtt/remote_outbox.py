@@ -1,0 +1,199 @@
+"""What the links to an MQTT remote publish over their one connection, and what the answers mean."""
+
+import asyncio
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import Final
+
+from adapters.ends.contract import DestinationListener, Fate, Mishap, Parcel, Suspect, WayDown
+from adapters.ends.specs import DestinationSpec
+from adapters.mqtt import codes
+from adapters.mqtt.fields import shown, varint
+from adapters.mqtt.remote_connection import Connection, HungUp, reason_text
+from adapters.mqtt.remote_convert import properties_field
+from adapters.mqtt.topics import topic_field
+from broker.message import Message
+
+_UNSPECIFIED: Final = (codes.FAILURE, 0x83)
+_INVALID_PAYLOAD: Final = 0x99
+_FAULTS_OF_THE_MESSAGE: Final = (codes.INVALID_TOPIC, codes.TOO_LARGE, _INVALID_PAYLOAD)
+_SUSPICIOUS_ENDINGS: Final = (None, codes.MALFORMED, codes.PROTOCOL_ERROR, *_UNSPECIFIED, *_FAULTS_OF_THE_MESSAGE)
+_MAX_FLYING: Final = 16_384  # well below the number of packet ids
+# A broker works in order, so the message that it hung up on is among the first that have no answer.
+_SUSPECTS: Final = 16
+_TURN_BYTES: Final = 256 << 10
+
+
+class Sender:
+    """One open destination."""
+
+    def __init__(self, spec: DestinationSpec, listener: DestinationListener) -> None:
+        self.link = spec.link
+        self.qos = spec.qos
+        self.waits_for_route = spec.waits_for_route
+        self.listener = listener
+        self.waiting: deque[Parcel] = deque()
+        self.flying = 0
+        self.taken: list[int] = []
+        self.mishaps: list[Mishap] = []
+        self.error: WayDown | None = None
+
+
+class Outbox:
+    """`alone` outlives the connection: by link, how many more messages must have the connection to themselves."""
+
+    def __init__(self, connection: Connection, alone: Counter[str], on_sent: Callable[[], None]) -> None:
+        self.flying: dict[int, tuple[Sender, Parcel]] = {}
+        self.is_held = False  # nothing more is sent
+        self.keeps_retain = bool(connection.told("RetainAvailable", 1))
+        self._connection = connection
+        self._alone = alone
+        self._on_sent = on_sent
+        self._loop = asyncio.get_running_loop()
+        self._senders: deque[Sender] = deque()
+        self._window = min(connection.told("ReceiveMaximum", _MAX_FLYING), _MAX_FLYING)
+        self._max_packet = connection.told("MaximumPacketSize", codes.MAX_VARINT)
+        self._is_exclusive = False
+        self._is_pump_due = False
+        self._progressed_at = 0.0
+
+    def add(self, sender: Sender) -> None:
+        # If the first is refused again, those behind it would otherwise arrive once more at every try.
+        self._alone[sender.link] = max(self._alone[sender.link], 1)
+        self._senders.append(sender)
+
+    def remove(self, sender: Sender) -> None:
+        if sender in self._senders:
+            self._senders.remove(sender)
+            sender.waiting.clear()
+            self.pump_soon()
+
+    def pump_soon(self) -> None:
+        if not self._is_pump_due:
+            self._is_pump_due = True
+            self._loop.call_soon(self._pump)
+
+    def take_acks(self, acks: list[tuple[int, int]]) -> None:
+        self._progressed_at = self._loop.time()
+        for packet_id, code in acks:
+            flight = self.flying.pop(packet_id, None)
+            if flight is None:
+                continue
+            sender, parcel = flight
+            sender.flying -= 1
+            if sender.error is not None:
+                continue
+            if code:
+                self._judge(sender, parcel, code)
+            else:
+                sender.taken.append(parcel.serial)
+        self._answer()
+        self.pump_soon()
+
+    def watch(self, has_progressed: bool) -> None:
+        """A broker that answers pings but not publishes would keep its window shut for good."""
+        now, patience = self._loop.time(), self._connection.patience
+        if has_progressed:
+            self._progressed_at = now
+            for sender in list(self._senders):
+                sender.listener.progressed()
+        elif self.flying and now - self._progressed_at > patience:
+            self._connection.abort(WayDown(f"no answer for {patience:g} s"))
+
+    def fail(self, error: WayDown) -> None:
+        flights, self.flying = list(self.flying.values()), {}
+        if isinstance(error, HungUp) and error.code in _SUSPICIOUS_ENDINGS:
+            for link, count in Counter(sender.link for sender, _ in flights[:_SUSPECTS]).items():
+                self._alone[link] = max(self._alone[link], count)
+            if len(flights) == 1:
+                sender, parcel = flights[0]
+                if error.code in _FAULTS_OF_THE_MESSAGE:
+                    self._judge(sender, parcel, error.code)
+                else:
+                    sender.error = Suspect(str(error), parcel.serial)
+        for sender in self._senders:
+            sender.error = sender.error or WayDown(str(error))
+        self._answer()
+
+    def _pump(self) -> None:
+        self._is_pump_due = False
+        connection, senders = self._connection, self._senders
+        if connection.error is not None or self.is_held or not connection.is_writable:
+            return
+        if not self.flying:
+            self._is_exclusive, self._progressed_at = False, self._loop.time()
+        for _ in range(len(senders)):
+            sender = senders[0]
+            if len(self.flying) >= self._window or self._is_exclusive:
+                break
+            is_alone = bool(sender.waiting and sender.qos and self._alone[sender.link])
+            if is_alone and self.flying:
+                break  # it keeps its turn, so the others run dry
+            senders.rotate(-1)
+            self._publish(sender, is_alone)
+            if connection.error is not None:
+                return
+        connection.flush()
+        self._answer()
+        self._on_sent()
+
+    def _publish(self, sender: Sender, is_alone: bool) -> None:
+        connection, waiting, flying, qos = self._connection, sender.waiting, self.flying, sender.qos
+        budget = _TURN_BYTES
+        while waiting and len(flying) < self._window and not (sender.flying and (is_alone or sender.waits_for_route)):
+            if budget <= 0:
+                self.pump_soon()
+                return
+            parcel = waiting.popleft()
+            message = parcel.message
+            topic = topic_field(message.key)
+            properties = properties_field(message) if connection.is_v5 else b""
+            size = len(topic) + 2 * qos + len(properties) + len(message.body)
+            budget -= size
+            if size + 5 > self._max_packet and (whole := size + 1 + len(varint(size))) > self._max_packet:
+                reason = f"too large: a packet of {whole} bytes, where {self._max_packet} are allowed"
+                sender.mishaps.append(Mishap(parcel.serial, Fate.REFUSED, reason))
+                continue
+            packet_id = connection.publish(topic[2:], message.body, qos, self._is_retained(message), properties)
+            if not qos:
+                sender.taken.append(parcel.serial)
+            elif packet_id in flying:
+                connection.abort(WayDown("a message got no answer while all other packet ids were used"))
+                return
+            else:
+                flying[packet_id] = sender, parcel
+                sender.flying += 1
+                self._is_exclusive = is_alone
+
+    def _is_retained(self, message: Message) -> bool:
+        return message.retain and self.keeps_retain
+
+    def _judge(self, sender: Sender, parcel: Parcel, code: int) -> None:
+        topic = topic_field(parcel.message.key)[2:]
+        if code == codes.NO_MATCHING_SUBSCRIBERS and not self._is_retained(parcel.message):
+            reason = f"unroutable: nobody at the remote subscribes to {shown(topic)}"
+            if sender.waits_for_route:
+                sender.error = WayDown(reason)
+            else:
+                sender.mishaps.append(Mishap(parcel.serial, Fate.UNROUTABLE, reason))
+            return
+        if code < codes.FAILURE:
+            sender.taken.append(parcel.serial)
+            return
+        reason = f"the remote refused a message to {shown(topic)}: {reason_text(code)}"
+        # Brokers keep the topics under `$` to themselves, so no grant will come.
+        if code in _FAULTS_OF_THE_MESSAGE or (code == codes.NOT_AUTHORIZED and topic.startswith(b"$")):
+            sender.mishaps.append(Mishap(parcel.serial, Fate.REFUSED, reason))
+        else:
+            sender.error = Suspect(reason, parcel.serial) if code in _UNSPECIFIED else WayDown(reason)
+
+    def _answer(self) -> None:
+        for sender in list(self._senders):
+            taken, mishaps = sender.taken, sender.mishaps
+            if taken or mishaps:
+                sender.taken, sender.mishaps = [], []
+                self._alone[sender.link] = max(self._alone[sender.link] - len(taken) - len(mishaps), 0)
+                sender.listener.answered(taken, mishaps)
+            if sender.error is not None and sender in self._senders:
+                self.remove(sender)
+                sender.listener.failed(sender.error)
