@@ -97,3 +97,11 @@ class Limits(Struct, frozen=True):
     memory: int = 512 << 20
     disk_free: int = 256 << 20
     buffer: int = 1 << 30
+
+
+class Federating(Struct, frozen=True, omit_defaults=True):
+    """What makes one direction of a link a federation, not a shovel."""
+
+    patterns: tuple[bytes, ...] = ()  # binding keys that a message must match, if there are any
+    max_hops: int | None = None
+    only_replies: bool = False  # the way back of a link that runs in one direction

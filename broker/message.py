@@ -1,5 +1,6 @@
 """A message as the core, the store and the site protocol see it: a neutral envelope around raw bytes."""
 
+from enum import IntEnum
 from typing import Annotated, Any, Final
 
 from msgspec import Meta, Struct
@@ -20,6 +21,21 @@ class Hop(Struct, array_like=True, frozen=True, gc=False):
     exchange: str
     link: str  # SITE/NAME, the site being the one whose route file names the link
     key: bytes = b""  # kept only by a link that leads back to the same exchange
+
+
+class Errand(IntEnum):
+    PUBLISH = 0
+    REPLY = 1  # it goes back the way that its request came, to the address in its own exchange and key
+    SNAPSHOT = 2  # a retained value, for a site that has an older one
+
+
+class Tour(Struct, array_like=True, frozen=True, gc=False):
+    """A message's way through federated exchanges. Its store and serial are the same on every path."""
+
+    store: Annotated[str, Meta(max_length=64)]  # where it set out; "" if that was another kind of broker
+    serial: Annotated[int, Meta(ge=0)]
+    hops: Annotated[int, Meta(ge=0, le=255)] = 0  # so many of the last in `Message.path` are this tour's
+    errand: Errand = Errand.PUBLISH
 
 
 class Message(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -46,6 +62,8 @@ class Message(Struct, array_like=True, omit_defaults=True, gc=False):
     added: dict[str, Any] | None = None  # headers set on the way; they hide the publisher's of the same name
     more_keys: tuple[Key, ...] = ()  # further routing keys (AMQP's CC and BCC)
     minted: bytes = b""  # an id that its publisher was told of, which becomes `id` at the first link
+    tour: Tour | None = None
+    version: tuple[int, str] | None = None  # of a retained value: a logical clock and a site; the highest wins
 
 
 def weigh(message: Message) -> int:

@@ -36,6 +36,7 @@ class Parcel(Struct, array_like=True, omit_defaults=True, gc=False):
     message: Message
     age_ms: Annotated[int, Meta(ge=0)] = 0  # how much of the message's time to live has passed
     address: bytes = b""  # for a destination with a `path` or `destination` template: what that gave
+    identity: bytes = b""  # for a stream: the same on every try, and no other message's
 
 
 class Fate(Enum):

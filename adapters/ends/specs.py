@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Final, Protocol
 
 from adapters.ends.contract import Destination, Source
-from broker.definitions import DEFAULT_VHOST, QueueSettings
+from broker.definitions import DEFAULT_VHOST, Federating, QueueSettings
 
 # Each with the scheme of the same protocol in the clear.
 SECURE_SCHEMES: Final = {
@@ -105,6 +105,7 @@ class SourceSpec:
     destination: str | None = None  # STOMP's
     stream: str | None = None
     start: Start = Start()
+    federating: Federating | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +117,9 @@ class DestinationSpec:
     qos: int = 1
     stream: str | None = None
     parallel: int = 1  # requests to a webhook at a time
+    address: str = field(default="", repr=False)  # the `path` or STOMP `destination` template, as written
+    address_varies: bool = False  # it has a placeholder
+    federating: Federating | None = None
 
 
 class Connector(Protocol):
