@@ -1,0 +1,34 @@
+"""Links to a NATS server, with or without JetStream."""
+
+import asyncio
+from collections import defaultdict
+
+from adapters.ends.contract import Destination, Source
+from adapters.ends.dialling import Failover
+from adapters.ends.home import Home
+from adapters.ends.specs import DestinationSpec, Remote, SourceSpec
+from adapters.nats.remote_end import Server
+from adapters.nats.remote_publishing import CoreDestination, StreamDestination
+from adapters.nats.remote_pulling import Settled, StreamSource
+from adapters.nats.remote_subscribing import Backlog, CoreSource
+
+
+class NatsConnector:
+    def __init__(self, remote: Remote, home: Home) -> None:
+        self._server = Server(remote, home, Failover(remote))
+        self._backlogs: dict[str, Backlog] = {}
+        self._settled: defaultdict[str, Settled] = defaultdict(Settled)
+
+    def source(self, spec: SourceSpec) -> Source:
+        if spec.stream is not None:
+            return StreamSource(self._server, spec, self._settled[spec.link])
+        backlog = self._backlogs.setdefault(spec.link, Backlog(self._server.home.drops, spec.link))
+        return CoreSource(self._server, spec, backlog)
+
+    def destination(self, spec: DestinationSpec) -> Destination:
+        return (CoreDestination if spec.stream is None else StreamDestination)(self._server, spec)
+
+    async def close(self) -> None:
+        for backlog in self._backlogs.values():
+            backlog.count_dropped("shutdown", len(backlog.messages))
+        await asyncio.gather(*self._server.goodbyes)

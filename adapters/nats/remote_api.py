@@ -1,0 +1,131 @@
+"""The calls to JetStream's API that links make."""
+
+import asyncio
+import itertools
+from typing import Any, Final, TypeVar
+
+from msgspec import DecodeError, Struct, field, json
+
+from adapters.ends.contract import WayDown
+from adapters.ends.dialling import peer_text
+from adapters.nats.codec import Publish
+from adapters.nats.remote_connection import Connection, publish_bytes
+
+T = TypeVar("T")
+
+CONSUMER_NOT_FOUND: Final = 10014
+_STREAM_NOT_FOUND: Final = 10059
+
+
+class ApiError(Struct, frozen=True):
+    code: int = 0
+    err_code: int = 0
+    description: str = ""
+
+    @property
+    def cause(self) -> str:
+        return f"JetStream says: {peer_text(self.description)}"
+
+
+class Answer(Struct, frozen=True):
+    """To any call, or to a publish, which then has a `stream`."""
+
+    error: ApiError | None = None
+    stream: str = ""
+
+
+class ApiRefusal(WayDown):
+    def __init__(self, error: ApiError) -> None:
+        super().__init__(error.cause)
+        self.error = error
+
+
+class StreamConfig(Struct, frozen=True):
+    subjects: list[str] = []
+    retention: str = "limits"
+    no_ack: bool = False
+
+
+class StreamState(Struct, frozen=True):
+    last_seq: int = 0
+
+
+class StreamInfo(Struct, frozen=True):
+    config: StreamConfig
+    state: StreamState
+    created: str
+
+
+class Position(Struct, frozen=True):
+    consumer_seq: int = 0
+    stream_seq: int = 0
+
+
+class ConsumerInfo(Struct, frozen=True):
+    config: dict[str, Any]
+    delivered: Position = field(default_factory=Position)
+    ack_floor: Position = field(default_factory=Position)
+    num_ack_pending: int = 0
+    num_waiting: int = 0
+    num_pending: int = 0
+
+
+decode_answer: Final = json.Decoder(Answer).decode
+
+
+class Api:
+    """For one stream. Every call raises WayDown."""
+
+    def __init__(self, connection: Connection, stream: str) -> None:
+        self.stream = stream
+        self._connection = connection
+        self._numbers = itertools.count()
+        self._waiting: dict[bytes, asyncio.Future[Any]] = {}
+        connection.subscribe(connection.inbox + b".api.*", self._answered)
+
+    async def stream_info(self) -> StreamInfo:
+        return await self._call(f"STREAM.INFO.{self.stream}", None, StreamInfo)
+
+    async def consumer_info(self, name: str) -> ConsumerInfo | None:
+        try:
+            return await self._call(f"CONSUMER.INFO.{self.stream}.{name}", None, ConsumerInfo)
+        except ApiRefusal as refusal:
+            if refusal.error.err_code != CONSUMER_NOT_FOUND:
+                raise
+        return None
+
+    async def set_consumer(self, name: str, config: dict[str, Any]) -> ConsumerInfo:
+        """Creates it or changes it."""
+        request = {"stream_name": self.stream, "config": {**config, "durable_name": name}}
+        return await self._call(f"CONSUMER.DURABLE.CREATE.{self.stream}.{name}", request, ConsumerInfo)
+
+    async def delete_consumer(self, name: str) -> None:
+        await self._call(f"CONSUMER.DELETE.{self.stream}.{name}", None, Answer)
+
+    async def _call(self, call: str, request: object, kind: type[T]) -> T:
+        connection = self._connection
+        reply = b"%b.api.%d" % (connection.inbox, next(self._numbers))
+        waiting = self._waiting[reply] = asyncio.get_running_loop().create_future()
+        body = b"" if request is None else json.encode(request)
+        connection.write(publish_bytes(f"$JS.API.{call}".encode(), reply, body=body))
+        try:
+            await connection.wait_for(waiting)
+        finally:
+            del self._waiting[reply]
+        answer: bytes = waiting.result()
+        if not answer:  # the status "no responders"
+            raise WayDown("JetStream is not enabled there, or not ready")
+        try:
+            error = decode_answer(answer).error
+            if error is None:
+                return json.decode(answer, type=kind)
+        except (DecodeError, UnicodeDecodeError):
+            raise WayDown("JetStream's answer cannot be read") from None
+        if error.err_code == _STREAM_NOT_FOUND:
+            raise WayDown(f"the stream {self.stream!r} does not exist")
+        raise ApiRefusal(error)
+
+    def _answered(self, answer: Publish) -> None:
+        waiting = self._waiting.get(answer.subject)
+        if waiting is not None and not waiting.done():
+            waiting.set_result(answer.body)

@@ -1,0 +1,112 @@
+"""What the four kinds of end on a NATS server share."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Coroutine
+from dataclasses import dataclass, field
+from typing import Final
+
+from adapters.ends.contract import DestinationListener, Place, SourceListener, WayDown
+from adapters.ends.dialling import Failover
+from adapters.ends.echoes import Echoes
+from adapters.ends.home import Home
+from adapters.ends.specs import Remote
+from adapters.nats.headers import EMPTY_BLOCK
+from adapters.nats.remote_connection import Connection
+from broker.definitions import TOPIC_EXCHANGE
+
+log = logging.getLogger("crossdock.links")
+
+# A publish to one of these is a command to the server, made with the link's rights.
+RESERVED_SUBJECTS: Final = (b"$JS.", b"$JSC.", b"$SYS.", b"$NRG.")
+
+_COMMAND_LINE: Final = re.compile(rb"\r\n[ \t]*(?!Nats-Msg-Id:)(?i:nats-)[^\r\n]*")
+
+
+@dataclass(frozen=True, slots=True)
+class Server:
+    """Outlives the ends."""
+
+    remote: Remote
+    home: Home
+    failover: Failover
+    echoes: Echoes = field(default_factory=Echoes)
+    goodbyes: set[asyncio.Task[None]] = field(default_factory=set)
+
+    @property
+    def has_sources(self) -> bool:
+        return bool(self.home.sources.get(self.remote.name))
+
+
+def without_commands(block: bytes) -> bytes:
+    """Headers such as `Nats-Rollup` steer one publish. Passed on, they would purge a stream or be refused by it."""
+    if block:
+        block = _COMMAND_LINE.sub(b"", block)
+    return b"" if block == EMPTY_BLOCK else block
+
+
+class End:
+    """Each has a connection of its own, so that a refusal or a backlog touches one link only."""
+
+    connection: Connection
+
+    def __init__(self, server: Server, link: str, stream: str | None) -> None:
+        self.server = server
+        self.link = link
+        self.place = Place(server.remote.name, "", stream or TOPIC_EXCHANGE)
+        self._is_connected = False
+        self._failure_listener: SourceListener | DestinationListener | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._failure_listener is not None
+
+    async def connect(self) -> None:
+        server, name = self.server, f"crossdock {self.server.home.site}/{self.link}"
+        self.connection = await server.failover.first_working(
+            lambda url: Connection(server.remote, self, server.goodbyes).connect(url, name)
+        )
+        self._is_connected = True
+
+    def opened(self, listener: SourceListener | DestinationListener) -> None:
+        """Up to here a failure is raised, and from here on it is reported."""
+        if self.connection.failure.done():
+            raise self.connection.failure.result()
+        self._failure_listener = listener
+
+    def keep_running(self, watch: Coroutine[None, None, None]) -> None:
+        self._task = asyncio.get_running_loop().create_task(watch)
+        self._task.add_done_callback(self._watch_ended)
+
+    def close(self) -> None:
+        self._failure_listener = None
+        if self._task is not None:
+            self._task.cancel()
+        if self._is_connected:
+            self.connection.close()
+
+    # As the connection's owner
+
+    def read_ended(self) -> None:
+        """For an end that gathers what a read brings."""
+
+    def progressed(self) -> None:
+        """For a destination."""
+
+    def denied(self, subject: str, error: WayDown) -> None:
+        self.connection.fail(error)
+
+    def lost(self, error: WayDown) -> None:
+        listener, self._failure_listener = self._failure_listener, None
+        if listener is not None:
+            listener.failed(error)
+
+    def _watch_ended(self, task: asyncio.Task[None]) -> None:
+        if task.cancelled() or (error := task.exception()) is None:
+            return
+        if not isinstance(error, WayDown):
+            log.error("link %s failed with an internal error", self.link, exc_info=error)
+            error = WayDown(f"internal error: {type(error).__name__}")
+        self.connection.fail(error)

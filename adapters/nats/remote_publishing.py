@@ -1,0 +1,250 @@
+"""Destinations on a NATS server: core, where a PONG is all the answer there is, and JetStream."""
+
+import asyncio
+import re
+from collections import deque
+from contextlib import suppress
+from typing import Final
+
+from msgspec import DecodeError, msgpack
+from xxhash import xxh3_128
+
+from adapters.ends.contract import DestinationListener, Fate, Inlet, Mishap, Parcel, Suspect, WayDown
+from adapters.ends.dialling import peer_text
+from adapters.ends.specs import DestinationSpec
+from adapters.nats import headers
+from adapters.nats.codec import HEADER_VERSION, MAX_LINE, Publish
+from adapters.nats.convert import from_message
+from adapters.nats.remote_api import Api, ApiError, decode_answer
+from adapters.nats.remote_connection import Broken, publish_bytes
+from adapters.nats.remote_end import RESERVED_SUBJECTS, End, Server, without_commands
+from adapters.nats.remote_subjects import Matcher
+from adapters.transport.ids import id_text
+
+_LINE_OVERHEAD: Final = 32  # the verb and the sizes
+_SHOWN_ID: Final = 200
+_TOO_LARGE: Final = (10054, 10097)  # for the stream: the message, its headers
+_NOT_NOW: Final = (10002, 10060, 10109)  # the account is full, the subject is another stream's, the stream is sealed
+
+_STREAM_BLOCK: Final = HEADER_VERSION + b"\r\nNats-Msg-Id: %b\r\nNats-Expected-Stream: %b%b"
+_ID_LINE: Final = re.compile(rb"\r\nNats-Msg-Id:[^\r\n]*")
+# Some servers look for a command anywhere in the block, also inside another header's name or value.
+_LIKE_A_COMMAND: Final = re.compile(rb"(?<!\r\n)Nats-(?=[A-Za-z-]+:)")
+
+
+class _Publisher(End):
+    _listener: DestinationListener
+
+    def __init__(self, server: Server, spec: DestinationSpec) -> None:
+        super().__init__(server, spec.link, spec.stream)
+        self._unanswered: set[int] = set()
+        self._has_delivered = False
+        self._taken: list[int] = []
+        self._mishaps: list[Mishap] = []
+
+    def forget(self, serials: list[int]) -> None:
+        """It keeps no receipts."""
+
+    def progressed(self) -> None:
+        if self.is_open:
+            self._listener.progressed()
+
+    def read_ended(self) -> None:
+        if (self._taken or self._mishaps) and self.is_open:
+            taken, mishaps, self._taken, self._mishaps = self._taken, self._mishaps, [], []
+            self._listener.answered(taken, mishaps)
+
+    def lost(self, error: WayDown) -> None:
+        # After a cut in mid-flow nothing is suspected: a message that ends connections soon leads one.
+        if isinstance(error, Broken) and self._unanswered and (len(self._unanswered) == 1 or not self._has_delivered):
+            error = Suspect(str(error))
+        self.read_ended()
+        super().lost(error)
+
+    def _encode(self, serial: int, publish: Publish) -> bytes:
+        """b"" for one that is refused, since the server would close the connection on it, or obey it."""
+        size, limit = len(publish.headers) + len(publish.body), self.connection.max_payload
+        if size > limit:
+            reason = f"too large: {size} bytes with its headers, where {limit} are allowed"
+        elif len(publish.subject) + len(publish.reply) > MAX_LINE - _LINE_OVERHEAD:
+            reason = f"too large: its subject does not fit in a line of {MAX_LINE} bytes"
+        elif publish.subject.startswith(RESERVED_SUBJECTS) or publish.reply.startswith(RESERVED_SUBJECTS):
+            reason = "invalid subject: those under $JS, $JSC, $NRG and $SYS are commands to the server"
+        else:
+            self._unanswered.add(serial)
+            return publish_bytes(publish.subject, publish.reply, publish.headers, publish.body)
+        self._mishaps.append(Mishap(serial, Fate.REFUSED, reason))
+        return b""
+
+
+def _harmless(block: bytes) -> bytes:
+    return _LIKE_A_COMMAND.sub(b"Nats%2D", without_commands(block))
+
+
+class CoreDestination(_Publisher):
+    def __init__(self, server: Server, spec: DestinationSpec) -> None:
+        super().__init__(server, spec)
+        self._batches: deque[list[tuple[int, bytes]]] = deque()  # each waits for its PONG
+        self._denied: set[str] = set()
+        self._denial: WayDown | None = None
+
+    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> Inlet:
+        self._listener = listener
+        await self.connect()
+        self.opened(listener)
+        return Inlet(self.place, self.connection.max_payload)
+
+    def send(self, parcels: list[Parcel]) -> None:
+        if not self.is_open or self._denial is not None:
+            return
+        parts, batch, may_return = [], [], self.server.has_sources
+        for parcel in parcels:
+            message = parcel.message
+            publish = from_message(message)
+            publish.headers = _harmless(publish.headers)  # a stream may listen
+            if data := self._encode(parcel.serial, publish):
+                parts.append(data)
+                batch.append((parcel.serial, publish.subject))
+                if may_return:
+                    self.server.echoes.sent(message.id, message.key, message)
+        self._batches.append(batch)
+        self.connection.write(b"".join(parts))
+        self.connection.ping(self._confirm)
+
+    def denied(self, subject: str, error: WayDown) -> None:
+        """The others in flight went through, and would be repeated at each try if we failed before their PONGs."""
+        if not self._batches:
+            super().denied(subject, error)
+        self._denied.add(subject)
+        self._denial = self._denial or error
+
+    def _confirm(self) -> None:
+        batch = self._batches.popleft()
+        if self._denied:
+            names = [subject.decode(errors="replace").lower() for _, subject in batch]
+            is_clear = self._denied.issubset(names)
+            batch = [item for item, name in zip(batch, names, strict=True) if is_clear and name not in self._denied]
+            self._denied.clear()
+        serials = [serial for serial, _ in batch]
+        self._unanswered.difference_update(serials)
+        self._taken += serials
+        self._has_delivered = self._has_delivered or bool(serials)
+        if self._denial is not None and not self._batches:
+            self.connection.fail(self._denial)
+
+
+class StreamDestination(_Publisher):
+    _api: Api
+    _subjects: Matcher
+
+    def __init__(self, server: Server, spec: DestinationSpec) -> None:
+        super().__init__(server, spec)
+        assert spec.stream is not None
+        self._stream = spec.stream
+        self._waits_for_route = spec.waits_for_route
+        self._queue: deque[Parcel] = deque()
+        self._doubt = asyncio.Event()  # the first in the queue has a subject that the stream lacked when we last asked
+
+    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> Inlet:
+        self._listener = listener
+        await self.connect()
+        self._api = Api(self.connection, self._stream)
+        self.connection.subscribe(self.connection.inbox + b".*", self._take_answer)
+        await self._inspect()
+        self.opened(listener)
+        self.keep_running(self._watch())
+        return Inlet(self.place, self.connection.max_payload)
+
+    def send(self, parcels: list[Parcel]) -> None:
+        self._queue.extend(parcels)
+        if not self._doubt.is_set():
+            self._send_queued(0)
+
+    async def _inspect(self) -> None:
+        config = (await self._api.stream_info()).config
+        if not config.subjects or config.no_ack:
+            raise WayDown(f"the stream {self._stream!r} has no subjects, or confirms nothing (`no_ack`)")
+        self._subjects = Matcher.of_subjects(subject.encode() for subject in config.subjects)
+
+    async def _watch(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self.server.remote.heartbeat):
+                    await self._doubt.wait()
+            older = len(self._queue)
+            await self._inspect()
+            self._doubt.clear()
+            self._send_queued(older)
+
+    def _send_queued(self, older: int) -> None:
+        """The first `older` were here before we last asked for the stream's subjects, so those are their verdict."""
+        queue, parts, obstacle = self._queue, [], None
+        while queue and self.is_open:
+            parcel = queue[0]
+            if self._subjects.matches(parcel.message.key):
+                parts.append(self._encode(parcel.serial, self._to_publish(parcel)))
+            elif older <= 0:
+                self._doubt.set()
+                break
+            else:
+                subject = peer_text(from_message(parcel.message).subject.decode(errors="backslashreplace"))
+                reason = f"unroutable: the stream {self._stream!r} does not take the subject '{subject}'"
+                if self._waits_for_route:
+                    obstacle = WayDown(reason)
+                    break
+                self._mishaps.append(Mishap(parcel.serial, Fate.UNROUTABLE, reason))
+            queue.popleft()
+            older -= 1
+        self.connection.write(b"".join(parts))
+        if obstacle is not None and not self._unanswered:
+            self.connection.fail(obstacle)
+        elif obstacle is not None:
+            self._doubt.set()  # those before it get their answers first
+        self.read_ended()
+
+    def _to_publish(self, parcel: Parcel) -> Publish:
+        message = parcel.message
+        publish, id = from_message(message), self._id_of(parcel)
+        block = _ID_LINE.sub(b"", _harmless(publish.headers)) or headers.EMPTY_BLOCK
+        publish.headers = _STREAM_BLOCK % (id, self._stream.encode(), block[block.find(b"\r\n") :])
+        publish.reply = b"%b.%d" % (self.connection.inbox, parcel.serial)
+        if self.server.has_sources:
+            self.server.echoes.sent(id, message.key, message)
+        return publish
+
+    def _id_of(self, parcel: Parcel) -> bytes:
+        """JetStream confirms and drops whatever repeats an id, so the publisher's alone is not safe."""
+        message = parcel.message
+        facts = (self.server.home.site, self.link, getattr(parcel, "identity", b""), message.origin, message.id, message.key)
+        digest = xxh3_128(msgpack.encode(facts))
+        digest.update(message.body)
+        shown = id_text(message.id[:_SHOWN_ID]).encode().replace(b"Nats-", b"Nats%2D")
+        return b"%b~%b" % (shown, digest.hexdigest()[:24].encode())
+
+    def _take_answer(self, answer: Publish) -> None:
+        number = answer.subject.rpartition(b".")[2]
+        serial = int(number) if number.isdigit() else -1
+        if serial not in self._unanswered:
+            return
+        if answer.headers and not answer.body:  # the status "no responders"
+            self.connection.fail(WayDown(f"the stream {self._stream!r} does not answer"))
+            return
+        try:
+            verdict = decode_answer(answer.body)
+        except (DecodeError, UnicodeDecodeError):
+            return  # an ordinary subscriber took it for a request
+        if verdict.error is not None and verdict.error.description:
+            self._refused(serial, verdict.error)
+        elif verdict.stream == self._stream:  # also for a "duplicate": that was our own earlier try
+            self._unanswered.remove(serial)
+            self._taken.append(serial)
+            self._has_delivered = True
+
+    def _refused(self, serial: int, error: ApiError) -> None:
+        if error.err_code in _TOO_LARGE or "too large" in error.description or "to large" in error.description:
+            self._unanswered.remove(serial)
+            self._mishaps.append(Mishap(serial, Fate.REFUSED, f"too large: {error.cause}"))
+        elif error.code >= 500 or error.code == 429 or error.err_code in _NOT_NOW:
+            self.connection.fail(WayDown(error.cause))
+        else:
+            self.connection.fail(Suspect(error.cause, serial))

@@ -1,0 +1,120 @@
+"""A source on core NATS. The server keeps nothing and waits for nobody, so what we cannot hold is dropped."""
+
+import asyncio
+from collections import deque
+from functools import partial
+from typing import Final
+
+from adapters.ends.contract import Parcel, Report, SourceListener, Supply, WayDown, fresh_serials
+from adapters.ends.specs import SourceSpec
+from adapters.nats.codec import Publish
+from adapters.nats.convert import to_message
+from adapters.nats.remote_connection import INBOX_PREFIX
+from adapters.nats.remote_end import RESERVED_SUBJECTS, End, Server, without_commands
+from adapters.nats.remote_subjects import Matcher, subjects_for
+from adapters.nats.subjects import to_key
+from broker.drops import Drops
+from broker.message import Message, weigh
+
+BACKLOG_BYTES: Final = 32 << 20
+_SETTLING_SECONDS: Final = 1.0
+# Else a link from `>` would copy what other links exchange with JetStream, and cause more of it.
+_MACHINERY: Final = (INBOX_PREFIX, *RESERVED_SUBJECTS)
+
+
+class Backlog:
+    """What one link has received and not yet begun on. It outlives a connection."""
+
+    def __init__(self, drops: Drops, link: str) -> None:
+        self.messages: deque[Message] = deque()
+        self.dropped = 0
+        self._weight = 0
+        self._drops = drops
+        self._place = f"link {link!r}"
+
+    def add(self, message: Message) -> None:
+        self.messages.append(message)
+        self._weight += weigh(message)
+        while self._weight > BACKLOG_BYTES and len(self.messages) > 1:
+            self.take()
+            self.count_dropped("overflow", 1)
+
+    def take(self) -> Message:
+        message = self.messages.popleft()
+        self._weight -= weigh(message)
+        return message
+
+    def count_dropped(self, cause: str, number: int) -> None:
+        if number:
+            self.dropped += number
+            self._drops.count(cause, self._place, number)
+
+
+class CoreSource(End):
+    _listener: SourceListener
+
+    def __init__(self, server: Server, spec: SourceSpec, backlog: Backlog) -> None:
+        super().__init__(server, spec.link, None)
+        self._backlog = backlog
+        self._subjects, is_exact = subjects_for(spec.keys)
+        self._wanted = None if is_exact else Matcher(spec.keys)
+        self._overlaps = Matcher.of_subjects(self._subjects) if len(self._subjects) > 1 else None
+        self._serials = fresh_serials()
+        self._unsettled: set[int] = set()
+        self._window = 0
+        self._error: WayDown | None = None
+
+    async def open(self, listener: SourceListener) -> Supply:
+        self._listener = listener
+        await self.connect()
+        for position, subject in enumerate(self._subjects):
+            self.connection.subscribe(subject, partial(self._take, position))
+        await self.connection.flush()
+        self.opened(listener)
+        return Supply(self.place)
+
+    def allow(self, window: int) -> None:
+        self._window = window
+        self.read_ended()
+
+    def settle(self, serials: list[int]) -> None:
+        self._unsettled.difference_update(serials)
+        if self._error is not None and not self._unsettled:
+            super().lost(self._error)
+        self.read_ended()
+
+    def report(self) -> Report:
+        backlog = self._backlog
+        return Report(len(backlog.messages) + len(self._unsettled), 0, backlog.dropped, "", self.connection.is_silent)
+
+    def close(self) -> None:
+        super().close()
+        self._backlog.count_dropped("connection lost", len(self._unsettled))
+        self._unsettled.clear()
+
+    def read_ended(self) -> None:
+        backlog = self._backlog
+        room = min(self._window - len(self._unsettled), len(backlog.messages))
+        if room > 0 and self.is_open and self._error is None:
+            parcels = [Parcel(next(self._serials), backlog.take()) for _ in range(room)]
+            self._unsettled.update([parcel.serial for parcel in parcels])
+            self._listener.arrived(parcels)
+
+    def lost(self, error: WayDown) -> None:
+        """The link gives up what it holds when its source fails, and these have no other copy."""
+        self._error = error
+        asyncio.get_running_loop().call_later(_SETTLING_SECONDS if self._unsettled else 0, super().lost, error)
+
+    def _take(self, position: int, publish: Publish) -> None:
+        if publish.subject.startswith(_MACHINERY) and self._subjects[position][0] in b"*>":
+            return
+        # The server sends a copy for each subscription that matches.
+        if self._overlaps is not None and 0 <= self._overlaps.first(to_key(publish.subject)) < position:
+            return
+        if publish.reply.startswith(INBOX_PREFIX):
+            publish.reply = b""
+        publish.headers = without_commands(publish.headers)
+        message = to_message(publish)
+        if self._wanted is None or self._wanted.matches(message.key):
+            self.server.echoes.recognise(message)
+            self._backlog.add(message)

@@ -1,0 +1,30 @@
+"""Links to a STOMP broker."""
+
+import asyncio
+import os
+
+from adapters.ends.contract import Destination, Source
+from adapters.ends.dialling import Failover
+from adapters.ends.home import Home
+from adapters.ends.specs import DestinationSpec, Remote, SourceSpec
+
+# Else importing stomp.py looks up this machine's name, which can take many seconds without DNS.
+os.environ.setdefault("STOMP_SKIP_HOSTNAME_SCAN", "1")
+
+from adapters.stomp.remote_destination import StompDestination
+from adapters.stomp.remote_end import Server
+from adapters.stomp.remote_source import StompSource
+
+
+class StompConnector:
+    def __init__(self, remote: Remote, home: Home) -> None:
+        self._server = Server(remote, home, Failover(remote))
+
+    def source(self, spec: SourceSpec) -> Source:
+        return StompSource(self._server, spec)
+
+    def destination(self, spec: DestinationSpec) -> Destination:
+        return StompDestination(self._server, spec)
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._server.goodbyes)
