@@ -15,6 +15,7 @@ from adapters.site.remote import SiteConnector
 from broker.core import Broker
 from broker.linking import LinkSession
 from gateway.routes.model import Routes, Shovel, Unroutable
+from gateway.routes.template import AddressRenderer
 
 
 def source_spec(shovel: Shovel) -> SourceSpec:
@@ -43,6 +44,8 @@ def destination_spec(shovel: Shovel) -> DestinationSpec:
         qos=end.qos,
         stream=end.stream,
         parallel=end.parallel,
+        address=end.address.text if end.address else "",
+        address_varies=end.address is not None and AddressRenderer(end.address, shovel.source.patterns).varies,
     )
 
 

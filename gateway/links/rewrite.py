@@ -46,6 +46,8 @@ class Rewriter:
         address = shovel.destination.address
         self._address = None if address is None else AddressRenderer(address, shovel.source.patterns)
         self._is_path = address is not None and address.is_path
+        self._to_stream = shovel.destination.stream is not None
+        self._serials_last = bool(supply.store)
         self._hops: dict[str, tuple[Hop]] = {}
 
     def rewrite(self, parcel: Parcel) -> Parcel | Stop:
@@ -72,7 +74,14 @@ class Rewriter:
             if parcel.age_ms > copy.ttl_ms + _GRACE_MS:
                 return _EXPIRED
             copy.ttl_ms = max(copy.ttl_ms - parcel.age_ms, 0)
-        return Parcel(parcel.serial, copy, 0, address)
+        return Parcel(parcel.serial, copy, 0, address, self._identity(parcel) if self._to_stream else b"")
+
+    def _identity(self, parcel: Parcel) -> bytes:
+        """A serial that outlives a connection names the message best. Without one, its id and key must."""
+        message = parcel.message
+        if self._serials_last or not message.id:
+            return self._minted % parcel.serial
+        return b"%d %d %b%b" % (message.attempt, len(message.id), message.id, message.key)
 
     def _check_address(self, address: bytes) -> Stop | None:
         if len(address) > MAX_ADDRESS_BYTES:
