@@ -9,11 +9,10 @@ from broker.definitions import BUILT_IN_EXCHANGES, TOPIC_EXCHANGE, ExchangeType
 from gateway.routes.model import Destination, Source, Template, Unroutable
 from gateway.routes.names import Names
 from gateway.routes.patterns import fault_at
-from gateway.routes.problems import one_of, quote
+from gateway.routes.problems import one_of
 from gateway.routes.schema import FromSection, ToSection
 from gateway.routes.template import shape_of
-from gateway.routes.topology import RESERVED_PREFIX, SPELLINGS, check_not_reserved, check_one_spelling, resolve_patterns
-from gateway.routes.tree import Scalar
+from gateway.routes.topology import SPELLINGS, check_not_reserved, check_one_spelling, resolve_patterns
 from gateway.routes.unbuilt import not_supported
 
 _End = FromSection | ToSection
@@ -128,11 +127,6 @@ class EndResolver:
             parallel=end.parallel,
         )
 
-    def check_not_a_buffer(self, queue: Scalar) -> None:
-        shovel, _, suffix = queue.text.rpartition(".")
-        if suffix == "buffer" and shovel in self._names.shovels:
-            self._findings.error(queue.place, f"{queue.shown} is kept for the buffer of the shovel {quote(shovel)}")
-
     def _kind(self, end: _End) -> str:
         """Empty where the remote is not known, as when its URL is an unset variable."""
         if not end.has("remote"):
@@ -151,18 +145,14 @@ class EndResolver:
             remote = self._remotes.get(end.remote.text)
             return _Location(remote, remote.urls[0].vhost) if remote else None
         if end.queue:
-            self.check_not_a_buffer(end.queue)
+            self._names.check_not_a_buffer(end.queue)
         if end.vhost:
             self._names.check_vhost(end.vhost)
         vhost = self._names.vhosts.get(end.vhost.text if end.vhost else home)
         if vhost is None or (end.has("vhost") and not end.vhost):
             return None
-        if end.exchange and self._names.lacks_exchange(end.exchange, vhost):
-            if end.exchange.text.startswith(RESERVED_PREFIX):  # no client can declare it either
-                self._names.check_exchange(end.exchange, vhost)
-            else:
-                consequence = ", so the shovel waits until a client declares it"
-                self._findings.warn(end.exchange.place, self._names.missing_exchange(end.exchange, vhost, consequence))
+        if end.exchange:
+            self._names.check_link_exchange(end.exchange, vhost, "shovel")
         return _Location(None, vhost.name)
 
     def _has_only_keys_of(self, kind: str, end: _End) -> bool:

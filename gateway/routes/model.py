@@ -16,6 +16,7 @@ from broker.definitions import (
     Binding,
     DedupSettings,
     ExchangeSettings,
+    Federating,
     Limits,
     QueueSettings,
 )
@@ -27,6 +28,7 @@ LOOPBACK: Final = "127.0.0.1"
 DEFAULT_WINDOW: Final = 8192
 MAX_WINDOW: Final = 65536
 MAX_PARALLEL: Final = 256
+MAX_HOPS: Final = 64
 MAX_NAME_BYTES: Final = 255  # of a queue, an exchange or a key: the most that AMQP can carry
 
 
@@ -62,6 +64,12 @@ class Unroutable(Enum):
     PARK = "park"
     DROP = "drop"
     WAIT = "wait"
+
+
+class Direction(Enum):
+    PULL = "pull"
+    PUSH = "push"
+    BOTH = "both"
 
 
 def is_loopback(host: str) -> bool:
@@ -173,6 +181,28 @@ class Shovel:
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # may carry a token
     paused: bool = False
     rate: Rate | None = None
+    federating: Federating | None = None  # never from the file: one direction of a federation runs as such a shovel
+
+
+@dataclass(frozen=True, slots=True)
+class Federation:
+    """One for each remote of an entry. Exactly one of `exchange` and `queue` is set."""
+
+    name: str  # NAME, or NAME.REMOTE where the entry lists several; unique among the site's links
+    vhost: str
+    remote: Remote
+    direction: Direction
+    exchange: str | None
+    queue: str | None
+    remote_name: str  # of the exchange or the queue there
+    patterns: tuple[Pattern, ...] = ()  # matched as on a topic exchange, whatever the exchange's type
+    max_hops: int | None = None
+    retry: Retry = field(default_factory=Retry)
+    dedup: DedupSettings | None = field(default_factory=DedupSettings)
+    buffer: QueueSettings = field(default_factory=lambda: QueueSettings(keep_all=True))
+    window: int = DEFAULT_WINDOW
+    rate: Rate | None = None
+    paused: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,6 +211,7 @@ class VhostRoutes:
     queues: Mapping[str, QueueSettings] = field(default_factory=dict)
     bindings: tuple[Binding, ...] = ()
     shovels: Mapping[str, Shovel] = field(default_factory=dict)
+    federation: Mapping[str, Federation] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -199,3 +230,8 @@ class Routes:
     def shovels(self) -> dict[str, Shovel]:
         """The shovels of every vhost, by name."""
         return {name: shovel for vhost in self.vhosts.values() for name, shovel in vhost.shovels.items()}
+
+    @property
+    def federation(self) -> dict[str, Federation]:
+        """That of every vhost, by name."""
+        return {name: link for vhost in self.vhosts.values() for name, link in vhost.federation.items()}

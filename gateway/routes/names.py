@@ -2,14 +2,29 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Final, TypeVar
 
 from broker.definitions import BUILT_IN_EXCHANGES, DEFAULT_VHOST, ExchangeType
 from gateway.routes.problems import Findings, quote
-from gateway.routes.schema import ExchangeSection, QueueSection, RouteFile, ShovelSection, VhostSection
+from gateway.routes.schema import (
+    ExchangeSection,
+    FederationSection,
+    QueueSection,
+    RouteFile,
+    ShovelSection,
+    VhostSection,
+)
 from gateway.routes.tree import Scalar, describe_earlier
 
 T = TypeVar("T")
+
+RESERVED_PREFIX: Final = "amq."
+
+
+def link_names(name: Scalar, section: FederationSection) -> dict[str, str]:
+    """A federation's link to each of its remotes, by the remote's name."""
+    remotes = dict.fromkeys(remote.text for remote in section.remote)
+    return {remote: name.text if len(remotes) == 1 else f"{name.text}.{remote}" for remote in remotes}
 
 
 @dataclass(slots=True)
@@ -34,12 +49,15 @@ class Names:
         self.vhosts: dict[str, DeclaredVhost] = {}
         self.shovels: dict[str, tuple[Scalar, ShovelSection]] = {}
         self.vhost_of_shovel: dict[str, str] = {}
+        self.federation: list[tuple[Scalar, FederationSection, str]] = []  # each with its vhost
+        self._links: dict[str, tuple[Scalar, str]] = {}  # each with the name of its entry, and what that is
         self._remotes = {name.text for name in file.remotes or ()}
         self._knows_all_remotes = is_complete and (file.remotes is not None or file.lacks("remotes"))
         self._knows_all_vhosts = is_complete and (file.vhosts is not None or file.lacks("vhosts"))
         self._add(DEFAULT_VHOST, file)
         for name, section in (file.vhosts or {}).items():
             self._add(name.text, section)
+        self._name_links()
 
     def _add(self, name: str, section: VhostSection) -> None:
         vhost = self.vhosts.setdefault(name, DeclaredVhost(name))
@@ -49,6 +67,16 @@ class Names:
         self._collect("shovel", section.shovels, self.shovels)
         for shovel in section.shovels or ():
             self.vhost_of_shovel.setdefault(shovel.text, name)
+        self.federation += ((link, entry, name) for link, entry in (section.federation or {}).items())
+
+    def _name_links(self) -> None:
+        self._links = {text: (name, "shovel") for text, (name, _) in self.shovels.items()}
+        for name, section, _ in self.federation:
+            for link in link_names(name, section).values():
+                other, kind = self._links.setdefault(link, (name, "federation"))
+                if other is not name:
+                    earlier = describe_earlier(other.place, name.place)
+                    self.findings.error(name.place, f"the link name {quote(link)} is taken by the {kind} {earlier}")
 
     def _collect(self, kind: str, entries: dict[Scalar, T] | None, into: dict[str, tuple[Scalar, T]]) -> None:
         for name, section in (entries or {}).items():
@@ -57,6 +85,21 @@ class Names:
                 self.findings.error(name.place, f"the {kind} {name.shown} is declared twice; the other is {earlier}")
             else:
                 into[name.text] = name, section
+
+    def check_not_a_buffer(self, queue: Scalar) -> None:
+        link, _, suffix = queue.text.rpartition(".")
+        if suffix == "buffer" and link in self._links:
+            owner = f"the {self._links[link][1]} {quote(link)}"
+            self.findings.error(queue.place, f"{queue.shown} is kept for the buffer of {owner}")
+
+    def check_link_exchange(self, name: Scalar, vhost: DeclaredVhost, kind: str) -> None:
+        if not self.lacks_exchange(name, vhost):
+            return
+        if name.text.startswith(RESERVED_PREFIX):  # no client can declare it either
+            self.check_exchange(name, vhost)
+        else:
+            consequence = f", so the {kind} waits until a client declares it"
+            self.findings.warn(name.place, self.missing_exchange(name, vhost, consequence))
 
     def check_remote(self, name: Scalar) -> None:
         if name.text not in self._remotes and self._knows_all_remotes:

@@ -6,8 +6,9 @@ from pathlib import Path
 from adapters.ends.specs import Remote
 from broker.definitions import DEFAULT_VHOST, Limits
 from gateway.routes.cycles import find_cycles
+from gateway.routes.federation import resolve_federation
 from gateway.routes.listeners import resolve_listeners
-from gateway.routes.model import DEFAULT_SITE, Routes, Shovel, User, VhostRoutes
+from gateway.routes.model import DEFAULT_SITE, Federation, Routes, Shovel, User, VhostRoutes
 from gateway.routes.names import Names
 from gateway.routes.problems import Findings, quote
 from gateway.routes.remotes import resolve_remote
@@ -77,8 +78,11 @@ def _vhosts(site: str, remotes: dict[str, Remote], names: Names) -> dict[str, Vh
     for text, (name, section) in names.shovels.items():
         if shovel := resolver.resolve(name, section, names.vhost_of_shovel[text]):
             shovels[shovel.vhost][text] = shovel
+    federation: dict[str, dict[str, Federation]] = {vhost: {} for vhost in names.vhosts}
+    for link in resolve_federation(site, remotes, names):
+        federation[link.vhost][link.name] = link
     vhosts = {
-        name: replace(resolve_topology(declared, names), shovels=shovels[name])
+        name: replace(resolve_topology(declared, names), shovels=shovels[name], federation=federation[name])
         for name, declared in names.vhosts.items()
     }
     for cycle in find_cycles(site, vhosts):

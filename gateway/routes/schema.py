@@ -17,9 +17,11 @@ from gateway.routes.addresses import WrittenUrl
 from gateway.routes.fields import ByName, OneOrMore, Parsed, Section
 from gateway.routes.model import (
     DEFAULT_WINDOW,
+    MAX_HOPS,
     MAX_PARALLEL,
     MAX_WINDOW,
     Address,
+    Direction,
     Retry,
     Role,
     Serve,
@@ -250,16 +252,32 @@ class BufferSection(Section):
     overflow: Annotated[Overflow, _member(Overflow.DROP_OLDEST, Overflow.REJECT)] = Overflow.DROP_OLDEST
 
 
-class ShovelSection(Section):
-    from_: FromSection | None = Field(default=None, alias="from")
-    to: ToSection | None = None
+class LinkSection(Section):
     retry: RetrySection | None = None
     dedup: DedupSection | None = None
     buffer: BufferSection | None = None
     window: Annotated[int, Parsed(values.whole_number(most=MAX_WINDOW))] = DEFAULT_WINDOW
-    headers: Headers = {}
     paused: Switch = False
     rate: PerSecond | None = None
+
+
+class ShovelSection(LinkSection):
+    from_: FromSection | None = Field(default=None, alias="from")
+    to: ToSection | None = None
+    headers: Headers = {}
+
+
+class FederationSection(LinkSection, Selection):
+    advice = dict.fromkeys(
+        ("from", "to"), "that is for a shovel; write `remote`, `direction`, and `exchange` or `queue`"
+    )
+
+    remote: Many[Name] = []
+    direction: Annotated[Direction, _member(*Direction)] = Direction.PULL
+    queue: Name | None = None
+    remote_exchange: Name | None = None
+    remote_queue: Name | None = None
+    max_hops: Annotated[int, Parsed(values.whole_number(most=MAX_HOPS))] | None = None
 
 
 class VhostSection(Section):
@@ -269,6 +287,7 @@ class VhostSection(Section):
     exchanges: Named[ExchangeSection] | None = None
     queues: Named[QueueSection] | None = None
     shovels: Named[ShovelSection] | None = None
+    federation: Named[FederationSection] | None = None
 
 
 class FileHeader(Section):

@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from typing import Final
 
 from adapters.ends.specs import Remote
-from broker.definitions import DedupSettings, QueueSettings
+from broker.definitions import DedupSettings
 from gateway.routes.ends import EndResolver
-from gateway.routes.model import MAX_NAME_BYTES, Retry, Shovel, Source, Template
+from gateway.routes.links import check_link_name, resolve_buffer, resolve_retry
+from gateway.routes.model import Shovel, Source, Template
 from gateway.routes.names import Names
-from gateway.routes.problems import BadValue, quote
-from gateway.routes.schema import BufferSection, FromSection, RetrySection, ShovelSection, ToSection
+from gateway.routes.problems import BadValue
+from gateway.routes.schema import FromSection, ShovelSection, ToSection
 from gateway.routes.template import KeyRenderer
-from gateway.routes.topology import RESERVED_PREFIX, SPELLINGS, resolve_dedup
+from gateway.routes.topology import SPELLINGS, resolve_dedup
 from gateway.routes.tree import Scalar
 
 # How other template languages spell a placeholder. Here it would give every message the same key.
@@ -30,10 +31,11 @@ class ShovelResolver:
         """None if an end is unusable, for a reason that is reported."""
         for end in filter(section.lacks, ("from", "to")):
             self._findings.error(name.place, f"the shovel {name.shown} needs `{end}`")
-        self._check_name(name, section)
+        is_pulled = section.from_ is not None and section.from_.has("remote")
+        check_link_name(name.text, name.place, self._site if is_pulled else None, self._names)
         source = self._ends.source(section.from_, vhost) if section.from_ else None
         destination = self._ends.destination(section.to, vhost) if section.to else None
-        retry = self._retry(section.retry)
+        retry = resolve_retry(section.retry, self._findings)
         if section.buffer and source and (reason := _why_no_buffer(source)):
             self._findings.warn(section.place_of("buffer"), f"`buffer` has no effect, since {reason}")
         template_fits = section.from_ and section.to and self._check_template(section.from_, section.to)
@@ -46,7 +48,7 @@ class ShovelResolver:
             destination=destination,
             retry=retry,
             dedup=resolve_dedup(section.dedup, DedupSettings()),
-            buffer=_buffer(section.buffer),
+            buffer=resolve_buffer(section.buffer),
             window=section.window,
             headers={header.text: value.text for header, value in section.headers.items()},
             paused=section.paused,
@@ -72,33 +74,6 @@ class ShovelResolver:
             return False
         return True
 
-    def _check_name(self, name: Scalar, section: ShovelSection) -> None:
-        if f"{name.text}.".startswith(RESERVED_PREFIX):
-            cause = f"this shovel's queues would start with `{RESERVED_PREFIX}`, which is reserved"
-            self._findings.error(name.place, cause)
-        is_pulled = section.from_ is not None and section.from_.has("remote")
-        longest = f"crossdock.{self._site}.NAME" if is_pulled else "NAME.parked"
-        room = MAX_NAME_BYTES - len(longest) + len("NAME")
-        if len(name.text.encode()) > room:
-            cause = (
-                f"this name may have {max(room, 0)} bytes, for the queue {quote(longest)} to fit in {MAX_NAME_BYTES}"
-            )
-            self._findings.error(name.place, cause)
-        for vhost in self._names.vhosts.values():
-            if declared := vhost.queues.get(f"{name.text}.buffer"):
-                self._ends.check_not_a_buffer(declared[0])
-
-    def _retry(self, section: RetrySection | None) -> Retry:
-        default = Retry()
-        if section is None:
-            return default
-        # A default gives way to the one bound that is written.
-        first = section.first / 1000 if section.first else None
-        longest = section.max / 1000 if section.max else max(default.max, first or 0)
-        if first and first > longest:
-            self._findings.error(section.place_of("first"), "`first` cannot be longer than `max`")
-        return Retry(first or min(default.first, longest), longest, section.attempts)
-
 
 def _why_no_buffer(source: Source) -> str | None:
     if source.queue is not None:
@@ -106,15 +81,3 @@ def _why_no_buffer(source: Source) -> str | None:
     if source.remote and (source.stream or source.remote.kind not in ("crossdock", "amqp")):
         return "the messages wait at the remote; set limits there"
     return None
-
-
-def _buffer(section: BufferSection | None) -> QueueSettings:
-    if section is None:
-        return QueueSettings(keep_all=True)
-    return QueueSettings(
-        keep_all=True,
-        ttl_ms=section.max_age,
-        max_length=section.max_length,
-        max_bytes=section.max_bytes,
-        overflow=section.overflow,
-    )

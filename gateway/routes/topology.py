@@ -16,14 +16,13 @@ from broker.definitions import (
 from broker.spelling import ONE, REST, Spelling
 from gateway.routes.fields import Section
 from gateway.routes.model import Pattern, VhostRoutes
-from gateway.routes.names import DeclaredVhost, Names
+from gateway.routes.names import RESERVED_PREFIX, DeclaredVhost, Names
 from gateway.routes.patterns import has_wildcard_within_level
 from gateway.routes.problems import Findings
 from gateway.routes.schema import BindSection, DedupSection, ExchangeSection, QueueSection, Selection
 from gateway.routes.tree import Scalar
 
 SPELLINGS: Final = tuple(spelling.value for spelling in Spelling)
-RESERVED_PREFIX: Final = "amq."
 
 
 def resolve_topology(vhost: DeclaredVhost, names: Names) -> VhostRoutes:

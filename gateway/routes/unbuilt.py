@@ -5,8 +5,8 @@ from typing import Final
 
 # By the `kind` of a section in `schema`, or the place of a URL. To build one, move it from here into the schema.
 UNBUILT: Final[Mapping[str, tuple[str, ...]]] = {
-    "file": ("auth", "streams", "federation"),
-    "vhost": ("streams", "federation"),
+    "file": ("auth", "streams"),
+    "vhost": ("streams",),
     "listen": ("stream",),
     "listener": ("tls",),
     "store": ("encrypt",),

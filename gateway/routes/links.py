@@ -1,0 +1,45 @@
+"""What shovels and federation have in common: the rules for a name, `retry` and `buffer`."""
+
+from broker.definitions import QueueSettings
+from gateway.routes.model import MAX_NAME_BYTES, Retry
+from gateway.routes.names import RESERVED_PREFIX, Names
+from gateway.routes.problems import Findings, Place, quote
+from gateway.routes.schema import BufferSection, RetrySection
+
+
+def check_link_name(name: str, place: Place, pulling_site: str | None, names: Names) -> None:
+    """`pulling_site` is this site's name, if the link may have a buffer at a remote."""
+    if f"{name}.".startswith(RESERVED_PREFIX):
+        names.findings.error(place, f"this link's queues would start with `{RESERVED_PREFIX}`, which is reserved")
+    longest = f"crossdock.{pulling_site}.NAME" if pulling_site else "NAME.parked"
+    room = MAX_NAME_BYTES - len(longest) + len("NAME")
+    if len(name.encode()) > room:
+        cause = f"this name may have {max(room, 0)} bytes, for the queue {quote(longest)} to fit in {MAX_NAME_BYTES}"
+        names.findings.error(place, cause)
+    for vhost in names.vhosts.values():
+        if declared := vhost.queues.get(f"{name}.buffer"):
+            names.check_not_a_buffer(declared[0])
+
+
+def resolve_retry(section: RetrySection | None, findings: Findings) -> Retry:
+    default = Retry()
+    if section is None:
+        return default
+    # A default gives way to the one bound that is written.
+    first = section.first / 1000 if section.first else None
+    longest = section.max / 1000 if section.max else max(default.max, first or 0)
+    if first and first > longest:
+        findings.error(section.place_of("first"), "`first` cannot be longer than `max`")
+    return Retry(first or min(default.first, longest), longest, section.attempts)
+
+
+def resolve_buffer(section: BufferSection | None) -> QueueSettings:
+    if section is None:
+        return QueueSettings(keep_all=True)
+    return QueueSettings(
+        keep_all=True,
+        ttl_ms=section.max_age,
+        max_length=section.max_length,
+        max_bytes=section.max_bytes,
+        overflow=section.overflow,
+    )
