@@ -7,6 +7,7 @@ import pytest
 
 from tests.remotes.kit import kits_by_server
 from tests.remotes.rig import Rig
+from tests.remotes.webhook import Webhook
 from tests.support.install import UnavailableError
 
 
@@ -50,3 +51,10 @@ def kits(server, make_kit):
 def make_rig(make_kit, make_line, make_site):
     """Asks for the kits and the lines first, so that they outlast the site."""
     return lambda **sections: Rig(make_site, make_line, sections)
+
+
+@pytest.fixture
+def make_webhook():
+    """`make_webhook(answer, tls=)`, started."""
+    with contextlib.ExitStack() as cleanup:
+        yield lambda *args, **options: cleanup.enter_context(contextlib.closing(Webhook(*args, **options))).start()
