@@ -1,7 +1,6 @@
 """A link's ends on another MQTT broker. All on one remote share a connection, so that none hears another's messages."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Final
 
@@ -15,8 +14,10 @@ from adapters.mqtt.remote_dialling import Dialler
 from adapters.mqtt.remote_inbox import Inbox, Lane
 from adapters.mqtt.remote_outbox import Outbox, Sender
 from adapters.mqtt.remote_subscriptions import Subscriptions
+from adapters.mqtt.remote_suspicions import Suspicions
 from broker import properties
 
+_SMALLEST_WINDOW: Final = 8
 _FELL_BACK: Final = (
     "the remote speaks only MQTT 3.1.1, which carries no ids or headers and reports no refusal;"
     " `version: 3.1.1` accepts that"
@@ -26,20 +27,39 @@ _NO_SESSION: Final = "the remote keeps no session, so what is published while th
 _NO_RETAIN: Final = "the remote keeps no retained messages, so they go without the flag"
 
 
+class _Memory:
+    """What lasts from one connection to the next."""
+
+    def __init__(self, remote: Remote, home: Home) -> None:
+        sources = home.sources.get(remote.name, ())
+        client_id = remote.client_id or f"crossdock.{home.site}.{remote.name}"
+        self.window = sum(spec.window for spec in sources) or _SMALLEST_WINDOW
+        self.lanes = {spec.link: Lane(spec.link) for spec in sources}
+        self.suspicions = Suspicions(self.lanes)
+        self.subscriptions = Subscriptions(remote.name, client_id, sources, home.bookmarks)
+        self.dialler = Dialler(remote, client_id, self.subscriptions.doubt)
+
+
 class _Session:
     """One connection, with what it carries in each direction."""
 
-    def __init__(
-        self, remote: Remote, home: Home, connection: Connection, subscriptions: Subscriptions, memory: "_Memory"
-    ) -> None:
+    def __init__(self, remote: Remote, home: Home, connection: Connection, memory: _Memory) -> None:
         self.remote = remote
         self.place = Place(remote.name, connection.url.vhost)
         self.connection = connection
-        self.subscriptions = subscriptions
+        self.subscriptions = subscriptions = memory.subscriptions
         self.lanes = memory.lanes
         self.inbox = Inbox(connection, subscriptions, [*self.lanes.values()], home.drops, remote.name, self._regulate)
-        self.outbox = Outbox(connection, memory.alone, self._regulate)
+        self.outbox = Outbox(connection, memory.suspicions, self._regulate)
         self.warning = _FELL_BACK if remote.version is None and not connection.is_v5 else ""
+        self._ready = asyncio.Event()
+
+    async def begin(self) -> None:
+        """Waits until the subscriptions are answered, unless the answers are behind a long backlog."""
+        self.subscriptions.begin(self.connection)
+        self.connection.start(self)
+        self._subscribing = asyncio.create_task(self._subscribe())
+        await self._ready.wait()
 
     def check(self) -> None:
         if self.connection.error is not None:
@@ -47,7 +67,9 @@ class _Session:
 
     def received(self, publishes: list[Publish], acks: list[tuple[int, int]]) -> None:
         if publishes:
-            self.inbox.take(publishes, self._awaits_answers())
+            self.inbox.take(publishes, must_read_on=bool(self.outbox.flying))
+            if self.inbox.is_full:
+                self._ready.set()
         if acks:
             self.outbox.take_acks(acks)
         self._regulate()
@@ -56,6 +78,8 @@ class _Session:
         self.outbox.pump_soon()
 
     def ticked(self, has_progressed: bool) -> None:
+        if has_progressed:
+            self._ready.set()
         self.outbox.watch(has_progressed)
 
     def lost(self, error: WayDown) -> None:
@@ -63,27 +87,26 @@ class _Session:
         self.outbox.fail(error)
         self.inbox.fail(error)
 
-    def _awaits_answers(self) -> bool:
-        return bool(self.outbox.flying) or self.connection.awaits_answers
+    async def _subscribe(self) -> None:
+        try:
+            await self.subscriptions.bring_up_to_date(self.connection)
+        finally:
+            self._ready.set()
+        for link, lane in self.lanes.items():
+            if (listener := lane.listener) is not None and (refusal := self.subscriptions.refusal(link)):
+                self.inbox.release(lane)
+                listener.failed(WayDown(refusal))
 
     def _regulate(self) -> None:
         """A full inbox stops the reading, unless that would keep answers from the links in the other direction."""
         inbox, connection = self.inbox, self.connection
         if connection.error is not None:
             return
-        connection.set_reading(not inbox.is_full or self._awaits_answers())
+        connection.set_reading(not inbox.is_full or bool(self.outbox.flying))
         if inbox.has_skipped and not inbox.owes_acks:
             self.outbox.is_held = True
             if not self.outbox.flying:
                 connection.close(WayDown("reconnecting for the messages that there was no room for"))
-
-
-class _Memory:
-    """What lasts from one connection to the next."""
-
-    def __init__(self, links: list[str]) -> None:
-        self.lanes = {link: Lane(link) for link in links}
-        self.alone: Counter[str] = Counter()
 
 
 class MqttSource:
@@ -172,7 +195,7 @@ class MqttConnector:
         self._home = home
         self._session: _Session | None = None
         self._opening: asyncio.Task[_Session | WayDown] | None = None
-        self._parts: tuple[Dialler, Subscriptions, _Memory] | None = None
+        self._memory: _Memory | None = None
 
     def source(self, spec: SourceSpec) -> MqttSource:
         return MqttSource(self._connect, spec)
@@ -200,23 +223,15 @@ class MqttConnector:
         return outcome
 
     async def _open(self) -> _Session | WayDown:
-        dialler, subscriptions, memory = self._parts = self._parts or self._prepare()
+        memory = self._memory = self._memory or _Memory(self._remote, self._home)
+        window, last = memory.window, self._session
+        if last is not None:
+            await last.connection.closed()  # its last acks come first
+            if last.inbox.room:
+                window = min(window, max(last.inbox.room // 2, _SMALLEST_WINDOW))
         try:
-            if self._session is not None:
-                await self._session.connection.closed()  # its last acks come first
-            connection = await dialler.dial()
-            subscriptions.begin(connection)
-            self._session = _Session(self._remote, self._home, connection, subscriptions, memory)
-            connection.start(self._session)
-            await subscriptions.bring_up_to_date(connection)
+            self._session = _Session(self._remote, self._home, await memory.dialler.dial(window), memory)
+            await self._session.begin()
         except WayDown as error:
             return error
         return self._session
-
-    def _prepare(self) -> tuple[Dialler, Subscriptions, _Memory]:
-        remote, home = self._remote, self._home
-        sources = home.sources.get(remote.name, ())
-        client_id = remote.client_id or f"crossdock.{home.site}.{remote.name}"
-        subscriptions = Subscriptions(remote.name, client_id, sources, home.bookmarks)
-        dialler = Dialler(remote, client_id, sum(spec.window for spec in sources) or 100, subscriptions.doubt)
-        return dialler, subscriptions, _Memory([spec.link for spec in sources])

@@ -140,7 +140,8 @@ class Connection(asyncio.Protocol):
         self._missing = 0  # bytes of the packet that the chunks begin
         self._is_reading = True
         self._is_flush_due = False
-        self._heard_at = self._ticked_at = self._loop.time()
+        self._heard_at = self._progressed_at = self._loop.time()
+        self._is_receiving = False  # messages or a part of one, since the last tick; answers may be behind them
         self._unsent = self._sent = 0  # at the last tick
         self._timer: asyncio.TimerHandle | None = None
         self._verdict: WayDown | None = None  # paho's callbacks only note things, since they run inside its locks
@@ -154,10 +155,6 @@ class Connection(asyncio.Protocol):
     @property
     def is_silent(self) -> bool:
         return self._is_reading and self._loop.time() - self._heard_at > 2 * self._heartbeat
-
-    @property
-    def awaits_answers(self) -> bool:
-        return bool(self._requests)
 
     async def accepted(self) -> None:
         await self._greeting
@@ -245,6 +242,7 @@ class Connection(asyncio.Protocol):
         self._chunks.append(data)
         self._missing -= len(data)
         if self._missing > 0:
+            self._is_receiving = True
             return
         publishes: list[Publish] = []
         acks: list[tuple[int, int]] = []
@@ -252,6 +250,8 @@ class Connection(asyncio.Protocol):
             self._read(b"".join(self._chunks), publishes, acks)
         except ProtocolError as error:
             self._verdict = WayDown(f"it does not speak MQTT properly: {error.text}")
+        if publishes:
+            self._is_receiving = True
         if self._listener is not None and (publishes or acks):
             self._listener.received(publishes, acks)
         if self._verdict is not None:
@@ -344,7 +344,7 @@ class Connection(asyncio.Protocol):
             future.set_result(codes.FAILURE)
         else:
             self._requests[packet_id] = future
-            self.set_reading(True)
+            self._progressed_at = self._loop.time()
             self._flush_soon()
         return future
 
@@ -360,20 +360,25 @@ class Connection(asyncio.Protocol):
         """In place of paho's keep-alive, which gives up on a slow line when its ping waits behind a large message."""
         now, unsent = self._loop.time(), self._transport.get_write_buffer_size()
         sent = self._pipe.written_bytes - sum(map(len, self._pipe.written)) - unsent
-        is_receiving = self._missing > 0 and self._heard_at > self._ticked_at
         is_sending = self._unsent > 0 and sent > self._sent
+        has_progressed = is_sending or self._is_receiving
         if is_sending:
             self._heard_at = now
+        if has_progressed or not self._is_reading:
+            self._progressed_at = now
         if self._is_reading and now - self._heard_at > self.patience:
             self.abort(WayDown(f"no answer to heartbeats for {self.patience:g} s"))
             return
-        self._ticked_at, self._unsent, self._sent = now, unsent, sent
+        if self._requests and now - self._progressed_at > self.patience:
+            self.abort(WayDown(f"no answer to a subscription for {self.patience:g} s"))
+            return
+        self._is_receiving, self._unsent, self._sent = False, unsent, sent
         self._timer = self._loop.call_later(self._tick_seconds(), self._tick)
         if not unsent:
             self._pipe.send(_PINGREQ)
             self.flush()
         if self._listener is not None:
-            self._listener.ticked(is_sending or is_receiving)
+            self._listener.ticked(has_progressed)
 
     def _end(self, error: WayDown) -> None:
         if self.error is not None:

@@ -61,6 +61,7 @@ class Inbox:
         # Set when a message came that there was no room for. It and all after it stay with the broker, unacknowledged,
         # and only a new connection brings them again.
         self.has_skipped = False
+        self.room = 0  # then, how many it held
         self._connection = connection
         self._subscriptions = subscriptions
         self._lanes = {lane.link: lane for lane in lanes}
@@ -72,6 +73,7 @@ class Inbox:
         self._unacknowledged: deque[_Arrival] = deque()  # MQTT wants its acknowledgements in this order
         self._weight = 0
         self._arrived_at = 0.0
+        self._revision = 0
         self._routes: dict[tuple[bytes, tuple[int, ...]], list[Lane]] = {}
 
     @property
@@ -86,8 +88,11 @@ class Inbox:
         """Unless reading must go on, it stops when the inbox is full, so one read too many can be kept."""
         now = self._arrived_at = self._clock()
         has_no_room = must_read_on and self.is_full
+        if self._revision != self._subscriptions.revision:
+            self._revision, self._routes = self._subscriptions.revision, {}
         for publish in publishes:
             if publish.qos and (has_no_room or self.has_skipped):
+                self.room = self.room or len(self._unacknowledged)
                 self.has_skipped = True
                 continue
             message, identifiers = incoming(publish)

@@ -1,7 +1,7 @@
 """What the links to an MQTT remote publish over their one connection, and what the answers mean."""
 
 import asyncio
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from typing import Final
 
@@ -11,6 +11,7 @@ from adapters.mqtt import codes
 from adapters.mqtt.fields import shown, varint
 from adapters.mqtt.remote_connection import Connection, HungUp, reason_text
 from adapters.mqtt.remote_convert import properties_field
+from adapters.mqtt.remote_suspicions import Suspicions
 from adapters.mqtt.topics import topic_field
 from broker.message import Message
 
@@ -19,8 +20,6 @@ _INVALID_PAYLOAD: Final = 0x99
 _FAULTS_OF_THE_MESSAGE: Final = (codes.INVALID_TOPIC, codes.TOO_LARGE, _INVALID_PAYLOAD)
 _SUSPICIOUS_ENDINGS: Final = (None, codes.MALFORMED, codes.PROTOCOL_ERROR, *_UNSPECIFIED, *_FAULTS_OF_THE_MESSAGE)
 _MAX_FLYING: Final = 16_384  # well below the number of packet ids
-# A broker works in order, so the message that it hung up on is among the first that have no answer.
-_SUSPECTS: Final = 16
 _TURN_BYTES: Final = 256 << 10
 
 
@@ -40,14 +39,13 @@ class Sender:
 
 
 class Outbox:
-    """`alone` outlives the connection: by link, how many more messages must have the connection to themselves."""
-
-    def __init__(self, connection: Connection, alone: Counter[str], on_sent: Callable[[], None]) -> None:
+    def __init__(self, connection: Connection, suspicions: Suspicions, on_sent: Callable[[], None]) -> None:
         self.flying: dict[int, tuple[Sender, Parcel]] = {}
         self.is_held = False  # nothing more is sent
         self.keeps_retain = bool(connection.told("RetainAvailable", 1))
         self._connection = connection
-        self._alone = alone
+        self._suspicions = suspicions
+        self._alone = suspicions.alone
         self._on_sent = on_sent
         self._loop = asyncio.get_running_loop()
         self._senders: deque[Sender] = deque()
@@ -103,8 +101,7 @@ class Outbox:
     def fail(self, error: WayDown) -> None:
         flights, self.flying = list(self.flying.values()), {}
         if isinstance(error, HungUp) and error.code in _SUSPICIOUS_ENDINGS:
-            for link, count in Counter(sender.link for sender, _ in flights[:_SUSPECTS]).items():
-                self._alone[link] = max(self._alone[link], count)
+            self._suspicions.hung_up_on([(sender.link, parcel.message) for sender, parcel in flights])
             if len(flights) == 1:
                 sender, parcel = flights[0]
                 if error.code in _FAULTS_OF_THE_MESSAGE:
@@ -152,6 +149,9 @@ class Outbox:
             budget -= size
             if size + 5 > self._max_packet and (whole := size + 1 + len(varint(size))) > self._max_packet:
                 reason = f"too large: a packet of {whole} bytes, where {self._max_packet} are allowed"
+                sender.mishaps.append(Mishap(parcel.serial, Fate.REFUSED, reason))
+                continue
+            if is_alone and (reason := self._suspicions.verdict(sender.link, message)):
                 sender.mishaps.append(Mishap(parcel.serial, Fate.REFUSED, reason))
                 continue
             packet_id = connection.publish(topic[2:], message.body, qos, self._is_retained(message), properties)

@@ -8,7 +8,6 @@ from typing import Final
 
 from msgspec import Struct, msgpack
 
-from adapters.ends.contract import WayDown
 from adapters.ends.home import Bookmarks
 from adapters.ends.specs import SourceSpec
 from adapters.mqtt.codec import Wish
@@ -62,8 +61,7 @@ class Subscriptions:
         record = msgpack.decode(stored, type=_Record) if stored else _Record(client_id)
         self._record = record if record.client_id == client_id else _Record(client_id)
         self._wanted: dict[bytes, _Subscription] = {}
-        self._patterns: TopicTrie[tuple[int, str, bytes]] = TopicTrie()
-        ages = {text: age for age, text in enumerate(self._record.held)}
+        self._patterns: TopicTrie[tuple[str, bytes]] = TopicTrie()
         for spec in sources:
             for key in spec.keys:
                 text = _filter_of(key)
@@ -72,7 +70,7 @@ class Subscriptions:
                 if spec.link not in wanted.links:
                     wanted.links.append(spec.link)
                 pattern = key.split(b".", 2)[-1] if key.startswith(_SHARED + b".") else key
-                self._patterns.add(pattern, (ages.setdefault(text, len(ages)), spec.link, text))
+                self._patterns.add(pattern, (spec.link, text))
         self._known = {_identifier(text) for text in self._wanted}
         for text, held in self._record.held.items():
             if text not in self._wanted:
@@ -82,11 +80,13 @@ class Subscriptions:
         self._refusals: dict[bytes, int] = {}
         self._has_lost_session = False
         self._lock = asyncio.Lock()
+        self._ages: dict[bytes, int] = {}
+        self.revision = 0  # changes when `links_for` may answer differently
 
     def links_for(self, key: bytes, identifiers: tuple[int, ...]) -> list[str]:
         """A broker may send a copy for each subscription that matches. A link takes the one for its oldest filter."""
         leaders: dict[str, bytes] = {}
-        for _, link, text in sorted(self._patterns.match(key)):
+        for link, text in sorted(self._patterns.match(key), key=lambda found: self._ages[found[1]]):
             if not (key.startswith(b"$") and text.startswith((b"+", b"#"))):
                 leaders.setdefault(link, text)
         links = [link for link, text in leaders.items() if not identifiers or _identifier(text) in identifiers]
@@ -111,19 +111,21 @@ class Subscriptions:
         # Before MQTT 5, subscribing again brings all retained messages again, so it is done only when in doubt.
         is_sure = not connection.is_v5 and record.confirmed_by == _witness(connection)
         self._unsure = set() if is_sure else set(self._wanted)
+        self._refusals = {}
+        self._rank()
 
     async def bring_up_to_date(self, connection: Connection) -> None:
-        """Subscribes to what is missing, then withdraws what no link wants. Raises WayDown if the connection ends."""
+        """Subscribes to what is missing, then withdraws what no link wants. Returns early if the connection ends."""
         async with self._lock:
+            if connection.error is not None:
+                return
             held = self._record.held
             asked = {text: self._subscribe(connection, text) for text in self._wanted if self._is_missing(text)}
             withdrawn = {text: connection.unsubscribe(text) for text in held if text not in self._wanted}
             if asked or withdrawn:
-                _, late = await asyncio.wait([*asked.values(), *withdrawn.values()], timeout=connection.patience)
-                if late:
-                    connection.abort(WayDown(f"no answer to a subscription within {connection.patience:g} s"))
+                await asyncio.wait([*asked.values(), *withdrawn.values()])
             if connection.error is not None:
-                raise WayDown(str(connection.error))
+                return
             self._refusals = {text: answer.result() for text, answer in asked.items() if answer.result() >= FAILURE}
             for text, wanted in self._wanted.items():
                 if text in self._refusals:
@@ -135,6 +137,7 @@ class Subscriptions:
                 if answer.result() < FAILURE:
                     del held[text]
             self._unsure.clear()
+            self._rank()
             self._record.confirmed_by = _witness(connection)
             self._save()
 
@@ -149,6 +152,10 @@ class Subscriptions:
             if link in held.links and held.granted < held.qos:
                 return f"the remote grants only QoS 0 for {shown(text)}, so messages can be lost"
         return _SESSION_LOST if self._has_lost_session else ""
+
+    def _rank(self) -> None:
+        self._ages = {text: age for age, text in enumerate({**self._record.held, **self._wanted})}
+        self.revision += 1
 
     def _is_missing(self, text: bytes) -> bool:
         return text in self._unsure or self._has_new_link(text) or self._record.held[text].qos != self._wanted[text].qos

@@ -1,0 +1,226 @@
+"""Links to an MQTT broker that the test plays, so that it can refuse, stall, flood and hang up at a chosen moment."""
+
+import contextlib
+import struct
+
+import pytest
+
+from tests.links.pairs import link_of, saying
+from tests.mqtt import raw
+from tests.remotes.mqtt_support import SUBSCRIBE, PlayedBroker, client_of, publish_all, pull, push, routes
+from tests.support import amqp
+from tests.support.amqp import bodies_of, numbered
+from tests.support.wait import wait_until
+
+MIB = 1 << 20
+FULL_AT_ONE = "queues: {q: {max_length: 1, overflow: reject}}"
+
+
+@pytest.fixture
+def broker():
+    with contextlib.closing(PlayedBroker()) as played:
+        yield played
+
+
+@pytest.fixture
+def linked(make_site, broker):
+    def start(shovels, remote="", more="", heartbeat="100ms"):
+        return make_site(routes(broker.port, shovels, f"heartbeat: {heartbeat}, {remote}", more))
+
+    return start
+
+
+def send(site, topic, bodies):
+    with client_of(site) as here:
+        publish_all(here, topic, bodies)
+
+
+def test_no_more_is_in_flight_than_the_broker_allows(broker, linked):
+    site = linked({"a": push("a"), "b": push("b")})
+    call = broker.accept().welcome(b"\x21\0\3")
+    for topic in "ab":
+        send(site, topic, [b"first"])
+        call.answer(call.receive())
+    for topic in "ab":
+        send(site, topic, numbered(5))
+    flying = [call.receive() for _ in range(3)]
+    call.expect_nothing()
+    for position in range(10):
+        call.answer(flying[position])
+        if len(flying) < 10:
+            flying.append(call.receive())
+    for topic in "ab":
+        assert [each.payload for each in flying if each.topic == topic.encode()] == numbered(5)
+        link_of(site, topic, moved=6, backlog=0)
+    assert {each.qos for each in flying} == {1}
+
+
+def test_reason_codes_are_the_three_kinds_of_failure(broker, linked):
+    site = linked({"out": push("a")})
+    call = broker.accept().welcome()
+    send(site, "a", [b"over quota"])
+    for _ in range(6):
+        call.answer(call.receive(), 0x97)
+    link_of(site, "out", error=saying("quota exceeded"), parked=0)
+    call.answer(call.receive())
+
+    send(site, "a", [b"doubtful"])
+    for _ in range(3):
+        call.answer(call.receive(), 0x80)
+    send(site, "a", [b"invalid"])
+    call.answer(call.receive(), 0x90)
+    send(site, "a", [b"fatal"])
+    call.receive()
+    call.send(raw.packet(raw.DISCONNECT << 4, b"\x95"))
+
+    send(site, "a", [b"innocent"])
+    for _ in range(5):
+        call = broker.accept().welcome()
+        assert call.receive().payload == b"innocent"
+        call.send(raw.packet(raw.DISCONNECT << 4, b"\x8b"))
+    call = broker.accept().welcome()
+    link_of(site, "out", error=saying("server shutting down"))
+    call.answer(call.receive())
+    link_of(site, "out", moved=2, parked=3, backlog=0)
+    assert bodies_of(amqp.take(site, "out.parked", 3)) == [b"doubtful", b"invalid", b"fatal"]
+
+
+def test_a_broker_that_answers_pings_but_not_publishes_is_left(broker, linked):
+    site = linked({"out": push("a")}, "timeout: 1s")
+    call = broker.accept().welcome()
+    send(site, "a", [b"x"])
+    first = call.receive()
+    assert call.read() is None
+    call = broker.accept().welcome()
+    again = call.receive()
+    assert (again.payload, again.properties) == (b"x", first.properties)
+    call.answer(again)
+    call.expect_nothing()
+    link_of(site, "out", moved=1, parked=0)
+
+
+def test_acknowledgements_keep_the_order_of_arrival(broker, linked):
+    site = linked({"slow": f"{pull('a', 'q')}, window: 3", "quick": f"{pull('b', 'r')}, window: 4"}, more=FULL_AT_ONE)
+    call = broker.accept()
+    assert call.hello[7] & 2 == 0, "no clean start"
+    assert b"\x11\xff\xff\xff\xff" in call.hello and b"\x21\0\7" in call.hello, "session expiry and Receive Maximum"
+    call.welcome(has_session=True)
+    # Before the subscriptions are answered, no source is open.
+    for packet_id, topic in enumerate("aab", 1):
+        call.publish(topic, b"%d" % packet_id, 1, packet_id)
+    call.grant().grant().expect_ack(raw.PUBACK, 1)
+    assert bodies_of(amqp.take(site, "r", 1)) == [b"3"]
+    call.expect_nothing()
+    assert bodies_of(amqp.take(site, "q", 2)) == [b"1", b"2"]
+    call.expect_ack(raw.PUBACK, 2)
+    call.expect_ack(raw.PUBACK, 3)
+
+
+def test_odd_messages_pass_and_end_no_connection(broker, linked):
+    site = linked({"in": pull("#", "q")})
+    call = broker.accept().welcome().grant()
+    odd = [b"\x26" + raw.string("a") + raw.string(b"\xff\n"), b"\x7e", (b"\x26\0\1a" + raw.string("x" * 60_000)) * 5]
+    for packet_id, properties in enumerate(odd, 1):
+        call.publish(b"a/\xc3\xa9\n", b"%d" % packet_id, 1, packet_id, properties=properties)
+        call.expect_ack(raw.PUBACK, packet_id)
+    link_of(site, "in", moved=3)
+    assert [m.headers["x-unreadable-properties"] for m in amqp.take(site, "q", 2)] == odd[:2]
+
+
+def test_a_refused_subscription_stops_only_its_link(broker, linked):
+    site = linked({"denied": pull("a", "q"), "allowed": pull("b", "r")})
+    call = broker.accept().welcome().grant(0x87).grant().grant(0x87)
+    link_of(site, "denied", state="retrying", error="the subscription to 'a' was refused: not authorized")
+    link_of(site, "allowed", state="running")
+    call.grant()
+    link_of(site, "denied", state="running", error=None)
+
+
+def test_a_backlog_ahead_of_the_answer_to_a_subscription_flows(broker, linked):
+    site = linked({"in": pull("a", "q")})
+    call = broker.accept().welcome(has_session=True)
+    request = call.expect(SUBSCRIBE)
+    call.publish("a", b"waited", 1)
+    call.expect_ack(raw.PUBACK, 1)
+    call.send(raw.packet(raw.SUBACK << 4, request[:2], b"\0\x87"))
+    link_of(site, "in", moved=1, state="retrying", error=saying("was refused"))
+
+
+def test_a_broker_that_is_starting_is_not_taken_for_an_old_one(broker, linked):
+    site = linked({"out": push("a")})
+    broker.accept().close()
+    assert broker.accept().welcome().marked_level == 0x84
+    assert broker.accept().welcome().marked_level == 5
+    link_of(site, "out", state="running", error=None)
+
+
+def test_a_session_that_may_have_begun_unseen_is_subscribed_again(broker, linked):
+    site = linked({"in": pull("a", "q")}, "version: 3.1.1")
+    call = broker.accept().welcome().grant()
+    link_of(site, "in", state="running")
+    call.close()
+    call = broker.accept().welcome(has_session=True)
+    call.expect_nothing()
+    call.close()
+    for _ in ("with the bridge flag", "without"):
+        broker.accept().close()
+    broker.accept().welcome(has_session=True).grant()
+    link_of(site, "in", state="running", error=None)
+
+
+def test_something_else_on_the_port_is_named(broker, linked):
+    site = linked({"out": push("a")})
+    broker.accept().send(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+    link_of(site, "out", state="retrying", error=saying("does not speak MQTT"))
+
+
+def test_a_flood_is_left_with_the_broker_and_fetched_again(broker, linked):
+    """3.1.1 has no Receive Maximum."""
+    site = linked({"in": pull("a", "q"), "out": push("b")}, "version: 3.1.1", FULL_AT_ONE, heartbeat="5m")
+    call, count = broker.accept().welcome().grant(), 80
+    link_of(site, "in", state="running")
+
+    def packet(number):
+        return raw.publish("a", struct.pack(">H", number) + bytes(MIB), 1, number)
+
+    unsent = memoryview(b"".join(map(packet, range(1, count + 1))))
+    call.socket.settimeout(0.5)
+    while site.links()["in"]["backlog"] < 32:
+        with contextlib.suppress(TimeoutError):
+            while unsent:
+                unsent = unsent[call.socket.send(unsent) :]
+    assert unsent, "the site stopped reading"
+    call.socket.settimeout(30)
+
+    # The answer to this one is behind the flood.
+    send(site, "b", [b"out"])
+    call.expect_ack(raw.PUBACK, 1)
+    outgoing = call.receive()
+    call.socket.sendall(unsent)
+    call.answer(outgoing)
+    link_of(site, "out", moved=1)
+    held = link_of(site, "in")["backlog"]
+    assert held <= 34
+
+    got = [int.from_bytes(message.body[:2]) for message in amqp.take(site, "q", held + 1)]
+    for number in range(2, held + 2):
+        call.expect_ack(raw.PUBACK, number)
+    call.expect(raw.DISCONNECT)
+    call.close()
+    broker.accept().welcome(has_session=True).send(packet(held + 2))
+    got.append(int.from_bytes(amqp.take(site, "q", 1)[0].body[:2]))
+    assert got == list(range(1, held + 3))
+
+
+def test_qos_0_for_a_paused_link_is_dropped_and_counted_before_it_blocks_others(broker, linked):
+    site = linked({"still": f"{pull('a', 'q', ', qos: 0')}, paused: true", "moving": pull("b", "r")})
+    call = broker.accept().welcome().grant(0).grant()
+    link_of(site, "moving", state="running")
+    for _ in range(50):
+        call.publish("a", bytes(MIB))
+    call.publish("b", b"passes", 1)
+    assert bodies_of(amqp.take(site, "r", 1)) == [b"passes"]
+    link_of(site, "still", backlog=16, dropped=34)
+    call.close()
+    broker.accept().welcome(has_session=True).grant(0).grant()
+    wait_until(lambda: site.links()["still"]["dropped"] == 50, show=site.links)
