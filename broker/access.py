@@ -7,11 +7,29 @@ from msgspec import Struct
 
 class Login(Struct, frozen=True):
     user: str | None = None
-    password: bytes = b""
+    password: bytes = b""  # or a token
     address: str = ""  # of the peer, for the log
+    certificate: str | None = None  # the name in a client certificate that the listener has verified
 
     def __repr__(self) -> str:
         return f"Login({self.user!r})"
+
+
+class Grants(Struct, frozen=True):
+    """What is not granted is denied. Any of these may hold `{user}` and `{client}`, which stand for themselves."""
+
+    configure: tuple[str, ...] = ()  # globs on exchange and queue names, as are the next two
+    write: tuple[str, ...] = ()
+    read: tuple[str, ...] = ()
+    # Binding keys. They grant amq.topic, and narrow every topic exchange. None narrows nothing, and grants nothing.
+    publish: tuple[bytes, ...] | None = None
+    subscribe: tuple[bytes, ...] | None = None
+    vhosts: tuple[str, ...] = ("*",)  # globs for the vhosts in which these hold
+
+
+class Pace(Struct, frozen=True):
+    per_second: float
+    counts_bytes: bool = False  # of bodies; else messages
 
 
 class Identity(Struct, frozen=True):
@@ -19,6 +37,11 @@ class Identity(Struct, frozen=True):
     vhosts: tuple[str, ...] | None = None  # None is all of them
     sites: tuple[str, ...] = ("*",)  # globs for the names under which it may link in
     may_monitor: bool = True
+    grants: tuple[Grants, ...] | None = None  # any one of them suffices; None is every right
+    publish_rate: Pace | None = None  # shared by all of the user's connections, as is the next
+    delivery_rate: Pace | None = None
+    stamp: bool = False
+    expires_ms: int | None = None  # by the wall clock; its sessions end then, unless the login is renewed
 
 
 class Authenticator(Protocol):

@@ -30,6 +30,7 @@ class Broker:
         self.site = context.site
         self.limits = context.limits
         self.clock = context.clock
+        self.started_at = context.clock.now()
         self.flow = context.flow
         self.drops = context.drops
         self.store_id = context.journal.state.store_id

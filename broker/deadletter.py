@@ -45,6 +45,8 @@ def as_dead_letter(message: Message, queue: Queue, reason: str, attempt: int, wa
         ttl_ms=-1,
         attempt=attempt,
         path=(),
+        tour=None,
+        version=None,
         retain=False,
     )
 
@@ -61,7 +63,7 @@ def queues_in_cycle(message: Message) -> set[str]:
 
 def as_parked(message: Message, reason: str, attempt: int) -> Message:
     added = {**(message.added or {}), "x-parked-reason": reason}
-    return replace(message, added=added, amended=True, ttl_ms=-1, attempt=attempt, path=())
+    return replace(message, added=added, amended=True, ttl_ms=-1, attempt=attempt, path=(), tour=None, version=None)
 
 
 def _shown_keys(message: Message) -> list[str]:

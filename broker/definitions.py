@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from enum import Enum
-from typing import Any, Final
+from typing import Annotated, Any, Final
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 DEFAULT_VHOST: Final = "/"
 TOPIC_EXCHANGE: Final = "amq.topic"
@@ -97,11 +97,13 @@ class Limits(Struct, frozen=True):
     memory: int = 512 << 20
     disk_free: int = 256 << 20
     buffer: int = 1 << 30
+    connections: int | None = None
 
 
 class Federating(Struct, frozen=True, omit_defaults=True):
     """What makes one direction of a link a federation, not a shovel."""
 
-    patterns: tuple[bytes, ...] = ()  # binding keys that a message must match, if there are any
-    max_hops: int | None = None
+    # Binding keys, of which a message must match one if there are any.
+    patterns: Annotated[tuple[Annotated[bytes, Meta(max_length=1024)], ...], Meta(max_length=10_000)] = ()
+    max_hops: Annotated[int, Meta(ge=1)] | None = None
     only_replies: bool = False  # the way back of a link that runs in one direction

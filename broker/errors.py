@@ -11,6 +11,7 @@ class Reason(Enum):
     LOCKED = "locked"  # an exclusive queue of another connection
     PRECONDITION = "precondition"  # declared differently, in use, not empty, or an invalid argument
     TOO_LARGE = "too large"
+    UNPLACEABLE = "perhaps a repeat"  # only to a link: neither delivering the message nor dropping it is safe
 
 
 class Refused(Exception):

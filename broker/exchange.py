@@ -1,11 +1,13 @@
 """An exchange: its bindings and taps, indexed for the way that its type matches."""
 
-from collections.abc import Callable, Iterable
-from decimal import Decimal
-from typing import Any, Final
+from collections.abc import Callable, Iterable, Sequence
+from typing import Final
 
 from broker.dedup import DedupWindow
 from broker.definitions import Binding, ExchangeSettings, ExchangeType
+from broker.headers import headers_match
+from broker.mesh.feeds import Mesh
+from broker.mesh.selectors import selector_of
 from broker.message import Message
 from broker.properties import properties_of
 from broker.queue import Queue
@@ -47,16 +49,17 @@ class Edge:
 class Route:
     """Where a message goes."""
 
-    __slots__ = ("groups", "is_plain", "queues", "taps")
+    __slots__ = ("groups", "is_plain", "meshes", "queues", "taps")
 
-    def __init__(self, queues: list[Queue], taps: Iterable[Tap] = ()) -> None:
+    def __init__(self, queues: list[Queue], taps: Iterable[Tap] = (), meshes: Sequence[Mesh] = ()) -> None:
         self.queues = queues
+        self.meshes = meshes  # of the federated exchanges on the way
         self.taps: list[Tap] = []
         groups: dict[bytes, list[Tap]] = {}
         for tap in taps:
             (groups.setdefault(tap.group, []) if tap.group else self.taps).append(tap)
         self.groups = list(groups.values())
-        self.is_plain = not any(queue.may_refuse or queue.dedup is not None for queue in queues)
+        self.is_plain = not meshes and not any(queue.may_refuse or queue.dedup is not None for queue in queues)
 
 
 class Exchange:
@@ -64,6 +67,7 @@ class Exchange:
         self.name = name
         self.settings = settings
         self.dedup: DedupWindow | None = None
+        self.mesh: Mesh | None = None
         self.is_pinned = False
         self.bindings: dict[bytes, Edge] = {}  # by `identity`
         self.routes: dict[bytes, Route] = {}  # the router's cache, by key
@@ -81,8 +85,19 @@ class Exchange:
         for edge in edges:
             self.add(edge)
 
+    def federate(self, mesh: Mesh) -> None:
+        self.mesh = mesh
+        for edge in self._edges:
+            self._count_interest(edge, 1)
+
+    def leave_mesh(self) -> None:
+        for edge in self._edges:
+            self._count_interest(edge, -1)
+        self.mesh = None
+
     def add(self, edge: Edge) -> None:
         self._edges[edge] = None
+        self._count_interest(edge, 1)
         kind, key = self._kind_of(edge), edge.binding.key
         if kind is ExchangeType.TOPIC:
             self._trie.add(key, edge)
@@ -93,6 +108,7 @@ class Exchange:
 
     def remove(self, edge: Edge) -> None:
         del self._edges[edge]
+        self._count_interest(edge, -1)
         kind, key = self._kind_of(edge), edge.binding.key
         if kind is ExchangeType.TOPIC:
             self._trie.remove(key, edge)
@@ -110,26 +126,14 @@ class Exchange:
             edges += self._trie.match(key)
         if self._by_headers:
             headers = properties_of(message).headers
-            edges += [edge for edge in self._by_headers if _headers_match(edge.binding.arguments, headers)]
+            edges += [edge for edge in self._by_headers if headers_match(edge.binding.arguments, headers)]
         return edges
+
+    def _count_interest(self, edge: Edge, change: int) -> None:
+        if self.mesh is not None:
+            self.mesh.interest.count_local(selector_of(edge.binding, self._kind_of(edge)), change)
 
     def _kind_of(self, edge: Edge) -> ExchangeType:
         if edge.binding.every:
             return ExchangeType.FANOUT
         return ExchangeType.TOPIC if edge.binding.by_topic else self.settings.type
-
-
-def _headers_match(wanted: dict[str, Any], headers: dict[str, Any]) -> bool:
-    mode = str(wanted.get("x-match", "all"))
-    results = (
-        name in headers and (value is None or _is_same(value, headers[name]))
-        for name, value in wanted.items()
-        if name != "x-match" and (mode.endswith("-with-x") or not name.startswith("x-"))
-    )
-    return any(results) if mode.startswith("any") else all(results)
-
-
-def _is_same(wanted: object, found: object) -> bool:
-    if isinstance(found, Decimal) and isinstance(wanted, str):
-        return wanted == str(found)  # a stored binding holds its decimals as text
-    return wanted == found and isinstance(wanted, bool) == isinstance(found, bool)

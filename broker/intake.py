@@ -4,6 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Collection
 from enum import Enum
+from functools import partial
 from random import randrange
 from typing import Final
 
@@ -14,7 +15,9 @@ from broker.deadletter import PARKED_SUFFIX, as_dead_letter, as_parked, queues_i
 from broker.dedup import DedupWindow, Seen
 from broker.definitions import TOPIC_EXCHANGE, Conflict, Overflow
 from broker.exchange import Exchange, Route, Tap
-from broker.message import Message, weigh
+from broker.mesh.federation import Arrival, Federation
+from broker.mesh.feeds import Mesh
+from broker.message import Errand, Message, weigh
 from broker.queue import TOO_LONG, Queue
 from broker.replies import QUEUE_AS_TOPIC, TOPIC_AS_QUEUE, queue_behind
 from broker.retained import Retained
@@ -64,12 +67,19 @@ class _Screening:
 
 
 class Intake:
-    def __init__(self, context: Context, router: Router, retained: Retained, queue_for: Callable[[str], Queue]) -> None:
+    def __init__(
+        self,
+        context: Context,
+        router: Router,
+        retained: Retained,
+        federation: Federation,
+        queue_for: Callable[[str], Queue],
+    ) -> None:
         self._context = context
         self._state = context.journal.state
-        self._now = context.clock.now
         self._router = router
         self._retained = retained
+        self._federation = federation
         self._queue_for = queue_for  # creates it if need be
         self._dying: deque[tuple[Queue, Message, bool, str]] = deque()
 
@@ -84,7 +94,15 @@ class Intake:
         route = Route([queue])
         if route.is_plain:
             return self._put(route.queues, route, message, keep, linked)
-        return self._admit(route, _Screening(message, self._context.site), message, keep, linked, ())
+        return self._admit(route, [queue], _Screening(message, self._context.site), message, keep, linked, ())
+
+    def forward_again(self, mesh: Mesh, message: Message) -> Outcome:
+        """To other sites only. It is a new attempt, or the dedup of their links would stop it."""
+        buffers = self._federation.buffers_for([mesh], message, message.retain and message.exchange == TOPIC_EXCHANGE)
+        if not all(self._make_room(buffer, message) for buffer in buffers if buffer.may_refuse):
+            return Outcome.REFUSED
+        self._put(buffers, Route([]), replace(message, attempt=self._state.last_serial + 1), True, True)
+        return Outcome.DUPLICATE
 
     def park(self, owner: str, message: Message, reason: str) -> None:
         """Parking ignores length limits and dedup: it is the last resort."""
@@ -125,23 +143,72 @@ class Intake:
             exchange = self._router.exchanges[message.exchange]
         screening = _Screening(message, self._context.site)
         route = None if message.more_keys else exchange.routes.get(message.key)
+        entered: list[Mesh] = []
         if route is None:
-            route = self._router.find(exchange, message, screening.admits)
+            admits = partial(self._admits_once, exchange, message, screening, entered) if message.tour else None
+            route = self._router.find(exchange, message, admits or screening.admits)
         retains = message.retain and exchange.name == TOPIC_EXCHANGE and not (screening.drops or screening.conflicts)
         if retains and not self._retained.has_room(message):
             return Outcome.REFUSED
-        outcome = self._admit(route, screening, message, keep, linked, avoid)
-        if not retains or outcome is Outcome.REFUSED:
+        if retains:
+            message = self._retained.versioned(message)
+        buffers = self._federation.buffers_for(route.meshes, message, retains) if route.meshes else []
+        if buffers or (retains and route.meshes):
+            message = self._federation.stamped(message)
+        queues = route.queues + buffers if buffers else route.queues
+        outcome = self._admit(route, queues, screening, message, keep, linked, avoid)
+        if outcome is Outcome.REFUSED:
             return outcome
-        self._retained.set(message)
-        return ROUTED
+        for mesh in entered:
+            self._federation.remember(mesh, message)
+        if retains:
+            self._retained.set(message)
+            outcome = ROUTED
+        # A queue here goes before another site's of the same name.
+        is_answered_here = not exchange.name and outcome is not Outcome.UNROUTABLE
+        if (exchange.name, message.key) in self._federation.returns.links and not is_answered_here:
+            return self._send_back(message, buffers, outcome)
+        return outcome
+
+    def _admits_once(
+        self, start: Exchange, message: Message, screening: _Screening, entered: list[Mesh], exchange: Exchange
+    ) -> bool:
+        """A message from another site may reach a second federated exchange both by a binding and by its own link."""
+        mesh = None if exchange is start else exchange.mesh
+        if mesh is not None and self._federation.judge(mesh, message) in (Arrival.REPEAT, Arrival.SHORTER):
+            return False
+        if not screening.admits(exchange):
+            return False
+        if mesh is not None:
+            entered.append(mesh)
+        return True
+
+    def _send_back(self, reply: Message, already_in: list[Queue], outcome: Outcome) -> Outcome:
+        reply = self._federation.stamped(reply)
+        assert reply.tour is not None
+        reply = replace(reply, tour=replace(reply.tour, errand=Errand.REPLY))
+        for buffer in self._federation.buffers_back((reply.exchange, reply.key), reply):
+            if buffer not in already_in and outcome is not Outcome.DUPLICATE:
+                sent = self.enqueue(buffer, reply, True, True)
+                if outcome is Outcome.UNROUTABLE:
+                    outcome = sent
+                elif sent is Outcome.REFUSED:
+                    self._context.drops.count("no room for a reply", buffer.place)
+        return outcome
 
     def _admit(
-        self, route: Route, screening: _Screening, message: Message, keep: bool, linked: bool, avoid: Collection[str]
+        self,
+        route: Route,
+        queues: list[Queue],
+        screening: _Screening,
+        message: Message,
+        keep: bool,
+        linked: bool,
+        avoid: Collection[str],
     ) -> Outcome:
         # A retry after a partial refusal would be a repeat to the exchange, and so never reach the queue that refused.
         is_whole = linked or bool(screening.marks)
-        queues, full = route.queues, []
+        full = []
         if avoid or not route.is_plain:
             queues = [queue for queue in queues if queue.name not in avoid and screening.admits(queue)]
             full = [queue for queue in queues if queue.may_refuse and not self._make_room(queue, message)]
@@ -172,9 +239,9 @@ class Intake:
     def _put(self, queues: list[Queue], route: Route, message: Message, keep: bool, gated: bool) -> Outcome:
         if queues:
             self._state.last_serial = serial = self._state.last_serial + 1
-            now, weight, keep = self._now(), weigh(message), keep or message.persistent
+            weight, keep = weigh(message), keep or message.persistent
             for queue in queues:
-                queue.put(message, serial, now, weight, keep, gated)
+                queue.put(message, serial, weight, keep, gated)
         if route.taps or route.groups:
             if gated:
                 self._context.journal.after_commit(lambda: self._tell(route, message))

@@ -4,9 +4,10 @@ from collections.abc import Callable, Collection
 
 from msgspec import Struct
 
-from broker.definitions import Binding, ExchangeSettings, QueueSettings
+from broker.definitions import Binding, ExchangeSettings, Federating, QueueSettings
 from broker.errors import Reason, Refused
 from broker.intake import Outcome
+from broker.mesh.door import Arrivals, Departures, check_federable
 from broker.message import Message
 from broker.session import Session
 from broker.vhost import identity
@@ -46,10 +47,12 @@ class LinkSession(Session):
         for binding in bindings:
             if binding.source in self._exchanges:
                 self.bind(binding)
-        self.unbind_buffer(name, bindings)
+        self.unbind_buffer(name, bindings, keep_feed=not bindings)
 
-    def unbind_buffer(self, name: str, but: Collection[Binding] = ()) -> None:
+    def unbind_buffer(self, name: str, but: Collection[Binding] = (), keep_feed: bool = False) -> None:
         """It keeps its messages."""
+        if not keep_feed:
+            self._vhost.federation.close_feed(name)
         queue = self._vhost.queues.get(name)
         if queue is not None and not queue.is_pinned:
             kept = {identity(binding) for binding in but}
@@ -66,6 +69,39 @@ class LinkSession(Session):
             return self._intake.publish(self.check_publish(message), message, True, True)
         self.check_publish(message)
         return self._intake.enqueue(self._queue(queue), message, True, True)
+
+    def departures(self, buffer: str, exchange: str, terms: Federating) -> Departures:
+        """From now on, also across restarts, the buffer collects what its receiver wants, until it is unbound."""
+        check_federable(exchange)
+        return Departures(self._context, self._vhost, self._vhost.federation.open_feed(buffer, exchange, terms))
+
+    def close_feed(self, buffer: str) -> None:
+        self._vhost.federation.close_feed(buffer)
+
+    def federated_buffers(self) -> list[str]:
+        return list(self._vhost.federation.feeds)
+
+    def arrivals(self, exchange: str, way_back: str) -> Arrivals:
+        check_federable(exchange)
+        return Arrivals(self._context, self._vhost, exchange, way_back, self.check_publish)
+
+    def note_leaving(self, messages: list[Message], buffer: str) -> None:
+        """Replies to these are let in from the link that has this buffer."""
+        for message in messages:
+            self._vhost.federation.note_leaving(message, buffer)
+
+    def note_arriving(self, message: Message, way_back: str) -> None:
+        """Replies to it go into the buffer `way_back`."""
+        self._vhost.federation.note_arriving(message, way_back)
+
+    def watch_room(self, name: str, changed: Callable[[], None]) -> Callable[[], None]:
+        """`changed` may only take note. Returns what ends the watch."""
+        queue = self._queue(name)
+        queue.watchers.append(changed)
+        return lambda: queue.watchers.remove(changed)
+
+    def free_room(self, name: str) -> int:
+        return self._queue(name).free_room()
 
     def park(self, link: str, message: Message, reason: str) -> None:
         self._intake.park(link, message, reason)

@@ -11,6 +11,7 @@ MAX_TTL_MS: Final = 10 * 365 * 86_400_000
 _OVERHEAD: Final = 500
 
 Key = Annotated[bytes, Meta(max_length=MAX_KEY)]
+Clock = Annotated[int, Meta(ge=0)]
 
 
 class Hop(Struct, array_like=True, frozen=True, gc=False):
@@ -63,7 +64,7 @@ class Message(Struct, array_like=True, omit_defaults=True, gc=False):
     more_keys: tuple[Key, ...] = ()  # further routing keys (AMQP's CC and BCC)
     minted: bytes = b""  # an id that its publisher was told of, which becomes `id` at the first link
     tour: Tour | None = None
-    version: tuple[int, str] | None = None  # of a retained value: a logical clock and a site; the highest wins
+    version: tuple[Clock, str] | None = None  # of a retained value, with its site; the highest wins
 
 
 def weigh(message: Message) -> int:

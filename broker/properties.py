@@ -32,11 +32,21 @@ class Properties(Struct, omit_defaults=True):
 
 _decode_neutral: Final = msgpack.Decoder(Properties).decode
 _decoders: Final[dict[int, Callable[[bytes], Properties]]] = {NEUTRAL: _decode_neutral}
+_reply_tests: Final[dict[int, Callable[[bytes], bool]]] = {NEUTRAL: lambda raw: b"reply_" in raw}
 
 
 def register(format: int, decoder: Callable[[bytes], Properties]) -> None:
     """The decoder returns a fresh object, and raises ValueError for bytes that it cannot read."""
     _decoders[format] = decoder
+
+
+def register_reply_test(format: int, test: Callable[[bytes], bool]) -> None:
+    """A quick look at raw properties. It may be true of some that have no reply address."""
+    _reply_tests[format] = test
+
+
+def may_want_reply(message: Message) -> bool:
+    return bool(message.properties) and _reply_tests.get(message.format, bool)(message.properties)
 
 
 def encode_neutral(properties: Properties) -> bytes:

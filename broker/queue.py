@@ -16,7 +16,7 @@ from broker.lane import Lane
 from broker.message import Message
 from broker.rotation import Rotation
 from broker.store.pages import Page
-from broker.subscription import Consumer, Ending, Settlement, Subscription, Terms
+from broker.subscription import LAST_RESORT, Consumer, Ending, Settlement, Subscription, Terms
 
 # Why a message died, in the words of the `x-death` header.
 REJECTED: Final = "rejected"
@@ -78,6 +78,7 @@ class Queue:
         "place",
         "settings",
         "unsettled",
+        "watchers",
     )
 
     def __init__(self, context: Context, host: Host, name: str, number: int, settings: QueueSettings) -> None:
@@ -93,6 +94,7 @@ class Queue:
         self.owner: object | None = None  # the session of an exclusive queue
         self.is_pinned = False  # the route file wants it
         self.is_deleted = False
+        self.watchers: list[Callable[[], None]] = []  # told when `free_room` may have changed; they only take note
         self.last_used = context.clock.now()
         self._context = context
         self._flow = context.flow
@@ -130,9 +132,10 @@ class Queue:
     def has_room(self, size: int) -> bool:
         return not self._exceeds(1, size)
 
-    def put(self, message: Message, serial: int, now: int, weight: int, keep: bool, gated: bool) -> None:
+    def put(self, message: Message, serial: int, weight: int, keep: bool, gated: bool) -> None:
         if not self._woken_at:
-            self._wake(now)
+            self.wake()
+        now = self._woken_at  # one reading of the clock serves the whole loop turn
         entry = Entry(message, serial, now, weight, self.is_durable and (keep or self.settings.keep_all), gated)
         ttl_ms = message.ttl_ms
         if self._ttl_ms >= 0 and not 0 <= ttl_ms < self._ttl_ms:
@@ -153,6 +156,15 @@ class Queue:
         waiting = self.backlog.oldest_stamp()
         return min(stamps if waiting is None else [*stamps, waiting], default=None)
 
+    def free_room(self) -> int:
+        """How many more messages this site's own consumers would take at once."""
+        room = sum(member.room() for member in self.consumers.members if member.terms.priority > LAST_RESORT)
+        return max(room - self.backlog.count, 0)
+
+    def tell_watchers(self) -> None:
+        for watcher in self.watchers:
+            watcher()
+
     def purge(self, cause: str = "purged") -> int:
         count = self.backlog.count
         self._remove(self.backlog.clear())
@@ -162,6 +174,7 @@ class Queue:
 
     def destroy(self) -> int:
         self.is_deleted = True
+        self.tell_watchers()
         count = self.purge("queue deleted")
         claimed = self.claims.entries()
         self.claims.waiting.clear()
@@ -221,11 +234,13 @@ class Queue:
 
     def offer(self, subscription: Subscription) -> None:
         self.consumers.offer(subscription)
+        self.tell_watchers()
         if self.backlog.count:
             self.wake()
 
     def unsubscribe(self, subscription: Subscription) -> None:
         self.consumers.remove(subscription)
+        self.tell_watchers()
         if not self.consumers.members:
             self.backlog.has_consumers = False
             self.last_used = self._context.clock.now()
@@ -234,6 +249,7 @@ class Queue:
 
     def settle(self, entries: list[Entry], how: Settlement) -> None:
         self.unsettled -= len(entries)
+        self.tell_watchers()
         if how is Settlement.ACK:
             self._remove(entries)
         elif self.is_deleted:
@@ -292,6 +308,7 @@ class Queue:
         if self._trims and not self._awaits_commit:
             self._trim()
         self._is_running = False
+        self.tell_watchers()
         for subscription in failed:
             subscription.end(Ending.FAILED)
 

@@ -8,6 +8,7 @@ from msgspec import msgpack
 from broker import retained
 from broker.context import Context
 from broker.definitions import DEFAULT_VHOST, Binding, ExchangeSettings, QueueSettings
+from broker.mesh.federation import restore_federation
 from broker.store.recovery import recover_pages
 from broker.vhost import BINDING_RECORD, EXCHANGE_RECORD, QUEUE_RECORD, QueueRecord, Vhost
 
@@ -42,5 +43,6 @@ async def restore(context: Context, vhost_named: Callable[[str], Vhost]) -> None
             vhost.bind(binding, save=False).is_stored = True
         else:
             records.put(BINDING_RECORD, key, None)
+    restore_federation(records, lambda name: vhost_named(name).federation)
     for key, value in records.take(retained.RECORD_KIND).items():
         vhost_named(keyed(key)[0]).retained.restore(value)

@@ -1,5 +1,6 @@
 """The last retained message of each key on amq.topic."""
 
+from collections.abc import Sequence
 from typing import Final
 
 from msgspec import msgpack
@@ -11,7 +12,11 @@ from broker.spelling import LITERAL, ONE, REST
 from broker.topics import steps_of, words_of
 
 RECORD_KIND: Final = "retained"
+# A site that was away for longer can bring a cleared value back.
+TOMBSTONE_MS: Final = 30 * 86_400_000
 _NODE_WEIGHT: Final = 300
+
+Version = tuple[int, str]
 
 _decode: Final = msgpack.Decoder(tuple[Message, int]).decode
 
@@ -35,9 +40,24 @@ class Retained:
         self._vhost = vhost
         self._root = _Node()
         self._by_key: dict[bytes, _Node] = {}
+        self._tombstones = 0
+        self.keeps_tombstones = False  # a clear stays, as a message without a body, for other sites to learn of
 
     def __len__(self) -> int:
-        return len(self._by_key)
+        return len(self._by_key) - self._tombstones
+
+    def has_any(self) -> bool:
+        return bool(self._by_key)
+
+    def versioned(self, message: Message) -> Message:
+        """Above the value that it replaces. The wall clock only ranks values of which neither knew the other."""
+        if message.version is not None:
+            return message
+        clock = max(self._version_at(message.key)[0] + 1, self._context.clock.wall())
+        return replace(message, version=(clock, self._context.site))
+
+    def is_news(self, message: Message) -> bool:
+        return message.version is None or message.version > self._version_at(message.key)
 
     def restore(self, record: bytes) -> None:
         self._put(*_decode(record))
@@ -49,10 +69,15 @@ class Retained:
 
     def set(self, message: Message) -> None:
         """An empty body clears the key."""
+        if not self.is_news(message):
+            return
+        ttl_ms = message.ttl_ms
         if not message.body:
             self._clear(message.key)
-            return
-        expires = self._context.clock.now() + message.ttl_ms if message.ttl_ms >= 0 else 0
+            if not self.keeps_tombstones or _weigh(message) > self._context.flow.retained_room:
+                return
+            message, ttl_ms = replace(message, ttl_ms=-1), TOMBSTONE_MS
+        expires = self._context.clock.now() + ttl_ms if ttl_ms >= 0 else 0
         self._put(message, expires)
         self._context.journal.pending_bytes += weigh(message)
         self._context.records.put_later(
@@ -61,18 +86,21 @@ class Retained:
 
     def match(self, pattern: bytes) -> list[Message]:
         """Each with what is left of its time to live."""
+        return [message for message in self.with_clears([pattern]) if message.body]
+
+    def with_clears(self, patterns: Sequence[bytes]) -> list[Message]:
         now = self._context.clock.now()
         found: list[Message] = []
-        for node in self._nodes(pattern):
+        for node in dict.fromkeys(node for pattern in patterns for node in self._nodes(pattern)):
             message = node.message
             if message is None:
                 continue
-            if not node.expires:
-                found.append(message)
-            elif node.expires > now:
+            if 0 < node.expires <= now:
+                self._expire(message.key)
+            elif node.expires and message.body:
                 found.append(replace(message, ttl_ms=node.expires - now, amended=True))
             else:
-                self._expire(message.key)
+                found.append(message)
         return found
 
     def drop_expired(self) -> None:
@@ -103,11 +131,17 @@ class Retained:
                 node.children[word] = _Node()
             node = node.children[word]
         self._context.flow.retained_room -= _weigh(message) - (0 if node.message is None else _weigh(node.message))
+        self._tombstones += (not message.body) - (node.message is not None and not node.message.body)
         node.message, node.expires = message, expires
         self._by_key[message.key] = node
 
+    def _version_at(self, key: bytes) -> Version:
+        node = self._by_key.get(key)
+        return (node and node.message and node.message.version) or (-1, "")
+
     def _expire(self, key: bytes) -> None:
-        self._context.drops.count("expired")
+        if (message := self._by_key[key].message) is not None and message.body:
+            self._context.drops.count("expired")
         self._clear(key)
 
     def _clear(self, key: bytes) -> None:
@@ -116,6 +150,7 @@ class Retained:
             return
         self._context.flow.retained_room += _weigh(node.message)
         self._context.records.put(RECORD_KIND, msgpack.encode((self._vhost, key)), None)
+        self._tombstones -= not node.message.body
         node.message = None
         words, nodes = words_of(key), [self._root]
         for word in words:

@@ -1,6 +1,6 @@
 """Finding where a message goes in one vhost. Nothing here changes a queue."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Final
 
 from broker.definitions import ExchangeType
@@ -18,6 +18,7 @@ class Router:
         self.exchanges: dict[str, Exchange] = {}
         self.queues: dict[str, Queue] = {}
         self.reply_taps: dict[str, Tap] = {}
+        self.return_addresses: Container[tuple[str, bytes]] = ()  # whose replies go to other sites
         self._cached: set[Exchange] = set()
         self._cache_bytes = 0
 
@@ -27,17 +28,25 @@ class Router:
         self._cached.clear()
         self._cache_bytes = 0
 
+    def uncache(self, address: tuple[str, bytes]) -> None:
+        self.exchanges[address[0]].routes.pop(address[1], None)
+
     def find(self, start: Exchange, message: Message, admits: Callable[[Exchange], bool]) -> Route:
-        """`admits` is asked about each exchange on the way that has dedup."""
+        """`admits` is asked about each exchange on the way that has dedup, or is federated and not the first."""
         queues: dict[Queue, None] = {}
         taps: dict[Tap, None] = {}
         seen, waiting = {start}, [start]
-        depends_on_key_alone = not message.more_keys
+        depends_on_key_alone = not message.more_keys and (start.name, message.key) not in self.return_addresses
+        meshes = []
         for exchange in waiting:  # grows as it goes
-            if exchange.dedup is not None or exchange.settings.type is ExchangeType.HEADERS:
+            mesh, settings = exchange.mesh, exchange.settings
+            is_guarded = exchange.dedup is not None or (mesh is not None and exchange is not start)
+            if is_guarded or settings.type is ExchangeType.HEADERS or (mesh is not None and settings.alternate):
                 depends_on_key_alone = False
-            if exchange.dedup is not None and not admits(exchange):
+            if is_guarded and not admits(exchange):
                 continue
+            if mesh is not None:
+                meshes.append(mesh)
             for target in self._targets(exchange, message):
                 if isinstance(target, Queue):
                     queues[target] = None
@@ -46,7 +55,7 @@ class Router:
                 elif target not in seen:
                     seen.add(target)
                     waiting.append(target)
-        route = Route(list(queues), taps)
+        route = Route(list(queues), taps, meshes)
         if depends_on_key_alone:
             if self._cache_bytes > _CACHE_BYTES:
                 self.changed()
@@ -62,5 +71,5 @@ class Router:
         targets = [edge.target for edge in exchange.match(message)]
         alternate = exchange.settings.alternate
         if not targets and alternate is not None and alternate in self.exchanges:
-            return [self.exchanges[alternate]]
+            return [] if exchange.mesh and exchange.mesh.wanting(message) else [self.exchanges[alternate]]
         return targets

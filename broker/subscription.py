@@ -12,6 +12,7 @@ from broker.entry import Entry
 log = logging.getLogger("crossdock.broker")
 
 UNLIMITED: Final = 1 << 30
+LAST_RESORT: Final = -(1 << 64)  # the priority of a federated link, below any that a client can ask for
 
 
 class Settlement(Enum):

@@ -1,5 +1,6 @@
 """Topic patterns, where `*` is one word and `#` is any number of words."""
 
+from collections.abc import Sequence
 from typing import Generic, TypeVar
 
 from broker.spelling import LITERAL, ONE, REST
@@ -21,6 +22,42 @@ def steps_of(pattern: bytes) -> list[bytes]:
         else:
             steps.append(word)
     return steps
+
+
+def overlap(left: Sequence[bytes], right: Sequence[bytes]) -> bool:
+    """Whether some key matches both patterns."""
+    for ours, theirs in zip(left, right, strict=False):  # most pairs part at a literal word near the start
+        if REST in (ours, theirs):
+            break
+        if ours != theirs and ONE not in (ours, theirs):
+            return False
+    waiting = [(0, 0)]
+    seen = set(waiting)
+    while waiting:
+        i, j = waiting.pop()
+        if i == len(left) and j == len(right):
+            return True
+        a, b = tuple(left[i : i + 1]), tuple(right[j : j + 1])
+        if (REST,) in (a, b):
+            steps = [(i + len(a), j), (i, j + len(b))]
+        else:
+            steps = [(i + 1, j + 1)] if a and b and (a == b or (ONE,) in (a, b)) else []
+        waiting += (step for step in steps if step not in seen)
+        seen.update(steps)
+    return False
+
+
+def covers(wide: Sequence[bytes], narrow: Sequence[bytes]) -> bool:
+    """True only if every key that matches `narrow` matches `wide`."""
+    used = {0}  # how many steps of `narrow` those of `wide` so far can stand for
+    for step in wide:
+        if step == REST:
+            used = set(range(min(used), len(narrow) + 1))
+        else:
+            used = {n + 1 for n in used if n < len(narrow) and narrow[n] != REST and step in (ONE, narrow[n])}
+        if not used:
+            return False
+    return len(narrow) in used
 
 
 class _Node(Generic[T]):

@@ -9,6 +9,7 @@ from broker.context import Context
 from broker.definitions import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, QueueSettings
 from broker.exchange import Edge, Exchange, Tap
 from broker.intake import Intake
+from broker.mesh.federation import Federation
 from broker.message import Message
 from broker.queue import Queue
 from broker.retained import Retained
@@ -38,7 +39,8 @@ class Vhost:
         self.exchanges = self.router.exchanges
         self.queues = self.router.queues
         self.retained = Retained(context, name)
-        self.intake = Intake(context, self.router, self.retained, self.ensure_queue)
+        self.federation = Federation(context, name, self.router, self.retained)
+        self.intake = Intake(context, self.router, self.retained, self.federation, self.ensure_queue)
         self.timed: set[Queue] = set()  # those with dedup or a limit on being unused
         self.unstored: dict[str, int] = {}  # by name, how many changes to definitions wait for their commit
         self._context = context
@@ -51,6 +53,7 @@ class Vhost:
         exchange = self.exchanges.get(name)
         if exchange is None:
             exchange = self.exchanges[name] = Exchange(name, settings)
+            exchange.mesh = self.federation.meshes.get(name)
         exchange.configure(settings)
         owner = f"exchange {len(self.name)} {self.name}{name}"
         exchange.dedup = self._context.dedup.change(exchange.dedup, owner, settings.dedup)
@@ -69,6 +72,7 @@ class Vhost:
                 continue
             for edge in [*exchange.bindings.values()]:
                 self._remove(exchange, edge)
+            exchange.leave_mesh()
             doomed += self._remove_inbound(exchange)
             self._context.dedup.change(exchange.dedup, "", None)
             if exchange.settings.durable:
@@ -156,6 +160,7 @@ class Vhost:
         self.intake.dead_letter(queue, message, keep, reason)
 
     def pass_time(self, now: int, elapsed_ms: int) -> None:
+        self.federation.pass_time(now)
         for exchange in self.exchanges.values():
             if exchange.dedup is not None:
                 exchange.dedup.age(elapsed_ms)

@@ -12,6 +12,7 @@ from typing import Annotated, Protocol
 
 from msgspec import Meta, Struct
 
+from adapters.ends.notes import Note
 from broker.message import Message
 
 
@@ -78,6 +79,7 @@ class Inlet(Struct, frozen=True):
     keeps_receipts: bool = False
     taken: Sequence[int] = ()  # those of the unsettled serials that it has a receipt for
     warning: str = ""
+    at_once: int | None = None  # the most that it works on; the rest waits with the runner, which can hold it back
 
 
 class Report(Struct, frozen=True, array_like=True):
@@ -93,6 +95,7 @@ class SourceListener(Protocol):
         """In the source's order. It may call `settle` or `allow` before it returns."""
 
     def forgotten(self, serials: list[int]) -> None: ...
+    def told(self, note: Note) -> None: ...
     def failed(self, error: WayDown) -> None: ...
 
 
@@ -116,6 +119,9 @@ class Source(Protocol):
 class DestinationListener(Protocol):
     def answered(self, taken: list[int], mishaps: Sequence[Mishap] = ()) -> None:
         """`taken` are safe at the destination."""
+
+    def told(self, note: Note) -> None:
+        """Only on a federated link."""
 
     def progressed(self) -> None:
         """No answer yet, but bytes are getting through."""

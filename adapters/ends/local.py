@@ -15,6 +15,7 @@ from adapters.ends.contract import (
     Supply,
     WayDown,
 )
+from adapters.ends.notes import Note
 from adapters.ends.specs import DestinationSpec, SourceSpec
 from broker.core import Broker
 from broker.definitions import TOPIC_EXCHANGE, Binding
@@ -22,14 +23,16 @@ from broker.entry import Entry
 from broker.errors import Reason, Refused
 from broker.intake import ROUTED, Outcome
 from broker.linking import LinkSession
+from broker.message import Message
 from broker.subscription import Ending, Subscription, Terms
 
 BYTES_IN_FLIGHT: Final = 16 << 20
+BUFFER_PREFIX: Final = "crossdock."
 
 
 def buffer_name(site: str, link: str) -> str:
     """`site` is the one whose route file names the link, and "" for this one. Likewise below."""
-    return f"crossdock.{site}.{link}" if site else f"{link}.buffer"
+    return f"{BUFFER_PREFIX}{site}.{link}" if site else f"{link}.buffer"
 
 
 def claimant_name(site: str, link: str) -> str:
@@ -54,6 +57,7 @@ class LocalSource:
 
     _subscription: Subscription
     _listener: SourceListener
+    _priority = 0
 
     def __init__(
         self, broker: Broker, session: LinkSession, spec: SourceSpec, site: str = "", same_store: bool = False
@@ -68,7 +72,7 @@ class LocalSource:
         self._is_open = False
 
     async def open(self, listener: SourceListener) -> Supply:
-        terms = Terms(prefetch=0, claimant=claimant_name(self._site, self._spec.link))
+        terms = Terms(prefetch=0, priority=self._priority, claimant=claimant_name(self._site, self._spec.link))
         try:
             if self._spec.queue is not None:
                 self._session.ensure_queue(self._queue)
@@ -109,6 +113,9 @@ class LocalSource:
                 trouble = refusal.text
         return Report(depth.waiting + len(self._subscription.held), depth.oldest_ms, depth.dropped, trouble)
 
+    def tell(self, note: Note) -> None:
+        """A shovel has no use for any."""
+
     def close(self) -> None:
         if self._is_open:
             self._is_open = False
@@ -145,7 +152,8 @@ class LocalDestination:
 
     _listener: DestinationListener
 
-    def __init__(self, broker: Broker, session: LinkSession, spec: DestinationSpec) -> None:
+    def __init__(self, broker: Broker, session: LinkSession, spec: DestinationSpec, site: str = "") -> None:
+        self._site = site
         self._broker = broker
         self._session = session
         self._spec = spec
@@ -180,20 +188,27 @@ class LocalDestination:
     def forget(self, serials: list[int]) -> None:
         """It keeps no receipts."""
 
+    def tell(self, note: Note) -> None:
+        """A shovel has no use for any."""
+
     def close(self) -> None:
         self._is_open = False
 
+    def _take_in(self, message: Message) -> Outcome:
+        message.exchange = self._spec.exchange or ""  # it is the link's own copy
+        message.tour = message.version = None
+        return self._session.take_in(message, self._spec.queue)
+
     def _take(self, parcels: list[Parcel], taken: list[int], mishaps: list[Mishap]) -> str:
         """Returns what stopped it, if anything did."""
-        take_in, queue, exchange = self._session.take_in, self._spec.queue, self._spec.exchange or ""
+        take_in, queue = self._take_in, self._spec.queue
         for parcel in parcels:
-            parcel.message.exchange = exchange  # the link's own copy
             try:
-                outcome = take_in(parcel.message, queue)
+                outcome = take_in(parcel.message)
             except Refused as refusal:
-                if refusal.reason is not Reason.TOO_LARGE:
+                if refusal.reason not in (Reason.TOO_LARGE, Reason.UNPLACEABLE):
                     return refusal.text
-                mishaps.append(Mishap(parcel.serial, Fate.REFUSED, f"too large: {refusal.text}"))
+                mishaps.append(Mishap(parcel.serial, Fate.REFUSED, f"{refusal.reason.value}: {refusal.text}"))
                 continue
             if outcome is ROUTED:
                 taken.append(parcel.serial)

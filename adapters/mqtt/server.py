@@ -6,6 +6,7 @@ from adapters.mqtt.backlogs import SHARE_RECORD
 from adapters.mqtt.connection import Connection
 from adapters.mqtt.convert import decode_neutral
 from adapters.mqtt.figures import Figures
+from adapters.mqtt.properties import RESPONSE_TOPIC
 from adapters.mqtt.realm import Realm
 from adapters.mqtt.sessions import recall_sessions
 from adapters.transport.wire import Handler, Wire
@@ -16,6 +17,7 @@ from broker.core import Broker
 class MqttServer:
     def __init__(self, broker: Broker) -> None:
         properties.register(properties.MQTT, decode_neutral)
+        properties.register_reply_test(properties.MQTT, lambda raw: RESPONSE_TOPIC in raw)
         self._broker = broker
         self._started = broker.clock.now()
         self._realms: dict[str, tuple[Realm, Figures]] = {}

@@ -18,6 +18,7 @@ _VERSION: Final = "2.9.10"
 class NatsServer:
     def __init__(self, broker: Broker) -> None:
         properties.register(properties.NATS, decode_properties)
+        properties.register_reply_test(properties.NATS, lambda raw: raw.startswith(b" "))
         self._broker = broker
         self._shared = Shared(broker.drops)
         self._id = secrets.token_hex(16).upper()

@@ -6,12 +6,18 @@ from typing import Final
 
 from msgspec import Struct, msgpack
 
-from adapters.site.frames import Card
+from adapters.site.frames import Card, Standing
 from broker.core import Broker
 
 log = logging.getLogger("crossdock.links")
 
 _KIND: Final = "site"
+
+
+class LastStanding(Struct):
+    backlog: int
+    since_ms: int  # by our wall clock
+    parked: int
 
 
 class Acquaintance(Struct):
@@ -22,6 +28,7 @@ class Acquaintance(Struct):
     last_seen_ms: int = 0  # by the wall clock
     has_dialled_in: bool = False
     warning: str = ""  # stands until that site's next start
+    standings: dict[str, LastStanding] = {}  # by its name for this site
 
 
 class Acquaintances:
@@ -36,7 +43,7 @@ class Acquaintances:
     def meet(self, card: Card) -> Acquaintance:
         other = self.by_site.setdefault(card.site, Acquaintance(card.site))
         if card.run != other.run:
-            other.warning = ""
+            other.warning, other.standings = "", {}
             if card.store == other.store and card.first_commit < other.commit:
                 other.warning = (
                     f"the store of site {card.site} went backwards, from commit {other.commit} to "
@@ -46,6 +53,9 @@ class Acquaintances:
             other.store, other.run, other.commit = card.store, card.run, card.first_commit
         self.saw(other, other.commit)
         return other
+
+    def heard(self, other: Acquaintance, remote: str, told: Standing) -> None:
+        other.standings[remote] = LastStanding(told.backlog, self._broker.clock.wall() - told.oldest_ms, told.parked)
 
     def saw(self, other: Acquaintance, commit: int = 0) -> None:
         """Only for frames that cause a commit anyway: on heartbeats, two idle sites would keep each other writing."""

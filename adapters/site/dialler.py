@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Collection
 from itertools import count
-from typing import Protocol
+from typing import Final, Protocol
 
 from adapters.ends.contract import WayDown
 from adapters.ends.dialling import Failover, peer_text
@@ -21,11 +21,14 @@ from adapters.site.frames import (
     Frame,
     Hello,
     OnChannel,
+    Standing,
     Welcome,
 )
 from adapters.site.line import Line, Pipe
 
 log = logging.getLogger("crossdock.links")
+
+_STANDING_SECONDS: Final = 1.0
 
 Dial = Callable[[Remote, RemoteUrl], Awaitable[Pipe]]
 
@@ -58,17 +61,27 @@ class Connection:
         if self._channels.pop(number, None) is not None:
             self.line.send(Detach(number))
 
-    async def run(self, remote: Remote) -> None:
-        reason = "internal error"
+    async def run(self, remote: Remote, standing: Callable[[], Standing]) -> None:
+        reason, reporting = "internal error", asyncio.create_task(self._keep_reporting(standing))
         try:
             # What the other site holds may be larger than it would take today, and must get here to be parked.
             reason = await self.line.run(self._handle, 1 << 30, remote.heartbeat, remote.timeout)
         except Exception:
             log.exception("the connection to site %s failed", self.card.site)
         finally:
+            reporting.cancel()
             while self._channels:
                 self._channels.popitem()[1].ended(WayDown(f"site {self.card.site}: {reason}"))
             await self.line.close()
+
+    async def _keep_reporting(self, standing: Callable[[], Standing]) -> None:
+        told = None
+        while True:
+            now = standing()
+            if (now.backlog, now.parked) != told:
+                told = now.backlog, now.parked
+                self.line.send(now)
+            await asyncio.sleep(_STANDING_SECONDS)
 
     async def _handle(self, frame: Frame) -> None:
         if isinstance(frame, Beat):
@@ -91,7 +104,15 @@ class Connection:
 class Dialler:
     """`links` are the names of all links in this site's route file."""
 
-    def __init__(self, remote: Remote, acquaintances: Acquaintances, links: Collection[str], dial: Dial) -> None:
+    def __init__(
+        self,
+        remote: Remote,
+        acquaintances: Acquaintances,
+        links: Collection[str],
+        dial: Dial,
+        standing: Callable[[], Standing],
+    ) -> None:
+        self._standing = standing
         self.remote = remote
         self._acquaintances = acquaintances
         self._links = links
@@ -123,7 +144,7 @@ class Dialler:
             self._connection = await self._failover.first_working(self._greet)
         except WayDown as error:
             return error
-        task = asyncio.create_task(self._connection.run(self.remote))
+        task = asyncio.create_task(self._connection.run(self.remote, self._standing))
         self._running.add(task)
         task.add_done_callback(self._running.discard)
         return self._connection

@@ -9,7 +9,8 @@ from typing import Annotated, Final
 from msgspec import Meta, Struct
 
 from adapters.ends.contract import Mishap, Parcel, Report
-from broker.definitions import QueueSettings
+from adapters.ends.notes import Note
+from broker.definitions import Federating, QueueSettings
 
 VERSION: Final = 1
 OLDEST_VERSION: Final = 1
@@ -21,6 +22,7 @@ MAX_RECEIPTS: Final = 4 * MAX_WINDOW
 SiteName = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,255}\Z")]
 Name = Annotated[str, Meta(min_length=1, max_length=255)]
 Serials = Annotated[list[int], Meta(max_length=MAX_RECEIPTS)]
+Count = Annotated[int, Meta(ge=0, le=1 << 50)]
 Milliseconds = Annotated[int, Meta(ge=1, le=1 << 40)]
 
 
@@ -64,12 +66,24 @@ class Beat(_Frame, tag=4):
     chunks: int  # how many chunks of long frames have come in, which shows that a slow line is moving
 
 
+class Standing(_Frame, tag=7):
+    """From the dialler: what its links to this site hold."""
+
+    backlog: Count
+    oldest_ms: Count
+    parked: Count
+
+
 class OnChannel(_Frame):
     channel: int  # chosen by the dialler, and never reused on one connection
 
 
 class Detach(OnChannel, tag=5):
     reason: str = ""
+
+
+class Aside(OnChannel, tag=6):
+    note: Note
 
 
 # The dialler pushes.
@@ -82,6 +96,7 @@ class Offer(OnChannel, tag=10):
     waits_for_route: bool
     store: Name  # whose serials these are
     unsettled: Serials
+    federating: Federating | None = None
 
 
 class Accepted(OnChannel, tag=11):
@@ -117,6 +132,7 @@ class Request(OnChannel, tag=20):
     exchange: Name | None
     keys: Annotated[list[Annotated[bytes, Meta(max_length=1024)]], Meta(max_length=10_000)]
     buffer: QueueSettings
+    federating: Federating | None = None
 
 
 class Granted(OnChannel, tag=21):
@@ -138,5 +154,5 @@ class Status(OnChannel, tag=24):
 
 Frame = (
     Hello | Welcome | Goodbye | Beat | Detach | Offer | Accepted | Batch | Answer | Forget
-    | Request | Granted | Allow | Settle | Status
+    | Request | Granted | Allow | Settle | Status | Aside | Standing
 )  # fmt: skip

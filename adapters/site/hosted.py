@@ -8,7 +8,8 @@ from typing import Final
 from msgspec.structs import replace
 
 from adapters.ends.contract import Fate, Mishap, Parcel, Report, WayDown
-from adapters.ends.local import LocalDestination, LocalSource
+from adapters.ends.federated import destination_here, source_here
+from adapters.ends.notes import Greeting, Note
 from adapters.ends.receipts import Receipts
 from adapters.ends.specs import DestinationSpec, SourceSpec
 from adapters.site import codec
@@ -17,6 +18,7 @@ from adapters.site.frames import (
     Accepted,
     Allow,
     Answer,
+    Aside,
     Batch,
     Detach,
     Forget,
@@ -41,13 +43,18 @@ _REPORT_SECONDS: Final = 0.5
 class HostedDestination:
     """Takes what the visitor pushes. Receipts share a commit with the messages, and every answer follows it."""
 
-    def __init__(self, broker: Broker, session: LinkSession, line: Line, offer: Offer, receipts: Receipts) -> None:
+    def __init__(
+        self, broker: Broker, session: LinkSession, line: Line, offer: Offer, site: str, receipts: Receipts
+    ) -> None:
         self._broker = broker
         self._line = line
         self._channel = offer.channel
         self._receipts = receipts
-        spec = DestinationSpec(offer.link, offer.queue, offer.exchange, offer.waits_for_route)
-        self._destination = LocalDestination(broker, session, spec)
+        spec = DestinationSpec(
+            offer.link, offer.queue, offer.exchange, offer.waits_for_route, federating=offer.federating
+        )
+        self._destination = destination_here(broker, session, spec, site)
+        self._site = site
         self._is_open = True
 
     async def start(self, offer: Offer) -> None:
@@ -56,6 +63,7 @@ class HostedDestination:
         except WayDown as error:
             self.failed(error)
         else:
+            self._destination.tell(Greeting(self._site))
             self._say(Accepted(self._channel, list(self._receipts.attach(offer.store, offer.unsettled))))
 
     def handle(self, frame: OnChannel) -> None:
@@ -63,6 +71,8 @@ class HostedDestination:
             return
         if isinstance(frame, Forget):
             self._receipts.forget(frame.serials)
+        elif isinstance(frame, Aside) and not isinstance(frame.note, Greeting):
+            self._destination.tell(frame.note)
         elif len(self._receipts) > MAX_RECEIPTS:
             self.failed(WayDown(f"more than {MAX_RECEIPTS} messages are unsettled"))
         elif isinstance(frame, Batch):
@@ -80,6 +90,9 @@ class HostedDestination:
         broker.after_commit(
             lambda: self._line.send(Answer(self._channel, taken, list(mishaps), broker.durable_commits))
         )
+
+    def told(self, note: Note) -> None:
+        self._line.send(Aside(self._channel, note))
 
     def progressed(self) -> None:
         """A local destination answers at once."""
@@ -100,8 +113,12 @@ class HostedSource:
         self._line = line
         self._channel = request.channel
         buffer = _bounded(request.buffer, broker.limits.buffer)
-        spec = SourceSpec(request.link, request.queue, request.exchange, tuple(request.keys), buffer)
-        self._source = LocalSource(broker, session, spec, site)
+        spec = SourceSpec(
+            request.link, request.queue, request.exchange, tuple(request.keys), buffer, federating=request.federating
+        )
+        self._source = source_here(broker, session, spec, site)
+        self._site = site
+        self._is_from_queue = request.queue is not None
         self._is_open = False
         self._serving = asyncio.create_task(self._serve())
 
@@ -110,6 +127,11 @@ class HostedSource:
             self._source.allow(frame.window)
         elif self._is_open and isinstance(frame, Settle):
             self._source.settle(frame.serials)
+        elif self._is_open and isinstance(frame, Aside) and not isinstance(frame.note, Greeting):
+            self._source.tell(frame.note)
+
+    def queue_report(self) -> Report | None:
+        return self._source.report() if self._is_open and self._is_from_queue else None
 
     def close(self) -> None:
         self._is_open = False
@@ -119,6 +141,9 @@ class HostedSource:
     def arrived(self, parcels: list[Parcel]) -> None:
         for batch in codec.batches(parcels):
             self._line.send(Batch(self._channel, batch, self._broker.durable_commits))
+
+    def told(self, note: Note) -> None:
+        self._line.send(Aside(self._channel, note))
 
     def forgotten(self, serials: list[int]) -> None:
         self._line.send(Forget(self._channel, serials, self._broker.durable_commits))
@@ -131,6 +156,7 @@ class HostedSource:
         try:
             supply = await self._source.open(self)
             self._is_open = True
+            self._source.tell(Greeting(self._site))
             self._line.send(Granted(self._channel, list(supply.unsettled)))
             await self._keep_reporting()
         except WayDown as error:

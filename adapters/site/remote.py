@@ -19,6 +19,7 @@ from adapters.ends.contract import (
     WayDown,
 )
 from adapters.ends.dialling import peer_text
+from adapters.ends.notes import Greeting, Note
 from adapters.ends.specs import DestinationSpec, SourceSpec
 from adapters.site import codec
 from adapters.site.dialler import Connection, Dialler
@@ -26,6 +27,7 @@ from adapters.site.frames import (
     Accepted,
     Allow,
     Answer,
+    Aside,
     Batch,
     Forget,
     Frame,
@@ -80,6 +82,10 @@ class _SiteEnd:
         else:
             self._reply.set_result(error)
 
+    def tell(self, note: Note) -> None:
+        if not isinstance(note, Greeting):  # the other site knows us from the login
+            self._send(Aside(self._channel, note))
+
     def close(self) -> None:
         if self._channel:
             self._connection.detach(self._channel)
@@ -115,7 +121,9 @@ class SiteSource(_SiteEnd):
     async def open(self, listener: SourceListener) -> Supply:
         self._listener, self._fail, spec = listener, listener.failed, self._spec
         granted = await self._attach(
-            lambda channel: Request(channel, spec.link, spec.queue, spec.exchange, list(spec.keys), spec.buffer),
+            lambda channel: Request(
+                channel, spec.link, spec.queue, spec.exchange, list(spec.keys), spec.buffer, spec.federating
+            ),
             Granted,
         )
         return Supply(
@@ -141,6 +149,8 @@ class SiteSource(_SiteEnd):
         elif isinstance(frame, Status):
             self._report = replace(frame.report, trouble=peer_text(frame.report.trouble))
             self._reported_at = self._broker.clock.now()
+        elif isinstance(frame, Aside):
+            self._listener.told(frame.note)
         else:
             super().handle(frame)
 
@@ -156,7 +166,7 @@ class SiteDestination(_SiteEnd):
         self._listener, self._fail, spec = listener, listener.failed, self._spec
         accepted = await self._attach(
             lambda channel: Offer(
-                channel, spec.link, spec.queue, spec.exchange, spec.waits_for_route, store, unsettled
+                channel, spec.link, spec.queue, spec.exchange, spec.waits_for_route, store, unsettled, spec.federating
             ),
             Accepted,
         )
@@ -174,6 +184,8 @@ class SiteDestination(_SiteEnd):
         if isinstance(frame, Answer):
             mishaps = [replace(mishap, reason=peer_text(mishap.reason)) for mishap in frame.mishaps]
             self._listener.answered(frame.taken, mishaps)
+        elif isinstance(frame, Aside):
+            self._listener.told(frame.note)
         else:
             super().handle(frame)
 

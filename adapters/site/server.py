@@ -5,7 +5,7 @@ import logging
 from fnmatch import fnmatchcase
 from typing import Final
 
-from adapters.ends.contract import WayDown
+from adapters.ends.contract import Report, WayDown
 from adapters.ends.local import buffer_name, claimant_name
 from adapters.ends.receipts import ReceiptBook
 from adapters.site.acquaintances import Acquaintances
@@ -22,6 +22,7 @@ from adapters.site.frames import (
     OnChannel,
     Request,
     Settle,
+    Standing,
     Welcome,
 )
 from adapters.site.hosted import HostedDestination, HostedSource
@@ -135,6 +136,11 @@ class Visit:
         if not visits:
             del self._server.visits[self._site]
 
+    def queue_reports(self) -> list[Report]:
+        """Of the queues that the visitor pulls from."""
+        sources = (end for end in self._ends.values() if isinstance(end, HostedSource))
+        return [report for source in sources if (report := source.queue_report())]
+
     def drop(self, role: tuple[type, str]) -> None:
         if role in self._channels:
             channel = self._channels.pop(role)
@@ -145,6 +151,8 @@ class Visit:
     async def _handle(self, frame: Frame) -> None:
         if isinstance(frame, Beat):
             self._other.last_seen_ms = self._server.broker.clock.wall()
+        elif isinstance(frame, Standing):
+            self._server.acquaintances.heard(self._other, self.hello.remote, frame)
         elif not isinstance(frame, OnChannel):
             self.end("a greeting came after the start")
         elif isinstance(frame, Offer | Request):
@@ -167,7 +175,7 @@ class Visit:
             self._line.send(Detach(frame.channel, f"one connection carries at most {MAX_LINKS} links"))
         elif isinstance(frame, Offer):
             receipts = server.receipts.of(self._site, frame.link)
-            destination = HostedDestination(server.broker, self._session, self._line, frame, receipts)
+            destination = HostedDestination(server.broker, self._session, self._line, frame, self._site, receipts)
             self._channels[role], self._ends[frame.channel] = frame.channel, destination
             await destination.start(frame)
         else:

@@ -13,6 +13,7 @@ class StompServer:
         self._broker = broker
         self._room = Room(broker.limits)
         properties.register(properties.STOMP, decode_properties)
+        properties.register_reply_test(properties.STOMP, lambda raw: b"reply-to" in raw)
 
     def accept(self, wire: Wire, vhost: str) -> Handler:
         return Connection(self._broker, self._room, wire, vhost)

@@ -4,6 +4,7 @@ from fastapi import APIRouter, Response
 
 from broker.core import Broker
 from gateway.links.manager import Links
+from gateway.links.sites import SiteStatus
 from gateway.links.status import LinkStatus
 
 
@@ -13,6 +14,10 @@ def admin_routes(broker: Broker, links: Links) -> APIRouter:
     @router.get("/v1/links", summary="The state of each link in the route file")
     async def list_links() -> list[LinkStatus]:
         return links.statuses()
+
+    @router.get("/v1/sites", summary="Every site that has ever linked in")
+    async def list_sites() -> list[SiteStatus]:
+        return links.sites()
 
     @router.get("/v1/drops", summary="Messages let go of since the start, by cause")
     async def count_drops() -> dict[str, int]:

@@ -2,19 +2,22 @@
 
 import asyncio
 import importlib
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from adapters.ends.contract import Destination, Source
+from adapters.ends.federated import destination_here, source_here
 from adapters.ends.home import Bookmarks, Home
-from adapters.ends.local import LocalDestination, LocalSource, buffer_bindings, buffer_name, copy_retained
+from adapters.ends.local import buffer_bindings, buffer_name, copy_retained
 from adapters.ends.specs import Connector, DestinationSpec, Remote, SourceSpec
 from adapters.site.acquaintances import Acquaintances
 from adapters.site.dialler import Dial, Dialler
+from adapters.site.frames import Standing
 from adapters.site.remote import SiteConnector
 from broker.core import Broker
 from broker.linking import LinkSession
-from gateway.routes.model import Routes, Shovel, Unroutable
+from gateway.routes.model import Shovel, Unroutable
 from gateway.routes.template import AddressRenderer
 
 
@@ -31,6 +34,7 @@ def source_spec(shovel: Shovel) -> SourceSpec:
         destination=end.destination,
         stream=end.stream,
         start=end.start,
+        federating=shovel.federating,
     )
 
 
@@ -46,6 +50,7 @@ def destination_spec(shovel: Shovel) -> DestinationSpec:
         parallel=end.parallel,
         address=end.address.text if end.address else "",
         address_varies=end.address is not None and AddressRenderer(end.address, shovel.source.patterns).varies,
+        federating=shovel.federating,
     )
 
 
@@ -55,19 +60,21 @@ class Ends:
     def __init__(
         self,
         broker: Broker,
-        routes: Routes,
+        shovels: Sequence[Shovel],
         sessions: Mapping[str, LinkSession],
         acquaintances: Acquaintances,
         dial: Dial,
+        standing: Callable[[str], Standing],
     ) -> None:
         self._broker = broker
-        self._routes = routes
+        self._names = list(dict.fromkeys(shovel.name for shovel in shovels))
+        self._standing = standing
         self._sessions = sessions
         self._acquaintances = acquaintances
         self._dial = dial
         self._connectors: dict[str, Connector] = {}
-        sources: dict[str, list[SourceSpec]] = {name: [] for name in routes.remotes}
-        for shovel in routes.shovels.values():
+        sources: dict[str, list[SourceSpec]] = defaultdict(list)
+        for shovel in shovels:
             if shovel.source.remote is not None:
                 sources[shovel.source.remote.name].append(source_spec(shovel))
         self._home = Home(broker.site, broker.drops, Bookmarks(broker), sources)
@@ -79,6 +86,9 @@ class Ends:
         session = self._sessions[end.vhost]
         if end.queue is not None:
             session.ensure_queue(end.queue)
+        elif shovel.federating is not None:
+            session.pin_queue(buffer_name("", shovel.name), shovel.buffer)
+            session.departures(buffer_name("", shovel.name), end.exchange or "", shovel.federating)
         else:
             buffer = buffer_name("", shovel.name)
             is_new = not session.has_queue(buffer)
@@ -87,7 +97,7 @@ class Ends:
                 session.pin_binding(binding)
             if is_new:
                 copy_retained(session, buffer, spec)
-        return partial(LocalSource, self._broker, session, spec, same_store=shovel.destination.remote is None)
+        return partial(source_here, self._broker, session, spec, same_store=shovel.destination.remote is None)
 
     def destination(self, shovel: Shovel) -> Callable[[], Destination]:
         end, spec = shovel.destination, destination_spec(shovel)
@@ -95,7 +105,7 @@ class Ends:
             return partial(self._connector(end.remote).destination, spec)
         if end.queue is not None:
             self._sessions[end.vhost].ensure_queue(end.queue)
-        return partial(LocalDestination, self._broker, self._sessions[end.vhost], spec)
+        return partial(destination_here, self._broker, self._sessions[end.vhost], spec)
 
     async def close(self) -> None:
         await asyncio.gather(*(connector.close() for connector in self._connectors.values()))
@@ -107,7 +117,8 @@ class Ends:
 
     def _new_connector(self, remote: Remote) -> Connector:
         if remote.kind == "crossdock":
-            return SiteConnector(self._broker, Dialler(remote, self._acquaintances, self._routes.shovels, self._dial))
+            standing = partial(self._standing, remote.name)
+            return SiteConnector(self._broker, Dialler(remote, self._acquaintances, self._names, self._dial, standing))
         # A client library costs time and memory, so only a site that has such a link loads it.
         module = importlib.import_module(f"adapters.{remote.kind}.remote")
         make: Callable[[Remote, Home], Connector] = getattr(module, f"{remote.kind.title()}Connector")

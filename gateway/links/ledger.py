@@ -31,15 +31,18 @@ class Ledger:
 
     def __init__(self, ledgers: Ledgers, shovel: Shovel, session: LinkSession) -> None:
         self._broker = ledgers.broker
-        self._name = shovel.name
+        self._name = self._key = self.label = shovel.name
+        if shovel.federating is not None:  # its two directions have one name
+            direction = "out" if shovel.source.remote is None else "in"
+            self._key, self.label = f"{shovel.name}\n{direction}", f"{shovel.name} ({direction})"
         self._session = session
         self._tallies = ledgers.tallies
-        self.tally = ledgers.tallies.of(shovel.name)
+        self.tally = ledgers.tallies.of(self._key)
         self.receipts = ledgers.receipts.of("", shovel.name)
-        self.dedup = None if shovel.dedup is None else self._broker.open_dedup(f"link {shovel.name}", shovel.dedup)
+        self.dedup = None if shovel.dedup is None else self._broker.open_dedup(f"link {self._key}", shovel.dedup)
         # Between a source without lasting serials and a destination with receipts: the dedup mark of each serial that
         # was sent and has no answer. After a cut, the receipts say which of those ids have passed.
-        stored = ledgers.stored_doubts.pop(shovel.name.encode(), None)
+        stored = ledgers.stored_doubts.pop(self._key.encode(), None)
         self.doubts: dict[int, bytes] = msgpack.decode(stored, type=dict[int, bytes]) if stored else {}
 
     def park(self, message: Message, origin: str, reason: str) -> None:
@@ -59,9 +62,7 @@ class Ledger:
         return depth.waiting + depth.unsettled
 
     def save_tally(self) -> None:
-        self._tallies.save(self._name)
+        self._tallies.save(self._key)
 
     def save_doubts(self) -> None:
-        self._broker.remember(
-            _DOUBTS, self._name.encode(), lambda: msgpack.encode(self.doubts) if self.doubts else None
-        )
+        self._broker.remember(_DOUBTS, self._key.encode(), lambda: msgpack.encode(self.doubts) if self.doubts else None)

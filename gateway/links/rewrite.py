@@ -1,4 +1,4 @@
-"""What a message looks like on the far side of a shovel, and whether it may go there at all."""
+"""What a message looks like on the far side of a link, and whether it may go there at all."""
 
 from enum import Enum
 from typing import Final
@@ -7,11 +7,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from adapters.ends.contract import Inlet, Parcel, Supply
-from broker.message import MAX_KEY, Hop, Message
+from broker.mesh.interest import MAX_HOPS
+from broker.message import MAX_KEY, Hop, Message, Tour
 from gateway.routes.model import Shovel
 from gateway.routes.template import MAX_ADDRESS_BYTES, AddressRenderer, KeyRenderer, climbs
 
-MAX_HOPS: Final = 64
 # A time to live of 0 means "only if it can be delivered at once", and the link's own commit takes a moment.
 _GRACE_MS: Final = 1000
 
@@ -48,6 +48,7 @@ class Rewriter:
         self._is_path = address is not None and address.is_path
         self._to_stream = shovel.destination.stream is not None
         self._serials_last = bool(supply.store)
+        self._is_federated = shovel.federating is not None
         self._hops: dict[str, tuple[Hop]] = {}
 
     def rewrite(self, parcel: Parcel) -> Parcel | Stop:
@@ -63,11 +64,18 @@ class Rewriter:
         address = b"" if self._address is None else self._address.render(message.key, origin)
         if address and (stop := self._check_address(address)):
             return stop
-        path = message.path + self._hop(message)
-        # The client ids of one site mean nothing at another, and CC keys have done their work.
-        copy = replace(message, key=key, origin=origin, path=path, sender="", more_keys=())
+        # The client ids of one site mean nothing at another.
+        copy = replace(message, key=key, origin=origin, path=message.path + self._hop(message), sender="")
+        tour = message.tour
+        if self._is_federated and self._is_copy:
+            copy.tour = Tour("", 0, 1) if tour is None else Tour(tour.store, tour.serial, tour.hops + 1, tour.errand)
+        else:
+            copy.more_keys, copy.tour, copy.version, tour = (), None, None, None
+            if self._is_federated:  # work may come back if its consumer leaves, and is then no repeat
+                copy.path, copy.attempt = message.path, message.attempt + 1
         if not copy.id:
-            copy.id, copy.minted, copy.amended = copy.minted or self._minted % parcel.serial, b"", True
+            minted = self._minted % parcel.serial if tour is None else b"%b-%x" % (tour.store.encode(), tour.serial)
+            copy.id, copy.minted, copy.amended = copy.minted or minted, b"", True
         if self._headers is not None:
             copy.added, copy.amended = {**(copy.added or {}), **self._headers}, True
         if parcel.age_ms and copy.ttl_ms >= 0:
@@ -91,7 +99,7 @@ class Rewriter:
     def _check_path(self, path: tuple[Hop, ...], key: bytes) -> Stop | None:
         """A copy that stops leaves its original behind. A moved message is the only one, so it is parked."""
         to = self._to
-        for hop in path:
+        for hop in () if self._is_federated else path:  # federation has its own rules, in the core
             if hop.link == self._link:
                 return _ECHO if self._is_copy else _LOOP
             is_back = self._is_copy and hop.site == to.site and hop.vhost == to.vhost and hop.exchange == to.exchange

@@ -4,11 +4,12 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import Any, Final
+from typing import Any, Final, cast
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_result, wait_random_exponential
 
 from adapters.ends.contract import Destination, Mishap, Parcel, Report, Source, WayDown
+from adapters.ends.notes import Greeting, Note, NoteTaker
 from broker.core import Broker
 from gateway.links.ledger import Ledger
 from gateway.links.status import LinkStatus, State
@@ -31,7 +32,8 @@ class _Attempt:
 
     transfer: Transfer
 
-    def __init__(self, on_failure: Callable[[WayDown], None]) -> None:
+    def __init__(self, on_failure: Callable[[WayDown], None], on_note: Callable[[Note], None]) -> None:
+        self._on_note = on_note
         self.failure: asyncio.Future[WayDown] = asyncio.get_running_loop().create_future()
         self._on_failure = on_failure
 
@@ -43,6 +45,9 @@ class _Attempt:
 
     def answered(self, taken: list[int], mishaps: Sequence[Mishap] = ()) -> None:
         self._guarded(self.transfer.answered, taken, mishaps)
+
+    def told(self, note: Note) -> None:
+        self._guarded(self._on_note, note)
 
     def progressed(self) -> None:
         self._guarded(self.transfer.progressed)
@@ -75,7 +80,7 @@ class Link:
     ) -> None:
         self.name = shovel.name
         self._broker = broker
-        self._shovel = shovel
+        self.shovel = shovel
         self._ledger = ledger
         self._throttles = throttles
         self._make_source = make_source
@@ -87,6 +92,7 @@ class Link:
         self._is_paused = shovel.paused
         self._transfer: Transfer | None = None
         self._sending: _Attempt | None = None  # while a destination is open
+        self._destination: Destination | None = None  # also while it opens
         self._error = ""  # stands until the link is seen to work again
         self._warning = ""
         self._next_try = 0.0
@@ -162,7 +168,7 @@ class Link:
         return Report(last.backlog, last.oldest_ms + now - self._reported_at if last.backlog else 0, last.dropped)
 
     async def _keep_trying(self, serve: Callable[[], Awaitable[_Setback]]) -> None:
-        retry = self._shovel.retry
+        retry = self.shovel.retry
         backoff = wait_random_exponential(multiplier=retry.first, min=retry.first, max=retry.max)
 
         def wait(state: RetryCallState) -> float:
@@ -182,13 +188,13 @@ class Link:
 
     async def _serve_source(self) -> _Setback:
         source, began = self._make_source(), self._loop.time()
-        attempt = _Attempt(lambda _: self._end_transfer())
+        attempt = _Attempt(lambda _: self._end_transfer(), self._tell_destination)
         transfer: Transfer | None = None
         try:
             supply = await source.open(attempt)
             if not attempt.failure.done():
                 began, self._warning = self._loop.time(), supply.warning
-                transfer = Transfer(self._broker, self._shovel, self._ledger, self._throttles, source, supply)
+                transfer = Transfer(self._broker, self.shovel, self._ledger, self._throttles, source, supply)
                 self._transfer = attempt.transfer = transfer
                 transfer.set_paused(self._is_paused)
                 await self._deliver_until(attempt.failure)
@@ -221,12 +227,13 @@ class Link:
         if transfer is None:
             return _Setback(WayDown("closed"), False)
         destination, finished, began = self._make_destination(), transfer.finished, None
+        self._destination = destination
 
         def disconnect(error: WayDown) -> None:
             self._sending = None
             transfer.disconnect(error)
 
-        attempt = _Attempt(disconnect)
+        attempt = _Attempt(disconnect, lambda note: self._tell(transfer.source, note))
         attempt.transfer = transfer
         try:
             inlet = await destination.open(
@@ -235,7 +242,9 @@ class Link:
             if not attempt.failure.done() and self._transfer is transfer:
                 began, self._sending = self._loop.time(), attempt
                 self._warning = transfer.supply.warning or inlet.warning
+                self._tell(transfer.source, Greeting(inlet.place.site))
                 transfer.connect(destination, inlet)
+                self._tell(destination, Greeting(transfer.supply.place.site))
                 await self._watch(attempt, finished)
             error = await attempt.failure
         except Exception as caught:
@@ -243,6 +252,7 @@ class Link:
         finally:
             attempt.failed(WayDown("closed"))
             destination.close()
+            self._destination = None
         was_healthy = transfer.finished > finished or (began is not None and self._has_lasted(began))
         return self._setback(error, was_healthy) if self._transfer is transfer else _Setback(error, False)
 
@@ -253,7 +263,7 @@ class Link:
         must_prove = bool(transfer.held)
         while not attempt.failure.done():
             if self._error and (not must_prove or transfer.finished > finished):
-                log.info("link %s is running again", self.name)
+                log.info("link %s is running again", self._ledger.label)
                 self._error = ""
             await asyncio.wait([attempt.failure], timeout=_TICK_SECONDS)
             now = clock.now()
@@ -262,6 +272,14 @@ class Link:
             elif dedup is not None and not self._is_paused and not self._is_stalled(self._current_report()):
                 dedup.age(now - before)
             before = now
+
+    def _tell_destination(self, note: Note) -> None:
+        if self._destination is not None:
+            self._tell(self._destination, note)
+
+    def _tell(self, end: Source | Destination, note: Note) -> None:
+        if self.shovel.federating is not None:
+            cast(NoteTaker, end).tell(note)
 
     def _has_lasted(self, began: float) -> bool:
         return self._loop.time() - began > _HEALTHY_SECONDS
@@ -274,6 +292,6 @@ class Link:
 
     def _setback(self, error: WayDown, was_healthy: bool) -> _Setback:
         if str(error) != self._error:
-            log.warning("link %s is retrying: %s", self.name, error)
+            log.warning("link %s is retrying: %s", self._ledger.label, error)
         self._error = str(error)
         return _Setback(error, was_healthy)

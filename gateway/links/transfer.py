@@ -57,7 +57,7 @@ class Transfer:
         self._waiting: deque[Parcel] = deque()
         self._followers: dict[bytes, list[Parcel] | None] = {}  # repeats wait for the fate of the id that is flying
         self._id_bytes = 16 if shovel.dedup and shovel.dedup.conflict is Conflict.PASS else 8
-        self._flight = shovel.window
+        self._flight = self._at_once = shovel.window
         self._alone = 0  # how many more must go one at a time
         self._suspicions: dict[int, int] = {}
         self._timer: asyncio.TimerHandle | None = None
@@ -77,7 +77,7 @@ class Transfer:
 
     def connect(self, destination: Destination, inlet: Inlet) -> None:
         ledger = self._ledger
-        self._destination = destination
+        self._destination, self._at_once = destination, inlet.at_once or self._shovel.window
         self._rewrite = Rewriter(self._broker.site, self._shovel, self.supply, inlet, self._broker.store_id).rewrite
         self._records_doubts = inlet.keeps_receipts and not self.supply.store and ledger.dedup is not None
         self._taken_before = self._unforgotten.intersection(inlet.taken)
@@ -187,7 +187,7 @@ class Transfer:
         """Takes from the waiting what may be sent now. Those that need not be go into `done`."""
         waiting, flying, followers, rewrite = self._waiting, self.flying, self._followers, self._rewrite
         dedup, site, id_bytes = self._ledger.dedup, self.supply.place.site, self._id_bytes
-        limit = 1 if self._alone else self._flight
+        limit = 1 if self._alone else min(self._flight, self._at_once)
         batch: list[Parcel] = []
         while waiting and len(flying) < limit and not (self._throttles and self._must_wait()):
             parcel = waiting.popleft()
@@ -318,7 +318,9 @@ class Transfer:
         if mishap.fate is Fate.DUPLICATE:
             self._ledger.tally.duplicates += 1
         elif mishap.fate is Fate.UNROUTABLE and to.unroutable is Unroutable.DROP:
-            self._ledger.drop("unroutable", is_routine=to.exchange == TOPIC_EXCHANGE)
+            self._ledger.drop(
+                "unroutable", is_routine=to.exchange == TOPIC_EXCHANGE or self._shovel.federating is not None
+            )
         else:
             self._stop(self.held[mishap.serial], Stop(Action.PARK, mishap.reason or mishap.fate.value))
 

@@ -1,0 +1,219 @@
+"""The ends of a federated link at this site."""
+
+import asyncio
+from collections.abc import Callable
+from itertools import islice
+from typing import Final
+
+from adapters.ends.contract import DestinationListener, Inlet, Parcel, Report, SourceListener, Supply, WayDown
+from adapters.ends.local import LocalDestination, LocalSource, buffer_name
+from adapters.ends.notes import AllTold, AskVersions, Greeting, Note, Room, Versions, Wants
+from adapters.ends.specs import DestinationSpec, SourceSpec
+from broker.core import Broker
+from broker.definitions import Federating
+from broker.entry import Entry
+from broker.errors import Refused
+from broker.intake import Outcome
+from broker.linking import LinkSession
+from broker.mesh.door import Arrivals, Departures
+from broker.mesh.interest import Changes
+from broker.message import Message
+from broker.subscription import LAST_RESORT
+
+# After a start, what the site wanted before still holds this long, for its subscribers to come back.
+GRACE_MS: Final = 60_000
+_SELECTORS_PER_NOTE: Final = 500
+_MOST_ROOM: Final = 65_536
+
+
+def reply_link(link: str) -> str:
+    """The link that carries the replies to a federated queue's messages."""
+    return f"{link}.replies"
+
+
+def source_here(
+    broker: Broker, session: LinkSession, spec: SourceSpec, site: str = "", same_store: bool = False
+) -> LocalSource:
+    kind = LocalSource if spec.federating is None else _QueueSource if spec.queue else _ExchangeSource
+    return kind(broker, session, spec, site, same_store)
+
+
+def destination_here(broker: Broker, session: LinkSession, spec: DestinationSpec, site: str = "") -> LocalDestination:
+    kind = LocalDestination if spec.federating is None else _QueueDestination if spec.queue else _ExchangeDestination
+    return kind(broker, session, spec, site)
+
+
+class _ExchangeSource(LocalSource):
+    _departures: Departures
+    _unconfirmed: set[bytes]
+    # Retained values are compared once the backlog of that moment has passed, since it may hold the newer ones.
+    _until_comparing: int | None = None
+    _dropped = 0
+
+    async def open(self, listener: SourceListener) -> Supply:
+        spec, self._unconfirmed = self._spec, set()
+        try:
+            if self._site:
+                self._session.set_buffer(self._queue, spec.buffer, [])
+            self._departures = self._session.departures(
+                self._queue, spec.exchange or "", spec.federating or Federating()
+            )
+        except Refused as refusal:
+            raise WayDown(refusal.text) from None
+        return await super().open(listener)
+
+    def tell(self, note: Note) -> None:
+        departures = self._departures
+        if isinstance(note, Greeting):
+            departures.set_peer(note.site)
+        elif isinstance(note, Wants):
+            if note.is_first:
+                self._unconfirmed = departures.wanted()
+                self._until_comparing = super().report().backlog
+            self._unconfirmed -= note.changes.keys()
+            departures.set_wants(note.changes)
+            self._compare_if_due()
+        elif isinstance(note, AllTold):
+            departures.set_wants(dict.fromkeys(self._unconfirmed, ()))
+            self._unconfirmed = set()
+        elif isinstance(note, Versions):
+            departures.send_newer_retained(note.known)
+
+    def settle(self, serials: list[int]) -> None:
+        super().settle(serials)
+        if self._until_comparing is not None:
+            self._until_comparing -= len(serials)
+            self._compare_if_due()
+
+    def report(self) -> Report:
+        report = super().report()
+        if report.dropped != self._dropped and self._until_comparing is None:  # a retained value may be among them
+            self._dropped, self._until_comparing = report.dropped, report.backlog
+        if not report.backlog and self._until_comparing is not None:
+            self._until_comparing = 0
+            self._compare_if_due()
+        return report
+
+    def _pass_on(self, entries: list[Entry]) -> None:
+        self._session.note_leaving([entry.message for entry in entries], self._queue)
+        super()._pass_on(entries)
+
+    def _compare_if_due(self) -> None:
+        if self._is_open and self._until_comparing is not None and self._until_comparing <= 0:
+            self._until_comparing = None
+            if self._departures.has_retained:
+                self._listener.told(AskVersions())
+
+    def _keep_buffer(self) -> None:
+        """It has no bindings to keep."""
+
+
+class _ExchangeDestination(LocalDestination):
+    _arrivals: Arrivals | None = None
+    _grace: asyncio.TimerHandle | None = None
+
+    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> Inlet:
+        inlet = await super().open(listener, store, unsettled)
+        try:
+            self._arrivals = self._session.arrivals(self._spec.exchange or "", buffer_name(self._site, self._spec.link))
+        except Refused as refusal:
+            raise WayDown(refusal.text) from None
+        return inlet
+
+    def tell(self, note: Note) -> None:
+        terms = self._spec.federating or Federating()
+        if self._arrivals is None or not self._is_open:
+            return
+        if isinstance(note, Greeting):
+            self._want({} if terms.only_replies else self._arrivals.watch(note.site, terms.patterns, self._want), True)
+            self._grace = self._broker.clock.call_at(self._broker.started_at + GRACE_MS, self._end_grace)
+        elif isinstance(note, AskVersions) and (known := self._arrivals.versions(terms.patterns)) is not None:
+            self._listener.told(Versions(known))
+
+    def close(self) -> None:
+        super().close()
+        if self._arrivals is not None:
+            self._arrivals.close()
+        if self._grace is not None:
+            self._grace.cancel()
+
+    def _take_in(self, message: Message) -> Outcome:
+        assert self._arrivals is not None
+        return self._arrivals.take(message)
+
+    def _want(self, changes: Changes, is_first: bool = False) -> None:
+        rest = iter(changes.items())
+        while (part := dict(islice(rest, _SELECTORS_PER_NOTE))) or is_first:
+            self._listener.told(Wants(part, is_first))
+            is_first = False
+
+    def _end_grace(self) -> None:
+        self._listener.told(AllTold())
+
+
+class _QueueSource(LocalSource):
+    """Served only when no consumer here has room, and only as far as one over there has."""
+
+    _priority = LAST_RESORT
+    _window = 0
+    _room = 0
+
+    def allow(self, window: int) -> None:
+        self._window = window
+        super().allow(window)
+        self._subscription.set_prefetch(min(window, self._room))
+
+    def tell(self, note: Note) -> None:
+        if isinstance(note, Room):
+            self._room = note.messages
+            self._subscription.set_prefetch(min(self._window, self._room))
+
+    def _pass_on(self, entries: list[Entry]) -> None:
+        way = buffer_name(self._site, reply_link(self._spec.link))
+        self._session.note_leaving([entry.message for entry in entries], way)
+        super()._pass_on(entries)
+
+
+class _QueueDestination(LocalDestination):
+    _end_watch: Callable[[], None] | None = None
+    _told_room = -1
+    _is_due = False
+
+    def tell(self, note: Note) -> None:
+        if isinstance(note, Greeting) and self._is_open and self._end_watch is None:
+            self._end_watch = self._session.watch_room(self._spec.queue or "", self._room_changed)
+            self._tell_room()
+
+    def send(self, parcels: list[Parcel]) -> None:
+        super().send(parcels)
+        # Ahead of the answer, which waits for a commit: else the source would fill the same room again.
+        self._tell_room()
+
+    def close(self) -> None:
+        super().close()
+        if self._end_watch is not None:
+            self._end_watch()
+            self._end_watch = None
+
+    def _take_in(self, message: Message) -> Outcome:
+        self._session.note_arriving(message, buffer_name(self._site, reply_link(self._spec.link)))
+        return super()._take_in(message)
+
+    def _room_changed(self) -> None:
+        if not self._is_due:
+            self._is_due = True
+            asyncio.get_running_loop().call_soon(self._tell_room)
+
+    def _tell_room(self) -> None:
+        self._is_due = False
+        if not self._is_open:
+            return
+        try:
+            room = min(self._session.free_room(self._spec.queue or ""), _MOST_ROOM)
+        except Refused as refusal:
+            self._is_open = False
+            self._listener.failed(WayDown(refusal.text))
+            return
+        if room != self._told_room:
+            self._told_room = room
+            self._listener.told(Room(room))

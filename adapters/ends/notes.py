@@ -1,0 +1,57 @@
+"""What the two ends of a federated link say to each other. The runner and the site protocol only pass it on."""
+
+from typing import Annotated, Protocol
+
+from msgspec import Meta, Struct
+
+from broker.mesh.interest import Ways
+from broker.mesh.selectors import MAX_SELECTOR_BYTES
+from broker.retained import Version
+
+Selector = Annotated[bytes, Meta(min_length=1, max_length=MAX_SELECTOR_BYTES)]
+
+
+class _Note(Struct, array_like=True):
+    pass
+
+
+class Greeting(_Note, tag=1):
+    """To either end, each time a destination has opened: the site at the other end."""
+
+    site: str
+
+
+class Wants(_Note, tag=2):
+    """To the source. A selector without ways is no longer wanted."""
+
+    changes: dict[Selector, Ways]
+    is_first: bool = False  # of this destination, which begins by telling all that it wants
+
+
+class AllTold(_Note, tag=3):
+    """To the source: what was wanted before the first `Wants`, and has not been named since, is no longer wanted."""
+
+
+class AskVersions(_Note, tag=4):
+    """To the destination."""
+
+
+class Versions(_Note, tag=5):
+    """To the source: the retained values and clears that the destination has."""
+
+    known: dict[int, Version]
+
+
+class Room(_Note, tag=6):
+    """To the source of a federated queue: how many more messages the destination's consumers would take now."""
+
+    messages: Annotated[int, Meta(ge=0)]
+
+
+Note = Greeting | Wants | AllTold | AskVersions | Versions | Room
+
+
+class NoteTaker(Protocol):
+    """An end whose spec has `federating`. It speaks through its listener's `told`, and ignores what it cannot use."""
+
+    def tell(self, note: Note) -> None: ...

@@ -1,0 +1,1 @@
+"""Federated exchanges: who wants what, and each message once."""

@@ -1,0 +1,129 @@
+"""What a federated link may do at this site. A `LinkSession` hands these out."""
+
+from collections.abc import Callable, Sequence
+from typing import Final
+
+from msgspec.structs import replace
+from xxhash import xxh3_64_intdigest
+
+from broker.context import Context
+from broker.definitions import TOPIC_EXCHANGE
+from broker.errors import Reason, Refused
+from broker.exchange import Exchange
+from broker.intake import ROUTED, Outcome
+from broker.mesh.federation import Arrival
+from broker.mesh.feeds import Feed, has_passed
+from broker.mesh.interest import Audience, Changes
+from broker.message import Errand, Message, Tour
+from broker.retained import Version
+from broker.spelling import REST
+from broker.vhost import Vhost
+
+# Keeps the list within a frame. Values beyond it are sent again and ignored.
+MAX_VERSIONS: Final = 100_000
+UNKNOWN_REASON: Final = "it is older than what this site remembers of those that came by other paths"
+
+Versions = dict[int, Version]  # by a digest of the key
+
+
+class Departures:
+    """The sending side."""
+
+    def __init__(self, context: Context, vhost: Vhost, feed: Feed) -> None:
+        self._context = context
+        self._vhost = vhost
+        self._feed = feed
+
+    @property
+    def has_retained(self) -> bool:
+        record = self._feed.record
+        return record.exchange == TOPIC_EXCHANGE and not record.terms.only_replies and self._vhost.retained.has_any()
+
+    def set_peer(self, site: str) -> None:
+        if site != self._feed.record.peer:
+            self._feed.record.peer = site
+            self._feed.mesh.save(self._feed)
+
+    def set_wants(self, changes: Changes) -> None:
+        self._feed.mesh.set_wants(self._feed, changes)
+
+    def wanted(self) -> set[bytes]:
+        return set(self._feed.wants)
+
+    def send_newer_retained(self, theirs: Versions) -> None:
+        vhost, feed, state = self._vhost, self._feed, self._context.journal.state
+        for message in vhost.retained.with_clears(feed.record.terms.patterns or (REST,)):
+            assert message.version is not None
+            if feed.name in vhost.queues and message.version > theirs.get(xxh3_64_intdigest(message.key), (-1, "")):
+                tour = replace(message.tour or Tour(state.store_id, state.last_serial + 1), errand=Errand.SNAPSHOT)
+                max_hops = feed.record.terms.max_hops
+                if max_hops is None or tour.hops < max_hops:
+                    # A new attempt, or the link's dedup would keep it from a site that has lost it.
+                    copy = replace(message, tour=tour, attempt=state.last_serial + 1)
+                    vhost.intake.enqueue(vhost.queues[feed.name], copy, True, True)
+
+
+class Arrivals:
+    """The receiving side. `way_back` is the buffer of the same link's other direction."""
+
+    def __init__(
+        self, context: Context, vhost: Vhost, exchange: str, way_back: str, check: Callable[[Message], Exchange]
+    ) -> None:
+        self._context = context
+        self._vhost = vhost
+        self._federation = vhost.federation
+        self._exchange = exchange
+        self._mesh = vhost.federation.mesh(exchange)
+        self._way_back = way_back
+        self._check = check
+        self._audience: Audience | None = None
+
+    def watch(self, site: str, patterns: Sequence[bytes], tell: Callable[[Changes], None]) -> Changes:
+        """Returns what that site should send now. `tell` gets each change."""
+        self.close()
+        self._audience = Audience(site, patterns, tell)
+        self._mesh.interest.add_audience(self._audience)
+        return dict(self._audience.told)
+
+    def versions(self, patterns: Sequence[bytes]) -> Versions | None:
+        if self._exchange != TOPIC_EXCHANGE:
+            return None
+        known = self._vhost.retained.with_clears(patterns or (REST,))[:MAX_VERSIONS]
+        return {xxh3_64_intdigest(message.key): message.version for message in known if message.version}
+
+    def take(self, message: Message) -> Outcome:
+        """Like `LinkSession.take_in`. The message is the link's own copy."""
+        federation, tour, mesh = self._federation, message.tour, self._mesh
+        if tour is None or tour.errand is not Errand.REPLY:
+            message.exchange = self._exchange
+        elif self._way_back in federation.asked.links.get((message.exchange, message.key), ()):
+            message.tour, message.retain = replace(tour, errand=Errand.PUBLISH), False
+            mesh = federation.meshes.get(message.exchange, mesh)
+        else:  # or the other site could write to any queue here
+            return Outcome.UNROUTABLE
+        exchange = self._check(message)
+        if tour is not None and tour.errand is not Errand.SNAPSHOT and has_passed(message, self._context.site):
+            return Outcome.DUPLICATE
+        arrival = federation.judge(mesh, message)
+        if arrival is Arrival.REPEAT:
+            return Outcome.DUPLICATE
+        if arrival is Arrival.UNKNOWN:
+            raise Refused(Reason.UNPLACEABLE, UNKNOWN_REASON)
+        if arrival is Arrival.NEW:
+            outcome = self._vhost.intake.publish(exchange, message, True, True)
+        else:
+            outcome = self._vhost.intake.forward_again(mesh, message)
+        if outcome is ROUTED or outcome is Outcome.DUPLICATE:
+            federation.remember(mesh, message)
+            federation.note_arriving(message, self._way_back)
+        return outcome
+
+    def close(self) -> None:
+        if self._audience is not None:
+            self._mesh.interest.remove_audience(self._audience)
+            self._audience = None
+
+
+def check_federable(exchange: str) -> None:
+    if not exchange:
+        raise Refused(Reason.DENIED, "the default exchange cannot be federated")

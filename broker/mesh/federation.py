@@ -1,0 +1,145 @@
+"""One vhost's part in federation: which buffers a message also enters, and whether one that arrives is new."""
+
+from collections.abc import Callable, Sequence
+from enum import Enum
+from typing import Final
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from broker.context import Context
+from broker.definitions import TOPIC_EXCHANGE, Federating
+from broker.mesh import returns, seen
+from broker.mesh.feeds import FEED_RECORD, WANT_RECORD, Feed, FeedRecord, Mesh, has_passed
+from broker.mesh.interest import Ways
+from broker.mesh.returns import Address, Addresses, reply_address
+from broker.message import Errand, Message, Tour
+from broker.queue import Queue
+from broker.retained import Retained
+from broker.router import Router
+from broker.store.records import Records
+
+_RETURNS: Final = "returns"
+_ASKED: Final = "asked"
+
+
+class Arrival(Enum):
+    NEW = "new"
+    REPEAT = "repeat"
+    SHORTER = "shorter"  # a repeat with fewer hops, which may get further than the first
+    UNKNOWN = "unknown"  # older than what is remembered
+
+
+class Federation:
+    def __init__(self, context: Context, vhost: str, router: Router, retained: Retained) -> None:
+        self.meshes: dict[str, Mesh] = {}  # by exchange, which may come and go
+        self.feeds: dict[str, Feed] = {}  # by buffer
+        self.returns = Addresses(context, vhost, _RETURNS, router.uncache)  # with the feed to each origin
+        self.asked = Addresses(context, vhost, _ASKED, lambda _: None)  # with the feeds that carried a request
+        self._context = context
+        self._state = context.journal.state
+        self._vhost = vhost
+        self._router = router
+        self._retained = retained
+        router.return_addresses = self.returns.links
+
+    def mesh(self, exchange: str) -> Mesh:
+        if exchange not in self.meshes:
+            self.meshes[exchange] = Mesh(self._context.records, self._context.site, self._vhost, exchange)
+            self._retained.keeps_tombstones |= exchange == TOPIC_EXCHANGE
+            if exchange in self._router.exchanges:
+                self._router.exchanges[exchange].federate(self.meshes[exchange])
+                self._router.changed()
+        return self.meshes[exchange]
+
+    def open_feed(self, buffer: str, exchange: str, terms: Federating) -> Feed:
+        """What its receiver was last known to want still holds."""
+        feed = self.feeds.get(buffer)
+        if feed is not None and (feed.record.exchange, feed.record.terms) == (exchange, terms):
+            return feed
+        wants, peer = ({}, "") if feed is None else (dict(feed.wants), feed.record.peer)
+        self.close_feed(buffer)
+        feed = self.add_feed(buffer, FeedRecord(exchange, terms, peer))
+        feed.mesh.save(feed)
+        feed.mesh.set_wants(feed, wants)
+        return feed
+
+    def add_feed(self, buffer: str, record: FeedRecord) -> Feed:
+        mesh = self.mesh(record.exchange)
+        feed = self.feeds[buffer] = mesh.feeds[buffer] = Feed(mesh, buffer, record)
+        return feed
+
+    def close_feed(self, buffer: str) -> None:
+        if (feed := self.feeds.pop(buffer, None)) is not None:
+            feed.mesh.remove(feed)
+
+    def buffers_for(self, meshes: Sequence[Mesh], message: Message, is_retained: bool) -> list[Queue]:
+        queues = self._router.queues
+        return [
+            queues[feed.name]
+            for mesh in meshes
+            for feed in mesh.wanting(message, is_retained)
+            if feed.may_take(message) and feed.name in queues
+        ]
+
+    def buffers_back(self, address: Address, message: Message) -> list[Queue]:
+        """Toward the sites from which requests with this reply address came."""
+        feeds = (self.feeds.get(name) for name in dict.fromkeys(self.returns.links[address].values()))
+        queues = self._router.queues
+        return [queues[f.name] for f in feeds if f and f.name in queues and not has_passed(message, f.record.peer)]
+
+    def stamped(self, message: Message) -> Message:
+        """With the serial that it is about to get, so that an origin's serials form runs."""
+        tour = message.tour
+        if tour is not None and tour.store:
+            return message
+        return replace(message, tour=Tour(self._state.store_id, self._state.last_serial + 1, tour.hops if tour else 0))
+
+    def judge(self, mesh: Mesh, message: Message) -> Arrival:
+        tour = message.tour
+        if tour is None or not tour.store:
+            return Arrival.NEW
+        if tour.errand is Errand.SNAPSHOT:
+            return Arrival.NEW if self._retained.is_news(message) else Arrival.REPEAT
+        hops = mesh.seen.hops_of(tour.store, tour.serial)
+        if hops == seen.UNSEEN:
+            return Arrival.NEW
+        if hops == seen.FORGOTTEN:
+            return Arrival.UNKNOWN
+        return Arrival.SHORTER if tour.hops < hops and mesh.counts_hops else Arrival.REPEAT
+
+    def remember(self, mesh: Mesh, message: Message) -> None:
+        tour = message.tour
+        if tour is not None and tour.store and tour.hops:
+            mesh.seen.add(tour.store, tour.serial, tour.hops)
+
+    def note_leaving(self, message: Message, buffer: str) -> None:
+        if (address := reply_address(message)) is not None:
+            self.asked.note(address, buffer, buffer)
+
+    def note_arriving(self, message: Message, way_back: str) -> None:
+        if (address := reply_address(message)) is not None:
+            self.returns.note(address, message.origin, way_back)
+
+    def pass_time(self, now: int) -> None:
+        self.returns.expire(now)
+        self.asked.expire(now)
+
+
+def restore_federation(records: Records, federation_of: Callable[[str], Federation]) -> None:
+    for key, value in records.take(FEED_RECORD).items():
+        vhost, buffer = msgpack.decode(key, type=tuple[str, str])
+        federation_of(vhost).add_feed(buffer, msgpack.decode(value, type=FeedRecord))
+    want_key, ways = msgpack.Decoder(tuple[str, str, bytes]).decode, msgpack.Decoder(Ways).decode
+    for key, value in records.take(WANT_RECORD).items():
+        vhost, buffer, selector = want_key(key)
+        if (feed := federation_of(vhost).feeds.get(buffer)) is not None:
+            feed.mesh.set_wants(feed, {selector: ways(value)}, save=False)
+    for key, value in records.take(seen.RECORD_KIND).items():
+        vhost, exchange, store, number = msgpack.decode(key, type=tuple[str, str, str, int])
+        federation_of(vhost).mesh(exchange).seen.restore(store, number, value)
+    # By the time in each, so that the oldest is forgotten first.
+    for key, value in sorted(records.take(returns.RECORD_KIND).items(), key=lambda item: msgpack.decode(item[1])[0]):
+        vhost, purpose, queue = msgpack.decode(key, type=tuple[str, str, bytes])
+        federation = federation_of(vhost)
+        (federation.returns if purpose == _RETURNS else federation.asked).restore(queue, value)

@@ -1,0 +1,157 @@
+"""One federated exchange, and the buffers in which it keeps what other sites want from it."""
+
+from collections.abc import Iterable
+from typing import Any, Final
+
+from msgspec import Struct, msgpack
+
+from broker.definitions import Federating
+from broker.headers import headers_match
+from broker.mesh.interest import UNLIMITED_REACH, Changes, Interest, Way
+from broker.mesh.seen import SeenSet
+from broker.mesh.selectors import EVERYTHING, TOPIC, arguments_in, narrowed
+from broker.message import Errand, Message
+from broker.properties import properties_of
+from broker.store.records import Records
+from broker.topics import TopicTrie
+
+FEED_RECORD: Final = "feed"
+WANT_RECORD: Final = "want"
+# Past this, a site is taken to want everything, which costs bytes on the line but loses nothing.
+MAX_WANTS: Final = 200_000
+_CACHE_BYTES: Final = 1 << 20
+_CACHED_KEY_BYTES: Final = 200
+
+
+class FeedRecord(Struct):
+    exchange: str
+    terms: Federating
+    peer: str = ""  # the receiving site, once it has been reached
+
+
+class Feed:
+    """The sending side of one link. `name` is that of its buffer."""
+
+    def __init__(self, mesh: "Mesh", name: str, record: FeedRecord) -> None:
+        self.mesh = mesh
+        self.name = name
+        self.record = record
+        self.wants: Changes = {}
+        self.limited_wants = 0  # those on whose way some link has `max_hops`
+        self._patterns: TopicTrie[bytes] = TopicTrie()
+        for pattern in record.terms.patterns:
+            self._patterns.add(pattern, pattern)
+
+    def carries(self, keys: Iterable[bytes]) -> bool:
+        terms = self.record.terms
+        return not terms.only_replies and (not terms.patterns or any(map(self._patterns.match, keys)))
+
+    def may_take(self, message: Message) -> bool:
+        tour, max_hops = message.tour, self.record.terms.max_hops
+        if tour is None or not tour.hops:
+            return True
+        if max_hops is not None and tour.hops >= max_hops:
+            return False
+        # A site that was wiped needs even its own retained values back. Their versions keep them from circling.
+        if tour.errand is Errand.SNAPSHOT:
+            return not message.path or message.path[-1].site != self.record.peer
+        return not has_passed(message, self.record.peer)
+
+
+def has_passed(message: Message, site: str) -> bool:
+    hops = 0 if message.tour is None else message.tour.hops
+    return bool(hops) and any(hop.site == site for hop in message.path[-hops:])
+
+
+class Mesh:
+    def __init__(self, records: Records, site: str, vhost: str, exchange: str) -> None:
+        self.interest = Interest(site)
+        self.seen = SeenSet(records, vhost, exchange)
+        self.feeds: dict[str, Feed] = {}
+        self._records = records
+        self._vhost = vhost
+        self._by_topic: TopicTrie[tuple[Feed, bytes]] = TopicTrie()
+        self._by_headers: dict[tuple[Feed, bytes], dict[str, Any]] = {}
+        self._cache: dict[bytes, list[Feed]] = {}
+        self._cache_bytes = 0
+
+    @property
+    def counts_hops(self) -> bool:
+        """Whether a copy with fewer hops might get further than one with more."""
+        return any(feed.limited_wants for feed in self.feeds.values())
+
+    def wanting(self, message: Message, is_retained: bool = False) -> list[Feed]:
+        keys = (message.key, *message.more_keys)
+        if is_retained:
+            return [feed for feed in self.feeds.values() if feed.carries(keys)]
+        if self._by_headers or message.more_keys:
+            return self._match(message, keys)
+        feeds = self._cache.get(message.key)
+        if feeds is None:
+            if self._cache_bytes > _CACHE_BYTES:
+                self._clear_cache()
+            feeds = self._cache[message.key] = self._match(message, keys)
+            self._cache_bytes += _CACHED_KEY_BYTES + len(message.key) + 8 * len(feeds)
+        return feeds
+
+    def save(self, feed: Feed) -> None:
+        self._records.put(FEED_RECORD, msgpack.encode((self._vhost, feed.name)), msgpack.encode(feed.record))
+
+    def remove(self, feed: Feed) -> None:
+        self.set_wants(feed, dict.fromkeys(feed.wants, ()))
+        del self.feeds[feed.name]
+        self._records.put(FEED_RECORD, msgpack.encode((self._vhost, feed.name)), None)
+
+    def set_wants(self, feed: Feed, changes: Changes, save: bool = True) -> None:
+        for selector, ways in changes.items():
+            if ways and selector not in feed.wants and len(feed.wants) >= MAX_WANTS:
+                selector = EVERYTHING
+            if ways != feed.wants.get(selector, ()):
+                self._set_want(feed, selector, ways)
+                if save:
+                    key = msgpack.encode((self._vhost, feed.name, selector))
+                    self._records.put(WANT_RECORD, key, msgpack.encode(ways) if ways else None)
+
+    def _set_want(self, feed: Feed, selector: bytes, ways: tuple[Way, ...]) -> None:
+        terms, before = feed.record.terms, feed.wants.pop(selector, ())
+        if ways:
+            feed.wants[selector] = ways
+        if bool(ways) != bool(before):
+            self._index(feed, selector, bool(ways))
+        feed.limited_wants += _is_limited(ways, terms) - _is_limited(before, terms)
+        onward = [] if terms.only_replies else [_one_hop_earlier(way, terms.max_hops) for way in ways]
+        for part in narrowed(selector, terms.patterns):
+            self.interest.learn(part, (feed, selector), onward)
+
+    def _index(self, feed: Feed, selector: bytes, is_wanted: bool) -> None:
+        self._clear_cache()
+        item, arguments = (feed, selector), arguments_in(selector)
+        # A selector from a later version is taken for everything.
+        pattern = (selector if selector.startswith(TOPIC) else EVERYTHING)[1:]
+        if arguments is None:
+            (self._by_topic.add if is_wanted else self._by_topic.remove)(pattern, item)
+        elif is_wanted:
+            self._by_headers[item] = arguments
+        else:
+            del self._by_headers[item]
+
+    def _match(self, message: Message, keys: tuple[bytes, ...]) -> list[Feed]:
+        feeds = dict.fromkeys(feed for key in keys for feed, _ in self._by_topic.match(key))
+        if self._by_headers:
+            headers = properties_of(message).headers
+            feeds.update(
+                (feed, None) for (feed, _), wanted in self._by_headers.items() if headers_match(wanted, headers)
+            )
+        return [feed for feed in feeds if feed.carries(keys)]
+
+    def _clear_cache(self) -> None:
+        self._cache, self._cache_bytes = {}, 0
+
+
+def _is_limited(ways: tuple[Way, ...], terms: Federating) -> bool:
+    return any(way.reach < UNLIMITED_REACH or terms.max_hops is not None for way in ways)
+
+
+def _one_hop_earlier(way: Way, max_hops: int | None) -> Way:
+    reach = way.reach if max_hops is None else min(way.reach, max_hops)
+    return way if reach >= UNLIMITED_REACH else Way(way.sites, max(reach - 1, 0))

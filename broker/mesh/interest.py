@@ -1,0 +1,129 @@
+"""What is wanted from one exchange, here and beyond, and telling that to the sites that send to it.
+
+Each want carries the sites that it came through, and is never told to one of them. So it cannot circle, and once its
+binding is gone it dies out. A site tells all ways that no shorter one makes needless, up to a few, so that every path
+to a subscriber carries the traffic and none has to be found when another fails.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Annotated, Final
+
+from msgspec import Meta, Struct
+
+from broker.mesh.selectors import narrowed
+
+MAX_HOPS: Final = 64
+MAX_WAYS: Final = 4
+UNLIMITED_REACH: Final = 1 << 16
+# Withdrawals wait this long, to go together. Additions go at once, since a message may be about to need them.
+_SETTLE_SECONDS: Final = 0.1
+
+
+class Way(Struct, array_like=True, frozen=True):
+    sites: Annotated[tuple[Annotated[str, Meta(max_length=255)], ...], Meta(max_length=MAX_HOPS)]  # the nearest first
+    reach: Annotated[int, Meta(ge=0)] = UNLIMITED_REACH  # the most hops that a message may have made on arriving
+
+
+Ways = Annotated[tuple[Way, ...], Meta(max_length=MAX_WAYS)]
+Changes = dict[bytes, Ways]  # by selector; no ways means that it is no longer wanted
+
+
+class Audience:
+    """A site that sends to this exchange."""
+
+    def __init__(self, site: str, patterns: Sequence[bytes], tell: Callable[[Changes], None]) -> None:
+        self.site = site
+        self.patterns = patterns
+        self.tell = tell
+        self.told: Changes = {}
+
+
+class Interest:
+    def __init__(self, site: str) -> None:
+        self._site = site
+        self._own_way = Way((site,))
+        self._local: Counter[bytes] = Counter()
+        self._learned: dict[bytes, dict[Hashable, list[Way]]] = {}  # by selector, and by who told it
+        self._audiences: dict[Audience, None] = {}
+        self._changed: dict[bytes, None] = {}
+        self._loop = asyncio.get_running_loop()
+        self._is_due_now = self._is_due_later = False
+
+    def count_local(self, selector: bytes, change: int) -> None:
+        self._local[selector] += change
+        if not self._local[selector]:
+            del self._local[selector]
+            self._note(selector, is_urgent=False)
+        elif self._local[selector] == change:
+            self._note(selector, is_urgent=True)
+
+    def learn(self, selector: bytes, teller: Hashable, ways: Iterable[Way]) -> None:
+        """What a site that we send to wants. `reach` already allows for the link to it."""
+        onward = [
+            Way((self._site, *way.sites), way.reach)
+            for way in ways
+            if way.reach and self._site not in way.sites and len(way.sites) < MAX_HOPS
+        ]
+        tellers = self._learned.setdefault(selector, {})
+        is_new = teller not in tellers
+        if onward:
+            tellers[teller] = onward
+        else:
+            tellers.pop(teller, None)
+        if not tellers:
+            del self._learned[selector]
+        self._note(selector, is_urgent=is_new and bool(onward))
+
+    def add_audience(self, audience: Audience) -> None:
+        """Its `told` is then all that it should know, and `tell` gets the changes."""
+        self._audiences[audience] = None
+        for selector in {**self._local, **self._learned}:
+            self._update(audience, selector, self._ways(selector))
+
+    def remove_audience(self, audience: Audience) -> None:
+        self._audiences.pop(audience, None)
+
+    def _note(self, selector: bytes, is_urgent: bool) -> None:
+        if not self._audiences:
+            return
+        self._changed[selector] = None
+        if is_urgent and not self._is_due_now:
+            self._is_due_now = True
+            self._loop.call_soon(self._tell_changes, True)
+        elif not is_urgent and not self._is_due_later:
+            self._is_due_later = True
+            self._loop.call_later(_SETTLE_SECONDS, self._tell_changes, False)
+
+    def _tell_changes(self, was_urgent: bool) -> None:
+        if was_urgent:
+            self._is_due_now = False
+        else:
+            self._is_due_later = False
+        changed, self._changed = {selector: self._ways(selector) for selector in self._changed}, {}
+        for audience in list(self._audiences):
+            news = [selector for selector, ways in changed.items() if self._update(audience, selector, ways)]
+            if news:
+                audience.tell({selector: audience.told.get(selector, ()) for selector in news})
+
+    def _ways(self, selector: bytes) -> list[Way]:
+        if selector in self._local:
+            return [self._own_way]
+        ways = [way for told in self._learned.get(selector, {}).values() for way in told]
+        return sorted(ways, key=lambda way: (-way.reach, len(way.sites), way.sites))
+
+    def _update(self, audience: Audience, selector: bytes, ways: list[Way]) -> bool:
+        chosen: list[Way] = []
+        for way in ways if narrowed(selector, audience.patterns) else ():
+            if audience.site not in way.sites and not any(set(better.sites) <= set(way.sites) for better in chosen):
+                chosen.append(way)
+                if len(chosen) == MAX_WAYS:
+                    break
+        if tuple(chosen) == audience.told.get(selector, ()):
+            return False
+        if chosen:
+            audience.told[selector] = tuple(chosen)
+        else:
+            del audience.told[selector]
+        return True

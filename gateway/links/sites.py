@@ -1,0 +1,57 @@
+"""What a hub knows of each site that has ever linked in."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from adapters.ends.contract import Report
+from adapters.ends.local import BUFFER_PREFIX
+from adapters.site.server import SiteServer
+from broker.linking import LinkSession
+
+
+@dataclass(frozen=True, slots=True)
+class SiteStatus:
+    """`_to` is what waits here for that site. The rest is what it said last."""
+
+    name: str
+    connected: bool
+    last_seen: datetime
+    backlog_to: int
+    oldest_seconds_to: float
+    dropped_to: int
+    backlog_from: int
+    oldest_seconds_from: float
+    parked: int
+    error: str | None
+
+
+def site_statuses(server: SiteServer, sessions: Iterable[LinkSession]) -> list[SiteStatus]:
+    waiting: dict[str, list[Report]] = defaultdict(list)
+    for session in sessions:
+        for buffer in session.queues_named(BUFFER_PREFIX):
+            depth, site = session.depth(buffer), buffer.removeprefix(BUFFER_PREFIX).partition(".")[0]
+            waiting[site].append(Report(depth.waiting + depth.unsettled, depth.oldest_ms, depth.dropped))
+    for site, visits in server.visits.items():
+        waiting[site] += [report for visit in visits.values() for report in visit.queue_reports()]
+    statuses, now_ms = [], server.broker.clock.wall()
+    for name, other in sorted(server.acquaintances.by_site.items()):
+        if other.has_dialled_in:
+            reports, told = waiting[name], other.standings.values()
+            oldest_ms = max((now_ms - standing.since_ms for standing in told if standing.backlog), default=0)
+            statuses.append(
+                SiteStatus(
+                    name=name,
+                    connected=name in server.visits,
+                    last_seen=datetime.fromtimestamp(other.last_seen_ms // 1000, UTC),
+                    backlog_to=sum(report.backlog for report in reports),
+                    oldest_seconds_to=max((report.oldest_ms for report in reports), default=0) / 1000,
+                    dropped_to=sum(report.dropped for report in reports),
+                    backlog_from=sum(standing.backlog for standing in told),
+                    oldest_seconds_from=max(oldest_ms, 0) / 1000,
+                    parked=sum(standing.parked for standing in told),
+                    error=other.warning or None,
+                )
+            )
+    return statuses
