@@ -18,6 +18,8 @@ from adapters.mqtt.remote_suspicions import Suspicions
 from broker import properties
 
 _SMALLEST_WINDOW: Final = 8
+_LOOK_SECONDS: Final = 3.0  # time enough to commit a full inbox
+_LOOKS: Final = 5
 _FELL_BACK: Final = (
     "the remote speaks only MQTT 3.1.1, which carries no ids or headers and reports no refusal;"
     " `version: 3.1.1` accepts that"
@@ -53,6 +55,9 @@ class _Session:
         self.outbox = Outbox(connection, memory.suspicions, self._regulate)
         self.warning = _FELL_BACK if remote.version is None and not connection.is_v5 else ""
         self._ready = asyncio.Event()
+        self._must_read_on = False
+        self._has_had_room = False  # since the timer was set
+        self._timer: asyncio.TimerHandle | None = None  # while answers wait behind a full inbox
 
     async def begin(self) -> None:
         """Waits until the subscriptions are answered, unless the answers are behind a long backlog."""
@@ -67,11 +72,12 @@ class _Session:
 
     def received(self, publishes: list[Publish], acks: list[tuple[int, int]]) -> None:
         if publishes:
-            self.inbox.take(publishes, must_read_on=bool(self.outbox.flying))
+            self.inbox.take(publishes, must_read_on=self._must_read_on or self.inbox.has_skipped)
             if self.inbox.is_full:
                 self._ready.set()
         if acks:
             self.outbox.take_acks(acks)
+            self._stop_waiting()
         self._regulate()
 
     def writable(self) -> None:
@@ -83,6 +89,7 @@ class _Session:
         self.outbox.watch(has_progressed)
 
     def lost(self, error: WayDown) -> None:
+        self._stop_waiting()
         # The outbox first: a link with both ends here closes its destination when its source fails.
         self.outbox.fail(error)
         self.inbox.fail(error)
@@ -98,15 +105,37 @@ class _Session:
                 listener.failed(WayDown(refusal))
 
     def _regulate(self) -> None:
-        """A full inbox stops the reading, unless that would keep answers from the links in the other direction."""
+        """A full inbox stops the reading, until that has kept answers from the outgoing links for too long."""
         inbox, connection = self.inbox, self.connection
         if connection.error is not None:
             return
-        connection.set_reading(not inbox.is_full or bool(self.outbox.flying))
+        if not inbox.is_full:
+            self._has_had_room = True
+        elif self.outbox.flying and self._timer is None:
+            self._wait_for_answers(_LOOKS)
+        connection.set_reading(not inbox.is_full or self._must_read_on or inbox.has_skipped)
         if inbox.has_skipped and not inbox.owes_acks:
             self.outbox.is_held = True
             if not self.outbox.flying:
                 connection.close(WayDown("reconnecting for the messages that there was no room for"))
+
+    def _wait_for_answers(self, looks: int) -> None:
+        self._has_had_room = False
+        delay = min(_LOOK_SECONDS, self.remote.heartbeat)
+        self._timer = asyncio.get_running_loop().call_later(delay, self._look_again, looks - 1)
+
+    def _look_again(self, looks: int) -> None:
+        """Reading on costs a reconnection, so an inbox that drains gets longer than one that stands still."""
+        if self._has_had_room and looks:
+            self._wait_for_answers(looks)
+        else:
+            self._must_read_on = True
+            self._regulate()
+
+    def _stop_waiting(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer, self._must_read_on = None, False
 
 
 class MqttSource:
