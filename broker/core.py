@@ -5,6 +5,8 @@ import logging
 from collections.abc import Callable, Collection
 from typing import Final, Self
 
+from msgspec.structs import replace
+
 from broker.access import Authenticator, Identity, Login
 from broker.clock import Clock
 from broker.context import Context
@@ -109,7 +111,7 @@ class Broker:
         """For a protocol with no field for the vhost, where the user name may be `vhost:user`."""
         vhost, colon, user = (login.user or "").rpartition(":")
         if colon and vhost in self._served:
-            return self.connect(await self.identify(Login(user, login.password, login.address)), vhost)
+            return self.connect(await self.identify(replace(login, user=user)), vhost)
         return self.connect(await self.identify(login), default_vhost)
 
     # What adapters and links keep in the store

@@ -50,7 +50,8 @@ class Handshake:
             "cluster_name": self._broker.site,
             "capabilities": dict.fromkeys(_CAPABILITIES, True),
         }
-        self._wire.send(encode_method(0, Method.CONNECTION_START, 0, 9, properties, b"PLAIN AMQPLAIN", b"en_US"))
+        mechanisms = b"PLAIN AMQPLAIN" if self._wire.certificate is None else b"PLAIN AMQPLAIN EXTERNAL"
+        self._wire.send(encode_method(0, Method.CONNECTION_START, 0, 9, properties, mechanisms, b"en_US"))
 
     def step(self, method: Method, arguments: list[Any]) -> Client | None:
         """The client, once the connection is open."""
@@ -58,7 +59,7 @@ class Handshake:
             raise AmqpError(Code.COMMAND_INVALID, f"expected {label(self._expected)}, not {label(method)}")
         if method is Method.CONNECTION_START_OK:
             self.client_properties = arguments[0]
-            self._wire.hold(self._log_in(_login(arguments[1], arguments[2], self._wire.address)))
+            self._wire.hold(self._log_in(_login(arguments[1], arguments[2], self._wire)))
         elif method is Method.CONNECTION_TUNE_OK:
             self._tune(*arguments)
         else:
@@ -98,16 +99,19 @@ class Handshake:
         return Client(self._broker, self._wire, session, self.frame_max, self.client_properties)
 
 
-def _login(mechanism: bytes, response: bytes, address: str) -> Login:
+def _login(mechanism: bytes, response: bytes, wire: Wire) -> Login:
+    address, certificate = wire.address, wire.certificate
+    if mechanism == b"EXTERNAL" and certificate is not None:
+        return Login(None, b"", address, certificate)
     if mechanism == b"PLAIN":
         parts = response.split(b"\0", 2)
         if len(parts) == 3:
-            return Login(parts[1].decode(errors="replace"), parts[2], address)
+            return Login(parts[1].decode(errors="replace"), parts[2], address, certificate)
     elif mechanism == b"AMQPLAIN":
         table = decode_table(response)
         user, password = table.get("LOGIN"), table.get("PASSWORD")
         if isinstance(user, str) and isinstance(password, str | bytes):
-            return Login(user, password.encode() if isinstance(password, str) else password, address)
+            return Login(user, password.encode() if isinstance(password, str) else password, address, certificate)
     else:
         raise AmqpError(
             Code.COMMAND_INVALID, f"unknown authentication mechanism {mechanism.decode(errors='replace')!r}"

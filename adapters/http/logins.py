@@ -1,4 +1,4 @@
-"""Basic logins, and the vhost that a request acts in."""
+"""Basic and Bearer logins, and the vhost that a request acts in."""
 
 import base64
 from collections.abc import Collection
@@ -29,13 +29,17 @@ class Logins:
 
     def _read(self, request: Request) -> tuple[Login, str]:
         host, port = request.scope.get("client") or ("unknown", 0)
-        user, _, password = self._credentials(request.headers.get("authorization", "")).partition(b":")
+        address, certificate = f"{host}:{port}", request.scope.get("state", {}).get("certificate")
+        header = request.headers.get("authorization", "")
+        if header[:7].lower() == "bearer ":
+            return Login(None, header[7:].strip().encode(), address, certificate), self._default_vhost
+        user, _, password = self._credentials(header).partition(b":")
         name, vhost = user.decode(errors="replace"), self._default_vhost
         # Basic ends the user name at the first colon, so the rest of `vhost:user` arrives in the password.
         if name in self._prefixes and b":" in password:
             user, _, password = password.partition(b":")
             name, vhost = user.decode(errors="replace"), name
-        return Login(name or None, password, f"{host}:{port}"), vhost
+        return Login(name or None, password, address, certificate), vhost
 
     def _credentials(self, header: str) -> bytes:
         scheme, _, encoded = header.partition(" ")
@@ -45,5 +49,6 @@ class Logins:
         except ValueError:
             pass
         if header and not self._is_open:
-            raise Failure(401, "login", "the Authorization header must be `Basic` and then user:password in base64")
+            forms = "`Basic` and then user:password in base64, or `Bearer` and then a token"
+            raise Failure(401, "login", f"the Authorization header must be {forms}")
         return b""

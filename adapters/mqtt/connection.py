@@ -136,8 +136,9 @@ class Connection:
 
     async def _admit(self, connect: Connect, limits: ClientLimits) -> None:
         user = None if connect.user is None else connect.user.decode()
+        login = Login(user, connect.password, self._wire.address, self._wire.certificate)
         try:
-            core = await self._broker.log_in(Login(user, connect.password, self._wire.address), self._vhost)
+            core = await self._broker.log_in(login, self._vhost)
         except Refused as refusal:
             self.end(codes.BAD_LOGIN if refusal.reason is Reason.LOGIN else codes.NOT_AUTHORIZED, refusal.text)
             return

@@ -106,7 +106,8 @@ class Connection:
         return True
 
     async def _log_in(self, connect: Connect) -> None:
-        login = Login(connect.user or None, (connect.password or connect.auth_token).encode(), self._wire.address)
+        secret = (connect.password or connect.auth_token).encode()
+        login = Login(connect.user or None, secret, self._wire.address, self._wire.certificate)
         try:
             self._session = await self._broker.log_in(login, self._vhost)
         except Refused as refusal:

@@ -49,10 +49,10 @@ class SiteServer:
         self.visits: dict[str, dict[str, Visit]] = {}  # by site, and by its name for us
         self._is_closed = False
 
-    async def serve(self, pipe: Pipe, address: str) -> None:
+    async def serve(self, pipe: Pipe, address: str, certificate: str | None = None) -> None:
         line = Line(pipe)
         try:
-            visit = await self._admit(line, address)
+            visit = await self._admit(line, address, certificate)
         except (WayDown, Refused) as error:
             log.warning("refused a link from %s: %s", address, error)
             line.end(str(error), tell=True)
@@ -67,7 +67,7 @@ class SiteServer:
             for visit in list(visits.values()):
                 visit.end("the site is shutting down")
 
-    async def _admit(self, line: Line, address: str) -> "Visit":
+    async def _admit(self, line: Line, address: str, certificate: str | None) -> "Visit":
         try:
             async with asyncio.timeout(HELLO_SECONDS):
                 hello = await line.receive()
@@ -78,7 +78,7 @@ class SiteServer:
         if hello.version < OLDEST_VERSION:
             raise WayDown(f"version {hello.version} of the site protocol is older than {OLDEST_VERSION}")
         card = hello.card
-        who = await self.broker.identify(Login(hello.user, hello.password.encode(), address))
+        who = await self.broker.identify(Login(hello.user, hello.password.encode(), address, certificate))
         if not any(fnmatchcase(card.site, allowed) for allowed in who.sites):
             raise WayDown(f"user {who.user!r} may not link in as site {card.site}; see `sites` under `users`")
         if card.site == self.broker.site:

@@ -141,7 +141,7 @@ class Connection:
     async def _log_in(self, headers: dict[str, str], our_beat_ms: int, their_beat_ms: int) -> None:
         wire, version, session_id = self._wire, self._decoder.version, secrets.token_hex(8)
         try:
-            self._session = await log_in(self._broker, headers, wire.address, self._vhost)
+            self._session = await log_in(self._broker, headers, wire, self._vhost)
         except Refused as refusal:
             self._fail(refusal.text, None)
             return

@@ -3,6 +3,7 @@
 from typing import Final
 
 from adapters.stomp.codec import V1_0, VERSIONS, StompError, is_number, shown
+from adapters.transport.wire import Wire
 from broker.access import Login
 from broker.core import Broker
 from broker.errors import Reason, Refused
@@ -28,8 +29,8 @@ def agree_on_heartbeats(headers: dict[str, str]) -> tuple[int, int]:
     return int(wants) and max(int(wants), _FASTEST_BEAT_MS), int(sends) and max(int(sends), _FASTEST_BEAT_MS)
 
 
-async def log_in(broker: Broker, headers: dict[str, str], address: str, default_vhost: str) -> Session:
-    login = Login(headers.get("login"), headers.get("passcode", "").encode(), address)
+async def log_in(broker: Broker, headers: dict[str, str], wire: Wire, default_vhost: str) -> Session:
+    login = Login(headers.get("login"), headers.get("passcode", "").encode(), wire.address, wire.certificate)
     host = headers.get("host", "")
     try:
         return await broker.log_in(login, host or default_vhost)

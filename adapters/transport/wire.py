@@ -61,6 +61,7 @@ class Wire:
 
     def __init__(self, wires: Wires, carrier: Carrier, address: str) -> None:
         self.address = address
+        self.certificate: str | None = None  # the name in a verified client certificate; the carrier sets it
         self.wanted = 0  # how many bytes `parse` needs before it is worth calling again
         self.is_held = False  # parsing must stop
         self.is_closed = False
