@@ -178,6 +178,8 @@ class Connection:
             raise WayDown(cause_of(self._connect_error or OSError())) from None
         except errors.SecureConnWantedError:
             raise WayDown("the server does not offer TLS") from None
+        except OSError:  # a bad certificate is a ValueError too
+            raise
         except (errors.Error, ValueError) as error:
             raise WayDown(_login_failure(str(error))) from None
         if not self._client.is_connected:

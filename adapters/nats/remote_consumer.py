@@ -8,7 +8,7 @@ from msgspec import Struct, msgpack
 
 from adapters.ends.contract import WayDown
 from adapters.ends.specs import SourceSpec, Start, StartAt
-from adapters.nats.remote_api import Api, ApiRefusal, ConsumerInfo, StreamInfo
+from adapters.nats.remote_api import Api, ConsumerInfo, StreamInfo
 from adapters.nats.remote_end import Server
 from adapters.nats.remote_subjects import EVERYTHING, common_filter, subjects_for
 
@@ -55,12 +55,9 @@ class Consumer:
         self._config = {**info.config, **self._settings()}
         if info.config.get("filter_subject", "") == self._config["filter_subject"]:
             return await self.resume()
-        try:
-            return await self.resume()
-        except ApiRefusal:  # older servers cannot change a filter
-            if self._stream.config.retention == "interest":
-                cause = f"the consumer {self.name} has another subject, and replacing it would delete its messages"
-                raise WayDown(cause) from None
+        # Some servers accept a new filter and then misapply it, so the consumer is replaced.
+        if self._stream.config.retention == "interest":
+            raise WayDown(f"the consumer {self.name} has another subject; delete it once its messages can go")
         done = info.ack_floor.stream_seq if info.num_ack_pending else info.delivered.stream_seq
         self.note_done(max(done, info.config.get("opt_start_seq", 1) - 1))
         await self._api.delete_consumer(self.name)

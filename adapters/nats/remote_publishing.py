@@ -215,7 +215,7 @@ class StreamDestination(_Publisher):
     def _id_of(self, parcel: Parcel) -> bytes:
         """JetStream confirms and drops whatever repeats an id, so the publisher's alone is not safe."""
         message = parcel.message
-        facts = (self.server.home.site, self.link, getattr(parcel, "identity", b""), message.origin, message.id, message.key)
+        facts = (self.server.home.site, self.link, parcel.identity, message.origin, message.id, message.key)
         digest = xxh3_128(msgpack.encode(facts))
         digest.update(message.body)
         shown = id_text(message.id[:_SHOWN_ID]).encode().replace(b"Nats-", b"Nats%2D")

@@ -10,7 +10,9 @@ from adapters.stomp.destinations import Kind
 from adapters.stomp.remote_connection import Broken, error_text
 from adapters.stomp.remote_dialects import key_of
 from adapters.stomp.remote_end import End, Server
+from broker.message import weigh
 
+_RABBITMQ_FRAME: Final = 4 << 20  # its default limit
 _UNCHECKED: Final = "RabbitMQ confirms a STOMP message that reaches no queue; an amqp:// remote would notice"
 
 # STOMP has no error codes. These are the words of RabbitMQ, ActiveMQ and crossdock.
@@ -29,10 +31,12 @@ class StompDestination(End):
     _listener: DestinationListener
 
     def __init__(self, server: Server, spec: DestinationSpec) -> None:
-        self._template = getattr(spec, "destination", None) or ""
+        self._template = spec.address
         super().__init__(server, self._template)
         self._unanswered: dict[str, int] = {}  # serials, by receipt
+        self._varies = spec.address_varies
         self._has_delivered = False
+        self._last_weight = 0
         self._may_return = server.has_topic_sources
 
     async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> Inlet:
@@ -42,15 +46,22 @@ class StompDestination(End):
         return Inlet(self.place, warning=_UNCHECKED if may_miss and self.dialect.is_rabbitmq else "")
 
     def send(self, parcels: list[Parcel]) -> None:
+        refused = []
         for parcel in parcels:
             message, receipt, address = parcel.message, str(parcel.serial), parcel.address.decode(errors="replace")
             headers = self.dialect.headers_of(message)
+            if fault := self.dialect.fault_in(address, headers):
+                refused.append(Mishap(parcel.serial, Fate.REFUSED, fault))
+                continue
             headers["receipt"] = receipt
+            self._last_weight = weigh(message)
             self._unanswered[receipt] = parcel.serial
             self.connection.send(address, headers, message.body)
             if self._may_return:
                 self.server.echoes.sent(message.id, key_of(address), message)
         self.connection.flush()
+        if refused:
+            self._listener.answered([], refused)
 
     def forget(self, serials: list[int]) -> None:
         """It keeps no receipts."""
@@ -76,10 +87,17 @@ class StompDestination(End):
         self._listener.progressed()
 
     def lost(self, error: WayDown) -> None:
-        # After a cut in mid-flow nothing is suspected: a message that ends connections soon leads one.
-        if isinstance(error, Broken) and self._unanswered and (len(self._unanswered) == 1 or not self._has_delivered):
-            error = Suspect(str(error))
+        if isinstance(error, Broken) and self._unanswered:
+            error = self._judge_silence(str(error))
         self._listener.failed(error)
+
+    def _judge_silence(self, cause: str) -> WayDown:
+        if len(self._unanswered) > 1:
+            # After a cut in mid-flow nothing is suspected: a message that ends connections soon leads one.
+            return WayDown(cause) if self._has_delivered else Suspect(cause)
+        if self.dialect.is_rabbitmq and self._last_weight < _RABBITMQ_FRAME:
+            return WayDown(f"{cause}; RabbitMQ also closes it when a queue is full")
+        return Suspect(cause)
 
     def _judge(self, error: Frame) -> Mishap | WayDown:
         """An ERROR need not name its frame, and then any that has no receipt may be the one."""
@@ -90,5 +108,5 @@ class StompDestination(End):
             [serial] = self._unanswered.values()
         if _find_too_large(words):
             return Suspect(cause) if serial is None else Mishap(serial, Fate.REFUSED, f"too large: {cause}")
-        is_misnamed = "destination" in words and "{" not in self._template
+        is_misnamed = "destination" in words and not self._varies
         return WayDown(cause) if is_misnamed or _find_obstacle(words) else Suspect(cause, serial)

@@ -11,8 +11,10 @@ from broker.definitions import TOPIC_EXCHANGE
 from broker.message import MAX_KEY, MAX_TTL_MS, Message
 
 _DISPLACED: Final = "x-original-"
-_OF_ONE_DELIVERY: Final = ("destination", "subscription", "ack", "redelivered", "x-delivery-count")
+_OF_ONE_DELIVERY: Final = ("destination", "subscription", "ack", "redelivered", "receipt", "x-delivery-count")
 _LIMITS: Final = (("priority", 255), ("expiration", MAX_TTL_MS))
+_AMQP_SHORT: Final = (ID, "correlation-id", "content-type", "content-encoding", "reply-to", "type", "app-id")
+_SHORT_BYTES: Final = 255
 _LAST_SECOND: Final = 10**11  # a larger timestamp counts milliseconds already
 
 # On a SEND these declare the queue, send further copies, change the body, or end the connection.
@@ -81,6 +83,16 @@ class Dialect:
         if self._is_activemq:
             _to_jms(headers)
         return headers
+
+    def fault_in(self, address: str, headers: dict[str, str]) -> str:
+        """RabbitMQ does not check that what it is sent fits the AMQP message that it makes of it."""
+        if self.is_rabbitmq:
+            texts = [*headers, *(headers[name] for name in _AMQP_SHORT if name in headers)]
+            if any(len(text.encode(errors="replace")) > _SHORT_BYTES for text in texts):
+                return f"too large: RabbitMQ allows {_SHORT_BYTES} bytes for an id, a property or a header's name"
+            if len(address) > _SHORT_BYTES // 4 and len(key_of(address)) > _SHORT_BYTES:
+                return f"too large: RabbitMQ allows {_SHORT_BYTES} bytes for a key or a queue's name"
+        return ""
 
 
 def _from_jms(headers: dict[str, str]) -> None:

@@ -1,8 +1,10 @@
 """nats-server, with and without JetStream, through nats-py's public calls."""
 
 import asyncio
+import base64
 import json
 import threading
+from types import SimpleNamespace
 
 import nats
 
@@ -147,13 +149,21 @@ class JetStreamKit(_NatsKit):
     def take(self, name):
         letters = map(_letter, self.stored(name))
         # A link adds a digest to the publisher's id.
-        return [Letter(x.body, x.id.rpartition("~")[0], x.headers, x.content_type) for x in letters]
+        return [Letter(x.body, x.id and x.id.rpartition("~")[0], x.headers, x.content_type) for x in letters]
 
     async def _read(self, name):
         stream, first = self.client.jetstream(timeout=60), self._readers.get(name, 1)
         last = min((await stream.stream_info(name)).state.last_seq, first + 1999)
         self._readers[name] = last + 1
-        return await asyncio.gather(*(stream.get_msg(name, sequence) for sequence in range(first, last + 1)))
+        return await asyncio.gather(*(self._get(name, sequence) for sequence in range(first, last + 1)))
+
+    async def _get(self, name, sequence):
+        """nats-py's `get_msg` garbles header values that are not ASCII."""
+        answer = await self.client.request(f"$JS.API.STREAM.MSG.GET.{name}", b'{"seq":%d}' % sequence, 60)
+        stored = json.loads(answer.data)["message"]
+        block, data = (base64.b64decode(stored.get(part, "")) for part in ("hdrs", "data"))
+        headers = dict(line.split(": ", 1) for line in block.decode().split("\r\n")[1:] if line)
+        return SimpleNamespace(subject=stored["subject"], data=data, headers=headers)
 
 
 class CoreKit(_NatsKit):

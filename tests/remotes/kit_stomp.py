@@ -125,7 +125,7 @@ class ActiveMqTopicKit(ActiveMqKit):
 class RabbitStompKit(_StompKit):
     name = "rabbitstomp"
     server_name = "rabbitmq"
-    max_body = 16 << 20
+    max_body = 4 << 20
 
     def delete_source(self, name):
         assert self.server.api("DELETE", f"/api/queues/%2F/{name}").status == 204

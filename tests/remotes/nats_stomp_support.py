@@ -1,0 +1,130 @@
+"""Ends of the NATS and STOMP adapters, run without a link around them, so that a test decides when to settle."""
+
+import asyncio
+import contextlib
+import ssl
+import subprocess
+import time
+from urllib.parse import urlsplit
+
+from adapters.ends.contract import Parcel
+from adapters.ends.home import Home
+from adapters.ends.specs import Remote, RemoteUrl
+from broker.drops import Drops
+from broker.message import Message
+from broker.properties import Properties, encode_neutral
+
+
+class Marks(dict):
+    set = dict.__setitem__
+
+
+class Ear:
+    """The listener of a source or a destination."""
+
+    def __init__(self):
+        self.parcels, self.taken, self.mishaps = [], [], []
+        self.error = None
+
+    @property
+    def bodies(self):
+        return [parcel.message.body for parcel in self.parcels]
+
+    @property
+    def serials(self):
+        return [parcel.serial for parcel in self.parcels]
+
+    def arrived(self, parcels):
+        self.parcels += parcels
+
+    def answered(self, taken, mishaps=()):
+        self.taken += taken
+        self.mishaps += mishaps
+
+    def progressed(self):
+        pass
+
+    def failed(self, error):
+        assert self.error is None, "it failed twice"
+        self.error = error
+
+    async def until(self, condition, timeout=30):
+        deadline = time.monotonic() + timeout
+        while not condition():
+            state = f"{len(self.parcels)} arrived, {len(self.taken)} taken, {self.mishaps}, {self.error!r}"
+            assert time.monotonic() < deadline, state
+            await asyncio.sleep(0.005)
+
+    async def expect(self, count):
+        await self.until(lambda: len(self.parcels) >= count)
+
+    async def failure(self):
+        await self.until(lambda: self.error)
+        return self.error
+
+
+class Bench:
+    def __init__(self, kind, url, **settings):
+        parts = urlsplit(url)
+        address = RemoteUrl(parts.scheme, parts.hostname, parts.port, "/", parts.username, parts.password)
+        self.home = Home("here", Drops(), Marks(), {})
+        self.connector = kind(Remote("far", (address,), **settings), self.home)
+        self._ends = []
+
+    async def source(self, spec, allow=True):
+        end, ear = self.connector.source(spec), Ear()
+        self._ends.append(end)
+        await end.open(ear)
+        if allow:
+            end.allow(spec.window)
+        return end, ear
+
+    async def destination(self, spec):
+        end, ear = self.connector.destination(spec), Ear()
+        self._ends.append(end)
+        ear.inlet = await end.open(ear, "store", [])
+        return end, ear
+
+    async def __aenter__(self):
+        return self
+
+    async def __aexit__(self, *_):
+        for end in self._ends:
+            end.close()
+        await asyncio.wait_for(self.connector.close(), 30)
+
+
+def parcel(serial, key, body=b"x", id=None, headers=None, address="", **fields):
+    properties = encode_neutral(Properties(headers=headers)) if headers else b""
+    message = Message("", key.encode(), body, 0, properties, id or b"%d" % serial, True, **fields)
+    return Parcel(serial, message, 0, address.encode())
+
+
+def make_certificate(folder):
+    """Signed by itself, for 127.0.0.1."""
+    cert, key = folder / "cert.pem", folder / "key.pem"
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    names = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", cert]
+    subprocess.run([*make.split(), *names], check=True, capture_output=True)
+    return cert, key
+
+
+@contextlib.asynccontextmanager
+async def serving(handle, certificate=None):
+    """The port of a loopback server that runs `handle(reader, writer)` for each connection."""
+    context, tasks = None, []
+    if certificate:
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        context.load_cert_chain(*certificate)
+
+    async def serve(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(OSError, EOFError):
+            await handle(reader, writer)
+
+    def accept(reader, writer):
+        tasks.append(asyncio.create_task(serve(reader, writer)))
+
+    with contextlib.closing(await asyncio.start_server(accept, "127.0.0.1", 0, ssl=context)) as server:
+        yield server.sockets[0].getsockname()[1]
+    for task in tasks:
+        task.cancel()
