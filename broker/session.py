@@ -164,8 +164,9 @@ class Session:
         return QueueInfo(name, queue.backlog.count, len(queue.consumers.members), queue.settings)
 
     def has_queue(self, name: str) -> bool:
-        """Direct reply addresses count too."""
-        return name in self._vhost.queues or name in self._vhost.router.reply_taps
+        """Direct reply addresses count too, and those that requests brought from other sites."""
+        router = self._vhost.router
+        return name in router.queues or name in router.reply_taps or ("", name.encode()) in router.return_addresses
 
     def purge_queue(self, name: str) -> int:
         queue = self._queue(name)

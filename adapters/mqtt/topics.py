@@ -51,8 +51,8 @@ def topic_field(key: bytes) -> bytes:
 
 
 def is_system(key: bytes) -> bool:
-    """Whether a key, or a filter in the key's spelling, lies under `$SYS`."""
-    return key == b"$SYS" or key.startswith(b"$SYS.")
+    """Whether a key, or a filter in the key's spelling, is the site's own. Mosquitto's bridges report under `$SYS` too."""
+    return key == b"$SYS" or (key.startswith(b"$SYS.") and not key.startswith(b"$SYS.broker.connection."))
 
 
 def escaped(text: str) -> bytes:

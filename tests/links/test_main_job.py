@@ -10,7 +10,7 @@ import pytest
 from tests.links.pairs import QUICK_RETRY, link_of, remote
 from tests.support import amqp
 from tests.support.amqp import bodies_of, numbered
-from tests.support.mqtt import V5, MqttClient
+from tests.support.mqtt import V5, MqttClient, retained_at
 from tests.support.wait import wait_until
 
 EDGE = """
@@ -83,18 +83,6 @@ def test_two_sites_that_forward_a_topic_to_each_other_do_not_echo(make_site, mak
         link_of(b, dropped=1, moved=0, backlog=0)
         at_b.publish("t/x", b"end")
         assert at_a.payloads(2) == at_b.payloads(2) == [b"once", b"end"]
-
-
-def retained_at(site, pattern):
-    with MqttClient(site.port("mqtt")) as client:
-        client.subscribe(pattern)
-        client.subscribe("$end")
-        client.publish("$end")
-        found = {}
-        while (message := client.receive()).topic != "$end":
-            assert message.retain
-            found[message.topic] = message.payload
-        return found
 
 
 def test_a_retained_value_crosses_once_however_many_reconnects_fail(linked):

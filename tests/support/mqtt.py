@@ -172,3 +172,16 @@ class MqttClient:
             if name not in self._answers:
                 raise ConnectionError(f"the connection of {self.client_id} ended")
             return self._answers[name] if keep else self._answers.pop(name)
+
+
+def retained_at(site, pattern):
+    """What a new subscriber is given, by topic."""
+    with MqttClient(site.port("mqtt")) as client:
+        client.subscribe(pattern)
+        client.subscribe("$end")
+        client.publish("$end")
+        found = {}
+        while (message := client.receive()).topic != "$end":
+            if message.retain:
+                found[message.topic] = message.payload
+        return found
