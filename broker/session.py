@@ -164,9 +164,12 @@ class Session:
         return QueueInfo(name, queue.backlog.count, len(queue.consumers.members), queue.settings)
 
     def has_queue(self, name: str) -> bool:
-        """Direct reply addresses count too, and those that requests brought from other sites."""
-        router = self._vhost.router
-        return name in router.queues or name in router.reply_taps or ("", name.encode()) in router.return_addresses
+        """Direct reply addresses count too."""
+        return name in self._vhost.queues or name in self._vhost.router.reply_taps
+
+    def leads_to_another_site(self, queue: bytes) -> bool:
+        """Whether a request from there named it for the reply."""
+        return ("", queue) in self._vhost.router.return_addresses
 
     def purge_queue(self, name: str) -> int:
         queue = self._queue(name)

@@ -85,7 +85,7 @@ class Publishing:
 def _check_destination(session: Session, exchange: str, key: bytes) -> None:
     if exchange:
         session.inspect_exchange(exchange)
-    elif not session.has_queue(key.decode()) and not key.startswith(TOPIC_AS_QUEUE):
+    elif not (session.has_queue(key.decode()) or key.startswith(TOPIC_AS_QUEUE) or session.leads_to_another_site(key)):
         raise Refused(Reason.NOT_FOUND, f"no queue {shown(key.decode())} in vhost {session.vhost_name!r}")
 
 
