@@ -118,7 +118,7 @@ class Leg:
         firsts = list(dict.fromkeys(got))
         assert set(got) <= set(sent), self.name
         if in_order and self.source.redelivers_in_order:
-            assert firsts == [label for label in sent if label in firsts], self.name
+            assert firsts == list(filter(set(firsts).__contains__, sent)), self.name
         if self.source.carries_ids and self.destination.drops_repeats:
             assert got == firsts, f"{self.name} repeated a message"
         if self.source.carries_ids and self.destination.carries_ids:

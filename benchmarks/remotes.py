@@ -1,0 +1,111 @@
+"""Each kind of remote's rate in each direction, and then crossdock's shovel beside RabbitMQ's.
+
+A link drains a backlog that was published beforehand, timed by its own count of messages moved. Each message is then
+checked at the destination for its body, its order and repeats. Core NATS keeps no backlog, so from there the link runs
+while a client publishes. The servers and their clients are those of tests/remotes.
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+
+from tests.remotes.kit import Kit, kits_by_server
+from tests.remotes.rig import Leg, Rig
+from tests.support.peers import Mosquitto, RabbitMQ
+from tests.support.site import Site
+
+_POLL_SECONDS = 0.05
+_PATIENCE = 60
+
+
+def _time(leg: Leg, count: int) -> tuple[float, float]:
+    """Messages a second from the first to the last, and the site's CPU microseconds for each."""
+    process = psutil.Process(leg.site.pid)
+
+    def sample() -> tuple[int, float, float]:
+        return leg.site.links()[leg.name]["moved"], time.perf_counter(), sum(process.cpu_times()[:2])
+
+    first = last = sample()
+    progressed_at = first[1]
+    while last[0] < count:
+        time.sleep(_POLL_SECONDS)
+        before, last = last, sample()
+        if last[0] > before[0]:
+            progressed_at = last[1]
+        elif last[1] - progressed_at > _PATIENCE:
+            sys.exit(f"{leg.name} stopped at {last[0]} of {count}: {leg.site.links()[leg.name]}")
+        if not last[0]:
+            first = last
+    moved, seconds, cpu = (after - before for before, after in zip(first, last, strict=True))
+    if not moved:
+        sys.exit(f"{leg.name} was done before it could be timed; raise --count")
+    return moved / seconds, cpu / moved * 1e6
+
+
+def _measure(kit: Kit, is_inbound: bool, folder: Path, options: argparse.Namespace) -> tuple[float, float]:
+    with closing(Site(folder, protocols=("amqp", "http"))) as site:
+        # No line: the proxy would be what gets measured.
+        rig = Rig(lambda *_, **__: site, lambda port: SimpleNamespace(port=port), {})
+        [leg] = rig.inbound([kit]) if is_inbound else rig.outbound([kit])
+        rig.start()
+        if is_inbound and not kit.is_lossless:
+            publisher = threading.Thread(target=leg.send, args=(options.count, options.size))
+            publisher.start()
+            result = _time(leg, options.count)
+            publisher.join()
+        else:
+            shovel = rig.routes["shovels"][leg.name]
+            site.stop()
+            shovel["paused"] = True
+            rig.start(state="paused")
+            leg.send(options.count, options.size)
+            site.stop()
+            shovel["paused"] = False
+            rig.start(state=bool)
+            result = _time(leg, options.count)
+        leg.expect_all()
+        site.stop()
+        return result
+
+
+def main() -> None:
+    servers = kits_by_server()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, default=20_000)
+    parser.add_argument("--size", type=int, default=256, help="body bytes")
+    parser.add_argument("--only", choices=list(servers), action="append", help="this server alone; may be repeated")
+    parser.add_argument("--alone", action="store_true", help="leave RabbitMQ's shovel out")
+    options = parser.parse_args()
+    chosen = options.only or list(servers)
+    for name in chosen:
+        with ExitStack() as cleanup:
+            folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+            (folder / name).mkdir()
+            server = RabbitMQ(folder / name) if name == "rabbitmq" else servers[name][0].make_server(folder / name)
+            if isinstance(server, Mosquitto):
+                server.config += "\nmax_inflight_messages 1000"  # its default of 20 would be the link's window
+            cleanup.enter_context(closing(server)).start()
+            for kind in servers[name]:
+                for way, is_built in (("from", kind.is_source), ("to", kind.is_destination)):
+                    if is_built:
+                        with closing(kind(server)) as kit:
+                            rate, cpu = _measure(kit, way == "from", folder / f"{way}-{kind.name}", options)
+                        print(
+                            f"{way} {kind.name}: {rate:,.0f} messages/s, {cpu:.0f} µs of the site's CPU each",
+                            flush=True,
+                        )
+    if "rabbitmq" in chosen and not options.alone:
+        sizes = ["--count", str(options.count), "--size", str(options.size)]
+        sys.exit(subprocess.run([sys.executable, "-m", "benchmarks.remote_amqp", *sizes]).returncode)
+
+
+if __name__ == "__main__":
+    main()
