@@ -23,6 +23,7 @@ from gateway.auth.passwords import Passwords
 from gateway.links.manager import Links
 from gateway.protocols import make_servers
 from gateway.routes.model import Listener, Protocol, Routes
+from gateway.topology import declare
 from gateway.web import make_app
 
 log = logging.getLogger("crossdock")
@@ -63,7 +64,7 @@ async def _start(routes: Routes, rename: bool, parts: AsyncExitStack) -> Broker:
     sockets = [(listener, parts.enter_context(_bind(listener))) for listener in routes.listeners]
     broker = await _open_broker(routes, rename)
     parts.push_async_callback(broker.close)
-    _declare(broker, routes)
+    declare(broker, routes)
     links = Links(broker, routes)
     servers = make_servers(broker)
     broker.start()
@@ -108,18 +109,6 @@ async def _open_broker(routes: Routes, rename: bool) -> Broker:
     except StoreError as error:
         store.close()
         raise SiteError(error) from None
-
-
-def _declare(broker: Broker, routes: Routes) -> None:
-    for vhost, declared in routes.vhosts.items():
-        session = broker.connect_site(vhost)
-        for name, exchange in declared.exchanges.items():
-            session.pin_exchange(name, exchange)
-        for name, queue in declared.queues.items():
-            session.pin_queue(name, queue)
-        for binding in declared.bindings:
-            session.pin_binding(binding)
-        session.close()
 
 
 def _tune_process() -> None:

@@ -1,0 +1,128 @@
+"""A hub with many federated sites: its memory, and how many bytes cross when few messages are wanted."""
+
+import argparse
+import asyncio
+import multiprocessing
+import tempfile
+import time
+from contextlib import ExitStack
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import psutil
+import uvloop
+
+from benchmarks.load import Publisher, drive
+from broker.access import Identity, Login
+from broker.core import Broker
+from broker.errors import Reason, Refused
+from broker.store.memory import MemoryStore
+from gateway.links.manager import Links
+from gateway.routes import loader
+from gateway.topology import declare
+from tests.support.line import Line
+from tests.support.site import Site
+from tests.support.wait import wait_until
+
+_EDGE = """
+site: {name}
+store: memory
+remotes: {{hub: "crossdock://127.0.0.1:{port}"}}
+queues: {{inbox: {{bind: {{topic: [{wanted}]}}}}}}
+federation: {{hub: {{remote: hub, exchange: amq.topic, direction: both}}}}
+"""
+
+
+class _NoLogins:
+    async def identify(self, login: Login) -> Identity:
+        raise Refused(Reason.LOGIN, "an edge has no listener")
+
+
+async def _run_edges(folder: Path, count: int, port: int, parent: Connection) -> None:
+    """Real cores and links, without listeners. Answers each question with the number of messages that arrived."""
+    sessions = []
+    for number in range(count):
+        file = folder / f"edge-{number}.yaml"
+        file.write_text(_EDGE.format(name=f"edge-{number}", port=port, wanted=f'"to/{number}/#", "all/#"'))
+        routes = loader.load(file)
+        broker = await Broker.open(MemoryStore(), routes.site, routes.limits, routes.vhosts, _NoLogins())
+        declare(broker, routes)
+        links = Links(broker, routes)
+        broker.start()
+        links.start()
+        sessions.append((links, broker.connect_site("/")))
+    while await asyncio.to_thread(parent.recv):
+        parent.send(sum(session.depth("inbox").waiting for _, session in sessions))
+
+
+def _edges(folder: Path, count: int, port: int, parent: Connection) -> None:
+    uvloop.run(_run_edges(folder, count, port, parent))
+
+
+def _publish(hub: Site, key: str, count: int) -> None:
+    with Publisher(hub.port("amqp"), key, exchange="amq.topic") as publisher:
+        drive(publisher, None, count)
+
+
+def _peak_mib(site: Site) -> float:
+    status = Path(f"/proc/{site.pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def many_sites(folder: Path, count: int, each: int) -> None:
+    with ExitStack() as cleanup:
+        hub = cleanup.enter_context(Site(folder / "hub", 'site: hub\nqueues: {up: {bind: {topic: "up/#"}}}'))
+        ours, theirs = multiprocessing.Pipe()
+        edges = multiprocessing.get_context("spawn").Process(
+            target=_edges, args=(folder, count, hub.port("http"), theirs)
+        )
+        edges.start()
+        cleanup.callback(edges.kill)
+
+        def has_arrived(expected: int) -> bool:
+            ours.send(True)
+            return bool(ours.recv() == expected)
+
+        wait_until(lambda: sum(site["connected"] for site in hub.http("GET", "/v1/sites").json()) == count, 300)
+        time.sleep(3)  # for the last wants
+        process = psutil.Process(hub.pid)
+        idle = process.cpu_percent(5)
+        began = time.perf_counter()
+        _publish(hub, "all.news", each)
+        for number in range(count):
+            _publish(hub, f"to.{number}.command", each)
+        wait_until(lambda: has_arrived(2 * each * count), 600)
+        seconds = time.perf_counter() - began
+        print(f"{count} sites: {2 * each * count:,} deliveries in {seconds:.1f} s; ", end="")
+        print(f"the hub peaked at {_peak_mib(hub):.0f} MiB, and idles at {idle:.0f}% of a core")
+
+
+def bytes_on_the_line(folder: Path, wanted: int, each: int) -> int:
+    """Of a hundred topics with equal traffic, the edge wants so many."""
+    with ExitStack() as cleanup:
+        hub = cleanup.enter_context(Site(folder / f"hub-{wanted}", "site: hub"))
+        line = cleanup.enter_context(Line(hub.port("http")))
+        topics = ", ".join(f"t/{number}" for number in range(wanted))
+        edge = Site(folder / f"edge-{wanted}", _EDGE.format(name="edge", port=line.port, wanted=topics))
+        cleanup.enter_context(edge)
+        wait_until(lambda: edge.links()["hub"]["state"] == "running")
+        time.sleep(0.5)
+        for number in range(100):
+            _publish(hub, f"t.{number}", each)
+        wait_until(lambda: edge.links()["hub"]["moved"] == wanted * each, 300)
+        return sum(line.bytes.values())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sites", type=int, default=200)
+    parser.add_argument("--each", type=int, default=500, help="messages on each topic")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        many_sites(Path(name), options.sites, options.each)
+        few, everything = (bytes_on_the_line(Path(name), wanted, options.each) for wanted in (1, 100))
+    print(f"with 1% wanted, {few:,} bytes cross; with all, {everything:,}: {few / everything:.2%}")
+
+
+if __name__ == "__main__":
+    main()
