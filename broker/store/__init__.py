@@ -1,6 +1,6 @@
 """The store: numbered rows of bytes, changed in atomic batches. Everything above it is the same for every kind."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Final, Protocol
 
 FORMAT_VERSION: Final = 1
@@ -27,6 +27,9 @@ class Store(Protocol):
 
     def commit(self, changes: dict[int, bytes | None]) -> None:
         """Write every row (None deletes it) or none, durably."""
+
+    def rewrite(self, convert: Callable[[int, bytes], bytes]) -> None:
+        """Replace every row with what `convert` makes of it, all or none, and keep nothing of the old ones."""
 
     def shrink(self, spare_bytes: int) -> bool:
         """Give some of the freed space beyond `spare_bytes` back to the system. True if there is more to give."""

@@ -3,13 +3,17 @@
 import fcntl
 import os
 import sqlite3
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Final
 
 from broker.store import FORMAT_VERSION, StoreError
 
 DATABASE_NAME: Final = "store.db"
+DAMAGED_NAME: Final = "damaged.db"
+SALVAGE_DRAFT_NAME: Final = "salvaged.db"
+REWRITE_DRAFT_NAME: Final = "rewritten.db"
 PAGE_SIZE: Final = 16_384
 _APPLICATION_ID: Final = 0x43524F53  # "CROS"
 
@@ -50,6 +54,31 @@ def lock_folder(folder: Path) -> int:
     with suppress(OSError):  # a full disk must not keep the site from starting and draining
         os.pwrite(lock, b"%-19d\n" % os.getpid(), 0)
     return lock
+
+
+def make_private(paths: Iterable[Path]) -> None:
+    """A copy or a restored backup may have come with wider permissions."""
+    for path in paths:
+        with suppress(OSError):  # it is not there, or its file system knows no owners
+            mode = path.stat().st_mode
+            if mode & 0o077:
+                path.chmod(mode & 0o700)
+
+
+def remove_database(path: Path) -> None:
+    for ending in ("", "-wal", "-journal"):
+        path.with_name(path.name + ending).unlink(missing_ok=True)
+
+
+@contextmanager
+def drafting(path: Path) -> Iterator[sqlite3.Connection]:
+    """A new database, filled in one transaction. Afterwards it is one file, and on the disk."""
+    remove_database(path)
+    with closing(connect(path)) as draft:
+        draft.execute("PRAGMA journal_mode = DELETE")
+        draft.execute("BEGIN")
+        yield draft
+        draft.execute("COMMIT")
 
 
 def connect(path: Path) -> sqlite3.Connection:

@@ -1,6 +1,6 @@
 """A store that forgets everything when the process ends."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 
 class MemoryStore:
@@ -22,6 +22,9 @@ class MemoryStore:
             if data is not None:
                 self._rows[row] = data
                 self._bytes += len(data)
+
+    def rewrite(self, convert: Callable[[int, bytes], bytes]) -> None:
+        self.commit({row: convert(row, data) for row, data in self._rows.items()})
 
     def shrink(self, spare_bytes: int) -> bool:
         return False

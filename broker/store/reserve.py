@@ -46,7 +46,7 @@ class Reserve:
         """False if there is no room. Any other obstacle, such as a limit on file sizes, means going without."""
         try:
             if self._is_possible:
-                with self._path.open("wb") as file:
+                with open(os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
                     for _ in range(0, size, _CHUNK_BYTES):
                         file.write(os.urandom(_CHUNK_BYTES))  # a file system may compress zeros away
         except OSError as error:

@@ -13,17 +13,31 @@ PAGE_ENTRIES: Final = 4 << 56
 SPARSE: Final = 5 << 56  # says that the block of this number may be worth rewriting
 BLOCK: Final = 64 << 56
 LAST_NUMBER: Final = (1 << 56) - 1
+LAST_ROW: Final = (1 << 63) - 1
 
-# The first byte says how the payload is protected. Its other values are kept for ciphers.
-_CHECKSUMMED: Final = b"\0"
+# A row's first byte says how its payload is protected. Every protection has the same checksum after that byte, so that
+# damage can be told from a wrong key or a newer format, and a damaged file salvaged, without any key.
+PLAIN: Final = 0
+ENCRYPTED: Final = 1
+PREFIX_BYTES: Final = 9
 
 
-def seal(row: int, payload: bytes) -> bytes:
-    """The row id seeds the checksum, so a row found under another id counts as damaged too."""
-    return b"".join((_CHECKSUMMED, xxh3_64_digest(payload, row), payload))
+def seal(row: int, payload: bytes, protection: int = PLAIN) -> bytes:
+    return _prefix(row, payload, protection) + payload
 
 
 def unseal(row: int, data: bytes) -> bytes | None:
-    """The payload, or None if the row is damaged."""
-    payload = data[9:]
-    return payload if data[:9] == _CHECKSUMMED + xxh3_64_digest(payload, row) else None
+    """The payload of a plain row, or None if the row is damaged."""
+    return data[PREFIX_BYTES:] if protection_of(row, data) == PLAIN else None
+
+
+def protection_of(row: int, data: bytes) -> int | None:
+    """None if the row is damaged."""
+    if data and data[:PREFIX_BYTES] == _prefix(row, memoryview(data)[PREFIX_BYTES:], data[0]):
+        return data[0]
+    return None
+
+
+def _prefix(row: int, payload: bytes | memoryview, protection: int) -> bytes:
+    """The seed makes a row count as damaged if it is found under another id, or with another first byte."""
+    return bytes((protection,)) + xxh3_64_digest(payload, row ^ protection << 56)

@@ -4,26 +4,34 @@ import logging
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
 from broker.store import StoreError, rows
-from broker.store.database import SELECT_ROWS, code_of, connect, sync_folder
+from broker.store.database import (
+    DAMAGED_NAME,
+    SALVAGE_DRAFT_NAME,
+    SELECT_ROWS,
+    code_of,
+    connect,
+    drafting,
+    remove_database,
+    sync_folder,
+)
 
 log = logging.getLogger("crossdock.store")
 
-_END: Final = (1 << 63) - 1
+_END: Final = rows.LAST_ROW
 Row = tuple[int, bytes]
 
 
 def salvage(db: sqlite3.Connection, path: Path) -> sqlite3.Connection:
     """Replace the file, in one step, by a sound one. Returns the connection to use from now on."""
-    draft, kept = path.with_name("salvaged.db"), path.with_name("damaged.db")
+    draft, kept = path.with_name(SALVAGE_DRAFT_NAME), path.with_name(DAMAGED_NAME)
     log.error("%s is damaged; copying what can be read to a new file", path)
     try:
-        _remove(draft)
-        with closing(connect(draft)) as copy:
+        with drafting(draft) as copy:
             _copy(db, copy)
         # Nothing may be left in either log, as only the files themselves change places.
         db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
@@ -35,27 +43,19 @@ def salvage(db: sqlite3.Connection, path: Path) -> sqlite3.Connection:
         sync_folder(path.parent)
     except (OSError, sqlite3.Error) as error:
         with suppress(OSError):
-            _remove(draft)
+            remove_database(draft)
         raise StoreError(f"the store {path} is damaged, and copying what is left of it failed: {error}") from error
     log.error("the copy is in use, and each loss is reported as it is found; %s may be deleted", kept)
     return connect(path)
 
 
-def _remove(path: Path) -> None:
-    for ending in ("", "-wal", "-journal"):
-        path.with_name(path.name + ending).unlink(missing_ok=True)
-
-
 def _copy(db: sqlite3.Connection, copy: sqlite3.Connection) -> None:
-    copy.execute("PRAGMA journal_mode = DELETE")
-    copy.execute("BEGIN")
     copy.executemany("INSERT INTO rows VALUES (?, ?)", _sound_rows(db))
     # A summary that is damaged is rebuilt from its entries, whereas one that is missing would never be missed.
     copy.execute(
         "INSERT OR IGNORE INTO rows SELECT id - ?1 + ?2, x'' FROM rows WHERE id BETWEEN ?1 AND ?1 + ?3",
         (rows.PAGE_ENTRIES, rows.PAGE_SUMMARY, rows.LAST_NUMBER),
     )
-    copy.execute("COMMIT")
 
 
 def _sound_rows(db: sqlite3.Connection) -> Iterator[Row]:
@@ -79,7 +79,7 @@ def _first_from(db: sqlite3.Connection, start: int) -> list[Row] | None:
         if code_of(error) != sqlite3.SQLITE_CORRUPT:
             raise
         return None
-    return found if all(row >= start and rows.unseal(row, data) is not None for row, data in found) else None
+    return found if all(row >= start and rows.protection_of(row, data) is not None for row, data in found) else None
 
 
 def _end_of_damage(db: sqlite3.Connection, bad: int) -> int:

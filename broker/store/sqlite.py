@@ -1,17 +1,35 @@
 """The default store: one SQLite file in a folder that one process holds at a time."""
 
+import logging
 import os
 import shutil
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
 from broker.store import StoreError, StoreFull
-from broker.store.database import DATABASE_NAME, PAGE_SIZE, SELECT_ROWS, code_of, connect, lock_folder
-from broker.store.reserve import Reserve
-from broker.store.rows import STATE
+from broker.store.database import (
+    DAMAGED_NAME,
+    DATABASE_NAME,
+    PAGE_SIZE,
+    REWRITE_DRAFT_NAME,
+    SALVAGE_DRAFT_NAME,
+    SELECT_ROWS,
+    code_of,
+    connect,
+    drafting,
+    lock_folder,
+    make_private,
+    remove_database,
+    sync_folder,
+)
+from broker.store.reserve import RESERVE_NAME, Reserve
+from broker.store.rows import LAST_ROW, RECORD, STATE
 from broker.store.salvage import salvage
+
+log = logging.getLogger("crossdock.store")
 
 _ROWS_PER_STATEMENT: Final = 256
 _SHRINK_PAGES: Final = 256
@@ -25,6 +43,7 @@ class SqliteStore:
         self._folder = folder
         self._reserve = Reserve(folder)
         self._is_capped = False
+        self._is_tidy = False
         self._lock = lock_folder(folder)
         try:
             self._db = connect(folder / DATABASE_NAME)
@@ -55,6 +74,8 @@ class SqliteStore:
         return {row: data for one in rows for row, data in self.read([one]).items()}
 
     def commit(self, changes: dict[int, bytes | None]) -> None:
+        if not self._is_tidy:
+            self._tidy()
         # Deletions go first, so that the rest can use the room that they free.
         deleted = [(row, None) for row, data in changes.items() if data is None]
         written = [(row, data) for row, data in changes.items() if data is not None]
@@ -72,6 +93,30 @@ class SqliteStore:
                 raise self._error("write", error) from error
             self._reserve.spend()
             raise StoreFull(f"the disk that holds {self._folder} is full") from error
+
+    def rewrite(self, convert: Callable[[int, bytes], bytes]) -> None:
+        # Only a new file is sure to hold nothing of the old rows, in a free page or between the cells of a used one.
+        path, draft = self._folder / DATABASE_NAME, self._folder / REWRITE_DRAFT_NAME
+        self._tidy()
+        try:
+            self._check_room_for_copy()
+            with drafting(draft) as copy:
+                for first, last in ((STATE, RECORD - 1), (RECORD, LAST_ROW)):  # only the second scan may salvage
+                    converted = ((row, convert(row, data)) for row, data in self.scan(first, last))
+                    copy.executemany("INSERT INTO rows VALUES (?, ?)", converted)
+            # The old log must not meet the new file.
+            self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            self._db.close()
+            draft.replace(path)
+            sync_folder(self._folder)
+        except (OSError, sqlite3.Error) as error:
+            raise self._error("rewrite", error) from error
+        finally:
+            with suppress(OSError):
+                remove_database(draft)
+        self._db = connect(path)
+        if (self._folder / DAMAGED_NAME).exists():
+            log.warning("%s was not rewritten, and is as readable as before; delete it", self._folder / DAMAGED_NAME)
 
     def shrink(self, spare_bytes: int) -> bool:
         try:
@@ -92,6 +137,23 @@ class SqliteStore:
     def close(self) -> None:
         self._db.close()
         os.close(self._lock)
+
+    def _tidy(self) -> None:
+        """Not on opening, as a start that is refused must change nothing."""
+        self._is_tidy = True
+        names = (DATABASE_NAME, f"{DATABASE_NAME}-wal", DAMAGED_NAME, RESERVE_NAME, "lock")
+        make_private(self._folder / name for name in names)
+        for name in (SALVAGE_DRAFT_NAME, REWRITE_DRAFT_NAME):  # left by a crash
+            with suppress(OSError):
+                remove_database(self._folder / name)
+
+    def _check_room_for_copy(self) -> None:
+        needed, free = (self._number("page_count") - self._number("freelist_count")) * PAGE_SIZE, self._free_on_disk()
+        if free is not None and free < needed:
+            raise StoreError(
+                f"cannot rewrite the store in {self._folder}: a copy needs {needed:,} bytes, and {free:,} are free; "
+                "make room, or start with `encrypt` as it was and let the queues drain"
+            )
 
     def _apply(self, changes: list[tuple[int, bytes | None]]) -> None:
         is_long = len(changes) > _ROWS_PER_STATEMENT
