@@ -4,16 +4,14 @@ python -m benchmarks.backlog [--count N] [--window N] [--folder PATH]
 """
 
 import argparse
-import re
 import sys
 import tempfile
 import time
 from contextlib import closing
 from pathlib import Path
 
-import psutil
-
 from benchmarks.load import Consumer, Publisher, drive
+from benchmarks.usage import cpu_seconds, peak_mib
 from tests.support.site import Site
 from tests.support.wait import wait_until
 
@@ -23,25 +21,14 @@ _MOST_RESTART_SECONDS = 10
 _EMPTY_MIB = 80
 
 
-def _peak_mib(site: Site) -> float:
-    """The most that the process ever held, where the system tells; else what it holds now."""
-    status = Path(f"/proc/{site.pid}/status")
-    peak = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
-    return int(peak[1]) / 1024 if peak else psutil.Process(site.pid).memory_info().rss / _MIB
-
-
-def _cpu_seconds(site: Site) -> float:
-    return sum(psutil.Process(site.pid).cpu_times()[:2])
-
-
 def _store_mib(site: Site) -> float:
     return sum(path.stat().st_size for path in (site.folder / "store").glob("store.db*")) / _MIB
 
 
 def _move(site: Site, what: str, publisher: Publisher | None, consumer: Consumer | None, count: int) -> float:
-    cpu = _cpu_seconds(site)
+    cpu = cpu_seconds(site.pid)
     seconds = drive(publisher, consumer, count)
-    cost, peak = (_cpu_seconds(site) - cpu) / count * 1e6, _peak_mib(site)
+    cost, peak = (cpu_seconds(site.pid) - cpu) / count * 1e6, peak_mib(site.pid)
     print(f"{what} {count:,} in {seconds:.1f} s at {cost:.1f} µs of CPU each; peak memory {peak:.0f} MiB", flush=True)
     return peak
 
@@ -63,7 +50,9 @@ def main() -> None:
         began = time.perf_counter()
         site.start()
         restart = time.perf_counter() - began
-        print(f"ready {restart:.1f} s after a kill, at {_cpu_seconds(site):.1f} s of CPU and {_peak_mib(site):.0f} MiB")
+        print(
+            f"ready {restart:.1f} s after a kill, at {cpu_seconds(site.pid):.1f} s of CPU and {peak_mib(site.pid):.0f} MiB"
+        )
         with Consumer(site.port("amqp"), "backlog") as consumer:
             draining = _move(site, "drained, in order,", None, consumer, options.count)
         began = time.perf_counter()

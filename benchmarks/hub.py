@@ -13,6 +13,7 @@ import psutil
 import uvloop
 
 from benchmarks.load import Publisher, drive
+from benchmarks.usage import peak_mib
 from broker.access import Identity, Login
 from broker.core import Broker
 from broker.errors import Reason, Refused
@@ -64,11 +65,6 @@ def _publish(hub: Site, key: str, count: int) -> None:
         drive(publisher, None, count)
 
 
-def _peak_mib(site: Site) -> float:
-    status = Path(f"/proc/{site.pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
-
-
 def many_sites(folder: Path, count: int, each: int) -> None:
     with ExitStack() as cleanup:
         hub = cleanup.enter_context(Site(folder / "hub", 'site: hub\nqueues: {up: {bind: {topic: "up/#"}}}'))
@@ -87,14 +83,12 @@ def many_sites(folder: Path, count: int, each: int) -> None:
         time.sleep(3)  # for the last wants
         process = psutil.Process(hub.pid)
         idle = process.cpu_percent(5)
-        began = time.perf_counter()
         _publish(hub, "all.news", each)
         for number in range(count):
             _publish(hub, f"to.{number}.command", each)
         wait_until(lambda: has_arrived(2 * each * count), 600)
-        seconds = time.perf_counter() - began
-        print(f"{count} sites: {2 * each * count:,} deliveries in {seconds:.1f} s; ", end="")
-        print(f"the hub peaked at {_peak_mib(hub):.0f} MiB, and idles at {idle:.0f}% of a core")
+        print(f"{count} sites: {2 * each * count:,} deliveries; ", end="")
+        print(f"the hub peaked at {peak_mib(hub.pid):.0f} MiB, and idles at {idle:.0f}% of a core")
 
 
 def bytes_on_the_line(folder: Path, wanted: int, each: int) -> int:

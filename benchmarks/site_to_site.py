@@ -6,9 +6,8 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-import psutil
-
 from benchmarks.load import Consumer, Publisher, drive
+from benchmarks.usage import cpu_seconds
 from tests.support.line import Line
 from tests.support.peers import RabbitMQ
 from tests.support.site import Site
@@ -50,14 +49,10 @@ def _rabbits(folder: Path, delay: float, cleanup: ExitStack) -> tuple[RabbitMQ, 
 
 def cross(near: Site | RabbitMQ, far: Site | RabbitMQ, count: int, size: int) -> tuple[float, float]:
     """Messages a second, and both brokers' CPU microseconds for each."""
-
-    def cpu_seconds() -> float:
-        return sum(sum(psutil.Process(broker.pid).cpu_times()[:2]) for broker in (near, far))
-
     with Consumer(far.port("amqp"), "in") as consumer, Publisher(near.port("amqp"), "out", size=size) as publisher:
-        before = cpu_seconds()
+        before = cpu_seconds(near.pid, far.pid)
         seconds = drive(publisher, consumer, count)
-        return count / seconds, (cpu_seconds() - before) / count * 1e6
+        return count / seconds, (cpu_seconds(near.pid, far.pid) - before) / count * 1e6
 
 
 def main() -> None:
