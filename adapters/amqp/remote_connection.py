@@ -112,6 +112,7 @@ class Connection:
         self._tasks = tasks
         self._loop = asyncio.get_running_loop()
         self._heartbeat = min(math.ceil(remote.heartbeat), _LONGEST_HEARTBEAT)
+        self._mechanism = "EXTERNAL" if url.user is None and url.is_secure and remote.tls.cert else "PLAIN"
         self._sorter = Sorter()
         self._tap = _Tap(remote, url, self._receive, self._lose)
         self._client: _Client | None = None
@@ -171,8 +172,7 @@ class Connection:
     async def _log_in(self) -> None:
         url = self.url
         login = f"{quote(url.user or '', safe='')}:{quote(url.password or '', safe='')}"
-        mechanism = "external" if url.user is None and url.is_secure and self._remote.tls.cert else "plain"
-        address = f"amqp://{login}@remote/?heartbeat={self._heartbeat}&auth={mechanism}"
+        address = f"amqp://{login}@remote/?heartbeat={self._heartbeat}&auth={self._mechanism}"
         client = self._client = _Client(address, transport_factory=self._tap)
         client.vhost = url.vhost
         await client.connect({"connection_name": self._name})
@@ -227,7 +227,11 @@ class Connection:
         arguments = decode_arguments(method, payload)
         if method is Method.BASIC_CANCEL:
             return WayDown("the broker cancelled the consumer, as it does when the queue is deleted or unavailable")
-        if method is Method.CONNECTION_BLOCKED:
+        if method is Method.CONNECTION_START:
+            offered = arguments[3].decode(errors="replace")
+            if self._mechanism not in offered.split():
+                return WayDown(f"it offers only these ways to log in, and not {self._mechanism}: {peer_text(offered)}")
+        elif method is Method.CONNECTION_BLOCKED:
             self.blocked = f"the broker blocks publishers: {peer_text(arguments[0].decode(errors='replace'))}"
         elif method is Method.CONNECTION_UNBLOCKED:
             self.blocked = ""
@@ -278,8 +282,6 @@ Dial = Callable[[str], Awaitable[Connection]]  # gets what the connection is for
 def _explained(error: BaseException) -> WayDown:
     if isinstance(error, aiormq.exceptions.ChannelClosed):
         return Closed(_CODES.get(type(error), 0), str(error.args[-1]))
-    if isinstance(error, aiormq.exceptions.AuthenticationError):
-        return WayDown(f"it offers only these ways to log in: {peer_text(str(error.args[0]))}")
     if isinstance(error, aiormq.exceptions.ProtocolSyntaxError):
         return WayDown("it does not speak AMQP 0-9-1: its answer was not the one expected")
     return WayDown(cause_of(error))

@@ -15,7 +15,9 @@ _DELIVER: Final = Method.BASIC_DELIVER.value
 _RETURN: Final = Method.BASIC_RETURN.value
 _ACK: Final = Method.BASIC_ACK.value
 _NACK: Final = Method.BASIC_NACK.value
-_NOTICES: Final = frozenset((Method.CONNECTION_CLOSE, Method.CONNECTION_BLOCKED, Method.CONNECTION_UNBLOCKED))
+_NOTICES: Final = frozenset(
+    (Method.CONNECTION_START, Method.CONNECTION_CLOSE, Method.CONNECTION_BLOCKED, Method.CONNECTION_UNBLOCKED)
+)
 _CHANNEL_NOTICES: Final = frozenset((Method.CHANNEL_CLOSE, Method.BASIC_CANCEL))
 _NUMBER: Final = struct.Struct(">I")
 _TAG: Final = struct.Struct(">Q")
@@ -31,7 +33,7 @@ class Batch:
     def __init__(self) -> None:
         self.contents: list[Content] = []
         self.confirms: list[Confirm] = []
-        self.notices: list[bytes] = []  # the payloads of methods by which the broker ends or blocks something
+        self.notices: list[bytes] = []  # the payloads of methods that can end or block the connection
         self.others: list[bytes] = []  # whole frames, the notices among them
 
 

@@ -112,6 +112,7 @@ class StreamSource(Consumer):
             self._save()
             raise WayDown(f"the stream {self._stream!r} was made anew, and will be read from its beginning")
         if position.oldest is not None and position.offset is not None and oldest[0] > position.offset:
+            # At most so many: the broker's own records take offsets too.
             missed = next(iter(self._offsets.values()), oldest[0]) - position.offset
             self._home.drops.count("expired", f"stream {self._stream!r} at {self._remote}", missed)
             position.missed, position.offset = position.missed + missed, position.offset + missed

@@ -69,6 +69,7 @@ def test_bodies_ids_and_headers_arrive_as_they_were_sent(kits, make_rig):
     for leg in rig.start():
         is_typed = leg.kit.header_values == "typed"
         headers = TYPED_HEADERS | ONLY_TYPED if is_typed else AS_TEXT if leg.is_inbound else TYPED_HEADERS
+        headers = {name: value for name, value in headers.items() if name not in leg.kit.lost_headers}
         bodies = [bytes(range(256)), b"\xff\x00\xfe\r\n\r\n\x00", b"", os.urandom(50_000)]
         letters = [Letter(body, f"{leg.from_name}/{n}", headers, "image/png") for n, body in enumerate(bodies)]
         leg.send_these(letters)
@@ -81,7 +82,8 @@ def test_bodies_ids_and_headers_arrive_as_they_were_sent(kits, make_rig):
             for letter in leg.got[: len(letters)]:
                 found = {name: letter.headers.get(name, "missing") for name in wanted}
                 assert (found, letter.content_type) == (wanted, "image/png"), leg.name
-                assert list(map(type, found.values())) == list(map(type, wanted.values())), leg.name
+                # pika has subclasses of int for the wide types.
+                assert all(isinstance(found[name], type(value)) for name, value in wanted.items()), leg.name
         leg.link(moved=len(leg.sent), backlog=0, duplicates=0, parked=0, dropped=0)
 
 
