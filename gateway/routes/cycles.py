@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from broker.definitions import BUILT_IN_EXCHANGES, ExchangeType
 from broker.spelling import LITERAL, ONE, REST
+from broker.topics import overlap
 from gateway.routes.model import Destination, Shovel, Source, VhostRoutes
 from gateway.routes.template import KeyRenderer
 
@@ -77,9 +78,9 @@ class _Ways:
         seen = set(waiting)
         while waiting:
             stop = waiting.pop()
-            yield from (name for wanted, name in self._readers.get(stop, ()) if _overlap(keys, wanted))
+            yield from (name for wanted, name in self._readers.get(stop, ()) if overlap(keys, wanted))
             for wanted, target in self._onward.get(stop, ()):
-                if target not in seen and _overlap(keys, wanted):
+                if target not in seen and overlap(keys, wanted):
                     seen.add(target)
                     waiting.append(target)
 
@@ -107,26 +108,3 @@ def _keys_sent(shovel: Shovel, site: str) -> Iterator[_Words]:
         renderer = KeyRenderer(shovel.destination.template, source.patterns[index : index + 1])
         sent = renderer.render(key.replace(LITERAL, b""), ONE.decode() if source.remote else site)
         yield tuple(REST if REST in word else ONE if ONE in word else word for word in _words(sent))
-
-
-def _overlap(left: _Words, right: _Words) -> bool:
-    """Whether some key matches both patterns."""
-    for ours, theirs in zip(left, right, strict=False):  # most pairs part at a literal word near the start
-        if REST in (ours, theirs):
-            break
-        if ours != theirs and ONE not in (ours, theirs):
-            return False
-    waiting = [(0, 0)]
-    seen = set(waiting)
-    while waiting:
-        i, j = waiting.pop()
-        if i == len(left) and j == len(right):
-            return True
-        a, b = left[i : i + 1], right[j : j + 1]
-        if (REST,) in (a, b):
-            steps = [(i + len(a), j), (i, j + len(b))]
-        else:
-            steps = [(i + 1, j + 1)] if a and b and (a == b or (ONE,) in (a, b)) else []
-        waiting += (step for step in steps if step not in seen)
-        seen.update(steps)
-    return False
