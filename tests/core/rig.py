@@ -9,12 +9,16 @@ from broker.core import Broker
 from broker.definitions import Binding, Limits, QueueSettings
 from broker.message import Message
 from broker.store import StoreError, StoreFull, rows
+from broker.store.encrypted import unlock
+from broker.store.keys import Encryption
 from broker.store.memory import MemoryStore
 from broker.store.sqlite import SqliteStore
 from broker.subscription import Terms
 
 KIB, MIB = 1 << 10, 1 << 20
 DAY = 86_400
+KEY, OTHER_KEY = "a key for the tests: 0123456789ab", "another key for the tests: 012345"
+ENCRYPTED = Encryption(KEY)
 
 
 def message(number, queue="q", size=16, **fields):
@@ -86,8 +90,9 @@ def _kind(row):
 class Rig:
     """Time passes as usual, and also jumps ahead in `skip`."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, encryption=None):
         self.folder = folder
+        self.encryption = encryption
         self.limits = Limits(disk_free=0)
         self.wall_offset = 0
         self.broker = None
@@ -109,12 +114,13 @@ class Rig:
         return self._memory if self.folder is None else SqliteStore(self.folder)
 
     async def start(self):
-        self.store = WatchedStore(self.open_store())
+        store = self.open_store()
         clock = Clock(lambda: time.time() + self._skipped + self.wall_offset)
         try:
+            self.store = WatchedStore(unlock(store, self.encryption, "here"))
             self.broker = await Broker.open(self.store, "here", self.limits, ["/"], None, clock=clock)
         except StoreError:
-            self.store.close()
+            store.close()
             raise
         self.broker.start()
         self.session = self.broker.connect_site("/")

@@ -5,7 +5,13 @@ import pytest
 from broker.definitions import DedupSettings
 from broker.intake import Outcome
 from broker.subscription import Terms
-from tests.core.rig import Collector, message
+from tests.core.rig import Collector, Rig, message
+
+
+@pytest.fixture(params=["memory", "sqlite"])
+def rig(request, tmp_path):
+    """Only a store that waits for a disk commits on a thread."""
+    return Rig(tmp_path if request.param == "sqlite" else None)
 
 
 async def test_callbacks_follow_the_commit_in_order_and_share_it(rig):

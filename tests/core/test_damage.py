@@ -6,9 +6,14 @@ from broker.definitions import DedupSettings
 from broker.intake import Outcome
 from broker.store import StoreError, rows
 from broker.subscription import Terms
-from tests.core.rig import KIB, Collector, message
+from tests.core.rig import ENCRYPTED, KIB, Collector, Rig, message
 
 ALL = list(range(300))
+
+
+@pytest.fixture(params=["plain", "encrypted"])
+def rig(request, tmp_path):
+    return Rig(tmp_path) if request.param == "plain" else Rig(None, ENCRYPTED)
 
 
 async def fill(rig, **settings):

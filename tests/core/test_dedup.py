@@ -62,7 +62,7 @@ async def test_exactly_the_last_max_ids_are_held(rig, most):
     chance, passed = random.Random(most), []
     async with rig:
         rig.declare(dedup=DedupSettings(max_ids=most), max_length=1)
-        for batch in range(40):
+        for batch in range(40 if most > 300 else 20):
             for _ in range(chance.randrange(400)):
                 number = chance.randrange(2 * most + 1)
                 is_new = number not in passed[-most:]

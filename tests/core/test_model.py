@@ -13,10 +13,11 @@ import pytest
 
 from broker.definitions import Limits
 from broker.intake import Outcome
+from broker.store.keys import AES, CHACHA, Encryption
 from broker.subscription import Settlement, Terms
-from tests.core.rig import KIB, MIB, message, number_of
+from tests.core.rig import ENCRYPTED, KIB, MIB, Rig, message, number_of
 
-SEEDS = range(int(os.environ.get("MODEL_SEEDS", "4")))
+SEEDS = range(int(os.environ.get("MODEL_SEEDS", "6")))
 STEPS = 500
 QUEUES = {
     "plain": {"fanout": True},
@@ -249,6 +250,9 @@ class Run:
         await self.recover()
 
     async def recover(self):
+        if self.rig.encryption and self.random.random() < 0.4:
+            key, cipher = self.random.randbytes(16).hex(), self.random.choice([AES, CHACHA])
+            self.rig.encryption = Encryption(key, (self.rig.encryption.key,), cipher)
         await self.rig.start()
         index = int(self.rig.broker.recall("model").get(b"", 0))
         assert index >= self.confirmed
@@ -302,7 +306,9 @@ class Run:
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-async def test_the_broker_agrees_with_the_model(rig, seed):
+async def test_the_broker_agrees_with_the_model(tmp_path, seed):
+    """Twelve seeds in a row give each kind of store with each memory limit."""
+    rig = [Rig(tmp_path), Rig(None), Rig(tmp_path, ENCRYPTED)][seed % 3]
     rig.limits = Limits(memory=[2 * MIB, 8 * MIB, 32 * MIB, 512 * MIB][seed % 4], disk_free=0)
     async with rig:
         run = Run(rig, seed)

@@ -6,8 +6,9 @@ import shutil
 import pytest
 
 from broker.store import StoreError
+from broker.store.keys import Encryption
 from broker.subscription import Terms
-from tests.core.rig import KIB, Rig
+from tests.core.rig import ENCRYPTED, KEY, KIB, OTHER_KEY, Rig
 
 PAGE = 16 * KIB
 COUNT = 200
@@ -39,6 +40,27 @@ async def test_any_page_may_be_lost_without_a_silent_loss(tmp_path):
             await use(rig)
         shutil.rmtree(rig.folder)
     assert refused == 3  # the schema, the root of the tree, and the page with the header row
+
+
+@pytest.mark.parametrize("after", [ENCRYPTED, Encryption(OTHER_KEY, (KEY,))], ids=["same key", "new key"])
+async def test_an_encrypted_store_is_salvaged_too(tmp_path, caplog, after):
+    async with Rig(tmp_path, ENCRYPTED) as rig:
+        rig.declare()
+        await rig.publish(range(300), size=KIB, per_commit=10)
+        await rig.stop()
+        data = bytearray((tmp_path / "store.db").read_bytes())
+        last_leaf = max(at for at in range(0, len(data), PAGE) if data[at : at + 4] == b"\x0d\0\0\0")
+        data[last_leaf : last_leaf + PAGE] = bytes(PAGE)
+        (tmp_path / "store.db").write_bytes(data)
+        rig.encryption = after
+        await rig.start()
+        delivered = await rig.drain()
+        assert 150 < len(delivered) == 300 - rig.broker.drops.by_cause["damaged"] < 300
+        await rig.until((tmp_path / "damaged.db").exists, step=0.5)
+        assert ("damaged.db was not rewritten" in caplog.text) == (after != ENCRYPTED)
+        await rig.publish([1000])
+        await rig.restart()
+        assert await rig.drain() == [1000]
 
 
 async def use(rig):

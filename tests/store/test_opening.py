@@ -9,16 +9,9 @@ import pytest
 from broker.store import FORMAT_VERSION, StoreError
 from broker.store.sqlite import SqliteStore
 from tests.store.clients import PROTOCOLS, drain, send
+from tests.store.launcher import trick
 
 ROUTES = "site: {}\nstore: {}\nqueues: {{q: {{}}}}\n"
-# Permissions mean nothing to root, so the store is opened as another user.
-AS_ANOTHER_USER = """
-import os
-from gateway import cli, site
-open_store = site.SqliteStore
-site.SqliteStore = lambda folder: (os.geteuid() or os.seteuid(65534), open_store(folder))[1]
-cli.main()
-"""
 
 
 @pytest.fixture(scope="module")
@@ -71,8 +64,7 @@ def test_of_another_site_until_it_is_renamed(make_site, folder):
     line = refusal(make_site, folder, "two")
     assert "belongs to the site 'one', not 'two'" in line
     assert "--rename-site" in line
-    launcher = ("-c", "import sys; from gateway import cli; sys.argv.append('--rename-site'); cli.main()")
-    make_site(ROUTES.format("two", folder), PROTOCOLS, launcher=launcher).stop()
+    make_site(ROUTES.format("two", folder), PROTOCOLS, **trick("rename")).stop()
     assert drain(make_site(ROUTES.format("two", folder), PROTOCOLS)) == [1]
 
 
@@ -84,7 +76,7 @@ def test_not_a_database(make_site, folder):
 def test_unwritable(make_site, folder):
     for path in folder.iterdir():
         path.chmod(0o400)
-    line = refusal(make_site, folder, launcher=("-c", AS_ANOTHER_USER))
+    line = refusal(make_site, folder, **trick("another user"))
     assert str(folder) in line
     assert "Permission denied" in line
 

@@ -1,0 +1,73 @@
+"""Runs a site with what `TRICK` in its environment names. As a module it can be forked, which saves a second."""
+
+import os
+import resource
+import signal
+import sys
+from pathlib import Path
+
+
+def trick(name):
+    """The options for `make_site`. An empty `site.env["TRICK"]` makes later starts ordinary."""
+    return {"launcher": ("-m", "tests.store.launcher"), "forked": True, "env": {"TRICK": name}}
+
+
+def _die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _die_while_copying():
+    from broker.store import encrypted
+
+    recode, copied = encrypted._recode, 0
+
+    def recode_or_die(row, data, *ciphers):
+        nonlocal copied
+        copied += len(data)
+        return recode(row, data, *ciphers) if copied < 9 << 20 else _die()  # more than SQLite's cache holds
+
+    encrypted._recode = recode_or_die
+
+
+def _die_before_the_swap():
+    Path.replace = lambda *_: _die()
+
+
+def _die_after_the_swap():
+    Path.replace = lambda *paths: (os.replace(*paths), _die())
+
+
+def _rename():
+    sys.argv.append("--rename-site")
+
+
+def _small_files():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (6 << 20, 6 << 20))
+
+
+def _another_user():
+    """Permissions mean nothing to root."""
+    from gateway import site
+
+    open_store = site.SqliteStore
+    site.SqliteStore = lambda folder: (os.geteuid() or os.seteuid(65534), open_store(folder))[1]
+
+
+def _mounted_disk():
+    from tests.store.disks import join_holder
+
+    join_holder(os.environ["DISK_HOLDER"])
+
+
+def _counted_disk():
+    from tests.store.disks import count_writes
+
+    count_writes(Path("disk").resolve())
+
+
+if __name__ == "__main__":
+    from gateway import cli
+
+    if os.environ["TRICK"]:
+        globals()["_" + os.environ["TRICK"].replace(" ", "_")]()
+    cli.main()
