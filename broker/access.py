@@ -25,6 +25,7 @@ class Grants(Struct, frozen=True):
     publish: tuple[bytes, ...] | None = None
     subscribe: tuple[bytes, ...] | None = None
     vhosts: tuple[str, ...] = ("*",)  # globs for the vhosts in which these hold
+    only_narrows: bool = False  # `publish` and `subscribe` do not themselves grant amq.topic
 
 
 class Pace(Struct, frozen=True):

@@ -8,6 +8,7 @@ from typing import Final, Self
 from msgspec.structs import replace
 
 from broker.access import Authenticator, Identity, Login
+from broker.accounts import Account
 from broker.clock import Clock
 from broker.context import Context
 from broker.dedup import DedupWindow
@@ -18,6 +19,7 @@ from broker.restore import restore
 from broker.session import Session
 from broker.store import Store, StoreError
 from broker.store.upkeep import keep_store_small
+from broker.tenure import Tenure, check_vhost
 from broker.vhost import Vhost
 
 log = logging.getLogger("crossdock.broker")
@@ -43,6 +45,8 @@ class Broker:
         self._served = set(vhosts)  # a vhost that left the route file keeps its messages, but admits nobody
         self._vhosts: dict[str, Vhost] = {}
         self._sessions: set[Session] = set()
+        self._connected: set[Tenure] = set()  # those that count toward `limits.connections`
+        self._accounts: dict[str, Account] = {}
 
     @classmethod
     async def open(
@@ -91,28 +95,32 @@ class Broker:
     async def identify(self, login: Login) -> Identity:
         return await self._authenticator.identify(login)
 
-    def connect(self, who: Identity, vhost: str) -> Session:
-        session = Session(self._context, self._admit(who, vhost), who, self._sessions.discard)
+    def connect(self, who: Identity, vhost: str, client: str = "") -> Session:
+        """`client` is what `{client}` stands for in the user's grants."""
+        tenure = self._admit(who, vhost, client, False)
+        session = Session(self._context, self._vhost(vhost), tenure, self._sessions.discard)
         self._sessions.add(session)
         return session
 
-    def connect_link(self, who: Identity, vhost: str) -> LinkSession:
-        session = LinkSession(self._context, self._admit(who, vhost), who, self._sessions.discard)
+    def connect_link(self, who: Identity, vhost: str, site: str) -> LinkSession:
+        tenure = self._admit(who, vhost, site, True)
+        session = LinkSession(self._context, self._vhost(vhost), tenure, self._sessions.discard)
         self._sessions.add(session)
         return session
 
     def connect_site(self, vhost: str) -> LinkSession:
         """A session for the site's own work, such as keeping what its absent clients left."""
-        session = LinkSession(self._context, self._vhost(vhost), Identity(""), self._sessions.discard)
+        tenure = Tenure(self.clock, self._vhost(vhost), Account(), Identity(""), "", False, set())
+        session = LinkSession(self._context, self._vhost(vhost), tenure, self._sessions.discard)
         self._sessions.add(session)
         return session
 
-    async def log_in(self, login: Login, default_vhost: str) -> Session:
+    async def log_in(self, login: Login, default_vhost: str, client: str = "") -> Session:
         """For a protocol with no field for the vhost, where the user name may be `vhost:user`."""
         vhost, colon, user = (login.user or "").rpartition(":")
         if colon and vhost in self._served:
-            return self.connect(await self.identify(replace(login, user=user)), vhost)
-        return self.connect(await self.identify(login), default_vhost)
+            return self.connect(await self.identify(replace(login, user=user)), vhost, client)
+        return self.connect(await self.identify(login), default_vhost, client)
 
     # What adapters and links keep in the store
 
@@ -143,12 +151,17 @@ class Broker:
         """How many commits the store has ever made. A peer that knew of more has seen it go backwards."""
         return self._context.journal.durable_commits
 
-    def _admit(self, who: Identity, vhost: str) -> Vhost:
+    def _admit(self, who: Identity, vhost: str, client: str, is_link: bool) -> Tenure:
         if vhost not in self._served:
             raise Refused(Reason.NO_VHOST, f"vhost {vhost!r} not found")
-        if who.vhosts is not None and vhost not in who.vhosts:
-            raise Refused(Reason.DENIED, f"access to vhost {vhost!r} refused for user {who.user!r}")
-        return self._vhost(vhost)
+        check_vhost(who, vhost)
+        most = self.limits.connections
+        if most is not None and len(self._connected) >= most:
+            raise Refused(Reason.BUSY, f"the site has reached its limit of {most} connections")
+        if who.user not in self._accounts:
+            self._accounts[who.user] = Account()
+        account = self._accounts[who.user]
+        return Tenure(self.clock, self._vhost(vhost), account, who, client, is_link, self._connected)
 
     def _vhost(self, name: str) -> Vhost:
         if name not in self._vhosts:
@@ -174,5 +187,6 @@ class Broker:
                     session.check_ack_timeouts(now)
             if not ticks % _TICKS_PER_REPORT:
                 self.drops.report()
+                self._accounts = {user: each for user, each in self._accounts.items() if not each.can_be_forgotten()}
                 for vhost in self._vhosts.values():
                     vhost.retained.drop_expired()

@@ -98,6 +98,7 @@ class Limits(Struct, frozen=True):
     disk_free: int = 256 << 20
     buffer: int = 1 << 30
     connections: int | None = None
+    mqtt_sessions: int = 100_000  # stored ones, in each vhost
 
 
 class Federating(Struct, frozen=True, omit_defaults=True):

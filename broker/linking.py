@@ -1,14 +1,20 @@
 """The session of a link, and of the site itself: what they need beyond a client's calls."""
 
 from collections.abc import Callable, Collection
+from functools import partial
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from broker.admission import GuardedArrivals, federable
 from broker.definitions import Binding, ExchangeSettings, Federating, QueueSettings
 from broker.errors import Reason, Refused
+from broker.exchange import Exchange
+from broker.guard import SITE_BUFFERS
 from broker.intake import Outcome
 from broker.mesh.door import Arrivals, Departures, check_federable
-from broker.message import Message
+from broker.message import Hop, Message
+from broker.rights import Right
 from broker.session import Session
 from broker.vhost import identity
 
@@ -33,7 +39,11 @@ class LinkSession(Session):
 
     def ensure_queue(self, name: str) -> None:
         """Create it durable, or use it as it is."""
+        if self._is_own_buffer(name) and not self.is_operator:
+            raise Refused(Reason.DENIED, f"{self.describe('queue', name)} is a link's buffer")
+        self._guard.check_queue(None, name)
         if name not in self._vhost.queues:
+            self._guard.check_queue(Right.CONFIGURE, name)
             self._check_name("queue", name)
             self._vhost.ensure_queue(name)
         self._queue(name)
@@ -43,6 +53,11 @@ class LinkSession(Session):
         queue = self._vhost.queues.get(name)
         if queue is not None and (queue.is_pinned or not queue.is_durable):
             raise Refused(Reason.LOCKED, f"{self.describe('queue', name)} cannot serve as a link's buffer")
+        for binding in bindings:
+            self._guard.check_source(binding)
+        if self._is_own_buffer(name):
+            self.adopt(name, bindings[0].source if bindings else self._guard.source_of(name) or "")
+        self._guard.check_queue(Right.CONFIGURE, name)
         queue = self._vhost.set_queue(name, settings)
         for binding in bindings:
             if binding.source in self._exchanges:
@@ -66,13 +81,29 @@ class LinkSession(Session):
     def take_in(self, message: Message, queue: str | None) -> Outcome:
         """Publish a link's message: stored whatever its mode, in all its queues or none, and unseen until then."""
         if queue is None:
-            return self._intake.publish(self.check_publish(message), message, True, True)
-        self.check_publish(message)
+            return self._intake.publish(self._let_in_linked("", message), message, True, True)
+        if not self.is_operator:
+            self._guard.check_queue(Right.WRITE, queue)
+            self._guard.check_reply_address(message)
+            self._correct_origin(message)
+        self._check_fit(message)
+        self.tenure.let_in(message)
         return self._intake.enqueue(self._queue(queue), message, True, True)
+
+    def check_writable(self, queue: str | None, exchange: str | None) -> None:
+        """So that a link which could deliver nothing says so before its first message."""
+        if queue is not None:
+            self._guard.check_queue(Right.WRITE, queue)
+        else:
+            self._guard.granted(Right.WRITE, exchange or "")
 
     def departures(self, buffer: str, exchange: str, terms: Federating) -> Departures:
         """From now on, also across restarts, the buffer collects what its receiver wants, until it is unbound."""
         check_federable(exchange)
+        if not terms.only_replies:
+            terms = replace(terms, patterns=federable(self._guard, Right.READ, exchange, terms.patterns))
+        if self._is_own_buffer(buffer):
+            self.adopt(buffer, exchange)
         return Departures(self._context, self._vhost, self._vhost.federation.open_feed(buffer, exchange, terms))
 
     def close_feed(self, buffer: str) -> None:
@@ -83,7 +114,10 @@ class LinkSession(Session):
 
     def arrivals(self, exchange: str, way_back: str) -> Arrivals:
         check_federable(exchange)
-        return Arrivals(self._context, self._vhost, exchange, way_back, self.check_publish)
+        check = partial(self._let_in_linked, way_back)
+        if self._guard.is_restricted:
+            return GuardedArrivals(self._context, self._vhost, exchange, way_back, check, self._guard)
+        return Arrivals(self._context, self._vhost, exchange, way_back, check)
 
     def note_leaving(self, messages: list[Message], buffer: str) -> None:
         """Replies to these are let in from the link that has this buffer."""
@@ -118,3 +152,28 @@ class LinkSession(Session):
         """Give back what claimants that will not return still hold. `is_gone` gets the queue and the claimant."""
         for queue in list(self._vhost.queues.values()):
             queue.release_claims(is_gone)
+
+    def _is_own_buffer(self, name: str) -> bool:
+        return self._guard.is_link and name.startswith(f"{SITE_BUFFERS}{self._guard.client}.")
+
+    def _let_in_linked(self, way_back: str, message: Message) -> Exchange:
+        """An answer to a request that left by `way_back` needs no right."""
+        guard = self._guard
+        if guard.is_restricted:
+            is_asked = way_back in self._vhost.federation.asked.links.get((message.exchange, message.key), ())
+            if is_asked and not (message.more_keys or message.retain):
+                guard.check_reply_address(message)
+            else:
+                guard.check_message(message)
+            self._correct_origin(message)
+            link = f"{guard.client}/"
+            if not message.path or not message.path[-1].link.startswith(link):
+                message.path += (Hop(guard.client, self.vhost_name, message.exchange, link),)
+        exchange = self._check_fit(message)
+        self.tenure.let_in(message)
+        return exchange
+
+    def _correct_origin(self, message: Message) -> None:
+        guard = self._guard
+        if guard.is_restricted and message.origin != guard.client and not guard.may_be_site(message.origin):
+            message.origin = guard.client

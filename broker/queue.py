@@ -91,7 +91,7 @@ class Queue:
         self.unsettled = 0
         self.dropped: Counter[str] = Counter()
         self.dedup: DedupWindow | None = None
-        self.owner: object | None = None  # the session of an exclusive queue
+        self.owner: object | None = None  # the guard of the session of an exclusive queue
         self.is_pinned = False  # the route file wants it
         self.is_deleted = False
         self.watchers: list[Callable[[], None]] = []  # told when `free_room` may have changed; they only take note
@@ -361,6 +361,8 @@ class Queue:
 
     def _hand_over(self, subscription: Subscription, entries: list[Entry]) -> int:
         weight = sum([entry.weight for entry in entries])
+        if subscription.outlet is not None:
+            subscription.outlet.spend(entries)
         if subscription.terms.auto_ack:
             self._remove(entries)
             return weight

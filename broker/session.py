@@ -6,21 +6,34 @@ or `stored` returns, so only then may a client be told that it succeeded.
 
 import secrets
 from collections.abc import Callable
+from functools import partial
 from typing import Final
 
 from msgspec import Struct, structs
 
 from broker.access import Identity
 from broker.context import Context
-from broker.definitions import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, ExchangeType, QueueSettings
+from broker.definitions import (
+    BUILT_IN_EXCHANGES,
+    TOPIC_EXCHANGE,
+    Binding,
+    ExchangeSettings,
+    ExchangeType,
+    QueueSettings,
+)
 from broker.entry import Entry
 from broker.errors import Inequivalent, Reason, Refused
 from broker.exchange import MATCH_MODES, Exchange, Listener, Tap
+from broker.guard import GENERATED
 from broker.intake import ROUTED, Outcome
 from broker.message import MAX_KEY, Message
+from broker.outlet import QueueOutlet, TapOutlet
 from broker.queue import Queue
 from broker.replies import DIRECT_REPLY
+from broker.rights import Right
+from broker.stamps import may_be_forged
 from broker.subscription import Consumer, Subscription, Terms
+from broker.tenure import Tenure
 from broker.vhost import Vhost, identity
 
 _RESERVED: Final = "amq."
@@ -38,8 +51,8 @@ class QueueInfo(Struct, frozen=True):
 
 
 class Session:
-    def __init__(self, context: Context, vhost: Vhost, who: Identity, closed: Callable[["Session"], None]) -> None:
-        self.identity = who
+    def __init__(self, context: Context, vhost: Vhost, tenure: Tenure, closed: Callable[["Session"], None]) -> None:
+        self.tenure = tenure
         self.vhost_name = vhost.name
         self.max_message_size = context.limits.message_size
         self.is_closed = False
@@ -48,11 +61,59 @@ class Session:
         self._exchanges = vhost.exchanges
         self._intake = vhost.intake
         self._closed = closed
-        self._subscriptions: dict[Subscription, None] = {}
+        self._guard = tenure.guard
+        self._is_plain = tenure.is_plain
+        self._honest_properties = b""  # the last that held no stamp; a publisher tends to repeat them
+        self._tap_outlet: TapOutlet | None = None
+        self._subscriptions: dict[Subscription, str] = {}  # each with its queue
         self._has_timeouts = False
         self._taps: dict[Tap, Callable[[], object]] = {}
         self._exclusive: list[Queue] = []
         self._exclusive_room = 0  # past this length, the deleted ones are cleared out
+        tenure.begin(self.close)
+
+    # The user
+
+    @property
+    def identity(self) -> Identity:
+        return self.tenure.identity
+
+    @property
+    def is_operator(self) -> bool:
+        """Nothing in the vhost is closed to it, not even the queues of others' subscriptions."""
+        return self._guard.is_operator
+
+    def renew(self, who: Identity) -> None:
+        """Go on under a newer login. After a refusal the session must be closed."""
+        self.tenure.renew(who)
+        self._is_plain = self.tenure.is_plain
+        for subscription, queue in self._subscriptions.items():
+            if subscription.is_active:
+                self._guard.check_queue(Right.READ, queue)
+                subscription.outlet = self._outlet(queue)
+        for owned in self._exclusive:
+            for edge in self._vhost.edges_to(owned):
+                self._guard.check_source(edge.binding)
+
+    def adopt(self, queue: str, source: str) -> None:
+        """The queue is a subscription's own, so the right to `source` is all that it needs.
+
+        The adapter vouches that no other user's subscription could have this name, unless they are to share it.
+        """
+        self._guard.adopt(queue, source)
+
+    def check_subscribe(self, exchange: str, pattern: bytes, narrow: bool = False) -> None:
+        """For those who would otherwise make a queue in vain."""
+        self._guard.readable(exchange, pattern, narrow)
+
+    def check_rights(self, message: Message) -> None:
+        self._guard.check_message(message)
+
+    def check_address(self, exchange: str, key: bytes) -> None:
+        self._guard.check_address(exchange, key)
+
+    def may_hear(self, message: Message) -> bool:
+        return self._guard.may_hear(TOPIC_EXCHANGE, message)
 
     # Publishing
 
@@ -60,12 +121,26 @@ class Session:
         """To `message.exchange`. `keep` stores it in durable queues even if it is not `persistent`."""
         exchange = self._exchanges.get(message.exchange)
         is_too_large = len(message.body) > self.max_message_size or len(message.key) > MAX_KEY
-        if exchange is None or exchange.settings.internal or is_too_large:
-            exchange = self.check_publish(message)
+        if exchange is None or exchange.settings.internal or is_too_large or not self._is_plain:
+            exchange = self._let_in(message)
+        elif message.properties and message.properties is not self._honest_properties:
+            if may_be_forged(message.properties):
+                self.tenure.stamp(message)
+            else:
+                self._honest_properties = message.properties
         outcome = self._intake.publish(exchange, message, keep, False)
         if outcome is not ROUTED and outcome is not Outcome.DUPLICATE:
             self._context.drops.count(outcome.value)
         return outcome
+
+    def publish_whole(self, message: Message) -> Outcome:
+        """Stored whatever its mode, in all its queues or none, and unseen until the commit."""
+        return self._intake.publish(self._let_in(message), message, True, True)
+
+    def vouch_for(self, message: Message) -> None:
+        """Check and stamp a message that the site is to publish later, such as a will."""
+        self.check_publish(message)
+        self.tenure.stamp(message)
 
     def after_commit(self, callback: Callable[[], None]) -> None:
         """Call back, in order, once all that was done so far is durable. One call can serve a whole read's worth."""
@@ -86,20 +161,25 @@ class Session:
     def declare_exchange(self, name: str, settings: ExchangeSettings) -> None:
         if not name:
             raise Refused(Reason.DENIED, "operation not permitted on the default exchange")
+        self._guard.check_exchange(Right.CONFIGURE, name)
         exchange = self._exchanges.get(name)
         if exchange is None:
             self._check_name("exchange", name)
+            self._guard.check_alternate(name, settings)
             self._vhost.set_exchange(name, settings)
         else:
             _check_equivalent(self.describe("exchange", name), settings, exchange.settings, exchange.is_pinned)
 
     def inspect_exchange(self, name: str) -> ExchangeSettings:
+        if name not in BUILT_IN_EXCHANGES:
+            self._guard.check_exchange(None, name)
         return self._exchange(name).settings
 
     def delete_exchange(self, name: str, if_unused: bool = False) -> None:
         """Deleting what does not exist succeeds, here and for queues and bindings."""
         if name in BUILT_IN_EXCHANGES or name.startswith(_RESERVED):
             raise Refused(Reason.DENIED, f"deletion of system {self.describe('exchange', name)} not allowed")
+        self._guard.check_exchange(Right.CONFIGURE, name)
         exchange = self._exchanges.get(name)
         if exchange is None:
             return
@@ -111,6 +191,8 @@ class Session:
 
     def bind(self, binding: Binding) -> None:
         _check_not_default(binding)
+        self._guard.check_destination(binding)
+        self._guard.check_source(binding)
         source = self._exchange(binding.source)
         if binding.to_exchange:
             self._exchange(binding.destination)
@@ -123,6 +205,9 @@ class Session:
 
     def unbind(self, binding: Binding) -> None:
         _check_not_default(binding)
+        self._guard.check_destination(binding)
+        if binding.to_exchange or not self._guard.owns(binding.destination):
+            self._guard.check_source(binding)
         if not binding.to_exchange and binding.destination in self._vhost.queues:
             self._queue(binding.destination)
         source = self._exchanges.get(binding.source)
@@ -134,22 +219,28 @@ class Session:
         self._vhost.unbind(edge)
 
     def bindings_to(self, queue: str) -> list[Binding]:
+        self._guard.check_queue(None, queue)
         return [edge.binding for edge in self._vhost.edges_to(self._queue(queue))]
 
     # Queues
 
     def declare_queue(self, name: str, settings: QueueSettings) -> QueueInfo:
-        """An empty name asks for a new one."""
+        """An empty name asks for a new one. If that is exclusive too, it is the session's own and needs no right."""
+        given, name = name, name or GENERATED + secrets.token_urlsafe(16)
+        if not given and settings.exclusive:
+            self._guard.adopt(name, None)
+        self._guard.check_queue(Right.CONFIGURE, name)
         if name in self._vhost.queues:
             queue = self._queue(name)
             if settings.exclusive != queue.settings.exclusive:
                 raise self._locked(name)
             _check_equivalent(self.describe("queue", name), settings, queue.settings, queue.is_pinned)
             return self.inspect_queue(name)
-        self._check_name("queue", name)
-        queue = self._vhost.set_queue(name or f"amq.gen-{secrets.token_urlsafe(16)}", settings)
+        self._check_name("queue", given)
+        self._guard.check_dead_letters(name, settings)
+        queue = self._vhost.set_queue(name, settings)
         if settings.exclusive:
-            queue.owner = self
+            queue.owner = self._guard
             if len(self._exclusive) > self._exclusive_room:
                 self._exclusive = [owned for owned in self._exclusive if not owned.is_deleted]
                 self._exclusive_room = 2 * len(self._exclusive)
@@ -158,6 +249,7 @@ class Session:
 
     def inspect_queue(self, name: str) -> QueueInfo:
         """This counts as using the queue."""
+        self._guard.check_queue(None, name)
         queue = self._queue(name)
         queue.last_used = self._context.clock.now()
         queue.run()
@@ -172,11 +264,13 @@ class Session:
         return ("", queue) in self._vhost.router.return_addresses
 
     def purge_queue(self, name: str) -> int:
+        self._guard.check_queue(Right.READ, name)
         queue = self._queue(name)
         queue.run()
         return queue.purge()
 
     def delete_queue(self, name: str, if_unused: bool = False, if_empty: bool = False) -> int:
+        self._guard.check_queue(Right.CONFIGURE, name)
         if name not in self._vhost.queues:
             return 0
         queue, what = self._queue(name), self.describe("queue", name)
@@ -193,8 +287,10 @@ class Session:
 
     def subscribe(self, queue: str, consumer: Consumer, terms: Terms) -> Subscription:
         """Deliveries start in a later step of the loop, never within this call."""
+        self._check_reading(queue)
         subscription = self._queue(queue).subscribe(consumer, terms, self._forget)
-        self._keep(subscription)
+        subscription.outlet = self._outlet(queue)
+        self._keep(subscription, queue)
         return subscription
 
     async def get(
@@ -204,44 +300,67 @@ class Session:
 
         A `holder` is delivered nothing, but is told of a timeout, which is then the queue's own if it has one.
         """
+        self._check_reading(queue)
+        if (bucket := self.tenure.delivery) is not None:
+            await bucket.ready()
+            self.tenure.check_current()
+            limit = min(limit, bucket.room())
         found = self._queue(queue)
         subscription = found.open_subscription(holder, terms, self._forget, False)
-        entries = await found.get(subscription, limit)
+        subscription.outlet = self._outlet(queue)
+        entries = subscription.screen(await found.get(subscription, limit))
         if self.is_closed:
             subscription.close()
+            self.tenure.check_current()
         elif subscription.held:
-            self._keep(subscription)
+            self._keep(subscription, queue)
         return subscription, entries, found.backlog.count
 
-    def tap(self, exchange: str, pattern: bytes, listener: Listener, group: bytes = b"") -> Tap:
+    def tap(self, exchange: str, pattern: bytes, listener: Listener, group: bytes = b"", narrow: bool = False) -> Tap:
         """Hear what a binding with this key would get, with no queue between."""
         _check_not_default(Binding(exchange, ""))
-        source, tap = self._exchange(exchange), Tap(listener, group, self._close_tap)
-        edge = self._vhost.add_tap(source, pattern, tap)
-        self._taps[tap] = lambda: self._vhost.remove_tap(source, edge)
+        self.tenure.check_current()
+        parts = self._guard.readable(exchange, pattern, narrow)
+        source, tap = self._exchange(exchange), self._new_tap(listener, group, "")
+        edges = [self._vhost.add_tap(source, part, tap) for part in parts]
+
+        def remove() -> None:
+            for edge in edges:
+                self._vhost.remove_tap(source, edge)
+
+        self._taps[tap] = remove
         return tap
 
     def open_reply(self, listener: Listener) -> Tap:
         """Hear what is published to the queue name in the tap's `name`."""
         router = self._vhost.router
-        tap = Tap(listener, b"", self._close_tap, f"{DIRECT_REPLY}.{secrets.token_urlsafe(16)}")
+        tap = self._new_tap(listener, b"", f"{DIRECT_REPLY}.{secrets.token_urlsafe(16)}")
         router.reply_taps[tap.name] = tap
+        self._guard.reply_queues.add(tap.name)
 
         def remove() -> None:
             del router.reply_taps[tap.name]
+            self._guard.reply_queues.discard(tap.name)
             router.changed()
 
         self._taps[tap] = remove
         return tap
 
     def retained(self, pattern: bytes) -> list[Message]:
-        return self._vhost.retained.match(pattern)
+        """Those that the user may read."""
+        found = self._vhost.retained.match(pattern)
+        if self._guard.is_restricted:
+            found = [message for message in found if self.may_hear(structs.replace(message, more_keys=(), tour=None))]
+            for message in found:
+                self._guard.note_given(message)
+        return found
 
     def retained_count(self) -> int:
         return len(self._vhost.retained)
 
     def send_to_queue(self, queue: str, message: Message) -> Outcome:
         """Put a message in one queue, leaving its exchange and key as they are."""
+        self._guard.check_queue(Right.WRITE, queue)
         return self._intake.enqueue(self._queue(queue), message, False, False)
 
     def close(self) -> None:
@@ -256,6 +375,10 @@ class Session:
         for queue in self._exclusive:
             if not queue.is_deleted:
                 self._vhost.delete_queue(queue)
+        if self._tap_outlet is not None:
+            self._tap_outlet.close()
+        self._is_plain = False
+        self.tenure.end()
         self._closed(self)
 
     def check_ack_timeouts(self, now: int) -> None:
@@ -264,12 +387,29 @@ class Session:
         for subscription in list(self._subscriptions):
             subscription.check_ack_timeout(now)
 
-    def _keep(self, subscription: Subscription) -> None:
-        self._subscriptions[subscription] = None
+    def _keep(self, subscription: Subscription, queue: str) -> None:
+        self._subscriptions[subscription] = queue
         self._has_timeouts = self._has_timeouts or subscription.ack_timeout_ms is not None
 
     def _forget(self, subscription: Subscription) -> None:
         self._subscriptions.pop(subscription, None)
+
+    def _check_reading(self, queue: str) -> None:
+        self.tenure.check_current()
+        self._guard.check_queue(Right.READ, queue)
+
+    def _outlet(self, queue: str) -> QueueOutlet | None:
+        if not self._guard.is_restricted and self.tenure.delivery is None:
+            return None
+        return QueueOutlet(self._guard, self.tenure.delivery, queue, self._context.drops)
+
+    def _new_tap(self, listener: Listener, group: bytes, name: str) -> Tap:
+        tap, tenure = Tap(listener, group, self._close_tap, name), self.tenure
+        if self._guard.is_restricted or tenure.delivery is not None:
+            if self._tap_outlet is None:
+                self._tap_outlet = TapOutlet(self._guard, tenure.account, tenure.delivery, self._context.drops)
+            tap.listener = partial(self._tap_outlet.hear, listener, lambda: tap in self._taps, bool(group))
+        return tap
 
     def _close_tap(self, tap: Tap) -> None:
         if tap in self._taps:
@@ -280,6 +420,15 @@ class Session:
 
     def check_publish(self, message: Message) -> Exchange:
         """Raises what `publish` would."""
+        self._guard.check_message(message)
+        return self._check_fit(message)
+
+    def _let_in(self, message: Message) -> Exchange:
+        exchange = self.check_publish(message)
+        self.tenure.let_in(message)
+        return exchange
+
+    def _check_fit(self, message: Message) -> Exchange:
         size, limit = len(message.body), self.max_message_size
         if size > limit:
             raise Refused(Reason.TOO_LARGE, f"message size {size} is larger than configured max size {limit}")
@@ -304,7 +453,7 @@ class Session:
         queue = self._vhost.queues.get(name)
         if queue is None:
             raise Refused(Reason.NOT_FOUND, f"no {self.describe('queue', name)}")
-        if queue.owner is not None and queue.owner is not self:
+        if queue.owner is not None and queue.owner is not self._guard:
             raise self._locked(name)
         return queue
 

@@ -75,6 +75,14 @@ class Source(Protocol):
     def keep_claims(self, subscription: "Subscription", entries: list[Entry]) -> None: ...
 
 
+class Outlet(Protocol):
+    """The grants and the delivery rate of the consumer's user."""
+
+    def room(self, most: int, wake: Callable[[], None]) -> int: ...
+    def spend(self, entries: list[Entry]) -> None: ...
+    def shown(self, entries: list[Entry]) -> list[Entry]: ...
+
+
 class Subscription:
     def __init__(
         self,
@@ -92,6 +100,7 @@ class Subscription:
         self.is_offered = False  # in its queue's rotation
         self.ack_timeout_ms = terms.ack_timeout_ms
         self.counts_deliveries = False  # the queue limits them, so the consumer should be shown `Entry.count`
+        self.outlet: Outlet | None = None
         self._source = source
         self._consumer = consumer
         self._closed = closed
@@ -164,10 +173,10 @@ class Subscription:
     def room(self) -> int:
         if self._paused or not self.is_active:
             return 0
-        if self.terms.auto_ack:
-            return UNLIMITED
-        room = self._prefetch - len(self.held)
-        return room if self._shared is None else min(room, self._shared.limit - self._shared.used)
+        room = UNLIMITED if self.terms.auto_ack else self._prefetch - len(self.held)
+        if self._shared is not None:
+            room = min(room, self._shared.limit - self._shared.used)
+        return room if self.outlet is None else self.outlet.room(room, self.offer)
 
     def hold(self, entries: list[Entry], weight: int) -> None:
         held = self.held
@@ -180,11 +189,21 @@ class Subscription:
     def deliver(self, entries: list[Entry]) -> bool:
         assert self._consumer is not None
         try:
-            self._consumer.deliver(entries)
+            if self.outlet is not None:
+                entries = self.screen(entries)
+            if entries:
+                self._consumer.deliver(entries)
         except Exception:
             log.exception("a delivery failed")
             return False
         return True
+
+    def screen(self, entries: list[Entry]) -> list[Entry]:
+        """Those that the consumer may see. The rest are gone."""
+        shown = entries if self.outlet is None else self.outlet.shown(entries)
+        if len(shown) < len(entries):
+            self.settle({entry.serial for entry in entries} - {entry.serial for entry in shown})
+        return shown
 
     def end(self, why: Ending) -> None:
         if why is Ending.QUEUE_DELETED:

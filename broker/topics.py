@@ -60,6 +60,21 @@ def covers(wide: Sequence[bytes], narrow: Sequence[bytes]) -> bool:
     return len(narrow) in used
 
 
+def common_part(left: Sequence[bytes], right: Sequence[bytes]) -> list[bytes] | None:
+    """A pattern whose keys match both. It has all such keys unless a `#` is followed by more."""
+    shared: list[bytes] = []
+    for ours, theirs in zip(left, right, strict=False):
+        if REST in (ours, theirs):
+            break
+        if ours != theirs and ONE not in (ours, theirs):
+            return None
+        shared.append(theirs if ours == ONE else ours)
+    left, right = left[len(shared) :], right[len(shared) :]
+    if covers(left, right):
+        return [*shared, *right]
+    return [*shared, *left] if covers(right, left) else None
+
+
 class _Node(Generic[T]):
     __slots__ = ("children", "is_rest", "items")
 

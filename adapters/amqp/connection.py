@@ -1,6 +1,5 @@
 """One client's connection: reads frames and hands them to the handshake or to their channel."""
 
-import asyncio
 import logging
 import re
 import struct
@@ -22,7 +21,6 @@ from broker.errors import Refused
 log = logging.getLogger("crossdock.clients")
 
 _GOODBYE_SECONDS: Final = 3.0
-_BYTES_PER_TURN: Final = 128 << 10
 _PUBLISH: Final = Method.BASIC_PUBLISH.to_bytes(4)
 _ACK: Final = Method.BASIC_ACK.to_bytes(4)
 _ACK_FIELDS: Final = struct.Struct(">IQB")
@@ -132,9 +130,6 @@ class Connection:
         if self._is_closing:
             self._await_goodbye(data[at:])
             return length
-        if at > _BYTES_PER_TURN and not wire.is_held:
-            # The loop would read a busy socket many times over before it turned to any other.
-            wire.hold(asyncio.sleep(0))
         return at
 
     def _await_frame(self, data: bytes, at: int) -> None:
@@ -188,8 +183,7 @@ class Connection:
         elif self._client is None:
             self._client = self._handshake.step(method, arguments)
         elif method is Method.CONNECTION_UPDATE_SECRET:
-            # A password is checked at the login and does not expire, so there is nothing to renew.
-            self._wire.send(encode_method(0, Method.CONNECTION_UPDATE_SECRET_OK))
+            self._wire.hold(self._handshake.renew(self._client.session, arguments[0]))
         elif method not in (Method.CONNECTION_BLOCKED, Method.CONNECTION_UNBLOCKED):
             raise AmqpError(Code.CHANNEL_ERROR, f"unexpected method {label(method)} on channel 0")
         return True

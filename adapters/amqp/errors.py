@@ -27,6 +27,7 @@ class Code(IntEnum):
 _CODES: Final = {
     Reason.LOGIN: Code.ACCESS_REFUSED,
     Reason.DENIED: Code.ACCESS_REFUSED,
+    Reason.REPLY_ADDRESS: Code.ACCESS_REFUSED,
     Reason.NO_VHOST: Code.NOT_ALLOWED,
     Reason.NOT_FOUND: Code.NOT_FOUND,
     Reason.LOCKED: Code.RESOURCE_LOCKED,

@@ -5,6 +5,8 @@ from functools import cache
 from importlib import metadata
 from typing import Any, Final
 
+from msgspec.structs import replace
+
 from adapters.amqp import frames
 from adapters.amqp.errors import AmqpError, Code
 from adapters.amqp.methods import Method, encode_method, label
@@ -14,6 +16,7 @@ from adapters.transport.wire import Wire
 from broker.access import Identity, Login
 from broker.core import Broker
 from broker.errors import Refused
+from broker.session import Session
 
 _HEARTBEAT_SECONDS: Final = 60
 _CAPABILITIES: Final = (
@@ -40,6 +43,7 @@ class Handshake:
         self._fail = fail
         self._expected = Method.CONNECTION_START_OK
         self._identity = Identity("", ())
+        self._login = Login()  # without its secret
         self._heartbeat = 0
 
     def start(self) -> None:
@@ -66,7 +70,18 @@ class Handshake:
             return self._open(arguments[0] or self._vhost)
         return None
 
+    async def renew(self, session: Session, secret: bytes) -> None:
+        try:
+            who = await self._broker.identify(replace(self._login, password=secret))
+            if not session.is_closed:
+                session.renew(who)
+                self._wire.send(encode_method(0, Method.CONNECTION_UPDATE_SECRET_OK))
+        except Refused as error:
+            refusal = AmqpError(Code.NOT_ALLOWED, f"the new secret was refused: {error.text}")
+            self._fail(refusal, Method.CONNECTION_UPDATE_SECRET)
+
     async def _log_in(self, login: Login) -> None:
+        self._login = replace(login, password=b"")
         try:
             self._identity = await self._broker.identify(login)
         except Refused as error:
@@ -93,6 +108,7 @@ class Handshake:
             session = self._broker.connect(self._identity, vhost)
         except Refused as error:
             raise AmqpError(Code.NOT_ALLOWED, error.text) from None
+        self._wire.serve(session)
         # Clients that beat only once an interval have a little slack, as they do with RabbitMQ.
         self._wire.established(self._heartbeat / 2, self._heartbeat * 2.5)
         self._wire.send(encode_method(0, Method.CONNECTION_OPEN_OK, b""))

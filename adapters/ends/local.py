@@ -206,7 +206,7 @@ class LocalDestination:
             try:
                 outcome = take_in(parcel.message)
             except Refused as refusal:
-                if refusal.reason not in (Reason.TOO_LARGE, Reason.UNPLACEABLE):
+                if refusal.reason not in (Reason.TOO_LARGE, Reason.UNPLACEABLE, Reason.REPLY_ADDRESS):
                     return refusal.text
                 mishaps.append(Mishap(parcel.serial, Fate.REFUSED, f"{refusal.reason.value}: {refusal.text}"))
                 continue

@@ -14,6 +14,7 @@ _SHOWN: Final = 100
 _BY_REASON: Final = {
     Reason.LOGIN: (401, "login"),
     Reason.DENIED: (403, "denied"),
+    Reason.BUSY: (503, "busy"),
     Reason.NO_VHOST: (404, "no_vhost"),
     Reason.NOT_FOUND: (404, "not_found"),
     Reason.LOCKED: (409, "locked"),

@@ -19,10 +19,12 @@ from adapters.transport.wires import Expulsion
 from broker.definitions import TOPIC_EXCHANGE, ExchangeType
 from broker.message import Message
 from broker.session import Session
+from broker.tenure import EXPIRED
 
 KEEP_ALIVE_SECONDS: Final = 10.0
 MAX_PATTERN: Final = 4096
 _BYTES_PER_WRITE: Final = 256 << 10
+_EXPIRED_EVENT: Final = b"event: error\ndata: %b\n\n" % json.encode({"error": EXPIRED, "code": "login"})
 _HEADERS: Final = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-store"),
@@ -60,6 +62,7 @@ class Subscribing:
             pattern = b"#" if pattern is None else pattern
             if len(pattern) > MAX_PATTERN:
                 raise invalid(f"the pattern is longer than the limit of {MAX_PATTERN} bytes")
+            session.check_subscribe(exchange, pattern)
             retained = session.retained(pattern) if wants_retained else []
             stream = _Stream(self._traffic, session, self._encoder, hidden, retained)
             session.tap(exchange, pattern, stream.hear)
@@ -109,6 +112,7 @@ class _Stream(Response):
         self._dropped = 0
         self._spoke, self._spoke_at = True, 0.0
         self._owes_keep_alive = False
+        session.tenure.on_expiry = self._wake.set
 
     def hear(self, message: Message) -> bool:
         if message.key.startswith(self._hidden):
@@ -133,6 +137,9 @@ class _Stream(Response):
                 while not has_left():
                     self._wake.clear()
                     is_last = self._traffic.is_stopping
+                    if self._session.tenure.has_expired:
+                        await send({"type": "http.response.body", "body": _EXPIRED_EVENT})
+                        return
                     for chunk in self._chunks():
                         await _write(send, chunk)
                         if self._retained:  # there may be very many, and others need their turn
@@ -150,13 +157,15 @@ class _Stream(Response):
                 self._traffic.broker.drops.count("subscriber left", number=len(self._events))
 
     def _chunks(self) -> Iterator[bytes]:
-        while self._retained and not self._traffic.is_stopping:
+        while self._retained and not (self._traffic.is_stopping or self._session.is_closed):
             chunk = bytearray()
             while self._retained and len(chunk) < _BYTES_PER_WRITE:
                 delivery = to_delivery(self._retained.pop())
                 delivery.retained = True
                 chunk += _event(delivery)
             yield bytes(chunk)
+        if self._session.is_closed:
+            return
         if self._dropped:
             self._events.append(b'event: dropped\ndata: {"count":%d}\n\n' % self._dropped)
         due = b"".join(self._events) or (b": keep-alive\n\n" if self._owes_keep_alive else b"")

@@ -36,6 +36,7 @@ class Leases:
 
     def grant(self, session: Session, queue: str, subscription: Subscription, seconds: float) -> Lease:
         """The lease takes over the session, and closes it at its end."""
+        session.tenure.detach()
         lease = Lease(session, queue, subscription)
         self._by_name[lease.name] = lease
         self._reweigh(lease, subscription.weight + _LEASE_WEIGHT)

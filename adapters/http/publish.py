@@ -83,6 +83,7 @@ class Publishing:
 
 
 def _check_destination(session: Session, exchange: str, key: bytes) -> None:
+    session.check_address(exchange, key)  # first, so that a stranger learns nothing of what exists
     if exchange:
         session.inspect_exchange(exchange)
     elif not (session.has_queue(key.decode()) or key.startswith(TOPIC_AS_QUEUE) or session.leads_to_another_site(key)):
@@ -97,6 +98,8 @@ async def _route(session: Session, messages: list[Message]) -> tuple[list[Accept
         if weight > _WEIGHT_PER_TURN:
             weight = 0
             await asyncio.sleep(0)
+        if session.tenure.publishing is not None:
+            await session.tenure.publishing.ready()
         try:
             outcome = session.publish(message)
         except Refused as refused:

@@ -80,10 +80,12 @@ class Pulling:
             seconds = options.seconds("lease", LEASE_SECONDS, _MIN_LEASE_SECONDS, MAX_LEASE_SECONDS)
             self._check_room(session, queue)
             poll = _Poll(session, queue, most)
+            session.tenure.on_expiry = poll.wake.set
             with self._traffic.watch(request.receive, poll.wake) as has_left:
                 subscription = await poll.run(wait, lambda: has_left() or self._traffic.is_stopping)
                 if subscription is not None and (has_left() or self._traffic.is_stopping):
                     subscription.settle(list(subscription.held), Settlement.RELEASE)
+            session.tenure.check_current()
             if subscription is None or not subscription.held:
                 self._traffic.check_running()
                 return json_response(Pulled(None, []))

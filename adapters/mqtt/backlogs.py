@@ -39,8 +39,10 @@ class Backlogs:
         if session.is_persistent:
             self._site.set_buffer(session.durable_queue_name(), self._settings, [])
             session.queue = session.durable_queue_name()
+            core.adopt(session.queue, TOPIC_EXCHANGE)
         else:
             name = f"mqtt.{session.name}.{secrets.token_hex(4)}"
+            core.adopt(name, TOPIC_EXCHANGE)
             session.queue = core.declare_queue(name, replace(self._settings, durable=False, exclusive=True)).name
 
     def is_lost(self, session: ClientSession) -> bool:
@@ -70,6 +72,7 @@ class Backlogs:
         if not self._site.has_queue(queue):
             self._site.set_buffer(queue, self._settings, [])
             self._broker.remember(SHARE_RECORD, self._key(queue), lambda: b"")
+        core.adopt(queue, TOPIC_EXCHANGE)
         core.bind(binding_of(shared, queue))
         return queue
 

@@ -34,6 +34,12 @@ _PUBACK_FIRST: Final = codes.PUBACK << 4
 _UNANSWERED_BYTES: Final = 256 << 10
 _LAST_ANSWERS_SECONDS: Final = 5.0
 _NOT_FROM_CLIENTS: Final = (0, codes.CONNACK, codes.SUBACK, codes.UNSUBACK, codes.PINGRESP, codes.AUTH)
+_LOGIN_CODES: Final = {Reason.LOGIN: codes.BAD_LOGIN, Reason.BUSY: codes.QUOTA_EXCEEDED}
+_EXPULSION_CODES: Final = {
+    Expulsion.SILENT: codes.KEEP_ALIVE_TIMEOUT,
+    Expulsion.EXPIRED: codes.NOT_AUTHORIZED,
+    Expulsion.SHUTDOWN: codes.SHUTTING_DOWN,
+}
 
 
 class _Admitted:
@@ -99,7 +105,7 @@ class Connection:
         if not self._has_ended:
             self._leave(is_shutdown)
             if self._is_greeted:
-                self._say_goodbye(codes.SHUTTING_DOWN if is_shutdown else codes.KEEP_ALIVE_TIMEOUT, reason.value)
+                self._say_goodbye(_EXPULSION_CODES[reason], reason.value)
 
     def closed(self) -> None:
         self._leave(False)
@@ -136,15 +142,17 @@ class Connection:
 
     async def _admit(self, connect: Connect, limits: ClientLimits) -> None:
         user = None if connect.user is None else connect.user.decode()
+        client_id = connect.client_id or b"auto-" + secrets.token_hex(12).encode()
         login = Login(user, connect.password, self._wire.address, self._wire.certificate)
         try:
-            core = await self._broker.log_in(login, self._vhost)
+            core = await self._broker.log_in(login, self._vhost, client_id.decode())
         except Refused as refusal:
-            self.end(codes.BAD_LOGIN if refusal.reason is Reason.LOGIN else codes.NOT_AUTHORIZED, refusal.text)
+            self.end(_LOGIN_CODES.get(refusal.reason, codes.NOT_AUTHORIZED), refusal.text)
             return
         try:
             if not self._wire.is_closed:
-                await self._open_session(connect, limits, core)
+                self._wire.serve(core)
+                await self._open_session(connect, limits, core, client_id)
         except ProtocolError as error:
             self.end(error.code, error.text)
         except Refused as refusal:
@@ -153,10 +161,14 @@ class Connection:
             if self._client is None:
                 core.close()
 
-    async def _open_session(self, connect: Connect, limits: ClientLimits, core: Session) -> None:
-        client_id = connect.client_id or b"auto-" + secrets.token_hex(12).encode()
+    async def _open_session(self, connect: Connect, limits: ClientLimits, core: Session, client_id: bytes) -> None:
         name = session_name(core.identity.user, client_id.decode())
         will = None if connect.will is None else _will_of(connect.will, name, core.max_message_size)
+        if will is not None:
+            try:
+                core.vouch_for(will.message)
+            except Refused as refusal:
+                raise ProtocolError(codes.NOT_AUTHORIZED, f"the will was refused: {refusal.text}") from None
         if connect.level == V5:
             expiry = connect.properties.numbers.get(properties.SESSION_EXPIRY, 0)
         else:

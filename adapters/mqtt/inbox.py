@@ -16,7 +16,6 @@ from adapters.mqtt.writer import MAX_ALIASES, ClientLimits
 from adapters.transport.wire import Wire
 from broker.errors import Reason, Refused
 from broker.intake import ROUTED, Outcome
-from broker.linking import LinkSession
 from broker.message import Message, weigh
 from broker.session import Session
 
@@ -32,7 +31,6 @@ class Inbox:
         self._wire = wire
         self._realm = realm
         self._core = core
-        self._whole: LinkSession | None = None
         self._session = session
         self._limits = limits
         self._is_v5 = limits.level == V5
@@ -70,8 +68,6 @@ class Inbox:
 
     def close(self) -> None:
         self.flush()
-        if self._whole is not None:
-            self._whole.close()
 
     def _resolve(self, alias: int, topic: bytes) -> bytes:
         if alias > MAX_ALIASES:
@@ -122,10 +118,8 @@ class Inbox:
         if self._is_v5 and len(received) >= RECEIVE_MAXIMUM:
             problem = f"more than {RECEIVE_MAXIMUM} QoS 2 messages await their PUBREL"
             raise ProtocolError(codes.RECEIVE_MAXIMUM_EXCEEDED, problem)
-        if self._whole is None:
-            self._whole = broker.connect_link(self._core.identity, self._core.vhost_name)
         # Like a link's message it enters all its queues or none, unseen until the commit, so no retry can repeat it.
-        outcome = self._whole.take_in(message, None)
+        outcome = self._core.publish_whole(message)
         if outcome is Outcome.REFUSED or outcome is Outcome.UNROUTABLE:
             broker.drops.count(outcome.value)
         if outcome is not Outcome.REFUSED:

@@ -7,7 +7,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from adapters.mqtt.backlogs import Backlogs
-from adapters.mqtt.codes import NEVER_EXPIRES, TAKEN_OVER
+from adapters.mqtt.codes import NEVER_EXPIRES, QUOTA_EXCEEDED, TAKEN_OVER, ProtocolError
 from adapters.mqtt.sessions import ClientSession, Occupant, Standing
 from broker.core import Broker
 from broker.errors import Refused
@@ -22,11 +22,13 @@ class Realm:
         self.sessions: dict[str, ClientSession] = {}
         self.received = 0  # PUBLISH packets
         self.sent = 0
+        self._stored = 0  # sessions that can outlive a connection
         self._loop = asyncio.get_running_loop()
         self._due: list[Callable[[], None]] = []
 
     def restore(self, session: ClientSession) -> None:
         self.sessions[session.name] = session
+        self._stored += session.is_persistent
         self.backlogs.restore(session)
         # A client that was connected to the last could not have come back sooner, so its time starts now.
         self._mark_away(session)
@@ -34,7 +36,9 @@ class Realm:
 
     def admit(self, name: str, clean_start: bool, standing: Standing, occupant: Occupant) -> tuple[ClientSession, bool]:
         """The client's session, and whether it is an earlier one."""
-        session = self.sessions.get(name)
+        session, most = self.sessions.get(name), self.broker.limits.mqtt_sessions
+        if standing.expiry and self._stored >= most and (session is None or not session.is_persistent):
+            raise ProtocolError(QUOTA_EXCEEDED, f"the site has reached its limit of {most} stored MQTT sessions")
         if session is not None:
             if session.occupant is not None:
                 session.occupant.end(TAKEN_OVER, "another connection has taken over the session")
@@ -44,6 +48,7 @@ class Realm:
         is_present = name in self.sessions
         if not is_present:
             self.sessions[name] = ClientSession(self.broker, self.site.vhost_name, name, standing.expiry > 0)
+            self._stored += standing.expiry > 0
         session = self.sessions[name]
         self._cancel_timer(session)
         session.occupant = occupant
@@ -105,6 +110,7 @@ class Realm:
             return
         self._cancel_timer(session)
         del self.sessions[session.name]
+        self._stored -= session.is_persistent
         self.backlogs.discard(session)
         self._publish_will(session)
         session.erase()

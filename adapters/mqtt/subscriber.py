@@ -1,6 +1,7 @@
 """One connection's subscriptions: a tap for QoS 0, a binding to the session's queue for more, and retained messages."""
 
 import asyncio
+import logging
 from functools import partial
 from typing import Final
 
@@ -21,7 +22,10 @@ from broker.definitions import TOPIC_EXCHANGE
 from broker.errors import Refused
 from broker.exchange import Tap
 from broker.message import Message, weigh
+from broker.narrowing import bind_granted, regrant, unbind_granted
 from broker.session import Session
+
+log = logging.getLogger("crossdock.clients")
 
 _RETAINED_PER_TURN: Final = 2000
 _RETAINED_WEIGHT_PER_TURN: Final = 256 << 10
@@ -47,11 +51,23 @@ class Subscriber:
         self._searched = 0  # retained messages, since the loop last had a turn
 
     def resume(self) -> None:
-        """Take up what the session had."""
-        if self._session.queue:
+        """Take up what the session had, as far as its user still may."""
+        session = self._session
+        if session.queue:
+            self._core.adopt(session.queue, TOPIC_EXCHANGE)
+            regrant(self._core, session.queue)
             self.outbox.open_own()
-        for each in self._filters.by_text.values():
-            self._listen(each)
+        for each in list(self._filters.by_text.values()):
+            try:
+                self._check_right(each)
+            except Refused as refusal:
+                log.warning("MQTT session %r lost a subscription: %s", session.name, refusal.text)
+                if each.is_shared:
+                    self._realm.backlogs.leave_share(each)
+                self._filters.remove(each.text)
+                session.save()
+            else:
+                self._listen(each)
 
     def subscribe(self, packet: Subscribe) -> None:
         limits = self._writer.limits
@@ -108,6 +124,7 @@ class Subscriber:
             raise ProtocolError(codes.PROTOCOL_ERROR, "a shared subscription cannot have No Local")
         if new.is_shared and new.is_system:
             raise ProtocolError(codes.NOT_AUTHORIZED, "a subscription to $SYS cannot be shared")
+        self._check_right(new)
         self._filters.check_room(new.text)
         if not session.queue and (new.needs_binding() or (new.is_shared and wish.qos == 2)):
             self._realm.backlogs.open(session, self._core)
@@ -115,15 +132,19 @@ class Subscriber:
             self.outbox.open_own()
         old = self._filters.by_text.get(new.text)
         if new.needs_binding():
-            self._core.bind(binding_of(new, session.queue))
+            bind_granted(self._core, binding_of(new, session.queue))
         self._listen(new)
         if old is not None and old.needs_binding() and not new.needs_binding():
-            self._core.unbind(binding_of(old, session.queue))
+            unbind_granted(self._core, binding_of(old, session.queue))
         if old is None and new.is_shared:
             self._realm.backlogs.join_share(new)
         self._filters.add(new)
         session.save()
         return new
+
+    def _check_right(self, wanted: Filter) -> None:
+        """As in Mosquitto, a wider filter gets what is granted. Members of a group share a queue, and so cannot."""
+        self._core.check_subscribe(TOPIC_EXCHANGE, wanted.pattern, narrow=not wanted.is_shared)
 
     def _listen(self, new: Filter) -> None:
         if new.is_shared:
@@ -133,7 +154,9 @@ class Subscriber:
         elif new.grant.qos:
             self._close_tap(new.text)
         elif new.text not in self._taps:
-            self._taps[new.text] = self._core.tap(TOPIC_EXCHANGE, new.pattern, partial(self._hear, new.text))
+            self._taps[new.text] = self._core.tap(
+                TOPIC_EXCHANGE, new.pattern, partial(self._hear, new.text), narrow=True
+            )
 
     def _remove(self, text: bytes) -> int:
         old = self._filters.by_text.get(text)
@@ -143,7 +166,7 @@ class Subscriber:
             self.outbox.close_share(text)
             self._realm.backlogs.leave_share(old)
         elif old.needs_binding():
-            self._core.unbind(binding_of(old, self._session.queue))
+            unbind_granted(self._core, binding_of(old, self._session.queue))
         self._close_tap(text)
         self._filters.remove(text)
         self._session.save()
@@ -166,7 +189,8 @@ class Subscriber:
         return True
 
     def _hear_figure(self, message: Message) -> None:
-        if found := [each for each in self._filters.match(message.key) if each.is_system]:
+        found = [each for each in self._filters.match(message.key) if each.is_system]
+        if found and self._core.may_hear(message):
             self._writer.send_at_most_once(message, merge(found))
 
     def _replay_some(self, replays: list[Filter]) -> None:
@@ -186,7 +210,7 @@ class Subscriber:
         grant = replace(new.grant, keeps_retain=True)
         if new.is_system:
             for figure in self._figures.current():
-                if new in self._filters.match(figure.key):
+                if new in self._filters.match(figure.key) and self._core.may_hear(figure):
                     self._writer.send_at_most_once(figure, grant)
             return
         self._searched += self._core.retained_count() if new.has_wildcards else 1

@@ -13,7 +13,7 @@ from adapters.transport.wire import Wire
 from adapters.transport.wires import Expulsion
 from broker.access import Login
 from broker.core import Broker
-from broker.errors import Refused
+from broker.errors import Reason, Refused
 from broker.intake import Outcome
 from broker.session import Session
 
@@ -70,6 +70,8 @@ class Connection:
         # At shutdown an error would keep clients from reconnecting.
         if reason is Expulsion.SILENT:
             self._complain("Stale Connection" if self._is_logged_in else "Authentication Timeout")
+        elif reason is Expulsion.EXPIRED:
+            self._complain("User Authentication Expired")
 
     def closed(self) -> None:
         if self._is_logged_in:
@@ -111,8 +113,10 @@ class Connection:
         try:
             self._session = await self._broker.log_in(login, self._vhost)
         except Refused as refusal:
-            self._end("Authorization Violation", refusal.text)
+            is_busy = refusal.reason is Reason.BUSY
+            self._end("maximum connections exceeded" if is_busy else "Authorization Violation", refusal.text)
             return
+        self._wire.serve(self._session)
         self._subscriber = Subscriber(self._shared, self._wire, self._session)
         self._is_logged_in = True
         self._wire.established(PING_SECONDS, PING_SECONDS * (_UNANSWERED_PINGS + 1), beat_is_question=True)
@@ -130,8 +134,12 @@ class Connection:
         self._has_published = True
         try:
             outcome = self._session.publish(to_message(publish, self._sender))
-        except Refused:
-            self._deny("Publish", publish.subject)
+        except Refused as refusal:
+            self._shared.drops.count("not authorized", f"the NATS client at {self._wire.address}")
+            if refusal.reason is Reason.REPLY_ADDRESS:
+                self._deny("Publish with Reply of", publish.reply)
+            else:
+                self._deny("Publish to", publish.subject)
             return
         if outcome is _UNROUTABLE and publish.reply and options.no_responders:
             self._subscriber.tell_no_responders(publish.reply)
@@ -147,14 +155,14 @@ class Connection:
             else:
                 self._complain("maximum subscriptions exceeded")
         except Refused:
-            self._deny("Subscription", command.subject)
+            self._deny("Subscription to", command.subject)
 
     def _acknowledge(self) -> None:
         if self._options.verbose:
             self._wire.send(codec.OK)
 
     def _deny(self, action: str, subject: bytes) -> None:
-        self._complain(f'Permissions Violation for {action} to "{subject.decode(errors="replace")}"')
+        self._complain(f'Permissions Violation for {action} "{subject.decode(errors="replace")}"')
 
     def _complain(self, text: str) -> None:
         self._wire.send(codec.encode_error(text))

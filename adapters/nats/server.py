@@ -25,6 +25,14 @@ class NatsServer:
         self._clients = 0
 
     def accept(self, wire: Wire, vhost: str) -> Handler:
+        wire.send(self.greeting(wire.address))
+        return self.accept_greeted(wire, vhost)
+
+    def accept_greeted(self, wire: Wire, vhost: str) -> Handler:
+        return Connection(self._broker, self._shared, wire, vhost)
+
+    def greeting(self, address: str, **more: bool) -> bytes:
+        """Under TLS it is sent in the clear, before the handshake."""
         self._clients += 1
         info = {
             "server_id": self._id,
@@ -39,10 +47,9 @@ class NatsServer:
             # Some clients send their login only when asked. An open site takes any, or none.
             "auth_required": True,
             "client_id": self._clients,
-            "client_ip": wire.address.rpartition(":")[0].strip("[]"),
+            "client_ip": address.rpartition(":")[0].strip("[]"),
         }
-        wire.send(codec.encode_info(info))
-        return Connection(self._broker, self._shared, wire, vhost)
+        return codec.encode_info(info | more)
 
     def close(self) -> None:
         """Nothing of a NATS client outlives its connection."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Sequence
 from typing import Final
 
@@ -33,11 +34,15 @@ from adapters.site.frames import (
 from adapters.site.line import Line
 from broker.core import Broker
 from broker.definitions import Overflow, QueueSettings
+from broker.errors import Refused
 from broker.linking import LinkSession
+from broker.message import weigh
 
 log = logging.getLogger("crossdock.links")
 
 _REPORT_SECONDS: Final = 0.5
+# Of what waits for the rate of the visitor's user. A sender keeps far less in flight.
+_MOST_WAITING_BYTES: Final = 128 << 20
 
 
 class HostedDestination:
@@ -55,15 +60,20 @@ class HostedDestination:
         )
         self._destination = destination_here(broker, session, spec, site)
         self._site = site
+        self._session = session
         self._is_open = True
+        self._waiting: deque[Parcel] = deque()
+        self._waiting_bytes = 0
 
     async def start(self, offer: Offer) -> None:
         try:
+            if offer.federating is None or not offer.federating.only_replies or offer.queue is not None:
+                self._session.check_writable(offer.queue, offer.exchange)
             await self._destination.open(self, offer.store, offer.unsettled)
-        except WayDown as error:
-            self.failed(error)
-        else:
             self._destination.tell(Greeting(self._site))
+        except (WayDown, Refused) as error:
+            self.failed(WayDown(str(error)))
+        else:
             self._say(Accepted(self._channel, list(self._receipts.attach(offer.store, offer.unsettled))))
 
     def handle(self, frame: OnChannel) -> None:
@@ -75,11 +85,18 @@ class HostedDestination:
             self._destination.tell(frame.note)
         elif len(self._receipts) > MAX_RECEIPTS:
             self.failed(WayDown(f"more than {MAX_RECEIPTS} messages are unsettled"))
-        elif isinstance(frame, Batch):
+        elif isinstance(frame, Batch) and self._session.tenure.publishing is None:
             self._destination.send(frame.parcels)
+        elif isinstance(frame, Batch):
+            self._waiting += frame.parcels
+            self._waiting_bytes += sum([weigh(parcel.message) for parcel in frame.parcels])
+            if self._waiting_bytes > _MOST_WAITING_BYTES + 2 * self._session.max_message_size:
+                self.failed(WayDown("too much waits for the user's rate; give the link a smaller window"))
+            self._take_waiting()
 
     def close(self) -> None:
         self._is_open = False
+        self._waiting.clear()  # unanswered, so the visitor sends them again
         self._destination.close()
 
     def answered(self, taken: list[int], mishaps: Sequence[Mishap] = ()) -> None:
@@ -100,6 +117,16 @@ class HostedDestination:
     def failed(self, error: WayDown) -> None:
         self.close()
         self._say(Detach(self._channel, str(error)))
+
+    def _take_waiting(self) -> None:
+        bucket, waiting = self._session.tenure.publishing, self._waiting
+        assert bucket is not None
+        while waiting and (room := bucket.room()):
+            parcels = [waiting.popleft() for _ in range(min(room, len(waiting)))]
+            self._waiting_bytes -= sum([weigh(parcel.message) for parcel in parcels])
+            self._destination.send(parcels)
+        if waiting:
+            bucket.when_ready(self._take_waiting)
 
     def _say(self, frame: Frame) -> None:
         self._broker.after_commit(lambda: self._line.send(frame))

@@ -31,6 +31,7 @@ from broker.access import Login
 from broker.core import Broker
 from broker.errors import Refused
 from broker.linking import LinkSession
+from broker.tenure import EXPIRED
 
 log = logging.getLogger("crossdock.links")
 
@@ -88,7 +89,7 @@ class SiteServer:
         present = list(self.visits.get(card.site, {}).values())
         if any(visit.hello.card.store != card.store for visit in present):
             raise WayDown(f"another site named {card.site} is connected, with another store")
-        session = self.broker.connect_link(who, hello.vhost)
+        session = self.broker.connect_link(who, hello.vhost, card.site)
         for visit in present:
             if visit.hello.remote == hello.remote or visit.hello.card.run != card.run:
                 visit.end("a newer connection from the same site replaced this one")
@@ -109,6 +110,7 @@ class Visit:
         self._other = server.acquaintances.meet(hello.card)
         self._other.has_dialled_in = True
         server.visits.setdefault(self._site, {})[hello.remote] = self
+        session.tenure.on_expiry = lambda: self.end(EXPIRED)
         self._retire_links_but(set(hello.links))
 
     async def run(self, address: str) -> None:

@@ -16,6 +16,7 @@ from adapters.transport.wire import Wire
 from adapters.transport.wires import Expulsion
 from broker.arguments import inequivalent
 from broker.core import Broker
+from broker.definitions import TOPIC_EXCHANGE
 from broker.errors import Inequivalent, Refused
 from broker.intake import Outcome
 from broker.message import Message, weigh
@@ -145,6 +146,7 @@ class Connection:
         except Refused as refusal:
             self._fail(refusal.text, None)
             return
+        wire.serve(self._session)
         self._feeds = Feeds(wire, self._session, session_id, version, self._feed_ended, self._count_lost)
         self._is_logged_in = True
         self._decoder.max_body = self._session.max_message_size
@@ -163,15 +165,27 @@ class Connection:
             transaction = headers.pop("transaction", None)
             if "reply-to" in headers and headers["reply-to"].startswith(TEMP_QUEUE):
                 headers["reply-to"] = self._feeds.reply_address(headers["reply-to"])
+            elif "reply-to" in headers and headers["reply-to"].startswith(Kind.EXCHANGE.value):
+                self._check_reply_exchange(headers["reply-to"])
             if "user-id" in headers and headers["user-id"] != self._session.identity.user:
                 raise StompError(f"the header 'user-id' is {shown(headers['user-id'])}, but another user logged in")
         message = to_message(destination.exchange, destination.key, headers, frame.body)
         if transaction is not None:
+            self._session.check_rights(message)  # now, or the commit would stop half way
             self._transactions.add_message(transaction, message, receipt)
         elif self._wire.must_postpone:
             self._postpone(partial(self._publish, message, receipt), weigh(message), receipt)
         else:
             self._publish(message, receipt)
+
+    def _check_reply_exchange(self, text: str) -> None:
+        """The core knows only of reply addresses that are queues or topics."""
+        try:
+            address = parse_destination(text)
+        except StompError:
+            return
+        if address.exchange != TOPIC_EXCHANGE:
+            self._session.check_address(address.exchange, address.key)
 
     def _open_destination(self, text: str, headers: dict[str, str]) -> Destination:
         destination = parse_destination(text)

@@ -11,9 +11,9 @@ from adapters.stomp.codec import StompError, shown, signed_number
 from adapters.stomp.destinations import Destination, Kind, check_queue_name
 from broker.arguments import queue_settings
 from broker.definitions import Binding, QueueSettings
+from broker.guard import STOMP_SUBSCRIPTIONS
 from broker.session import Session
 
-_PREFIX: Final = "stomp-subscription-"
 _NUMBERS: Final = (
     "x-message-ttl",
     "x-expires",
@@ -53,9 +53,13 @@ def queue_to_consume(session: Session, destination: Destination, headers: dict[s
         declare_named_queue(session, destination.queue, headers)
     if destination.queue:
         return destination.queue
-    session.inspect_exchange(destination.exchange)  # before there is a queue to leave behind
-    lasting, durable = lasting_queue(destination, headers), is_durable(headers)
-    name = lasting or _PREFIX + secrets.token_urlsafe(16)
+    # Before there is a queue to leave behind.
+    session.check_subscribe(destination.exchange, destination.key)
+    session.inspect_exchange(destination.exchange)
+    lasting, durable = lasting_queue(session, destination, headers), is_durable(headers)
+    name = lasting or STOMP_SUBSCRIPTIONS + secrets.token_urlsafe(16)
+    if not lasting:
+        session.adopt(name, destination.exchange)
     settings = _settings(session.describe("queue", name), headers, durable, not lasting, not durable)
     if is_auto and not lasting and settings.max_length is None and settings.max_bytes is None:
         settings = structs.replace(settings, max_length=_LIVE_MESSAGES, max_bytes=_LIVE_BYTES)
@@ -68,7 +72,7 @@ def is_durable(headers: dict[str, str]) -> bool:
     return flag(headers, "durable", flag(headers, "persistent", False))
 
 
-def lasting_queue(destination: Destination, headers: dict[str, str]) -> str:
+def lasting_queue(session: Session, destination: Destination, headers: dict[str, str]) -> str:
     """The name by which a later connection finds a subscription to an exchange again, or "" if it cannot."""
     if name := headers.get("x-queue-name"):
         return check_queue_name(name)
@@ -77,8 +81,15 @@ def lasting_queue(destination: Destination, headers: dict[str, str]) -> str:
     if "id" not in headers:
         raise StompError("a durable subscription needs the header 'id'")
     # Stored queues bear this name, so the recipe must never change.
-    digest = hashlib.sha256(b"\0".join((destination.exchange.encode(), destination.key, headers["id"].encode())))
-    return _PREFIX + base64.urlsafe_b64encode(digest.digest()[:18]).decode()
+    name = STOMP_SUBSCRIPTIONS + _digest(destination.exchange.encode(), destination.key, headers["id"].encode())
+    if not session.is_operator:  # each such user has ids of its own
+        name += "." + _digest(session.identity.user.encode())
+    session.adopt(name, destination.exchange)
+    return name
+
+
+def _digest(*parts: bytes) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(b"\0".join(parts)).digest()[:18]).decode()
 
 
 def _settings(what: str, headers: dict[str, str], durable: bool, exclusive: bool, auto_delete: bool) -> QueueSettings:

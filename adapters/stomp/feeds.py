@@ -208,4 +208,4 @@ class Feeds:
         if "destination" not in headers:
             return ""
         destination = parse_destination(headers["destination"])
-        return "" if destination.queue else lasting_queue(destination, headers)
+        return "" if destination.queue else lasting_queue(self._session, destination, headers)

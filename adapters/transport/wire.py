@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Final, Protocol
 
 from adapters.transport.wires import Expulsion, Wires
+from broker.session import Session
 
 log = logging.getLogger("crossdock.clients")
 
@@ -13,6 +14,7 @@ HANDSHAKE_SECONDS: Final = 10.0
 _CLOSE_SECONDS: Final = 5.0
 _UNPARSED_BYTES: Final = 64 << 10  # read on this far while parsing is held, to notice a peer that has left
 _GATHERED_BYTES: Final = 256 << 10  # more than this is written without waiting for the end of the turn
+_BYTES_PER_TURN: Final = 128 << 10
 _POSTPONED_BYTES: Final = 1 << 20
 _POSTPONED_OVERHEAD: Final = 600
 # A peer that asks for this much more while it reads nothing is not read from either.
@@ -57,6 +59,14 @@ class Handler(Protocol):
 
 
 class Wire:
+    __slots__ = (
+        "_awaits_unblocking", "_beat_every", "_beat_is_question", "_carrier", "_dead_after", "_deadline", "_has_ended",
+        "_has_input_ended", "_heard", "_heard_at", "_holds", "_input", "_input_bytes", "_is_gone", "_is_parsing",
+        "_is_reading", "_output", "_output_bytes", "_postponed", "_postponed_bytes", "_sent_while_congested",
+        "_slow_until", "_spoke", "_spoke_at", "_unsent", "_wires", "address", "certificate", "handler", "is_closed",
+        "is_congested", "is_held", "must_postpone", "wanted",
+    )  # fmt: skip
+
     handler: Handler
 
     def __init__(self, wires: Wires, carrier: Carrier, address: str) -> None:
@@ -76,6 +86,7 @@ class Wire:
         self._sent_while_congested = 0
         self._unsent = 0  # what `Wires` has counted for this connection
         self._holds = 0
+        self._slow_until = 0.0
         self._postponed: list[Callable[[], None]] = []
         self._postponed_bytes = 0
         self._awaits_unblocking = False
@@ -118,6 +129,14 @@ class Wire:
         if not self.is_closed:
             self._deadline, self._beat_every, self._dead_after = 0.0, beat_every, dead_after
             self._beat_is_question = beat_is_question
+
+    def serve(self, session: Session) -> None:
+        """Slow down when the session's user publishes too fast, and end when its login does."""
+        tenure = session.tenure
+        tenure.on_excess, tenure.on_expiry = self._slow_down, lambda: self.expel(Expulsion.EXPIRED)
+        # Or a new connection for each message would get round the rate.
+        if tenure.publishing is not None and (seconds := tenure.publishing.wait()):
+            self._slow_down(seconds)
 
     def set_deadline(self, seconds: float) -> None:
         """Drop the connection after this long, unless `established` is called first."""
@@ -243,7 +262,7 @@ class Wire:
     def expel(self, reason: Expulsion) -> None:
         if not self.is_closed:
             self._guarded(lambda: self.handler.expelled(reason))
-            self.close(reason.value if reason is Expulsion.SILENT else "")
+            self.close("" if reason is Expulsion.SHUTDOWN else reason.value)
 
     def _parse(self) -> None:
         if self._is_parsing or self.is_closed:
@@ -267,6 +286,19 @@ class Wire:
         used = self.handler.parse(data)
         self._input = [data[used:]] if used < len(data) and not self.is_closed else []
         self._input_bytes = len(data) - used
+        if used > _BYTES_PER_TURN and not self.is_held:
+            # The loop would read a busy socket many times over before it turned to any other.
+            self.hold(asyncio.sleep(0))
+
+    def _slow_down(self, seconds: float) -> None:
+        if not self._slow_until:
+            self.hold(self._wait_for_rate())
+        self._slow_until = self._wires.now() + seconds
+
+    async def _wait_for_rate(self) -> None:
+        while (left := self._slow_until - self._wires.now()) > 0 and not self.is_closed:
+            await asyncio.sleep(min(left, self._wires.SWEEP_SECONDS))
+        self._slow_until = 0.0
 
     def _publish_postponed(self) -> None:
         self._wires.postponed_bytes -= self._postponed_bytes

@@ -14,6 +14,7 @@ _GOODBYE_SECONDS: Final = 1.0
 
 class Expulsion(Enum):
     SILENT = "it sent nothing for too long"
+    EXPIRED = "the login has expired"
     SHUTDOWN = "the site is shutting down"
 
 

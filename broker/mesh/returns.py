@@ -20,7 +20,7 @@ _MAX_LINKS_PER_ADDRESS: Final = 1000
 Address = tuple[str, bytes]  # an exchange, the default one or amq.topic, and a key
 
 
-def reply_address(message: Message) -> Address | None:
+def reply_address(message: Message, any_length: bool = False) -> Address | None:
     if not may_want_reply(message):
         return None
     properties = properties_of(message)
@@ -29,7 +29,7 @@ def reply_address(message: Message) -> Address | None:
     else:
         name = reply_as_queue(properties).encode(errors="surrogateescape")
         address = (TOPIC_EXCHANGE, name[len(TOPIC_AS_QUEUE) :]) if name.startswith(TOPIC_AS_QUEUE) else ("", name)
-    return address if 0 < len(address[1]) <= _MAX_ADDRESS_BYTES else None
+    return address if address[1] and (any_length or len(address[1]) <= _MAX_ADDRESS_BYTES) else None
 
 
 class Addresses:

@@ -1,0 +1,94 @@
+"""What all of one user's sessions share: its rates, and the reply addresses that it was given."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Callable
+from random import shuffle
+from typing import Final
+
+from broker.access import Pace
+from broker.mesh.returns import Address
+
+INVITATION_SECONDS: Final = 1800.0
+MAX_INVITATIONS: Final = 20_000
+_SHORTEST_WAIT: Final = 0.02
+
+
+class Bucket:
+    """Holds up to a second's worth. It may go into debt, so a message of any size gets through in the end."""
+
+    def __init__(self, pace: Pace) -> None:
+        self.pace = pace
+        self._loop = asyncio.get_running_loop()
+        self._most = self._credit = max(pace.per_second, 1.0)
+        self._filled_at = self._loop.time()
+        self._waiters: dict[Callable[[], None], None] = {}
+
+    def spend(self, messages: int, size: int) -> None:
+        self._fill()
+        self._credit -= size if self.pace.counts_bytes else messages
+
+    def wait(self) -> float:
+        """The seconds until the next message may go."""
+        if self._credit < 1:
+            self._fill()
+        return 0.0 if self._credit >= 1 else max((1 - self._credit) / self.pace.per_second, _SHORTEST_WAIT)
+
+    def room(self) -> int:
+        """How many messages may go now."""
+        return 0 if self.wait() else 1 if self.pace.counts_bytes else int(self._credit)
+
+    def is_full(self) -> bool:
+        self._fill()
+        return self._credit >= self._most
+
+    def when_ready(self, wake: Callable[[], None]) -> None:
+        if not self._waiters:
+            self._loop.call_later(self.wait(), self._wake)
+        self._waiters[wake] = None
+
+    async def ready(self) -> None:
+        while seconds := self.wait():
+            await asyncio.sleep(seconds)
+
+    def _fill(self) -> None:
+        now = self._loop.time()
+        self._credit = min(self._credit + (now - self._filled_at) * self.pace.per_second, self._most)
+        self._filled_at = now
+
+    def _wake(self) -> None:
+        waiters, self._waiters = list(self._waiters), {}
+        shuffle(waiters)  # the first may take all that there is
+        for wake in waiters:
+            wake()
+
+
+class Account:
+    def __init__(self) -> None:
+        self.sessions = 0
+        self.held_back = 0  # the weight of at-most-once messages that wait for the delivery rate
+        self._now = asyncio.get_running_loop().time
+        self._buckets: dict[tuple[bool, Pace], Bucket] = {}
+        self._invitations: OrderedDict[tuple[str, Address], float] = OrderedDict()  # each with its end, soonest first
+
+    def bucket(self, is_for_publishing: bool, pace: Pace | None) -> Bucket | None:
+        if pace is None:
+            return None
+        if (is_for_publishing, pace) not in self._buckets:
+            self._buckets[is_for_publishing, pace] = Bucket(pace)
+        return self._buckets[is_for_publishing, pace]
+
+    def invite(self, vhost: str, address: Address) -> None:
+        self._invitations[vhost, address] = self._now() + INVITATION_SECONDS
+        self._invitations.move_to_end((vhost, address))
+        if len(self._invitations) > MAX_INVITATIONS:
+            self._invitations.popitem(last=False)
+
+    def is_invited(self, vhost: str, address: Address) -> bool:
+        return self._invitations.get((vhost, address), 0.0) > self._now()
+
+    def can_be_forgotten(self) -> bool:
+        invitations, now = self._invitations, self._now()
+        while invitations and next(iter(invitations.values())) <= now:
+            invitations.popitem(last=False)
+        return not (self.sessions or invitations) and all(bucket.is_full() for bucket in self._buckets.values())

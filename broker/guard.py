@@ -1,0 +1,253 @@
+"""Where access is decided. A session asks its guard before every act, and each `check_` raises `Refused`."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Final
+
+from broker.access import Identity
+from broker.accounts import Account
+from broker.definitions import TOPIC_EXCHANGE, Binding, ExchangeSettings, ExchangeType, QueueSettings
+from broker.errors import Reason, Refused
+from broker.mesh.returns import Address, reply_address
+from broker.message import Errand, Message
+from broker.replies import DIRECT_REPLY, QUEUE_AS_TOPIC, TOPIC_AS_QUEUE, queue_behind
+from broker.rights import EVERY_KEY, Right, Steps, rights_of, within
+from broker.spelling import REST
+from broker.vhost import Vhost
+
+SITE_BUFFERS: Final = "crossdock."
+STOMP_SUBSCRIPTIONS: Final = "stomp-subscription-"
+GENERATED: Final = "amq.gen-"
+
+# No glob reaches a queue whose name starts so.
+_PRIVATE: Final = ("amq.mqtt", STOMP_SUBSCRIPTIONS, SITE_BUFFERS)
+_PRIVATE_KEYS: Final = tuple(prefix.encode() for prefix in _PRIVATE)
+_UNGUESSABLE: Final = (GENERATED.encode(), DIRECT_REPLY.encode())
+_INBOXES: Final = b"_INBOX."
+_REPLY_PREFIXES: Final = (QUEUE_AS_TOPIC, TOPIC_AS_QUEUE)
+_SHOWN_BYTES: Final = 100
+
+
+class Guard:
+    def __init__(self, vhost: Vhost, account: Account, who: Identity, client: str, is_link: bool) -> None:
+        """`client` is the MQTT client id or the name of the linked site."""
+        self.client = client
+        self.is_link = is_link
+        self.reply_queues: set[str] = set()  # the session's direct reply addresses
+        self._vhost = vhost
+        self._account = account
+        self._own: dict[str, str | None] = {}  # by queue, the exchange that it is to be fed from
+        self._own_room = 0
+        self.assume(who)
+
+    def assume(self, who: Identity) -> None:
+        self.user = who.user
+        self.is_restricted = who.grants is not None
+        self.is_operator = who.grants is None and who.may_monitor  # an admin, the site, or anyone at an open site
+        self._sites = who.sites
+        self._rights = None if who.grants is None else rights_of(who.grants, self._vhost.name, who.user, self.client)
+
+    # Names
+
+    def adopt(self, queue: str, source: str | None) -> None:
+        if len(self._own) > self._own_room:
+            self._own = {name: fed for name, fed in self._own.items() if name in self._vhost.queues}
+            self._own_room = 2 * len(self._own) + 16
+        self._own[queue] = source
+
+    def owns(self, queue: str) -> bool:
+        return queue in self._own
+
+    def source_of(self, queue: str) -> str | None:
+        return self._own.get(queue) if self.is_restricted else None
+
+    def may_be_site(self, site: str) -> bool:
+        return any(fnmatchcase(site, allowed) for allowed in self._sites)
+
+    def check_queue(self, right: Right | None, name: str) -> None:
+        """With None, any right will do."""
+        if self.is_operator or name in self._own:
+            return
+        if self._is_anothers(name):
+            raise self._denial(right, "queue", name, "it belongs to a subscription or a link")
+        if not self._allows(right, name):
+            raise self._denial(right, "queue", name)
+
+    def check_exchange(self, right: Right | None, name: str) -> None:
+        if not self._allows(right, name):
+            raise self._denial(right, "exchange", name)
+
+    # Reading
+
+    def granted(self, right: Right, exchange: str) -> list[Steps]:
+        """The keys that it may read from the exchange, or write to it. Refuses if there are none."""
+        if self._rights is None:
+            return [EVERY_KEY]
+        patterns = self._rights.patterns(right, exchange, self._is_topic(exchange))
+        if not patterns:
+            raise self._denial(right, "exchange", exchange)
+        return patterns
+
+    def readable(self, exchange: str, pattern: bytes, narrow: bool) -> list[bytes]:
+        """The pattern itself or, if it may be narrowed, its granted parts."""
+        if self._rights is None:
+            return [pattern]
+        parts = within(pattern, self.granted(Right.READ, exchange))
+        if parts != [pattern] and not (narrow and parts):
+            raise self.pattern_denial(Right.READ, exchange, [pattern])
+        return parts
+
+    def check_source(self, binding: Binding) -> None:
+        self.readable(binding.source, REST if binding.every else binding.key, False)
+
+    def check_destination(self, binding: Binding) -> None:
+        if binding.to_exchange:
+            self._check_any_key(binding.destination, "a binding to it")
+        else:
+            self.check_queue(Right.WRITE, binding.destination)
+
+    def may_hear(self, exchange: str, message: Message) -> bool:
+        rights = self._rights
+        if rights is None:
+            return True
+        if self.is_link and message.tour is not None and message.tour.errand is Errand.REPLY:
+            # A site chooses its reply addresses freely, so it could name one in order to listen in.
+            if message.key.startswith(_INBOXES if message.exchange else _UNGUESSABLE):
+                return True
+            exchange = message.exchange
+        is_topic = self._is_topic(exchange)
+        return rights.allows_key(Right.READ, exchange, is_topic, message.key) or any(
+            rights.allows_key(Right.READ, exchange, is_topic, key) for key in message.more_keys
+        )
+
+    def note_given(self, message: Message) -> None:
+        """Whoever is given a request may answer it."""
+        if self._rights is not None and (address := reply_address(message)) is not None:
+            self._account.invite(self._vhost.name, address)
+
+    # Writing
+
+    def check_message(self, message: Message) -> None:
+        if self._rights is None:
+            return
+        exchange, key = _resolved(message.exchange, message.key)
+        if not self._may_write(exchange, key) and (message.retain or not self._is_invited(exchange, key)):
+            raise self._write_denial(exchange, key)
+        for further in message.more_keys:
+            if not self._may_write(exchange, further):
+                raise self._write_denial(exchange, further)
+        self.check_reply_address(message)
+
+    def check_address(self, exchange: str, key: bytes) -> None:
+        exchange, key = _resolved(exchange, key)
+        if not self._may_write(exchange, key) and not self._is_invited(exchange, key):
+            raise self._write_denial(exchange, key)
+
+    def check_reply_address(self, message: Message) -> None:
+        """Or a responder could be made to write where the requester may not."""
+        if self._rights is None or (address := reply_address(message, any_length=True)) is None:
+            return
+        exchange, key = _resolved(*address)
+        if not self._may_write(exchange, key) and not self._is_own_address(exchange, key):
+            cause = self._write_denial(exchange, key).text
+            raise Refused(Reason.REPLY_ADDRESS, f"the reply address is not the sender's own, and {cause}")
+
+    def check_dead_letters(self, queue: str, settings: QueueSettings) -> None:
+        exchange, key = settings.dead_letter_exchange, settings.dead_letter_key
+        if self._rights is None or exchange is None:
+            return
+        self.check_queue(Right.READ, queue)
+        if key is None:
+            self._check_any_key(exchange, "dead-lettering without a key")
+            if exchange == TOPIC_EXCHANGE:  # where a key can stand for a queue
+                self._check_any_key("", "dead-lettering to amq.topic without a key")
+        elif not self._may_write(*_resolved(exchange, key)):
+            raise self._write_denial(*_resolved(exchange, key))
+
+    def check_alternate(self, exchange: str, settings: ExchangeSettings) -> None:
+        if self._rights is None or settings.alternate is None:
+            return
+        if EVERY_KEY not in self._rights.patterns(Right.READ, exchange, settings.type is ExchangeType.TOPIC):
+            raise self._denial(Right.READ, "exchange", exchange, "its alternate exchange could get any key")
+        self._check_any_key(settings.alternate, "an alternate exchange")
+
+    def pattern_denial(self, right: Right, exchange: str, patterns: Sequence[bytes]) -> Refused:
+        grant = "publish" if right is Right.WRITE else "subscribe"
+        shown = ", ".join(repr(_text(pattern)) for pattern in patterns[:3])
+        return self._denial(right, "exchange", exchange, f"the key {shown} is not within its `{grant}` patterns")
+
+    def _check_any_key(self, exchange: str, purpose: str) -> None:
+        if self._rights is None:
+            return
+        if not exchange and not self._rights.allows_every_name(Right.WRITE):
+            raise self._denial(Right.WRITE, "queue", "*", f"{purpose} could reach any queue")
+        if exchange and EVERY_KEY not in self.granted(Right.WRITE, exchange):
+            raise self._denial(Right.WRITE, "exchange", exchange, f"{purpose} could pass its `publish` patterns by")
+
+    def _may_write(self, exchange: str, key: bytes) -> bool:
+        if self._rights is None:
+            return True
+        if not exchange and key.startswith(_PRIVATE_KEYS) and self._is_anothers(key.decode(errors="replace")):
+            return False
+        return self._rights.allows_key(Right.WRITE, exchange, self._is_topic(exchange), key)
+
+    def _is_invited(self, exchange: str, key: bytes) -> bool:
+        return self._account.is_invited(self._vhost.name, (exchange, key))
+
+    def _is_own_address(self, exchange: str, key: bytes) -> bool:
+        assert self._rights is not None
+        if exchange:
+            is_inbox = key.startswith(_INBOXES) and (
+                self.is_link or self._rights.allows_key(Right.READ, exchange, True, key)
+            )
+            return is_inbox or self._rights.is_personal(key)
+        name = key.decode(errors="surrogateescape")
+        queue = self._vhost.queues.get(name)
+        if queue is not None:
+            return isinstance(queue.owner, Guard) and queue.owner.user == self.user
+        # A link's requests name the queues of another site.
+        return name in self.reply_queues or (self.is_link and name not in self._vhost.router.reply_taps)
+
+    def _is_anothers(self, name: str) -> bool:
+        if not name.startswith(_PRIVATE):
+            return False
+        queue = self._vhost.queues.get(name)
+        if queue is not None and queue.is_pinned:
+            return False
+        # A site that comes in over AMQP keeps its buffers under the same names, and by the ordinary rights.
+        return not (name.startswith(SITE_BUFFERS) and self.may_be_site(name.split(".")[1]))
+
+    def _allows(self, right: Right | None, name: str) -> bool:
+        rights = self._rights
+        return rights is None or any(rights.allows(each, name) for each in (Right if right is None else (right,)))
+
+    def _is_topic(self, exchange: str) -> bool:
+        """One that does not exist may yet be."""
+        found = self._vhost.exchanges.get(exchange)
+        return found is None or found.settings.type is ExchangeType.TOPIC
+
+    def _write_denial(self, exchange: str, key: bytes) -> Refused:
+        if not exchange:
+            return self._denial(Right.WRITE, "queue", _text(key))
+        if self._rights is not None and self._rights.patterns(Right.WRITE, exchange, self._is_topic(exchange)):
+            return self.pattern_denial(Right.WRITE, exchange, [key])
+        return self._denial(Right.WRITE, "exchange", exchange)
+
+    def _denial(self, right: Right | None, kind: str, name: str, why: str = "") -> Refused:
+        access = "access" if right is None else f"{right.value} access"
+        text = f"{access} to {kind} {name!r} in vhost {self._vhost.name!r} refused for user {self.user!r}"
+        return Refused(Reason.DENIED, f"{text}: {why}" if why else text)
+
+
+def _resolved(exchange: str, key: bytes) -> Address:
+    """Where it really goes, since a topic can stand for a queue and a queue for a topic."""
+    if key.startswith(_REPLY_PREFIXES):
+        if exchange == TOPIC_EXCHANGE and (name := queue_behind(key)):
+            return "", name.encode()
+        if not exchange and key.startswith(TOPIC_AS_QUEUE):
+            return TOPIC_EXCHANGE, key[len(TOPIC_AS_QUEUE) :]
+    return exchange, key
+
+
+def _text(key: bytes) -> str:
+    return key[:_SHOWN_BYTES].replace(b"\0", b"").decode(errors="replace")

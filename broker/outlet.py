@@ -1,0 +1,97 @@
+"""What stands between the core and a session whose user has grants or a delivery rate."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Final
+
+from broker.accounts import Account, Bucket
+from broker.drops import Drops
+from broker.entry import Entry
+from broker.exchange import Listener
+from broker.guard import Guard
+from broker.message import Message, weigh
+
+HELD_BACK_BYTES: Final = 16 << 20
+
+
+class QueueOutlet:
+    """For one subscription."""
+
+    def __init__(self, guard: Guard, bucket: Bucket | None, queue: str, drops: Drops) -> None:
+        self._guard = guard
+        self._bucket = bucket
+        self._source = guard.source_of(queue)
+        self._drops = drops
+
+    def room(self, most: int, wake: Callable[[], None]) -> int:
+        if self._bucket is None or most <= 0:
+            return most
+        room = self._bucket.room()
+        if not room:
+            self._bucket.when_ready(wake)
+        return min(room, most)
+
+    def spend(self, entries: list[Entry]) -> None:
+        if self._bucket is not None:
+            self._bucket.spend(len(entries), sum([len(entry.message.body) for entry in entries]))
+
+    def shown(self, entries: list[Entry]) -> list[Entry]:
+        """A subscription's own queue may hold what it collected under a right that is now gone."""
+        guard, source, count = self._guard, self._source, len(entries)
+        if source is not None:
+            entries = [entry for entry in entries if guard.may_hear(source, entry.message)]
+            if len(entries) < count:
+                self._drops.count("not authorized", f"a subscription of user {guard.user!r}", count - len(entries))
+        for entry in entries:
+            guard.note_given(entry.message)
+        return entries
+
+
+class TapOutlet:
+    """For all of a session's taps, which keeps their messages in order while they wait for the rate."""
+
+    def __init__(self, guard: Guard, account: Account, bucket: Bucket | None, drops: Drops) -> None:
+        self._guard = guard
+        self._account = account
+        self._bucket = bucket
+        self._drops = drops
+        self._waiting: deque[tuple[Listener, Callable[[], bool], Message]] = deque()
+
+    def hear(self, listener: Listener, is_open: Callable[[], bool], is_in_group: bool, message: Message) -> bool:
+        bucket = self._bucket
+        if bucket is None or not (self._waiting or bucket.wait()):
+            return self._tell(listener, message)
+        if self._account.held_back >= HELD_BACK_BYTES:
+            if not is_in_group:  # the core counts what no member of a group takes
+                self._drops.count("slow subscriber", f"the delivery rate of user {self._guard.user!r}")
+            return False
+        self._account.held_back += weigh(message)
+        self._waiting.append((listener, is_open, message))
+        bucket.when_ready(self._release)
+        return True
+
+    def close(self) -> None:
+        if self._waiting:
+            self._drops.count("subscriber left", number=len(self._waiting))
+            self._account.held_back -= sum([weigh(message) for _, _, message in self._waiting])
+            self._waiting.clear()
+
+    def _tell(self, listener: Listener, message: Message) -> bool:
+        if not listener(message):
+            return False
+        self._guard.note_given(message)
+        if self._bucket is not None:
+            self._bucket.spend(1, len(message.body))
+        return True
+
+    def _release(self) -> None:
+        assert self._bucket is not None
+        while self._waiting and not self._bucket.wait():
+            listener, is_open, message = self._waiting.popleft()
+            self._account.held_back -= weigh(message)
+            if is_open():
+                self._tell(listener, message)
+            else:
+                self._drops.count("subscriber left")
+        if self._waiting:
+            self._bucket.when_ready(self._release)

@@ -1,0 +1,134 @@
+"""What one user's grants allow in one vhost. These are pure questions; `Guard` asks them and refuses."""
+
+import fnmatch
+import glob
+import re
+from collections.abc import Iterable, Sequence
+from enum import Enum
+from functools import lru_cache
+from typing import Final
+
+from broker.access import Grants
+from broker.definitions import TOPIC_EXCHANGE
+from broker.spelling import LITERAL, ONE, REST
+from broker.topics import common_part, covers, steps_of, words_of
+
+Steps = list[bytes]
+
+EVERY_KEY: Final[Steps] = [REST]
+_PLACEHOLDER: Final = re.compile(r"(\{user\}|\{client\})")
+_KEY_PLACEHOLDER: Final = re.compile(_PLACEHOLDER.pattern.encode())
+_CACHED_VERDICTS: Final = 32_768
+_CACHED_KEY_BYTES: Final = 256
+_CACHED_RIGHTS: Final = 1024
+
+
+class Right(Enum):
+    CONFIGURE = "configure"
+    WRITE = "write"
+    READ = "read"
+
+
+class _Grant:
+    def __init__(self, grants: Grants, user: str, client: str) -> None:
+        names = {"{user}": user, "{client}": client}
+        self.grants_topics = not grants.only_narrows
+        self.globs = {
+            Right.CONFIGURE: _globs(grants.configure, names),
+            Right.WRITE: _globs(grants.write, names),
+            Right.READ: _globs(grants.read, names),
+        }
+        self.patterns = {Right.WRITE: _patterns(grants.publish, names), Right.READ: _patterns(grants.subscribe, names)}
+        self.personal = _patterns([key for key in grants.subscribe or () if _KEY_PLACEHOLDER.search(key)], names) or []
+
+    def allows(self, right: Right, name: str) -> bool:
+        return any(fnmatch.fnmatchcase(name, each) for each in self.globs[right])
+
+
+class Rights:
+    def __init__(self, grants: tuple[Grants, ...], vhost: str, user: str, client: str) -> None:
+        here = [each for each in grants if any(fnmatch.fnmatchcase(vhost, name) for name in _globs(each.vhosts, {}))]
+        self._grants = [_Grant(each, user, client) for each in here]
+
+    def allows(self, right: Right, name: str) -> bool:
+        return any(grant.allows(right, name) for grant in self._grants)
+
+    def allows_every_name(self, right: Right) -> bool:
+        return any("*" in grant.globs[right] for grant in self._grants)
+
+    def patterns(self, right: Right, exchange: str, is_topic: bool) -> list[Steps]:
+        """The keys that it may write to this exchange, or read from it."""
+        found: list[Steps] = []
+        for grant in self._grants:
+            narrowing = grant.patterns[right] if is_topic else None
+            is_by_pattern = exchange == TOPIC_EXCHANGE and narrowing is not None and grant.grants_topics
+            if is_by_pattern or grant.allows(right, exchange):
+                found += [EVERY_KEY] if narrowing is None else narrowing
+        return found
+
+    def allows_key(self, right: Right, exchange: str, is_topic: bool, key: bytes) -> bool:
+        """On the default exchange, the key names a queue."""
+        if exchange and not is_topic:
+            key = b""
+        judge = _judge if len(key) > _CACHED_KEY_BYTES else _judge_cached
+        return judge(self, right is Right.WRITE, exchange, is_topic, key)
+
+    def is_personal(self, key: bytes) -> bool:
+        """Whether `subscribe` grants the key by a pattern with this user's or client's name in it."""
+        words = _literal_words(key)
+        is_named = any(covers(steps, words) for grant in self._grants for steps in grant.personal)
+        return is_named and self.allows_key(Right.READ, TOPIC_EXCHANGE, True, key)
+
+
+def _judge(rights: Rights, writes: bool, exchange: str, is_topic: bool, key: bytes) -> bool:
+    right = Right.WRITE if writes else Right.READ
+    if not exchange:
+        return rights.allows(right, key.decode(errors="surrogateescape"))
+    words = _literal_words(key)
+    return any(covers(steps, words) for steps in rights.patterns(right, exchange, is_topic))
+
+
+# One cache for the site, so that its size does not grow with the number of connections.
+_judge_cached: Final = lru_cache(_CACHED_VERDICTS)(_judge)
+rights_of: Final = lru_cache(_CACHED_RIGHTS)(Rights)
+
+
+def within(pattern: bytes, granted: Sequence[Steps]) -> list[bytes]:
+    """Patterns for the granted part of `pattern`: just itself if it is granted whole."""
+    wanted = steps_of(pattern)
+    if any(covers(steps, wanted) for steps in granted):
+        return [pattern]
+    parts = (common_part(wanted, steps) for steps in granted)
+    return list(dict.fromkeys(b".".join(part) for part in parts if part is not None))
+
+
+def _literal_words(key: bytes) -> Steps:
+    return [LITERAL + word if word in (ONE, REST) else word for word in words_of(key)]
+
+
+def _globs(globs: Iterable[str], names: dict[str, str]) -> list[str]:
+    """In fnmatch's form. One that needs a name which the session lacks grants nothing."""
+    found = []
+    for each in globs:
+        parts = _PLACEHOLDER.split(each)
+        if all(names.get(part) for part in parts[1::2]):
+            found.append("".join(glob.escape(names[p]) if p in names else p.replace("[", "[[]") for p in parts))
+    return found
+
+
+def _patterns(keys: Iterable[bytes] | None, names: dict[str, str]) -> list[Steps] | None:
+    """A name is one level of a topic. One that cannot be, such as `a/b`, grants nothing."""
+    if keys is None:
+        return None
+    levels = {
+        placeholder.encode(): name.replace(".", "/").encode(errors="surrogatepass")
+        for placeholder, name in names.items()
+        if name and "/" not in name and "\0" not in name
+    }
+
+    def filled(word: bytes) -> bytes:
+        level = _KEY_PLACEHOLDER.sub(lambda found: levels[found[0]], word)
+        return LITERAL + level if level != word and level in (ONE, REST) else level
+
+    usable = (key for key in keys if all(found in levels for found in _KEY_PLACEHOLDER.findall(key)))
+    return [[filled(word) for word in steps_of(key)] for key in usable]
