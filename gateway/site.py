@@ -17,6 +17,7 @@ from adapters.transport import tcp
 from adapters.transport.wires import Wires
 from broker.core import Broker
 from broker.store import Store, StoreError
+from broker.store.encrypted import unlock
 from broker.store.memory import MemoryStore
 from broker.store.sqlite import SqliteStore
 from gateway.auth.passwords import Passwords
@@ -105,6 +106,7 @@ async def _open_broker(routes: Routes, rename: bool) -> Broker:
     except StoreError as error:
         raise SiteError(error) from None
     try:
+        store = unlock(store, routes.encryption, None if rename else routes.site)
         return await Broker.open(store, routes.site, routes.limits, routes.vhosts, Passwords(routes), rename)
     except StoreError as error:
         store.close()

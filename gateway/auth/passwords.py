@@ -16,7 +16,11 @@ log = logging.getLogger("crossdock.auth")
 class Passwords:
     def __init__(self, routes: Routes) -> None:
         self._is_open = routes.is_open
-        self._known = {name: (_digest(user.password.encode()), _identity(user)) for name, user in routes.users.items()}
+        self._known = {
+            name: (_digest(user.password.encode()), _identity(user))
+            for name, user in routes.users.items()
+            if user.password
+        }
         self._nobody = secrets.token_bytes(32)
 
     async def identify(self, login: Login) -> Identity:
@@ -38,5 +42,14 @@ def _digest(password: bytes) -> bytes:
 
 
 def _identity(user: User) -> Identity:
-    vhosts = () if user.role is Role.MONITOR else user.vhosts
-    return Identity(user.name, vhosts, (glob.escape(user.name), *user.sites), may_monitor=user.role is not None)
+    vhosts = () if user.role is Role.MONITOR and user.grants is None else user.vhosts
+    return Identity(
+        user.name,
+        vhosts,
+        (glob.escape(user.name), *user.sites),
+        user.role is not None,
+        None if user.grants is None else (user.grants,),
+        user.publish_rate,
+        user.delivery_rate,
+        user.stamp,
+    )

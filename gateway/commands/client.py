@@ -150,7 +150,7 @@ def _read_routes(given: Path | None) -> tuple[str, dict[str, str]]:
         unset = "".join(f"; {secret.cause}" for secret in findings.missing)
         raise CommandError(f"{file} has no `http` listener that serves `clients`{unset}")
     listener = replace(listeners[0], host=_OWN_ADDRESS.get(listeners[0].host, listeners[0].host))
-    passwords = {name: user.password for name, user in routes.users.items()}
+    passwords = {name: user.password for name, user in routes.users.items() if user.password}
     return f"http://{listener.address}", passwords
 
 

@@ -2,10 +2,13 @@
 
 from typing import Final
 
+from adapters.transport.certificates import ListenerTls, VerifyClient
 from broker.definitions import DEFAULT_VHOST
-from gateway.routes.model import DEFAULT_PORTS, LOOPBACK, Listener, Protocol, Serve, is_loopback
+from gateway.routes.auth_schema import ListenerTlsSection
+from gateway.routes.model import DEFAULT_PORTS, DEFAULT_TLS_PORTS, LOOPBACK, Listener, Protocol, Serve, is_loopback
 from gateway.routes.names import Names
-from gateway.routes.problems import Place
+from gateway.routes.problems import Findings, Place
+from gateway.routes.remotes import existing_file
 from gateway.routes.schema import ListenerSection, ListenSection
 from gateway.routes.tree import describe_earlier
 
@@ -45,12 +48,26 @@ def _listener(protocol: Protocol, section: ListenerSection, names: Names) -> Lis
     if protocol is not Protocol.HTTP:
         for key in filter(section.has, ("serve", "origins")):
             names.findings.error(section.place_of(key), f"`{key}` is only for an `http` listener")
+    tls = _tls(section.tls, names.findings) if section.tls else None
     if not section.address and not section.lacks("address"):
         return None
-    host, port = section.address or (LOOPBACK, DEFAULT_PORTS[protocol])
+    host, port = section.address or (LOOPBACK, (DEFAULT_TLS_PORTS if section.has("tls") else DEFAULT_PORTS)[protocol])
     serve = _default_serve(protocol, host) if section.serve is None else frozenset(section.serve)
     vhost = section.vhost.text if section.vhost else DEFAULT_VHOST
-    return Listener(protocol, host, port, vhost, serve, tuple(dict.fromkeys(section.origins)))
+    return Listener(protocol, host, port, vhost, serve, tuple(dict.fromkeys(section.origins)), tls)
+
+
+def _tls(section: ListenerTlsSection, findings: Findings) -> ListenerTls | None:
+    if section.lacks("cert"):
+        findings.error(section.place, "`tls` needs a `cert`")
+    if section.verify_client is not VerifyClient.NEVER and section.lacks("ca"):
+        findings.error(section.place_of("verify_client"), "`verify_client` needs the `ca` that signs the clients")
+    if section.has("ca") and section.lacks("verify_client"):
+        findings.warn(section.place_of("ca"), "without `verify_client`, `ca` has no effect and no client is checked")
+    cert, key, ca = (
+        existing_file(file, findings) if file else None for file in (section.cert, section.key, section.ca)
+    )
+    return ListenerTls(cert, key, ca, section.verify_client) if cert else None
 
 
 def _default_serve(protocol: Protocol, host: str) -> frozenset[Serve]:

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Final
 
 from adapters.ends.specs import Rate, Remote, Start, join_address
+from adapters.transport.certificates import ListenerTls
+from broker.access import Grants, Pace
 from broker.definitions import (
     DEFAULT_VHOST,
     Binding,
@@ -21,6 +23,9 @@ from broker.definitions import (
     QueueSettings,
 )
 from broker.spelling import Spelling
+from broker.store.keys import Encryption
+from gateway.auth.hashes import PasswordHash
+from gateway.auth.settings import Auth
 from gateway.routes.problems import Problem
 
 DEFAULT_SITE: Final = "local"
@@ -46,6 +51,12 @@ DEFAULT_PORTS: Final[Mapping[Protocol, int]] = {
     Protocol.STOMP: 61613,
     Protocol.NATS: 4222,
     Protocol.HTTP: 15672,
+}
+DEFAULT_TLS_PORTS: Final[Mapping[Protocol, int]] = {
+    **DEFAULT_PORTS,
+    Protocol.AMQP: 5671,
+    Protocol.MQTT: 8883,
+    Protocol.STOMP: 61614,
 }
 
 
@@ -87,6 +98,7 @@ class Listener:
     vhost: str = DEFAULT_VHOST
     serve: frozenset[Serve] = frozenset()  # empty unless the protocol is HTTP
     origins: tuple[str, ...] = ()  # as a browser spells them in `Origin`, so they compare as text; never a wildcard
+    tls: ListenerTls | None = None
 
     @property
     def address(self) -> str:
@@ -100,10 +112,15 @@ class Listener:
 @dataclass(frozen=True, slots=True)
 class User:
     name: str
-    password: str = field(repr=False)
+    password: str | None = field(repr=False)
     role: Role | None = None
     vhosts: tuple[str, ...] = (DEFAULT_VHOST,)
     sites: tuple[str, ...] = ()  # globs for the names it may link in as, besides its own name
+    hashes: tuple[PasswordHash, ...] = field(default=(), repr=False)
+    grants: Grants | None = None  # None where the file gives none of the five keys
+    publish_rate: Pace | None = None
+    delivery_rate: Pace | None = None
+    stamp: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -224,6 +241,8 @@ class Routes:
     limits: Limits
     remotes: Mapping[str, Remote]
     vhosts: Mapping[str, VhostRoutes]  # always has `/`
+    auth: Auth = field(default_factory=Auth)
+    encryption: Encryption | None = None
     warnings: tuple[Problem, ...] = field(default=(), compare=False)
 
     @property

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Final
 
 from adapters.ends.specs import SECURE_SCHEMES, Remote, RemoteTls, RemoteUrl
+from gateway.routes.auth_schema import RemoteTlsSection
 from gateway.routes.problems import Findings, MissingSecret, one_of
 from gateway.routes.schema import RemoteSection
 from gateway.routes.tree import Scalar
@@ -35,7 +36,7 @@ def resolve_remote(name: Scalar, section: RemoteSection, findings: Findings) -> 
         heartbeat=section.heartbeat / 1000 if section.heartbeat else remote.heartbeat,
         timeout=section.timeout / 1000 if section.timeout else remote.timeout,
         rate=section.rate,
-        tls=_tls(section, findings),
+        tls=resolve_tls(section.tls, findings),
         headers=_headers(section, remote, findings) if remote.kind in _KINDS_WITH["headers"] else {},
         version=_version(section.version, remote.kind, findings),
         client_id=section.client_id.text if section.client_id else None,
@@ -65,15 +66,15 @@ def _urls(section: RemoteSection, findings: Findings) -> tuple[RemoteUrl, ...]:
     return tuple(urls)
 
 
-def _tls(section: RemoteSection, findings: Findings) -> RemoteTls:
-    if (tls := section.tls) is None:
+def resolve_tls(tls: RemoteTlsSection | None, findings: Findings) -> RemoteTls:
+    if tls is None:
         return RemoteTls()
     if tls.has("key") and tls.lacks("cert"):
         findings.error(tls.place_of("key"), "`key` needs the `cert` that it belongs to")
-    return RemoteTls(*(_file(value, findings) if value else None for value in (tls.ca, tls.cert, tls.key)))
+    return RemoteTls(*(existing_file(value, findings) if value else None for value in (tls.ca, tls.cert, tls.key)))
 
 
-def _file(value: Scalar, findings: Findings) -> Path:
+def existing_file(value: Scalar, findings: Findings) -> Path:
     path = beside(value.place, value.text).absolute()
     if not os.path.isfile(path):
         # As typed, since a variable may hold the key itself where its path belongs.

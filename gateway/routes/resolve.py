@@ -4,18 +4,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from adapters.ends.specs import Remote
-from broker.definitions import DEFAULT_VHOST, Limits
+from adapters.transport.certificates import VerifyClient
+from broker.definitions import Limits
+from broker.store.keys import Encryption
+from gateway.routes.auth import AuthResolver
 from gateway.routes.cycles import find_cycles
 from gateway.routes.federation import resolve_federation
 from gateway.routes.listeners import resolve_listeners
-from gateway.routes.model import DEFAULT_SITE, Federation, Routes, Shovel, User, VhostRoutes
+from gateway.routes.model import DEFAULT_SITE, Federation, Routes, Shovel, VhostRoutes
 from gateway.routes.names import Names
 from gateway.routes.problems import Findings, quote
 from gateway.routes.remotes import resolve_remote
-from gateway.routes.schema import LimitsSection, RouteFile, UserSection
+from gateway.routes.schema import LimitsSection, RouteFile
 from gateway.routes.shovels import ShovelResolver
 from gateway.routes.topology import resolve_topology
-from gateway.routes.tree import Scalar
+from gateway.routes.users import resolve_user
 from gateway.routes.variables import beside
 
 
@@ -25,23 +28,41 @@ def resolve(file: RouteFile, findings: Findings, *, is_complete: bool) -> Routes
     site = file.site.text if file.site else DEFAULT_SITE
     if file.users == {} and is_complete:
         findings.error(file.place_of("users"), "`users` has no user; add one, or leave it out for an open site")
-    users = [_user(name, section, names) for name, section in (file.users or {}).items()]
+    logins = AuthResolver(file, findings, is_complete)
+    auth = logins.resolve()
+    users = [resolve_user(name, section, names, logins.passwordless) for name, section in (file.users or {}).items()]
     resolved = (resolve_remote(name, section, findings) for name, section in (file.remotes or {}).items())
     remotes = {remote.name: remote for remote in resolved if remote}
     if file.lacks("site") and is_complete and any(remote.kind == "crossdock" for remote in remotes.values()):
         cause = "a file with a `crossdock` remote needs `site`, the name by which the remote knows this site"
         findings.error(file.place_of("remotes"), cause)
     is_open = file.lacks("users", "auth") and is_complete
+    listeners = resolve_listeners(file.listen, names, is_open=is_open)
+    asks_for_certificates = any(each.tls and each.tls.verify_client is not VerifyClient.NEVER for each in listeners)
+    if file.auth and auth.certificate and not asks_for_certificates and not findings.missing:
+        findings.warn(file.auth.place_of("certificate"), "no listener has `verify_client`, so this has no effect")
     return Routes(
         site=site,
-        listeners=resolve_listeners(file.listen, names, is_open=is_open),
+        listeners=listeners,
         store=_store(file, site, findings),
-        users={user.name: user for user in users if user},
+        users={user.name: user for user in users},
         is_open=is_open,
         limits=_limits(file.limits),
         remotes=remotes,
         vhosts=_vhosts(site, remotes, names),
+        auth=auth,
+        encryption=_encryption(file, findings),
     )
+
+
+def _encryption(file: RouteFile, findings: Findings) -> Encryption | None:
+    if file.store is None or (section := file.store.encrypt) is None:
+        return None
+    if file.store.url == "memory":
+        findings.error(file.store.place_of("encrypt"), "the `memory` store writes nothing to encrypt")
+    if section.lacks("key"):
+        findings.error(section.place, "`encrypt` needs a `key`")
+    return Encryption(section.key, tuple(section.old_keys), section.cipher) if section.key else None
 
 
 def _store(file: RouteFile, site: str, findings: Findings) -> Path | None:
@@ -57,19 +78,12 @@ def _limits(section: LimitsSection | None) -> Limits:
     if section is None:
         return Limits()
     return Limits(
-        message_size=section.message_size, memory=section.memory, disk_free=section.disk_free, buffer=section.buffer
+        message_size=section.message_size,
+        memory=section.memory,
+        disk_free=section.disk_free,
+        buffer=section.buffer,
+        connections=section.connections,
     )
-
-
-def _user(name: Scalar, section: UserSection, names: Names) -> User | None:
-    if section.lacks("password", "password_hash"):
-        names.findings.error(name.place, f"the user {name.shown} needs a `password`")
-    for vhost in section.vhosts or ():
-        names.check_vhost(vhost)
-    if not section.password:
-        return None
-    vhosts = (DEFAULT_VHOST,) if section.vhosts is None else tuple(dict.fromkeys(v.text for v in section.vhosts))
-    return User(name.text, section.password.text, section.role, vhosts, tuple(site.text for site in section.sites))
 
 
 def _vhosts(site: str, remotes: dict[str, Remote], names: Names) -> dict[str, VhostRoutes]:

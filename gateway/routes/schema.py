@@ -2,19 +2,38 @@
 
 # ruff: noqa: RUF012  # pydantic copies a mutable default
 
-from collections.abc import Mapping
-from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from adapters.ends.specs import Rate, Start
+from adapters.ends.specs import Start
 from broker.definitions import Conflict, DedupSettings, ExchangeType, Limits, Overflow
 from broker.spelling import Spelling
-from gateway.routes import addresses, values
+from broker.store.keys import CIPHERS
+from gateway.auth.hashes import PasswordHash
+from gateway.routes import addresses, login_values, values
 from gateway.routes.addresses import WrittenUrl
-from gateway.routes.fields import ByName, OneOrMore, Parsed, Section
+from gateway.routes.auth_schema import AuthSection, ListenerTlsSection, RemoteTlsSection
+from gateway.routes.fields import Parsed, Section
+from gateway.routes.kinds import (
+    AnyNumberOf,
+    Count,
+    ExchangeName,
+    Headers,
+    Many,
+    Milliseconds,
+    Name,
+    Named,
+    PerSecond,
+    Qos,
+    Secret,
+    Size,
+    Switch,
+    Text,
+    choice,
+    member,
+)
 from gateway.routes.model import (
     DEFAULT_WINDOW,
     MAX_HOPS,
@@ -31,33 +50,6 @@ from gateway.routes.model import (
 from gateway.routes.patterns import WrittenPattern, address_template, pattern_in, template_in
 from gateway.routes.tree import Items, Scalar
 
-T = TypeVar("T")
-
-
-def _choice(choices: Mapping[str, Any]) -> Parsed:
-    return Parsed(values.choice(choices), {"type": "string", "examples": list(choices)})
-
-
-def _member(*members: Enum) -> Parsed:
-    return _choice({member.value: member for member in members})
-
-
-Many = Annotated[list[T], OneOrMore()]
-AnyNumberOf = Annotated[list[T], OneOrMore(may_be_empty=True)]
-Named = Annotated[dict[Scalar, T], ByName()]
-
-Text = Annotated[Scalar, Parsed(values.printable_text)]
-Secret = Annotated[Scalar, Parsed(lambda value: value)]
-Name = Annotated[Scalar, Parsed(values.name)]
-ExchangeName = Annotated[Scalar, Parsed(values.name, may_be_empty=True)]
-Headers = Named[Annotated[Scalar, Parsed(lambda value: value, {"type": ["string", "number", "boolean"]}, True)]]
-Switch = Annotated[bool, Parsed(values.choice(values.SWITCH), {"type": ["boolean", "string"]})]
-Count = Annotated[int, Parsed(values.whole_number())]
-Size = Annotated[int, Parsed(values.size())]
-Milliseconds = Annotated[int, Parsed(values.duration(), {"type": "string"})]
-PerSecond = Annotated[Rate, Parsed(values.rate, {"type": "string"})]
-Qos = Annotated[int, Parsed(values.qos)]
-
 _DEDUP = DedupSettings()
 _LIMITS = Limits()
 _ALWAYS_KEPT = dict.fromkeys(
@@ -67,13 +59,13 @@ _ALWAYS_KEPT = dict.fromkeys(
 
 
 class ListenerSection(Section):
-    kind = "listener"
     short_form = "address"
 
     address: Annotated[tuple[str, int], Parsed(addresses.listener_address)] | None = None
     vhost: Name | None = None
-    serve: AnyNumberOf[Annotated[Serve, _member(*Serve)]] | None = None
+    serve: AnyNumberOf[Annotated[Serve, member(*Serve)]] | None = None
     origins: Many[Annotated[str, Parsed(addresses.web_origin, {"type": "string"})]] = []
+    tls: ListenerTlsSection | None = None
 
 
 class ListenSection(Section):
@@ -88,36 +80,70 @@ class ListenSection(Section):
     http: Many[ListenerSection] = []
 
 
+class EncryptSection(Section):
+    holds_secrets = True
+
+    key: Annotated[str, Parsed(login_values.encryption_key)] | None = None
+    old_keys: AnyNumberOf[Annotated[str, Parsed(login_values.encryption_key)]] = []
+    cipher: Annotated[str, choice({name: name for name in CIPHERS})] = CIPHERS[0]
+
+
 class StoreSection(Section):
-    kind = "store"
     short_form = "url"
 
     url: Annotated[Path | Literal["memory"], Parsed(addresses.store_location)] | None = None
+    encrypt: EncryptSection | None = None
+
+
+class Patterns(Section):
+    """What a user may publish or subscribe to."""
+
+    key: AnyNumberOf[Annotated[WrittenPattern, Parsed(pattern_in(Spelling.KEY))]] = []
+    topic: AnyNumberOf[Annotated[WrittenPattern, Parsed(pattern_in(Spelling.TOPIC))]] = []
+    subject: AnyNumberOf[Annotated[WrittenPattern, Parsed(pattern_in(Spelling.SUBJECT))]] = []
+
+    @property
+    def patterns(self) -> list[WrittenPattern]:
+        return [*self.key, *self.topic, *self.subject]
+
+    @classmethod
+    def expand(cls, node: Scalar | Items) -> str | None:
+        """An empty list needs no spelling."""
+        return "key" if isinstance(node, Items) and not node.items else None
+
+
+class UserRateSection(Section):
+    short_form = "both"
+
+    both: PerSecond | None = None
+    publish: PerSecond | None = None
+    deliver: PerSecond | None = None
 
 
 class UserSection(Section):
-    kind = "user"
+    may_be_blank = True
     holds_secrets = True
 
     password: Secret | None = None
-    role: Annotated[Role, _member(*Role)] | None = None
+    role: Annotated[Role, member(*Role)] | None = None
     vhosts: AnyNumberOf[Name] | None = None
     sites: AnyNumberOf[Name] = []
+    password_hash: Many[Annotated[PasswordHash, Parsed(login_values.password_hash, {"type": "string"})]] = []
+    configure: AnyNumberOf[ExchangeName] = []
+    write: AnyNumberOf[ExchangeName] = []
+    read_: AnyNumberOf[ExchangeName] = Field(default=[], alias="read")
+    publish: Patterns | None = None
+    subscribe: Patterns | None = None
+    rate: UserRateSection | None = None
+    stamp: Switch = False
 
 
 class LimitsSection(Section):
-    kind = "limits"
-
     message_size: Annotated[int, Parsed(values.size(most=512 << 20))] = _LIMITS.message_size
     memory: Annotated[int, Parsed(values.size(least=128 << 20))] = _LIMITS.memory
     disk_free: Annotated[int, Parsed(values.size(least=0))] = _LIMITS.disk_free
     buffer: Size = _LIMITS.buffer
-
-
-class RemoteTlsSection(Section):
-    ca: Text | None = None
-    cert: Text | None = None
-    key: Text | None = None
+    connections: Count | None = None
 
 
 class RemoteSection(Section):
@@ -143,7 +169,7 @@ class DedupSection(Section):
     window: Milliseconds = _DEDUP.window_ms
     by: Many[Annotated[str, Parsed(values.dedup_part)]] = list(_DEDUP.by)
     max_ids: Count = _DEDUP.max_ids
-    conflict: Annotated[Conflict, _member(*Conflict)] = _DEDUP.conflict
+    conflict: Annotated[Conflict, member(*Conflict)] = _DEDUP.conflict
 
     @classmethod
     def expand(cls, node: Scalar | Items) -> str:
@@ -165,14 +191,14 @@ class Selection(Section):
 
 class BindSection(Selection):
     headers: Headers = {}
-    match: Annotated[str, _choice({"all": "all", "any": "any"})] = "all"
+    match: Annotated[str, choice({"all": "all", "any": "any"})] = "all"
 
 
 class ExchangeSection(Section):
     short_form = "type"
     advice = _ALWAYS_KEPT
 
-    type: Annotated[ExchangeType, _member(*ExchangeType)] | None = None
+    type: Annotated[ExchangeType, member(*ExchangeType)] | None = None
     alternate: Name | None = None
     bind: AnyNumberOf[BindSection] = []
     dedup: DedupSection | None = None
@@ -198,7 +224,7 @@ class QueueSection(Section):
     ttl: Annotated[int, Parsed(values.duration(may_be_zero=True), {"type": "string"})] | None = None
     max_length: Count | None = None
     max_bytes: Size | None = None
-    overflow: Annotated[Overflow, _member(*Overflow)] = Overflow.DROP_OLDEST
+    overflow: Annotated[Overflow, member(*Overflow)] = Overflow.DROP_OLDEST
     max_priority: Annotated[int, Parsed(values.whole_number(most=255))] | None = None
     single_consumer: Switch = False
     ack_timeout: Milliseconds | None = None
@@ -227,7 +253,7 @@ class ToSection(Section):
     key: Annotated[Template, Parsed(template_in(Spelling.KEY))] | None = None
     topic: Annotated[Template, Parsed(template_in(Spelling.TOPIC))] | None = None
     subject: Annotated[Template, Parsed(template_in(Spelling.SUBJECT))] | None = None
-    unroutable: Annotated[Unroutable, _member(*Unroutable)] | None = None
+    unroutable: Annotated[Unroutable, member(*Unroutable)] | None = None
     stream: Name | None = None
     qos: Qos = 1
     destination: Annotated[Address, Parsed(address_template(is_path=False))] | None = None
@@ -249,7 +275,7 @@ class BufferSection(Section):
     max_bytes: Size | None = None
     max_length: Count | None = None
     max_age: Milliseconds | None = None
-    overflow: Annotated[Overflow, _member(Overflow.DROP_OLDEST, Overflow.REJECT)] = Overflow.DROP_OLDEST
+    overflow: Annotated[Overflow, member(Overflow.DROP_OLDEST, Overflow.REJECT)] = Overflow.DROP_OLDEST
 
 
 class LinkSection(Section):
@@ -273,7 +299,7 @@ class FederationSection(LinkSection, Selection):
     )
 
     remote: Many[Name] = []
-    direction: Annotated[Direction, _member(*Direction)] = Direction.PULL
+    direction: Annotated[Direction, member(*Direction)] = Direction.PULL
     queue: Name | None = None
     remote_exchange: Name | None = None
     remote_queue: Name | None = None
@@ -305,6 +331,7 @@ class RouteFile(VhostSection, FileHeader):
     listen: ListenSection | None = None
     store: StoreSection | None = None
     users: Named[UserSection] | None = None
+    auth: AuthSection | None = None
     limits: LimitsSection | None = None
     remotes: Named[RemoteSection] | None = None
     vhosts: Named[VhostSection] | None = None

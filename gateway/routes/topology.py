@@ -17,7 +17,7 @@ from broker.spelling import ONE, REST, Spelling
 from gateway.routes.fields import Section
 from gateway.routes.model import Pattern, VhostRoutes
 from gateway.routes.names import RESERVED_PREFIX, DeclaredVhost, Names
-from gateway.routes.patterns import has_wildcard_within_level
+from gateway.routes.patterns import WrittenPattern, has_wildcard_within_level
 from gateway.routes.problems import Findings
 from gateway.routes.schema import BindSection, DedupSection, ExchangeSection, QueueSection, Selection
 from gateway.routes.tree import Scalar
@@ -65,7 +65,13 @@ def resolve_patterns(selection: Selection, exchange_type: ExchangeType | None, f
     check_one_spelling(selection, findings)
     if selection.exchange and not selection.exchange.text:
         findings.error(selection.exchange.place, 'nothing can be bound to the default exchange `""`')
-    for each in selection.patterns:
+    return distinct_patterns(selection.patterns, exchange_type, findings)
+
+
+def distinct_patterns(
+    written: list[WrittenPattern], exchange_type: ExchangeType | None, findings: Findings
+) -> list[Pattern]:
+    for each in written:
         place, shown, pattern = each.value.place, each.value.shown, each.pattern
         if not pattern.text and exchange_type is not ExchangeType.DIRECT:
             findings.error(place, "`key`: the value is empty; leave it out to take every message")
@@ -76,7 +82,7 @@ def resolve_patterns(selection: Selection, exchange_type: ExchangeType | None, f
                 findings.warn(place, f"a direct exchange has no wildcards, so {shown} matches only itself")
         elif has_wildcard_within_level(pattern):
             findings.warn(place, f"only a whole level can be a wildcard, so a `*` in {shown} matches only itself")
-    return list(dict.fromkeys(each.pattern for each in selection.patterns))
+    return list(dict.fromkeys(each.pattern for each in written))
 
 
 def _exchange(name: Scalar, section: ExchangeSection, vhost: DeclaredVhost, names: Names) -> ExchangeSettings | None:

@@ -5,14 +5,10 @@ from typing import Final
 
 # By the `kind` of a section in `schema`, or the place of a URL. To build one, move it from here into the schema.
 UNBUILT: Final[Mapping[str, tuple[str, ...]]] = {
-    "file": ("auth", "streams"),
+    "file": ("streams",),
     "vhost": ("streams",),
     "listen": ("stream",),
-    "listener": ("tls",),
-    "store": ("encrypt",),
     "store URL": ("postgresql", "postgres"),
-    "user": ("password_hash", "configure", "write", "read", "publish", "subscribe", "rate", "stamp"),
-    "limits": ("connections",),
 }
 
 

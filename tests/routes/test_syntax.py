@@ -179,11 +179,7 @@ PLACES_OF_UNBUILT = {
     "file": "NAME: x",
     "vhost": "vhosts: {v: {NAME: x}}",
     "listen": "listen: {NAME: 5552}",
-    "listener": "listen: {http: {NAME: x}}",
-    "store": "store: {url: data, NAME: x}",
     "store URL": "store: NAME://db/x",
-    "user": "users: {u: {password: p, NAME: x}}",
-    "limits": "limits: {NAME: 1}",
 }
 
 

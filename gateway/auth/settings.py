@@ -1,0 +1,66 @@
+"""The `auth` section, as checked. Each `users` value names the entry of `users` that gives the rights."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Final
+
+from adapters.ends.specs import RemoteTls
+from adapters.transport.certificates import NameField
+
+# No HMAC: whoever can check such a token can make one, and a public key must never pass for its secret.
+ALGORITHMS: Final = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
+
+
+@dataclass(frozen=True, slots=True)
+class CertificateAuth:
+    name: NameField = NameField.COMMON_NAME
+    otherwise: str | None = None  # for a name that is not under `users`
+
+
+@dataclass(frozen=True, slots=True)
+class Directory:
+    host: str
+    port: int
+    is_secure: bool
+
+
+@dataclass(frozen=True, slots=True)
+class LdapAuth:
+    directories: tuple[Directory, ...]
+    starttls: bool
+    tls: RemoteTls
+    timeout: float
+    cache: float
+    user_dn: str | None  # a template; without it the user is searched for
+    user_base: str | None
+    user_attribute: str
+    user_filter: str
+    bind_dn: str | None
+    bind_password: str = field(repr=False)
+    groups: Mapping[str, str]  # by the group's DN
+    group_filter: str
+    otherwise: str | None  # for someone in none of the groups
+
+
+@dataclass(frozen=True, slots=True)
+class OAuth2:
+    issuer: str
+    audience: str
+    jwks_url: str | None = field(repr=False)
+    key_files: tuple[Path, ...]
+    tls: RemoteTls
+    algorithms: tuple[str, ...]
+    refresh: float
+    user_claim: str
+    scope_claims: tuple[str, ...]
+    scope_prefix: str
+    limits_of: str | None  # gives `rate` and `stamp`, since scopes cannot
+
+
+@dataclass(frozen=True, slots=True)
+class Auth:
+    anonymous: str | None = None
+    certificate: CertificateAuth | None = None
+    ldap: LdapAuth | None = None
+    oauth2: OAuth2 | None = None

@@ -1,0 +1,125 @@
+"""Resolves `auth`."""
+
+import re
+
+from gateway.auth.settings import ALGORITHMS, Auth, CertificateAuth, LdapAuth, OAuth2
+from gateway.routes import login_values
+from gateway.routes.auth_schema import LdapSection, OAuth2Section
+from gateway.routes.fields import Section
+from gateway.routes.model import is_loopback
+from gateway.routes.problems import BadValue, Findings
+from gateway.routes.remotes import existing_file, resolve_tls
+from gateway.routes.schema import RouteFile
+from gateway.routes.tree import Scalar
+
+_GROUP_FILTER = "(|(member={dn})(uniqueMember={dn})(memberUid={user}))"
+
+
+class AuthResolver:
+    def __init__(self, file: RouteFile, findings: Findings, is_complete: bool) -> None:
+        self._section = file.auth
+        self._findings = findings
+        self._users = {name.text for name in file.users or ()}
+        self._knows_all_users = is_complete and (file.users is not None or file.lacks("users"))
+        self.passwordless: set[str] | None = set()  # the users that need no password; None is all of them
+
+    def resolve(self) -> Auth:
+        if (section := self._section) is None:
+            return Auth()
+        if section.lacks("anonymous", "certificate", "ldap", "oauth2"):
+            self._findings.error(section.place, "`auth` needs `anonymous`, `certificate`, `ldap` or `oauth2`")
+        written, certificate = section.certificate, None
+        if written and written.enabled:
+            certificate = CertificateAuth(written.name, self._user(written.otherwise))
+        auth = Auth(
+            self._user(section.anonymous),
+            certificate,
+            self._ldap(section.ldap) if section.ldap else None,
+            self._oauth2(section.oauth2) if section.oauth2 else None,
+        )
+        if certificate:
+            self.passwordless = None
+        return auth
+
+    def _user(self, name: Scalar | None) -> str | None:
+        if name is None:
+            return None
+        if name.text not in self._users and self._knows_all_users:
+            hint = self._findings.hint(name.text, self._users)
+            self._findings.error(name.place, f"the user {name.shown} is not declared under `users`{hint}")
+        if self.passwordless is not None:
+            self.passwordless.add(name.text)
+        return name.text
+
+    def _ldap(self, section: LdapSection) -> LdapAuth:
+        findings = self._findings
+        self._require(section, "ldap", "url")
+        self._require_one(section, "ldap", "user_dn", "user_base")
+        if section.lacks("groups", "otherwise"):
+            findings.error(section.place, "`ldap` needs `groups` or `otherwise`, to say which rights its people get")
+        for key, other in (("bind_dn", "bind_password"), ("bind_password", "bind_dn")):
+            if section.has(key) and section.lacks(other):
+                findings.error(section.place_of(key), f"`{key}` needs `{other}`")
+        if section.has("user_dn") and section.has("user_attribute"):
+            findings.error(section.place_of("user_attribute"), "`user_attribute` is for a search under `user_base`")
+        if section.user_dn and not re.fullmatch(r"[A-Za-z][A-Za-z0-9-]*=\{user\},.+", section.user_dn.text):
+            findings.error(section.user_dn.place, "`user_dn` must look like `uid={user},ou=people,dc=example,dc=com`")
+        if section.group_filter and not re.search(r"\{(dn|user)\}", section.group_filter.text):
+            findings.error(section.group_filter.place, "`group_filter` needs `{dn}` or `{user}`, or all are members")
+        for group in section.groups:
+            try:
+                login_values.ldap_name(group)
+            except BadValue as error:
+                findings.error(group.place, str(error))
+        in_clear = [each for each in section.url if not each.is_secure and not section.starttls]
+        if in_clear and section.has("tls"):
+            findings.error(section.place_of("tls"), "`tls` needs `ldaps://` URLs, or `starttls: true`")
+        elif not all(is_loopback(each.host) for each in in_clear):
+            cause = "passwords go to this directory in the clear; use `ldaps://` or `starttls: true`"
+            findings.warn(section.place_of("url"), cause)
+        return LdapAuth(
+            directories=tuple(section.url),
+            starttls=section.starttls,
+            tls=resolve_tls(section.tls, findings),
+            timeout=section.timeout / 1000,
+            cache=section.cache / 1000,
+            user_dn=_text(section.user_dn),
+            user_base=_text(section.user_base),
+            user_attribute=section.user_dn.text.partition("=")[0] if section.user_dn else section.user_attribute,
+            user_filter=_text(section.user_filter) or "(objectClass=*)",
+            bind_dn=_text(section.bind_dn),
+            bind_password=_text(section.bind_password) or "",
+            groups={group.text: self._user(user) or "" for group, user in section.groups.items()},
+            group_filter=_text(section.group_filter) or _GROUP_FILTER,
+            otherwise=self._user(section.otherwise),
+        )
+
+    def _oauth2(self, section: OAuth2Section) -> OAuth2:
+        self._require(section, "oauth2", "issuer", "audience")
+        self._require_one(section, "oauth2", "jwks_url", "keys")
+        audience = _text(section.audience) or ""
+        return OAuth2(
+            issuer=_text(section.issuer) or "",
+            audience=audience,
+            jwks_url=section.jwks_url,
+            key_files=tuple(existing_file(value, self._findings) for value in section.keys),
+            tls=resolve_tls(section.tls, self._findings),
+            algorithms=tuple(section.algorithms) or ALGORITHMS,
+            refresh=section.refresh / 1000,
+            user_claim=_text(section.user_claim) or "sub",
+            scope_claims=tuple(claim.text for claim in section.scope_claim) or ("scope",),
+            scope_prefix=section.scope_prefix.text if section.scope_prefix else f"{audience}.",
+            limits_of=self._user(section.limits_of),
+        )
+
+    def _require(self, section: Section, name: str, *keys: str) -> None:
+        for key in filter(section.lacks, keys):
+            self._findings.error(section.place, f"`{name}` needs `{key}`")
+
+    def _require_one(self, section: Section, name: str, first: str, second: str) -> None:
+        if section.lacks(first, second) or (section.has(first) and section.has(second)):
+            self._findings.error(section.place_of(second), f"`{name}` needs exactly one of `{first}` and `{second}`")
+
+
+def _text(value: Scalar | None) -> str | None:
+    return value.text if value else None
