@@ -5,6 +5,7 @@ from typing import Final
 
 from broker.dedup import DedupWindow
 from broker.definitions import Binding, ExchangeSettings, ExchangeType
+from broker.downstreams import downstream_of
 from broker.headers import headers_match
 from broker.mesh.feeds import Mesh
 from broker.mesh.selectors import selector_of
@@ -37,11 +38,12 @@ class Tap:
 class Edge:
     """One binding or tap in an exchange's index."""
 
-    __slots__ = ("binding", "is_pinned", "is_stored", "target")
+    __slots__ = ("binding", "downstream", "is_pinned", "is_stored", "target")
 
     def __init__(self, binding: Binding, target: "Queue | Exchange | Tap") -> None:
         self.binding = binding
         self.target = target
+        self.downstream = downstream_of(binding)
         self.is_pinned = False
         self.is_stored = False
 
@@ -71,6 +73,7 @@ class Exchange:
         self.is_pinned = False
         self.bindings: dict[bytes, Edge] = {}  # by `identity`
         self.routes: dict[bytes, Route] = {}  # the router's cache, by key
+        self.downstream_edges = 0  # those that also look at where a message has been
         self._edges: dict[Edge, None] = {}
         self._always: dict[Edge, None] = {}
         self._by_headers: dict[Edge, None] = {}
@@ -97,6 +100,7 @@ class Exchange:
 
     def add(self, edge: Edge) -> None:
         self._edges[edge] = None
+        self.downstream_edges += edge.downstream is not None
         self._count_interest(edge, 1)
         kind, key = self._kind_of(edge), edge.binding.key
         if kind is ExchangeType.TOPIC:
@@ -108,6 +112,7 @@ class Exchange:
 
     def remove(self, edge: Edge) -> None:
         del self._edges[edge]
+        self.downstream_edges -= edge.downstream is not None
         self._count_interest(edge, -1)
         kind, key = self._kind_of(edge), edge.binding.key
         if kind is ExchangeType.TOPIC:
@@ -127,10 +132,15 @@ class Exchange:
         if self._by_headers:
             headers = properties_of(message).headers
             edges += [edge for edge in self._by_headers if headers_match(edge.binding.arguments, headers)]
+        if self.downstream_edges:
+            return [edge for edge in edges if edge.downstream is None or edge.downstream.may_take(message)]
         return edges
 
     def _count_interest(self, edge: Edge, change: int) -> None:
-        if self.mesh is not None:
+        if self.mesh is not None and (downstream := edge.downstream) is not None:
+            selector = downstream.selector(edge.binding, self._kind_of(edge))
+            self.mesh.interest.learn(selector, edge, [downstream.way] if change > 0 else [])
+        elif self.mesh is not None:
             self.mesh.interest.count_local(selector_of(edge.binding, self._kind_of(edge)), change)
 
     def _kind_of(self, edge: Edge) -> ExchangeType:

@@ -157,12 +157,16 @@ class Intake:
             message = self._federation.stamped(message)
         queues = route.queues + buffers if buffers else route.queues
         outcome = self._admit(route, queues, screening, message, keep, linked, avoid)
-        if outcome is Outcome.REFUSED:
+        is_refused = outcome is Outcome.REFUSED
+        # Unless it is all or none, the queues with room have the value, and other sites will retain it.
+        if retains and not (is_refused and (linked or screening.marks)):
+            self._retained.set(message)
+            self._federation.note_retained(route.meshes, message, is_refused)
+        if is_refused:
             return outcome
         for mesh in entered:
             self._federation.remember(mesh, message)
         if retains:
-            self._retained.set(message)
             outcome = ROUTED
         # A queue here goes before another site's of the same name.
         is_answered_here = not exchange.name and outcome is not Outcome.UNROUTABLE

@@ -17,6 +17,7 @@ TOMBSTONE_MS: Final = 30 * 86_400_000
 _NODE_WEIGHT: Final = 300
 
 Version = tuple[int, str]
+NO_VERSION: Final[Version] = (-1, "")
 
 _decode: Final = msgpack.Decoder(tuple[Message, int]).decode
 
@@ -137,7 +138,7 @@ class Retained:
 
     def _version_at(self, key: bytes) -> Version:
         node = self._by_key.get(key)
-        return (node and node.message and node.message.version) or (-1, "")
+        return (node and node.message and node.message.version) or NO_VERSION
 
     def _expire(self, key: bytes) -> None:
         if (message := self._by_key[key].message) is not None and message.body:

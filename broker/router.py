@@ -43,6 +43,8 @@ class Router:
             is_guarded = exchange.dedup is not None or (mesh is not None and exchange is not start)
             if is_guarded or settings.type is ExchangeType.HEADERS or (mesh is not None and settings.alternate):
                 depends_on_key_alone = False
+            if exchange.downstream_edges:
+                depends_on_key_alone = False
             if is_guarded and not admits(exchange):
                 continue
             if mesh is not None:

@@ -45,13 +45,13 @@ def destination_here(broker: Broker, session: LinkSession, spec: DestinationSpec
 
 class _ExchangeSource(LocalSource):
     _departures: Departures
-    _unconfirmed: set[bytes]
+    _unconfirmed: Changes
     # Retained values are compared once the backlog of that moment has passed, since it may hold the newer ones.
     _until_comparing: int | None = None
     _dropped = 0
 
     async def open(self, listener: SourceListener) -> Supply:
-        spec, self._unconfirmed = self._spec, set()
+        spec, self._unconfirmed = self._spec, {}
         try:
             if self._site:
                 self._session.set_buffer(self._queue, spec.buffer, [])
@@ -70,12 +70,13 @@ class _ExchangeSource(LocalSource):
             if note.is_first:
                 self._unconfirmed = departures.wanted()
                 self._until_comparing = super().report().backlog
-            self._unconfirmed -= note.changes.keys()
+            for selector in note.changes:
+                self._unconfirmed.pop(selector, None)
             departures.set_wants(note.changes)
             self._compare_if_due()
         elif isinstance(note, AllTold):
             departures.set_wants(dict.fromkeys(self._unconfirmed, ()))
-            self._unconfirmed = set()
+            self._unconfirmed = {}
         elif isinstance(note, Versions):
             departures.send_newer_retained(note.known)
 
@@ -87,7 +88,9 @@ class _ExchangeSource(LocalSource):
 
     def report(self) -> Report:
         report = super().report()
-        if report.dropped != self._dropped and self._until_comparing is None:  # a retained value may be among them
+        # A retained value may be among what was dropped.
+        has_dropped = report.dropped != self._dropped
+        if self._until_comparing is None and (self._departures.has_missed_retained() or has_dropped):
             self._dropped, self._until_comparing = report.dropped, report.backlog
         if not report.backlog and self._until_comparing is not None:
             self._until_comparing = 0

@@ -15,12 +15,13 @@ from broker.mesh.federation import Arrival
 from broker.mesh.feeds import Feed, has_passed
 from broker.mesh.interest import Audience, Changes
 from broker.message import Errand, Message, Tour
-from broker.retained import Version
+from broker.retained import NO_VERSION, Version
 from broker.spelling import REST
 from broker.vhost import Vhost
 
 # Keeps the list within a frame. Values beyond it are sent again and ignored.
 MAX_VERSIONS: Final = 100_000
+MAX_CLOCK: Final = 1 << 62  # a stored version has 64 bits, and each later value adds to it
 UNKNOWN_REASON: Final = "it is older than what this site remembers of those that came by other paths"
 
 Versions = dict[int, Version]  # by a digest of the key
@@ -47,20 +48,32 @@ class Departures:
     def set_wants(self, changes: Changes) -> None:
         self._feed.mesh.set_wants(self._feed, changes)
 
-    def wanted(self) -> set[bytes]:
-        return set(self._feed.wants)
+    def wanted(self) -> Changes:
+        return dict(self._feed.wants)
+
+    def has_missed_retained(self) -> bool:
+        """Since this was last asked."""
+        missed, self._feed.lacks_retained = self._feed.lacks_retained, False
+        return missed
 
     def send_newer_retained(self, theirs: Versions) -> None:
         vhost, feed, state = self._vhost, self._feed, self._context.journal.state
-        for message in vhost.retained.with_clears(feed.record.terms.patterns or (REST,)):
-            assert message.version is not None
-            if feed.name in vhost.queues and message.version > theirs.get(xxh3_64_intdigest(message.key), (-1, "")):
-                tour = replace(message.tour or Tour(state.store_id, state.last_serial + 1), errand=Errand.SNAPSHOT)
-                max_hops = feed.record.terms.max_hops
-                if max_hops is None or tour.hops < max_hops:
-                    # A new attempt, or the link's dedup would keep it from a site that has lost it.
-                    copy = replace(message, tour=tour, attempt=state.last_serial + 1)
-                    vhost.intake.enqueue(vhost.queues[feed.name], copy, True, True)
+        buffer, terms = vhost.queues.get(feed.name), feed.record.terms
+        if buffer is None or buffer.settings.max_length == 0:
+            return
+        max_bytes = buffer.settings.max_bytes
+        for message in vhost.retained.with_clears(terms.patterns or (REST,)):
+            if (message.version or NO_VERSION) <= theirs.get(xxh3_64_intdigest(message.key), NO_VERSION):
+                continue
+            tour = replace(message.tour or Tour(state.store_id, state.last_serial + 1), errand=Errand.SNAPSHOT)
+            if terms.max_hops is not None and tour.hops >= terms.max_hops:
+                continue
+            if max_bytes is not None and len(message.body) > max_bytes:  # it would be dropped and tried for ever
+                continue
+            # A new attempt, or the link's dedup would keep it from a site that has lost it.
+            copy = replace(message, tour=tour, attempt=state.last_serial + 1)
+            if vhost.intake.enqueue(buffer, copy, True, True) is Outcome.REFUSED:
+                feed.lacks_retained = True
 
 
 class Arrivals:
@@ -104,6 +117,8 @@ class Arrivals:
         exchange = self._check(message)
         if tour is not None and tour.errand is not Errand.SNAPSHOT and has_passed(message, self._context.site):
             return Outcome.DUPLICATE
+        if message.version is not None and message.version[0] > MAX_CLOCK:
+            raise Refused(Reason.UNPLACEABLE, "its retained version is so high that no value could replace it")
         arrival = federation.judge(mesh, message)
         if arrival is Arrival.REPEAT:
             return Outcome.DUPLICATE

@@ -95,6 +95,14 @@ class Federation:
             return message
         return replace(message, tour=Tour(self._state.store_id, self._state.last_serial + 1, tour.hops if tour else 0))
 
+    def note_retained(self, meshes: Sequence[Mesh], message: Message, was_refused: bool) -> None:
+        """The value keeps its serial for a later snapshot, also if no queue has used that up."""
+        state, tour = self._state, message.tour
+        if tour is not None and (tour.store, tour.serial) == (state.store_id, state.last_serial + 1):
+            state.last_serial += 1
+        for buffer in self.buffers_for(meshes, message, True) if was_refused else ():
+            self.feeds[buffer.name].lacks_retained |= buffer.may_refuse
+
     def judge(self, mesh: Mesh, message: Message) -> Arrival:
         tour = message.tour
         if tour is None or not tour.store:
@@ -106,7 +114,9 @@ class Federation:
             return Arrival.NEW
         if hops == seen.FORGOTTEN:
             return Arrival.UNKNOWN
-        return Arrival.SHORTER if tour.hops < hops and mesh.counts_hops else Arrival.REPEAT
+        # A retained value crosses unasked, so no want tells of the limits ahead of it.
+        may_get_further = tour.hops < hops and (message.version is not None or mesh.counts_hops)
+        return Arrival.SHORTER if may_get_further else Arrival.REPEAT
 
     def remember(self, mesh: Mesh, message: Message) -> None:
         tour = message.tour

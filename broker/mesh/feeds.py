@@ -38,6 +38,7 @@ class Feed:
         self.record = record
         self.wants: Changes = {}
         self.limited_wants = 0  # those on whose way some link has `max_hops`
+        self.lacks_retained = False  # the buffer may have refused a retained value
         self._patterns: TopicTrie[bytes] = TopicTrie()
         for pattern in record.terms.patterns:
             self._patterns.add(pattern, pattern)

@@ -2,7 +2,8 @@
 
 Each want carries the sites that it came through, and is never told to one of them. So it cannot circle, and once its
 binding is gone it dies out. A site tells all ways that no shorter one makes needless, up to a few, so that every path
-to a subscriber carries the traffic and none has to be found when another fails.
+to a subscriber carries the traffic and none has to be found when another fails. Ways with a limit on hops are chosen
+apart from the others: a sender must know of them, to forward again a copy that came by a shorter path.
 """
 
 import asyncio
@@ -15,7 +16,7 @@ from msgspec import Meta, Struct
 from broker.mesh.selectors import narrowed
 
 MAX_HOPS: Final = 64
-MAX_WAYS: Final = 4
+MAX_WAYS: Final = 4  # with a limit on hops, and as many without
 UNLIMITED_REACH: Final = 1 << 16
 # Withdrawals wait this long, to go together. Additions go at once, since a message may be about to need them.
 _SETTLE_SECONDS: Final = 0.1
@@ -26,7 +27,7 @@ class Way(Struct, array_like=True, frozen=True):
     reach: Annotated[int, Meta(ge=0)] = UNLIMITED_REACH  # the most hops that a message may have made on arriving
 
 
-Ways = Annotated[tuple[Way, ...], Meta(max_length=MAX_WAYS)]
+Ways = Annotated[tuple[Way, ...], Meta(max_length=2 * MAX_WAYS)]
 Changes = dict[bytes, Ways]  # by selector; no ways means that it is no longer wanted
 
 
@@ -108,22 +109,24 @@ class Interest:
                 audience.tell({selector: audience.told.get(selector, ()) for selector in news})
 
     def _ways(self, selector: bytes) -> list[Way]:
-        if selector in self._local:
-            return [self._own_way]
         ways = [way for told in self._learned.get(selector, {}).values() for way in told]
+        if selector in self._local:
+            ways = [self._own_way, *(way for way in ways if way.reach < UNLIMITED_REACH)]
         return sorted(ways, key=lambda way: (-way.reach, len(way.sites), way.sites))
 
     def _update(self, audience: Audience, selector: bytes, ways: list[Way]) -> bool:
-        chosen: list[Way] = []
+        unlimited: list[Way] = []
+        limited: list[Way] = []
         for way in ways if narrowed(selector, audience.patterns) else ():
-            if audience.site not in way.sites and not any(set(better.sites) <= set(way.sites) for better in chosen):
-                chosen.append(way)
-                if len(chosen) == MAX_WAYS:
-                    break
-        if tuple(chosen) == audience.told.get(selector, ()):
+            rivals = limited if way.reach < UNLIMITED_REACH else unlimited
+            is_open = len(rivals) < MAX_WAYS and audience.site not in way.sites
+            if is_open and not any(set(better.sites) <= set(way.sites) for better in rivals):
+                rivals.append(way)
+        chosen = (*unlimited, *limited)
+        if chosen == audience.told.get(selector, ()):
             return False
         if chosen:
-            audience.told[selector] = tuple(chosen)
+            audience.told[selector] = chosen
         else:
             del audience.told[selector]
         return True

@@ -87,6 +87,8 @@ class SeenSet:
         else:
             position, run = origin.find(serial)
         chunk = origin.chunks[position]
+        if run >= 0 and serial <= chunk.ends[run] and chunk.hops[run] <= hops:
+            return
         if chunk.number not in self._unsaved:
             self._save(store, chunk)
         if run >= 0 and chunk.ends[run] == serial - 1 and chunk.hops[run] == hops:

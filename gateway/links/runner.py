@@ -153,6 +153,8 @@ class Link:
             return report.is_silent
         if transfer.held and not transfer.flying:  # kept back by `rate`
             return False
+        if not transfer.flying and self.shovel.federating is not None and self.shovel.source.queue is not None:
+            return False  # work waits for a free consumer
         idle_ms = self._broker.clock.now() - transfer.progressed_at
         return idle_ms > self._stalled_after_ms and (
             bool(transfer.flying) or (report.backlog > 0 and report.oldest_ms > self._stalled_after_ms)

@@ -13,10 +13,9 @@ from typing import Final
 from adapters.ends.contract import Destination, Fate, Inlet, Mishap, Parcel, Source, Supply, Suspect, WayDown
 from adapters.ends.local import BYTES_IN_FLIGHT, LocalSource
 from broker.core import Broker
-from broker.dedup import NEW, Seen
-from broker.definitions import TOPIC_EXCHANGE, Conflict
-from broker.intake import CONFLICT_REASON
+from broker.definitions import TOPIC_EXCHANGE
 from gateway.links.ledger import Ledger
+from gateway.links.repeats import Repeats
 from gateway.links.rewrite import Action, Rewriter, Stop
 from gateway.links.throttle import Throttle
 from gateway.routes.model import Shovel, Unroutable
@@ -55,8 +54,7 @@ class Transfer:
         self._held_bytes = 0
         self._timed: dict[int, int] = {}  # when each held message with a time to live arrived
         self._waiting: deque[Parcel] = deque()
-        self._followers: dict[bytes, list[Parcel] | None] = {}  # repeats wait for the fate of the id that is flying
-        self._id_bytes = 16 if shovel.dedup and shovel.dedup.conflict is Conflict.PASS else 8
+        self._repeats = None if ledger.dedup is None else Repeats(ledger, ledger.dedup, supply.place.site)
         self._flight = self._at_once = shovel.window
         self._alone = 0  # how many more must go one at a time
         self._suspicions: dict[int, int] = {}
@@ -79,10 +77,17 @@ class Transfer:
         ledger = self._ledger
         self._destination, self._at_once = destination, inlet.at_once or self._shovel.window
         self._rewrite = Rewriter(self._broker.site, self._shovel, self.supply, inlet, self._broker.store_id).rewrite
-        self._records_doubts = inlet.keeps_receipts and not self.supply.store and ledger.dedup is not None
+        self._records_doubts = inlet.keeps_receipts and not self.supply.store
         self._taken_before = self._unforgotten.intersection(inlet.taken)
-        if ledger.doubts:
-            self._resolve_doubts(destination, [serial for serial in inlet.taken if serial not in self._unforgotten])
+        # Of an earlier source, or forgotten by this one while the destination was opening.
+        needless = [serial for serial in inlet.taken if serial not in self._unforgotten]
+        if ledger.doubts and self._repeats is not None:
+            self._repeats.resolve_doubts(needless, self._taken_before)
+        elif ledger.doubts:  # the link has lost its dedup
+            ledger.doubts = {}
+            ledger.save_doubts()
+        if needless:
+            self._once_stored(destination, lambda: destination.forget(needless))
         self._waiting = deque(self.held.values())
         self.progressed()
         self._pump()
@@ -90,7 +95,8 @@ class Transfer:
     def disconnect(self, error: WayDown | None) -> None:
         self._destination = None
         flying, self.flying = self.flying, {}
-        self._followers.clear()
+        if self._repeats is not None:
+            self._repeats.disconnect()
         self._waiting.clear()
         self._flight = min(_FIRST_FLIGHT, self._shovel.window)
         if isinstance(error, Suspect) and flying:
@@ -142,23 +148,19 @@ class Transfer:
     # From the destination
 
     def answered(self, taken: list[int], mishaps: Sequence[Mishap] = ()) -> None:
-        flying, ledger = self.flying, self._ledger
+        flying, repeats = self.flying, self._repeats
         done = [serial for serial in taken if serial in flying]
-        ledger.tally.moved += len(done)
+        self._ledger.tally.moved += len(done)
         marks = [flying.pop(serial) for serial in done]
-        if ledger.dedup is not None:
-            add = ledger.dedup.add
-            for mark in marks:
-                if mark:
-                    add(mark)
+        if repeats is not None:
+            repeats.passed(marks)
         for mishap in mishaps:
             if mishap.serial in flying:
                 marks.append(flying.pop(mishap.serial))
                 done.append(mishap.serial)
                 self._deal_with(mishap)
-        if self._followers:
-            pop, id_bytes = self._followers.pop, self._id_bytes
-            self._waiting.extendleft(reversed([late for mark in marks for late in pop(mark[:id_bytes], None) or ()]))
+        if repeats is not None:
+            self._waiting.extendleft(reversed(repeats.landed(marks)))
         self._alone = max(self._alone - len(done), 0)
         self._flight = min(self._flight + len(done), self._shovel.window)
         self._finish(done)
@@ -185,23 +187,21 @@ class Transfer:
 
     def _next_batch(self, done: list[int]) -> list[Parcel]:
         """Takes from the waiting what may be sent now. Those that need not be go into `done`."""
-        waiting, flying, followers, rewrite = self._waiting, self.flying, self._followers, self._rewrite
-        dedup, site, id_bytes = self._ledger.dedup, self.supply.place.site, self._id_bytes
+        waiting, flying, repeats, rewrite = self._waiting, self.flying, self._repeats, self._rewrite
         limit = 1 if self._alone else min(self._flight, self._at_once)
         batch: list[Parcel] = []
         while waiting and len(flying) < limit and not (self._throttles and self._must_wait()):
             parcel = waiting.popleft()
             serial, message = parcel.serial, parcel.message
-            mark = b"" if dedup is None else dedup.mark(message, message.origin or site)
+            mark = b"" if repeats is None else repeats.mark(parcel)
             if serial in self._taken_before:
                 self._count_as_taken(mark)
                 done.append(serial)
                 continue
-            if mark and dedup is not None:
-                if (name := mark[:id_bytes]) in followers:
-                    self._follow(name, parcel)
+            if mark and repeats is not None:
+                if repeats.holds_back(parcel, mark):
                     continue
-                if (seen := dedup.check(mark)) is not NEW and self._stops_as_repeat(parcel, seen):
+                if repeats.stops(parcel, mark):
                     done.append(serial)
                     continue
             if serial in self._timed:
@@ -212,20 +212,22 @@ class Transfer:
                 done.append(serial)
                 continue
             flying[serial] = mark
-            if mark:
-                followers[mark[:id_bytes]] = None
+            if mark and repeats is not None:
+                repeats.took_off(mark)
             for throttle in self._throttles:
                 throttle.spend(len(message.body))
             batch.append(rewritten)
         return batch
 
     def _send(self, destination: Destination, batch: list[Parcel]) -> None:
-        if not self._records_doubts:
+        if self._records_doubts and self._repeats is not None:
+            self._repeats.doubt({p.serial: mark for p in batch if (mark := self.flying[p.serial])})
+            self._once_stored(destination, lambda: destination.send(batch))
+        else:
             destination.send(batch)
-            return
-        self._ledger.doubts.update({p.serial: mark for p in batch if (mark := self.flying[p.serial])})
-        self._ledger.save_doubts()
-        self._broker.after_commit(lambda: destination.send(batch) if self._destination is destination else None)
+
+    def _once_stored(self, destination: Destination, step: Callable[[], None]) -> None:
+        self._broker.after_commit(lambda: step() if self._destination is destination else None)
 
     def _finish(self, serials: list[int]) -> None:
         if not serials:
@@ -273,39 +275,10 @@ class Transfer:
             self.progressed()
         self._pump()
 
-    def _follow(self, name: bytes, parcel: Parcel) -> None:
-        earlier = self._followers[name]
-        if earlier is None:
-            self._followers[name] = [parcel]
-        else:
-            earlier.append(parcel)
-
     def _count_as_taken(self, mark: bytes) -> None:
         self._ledger.tally.moved += 1
-        if mark and self._ledger.dedup is not None:
-            self._ledger.dedup.add(mark)
-
-    def _resolve_doubts(self, destination: Destination, taken: list[int]) -> None:
-        """Those of an earlier source. It will send the messages again, under new serials, and dedup must know them."""
-        ledger = self._ledger
-        for serial in taken:
-            if serial in ledger.doubts:
-                self._count_as_taken(ledger.doubts[serial])
-        ledger.doubts = {serial: mark for serial, mark in ledger.doubts.items() if serial in self._taken_before}
-        ledger.save_doubts()
-        ledger.save_tally()
-        self._broker.after_commit(lambda: destination.forget(taken) if self._destination is destination else None)
-
-    def _stops_as_repeat(self, parcel: Parcel, seen: Seen) -> bool:
-        assert self._shovel.dedup is not None
-        conflict = self._shovel.dedup.conflict
-        if seen is Seen.REPEAT:
-            self._ledger.count_duplicate()
-        elif conflict is Conflict.PARK:
-            self._stop(parcel, Stop(Action.PARK, CONFLICT_REASON))
-        elif conflict is Conflict.DROP:
-            self._stop(parcel, Stop(Action.DROP, "conflict"))
-        return seen is Seen.REPEAT or conflict is not Conflict.PASS
+        if self._repeats is not None:
+            self._repeats.passed([mark])
 
     def _stop(self, parcel: Parcel, stop: Stop) -> None:
         if stop.action is Action.PARK:

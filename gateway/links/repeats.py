@@ -1,0 +1,81 @@
+"""A link's dedup. An id has passed only once the destination has its message, so ids in flight need care too."""
+
+from collections.abc import Iterable
+
+from adapters.ends.contract import Parcel
+from broker.dedup import NEW, DedupWindow, Seen
+from broker.definitions import Conflict
+from broker.intake import CONFLICT_REASON
+from gateway.links.ledger import Ledger
+
+
+class Repeats:
+    """For one transfer. `site` is that of its source."""
+
+    def __init__(self, ledger: Ledger, window: DedupWindow, site: str) -> None:
+        self._ledger = ledger
+        self._window = window
+        self._site = site
+        self._conflict = window.settings.conflict
+        self._id_bytes = 16 if self._conflict is Conflict.PASS else 8  # the start of a mark
+        self._followers: dict[bytes, list[Parcel] | None] = {}  # by each id in flight, the repeats that await its fate
+
+    def mark(self, parcel: Parcel) -> bytes:
+        return self._window.mark(parcel.message, parcel.message.origin or self._site)
+
+    def holds_back(self, parcel: Parcel, mark: bytes) -> bool:
+        """True if its id is in flight. `landed` then hands it back."""
+        name = mark[: self._id_bytes]
+        if name not in self._followers:
+            return False
+        earlier = self._followers[name]
+        if earlier is None:
+            self._followers[name] = [parcel]
+        else:
+            earlier.append(parcel)
+        return True
+
+    def stops(self, parcel: Parcel, mark: bytes) -> bool:
+        """True if its id has passed. It is then counted or parked."""
+        seen = self._window.check(mark)
+        if seen is NEW:
+            return False
+        if seen is Seen.REPEAT:
+            self._ledger.count_duplicate()
+        elif self._conflict is Conflict.PARK:
+            self._ledger.park(parcel.message, self._site, CONFLICT_REASON)
+        elif self._conflict is Conflict.DROP:
+            self._ledger.drop("conflict")
+        return seen is Seen.REPEAT or self._conflict is not Conflict.PASS
+
+    def took_off(self, mark: bytes) -> None:
+        self._followers[mark[: self._id_bytes]] = None
+
+    def passed(self, marks: Iterable[bytes]) -> None:
+        add = self._window.add
+        for mark in marks:
+            if mark:
+                add(mark)
+
+    def landed(self, marks: Iterable[bytes]) -> list[Parcel]:
+        """These have an answer, good or bad. Returns the repeats that waited for it."""
+        pop, id_bytes = self._followers.pop, self._id_bytes
+        return [late for mark in marks for late in pop(mark[:id_bytes], None) or ()]
+
+    def disconnect(self) -> None:
+        self._followers.clear()
+
+    def doubt(self, marks: dict[int, bytes]) -> None:
+        """By serial, before they are sent."""
+        self._ledger.doubts.update(marks)
+        self._ledger.save_doubts()
+
+    def resolve_doubts(self, taken: list[int], still_held: set[int]) -> None:
+        """Those of an earlier source. It will send the messages again, under new serials, and dedup must know them."""
+        ledger = self._ledger
+        marks = [ledger.doubts[serial] for serial in taken if serial in ledger.doubts]
+        self.passed(marks)
+        ledger.tally.moved += len(marks)
+        ledger.doubts = {serial: mark for serial, mark in ledger.doubts.items() if serial in still_held}
+        ledger.save_doubts()
+        ledger.save_tally()
