@@ -26,7 +26,7 @@ _POLL_SECONDS = 0.05
 _PATIENCE = 60
 
 
-def _time(leg: Leg, count: int) -> tuple[float, float]:
+def _time(leg: Leg, count: int) -> str:
     """Messages a second from the first to the last, and the site's CPU microseconds for each."""
     process = psutil.Process(leg.site.pid)
 
@@ -46,11 +46,11 @@ def _time(leg: Leg, count: int) -> tuple[float, float]:
             first = last
     moved, seconds, cpu = (after - before for before, after in zip(first, last, strict=True))
     if not moved:
-        sys.exit(f"{leg.name} was done before it could be timed; raise --count")
-    return moved / seconds, cpu / moved * 1e6
+        return "done before it could be timed; raise --count"
+    return f"{moved / seconds:,.0f} messages/s, {cpu / moved * 1e6:.0f} µs of the site's CPU each"
 
 
-def _measure(kit: Kit, is_inbound: bool, folder: Path, options: argparse.Namespace) -> tuple[float, float]:
+def _measure(kit: Kit, is_inbound: bool, folder: Path, options: argparse.Namespace) -> str:
     with closing(Site(folder, protocols=("amqp", "http"))) as site:
         # No line: the proxy would be what gets measured.
         rig = Rig(lambda *_, **__: site, lambda port: SimpleNamespace(port=port), {})
@@ -97,11 +97,8 @@ def main() -> None:
                 for way, is_built in (("from", kind.is_source), ("to", kind.is_destination)):
                     if is_built:
                         with closing(kind(server)) as kit:
-                            rate, cpu = _measure(kit, way == "from", folder / f"{way}-{kind.name}", options)
-                        print(
-                            f"{way} {kind.name}: {rate:,.0f} messages/s, {cpu:.0f} µs of the site's CPU each",
-                            flush=True,
-                        )
+                            result = _measure(kit, way == "from", folder / f"{way}-{kind.name}", options)
+                        print(f"{way} {kind.name}: {result}", flush=True)
     if "rabbitmq" in chosen and not options.alone:
         sizes = ["--count", str(options.count), "--size", str(options.size)]
         sys.exit(subprocess.run([sys.executable, "-m", "benchmarks.remote_amqp", *sizes]).returncode)
