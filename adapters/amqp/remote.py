@@ -10,6 +10,8 @@ from typing import Any, Final
 
 from adapters.amqp.remote_connection import Connection
 from adapters.amqp.remote_destination import AmqpDestination, Leftovers
+from adapters.amqp.remote_exchanges import ExchangeDestination, ExchangeSource
+from adapters.amqp.remote_queues import OwnConsumer, WorkDestination, WorkSource
 from adapters.amqp.remote_source import Lessons, QueueSource
 from adapters.amqp.remote_stream import StreamSource
 from adapters.ends.contract import Destination, Source
@@ -27,15 +29,23 @@ class AmqpConnector:
         self._failover = Failover(remote)
         self._lessons: defaultdict[str, Lessons] = defaultdict(Lessons)
         self._leftovers: defaultdict[str, Leftovers] = defaultdict(Leftovers)
+        self._own_consumers: defaultdict[str, OwnConsumer] = defaultdict(OwnConsumer)
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def source(self, spec: SourceSpec) -> Source:
         if spec.stream is not None:
             return StreamSource(self._dial, self._remote.name, self._home, spec)
-        return QueueSource(self._dial, self._remote.name, self._home, spec, self._lessons[spec.link])
+        if spec.federating is not None and spec.queue is not None:
+            return WorkSource(self._dial, self._remote.name, self._home, spec, self._own_consumers[spec.link])
+        kind = QueueSource if spec.federating is None else ExchangeSource
+        return kind(self._dial, self._remote.name, self._home, spec, self._lessons[spec.link])
 
     def destination(self, spec: DestinationSpec) -> Destination:
-        return AmqpDestination(self._dial, self._remote.name, spec, self._leftovers[spec.link])
+        leftovers = self._leftovers[spec.link]
+        if spec.federating is not None and spec.queue is not None:
+            return WorkDestination(self._dial, self._remote.name, spec, leftovers, self._own_consumers[spec.link])
+        kind = AmqpDestination if spec.federating is None else ExchangeDestination
+        return kind(self._dial, self._remote.name, spec, leftovers)
 
     async def close(self) -> None:
         for leftovers in self._leftovers.values():

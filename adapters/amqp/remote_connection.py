@@ -21,6 +21,7 @@ from adapters.amqp.remote_frames import CHANNEL, Batch, Sorter
 from adapters.ends.contract import WayDown
 from adapters.ends.dialling import CONNECTION_LOST, cause_of, peer_text, tls_context
 from adapters.ends.specs import Remote, RemoteUrl
+from broker.downstreams import site_name
 
 T = TypeVar("T")
 
@@ -104,6 +105,7 @@ class Connection:
     def __init__(self, remote: Remote, url: RemoteUrl, name: str, tasks: set[asyncio.Task[Any]]) -> None:
         self.url = url
         self.owner: Owner | None = None
+        self.cluster = remote.name  # until the broker gives a name of its own
         self.blocked = ""  # why the broker takes no messages now
         self.frame_max = frames.MAX_FRAME
         self.on_progress: Callable[[], None] | None = None  # a backlog of written bytes is getting through
@@ -123,6 +125,11 @@ class Connection:
         self._is_reading = True
         self._unwritten = 0
         self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def site(self) -> str:
+        """Its name in federation, which is the same whatever each site calls the remote."""
+        return site_name(self.cluster, self.url.vhost)
 
     @property
     def is_silent(self) -> bool:
@@ -228,6 +235,7 @@ class Connection:
         if method is Method.BASIC_CANCEL:
             return WayDown("the broker cancelled the consumer, as it does when the queue is deleted or unavailable")
         if method is Method.CONNECTION_START:
+            self.cluster = str(arguments[2].get("cluster_name") or self.cluster)
             offered = arguments[3].decode(errors="replace")
             if self._mechanism not in offered.split():
                 return WayDown(f"it offers only these ways to log in, and not {self._mechanism}: {peer_text(offered)}")

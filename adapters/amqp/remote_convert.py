@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Final
 
 from msgspec import ValidationError, convert
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from adapters.amqp.content import (
@@ -20,12 +20,13 @@ from adapters.amqp.content import (
 )
 from adapters.amqp.convert import from_message, to_message
 from adapters.amqp.errors import AmqpError
+from adapters.amqp.plugin import PATH_HEADER, path_value
 from adapters.amqp.tables import MAX_SHORT, decode_value, encode_value, join_table, split_table
 from adapters.transport.text import bytes_text
 from broker.message import Hop, Message
 from broker.properties import AMQP
 
-_PATH: Final = b"x-crossdock-path"
+_PATH: Final = PATH_HEADER.encode()
 _KEY: Final = b"x-routing-key"
 _DEATH: Final = b"x-death"
 _OFFSET: Final = b"x-stream-offset"
@@ -113,7 +114,7 @@ def _read_history(message: Message) -> None:
 
 @lru_cache(maxsize=64)
 def _encode_path(origin: str, path: tuple[Hop, ...]) -> bytes:
-    return encode_value([origin, [astuple(hop) if hop.key else astuple(hop)[:4] for hop in path]])
+    return encode_value(path_value(origin, path))
 
 
 @lru_cache(maxsize=64)

@@ -18,6 +18,7 @@ from adapters.amqp.remote_frames import CHANNEL, Batch
 from adapters.amqp.tables import utf8
 from adapters.ends.contract import DestinationListener, Fate, Inlet, Mishap, Parcel, Place, Suspect, WayDown
 from adapters.ends.specs import DestinationSpec
+from broker.message import Errand, Message
 
 # After a refusal, messages go one at a time until they have flowed for this long, so that no other overtakes.
 _CAREFUL_SECONDS: Final = 5.0
@@ -59,6 +60,7 @@ class AmqpDestination:
         self._user = b""
         self._waiting: deque[Parcel] = deque()
         self._published = 0
+        self._last_reply = 0
         self._flying: dict[int, _Flight] = {}  # by the number that its confirm will have
         self._names: set[_Name] = set()
         self._returned: set[_Name] = set()
@@ -153,6 +155,8 @@ class AmqpDestination:
                 self._answer([], [Mishap(serial, Fate.REFUSED, reason % size) for serial, _, size in large])
             else:
                 error = Suspect(str(error))
+        elif isinstance(error, Closed) and error.code == Code.ACCESS_REFUSED and self._last_reply in self._flying:
+            error = Suspect(str(error))  # a reply goes to another exchange, and must not hold up the rest for ever
         self._fail(error)
 
     def _progressed(self) -> None:
@@ -171,7 +175,7 @@ class AmqpDestination:
         self._is_alone = False
         while waiting and not self._is_alone:
             message = waiting[0].message
-            key, message_id, properties = outgoing(message, self._user, self._queue)
+            key, message_id, properties = self._outgoing(message)
             name, size = (key, message_id), len(message.body)
             # A body over the broker's limit closes the channel, and with it goes any confirm that was due.
             if flying and (name in names or size > self._largest_taken):
@@ -184,12 +188,19 @@ class AmqpDestination:
             self._published += 1
             flying[self._published] = (serial, name, size)
             names.add(name)
-            parts.append(methods.get(key) or self._method(key))
+            if message.tour is not None and message.tour.errand is Errand.REPLY:
+                parts.append(encode_method(CHANNEL, Method.BASIC_PUBLISH, message.exchange, key, True, False))
+                self._last_reply = self._published
+            else:
+                parts.append(methods.get(key) or self._method(key))
             frames.add_content(parts, CHANNEL, properties, message.body, frame_max)
             self._is_alone = is_careful or (needs_route and key not in self._routed)
         if parts:
             self._connection.write(b"".join(parts))
         return mishaps
+
+    def _outgoing(self, message: Message) -> tuple[bytes, bytes, bytes]:
+        return outgoing(message, self._user, self._queue)
 
     def _method(self, key: bytes) -> bytes:
         if len(self._methods) >= _KEYS_KEPT:

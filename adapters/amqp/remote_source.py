@@ -20,10 +20,11 @@ from adapters.ends.local import BYTES_IN_FLIGHT, buffer_name
 from adapters.ends.specs import SourceSpec
 
 MAX_PREFETCH: Final = 65_535
+POLL_SECONDS: Final = 1.0
 
 _MOST_BYTES: Final = 2 * BYTES_IN_FLIGHT
-_POLL_SECONDS: Final = 1.0
-_POLLS_PER_REBINDING: Final = 10
+_POLLS_PER_REBINDING: Final = 10  # and one more for every few bindings
+_BINDINGS_PER_POLL: Final = 10
 _ACK: Final = struct.Struct(">BHIIQBB")
 
 
@@ -161,7 +162,7 @@ class QueueSource(Consumer):
             self._in_background(self._consume_first())
         elif self._early:
             early, self._early = self._early, []
-            self._listener.arrived(early)
+            self._hand_over(early)
 
     def settle(self, serials: list[int]) -> None:
         if not self._is_open or not serials:
@@ -200,6 +201,9 @@ class QueueSource(Consumer):
             return
         if not self._lessons.was_overfull:
             self._fit_prefetch()
+        self._hand_over(parcels)
+
+    def _hand_over(self, parcels: list[Parcel]) -> None:
         self._listener.arrived(parcels)
 
     async def _open_buffer(self, exchange: str) -> str:
@@ -208,10 +212,15 @@ class QueueSource(Consumer):
         bookmark = f"amqp bindings {self._remote} {connection.url.vhost} {self._queue}"
         self.buffer = topology.Buffer(connection, self._queue, self._home.bookmarks, bookmark)
         warning = await self.buffer.declare(spec.buffer)
-        await self.buffer.set_bindings((exchange, key) for key in spec.keys or (b"#",))
-        if not spec.keys and await topology.is_direct(connection, exchange):
+        return await self._bind(self.buffer, exchange) or warning
+
+    async def _bind(self, buffer: topology.Buffer, exchange: str) -> str:
+        """Returns a warning, if there is one."""
+        keys = self._spec.keys
+        await buffer.set_bindings(topology.Binding(exchange, key) for key in keys or (b"#",))
+        if not keys and await topology.is_direct(self._connection, exchange):
             return f"{exchange!r} is a direct exchange, which cannot be copied whole: list its keys under `key`"
-        return warning
+        return ""
 
     async def _consume_first(self) -> None:
         self._lessons.was_refused = True
@@ -248,12 +257,13 @@ class QueueSource(Consumer):
     async def _poll(self) -> None:
         polls = 0
         while True:
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
             polls += 1
             self._waiting = await topology.depth(self._connection, self._queue)
             if self.buffer is None:
                 continue
-            if self._trouble or polls % _POLLS_PER_REBINDING == 0:
+            if self._trouble or polls >= _POLLS_PER_REBINDING + self.buffer.size // _BINDINGS_PER_POLL:
+                polls = 0
                 self.buffer.doubt()
             try:
                 await topology.require_exchange(self._connection, self._spec.exchange or "")

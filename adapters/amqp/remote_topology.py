@@ -4,27 +4,36 @@ import asyncio
 from collections.abc import Iterable
 from typing import Any, Final
 
-from msgspec import msgpack
+from msgspec import Struct, msgpack
 
 from adapters.amqp.errors import Code
 from adapters.amqp.methods import Method
 from adapters.amqp.remote_connection import Closed, Connection
-from adapters.amqp.tables import MAX_SHORT, utf8
+from adapters.amqp.tables import MAX_SHORT, decode_table, utf8
 from adapters.ends.contract import WayDown
 from adapters.ends.home import Bookmarks
 from broker.definitions import Overflow, QueueSettings
 
 STREAM: Final = {"x-queue-type": "stream"}
 
-Binding = tuple[str, bytes]  # an exchange and a key
+
+class Binding(Struct, array_like=True, frozen=True, order=True):
+    exchange: str
+    key: bytes
+    table: bytes = b""  # its arguments, encoded
+
 
 _decode_bindings: Final = msgpack.Decoder(set[Binding]).decode
 
 
-async def depth(connection: Connection, queue: str) -> int:
-    """The messages that wait. Raises Closed if there is no such queue."""
+async def counts(connection: Connection, queue: str) -> tuple[int, int]:
+    """The messages that wait, and the consumers. Raises Closed if there is no such queue."""
     answer = await connection.ask(Method.QUEUE_DECLARE, _checked(queue), True, False, False, False, False, {})
-    return int(answer.message_count)
+    return int(answer.message_count), int(answer.consumer_count)
+
+
+async def depth(connection: Connection, queue: str) -> int:
+    return (await counts(connection, queue))[0]
 
 
 async def ensure_queue(connection: Connection, queue: str, arguments: dict[str, Any]) -> bool:
@@ -65,6 +74,7 @@ class Buffer:
         self._bookmark = bookmark
         self._wanted: set[Binding] = set()
         self._bound: set[Binding] = set()  # on this connection
+        self._mended: set[Binding] | None = None
         self._lock = asyncio.Lock()
 
     async def declare(self, settings: QueueSettings) -> str:
@@ -88,37 +98,66 @@ class Buffer:
                     raise
         return ""
 
+    @property
+    def size(self) -> int:
+        return len(self._wanted)
+
+    def known(self) -> set[Binding]:
+        """Those that may exist there."""
+        stored = self._bookmarks.get(self._bookmark)
+        return _decode_bindings(stored) if stored else set()
+
+    def want(self, bindings: Iterable[Binding]) -> None:
+        """For the next `mend`."""
+        self._wanted = set(bindings)
+
     async def set_bindings(self, bindings: Iterable[Binding]) -> None:
         """At any time. New ones are made before stale ones go, so what matches both is never missed."""
-        self._wanted = set(bindings)
+        self.want(bindings)
         await self.mend()
 
     def doubt(self) -> None:
         """An exchange that was deleted and made again has lost its bindings, and nobody says so."""
-        self._bound = set()
+        self._bound, self._mended = set(), None
 
     async def mend(self) -> None:
+        """A binding that the user may not make holds up no other. Its refusal is raised at the end."""
         async with self._lock:
-            stored, wanted = self._bookmarks.get(self._bookmark), self._wanted
-            known = _decode_bindings(stored) if stored else set()
+            wanted = self._wanted
+            if wanted is self._mended:
+                return
+            known, denial = self.known(), None
             if not wanted <= known:
                 self._bookmarks.set(self._bookmark, msgpack.encode(known | wanted))
-            for exchange, key in sorted(wanted - self._bound):
-                if len(key) > MAX_SHORT:
-                    raise WayDown(f"a pattern is longer than AMQP's {MAX_SHORT} bytes")
-                await self._connection.ask(Method.QUEUE_BIND, self._name, _checked(exchange), key, False, {})
-                self._bound.add((exchange, key))
+            for binding in sorted(wanted - self._bound):
+                try:
+                    await self._bind(binding)
+                except Closed as refusal:
+                    if refusal.code != Code.ACCESS_REFUSED:
+                        raise
+                    denial = denial or refusal
             if stale := known - wanted:
                 for binding in stale:
                     await self._unbind(binding)
                 self._bookmarks.set(self._bookmark, msgpack.encode(wanted))
+            if denial is not None:
+                raise denial
+            self._mended = wanted if wanted <= self._bound else None
+
+    async def _bind(self, binding: Binding) -> None:
+        if len(binding.key) > MAX_SHORT:
+            raise WayDown(f"a pattern is longer than AMQP's {MAX_SHORT} bytes")
+        exchange, arguments = _checked(binding.exchange), decode_table(binding.table)
+        await self._connection.ask(Method.QUEUE_BIND, self._name, exchange, binding.key, False, arguments)
+        self._bound.add(binding)
 
     async def _unbind(self, binding: Binding) -> None:
         self._bound.discard(binding)
         try:
-            await self._connection.ask(Method.QUEUE_UNBIND, self._name, *binding, {})
+            arguments = decode_table(binding.table)
+            await self._connection.ask(Method.QUEUE_UNBIND, self._name, binding.exchange, binding.key, arguments)
         except Closed as refusal:
-            if refusal.code != Code.NOT_FOUND:
+            if refusal.code not in (Code.NOT_FOUND, Code.ACCESS_REFUSED):
                 raise
 
 

@@ -15,13 +15,13 @@ _WORST_FIRST: Final = (State.PAUSED, State.RETRYING, State.STALLED, State.STARTI
 
 
 def flows(federation: Federation) -> Iterator[Shovel]:
-    """Between two sites there is always a way back, since a request needs one for its reply."""
+    """A request needs a way back for its reply. Another kind of broker can take replies, but cannot send them."""
     directions = {True: federation.direction is not Direction.PULL, False: federation.direction is not Direction.PUSH}
     patterns = tuple(pattern.binding_key for pattern in federation.patterns)
     for is_outbound, is_asked_for in directions.items():
         if is_asked_for:
             yield _flow(federation, is_outbound, Federating(patterns, federation.max_hops))
-        if federation.remote.kind != "crossdock":
+        if federation.remote.kind != "crossdock" and not is_outbound:
             continue
         if federation.queue is None and not is_asked_for:
             yield _flow(federation, is_outbound, Federating(only_replies=True))

@@ -1,0 +1,104 @@
+"""Where a federated message has been, as it is written down for another AMQP broker and read back from one."""
+
+from typing import Any, Final
+
+from msgspec import ValidationError, convert
+from xxhash import xxh3_64_intdigest
+
+from adapters.amqp.content import HEADERS, join_properties, split_properties
+from adapters.amqp.plugin import TOUR_HEADER
+from adapters.amqp.tables import decode_value, encode_value, join_table, long, split_table
+from broker.downstreams import CLUSTER, RECEIVED_FROM, site_in
+from broker.mesh.interest import MAX_HOPS
+from broker.message import Hop, Message, Tour
+
+_RECEIVED_FROM: Final = RECEIVED_FROM.encode()
+_TOUR: Final = TOUR_HEADER.encode()
+_ATTEMPT: Final = b"x-crossdock-attempt"
+_ARRAY: Final = b"A"
+_ARRAY_START: Final = 5
+
+
+class _Headers:
+    """Those of well-formed properties, each as it was written."""
+
+    def __init__(self, properties: bytes) -> None:
+        self._fields = split_properties(properties)
+        self.values = dict(split_table(self._fields.get(HEADERS, b"")))
+
+    def received_from(self) -> list[Any]:
+        value = self.values.get(_RECEIVED_FROM, b"")
+        return decode_value(value) if value.startswith(_ARRAY) else []
+
+    def prepend_received_from(self, entries: bytes) -> None:
+        earlier = self.values.get(_RECEIVED_FROM, b"")
+        kept = earlier[_ARRAY_START:] if earlier.startswith(_ARRAY) else b""
+        self.values[_RECEIVED_FROM] = _ARRAY + long(entries + kept)
+
+    def properties(self) -> bytes:
+        self._fields[HEADERS] = join_table(list(self.values.items()))
+        return join_properties(self._fields)
+
+
+def received_entry(uri: str, cluster: str, vhost: str, exchange: str) -> bytes:
+    return encode_value({"uri": uri, "exchange": exchange, CLUSTER: cluster, "vhost": vhost})
+
+
+def with_tour(message: Message, properties: bytes) -> bytes:
+    """For an exchange there. `x-received-from` gains each site on the tour that it does not list yet."""
+    tour, headers = message.tour or Tour("", 0), _Headers(properties)
+    listed = set(map(site_in, headers.received_from()))
+    hops = [hop for hop in reversed(_toured(message.path, tour)) if hop.site not in listed]
+    entries = [received_entry(f"crossdock://{hop.site}", hop.site, hop.vhost, hop.exchange) for hop in hops]
+    headers.prepend_received_from(b"".join(entries))
+    headers.values[_TOUR] = encode_value([tour.store, tour.serial, tour.hops])
+    return headers.properties()
+
+
+def read_tour(message: Message, own_entry: bytes) -> None:
+    """For a message from an exchange there, which `own_entry` names. Its tour and path then tell where it has been."""
+    if message.amended:  # its properties cannot be read
+        return
+    headers = _Headers(message.properties)
+    tour = _tour_in(headers.values.pop(_TOUR, b""), len(message.path))
+    known = {hop.site for hop in _toured(message.path, tour)}
+    more = [
+        Hop(site, str(entry.get("vhost", "")), str(entry.get("exchange", "")), "")
+        for entry in reversed(headers.received_from()[:MAX_HOPS])
+        if (site := site_in(entry)) and site not in known and entry[CLUSTER] not in known
+    ]
+    if hops := min(tour.hops + len(more), MAX_HOPS):
+        message.path += tuple(more)
+        message.tour = Tour(tour.store, tour.serial, hops)
+        message.origin = message.origin or message.path[0].site
+    headers.prepend_received_from(own_entry)
+    message.properties = headers.properties()
+
+
+def with_attempt(message: Message, properties: bytes) -> bytes:
+    """For a queue there. Work that comes back from it must not be taken for a repeat of its earlier crossing."""
+    headers = _Headers(properties)
+    headers.values[_ATTEMPT] = encode_value(message.attempt)
+    return headers.properties()
+
+
+def read_attempt(message: Message) -> None:
+    """RabbitMQ's plugin, which may have taken the work there, counts its crossings in `x-received-from`."""
+    if message.amended or not (_ATTEMPT in message.properties or _RECEIVED_FROM in message.properties):
+        return
+    headers = _Headers(message.properties)
+    crossings = headers.values.pop(_ATTEMPT, b"") + headers.values.get(_RECEIVED_FROM, b"")
+    message.attempt = xxh3_64_intdigest(crossings, message.attempt) >> 2
+    message.properties = headers.properties()
+
+
+def _toured(path: tuple[Hop, ...], tour: Tour) -> tuple[Hop, ...]:
+    return path[-tour.hops :] if tour.hops else ()
+
+
+def _tour_in(value: bytes, path_length: int) -> Tour:
+    try:
+        tour = convert(decode_value(value or b"V"), Tour)
+    except ValidationError:
+        return Tour("", 0)
+    return tour if tour.hops <= path_length else Tour("", 0)

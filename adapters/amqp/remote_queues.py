@@ -1,0 +1,184 @@
+"""The ends of a federated queue at another AMQP broker. Work crosses only toward a consumer with room."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Final
+
+from adapters.amqp import remote_topology as topology
+from adapters.amqp.methods import Method
+from adapters.amqp.remote_connection import Dial
+from adapters.amqp.remote_convert import incoming
+from adapters.amqp.remote_destination import AmqpDestination, Leftovers
+from adapters.amqp.remote_frames import Batch
+from adapters.amqp.remote_history import read_attempt, with_attempt
+from adapters.amqp.remote_source import MAX_PREFETCH, POLL_SECONDS, Consumer
+from adapters.ends.contract import Parcel, Place, Report, SourceListener, Supply, WayDown
+from adapters.ends.home import Home
+from adapters.ends.notes import Greeting, Note, Room
+from adapters.ends.specs import DestinationSpec, SourceSpec
+from broker.message import Message
+
+_LAST_RESORT: Final = {"x-priority": -(1 << 31)}
+_LARGEST_BATCH: Final = 32
+_SHORTEST_LOOK_SECONDS: Final = 0.01
+_LONGEST_LOOK_SECONDS: Final = 0.5
+
+
+@dataclass(slots=True)
+class OwnConsumer:
+    """That of the link's other direction, which the broker counts among the queue's consumers."""
+
+    is_there: bool = False  # or may be
+    comings: int = 0
+
+
+class WorkSource(Consumer):
+    """Each acknowledgement is credit for another message, so a consumer with too much of it is cancelled first."""
+
+    def __init__(self, dial: Dial, remote: str, home: Home, spec: SourceSpec, own: OwnConsumer) -> None:
+        super().__init__(dial, remote, home, spec)
+        self._queue = spec.queue or ""
+        self._own = own
+        self._window = self._room = 0
+        self._prefetch = 0  # of the consumer, while there is one
+        self._acks: list[bytes] = []
+        self._changed = asyncio.Event()
+        self._waiting = 0
+
+    async def open(self, listener: SourceListener) -> Supply:
+        await self._connect(listener)
+        await topology.ensure_queue(self._connection, self._queue, {})
+        self._in_background(self._steer())
+        self._in_background(self._poll())
+        return Supply(Place(self._remote, self._connection.url.vhost, None))
+
+    def allow(self, window: int) -> None:
+        self._window = min(window, MAX_PREFETCH)
+        self._changed.set()
+
+    def tell(self, note: Note) -> None:
+        if isinstance(note, Room):
+            self._room = note.messages
+            self._changed.set()
+
+    def settle(self, serials: list[int]) -> None:
+        if self._is_open and serials:
+            self._acks.append(self._release(serials))
+            self._changed.set()
+
+    def report(self) -> Report:
+        return Report(self._waiting + len(self._unsettled), self._oldest_ms(), 0, "", self._connection.is_silent)
+
+    def close(self) -> None:
+        if self._is_open:
+            self._acknowledge()
+            self._own.is_there = False
+        super().close()
+
+    def received(self, batch: Batch) -> None:
+        if not batch.contents:
+            return
+        self._hold(batch)
+        parcels = [Parcel(self._base + tag, incoming(*content)) for tag, *content in batch.contents]
+        for parcel in parcels:
+            read_attempt(parcel.message)
+        self._waiting = max(self._waiting - len(parcels), 0)
+        self._listener.arrived(parcels)
+
+    async def _steer(self) -> None:
+        own, call = self._own, self._connection.call
+        while await self._changed.wait():
+            self._changed.clear()
+            wanted, credit = min(self._room, self._window), self._prefetch - len(self._unsettled)
+            if self._prefetch and (credit > wanted or wanted > 2 * self._prefetch):
+                await call(Method.BASIC_CANCEL, b"crossdock-%d" % own.comings, False)
+                self._prefetch, own.is_there = 0, False
+            self._acknowledge()
+            if not self._prefetch and not self._unsettled and (wanted := min(self._room, self._window)):
+                self._prefetch, own.is_there = wanted, True
+                own.comings += 1
+                await call(Method.BASIC_QOS, 0, wanted, False)
+                name = b"crossdock-%d" % own.comings
+                await call(Method.BASIC_CONSUME, self._queue, name, False, False, False, False, _LAST_RESORT)
+
+    def _acknowledge(self) -> None:
+        acks, self._acks = self._acks, []
+        if acks:
+            self._connection.write(b"".join(acks))
+
+    async def _poll(self) -> None:
+        while True:
+            self._waiting = await topology.depth(self._connection, self._queue)
+            await asyncio.sleep(POLL_SECONDS)
+
+
+class WorkDestination(AmqpDestination):
+    """AMQP shows no free prefetch. So it sends a batch, and another, twice as large, if none of that had to wait."""
+
+    _looking: asyncio.Task[None] | None = None
+
+    def __init__(self, dial: Dial, remote: str, spec: DestinationSpec, leftovers: Leftovers, own: OwnConsumer) -> None:
+        super().__init__(dial, remote, spec, leftovers)
+        self._own = own
+        self._room = 0
+        self._sent = 0  # since the last look
+        self._drained = asyncio.Event()
+
+    def tell(self, note: Note) -> None:
+        if isinstance(note, Greeting) and self._listener is not None and self._looking is None:
+            self._tell_room(0)
+            self._looking = self._loop.create_task(self._keep_looking())
+
+    def send(self, parcels: list[Parcel]) -> None:
+        self._sent += len(parcels)
+        self._tell_room(0)  # ahead of the answer, or the source would fill the same room again
+        super().send(parcels)
+
+    def received(self, batch: Batch) -> None:
+        super().received(batch)
+        if batch.confirms and not self._is_busy():
+            self._drained.set()
+
+    def close(self) -> None:
+        if self._looking is not None:
+            self._looking.cancel()
+        self._tell_room(0)
+        super().close()
+
+    def _outgoing(self, message: Message) -> tuple[bytes, bytes, bytes]:
+        key, message_id, properties = super()._outgoing(message)
+        return key, message_id, with_attempt(message, properties)
+
+    def _is_busy(self) -> bool:
+        return bool(self._flying or self._waiting)
+
+    async def _keep_looking(self) -> None:
+        batch, pause = 1, _SHORTEST_LOOK_SECONDS
+        while True:
+            self._drained.clear()
+            if not self._is_busy():
+                sent, self._sent = self._sent, 0
+                try:
+                    is_free = await self._has_free_consumer()
+                except WayDown as error:
+                    self._fail(error)
+                    return
+                if not self._sent:  # else what was seen is out of date
+                    batch = min(2 * sent, _LARGEST_BATCH) if is_free and sent else 1
+                    self._tell_room(batch if is_free else 0)
+                pause = _SHORTEST_LOOK_SECONDS if sent else min(2 * pause, _LONGEST_LOOK_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(pause):
+                    await self._drained.wait()
+
+    async def _has_free_consumer(self) -> bool:
+        own = self._own
+        was_there, comings = own.is_there, own.comings
+        waiting, consumers = await topology.counts(self._connection, self._spec.queue or "")
+        return not waiting and consumers > (was_there or own.comings != comings)
+
+    def _tell_room(self, room: int) -> None:
+        if self._listener is not None and (room != self._room or self._looking is None):
+            self._room = room
+            self._listener.told(Room(room))
