@@ -6,6 +6,7 @@ import typer
 
 from gateway.commands.check import check
 from gateway.commands.demo import demo
+from gateway.commands.hash_password import hash_password
 from gateway.commands.pub import pub
 from gateway.commands.run import run
 from gateway.commands.sub import sub
@@ -16,6 +17,7 @@ app.command()(run)
 app.command()(check)
 app.command()(pub)
 app.command()(sub)
+app.command()(hash_password)
 app.command()(demo)
 
 

@@ -9,19 +9,22 @@ import signal
 import socket
 import sys
 from contextlib import AsyncExitStack, suppress
-from functools import partial
 from typing import Final
 
 from adapters.http.server import HttpServer
 from adapters.transport import tcp
+from adapters.transport.certificates import BadCertificate
+from adapters.transport.tls import TlsDoor
 from adapters.transport.wires import Wires
 from broker.core import Broker
 from broker.store import Store, StoreError
 from broker.store.encrypted import unlock
 from broker.store.memory import MemoryStore
 from broker.store.sqlite import SqliteStore
-from gateway.auth.passwords import Passwords
+from gateway.auth.doorkeeper import Doorkeeper
+from gateway.auth.outcomes import BadSetting
 from gateway.links.manager import Links
+from gateway.listening import describe, open_doors, reload_certificates, serve
 from gateway.protocols import make_servers
 from gateway.routes.model import Listener, Protocol, Routes
 from gateway.topology import declare
@@ -45,11 +48,15 @@ async def run_site(routes: Routes, rename: bool = False) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
-    loop.add_signal_handler(signal.SIGHUP, log.warning, "SIGHUP is ignored: restart the site to apply its route file")
+    try:
+        doors, doorkeeper = open_doors(routes), Doorkeeper(routes)
+    except (BadCertificate, BadSetting) as bad_file:
+        raise SiteError(bad_file) from None
+    loop.add_signal_handler(signal.SIGHUP, _reload, doors, doorkeeper)
     async with AsyncExitStack() as parts:
-        broker = await _start(routes, rename, parts)
+        broker = await _start(routes, rename, doors, doorkeeper, parts)
         _tune_process()
-        listening = ", ".join(f"{listener.protocol.value} on {listener.address}" for listener in routes.listeners)
+        listening = ", ".join(describe(listener) + " with TLS" * (listener in doors) for listener in routes.listeners)
         log.info("site %s is ready: %s", routes.site, listening or "no listeners")
         broker.failure.add_done_callback(lambda _: stop.set())
         await stop.wait()
@@ -61,9 +68,17 @@ async def run_site(routes: Routes, rename: bool = False) -> None:
         log.info("site %s is stopping", routes.site)
 
 
-async def _start(routes: Routes, rename: bool, parts: AsyncExitStack) -> Broker:
+def _reload(doors: dict[Listener, TlsDoor], doorkeeper: Doorkeeper) -> None:
+    reload_certificates(doors)
+    doorkeeper.reload()
+    log.warning("SIGHUP reads only certificates and keys again: restart the site to apply its route file")
+
+
+async def _start(
+    routes: Routes, rename: bool, doors: dict[Listener, TlsDoor], doorkeeper: Doorkeeper, parts: AsyncExitStack
+) -> Broker:
     sockets = [(listener, parts.enter_context(_bind(listener))) for listener in routes.listeners]
-    broker = await _open_broker(routes, rename)
+    broker = await _open_broker(routes, rename, doorkeeper)
     parts.push_async_callback(broker.close)
     declare(broker, routes)
     links = Links(broker, routes)
@@ -77,12 +92,13 @@ async def _start(routes: Routes, rename: bool, parts: AsyncExitStack) -> Broker:
     parts.push_async_callback(wires.close)
     parts.push_async_callback(links.close)
     for listener, listening in sockets:
+        if (door := doors.get(listener)) is not None:
+            parts.callback(door.close)
         if listener.protocol is Protocol.HTTP:
-            web_servers.append(HttpServer(make_app(listener, routes, broker, wires, servers, links)))
+            web_servers.append(HttpServer(make_app(listener, routes, broker, wires, servers, links), door))
             await web_servers[-1].start(listening)
         else:
-            accept = partial(servers[listener.protocol].accept, vhost=listener.vhost)
-            parts.callback((await tcp.serve(listening, wires, accept)).close)
+            parts.callback((await serve(listener, listening, door, servers[listener.protocol], wires)).close)
     links.start()
     return broker
 
@@ -97,17 +113,17 @@ def _bind(listener: Listener) -> socket.socket:
             errno.EACCES: "this user may not use that port",
         }
         cause = causes.get(error.errno or 0, error.strerror)
-        raise SiteError(f"cannot listen for {listener.protocol.value} on {listener.address}: {cause}") from None
+        raise SiteError(f"cannot listen for {describe(listener)}: {cause}") from None
 
 
-async def _open_broker(routes: Routes, rename: bool) -> Broker:
+async def _open_broker(routes: Routes, rename: bool, doorkeeper: Doorkeeper) -> Broker:
     try:
         store: Store = MemoryStore() if routes.store is None else SqliteStore(routes.store)
     except StoreError as error:
         raise SiteError(error) from None
     try:
         store = unlock(store, routes.encryption, None if rename else routes.site)
-        return await Broker.open(store, routes.site, routes.limits, routes.vhosts, Passwords(routes), rename)
+        return await Broker.open(store, routes.site, routes.limits, routes.vhosts, doorkeeper, rename)
     except StoreError as error:
         store.close()
         raise SiteError(error) from None

@@ -48,7 +48,8 @@ def make_app(
     app.include_router(probe_routes(broker))
     if listener.serve & {Serve.CLIENTS, Serve.ADMIN}:
         add_docs(app)
-    policy = OriginPolicy(listener.origins, listener.is_loopback, routes.is_open)
+    needs_no_login = routes.is_open or routes.auth.anonymous is not None
+    policy = OriginPolicy(listener.origins, listener.is_loopback, needs_no_login)
     return OriginGuard(_with_cors(front, listener.origins), policy, _UNGUARDED)
 
 

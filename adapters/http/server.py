@@ -4,13 +4,15 @@ import asyncio
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Final
+from functools import partial
+from typing import Any, Final, cast
 
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from adapters.http.connection import HttpConnection
+from adapters.transport.tls import CERTIFICATE_NAME, TlsDoor
 from adapters.transport.websocket import HANDOVER
 
 _GOODBYE_SECONDS: Final = 1
@@ -45,11 +47,26 @@ class _WebSocket(WebSocketsSansIOProtocol):
         return transport
 
 
+class _SecureConnection(HttpConnection):
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.app_state = {"certificate": transport.get_extra_info(CERTIFICATE_NAME)}  # each request's `state`
+
+
+def _behind(tls: TlsDoor) -> type[asyncio.Protocol]:
+    """uvicorn asks for a class, and only calls it."""
+
+    def make(**arguments: Any) -> asyncio.Protocol:
+        return tls.admit(partial(_SecureConnection, **arguments))
+
+    return cast(type[asyncio.Protocol], make)
+
+
 class HttpServer:
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, tls: TlsDoor | None = None) -> None:
         config = uvicorn.Config(
             app,
-            http=HttpConnection,
+            http=HttpConnection if tls is None else _behind(tls),
             ws=_WebSocket,
             ws_max_size=_ASGI_MESSAGE_BYTES,
             ws_per_message_deflate=False,

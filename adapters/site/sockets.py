@@ -26,7 +26,8 @@ async def accept(server: SiteServer, socket: WebSocket) -> None:
         await socket.close()
         return
     await socket.accept()
-    await server.serve(_Accepted(socket), join_address(*socket.client) if socket.client else "unknown")
+    address = join_address(*socket.client) if socket.client else "unknown"
+    await server.serve(_Accepted(socket), address, socket.scope.get("state", {}).get("certificate"))
 
 
 async def dial(remote: Remote, url: RemoteUrl) -> Pipe:

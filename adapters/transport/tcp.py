@@ -3,8 +3,10 @@
 import asyncio
 import socket
 from collections.abc import Callable
+from functools import partial
 from typing import Final, Protocol, cast
 
+from adapters.transport.tls import CERTIFICATE_NAME, TlsDoor, peer_address
 from adapters.transport.wire import Handler, Wire
 from adapters.transport.wires import Wires
 
@@ -30,9 +32,16 @@ def bind(host: str, port: int) -> socket.socket:
     return socket.create_server((host, port), family=family, backlog=_BACKLOG)
 
 
-async def serve(listening: socket.socket, wires: Wires, accept: Callable[[Wire], Handler]) -> asyncio.Server:
-    loop = asyncio.get_running_loop()
-    return await loop.create_server(lambda: TcpCarrier(wires, accept), sock=listening, backlog=_BACKLOG)
+async def serve(
+    listening: socket.socket,
+    wires: Wires,
+    accept: Callable[[Wire], Handler],
+    tls: TlsDoor | None = None,
+    greet: Callable[[str], bytes] | None = None,
+) -> asyncio.Server:
+    carrier = partial(TcpCarrier, wires, accept)
+    protocol = carrier if tls is None else partial(tls.admit, carrier, greet)
+    return await asyncio.get_running_loop().create_server(protocol, sock=listening, backlog=_BACKLOG)
 
 
 class TcpCarrier(asyncio.Protocol):
@@ -48,10 +57,9 @@ class TcpCarrier(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._transport.set_write_buffer_limits(_CONGESTED_BYTES)
-        peer = transport.get_extra_info("peername") or ("unknown", 0)
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        host = f"[{peer[0]}]" if ":" in peer[0] else peer[0]
-        self._wire = self._make_wire(f"{host}:{peer[1]}")
+        self._wire = self._make_wire(peer_address(transport))
+        self._wire.certificate = transport.get_extra_info(CERTIFICATE_NAME)
         self._wire.handler = self._accept(self._wire)
 
     def data_received(self, data: bytes) -> None:

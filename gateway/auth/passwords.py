@@ -1,55 +1,51 @@
-"""Logins by the passwords in the route file."""
+"""Logins by the passwords and hashes in the route file."""
 
-import glob
 import hashlib
 import hmac
-import logging
+import math
 import secrets
+from collections.abc import Mapping, Sequence
+from functools import partial
 
-from broker.access import Identity, Login
-from broker.errors import Reason, Refused
-from gateway.routes.model import Role, Routes, User
-
-log = logging.getLogger("crossdock.auth")
+from broker.access import Identity
+from gateway.auth.hashes import PasswordHash
+from gateway.auth.identities import identity_of
+from gateway.auth.outcomes import WRONG_PASSWORD, Rejected
+from gateway.auth.pool import Pool
+from gateway.routes.model import User
 
 
 class Passwords:
-    def __init__(self, routes: Routes) -> None:
-        self._is_open = routes.is_open
-        self._known = {
-            name: (_digest(user.password.encode()), _identity(user))
-            for name, user in routes.users.items()
-            if user.password
-        }
+    def __init__(self, users: Mapping[str, User]) -> None:
+        self.identities = {name: identity_of(name, [user]) for name, user in users.items()}
+        self._digests = {name: _digest(user.password.encode()) for name, user in users.items() if user.password}
+        self._hashes = {name: user.hashes for name, user in users.items() if user.hashes}
         self._nobody = secrets.token_bytes(32)
+        # A refusal takes as long as a slow hash whoever it is for, so that names cannot be guessed one by one.
+        self._decoy = [each for user in users.values() for each in user.hashes if each.is_slow][:1]
+        self._pool = Pool(threads=1, remember_seconds=math.inf)
 
-    async def identify(self, login: Login) -> Identity:
-        if self._is_open:
-            return Identity(login.user or "")
-        # An unknown name takes the same steps and gets the same answer, so that names cannot be guessed one by one.
-        expected, identity = self._known.get(login.user or "", (self._nobody, None))
-        if hmac.compare_digest(_digest(login.password), expected) and identity is not None:
-            return identity
-        if not login.user:
-            raise Refused(Reason.LOGIN, "this site needs a user name and a password")
-        log.warning("refused the login of %r from %s", login.user[:100], login.address)
-        raise Refused(Reason.LOGIN, "wrong user name or password")
+    async def identify(self, name: str, password: bytes, key: bytes, origin: str) -> Identity:
+        hashes = self._hashes.get(name, ())
+        is_right = hmac.compare_digest(_digest(password), self._digests.get(name, self._nobody))
+        if is_right or any(each.matches(password) for each in hashes if not each.is_slow):
+            return self.identities[name]
+        if not self._decoy:
+            raise self._rejection(name)
+        slow = [each for each in hashes if each.is_slow]
+        return await self._pool.check(key, origin, partial(self._check_slowly, name, password, slow))
+
+    def _check_slowly(self, name: str, password: bytes, hashes: Sequence[PasswordHash]) -> Identity:
+        if any(each.matches(password) for each in hashes or self._decoy) and hashes:
+            return self.identities[name]
+        raise self._rejection(name)
+
+    def _rejection(self, name: str) -> Rejected:
+        if name in self._digests or name in self._hashes:
+            return Rejected(WRONG_PASSWORD, "wrong password")
+        return Rejected(WRONG_PASSWORD, "this user has no password" if name in self.identities else "no such user")
 
 
 def _digest(password: bytes) -> bytes:
     """Gives every password one length for the comparison."""
     return hashlib.sha256(password).digest()
-
-
-def _identity(user: User) -> Identity:
-    vhosts = () if user.role is Role.MONITOR and user.grants is None else user.vhosts
-    return Identity(
-        user.name,
-        vhosts,
-        (glob.escape(user.name), *user.sites),
-        user.role is not None,
-        None if user.grants is None else (user.grants,),
-        user.publish_rate,
-        user.delivery_rate,
-        user.stamp,
-    )

@@ -4,12 +4,14 @@ import base64
 import http.client
 import json
 import os
+import re
+import ssl
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 from urllib.parse import quote, unquote, urlencode, urlsplit
 
 import typer
@@ -52,11 +54,18 @@ def path_to(kind: str, name: str) -> str:
     return f"/v1/{kind}/{quote(os.fsencode(name), safe='/' if kind == 'topics' else '')}"
 
 
+class TlsFiles(NamedTuple):
+    ca: Path | None = None
+    cert: Path | None = None
+    key: Path | None = None
+
+
 @dataclass(frozen=True)
 class Client:
     url: str  # without a login
     login: bytes = field(repr=False)
     vhost: str | None
+    tls: ssl.SSLContext | None = None
 
     def post(self, path: str, query: Mapping[str, object], body: bytes = b"", wait: float = 0) -> Any:
         with closing(self.connect(ANSWER_SECONDS + wait)) as connection, self.talking():
@@ -67,10 +76,14 @@ class Client:
 
     def connect(self, timeout: float) -> http.client.HTTPConnection:
         url = urlsplit(self.url)
-        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
         try:
-            connection = kind(url.netloc, timeout=timeout)
+            if self.tls is None:
+                connection = http.client.HTTPConnection(url.netloc, timeout=timeout)
+            else:
+                connection = http.client.HTTPSConnection(url.netloc, timeout=timeout, context=self.tls)
             connection.connect()
+        except ssl.SSLError as error:
+            raise self._tls_failure(error) from None
         except (OSError, UnicodeError, http.client.InvalidURL) as error:
             cause = getattr(error, "strerror", None) or error
             raise CommandError(f"cannot reach a site at {self.url}: {cause}; is `crossdock run` running?") from None
@@ -98,20 +111,30 @@ class Client:
             yield
         except TimeoutError:
             raise CommandError(f"the site at {self.url} did not answer in time") from None
-        except (OSError, http.client.IncompleteRead):
+        except (OSError, http.client.IncompleteRead) as error:
+            if isinstance(error, ssl.SSLError) and "ALERT" in (error.reason or ""):
+                raise self._tls_failure(error) from None
             raise CommandError(f"lost the connection to the site at {self.url}") from None
         except http.client.HTTPException:
             raise self._stranger("HTTP") from None
+
+    def _tls_failure(self, error: ssl.SSLError) -> CommandError:
+        if isinstance(error, ssl.SSLCertVerificationError):
+            return CommandError(f"the certificate of {self.url} is not trusted: {error.verify_message}; see --tls-ca")
+        cause = (error.reason or "the connection was lost").lower().replace("_", " ")
+        hint = "; see --tls-cert" if "alert" in cause else ""
+        return CommandError(f"TLS with {self.url} failed: {cause}{hint}")
 
     def _stranger(self, lacking: str) -> CommandError:
         return CommandError(f"{self.url} did not answer with {lacking}; is it a site's `http` listener?")
 
 
-def find_site(url: str | None, routes: Path | None, user: str | None, vhost: str | None) -> Client:
+def find_site(url: str | None, routes: Path | None, user: str | None, vhost: str | None, tls: TlsFiles) -> Client:
     """`routes` goes before `url`, which may only have come from the environment."""
     passwords: Mapping[str, str] = {}
+    own_certificate = None
     if routes is not None or not url:
-        url, passwords = _read_routes(routes)
+        url, passwords, own_certificate = _read_routes(routes)
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
         is_usable = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
@@ -125,11 +148,35 @@ def find_site(url: str | None, routes: Path | None, user: str | None, vhost: str
     if not password and not has_password:
         password = os.environ.get("CROSSDOCK_PASSWORD") or passwords.get(name, "")
     address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
-    return Client(address, os.fsencode(f"{name}:{password}") if name else b"", vhost)
+    context = _tls_context(tls, own_certificate) if parts.scheme == "https" else None
+    return Client(address, os.fsencode(f"{name}:{password}") if name else b"", vhost, context)
 
 
-def _read_routes(given: Path | None) -> tuple[str, dict[str, str]]:
-    """The URL of the file's listener for clients, and the passwords that it shows. Other secrets may be missing."""
+def _tls_context(files: TlsFiles, own_certificate: Path | None) -> ssl.SSLContext:
+    if files.key and not files.cert:
+        raise CommandError("--tls-key needs --tls-cert")
+    try:
+        if own_certificate is None or files.ca:
+            context = ssl.create_default_context(cafile=files.ca)
+        else:
+            # The file gives an address and not the site's public name, so trust that one certificate under any name.
+            first = re.search(
+                r"(?s)-----BEGIN CERTIFICATE.*?END CERTIFICATE-----", own_certificate.read_text("latin-1")
+            )
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            context.load_verify_locations(cadata=first[0] if first else "none")
+            context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+            context.check_hostname = False
+        if files.cert:
+            context.load_cert_chain(files.cert, files.key)
+    except (ssl.SSLError, TypeError):
+        given = ", ".join(str(file) for file in (files.ca or own_certificate, files.cert, files.key) if file)
+        raise CommandError(f"cannot use these as certificates and their key, in PEM form: {given}") from None
+    return context
+
+
+def _read_routes(given: Path | None) -> tuple[str, dict[str, str], Path | None]:
+    """The URL and the certificate of the file's listener for clients, and the passwords. Secrets may be missing."""
     from gateway.routes.includes import Files
     from gateway.routes.model import Serve
     from gateway.routes.problems import Findings
@@ -149,9 +196,12 @@ def _read_routes(given: Path | None) -> tuple[str, dict[str, str]]:
     if not listeners:
         unset = "".join(f"; {secret.cause}" for secret in findings.missing)
         raise CommandError(f"{file} has no `http` listener that serves `clients`{unset}")
-    listener = replace(listeners[0], host=_OWN_ADDRESS.get(listeners[0].host, listeners[0].host))
+    chosen = min(listeners, key=lambda each: each.tls is not None)
+    listener = replace(chosen, host=_OWN_ADDRESS.get(chosen.host, chosen.host))
     passwords = {name: user.password for name, user in routes.users.items() if user.password}
-    return f"http://{listener.address}", passwords
+    if listener.tls is not None:
+        return f"https://{listener.address}", passwords, listener.tls.cert
+    return f"http://{listener.address}", passwords, None
 
 
 def _object_in(body: bytes) -> dict[str, Any] | None:

@@ -2,12 +2,12 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Final
+from typing import Annotated, Any, Final
 
 import typer
 
 Url = Annotated[
-    str | None, typer.Option("--url", envvar="CROSSDOCK_URL", metavar="URL", help="The site, as http://HOST:PORT.")
+    str | None, typer.Option("--url", envvar="CROSSDOCK_URL", metavar="URL", help="The site, as http[s]://HOST:PORT.")
 ]
 RoutesFile = Annotated[
     Path | None,
@@ -24,6 +24,17 @@ User = Annotated[
     ),
 ]
 Vhost = Annotated[str | None, typer.Option("--vhost", metavar="NAME", help="By default the listener's.")]
+
+
+def _pem_file(name: str, help: str) -> Any:
+    return typer.Option(
+        f"--tls-{name}", envvar=f"CROSSDOCK_TLS_{name.upper()}", metavar="FILE", dir_okay=False, exists=True, help=help
+    )
+
+
+TlsCa = Annotated[Path | None, _pem_file("ca", "The authority that signed the site's certificate.")]
+TlsCert = Annotated[Path | None, _pem_file("cert", "A client certificate.")]
+TlsKey = Annotated[Path | None, _pem_file("key", "Its key, if that is in another file.")]
 
 _SECONDS_IN: Final = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Final, cast
 
 import typer
 
-from gateway.commands.options import RoutesFile, Url, User, Vhost, seconds
+from gateway.commands.options import RoutesFile, TlsCa, TlsCert, TlsKey, Url, User, Vhost, seconds
 from gateway.routes.problems import printable
 
 if TYPE_CHECKING:
@@ -56,6 +56,9 @@ def pub(
     routes: RoutesFile = None,
     user: User = None,
     vhost: Vhost = None,
+    tls_ca: TlsCa = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
 ) -> None:
     """Publish messages to a running site. Without a MESSAGE or --file, standard input is sent.
 
@@ -64,7 +67,7 @@ def pub(
     crossdock pub --queue jobs --id job-7 --file job.json
     tail -f app.log | crossdock pub --exchange logs --key app --lines
     """
-    from gateway.commands.client import CommandError, find_site, note, path_to, plain_errors
+    from gateway.commands.client import CommandError, TlsFiles, find_site, note, path_to, plain_errors
 
     texts = list(words or ())
     if queue is not None and exchange is not None:
@@ -95,7 +98,7 @@ def pub(
         raise typer.BadParameter("ids, headers and other properties must be UTF-8") from None
     is_single = count == 1 and not lines and len(texts) + len(sources) == 1
     with plain_errors():
-        run = _Run(find_site(url, routes, user, vhost), path, key, as_json)
+        run = _Run(find_site(url, routes, user, vhost, TlsFiles(tls_ca, tls_cert, tls_key)), path, key, as_json)
         if Path("-") in sources and sys.stdin.isatty():
             note("reading standard input; end it with Ctrl-D")
         try:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Final
 
 import typer
 
-from gateway.commands.options import RoutesFile, Url, User, Vhost, seconds
+from gateway.commands.options import RoutesFile, TlsCa, TlsCert, TlsKey, Url, User, Vhost, seconds
 from gateway.routes.problems import printable
 
 if TYPE_CHECKING:
@@ -47,6 +47,9 @@ def sub(
     routes: RoutesFile = None,
     user: User = None,
     vhost: Vhost = None,
+    tls_ca: TlsCa = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
 ) -> None:
     """Print messages from a running site, until Ctrl-C.
 
@@ -55,7 +58,7 @@ def sub(
     crossdock sub --queue jobs --count 1 --json
     crossdock sub --exchange logs --key 'app.*'
     """
-    from gateway.commands.client import CommandError, find_site, note, path_to, plain_errors
+    from gateway.commands.client import CommandError, TlsFiles, find_site, note, path_to, plain_errors
 
     places = [place for place in (topic, queue, exchange) if place is not None]
     if len(places) > 1 or "" in places:
@@ -68,7 +71,10 @@ def sub(
         note("warning: in a topic only + and # are wildcards, and / divides the levels")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with plain_errors(), suppress(KeyboardInterrupt):
-        client, output = find_site(url, routes, user, vhost), _Output(count, timeout, as_json, raw)
+        client, output = (
+            find_site(url, routes, user, vhost, TlsFiles(tls_ca, tls_cert, tls_key)),
+            _Output(count, timeout, as_json, raw),
+        )
         if queue:
             _consume(client, path_to("queues", queue), f"queue {queue}", output)
         elif exchange:

@@ -83,6 +83,7 @@ def _limits(section: LimitsSection | None) -> Limits:
         disk_free=section.disk_free,
         buffer=section.buffer,
         connections=section.connections,
+        mqtt_sessions=section.mqtt_sessions,
     )
 
 

@@ -144,6 +144,7 @@ class LimitsSection(Section):
     disk_free: Annotated[int, Parsed(values.size(least=0))] = _LIMITS.disk_free
     buffer: Size = _LIMITS.buffer
     connections: Count | None = None
+    mqtt_sessions: Count = _LIMITS.mqtt_sessions
 
 
 class RemoteSection(Section):

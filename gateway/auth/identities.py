@@ -1,0 +1,38 @@
+"""From entries of `users` to identities."""
+
+import glob
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from broker.access import Grants, Identity
+from gateway.routes.model import Role, User
+
+_EVERYTHING = Grants(configure=("*",), write=("*",), read=("*",))
+
+
+def identity_of(name: str, users: Sequence[User]) -> Identity:
+    """Under this name, with every right that one of these users has, and the first rate that one of them gives."""
+    active = [user for user in users if user.role is not Role.MONITOR or user.grants is not None]
+    vhosts = tuple(dict.fromkeys(vhost for user in active for vhost in user.vhosts))
+    grants = tuple(replace(user.grants or _EVERYTHING, vhosts=user.vhosts) for user in active)
+    # Without grants and with a role one is an operator. A monitor who is also an ordinary user must not add up to that.
+    has_role = any(user.role is not None for user in users)
+    is_free = not active or any(
+        user.grants is None and (user.role is not None) == has_role and set(user.vhosts) == set(vhosts)
+        for user in active
+    )
+    return Identity(
+        name,
+        vhosts=vhosts,
+        sites=own_site(name) + tuple(site for user in users for site in user.sites),
+        may_monitor=has_role,
+        grants=None if is_free else grants,
+        publish_rate=next((user.publish_rate for user in users if user.publish_rate), None),
+        delivery_rate=next((user.delivery_rate for user in users if user.delivery_rate), None),
+        stamp=any(user.stamp for user in users),
+    )
+
+
+def own_site(name: str) -> tuple[str, ...]:
+    return (glob.escape(name),)

@@ -1,0 +1,32 @@
+"""How a way of logging in says no."""
+
+from typing import Final
+
+from gateway.routes.model import MAX_NAME_BYTES
+
+MAX_PASSWORD_BYTES: Final = 64 << 10
+WRONG_PASSWORD: Final = "wrong user name or password"
+
+
+class BadSetting(Exception):
+    """A file that `auth` names cannot be used. The text is for the operator."""
+
+
+class Rejected(Exception):
+    """`answer` is for the client, who is a stranger, and `cause` for the log."""
+
+    def __init__(self, answer: str, cause: str = "") -> None:
+        super().__init__(answer)
+        self.answer = answer
+        self.cause = cause or answer
+
+
+class Unavailable(Rejected):
+    """The login could not be checked, so it does not count as a guess."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__("the login cannot be checked just now; try again later", cause)
+
+
+def is_usable_name(name: str) -> bool:
+    return bool(name) and name.isprintable() and len(name.encode()) <= MAX_NAME_BYTES
