@@ -4,6 +4,7 @@ import contextlib
 import time
 
 import pytest
+from pika import BasicProperties
 
 from tests.federation.mesh import wait_until_wanted
 from tests.federation.rabbit import Bench, worker
@@ -12,6 +13,7 @@ from tests.support import amqp, mqtt
 from tests.support.amqp import bodies_of, numbered
 from tests.support.wait import wait_until
 
+DIRECT_REPLY = "amq.rabbitmq.reply-to"
 SHORT_GRACE = ("-c", "from adapters.ends import federated as f; f.GRACE_MS = 0; from gateway import cli; cli.main()")
 
 
@@ -146,7 +148,7 @@ def test_a_message_that_also_comes_by_way_of_rabbitmq_arrives_once(bench):
 def test_a_retained_message_crosses_as_a_plain_one(bench):
     site = bench.site(f'topic: "{bench.name}/#", direction: push')
     bench.bind(bench.rabbit, f"{bench.name}.#", exchange="amq.topic")
-    with mqtt.Client(site.port("mqtt")) as device:
+    with mqtt.MqttClient(site.port("mqtt")) as device:
         device.publish(f"{bench.name}/state", b"on", retain=True)
         device.publish(f"{bench.name}/state", b"", retain=True)
     assert bench.bodies(bench.rabbit, 2) == [b"on", b""]
@@ -160,11 +162,14 @@ def test_a_caller_at_rabbitmq_gets_its_reply(bench, kind):
         bench.bind(site, bench.name)
         bench.mirrored(bench.name)
     with amqp.channel(bench.rabbit) as caller:
-        address = caller.queue_declare("", exclusive=True).method.queue
-        amqp.publish(bench.rabbit, bench.name, [b"ask"], bench.name if kind == "exchange" else "", reply_to=address)
+        address = caller.queue_declare("", exclusive=True).method.queue if kind == "queue" else DIRECT_REPLY
+        replies = []
+        caller.basic_consume(address, lambda *delivery: replies.append(delivery[-1]), auto_ack=True)
+        exchange = bench.name if kind == "exchange" else ""
+        caller.basic_publish(exchange, bench.name, b"ask", BasicProperties(reply_to=address))
         (request,) = bench.take(site, 1)
         amqp.publish(site, request.properties.reply_to, [b"answer"])
-        assert wait_until(lambda: caller.basic_get(address, auto_ack=True)[2]) == b"answer"
+        assert wait_until(lambda: caller.connection.process_data_events(0.02) or replies) == [b"answer"]
 
 
 @pytest.mark.parametrize("kind", ["classic", "quorum"])
@@ -211,3 +216,18 @@ def test_work_does_not_bounce_and_is_no_repeat_when_it_crosses_again(bench):
         time.sleep(0.6)
         assert amqp.depth(broker, name) == 1
     link_of(site, "link0", moved=4, duplicates=0)
+
+
+@pytest.mark.parametrize("direction", ["pull", "push"])
+def test_no_work_is_lost_when_the_line_breaks(bench, make_line, direction):
+    name, line = bench.name, make_line(bench.rabbit.port())
+    site = bench.site(f"queue: {name}, direction: {direction}", port=line.port)
+    sender, receiver = (site, bench.rabbit) if direction == "push" else (bench.rabbit, site)
+    amqp.publish(sender, name, numbered(600), ids=[str(number) for number in range(600)])
+    with worker(receiver, name, 50) as far:
+        for count in (100, 300):
+            far.wait_for(count, finishing=True)
+            line.reset()
+        while len(set(far.bodies)) < 600:
+            far.wait_for(len(far.bodies) + 1, finishing=True)
+    assert direction == "push" or sorted(far.bodies) == sorted(numbered(600))
