@@ -3,6 +3,8 @@
 import asyncio
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
 from functools import partial
 from socket import socket
 
@@ -26,6 +28,7 @@ def open_doors(routes: Routes) -> dict[Listener, TlsDoor]:
                 doors[listener] = TlsDoor(listener.tls, name_field)
             except BadCertificate as error:
                 raise BadCertificate(f"cannot use TLS for {describe(listener)}: {error}") from None
+            _warn_if_expired(listener)
     return doors
 
 
@@ -37,6 +40,18 @@ def reload_certificates(doors: Mapping[Listener, TlsDoor]) -> None:
             log.error("%s keeps its old certificate: %s", describe(listener), error)
         else:
             log.info("%s has read its certificate again", describe(listener))
+            _warn_if_expired(listener)
+
+
+def _warn_if_expired(listener: Listener) -> None:
+    """It is no error: the site's other listeners and its links must run while the certificate is renewed."""
+    from cryptography import x509
+
+    assert listener.tls is not None
+    with suppress(OSError, ValueError):  # OpenSSL has taken the file, and is the judge of its form
+        until = x509.load_pem_x509_certificate(listener.tls.cert.read_bytes()).not_valid_after_utc
+        if until < datetime.now(UTC):
+            log.warning("the certificate of %s expired at %s, so clients will refuse it", describe(listener), until)
 
 
 async def serve(

@@ -86,7 +86,7 @@ class Doorkeeper:
             return await self._by_token(self._tokens, login.password, origin)
         if not name:
             raise Rejected("this site needs a user name and a password")
-        if not is_usable_name(name):
+        if user is None and not is_usable_name(name):
             raise Rejected(WRONG_PASSWORD, "the name is too long, or holds a control character")
         return await self._by_password(name, login.password, origin)
 

@@ -99,6 +99,8 @@ class Ldap:
             yield connection
         except (LDAPException, OSError) as error:
             raise _Trouble(why_unreachable(tls.failure) if tls.failure else _describe(error)) from None
+        except (LookupError, TypeError, ValueError):  # ldap3's decoder trusts what it reads
+            raise _Trouble("its answer is not LDAP") from None
         finally:
             with suppress(LDAPException, OSError):
                 connection.unbind()

@@ -127,7 +127,7 @@ def test_a_name_is_text_and_has_the_spelling_of_the_directory(site):
     ],
 )
 def test_what_is_refused(site, user, password):
-    with pytest.raises(Refused, match="401 .*wrong user name or password"):
+    with pytest.raises(Refused, match=r"401 .*wrong user name or password"):
         publish(site, "http", user, password)
     assert "secret-" not in site.log()
 
@@ -164,6 +164,6 @@ def test_a_silent_directory_holds_up_nobody_else_and_the_next_is_tried(make_site
 def test_a_directory_that_never_answers(make_site):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         site = make_site(routes(f"url: 'ldap://127.0.0.1:{silent.getsockname()[1]}', timeout: 200ms, {BY_TEMPLATE}"))
-        with pytest.raises(Refused, match="503 .*cannot be checked just now"):
+        with pytest.raises(Refused, match=r"503 .*cannot be checked just now"):
             publish(site, "http", "ann", "secret-ann")
         wait_until(lambda: "no answer in time" in site.log(), show=site.log)

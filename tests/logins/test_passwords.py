@@ -28,7 +28,8 @@ def ours():
 def hashed(make_module_site, ours):
     return make_module_site(
         f"users:\n  {WATCHER_ENTRY}\n  ann: {{password_hash: [{make_hash(b'former')}, {ours}], stamp: true}}\n"
-        f"  guest: {{publish: {{key: hello}}, stamp: true, sites: visitor}}\nauth: {{anonymous: guest}}\n{SEEN}\n{listen()}"
+        f"  guest: {{publish: {{key: hello}}, stamp: true, sites: visitor}}\n"
+        f"auth: {{anonymous: guest}}\n{SEEN}\n{listen()}"
     )
 
 

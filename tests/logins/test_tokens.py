@@ -92,6 +92,12 @@ def test_each_protocol(site, way):
         publish(site, way, None, token(aud="other"))
 
 
+@pytest.mark.parametrize("way", WAYS)
+def test_a_token_as_large_as_real_issuers_make_them(site, way):
+    groups = [f"group-{number}" for number in range(150 if way == "nats" else 600)]  # its lines have 4 KiB at most
+    assert taken_for(site, way, None, token("RS256", groups=groups)) == "app"
+
+
 def test_a_site_links_in(make_site, site):
     link_in(make_site, "app", f"{{url: 'crossdock://127.0.0.1:{site.port('http')}', user: token, password: {token()}}}")
     assert stamp_on(site, "from app") == "app"

@@ -27,6 +27,8 @@ shovels:
   telemetry:
     from: {topic: "sensors/#"}
     to: {remote: hq, exchange: telemetry, key: "{site}.{key}"}
+federation:
+  commands: {remote: hq, exchange: amq.topic, topic: "commands/plant-1/#"}
 """
 
 HQ = """
@@ -37,7 +39,7 @@ listen:
   http: 25672
 users:
   admin: {password: "${ADMIN_PASSWORD}", role: admin}
-  plant-1: {password: "${HQ_PASSWORD}"}
+  plant-1: {password: "${HQ_PASSWORD}", write: telemetry, subscribe: {topic: "commands/{user}/#"}}
 exchanges:
   telemetry: topic
 queues:

@@ -1,11 +1,16 @@
 """Rights, logins, TLS and encryption in the route file."""
 
+import re
+from pathlib import Path
+
 import pytest
 
 from broker.access import Grants, Pace
 from broker.store.keys import Encryption
 from gateway.auth.identities import identity_of
+from gateway.routes.auth_schema import CertificateSection, LdapSection, OAuth2Section
 
+DOCS = Path(__file__).parents[2] / "docs"
 KEY = "hunter2-" * 4
 LDAP = "users: {u: }\nauth: {ldap: {otherwise: u, %s}}"
 DIRECTORY = "url: 'ldaps://h', user_base: 'dc=a'"
@@ -104,3 +109,19 @@ def test_a_mistake(folder, text, cause):
 )
 def test_a_warning(folder, text, cause):
     assert cause in folder.warning(text)
+
+
+@pytest.mark.parametrize("page", ["logins.md", "security.md"])
+def test_the_examples_in_the_manual_load_without_a_warning(folder, page):
+    examples = re.findall(r"(?s)```yaml\n(.*?)```", (DOCS / page).read_text())
+    assert examples
+    for example in examples:
+        for name in re.findall(r"[\w-]+\.pem", example):
+            folder.write("", name)
+        folder.load(example, **dict.fromkeys(re.findall(r"\$\{(\w+)\}", example), KEY))
+
+
+def test_the_manual_names_every_key_of_auth():
+    manual = (DOCS / "logins.md").read_text()
+    keys = {key for section in (CertificateSection, LdapSection, OAuth2Section) for key in section.model_fields}
+    assert {key for key in keys if f"`{key}`" not in manual} == set()

@@ -1,5 +1,6 @@
 """TLS on each listener, and the name in a client's certificate."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -7,12 +8,15 @@ import shutil
 import signal
 import socket
 import ssl
+from functools import partial
 
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from typer.testing import CliRunner
 
+from adapters.transport import tls as tls_module
+from adapters.transport.certificates import ListenerTls, NameField
 from gateway.cli import app
 from tests.logins import clients
 from tests.logins.clients import PROTOCOLS, SEEN, WATCHER_ENTRY, WAYS, Refused, listen, publish, stomp_socket, taken_for
@@ -123,6 +127,24 @@ def test_a_handshake_that_stalls_is_ended_and_holds_up_nobody(lenient, authority
             connection.sendall(b"\x16\x03\x01\x02\x00")
         assert taken_for(lenient, "mqtt", *ANN, authority.trusting()) == "ann"
         assert [connection.recv(1) for connection in stalled] == [b""] * len(stalled)
+
+
+async def test_past_the_limit_of_handshakes_the_oldest_ends(authority, monkeypatch):
+    monkeypatch.setattr(tls_module, "MOST_HANDSHAKES", 3)
+    monkeypatch.setattr(tls_module, "HANDSHAKE_SECONDS", 600)
+    door = tls_module.TlsDoor(ListenerTls(*authority.issue()), NameField.COMMON_NAME)
+    admit = partial(door.admit, asyncio.Protocol, lambda address: b"hi")
+    async with await asyncio.get_running_loop().create_server(admit, "127.0.0.1", 0) as server:
+        streams = []
+        for _ in range(4):
+            streams.append(await asyncio.open_connection(*server.sockets[0].getsockname()))
+            assert await streams[-1][0].readexactly(2) == b"hi"
+        assert await streams[0][0].read() == b""
+        for _, writer in streams[1:]:
+            await writer.start_tls(authority.trusting(), server_hostname="127.0.0.1")
+        for _, writer in streams:
+            writer.close()
+            await writer.wait_closed()
 
 
 def test_large_messages_pass_both_ways_to_a_reader_that_pauses(lenient, authority):

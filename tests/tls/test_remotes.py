@@ -89,3 +89,8 @@ def test_nothing_crosses_and_the_link_says_why(edge, remotes, scheme, case):
     pull = request(remotes[case].port("plain"), "POST", "/v1/queues/seen/pull?max=1000", auth=WATCHER)
     assert name.encode() not in pull.body
     assert "anns-password" not in edge.log() + link["error"]
+
+
+def test_a_site_warns_of_its_own_expired_certificate(remotes):
+    assert "expired at" in remotes["expired"].log()
+    assert "expired at" not in remotes["good"].log()
