@@ -97,7 +97,7 @@ class SqliteStore:
     def rewrite(self, convert: Callable[[int, bytes], bytes]) -> None:
         # Only a new file is sure to hold nothing of the old rows, in a free page or between the cells of a used one.
         path, draft = self._folder / DATABASE_NAME, self._folder / REWRITE_DRAFT_NAME
-        self._tidy()
+        self._remove_drafts()
         try:
             self._check_room_for_copy()
             with drafting(draft) as copy:
@@ -115,8 +115,6 @@ class SqliteStore:
             with suppress(OSError):
                 remove_database(draft)
         self._db = connect(path)
-        if (self._folder / DAMAGED_NAME).exists():
-            log.warning("%s was not rewritten, and is as readable as before; delete it", self._folder / DAMAGED_NAME)
 
     def shrink(self, spare_bytes: int) -> bool:
         try:
@@ -143,6 +141,11 @@ class SqliteStore:
         self._is_tidy = True
         names = (DATABASE_NAME, f"{DATABASE_NAME}-wal", DAMAGED_NAME, RESERVE_NAME, "lock")
         make_private(self._folder / name for name in names)
+        self._remove_drafts()
+        if (kept := self._folder / DAMAGED_NAME).exists():
+            log.warning("%s holds old messages that no change of key reaches; delete it when you can", kept)
+
+    def _remove_drafts(self) -> None:
         for name in (SALVAGE_DRAFT_NAME, REWRITE_DRAFT_NAME):  # left by a crash
             with suppress(OSError):
                 remove_database(self._folder / name)

@@ -111,7 +111,11 @@ class Rig:
             await self.stop()
 
     def open_store(self):
-        return self._memory if self.folder is None else SqliteStore(self.folder)
+        if self.folder is None:
+            return self._memory
+        store = SqliteStore(self.folder)
+        store._db.execute("PRAGMA synchronous = OFF")  # no crash here takes the machine with it
+        return store
 
     async def start(self):
         store = self.open_store()

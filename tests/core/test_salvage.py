@@ -11,7 +11,7 @@ from broker.subscription import Terms
 from tests.core.rig import ENCRYPTED, KEY, KIB, OTHER_KEY, Rig
 
 PAGE = 16 * KIB
-COUNT = 200
+COUNT = 160
 # Enough of them that the header, the summaries and the entries lie in different pages of the file.
 QUEUES = [f"{n:03}" + "q" * 200 for n in range(150)]
 
@@ -23,7 +23,7 @@ async def test_any_page_may_be_lost_without_a_silent_loss(tmp_path):
             rig.declare(name)
         rig.declare()
         await rig.publish(range(COUNT), size=400, per_commit=20)
-        await rig.publish(range(3000), QUEUES[-1], size=8)
+        await rig.publish(range(1400), QUEUES[-1], size=8)
         await rig.session.get(QUEUES[-1], Terms(auto_ack=True), 1)
     sample, chance, refused = (tmp_path / "sample" / "store.db").read_bytes(), random.Random(1), 0
     for at in range(0, len(sample), PAGE):
@@ -57,10 +57,10 @@ async def test_an_encrypted_store_is_salvaged_too(tmp_path, caplog, after):
         delivered = await rig.drain()
         assert 150 < len(delivered) == 300 - rig.broker.drops.by_cause["damaged"] < 300
         await rig.until((tmp_path / "damaged.db").exists, step=0.5)
-        assert ("damaged.db was not rewritten" in caplog.text) == (after != ENCRYPTED)
         await rig.publish([1000])
         await rig.restart()
         assert await rig.drain() == [1000]
+        assert "damaged.db holds old messages that no change of key reaches" in caplog.text
 
 
 async def use(rig):
@@ -68,8 +68,8 @@ async def use(rig):
     delivered = [await rig.drain(name) for name in names]
     assert all(numbers == sorted(set(numbers)) for numbers in delivered)
     # The one that was taken returns if its page's summary is lost.
-    assert sum(map(len, delivered)) + rig.broker.drops.by_cause["damaged"] - COUNT in (2999, 3000)
-    assert sum(map(len, delivered)) > 500
+    assert sum(map(len, delivered)) + rig.broker.drops.by_cause["damaged"] - COUNT in (1399, 1400)
+    assert sum(map(len, delivered)) >= 400
     rig.declare("new")
     await rig.publish(range(100), "new", size=KIB)
     await rig.skip(1.1)

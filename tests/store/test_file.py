@@ -22,7 +22,7 @@ def size_of(folder):
 
 
 def flip_a_bit(data):
-    data[data.index(body_of(1000))] ^= 1
+    data[data.index(body_of(250))] ^= 1
 
 
 def zero_a_leaf_of_the_tree(data):
@@ -35,7 +35,7 @@ def zero_a_leaf_of_the_tree(data):
 def test_a_damaged_block_is_reported_and_the_rest_is_delivered(make_site, damage):
     site = make_site(ROUTES, PROTOCOLS)
     with Client(site) as client:
-        client.fill(range(2000), 2 * KIB)
+        client.fill(range(500), 8 * KIB)
     site.stop()
     path = site.folder / "store" / "store.db"
     data = bytearray(path.read_bytes())
@@ -44,10 +44,10 @@ def test_a_damaged_block_is_reported_and_the_rest_is_delivered(make_site, damage
     numbers = drain(site.start())
     reports = re.findall(r"damaged block in the store held (\d+) messages \((\d+) bytes\) of queue 'q'", site.log())
     lost = sum(int(count) for count, _ in reports)
-    assert 0 < lost < 600
-    assert sum(int(size) for _, size in reports) == lost * 2 * KIB
+    assert 0 < lost < 150
+    assert sum(int(size) for _, size in reports) == lost * 8 * KIB
     assert numbers == sorted(set(numbers))
-    assert len(numbers) == 2000 - lost
+    assert len(numbers) == 500 - lost
     assert send(site, "amqp", 5000)
     site.restart()
     assert drain(site) == [5000]
@@ -56,9 +56,9 @@ def test_a_damaged_block_is_reported_and_the_rest_is_delivered(make_site, damage
 def test_space_returns_while_the_oldest_message_stays_unacknowledged(make_site):
     site = make_site(ROUTES, PROTOCOLS)
     with Client(site) as client:
-        client.fill(range(1500), 20 * KIB)
+        client.fill(range(750), 40 * KIB)
         assert size_of(site.folder / "store") > 29 * MIB
-        assert client.drain(keep=lambda number: number == 0) == list(range(1500))
+        assert client.drain(keep=lambda number: number == 0) == list(range(750))
         wait_until(lambda: size_of(site.folder / "store") < 3 * MIB, 40)
         site.restart(hard=True)
     assert drain(site) == [0]
