@@ -7,7 +7,7 @@ class Reason(Enum):
     LOGIN = "login"  # unknown user or wrong password
     DENIED = "denied"  # the user may not do this, or the name is reserved
     REPLY_ADDRESS = "reply address"  # denied, but only because of where this one message wants its answer
-    BUSY = "busy"  # the site has as many connections as it allows
+    BUSY = "busy"  # the site has as many connections as it allows, or cannot check a login now
     NO_VHOST = "no vhost"
     NOT_FOUND = "not found"
     LOCKED = "locked"  # an exclusive queue of another connection

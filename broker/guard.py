@@ -26,6 +26,7 @@ _UNGUESSABLE: Final = (GENERATED.encode(), DIRECT_REPLY.encode())
 _INBOXES: Final = b"_INBOX."
 _REPLY_PREFIXES: Final = (QUEUE_AS_TOPIC, TOPIC_AS_QUEUE)
 _SHOWN_BYTES: Final = 100
+_MOST_OWN: Final = 16_000  # they need no `configure`; it is noticed when the list is next cleared out
 
 
 class Guard:
@@ -52,6 +53,8 @@ class Guard:
     def adopt(self, queue: str, source: str | None) -> None:
         if len(self._own) > self._own_room:
             self._own = {name: fed for name, fed in self._own.items() if name in self._vhost.queues}
+            if self.is_restricted and len(self._own) >= _MOST_OWN:
+                raise Refused(Reason.DENIED, f"user {self.user!r} has too many queues of its own on this connection")
             self._own_room = 2 * len(self._own) + 16
         self._own[queue] = source
 
@@ -115,6 +118,8 @@ class Guard:
             if message.key.startswith(_INBOXES if message.exchange else _UNGUESSABLE):
                 return True
             exchange = message.exchange
+        elif self.is_link and message.exchange != exchange and not self._is_fed(exchange):
+            exchange = message.exchange  # the link once had another source
         is_topic = self._is_topic(exchange)
         return rights.allows_key(Right.READ, exchange, is_topic, message.key) or any(
             rights.allows_key(Right.READ, exchange, is_topic, key) for key in message.more_keys
@@ -190,6 +195,14 @@ class Guard:
         if not exchange and key.startswith(_PRIVATE_KEYS) and self._is_anothers(key.decode(errors="replace")):
             return False
         return self._rights.allows_key(Right.WRITE, exchange, self._is_topic(exchange), key)
+
+    def _is_fed(self, exchange: str) -> bool:
+        """Whether messages that were published elsewhere can get there."""
+        last = self._vhost.exchanges.get(exchange)
+        if last is None:
+            return False
+        has_alternate = (each.settings.alternate == exchange for each in self._vhost.exchanges.values())
+        return bool(self._vhost.edges_to(last)) or any(has_alternate)
 
     def _is_invited(self, exchange: str, key: bytes) -> bool:
         return self._account.is_invited(self._vhost.name, (exchange, key))

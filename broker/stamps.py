@@ -9,11 +9,12 @@ USER_HEADER: Final = "x-crossdock-user"
 CLIENT_HEADER: Final = "x-crossdock-client"
 
 _NAMES: Final = (USER_HEADER, CLIENT_HEADER)
-_TELLTALE: Final = b"x-crossdock-"
+_PREFIX: Final = b"x-crossdock-"
 
 
 def may_be_forged(properties: bytes) -> bool:
-    return _TELLTALE in properties.lower()
+    lowered = properties.lower()
+    return _PREFIX in lowered and any(name.encode() in lowered for name in _NAMES)
 
 
 def set_stamp(message: Message, user: str, client: str) -> None:

@@ -4,7 +4,7 @@ import secrets
 import struct
 from typing import Any, Final
 
-from adapters.amqp import frames
+from adapters.amqp import frames, plugin
 from adapters.amqp.convert import from_message
 from adapters.amqp.errors import AmqpError, Code, precondition_failed
 from adapters.amqp.methods import Method
@@ -31,6 +31,7 @@ class Consumer:
     """Writes one subscription's deliveries."""
 
     subscription: Subscription
+    feeds_plugin = False
 
     def __init__(self, port: Port, unacked: Unacked, tag: bytes, active: dict[bytes, "Consumer"]) -> None:
         self._port = port
@@ -49,6 +50,8 @@ class Consumer:
         parts: list[bytes] = []
         for entry in entries:
             message = entry.message
+            if self.feeds_plugin:
+                message = plugin.leaving(message, port.client.site, port.session.vhost_name)
             key, properties = message.key, message.properties
             is_as_published = message.format == AMQP and not message.amended and not (shows_count and entry.count)
             if not is_as_published or len(key) > MAX_SHORT or not 0 < len(properties) <= room:
@@ -110,8 +113,10 @@ class Consuming:
         else:
             queue = self._topology.queue_named(queue)
             priority = Arguments(table, self._session.describe("queue", queue)).number("x-priority", -(1 << 63)) or 0
+            priority = plugin.consumer_priority(tag, priority)
             terms = Terms(self._prefetch, no_ack, priority, exclusive, self._window, ACK_TIMEOUT_MS)
             consumer = Consumer(self._port, self._unacked, tag, self._active)
+            consumer.feeds_plugin = plugin.is_buffer(queue)
             consumer.subscription = self._session.subscribe(queue, consumer, terms)
             self._active[tag] = consumer
             if self._port.wire.is_congested:

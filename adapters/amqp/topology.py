@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from adapters.amqp import plugin
 from adapters.amqp.errors import AmqpError, Code, precondition_failed
 from adapters.amqp.methods import Method
 from adapters.amqp.port import Port
@@ -45,7 +46,7 @@ class Topology:
             what = self._session.describe("exchange", name)
             try:
                 self._session.declare_exchange(
-                    name, exchange_settings(what, kind, durable, auto_delete, internal, table)
+                    name, exchange_settings(what, plugin.exchange_type(kind), durable, auto_delete, internal, table)
                 )
             except Inequivalent as error:
                 raise inequivalent(error) from None

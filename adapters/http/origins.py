@@ -22,8 +22,8 @@ class OriginPolicy:
         host = found.get(b"host", b"").decode("latin-1").lower()
         if self._checks_host and host and not self._knows(_name_in("//" + host)):
             return (
-                f"a site without users answers only to loopback names, not to the Host {host[:_SHOWN]!r}; "
-                "use localhost, add `users`, or list that name under the listener's `origins`"
+                f"a site that needs no login answers only to loopback names, not to the Host {host[:_SHOWN]!r}; "
+                "use localhost, or list that name under the listener's `origins`"
             )
         if b"origin" not in found:
             is_foreign = found.get(b"sec-fetch-site") in (b"cross-site", b"same-site")

@@ -98,8 +98,8 @@ async def _route(session: Session, messages: list[Message]) -> tuple[list[Accept
         if weight > _WEIGHT_PER_TURN:
             weight = 0
             await asyncio.sleep(0)
-        if session.tenure.publishing is not None:
-            await session.tenure.publishing.ready()
+        if session.tenure.publishing is not None and (seconds := session.tenure.publishing.wait()):
+            await asyncio.sleep(seconds)
         try:
             outcome = session.publish(message)
         except Refused as refused:

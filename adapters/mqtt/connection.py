@@ -34,7 +34,7 @@ _PUBACK_FIRST: Final = codes.PUBACK << 4
 _UNANSWERED_BYTES: Final = 256 << 10
 _LAST_ANSWERS_SECONDS: Final = 5.0
 _NOT_FROM_CLIENTS: Final = (0, codes.CONNACK, codes.SUBACK, codes.UNSUBACK, codes.PINGRESP, codes.AUTH)
-_LOGIN_CODES: Final = {Reason.LOGIN: codes.BAD_LOGIN, Reason.BUSY: codes.QUOTA_EXCEEDED}
+_LOGIN_CODES: Final = {Reason.LOGIN: codes.BAD_LOGIN, Reason.BUSY: codes.UNAVAILABLE}
 _EXPULSION_CODES: Final = {
     Expulsion.SILENT: codes.KEEP_ALIVE_TIMEOUT,
     Expulsion.EXPIRED: codes.NOT_AUTHORIZED,
@@ -126,7 +126,7 @@ class Connection:
 
     def _parse_connect(self, data: bytes) -> int:
         if data[0] != codes.CONNECT << 4:
-            raise ProtocolError(PROTOCOL_ERROR, f"it began with {data[:16]!r}, which is no MQTT CONNECT")
+            raise ProtocolError(PROTOCOL_ERROR, f"it began with {data[:8]!r}, which is no MQTT CONNECT")
         start, end = frame_at(data, 0)
         _check_size(end - start, MAX_CONTROL_PACKET)
         if not start or end > len(data):

@@ -114,7 +114,7 @@ class Connection:
             self._session = await self._broker.log_in(login, self._vhost)
         except Refused as refusal:
             is_busy = refusal.reason is Reason.BUSY
-            self._end("maximum connections exceeded" if is_busy else "Authorization Violation", refusal.text)
+            self._end(f"Server Busy: {refusal.text}" if is_busy else "Authorization Violation", refusal.text)
             return
         self._wire.serve(self._session)
         self._subscriber = Subscriber(self._shared, self._wire, self._session)

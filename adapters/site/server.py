@@ -27,6 +27,7 @@ from adapters.site.frames import (
 )
 from adapters.site.hosted import HostedDestination, HostedSource
 from adapters.site.line import Line, Pipe
+from adapters.transport.quiet import QuietLog
 from broker.access import Login
 from broker.core import Broker
 from broker.errors import Refused
@@ -49,13 +50,14 @@ class SiteServer:
         self.acquaintances = acquaintances
         self.visits: dict[str, dict[str, Visit]] = {}  # by site, and by its name for us
         self._is_closed = False
+        self._refusals = QuietLog(log, "links were refused", 100, 200)
 
     async def serve(self, pipe: Pipe, address: str, certificate: str | None = None) -> None:
         line = Line(pipe)
         try:
             visit = await self._admit(line, address, certificate)
         except (WayDown, Refused) as error:
-            log.warning("refused a link from %s: %s", address, error)
+            self._refusals.warn(address, f"refused a link from {address}: {error}")
             line.end(str(error), tell=True)
         else:
             await visit.run(address)

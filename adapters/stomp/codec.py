@@ -187,7 +187,8 @@ class Decoder:
 
 def _check_command(command: str) -> None:
     if command not in _COMMANDS:
-        raise StompError(f"{shown(command)} is not a STOMP command")
+        # Only its start: the rest may be a URL with a secret in it, sent to the wrong port.
+        raise StompError(f"{shown(command[:12])} is not a STOMP command")
 
 
 def _text(head: bytes) -> str:

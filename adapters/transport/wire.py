@@ -61,10 +61,10 @@ class Handler(Protocol):
 class Wire:
     __slots__ = (
         "_awaits_unblocking", "_beat_every", "_beat_is_question", "_carrier", "_dead_after", "_deadline", "_has_ended",
-        "_has_input_ended", "_heard", "_heard_at", "_holds", "_input", "_input_bytes", "_is_gone", "_is_parsing",
-        "_is_reading", "_output", "_output_bytes", "_postponed", "_postponed_bytes", "_sent_while_congested",
-        "_slow_until", "_spoke", "_spoke_at", "_unsent", "_wires", "address", "certificate", "handler", "is_closed",
-        "is_congested", "is_held", "must_postpone", "wanted",
+        "_has_input_ended", "_has_session", "_heard", "_heard_at", "_holds", "_input", "_input_bytes", "_is_gone",
+        "_is_parsing", "_is_reading", "_output", "_output_bytes", "_postponed", "_postponed_bytes",
+        "_sent_while_congested", "_slow_until", "_spoke", "_spoke_at", "_unsent", "_wires", "address", "certificate",
+        "handler", "is_closed", "is_congested", "is_held", "must_postpone", "wanted",
     )  # fmt: skip
 
     handler: Handler
@@ -94,7 +94,7 @@ class Wire:
         self._is_parsing = False
         self._has_input_ended = False
         self._is_gone = False  # nothing more can reach the peer
-        self._has_ended = False
+        self._has_ended = self._has_session = False
         self._beat_is_question = False
         self._heard = self._spoke = False
         self._heard_at = self._spoke_at = wires.now()
@@ -132,7 +132,7 @@ class Wire:
 
     def serve(self, session: Session) -> None:
         """Slow down when the session's user publishes too fast, and end when its login does."""
-        tenure = session.tenure
+        tenure, self._has_session = session.tenure, True
         tenure.on_excess, tenure.on_expiry = self._slow_down, lambda: self.expel(Expulsion.EXPIRED)
         # Or a new connection for each message would get round the rate.
         if tenure.publishing is not None and (seconds := tenure.publishing.wait()):
@@ -172,7 +172,8 @@ class Wire:
             return
         if problem:
             shown = problem if problem.isprintable() else repr(problem)
-            log.warning("closed the connection from %s: %s", self.address, shown)
+            text = f"closed the connection from {self.address}: {shown}"
+            log.warning("%s", text) if self._has_session else self._wires.strangers.warn(self.address, text)
         self.flush()
         if self.is_closed:  # by a handler that failed during the flush
             return

@@ -1,10 +1,12 @@
 """What all client connections share: one flush a turn, one heartbeat sweep, and the limits on their sum."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Coroutine
 from enum import Enum
 from typing import Any, Final, Protocol
 
+from adapters.transport.quiet import QuietLog
 from broker.core import Broker
 
 _MOST_UNSENT_EACH: Final = 8 << 20
@@ -33,6 +35,7 @@ class Wires:
         self.all: set[Member] = set()
         self.postponed_bytes = 0
         self.is_closing = False
+        self.strangers = QuietLog(logging.getLogger("crossdock.clients"), "connections were refused", 100, 200)
         self.unsent_limit = 0  # for each connection
         self._unsent_room = broker.limits.memory // 8
         self._postponed_room = broker.limits.memory // 16

@@ -30,7 +30,7 @@ def test_a_closed_site_needs_a_login(closed, route):
     assert_error(closed.http(*route.split(), auth=("root", "wrong")), 401, "login", "wrong user name or password")
 
 
-@pytest.mark.parametrize("header", ["Bearer abc", "Basic !!!", "Basic é"])
+@pytest.mark.parametrize("header", ["Digest abc", "Basic !!!", "Basic é"])
 def test_a_broken_login_is_explained_where_one_is_needed(closed, web, header):
     assert_error(closed.http("POST", "/v1/topics/a", headers={"Authorization": header}), 401, "login", "base64")
     publish(web, "/v1/topics/a", headers={"Authorization": header})

@@ -39,7 +39,8 @@ def test_lines_can_be_whole_messages(web, channel, queue):
     assert (first["body"], first["id"], first["correlation_id"]) == ("text\n", "m1", "c")
     assert first["headers"] == {"shared": "s", "Näme": "a\nb", "n": "1"}
     assert (second["body"], second["content_type"]) == ('{"a": [1]}', "application/json")
-    assert (second["topic"], second["id"]) == (f"{queue}/own", answer["messages"][1]["id"])
+    assert second["topic"] == f"{queue}/own"
+    assert "id" not in second  # a minted one shows only past a link
     assert (body_of(third), third["key"], third["expiration"]) == (b"\xff\x00\xfe", f"{queue}.k", 90000)
 
 
@@ -98,4 +99,4 @@ def test_a_batch_stops_at_a_full_queue_and_says_where(web, make_queue):
     assert_error(response, 429, "full", "the first 2 of the batch's 4")
     messages = drain(web, queue)
     assert bodies(messages) == ["1", "2"]
-    assert [taken["id"] for taken in response.json()["messages"]] == [message["id"] for message in messages]
+    assert len({taken["id"] for taken in response.json()["messages"]}) == len(messages)
