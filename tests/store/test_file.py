@@ -21,8 +21,8 @@ def size_of(folder):
     return sum(path.stat().st_size for path in folder.glob("store.db*"))
 
 
-def flip_a_bit(data):
-    data[data.index(body_of(250))] ^= 1
+def change_a_body(data):
+    data[:] = data.replace(body_of(250, 9) * 2, b"=" + (body_of(250, 9) * 2)[1:])
 
 
 def zero_a_leaf_of_the_tree(data):
@@ -31,13 +31,15 @@ def zero_a_leaf_of_the_tree(data):
     data[at : at + PAGE] = bytes(PAGE)
 
 
-@pytest.mark.parametrize("damage", [flip_a_bit, zero_a_leaf_of_the_tree])
+@pytest.mark.parametrize("damage", [change_a_body, zero_a_leaf_of_the_tree])
 def test_a_damaged_block_is_reported_and_the_rest_is_delivered(make_site, damage):
     site = make_site(ROUTES, PROTOCOLS)
     with Client(site) as client:
         client.fill(range(500), 8 * KIB)
     site.stop()
     path = site.folder / "store" / "store.db"
+    with closing(sqlite3.connect(path)) as database:
+        database.executescript("PRAGMA incremental_vacuum")  # damage to a free page would cost nothing
     data = bytearray(path.read_bytes())
     damage(data)
     path.write_bytes(data)
