@@ -1,0 +1,8 @@
+"""Runs a site that logs every refusal, since the one line that it would leave out might be the one with a secret."""
+
+from adapters.transport.quiet import QuietLog
+from gateway import cli
+
+if __name__ == "__main__":
+    QuietLog.warn = lambda self, _, text: self._log.warning("%s", text)
+    cli.main()
