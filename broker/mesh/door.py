@@ -128,8 +128,10 @@ class Arrivals:
             outcome = self._vhost.intake.publish(exchange, message, True, True)
         else:
             outcome = self._vhost.intake.forward_again(mesh, message)
-        if outcome is ROUTED or outcome is Outcome.DUPLICATE:
+        if outcome is not Outcome.REFUSED:
+            # An unroutable one too: sent again after a cut, it could find a new binding, behind later messages.
             federation.remember(mesh, message)
+        if outcome is ROUTED or outcome is Outcome.DUPLICATE:
             federation.note_arriving(message, self._way_back)
         return outcome
 

@@ -1,0 +1,202 @@
+"""A site without listeners, and its clients."""
+
+import asyncio
+import json
+from functools import partial
+from typing import NamedTuple
+
+from broker.access import Identity
+from broker.clock import Clock
+from broker.core import Broker
+from broker.intake import Outcome
+from broker.store.memory import MemoryStore
+from broker.subscription import Terms
+from gateway.links.manager import Links
+from gateway.routes.loader import load
+from gateway.topology import declare
+from tests.simulation.loop import Process, check
+
+_NOTES = "simulation"
+
+
+class Published(NamedTuple):
+    site: str
+    name: str
+    outcome: str
+    version: list | None
+
+
+class Consumed(NamedTuple):
+    site: str
+    name: str
+    queue: str
+    path: str
+
+
+def name_of(message):
+    """Stories give each message a body that starts with its name. A clear has none."""
+    return message.body.partition(b" ")[0].decode()
+
+
+class Disk(MemoryStore):
+    waits_for_disk = True
+
+    def __init__(self):
+        super().__init__()
+        self.capacity = None
+
+    def used_bytes(self):
+        return super().memory_bytes()
+
+    def free_bytes(self):
+        return None if self.capacity is None else max(self.capacity - self.used_bytes(), 0)
+
+    def memory_bytes(self):
+        return 0
+
+
+class _Anyone:
+    async def identify(self, login):
+        await asyncio.sleep(0.001)
+        return Identity("link")
+
+
+class Site:
+    """Clients note what they publish and acknowledge in the site's own store, as part of the same commit.
+
+    So after a crash the notes say exactly what happened, and any loss or repeat is the product's.
+    """
+
+    def __init__(self, world, name):
+        self.name = name
+        self.file = {"site": name}
+        self.disk = Disk()
+        self.workers = {}
+        self.notes = []
+        self.confirmed = []
+        self.is_up = False
+        self.started_at = 0
+        self.wall_offset = 1_800_000_000 + world.chance.uniform(-5, 5)
+        self.process = None
+        self._world = world
+        self._routes = None
+        self._disk_seconds = world.chance.choice([0.0005, 0.003, 0.015, 0.04])
+
+    def add(self, section, name, settings):
+        self.file.setdefault(section, {})[name] = settings
+
+    def remote(self, other):
+        settings = {"url": f"crossdock://{other.name}.invalid:1", "heartbeat": "500ms", "timeout": "1500ms"}
+        self.add("remotes", other.name, settings)
+        return other.name
+
+    @property
+    def vhost(self):
+        return self.broker._vhosts["/"]
+
+    def start(self):
+        if self._routes is None:
+            path = self._world.folder / f"{self.name}.yaml"
+            path.write_text(json.dumps(self.file))
+            self._routes = load(path, {})
+        self.process = Process(lambda: self._world.chance.uniform(0, self._disk_seconds), self.crash)
+        self.process.run(self._world.spawn, self._start())
+
+    def crash(self):
+        if not self.process.is_alive:
+            return
+        self._world.log(f"{self.name} is down")
+        self.is_up = self.process.is_alive = False
+        self._world.network.process_died(self.process)
+        self._world.loop.outside(self._world.chance.choice([0.01, 0.1, 0.5, 2]), self.start)
+
+    def stop(self):
+        self.is_up = False
+        self.process.run(self._world.spawn, self._stop())
+
+    def wipe(self):
+        self.crash()
+        self.disk, self.confirmed = Disk(), []
+
+    def do(self, call, *arguments):
+        """As a client, which can do nothing while the site is down."""
+        return self.process.run(call, *arguments) if self.is_up else None
+
+    def publish(self, name, message):
+        self.do(self._publish, name, message)
+
+    def consume(self, queue, prefetch=100, seconds=0.0):
+        """From now on, and after each start."""
+        self.workers[queue] = Worker(self, queue, prefetch, seconds)
+        self.do(self.workers[queue].start)
+
+    def stop_consuming(self, queue):
+        self.do(self.workers.pop(queue).stop)
+
+    def note(self, entry):
+        self.broker.remember(_NOTES, b"%06d" % len(self.notes), json.dumps([type(entry).__name__, *entry]).encode)
+        self.notes.append(entry)
+        self._world.log(entry)
+
+    async def _start(self):
+        routes, world = self._routes, self._world
+        clock = Clock(lambda: world.loop.time() + self.wall_offset)
+        self.broker = broker = await Broker.open(self.disk, self.name, routes.limits, ["/"], _Anyone(), clock=clock)
+        broker.failure.add_done_callback(lambda failure: world.fail(failure.result()) if self.is_up else None)
+        declare(broker, routes)
+        self.links = Links(broker, routes, partial(world.network.dial, self.name))
+        stored = [json.loads(record) for _, record in sorted(broker.recall(_NOTES).items())]
+        self.notes = [(Published if kind == "Published" else Consumed)(*fields) for kind, *fields in stored]
+        broker.start()
+        self.links.start()
+        self.session = broker.connect(Identity("client"), "/")
+        self.is_up, self.started_at = True, world.loop.time()
+        world.log(f"{self.name} is up")
+        for worker in self.workers.values():
+            worker.start()
+
+    async def _stop(self):
+        self.session.close()
+        await self.links.close()
+        await self.broker.close()
+        self.crash()
+
+    def _publish(self, name, message):
+        if self.broker.flow.blocked:
+            return
+        version_at = self.vhost.retained._version_at
+        before, outcome = version_at(message.key), self.session.publish(message)
+        version = None if version_at(message.key) == before else list(version_at(message.key))
+        if message.retain and outcome is Outcome.ROUTED:
+            held = [value.body for value in self.session.retained(message.key)]
+            check(b"".join(held) == message.body, "divergence", f"{name} did not replace {held} at {self.name}")
+        if outcome is not Outcome.DUPLICATE:
+            self.note(Published(self.name, name, outcome.value, version))
+        self.session.after_commit(partial(self.confirmed.append, name))
+
+
+class Worker:
+    def __init__(self, site, queue, prefetch, seconds):
+        self._site = site
+        self._queue = queue
+        self._prefetch = prefetch
+        self._seconds = seconds
+        self._subscription = None
+
+    def start(self):
+        self._subscription = self._site.session.subscribe(self._queue, self, Terms(prefetch=self._prefetch))
+
+    def stop(self):
+        self._subscription.close()
+
+    def deliver(self, entries):
+        asyncio.get_running_loop().call_later(self._seconds, self._finish, len(entries))
+
+    def ended(self, why):
+        raise AssertionError(f"the consumer of {self._queue} was cancelled: {why}")
+
+    def _finish(self, count):
+        for entry in list(self._subscription.held.values())[:count]:
+            path = ">".join(f"{hop.site}[{hop.link}]" for hop in entry.message.path)
+            self._site.note(Consumed(self._site.name, name_of(entry.message), self._queue, path))
+            self._subscription.settle([entry.serial])

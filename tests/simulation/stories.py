@@ -1,0 +1,18 @@
+"""Every story by name. A story and a seed make one run, always the same."""
+
+from tests.simulation import exchanges, queues
+
+STORIES = {
+    "exchanges": exchanges.story(),
+    "hops": exchanges.story(shapes=["kite"], retains=False, limits_hops=True, forgets=False, is_wide_open=True),
+    "retained": exchanges.story(retains=True, limits_hops=False, forgets=False),
+    "forgetting": exchanges.story(shapes=["ring", "mesh"], retains=False, limits_hops=False, forgets=True),
+    "shovels": queues.shovels,
+    "half-open": queues.shovels_on_half_open_lines,
+    "queues": queues.federated_queues,
+    "disks": queues.full_disks,
+}
+
+
+def how_to_rerun(story, seed):
+    return f"python -m tests.simulation {story} {seed}"
