@@ -72,10 +72,10 @@ class TlsDoor:
         if timer := self._unfinished.pop(connection, None):
             timer.cancel()
 
-    def in_turn(self, step: Callable[[], None]) -> None:
+    def in_turn(self, step: Callable[[], None], is_urgent: bool) -> None:
         if not self._steps:
             asyncio.get_running_loop().call_soon(self._take_steps)
-        self._steps.append(step)
+        self._steps.appendleft(step) if is_urgent else self._steps.append(step)
 
     def close(self) -> None:
         for connection in list(self._unfinished):
@@ -104,6 +104,7 @@ class _Connection(asyncio.Protocol, asyncio.Transport):
         self._context = door.context
         self._tls = self._context.wrap_bio(self._incoming, self._outgoing, server_side=True)
         self._above: asyncio.Protocol | None = None
+        self._awaits_answer = False
         self._is_refused = False
         self._has_input_ended = False
         self._has_output_ended = False
@@ -124,7 +125,8 @@ class _Connection(asyncio.Protocol, asyncio.Transport):
             self._decrypt(self._above, data)
         else:
             self._socket.pause_reading()
-            self._door.in_turn(lambda: self._shake_hands(data))
+            # What answers us goes before new hellos, or in a storm all would begin and none would end in time.
+            self._door.in_turn(lambda: self._shake_hands(data), is_urgent=self._awaits_answer)
 
     def eof_received(self) -> bool:
         was_told, self._has_input_ended = self._has_input_ended, True
@@ -222,6 +224,7 @@ class _Connection(asyncio.Protocol, asyncio.Transport):
         try:
             self._tls.do_handshake()
         except ssl.SSLWantReadError:
+            self._awaits_answer = bool(self._outgoing.pending)
             self._send_pending()
         except ssl.SSLError as error:
             self._report(_cause_of(error))
