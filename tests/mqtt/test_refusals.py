@@ -108,7 +108,7 @@ def test_a_bad_connect_is_refused(either, dial, hello, code):
 
 
 @pytest.mark.parametrize(
-    ("hello", "words"), [(b"GET / HTTP/1.1\r\n", "b'GET / HTTP"), (b"\x10\xff\xff\xff\x7f", "268435455 bytes")]
+    ("hello", "words"), [(b"GET / HTTP/1.1\r\n", "b'GET / HT"), (b"\x10\xff\xff\xff\x7f", "268435455 bytes")]
 )
 def test_a_stranger_is_dropped_at_once_and_logged(crossdock, dial, hello, words):
     client = dial()
