@@ -1,6 +1,7 @@
 """What this site wants, as bindings at another broker. Each selects at least that, whatever the exchange's type."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, Final
 
 from adapters.amqp.remote_topology import Binding
@@ -60,8 +61,8 @@ class Mirror:
         self._inherited = set()
 
     def _bindings(self, selector: bytes, ways: Ways) -> set[Binding]:
-        arguments = _without_x(arguments_in(selector) or {})
-        tables = [encode_table({**arguments, BOUND_FROM: self._bound_from(way)}) for way in ways]
+        by_headers = EVERYTHING if selector.startswith(TOPIC) else selector
+        tables = [_table(by_headers, way, self._terms.max_hops or MAX_HOPS) for way in ways]
         patterns = [part for part in self._patterns(selector) if not (self._is_direct and _has_wildcard(part))]
         return {Binding(self._exchange, _as_key(pattern), table) for pattern in patterns for table in tables}
 
@@ -72,10 +73,13 @@ class Mirror:
         if self._is_direct:
             yield from (key for key in self._terms.patterns if covers(steps_of(wanted[1:]), steps_of(key)))
 
-    def _bound_from(self, way: Way) -> list[dict[str, Any]]:
-        """By this, the plugin there passes the binding on to its own upstreams, but not back to where it came from."""
-        hops = min(way.reach, self._terms.max_hops or MAX_HOPS)
-        return [{CLUSTER: site, "vhost": DEFAULT_VHOST, "hops": hops} for site in way.sites]
+
+@lru_cache(maxsize=256)
+def _table(selector: bytes, way: Way, max_hops: int) -> bytes:
+    """By `x-bound-from`, the plugin there passes a binding on to its own upstreams, but not back along its way."""
+    hops = min(way.reach, max_hops)
+    bound_from = [{CLUSTER: site, "vhost": DEFAULT_VHOST, "hops": hops} for site in way.sites]
+    return encode_table({**_without_x(arguments_in(selector) or {}), BOUND_FROM: bound_from})
 
 
 def _has_wildcard(pattern: bytes) -> bool:
