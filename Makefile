@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests start hundreds of processes, which must not each compile the source anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test quick lint
 

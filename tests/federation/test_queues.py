@@ -1,39 +1,12 @@
 """Federated queues between real sites."""
 
-import contextlib
 import time
 
 import pytest
 
+from tests.federation.workers import worker
 from tests.support import amqp
 from tests.support.amqp import bodies_of, numbered
-from tests.support.wait import wait_until
-
-
-class Worker:
-    """Holds what it gets until told to finish it."""
-
-    def __init__(self, channel, prefetch):
-        self.bodies, self._channel, self._last_tag = [], channel, 0
-        channel.basic_qos(prefetch_count=prefetch)
-        channel.basic_consume("jobs", self._got)
-
-    def wait_for(self, count):
-        wait_until(lambda: self._channel.connection.process_data_events(0.02) or len(self.bodies) >= count)
-        return self.bodies
-
-    def finish(self):
-        self._channel.basic_ack(self._last_tag, multiple=True)
-
-    def _got(self, _channel, method, _properties, body):
-        self.bodies.append(body)
-        self._last_tag = method.delivery_tag
-
-
-@contextlib.contextmanager
-def worker(site, prefetch):
-    with amqp.channel(site) as channel:
-        yield Worker(channel, prefetch)
 
 
 @pytest.mark.parametrize(("pairs", "direction"), [("ab", "push"), ("ba", "pull")])
@@ -42,7 +15,7 @@ def test_work_moves_only_as_far_as_a_consumer_has_room(make_mesh, pairs, directi
     amqp.publish(mesh.a, "jobs", numbered(10))
     time.sleep(0.3)
     assert amqp.depth(mesh.a, "jobs") == 10
-    with worker(mesh.b, 3) as far:
+    with worker(mesh.b, "jobs", 3) as far:
         assert far.wait_for(3) == numbered(3)
         time.sleep(0.3)
         assert (amqp.depth(mesh.a, "jobs"), amqp.depth(mesh.b, "jobs")) == (7, 0)
@@ -53,7 +26,7 @@ def test_work_moves_only_as_far_as_a_consumer_has_room(make_mesh, pairs, directi
 
 def test_local_consumers_go_first(make_mesh):
     mesh = make_mesh("ab", "queue: jobs, direction: both")
-    with worker(mesh.b, 100) as far, worker(mesh.a, 4) as near:
+    with worker(mesh.b, "jobs", 100) as far, worker(mesh.a, "jobs", 4) as near:
         amqp.publish(mesh.a, "jobs", numbered(6))
         assert (near.wait_for(4), far.wait_for(2)) == (numbered(4), numbered(2, 4))
 
@@ -62,7 +35,7 @@ def test_work_rests_where_its_consumer_left_until_another_wants_it(make_mesh):
     mesh = make_mesh("ab", "queue: jobs, direction: both")
     amqp.publish(mesh.a, "jobs", [b"job"], ids=["1"])
     for moves, site in enumerate([mesh.b, mesh.a, mesh.b], 1):
-        with worker(site, 1) as leaving:
+        with worker(site, "jobs", 1) as leaving:
             assert leaving.wait_for(1) == [b"job"]
         time.sleep(0.3)
         assert amqp.depth(site, "jobs") == 1

@@ -7,7 +7,8 @@ import pytest
 from pika import BasicProperties
 
 from tests.federation.mesh import wait_until_wanted
-from tests.federation.rabbit import Bench, worker
+from tests.federation.rabbit import Bench
+from tests.federation.workers import worker
 from tests.links.pairs import link_of, saying
 from tests.support import amqp, mqtt
 from tests.support.amqp import bodies_of, numbered

@@ -5,7 +5,8 @@ import time
 
 import pytest
 
-from tests.federation.rabbit import Bench, worker
+from tests.federation.rabbit import Bench
+from tests.federation.workers import worker
 from tests.links.pairs import link_of
 from tests.support import amqp
 from tests.support.amqp import bodies_of, numbered
