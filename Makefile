@@ -9,10 +9,10 @@ run: .venv/has-product
 	$(BIN)/crossdock run routes.yaml
 
 test: .venv/has-tools
-	$(BIN)/pytest -n 4 --dist loadgroup
+	$(BIN)/pytest -n 6 --dist loadgroup
 
 quick: .venv/has-tools
-	$(BIN)/pytest -n 4 --dist loadgroup -m "not slow"
+	$(BIN)/pytest -n 6 --dist loadgroup -m "not slow"
 
 lint: .venv/has-tools
 	$(BIN)/ruff check .
