@@ -12,6 +12,8 @@ from broker.core import Broker
 log = logging.getLogger("crossdock.links")
 
 _KIND: Final = "site"
+_OWN_RUN: Final = "own run"
+_RUNS_NAMED: Final = 8
 
 
 class LastStanding(Struct):
@@ -34,15 +36,17 @@ class Acquaintance(Struct):
 class Acquaintances:
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
-        self.own_card = Card(
-            broker.site, broker.store_id, secrets.token_hex(8), broker.durable_commits, broker.limits.message_size
-        )
+        # A run's name lists the runs before it, so that a late greeting from one of them is known for what it is.
+        earlier = broker.recall(_OWN_RUN).get(b"", b"").decode().split()
+        run = " ".join([secrets.token_hex(8), *earlier][:_RUNS_NAMED])
+        broker.remember(_OWN_RUN, b"", run.encode)
+        self.own_card = Card(broker.site, broker.store_id, run, broker.durable_commits, broker.limits.message_size)
         known = (msgpack.decode(record, type=Acquaintance) for record in broker.recall(_KIND).values())
         self.by_site = {other.site: other for other in known}
 
     def meet(self, card: Card) -> Acquaintance:
         other = self.by_site.setdefault(card.site, Acquaintance(card.site))
-        if card.run != other.run:
+        if card.run.partition(" ")[0] not in other.run.split(" "):
             other.warning, other.standings = "", {}
             if card.store == other.store and card.first_commit < other.commit:
                 other.warning = (
