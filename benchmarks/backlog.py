@@ -50,9 +50,8 @@ def main() -> None:
         began = time.perf_counter()
         site.start()
         restart = time.perf_counter() - began
-        print(
-            f"ready {restart:.1f} s after a kill, at {cpu_seconds(site.pid):.1f} s of CPU and {peak_mib(site.pid):.0f} MiB"
-        )
+        used = f"{cpu_seconds(site.pid):.1f} s of CPU and {peak_mib(site.pid):.0f} MiB"
+        print(f"ready {restart:.1f} s after a kill, at {used}")
         with Consumer(site.port("amqp"), "backlog") as consumer:
             draining = _move(site, "drained, in order,", None, consumer, options.count)
         began = time.perf_counter()

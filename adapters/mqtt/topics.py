@@ -51,7 +51,7 @@ def topic_field(key: bytes) -> bytes:
 
 
 def is_system(key: bytes) -> bool:
-    """Whether a key, or a filter in the key's spelling, is the site's own. Mosquitto's bridges report under `$SYS` too."""
+    """Whether a key, or a filter spelt as one, is the site's own. Mosquitto's bridges report under `$SYS` too."""
     return key == b"$SYS" or (key.startswith(b"$SYS.") and not key.startswith(b"$SYS.broker.connection."))
 
 
