@@ -7,6 +7,7 @@ from broker.definitions import Binding
 from broker.mesh import seen
 from broker.message import Message
 from broker.properties import Properties, encode_neutral
+from broker.retained import NO_VERSION
 from broker.subscription import Terms
 from tests.simulation.loop import check
 from tests.simulation.site import name_of
@@ -176,11 +177,13 @@ class Exchanges:
 
     async def _check_retained(self):
         world = self.world
-        values = [
-            (note.site, self.sent[name].key, note.version, "" if self.sent[name].is_clear else name)
-            for name, note in world.published().items()
-            if note.version
-        ]
+        values = []
+        for name, note in world.published().items():
+            place = (note.site, self.sent[name].key)
+            if note.version == list(NO_VERSION):  # a clear at a site that no link has reached leaves no trace
+                values = [value for value in values if value[:2] != place]
+            elif note.version:
+                values.append((*place, note.version, "" if self.sent[name].is_clear else name))
         self._compare_retained(values)
         wiped = self.chance.choice(self.sites)
         values = [
