@@ -9,6 +9,7 @@ run: .venv/has-product
 	$(BIN)/crossdock run routes.yaml
 
 test: .venv/has-tools
+	$(BIN)/pytest --collect-only -qq >/dev/null || true  # compiles the tests once, and not in each process
 	$(BIN)/pytest -n 6 --dist loadgroup
 
 quick: .venv/has-tools

@@ -31,6 +31,13 @@ def pytest_collection_modifyitems(items):
         # The other peers start in milliseconds, so each worker can have its own.
         if "rabbitmq" in names:
             item.add_marker(pytest.mark.xdist_group("rabbitmq"))
+        # Else each worker would set up the module's sites again.
+        elif not item.get_closest_marker("xdist_group") and _shares_with_its_module(item):
+            item.add_marker(pytest.mark.xdist_group(item.module.__name__))
+
+
+def _shares_with_its_module(item):
+    return "make_module_site" in getattr(item, "fixturenames", ())
 
 
 @pytest.hookimpl(tryfirst=True)

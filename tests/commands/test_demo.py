@@ -35,7 +35,10 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     files = {path.relative_to(source).as_posix() for path in source.rglob("*") if path.is_file()}
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(PROJECT / name, source)
-    subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, source], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "--no-build-isolation", "-w", tmp_path, source],
+        check=True,
+    )
     with zipfile.ZipFile(next(tmp_path.glob("crossdock-*.whl"))) as wheel:
         assert files <= set(wheel.namelist())
         wheel.extractall(installed)

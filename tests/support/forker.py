@@ -18,6 +18,7 @@ import sys
 from pathlib import Path
 
 _PROJECT = Path(__file__).parents[2]
+_IMPORTED_LATE = ("aiohttp", "pydantic.v1", "uvicorn.lifespan.off", "uvloop")
 
 
 class Forked:
@@ -74,7 +75,8 @@ def _import_everything() -> None:
             with contextlib.suppress(Exception):
                 if not module.name.endswith("__main__"):
                     importlib.import_module(module.name)
-    importlib.import_module("aiohttp")
+    for name in _IMPORTED_LATE:
+        importlib.import_module(name)
     gc.freeze()
 
 

@@ -1,4 +1,4 @@
-"""Installs the programs that tests need, once for all test processes."""
+"""Installs the programs that tests need, once for all test processes. Run as a script, it installs all of them."""
 
 import contextlib
 import fcntl
@@ -9,6 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 CACHE = Path.home() / ".cache" / "peers"
+_DEBIAN_PACKAGES = {  # by program
+    **{name: name for name in ("mosquitto", "nats-server", "activemq", "slapd", "chromium")},
+    "mosquitto_pub": "mosquitto-clients",
+}
 
 
 class UnavailableError(Exception):
@@ -17,15 +21,7 @@ class UnavailableError(Exception):
 
 def debian_program(name: str, package: str | None = None) -> Path:
     """The path of a program, installed with apt if it is missing."""
-    with _install_lock("apt"):
-        if not _find(name):
-            if not _find("apt-get"):
-                raise UnavailableError(f"{name} is not installed, and there is no apt-get to install it")
-            apt = ["env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", "-o", "DPkg::Lock::Timeout=300"]
-            if os.geteuid() != 0:
-                apt = ["sudo", "--non-interactive", *apt]
-            _run(name, [*apt, "update"])
-            _run(name, [*apt, "install", "--yes", "--no-install-recommends", package or name])
+    _install_missing({name: package or name})
     if not (path := _find(name)):
         raise UnavailableError(f"the package {package or name} has no program {name}")
     return Path(path)
@@ -44,6 +40,23 @@ def conda_prefix(name: str, package: str, program: str) -> Path:
             _run(package, ["micromamba", "create", "--yes", "--quiet", "-p", str(prefix), "-c", "conda-forge", package])
             unfinished.unlink()
     return prefix
+
+
+def rabbitmq_prefix() -> Path:
+    return conda_prefix("rabbitmq", "rabbitmq-server=4.2", "rabbitmq-server")
+
+
+def _install_missing(packages: dict[str, str]) -> None:
+    with _install_lock("apt"):
+        if missing := [package for program, package in packages.items() if not _find(program)]:
+            names = ", ".join(missing)
+            if not _find("apt-get"):
+                raise UnavailableError(f"there is no apt-get to install {names}")
+            apt = ["env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", "-o", "DPkg::Lock::Timeout=300"]
+            if os.geteuid() != 0:
+                apt = ["sudo", "--non-interactive", *apt]
+            _run(names, [*apt, "update"])
+            _run(names, [*apt, "install", "--yes", "--no-install-recommends", *missing])
 
 
 def _find(name: str) -> str | None:
@@ -65,3 +78,9 @@ def _run(what: str, command: list[str]) -> None:
         raise UnavailableError(f"could not install {what}: {error}") from error
     if result.returncode != 0:
         raise UnavailableError(f"could not install {what}: {(result.stdout + result.stderr).strip()[-600:]}")
+
+
+if __name__ == "__main__":
+    for install in (lambda: _install_missing(_DEBIAN_PACKAGES), rabbitmq_prefix):
+        with contextlib.suppress(UnavailableError):  # the tests that need it try again, and say why it failed
+            install()

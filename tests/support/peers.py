@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from tests.support.install import conda_prefix, debian_program
+from tests.support.install import debian_program, rabbitmq_prefix
 from tests.support.ports import free_port, is_listening, release_port
 from tests.support.process import Process
 from tests.support.wait import wait_until
@@ -124,7 +124,7 @@ class RabbitMQ(Peer):
         super().close()
 
     def _install(self) -> Path:
-        return conda_prefix("rabbitmq", "rabbitmq-server=4.2", "rabbitmq-server")
+        return rabbitmq_prefix()
 
     def _spawn(self) -> Process:
         if not self._epmd:
