@@ -106,7 +106,7 @@ class DedupWindow:
 
     def held_ms(self) -> int:
         """How far back the ids reach. Less than the window, on a busy link, means that `max_ids` cuts it short."""
-        return self._elapsed - self._generations[0].began if self._generations else 0
+        return max(self._elapsed - self._generations[0].began, 1) if self._generations else 0
 
     def restore(self, number: int, time: int, records: bytes) -> None:
         first = _ORDINAL.unpack_from(records, 16)[0]

@@ -38,10 +38,10 @@ def server_context(tls: ListenerTls) -> ssl.SSLContext:
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     context.options |= ssl.OP_NO_RENEGOTIATION
     context.verify_mode = tls.verify_client.value
-    if context.verify_mode != ssl.CERT_NONE:
-        # A resumed session is not checked again, so it would outlive the client's certificate.
-        context.options |= ssl.OP_NO_TICKET
-        context.num_tickets = 0
+    # A resumed session is not checked again, so it would outlive the client's certificate. And a client that reads and
+    # writes on two threads, as stomp.py does, now and then loses its first frame while it takes in a ticket.
+    context.options |= ssl.OP_NO_TICKET
+    context.num_tickets = 0
     key = tls.key or tls.cert
 
     def refuse_passphrase() -> NoReturn:

@@ -19,7 +19,9 @@ def test_a_wider_mqtt_filter_gets_just_what_is_granted(act, protocol):
     assert device.client.unsubscribe(f"+/+/{name}") == [0]
     for owner in ("another", "device"):
         admin.publish(TOPICS, f"own.{owner}.{name}", retain=True)
-    assert admin.client.publish(f"own/device/{name}") == 0x10  # nobody is subscribed
+    device.listen(TOPICS, f"own.device.{name}.end")
+    admin.publish(TOPICS, f"own.device.{name}.end", "end")
+    assert device.client.payloads(1) == [b"end"]
 
 
 def test_mqtt_3_is_refused_in_its_own_way(closed_site):
