@@ -20,6 +20,7 @@ from broker.errors import Inequivalent, Reason, Refused
 from broker.message import MAX_TTL_MS
 
 _LARGEST: Final = (1 << 63) - 1
+_LONGEST_DEAD_LETTER_KEY: Final = 255
 _OVERFLOWS: Final = {
     "drop-head": Overflow.DROP_OLDEST,
     "reject-publish": Overflow.REJECT,
@@ -98,6 +99,8 @@ def queue_settings(
     exchange, key = arguments.text("x-dead-letter-exchange"), arguments.text("x-dead-letter-routing-key")
     if key is not None and exchange is None:
         raise arguments.invalid("x-dead-letter-routing-key", "it needs x-dead-letter-exchange")
+    if key is not None and len(key.encode()) > _LONGEST_DEAD_LETTER_KEY:
+        raise arguments.invalid("x-dead-letter-routing-key", f"it is longer than {_LONGEST_DEAD_LETTER_KEY} bytes")
     returns = arguments.number("x-delivery-limit", -_LARGEST)
     return QueueSettings(
         durable=durable and not exclusive,

@@ -114,3 +114,9 @@ def test_a_negative_delivery_limit_is_none(channel):
     for _ in range(25):
         channel.basic_nack(channel.take(queue, auto_ack=False).tag)
     assert channel.take(queue).headers == {"x-delivery-count": 25}
+
+
+def test_a_dead_letter_key_is_at_most_255_bytes(own):
+    own.queue(dead_letter_exchange="", dead_letter_routing_key="k" * 255)
+    with own.refused(406, "longer than 255 bytes") as channel:
+        channel.queue(dead_letter_exchange="", dead_letter_routing_key="é" * 128)
