@@ -62,7 +62,7 @@ class Wire:
     __slots__ = (
         "_awaits_unblocking", "_beat_every", "_beat_is_question", "_carrier", "_dead_after", "_deadline", "_has_ended",
         "_has_input_ended", "_has_session", "_heard", "_heard_at", "_holds", "_input", "_input_bytes", "_is_gone",
-        "_is_parsing", "_is_reading", "_output", "_output_bytes", "_postponed", "_postponed_bytes",
+        "_is_parsing", "_is_reading", "_output", "_output_bytes", "_postponed", "_postponed_bytes", "_room",
         "_sent_while_congested", "_slow_until", "_spoke", "_spoke_at", "_unsent", "_wires", "address", "certificate",
         "handler", "is_closed", "is_congested", "is_held", "must_postpone", "wanted",
     )  # fmt: skip
@@ -85,6 +85,7 @@ class Wire:
         self._output_bytes = 0
         self._sent_while_congested = 0
         self._unsent = 0  # what `Wires` has counted for this connection
+        self._room: asyncio.Event | None = None  # only while something waits for it
         self._holds = 0
         self._slow_until = 0.0
         self._postponed: list[Callable[[], None]] = []
@@ -120,6 +121,15 @@ class Wire:
         if self._is_gone or not self.is_congested:
             return self._is_gone
         return self._output_bytes + self._carrier.unsent() > self._wires.unsent_limit
+
+    async def wait_for_room(self) -> bool:
+        """Return once the peer keeps up with what is sent. False if nothing more can reach it."""
+        if self._output_bytes > _GATHERED_BYTES:
+            self.flush()
+        while self.is_congested and not self._is_gone:
+            self._room = self._room or asyncio.Event()
+            await self._room.wait()
+        return not self._is_gone
 
     def established(self, beat_every: float = 0, dead_after: float = 0, beat_is_question: bool = False) -> None:
         """End the handshake's time limit, and set the heartbeat in seconds. 0 is never.
@@ -184,6 +194,7 @@ class Wire:
             self._wires.broker.drops.count("publisher left while blocked", "the site", len(self._postponed))
             self._postponed.clear()
             self._wires.postponed_bytes -= self._postponed_bytes
+        self._wake_waiting()
         self._carrier.close()
         self._wires.call_soon(self._end)
 
@@ -191,7 +202,7 @@ class Wire:
 
     def received(self, data: bytes) -> None:
         self._heard = True
-        if self.is_closed:
+        if self.is_closed or self._wires.is_closing:
             return
         self._input.append(data)
         self._input_bytes += len(data)
@@ -206,16 +217,18 @@ class Wire:
         self._wires.all.discard(self)
         self._is_gone, self._output, self._output_bytes = True, [], 0
         self._count_unsent(0)
+        self._wake_waiting()
         self.input_ended()
         if not self.is_closed:
             self._stop_deliveries()
 
     def set_congested(self, on: bool) -> None:
-        if self._is_gone:
+        if self._is_gone or self._wires.is_closing:
             return
         self.is_congested, self._sent_while_congested = on, 0
         self._count_unsent(self._carrier.unsent() if on else 0)
         self._guarded(lambda: self.handler.congested(on))
+        self._wake_waiting()
         self._update_reading()
 
     # For `Wires`
@@ -234,7 +247,7 @@ class Wire:
 
     def flow_changed(self) -> None:
         self.must_postpone = bool(self._wires.broker.flow.blocked or self._postponed)
-        if self._postponed and not self._wires.broker.flow.blocked:
+        if self._postponed and not self._wires.broker.flow.blocked and not self._wires.is_closing:
             self._guarded(self._publish_postponed)
             self._parse()
 
@@ -260,13 +273,18 @@ class Wire:
             self._spoke = self._beat_is_question
             self._guarded(self.handler.beat)
 
+    def wind_down(self) -> None:
+        """No acknowledgement is read from here on, so whatever was delivered now would be delivered twice."""
+        if not self.is_closed:
+            self._stop_deliveries()
+
     def expel(self, reason: Expulsion) -> None:
         if not self.is_closed:
             self._guarded(lambda: self.handler.expelled(reason))
             self.close("" if reason is Expulsion.SHUTDOWN else reason.value)
 
     def _parse(self) -> None:
-        if self._is_parsing or self.is_closed:
+        if self._is_parsing or self.is_closed or self._wires.is_closing:
             return
         if not self.is_held and self._input_bytes >= max(self.wanted, 1):
             broker = self._wires.broker
@@ -308,7 +326,9 @@ class Wire:
         self.is_held = bool(self._holds)
         self.handler.blocked("")
         for publish in postponed:
-            if not self.is_closed:
+            if self.is_closed:
+                self._wires.broker.drops.count("publisher left while blocked", "the site")
+            else:
                 publish()
 
     async def _await(self, work: Awaitable[object]) -> None:
@@ -340,6 +360,11 @@ class Wire:
         if not self.is_congested:
             self.is_congested = True
             self._guarded(lambda: self.handler.congested(True))
+
+    def _wake_waiting(self) -> None:
+        if self._room is not None:
+            self._room.set()
+            self._room = None
 
     def _count_unsent(self, unsent: int) -> None:
         self._wires.count_unsent(unsent - self._unsent)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from enum import Enum
 from typing import Any, Final, Protocol
 
@@ -11,6 +12,7 @@ from broker.core import Broker
 
 _MOST_UNSENT_EACH: Final = 8 << 20
 _LEAST_UNSENT_EACH: Final = 256 << 10
+_LAST_COMMIT_SECONDS: Final = 0.6
 _GOODBYE_SECONDS: Final = 1.0
 
 
@@ -24,6 +26,7 @@ class Member(Protocol):
     def flush(self) -> None: ...
     def flow_changed(self) -> None: ...
     def sweep(self, now: float) -> None: ...
+    def wind_down(self) -> None: ...
     def expel(self, reason: Expulsion) -> None: ...
 
 
@@ -69,7 +72,14 @@ class Wires:
         task.add_done_callback(self._tasks.discard)
 
     async def close(self) -> None:
+        """What the last commit stores is confirmed before the goodbye, or clients would send it again."""
         self.is_closing = True
+        for wire in list(self.all):
+            wire.wind_down()
+        await asyncio.sleep(0)  # work that was just spawned asks for its commit first
+        if not self.broker.failure.done():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.broker.stored(), _LAST_COMMIT_SECONDS)
         for wire in list(self.all):
             wire.expel(Expulsion.SHUTDOWN)
         deadline = self.now() + _GOODBYE_SECONDS

@@ -37,6 +37,9 @@ class Notes:
     def congested(self, on):
         self.events.append(f"congested {on}")
 
+    def blocked(self, reason):
+        pass
+
     def expelled(self, reason):
         self.events.append("expelled")
 
@@ -130,3 +133,22 @@ async def test_a_peer_that_asks_and_never_reads_is_not_read_from():
         assert "more" not in notes.events
         await reader.readexactly(40_000_000)
         await until(lambda: "more" in notes.events)
+
+
+async def test_a_stop_confirms_what_it_stores_and_takes_no_more():
+    async with connected() as (notes, reader, writer):
+        wires = notes.wire._wires
+        wires.broker.remember("test", b"key", lambda: b"value")
+        wires.broker.after_commit(lambda: notes.wire.send(b"confirmed"))
+        writer.write(b"late\n")
+        await wires.close()
+        assert await reader.read() == b"confirmed"
+        assert notes.events == ["congested True", "expelled", "closed"]
+
+
+async def test_postponed_publishes_behind_one_that_closes_the_wire_are_counted():
+    async with connected() as (notes, _, _):
+        for _ in range(3):
+            notes.wire.postpone(notes.wire.close, 1)
+        notes.wire.flow_changed()
+        assert notes.wire._wires.broker.drops.by_cause == {"publisher left while blocked": 2}
