@@ -37,6 +37,7 @@ from broker.tenure import Tenure
 from broker.vhost import Vhost, identity
 
 _RESERVED: Final = "amq."
+_MOST_LEVELS: Final = 201  # of a pattern, as in MQTT; each costs a node in its exchange's trie
 # No client can ask for dedup, and RabbitMQ does not compare the timeout.
 _NEVER_COMPARED: Final = ("dedup", "ack_timeout_ms")
 # A queue from the route file may be declared again whatever these say, as clients send them unasked.
@@ -56,6 +57,8 @@ class Session:
         self.vhost_name = vhost.name
         self.max_message_size = context.limits.message_size
         self.is_closed = False
+        self.got_weight = 0  # of what `get` handed out; each call's share counts until all of it is settled
+        self._got: dict[Subscription, int] = {}
         self._context = context
         self._vhost = vhost
         self._exchanges = vhost.exchanges
@@ -105,6 +108,7 @@ class Session:
     def check_subscribe(self, exchange: str, pattern: bytes, narrow: bool = False) -> None:
         """For those who would otherwise make a queue in vain."""
         self._guard.readable(exchange, pattern, narrow)
+        _check_depth(self._exchanges.get(exchange), pattern)
 
     def check_rights(self, message: Message) -> None:
         self._guard.check_message(message)
@@ -138,9 +142,8 @@ class Session:
         return self._intake.publish(self._let_in(message), message, True, True)
 
     def vouch_for(self, message: Message) -> None:
-        """Check and stamp a message that the site is to publish later, such as a will."""
-        self.check_publish(message)
-        self.tenure.stamp(message)
+        """Check, stamp and count against the rate a message that the site is to publish later, such as a will."""
+        self._let_in(message)
 
     def after_commit(self, callback: Callable[[], None]) -> None:
         """Call back, in order, once all that was done so far is durable. One call can serve a whole read's worth."""
@@ -194,6 +197,7 @@ class Session:
         self._guard.check_destination(binding)
         self._guard.check_source(binding)
         source = self._exchange(binding.source)
+        _check_depth(source, binding.key)
         if binding.to_exchange:
             self._exchange(binding.destination)
         else:
@@ -313,6 +317,8 @@ class Session:
             subscription.close()
             self.tenure.check_current()
         elif subscription.held:
+            self._got[subscription] = subscription.weight
+            self.got_weight += subscription.weight
             self._keep(subscription, queue)
         return subscription, entries, found.backlog.count
 
@@ -321,6 +327,7 @@ class Session:
         _check_not_default(Binding(exchange, ""))
         self.tenure.check_current()
         parts = self._guard.readable(exchange, pattern, narrow)
+        _check_depth(self._exchanges.get(exchange), pattern)
         source, tap = self._exchange(exchange), self._new_tap(listener, group, "")
         edges = [self._vhost.add_tap(source, part, tap) for part in parts]
 
@@ -393,6 +400,7 @@ class Session:
 
     def _forget(self, subscription: Subscription) -> None:
         self._subscriptions.pop(subscription, None)
+        self.got_weight -= self._got.pop(subscription, 0)
 
     def _check_reading(self, queue: str) -> None:
         self.tenure.check_current()
@@ -464,6 +472,11 @@ class Session:
 def _check_not_default(binding: Binding) -> None:
     if not binding.source or (binding.to_exchange and not binding.destination):
         raise Refused(Reason.DENIED, "operation not permitted on the default exchange")
+
+
+def _check_depth(source: Exchange | None, pattern: bytes) -> None:
+    if pattern.count(b".") >= _MOST_LEVELS and source is not None and source.settings.type is ExchangeType.TOPIC:
+        raise Refused(Reason.TOO_LARGE, f"the pattern has more than {_MOST_LEVELS} levels")
 
 
 def _check_equivalent(what: str, received: Struct, current: Struct, is_pinned: bool) -> None:

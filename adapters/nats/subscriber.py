@@ -16,6 +16,7 @@ from broker.session import Session
 from broker.topics import TopicTrie
 
 MAX_SUBSCRIPTIONS: Final = 100_000
+MAX_PATTERN_BYTES: Final = 1 << 20  # of all of one connection's together
 STUCK_SECONDS: Final = 10.0
 
 _NO_RESPONDERS: Final = codec.HEADER_VERSION + b" 503\r\n\r\n"
@@ -64,6 +65,7 @@ class Subscriber:
         self._session = session
         self._by_sid: dict[bytes, _Subscription] = {}
         self._by_pattern: TopicTrie[_Subscription] = TopicTrie()
+        self._pattern_bytes = 0
         self._stuck_check: asyncio.TimerHandle | None = None
         self._has_had_room = True
 
@@ -71,12 +73,13 @@ class Subscriber:
         """False if there are too many. An id that is in use keeps its meaning."""
         if sid in self._by_sid:
             return True
-        if len(self._by_sid) >= MAX_SUBSCRIPTIONS:
+        if len(self._by_sid) >= MAX_SUBSCRIPTIONS or self._pattern_bytes + len(pattern) > MAX_PATTERN_BYTES:
             return False
         subscription = _Subscription(sid, pattern)
         group = group and _GROUP_PREFIX + group
         subscription.tap = self._session.tap(TOPIC_EXCHANGE, pattern, partial(self.deliver, subscription), group)
         self._by_sid[sid] = subscription
+        self._pattern_bytes += len(pattern)
         self._by_pattern.add(pattern, subscription)
         return True
 
@@ -125,6 +128,7 @@ class Subscriber:
     def _forget(self, subscription: _Subscription) -> None:
         subscription.limit = subscription.count
         del self._by_sid[subscription.sid]
+        self._pattern_bytes -= len(subscription.pattern)
         self._by_pattern.remove(subscription.pattern, subscription)
 
     def _fall_behind(self, subscription: _Subscription) -> None:

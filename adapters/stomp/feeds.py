@@ -16,6 +16,7 @@ from broker.session import Session
 from broker.subscription import UNLIMITED, Ending, Settlement, Subscription, Terms
 
 MAX_SUBSCRIPTIONS: Final = 10_000
+MAX_PATTERN_BYTES: Final = 1 << 20  # of all of one connection's together
 _ACK_TIMEOUT_MS: Final = 30 * 60_000
 _ACK_MODES: Final = ("auto", "client", "client-individual")
 _REPLY_QUEUE: Final = QueueSettings(durable=False, exclusive=True, auto_delete=True)
@@ -30,6 +31,7 @@ class Feed:
         self.tag = tag
         self.queue = queue
         self.has_own_queue = False  # declared for this subscription, and bound to an exchange
+        self.pattern_bytes = 0
         self.is_cumulative = mode == "client"
         self._feeds = feeds
         self._id_prefix = f"{tag}.".encode()
@@ -97,6 +99,7 @@ class Feeds:
         self._session = session
         self._tag_prefix = f"{session_id}."
         self._made = 0
+        self._pattern_bytes = 0
         self._by_name: dict[str, Feed] = {}
         self._by_tag: dict[str, Feed] = {}  # also those that were cancelled while they held messages
 
@@ -116,8 +119,13 @@ class Feeds:
             ack_timeout_ms=_ACK_TIMEOUT_MS,
         )
         self._check_room()
+        pattern_bytes = 0 if destination.queue else len(destination.key)
+        if self._pattern_bytes + pattern_bytes > MAX_PATTERN_BYTES:
+            raise StompError(f"a connection's subscriptions may have at most {MAX_PATTERN_BYTES} bytes of patterns")
         queue = queue_to_consume(self._session, destination, headers, terms.auto_ack)
-        self._start(name, queue, mode, terms, "id" in headers).has_own_queue = not destination.queue
+        feed = self._start(name, queue, mode, terms, "id" in headers)
+        feed.has_own_queue, feed.pattern_bytes = not destination.queue, pattern_bytes
+        self._pattern_bytes += pattern_bytes
 
     def unsubscribe(self, frame: Frame) -> None:
         """What the subscription holds may still be acknowledged."""
@@ -127,6 +135,7 @@ class Feeds:
         doomed = self._durable_queue(feed, headers) if is_durable(headers) else ""
         if feed is not None:
             del self._by_name[name]
+            self._pattern_bytes -= feed.pattern_bytes
             feed.subscription.cancel()
             self._forget_if_done(feed)
         elif not doomed:

@@ -34,6 +34,8 @@ BAD_FRAMES = [
     (SUBSCRIBE + "x-message-ttl:1h\n\n\0", "'x-message-ttl' must be"),
     (SUBSCRIBE + "x-overflow:spill\n\n\0", "x-overflow"),
     ("SUBSCRIBE\ndestination:/topic/t\ndurable:true\n\n\0", "needs the header 'id'"),
+    (f"SUBSCRIBE\nid:1\ndestination:/topic/a{'.a' * 201}\n\n\0", "more than 201 levels"),
+    ("".join(f"SUBSCRIBE\nid:{n}\ndestination:/topic/{'a' * 60_000}\n\n\0" for n in range(18)), "bytes of patterns"),
     ("UNSUBSCRIBE\nid:a\\nb\n\n\0", "no subscription 'a\\nb'"),
     ("ACK\n\n\0", "needs the header 'id'"),
     ("NACK\nid:someone.1.2\n\n\0", "not delivered on this connection"),
