@@ -127,13 +127,15 @@ class Connection:
             self._shared.drops.count("invalid subject")
             self._complain("Invalid Publish Subject")
             return
-        if options.verbose:
-            self._wire.send(codec.OK)
         if publish.reply:
             self._shared.close_spent()  # or they would pass for responders
         self._has_published = True
         try:
-            outcome = self._session.publish(to_message(publish, self._sender))
+            message = to_message(publish, self._sender)
+            if options.verbose:
+                self._session.check_publish(message)  # +OK goes ahead of the client's own copy of the message
+                self._wire.send(codec.OK)
+            outcome = self._session.publish(message)
         except Refused as refusal:
             self._shared.drops.count("not authorized", f"the NATS client at {self._wire.address}")
             if refusal.reason is Reason.REPLY_ADDRESS:
@@ -154,8 +156,11 @@ class Connection:
                 self._acknowledge()
             else:
                 self._complain("maximum subscriptions exceeded")
-        except Refused:
-            self._deny("Subscription to", command.subject)
+        except Refused as refusal:
+            if refusal.reason is Reason.TOO_LARGE:
+                self._complain(f"Invalid Subject: {refusal.text}")
+            else:
+                self._deny("Subscription to", command.subject)
 
     def _acknowledge(self) -> None:
         if self._options.verbose:

@@ -1,8 +1,11 @@
 """Each right, granted and denied, on every protocol and on site links."""
 
+from contextlib import closing
+
 import pytest
 
-from tests.access.actors import EVERY, TOPICS, WITH_QUEUES, Denied, unique
+from tests.access.actors import EVERY, PASSWORD, TOPICS, WITH_QUEUES, Denied, unique
+from tests.nats.raw import Raw
 
 # User, exchange, key, and whether it is granted.
 WRITES = [
@@ -280,3 +283,10 @@ def test_stamps_cannot_be_forged(act, protocol, reader):
             assert "admin" not in str([value for name, value in headers.items() if "crossdock" in name.lower()])
             if user == "stamped" and protocol.startswith("mqtt"):
                 assert headers["x-crossdock-client"] == actor.client.client_id
+
+
+def test_a_denied_nats_publish_gets_no_ok(closed_site):
+    hello = f'CONNECT {{"verbose":true,"user":"nobody","pass":"{PASSWORD}"}}\r\n'.encode()
+    with closing(Raw(closed_site.port("nats"), hello)) as client:
+        assert client.ask() == b"+OK\r\n"
+        assert client.ask(b"PUB a 0\r\n\r\n") == b"-ERR 'Permissions Violation for Publish to \"a\"'\r\n"

@@ -134,3 +134,12 @@ def test_a_blocked_site_keeps_publishes_in_order_and_withholds_the_pong(make_sit
     faults.Faults(site).set_free_space(None)
     assert [publisher.file.readline() for _ in range(3)] == [b"MSG a 1 1\r\n", b"3\r\n", b"PONG\r\n"]
     assert subscriber.ask() == b"".join(b"MSG a 1 1\r\n%d\r\n" % number for number in (1, 2, 3))
+
+
+def test_patterns_are_limited_in_depth_and_in_their_sum(nats_site, raw):
+    client = raw(nats_site.port("nats"))
+    assert client.ask(b"SUB a%b 1\r\nUNSUB 1\r\n" % (b".a" * 200)) == b""
+    assert b"more than 201 levels" in client.ask(b"SUB a%b 1\r\n" % (b".a" * 201))
+    subscriptions = [b"SUB %b %d\r\n" % (b"a" * 4000, sid) for sid in range(263)]
+    assert client.ask(b"".join(subscriptions)) == b"-ERR 'maximum subscriptions exceeded'\r\n"
+    assert client.ask(b"UNSUB 0\r\n" + subscriptions[-1]) == b""
