@@ -63,6 +63,8 @@ class Consumer:
             frames.add_content(parts, number, properties, message.body, frame_max)
         self._unacked.add(self.subscription, entries)
         port.wire.send(b"".join(parts))
+        if port.wire.is_closed and self.subscription.terms.auto_ack:
+            port.client.drops.count("subscriber left", number=len(entries))
 
     def ended(self, why: Ending) -> None:
         if why is Ending.ACK_TIMEOUT:
@@ -133,6 +135,10 @@ class Consuming:
             self._port.send(Method.BASIC_CANCEL_OK, tag)
 
     def get(self, queue: str, no_ack: bool) -> None:
+        allowance = self._port.client.flow.consumer_allowance()
+        if not no_ack and self._session.got_weight >= allowance:
+            text = f"unacknowledged messages from basic.get take more than {allowance} bytes; acknowledge them sooner"
+            raise AmqpError(Code.RESOURCE_ERROR, text)
         self._port.wire.hold(self._get(self._topology.queue_named(queue), no_ack))
 
     def recover(self, requeue: bool) -> None:
@@ -161,6 +167,8 @@ class Consuming:
 
     async def _get(self, queue: str, no_ack: bool) -> None:
         port = self._port
+        if not await port.wire.wait_for_room() or not port.is_open:
+            return
         holder = Consumer(port, self._unacked, b"", {})
         try:
             terms = Terms(auto_ack=no_ack, ack_timeout_ms=ACK_TIMEOUT_MS)
@@ -169,8 +177,10 @@ class Consuming:
             port.fail(error, Method.BASIC_GET)
             return
         holder.subscription = subscription
-        if not port.is_open:
+        if not port.is_open or port.wire.is_closed:
             subscription.close()
+            if no_ack and entries:
+                port.client.drops.count("subscriber left")
         elif not entries:
             port.send(Method.BASIC_GET_EMPTY, b"")
         else:

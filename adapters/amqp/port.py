@@ -23,6 +23,7 @@ class Client:
         self.wire = wire
         self.session = session
         self.drops = broker.drops
+        self.flow = broker.flow
         self.site = broker.site
         self.frame_max = frame_max
         self.room_for_properties = frames.room_for_properties(frame_max)

@@ -32,7 +32,7 @@ class Unacked:
     def ack(self, tag: int, multiple: bool) -> None:
         """Takes effect at `flush`, so that a whole read's worth is settled in one call."""
         if self.is_transactional:
-            self._uncommitted.append((self._take(tag, multiple), Settlement.ACK))
+            self._put_off(self._take(tag, multiple), Settlement.ACK)
         elif not multiple and tag in self._by_tag:
             self._acked.append(self._by_tag.pop(tag))
         else:
@@ -41,7 +41,7 @@ class Unacked:
     def nack(self, tag: int, multiple: bool, requeue: bool) -> None:
         taken, how = self._take(tag, multiple), Settlement.RETRY if requeue else Settlement.REJECT
         if self.is_transactional:
-            self._uncommitted.append((taken, how))
+            self._put_off(taken, how)
         else:
             _settle(list(taken.values()), how)
 
@@ -64,6 +64,10 @@ class Unacked:
             self._by_tag.update(taken)
         self._uncommitted = []
         self._lowest = min(self._by_tag, default=self.last_tag + 1)
+
+    def _put_off(self, taken: dict[int, Delivery], how: Settlement) -> None:
+        if taken:  # "all so far" may be none, and may be said without end
+            self._uncommitted.append((taken, how))
 
     def _take(self, tag: int, multiple: bool) -> dict[int, Delivery]:
         by_tag = self._by_tag

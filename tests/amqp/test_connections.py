@@ -11,6 +11,7 @@ from adapters.amqp.frames import frame
 from adapters.amqp.methods import Method, encode_method
 from adapters.amqp.tables import MAX_DEPTH, encode_table, long
 from tests.amqp.support import Bare, connect, publish_frames
+from tests.support.wait import wait_until
 
 PUBLISH = encode_method(1, Method.BASIC_PUBLISH, "", b"nowhere", False, False)
 
@@ -234,3 +235,21 @@ def test_a_consumer_that_stops_reading_leaves_the_rest_in_the_queue(site, own):
         own.publish(queue, *[bytes(500_000)] * 40)
         assert own.count(queue) > 10
         assert [stuck.expect(Method.BASIC_DELIVER)[1] for _ in range(40)] == list(range(1, 41))
+
+
+def test_get_waits_for_a_client_that_does_not_read_and_refuses_one_that_does_not_acknowledge(closed_site, open_channel):
+    channel = open_channel(closed_site)
+    queue = channel.queue()
+    channel.publish(queue, *[bytes(1 << 20)] * 24)
+    with Bare(closed_site, receive_buffer=64 << 10) as bare:
+        bare.open().write(encode_method(1, Method.BASIC_GET, queue, True) * 12)
+        wait_until(lambda: channel.count(queue) < 24)
+        assert min(channel.count(queue) for _ in range(100)) > 12
+        for _ in range(12):
+            bare.expect(Method.BASIC_GET_OK)
+    channel.basic_ack(channel.take(queue, auto_ack=False).tag)
+    for _ in range(8):
+        channel.take(queue, auto_ack=False)
+    with channel.refused(506, "unacknowledged messages from basic.get") as another:
+        another.basic_get(queue)
+    assert open_channel(closed_site).queue_delete(queue).method.message_count == 11

@@ -1,0 +1,35 @@
+"""What a channel keeps and counts, where no client can see it."""
+
+from adapters.amqp.consuming import Consumer
+from adapters.amqp.port import Client, Port
+from adapters.amqp.unacked import Unacked
+from broker.access import Identity
+from broker.definitions import QueueSettings
+from broker.message import Message, weigh
+from broker.subscription import Terms
+from tests.transport.test_wire import connected, until
+
+
+def test_further_keys_have_weight():
+    assert weigh(Message("", b"", b"", more_keys=(bytes(200),) * 500)) > 100_000
+
+
+def test_a_transaction_keeps_nothing_for_settling_nothing():
+    unacked = Unacked()
+    unacked.is_transactional = True
+    unacked.ack(0, True)
+    unacked.nack(0, True, True)
+    assert not unacked._uncommitted
+
+
+async def test_a_no_ack_delivery_to_a_wire_that_has_just_closed_is_counted():
+    async with connected() as (notes, _, _):
+        broker = notes.wire._wires.broker
+        session = broker.connect(Identity("ann"), "/")
+        port = Port(Client(broker, notes.wire, session, 4096, {}), 1, print)
+        session.declare_queue("q", QueueSettings())
+        consumer = Consumer(port, Unacked(), b"tag", {})
+        consumer.subscription = session.subscribe("q", consumer, Terms(auto_ack=True))
+        session.publish(Message("", b"q", b""))
+        notes.wire.close()
+        await until(lambda: broker.drops.by_cause == {"subscriber left": 1})
