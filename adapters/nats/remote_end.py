@@ -33,6 +33,7 @@ class Server:
     failover: Failover
     echoes: Echoes = field(default_factory=Echoes)
     goodbyes: set[asyncio.Task[None]] = field(default_factory=set)
+    refused_links: set[str] = field(default_factory=set)  # their streams have refused a message of late
 
     @property
     def has_sources(self) -> bool:

@@ -23,6 +23,9 @@ from adapters.transport.ids import id_text
 
 _LINE_OVERHEAD: Final = 32  # the verb and the sizes
 _SHOWN_ID: Final = 200
+# After a refusal, messages go one at a time until they have flowed for this long, so that no other overtakes.
+_CAREFUL_SECONDS: Final = 5.0
+_LAST_ANSWERS_SECONDS: Final = 5.0
 _TOO_LARGE: Final = (10054, 10097)  # for the stream: the message, its headers
 _NOT_NOW: Final = (10002, 10060, 10109)  # the account is full, the subject is another stream's, the stream is sealed
 
@@ -144,6 +147,8 @@ class StreamDestination(_Publisher):
         self._waits_for_route = spec.waits_for_route
         self._queue: deque[Parcel] = deque()
         self._doubt = asyncio.Event()  # the first in the queue has a subject that the stream lacked when we last asked
+        self._refusal: WayDown | None = None  # reported once all that is in flight has its answer
+        self._flowing_since = 0.0
 
     async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> Inlet:
         self._listener = listener
@@ -179,7 +184,8 @@ class StreamDestination(_Publisher):
     def _send_queued(self, older: int) -> None:
         """The first `older` were here before we last asked for the stream's subjects, so those are their verdict."""
         queue, parts, obstacle = self._queue, [], None
-        while queue and self.is_open:
+        is_careful = self.link in self.server.refused_links
+        while queue and self.is_open and self._refusal is None and not (is_careful and self._unanswered):
             parcel = queue[0]
             if self._subjects.matches(parcel.message.key):
                 parts.append(self._encode(parcel.serial, self._to_publish(parcel)))
@@ -239,12 +245,27 @@ class StreamDestination(_Publisher):
             self._unanswered.remove(serial)
             self._taken.append(serial)
             self._has_delivered = True
+        if self._refusal is not None:
+            if not self._unanswered:
+                self.connection.fail(self._refusal)
+        elif self.link in self.server.refused_links and not self._unanswered:
+            self._go_on_carefully()
+
+    def _go_on_carefully(self) -> None:
+        now = asyncio.get_running_loop().time()
+        self._flowing_since = self._flowing_since or now
+        if now - self._flowing_since >= _CAREFUL_SECONDS:
+            self.server.refused_links.discard(self.link)
+        if not self._doubt.is_set():
+            self._send_queued(0)
 
     def _refused(self, serial: int, error: ApiError) -> None:
+        """The stream may take those in flight behind it, which would be repeated at each try if we failed at once."""
+        self._unanswered.remove(serial)
         if error.err_code in _TOO_LARGE or "too large" in error.description or "to large" in error.description:
-            self._unanswered.remove(serial)
             self._mishaps.append(Mishap(serial, Fate.REFUSED, f"too large: {error.cause}"))
-        elif error.code >= 500 or error.code == 429 or error.err_code in _NOT_NOW:
-            self.connection.fail(WayDown(error.cause))
-        else:
-            self.connection.fail(Suspect(error.cause, serial))
+        elif self._refusal is None:
+            is_passing = error.code >= 500 or error.code == 429 or error.err_code in _NOT_NOW
+            self._refusal = WayDown(error.cause) if is_passing else Suspect(error.cause, serial)
+            self.server.refused_links.add(self.link)
+            asyncio.get_running_loop().call_later(_LAST_ANSWERS_SECONDS, self.connection.fail, self._refusal)

@@ -361,6 +361,22 @@ async def test_a_full_sealed_or_deleted_stream_is_waited_for(stream):
             assert (ear.taken, ear.mishaps) == ([], [])
 
 
+async def test_what_is_taken_behind_a_refusal_is_reported_and_then_nothing_overtakes(stream):
+    stream.make(max_bytes=2000, discard="new")
+    large = stream.parcel(1, bytes(1000))
+    stream.put([bytes(1000)])
+    async with stream.bench() as bench:
+        for serial, taken in ((2, [2]), (3, [])):
+            end, ear = await bench.destination(stream.writing())
+            end.send([large, stream.parcel(serial)])
+            assert "maximum bytes" in str(await ear.failure())
+            assert ear.taken == taken
+        stream.change(max_bytes=-1)
+        end, ear = await bench.destination(stream.writing())
+        end.send([large, stream.parcel(3), stream.parcel(4)])
+        await ear.until(lambda: ear.taken == [1, 3, 4])
+
+
 async def test_an_idle_destination_notices_that_its_stream_is_gone(stream):
     stream.make()
     async with stream.bench(heartbeat=0.5) as bench:
