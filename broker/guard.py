@@ -9,7 +9,7 @@ from broker.accounts import Account
 from broker.definitions import TOPIC_EXCHANGE, Binding, ExchangeSettings, ExchangeType, QueueSettings
 from broker.errors import Reason, Refused
 from broker.mesh.returns import Address, reply_address
-from broker.message import Errand, Message
+from broker.message import Errand, Message, Tour
 from broker.replies import DIRECT_REPLY, QUEUE_AS_TOPIC, TOPIC_AS_QUEUE, queue_behind
 from broker.rights import EVERY_KEY, Right, Steps, rights_of, within
 from broker.spelling import REST
@@ -125,6 +125,11 @@ class Guard:
             rights.allows_key(Right.READ, exchange, is_topic, key) for key in message.more_keys
         )
 
+    def may_hear_answer(self, request: Message) -> bool:
+        if self._rights is None or (address := reply_address(request)) is None:
+            return True
+        return self.may_hear(address[0], Message(*address, b"", tour=Tour("", 0, 0, Errand.REPLY)))
+
     def note_given(self, message: Message) -> None:
         """Whoever is given a request may answer it."""
         if self._rights is not None and (address := reply_address(message)) is not None:
@@ -142,6 +147,9 @@ class Guard:
             if not self._may_write(exchange, further):
                 raise self._write_denial(exchange, further)
         self.check_reply_address(message)
+
+    def may_publish(self, exchange: str, key: bytes) -> bool:
+        return self._may_write(*_resolved(exchange, key))
 
     def check_address(self, exchange: str, key: bytes) -> None:
         exchange, key = _resolved(exchange, key)
@@ -227,6 +235,8 @@ class Guard:
         queue = self._vhost.queues.get(name)
         if queue is not None and queue.is_pinned:
             return False
+        if name in self._vhost.federation.feeds:  # what it holds is screened only on its way out to its own link
+            return not (self.is_link and name.startswith(f"{SITE_BUFFERS}{self.client}."))
         # A site that comes in over AMQP keeps its buffers under the same names, and by the ordinary rights.
         return not (name.startswith(SITE_BUFFERS) and self.may_be_site(name.split(".")[1]))
 

@@ -14,6 +14,7 @@ from broker.guard import SITE_BUFFERS
 from broker.intake import Outcome
 from broker.mesh.door import Arrivals, Departures, check_federable
 from broker.message import Hop, Message
+from broker.properties import STOMP, may_want_reply, properties_of
 from broker.rights import Right
 from broker.session import Session
 from broker.vhost import identity
@@ -86,6 +87,9 @@ class LinkSession(Session):
             self._guard.check_queue(Right.WRITE, queue)
             self._guard.check_reply_address(message)
             self._correct_origin(message)
+        if self._guard.is_restricted:
+            _displace_reply_exchange(message)
+            self._confine_dead_letter(message, queue)
         self._check_fit(message)
         self.tenure.let_in(message)
         return self._intake.enqueue(self._queue(queue), message, True, True)
@@ -116,7 +120,9 @@ class LinkSession(Session):
         check_federable(exchange)
         check = partial(self._let_in_linked, way_back)
         if self._guard.is_restricted:
-            return GuardedArrivals(self._context, self._vhost, exchange, way_back, check, self._guard)
+            guarded = GuardedArrivals(self._context, self._vhost, exchange, way_back, check, self._guard)
+            guarded.note_arriving = self.note_arriving
+            return guarded
         return Arrivals(self._context, self._vhost, exchange, way_back, check)
 
     def note_leaving(self, messages: list[Message], buffer: str) -> None:
@@ -125,8 +131,9 @@ class LinkSession(Session):
             self._vhost.federation.note_leaving(message, buffer)
 
     def note_arriving(self, message: Message, way_back: str) -> None:
-        """Replies to it go into the buffer `way_back`."""
-        self._vhost.federation.note_arriving(message, way_back)
+        """Replies to it go into the buffer `way_back`, if the site may hear them: a buffer can outlast its link."""
+        if self._guard.may_hear_answer(message):
+            self._vhost.federation.note_arriving(message, way_back)
 
     def watch_room(self, name: str, changed: Callable[[], None]) -> Callable[[], None]:
         """`changed` may only take note. Returns what ends the watch."""
@@ -166,6 +173,7 @@ class LinkSession(Session):
             else:
                 guard.check_message(message)
             self._correct_origin(message)
+            _displace_reply_exchange(message)
             link = f"{guard.client}/"
             if not message.path or not message.path[-1].link.startswith(link):
                 message.path += (Hop(guard.client, self.vhost_name, message.exchange, link),)
@@ -177,3 +185,20 @@ class LinkSession(Session):
         guard = self._guard
         if guard.is_restricted and message.origin != guard.client and not guard.may_be_site(message.origin):
             message.origin = guard.client
+
+    def _confine_dead_letter(self, message: Message, queue: str) -> None:
+        """A dead letter keeps its keys, so a link that may only fill the queue must not choose them."""
+        settings = self._queue(queue).settings
+        exchange = settings.dead_letter_exchange
+        if exchange is None or settings.dead_letter_key is not None:
+            return
+        if not all(self._guard.may_publish(exchange, key) for key in (message.key, *message.more_keys)):
+            message.key, message.more_keys = queue.encode(), ()
+
+
+def _displace_reply_exchange(message: Message) -> None:
+    """Only STOMP can name an exchange for the reply, which the guard cannot read. It becomes an ordinary header."""
+    if message.format == STOMP and may_want_reply(message):
+        address = properties_of(message).headers.get("reply-to")
+        if address is not None:
+            message.added, message.amended = {**(message.added or {}), "reply-to": address}, True

@@ -199,8 +199,10 @@ class _QueueDestination(LocalDestination):
             self._end_watch = None
 
     def _take_in(self, message: Message) -> Outcome:
-        self._session.note_arriving(message, buffer_name(self._site, reply_link(self._spec.link)))
-        return super()._take_in(message)
+        outcome = super()._take_in(message)
+        if outcome in (Outcome.ROUTED, Outcome.DUPLICATE):  # only now has its reply address been judged
+            self._session.note_arriving(message, buffer_name(self._site, reply_link(self._spec.link)))
+        return outcome
 
     def _room_changed(self) -> None:
         if not self._is_due:

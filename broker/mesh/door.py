@@ -57,6 +57,8 @@ class Departures:
         return missed
 
     def send_newer_retained(self, theirs: Versions) -> None:
+        if not self.has_retained:  # the other site can send its versions unasked, on a feed that has no right to any
+            return
         vhost, feed, state = self._vhost, self._feed, self._context.journal.state
         buffer, terms = vhost.queues.get(feed.name), feed.record.terms
         if buffer is None or buffer.settings.max_length == 0:
@@ -82,6 +84,7 @@ class Arrivals:
     def __init__(
         self, context: Context, vhost: Vhost, exchange: str, way_back: str, check: Callable[[Message], Exchange]
     ) -> None:
+        self.note_arriving: Callable[[Message, str], None] = vhost.federation.note_arriving
         self._context = context
         self._vhost = vhost
         self._federation = vhost.federation
@@ -132,7 +135,7 @@ class Arrivals:
             # An unroutable one too: sent again after a cut, it could find a new binding, behind later messages.
             federation.remember(mesh, message)
         if outcome is ROUTED or outcome is Outcome.DUPLICATE:
-            federation.note_arriving(message, self._way_back)
+            self.note_arriving(message, self._way_back)
         return outcome
 
     def close(self) -> None:

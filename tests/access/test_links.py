@@ -153,8 +153,8 @@ def test_a_reply_address_is_no_way_to_listen_in(act):
     for address in addresses:
         properties = encode_neutral(Properties(reply_key=address.encode()))
         link.send(channel, Message("", f"up.{name}".encode(), b"", 0, properties))
-    for address in addresses:
-        admin.publish(TOPICS, address, address.encode())
+    for address, is_routed in zip(addresses, (False, True), strict=True):
+        assert admin.post(f"/v1/exchanges/{TOPICS}", f"&key={address}", address.encode())["routed"] == is_routed
     assert link.hear().body == addresses[1].encode()
 
 
