@@ -8,12 +8,16 @@ from adapters.nats.codec import HEADER_VERSION
 from adapters.nats.subjects import percent_encode
 from adapters.transport.ids import id_bytes
 from adapters.transport.text import header_text
+from broker.stamps import CLIENT_HEADER, USER_HEADER
 
 EMPTY_BLOCK: Final = HEADER_VERSION + b"\r\n\r\n"
 
 _NOT_IN_NAMES: Final = re.compile(rb"[^!#$%&'*+\-.^_`|~0-9A-Za-z]")
 # Clients trim the ends of a value.
 _find_unsafe: Final = re.compile(r"[\x00-\x08\x0a-\x1f]|\A[ \t]|[ \t]\Z").search
+# Some clients end a line at a bare LF or CR, so a header could hide in another's value.
+_split_lines: Final = re.compile(rb"\r\n|\r|\n").split
+_STAMPS: Final = frozenset({USER_HEADER.encode(), CLIENT_HEADER.encode()})
 
 
 def read(block: bytes) -> list[tuple[bytes, bytes]]:
@@ -33,8 +37,10 @@ def extend(block: bytes, pairs: list[tuple[bytes, bytes]]) -> bytes:
     if not pairs:
         return block
     names = {name for name, _ in pairs}
-    first, *lines = (block or EMPTY_BLOCK).split(b"\r\n")
-    kept = [line for line in lines if line and line.partition(b":")[0].strip() not in names]
+    stamps = names & _STAMPS  # these replace other spellings too
+    first, *lines = _split_lines(block or EMPTY_BLOCK)
+    named = ((line.partition(b":")[0].strip(), line) for line in lines if line)
+    kept = [line for name, line in named if name not in names and name.lower() not in stamps]
     return b"\r\n".join([first, *kept, *(b"%b: %b" % pair for pair in pairs), b"", b""])
 
 

@@ -16,6 +16,8 @@ ID: Final = "amqp-message-id"
 _FRAMING: Final = frozenset(
     {"destination", "content-length", "receipt", "transaction", "message-id", "subscription", "ack", "redelivered", ""}
 )
+# The site has checked these, so no ordinary header may pass for one.
+_VOUCHED_FOR: Final = ("user-id", "reply-to")
 _DISPLACED: Final = "x-original-"
 
 
@@ -66,8 +68,7 @@ def message_headers(message: Message) -> dict[str, str]:
         headers["persistent"] = "true"
     for name, value in extra.items():
         name = _without_nul(name)
-        # `user-id` is vouched for by the site, so no ordinary header may pass for it.
-        while name in _FRAMING or name in headers or name == "user-id":
+        while name in _FRAMING or name in headers or name in _VOUCHED_FOR:
             name = _DISPLACED + name
         headers[name] = _without_nul(header_text(value))
     return headers
