@@ -34,7 +34,9 @@ async def dial(remote: Remote, url: RemoteUrl) -> Pipe:
     import aiohttp
 
     tls = tls_context(remote, url)
-    session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(), headers=remote.headers)
+    trace = aiohttp.TraceConfig()
+    trace.on_request_redirect.append(_refuse_redirect)
+    session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(), headers=remote.headers, trace_configs=[trace])
     try:
         try:
             address = f"{'wss' if tls else 'ws'}://{url.address}{PATH}"
@@ -49,6 +51,13 @@ async def dial(remote: Remote, url: RemoteUrl) -> Pipe:
     except BaseException:
         await session.close()
         raise
+
+
+async def _refuse_redirect(_session: object, _context: object, redirect: "aiohttp.TraceRequestRedirectParams") -> None:
+    """It could lead the hello, and so the password, to another host or out of TLS."""
+    redirect.response.close()
+    status = redirect.response.status
+    raise WayDown(f"HTTP {status} at {PATH}; redirects are not followed, so give the remote the site's own address")
 
 
 class _Accepted:
