@@ -1,13 +1,14 @@
 """Publishing one message or a batch."""
 
 import asyncio
+from codecs import BOM_UTF8
 from contextlib import closing
 from typing import Final
 
 from fastapi import Request, Response
 from msgspec import Struct
 
-from adapters.http.batches import OFF, batch_form, read_batch
+from adapters.http.batches import MAX_LINES, MESSAGES, OFF, batch_form, read_batch
 from adapters.http.convert import read_headers, to_message
 from adapters.http.errors import Failure, from_refusal, json_response, shown
 from adapters.http.logins import Logins
@@ -62,7 +63,10 @@ class Publishing:
             draft = read_headers(request.scope["headers"])
             draft.priority, draft.retain = options.number("priority", 0, 0, 255), options.flag("retain", False)
             form = batch_form(options.text("batch"), draft)
-            _check_destination(session, exchange, key)
+            if form == MESSAGES and exchange:  # each line may have its own key
+                session.inspect_exchange(exchange)
+            else:
+                _check_destination(session, exchange, key)
             traffic.check_unblocked()
             size = session.max_message_size
             limit, what = (size, "the message") if form == OFF else (traffic.batch_size, "the batch")
@@ -72,12 +76,16 @@ class Publishing:
                     messages = [to_message(draft, exchange, key, body)]
                 else:
                     messages = read_batch(body, form, draft, exchange, key, size, limit)
+                if form == MESSAGES:
+                    _check_lines(session, messages, body)
                 accepted, failure = await _route(session, messages)
                 await traffic.stored()
         if failure is None:
             return json_response(accepted[0] if form == OFF else AcceptedBatch(accepted), 202)
         if form != OFF:
             failure.text += f"; the first {len(accepted)} of the batch's {len(messages)} messages were taken"
+            if failure.status == 429:  # ids are made from the key and the line's number
+                failure.text += "; send the whole batch again with the same Idempotency-Key, or the rest with a new key"
             failure.details["messages"] = accepted
         return failure.response()
 
@@ -90,6 +98,17 @@ def _check_destination(session: Session, exchange: str, key: bytes) -> None:
         raise Refused(Reason.NOT_FOUND, f"no queue {shown(key.decode())} in vhost {session.vhost_name!r}")
 
 
+def _check_lines(session: Session, messages: list[Message], body: bytes) -> None:
+    for index, message in enumerate(messages):
+        try:
+            session.check_rights(message)
+        except Refused as refused:
+            lines = body.removeprefix(BOM_UTF8).split(b"\n", MAX_LINES)
+            number = [number for number, line in enumerate(lines, 1) if line.strip()][index]
+            failure = from_refusal(refused)
+            raise Failure(failure.status, failure.code, f"line {number}: {failure.text}", line=number) from None
+
+
 async def _route(session: Session, messages: list[Message]) -> tuple[list[Accepted], Failure | None]:
     """Stops at the first refusal, so that sending the rest again keeps the order."""
     accepted: list[Accepted] = []
@@ -98,8 +117,9 @@ async def _route(session: Session, messages: list[Message]) -> tuple[list[Accept
         if weight > _WEIGHT_PER_TURN:
             weight = 0
             await asyncio.sleep(0)
-        if session.tenure.publishing is not None and (seconds := session.tenure.publishing.wait()):
-            await asyncio.sleep(seconds)
+        if session.tenure.publishing is not None:
+            # Nothing may be awaited between this and `publish`, which charges: other requests wait for the same credit.
+            await session.tenure.publishing.ready()
         try:
             outcome = session.publish(message)
         except Refused as refused:
