@@ -1,5 +1,6 @@
 """One client's connection: the handshake, the packets that follow it, and the ways it ends."""
 
+import asyncio
 import secrets
 from collections.abc import Callable
 from typing import Final
@@ -165,6 +166,11 @@ class Connection:
         name = session_name(core.identity.user, client_id.decode())
         will = None if connect.will is None else _will_of(connect.will, name, core.max_message_size)
         if will is not None:
+            bucket = core.tenure.publishing
+            while bucket is not None and not self._wire.is_closed and (seconds := bucket.wait()):
+                await asyncio.sleep(seconds)
+            if self._wire.is_closed:
+                return
             try:
                 core.vouch_for(will.message)
             except Refused as refusal:

@@ -12,20 +12,21 @@ USERS = {
     "nobody": "write: []",
     "wide": 'configure: "*", write: "*", read: "*"',
     "writer": "write: [events, fan, jobs, amq.default]",
-    "reader": "read: [events, fan, jobs]",
+    "reader": "read: [events, fan, fed, jobs]",
     "narrow": 'write: [events, fan], read: [events, fan], publish: {key: "up.#"}, subscribe: {key: "down.#"}',
     "device": 'publish: {topic: "own/{user}/#"}, subscribe: {topic: "own/{user}/#"}',
     "fleet": 'publish: {topic: "fleet/{client}/#"}, subscribe: {topic: "fleet/{client}/#"}',
     "maker": 'configure: "{user}.*", write: ["{user}.*", events], read: "{user}.*", publish: {key: "up.#"}',
     "asker": 'publish: {key: "rpc.#"}, subscribe: {key: ["replies.{user}.#", "news.#"]}',
     "responder": 'subscribe: {key: "rpc.#"}',
+    "worker": 'write: [jobs, mortal], read: "*", publish: {key: "up.#"}',
     "stamped": "stamp: true",
     "tenant": "vhosts: other",
 }
 
 TOPOLOGY = """
-exchanges: {events: topic, fan: fanout, closed: topic}
-queues: {jobs: {}, payroll: {}}
+exchanges: {events: topic, fan: fanout, closed: topic, fed: {type: topic, bind: {exchange: closed, key: never}}}
+queues: {jobs: {}, payroll: {}, mortal: {dead_letter: {exchange: amq.topic}}}
 vhosts:
   other:
     queues: {jobs: {}}

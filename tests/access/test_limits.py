@@ -1,11 +1,12 @@
 """Rates, the number of connections and sessions, and logins that expire."""
 
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.access.actors import PASSWORD, TOPICS, Denied, unique
+from tests.access.actors import PASSWORD, PATIENCE, TOPICS, Denied, unique
 from tests.access.conftest import PROTOCOLS, users
 from tests.support import amqp
 from tests.support.faults import Faults
@@ -22,6 +23,7 @@ LEAST_SECONDS = 0.45
 def paced(make_module_site):
     settings = {f"p-{kind}": f"rate: {{publish: {RATE}/s}}" for kind in KINDS}
     settings |= {f"d-{kind}": f"rate: {{deliver: {RATE}/s}}" for kind in (*KINDS, "pull")}
+    settings |= dict.fromkeys(("crowd", "testator"), f"rate: {{publish: {RATE}/s}}")
     settings |= {"d-bytes": f"rate: {{deliver: {4 * RATE}B/s}}"}
     routes = users({"admin": "role: admin", **settings}) + "queues: {jobs: {}}"
     return make_module_site(routes, PROTOCOLS, auth=("admin", PASSWORD))
@@ -48,6 +50,26 @@ def test_deliveries_are_slowed_and_keep_their_order(paced, at, protocol, user):
         subscriber.listen(TOPICS, key)
         amqp.publish(paced, key, BODIES, TOPICS)
     assert [subscriber.hear().body for _ in BODIES] == BODIES
+    assert time.monotonic() - started > LEAST_SECONDS
+
+
+def test_concurrent_posts_share_the_rate(paced, at):
+    crowd, key, started = at(paced, "http", "crowd"), unique(), time.monotonic()
+    with ThreadPoolExecutor(len(BODIES)) as pool:
+        list(pool.map(lambda body: crowd.publish(TOPICS, key, body), BODIES))
+    assert time.monotonic() - started > LEAST_SECONDS
+
+
+def test_wills_count_against_the_rate(paced, at):
+    key, admin, started = unique(), at(paced, "stomp", "admin"), time.monotonic()
+    admin.listen(TOPICS, key)
+    for body in BODIES:
+        fields = (b"", key.encode(), body, b"testator", PASSWORD.encode())
+        connect = b"\0\4MQTT\4\xc6\0\0" + b"".join(len(field).to_bytes(2) + field for field in fields)
+        with socket.create_connection(("127.0.0.1", paced.port("mqtt")), PATIENCE) as device:
+            device.sendall(bytes([0x10, len(connect)]) + connect)
+            assert device.recv(4) == b"\x20\2\0\0"
+    assert sorted(admin.hear().body for _ in BODIES) == BODIES
     assert time.monotonic() - started > LEAST_SECONDS
 
 
