@@ -10,6 +10,7 @@ import socket
 import struct
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Self
 
 _NUMBER = re.compile(rb"\[\[(\d{10})\]\]")
@@ -55,8 +56,14 @@ class _Client:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.socket.close()
+    def __exit__(self, failure: object, *_: object) -> None:
+        """With a handshake, or the broker may never act on the last acknowledgements."""
+        with self.socket, suppress(OSError):
+            if failure is None and not self.unsent:
+                self.socket.settimeout(5)
+                self.socket.sendall(_method(10, 50, struct.pack(">HBHH", 200, 0, 0, 0)))
+                while (data := self.socket.recv(1 << 20)) and not data.endswith(_method(10, 51)):
+                    pass
 
     def fileno(self) -> int:
         return self.socket.fileno()

@@ -2,6 +2,7 @@
 
 import argparse
 import statistics
+import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -72,6 +73,7 @@ def main() -> None:
         for _ in range(options.rounds):
             for name, (near, far) in pairs.items():
                 results[name].append(cross(near, far, options.count, options.size))
+                print(f"{name}: {results[name][-1][0]:,.0f} messages/s", file=sys.stderr)
     medians = {}
     for name, rounds in results.items():
         rates, costs = zip(*rounds, strict=True)
