@@ -33,6 +33,11 @@ class Backlog:
     def allowance(self) -> int:
         return self._context.flow.lane_allowance(self.has_consumers)
 
+    def expect_consumers(self) -> None:
+        """Makes the usual lane now, or one message to thousands of new subscribers would wait for all of theirs."""
+        self.has_consumers = True
+        self._lane(0)
+
     def restore(self, page: Page, size: int) -> None:
         self._lane(page.summary.priority).cold.append(page)
         self.count += page.cold
@@ -50,7 +55,8 @@ class Backlog:
 
     def most_urgent(self) -> Lane:
         """Only while `count` is not 0, like `least_urgent`."""
-        return next(lane for lane in self.lanes if not lane.is_empty())
+        lanes = self.lanes
+        return lanes[0] if len(lanes) == 1 else next(lane for lane in lanes if not lane.is_empty())
 
     def least_urgent(self) -> Lane:
         return next(lane for lane in reversed(self.lanes) if not lane.is_empty())

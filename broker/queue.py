@@ -203,7 +203,7 @@ class Queue:
             inherited = self.claims.waiting.pop(claimant, [])
             subscription.hold(inherited, sum(entry.weight for entry in inherited))
         self.consumers.add(subscription)
-        self.backlog.has_consumers = True
+        self.backlog.expect_consumers()
         subscription.offer()
         return subscription
 
@@ -300,15 +300,17 @@ class Queue:
             return
         self._is_running = True
         self._deaths_left = _DEATHS_PER_TURN
-        now = self._context.clock.now()
         # A message is judged by the time of its arrival, so that one with no time to live still finds a consumer.
-        failed = self._dispatch(woken_at or now)
-        self._set_timer(min([at for lane in self.backlog.lanes if (at := self._expire(lane, now))], default=0))
-        # What waits only for its commit is as good as delivered.
-        if self._trims and not self._awaits_commit:
-            self._trim()
+        failed = self._dispatch(woken_at or self._context.clock.now())
+        if self.backlog.count:
+            now = self._context.clock.now()
+            self._set_timer(min([at for lane in self.backlog.lanes if (at := self._expire(lane, now))], default=0))
+            # What waits only for its commit is as good as delivered.
+            if self._trims and not self._awaits_commit:
+                self._trim()
         self._is_running = False
-        self.tell_watchers()
+        if self.watchers:
+            self.tell_watchers()
         for subscription in failed:
             subscription.end(Ending.FAILED)
 

@@ -35,7 +35,8 @@ log = logging.getLogger("crossdock")
 # The store's thread needs the GIL a few times for each commit, and would wait 5 ms each time beside a busy loop.
 _SWITCH_SECONDS: Final = 0.0005
 # Messages in flight are many and short-lived, and hold no cycles.
-_OBJECTS_PER_COLLECTION: Final = 50_000
+# The middle generation is collected often: after thousands of connections it would otherwise pause the loop for long.
+_COLLECTION_THRESHOLDS: Final = (50_000, 1, 100)
 
 
 class SiteError(Exception):
@@ -132,7 +133,7 @@ async def _open_broker(routes: Routes, rename: bool, doorkeeper: Doorkeeper) -> 
 def _tune_process() -> None:
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.freeze()
-    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    gc.set_threshold(*_COLLECTION_THRESHOLDS)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # macOS refuses its own "unlimited"
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
