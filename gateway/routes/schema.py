@@ -9,6 +9,7 @@ from pydantic import Field
 
 from adapters.ends.specs import Start
 from broker.definitions import Conflict, DedupSettings, ExchangeType, Limits, Overflow
+from broker.mesh.interest import MAX_HOPS
 from broker.spelling import Spelling
 from broker.store.keys import CIPHERS
 from gateway.auth.hashes import PasswordHash
@@ -36,7 +37,6 @@ from gateway.routes.kinds import (
 )
 from gateway.routes.model import (
     DEFAULT_WINDOW,
-    MAX_HOPS,
     MAX_PARALLEL,
     MAX_WINDOW,
     Address,
