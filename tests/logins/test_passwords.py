@@ -9,7 +9,7 @@ import pytest
 from gateway.auth.hashes import make_hash, read_hash
 from tests.logins.clients import SEEN, WATCHER_ENTRY, WAYS, Refused, link_in, listen, publish, stamp_on, taken_for
 from tests.logins.conftest import installed
-from tests.support.install import conda_prefix, debian_program
+from tests.support.install import debian_program, rabbitmq_prefix
 
 PASSWORD = "pässword: #1"
 
@@ -99,7 +99,7 @@ def test_hashes_from_mosquitto_passwd(make_site, tmp_path):
 @pytest.mark.timeout(600)
 def test_hashes_from_rabbitmq(make_site, tmp_path):
     """The function behind `rabbitmqctl hash_password`, which also makes the hashes in exported definitions."""
-    prefix = installed(lambda: conda_prefix("rabbitmq", "rabbitmq-server=4.2", "rabbitmq-server"))
+    prefix = installed(rabbitmq_prefix)
     password = ",".join(map(str, PASSWORD.encode()))
     kinds = ",".join(f"rabbit_password_hashing_{kind}" for kind in ("sha256", "sha512", "md5"))
     script = f'[io:format("~s~n", [base64:encode(rabbit_password:hash(M, <<{password}>>))]) || M <- [{kinds}]], halt().'
