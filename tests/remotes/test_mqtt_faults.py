@@ -72,6 +72,7 @@ def test_reason_codes_are_the_three_kinds_of_failure(broker, linked):
     send(site, "a", [b"fatal"])
     call.receive()
     call.send(raw.packet(raw.DISCONNECT << 4, b"\x95"))
+    link_of(site, "out", parked=3)  # with a second message in flight, neither could be blamed
 
     send(site, "a", [b"innocent"])
     for _ in range(5):
