@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import Final, TypeVar
 
 from adapters.ends.contract import WayDown
-from adapters.ends.specs import Remote, RemoteUrl
+from adapters.ends.specs import Remote, RemoteTls, RemoteUrl
 
 T = TypeVar("T")
 
@@ -42,13 +42,17 @@ def tls_context(remote: Remote, url: RemoteUrl) -> ssl.SSLContext | None:
     """None for a URL in the clear. The files are read anew for each connection, so renewed ones take effect."""
     if not url.is_secure:
         return None
-    tls = remote.tls
     try:
-        context = ssl.create_default_context(cafile=tls.ca)
-        if tls.cert is not None:
-            context.load_cert_chain(tls.cert, tls.key, password=b"")
+        return verifying_context(remote.tls)
     except OSError as error:
         raise WayDown(f"the files under `tls` cannot be used: {cause_of(error)}") from None
+
+
+def verifying_context(tls: RemoteTls) -> ssl.SSLContext:
+    """Raises OSError."""
+    context = ssl.create_default_context(cafile=tls.ca)
+    if tls.cert is not None:
+        context.load_cert_chain(tls.cert, tls.key, password=b"")
     return context
 
 
