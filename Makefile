@@ -7,10 +7,11 @@ INSTALLER ?= $(BIN)/pip
 PIP := $(INSTALLER) install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest -n 6 --dist loadgroup
 QUICK := tests/core tests/routes tests/pairs tests/links/test_main_job.py tests/store/test_confirms.py tests/test_docs.py
+LINKS := tests/remotes tests/federation
 # The tests start hundreds of processes, which must not each compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run build test quick lint bench soak fuzz
+.PHONY: run build test quick peers lint bench soak fuzz
 
 run: .venv/has-product build
 	PYTHONPATH="$(BUILD)" $(BIN)/crossdock run routes.yaml
@@ -24,6 +25,11 @@ test: .venv/has-bytecode build
 
 quick: .venv/has-tools
 	$(PYTEST) -n 2 -m "not slow" $(or $(ARGS),$(QUICK))
+
+# Links against the oldest and the newest version of each other broker.
+peers: .venv/has-tools build
+	CROSSDOCK_BUILD="$(BUILD)" CROSSDOCK_PEERS=oldest $(PYTEST) $(or $(ARGS),$(LINKS))
+	CROSSDOCK_BUILD="$(BUILD)" CROSSDOCK_PEERS=newest $(PYTEST) $(or $(ARGS),$(LINKS))
 
 lint: .venv/has-tools
 	$(BIN)/ruff check .

@@ -9,6 +9,7 @@ import signal
 import pytest
 
 from tests.support import faults
+from tests.support.artemis import Artemis
 from tests.support.install import UnavailableError
 from tests.support.line import Line
 from tests.support.peers import Mosquitto, NatsServer, RabbitMQ
@@ -119,9 +120,9 @@ def make_line():
         yield lambda *args, **options: cleanup.enter_context(Line(*args, **options))
 
 
-def _running_peer(kind, tmp_path_factory):
+def _running_peer(kind, tmp_path_factory, age=None):
     try:
-        peer = kind(tmp_path_factory.mktemp(kind.__name__.lower()))
+        peer = kind(tmp_path_factory.mktemp(kind.__name__.lower()), age=age)
     except UnavailableError as error:
         (pytest.fail if os.environ.get("CI", "").lower() in ("true", "1") else pytest.skip)(str(error))
     with contextlib.closing(peer):
@@ -132,6 +133,21 @@ def _running_peer(kind, tmp_path_factory):
 def rabbitmq(tmp_path_factory):
     """Shared, like the other peers: use names of your own, and leave it running."""
     yield from _running_peer(RabbitMQ, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def oldest_rabbitmq(tmp_path_factory):
+    yield from _running_peer(RabbitMQ, tmp_path_factory, "oldest")
+
+
+@pytest.fixture(scope="session")
+def artemis(tmp_path_factory):
+    yield from _running_peer(Artemis, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def newest_nats_server(tmp_path_factory):
+    yield from _running_peer(NatsServer, tmp_path_factory, "newest")
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,6 @@ import yaml
 from adapters.amqp import frames
 from adapters.amqp.methods import Method, encode_method
 from tests.links.pairs import link_of
-from tests.support.install import rabbitmq_prefix
 
 
 def routes(url, shovels, remote=None, **sections):
@@ -32,7 +31,7 @@ def running(site):
 
 
 def control(rabbitmq, *arguments):
-    prefix = rabbitmq_prefix()
+    prefix = rabbitmq.prefix
     env = {
         "PATH": f"{prefix / 'bin'}:/usr/bin:/bin",
         "HOME": str(rabbitmq.folder),

@@ -5,7 +5,8 @@ import fcntl
 import os
 import shutil
 import subprocess
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 CACHE = Path.home() / ".cache" / "peers"
@@ -17,6 +18,15 @@ _DEBIAN_PACKAGES = {  # by program
     "patroni": "patroni",
     "syncobj_admin": "python3-pysyncobj",
 }
+# The versions of each broker that links are tested against: the oldest, the one for most tests, and the newest.
+VERSIONS = {
+    "rabbitmq": {"oldest": "3.13", "usual": "4.2", "newest": "4.2"},
+    "mosquitto": {"oldest": "2.0", "usual": "2.0", "newest": "2.1"},
+    "nats": {"oldest": "2.9", "usual": "2.9", "newest": "2.15"},
+}
+_NATS_MODULE = "github.com/nats-io/nats-server/v2@v2.15.3"
+_ARTEMIS = "2.40.0"
+_MOSQUITTO_SUITE = "forky"  # the first Debian with Mosquitto 2.1
 
 
 class UnavailableError(Exception):
@@ -31,30 +41,92 @@ def debian_program(name: str, package: str | None = None) -> Path:
     return Path(path)
 
 
+def version_of(broker: str, age: str | None = None) -> str:
+    """`age` is oldest, usual or newest. By default it is CROSSDOCK_PEERS, which `make peers` sets."""
+    return VERSIONS[broker][age or os.environ.get("CROSSDOCK_PEERS") or "usual"]
+
+
 def conda_prefix(name: str, package: str, program: str) -> Path:
     """The folder of a conda-forge environment that holds `package`, created if `bin/program` is missing."""
-    prefix = CACHE / name
-    unfinished = CACHE / f"{name}.unfinished"
-    with _install_lock(name):
-        if unfinished.exists() or not (prefix / "bin" / program).exists():
-            if not _find("micromamba"):
-                raise UnavailableError(f"{package} is not in {prefix}, and there is no micromamba to install it")
-            unfinished.touch()
-            shutil.rmtree(prefix, ignore_errors=True)
-            _run(
-                package,
-                ["micromamba", "create", "--yes", "--quiet", "-p", str(prefix), "-c", "conda-forge", *package.split()],
-            )
-            unfinished.unlink()
-    return prefix
+    create = ["micromamba", "create", "--yes", "--quiet", "-c", "conda-forge", *package.split(), "-p"]
+    return _cached(name, program, lambda prefix: _run(package, [*create, str(prefix)]))
 
 
-def rabbitmq_prefix() -> Path:
-    return conda_prefix("rabbitmq", "rabbitmq-server=4.2", "rabbitmq-server")
+def rabbitmq_prefix(age: str | None = None) -> Path:
+    version = version_of("rabbitmq", age)
+    return conda_prefix(f"rabbitmq-{version}", f"rabbitmq-server={version}", "rabbitmq-server")
+
+
+def mosquitto_program(age: str | None = None) -> Path:
+    if (version := version_of("mosquitto", age)) == "2.0":
+        return debian_program("mosquitto")
+    return _cached(f"mosquitto-{version}", "mosquitto", _build_mosquitto) / "bin/mosquitto"
+
+
+def nats_program(age: str | None = None) -> Path:
+    if (version := version_of("nats", age)) == "2.9":
+        return debian_program("nats-server")
+
+    def build(prefix: Path) -> None:
+        _run("nats-server", ["env", f"GOBIN={prefix}/bin", "go", "install", _NATS_MODULE])
+
+    return _cached(f"nats-{version}", "nats-server", build) / "bin/nats-server"
+
+
+def artemis_home() -> Path:
+    def unpack(prefix: Path) -> None:
+        archive = f"-Dartifact=org.apache.activemq:apache-artemis:{_ARTEMIS}:tar.gz:bin"
+        with tempfile.TemporaryDirectory() as folder:
+            _run("Artemis", [str(maven), "-q", "-B", "dependency:copy", archive, "-DoutputDirectory=."], folder)
+            prefix.mkdir()
+            file = f"apache-artemis-{_ARTEMIS}-bin.tar.gz"
+            _run("Artemis", ["tar", "-xzf", file, "-C", str(prefix), "--strip-components=1"], folder)
+
+    maven = debian_program("mvn", "maven")
+    return _cached(f"artemis-{_ARTEMIS}", "artemis", unpack)
 
 
 def deployment_tools() -> Path:
     return conda_prefix("deploy", "docker-compose kubernetes-helm", "helm")
+
+
+def _cached(name: str, program: str, install: Callable[[Path], None]) -> Path:
+    """A folder in the cache, which `install` makes if `bin/program` is missing."""
+    prefix = CACHE / name
+    unfinished = CACHE / f"{name}.unfinished"
+    with _install_lock(name):
+        if unfinished.exists() or not (prefix / "bin" / program).exists():
+            unfinished.touch()
+            shutil.rmtree(prefix, ignore_errors=True)
+            install(prefix)
+            unfinished.unlink()
+    return prefix
+
+
+def _build_mosquitto(prefix: Path) -> None:
+    """From a later Debian's source package, since its binary needs that Debian's libraries."""
+    headers = {"/usr/include/cjson/cJSON.h": "libcjson-dev", "/usr/include/openssl/ssl.h": "libssl-dev"}
+    _install_missing({"cmake": "cmake", "ninja": "ninja-build", "cc": "gcc", **headers})
+    listed = _run("Mosquitto", ["apt-get", "update", "--print-uris"]).split()
+    mirrors = [uri.strip("'").partition("dists/")[0] for uri in listed if "/debian/dists/" in uri]
+    if not mirrors:
+        raise UnavailableError("apt has no Debian mirror from which to get Mosquitto's source")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "lists/partial").mkdir(parents=True)
+        keyring = "signed-by=/usr/share/keyrings/debian-archive-keyring.gpg"
+        (folder / "sources.list").write_text(f"deb-src [{keyring}] {mirrors[0]} {_MOSQUITTO_SUITE} main\n")
+        places = {"Etc::sourcelist": "sources.list", "Etc::sourceparts": "none", "State::lists": "lists", "Cache": ""}
+        apt = ["apt-get", "-qq", *(f"-oDir::{key}={folder / place}" for key, place in places.items())]
+        _run("Mosquitto", [*apt, "update"])
+        _run("Mosquitto", [*apt, "source", "--download-only", "mosquitto"], name)
+        [archive] = folder.glob("mosquitto_2.1.*.orig.tar.gz")
+        _run("Mosquitto", ["tar", "-xzf", archive.name, "--strip-components=1"], name)
+        left_out = ("TESTS", "DOCS", "PLUGINS", "CLIENTS", "APPS", "LIB_CPP", "LTO", "HTTP_API", "CTRL_SHELL")
+        _run("Mosquitto", ["cmake", "-GNinja", "-B", "built", *(f"-DWITH_{part}=OFF" for part in left_out)], name)
+        _run("Mosquitto", ["ninja", "-C", "built", "mosquitto"], name)
+        (prefix / "bin").mkdir(parents=True)
+        shutil.copy(folder / "built/src/mosquitto", prefix / "bin")
 
 
 def _install_missing(packages: dict[str, str]) -> None:
@@ -71,6 +143,8 @@ def _install_missing(packages: dict[str, str]) -> None:
 
 
 def _find(name: str) -> str | None:
+    if os.path.isabs(name):
+        return name if os.path.exists(name) else None
     return shutil.which(name) or shutil.which(name, path="/usr/sbin:/usr/local/sbin")
 
 
@@ -82,16 +156,27 @@ def _install_lock(name: str) -> Iterator[None]:
         yield
 
 
-def _run(what: str, command: list[str]) -> None:
+def _run(what: str, command: list[str], folder: str | None = None) -> str:
     try:
-        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=480)
+        result = subprocess.run(
+            command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=480
+        )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise UnavailableError(f"could not install {what}: {error}") from error
     if result.returncode != 0:
         raise UnavailableError(f"could not install {what}: {(result.stdout + result.stderr).strip()[-600:]}")
+    return result.stdout
 
 
 if __name__ == "__main__":
-    for install in (lambda: _install_missing(_DEBIAN_PACKAGES), rabbitmq_prefix, deployment_tools):
+    for install in (
+        lambda: _install_missing(_DEBIAN_PACKAGES),
+        lambda: rabbitmq_prefix("newest"),
+        lambda: rabbitmq_prefix("oldest"),
+        lambda: mosquitto_program("newest"),
+        lambda: nats_program("newest"),
+        artemis_home,
+        deployment_tools,
+    ):
         with contextlib.suppress(UnavailableError):  # the tests that need it try again, and say why it failed
             install()

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from tests.support.install import debian_program, rabbitmq_prefix
+from tests.support.install import mosquitto_program, nats_program, rabbitmq_prefix, version_of
 from tests.support.ports import free_port, is_listening, release_port
 from tests.support.process import Process
 from tests.support.wait import wait_until
@@ -14,12 +14,16 @@ from tests.support.web import Response, request
 
 
 class Peer(ABC):
-    """Keeps its ports and its data across restarts. `config` is added to the broker's own configuration file."""
+    """Keeps its ports and its data across restarts. `config` is added to the broker's own configuration file.
+
+    `age` chooses the oldest or the newest of the versions that are tested.
+    """
 
     PROTOCOLS: ClassVar[tuple[str, ...]]
     INTERNAL_PORTS: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, folder: Path, config: str = "") -> None:
+    def __init__(self, folder: Path, config: str = "", age: str | None = None) -> None:
+        self._age = age
         self._program = self._install()
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder.resolve()
@@ -103,7 +107,7 @@ class Peer(ABC):
 
 
 class RabbitMQ(Peer):
-    """RabbitMQ 4.2 with MQTT, STOMP, streams, management, shovel and federation. Users: guest/guest and admin/admin."""
+    """RabbitMQ with MQTT, STOMP, streams, management, shovel and federation. Users: guest/guest and admin/admin."""
 
     PROTOCOLS = ("amqp", "mqtt", "stomp", "http", "stream")
     INTERNAL_PORTS = ("distribution", "epmd")
@@ -123,6 +127,14 @@ class RabbitMQ(Peer):
     def url(self) -> str:
         return f"amqp://admin:admin@127.0.0.1:{self.port()}"
 
+    @property
+    def version(self) -> str:
+        return version_of("rabbitmq", self._age)
+
+    @property
+    def prefix(self) -> Path:
+        return self._program
+
     def api(self, method: str, path: str, body: dict[str, Any] | None = None) -> Response:
         """Call the management API, as in `api("GET", "/api/queues/%2F")`."""
         return request(self.port("http"), method, path, body, auth=("admin", "admin"))
@@ -133,7 +145,7 @@ class RabbitMQ(Peer):
         super().close()
 
     def _install(self) -> Path:
-        return rabbitmq_prefix()
+        return rabbitmq_prefix(self._age)
 
     def _spawn(self) -> Process:
         if not self._epmd:
@@ -188,22 +200,25 @@ class RabbitMQ(Peer):
         return "Server startup complete" in log
 
 
-class Mosquitto(Peer):
-    """Takes any login, keeps sessions across a clean restart, and queues without limit."""
+class StockMosquitto(Peer):
+    """With Mosquitto's default settings, but for a listener that takes any login."""
 
     PROTOCOLS = ("mqtt",)
+    SETTINGS: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def version(self) -> str:
+        return version_of("mosquitto", self._age)
 
     def _install(self) -> Path:
-        return debian_program("mosquitto")
+        return mosquitto_program(self._age)
 
     def _spawn(self) -> Process:
         file = self._write(
             "mosquitto.conf",
             f"user {getpass.getuser()}",  # As root it would become a user who cannot write here.
-            "persistence true",
             f"persistence_location {self.folder}/",
-            "max_queued_messages 0",  # The default confirms and then drops all past 1,000.
-            "set_tcp_nodelay true",
+            *self.SETTINGS,
             "allow_anonymous true",
             f"listener {self.port()} 127.0.0.1",
             self.config,
@@ -214,13 +229,23 @@ class Mosquitto(Peer):
         return " running" in log
 
 
+class Mosquitto(StockMosquitto):
+    """Keeps sessions across a clean restart, and queues without limit. The default confirms and drops past 1,000."""
+
+    SETTINGS = ("persistence true", "max_queued_messages 0", "set_tcp_nodelay true")
+
+
 class NatsServer(Peer):
     """nats-server with JetStream."""
 
     PROTOCOLS = ("nats",)
 
+    @property
+    def version(self) -> str:
+        return version_of("nats", self._age)
+
     def _install(self) -> Path:
-        return debian_program("nats-server")
+        return nats_program(self._age)
 
     def _spawn(self) -> Process:
         file = self._write(

@@ -4,9 +4,18 @@ import gc
 
 import pytest
 
-PEER_FIXTURES = {"rabbitmq", "mosquitto", "nats_server", "postgres"}
+PEER_FIXTURES = {"rabbitmq", "oldest_rabbitmq", "mosquitto", "nats_server", "newest_nats_server", "artemis", "postgres"}
 # These take longest. Each starts at once on a worker of its own, so that none is left to run alone at the end.
-_FIRST = ("rabbitmq", "rabbitmq-clients", "tests/soak", "dashboard", "activemq", "postgres")
+_FIRST = (
+    "rabbitmq",
+    "rabbitmq-clients",
+    "tests/soak",
+    "dashboard",
+    "activemq",
+    "postgres",
+    "artemis",
+    "oldest_rabbitmq",
+)
 
 
 def pytest_configure(config):
@@ -42,6 +51,8 @@ def pytest_collection_modifyitems(config, items):
 def _group_for(item, names):
     """Tests that share something costly stay together, or each worker would set it up and keep it running."""
     folder = item.nodeid.rpartition(".py::")[0].rpartition("/")[0]
+    if heavy := names & {"oldest_rabbitmq", "artemis"}:
+        return min(heavy)
     if "rabbitmq" in names:  # one worker for all of them would take longer than the rest of the suite
         return "rabbitmq" if folder == "tests/remotes" else "rabbitmq-clients"
     if folder == "tests/soak":

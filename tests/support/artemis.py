@@ -1,0 +1,41 @@
+"""ActiveMQ Artemis, as a real process on loopback."""
+
+import subprocess
+from pathlib import Path
+
+from tests.support.install import artemis_home
+from tests.support.peers import Peer
+from tests.support.process import Process
+
+_QUICK_START = "-XX:TieredStopAtLevel=1"
+
+
+class Artemis(Peer):
+    """With the settings that `artemis create` writes. One port speaks all its protocols, to guest/guest."""
+
+    PROTOCOLS = ("stomp",)
+
+    @property
+    def url(self) -> str:
+        return f"stomp://guest:guest@127.0.0.1:{self.port()}"
+
+    def port(self, protocol: str | None = None) -> int:
+        return super().port()
+
+    def _install(self) -> Path:
+        return artemis_home()
+
+    def _spawn(self) -> Process:
+        instance = self.folder / "instance"
+        if not instance.exists():
+            create = [
+                *(self._program / "bin/artemis", "create", instance, "--silent", "--require-login"),
+                *("--user", "guest", "--password", "guest", "--host", "127.0.0.1", "--default-port", str(self.port())),
+                *("--java-memory", "768M", "--no-web", "--no-autotune", "--nio"),
+                *(f"--no-{protocol}-acceptor" for protocol in ("amqp", "mqtt", "stomp", "hornetq")),
+            ]
+            subprocess.run(create, check=True, capture_output=True, timeout=180)
+        return Process([instance / "bin/artemis", "run"], self._log, {"JAVA_ARGS_APPEND": _QUICK_START})
+
+    def _has_started(self, log: str) -> bool:
+        return "Server is now active" in log
