@@ -39,11 +39,18 @@ class Overflow(Enum):
 
 
 class Conflict(Enum):
-    """What to do with a repeated id that has another body or comes from another site."""
+    """What to do with a repeated id that has other content or comes from another site."""
 
     PARK = "park"
     DROP = "drop"
     PASS = "pass"
+
+
+class Compare(Enum):
+    """What must be equal for a known id to be a repeat, and not a conflict."""
+
+    MESSAGE = "message"  # the body and the publisher's headers, less those for tracing
+    BODY = "body"
 
 
 class DedupSettings(Struct, frozen=True, omit_defaults=True):
@@ -51,6 +58,7 @@ class DedupSettings(Struct, frozen=True, omit_defaults=True):
     by: tuple[str, ...] = ("id", "key")
     max_ids: int = 1_000_000
     conflict: Conflict = Conflict.PARK
+    compare: Compare = Compare.MESSAGE
 
 
 class ExchangeSettings(Struct, frozen=True, omit_defaults=True):

@@ -79,6 +79,13 @@ class Remote:
         return SECURE_SCHEMES.get(self.urls[0].scheme, self.urls[0].scheme)
 
 
+class DestinationType(Enum):
+    """What a STOMP destination is, for a broker that cannot tell from its name."""
+
+    QUEUE = "queue"
+    TOPIC = "topic"
+
+
 class StartAt(Enum):
     FIRST = "first"
     LAST = "last"
@@ -107,6 +114,7 @@ class SourceSpec:
     stream: str | None = None
     start: Start = Start()
     federating: Federating | None = None
+    destination_type: DestinationType | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +130,7 @@ class DestinationSpec:
     address_varies: bool = False  # it has a placeholder
     choose_queue: Callable[[Message], str] | None = None  # at this site, in place of `queue`
     federating: Federating | None = None
+    destination_type: DestinationType | None = None
 
 
 class Connector(Protocol):

@@ -43,6 +43,7 @@ def source_spec(shovel: Shovel) -> SourceSpec:
         destination=end.destination,
         stream=end.stream,
         start=end.start,
+        destination_type=end.destination_type,
         federating=shovel.federating,
     )
 
@@ -57,6 +58,7 @@ def destination_spec(shovel: Shovel) -> DestinationSpec:
         qos=end.qos,
         stream=end.stream,
         parallel=end.parallel,
+        destination_type=end.destination_type,
         address=end.address.text if end.address else "",
         address_varies=end.address is not None and AddressRenderer(end.address, shovel.source.patterns).varies,
         choose_queue=None if end.partition is None else sorter(end.partition, shovel.source.patterns),

@@ -68,6 +68,7 @@ class OAuth2Section(Section):
 
     issuer: Text | None = None
     audience: Text | None = None
+    audience_claim: Text | None = None
     jwks_url: Annotated[str, Parsed(login_values.jwks_url, {"type": "string"})] | None = None
     keys: Many[Text] = []
     tls: RemoteTlsSection | None = None

@@ -13,6 +13,7 @@ _END: Final = {
     "remote": "One of `remotes`. By default this site.",
     "vhost": "Another vhost of this site.",
     "qos": "For MQTT: 1 (default), or 0 for at most once.",
+    "destination_type": "For STOMP: whether `destination` is a `queue` or a `topic`, where the broker cannot tell.",
 }
 
 # By the name of a section's class. A section also has those of the classes that it extends.
@@ -83,6 +84,8 @@ _DESCRIPTIONS: Final[dict[str, dict[str, str]]] = {
         "publish": "The topics that it may publish to. They may hold `{user}` and `{client}`.",
         "subscribe": "The topics that it may subscribe to. They may hold `{user}` and `{client}`.",
         "rate": "Slows the user to one rate for both directions, or to `publish` and `deliver`.",
+        "certificate": "Lets a certificate stand for this user, although it has a password or a role.",
+        "trust_user_id": "For a linked site: keeps its messages' `user_id`. Otherwise that arrives as `x-user-id`.",
         "stamp": "Marks each message with its verified sender.",
     },
     "Patterns": _MATCHING,
@@ -120,7 +123,8 @@ _DESCRIPTIONS: Final[dict[str, dict[str, str]]] = {
     },
     "OAuth2Section": {
         "issuer": "What a token's `iss` must be.",
-        "audience": "What a token's `aud` must hold.",
+        "audience": "What a token's audience must hold.",
+        "audience_claim": "The claim that holds the audience. By default `aud`.",
         "jwks_url": "Where the issuer publishes its keys.",
         "keys": "Files of the issuer's keys, instead of `jwks_url`.",
         "tls": "The files for TLS with `jwks_url`.",
@@ -135,7 +139,7 @@ _DESCRIPTIONS: Final[dict[str, dict[str, str]]] = {
         "message_size": "The largest message. By default 16MiB.",
         "memory": "The memory budget. By default 512MiB.",
         "disk_free": "The disk space to leave free. By default 256MiB.",
-        "buffer": "The size of each buffer held for another site. By default 1GiB.",
+        "buffer": "The size of each buffer held for another site or an MQTT session. By default only the disk.",
         "trace": "The memory for the record of recent messages. By default 8MiB.",
         "connections": "The most logged-in connections.",
         "mqtt_sessions": "The most stored MQTT sessions in each vhost. By default 100000.",
@@ -157,7 +161,8 @@ _DESCRIPTIONS: Final[dict[str, dict[str, str]]] = {
         "window": "How long an id is remembered. By default 1h.",
         "by": "What identifies a message: `id`, `key`, `site` or `header:NAME`. By default `[id, key]`.",
         "max_ids": "The most ids remembered. By default 1000000.",
-        "conflict": "For a repeat with another body or from another site. By default `park`.",
+        "conflict": "For a known id with other content or from another site. By default `park`.",
+        "compare": "What must be equal in a repeat: the `message` (default) with its headers, or only its `body`.",
     },
     "Selection": _MATCHING | {"exchange": "The exchange. With only a pattern, `amq.topic`."},
     "BindSection": {
@@ -175,6 +180,7 @@ _DESCRIPTIONS: Final[dict[str, dict[str, str]]] = {
         "key": "Their key. By default each keeps its own.",
     },
     "QueueSection": {
+        "type": "`classic` (default), or `quorum`, which keeps transient messages too.",
         "bind": "Bindings that fill the queue.",
         "dead_letter": "Where rejected and expired messages go.",
         "max_deliveries": "Deliveries after which a returned message is dead-lettered.",
@@ -229,6 +235,7 @@ _DESCRIPTIONS: Final[dict[str, dict[str, str]]] = {
         "overflow": "What happens at a bound. By default `drop-oldest`.",
     },
     "LinkSection": {
+        "was": "The link's former name. It takes over what waits under that name, and the ids and counts.",
         "retry": "How the link tries again.",
         "dedup": "Passes each id once: a window such as `24h`, `on` (default), `off` or a mapping.",
         "buffer": "Bounds on what waits for a link from an exchange. By default only the disk.",

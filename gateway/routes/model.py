@@ -10,7 +10,7 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import Final
 
-from adapters.ends.specs import Rate, Remote, Start, join_address
+from adapters.ends.specs import DestinationType, Rate, Remote, Start, join_address
 from adapters.transport.certificates import ListenerTls
 from broker.access import Grants, Pace
 from broker.definitions import (
@@ -126,6 +126,8 @@ class User:
     publish_rate: Pace | None = None
     delivery_rate: Pace | None = None
     stamp: bool = False
+    certificate: bool = False  # a certificate may stand for it, although it has a password or a role
+    trust_user_id: bool = False  # as a linked site, its messages keep their `user_id`
 
 
 @dataclass(frozen=True, slots=True)
@@ -180,6 +182,7 @@ class Source:
     stream: str | None = None
     start: Start = field(default_factory=Start)
     share: Share | None = None  # then `queue` is its buffer, and the patterns are only there for the template
+    destination_type: DestinationType | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -197,6 +200,7 @@ class Destination:
     address: Address | None = None  # a webhook without one is called at its URL
     parallel: int = 1
     partition: Partition | None = None  # in place of all the others but `vhost`
+    destination_type: DestinationType | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -220,6 +224,7 @@ class Shovel:
     paused: bool = False
     rate: Rate | None = None
     federating: Federating | None = None  # never from the file: one direction of a federation runs as such a shovel
+    was: str | None = field(default=None, compare=False)  # its former name
 
 
 @dataclass(frozen=True, slots=True)
@@ -241,6 +246,7 @@ class Federation:
     window: int = DEFAULT_WINDOW
     rate: Rate | None = None
     paused: bool = False
+    was: str | None = field(default=None, compare=False)  # its former name
 
 
 @dataclass(frozen=True, slots=True)

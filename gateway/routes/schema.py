@@ -6,8 +6,8 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from adapters.ends.specs import Start
-from broker.definitions import Conflict, DedupSettings, ExchangeType, Limits, Overflow
+from adapters.ends.specs import DestinationType, Start
+from broker.definitions import CLASSIC, QUORUM, Compare, Conflict, DedupSettings, ExchangeType, Limits, Overflow
 from broker.mesh.interest import MAX_HOPS
 from broker.spelling import Spelling
 from gateway.auth.hashes import PasswordHash
@@ -51,6 +51,7 @@ from gateway.routes.tree import Items, Scalar
 
 _DEDUP = DedupSettings()
 _LIMITS = Limits()
+_DestinationType = Annotated[DestinationType, member(*DestinationType)]
 _ALWAYS_KEPT = dict.fromkeys(
     ("durable", "auto_delete", "exclusive", "expires", "x-expires"),
     "leave it out, since what the file declares is durable and never deletes itself",
@@ -120,6 +121,8 @@ class UserSection(Section):
     subscribe: Patterns | None = None
     rate: UserRateSection | None = None
     stamp: Switch = False
+    certificate: Switch = False
+    trust_user_id: Switch = False
 
 
 class LimitsSection(Section):
@@ -156,6 +159,7 @@ class DedupSection(Section):
     by: Many[Annotated[str, Parsed(values.dedup_part)]] = list(_DEDUP.by)
     max_ids: Count = _DEDUP.max_ids
     conflict: Annotated[Conflict, member(*Conflict)] = _DEDUP.conflict
+    compare: Annotated[Compare, member(*Compare)] = _DEDUP.compare
 
     @classmethod
     def expand(cls, node: Scalar | Items) -> str:
@@ -204,6 +208,7 @@ class QueueSection(Section):
         "x-consumer-timeout": "did you mean `ack_timeout`?",
     }
 
+    type: Annotated[str, choice({CLASSIC: CLASSIC, QUORUM: QUORUM})] = CLASSIC
     bind: AnyNumberOf[BindSection] = []
     dead_letter: DeadLetterSection | None = None
     max_deliveries: Count | None = None
@@ -245,6 +250,7 @@ class FromSection(Selection):
     start: Annotated[Start, Parsed(values.start)] = Start()
     qos: Qos = 1
     destination: Text | None = None
+    destination_type: _DestinationType | None = None
 
 
 class ToSection(Section):
@@ -262,6 +268,7 @@ class ToSection(Section):
     stream: Name | None = None
     qos: Qos = 1
     destination: Annotated[Address, Parsed(address_template(is_path=False))] | None = None
+    destination_type: _DestinationType | None = None
     path: Annotated[Address, Parsed(address_template(is_path=True))] | None = None
     parallel: Annotated[int, Parsed(values.whole_number(most=MAX_PARALLEL))] = 1
 
@@ -284,6 +291,7 @@ class BufferSection(Section):
 
 
 class LinkSection(Section):
+    was: Name | None = None
     retry: RetrySection | None = None
     dedup: DedupSection | None = None
     buffer: BufferSection | None = None

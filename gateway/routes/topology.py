@@ -53,7 +53,8 @@ def resolve_dedup(section: DedupSection | None, default: DedupSettings | None = 
         return default
     if not section.enabled:
         return None
-    return DedupSettings(section.window, tuple(dict.fromkeys(section.by)), section.max_ids, section.conflict)
+    by = tuple(dict.fromkeys(section.by))
+    return DedupSettings(section.window, by, section.max_ids, section.conflict, section.compare)
 
 
 def check_not_reserved(name: Scalar, findings: Findings) -> None:
