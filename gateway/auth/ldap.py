@@ -1,5 +1,6 @@
 """Logins by a bind to an LDAP directory, with rights by its groups."""
 
+import logging
 import re
 import socket
 import ssl
@@ -22,15 +23,25 @@ with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # o
     from ldap3.core.exceptions import LDAPException
     from ldap3.utils.conv import escape_bytes
 
+log = logging.getLogger("crossdock.auth")
+
 _THREADS: Final = 8
 _SUCCESS: Final = 0
 _SIZE_LIMIT_EXCEEDED: Final = 4
 _NO_SUCH_OBJECT: Final = 32
-_BUSY_OR_UNAVAILABLE: Final = (51, 52)
+# The answers to a bind that are about the person: a wrong password, no such entry, or an account that is locked or has
+# no password. Any other is the directory's fault, and would meet the right password too.
+_ABOUT_THE_PERSON: Final = frozenset({16, 19, _NO_SUCH_OBJECT, 34, 48, 49, 50, 53})
+_NEEDS_TLS: Final = (8, 13)  # strongerAuthRequired and confidentialityRequired
+_OUT_OF_REACH: Final = (10, 50)  # referral and insufficientAccessRights
 
 
 class _Trouble(Exception):
     """This directory cannot answer. Another may."""
+
+
+class _OutOfReach(_Trouble):
+    """The directory works, but does not show this entry."""
 
 
 class _Tls(ldap3.Tls):
@@ -55,6 +66,7 @@ class Ldap:
         self._context = client_context(settings.tls, "ldap")
         self._directories = settings.directories  # the one that answered last comes first
         self._pool = Pool(_THREADS, settings.cache)
+        self._skipped_groups: set[str] = set()  # each is logged once
 
     async def identify(self, name: str, password: bytes, key: bytes, origin: str) -> Identity:
         return await self._pool.check(key, origin, partial(self._ask_in_turn, name, password))
@@ -119,10 +131,20 @@ class Ldap:
             self._bind_as_service(connection)
         filled = {"{dn}": _escaped(dn), "{user}": _escaped(name)}
         is_member = re.sub(r"\{dn\}|\{user\}", lambda found: filled[found[0]], settings.group_filter)
-        groups = tuple(group for group in settings.groups if _search(connection, group, is_member, True))
+        groups = tuple(group for group in settings.groups if self._matches(connection, group, is_member))
         if not groups and settings.otherwise is None:  # refused here, so that it is not remembered
             raise Rejected(WRONG_PASSWORD, NO_GROUP)
         return unjudged(name, Way.DIRECTORY, groups)
+
+    def _matches(self, connection: ldap3.Connection, group: str, is_member: str) -> bool:
+        """A group that cannot be read gives no rights, and must not keep the other groups' members out."""
+        try:
+            return bool(_search(connection, group, is_member, True))
+        except _OutOfReach as trouble:
+            if group not in self._skipped_groups:
+                self._skipped_groups.add(group)
+                log.warning("the directory's group %r is skipped, and gives no rights: %s", group, trouble)
+            return False
 
     def _find(self, connection: ldap3.Connection, base: str, name: str, *, is_entry: bool) -> tuple[str, str]:
         """The person's DN, and the name as the directory spells it: `Ann` and `ann` must be one user."""
@@ -152,18 +174,24 @@ class Ldap:
 def _bind(connection: ldap3.Connection, dn: str, password: bytes) -> bool:
     connection.authentication, connection.user, connection.password = ldap3.SIMPLE, dn, password
     connection.bind(read_server_info=False)
-    if connection.result["result"] in _BUSY_OR_UNAVAILABLE:
-        raise _Trouble(f"it is {connection.result['description']}")
-    return bool(connection.result["result"] == _SUCCESS)
+    code = connection.result["result"]
+    if code != _SUCCESS and code not in _ABOUT_THE_PERSON:
+        raise _Trouble(_answer_to("a bind", connection))
+    return bool(code == _SUCCESS)
 
 
 def _search(
     connection: ldap3.Connection, base: str, wanted: str, is_entry: bool, attribute: str = ldap3.NO_ATTRIBUTES
 ) -> list[dict[str, Any]]:
     connection.search(base, wanted, "BASE" if is_entry else "SUBTREE", attributes=[attribute], size_limit=2)
-    if connection.result["result"] not in (_SUCCESS, _SIZE_LIMIT_EXCEEDED, _NO_SUCH_OBJECT):
-        raise _Trouble(f"it answers a search with {connection.result['description']}")
+    if (code := connection.result["result"]) not in (_SUCCESS, _SIZE_LIMIT_EXCEEDED, _NO_SUCH_OBJECT):
+        raise (_OutOfReach if code in _OUT_OF_REACH else _Trouble)(_answer_to("a search", connection))
     return [entry for entry in connection.response or () if entry["type"] == "searchResEntry"]
+
+
+def _answer_to(request: str, connection: ldap3.Connection) -> str:
+    advice = "; use `ldaps://` or `starttls: true`" if connection.result["result"] in _NEEDS_TLS else ""
+    return f"it answers {request} with {connection.result['description']}{advice}"
 
 
 def _escaped(text: str) -> str:

@@ -103,7 +103,7 @@ class Roster:
 
     def _by_token(self, who: Admitted) -> Identity:
         settings = self.routes.auth.oauth2
-        if settings is None or who.basis.proof != (settings.issuer, settings.audience):
+        if settings is None or who.basis.proof != settings.addressing:
             raise Rejected(_NO_LONGER)
         if self.has(who.user):  # it would take over that user's sessions, and stamp messages in that name
             raise Rejected(f"the name in the token belongs to a user of {self._home_of(who.user)}")

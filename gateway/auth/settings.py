@@ -47,6 +47,7 @@ class LdapAuth:
 class OAuth2:
     issuer: str
     audience: str
+    audience_claim: str
     jwks_url: str | None = field(repr=False)
     key_files: tuple[Path, ...]
     tls: RemoteTls
@@ -56,6 +57,11 @@ class OAuth2:
     scope_claims: tuple[str, ...]
     scope_prefix: str
     limits_of: str | None  # gives `rate` and `stamp`, since scopes cannot
+
+    @property
+    def addressing(self) -> tuple[str, str, str]:
+        """What makes a token one for this site. A login ends when this changes."""
+        return self.issuer, self.audience, self.audience_claim
 
 
 @dataclass(frozen=True, slots=True)

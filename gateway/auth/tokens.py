@@ -22,7 +22,6 @@ _LATEST_EXPIRY: Final = 1 << 40
 _CAUSES: Final[Mapping[type[Exception], str]] = {
     jwt.ExpiredSignatureError: "the token has expired",
     jwt.ImmatureSignatureError: "the token is not valid yet",
-    jwt.InvalidAudienceError: "the token is for another audience",
     jwt.InvalidIssuerError: "the token is from another issuer",
 }
 _MALFORMED: Final = "the token is malformed"
@@ -59,8 +58,7 @@ class Tokens:
                     token,
                     key.public,
                     [algorithm],
-                    options={"require": ["exp", "iss", "aud"]},
-                    audience=self._settings.audience,
+                    options={"require": ["exp", "iss"], "verify_aud": False},  # it could look only at `aud`
                     issuer=[self._settings.issuer],
                     leeway=_CLOCK_SKEW_SECONDS,
                 )
@@ -79,6 +77,7 @@ class Tokens:
             raise Rejected(_MALFORMED)
         if expiry <= time.time():
             raise Rejected(_CAUSES[jwt.ExpiredSignatureError])
+        self._check_audience(claims)
         name = _claim(claims, settings.user_claim)
         if not isinstance(name, str) or not is_usable_name(name):
             raise Rejected(f"the token has no usable name in `{settings.user_claim}`")
@@ -90,9 +89,17 @@ class Tokens:
             may_monitor=not MONITOR_TAGS.isdisjoint(scopes),
             may_administer=ADMIN_SCOPE in scopes,
             grants=grants_in(scopes, settings.user_claim),
-            basis=Basis(Way.TOKEN, (settings.issuer, settings.audience)),
+            basis=Basis(Way.TOKEN, settings.addressing),
             expires_ms=int(min(expiry, _LATEST_EXPIRY) * 1000),
         )
+
+    def _check_audience(self, claims: dict[str, Any]) -> None:
+        name = self._settings.audience_claim
+        if (value := _claim(claims, name)) is None:
+            answer = f"the token has no `{name}`"
+            raise Rejected(answer, f"{answer}; if another claim holds the audience, set `auth.oauth2.audience_claim`")
+        if self._settings.audience not in (value if isinstance(value, list) else [value]):
+            raise Rejected("the token is for another audience")
 
     def _scopes(self, claims: dict[str, Any]) -> list[str]:
         prefix, found = self._settings.scope_prefix, []

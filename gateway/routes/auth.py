@@ -101,6 +101,7 @@ class AuthResolver:
         return OAuth2(
             issuer=_text(section.issuer) or "",
             audience=audience,
+            audience_claim=_text(section.audience_claim) or "aud",
             jwks_url=section.jwks_url,
             key_files=tuple(existing_file(value, self._findings) for value in section.keys),
             tls=resolve_tls(section.tls, self._findings),

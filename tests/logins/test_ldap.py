@@ -36,6 +36,8 @@ ENTRIES = "\n".join(
         f"dn: cn=senders,{BASE}\nobjectClass: groupOfNames\ncn: senders\n"
         + "".join(f"member: {DN[name]}\n" for name in ("ann", "bob", "watcher", ODD)),
         f"dn: cn=loggers,{BASE}\nobjectClass: posixGroup\ncn: loggers\ngidNumber: 1\nmemberUid: bob\n",
+        f"dn: ou=branch,{BASE}\nobjectClass: referral\nobjectClass: extensibleObject\nou: branch\n"
+        f"ref: ldap://branch.invalid/ou=branch,{BASE}\n",
     ]
 )
 BY_TEMPLATE = f'user_dn: "uid={{user}},ou=people,{BASE}"'
@@ -147,6 +149,27 @@ def test_no_password_goes_to_a_directory_that_is_not_trusted(make_site, director
         publish(site, "http", "ann", "secret-ann")
     assert "its certificate is not trusted" in site.log()
     assert directory.log().count(" BIND ") == binds
+
+
+def test_a_group_behind_a_referral_is_skipped(make_site, directory):
+    elsewhere = f'groups: {{"cn=far,ou=branch,{BASE}": watcher, '
+    site = make_site(routes(f"{secure(directory)}, {BY_TEMPLATE}").replace("groups: {", elsewhere))
+    for user in ("ann", "bob"):
+        assert taken_for(site, "http", user, f"secret-{user}") == user
+    assert site.http("GET", "/v1/links", auth=("ann", "secret-ann")).status == 403
+    assert site.log().count(f"group 'cn=far,ou=branch,{BASE}' is skipped") == 1
+
+
+class DemandingTls(OpenLdap):
+    SETTINGS = ("security simple_bind=128",)
+
+
+def test_a_directory_that_demands_tls_is_at_fault_and_not_the_person(make_site, tmp_path):
+    with installed(lambda: DemandingTls(tmp_path, ENTRIES)) as directory:
+        site = make_site(routes(f"url: '{directory.url}', {BY_TEMPLATE}"))
+        with pytest.raises(Refused, match=r"503 .*cannot be checked just now"):
+            publish(site, "http", "ann", "secret-ann")
+    assert "answers a bind with confidentialityRequired; use `ldaps://` or `starttls: true`" in site.log()
 
 
 def test_a_silent_directory_holds_up_nobody_else_and_the_next_is_tried(make_site, directory):

@@ -168,6 +168,16 @@ def test_scopes(site, scope, path, is_granted):
     assert answer.status in ((200, 202) if is_granted else (403,)), answer.body
 
 
+def test_another_claim_holds_the_audience(make_site, tmp_path):
+    (tmp_path / "key.pem").write_bytes(public_pem("ES256"))
+    site = make_site(routes(f"keys: {tmp_path}/key.pem, audience_claim: client_id"))
+    assert admits(site, token(aud=None, client_id="dock"))
+    assert admits(site, token(aud="other", client_id=["dock"]))
+    for refused in (token(client_id="docks"), token(client_id={"dock": 1}), token()):
+        assert status(site, "/v1/topics/a", refused) == 401
+    assert "has no `client_id`; if another claim holds the audience, set `auth.oauth2.audience_claim`" in site.log()
+
+
 def test_a_tag_and_a_nested_claim(site):
     assert status(site, "/v1/links", token(), "GET") == 403
     assert status(site, "/v1/links", token(scope=None, realm={"roles": ["dock.tag:monitoring"]}), "GET") == 200

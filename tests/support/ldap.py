@@ -15,6 +15,7 @@ class OpenLdap(Peer):
     """`config` is its entries below BASE, as LDIF. Only those who have bound may read them."""
 
     PROTOCOLS = ("ldap", "ldaps")
+    SETTINGS: tuple[str, ...] = ()  # further lines of slapd.conf
 
     def _install(self) -> Path:
         return debian_program("slapd")
@@ -37,6 +38,7 @@ class OpenLdap(Peer):
             "allow bind_anon_dn",  # As Active Directory does: any name with an empty password binds.
             f"TLSCertificateFile {issued.cert}",
             f"TLSCertificateKeyFile {issued.key}",
+            *self.SETTINGS,
             "database mdb",
             f'suffix "{BASE}"',
             f"directory {self.folder}",
