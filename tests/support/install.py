@@ -11,7 +11,9 @@ from pathlib import Path
 
 CACHE = Path.home() / ".cache" / "peers"
 _DEBIAN_PACKAGES = {  # by program
-    **{name: name for name in ("mosquitto", "nats-server", "activemq", "slapd", "chromium-headless-shell")},
+    **{name: name for name in ("mosquitto", "nats-server", "activemq", "slapd", "pgbouncer")},
+    "chromium-headless-shell": "chromium-headless-shell",
+    "nginx": "nginx-light",
     "mosquitto_pub": "mosquitto-clients",
     "promtool": "prometheus",
     "pg_ctlcluster": "postgresql",
@@ -84,6 +86,10 @@ def artemis_home() -> Path:
 
     maven = debian_program("mvn", "maven")
     return _cached(f"artemis-{_ARTEMIS}", "artemis", unpack)
+
+
+def newest_postgres_prefix() -> Path:
+    return conda_prefix("postgresql-17", "postgresql=17", "initdb")
 
 
 def deployment_tools() -> Path:
@@ -176,6 +182,7 @@ if __name__ == "__main__":
         lambda: mosquitto_program("newest"),
         lambda: nats_program("newest"),
         artemis_home,
+        newest_postgres_prefix,
         deployment_tools,
     ):
         with contextlib.suppress(UnavailableError):  # the tests that need it try again, and say why it failed
