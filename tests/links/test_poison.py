@@ -1,0 +1,68 @@
+"""A poison message is parked, and a destination that fails on every message parks none. No sockets."""
+
+from gateway.links.poison import PoisonDetector
+
+ATTEMPTS = 5
+
+
+class Link:
+    """Sends one message at a time, as the runner does after a failure. A second passes with each backoff."""
+
+    def __init__(self, count, window=100):
+        self.detector, self.source, self.window = PoisonDetector(ATTEMPTS), list(range(count)), window
+        self.arrived, self.parked, self.tries, self.now = [], [], [], 0
+
+    def run(self, takes, seconds):
+        end = self.now + seconds * 1000
+        while self.source and self.now < end:
+            held, detector = self.source[: self.window], self.detector
+            serial = held[0] if detector.probe is None else detector.probe
+            self.tries.append(serial)
+            if takes(serial):
+                detector.answered(1)
+                self._finish(serial, self.arrived)
+            elif detector.failed([serial], held, len(held) == self.window, False, self.now):
+                self._finish(serial, self.parked)
+            elif detector.probe is None:
+                self.now += 1000
+        return self
+
+    def _finish(self, serial, fate):
+        self.detector.finished([serial])
+        self.source.remove(serial)
+        fate.append(serial)
+
+
+def test_a_destination_that_fails_on_everything_parks_nothing_and_gets_all_in_order():
+    for seconds in range(1, 400, 7):
+        link = Link(50).run(lambda serial: serial < 3, seconds)
+        link.run(lambda serial: True, 1)
+        assert (link.arrived, link.parked) == (list(range(50)), [])
+
+
+def test_probes_grow_rare():
+    link = Link(50).run(lambda serial: False, 3600)
+    assert sum(serial != 0 for serial in link.tries) < len(link.tries) / 10
+
+
+def test_a_poison_message_is_parked_once_another_has_passed():
+    link = Link(5).run(lambda serial: serial != 1, 10)
+    assert (link.arrived, link.parked, link.tries.count(1)) == ([0, 2, 3, 4], [1], ATTEMPTS + 1)
+
+
+def test_a_long_run_of_poison_messages_holds_up_the_rest_only_for_a_while():
+    link = Link(60).run(lambda serial: serial >= 40, 600)
+    assert (link.arrived, link.parked) == (list(range(40, 60)), list(range(40)))
+
+
+def test_a_lone_message_waits_for_a_witness():
+    link = Link(1).run(lambda serial: serial > 0, 600)
+    assert link.parked == []
+    link.source.append(1)
+    link.run(lambda serial: serial > 0, 3)
+    assert (link.arrived, link.parked) == ([1], [0])
+
+
+def test_with_a_window_of_one_each_sign_of_life_allows_one_parking():
+    assert Link(6, window=1).run(lambda serial: serial % 2, 60).parked == [0, 2, 4]
+    assert Link(6, window=1).run(lambda serial: False, 600).parked == [0]
