@@ -9,6 +9,7 @@ from typing import Final, TypeVar
 
 from adapters.ends.contract import WayDown
 from adapters.ends.specs import Remote, RemoteTls, RemoteUrl
+from adapters.ends.tls import client_context
 
 T = TypeVar("T")
 
@@ -50,7 +51,7 @@ def tls_context(remote: Remote, url: RemoteUrl) -> ssl.SSLContext | None:
 
 def verifying_context(tls: RemoteTls) -> ssl.SSLContext:
     """Raises OSError."""
-    context = ssl.create_default_context(cafile=tls.ca)
+    context = client_context(tls.ca)
     if tls.cert is not None:
         context.load_cert_chain(tls.cert, tls.key, password=b"")
     return context

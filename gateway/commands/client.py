@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Final, NamedTuple
 from urllib.parse import quote, unquote, urlencode, urlsplit
 
+from adapters.ends.tls import client_context
 from gateway.commands.errors import CommandError, Unreachable
 
 ANSWER_SECONDS: Final = 45.0
@@ -154,14 +155,12 @@ def _tls_context(files: TlsFiles, own_certificate: Path | None, served: str) -> 
         raise CommandError("--tls-key needs --tls-cert")
     try:
         if own_certificate is None or files.ca:
-            context = ssl.create_default_context(cafile=files.ca)
+            context = client_context(files.ca)
         else:
             from gateway.whereabouts import first_certificate
 
             # The file gives an address and not the site's public name, so trust that one certificate under any name.
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-            context.load_verify_locations(cadata=served or first_certificate(own_certificate) or "none")
-            context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+            context = client_context(pem=served or first_certificate(own_certificate) or "none")
             context.check_hostname = False
         if files.cert:
             context.load_cert_chain(files.cert, files.key)

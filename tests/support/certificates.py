@@ -24,12 +24,14 @@ class Issued(NamedTuple):
 
 
 class Authority:
-    def __init__(self, folder, name="authority"):
+    def __init__(self, folder, name="authority", parent=None, has_key_usage=True):
+        """With `parent` it is an intermediate one. A plain `openssl req -x509` leaves the key usage out."""
         self._folder, self._name, self._numbers = folder, name, count()
         self._key = ec.generate_private_key(ec.SECP256R1())
         self.file = folder / f"{name}.pem"
         usage = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
-        self._sign(self.file, name, self._key, [x509.BasicConstraints(True, None), usage], 1)
+        extensions = [x509.BasicConstraints(True, None), *([usage] if has_key_usage else [])]
+        (parent or self)._sign(self.file, name, self._key, extensions, 1)
 
     def issue(self, name="a server", alternatives=LOOPBACK, expired=False):
         key, stem = ec.generate_private_key(ec.SECP256R1()), f"{self._name}-{next(self._numbers)}"
