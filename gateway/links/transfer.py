@@ -16,6 +16,7 @@ from adapters.ends.streams import StreamSource
 from broker.core import Broker
 from gateway.links.fates import Fates
 from gateway.links.ledger import Ledger
+from gateway.links.poison import PoisonDetector
 from gateway.links.repeats import Repeats
 from gateway.links.replays import Replays
 from gateway.links.rewrite import Action, Rewriter, Stop
@@ -60,8 +61,7 @@ class Transfer:
         self._waiting: deque[Parcel] = deque()
         self._repeats = None if ledger.dedup is None else Repeats(ledger, ledger.dedup, supply.place.site)
         self._flight = self._at_once = shovel.window
-        self._alone = 0  # how many more must go one at a time
-        self._suspicions: dict[int, int] = {}
+        self.poison = PoisonDetector(shovel.retry.attempts)
         self._timer: asyncio.TimerHandle | None = None
         self._unforgotten = set(supply.unsettled)  # what the source may yet send again
         self._taken_before: set[int] = set()
@@ -99,6 +99,8 @@ class Transfer:
         if needless:
             self._once_stored(destination, lambda: destination.forget(needless))
         self._waiting = deque(self.held.values())
+        if (probe := self.poison.probe) in self.held:
+            self._waiting = deque(sorted(self._waiting, key=lambda parcel: parcel.serial != probe))
         self.progressed()
         self._pump()
 
@@ -172,7 +174,7 @@ class Transfer:
                 self._fates.befell(self.held[mishap.serial], mishap)
         if repeats is not None:
             self._waiting.extendleft(reversed(repeats.landed(marks)))
-        self._alone = max(self._alone - len(done), 0)
+        self.poison.answered(len(done))
         self._flight = min(self._flight + len(done), self._shovel.window)
         self._finish(done)
         self._pump()
@@ -199,7 +201,7 @@ class Transfer:
     def _next_batch(self, done: list[int]) -> list[Parcel]:
         """Takes from the waiting what may be sent now. Those that need not be go into `done`."""
         waiting, flying, repeats, rewrite = self._waiting, self.flying, self._repeats, self._rewrite
-        limit = 1 if self._alone else min(self._flight, self._at_once, len(flying) + _BATCH)
+        limit = 1 if self.poison.alone else min(self._flight, self._at_once, len(flying) + _BATCH)
         batch: list[Parcel] = []
         while waiting and len(flying) < limit and not (self._throttles and self._must_wait()):
             parcel = waiting.popleft()
@@ -251,7 +253,8 @@ class Transfer:
         self._held_bytes -= sum([len(pop(serial).message.body) for serial in serials])
         if ledger.doubts:
             ledger.save_doubts()
-        for notes in (self._timed, self._suspicions, ledger.doubts):
+        self.poison.finished(serials)
+        for notes in (self._timed, ledger.doubts):
             if notes:
                 for serial in serials:
                     notes.pop(serial, None)
@@ -300,12 +303,8 @@ class Transfer:
 
     def _suspect(self, serials: list[int], cause: str) -> None:
         """Only a failure with one message in flight, or one that names its message, counts against that message."""
-        self._alone = max(self._alone, len(serials))
-        if len(serials) > 1:
-            return
-        serial, attempts = serials[0], self._shovel.retry.attempts
-        self._suspicions[serial] = self._suspicions.get(serial, 0) + 1
-        if self._suspicions[serial] >= attempts:
-            self._fates.stop(self.held[serial], Stop(Action.PARK, f"failed {attempts} times: {cause}"))
-            self._alone = 0
-            self._finish([serial])
+        is_full = len(self.held) >= self._shovel.window or self._held_bytes >= BYTES_IN_FLIGHT
+        if self.poison.failed(serials, self.held, is_full, serials[0] in self.replays.held, self._broker.clock.now()):
+            reason = f"failed {self._shovel.retry.attempts} times: {cause}"
+            self._fates.stop(self.held[serials[0]], Stop(Action.PARK, reason))
+            self._finish(serials)
