@@ -128,6 +128,7 @@ class User:
     stamp: bool = False
     certificate: bool = False  # a certificate may stand for it, although it has a password or a role
     trust_user_id: bool = False  # as a linked site, its messages keep their `user_id`
+    names_vhosts: bool = False  # the file gives `vhosts`, which then limit an admin too
 
 
 @dataclass(frozen=True, slots=True)
