@@ -193,6 +193,8 @@ class Link:
             await asyncio.sleep(self._plan_next_try(retry.first, setback.error))
 
     def _plan_next_try(self, backoff: float, error: WayDown) -> float:
+        if self._transfer is not None and self._transfer.poison.probe is not None:
+            backoff = 0
         delay = max(backoff, min(error.retry_after, _LONGEST_RETRY_AFTER))
         self._next_try = self._loop.time() + delay
         return delay
