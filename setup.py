@@ -17,8 +17,8 @@ from setuptools.errors import CCompilerError, ExecError, PlatformError
 
 # Compiled, a module keeps no exact annotations, so none of these may define a Struct that is decoded.
 HOT = {
-    "broker": "admission backlog dedup defining entry exchange intake lane linking queue rotation session stamps "
-    "subscription tenure weight",
+    "broker": "admission backlog dedup defining entry exchange fingerprint intake lane linking queue rotation session "
+    "stamps subscription tenure weight",
     "broker/store": "blocks pages",
     "broker/trace": "record",
     "broker/mesh": "door federation feeds seen",

@@ -1,6 +1,6 @@
 """Which message ids have passed lately, as packed digests.
 
-Each id is a 24-byte record: a digest of the id, a digest of the body and origin, and an ordinal. In memory the
+Each id is a 24-byte record: a digest of the id, a digest of the content and origin, and an ordinal. In memory the
 records sit in buckets that are searched as bytes; on disk in generations, oldest first.
 """
 
@@ -13,7 +13,8 @@ from typing import Final
 from msgspec import msgpack
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
-from broker.definitions import DedupSettings
+from broker.definitions import Compare, DedupSettings
+from broker.fingerprint import header_fingerprint
 from broker.message import Message
 from broker.properties import properties_of
 from broker.store import rows
@@ -35,7 +36,7 @@ _GROWTH: Final = 16
 class Seen(Enum):
     NEW = "new"
     REPEAT = "repeat"
-    CONFLICT = "conflict"  # the same id with another body, or from another site
+    CONFLICT = "conflict"  # the same id with other content, or from another site
 
 
 NEW: Final = Seen.NEW
@@ -82,6 +83,8 @@ class DedupWindow:
             if len(self._site_seeds) > 4096:
                 self._site_seeds.clear()
             site_seed = self._site_seeds[site] = xxh3_64_intdigest(site.encode(), self._seed)
+        if message.properties and self.settings.compare is Compare.MESSAGE and (headers := header_fingerprint(message)):
+            site_seed = xxh3_64_intdigest(headers, site_seed)
         return xxh3_64_digest(identity, self._seed) + xxh3_64_digest(message.body, site_seed)
 
     def check(self, mark: bytes) -> Seen:

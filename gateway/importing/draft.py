@@ -14,6 +14,8 @@ from gateway.routes.text import Unreadable, read_text
 MAX_INPUT_BYTES: Final = 32 << 20
 
 Entry = dict[str, Any]
+# The originals have none, so their users may well send one id twice on purpose.
+NO_DEDUP: Final[Entry] = {"dedup": False}
 
 
 class CannotImport(Exception):

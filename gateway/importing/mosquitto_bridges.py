@@ -7,7 +7,7 @@ from typing import Final, NamedTuple
 from broker.spelling import Spelling, to_key_pattern
 from broker.topics import covers, overlap, steps_of
 from gateway.figures import duration
-from gateway.importing.draft import Draft, Entry, as_template, unused
+from gateway.importing.draft import NO_DEDUP, Draft, Entry, as_template, unused
 from gateway.importing.mosquitto_conf import Block, Line
 
 _VERSIONS: Final = {"mqttv50": "5", "mqttv311": "3.1.1"}
@@ -51,7 +51,7 @@ def add_bridge(bridge: Block, draft: Draft) -> None:
         ends = {"from": source if is_out else remote | source, "to": remote | to if is_out else to}
         subject = "-".join(re.findall(r"\w+", way.pattern or way.old_prefix)[:2]) or "all"
         shovels = draft.section("shovels")
-        shovels[unused(f"{name}-{subject}-{way.direction}", shovels)] = ends | retry
+        shovels[unused(f"{name}-{subject}-{way.direction}", shovels)] = ends | retry | NO_DEDUP
     if bridge.switch("notifications", True):
         draft.omit(f"{what}, notifications", "a link's state is in `crossdock status`, not under $SYS")
     if bridge.switch("cleansession"):

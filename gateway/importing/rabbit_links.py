@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 from broker.definitions import BUILT_IN_EXCHANGES, DEFAULT_VHOST
 from gateway.figures import duration
-from gateway.importing.draft import Draft, Entry, WithVariables, as_template, unused
+from gateway.importing.draft import NO_DEDUP, Draft, Entry, WithVariables, as_template, unused
 from gateway.importing.rabbit_definitions import Definitions, Parameter, Table, as_number
 from gateway.importing.rabbit_topology import Federated
 from gateway.routes.model import MAX_WINDOW, is_loopback
@@ -91,7 +91,7 @@ class Links:
         source = self._source(settings, origin[0])
         to = self._destination(settings, goal[0], source.get("exchange"))
         ends = {"from": self._place(origin, shovel, what) | source, "to": self._place(goal, shovel, what) | to}
-        entry = ends | _pace(settings)
+        entry = ends | _pace(settings) | NO_DEDUP
         headers = settings.get("dest-publish-properties", {})
         if isinstance(headers, dict) and list(headers) == ["headers"] and _is_text(headers["headers"]):
             entry["headers"] = settings.pop("dest-publish-properties")["headers"]
@@ -170,7 +170,7 @@ class Links:
         if kind == "exchange":  # RabbitMQ reads neither for a queue
             entry |= {"max_hops": hops or 1} | ({"buffer": {"max_age": duration(ttl)}} if ttl else {})
         name = self._name(f"{federated.name}-from-{upstream.name}")
-        self._draft.section("federation", upstream.vhost)[name] = entry | _pace(settings)
+        self._draft.section("federation", upstream.vhost)[name] = entry | _pace(settings) | NO_DEDUP
         self._list_rest(settings, what)
 
     def _remote(self, servers: tuple[_Server, ...], wish: str, what: str) -> str:

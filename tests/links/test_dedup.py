@@ -102,6 +102,8 @@ shovels:
   pass: {from: {topic: pass}, to: {queue: pass}, dedup: {conflict: pass}}
   "off": {from: {topic: "off"}, to: {queue: "off"}, dedup: off}
   brief: {from: {topic: brief}, to: {queue: brief}, dedup: 300ms}
+  retried: {from: {topic: retried}, to: {queue: retried}}
+  by-body: {from: {topic: by-body}, to: {queue: by-body}, dedup: {compare: body}}
   again: {from: {queue: again}, to: {exchange: amq.direct, key: again}}
 """
 
@@ -144,6 +146,15 @@ def test_an_id_that_comes_again_with_another_body(site, link, delivered, parked,
     if parked:
         [message] = amqp.take(site, "park.parked", 1)
         assert (message.body, message.headers["x-parked-reason"][:8]) == (b"b", "conflict")
+
+
+@pytest.mark.parametrize(("link", "duplicates", "parked"), [("retried", 1, 1), ("by-body", 2, 0)])
+def test_a_job_that_is_sent_again_with_a_higher_count_is_no_repeat(site, link, duplicates, parked):
+    for count, span in ((1, "a"), (1, "b"), (2, "c")):
+        amqp.publish(site, link, [b"job"], "amq.topic", ["7"], headers={"tries": count, "traceparent": span})
+    link_of(site, link, moved=1, duplicates=duplicates, parked=parked)
+    if parked:
+        assert amqp.take(site, f"{link}.parked", 1)[0].headers["tries"] == 2
 
 
 def test_an_id_passes_again_after_its_window(site):

@@ -67,6 +67,7 @@ def test_rabbitmqs_definitions(folder):
         "remote_exchange": "sales",
         "max_hops": 1,
         "buffer": {"max_age": "1h"},
+        "dedup": False,
     }
     lost = (
         "spread, ha-mode, expires, replies, strays to no, policy low, ack-mode, shovel once, idle, policymaker, device"

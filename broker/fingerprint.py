@@ -1,0 +1,45 @@
+"""The publisher's headers in one canonical form, by which dedup tells a repeat from a new try under the same id."""
+
+import json
+import re
+from functools import lru_cache
+from typing import Final
+
+from broker.message import Message
+from broker.properties import NEUTRAL, properties_of
+
+# These differ between two sendings of one message. Names are compared in lower case.
+_OF_TRACING: Final = (
+    r"traceparent|tracestate|baggage|b3|x-b3-.*|uber-trace-id|uberctx-.*|ot-tracer-.*|ot-baggage-.*|sentry-trace"
+    r"|x-amzn-trace-id|awstraceheader|x-cloud-trace-context|grpc-trace-bin|diagnostic-id|x-request-id|x-datadog-.*"
+    r"|dd-pathway-ctx.*|newrelic|elastic-apm-traceparent|sw8(-.*)?|x[-_]instana[-_].*|x-dynatrace|dtdtracetaginfo"
+)
+_OF_BROKERS: Final = (
+    r"x-death|x-(first|last)-death-.*|x-delivery-count|x-acquired-count|x-received-from|x-shovelled.*|x-routed-by"
+    r"|timestamp_in_ms|x-stream-offset|x-routing-key|x-exchange|x-opt-.*|x-parked-.*|x-crossdock-.*|nats-.*"
+    r"|jmsxdeliverycount|redelivered|redelivery-counter|expires|_amq_.*"
+)
+_is_incidental: Final = re.compile(f"{_OF_TRACING}|{_OF_BROKERS}", re.IGNORECASE).fullmatch
+_LONGEST_CACHED: Final = 1024
+
+
+def header_fingerprint(message: Message) -> bytes:
+    """Empty for a message without such headers."""
+    raw = message.properties
+    if not raw:
+        return b""
+    if len(raw) > _LONGEST_CACHED:
+        return _fingerprint(message.format, raw)
+    # A publisher's messages mostly differ only in their ids. With the id blanked, one decoding serves them all.
+    if message.id and message.format != NEUTRAL and raw.count(message.id) == 1:
+        raw = raw.replace(message.id, b"0" * len(message.id))
+    return _cached(message.format, raw)
+
+
+def _fingerprint(format: int, raw: bytes) -> bytes:
+    headers = properties_of(Message("", b"", b"", format, raw)).headers
+    kept = {name: value for name, value in headers.items() if not _is_incidental(name)}
+    return json.dumps(kept, sort_keys=True, default=repr).encode() if kept else b""
+
+
+_cached: Final = lru_cache(maxsize=256)(_fingerprint)
