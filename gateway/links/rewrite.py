@@ -84,7 +84,7 @@ class Rewriter:
         if parcel.age_ms and copy.ttl_ms >= 0:
             if parcel.age_ms > copy.ttl_ms + _GRACE_MS:
                 return _EXPIRED
-            copy.ttl_ms = max(copy.ttl_ms - parcel.age_ms, 0)
+            copy.ttl_ms, copy.amended = max(copy.ttl_ms - parcel.age_ms, 0), True
         return Parcel(parcel.serial, copy, 0, address, self._identity(parcel) if self._to_stream else b"")
 
     def _identity(self, parcel: Parcel) -> bytes:

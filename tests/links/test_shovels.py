@@ -115,14 +115,14 @@ def test_properties_cross_unchanged(linked):
         "correlation_id": "c",
         "reply_to": "answers",
         "priority": 3,
-        "expiration": "600000",
         "timestamp": 1_700_000_000,
         "app_id": "app",
         "headers": {"number": -5, "raw": b"\xff\x00", "table": {"list": [1, "é", True]}},
     }
-    pair.send([b"\xff\x00\xfe"], ids=["m1"], **sent)
+    pair.send([b"\xff\x00\xfe"], ids=["m1"], expiration="600000", **sent)
     [got] = pair.expect([b"\xff\x00\xfe"])
     assert {name: getattr(got.properties, name) for name in sent} == sent
+    assert 500_000 < int(got.properties.expiration) <= 600_000
 
 
 def test_a_message_keeps_only_what_is_left_of_its_time(pushing):
