@@ -25,6 +25,7 @@ from gateway.listening import CannotListen, describe, open_door
 from gateway.process import tune_process
 from gateway.protocols import make_servers
 from gateway.reload.reloader import Reloader
+from gateway.renaming import check_for_former_store, note_route_file
 from gateway.routes import loader
 from gateway.routes.inputs import Inputs
 from gateway.routes.model import Protocol, Routes
@@ -45,6 +46,7 @@ class Options:
     rename: bool = False
     watch: bool = False
     standby: bool = False
+    new_store: bool = False
 
 
 class Node:
@@ -80,6 +82,7 @@ class Node:
         openings, doorkeeper = self._prepare(parts)
         if not options.standby and not isinstance(self._routes.store, Database):
             openings.bind_all()  # a taken port is the likelier mistake, and no store should be made for it
+        check_for_former_store(self._routes, options.file, options.rename, options.new_store)
         store = await acquire(self._routes, options.rename, options.standby, stop, openings.doors, openings.sockets)
         if store is None:
             return
@@ -94,6 +97,8 @@ class Node:
             store.close()
             raise
         parts.push_async_callback(broker.close)
+        if isinstance(routes.store, Path):
+            note_route_file(routes.store, options.file)
         site = await self._start(broker, store, doorkeeper, openings, parts)
         parts.callback(tune_process())
         listening = ", ".join(describe(each) + " with TLS" * bool(each.tls) for each in routes.listeners)

@@ -16,7 +16,6 @@ from broker.store.memory import MemoryStore
 from broker.store.postgres.settings import Database
 from broker.store.sqlite import SqliteStore
 from gateway.listening import CannotListen
-from gateway.renaming import check_for_former_store
 from gateway.routes.model import Listener, Routes
 from gateway.standby import Ports, forget_earlier_routes
 
@@ -75,8 +74,6 @@ async def acquire(
             store.close()
             raise
 
-    if isinstance(routes.store, Path):
-        check_for_former_store(routes.store, routes.site, rename)
     candidate: Candidate
     if isinstance(routes.store, Database):
         from broker.store.postgres.candidate import PostgresCandidate

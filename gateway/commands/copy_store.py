@@ -28,6 +28,7 @@ def copy_store(
     """Copy a stopped site's store. Either side may be SQLite or PostgreSQL."""
     from broker.store import StoreError, StoreInUse
     from gateway import copying
+    from gateway.renaming import disown
     from gateway.routes.problems import BadValue
 
     try:
@@ -39,6 +40,8 @@ def copy_store(
         hint = "; stop every node of the site first, the standbys too" * isinstance(error, StoreInUse)
         note(f"error: {error}{hint}")
         raise typer.Exit(1) from None
+    if isinstance(places[0], Path):
+        disown(places[0])
     if as_json:
         print(json.dumps({"source": str(places[0]), "target": str(places[1]), **asdict(copied)}))
     else:

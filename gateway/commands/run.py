@@ -18,6 +18,9 @@ def run(
     rename_site: Annotated[
         bool, typer.Option("--rename-site", help="Open a store that another site name was used with.")
     ] = False,
+    new_store: Annotated[
+        bool, typer.Option("--new-store", help="Start with an empty store, and leave this file's former one behind.")
+    ] = False,
     watch: Annotated[
         bool, typer.Option("--watch", help="Reload when the file, or one that it names, is saved or replaced.")
     ] = False,
@@ -53,7 +56,7 @@ def run(
             tell(logging.ERROR, "name a route file, or write one; the line `site: local` is enough", "error: ")
         raise typer.Exit(1)
     try:
-        uvloop.run(Node(Options(file, rename_site, watch, standby), report.routes, report.inputs).run())
+        uvloop.run(Node(Options(file, rename_site, watch, standby, new_store), report.routes, report.inputs).run())
     except SiteError as error:
         tell(logging.ERROR, error, "error: ")
         raise typer.Exit(1) from None

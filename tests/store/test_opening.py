@@ -64,7 +64,6 @@ def test_a_new_name_does_not_silently_leave_the_default_store_behind(make_site):
     site = make_site("queues: {q: {}}", PROTOCOLS)
     assert send(site, "amqp", 1)
     site.stop()
-    assert "empty store" not in site.log()
     data = site.folder / "data"
     site.rewrite("site: depot\nqueues: {q: {}}")
     site.flags = ["--rename-site"]
@@ -74,15 +73,40 @@ def test_a_new_name_does_not_silently_leave_the_default_store_behind(make_site):
     assert not (data / "depot").exists()
 
     site.flags = []
-    site.start().stop()
-    assert f"its messages are still in {data / 'local'}" in site.log()
-    shutil.rmtree(data / "depot")
+    site.spawn()
+    assert site.wait_for_exit() == 1
+    assert f"would start with an empty store, and leave the one in {data / 'local'} behind" in site.log()
+    assert not (data / "depot").exists()
     (data / "local").rename(data / "depot")
     site.flags = ["--rename-site"]
     assert drain(site.start()) == [1]
     assert "renamed nothing" not in site.log()
     site.restart()
     assert "renamed nothing" in site.log()
+
+
+@pytest.mark.parametrize("change", ["store: elsewhere", "store: postgresql://127.0.0.1:1/none"])
+def test_nor_does_another_place_for_the_store(make_site, change):
+    site = make_site("", PROTOCOLS)
+    site.stop()
+    site.rewrite(change)
+    site.spawn()
+    assert site.wait_for_exit() == 1
+    assert f"in {site.folder / 'data/local'} behind" in site.log()
+
+
+def test_a_store_is_left_behind_at_the_operators_word_and_another_files_is_no_obstacle(make_site):
+    site = make_site("queues: {q: {}}", PROTOCOLS)
+    assert send(site, "amqp", 1)
+    site.stop()
+    site.rewrite("site: depot\nqueues: {q: {}}")
+    site.flags = ["--new-store"]
+    assert drain(site.start()) == []
+    site.stop()
+    site.file, site.flags = site.folder / "second.yaml", []
+    site.rewrite("site: second")
+    site.start()
+    assert sorted(path.name for path in (site.folder / "data").iterdir()) == ["depot", "local", "second"]
 
 
 def test_of_another_site_until_it_is_renamed(make_site, folder):
