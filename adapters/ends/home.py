@@ -1,12 +1,13 @@
 """What the ends on another kind of broker may use of this site."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final
 
 from adapters.ends.specs import SourceSpec
 from broker.core import Broker
 from broker.drops import Drops
+from broker.linking import LinkSession
 
 _KIND: Final = "link bookmark"
 
@@ -29,6 +30,10 @@ class Bookmarks:
         self._broker.remember(_KIND, name.encode(), lambda: value)
 
 
+def _no_store(link: str) -> tuple[Broker, LinkSession]:
+    raise LookupError(f"link {link!r} runs outside a site")
+
+
 @dataclass(frozen=True, slots=True)
 class Home:
     site: str
@@ -36,3 +41,5 @@ class Home:
     bookmarks: Bookmarks
     # Every source in the route file, by its remote's name: a session that several links share must know them all.
     sources: Mapping[str, Sequence[SourceSpec]]
+    # By a link's name, the broker and the site's session in that link's vhost: for a source that stores messages here.
+    store_of: Callable[[str], tuple[Broker, LinkSession]] = _no_store

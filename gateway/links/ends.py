@@ -81,16 +81,18 @@ class Ends:
         self._acquaintances = acquaintances
         self._dial = dial
         self._names: list[str] = []
+        self._vhosts: dict[str, str] = {}  # by link
         self._sources: dict[str, Sequence[SourceSpec]] = {}
         self._connectors: dict[str, Connector] = {}
         self._retired: list[Connector] = []
         self.diallers: dict[str, Dialler] = {}  # by remote
-        self._home = Home(broker.site, broker.drops, Bookmarks(broker), self._sources)
+        self._home = Home(broker.site, broker.drops, Bookmarks(broker), self._sources, self._store_of)
 
     def prepare(
         self, shovels: Sequence[Shovel], sources: Mapping[str, Sequence[SourceSpec]], lasting: Collection[str]
     ) -> None:
         """Declare the queues and buffers of these links, and keep only the connections to the `lasting` remotes."""
+        self._vhosts = {shovel.name: shovel.vhost for shovel in shovels}
         self._sources.clear()
         self._sources.update(sources)
         names = list(dict.fromkeys(shovel.name for shovel in shovels))
@@ -148,6 +150,9 @@ class Ends:
             session.pin_binding(binding)
         if is_new:
             copy_retained(session, buffer, spec)
+
+    def _store_of(self, link: str) -> tuple[Broker, LinkSession]:
+        return self._broker, self._session_of(self._vhosts[link])
 
     def _connector(self, remote: Remote) -> Connector:
         if remote.name not in self._connectors:
