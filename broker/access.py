@@ -39,6 +39,7 @@ class Identity(Struct, frozen=True):
     sites: tuple[str, ...] = ("*",)  # globs for the names under which it may link in
     may_monitor: bool = True
     may_administer: bool = False
+    admin_limits: tuple[Grants, ...] | None = None  # the role `admin` holds only within these; None is the whole site
     grants: tuple[Grants, ...] | None = None  # any one of them suffices; None is every right
     publish_rate: Pace | None = None  # shared by all of the user's connections, as is the next
     delivery_rate: Pace | None = None

@@ -49,6 +49,10 @@ class _Grant:
     def allows(self, right: Right, name: str) -> bool:
         return any(fnmatch.fnmatchcase(name, each) for each in self.globs[right])
 
+    def allows_everything(self, right: Right) -> bool:
+        keys = self.patterns.get(right)
+        return "*" in self.globs[right] and (keys is None or EVERY_KEY in keys)
+
 
 class _Permit:
     def __init__(self, permit: Permit, user: str, client: str) -> None:
@@ -60,6 +64,7 @@ class _Permit:
             for right, expression in ((Right.WRITE, each.write), (Right.READ, each.read))
             if not matches_everything(expression)
         }
+        self.is_everything = names.is_everything() and not self.narrowing
 
     def allows(self, right: Right, name: str) -> bool:
         return matcher(self._names[right])(name.encode(errors="surrogateescape"))
@@ -83,6 +88,15 @@ class Rights:
 
     def allows(self, right: Right, name: str) -> bool:
         return any(grant.allows(right, name) for grant in self._grants) or self._permitted(right, name)
+
+    def has_vhost(self) -> bool:
+        return bool(self._grants or self._permits)
+
+    def is_everything(self) -> bool:
+        """Whether every name and every key is granted, for each right."""
+        return any(permit.is_everything for permit in self._permits) or all(
+            any(grant.allows_everything(right) for grant in self._grants) for right in Right
+        )
 
     def allows_every_name(self, right: Right) -> bool:
         """By way of the default exchange."""

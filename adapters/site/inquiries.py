@@ -12,9 +12,11 @@ from msgspec.structs import replace
 from adapters.site import codec
 from adapters.site.frames import MOST_ACCOUNTS, MOST_SITES_ON_THE_WAY, TRACE_VERSION, Ask, Tell
 from adapters.site.line import Line
+from broker.access import Identity
 from broker.core import Broker
 from broker.linking import LinkSession
-from broker.trace.events import BEST_FIRST, BUSY, TOO_OLD, UNREACHABLE, Account
+from broker.scope import Scope
+from broker.trace.events import BEST_FIRST, BUSY, RESTRICTED, TOO_OLD, UNREACHABLE, Account
 from broker.trace.names import names_for
 from broker.trace.story import Story
 from broker.trace.view import View
@@ -103,7 +105,7 @@ class Neighbour:
         if session is None:
             return View(self.vhosts(), is_monitor)
         who = session.identity
-        if who.may_monitor and is_monitor:
+        if who.may_monitor and is_monitor and self._inquiries.scope_of(who).is_site_wide:
             return View()
         return View(self.vhosts(), False, None if who.grants is None else session.tenure.guard)
 
@@ -132,6 +134,15 @@ class Inquiries:
     async def trace(self, wanted: bytes, view: View, seconds: float) -> list[Account]:
         """This site's account comes first."""
         return await self.gather(Ask(0, secrets.token_bytes(12), wanted, [], True, int(seconds * 1000)), view)
+
+    async def trace_here(self, wanted: bytes, view: View, user: str) -> Account:
+        """For an admin who is limited to some vhosts. Another site would answer for all that link to it."""
+        account = await self._read(wanted, view)
+        note = f"it shows only the vhosts of user {user!r}, and asks no further site"
+        return replace(account, state=RESTRICTED, note="; ".join(filter(None, (note, account.note))))
+
+    def scope_of(self, who: Identity) -> Scope:
+        return Scope(self._broker, who)
 
     async def gather(self, ask: Ask, view: View) -> list[Account]:
         if view.guard is not None:

@@ -1,8 +1,11 @@
 """The operator's HTTP routes, and the probes."""
 
+from typing import Annotated
+
 from fastapi import APIRouter, Depends, Response
 
 from broker.core import Broker
+from broker.scope import Scope
 from gateway.admin.gate import Gate
 from gateway.links.sites import SiteStatus
 from gateway.links.status import LinkStatus
@@ -10,18 +13,18 @@ from gateway.running import Running
 
 
 def routes(site: Running, gate: Gate) -> APIRouter:
-    router = APIRouter(tags=["status"], dependencies=[Depends(gate.monitor)])
-    broker, links = site.broker, site.links
+    router = APIRouter(tags=["status"])
+    broker, links, monitor = site.broker, site.links, [Depends(gate.monitor)]
 
     @router.get("/v1/links", summary="The state of each link in the route file")
-    async def list_links() -> list[LinkStatus]:
-        return links.statuses()
+    async def list_links(scope: Annotated[Scope, Depends(gate.monitor_scope)]) -> list[LinkStatus]:
+        return [each for each in links.statuses() if scope.has_all_of(links.by_name[each.name][0].shovel.vhost)]
 
-    @router.get("/v1/sites", summary="Every site that has linked in")
+    @router.get("/v1/sites", summary="Every site that has linked in", dependencies=monitor)
     async def list_sites() -> list[SiteStatus]:
         return links.sites()
 
-    @router.get("/v1/drops", summary="Messages let go of since the start, by cause")
+    @router.get("/v1/drops", summary="Messages let go of since the start, by cause", dependencies=monitor)
     async def count_drops() -> dict[str, int]:
         return dict(broker.drops.by_cause)
 

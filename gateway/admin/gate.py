@@ -8,6 +8,7 @@ from adapters.http.errors import Failure
 from adapters.http.logins import Logins
 from broker.access import Identity
 from broker.errors import Reason, Refused
+from broker.scope import Scope
 from gateway.admin.dashboard.sessions import PROOF_HEADER, Sessions
 from gateway.running import Running
 
@@ -23,7 +24,11 @@ class NoLogin(Failure):
 
 
 class Gate:
-    """`monitor` and `admin` are FastAPI dependencies."""
+    """Its coroutines are FastAPI dependencies.
+
+    `monitor` and `admin` refuse an admin who is limited to a part of the site. A route that takes such admins too asks
+    for a scope, and keeps to it.
+    """
 
     def __init__(self, site: Running, logins: Logins) -> None:
         self._site = site
@@ -40,13 +45,28 @@ class Gate:
             raise
 
     async def monitor(self, request: Request) -> Identity:
-        return check_monitor(await self.identify(request))
+        return _site_wide(await self.monitor_scope(request))
 
     async def admin(self, request: Request) -> Identity:
+        return _site_wide(await self.admin_scope(request))
+
+    async def login_scope(self, request: Request) -> Scope:
+        """For a route that needs no role, and tells users only of themselves."""
+        return Scope(self._site.broker, await self.identify(request))
+
+    async def monitor_scope(self, request: Request) -> Scope:
+        return Scope(self._site.broker, check_monitor(await self.identify(request)))
+
+    async def admin_scope(self, request: Request) -> Scope:
         who = await self.identify(request)
         if not who.may_administer:
             raise Failure(403, "denied", f"the user {who.user!r} needs the role `admin` for this")
-        return who
+        return Scope(self._site.broker, who)
+
+
+def _site_wide(scope: Scope) -> Identity:
+    scope.check_site()
+    return scope.who
 
 
 def check_monitor(who: Identity) -> Identity:

@@ -11,13 +11,15 @@ from adapters.http.errors import Failure, invalid, json_response, shown
 from adapters.http.urls import Options, whole_number
 from broker.access import Identity
 from broker.queue import Queue
+from broker.rights import Right
+from broker.scope import Scope
 from broker.tenure import check_vhost
 from broker.vhost import Vhost
 from gateway.admin.bodies import decode_body, read_body
 from gateway.admin.described import body_like, options
 from gateway.admin.gate import Gate
 from gateway.parking.cases import Filter, case_of, entry_with, listed
-from gateway.parking.finding import holding_queues
+from gateway.parking.finding import Holding, holding_queues
 from gateway.parking.work import Choice, ReplayChoice, Result, Work
 from gateway.routes.problems import did_you_mean
 from gateway.running import Running
@@ -48,21 +50,20 @@ C = TypeVar("C", bound=Choice)
 
 def routes(site: Running, gate: Gate) -> APIRouter:
     router = APIRouter(tags=["parked messages"])
-    monitor = [Depends(gate.monitor)]
+    monitor, admin = Depends(gate.monitor_scope), Depends(gate.admin_scope)
 
-    @router.get("/v1/parked", summary="The parking and dead-letter queues", dependencies=monitor)
-    async def queues() -> Response:
-        return json_response(holding_queues(site.broker))
+    @router.get("/v1/parked", summary="The parking and dead-letter queues")
+    async def queues(scope: Annotated[Scope, monitor]) -> Response:
+        return json_response(_holdings(site, scope))
 
     @router.get(
         "/v1/parked/messages",
         summary="What waits in one of them, and why",
-        dependencies=monitor,
         openapi_extra=_LIST_OPTIONS,
     )
-    async def messages(request: Request) -> Response:
+    async def messages(request: Request, scope: Annotated[Scope, monitor]) -> Response:
         options = Options(request, ("queue", "vhost", "offset", "limit", "older_than", *_TEXT_FILTERS))
-        _, queue = _find(site, options.text("vhost"), options.text("queue"))
+        _, queue = _find(site, scope, options.text("vhost"), options.text("queue"))
         wanted = Filter(older_than=options.seconds("older_than", 0, 0, 1e9) or None)
         wanted = structs.replace(wanted, **{name: options.text(name) or None for name in _TEXT_FILTERS})
         offset, limit = options.number("offset", 0, 0, _LARGEST), options.number("limit", 100, 1, _MOST_LISTED)
@@ -74,9 +75,9 @@ def routes(site: Running, gate: Gate) -> APIRouter:
         summary="One message, with its headers and body",
         openapi_extra=options(**_QUEUE),
     )
-    async def message(serial: str, request: Request, who: Annotated[Identity, Depends(gate.admin)]) -> Response:
+    async def message(serial: str, request: Request, scope: Annotated[Scope, admin]) -> Response:
         options = Options(request, ("queue", "vhost"))
-        _, queue = _find(site, options.text("vhost"), options.text("queue"), who)
+        _, queue = _enter(site, scope, options.text("vhost"), options.text("queue"))
         entry = await entry_with(site.broker, queue, whole_number(serial, "the serial", 0, _LARGEST))
         if entry is None:
             raise Failure(404, "not_found", f"no message {serial} waits in {queue.place}")
@@ -89,39 +90,52 @@ def routes(site: Running, gate: Gate) -> APIRouter:
         description=f"{_CHOOSING} `to_queue` names another queue, and `change` a new `body`, `key` or `headers`.",
         openapi_extra=_CHOICE,
     )
-    async def replay(request: Request, who: Annotated[Identity, Depends(gate.admin)]) -> Response:
+    async def replay(request: Request, scope: Annotated[Scope, admin]) -> Response:
         choice = await _read(site, request, ReplayChoice)
-        vhost, queue = _find(site, choice.vhost, choice.queue, who)
+        vhost, queue = _enter(site, scope, choice.vhost, choice.queue)
         if choice.to_queue is not None:
-            _find(site, choice.vhost, choice.to_queue)
+            _find(site, scope, choice.vhost, choice.to_queue, Right.WRITE)
         if choice.change is not None:
+            scope.check_all_of(vhost.name)  # a new key or header could lead anywhere
             choice.change.check(site.broker.limits.message_size)
             if choice.change.new_body is not None and len(choice.serials or ()) != 1:
                 raise invalid("a new body is for one message, so name exactly one serial")
-        return _answer(await Work(site, vhost, queue, who.user).replay(choice), choice, queue, "replayed", who)
+        return _answer(await Work(site, vhost, queue, scope).replay(choice), choice, queue, "replayed", scope.who)
 
     @router.post("/v1/parked/drop", summary="Delete messages for good", description=_CHOOSING, openapi_extra=_CHOICE)
-    async def drop(request: Request, who: Annotated[Identity, Depends(gate.admin)]) -> Response:
+    async def drop(request: Request, scope: Annotated[Scope, admin]) -> Response:
         choice = await _read(site, request, Choice)
-        vhost, queue = _find(site, choice.vhost, choice.queue, who)
-        return _answer(await Work(site, vhost, queue, who.user).drop(choice), choice, queue, "dropped", who)
+        vhost, queue = _enter(site, scope, choice.vhost, choice.queue)
+        return _answer(await Work(site, vhost, queue, scope).drop(choice), choice, queue, "dropped", scope.who)
 
     return router
 
 
-def _find(site: Running, vhost_name: str | None, name: str | None, who: Identity | None = None) -> tuple[Vhost, Queue]:
+def _holdings(site: Running, scope: Scope) -> list[Holding]:
+    return [each for each in holding_queues(site.broker) if scope.has_queue(each.vhost, each.queue)]
+
+
+def _enter(site: Running, scope: Scope, vhost_name: str | None, name: str | None) -> tuple[Vhost, Queue]:
+    """To see or move messages, even an admin of the whole site must be one of the vhost's users."""
+    check_vhost(scope.who, vhost_name or "/")
+    return _find(site, scope, vhost_name, name)
+
+
+def _find(
+    site: Running, scope: Scope, vhost_name: str | None, name: str | None, right: Right = Right.READ
+) -> tuple[Vhost, Queue]:
     vhost_name = vhost_name or "/"
-    if who is not None:
-        check_vhost(who, vhost_name)
+    scope.check_vhost(vhost_name)
     if not name:
         raise invalid("name a `queue`; /v1/parked lists them")
     vhost = site.broker.vhosts.get(vhost_name)
     if vhost is None:
         raise Failure(404, "no_vhost", f"vhost {shown(vhost_name)} not found")
+    scope.check_queue(vhost_name, right, name)
     if name in vhost.streams:
         raise Failure(404, "not_found", f"{shown(name)} is a stream, not a queue")
     if name not in vhost.queues:
-        known = [holding.queue for holding in holding_queues(site.broker) if holding.vhost == vhost_name]
+        known = [holding.queue for holding in _holdings(site, scope) if holding.vhost == vhost_name]
         raise Failure(404, "not_found", f"no queue {shown(name)} in vhost {vhost_name!r}{did_you_mean(name, known)}")
     return vhost, vhost.queues[name]
 

@@ -10,7 +10,9 @@ from msgspec import to_builtins
 
 from adapters.http.errors import Failure, json_response, shown
 from broker.access import Identity
+from broker.scope import Scope
 from gateway.admin.gate import Gate
+from gateway.admin.limited_status import within
 from gateway.health.links import link_view
 from gateway.health.overview import overview
 from gateway.health.problems import ERROR, problems_in
@@ -25,22 +27,25 @@ _COMMIT_SECONDS: Final = 10.0
 def routes(site: Running, gate: Gate) -> APIRouter:
     router = APIRouter(tags=["status"])
 
-    @router.get("/v1/status", summary="What is wrong, and all else of note", dependencies=[Depends(gate.monitor)])
-    async def status() -> Response:
+    @router.get(
+        "/v1/status",
+        summary="What is wrong, and all else of note",
+    )
+    async def status(scope: Annotated[Scope, Depends(gate.monitor_scope)]) -> Response:
         seen = overview(site)
         problems = problems_in(seen, site.broker.clock.wall() / 1000)
         content = to_builtins(seen, enc_hook=str)
         content["links"] = list(map(_with_from, content["links"]))
         is_healthy = all(problem.severity != ERROR for problem in problems)
-        return json_response({"site": seen.site, "healthy": is_healthy, "problems": problems} | content)
+        return json_response(within(scope, {"site": seen.site, "healthy": is_healthy, "problems": problems} | content))
 
     @router.post("/v1/links/{name:path}/pause", summary="Stop a link's messages. Its backlog goes on collecting.")
-    async def pause(name: str, who: Annotated[Identity, Depends(gate.admin)]) -> Response:
-        return await _set_paused(site, name, True, who)
+    async def pause(name: str, scope: Annotated[Scope, Depends(gate.admin_scope)]) -> Response:
+        return await _set_paused(site, name, True, scope)
 
     @router.post("/v1/links/{name:path}/resume", summary="Let a paused link go on")
-    async def resume(name: str, who: Annotated[Identity, Depends(gate.admin)]) -> Response:
-        return await _set_paused(site, name, False, who)
+    async def resume(name: str, scope: Annotated[Scope, Depends(gate.admin_scope)]) -> Response:
+        return await _set_paused(site, name, False, scope)
 
     @router.post("/v1/sites/{name:path}/forget", summary="Stop waiting for a site that is gone for good")
     async def forget(name: str, who: Annotated[Identity, Depends(gate.admin)]) -> Response:
@@ -57,8 +62,10 @@ def routes(site: Running, gate: Gate) -> APIRouter:
     return router
 
 
-async def _set_paused(site: Running, name: str, on: bool, who: Identity) -> Response:
-    if name not in site.links.by_name:
+async def _set_paused(site: Running, name: str, on: bool, scope: Scope) -> Response:
+    who = scope.who
+    if name not in site.links.by_name or not scope.has_all_of(site.links.by_name[name][0].shovel.vhost):
+        scope.check_site()
         raise Failure(404, "not_found", f"this site has no link {shown(name)}{did_you_mean(name, site.links.by_name)}")
     site.links.set_paused(name, on)
     view, action = link_view(site, name), "paused" if on else "resumed"

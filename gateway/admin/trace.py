@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 from heapq import merge
-from typing import Any, Final
+from typing import Annotated, Any, Final
 from urllib.parse import unquote_to_bytes
 
 from fastapi import APIRouter, Depends, Request, Response
@@ -13,6 +13,7 @@ from adapters.http.urls import Options
 from adapters.site.frames import LONGEST_PATIENCE_MS
 from adapters.transport.ids import id_bytes, id_text
 from adapters.transport.text import bytes_text
+from broker.scope import OutOfScope, Scope
 from broker.trace.events import ANSWERED, Account, Event
 from broker.trace.view import View
 from gateway.admin.described import options
@@ -23,20 +24,26 @@ _LONGEST_ID: Final = 4096
 
 
 def routes(site: Running, gate: Gate) -> APIRouter:
-    router = APIRouter(tags=["trace"], dependencies=[Depends(gate.monitor)])
+    router = APIRouter(tags=["trace"])
 
     @router.get(
         "/v1/trace/{id:path}",
         summary="What happened to a recent message, here and at linked sites",
         openapi_extra=options(timeout="Seconds to wait for other sites; 5 by default"),
     )
-    async def trace(id: str, request: Request) -> Response:
+    async def trace(id: str, request: Request, scope: Annotated[Scope, Depends(gate.monitor_scope)]) -> Response:
         seconds = Options(request, ("timeout",)).seconds("timeout", 5, 0.1, LONGEST_PATIENCE_MS / 1000)
         # As it was sent: `id` is decoded already, and has lost bytes that are not UTF-8.
         wanted = id_bytes(bytes_text(unquote_to_bytes(request.scope["raw_path"].removeprefix(b"/v1/trace/"))))
         if not 0 < len(wanted) <= _LONGEST_ID:
             raise invalid(f"an id has from 1 to {_LONGEST_ID} bytes")
-        own, *others = await site.links.server.acquaintances.inquiries.trace(wanted, View(), seconds)
+        inquiries = site.links.server.acquaintances.inquiries
+        if scope.is_site_wide:
+            own, *others = await inquiries.trace(wanted, View(), seconds)
+        elif vhosts := frozenset(filter(scope.has_all_of, site.broker.vhosts)):
+            own, others = await inquiries.trace_here(wanted, View(vhosts), scope.who.user), []
+        else:
+            raise OutOfScope(f"a trace needs every right in a vhost, and the admin {scope.who.user!r} has fewer")
         accounts = [own, *sorted(others, key=lambda account: (len(account.via), account.site))]
         return json_response(
             {

@@ -15,7 +15,7 @@ def identity_of(name: str, users: Sequence[User]) -> Identity:
     """Under this name, with every right that one of these users has, and the first rate that one of them gives."""
     active = [user for user in users if user.role is not Role.MONITOR or user.grants is not None]
     vhosts = tuple(dict.fromkeys(vhost for user in active for vhost in user.vhosts))
-    grants = tuple(replace(user.grants or EVERYTHING, vhosts=user.vhosts) for user in active)
+    admins = [user for user in users if user.role is Role.ADMIN]
     # Without grants and with a role one is an operator. A monitor who is also an ordinary user must not add up to that.
     has_role = any(user.role is not None for user in users)
     is_free = not active or any(
@@ -27,12 +27,22 @@ def identity_of(name: str, users: Sequence[User]) -> Identity:
         vhosts=vhosts,
         sites=own_site(name) + tuple(site for user in users for site in user.sites),
         may_monitor=has_role,
-        may_administer=any(user.role is Role.ADMIN for user in users),
-        grants=None if is_free else grants,
+        may_administer=bool(admins),
+        admin_limits=_grants_of(admins) if admins and all(map(is_limited, admins)) else None,
+        grants=None if is_free else _grants_of(active),
         publish_rate=next((user.publish_rate for user in users if user.publish_rate), None),
         delivery_rate=next((user.delivery_rate for user in users if user.delivery_rate), None),
         stamp=any(user.stamp for user in users),
     )
+
+
+def is_limited(admin: User) -> bool:
+    """The default of `vhosts` only says where it may connect."""
+    return admin.names_vhosts or admin.grants is not None
+
+
+def _grants_of(users: Sequence[User]) -> tuple[Grants, ...]:
+    return tuple(replace(user.grants or EVERYTHING, vhosts=user.vhosts) for user in users)
 
 
 def own_site(name: str) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Final
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, msgpack, structs
 
 from broker.core import Broker
 from broker.permissions import Permission, Permit, TopicPermission
@@ -22,6 +22,7 @@ class StoredVhost(Struct, frozen=True, omit_defaults=True):
 class StoredUser(Struct, frozen=True, omit_defaults=True):
     password_hash: str = ""  # without one it can log in only by a certificate
     tags: tuple[str, ...] = ()
+    is_limited: bool | None = None  # see `Register.is_limited`; None until its permissions change
 
     def __repr__(self) -> str:
         return f"StoredUser(tags={self.tags!r})"
@@ -73,6 +74,14 @@ class Register:
             if rights.names is not None
         ]
 
+    def is_limited(self, user: str) -> bool:
+        """Whether a stored user's permissions also bound what it may do as an admin.
+
+        They do once another user has set any, also after the last is taken away. What it gives itself limits nothing.
+        """
+        noted = self.users[user].is_limited
+        return user in self.rights if noted is None else noted
+
     def set_vhost(self, name: str, vhost: StoredVhost) -> None:
         self.vhosts[name] = vhost
         self._save(_VHOST, name, self.vhosts)
@@ -94,7 +103,11 @@ class Register:
         self._save(_USER, name, self.users)
         self._save(_RIGHTS, name, self.rights)
 
-    def set_rights(self, user: str, vhost: str, rights: StoredRights) -> None:
+    def set_rights(self, user: str, vhost: str, rights: StoredRights, by: str | None = None) -> None:
+        """`by` is the user who sets them, if one does."""
+        if user in self.users:
+            is_limited = self.is_limited(user) or by not in (None, user)
+            self.set_user(user, structs.replace(self.users[user], is_limited=is_limited))
         by_vhost = self.rights.setdefault(user, {})
         by_vhost[vhost] = rights
         if rights == StoredRights():

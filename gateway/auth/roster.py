@@ -14,7 +14,7 @@ from gateway.auth.identities import EVERYTHING, identity_of, own_site
 from gateway.auth.outcomes import NO_GROUP, WRONG_PASSWORD, Rejected
 from gateway.auth.register import Register
 from gateway.auth.scopes import vhosts_in
-from gateway.routes.model import Routes, User
+from gateway.routes.model import Role, Routes, User
 
 ADMIN_TAG: Final = "administrator"
 MONITOR_TAG: Final = "monitoring"
@@ -56,6 +56,11 @@ class Roster:
         """The stored ones that count: only the route file gives its users rights in its vhosts."""
         theirs = self.routes.vhosts if name in self.routes.users else ()
         return [each for each in self._register.permits(name) if each.vhosts[0] not in theirs]
+
+    def is_admin(self, name: str) -> bool:
+        if (user := self.routes.users.get(name)) is not None:
+            return user.role is Role.ADMIN
+        return name in self._register.users and ADMIN_TAG in self._register.users[name].tags
 
     def judge(self, who: Admitted) -> Admitted:
         """With the rights that this login gives today. Raises Rejected if it would no longer be accepted."""
@@ -117,13 +122,20 @@ class Roster:
         )
 
     def _stored(self, name: str) -> Identity:
-        tags = self._register.users[name].tags
-        is_admin = ADMIN_TAG in tags
+        tags, is_admin = self._register.users[name].tags, self.is_admin(name)
         who = Identity(name, (), own_site(name), may_monitor=is_admin or MONITOR_TAG in tags, may_administer=is_admin)
-        return _extended(who, self.permits(name))
+        permits = self.permits(name)
+        if is_admin and self._register.is_limited(name):
+            who = replace(who, admin_limits=tuple(permits))
+        return _extended(who, permits)
 
     def _with_rights_of(self, name: str, users: Sequence[str]) -> Identity:
         who = identity_of(name, [self.routes.users[user] for user in users])
+        if who.admin_limits is not None:
+            admins = (user for user in users if self.is_admin(user))
+            who = replace(
+                who, admin_limits=(*who.admin_limits, *(each for user in admins for each in self.permits(user)))
+            )
         return _extended(who, [permit for user in users for permit in self.permits(user)])
 
     def _home_of(self, name: str) -> str:

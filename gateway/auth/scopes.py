@@ -17,6 +17,11 @@ def grants_in(scopes: Iterable[str], user_claim: str) -> tuple[Grants, ...]:
     return tuple(grants for scope in scopes if (grants := _grants(scope.replace(f"{{{user_claim}}}", "{user}"))))
 
 
+def names_rights(scopes: Iterable[str]) -> bool:
+    """Also by a scope that grants nothing here."""
+    return any(scope.startswith(("configure:", "write:", "read:")) for scope in scopes)
+
+
 def vhosts_in(grants: Iterable[Grants], served: Collection[str]) -> tuple[str, ...]:
     globs = {glob.replace("[", "[[]") for each in grants for glob in each.vhosts}
     return tuple(vhost for vhost in served if any(fnmatchcase(vhost, glob) for glob in globs))

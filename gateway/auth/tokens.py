@@ -12,7 +12,7 @@ from gateway.auth.admitted import Admitted, Basis, Way
 from gateway.auth.identities import own_site
 from gateway.auth.outcomes import Rejected, is_usable_name
 from gateway.auth.pool import Pool
-from gateway.auth.scopes import ADMIN_SCOPE, MONITOR_TAGS, grants_in
+from gateway.auth.scopes import ADMIN_SCOPE, MONITOR_TAGS, grants_in, names_rights
 from gateway.auth.settings import OAuth2
 from gateway.auth.signing_keys import Key, SigningKeys
 
@@ -82,13 +82,15 @@ class Tokens:
         if not isinstance(name, str) or not is_usable_name(name):
             raise Rejected(f"the token has no usable name in `{settings.user_claim}`")
         scopes = self._scopes(claims)
+        grants = grants_in(scopes, settings.user_claim)
         return Admitted(
             name,
             vhosts=(),  # the roster knows which there are
             sites=own_site(name),
             may_monitor=not MONITOR_TAGS.isdisjoint(scopes),
             may_administer=ADMIN_SCOPE in scopes,
-            grants=grants_in(scopes, settings.user_claim),
+            admin_limits=grants if ADMIN_SCOPE in scopes and names_rights(scopes) else None,
+            grants=grants,
             basis=Basis(Way.TOKEN, settings.addressing),
             expires_ms=int(min(expiry, _LATEST_EXPIRY) * 1000),
         )

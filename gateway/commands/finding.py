@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from gateway.auth.identities import is_limited
 from gateway.commands.errors import CommandError
 from gateway.routes.includes import Files
 from gateway.routes.model import Listener, Role, Routes, Serve, User
@@ -49,7 +50,8 @@ def find_in_routes(file: Path, for_admin: bool) -> Found:
 
 
 def _first_admin(users: Mapping[str, User]) -> str:
-    admins = [user for user in users.values() if user.role is Role.ADMIN]
+    """One of the whole site goes before a limited one."""
+    admins = sorted((user for user in users.values() if user.role is Role.ADMIN), key=is_limited)
     if os.environ.get("CROSSDOCK_PASSWORD"):
         return admins[0].name if admins else ""
     return next((user.name for user in admins if user.password), "")

@@ -11,6 +11,8 @@ from broker.entry import Entry
 from broker.intake import CONFLICT_REASON, ROUTED, Outcome
 from broker.message import Errand, Message, Tour
 from broker.queue import Queue
+from broker.rights import Right
+from broker.scope import OutOfScope, Scope
 from broker.trace import record
 from broker.trace.names import traced_id
 from broker.vhost import Vhost
@@ -60,13 +62,14 @@ class Stays(Exception):
 class Work:
     """One operator's order for one queue."""
 
-    def __init__(self, site: Running, vhost: Vhost, queue: Queue, user: str) -> None:
+    def __init__(self, site: Running, vhost: Vhost, queue: Queue, scope: Scope) -> None:
         self._site = site
         self._broker = site.broker
         self._state = site.broker.context.journal.state
         self._vhost = vhost
         self._queue = queue
-        self._user = user
+        self._scope = scope
+        self._user = scope.who.user
         self._left: Counter[str] = Counter()
         self._links: list[Link] = []  # those of the parking queue's name, as of this batch
 
@@ -122,7 +125,7 @@ class Work:
         for entry in entries:
             try:
                 self._send_back(entry, choice)
-            except Stays as why:
+            except (Stays, OutOfScope) as why:
                 self._left[
                     str(why) if str(why) in self._left or len(self._left) < _REASONS_NAMED else "other causes"
                 ] += 1
@@ -143,6 +146,7 @@ class Work:
             self._publish(entry, cause, message)
             return
         target = self._named(choice.to_queue) if choice.to_queue else self._source_of(entry.message, cause)
+        self._scope.check_queue(self._vhost.name, Right.WRITE, target.name)
         if not choice.to_queue and cause.way.endswith(REPLY_MARK):
             message.tour = Tour("", 0, 0, Errand.REPLY)
         if target is self._queue:
@@ -161,6 +165,7 @@ class Work:
         exchange = self._vhost.exchanges.get(cause.name)
         if exchange is None:
             raise Stays(f"there is no {cause.source} any more")
+        self._scope.check(self._vhost.name, lambda guard: guard.check_message(replace(message, exchange=cause.name)))
         self._state.last_serial += 1
         message.exchange, message.attempt = cause.name, self._state.last_serial
         outcome = self._vhost.intake.publish(exchange, message, True, True)
@@ -201,6 +206,7 @@ class Work:
             if cause.death is None or (hop.site, hop.vhost) != (self._broker.site, self._vhost.name):
                 raise Stays(f"it was moved here from {hop.site}, vhost {hop.vhost!r}; name a queue to send it to")
         if cause.kind == "link":
+            self._scope.check_all_of(self._vhost.name)
             return self._vhost.ensure_queue(replay_queue(self._link_of(message, cause).shovel))
         queue = self._named(cause.name)
         # A header could name any queue.

@@ -7,7 +7,7 @@ from typing import Final
 from adapters.ends.specs import Rate
 from broker.access import Grants, Pace
 from broker.definitions import DEFAULT_VHOST, ExchangeType
-from gateway.routes.model import User
+from gateway.routes.model import Role, User
 from gateway.routes.names import Names
 from gateway.routes.problems import Findings
 from gateway.routes.schema import Patterns, UserSection
@@ -41,6 +41,7 @@ def resolve_user(name: Scalar, section: UserSection, names: Names, passwordless:
         publish_rate=_pace(rate.publish or rate.both) if rate else None,
         delivery_rate=_pace(rate.deliver or rate.both) if rate else None,
         stamp=section.stamp,
+        names_vhosts=section.vhosts is not None and section.role is Role.ADMIN,
     )
 
 

@@ -50,3 +50,17 @@ def test_a_monitor_logs_in_sees_no_control_and_is_logged_out(make_tab, hub):
     expect(title).to_have_text("Log in")
     expect(tab.page.locator("body")).not_to_contain_text(re.compile("hq|session has ended"))
     assert tab.context.cookies() == []
+
+
+def test_a_limited_admin_gets_the_pages_of_its_vhosts(make_tab, make_site):
+    users = f"users: {{lu: {{password: {world.PASSWORD}, role: admin, vhosts: lab}}}}"
+    tab = make_tab(make_site(users + "\nqueues: {payroll: }\nvhosts: {lab: {queues: {samples: }}}"))
+    tab.allow("status of 401")
+    tab.log_in("lu")
+    for page in PAGES:
+        is_offered = page not in ("charts", "sites", "routes")
+        expect(tab.page.locator(f"nav a[href^='#/{page}']")).to_have_count(int(is_offered))
+        if is_offered:
+            expect(tab.open(page)).not_to_contain_text("payroll")
+            assert tab.page.get_by_role("alert").count() == 0, page
+    expect(tab.open("queues")).to_contain_text("samples")

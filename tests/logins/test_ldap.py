@@ -1,6 +1,7 @@
 """Logins against a real OpenLDAP."""
 
 import contextlib
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -190,3 +191,11 @@ def test_a_directory_that_never_answers(make_site):
         with pytest.raises(Refused, match=r"503 .*cannot be checked just now"):
             publish(site, "http", "ann", "secret-ann")
         wait_until(lambda: "no answer in time" in site.log(), show=site.log)
+
+
+def test_a_group_without_the_role_does_not_widen_an_admin(make_site, directory):
+    text = routes(f"{secure(directory)}, {BY_TEMPLATE}")
+    text = re.sub(r"senders: \{.*\n.*", "senders: {}\n  loggers: {role: admin, read: seen}", text)
+    site, bob = make_site(text), ("bob", "secret-bob")
+    assert site.http("DELETE", "/api/queues/%2F/seen/contents", auth=bob).status == 204
+    assert site.http("GET", "/v1/backup", auth=bob).status == 403

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Response
 
 from adapters.http.errors import json_response
-from broker.access import Identity
+from broker.scope import Scope
 from gateway.admin.dashboard.files import file_routes
 from gateway.admin.dashboard.history import COARSE_SECONDS, POINTS, History
 from gateway.admin.dashboard.login import login_routes
@@ -25,22 +25,22 @@ def routes(site: Running, gate: Gate) -> APIRouter:
 
     @router.get("/dashboard/peek")
     async def peek_at_queue(
-        who: Annotated[Identity, Depends(gate.admin)],
+        scope: Annotated[Scope, Depends(gate.admin_scope)],
         queue: str,
         vhost: str = "/",
         offset: Annotated[int, Query(ge=0, le=1 << 53)] = 0,
         count: Annotated[int, Query(ge=1, le=100)] = 10,
     ) -> Response:
-        return json_response(await peek_queue(site.broker, who, vhost, queue, offset, count))
+        return json_response(await peek_queue(site.broker, scope.who, vhost, queue, offset, count))
 
     @router.get("/dashboard/peek-stream")
     async def peek_at_stream(
-        who: Annotated[Identity, Depends(gate.admin)],
+        scope: Annotated[Scope, Depends(gate.admin_scope)],
         stream: str,
         vhost: str = "/",
         before: Annotated[int | None, Query(ge=1, le=1 << 53)] = None,
         count: Annotated[int, Query(ge=1, le=100)] = 10,
     ) -> Response:
-        return json_response(await peek_stream(site.broker, who, vhost, stream, before, count))
+        return json_response(await peek_stream(site.broker, scope.who, vhost, stream, before, count))
 
     return router

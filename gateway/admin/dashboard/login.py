@@ -29,12 +29,14 @@ def login_routes(site: Running, gate: Gate) -> APIRouter:
     @router.get(_ROUTE)
     async def describe(request: Request) -> Response:
         try:
-            who = await gate.monitor(request)
+            scope = await gate.monitor_scope(request)
         except Failure:
-            who = None
+            scope = None
+        who = scope.who if scope else None
         description = {
             "user": who and who.user,
             "role": who and ("admin" if who.may_administer else "monitor"),
+            "is_limited": scope is not None and not scope.is_site_wide,
             "is_open": site.doorkeeper.is_open,
             "has_logged_in": sessions.find(request) is not None,
         }

@@ -42,20 +42,22 @@ class _AnyText(PathConvertor):
 def routes(site: Running, gate: Gate) -> APIRouter:
     register_url_convertor("any_text", _AnyText())
     router, traffic = APIRouter(), site.shared(_traffic)
-    gates = {Needs.LOGIN: gate.identify, Needs.MONITOR: gate.monitor, Needs.ADMIN: gate.admin}
+    gates = {Needs.LOGIN: gate.login_scope, Needs.MONITOR: gate.monitor_scope, Needs.ADMIN: gate.admin_scope}
 
     async def serve(request: Request) -> Response:
         entry, path = _find(request)
         try:
-            who = await gates[entry.needs](request)
+            scope = await gates[entry.needs](request)
         except Refused as refused:
             raise as_failure(refused) from None
         traffic.check_running()
         async with traffic.body(request, entry.body_limit(site), "the request") as body:
             # A body can be sent slowly, and the user removed meanwhile.
-            if body and site.doorkeeper.review(who) != who:
-                who = await gates[entry.needs](request)
-            return await entry.handler(Call(site, traffic, request, who, path, body))
+            if body and site.doorkeeper.review(scope.who) != scope.who:
+                scope = await gates[entry.needs](request)
+            if "vhost" in path:
+                scope.check_vhost(path["vhost"])
+            return await entry.handler(Call(site, traffic, request, scope, path, body))
 
     @router.get(
         "/api/overview",

@@ -54,7 +54,7 @@ async def list_between(call: Call) -> Response:
 
 @table.on(f"POST {_BETWEEN}")
 async def bind(call: Call) -> Response:
-    form, changes = call.read(BindingForm), Changes(call.site)
+    form, changes = call.read(BindingForm), Changes(call.site, call.scope)
     form.source, form.destination, to_exchange = _ends(call)
     form.vhost, form.destination_type = call.path["vhost"], "exchange" if to_exchange else "queue"
     binding = changes.binding(form)
@@ -71,6 +71,7 @@ async def show_binding(call: Call) -> Response:
 @table.on(f"DELETE {_BETWEEN}/{{key}}")
 async def unbind(call: Call) -> Response:
     view = _named(call)
+    call.scope.check_binding(view.vhost, view.binding)
     if shapes.is_files_binding(call.site, view):
         raise owned_by_file(f"the binding from {shown(view.binding.source)} to {shown(view.binding.destination)}")
     with call.as_operator() as session:
@@ -79,8 +80,9 @@ async def unbind(call: Call) -> Response:
 
 
 def _listed(call: Call, views: Iterable[BindingView]) -> Response:
+    seen = (view for view in views if call.scope.has_binding(view.vhost, view.binding))
     ordered = sorted(
-        views, key=lambda view: (view.vhost, view.binding.source, view.binding.destination, view.binding.key)
+        seen, key=lambda view: (view.vhost, view.binding.source, view.binding.destination, view.binding.key)
     )
     return listing.many(
         call,
@@ -118,6 +120,8 @@ def _ends(call: Call) -> tuple[str, str, bool]:
 
 def _between(call: Call) -> list[BindingView]:
     source, destination, to_exchange = _ends(call)
+    call.scope.check_exchange(call.vhost.name, None, source)
+    (call.scope.check_exchange if to_exchange else call.scope.check_queue)(call.vhost.name, None, destination)
     return [view for view in _to(call.vhost, destination, to_exchange) if view.binding.source == source]
 
 

@@ -15,6 +15,7 @@ from broker.access import Identity
 from broker.arguments import inequivalent
 from broker.errors import Inequivalent, Reason, Refused
 from broker.linking import LinkSession
+from broker.scope import Scope
 from broker.vhost import Vhost
 from gateway.running import Running
 
@@ -78,9 +79,13 @@ class Call:
     site: Running
     traffic: Traffic
     request: Request
-    who: Identity
+    scope: Scope  # the vhost in the path is within it
     path: dict[str, str]
     body: bytes
+
+    @property
+    def who(self) -> Identity:
+        return self.scope.who
 
     def read(self, kind: type[T]) -> T:
         return decode(self.body, kind)
@@ -99,19 +104,30 @@ class Call:
         return self.site.broker.vhosts[name]
 
     def vhost_names(self) -> list[str]:
-        """The one in the path, or else all."""
-        return [self.vhost.name] if "vhost" in self.path else sorted(self.site.doorkeeper.vhosts)
+        """The one in the path, or else all that the user sees."""
+        if "vhost" in self.path:
+            return [self.vhost.name]
+        return sorted(filter(self.scope.has_vhost, self.site.doorkeeper.vhosts))
 
     def user_names(self) -> list[str]:
         """Likewise."""
         if "user" not in self.path:
-            return sorted({*self.site.routes.users, *self.site.doorkeeper.register.users})
-        if not self.site.doorkeeper.roster.has(self.path["user"]):
+            return sorted(filter(self._sees_user, {*self.site.routes.users, *self.site.doorkeeper.register.users}))
+        if not self.site.doorkeeper.roster.has(self.path["user"]) or not self._sees_user(self.path["user"]):
             raise not_found(f"user {shown(self.path['user'])}")
         return [self.path["user"]]
 
+    def _sees_user(self, name: str) -> bool:
+        """A limited admin sees itself, and the users of the vhosts in which it has every right."""
+        if self.scope.is_site_wide or name == self.who.user:
+            return True
+        declared = self.site.routes.users.get(name)
+        stored = self.site.doorkeeper.register.rights.get(name, ())
+        return any(map(self.scope.has_all_of, (*(declared.vhosts if declared else ()), *stored)))
+
     @contextmanager
     def as_operator(self) -> Iterator[LinkSession]:
+        """It has every right, so ask the scope first."""
         with closing(self.site.broker.connect_site(self.vhost.name)) as session:
             yield session
 

@@ -18,6 +18,8 @@ from broker.definitions import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, Ex
 from broker.errors import Inequivalent, Reason, Refused
 from broker.exchange import MATCH_MODES, Exchange
 from broker.permissions import Permission, TopicPermission, expanded, matcher
+from broker.rights import Right
+from broker.scope import Scope
 from broker.streams.model import STREAM, StreamSettings, name_fault
 from broker.vhost import Vhost, identity
 from gateway.admin.management.calls import bad_request, describe, from_refusal, owned_by_file
@@ -71,11 +73,19 @@ def file_gives_rights(site: Running, user: str, vhost: str) -> bool:
     return user in site.routes.users and vhost in site.routes.vhosts
 
 
+def check_may_permit(site: Running, scope: Scope, user: str, vhost: str) -> None:
+    """With every right in the vhost, an admin can give nothing that is wider than its own."""
+    scope.check_all_of(vhost)
+    if user in site.routes.users or site.doorkeeper.roster.is_admin(user):  # the change would reach past this vhost
+        scope.check_site()
+
+
 class Changes:
     """Each method that adds one returns whether the thing is new."""
 
-    def __init__(self, site: Running) -> None:
+    def __init__(self, site: Running, scope: Scope) -> None:
         self._site = site
+        self._scope = scope
         self._register = site.doorkeeper.register
         self._vhosts: dict[str, StoredVhost] = {}
         self._users: dict[str, StoredUser] = {}
@@ -90,7 +100,7 @@ class Changes:
         for name, user in self._users.items():
             self._register.set_user(name, user)
         for (name, where), rights in self._rights.items():
-            self._register.set_rights(name, where, rights)
+            self._register.set_rights(name, where, rights, self._scope.who.user)
         if self._vhosts:
             self._site.broker.serve({*self._site.doorkeeper.vhosts, *self._vhosts})
         vhosts = self._site.broker.vhosts
@@ -113,6 +123,7 @@ class Changes:
 
     def vhost(self, form: VhostForm) -> bool:
         name, before = form.name, self._register.vhosts.get(form.name, StoredVhost())
+        self._scope.check_site()
         _check_name("vhost", name)
         given = [each for each in (form, form.metadata) if each is not None]
         description = next((each.description for each in given if each.description is not None), before.description)
@@ -121,11 +132,19 @@ class Changes:
             self._vhosts[name] = StoredVhost(description, tags)
         elif StoredVhost(description, tags) != before:
             raise owned_by_file(f"the vhost {shown(name)}")
-        return name not in self._site.doorkeeper.vhosts
+        is_new = name not in self._site.doorkeeper.vhosts
+        if is_new and self._scope.who.admin_limits is not None:  # or the new vhost would make it a limited admin
+            self.admit_maker(name)
+        return is_new
+
+    def admit_maker(self, vhost: str) -> None:
+        if self._site.doorkeeper.roster.has(user := self._scope.who.user):
+            self.permission(PermissionForm(".*", ".*", ".*", user, vhost))
 
     def user(self, form: UserForm) -> bool:
         """After `hash_password`. What the form leaves out stays as it is."""
         name, before = form.name, self._register.users.get(form.name, StoredUser())
+        self._scope.check_site()  # a user's name holds on the whole site
         _check_name("user", name)
         if name in self._site.routes.users:
             raise owned_by_file(f"the user {shown(name)}")
@@ -135,7 +154,9 @@ class Changes:
         except ValueError as error:
             raise bad_request(f"the `password_hash` of the user {shown(name)} cannot be used: {error}") from None
         password_hash = before.password_hash if form.password_hash is None else form.password_hash
-        self._users[name] = StoredUser(password_hash, before.tags if form.tags is None else tags_in(form.tags))
+        self._users[name] = replace(
+            before, password_hash=password_hash, tags=before.tags if form.tags is None else tags_in(form.tags)
+        )
         return name not in self._register.users
 
     def permission(self, form: PermissionForm) -> bool:
@@ -165,12 +186,14 @@ class Changes:
         settings = exchange_settings(what, form.type, form.durable, form.auto_delete, form.internal, arguments)
         if not name:
             raise Refused(Reason.DENIED, "operation not permitted on the default exchange")
+        self._scope.check_exchange(form.vhost, Right.CONFIGURE, name)
         before = self._exchange(form.vhost, name)
         if before is not None:
             found = vhost.exchanges.get(name) if vhost else None
             _check_same(what, settings, before, found is not None and found.is_pinned)
             return False
         _check_new_name("exchange", name)
+        self._scope.check(form.vhost, lambda guard: guard.check_alternate(name, settings))
         self._exchanges[form.vhost, name] = settings
         return True
 
@@ -181,6 +204,7 @@ class Changes:
         )
         read = stream_settings if is_stream(arguments) else queue_settings
         settings: _Settings = read(what, form.durable, False, form.auto_delete, arguments)
+        self._scope.check_queue(form.vhost, Right.CONFIGURE, name)
         found = (vhost.queues.get(name) or vhost.streams.get(name)) if vhost else None
         before = self._queues.get((form.vhost, name)) if found is None else found.settings
         if before is not None:
@@ -189,6 +213,8 @@ class Changes:
         _check_new_name("queue", name)
         if isinstance(settings, StreamSettings) and (fault := name_fault(name)):
             raise bad_request(f"cannot declare {what}: {fault}")
+        if isinstance(settings, QueueSettings):
+            self._scope.check(form.vhost, lambda guard: guard.check_dead_letters(name, settings))
         self._queues[form.vhost, name] = settings
         return True
 
@@ -199,6 +225,7 @@ class Changes:
         if form.destination_type not in ("queue", "exchange"):
             raise bad_request(f"`destination_type` must be queue or exchange, not {shown(form.destination_type)}")
         check_not_default(binding)
+        self._scope.check_binding(where, binding)
         if len(key) > MAX_NAME_BYTES:
             raise bad_request(f"the routing key {shown(form.routing_key or '')} is longer than {MAX_NAME_BYTES} bytes")
         source = self._exchange(where, form.source)
@@ -214,6 +241,7 @@ class Changes:
         return binding
 
     def _rights_before(self, user: str, vhost: str) -> StoredRights:
+        check_may_permit(self._site, self._scope, user, vhost)
         if user not in self._users and not self._site.doorkeeper.roster.has(user):
             raise bad_request(f"vhost_or_user_not_found: no user {shown(user)}")
         if vhost not in self._vhosts and vhost not in self._site.doorkeeper.vhosts:
@@ -223,6 +251,7 @@ class Changes:
         return self._rights.get((user, vhost)) or self._register.rights_in(user, vhost)
 
     def _existing(self, vhost: str) -> Vhost | None:
+        self._scope.check_vhost(vhost)
         if vhost not in self._vhosts and vhost not in self._site.doorkeeper.vhosts:
             raise Refused(Reason.NO_VHOST, f"vhost_not_found: no vhost {shown(vhost)}")
         return self._site.broker.vhosts.get(vhost)

@@ -36,7 +36,8 @@ async def show_connection(call: Call) -> Response:
 
 @table.on("DELETE connections/{name}")
 async def close_connection(call: Call) -> Response:
-    if not inspection.close_connection(call.site.broker, call.path["name"], _reason(call)):
+    is_seen = any(view.name == call.path["name"] for view in _connections(call))
+    if not is_seen or not inspection.close_connection(call.site.broker, call.path["name"], _reason(call)):
         raise not_found(f"connection {shown(call.path['name'])}")
     return Response(status_code=204)
 
@@ -44,7 +45,8 @@ async def close_connection(call: Call) -> Response:
 @table.on("DELETE connections/username/{user}")
 async def close_connections_of_user(call: Call) -> Response:
     for session in list(call.site.broker.sessions):
-        if session.tenure.peer is not None and session.identity.user == call.path["user"] and not session.is_closed:
+        is_named = session.identity.user == call.path["user"] and _sees(call, session.vhost_name, call.path["user"])
+        if session.tenure.peer is not None and is_named and not session.is_closed:
             session.tenure.dismiss(_reason(call))
     return Response(status_code=204)
 
@@ -53,13 +55,18 @@ async def close_connections_of_user(call: Call) -> Response:
 async def list_consumers(call: Call) -> Response:
     vhost = call.vhost.name if "vhost" in call.path else None
     views = [*inspection.consumers(call.site.broker, vhost), *inspection.stream_readers(call.site.broker, vhost)]
+    views = [view for view in views if call.scope.has_queue(view.vhost, view.queue)]
     views.sort(key=attrgetter("vhost", "queue", "tag"))
     return listing.many(call, views, shapes.consumer, attrgetter("queue", "tag"))
 
 
 def _connections(call: Call) -> list[ConnectionView]:
     views = inspection.connections(call.site.broker, call.vhost.name if "vhost" in call.path else None)
-    return [view for view in views if call.path.get("user") in (None, view.user)]
+    return [view for view in views if call.path.get("user") in (None, view.user) and _sees(call, view.vhost, view.user)]
+
+
+def _sees(call: Call, vhost: str, user: str) -> bool:
+    return user == call.who.user or call.scope.has_all_of(vhost)
 
 
 def _reason(call: Call) -> str:

@@ -13,6 +13,7 @@ from broker import inspection
 from broker.definitions import BUILT_IN_EXCHANGES, Binding, ExchangeType
 from broker.errors import Refused
 from broker.guard import SITE_BUFFERS, STOMP_SUBSCRIPTIONS
+from broker.scope import OutOfScope
 from gateway.admin.management import shapes
 from gateway.admin.management.calls import ApiError, Call, Json, Needs, Table, bad_request, decode, from_refusal
 from gateway.admin.management.changes import RESERVED, Changes, hash_password
@@ -91,7 +92,7 @@ class _LeftOut(Struct):
 
 @table.on("GET definitions", "GET definitions/{vhost}", needs=Needs.ADMIN)
 async def export_definitions(call: Call) -> Response:
-    site, vhosts = call.site, call.vhost_names()
+    site, scope, vhosts = call.site, call.scope, call.vhost_names()
     lists: dict[str, list[Json]] = {"parameters": [], "policies": [], "queues": [], "exchanges": [], "bindings": []}
     for name in vhosts:
         vhost = site.broker.vhosts[name]
@@ -99,21 +100,27 @@ async def export_definitions(call: Call) -> Response:
         kept = {
             place
             for place in (*(each.name for each in queues), *vhost.streams)
-            if not (place.startswith(_NOT_EXPORTED) or shapes.is_link_buffer(site, name, place))
+            if scope.has_queue(name, place)
+            and not (place.startswith(_NOT_EXPORTED) or shapes.is_link_buffer(site, name, place))
         }
         lists["queues"] += [shapes.queue_definition(name, each, vhost.place(each).settings) for each in sorted(kept)]
         lists["exchanges"] += [
             shapes.exchange_definition(name, exchange, vhost.exchanges[exchange].settings)
             for exchange in sorted(vhost.exchanges.keys() - BUILT_IN_EXCHANGES.keys())
+            if scope.has_exchange(name, exchange)
         ]
         bindings: list[Binding] = [view.binding for view in inspection.bindings(site.broker, name)]
         lists["bindings"] += [
-            shapes.binding_definition(name, each) for each in bindings if each.to_exchange or each.destination in kept
+            shapes.binding_definition(name, each)
+            for each in bindings
+            if (each.to_exchange or each.destination in kept) and scope.has_binding(name, each)
         ]
     head = {"rabbit_version": FOLLOWED_VERSION, **versions()}
     if "vhost" in call.path:
         for entry in (entry for entries in lists.values() for entry in entries):
             del entry["vhost"]
+        return json_response(head | lists)
+    if not scope.is_site_wide:  # it could not import vhosts or users again, and must not see hashes
         return json_response(head | lists)
     register = site.doorkeeper.register
     users = sorted(register.users)  # those of the route file stay there, with their secrets
@@ -132,9 +139,10 @@ async def import_definitions(call: Call) -> Response:
     site, given, is_strict = call.site, decode(_uploaded(call), _Definitions), call.flag("strict")
     only = call.vhost.name if "vhost" in call.path else None
     for user in given.users if only is None else ():
+        call.scope.check_site()  # before the costly hash
         if user.name not in site.routes.users:
             await hash_password(site, user)
-    reading = _Import(Changes(site), only)
+    reading = _Import(Changes(site, call.scope), only)
     reading.take_accounts(given)
     reading.take_topology(given)
     reading.name_the_rest(given)
@@ -228,6 +236,8 @@ class _Import:
     def _try(self, kind: str, vhost: str, name: str, add: Callable[[F], object], form: F) -> None:
         try:
             add(form)
+        except OutOfScope:
+            raise
         except (ApiError, Refused) as problem:
             error = from_refusal(problem) if isinstance(problem, Refused) else problem
             # A queue or an exchange that the route file declares otherwise is a conflict, and no mere overlap.

@@ -7,7 +7,6 @@ from typing import Final
 from fastapi import Response
 
 from adapters.http.errors import shown
-from broker import inspection
 from broker.definitions import CLASSIC, ExchangeType
 from gateway.admin.management import listing, shapes
 from gateway.admin.management.calls import Call, Json, Table, bad_request, not_found
@@ -31,8 +30,10 @@ def versions() -> Json:
 @table.on("GET overview")
 async def overview(call: Call) -> Response:
     site = call.site
-    totals, node = inspection.totals(site.broker), shapes.node_name(site)
-    streams = sum(len(vhost.streams) for vhost in site.broker.vhosts.values())
+    totals, node = call.scope.totals(), shapes.node_name(site)
+    streams = sum(
+        call.scope.has_queue(vhost.name, name) for vhost in site.broker.vhosts.values() for name in vhost.streams
+    )
     listeners = [
         {
             "node": node,

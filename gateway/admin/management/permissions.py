@@ -1,7 +1,7 @@
 """What each user may do in a vhost, by names and by topics."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Final
 
 from fastapi import Response
@@ -17,7 +17,7 @@ from gateway.admin.management.calls import (
     not_found,
     owned_by_file,
 )
-from gateway.admin.management.changes import Changes, file_gives_rights
+from gateway.admin.management.changes import Changes, check_may_permit, file_gives_rights
 from gateway.admin.management.forms import PermissionForm, TopicPermissionForm
 from gateway.auth.identities import EVERYTHING
 from gateway.auth.register import StoredRights
@@ -50,7 +50,7 @@ async def show_permission(call: Call) -> Response:
 
 @table.on("PUT permissions/{vhost}/{user}")
 async def set_permission(call: Call) -> Response:
-    form, changes = call.read(PermissionForm), Changes(call.site)
+    form, changes = call.read(PermissionForm), Changes(call.site, call.scope)
     form.user, form.vhost = call.path["user"], call.path["vhost"]
     is_new = changes.permission(form)
     changes.apply()
@@ -64,19 +64,19 @@ async def delete_permission(call: Call) -> Response:
 
 @table.on("GET topic-permissions", "GET users/{user}/topic-permissions", "GET vhosts/{vhost}/topic-permissions")
 async def list_topic_permissions(call: Call) -> Response:
-    return listing.rendered(call, stored_permissions(call.site, call.user_names(), call.vhost_names(), True), "user")
+    return listing.rendered(call, _topic_permissions(call), "user")
 
 
 @table.on("GET topic-permissions/{vhost}/{user}")
 async def show_topic_permissions(call: Call) -> Response:
-    if not (found := list(stored_permissions(call.site, call.user_names(), call.vhost_names(), True))):
+    if not (found := _topic_permissions(call)):
         raise _no_permission(call)
     return listing.rendered(call, found, "exchange")
 
 
 @table.on("PUT topic-permissions/{vhost}/{user}")
 async def set_topic_permission(call: Call) -> Response:
-    form, changes = call.read(TopicPermissionForm), Changes(call.site)
+    form, changes = call.read(TopicPermissionForm), Changes(call.site, call.scope)
     form.user, form.vhost = call.path["user"], call.path["vhost"]
     is_new = changes.topic_permission(form)
     changes.apply()
@@ -93,13 +93,14 @@ async def delete_topic_permissions(call: Call) -> Response:
 
 
 async def _take_away(call: Call, change: Callable[[StoredRights], StoredRights]) -> Response:
+    check_may_permit(call.site, call.scope, call.path["user"], call.path["vhost"])
     user, vhost, doorkeeper = call.user_names()[0], call.vhost.name, call.site.doorkeeper
     if file_gives_rights(call.site, user, vhost):
         raise owned_by_file(f"what the {describe('user', user, vhost)} may do")
     before = doorkeeper.register.rights_in(user, vhost)
     if (after := change(before)) == before:
         raise _no_permission(call)
-    doorkeeper.register.set_rights(user, vhost, after)
+    doorkeeper.register.set_rights(user, vhost, after, call.who.user)
     doorkeeper.enforce({user})
     return await call.done()
 
@@ -113,7 +114,15 @@ def permissions_of(call: Call) -> list[Json]:
     declared = [site.routes.users[name] for name in users if name in site.routes.users]
     found = [each for user in declared for each in _declared_permissions(user) if each["vhost"] in vhosts]
     found += [each | {"route_file": False} for each in stored_permissions(site, users, vhosts, False)]
-    return sorted(found, key=lambda each: (each["user"], each["vhost"]))
+    return sorted(_visible(call, found), key=lambda each: (each["user"], each["vhost"]))
+
+
+def _topic_permissions(call: Call) -> list[Json]:
+    return _visible(call, stored_permissions(call.site, call.user_names(), call.vhost_names(), True))
+
+
+def _visible(call: Call, found: Iterable[Json]) -> list[Json]:
+    return [each for each in found if each["user"] == call.who.user or call.scope.has_all_of(each["vhost"])]
 
 
 def _declared_permissions(user: User) -> list[Json]:

@@ -9,6 +9,7 @@ from fastapi import Response
 
 from broker import inspection
 from broker.inspection import ExchangeView, QueueView
+from broker.rights import Right
 from gateway.admin.management import listing, shapes
 from gateway.admin.management.calls import Call, Table, describe, not_found, owned_by_file
 from gateway.admin.management.changes import Changes
@@ -35,16 +36,18 @@ def exchange_name(given: str) -> str:
     return "" if given == DEFAULT_EXCHANGE else given
 
 
-def exchange_in(call: Call) -> ExchangeView:
+def exchange_in(call: Call, right: Right | None = None) -> ExchangeView:
     vhost, name = call.vhost.name, exchange_name(call.path["name"])
+    call.scope.check_exchange(vhost, right, name)
     found = next((view for view in inspection.exchanges(call.site.broker, vhost) if view.name == name), None)
     if found is None:
         raise not_found(describe("exchange", name, vhost))
     return found
 
 
-def queue_in(call: Call) -> QueueView:
+def queue_in(call: Call, right: Right | None = None) -> QueueView:
     broker, vhost, name = call.site.broker, call.vhost.name, call.path["name"]
+    call.scope.check_queue(vhost, right, name)
     streams = (view for view in inspection.streams_as_queues(broker, vhost) if view.name == name)
     found = inspection.queue(broker, vhost, name) or next(streams, None)
     if found is None:
@@ -55,7 +58,8 @@ def queue_in(call: Call) -> QueueView:
 @table.on("GET exchanges", "GET exchanges/{vhost}")
 async def list_exchanges(call: Call) -> Response:
     views = (view for vhost in call.vhost_names() for view in inspection.exchanges(call.site.broker, vhost))
-    return listing.many(call, sorted(views, key=_in_order), shapes.exchange, lambda view: (view.name,))
+    seen = (view for view in views if call.scope.has_exchange(view.vhost, view.name))
+    return listing.many(call, sorted(seen, key=_in_order), shapes.exchange, lambda view: (view.name,))
 
 
 @table.on("GET exchanges/{vhost}/{name}")
@@ -65,7 +69,7 @@ async def show_exchange(call: Call) -> Response:
 
 @table.on("PUT exchanges/{vhost}/{name}")
 async def declare_exchange(call: Call) -> Response:
-    form, changes = call.read(ExchangeForm), Changes(call.site)
+    form, changes = call.read(ExchangeForm), Changes(call.site, call.scope)
     form.vhost, form.name = call.path["vhost"], exchange_name(call.path["name"])
     is_new = changes.exchange(form)
     changes.apply()
@@ -74,7 +78,7 @@ async def declare_exchange(call: Call) -> Response:
 
 @table.on("DELETE exchanges/{vhost}/{name}")
 async def delete_exchange(call: Call) -> Response:
-    view = exchange_in(call)
+    view = exchange_in(call, Right.CONFIGURE)
     if view.is_pinned:
         raise owned_by_file(describe("exchange", view.name, view.vhost))
     with call.as_operator() as session:
@@ -87,7 +91,7 @@ async def list_queues(call: Call) -> Response:
     site, views = call.site, list[QueueView]()
     for vhost in call.vhost_names():
         found = chain(inspection.queues(site.broker, vhost), inspection.streams_as_queues(site.broker, vhost))
-        views += sorted(found, key=attrgetter("name"))
+        views += sorted((view for view in found if call.scope.has_queue(vhost, view.name)), key=attrgetter("name"))
     return listing.many(call, views, lambda view: shapes.queue(site, view), lambda view: (view.name,), _QUEUE_KEYS)
 
 
@@ -101,7 +105,7 @@ async def show_queue(call: Call) -> Response:
 
 @table.on("PUT queues/{vhost}/{name}")
 async def declare_queue(call: Call) -> Response:
-    form, changes = call.read(QueueForm), Changes(call.site)
+    form, changes = call.read(QueueForm), Changes(call.site, call.scope)
     form.vhost, form.name = call.path["vhost"], call.path["name"]
     is_new = changes.queue(form)
     changes.apply()
@@ -110,7 +114,7 @@ async def declare_queue(call: Call) -> Response:
 
 @table.on("DELETE queues/{vhost}/{name}")
 async def delete_queue(call: Call) -> Response:
-    view = queue_in(call)
+    view = queue_in(call, Right.CONFIGURE)
     if view.is_pinned or shapes.is_link_buffer(call.site, view.vhost, view.name):
         raise owned_by_file(describe("queue", view.name, view.vhost))
     with call.as_operator() as session:
@@ -121,5 +125,5 @@ async def delete_queue(call: Call) -> Response:
 @table.on("DELETE queues/{vhost}/{name}/contents")
 async def purge_queue(call: Call) -> Response:
     with call.as_operator() as session:
-        session.purge_queue(queue_in(call).name)
+        session.purge_queue(queue_in(call, Right.READ).name)
     return await call.done()

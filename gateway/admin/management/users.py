@@ -89,12 +89,13 @@ async def show_user(call: Call) -> Response:
 
 @table.on("PUT users/{user}")
 async def set_user(call: Call) -> Response:
+    call.scope.check_site()  # before the costly hash
     form = call.read(UserForm)
     form.name = call.path["user"]
     if form.limits:
         raise bad_request("a user here has no `limits`")
     await hash_password(call.site, form)
-    changes = Changes(call.site)
+    changes = Changes(call.site, call.scope)
     is_new = changes.user(form)
     changes.apply()
     warn_if_open(call.site)
@@ -103,11 +104,13 @@ async def set_user(call: Call) -> Response:
 
 @table.on("DELETE users/{user}")
 async def delete_user(call: Call) -> Response:
+    call.scope.check_site()
     return await _delete_users(call, call.user_names())
 
 
 @table.on("POST users/bulk-delete")
 async def delete_users(call: Call) -> Response:
+    call.scope.check_site()
     return await _delete_users(call, call.read(_Names).users)
 
 
@@ -125,5 +128,5 @@ def _user(call: Call, name: str) -> Json:
     if (declared := call.site.routes.users.get(name)) is not None:
         return user_definition(name, StoredUser("", tuple(_TAGS[declared.role]))) | {"route_file": True}
     stored = call.site.doorkeeper.register.users[name]
-    visible = stored if call.who.may_administer else StoredUser("", stored.tags)
+    visible = stored if call.who.may_administer and call.scope.is_site_wide else StoredUser("", stored.tags)
     return user_definition(name, visible) | {"route_file": False}

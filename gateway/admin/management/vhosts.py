@@ -6,7 +6,6 @@ from typing import Final
 from fastapi import Response
 
 from adapters.http.errors import shown
-from broker import inspection
 from broker.definitions import BUILT_IN_EXCHANGES, CLASSIC, TOPIC_EXCHANGE
 from broker.message import Message
 from broker.spelling import REST
@@ -19,7 +18,7 @@ from gateway.admin.management.calls import (
     owned_by_file,
 )
 from gateway.admin.management.changes import Changes
-from gateway.admin.management.forms import PermissionForm, VhostForm
+from gateway.admin.management.forms import VhostForm
 from gateway.auth.register import StoredVhost
 from gateway.running import Running
 
@@ -47,29 +46,30 @@ def unsupported_in(form: VhostForm) -> list[str]:
 
 @table.on("GET vhosts")
 async def list_vhosts(call: Call) -> Response:
-    return listing.many(call, call.vhost_names(), lambda name: _vhost(call.site, name), lambda name: (name,))
+    return listing.many(call, call.vhost_names(), lambda name: _vhost(call, name), lambda name: (name,))
 
 
 @table.on("GET vhosts/{vhost}")
 async def show_vhost(call: Call) -> Response:
-    return listing.one(call, _vhost(call.site, call.vhost.name))
+    return listing.one(call, _vhost(call, call.vhost.name))
 
 
 @table.on("PUT vhosts/{vhost}")
 async def set_vhost(call: Call) -> Response:
-    form, changes = call.read(VhostForm), Changes(call.site)
+    form, changes = call.read(VhostForm), Changes(call.site, call.scope)
     form.name = call.path["vhost"]
     if unsupported := unsupported_in(form):
         raise bad_request(f"a vhost here has no setting `{unsupported[0]}`")
     is_new = changes.vhost(form)
-    if is_new and call.site.doorkeeper.roster.has(call.who.user):  # as on RabbitMQ
-        changes.permission(PermissionForm(".*", ".*", ".*", call.who.user, form.name))
+    if is_new:  # as on RabbitMQ
+        changes.admit_maker(form.name)
     changes.apply()
     return await call.done(is_new)
 
 
 @table.on("DELETE vhosts/{vhost}")
 async def delete_vhost(call: Call) -> Response:
+    call.scope.check_site()
     vhost = call.vhost
     if vhost.name in call.site.routes.vhosts:
         raise owned_by_file(f"the vhost {shown(vhost.name)}")
@@ -91,8 +91,8 @@ async def delete_vhost(call: Call) -> Response:
     return await call.done()
 
 
-def _vhost(site: Running, name: str) -> Json:
-    totals = inspection.totals(site.broker, name)
+def _vhost(call: Call, name: str) -> Json:
+    site, totals = call.site, call.scope.totals(name)
     return vhost_definition(site, name) | {
         "default_queue_type": CLASSIC,
         "tracing": False,

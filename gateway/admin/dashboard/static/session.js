@@ -7,8 +7,8 @@ const ROUTE = "dashboard/session";
 const TRUSTED_MS = 15_000; // another tab may log in as somebody else
 let askedAt = 0;
 
-/** `role` is "admin", "monitor", or null while a login is needed. */
-export const session = {role: null, user: null, is_open: false, has_logged_in: false, hasExpired: false};
+/** `role` is "admin", "monitor", or null while a login is needed. A limited admin sees only a part of the site. */
+export const session = {role: null, user: null, is_limited: false, is_open: false, has_logged_in: false, hasExpired: false};
 
 export const isAdmin = () => session.role === "admin";
 

@@ -50,7 +50,7 @@ export function titleOf(page, status, isLost) {
 
 function entry(name, current, status) {
   const page = pageNamed(name);
-  if (page.isForAdmins && !isAdmin()) return null;
+  if ((page.isForAdmins && !isAdmin()) || (page.isSiteWide && session.is_limited)) return null;
   const problems = status?.problems.filter(problem => page.tells?.(problem)) ?? [];
   return h("a", {key: name, href: href(name), "aria-current": name === current && "page", onclick: closeMenu}, icon(name), page.title, tally(problems));
 }

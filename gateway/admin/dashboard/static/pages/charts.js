@@ -20,6 +20,7 @@ export const trafficCharts = history => [
 
 export const charts = {
   title: "Charts",
+  isSiteWide: true,
   load: query => loadHistory(query.seconds ?? SPANS[0][0]),
   view({status, data, query}) {
     const drops = Object.entries(status.drops).sort(([, one], [, other]) => other - one);

@@ -3,6 +3,7 @@
 // A page has a `title` and a `view({status, data, query, isLost})`, and may have:
 //   load(query)     gives `data`. It is called again every few seconds, unless the page `isStill`.
 //   tells(problem)  whether the menu counts a problem beside this page.
+//   isSiteWide      the menu of a limited admin leaves it out.
 //   section         the menu's entry for it, if that is not its own.
 
 import {empty, heading} from "../parts/widgets.js";

@@ -49,6 +49,7 @@ export const links = {
 
 export const sites = {
   title: "Sites",
+  isSiteWide: true,
   tells: problem => problem.kind === "site",
   view: ({status, query}) => [
     heading("Sites", "Every site that has dialled in, the worst first. Figures from there are as it last told them."),

@@ -6,6 +6,7 @@ import {icon} from "../parts/icons.js";
 import {map} from "../parts/map.js";
 import {badge, empty, figures, heading, panel} from "../parts/widgets.js";
 import {changed, href} from "../place.js";
+import {session} from "../session.js";
 import {loadHistory, trafficCharts} from "./charts.js";
 
 const FIRST_PROBLEMS = 5;
@@ -26,13 +27,13 @@ const LEADS = {
 export const overview = {
   title: "Overview",
   tells: () => true,
-  load: () => loadHistory(HISTORY_SECONDS),
+  load: () => !session.is_limited && loadHistory(HISTORY_SECONDS),
   view: ({status, data, query, isLost}) => [
     heading("Overview", `Up for ${age(status.uptime_seconds)}. ${capitalised(status.store.text)}.`),
     (!isLost || status.problems.length > 0) && verdict(status.problems, query),
     panel("Map", status.links.length || status.sites.length ? map(status) : noLinks()),
     totals(status),
-    h("div.charts", trafficCharts(data)),
+    data && h("div.charts", trafficCharts(data)),
   ],
 };
 

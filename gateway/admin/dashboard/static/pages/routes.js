@@ -22,6 +22,7 @@ let changes = null; // of the last reload from this page
 
 export const routes = {
   title: "Route file",
+  isSiteWide: true,
   tells: problem => problem.kind === "routes",
   load: () => get("v1/routes"),
   view: ({data: {file, applied_at, errors, warnings, leftovers}}) => [

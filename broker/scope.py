@@ -1,0 +1,127 @@
+"""What a monitor or an admin may see and do: the whole site, or for a limited admin only what its rights reach."""
+
+from collections.abc import Callable
+
+from msgspec import structs
+
+from broker import inspection
+from broker.access import Identity
+from broker.accounts import Account
+from broker.core import Broker
+from broker.definitions import BUILT_IN_EXCHANGES, Binding
+from broker.errors import Reason, Refused
+from broker.guard import Guard
+from broker.inspection import Totals
+from broker.rights import Right, Rights, rights_of
+
+
+class OutOfScope(Refused):
+    def __init__(self, text: str) -> None:
+        super().__init__(Reason.DENIED, text)
+
+
+class Scope:
+    """For one request. Each `check` raises `OutOfScope`."""
+
+    def __init__(self, broker: Broker, who: Identity) -> None:
+        self.who = who
+        self._broker = broker
+        self._guards: dict[str, Guard | None] = {}  # None where it has every right
+        # Limits that leave nothing out are none. A vhost that has left the route file counts while it holds something.
+        self.is_site_wide = who.admin_limits is None or all(map(self._has_every_right, inspection.vhosts(broker)))
+
+    # Acting
+
+    def check_site(self) -> None:
+        if not self.is_site_wide:
+            raise OutOfScope(
+                f"this concerns the whole site, and the admin {self.who.user!r} is limited to some vhosts or names; "
+                "it needs an admin without `vhosts` and grants"
+            )
+
+    def check_vhost(self, vhost: str) -> None:
+        if not self.has_vhost(vhost):
+            raise OutOfScope(f"access to vhost {vhost!r} refused for user {self.who.user!r}")
+
+    def check_all_of(self, vhost: str) -> None:
+        self.check_vhost(vhost)
+        if not self.has_all_of(vhost):
+            raise OutOfScope(f"this needs every right in vhost {vhost!r}, and the admin {self.who.user!r} has fewer")
+
+    def check(self, vhost: str, ask: Callable[[Guard], object]) -> None:
+        """`ask` makes the checks that a client's session would. It is not called where the admin has every right."""
+        guard = self._guard(vhost)
+        try:
+            if guard is not None:
+                ask(guard)
+        except Refused as refused:
+            raise OutOfScope(refused.text) from None
+
+    def check_queue(self, vhost: str, right: Right | None, name: str) -> None:
+        self.check(vhost, lambda guard: guard.check_queue(right, name))
+
+    def check_exchange(self, vhost: str, right: Right | None, name: str) -> None:
+        if right is not None or name not in BUILT_IN_EXCHANGES:
+            self.check(vhost, lambda guard: guard.check_exchange(right, name))
+
+    def check_binding(self, vhost: str, binding: Binding) -> None:
+        self.check(vhost, lambda guard: guard.check_destination(binding))
+        self.check(vhost, lambda guard: guard.check_source(binding))
+
+    # Seeing
+
+    def has_vhost(self, vhost: str) -> bool:
+        return self.is_site_wide or (vhost in (self.who.vhosts or ()) and self._rights(vhost).has_vhost())
+
+    def has_all_of(self, vhost: str) -> bool:
+        """What has no name that a grant could match, such as a link or another's connection, needs this."""
+        return self.is_site_wide or self._has_every_right(vhost)
+
+    def has_queue(self, vhost: str, name: str) -> bool:
+        """Any right to it will do, as for the next."""
+        return self.is_site_wide or _passes(lambda: self.check_queue(vhost, None, name))
+
+    def has_exchange(self, vhost: str, name: str) -> bool:
+        return self.is_site_wide or (self.has_vhost(vhost) and _passes(lambda: self.check_exchange(vhost, None, name)))
+
+    def has_binding(self, vhost: str, binding: Binding) -> bool:
+        has_destination = self.has_exchange if binding.to_exchange else self.has_queue
+        return self.has_exchange(vhost, binding.source) and has_destination(vhost, binding.destination)
+
+    def totals(self, vhost: str | None = None) -> Totals:
+        """Of what it sees in this vhost, or in all."""
+        if self.is_site_wide or (vhost is not None and self.has_all_of(vhost)):
+            return inspection.totals(self._broker, vhost)
+        if vhost is None:
+            parts = (structs.astuple(self.totals(name)) for name in self._broker.vhosts if self.has_vhost(name))
+            return Totals(*map(sum, zip(*parts, strict=True)))
+        queues = [view for view in inspection.queues(self._broker, vhost) if self.has_queue(vhost, view.name)]
+        summed = ("consumers", "ready", "ready_bytes", "unacknowledged", "published", "delivered", "acknowledged")
+        return Totals(
+            queues=len(queues),
+            exchanges=sum(self.has_exchange(vhost, name) for name in self._broker.vhosts[vhost].exchanges),
+            connections=sum(view.user == self.who.user for view in inspection.connections(self._broker, vhost)),
+            **{name: sum(getattr(view, name) for view in queues) for name in summed},
+        )
+
+    def _guard(self, vhost: str) -> Guard | None:
+        if vhost not in self._guards:
+            self.check_vhost(vhost)
+            limited = structs.replace(self.who, grants=self.who.admin_limits)
+            is_free = self.has_all_of(vhost)
+            self._guards[vhost] = None if is_free else Guard(self._broker.vhosts[vhost], Account(), limited, "", False)
+        return self._guards[vhost]
+
+    def _has_every_right(self, vhost: str) -> bool:
+        return vhost in (self.who.vhosts or ()) and self._rights(vhost).is_everything()
+
+    def _rights(self, vhost: str) -> Rights:
+        return rights_of(self.who.admin_limits or (), vhost, self.who.user, "")
+
+
+def _passes(check: Callable[[], None]) -> bool:
+    try:
+        check()
+    except OutOfScope:
+        return False
+    return True

@@ -1,0 +1,47 @@
+"""A site's status, cut down to what a limited admin may see."""
+
+from typing import Any, Final
+
+from msgspec import to_builtins
+
+from broker.scope import Scope
+from gateway.health.problems import ERROR
+
+# They tell whether the site works, and name nothing in a vhost. A field that is not known here is emptied.
+_OF_THE_MACHINE: Final = ("site", "version", "uptime_seconds", "healthy", "flow", "store")
+
+
+def within(scope: Scope, status: dict[str, Any]) -> dict[str, Any]:
+    if scope.is_site_wide:
+        return status
+    status = to_builtins(status, enc_hook=str)
+    links, totals = [link for link in status["links"] if scope.has_all_of(link["vhost"])], scope.totals()
+    emptied = {name: type(value)() if isinstance(value, list | dict) else None for name, value in status.items()}
+    return emptied | {
+        **{name: status[name] for name in _OF_THE_MACHINE},
+        "problems": _problems(status["problems"], {link["name"] for link in links}),
+        "links": links,
+        "streams": [each for each in status["streams"] if scope.has_queue(each["vhost"], each["name"])],
+        "dead_letters": [each for each in status["dead_letters"] if scope.has_queue(each["vhost"], each["queue"])],
+        "route_file": status["route_file"] | {"errors": []},
+        "totals": {
+            "connections": totals.connections,
+            "connection_limit": status["totals"]["connection_limit"],
+            "queues": totals.queues,
+            "consumers": totals.consumers,
+            "ready": totals.ready,
+            "unacked": totals.unacknowledged,
+        },
+    }
+
+
+def _problems(every: list[dict[str, Any]], links: set[str]) -> list[dict[str, Any]]:
+    """The others are only counted, so that the site does not look healthy while something is wrong."""
+    own: list[dict[str, Any]] = []
+    others: list[dict[str, Any]] = []
+    for problem in every:
+        (own if problem["kind"] == "link" and problem["name"] in links else others).append(problem)
+    if others:
+        text = f"further problems, which a monitor or an admin of the whole site can see: {len(others)}"
+        own.append({"severity": others[0]["severity"], "kind": "elsewhere", "name": "", "text": text})
+    return sorted(own, key=lambda problem: problem["severity"] != ERROR)
