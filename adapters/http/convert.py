@@ -8,6 +8,7 @@ from typing import Annotated, Any, Final
 from msgspec import Meta, Raw, Struct, field, json
 from msgspec.structs import replace
 
+from adapters.http import header_names
 from adapters.http.errors import Failure, invalid
 from adapters.http.urls import QUEUES, TOPICS, topic_key, unquoted, whole_number
 from adapters.transport.ids import id_bytes, id_text
@@ -22,7 +23,8 @@ JSON_TYPE: Final = "application/json"
 MAX_PROPERTIES: Final = 64 << 10
 _MAX_SHORT: Final = 255  # the most that AMQP can carry in an id, a type or a queue's name
 _MAX_NESTING: Final = 16
-_HEADER_PREFIX: Final = b"x-header-"
+_HEADER_PREFIX: Final = header_names.PREFIX.lower().encode()
+_HEADER_NAMES: Final = header_names.NAMES.lower().encode()
 _SINGLE: Final = {
     name.lower().encode(): name
     for name in ("Idempotency-Key", "Content-Type", "Content-Encoding", "Reply-To", "Correlation-Id", "Expiration")
@@ -82,21 +84,23 @@ def mint_id() -> bytes:
 
 def read_headers(raw: Iterable[tuple[bytes, bytes]]) -> Draft:
     single: dict[str, str] = {}
-    headers: dict[str, Any] = {}
+    own: list[tuple[str, str]] = []
+    listings: list[str] = []
     for name, value in raw:
         if name in _SINGLE:
             if _SINGLE[name] in single:
                 raise invalid(f"the header {_SINGLE[name]} is given twice")
             single[_SINGLE[name]] = _header_value(value)
         elif name.startswith(_HEADER_PREFIX):
-            own = unquoted(name[len(_HEADER_PREFIX) :].decode(), "a header's name")
-            headers[own] = f"{headers[own]}, {_header_value(value)}" if own in headers else _header_value(value)
+            own.append((name[len(_HEADER_PREFIX) :].decode(), _header_value(value)))
+        elif name == _HEADER_NAMES:
+            listings.append(_header_value(value))
     expiration = single.get("Expiration")
     return Draft(
         id=single.get("Idempotency-Key", ""),
         content_type=single.get("Content-Type", ""),
         content_encoding=single.get("Content-Encoding", ""),
-        headers=headers,
+        headers=header_names.from_lines(own, listings) if own or listings else {},
         reply_to=single.get("Reply-To", ""),
         correlation_id=single.get("Correlation-Id", ""),
         expiration=None if expiration is None else whole_number(expiration, "Expiration, in ms,", 0, MAX_TTL_MS),

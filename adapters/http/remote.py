@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import ssl
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import suppress
 from dataclasses import replace
@@ -11,11 +11,11 @@ from typing import Any, Final
 
 import aiohttp
 
-from adapters.ends.contract import DestinationListener, Fate, Inlet, Mishap, Parcel, Place, Source, Suspect, WayDown
+from adapters.ends.contract import DestinationListener, Inlet, Parcel, Place, Source, Suspect, WayDown
 from adapters.ends.dialling import Failover, cause_of, tls_context
 from adapters.ends.home import Home
 from adapters.ends.specs import DestinationSpec, Remote, RemoteUrl, SourceSpec
-from adapters.http.remote_request import describe, fixed_headers, headers_of, setback, target_of
+from adapters.http.remote_request import Verdicts, fixed_headers, headers_of, target_of
 
 log = logging.getLogger("crossdock.links")
 
@@ -29,6 +29,7 @@ class HttpConnector:
     def __init__(self, remote: Remote, home: Home) -> None:
         self._remote = remote
         self._failovers: dict[str, _Urls] = {}
+        self._verdicts: defaultdict[str, Verdicts] = defaultdict(Verdicts)
         self._closing: set[asyncio.Task[None]] = set()
 
     def source(self, spec: SourceSpec) -> Source:
@@ -37,7 +38,7 @@ class HttpConnector:
     def destination(self, spec: DestinationSpec) -> "WebhookDestination":
         # One path may fail where another works, so each link finds its own way.
         urls = self._failovers.setdefault(spec.link, _Urls(self._remote))
-        return WebhookDestination(self._remote, spec, urls, self._closing)
+        return WebhookDestination(self._remote, spec, urls, self._verdicts[spec.link], self._closing)
 
     async def close(self) -> None:
         if self._closing:
@@ -73,10 +74,13 @@ class WebhookDestination:
     _url: RemoteUrl
     _session: aiohttp.ClientSession
 
-    def __init__(self, remote: Remote, spec: DestinationSpec, urls: _Urls, closing: set[asyncio.Task[None]]) -> None:
+    def __init__(
+        self, remote: Remote, spec: DestinationSpec, urls: _Urls, verdicts: Verdicts, closing: set[asyncio.Task[None]]
+    ) -> None:
         self._remote = remote
         self._spec = spec
         self._urls = urls
+        self._verdicts = verdicts
         self._closing = closing
         self._overridden = {name.lower() for name in remote.headers}
         self._waiting: deque[Parcel] = deque()
@@ -148,22 +152,19 @@ class WebhookDestination:
             if await self._still_answers():
                 raise Suspect(f"{self._url}: it closed the connection without an answer", parcel.serial) from None
             raise WayDown(f"{self._url}: {cause_of(error)}") from None
-        if 200 <= status < 300:
-            self._listener.answered([parcel.serial])
-        elif failure := setback(self._url, status, retry_after, parcel.serial, self._spec.address_varies):
-            raise failure
-        else:
-            self._listener.answered([], [Mishap(parcel.serial, Fate.REFUSED, f"refused: {describe(status)}")])
+        if not 200 <= status < 300:
+            raise self._verdicts.setback(self._url, status, retry_after, parcel, self._spec.address_varies)
+        self._verdicts.taken(parcel.serial)
+        self._listener.answered([parcel.serial])
 
     async def _post(self, parcel: Parcel) -> tuple[int, str]:
         """The status, and the value of Retry-After."""
-        body, headers = parcel.message.body, headers_of(parcel.message)
-        if self._overridden:
-            headers = {name: value for name, value in headers.items() if name.lower() not in self._overridden}
+        body, headers = parcel.message.body, headers_of(parcel.message, self._overridden)
         async with asyncio.timeout(self._remote.timeout) as deadline:
             data: bytes | AsyncIterator[bytes] = body
             if len(body) > _CHUNK_BYTES:
-                data, headers["Content-Length"] = self._chunks(body, deadline), str(len(body))
+                data = self._chunks(body, deadline)
+                headers.append(("Content-Length", str(len(body))))
             target = target_of(self._url, parcel.address)
             response = await self._session.post(target, data=data, headers=headers, allow_redirects=False)
         async with response:

@@ -1,9 +1,8 @@
 """A message as a webhook's request, and what the webhook's answer means."""
 
 import base64
-import re
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 from http import HTTPStatus
@@ -12,14 +11,22 @@ from typing import Final
 from msgspec.structs import replace
 from yarl import URL
 
-from adapters.ends.contract import Suspect, WayDown
+from adapters.ends.contract import Parcel, Suspect, WayDown
 from adapters.ends.specs import RemoteUrl
 from adapters.http.convert import to_delivery
+from adapters.http.header_names import PREFIX, to_lines
 from adapters.transport.ids import id_text
 from broker.message import Message
 
-_UNFIT_IN_NAME: Final = re.compile(rb"[^a-z0-9_.-]")
-_WAY_DOWN: Final = (401, 403, 404, 408, 429)
+# These speak of the login, the connection, the endpoint or the moment, whatever the message is.
+_OF_THE_WAY: Final = frozenset({401, 402, 403, 405, 406, 407, 408, 411, 417, 421, 423, 424, 425, 426, 428, 429, 499})
+_OF_THE_PATH: Final = (404, 410)
+_CONFLICT: Final = 409
+# A conflict passes once the endpoint has finished an earlier try. But some answer so to a repeat for ever.
+_CONFLICT_SECONDS: Final = 300.0
+_MOST_CONFLICTS: Final = 10_000
+# Common servers refuse a request whose head is larger, and not all of them say why.
+_LARGE_HEAD: Final = 8_000
 _PHRASES: Final = {status.value: status.phrase for status in HTTPStatus}
 _LOGIN_ADVICE: Final = "check the remote's login and `headers`"
 
@@ -42,8 +49,8 @@ def fixed_headers(url: RemoteUrl, configured: Mapping[str, str]) -> dict[str, st
     return headers
 
 
-def headers_of(message: Message) -> dict[str, str]:
-    """As the HTTP adapter reads them, so that a webhook may be another site."""
+def headers_of(message: Message, overridden: Collection[str] = ()) -> list[tuple[str, str]]:
+    """As the HTTP adapter reads them, so that a webhook may be another site. `overridden` are in lower case."""
     delivery = to_delivery(replace(message, body=b""))
     known = {
         "Idempotency-Key": delivery.id,
@@ -54,11 +61,9 @@ def headers_of(message: Message) -> dict[str, str]:
         "Reply-To": _value(delivery.reply_to),
         "Expiration": None if delivery.expiration is None else str(delivery.expiration),
     }
-    headers = {name: value for name, value in known.items() if value}
-    for name, value in delivery.headers.items():
-        spelt = _UNFIT_IN_NAME.sub(lambda found: b"%%%02X" % found[0][0], name.encode())
-        headers[f"X-Header-{spelt.decode()}"] = _value(value)
-    return headers
+    own = {name: value for name, value in delivery.headers.items() if (PREFIX + name).lower() not in overridden}
+    lines = [(name, value) for name, value in known.items() if value] + to_lines(own)
+    return [(name, value) for name, value in lines if name.lower() not in overridden]
 
 
 def _value(text: str) -> str:
@@ -70,22 +75,46 @@ def describe(status: int) -> str:
     return f"HTTP {status} {_PHRASES.get(status, '')}".rstrip()
 
 
-def setback(url: RemoteUrl, status: int, retry_after: str, serial: int, path_varies: bool) -> WayDown | None:
-    """For an answer other than 2xx. None if it refuses this message for good."""
-    cause = f"{url}: {describe(status)}"
-    error: WayDown
-    if status == 500 or (status == 404 and path_varies):
-        error = Suspect(cause, serial)
-    elif 300 <= status < 400:
-        error = WayDown(f"{cause}; redirects are not followed, so give the remote its final URL")
-    elif status in (401, 403):
-        error = WayDown(f"{cause}; {_LOGIN_ADVICE}")
-    elif status in _WAY_DOWN or not 400 <= status < 500:
-        error = WayDown(cause)
-    else:
-        return None
-    error.retry_after = _seconds(retry_after.strip())
-    return error
+class Verdicts:
+    """What one link makes of answers other than 2xx. It outlives a destination.
+
+    No status parks a message by itself, since a wrong deployment can give any of them to every message.
+    """
+
+    def __init__(self) -> None:
+        self._conflicts: dict[int, float] = {}  # by serial, when a message that gets 409 first did
+
+    def taken(self, serial: int) -> None:
+        self._conflicts.pop(serial, None)
+
+    def setback(self, url: RemoteUrl, status: int, retry_after: str, parcel: Parcel, path_varies: bool) -> WayDown:
+        cause = f"{url}: {describe(status)}"
+        error: WayDown
+        if 300 <= status < 400:
+            error = WayDown(f"{cause}; redirects are not followed, so give the remote its final URL")
+        elif status in (401, 403):
+            error = WayDown(f"{cause}; {_LOGIN_ADVICE}")
+        elif self._may_be_the_message(status, bool(retry_after), parcel.serial, path_varies):
+            head = sum([len(name) + len(value.encode()) for name, value in headers_of(parcel.message)])
+            if head > _LARGE_HEAD and status in (400, 413, 431):
+                cause += f"; the message's headers take {head} bytes, which may be more than it allows"
+            error = Suspect(cause, parcel.serial)
+        else:
+            error = WayDown(cause)
+        error.retry_after = _seconds(retry_after.strip())
+        return error
+
+    def _may_be_the_message(self, status: int, has_retry_after: bool, serial: int, path_varies: bool) -> bool:
+        if status == _CONFLICT:
+            now = time.monotonic()
+            if len(self._conflicts) > _MOST_CONFLICTS:  # those of parked messages are never taken
+                del self._conflicts[next(iter(self._conflicts))]
+            return now - self._conflicts.setdefault(serial, now) >= _CONFLICT_SECONDS
+        if status in _OF_THE_PATH:
+            return path_varies
+        if status == 413:
+            return not has_retry_after
+        return 400 <= status <= 500 and status not in _OF_THE_WAY
 
 
 def _seconds(retry_after: str) -> float:

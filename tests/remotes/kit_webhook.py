@@ -27,7 +27,11 @@ class Inboxes(Webhook):
         if key.endswith(".refused"):
             return 422
         own = [header for header in call.headers if header.lower().startswith(PREFIX)]
-        headers = {unquote(header[len(PREFIX) :].lower()): call.header(header) for header in own}
+        headers = {header[len(PREFIX) :].lower(): call.header(header) for header in own}
+        for entry in filter(None, ", ".join(call.headers.get_all("Header-Names", [])).split(", ")):
+            spelt, name = entry.split("=")
+            parts = [headers.pop(part) for part in spelt.split("+")]
+            headers[unquote(name)] = parts[0] if len(parts) == 1 else unquote("".join(parts))
         self.inboxes[name].append(
             Letter(call.body, call.header("Idempotency-Key"), headers, call.header("Content-Type"))
         )

@@ -8,10 +8,16 @@ import threading
 import time
 from collections import Counter
 from email.utils import formatdate
+from types import SimpleNamespace
 
 import pytest
 
+from adapters.ends.contract import Suspect
+from adapters.ends.specs import RemoteUrl
+from adapters.http import remote_request
+from adapters.http.remote_request import Verdicts
 from tests.links.pairs import link_of, saying
+from tests.remotes.nats_stomp_support import parcel
 from tests.support import amqp
 from tests.support.amqp import bodies_of, numbered
 from tests.support.wait import wait_until
@@ -86,33 +92,65 @@ def test_a_stop_waits_for_the_request_under_way_and_starts_no_other(make_site, m
     assert webhook.bodies() == numbered(40)
 
 
-def test_each_status_has_its_fate(make_site, make_webhook):
+def test_a_fault_of_the_way_is_retried_in_order(make_site, make_webhook):
     """A body names the status that it gets, up to the sixth try."""
     tries = Counter()
 
     def answer(call):
         tries[call.body] += 1
-        return 200 if tries[call.body] == 6 else int(call.body)
+        return 200 if tries[call.body] == 6 else (int(call.body), {"Retry-After": 0} if call.body == b"413" else {})
 
-    taken, down = [200, 201, 202, 204], [301, 307, 308, 401, 403, 404, 408, 429, 501, 502, 503, 504, 599]
-    suspect, refused = [500], [400, 405, 409, 410, 413, 415, 422, 499]
-    site = make_site(routes(url_of(make_webhook(answer)), to="path: /fixed"))
-    amqp.publish(site, "out", [b"%d" % status for status in refused + suspect + down + taken])
-    link_of(site, moved=len(taken + down), parked=len(suspect + refused), backlog=0, state="running")
-    expected = dict.fromkeys(taken + refused, 1) | dict.fromkeys(down, 6) | {500: 3}
-    assert {int(body): count for body, count in tries.items()} == expected
-    parked = dict(reasons(site, len(suspect + refused)))
-    assert parked[b"422"].startswith("refused: HTTP 422 Unprocessable")
-    assert parked[b"500"].startswith("failed 3 times") and parked[b"500"].endswith("HTTP 500 Internal Server Error")
+    taken = [200, 201, 202, 204]
+    down = [300, 301, 304, 307, 308, *range(401, 412), 413, 417, 421, 423, 424, 425, 426, 428, 429, 499]
+    down += [501, 502, 503, 504, 507, 511, 599]
+    webhook = make_webhook(answer)
+    site = make_site(routes(url_of(webhook), to="path: /fixed").replace("max: 50ms", "max: 10ms"))
+    amqp.publish(site, "out", [b"%d" % status for status in down + taken])
+    link_of(site, backlog=0, moved=lambda moved: moved >= len(taken), state="running")
+    assert [int(body) for body in webhook.bodies()] == [status for status in down for _ in range(6)] + taken
+    link_of(site, parked=0)
 
 
-def test_a_404_on_a_templated_path_is_about_that_message(make_site, make_webhook):
-    webhook = make_webhook(lambda call: 404 if call.target == "/devices/gone" else 200)
+def test_a_message_that_alone_is_refused_is_parked(make_site, make_webhook):
+    refused = [400, 412, 413, 414, 415, 422, 431, 451, 500]
+    site = make_site(routes(url_of(make_webhook(lambda call: int(call.body)))))
+    amqp.publish(site, "out", [b"%d" % status for bad in refused for status in (bad, 200)])
+    link_of(site, moved=len(refused), parked=len(refused), backlog=0, state="running")
+    parked = dict(reasons(site, len(refused)))
+    assert "HTTP 422 Unprocessable" in parked[b"422"] and parked[b"500"].endswith("HTTP 500 Internal Server Error")
+
+
+@pytest.mark.parametrize("status", [400, 404, 413, 422, 500])
+def test_a_status_that_every_message_gets_parks_none(make_site, make_webhook, status):
+    webhook = make_webhook(lambda call: status)
+    site = make_site(routes(url_of(webhook), to='path: "/orders/{key}"'))
+    amqp.publish(site, "out", numbered(30))
+    wait_until(lambda: len(webhook.calls) >= 20)
+    link_of(site, state="retrying", backlog=30, parked=0, error=saying(f"HTTP {status}"))
+    taken = []
+    webhook.answer = lambda call: taken.append(call.body) or 200
+    link_of(site, state="running", moved=30, parked=0)
+    assert taken == numbered(30)
+
+
+def test_a_conflict_that_lasts_may_be_about_the_message(monkeypatch):
+    verdicts, url = Verdicts(), RemoteUrl("http", "127.0.0.1", 80)
+
+    def is_suspect(serial, at):
+        monkeypatch.setattr(remote_request, "time", SimpleNamespace(monotonic=lambda: at))
+        return isinstance(verdicts.setback(url, 409, "", parcel(serial, "key"), False), Suspect)
+
+    assert [is_suspect(1, 1000), is_suspect(1, 1299), is_suspect(1, 1300), is_suspect(2, 1300)] == [0, 0, 1, 0]
+
+
+@pytest.mark.parametrize("status", [404, 410])
+def test_a_missing_place_on_a_templated_path_is_about_that_message(make_site, make_webhook, status):
+    webhook = make_webhook(lambda call: status if call.target == "/devices/gone" else 200)
     site = make_site(routes(url_of(webhook), to='path: "/devices/{1}"', source='key: "d.*"'))
     for key in ("d.gone", "d.here"):
         amqp.publish(site, key, [key.encode()], "amq.topic")
     link_of(site, moved=1, parked=1, backlog=0)
-    assert [call.target for call in webhook.calls] == ["/devices/gone"] * 3 + ["/devices/here"]
+    assert reasons(site, 1)[0][0] == b"d.gone" and webhook.bodies().count(b"d.here") == 1
 
 
 def test_a_message_that_the_webhook_hangs_up_on_is_parked(make_site, make_webhook):
@@ -120,7 +158,7 @@ def test_a_message_that_the_webhook_hangs_up_on_is_parked(make_site, make_webhoo
     site = make_site(routes(url_of(webhook)))
     amqp.publish(site, "out", [b"0", b"poison", b"1"])
     link_of(site, moved=2, parked=1, backlog=0)
-    assert webhook.bodies() == [b"0", b"poison", b"poison", b"poison", b"1"]
+    assert webhook.bodies() == [b"0", b"poison", b"poison", b"poison", b"1", b"poison"]
     assert "closed the connection without an answer" in reasons(site, 1)[0][1]
 
 
@@ -214,13 +252,14 @@ def test_no_secret_shows(make_site, make_webhook):
         handler.close_connection = True
 
     redirect = (302, {"Location": "/s3cret"})
-    webhook = make_webhook(in_turn(redirect, not_http, None, 401, error_page, then=500))
+    refuse = in_turn(redirect, not_http, None, 401, 500, then=error_page)
+    webhook = make_webhook(lambda call: 200 if call.body == b"1" else refuse(call))
     remote = 'headers: {X-Token: s3cret, content-type: "text/fixed"}, user: u, password: s3cret'
     site = make_site(routes(url_of(webhook, "/s3cret?s3cret"), to="path: /s3cret", remote=remote))
     amqp.publish(site, "out", numbered(2), content_type="a/b")
-    link_of(site, parked=2)
+    link_of(site, parked=1, moved=1)
     assert "the answer is not HTTP" in site.log()
-    assert "s3cret" not in f"{site.log()} {site.links()} {reasons(site, 2)}"
+    assert "s3cret" not in f"{site.log()} {site.links()} {reasons(site, 1)}"
     sent = webhook.calls[0].headers
     assert (sent["X-Token"], sent.get_all("Content-Type")) == ("s3cret", ["text/fixed"])
 
