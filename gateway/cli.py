@@ -19,6 +19,7 @@ _COMMANDS: Final = {
     "reload": "reload.reload",
     "prune": "prune.prune",
     "status": "status.status",
+    "acknowledge": "acknowledge.acknowledge",
     "pause": "link.pause",
     "resume": "link.resume",
     "forget": "forget.forget",

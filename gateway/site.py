@@ -19,6 +19,7 @@ from broker.store.postgres.settings import Database
 from gateway.admin.dashboard.history import start_sampling
 from gateway.auth.doorkeeper import Doorkeeper
 from gateway.auth.outcomes import BadSetting
+from gateway.health.monitor import Health
 from gateway.links.manager import Links
 from gateway.listeners import Listeners, Openings
 from gateway.listening import CannotListen, describe, open_door
@@ -152,6 +153,7 @@ class Node:
         site = Running(routes, RouteFile(options.file, time.time()), store, broker, doorkeeper, links, wires, servers)
         listeners = Listeners(site)
         site.reloader = Reloader(site, listeners, self._inputs)
+        parts.callback(site.shared(Health).stop)  # after the links, whose ends may count drops as they close
         parts.push_async_callback(listeners.close)
         parts.push_async_callback(wires.close)
         parts.push_async_callback(links.close)
@@ -160,6 +162,7 @@ class Node:
         await listeners.switch(openings)
         links.start()
         parts.callback(start_sampling(site))
+        site.shared(Health).start()
         return site
 
 

@@ -124,6 +124,9 @@ class DestinationListener(Protocol):
     def told(self, note: Note) -> None:
         """Only on a federated link."""
 
+    def warned(self, text: str) -> None:
+        """Replaces the inlet's warning. "" ends it."""
+
     def progressed(self) -> None:
         """No answer yet, but bytes are getting through."""
 

@@ -23,6 +23,7 @@ from adapters.site.frames import (
     Forget,
     Frame,
     Hello,
+    Notices,
     OnChannel,
     Standing,
     Tell,
@@ -30,6 +31,7 @@ from adapters.site.frames import (
 )
 from adapters.site.inquiries import Neighbour
 from adapters.site.line import Line, Pipe
+from adapters.site.notices import NoticeChannel
 
 log = logging.getLogger("crossdock.links")
 
@@ -46,6 +48,7 @@ class Channel(Protocol):
 
 class Connection:
     _neighbour: Neighbour
+    _notices: NoticeChannel
 
     def __init__(self, line: Line, welcome: Welcome, acquaintances: Acquaintances) -> None:
         self.line = line
@@ -53,10 +56,14 @@ class Connection:
         self.version = welcome.version
         self._acquaintances = acquaintances
         self._other = acquaintances.meet(welcome.card)
-        self.warning = self._other.warning or peer_text(welcome.warning)
+        acquaintances.warned(self._other, peer_text(welcome.warning))
         self._channels: dict[int, Channel] = {}
         self._numbers = count(1)
         self._chunks_through = 0
+
+    @property
+    def warning(self) -> str:
+        return self._other.warning or self._other.own_warning
 
     def attach(self, channel: Channel) -> int:
         if not self.line.is_open:
@@ -74,6 +81,7 @@ class Connection:
         self._neighbour = Neighbour(
             self._acquaintances.inquiries, self.line, self.card.site, self.version, None, remote.name
         )
+        self._notices = self._acquaintances.open_channel(self._other, self.line, self.version)
         try:
             # What the other site holds may be larger than it would take today, and must get here to be parked.
             reason = await self.line.run(self._handle, 1 << 30, remote.heartbeat, remote.timeout)
@@ -81,6 +89,7 @@ class Connection:
             log.exception("the connection to site %s failed", self.card.site)
         finally:
             reporting.cancel()
+            self._acquaintances.channels.discard(self._notices)
             self._neighbour.close()
             while self._channels:
                 self._channels.popitem()[1].ended(WayDown(f"site {self.card.site}: {reason}"))
@@ -103,6 +112,8 @@ class Connection:
                     channel.progressed()
         elif isinstance(frame, Ask | Tell):
             self._neighbour.handle(frame)
+        elif isinstance(frame, Notices):
+            self._notices.handle(frame)
         elif not isinstance(frame, OnChannel):
             self.line.end("a greeting came after the start", tell=True)
         elif frame.channel not in self._channels:

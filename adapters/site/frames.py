@@ -14,7 +14,8 @@ from adapters.ends.specs import StartAt
 from broker.definitions import Federating, QueueSettings
 from broker.trace.events import Account
 
-VERSION: Final = 2
+VERSION: Final = 3
+NOTICE_VERSION: Final = 3  # the first with `Notices`
 TRACE_VERSION: Final = 2  # the first with `Ask` and `Tell`
 STREAM_VERSION: Final = 2  # the first with ends in streams
 OLDEST_VERSION: Final = 1
@@ -25,6 +26,8 @@ MAX_RECEIPTS: Final = 4 * MAX_WINDOW
 MOST_SITES_ON_THE_WAY: Final = 16
 MOST_ACCOUNTS: Final = 20_000
 LONGEST_PATIENCE_MS: Final = 60_000
+MOST_NOTICES: Final = 64
+RUNS_NAMED: Final = 8
 
 SiteName = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,255}\Z")]
 Name = Annotated[str, Meta(min_length=1, max_length=255)]
@@ -41,6 +44,7 @@ class Card(Struct, array_like=True, frozen=True):
     run: Name  # new at each start
     first_commit: int  # of this run
     message_size: Annotated[int, Meta(ge=0, le=1 << 30)]
+    earlier_first_commits: Annotated[list[int], Meta(max_length=RUNS_NAMED)] = []  # of the runs that `run` names next
 
 
 class _Frame(Struct, array_like=True):
@@ -96,6 +100,20 @@ class Ask(_Frame, tag=8):
 class Tell(_Frame, tag=9):
     number: int
     accounts: Annotated[list[Account], Meta(max_length=MOST_ACCOUNTS)]  # none if it has answered by another way
+
+
+class Notice(Struct, array_like=True, frozen=True):
+    """A problem at the sender that the reader can act on."""
+
+    code: Annotated[str, Meta(max_length=64)]
+    text: Annotated[str, Meta(max_length=2048)]
+
+
+class Notices(_Frame, tag=15):
+    """From either side. It replaces the last."""
+
+    wall_ms: Count
+    notices: Annotated[list[Notice], Meta(max_length=MOST_NOTICES)]
 
 
 class OnChannel(_Frame):
@@ -182,5 +200,5 @@ class Status(OnChannel, tag=24):
 
 Frame = (
     Hello | Welcome | Goodbye | Beat | Detach | Offer | Accepted | Batch | Answer | Forget
-    | Request | Granted | Allow | Settle | Status | Aside | Standing | Ask | Tell
+    | Request | Granted | Allow | Settle | Status | Aside | Standing | Ask | Tell | Notices
 )  # fmt: skip

@@ -31,6 +31,7 @@ from adapters.site.frames import (
     Settle,
     Status,
 )
+from adapters.site.hosted_links import HostedLink
 from adapters.site.line import Line
 from broker.core import Broker
 from broker.definitions import Overflow, QueueSettings
@@ -49,8 +50,16 @@ class HostedDestination:
     """Takes what the visitor pushes. Receipts share a commit with the messages, and every answer follows it."""
 
     def __init__(
-        self, broker: Broker, session: LinkSession, line: Line, offer: Offer, site: str, receipts: Receipts
+        self,
+        broker: Broker,
+        session: LinkSession,
+        line: Line,
+        offer: Offer,
+        site: str,
+        receipts: Receipts,
+        link: HostedLink,
     ) -> None:
+        self._link = link
         self._broker = broker
         self._line = line
         self._channel = offer.channel
@@ -79,6 +88,7 @@ class HostedDestination:
         except (WayDown, Refused) as error:
             self.failed(WayDown(str(error)))
         else:
+            self._link.opened()
             self._say(Accepted(self._channel, list(self._receipts.attach(offer.store, offer.unsettled))))
 
     def handle(self, frame: OnChannel) -> None:
@@ -105,6 +115,7 @@ class HostedDestination:
         self._destination.close()
 
     def answered(self, taken: list[int], mishaps: Sequence[Mishap] = ()) -> None:
+        self._link.works()
         self._receipts.add(taken)
         # The destination's own dedup may have parked it as a conflict, which must not happen twice.
         self._receipts.add([mishap.serial for mishap in mishaps if mishap.fate is Fate.DUPLICATE])
@@ -116,10 +127,14 @@ class HostedDestination:
     def told(self, note: Note) -> None:
         self._line.send(Aside(self._channel, note))
 
+    def warned(self, text: str) -> None:
+        """A local destination has no warnings."""
+
     def progressed(self) -> None:
         """A local destination answers at once."""
 
     def failed(self, error: WayDown) -> None:
+        self._link.refused(str(error))
         self.close()
         self._say(Detach(self._channel, str(error)))
 
@@ -141,8 +156,16 @@ class HostedSource:
     """Sends what the visitor pulls."""
 
     def __init__(
-        self, broker: Broker, session: LinkSession, line: Line, request: Request, site: str, opened: Callable[[], None]
+        self,
+        broker: Broker,
+        session: LinkSession,
+        line: Line,
+        request: Request,
+        site: str,
+        opened: Callable[[], None],
+        link: HostedLink,
     ) -> None:
+        self._link = link
         self._broker = broker
         self._opened = opened
         self._line = line
@@ -191,6 +214,7 @@ class HostedSource:
         self._line.send(Forget(self._channel, serials, self._broker.durable_commits))
 
     def failed(self, error: WayDown) -> None:
+        self._link.refused(str(error))
         self.close()
         self._line.send(Detach(self._channel, str(error)))
 
@@ -212,6 +236,7 @@ class HostedSource:
         told: Report | None = None
         while True:
             report = self._source.report()
+            self._link.refused(report.trouble)  # with no trouble, that clears it
             # The visitor counts the age on by itself, so a link with nothing new to say is quiet.
             if (ageless := replace(report, oldest_ms=0)) != told:
                 told = ageless

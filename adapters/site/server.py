@@ -23,6 +23,7 @@ from adapters.site.frames import (
     Forget,
     Frame,
     Hello,
+    Notices,
     Offer,
     OnChannel,
     Request,
@@ -32,8 +33,11 @@ from adapters.site.frames import (
     Welcome,
 )
 from adapters.site.hosted import HostedDestination, HostedSource
+from adapters.site.hosted_links import HostedLink
 from adapters.site.inquiries import Neighbour
 from adapters.site.line import Line, Pipe
+from adapters.site.notices import NoticeChannel
+from adapters.site.refusals import Refusals
 from adapters.transport.quiet import QuietLog
 from broker.access import Login
 from broker.core import Broker
@@ -59,16 +63,21 @@ class SiteServer:
         self.meters_to: dict[str, Meter] = defaultdict(Meter)  # by site, as is the next
         self.meters_from: dict[str, Meter] = defaultdict(Meter)
         self._is_closed = False
-        self._refusals = QuietLog(log, "links were refused", 100, 200)
+        self.refusals = Refusals(broker.clock)
+        self._refusal_log = QuietLog(log, "links were refused", 100, 200)
 
     async def serve(self, pipe: Pipe, address: str, certificate: str | None = None, is_tls: bool = False) -> None:
-        line = Line(pipe)
+        line, hello = Line(pipe), None
         try:
-            visit = await self._admit(line, address, certificate, is_tls)
+            hello = await _hello(line)
+            visit = await self._admit(line, hello, address, certificate, is_tls)
         except (WayDown, Refused) as error:
-            self._refusals.warn(address, f"refused a link from {address}: {error}")
+            self._refusal_log.warn(address, f"refused a link from {address}: {error}")
+            if hello is not None:
+                self.refusals.note(hello.card.site, address, str(error))
             line.end(str(error), tell=True)
         else:
+            self.refusals.clear(hello.card.site)
             await visit.run(address)
         finally:
             await line.close()
@@ -107,14 +116,7 @@ class SiteServer:
         other.has_dialled_in, other.standings = False, {}
         self.acquaintances.save(other)
 
-    async def _admit(self, line: Line, address: str, certificate: str | None, is_tls: bool) -> "Visit":
-        try:
-            async with asyncio.timeout(HELLO_SECONDS):
-                hello = await line.receive()
-        except TimeoutError:
-            raise WayDown(f"no hello came within {HELLO_SECONDS:g} s") from None
-        if not isinstance(hello, Hello):
-            raise WayDown("the first frame must be a hello")
+    async def _admit(self, line: Line, hello: Hello, address: str, certificate: str | None, is_tls: bool) -> "Visit":
         if hello.version < OLDEST_VERSION:
             raise WayDown(f"version {hello.version} of the site protocol is older than {OLDEST_VERSION}")
         card = hello.card
@@ -139,8 +141,21 @@ class SiteServer:
         return Visit(self, line, hello, session)
 
 
+async def _hello(line: Line) -> Hello:
+    try:
+        async with asyncio.timeout(HELLO_SECONDS):
+            hello = await line.receive()
+    except TimeoutError:
+        raise WayDown(f"no hello came within {HELLO_SECONDS:g} s") from None
+    if not isinstance(hello, Hello):
+        raise WayDown("the first frame must be a hello")
+    return hello
+
+
 class Visit:
     """One connection from another site."""
+
+    _notices: NoticeChannel
 
     def __init__(self, server: SiteServer, line: Line, hello: Hello, session: LinkSession) -> None:
         self.hello = hello
@@ -150,6 +165,7 @@ class Visit:
         self._site = hello.card.site
         self._ends: dict[int, _End] = {}
         self._channels: dict[tuple[type, str], int] = {}  # by direction and link
+        self.links: dict[tuple[type, str], HostedLink] = {}  # likewise
         self._other = server.acquaintances.meet(hello.card)
         self._other.has_dialled_in, self._other.vhost = True, hello.vhost
         self._neighbour = Neighbour(server.acquaintances.inquiries, line, self._site, hello.version, session)
@@ -161,11 +177,13 @@ class Visit:
         hello, card = self.hello, self._server.acquaintances.own_card
         log.info("site %s linked in from %s", self._site, address)
         self._line.send(Welcome(min(hello.version, VERSION), card, self._other.warning))
+        self._notices = self._server.acquaintances.open_channel(self._other, self._line, hello.version)
         heartbeat = max(hello.heartbeat_ms / 1000, _SHORTEST_HEARTBEAT)
         try:
             reason = await self._line.run(self._handle, card.message_size, heartbeat, hello.timeout_ms / 1000)
             log.info("site %s left: %s", self._site, reason)
         finally:
+            self._server.acquaintances.channels.discard(self._notices)
             self.end("the connection was closed")
 
     def end(self, reason: str) -> None:
@@ -204,6 +222,8 @@ class Visit:
                 self._retire_links_but(set(frame.links))
         elif isinstance(frame, Ask | Tell):
             self._neighbour.handle(frame)
+        elif isinstance(frame, Notices):
+            self._notices.handle(frame)
         elif not isinstance(frame, OnChannel):
             self.end("a greeting came after the start")
         elif isinstance(frame, Offer | Request):
@@ -224,22 +244,35 @@ class Visit:
         server, role = self._server, (type(frame), frame.link)
         for visit in server.visits[self._site].values():
             visit.drop(role)
+            if visit is not self:
+                visit.links.pop(role, None)
         if frame.channel in self._ends or [frame.queue, frame.stream, frame.exchange].count(None) != 2:
             self.end("a link needs a new channel, and either a queue or an exchange or a stream")
         elif len(self._channels) >= MAX_LINKS:
             self._line.send(Detach(frame.channel, f"one connection carries at most {MAX_LINKS} links"))
         elif isinstance(frame, Offer):
             receipts = server.receipts.of(self._site, frame.link)
-            destination = HostedDestination(server.broker, self._session, self._line, frame, self._site, receipts)
+            destination = HostedDestination(
+                server.broker, self._session, self._line, frame, self._site, receipts, self._link_of(frame)
+            )
             self._channels[role], self._ends[frame.channel] = frame.channel, destination
             await destination.start(frame)
         else:
             self._leave_former_source(frame)
             opened = partial(self._note_source, frame)
-            source = HostedSource(server.broker, self._session, self._line, frame, self._site, opened)
+            source = HostedSource(
+                server.broker, self._session, self._line, frame, self._site, opened, self._link_of(frame)
+            )
             self._channels[role], self._ends[frame.channel] = frame.channel, source
 
+    def _link_of(self, frame: Offer | Request) -> HostedLink:
+        new = HostedLink(self._server.broker.clock, frame.link, isinstance(frame, Offer))
+        link = self.links.setdefault((type(frame), frame.link), new)
+        link.queue = frame.queue if frame.federating is None else None
+        return link
+
     def _retire_links_but(self, links: set[str]) -> None:
+        self.links = {role: link for role, link in self.links.items() if link.name in links}
         self._server.retire_links(self._other, self._session, links)
 
     def _note_source(self, request: Request) -> None:

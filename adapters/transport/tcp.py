@@ -81,6 +81,8 @@ class TcpCarrier(asyncio.Protocol):
         self._wire.is_tls = transport.get_extra_info("sslcontext") is not None
         self._wire.own_address = (transport.get_extra_info("sockname") or ("", 0))[:2]
         self._wire.handler = self._accept(self._wire)
+        if not self._wires.has_descriptor_for(transport.get_extra_info("socket").fileno(), self._wire.address):
+            self._transport.abort()
 
     def data_received(self, data: bytes) -> None:
         self._take(data)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import resource
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from enum import Enum
@@ -12,6 +13,7 @@ from broker.core import Broker
 
 _MOST_UNSENT_EACH: Final = 8 << 20
 _LEAST_UNSENT_EACH: Final = 256 << 10
+_SPARE_DESCRIPTORS: Final = 32  # for the store, the links and the operator
 _LAST_COMMIT_SECONDS: Final = 0.6
 _GOODBYE_SECONDS: Final = 1.0
 
@@ -40,6 +42,7 @@ class Wires:
         self.all: set[Member] = set()
         self.postponed_bytes = 0
         self.is_closing = False
+        self.lacked_descriptors = 0  # connections that were refused for that
         self.strangers = QuietLog(logging.getLogger("crossdock.clients"), "connections were refused", 100, 200)
         self.unsent_limit = 0  # for each connection
         self._unsent = 0
@@ -50,6 +53,15 @@ class Wires:
         self._tasks: set[asyncio.Task[None]] = set()
         self._sweeper = self._loop.create_task(self._sweep())
         broker.flow.watchers.add(self._flow_changed)
+
+    def has_descriptor_for(self, descriptor: int, address: str) -> bool:
+        """For a new client. It got the lowest free number, so all below are in use."""
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        if limit == resource.RLIM_INFINITY or descriptor < limit - min(_SPARE_DESCRIPTORS, limit // 8):
+            return True
+        self.lacked_descriptors += 1
+        self.strangers.warn(address, f"refused a connection from {address}: the site's {limit} descriptors are in use")
+        return False
 
     def is_crowded(self) -> bool:
         return self.postponed_bytes > self.broker.limits.memory // 16

@@ -5,7 +5,7 @@ from typing import Any, Final
 from msgspec import to_builtins
 
 from broker.scope import Scope
-from gateway.health.problems import ERROR
+from gateway.health.problem import ERROR, Problem
 
 # They tell whether the site works, and name nothing in a vhost. A field that is not known here is emptied.
 _OF_THE_MACHINE: Final = ("site", "version", "uptime_seconds", "healthy", "flow", "store")
@@ -19,7 +19,7 @@ def within(scope: Scope, status: dict[str, Any]) -> dict[str, Any]:
     emptied = {name: type(value)() if isinstance(value, list | dict) else None for name, value in status.items()}
     return emptied | {
         **{name: status[name] for name in _OF_THE_MACHINE},
-        "problems": _problems(status["problems"], {link["name"] for link in links}),
+        "problems": _problems(scope, status["problems"], {link["name"] for link in links}),
         "links": links,
         "streams": [each for each in status["streams"] if scope.has_queue(each["vhost"], each["name"])],
         "dead_letters": [each for each in status["dead_letters"] if scope.has_queue(each["vhost"], each["queue"])],
@@ -35,13 +35,15 @@ def within(scope: Scope, status: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _problems(every: list[dict[str, Any]], links: set[str]) -> list[dict[str, Any]]:
+def _problems(scope: Scope, every: list[dict[str, Any]], links: set[str]) -> list[dict[str, Any]]:
     """The others are only counted, so that the site does not look healthy while something is wrong."""
     own: list[dict[str, Any]] = []
     others: list[dict[str, Any]] = []
     for problem in every:
-        (own if problem["kind"] == "link" and problem["name"] in links else others).append(problem)
+        kind, name = problem["kind"], problem["name"]
+        is_own_queue = kind in ("parked", "stream") and scope.has_queue(problem["vhost"], name)
+        (own if is_own_queue or (kind == "link" and name in links) else others).append(problem)
     if others:
-        text = f"further problems, which a monitor or an admin of the whole site can see: {len(others)}"
-        own.append({"severity": others[0]["severity"], "kind": "elsewhere", "name": "", "text": text})
+        text, advice = f"further problems: {len(others)}", "a monitor or an admin of the whole site can see them"
+        own.append(Problem(others[0]["severity"], "elsewhere", "elsewhere", "", text, advice).described())
     return sorted(own, key=lambda problem: problem["severity"] != ERROR)

@@ -12,7 +12,7 @@ from gateway.running import Running
 # By module, the paths under which its `routes(site, gate)` serves.
 _PARTS: Final = {
     "api": ("/v1/links", "/v1/sites", "/v1/drops"),
-    "status": ("/v1/status", "/v1/links/", "/v1/sites/"),
+    "status": ("/v1/status", "/v1/problems", "/v1/links/", "/v1/sites/"),
     "reloading": ("/v1/routes", "/v1/reload", "/v1/plan", "/v1/prune"),
     "trace": ("/v1/trace",),
     "parked": ("/v1/parked", "/v1/peek"),

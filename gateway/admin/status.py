@@ -1,43 +1,70 @@
-"""`GET /v1/status`, pausing and resuming a link, and forgetting a site."""
+"""`GET /v1/status`, acknowledging problems, pausing and resuming a link, and forgetting a site."""
 
 import asyncio
+import fnmatch
 import logging
 from contextlib import suppress
 from typing import Annotated, Any, Final
 
-from fastapi import APIRouter, Depends, Response
-from msgspec import to_builtins
+from fastapi import APIRouter, Depends, Request, Response
+from msgspec import Struct, to_builtins
 
 from adapters.http.errors import Failure, json_response, shown
 from broker.access import Identity
 from broker.scope import Scope
+from gateway.admin.bodies import decode_body, read_body
+from gateway.admin.described import body_like
 from gateway.admin.gate import Gate
 from gateway.admin.limited_status import within
 from gateway.health.links import link_view
-from gateway.health.overview import overview
-from gateway.health.problems import ERROR, problems_in
+from gateway.health.monitor import Health
+from gateway.health.problem import Problem
 from gateway.routes.problems import did_you_mean
 from gateway.running import Running
 
 log = logging.getLogger("crossdock.links")
 
 _COMMIT_SECONDS: Final = 10.0
+_MOST_BYTES: Final = 64 << 10
+
+
+class _Acknowledging(Struct, forbid_unknown_fields=True):
+    ids: list[str]
+    undo: bool = False
 
 
 def routes(site: Running, gate: Gate) -> APIRouter:
-    router = APIRouter(tags=["status"])
+    router, health = APIRouter(tags=["status"]), site.shared(Health)
 
-    @router.get(
-        "/v1/status",
-        summary="What is wrong, and all else of note",
-    )
+    @router.get("/v1/status", summary="What is wrong, and all else of note")
     async def status(scope: Annotated[Scope, Depends(gate.monitor_scope)]) -> Response:
-        seen = overview(site)
-        problems = problems_in(seen, site.broker.clock.wall() / 1000)
-        content = to_builtins(seen, enc_hook=str)
+        verdict, known = health.judge(), health.acknowledgements.by_id
+        content = to_builtins(verdict.seen, enc_hook=str)
         content["links"] = list(map(_with_from, content["links"]))
-        is_healthy = all(problem.severity != ERROR for problem in problems)
-        return json_response(within(scope, {"site": seen.site, "healthy": is_healthy, "problems": problems} | content))
+        problems = [problem.described() for problem in verdict.problems]
+        acknowledged = [p.described() | {"by": known[p.id].user, "at": known[p.id].at} for p in verdict.acknowledged]
+        first = {"site": verdict.seen.site, "healthy": verdict.is_healthy, "problems": problems}
+        return json_response(within(scope, first | {"acknowledged": acknowledged} | content))
+
+    @router.post(
+        "/v1/problems/acknowledge",
+        summary="Stop counting problems, until they get worse or come anew",
+        description="Each of `ids` is a problem's `id`, or a glob. With `undo` they count again.",
+        openapi_extra=body_like({"ids": ["link-down:NAME"], "undo": False}),
+    )
+    async def acknowledge(request: Request, who: Annotated[Identity, Depends(gate.admin)]) -> Response:
+        wish = decode_body(await read_body(request, _MOST_BYTES), _Acknowledging)
+        verdict = health.judge()
+        chosen = _chosen(wish.ids, verdict.acknowledged if wish.undo else verdict.problems + verdict.acknowledged)
+        action = "counts again" if wish.undo else "is acknowledged"
+        for problem in chosen:
+            if wish.undo:
+                health.acknowledgements.remove(problem.id)
+            else:
+                health.acknowledge(problem, who.user)
+            by = f", at the word of the user {who.user!r}" if who.user else ""
+            log.info("the problem %r %s%s: %r", problem.id, action, by, problem.text, extra={"user": who.user})
+        return json_response({"problems": [problem.described() for problem in chosen], "stored": await _stored(site)})
 
     @router.post("/v1/links/{name:path}/pause", summary="Stop a link's messages. Its backlog goes on collecting.")
     async def pause(name: str, scope: Annotated[Scope, Depends(gate.admin_scope)]) -> Response:
@@ -71,13 +98,27 @@ async def _set_paused(site: Running, name: str, on: bool, scope: Scope) -> Respo
     view, action = link_view(site, name), "paused" if on else "resumed"
     fields = {"link": name, "event": f"link_{action}", "user": who.user}
     log.info("link %s was %s%s", name, action, f" by the user {who.user!r}" if who.user else "", extra=fields)
-    # A store that takes no commit may be the very reason to pause, and the pause holds without one.
-    is_stored = False
+    return json_response(_with_from(to_builtins(view)) | {"stored": await _stored(site)})
+
+
+async def _stored(site: Running) -> bool:
+    """A store that takes no commit may be the very reason for the command, which holds without one."""
     with suppress(TimeoutError):
         async with asyncio.timeout(_COMMIT_SECONDS):
             await site.broker.stored()
-            is_stored = True
-    return json_response(_with_from(to_builtins(view)) | {"stored": is_stored})
+            return True
+    return False
+
+
+def _chosen(ids: list[str], problems: list[Problem]) -> list[Problem]:
+    by_id = {problem.id: problem for problem in problems}
+    chosen: dict[str, Problem] = {}
+    for wanted in ids:
+        found = [wanted] if wanted in by_id else fnmatch.filter(by_id, wanted)
+        if not found:
+            raise Failure(404, "not_found", f"there is no such problem as {shown(wanted)}{did_you_mean(wanted, by_id)}")
+        chosen |= {id: by_id[id] for id in found}
+    return list(chosen.values())
 
 
 def _with_from(link: dict[str, Any]) -> dict[str, Any]:

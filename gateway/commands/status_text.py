@@ -39,15 +39,24 @@ def _verdict(seen: Json, most: int | None) -> Iterator[Line]:
     problems = seen["problems"]
     errors = sum(problem["severity"] == "error" for problem in problems)
     counts = [counted(count, noun) for count, noun in ((errors, "error"), (len(problems) - errors, "warning")) if count]
+    known = seen.get("acknowledged", [])
+    counts += [f"{len(known):,} acknowledged"] if known else []
     verdict = ("healthy" if seen["healthy"] else "UNHEALTHY") + (f": {', '.join(counts)}" if counts else "")
     about = f"crossdock {seen['version']}, up {span(seen['uptime_seconds'])}"
     yield Line(f"site {seen['site']} is {verdict} ({about})", "red" if errors else "yellow" if problems else "green")
     for problem in problems[:most]:
         is_error = problem["severity"] == "error"
-        yield Line(f"  {'ERROR  ' if is_error else 'warning'}  {problem['text']}", "red" if is_error else "yellow")
+        yield Line(f"  {'ERROR  ' if is_error else 'warning'}  {_sentence(problem)}", "red" if is_error else "yellow")
         if problem["kind"] == "routes":
             yield from (Line(f"{'':11}{error}", "red") for error in seen["route_file"]["errors"][1:most])
     yield from _rest(len(problems), most)
+    yield from (Line(f"  known    {_sentence(problem)}") for problem in known[:most])
+    yield from _rest(len(known), most)
+
+
+def _sentence(problem: Json) -> str:
+    """A site of an earlier version gives only the text."""
+    return f"{problem['text']}; {problem['advice']} [{problem['id']}]" if "id" in problem else str(problem["text"])
 
 
 def _links(links: list[Json], most: int | None) -> list[Line]:

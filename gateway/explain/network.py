@@ -128,6 +128,9 @@ class Flow:
     def forgotten(self, serials: list[int]) -> None:
         """Nothing is settled."""
 
+    def warned(self, text: str) -> None:
+        """A local destination has no warnings."""
+
     def progressed(self) -> None:
         """Nothing is timed."""
 

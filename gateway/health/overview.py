@@ -2,14 +2,16 @@
 
 import resource
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from broker import inspection
+from broker.dedup import DedupWindow
 from broker.definitions import QueueSettings
 from broker.store.encrypted import EncryptedStore
 from broker.streams.model import ReaderInfo
@@ -78,6 +80,17 @@ class Overview:
     certificates: list[Certificate]
 
 
+class Window(NamedTuple):
+    """A dedup window."""
+
+    kind: str  # link, exchange, queue or stream
+    vhost: str
+    name: str
+    held_seconds: float
+    window_seconds: float
+    is_cut_short: bool
+
+
 def overview(site: Running) -> Overview:
     broker, standing, counted = site.broker, site.store.standing(), inspection.totals(site.broker)
     encrypted = isinstance(site.store, EncryptedStore)
@@ -103,6 +116,21 @@ def overview(site: Running) -> Overview:
         dead_letters=_dead_letters(site),
         certificates=_certificates(site),
     )
+
+
+def dedup_windows(site: Running, seen: Overview) -> Iterator[Window]:
+    def described(kind: str, vhost: str, name: str, window: DedupWindow) -> Window:
+        return Window(kind, vhost, name, window.held_ms() / 1000, window.settings.window_ms / 1000, window.is_cut_short)
+
+    for link in seen.links:
+        if link.dedup_window_seconds is not None:
+            held = link.dedup_held_seconds or 0
+            yield Window("link", link.vhost, link.name, held, link.dedup_window_seconds, link.dedup_is_cut_short)
+    for vhost in site.broker.vhosts.values():
+        for kind, owners in (("exchange", vhost.exchanges), ("queue", vhost.queues), ("stream", vhost.streams)):
+            for name, owner in owners.items():
+                if owner.dedup is not None:
+                    yield described(kind, vhost.name, name, owner.dedup)
 
 
 def _room(site: Running) -> Room:

@@ -59,6 +59,8 @@ class Fates:
         elif mishap.fate is Fate.UNROUTABLE and to.unroutable is Unroutable.DROP and parcel.serial not in self._replays:
             is_routine = to.exchange == TOPIC_EXCHANGE or self._shovel.federating is not None
             self._ledger.drop("unroutable", is_routine)
+            if self._shovel.federating is None:
+                self._ledger.count_unheard()
             self._note(record.DROPPED, parcel, reason)
         else:
             self._park(parcel, reason)

@@ -61,6 +61,8 @@ class Ledger:
         self._session = session
         self._tallies = ledgers.tallies
         self.tally = ledgers.tallies.of(self._key)
+        to = shovel.destination
+        self.tally.sends_to(repr((to.remote and to.remote.name, to.vhost, to.exchange, to.template.text)))
         self.receipts = ledgers.receipts.of("", shovel.name)
         window = None if former is None else former.dedup
         self.dedup: DedupWindow | None = self._broker.change_dedup(window, f"link {self._key}", shovel.dedup)
@@ -78,6 +80,9 @@ class Ledger:
     def drop(self, cause: str, is_routine: bool = False) -> None:
         self._broker.drops.count(cause, "" if is_routine else f"link {self._name!r}")
         self.tally.dropped += 1
+
+    def count_unheard(self) -> None:
+        self.tally.count_unheard(self._broker.clock.now())
 
     def count_duplicate(self) -> None:
         self._broker.drops.count("duplicate")

@@ -22,6 +22,7 @@ _TICK_SECONDS: Final = 0.25
 # An end that lasted this long was healthy even if nothing moved, and its next failure starts the backoff anew.
 _HEALTHY_SECONDS: Final = 10.0
 _LONGEST_RETRY_AFTER: Final = 3600.0
+_LEVEL_MS: Final = 1000  # a link whose backlog is younger keeps up
 _HEARTBEAT: Final = 5.0
 _TIMEOUT: Final = 30.0
 
@@ -30,6 +31,7 @@ class _Attempt:
     """Listens to one end, and passes on nothing once that has failed."""
 
     transfer: Transfer
+    warning: str | None = None  # in place of the inlet's
 
     def __init__(self, on_failure: Callable[[WayDown], None], on_note: Callable[[Note], None]) -> None:
         self._on_note = on_note
@@ -47,6 +49,9 @@ class _Attempt:
 
     def told(self, note: Note) -> None:
         self._guarded(self._on_note, note)
+
+    def warned(self, text: str) -> None:
+        self.warning = text
 
     def progressed(self) -> None:
         self._guarded(self.transfer.progressed)
@@ -100,6 +105,8 @@ class Link:
         self.meter, self._metered = Meter(), ledger.tally.moved
         self._next_try = 0.0
         self._report, self._reported_at = Report(), 0
+        self._backlog_since: int | None = None  # for a source that cannot tell the age of what waits
+        self._dropped_when_level = 0  # by the source, when the link last kept up with it
         self._task: asyncio.Task[None] | None = None
 
     def start(self) -> None:
@@ -130,6 +137,7 @@ class Link:
         report, tally, dedup = self._current_report(), self.ledger.tally, self.ledger.dedup
         state = self._state(report)
         wait = self._next_try - self._loop.time()
+        warning = self._warning or (None if self._sending is None else self._sending.warning)
         return LinkStatus(
             name=self.name,
             state=state,
@@ -138,12 +146,16 @@ class Link:
             moved=tally.moved,
             duplicates=tally.duplicates,
             parked=tally.parked,
-            error=self._error or report.trouble or report.notice or self._warning or None,
+            error=self._error or report.trouble or report.notice or warning or None,
             dropped=tally.dropped + report.dropped,
             in_parking=self.ledger.in_parking(),
             next_try_seconds=round(wait, 3) if wait > 0 else None,
             dedup_held_seconds=None if dedup is None else dedup.held_ms() / 1000,
         )
+
+    def overflowed(self) -> int:
+        """What the source's own bounds have dropped since the link last kept up."""
+        return max(self._current_report().dropped - self._dropped_when_level, 0)
 
     def _state(self, report: Report) -> State:
         if self.is_paused:
@@ -162,9 +174,10 @@ class Link:
             return False
         if not transfer.flying and self.shovel.federating is not None and self.shovel.source.queue is not None:
             return False  # work waits for a free consumer
-        idle_ms = self._broker.clock.now() - transfer.progressed_at
-        return idle_ms > self._stalled_after_ms and (
-            bool(transfer.flying) or (report.backlog > 0 and report.oldest_ms > self._stalled_after_ms)
+        now = self._broker.clock.now()
+        waited_ms = max(report.oldest_ms, 0 if self._backlog_since is None else now - self._backlog_since)
+        return now - transfer.progressed_at > self._stalled_after_ms and (
+            bool(transfer.flying) or (report.backlog > 0 and waited_ms > self._stalled_after_ms)
         )
 
     def _current_report(self) -> Report:
@@ -254,7 +267,7 @@ class Link:
             )
             if not attempt.failure.done() and self._transfer is transfer:
                 began, self._sending = self._loop.time(), attempt
-                self._warning = transfer.supply.warning or inlet.warning
+                attempt.warning = inlet.warning if attempt.warning is None else attempt.warning
                 self._tell(transfer.source, Greeting(inlet.place.site))
                 transfer.connect(destination, inlet)
                 self._tell(destination, Greeting(transfer.supply.place.site))
@@ -282,10 +295,13 @@ class Link:
             await asyncio.wait([attempt.failure], timeout=_TICK_SECONDS)
             now, moved = clock.now(), self.ledger.tally.moved
             self.meter.add(now, moved - self._metered)
-            self._metered = moved
+            self._metered, report = moved, self._current_report()
+            self._backlog_since = (self._backlog_since or now) if report.backlog else None
+            if not self.is_paused and (not report.backlog or 0 < report.oldest_ms < _LEVEL_MS):
+                self._dropped_when_level = report.dropped
             if transfer.flying and now - transfer.progressed_at > max(self._timeout * 1000, 2 * self._stalled_after_ms):
                 attempt.failed(WayDown(f"no answer for {(now - transfer.progressed_at) / 1000:.0f} s"))
-            elif dedup is not None and not self.is_paused and not self._is_stalled(self._current_report()):
+            elif dedup is not None and not (self.is_paused or report.trouble or self._is_stalled(report)):
                 dedup.age(now - before)
             before = now
 

@@ -42,6 +42,26 @@ class Tally(Struct):
     duplicates: int = 0
     parked: int = 0
     dropped: int = 0
+    destination: str = ""  # the exchange and the template that the link sends to
+    moved_elsewhere: int = 0  # `moved` when those last changed
+    # The latest run of messages that nobody listened to: its length, when it began, and `moved` at that time.
+    unheard: int = 0
+    unheard_since: int = 0
+    unheard_after: int = 0
+
+    def sends_to(self, destination: str) -> None:
+        if self.destination not in ("", destination):
+            self.moved_elsewhere, self.unheard = self.moved, 0
+        self.destination = destination
+
+    def count_unheard(self, now: int) -> None:
+        if not self.still_unheard():
+            self.unheard, self.unheard_since, self.unheard_after = 0, now, self.moved
+        self.unheard += 1
+
+    def still_unheard(self) -> int:
+        """How many were, if none has been heard since."""
+        return self.unheard if self.unheard_after == self.moved else 0
 
 
 class Tallies:

@@ -5,7 +5,8 @@ from typing import Final, NamedTuple
 from broker.inspection import QueueView
 from broker.streams.model import ReaderInfo
 from gateway.health.links import LinkView
-from gateway.health.overview import StreamView
+from gateway.health.overview import StreamView, Window
+from gateway.health.problem import Problem
 from gateway.links.sites import SiteStatus
 from gateway.links.status import State
 from gateway.metrics.sheet import Column
@@ -14,15 +15,6 @@ from gateway.metrics.sheet import Column
 class Reader(NamedTuple):
     stream: StreamView
     info: ReaderInfo
-
-
-class Window(NamedTuple):
-    kind: str  # link, exchange, queue or stream
-    vhost: str
-    name: str
-    held_seconds: float
-    window_seconds: float
-    is_cut_short: bool
 
 
 def is_down(link: LinkView) -> bool:
@@ -78,4 +70,9 @@ DEDUP: Final[list[Column[Window]]] = [
     Column("held_seconds", "How far back the remembered ids reach.", lambda each: each.held_seconds, min),
     Column("window_seconds", "How far back they should reach.", lambda each: each.window_seconds, max),
     Column("cut_short", "1 while max_ids makes it forget ids within the window.", lambda each: each.is_cut_short),
+]
+
+PROBLEM: Final[list[Column[Problem]]] = [
+    Column("active", "1 for each problem that `crossdock status` lists, unless it is acknowledged.", lambda _: 1),
+    Column("messages", "How many messages that problem is about.", lambda problem: problem.messages),
 ]

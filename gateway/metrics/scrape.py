@@ -2,16 +2,15 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterator
 from typing import Final
 
 from broker import inspection
-from broker.dedup import DedupWindow
 from broker.inspection import QueueView
-from gateway.health.overview import Overview, overview
-from gateway.health.problems import ERROR, WARNING, problems_in
+from gateway.health.monitor import Health, Verdict
+from gateway.health.overview import Overview, dedup_windows
+from gateway.health.problem import ERROR, WARNING
 from gateway.metrics import columns
-from gateway.metrics.columns import Reader, Window
+from gateway.metrics.columns import Reader
 from gateway.metrics.sheet import Sheet
 from gateway.routes.model import Protocol
 from gateway.running import Running
@@ -34,14 +33,16 @@ class Scraper:
         site, sheet = self._site, Sheet(self._site.broker.site)
         async with self._lock:
             queues = await self._queues()
-        seen = overview(site)
+        verdict = site.shared(Health).judge()
+        seen = verdict.seen
+        _add_problems(sheet, verdict)
         self._add_site(sheet, seen)
         self._add_traffic(sheet, seen)
         _add_room(sheet, seen)
         _add_things(sheet, seen, queues)
         sheet.add_kind(
             "dedup",
-            self._windows(seen),
+            dedup_windows(site, seen),
             ("kind", "vhost", "name"),
             lambda window: window[:3],
             lambda window: (not window.is_cut_short, window.kind != "link", window[:3]),
@@ -68,9 +69,6 @@ class Scraper:
     def _add_site(self, sheet: Sheet, seen: Overview) -> None:
         broker, store, file = self._site.broker, seen.store, seen.route_file
         sheet.add("info", "Always 1.", 1, version=seen.version, store=store["kind"])
-        severities = Counter(problem.severity for problem in problems_in(seen, broker.clock.wall() / 1000))
-        problems = {severity: severities[severity] for severity in (ERROR, WARNING)}
-        sheet.add_each("problems", "What `crossdock status` lists.", "severity", problems)
         sheet.add("route_file_refused", "1 while the last reload stands refused.", bool(file.errors))
         outcomes = {"applied": file.applied, "refused": file.refused}
         sheet.add_each("reloads_total", "Reloads of the route file.", "outcome", outcomes)
@@ -100,21 +98,20 @@ class Scraper:
             drops[cause if number < _MOST_CAUSES else ""] += count
         sheet.add_each("messages_dropped_total", "Messages let go of without a delivery.", "cause", drops)
 
-    def _windows(self, seen: Overview) -> Iterator[Window]:
-        def described(kind: str, vhost: str, name: str, window: DedupWindow) -> Window:
-            return Window(
-                kind, vhost, name, window.held_ms() / 1000, window.settings.window_ms / 1000, window.is_cut_short
-            )
 
-        for link in seen.links:
-            if link.dedup_window_seconds is not None:
-                held = link.dedup_held_seconds or 0
-                yield Window("link", link.vhost, link.name, held, link.dedup_window_seconds, link.dedup_is_cut_short)
-        for vhost in self._site.broker.vhosts.values():
-            for kind, owners in (("exchange", vhost.exchanges), ("queue", vhost.queues), ("stream", vhost.streams)):
-                for name, owner in owners.items():
-                    if owner.dedup is not None:
-                        yield described(kind, vhost.name, name, owner.dedup)
+def _add_problems(sheet: Sheet, verdict: Verdict) -> None:
+    severities = Counter(problem.severity for problem in verdict.problems)
+    counts = {severity: severities[severity] for severity in (ERROR, WARNING)}
+    sheet.add_each("problems", "What `crossdock status` lists.", "severity", counts)
+    sheet.add("problems_acknowledged", "Problems that an operator has acknowledged.", len(verdict.acknowledged))
+    sheet.add_kind(
+        "problem",
+        verdict.problems,
+        ("severity", "code", "vhost", "name"),
+        lambda problem: (problem.severity, problem.code, problem.vhost, problem.name),
+        lambda problem: problem.severity != ERROR,
+        columns.PROBLEM,
+    )
 
 
 def _add_room(sheet: Sheet, seen: Overview) -> None:

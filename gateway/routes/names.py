@@ -17,6 +17,7 @@ from gateway.routes.schema import (
     VhostSection,
 )
 from gateway.routes.tree import Scalar, describe_earlier
+from gateway.routes.typos import one_typo_from
 
 T = TypeVar("T")
 
@@ -103,6 +104,19 @@ class Names:
         if suffix == "buffer" and link in self._links:
             owner = f"the {self._links[link][1]} {quote(link)}"
             self.findings.error(queue.place, f"{queue.shown} is kept for the buffer of {owner}")
+
+    def check_link_queues(self) -> None:
+        """A link makes a queue that is missing, so a typo would make one that nothing fills or reads."""
+        wanted = [(section.queue, vhost) for _, section, vhost in self.federation]
+        for text, (_, shovel) in self.shovels.items():
+            for end in (shovel.from_, shovel.to):
+                if end is not None and end.lacks("remote"):
+                    wanted.append((end.queue, end.vhost.text if end.vhost else self.vhost_of_shovel[text]))
+        for queue, vhost in wanted:
+            declared = self.vhosts[vhost].queues if vhost in self.vhosts and self.is_complete else {}
+            if queue and queue.text not in declared and (meant := one_typo_from(queue.text, declared)):
+                cause = f"the queue {queue.shown} is not declared, so the link makes it; did you mean {quote(meant)}?"
+                self.findings.warn(queue.place, cause)
 
     def check_link_exchange(self, name: Scalar, vhost: DeclaredVhost, kind: str) -> None:
         if not self.lacks_exchange(name, vhost):

@@ -80,6 +80,7 @@ def _vhosts(site: str, remotes: dict[str, Remote], names: Names) -> dict[str, Vh
         name: replace(resolve_topology(declared, names), shovels=shovels[name], federation=federation[name])
         for name, declared in names.vhosts.items()
     }
+    names.check_link_queues()
     for cycle in find_cycles(site, vhosts):
         way = " -> ".join(map(quote, [*cycle, cycle[0]]))
         cause = f"a cycle of shovels can bring messages back to where they were: {way}"

@@ -32,6 +32,19 @@ def status_of(site, until=lambda seen: True):
     return wait_until(lambda: until(seen := ask()) and seen, 40, "the status to be as expected", show=ask)
 
 
+def problem_of(site, id, timeout=40, **wanted):
+    """Waits until the site has this problem with these values, and returns it. A function is a test of its value."""
+
+    def problems():
+        return site.http("GET", "/v1/status").json()["problems"]
+
+    def fits(problem):
+        values = {"id": id, **wanted}.items()
+        return all(value(problem[key]) if callable(value) else problem.get(key) == value for key, value in values)
+
+    return wait_until(lambda: next(filter(fits, problems()), None), timeout, f"the problem {id}", show=problems)
+
+
 def leave_a_reader_behind(site):
     """The stream `log` gets ten messages. Its durable reader `slow` is given three, and acknowledges none."""
 

@@ -2,16 +2,18 @@
 
 import {h} from "../dom.js";
 import {age, bytes, capitalised, count, plural} from "../format.js";
+import {send} from "../http.js";
+import {attempt} from "../parts/dialogs.js";
 import {icon} from "../parts/icons.js";
 import {map} from "../parts/map.js";
-import {badge, empty, figures, heading, panel} from "../parts/widgets.js";
+import {badge, control, empty, figures, heading, panel} from "../parts/widgets.js";
 import {changed, href} from "../place.js";
 import {session} from "../session.js";
 import {loadHistory, trafficCharts} from "./charts.js";
 
 const FIRST_PROBLEMS = 5;
 const HISTORY_SECONDS = 900;
-const COMMAND_HINT = /; see `crossdock [a-z ]+`$/; // here, a link does that job
+const COMMAND_HINT = /^see `crossdock [a-z ]+`$/; // here, a link does that job
 // By a problem's kind, where to look next.
 const LEADS = {
   link: name => ["See the link", href("links", {search: name})],
@@ -19,6 +21,7 @@ const LEADS = {
   parked: name => ["See the messages", href("parked", {search: name})],
   connections: () => ["See them", href("connections")],
   routes: () => ["See the errors", href("routes")],
+  queue: name => ["See the queue", href("queues", {search: name})],
   stream: () => ["See the streams", href("streams")],
   disk: () => ["See the queues", href("queues", {sort: "-message_bytes"})],
   memory: () => ["See the queues", href("queues", {sort: "-message_bytes"})],
@@ -30,21 +33,24 @@ export const overview = {
   load: () => !session.is_limited && loadHistory(HISTORY_SECONDS),
   view: ({status, data, query, isLost}) => [
     heading("Overview", `Up for ${age(status.uptime_seconds)}. ${capitalised(status.store.text)}.`),
-    (!isLost || status.problems.length > 0) && verdict(status.problems, query),
+    (!isLost || status.problems.length > 0) && verdict(status, query),
     panel("Map", status.links.length || status.sites.length ? map(status) : noLinks()),
     totals(status),
     data && h("div.charts", trafficCharts(data)),
   ],
 };
 
-function verdict(problems, query) {
+function verdict({problems, acknowledged}, query) {
   const tone = problems.some(problem => problem.severity === "error") ? "bad" : problems.length ? "warn" : "good";
   const shown = query.problems === "all" ? problems : sample(problems);
   return h("section.verdict.panel", {class: tone, "aria-label": "Problems"},
-    h("header", icon(tone), h("h2", {"aria-live": "polite"}, problems.length ? plural(problems.length, "problem") : "All is well")),
-    h("ul.problems", shown.map(problemRow),
-      shown.length < problems.length && h("li", h("a", {href: changed({problems: "all"})}, `Show all ${count(problems.length)}`))));
+    h("header", icon(tone), h("h2", {"aria-live": "polite"}, problems.length ? plural(problems.length, "problem") : calm(acknowledged))),
+    h("ul.problems", shown.map(problem => problemRow(problem, false)),
+      shown.length < problems.length && h("li", h("a", {href: changed({problems: "all"})}, `Show all ${count(problems.length)}`)),
+      acknowledged.map(problem => problemRow(problem, true))));
 }
+
+const calm = acknowledged => (acknowledged.length ? `${plural(acknowledged.length, "problem")}, acknowledged` : "All is well");
 
 /** The worst of each kind is always among them, so that fifty sites which are down do not hide a full disk. */
 function sample(problems) {
@@ -53,11 +59,19 @@ function sample(problems) {
   return problems.filter(problem => chosen.has(problem));
 }
 
-function problemRow({severity, kind, name, text}) {
+function problemRow({id, severity, kind, name, text, advice}, isKnown) {
   const lead = LEADS[kind]?.(name);
-  const [, subject, rest] = /^((?:link|site|queue|stream) \S+)?(.*)$/s.exec(text.replace(COMMAND_HINT, ""));
+  const [, subject, rest] = /^((?:link|site|queue|stream) \S+)?(.*)$/s.exec(text);
   const sentence = subject ? [h("strong", capitalised(subject)), rest] : capitalised(rest);
-  return h("li", h("div", badge(severity === "error" ? "bad" : "warn", severity)), h("p", sentence), lead && h("a", {href: lead[1]}, lead[0]));
+  const change = async () => {
+    await send("POST", "v1/problems/acknowledge", {ids: [id], undo: isKnown});
+    return isKnown ? "It counts again." : "Acknowledged.";
+  };
+  return h("li", {key: id},
+    h("div", isKnown ? badge("idle", "known") : badge(severity === "error" ? "bad" : "warn", severity)),
+    h("p", sentence, !COMMAND_HINT.test(advice) && h("small", `${capitalised(advice)}.`)),
+    lead && h("a", {href: lead[1]}, lead[0]),
+    control(isKnown ? "Undo" : "Acknowledge", () => attempt(change), null, id));
 }
 
 function noLinks() {

@@ -1,0 +1,102 @@
+"""Finds the queues at links' ends that nothing else has ever used, as a typo makes them."""
+
+from collections.abc import Iterator
+from typing import Final, NamedTuple
+
+from msgspec import msgpack
+
+from broker.queue import Queue
+from broker.vhost import Vhost
+from gateway.figures import counted
+from gateway.health.problem import WARNING, Problem
+from gateway.routes.typos import one_typo_from
+from gateway.running import Running
+
+_KIND: Final = "used link queues"
+# Unless its name looks like a typo, a queue's other side has this long to turn up.
+_READER_MS: Final = 60_000
+_WRITER_MS: Final = 3_600_000
+
+
+class _End(NamedTuple):
+    vhost: str
+    queue: str
+    is_filled: bool  # by the link; else emptied
+    link: str
+    site: str  # whose link it is; "" for this one
+
+
+class LinkQueues:
+    def __init__(self, site: Running) -> None:
+        self._site = site
+        stored = site.broker.recall(_KIND).get(b"")
+        # Each is a vhost, a name and `is_filled`.
+        self._used = msgpack.decode(stored, type=set[tuple[str, str, bool]]) if stored else set()
+        self._unused: dict[_End, int] = {}  # since when
+
+    def look(self) -> None:
+        broker, used, unused = self._site.broker, set(), {}
+        for end in self._ends():
+            vhost = broker.vhosts.get(end.vhost)
+            if end[:3] in self._used or vhost is None or (queue := vhost.queues.get(end.queue)) is None:
+                continue
+            if _is_used(vhost, queue, end.is_filled):
+                used.add(end[:3])
+            elif not queue.is_pinned:
+                unused[end] = self._unused.get(end, broker.clock.now())
+        self._unused = unused
+        if used:
+            self._used = {
+                key for key in self._used if key[0] in broker.vhosts and key[1] in broker.vhosts[key[0]].queues
+            }
+            self._used |= used
+            broker.remember(_KIND, b"", lambda: msgpack.encode(self._used))
+
+    def problems(self) -> Iterator[Problem]:
+        now, said = self._site.broker.clock.now(), set()
+        for end, since in self._unused.items():
+            vhost = self._site.broker.vhosts[end.vhost]
+            queue, meant = vhost.queues[end.queue], one_typo_from(end.queue, _queues_in_use(vhost))
+            count = queue.backlog.count if end.is_filled else 0
+            if end.is_filled:
+                is_late = count > 0 and now - (queue.backlog.oldest_stamp() or now) > _READER_MS
+            else:
+                is_late = now - since > _WRITER_MS
+            if not (meant or is_late) or end[:3] in said:
+                continue
+            said.add(end[:3])
+            fault = "has never been read" if end.is_filled else "has never been filled"
+            hint = f"; did you mean {meant}?" if meant else ""
+            whose = f"link {end.link}" + (f" of site {end.site}" if end.site else "")
+            holds = f", and holds {counted(count, 'message')}" if count else ""
+            yield Problem(
+                WARNING, "queue", "queue-unused", end.queue, f"queue {end.queue} of {whose} {fault}{holds}{hint}",
+                "check the link's queue for a typo, or declare that queue in the route file", count, end.vhost,
+                tell=(end.site, f"the queue {end.queue} of link {end.link} {fault} there") if end.site else None,
+            )  # fmt: skip
+
+    def _ends(self) -> Iterator[_End]:
+        links = self._site.links
+        for shovel in links.roster.shovels:
+            for end in (shovel.source, shovel.destination):
+                if end.remote is None and end.queue is not None and shovel.federating is None:
+                    yield _End(end.vhost, end.queue, end is shovel.destination, shovel.name, "")
+        for site, visits in links.server.visits.items():
+            for visit in visits.values():
+                for link in visit.links.values():
+                    if link.queue is not None:
+                        yield _End(visit.hello.vhost, link.queue, link.is_pushed, link.name, site)
+
+
+def _is_used(vhost: Vhost, queue: Queue, is_filled: bool) -> bool:
+    if is_filled:
+        return bool(queue.consumers.members or queue.delivered)
+    return bool(queue.published or queue.backlog.count or queue.unsettled or vhost.edges_to(queue))
+
+
+def _queues_in_use(vhost: Vhost) -> Iterator[str]:
+    return (
+        name
+        for name, queue in vhost.queues.items()
+        if queue.is_pinned or queue.consumers.members or queue.backlog.count or queue.published
+    )

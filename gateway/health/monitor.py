@@ -1,0 +1,123 @@
+"""The one rule for health. `status`, the dashboard, the metrics and the alerts all show the problems found here.
+
+A message that is dropped, parked, stranded or not moving is a problem at each site that can act on it.
+"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Final
+
+from adapters.site.frames import Notice
+from gateway.health import link_checks, message_checks, peer_checks, site_checks
+from gateway.health.acknowledgements import Acknowledgements
+from gateway.health.descriptors import Descriptors
+from gateway.health.link_queues import LinkQueues
+from gateway.health.links import link_view
+from gateway.health.losses import Losses
+from gateway.health.overview import Overview, overview
+from gateway.health.problem import ERROR, Problem
+from gateway.running import Running
+
+_LOOK_SECONDS: Final = 1.0
+_LOOKS_PER_ROUND: Final = 5  # for what costs more
+_STUCK_MS: Final = 60_000
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    seen: Overview
+    problems: list[Problem]  # errors first; within each severity, what may explain the rest comes first
+    acknowledged: list[Problem]
+
+    @property
+    def is_healthy(self) -> bool:
+        return all(problem.severity != ERROR for problem in self.problems)
+
+
+class Health:
+    """Some problems leave no trace, so it keeps looking while nobody asks."""
+
+    def __init__(self, site: Running) -> None:
+        self.acknowledgements = Acknowledgements(site.broker)
+        self._site = site
+        self._losses = Losses(site.broker)
+        self._link_queues = LinkQueues(site)
+        self._descriptors = Descriptors(site.wires)
+        self._commits, self._committed_at = -1, 0
+        self._looks = 0
+        self._timer: asyncio.Handle | None = None
+
+    def start(self) -> None:
+        self._tick()
+
+    def stop(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._losses.look()
+
+    def judge(self) -> Verdict:
+        self._look()
+        self._link_queues.look()
+        seen = overview(self._site)
+        found = sorted(self._find(seen), key=lambda problem: problem.severity != ERROR)
+        self.acknowledgements.follow(found)
+        known = self.acknowledgements.by_id
+        return Verdict(seen, [p for p in found if p.id not in known], [p for p in found if p.id in known])
+
+    def acknowledge(self, problem: Problem, user: str) -> None:
+        """For one that `judge` has just found."""
+        if problem.dismiss is None:
+            self.acknowledgements.add(problem, user)
+        else:
+            problem.dismiss()
+
+    def _find(self, seen: Overview) -> Iterator[Problem]:
+        site, server = self._site, self._site.links.server
+        now, waited_ms = site.broker.clock.wall() / 1000, site.broker.clock.now() - self._committed_at
+        yield from site_checks.of_room(seen)
+        yield from self._descriptors.problems()
+        yield from site_checks.of_files(seen, now)
+        yield from site_checks.of_store(seen, waited_ms / 1000 if waited_ms > _STUCK_MS else 0)
+        others = server.acquaintances.by_site.values()
+        warnings = {text for other in others for text in (other.warning, other.own_warning, *other.dismissed)}
+        for link in sorted(seen.links, key=lambda link: -link.oldest_seconds):
+            yield from link_checks.of_link(link, warnings)
+        yield from peer_checks.of_refusals(server)
+        for other in sorted(seen.sites, key=lambda other: -other.oldest_seconds_to):
+            yield from peer_checks.of_visitor(other, server, now)
+        yield from peer_checks.of_acquaintances(server)
+        yield from self._losses.problems()
+        of_queues = [*message_checks.of_messages(site, seen), *self._link_queues.problems()]
+        yield from of_queues
+        yield from message_checks.of_unread_queues(site, {(problem.vhost, problem.name) for problem in of_queues})
+
+    def _tick(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._tick)
+        self._look()
+        self._looks += 1
+        if not self._looks % _LOOKS_PER_ROUND:
+            self._link_queues.look()
+            if self.acknowledgements.by_id:  # to see when their problems end
+                self.judge()
+            self._tell_other_sites()
+
+    def _look(self) -> None:
+        broker = self._site.broker
+        self._losses.look()
+        self._descriptors.look()
+        if not broker.uncommitted or broker.durable_commits != self._commits:
+            self._commits, self._committed_at = broker.durable_commits, broker.clock.now()
+
+    def _tell_other_sites(self) -> None:
+        site, acquaintances = self._site, self._site.links.server.acquaintances
+        if not acquaintances.channels:
+            return
+        dropping = (name for name, flows in site.links.by_name.items() if flows[0].ledger.tally.still_unheard())
+        of_links = (problem for name in dropping for problem in link_checks.of_link(link_view(site, name), ()))
+        notices = defaultdict(list)
+        for problem in (*of_links, *self._link_queues.problems()):
+            if problem.tell is not None and problem.id not in self.acknowledgements.by_id:
+                notices[problem.tell[0]].append(Notice(problem.code, problem.tell[1][:1024]))
+        acquaintances.tell(notices)

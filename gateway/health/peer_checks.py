@@ -1,0 +1,81 @@
+"""The problems between this site and others that only the site protocol shows."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Final
+
+from adapters.site.server import SiteServer
+from gateway.figures import counted, span
+from gateway.health.link_checks import BEHIND_SECONDS
+from gateway.health.problem import ERROR, WARNING, Problem, waiting
+from gateway.links.sites import SiteStatus
+
+_CLOCK_SKEW_MS: Final = 15 * 60_000  # more than a frame waits on a slow line
+_MOST_NAMED: Final = 3
+
+
+def of_visitor(other: SiteStatus, server: SiteServer, now: float) -> Iterator[Problem]:
+    """Of a site that has linked in."""
+    name, here = other.name, waiting(other.backlog_to, other.oldest_seconds_to)
+    there = waiting(other.backlog_from, other.oldest_seconds_from)
+    problem = partial(Problem, kind="site", name=name, messages=other.backlog_to)
+    if not other.connected:
+        text = f"site {name} has been away for {span(max(now - other.last_seen.timestamp(), 0))}{here}"
+        advice = "check its line; if it is gone for good, `crossdock forget` it"
+        yield problem(ERROR if other.backlog_to else WARNING, code="site-away", text=text, advice=advice)
+    elif other.oldest_seconds_to > BEHIND_SECONDS:
+        text = f"site {name} is connected, but behind{here}"
+        yield problem(WARNING, code="site-behind", text=text, advice="see its own status")
+    elif other.oldest_seconds_from > BEHIND_SECONDS:
+        text = f"site {name} is connected, but behind with what it sends{there}"
+        yield problem(WARNING, code="site-behind", text=text, advice="see its own status", messages=other.backlog_from)
+    links = [link for visit in server.visits.get(name, {}).values() for link in visit.links.values() if link.refusal]
+    if links:
+        causes = "; ".join(f"link {link.name}: {link.refusal}" for link in links[:_MOST_NAMED])
+        more = f" (and {len(links) - _MOST_NAMED} more)" if links[_MOST_NAMED:] else ""
+        is_pushed = any(link.is_pushed for link in links)
+        yield problem(
+            ERROR, code="site-held-up", text=f"site {name} is held up by this site: {causes}{more}{there * is_pushed}",
+            advice="mend that here, and it goes on by itself", messages=other.backlog_from * is_pushed,
+        )  # fmt: skip
+    if other.parked:
+        text, advice = f"site {name} has parked {counted(other.parked, 'message')}", "see `crossdock parked list` there"
+        yield problem(WARNING, code="site-parked", text=text, advice=advice, messages=other.parked, recurs=True)
+
+
+def of_refusals(server: SiteServer) -> Iterator[Problem]:
+    """Anyone may claim a name, so only a site that is known and away makes an error, and has a problem of its own."""
+    known, others = server.acquaintances.by_site, []
+    advice = "check its login, and `users` here"
+    for refusal in server.refusals.recent():
+        told = f"site {refusal.site} is refused from {refusal.address}: {refusal.cause}"
+        if refusal.site in known and known[refusal.site].has_dialled_in and refusal.site not in server.visits:
+            backlog = sum(standing.backlog for standing in known[refusal.site].standings.values())
+            yield Problem(ERROR, "site", "site-refused", refusal.site, told, advice, backlog)
+        else:
+            others.append(told)
+    if others:
+        more = f" (and {len(others) - _MOST_NAMED} more)" if others[_MOST_NAMED:] else ""
+        yield Problem(WARNING, "site", "site-refused", "", "; ".join(others[-_MOST_NAMED:]) + more, advice)
+
+
+def of_acquaintances(server: SiteServer) -> Iterator[Problem]:
+    """Whichever side dials."""
+    acquaintances = server.acquaintances
+    for name, other in acquaintances.by_site.items():
+        seen_there = other.own_warning and f"site {name} reports that {other.own_warning}"
+        if text := "; ".join(filter(None, [seen_there, other.warning])):
+            advice = "send again what is missing, then acknowledge this"
+            dismiss = partial(acquaintances.dismiss_warnings, other)
+            yield Problem(ERROR, "site", "store-restored", name, text, advice, dismiss=dismiss)
+    for name, channel in sorted({channel.site: channel for channel in acquaintances.channels}.items()):
+        if abs(ahead := channel.clock_ahead_ms) > _CLOCK_SKEW_MS:
+            text = (
+                f"site {name} has a clock {span(abs(ahead) / 1000)} {'ahead of' if ahead > 0 else 'behind'} this one's"
+            )
+            advice = "set the wrong one, since certificates, timestamps and start times go by it"
+            yield Problem(WARNING, "site", "clock-skew", name, text, advice)
+        if channel.heard:
+            text = f"site {name} reports that " + "; ".join(notice.text for notice in channel.heard[:_MOST_NAMED])
+            advice = "check this site's route file for a typo, and its subscribers"
+            yield Problem(WARNING, "site", "site-notice", name, text, advice)
