@@ -3,6 +3,127 @@ rule_files: [alerts.yml]
 tests:
   - interval: 1m
     input_series:
+      - {series: 'crossdock_problem_messages{site="a",severity="error",code="blocked",name="x"}', values: 3x62}
+      - {series: 'crossdock_problem_messages{site="a",severity="warning",code="disk-low",name="x"}', values: 3x62}
+      - {series: 'crossdock_problem_messages{site="a",severity="warning",code="connections",name="x"}', values: 3x62}
+      - {series: 'crossdock_problem_messages{site="a",severity="error",code="routes-refused",name="x"}', values: 3x62}
+      - {series: 'crossdock_problem_messages{site="a",severity="warning",code="certificate",name="x"}', values: 3x62}
+      - {series: 'crossdock_problem_messages{site="a",severity="error",code="store-stuck",name="x"}', values: 3x62}
+      - {series: 'crossdock_problem_messages{site="a",severity="warning",code="store",name="x"}', values: 3x62}
+      - {series: 'crossdock_problem_messages{site="a",severity="error",code="link-down",name="x"}', values: 3x62}
+      - {series: 'crossdock_problem_messages{site="a",severity="warning",code="link-behind",name="x"}', values: 3x62}
+      - {series: 'crossdock_problem_messages{site="a",severity="warning",code="link-paused",name="x"}', values: 3x62}
+      - {series: 'crossdock_problem_messages{site="a",severity="warning",code="link-overflow",name="x"}', values: 3x62}
+      - {series: 'crossdock_problem_messages{site="a",severity="warning",code="parked",name="x"}', values: 3x62}
+      - {series: 'crossdock_problem_messages{site="a",severity="warning",code="dead-letters",name="x"}', values: 3x62}
+      - {series: 'crossdock_problem_messages{site="a",severity="warning",code="dedup-cut-short",name="x"}', values: 3x62}
+      - {series: 'crossdock_problem_messages{site="a",severity="warning",code="site-away",name="x"}', values: 3x62}
+      - {series: 'crossdock_problem_messages{site="a",severity="warning",code="site-behind",name="x"}', values: 3x62}
+      - {series: 'crossdock_problem_messages{site="a",severity="warning",code="reader-missed",name="x"}', values: 3x62}
+      - {series: 'crossdock_problem_messages{site="a",severity="error",code="dropped",name="x"}', values: 3x62}
+      - {series: 'crossdock_problem_messages{site="a",severity="error",code="stranded",name="x"}', values: 3x62}
+      # One that is too brief, and one that has been acknowledged.
+      - {series: 'crossdock_problem_messages{site="b",severity="error",code="link-down",name="x"}', values: _x59 0x3}
+      - {series: 'crossdock_problem_messages{site="c",severity="error",code="link-down",name="x"}', values: 0x59 stale}
+    alert_rule_test:
+      - alertname: CrossdockPublishersBlocked
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {site: a, code: blocked, name: x, severity: critical}
+            exp_annotations: {summary: "Site a makes publishers wait, for lack of disk or memory"}
+      - alertname: CrossdockDiskLow
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {site: a, code: disk-low, name: x, severity: warning}
+            exp_annotations: {summary: "Site a will soon block publishers, for lack of disk"}
+      - alertname: CrossdockConnectionsNearLimit
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {site: a, code: connections, name: x, severity: warning}
+            exp_annotations: {summary: "Site a is near its limit of connections or descriptors, or at it"}
+      - alertname: CrossdockRouteFileRefused
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {site: a, code: routes-refused, name: x, severity: critical}
+            exp_annotations: {summary: "Site a refused its route file, and may not start again with it"}
+      - alertname: CrossdockCertificateExpiring
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {site: a, code: certificate, name: x, severity: warning}
+            exp_annotations: {summary: "The certificate of x at site a has under 14 days left"}
+      - alertname: CrossdockStoreStuck
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {site: a, code: store-stuck, name: x, severity: critical}
+            exp_annotations: {summary: "The store of site a commits nothing, so nothing is confirmed"}
+      - alertname: CrossdockStoreProblem
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {site: a, code: store, name: x, severity: warning}
+            exp_annotations: {summary: "The store of site a reports a problem"}
+      - alertname: CrossdockLinkDown
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {site: a, code: link-down, name: x, severity: critical}
+            exp_annotations: {summary: "Link x at site a is down"}
+      - alertname: CrossdockBacklogOld
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {site: a, code: link-behind, name: x, severity: warning}
+            exp_annotations: {summary: "Link x at site a is far behind"}
+      - alertname: CrossdockLinkLeftPaused
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {site: a, code: link-paused, name: x, severity: warning}
+            exp_annotations: {summary: "Link x at site a has been paused for over an hour"}
+      - alertname: CrossdockBufferOverflowing
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {site: a, code: link-overflow, name: x, severity: warning}
+            exp_annotations: {summary: "Site a has dropped 3 messages that waited for x"}
+      - alertname: CrossdockMessagesParked
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {site: a, code: parked, name: x, severity: warning}
+            exp_annotations: {summary: "Site a knows of 3 parked messages, at x"}
+      - alertname: CrossdockDeadLetters
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {site: a, code: dead-letters, name: x, severity: warning}
+            exp_annotations: {summary: "Queue x at site a holds 3 dead letters"}
+      - alertname: CrossdockDedupCutShort
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {site: a, code: dedup-cut-short, name: x, severity: warning}
+            exp_annotations: {summary: "The dedup of x at site a forgets ids early; raise max_ids"}
+      - alertname: CrossdockPeerAway
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {site: a, code: site-away, name: x, severity: warning}
+            exp_annotations: {summary: "Site x is not connected to site a, where 3 messages wait for it"}
+      - alertname: CrossdockPeerBacklogOld
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {site: a, code: site-behind, name: x, severity: warning}
+            exp_annotations: {summary: "Site x is far behind with 3 messages to or from site a"}
+      - alertname: CrossdockReaderMissedMessages
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {site: a, code: reader-missed, name: x, severity: warning}
+            exp_annotations: {summary: "Stream x at site a removed 3 messages that a reader had not read"}
+      - alertname: CrossdockMessagesDropped
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {site: a, code: dropped, name: x, severity: critical}
+            exp_annotations: {summary: "Site a has dropped 3 messages: x"}
+      - alertname: CrossdockProblem
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {site: a, code: stranded, name: x, severity: critical}
+            exp_annotations: {summary: "Site a has the problem stranded x; see crossdock status"}
+
+  - interval: 1m
+    input_series:
       - {series: 'crossdock_info{site="a",instance="1"}', values: 1x5 stale}
       - {series: 'crossdock_info{site="failed-over",instance="2"}', values: 1x5 stale}
       - {series: 'crossdock_info{site="failed-over",instance="3"}', values: _x6 1x10}
@@ -39,30 +160,6 @@ tests:
 
   - interval: 1m
     input_series:
-      - {series: 'crossdock_publishers_blocked{site="a"}', values: 1x3}
-      - {series: 'crossdock_publishers_blocked{site="brief"}', values: 0 1 0 1}
-    alert_rule_test:
-      - alertname: CrossdockPublishersBlocked
-        eval_time: 3m
-        exp_alerts:
-          - exp_labels: {site: a, severity: critical}
-            exp_annotations: {summary: "Site a takes no messages, for lack of disk or memory"}
-
-  - interval: 1m
-    input_series:
-      - {series: 'crossdock_disk_free_bytes{site="a"}', values: 3072x3}
-      - {series: 'crossdock_disk_floor_bytes{site="a"}', values: 2048x3}
-      - {series: 'crossdock_disk_free_bytes{site="roomy"}', values: 5000x3}
-      - {series: 'crossdock_disk_floor_bytes{site="roomy"}', values: 2048x3}
-    alert_rule_test:
-      - alertname: CrossdockDiskLow
-        eval_time: 3m
-        exp_alerts:
-          - exp_labels: {site: a, severity: critical}
-            exp_annotations: {summary: "Site a has 3kiB of disk left"}
-
-  - interval: 1m
-    input_series:
       - {series: 'crossdock_disk_free_bytes{site="a"}', values: 9000-50x20}
       - {series: 'crossdock_disk_floor_bytes{site="a"}', values: 100x20}
       - {series: 'crossdock_disk_free_bytes{site="slow"}', values: 9000-5x20}
@@ -76,67 +173,6 @@ tests:
 
   - interval: 1m
     input_series:
-      - {series: 'crossdock_connections{site="a",protocol="amqp"}', values: 50x6}
-      - {series: 'crossdock_connections{site="a",protocol="mqtt"}', values: 45x6}
-      - {series: 'crossdock_connections_limit{site="a"}', values: 100x6}
-      - {series: 'crossdock_connections{site="unlimited",protocol="mqtt"}', values: 5000x6}
-    alert_rule_test:
-      - alertname: CrossdockConnectionsNearLimit
-        eval_time: 6m
-        exp_alerts:
-          - exp_labels: {site: a, severity: warning}
-            exp_annotations: {summary: "Site a has 95 connections, and is near its limit"}
-
-  - interval: 1m
-    input_series:
-      - {series: 'crossdock_route_file_refused{site="a"}', values: 1x6}
-      - {series: 'crossdock_route_file_refused{site="mended"}', values: 1 1 0x4}
-    alert_rule_test:
-      - alertname: CrossdockRouteFileRefused
-        eval_time: 6m
-        exp_alerts:
-          - exp_labels: {site: a, severity: warning}
-            exp_annotations: {summary: "Site a refused its route file, and may not start again with it"}
-
-  - interval: 1m
-    input_series:
-      - {series: 'crossdock_certificate_expiry_timestamp_seconds{site="a",listener="amqp"}', values: 86400x1}
-      - {series: 'crossdock_certificate_expiry_timestamp_seconds{site="a",listener="mqtt"}', values: 8640000x1}
-    alert_rule_test:
-      - alertname: CrossdockCertificateExpiring
-        eval_time: 1m
-        exp_alerts:
-          - exp_labels: {site: a, listener: amqp, severity: warning}
-            exp_annotations: {summary: "The certificate of amqp at site a has under 14 days left"}
-
-  - interval: 1m
-    input_series:
-      - {series: 'crossdock_store_uncommitted_bytes{site="a"}', values: 9x5}
-      - {series: 'crossdock_store_commits_total{site="a"}', values: 7x5}
-      - {series: 'crossdock_store_uncommitted_bytes{site="busy"}', values: 9x5}
-      - {series: 'crossdock_store_commits_total{site="busy"}', values: 7+1x5}
-      - {series: 'crossdock_store_uncommitted_bytes{site="idle"}', values: 0x5}
-      - {series: 'crossdock_store_commits_total{site="idle"}', values: 7x5}
-    alert_rule_test:
-      - alertname: CrossdockStoreStuck
-        eval_time: 5m
-        exp_alerts:
-          - exp_labels: {site: a, severity: critical}
-            exp_annotations: {summary: "The store of site a commits nothing, so nothing is confirmed"}
-
-  - interval: 1m
-    input_series:
-      - {series: 'crossdock_store_problem{site="a"}', values: 1x3}
-      - {series: 'crossdock_store_problem{site="well"}', values: 0x3}
-    alert_rule_test:
-      - alertname: CrossdockStoreProblem
-        eval_time: 3m
-        exp_alerts:
-          - exp_labels: {site: a, severity: warning}
-            exp_annotations: {summary: "The store of site a reports a problem; see crossdock status"}
-
-  - interval: 1m
-    input_series:
       - {series: 'crossdock_store_copies{site="a"}', values: 2 2 1x8}
       - {series: 'crossdock_store_copies{site="sqlite"}', values: 1x10}
     alert_rule_test:
@@ -145,131 +181,3 @@ tests:
         exp_alerts:
           - exp_labels: {site: a, severity: warning}
             exp_annotations: {summary: "A confirm at site a now means one copy only"}
-
-  - interval: 1m
-    input_series:
-      - {series: 'crossdock_messages_dropped_total{site="a",cause="damaged"}', values: 4x1}
-      - {series: 'crossdock_messages_dropped_total{site="a",cause="expired"}', values: 4+4x1}
-    alert_rule_test:
-      - alertname: CrossdockStoreDamaged
-        eval_time: 1m
-        exp_alerts:
-          - exp_labels: {site: a, cause: damaged, severity: critical}
-            exp_annotations: {summary: "Site a lost 4 messages to damage in its store"}
-
-  - interval: 1m
-    input_series:
-      - {series: 'crossdock_link_down{site="a",link="up"}', values: 1x6}
-      - {series: 'crossdock_link_down{site="a",link="brief"}', values: 0 1 1 0 0 1 1}
-    alert_rule_test:
-      - alertname: CrossdockLinkDown
-        eval_time: 6m
-        exp_alerts:
-          - exp_labels: {site: a, link: up, severity: critical}
-            exp_annotations: {summary: "Link up at site a is down; crossdock status gives the cause"}
-
-  - interval: 1m
-    input_series:
-      - {series: 'crossdock_link_oldest_seconds{site="a",link="up"}', values: 1200x6}
-      - {series: 'crossdock_link_down{site="a",link="up"}', values: 0x6}
-      - {series: 'crossdock_link_oldest_seconds{site="a",link="down"}', values: 1200x6}
-      - {series: 'crossdock_link_down{site="a",link="down"}', values: 1x6}
-      - {series: 'crossdock_link_oldest_seconds{site="a",link="paused"}', values: 1200x6}
-      - {series: 'crossdock_link_paused{site="a",link="paused"}', values: 1x6}
-    alert_rule_test:
-      - alertname: CrossdockBacklogOld
-        eval_time: 6m
-        exp_alerts:
-          - exp_labels: {site: a, link: up, severity: critical}
-            exp_annotations: {summary: "Link up at site a is 20m 0s behind"}
-
-  - interval: 1m
-    input_series:
-      - {series: 'crossdock_link_paused{site="a",link="up"}', values: 1x1}
-      - {series: 'crossdock_link_oldest_seconds{site="a",link="up"}', values: 4000x1}
-      - {series: 'crossdock_link_paused{site="a",link="empty"}', values: 1x1}
-      - {series: 'crossdock_link_oldest_seconds{site="a",link="empty"}', values: 0x1}
-    alert_rule_test:
-      - alertname: CrossdockLinkLeftPaused
-        eval_time: 1m
-        exp_alerts:
-          - exp_labels: {site: a, link: up, severity: warning}
-            exp_annotations: {summary: "Link up at site a is paused, and messages have waited over an hour"}
-
-  - interval: 1m
-    input_series:
-      - {series: 'crossdock_link_source_dropped_total{site="a",link="up"}', values: 0+5x3}
-      - {series: 'crossdock_link_source_dropped_total{site="a",link="recovered"}', values: 5x3}
-      - {series: 'crossdock_peer_dropped_total{site="a",peer="b"}', values: 5x3}
-    alert_rule_test:
-      - alertname: CrossdockBufferOverflowing
-        eval_time: 3m
-        exp_alerts:
-          - exp_labels: {site: a, link: up, severity: critical}
-            exp_annotations: {summary: "Site a drops messages that wait for up"}
-
-  - interval: 1m
-    input_series:
-      - {series: 'crossdock_link_parked_messages{site="a",link="up"}', values: 3x6}
-      - {series: 'crossdock_link_parked_messages{site="a",link="replayed"}', values: 3 3 0x4}
-    alert_rule_test:
-      - alertname: CrossdockMessagesParked
-        eval_time: 6m
-        exp_alerts:
-          - exp_labels: {site: a, link: up, severity: warning}
-            exp_annotations: {summary: "Link up at site a has parked 3 messages"}
-
-  - interval: 1m
-    input_series:
-      - {series: 'crossdock_dead_letter_messages{site="a"}', values: 2x16}
-      - {series: 'crossdock_dead_letter_messages{site="well"}', values: 0x16}
-    alert_rule_test:
-      - alertname: CrossdockDeadLetters
-        eval_time: 16m
-        exp_alerts:
-          - exp_labels: {site: a, severity: warning}
-            exp_annotations: {summary: "Site a holds 2 dead letters; see crossdock parked list"}
-
-  - interval: 1m
-    input_series:
-      - {series: 'crossdock_dedup_cut_short{site="a",kind="link",name="up"}', values: 1x16}
-      - {series: 'crossdock_dedup_cut_short{site="a",kind="queue",name="jobs"}', values: 0x16}
-    alert_rule_test:
-      - alertname: CrossdockDedupCutShort
-        eval_time: 16m
-        exp_alerts:
-          - exp_labels: {site: a, kind: link, name: up, severity: warning}
-            exp_annotations: {summary: "The link up at site a forgets ids early; raise max_ids"}
-
-  - interval: 1m
-    input_series:
-      - {series: 'crossdock_peer_away{site="hub",peer="a"}', values: 1x16}
-      - {series: 'crossdock_peer_away{site="hub",peer="back"}', values: 1x5 0x11}
-    alert_rule_test:
-      - alertname: CrossdockPeerAway
-        eval_time: 16m
-        exp_alerts:
-          - exp_labels: {site: hub, peer: a, severity: warning}
-            exp_annotations: {summary: "Site a is not connected to site hub"}
-
-  - interval: 1m
-    input_series:
-      - {series: 'crossdock_peer_oldest_to_seconds{site="hub",peer="a"}', values: 1200x6}
-      - {series: 'crossdock_peer_oldest_to_seconds{site="hub",peer="quick"}', values: 5x6}
-    alert_rule_test:
-      - alertname: CrossdockPeerBacklogOld
-        eval_time: 6m
-        exp_alerts:
-          - exp_labels: {site: hub, peer: a, severity: critical}
-            exp_annotations: {summary: "Messages for site a have waited 20m 0s at site hub"}
-
-  - interval: 1m
-    input_series:
-      - {series: 'crossdock_reader_missed_total{site="a",stream="s",reader="r"}', values: 0 0 9 9}
-      - {series: 'crossdock_reader_missed_total{site="a",stream="s"}', values: 0 0 9 9}
-    alert_rule_test:
-      - alertname: CrossdockReaderMissedMessages
-        eval_time: 3m
-        exp_alerts:
-          - exp_labels: {site: a, stream: s, reader: r, severity: critical}
-            exp_annotations: {summary: "Stream s at site a removed messages that r had not read"}
