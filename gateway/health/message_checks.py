@@ -66,15 +66,20 @@ def _expects_a_consumer(queue: Queue) -> bool:
 
 def _stranded(site: Running) -> Iterator[Problem]:
     """What has left the route file with messages that nothing takes."""
+    known = site.links.server.acquaintances.by_site
     for left in site.reloader.leftovers.find():
         if not left.messages or left.in_use or left.kind == "stream" or left.name.endswith(PARKED_SUFFIX):
             continue
-        messages = counted(left.messages, "message")
+        messages, advice = counted(left.messages, "message"), "read them"
+        other = left.name.removeprefix(BUFFER_PREFIX).partition(".")[0] if left.name.startswith(BUFFER_PREFIX) else ""
+        severity: Severity = WARNING
         if left.kind == "queue":
-            text, advice = f"queue {left.name} has left the route file with {messages}", "read them"
+            text = f"queue {left.name} has left the route file with {messages}"
+        elif other and not (other in known and known[other].has_dialled_in):
+            text = f"queue {left.name} holds {messages} for site {other}, which is forgotten"
         else:
-            text = f"queue {left.name} holds {messages} for a link that has gone"
+            severity, whose = ERROR, f" of site {other}" if other else ""
+            text = f"queue {left.name} holds {messages} for a link{whose} that has gone"
             advice = "if the link was renamed, give it `was` with its old name"
-        severity: Severity = WARNING if left.kind == "queue" else ERROR
         advice += ", or give them up with `crossdock prune`"
         yield Problem(severity, "queue", "stranded", left.name, text, advice, left.messages, left.vhost, True)

@@ -29,6 +29,10 @@ def of_visitor(other: SiteStatus, server: SiteServer, now: float) -> Iterator[Pr
     elif other.oldest_seconds_from > BEHIND_SECONDS:
         text = f"site {name} is connected, but behind with what it sends{there}"
         yield problem(WARNING, code="site-behind", text=text, advice="see its own status", messages=other.backlog_from)
+    if other.dropped_to and other.backlog_to and (not other.connected or other.oldest_seconds_to > BEHIND_SECONDS):
+        text = f"site {name} has lost {counted(other.dropped_to, 'message')} to the bounds on what waits for it here"
+        advice = "let it catch up, or raise its `buffer` and this site's `limits.buffer`"
+        yield problem(WARNING, code="site-overflow", text=text, advice=advice, messages=other.dropped_to)
     links = [link for visit in server.visits.get(name, {}).values() for link in visit.links.values() if link.refusal]
     if links:
         causes = "; ".join(f"link {link.name}: {link.refusal}" for link in links[:_MOST_NAMED])

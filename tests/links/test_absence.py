@@ -46,7 +46,8 @@ def test_what_waits_for_an_absent_site_is_an_error_until_it_is_forgotten(pulling
     hub.restart(hard=True)
     amqp.publish(hub, "out", [b"later"], "amq.topic")
     assert visitors(hub) == {}
-    assert hub.http("GET", "/v1/status").json()["problems"] == []
+    problems = [(each["severity"], each["id"]) for each in hub.http("GET", "/v1/status").json()["problems"]]
+    assert problems == ([("warning", "stranded:crossdock.b.move")] if kind == "buffer" else [])
     assert leftovers(hub) == ({"crossdock.b.move": 3} if kind == "buffer" else {})
 
 

@@ -51,7 +51,7 @@ class Visitor:
         return self.hear()
 
     def hear(self):
-        while (frame := self._assembler.feed(self.socket.recv(20))) is None:
+        while (frame := self._assembler.feed(self.socket.recv(20))) is None or isinstance(frame, frames.Notices):
             pass
         return frame
 

@@ -97,9 +97,11 @@ def test_the_figures_are_the_sites(busy):
         ("error", "link", "down"),
         ("error", "site", "edge"),
         ("warning", "certificate", f"mqtt on 127.0.0.1:{busy.port('mqtt')}"),
+        ("warning", "link", "down"),
         ("warning", "link", "move"),
     ]
-    assert (value("problems", severity="error"), value("problems", severity="warning")) == (2, 2)
+    assert (value("problems", severity="error"), value("problems", severity="warning")) == (2, 3)
+    assert value("problem_messages", severity="warning", code="link-overflow", name="down") == 3
 
 
 def test_many_queues_make_no_more_series_and_the_sums_stay_true(make_site):

@@ -13,6 +13,7 @@ CACHE = Path.home() / ".cache" / "peers"
 _DEBIAN_PACKAGES = {  # by program
     **{name: name for name in ("mosquitto", "nats-server", "activemq", "slapd", "pgbouncer")},
     "chromium-headless-shell": "chromium-headless-shell",
+    "javac": "default-jdk-headless",
     "nginx": "nginx-light",
     "mosquitto_pub": "mosquitto-clients",
     "promtool": "prometheus",
