@@ -102,8 +102,18 @@ class Start:
 
 
 @dataclass(frozen=True, slots=True)
-class SourceSpec:
+class _EndSpec:
     link: str
+    first_name: str = field(default="", kw_only=True)  # of a link that has been renamed
+
+    @property
+    def lasting_name(self) -> str:
+        """What the link keeps at a remote, and its bookmarks, go by this name, which a rename does not change."""
+        return self.first_name or self.link
+
+
+@dataclass(frozen=True, slots=True)
+class SourceSpec(_EndSpec):
     queue: str | None = None  # moved from
     exchange: str | None = None  # copied from, through a buffer
     keys: tuple[bytes, ...] = ()  # binding keys; without any, the whole exchange is copied
@@ -118,8 +128,7 @@ class SourceSpec:
 
 
 @dataclass(frozen=True, slots=True)
-class DestinationSpec:
-    link: str
+class DestinationSpec(_EndSpec):
     queue: str | None = None
     exchange: str | None = None
     waits_for_route: bool = False  # an unroutable message fails the destination, which takes none after it

@@ -130,7 +130,7 @@ class SiteSource(_SiteEnd):
         granted = await self._attach(
             lambda channel: Request(
                 channel,
-                spec.link,
+                spec.lasting_name,
                 spec.queue,
                 spec.exchange,
                 list(spec.keys),
@@ -186,7 +186,7 @@ class SiteDestination(_SiteEnd):
         accepted = await self._attach(
             lambda channel: Offer(
                 channel,
-                spec.link,
+                spec.lasting_name,
                 spec.queue,
                 spec.exchange,
                 spec.waits_for_route,

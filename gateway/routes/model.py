@@ -226,6 +226,11 @@ class Shovel:
     rate: Rate | None = None
     federating: Federating | None = None  # never from the file: one direction of a federation runs as such a shovel
     was: str | None = field(default=None, compare=False)  # its former name
+    first_name: str = ""  # never from the file: the store knows it of a link that has been renamed
+
+    @property
+    def lasting_name(self) -> str:
+        return self.first_name or self.name
 
 
 @dataclass(frozen=True, slots=True)
