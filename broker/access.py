@@ -44,6 +44,7 @@ class Identity(Struct, frozen=True):
     publish_rate: Pace | None = None  # shared by all of the user's connections, as is the next
     delivery_rate: Pace | None = None
     stamp: bool = False
+    trust_user_id: bool = False  # as a linked site, it may name the senders of the messages that it brings
     expires_ms: int | None = None  # by the wall clock; its sessions end then, unless the login is renewed
 
 

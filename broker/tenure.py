@@ -13,7 +13,7 @@ from broker.clock import Clock
 from broker.errors import Reason, Refused
 from broker.guard import Guard
 from broker.message import Message
-from broker.stamps import clear_forgery, set_stamp
+from broker.stamps import clear_forgery, demote_user_id, set_stamp
 from broker.vhost import Vhost
 
 EXPIRED: Final = "the login has expired"
@@ -120,10 +120,15 @@ class Tenure:
                 self.on_excess(seconds)
 
     def stamp(self, message: Message) -> None:
-        if self.identity.stamp:
-            set_stamp(message, self.identity.user, self.guard.client)
+        who, guard = self.identity, self.guard
+        # A client's `user_id` is checked by its protocol's server, but a site brings properties of any protocol.
+        if guard.is_link and not who.trust_user_id:
+            message.origin = message.origin or guard.client  # so that no server passes its properties on unread
+            demote_user_id(message)
+        if who.stamp:
+            set_stamp(message, who.user, guard.client)
         else:
-            clear_forgery(message, self.guard.is_operator)
+            clear_forgery(message, guard.is_operator or (guard.is_link and who.trust_user_id))
 
     def _assume(self, who: Identity) -> None:
         if who.expires_ms is not None and who.expires_ms <= self._clock.wall():

@@ -90,6 +90,18 @@ def decode_properties(properties: bytes) -> Properties:
     )
 
 
+def has_user_id(properties: bytes) -> bool:
+    return len(properties) > 1 and properties[1] & content.USER_ID != 0
+
+
+def without_user_id(properties: bytes) -> bytes:
+    try:
+        fields = split_properties(properties)
+    except AmqpError as error:
+        raise ValueError(error.text) from None
+    return join_properties({flag: value for flag, value in fields.items() if flag != content.USER_ID})
+
+
 def from_message(message: Message, room: int, delivery_count: int = 0) -> tuple[bytes, bytes]:
     """The routing key and the properties to send, the properties taking at most `room` bytes."""
     own = _own_fields(message)

@@ -2,10 +2,11 @@
 
 from adapters.amqp.connection import Connection
 from adapters.amqp.content import has_reply_to
-from adapters.amqp.convert import decode_properties
+from adapters.amqp.convert import decode_properties, has_user_id, without_user_id
 from adapters.transport.wire import Handler, Wire
 from broker import properties
 from broker.core import Broker
+from broker.stamps import register_user_id
 
 
 class AmqpServer:
@@ -13,6 +14,7 @@ class AmqpServer:
         self._broker = broker
         properties.register(properties.AMQP, decode_properties)
         properties.register_reply_test(properties.AMQP, has_reply_to)
+        register_user_id(properties.AMQP, has_user_id, without_user_id)
 
     def accept(self, wire: Wire, vhost: str) -> Handler:
         return Connection(self._broker, wire, vhost)

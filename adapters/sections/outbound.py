@@ -35,6 +35,7 @@ class _Kept(Struct):
     sections: Sections | None = None
     reply_queue: str = ""
     reply_key: bytes = b""
+    user_id: str = ""
 
 
 _decode_kept: Final = msgpack.Decoder(_Kept).decode
@@ -73,9 +74,21 @@ def _own_sections(message: Message) -> Sections | None:
             id_bytes(fields[0])
             if body != message.body or reply_parts(field(fields, 4, str, "")) != (kept.reply_queue, kept.reply_key):
                 return None
+        if message.origin or message.amended:
+            _settle_user_id(sections, kept.user_id)
     except (ValueError, RecursionError):
         return None
     return sections
+
+
+def _settle_user_id(sections: Sections, verified: str) -> None:
+    """The neutral properties have the one that counts. It is gone from there if its sender was not trusted."""
+    fields = items(sections.properties)
+    if len(fields) > 1 and fields[1] != NULL:
+        named = decode(fields[1])
+        if not isinstance(named, bytes) or named.decode(errors="replace") != verified:
+            fields[1] = encode(verified.encode() or None)
+            sections.properties = composite(PROPERTIES, *fields)
 
 
 def _foreign_sections(message: Message) -> Sections:

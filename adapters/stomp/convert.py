@@ -94,6 +94,15 @@ def decode_properties(raw: bytes) -> Properties:
     return properties
 
 
+def may_have_user_id(raw: bytes) -> bool:
+    return raw.find(b"user-id") >= 0
+
+
+def without_user_id(raw: bytes) -> bytes:
+    headers = parse_header_lines(raw)
+    return raw if headers.pop("user-id", None) is None else header_lines(headers, V1_2)
+
+
 def _set_reply(properties: Properties, address: str) -> None:
     try:
         destination = parse_destination(address)

@@ -1,11 +1,12 @@
 """The STOMP server, for TCP and WebSocket connections alike."""
 
 from adapters.stomp.connection import Connection
-from adapters.stomp.convert import decode_properties
+from adapters.stomp.convert import decode_properties, may_have_user_id, without_user_id
 from adapters.stomp.transactions import Room
 from adapters.transport.wire import Handler, Wire
 from broker import properties
 from broker.core import Broker
+from broker.stamps import register_user_id
 
 
 class StompServer:
@@ -14,6 +15,7 @@ class StompServer:
         self._room = Room(broker.limits)
         broker.limit_watchers.add(lambda: self._room.fit(broker.limits))
         properties.register(properties.STOMP, decode_properties)
+        register_user_id(properties.STOMP, may_have_user_id, without_user_id)
         properties.register_reply_test(properties.STOMP, lambda raw: b"reply-to" in raw)
 
     def accept(self, wire: Wire, vhost: str) -> Handler:

@@ -18,7 +18,14 @@ from broker.errors import Reason, Refused
 from gateway.auth.admitted import Admitted, Way, unjudged
 from gateway.auth.enforcement import enforce
 from gateway.auth.guessing import Guessing, origin_of
-from gateway.auth.outcomes import MAX_PASSWORD_BYTES, WRONG_PASSWORD, Rejected, Unavailable, is_usable_name
+from gateway.auth.outcomes import (
+    MAX_PASSWORD_BYTES,
+    NOT_A_USERS_CERTIFICATE,
+    WRONG_PASSWORD,
+    Rejected,
+    Unavailable,
+    is_usable_name,
+)
 from gateway.auth.passwords import Passwords
 from gateway.auth.register import Register
 from gateway.auth.roster import Roster
@@ -199,7 +206,7 @@ class Doorkeeper:
         if claimed not in ("", name):
             raise Rejected("the user name is not the one in the certificate, and there is no password")
         if not self.roster.has(name) and not is_usable_name(name):
-            raise Rejected("the name in the certificate is not that of a user")
+            raise Rejected(NOT_A_USERS_CERTIFICATE)
         return unjudged(name, Way.CERTIFICATE, self.roster.has(name))
 
     async def _by_token(self, tokens: "Tokens", token: bytes, origin: str) -> Identity:

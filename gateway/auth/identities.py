@@ -33,6 +33,7 @@ def identity_of(name: str, users: Sequence[User]) -> Identity:
         publish_rate=next((user.publish_rate for user in users if user.publish_rate), None),
         delivery_rate=next((user.delivery_rate for user in users if user.delivery_rate), None),
         stamp=any(user.stamp for user in users),
+        trust_user_id=any(user.trust_user_id for user in users),
     )
 
 

@@ -6,6 +6,7 @@ from gateway.routes.model import MAX_NAME_BYTES
 
 MAX_PASSWORD_BYTES: Final = 64 << 10
 WRONG_PASSWORD: Final = "wrong user name or password"
+NOT_A_USERS_CERTIFICATE: Final = "the name in the certificate is not that of a user who logs in by certificate"
 NO_GROUP: Final = "the password is right, but the person is in none of `groups`"
 
 

@@ -11,13 +11,15 @@ from broker.permissions import Permit
 from gateway.auth.admitted import Admitted, Way, admitted
 from gateway.auth.hashes import PasswordHash, read_hash
 from gateway.auth.identities import EVERYTHING, identity_of, own_site
-from gateway.auth.outcomes import NO_GROUP, WRONG_PASSWORD, Rejected
+from gateway.auth.outcomes import NO_GROUP, NOT_A_USERS_CERTIFICATE, WRONG_PASSWORD, Rejected
 from gateway.auth.register import Register
 from gateway.auth.scopes import vhosts_in
 from gateway.routes.model import Role, Routes, User
 
 ADMIN_TAG: Final = "administrator"
 MONITOR_TAG: Final = "monitoring"
+_CERTIFICATE_TAG: Final = "certificate"
+_TRUST_TAG: Final = "impersonator"
 
 _REMOVED: Final = "the user has been removed"
 _NO_LONGER: Final = "this site no longer accepts this way of logging in"
@@ -72,7 +74,7 @@ class Roster:
         if way is Way.OPEN:
             if not self.routes.is_open or self.has(name):
                 raise Rejected("this site now needs a user name and a password")
-            return Identity(name, may_administer=True)
+            return Identity(name, may_administer=True, trust_user_id=True)  # anyone may log in under any name
         if way is Way.DIRECTORY:
             return self._by_groups(name, cast(tuple[str, ...], proof))
         if way is Way.CERTIFICATE:
@@ -80,10 +82,13 @@ class Roster:
                 raise Rejected(_NO_LONGER)
             if not proof and not self.has(name):
                 if auth.certificate.otherwise is None:
-                    raise Rejected("the name in the certificate is not that of a user")
+                    raise Rejected(NOT_A_USERS_CERTIFICATE)
+                self._check_certificate_for(auth.certificate.otherwise)
                 return self._with_rights_of(name, [auth.certificate.otherwise])
         if not self.has(name):
             raise Rejected(_REMOVED)
+        if way is Way.CERTIFICATE:
+            self._check_certificate_for(name)
         if way is Way.ANONYMOUS and auth.anonymous != name:
             raise Rejected(_NO_LONGER)
         if way is Way.PASSWORD and proof not in self.credentials(name):
@@ -92,6 +97,24 @@ class Roster:
             is_stored = name not in self.routes.users
             self._identities[name] = self._stored(name) if is_stored else self._with_rights_of(name, [name])
         return self._identities[name]
+
+    def _check_certificate_for(self, name: str) -> None:
+        """Whoever signs the devices' certificates must not get every other user's rights by choosing a name."""
+        if (user := self.routes.users.get(name)) is not None:
+            if user.certificate:
+                return
+            obstacle = self.routes.auth.against_certificate(name, bool(self.credentials(name)), user.role is not None)
+            cure = "set `certificate: true` on that user"
+        else:
+            stored = self._register.users[name]
+            if _CERTIFICATE_TAG in stored.tags:
+                return
+            has_role = ADMIN_TAG in stored.tags or MONITOR_TAG in stored.tags
+            obstacle = self.routes.auth.against_certificate(name, bool(stored.password_hash), has_role)
+            cure = f"give that user the tag `{_CERTIFICATE_TAG}`"
+        if obstacle:
+            cause = f"a certificate does not stand for the user {name!r}, which {obstacle}; to allow it, {cure}"
+            raise Rejected(NOT_A_USERS_CERTIFICATE, cause)
 
     def _by_groups(self, name: str, groups: tuple[str, ...]) -> Identity:
         settings = self.routes.auth.ldap
@@ -119,12 +142,13 @@ class Roster:
             publish_rate=limits.publish_rate,
             delivery_rate=limits.delivery_rate,
             stamp=limits.stamp,
+            trust_user_id=limits.trust_user_id,
         )
 
     def _stored(self, name: str) -> Identity:
         tags, is_admin = self._register.users[name].tags, self.is_admin(name)
         who = Identity(name, (), own_site(name), may_monitor=is_admin or MONITOR_TAG in tags, may_administer=is_admin)
-        permits = self.permits(name)
+        who, permits = replace(who, trust_user_id=_TRUST_TAG in tags), self.permits(name)
         if is_admin and self._register.is_limited(name):
             who = replace(who, admin_limits=tuple(permits))
         return _extended(who, permits)

@@ -56,7 +56,7 @@ class OAuth2:
     user_claim: str
     scope_claims: tuple[str, ...]
     scope_prefix: str
-    limits_of: str | None  # gives `rate` and `stamp`, since scopes cannot
+    limits_of: str | None  # gives `rate`, `stamp` and `trust_user_id`, since scopes cannot
 
     @property
     def addressing(self) -> tuple[str, str, str]:
@@ -70,3 +70,15 @@ class Auth:
     certificate: CertificateAuth | None = None
     ldap: LdapAuth | None = None
     oauth2: OAuth2 | None = None
+
+    def lends_rights_of(self, user: str) -> bool:
+        """To people in the directory, or to the holders of tokens."""
+        by_directory = self.ldap is not None and user in (*self.ldap.groups.values(), self.ldap.otherwise)
+        return by_directory or (self.oauth2 is not None and user == self.oauth2.limits_of)
+
+    def against_certificate(self, user: str, has_password: bool, has_role: bool) -> str:
+        """Why a certificate stands for this user only if the user says so. Empty if nothing speaks against it."""
+        if has_role or has_password:
+            return "has a role" if has_role else "has a password"
+        is_for_certificates = self.certificate is not None and self.certificate.otherwise == user
+        return "lends its rights to other logins" if self.lends_rights_of(user) and not is_for_certificates else ""

@@ -78,7 +78,7 @@ def add_users(logins: Logins, is_loopback: bool, draft: Draft) -> None:
     acl = _Acl(logins, draft)
     users = draft.section("users")
     for name, login in _passwords(logins.passwords, draft) if logins.passwords else ():
-        users[name] = login | acl.grants(name)
+        users[name] = login | ({"certificate": True} if logins.is_by_certificate else {}) | acl.grants(name)
     for name in (name for name in acl.by_user if name is not None and name not in users):
         if logins.is_by_certificate:
             users[name] = acl.grants(name)

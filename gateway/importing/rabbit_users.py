@@ -90,12 +90,15 @@ def _login(user: User, draft: Draft) -> Entry | None:
 
 def _role(user: User, draft: Draft) -> Entry:
     tags = user.tags.replace(",", " ").split() if isinstance(user.tags, str) else user.tags
+    trust: Entry = {"trust_user_id": True} if "impersonator" in tags else {}
     if "administrator" in tags:
-        return {"role": "admin"}
+        return {"role": "admin"} | trust
     for tag in tags:
-        if tag != "monitoring":
+        if tag == "impersonator":
+            draft.omit(f"user {user.name}, tag {tag}", "narrowed: only as a linked site may it set another's `user_id`")
+        elif tag != "monitoring":
             draft.omit(f"user {user.name}, tag {tag}", "the only roles are admin and monitor, which would allow more")
-    return {"role": "monitor"} if "monitoring" in tags else {}
+    return trust | ({"role": "monitor"} if "monitoring" in tags else {})
 
 
 def _grants(user: User, by_vhost: dict[str, _Rights], role: Entry, draft: Draft) -> Entry:

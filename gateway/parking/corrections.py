@@ -11,7 +11,7 @@ from adapters.transport.text import text_bytes
 from broker.deadletter import PARKED_BY, PARKED_REASON
 from broker.message import MAX_KEY, Message
 from broker.properties import NEUTRAL, encode_neutral, properties_of
-from broker.stamps import USER_HEADER, set_stamp
+from broker.stamps import USER_HEADER, demote_user_id, set_stamp
 
 # With its history, a message that died again could be taken for one in a cycle, and be dropped.
 _HISTORY: Final = ("x-death", "x-first-death-", "x-last-death-", PARKED_REASON, PARKED_BY)
@@ -57,9 +57,10 @@ def corrected(message: Message, change: Change, user: str) -> Message:
     message = replace(
         message, body=message.body if body is None else body, key=message.key if key is None else text_bytes(key)
     )
+    demote_user_id(message)  # its publisher no longer vouches for it
     if change.headers:
         _change_headers(message, change.headers)
-    if (message.added or {}).get(USER_HEADER):  # its publisher no longer vouches for it
+    if (message.added or {}).get(USER_HEADER):
         set_stamp(message, user, "")
     return message
 

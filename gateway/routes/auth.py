@@ -19,7 +19,8 @@ class AuthResolver:
     def __init__(self, file: RouteFile, findings: Findings, is_complete: bool) -> None:
         self._section = file.auth
         self._findings = findings
-        self._users = {name.text for name in file.users or ()}
+        self._entries = file.users or {}
+        self._users = {name.text for name in self._entries}
         self._knows_all_users = is_complete and (file.users is not None or file.lacks("users"))
         self.passwordless: set[str] | None = set()  # the users that need no password; None is all of them
 
@@ -39,7 +40,18 @@ class AuthResolver:
         )
         if certificate:
             self.passwordless = None
+            self._warn_of_refused_certificates(auth, certificate)
         return auth
+
+    def _warn_of_refused_certificates(self, auth: Auth, certificate: CertificateAuth) -> None:
+        """For the users who are plainly meant to log in by one."""
+        for name, user in self._entries.items():
+            has_password = not user.lacks("password", "password_hash")
+            has_other_way = has_password or name.text == auth.anonymous or auth.lends_rights_of(name.text)
+            obstacle = auth.against_certificate(name.text, has_password, user.role is not None)
+            if obstacle and not user.certificate and (name.text == certificate.otherwise or not has_other_way):
+                cause = f"the user {name.shown} {obstacle}, so no certificate stands for it without `certificate: true`"
+                self._findings.warn(name.place, cause)
 
     def _user(self, name: Scalar | None) -> str | None:
         if name is None:

@@ -41,6 +41,8 @@ def resolve_user(name: Scalar, section: UserSection, names: Names, passwordless:
         publish_rate=_pace(rate.publish or rate.both) if rate else None,
         delivery_rate=_pace(rate.deliver or rate.both) if rate else None,
         stamp=section.stamp,
+        certificate=section.certificate,
+        trust_user_id=section.trust_user_id,
         names_vhosts=section.vhosts is not None and section.role is Role.ADMIN,
     )
 

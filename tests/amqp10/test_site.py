@@ -240,7 +240,7 @@ def test_tls_with_a_certificate_for_a_login(make_site, tmp_path):
     tls = f"{{cert: '{server[0]}', key: '{server[1]}', verify_client: true, ca: '{authority.file}'}}"
     site = make_site(
         f"listen: {{amqp: {{address: '${{AMQP_PORT}}', tls: {tls}}}}}\n"
-        "users: {device: {password: unused}}\nauth: {certificate: true}"
+        "users: {device: {}}\nauth: {certificate: true}"
     )
     domain = SSLDomain(SSLDomain.MODE_CLIENT)
     domain.set_credentials(str(own[0]), str(own[1]), None)

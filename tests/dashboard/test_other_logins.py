@@ -11,7 +11,7 @@ from tests.support.ldap import BASE, OpenLdap
 
 pytestmark = IN_A_BROWSER
 
-USERS = "queues: {jobs: }\nusers: {ada: {password: a, role: admin}, operators: {role: admin}}\n"
+USERS = "queues: {jobs: }\nusers: {ada: {password: a, role: admin}, operators: {role: admin, certificate: true}}\n"
 
 
 def purge(tab, site):

@@ -146,7 +146,8 @@ def test_a_lifted_rate_ends_a_publishers_wait(changing, at):
 def test_a_directorys_people_follow_their_groups_and_a_certificate_its_setting(tmp_path):
     def routes(groups, certificate):
         ldap = f"ldap: {{url: 'ldaps://127.0.0.1', user_base: 'dc=a', groups: {{{groups}}}}}"
-        return loaded(tmp_path, f"{users(OPERATOR | {'staff': ''})}auth: {{{ldap}, certificate: {certificate}}}")
+        lenders = users({"admin": "role: admin, certificate: true", "staff": "certificate: true"})
+        return loaded(tmp_path, f"{lenders}auth: {{{ldap}, certificate: {certificate}}}")
 
     doorkeeper = Doorkeeper(routes("'cn=ops': admin", "{otherwise: admin}"))
     logins = [unjudged("ann", Way.DIRECTORY, ("cn=ops",)), unjudged("device", Way.CERTIFICATE, False)]

@@ -291,7 +291,9 @@ def test_listeners_come_and_go_with_reloads(make_site, dial, tmp_path):
     authority = Authority(tmp_path)
     server = authority.issue()
     off = """
-    users: {guest: {password: guest, role: admin}, slow: {password: slow, rate: {publish: 100/s}}}
+    users:
+      guest: {password: guest, role: admin, certificate: true}
+      slow: {password: slow, rate: {publish: 100/s}}
     auth: {certificate: true}
     streams: {s: {}}
     listen:

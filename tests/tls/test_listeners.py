@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import http.client
 import json
 import os
 import shutil
@@ -19,8 +20,21 @@ from adapters.transport import tls as tls_module
 from adapters.transport.certificates import ListenerTls, NameField
 from gateway.cli import make_app
 from tests.logins import clients
-from tests.logins.clients import PROTOCOLS, SEEN, WATCHER_ENTRY, WAYS, Refused, listen, publish, stomp_socket, taken_for
+from tests.logins.clients import (
+    PROTOCOLS,
+    SEEN,
+    WATCHER,
+    WATCHER_ENTRY,
+    WAYS,
+    Refused,
+    link_in,
+    listen,
+    publish,
+    stomp_socket,
+    taken_for,
+)
 from tests.support.wait import wait_until
+from tests.support.web import request
 
 ANN = ("ann", "anns-password")
 
@@ -77,6 +91,52 @@ def test_another_field_names_a_fleet_that_shares_its_rights(make_site, authority
         publish(site, "http", tls=device, key="from.pump-8")
     with pytest.raises(Refused, match="401"):
         publish(site, "http", tls=authority.trusting(authority.issue("watcher", ())))
+
+
+OWN_RIGHTS = f"""
+users:
+  {WATCHER_ENTRY}
+  ann: {{password: anns-password}}
+  both: {{password: p, role: monitor, certificate: true}}
+  operators: {{role: admin}}
+  staff: {{}}
+  devices: {{DEVICES}}
+auth:
+  certificate: {{otherwise: devices}}
+  ldap: {{url: "ldap://127.0.0.1:${{LDAP_PORT}}", user_base: "dc=a", groups: {{"cn=a": operators}}, otherwise: staff}}
+"""
+
+
+def status_for(site, authority, name):
+    context = authority.trusting(authority.issue(name))
+    with contextlib.closing(http.client.HTTPSConnection("127.0.0.1", site.port("http"), context=context)) as connection:
+        connection.request("GET", "/api/whoami")
+        return connection.getresponse().status
+
+
+def test_a_certificate_stands_for_a_user_with_other_logins_only_if_it_says_so(make_site, authority):
+    tls = listen(f"{authority.issue().yaml}, ca: {authority.file}, verify_client: true")
+    site = make_site(OWN_RIGHTS.replace("DEVICES", "") + tls)
+    for name, tags in {"s-none": "", "s-admin": "administrator", "s-both": "administrator,certificate"}.items():
+        assert request(site.port("plain"), "PUT", f"/api/users/{name}", {"tags": tags}, auth=WATCHER).status == 201
+    assert request(site.port("plain"), "PUT", "/api/users/s-password", {"password": "p"}, auth=WATCHER).status == 201
+    expected = dict.fromkeys(("watcher", "ann", "operators", "staff", "s-admin", "s-password"), 401)
+    expected |= dict.fromkeys(("both", "devices", "pump-7", "s-none", "s-both"), 200)
+    assert {name: status_for(site, authority, name) for name in expected} == expected
+    assert "the user 'watcher', which has a role; to allow it, set `certificate: true` on that user" in site.log()
+    assert "'s-password', which has a password; to allow it, give that user the tag `certificate`" in site.log()
+
+    for devices, status in (("role: admin", 401), ("role: admin, certificate: true", 200)):
+        site.rewrite(OWN_RIGHTS.replace("DEVICES", devices) + tls)
+        plan = request(site.port("plain"), "POST", "/v1/reload", auth=WATCHER).json()
+        assert ("no certificate stands for it" in str(plan["warnings"])) == (status == 401)
+        assert status_for(site, authority, "pump-7") == status
+
+
+def test_a_linked_site_gets_no_admins_rights_by_the_name_in_its_certificate(make_site, strict, authority):
+    tls = f"{{ca: {authority.file}, {authority.issue('watcher').yaml}}}"
+    edge = link_in(make_site, "watcher", f"{{url: 'crossdocks://127.0.0.1:{strict.port('http')}', tls: {tls}}}")
+    wait_until(lambda: "who logs in by certificate" in (edge.links()["up"]["error"] or ""), show=edge.links)
 
 
 def test_without_auth_a_certificate_only_opens_the_door(make_site, authority):
