@@ -22,7 +22,7 @@ HOT = {
     "broker/store": "blocks pages",
     "broker/trace": "record",
     "broker/mesh": "door federation feeds seen",
-    "adapters/ends": "federated local sorting streams",
+    "adapters/ends": "federated local sorting spool streams",
     "adapters/site": "codec",
     "adapters/transport": "pinging wire",
     "adapters/amqp": "connection consuming content convert frames publishing unacked",

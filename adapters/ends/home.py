@@ -43,3 +43,5 @@ class Home:
     sources: Mapping[str, Sequence[SourceSpec]]
     # By a link's name, the broker and the site's session in that link's vhost: for a source that stores messages here.
     store_of: Callable[[str], tuple[Broker, LinkSession]] = _no_store
+    # Told a remote's name when a shared session has connected, so that all its sources open at once.
+    connected: Callable[[str], None] = lambda remote: None

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Final
 
+from msgspec.structs import replace
+
 from adapters.ends.contract import DestinationListener, Inlet, Parcel, Place, Report, SourceListener, Supply, WayDown
 from adapters.ends.home import Home
 from adapters.ends.specs import DestinationSpec, Remote, SourceSpec
@@ -11,13 +13,13 @@ from adapters.mqtt.codec import Publish
 from adapters.mqtt.convert import decode_neutral
 from adapters.mqtt.remote_connection import Connection, Dialect
 from adapters.mqtt.remote_dialling import Dialler
+from adapters.mqtt.remote_gaps import GapWatch
 from adapters.mqtt.remote_inbox import Inbox, Lane
 from adapters.mqtt.remote_outbox import Outbox, Sender
 from adapters.mqtt.remote_subscriptions import Subscriptions
 from adapters.mqtt.remote_suspicions import Suspicions
 from broker import properties
 
-_SMALLEST_WINDOW: Final = 8
 _LOOK_SECONDS: Final = 3.0  # time enough to commit a full inbox
 _LOOKS: Final = 5
 _FELL_BACK: Final = (
@@ -25,7 +27,6 @@ _FELL_BACK: Final = (
     " `version: 3.1.1` accepts that"
 )
 _NO_BRIDGE: Final = "the remote knows no bridge flag, so it sends our own messages back and strips retain flags"
-_NO_SESSION: Final = "the remote keeps no session, so what is published while the line is down is lost"
 _NO_RETAIN: Final = "the remote keeps no retained messages, so they go without the flag"
 
 
@@ -35,11 +36,18 @@ class _Memory:
     def __init__(self, remote: Remote, home: Home) -> None:
         sources = home.sources.get(remote.name, ())
         client_id = remote.client_id or f"crossdock.{home.site}.{remote.name}"
-        self.window = sum(spec.window for spec in sources) or _SMALLEST_WINDOW
-        self.lanes = {spec.link: Lane(spec.link) for spec in sources}
-        self.suspicions = Suspicions(self.lanes)
+        self.lanes = {spec.lasting_name: Lane(spec.link) for spec in sources}
+        self.suspicions = Suspicions()
         self.subscriptions = Subscriptions(remote.name, client_id, sources, home.bookmarks)
-        self.dialler = Dialler(remote, client_id, self.subscriptions.doubt)
+        self.dialler = Dialler(remote, self.subscriptions.doubt)
+        self.gaps = GapWatch(self._count_dropped)
+        self._drops, self._place = home.drops, f"remote {remote.name!r}"
+
+    def _count_dropped(self, number: int) -> None:
+        """Of several links, nobody can tell whose they were."""
+        self._drops.count("dropped by the remote", self._place, number)
+        if len(self.lanes) == 1:
+            next(iter(self.lanes.values())).dropped += number
 
 
 class _Session:
@@ -47,11 +55,11 @@ class _Session:
 
     def __init__(self, remote: Remote, home: Home, connection: Connection, memory: _Memory) -> None:
         self.remote = remote
-        self.place = Place(remote.name, connection.url.vhost)
+        self.gaps = memory.gaps
         self.connection = connection
         self.subscriptions = subscriptions = memory.subscriptions
         self.lanes = memory.lanes
-        self.inbox = Inbox(connection, subscriptions, [*self.lanes.values()], home.drops, remote.name, self._regulate)
+        self.inbox = Inbox(connection, subscriptions, self.lanes, home.drops, remote.name, self._regulate)
         self.outbox = Outbox(connection, memory.suspicions, self._regulate)
         self.warning = _FELL_BACK if remote.version is None and not connection.is_v5 else ""
         self._ready = asyncio.Event()
@@ -61,8 +69,11 @@ class _Session:
 
     async def begin(self) -> None:
         """Waits until the subscriptions are answered, unless the answers are behind a long backlog."""
-        self.subscriptions.begin(self.connection)
-        self.connection.start(self)
+        connection, inbox = self.connection, self.inbox
+        self.subscriptions.begin(connection)
+        is_watched = connection.may_be_mosquitto and self.subscriptions.can_watch_gaps
+        self.gaps.begin(connection, is_watched, lambda: inbox.owes_acks or inbox.is_full, self._refetch)
+        connection.start(self)
         self._subscribing = asyncio.create_task(self._subscribe())
         await self._ready.wait()
 
@@ -72,8 +83,13 @@ class _Session:
 
     def received(self, publishes: list[Publish], acks: list[tuple[int, int]]) -> None:
         if publishes:
-            self.inbox.take(publishes, must_read_on=self._must_read_on or self.inbox.has_skipped)
-            if self.inbox.is_full:
+            inbox = self.inbox
+            count = len(publishes) if inbox.has_skipped else self.gaps.inspect(publishes)
+            inbox.take(publishes[:count], must_read_on=self._must_read_on or inbox.has_skipped)
+            if count < len(publishes):
+                inbox.has_skipped = True
+                inbox.take(publishes[count:], must_read_on=True)
+            if inbox.is_half_full or inbox.has_skipped:
                 self._ready.set()
         if acks:
             self.outbox.take_acks(acks)
@@ -86,11 +102,12 @@ class _Session:
     def ticked(self, has_progressed: bool) -> None:
         if has_progressed:
             self._ready.set()
+        if self.subscriptions.has_refusals and self._subscribing.done():
+            self._subscribing = asyncio.create_task(self._subscribe())
         self.outbox.watch(has_progressed)
 
     def lost(self, error: WayDown) -> None:
         self._stop_waiting()
-        # The outbox first: a link with both ends here closes its destination when its source fails.
         self.outbox.fail(error)
         self.inbox.fail(error)
 
@@ -99,10 +116,10 @@ class _Session:
             await self.subscriptions.bring_up_to_date(self.connection)
         finally:
             self._ready.set()
-        for link, lane in self.lanes.items():
-            if (listener := lane.listener) is not None and (refusal := self.subscriptions.refusal(link)):
-                self.inbox.release(lane)
-                listener.failed(WayDown(refusal))
+
+    def _refetch(self) -> None:
+        self.inbox.has_skipped = True
+        self._regulate()
 
     def _regulate(self) -> None:
         """A full inbox stops the reading, until that has kept answers from the outgoing links for too long."""
@@ -117,7 +134,7 @@ class _Session:
         if inbox.has_skipped and not inbox.owes_acks:
             self.outbox.is_held = True
             if not self.outbox.flying:
-                connection.close(WayDown("reconnecting for the messages that there was no room for"))
+                connection.close(WayDown("reconnecting for messages that the remote still holds"))
 
     def _wait_for_answers(self, looks: int) -> None:
         self._has_had_room = False
@@ -139,31 +156,24 @@ class _Session:
 
 
 class MqttSource:
+    """It stays open when a subscription is refused, since what its other filters bring must be acknowledged."""
+
     _session: _Session
     _lane: Lane
 
-    def __init__(self, connect: Callable[[], Awaitable[_Session]], spec: SourceSpec) -> None:
+    def __init__(self, connect: Callable[[], Awaitable[_Session]], spec: SourceSpec, place: Place) -> None:
+        self.place = place
         self._connect = connect
-        self._link = spec.link
+        self._link = spec.lasting_name
         self._is_open = False
 
     async def open(self, listener: SourceListener) -> Supply:
         session = self._session = await self._connect()
-        subscriptions, connection = session.subscriptions, session.connection
-        if subscriptions.refusal(self._link):
-            await subscriptions.bring_up_to_date(connection)
         session.check()
-        if refusal := subscriptions.refusal(self._link):
-            raise WayDown(refusal)
         self._lane, self._is_open = session.lanes[self._link], True
         self._lane.listener = listener
-        warnings = [
-            subscriptions.warning(self._link),
-            "" if connection.told("SessionExpiryInterval", 1) else _NO_SESSION,
-            _NO_BRIDGE if connection.dialect is Dialect.PLAIN else "",
-            session.warning,
-        ]
-        return Supply(session.place, warning="; ".join(filter(None, warnings)))
+        warnings = [_NO_BRIDGE if session.connection.dialect is Dialect.PLAIN else "", session.warning]
+        return Supply(self.place, warning="; ".join(filter(None, warnings)))
 
     def allow(self, window: int) -> None:
         if self._is_live():
@@ -175,7 +185,10 @@ class MqttSource:
 
     def report(self) -> Report:
         """Only of what has arrived: MQTT does not tell how much waits at the broker."""
-        return self._session.inbox.report(self._lane, 2 * self._session.remote.heartbeat)
+        session, subscriptions = self._session, self._session.subscriptions
+        report = session.inbox.report(self._lane, 2 * session.remote.heartbeat)
+        notice = "; ".join(filter(None, [*subscriptions.warnings(self._link), session.gaps.notice]))
+        return replace(report, trouble=subscriptions.refusal(self._link) or report.trouble, notice=notice)
 
     def close(self) -> None:
         if self._is_live():
@@ -189,7 +202,8 @@ class MqttSource:
 class MqttDestination:
     _outbox: Outbox
 
-    def __init__(self, connect: Callable[[], Awaitable[_Session]], spec: DestinationSpec) -> None:
+    def __init__(self, connect: Callable[[], Awaitable[_Session]], spec: DestinationSpec, place: Place) -> None:
+        self._place = place
         self._connect = connect
         self._spec = spec
         self._sender: Sender | None = None
@@ -201,7 +215,7 @@ class MqttDestination:
             raise WayDown("the remote takes only QoS 0, which confirms nothing; `qos: 0` accepts that")
         self._outbox, self._sender = session.outbox, Sender(self._spec, listener)
         self._outbox.add(self._sender)
-        return Inlet(session.place, warning=session.warning if self._outbox.keeps_retain else _NO_RETAIN)
+        return Inlet(self._place, warning=session.warning if self._outbox.keeps_retain else _NO_RETAIN)
 
     def send(self, parcels: list[Parcel]) -> None:
         if self._sender is not None:
@@ -222,15 +236,16 @@ class MqttConnector:
         properties.register(properties.MQTT, decode_neutral)
         self._remote = remote
         self._home = home
+        self._place = Place(remote.name, remote.urls[0].vhost)
         self._session: _Session | None = None
         self._opening: asyncio.Task[_Session | WayDown] | None = None
         self._memory: _Memory | None = None
 
     def source(self, spec: SourceSpec) -> MqttSource:
-        return MqttSource(self._connect, spec)
+        return MqttSource(self._connect, spec, self._place)
 
     def destination(self, spec: DestinationSpec) -> MqttDestination:
-        return MqttDestination(self._connect, spec)
+        return MqttDestination(self._connect, spec, self._place)
 
     async def close(self) -> None:
         if self._opening is not None:
@@ -253,14 +268,13 @@ class MqttConnector:
 
     async def _open(self) -> _Session | WayDown:
         memory = self._memory = self._memory or _Memory(self._remote, self._home)
-        window, last = memory.window, self._session
-        if last is not None:
-            await last.connection.closed()  # its last acks come first
-            if last.inbox.room:
-                window = min(window, max(last.inbox.room // 2, _SMALLEST_WINDOW))
+        if self._session is not None:
+            await self._session.connection.closed()  # its last acks come first
         try:
-            self._session = _Session(self._remote, self._home, await memory.dialler.dial(window), memory)
+            connection = await memory.dialler.dial(memory.subscriptions.client_id, memory.subscriptions.window)
+            self._session = _Session(self._remote, self._home, connection, memory)
             await self._session.begin()
         except WayDown as error:
             return error
+        self._home.connected(self._remote.name)
         return self._session

@@ -33,6 +33,9 @@ _VERSION_REFUSALS: Final = (b"\x01", bytes([codes.UNSUPPORTED_VERSION]))
 _GOODBYE_SECONDS: Final = 1.0
 # What the kernel holds unsent is hidden from us, and on a slow line would look like silence.
 _UNSENT_BYTES: Final = 128 << 10
+# What Mosquitto's CONNACK says by default.
+_MOSQUITTO_ALIASES: Final = 10
+_MOSQUITTO_WINDOW: Final = 20
 
 
 class Dialect(Enum):
@@ -116,7 +119,10 @@ class _Packed:
 
 
 class Connection(asyncio.Protocol):
-    """Await `accepted`, then `start` it. Until then what follows the CONNACK stays unread."""
+    """Await `accepted`, then `start` it. Until then what follows the CONNACK stays unread.
+
+    `window` is the Receive Maximum to ask for, or 0 to name none.
+    """
 
     _transport: asyncio.Transport
 
@@ -152,6 +158,21 @@ class Connection(asyncio.Protocol):
         """A property of the CONNACK, by paho's name."""
         return int(getattr(self._told, name, default))
 
+    def told_text(self, name: str) -> str:
+        return str(getattr(self._told, name, ""))
+
+    @property
+    def may_be_mosquitto(self) -> bool:
+        """MQTT has no field for a broker's name. Few others know the bridge flag, or have the same defaults."""
+        if not self.is_v5:
+            return self.dialect is Dialect.BRIDGE
+        aliases, window = self.told("TopicAliasMaximum", 0), self.told("ReceiveMaximum", 0)
+        return aliases == _MOSQUITTO_ALIASES or window == _MOSQUITTO_WINDOW
+
+    @property
+    def has_identifiers(self) -> bool:
+        return self.is_v5 and bool(self.told("SubscriptionIdentifierAvailable", 1))
+
     @property
     def is_silent(self) -> bool:
         return self._is_reading and self._loop.time() - self._heard_at > 2 * self._heartbeat
@@ -177,13 +198,13 @@ class Connection(asyncio.Protocol):
         self._pipe.send(encode_ack(codes.PUBACK if qos == 1 else codes.PUBREC, packet_id))
         self._flush_soon()
 
-    def subscribe(self, wish: Wish, identifier: int) -> asyncio.Future[int]:
+    def subscribe(self, wish: Wish, identifier: int = 0) -> asyncio.Future[int]:
         """The future gets the granted QoS or a reason code. Look at `error` before trusting it."""
         if not self.is_v5:
             return self._request(self._client.subscribe(wish.text.decode(), wish.qos)[1])
         options = SubscribeOptions(wish.qos, wish.no_local, wish.keeps_retain, wish.retain_handling)
         asked = Properties(PacketTypes.SUBSCRIBE)  # type: ignore[no-untyped-call]
-        if self.told("SubscriptionIdentifierAvailable", 1):
+        if identifier and self.has_identifiers:
             asked.SubscriptionIdentifier = identifier
         return self._request(self._client.subscribe(wish.text.decode(), options=options, properties=asked)[1])
 
@@ -229,7 +250,8 @@ class Connection(asyncio.Protocol):
             asked = Properties(PacketTypes.CONNECT)  # type: ignore[no-untyped-call]
             asked.SessionExpiryInterval = codes.NEVER_EXPIRES
             # No Maximum Packet Size: a broker discards what exceeds it, and such a message should be parked.
-            asked.ReceiveMaximum = max(1, min(self._window, codes.MAX_PACKET_ID))
+            if self._window:
+                asked.ReceiveMaximum = self._window
             self._client.connect(self.url.host, self.url.port, keep_alive, clean_start=False, properties=asked)
         else:
             self._client.connect(self.url.host, self.url.port, keep_alive)
@@ -397,5 +419,7 @@ class Connection(asyncio.Protocol):
 
 
 def _explained(code: ReasonCode, told: Properties | None) -> str:
-    reason = getattr(told, "ReasonString", "")
+    reason, elsewhere = getattr(told, "ReasonString", ""), getattr(told, "ServerReference", "")
+    if elsewhere:
+        reason = f"{reason}; see {elsewhere}".removeprefix("; ")
     return str(code).lower() + (f" ({peer_text(reason)})" if reason else "")

@@ -15,16 +15,16 @@ _DIALECTS: Final = {None: tuple(Dialect), "5": (Dialect.V5,), "3.1.1": (Dialect.
 class Dialler:
     """`on_doubt` is called when a CONNECT got no answer, and so may have begun an empty session unseen."""
 
-    def __init__(self, remote: Remote, client_id: str, on_doubt: Callable[[], None]) -> None:
+    def __init__(self, remote: Remote, on_doubt: Callable[[], None]) -> None:
         self._remote = remote
-        self._client_id = client_id
-        self._window = 1
+        self._client_id = ""
+        self._window = 0
         self._on_doubt = on_doubt
         self._failover = Failover(remote)
 
-    async def dial(self, window: int) -> Connection:
-        """`window` is the Receive Maximum to ask for."""
-        self._window = window
+    async def dial(self, client_id: str, window: int) -> Connection:
+        """`window` is the Receive Maximum to ask for, or 0 to name none."""
+        self._client_id, self._window = client_id, window
         return await self._failover.first_working(self._negotiate)
 
     async def _negotiate(self, url: RemoteUrl) -> Connection:

@@ -2,19 +2,20 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Final
 
 from adapters.ends.contract import Parcel, Report, SourceListener, WayDown, fresh_serials
 from adapters.mqtt.codec import Publish
 from adapters.mqtt.remote_connection import Connection
 from adapters.mqtt.remote_convert import incoming
+from adapters.mqtt.remote_gaps import OWN_TOPICS
 from adapters.mqtt.remote_subscriptions import Subscriptions
 from broker.drops import Drops
 from broker.message import Message
 from broker.weight import weigh
 
-# Receive Maximum counts only messages, not those at QoS 0, and not at all before MQTT 5.
+# Of what the links' spools have not stored and committed yet. Past it, reading stops.
 MAX_HELD_BYTES: Final = 32 << 20
 _CACHED_ROUTES: Final = 10_000
 _CACHED_KEY_LENGTH: Final = 200
@@ -54,18 +55,17 @@ class Inbox:
         self,
         connection: Connection,
         subscriptions: Subscriptions,
-        lanes: Sequence[Lane],
+        lanes: Mapping[str, Lane],
         drops: Drops,
         remote: str,
         on_settled: Callable[[], None],
     ) -> None:
-        # Set when a message came that there was no room for. It and all after it stay with the broker, unacknowledged,
-        # and only a new connection brings them again.
+        # Set when a message came that there was no room for, or after a gap. It and all after it stay with the broker,
+        # unacknowledged, and only a new connection brings them again.
         self.has_skipped = False
-        self.room = 0  # then, how many it held
         self._connection = connection
         self._subscriptions = subscriptions
-        self._lanes = {lane.link: lane for lane in lanes}
+        self._lanes = lanes  # by each link's lasting name
         self._drops = drops
         self._place = f"remote {remote!r}"
         self._on_settled = on_settled
@@ -82,6 +82,10 @@ class Inbox:
         return self._weight >= MAX_HELD_BYTES
 
     @property
+    def is_half_full(self) -> bool:
+        return self._weight > MAX_HELD_BYTES // 2
+
+    @property
     def owes_acks(self) -> bool:
         return bool(self._unacknowledged)
 
@@ -93,7 +97,6 @@ class Inbox:
             self._revision, self._routes = self._subscriptions.revision, {}
         for publish in publishes:
             if publish.qos and (has_no_room or self.has_skipped):
-                self.room = self.room or len(self._unacknowledged)
                 self.has_skipped = True
                 continue
             message, identifiers = incoming(publish)
@@ -101,8 +104,9 @@ class Inbox:
             if lanes is None:
                 lanes = self._route(message.key, identifiers)
             if not lanes:
-                self._drops.count("unwanted")
-            elif not publish.qos and self._weight > MAX_HELD_BYTES // 2:
+                if publish.topic not in OWN_TOPICS:
+                    self._drops.count("filtered" if self._subscriptions.is_surplus(publish.topic) else "unwanted")
+            elif not publish.qos and self.is_half_full:
                 lanes = self._shed(lanes, has_no_room)
             if lanes or publish.qos:
                 arrival = _Arrival(message, publish, len(lanes), now)
@@ -169,7 +173,7 @@ class Inbox:
         return lanes
 
     def _shed(self, lanes: list[Lane], has_no_room: bool) -> list[Lane]:
-        """QoS 0 for a link that stands still must not take the room of those that move."""
+        """QoS 0 for a link whose buffer is full must not take the room of those that move."""
         kept = []
         for lane in lanes:
             if lane.window and not has_no_room:

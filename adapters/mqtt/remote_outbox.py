@@ -15,11 +15,16 @@ from adapters.mqtt.remote_suspicions import Suspicions
 from adapters.mqtt.topics import topic_field
 from broker.message import Message
 
-_UNSPECIFIED: Final = (codes.FAILURE, 0x83)
+_IMPLEMENTATION_SPECIFIC: Final = 0x83  # RabbitMQ's answer for a full queue
+_UNSPECIFIED: Final = (codes.FAILURE, _IMPLEMENTATION_SPECIFIC)
+_SERVER_BUSY: Final = 0x89
+_RATE_TOO_HIGH: Final = 0x96
+_OVERLOADS: Final = (codes.QUOTA_EXCEEDED, codes.RECEIVE_MAXIMUM_EXCEEDED, _SERVER_BUSY, _RATE_TOO_HIGH)
 _INVALID_PAYLOAD: Final = 0x99
 _FAULTS_OF_THE_MESSAGE: Final = (codes.INVALID_TOPIC, codes.TOO_LARGE, _INVALID_PAYLOAD)
 _SUSPICIOUS_ENDINGS: Final = (None, codes.MALFORMED, codes.PROTOCOL_ERROR, *_UNSPECIFIED, *_FAULTS_OF_THE_MESSAGE)
 _MAX_FLYING: Final = 16_384  # well below the number of packet ids
+_FIRST_FLIGHT: Final = 16
 _TURN_BYTES: Final = 256 << 10
 
 
@@ -33,9 +38,10 @@ class Sender:
         self.listener = listener
         self.waiting: deque[Parcel] = deque()
         self.flying = 0
+        self.flight = _FIRST_FLIGHT  # grows with each answer, so that a quota is not overrun by a whole window
         self.taken: list[int] = []
         self.mishaps: list[Mishap] = []
-        self.error: WayDown | None = None
+        self.error: WayDown | None = None  # it sends no more, and fails once all that is in flight has an answer
 
 
 class Outbox:
@@ -79,8 +85,7 @@ class Outbox:
                 continue
             sender, parcel = flight
             sender.flying -= 1
-            if sender.error is not None:
-                continue
+            sender.flight += 1
             if code:
                 self._judge(sender, parcel, code)
             else:
@@ -100,16 +105,19 @@ class Outbox:
 
     def fail(self, error: WayDown) -> None:
         flights, self.flying = list(self.flying.values()), {}
-        if isinstance(error, HungUp) and error.code in _SUSPICIOUS_ENDINGS:
-            self._suspicions.hung_up_on([(sender.link, parcel.message) for sender, parcel in flights])
+        if isinstance(error, HungUp) and error.code in _OVERLOADS:
+            for sender in self._senders:
+                self._suspicions.was_too_fast(sender.link, self._loop.time())
+        elif isinstance(error, HungUp) and error.code in _SUSPICIOUS_ENDINGS:
+            self._suspicions.hung_up_on([sender.link for sender, _ in flights])
             if len(flights) == 1:
                 sender, parcel = flights[0]
                 if error.code in _FAULTS_OF_THE_MESSAGE:
                     self._judge(sender, parcel, error.code)
                 else:
-                    sender.error = Suspect(str(error), parcel.serial)
+                    sender.error = sender.error or Suspect(str(error), parcel.serial)
         for sender in self._senders:
-            sender.error = sender.error or WayDown(str(error))
+            sender.error, sender.flying = sender.error or WayDown(str(error)), 0
         self._answer()
 
     def _pump(self) -> None:
@@ -137,7 +145,10 @@ class Outbox:
     def _publish(self, sender: Sender, is_alone: bool) -> None:
         connection, waiting, flying, qos = self._connection, sender.waiting, self.flying, sender.qos
         budget = _TURN_BYTES
-        while waiting and len(flying) < self._window and not (sender.flying and (is_alone or sender.waits_for_route)):
+        most = min(sender.flight, self._suspicions.most_in_flight(sender.link, self._loop.time()))
+        if is_alone or sender.waits_for_route:
+            most = 1
+        while waiting and len(flying) < self._window and sender.flying < most and sender.error is None:
             if budget <= 0:
                 self.pump_soon()
                 return
@@ -149,9 +160,6 @@ class Outbox:
             budget -= size
             if size + 5 > self._max_packet and (whole := size + 1 + len(varint(size))) > self._max_packet:
                 reason = f"too large: a packet of {whole} bytes, where {self._max_packet} are allowed"
-                sender.mishaps.append(Mishap(parcel.serial, Fate.REFUSED, reason))
-                continue
-            if is_alone and (reason := self._suspicions.verdict(sender.link, message)):
                 sender.mishaps.append(Mishap(parcel.serial, Fate.REFUSED, reason))
                 continue
             packet_id = connection.publish(topic[2:], message.body, qos, self._is_retained(message), properties)
@@ -184,7 +192,10 @@ class Outbox:
         # Brokers keep the topics under `$` to themselves, so no grant will come.
         if code in _FAULTS_OF_THE_MESSAGE or (code == codes.NOT_AUTHORIZED and topic.startswith(b"$")):
             sender.mishaps.append(Mishap(parcel.serial, Fate.REFUSED, reason))
-        else:
+            return
+        if code in _OVERLOADS or code == _IMPLEMENTATION_SPECIFIC:
+            self._suspicions.was_too_fast(sender.link, self._loop.time())
+        if sender.error is None:
             sender.error = Suspect(reason, parcel.serial) if code in _UNSPECIFIED else WayDown(reason)
 
     def _answer(self) -> None:
@@ -194,6 +205,6 @@ class Outbox:
                 sender.taken, sender.mishaps = [], []
                 self._alone[sender.link] = max(self._alone[sender.link] - len(taken) - len(mishaps), 0)
                 sender.listener.answered(taken, mishaps)
-            if sender.error is not None and sender in self._senders:
+            if sender.error is not None and not sender.flying and sender in self._senders:
                 self.remove(sender)
                 sender.listener.failed(sender.error)

@@ -4,25 +4,27 @@ import asyncio
 import logging
 import zlib
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from typing import Final
 
 from msgspec import Struct, msgpack
+from msgspec.structs import replace
 
 from adapters.ends.home import Bookmarks
 from adapters.ends.specs import SourceSpec
 from adapters.mqtt.codec import Wish
-from adapters.mqtt.codes import FAILURE, MAX_VARINT
+from adapters.mqtt.codes import FAILURE, MAX_PACKET_ID, MAX_VARINT, NEVER_EXPIRES
 from adapters.mqtt.fields import shown
 from adapters.mqtt.remote_connection import Connection, reason_text
-from broker.spelling import LITERAL, ONE, swap_separators
+from adapters.mqtt.remote_filters import SHARED, disjoint, filter_of, has_wildcard, matches
 from broker.topics import TopicTrie
 
 log = logging.getLogger("crossdock.links")
 
-_SHARED: Final = b"$share"
 _FORMER_KEPT: Final = 1000
 _SEND_RETAINED: Final = 0
 _SEND_RETAINED_IF_NEW: Final = 1
+_SUBSCRIBE_OVERHEAD: Final = 16  # bytes of the packet besides the filter, at most
 _SESSION_LOST: Final = "the remote had lost this site's session, and with it any messages that waited there"
 
 
@@ -30,6 +32,7 @@ class _Subscription(Struct):
     qos: int
     links: list[str]
     granted: int = 0
+    parts: list[bytes] = []  # the links' own filters, where it stands for several
 
 
 class _Record(Struct):
@@ -39,12 +42,8 @@ class _Record(Struct):
     confirmed_by: str = ""  # the address and dialect in which `held` is known to be true
     held: dict[bytes, _Subscription] = {}  # by filter, oldest first
     former: dict[int, list[str]] = {}  # the links of withdrawn filters, whose messages may still wait at the broker
-
-
-def _filter_of(binding_key: bytes) -> bytes:
-    """The route file allows only keys that MQTT can spell."""
-    levels = [b"+" if word == ONE else word.removeprefix(LITERAL) for word in binding_key.split(b".")]
-    return swap_separators(b".".join(levels))
+    assigned_id: str = ""  # what the broker gave in place of `client_id`
+    takes_window: bool = True  # whether to name a Receive Maximum
 
 
 def _identifier(text: bytes) -> int:
@@ -53,6 +52,8 @@ def _identifier(text: bytes) -> int:
 
 
 class Subscriptions:
+    """Links go by their lasting names here."""
+
     def __init__(self, remote: str, client_id: str, sources: Sequence[SourceSpec], bookmarks: Bookmarks) -> None:
         self._remote = remote
         self._bookmarks = bookmarks
@@ -60,28 +61,60 @@ class Subscriptions:
         stored = bookmarks.get(self._name)
         record = msgpack.decode(stored, type=_Record) if stored else _Record(client_id)
         self._record = record if record.client_id == client_id else _Record(client_id)
-        self._wanted: dict[bytes, _Subscription] = {}
+        self._filters: dict[bytes, _Subscription] = {}  # as the links have them
         self._patterns: TopicTrie[tuple[str, bytes]] = TopicTrie()
         for spec in sources:
+            link = spec.lasting_name
             for key in spec.keys:
-                text = _filter_of(key)
-                wanted = self._wanted.setdefault(text, _Subscription(0, []))
+                text = filter_of(key)
+                wanted = self._filters.setdefault(text, _Subscription(0, []))
                 wanted.qos = max(wanted.qos, spec.qos)
-                if spec.link not in wanted.links:
-                    wanted.links.append(spec.link)
-                pattern = key.split(b".", 2)[-1] if key.startswith(_SHARED + b".") else key
-                self._patterns.add(pattern, (spec.link, text))
-        self._known = {_identifier(text) for text in self._wanted}
+                if link not in wanted.links:
+                    wanted.links.append(link)
+                self._patterns.add(key.split(b".", 2)[-1] if text.startswith(SHARED) else key, (link, text))
+        self._wanted = self._filters  # what to subscribe to
+        self._widened: list[bytes] = []  # those of them that no link has
+        self._known = {_identifier(text) for text in self._filters}
         for text, held in self._record.held.items():
-            if text not in self._wanted:
+            if text not in self._filters:
                 self._record.former[_identifier(text)] = held.links
         self._record.former = dict(list(self._record.former.items())[-_FORMER_KEPT:])
         self._unsure: set[bytes] = set()
-        self._refusals: dict[bytes, int] = {}
-        self._has_lost_session = False
+        self._refusals: dict[bytes, int] = {}  # by filter, the code of its SUBACK
+        self._unsupported: dict[bytes, str] = {}  # by filter, the limit in the CONNACK that rules it out
+        self._expiry = NEVER_EXPIRES
+        self._loss = ""  # of the session, when that last happened
         self._lock = asyncio.Lock()
         self._ages: dict[bytes, int] = {}
+        self._downgraded: dict[bytes, list[str]] = {}  # by filter, its links
         self.revision = 0  # changes when `links_for` may answer differently
+
+    @property
+    def client_id(self) -> str:
+        return self._record.assigned_id or self._record.client_id
+
+    @property
+    def window(self) -> int:
+        """The Receive Maximum to ask for, or 0 for none.
+
+        Without one, Mosquitto sends only twenty at a time, and drops a burst. With one, Artemis counts the messages of
+        dead connections against it, and stops for good.
+        """
+        return MAX_PACKET_ID if self._record.takes_window else 0
+
+    @property
+    def has_refusals(self) -> bool:
+        return bool(self._refusals)
+
+    @property
+    def can_watch_gaps(self) -> bool:
+        """Only QoS 1 has packet ids. The watch reads `$SYS`, and must not disturb a link that does."""
+        filters = self._filters
+        return any(each.qos for each in filters.values()) and not any(text.startswith(b"$SYS/") for text in filters)
+
+    def is_surplus(self, topic: bytes) -> bool:
+        """For a message that no link wants: whether we asked for it all the same, by joining filters."""
+        return any(matches(text, topic) for text in self._widened)
 
     def links_for(self, key: bytes, identifiers: tuple[int, ...]) -> list[str]:
         """A broker may send a copy for each subscription that matches. A link takes the one for its oldest filter."""
@@ -103,76 +136,137 @@ class Subscriptions:
 
     def begin(self, connection: Connection) -> None:
         record = self._record
-        self._has_lost_session = bool(record.held) and not connection.has_session
-        if self._has_lost_session:
+        if record.held and not connection.has_session:
             log.warning("remote %s: %s", self._remote, _SESSION_LOST)
+            self._loss = (
+                f"at {datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC {_SESSION_LOST}; let it keep sessions, as Mosquitto"
+                " does with `persistence true`"
+            )
             record.held, record.former = {}, {}
-            self._save()
+        record.assigned_id = connection.told_text("AssignedClientIdentifier") or record.assigned_id
+        record.takes_window = connection.may_be_mosquitto or not connection.is_v5
+        self._save()
+        self._expiry = connection.told("SessionExpiryInterval", NEVER_EXPIRES)
+        self._unsupported = {text: why for text in self._filters if (why := _why_unsupported(connection, text))}
+        self._refusals = {}
+        self._choose(connection)
         # Before MQTT 5, subscribing again brings all retained messages again, so it is done only when in doubt.
         is_sure = not connection.is_v5 and record.confirmed_by == _witness(connection)
-        self._unsure = set() if is_sure else set(self._wanted)
-        self._refusals = {}
+        self._unsure = set() if is_sure else set(record.held)
         self._rank()
 
     async def bring_up_to_date(self, connection: Connection) -> None:
         """Subscribes to what is missing, then withdraws what no link wants. Returns early if the connection ends."""
         async with self._lock:
-            if connection.error is not None:
-                return
+            tried: set[bytes] = set()
+            # A refusal of a joined filter brings its parts back, and so a further round.
+            while missing := [text for text in self._wanted if text not in tried and self._is_missing(text)]:
+                tried.update(missing)
+                answers = await _answers({text: self._subscribe(connection, text) for text in missing})
+                if connection.error is not None:
+                    return
+                self._take_answers(answers)
+                self._choose(connection)
             held = self._record.held
-            asked = {text: self._subscribe(connection, text) for text in self._wanted if self._is_missing(text)}
-            withdrawn = {text: connection.unsubscribe(text) for text in held if text not in self._wanted}
-            if asked or withdrawn:
-                await asyncio.wait([*asked.values(), *withdrawn.values()])
+            answers = await _answers({text: connection.unsubscribe(text) for text in held if text not in self._wanted})
             if connection.error is not None:
                 return
-            self._refusals = {text: answer.result() for text, answer in asked.items() if answer.result() >= FAILURE}
-            for text, wanted in self._wanted.items():
-                if text in self._refusals:
-                    held.pop(text, None)
-                else:
-                    granted = asked[text].result() if text in asked else held[text].granted
-                    held[text] = _Subscription(wanted.qos, wanted.links, granted)
-            for text, answer in withdrawn.items():
-                if answer.result() < FAILURE:
+            for text, code in answers.items():
+                if code < FAILURE:
                     del held[text]
-            self._unsure.clear()
+            for text, wanted in self._wanted.items():
+                if text in held:
+                    held[text] = replace(wanted, granted=held[text].granted)
             self._rank()
             self._record.confirmed_by = _witness(connection)
             self._save()
 
     def refusal(self, link: str) -> str:
+        """Why one of the link's filters brings nothing, if so."""
+        for text, why in self._unsupported.items():
+            if link in self._filters[text].links:
+                return f"the subscription to {shown(text)} is not possible: {why}"
         for text, code in self._refusals.items():
-            if link in self._wanted[text].links:
+            if text in self._filters and link in self._filters[text].links:
                 return f"the subscription to {shown(text)} was refused: {reason_text(code)}"
         return ""
 
-    def warning(self, link: str) -> str:
-        for text, held in self._record.held.items():
-            if link in held.links and held.granted < held.qos:
-                return f"the remote grants only QoS 0 for {shown(text)}, so messages can be lost"
-        return _SESSION_LOST if self._has_lost_session else ""
+    def warnings(self, link: str) -> list[str]:
+        """How the link's messages have been lost at the remote, or can be."""
+        found = [self._loss] if self._loss else []
+        if not self._expiry:
+            found.append("the remote keeps no session, so what is published while the line is down is lost")
+        elif self._expiry < NEVER_EXPIRES:
+            found.append(
+                f"the remote keeps this site's session for only {self._expiry} s, so a longer outage loses what waits"
+                " there; raise its limit on session expiry"
+            )
+        for text, links in self._downgraded.items():
+            if link in links:
+                return [*found, f"the remote grants only QoS 0 for {shown(text)}, so messages can be lost"]
+        return found
+
+    def _choose(self, connection: Connection) -> None:
+        """Without identifiers, the copies for overlapping filters cannot be told from new messages."""
+        filters = {text: each for text, each in self._filters.items() if text not in self._unsupported}
+        if connection.has_identifiers:
+            self._wanted, self._widened = filters, []
+            return
+        self._wanted = {}
+        for cover, parts in disjoint(filters, self._refusals).items():
+            links = list(dict.fromkeys(link for part in parts for link in filters[part].links))
+            self._wanted[cover] = _Subscription(max(filters[part].qos for part in parts), links, 0, parts)
+        self._widened = [text for text in self._wanted if text not in filters]
+
+    def _take_answers(self, codes: dict[bytes, int]) -> None:
+        held = self._record.held
+        for text, code in codes.items():
+            self._unsure.discard(text)
+            if code >= FAILURE:
+                self._refusals[text] = code
+                held.pop(text, None)
+            else:
+                self._refusals.pop(text, None)
+                held[text] = replace(self._wanted[text], granted=code)
+        self._rank()
 
     def _rank(self) -> None:
-        self._ages = {text: age for age, text in enumerate({**self._record.held, **self._wanted})}
+        held = self._record.held
+        self._ages = {text: age for age, text in enumerate({**held, **self._filters})}
+        self._downgraded = {text: each.links for text, each in held.items() if each.granted < each.qos}
         self.revision += 1
 
     def _is_missing(self, text: bytes) -> bool:
         return text in self._unsure or self._has_new_link(text) or self._record.held[text].qos != self._wanted[text].qos
 
     def _has_new_link(self, text: bytes) -> bool:
-        held = self._record.held.get(text)
-        return held is None or not set(held.links).issuperset(self._wanted[text].links)
+        held, wanted = self._record.held.get(text), self._wanted[text]
+        return held is None or not (set(held.links) >= set(wanted.links) and {text, *held.parts} >= set(wanted.parts))
 
     def _subscribe(self, connection: Connection, text: bytes) -> asyncio.Future[int]:
         handling = _SEND_RETAINED if self._has_new_link(text) else _SEND_RETAINED_IF_NEW
-        no_local = not text.startswith(_SHARED + b"/")  # there it is a protocol error
+        no_local = not text.startswith(SHARED)  # there it is a protocol error
         return connection.subscribe(Wish(text, self._wanted[text].qos, no_local, True, handling), _identifier(text))
 
     def _save(self) -> None:
         encoded = msgpack.encode(self._record) if self._record.held or self._record.former else None
         if encoded != self._bookmarks.get(self._name):
             self._bookmarks.set(self._name, encoded)
+
+
+async def _answers(requests: dict[bytes, asyncio.Future[int]]) -> dict[bytes, int]:
+    return {text: await request for text, request in requests.items()}
+
+
+def _why_unsupported(connection: Connection, text: bytes) -> str:
+    """A broker may hang up on a SUBSCRIBE that its CONNACK ruled out, which would stop every link."""
+    if text.startswith(SHARED) and not connection.told("SharedSubscriptionAvailable", 1):
+        return "the remote has no shared subscriptions; take `$share/GROUP/` off the `topic`"
+    if has_wildcard(text) and not connection.told("WildcardSubscriptionAvailable", 1):
+        return "the remote allows no wildcards; list each `topic`"
+    if len(text) + _SUBSCRIBE_OVERHEAD > (limit := connection.told("MaximumPacketSize", MAX_VARINT)):
+        return f"the remote allows packets of only {limit} bytes"
+    return ""
 
 
 def _witness(connection: Connection) -> str:

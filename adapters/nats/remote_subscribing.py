@@ -1,6 +1,5 @@
-"""A source on core NATS. The server keeps nothing and waits for nobody, so what we cannot hold is dropped."""
+"""A source on core NATS. The server keeps nothing and waits for nobody, so the link's spool stores all at once."""
 
-import asyncio
 from collections import deque
 from functools import partial
 from typing import Final
@@ -18,17 +17,17 @@ from broker.message import Message
 from broker.weight import weigh
 
 BACKLOG_BYTES: Final = 32 << 20
-_SETTLING_SECONDS: Final = 1.0
 # Else a link from `>` would copy what other links exchange with JetStream, and cause more of it.
 _MACHINERY: Final = (INBOX_PREFIX, *RESERVED_SUBJECTS)
 
 
 class Backlog:
-    """What one link has received and not yet begun on. It outlives a connection."""
+    """What one link has received and could not store yet, as when the disk is full. It outlives a connection."""
 
     def __init__(self, drops: Drops, link: str) -> None:
         self.messages: deque[Message] = deque()
         self.dropped = 0
+        self.notice = ""  # set once a connection has been lost
         self._weight = 0
         self._drops = drops
         self._place = f"link {link!r}"
@@ -44,6 +43,10 @@ class Backlog:
         message = self.messages.popleft()
         self._weight -= weigh(message)
         return message
+
+    def put_back(self, messages: list[Message]) -> None:
+        self.messages.extendleft(reversed(messages))
+        self._weight += sum(map(weigh, messages))
 
     def count_dropped(self, cause: str, number: int) -> None:
         if number:
@@ -61,9 +64,8 @@ class CoreSource(End):
         self._wanted = None if is_exact else Matcher(spec.keys)
         self._overlaps = Matcher.of_subjects(self._subjects) if len(self._subjects) > 1 else None
         self._serials = fresh_serials()
-        self._unsettled: set[int] = set()
+        self._unsettled: dict[int, Message] = {}
         self._window = 0
-        self._error: WayDown | None = None
 
     async def open(self, listener: SourceListener) -> Supply:
         self._listener = listener
@@ -79,32 +81,37 @@ class CoreSource(End):
         self.read_ended()
 
     def settle(self, serials: list[int]) -> None:
-        self._unsettled.difference_update(serials)
-        if self._error is not None and not self._unsettled:
-            super().lost(self._error)
+        for serial in serials:
+            self._unsettled.pop(serial, None)
         self.read_ended()
 
     def report(self) -> Report:
         backlog = self._backlog
-        return Report(len(backlog.messages) + len(self._unsettled), 0, backlog.dropped, "", self.connection.is_silent)
+        count = len(backlog.messages) + len(self._unsettled)
+        return Report(count, 0, backlog.dropped, "", self.connection.is_silent, backlog.notice)
 
     def close(self) -> None:
         super().close()
-        self._backlog.count_dropped("connection lost", len(self._unsettled))
+        self._backlog.put_back([*self._unsettled.values()])
         self._unsettled.clear()
 
     def read_ended(self) -> None:
         backlog = self._backlog
         room = min(self._window - len(self._unsettled), len(backlog.messages))
-        if room > 0 and self.is_open and self._error is None:
+        if room > 0 and self.is_open:
             parcels = [Parcel(next(self._serials), backlog.take()) for _ in range(room)]
-            self._unsettled.update([parcel.serial for parcel in parcels])
+            self._unsettled.update({parcel.serial: parcel.message for parcel in parcels})
             self._listener.arrived(parcels)
 
     def lost(self, error: WayDown) -> None:
-        """The link gives up what it holds when its source fails, and these have no other copy."""
-        self._error = error
-        asyncio.get_running_loop().call_later(_SETTLING_SECONDS if self._unsettled else 0, super().lost, error)
+        """A server that drops a slow consumer often just hangs up, so every lost connection is shown."""
+        if self.is_open:
+            self.read_ended()
+            self._backlog.notice = (
+                f"messages may have been lost, since core NATS keeps none for a client that is away or slow ({error});"
+                " read from a JetStream `stream` to lose none"
+            )
+        super().lost(error)
 
     def _take(self, position: int, publish: Publish) -> None:
         if publish.subject.startswith(_MACHINERY) and self._subjects[position][0] in b"*>":

@@ -5,12 +5,14 @@ import importlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import cast
 
 from adapters.ends.contract import Destination, Source
 from adapters.ends.federated import destination_here, source_here
 from adapters.ends.home import Bookmarks, Home
 from adapters.ends.local import buffer_bindings, buffer_name, copy_retained
 from adapters.ends.specs import Connector, DestinationSpec, Remote, SourceSpec
+from adapters.ends.spool import Spool, SpoolableSource, SpooledSource
 from adapters.site.acquaintances import Acquaintances
 from adapters.site.dialler import Dial, Dialler
 from adapters.site.frames import Standing
@@ -18,22 +20,34 @@ from adapters.site.remote import SiteConnector
 from broker.core import Broker
 from broker.errors import Refused
 from broker.linking import LinkSession
+from gateway.links.causes import Causes
 from gateway.links.sorting import sorter
 from gateway.routes.model import Shovel, Unroutable
+from gateway.routes.shovels import is_spooled
 from gateway.routes.template import AddressRenderer
 
 
 def buffer_of(shovel: Shovel) -> str | None:
-    """The name of its buffer at this site, if it has one."""
+    """The name of its buffer at this site, if it has one. That is in the vhost `buffer_vhost`."""
     end = shovel.source
     has_one = end.remote is None and (end.exchange is not None or end.share is not None)
-    return buffer_name("", shovel.name) if has_one else None
+    return buffer_name("", shovel.name) if has_one or is_spooled(end) else None
+
+
+def buffer_vhost(shovel: Shovel) -> str:
+    return shovel.source.vhost if shovel.source.remote is None else shovel.vhost
+
+
+def _spool_settings(shovel: Shovel) -> tuple[object, ...]:
+    """While these stay, a reload does not interrupt the link's spool."""
+    return shovel.source, shovel.vhost, shovel.retry
 
 
 def source_spec(shovel: Shovel) -> SourceSpec:
     end = shovel.source
     return SourceSpec(
         link=shovel.name,
+        first_name=shovel.first_name,
         queue=end.queue,
         exchange=end.exchange,
         keys=tuple(pattern.binding_key for pattern in end.patterns),
@@ -52,6 +66,7 @@ def destination_spec(shovel: Shovel) -> DestinationSpec:
     end = shovel.destination
     return DestinationSpec(
         link=shovel.name,
+        first_name=shovel.first_name,
         queue=end.queue,
         exchange=end.exchange,
         waits_for_route=end.unroutable is Unroutable.WAIT,
@@ -85,8 +100,12 @@ class Ends:
         self._sources: dict[str, Sequence[SourceSpec]] = {}
         self._connectors: dict[str, Connector] = {}
         self._retired: list[Connector] = []
+        self._spools: dict[str, tuple[Shovel, Spool]] = {}  # by link
+        self._retired_spools: list[Spool] = []
         self.diallers: dict[str, Dialler] = {}  # by remote
-        self._home = Home(broker.site, broker.drops, Bookmarks(broker), self._sources, self._store_of)
+        self._home = Home(
+            broker.site, broker.drops, Bookmarks(broker), self._sources, self._store_of, self._wake_spools
+        )
 
     def prepare(
         self, shovels: Sequence[Shovel], sources: Mapping[str, Sequence[SourceSpec]], lasting: Collection[str]
@@ -95,7 +114,7 @@ class Ends:
         self._vhosts = {shovel.name: shovel.vhost for shovel in shovels}
         self._sources.clear()
         self._sources.update(sources)
-        names = list(dict.fromkeys(shovel.name for shovel in shovels))
+        names = list(dict.fromkeys(shovel.lasting_name for shovel in shovels))
         if set(names) != set(self._names):
             self._names = names
             for dialler in self.diallers.values():
@@ -103,15 +122,23 @@ class Ends:
         for remote in self._connectors.keys() - lasting:
             self._retired.append(self._connectors.pop(remote))
             self.diallers.pop(remote, None)
+        settings = {shovel.name: _spool_settings(shovel) for shovel in shovels}
+        for name, (former, spool) in list(self._spools.items()):
+            is_connected = former.source.remote is not None and former.source.remote.name in lasting
+            if not is_connected or settings.get(name) != _spool_settings(former):
+                spool.stop()
+                self._retired_spools.append(self._spools.pop(name)[1])
         for shovel in shovels:
             self._declare(shovel)
 
     def source(self, shovel: Shovel) -> Callable[[], Source]:
         end, spec = shovel.source, source_spec(shovel)
-        if end.remote is not None:
+        if end.remote is not None and not is_spooled(end):
             return partial(self._connector(end.remote).source, spec)
-        session = self._session_of(end.vhost)
-        return partial(source_here, self._broker, session, spec, same_store=shovel.destination.remote is None)
+        session, same_store = self._session_of(buffer_vhost(shovel)), shovel.destination.remote is None
+        if end.remote is not None:
+            return partial(SpooledSource, self._broker, session, spec, self._spool(shovel, end.remote), same_store)
+        return partial(source_here, self._broker, session, spec, same_store=same_store)
 
     def destination(self, shovel: Shovel) -> Callable[[], Destination]:
         end, spec = shovel.destination, destination_spec(shovel)
@@ -121,10 +148,13 @@ class Ends:
 
     async def close_retired(self) -> None:
         retired, self._retired = self._retired, []
+        spools, self._retired_spools = self._retired_spools, []
+        await asyncio.gather(*(spool.close() for spool in spools))
         await asyncio.gather(*(connector.close() for connector in retired))
 
     async def close(self) -> None:
         self._retired += self._connectors.values()
+        self._retired_spools += [spool for _, spool in self._spools.values()]
         await self.close_retired()
 
     def _declare(self, shovel: Shovel) -> None:
@@ -137,10 +167,10 @@ class Ends:
                 self._session_of(shovel.destination.vhost).streams.ensure(shovel.destination.stream)
         if (buffer := buffer_of(shovel)) is None:
             return
-        session = self._session_of(shovel.source.vhost)
+        session = self._session_of(buffer_vhost(shovel))
         is_new = not session.has_queue(buffer)
         session.pin_queue(buffer, shovel.buffer)
-        if shovel.source.share is not None:
+        if shovel.source.share is not None or is_spooled(shovel.source):
             return
         if shovel.federating is not None:
             session.departures(buffer, shovel.source.exchange or "", shovel.federating)
@@ -153,6 +183,21 @@ class Ends:
 
     def _store_of(self, link: str) -> tuple[Broker, LinkSession]:
         return self._broker, self._session_of(self._vhosts[link])
+
+    def _spool(self, shovel: Shovel, remote: Remote) -> Spool:
+        name, retry = shovel.name, shovel.retry
+        if name not in self._spools:
+            make = cast(Callable[[], SpoolableSource], partial(self._connector(remote).source, source_spec(shovel)))
+            # The remote may be losing messages while we wait.
+            backoff = retry.first, max(retry.first, min(retry.max, remote.heartbeat))
+            log = Causes(name, name, asyncio.get_running_loop().time)
+            self._spools[name] = shovel, Spool(self._broker, self._session_of(shovel.vhost), name, make, backoff, log)
+        return self._spools[name][1]
+
+    def _wake_spools(self, remote: str) -> None:
+        for spec in self._sources.get(remote, ()):
+            if spec.link in self._spools:
+                self._spools[spec.link][1].wake()
 
     def _connector(self, remote: Remote) -> Connector:
         if remote.name not in self._connectors:

@@ -106,7 +106,14 @@ class ShovelResolver:
         return True
 
 
+def is_spooled(source: Source) -> bool:
+    """Whether it is at an MQTT broker or on core NATS. These cannot hold a backlog, so its buffer is at this site."""
+    return source.remote is not None and source.remote.kind in ("mqtt", "nats") and source.stream is None
+
+
 def _why_no_buffer(source: Source) -> str | None:
+    if is_spooled(source):
+        return None
     if source.queue is not None:
         return "a shovel from a queue needs none; set limits on the queue"
     if source.stream is not None and source.remote is None:

@@ -170,7 +170,8 @@ def test_a_new_mqtt_source_joins_the_session_that_the_others_share(make_site, mo
     link_of(site, "x", state="running")
     with MqttClient(mosquitto.port("mqtt")) as device:
         device.publish("joining/x", b"before")
-        assert reload(site, head + one + two) == {("restart", "link", "x"), ("add", "link", "y")}
+        changes = {("restart", "link", "x"), ("add", "link", "y"), ("add", "buffer", "y.buffer")}
+        assert reload(site, head + one + two) == changes
         device.publish("joining/x", b"after")
         link_of(site, "y", state="running")
         device.publish("joining/y", b"new")

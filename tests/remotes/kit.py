@@ -38,6 +38,7 @@ class Kit(ABC):
     drops_repeats: ClassVar[bool] = False  # as a destination, by their ids
     redelivers_in_order: ClassVar[bool] = True  # as a source, after a cut
     keeps_to_window: ClassVar[bool] = True  # as a source; else the link can only withhold its acknowledgements
+    holds_backlog: ClassVar[bool] = True  # as a source; else the link takes everything into its buffer at once
     header_values: ClassVar[Literal["typed", "text", "none"]] = "text"  # "none" has no content type either
     lost_headers: ClassVar[tuple[str, ...]] = ()  # those of the suite's typed ones that the server cannot keep
     max_body: ClassVar[int | None] = None  # the server refuses a larger message; at most 16 MiB

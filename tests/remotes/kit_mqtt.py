@@ -16,7 +16,7 @@ class Mqtt5(Kit):
     name = "mqtt5"
     server_name = "mosquitto_with_logins"
     max_body = MAX_PACKET
-    keeps_to_window = False  # with a backlog, Mosquitto 2.0.11 sends twenty more for each acknowledgement
+    holds_backlog = False
     version = "5"
 
     def __init__(self, server):

@@ -313,7 +313,7 @@ def test_a_paused_link_moves_nothing_and_loses_nothing(kits, make_rig):
 
 
 @on_servers(is_lossless_source)
-def test_a_full_destination_leaves_the_backlog_at_the_source(kits, make_rig):
+def test_a_full_destination_leaves_the_backlog_at_the_source_or_in_the_buffer(kits, make_rig):
     size = 4000
     rig = make_rig()
     rig.inbound(filter(is_lossless_source, kits), shovel={"window": 20}, queue={"max_length": 50, "overflow": "reject"})
@@ -324,7 +324,9 @@ def test_a_full_destination_leaves_the_backlog_at_the_source(kits, make_rig):
         leg.link(state="retrying", moved=50)
     time.sleep(1)
     for leg in rig.legs:
-        if leg.source.keeps_to_window:
+        if not leg.source.holds_backlog:
+            leg.link(backlog=250, moved=50)
+        elif leg.source.keeps_to_window:
             assert leg.line.bytes[leg.onward] < 150 * size, f"{leg.name} took in far more than its window"
         else:  # a PUBACK has four bytes; the rest is room for pings
             assert leg.line.bytes[leg.back] - sent_back[leg.name] < 100 * 4, f"{leg.name} acknowledged what it holds"

@@ -148,32 +148,6 @@ def test_the_session_follows_the_route_file(mosquitto, make_site, connect, name,
         assert bodies_of(amqp.take(site, queue, 2)) == [first, b"next"]
 
 
-def test_a_paused_link_loses_nothing_to_the_links_beside_it(mosquitto, make_site, connect, name):
-    def file(paused):
-        shovels = {
-            "still": f"{pull(f'{name}/a', 'still')}, window: 5, paused: {paused}",
-            "moving": f"{pull(f'{name}/b', 'moving')}, window: 5",
-            "out": push(f"{name}/c"),
-        }
-        return routes(mosquitto.port(), shovels, "heartbeat: 200ms", site=name)
-
-    site, there = running(make_site(file(True))), connect(mosquitto, f"{name}/c")
-    publish_all(there, f"{name}/a", numbered(3))
-    there.publish(f"{name}/b", b"passes", UserProperty=("message-id", "1"))
-    assert bodies_of(amqp.take(site, "moving", 1)) == [b"passes"]
-    publish_all(there, f"{name}/a", numbered(30, 3))
-    there.publish(f"{name}/b", b"waits")
-    link_of(site, "moving", error=saying("behind those for link 'still'"))
-    connect(site).publish(f"{name}/c", b"out")
-    assert there.receive().payload == b"out"
-
-    site.stop()
-    site.rewrite(file(False))
-    site.start()
-    assert bodies_of(amqp.take(site, "still", 33)) == numbered(33)
-    assert bodies_of(amqp.take(site, "moving", 1)) == [b"waits"]
-
-
 @both_versions
 def test_a_lost_session_is_reported_and_begun_anew(mosquitto, make_site, make_line, connect, name, version):
     line = make_line(mosquitto.port())

@@ -13,7 +13,8 @@ from tests.support.amqp import bodies_of, numbered
 from tests.support.wait import wait_until
 
 MIB = 1 << 20
-FULL_AT_ONE = "queues: {q: {max_length: 1, overflow: reject}}"
+# For a paused link: its buffer refuses the second message.
+HOLDS_ONE = "paused: true, buffer: {max_length: 1, overflow: reject}"
 
 
 @pytest.fixture
@@ -28,6 +29,10 @@ def linked(make_site, broker):
         return make_site(routes(broker.port, shovels, f"heartbeat: {heartbeat}, {remote}", more))
 
     return start
+
+
+def resume(site, link):
+    assert site.http("POST", f"/v1/links/{link}/resume").status < 300
 
 
 def send(site, topic, bodies):
@@ -67,6 +72,13 @@ def test_reason_codes_are_the_three_kinds_of_failure(broker, linked):
     send(site, "a", [b"doubtful"])
     for _ in range(3):
         call.answer(call.receive(), 0x80)
+    send(site, "a", [b"witness"])
+    while site.links()["out"]["moved"] < 2:
+        delivery = call.receive()
+        call.answer(delivery, 0x80 * (delivery.payload == b"doubtful"))
+        if delivery.payload == b"witness":
+            link_of(site, "out", moved=2)
+    call.answer(call.receive(), 0x80)
     send(site, "a", [b"invalid"])
     call.answer(call.receive(), 0x90)
     send(site, "a", [b"fatal"])
@@ -82,7 +94,7 @@ def test_reason_codes_are_the_three_kinds_of_failure(broker, linked):
     call = broker.accept().welcome()
     link_of(site, "out", error=saying("server shutting down"))
     call.answer(call.receive())
-    link_of(site, "out", moved=2, parked=3, backlog=0)
+    link_of(site, "out", moved=3, parked=3, backlog=0)
     assert bodies_of(amqp.take(site, "out.parked", 3)) == [b"doubtful", b"invalid", b"fatal"]
 
 
@@ -100,11 +112,11 @@ def test_a_broker_that_answers_pings_but_not_publishes_is_left(broker, linked):
     link_of(site, "out", moved=1, parked=0)
 
 
-def test_acknowledgements_keep_the_order_of_arrival(broker, linked):
-    site = linked({"slow": f"{pull('a', 'q')}, window: 3", "quick": f"{pull('b', 'r')}, window: 4"}, more=FULL_AT_ONE)
+def test_acknowledgements_keep_the_order_of_arrival_behind_a_full_buffer(broker, linked):
+    site = linked({"slow": f"{pull('a', 'q')}, {HOLDS_ONE}", "quick": pull("b", "r")})
     call = broker.accept()
     assert call.hello[7] & 2 == 0, "no clean start"
-    assert b"\x11\xff\xff\xff\xff" in call.hello and b"\x21\0\7" in call.hello, "session expiry and Receive Maximum"
+    assert b"\x11\xff\xff\xff\xff" in call.hello, "session expiry"
     call.welcome(has_session=True)
     # Before the subscriptions are answered, no source is open.
     for packet_id, topic in enumerate("aab", 1):
@@ -112,9 +124,12 @@ def test_acknowledgements_keep_the_order_of_arrival(broker, linked):
     call.grant().grant().expect_ack(raw.PUBACK, 1)
     assert bodies_of(amqp.take(site, "r", 1)) == [b"3"]
     call.expect_nothing()
-    assert bodies_of(amqp.take(site, "q", 2)) == [b"1", b"2"]
+    link_of(site, "slow", backlog=2, error="buffer 'slow.buffer' is full")
+    link_of(site, "quick", error=saying("behind those for link 'slow'"))
+    resume(site, "slow")
     call.expect_ack(raw.PUBACK, 2)
     call.expect_ack(raw.PUBACK, 3)
+    assert bodies_of(amqp.take(site, "q", 2)) == [b"1", b"2"]
 
 
 def test_odd_messages_pass_and_end_no_connection(broker, linked):
@@ -177,9 +192,9 @@ def test_something_else_on_the_port_is_named(broker, linked):
 
 def test_a_flood_is_left_with_the_broker_and_fetched_again(broker, linked):
     """3.1.1 has no Receive Maximum."""
-    site = linked({"in": pull("a", "q"), "out": push("b")}, "version: 3.1.1", FULL_AT_ONE, heartbeat="5m")
+    site = linked({"in": f"{pull('a', 'q')}, {HOLDS_ONE}", "out": push("b")}, "version: 3.1.1", heartbeat="5m")
     call, count = broker.accept().welcome().grant(), 80
-    link_of(site, "in", state="running")
+    link_of(site, "out", state="running")
 
     def packet(number):
         return raw.publish("a", struct.pack(">H", number) + bytes(MIB), 1, number)
@@ -200,9 +215,10 @@ def test_a_flood_is_left_with_the_broker_and_fetched_again(broker, linked):
     call.socket.sendall(unsent)
     call.answer(outgoing)
     link_of(site, "out", moved=1)
-    held = link_of(site, "in")["backlog"]
+    held = link_of(site, "in")["backlog"] - 1
     assert held <= 34
 
+    resume(site, "in")
     got = [int.from_bytes(message.body[:2]) for message in amqp.take(site, "q", held + 1)]
     for number in range(2, held + 2):
         call.expect_ack(raw.PUBACK, number)
@@ -213,15 +229,15 @@ def test_a_flood_is_left_with_the_broker_and_fetched_again(broker, linked):
     assert got == list(range(1, held + 3))
 
 
-def test_qos_0_for_a_paused_link_is_dropped_and_counted_before_it_blocks_others(broker, linked):
-    site = linked({"still": f"{pull('a', 'q', ', qos: 0')}, paused: true", "moving": pull("b", "r")})
+def test_qos_0_for_a_full_buffer_is_dropped_and_counted_before_it_blocks_others(broker, linked):
+    site = linked({"still": f"{pull('a', 'q', ', qos: 0')}, {HOLDS_ONE}", "moving": pull("b", "r")})
     call = broker.accept().welcome().grant(0).grant()
     link_of(site, "moving", state="running")
     for _ in range(50):
         call.publish("a", bytes(MIB))
     call.publish("b", b"passes", 1)
     assert bodies_of(amqp.take(site, "r", 1)) == [b"passes"]
-    link_of(site, "still", backlog=16, dropped=34)
+    link_of(site, "still", backlog=17, dropped=33)
     call.close()
     broker.accept().welcome(has_session=True).grant(0).grant()
-    wait_until(lambda: site.links()["still"]["dropped"] == 50, show=site.links)
+    wait_until(lambda: site.links()["still"]["dropped"] == 49, show=site.links)

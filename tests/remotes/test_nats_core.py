@@ -159,7 +159,7 @@ async def test_overlapping_patterns_bring_a_message_once(kit):
         assert ear.bodies == [b"a", b"a.b", b"c.b", b"a.b.c"]
 
 
-async def test_overflow_drops_the_oldest_and_every_drop_is_counted(kit, monkeypatch):
+async def test_what_cannot_be_stored_outlives_a_connection_and_every_drop_is_counted(kit, monkeypatch):
     monkeypatch.setattr(remote_subscribing, "BACKLOG_BYTES", 110_000)
     name = new_name()
     spec = reading(f"{name}.ok", window=4)
@@ -171,8 +171,8 @@ async def test_overflow_drops_the_oldest_and_every_drop_is_counted(kit, monkeypa
         end.settle(ear.serials[:1])
         end.close()
         _, later = await bench.source(spec)
-        assert [body[0] for body in ear.bodies + later.bodies] == list(range(20, 29))
-    assert bench.home.drops.by_cause == {"overflow": 20, "connection lost": 8, "shutdown": 1}
+        assert [body[0] for body in ear.bodies + later.bodies] == [*range(20, 25), *range(21, 25)]
+    assert bench.home.drops.by_cause == {"overflow": 20, "shutdown": 9}
 
 
 async def test_tls_with_a_token(kit, tmp_path):
