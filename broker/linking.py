@@ -36,7 +36,12 @@ class LinkSession(Session):
         yield
         for edge in former:
             source = self._exchanges.get(edge.binding.source)
-            if not edge.is_pinned and not edge.is_stored and source and identity(edge.binding) in source.bindings:
+            if (
+                not edge.is_pinned
+                and not edge.is_stored
+                and source
+                and source.bindings.get(identity(edge.binding)) is edge
+            ):
                 self._vhost.unbind(edge)
 
     def pin_exchange(self, name: str, settings: ExchangeSettings) -> None:
