@@ -21,6 +21,7 @@ from gateway.auth.doorkeeper import Doorkeeper
 from gateway.auth.outcomes import BadSetting
 from gateway.health.monitor import Health
 from gateway.links.manager import Links
+from gateway.links.renames import Renames
 from gateway.listeners import Listeners, Openings
 from gateway.listening import CannotListen, describe, open_door
 from gateway.process import tune_process
@@ -143,7 +144,9 @@ class Node:
     ) -> Running:
         routes, options = self._routes, self._options
         declare(broker, routes)
-        links = Links(broker, routes)
+        renames = Renames(broker)
+        await renames.prepare(renames.roster(routes))
+        links = Links(broker, routes, renames=renames)
         servers = make_servers(broker)
         doorkeeper.attach(broker, cast(MqttServer, servers[Protocol.MQTT]).end_sessions)
         broker.start()

@@ -63,6 +63,12 @@ class Addresses:
         if len(self.links) > MAX_ADDRESSES:
             self._forget_oldest(len(self.links) // 16)
 
+    def rename(self, old: str, new: str) -> None:
+        for address, links in self.links.items():
+            if old in links.values():
+                links.update({slot: new for slot, link in links.items() if link == old})
+                self._save(address, (self._noted_at[address], links))
+
     def expire(self, now: int) -> None:
         while self._noted_at and now - next(iter(self._noted_at.values())) > KEPT_MS:
             self._forget_oldest(1)

@@ -91,6 +91,11 @@ class Cursor:
             self._leave()
             self._save()
 
+    def hand_over(self, vhost: str, owner: str) -> None:
+        self._context.records.put(CURSOR_RECORD, self._key, None)
+        self.owner, self._key = owner, msgpack.encode((vhost, owner))
+        self._save()
+
     def show_in(self, stream: Stream | None) -> None:
         """At start-up, so that the lag of a site that is away is seen."""
         if stream is not None and stream.id == self._id and not self._is_retired:
@@ -159,6 +164,14 @@ class Cursors:
         if owner not in self._by_owner:
             self._by_owner[owner] = Cursor(self._context, self._vhost, owner, stored or CursorRecord())
         return self._by_owner[owner]
+
+    def rename(self, old: str, new: str) -> None:
+        """A place that the new owner has already is given up."""
+        if old in self._by_owner:
+            if new in self._by_owner:
+                self._by_owner[new].retire()
+            self._by_owner[new] = cursor = self._by_owner.pop(old)
+            cursor.hand_over(self._vhost, new)
 
     def all(self) -> list[Cursor]:
         return list(self._by_owner.values())

@@ -7,6 +7,7 @@ from typing import Final
 from gateway.figures import counted, span
 from gateway.health.links import LinkView
 from gateway.health.problem import ERROR, WARNING, Problem, Severity, waiting
+from gateway.links.renames import Renames
 from gateway.links.status import State
 
 BEHIND_SECONDS: Final = 300
@@ -28,6 +29,24 @@ def of_link(link: LinkView, known_warnings: Container[str]) -> Iterator[Problem]
     if link.in_parking:
         text = f"link {name} has parked {counted(link.in_parking, 'message')}"
         yield Problem(WARNING, "parked", "parked", link.parking, text, SEE_PARKED, link.in_parking, link.vhost, True)
+
+
+def of_removed(renames: Renames) -> Iterator[Problem]:
+    """What such a link made at another broker goes on collecting, and only an operator can delete it there."""
+    heirs = {(link.collects_at, link.source): name for name, link in renames.known.items() if not link.is_gone}
+    for name, link in renames.known.items():
+        if link.is_gone and link.collects_at:
+            text = f"link {name} has left the route file, and its messages go on collecting at {link.collects_at}"
+            advice, heir = (
+                "delete what it made there, then acknowledge this",
+                heirs.get((link.collects_at, link.source)),
+            )
+            if heir is not None:
+                advice = f"if {heir} is its new name, give that `was: {name}`; else {advice}"
+            dismiss = partial(renames.forget_remote_part, name)
+            yield Problem(
+                WARNING if heir is None else ERROR, "link", "link-removed", name, text, advice, dismiss=dismiss
+            )
 
 
 def _of_state(link: LinkView, known_warnings: Container[str]) -> Iterator[Problem]:

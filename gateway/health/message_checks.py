@@ -1,6 +1,6 @@
 """The problems of messages that lie in queues and streams: parked, dead, stranded or passed over."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Final
 
 from adapters.ends.local import BUFFER_PREFIX
@@ -11,13 +11,15 @@ from gateway.health.link_checks import SEE_PARKED
 from gateway.health.overview import Overview, dedup_windows
 from gateway.health.problem import ERROR, WARNING, Problem, Severity
 from gateway.parking.finding import PARKING, holding_queues
+from gateway.reload.leftovers import Leftover
 from gateway.running import Running
 
+STRANDED: Final = "stranded"
 _UNREAD_MS: Final = 3_600_000
 
 
 def of_messages(site: Running, seen: Overview) -> Iterator[Problem]:
-    yield from _stranded(site)
+    yield from of_leftovers(site, site.reloader.leftovers.find())
     of_links = {(link.vhost, link.parking) for link in seen.links}
     for held in holding_queues(site.broker):
         if held.kind == PARKING and held.messages and (held.vhost, held.queue) not in of_links:
@@ -64,10 +66,10 @@ def _expects_a_consumer(queue: Queue) -> bool:
     return not is_the_sites and all(bound is None for bound in bounds)
 
 
-def _stranded(site: Running) -> Iterator[Problem]:
+def of_leftovers(site: Running, leftovers: Iterable[Leftover]) -> Iterator[Problem]:
     """What has left the route file with messages that nothing takes."""
     known = site.links.server.acquaintances.by_site
-    for left in site.reloader.leftovers.find():
+    for left in leftovers:
         if not left.messages or left.in_use or left.kind == "stream" or left.name.endswith(PARKED_SUFFIX):
             continue
         messages, advice = counted(left.messages, "message"), "read them"
@@ -82,4 +84,15 @@ def _stranded(site: Running) -> Iterator[Problem]:
             text = f"queue {left.name} holds {messages} for a link{whose} that has gone"
             advice = "if the link was renamed, give it `was` with its old name"
         advice += ", or give them up with `crossdock prune`"
-        yield Problem(severity, "queue", "stranded", left.name, text, advice, left.messages, left.vhost, True)
+        yield Problem(
+            severity,
+            "queue",
+            STRANDED,
+            left.name,
+            text,
+            advice,
+            left.messages,
+            left.vhost,
+            True,
+            (other, f"its queue {left.name} holds {messages} for a link that has gone") if other else None,
+        )

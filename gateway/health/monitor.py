@@ -84,6 +84,7 @@ class Health:
         warnings = {text for other in others for text in (other.warning, other.own_warning, *other.dismissed)}
         for link in sorted(seen.links, key=lambda link: -link.oldest_seconds):
             yield from link_checks.of_link(link, warnings)
+        yield from link_checks.of_removed(site.links.renames)
         yield from peer_checks.of_refusals(server)
         for other in sorted(seen.sites, key=lambda other: -other.oldest_seconds_to):
             yield from peer_checks.of_visitor(other, server, now)
@@ -116,8 +117,9 @@ class Health:
             return
         dropping = (name for name, flows in site.links.by_name.items() if flows[0].ledger.tally.still_unheard())
         of_links = (problem for name in dropping for problem in link_checks.of_link(link_view(site, name), ()))
+        buffers = site.reloader.leftovers.buffers_of_other_sites() if site.links.server.visits else []
         notices = defaultdict(list)
-        for problem in (*of_links, *self._link_queues.problems()):
+        for problem in (*message_checks.of_leftovers(site, buffers), *of_links, *self._link_queues.problems()):
             if problem.tell is not None and problem.id not in self.acknowledgements.by_id:
                 notices[problem.tell[0]].append(Notice(problem.code, problem.tell[1][:1024]))
         acquaintances.tell(notices)

@@ -7,6 +7,7 @@ from typing import Final
 from adapters.site.server import SiteServer
 from gateway.figures import counted, span
 from gateway.health.link_checks import BEHIND_SECONDS
+from gateway.health.message_checks import STRANDED
 from gateway.health.problem import ERROR, WARNING, Problem, waiting
 from gateway.links.sites import SiteStatus
 
@@ -79,7 +80,12 @@ def of_acquaintances(server: SiteServer) -> Iterator[Problem]:
             )
             advice = "set the wrong one, since certificates, timestamps and start times go by it"
             yield Problem(WARNING, "site", "clock-skew", name, text, advice)
-        if channel.heard:
-            text = f"site {name} reports that " + "; ".join(notice.text for notice in channel.heard[:_MOST_NAMED])
-            advice = "check this site's route file for a typo, and its subscribers"
+        stranded = [notice.text for notice in channel.heard if notice.code == STRANDED]
+        if stranded:
+            text = f"site {name} reports that {'; '.join(stranded[:_MOST_NAMED])}"
+            advice = "if the link was renamed, give it `was` with its old name; else run `crossdock prune` there"
+            yield Problem(ERROR, "site", "stranded-there", name, text, advice)
+        if others := [notice.text for notice in channel.heard if notice.code != STRANDED]:
+            text = f"site {name} reports that {'; '.join(others[:_MOST_NAMED])}"
+            advice = "check the link's ends for a typo, and their subscribers"
             yield Problem(WARNING, "site", "site-notice", name, text, advice)

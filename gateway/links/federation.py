@@ -49,6 +49,7 @@ def _flow(federation: Federation, is_outbound: bool, terms: Federating) -> Shove
         paused=federation.paused,
         rate=federation.rate,
         federating=terms,
+        was=federation.was,
     )
 
 

@@ -20,7 +20,8 @@ _DOUBTS: Final = "link doubts"
 
 def _key(shovel: Shovel) -> str:
     """The two directions of a federation have one name."""
-    return shovel.name if shovel.federating is None else f"{shovel.name}\n{_direction(shovel)}"
+    name = shovel.lasting_name
+    return name if shovel.federating is None else f"{name}\n{_direction(shovel)}"
 
 
 def _direction(shovel: Shovel) -> str:
@@ -30,10 +31,10 @@ def _direction(shovel: Shovel) -> str:
 class Ledgers:
     """Made before the broker starts."""
 
-    def __init__(self, broker: Broker) -> None:
+    def __init__(self, broker: Broker, tallies: Tallies) -> None:
         self.broker = broker
         self.receipts = ReceiptBook(broker)
-        self.tallies = Tallies(broker)
+        self.tallies = tallies
         self.stored_doubts = broker.recall(_DOUBTS)
         self._open: dict[str, Ledger] = {}
 
@@ -63,7 +64,7 @@ class Ledger:
         self.tally = ledgers.tallies.of(self._key)
         to = shovel.destination
         self.tally.sends_to(repr((to.remote and to.remote.name, to.vhost, to.exchange, to.template.text)))
-        self.receipts = ledgers.receipts.of("", shovel.name)
+        self.receipts = ledgers.receipts.of("", shovel.lasting_name)
         window = None if former is None else former.dedup
         self.dedup: DedupWindow | None = self._broker.change_dedup(window, f"link {self._key}", shovel.dedup)
         # Between a source without lasting serials and a destination with receipts: the dedup mark of each serial that

@@ -21,6 +21,7 @@ from gateway.links.ends import Ends, buffer_of
 from gateway.links.federation import merged
 from gateway.links.ledger import Ledgers
 from gateway.links.pauses import Pauses
+from gateway.links.renames import Renames
 from gateway.links.roster import Roster, remotes_of
 from gateway.links.runner import Link
 from gateway.links.sites import SiteStatus, site_statuses
@@ -38,9 +39,13 @@ class Links:
     collect throughout.
     """
 
-    def __init__(self, broker: Broker, routes: Routes, dial: Dial = sockets.dial) -> None:
+    def __init__(
+        self, broker: Broker, routes: Routes, dial: Dial = sockets.dial, renames: Renames | None = None
+    ) -> None:
+        """A route file that may rename a link needs `renames`, prepared for it."""
         self._broker = broker
-        self._ledgers = Ledgers(broker)
+        self.renames = renames or Renames(broker)
+        self._ledgers = Ledgers(broker, self.renames.tallies)
         self._pauses = Pauses(broker)
         self._acquaintances = Acquaintances(broker)
         self.server = SiteServer(broker, self._ledgers.receipts, self._acquaintances)
@@ -48,7 +53,7 @@ class Links:
         self._ends = Ends(broker, self._session_of, self._acquaintances, dial, self._standing)
         self.diallers = self._ends.diallers
         self.by_name: dict[str, list[Link]] = {}
-        self.roster = Roster(routes)
+        self.roster = self.renames.roster(routes)
         self._links: list[Link] = []
         self._throttles: dict[str, Throttle] = {}
         self._stopped: set[str] = set()
@@ -65,8 +70,10 @@ class Links:
         self._unstarted.clear()
 
     async def stop_changed(self, new: Roster) -> None:
-        self._stopped = self.by_name.keys() - self.roster.lasting_links(new)
+        heirs = {takeover.new for takeover in self.renames.takeovers(new)}
+        self._stopped = self.by_name.keys() - (self.roster.lasting_links(new) - heirs)
         await asyncio.gather(*(link.stop(_STOP_SECONDS) for name in self._stopped for link in self.by_name[name]))
+        await self.renames.prepare(new)
 
     def take_on(self, new: Roster, vhosts: Iterable[str]) -> None:
         lasting = self.roster.lasting_remotes(new)
@@ -74,6 +81,8 @@ class Links:
         self.roster, self._stopped = new, set()
         for vhost in vhosts:
             self._session_of(vhost)
+        for takeover in self.renames.apply(new):
+            self._pauses.rename(takeover.old, takeover.new)
         self._ends.prepare(new.shovels, new.sources, lasting)
         self._ledgers.close_all_but(new.shovels)
         self._pauses.follow({name: shovels[0].paused for name, shovels in new.by_name.items()})

@@ -22,6 +22,11 @@ class Pauses:
             if in_file.get(name, on) == on:
                 self._forget(name)
 
+    def rename(self, old: str, new: str) -> None:
+        """Before `follow`."""
+        if old in self._ordered:
+            self._set(new, self._ordered[old])
+
     def is_paused(self, name: str) -> bool:
         return self._ordered.get(name, self._in_file[name])
 
@@ -29,8 +34,11 @@ class Pauses:
         if self._in_file[name] == on:
             self._forget(name)
         else:
-            self._ordered[name] = on
-            self._broker.remember(_KIND, name.encode(), lambda: b"%d" % on)
+            self._set(name, on)
+
+    def _set(self, name: str, on: bool) -> None:
+        self._ordered[name] = on
+        self._broker.remember(_KIND, name.encode(), lambda: b"%d" % on)
 
     def _forget(self, name: str) -> None:
         if self._ordered.pop(name, None) is not None:

@@ -1,6 +1,7 @@
 """The links that a route file asks for, and which of them another file leaves as they are."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 
 from adapters.ends.specs import Remote, SourceSpec
@@ -10,9 +11,14 @@ from gateway.routes.model import Routes, Shovel
 
 
 class Roster:
-    def __init__(self, routes: Routes) -> None:
+    def __init__(self, routes: Routes, first_names: Mapping[str, str] | None = None) -> None:
+        """`first_names` are the lasting names of those that have been renamed."""
         self.by_name = {name: [shovel] for name, shovel in routes.shovels.items()}
         self.by_name |= {name: list(flows(federation)) for name, federation in routes.federation.items()}
+        for name, first in (first_names or {}).items():
+            self.by_name[name] = [
+                replace(flow, first_name=first + flow.name.removeprefix(name)) for flow in self.by_name[name]
+            ]
         self.shovels = [shovel for shovels in self.by_name.values() for shovel in shovels]
         self.remotes = {remote.name: remote for shovel in self.shovels for remote in remotes_of(shovel)}
         self.sources: dict[str, list[SourceSpec]] = defaultdict(list)  # by remote

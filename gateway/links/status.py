@@ -72,5 +72,20 @@ class Tallies:
     def of(self, link: str) -> Tally:
         return self._all.setdefault(link, Tally())
 
+    def has(self, name: str) -> bool:
+        """By a link's name. A federation has a tally for each direction, which follows a newline."""
+        return any(key.partition("\n")[0] == name for key in self._all)
+
+    def move(self, name: str, to: str) -> None:
+        """Add the counts of one name to those of another."""
+        for key in [key for key in self._all if key.partition("\n")[0] == name != to]:
+            gone, kept = self._all.pop(key), self.of(to + key.removeprefix(name))
+            for field in ("moved", "duplicates", "parked", "dropped"):
+                setattr(kept, field, getattr(kept, field) + getattr(gone, field))
+            self.save(key)
+            self.save(to + key.removeprefix(name))
+
     def save(self, link: str) -> None:
-        self._broker.remember(_KIND, link.encode(), lambda: msgpack.encode(self._all[link]))
+        self._broker.remember(
+            _KIND, link.encode(), lambda: msgpack.encode(self._all[link]) if link in self._all else None
+        )

@@ -50,10 +50,19 @@ def plan(site: Running, old: Outline, new: Outline) -> Plan:
     """`old` is of the site's routes, with the same salt."""
     before, after = _by_key(old), _by_key(new)
     backlogs = {status.name: status.backlog for status in site.links.statuses()}
-    gone = [part for key, part in before.items() if key not in after and part.kind == "link"]
+    heirs = {
+        part.settings["was"].text: part.name for part in new.parts if part.kind == "link" and "was" in part.settings
+    }
+    gone = [part for key, part in before.items() if key not in after and part.kind == "link" and part.name not in heirs]
     changes: list[Change] = []
     warnings: list[str] = []
     for key, part in (before | after).items():
+        heir = heirs.get(part.name.removesuffix(".buffer") if part.kind == "buffer" else part.name)
+        if heir is not None and part.kind in ("link", "buffer") and key not in after:
+            if part.kind == "link":
+                detail = f"{heir} takes its place, with all that it keeps"
+                changes.append(Change("remove", "link", part.vhost, part.name, detail, backlogs.get(part.name)))
+            continue
         if (difference := _difference(before.get(key), after.get(key))) is None:
             continue
         backlog = backlogs.get(part.name) if part.kind == "link" else _depth(site, part)

@@ -49,6 +49,7 @@ class Leftovers:
         self._parking = {(s.vhost, name) for s in shovels for name in (s.name + PARKED_SUFFIX, replay_queue(s))}
         ends = (end for shovel in shovels for end in (shovel.source, shovel.destination))
         self._needed = {(end.vhost, end.queue or end.stream or "") for end in ends if end.remote is None}
+        self._needed |= {(s.vhost, buffer_name("", s.name)) for s in shovels if s.source.remote is not None}
         present = {mark: is_pinned for vhost in self._broker.vhosts.values() for mark, is_pinned in _marks(vhost)}
         declared = {mark for mark, is_pinned in present.items() if is_pinned or mark in self._declared}
         # A link makes its parking queue when it first needs it.
@@ -64,6 +65,17 @@ class Leftovers:
     def find(self) -> list[Leftover]:
         found = [leftover for vhost in self._broker.vhosts.values() for leftover in self._find_in(vhost)]
         return sorted(found, key=lambda each: (each.vhost, each.kind, each.name))
+
+    def buffers_of_other_sites(self) -> list[Leftover]:
+        """The part of `find` that is quick to find."""
+        return [
+            Leftover(vhost.name, "buffer", name, queue.backlog.count + queue.unsettled, "")
+            for vhost in self._broker.vhosts.values()
+            for name, queue in vhost.queues.items()
+            if name.startswith(BUFFER_PREFIX)
+            and (vhost.name, name) not in self._needed
+            and _is_idle_buffer(vhost, queue)
+        ]
 
     def delete(self, leftovers: list[Leftover]) -> None:
         """Of those that `find` has just returned."""

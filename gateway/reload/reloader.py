@@ -109,7 +109,7 @@ class Reloader:
 
     async def _apply(self, routes: Routes, new: Outline) -> list[str]:
         """Returns why nothing was changed. All that can fail comes first."""
-        site, roster = self._site, Roster(routes)
+        site, roster = self._site, self._site.links.renames.roster(routes)
         try:
             logins = site.doorkeeper.prepare(routes)
             openings = self._listeners.prepare(routes)

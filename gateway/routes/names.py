@@ -88,6 +88,10 @@ class Names:
                     earlier = describe_earlier(other.place, name.place)
                     self.findings.error(name.place, f"the link name {quote(link)} is taken by the {kind} {earlier}")
 
+    def entries_of_links(self) -> dict[str, str]:
+        """By each link's name, that of its entry. A link to one of several remotes has the longer one."""
+        return {link: name.text for link, (name, _) in self._links.items()}
+
     def place_of_link(self, link: str) -> Place:
         return self._links[link][0].place
 

@@ -13,6 +13,7 @@ from gateway.routes.model import DEFAULT_SITE, Federation, Routes, Shovel, Vhost
 from gateway.routes.names import Names
 from gateway.routes.problems import Findings, quote
 from gateway.routes.remotes import resolve_remote
+from gateway.routes.renames import former_names
 from gateway.routes.schema import LimitsSection, RouteFile
 from gateway.routes.shovels import ShovelResolver
 from gateway.routes.stores import resolve_encryption, resolve_store
@@ -70,12 +71,13 @@ def _limits(section: LimitsSection | None) -> Limits:
 def _vhosts(site: str, remotes: dict[str, Remote], names: Names) -> dict[str, VhostRoutes]:
     resolver = ShovelResolver(site, remotes, names)
     shovels: dict[str, dict[str, Shovel]] = {vhost: {} for vhost in names.vhosts}
+    former = former_names(names)
     for text, (name, section) in names.shovels.items():
         for shovel in resolver.resolve(name, section, names.vhost_of_shovel[text]):
-            shovels[shovel.vhost][shovel.name] = shovel
+            shovels[shovel.vhost][shovel.name] = replace(shovel, was=former.get(shovel.name))
     federation: dict[str, dict[str, Federation]] = {vhost: {} for vhost in names.vhosts}
     for link in resolve_federation(site, remotes, names):
-        federation[link.vhost][link.name] = link
+        federation[link.vhost][link.name] = replace(link, was=former.get(link.name))
     vhosts = {
         name: replace(resolve_topology(declared, names), shovels=shovels[name], federation=federation[name])
         for name, declared in names.vhosts.items()

@@ -1,0 +1,98 @@
+"""Gives what the core keeps for a link another name, and joins two queues into one."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Final
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from broker.context import Context
+from broker.entry import Entry
+from broker.queue import Queue
+from broker.subscription import Ending, Terms
+from broker.vhost import QUEUE_RECORD, Vhost
+
+_CLAIMANT: Final = "merge"
+_PAUSE_SECONDS: Final = 0.001
+
+
+def rename_queue(context: Context, vhost: Vhost, old: str, new: str) -> None:
+    """With its messages, its stored bindings and what another site wants of it. No queue may have the new name."""
+    queue, federation = vhost.queues[old], vhost.federation
+    vhost.queues[new] = vhost.queues.pop(old)
+    queue.name, queue.place = new, queue.place.replace(repr(old), repr(new), 1)
+    context.records.put(QUEUE_RECORD, msgpack.encode((vhost.name, old)), None)
+    vhost.save_queue(queue)
+    for edge in vhost.edges_to(queue):
+        if edge.is_stored:  # the route file's are declared anew
+            vhost.bind(replace(edge.binding, destination=new))
+            vhost.unbind(edge)
+    if (feed := federation.feeds.get(old)) is not None:
+        wants = dict(feed.wants)
+        federation.close_feed(new)
+        feed = federation.add_feed(new, feed.record)
+        feed.mesh.save(feed)
+        feed.mesh.set_wants(feed, wants)
+        federation.close_feed(old)
+    for addresses in (federation.returns, federation.asked):
+        addresses.rename(old, new)
+    vhost.router.changed()
+
+
+def rename_claimant(vhost: Vhost, old: str, new: str) -> None:
+    """For claimants that are away."""
+    for queue in vhost.queues.values():
+        names = queue.claims.names
+        if old in names:
+            # The two change places, since an entry knows its claimant by that one's position.
+            names[:] = [new if name == old else old if name == new else name for name in names]
+            vhost.save_queue(queue)
+    vhost.cursors.rename(old, new)
+
+
+async def merge(context: Context, pairs: Sequence[tuple[Queue, Queue]]) -> None:
+    """Move all messages of the first queue of each pair to the end of the second. It returns while all are empty."""
+    movers = [_Mover(context, source, target) for source, target in pairs]
+    try:
+        while sum(mover.move_some() for mover in movers):
+            await context.journal.committed()
+            await asyncio.sleep(_PAUSE_SECONDS)  # for what is being read from the disk
+    finally:
+        for mover in movers:
+            mover.subscription.close()
+
+
+class _Mover:
+    """A claimant, since only such a consumer is given what still waits for its commit."""
+
+    def __init__(self, context: Context, source: Queue, target: Queue) -> None:
+        self._context = context
+        self._source = source
+        self._target = target
+        self._taken: list[Entry] = []
+        source.release_claims(lambda queue, claimant: True)
+        self.subscription = source.subscribe(self, Terms(claimant=_CLAIMANT), lambda _: None)
+        self.subscription.pause()
+
+    def move_some(self) -> int:
+        """Within one commit. Returns how many are left."""
+        self.subscription.resume()
+        self._source.run()
+        self.subscription.pause()
+        entries, self._taken = self._taken, []
+        state, now = self._context.journal.state, self._context.clock.now()
+        for entry in entries:
+            message = entry.message
+            if message.ttl_ms >= 0:
+                message = replace(message, ttl_ms=max(message.ttl_ms - (now - entry.stamp), 0), amended=True)
+            state.last_serial += 1
+            self._target.put(message, state.last_serial, entry.weight, True, True)
+        self.subscription.settle([entry.serial for entry in entries])
+        return self._source.backlog.count if self.subscription.is_active else 0
+
+    def deliver(self, entries: list[Entry]) -> None:
+        self._taken += entries
+
+    def ended(self, why: Ending) -> None:
+        """`move_some` notices."""
