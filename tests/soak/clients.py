@@ -182,6 +182,15 @@ class MqttSession(Mqtt):
         return Arrival(message.payload)
 
 
+class Device(MqttSession):
+    def __init__(self, port, address, patience, number):
+        super().__init__(port, address, patience)
+        self._number = number
+
+    def _client_id(self):
+        return f"device-{self._number}"
+
+
 class Stomp(Client, stomp.ConnectionListener):
     def connect(self):
         self._frames, self._awaited = queue.SimpleQueue(), 1

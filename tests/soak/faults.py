@@ -121,6 +121,12 @@ def refusal(world, name, seconds):
     world.webhook.status = 200
 
 
+def surge(world, name, seconds):
+    """It is not healed: what it leaves in flight stays until the next."""
+    world.surges[name].surge()
+    time.sleep(seconds)
+
+
 _ENDING_A_PROCESS = (kill, kill_in_a_commit, doubtful_commit, restart)
 
 
@@ -135,6 +141,7 @@ def plan(seed, seconds):
     decks["rabbit"] = ((freeze, freeze, kill), 120) if seconds >= LONG_RUN else ((freeze,), 40)
     decks["nats"] = (freeze,), 40
     decks["webhook"] = (refusal,), 40
+    decks["devices"] = decks["flood"] = (surge,), 30
     return {target: list(_draw(target, *deck, seed, seconds)) for target, deck in decks.items()}
 
 
@@ -157,4 +164,4 @@ def _duration(fault):
         return 0.5
     if fault.deal in (kill, kill_in_a_commit):
         return fault.seconds / 2 + (10 if fault.target == "rabbit" else 0.5)
-    return fault.seconds
+    return fault.seconds + (10 if fault.deal is surge else 0)

@@ -18,6 +18,9 @@ LINES = {
     "edge-webhook": "http",
 }
 WINDOWS = (8192, 16, 256)
+# Counted copy by copy, each surge is more than the 22 MiB that messages may take of a site's 128.
+DEVICES, BROADCAST_BYTES = 40, 1 << 20
+FLOOD_LINKS, FLOOD_MESSAGES, FLOOD_BYTES = [f"flood-{n}" for n in range(8)], 3, 2 << 20
 
 
 class End(NamedTuple):
@@ -121,7 +124,7 @@ PATHS = (
 _COMMON = """
 site: {site}
 store: disk/store
-limits: {{disk_free: 1MiB, trace: 1MiB}}
+limits: {{memory: 128MiB, disk_free: 1MiB, trace: 1MiB}}
 """
 _ROUTES = {
     "edge": """
@@ -146,6 +149,7 @@ queues:
   to-pull:
   to-rabbit:
   to-jetstream:
+FLOOD_QUEUES
 streams:
   pushed-log: {bind: {topic: pushed}, KEPT}
   mirror: {KEPT}
@@ -169,10 +173,13 @@ streams:
 shovels:
   pulled: {from: {remote: hub, queue: to-pull}, to: {queue: pulled}, dedup: off, LINK}
   from-rabbit: {from: {remote: rabbit, queue: from-rabbit}, to: {topic: from-rabbit}, DEDUP, LINK}
+FLOOD_SHOVELS
 federation:
   mesh: {remote: hub, topic: federated, direction: both, dedup: off, LINK}
 """,
 }
+_FLOOD_QUEUE = "  NAME: {max_length: 1, overflow: reject, single_consumer: true}"
+_FLOOD_SHOVEL = "  NAME: {from: {topic: flood}, to: {remote: hub, queue: NAME}, dedup: off, LINK}"
 _URLS = {"rabbit": "amqp://admin:admin@", "nats": "nats://", "webhook": "http://"}
 
 
@@ -187,6 +194,8 @@ def routes(site, lines, rate, edition=0):
             text += f'  {remote}: {{url: "{url}", heartbeat: 1s, timeout: {3 + edition // 2 % 2}s}}\n'
     return text + (
         _ROUTES[site]
+        .replace("FLOOD_QUEUES", "\n".join(_FLOOD_QUEUE.replace("NAME", link) for link in FLOOD_LINKS))
+        .replace("FLOOD_SHOVELS", "\n".join(_FLOOD_SHOVEL.replace("NAME", link) for link in FLOOD_LINKS))
         .replace("LINK", f"window: {WINDOWS[edition % len(WINDOWS)]}, retry: {{first: 100ms, max: 1s}}")
         .replace("DEDUP", f"dedup: {{max_ids: {kept}}}")
         .replace("KEPT", f"max_length: {kept}")

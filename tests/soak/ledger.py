@@ -15,11 +15,12 @@ class Promise(NamedTuple):
 
 
 BETWEEN_SITES = Promise("site to site, or within a site", "exactly once, in order")
+TO_DEVICES = Promise("site to devices that vanish", "exactly once, in order")
 FROM_A_BROKER = Promise("other broker to site", "exactly once, with an id", ("reordered",))
 TO_JETSTREAM = Promise("site to JetStream", "exactly once", ("reordered",))
 TO_ANOTHER = Promise("site to other broker or HTTP", "at least once, same id", ("repeated", "reordered"))
 UNCONFIRMED = Promise("core NATS, MQTT QoS 0", "at most once", ("lost", "reordered"))
-PROMISES = (BETWEEN_SITES, FROM_A_BROKER, TO_JETSTREAM, TO_ANOTHER, UNCONFIRMED)
+PROMISES = (BETWEEN_SITES, TO_DEVICES, FROM_A_BROKER, TO_JETSTREAM, TO_ANOTHER, UNCONFIRMED)
 
 
 class Arrival(NamedTuple):
@@ -35,8 +36,8 @@ class Outbox:
     its own body, so a resend may arrive beside the first try but cannot be mistaken for a link's repeat, nor hide one.
     """
 
-    def __init__(self, name, has_ids):
-        self.name, self.has_ids = name, has_ids
+    def __init__(self, name, has_ids, size=None):
+        self.name, self.has_ids, self._size = name, has_ids, size
         self.sent = self.confirmed = self.resent = 0
         self._last_try = []  # by number
 
@@ -66,7 +67,8 @@ class Outbox:
 
     def _body(self, number, attempt):
         head = f"{self.name} {number} {attempt} ".encode()
-        return head + hashlib.shake_128(head).hexdigest(8192 if number % 200 == 199 else 120).encode()
+        size = self._size or (16_384 if number % 200 == 199 else 240)
+        return head + hashlib.shake_128(head).hexdigest(size // 2).encode()
 
 
 class Tally:

@@ -19,7 +19,8 @@ def _promises(tallies):
     for promise in PROMISES:
         its = [tally for tally in tallies if tally.promise is promise]
         rows.append(_counts(f"{promise.path}: {promise.words}", promise, its))
-        rows += [_counts(f"  {tally.name}", promise, [tally]) for tally in its]
+        names = dict.fromkeys(tally.name for tally in its)
+        rows += [_counts(f"  {name}", promise, [tally for tally in its if tally.name == name]) for name in names]
     return (
         _table(rows)
         + "\nThe promise allows what is in brackets. Publishers resent, and readers got again, by their own protocols."

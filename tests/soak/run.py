@@ -6,8 +6,9 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from tests.soak import faults, trends
+from tests.soak import faults, health, trends
 from tests.soak.world import PATIENCE, World
+from tests.support.wait import wait_until
 
 
 @dataclass
@@ -36,6 +37,7 @@ def soak(folder, seed, seconds, rate, say):
             _deal_all(world, faults.plan(seed, seconds), outcome, log, say)
         say("Healed. Draining.")
         try:
+            _end_surges(world)
             _drain(world)
             _inspect(world, outcome)
         except (AssertionError, OSError) as error:
@@ -91,12 +93,36 @@ def _watch(world, dealers, outcome, say):
         time.sleep(0.5)
 
 
+def _end_surges(world):
+    """While the last surges are left in flight, every publisher must get through, and the sites must say what waits."""
+    for surge in world.surges.values():
+        before = surge.outbox.sent
+        _await(
+            world, "a last surge", lambda surge=surge, before=before: surge.surge() or surge.outbox.confirmed > before
+        )
+    _await_confirms(world)
+    _await_agreement(world, health.with_a_flood_held_up)
+    for surge in world.surges.values():
+        _await(world, "the surges to arrive", lambda surge=surge: surge.collect() or surge.is_complete)
+
+
+def _await_confirms(world):
+    for each in world.publishers:
+        each.goal = each.outbox.sent + 1
+    _await(world, "the last confirms", lambda: all(each.is_done for each in world.publishers))
+
+
+def _await_agreement(world, disagreements):
+    def ask():
+        return disagreements(world.statuses())
+
+    wait_until(lambda: not ask(), PATIENCE, "the sites' health to agree with the ledger", show=ask)
+
+
 def _drain(world):
     """Twice, for the second round's messages come behind any repeat that was still on its way in the first."""
     for _ in range(2):
-        for each in world.publishers:
-            each.goal = each.outbox.sent + 1
-        _await(world, "the last confirms", lambda: all(each.is_done for each in world.publishers))
+        _await_confirms(world)
         _await(world, "the links to drain", world.links_are_idle)
         _await(world, "the last messages", lambda: all(map(_has_the_last, world.tallies)))
 
@@ -118,6 +144,7 @@ def _await(world, what, is_done):
 
 
 def _inspect(world, outcome):
+    _await_agreement(world, health.at_rest)
     for name, link in world.links().items():
         if link["parked"]:
             outcome.mishaps.append(f"{name} parked {link['parked']} messages")

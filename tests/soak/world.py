@@ -8,6 +8,7 @@ from tests.remotes.webhook import Webhook
 from tests.soak import clients, layout
 from tests.soak.applications import PROBE, Publisher, Reader
 from tests.soak.ledger import Arrival, Outbox, Tally
+from tests.soak.surges import Fleet, Flood
 from tests.store.disks import CountedDisk
 from tests.store.launcher import trick
 from tests.support import faults
@@ -61,6 +62,9 @@ class World:
         }
         for path in layout.PATHS:
             self._add(path)
+        hub, depot = self.sites["hub"], self.sites["depot"]
+        self.surges = {"devices": Fleet(hub.port("mqtt")), "flood": Flood(depot.port("mqtt"), hub.port("amqp"))}
+        self.tallies += [tally for surge in self.surges.values() for tally in surge.tallies]
         for name, site in self.sites.items():
             site.rewrite(layout.routes(name, self.lines, self._rate))
         for server in self.servers.values():
@@ -71,6 +75,7 @@ class World:
         wait_until(lambda: all(each.is_connected for each in self.readers), PATIENCE, "readers", show=self.describe)
         wait_until(self.links_are_idle, PATIENCE, "the links to run", show=self.describe)
         self._await_wants()
+        self.surges["devices"].enrol()
         self._launch(self.publishers)
 
     def next_edition(self, name):
@@ -79,6 +84,9 @@ class World:
 
     def links(self):
         return {f"{name}/{link}": row for name, site in self.sites.items() for link, row in site.links().items()}
+
+    def statuses(self):
+        return {name: site.http("GET", "/v1/status").json() for name, site in self.sites.items()}
 
     def links_are_idle(self):
         return all(link["state"] == "running" and not link["backlog"] for link in self.links().values())
@@ -95,7 +103,8 @@ class World:
             for name, link in self.links().items():
                 if link["state"] != "running" or link["backlog"]:
                     lines.append(f"{name}: {link['state']}, backlog {link['backlog']}, {link['error']}")
-        return "\n".join(lines)
+            lines += [f"{name}: {each['text']}" for name, seen in self.statuses().items() for each in seen["problems"]]
+        return "\n".join(dict.fromkeys(lines))
 
     def crashes(self):
         logs = {name: site.log() for name, site in self.sites.items()}
