@@ -17,7 +17,7 @@ from adapters.site.frames import Standing
 from adapters.site.server import SiteServer
 from broker.core import Broker
 from broker.linking import LinkSession
-from gateway.links.ends import Ends, buffer_of
+from gateway.links.ends import Ends, buffer_of, buffer_vhost
 from gateway.links.federation import merged
 from gateway.links.ledger import Ledgers
 from gateway.links.pauses import Pauses
@@ -151,10 +151,10 @@ class Links:
         return {name: frozenset(vhost for remote, vhost in uses if remote == name) for name in self.diallers}
 
     def _look_at_source(self, shovel: Shovel) -> Report | None:
-        queue = shovel.source.queue or buffer_of(shovel)
-        if shovel.source.remote is not None or queue is None:
+        queue = buffer_of(shovel) or (shovel.source.queue if shovel.source.remote is None else None)
+        if queue is None:
             return None
-        depth = self._session_of(shovel.source.vhost).depth(queue)
+        depth = self._session_of(buffer_vhost(shovel)).depth(queue)
         return Report(depth.waiting + depth.unsettled, depth.oldest_ms, depth.dropped)
 
     def _apply_pause(self, name: str) -> None:
