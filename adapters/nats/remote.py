@@ -8,8 +8,9 @@ from adapters.ends.dialling import Failover
 from adapters.ends.home import Home
 from adapters.ends.specs import DestinationSpec, Remote, SourceSpec
 from adapters.nats.remote_end import Server
+from adapters.nats.remote_progress import Memory
 from adapters.nats.remote_publishing import CoreDestination, StreamDestination
-from adapters.nats.remote_pulling import Settled, StreamSource
+from adapters.nats.remote_pulling import StreamSource
 from adapters.nats.remote_subscribing import Backlog, CoreSource
 
 
@@ -17,11 +18,11 @@ class NatsConnector:
     def __init__(self, remote: Remote, home: Home) -> None:
         self._server = Server(remote, home, Failover(remote))
         self._backlogs: dict[str, Backlog] = {}
-        self._settled: defaultdict[str, Settled] = defaultdict(Settled)
+        self._memories: defaultdict[tuple[str, str], Memory] = defaultdict(Memory)
 
     def source(self, spec: SourceSpec) -> Source:
         if spec.stream is not None:
-            return StreamSource(self._server, spec, self._settled[spec.link])
+            return StreamSource(self._server, spec, self._memories[spec.link, spec.stream])
         backlog = self._backlogs.setdefault(spec.link, Backlog(self._server.home.drops, spec.link))
         return CoreSource(self._server, spec, backlog)
 

@@ -14,6 +14,7 @@ from adapters.nats.remote_connection import Connection, publish_bytes
 T = TypeVar("T")
 
 CONSUMER_NOT_FOUND: Final = 10014
+TOO_MANY_PENDING: Final = 10121
 _STREAM_NOT_FOUND: Final = 10059
 
 
@@ -40,14 +41,36 @@ class ApiRefusal(WayDown):
         self.error = error
 
 
+class Origin(Struct, frozen=True):
+    """Of a stream that copies another."""
+
+    filter_subject: str = ""
+    subject_transforms: list[Any] | None = None
+
+
 class StreamConfig(Struct, frozen=True):
     subjects: list[str] = []
     retention: str = "limits"
     no_ack: bool = False
+    discard: str = "old"
+    max_age: int = 0  # in nanoseconds
+    max_msgs: int = -1
+    max_bytes: int = -1
+    max_msgs_per_subject: int = -1
+    allow_rollup_hdrs: bool = False
+    allow_msg_schedules: bool = False
+    mirror: Origin | None = None
+    sources: list[Origin] | None = None
+    subject_transform: Any = None
 
 
 class StreamState(Struct, frozen=True):
+    first_seq: int = 0
     last_seq: int = 0
+    messages: int = 0
+    bytes: int = 0
+    num_deleted: int = 0
+    consumer_count: int = 0
 
 
 class StreamInfo(Struct, frozen=True):
@@ -68,6 +91,7 @@ class ConsumerInfo(Struct, frozen=True):
     num_ack_pending: int = 0
     num_waiting: int = 0
     num_pending: int = 0
+    paused: bool = False
 
 
 decode_answer: Final = json.Decoder(Answer).decode

@@ -7,6 +7,7 @@ buffer, and let a PING overtake publishes. So its subscriptions and its write qu
 import asyncio
 import re
 import secrets
+import ssl
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,7 +19,7 @@ from nats.aio.transport import TcpTransport
 from nats.protocol import parser
 
 from adapters.ends.contract import WayDown
-from adapters.ends.dialling import CONNECTION_LOST, cause_of, peer_text, tls_context
+from adapters.ends.dialling import CONNECTION_LOST, cause_of, peer_text, tls_context, verifying_context
 from adapters.ends.pulse import Pulse
 from adapters.ends.specs import Remote, RemoteUrl
 from adapters.nats.codec import PING, PONG, Publish
@@ -26,6 +27,7 @@ from adapters.nats.codec import PING, PONG, Publish
 INBOX_PREFIX: Final = b"_INBOX.crossdock."
 _NEVER: Final = 10**9
 _GOODBYE_SECONDS: Final = 1.0
+_NOT_TLS: Final = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")  # OpenSSL's reasons for an answer in the clear
 _find_denied: Final = re.compile(r'permissions violation for (?:publish|subscription) to "(.*)"', re.DOTALL).search
 
 # The server lets a subject hold a form feed, which these would take for its end, at every redelivery.
@@ -35,6 +37,10 @@ parser.HMSG_RE = re.compile(parser.HMSG_RE.pattern.replace(rb"[^\s]", rb"[^ \t\r
 
 class Broken(WayDown):
     """The connection ended in a way that something we sent could have caused."""
+
+
+class NoGreeting(WayDown):
+    """The server took the connection and sent no INFO. It may want the TLS handshake at another moment."""
 
 
 class Owner(Protocol):
@@ -81,13 +87,18 @@ class Connection:
     def is_silent(self) -> bool:
         return self._pulse is not None and self._pulse.is_silent
 
-    async def connect(self, url: RemoteUrl, name: str) -> "Connection":
+    async def connect(self, url: RemoteUrl, name: str, tls_first: set[RemoteUrl]) -> "Connection":
+        """A server with `handshake_first` is silent before TLS, so no greeting makes the next try go the other way."""
+        is_tls_first = url in tls_first
         try:
-            await self._log_in(url, name)
+            await self._log_in(url, name, is_tls_first)
             if type(self.max_payload) is not int:  # the library passes on whatever the server said
                 raise WayDown("the server's `max_payload` is not a whole number")
-        except BaseException:
+        except BaseException as error:
             self._end(WayDown("closed"), flush=False)
+            is_waiting = isinstance(error, asyncio.CancelledError) and url.is_secure and self._client.awaits_greeting
+            if is_waiting or isinstance(error, NoGreeting):
+                (tls_first.discard if is_tls_first else tls_first.add)(url)
             raise
         transport, reader = self._client.socket_transport(), self._client._reading_task
         assert transport is not None and reader is not None
@@ -157,7 +168,7 @@ class Connection:
         else:
             self.fail(Broken(cause) if "maximum" in text or "parser" in text else WayDown(cause))
 
-    async def _log_in(self, url: RemoteUrl, name: str) -> None:
+    async def _log_in(self, url: RemoteUrl, name: str, is_tls_first: bool) -> None:
         async def note(error: Exception) -> None:
             self._connect_error = error
 
@@ -169,6 +180,7 @@ class Connection:
                 password=url.password,
                 token=url.user if url.password is None else None,
                 tls=tls_context(self.remote, url),
+                tls_handshake_first=is_tls_first,
                 error_cb=note,
                 allow_reconnect=False,
                 max_reconnect_attempts=1,  # else the first connection is tried for minutes
@@ -181,10 +193,13 @@ class Connection:
             raise WayDown(cause_of(self._connect_error or OSError())) from None
         except errors.SecureConnWantedError:
             raise WayDown("the server does not offer TLS") from None
-        except OSError:  # a bad certificate is a ValueError too
+        except OSError as error:  # a bad certificate is a ValueError too
+            is_about_tls = isinstance(error, ssl.SSLError) and getattr(error, "reason", None) not in _NOT_TLS
+            if self._client.awaits_greeting and (is_tls_first or url.is_secure) and not is_about_tls:
+                raise NoGreeting(cause_of(error)) from None
             raise
         except (errors.Error, ValueError) as error:
-            raise WayDown(_login_failure(str(error))) from None
+            raise (NoGreeting if self._client.awaits_greeting else WayDown)(_login_failure(str(error))) from None
         if not self._client.is_connected:
             raise WayDown(CONNECTION_LOST)
 
@@ -242,10 +257,26 @@ class _Client(Client):
         super().__init__()
         self._connection = connection
         self._ps = _Parser(self, connection)
+        self._has_dialled = False
+
+    @property
+    def awaits_greeting(self) -> bool:
+        return self._has_dialled and not self._server_info
+
+    @property
+    def ssl_context(self) -> ssl.SSLContext:
+        """Also for a `nats://` URL, where the server asks for TLS."""
+        return self.options.get("tls") or verifying_context(self._connection.remote.tls)
 
     def socket_transport(self) -> asyncio.WriteTransport | None:
         writer = self._transport._io_writer if isinstance(self._transport, TcpTransport) else None
         return None if writer is None else writer.transport
+
+    async def _process_connect_init(self) -> None:
+        self._has_dialled = True
+        if (transport := self.socket_transport()) is None or transport.is_closing():
+            raise ConnectionResetError  # uvloop would log a traceback on starting TLS
+        await super()._process_connect_init()
 
     async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
         self._connection.take(sid, Publish(bytes(subject), bytes(reply), headers or b"", data))

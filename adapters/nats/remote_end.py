@@ -4,6 +4,7 @@ import asyncio
 import logging
 import re
 from collections.abc import Coroutine
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Final
 
@@ -11,15 +12,18 @@ from adapters.ends.contract import DestinationListener, Place, SourceListener, W
 from adapters.ends.dialling import Failover
 from adapters.ends.echoes import Echoes
 from adapters.ends.home import Home
-from adapters.ends.specs import Remote
+from adapters.ends.specs import Remote, RemoteUrl
+from adapters.nats.codec import Publish
 from adapters.nats.headers import EMPTY_BLOCK
-from adapters.nats.remote_connection import Connection
+from adapters.nats.remote_connection import Connection, NoGreeting
 from broker.definitions import TOPIC_EXCHANGE
 
 log = logging.getLogger("crossdock.links")
 
 # A publish to one of these is a command to the server, made with the link's rights.
 RESERVED_SUBJECTS: Final = (b"$JS.", b"$JSC.", b"$SYS.", b"$NRG.")
+
+SERVER_RECORD: Final = "server record"  # as the cause of a drop
 
 _COMMAND_LINE: Final = re.compile(rb"\r\n[ \t]*(?!Nats-Msg-Id:)(?i:nats-)[^\r\n]*")
 
@@ -34,6 +38,7 @@ class Server:
     echoes: Echoes = field(default_factory=Echoes)
     goodbyes: set[asyncio.Task[None]] = field(default_factory=set)
     refused_links: set[str] = field(default_factory=set)  # their streams have refused a message of late
+    tls_first: set[RemoteUrl] = field(default_factory=set)  # these greet only after the TLS handshake
 
     @property
     def has_sources(self) -> bool:
@@ -47,6 +52,11 @@ def without_commands(block: bytes) -> bytes:
     return b"" if block == EMPTY_BLOCK else block
 
 
+def is_delete_marker(publish: Publish) -> bool:
+    """A stream writes one when it removes a subject's last message."""
+    return not publish.body and b"\r\nNats-Marker-Reason:" in publish.headers
+
+
 class End:
     """Each has a connection of its own, so that a refusal or a backlog touches one link only."""
 
@@ -58,7 +68,7 @@ class End:
         self.place = Place(server.remote.name, "", stream or TOPIC_EXCHANGE)
         self._is_connected = False
         self._failure_listener: SourceListener | DestinationListener | None = None
-        self._task: asyncio.Task[None] | None = None
+        self._tasks: list[asyncio.Task[None]] = []
 
     @property
     def is_open(self) -> bool:
@@ -66,9 +76,19 @@ class End:
 
     async def connect(self) -> None:
         server, name = self.server, f"crossdock {self.server.home.site}/{self.link}"
-        self.connection = await server.failover.first_working(
-            lambda url: Connection(server.remote, self, server.goodbyes).connect(url, name)
-        )
+
+        async def dial(url: RemoteUrl) -> Connection:
+            return await Connection(server.remote, self, server.goodbyes).connect(url, name, server.tls_first)
+
+        async def dial_both_ways(url: RemoteUrl) -> Connection:
+            try:
+                return await dial(url)
+            except NoGreeting as error:
+                with suppress(NoGreeting):
+                    return await dial(url)
+                raise error
+
+        self.connection = await server.failover.first_working(dial_both_ways)
         self._is_connected = True
 
     def opened(self, listener: SourceListener | DestinationListener) -> None:
@@ -78,13 +98,14 @@ class End:
         self._failure_listener = listener
 
     def keep_running(self, watch: Coroutine[None, None, None]) -> None:
-        self._task = asyncio.get_running_loop().create_task(watch)
-        self._task.add_done_callback(self._watch_ended)
+        task = asyncio.get_running_loop().create_task(watch)
+        task.add_done_callback(self._watch_ended)
+        self._tasks.append(task)
 
     def close(self) -> None:
         self._failure_listener = None
-        if self._task is not None:
-            self._task.cancel()
+        for task in self._tasks:
+            task.cancel()
         if self._is_connected:
             self.connection.close()
 

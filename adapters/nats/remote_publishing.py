@@ -144,6 +144,7 @@ class StreamDestination(_Publisher):
         super().__init__(server, spec)
         assert spec.stream is not None
         self._stream = spec.stream
+        self._lasting_name = spec.lasting_name
         self._waits_for_route = spec.waits_for_route
         self._queue: deque[Parcel] = deque()
         self._doubt = asyncio.Event()  # the first in the queue has a subject that the stream lacked when we last asked
@@ -166,7 +167,10 @@ class StreamDestination(_Publisher):
             self._send_queued(0)
 
     async def _inspect(self) -> None:
-        config = (await self._api.stream_info()).config
+        stream = await self._api.stream_info()
+        config = stream.config
+        if config.retention == "interest" and not stream.state.consumer_count:
+            raise WayDown(f"the stream {self._stream!r} would discard messages, since it has no consumer yet")
         if not config.subjects or config.no_ack:
             raise WayDown(f"the stream {self._stream!r} has no subjects, or confirms nothing (`no_ack`)")
         self._subjects = Matcher.of_subjects(subject.encode() for subject in config.subjects)
@@ -221,7 +225,7 @@ class StreamDestination(_Publisher):
     def _id_of(self, parcel: Parcel) -> bytes:
         """JetStream confirms and drops whatever repeats an id, so the publisher's alone is not safe."""
         message = parcel.message
-        facts = (self.server.home.site, self.link, parcel.identity, message.origin, message.id, message.key)
+        facts = (self.server.home.site, self._lasting_name, parcel.identity, message.origin, message.id, message.key)
         digest = xxh3_128(msgpack.encode(facts))
         digest.update(message.body)
         shown = id_text(message.id[:_SHOWN_ID]).encode().replace(b"Nats-", b"Nats%2D")

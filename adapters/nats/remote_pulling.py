@@ -5,8 +5,9 @@ all of those, and a delivery that goes missing later ends the connection.
 """
 
 import asyncio
+import itertools
 import time
-from collections import OrderedDict, deque
+from collections import deque
 from typing import Final
 
 from msgspec import Struct
@@ -19,7 +20,8 @@ from adapters.nats.convert import to_message
 from adapters.nats.remote_api import Api, ConsumerInfo
 from adapters.nats.remote_connection import publish_bytes
 from adapters.nats.remote_consumer import Consumer
-from adapters.nats.remote_end import End, Server, without_commands
+from adapters.nats.remote_end import SERVER_RECORD, End, Server, is_delete_marker, without_commands
+from adapters.nats.remote_progress import Memory, Progress
 from adapters.nats.remote_subjects import Matcher
 from broker.message import Message
 
@@ -30,9 +32,9 @@ _POLL_SECONDS: Final = 0.05
 _ACK: Final = b"+ACK"
 _IN_PROGRESS: Final = b"+WPI"
 _SPARE_SETTLED: Final = 10_000
-
-# Sequence numbers and times of what a link settled lately, for when the acknowledgement is lost. It outlives a source.
-Settled = OrderedDict[tuple[int, int], None]
+# A link that keeps up looks at the stream only this rarely, which saves bytes on a metered line.
+_HEARTBEATS_PER_INSPECTION: Final = 12
+_EMPTY_PULL: Final = b'{"batch":1,"max_bytes":1,"expires":1000000}'  # no message is so small
 
 
 class _Delivery(Struct, gc=False):
@@ -44,14 +46,16 @@ class _Delivery(Struct, gc=False):
 
 class StreamSource(End):
     _listener: SourceListener
+    _api: Api
     _consumer: Consumer
 
-    def __init__(self, server: Server, spec: SourceSpec, settled: Settled) -> None:
+    def __init__(self, server: Server, spec: SourceSpec, memory: Memory) -> None:
         super().__init__(server, spec.link, spec.stream)
         assert spec.stream is not None
         self._spec = spec
         self._stream = spec.stream
-        self._settled = settled
+        self._progress = Progress(server.home, server.remote.name, spec, memory)
+        self._settled = memory.settled
         self._wanted = Matcher(spec.keys or (b"#",))
         self._serials = fresh_serials()
         self._held: dict[int, _Delivery] = {}  # all that is unacknowledged, by sequence number
@@ -67,28 +71,58 @@ class StreamSource(End):
         self._pull_bytes = _PULL_BYTES
         self._pull_ended = asyncio.Event()
         self._pull_has_brought = False
+        self._is_behind = True  # a message may have had to wait in the stream
+        self._is_paused = False  # at the server
+        self._schedules: set[int] = set()  # those that gathering found, and left unacknowledged
+        self._bodiless = 0  # how many deliveries have come as a consumer with `headers_only` sends them
+        self._doubt = asyncio.Event()  # one such is held, and nothing is passed on until the consumer is checked
 
     async def open(self, listener: SourceListener) -> Supply:
         self._listener = listener
         await self.connect()
         connection = self.connection
         self._pull_bytes = max(_PULL_BYTES, connection.max_payload + MAX_HEADER_BLOCK)
-        self._consumer = Consumer(self.server, self._spec, Api(connection, self._stream))
+        self._api = Api(connection, self._stream)
+        consumer = self._consumer = Consumer(self.server, self._spec, self._api, self._progress)
         connection.subscribe(connection.inbox + b".*", self._take)
-        info = await self._outwait_old_requests(await self._consumer.prepare())
+        info = await self._outwait_old_requests(await consumer.prepare())
         if info.num_ack_pending:
             info = await self._gather(info)
+        stream = await self._api.stream_info()
+        self._progress.open(
+            stream, consumer.filter, consumer.is_exact, consumer.is_new, info.delivered.stream_seq, self._held
+        )
         self._held = dict(sorted(self._held.items()))
         self._waiting.extend(self._held.values())
         self._newest, self._undelivered = info.delivered.stream_seq, info.num_pending
         self._next_delivery = info.delivered.consumer_seq + 1
-        self.opened(listener)
+        self._is_paused = info.paused
         self._note_done()
+        self.opened(listener)
         self.keep_running(self._watch())
-        return Supply(self.place)
+        self.keep_running(self._check_bodiless())
+        if consumer.inactive_seconds:
+            self.keep_running(self._keep_active())
+        if not consumer.inactive_seconds or stream.config.retention != "interest":
+            return Supply(self.place)
+        warning = (
+            f"the stream {self._stream!r} discards the link's backlog once the link is away for"
+            f" {consumer.inactive_seconds:g} s; remove `inactive_threshold` from its consumer limits"
+        )
+        return Supply(self.place, warning=warning)
+
+    def close(self) -> None:
+        if self.is_open:
+            self._note_done()
+        super().close()
+
+    def lost(self, error: WayDown) -> None:
+        if self.is_open:
+            self._note_done()
+        super().lost(error)
 
     def allow(self, window: int) -> None:
-        self._window = window
+        self._window = min(window, self._consumer.max_pending)
         self.read_ended()
 
     def settle(self, serials: list[int]) -> None:
@@ -108,14 +142,18 @@ class StreamSource(End):
     def report(self) -> Report:
         oldest = next(iter(self._held.values()), None)
         age_ms = 0 if oldest is None else max(time.time_ns() - oldest.stamp, 0) // 1_000_000
-        return Report(self._undelivered + len(self._held), age_ms, is_silent=self.connection.is_silent)
+        trouble = f"the consumer {self._consumer.name} is paused at the server" if self._is_paused else ""
+        backlog, progress = self._undelivered + len(self._held), self._progress
+        return Report(backlog, age_ms, progress.missed, trouble, self.connection.is_silent, progress.notice())
 
     def read_ended(self) -> None:
         if self.is_open and not self._pull_left and self._window > len(self._held):
             self._pull(self._window - len(self._held), self.server.remote.heartbeat)
+        if not self._pull_left:
+            self._is_behind = True
         self._flush()
         room = min(self._window - len(self._passed_on), len(self._waiting))
-        if room > 0 and self.is_open:
+        if room > 0 and self.is_open and not self._doubt.is_set():
             batch = {next(self._serials): self._waiting.popleft() for _ in range(room)}
             self._passed_on.update(batch)
             self._listener.arrived([Parcel(serial, delivery.message) for serial, delivery in batch.items()])
@@ -135,8 +173,7 @@ class StreamSource(End):
         await self._consumer.recall()
         loop = asyncio.get_running_loop()
         progressed_at = loop.time()
-        while (missing := info.num_ack_pending - len(self._held)) > 0:
-            before = len(self._held)
+        while (missing := info.num_ack_pending - (before := len(self._held) + len(self._schedules))) > 0:
             self._pull(info.num_ack_pending, _RECALL_PULL_SECONDS)
             self._flush()
             ended = loop.create_task(self._pull_ended.wait())
@@ -145,7 +182,7 @@ class StreamSource(End):
             finally:
                 ended.cancel()
             info = await self._consumer.info()
-            if len(self._held) > before or info.num_ack_pending - before < missing:
+            if len(self._held) + len(self._schedules) > before or info.num_ack_pending - before < missing:
                 progressed_at = loop.time()
             elif loop.time() - progressed_at > self.server.remote.timeout:
                 raise WayDown(f"the consumer {self._consumer.name} does not resend {missing} unacknowledged messages")
@@ -153,25 +190,57 @@ class StreamSource(End):
 
     async def _watch(self) -> None:
         """A deleted consumer looks idle, and a change of leader loses a request without a word."""
-        while True:
+        progress = self._progress
+        for beat in itertools.count(1):
             pull = self._pulls, self._pull_left
             await asyncio.sleep(self.server.remote.heartbeat)
             self._out += [publish_bytes(delivery.reply, body=_IN_PROGRESS) for delivery in self._held.values()]
             self._flush()
+            is_due = not progress.sees_all and beat % _HEARTBEATS_PER_INSPECTION == 0
+            stream = await self._api.stream_info() if is_due or self._is_behind or progress.has_skipped else None
             info = await self._consumer.info()
-            self._undelivered = info.num_pending
+            self._undelivered, self._is_paused = info.num_pending, info.paused
+            if stream is not None and info.delivered.consumer_seq < (self._next_delivery or 0):
+                progress.inspect(stream, self._is_behind, is_caught_up=not info.num_pending)
+                self._is_behind = not self._pull_left
+            if info.num_pending:
+                self._is_behind = True
+            elif not (self._is_behind or info.num_ack_pending):
+                progress.caught_up()
             if self._pull_left and pull == (self._pulls, self._pull_left) and not info.num_waiting:
                 self._pull_left = 0
                 self.read_ended()
             self._note_done()
 
+    async def _check_bodiless(self) -> None:
+        """A stream can hold such messages. But if the consumer was changed, acknowledging one would lose its body."""
+        while True:
+            await self._doubt.wait()
+            before = self._bodiless
+            await self._consumer.info()
+            if self._bodiless == before:
+                self._doubt.clear()
+                self.read_ended()
+
+    async def _keep_active(self) -> None:
+        """Else the server would delete the consumer of a link that stands still."""
+        while True:
+            await asyncio.sleep(max(self._consumer.inactive_seconds / 4, _POLL_SECONDS))
+            if not self._pull_left:
+                self._request(b"idle", _EMPTY_PULL)
+                self._flush()
+
     def _pull(self, count: int, seconds: float) -> None:
+        count = min(count, self._consumer.max_batch)
         self._pulls += 1
         self._pull_left, self._pull_has_brought = count, False
         self._pull_ended.clear()
         request = b'{"batch":%d,"max_bytes":%d,"expires":%d}' % (count, self._pull_bytes, seconds * 1e9)
+        self._request(b"%d" % self._pulls, request)
+
+    def _request(self, name: bytes, request: bytes) -> None:
         subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._stream}.{self._consumer.name}".encode()
-        self._out.append(publish_bytes(subject, b"%b.%d" % (self.connection.inbox, self._pulls), body=request))
+        self._out.append(publish_bytes(subject, b"%b.%b" % (self.connection.inbox, name), body=request))
 
     def _flush(self) -> None:
         if self._out:
@@ -179,7 +248,10 @@ class StreamSource(End):
             self._out.clear()
 
     def _note_done(self) -> None:
-        self._consumer.note_done(next(iter(self._held), self._newest + 1) - 1)
+        if (oldest := next(iter(self._held.values()), None)) is None:
+            self._progress.note(self._newest, 0, None)
+        else:
+            self._progress.note(oldest.sequence - 1, len(self._held), oldest.stamp)
 
     def _take(self, publish: Publish) -> None:
         reply = publish.reply
@@ -189,9 +261,10 @@ class StreamSource(End):
         # $JS.ACK.[domain.account.]stream.consumer.tries.sequence.delivery.stamp.undelivered[.token]
         tokens = reply.split(b".")
         try:
-            sequence, number, stamp, self._undelivered = map(int, tokens[5:] if len(tokens) == 9 else tokens[7:11])
+            tries, sequence, number, stamp, left = map(int, tokens[4:] if len(tokens) == 9 else tokens[6:11])
         except ValueError:
             return  # not from JetStream
+        self._undelivered = left
         self._pull_left, self._pull_has_brought = max(self._pull_left - 1, 0), True
         if not self._pull_left:
             self._pull_ended.set()
@@ -200,8 +273,13 @@ class StreamSource(End):
                 self.connection.fail(WayDown(f"a delivery of the consumer {self._consumer.name} went missing"))
                 return
             self._next_delivery = number + 1
+            if sequence > self._newest:
+                self._is_behind = left > 0
+                self._progress.received(sequence, stamp)
         self._newest = max(self._newest, sequence)
         if sequence in self._held:  # its acknowledgement is overdue
+            return
+        if b"\r\nNats-" in publish.headers and self._skips(publish, sequence, tries):
             return
         publish.reply, publish.headers = b"", without_commands(publish.headers)
         message = to_message(publish)
@@ -215,6 +293,24 @@ class StreamSource(End):
         delivery = self._held[sequence] = _Delivery(sequence, stamp, reply, message)
         if self._next_delivery is not None:
             self._waiting.append(delivery)
+
+    def _skips(self, publish: Publish, sequence: int, tries: int) -> bool:
+        """Deals with a record of the server's own. A schedule's message arrives by itself, when it is due."""
+        config, block = self._consumer.stream.config, publish.headers
+        may_schedule = config.allow_msg_schedules or config.mirror is not None or bool(config.sources)
+        is_schedule = may_schedule and b"\r\nNats-Schedule:" in block and b"\r\nNats-Schedule-Target:" in block
+        if not (is_schedule or is_delete_marker(publish)):
+            if not publish.body and b"\r\nNats-Msg-Size:" in block:
+                self._bodiless += 1
+                self._doubt.set()
+            return False
+        if tries == 1:
+            self.server.home.drops.count(SERVER_RECORD)
+        if not (is_schedule and self._consumer.keeps_schedules):
+            self._out.append(publish_bytes(publish.reply, body=_ACK))
+        elif self._next_delivery is None:
+            self._schedules.add(sequence)
+        return True
 
     def _take_status(self, publish: Publish) -> None:
         status = publish.headers.partition(b"\r\n")[0].removeprefix(HEADER_VERSION).strip().decode(errors="replace")

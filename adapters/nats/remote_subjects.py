@@ -1,6 +1,7 @@
 """What to ask a NATS server for, given a link's binding keys."""
 
 from collections.abc import Iterable
+from itertools import zip_longest
 from typing import Final
 
 from adapters.nats.subjects import to_pattern, to_subject
@@ -45,6 +46,16 @@ def subjects_for(keys: Iterable[bytes]) -> tuple[list[bytes], bool]:
             found = [[*head, b">"], head]
         subjects.update({b".".join(tokens): None for tokens in found if tokens})
     return list(subjects) or [EVERYTHING], is_exact
+
+
+def covers(filter: bytes, subject: bytes) -> bool:
+    """Whether the filter matches all that `subject` does. Both may hold wildcards."""
+    for ours, theirs in zip_longest(filter.split(b"."), subject.split(b".")):
+        if ours == b">" and theirs is not None:
+            return True
+        if theirs in (None, b">") or ours not in (b"*", theirs):
+            return False
+    return True
 
 
 def common_filter(subjects: list[bytes]) -> bytes:

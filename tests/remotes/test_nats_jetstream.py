@@ -377,6 +377,17 @@ async def test_what_is_taken_behind_a_refusal_is_reported_and_then_nothing_overt
         await ear.until(lambda: ear.taken == [1, 3, 4])
 
 
+async def test_a_stream_that_would_discard_for_lack_of_a_consumer_is_waited_for(stream):
+    stream.make(retention="interest")
+    async with stream.bench() as bench:
+        with pytest.raises(WayDown, match="no consumer"):
+            await bench.destination(stream.writing())
+        _, heard = await bench.source(stream.reading())
+        end, _ = await bench.destination(stream.writing())
+        end.send([stream.parcel(1, b"1")])
+        await heard.expect(1)
+
+
 async def test_an_idle_destination_notices_that_its_stream_is_gone(stream):
     stream.make()
     async with stream.bench(heartbeat=0.5) as bench:
