@@ -21,6 +21,11 @@ class Mark(Struct, array_like=True, gc=False):
     gaps: list[tuple[int, int]] = []
 
 
+def _bounded(gaps: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Joins the oldest runs, which can let a repeat pass. Forgetting one would confirm a message and not store it."""
+    return gaps if len(gaps) <= _MAX_GAPS else [(gaps[0][0], gaps[1][1]), *gaps[2:]]
+
+
 class Marks:
     """Those of one kind. A change is stored by the same commit as all else that is done in its step of the loop."""
 
@@ -56,7 +61,7 @@ class Marks:
         if mark.gaps:
             below = [(first, min(last, number - 1)) for first, last in mark.gaps if first < number]
             above = [(max(first, number + 1), last) for first, last in mark.gaps if last > number]
-            mark.gaps = (below + above)[-_MAX_GAPS:]
+            mark.gaps = _bounded(below + above)
 
     def note_refused(self, name: str, number: int) -> None:
         mark = self._touch(name)
@@ -66,7 +71,7 @@ class Marks:
         first = last = number
         if mark.gaps and mark.gaps[-1][0] > highest:
             first, last = mark.gaps.pop()
-        mark.gaps = [*mark.gaps, (min(first, number), max(last, number))][-_MAX_GAPS:]
+        mark.gaps = _bounded([*mark.gaps, (min(first, number), max(last, number))])
 
     def clear(self) -> None:
         while self._by_name:

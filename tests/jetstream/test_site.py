@@ -127,6 +127,23 @@ async def test_status_shows_lag_and_counts_what_a_consumer_gives_up(site, name):
         assert overview()["drops"]["removed before it was read"] - before.get("removed before it was read", 0) == 3
 
 
+@pytest.mark.parametrize(("added", "lost"), [(9, 2), (40, 9)])
+async def test_what_a_consumer_with_a_filter_loses_to_retention_is_counted(site, name, added, lost):
+    async def missed():
+        return site.http("GET", "/v1/drops").json().get("removed before it was read", 0)
+
+    async with filled(site, name, "abc" * 10, max_msgs=30) as js:
+        before = await missed()
+        await js.add_consumer(name, durable_name="d", filter_subject=f"{name}.a")
+        await (await fetch(js, name, "d", 1))[0].ack_sync(PATIENCE)
+        await fill(js, name, "b" * added, first=31)
+        assert await until(missed, lambda count: count >= before + lost) == before + lost
+        await fill(js, name, "a", first=31 + added)
+        left = (await js.consumer_info(name, "d")).num_pending
+        assert len(await fetch(js, name, "d", left)) == left
+        assert await missed() - before == 10 - left
+
+
 async def test_a_filters_count_stays_exact_over_a_long_stream_that_retention_trims(site, name):
     async with filled(site, name, "abc" * 700, max_msgs=2100) as js:
         made = await js.add_consumer(

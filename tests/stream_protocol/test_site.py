@@ -156,6 +156,17 @@ def test_a_refusal_counts_each_message_and_frees_its_id(client, crossdock, name)
     assert status_of(crossdock, name)["messages"] == 3
 
 
+def test_a_refused_id_is_stored_however_many_were_refused_since(client, crossdock, name):
+    client.call(schema.DeletePublisher, 0)
+    client.declare(name, "p")
+    for number in range(1, 240, 2):
+        client.send(batch(number, [b"snappy"], compression=2))
+        assert client.outcomes(1) == {number: PRECONDITION}
+        client.publish({number + 1: b"taken"})
+    client.publish({number: b"again" for number in range(1, 240, 2)})
+    assert status_of(crossdock, name)["messages"] == 240
+
+
 def test_the_names_of_a_stream_are_bounded(client, name):
     order = [*range(MAX_MARKS), 0, MAX_MARKS]
     client.send(b"".join(frame(10, text(str(n)) + text(name) + bytes(8)) for n in order))

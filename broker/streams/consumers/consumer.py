@@ -110,6 +110,7 @@ class Consumer:
             async with self._turn:
                 while await self.cursor.count_some(is_first) and self._clock.now() < deadline:
                     is_first = False
+            self.count_drop(MISSED, self.cursor.take_lost())
         return self.cursor.lag()
 
     # For members
@@ -173,6 +174,7 @@ class Consumer:
                 self._is_woken = False
                 async with self._turn:
                     await self._step()
+                self.count_drop(MISSED, self.cursor.take_lost())
                 if self._is_woken:
                     await asyncio.sleep(0)  # a read from memory does not yield
         except Exception as error:
@@ -360,7 +362,7 @@ class Consumer:
     def _forget_removed(self, has_holes: bool) -> None:
         pending, stream, missed = self.pending, self.stream, self.cursor.missed
         self.cursor.note_removal(has_holes)
-        if self.cursor.missed > missed and not self.settings.patterns:  # else it is not known what it wanted of them
+        if self.cursor.missed > missed and not self.settings.patterns:  # with a filter, the next count tells
             self.count_drop(MISSED, self.cursor.missed - missed)
             self._save_progress()
         gone = pending.remove_before(stream.first)

@@ -31,10 +31,21 @@ class Cursor:
         self._is_outdated = False
         self._counting_ms = 0
         self._counted_at = 0
+        # How many before `_owed_end` were once counted and are yet to come. A new count that finds fewer shows a loss.
+        self._owed = self._owed_end = 0
+        self._lost = 0
+        self._patterns: Sequence[bytes] = ()
 
     def set_filter(self, patterns: Sequence[bytes]) -> None:
         self._keys = KeyFilter(patterns) if patterns else None
         self._forget_count()
+        if patterns != self._patterns:
+            self._patterns, self._owed, self._owed_end = patterns, 0, 0
+
+    def take_lost(self) -> int:
+        """How many messages that match its filter were found to be gone, since the last call."""
+        lost, self._lost = self._lost, 0
+        return lost
 
     def is_at_end(self) -> bool:
         return self.position > self._stream.committed
@@ -50,8 +61,10 @@ class Cursor:
         if keys is not self._keys:
             return [], self.position
         if batch.next > self._stream.committed:  # a consumer that keeps up needs no counting
-            self._matches = sum([entry.sequence >= self.position for entry in batch.entries])
-            self._counted_end = batch.next
+            left = [entry.sequence for entry in batch.entries if entry.sequence >= self.position]
+            self._matches, self._counted_end = len(left), batch.next
+            if keys is not None:
+                self._check_owed(bisect_left(left, self._owed_end))
         elif self.needs_counting():
             await self.count_some()
         return (batch.entries, batch.next) if keys is self._keys else ([], self.position)
@@ -61,6 +74,8 @@ class Cursor:
         self.position = sequence + 1
         if self._matches and self.picks_end <= sequence < self._counted_end:
             self._matches -= 1
+        if self._owed and self.picks_end <= sequence < self._owed_end:
+            self._owed -= 1
 
     def skip_to(self, position: int) -> None:
         """Nothing before there is wanted."""
@@ -97,17 +112,25 @@ class Cursor:
         if self._counted_end <= self._start():
             self._matches, self._counted_end = 0, self._start()
         first, committed = self._counted_end, self._stream.committed
-        last = min(first + _COUNTED_AT_ONCE, committed)
+        self._check_owed(self._matches)
+        last = min(first + _COUNTED_AT_ONCE, committed, self._owed_end - 1 if first < self._owed_end else committed)
         if keys is None or first > last:
             return False
         matches = await self._stream.count_matching(keys, first, last)
         if keys is self._keys:
             self._matches += matches
             self._counted_end = last + 1
+            self._check_owed(self._matches)
         if last - first >= BATCH:
             self._counted_at = self._clock.now()
             self._counting_ms += self._counted_at - began
         return last < committed
+
+    def _check_owed(self, found: int) -> None:
+        """`found` is how many the present count has before `_owed_end`."""
+        if self._counted_end >= self._owed_end:
+            self._lost += max(self._owed - found, 0)
+            self._owed, self._owed_end = self._matches, self._counted_end
 
     def _start(self) -> int:
         return max(self.position, self.picks_end)
