@@ -90,7 +90,9 @@ def artemis_home() -> Path:
 
 
 def newest_postgres_prefix() -> Path:
-    return conda_prefix("postgresql-17", "postgresql=17", "initdb")
+    """For root it is outside the cache, since the server runs as a user who may not enter root's home."""
+    name = "postgresql-17" if os.geteuid() else "/var/cache/crossdock-tests-postgresql-17"
+    return conda_prefix(name, "postgresql=17", "initdb")
 
 
 def deployment_tools() -> Path:
