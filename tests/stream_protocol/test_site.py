@@ -163,7 +163,7 @@ def test_a_refused_id_is_stored_however_many_were_refused_since(client, crossdoc
         client.send(batch(number, [b"snappy"], compression=2))
         assert client.outcomes(1) == {number: PRECONDITION}
         client.publish({number + 1: b"taken"})
-    client.publish({number: b"again" for number in range(1, 240, 2)})
+    client.publish(dict.fromkeys(range(1, 240, 2), b"again"))
     assert status_of(crossdock, name)["messages"] == 240
 
 
