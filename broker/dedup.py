@@ -16,7 +16,7 @@ from xxhash import xxh3_64_digest, xxh3_64_intdigest
 from broker.definitions import Compare, DedupSettings
 from broker.fingerprint import header_fingerprint
 from broker.message import Message
-from broker.properties import properties_of
+from broker.properties import NATS, properties_of
 from broker.store import rows
 from broker.store.journal import Journal
 
@@ -53,6 +53,8 @@ class Generation:
 class DedupWindow:
     def __init__(self, journal: Journal, owner: str, settings: DedupSettings) -> None:
         self.settings = settings
+        # A JetStream publisher knows that its id alone decides. Any other may reuse one, and must lose nothing by it.
+        self.is_jetstreams = False
         self._journal = journal
         self._owner = owner
         # The seed is never shown to clients, so nobody can craft an id that collides with another's.
@@ -85,7 +87,12 @@ class DedupWindow:
             site_seed = self._site_seeds[site] = xxh3_64_intdigest(site.encode(), self._seed)
         if message.properties and self.settings.compare is Compare.MESSAGE and (headers := header_fingerprint(message)):
             site_seed = xxh3_64_intdigest(headers, site_seed)
-        return xxh3_64_digest(identity, self._seed) + xxh3_64_digest(message.body, site_seed)
+        if self.is_jetstreams:
+            site_seed = xxh3_64_intdigest(message.key, site_seed)
+        mark = xxh3_64_digest(identity, self._seed) + xxh3_64_digest(message.body, site_seed)
+        if self.is_jetstreams and message.format != NATS and self.check(mark) is Seen.CONFLICT:
+            return xxh3_64_digest(mark, self._seed) + mark[8:]
+        return mark
 
     def check(self, mark: bytes) -> Seen:
         bucket = self._buckets[self._place_of(mark)]
