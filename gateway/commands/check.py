@@ -32,7 +32,7 @@ def check(
         sys.stdout.reconfigure(errors="backslashreplace")  # as on stderr: a name may be beyond the locale
     reports = [(file, loader.check(file, needs_secrets=not no_secrets)) for file in files or [Path("routes.yaml")]]
     if len(reports) > 1 and any(report.routes is None or report.routes.remotes for _, report in reports):
-        reports = _with_cycles_between(reports)
+        reports = _with_faults_between(reports)
     all_pass = all(_passes(report, strict) for _, report in reports)
     if as_json:
         described = [_describe(file, report, strict) for file, report in reports]
@@ -44,21 +44,27 @@ def check(
         raise typer.Exit(1)
 
 
-def _with_cycles_between(reports: "list[tuple[Path, Report]]") -> "list[tuple[Path, Report]]":
+def _with_faults_between(reports: "list[tuple[Path, Report]]") -> "list[tuple[Path, Report]]":
     """Only for files that can be read as the sites of one network."""
     import asyncio
 
     from gateway.explain.cycles import cycles_between
-    from gateway.explain.files import read_files
+    from gateway.explain.files import SiteFile, read_files
+    from gateway.explain.network import network_of
     from gateway.explain.steps import CannotExplain
+    from gateway.explain.typos import typos_between
+
+    async def find(sites: list[SiteFile]) -> list[tuple[SiteFile, Problem]]:
+        async with network_of([site.routes for site in sites], {}) as network:
+            return [*cycles_between(network, sites), *typos_between(network, sites)]
 
     try:
         sites = read_files([file for file, report in reports if not report.errors])
     except CannotExplain:
         return reports
-    found = asyncio.run(cycles_between(sites)) if any(site.shovels for site in sites) else []
+    found = asyncio.run(find(sites)) if any(site.shovels for site in sites) else []
     return [
-        (file, replace(report, warnings=(*report.warnings, *(cycle for site, cycle in found if site.path == file))))
+        (file, replace(report, warnings=(*report.warnings, *(fault for site, fault in found if site.path == file))))
         for file, report in reports
     ]
 

@@ -12,7 +12,7 @@ from broker.message import Message
 from broker.spelling import LITERAL, ONE, REST
 from broker.topics import common_part, steps_of
 from gateway.explain.files import SiteFile
-from gateway.explain.network import Flow, Network, network_of
+from gateway.explain.network import Flow, Network
 from gateway.explain.steps import CannotExplain, Result, Step, text_of
 from gateway.explain.walk import follow
 from gateway.routes.problems import Problem, printable, quote
@@ -20,29 +20,28 @@ from gateway.routes.problems import Problem, printable, quote
 _KEYS_TRIED: Final = 16  # for each shovel
 
 
-async def cycles_between(files: Sequence[SiteFile]) -> list[tuple[SiteFile, Problem]]:
+def cycles_between(network: Network, files: Sequence[SiteFile]) -> list[tuple[SiteFile, Problem]]:
     by_site = {file.routes.site: file for file in files}
     found = []
     reported: set[frozenset[tuple[str, str]]] = set()
-    async with network_of([file.routes for file in files], {}) as network:
-        patterns = dict.fromkeys(each.binding_key for flow in network.flows for each in flow.shovel.source.patterns)
-        for flow in network.flows:
-            if flow.shovel.federating or flow.shovel.source.share or flow.refusal or flow.start.routes is None:
-                continue
-            tried = (_way_back(network, flow, key) for key in _sample_keys(flow, list(patterns)))
-            links = next(filter(None, tried), [])
-            members = frozenset((link.site, link.name) for link in links)
-            # One file's own shovels are judged by the loader.
-            is_news = any(
-                link.site != flow.owner.name or link.name not in by_site[link.site].routes.shovels for link in links
-            )
-            if is_news and members not in reported:
-                reported.add(members)
-                way = " -> ".join(f"{link.kind.value} {quote(link.name)} of {link.site}" for link in links)
-                key = quote(text_of(links[0].key))
-                cause = f"a message with the key {key} comes back to {flow.start.name}, and is delivered again: {way}"
-                file = by_site[flow.owner.name]
-                found.append((file, Problem(file.shovels[flow.shovel.name], printable(cause), is_warning=True)))
+    patterns = dict.fromkeys(each.binding_key for flow in network.flows for each in flow.shovel.source.patterns)
+    for flow in network.flows:
+        if flow.shovel.federating or flow.shovel.source.share or flow.refusal or flow.start.routes is None:
+            continue
+        tried = (_way_back(network, flow, key) for key in _sample_keys(flow, list(patterns)))
+        links = next(filter(None, tried), [])
+        members = frozenset((link.site, link.name) for link in links)
+        # One file's own shovels are judged by the loader.
+        is_news = any(
+            link.site != flow.owner.name or link.name not in by_site[link.site].routes.shovels for link in links
+        )
+        if is_news and members not in reported:
+            reported.add(members)
+            way = " -> ".join(f"{link.kind.value} {quote(link.name)} of {link.site}" for link in links)
+            key = quote(text_of(links[0].key))
+            cause = f"a message with the key {key} comes back to {flow.start.name}, and is delivered again: {way}"
+            file = by_site[flow.owner.name]
+            found.append((file, Problem(file.shovels[flow.shovel.name], printable(cause), is_warning=True)))
     return found
 
 

@@ -17,7 +17,7 @@ _MOST_CAUSES: Final = 64
 _INTENDED: Final = frozenset({
     "expired", "maxlen", "rejected", "purged", "queue deleted", "stream deleted", "vhost deleted",
     "dropped by an operator", "duplicate", "conflict", "echo", "unroutable", "unwanted", "subscriber left",
-    "server record", "max_hops", "outside the pattern", "filtered",
+    "server record", "max_hops", "outside the pattern", "filtered", "superseded",
 })  # fmt: skip
 # Nobody was promised these, or the user's own settings led to them. Each has its next step.
 _PASSING: Final = {
@@ -31,6 +31,8 @@ _PASSING: Final = {
     "refused": "make room in the full queue",
     "refused for its JetStream headers": "check the publisher's headers",
     "not retained": "raise `limits.memory`, or clear some retained messages",
+    "session backlog full": "let the device connect more often, or raise `limits.buffer`",
+    "perhaps removed before it was read": "raise the stream's retention",
     "invalid subject": "check the publisher's subjects",
     "publisher left while blocked": "let publishers wait for a confirm",
     "sent on a closed link": "let publishers wait for a confirm",

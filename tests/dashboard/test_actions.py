@@ -22,6 +22,17 @@ def test_a_link_is_paused_and_resumed_by_keyboard(admin, hub):
     assert amqp.bodies_of(amqp.take(hub, "reports.in", 1)) == [b"held"]
 
 
+def test_a_problem_is_acknowledged_and_counts_again(admin, hub):
+    problems = admin.open("overview").get_by_role("region", name="Problems")
+    row = problems.get_by_role("listitem").filter(has_text="Link alarms")
+    expect(row).to_contain_text("Mend the cause")
+    problems.get_by_role("button", name="Acknowledge link-down:alarms").click()
+    expect(row.locator(".badge")).to_have_text("known")
+    assert [known["id"] for known in hub.http("GET", "/v1/status").json()["acknowledged"]] == ["link-down:alarms"]
+    problems.get_by_role("button", name="Undo link-down:alarms").click()
+    expect(row.locator(".badge")).to_have_text("error")
+
+
 def test_a_queue_an_exchange_and_a_binding_are_made_used_and_deleted(admin, hub):
     admin.open("exchanges")
     admin.press("New exchange")

@@ -175,6 +175,11 @@ def test_status_pause_backup_and_restore(sh, make_site):
     first_words = [re.findall(r"(?m)^\w+", text) for text in (status.output, sh.start_line(status.line).finish(1))]
     assert set(first_words[0]) - set(first_words[1]) == {"alarms", "readings"}
 
+    sh.run("crossdock acknowledge link")
+    assert site.http("GET", "/v1/status").json()["healthy"]
+    sh.run("crossdock acknowledge --undo")
+    assert not site.http("GET", "/v1/status").json()["healthy"]
+
     sh.run("crossdock pause")
     assert site.links()["to-hq"]["state"] == "paused"
     post(site, "queues/out", "kept")

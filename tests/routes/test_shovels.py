@@ -162,3 +162,29 @@ def test_a_cycle_is_warned_of(folder, shovels):
 )
 def test_keys_that_never_meet_are_no_cycle(folder, shovels):
     assert folder.check(file_with(*shovels)).routes.warnings == ()
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "cause"),
+    [
+        ("b", "c", "`b` is still a link of this file"),
+        ("a", "c", "`a` is still a link of this file"),
+        ("c", "c", "the link `a` takes the place of `c` already"),
+    ],
+)
+def test_a_former_name_must_be_free(folder, first, second, cause):
+    shovel = "{{was: {0}, from: {{queue: {1}1}}, to: {{queue: {1}2}}}}".format
+    assert cause in folder.error(f"shovels: {{a: {shovel(first, 'a')}, b: {shovel(second, 'b')}}}")
+
+
+def test_each_part_of_a_partitioned_shovel_has_a_former_name(folder):
+    routes = folder.load("""
+        site: s
+        remotes: {x: "crossdock://x", y: "crossdock://y"}
+        shovels: {new: {was: old, from: {topic: a}, to: {remote: [x, y], partition_by: key, queue: q}}}
+    """)
+    assert {name: link.was for name, link in routes.shovels.items()} == {
+        "new": "old",
+        "new.x": "old.x",
+        "new.y": "old.y",
+    }
