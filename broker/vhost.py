@@ -134,10 +134,10 @@ class Vhost:
                 raise Refused(Reason.PRECONDITION, f"{self.queues[name].place} exists, so no stream can have its name")
             record = StreamRecord(context.journal.new_number(), secrets.token_hex(8), context.clock.wall_us(), settings)
             stream = self.add_stream(name, record)
-        stream.configure(settings)
-        stream.trim()
         if config is not None:
             stream.config = config
+        stream.configure(settings)
+        stream.trim()
         self._store(name, STREAM_RECORD, name, msgpack.encode(stream.record()))
         self.router.changed()
         return stream
