@@ -16,6 +16,7 @@ from adapters.amqp.remote_source import Lessons, QueueSource
 from adapters.amqp.remote_stream import StreamSource
 from adapters.ends.contract import Destination, Source
 from adapters.ends.dialling import Failover
+from adapters.ends.holding import HoldingSource, SuspendableSource
 from adapters.ends.home import Home
 from adapters.ends.specs import DestinationSpec, Remote, RemoteUrl, SourceSpec
 
@@ -30,22 +31,27 @@ class AmqpConnector:
         self._lessons: defaultdict[str, Lessons] = defaultdict(Lessons)
         self._leftovers: defaultdict[str, Leftovers] = defaultdict(Leftovers)
         self._own_consumers: defaultdict[str, OwnConsumer] = defaultdict(OwnConsumer)
+        self._missing: set[str] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def source(self, spec: SourceSpec) -> Source:
         if spec.stream is not None:
             return StreamSource(self._dial, self._remote.name, self._home, spec)
+        source: SuspendableSource
         if spec.federating is not None and spec.queue is not None:
-            return WorkSource(self._dial, self._remote.name, self._home, spec, self._own_consumers[spec.link])
-        kind = QueueSource if spec.federating is None else ExchangeSource
-        return kind(self._dial, self._remote.name, self._home, spec, self._lessons[spec.link])
+            source = WorkSource(self._dial, self._remote.name, self._home, spec, self._own_consumers[spec.link])
+        else:
+            kind = QueueSource if spec.federating is None else ExchangeSource
+            source = kind(self._dial, self._remote.name, self._home, spec, self._lessons[spec.link])
+        return HoldingSource(source, *self._home.store_of(spec.link), spec.link)
 
     def destination(self, spec: DestinationSpec) -> Destination:
         leftovers = self._leftovers[spec.link]
         if spec.federating is not None and spec.queue is not None:
-            return WorkDestination(self._dial, self._remote.name, spec, leftovers, self._own_consumers[spec.link])
+            own = self._own_consumers[spec.link]
+            return WorkDestination(self._dial, self._remote.name, self._home, spec, leftovers, own)
         kind = AmqpDestination if spec.federating is None else ExchangeDestination
-        return kind(self._dial, self._remote.name, spec, leftovers)
+        return kind(self._dial, self._remote.name, self._home, spec, leftovers)
 
     async def close(self) -> None:
         for leftovers in self._leftovers.values():
@@ -56,7 +62,8 @@ class AmqpConnector:
 
     async def _dial(self, purpose: str) -> Connection:
         async def connect(url: RemoteUrl) -> Connection:
-            connection = Connection(self._remote, url, f"crossdock {self._home.site}: {purpose}", self._tasks)
+            name = f"crossdock {self._home.site}: {purpose}"
+            connection = Connection(self._remote, url, name, self._tasks, self._missing)
             await connection.open()
             return connection
 

@@ -25,6 +25,9 @@ from broker.downstreams import site_name
 
 T = TypeVar("T")
 
+LAST_RESORT: Final = {"x-priority": -(1 << 31)}  # the arguments of a consumer that is served after all others
+
+_PROBE: Final = b"crossdock-probe"
 _CLOSE_SECONDS: Final = 1.0
 _LONGEST_HEARTBEAT: Final = 3600
 _HEARTBEAT: Final = frames.frame(frames.HEARTBEAT, 0, b"")
@@ -102,12 +105,18 @@ class Connection:
 
     _main: AbstractChannel
 
-    def __init__(self, remote: Remote, url: RemoteUrl, name: str, tasks: set[asyncio.Task[Any]]) -> None:
+    def __init__(
+        self, remote: Remote, url: RemoteUrl, name: str, tasks: set[asyncio.Task[Any]], missing: set[str]
+    ) -> None:
         self.url = url
         self.owner: Owner | None = None
         self.cluster = remote.name  # until the broker gives a name of its own
         self.blocked = ""  # why the broker takes no messages now
         self.frame_max = frames.MAX_FRAME
+        self.is_rabbitmq_3 = False
+        self.probe_channel = 0
+        self.missing = missing  # queues that an earlier connection to the remote found absent, and could not make
+        self.hidden: set[tuple[Method, str]] = set()  # the queues and exchanges that the user may not ask about
         self.on_progress: Callable[[], None] | None = None  # a backlog of written bytes is getting through
         self._remote = remote
         self._name = name
@@ -135,6 +144,10 @@ class Connection:
     def is_silent(self) -> bool:
         return self._is_reading and self._loop.time() - self._heard_at > 2 * self._heartbeat
 
+    def survives_refusal(self, name: str) -> bool:
+        """RabbitMQ 3 closes the connection with an internal error when a refusal names something beyond Latin-1."""
+        return not self.is_rabbitmq_3 or max(name + self.url.vhost, default="") <= "\xff"
+
     async def open(self) -> None:
         try:
             await self._run(self._log_in())
@@ -158,6 +171,26 @@ class Connection:
             except Closed:
                 self._side = None
                 raise
+
+    async def ignores_exclusive(self, queue: str) -> bool:
+        """Whether a queue from which we consume admits an exclusive consumer too, which only a quorum queue does.
+
+        That consumer may be sent one message, which is to be acknowledged on the channel `probe_channel`.
+        """
+        assert self._client is not None
+        if not self.survives_refusal(queue):
+            return False
+        channel = await self._run(self._client.channel(publisher_confirms=False))
+        self.probe_channel = channel.number
+        await self._run(self._request(channel, Method.BASIC_QOS, (0, 1, False)))
+        try:
+            values = (queue, _PROBE, False, False, True, False, LAST_RESORT)
+            await self._run(self._request(channel, Method.BASIC_CONSUME, values))
+        except Closed:
+            return False
+        await self._run(self._request(channel, Method.BASIC_QOS, (0, 1, False)))  # lets that message come first
+        await self._run(self._request(channel, Method.BASIC_CANCEL, (_PROBE, False)))
+        return True
 
     def write(self, data: bytes) -> None:
         """Whole frames. So are the library's writes, hence the two never mix."""
@@ -236,6 +269,8 @@ class Connection:
             return WayDown("the broker cancelled the consumer, as it does when the queue is deleted or unavailable")
         if method is Method.CONNECTION_START:
             self.cluster = str(arguments[2].get("cluster_name") or self.cluster)
+            product, version = arguments[2].get("product"), str(arguments[2].get("version"))
+            self.is_rabbitmq_3 = product == "RabbitMQ" and version.startswith("3.")
             offered = arguments[3].decode(errors="replace")
             if self._mechanism not in offered.split():
                 return WayDown(f"it offers only these ways to log in, and not {self._mechanism}: {peer_text(offered)}")

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from functools import lru_cache
-from typing import Final
+from typing import Any, Final
 
 from msgspec import ValidationError, convert
 from msgspec.structs import replace
@@ -13,25 +13,26 @@ from adapters.amqp.content import (
     HEADERS,
     MESSAGE_ID,
     PERSISTENT,
-    USER_ID,
     Fields,
     join_properties,
     split_properties,
 )
 from adapters.amqp.convert import from_message, to_message
 from adapters.amqp.errors import AmqpError
-from adapters.amqp.plugin import PATH_HEADER, path_value
+from adapters.amqp.plugin import PATH_HEADER, TOUR_HEADER, path_value
+from adapters.amqp.remote_headers import DEATHS, Target, disarmed, latest_death, may_steer
 from adapters.amqp.tables import MAX_SHORT, check_table, decode_value, encode_value, join_table, split_table
 from adapters.transport.text import bytes_text
+from broker.downstreams import RECEIVED_FROM
 from broker.message import Hop, Message
 from broker.properties import AMQP
 
 _PATH: Final = PATH_HEADER.encode()
 _KEY: Final = b"x-routing-key"
-_DEATH: Final = b"x-death"
+_ATTEMPT: Final = b"x-crossdock-attempt"
+_SENT_DEAD: Final = b"x-crossdock-death"  # of a dead letter: its latest death, and the exchange and key that it went to
+_OF_A_TOUR: Final = frozenset((TOUR_HEADER.encode(), RECEIVED_FROM.encode()))
 _OFFSET: Final = b"x-stream-offset"
-# The broker would route further copies by these, or close the channel.
-_RENAMED: Final = {b"CC": b"x-cc", b"BCC": b"x-bcc"}
 _ANY_ROOM: Final = 1 << 32
 _LONGEST_PATH: Final = 64 << 10
 
@@ -50,7 +51,7 @@ def incoming(exchange: bytes, key: bytes, properties: bytes, body: bytes) -> Mes
         is_persistent = fields.get(DELIVERY_MODE) == PERSISTENT
         return Message(name, key, body, AMQP, properties, fields.get(MESSAGE_ID, b""), is_persistent, amended=True)
     table = fields.get(HEADERS)
-    if table and (_PATH in table or _DEATH in table):
+    if table and (b"x-crossdock-" in table or DEATHS in table):
         _read_history(message)
     return message
 
@@ -66,35 +67,36 @@ def take_offset(properties: bytes) -> tuple[int | None, bytes]:
     return None, properties
 
 
-def outgoing(message: Message, user: bytes, queue: bytes | None) -> tuple[bytes, bytes, bytes]:
-    """The routing key, the message-id among the properties, and the properties. `user` is the link's login."""
-    key, properties, message_id = message.key, message.properties, message.id
-    extra: list[tuple[bytes, bytes]] = []
+def outgoing(message: Message, target: Target) -> tuple[bytes, bytes, bytes]:
+    """The routing key, the message-id among the properties, and the properties."""
+    key, properties, message_id, queue = message.key, message.properties, message.id, target.queue
+    extra: dict[bytes, bytes] = {}
     if queue is None:
-        extra.append((_PATH, _encode_path(message.origin, message.path)))
+        extra[_PATH] = _encode_path(message.origin, message.path)
     elif key and key != queue and (message.format != AMQP or message.exchange):
-        extra.append((_KEY, encode_value(bytes_text(key))))
+        extra[_KEY] = encode_value(bytes_text(key))
+    if message.attempt:
+        extra[_ATTEMPT] = encode_value(message.attempt)
     if message.ttl_ms >= 0:
         message = replace(message, amended=True)  # what is left of it
     if message.format != AMQP or message.amended or not properties or len(key) > MAX_SHORT:
         key, properties = from_message(message, _ANY_ROOM)
         if len(message_id) > MAX_SHORT or not message_id.isascii() or b"\0" in message_id:
             message_id = split_properties(properties).get(MESSAGE_ID, b"")
-    if extra or len(properties) < 2 or properties[1] & USER_ID or b"CC" in properties:
+    if extra or not message.persistent or may_steer(properties, target):
         try:
             fields = checked_fields(properties)
         except AmqpError:  # another site's are taken unchecked
             if message.amended:
                 raise
-            return outgoing(replace(message, amended=True), user, queue)
-        if fields.get(USER_ID, user) != user:  # the broker takes only that of the login
-            extra.append((b"x-user-id", encode_value(bytes_text(fields.pop(USER_ID)))))
-        if table := fields.get(HEADERS):
-            replaced = dict(extra)
-            extra[:0] = [
-                (_RENAMED.get(name, name), value) for name, value in split_table(table) if name not in replaced
-            ]
-        properties = _with_headers(fields, extra)
+            return outgoing(replace(message, amended=True), target)
+        # The source lets go of it at the confirm, which for a transient message does not outlast a restart.
+        fields[DELIVERY_MODE] = PERSISTENT
+        headers = disarmed(fields, extra, target, message.added or ())
+        if queue is None and (deaths := dict(headers).get(DEATHS)):
+            headers = [header for header in headers if header[0] != _SENT_DEAD]
+            headers.append((_SENT_DEAD, encode_value([_digest(latest_death(deaths)), target.exchange, key])))
+        properties = _with_headers(fields, headers)
     return queue or key, message_id, properties
 
 
@@ -116,12 +118,35 @@ def _with_headers(fields: Fields, headers: list[tuple[bytes, bytes]]) -> bytes:
 def _read_history(message: Message) -> None:
     fields = split_properties(message.properties)
     headers = split_table(fields[HEADERS])
-    named = dict(headers)
-    if _DEATH in named:  # dead-lettered there, so a new attempt and not a repeat
-        message.attempt = xxh3_64_intdigest(named[_DEATH]) >> 1
+    named, spent = dict(headers), {_ATTEMPT, _SENT_DEAD}
+    # A dead letter is a new attempt and not a repeat. RabbitMQ 4 starts `x-death` anew at each publish, and two deaths
+    # in one second read alike, so the attempt that was sent there counts too.
+    if history := named.get(_ATTEMPT, b"") + named.get(DEATHS, b""):
+        message.attempt = xxh3_64_intdigest(history) >> 1
     if _PATH in named and len(named[_PATH]) <= _LONGEST_PATH and (path := _decode_path(named[_PATH])):
-        message.origin, message.path = path
-        message.properties = _with_headers(fields, [header for header in headers if header[0] != _PATH])
+        spent.add(_PATH)
+        message.origin, hops = path
+        # RabbitMQ's plugin, whose hop names no link, takes a message without leaving a note of its deaths.
+        if DEATHS in named and hops and hops[-1].link and _has_died_there(message, named):
+            spent |= _OF_A_TOUR  # it sets out anew, as our own dead letters do
+        else:
+            message.path = hops
+    if not spent.isdisjoint(named):
+        message.properties = _with_headers(fields, [header for header in headers if header[0] not in spent])
+
+
+def _has_died_there(message: Message, headers: dict[bytes, bytes]) -> bool:
+    """Since a link sent it. An earlier death must not pass for that, or the message could echo for ever."""
+    death = latest_death(headers[DEATHS])
+    match decode_value(headers.get(_SENT_DEAD, b"V")):
+        case [digest, exchange, key] if digest == _digest(death):
+            return bool(death.get("exchange") == exchange and (message.exchange, message.key) != (exchange, key))
+    return bool(death)
+
+
+def _digest(death: dict[str, Any]) -> int:
+    """Of the values alone, since a broker may write the same table in another way."""
+    return xxh3_64_intdigest(encode_value([death.get(name) for name in ("queue", "reason", "count", "time")])) >> 1
 
 
 @lru_cache(maxsize=64)

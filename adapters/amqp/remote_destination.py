@@ -15,8 +15,11 @@ from adapters.amqp.methods import Method, encode_method
 from adapters.amqp.remote_connection import Closed, Connection, Dial
 from adapters.amqp.remote_convert import outgoing
 from adapters.amqp.remote_frames import CHANNEL, Batch
+from adapters.amqp.remote_headers import Target
+from adapters.amqp.remote_new_queue import NewQueue
 from adapters.amqp.tables import utf8
 from adapters.ends.contract import DestinationListener, Fate, Inlet, Mishap, Parcel, Place, Suspect, WayDown
+from adapters.ends.home import Home
 from adapters.ends.specs import DestinationSpec
 from broker.message import Errand, Message
 
@@ -44,8 +47,9 @@ class Leftovers:
 
 class AmqpDestination:
     _connection: Connection
+    _target: Target
 
-    def __init__(self, dial: Dial, remote: str, spec: DestinationSpec, leftovers: Leftovers) -> None:
+    def __init__(self, dial: Dial, remote: str, home: Home, spec: DestinationSpec, leftovers: Leftovers) -> None:
         self._dial = dial
         self._remote = remote
         self._spec = spec
@@ -57,7 +61,10 @@ class AmqpDestination:
         self._queue = None if queue is None else utf8(queue)
         self._exchange = "" if queue else spec.exchange or ""
         self._name = f"{'queue' if spec.queue else 'stream'} {queue!r}" if queue else f"exchange {self._exchange!r}"
-        self._user = b""
+        # Nothing need read a federated queue there, and a stream's readers cannot be seen.
+        watched = None if spec.federating else spec.queue
+        self._new_queue = NewQueue(home, remote, spec.lasting_name, watched) if watched else None
+        self._watching: asyncio.Task[None] | None = None
         self._waiting: deque[Parcel] = deque()
         self._published = 0
         self._last_reply = 0
@@ -77,17 +84,22 @@ class AmqpDestination:
         if blocked is not None and blocked._is_connected:
             raise WayDown(blocked._connection.blocked or str(blocked._obstacle))
         connection = self._connection = await self._dial(f"{spec.link} to")
-        self._is_connected, self._user = True, utf8(connection.url.user or "guest")
+        self._is_connected, user = True, utf8(connection.url.user or "guest")
+        self._target = Target(user, self._exchange, self._queue, spec.stream is not None, connection.is_rabbitmq_3)
         if self._queue is None:
             await topology.require_exchange(connection, self._exchange)
         else:
-            await topology.ensure_queue(connection, self._queue.decode(), topology.STREAM if spec.stream else {})
+            arguments = topology.STREAM if spec.stream else {}
+            if await topology.ensure_queue(connection, self._queue.decode(), arguments) and self._new_queue is not None:
+                self._new_queue.note_made()
         await connection.call(Method.CONFIRM_SELECT, False)
         if connection.blocked:
             raise WayDown(connection.blocked)
         if blocked is not None:
             self._taken_late, self._leftovers.blocked = blocked._taken_late.intersection(unsettled), None
         self._listener, connection.owner, connection.on_progress = listener, self, self._progressed
+        if self._new_queue is not None and self._new_queue.is_unused:
+            self._watching = self._loop.create_task(self._new_queue.watch_readers(connection, listener.warned))
         return Inlet(Place(self._remote, connection.url.vhost, self._exchange if self._queue is None else None))
 
     def send(self, parcels: list[Parcel]) -> None:
@@ -105,6 +117,8 @@ class AmqpDestination:
     def close(self) -> None:
         self._listener = None
         self._waiting.clear()
+        if self._watching is not None:
+            self._watching.cancel()
         if self._leftovers.blocked is not self:
             self.hang_up()
 
@@ -155,9 +169,13 @@ class AmqpDestination:
                 self._answer([], [Mishap(serial, Fate.REFUSED, reason % size) for serial, _, size in large])
             else:
                 error = Suspect(str(error))
-        elif isinstance(error, Closed) and error.code == Code.ACCESS_REFUSED and self._last_reply in self._flying:
-            error = Suspect(str(error))  # a reply goes to another exchange, and must not hold up the rest for ever
+        elif isinstance(error, Closed) and error.code == Code.ACCESS_REFUSED and self._may_be_denied_alone():
+            error = Suspect(str(error))
         self._fail(error)
+
+    def _may_be_denied_alone(self) -> bool:
+        """A topic permission can deny one key, and a reply goes to another exchange. Neither may hold up the rest."""
+        return self._queue is None or self._last_reply in self._flying
 
     def _progressed(self) -> None:
         if self._listener is not None:
@@ -200,7 +218,7 @@ class AmqpDestination:
         return mishaps
 
     def _outgoing(self, message: Message) -> tuple[bytes, bytes, bytes]:
-        return outgoing(message, self._user, self._queue)
+        return outgoing(message, self._target)
 
     def _method(self, key: bytes) -> bytes:
         if len(self._methods) >= _KEYS_KEPT:

@@ -6,7 +6,6 @@ from msgspec import ValidationError, convert
 from xxhash import xxh3_64_intdigest
 
 from adapters.amqp.content import HEADERS, join_properties
-from adapters.amqp.errors import AmqpError
 from adapters.amqp.plugin import TOUR_HEADER
 from adapters.amqp.remote_convert import checked_fields
 from adapters.amqp.tables import decode_value, encode_value, join_table, long, split_table
@@ -16,7 +15,6 @@ from broker.message import Hop, Message, Tour
 
 _RECEIVED_FROM: Final = RECEIVED_FROM.encode()
 _TOUR: Final = TOUR_HEADER.encode()
-_ATTEMPT: Final = b"x-crossdock-attempt"
 _ARRAY: Final = b"A"
 _ARRAY_START: Final = 5
 
@@ -77,24 +75,11 @@ def read_tour(message: Message, own_entry: bytes) -> None:
     message.properties = headers.properties()
 
 
-def with_attempt(message: Message, properties: bytes) -> bytes:
-    """For a queue there. Work that comes back from it must not be taken for a repeat of its earlier crossing."""
-    try:
-        headers = _Headers(properties)
-    except AmqpError:  # from another site; the broker will refuse them, and the message is parked
-        return properties
-    headers.values[_ATTEMPT] = encode_value(message.attempt)
-    return headers.properties()
-
-
-def read_attempt(message: Message) -> None:
-    """RabbitMQ's plugin, which may have taken the work there, counts its crossings in `x-received-from`."""
-    if message.amended or not (_ATTEMPT in message.properties or _RECEIVED_FROM in message.properties):
-        return
-    headers = _Headers(message.properties)
-    crossings = headers.values.pop(_ATTEMPT, b"") + headers.values.get(_RECEIVED_FROM, b"")
-    message.attempt = xxh3_64_intdigest(crossings, message.attempt) >> 2
-    message.properties = headers.properties()
+def read_crossings(message: Message) -> None:
+    """Work that RabbitMQ's plugin took there is no repeat. The plugin lists its crossings in `x-received-from`."""
+    if not message.amended and _RECEIVED_FROM in message.properties:
+        crossings = _Headers(message.properties).values.get(_RECEIVED_FROM, b"")
+        message.attempt = xxh3_64_intdigest(crossings, message.attempt) >> 2
 
 
 def _toured(path: tuple[Hop, ...], tour: Tour) -> tuple[Hop, ...]:

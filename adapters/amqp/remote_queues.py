@@ -6,20 +6,17 @@ from dataclasses import dataclass
 from typing import Final
 
 from adapters.amqp import remote_topology as topology
-from adapters.amqp.methods import Method
-from adapters.amqp.remote_connection import Dial
+from adapters.amqp.remote_connection import LAST_RESORT, Dial
+from adapters.amqp.remote_consumer import MAX_PREFETCH, POLL_SECONDS, Consumer
 from adapters.amqp.remote_convert import incoming
 from adapters.amqp.remote_destination import AmqpDestination, Leftovers
 from adapters.amqp.remote_frames import Batch
-from adapters.amqp.remote_history import read_attempt, with_attempt
-from adapters.amqp.remote_source import MAX_PREFETCH, POLL_SECONDS, Consumer
+from adapters.amqp.remote_history import read_crossings
 from adapters.ends.contract import Parcel, Place, Report, SourceListener, Supply, WayDown
 from adapters.ends.home import Home
 from adapters.ends.notes import Greeting, Note, Room
 from adapters.ends.specs import DestinationSpec, SourceSpec
-from broker.message import Message
 
-_LAST_RESORT: Final = {"x-priority": -(1 << 31)}
 _LARGEST_BATCH: Final = 32
 _SHORTEST_LOOK_SECONDS: Final = 0.01
 _LONGEST_LOOK_SECONDS: Final = 0.5
@@ -38,7 +35,6 @@ class WorkSource(Consumer):
 
     def __init__(self, dial: Dial, remote: str, home: Home, spec: SourceSpec, own: OwnConsumer) -> None:
         super().__init__(dial, remote, home, spec)
-        self._queue = spec.queue or ""
         self._own = own
         self._window = self._room = 0
         self._prefetch = 0  # of the consumer, while there is one
@@ -56,6 +52,12 @@ class WorkSource(Consumer):
     def allow(self, window: int) -> None:
         self._window = min(window, MAX_PREFETCH)
         self._changed.set()
+
+    async def suspend(self) -> bool:
+        async with self._changing:
+            if self._prefetch and await self._find_whether_returns_count():
+                await self._cancel()
+            return not self._prefetch
 
     def tell(self, note: Note) -> None:
         if isinstance(note, Room):
@@ -82,25 +84,30 @@ class WorkSource(Consumer):
         self._hold(batch)
         parcels = [Parcel(self._base + tag, incoming(*content)) for tag, *content in batch.contents]
         for parcel in parcels:
-            read_attempt(parcel.message)
+            read_crossings(parcel.message)
         self._waiting = max(self._waiting - len(parcels), 0)
         self._listener.arrived(parcels)
 
     async def _steer(self) -> None:
-        own, call = self._own, self._connection.call
         while await self._changed.wait():
             self._changed.clear()
-            wanted, credit = min(self._room, self._window), self._prefetch - len(self._unsettled)
-            if self._prefetch and (credit > wanted or wanted > 2 * self._prefetch):
-                await call(Method.BASIC_CANCEL, b"crossdock-%d" % own.comings, False)
-                self._prefetch, own.is_there = 0, False
-            self._acknowledge()
-            if not self._prefetch and not self._unsettled and (wanted := min(self._room, self._window)):
-                self._prefetch, own.is_there = wanted, True
-                own.comings += 1
-                await call(Method.BASIC_QOS, 0, wanted, False)
-                name = b"crossdock-%d" % own.comings
-                await call(Method.BASIC_CONSUME, self._queue, name, False, False, False, False, _LAST_RESORT)
+            async with self._changing:
+                wanted, credit = min(self._room, self._window), self._prefetch - len(self._unsettled)
+                if self._prefetch and (credit > wanted or wanted > 2 * self._prefetch):
+                    await self._cancel()
+                self._acknowledge()
+                if not self._prefetch and not self._unsettled and (wanted := min(self._room, self._window)):
+                    await self._consume(wanted)
+
+    async def _consume(self, prefetch: int) -> None:
+        self._prefetch, self._own.is_there = prefetch, True
+        self._own.comings += 1
+        await self._set_prefetch(prefetch)
+        await self._start_consumer(self._own.comings, LAST_RESORT)
+
+    async def _cancel(self) -> None:
+        await self._cancel_consumer(self._own.comings)
+        self._prefetch, self._own.is_there = 0, False
 
     def _acknowledge(self) -> None:
         acks, self._acks = self._acks, []
@@ -118,8 +125,10 @@ class WorkDestination(AmqpDestination):
 
     _looking: asyncio.Task[None] | None = None
 
-    def __init__(self, dial: Dial, remote: str, spec: DestinationSpec, leftovers: Leftovers, own: OwnConsumer) -> None:
-        super().__init__(dial, remote, spec, leftovers)
+    def __init__(
+        self, dial: Dial, remote: str, home: Home, spec: DestinationSpec, leftovers: Leftovers, own: OwnConsumer
+    ) -> None:
+        super().__init__(dial, remote, home, spec, leftovers)
         self._own = own
         self._room = 0
         self._sent = 0  # since the last look
@@ -146,10 +155,6 @@ class WorkDestination(AmqpDestination):
         self._tell_room(0)
         super().close()
 
-    def _outgoing(self, message: Message) -> tuple[bytes, bytes, bytes]:
-        key, message_id, properties = super()._outgoing(message)
-        return key, message_id, with_attempt(message, properties)
-
     def _is_busy(self) -> bool:
         return bool(self._flying or self._waiting)
 
@@ -175,7 +180,10 @@ class WorkDestination(AmqpDestination):
     async def _has_free_consumer(self) -> bool:
         own = self._own
         was_there, comings = own.is_there, own.comings
-        waiting, consumers = await topology.counts(self._connection, self._spec.queue or "")
+        counts = await topology.counts(self._connection, self._spec.queue or "")
+        if counts is None:
+            raise WayDown(f"the user may not see whether {self._name} has consumers: give it `configure` on that queue")
+        waiting, consumers = counts
         return not waiting and consumers > (was_there or own.comings != comings)
 
     def _tell_room(self, room: int) -> None:

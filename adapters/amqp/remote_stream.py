@@ -12,9 +12,10 @@ from xxhash import xxh3_64_intdigest
 from adapters.amqp import remote_topology as topology
 from adapters.amqp.methods import Method
 from adapters.amqp.remote_connection import Connection, Dial
+from adapters.amqp.remote_consumer import MAX_PREFETCH, Consumer
 from adapters.amqp.remote_convert import incoming, take_offset
 from adapters.amqp.remote_frames import Batch, Content
-from adapters.amqp.remote_source import MAX_PREFETCH, Consumer
+from adapters.amqp.remote_new_queue import NewQueue
 from adapters.ends.contract import Parcel, Place, Report, SourceListener, Supply, WayDown
 from adapters.ends.home import Home
 from adapters.ends.specs import SourceSpec, Start, StartAt
@@ -37,6 +38,7 @@ class StreamSource(Consumer):
     def __init__(self, dial: Dial, remote: str, home: Home, spec: SourceSpec) -> None:
         super().__init__(dial, remote, home, spec)
         self._stream = spec.stream or ""
+        self._new_queue = NewQueue(home, remote, spec.lasting_name, self._stream)
         self._offsets: dict[int, int] = {}  # by serial, of the unsettled
         self._next = 0
         self._waiting: list[Parcel] = []
@@ -46,11 +48,12 @@ class StreamSource(Consumer):
     async def open(self, listener: SourceListener) -> Supply:
         await self._connect(listener)
         connection = self._connection
-        self._bookmark = f"amqp stream {self._remote} {connection.url.vhost} {self._spec.link} {self._stream}"
+        self._bookmark = f"amqp stream {self._remote} {connection.url.vhost} {self._spec.lasting_name} {self._stream}"
         stored = self._home.bookmarks.get(self._bookmark)
         start: Any
         if await topology.ensure_queue(connection, self._stream, topology.STREAM):
             self._position, start = _Position(_new_epoch()), _OLDEST
+            self._new_queue.note_made()
         elif stored is None:
             self._position = _first_position(self._spec.start)
             start = "next" if self._spec.start.at is StartAt.NEXT else _start_of(self._position)
@@ -75,12 +78,14 @@ class StreamSource(Consumer):
             self._save()
 
     def report(self) -> Report:
-        return Report(len(self._unsettled), self._oldest_ms(), self._position.missed, "", self._connection.is_silent)
+        missed, notice = self._position.missed, self._new_queue.unfilled()
+        return Report(len(self._unsettled), self._oldest_ms(), missed, "", self._connection.is_silent, notice)
 
     def received(self, batch: Batch) -> None:
         if not batch.contents:
             return
         self._hold(batch)
+        self._new_queue.note_used()
         position = self._position
         for tag, exchange, key, properties, body in batch.contents:
             offset, properties = take_offset(properties)

@@ -15,6 +15,8 @@ from adapters.ends.home import Bookmarks
 from broker.definitions import Overflow, QueueSettings
 
 STREAM: Final = {"x-queue-type": "stream"}
+# In effect none. RabbitMQ 4 takes -1 for that, but RabbitMQ 3 would then discard a message at its first return.
+_NO_DELIVERY_LIMIT: Final = {"x-delivery-limit": (1 << 31) - 1}
 
 
 class Binding(Struct, array_like=True, frozen=True, order=True):
@@ -26,42 +28,42 @@ class Binding(Struct, array_like=True, frozen=True, order=True):
 _decode_bindings: Final = msgpack.Decoder(set[Binding]).decode
 
 
-async def counts(connection: Connection, queue: str) -> tuple[int, int]:
-    """The messages that wait, and the consumers. Raises Closed if there is no such queue."""
-    answer = await connection.ask(Method.QUEUE_DECLARE, _checked(queue), True, False, False, False, False, {})
-    return int(answer.message_count), int(answer.consumer_count)
+async def counts(connection: Connection, queue: str) -> tuple[int, int] | None:
+    """The messages that wait and the consumers, if the user may ask. Raises Closed if there is no such queue."""
+    answer = await _inspect(connection, Method.QUEUE_DECLARE, queue, True, False, False, False, False, {})
+    return None if answer is None else (int(answer.message_count), int(answer.consumer_count))
 
 
 async def depth(connection: Connection, queue: str) -> int:
-    return (await counts(connection, queue))[0]
+    return (await counts(connection, queue) or (0, 0))[0]
 
 
-async def ensure_queue(connection: Connection, queue: str, arguments: dict[str, Any]) -> bool:
-    """Create it durable, or use it as it is. Says whether it is new."""
-    try:
-        await depth(connection, queue)
-    except Closed as refusal:
-        if refusal.code != Code.NOT_FOUND:
-            raise
-        await _declare(connection, queue, arguments)
-        return True
-    return False
+async def ensure_queue(connection: Connection, queue: str, *choices: dict[str, Any]) -> bool:
+    """Create it durable, with the first arguments that the broker takes, or use it as it is. Says whether it is new."""
+    if queue in connection.missing:
+        connection.missing.remove(queue)
+    elif await _may_exist(connection, queue):
+        return False
+    await _declare(connection, queue, *choices)
+    return True
 
 
 async def require_exchange(connection: Connection, exchange: str) -> None:
     if exchange:  # the default one may not even be asked about
         flags = (True, False, False, False, False)
-        await connection.ask(Method.EXCHANGE_DECLARE, _checked(exchange), "direct", *flags, {})
+        await _inspect(connection, Method.EXCHANGE_DECLARE, exchange, "direct", *flags, {})
 
 
 async def is_direct(connection: Connection, exchange: str) -> bool:
-    """Only a refusal tells an exchange's type. With its impossible argument, this request can create nothing."""
+    """For an exchange that was just seen to exist. Only the answer to declaring it again tells its type."""
+    if exchange.startswith("amq.") or not connection.survives_refusal(exchange):
+        return exchange == "amq.direct"
     try:
-        flags = (False, True, False, False, False)
-        await connection.ask(Method.EXCHANGE_DECLARE, exchange, "direct", *flags, {"alternate-exchange": 0})
+        await connection.ask(Method.EXCHANGE_DECLARE, exchange, "direct", False, True, False, False, False, {})
     except Closed as refusal:
+        # Any difference has the same code. RabbitMQ compares the type first, and names what differs.
         return "inequivalent arg" in str(refusal) and "inequivalent arg 'type'" not in str(refusal)
-    return False
+    return True
 
 
 class Buffer:
@@ -88,9 +90,13 @@ class Buffer:
             "x-overflow": None if settings.overflow is Overflow.DROP_OLDEST else "reject-publish",
         }
         arguments = {name: value for name, value in arguments.items() if value is not None}
-        if not await ensure_queue(self._connection, self._name, arguments):
+        # The vhost chooses the type. A quorum queue needs its limit lifted, and a classic one refuses the argument.
+        choices = (arguments | _NO_DELIVERY_LIMIT, arguments)
+        if not self._connection.survives_refusal(self._name):
+            await ensure_queue(self._connection, self._name, arguments)
+        elif not await ensure_queue(self._connection, self._name, *choices):
             try:
-                await _declare(self._connection, self._name, arguments)
+                await _declare(self._connection, self._name, *reversed(choices))
             except Closed as refusal:
                 if refusal.code == Code.PRECONDITION_FAILED:
                     return f"the queue {self._name!r} keeps its old `buffer` settings until it is deleted: {refusal}"
@@ -161,8 +167,38 @@ class Buffer:
                 raise
 
 
-async def _declare(connection: Connection, queue: str, arguments: dict[str, Any]) -> None:
-    await connection.ask(Method.QUEUE_DECLARE, queue, False, True, False, False, False, arguments)
+async def _may_exist(connection: Connection, queue: str) -> bool:
+    try:
+        await depth(connection, queue)
+    except Closed as refusal:
+        if refusal.code == Code.NOT_FOUND:
+            return False
+        if refusal.code == Code.INTERNAL_ERROR and not connection.survives_refusal(queue):
+            connection.missing.add(queue)
+        raise
+    return True
+
+
+async def _inspect(connection: Connection, method: Method, name: str, *values: Any) -> Any:
+    """A passive declare, or None if it is denied, as RabbitMQ may do to a user who can still publish or consume."""
+    if (method, name) in connection.hidden:
+        return None
+    try:
+        return await connection.ask(method, _checked(name), *values)
+    except Closed as refusal:
+        if refusal.code != Code.ACCESS_REFUSED:
+            raise
+        connection.hidden.add((method, name))  # the broker logs each refusal
+        return None
+
+
+async def _declare(connection: Connection, queue: str, arguments: dict[str, Any], *others: dict[str, Any]) -> None:
+    try:
+        await connection.ask(Method.QUEUE_DECLARE, queue, False, True, False, False, False, arguments)
+    except Closed as refusal:
+        if refusal.code != Code.PRECONDITION_FAILED or not others:
+            raise
+        await _declare(connection, queue, *others)
 
 
 def _checked(name: str) -> str:

@@ -1,7 +1,11 @@
 """For the tests of links to RabbitMQ: route files, and a client that leaves properties as bytes."""
 
+import asyncio
+import contextlib
 import socket
 import subprocess
+import threading
+from urllib.parse import quote
 
 import yaml
 
@@ -40,6 +44,54 @@ def control(rabbitmq, *arguments):
     }
     command = [prefix / "lib/rabbitmq/sbin/rabbitmqctl", "-n", f"rabbit{rabbitmq.port()}@localhost", *arguments]
     subprocess.run(command, env=env, check=True, capture_output=True, timeout=120)
+
+
+def patched(module, **constants):
+    """Options for a site in which these constants have other values."""
+    changes = "; ".join(f"m.{name} = {value!r}" for name, value in constants.items())
+    return {"launcher": ("-c", f"import {module} as m; {changes}; from gateway import cli; cli.main()")}
+
+
+def new_vhost(rabbitmq, name, **settings):
+    """Returns its URL."""
+    assert rabbitmq.api("PUT", f"/api/vhosts/{name}", settings).status < 300
+    for user in ("admin", "guest"):
+        rabbitmq.api("PUT", f"/api/permissions/{name}/{user}", dict.fromkeys(("configure", "write", "read"), ".*"))
+    return f"{rabbitmq.url}/{quote(name)}"
+
+
+@contextlib.contextmanager
+def in_front_of(port, tls=None, to_broker=None, from_broker=None):
+    """A proxy, which yields its own port. `to_broker` and `from_broker` may change the payload of each method frame."""
+
+    async def copy(reader, writer, change, preamble):
+        with contextlib.suppress(OSError, asyncio.IncompleteReadError), contextlib.closing(writer):
+            writer.write(await reader.readexactly(preamble))
+            while True:
+                kind, channel, size = frames.START.unpack(await reader.readexactly(frames.START_BYTES))
+                payload = (await reader.readexactly(size + 1))[:-1]
+                writer.write(
+                    frames.frame(kind, channel, change(payload) if change and kind == frames.METHOD else payload)
+                )
+                await writer.drain()
+
+    async def carry(reader, writer):
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
+        preamble = len(frames.PROTOCOL_HEADER)
+        await asyncio.gather(copy(reader, far_writer, to_broker, preamble), copy(far_reader, writer, from_broker, 0))
+
+    async def serve():
+        async with await asyncio.start_server(carry, sock=listener, ssl=tls):
+            await asyncio.to_thread(done.wait)
+
+    listener, done = socket.create_server(("127.0.0.1", 0)), threading.Event()
+    thread = threading.Thread(target=asyncio.run, args=(serve(),))
+    thread.start()
+    try:
+        yield listener.getsockname()[1]
+    finally:
+        done.set()
+        thread.join()
 
 
 class RawClient:

@@ -121,7 +121,7 @@ class RabbitExchange(Rabbit):
 
 class RabbitStream(Rabbit):
     name = "rabbitmq-stream"
-    lost_headers = ("list", "table", "price")  # it drops the first two, and closes the connection on a decimal
+    lost_headers = ("list", "table", "price")  # it cannot keep them as they are
 
     def __init__(self, server):
         super().__init__(server)

@@ -1,21 +1,20 @@
 """Reaching an AMQP remote: logins, TLS, peers that are something else, and the client library's other users."""
 
-import asyncio
-import contextlib
 import socket
 import ssl
 import subprocess
-import threading
+import time
 from urllib.parse import quote
 
 import aio_pika
 import pytest
 
+from adapters.amqp.methods import Method, decode_arguments, encode_method, method_of
 from adapters.amqp.remote import AmqpConnector
 from adapters.ends.contract import WayDown
 from adapters.ends.specs import DestinationSpec, Remote, RemoteUrl
 from tests.links.pairs import link_of, saying
-from tests.remotes.amqp_rig import routes, running, there
+from tests.remotes.amqp_rig import in_front_of, patched, routes, running, there
 from tests.remotes.rig import new_name
 from tests.support import amqp
 from tests.support.amqp import bodies_of, numbered
@@ -27,7 +26,6 @@ def there_and_back(name):
     return {"move": (OUT, there(queue=name)), "back": (there(queue=name), {"queue": "in"})}
 
 
-@contextlib.contextmanager
 def tls_in_front_of(port, folder):
     """Asks for a client certificate. Yields its own port. One certificate serves both sides, and as the authority."""
     cert, key = folder / "cert.pem", folder / "key.pem"
@@ -37,29 +35,7 @@ def tls_in_front_of(port, folder):
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=cert)
     context.load_cert_chain(cert, key)
     context.verify_mode = ssl.CERT_REQUIRED
-
-    async def copy(reader, writer):
-        with contextlib.suppress(OSError), contextlib.closing(writer):
-            while data := await reader.read(65536):
-                writer.write(data)
-                await writer.drain()
-
-    async def carry(reader, writer):
-        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
-        await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer))
-
-    async def serve():
-        async with await asyncio.start_server(carry, sock=listener, ssl=context):
-            await asyncio.to_thread(done.wait)
-
-    listener, done = socket.create_server(("127.0.0.1", 0)), threading.Event()
-    thread = threading.Thread(target=asyncio.run, args=(serve(),))
-    thread.start()
-    try:
-        yield listener.getsockname()[1]
-    finally:
-        done.set()
-        thread.join()
+    return in_front_of(port, context)
 
 
 def test_amqps(rabbitmq, make_site, tmp_path):
@@ -96,6 +72,79 @@ def test_a_login_of_any_characters_with_few_rights_in_another_vhost(rabbitmq, ma
     rabbitmq.api("PUT", f"/api/permissions/{path}/{name}", rights | {"write": "amq.default"})
     assert bodies_of(amqp.take(site, "in", 1)) == [b"waits"]
     link_of(site, parked=0)
+
+
+def test_a_user_who_may_not_ask_about_queues_and_exchanges_can_still_use_them(rabbitmq, make_site):
+    name, asked = new_name(), []
+
+    def as_if_active(payload):
+        """RabbitMQ 4.2.6 checks a passive declare as it does any other."""
+        if (method := method_of(payload)) not in (Method.QUEUE_DECLARE, Method.EXCHANGE_DECLARE):
+            return payload
+        arguments = decode_arguments(method, payload)
+        asked.append(arguments[0])
+        arguments[1 if method is Method.QUEUE_DECLARE else 2] = False
+        return encode_method(0, method, *arguments)[7:-1]
+
+    buffer = f"crossdock.here.{name}"
+    with amqp.channel(rabbitmq) as channel:
+        channel.exchange_declare(name, "fanout", durable=True)
+        for queue, kind in ((name, "quorum"), (buffer, "classic"), (f"{name}.log", "stream")):
+            channel.queue_declare(queue, durable=True, arguments={"x-queue-type": kind})
+    rabbitmq.api("PUT", f"/api/users/{name}", {"password": name, "tags": ""})
+    rabbitmq.api("PUT", f"/api/permissions/%2F/{name}", {"configure": "^$", "write": ".*", "read": ".*"})
+    shovels = {
+        "to-queue": (OUT, there(queue=name)),
+        "to-exchange": (there(queue=name), there(exchange=name)),
+        name: (there(exchange=name), there(stream=f"{name}.log")),
+        "back": (there(stream=f"{name}.log", start="first"), {"queue": "in"}),
+    }
+    with in_front_of(rabbitmq.port(), to_broker=as_if_active) as port:
+        site = running(make_site(routes(f"amqp://{name}:{name}@127.0.0.1:{port}", shovels)))
+        amqp.publish(site, "out", numbered(50))
+        assert bodies_of(amqp.take(site, "in", 50)) == numbered(50)
+        before = len(asked)
+        time.sleep(1.2)
+        assert len(asked) == before, "the broker logs each refusal"
+        assert "retrying" not in site.log()
+        site.stop()
+
+
+def test_nothing_rests_on_the_words_of_a_refusal(rabbitmq, make_site):
+    name = new_name()
+
+    def in_other_words(payload):
+        if method_of(payload) is not Method.CHANNEL_CLOSE:
+            return payload
+        code, _, cause = decode_arguments(Method.CHANNEL_CLOSE, payload)
+        return encode_method(0, Method.CHANNEL_CLOSE, code, "geht nicht, schöner Mist".encode("latin-1"), cause)[7:-1]
+
+    with amqp.channel(rabbitmq) as channel:
+        channel.exchange_declare(name, "direct", durable=True)
+    shovels = there_and_back(name) | {name: (there(exchange=name), OUT), "lost": (OUT, there(exchange=f"{name}?"))}
+    with in_front_of(rabbitmq.port(), from_broker=in_other_words) as port:
+        site = make_site(routes(f"amqp://admin:admin@127.0.0.1:{port}", shovels))
+        link_of(site, name, state="running", error=saying("is a direct exchange"))
+        link_of(site, "lost", error=saying("schöner Mist"))
+        amqp.publish(site, "out", [b"one"])
+        assert bodies_of(amqp.take(site, "in", 1)) == [b"one"]
+        site.stop()
+
+
+def test_a_queue_that_the_link_had_to_make_is_named_until_something_uses_it(rabbitmq, make_site):
+    source, destination = new_name(), new_name()
+    shovels = {"move": (OUT, there(queue=destination)), "back": (there(queue=source), {"queue": "in"})}
+    quick = patched("adapters.amqp.remote_new_queue", GRACE_SECONDS=0, LOOK_SECONDS=0.05)
+    site = running(make_site(routes(rabbitmq.url, shovels), **quick))
+    amqp.publish(site, "out", numbered(2))
+    link_of(site, moved=2)
+    site.restart()
+    link_of(site, state="running", error=saying(f"'{destination}' at rabbit, and nothing reads it"))
+    link_of(site, "back", state="running", error=saying(f"'{source}' at rabbit, and no message has come"))
+    amqp.take(rabbitmq, destination, 1)
+    amqp.publish(rabbitmq, source, [b"one"])
+    for name in shovels:
+        link_of(site, name, state="running", error=None)
 
 
 def test_a_peer_that_is_silent_or_speaks_something_else(site, make_site):

@@ -2,6 +2,7 @@
 
 import struct
 import time
+from decimal import Decimal
 
 import pytest
 
@@ -103,15 +104,67 @@ def test_properties_too_large_for_a_frame_are_parked(name, rabbitmq, make_site):
     assert "retrying" not in site.log()
 
 
-def test_a_message_on_which_the_broker_closes_is_singled_out(name, rabbitmq, make_site):
-    site = running(make_site(routes(rabbitmq.url, {"move": (OUT, there(queue=name))})))
-    # RabbitMQ takes this address only from a channel that consumes from it.
-    headers = {"Reply-To": "amq.rabbitmq.reply-to"}
-    assert site.http("POST", "/v1/queues/out", b"poison", headers).status < 300
-    amqp.publish(site, "out", numbered(5))
+def test_a_denied_key_is_singled_out_but_a_denied_exchange_parks_nothing(kit, rabbitmq, make_line, make_site):
+    name, line = new_name(), make_line(rabbitmq.port())
+    kit.declare(name)
+    kit.channel.exchange_declare(name, "topic", durable=True)
+    kit.channel.queue_bind(name, name, "#")
+    rabbitmq.api("PUT", f"/api/users/{name}", {"password": name, "tags": ""})
+    rights = {"configure": "^$", "write": "^$", "read": ".*"}
+    rabbitmq.api("PUT", f"/api/permissions/%2F/{name}", rights)
+    rabbitmq.api("PUT", f"/api/topic-permissions/%2F/{name}", {"exchange": name, "write": "^ok$", "read": ".*"})
+    shovels = {"move": ({"key": "#"}, there(exchange=name))}
+    site = running(make_site(routes(f"amqp://{name}:{name}@127.0.0.1:{line.port}", shovels)))
+    amqp.publish(site, "ok", numbered(20), "amq.topic")
+    wait_until(lambda: line.connections > 12)
+    link_of(site, state="retrying", parked=0, backlog=20, error=saying("ACCESS_REFUSED"))
+    rabbitmq.api("PUT", f"/api/permissions/%2F/{name}", rights | {"write": name})
+    assert bodies_of(amqp.take(rabbitmq, name, 20)) == numbered(20)
+
+    link_of(site, backlog=0)
+    amqp.publish(site, "denied", [b"poison"], "amq.topic")
+    amqp.publish(site, "ok", numbered(5), "amq.topic")
     assert bodies_of(amqp.take(rabbitmq, name, 5)) == numbered(5)
     [parked] = amqp.take(site, "move.parked", 1)
-    assert parked.body == b"poison" and parked.headers["x-parked-reason"].startswith("failed 3 times: PRECONDITION")
+    assert parked.body == b"poison" and parked.headers["x-parked-reason"].startswith("failed 3 times: ACCESS_REFUSED")
+
+
+def test_a_publisher_cannot_command_the_broker_but_the_route_file_can(name, rabbitmq, make_site):
+    shovel = (OUT, there(queue=name), {"headers": {"x-delay": "5"}})
+    site = running(make_site(routes(rabbitmq.url, {"move": shovel, "plain": ({"queue": "plain"}, there(queue=name))})))
+    amqp.publish(site, "plain", [b"commands"], headers={"x-delay": 9000, "x-deduplication-header": "same"})
+    [got] = amqp.take(rabbitmq, name, 1)
+    assert got.headers == {"x-original-x-delay": 9000, "x-original-x-deduplication-header": "same"}
+    # RabbitMQ takes this address only from a channel that consumes from it.
+    assert site.http("POST", "/v1/queues/out", b"asks", {"Reply-To": "amq.rabbitmq.reply-to"}).status < 300
+    [got] = amqp.take(rabbitmq, name, 1)
+    assert got.properties.reply_to is None
+    assert (got.headers["x-reply-to"], got.headers["x-delay"]) == ("amq.rabbitmq.reply-to", "5")
+    assert "retrying" not in site.log()
+
+
+def test_a_transient_message_becomes_one_that_outlasts_the_brokers_restart(name, rabbitmq, make_site):
+    site = running(make_site(routes(rabbitmq.url, {"move": (OUT, there(queue=name))})))
+    for mode in (None, 1):
+        amqp.publish(site, "out", [b"transient"], ids=[str(mode)], delivery_mode=mode)
+    assert [got.properties.delivery_mode for got in amqp.take(rabbitmq, name, 2)] == [2, 2]
+
+
+def test_a_stream_gets_the_headers_that_it_would_drop_or_choke_on(kit, rabbitmq, make_site):
+    name = new_name()
+    shovels = {"move": ({"key": "#"}, there(stream=name)), "back": (there(stream=name, start="first"), {"queue": "in"})}
+    site = running(make_site(routes(rabbitmq.url, shovels)))
+    price = Decimal("1.25")
+    headers = {"list": [1, price], "table": {"a": 1}, "x-list": [2], "price": price, "x-stream-filter-value": 3}
+    amqp.publish(site, "a.b", [b"one"], "amq.topic", headers=headers)
+    assert amqp.take(site, "in", 1)[0].headers == {
+        "x-original-list": [1, "1.25"],
+        "x-original-table": {"a": 1},
+        "x-list": [2],
+        "price": "1.25",
+        "x-original-x-stream-filter-value": 3,
+        "x-original-x-routing-key": "a.b",
+    }
 
 
 def test_a_return_is_matched_to_its_message_although_ids_repeat(name, rabbitmq, make_site):

@@ -40,12 +40,22 @@ def test_the_outcome_does_not_depend_on_the_reads(step):
 
 
 @pytest.mark.parametrize(
+    ("written", "read"),
+    [("größe".encode("latin-1"), "größe"), ("größe".encode(), "größe"), ("aü€".encode()[:-1], "aü")],
+)
+def test_a_brokers_words_reach_the_library_as_utf8(written, read):
+    batch = Sorter().feed(encode_method(2, Method.CHANNEL_CLOSE, 404, written, 7))
+    assert batch.others == [encode_method(2, Method.CHANNEL_CLOSE, 404, read.encode(), 7)]
+
+
+@pytest.mark.parametrize(
     "data",
     [
         b"HTTP/1.1 400 Bad Request\r\n",
         b"AMQP\x00\x01\x00\x00",
         HEARTBEAT[:-1] + b"!",
         frames.frame(frames.BODY, 1, b"stray"),
+        encode_method(1, Method.BASIC_DELIVER, b"tag", 7, False, "", b"") + frames.frame(frames.HEADER, 2, bytes(14)),
         frames.frame(frames.METHOD, 1, Method.BASIC_DELIVER.to_bytes(4)),
     ],
 )

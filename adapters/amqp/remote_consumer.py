@@ -1,0 +1,129 @@
+"""What the sources at a remote broker share."""
+
+import asyncio
+import struct
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Coroutine
+from typing import Any, Final
+
+from adapters.amqp import frames
+from adapters.amqp.methods import Method
+from adapters.amqp.remote_connection import Connection, Dial
+from adapters.amqp.remote_frames import CHANNEL, Batch
+from adapters.ends.contract import SourceListener, WayDown, fresh_serials
+from adapters.ends.home import Home
+from adapters.ends.local import BYTES_IN_FLIGHT, buffer_name
+from adapters.ends.specs import SourceSpec
+
+MAX_PREFETCH: Final = 65_535
+POLL_SECONDS: Final = 1.0
+MOST_BYTES: Final = 2 * BYTES_IN_FLIGHT
+
+_ACK: Final = struct.Struct(">BHIIQBB")
+
+
+class Consumer(ABC):
+    """The connection, its consumers, the deliveries that are not settled, and a bound on their bytes."""
+
+    _listener: SourceListener
+    _connection: Connection
+
+    def __init__(self, dial: Dial, remote: str, home: Home, spec: SourceSpec) -> None:
+        self._dial = dial
+        self._remote = remote
+        self._home = home
+        self._spec = spec
+        self._queue = spec.queue or spec.stream or buffer_name(home.site, spec.lasting_name)
+        self._loop = asyncio.get_running_loop()
+        self._base = next(fresh_serials())  # plus a delivery tag gives a serial
+        self._unsettled: dict[int, int] = {}  # by serial and in order, the size of each
+        self._bytes = 0
+        self._arrivals: deque[tuple[int, float]] = deque()  # the last serial of each read, and its time
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._is_open = False
+        self._changing = asyncio.Lock()  # for starting and cancelling consumers
+        self.counts_returns = False
+        self.has_seen_returns = False
+
+    def close(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            self._connection.close()
+            for task in self._tasks:
+                task.cancel()
+
+    def lost(self, error: WayDown) -> None:
+        if self._is_open:
+            self.close()
+            self._listener.failed(error)
+
+    @abstractmethod
+    def received(self, batch: Batch) -> None: ...
+
+    async def _connect(self, listener: SourceListener) -> None:
+        self._listener = listener
+        self._connection = await self._dial(f"{self._spec.link} from")
+        self._connection.owner, self._is_open = self, True
+
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        def finished(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()) is not None:
+                self.lost(error if isinstance(error, WayDown) else WayDown(f"internal error: {type(error).__name__}"))
+                if not isinstance(error, WayDown):
+                    raise error
+
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(finished)
+
+    def _hold(self, batch: Batch) -> None:
+        base = self._base
+        sizes = {base + tag: len(properties) + len(body) for tag, _, _, properties, body in batch.contents}
+        self._unsettled.update(sizes)
+        if batch.has_returns:
+            self.counts_returns = self.has_seen_returns = True
+        self._bytes += sum(sizes.values())
+        self._arrivals.append((base + batch.contents[-1][0], self._loop.time()))
+        if self._bytes >= MOST_BYTES:  # a prefetch counts only messages
+            self._connection.set_reading(False)
+
+    def _release(self, serials: list[int]) -> bytes:
+        """Returns the frames that acknowledge them."""
+        unsettled, base = self._unsettled, self._base
+        self._bytes -= sum([unsettled.pop(serial) for serial in serials])
+        if self._bytes < MOST_BYTES:
+            self._connection.set_reading(True)
+        first = next(filter(base.__lt__, unsettled), 1 << 64)
+        while self._arrivals and self._arrivals[0][0] < first:
+            self._arrivals.popleft()
+        acks = [_ack(CHANNEL, serial - base, False) for serial in serials if serial > first]
+        if (last := max([serial for serial in serials if serial < first], default=base)) > base:
+            acks.append(_ack(CHANNEL, last - base, True))
+        if probe := self._connection.probe_channel:
+            acks += [_ack(probe, base - serial, False) for serial in serials if serial < base]
+        return b"".join(acks)
+
+    async def _set_prefetch(self, prefetch: int) -> None:
+        """Of the next consumer."""
+        await self._connection.call(Method.BASIC_QOS, 0, prefetch, False)
+
+    async def _start_consumer(self, number: int, arguments: dict[str, Any]) -> None:
+        name = b"crossdock-%d" % number
+        await self._connection.call(Method.BASIC_CONSUME, self._queue, name, False, False, False, False, arguments)
+
+    async def _cancel_consumer(self, number: int) -> None:
+        await self._connection.call(Method.BASIC_CANCEL, b"crossdock-%d" % number, False)
+
+    async def _find_whether_returns_count(self) -> bool:
+        """While it has a consumer. A queue that counts them is never auto-delete, so the consumer may then go."""
+        self.counts_returns = self.counts_returns or await self._connection.ignores_exclusive(self._queue)
+        return self.counts_returns
+
+    def _oldest_ms(self) -> int:
+        return int((self._loop.time() - self._arrivals[0][1]) * 1000) if self._arrivals else 0
+
+
+def _ack(channel: int, tag: int, multiple: bool) -> bytes:
+    return _ACK.pack(frames.METHOD, channel, 13, Method.BASIC_ACK, tag, multiple, frames.END_BYTE)

@@ -1,0 +1,139 @@
+"""The queue at this site in which a link that stands still keeps what it has taken from a remote. See `holding`."""
+
+import asyncio
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from adapters.ends.contract import Parcel, WayDown, fresh_serials
+from adapters.ends.local import BYTES_IN_FLIGHT, buffer_name
+from broker.core import Broker
+from broker.definitions import QueueSettings
+from broker.entry import Entry
+from broker.errors import Refused
+from broker.linking import Depth, LinkSession
+from broker.subscription import Ending, Subscription, Terms
+
+
+def held_name(link: str) -> str:
+    return f"{buffer_name('', link)}.held"
+
+
+class HeldQueue:
+    """It is made when it is first needed. `changed` gets what the link does not have yet, which may be nothing."""
+
+    def __init__(
+        self,
+        broker: Broker,
+        session: LinkSession,
+        link: str,
+        changed: Callable[[list[Parcel]], None],
+        failed: Callable[[WayDown], None],
+    ) -> None:
+        self._broker = broker
+        self._session = session
+        self._name = held_name(link)
+        self._changed = changed
+        self._failed = failed
+        self._base = next(fresh_serials())  # plus an entry's serial gives that of a parcel
+        self._subscription: Subscription | None = None
+        self._entries: dict[int, int] = {}  # by the serial of a parcel that the link has, that of its entry
+        self._expected: set[int] = set()  # entries that the link has, and that the queue is yet to deliver
+        self._settled_early: set[int] = set()  # of those
+        self._passing = 0  # deliveries on their way to the link
+
+    @property
+    def is_open(self) -> bool:
+        return self._subscription is not None
+
+    @property
+    def count(self) -> int:
+        depth = self._depth()
+        return depth.waiting + depth.unsettled
+
+    @property
+    def oldest_ms(self) -> int:
+        if self._subscription is None or not self._subscription.held:
+            return self._depth().oldest_ms
+        return max(self._broker.clock.now() - next(iter(self._subscription.held.values())).stamp, 0)
+
+    def has_room(self, most: int) -> bool:
+        """Whether the link has all that is stored, and that is no more than `most`."""
+        depth, subscription = self._depth(), self._subscription
+        is_light = subscription is None or subscription.weight < BYTES_IN_FLIGHT
+        return is_light and not depth.waiting and depth.unsettled <= most and not self._passing
+
+    def open(self) -> None:
+        # Pinned, so that no client's settings can make it lose a message.
+        self._session.pin_queue(self._name, QueueSettings(keep_all=True))
+        if self._subscription is None:
+            try:
+                self._subscription = self._session.subscribe(self._name, self, Terms(prefetch=0))
+            except Refused as refusal:
+                raise WayDown(refusal.text) from None
+
+    def put(self, arrivals: list[tuple[Parcel, int]], is_passed_on: bool) -> None:
+        self.open()
+        now, state = self._broker.clock.now(), self._broker.context.journal.state
+        for parcel, arrived_at in arrivals:
+            message = parcel.message
+            if message.ttl_ms > 0:
+                message = replace(message, ttl_ms=max(message.ttl_ms - (now - arrived_at), 0), amended=True)
+            self._session.send_to_queue(self._name, message)
+            if is_passed_on:
+                self._entries[parcel.serial] = state.last_serial
+                self._expected.add(state.last_serial)
+
+    def allow(self, window: int) -> None:
+        if (subscription := self._subscription) is None:
+            return
+        if self._expected and not self._depth().waiting:  # they have expired
+            self._expected, self._settled_early = set(), set()
+        if self._expected:
+            subscription.set_prefetch(len(subscription.held) + len(self._expected))
+        else:
+            subscription.set_prefetch(window)
+        if self._expected or subscription.weight < BYTES_IN_FLIGHT:
+            subscription.resume()
+
+    def settle(self, serials: list[int]) -> list[int]:
+        """Returns those that are not stored here."""
+        assert self._subscription is not None
+        others = [serial for serial in serials if serial not in self._entries]
+        if len(others) < len(serials):
+            entries = [self._entries.pop(serial) for serial in serials if serial in self._entries]
+            self._settled_early |= self._expected.intersection(entries)
+            self._subscription.settle(entries)
+        return others
+
+    def close(self) -> None:
+        if self._subscription is not None:
+            self._subscription.close()
+            self._subscription = None
+
+    def _depth(self) -> Depth:
+        return self._session.depth(self._name)
+
+    # As the queue's consumer
+
+    def deliver(self, entries: list[Entry]) -> None:
+        assert self._subscription is not None
+        new = [entry for entry in entries if entry.serial not in self._expected]
+        self._expected.difference_update([entry.serial for entry in entries])
+        if not self._expected and self._subscription.weight >= BYTES_IN_FLIGHT:
+            self._subscription.pause()
+        self._passing += 1
+        asyncio.get_running_loop().call_soon(self._pass_on, new)
+
+    def ended(self, why: Ending) -> None:
+        self._failed(WayDown(f"queue {self._name!r}: {why.value}"))
+
+    def _pass_on(self, entries: list[Entry]) -> None:
+        self._passing -= 1
+        if self._subscription is None:
+            return
+        self._subscription.settle(self._settled_early - self._expected)
+        self._settled_early &= self._expected
+        self._entries.update({self._base + entry.serial: entry.serial for entry in entries})
+        now = self._broker.clock.now()
+        self._changed([Parcel(self._base + e.serial, e.message, max(now - e.stamp, 0)) for e in entries])

@@ -1,0 +1,222 @@
+"""A source at a broker that counts every unacknowledged message that it takes back, and discards it in the end.
+
+RabbitMQ's quorum queues do so at each consumer timeout and each lost connection, and allow twenty. So a link that
+stands still may leave nothing unacknowledged there. It stops consuming, moves what it holds into a queue at this site,
+and acknowledges it. The rest of the backlog stays at the remote, undelivered.
+"""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any, Final, Protocol
+
+from msgspec.structs import replace
+
+from adapters.ends.contract import Parcel, Report, Source, SourceListener, Supply, WayDown
+from adapters.ends.held_queue import HeldQueue
+from adapters.ends.notes import Note
+from broker.core import Broker
+from broker.linking import LinkSession
+
+PATIENCE_MS: Final = 1000  # how long a message may stay unacknowledged at the remote
+# A quorum queue with `x-expires` is deleted when nothing has consumed from it for that long.
+RENEWAL_SECONDS: Final = 300.0
+
+_RENEWAL_WAIT_SECONDS: Final = 1.0
+_FIRST_ALLOWANCE: Final = 8
+_GROWTH: Final = 4
+
+
+class SuspendableSource(Source, Protocol):
+    counts_returns: bool  # the broker is known to
+    has_seen_returns: bool  # a message has come with a count of its earlier deliveries
+
+    async def suspend(self) -> bool:
+        """If the broker counts returns, stops all arrivals until the next `allow` above 0. Says whether it did."""
+
+    def tell(self, note: Note) -> None: ...
+
+
+class HoldingSource:
+    """Stands between such a source and the link, which goes on knowing each message by its first serial."""
+
+    _listener: SourceListener
+
+    def __init__(self, remote: SuspendableSource, broker: Broker, session: LinkSession, link: str) -> None:
+        self._remote = remote
+        self._broker = broker
+        self._loop = asyncio.get_running_loop()
+        self._held = HeldQueue(broker, session, link, self._pass_on, self.failed)
+        # The memory store is less safe than the remote, whatever that counts.
+        self._is_watching = broker.context.journal.store.standing().kind != "memory"
+        self._unstored: dict[int, tuple[Parcel, int]] = {}  # unsettled at the remote, each with when it arrived
+        self._window = 0  # that the link allows
+        self._stored_at_resume = 0
+        self._received = self._received_at_resume = 0
+        self._has_moved = False
+        self._is_suspended = False
+        self._is_renewing = False
+        self._is_open = True
+        self._timer: asyncio.TimerHandle | None = None
+        self._renewal: asyncio.TimerHandle | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    async def open(self, listener: SourceListener) -> Supply:
+        self._listener = listener
+        supply = await self._remote.open(self)
+        if self._is_open and self._held.count:
+            self._held.open()
+            self._remote.counts_returns = True
+            self._note_suspended()
+        return supply
+
+    def allow(self, window: int) -> None:
+        self._window = window
+        self._steer()
+
+    def settle(self, serials: list[int]) -> None:
+        self._has_moved = True
+        if self._held.is_open:
+            serials = self._held.settle(serials)
+        if self._unstored:
+            for serial in serials:
+                self._unstored.pop(serial, None)
+        self._remote.settle(serials)
+        if self._held.is_open:
+            self._steer()
+
+    def report(self) -> Report:
+        report, held = self._remote.report() or Report(), self._held
+        return replace(report, backlog=report.backlog + held.count, oldest_ms=max(report.oldest_ms, held.oldest_ms))
+
+    def tell(self, note: Note) -> None:
+        self._remote.tell(note)
+
+    def close(self) -> None:
+        self._is_open = False
+        for pending in (self._timer, self._renewal, self._task):
+            if pending is not None:
+                pending.cancel()
+        self._remote.close()
+        self._held.close()
+
+    # As the remote's listener
+
+    def arrived(self, parcels: list[Parcel]) -> None:
+        if self._is_watching:
+            now = self._broker.clock.now()
+            self._unstored.update({parcel.serial: (parcel, now) for parcel in parcels})
+            self._received += len(parcels)
+            if self._remote.has_seen_returns:
+                self._steer()
+            if self._timer is None or self._remote.has_seen_returns:
+                self._check()
+        if not self._is_renewing:
+            self._listener.arrived(parcels)
+
+    def forgotten(self, serials: list[int]) -> None:
+        """Its serials last for one connection only."""
+
+    def told(self, note: Note) -> None:
+        self._listener.told(note)
+
+    def failed(self, error: WayDown) -> None:
+        if self._is_open:
+            self.close()
+            self._listener.failed(error)
+
+    def _pass_on(self, stored: list[Parcel]) -> None:
+        if stored:
+            self._listener.arrived(stored)
+        self._steer()
+
+    def _steer(self) -> None:
+        """What is stored goes first. The remote is read again once that has all been passed on, and half is gone."""
+        if not self._is_open:
+            return
+        self._held.allow(self._window)
+        if self._is_suspended and self._task is None and self._window and self._held.has_room(self._window // 2):
+            self._is_suspended = False
+            self._stored_at_resume, self._received_at_resume = self._held.count, self._received
+            if self._renewal is not None:
+                self._renewal.cancel()
+        elif self._stored_at_resume and not self._held.count:
+            self._stored_at_resume = 0
+        if not self._is_renewing:
+            self._remote.allow(0 if self._is_suspended or self._task is not None else self._allowance())
+
+    def _allowance(self) -> int:
+        """On a line that is often cut, a whole window would come back more often than it could advance."""
+        room = max(self._window - self._stored_at_resume, 0)
+        if self._is_watching and self._remote.has_seen_returns:
+            return min(room, max(_FIRST_ALLOWANCE, _GROWTH * self._received_at_resume))
+        return room
+
+    def _ms_left(self) -> int | None:
+        """Until the oldest must be stored. One that came back to a link that has moved nothing since has no time."""
+        if not self._unstored:
+            return None
+        patience = 0 if self._remote.has_seen_returns and not self._has_moved else PATIENCE_MS
+        return max(next(iter(self._unstored.values()))[1] + patience - self._broker.clock.now(), 0)
+
+    def _check(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        if self._task is not None or not self._is_open:
+            return
+        left, allowance = self._ms_left(), self._allowance()
+        is_outgrown = allowance < self._window - self._stored_at_resume and (
+            self._received - self._received_at_resume >= allowance
+        )
+        if left == 0 or is_outgrown:
+            self._start(self._suspend())
+        elif left is not None:
+            self._timer = self._loop.call_later(left / 1000, self._check)
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        def finished(task: asyncio.Task[None]) -> None:
+            self._task = None
+            if not task.cancelled() and (error := task.exception()) is not None:
+                self.failed(error if isinstance(error, WayDown) else WayDown(f"internal error: {type(error).__name__}"))
+                if not isinstance(error, WayDown):
+                    raise error
+            self._steer()
+            self._check()
+
+        self._task = self._loop.create_task(work)
+        self._task.add_done_callback(finished)
+
+    async def _suspend(self) -> None:
+        self._remote.allow(0)
+        if not await self._remote.suspend():
+            self._is_watching = False
+            self._unstored.clear()
+            return
+        self._received_at_resume = self._received
+        self._note_suspended()
+        if self._ms_left() == 0 or (self._is_renewing and self._unstored):
+            unstored, self._unstored = self._unstored, {}
+            self._held.put(list(unstored.values()), is_passed_on=not self._is_renewing)
+            self._steer()
+            await self._broker.stored()
+            self._remote.settle(list(unstored))
+
+    def _note_suspended(self) -> None:
+        self._is_suspended = True
+        if self._renewal is not None:
+            self._renewal.cancel()
+        self._renewal = self._loop.call_later(RENEWAL_SECONDS, self._renew_if_possible)
+
+    def _renew_if_possible(self) -> None:
+        if self._task is None and not self._broker.flow.blocked:
+            self._start(self._renew())
+        else:
+            self._note_suspended()
+
+    async def _renew(self) -> None:
+        """Consumes for a moment. The one message that this brings goes straight to the store."""
+        self._is_renewing = True
+        self._remote.allow(1)
+        await asyncio.sleep(_RENEWAL_WAIT_SECONDS)
+        await self._suspend()
+        self._is_renewing = False
