@@ -1,11 +1,13 @@
 """Each kind of remote's rate in each direction, and then crossdock's shovel beside RabbitMQ's.
 
 A paused link is resumed and drains a backlog, timed until its own count of messages moved is full. Each message is then
-checked at the destination for its body, its order and repeats. Core NATS keeps no backlog, so from there the link runs
-while a client publishes. The servers and their clients are those of tests/remotes.
+checked at the destination for its body, its order and repeats. Even a paused link takes from MQTT, so that backlog
+gathers while the site is suspended. Core NATS keeps none, so from there the link runs while a client publishes. The
+servers and their clients are those of tests/remotes.
 """
 
 import argparse
+import signal
 import subprocess
 import sys
 import tempfile
@@ -20,7 +22,7 @@ import psutil
 
 from tests.remotes.kit import Kit, kits_by_server
 from tests.remotes.rig import Leg, Rig
-from tests.support.peers import Mosquitto, RabbitMQ
+from tests.support.peers import RabbitMQ, StockMosquitto
 from tests.support.site import Site
 
 _POLL_SECONDS = 0.05
@@ -55,6 +57,10 @@ def _measure(kit: Kit, is_inbound: bool, folder: Path, options: argparse.Namespa
             publisher = threading.Thread(target=leg.send, args=(options.count, options.size))
             result = _time(leg, options.count, publisher.start)
             publisher.join()
+        elif is_inbound and not kit.holds_backlog:
+            site.signal(signal.SIGSTOP)
+            leg.send(options.count, options.size)
+            result = _time(leg, options.count, lambda: site.signal(signal.SIGCONT))
         else:
             site.stop()
             rig.routes["shovels"][leg.name]["paused"] = True
@@ -80,7 +86,8 @@ def main() -> None:
             folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
             (folder / name).mkdir()
             server = RabbitMQ(folder / name) if name == "rabbitmq" else servers[name][0].make_server(folder / name)
-            if isinstance(server, Mosquitto):
+            if isinstance(server, StockMosquitto):
+                server.config += "\nmax_queued_messages 0\nset_tcp_nodelay true"
                 server.config += "\nmax_inflight_messages 1000"  # its default of 20 would be the link's window
             cleanup.enter_context(closing(server)).start()
             for kind in servers[name]:

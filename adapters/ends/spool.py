@@ -26,6 +26,7 @@ from broker.message import Message
 
 _WINDOW: Final = 16_384
 _ROOM_POLL_SECONDS: Final = 0.1
+_FIRST_TRY_SECONDS: Final = 2.0
 _WATCH_SECONDS: Final = 1.0
 _HEALTHY_SECONDS: Final = 10.0
 _LAST_COMMIT_SECONDS: Final = 2.0
@@ -69,7 +70,7 @@ class Spool:
         self._waiting: deque[tuple[Parcel, int]] = deque()  # not yet stored, each with the time of its arrival
         self._is_retry_due = False
         self._has_received = False  # from the present source
-        self._error = ""  # why the remote is not open
+        self._error = "the remote has not answered yet"  # why the remote is not open
         self._obstacle = ""  # why nothing can be stored
         self._warning = ""
         self._last_report = Report()
@@ -78,10 +79,12 @@ class Spool:
         self._task: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        """Returns once the remote has been tried."""
+        """Returns once the remote has been tried, or has kept the buffer's messages waiting for long enough."""
         if self._task is None:
             self._task = self._loop.create_task(self._keep_open())
-        await self._tried.wait()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FIRST_TRY_SECONDS):
+                await self._tried.wait()
 
     def wake(self) -> None:
         """Another link has reached the remote, so there is no need to wait for the next try."""

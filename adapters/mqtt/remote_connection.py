@@ -33,9 +33,10 @@ _VERSION_REFUSALS: Final = (b"\x01", bytes([codes.UNSUPPORTED_VERSION]))
 _GOODBYE_SECONDS: Final = 1.0
 # What the kernel holds unsent is hidden from us, and on a slow line would look like silence.
 _UNSENT_BYTES: Final = 128 << 10
-# What Mosquitto's CONNACK says by default.
+# What these brokers' CONNACKs say by default.
 _MOSQUITTO_ALIASES: Final = 10
 _MOSQUITTO_WINDOW: Final = 20
+_ARTEMIS_LIMITS: Final = (0xFFFF, codes.MAX_VARINT)
 
 
 class Dialect(Enum):
@@ -171,7 +172,9 @@ class Connection(asyncio.Protocol):
 
     @property
     def has_identifiers(self) -> bool:
-        return self.is_v5 and bool(self.told("SubscriptionIdentifierAvailable", 1))
+        """Whether a message says which subscription it came by. Artemis names all that match, on each copy."""
+        is_artemis = (self.told("TopicAliasMaximum", 0), self.told("MaximumPacketSize", 0)) == _ARTEMIS_LIMITS
+        return self.is_v5 and bool(self.told("SubscriptionIdentifierAvailable", 1)) and not is_artemis
 
     @property
     def is_silent(self) -> bool:

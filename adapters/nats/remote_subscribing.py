@@ -9,7 +9,7 @@ from adapters.ends.specs import SourceSpec
 from adapters.nats.codec import Publish
 from adapters.nats.convert import to_message
 from adapters.nats.remote_connection import INBOX_PREFIX
-from adapters.nats.remote_end import RESERVED_SUBJECTS, End, Server, without_commands
+from adapters.nats.remote_end import RESERVED_SUBJECTS, SERVER_RECORD, End, Server, is_delete_marker, without_commands
 from adapters.nats.remote_subjects import Matcher, subjects_for
 from adapters.nats.subjects import to_key
 from broker.drops import Drops
@@ -118,6 +118,9 @@ class CoreSource(End):
             return
         # The server sends a copy for each subscription that matches.
         if self._overlaps is not None and 0 <= self._overlaps.first(to_key(publish.subject)) < position:
+            return
+        if is_delete_marker(publish):
+            self.server.home.drops.count(SERVER_RECORD)
             return
         if publish.reply.startswith(INBOX_PREFIX):
             publish.reply = b""

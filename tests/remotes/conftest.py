@@ -6,6 +6,7 @@ import os
 import pytest
 
 from tests.remotes.kit import kits_by_server
+from tests.remotes.mqtt_support import PlayedBroker
 from tests.remotes.rig import Rig
 from tests.remotes.webhook import Webhook
 from tests.support.install import UnavailableError
@@ -51,6 +52,13 @@ def kits(server, make_kit):
 def make_rig(make_kit, make_line, make_site):
     """Asks for the kits and the lines first, so that they outlast the site."""
     return lambda **sections: Rig(make_site, make_line, sections)
+
+
+@pytest.fixture
+def broker():
+    """An MQTT broker that the test plays."""
+    with contextlib.closing(PlayedBroker()) as played:
+        yield played
 
 
 @pytest.fixture

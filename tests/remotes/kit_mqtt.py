@@ -6,7 +6,7 @@ import subprocess
 from tests.remotes.kit import Kit, Letter
 from tests.remotes.rig import new_name
 from tests.support.mqtt import V5, MqttClient
-from tests.support.peers import Mosquitto
+from tests.support.peers import StockMosquitto
 
 USER, PASSWORD = "gateway", "s3cret"
 MAX_PACKET = 200_000
@@ -29,7 +29,9 @@ class Mqtt5(Kit):
     @classmethod
     def make_server(cls, folder):
         passwords = folder / "passwords"
-        server = Mosquitto(folder, f"allow_anonymous false\npassword_file {passwords}\nmax_packet_size {MAX_PACKET}")
+        # All else is as by default. Without persistence, a restart would end the sessions of link and reader alike.
+        settings = ["allow_anonymous false", f"password_file {passwords}", "persistence true"]
+        server = StockMosquitto(folder, "\n".join([*settings, f"max_packet_size {MAX_PACKET}"]))
         subprocess.run(["mosquitto_passwd", "-c", "-b", passwords, USER, PASSWORD], check=True)
         return server
 

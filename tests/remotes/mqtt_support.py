@@ -1,5 +1,6 @@
 """A site with one MQTT remote, and a broker played by the test, for answers that no real one gives on demand."""
 
+import contextlib
 import socket
 import textwrap
 
@@ -100,3 +101,22 @@ class PlayedBroker:
         self._listener.close()
         for call in self._calls:
             call.close()
+
+
+def burst(port, topic, bodies, login=None):
+    """At QoS 1, as fast as the broker reads. Returns once it has confirmed them all."""
+    with contextlib.closing(raw.Raw(port).open(new_name(), login=login)) as publisher:
+        for first in range(0, len(bodies), 5000):
+            part = bodies[first : first + 5000]
+            publisher.send(*(raw.publish(topic, body, 1, number) for number, body in enumerate(part, 1)))
+            for _ in part:
+                publisher.expect(raw.PUBACK)
+
+
+def resume(site, link):
+    assert site.http("POST", f"/v1/links/{link}/resume").status == 200
+
+
+def problems(site):
+    """The texts of all that `status --strict` fails for."""
+    return "\n".join(problem["text"] for problem in site.http("GET", "/v1/status").json()["problems"])

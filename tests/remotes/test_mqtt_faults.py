@@ -2,12 +2,13 @@
 
 import contextlib
 import struct
+import time
 
 import pytest
 
 from tests.links.pairs import link_of, saying
 from tests.mqtt import raw
-from tests.remotes.mqtt_support import SUBSCRIBE, PlayedBroker, client_of, publish_all, pull, push, routes
+from tests.remotes.mqtt_support import PINGREQ, SUBSCRIBE, client_of, problems, publish_all, pull, push, resume, routes
 from tests.support import amqp
 from tests.support.amqp import bodies_of, numbered
 from tests.support.wait import wait_until
@@ -18,21 +19,11 @@ HOLDS_ONE = "paused: true, buffer: {max_length: 1, overflow: reject}"
 
 
 @pytest.fixture
-def broker():
-    with contextlib.closing(PlayedBroker()) as played:
-        yield played
-
-
-@pytest.fixture
 def linked(make_site, broker):
     def start(shovels, remote="", more="", heartbeat="100ms"):
         return make_site(routes(broker.port, shovels, f"heartbeat: {heartbeat}, {remote}", more))
 
     return start
-
-
-def resume(site, link):
-    assert site.http("POST", f"/v1/links/{link}/resume").status < 300
 
 
 def send(site, topic, bodies):
@@ -241,3 +232,138 @@ def test_qos_0_for_a_full_buffer_is_dropped_and_counted_before_it_blocks_others(
     call.close()
     broker.accept().welcome(has_session=True).grant(0).grant()
     wait_until(lambda: site.links()["still"]["dropped"] == 49, show=site.links)
+
+
+def test_past_a_quota_only_what_was_refused_is_sent_again_and_in_order(broker, linked):
+    """The quota is spent by every 25th message, and comes back when the link has waited."""
+    site = linked({"out": f"{push('a')}, paused: true"}, heartbeat="5s")
+    call = broker.accept().welcome()
+    send(site, "a", numbered(150))
+    resume(site, "out")
+    accepted, refused, quota = [], set(), 25
+    while len(accepted) < 150:
+        delivery = call.receive()
+        if delivery.payload in refused and not quota:
+            quota, refused = 25, set()
+        if quota:
+            accepted.append(delivery.payload)
+            quota -= 1
+        else:
+            refused.add(delivery.payload)
+            assert len(accepted) == 25 or len(refused) == 1, "it did not slow down"
+        call.answer(delivery, 0x97 * (delivery.payload in refused))
+    assert accepted == numbered(150)
+    link_of(site, "out", moved=150, backlog=0, parked=0)
+
+
+def test_what_is_taken_after_a_refusal_is_not_sent_again(broker, linked):
+    site = linked({"out": f"{push('a')}, paused: true"})
+    call = broker.accept().welcome()
+    send(site, "a", numbered(5))
+    resume(site, "out")
+    call.answer(call.receive())
+    for delivery in [call.receive() for _ in range(4)]:
+        call.answer(delivery, 0x97 * (delivery.payload == b"2"))
+        time.sleep(0.02)  # each in a read of its own
+    again = call.receive()
+    call.answer(again)
+    call.expect_nothing()
+    assert again.payload == b"2"
+    link_of(site, "out", moved=5, backlog=0)
+
+
+@pytest.mark.parametrize("is_its_source_too", [False, True])
+def test_a_broker_that_hangs_up_on_every_publish_gets_the_whole_backlog_later(broker, linked, is_its_source_too):
+    shovel = 'from: {remote: far, topic: b}, to: {remote: far, topic: "a"}' if is_its_source_too else push("a")
+    site = linked({"out": f"{shovel}, paused: true"}, "version: 3.1.1", heartbeat="5s")
+    call = broker.accept().welcome()
+    if is_its_source_too:
+        call.grant()
+        for packet_id, body in enumerate(numbered(10), 1):
+            call.publish("b", body, 1, packet_id)
+    else:
+        send(site, "a", numbered(10))
+    link_of(site, "out", backlog=10)
+    resume(site, "out")
+
+    def receive():
+        return raw.delivery(*next(found for found in iter(call.read, None) if found[0] >> 4 == raw.PUBLISH), 4)
+
+    for _ in range(12):
+        receive()
+        call.close()
+        call = broker.accept().welcome(has_session=True)
+    link_of(site, "out", state="retrying", backlog=10, parked=0)
+    for body in numbered(10):
+        call.answer(delivery := receive())
+        assert delivery.payload == body
+    link_of(site, "out", moved=10, parked=0)
+
+
+@pytest.mark.parametrize(
+    ("told", "topic", "cause"),
+    [
+        (b"\x2a\0", "$share/g/a", "has no shared subscriptions"),
+        (b"\x28\0", "a/+", "allows no wildcards"),
+        (b"\x27\0\0\0\x40", "a" * 60, "allows packets of only 64 bytes"),
+    ],
+    ids=["shared", "wildcards", "size"],
+)
+def test_a_subscription_that_the_broker_rules_out_is_not_sent(broker, linked, told, topic, cause):
+    site = linked({"impossible": pull(topic, "q"), "possible": pull("b", "r")})
+    call = broker.accept().welcome(told)
+    request = call.expect(SUBSCRIBE)
+    assert request[-4:-1] == raw.string("b")
+    call.send(raw.packet(raw.SUBACK << 4, request[:2], b"\0\1"))
+    call.expect_nothing()
+    link_of(site, "impossible", state="retrying", error=saying(cause))
+    link_of(site, "possible", state="running", error=None)
+
+
+def test_a_short_session_and_a_late_downgrade_are_shown(broker, linked):
+    site = linked({"in": pull("a", "q")})
+    call = broker.accept().welcome(b"\x11\0\0\0\x3c", has_session=True)
+    request = call.expect(SUBSCRIBE)
+    call.publish("a", b"waited", 1)
+    call.expect_ack(raw.PUBACK, 1)
+    call.send(raw.packet(raw.SUBACK << 4, request[:2], b"\0\0"))
+    link_of(site, "in", state="running", error=saying("grants only QoS 0"))
+    assert "session for only 60 s" in problems(site)
+
+
+def test_the_brokers_keep_alive_and_client_id_are_used(broker, linked):
+    site = linked({"in": pull("a", "q")}, heartbeat="5m")
+    call = broker.accept().welcome(b"\x13\0\1\x12" + raw.string("given")).grant()
+    assert raw.Raw.read(call)[0] >> 4 == PINGREQ
+    site.restart()
+    assert broker.accept().hello.endswith(raw.string("given"))
+
+
+def test_without_identifiers_filters_are_joined_unless_that_is_refused(broker, linked):
+    site = linked({"one": pull("a/+", "q"), "other": pull("+/b", "r")})
+    call = broker.accept().welcome(b"\x29\0")
+    for text, code in (("+/+", 0x87), ("a/+", 1), ("+/b", 1)):
+        request = call.expect(SUBSCRIBE)
+        assert request[2:-1] == b"\0" + raw.string(text)
+        call.send(raw.packet(raw.SUBACK << 4, request[:2], bytes([0, code])))
+    for link in ("one", "other"):
+        link_of(site, link, state="running", error=None)
+
+
+def test_a_link_with_a_refused_filter_takes_what_its_others_bring(broker, linked):
+    site = linked({"in": pull(["a", "b"], "q")}, heartbeat="5m")
+    call = broker.accept().welcome().grant().grant(0x87)
+    call.publish("a", b"x", 1)
+    call.expect_ack(raw.PUBACK, 1)
+    link_of(site, "in", state="retrying", error=saying("'b' was refused"), moved=1)
+
+
+def test_only_a_broker_like_mosquitto_goes_on_being_told_a_receive_maximum(broker, linked):
+    site = linked({"in": pull("a", "q")})
+    asked = []
+    for told in (b"\x21\0\x14", b"", b""):
+        call = broker.accept().welcome(told, has_session=True).grant()
+        asked.append(b"\x21\xff\xff" in call.hello)
+        link_of(site, "in", state="running")
+        site.restart()
+    assert asked == [True, True, False]
