@@ -63,6 +63,10 @@ class StreamConfig(Struct, frozen=True):
     sources: list[Origin] | None = None
     subject_transform: Any = None
 
+    @property
+    def may_hold_schedules(self) -> bool:
+        return self.allow_msg_schedules or self.mirror is not None or bool(self.sources)
+
 
 class StreamState(Struct, frozen=True):
     first_seq: int = 0

@@ -74,8 +74,8 @@ class StreamSource(End):
         self._is_behind = True  # a message may have had to wait in the stream
         self._is_paused = False  # at the server
         self._schedules: set[int] = set()  # those that gathering found, and left unacknowledged
-        self._bodiless = 0  # how many deliveries have come as a consumer with `headers_only` sends them
-        self._doubt = asyncio.Event()  # one such is held, and nothing is passed on until the consumer is checked
+        self._doubts = 0  # how many deliveries were data only if the settings are still those that we know
+        self._doubt = asyncio.Event()  # one such is held, and nothing is passed on until they are checked
 
     async def open(self, listener: SourceListener) -> Supply:
         self._listener = listener
@@ -100,7 +100,7 @@ class StreamSource(End):
         self._note_done()
         self.opened(listener)
         self.keep_running(self._watch())
-        self.keep_running(self._check_bodiless())
+        self.keep_running(self._check_doubts())
         if consumer.inactive_seconds:
             self.keep_running(self._keep_active())
         if not consumer.inactive_seconds or stream.config.retention != "interest":
@@ -212,13 +212,16 @@ class StreamSource(End):
                 self.read_ended()
             self._note_done()
 
-    async def _check_bodiless(self) -> None:
-        """A stream can hold such messages. But if the consumer was changed, acknowledging one would lose its body."""
+    async def _check_doubts(self) -> None:
+        """A publisher can send what looks like a schedule, or like a delivery of a consumer with `headers_only`."""
         while True:
             await self._doubt.wait()
-            before = self._bodiless
+            before = self._doubts
             await self._consumer.info()
-            if self._bodiless == before:
+            config = (await self._api.stream_info()).config
+            if config.may_hold_schedules and not self._consumer.stream.config.may_hold_schedules:
+                raise WayDown(f"the stream {self._stream!r} has begun to take schedules")
+            if self._doubts == before:
                 self._doubt.clear()
                 self.read_ended()
 
@@ -296,12 +299,12 @@ class StreamSource(End):
 
     def _skips(self, publish: Publish, sequence: int, tries: int) -> bool:
         """Deals with a record of the server's own. A schedule's message arrives by itself, when it is due."""
-        config, block = self._consumer.stream.config, publish.headers
-        may_schedule = config.allow_msg_schedules or config.mirror is not None or bool(config.sources)
-        is_schedule = may_schedule and b"\r\nNats-Schedule:" in block and b"\r\nNats-Schedule-Target:" in block
+        block = publish.headers
+        is_like_schedule = b"\r\nNats-Schedule:" in block and b"\r\nNats-Schedule-Target:" in block
+        is_schedule = is_like_schedule and self._consumer.stream.config.may_hold_schedules
         if not (is_schedule or is_delete_marker(publish)):
-            if not publish.body and b"\r\nNats-Msg-Size:" in block:
-                self._bodiless += 1
+            if is_like_schedule or (not publish.body and b"\r\nNats-Msg-Size:" in block):
+                self._doubts += 1
                 self._doubt.set()
             return False
         if tries == 1:

@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from adapters.ends.contract import WayDown
-from adapters.ends.specs import DestinationSpec, RemoteTls, StartAt
+from adapters.ends.specs import DestinationSpec, RemoteTls, SourceSpec
 from adapters.nats.remote import NatsConnector
 from adapters.nats.remote_progress import PERHAPS_MISSED
 from adapters.nats.remote_subjects import Matcher, covers
@@ -91,19 +91,40 @@ def test_a_filter_covers_a_subject_if_it_matches_all_that_the_subject_does():
 
 
 def test_delete_markers_and_schedules_are_skipped_and_counted(newest, make_site):
-    newest.make(max_age=SECOND, subject_delete_marker_ttl=60 * SECOND, allow_msg_ttl=True)
+    newest.make(max_age=SECOND, subject_delete_marker_ttl=60 * SECOND, allow_msg_ttl=True, allow_msg_schedules=True)
     site = reading_site(make_site, newest)
     newest.put([b"data"])
     wait_until(lambda: state_of(newest)["last_seq"] == 2)
-    newest.change(max_age=0, allow_msg_schedules=True, allow_rollup_hdrs=True)
-    newest.line.reset()
-    wait_until(lambda: newest.line.connections == 2)
+    newest.change(max_age=0)
     schedule(newest, b"later", 2)
     wait_until(lambda: state_of(newest)["last_seq"] == 4)
     newest.put([b"last"])
     assert amqp.bodies_of(amqp.take(site, "in", 3)) == [b"data", b"later", b"last"]
     link_of(site, moved=3, dropped=0, error=None)
-    assert site.http("GET", "/v1/drops").json()["server record"] >= 1
+    assert site.http("GET", "/v1/drops").json() == {"server record": 2}
+
+
+async def test_a_stream_that_begins_to_take_schedules(newest):
+    newest.make()
+    async with newest.bench() as bench:
+        _, before = await bench.source(newest.reading())
+        newest.change(allow_msg_schedules=True, allow_rollup_hdrs=True)
+        schedule(newest, b"distant", 3600)
+        await before.until(lambda: before.error or before.parcels)
+        newest.put([b"data"])
+        _, after = await bench.source(newest.reading())
+        await after.expect(1)
+        assert (before.bodies, after.bodies) == ([], [b"data"])
+
+
+async def test_a_core_source_skips_the_delete_markers_that_a_stream_republishes(newest):
+    copies = {"src": f"{newest.name}.>", "dest": f"copy{newest.name}.>"}
+    newest.make(max_age=SECOND, subject_delete_marker_ttl=60 * SECOND, allow_msg_ttl=True, republish=copies)
+    async with newest.bench() as bench:
+        _, ear = await bench.source(SourceSpec("in", keys=(f"copy{newest.name}.ok".encode(),), window=10))
+        newest.put([b"data"])
+        await ear.until(lambda: bench.home.drops.by_cause or len(ear.parcels) > 1)
+        assert (ear.bodies, bench.home.drops.by_cause) == ([b"data"], {"server record": 1})
 
 
 @pytest.mark.parametrize("retention", ["workqueue", "interest"])
@@ -344,7 +365,7 @@ async def test_a_stream_that_is_made_anew_is_shown(stream):
     stream.make()
     stream.put(numbered(2))
     async with stream.bench() as bench:
-        _, ear = await bench.source(stream.reading(start=StartAt.FIRST))
+        _, ear = await bench.source(stream.reading())
         await ear.expect(2)
         stream.kit.api(f"STREAM.DELETE.{stream.name}")
         await ear.failure()
