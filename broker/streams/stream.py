@@ -62,6 +62,8 @@ class Stream:
         is_limited = settings.max_length is not None or settings.max_bytes is not None
         self.may_refuse = (settings.discard_new and is_limited) or settings.max_message_size is not None
         self.dedup = self._context.dedup.change(self.dedup, f"stream {self.number}", settings.dedup)
+        if self.dedup is not None:
+            self.dedup.is_jetstreams = bool(self.config)
 
     def record(self) -> StreamRecord:
         return StreamRecord(self.number, self.id, self.created_us, self.settings, self.config)

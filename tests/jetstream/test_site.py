@@ -95,6 +95,16 @@ async def test_amqp_and_jetstream_see_each_others_streams(site, name):
         assert status(await inbox.next_msg(PATIENCE)) == "409 Consumer Deleted"
 
 
+async def test_another_protocol_loses_nothing_by_reusing_an_id(site, name):
+    async with filled(site, name) as js:
+        for key, body in ("a1", "a1", "b1", "a2", "a2", "b1"):
+            amqp.publish(site, f"{name}.{key}", [body.encode()], "amq.topic", ids=["7"])
+        assert (await js.publish(f"{name}.c", b"3", headers={"Nats-Msg-Id": "7"})).duplicate
+        assert (await js.stream_info(name)).state.messages == 3
+        stored = await take(await js.subscribe(f"{name}.*"), 3)
+        assert [message.subject[-1] + message.data.decode() for message in stored] == ["a1", "b1", "a2"]
+
+
 async def test_a_full_queue_on_the_same_subject_refuses_the_whole_publish(site):
     async with filled(site, "crowded", "a") as js:
         refused = await refusal(js.publish("crowded.a"))
