@@ -25,11 +25,15 @@ class WayDown(Exception):
 
 
 class Suspect(WayDown):
-    """Perhaps a message is the cause: the one with this serial, or else any that has no answer yet."""
+    """Perhaps a message is the cause: the one with this serial, or else any that has no answer yet.
 
-    def __init__(self, cause: str, serial: int | None = None) -> None:
+    With `is_refusal` the destination has answered no, so trying again would tell nothing new.
+    """
+
+    def __init__(self, cause: str, serial: int | None = None, is_refusal: bool = False) -> None:
         super().__init__(cause)
         self.serial = serial
+        self.is_refusal = is_refusal
 
 
 class Parcel(Struct, array_like=True, omit_defaults=True, gc=False):

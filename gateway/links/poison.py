@@ -1,12 +1,14 @@
 """Tells a poison message from a destination that fails on every message.
 
-A message that has failed alone `retry.attempts` times is parked only if the destination has taken another since its
-first failure. To find out, a later message is sent ahead of it as a probe. A probe follows a failure at once, and
-rounds of probes grow rare, so that a destination which recovers almost always gets the first message first.
+A message that has failed alone `retry.attempts` times, or was refused, is parked only if the destination has taken
+another since its first failure. To find out, a later message is sent ahead of it as a probe. A probe follows a failure
+at once, and rounds of probes grow rare, so that a destination which recovers almost always gets the first one first.
 """
 
 from collections.abc import Collection
 from typing import Final
+
+from adapters.ends.contract import Suspect
 
 _FIRST_ROUND: Final = 3  # probes
 _LATER_ROUNDS: Final = 16
@@ -20,6 +22,7 @@ class PoisonDetector:
     def __init__(self, attempts: int) -> None:
         self.alone = 0  # how many more must go one at a time
         self.probe: int | None = None  # goes first to the next destination
+        self.is_urgent = False  # the last failure calls for no backoff
         self._attempts = attempts
         self._taken = 0  # by the destination, so far
         self._taken_at_parking = -1
@@ -29,27 +32,15 @@ class PoisonDetector:
         self._next_round_at = 0
         self._pause_ms = _FIRST_PAUSE_MS
 
-    def failed(self, suspects: list[int], held: Collection[int], is_full: bool, is_replay: bool, now: int) -> bool:
-        """True if the only suspect should be parked. `is_full` says that no message can come beyond those `held`."""
-        self.alone = max(self.alone, len(suspects))
-        was_probe, self.probe = suspects == [self.probe], None
-        if len(suspects) > 1:
-            return False
-        serial = suspects[0]
-        count, taken_before = self._failures.get(serial, (0, self._taken))
-        self._failures[serial] = count + 1, taken_before
-        if was_probe:
-            self.probe = self._next_probe(next(iter(held)), held, now)
-            return False
-        if count + 1 < self._attempts:
-            return False
-        # Where no probe can come, one parking is allowed for each sign of life, so a backlog still stays.
-        has_no_witness = is_full and len(held) == 1 and self._taken > self._taken_at_parking
-        if self._taken > taken_before or is_replay or has_no_witness:
-            self.alone, self._taken_at_parking = 0, self._taken
-            return True
-        self.probe = self._next_probe(serial, held, now)
-        return False
+    def failed(
+        self, error: Suspect, suspects: list[int], held: Collection[int], is_full: bool, is_replay: bool, now: int
+    ) -> str:
+        """Why the only suspect should be parked, if it should. `is_full` says that none can come beyond `held`."""
+        is_poison = self._judge(1 if error.is_refusal else self._attempts, suspects, held, is_full, is_replay, now)
+        self.is_urgent = is_poison or self.probe is not None
+        if not is_poison:
+            return ""
+        return str(error) if error.is_refusal else f"failed {self._attempts} times: {error}"
 
     def answered(self, count: int) -> None:
         """The destination has taken these, or refused them with a reason."""
@@ -66,6 +57,29 @@ class PoisonDetector:
                 self._failures.pop(serial, None)
             if self.probe in serials:
                 self.probe = None
+
+    def _judge(
+        self, attempts: int, suspects: list[int], held: Collection[int], is_full: bool, is_replay: bool, now: int
+    ) -> bool:
+        self.alone = max(self.alone, len(suspects))
+        was_probe, self.probe = suspects == [self.probe], None
+        if len(suspects) > 1:
+            return False
+        serial = suspects[0]
+        count, taken_before = self._failures.get(serial, (0, self._taken))
+        self._failures[serial] = count + 1, taken_before
+        if was_probe:
+            self.probe = self._next_probe(next(iter(held)), held, now)
+            return False
+        if count + 1 < attempts:
+            return False
+        # Where no probe can come, one parking is allowed for each sign of life, so a backlog still stays.
+        has_no_witness = is_full and len(held) == 1 and self._taken > self._taken_at_parking
+        if self._taken > taken_before or is_replay or has_no_witness:
+            self.alone, self._taken_at_parking = 0, self._taken
+            return True
+        self.probe = self._next_probe(serial, held, now)
+        return False
 
     def _next_probe(self, suspect: int, held: Collection[int], now: int) -> int | None:
         """The first that has not been tried, which keeps the order among those that pass."""

@@ -7,7 +7,7 @@ from typing import Any, Final, cast
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_result, wait_random_exponential
 
-from adapters.ends.contract import Destination, Mishap, Parcel, Report, Source, WayDown
+from adapters.ends.contract import Destination, Mishap, Parcel, Report, Source, Suspect, WayDown
 from adapters.ends.meter import Meter
 from adapters.ends.notes import Greeting, Note, NoteTaker
 from broker.core import Broker
@@ -206,7 +206,7 @@ class Link:
             await asyncio.sleep(self._plan_next_try(retry.first, setback.error))
 
     def _plan_next_try(self, backoff: float, error: WayDown) -> float:
-        if self._transfer is not None and self._transfer.poison.probe is not None:
+        if isinstance(error, Suspect) and self._transfer is not None and self._transfer.poison.is_urgent:
             backoff = 0
         delay = max(backoff, min(error.retry_after, _LONGEST_RETRY_AFTER))
         self._next_try = self._loop.time() + delay

@@ -112,7 +112,7 @@ class Transfer:
         self._waiting.clear()
         self._flight = min(_FIRST_FLIGHT, self._shovel.window)
         if isinstance(error, Suspect) and flying:
-            self._suspect(list(flying) if error.serial not in flying else [error.serial], str(error))
+            self._suspect(list(flying) if error.serial not in flying else [error.serial], error)
         self._update_credit()
 
     def set_paused(self, on: bool) -> None:
@@ -301,10 +301,10 @@ class Transfer:
         if self._repeats is not None:
             self._repeats.passed([mark])
 
-    def _suspect(self, serials: list[int], cause: str) -> None:
+    def _suspect(self, serials: list[int], error: Suspect) -> None:
         """Only a failure with one message in flight, or one that names its message, counts against that message."""
         is_full = len(self.held) >= self._shovel.window or self._held_bytes >= BYTES_IN_FLIGHT
-        if self.poison.failed(serials, self.held, is_full, serials[0] in self.replays.held, self._broker.clock.now()):
-            reason = f"failed {self._shovel.retry.attempts} times: {cause}"
+        is_replay, now = serials[0] in self.replays.held, self._broker.clock.now()
+        if reason := self.poison.failed(error, serials, self.held, is_full, is_replay, now):
             self._fates.stop(self.held[serials[0]], Stop(Action.PARK, reason))
             self._finish(serials)

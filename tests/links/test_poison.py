@@ -1,5 +1,6 @@
 """A poison message is parked, and a destination that fails on every message parks none. No sockets."""
 
+from adapters.ends.contract import Suspect
 from gateway.links.poison import PoisonDetector
 
 ATTEMPTS = 5
@@ -12,7 +13,7 @@ class Link:
         self.detector, self.source, self.window = PoisonDetector(ATTEMPTS), list(range(count)), window
         self.arrived, self.parked, self.tries, self.now = [], [], [], 0
 
-    def run(self, takes, seconds):
+    def run(self, takes, seconds, is_refusal=False):
         end = self.now + seconds * 1000
         while self.source and self.now < end:
             held, detector = self.source[: self.window], self.detector
@@ -21,7 +22,9 @@ class Link:
             if takes(serial):
                 detector.answered(1)
                 self._finish(serial, self.arrived)
-            elif detector.failed([serial], held, len(held) == self.window, False, self.now):
+            elif detector.failed(
+                Suspect("no", serial, is_refusal), [serial], held, len(held) == self.window, False, self.now
+            ):
                 self._finish(serial, self.parked)
             elif detector.probe is None:
                 self.now += 1000
@@ -66,3 +69,9 @@ def test_a_lone_message_waits_for_a_witness():
 def test_with_a_window_of_one_each_sign_of_life_allows_one_parking():
     assert Link(6, window=1).run(lambda serial: serial % 2, 60).parked == [0, 2, 4]
     assert Link(6, window=1).run(lambda serial: False, 600).parked == [0]
+
+
+def test_refusals_cost_no_backoff():
+    link = Link(101).run(lambda serial: serial % 20 != 10, 1, is_refusal=True)
+    assert (link.parked, len(link.arrived), link.now) == ([10, 30, 50, 70, 90], 96, 0)
+    assert Link(100).run(lambda serial: False, 600, is_refusal=True).parked == []
