@@ -18,6 +18,8 @@ class Drops:
 
     def count(self, cause: str, place: str = "", number: int = 1) -> None:
         """Give a place, such as "queue 'orders'", for a drop that belongs in the log."""
+        if not number:
+            return
         self.by_cause[cause] += number
         if place:
             places = self._places.setdefault(cause, [])

@@ -16,6 +16,7 @@ _GONE_MS: Final = 60_000
 class Acknowledgement(Struct):
     is_error: bool
     messages: int
+    cause: str
     user: str
     at: float  # seconds since 1970
 
@@ -31,7 +32,7 @@ class Acknowledgements:
 
     def add(self, problem: Problem, user: str) -> None:
         at = self._broker.clock.wall() / 1000
-        self._set(problem.id, Acknowledgement(problem.severity == ERROR, problem.messages, user, at))
+        self._set(problem.id, Acknowledgement(problem.severity == ERROR, problem.messages, problem.cause, user, at))
 
     def remove(self, id: str) -> None:
         self._set(id, None)
@@ -47,9 +48,8 @@ class Acknowledgements:
                     self.remove(id)
                 continue
             self._gone_since.pop(id, None)
-            if (problem.severity == ERROR and not known.is_error) or (
-                problem.recurs and problem.messages > known.messages
-            ):
+            has_grown = problem.recurs and problem.messages > known.messages
+            if has_grown or problem.cause != known.cause or (problem.severity == ERROR and not known.is_error):
                 self.remove(id)
             elif problem.recurs and problem.messages < known.messages:
                 known.messages = problem.messages

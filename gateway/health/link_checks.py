@@ -65,12 +65,12 @@ def _of_state(link: LinkView, known_warnings: Container[str]) -> Iterator[Proble
         text = f"link {name} has not connected yet{backlog}"
         yield problem(severity, code="link-down", text=text, advice="if that lasts, check its remote's address")
     elif link.state is State.PAUSED:
-        text = f"link {name} is paused{backlog}"
+        text = f"link {name} is paused{backlog}" + (f"; {link.error}" if link.error else "")
         yield problem(WARNING, code="link-paused", text=text, advice="`crossdock resume` lets it go on")
     else:
         if link.error and link.error not in known_warnings:
-            text = f"link {name}: {link.error}"
-            yield problem(WARNING, code="link-warning", text=text, advice="mend that, or acknowledge it", messages=0)
+            text, advice = f"link {name}: {link.error}", "mend that, or acknowledge it"
+            yield problem(WARNING, code="link-warning", text=text, advice=advice, messages=0, cause=link.error)
         if link.oldest_seconds > BEHIND_SECONDS:
             text = f"link {name} runs, but is behind{backlog}"
             yield problem(

@@ -40,7 +40,11 @@ _PASSING: Final = {
     "removed before it was read": "raise the stream's retention",
     "removed from the stream before its acknowledgement": "raise the stream's retention",
 }
-_ADVICE: Final = {"damaged": "check the disk, and send again what is missing"}
+_ADVICE: Final = {
+    "damaged": "check the disk, and send again what is missing",
+    "dropped by the remote": "raise `max_queued_messages` in Mosquitto, and leave `version: 3.1.1` out",
+    "no queue took the dead letter": "bind a queue with room to the dead-letter exchange",
+}
 
 
 class Loss(Struct):

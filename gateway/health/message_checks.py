@@ -94,5 +94,5 @@ def of_leftovers(site: Running, leftovers: Iterable[Leftover]) -> Iterator[Probl
             left.messages,
             left.vhost,
             True,
-            (other, f"its queue {left.name} holds {messages} for a link that has gone") if other else None,
+            tell=(other, f"its queue {left.name} holds {messages} for a link that has gone") if other else None,
         )

@@ -84,8 +84,8 @@ def of_acquaintances(server: SiteServer) -> Iterator[Problem]:
         if stranded:
             text = f"site {name} reports that {'; '.join(stranded[:_MOST_NAMED])}"
             advice = "if the link was renamed, give it `was` with its old name; else run `crossdock prune` there"
-            yield Problem(ERROR, "site", "stranded-there", name, text, advice)
+            yield Problem(ERROR, "site", "stranded-there", name, text, advice, cause=text)
         if others := [notice.text for notice in channel.heard if notice.code != STRANDED]:
             text = f"site {name} reports that {'; '.join(others[:_MOST_NAMED])}"
             advice = "check the link's ends for a typo, and their subscribers"
-            yield Problem(WARNING, "site", "site-notice", name, text, advice)
+            yield Problem(WARNING, "site", "site-notice", name, text, advice, cause=text)

@@ -23,6 +23,7 @@ class Problem:
     messages: int = 0
     vhost: str = DEFAULT_VHOST
     recurs: bool = False  # more `messages` than were acknowledged make it a problem again
+    cause: str = ""  # where one id can stand for several, another cause makes it a problem again
     tell: tuple[str, str] | None = None  # a connected site that can act on it too, and what to tell that site
     dismiss: Callable[[], None] | None = field(default=None, compare=False)  # for an event, which only this ends
 
