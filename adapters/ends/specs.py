@@ -72,6 +72,7 @@ class Remote:
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # of each HTTP request
     version: str | None = None  # of MQTT or STOMP; by default the newest that the remote takes
     client_id: str | None = None  # for MQTT
+    trust_user_id: bool = False  # the messages that come from it keep their `user_id` and stamps
 
     @property
     def kind(self) -> str:

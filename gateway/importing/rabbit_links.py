@@ -19,14 +19,13 @@ _AS_HERE: Final[dict[str, Any]] = {
     "delete-after": "never",
     "src-delete-after": "never",
     "verify": "verify_peer",
-    "trust-user-id": True,
     "resource-cleanup-mode": "default",
     "channel-use-mode": "multiple",
 }
 _WHY_NOT: Final = {
     "ack-mode": "a link always waits for the destination to confirm",
     "expires": "the link's queue at the upstream never deletes itself",
-    "trust-user-id": "a link keeps `user_id`",
+    "trust-user-id": "`user_id` arrives as `x-user-id`; to keep it, set `trust_user_id` on the remote",
     "verify": "a remote's certificate is always verified",
 }
 

@@ -63,7 +63,12 @@ def add_users(definitions: Definitions, draft: Draft) -> None:
     for user in definitions.users:
         if (login := _login(user, draft)) is not None:
             role = _role(user, draft)
-            draft.section("users")[user.name] = login | role | _grants(user, rights[user.name], role, draft)
+            grants = _grants(user, rights[user.name], role, draft)
+            draft.section("users")[user.name] = login | role | grants
+            is_narrower = grants.keys() - {"vhosts"} or names.keys() - set(grants.get("vhosts", names))
+            if role.get("role") == "admin" and is_narrower:
+                why = "narrowed to its permissions; only an admin without `vhosts` and grants manages users or reloads"
+                draft.omit(f"user {user.name}, tag administrator", why)
     for name in sorted(rights.keys() - {user.name for user in definitions.users}):
         draft.omit(f"permissions of {name}", "left out: the file has no such user")
 

@@ -11,6 +11,7 @@ from adapters.ends.contract import Destination, Mishap, Parcel, Report, Source, 
 from adapters.ends.meter import Meter
 from adapters.ends.notes import Greeting, Note, NoteTaker
 from broker.core import Broker
+from broker.stamps import unverified
 from gateway.links.causes import Causes
 from gateway.links.ledger import Ledger
 from gateway.links.status import LinkStatus, State
@@ -31,6 +32,7 @@ class _Attempt:
     """Listens to one end, and passes on nothing once that has failed."""
 
     transfer: Transfer
+    trusts_senders = True
     warning: str | None = None  # in place of the inlet's
 
     def __init__(self, on_failure: Callable[[WayDown], None], on_note: Callable[[Note], None]) -> None:
@@ -39,6 +41,9 @@ class _Attempt:
         self._on_failure = on_failure
 
     def arrived(self, parcels: list[Parcel]) -> None:
+        if not self.trusts_senders:  # before anything can park a message, or pass it on
+            for parcel in parcels:
+                parcel.message = unverified(parcel.message)
         self._guarded(self.transfer.arrived, parcels)
 
     def forgotten(self, serials: list[int]) -> None:
@@ -215,6 +220,7 @@ class Link:
     async def _serve_source(self) -> _Setback:
         source, began = self._make_source(), self._loop.time()
         attempt = _Attempt(lambda _: self._end_transfer(), self._tell_destination)
+        attempt.trusts_senders = self.shovel.source.remote is None or self.shovel.source.remote.trust_user_id
         transfer: Transfer | None = None
         try:
             supply = await source.open(attempt)

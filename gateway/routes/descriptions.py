@@ -155,6 +155,7 @@ _DESCRIPTIONS: Final[dict[str, dict[str, str]]] = {
         "headers": "For a webhook or a site: HTTP headers of each request.",
         "version": "For MQTT `5` or `3.1.1`; for STOMP `1.2` or `1.1`. By default the newest that works.",
         "client_id": "For MQTT: the name of our session.",
+        "trust_user_id": "Messages from it keep their `user_id` and stamps. Otherwise the name arrives as `x-user-id`.",
     },
     "DedupSection": {
         "enabled": "The long form of `on` and `off`.",

@@ -36,6 +36,7 @@ def resolve_remote(name: Scalar, section: RemoteSection, findings: Findings) -> 
         heartbeat=section.heartbeat / 1000 if section.heartbeat else remote.heartbeat,
         timeout=section.timeout / 1000 if section.timeout else remote.timeout,
         rate=section.rate,
+        trust_user_id=section.trust_user_id,
         tls=resolve_tls(section.tls, findings),
         headers=_headers(section, remote, findings) if remote.kind in _KINDS_WITH["headers"] else {},
         version=_version(section.version, remote.kind, findings),

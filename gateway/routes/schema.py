@@ -149,6 +149,7 @@ class RemoteSection(Section):
     headers: Headers = {}
     version: Text | None = None
     client_id: Name | None = None
+    trust_user_id: Switch = False
 
 
 class DedupSection(Section):

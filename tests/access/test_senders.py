@@ -27,7 +27,7 @@ CLAIMS = {
 
 @pytest.fixture(scope="module")
 def hub(make_module_site):
-    return make_module_site("site: hub\n" + users(USERS), PROTOCOLS, auth=BOSS)
+    return make_module_site("site: hub\n" + users(USERS | {"remote": "sites: edge"}), PROTOCOLS, auth=BOSS)
 
 
 def by_amqp(site, queue):
@@ -107,3 +107,28 @@ def test_a_corrected_message_no_longer_has_its_publishers_word(hub, read):
         order = {"queue": first, "serials": [serial], "to_queue": second, "change": change}
         assert hub.http("POST", "/v1/parked/replay", order).json()["done"] == 1
         assert read(hub, second)[:2] == expected
+
+
+@pytest.mark.parametrize("scheme", ["crossdock", "amqp", "stomp"])
+def test_only_a_trusted_remote_names_the_sender_also_of_what_is_parked(hub, make_site, scheme):
+    port, queues = hub.port("http" if scheme == "crossdock" else scheme), {}
+    for name in ("kept", "parks"):
+        Api(hub).ok("PUT", f"queues/%2F/{queues.setdefault(name, unique())}", {"durable": True})
+        amqp.publish(hub, queues[name], [b"m"], user_id="boss")
+    url = f"{scheme}://remote:{PASSWORD}@127.0.0.1:{port}"
+    source = "destination: /amq/queue/" if scheme == "stomp" else "queue: "
+    routes = f"""
+        site: edge
+        remotes: {{hub: {{url: "{url}"}}}}
+        shovels:
+          kept: {{from: {{remote: hub, {source}{queues["kept"]}}}, to: {{queue: kept}}}}
+          parks: {{from: {{remote: hub, {source}{queues["parks"]}}}, to: {{exchange: amq.direct}}}}
+    """
+    edge = make_site(routes)
+    wait_until(lambda: edge.links()["parks"]["in_parking"], show=edge.links)
+    assert by_amqp(edge, "kept")[:2] == by_amqp(edge, "parks.parked")[:2] == (None, "boss")
+
+    edge.rewrite(routes.replace("{url:", "{trust_user_id: true, url:"))
+    assert edge.http("POST", "/v1/reload").status == 200
+    amqp.publish(hub, queues["kept"], [b"n"], user_id="boss")
+    assert by_amqp(edge, "kept")[:2] == ("boss", None)
