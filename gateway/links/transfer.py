@@ -75,7 +75,7 @@ class Transfer:
         self.replays.open()
         self._unforgotten |= self.replays.held
         self._fates = Fates(broker, shovel, ledger, supply, self.replays.held)
-        self._is_relay = shovel.source.remote is not None and shovel.destination.remote is not None
+        self._is_relay = not self._is_local and shovel.destination.remote is not None
 
     # From the runner
 
