@@ -2,12 +2,11 @@
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Callable
-from random import shuffle
 from typing import Final
 
 from broker.access import Pace
 from broker.mesh.returns import Address
+from broker.turns import Taker, Turns
 
 INVITATION_SECONDS: Final = 1800.0
 MAX_INVITATIONS: Final = 20_000
@@ -22,11 +21,14 @@ class Bucket:
         self._loop = asyncio.get_running_loop()
         self._most = self._credit = max(pace.per_second, 1.0)
         self._filled_at = self._loop.time()
-        self._waiters: dict[Callable[[], None], None] = {}
+        self._turns = Turns(0)
+        self._round: asyncio.TimerHandle | None = None
 
     def spend(self, messages: int, size: int) -> None:
         self._fill()
-        self._credit -= size if self.pace.counts_bytes else messages
+        cost = size if self.pace.counts_bytes else messages
+        self._credit -= cost
+        self._turns.spend(cost)
 
     def wait(self) -> float:
         """The seconds until the next message may go."""
@@ -38,34 +40,53 @@ class Bucket:
         """How many messages may go now."""
         return 0 if self.wait() else 1 if self.pace.counts_bytes else int(self._credit)
 
+    def share(self, wake: Taker, since: int = 0) -> int:
+        """How many of those are this taker's. If none is, `wake` is called when it is its turn."""
+        self._turns.room = 0 if self.wait() else int(self._credit)
+        share = self._turns.share(wake, since)
+        if not share:
+            self._plan_round()
+        return min(share, 1) if self.pace.counts_bytes else share
+
     def is_full(self) -> bool:
         self._fill()
         return self._credit >= self._most
 
-    def when_ready(self, wake: Callable[[], None]) -> None:
-        if not self._waiters:
-            self._loop.call_later(self.wait(), self._wake)
-        self._waiters[wake] = None
+    def when_ready(self, wake: Taker) -> None:
+        self._turns.wait(wake)
+        self._plan_round()
 
     def wake_early(self) -> None:
         """For those who wait under a rate that is no longer theirs."""
-        if self._waiters:
-            self._loop.call_soon(self._wake)
+        waiting, self._turns.waiting = self._turns.waiting, {}
+        for wake in waiting:
+            self._loop.call_soon(wake)
 
     async def ready(self) -> None:
-        while seconds := self.wait():
-            await asyncio.sleep(seconds)
+        turn = asyncio.Event()
+        while not self.share(turn.set):
+            await turn.wait()
+            turn.clear()
+        self._turns.shares.pop(turn.set, None)
 
     def _fill(self) -> None:
         now = self._loop.time()
         self._credit = min(self._credit + (now - self._filled_at) * self.pace.per_second, self._most)
         self._filled_at = now
 
-    def _wake(self) -> None:
-        waiters, self._waiters = list(self._waiters), {}
-        shuffle(waiters)  # the first may take all that there is
-        for wake in waiters:
-            wake()
+    def _plan_round(self) -> None:
+        if self._round is None:
+            self._round = self._loop.call_later(max(self.wait(), _SHORTEST_WAIT), self._deal)
+
+    def _deal(self) -> None:
+        self._fill()
+        self._turns.room = int(self._credit)
+        try:
+            self._turns.deal()
+        finally:
+            self._round = None
+            if self._turns.waiting or self._turns.shares:
+                self._plan_round()
 
 
 class Account:

@@ -1,6 +1,7 @@
 """What every part of one broker shares."""
 
 import asyncio
+import sys
 from collections.abc import Callable, Coroutine
 from typing import Any, Final
 
@@ -15,6 +16,7 @@ from broker.store.pages import Pages
 from broker.store.records import Records
 from broker.streams.chunks import Shelf
 from broker.trace.record import Record
+from broker.turns import Turns
 
 _LOADS_AT_ONCE: Final = 4
 
@@ -30,6 +32,7 @@ class Context:
         self.dedup = DedupWindows(self.journal)
         self.flow = Flow(limits, self.journal)
         self.drops = Drops()
+        self.resumed = Turns(sys.maxsize)  # the subscriptions whose pause has just ended
         self.loads = asyncio.Semaphore(_LOADS_AT_ONCE)
         self.shelf = Shelf(self.journal, self.loads)
         self._loop = asyncio.get_running_loop()

@@ -24,13 +24,8 @@ class QueueOutlet:
         self._source = guard.source_of(queue)
         self._drops = drops
 
-    def room(self, most: int, wake: Callable[[], None]) -> int:
-        if self._bucket is None or most <= 0:
-            return most
-        room = self._bucket.room()
-        if not room:
-            self._bucket.when_ready(wake)
-        return min(room, most)
+    def room(self, most: int, wake: Callable[[], None], since: int) -> int:
+        return most if self._bucket is None or most <= 0 else min(self._bucket.share(wake, since), most)
 
     def spend(self, entries: list[Entry]) -> None:
         if self._bucket is not None:
@@ -60,7 +55,7 @@ class TapOutlet:
 
     def hear(self, listener: Listener, is_open: Callable[[], bool], is_in_group: bool, message: Message) -> bool:
         bucket = self._bucket
-        if bucket is None or not (self._waiting or bucket.wait()):
+        if bucket is None or (not self._waiting and bucket.share(self._release)):
             return self._tell(listener, message)
         if self._account.held_back >= HELD_BACK_BYTES:
             if not is_in_group:  # the core counts what no member of a group takes
@@ -68,7 +63,6 @@ class TapOutlet:
             return False
         self._account.held_back += weigh(message)
         self._waiting.append((listener, is_open, message))
-        bucket.when_ready(self._release)
         return True
 
     def set_bucket(self, bucket: Bucket | None) -> None:
@@ -91,12 +85,10 @@ class TapOutlet:
 
     def _release(self) -> None:
         bucket = self._bucket
-        while self._waiting and (bucket is None or not bucket.wait()):
+        while self._waiting and (bucket is None or bucket.share(self._release)):
             listener, is_open, message = self._waiting.popleft()
             self._account.held_back -= weigh(message)
             if is_open():
                 self._tell(listener, message)
             else:
                 self._drops.count("subscriber left")
-        if self._waiting and bucket is not None:
-            bucket.when_ready(self._release)

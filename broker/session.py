@@ -154,6 +154,7 @@ class Session(Defining):
         self._check_reading(queue)
         subscription = self._queue(queue).subscribe(consumer, terms, self._forget)
         subscription.outlet = self._outlet(queue)
+        subscription.resumed = self._context.resumed
         subscription.user = self._guard.user
         self._keep(subscription, queue)
         return subscription

@@ -8,6 +8,7 @@ from typing import Final, Protocol
 from msgspec import Struct
 
 from broker.entry import Entry
+from broker.turns import Turns, moment
 
 log = logging.getLogger("crossdock.broker")
 
@@ -41,16 +42,12 @@ class SharedWindow:
 
     def __init__(self) -> None:
         self.limit = UNLIMITED
-        self.used = 0
-        self.members: dict[Subscription, None] = {}
+        self.turns = Turns(UNLIMITED)
 
     def set_limit(self, limit: int) -> None:
+        self.turns.room += limit - self.limit
         self.limit = limit
-        self.offer()
-
-    def offer(self) -> None:
-        for member in self.members:
-            member.offer()
+        self.turns.deal_soon()
 
 
 class Terms(Struct, frozen=True):
@@ -71,6 +68,7 @@ class Source(Protocol):
     """The queue, as its subscriptions see it."""
 
     def offer(self, subscription: "Subscription") -> None: ...
+    def run(self) -> None: ...
     def settle(self, entries: list[Entry], how: Settlement) -> None: ...
     def unsubscribe(self, subscription: "Subscription") -> None: ...
     def keep_claims(self, subscription: "Subscription", entries: list[Entry]) -> None: ...
@@ -79,7 +77,7 @@ class Source(Protocol):
 class Outlet(Protocol):
     """The grants and the delivery rate of the consumer's user."""
 
-    def room(self, most: int, wake: Callable[[], None]) -> int: ...
+    def room(self, most: int, wake: Callable[[], None], since: int) -> int: ...
     def spend(self, entries: list[Entry]) -> None: ...
     def shown(self, entries: list[Entry]) -> list[Entry]: ...
 
@@ -103,15 +101,17 @@ class Subscription:
         self.ack_timeout_ms = terms.ack_timeout_ms
         self.counts_deliveries = False  # the queue limits them, so the consumer should be shown `Entry.count`
         self.outlet: Outlet | None = None
+        self.resumed: Turns | None = None  # orders those that one event resumes, as when a socket has room again
         self._source = source
         self._consumer = consumer
         self._closed = closed
         self._prefetch = terms.prefetch
         self._shared = None if terms.auto_ack else terms.shared
         self._paused = False
+        self._was_passed_over = False  # for lack of room, when its queue last had a message for it
+        self._awaits_turn = False  # after a pause
+        self._served_at = moment()
         self._held_since: dict[int, int] = {}  # by serial, as noticed by `check_ack_timeout`
-        if self._shared is not None and is_active:
-            self._shared.members[self] = None
 
     def settle(self, serials: Iterable[int], how: Settlement = Settlement.ACK) -> None:
         """Serials that are not held are ignored."""
@@ -126,10 +126,8 @@ class Subscription:
         self._source.settle(entries, how)
         shared = self._shared
         if shared is not None:
-            was_full = shared.used >= shared.limit
-            shared.used -= len(entries)
-            if was_full:
-                shared.offer()
+            shared.turns.room += len(entries)
+            shared.turns.deal_soon()
         if self.is_active:
             self.offer()
         elif not self.held:
@@ -143,15 +141,20 @@ class Subscription:
         self._paused = True
 
     def resume(self) -> None:
-        self._paused = False
-        self.offer()
+        was_paused, self._paused = self._paused, False
+        if was_paused and self._was_passed_over and self.resumed is not None:
+            self._awaits_turn = True
+            self.resumed.wait(self._take_turn, self._served_at)
+            self.resumed.deal_soon()
+        else:
+            self.offer()
 
     def cancel(self) -> None:
         """Deliver no more. What is held stays held."""
         if self.is_active:
             self.is_active = False
             if self._shared is not None:
-                del self._shared.members[self]
+                self._shared.turns.waiting.pop(self._take_turn, None)
             self._source.unsubscribe(self)
         if not self.held:
             self._closed(self)
@@ -173,12 +176,22 @@ class Subscription:
             self._source.offer(self)
 
     def room(self) -> int:
-        if self._paused or not self.is_active:
-            return 0
-        room = UNLIMITED if self.terms.auto_ack else self._prefetch - len(self.held)
-        if self._shared is not None:
-            room = min(room, self._shared.limit - self._shared.used)
-        return room if self.outlet is None else self.outlet.room(room, self.offer)
+        """Asking joins the wait for a shared window that has nothing for it now."""
+        room, shared = UNLIMITED if self.terms.auto_ack else self._prefetch - len(self.held), self._shared
+        if self._paused or self._awaits_turn or not self.is_active:
+            room = 0
+        if room > 0 and shared is not None and shared.limit < UNLIMITED:
+            room = min(room, shared.turns.share(self._take_turn, self._served_at))
+        if self.outlet is not None:
+            room = self.outlet.room(room, self._take_turn, self._served_at)
+        self._was_passed_over = room <= 0
+        return room
+
+    def _take_turn(self) -> None:
+        self._awaits_turn = self._was_passed_over = False
+        if self.is_active:
+            self.offer()
+            self._source.run()
 
     def hold(self, entries: list[Entry], weight: int) -> None:
         held = self.held
@@ -186,10 +199,12 @@ class Subscription:
             held[entry.serial] = entry
         self.weight += weight
         if self._shared is not None:
-            self._shared.used += len(entries)
+            self._shared.turns.spend(len(entries))
+            self._served_at = moment()  # before the delivery, as its queue asks for room again first
 
     def deliver(self, entries: list[Entry]) -> bool:
         assert self._consumer is not None
+        self._served_at = moment()
         try:
             if self.outlet is not None:
                 entries = self.screen(entries)

@@ -83,7 +83,8 @@ class Consuming(Link):
         is_stuck = self.port.is_full or self._too_large or self.port.client.unwritten > _MOST_UNWRITTEN
         if self.credit and not self.port.is_full and is_stuck:  # nothing tells this link when another session moves
             self._follow_up_soon(_DRAIN_SECONDS * 10)
-        return 0 if is_stuck else min(self.credit, UNLIMITED - 1)
+        # No more than the session's window at a time, or the other links would wait behind all of this one's credit.
+        return 0 if is_stuck else min(self.credit, self.port.room, UNLIMITED - 1)
 
     def _add(self, serial: int, payload: bytes) -> None:
         if self._too_large or 0 < self._max_size < len(payload):
@@ -134,7 +135,7 @@ class Consuming(Link):
 class QueueConsuming(Consuming):
     def subscribe(self, queue: str, name: str, priority: int) -> None:
         terms = Terms(0, priority=priority, ack_timeout_ms=_ACK_TIMEOUT_MS, tag=name)
-        self._queue = queue
+        self._queue, self._prefetch = queue, 0
         self._subscription = self.port.client.session.subscribe(queue, self, terms)
 
     def deliver(self, entries: list[Entry]) -> None:
@@ -145,12 +146,15 @@ class QueueConsuming(Consuming):
         self.port.client.wire.is_overflowing()  # writes out a burst, so that congestion is seen
         if not self._room():
             self._subscription.pause()
+        elif len(self._subscription.held) >= self._prefetch:  # the window has grown since that was set
+            self._follow_up_soon()
 
     def refresh(self) -> None:
         if not self.is_open:
             return
         if room := self._room():
-            self._subscription.set_prefetch(len(self._subscription.held) + room)
+            self._prefetch = len(self._subscription.held) + room
+            self._subscription.set_prefetch(self._prefetch)
             self._subscription.resume()
         else:
             self._subscription.pause()
@@ -184,8 +188,14 @@ class StreamConsuming(Consuming):
         self.refresh()
 
     def refresh(self) -> None:
-        self._reader.credit = 0
-        self._reader.grant(self._room())
+        reader = self._reader
+        if room := self._room():
+            reader.credit = 0
+            reader.grant(room)
+            reader.resume()
+        else:
+            reader.credit = min(reader.credit, self.credit)
+            reader.pause()
 
     def settle(self, serials: list[int], how: Settlement) -> None:
         """No outcome changes a stream."""

@@ -94,6 +94,11 @@ class Port:
     def is_full(self) -> bool:
         return self._room <= 0 or self.client.wire.is_congested
 
+    @property
+    def room(self) -> int:
+        """The frames that the client's window still takes."""
+        return self._room
+
     def send(self, code: int, *fields: bytes) -> None:
         if self.is_open:
             self.client.wire.send(frame(self.channel, composite(code, *fields)))

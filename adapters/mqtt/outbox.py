@@ -53,6 +53,10 @@ class Feed:
     def ended(self, why: Ending) -> None:
         self._outbox.lose(why)
 
+    def hold_at_most(self, prefetch: int) -> None:
+        self.prefetch = prefetch
+        self.subscription.set_prefetch(prefetch)
+
     def settle(self, most_prefetch: int) -> None:
         subscription = self.subscription
         if self.prefetch < most_prefetch and len(subscription.held) >= self.prefetch:
@@ -322,6 +326,8 @@ class Outbox:
             feed = self._settling.pop()
             # A member of a group takes no more than it can be sent, which leaves the rest to the others.
             most = self._window if feed.shared is not None and feed.shared.grant.qos else _MAX_PREFETCH
+            if self._shares and len(self._sent) >= self._window:
+                feed.hold_at_most(self._window)  # feeds share a full window in proportion to what each may hold
             feed.settle(0 if self._waiting else most)
 
 

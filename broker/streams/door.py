@@ -39,6 +39,7 @@ class Streams:
     def __init__(self, context: Context, vhost: Vhost, tenure: Tenure, let_in: Callable[[Message], Exchange]) -> None:
         self.cursors = vhost.cursors  # for links
         self.turn = asyncio.Lock()  # its readers read one at a time, so that together they hold one batch
+        self.next_reader: Reader | None = None  # the one that is given a batch even if it has been paused since
         self._unsettled = 0
         self._context = context
         self._vhost = vhost
@@ -204,11 +205,7 @@ class Streams:
     def room(self, wake: Callable[[], None]) -> int:
         """How many messages the session may be given now. When its delivery rate allows more, `wake` is called."""
         room, bucket = MAX_UNSETTLED - self._unsettled, self._tenure.delivery
-        if bucket is None:
-            return room
-        if not (allowed := bucket.room()):
-            bucket.when_ready(wake)
-        return min(room, allowed)
+        return room if bucket is None else min(room, bucket.share(wake))
 
     def count_unsettled(self, change: int) -> None:
         was_full = self._unsettled >= MAX_UNSETTLED

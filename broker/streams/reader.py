@@ -10,6 +10,7 @@ from broker.streams.keys import KeyFilter
 from broker.streams.model import MISSED, ReaderInfo, Start, StartAt, StreamEntry
 from broker.streams.stream import Stream
 from broker.subscription import UNLIMITED, Ending
+from broker.turns import moment
 
 log = logging.getLogger("crossdock.broker")
 
@@ -29,6 +30,7 @@ class Door(Protocol):
     """The session, as its readers see it."""
 
     turn: asyncio.Lock
+    next_reader: "Reader | None"
 
     def room(self, wake: Callable[[], None]) -> int: ...
     def given(self, entries: list[StreamEntry], stream: str) -> None: ...
@@ -66,6 +68,8 @@ class Reader:
         self._kind = kind
         self._label = label
         self._is_paused = False
+        self._resumed = context.resumed
+        self._served_at = moment()
         self._woken = asyncio.Event()
         stream.watchers.add(self._woken.set)
         stream.readers.add(self._describe)
@@ -81,7 +85,8 @@ class Reader:
     def resume(self) -> None:
         if self._is_paused:
             self._is_paused = False
-            self._woken.set()
+            self._resumed.wait(self._take_turn, self._served_at)
+            self._resumed.deal_soon()
 
     def close(self) -> None:
         if self.is_open:
@@ -89,6 +94,7 @@ class Reader:
             self.stream.watchers.discard(self._woken.set)
             self.stream.readers.discard(self._describe)
             self._door.forget(self)
+            self._end_turn()
             self._woken.set()
 
     async def _follow(self, start: Start) -> None:
@@ -106,17 +112,33 @@ class Reader:
                         await self._read(room)
                 await asyncio.sleep(0)  # what is in memory is read without a wait, and must starve nobody
             else:
+                self._end_turn()
                 await self._woken.wait()
 
+    def _take_turn(self) -> None:
+        """Reading takes time, in which a queue may fill the socket again. So one reader keeps its turn past a pause."""
+        if self.is_open and not self._is_paused and self._door.next_reader is None:
+            self._door.next_reader = self
+        self._woken.set()
+
+    def _end_turn(self) -> None:
+        if self._door.next_reader is self:
+            self._door.next_reader = None
+
+    def _must_wait(self) -> bool:
+        return self._is_paused and self._door.next_reader is not self
+
     def _room(self) -> int:
-        if self._is_paused or self.credit <= 0 or not self.is_open:
+        if self._must_wait() or self.credit <= 0 or not self.is_open:
             return 0
         return min(self.credit, self._door.room(self._woken.set), self._per_turn)
 
     async def _read(self, room: int) -> None:
         batch = await self.stream.read(self.position, room, self._keys, _BYTES_PER_TURN)
-        if not self.is_open or self.stream.is_deleted or self._is_paused or self.credit < len(batch.entries):
+        if not self.is_open or self.stream.is_deleted or self._must_wait() or self.credit < len(batch.entries):
             return
+        self._end_turn()
+        self._served_at = moment()
         position, self.position = self.position, batch.next
         if batch.missed:
             self.missed += batch.missed

@@ -1,6 +1,7 @@
 """The application of the Celery worker in test_clients.py."""
 
 import os
+import sys
 
 from celery import Celery
 
@@ -24,5 +25,5 @@ def make_app(url, queue):
 
 if __name__ == "__main__":
     make_app(os.environ["AMQP_URL"], os.environ["QUEUE"]).worker_main(
-        ["worker", "--concurrency=1", "--hostname=one@tests", "--without-mingle", "--loglevel=INFO"]
+        ["worker", "--concurrency=1", "--hostname=one@tests", "--without-mingle", "--loglevel=INFO", *sys.argv[1:]]
     )

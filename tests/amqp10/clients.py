@@ -47,13 +47,13 @@ def take(receiver):
 
 
 class Raw:
-    def __init__(self, port, window=1000, idle_ms=0, first=0):
+    def __init__(self, port, window=1000, idle_ms=0, first=0, frame_max=512):
         self.socket = socket.create_connection(("127.0.0.1", port), PATIENCE)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.beats = 0
+        self.beats, self._frame_max = 0, frame_max
         self._file = self.socket.makefile("rb")
         self.socket.sendall(frames.PLAIN_HEADER)
-        self.send(frames.OPEN, string("raw"), NULL, uint(512), NULL, uint(idle_ms))
+        self.send(frames.OPEN, string("raw"), NULL, uint(frame_max), NULL, uint(idle_ms))
         self.send(frames.BEGIN, NULL, uint(first), uint(window), uint(1000))
         assert self._file.read(8) == frames.PLAIN_HEADER
         self.expect(frames.OPEN)
@@ -66,14 +66,19 @@ class Raw:
     def send(self, code, *fields, payload=b""):
         self.socket.sendall(frames.frame(0, composite(code, *fields) + payload))
 
-    def expect(self, code):
-        """The fields and the payload of the next frame, which must be of this kind."""
+    def read(self):
+        """The kind, the fields and the payload of the next frame."""
         while not (body := self._file.read(frames.frame_start(self._file.read(8), 0)[0] - 8)):
             self.beats += 1
-        assert len(body) + 8 <= 512
+        assert len(body) + 8 <= self._frame_max
         found, fields, at = frames.performative(body)
+        return found, fields, body[at:]
+
+    def expect(self, code):
+        """The fields and the payload of the next frame, which must be of this kind."""
+        found, fields, payload = self.read()
         assert found == code, fields
-        return fields, body[at:]
+        return fields, payload
 
     def condition(self, code):
         return self.expect(code)[0][-1].value[0].name

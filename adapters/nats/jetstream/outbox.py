@@ -52,10 +52,7 @@ class Outbox:
         if wire.is_overflowing() or wire.is_congested or self.waiting_bytes > MAX_WAITING_BYTES:
             self._wakes[wake] = None
             return False
-        if bucket is not None and bucket.wait():
-            bucket.when_ready(wake)
-            return False
-        return True
+        return bucket is None or bucket.share(wake) > 0
 
     @property
     def is_congested(self) -> bool:
