@@ -11,6 +11,7 @@ from broker.definitions import (
     CLASSIC,
     NO_DELIVERY_LIMIT,
     QUORUM,
+    Declaration,
     ExchangeSettings,
     ExchangeType,
     Overflow,
@@ -22,9 +23,24 @@ from broker.streams.model import STREAM, StreamSettings
 from broker.streams.starts import parse_span
 
 STREAM_OFFSET: Final = "x-stream-offset"
+DEAD_LETTER_STRATEGY: Final = "x-dead-letter-strategy"
+# They change nothing here, but RabbitMQ refuses a declaration that gives one of them another value.
+ONLY_COMPARED: Final = (
+    "x-queue-mode",
+    "x-queue-version",
+    "x-queue-leader-locator",
+    "x-queue-master-locator",
+    "x-quorum-initial-group-size",
+    "x-max-in-memory-length",
+    "x-max-in-memory-bytes",
+    "x-initial-cluster-size",
+    "x-stream-max-segment-size-bytes",
+)
 
 _LARGEST: Final = (1 << 63) - 1
 _LONGEST_DEAD_LETTER_KEY: Final = 255
+_AT_MOST_ONCE: Final = "at-most-once"
+_AT_LEAST_ONCE: Final = "at-least-once"
 _OVERFLOWS: Final = {
     "drop-head": Overflow.DROP_OLDEST,
     "reject-publish": Overflow.REJECT,
@@ -46,6 +62,7 @@ _ARGUMENT_OF_SETTING: Final = {
     "max_deliveries": "x-delivery-limit",
     "dead_letter_exchange": "x-dead-letter-exchange",
     "dead_letter_key": "x-dead-letter-routing-key",
+    "at_least_once": DEAD_LETTER_STRATEGY,
 }
 
 _NOT_FOR_STREAMS: Final = (
@@ -100,7 +117,7 @@ def exchange_settings(
     except ValueError:
         raise Refused(Reason.PRECONDITION, f"unknown exchange type {kind!r}") from None
     alternate = Arguments(table, what).text("alternate-exchange")
-    return ExchangeSettings(exchange_type, durable, auto_delete, internal, alternate)
+    return ExchangeSettings(exchange_type, durable, auto_delete, internal, alternate, declared=Declaration(table))
 
 
 def queue_settings(
@@ -136,7 +153,36 @@ def queue_settings(
         dead_letter_exchange=exchange,
         dead_letter_key=None if key is None else key.encode(),
         ack_timeout_ms=arguments.number("x-consumer-timeout", 0, MAX_TTL_MS),
+        at_least_once=arguments.text(DEAD_LETTER_STRATEGY, (_AT_MOST_ONCE, _AT_LEAST_ONCE)) == _AT_LEAST_ONCE,
+        asked_for_quorum=kind == QUORUM,
+        declared=Declaration(table, durable and not exclusive, exclusive, auto_delete),
     )
+
+
+def declaration_of(settings: QueueSettings) -> Declaration:
+    """What it was declared with, or else what would declare it again."""
+    if settings.declared is not None:
+        return settings.declared
+    most, key = settings.max_deliveries, settings.dead_letter_key
+    overflow = None if settings.overflow is Overflow.DROP_OLDEST else _overflow_name(settings.overflow)
+    arguments = {
+        "x-queue-type": settings.kind,
+        "x-max-length": settings.max_length,
+        "x-max-length-bytes": settings.max_bytes,
+        "x-message-ttl": settings.ttl_ms,
+        "x-expires": settings.unused_ms,
+        "x-overflow": overflow,
+        "x-max-priority": settings.max_priority,
+        "x-single-active-consumer": settings.single_consumer or None,
+        "x-delivery-limit": None if most is None else _returns(most),
+        "x-dead-letter-exchange": settings.dead_letter_exchange,
+        "x-dead-letter-routing-key": None if key is None else key.decode(errors="replace"),
+        # RabbitMQ refuses it for a classic queue.
+        DEAD_LETTER_STRATEGY: _AT_LEAST_ONCE if settings.at_least_once and settings.kind == QUORUM else None,
+        "x-consumer-timeout": settings.ack_timeout_ms,
+    }
+    given = {name: value for name, value in arguments.items() if value is not None}
+    return Declaration(given, settings.durable, settings.exclusive, settings.auto_delete)
 
 
 def is_stream(table: dict[str, Any]) -> bool:
@@ -155,7 +201,8 @@ def stream_settings(
     max_age_ms = None if age is None else parse_span(age)
     if age is not None and not max_age_ms:
         raise arguments.invalid("x-max-age", f"expected a number and Y, M, D, h, m or s, as in '7D', not {age!r:.100}")
-    return StreamSettings(max_age_ms, arguments.number("x-max-length", 1), arguments.number("x-max-length-bytes"))
+    max_length, max_bytes = arguments.number("x-max-length", 1), arguments.number("x-max-length-bytes")
+    return StreamSettings(max_age_ms, max_length, max_bytes, declared=Declaration(table))
 
 
 def _check_lasting(what: str, durable: bool, exclusive: bool, auto_delete: bool) -> None:
@@ -176,16 +223,26 @@ def inequivalent(error: Inequivalent) -> Refused:
 def _shown(field: str, value: object) -> str:
     if value is None:
         return "none"
-    if isinstance(value, bool):
+    if field == "at_least_once":
+        value = _AT_LEAST_ONCE if value else _AT_MOST_ONCE
+    elif isinstance(value, bool):
         value = str(value).lower()
     elif isinstance(value, int) and field == "max_deliveries":
-        value = -1 if value == NO_DELIVERY_LIMIT else value - 1
+        value = _returns(value)
     elif isinstance(value, int) and field == "max_age_ms":
         value = f"{value}ms" if value % 1000 else f"{value // 1000}s"
     elif isinstance(value, Overflow):
-        value = next(name for name, overflow in _OVERFLOWS.items() if overflow is value)
+        value = _overflow_name(value)
     elif isinstance(value, Enum):
         value = value.value
     elif isinstance(value, bytes):
         value = value.decode(errors="replace")
     return repr(str(value))
+
+
+def _returns(max_deliveries: int) -> int:
+    return -1 if max_deliveries == NO_DELIVERY_LIMIT else max_deliveries - 1
+
+
+def _overflow_name(overflow: Overflow) -> str:
+    return next(name for name, each in _OVERFLOWS.items() if each is overflow)

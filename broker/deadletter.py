@@ -5,26 +5,28 @@ from typing import Any, Final
 
 from msgspec.structs import replace
 
+from broker.definitions import QueueSettings
 from broker.message import Message
+from broker.names import PARKED_SUFFIX as PARKED_SUFFIX
+from broker.names import is_parking
 from broker.properties import properties_of
-from broker.queue import DELIVERY_LIMIT, REJECTED, Queue
+from broker.queue import DELIVERY_LIMIT, REJECTED
 
-PARKED_SUFFIX: Final = ".parked"
 PARKED_REASON: Final = "x-parked-reason"
 # Where the parking queue's name leaves it open: "queue", "exchange", or a federated link's "in" or "out".
 PARKED_BY: Final = "x-parked-by"
 
 
-def as_dead_letter(message: Message, queue: Queue, reason: str, attempt: int, wall_ms: int) -> Message:
+def as_dead_letter(message: Message, queue: str, reason: str, attempt: int, wall_ms: int) -> Message:
     """Its history is in RabbitMQ's headers. It has no expiry of its own any more, or it would die again."""
     added = dict(message.added or {})
     deaths = deaths_of(message)
-    death = next((past for past in deaths if (past.get("queue"), past.get("reason")) == (queue.name, reason)), None)
+    death = next((past for past in deaths if (past.get("queue"), past.get("reason")) == (queue, reason)), None)
     if death is None:
         death = {
             "count": 0,
             "reason": reason,
-            "queue": queue.name,
+            "queue": queue,
             "time": datetime.fromtimestamp(wall_ms // 1000, UTC),
             "exchange": message.exchange,
             "routing-keys": [message.key.decode(errors="replace"), *_shown_keys(message)],
@@ -34,15 +36,11 @@ def as_dead_letter(message: Message, queue: Queue, reason: str, attempt: int, wa
     count = death.get("count")
     latest = death | {"count": count + 1 if isinstance(count, int) else 1}
     added["x-death"] = [latest, *(past for past in deaths if past is not death)]
-    for name, value in (("reason", reason), ("queue", queue.name), ("exchange", message.exchange)):
+    for name, value in (("reason", reason), ("queue", queue), ("exchange", message.exchange)):
         added.setdefault(f"x-first-death-{name}", value)
         added[f"x-last-death-{name}"] = value
-    key = queue.settings.dead_letter_key
     return replace(
         message,
-        exchange=queue.settings.dead_letter_exchange or "",
-        key=message.key if key is None else key,
-        more_keys=message.more_keys if key is None else (),
         added=added,
         amended=True,
         ttl_ms=-1,
@@ -52,6 +50,14 @@ def as_dead_letter(message: Message, queue: Queue, reason: str, attempt: int, wa
         version=None,
         retain=False,
     )
+
+
+def addressed(letter: Message, settings: QueueSettings) -> Message:
+    """To where a queue with these settings sends its dead letters."""
+    exchange, key = settings.dead_letter_exchange or "", settings.dead_letter_key
+    if key is None:
+        return replace(letter, exchange=exchange)
+    return replace(letter, exchange=exchange, key=key, more_keys=())
 
 
 def queues_in_cycle(message: Message) -> set[str]:
@@ -67,6 +73,11 @@ def queues_in_cycle(message: Message) -> set[str]:
 def as_parked(message: Message, reason: str, attempt: int) -> Message:
     added = {**(message.added or {}), PARKED_REASON: reason}
     return replace(message, added=added, amended=True, ttl_ms=-1, attempt=attempt, path=(), tour=None, version=None)
+
+
+def is_parked(queue: str, message: Message) -> bool:
+    """Whether the site put it in this queue. One that waits to be replayed has lost its reason."""
+    return PARKED_REASON in (message.added or {}) if queue.endswith(PARKED_SUFFIX) else is_parking(queue)
 
 
 def _shown_keys(message: Message) -> list[str]:

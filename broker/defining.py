@@ -3,7 +3,7 @@
 import secrets
 from typing import Final
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from broker.context import Context
 from broker.definitions import (
@@ -13,6 +13,8 @@ from broker.definitions import (
     ExchangeType,
     QueueSettings,
 )
+from broker.effective import redeclared
+from broker.equivalence import check_equivalent
 from broker.errors import Inequivalent, Reason, Refused
 from broker.exchange import MATCH_MODES, Exchange, Place
 from broker.guard import GENERATED, Guard
@@ -24,10 +26,6 @@ from broker.vhost import Vhost, identity
 
 _RESERVED: Final = "amq."
 _MOST_LEVELS: Final = 201  # of a pattern, as in MQTT; each costs a node in its exchange's trie
-# No client can ask for dedup, and RabbitMQ does not compare the timeout.
-_NEVER_COMPARED: Final = ("dedup", "ack_timeout_ms")
-# A queue from the route file may be declared again whatever these say, as clients send them unasked.
-_FREE_WHEN_PINNED: Final = ("durable", "kind", "keep_all")
 
 
 class QueueInfo(Struct, frozen=True):
@@ -124,9 +122,12 @@ class Defining:
         self._guard.check_queue(Right.CONFIGURE, name)
         if name in self._vhost.queues:
             queue = self._queue(name)
-            if settings.exclusive != queue.settings.exclusive:
+            declared = queue.settings.declared
+            if settings.exclusive != queue.settings.exclusive and not (declared is not None and declared.exclusive):
                 raise self._locked(name)
             check_equivalent(self.describe("queue", name), settings, queue.settings, queue.is_pinned)
+            if (promised := redeclared(queue.settings, settings)) != queue.settings:
+                self._vhost.set_queue(name, promised)
             return self.inspect_queue(name)
         if name in self._vhost.streams:
             raise Inequivalent(self.describe("queue", name), "kind", settings.kind, STREAM)
@@ -175,8 +176,11 @@ class Defining:
         queue.run()
         if if_unused and queue.consumers.members:
             raise Refused(Reason.PRECONDITION, f"{what} in use")
-        if if_empty and queue.backlog.count:
+        dead_letters = self._vhost.dead_letters.held_for(name)
+        if if_empty and (queue.backlog.count or (dead_letters is not None and dead_letters.backlog.count)):
             raise Refused(Reason.PRECONDITION, f"{what} not empty")
+        if dead_letters is not None:
+            self._vhost.delete_queue(dead_letters)
         return 0 if queue.is_deleted else self._vhost.delete_queue(queue)
 
     def describe(self, kind: str, name: str) -> str:
@@ -227,15 +231,3 @@ def check_not_default(binding: Binding) -> None:
 def check_depth(source: Exchange | None, pattern: bytes) -> None:
     if pattern.count(b".") >= _MOST_LEVELS and source is not None and source.settings.type is ExchangeType.TOPIC:
         raise Refused(Reason.TOO_LARGE, f"the pattern has more than {_MOST_LEVELS} levels")
-
-
-def check_equivalent(what: str, received: Struct, current: Struct, is_pinned: bool) -> None:
-    if received == current:
-        return
-    for field in structs.fields(received):
-        ours, theirs = getattr(current, field.name), getattr(received, field.name)
-        is_left_out = field.name in _NEVER_COMPARED or (
-            is_pinned and (theirs == field.default or field.name in _FREE_WHEN_PINNED)
-        )
-        if ours != theirs and not is_left_out:
-            raise Inequivalent(what, field.name, theirs, ours)

@@ -61,6 +61,15 @@ class DedupSettings(Struct, frozen=True, omit_defaults=True):
     compare: Compare = Compare.MESSAGE
 
 
+class Declaration(Struct, frozen=True, omit_defaults=True):
+    """What a client gave, exactly. The settings around it say what is done, which may differ."""
+
+    arguments: dict[str, Any] = {}
+    durable: bool = True
+    exclusive: bool = False
+    auto_delete: bool = False
+
+
 class ExchangeSettings(Struct, frozen=True, omit_defaults=True):
     type: ExchangeType
     durable: bool = True
@@ -68,6 +77,7 @@ class ExchangeSettings(Struct, frozen=True, omit_defaults=True):
     internal: bool = False
     alternate: str | None = None
     dedup: DedupSettings | None = None
+    declared: Declaration | None = None  # None if no client made it, or an earlier version stored it
 
 
 class QueueSettings(Struct, frozen=True, omit_defaults=True):
@@ -88,6 +98,9 @@ class QueueSettings(Struct, frozen=True, omit_defaults=True):
     dead_letter_key: bytes | None = None
     ack_timeout_ms: int | None = None
     dedup: DedupSettings | None = None
+    at_least_once: bool = False  # a dead letter that cannot go on waits until it can
+    asked_for_quorum: bool = False  # by a client, so it keeps all whatever the route file says
+    declared: Declaration | None = None  # None if no client made it, or an earlier version stored it
 
 
 class Binding(Struct, frozen=True, omit_defaults=True):

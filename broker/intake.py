@@ -1,7 +1,6 @@
 """Putting a published message into the queues and taps of one vhost, past dedup and length limits."""
 
 import logging
-from collections import deque
 from collections.abc import Callable, Collection
 from enum import Enum
 from functools import partial
@@ -11,7 +10,7 @@ from typing import Final
 from msgspec.structs import replace
 
 from broker.context import Context
-from broker.deadletter import PARKED_BY, PARKED_SUFFIX, as_dead_letter, as_parked, queues_in_cycle
+from broker.deadletter import PARKED_BY, PARKED_SUFFIX, as_parked
 from broker.dedup import DedupWindow, Seen
 from broker.definitions import TOPIC_EXCHANGE, Conflict, Overflow
 from broker.exchange import Exchange, Place, Route, Tap, takes_anything
@@ -79,6 +78,7 @@ class Intake:
         retained: Retained,
         federation: Federation,
         queue_for: Callable[[str], Queue],
+        dead_letter: Callable[[Queue, Message, bool, str], None],
     ) -> None:
         self._context = context
         self._state = context.journal.state
@@ -88,7 +88,8 @@ class Intake:
         self._retained = retained
         self._federation = federation
         self._queue_for = queue_for  # creates it if need be
-        self._dying: deque[tuple[Queue, Message, bool, str]] = deque()
+        self._dead_letter = dead_letter
+        self._is_burying = False
 
     def publish(self, exchange: Exchange, message: Message, keep: bool, linked: bool) -> Outcome:
         """`keep` stores a transient message too. `linked` also means all queues or none, and none before the commit."""
@@ -128,33 +129,14 @@ class Intake:
         self._trace.note_message(record.PARKED, self._vhost, message, queue=owner + PARKED_SUFFIX, reason=reason)
         self._put(route.queues, route, as_parked(message, reason, self._state.last_serial + 1), True, True, 0)
 
-    def dead_letter(self, queue: Queue, message: Message, keep: bool, reason: str) -> None:
-        # A dead letter can overflow another queue, so chains are worked off in a loop.
-        self._dying.append((queue, message, keep, reason))
-        if len(self._dying) > 1:
-            return
-        while self._dying:
-            try:
-                self._bury(*self._dying[0])
-            finally:
-                self._dying.popleft()
-
-    def _bury(self, queue: Queue, message: Message, keep: bool, reason: str) -> None:
-        name = queue.settings.dead_letter_exchange
-        cause = reason
-        if name is not None:
-            exchange, outcome = self._router.exchanges.get(name), Outcome.UNROUTABLE
-            if exchange is not None:
-                self._state.last_serial += 1
-                dead = as_dead_letter(message, queue, reason, self._state.last_serial, self._context.clock.wall())
-                self._trace.note_message(record.DEAD_LETTERED, self._vhost, message, queue=queue.name, exchange=name)
-                outcome = self._publish_with_care(exchange, dead, keep, False, queues_in_cycle(dead))
-            if outcome in (ROUTED, Outcome.DUPLICATE):
-                return
-            cause = "no queue took the dead letter"
-            self._trace.note_message(record.DROPPED, self._vhost, message, queue=queue.name, reason=cause)
-        queue.dropped[cause] += 1
-        self._context.drops.count(cause, queue.place)
+    def publish_dead_letter(
+        self, exchange: Exchange, message: Message, keep: bool, is_whole: bool, avoid: Collection[str]
+    ) -> Outcome:
+        was_burying, self._is_burying = self._is_burying, True
+        try:
+            return self._publish_with_care(exchange, message, keep, is_whole, avoid)
+        finally:
+            self._is_burying = was_burying
 
     def _publish_with_care(
         self, exchange: Exchange, message: Message, keep: bool, linked: bool, avoid: Collection[str]
@@ -180,7 +162,7 @@ class Intake:
             message = self._federation.stamped(message)
         queues = [*route.queues, *buffers] if buffers else route.queues
         may_go_back = (exchange.name, message.key) in self._federation.returns.links
-        flags = (0 if self._dying else FRESH) | (RETAINED if retains else 0) | (EXPLAINED if may_go_back else 0)
+        flags = (0 if self._is_burying else FRESH) | (RETAINED if retains else 0) | (EXPLAINED if may_go_back else 0)
         outcome = self._admit(route, queues, screening, message, keep, linked, avoid, flags)
         is_refused = outcome is Outcome.REFUSED
         # Unless it is all or none, the queues with room have the value, and other sites will retain it.
@@ -259,7 +241,7 @@ class Intake:
             self._note_full(full, message)
         for queue in full:
             if isinstance(queue, Queue) and queue.settings.overflow is Overflow.REJECT_AND_DEAD_LETTER:
-                self.dead_letter(queue, message, keep or message.persistent, TOO_LONG)
+                self._dead_letter(queue, message, keep or message.persistent, TOO_LONG)
         if full:
             return Outcome.REFUSED
         return Outcome.DUPLICATE if outcome is not ROUTED and (screening.drops or screening.conflicts) else outcome
@@ -282,7 +264,7 @@ class Intake:
     def _make_room(self, queue: Place, message: Message) -> bool:
         if isinstance(queue, Stream):
             return queue.has_room(message)
-        if not queue.has_room(len(message.body)) and not self._dying:
+        if not queue.has_room(len(message.body)) and not self._is_burying:
             queue.run()  # a consumer may be about to take what waits
         return queue.has_room(len(message.body))
 

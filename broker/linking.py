@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from broker.admission import GuardedArrivals, federable
 from broker.definitions import Binding, ExchangeSettings, Federating, QueueSettings
+from broker.effective import in_route_file
 from broker.errors import Reason, Refused
 from broker.exchange import Exchange
 from broker.guard import SITE_BUFFERS
@@ -53,6 +54,7 @@ class LinkSession(Session):
 
     def pin_queue(self, name: str, settings: QueueSettings) -> None:
         queue = self._vhost.queues.get(name)
+        settings = in_route_file(settings, None if queue is None else queue.settings)
         if queue is None or queue.settings != settings:
             queue = self._vhost.set_queue(name, settings)
         queue.is_pinned = True
@@ -74,14 +76,17 @@ class LinkSession(Session):
     def set_buffer(self, name: str, settings: QueueSettings, bindings: list[Binding]) -> None:
         """Keep a buffer for another site, with just these bindings, as far as their exchanges exist."""
         queue = self._vhost.queues.get(name)
-        if queue is not None and (queue.is_pinned or not queue.is_durable):
+        if queue is not None and queue.is_pinned:
             raise Refused(Reason.LOCKED, f"{self.describe('queue', name)} cannot serve as a link's buffer")
         for binding in bindings:
             self._guard.check_source(binding)
         if self._is_own_buffer(name):
             self.adopt(name, bindings[0].source if bindings else self._guard.source_of(name) or "")
         self._guard.check_queue(Right.CONFIGURE, name)
+        was_a_clients = queue is not None and (queue.owner is not None or queue.settings.declared is not None)
         queue = self._vhost.set_queue(name, settings)
+        if was_a_clients:  # its consumers would take what is meant for the other site
+            queue.end_subscriptions()
         for binding in bindings:
             if binding.source in self._exchanges:
                 self.bind(binding)
@@ -121,7 +126,9 @@ class LinkSession(Session):
             self._confine_dead_letter(message, queue)
         self._check_fit(message)
         self.tenure.let_in(message)
-        return self._intake.enqueue(self._queue(queue), message, True, True)
+        target = self._queue(queue)
+        self._vhost.make_lasting(target)
+        return self._intake.enqueue(target, message, True, True)
 
     def take_into_stream(self, message: Message, stream: str) -> Outcome:
         self._correct_origin(message)

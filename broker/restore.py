@@ -2,18 +2,26 @@
 
 import logging
 from collections.abc import Callable
+from typing import Final
 
 from msgspec import msgpack
 
 from broker import retained
+from broker.browsing import Browser
 from broker.context import Context
+from broker.deadletter import is_parked
 from broker.definitions import DEFAULT_VHOST, Binding, ExchangeSettings, QueueSettings
+from broker.effective import is_lasting
 from broker.mesh.federation import restore_federation
+from broker.names import is_parking
+from broker.queue import Queue
 from broker.store.recovery import recover_pages
 from broker.streams.restore import restore_streams
 from broker.vhost import BINDING_RECORD, EXCHANGE_RECORD, QUEUE_RECORD, QueueRecord, Vhost
 
 log = logging.getLogger("crossdock.store")
+
+_PEEKED: Final = 1024
 
 
 async def restore(context: Context, vhost_named: Callable[[str], Vhost]) -> None:
@@ -23,11 +31,14 @@ async def restore(context: Context, vhost_named: Callable[[str], Vhost]) -> None
         vhost_name, name = named(key)
         vhost_named(vhost_name).set_exchange(name, msgpack.decode(value, type=ExchangeSettings), save=False)
     pages = await recover_pages(context.pages)
+    passing: list[tuple[Vhost, Queue]] = []
     for key, value in records.take(QUEUE_RECORD).items():
         (vhost_name, name), record = named(key), msgpack.decode(value, type=QueueRecord)
         queue = vhost_named(vhost_name).set_queue(name, record.settings, record.number)
         queue.claims.names = record.claimants
         await queue.restore(pages.pop(record.number, []))
+        if is_parking(name) and not is_lasting(queue.settings) and await _has_parked(context, queue):
+            passing.append((vhost_named(vhost_name), queue))
     for number, orphans in pages.items():
         vhost = vhost_named(DEFAULT_VHOST)
         queue = vhost.set_queue(f"crossdock.recovered.{number}", QueueSettings(), number)
@@ -49,3 +60,14 @@ async def restore(context: Context, vhost_named: Callable[[str], Vhost]) -> None
     restore_federation(records, lambda name: vhost_named(name).federation)
     for key, value in records.take(retained.RECORD_KIND).items():
         vhost_named(keyed(key)[0]).retained.restore(value)
+    for vhost, queue in passing:
+        vhost.make_lasting(queue)
+
+
+async def _has_parked(context: Context, queue: Queue) -> bool:
+    """An earlier version parked in a client's queue as it was. Otherwise such a name is the client's own affair."""
+    browser = Browser(context, queue.backlog)
+    entries = queue.claims.entries() or await browser.next(_PEEKED)
+    while entries and not any(is_parked(queue.name, entry.message) for entry in entries):
+        entries = await browser.next(_PEEKED)
+    return bool(entries)

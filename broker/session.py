@@ -224,7 +224,7 @@ class Session(Defining):
         if self._streams is not None:
             self._streams.close()
         for queue in self._exclusive:
-            if not queue.is_deleted:
+            if not queue.is_deleted and queue.owner is self._guard:  # else the site has taken it over
                 self._vhost.delete_queue(queue)
         self._is_plain = False
         self.tenure.end()

@@ -1,5 +1,6 @@
 """One vhost's exchanges, queues, streams and bindings, and the records that keep the durable ones."""
 
+import logging
 import secrets
 from functools import partial
 from typing import Final
@@ -7,18 +8,23 @@ from typing import Final
 from msgspec import Struct, msgpack
 
 from broker.context import Context
+from broker.dead_lettering import DeadLettering
 from broker.definitions import BUILT_IN_EXCHANGES, QUORUM, Binding, ExchangeSettings, QueueSettings
+from broker.effective import for_parking, is_lasting, lasting
 from broker.errors import Reason, Refused
 from broker.exchange import Edge, Exchange, Place, Tap
 from broker.intake import Intake
 from broker.mesh.federation import Federation
 from broker.message import Message
+from broker.names import is_parking
 from broker.queue import Queue
 from broker.retained import Retained
 from broker.router import Router
 from broker.streams.cursors import Cursors
 from broker.streams.model import StreamSettings
 from broker.streams.stream import STREAM_RECORD, Stream, StreamRecord
+
+log = logging.getLogger("crossdock.broker")
 
 EXCHANGE_RECORD: Final = "exchange"
 QUEUE_RECORD: Final = "queue"
@@ -40,6 +46,7 @@ class Vhost:
 
     def __init__(self, context: Context, name: str) -> None:
         self.name = name
+        self.version = 0  # rises whenever an exchange, a queue, a stream or a binding changes
         self.router = Router()
         self.exchanges = self.router.exchanges
         self.queues = self.router.queues
@@ -47,7 +54,8 @@ class Vhost:
         self.cursors = Cursors(context, name)
         self.retained = Retained(context, name)
         self.federation = Federation(context, name, self.router, self.retained)
-        self.intake = Intake(context, self.router, self.retained, self.federation, self.ensure_queue)
+        self.intake = Intake(context, self.router, self.retained, self.federation, self.ensure_queue, self.dead_letter)
+        self.dead_letters = DeadLettering(context, self)
         self.timed: set[Queue] = set()  # those with dedup or a limit on being unused
         self.unstored: dict[str, int] = {}  # by name, how many changes to definitions wait for their commit
         self._context = context
@@ -68,7 +76,7 @@ class Vhost:
             self._store(name, EXCHANGE_RECORD, name, msgpack.encode(settings))
         for binding in self._pinned.get(name, ()):
             self.bind(binding, save=False).is_pinned = True
-        self.router.changed()
+        self._changed()
         return exchange
 
     def delete_exchange(self, exchange: Exchange) -> None:
@@ -84,7 +92,7 @@ class Vhost:
             self._context.dedup.change(exchange.dedup, "", None)
             if exchange.settings.durable:
                 self._store(exchange.name, EXCHANGE_RECORD, exchange.name, None)
-        self.router.changed()
+        self._changed()
 
     def set_queue(self, name: str, settings: QueueSettings, number: int = 0) -> Queue:
         """`number` is for a queue that is read back from the store."""
@@ -95,19 +103,36 @@ class Vhost:
             queue = Queue(self._context, self, name, number or self._context.journal.new_number(), settings)
             self.queues[name] = queue
         else:
+            was_durable = queue.is_durable
             queue.configure(settings)
             queue.wake()
+            if queue.is_durable and not was_durable:
+                queue.owner = None
+                for edge in self.edges_to(queue):
+                    self.bind(edge.binding, save=not edge.is_pinned)
         if not number:
             self.save_queue(queue)
         if settings.kind == QUORUM:
             self._context.journal.expect_replication(name)
         if settings.unused_ms is not None or settings.dedup is not None:
             self.timed.add(queue)
-        self.router.changed()
+        self._changed()
+        self.dead_letters.queue_set(queue, bool(number))
         return queue
 
     def ensure_queue(self, name: str) -> Queue:
-        return self.queues.get(name) or self.set_queue(name, QueueSettings())
+        """For the site's own use. A parking queue loses any setting by which a client could make it drop messages."""
+        queue = self.queues.get(name) or self.set_queue(name, QueueSettings())
+        if not queue.is_pinned and is_parking(name) and (safe := for_parking(queue.settings)) is not queue.settings:
+            log.warning("%s holds parked messages, so it is now durable and has no limits", queue.place)
+            self.set_queue(name, safe)
+        return queue
+
+    def make_lasting(self, queue: Queue) -> None:
+        """For a queue that holds the only copy of what the site itself put there, such as a link's destination."""
+        if not is_lasting(queue.settings):
+            log.warning("the site puts messages in %s, so it is now durable and never deletes itself", queue.place)
+            self.set_queue(queue.name, lasting(queue.settings))
 
     def save_queue(self, queue: Queue) -> None:
         if queue.is_durable:
@@ -122,7 +147,8 @@ class Vhost:
             self.delete_exchange(exchange)
         if queue.is_durable:
             self._store(queue.name, QUEUE_RECORD, queue.name, None)
-        self.router.changed()
+        self._changed()
+        self.dead_letters.queue_deleted(queue)
         count = queue.destroy()
         queue.end_subscriptions()
         return count
@@ -139,7 +165,7 @@ class Vhost:
         stream.configure(settings)
         stream.trim()
         self._store(name, STREAM_RECORD, name, msgpack.encode(stream.record()))
-        self.router.changed()
+        self._changed()
         return stream
 
     def add_stream(self, name: str, record: StreamRecord) -> Stream:
@@ -152,7 +178,7 @@ class Vhost:
         for exchange in self._remove_inbound(stream):
             self.delete_exchange(exchange)
         self._store(stream.name, STREAM_RECORD, stream.name, None)
-        self.router.changed()
+        self._changed()
         return stream.destroy()
 
     def place(self, name: str) -> Place:
@@ -166,7 +192,7 @@ class Vhost:
             edge = source.bindings[key] = Edge(binding, target)
             source.add(edge)
             self._inbound.setdefault(target, {})[edge] = None
-            self.router.changed()
+            self._changed()
         is_durable = target.settings.durable if isinstance(target, Exchange) else target.is_durable
         if save and is_durable and source.settings.durable and not edge.is_stored:
             edge.is_stored = True
@@ -213,10 +239,11 @@ class Vhost:
         self.router.changed()
 
     def dead_letter(self, queue: Queue, message: Message, keep: bool, reason: str) -> None:
-        self.intake.dead_letter(queue, message, keep, reason)
+        self.dead_letters.bury(queue, message, keep, reason)
 
     def pass_time(self, now: int, elapsed_ms: int) -> None:
         self.federation.pass_time(now)
+        self.dead_letters.pass_time()
         for exchange in self.exchanges.values():
             if exchange.dedup is not None:
                 exchange.dedup.age(elapsed_ms)
@@ -251,6 +278,10 @@ class Vhost:
             del self._inbound[target]
         if edge.is_stored:
             self._store(target.name, BINDING_RECORD, key, None)
+        self._changed()
+
+    def _changed(self) -> None:
+        self.version += 1
         self.router.changed()
 
     def _store(self, name: str, kind: str, key: str | bytes, value: bytes | None) -> None:

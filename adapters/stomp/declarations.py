@@ -9,7 +9,7 @@ from msgspec import structs
 
 from adapters.stomp.codec import StompError, shown, signed_number
 from adapters.stomp.destinations import Destination, Kind, check_queue_name
-from broker.arguments import is_stream, queue_settings, stream_settings
+from broker.arguments import DEAD_LETTER_STRATEGY, is_stream, queue_settings, stream_settings
 from broker.definitions import Binding, QueueSettings
 from broker.guard import STOMP_SUBSCRIPTIONS
 from broker.session import Session
@@ -23,7 +23,13 @@ _NUMBERS: Final = (
     "x-delivery-limit",
     "x-consumer-timeout",
 )
-_TEXTS: Final = ("x-dead-letter-exchange", "x-dead-letter-routing-key", "x-overflow", "x-queue-type")
+_TEXTS: Final = (
+    "x-dead-letter-exchange",
+    "x-dead-letter-routing-key",
+    DEAD_LETTER_STRATEGY,
+    "x-overflow",
+    "x-queue-type",
+)
 _SINGLE_CONSUMER: Final = "x-single-active-consumer"
 _QUEUE_HEADERS: Final = frozenset({"durable", "auto-delete", "exclusive", _SINGLE_CONSUMER, *_NUMBERS, *_TEXTS})
 # What may wait for a passing subscriber that acknowledges nothing. Unbounded, one stuck tab would fill the disk.

@@ -12,9 +12,10 @@ from adapters.stream.publishing import Publishers
 from adapters.transport.quiet import QuietLog
 from adapters.transport.wire import Wire
 from broker.core import Broker
+from broker.definitions import Declaration
 from broker.errors import Reason, Refused
 from broker.session import Session
-from broker.streams.model import StreamSettings, name_fault
+from broker.streams.model import STREAM, StreamSettings, name_fault
 from broker.streams.starts import parse_span
 from broker.streams.stream import Stream
 
@@ -31,6 +32,7 @@ _AFTER_COMMIT: Final = (Key.CREATE, Key.DELETE, Key.QUERY_SEQUENCE, Key.QUERY_OF
 _FOR_SUPER_STREAMS: Final = (Key.ROUTE, Key.PARTITIONS, Key.CREATE_SUPER_STREAM, Key.DELETE_SUPER_STREAM)
 _THIS_SITE: Final = 0  # as a broker's reference
 _NO_LEADER: Final = 0xFFFF
+_NUMBER: Final = re.compile("[0-9]{1,18}")
 
 Answer = Code | bytes  # bytes follow `OK`
 
@@ -239,9 +241,11 @@ def _asks_for_what_is_not_built(properties: dict[str, str]) -> bool:
 
 
 def _settings(arguments: dict[str, str]) -> StreamSettings:
-    """The other arguments are about clusters and segment files."""
+    """The other arguments are about clusters and segment files. All are recorded as RabbitMQ shows them."""
     age, size = arguments.get("max-age"), arguments.get("max-length-bytes")
     max_age_ms = None if age is None else parse_span(age)
-    if (age is not None and not max_age_ms) or (size is not None and not re.fullmatch("[0-9]{1,18}", size)):
+    if (age is not None and not max_age_ms) or (size is not None and not _NUMBER.fullmatch(size)):
         raise Refused(Reason.PRECONDITION, "`max-age` or `max-length-bytes` is not valid")
-    return StreamSettings(max_age_ms, None, None if size is None else int(size))
+    given = {f"x-{name}": int(text) if _NUMBER.fullmatch(text) else text for name, text in arguments.items()}
+    declared = Declaration(given | {"x-queue-type": STREAM})
+    return StreamSettings(max_age_ms, None, None if size is None else int(size), declared=declared)

@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from broker.context import Context
 from broker.dedup import Seen
-from broker.defining import check_equivalent
 from broker.definitions import Conflict
+from broker.equivalence import check_equivalent
 from broker.errors import Inequivalent, Reason, Refused
 from broker.exchange import Exchange, Route
 from broker.intake import ROUTED, Outcome

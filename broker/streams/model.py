@@ -5,15 +5,15 @@ from typing import Final
 
 from msgspec import Struct
 
-from broker.definitions import DedupSettings
+from broker.definitions import Declaration, DedupSettings
 from broker.message import Message
+from broker.names import PARKED_SUFFIX, is_parking
 
 STREAM: Final = "stream"  # as a queue's type
 MISSED: Final = "removed before it was read"  # as the cause of a drop
 MAX_NAME_BYTES: Final = 255
 # The site makes queues of such names by itself, and a stream must not be in their way.
 _RESERVED: Final = ("amq.", "crossdock.", "stomp-subscription-")
-_PARKED: Final = ".parked"
 
 
 class StreamSettings(Struct, frozen=True, omit_defaults=True):
@@ -25,6 +25,7 @@ class StreamSettings(Struct, frozen=True, omit_defaults=True):
     discard_new: bool = False  # when full, refuse new messages instead of removing the oldest
     dedup: DedupSettings | None = None
     max_message_size: int | None = None  # a larger body is refused
+    declared: Declaration | None = None  # None unless it was declared with RabbitMQ's arguments
 
 
 class StartAt(Enum):
@@ -86,4 +87,4 @@ def name_fault(name: str) -> str:
     for prefix in _RESERVED:
         if name.startswith(prefix):
             return f"names that start with `{prefix}` are reserved"
-    return f"names that end in `{_PARKED}` are for parked messages" if name.endswith(_PARKED) else ""
+    return f"names that end in `{PARKED_SUFFIX}` are for parked messages" if is_parking(name) else ""

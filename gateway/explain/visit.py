@@ -11,7 +11,7 @@ from typing import Final, NamedTuple
 from msgspec.structs import replace
 
 from adapters.ends.contract import Parcel
-from broker.definitions import TOPIC_EXCHANGE, Binding, ExchangeType
+from broker.definitions import QUORUM, TOPIC_EXCHANGE, Binding, ExchangeType
 from broker.exchange import Exchange, Tap
 from broker.mesh.feeds import has_passed
 from broker.message import Message, Tour
@@ -158,6 +158,8 @@ class Visit:
         step.result = Result.ARRIVES
         self._filled[name] = step, self._length(name), None
         queue = self._vhost.queues.get(name)
+        if queue is not None and queue.settings.kind == QUORUM:
+            step.notes.append("it is a quorum queue, so it stores transient messages too")
         if isinstance(queue, Queue) and (exchange := queue.settings.dead_letter_exchange) is not None:
             key = text_of(queue.settings.dead_letter_key or self._message.key)
             where = f"the exchange {exchange} with the key {key}" if exchange else f"the queue {key}"

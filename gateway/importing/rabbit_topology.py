@@ -49,6 +49,7 @@ class Topology:
         self._definitions = definitions
         self._draft = draft
         self._operator_policies: list[Policy] = []
+        self._usual_types = {vhost.name: vhost.metadata.get("default_queue_type") for vhost in definitions.vhosts}
         self._applied: set[int] = set()
 
     def add_all(self) -> None:
@@ -139,15 +140,17 @@ class Topology:
         if queue.auto_delete or not queue.durable:
             omit(what, f"left out: {_TRANSIENT}")
             return None
-        kind = queue.arguments.get("x-queue-type", queue.type)
+        kind = queue.arguments.get("x-queue-type") or queue.type or self._usual_types.get(queue.vhost)
         kind = kind if kind in ("quorum", "stream") else "classic"
         settings = self._settings(queue, ("queues", "streams" if kind == "stream" else f"{kind}_queues"))
         settings.pop("queue-type", None)
+        if settings.pop("dead-letter-strategy", None) != "at-least-once" and "dead-letter-exchange" in settings:
+            omit("at-most-once dead-lettering", "a dead letter whose queue is full or missing now waits for it")
         if kind != "classic":
             omit(f"the replicas of {kind} queues", "a site keeps one copy, in its store")
         if kind == "quorum" and "delivery-limit" not in settings:
             omit("the default delivery limit of quorum queues", "there is none unless you write `max_deliveries`")
-        entry: Entry = {}
+        entry: Entry = {"type": kind} if kind == "quorum" else {}
         for name, value in settings.items():
             carried = _stream_setting(name, value) if kind == "stream" else _queue_setting(name, value)
             if carried is None:
@@ -160,7 +163,8 @@ class Topology:
     def _check_dead_letters(self, queue: Queue, entry: Entry) -> None:
         if (dead_letter := entry.get("dead_letter")) is not None:
             exchange, key = dead_letter.get("exchange"), dead_letter.get("key")
-            is_lost = exchange == "" and key is not None and key not in self._draft.section("queues", queue.vhost)
+            is_in_file = any(key in self._draft.section(kind, queue.vhost) for kind in ("queues", "streams"))
+            is_lost = exchange == "" and key is not None and not is_in_file
             if is_lost or exchange is None or self._type_of(queue.vhost, exchange) is None:
                 what = queue.called("queue", queue.name)
                 self._draft.omit(f"{what}, dead-letter-exchange", "what it leads to is not in the file")

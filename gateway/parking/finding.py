@@ -10,6 +10,7 @@ from broker.deadletter import PARKED_SUFFIX
 from broker.definitions import ExchangeType
 from broker.exchange import Exchange
 from broker.message import Message
+from broker.names import DEAD_LETTER_BACKLOGS
 from broker.queue import Queue
 from broker.vhost import Vhost
 from gateway.links.replays import REPLAY_SUFFIX
@@ -34,7 +35,9 @@ def holding_queues(broker: Broker) -> list[Holding]:
         kinds = dict.fromkeys(_dead_letter_queues(vhost), DEAD_LETTER)
         replaying: Counter[str] = Counter()
         for name, queue in vhost.queues.items():
-            if name.endswith(PARKED_SUFFIX):
+            if name.startswith(DEAD_LETTER_BACKLOGS):
+                kinds[queue] = DEAD_LETTER
+            elif name.endswith(PARKED_SUFFIX):
                 kinds.setdefault(queue, PARKING)
             elif REPLAY_SUFFIX in name:
                 replaying[name.rpartition(REPLAY_SUFFIX)[0] + PARKED_SUFFIX] += queue.backlog.count + queue.unsettled

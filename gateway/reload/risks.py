@@ -80,7 +80,9 @@ def _expiry(site: Running, part: Part) -> Iterator[str]:
         count, age_ms, fate = stream.count, stream.settings.max_age_ms, ""
     elif part.kind in ("queue", "buffer") and queue is not None:
         count, age_ms = queue.backlog.count, queue.settings.ttl_ms
-        fate = "" if queue.settings.dead_letter_exchange is None else "; a dead letter that no binding takes is dropped"
+        fate = (
+            "" if queue.settings.dead_letter_exchange is None else "; a dead letter that no binding takes waits for one"
+        )
     else:
         return
     if count and age_ms is not None:

@@ -134,6 +134,7 @@ def _queue(name: Scalar, section: QueueSection, vhost: DeclaredVhost, names: Nam
         cause = "`reject-and-dead-letter` needs a `dead_letter` beside it; without one, write `reject`"
         names.findings.error(section.place_of("overflow"), cause)
     return QueueSettings(
+        kind=section.type,
         ttl_ms=section.ttl,
         max_length=section.max_length,
         max_bytes=section.max_bytes,

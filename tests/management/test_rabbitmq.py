@@ -13,7 +13,7 @@ from tests.management.support import EVERYTHING, rabbit_hash, segment
 from tests.support.install import rabbitmq_prefix
 from tests.support.wait import wait_until
 
-ADDED = {"route_file", "federated", "oldest_age_ms", "dropped"}
+ADDED = {"route_file", "federated", "oldest_age_ms", "dropped", "messages_dlx"}
 MESSAGE = {
     "routing_key": "a.b",
     "payload": "héllo",

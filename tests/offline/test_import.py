@@ -50,6 +50,7 @@ def test_rabbitmqs_definitions(folder):
     assert shop["exchanges"] == {"orders": {"type": "topic", "alternate": "strays"}, "strays": "headers"}
     assert shop["queues"] == {
         "billing.due": {
+            "type": "quorum",
             "ttl": "1m",
             "max_length": 500,
             "max_deliveries": 5,

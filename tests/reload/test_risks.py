@@ -60,7 +60,7 @@ streams: {s: {max_age: 2h}}
         amqp.publish(site, name, [b"x"])
     assert planned(site, HEAD).stderr.splitlines() == [
         "warning: queue 'brief' leaves the file with 1 message, and each still expires after 1h; "
-        "a dead letter that no binding takes is dropped",
+        "a dead letter that no binding takes waits for one",
         "warning: stream 's' leaves the file with 1 message, and each still expires after 2h",
     ]
 

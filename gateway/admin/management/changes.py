@@ -13,8 +13,10 @@ from msgspec.structs import replace
 from adapters.http.errors import shown
 from adapters.transport.text import text_bytes
 from broker.arguments import exchange_settings, is_stream, queue_settings, stream_settings
-from broker.defining import check_depth, check_equivalent, check_not_default
+from broker.defining import check_depth, check_not_default
 from broker.definitions import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, ExchangeType, QueueSettings
+from broker.effective import redeclared
+from broker.equivalence import check_equivalent
 from broker.errors import Inequivalent, Reason, Refused
 from broker.exchange import MATCH_MODES, Exchange
 from broker.permissions import Permission, TopicPermission, expanded, matcher
@@ -109,7 +111,7 @@ class Changes:
         for (where, name), queue in self._queues.items():
             if isinstance(queue, StreamSettings):
                 vhosts[where].set_stream(name, queue)
-            else:
+            elif name not in vhosts[where].queues or vhosts[where].queues[name].settings != queue:
                 vhosts[where].set_queue(name, queue)
         for where, binding in self._bindings:
             vhosts[where].bind(binding)
@@ -206,9 +208,11 @@ class Changes:
         settings: _Settings = read(what, form.durable, False, form.auto_delete, arguments)
         self._scope.check_queue(form.vhost, Right.CONFIGURE, name)
         found = (vhost.queues.get(name) or vhost.streams.get(name)) if vhost else None
-        before = self._queues.get((form.vhost, name)) if found is None else found.settings
+        before = self._queues.get((form.vhost, name), None if found is None else found.settings)
         if before is not None:
             _check_same(what, settings, before, found is not None and found.is_pinned)
+            if isinstance(before, QueueSettings) and isinstance(settings, QueueSettings):
+                self._queues[form.vhost, name] = redeclared(before, settings)
             return False
         _check_new_name("queue", name)
         if isinstance(settings, StreamSettings) and (fault := name_fault(name)):

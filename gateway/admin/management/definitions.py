@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from adapters.http.errors import json_response, shown
 from broker import inspection
-from broker.definitions import BUILT_IN_EXCHANGES, Binding, ExchangeType
+from broker.definitions import BUILT_IN_EXCHANGES, QUORUM, Binding, ExchangeType
 from broker.errors import Refused
 from broker.guard import SITE_BUFFERS, STOMP_SUBSCRIPTIONS
 from broker.scope import OutOfScope
@@ -54,7 +54,7 @@ _QUEUE_ARGUMENTS: Final = frozenset(
             "x-overflow",
         ),
         *("x-max-priority", "x-single-active-consumer", "x-delivery-limit", "x-consumer-timeout", "x-queue-mode"),
-        *("x-dead-letter-exchange", "x-dead-letter-routing-key"),
+        *("x-dead-letter-exchange", "x-dead-letter-routing-key", "x-dead-letter-strategy"),
     )
 )
 _BOOKKEEPING: Final = ("internal_cluster_id", "imported_definition_hash_value")
@@ -185,6 +185,7 @@ class _Import:
             self._try("topic_permission", topics.vhost, topics.user, self.changes.topic_permission, topics)
 
     def take_topology(self, given: _Definitions) -> None:
+        usual_types = {each.name: (each.metadata or each).default_queue_type for each in given.vhosts}
         for exchange in given.exchanges:
             vhost, name = self._place(exchange), exchange.name
             if exchange.type not in _EXCHANGE_TYPES:
@@ -195,6 +196,8 @@ class _Import:
                 self._try("exchange", vhost, name, self.changes.exchange, exchange)
                 self._name_arguments(exchange, frozenset({"alternate-exchange"}))
         for queue in given.queues:
+            if usual_types.get(queue.vhost) == QUORUM and queue.durable and not queue.auto_delete:
+                queue.type = queue.type or QUORUM  # as RabbitMQ would make it, unless its arguments say otherwise
             vhost, name = self._place(queue), queue.name
             if name.startswith(_NOT_IMPORTED):
                 self._leave("queue", vhost, name, "it belongs to a session or a link of the broker that it comes from")
@@ -229,9 +232,7 @@ class _Import:
     def _name_arguments(self, form: ExchangeForm | QueueForm, known: frozenset[str]) -> None:
         for name in form.arguments or ():
             if name not in known:
-                self._leave(
-                    "argument", form.vhost, form.name, f"{shown(name)} means nothing here; the rest is imported"
-                )
+                self._leave("argument", form.vhost, form.name, f"{shown(name)} is kept, but has no effect here")
 
     def _try(self, kind: str, vhost: str, name: str, add: Callable[[F], object], form: F) -> None:
         try:

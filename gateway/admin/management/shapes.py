@@ -9,7 +9,8 @@ from msgspec import msgpack
 
 from adapters.ends.local import buffer_name
 from adapters.transport.text import bytes_text, plain_value
-from broker.definitions import NO_DELIVERY_LIMIT, Binding, ExchangeSettings, Overflow, QueueSettings
+from broker.arguments import declaration_of
+from broker.definitions import CLASSIC, Binding, Declaration, ExchangeSettings, QueueSettings
 from broker.inspection import BindingView, ConnectionView, ConsumerView, ExchangeView, QueueView
 from broker.streams.model import STREAM, StreamSettings
 from broker.subscription import UNLIMITED
@@ -18,7 +19,6 @@ from gateway.figures import duration
 from gateway.running import Running
 
 _BUFFER: Final = buffer_name("", "")
-_OVERFLOWS: Final = {Overflow.REJECT: "reject-publish", Overflow.REJECT_AND_DEAD_LETTER: "reject-publish-dlx"}
 _PROTOCOLS: Final = {"amqp": "AMQP 0-9-1", "amqp10": "AMQP 1-0", "link": "Site link"}
 
 
@@ -34,42 +34,32 @@ def is_link_buffer(site: Running, vhost: str, queue: str) -> bool:
     return found.is_pinned or queue in site.broker.vhosts[vhost].federation.feeds
 
 
-def queue_arguments(settings: QueueSettings | StreamSettings) -> Json:
-    """Those that would declare it again."""
-    arguments: Json = {"x-max-length": settings.max_length, "x-max-length-bytes": settings.max_bytes}
-    if isinstance(settings, StreamSettings):
-        age = settings.max_age_ms
-        arguments["x-max-age"] = age and duration(age).replace("d", "D")
-        arguments["x-queue-type"] = STREAM
-    else:
-        most, key = settings.max_deliveries, settings.dead_letter_key
-        arguments |= {
-            "x-queue-type": settings.kind,
-            "x-message-ttl": settings.ttl_ms,
-            "x-expires": settings.unused_ms,
-            "x-overflow": _OVERFLOWS.get(settings.overflow),
-            "x-max-priority": settings.max_priority,
-            "x-single-active-consumer": settings.single_consumer or None,
-            "x-delivery-limit": None if most is None else -1 if most == NO_DELIVERY_LIMIT else most - 1,
-            "x-dead-letter-exchange": settings.dead_letter_exchange,
-            "x-dead-letter-routing-key": None if key is None else bytes_text(key),
-            "x-consumer-timeout": settings.ack_timeout_ms,
-        }
-    return {name: value for name, value in arguments.items() if value is not None}
-
-
 def queue_definition(vhost: str, name: str, settings: QueueSettings | StreamSettings) -> Json:
+    declared = declaration_of(settings) if isinstance(settings, QueueSettings) else _stream_declaration(settings)
     return {
         "name": name,
         "vhost": vhost,
-        "durable": settings.durable if isinstance(settings, QueueSettings) else True,
-        "auto_delete": isinstance(settings, QueueSettings) and settings.auto_delete,
-        "arguments": queue_arguments(settings),
+        "durable": declared.durable,
+        "auto_delete": declared.auto_delete,
+        "arguments": {"x-queue-type": CLASSIC} | plain_value(declared.arguments),  # as RabbitMQ adds it
     }
+
+
+def _stream_declaration(settings: StreamSettings) -> Declaration:
+    """What it was declared with, or else what would declare it again."""
+    age = settings.max_age_ms
+    arguments = {
+        "x-max-length": settings.max_length,
+        "x-max-length-bytes": settings.max_bytes,
+        "x-max-age": age and duration(age).replace("d", "D"),
+        "x-queue-type": STREAM,
+    }
+    return settings.declared or Declaration({name: value for name, value in arguments.items() if value is not None})
 
 
 def queue(site: Running, view: QueueView) -> Json:
     is_stream = view.settings.kind == STREAM
+    dead_letters = site.broker.vhosts[view.vhost].dead_letters.held_for(view.name)
     settings = site.broker.vhosts[view.vhost].streams[view.name].settings if is_stream else view.settings
     return queue_definition(view.vhost, view.name, settings) | {
         "type": view.settings.kind,
@@ -86,6 +76,7 @@ def queue(site: Running, view: QueueView) -> Json:
         "message_stats": message_stats(view.published, view.delivered, view.acknowledged),
         "oldest_age_ms": view.oldest_ms,
         "dropped": view.dropped,
+        "messages_dlx": 0 if dead_letters is None else dead_letters.backlog.count,
         "route_file": view.is_pinned or is_link_buffer(site, view.vhost, view.name),
     }
 
@@ -95,6 +86,7 @@ def message_stats(published: int, delivered: int, acknowledged: int) -> Json:
 
 
 def exchange_definition(vhost: str, name: str, settings: ExchangeSettings) -> Json:
+    implied = {} if settings.alternate is None else {"alternate-exchange": settings.alternate}
     return {
         "name": name,
         "vhost": vhost,
@@ -102,7 +94,7 @@ def exchange_definition(vhost: str, name: str, settings: ExchangeSettings) -> Js
         "durable": settings.durable,
         "auto_delete": settings.auto_delete,
         "internal": settings.internal,
-        "arguments": {} if settings.alternate is None else {"alternate-exchange": settings.alternate},
+        "arguments": implied if settings.declared is None else plain_value(settings.declared.arguments),
     }
 
 

@@ -1,0 +1,51 @@
+"""Whether a declaration asks for what exists. Arguments are compared by what they mean."""
+
+from typing import Final
+
+from msgspec import structs
+
+from broker.arguments import ONLY_COMPARED, queue_settings
+from broker.definitions import ExchangeSettings, QueueSettings
+from broker.errors import Inequivalent
+from broker.streams.model import StreamSettings
+
+Settings = ExchangeSettings | QueueSettings | StreamSettings
+
+# No client can ask for dedup, and RabbitMQ does not compare the timeout. The last two repeat other fields.
+_NEVER_COMPARED: Final = ("dedup", "ack_timeout_ms", "asked_for_quorum", "declared")
+# A queue from the route file may be declared again whatever these say, as clients send them unasked.
+_FREE_WHEN_PINNED: Final = ("durable", "kind", "keep_all")
+# Where no declaration is recorded, as by an earlier version, nothing tells what was asked of these.
+_FREE_WHEN_UNRECORDED: Final = ("at_least_once", "keep_all")
+
+
+def check_equivalent(what: str, received: Settings, current: Settings, is_pinned: bool) -> None:
+    if received == current:
+        return
+    declared = current.declared
+    try:
+        _compare(what, received, current, is_pinned)
+    except Inequivalent:
+        if declared is None or not isinstance(current, QueueSettings):
+            raise
+        # The site may have made the queue safer than it was declared.
+        given = queue_settings(what, declared.durable, declared.exclusive, declared.auto_delete, declared.arguments)
+        _compare(what, received, given, is_pinned)
+    if declared is not None and received.declared is not None:
+        ours, theirs = declared.arguments, received.declared.arguments
+        for name in ONLY_COMPARED:
+            if name in ours and name in theirs and ours[name] != theirs[name]:
+                raise Inequivalent(what, name, theirs[name], ours[name])
+
+
+def _compare(what: str, received: Settings, current: Settings, is_pinned: bool) -> None:
+    for field in structs.fields(received):
+        name = field.name
+        ours, theirs = getattr(current, name), getattr(received, name)
+        is_left_out = (
+            name in _NEVER_COMPARED
+            or (is_pinned and (theirs == field.default or name in _FREE_WHEN_PINNED))
+            or (current.declared is None and name in _FREE_WHEN_UNRECORDED)
+        )
+        if ours != theirs and not is_left_out:
+            raise Inequivalent(what, name, theirs, ours)

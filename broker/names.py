@@ -1,0 +1,25 @@
+"""The names of the queues that hold parked messages and waiting dead letters."""
+
+import re
+from typing import Final
+
+PARKED_SUFFIX: Final = ".parked"
+# No client can declare a name with this start. The end keeps it from passing for a buffer or a parking queue.
+DEAD_LETTER_BACKLOGS: Final = "amq.dead-letters."
+_BACKLOG_SUFFIX: Final = ".waiting"
+
+_PARKING: Final = re.compile(re.escape(PARKED_SUFFIX) + r"(\.replay(-in|-out)?)?\Z")
+
+
+def is_parking(queue: str) -> bool:
+    """Also true of the queue in which replayed messages wait for their link."""
+    return _PARKING.search(queue) is not None
+
+
+def backlog_name(source: str) -> str:
+    return f"{DEAD_LETTER_BACKLOGS}{source}{_BACKLOG_SUFFIX}"
+
+
+def source_of_backlog(queue: str) -> str | None:
+    is_backlog = queue.startswith(DEAD_LETTER_BACKLOGS)
+    return queue.removeprefix(DEAD_LETTER_BACKLOGS).removesuffix(_BACKLOG_SUFFIX) if is_backlog else None
