@@ -13,8 +13,8 @@ from broker.deadletter import addressed, as_dead_letter, is_parked, queues_in_cy
 from broker.definitions import QueueSettings
 from broker.intake import ROUTED, Outcome
 from broker.message import Message
-from broker.names import backlog_name, source_of_backlog
-from broker.queue import REJECTED, Queue
+from broker.names import MQTT_QUEUES, backlog_name, source_of_backlog
+from broker.queue import REJECTED, TOO_LONG, Queue
 from broker.trace import record
 
 NOT_TAKEN: Final = "no queue took the dead letter"
@@ -90,7 +90,8 @@ class DeadLettering:
             # An earlier version parked it under a client's limits.
             vhost.intake.enqueue(vhost.ensure_queue(queue.name), message, True, True, 0)
             return
-        cause = reason
+        # The site sets the bounds of an MQTT session's backlog, so nobody asked for this drop.
+        cause = "session backlog full" if reason == TOO_LONG and queue.name.startswith(MQTT_QUEUES) else reason
         if (name := settings.dead_letter_exchange) is not None:
             state = context.journal.state
             state.last_serial += 1

@@ -11,7 +11,7 @@ from broker.definitions import TOPIC_EXCHANGE, Binding, ExchangeSettings, Exchan
 from broker.errors import Reason, Refused
 from broker.mesh.returns import Address, reply_address
 from broker.message import Errand, Message, Tour
-from broker.names import DEAD_LETTER_BACKLOGS
+from broker.names import DEAD_LETTER_BACKLOGS, MQTT_QUEUES
 from broker.replies import DIRECT_REPLY, QUEUE_AS_TOPIC, TOPIC_AS_QUEUE, queue_behind
 from broker.rights import EVERY_KEY, Right, Steps, rights_of, within
 from broker.spelling import REST
@@ -22,7 +22,7 @@ STOMP_SUBSCRIPTIONS: Final = "stomp-subscription-"
 GENERATED: Final = "amq.gen-"
 
 # No glob reaches a queue whose name starts so.
-_PRIVATE: Final = ("amq.mqtt", STOMP_SUBSCRIPTIONS, SITE_BUFFERS, DEAD_LETTER_BACKLOGS)
+_PRIVATE: Final = (MQTT_QUEUES, STOMP_SUBSCRIPTIONS, SITE_BUFFERS, DEAD_LETTER_BACKLOGS)
 _PRIVATE_KEYS: Final = tuple(prefix.encode() for prefix in _PRIVATE)
 _UNGUESSABLE: Final = (GENERATED.encode(), DIRECT_REPLY.encode())
 _INBOXES: Final = b"_INBOX."

@@ -1,8 +1,9 @@
-"""The names of the queues that hold parked messages and waiting dead letters."""
+"""The names of queues that the site makes for itself."""
 
 import re
 from typing import Final
 
+MQTT_QUEUES: Final = "amq.mqtt"  # how those of sessions and shared subscriptions start
 PARKED_SUFFIX: Final = ".parked"
 # No client can declare a name with this start. The end keeps it from passing for a buffer or a parking queue.
 DEAD_LETTER_BACKLOGS: Final = "amq.dead-letters."
