@@ -129,7 +129,7 @@ def test_rabbitmqs_permissions_are_kept_or_narrowed_and_listed(rabbit):
     nothing, everything = {"configure": [], "write": [], "read": []}, {"configure": "*", "write": "*", "read": "*"}
     free = ("/", ".*", ".*", ".*")
     assert grants(rabbit, free) == ({}, False)
-    assert grants(rabbit, tags=["administrator"]) == (nothing | {"role": "admin", "vhosts": []}, False)
+    assert grants(rabbit, tags=["administrator"]) == (nothing | {"role": "admin", "vhosts": []}, True)
     assert grants(rabbit, free, tags=["monitoring"]) == (everything | {"role": "monitor"}, False)
     # Without the default exchange it could publish to neither the queue nor the internal exchange.
     assert grants(rabbit, ("/", "", "^shop", "")) == (nothing | {"write": "shop"}, True)
