@@ -91,8 +91,8 @@ class Spool:
         self._woken.set()
 
     def stop(self) -> None:
-        """Nothing more enters the buffer. Follow with `close`."""
-        self._is_stopped, self._is_taking = True, False
+        """From now on, what the remote would send again is left with it. Follow with `close`."""
+        self._is_stopped = True
 
     async def close(self) -> None:
         """What is stored is acknowledged first, or the remote would send it again."""
@@ -125,8 +125,7 @@ class Spool:
     def arrived(self, parcels: list[Parcel]) -> None:
         now, self._has_received = self._broker.clock.now(), True
         self._waiting.extend([(parcel, now) for parcel in parcels])
-        if not self._is_retry_due:
-            self._store_waiting()
+        self._store_waiting()
 
     def forgotten(self, serials: list[int]) -> None:
         """Its serials last for one connection only."""
@@ -167,9 +166,9 @@ class Spool:
     async def _serve(self) -> None:
         """Until the source fails."""
         self._warning = (await self._source.open(self)).warning
-        self._error, self._is_taking = "", not self._is_stopped
+        self._error, self._is_taking = "", True
         self._tried.set()
-        self._source.allow(_WINDOW if self._is_taking else 0)
+        self._source.allow(_WINDOW)
         while not self._error:
             if trouble := self.report().trouble:
                 self._log.failed(trouble)
@@ -195,6 +194,9 @@ class Spool:
         while waiting and not obstacle and broker.uncommitted <= broker.flow.commit_bytes:
             parcel, arrived_at = waiting[0]
             message = parcel.message
+            if self._is_stopped and message.persistent:
+                waiting.popleft()
+                continue
             if message.ttl_ms > 0 and (age_ms := parcel.age_ms + now - arrived_at):
                 message = replace(message, ttl_ms=max(message.ttl_ms - age_ms, 0))
             if not (obstacle := self._put(message)):
@@ -204,8 +206,9 @@ class Spool:
         if owed:
             broker.after_commit(partial(source.settle, owed))
         if waiting:
-            self._is_retry_due = True
             source.allow(0 if obstacle else 1)  # with 0, it may shed QoS 0 to keep room for other links
+        if waiting and not self._is_retry_due:
+            self._is_retry_due = True
             if obstacle:
                 self._loop.call_later(_ROOM_POLL_SECONDS, self._try_again)
             else:

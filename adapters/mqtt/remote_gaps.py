@@ -22,7 +22,8 @@ OWN_TOPICS: Final = (_COUNTER, _PROBE)
 _PROBE_AFTER: Final = 100  # messages; no queue of Mosquitto's is shorter by default
 _FULL_WRITE_QUEUE: Final = 900  # packets, less some that were not messages
 _QUIET_SECONDS: Final = 1.0
-_COUNTER_SECONDS: Final = 25.0  # it is published every 10 s
+_COUNTER_SECONDS: Final = 25.0  # it is published within 10 s of a change
+_ANSWER_SECONDS: Final = 2.0
 
 
 class GapWatch:
@@ -40,8 +41,11 @@ class GapWatch:
         self._doubted = 0  # the size of the gap for which the last connection was given up
         self._missing = 0  # skipped ids that the counter has not confirmed
         self._missing_at = 0.0
-        self._counted: int | None = None  # how much of the counter is accounted for; None until it has been read
-        self._is_watching_counter = False
+        self._counted = 0  # how much of the counter is accounted for
+        # Skipped ids for which no counter has come. The login may not read it, or Mosquitto 2.0 has let it expire.
+        self._unchecked = 0
+        self._in_sequence = 0  # ids since the last gap
+        self._is_watching_counter = self._has_heard_counter = False
         self._unprobed = 0
         # How many messages may have waited for the socket together: on this connection, and since the last silence.
         self._queued = self._burst = 0
@@ -51,11 +55,11 @@ class GapWatch:
 
     @property
     def notice(self) -> str:
-        if not self._missing or self._counted is not None or self._loop.time() - self._missing_at < _COUNTER_SECONDS:
+        if not self._unchecked or self._loop.time() - self._missing_at < _ANSWER_SECONDS:
             return ""
         return (
-            "the remote has skipped messages, as Mosquitto does past `max_queued_messages`; raise that, and let this"
-            f" login read `{_COUNTER.decode()}` to have them counted"
+            f"the remote has skipped {self._unchecked} of this site's messages, which it dropped or let expire; in"
+            " Mosquitto, raise `max_queued_messages`"
         )
 
     def begin(
@@ -66,7 +70,7 @@ class GapWatch:
         if not (self._doubted and connection.has_session):
             self._next_id = self._doubted = 0
         self._queued = self._burst = 0
-        self._is_watching_counter, self._probe = False, None
+        self._is_watching_counter, self._has_heard_counter, self._probe = False, False, None
 
     def inspect(self, publishes: list[Publish]) -> int:
         """How many of these to take. The others come after a gap that a new connection may fill."""
@@ -81,6 +85,7 @@ class GapWatch:
                 if publish.packet_id != self._next_id and self._next_id and not self._accept_gap(publish.packet_id):
                     return position
                 self._next_id, self._doubted = publish.packet_id % MAX_PACKET_ID + 1, 0
+                self._in_sequence += 1
             elif publish.topic == _COUNTER and publish.body.isdigit() and len(publish.body) < 20:
                 self._confirm(int(publish.body))
             if is_v5 or not publish.qos:  # in 3.1.1 few of QoS 1 are in flight
@@ -98,27 +103,32 @@ class GapWatch:
             return False
         if 0 < self._doubted < gap:  # our last acknowledgements were lost, and it has gone back
             return True
-        if self._loop.time() - self._missing_at > _COUNTER_SECONDS and self._counted is not None:
+        now = self._loop.time()
+        if now - self._missing_at > _COUNTER_SECONDS and not self._unchecked:
             self._missing = 0
-        if not self._missing or self._counted is not None:
-            self._missing_at = self._loop.time()
+        if not self._unchecked:
+            self._missing_at = now
         self._missing += gap
+        # A broker that numbers in some other way has no such runs.
+        if not self._has_heard_counter and (self._unchecked or self._in_sequence >= _PROBE_AFTER):
+            self._unchecked += gap
+        self._in_sequence = 0
         if not self._is_watching_counter:
             self._is_watching_counter = True
             self._connection.subscribe(Wish(_COUNTER, 0, False, False, 0))
         return True
 
     def _confirm(self, total: int) -> None:
-        counted = self._counted or 0
-        if total < counted:  # the remote has restarted
-            counted = 0
-        number = min(self._missing, total - counted)
+        if total < self._counted:  # the remote has restarted
+            self._counted = 0
+        number = min(self._missing, total - self._counted)
         self._missing -= number
-        self._counted = counted + number
+        self._counted += number
+        self._unchecked, self._has_heard_counter = 0, True
         if number:
             self._on_dropped(number)
         if not self._missing or self._loop.time() - self._missing_at > _COUNTER_SECONDS:
-            self._missing, self._is_watching_counter = 0, False
+            self._missing, self._is_watching_counter, self._has_heard_counter = 0, False, False
             self._connection.unsubscribe(_COUNTER)
 
     def _look(self) -> None:

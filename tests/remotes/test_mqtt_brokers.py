@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import time
 
 import pytest
 
@@ -77,13 +78,18 @@ def test_a_burst_arrives_whole_though_the_site_reads_none_of_it_meanwhile(stock,
     assert bodies_of(amqp.take(site, "q", len(bodies))) == bodies
 
 
-def test_so_it_does_for_a_login_that_may_not_read_the_brokers_figures(make_site, tmp_path):
+def test_a_login_that_may_not_read_the_brokers_figures_gets_a_burst_and_is_warned_of_a_loss(make_site, tmp_path):
     (tmp_path / "acl").write_text("topic readwrite a\n")
     with StockMosquitto(tmp_path, f"acl_file {tmp_path / 'acl'}", "newest") as server:
         site = running(make_site(routes(server.port(), {"in": pull("a", "q")})))
         with frozen(site):
             burst(server.port(), "a", [bytes(2000)] * 5000)
-        link_of(site, "in", moved=5000, dropped=0)
+        link_of(site, "in", moved=5000, state="running", error=None)
+        site.stop()
+        burst(server.port(), "a", numbered(1300))
+        link_of(site.start(), "in", moved=6000)
+        burst(server.port(), "a", [b"next"])
+        link_of(site, "in", moved=6001, error=saying("has skipped 300 of this site's messages"))
 
 
 @both_versions
@@ -97,6 +103,19 @@ def test_what_mosquitto_drops_while_the_site_is_down_is_counted(stock, make_site
     burst(stock.port(), name, [b"next"])
     assert bodies_of(amqp.take(site, "q", 1001)) == [*numbered(1000), b"next"]
     assert site.http("GET", "/v1/drops").json() == {"dropped by the remote": 300}
+
+
+def test_what_expires_at_mosquitto_is_not_counted_as_lost(make_site, tmp_path):
+    with StockMosquitto(tmp_path, "sys_interval 1", "newest") as server, client_of(server) as there:
+        site = running(make_site(routes(server.port(), {"in": pull("a", "q")})))
+        site.stop()
+        publish_all(there, "a", numbered(150))
+        there.publish("a", b"expires", MessageExpiryInterval=1)
+        there.publish("a", b"last")
+        time.sleep(2.1)
+        link_of(site.start(), "in", moved=151)
+        time.sleep(2.5)  # for the counter, or else the warning
+        link_of(site, "in", moved=151, dropped=0, error=None)
 
 
 def expect_one_copy_for_each_link(site, port, name, login=None):
@@ -167,7 +186,7 @@ def test_a_backlog_at_artemis_drains_however_often_the_line_is_cut(artemis, make
     wait_until(
         lambda: got.extend(bodies_of(amqp.take(site, "q", max(amqp.depth(site, "q"), 1)))) or len(set(got)) == count
     )
-    assert list(dict.fromkeys(got)) == numbered(count)
+    assert set(got) == set(numbered(count))  # Artemis itself can reorder a burst
 
 
 def test_ids_and_headers_cross_artemis_both_ways(artemis, make_site, name):

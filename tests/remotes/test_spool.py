@@ -11,7 +11,7 @@ from tests.mqtt import raw
 from tests.reload.operating import reload
 from tests.remotes.kit import Letter
 from tests.remotes.kit_nats import CoreKit
-from tests.remotes.mqtt_support import problems, pull, resume, routes
+from tests.remotes.mqtt_support import burst, problems, pull, resume, routes, running
 from tests.remotes.rig import new_name
 from tests.support import amqp, faults
 from tests.support.amqp import bodies_of, numbered
@@ -140,3 +140,18 @@ def test_it_is_shown_when_a_nats_server_drops_us_as_a_slow_consumer(make_site, t
             site.signal(signal.SIGCONT)
         link_of(site, "in", state="running", error=saying("messages may have been lost"))
         assert "away or slow" in problems(site)
+
+
+@pytest.mark.slow
+def test_a_stop_amid_traffic_neither_repeats_nor_loses_a_message(mosquitto, make_site):
+    """MQTT 3.1.1 has no ids to know a repeat by."""
+    name = new_name()
+    site = running(make_site(routes(mosquitto.port(), {"in": pull(name, "q")}, "version: 3.1.1")))
+    site.stop()
+    burst(mosquitto.port(), name, numbered(5000))
+    for _ in range(2):
+        before = site.start().links()["in"]["moved"]
+        link_of(site, "in", moved=lambda moved, before=before: moved > before or moved == 5000)
+        site.stop()
+    burst(mosquitto.port(), name, [b"end"])
+    assert bodies_of(amqp.take(site.start(), "q", 5001)) == [*numbered(5000), b"end"]
