@@ -98,7 +98,7 @@ class Verdicts:
             head = sum([len(name) + len(value.encode()) for name, value in headers_of(parcel.message)])
             if head > _LARGE_HEAD and status in (400, 413, 431):
                 cause += f"; the message's headers take {head} bytes, which may be more than it allows"
-            error = Suspect(cause, parcel.serial)
+            error = Suspect(cause, parcel.serial, is_refusal=status != 500)
         else:
             error = WayDown(cause)
         error.retry_after = _seconds(retry_after.strip())

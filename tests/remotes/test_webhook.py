@@ -113,9 +113,11 @@ def test_a_fault_of_the_way_is_retried_in_order(make_site, make_webhook):
 
 def test_a_message_that_alone_is_refused_is_parked(make_site, make_webhook):
     refused = [400, 412, 413, 414, 415, 422, 431, 451, 500]
-    site = make_site(routes(url_of(make_webhook(lambda call: int(call.body)))))
+    webhook = make_webhook(lambda call: int(call.body))
+    site = make_site(routes(url_of(webhook)))
     amqp.publish(site, "out", [b"%d" % status for bad in refused for status in (bad, 200)])
     link_of(site, moved=len(refused), parked=len(refused), backlog=0, state="running")
+    assert [webhook.bodies().count(status) for status in (b"422", b"500")] == [2, 4]
     parked = dict(reasons(site, len(refused)))
     assert "HTTP 422 Unprocessable" in parked[b"422"] and parked[b"500"].endswith("HTTP 500 Internal Server Error")
 
