@@ -193,7 +193,7 @@ def test_a_full_queue_never_looks_like_success(strict, connect, dial, name, qos)
 
 
 def test_a_full_backlog_drops_its_oldest_and_says_so(make_site, connect):
-    site = make_site("limits: {buffer: 1MiB}", ["mqtt"])
+    site = make_site("limits: {buffer: 1MiB}", ["mqtt", "http"])
     with connect("away", to=site, version=V311, clean=False) as away:
         away.subscribe("data")
     site.rewrite("limits: {buffer: 10000}")  # the limit also applies to sessions from before
@@ -203,6 +203,7 @@ def test_a_full_backlog_drops_its_oldest_and_says_so(make_site, connect):
         publisher.publish("data", b"%1000d" % number)
     away = connect("away", to=site, version=V311, clean=False)
     assert [int(payload) for payload in away.payloads(10)] == list(range(5, 15))
+    assert site.http("GET", "/v1/drops").json() == {"session backlog full": 5}
     site.stop()
     assert "queue 'amq.mqtt./away' dropped" in site.log()
 
