@@ -110,11 +110,11 @@ class Consumer(ABC):
         await self._connection.call(Method.BASIC_QOS, 0, prefetch, False)
 
     async def _start_consumer(self, number: int, arguments: dict[str, Any]) -> None:
-        name = b"crossdock-%d" % number
+        name = consumer_tag(number)
         await self._connection.call(Method.BASIC_CONSUME, self._queue, name, False, False, False, False, arguments)
 
     async def _cancel_consumer(self, number: int) -> None:
-        await self._connection.call(Method.BASIC_CANCEL, b"crossdock-%d" % number, False)
+        await self._connection.call(Method.BASIC_CANCEL, consumer_tag(number), False)
 
     async def _find_whether_returns_count(self) -> bool:
         """While it has a consumer. A queue that counts them is never auto-delete, so the consumer may then go."""
@@ -123,6 +123,10 @@ class Consumer(ABC):
 
     def _oldest_ms(self) -> int:
         return int((self._loop.time() - self._arrivals[0][1]) * 1000) if self._arrivals else 0
+
+
+def consumer_tag(number: int) -> bytes:
+    return b"crossdock-%d" % number
 
 
 def _ack(channel: int, tag: int, multiple: bool) -> bytes:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Final
 
 from adapters.amqp import remote_topology as topology
+from adapters.amqp.methods import Method, encode_method
 from adapters.amqp.remote_connection import LAST_RESORT, Closed, Dial
-from adapters.amqp.remote_consumer import MAX_PREFETCH, MOST_BYTES, POLL_SECONDS, Consumer
+from adapters.amqp.remote_consumer import MAX_PREFETCH, MOST_BYTES, POLL_SECONDS, Consumer, consumer_tag
 from adapters.amqp.remote_convert import incoming
-from adapters.amqp.remote_frames import Batch
+from adapters.amqp.remote_frames import CHANNEL, Batch
 from adapters.amqp.remote_new_queue import NewQueue
 from adapters.ends.contract import Parcel, Place, Report, SourceListener, Supply
 from adapters.ends.home import Home
@@ -134,7 +135,7 @@ class QueueSource(Consumer):
             self._early += parcels
             return
         self._hand_over(parcels)  # which may narrow the window
-        if self._is_open and not self._lessons.was_overfull:
+        if self._is_open:
             self._fit_prefetch()
 
     def _hand_over(self, parcels: list[Parcel]) -> None:
@@ -175,6 +176,8 @@ class QueueSource(Consumer):
         if next(iter(self._unsettled)) < self._since:
             return
         fitting = max(min(BYTES_IN_FLIGHT * count // max(self._bytes, 1), self._window), 1)
+        if self._lessons.was_overfull:  # a small message must not open it wide for the large ones again
+            fitting = min(fitting, 2 * count)
         if fitting != count and (fitting == self._window or not count / 2 < fitting < count * 2):
             self._prefetch, self._since, self._withheld = fitting, self._last + 1, []
             self._is_replacing = True
@@ -184,19 +187,29 @@ class QueueSource(Consumer):
         async with self._changing:
             if not self._is_replacing:  # it was suspended meanwhile
                 return
-            await self._consume()
-            await self._cancel_consumer(self._consumers - 1)
+            old = self._consumers
+            if self.buffer is not None or self.counts_returns:
+                await self._cancel_consumer(old)
+                await self._consume()
+            else:  # the queue may be auto-delete, so it is never left without a consumer
+                await self._consume()
+                await self._hand_on(old)
+            self._is_replacing = False
             self._stop_withholding()
-            if self._last < self._since:
-                await self._wake_queue()
-        self._is_replacing = False
 
-    async def _wake_queue(self) -> None:
-        """When a single active consumer is cancelled, RabbitMQ 3 serves the next only once something else happens."""
+    async def _hand_on(self, old: int) -> None:
+        """A new consumer that has got nothing may be waiting behind the old one, as the single active consumer.
+
+        RabbitMQ 3 then serves it no backlog, and lets new messages overtake that, until yet another consumer comes. So
+        one comes, without a round trip in between, and leaves again.
+        """
         await self._set_prefetch(1)
-        if self._last < self._since:
-            await self._start_consumer(0, LAST_RESORT)
-            await self._cancel_consumer(0)
+        if self._last >= self._since:
+            await self._cancel_consumer(old)
+            return
+        self._connection.write(encode_method(CHANNEL, Method.BASIC_CANCEL, consumer_tag(old), True))
+        await self._start_consumer(0, LAST_RESORT)
+        await self._cancel_consumer(0)
 
     def _stop_withholding(self) -> None:
         acks, self._withheld = self._withheld, None

@@ -19,6 +19,7 @@ from adapters.amqp.remote_new_queue import NewQueue
 from adapters.ends.contract import Parcel, Place, Report, SourceListener, Supply, WayDown
 from adapters.ends.home import Home
 from adapters.ends.specs import SourceSpec, Start, StartAt
+from broker.streams.model import MISSED
 
 _OLDEST: Final = "first"
 
@@ -41,6 +42,8 @@ class StreamSource(Consumer):
         self._new_queue = NewQueue(home, remote, spec.lasting_name, self._stream)
         self._offsets: dict[int, int] = {}  # by serial, of the unsettled
         self._next = 0
+        self._harmless_gap = 0  # the broker's own records take offsets too, and gaps up to this are put down to them
+        self._checking = asyncio.Lock()
         self._waiting: list[Parcel] = []
         self._is_allowed = False
         self._is_recognised = False
@@ -95,6 +98,8 @@ class StreamSource(Consumer):
             if position.offset is None:
                 position.offset = offset
                 self._save()
+            if self._next and offset - self._next > self._harmless_gap:
+                self._in_background(self._check_gap(self._next, offset))
             message = incoming(exchange, key, properties, body)
             if not message.id:
                 message.id, message.amended = b"%b-%d" % (position.epoch, offset), True
@@ -109,9 +114,7 @@ class StreamSource(Consumer):
 
     async def _recognise(self) -> None:
         """A stream that was made anew counts from 0 again, and the broker would skip all up to our old position."""
-        _, _, _, properties, body = await _OldestMessage().fetch(self._dial, self._spec.link, self._stream)
-        offset, properties = take_offset(properties)
-        position, oldest = self._position, (offset or 0, xxh3_64_intdigest(properties + body))
+        position, oldest = self._position, await self._oldest()
         if position.oldest is not None and oldest != position.oldest and oldest[0] <= position.oldest[0]:
             self._position = _Position(_new_epoch())
             self._save()
@@ -119,11 +122,33 @@ class StreamSource(Consumer):
         if position.oldest is not None and position.offset is not None and oldest[0] > position.offset:
             # At most so many: the broker's own records take offsets too.
             missed = next(iter(self._offsets.values()), oldest[0]) - position.offset
-            self._home.drops.count("expired", f"stream {self._stream!r} at {self._remote}", missed)
-            position.missed, position.offset = position.missed + missed, position.offset + missed
+            position.offset += missed
+            self._count_missed(missed)
         position.oldest, self._is_recognised = oldest, True
         self._save()
         self._pass_on()
+
+    async def _check_gap(self, first: int, end: int) -> None:
+        """The broker skips, without a word, what retention has removed ahead of a slow reader."""
+        async with self._checking:
+            if end - first <= self._harmless_gap:
+                return
+            if (await self._oldest())[0] >= end:
+                self._count_missed(end - first)
+            else:
+                self._harmless_gap = 2 * (end - first)
+
+    async def _oldest(self) -> tuple[int, int]:
+        """The offset and a hash of the stream's oldest message."""
+        _, _, _, properties, body = await _OldestMessage().fetch(self._dial, self._spec.link, self._stream)
+        offset, properties = take_offset(properties)
+        return offset or 0, xxh3_64_intdigest(properties + body)
+
+    def _count_missed(self, missed: int) -> None:
+        if missed > 0:
+            self._home.drops.count(MISSED, f"stream {self._stream!r} at {self._remote}", missed)
+            self._position.missed += missed
+            self._save()
 
     def _save(self) -> None:
         self._home.bookmarks.set(self._bookmark, msgpack.encode(self._position))

@@ -118,7 +118,10 @@ class HeldQueue:
 
     def deliver(self, entries: list[Entry]) -> None:
         assert self._subscription is not None
-        new = [entry for entry in entries if entry.serial not in self._expected]
+        now, base = self._broker.clock.now(), self._base
+        new = [
+            Parcel(base + e.serial, e.message, max(now - e.stamp, 0)) for e in entries if e.serial not in self._expected
+        ]
         self._expected.difference_update([entry.serial for entry in entries])
         if not self._expected and self._subscription.weight >= BYTES_IN_FLIGHT:
             self._subscription.pause()
@@ -128,12 +131,11 @@ class HeldQueue:
     def ended(self, why: Ending) -> None:
         self._failed(WayDown(f"queue {self._name!r}: {why.value}"))
 
-    def _pass_on(self, entries: list[Entry]) -> None:
+    def _pass_on(self, parcels: list[Parcel]) -> None:
         self._passing -= 1
         if self._subscription is None:
             return
         self._subscription.settle(self._settled_early - self._expected)
         self._settled_early &= self._expected
-        self._entries.update({self._base + entry.serial: entry.serial for entry in entries})
-        now = self._broker.clock.now()
-        self._changed([Parcel(self._base + e.serial, e.message, max(now - e.stamp, 0)) for e in entries])
+        self._entries.update({parcel.serial: parcel.serial - self._base for parcel in parcels})
+        self._changed(parcels)

@@ -118,6 +118,21 @@ def test_both_ways_each_message_arrives_once_and_nothing_echoes(bench):
     link_of(site, "link0", moved=52, parked=0)
 
 
+def test_a_message_that_rabbitmq_dead_letters_is_no_echo(bench):
+    bench.declare_exchange()
+    site = bench.site("direction: both")
+    bench.bind(site, "dead")
+    bench.mirrored("dead")
+    with amqp.channel(bench.rabbit) as channel:
+        onward = {"x-message-ttl": 0, "x-dead-letter-exchange": bench.name, "x-dead-letter-routing-key": "dead"}
+        channel.queue_declare(bench.name, durable=True, arguments=onward)
+        channel.queue_bind(bench.name, bench.name, "job")
+    bench.routes(site, "probe")
+    bench.publish(site, "job", b"late")
+    [got] = bench.take(site, 1)
+    assert (got.body, got.headers["x-death"][0]["reason"]) == (b"late", "expired")
+
+
 def test_max_hops_counts_the_brokers_in_x_received_from(bench):
     bench.declare_exchange()
     site = bench.site("max_hops: 2")

@@ -6,6 +6,9 @@ import pika
 
 from tests.remotes.kit import Kit, Letter
 from tests.support import amqp
+from tests.support.install import version_of
+
+IS_RABBITMQ_3 = version_of("rabbitmq").startswith("3.")
 
 
 class Rabbit(Kit):
@@ -85,7 +88,7 @@ class Rabbit(Kit):
 
 class RabbitQueue(Rabbit):
     name = "rabbitmq-queue"
-    max_body = 16 << 20
+    max_body = None if IS_RABBITMQ_3 else 16 << 20  # RabbitMQ 3 takes 128 MiB
 
     def source(self, name):
         self.declare(name, "quorum")
@@ -137,6 +140,12 @@ class RabbitStream(Rabbit):
 
     def destination(self, name):
         return self.source(name)
+
+    def put(self, name, letters):
+        """RabbitMQ 3 delivers a whole chunk, whatever the prefetch, so there the chunks are kept small."""
+        step = 10 if IS_RABBITMQ_3 else max(len(letters), 1)
+        for first in range(0, len(letters), step):
+            super().put(name, letters[first : first + step])
 
     def take(self, name):
         letters = super().take(name)

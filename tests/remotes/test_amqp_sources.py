@@ -228,6 +228,21 @@ def test_what_a_stream_discarded_unread_is_counted(kit, rabbitmq, make_site):
     assert 0 < missed <= link_of(site, dropped=bool)["dropped"] <= 2 * missed
 
 
+def test_what_a_stream_discards_ahead_of_a_slow_link_is_counted(kit, rabbitmq, make_site):
+    name = new_name()
+    kit.declare(name, "stream", max_length_bytes=20_000, stream_max_segment_size_bytes=10_000)
+    site = running(make_site(routes(rabbitmq.url, {"move": (there(stream=name), IN, {"window": 1})})))
+    put(kit, name, b"first")
+    expect(site, b"first")
+    assert site.http("POST", "/v1/links/move/pause").status < 300
+    for body in numbered(30):
+        put(kit, name, body.ljust(6000))
+    assert site.http("POST", "/v1/links/move/resume").status < 300
+    link = wait_until(lambda: (link := site.links()["move"])["moved"] + link["dropped"] >= 31 and link, show=site.links)
+    assert link["moved"] < 31 and link["dropped"] <= 2 * (31 - link["moved"])
+    assert "removed before it was read" in str(site.http("GET", "/v1/drops").json())
+
+
 def test_a_queue_is_not_taken_for_a_stream(kit, rabbitmq, make_site):
     name = new_name()
     kit.declare(name)

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 from tests.links.pairs import link_of
-from tests.remotes.amqp_rig import new_vhost, routes, running, there
+from tests.remotes.amqp_rig import control, new_vhost, routes, running, there
 from tests.remotes.rig import new_name
 from tests.support import amqp
 from tests.support.amqp import bodies_of, numbered
@@ -32,6 +32,18 @@ def test_a_backlog_drains_from_a_queue_with_a_single_active_consumer(oldest_rabb
     amqp.publish(oldest_rabbitmq, "", numbered(100), name)
     site.start()
     assert bodies_of(amqp.take(site, "in", 100, timeout=20)) == numbered(100)
+
+
+def test_what_is_published_while_a_link_changes_its_consumer_does_not_overtake(oldest_rabbitmq, make_line, make_site):
+    name, line = new_name(), make_line(oldest_rabbitmq.port(), delay=0.01)
+    with amqp.channel(oldest_rabbitmq) as channel:
+        channel.exchange_declare(name, "fanout", durable=True)
+        url = f"amqp://admin:admin@127.0.0.1:{line.port}"
+        site = running(make_site(routes(url, {name: (there(exchange=name), IN)})))
+        channel.confirm_delivery()
+        for body in numbered(300):
+            channel.basic_publish(name, "", body)
+    assert bodies_of(amqp.take(site, "in", 300, timeout=20)) == numbered(300)
 
 
 def test_a_missing_queue_is_made_whatever_its_name(oldest_rabbitmq, make_site):
@@ -64,6 +76,18 @@ def test_a_death_elsewhere_does_not_make_the_broker_discard_a_dead_letter(oldest
     expired, rejected = amqp.take(oldest_rabbitmq, work, 2, timeout=20)
     assert expired.headers["x-original-x-death"][0]["reason"] == "expired"
     assert [death["reason"] for death in rejected.headers["x-death"]] == ["expired", "rejected"]
+
+
+def test_a_message_over_the_brokers_limit_is_parked_at_once(oldest_rabbitmq, make_site):
+    name = new_name()
+    control(oldest_rabbitmq, "eval", "application:set_env(rabbit, max_message_size, 100000).")
+    try:
+        site = running(make_site(routes(oldest_rabbitmq.url, {"move": (OUT, there(queue=name))})))
+        amqp.publish(site, "out", [bytes(100_001)])
+        [parked] = amqp.take(site, "move.parked", 1)
+    finally:
+        control(oldest_rabbitmq, "eval", f"application:set_env(rabbit, max_message_size, {128 << 20}).")
+    assert parked.headers["x-parked-reason"] == "too large: 100001 bytes, where 100000 are allowed"
 
 
 @on_both
