@@ -16,7 +16,7 @@ from broker.subscription import Ending, Subscription, Terms
 
 
 def held_name(link: str) -> str:
-    return f"{buffer_name('', link)}.held"
+    return buffer_name("", f"{link}.held")
 
 
 class HeldQueue:

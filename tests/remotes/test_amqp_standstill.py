@@ -13,7 +13,7 @@ from tests.support.wait import wait_until
 
 IN = {"queue": "in"}
 FULL = {"in": {"max_length": 1, "overflow": "reject"}}
-HELD = "move.buffer.held"
+HELD = "move.held.buffer"
 
 
 @pytest.fixture
