@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Final
 
 from adapters.ends.local import BUFFER_PREFIX
-from broker.deadletter import PARKED_SUFFIX
+from broker.names import PARKED_SUFFIX, source_of_backlog
 from broker.queue import Queue
 from gateway.figures import counted, span
 from gateway.health.link_checks import SEE_PARKED
@@ -15,6 +15,7 @@ from gateway.reload.leftovers import Leftover
 from gateway.running import Running
 
 STRANDED: Final = "stranded"
+_IN_PASSING_MS: Final = 1000  # dead letters wait that long for a small queue that is being read
 _UNREAD_MS: Final = 3_600_000
 
 
@@ -25,9 +26,7 @@ def of_messages(site: Running, seen: Overview) -> Iterator[Problem]:
         if held.kind == PARKING and held.messages and (held.vhost, held.queue) not in of_links:
             text = f"queue {held.queue} holds {counted(held.messages, 'parked message')}"
             yield Problem(WARNING, "parked", "parked", held.queue, text, SEE_PARKED, held.messages, held.vhost, True)
-    for dead in seen.dead_letters:
-        text = f"queue {dead.queue} holds {counted(dead.messages, 'dead letter')}"
-        yield Problem(WARNING, "parked", "dead-letters", dead.queue, text, SEE_PARKED, dead.messages, dead.vhost, True)
+    yield from _dead_letters(site, seen)
     for stream in seen.streams:
         if readers := [reader for reader in stream.readers if reader.missed]:
             worst = max(readers, key=lambda reader: reader.missed)
@@ -41,6 +40,22 @@ def of_messages(site: Running, seen: Overview) -> Iterator[Problem]:
             text = f"{window.kind} {window.name} remembers ids for {held_for}, not {wanted}"
             advice = "raise its `dedup.max_ids`"
             yield Problem(WARNING, window.kind, "dedup-cut-short", window.name, text, advice, vhost=window.vhost)
+
+
+def _dead_letters(site: Running, seen: Overview) -> Iterator[Problem]:
+    for dead in seen.dead_letters:
+        if source_of_backlog(dead.queue) is None:
+            text = f"queue {dead.queue} holds {counted(dead.messages, 'dead letter')}"
+            yield Problem(
+                WARNING, "parked", "dead-letters", dead.queue, text, SEE_PARKED, dead.messages, dead.vhost, True
+            )
+    for held in (held for vhost in site.broker.vhosts.values() for held in vhost.dead_letters.waiting()):
+        if held.oldest_ms > _IN_PASSING_MS:
+            text = f"queue {held.queue} has {counted(held.messages, 'dead letter')} that cannot go on: {held.reason}"
+            advice = f"make room or a binding, or {SEE_PARKED}"
+            yield Problem(
+                WARNING, "parked", "dead-letters", held.held_in, text, advice, held.messages, held.vhost, True
+            )
 
 
 def of_unread_queues(site: Running, explained: set[tuple[str, str]]) -> Iterator[Problem]:

@@ -118,6 +118,13 @@ def test_what_a_queues_dedup_or_a_removed_link_has_parked_shows(make_site):
     problem_of(site, "parked:gone.parked", messages=2)
 
 
+def test_dead_letters_that_cannot_go_on_show_with_the_cause(make_site):
+    site = make_site("queues: {jobs: {ttl: 0s, dead_letter: {exchange: amq.direct}}}")
+    amqp.publish(site, "jobs", numbered(3))
+    text = problem_of(site, "dead-letters:amq.dead-letters.jobs.waiting", messages=3)["text"]
+    assert text.startswith("queue jobs has 3 dead letters that cannot go on: no binding of exchange 'amq.direct'")
+
+
 def test_a_queues_dedup_window_that_is_cut_short_shows(make_site):
     site = make_site("queues: {jobs: {dedup: {max_ids: 10}}}")
     amqp.publish(site, "jobs", numbered(20), ids=list(map(str, range(20))))
