@@ -6,6 +6,7 @@ from typing import Final
 
 from msgspec import Struct
 
+from adapters.ends.specs import DestinationType
 from adapters.stomp.codec import StompError, shown
 from broker.definitions import TOPIC_EXCHANGE
 
@@ -51,6 +52,14 @@ def parse_destination(text: str) -> Destination:
     if kind is Kind.EXCHANGE:
         return Destination(kind, _name(name), _unescape(key))
     return Destination(kind, TOPIC_EXCHANGE, _unescape(name)) if kind is Kind.TOPIC else _queue(kind, name)
+
+
+def type_in_name(text: str) -> DestinationType | None:
+    """What another broker's destination is by its prefix. None for a bare name."""
+    if text.startswith((Kind.TOPIC.value, Kind.EXCHANGE.value, "topic://")):
+        return DestinationType.TOPIC
+    is_queue = text.startswith((Kind.QUEUE.value, Kind.EXISTING_QUEUE.value, Kind.REPLY_QUEUE.value, "queue://"))
+    return DestinationType.QUEUE if is_queue else None
 
 
 def format_destination(exchange: str, key: bytes) -> str:

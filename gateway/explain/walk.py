@@ -65,6 +65,8 @@ def _cross(network: Network, step: Step, flow: Flow, parcel: Parcel, *, has_id: 
         # A webhook's path may hold a token.
         address = text_of(copy.address) if flow.goal.kind == "stomp" else ""
         last = Step(Kind.REMOTE, address, flow.goal.name, to.vhost, copy.message.key, is_elsewhere=True)
+        if (type := to.destination_type) is not None:
+            last.notes.append(f"a {type.value}, by its `destination_type`")
         step.add(last).result = Result.ARRIVES
         return []
     visit = Visit(network, flow.goal, to.vhost, copy.message)

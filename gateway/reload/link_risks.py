@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 
 from adapters.ends.local import claimant_name
+from adapters.ends.specs import DestinationType
+from adapters.stomp.destinations import type_in_name
 from broker.definitions import Overflow
 from gateway.figures import counted
 from gateway.reload.outline import Part
@@ -30,14 +32,17 @@ def of_changed(site: Running, old: Part, new: Part, backlog: int) -> Iterator[st
     def differs(*keys: str) -> bool:
         return any(_text(old, key) != _text(new, key) for key in keys)
 
-    if differs("from.remote", "from.vhost"):
+    is_topic_still = _reads_stomp_topic(new) and not differs("from.destination")
+    if differs("from.remote", "from.vhost") or (_reads_stomp_topic(old) and not is_topic_still):
         yield from _left_at_remote(site, old)
     elif _text(new, "from.stream") and differs("from.start") and not differs("from.stream"):
         yield f"link {new.name!r} keeps its position if it has one; `start` counts only under a new name"
     if backlog and differs("to.remote", "remote") and not _text(old, "to.partition_by"):
         yield f"link {new.name!r} changes its remote, so what is in flight may arrive twice; let it drain first"
     bounds = ("buffer.max_length", "buffer.max_bytes", "buffer.overflow")
-    is_buffered_there = _text(new, "from.remote") or _text(new, "direction") in ("pull", "both")
+    remote = site.routes.remotes.get(_text(new, "from.remote"))
+    is_spooled = remote is not None and remote.kind in ("mqtt", "nats") and not _text(new, "from.stream")
+    is_buffered_there = (_text(new, "from.remote") and not is_spooled) or _text(new, "direction") in ("pull", "both")
     drops = _text(new, "buffer.overflow") in ("", Overflow.DROP_OLDEST.value)
     if backlog and is_buffered_there and drops and differs(*bounds):
         yield f"link {new.name!r} has a backlog, and its buffer at the remote drops the oldest past its new bounds"
@@ -54,12 +59,17 @@ def _left_at_remote(site: Running, link: Part) -> Iterator[str]:
     remote = site.routes.remotes.get(_text(link, "from.remote"))
     if remote is None:
         return
-    is_copying = "from.exchange" in link.settings or _text(link, "from.destination").startswith(("/topic", "/exchange"))
+    is_copying = "from.exchange" in link.settings or _reads_stomp_topic(link)
     if is_copying and (remote.kind != "nats" or "from.stream" in link.settings):
         yield (
             f"what link {link.name!r} made at the remote {remote.name!r} stays there with its messages, "
             "and may go on collecting"
         )
+
+
+def _reads_stomp_topic(link: Part) -> bool:
+    is_named_so = type_in_name(_text(link, "from.destination")) is DestinationType.TOPIC
+    return is_named_so or _text(link, "from.destination_type") == DestinationType.TOPIC.value
 
 
 def _text(part: Part, key: str) -> str:

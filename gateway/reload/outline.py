@@ -15,7 +15,7 @@ from adapters.ends.specs import Rate, Remote, Start, StartAt
 from broker.access import Pace
 from broker.definitions import Binding, Overflow
 from gateway.figures import duration
-from gateway.links.ends import buffer_of
+from gateway.links.ends import buffer_of, buffer_vhost
 from gateway.links.roster import Roster, remotes_of
 from gateway.routes.model import Partition, Pattern, Routes, Template
 
@@ -31,6 +31,7 @@ _FILE_NAMES: Final = {
     "dead_letter_exchange": "dead_letter.exchange",
     "dead_letter_key": "dead_letter.key",
     "discard_new": "overflow",
+    "kind": "type",
     "publish_rate": "rate.publish",
     "delivery_rate": "rate.deliver",
 }
@@ -103,7 +104,7 @@ class _Outliner:
                 part = self._part("link", name, vhost, link)
                 del part.settings["vhost"]
                 yield structs.replace(part, connection=self._connection(roster, name))
-        buffers = {(buffer, shovel.source.vhost): None for shovel in roster.shovels if (buffer := buffer_of(shovel))}
+        buffers = {(buffer, buffer_vhost(shovel)): None for shovel in roster.shovels if (buffer := buffer_of(shovel))}
         yield from (Part("buffer", name, vhost) for name, vhost in buffers)
 
     def _connection(self, roster: Roster, link: str) -> str:
@@ -131,7 +132,7 @@ class _Outliner:
             for name, member, default, is_secret in _members(value):
                 if name not in _IMPLIED or (path and name == "name"):
                     below = ".".join(filter(None, (path, _FILE_NAMES.get(name, name).removesuffix("_ms"))))
-                    below = below.replace("buffer.ttl", "buffer.max_age")
+                    below = below.replace("buffer.ttl", "buffer.max_age").replace("from.to", "from.destination")
                     is_usual = is_default or member == default
                     # A section that comes or goes must show even if it holds only defaults.
                     if member is None and _has_members(default):

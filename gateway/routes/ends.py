@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Final, NamedTuple
 
 from adapters.ends.specs import Remote
+from adapters.stomp.destinations import type_in_name
 from broker.definitions import BUILT_IN_EXCHANGES, TOPIC_EXCHANGE, ExchangeType
 from gateway.routes.model import Destination, Source, Template, Unroutable
 from gateway.routes.names import Names
@@ -31,7 +32,7 @@ _FROM_KEYS: Final = {
     "amqp": (*_WITH_QUEUES, "start"),
     "mqtt": (*SPELLINGS, "qos"),
     "nats": (*SPELLINGS, "stream", "start"),
-    "stomp": ("destination",),
+    "stomp": ("destination", "destination_type"),
     "http": (),
 }
 _TO_KEYS: Final = {
@@ -40,7 +41,7 @@ _TO_KEYS: Final = {
     "amqp": (*_WITH_QUEUES, "unroutable"),
     "mqtt": (*SPELLINGS, "qos", "unroutable"),
     "nats": (*SPELLINGS, "stream", "unroutable"),
-    "stomp": ("destination",),
+    "stomp": ("destination", "destination_type"),
     "http": ("path", "parallel"),
 }
 _PLACES: Final = {
@@ -99,9 +100,16 @@ class EndResolver:
             self._findings.error(end.place_of("start"), "`start` needs the `stream` in which to start")
         if not location or not target or (not patterns and not end.lacks(*SPELLINGS)):
             return None
-        destination = end.destination.text if end.destination else None
         return Source(
-            *location, target.queue, target.exchange, tuple(patterns), end.qos, destination, target.stream, end.start
+            *location,
+            queue=target.queue,
+            exchange=target.exchange,
+            patterns=tuple(patterns),
+            qos=end.qos,
+            destination=end.destination.text if end.destination else None,
+            destination_type=end.destination_type,
+            stream=target.stream,
+            start=end.start,
         )
 
     def destination(self, end: ToSection, remote: Scalar | None, home: str) -> Destination | None:
@@ -130,6 +138,7 @@ class EndResolver:
             qos=end.qos,
             stream=target.stream,
             address=end.path or end.destination,
+            destination_type=end.destination_type,
             parallel=end.parallel,
         )
 
@@ -179,6 +188,10 @@ class EndResolver:
             return self._topics(end, kind)
         if kind == "stomp" and end.lacks("destination"):
             self._findings.error(end.place, f"`{end.kind}` needs a `destination`, such as `/queue/orders`")
+        named = type_in_name(end.destination.text) if end.destination else None
+        if named and end.destination_type and end.destination_type is not named:
+            cause = f"`destination` names a {named.value} by its prefix; leave out `destination_type`, or the prefix"
+            self._findings.error(end.place_of("destination_type"), cause)
         if kind in ("stomp", "http"):
             return _Target()
         if kind and end.lacks(*_WITH_QUEUES):

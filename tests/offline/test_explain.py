@@ -120,6 +120,7 @@ def test_other_brokers_are_followed_as_far_as_the_files_tell(explain):
           out: {from: {key: "#"}, to: {remote: rabbit, queue: inbox}}
           call: {from: {key: "#"}, to: {remote: hook, path: /hush}, headers: {token: "${TOKEN}"}}
           stomp: {from: {key: "#"}, to: {remote: old, destination: "/queue/{key}"}}
+          bare: {from: {key: "#"}, to: {remote: old, destination: news, destination_type: topic}}
         federation:
           both: {remote: rabbit, key: "#", direction: both}
     """
@@ -130,6 +131,7 @@ def test_other_brokers_are_followed_as_far_as_the_files_tell(explain):
     assert (ran.code, "hush" in ran.out, ran.out.count("a: exchange")) == (0, False, 1)
     assert "no file tells what else is bound there" in ran.out
     assert "It may arrive in b:got." in ran.out
+    assert "a topic, by its `destination_type`" in ran.out
     assert explain("--site mq -q inbox --expect b:got --exact", receiver).code == 0
 
 
