@@ -37,7 +37,6 @@ class Kit(ABC):
     carries_ids: ClassVar[bool] = True  # so a link from here repeats nothing, and each try to here has the same id
     drops_repeats: ClassVar[bool] = False  # as a destination, by their ids
     redelivers_in_order: ClassVar[bool] = True  # as a source, after a cut
-    keeps_to_window: ClassVar[bool] = True  # as a source; else the link can only withhold its acknowledgements
     holds_backlog: ClassVar[bool] = True  # as a source; else the link takes everything into its buffer at once
     header_values: ClassVar[Literal["typed", "text", "none"]] = "text"  # "none" has no content type either
     lost_headers: ClassVar[tuple[str, ...]] = ()  # those of the suite's typed ones that the server cannot keep

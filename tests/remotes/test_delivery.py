@@ -317,19 +317,16 @@ def test_a_full_destination_leaves_the_backlog_at_the_source_or_in_the_buffer(ki
     size = 4000
     rig = make_rig()
     rig.inbound(filter(is_lossless_source, kits), shovel={"window": 20}, queue={"max_length": 50, "overflow": "reject"})
-    sent_back = {leg.name: leg.line.bytes[leg.back] for leg in rig.start()}
-    for leg in rig.legs:
+    for leg in rig.start():
         leg.send(300, size)
     for leg in rig.legs:
         leg.link(state="retrying", moved=50)
     time.sleep(1)
     for leg in rig.legs:
-        if not leg.source.holds_backlog:
-            leg.link(backlog=250, moved=50)
-        elif leg.source.keeps_to_window:
+        if leg.source.holds_backlog:
             assert leg.line.bytes[leg.onward] < 150 * size, f"{leg.name} took in far more than its window"
-        else:  # a PUBACK has four bytes; the rest is room for pings
-            assert leg.line.bytes[leg.back] - sent_back[leg.name] < 100 * 4, f"{leg.name} acknowledged what it holds"
+        else:
+            leg.link(backlog=250, moved=50)
         leg.expect_all()
 
 
