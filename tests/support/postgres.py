@@ -1,4 +1,4 @@
-"""PostgreSQL as real processes on loopback: one server, or a standby of one."""
+"""PostgreSQL as real processes on loopback: one server, a standby of one, or PgBouncer before one."""
 
 import contextlib
 import functools
@@ -16,8 +16,8 @@ import pytest
 
 from broker.store.postgres.settings import Database
 from gateway.routes.stores import server_url
-from tests.support.install import UnavailableError, debian_program
-from tests.support.ports import free_port, release_port
+from tests.support.install import UnavailableError, debian_program, newest_postgres_prefix
+from tests.support.ports import free_port, is_listening, release_port
 from tests.support.process import Process
 from tests.support.wait import wait_until
 
@@ -93,8 +93,8 @@ def running(kind, *arguments, **options):
 class Postgres:
     """Keeps its port and its data across restarts. With `primary`, a port, it is a standby of that server."""
 
-    def __init__(self, primary=None, settings=SMALL):
-        self._programs = programs()
+    def __init__(self, primary=None, settings=SMALL, age=None):
+        self._programs = newest_postgres_prefix() / "bin" if age == "newest" else programs()
         self.folder = own_folder()
         self.port = free_port()
         self.url = url_for(self.port)
@@ -148,3 +148,32 @@ class Postgres:
         command = unprivileged(self._programs / program, "--pgdata", self._data, "--no-sync", *arguments)
         result = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
+
+
+class PgBouncer:
+    """Before the server on the port `target`."""
+
+    def __init__(self, target, mode="transaction"):
+        self._program = debian_program("pgbouncer")
+        self.folder = own_folder()
+        self.port = free_port()
+        self.url = url_for(self.port)
+        self._process = None
+        (self.folder / "users").write_text(f'"site" "{PASSWORD}"\n')
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\npostgres = host=127.0.0.1 port={target}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            f"auth_type = md5\nauth_file = {self.folder}/users\npool_mode = {mode}\nserver_login_retry = 0.1\n"
+        )
+
+    def start(self):
+        log = self.folder / "pgbouncer.log"
+        self._process = Process(unprivileged(self._program, self.folder / "pgbouncer.ini"), log)
+        wait_until(lambda: is_listening(self.port), 60, show=log.read_text)
+        return self
+
+    def close(self):
+        if self._process is not None:
+            self._process.kill()
+        release_port(self.port)
+        shutil.rmtree(self.folder, ignore_errors=True)

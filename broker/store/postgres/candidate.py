@@ -19,7 +19,8 @@ from broker.store.postgres.store import END_OTHER_WRITERS, PostgresStore
 # A failed connection has no error code. A server in another language is waited for, with its answer in the log.
 _REFUSED: Final = re.compile(
     r'authentication failed|no password supplied|pg_hba\.conf|permission denied|(role|database) ".*" does not exist|'
-    r"invalid \w+ value|invalid integer value|bad value for|certificate verify failed|does not match host name"
+    r"invalid \w+ value|invalid integer value|bad value for|certificate verify failed|does not match host name|"
+    r"statement pooling"
 )
 _LOOK: Final = "SELECT expires < clock_timestamp(), node, commits FROM lease, progress"
 _CLAIM: Final = """
@@ -58,6 +59,7 @@ class PostgresCandidate:
         """When it returns, no earlier node can commit, and all that they did commit is on the synchronous standbys."""
         database, token, asked_at = self._database, secrets.randbits(63), time.monotonic()
         with self._connected() as connection:
+            tables.give_identity(connection, "lease")
             won = connection.execute(_CLAIM, (token, self._node, database.lease_ms / 1000)).fetchone()
             if won is None:
                 raise StoreInUse(f"the store {database} is in use by another node")
@@ -65,6 +67,7 @@ class PostgresCandidate:
             name = name_of(database, "lease", self._node)
             connection.execute("SELECT set_config('application_name', %s, false)", (name,))
             connection.execute(END_OTHER_WRITERS, (name_of(database, "store"),))
+            tables.give_identity(connection, "fence", "progress")
             connection.execute(_RAISE_FENCE, {"epoch": claim.epoch, "token": token})
             ((commits,),) = connection.execute("SELECT commits FROM progress")
             lease, self._connection = Lease(database, claim, connection), None

@@ -173,7 +173,7 @@ class Lease:
 
 def connect_for_lease(database: Database, purpose: str, node: str) -> Connection:
     """A third of the lease leaves time for another try."""
-    return connect(database, name_of(database, purpose, node), patient_for(database.lease_ms / 3000), is_durable=False)
+    return connect(database, name_of(database, purpose, node), patient_for(database.lease_ms / 3000), may_wait=False)
 
 
 def report_going_back(known: int, found: int) -> None:

@@ -26,7 +26,8 @@ _RETRY_SECONDS: Final = 0.1
 _LAST_COMMIT_SECONDS: Final = 3.0
 
 # Each try has a higher number than the last, so one that was given up cannot land after its successor. A lower number
-# in the table than the last confirmed one means that the database has lost commits.
+# in the table than the last confirmed one means that the database has lost commits. The statement itself asks to be
+# durable, so that no default, and nothing that another client left in a pooled session, can weaken it.
 _COMMIT: Final = """
 WITH owner AS (SELECT epoch, token FROM fence FOR SHARE),
 step AS (
@@ -40,7 +41,11 @@ written AS (
     INSERT INTO rows SELECT * FROM unnest(%(ids)s::bigint[], %(data)b::bytea[]) WHERE EXISTS (SELECT FROM step)
     ON CONFLICT (id) DO UPDATE SET data = excluded.data
 )
-SELECT EXISTS (SELECT FROM step), epoch, commits FROM owner, progress
+SELECT EXISTS (SELECT FROM step), epoch, commits, set_config(
+    'synchronous_commit',
+    CASE current_setting('synchronous_commit') WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END,
+    true
+) FROM owner, progress
 """
 # The fence's row comes back in any case, with the rows or alone, and shows whether they are still this node's.
 _READ: Final = """
@@ -164,7 +169,7 @@ class PostgresStore:
             "ids": _array(written),
             "data": list(written.values()),
         }
-        ((is_done, epoch, commits),) = connection.execute(_COMMIT, values, prepare=True)
+        ((is_done, epoch, commits, _),) = connection.execute(_COMMIT, values, prepare=True)
         if not is_done:
             lease.judge(False, epoch, commits, lease.confirmed)
 
@@ -195,7 +200,7 @@ class PostgresStore:
 
     def _connect(self) -> Connection:
         name = name_of(self._database, "store", f"{self._lease.claim.token:x}")
-        connection = self._connection = connect(self._database, name, self._watch, is_durable=True)
+        connection = self._connection = connect(self._database, name, self._watch, may_wait=True)
         connection.add_notice_handler(self._notice)
         connection.execute(f"{END_OTHER_WRITERS} AND pid <> pg_backend_pid()", (name,))
         # Once this is through, every earlier try has ended, and all that can be read is on the synchronous standbys.

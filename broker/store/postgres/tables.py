@@ -1,8 +1,9 @@
 """A site's tables, in a schema of its own."""
 
+from contextlib import suppress
 from typing import Final
 
-from psycopg import sql
+from psycopg import errors, sql
 
 from broker.store import FORMAT_VERSION, StoreError
 from broker.store.postgres.connection import Connection
@@ -34,6 +35,7 @@ _LIST: Final = """
 SELECT relname FROM pg_namespace LEFT JOIN pg_class ON relnamespace = pg_namespace.oid AND relkind = 'r'
 WHERE nspname = %s
 """
+_LACKS_IDENTITY: Final = "SELECT relreplident <> 'f' FROM pg_class WHERE oid = %s::regclass"
 
 
 def create_rows(connection: Connection, name: str) -> None:
@@ -55,6 +57,18 @@ def prepare(connection: Connection, database: Database, may_create: bool) -> Non
                 f"the store {database} has format {version}, newer than format {FORMAT_VERSION} that this crossdock "
                 "reads; upgrade crossdock"
             )
+
+
+def give_identity(connection: Connection, *names: str) -> None:
+    """A table without a key needs a replica identity, or a publication `FOR ALL TABLES` forbids its updates.
+
+    Where that cannot be done now, as during a dump, the store still works until there is such a publication.
+    """
+    for name in names:
+        if connection.execute(_LACKS_IDENTITY, (name,)).fetchone() == (True,):
+            with suppress(errors.LockNotAvailable, errors.InsufficientPrivilege), connection.transaction():
+                connection.execute("SET LOCAL lock_timeout = '100ms'", prepare=False)
+                connection.execute(sql.SQL("ALTER TABLE {} REPLICA IDENTITY FULL").format(sql.Identifier(name)))
 
 
 def _create(connection: Connection, database: Database) -> None:
