@@ -11,6 +11,7 @@ from typing import Final, NamedTuple
 from msgspec import Struct, msgpack
 
 from adapters.ends.federated import reply_link
+from adapters.ends.held_queue import held_name
 from adapters.ends.local import buffer_name, claimant_name
 from adapters.ends.specs import DestinationType
 from broker.claims import REPLAY_CLAIMANT
@@ -189,5 +190,6 @@ def _flow_names(takeover: Takeover) -> list[tuple[str, str]]:
 def _queue_names(takeover: Takeover) -> Iterator[tuple[str, str]]:
     for old, new in _flow_names(takeover):
         yield buffer_name("", old), buffer_name("", new)
+        yield held_name(old), held_name(new)
         for suffix in (PARKED_SUFFIX, REPLAY_SUFFIX, f"{REPLAY_SUFFIX}-in", f"{REPLAY_SUFFIX}-out"):
             yield old + suffix, new + suffix

@@ -7,6 +7,7 @@ from typing import Final
 
 from msgspec import msgpack
 
+from adapters.ends.held_queue import held_name
 from adapters.ends.local import BUFFER_PREFIX, buffer_name
 from broker.core import Broker
 from broker.deadletter import PARKED_SUFFIX
@@ -49,7 +50,8 @@ class Leftovers:
         self._parking = {(s.vhost, name) for s in shovels for name in (s.name + PARKED_SUFFIX, replay_queue(s))}
         ends = (end for shovel in shovels for end in (shovel.source, shovel.destination))
         self._needed = {(end.vhost, end.queue or end.stream or "") for end in ends if end.remote is None}
-        self._needed |= {(s.vhost, buffer_name("", s.name)) for s in shovels if s.source.remote is not None}
+        pulling = [shovel for shovel in shovels if shovel.source.remote is not None]
+        self._needed |= {(s.vhost, name) for s in pulling for name in (buffer_name("", s.name), held_name(s.name))}
         present = {mark: is_pinned for vhost in self._broker.vhosts.values() for mark, is_pinned in _marks(vhost)}
         declared = {mark for mark, is_pinned in present.items() if is_pinned or mark in self._declared}
         # A link makes its parking queue when it first needs it.
