@@ -12,6 +12,7 @@ import psycopg
 from broker.store import Deposed, StoreError, StoreInUse
 from broker.store.postgres import tables
 from broker.store.postgres.connection import Connection, cause_of, is_gone, is_passing, name_of
+from broker.store.postgres.former import Ownership
 from broker.store.postgres.lease import NOTE_GOING_BACK, Claim, Lease, connect_for_lease, report_going_back
 from broker.store.postgres.settings import Database
 from broker.store.postgres.store import END_OTHER_WRITERS, PostgresStore
@@ -35,12 +36,18 @@ class PostgresCandidate:
     """`look` and `take` raise `StoreInUse` or `Deposed` if it is worth trying again."""
 
     def __init__(
-        self, database: Database, node: str, is_stopping: Callable[[], bool] = lambda: False, may_create: bool = True
+        self,
+        database: Database,
+        node: str,
+        is_stopping: Callable[[], bool] = lambda: False,
+        may_create: bool = True,
+        ownership: Ownership | None = None,
     ) -> None:
         self._database = database
         self._node = node
         self._is_stopping = is_stopping
         self._may_create = may_create
+        self._ownership = ownership
         self._connection: Connection | None = None
         self._has_connected = False
         self._commits_seen = 0
@@ -69,6 +76,8 @@ class PostgresCandidate:
             connection.execute(END_OTHER_WRITERS, (name_of(database, "store"),))
             tables.give_identity(connection, "fence", "progress")
             connection.execute(_RAISE_FENCE, {"epoch": claim.epoch, "token": token})
+            if self._ownership is not None:
+                self._ownership.note(connection, database)
             ((commits,),) = connection.execute("SELECT commits FROM progress")
             lease, self._connection = Lease(database, claim, connection), None
         return PostgresStore(database, lease, commits, self._is_stopping)
@@ -78,15 +87,21 @@ class PostgresCandidate:
             self._connection.close()
         self._connection = None
 
+    def _check_creating(self, connection: Connection) -> None:
+        if not self._may_create:
+            raise StoreError(f"there is no store in {self._database}")
+        if self._ownership is not None:
+            self._ownership.check_before_creating(connection, self._database)
+
     @contextmanager
     def _connected(self) -> Iterator[Connection]:
         try:
             if self._connection is None:
                 self._connection = connect_for_lease(self._database, "standby", self._node)
                 self._has_connected = True
-                tables.prepare(self._connection, self._database, self._may_create)
+                tables.prepare(self._connection, self._database, self._check_creating)
             yield self._connection
-        except Deposed:
+        except StoreError:  # also before the tables are checked, which the next connection does
             self.close()
             raise
         except psycopg.Error as error:

@@ -6,6 +6,7 @@ from typing import Final
 
 DEFAULT_LEASE_MS: Final = 5000
 MAX_SCHEMA_BYTES: Final = 63
+SCHEMA_PREFIX: Final = "crossdock_"
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +27,7 @@ class Database:
 
 def schema_of(site: str) -> str:
     """PostgreSQL would cut a long name short, and two sites would then share a schema."""
-    name = f"crossdock_{site}"
+    name = SCHEMA_PREFIX + site
     return name if len(name) <= MAX_SCHEMA_BYTES else f"{name[: MAX_SCHEMA_BYTES - 17]}_{digest_of(name)}"
 
 

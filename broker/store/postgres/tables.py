@@ -1,5 +1,6 @@
 """A site's tables, in a schema of its own."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Final
 
@@ -8,6 +9,8 @@ from psycopg import errors, sql
 from broker.store import FORMAT_VERSION, StoreError
 from broker.store.postgres.connection import Connection
 from broker.store.postgres.settings import Database, digest_of
+
+NO_OWNER: Final = "no route file"
 
 # Compressing would take longer than writing, and gains nothing on encrypted rows. A queue's rows are short-lived, so
 # they are vacuumed early and at full speed.
@@ -21,6 +24,7 @@ ALTER TABLE {0} ALTER data SET STORAGE EXTERNAL;
 # One row each. They are apart so that a commit that waits for a standby holds up no renewal of the lease.
 _CONTROL: Final = f"""
 CREATE TABLE fence (format integer NOT NULL, epoch bigint NOT NULL, token bigint NOT NULL);
+COMMENT ON TABLE fence IS '{NO_OWNER}';
 INSERT INTO fence VALUES ({FORMAT_VERSION}, 0, 0);
 CREATE TABLE progress (commits bigint NOT NULL) WITH (vacuum_truncate = false);
 INSERT INTO progress VALUES (0);
@@ -42,12 +46,11 @@ def create_rows(connection: Connection, name: str) -> None:
     connection.execute(sql.SQL(_ROWS).format(sql.Identifier(name)), prepare=False)
 
 
-def prepare(connection: Connection, database: Database, may_create: bool) -> None:
-    """Check the tables, after creating them if there are none."""
+def prepare(connection: Connection, database: Database, check_creating: Callable[[Connection], None]) -> None:
+    """Check the tables, after creating them if there are none. `check_creating` raises to prevent that."""
     found = {name for (name,) in connection.execute(_LIST, (database.schema,))}
     if found <= {None}:
-        if not may_create:
-            raise StoreError(f"there is no store in {database}")
+        check_creating(connection)
         _create(connection, database)
     elif not found >= _NAMES:
         raise StoreError(f"{database} has tables, but is not a crossdock store; name another with `store.db_schema`")
@@ -66,9 +69,18 @@ def give_identity(connection: Connection, *names: str) -> None:
     """
     for name in names:
         if connection.execute(_LACKS_IDENTITY, (name,)).fetchone() == (True,):
-            with suppress(errors.LockNotAvailable, errors.InsufficientPrivilege), connection.transaction():
-                connection.execute("SET LOCAL lock_timeout = '100ms'", prepare=False)
-                connection.execute(sql.SQL("ALTER TABLE {} REPLICA IDENTITY FULL").format(sql.Identifier(name)))
+            _alter_if_free(connection, sql.SQL("ALTER TABLE {} REPLICA IDENTITY FULL").format(sql.Identifier(name)))
+
+
+def note_owner(connection: Connection, schema: str, owner: str) -> None:
+    _alter_if_free(connection, sql.SQL("COMMENT ON TABLE {}.fence IS {}").format(sql.Identifier(schema), owner))
+
+
+def _alter_if_free(connection: Connection, statement: sql.Composed) -> None:
+    """A takeover must not wait for this, or fail for it."""
+    with suppress(errors.LockNotAvailable, errors.InsufficientPrivilege), connection.transaction():
+        connection.execute("SET LOCAL lock_timeout = '100ms'", prepare=False)
+        connection.execute(statement, prepare=False)
 
 
 def _create(connection: Connection, database: Database) -> None:
