@@ -160,3 +160,16 @@ def test_a_ring_answers_once_for_each_site_and_by_any_way(make_site):
             ask = frames.Ask(7, b"token", minted.encode(), ["eager"], True, 20_000)
             assert {account.site for account in eager.ask(ask).accounts} >= {"a", "b", "c"}
             assert eager.ask(ask).accounts == []
+
+
+def test_a_site_that_links_in_as_a_limited_admin_is_told_only_of_its_vhost(make_site):
+    hub = make_site(HUB.replace("east: {", "east: {role: admin, vhosts: /, "), PROTOCOLS, auth=("admin", "secret"))
+    east = make_site(
+        f"site: east\nremotes:\n{remote('hq', hub.port('http'), 'east:secret@')}"
+        "shovels: {up: {from: {queue: out}, to: {remote: hq, queue: inbox}}}",
+        PROTOCOLS,
+    )
+    link_of(east, "up", state="running")
+    amqp.publish(hub, "private", [b"x"], ids=["both"])
+    amqp.publish(hub, "elsewhere", [b"x"], ids=["both"], vhost="other")
+    assert {event["vhost"] for event in east.http("GET", "/v1/trace/both").json()["events"]} == {"/"}
