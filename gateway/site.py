@@ -85,7 +85,16 @@ class Node:
         if not options.standby and not isinstance(self._routes.store, Database):
             openings.bind_all()  # a taken port is the likelier mistake, and no store should be made for it
         check_for_former_store(self._routes, options.file, options.rename, options.new_store)
-        store = await acquire(self._routes, options.rename, options.standby, stop, openings.doors, openings.sockets)
+        store = await acquire(
+            self._routes,
+            options.file,
+            options.rename,
+            options.new_store,
+            options.standby,
+            stop,
+            openings.doors,
+            openings.sockets,
+        )
         if store is None:
             return
         try:

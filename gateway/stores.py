@@ -56,7 +56,9 @@ def node_name() -> str:
 
 async def acquire(
     routes: Routes,
+    file: Path,
     rename: bool,
+    new_store: bool,
     standby: bool,
     stop: asyncio.Event,
     doors: Mapping[Listener, TlsDoor],
@@ -77,8 +79,9 @@ async def acquire(
     candidate: Candidate
     if isinstance(routes.store, Database):
         from broker.store.postgres.candidate import PostgresCandidate
+        from broker.store.postgres.former import Ownership
 
-        candidate = PostgresCandidate(routes.store, node_name(), stop.is_set)
+        candidate = PostgresCandidate(routes.store, node_name(), stop.is_set, ownership=Ownership(file, new_store))
     elif not standby:
         return unlocked(MemoryStore() if routes.store is None else SqliteStore(routes.store))
     elif routes.store is None:
