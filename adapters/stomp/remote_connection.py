@@ -17,7 +17,8 @@ from adapters.ends.contract import WayDown
 from adapters.ends.dialling import CONNECTION_LOST, peer_text, tls_context
 from adapters.ends.pulse import Pulse
 from adapters.ends.specs import Remote, RemoteUrl
-from adapters.stomp.codec import HEARTBEAT, V1_1, V1_2, Frame, StompError
+from adapters.stomp.codec import HEARTBEAT, V1_1, V1_2, Frame, StompError, header_lines
+from adapters.stomp.remote_dialects import ARTEMIS, CLASSIC
 from adapters.stomp.remote_frames import FrameReader
 
 _GOODBYE_SECONDS: Final = 1.0
@@ -26,6 +27,7 @@ _match_heartbeats: Final = re.compile(r"\s*([0-9]{1,9})\s*,\s*([0-9]{1,9})\s*").
 _find_line_break: Final = re.compile(r"[\r\n\0]").search
 _find_login: Final = re.compile(r"password|login|credential|access refused|authenticat", re.IGNORECASE).search
 _has_special: Final = re.compile(r"[\n\r:\\]").search
+_QUOTED_MESSAGE: Final = re.compile(r"\w+Message\[.*", re.DOTALL)
 _NAME_ESCAPES: Final = str.maketrans({"\n": "\\n", ":": "\\c", "\\": "\\\\", "\r": "\\r"})
 
 
@@ -40,8 +42,8 @@ class Owner(Protocol):
 
 
 def error_text(frame: Frame) -> str:
-    """Without the stack trace that ActiveMQ adds."""
-    summary = frame.headers.get("message", "").strip()
+    """Without the stack trace that Classic adds, or the whole message that Artemis quotes."""
+    summary = _QUOTED_MESSAGE.sub("", frame.headers.get("message", "")).strip()
     detail = " ".join(frame.body[:2000].decode(errors="replace").partition("\n\tat ")[0].split())
     return peer_text(summary if summary and (summary in detail or not detail) else f"{summary}: {detail}".strip(": "))
 
@@ -65,6 +67,7 @@ class Connection(asyncio.Protocol):
 
     def __init__(self, remote: Remote, owner: Owner, goodbyes: set[asyncio.Task[None]]) -> None:
         self.server = ""  # its name and version
+        self.session = ""  # the broker's name for this connection
         self._remote = remote
         self._owner = owner
         self._goodbyes = goodbyes
@@ -94,9 +97,12 @@ class Connection(asyncio.Protocol):
             raise
         return self
 
-    def subscribe(self, destination: str, id: str, headers: Mapping[str, str]) -> None:
+    def subscribe(self, destination: str, id: str, headers: Mapping[str, str], *, acks: bool = True) -> None:
         # With `client`, one acknowledgement would also remove every earlier message.
-        self._stomp.subscribe(destination, id, "client-individual", headers)
+        self._stomp.subscribe(destination, id, "client-individual" if acks else "auto", headers)
+
+    def unsubscribe(self, id: str) -> None:
+        self._stomp.unsubscribe(id)
 
     def ack(self, id: str, subscription: str) -> None:
         """`id` is what `ack_id` gave."""
@@ -106,14 +112,22 @@ class Connection(asyncio.Protocol):
             self._stomp.ack(id, subscription)
 
     def ack_id(self, frame: Frame) -> str:
-        return frame.required("ack" if self._version == V1_2 else "message-id")
+        # At Artemis the two are equal, unless a publisher's own header `ack` stands first.
+        uses_ack = self._version == V1_2 and not self.server.startswith(ARTEMIS)
+        return frame.required("ack" if uses_ack else "message-id")
 
     def send(self, destination: str, headers: dict[str, str], body: bytes) -> None:
+        """As a bytes message."""
         if _has_special("".join(headers)):  # stomp.py escapes only values
             escapes = _NAME_ESCAPES if self._version == V1_2 else {**_NAME_ESCAPES, ord("\r"): "\r"}
             headers = {name.translate(escapes): value for name, value in headers.items()}
         headers["content-length"] = str(len(body))  # also for none, or ActiveMQ would make it a text message
         self._stomp.send(destination, body, headers=headers)
+
+    def send_text(self, destination: str, headers: dict[str, str], text: str) -> None:
+        """Without a `content-length`, which makes it a text message."""
+        lines = header_lines({"destination": destination, **headers}, self._version)
+        self._outbox.send(b"SEND\n%b\n%b\0" % (lines, text.encode()))
 
     def flush(self) -> None:
         frames, transport = self._outbox.frames, self._transport
@@ -192,6 +206,9 @@ class Connection(asyncio.Protocol):
         self.server, self._version = greeting.headers.get("server", ""), greeting.headers.get("version", "")
         if self._version not in (V1_1, V1_2):
             raise WayDown("the broker speaks only STOMP 1.0, which cannot acknowledge a single message")
+        self.session = greeting.headers.get("session", "")
+        if self.server.startswith(CLASSIC):  # its text messages have no `content-length`, and can hold a NUL
+            self._reader.terminator = b"\0\n"
         if self._version == V1_1:
             self._stomp = Protocol11(self._outbox)
         offered = _match_heartbeats(greeting.headers.get("heart-beat", ""))

@@ -1,19 +1,25 @@
 """A destination on a STOMP broker. Only a receipt confirms a message."""
 
+import asyncio
 import re
 from typing import Final
 
 from adapters.ends.contract import DestinationListener, Fate, Inlet, Mishap, Parcel, Suspect, WayDown
-from adapters.ends.specs import DestinationSpec
+from adapters.ends.specs import DestinationSpec, DestinationType
 from adapters.stomp.codec import Frame
 from adapters.stomp.destinations import Kind
+from adapters.stomp.remote_artemis import ROUTING_TYPES, unknown_type
 from adapters.stomp.remote_connection import Broken, error_text
 from adapters.stomp.remote_dialects import key_of
 from adapters.stomp.remote_end import End, Server
+from adapters.stomp.remote_rabbitmq import queue_exists
 from broker.weight import weigh
 
 _RABBITMQ_FRAME: Final = 4 << 20  # its default limit
 _UNCHECKED: Final = "RabbitMQ confirms a STOMP message that reaches no queue; an amqp:// remote would notice"
+_RECHECK_SECONDS: Final = 300.0
+_FUMBLE: Final = "Processing error"  # all that RabbitMQ says of any crash in its STOMP plugin
+_NO_CAUSE: Final = "Error sending message"
 
 # STOMP has no error codes. These are the words of RabbitMQ, ActiveMQ and crossdock.
 _find_too_large: Final = re.compile(
@@ -31,25 +37,36 @@ class StompDestination(End):
     _listener: DestinationListener
 
     def __init__(self, server: Server, spec: DestinationSpec) -> None:
-        self._template = spec.address
-        super().__init__(server, self._template)
+        super().__init__(server, spec.lasting_name, spec.address, spec.destination_type)
         self._unanswered: dict[str, int] = {}  # serials, by receipt
         self._varies = spec.address_varies
         self._has_delivered = False
         self._last_weight = 0
-        self._may_return = server.has_topic_sources
+        self._may_return = False
+        self._prefix = ""
+        self._routing: dict[str, str] = {}
+        self._queue = ""  # at RabbitMQ, if it can be checked
+        self._unchecked = 0  # receipts since the queue was last seen
+        self._recheck: asyncio.Task[None] | None = None
 
     async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> Inlet:
         self._listener = listener
         await self.connect()
-        may_miss = self._template.startswith((Kind.EXCHANGE.value, Kind.EXISTING_QUEUE.value))
-        return Inlet(self.place, warning=_UNCHECKED if may_miss and self.dialect.is_rabbitmq else "")
+        self._may_return = self.server.has_topic_sources(self.dialect)
+        self._prefix = self.dialect.prefix_for(self.destination, self.type)
+        if self.dialect.is_artemis:
+            await self._prepare_artemis()
+        elif self.dialect.is_rabbitmq:
+            await self._prepare_rabbitmq()
+        self.is_open = True
+        return Inlet(self.place, warning=self.warning)
 
     def send(self, parcels: list[Parcel]) -> None:
         refused = []
         for parcel in parcels:
-            message, receipt, address = parcel.message, str(parcel.serial), parcel.address.decode(errors="replace")
-            headers = self.dialect.headers_of(message)
+            message, receipt = parcel.message, str(parcel.serial)
+            address = self._prefix + parcel.address.decode(errors="replace")
+            headers = self._routing | self.dialect.headers_of(message)
             if fault := self.dialect.fault_in(address, headers):
                 refused.append(Mishap(parcel.serial, Fate.REFUSED, fault))
                 continue
@@ -66,7 +83,12 @@ class StompDestination(End):
     def forget(self, serials: list[int]) -> None:
         """It keeps no receipts."""
 
-    def received(self, frames: list[Frame]) -> None:
+    def close(self) -> None:
+        if self._recheck is not None:
+            self._recheck.cancel()
+        super().close()
+
+    def read(self, frames: list[Frame]) -> None:
         taken: list[int] = []
         error = None
         for frame in frames:
@@ -75,6 +97,11 @@ class StompDestination(End):
                 break
             if (receipt := frame.headers.get("receipt-id", "")) in self._unanswered:
                 taken.append(self._unanswered.pop(receipt))
+        if taken:
+            self.server.fumbled.discard(self.name)
+            self._unchecked += len(taken)
+            if self._queue and self._recheck is None:
+                self._recheck = asyncio.get_running_loop().create_task(self._check_again())
         # Judged before the listener can send more, which cannot be the cause.
         verdict = None if error is None else self._judge(error)
         self._has_delivered = self._has_delivered or bool(taken)
@@ -84,12 +111,51 @@ class StompDestination(End):
             self.connection.fail(WayDown(verdict.reason) if isinstance(verdict, Mishap) else verdict)
 
     def progressed(self) -> None:
-        self._listener.progressed()
+        if self.is_open:
+            self._listener.progressed()
 
-    def lost(self, error: WayDown) -> None:
+    def failed(self, error: WayDown) -> None:
         if isinstance(error, Broken) and self._unanswered:
             error = self._judge_silence(str(error))
         self._listener.failed(error)
+
+    async def _prepare_artemis(self) -> None:
+        """Unless told otherwise, it takes a new name for a topic, and drops what is sent there."""
+        if self.type is None and "::" not in self.destination:
+            if self._varies:
+                raise unknown_type(self.destination)
+            await self.start_management()
+            await self.find_type(is_source=False)
+        if self.type is not None:
+            self._routing = {"destination-type": ROUTING_TYPES[self.type]}
+        elif "::" not in self.destination:  # it has subscribers, so a copy must not go back there
+            self.type = DestinationType.TOPIC
+
+    async def _prepare_rabbitmq(self) -> None:
+        """It declares a `/queue/` at a connection's first message, and an `/amq/queue/` never."""
+        if self.type is not DestinationType.TOPIC and not self._varies:
+            self._queue = self.destination.rpartition("/")[2]
+        if self.destination.startswith((Kind.EXCHANGE.value, Kind.EXISTING_QUEUE.value)):
+            exists = await self.prepare(queue_exists(self.server, self._queue)) if self._queue else None
+            if exists is None:
+                self._queue, self.warning = "", _UNCHECKED
+            elif not exists:
+                raise WayDown(f"there is no queue {self._queue!r}, and RabbitMQ would drop what is sent to it")
+
+    async def _check_again(self) -> None:
+        """Or a queue that is deleted under the link would swallow messages for as long as the connection lasts."""
+        await asyncio.sleep(_RECHECK_SECONDS)
+        covered = self._unchecked
+        try:
+            exists = await queue_exists(self.server, self._queue)
+        except WayDown:
+            exists, covered = True, 0
+        if exists is False:
+            self.server.home.drops.count("perhaps sent to a deleted queue", f"queue {self._queue!r}", self._unchecked)
+            self.connection.fail(WayDown(f"the queue {self._queue!r} has been deleted"))
+        elif exists:
+            self._unchecked -= covered
+            self._recheck = asyncio.get_running_loop().create_task(self._check_again()) if self._unchecked else None
 
     def _judge_silence(self, cause: str) -> WayDown:
         if len(self._unanswered) > 1:
@@ -103,10 +169,16 @@ class StompDestination(End):
         """An ERROR need not name its frame, and then any that has no receipt may be the one."""
         text = error_text(error)
         cause, words = f"the broker says: {text}", _NAMES.sub("", text)
+        if text.endswith(_NO_CAUSE):
+            cause += "; Artemis names no cause, so check the permission `send` and the address's limits"
         serial = self._unanswered.get(error.headers.get("receipt-id", ""))
         if serial is None and len(self._unanswered) == 1:
             [serial] = self._unanswered.values()
         if _find_too_large(words):
             return Suspect(cause) if serial is None else Mishap(serial, Fate.REFUSED, f"too large: {cause}")
+        # It also comes, rarely, when the channel behind the connection closes. A message's fault would come again.
+        if text == _FUMBLE and self.name not in self.server.fumbled:
+            self.server.fumbled.add(self.name)
+            return WayDown(cause)
         is_misnamed = "destination" in words and not self._varies
         return WayDown(cause) if is_misnamed or _find_obstacle(words) else Suspect(cause, serial)

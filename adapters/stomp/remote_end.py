@@ -2,16 +2,27 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
+from typing import Final, TypeVar
 
 from adapters.ends.contract import Place, WayDown
 from adapters.ends.dialling import Failover
 from adapters.ends.echoes import Echoes
 from adapters.ends.home import Home
-from adapters.ends.specs import Remote
+from adapters.ends.local import buffer_name
+from adapters.ends.specs import DestinationType, Remote
 from adapters.stomp.codec import Frame
+from adapters.stomp.destinations import type_in_name
+from adapters.stomp.remote_artemis import Management, guess_warning, look_up
 from adapters.stomp.remote_connection import Connection
 from adapters.stomp.remote_dialects import Dialect, exchange_of
+from adapters.stomp.remote_history import History
+
+T = TypeVar("T")
+
+_GUESSED: Final = b"queue"
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,12 +34,14 @@ class Server:
     failover: Failover
     echoes: Echoes = field(default_factory=Echoes)
     goodbyes: set[asyncio.Task[None]] = field(default_factory=set)
-    refused: set[str] = field(default_factory=set)  # links whose last subscription was refused
+    histories: dict[str, History] = field(default_factory=lambda: defaultdict(History))  # of sources, by link
+    fumbled: set[str] = field(default_factory=set)  # links whose last SEND met RabbitMQ's "Processing error"
 
-    @property
-    def has_topic_sources(self) -> bool:
+    def has_topic_sources(self, dialect: Dialect) -> bool:
+        """At Artemis a bare name may turn out to be one."""
         sources = self.home.sources.get(self.remote.name, ())
-        return any(exchange_of(source.destination or "") is not None for source in sources)
+        types = {source.destination_type or type_in_name(source.destination or "") for source in sources}
+        return DestinationType.TOPIC in types or (dialect.is_artemis and None in types)
 
 
 class End(ABC):
@@ -36,11 +49,22 @@ class End(ABC):
 
     connection: Connection
     dialect: Dialect
+    management: Management  # it answers only at Artemis, once started
 
-    def __init__(self, server: Server, destination: str) -> None:
+    def __init__(self, server: Server, link: str, destination: str, type: DestinationType | None) -> None:
         self.server = server
-        self.place = Place(server.remote.name, server.remote.urls[0].vhost, exchange_of(destination))
+        self.name = buffer_name(server.home.site, link)
+        self.destination = destination
+        self.type = type or type_in_name(destination)
+        self.warning = ""
+        self.is_open = False
         self._is_connected = False
+        self._loss: asyncio.Future[WayDown] = asyncio.get_running_loop().create_future()  # while it opens
+
+    @property
+    def place(self) -> Place:
+        remote = self.server.remote
+        return Place(remote.name, remote.urls[0].vhost, exchange_of(self.destination, self.type))
 
     async def connect(self, client_id: str | None = None) -> None:
         server = self.server
@@ -48,19 +72,68 @@ class End(ABC):
             lambda url: Connection(server.remote, self, server.goodbyes).connect(url, client_id)
         )
         self.dialect = Dialect(self.connection.server)
+        self.management = Management(self.connection, f"{self.name}.replies")
         self._is_connected = True
 
+    async def prepare(self, step: Awaitable[T]) -> T:
+        """A step of opening. Raises WayDown if the connection ends first, or the broker does not answer."""
+        task, timeout = asyncio.ensure_future(step), self.server.remote.timeout
+        either: list[asyncio.Future[T] | asyncio.Future[WayDown]] = [task, self._loss]
+        try:
+            await asyncio.wait(either, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+            if self._loss.done():
+                raise self._loss.result()
+            if not task.done():
+                raise WayDown(f"no answer within {timeout:g} s")
+            return task.result()
+        finally:
+            task.cancel()
+
+    async def start_management(self, client_id: str | None = None) -> None:
+        """Where the login may not manage, it goes on with a new connection."""
+        try:
+            await self.prepare(self.management.start(self.server.remote.timeout / 2))
+        except WayDown:
+            if not self.management.was_refused:
+                raise
+        if self.management.was_refused:
+            self.connection.close()
+            self._loss = asyncio.get_running_loop().create_future()
+            await self.connect(client_id)
+
+    async def find_type(self, *, is_source: bool) -> None:
+        """Of a bare name at Artemis. A guess is remembered, since afterwards the queue that we made would hide it."""
+        found = await self.prepare(look_up(self.management, self.destination, is_source=is_source))
+        bookmarks, mark = self.server.home.bookmarks, f"stomp guess {self.server.remote.name} {self.destination}"
+        if found.is_guess:
+            bookmarks.set(mark, _GUESSED)
+        self.type = found.type
+        self.warning = guess_warning(self.destination) if bookmarks.get(mark) else ""
+
     def close(self) -> None:
+        self.is_open = False
         if self._is_connected:
             self.connection.close()
 
     # As the connection's owner
 
-    @abstractmethod
-    def received(self, frames: list[Frame]) -> None: ...
+    def received(self, frames: list[Frame]) -> None:
+        if self._is_connected and self.dialect.is_artemis:
+            frames = [frame for frame in frames if not self.management.takes(frame)]
+        self.read(frames)
+
+    def lost(self, error: WayDown) -> None:
+        if self.is_open:
+            self.failed(error)
+        elif not self._loss.done():
+            self._loss.set_result(error)
 
     @abstractmethod
     def progressed(self) -> None: ...
 
     @abstractmethod
-    def lost(self, error: WayDown) -> None: ...
+    def read(self, frames: list[Frame]) -> None: ...
+
+    @abstractmethod
+    def failed(self, error: WayDown) -> None:
+        """The connection of an open end has ended."""

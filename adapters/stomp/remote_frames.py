@@ -24,21 +24,22 @@ _find_binary: Final = re.compile("[\0\udc80-\udcff]").search
 
 class FrameReader:
     def __init__(self) -> None:
+        self.terminator = b"\0"  # of a body that has no `content-length`
         self._buffer = bytearray()
         self._frame: Frame | None = None  # its head is read, and its body is not
         self._length = -1
         self._searched = 0
 
     def read(self, data: bytes) -> list[Frame]:
-        """Raises StompError. `content-length` is taken off."""
+        """Raises StompError."""
         buffer, frames = self._buffer, []
         buffer += data
         while (frame := self._frame or self._read_head()) is not None:
-            end = self._length if self._length >= 0 else buffer.find(0, self._searched)
+            end = self._length if self._length >= 0 else buffer.find(self.terminator, self._searched)
             if max(end, len(buffer) if end < 0 else 0) > MAX_BODY:
                 raise StompError(f"a body is larger than {MAX_BODY} bytes")
             if not 0 <= end < len(buffer):
-                self._searched = len(buffer)
+                self._searched = max(len(buffer) - 1, 0)
                 break
             if buffer[end]:
                 raise StompError("a body is longer than its 'content-length'")
@@ -68,7 +69,7 @@ class FrameReader:
         headers: dict[str, str] = parse_headers(lines, 1)
         if _find_binary(text):
             headers = {_as_text(name): _as_text(value) for name, value in headers.items()}
-        length = headers.pop("content-length", "").strip()
+        length = headers.get("content-length", "").strip()
         self._length, self._searched = int(length) if is_number(length) else -1, 0
         self._frame = Frame(lines[0], headers)
         return self._frame

@@ -4,123 +4,290 @@ import asyncio
 from collections import deque
 from typing import Final
 
+from msgspec import Struct
+from xxhash import xxh32_hexdigest
+
 from adapters.ends.contract import Parcel, Report, SourceListener, Supply, WayDown, fresh_serials
-from adapters.ends.local import buffer_name
-from adapters.ends.specs import SourceSpec
+from adapters.ends.specs import DestinationType, SourceSpec
 from adapters.stomp.codec import Frame
+from adapters.stomp.destinations import type_in_name
+from adapters.stomp.remote_artemis import ROUTING_TYPES, both_warning, is_also_queue, queue_behind
 from adapters.stomp.remote_connection import error_text
-from adapters.stomp.remote_dialects import subscription_headers
 from adapters.stomp.remote_end import End, Server
+from adapters.stomp.remote_subscriptions import SUBSCRIBED, Subscriptions, durable_headers
+from adapters.stomp.remote_unreadable import Screen, exclusion, notice, renew
+from broker.message import Message
 from broker.weight import weigh
 
 # A prefetch counts messages, and not every broker has one. Past this we stop reading.
 _WAITING_BYTES: Final = 8 << 20
-_SUBSCRIBED: Final = "subscribed"
+_MOST_ROOM: Final = 20_000
+_DECLARING: Final = "declaring"
+
+
+class _Delivery(Struct, gc=False):
+    ack_id: str
+    subscription: str
+    broker_id: str
+    message: Message
 
 
 class StompSource(End):
+    """When its connection ends, it first lets the link deliver what has arrived, and only then reports the failure.
+
+    So however often the line fails while a link stands still, the broker counts one delivery of each message.
+    """
+
     _listener: SourceListener
+    _subscriptions: Subscriptions
+    _screen: Screen
 
     def __init__(self, server: Server, spec: SourceSpec) -> None:
         assert spec.destination is not None
-        super().__init__(server, spec.destination)
+        super().__init__(server, spec.lasting_name, spec.destination, spec.destination_type)
         self._spec = spec
-        self._destination = spec.destination
-        self._name = buffer_name(server.home.site, spec.link)
-        self._is_topic = self.place.exchange is not None
+        self._history = server.histories[spec.lasting_name]
         self._serials = fresh_serials()
-        self._ack_ids: dict[int, str] = {}
+        self._deliveries: dict[int, _Delivery] = {}
         self._waiting: deque[Parcel] = deque()
         self._waiting_bytes = 0
         self._window = 0
-        self._is_open = False
-        self._has_subscribed = False
-        self._answer: asyncio.Future[WayDown | None] = asyncio.get_running_loop().create_future()
+        self._queue: str | None = None  # its name for Artemis's management, if that answers
+        self._unreadable: dict[str, int] = {}  # by the broker's id, each with its weight
+        self._unreadable_weight = 0
+        self._excluded: list[str] = []  # unreadable too, and not sent to us
+        self._must_reopen = False
+        self._is_set_up = False
+        self._subscribed = asyncio.Event()
+        self._error: WayDown | None = None  # why the connection has ended
+        self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def _is_topic(self) -> bool:
+        return self.type is DestinationType.TOPIC
+
+    @property
+    def _topic_mark(self) -> str:
+        """The bookmark of the first topic that the link read."""
+        return f"stomp topic {self.server.remote.name} {self.name}"
 
     async def open(self, listener: SourceListener) -> Supply:
         self._listener = listener
-        await self.connect(self._name if self._is_topic else None)
+        # A bare name that was found to be a topic stays one, or its subscription would be left behind.
+        if self.type is None and self.server.home.bookmarks.get(self._topic_mark) == self.destination.encode():
+            self.type = DestinationType.TOPIC
+        await self._connect()
+        if self.dialect.is_artemis and self.type is None and "::" not in self.destination:
+            await self.find_type(is_source=True)
+            if self._is_topic:  # a durable subscription needs a client id at the login
+                self.connection.close()
+                await self._connect()
+        durable_name = self._durable_name() if self._is_topic else ""
+        self._set_up(durable_name)
+        if self.dialect.is_artemis and self._is_topic and "::" not in self.destination:
+            await self._find_subscription(f"{self.name}.{durable_name}")
+        elif self.dialect.is_artemis:
+            await self._declare_queue()
+        if self._queue is not None:
+            await self.prepare(renew(self.management, self._queue, self._history))
         # A queue is left to its other consumers until the link can move something. But a topic must collect from now
         # on, and a refusal must not look like a link that keeps recovering.
-        if self._is_topic or self._spec.link in self.server.refused:
+        if self._is_topic or self._history.was_refused:
             self._subscribe()
-            timeout = self.server.remote.timeout
-            await asyncio.wait([self._answer], timeout=timeout)
-            if not self._answer.done():
-                raise WayDown(f"no answer to the subscription within {timeout:g} s")
-            if (error := self._answer.result()) is not None:
-                raise error
-        self._is_open = True
-        return Supply(self.place)
+            await self.prepare(self._subscribed.wait())
+        self.is_open = True
+        return Supply(self.place, warning=self.warning)
 
     def allow(self, window: int) -> None:
         self._window = window
-        if window and self._is_open and not self._has_subscribed:
+        if window and self.is_open and self._error is None and not self._subscriptions.ids:
             self._subscribe()
         self._pass_on()
 
     def settle(self, serials: list[int]) -> None:
-        if self._is_open:
-            for serial in serials:
-                if (id := self._ack_ids.pop(serial, None)) is not None:
-                    self.connection.ack(id, self._name)
+        if not self.is_open:
+            return
+        settled = [each for serial in serials if (each := self._deliveries.pop(serial, None)) is not None]
+        self._history.progressed()
+        if self._error is None:
+            for delivery in settled:
+                self.connection.ack(delivery.ack_id, delivery.subscription)
+            self._subscriptions.acknowledged(len(settled))
             self.connection.flush()
-            self._pass_on()
+        else:
+            for delivery in settled:
+                self._history.settled_offline(delivery.broker_id, delivery.message)
+        self._pass_on()
 
     def report(self) -> Report:
         """STOMP does not tell what waits at the broker."""
-        return Report(len(self._ack_ids), is_silent=self.connection.is_silent)
+        return Report(
+            len(self._deliveries) + len(self._screen.unsorted),
+            trouble=str(self._error or ""),
+            is_silent=self._error is None and self.connection.is_silent,
+            notice=notice([*self._excluded, *self._unreadable], self.dialect, self._queue is not None),
+        )
 
     def close(self) -> None:
-        self._is_open = False
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._is_set_up:
+            self._subscriptions.end()
+            self._screen.close()
         super().close()
 
-    def received(self, frames: list[Frame]) -> None:
+    def read(self, frames: list[Frame]) -> None:
         for frame in frames:
-            if frame.command == "MESSAGE":
-                self._take(frame)
-            elif frame.command == "ERROR":
-                if not self._answer.done():
-                    self.server.refused.add(self._spec.link)
+            if frame.command == "ERROR":
+                self._history.was_refused = not self._subscribed.is_set()
                 self.connection.fail(WayDown(f"the broker says: {error_text(frame)}"))
                 return
             # The receipt can be behind more messages than we will read.
-            is_answer = frame.command == "MESSAGE" or frame.headers.get("receipt-id") == _SUBSCRIBED
-            if is_answer and not self._answer.done():
-                self.server.refused.discard(self._spec.link)
-                self._answer.set_result(None)
+            if self._is_set_up and (frame.command == "MESSAGE" or frame.headers.get("receipt-id") == SUBSCRIBED):
+                self._history.was_refused = False
+                self._subscribed.set()
+                if frame.command == "MESSAGE":
+                    self._screen.add(frame)
         self._pass_on()
 
     def progressed(self) -> None:
         """Only acknowledgements go this way."""
 
-    def lost(self, error: WayDown) -> None:
-        if self._is_open or self._answer.done():
-            self._is_open = False
-            self._listener.failed(error)
-        else:
-            self._answer.set_result(error)
+    def failed(self, error: WayDown) -> None:
+        self._history.wear(self._unreadable)
+        self._drain(error)
+
+    async def _connect(self) -> None:
+        client_id = self.name if self._is_topic else None
+        await self.connect(client_id)
+        if self.dialect.is_artemis:
+            await self.start_management(client_id)
+
+    def _durable_name(self) -> str:
+        """Under the old name, Artemis would go on reading a link's former topic, and Classic discard its backlog."""
+        if not self.dialect.is_activemq:
+            return self.name
+        bookmarks, mark = self.server.home.bookmarks, self._topic_mark
+        topic = (self.dialect.prefix_for(self.destination, self.type) + self.destination).encode()
+        if bookmarks.get(mark) is None:
+            bookmarks.set(mark, topic)
+        return self.name if bookmarks.get(mark) == topic else f"{self.name}.{xxh32_hexdigest(topic)}"
+
+    def _set_up(self, durable_name: str) -> None:
+        dialect, headers = self.dialect, durable_headers(durable_name) if durable_name else {}
+        if dialect.is_artemis and self.type is not None:
+            headers["subscription-type"] = ROUTING_TYPES[self.type]
+        # A JMS consumer rejects what has been delivered too often. A topic's selector cannot change without a loss.
+        if dialect.is_classic and not self._is_topic:
+            self._excluded, headers = exclusion(self._history.worn)
+        address = dialect.prefix_for(self.destination, self.type) + self.destination
+        self._subscriptions = Subscriptions(self.connection, dialect, address, self.name, headers)
+        self._screen = Screen(dialect, self._take, self._leave, self._pass_on)
+        self._is_set_up = True
+
+    async def _declare_queue(self) -> None:
+        """Until the queue exists, Artemis drops what producers send to its name. This makes it, and takes nothing."""
+        headers = {"selector": "AMQPriority < -128", "receipt": SUBSCRIBED}
+        kind = {"subscription-type": ROUTING_TYPES[self.type]} if self.type else {}
+        self.connection.subscribe(self.destination, _DECLARING, headers | kind)
+        self.connection.flush()
+        await self.prepare(self._subscribed.wait())
+        self.connection.unsubscribe(_DECLARING)
+        self.connection.flush()
+        self._queue = await self.prepare(queue_behind(self.management, self.destination))
+
+    async def _find_subscription(self, queue: str) -> None:
+        """Of a name that is a queue too, Artemis would read that queue, unless the subscription's is named."""
+        self._queue = queue if self.management.is_available else None
+        if await self.prepare(is_also_queue(self.management, self.destination)):
+            self._subscriptions.destination = f"{self.destination}::{queue}"
+            if self._spec.destination_type is None and type_in_name(self.destination) is None:
+                self.warning = both_warning(self.destination)
 
     def _subscribe(self) -> None:
-        self._has_subscribed = True
-        headers = subscription_headers(self._destination, self._name, self._spec.window)
-        self.connection.subscribe(self._destination, self._name, headers | {"receipt": _SUBSCRIBED})
-        self.connection.flush()
+        history = self._history
+        history.subscribed()
+        self._subscriptions.start(self._spec.window, history.room, history.is_strained and not self.dialect.is_classic)
+        if self._queue is not None:
+            self._screen.watch(self.management, self._queue, self.connection.session, self._known_ids)
+
+    def _known_ids(self) -> set[str]:
+        return {delivery.broker_id for delivery in self._deliveries.values()}.union(self._unreadable)
 
     def _take(self, frame: Frame) -> None:
-        serial = next(self._serials)
-        self._ack_ids[serial] = self.connection.ack_id(frame)
-        message = self.dialect.to_message(frame)
+        dialect, history, headers = self.dialect, self._history, frame.headers
+        ack_id, subscription = self.connection.ack_id(frame), headers.get("subscription", self.name)
+        broker_id, history.is_strained = dialect.broker_id(frame), headers.get("redelivered") == "true"
+        if dialect.is_artemis:
+            self._unreadable.pop(broker_id, None)  # it was only late
+            self._subscriptions.make_way(len(frame.body))
+        message = dialect.to_message(frame, self.type)
+        if (broker_id or history.is_strained) and history.was_settled(broker_id, message):
+            self.connection.ack(ack_id, subscription)
+            self._subscriptions.acknowledged(1)
+            return
         if self._is_topic:
             self.server.echoes.recognise(message)
+        serial = next(self._serials)
+        self._deliveries[serial] = _Delivery(ack_id, subscription, broker_id, message)
         self._waiting.append(Parcel(serial, message))
         self._waiting_bytes += weigh(message)
 
+    def _leave(self, id: str, frame: Frame | None) -> None:
+        """An unreadable message takes prefetch for good, and at Artemis it must be renewed while nobody holds it."""
+        history = self._history
+        self._unreadable[id] = weight = 0 if frame is None else self._subscriptions.weight(frame)
+        self._unreadable_weight += weight
+        if self._unreadable_weight > history.room + self._subscriptions.prefetch // 2 and history.room < _MOST_ROOM:
+            history.room, self._must_reopen = min(4 * self._unreadable_weight, _MOST_ROOM), True
+        if self._queue is not None:
+            if frame is not None and frame.headers.get("redelivered") == "true":
+                history.wear([id])
+            self._must_reopen |= history.is_renewable(id)
+
     def _pass_on(self) -> None:
         waiting = self._waiting
-        room = min(self._window - (len(self._ack_ids) - len(waiting)), len(waiting))
-        if room > 0 and self._is_open:
+        room = min(self._window - (len(self._deliveries) - len(waiting)), len(waiting))
+        if room > 0 and self.is_open:
             parcels = [waiting.popleft() for _ in range(room)]
             self._waiting_bytes -= sum([weigh(parcel.message) for parcel in parcels])
             self._listener.arrived(parcels)
-        self.connection.set_reading(self._waiting_bytes < _WAITING_BYTES)
+        if self._error is None:
+            self.connection.flush()
+            self.connection.set_reading(self._waiting_bytes < _WAITING_BYTES)
+            if self.is_open and (self._unreadable or self._excluded):
+                self._reopen_if_needed()
+        elif self.is_open and not self._deliveries:
+            self._report_failure_in(0)
+
+    def _reopen_if_needed(self) -> None:
+        is_idle = not self._window and len(self._deliveries) == len(self._waiting)
+        if is_idle and self._subscriptions.ids and not self._is_topic:  # so that another client can take them
+            self._deliveries.clear()
+            self._waiting.clear()
+            if self.dialect.is_classic:
+                self._history.worn.clear()
+        elif not self._must_reopen:
+            return
+        self._subscriptions.end()
+        self.connection.close()
+        self._drain(WayDown("subscribing anew, because of messages that STOMP cannot carry"))
+
+    def _drain(self, error: WayDown) -> None:
+        self._error = error
+        self._screen.close()
+        # The wait has an end, since only a later message can show that one which never passes is poison.
+        self._report_failure_in(self._history.patience)
+        self._pass_on()
+
+    def _report_failure_in(self, seconds: float) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._report_failure)
+
+    def _report_failure(self) -> None:
+        assert self._error is not None
+        if self._deliveries:
+            self._history.patience *= 4
+        self.is_open = False
+        self._listener.failed(self._error)

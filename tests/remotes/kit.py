@@ -30,6 +30,7 @@ class Kit(ABC):
     name: ClassVar[str]  # a class without its own is only a base for others
     server_name: ClassVar[str]
     is_heavy: ClassVar[bool] = False  # the server takes seconds to start, so one worker runs all its tests
+    runs_in_ci: ClassVar[bool] = True  # else the suite takes its server only under `make peers`
 
     is_source: ClassVar[bool] = True
     is_destination: ClassVar[bool] = True

@@ -1,4 +1,4 @@
-"""ActiveMQ, and RabbitMQ's STOMP, through a plain socket."""
+"""ActiveMQ Classic, Artemis and RabbitMQ's STOMP, through a plain socket."""
 
 import select
 import socket
@@ -7,16 +7,18 @@ from adapters.stomp.codec import V1_2, Decoder, Frame, encode
 from tests.remotes.kit import Kit, Letter
 from tests.support.activemq import ActiveMQ
 
+_AS_QUEUE_AT_ARTEMIS = {"subscription-type": "ANYCAST", "consumer-window-size": "-1"}
+
 
 class Speaker:
     """Pipelines, and keeps the MESSAGE frames that it reads by subscription."""
 
-    def __init__(self, port):
+    def __init__(self, port, user="admin"):
         self.socket = socket.create_connection(("127.0.0.1", port), 60)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.messages = {}
         self._decoder, self._unread, self._answers = Decoder(32 << 20, V1_2), b"", 0
-        self.call([Frame("CONNECT", {"accept-version": V1_2, "host": "/", "login": "admin", "passcode": "admin"})])
+        self.call([Frame("CONNECT", {"accept-version": V1_2, "host": "/", "login": user, "passcode": user})])
 
     def call(self, frames):
         for start in range(0, len(frames), 500):
@@ -51,10 +53,11 @@ class Speaker:
 class _StompKit(Kit):
     is_heavy = True
     prefix = "/queue/"
+    user = "admin"
 
     def __init__(self, server):
         super().__init__(server)
-        self.speaker = Speaker(self.port)
+        self.speaker = Speaker(self.port, self.user)
         self._subscribed = set()
 
     @property
@@ -62,7 +65,7 @@ class _StompKit(Kit):
         return self.server.port("stomp")
 
     def url(self, port, password=None):
-        return f"stomp://admin:{password or 'admin'}@127.0.0.1:{port}"
+        return f"stomp://{self.user}:{password or self.user}@127.0.0.1:{port}"
 
     def source(self, name):
         return {"destination": self.prefix + name}
@@ -77,7 +80,8 @@ class _StompKit(Kit):
         """What has reached the queue. The broker has the acknowledgements before this returns."""
         if name not in self._subscribed:
             self._subscribed.add(name)
-            self.speaker.call([Frame("SUBSCRIBE", {"destination": f"/queue/{name}", "id": name, "ack": "client"})])
+            headers = {"destination": f"/queue/{name}", "id": name, "ack": "client", **_AS_QUEUE_AT_ARTEMIS}
+            self.speaker.call([Frame("SUBSCRIBE", headers)])
         frames = self.speaker.take(name)
         if frames:
             self.speaker.call([Frame("ACK", {"id": frames[-1].headers["ack"]})])
@@ -91,7 +95,7 @@ class _StompKit(Kit):
 
     def reconnect(self):
         self.speaker.close()
-        self.speaker, self._subscribed = Speaker(self.port), set()
+        self.speaker, self._subscribed = Speaker(self.port, self.user), set()
 
     def close(self):
         self.speaker.close()
@@ -120,6 +124,28 @@ class ActiveMqTopicKit(ActiveMqKit):
 
     def remote(self):
         return {"version": "1.1"}
+
+
+class ArtemisKit(_StompKit):
+    """It sends as any STOMP client would, without saying whether it means a queue or a topic."""
+
+    name = server_name = "artemis"
+    user = "guest"
+    runs_in_ci = False
+
+
+class ArtemisTopicKit(ArtemisKit):
+    """Also the older version of the protocol, and a bare name."""
+
+    name = "artemistopic"
+    prefix = ""
+    is_destination = False
+
+    def remote(self):
+        return {"version": "1.1"}
+
+    def source(self, name):
+        return {"destination": name, "destination_type": "topic"}
 
 
 class RabbitStompKit(_StompKit):

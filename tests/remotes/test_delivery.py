@@ -43,7 +43,7 @@ def on_servers(with_a_kit=lambda kit: True):
     chosen = [
         pytest.param(name, marks=[pytest.mark.xdist_group(name)] if kits[0].is_heavy else [])
         for name, kits in SERVERS.items()
-        if any(map(with_a_kit, kits))
+        if any(map(with_a_kit, kits)) and (kits[0].runs_in_ci or os.environ.get("CROSSDOCK_PEERS"))
     ]
     return pytest.mark.parametrize("server", chosen)
 

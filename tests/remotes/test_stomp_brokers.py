@@ -5,14 +5,14 @@ import time
 
 import pytest
 
-from adapters.ends.contract import Fate, Suspect, WayDown
-from adapters.ends.specs import DestinationSpec, RemoteTls, SourceSpec
+from adapters.ends.contract import Fate, Parcel, Suspect, WayDown
+from adapters.ends.specs import DestinationSpec, DestinationType, RemoteTls, SourceSpec
 from adapters.stomp.codec import Frame
-from adapters.stomp.convert import decode_properties
+from adapters.stomp.convert import decode_properties, to_message
 from adapters.stomp.remote import StompConnector
 from tests.links.pairs import link_of, saying
 from tests.remotes.kit import Letter
-from tests.remotes.kit_stomp import ActiveMqKit, RabbitStompKit
+from tests.remotes.kit_stomp import ActiveMqKit, ArtemisKit, RabbitStompKit
 from tests.remotes.nats_stomp_support import Bench, make_certificate, parcel, serving
 from tests.remotes.rig import new_name
 from tests.support import amqp
@@ -21,7 +21,7 @@ from tests.support.wait import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
-_KITS = {"activemq": ActiveMqKit, "rabbitmq": RabbitStompKit}
+_KITS = {"activemq": ActiveMqKit, "artemis": ArtemisKit, "rabbitmq": RabbitStompKit}
 
 
 def on(*servers):
@@ -75,13 +75,30 @@ async def test_binary_bodies_and_awkward_header_names_survive(kit, queue, versio
 @on()
 async def test_a_publishers_headers_do_not_steer_the_broker(server, kit, queue):
     steering = {
-        "activemq": {"expires": "soon", "transformation": "jms-map-json", "amq-msg-type": "text"},
-        "rabbitmq": {"x-message-ttl": "0", "exclusive": "true", "CC": "other", "x-queue-type": "none"},
+        "activemq": {"expires": "soon", "transformation": "jms-map-json", "amq-msg-type": "text"}
+        | {"JMSExpiration": "1", "JMSDeliveryMode": "1", "JMSXGroupSeq": "last", "ActiveMQ.Retain": "true"},
+        "artemis": {"destination-type": "MULTICAST", "_AMQ_DUPL_ID": "1", "_AMQ_SCHED_DELIVERY": "9" * 15}
+        | {"AMQ_SCHEDULED_DELAY": "9999999", "__HDR_ARRIVAL": "x", "JMS_AMQP_ORIGINAL_ENCODING": "7"},
+        "rabbitmq": {"x-message-ttl": "0", "exclusive": "true", "CC": "other", "x-queue-type": "none", "x-delay": "9"},
     }[server] | {"timestamp": "noon", "destination": "/queue/other", "receipt": "7"}
     async with bench_of(kit) as bench:
         message = await round_trip(bench, queue, body=b"\xff", headers=steering)
     assert message.body == b"\xff"
     assert properties_of(message).headers == {f"x-original-{name}": value for name, value in steering.items()}
+
+
+@on()
+@pytest.mark.parametrize("address", ["/temp-queue/a", "/nowhere", "a/b", "amq.rabbitmq.reply-to", "/queue/answers"])
+async def test_a_reply_address_passes_unless_the_broker_would_act_on_it(server, kit, queue, address):
+    sent = to_message("", b"k", {"reply-to": address, "persistent": "false"}, b"x")
+    async with bench_of(kit) as bench:
+        end, ear = await bench.destination(DestinationSpec("out", address=queue))
+        end.send([Parcel(1, sent, 0, queue.encode())])
+        await ear.until(lambda: ear.taken)
+    [frame] = wait_until(lambda: kit.frames(queue.removeprefix("/queue/")))
+    is_displaced = address != "/queue/answers" if server == "rabbitmq" else address == "/temp-queue/a"
+    assert frame.headers["x-original-reply-to" if is_displaced else "reply-to"] == address
+    assert frame.headers["persistent"] == "true"  # or the broker's restart would lose what the source let go of
 
 
 @on()
@@ -91,7 +108,7 @@ async def test_expiry_priority_and_persistence_survive(kit, queue):
     assert 400_000 < message.ttl_ms <= 600_000 and (message.priority, message.persistent) == (7, True)
 
 
-@on()
+@on("activemq", "rabbitmq")
 async def test_only_the_window_is_taken_and_only_what_was_settled_leaves(server, kit, queue):
     put(kit, queue, numbered(20))
     async with bench_of(kit) as bench:
@@ -190,6 +207,38 @@ async def test_a_missing_exchange_is_waited_for_and_unchecked_routing_is_a_warni
         end.send([parcel(1, "k", address=address)])
         error = await ear.failure()
         assert "no exchange" in str(error) and not isinstance(error, Suspect) and not ear.taken
+
+
+@on("rabbitmq")
+async def test_a_missing_queue_is_waited_for_and_a_deleted_one_is_noticed(kit, monkeypatch):
+    monkeypatch.setattr("adapters.stomp.remote_destination._RECHECK_SECONDS", 0.1)
+    name = new_name()
+    spec = DestinationSpec("out", address=f"/amq/queue/{name}")
+    async with bench_of(kit) as bench:
+        with pytest.raises(WayDown, match="there is no queue"):
+            await bench.destination(spec)
+        with amqp.channel(kit.server) as channel:
+            channel.queue_declare(name, durable=True, arguments={"x-queue-type": "quorum"})
+        amqp.publish(kit.server, name, [b"first"])
+        end, ear = await bench.destination(spec)
+        [first] = amqp.take(kit.server, name, 1)
+        assert not ear.inlet.warning and not first.headers.get("x-delivery-count")
+        kit.delete_source(name)
+        end.send([parcel(1, "k", address=spec.address)])
+        assert "has been deleted" in str(await ear.failure())
+        assert bench.home.drops.by_cause == {"perhaps sent to a deleted queue": 1}
+
+
+@on("activemq", "rabbitmq")
+async def test_the_type_makes_a_bare_name_a_topic(kit):
+    name = new_name()
+    async with bench_of(kit) as bench:
+        _, ear = await bench.source(SourceSpec(name, destination=name, destination_type=DestinationType.TOPIC))
+        _, other = await bench.source(reading(f"/topic/{name}"))
+        end, _ = await bench.destination(DestinationSpec("out", address=name, destination_type=DestinationType.TOPIC))
+        end.send([parcel(1, "k", address=name)])
+        await ear.expect(1)
+        await other.expect(1)
 
 
 @on("rabbitmq")

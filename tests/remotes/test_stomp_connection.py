@@ -141,6 +141,46 @@ async def test_an_error_that_names_no_frame_fails_all_that_has_no_receipt():
         assert isinstance(error, Suspect) and (error.serial, ear.taken) == (None, [1])
 
 
+async def test_rabbitmqs_bare_error_counts_against_a_message_only_when_it_comes_again():
+    async def script(reader, writer):
+        await reader.readuntil(b"\0")
+        writer.write(b"ERROR\nmessage:Processing error\n\nProcessing error\0")
+        await reader.read()
+
+    errors = []
+    async with scripted(script) as port, bench_at(port) as bench:
+        for _ in range(2):
+            end, ear = await bench.destination(OUT)
+            end.send([to_queue(1)])
+            errors.append(type(await ear.failure()))
+    assert errors == [WayDown, Suspect]
+
+
+async def test_a_text_of_classic_may_hold_a_nul():
+    async def script(reader, writer):
+        await reader.readuntil(b"\0")
+        writer.write(b"MESSAGE\nack:1\n\na\0b\0\n")
+        await reader.read()
+
+    async with scripted(script, b"version:1.2\nserver:ActiveMQ/6") as port, bench_at(port) as bench:
+        _, ear = await bench.source(IN)
+        await ear.expect(1)
+    assert ear.bodies == [b"a\0b"]
+
+
+async def test_a_source_stays_away_for_what_it_holds_but_not_for_ever(monkeypatch):
+    monkeypatch.setattr("adapters.stomp.remote_history._FIRST_PATIENCE", 0.2)
+
+    async def script(reader, writer):
+        await reader.readuntil(b"\0")
+        writer.write(message(1))
+
+    async with scripted(script) as port, bench_at(port) as bench:
+        end, ear = await bench.source(IN)
+        assert "connection was lost" in str(await ear.failure())
+        assert ear.bodies == [b"x"] and "connection was lost" in end.report().trouble
+
+
 async def test_a_broker_that_ignores_the_prefetch_is_not_read_without_bound():
     async def script(reader, writer):
         await reader.readuntil(b"\0")

@@ -27,6 +27,7 @@ _CONFIG = """<beans xmlns="http://www.springframework.org/schema/beans"
   </plugins>
   {config}
   <transportConnectors>
+    <transportConnector name="openwire" uri="tcp://127.0.0.1:{openwire}"/>
     <transportConnector name="stomp" uri="stomp://127.0.0.1:{port}?wireFormat.maxFrameSize={max_frame}"/>
   </transportConnectors>
 </broker>
@@ -39,9 +40,9 @@ _LOGGING = (
 
 
 class ActiveMQ(Peer):
-    """Speaks STOMP. admin/admin may do anything, and guest/guest only log in. `config` goes inside `<broker>`."""
+    """admin/admin may do anything, and guest/guest only log in. `config` goes inside `<broker>`."""
 
-    PROTOCOLS = ("stomp",)
+    PROTOCOLS = ("stomp", "openwire")
     MAX_FRAME = 4 << 20
 
     @property
@@ -53,7 +54,8 @@ class ActiveMQ(Peer):
         return debian_program("java", "default-jre-headless")
 
     def _spawn(self) -> Process:
-        settings = _CONFIG.format(folder=self.folder, config=self.config, port=self.port(), max_frame=self.MAX_FRAME)
+        ports = {"port": self.port(), "openwire": self.port("openwire")}
+        settings = _CONFIG.format(folder=self.folder, config=self.config, max_frame=self.MAX_FRAME, **ports)
         command = [
             self._program,
             *("-Xmx384m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1"),  # for a quick start on a small machine

@@ -1,5 +1,6 @@
 """ActiveMQ Artemis, as a real process on loopback."""
 
+import re
 import subprocess
 from pathlib import Path
 
@@ -11,7 +12,10 @@ _QUICK_START = "-XX:TieredStopAtLevel=1"
 
 
 class Artemis(Peer):
-    """With the settings that `artemis create` writes. One port speaks all its protocols, to guest/guest."""
+    """With the settings that `artemis create` writes. One port speaks all its protocols, to guest/guest.
+
+    The user plain/plain may do all but manage.
+    """
 
     PROTOCOLS = ("stomp",)
 
@@ -35,7 +39,15 @@ class Artemis(Peer):
                 *(f"--no-{protocol}-acceptor" for protocol in ("amqp", "mqtt", "stomp", "hornetq")),
             ]
             subprocess.run(create, check=True, capture_output=True, timeout=180)
+            _add_plain_user(instance / "etc")
         return Process([instance / "bin/artemis", "run"], self._log, {"JAVA_ARGS_APPEND": _QUICK_START})
 
     def _has_started(self, log: str) -> bool:
         return "Server is now active" in log
+
+
+def _add_plain_user(folder: Path) -> None:
+    for file in (folder / "artemis-users.properties", folder / "artemis-roles.properties"):
+        file.write_text(file.read_text() + "\nplain = plain\n")
+    settings = (folder / "broker.xml").read_text()
+    (folder / "broker.xml").write_text(re.sub(r'(type="(?!manage)\w+" roles="amq)"', r'\1,plain"', settings))

@@ -1,0 +1,144 @@
+"""What a link leaves at a STOMP broker stays there: what did not come whole, and what it cannot deliver yet."""
+
+import asyncio
+
+import proton
+import pytest
+from proton.utils import BlockingConnection
+
+from adapters.ends.specs import SourceSpec
+from adapters.stomp.codec import Frame
+from adapters.stomp.remote import StompConnector
+from tests.links.pairs import link_of, saying
+from tests.reload.operating import command
+from tests.remotes.kit_stomp import ActiveMqKit, ArtemisKit, RabbitStompKit
+from tests.remotes.nats_stomp_support import Bench
+from tests.remotes.rig import new_name
+from tests.remotes.test_stomp_brokers import on
+from tests.support import amqp, jms
+from tests.support.amqp import numbered
+from tests.support.wait import wait_until
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
+_KITS = {"activemq": ActiveMqKit, "artemis": ArtemisKit, "rabbitmq": RabbitStompKit}
+UNREADABLE = ["map1", "map2", "map5", "object", "stream", "streambytes"]
+
+
+@pytest.fixture
+def kit(server, make_kit):
+    return make_kit(_KITS[server])
+
+
+def pulling(url, destination, more="", queue="{}"):
+    return f"""
+        site: {new_name()}
+        remotes: {{far: "{url}"}}
+        queues: {{in: {queue}}}
+        shovels:
+          move:
+            from: {{remote: far, destination: "{destination}"}}
+            to: {{queue: in}}
+            retry: {{first: 20ms, max: 100ms}}
+            {more}
+    """
+
+
+def send_empty_text(kit, destination):
+    """Without the `content-length` that our encoder adds."""
+    kit.speaker.socket.sendall(f"SEND\ndestination:{destination}\nkind:stomp\n\n\0".encode())
+    kit.speaker.call([Frame("BEGIN", {"transaction": "t"}), Frame("ABORT", {"transaction": "t"})])
+
+
+def cut(site, line):
+    before = line.connections
+    line.reset()
+    wait_until(lambda: line.connections > before, show=site.links)
+
+
+@on("activemq", "artemis")
+def test_jms_bodies_that_stomp_cannot_carry_stay_through_cuts_while_the_rest_flow(server, kit, make_site, make_line):
+    name, line = new_name(), make_line(kit.port)
+    whole = ["chinese", "emptybytes", *(["emptytext", "bare"] if server == "artemis" else []), "last"]
+    jms.send(kit.server, name, ["first", *UNREADABLE, *whole])
+    send_empty_text(kit, name)
+    site = make_site(pulling(kit.url(line.port), name, "window: 2"))
+    got = amqp.take(site, "in", len(whole) + 2)
+    assert [message.headers["kind"] for message in got] == ["first", *whole, "stomp"]
+    assert got[1].body.decode() == "温度" and got[-1].body == b""
+    for number in range(12):
+        link_of(site, state="running", error=saying("6 left at the broker"))
+        cut(site, line)
+        kit.speaker.call([Frame("SEND", {"destination": name, "amqp-message-id": str(number)}, b"more")])
+        link_of(site, moved=len(got) + number + 1)
+    link_of(site, state="running", error=saying("6 left at the broker"), backlog=0)
+    command(site, "pause", "move")
+    assert jms.take(kit.server, name, 6) == dict.fromkeys(UNREADABLE, "precious")
+
+
+@on("artemis")
+@pytest.mark.parametrize("user", ["guest", "plain"])
+def test_amqp_maps_and_lists_stay_in_a_topics_subscription(kit, make_site, user):
+    name = f"/topic/{new_name()}"
+    site = make_site(pulling(f"stomp://{user}:{user}@127.0.0.1:{kit.port}", name, "window: 1"))
+    link_of(site, state="running")
+    connection = BlockingConnection(f"127.0.0.1:{kit.port}", user="guest", password="guest", allow_insecure_mechs=True)
+    sender = connection.create_sender(name)
+    for body in [{"a": 1}, {"a": 1, "b": 2, "c": 3}, [0], "", None, b"\0", "last"]:
+        sender.send(proton.Message(body=body, durable=True))
+    connection.close()
+    got = amqp.bodies_of(amqp.take(site, "in", 4))
+    assert (got[0], got[2:]) == (b"", [b"\0", b"last"])
+    site.restart()
+    link_of(site, state="running", error=saying("3 left at the broker"), moved=4)
+
+
+@on("artemis", "rabbitmq")
+def test_a_link_that_stands_still_on_a_bad_line_uses_up_no_deliveries(server, kit, make_site, make_line):
+    name, line = new_name(), make_line(kit.port)
+    destination = limited_queue(server, kit, name, 30)
+    site = make_site(pulling(kit.url(line.port), destination, queue="{max_length: 1, overflow: reject}"))
+    link_of(site, state="retrying", moved=1, backlog=29)
+    for _ in range(11):
+        before = line.connections
+        line.reset()
+        try:
+            wait_until(lambda before=before: line.connections > before, 1)
+        except AssertionError:
+            break  # it stays away
+        link_of(site, state="retrying", backlog=bool)
+    assert amqp.bodies_of(amqp.take(site, "in", 30)) == numbered(30)
+    kit.speaker.call([Frame("SEND", {"destination": destination}, b"last")])
+    assert amqp.bodies_of(amqp.take(site, "in", 1)) == [b"last"]  # and no repeats, although they have no ids
+
+
+def limited_queue(server, kit, name, count):
+    """One that gives up on a message after 10 deliveries."""
+    if server == "artemis":
+        headers = {"destination": f"/queue/{name}", "destination-type": "ANYCAST"}
+        kit.speaker.call([Frame("SEND", headers, body) for body in numbered(count)])
+        return f"/queue/{name}"
+    with amqp.channel(kit.server) as channel:
+        channel.queue_declare(name, durable=True, arguments={"x-queue-type": "quorum", "x-delivery-limit": 9})
+    amqp.publish(kit.server, name, numbered(count))
+    return f"/amq/queue/{name}"
+
+
+@on("artemis", "rabbitmq")
+async def test_a_line_that_passes_a_few_between_cuts_loses_none(server, kit, make_line):
+    """Each connection ends after ten acknowledgements, with the rest of what the broker sent still unsettled."""
+    line, got = make_line(kit.port), set()
+    spec = SourceSpec("in", destination=limited_queue(server, kit, new_name(), 150), window=1000)
+    async with Bench(StompConnector, kit.url(line.port)) as bench:
+        while len(got) < 150:
+            end, ear = await bench.source(spec)
+            for count in range(1, min(10, 150 - len(got)) + 1):
+                await ear.expect(count)
+                got.add(ear.bodies[count - 1])
+                end.settle([ear.serials[count - 1]])
+            await asyncio.sleep(0.1)
+            line.reset()
+            await ear.until(lambda end=end: end.report().trouble)
+            end.close()
+            await asyncio.sleep(0.1)
+    assert got == set(numbered(150))
