@@ -177,3 +177,15 @@ def test_federated_work_that_cannot_enter_its_queue(name, kit, line, rabbitmq, m
     site.restart()
     with worker(site, name, 3) as ours:
         assert ours.wait_for(10, finishing=True) == bodies
+
+
+def test_what_a_link_has_stored_is_shown_when_it_goes_and_follows_its_new_name(name, rabbitmq, make_site):
+    amqp.publish(rabbitmq, name, numbered(10))
+    site = make_site(routes(rabbitmq.url, {"move": (there(queue=name), IN)}, queues=FULL))
+    wait_until_let_go(site, rabbitmq, name)
+    site.rewrite(routes(rabbitmq.url, {}, queues=FULL))
+    site.restart()
+    stranded = f"{HELD} holds 9 messages for a link that has gone"
+    wait_until(lambda: stranded in str(site.http("GET", "/v1/status").json()))
+    renamed = routes(rabbitmq.url, {"carry": (there(queue=name), IN, {"was": "move"})}, queues={"in": {}})
+    assert drain(site, renamed, 10) == numbered(10)
