@@ -67,8 +67,8 @@ def test_a_reload_changes_the_type(make_site, open_channel):
     site = make_site("queues: {rises: {}, falls: {type: quorum}}")
     edit(site, "{rises: {}, falls: {type: quorum}}", "{rises: {type: quorum}, falls: {}}")
     plan = command(site, "plan", site.file).stdout
-    assert ": classic -> quorum" in plan
-    assert ": quorum -> classic" in plan
+    assert "type: classic -> quorum" in plan
+    assert "type: quorum -> classic" in plan
     assert reload(site) == {("change", "queue", "rises"), ("change", "queue", "falls")}
     assert [Api(site).get(f"queues/%2F/{name}")["type"] for name in ("rises", "falls")] == ["quorum", "classic"]
     assert kept_across_a_crash(site, open_channel, ["rises", "falls"]) == {"rises": 100, "falls": 0}
