@@ -17,12 +17,12 @@ from setuptools.errors import CCompilerError, ExecError, PlatformError
 
 # Compiled, a module keeps no exact annotations, so none of these may define a Struct that is decoded.
 HOT = {
-    "broker": "admission backlog dedup defining entry exchange fingerprint intake lane linking queue rotation session "
-    "stamps subscription tenure weight",
+    "broker": "admission backlog bodies dedup defining entry exchange fingerprint inflight intake lane linking "
+    "paging queue rotation session stamps subscription tenure weight",
     "broker/store": "blocks pages",
     "broker/trace": "record",
     "broker/mesh": "door federation feeds seen",
-    "adapters/ends": "federated local sorting spool streams",
+    "adapters/ends": "claiming federated local sorting spool streams",
     "adapters/site": "codec",
     "adapters/transport": "pinging wire",
     "adapters/amqp": "connection consuming content convert frames publishing unacked",

@@ -1,20 +1,17 @@
 """The waiting messages of one queue: a lane for each priority, read back from disk as they are needed."""
 
 import asyncio
-import logging
 from collections.abc import Callable
 from typing import Final
 
 from broker.context import Context
 from broker.entry import Entry
 from broker.lane import Lane
+from broker.paging import report_damage
 from broker.store.pages import Page
-
-log = logging.getLogger("crossdock.store")
 
 _MOST_PER_LOAD: Final = 2 << 20
 _LEAST_PER_LOAD: Final = 16 << 10
-_FULL_PAUSE_SECONDS: Final = 0.25
 
 
 class Backlog:
@@ -112,13 +109,12 @@ class Backlog:
             self.load(lane)
 
     async def _load(self, lane: Lane, weight: int) -> None:
-        # Reading on would pile up dead letters that cannot be stored.
-        while self._context.journal.full and self._context.flow.is_short_of_memory():
-            await asyncio.sleep(_FULL_PAUSE_SECONDS)
+        await self._context.flow.wait_for_room_to_read()
         async with self._context.loads:
+            self._context.flow.make_room()
             await lane.load(weight, self._report_damage)
-        self.loading = None
-        self._loaded()
+            self.loading = None
+            self._loaded()  # before the next read makes its room, which could undo this one
 
     def _report_damage(self, count: int, size: int, serial: int) -> None:
         self.count -= count
@@ -131,9 +127,3 @@ class Backlog:
             lane = self._by_priority[priority] = Lane(self._context, self._queue_id, priority, self.allowance)
             self.lanes = sorted(self._by_priority.values(), key=lambda lane: -lane.priority)
         return lane
-
-
-def report_damage(context: Context, place: str, count: int, size: int, serial: int) -> None:
-    context.drops.count("damaged", number=count)
-    start = f", from serial {serial} on" if serial else ""
-    log.error("a damaged block in the store held %d messages (%d bytes) of %s%s", count, size, place, start)

@@ -46,6 +46,8 @@ class Browser:
             part = self._ahead.popleft()
             if isinstance(part, _Cold):
                 found = await self._read(part, count - len(entries), max_bytes)
+            elif part.is_paged_out:
+                found = await self._read_paged_out(part)
             else:
                 found = [] if part.settled else [part]
             entries += found
@@ -55,6 +57,16 @@ class Browser:
     def _add(self, entries: list[Entry], start: int) -> int:
         self._ahead.extend(entries[start:])
         return max(start - len(entries), 0)
+
+    async def _read_paged_out(self, entry: Entry) -> list[Entry]:
+        """A copy, so that the lane's memory stays as it is."""
+        (message,), page = await self._context.pages.blocks.read([entry.address]), entry.page
+        if message is None or page is None or entry.settled:
+            return []
+        fields = (entry.serial, entry.address, entry.size, entry.stamp, entry.expires, entry.durable)
+        copy = page.revive(entry.slot, fields, message, 0)
+        copy.count, copy.redelivered = entry.count, entry.redelivered
+        return [copy]
 
     async def _read(self, part: _Cold, count: int, max_bytes: int) -> list[Entry]:
         pages, page = self._context.pages, part.page

@@ -1,15 +1,18 @@
 """Messages that were sent to a peer which may or may not have them. Until it answers, they are nobody else's."""
 
+from array import array
+from functools import partial
 from typing import Final
 
-from broker.backlog import report_damage
 from broker.context import Context
 from broker.entry import Entry
 from broker.errors import Reason, Refused
+from broker.paging import is_stored, store_transient
 from broker.store.pages import MAX_CLAIMANTS, MAX_COUNT, SETTLED, Page
 from broker.subscription import Subscription
 
 REPLAY_CLAIMANT: Final = "replay:"  # before the name under which a link of this site claims
+_SLOT_BITS: Final = 16
 
 
 def link_of(claimant: str) -> str:
@@ -17,11 +20,29 @@ def link_of(claimant: str) -> str:
     return claimant.removeprefix(REPLAY_CLAIMANT) if "/" in claimant else ""
 
 
+class _Left:
+    """What a claimant that is away has left. Once that is stored, only its places in the pages stay in memory."""
+
+    __slots__ = ("entries", "runs", "stamp")
+
+    def __init__(self, entries: list[Entry], stamp: int) -> None:
+        self.entries = entries
+        self.runs: list[tuple[Page, array[int]]] = []  # each number is a delivery count above a slot
+        self.stamp = stamp  # of the first
+
+    def add_place(self, page: Page, slot: int, count: int) -> None:
+        if not self.runs or self.runs[-1][0] is not page:
+            self.runs.append((page, array("I")))
+        self.runs[-1][1].append(min(count, MAX_COUNT) << _SLOT_BITS | slot)
+
+
 class Claims:
-    def __init__(self, names: list[str]) -> None:
-        self.names = names  # an entry's `claimant` is a position here, counted from 1
-        self.waiting: dict[int, list[Entry]] = {}  # for each claimant that is away
+    def __init__(self, context: Context, queue_id: int) -> None:
+        self.names: list[str] = []  # an entry's `claimant` is a position here, counted from 1
+        self.waiting: dict[int, _Left] = {}  # for each claimant that is away
         self.holders: dict[int, Subscription] = {}  # for each that is here
+        self._context = context
+        self._queue_id = queue_id
 
     def number_of(self, name: str) -> int:
         if name not in self.names:
@@ -30,38 +51,65 @@ class Claims:
             self.names.append(name)
         return self.names.index(name) + 1
 
+    def has_link(self) -> bool:
+        """Whether a link is reading the queue now."""
+        return any(link_of(self.names[number - 1]) for number in self.holders)
+
     def seat(self, number: int, subscription: Subscription) -> None:
-        """It inherits what the claimant held before."""
+        """It inherits what the claimant held before, and is delivered that first."""
         subscription.claimant = number
         self.holders[number] = subscription
-        inherited = self.waiting.pop(number, [])
-        subscription.hold(inherited, sum(entry.weight for entry in inherited))
+        if inherited := self.take(number):
+            subscription.hold(inherited, sum([entry.weight for entry in inherited]))
+            subscription.redeliver([entry.serial for entry in inherited])
+
+    def keep(self, number: int, entries: list[Entry]) -> None:
+        """For a claimant that has left."""
+        left = self.waiting[number] = _Left(entries, entries[0].stamp)
+        self._page_out(left)
+
+    def take(self, number: int) -> list[Entry]:
+        """What a claimant has left, in its order. Most of it will be paged out."""
+        left, flow = self.waiting.pop(number, None), self._context.flow
+        if left is None:
+            return []
+        entries, left.entries = left.entries, []
+        for page, places in left.runs:
+            for place in places:
+                entry = page.revive_paged_out(place & MAX_COUNT)
+                entry.claimant, entry.count = number, place >> _SLOT_BITS
+                entry.redelivered = entry.count > 0
+                flow.resident += flow.bodies.hold(entry)
+                entries.append(entry)
+        return entries
 
     def oldest_stamps(self) -> list[int]:
-        stamps = [entries[0].stamp for entries in self.waiting.values()]
+        stamps = [left.stamp for left in self.waiting.values()]
         return stamps + [next(iter(holder.held.values())).stamp for holder in self.holders.values() if holder.held]
 
-    def entries(self) -> list[Entry]:
-        return [entry for entries in self.waiting.values() for entry in entries]
-
-    async def restore(self, context: Context, page: Page, place: str) -> int:
-        """Read the page's claimed entries, which are then no longer cold. Returns the size of their bodies."""
+    async def restore(self, page: Page) -> tuple[int, int]:
+        """Find the page's claimed entries, which are then no longer cold. Returns their number and their size."""
         marks = page.marks
         if marks is None or not any(MAX_COUNT < mark < SETTLED for mark in marks):
-            return 0
-        page.packed = (await context.pages.read_entries([page])).get(page.number, b"")
+            return 0, 0
+        page.packed = (await self._context.pages.read_entries([page])).get(page.number, b"")
         claimed = [(slot, fields) for slot, fields in page.cold_slots() if marks[slot] > MAX_COUNT]
-        messages = await context.pages.blocks.read([fields[1] for _, fields in claimed])
-        page.skip = {slot for slot, _ in claimed}
-        size = 0
-        for (slot, fields), message in zip(claimed, messages, strict=True):
-            if message is None:
-                report_damage(context, place, 1, fields[2], fields[0])
-                page.settle_unread(slot, fields)
-            else:
-                entry = page.revive(slot, fields, message, 0)
-                page.cold -= 1
-                size += fields[2]
-                context.flow.resident += entry.weight
-                self.waiting.setdefault(entry.claimant, []).append(entry)
-        return size
+        for slot, fields in claimed:
+            number = marks[slot] >> _SLOT_BITS
+            if number not in self.waiting:
+                self.waiting[number] = _Left([], fields[3])
+            self.waiting[number].add_place(page, slot, marks[slot] & MAX_COUNT)
+        page.set_apart({slot for slot, _ in claimed})
+        return len(claimed), sum([fields[2] for _, fields in claimed])
+
+    def _page_out(self, left: _Left) -> None:
+        context, entries = self._context, left.entries
+        if not all(is_stored(context, entry) for entry in entries):
+            store_transient(context, self._queue_id, entries)
+            context.journal.after_commit(partial(self._page_out, left))
+            return
+        for entry in entries:
+            assert entry.page is not None
+            left.add_place(entry.page, entry.slot, entry.count)
+        left.entries = []
+        context.flow.resident -= context.flow.bodies.release(entries)

@@ -14,6 +14,7 @@ from broker.context import Context
 from broker.dedup import DedupWindow
 from broker.definitions import DedupSettings, Limits
 from broker.errors import Reason, Refused
+from broker.exchange import Place
 from broker.linking import LinkSession
 from broker.restore import restore
 from broker.session import Session
@@ -50,6 +51,7 @@ class Broker:
         self.limit_watchers: set[Callable[[], None]] = set()  # called when `limits` is replaced
         self._connected: set[Tenure] = set()  # those that count toward `limits.connections`
         self._accounts: dict[str, Account] = {}
+        self.flow.rationing.holders = self._places
 
     @classmethod
     async def open(
@@ -190,6 +192,13 @@ class Broker:
         if name not in self.vhosts:
             self.vhosts[name] = Vhost(self.context, name)
         return self.vhosts[name]
+
+    def _places(self) -> list[Place]:
+        places: list[Place] = []
+        for vhost in self.vhosts.values():
+            places += vhost.queues.values()
+            places += vhost.streams.values()
+        return places
 
     async def _keep_time(self) -> None:
         clock, ticks = self.clock, 0

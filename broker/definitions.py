@@ -101,6 +101,7 @@ class QueueSettings(Struct, frozen=True, omit_defaults=True):
     at_least_once: bool = False  # a dead letter that cannot go on waits until it can
     asked_for_quorum: bool = False  # by a client, so it keeps all whatever the route file says
     declared: Declaration | None = None  # None if no client made it, or an earlier version stored it
+    link_max_bytes: int | None = None  # of a buffer for another site: what its link asked for; see broker.buffers
 
 
 class Binding(Struct, frozen=True, omit_defaults=True):
@@ -117,7 +118,7 @@ class Limits(Struct, frozen=True):
     message_size: int = 16 << 20
     memory: int = 512 << 20
     disk_free: int = 256 << 20
-    buffer: int = 1 << 30
+    buffer: int | None = None  # bytes, for each buffer of another site and each MQTT session
     connections: int | None = None
     mqtt_sessions: int = 100_000  # stored ones, in each vhost
     trace: int = 8 << 20  # the record of recent messages

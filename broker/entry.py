@@ -9,12 +9,18 @@ if TYPE_CHECKING:
 
 
 class Entry:
-    """Consumers read `message`, `serial`, `stamp`, `expires`, `count` and `redelivered`; the rest is the queue's."""
+    """Consumers read `message`, `serial`, `stamp`, `expires`, `count` and `redelivered`; the rest is the queue's.
+
+    An entry that is paged out has no `message`. None is delivered so, but those in `Subscription.held` may be.
+    """
 
     __slots__ = (
-        "address", "claimant", "count", "durable", "expires", "gated", "message", "page", "priority", "redelivered",
-        "serial", "settled", "size", "slot", "stamp", "weight",
+        "address", "claimant", "count", "durable", "expires", "gated", "is_paged_out", "message", "message_id", "page",
+        "priority", "redelivered", "serial", "settled", "size", "slot", "stamp", "weight",
     )  # fmt: skip
+    __deletable__ = ("message",)  # for mypyc
+
+    message_id: bytes  # only once it is paged out, for the trace
 
     def __init__(self, message: Message, serial: int, stamp: int, weight: int, durable: bool, gated: bool) -> None:
         self.message = message
@@ -33,3 +39,14 @@ class Entry:
         self.page: Page | None = None
         self.slot = 0
         self.address = 0
+        self.is_paged_out = False
+
+    def without_message(self) -> "Entry":
+        """A copy of a stored entry."""
+        copy = Entry(self.message, self.serial, self.stamp, self.weight, self.durable, self.gated)
+        copy.expires, copy.priority, copy.claimant = self.expires, self.priority, self.claimant
+        copy.count, copy.redelivered = self.count, self.redelivered
+        copy.page, copy.slot, copy.address, copy.size = self.page, self.slot, self.address, self.size
+        copy.is_paged_out, copy.message_id = True, self.message.id or self.message.minted
+        del copy.message
+        return copy

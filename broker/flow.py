@@ -1,10 +1,14 @@
 """Back-pressure: how much may stay in memory, and when publishers and links must wait."""
 
+import asyncio
 import logging
 from collections.abc import Callable
 from typing import Final
 
+from broker.bodies import Bodies
 from broker.definitions import Limits
+from broker.inflight import InFlight
+from broker.rationing import Rationing
 from broker.store.journal import Journal
 
 log = logging.getLogger("crossdock.flow")
@@ -12,69 +16,146 @@ log = logging.getLogger("crossdock.flow")
 _MIB: Final = 1 << 20
 # The interpreter, its libraries and the store's cache.
 _BASELINE: Final = 100 * _MIB
-# Links go on this far below the disk limit, so that two full sites can still drain into each other.
+# What is rationed below the disk limit. Its last quarter is for links, so that two full sites can drain each other.
 _LINK_RESERVE: Final = 128 * _MIB
+_FULL_PAUSE_SECONDS: Final = 0.25
+
+_DISK_FULL: Final = "the disk is full"
+_LOW_ON_DISK: Final = "low on disk"
+_LOW_ON_MEMORY: Final = "low on memory"
 
 
 class Flow:
     def __init__(self, limits: Limits, journal: Journal) -> None:
         self._journal = journal
-        self.set_limits(limits)
         self.resident = 0  # the weight of the messages in memory
-        self.blocked = ""  # why publishers must wait
-        self.links_blocked = ""  # why links must wait too
+        self.retained = 0  # the weight of the retained ones, which have a share of their own
+        self.in_transactions = 0  # the weight of what AMQP's open transactions are to publish
+        self.bodies = Bodies()
+        self.in_flight = InFlight()
+        self.rationing = Rationing()
+        self.shortage = ""  # what the site lacks, whoever has to wait for it
+        self.blocked = ""  # why all publishers must wait
+        self.links_blocked = ""  # why all links must wait too
+        self.held_back: dict[str, str] = {}  # while others go on: the places whose publishers wait, each with why
         self.watchers: set[Callable[[], None]] = set()
-        # For each lane with stored messages in memory, how to make it let go of them. True once it has.
+        # For all that hold messages which the store could give back, how to make them let go. True once they have.
         self.sheddable: dict[object, Callable[[], bool]] = {}
-        journal.on_full = self.check
+        # What to call once consumers may hold more than this weight again.
+        self.throttled: dict[Callable[[], None], int] = {}
+        self._resident_after_shedding = 0
+        self.set_limits(limits)
+        journal.on_room_changed = self.check
 
     def set_limits(self, limits: Limits) -> None:
         self._limits = limits
         self._usable: int = max(limits.memory - _BASELINE, limits.memory // 4)
-        self.retained_room = self._usable // 4  # retained messages stay in memory, so they have a share of their own
+        self._scarce = int(self._usable * 0.6)  # from here on, nothing is kept that could stay on disk
         self.message_room = int(self._usable * 0.7)  # publishers wait once messages take more
+        self._link_room = int(self._usable * 0.85)  # links too
+        self._reserve = min(limits.disk_free // 2, _LINK_RESERVE)
         self.commit_bytes = min(8 * _MIB, self._usable // 16)
+        self.in_flight.limit = int(self._usable * 0.4)
+        self.in_flight.changed()
+        # A burst must not get through a reserve between two looks.
+        self._journal.bytes_per_look = max(min(self._reserve // 16, self._usable // 32), 64 << 10)
+
+    @property
+    def retained_room(self) -> int:
+        return self._usable // 4 - self.retained
 
     def is_short_of_memory(self) -> bool:
         return self.resident + self._journal.store.memory_bytes() > self.message_room
 
     def lane_allowance(self, has_consumers: bool) -> int:
         """The weight of waiting messages that one lane may keep in memory; the rest stays on disk."""
-        if has_consumers:
-            return min(8 * _MIB, self._usable // 16) if self.resident < self._usable // 3 else 16 << 10
-        return 64 << 10 if self.resident < self._usable // 8 else 0
+        if not has_consumers:
+            return 64 << 10 if self.resident < self._usable // 8 else 0
+        if self.resident < self._usable // 3:
+            return min(8 * _MIB, self._usable // 16)
+        return 16 << 10 if self.resident < self._scarce else 0
 
     def consumer_allowance(self) -> int:
-        """The weight of unsettled messages beyond which a consumer gets no more."""
+        """The weight of unsettled messages beyond which a consumer may ask for no more."""
         return self._usable // 4 if self.resident < self._usable // 2 else 64 << 10
+
+    def delivery_allowance(self) -> int:
+        """The same for what is sent unasked. In the end it is one message, as there may be very many consumers."""
+        return self.consumer_allowance() if self.resident < self._scarce else 1
+
+    def is_throttling(self, allowance: int) -> bool:
+        return allowance < self._usable // 4
+
+    async def wait_for_room_to_read(self) -> None:
+        """Reading on with a full disk would pile up dead letters that cannot be stored."""
+        while self._journal.full and self.is_short_of_memory():
+            await asyncio.sleep(_FULL_PAUSE_SECONDS)
+
+    def make_room(self) -> None:
+        """Before a read from the store, since many of those fit between two checks."""
+        if self.resident > max(self._usable // 2, self._resident_after_shedding + self._usable // 16):
+            self._shed()
 
     def check(self) -> None:
         if self.resident > self._usable // 2:
             self._shed()
-        floor, free = self._limits.disk_free, self._journal.store.free_bytes()
-        blocked = links_blocked = ""
+        self._resident_after_shedding = min(self._resident_after_shedding, self.resident)
+        allowance = self.delivery_allowance()
+        for offer in [offer for offer, known in self.throttled.items() if known < allowance]:
+            del self.throttled[offer]
+            offer()
+        before = self.shortage, self.blocked, self.links_blocked
+        self._judge()
+        self._log(before[1])
+        # A queue can come within its share at any time.
+        if self.rationing.cause or before != (self.shortage, self.blocked, self.links_blocked):
+            for watcher in list(self.watchers):
+                watcher()
+
+    def _judge(self) -> None:
+        free, stored = self._journal.store.free_bytes(), self._journal.store.memory_bytes()
+        shortage = blocked = links_blocked = rationed = ""
+        for_publishers = for_links = 0
         if self._journal.full or free == 0:
-            blocked = links_blocked = "the disk is full"
-        elif free is not None and free < floor:
-            blocked = "low on disk"
-            links_blocked = blocked if free < floor - min(floor // 2, _LINK_RESERVE) else ""
-        self._journal.is_short_of_disk = bool(blocked)
+            shortage = blocked = links_blocked = _DISK_FULL
+        elif free is not None and free < self._limits.disk_free:
+            shortage = rationed = _LOW_ON_DISK
+            for_links = free - (self._limits.disk_free - self._reserve)
+            for_publishers = for_links - self._reserve // 4
+            blocked, links_blocked = "" if for_publishers > 0 else shortage, "" if for_links > 0 else shortage
+        self._journal.is_short_of_disk = bool(shortage)
         if not links_blocked and self.is_short_of_memory():
-            blocked = links_blocked = "low on memory"
-        if (blocked, links_blocked) == (self.blocked, self.links_blocked):
-            return
-        if blocked and blocked != self.blocked:
-            log.warning("publishers are blocked: %s", blocked)
-        elif not blocked:
+            shortage = blocked = _LOW_ON_MEMORY
+            # What links have in flight leaves memory only by their going on.
+            left = self._link_room - stored - max(self.resident - self.in_flight.weight, 0)
+            links_blocked = "" if left > 0 else shortage
+            if stored:
+                rationed, for_links = shortage, left
+        if rationed:
+            self.rationing.begin(rationed, for_publishers, for_links)
+        elif not links_blocked:
+            self.rationing.end()
+        self.shortage, self.blocked, self.links_blocked = shortage, blocked, links_blocked
+
+    def _log(self, was_blocked: str) -> None:
+        if self.blocked and self.blocked != was_blocked:
+            log.warning("publishers are blocked: %s", self.blocked)
+        elif was_blocked and not self.blocked:
             log.info("publishers are no longer blocked")
-        self.blocked, self.links_blocked = blocked, links_blocked
-        for watcher in list(self.watchers):
-            watcher()
+        holders = self.rationing.held_back() if self.shortage and not self.blocked else []
+        held_back = {holder.place: self.shortage for holder in holders}
+        if held_back and not self.held_back:
+            others = f" and {len(held_back) - 1} more" if len(held_back) > 1 else ""
+            log.warning("publishers into %s%s are blocked: %s", holders[0].place, others, self.shortage)
+        elif self.held_back and not self.shortage:
+            log.info("publishers are no longer blocked")
+        self.held_back = held_back
 
     def _shed(self) -> None:
-        """Each lane keeps within its allowance or holds just one message, but there may be very many lanes."""
-        for lane, shed in list(self.sheddable.items()):
+        """Each holder keeps within its allowance or has just one message, but there may be very many of them."""
+        for holder, shed in list(self.sheddable.items()):
             if self.resident < self._usable // 3:
-                return
+                break
             if shed():
-                del self.sheddable[lane]
+                self.sheddable.pop(holder, None)
+        self._resident_after_shedding = self.resident

@@ -113,10 +113,22 @@ class Intake:
         screening = _Screening(message, self._context.site)
         return self._admit(Route([queue]), [queue], screening, message, keep, linked, (), flags)
 
+    def places_of(self, message: Message) -> list[Place]:
+        """Where publishing it would store it, if dedup let it pass. Nothing changes."""
+        message, federation = _readdress_reply(message), self._federation
+        exchange = self._router.exchanges.get(message.exchange)
+        if exchange is None:
+            return []
+        route = None if message.more_keys else exchange.routes.get(message.key)
+        route = route or self._router.find(exchange, message, lambda _: True)
+        retains, address = message.retain and exchange.name == TOPIC_EXCHANGE, (exchange.name, message.key)
+        back = federation.buffers_back(address, message) if address in federation.returns.links else []
+        return [*route.queues, *federation.buffers_for(route.meshes, message, retains), *back]
+
     def forward_again(self, mesh: Mesh, message: Message) -> Outcome:
         """To other sites only. It is a new attempt, or the dedup of their links would stop it."""
         buffers = self._federation.buffers_for([mesh], message, message.retain and message.exchange == TOPIC_EXCHANGE)
-        if not all(self._make_room(buffer, message) for buffer in buffers if buffer.may_refuse):
+        if not all(self._make_room(buffer, message, True) for buffer in buffers if buffer.may_refuse):
             return Outcome.REFUSED
         self._put(
             [*buffers], _NO_LISTENERS, replace(message, attempt=self._state.last_serial + 1), True, True, EXPLAINED
@@ -151,7 +163,9 @@ class Intake:
             admits = partial(self._admits_once, exchange, message, screening, entered) if message.tour else None
             route = self._router.find(exchange, message, admits or screening.admits)
         retains = message.retain and exchange.name == TOPIC_EXCHANGE and not (screening.drops or screening.conflicts)
-        if retains and not self._retained.has_room(message):
+        has_room = not retains or self._retained.has_room(message)
+        # A link could only stop, and hold up all that follows.
+        if not has_room and not self._is_in_transit(message, linked):
             reason = "the room for retained messages is full"
             self._trace.note_message(record.REFUSED, self._vhost, message, exchange=exchange.name, reason=reason)
             return Outcome.REFUSED
@@ -162,12 +176,13 @@ class Intake:
             message = self._federation.stamped(message)
         queues = [*route.queues, *buffers] if buffers else route.queues
         may_go_back = (exchange.name, message.key) in self._federation.returns.links
-        flags = (0 if self._is_burying else FRESH) | (RETAINED if retains else 0) | (EXPLAINED if may_go_back else 0)
+        flags = (0 if self._is_burying else FRESH) | (EXPLAINED if may_go_back else 0)
+        flags |= RETAINED if retains and has_room else 0
         outcome = self._admit(route, queues, screening, message, keep, linked, avoid, flags)
         is_refused = outcome is Outcome.REFUSED
         # Unless it is all or none, the queues with room have the value, and other sites will retain it.
         if retains and not (is_refused and (linked or screening.marks)):
-            self._retained.set(message)
+            (self._retained.set if has_room else self._retained.pass_over)(message)
             self._federation.note_retained(route.meshes, message, is_refused)
         if is_refused:
             return outcome
@@ -223,7 +238,7 @@ class Intake:
         full = []
         if avoid or not route.is_plain:
             queues = [queue for queue in queues if queue.name not in avoid and screening.admits(queue)]
-            full = [queue for queue in queues if queue.may_refuse and not self._make_room(queue, message)]
+            full = [queue for queue in queues if queue.may_refuse and not self._make_room(queue, message, linked)]
             if full and is_whole:
                 self._note_full(full, message)
                 return Outcome.REFUSED
@@ -261,12 +276,18 @@ class Intake:
         for queue in queues:
             self._trace.note_message(record.REFUSED, self._vhost, message, queue=queue.name, reason="it is full")
 
-    def _make_room(self, queue: Place, message: Message) -> bool:
+    def _make_room(self, queue: Place, message: Message, linked: bool) -> bool:
         if isinstance(queue, Stream):
             return queue.has_room(message)
         if not queue.has_room(len(message.body)) and not self._is_burying:
             queue.run()  # a consumer may be about to take what waits
-        return queue.has_room(len(message.body))
+        size = len(message.body)
+        return queue.has_room(size) or (
+            self._is_in_transit(message, linked) and queue.has_room_in_transit(message.path[-1].link, size)
+        )
+
+    def _is_in_transit(self, message: Message, linked: bool) -> bool:
+        return linked and bool(message.path) and not self._is_burying
 
     def _put(self, queues: list[Place], route: Route, message: Message, keep: bool, gated: bool, flags: int) -> Outcome:
         serial = listeners = 0

@@ -1,6 +1,7 @@
 """The waiting messages of one priority in one queue, of which only the oldest and the newest are in memory.
 
-From oldest to newest: `returned` (came back from consumers), `head`, `cold` (only on disk), `tail`.
+From oldest to newest: `returned` (came back from consumers), `head`, `cold` (only on disk), `tail`. What cannot
+become cold, since it is out of order or transient, keeps its entry in memory, and only its message is paged out.
 """
 
 import heapq
@@ -11,8 +12,10 @@ from itertools import chain, groupby
 from operator import attrgetter
 from typing import Final
 
+from broker.bodies import HEAVY
 from broker.context import Context
 from broker.entry import Entry
+from broker.paging import discard, one_read, page_in, page_out, read_messages
 from broker.store.blocks import BLOCKS_PER_READ, INDEX_BITS
 from broker.store.pages import MAX_ENTRIES, MIN_ENTRIES, MIN_ENTRIES_WHEN_DEEP, SETTLED, Packed, Page
 
@@ -42,6 +45,8 @@ class Lane:
         self._open_page: Page | None = None
         self._purges = 0
         self._loading: list[Page] = []
+        self._is_paging_in = False
+        self._may_page_out = False  # some returned entry may have its message in memory
 
     def is_empty(self) -> bool:
         return not (self.head or self.returned or self.tail or self.cold)
@@ -54,6 +59,8 @@ class Lane:
             self.head.append(entry)
             self.head_weight += entry.weight
             if not entry.durable:
+                if entry.weight >= HEAVY:
+                    self._context.flow.sheddable[self] = self._shed
                 return
         journal = self._context.journal
         if not self._unwritten:
@@ -63,9 +70,23 @@ class Lane:
 
     def put_back(self, entry: Entry) -> None:
         heapq.heappush(self.returned, (entry.serial, entry))
+        if entry.weight >= HEAVY:
+            self._may_page_out = True
+            self._context.flow.sheddable[self] = self._shed
 
     def peek(self) -> Entry | None:
-        """The oldest entry, if it is in memory."""
+        """The oldest entry, if it is in memory with its message."""
+        entry = self._first()
+        return None if entry is None or entry.is_paged_out else entry
+
+    def next_expiry(self) -> int:
+        """When it is worth reading the front back to look for expired entries. 0 is never."""
+        entry = self._first()
+        if entry is not None:
+            return entry.expires
+        return self.cold[0].summary.expires if self.cold else 0
+
+    def _first(self) -> Entry | None:
         if self.returned:
             return self.returned[0][1]
         if not self.head and self.tail and not self.cold:
@@ -84,8 +105,10 @@ class Lane:
         taken: list[Entry] = []
         head, returned = self.head, self.returned
         for _ in range(limit):
-            entry = head[0] if head and not returned else self.peek()
-            if entry is None or weight <= 0 or 0 < entry.expires < now or (entry.gated and entry.serial > committed):
+            entry = head[0] if head and not returned else self._first()
+            if entry is None or weight <= 0 or entry.is_paged_out or 0 < entry.expires < now:
+                break
+            if entry.gated and entry.serial > committed:
                 break
             if returned:
                 heapq.heappop(returned)
@@ -96,7 +119,7 @@ class Lane:
         return taken
 
     def oldest_stamp(self) -> int | None:
-        entry = self.peek()
+        entry = self._first()
         if entry is not None:
             return entry.stamp
         return self.cold[0].summary.stamp if self.cold else None
@@ -135,7 +158,10 @@ class Lane:
                 page.cold += entry.serial in in_memory
                 size = entry.size
                 page.settle_unread(entry.slot, (entry.serial, entry.address, size, entry.stamp, 0, entry.durable))
-        self._context.flow.resident -= sum([entry.weight for entry in in_memory.values()])
+        self._context.flow.resident -= self._context.flow.bodies.release(list(in_memory.values()))
+        self._drop_settled()
+
+    def _drop_settled(self) -> None:
         self.returned = sorted([item for item in self.returned if not item[1].settled])
         self.head = deque([entry for entry in self.head if not entry.settled])
         self.tail = deque([entry for entry in self.tail if not entry.settled])
@@ -145,11 +171,29 @@ class Lane:
 
     async def load(self, weight: int, report_damage: DamageReport) -> None:
         """Bring about this weight of the oldest cold entries, and at least one, into the head."""
-        self._loading = self._next_pages(weight)
+        first = self._first()
+        self._is_paging_in = first is not None and first.is_paged_out
         try:
-            await self._load(self._loading, weight, report_damage)
+            if self._is_paging_in:
+                await self._page_in(weight, report_damage)
+            else:
+                self._loading = self._next_pages(weight)
+                await self._load(self._loading, weight, report_damage)
         finally:
-            self._loading = []
+            self._loading, self._is_paging_in = [], False
+
+    async def _page_in(self, weight: int, report_damage: DamageReport) -> None:
+        count = min(len(self.returned), weight // _ENTRY_WEIGHT + 1)
+        oldest = [heapq.heappop(self.returned) for _ in range(count)]
+        for item in oldest:
+            heapq.heappush(self.returned, item)
+        damaged = await page_in(self._context, one_read([item[1] for item in oldest] or self.head, weight))
+        self._may_page_out = True
+        self._context.flow.sheddable[self] = self._shed
+        if damaged:
+            discard(self._context, damaged)
+            self._drop_settled()
+            report_damage(len(damaged), sum([entry.size for entry in damaged]), damaged[0].serial)
 
     async def _load(self, pages: list[Page], weight: int, report_damage: DamageReport) -> None:
         context, purges = self._context, self._purges
@@ -161,10 +205,10 @@ class Lane:
             self.cold.popleft().discard()
             return
         chosen = _choose(pages, packed, weight)
-        messages = await context.pages.blocks.read([fields[1] for _, _, fields in chosen])
+        messages = await read_messages(context, [(fields[0], fields[1]) for _, _, fields in chosen])
         if purges != self._purges:
             return
-        crashed_at, loaded = context.journal.state.crashed_at_serial, 0
+        flow, crashed_at, loaded = context.flow, context.journal.state.crashed_at_serial, 0
         damaged: list[Packed] = []
         for (page, slot, fields), message in zip(chosen, messages, strict=True):
             page.cursor = slot + 1
@@ -175,12 +219,12 @@ class Lane:
                 entry = page.revive(slot, fields, message, crashed_at)
                 page.cold -= 1
                 loaded += entry.weight
+                flow.resident += entry.weight if entry.weight < HEAVY else flow.bodies.hold(entry)
                 self.head.append(entry)
                 if loaded >= weight:  # sooner than foreseen, where the properties outweigh the bodies
                     break
         self.head_weight += loaded
-        context.flow.resident += loaded
-        context.flow.sheddable[self] = self._shed
+        flow.sheddable[self] = self._shed
         while self.cold and not self.cold[0].cold:
             self.cold.popleft()
         if damaged:
@@ -228,12 +272,12 @@ class Lane:
 
     def _shed(self) -> bool:
         """Let go of all that can be read back. False if more can follow soon."""
-        if self._loading:
+        if self._loading or self._is_paging_in:
             return False
         self._evict_tail()
         committed, head = self._context.journal.committed_serial, self.head
         entries: list[Entry] = []
-        while head and head[-1].page is not None and head[-1].serial <= committed:
+        while head and head[-1].page is not None and head[-1].page.is_in_order and head[-1].serial <= committed:
             entries.append(head.pop())
         for page, group in groupby(entries, _page_of):
             run = list(group)
@@ -242,7 +286,16 @@ class Lane:
                 self.cold.appendleft(page)
             page.cursor = run[-1].slot
             self.head_weight -= self._let_go(page, run)
-        return not self.tail and (not head or head[-1].page is None)
+        return self._page_out() and not self.tail and not (head and head[-1].durable)
+
+    def _page_out(self) -> bool:
+        returned = [item[1] for item in self.returned] if self._may_page_out else []
+        copies, is_done = page_out(self._context, self._queue_id, chain(returned, self.head))
+        if copies:
+            self.returned = [(serial, copies.get(serial, entry)) for serial, entry in self.returned]
+            self.head = deque([copies.get(entry.serial, entry) for entry in self.head])
+        self._may_page_out = self._may_page_out and not is_done
+        return is_done
 
     def _evict_tail(self) -> None:
         count = bisect_right(self.tail, self._context.journal.committed_serial, key=_serial_of)
@@ -257,7 +310,7 @@ class Lane:
 
     def _let_go(self, page: Page, entries: list[Entry]) -> int:
         weight = sum([entry.weight for entry in entries])
-        self._context.flow.resident -= weight
+        self._context.flow.resident -= self._context.flow.bodies.release(entries)
         page.cold += len(entries)
         if page.cold == page.summary.live and page is not self._open_page and page not in self._loading:
             page.packed = b""

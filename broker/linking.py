@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from broker.admission import GuardedArrivals, federable
+from broker.buffers import within_limit
 from broker.definitions import Binding, ExchangeSettings, Federating, QueueSettings
 from broker.effective import in_route_file
 from broker.errors import Reason, Refused
@@ -92,12 +93,12 @@ class LinkSession(Session):
                 self.bind(binding)
         self.unbind_buffer(name, bindings, keep_feed=not bindings)
 
-    def cap_buffers(self, max_bytes: int) -> None:
+    def cap_buffers(self, max_bytes: int | None) -> None:
         """Those that are kept for other sites."""
         for name in self.queues_named(SITE_BUFFERS):
             settings = self._vhost.queues[name].settings
-            if settings.max_bytes is not None and settings.max_bytes > max_bytes:
-                self._vhost.set_queue(name, replace(settings, max_bytes=max_bytes))
+            if (bounded := within_limit(settings, max_bytes)) != settings:
+                self._vhost.set_queue(name, bounded)
 
     def unbind_buffer(self, name: str, but: Collection[Binding] = (), keep_feed: bool = False) -> None:
         """It keeps its messages."""
@@ -112,6 +113,13 @@ class LinkSession(Session):
 
     def queues_named(self, prefix: str) -> list[str]:
         return [name for name in self._vhost.queues if name.startswith(prefix)]
+
+    def retainable(self, message: Message) -> Message:
+        """For one whose publisher cannot be told of a refusal: without room to be retained, it is only delivered."""
+        if not message.retain or self._vhost.retained.has_room(message):
+            return message
+        self._vhost.retained.pass_over(message)
+        return replace(message, retain=False)
 
     def take_in(self, message: Message, queue: str | None) -> Outcome:
         """Publish a link's message: stored whatever its mode, in all its queues or none, and unseen until then."""

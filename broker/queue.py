@@ -3,10 +3,12 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Final, Protocol
 
 from broker.alarm import Alarm
 from broker.backlog import Backlog
+from broker.bodies import HEAVY
 from broker.browsing import PEEK_BYTES, Browser
 from broker.claims import Claims, link_of
 from broker.context import Context
@@ -14,12 +16,16 @@ from broker.dedup import DedupWindow
 from broker.definitions import NO_DELIVERY_LIMIT, QUORUM, Overflow, QueueSettings
 from broker.entry import Entry
 from broker.errors import Reason, Refused
+from broker.headroom import Overdraft, within_headroom
 from broker.lane import Lane
 from broker.message import Message
+from broker.paging import discard
+from broker.rationing import STORED_OVERHEAD
 from broker.rotation import Rotation
 from broker.store.pages import Page
 from broker.subscription import LAST_RESORT, Consumer, Ending, Settlement, Subscription, Terms
 from broker.trace import record
+from broker.unsettled import Dying, deliver_owed, page_out_held
 
 # Why a message died, in the words of the `x-death` header.
 REJECTED: Final = "rejected"
@@ -49,11 +55,11 @@ class Host(Protocol):
 class Queue:
     # A site may hold a queue for each of ten thousand devices.
     __slots__ = (
-        "_alarm", "_allowance", "_awaits_commit", "_context", "_deaths_left", "_flow", "_host", "_is_quorum",
-        "_is_running", "_max_deliveries", "_max_priority", "_trims", "_ttl_ms", "_woken_at", "acknowledged", "backlog",
-        "claims", "consumers", "dedup", "delivered", "dropped", "is_deleted", "is_durable", "is_pinned", "last_used",
-        "may_refuse", "name", "number", "owner", "place", "published", "redelivered", "settings", "unsettled",
-        "watchers",
+        "_alarm", "_allowance", "_awaits_commit", "_context", "_deaths_left", "_dying", "_flow", "_host", "_is_quorum",
+        "_is_running", "_max_deliveries", "_max_priority", "_overdraft", "_trims", "_ttl_ms", "_woken_at",
+        "acknowledged", "backlog", "claims", "consumers", "dedup", "delivered", "dropped", "is_deleted", "is_durable",
+        "is_pinned", "last_used", "may_refuse", "name", "number", "owner", "place", "published", "redelivered",
+        "settings", "unsettled", "watchers",
     )  # fmt: skip
 
     def __init__(self, context: Context, host: Host, name: str, number: int, settings: QueueSettings) -> None:
@@ -62,7 +68,7 @@ class Queue:
         self.place = f"queue {name!r}" if host.name == "/" else f"queue {name!r} in vhost {host.name!r}"
         self.backlog = Backlog(context, number, self.place, self.wake)
         self.consumers = Rotation()
-        self.claims = Claims([])
+        self.claims = Claims(context, number)
         self.unsettled = 0
         # Since the start. A delivery that needs no acknowledgement counts as acknowledged.
         self.published = self.delivered = self.acknowledged = self.redelivered = 0
@@ -81,6 +87,8 @@ class Queue:
         self._is_running = False
         self._awaits_commit = False
         self._deaths_left = 0
+        self._dying: Dying | None = None
+        self._overdraft: Overdraft | None = None
         self._alarm = Alarm(context.clock, self.wake)
         self.configure(settings)
 
@@ -99,13 +107,31 @@ class Queue:
 
     async def restore(self, pages: list[Page]) -> None:
         for page in pages:
-            claimed_size = await self.claims.restore(self._context, page, self.place)
+            claimed, claimed_size = await self.claims.restore(page)
+            self.unsettled += claimed
             if page.cold:
                 self.backlog.restore(page, page.summary.live_bytes - claimed_size)
-        self.unsettled = len(self.claims.entries())
+
+    def stored_bytes(self) -> int:
+        """Roughly, of what waits."""
+        return self.backlog.size + STORED_OVERHEAD * self.backlog.count
+
+    def is_bounded(self) -> bool:
+        return self.may_refuse or self._trims
 
     def has_room(self, size: int) -> bool:
         return not self._exceeds(1, size)
+
+    def has_room_in_transit(self, link: str, size: int) -> bool:
+        """For a message that this link brings to a full queue, from which another link may be taking them on."""
+        settings, backlog = self.settings, self.backlog
+        if not self.claims.has_link() or not within_headroom(settings, 1, size):
+            return False
+        if within_headroom(settings, backlog.count + 1, backlog.size + size):
+            return True
+        now = self._context.clock.now()
+        self._overdraft = self._overdraft or Overdraft(self.acknowledged, now)
+        return self._overdraft.admits(link, self.acknowledged, now)
 
     def put(self, message: Message, serial: int, weight: int, keep: bool, gated: bool) -> None:
         if not self._woken_at:
@@ -121,7 +147,7 @@ class Queue:
             entry.priority = min(message.priority, self._max_priority)
         elif self._is_quorum and message.priority > _QUORUM_NORMAL_PRIORITY:
             entry.priority = 1
-        self._flow.resident += weight
+        self._flow.resident += weight if weight < HEAVY else self._flow.bodies.hold(entry)
         self.published += 1
         self.backlog.add(entry, self._allowance)
 
@@ -145,7 +171,7 @@ class Queue:
 
     def purge(self, cause: str = "purged") -> int:
         count = self.backlog.count
-        self._remove(self.backlog.clear())
+        discard(self._context, self.backlog.clear())
         if count:
             self._context.drops.count(cause, number=count)
             self._context.trace.note(
@@ -157,9 +183,9 @@ class Queue:
         self.is_deleted = True
         self.tell_watchers()
         count = self.purge("queue deleted")
-        claimed = self.claims.entries()
-        self.claims.waiting.clear()
-        self.settle(claimed, Settlement.RELEASE)
+        for number in list(self.claims.waiting):
+            self.settle(self.claims.take(number), Settlement.RELEASE)
+        self._flow.throttled.pop(self._offer_all, None)
         self._context.dedup.change(self.dedup, "", None)
         self._alarm.cancel()
         return count
@@ -230,17 +256,17 @@ class Queue:
         self.unsettled -= len(entries)
         self.tell_watchers()
         if how is Settlement.ACK:
-            self._remove(entries)
+            discard(self._context, entries)
             self.acknowledged += len(entries)
             link = link_of(self.claims.names[entries[0].claimant - 1]) if entries and entries[0].claimant else ""
             self._note(record.SETTLED if link else record.ACKNOWLEDGED, entries, link)
         elif self.is_deleted:
-            self._remove(entries)
+            discard(self._context, entries)
             self._context.drops.count("queue deleted", number=len(entries))
             self._note(record.DROPPED, entries, reason="queue deleted")
         elif how is Settlement.REJECT:
             for entry in entries:
-                self._die(entry, REJECTED)
+                self._die_in_turn(entry, REJECTED)
         else:
             self._note(record.REQUEUED, entries)
             for entry in entries:
@@ -253,12 +279,29 @@ class Queue:
         if self.is_deleted:
             self.settle(entries, Settlement.RELEASE)
         elif entries:
-            self.claims.waiting[subscription.claimant] = entries
+            self.claims.keep(subscription.claimant, entries)
 
     def release_claims(self, is_gone: Callable[[str, str], bool]) -> None:
         for number in list(self.claims.waiting):
             if is_gone(self.name, self.claims.names[number - 1]):
-                self.settle(self.claims.waiting.pop(number), Settlement.RETRY)
+                self.settle(self.claims.take(number), Settlement.RETRY)
+
+    def set_sheddable(self, subscription: Subscription, on: bool) -> None:
+        if on:
+            self._flow.sheddable[subscription] = partial(page_out_held, self._context, self.number, subscription)
+        else:
+            self._flow.sheddable.pop(subscription, None)
+
+    def redeliver(self, subscription: Subscription) -> None:
+        self._context.spawn(deliver_owed(self._context, self.place, subscription))
+
+    def lose(self, entries: list[Entry]) -> None:
+        self.unsettled -= len(entries)
+        discard(self._context, entries)
+
+    def _offer_all(self) -> None:
+        for member in self.consumers.members:
+            member.offer()
 
     def _admit_claimant(self, name: str) -> int:
         known = len(self.claims.names)
@@ -310,7 +353,7 @@ class Queue:
 
     def _dispatch(self, now: int) -> list[Subscription]:
         backlog, journal = self.backlog, self._context.journal
-        budget, allowance = _WEIGHT_PER_TURN, self._flow.consumer_allowance()
+        budget, allowance = _WEIGHT_PER_TURN, self._flow.delivery_allowance()
         batches: dict[Subscription, list[Entry]] = {}
         while backlog.count and (turn := self.consumers.turn(allowance)) is not None:
             if budget <= 0:
@@ -326,6 +369,8 @@ class Queue:
                 self.consumers.served(subscription)
             elif not self._clear_the_way(lane, now):
                 break
+        if backlog.count and self.consumers.members and self._flow.is_throttling(allowance):
+            self._flow.throttled[self._offer_all] = allowance
         if batches and backlog.count:
             backlog.read_ahead()
         for subscription, entries in batches.items():
@@ -353,7 +398,7 @@ class Queue:
         if subscription.outlet is not None:
             subscription.outlet.spend(entries)
         if subscription.terms.auto_ack:
-            self._remove(entries)
+            discard(self._context, entries)
             return weight
         self.unsettled += len(entries)
         subscription.hold(entries, weight)
@@ -371,7 +416,7 @@ class Queue:
                 return entry.expires
             if not self._kill_first(lane, entry, EXPIRED):
                 return 0
-        expires = lane.cold[0].summary.expires if lane.cold else 0
+        expires = lane.next_expiry()
         if 0 < expires <= now:
             self.backlog.load(lane, _WEIGHT_PER_TURN if self.backlog.count > _DEATHS_PER_TURN else 1 << 16)
             return 0
@@ -424,7 +469,7 @@ class Queue:
             entry.count += 1
             entry.redelivered = True
             if entry.count >= self._max_deliveries:
-                self._die(entry, DELIVERY_LIMIT)
+                self._die_in_turn(entry, DELIVERY_LIMIT)
                 return
             self.redelivered += 1
         entry.claimant = 0
@@ -432,16 +477,26 @@ class Queue:
             entry.page.note(entry)
         self.backlog.put_back(entry)
 
+    def _die_in_turn(self, entry: Entry, reason: str) -> None:
+        """For an entry that was delivered. If it is paged out, its dead letter must wait for the message."""
+        if entry.is_paged_out and reason == REJECTED and self.settings.dead_letter_exchange is None:
+            discard(self._context, [entry])
+            self._note(record.DROPPED, [entry], "", reason)
+            self.dropped[reason] += 1
+            self._context.drops.count(reason, self.place)
+        elif entry.is_paged_out or (self._dying is not None and self._dying.waiting):
+            self._dying = self._dying or Dying(self._context, self.place, self._die_late)
+            self._dying.add(entry, reason)
+            self.unsettled += 1
+        else:
+            self._die(entry, reason)
+
+    def _die_late(self, entry: Entry, reason: str) -> None:
+        self.unsettled -= 1
+        if not entry.settled:
+            self._die(entry, reason)
+
     def _die(self, entry: Entry, reason: str) -> None:
-        self._remove([entry])
+        discard(self._context, [entry])
         self._note(record.DROPPED if self.settings.dead_letter_exchange is None else record.DIED, [entry], "", reason)
         self._host.dead_letter(self, entry.message, entry.durable, reason)
-
-    def _remove(self, entries: list[Entry]) -> None:
-        weight = 0
-        for entry in entries:
-            entry.settled = True
-            weight += entry.weight
-            if entry.page is not None:
-                entry.page.note(entry)
-        self._flow.resident -= weight

@@ -67,7 +67,9 @@ async def restore(context: Context, vhost_named: Callable[[str], Vhost]) -> None
 async def _has_parked(context: Context, queue: Queue) -> bool:
     """An earlier version parked in a client's queue as it was. Otherwise such a name is the client's own affair."""
     browser = Browser(context, queue.backlog)
-    entries = queue.claims.entries() or await browser.next(_PEEKED)
+    if queue.unsettled:  # a link has claimed some, which cannot be seen from here
+        return True
+    entries = await browser.next(_PEEKED)
     while entries and not any(is_parked(queue.name, entry.message) for entry in entries):
         entries = await browser.next(_PEEKED)
     return bool(entries)

@@ -67,7 +67,13 @@ class Retained:
     def has_room(self, message: Message) -> bool:
         node = self._by_key.get(message.key)
         freed = _weigh(node.message) if node is not None and node.message is not None else 0
-        return not message.body or _weigh(message) - freed <= max(self._context.flow.retained_room, 0)
+        fits = _weigh(message) - freed <= max(self._context.flow.retained_room, 0)
+        return fits or not message.body or not self.is_news(message)
+
+    def pass_over(self, message: Message) -> None:
+        """It is delivered, but has no room here. The value that it replaces must not pass for the current one."""
+        self._clear(message.key)
+        self._context.drops.count("not retained", "the full room for retained messages")
 
     def set(self, message: Message) -> None:
         """An empty body clears the key."""
@@ -132,7 +138,7 @@ class Retained:
             if word not in node.children:
                 node.children[word] = _Node()
             node = node.children[word]
-        self._context.flow.retained_room -= _weigh(message) - (0 if node.message is None else _weigh(node.message))
+        self._context.flow.retained += _weigh(message) - (0 if node.message is None else _weigh(node.message))
         self._tombstones += (not message.body) - (node.message is not None and not node.message.body)
         node.message, node.expires = message, expires
         self._by_key[message.key] = node
@@ -150,7 +156,7 @@ class Retained:
         node = self._by_key.pop(key, None)
         if node is None or node.message is None:
             return
-        self._context.flow.retained_room += _weigh(node.message)
+        self._context.flow.retained -= _weigh(node.message)
         self._context.records.put(RECORD_KIND, msgpack.encode((self._vhost, key)), None)
         self._tombstones -= not node.message.body
         node.message = None

@@ -104,6 +104,19 @@ class Session(Defining):
     def check_address(self, exchange: str, key: bytes) -> None:
         self._guard.check_address(exchange, key)
 
+    def obstacle(self, message: Message, is_link: bool = False) -> str:
+        """While the store's room is rationed, why the message must wait for it, or "". Nothing changes."""
+        rationing = self._context.flow.rationing
+        return rationing.obstacle(self._intake.places_of(message), is_link) if rationing.cause else ""
+
+    def first_obstacle(self, messages: list[Message]) -> str:
+        return next(filter(None, map(self.obstacle, messages)), "")
+
+    def obstacle_at(self, name: str, is_link: bool = False) -> str:
+        """Likewise for any message to this queue or stream."""
+        place = self._vhost.queues.get(name) or self._vhost.streams.get(name)
+        return "" if place is None else self._context.flow.rationing.obstacle([place], is_link)
+
     def may_hear(self, message: Message) -> bool:
         return self._guard.may_hear(TOPIC_EXCHANGE, message)
 

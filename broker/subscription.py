@@ -1,7 +1,7 @@
 """One consumer's hold on one queue."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from typing import Final, Protocol
 
@@ -58,8 +58,8 @@ class Terms(Struct, frozen=True):
     shared: SharedWindow | None = None
     ack_timeout_ms: int | None = None  # the queue's own setting goes first
     # With a name here, each delivery is marked in the store as this claimant's. It stays so across disconnects and
-    # restarts until it is settled, and is in `held` of the claimant's next subscription. A claimant is handed
-    # messages before their commit, and so must wait for `after_commit` before it passes them on.
+    # restarts until it is settled. The claimant's next subscription has it in `held` at once, and is delivered it
+    # first. A claimant is handed messages before their commit, and so must wait for `after_commit` to pass them on.
     claimant: str = ""
     tag: str = ""  # what its client calls it, for operators
 
@@ -72,6 +72,9 @@ class Source(Protocol):
     def settle(self, entries: list[Entry], how: Settlement) -> None: ...
     def unsubscribe(self, subscription: "Subscription") -> None: ...
     def keep_claims(self, subscription: "Subscription", entries: list[Entry]) -> None: ...
+    def set_sheddable(self, subscription: "Subscription", on: bool) -> None: ...
+    def redeliver(self, subscription: "Subscription") -> None: ...
+    def lose(self, entries: list[Entry]) -> None: ...
 
 
 class Outlet(Protocol):
@@ -93,7 +96,12 @@ class Subscription:
     ) -> None:
         self.terms = terms
         self.held: dict[int, Entry] = {}  # unsettled, by serial, in order of delivery
-        self.weight = 0  # of `held`
+        self.owed: dict[int, None] = {}  # those of `held` that are to be delivered again, ahead of any other
+        self.weight = 0  # of `held` without `owed`, whether paged out or not
+        self.keeps_messages = False  # the consumer still works on what it was delivered, so paging would free nothing
+        self.on_lost: Callable[[list[int]], None] | None = None  # see `lose`
+        self.is_sheddable = False
+        self.is_redelivering = False
         self.claimant = 0
         self.user = ""
         self.is_active = is_active  # it takes deliveries
@@ -119,7 +127,7 @@ class Subscription:
         entries = [entry for serial in serials if (entry := pop(serial, None)) is not None]
         if not entries:
             return
-        self.weight -= sum([entry.weight for entry in entries])
+        self._unweigh(entries)
         if self._held_since and how is not Settlement.ACK:
             for entry in entries:
                 self._held_since.pop(entry.serial, None)
@@ -131,7 +139,17 @@ class Subscription:
         if self.is_active:
             self.offer()
         elif not self.held:
-            self._closed(self)
+            self._finish()
+
+    def redeliver(self, serials: list[int]) -> None:
+        """The consumer has let go of these messages, but still holds them. Once it is not paused, they come first."""
+        known = [serial for serial in serials if serial in self.held]
+        self.weight -= sum([self.held[serial].weight for serial in known if serial not in self.owed])
+        later = list(self.owed)
+        self.owed.clear()
+        self.owed.update(dict.fromkeys(known + later))
+        self.expect_shedding()
+        self.offer()
 
     def set_prefetch(self, prefetch: int) -> None:
         self._prefetch = prefetch
@@ -157,28 +175,33 @@ class Subscription:
                 self._shared.turns.waiting.pop(self._take_turn, None)
             self._source.unsubscribe(self)
         if not self.held:
-            self._closed(self)
+            self._finish()
 
     def close(self) -> None:
         """Cancel, and give back what is held."""
         self.cancel()
         if self.claimant:
             entries, self.held, self.weight = list(self.held.values()), {}, 0
+            self.owed.clear()
             self._source.keep_claims(self, entries)
-            self._closed(self)
+            self._finish()
         else:
             self.settle(list(self.held), Settlement.RETRY)
 
     # The rest is for the core.
 
     def offer(self) -> None:
-        if self.is_active and not self.is_offered:
+        if self.owed:
+            if not self._paused and not self.is_redelivering:
+                self.is_redelivering = True
+                self._source.redeliver(self)
+        elif self.is_active and not self.is_offered:
             self._source.offer(self)
 
     def room(self) -> int:
         """Asking joins the wait for a shared window that has nothing for it now."""
         room, shared = UNLIMITED if self.terms.auto_ack else self._prefetch - len(self.held), self._shared
-        if self._paused or self._awaits_turn or not self.is_active:
+        if self._paused or self._awaits_turn or self.owed or not self.is_active:
             room = 0
         if room > 0 and shared is not None and shared.limit < UNLIMITED:
             room = min(room, shared.turns.share(self._take_turn, self._served_at))
@@ -201,12 +224,47 @@ class Subscription:
         if self._shared is not None:
             self._shared.turns.spend(len(entries))
             self._served_at = moment()  # before the delivery, as its queue asks for room again first
+        if not self.is_sheddable and not self.keeps_messages:
+            self.expect_shedding()
+
+    def expect_shedding(self) -> None:
+        if self.held:
+            self.is_sheddable = True
+            self._source.set_sheddable(self, True)
+
+    def owed_now(self) -> Iterator[Entry]:
+        return map(self.held.__getitem__, () if self._paused else self.owed)
+
+    def deliver_again(self, entries: list[Entry]) -> None:
+        """Some of `owed_now`. They passed the outlet when they were first delivered."""
+        for entry in entries:
+            del self.owed[entry.serial]
+            self.weight += entry.weight
+        if not self._call_consumer(entries, False):
+            self.end(Ending.FAILED)
+
+    def lose(self, entries: list[Entry]) -> None:
+        """These could not be read back. A consumer without `on_lost` is ended, to start afresh without them."""
+        for entry in entries:
+            del self.held[entry.serial]
+        self._unweigh(entries)
+        if self._shared is not None:
+            self._shared.turns.room += len(entries)
+            self._shared.turns.deal_soon()
+        self._source.lose(entries)
+        if self.on_lost is None:
+            self.end(Ending.FAILED)
+        else:
+            self.on_lost([entry.serial for entry in entries])
 
     def deliver(self, entries: list[Entry]) -> bool:
+        return self._call_consumer(entries, self.outlet is not None)
+
+    def _call_consumer(self, entries: list[Entry], must_screen: bool) -> bool:
         assert self._consumer is not None
         self._served_at = moment()
         try:
-            if self.outlet is not None:
+            if must_screen:
                 entries = self.screen(entries)
             if entries:
                 self._consumer.deliver(entries)
@@ -243,3 +301,20 @@ class Subscription:
             since[serial] = now
         if now - since[next(iter(held))] >= self.ack_timeout_ms:
             self.end(Ending.ACK_TIMEOUT)
+
+    def _unweigh(self, entries: list[Entry]) -> None:
+        owed = self.owed
+        if not owed:
+            self.weight -= sum([entry.weight for entry in entries])
+            return
+        for entry in entries:
+            if entry.serial in owed:
+                del owed[entry.serial]
+            else:
+                self.weight -= entry.weight
+
+    def _finish(self) -> None:
+        if self.is_sheddable:
+            self.is_sheddable = False
+            self._source.set_sheddable(self, False)
+        self._closed(self)

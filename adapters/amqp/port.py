@@ -41,6 +41,13 @@ class Client:
             raise AmqpError(Code.RESOURCE_ERROR, text)
         self._held += size
 
+    def hold_for_commit(self, size: int) -> None:
+        """Likewise for a transaction's message. All connections together may hold as much as one."""
+        if size > 0 and self.flow.in_transactions > self._held and self.flow.in_transactions + size > self._most_held:
+            raise AmqpError(Code.RESOURCE_ERROR, "the site has no room for more open transactions; try again later")
+        self.hold(size)
+        self.flow.in_transactions += size
+
 
 class Port:
     """A channel's way to its client."""

@@ -93,9 +93,9 @@ class Publishing:
         message = to_message(self._exchange, self._key, self._properties, self._fields, body)
         if self._transaction is not None:
             self._session.check_publish(message)
-            self._port.client.hold(weigh(message))
+            self._port.client.hold_for_commit(weigh(message))
             self._transaction.append((message, self._mandatory))
-        elif self._wire.must_postpone:
+        elif self._wire.must_postpone and self._wire.must_wait(partial(self._session.obstacle, message)):
             self.postponed += 1
             self._wire.postpone(partial(self._publish_postponed, message, self._mandatory), weigh(message))
         else:
@@ -144,7 +144,8 @@ class Publishing:
 
     def commit(self) -> None:
         self._check_transactional()
-        if self._transaction and self._wire.must_postpone:
+        messages = [message for message, _ in self._transaction or ()] if self._wire.must_postpone else []
+        if messages and self._wire.must_wait(partial(self._session.first_obstacle, messages)):
             self.postponed += 1
             self.is_commit_postponed = True
             self._wire.postpone(self._commit_postponed, 0)
@@ -181,7 +182,7 @@ class Publishing:
         if not messages:
             return []
         self._transaction = []
-        self._port.client.hold(-sum([weigh(message) for message, _ in messages]))
+        self._port.client.hold_for_commit(-sum([weigh(message) for message, _ in messages]))
         return messages
 
     def _check_transactional(self) -> None:

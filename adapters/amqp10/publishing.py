@@ -83,7 +83,7 @@ class Publishing(Link):
             self._refuse(delivery, error)
             return
         wire = self.port.client.wire
-        if wire.must_postpone:
+        if wire.must_postpone and wire.must_wait(partial(self._session.obstacle, message)):
             self._postponed += 1
             wire.postpone(partial(self._publish_postponed, delivery, message), weigh(message))
         else:

@@ -19,7 +19,7 @@ from broker.intake import Outcome
 from broker.linking import LinkSession
 from broker.mesh.door import Arrivals, Departures
 from broker.mesh.interest import Changes
-from broker.message import Message
+from broker.message import Errand, Message
 from broker.subscription import LAST_RESORT
 
 # After a start, what the site wanted before still holds this long, for its subscribers to come back.
@@ -148,6 +148,11 @@ class _ExchangeDestination(LocalDestination):
         if self._grace is not None:
             self._grace.cancel()
 
+    def _obstacle(self, message: Message) -> str:
+        if message.tour is not None and message.tour.errand is Errand.REPLY:  # it keeps its own exchange
+            return self._session.obstacle(message, True)
+        return super()._obstacle(message)
+
     def _take_in(self, message: Message) -> Outcome:
         assert self._arrivals is not None
         return self._arrivals.take(message)
@@ -172,12 +177,12 @@ class _QueueSource(LocalSource):
     def allow(self, window: int) -> None:
         self._window = window
         super().allow(window)
-        self._subscription.set_prefetch(min(window, self._room))
+        self._claimant.subscription.set_prefetch(min(window, self._room))
 
     def tell(self, note: Note) -> None:
         if isinstance(note, Room):
             self._room = note.messages
-            self._subscription.set_prefetch(min(self._window, self._room))
+            self._claimant.subscription.set_prefetch(min(self._window, self._room))
 
     def _pass_on(self, entries: list[Entry]) -> None:
         way = buffer_name(self._site, reply_link(self._spec.link))

@@ -3,6 +3,7 @@
 import asyncio
 from typing import Final
 
+from adapters.ends.claiming import Claimant
 from adapters.ends.contract import (
     DestinationListener,
     Fate,
@@ -24,7 +25,7 @@ from broker.errors import Reason, Refused
 from broker.intake import ROUTED, Outcome
 from broker.linking import LinkSession
 from broker.message import Message
-from broker.subscription import Ending, Subscription, Terms
+from broker.subscription import Ending, Terms
 
 BYTES_IN_FLIGHT: Final = 16 << 20
 BUFFER_PREFIX: Final = "crossdock."
@@ -55,7 +56,6 @@ def copy_retained(session: LinkSession, buffer: str, spec: SourceSpec) -> None:
 class LocalSource:
     """Claims what it sends. `same_store` says that the destination shares its commits, so that none is waited for."""
 
-    _subscription: Subscription
     _listener: SourceListener
     _priority = 0
 
@@ -68,8 +68,9 @@ class LocalSource:
         self._site = site
         self._queue = spec.queue or buffer_name(site, spec.link)
         self._later = asyncio.get_running_loop().call_soon if same_store else broker.after_commit
-        self._inherited: list[Entry] = []
-        self._gathered: list[Entry] = []
+        self._claimant = Claimant(
+            broker, BYTES_IN_FLIGHT, lambda step: self._later(step), self._pass_on, self._forget, self._ended
+        )
         self._is_open = False
 
     async def open(self, listener: SourceListener) -> Supply:
@@ -79,29 +80,33 @@ class LocalSource:
                 self._session.ensure_queue(self._queue)
             elif self._site:
                 self._keep_buffer()
-            self._subscription = self._session.subscribe(self._queue, self, terms)
+            self._claimant.open(self._session, self._queue, terms, not self._site)
         except Refused as refusal:
             raise WayDown(refusal.text) from None
         self._listener, self._is_open = listener, True
-        self._inherited = list(self._subscription.held.values())
+        inherited = list(self._claimant.subscription.held)
         # Until its commit, an earlier settlement could still be undone, and so its receipt must stay.
         await self._broker.stored()
         place = Place(self._broker.site, self._session.vhost_name, self._spec.exchange)
-        return Supply(place, self._broker.store_id, [entry.serial for entry in self._inherited])
+        return Supply(place, self._broker.store_id, inherited)
 
     def allow(self, window: int) -> None:
-        if window and self._inherited:
-            inherited, self._inherited = self._inherited, []
-            self.deliver(inherited)
-        self._subscription.set_prefetch(window)
+        self._claimant.allow(window)
+
+    def page_out(self) -> None:
+        """The listener has let go of what is unsettled. That arrives again, in order, after the next `allow`."""
+        if self._is_open:
+            self._claimant.page_out()
+
+    def put_first(self, serial: int) -> None:
+        """Of what is to arrive again."""
+        self._claimant.put_first(serial)
 
     def settle(self, serials: list[int]) -> None:
         if not self._is_open:
             return
-        self._subscription.settle(serials)
-        if self._subscription.weight < BYTES_IN_FLIGHT:
-            self._subscription.resume()
-        self._broker.after_commit(lambda: self._listener.forgotten(serials) if self._is_open else None)
+        self._claimant.settle(serials)
+        self._forget(serials)
 
     def report(self) -> Report:
         depth, exchange, trouble = self._session.depth(self._queue), self._spec.exchange, ""
@@ -112,7 +117,8 @@ class LocalSource:
                     self._keep_buffer()
             except Refused as refusal:
                 trouble = refusal.text
-        return Report(depth.waiting + len(self._subscription.held), depth.oldest_ms, depth.dropped, trouble)
+        held = len(self._claimant.subscription.held)
+        return Report(depth.waiting + held, depth.oldest_ms, depth.dropped, trouble)
 
     def tell(self, note: Note) -> None:
         """A shovel has no use for any."""
@@ -120,29 +126,15 @@ class LocalSource:
     def close(self) -> None:
         if self._is_open:
             self._is_open = False
-            self._subscription.close()
+            self._claimant.close()
 
-    # As the queue's consumer
+    def _forget(self, serials: list[int]) -> None:
+        self._broker.after_commit(lambda: self._listener.forgotten(serials) if self._is_open else None)
 
-    def deliver(self, entries: list[Entry]) -> None:
-        if self._subscription.weight >= BYTES_IN_FLIGHT:
-            self._subscription.pause()
-        self._later(lambda: self._gather(entries))
-
-    def ended(self, why: Ending) -> None:
+    def _ended(self, why: Ending) -> None:
         if self._is_open:
             self.close()
             self._listener.failed(WayDown(f"queue {self._queue!r}: {why.value}"))
-
-    def _gather(self, entries: list[Entry]) -> None:
-        """One commit frees the deliveries of many turns, and each batch costs a frame and its answers."""
-        if not self._gathered:
-            asyncio.get_running_loop().call_soon(self._pass_on_gathered)
-        self._gathered += entries
-
-    def _pass_on_gathered(self) -> None:
-        entries, self._gathered = self._gathered, []
-        self._pass_on(entries)
 
     def _pass_on(self, entries: list[Entry]) -> None:
         if self._is_open:
@@ -211,10 +203,21 @@ class LocalDestination:
         message.tour = message.version = None
         return self._session.take_in(message, self._spec.queue)
 
+    def _obstacle(self, message: Message) -> str:
+        """While the store's room is rationed, why the message must wait."""
+        name = self._spec.stream or self._spec.queue
+        if name is not None:
+            return self._session.obstacle_at(name, True)
+        message.exchange = self._spec.exchange or ""
+        return self._session.obstacle(message, True)
+
     def _take(self, parcels: list[Parcel], taken: list[int], mishaps: list[Mishap]) -> str:
         """Returns what stopped it, if anything did."""
         take_in, is_queue = self._take_in, self._spec.exchange is None
+        is_rationed = bool(self._broker.flow.rationing.cause)
         for parcel in parcels:
+            if is_rationed and (obstacle := self._obstacle(parcel.message)):
+                return obstacle
             try:
                 outcome = take_in(parcel.message)
             except Refused as refusal:

@@ -11,6 +11,10 @@ class SortingDestination(LocalDestination):
         self._listener, self._is_open = listener, True
         return Inlet(Place(self._broker.site, self._session.vhost_name, None), self._session.max_message_size)
 
+    def _obstacle(self, message: Message) -> str:
+        assert self._spec.choose_queue is not None
+        return self._session.obstacle_at(self._spec.choose_queue(message), True)
+
     def _take_in(self, message: Message) -> Outcome:
         assert self._spec.choose_queue is not None
         queue = self._spec.choose_queue(message)

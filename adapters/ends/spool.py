@@ -224,6 +224,8 @@ class Spool:
 
     def _put(self, message: Message) -> str:
         """Returns why it could not be stored, if it could not."""
+        if obstacle := self._session.obstacle_at(self._buffer):
+            return obstacle
         try:
             outcome = self._session.take_in(message, self._buffer)
         except Refused as refusal:

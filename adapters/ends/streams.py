@@ -13,6 +13,7 @@ from adapters.ends.notes import Note
 from adapters.ends.specs import SourceSpec
 from broker.core import Broker
 from broker.errors import Reason, Refused
+from broker.inflight import Share
 from broker.intake import Outcome
 from broker.linking import LinkSession
 from broker.message import Message
@@ -63,6 +64,9 @@ class StreamSource:
         self._base = 0
         self._window = 0
         self._woken = asyncio.Event()
+        self._share = Share(broker.flow.in_flight, self._woken.set)
+        self._urgent = 0  # the sequence number of one that the link can do nothing without
+        self._round = 0  # what an earlier one left on its way is not passed on
         self._task: asyncio.Task[None] | None = None
         self._is_open = False
 
@@ -88,13 +92,28 @@ class StreamSource:
 
     def allow(self, window: int) -> None:
         self._window = window
+        if not window and self._site:
+            self._share.close()  # the other site has them, and may hold them for long
         self._woken.set()
+
+    def page_out(self) -> None:
+        """As for a `LocalSource`, and so is `put_first`."""
+        self._inherited = deque(sorted([serial - self._base for serial in self._sent] + list(self._inherited)))
+        self._sent, self._weight, self._window, self._urgent = {}, 0, 0, 0
+        self._round += 1
+        self._share.close()
+
+    def put_first(self, serial: int) -> None:
+        if serial - self._base in self._inherited:
+            self._urgent = serial - self._base
 
     def settle(self, serials: list[int]) -> None:
         if not self._is_open:
             return
         known = [serial for serial in serials if serial in self._sent]
-        self._weight -= sum([self._sent.pop(serial, 0) for serial in known])
+        freed = sum([self._sent.pop(serial, 0) for serial in known])
+        self._weight -= freed
+        self._broker.after_commit(lambda: self._share.release(freed))
         self._cursor.settle([serial - self._base for serial in known])
         self._forget_when_stored(serials)
         self._woken.set()
@@ -112,6 +131,7 @@ class StreamSource:
 
     def close(self) -> None:
         self._is_open = False
+        self._share.close()
         if self._stream is not None:
             self._stream.watchers.discard(self._woken.set)
         if self._task is not None:
@@ -129,6 +149,8 @@ class StreamSource:
                     await (self._send_again(stream, room) if self._inherited else self._send_new(stream, room))
                     await asyncio.sleep(0)
                 else:
+                    if not self._share.is_waiting:
+                        self._share.stop_waiting()
                     await self._woken.wait()
         except Refused as refusal:
             cause = refusal.text
@@ -151,6 +173,7 @@ class StreamSource:
         if not self._cursor.follow(stream) and self._inherited:
             self._forget_when_stored([self._base + sequence for sequence in self._inherited])
             self._inherited.clear()
+            self._urgent = 0
         if stream is not None and stream is not self._stream:
             self._base = _first_serial(stream)
             stream.watchers.add(self._woken.set)
@@ -159,21 +182,22 @@ class StreamSource:
 
     def _room(self) -> int:
         room = min(self._window - len(self._sent), _PER_TURN) if self._weight < BYTES_IN_FLIGHT else 0
+        room = 0 if self._share.is_waiting else room
         return min(room, self._session.streams.room(self._woken.set)) if room > 0 else 0
 
     async def _send_new(self, stream: Stream, room: int) -> None:
-        batch = await stream.read(self._cursor.next, room)
-        if self._follow() is stream:
+        number, batch = self._round, await stream.read(self._cursor.next, room)
+        if self._follow() is stream and number == self._round:
             self._cursor.claim([entry.sequence for entry in batch.entries], batch.next)
             self._send(batch.entries)
 
     async def _send_again(self, stream: Stream, room: int) -> None:
-        batch = await stream.read(self._inherited[0], room)
-        if self._follow() is not stream:
+        number, first = self._round, self._urgent or self._inherited[0]
+        batch = await stream.read(first, 1 if self._urgent else room)
+        if self._follow() is not stream or number != self._round:
             return
-        wanted = set()
-        while self._inherited and self._inherited[0] < batch.next:
-            wanted.add(self._inherited.popleft())
+        wanted = {sequence for sequence in self._inherited if first <= sequence < batch.next}
+        self._inherited = deque([sequence for sequence in self._inherited if sequence not in wanted])
         entries = [entry for entry in batch.entries if entry.sequence in wanted]
         if gone := list(wanted.difference([entry.sequence for entry in entries])):
             self._cursor.give_up(gone)
@@ -181,14 +205,18 @@ class StreamSource:
         self._send(entries)
 
     def _send(self, entries: list[StreamEntry]) -> None:
+        """They are claimed. What the link has no room for yet is read again."""
+        weights, is_urgent, self._urgent = [weigh(entry.message) for entry in entries], bool(self._urgent), 0
+        count = self._share.take(weights, is_urgent)
+        self._inherited.extendleft([entry.sequence for entry in reversed(entries[count:])])
+        entries, number = entries[:count], self._round
         if not entries:
             return
         self._session.streams.given(entries)
         parcels = [Parcel(self._base + entry.sequence, entry.message) for entry in entries]
-        weights = {parcel.serial: weigh(parcel.message) for parcel in parcels}
-        self._sent |= weights
-        self._weight += sum(weights.values())
-        self._later(lambda: self._listener.arrived(parcels) if self._is_open else None)
+        self._sent.update(zip([parcel.serial for parcel in parcels], weights, strict=False))
+        self._weight += sum(weights[:count])
+        self._later(lambda: self._listener.arrived(parcels) if self._is_open and number == self._round else None)
 
     def _forget_when_stored(self, serials: list[int]) -> None:
         self._broker.after_commit(lambda: self._listener.forgotten(serials) if self._is_open else None)

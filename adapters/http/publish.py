@@ -12,7 +12,7 @@ from adapters.http.batches import MAX_LINES, MESSAGES, OFF, batch_form, read_bat
 from adapters.http.convert import read_headers, to_message
 from adapters.http.errors import Failure, from_refusal, json_response, shown
 from adapters.http.logins import Logins
-from adapters.http.traffic import Traffic
+from adapters.http.traffic import Traffic, blocked
 from adapters.http.urls import Options, name_in, topic_key
 from adapters.transport.ids import id_text
 from adapters.transport.text import text_bytes
@@ -131,6 +131,8 @@ async def _route(session: Session, messages: list[Message], stream: str) -> tupl
         if session.tenure.publishing is not None:
             # Nothing may be awaited between this and `publish`, which charges: other requests wait for the same credit.
             await session.tenure.publishing.ready()
+        if obstacle := session.obstacle_at(stream) if stream else session.obstacle(message):
+            return accepted, blocked(obstacle)
         try:
             receipt = session.streams.append(stream, message) if stream else None
             outcome = session.publish(message) if receipt is None else receipt.outcome

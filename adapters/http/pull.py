@@ -90,8 +90,9 @@ class Pulling:
                 self._traffic.check_running()
                 return json_response(Pulled(None, []))
             lease = self._leases.grant(session, queue, subscription, seconds)
+            entries = [entry for entry in poll.entries if entry.serial in subscription.held]
             unless_leased.pop_all()
-        return json_response(Pulled(lease.name, [_leased(lease, entry) for entry in subscription.held.values()]))
+        return json_response(Pulled(lease.name, [_leased(lease, entry) for entry in entries]))
 
     async def ack(self, request: Request) -> Response:
         with closing(await self._connect(request)) as session:
@@ -174,6 +175,7 @@ class _Poll:
 
     def __init__(self, session: Session, queue: str, most: int) -> None:
         self.wake = asyncio.Event()
+        self.entries: list[Entry] = []  # as they were handed over, since the subscription's own may be paged out
         self._session = session
         self._queue = queue
         self._most = most
@@ -187,9 +189,9 @@ class _Poll:
         now = asyncio.get_running_loop().time
         deadline = now() + seconds
         while True:
-            subscription, entries, _ = await self._session.get(self._queue, Terms(), self._most)
+            subscription, self.entries, _ = await self._session.get(self._queue, Terms(), self._most)
             left = deadline - now()
-            if entries or left <= 0 or must_end():
+            if self.entries or left <= 0 or must_end():
                 return subscription
             # The end of a consumer would delete an auto-delete queue, so such a queue is asked again and again.
             if not settings.auto_delete:
@@ -214,6 +216,7 @@ class _Poll:
     # For the core
 
     def deliver(self, entries: list[Entry]) -> None:
+        self.entries += entries
         if self._subscription is not None:
             self._subscription.pause()
         self.wake.set()

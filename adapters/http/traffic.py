@@ -18,6 +18,10 @@ _ALWAYS_FITS: Final = 64 << 10
 _LAST_COMMIT_SECONDS: Final = 0.6
 
 
+def blocked(reason: str) -> Failure:
+    return Failure(503, "blocked", f"the site takes no messages for now: {reason}")
+
+
 class Traffic:
     """A member of `Wires`, only to hear of the shutdown."""
 
@@ -41,7 +45,7 @@ class Traffic:
     def check_unblocked(self) -> None:
         self.check_running()
         if self.broker.flow.blocked:
-            raise Failure(503, "blocked", f"the site takes no messages for now: {self.broker.flow.blocked}")
+            raise blocked(self.broker.flow.blocked)
 
     @asynccontextmanager
     async def body(self, request: Request, limit: int, what: str) -> AsyncIterator[bytes]:

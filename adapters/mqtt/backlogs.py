@@ -2,6 +2,7 @@
 
 import secrets
 from collections import Counter
+from collections.abc import Iterable
 from typing import Final
 
 from msgspec import msgpack
@@ -14,7 +15,6 @@ from broker.definitions import TOPIC_EXCHANGE, Binding, QueueSettings
 from broker.linking import LinkSession
 from broker.session import Session
 
-MAX_BACKLOG: Final = 1_000_000
 SHARE_RECORD: Final = "mqtt share"
 
 
@@ -36,7 +36,7 @@ class Backlogs:
 
     @property
     def _settings(self) -> QueueSettings:
-        return QueueSettings(max_length=MAX_BACKLOG, max_bytes=self._broker.limits.buffer)
+        return QueueSettings(max_bytes=self._broker.limits.buffer)
 
     def open(self, session: ClientSession, core: Session) -> None:
         if session.is_persistent:
@@ -62,6 +62,10 @@ class Backlogs:
             self._apply_limits(queue)
         else:
             self._delete_share(queue)
+
+    def follow_limits(self, sessions: Iterable[ClientSession]) -> None:
+        for queue in [*(session.queue for session in sessions if session.is_persistent), *self._members]:
+            self._apply_limits(queue)
 
     def discard(self, session: ClientSession) -> None:
         if session.is_persistent and session.queue:

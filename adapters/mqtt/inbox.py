@@ -48,7 +48,7 @@ class Inbox:
             message = to_message(publish, key, self._session.name, given)
         else:
             message = to_message(publish, key_of(publish.topic), self._session.name, None)
-        if self._wire.must_postpone:
+        if self._wire.must_postpone and self._wire.must_wait(partial(self._core.obstacle, message)):
             self._wire.postpone(partial(self._publish_late, message, publish.qos, publish.packet_id), weigh(message))
         else:
             self._publish(message, publish.qos, publish.packet_id)

@@ -47,8 +47,16 @@ class Feed:
     def deliver(self, entries: list[Entry]) -> None:
         self._outbox.take(self, entries)
         if self.subscription.weight > _MAX_WEIGHT:
-            self._is_paused = True
-            self.subscription.pause()
+            self.pause()
+
+    def pause(self) -> None:
+        self._is_paused = True
+        self.subscription.pause()
+
+    def resume(self) -> None:
+        if self._is_paused and self.subscription.weight <= _MAX_WEIGHT:
+            self._is_paused = False
+            self.subscription.resume()
 
     def ended(self, why: Ending) -> None:
         self._outbox.lose(why)
@@ -59,21 +67,19 @@ class Feed:
 
     def settle(self, most_prefetch: int) -> None:
         subscription = self.subscription
-        if self.prefetch < most_prefetch and len(subscription.held) >= self.prefetch:
+        if self.prefetch < most_prefetch and len(subscription.held) >= self.prefetch and not subscription.owed:
             self.prefetch = min(self.prefetch * 2, most_prefetch)
             subscription.set_prefetch(self.prefetch)
         done, self.done = self.done, []
         subscription.settle(done)
-        if self._is_paused and subscription.weight <= _MAX_WEIGHT:
-            self._is_paused = False
-            subscription.resume()
+        self.resume()
 
 
 class Outbox:
     __slots__ = (
         "_core", "_exact_window", "_flights_changed", "_gate", "_is_closed", "_is_due", "_kept_waiting",
-        "_last_inherited", "_own", "_realm", "_resumed", "_sent", "_session", "_settling", "_shares", "_waiting",
-        "_window", "_wire", "_writer",
+        "_last_inherited", "_own", "_paged_out", "_realm", "_resumed", "_sent", "_session", "_settling", "_shares",
+        "_waiting", "_window", "_wire", "_writer",
     )  # fmt: skip
 
     def __init__(self, wire: Wire, realm: Realm, core: Session, session: ClientSession, writer: Writer) -> None:
@@ -89,7 +95,8 @@ class Outbox:
         self._shares: dict[bytes, Feed] = {}
         self._waiting: list[tuple[Feed, Entry]] = []
         self._kept_waiting = 0  # how many of them an earlier turn could not send
-        self._sent: dict[int, tuple[Feed, Entry] | None] = {}  # by packet id; None once only PUBCOMP is missing
+        self._paged_out: list[Feed] = []  # they have taken back what waited, since memory was short
+        self._sent: dict[int, tuple[Feed, int] | None] = {}  # serials by packet id; None once only PUBCOMP is missing
         self._resumed: dict[int, int] = {}  # by serial, the ids under which an earlier connection sent messages
         self._last_inherited = 0
         self._settling: list[Feed] = []
@@ -114,9 +121,7 @@ class Outbox:
                 {serial: number for serial, number in session.unacknowledged.items() if serial in held}
             )
             self._last_inherited = max(held)
-            self._waiting = [(feed, held[serial]) for serial in sorted(held)]
-            self._kept_waiting = len(held)
-            self.wake()
+            feed.subscription.redeliver(sorted(held))
 
     def open_share(self, shared: Filter, queue: str) -> None:
         if shared.text in self._shares:
@@ -128,13 +133,14 @@ class Outbox:
         """What is in flight is still completed."""
         feed = self._shares.pop(text)
         feed.subscription.cancel()
-        feed.subscription.settle([entry.serial for owner, entry in self._waiting if owner is feed], Settlement.RELEASE)
+        feed.subscription.settle(self._unsent(feed), Settlement.RELEASE)
         self._waiting = [item for item in self._waiting if item[0] is not feed]
         self._kept_waiting = len(self._waiting)
 
     def close(self) -> None:
         """Before the core session closes, which gives back or keeps claimed whatever is still held."""
         self._is_closed = True
+        self._realm.broker.flow.sheddable.pop(self, None)
         self._settle()
         session, own = self._session, self._own
         if own is None and not self._shares and not self._sent:
@@ -143,15 +149,15 @@ class Outbox:
         for packet_id, item in self._sent.items():
             if item is None:
                 continue
-            feed, entry = item
+            feed, serial = item
             if feed is own and packet_id not in session.exact:
-                unacknowledged[entry.serial] = packet_id
+                unacknowledged[serial] = packet_id
             elif feed is not own and packet_id in session.exact:
                 # The client may have it, so no other member may.
-                feed.subscription.settle([entry.serial], Settlement.REJECT)
+                feed.subscription.settle([serial], Settlement.REJECT)
         session.unacknowledged = unacknowledged
         if own is not None:
-            unsent = [entry.serial for feed, entry in self._waiting if feed is own]
+            unsent = self._unsent(own)
             own.subscription.settle([serial for serial in unsent if serial > self._last_inherited], Settlement.RELEASE)
 
     # From the feeds
@@ -159,6 +165,8 @@ class Outbox:
     def take(self, feed: Feed, entries: list[Entry]) -> None:
         is_next = feed is self._own and not self._waiting
         self._waiting += [(feed, entry) for entry in entries]
+        if feed.subscription.is_redelivering:
+            self._kept_waiting = len(self._waiting)
         if is_next:
             self._send_waiting()  # for the session's own queue, this makes no call into the core
         if not is_next or self._settling or self._gate.size:
@@ -217,6 +225,20 @@ class Outbox:
             self._send_waiting()
         self._settle()
         self._gate.seal()
+        while self._paged_out and not self._wire.is_congested and len(self._sent) < self._window:
+            self._paged_out.pop().resume()
+
+    def _unsent(self, feed: Feed) -> list[int]:
+        return [entry.serial for owner, entry in self._waiting if owner is feed] + list(feed.subscription.owed)
+
+    def _page_out(self) -> bool:
+        """A client that reads or acknowledges nothing must not keep its next messages in memory."""
+        for feed in dict.fromkeys([item[0] for item in self._waiting]):
+            feed.pause()
+            feed.subscription.redeliver(self._unsent(feed))
+            self._paged_out.append(feed)
+        self._waiting, self._kept_waiting = [], 0
+        return True
 
     def _flush_when_due(self) -> None:
         self._is_due = False
@@ -238,16 +260,18 @@ class Outbox:
                 self.wake()
                 break
             # The queue has judged the newcomers, some of which have no time to live but may be delivered at once.
-            if self._wire.is_congested or not self._send(item, now, done < self._kept_waiting):
+            if self._wire.is_congested or not self._send(item[0], item[1], now, done < self._kept_waiting):
                 break
             done += 1
             budget -= item[1].weight
         del self._waiting[:done]
         self._kept_waiting = len(self._waiting)
+        if self._waiting and not self._is_closed:
+            self._realm.broker.flow.sheddable[self] = self._page_out
 
-    def _send(self, item: tuple[Feed, Entry], now: int, may_expire: bool) -> bool:
+    def _send(self, feed: Feed, entry: Entry, now: int, may_expire: bool) -> bool:
         """False if the window has no room for it."""
-        feed, entry = item
+        item = feed, entry.serial
         message, session, sent = entry.message, self._session, self._sent
         packet_id = self._resumed.get(entry.serial, 0) if self._resumed and feed is self._own else 0
         grant = self._grant(feed, entry)
@@ -273,7 +297,8 @@ class Outbox:
         elif qos:
             # Derived from the serial, so that a restart finds the same id with nothing stored.
             packet_id = entry.serial % MAX_PACKET_ID + 1
-            while packet_id in sent or packet_id in session.exact:
+            owed = self._resumed.values() if self._resumed else ()
+            while packet_id in sent or packet_id in session.exact or packet_id in owed:
                 packet_id = packet_id % MAX_PACKET_ID + 1
         flags = qos << 1 | (_DUP_FLAG if is_repeat else 0)
         packet = self._writer.encode(message, grant, flags, packet_id, _time_left(entry, now))
@@ -301,20 +326,20 @@ class Outbox:
             return grant_within(message)
         return self._session.filters.choose(message)
 
-    def _skip(self, item: tuple[Feed, Entry], packet_id: int) -> None:
+    def _skip(self, item: tuple[Feed, int], packet_id: int) -> None:
         if packet_id in self._session.exact:  # an earlier connection may have delivered it, so its id is released
             self._sent[packet_id] = item
             self.recorded(packet_id, codes.SUCCESS)
         else:
             self._finish(item, codes.SUCCESS)
 
-    def _finish(self, item: tuple[Feed, Entry] | None, code: int) -> None:
+    def _finish(self, item: tuple[Feed, int] | None, code: int) -> None:
         if item is None:
             return
-        feed, entry = item
+        feed, serial = item
         if not feed.done:
             self._settling.append(feed)
-        feed.done.append(entry.serial)
+        feed.done.append(serial)
         if code >= codes.FAILURE:
             self._writer.drop("the client refused it")
 

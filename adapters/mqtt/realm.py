@@ -26,6 +26,8 @@ class Realm:
         self._stored = 0  # sessions that can outlive a connection
         self._loop = asyncio.get_running_loop()
         self._due: list[Callable[[], None]] = []
+        self._buffer_limit = broker.limits.buffer
+        broker.limit_watchers.add(self._follow_limits)
 
     def restore(self, session: ClientSession) -> None:
         self.sessions[session.name] = session
@@ -76,8 +78,14 @@ class Realm:
         self._due.append(work)
 
     def close(self) -> None:
+        self.broker.limit_watchers.discard(self._follow_limits)
         for session in self.sessions.values():
             self._cancel_timer(session)
+
+    def _follow_limits(self) -> None:
+        if self._buffer_limit != self.broker.limits.buffer:
+            self._buffer_limit = self.broker.limits.buffer
+            self.backlogs.follow_limits(self.sessions.values())
 
     def _run_due(self) -> None:
         due, self._due = self._due, []
@@ -129,7 +137,7 @@ class Realm:
         session.set_standing(replace(session.standing, will=None))
         place = f"MQTT session {session.name!r}"
         try:
-            if self.site.publish(will.message) is Outcome.REFUSED:
+            if self.site.publish(self.site.retainable(will.message)) is Outcome.REFUSED:
                 self.broker.drops.count("its will met a full queue", place)
         except Refused:  # the size limit was lowered since
             self.broker.drops.count("its will is too large", place)

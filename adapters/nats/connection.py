@@ -55,7 +55,7 @@ class Connection:
                         self._has_published = True
                         self._acknowledge()
                         self._jetstream.obey(command)  # also while blocked: reading or purging adds no message
-                    elif wire.must_postpone:
+                    elif wire.must_postpone and wire.must_wait(partial(self._obstacle, command)):
                         wire.postpone(partial(self._publish, command), end - used)
                     else:
                         self._publish(command)
@@ -141,6 +141,12 @@ class Connection:
         self._subscriber.watcher = self._jetstream
         self._is_logged_in = True
         self._wire.established(PING_SECONDS, PING_SECONDS * (_UNANSWERED_PINGS + 1), beat_is_question=True)
+
+    def _obstacle(self, publish: Publish) -> str:
+        try:
+            return self._session.obstacle(to_message(publish, self._sender))
+        except Refused:  # publishing it says why
+            return ""
 
     def _publish(self, publish: Publish) -> None:
         options = self._options

@@ -33,6 +33,7 @@ from adapters.site.frames import (
 )
 from adapters.site.hosted_links import HostedLink
 from adapters.site.line import Line
+from broker.buffers import NO_BOUND, within_limit
 from broker.core import Broker
 from broker.definitions import Overflow, QueueSettings
 from broker.errors import Refused
@@ -244,12 +245,13 @@ class HostedSource:
             await asyncio.sleep(_REPORT_SECONDS)
 
 
-def _bounded(wanted: QueueSettings, limit: int) -> QueueSettings:
+def _bounded(wanted: QueueSettings, limit: int | None) -> QueueSettings:
     """Only what a route file's `buffer` can say, and within what this site allows."""
-    return QueueSettings(
+    settings = QueueSettings(
         keep_all=True,
         ttl_ms=wanted.ttl_ms if wanted.ttl_ms is None else min(max(wanted.ttl_ms, 0), 1 << 48),
         max_length=wanted.max_length if wanted.max_length is None else max(wanted.max_length, 0),
-        max_bytes=limit if wanted.max_bytes is None else min(max(wanted.max_bytes, 0), limit),
+        link_max_bytes=NO_BOUND if wanted.max_bytes is None else max(wanted.max_bytes, 0),
         overflow=Overflow.DROP_OLDEST if wanted.overflow is Overflow.DROP_OLDEST else Overflow.REJECT,
     )
+    return within_limit(settings, limit)

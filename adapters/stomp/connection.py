@@ -120,7 +120,8 @@ class Connection:
             self._transactions.end(frame.required("transaction"))
         elif command == "COMMIT":
             transaction = self._transactions.end(frame.required("transaction"))
-            if self._wire.must_postpone and transaction.messages:
+            obstacle = partial(self._session.first_obstacle, transaction.messages)
+            if self._wire.must_postpone and transaction.messages and self._wire.must_wait(obstacle):
                 self._postpone(partial(self._commit, transaction, receipt), transaction.weight, receipt)
             else:
                 self._commit(transaction, receipt)
@@ -174,7 +175,7 @@ class Connection:
         if transaction is not None:
             self._session.check_rights(message)  # now, or the commit would stop half way
             self._transactions.add_message(transaction, message, receipt)
-        elif self._wire.must_postpone:
+        elif self._wire.must_postpone and self._wire.must_wait(partial(self._session.obstacle, message)):
             self._postpone(partial(self._publish, message, receipt), weigh(message), receipt)
         else:
             self._publish(message, receipt)

@@ -61,12 +61,15 @@ class Publishers:
             for publishing_id, _ in entries:
                 self._streams.note_refused(publisher.stream, publisher.name, publishing_id)
             self._refuse_all(number, entries, Code.PRECONDITION_FAILED)
-        elif self._wire.must_postpone:
+        elif self._wire.must_postpone and self._wire.must_wait(partial(self._obstacle, publisher.stream)):
             # All that is postponed is appended in one go, so it counts as what it will unpack to.
             weight = size + len(entries) * _MESSAGE_WEIGHT + _unpacked_weight(entries)
             self._wire.postpone(partial(self._append, number, publisher, entries), weight)
         else:
             self._append(number, publisher, entries)
+
+    def _obstacle(self, stream: Stream) -> str:
+        return self._broker.flow.rationing.obstacle([stream], False)
 
     def _append(self, number: int, publisher: _Publisher, entries: list[Entry]) -> None:
         stream, name = publisher.stream, publisher.name

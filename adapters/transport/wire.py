@@ -78,10 +78,12 @@ class Wire:
         "_is_gone",
         "_is_parsing",
         "_is_reading",
+        "_obstacles",
         "_output",
         "_output_bytes",
         "_postponed",
         "_postponed_bytes",
+        "_reason",
         "_room",
         "_sent_while_congested",
         "_slow_until",
@@ -118,7 +120,7 @@ class Wire:
         self.is_held = False  # parsing must stop
         self.is_closed = False
         self.is_congested = False
-        self.must_postpone = bool(wires.broker.flow.blocked)  # hand each publish to `postpone`
+        self.must_postpone = bool(wires.broker.flow.shortage)  # ask `must_wait` about each publish
         self._wires = wires
         self._carrier = carrier
         self._input: list[bytes] = []
@@ -132,6 +134,8 @@ class Wire:
         self._slow_until = 0.0
         self._postponed: list[Callable[[], None]] = []
         self._postponed_bytes = 0
+        self._obstacles: list[Callable[[], str]] = []  # one for each that is postponed
+        self._reason = ""
         self._awaits_unblocking = False
         self._is_reading = True
         self._is_parsing = False
@@ -204,10 +208,19 @@ class Wire:
         self.is_held = True
         self._wires.spawn(self._await(work))
 
+    def must_wait(self, obstacle: Callable[[], str]) -> bool:
+        """If true, hand the publish to `postpone`. `obstacle` says why its own queues can take nothing now."""
+        if not self._postponed:  # else it must not overtake them
+            self._reason = self._wires.broker.flow.blocked or obstacle()
+            if not self._reason:
+                return False
+        self._obstacles.append(obstacle)
+        return True
+
     def postpone(self, publish: Callable[[], None], size: int) -> None:
         """Call `publish` once the site takes messages again. Parsing goes on meanwhile, as far as there is room."""
         if not self._postponed:
-            self.handler.blocked(self._wires.broker.flow.blocked or "busy")
+            self.handler.blocked(self._reason)
         size += _POSTPONED_OVERHEAD
         self._postponed.append(publish)
         self._postponed_bytes += size
@@ -238,6 +251,7 @@ class Wire:
         if self._postponed:
             self._wires.broker.drops.count("publisher left while blocked", "the site", len(self._postponed))
             self._postponed.clear()
+            self._obstacles.clear()
             self._wires.postponed_bytes -= self._postponed_bytes
         self._wake_waiting()
         self._carrier.close()
@@ -291,8 +305,11 @@ class Wire:
             self._update_reading()
 
     def flow_changed(self) -> None:
-        self.must_postpone = bool(self._wires.broker.flow.blocked or self._postponed)
-        if self._postponed and not self._wires.broker.flow.blocked and not self._wires.is_closing:
+        flow = self._wires.broker.flow
+        self.must_postpone = bool(flow.shortage or self._postponed)
+        if not self._postponed or flow.blocked or self._wires.is_closing:
+            return
+        if not any(obstacle() for obstacle in self._obstacles):
             self._guarded(self._publish_postponed)
             self._parse()
 
@@ -374,7 +391,7 @@ class Wire:
     def _publish_postponed(self) -> None:
         self._wires.postponed_bytes -= self._postponed_bytes
         postponed, self._postponed, self._postponed_bytes = self._postponed, [], 0
-        self.must_postpone = self._awaits_unblocking = False
+        self.must_postpone, self._awaits_unblocking, self._obstacles = bool(self._wires.broker.flow.shortage), False, []
         self.is_held = bool(self._holds)
         self.handler.blocked("")
         for publish in postponed:

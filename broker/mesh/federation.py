@@ -108,9 +108,11 @@ class Federation:
         tour = message.tour
         if tour is None or not tour.store:
             return Arrival.NEW
-        if tour.errand is Errand.SNAPSHOT:
-            return Arrival.NEW if self._retained.is_news(message) else Arrival.REPEAT
         hops = mesh.seen.hops_of(tour.store, tour.serial)
+        if tour.errand is Errand.SNAPSHOT:
+            # A value that finds no room stays news, and would be delivered at each connection and round each ring.
+            is_new = self._retained.is_news(message) and (hops == seen.UNSEEN or self._retained.has_room(message))
+            return Arrival.NEW if is_new else Arrival.REPEAT
         if hops == seen.UNSEEN:
             return Arrival.NEW
         if hops == seen.FORGOTTEN:

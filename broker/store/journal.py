@@ -30,7 +30,9 @@ class Journal:
         self.full = False  # the last commit found no space, and is being tried again
         self.is_short_of_disk = False
         self.rows_written = 0
-        self.on_full: Callback = _nothing
+        self.on_room_changed: Callback = _nothing  # the disk is full, or `bytes_per_look` more have been written
+        self.bytes_per_look = 1 << 20
+        self._bytes_since_look = 0
         self.on_write: set[Callable[[dict[int, bytes | None]], None]] = set()  # told of each commit before it is made
         self._loop = asyncio.get_running_loop()
         # Set when a commit fails. Memory is then ahead of the store, so nothing more is confirmed and the process ends.
@@ -142,7 +144,7 @@ class Journal:
 
     def _let_go(self) -> None:
         """Entries lead here unseen by the collector, so what leads back would keep a deposed broker in memory."""
-        self.on_full = _nothing
+        self.on_room_changed = _nothing
         for held in (self.on_write, self._writers, self._last_writers, self._waiting):
             held.clear()
         self._changes, self._writing, self._committing = {}, {}, None
@@ -188,6 +190,9 @@ class Journal:
                 callback()
             except Exception:
                 log.exception("a step that waited for a commit failed")
+        if self._bytes_since_look >= self.bytes_per_look:
+            self._bytes_since_look = 0
+            self.on_room_changed()
 
     async def _write(self, changes: dict[int, bytes | None], callbacks: list[Callback]) -> bool:
         for tell in self.on_write:
@@ -205,10 +210,11 @@ class Journal:
             else:
                 log.error("%s; no message is taken until there is room", error)
                 self.full = True
-                self.on_full()
+                self.on_room_changed()
             return False
         self._writing, self._committing, self.full = {}, None, False
         self.rows_written += len(changes)
+        self._bytes_since_look += sum([len(data) for data in changes.values() if data])
         return True
 
 

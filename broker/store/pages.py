@@ -34,6 +34,8 @@ SETTLED: Final = 0xFFFF_FFFF
 MAX_COUNT: Final = 0xFFFF
 MAX_CLAIMANTS: Final = 0xFFFE
 
+_UNREAD: Final = Message("", b"", b"")
+
 
 class Pages:
     """What all pages share."""
@@ -57,8 +59,8 @@ class Pages:
 
 class Page:
     __slots__ = (
-        "_changed", "_dirty", "_grown", "_pages", "cold", "cursor", "end", "marks", "number", "packed", "skip",
-        "summary",
+        "_changed", "_dirty", "_grown", "_pages", "cold", "cursor", "end", "is_in_order", "marks", "number", "packed",
+        "skip", "summary",
     )  # fmt: skip
 
     def __init__(self, pages: Pages, number: int, summary: Summary) -> None:
@@ -66,6 +68,7 @@ class Page:
         self.number = number
         self.summary = summary
         self.packed = b""  # in memory while the page is open or some live entry of it is
+        self.is_in_order = True  # else it holds transient entries that were paged out one by one, and is never cold
         self.marks: array[int] | None = None
         if summary.marks:
             self.marks = _little_endian(array("I", summary.marks))
@@ -143,6 +146,22 @@ class Page:
         entry.redelivered = entry.count > 0 or serial <= crashed_at_serial
         entry.page, entry.slot, entry.address = self, slot, address
         return entry
+
+    def revive_paged_out(self, slot: int) -> Entry:
+        """An entry that is live and not cold. Its weight is a guess until its message is read."""
+        fields: Packed = PACKED.unpack_from(self.packed, HEADER.size + slot * PACKED.size)
+        entry = self.revive(slot, fields, _UNREAD, 0).without_message()
+        entry.size = fields[2]
+        entry.weight += entry.size
+        return entry
+
+    def set_apart(self, slots: set[int]) -> None:
+        """These live entries are cold no more."""
+        self.cold -= len(slots)
+        while self.cursor < self.end and (self.cursor in slots or self._own_marks()[self.cursor] == SETTLED):
+            self.cursor += 1
+        # They are the oldest as a rule, which leaves none to be skipped.
+        self.skip = {slot for slot in slots if slot >= self.cursor} or None
 
     def settle_unread(self, slot: int, fields: Packed) -> None:
         """Settle an entry that is only on disk."""

@@ -11,6 +11,7 @@ from msgspec import Struct
 from broker.context import Context
 from broker.dedup import DedupWindow
 from broker.message import Message
+from broker.rationing import STORED_OVERHEAD
 from broker.streams import keys as by_key
 from broker.streams.chunks import Chunk, Index
 from broker.streams.keys import KeyFilter, LastByKey
@@ -107,6 +108,12 @@ class Stream:
 
     def holds(self, sequence: int) -> bool:
         return self.log.holds(sequence)
+
+    def stored_bytes(self) -> int:
+        return self.size + STORED_OVERHEAD * self.count
+
+    def is_bounded(self) -> bool:
+        return self.settings.max_length is not None or self.settings.max_bytes is not None
 
     def count_from(self, sequence: int) -> int:
         return self.log.count_between(sequence, self.log.committed)

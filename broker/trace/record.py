@@ -122,7 +122,7 @@ class Record:
     def note_entries(
         self, kind: int, vhost: str, entries: list[Entry], queue: str, link: str = "", user: str = "", reason: str = ""
     ) -> None:
-        names = [entry.message.id or entry.message.minted or entry.serial for entry in entries]
+        names = [(e.message_id if e.is_paged_out else e.message.id or e.message.minted) or e.serial for e in entries]
         self._add((kind, vhost, names, queue, link, user, reason))
 
     async def search(self, wanted: Callable[[], Sequence[Name]], found: Callable[[int, list[Any]], None]) -> None:

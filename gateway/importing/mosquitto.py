@@ -15,7 +15,7 @@ _WHY_NOT: Final = {
     r"persistence.*|autosave_.*": "a site always keeps its sessions and retained messages, in its own `store`",
     r"log_.*|connection_messages": "a site logs to stderr",
     r"pid_file|user": "that is for whatever starts the site",
-    r"max_queued_.*": "a session's queue holds a million messages, and `limits.buffer` bytes",
+    r"max_queued_.*": "a session's queue has no bound unless `limits.buffer` sets one",
 }
 # Without these, a listener would let in more than it did.
 _UNENFORCEABLE: Final = ("mount_point", "psk_hint", "crlfile", "bind_interface", "use_subject_as_username")

@@ -3,14 +3,16 @@
 from collections.abc import Callable
 from typing import Final
 
+from adapters.ends.claiming import Claimant
 from adapters.ends.contract import Parcel
+from adapters.ends.local import BYTES_IN_FLIGHT
 from broker.claims import REPLAY_CLAIMANT
 from broker.core import Broker
 from broker.deadletter import PARKED_SUFFIX
 from broker.entry import Entry
 from broker.errors import Refused
 from broker.linking import LinkSession
-from broker.subscription import Ending, Subscription, Terms
+from broker.subscription import Ending, Terms
 from gateway.routes.model import Shovel
 
 REPLAY_SUFFIX: Final = f"{PARKED_SUFFIX}.replay"
@@ -44,27 +46,41 @@ class Replays:
         self._arrived = arrived
         self._forgotten = forgotten
         self._session: LinkSession | None = None
-        self._subscription: Subscription | None = None
-        self._ended: list[Subscription] = []  # of queues that were deleted while they held something
+        self._claimant: Claimant | None = None
+        self._claimants: list[Claimant] = []  # with those of queues that were deleted while they held something
         self._window = 0
 
     def open(self) -> None:
         """Unless its queue is yet to be made, or is being read already."""
         queue, vhost = replay_queue(self._shovel), self._broker.vhosts.get(self._shovel.vhost)
-        if self._subscription is not None or vhost is None or queue not in vhost.queues:
+        if self._claimant is not None or vhost is None or queue not in vhost.queues:
             return
         self._session = self._session or self._broker.connect_site(vhost.name)
-        terms = Terms(self._window, claimant=f"{REPLAY_CLAIMANT}/{self._shovel.name}")
+        claimant = Claimant(
+            self._broker, BYTES_IN_FLIGHT, self._broker.after_commit, self._pass_on, self._lost, self._ended
+        )
         try:
-            self._subscription = self._session.subscribe(queue, self, terms)
+            claimant.open(self._session, queue, Terms(0, claimant=f"{REPLAY_CLAIMANT}/{self._shovel.name}"), True)
         except Refused:  # a client has it to itself; the next replay tries again
             return
-        self.deliver(list(self._subscription.held.values()))
+        self._claimant = claimant
+        self._claimants.append(claimant)
+        self.held.update([serial + _OFFSET for serial in claimant.subscription.held])
+        claimant.allow(self._window)
 
     def allow(self, window: int) -> None:
         self._window = window
-        if self._subscription is not None:
-            self._subscription.set_prefetch(window)
+        for claimant in self._claimants:
+            claimant.allow(window)
+
+    def page_out(self) -> None:
+        """As for a `LocalSource`, and so is `put_first`."""
+        for claimant in self._claimants:
+            claimant.page_out()
+
+    def put_first(self, serial: int) -> None:
+        for claimant in self._claimants:
+            claimant.put_first(serial - _OFFSET)
 
     def settle(self, serials: list[int]) -> list[int]:
         """Returns those that are not replays."""
@@ -73,27 +89,31 @@ class Replays:
             return serials
         others = [serial for serial in serials if serial not in self.held]
         self.held.difference_update(own)
-        for subscription in (self._subscription, *self._ended):
-            if subscription is not None:
-                subscription.settle([serial - _OFFSET for serial in own])
-        self._ended = [subscription for subscription in self._ended if subscription.held]
-        self._broker.after_commit(lambda: self._forgotten(own) if self._session is not None else None)
+        for claimant in self._claimants:
+            claimant.settle([serial - _OFFSET for serial in own])
+        self._claimants = [each for each in self._claimants if each is self._claimant or each.subscription.held]
+        self._forget_when_stored(own)
         return others
 
     def close(self) -> None:
+        for claimant in self._claimants:
+            claimant.close()
         if self._session is not None:
             self._session.close()
-        self._session = self._subscription = None
+        self._session, self._claimant, self._claimants = None, None, []
 
-    # As the queue's consumer
+    def _pass_on(self, entries: list[Entry]) -> None:
+        parcels = [Parcel(entry.serial + _OFFSET, entry.message) for entry in entries]
+        self.held.update([parcel.serial for parcel in parcels])
+        self._arrived(parcels)
 
-    def deliver(self, entries: list[Entry]) -> None:
-        if entries:
-            parcels = [Parcel(entry.serial + _OFFSET, entry.message) for entry in entries]
-            self.held.update([parcel.serial for parcel in parcels])
-            self._broker.after_commit(lambda: self._arrived(parcels) if self._session is not None else None)
+    def _ended(self, why: Ending) -> None:
+        self._claimant = None
 
-    def ended(self, why: Ending) -> None:
-        if self._subscription is not None:
-            self._ended.append(self._subscription)
-        self._subscription = None
+    def _lost(self, serials: list[int]) -> None:
+        own = [serial + _OFFSET for serial in serials]
+        self.held.difference_update(own)
+        self._forget_when_stored(own)
+
+    def _forget_when_stored(self, own: list[int]) -> None:
+        self._broker.after_commit(lambda: self._forgotten(own) if self._session is not None else None)

@@ -3,6 +3,8 @@
 A message is held from its arrival until it is finished: taken, parked or dropped. When a destination fails, the source
 stays open and what is held goes to the next one in the same order; other brokers would count each return as a failed
 delivery. Nothing here waits, so each step is whole within one commit.
+
+While nothing can be sent, what came from this site's store is paged out. It stays in `held`, and arrives anew.
 """
 
 import asyncio
@@ -14,6 +16,7 @@ from adapters.ends.contract import Destination, Inlet, Mishap, Parcel, Source, S
 from adapters.ends.local import BYTES_IN_FLIGHT, LocalSource
 from adapters.ends.streams import StreamSource
 from broker.core import Broker
+from broker.message import Message
 from gateway.links.fates import Fates
 from gateway.links.ledger import Ledger
 from gateway.links.poison import PoisonDetector
@@ -27,6 +30,7 @@ from gateway.routes.model import Shovel
 _FIRST_FLIGHT: Final = 16
 # So few stay in the processor's cache from dedup to encoding.
 _BATCH: Final = 256
+_PAGED_OUT: Final = Message("", b"", b"")
 
 
 class Transfer:
@@ -57,6 +61,8 @@ class Transfer:
         self._is_pumping = False
         self._allowed = 0
         self._held_bytes = 0
+        self._paged_out: set[int] = set()
+        self._has_drawn = False  # since it last paged out
         self._timed: dict[int, int] = {}  # when each held message with a time to live arrived
         self._waiting: deque[Parcel] = deque()
         self._repeats = None if ledger.dedup is None else Repeats(ledger, ledger.dedup, supply.place.site)
@@ -66,7 +72,8 @@ class Transfer:
         self._unforgotten = set(supply.unsettled)  # what the source may yet send again
         self._taken_before: set[int] = set()
         self._records_doubts = False
-        self._is_local = isinstance(source, LocalSource | StreamSource)
+        self._local = source if isinstance(source, LocalSource | StreamSource) else None
+        self._is_local = self._local is not None
         self._keeps_receipts = bool(supply.store) and not self._is_local
         self._finished_before = (
             ledger.receipts.attach(supply.store, supply.unsettled) if self._keeps_receipts else set()
@@ -98,9 +105,9 @@ class Transfer:
             ledger.save_doubts()
         if needless:
             self._once_stored(destination, lambda: destination.forget(needless))
-        self._waiting = deque(self.held.values())
-        if (probe := self.poison.probe) in self.held:
-            self._waiting = deque(sorted(self._waiting, key=lambda parcel: parcel.serial != probe))
+        self._waiting = deque([parcel for parcel in self.held.values() if parcel.serial not in self._paged_out])
+        if (probe := self.poison.probe) is not None:
+            self._put_first(probe)
         self.progressed()
         self._pump()
 
@@ -145,12 +152,20 @@ class Transfer:
         self._unforgotten.update([parcel.serial for parcel in parcels])
         if self._destination is not None:
             self._waiting.extend(parcels)
+        if self._paged_out:
+            probe = self.poison.probe
+            was_awaited = probe in self._paged_out
+            self._paged_out.difference_update([parcel.serial for parcel in parcels])
+            if was_awaited and probe is not None:
+                self._put_first(probe)
         if not self.flying:
             self.progressed()
         self._pump()
 
     def forgotten(self, serials: list[int]) -> None:
         self._unforgotten.difference_update(serials)
+        if self._paged_out and (gone := list(self._paged_out.intersection(serials))):
+            self._give_up(gone)
         if self._taken_before:
             self._taken_before.difference_update(serials)
         if self._keeps_receipts:
@@ -203,6 +218,8 @@ class Transfer:
         waiting, flying, repeats, rewrite = self._waiting, self.flying, self._repeats, self._rewrite
         limit = 1 if self.poison.alone else min(self._flight, self._at_once, len(flying) + _BATCH)
         batch: list[Parcel] = []
+        if self._paged_out and self.poison.probe in self._paged_out:
+            return batch
         while waiting and len(flying) < limit and not (self._throttles and self._must_wait()):
             parcel = waiting.popleft()
             serial, message = parcel.serial, parcel.message
@@ -283,6 +300,39 @@ class Transfer:
             self._allowed = wanted
             self.source.allow(wanted)
             self.replays.allow(wanted)
+        if wanted:
+            self._has_drawn = True
+        elif self._has_drawn and (self._destination is None or self._is_paused) and not self.flying:
+            self._page_out()
+
+    def _page_out(self) -> None:
+        self._has_drawn = False
+        for serial, parcel in self.held.items():
+            if self._is_local or serial in self.replays.held:
+                self._held_bytes -= len(parcel.message.body)
+                self.held[serial] = Parcel(serial, _PAGED_OUT)
+                self._paged_out.add(serial)
+        self._waiting = deque([parcel for parcel in self._waiting if parcel.serial not in self._paged_out])
+        self.replays.page_out()
+        if self._local is not None:
+            self._local.page_out()
+
+    def _put_first(self, serial: int) -> None:
+        if serial not in self._paged_out:
+            self._waiting = deque(sorted(self._waiting, key=lambda parcel: parcel.serial != serial))
+        elif serial in self.replays.held:
+            self.replays.put_first(serial)
+        elif self._local is not None:
+            self._local.put_first(serial)
+
+    def _give_up(self, serials: list[int]) -> None:
+        """They were paged out, and their source has lost them since, and counted that."""
+        for serial in serials:
+            self._paged_out.remove(serial)
+            self._timed.pop(serial, None)
+            del self.held[serial]
+        self.poison.finished(serials)
+        self._pump()
 
     def _must_wait(self) -> bool:
         delay = max(throttle.delay() for throttle in self._throttles)

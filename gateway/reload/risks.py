@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from adapters.ends.local import BUFFER_PREFIX, buffer_name
 from broker.definitions import Overflow
+from broker.names import MQTT_QUEUES
 from broker.queue import Queue
 from gateway.figures import counted, duration
 from gateway.reload import link_risks
@@ -65,10 +66,12 @@ def _losses(site: Running, part: Part) -> Iterator[str]:
 
 
 def _losses_of_other_sites(site: Running, limits: Part) -> Iterator[str]:
+    if "buffer" not in limits.settings or not limits.settings["buffer"].text.isdecimal():
+        return
     limit = int(limits.settings["buffer"].text)
     for vhost in site.broker.vhosts.values():
         for name, queue in vhost.queues.items():
-            drops = name.startswith(BUFFER_PREFIX) and queue.settings.overflow is Overflow.DROP_OLDEST
+            drops = name.startswith((BUFFER_PREFIX, MQTT_QUEUES)) and queue.settings.overflow is Overflow.DROP_OLDEST
             if drops and (size := queue.backlog.size) > limit:
                 yield f"buffer {name!r} holds {size} bytes, more than `limits.buffer`, so the oldest are dropped"
 

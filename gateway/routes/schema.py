@@ -129,7 +129,7 @@ class LimitsSection(Section):
     message_size: Annotated[int, Parsed(values.size(most=512 << 20))] = _LIMITS.message_size
     memory: Annotated[int, Parsed(values.size(least=128 << 20))] = _LIMITS.memory
     disk_free: Annotated[int, Parsed(values.size(least=0))] = _LIMITS.disk_free
-    buffer: Size = _LIMITS.buffer
+    buffer: Size | None = _LIMITS.buffer
     connections: Count | None = None
     mqtt_sessions: Count = _LIMITS.mqtt_sessions
     trace: Annotated[int, Parsed(values.size(least=128 << 10))] = _LIMITS.trace

@@ -78,8 +78,10 @@ async def test_a_claim_outlives_a_crash_expiry_overflow_and_other_consumers(rig)
         await rig.publish(range(2, 7))
         await rig.until(lambda: rig.depth() == 2)
         assert await rig.drain() == [5, 6]
-        held = rig.session.subscribe("q", Collector(), terms).held
-        assert [(serial, entry.message) for serial, entry in held.items()] == [
+        heir = Collector()
+        assert list(rig.session.subscribe("q", heir, terms).held) == [entry.serial for entry in link.entries]
+        await rig.until(lambda: len(heir.entries) == 2)
+        assert [(entry.serial, entry.message) for entry in heir.entries] == [
             (entry.serial, entry.message) for entry in link.entries
         ]
 

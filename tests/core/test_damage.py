@@ -52,8 +52,12 @@ async def test_a_claimed_message_in_a_damaged_block(rig):
         await rig.until(lambda: len(link.entries) == 150)
         await damage(rig, rows.BLOCK, 1)
         assert await rig.drain() == ALL[200:]
+        heir, lost = Collector(), []
+        subscription = rig.session.subscribe("q", heir, Terms(claimant="hq"))
+        subscription.on_lost = lost.extend
+        await rig.until(lambda: not subscription.owed)
+        assert (heir.numbers, len(subscription.held), len(lost)) == (ALL[:100], 100, 50)
         assert rig.broker.drops.by_cause["damaged"] == 100
-        assert len(rig.session.subscribe("q", Collector(), Terms(claimant="hq")).held) == 100
 
 
 async def test_a_damaged_summary_repeats_rather_than_loses_and_is_mended(rig, caplog):

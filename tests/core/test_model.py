@@ -53,6 +53,9 @@ class Taker:
 
     def take(self, entries):
         items = self.run.queues[self.queue]
+        if entries and entries[0].serial in self.held:  # inherited
+            assert [number_of(entry) for entry in entries] == [items[self.held[e.serial]].number for e in entries]
+            return
         waiting = [place for place, item in items.items() if item.holder is None]
         waiting.sort(key=lambda place: (-items[place].priority, not items[place].returned, place))
         expected = waiting[: len(entries)]
@@ -141,7 +144,7 @@ class Run:
         items = self.queues[name]
         places = [place for place, item in items.items() if claimant and item.holder == claimant]
         inherited = sorted(taker.subscription.held.values(), key=lambda entry: entry.serial)
-        assert [number_of(entry) for entry in inherited] == [items[place].number for place in places]
+        assert [entry.count for entry in inherited] == [items[place].count for place in places]
         taker.held = {entry.serial: place for entry, place in zip(inherited, places, strict=True)}
         self.takers.append(taker)
         return taker
@@ -163,6 +166,8 @@ class Run:
             share = self.random.choice([0.1, 0.9, 0.98, 1, 1])
             serials = [serial for serial in taker.held if self.random.random() < share]
             how = self.random.choice([Settlement.ACK] * 4 + list(Settlement))
+            if how is Settlement.REJECT and taker.queue == "ranked":  # a dead letter that is paged out comes later
+                serials = [serial for serial in serials if not taker.subscription.held[serial].is_paged_out]
             self.note_settled(taker, serials, how)
             taker.subscription.settle(serials, how)
 

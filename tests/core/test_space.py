@@ -93,12 +93,12 @@ async def test_publishers_wait_for_disk_space_before_links_do(rig):
     rig.limits = Limits(disk_free=100 * MIB)
     async with rig:
         flow, states = rig.broker.flow, []
-        flow.watchers.add(lambda: states.append((flow.blocked, flow.links_blocked)))
-        for free in (101, 99, 49, 51, 100):
+        for free in (101, 99, 62, 49, 51, 100):
             rig.store.free_bytes = lambda free=free: free * MIB
             await rig.skip(0.3)
-        low = "low on disk"
-        assert states == [(low, ""), (low, low), (low, ""), ("", "")]
+            states.append((flow.shortage, flow.blocked, flow.links_blocked))
+        low, none = "low on disk", ("", "", "")
+        assert states == [none, (low, "", ""), (low, low, ""), (low, low, low), (low, low, ""), none]
 
 
 async def test_the_memory_store_blocks_publishers_at_the_memory_limit():

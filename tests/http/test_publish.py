@@ -199,7 +199,7 @@ def test_the_answer_waits_for_the_commit(web, queue):
 
 def test_a_blocked_site_refuses_publishers_but_serves_consumers(web, queue):
     publish(web, f"/v1/queues/{queue}", b"before")
-    Faults(web).set_free_space(200 << 20)
+    Faults(web).set_free_space(150 << 20)
     try:
         wait_until(lambda: web.http("GET", "/readyz").json()["blocked"])
         response = web.http("POST", f"/v1/queues/{queue}", b"during")

@@ -88,7 +88,7 @@ def test_two_sites_that_block_their_publishers_still_drain_into_each_other(pushi
     for site in (pair.a, pair.b):
         site.start()
         amqp.publish(site, "out", numbered(100))
-        Faults(site).set_free_space(200 << 20)
+        Faults(site).set_free_space(150 << 20)
         wait_until(lambda site=site: site.http("GET", "/readyz").json()["blocked"])
     pair.line.restore()
     for site in (pair.a, pair.b):

@@ -61,7 +61,7 @@ def test_low_on_disk_publishers_wait_and_subscribers_go_on(server, connect, dial
         sender.publish(name, payload, 1)
         sender.expect(raw.PUBACK)
     offset, fault = server.log_size(), faults.Faults(server)
-    fault.set_free_space(200 << 20)
+    fault.set_free_space(150 << 20)
     try:
         wait_until(lambda: "publishers are blocked" in server.log(offset))
         sender.send(raw.publish(name, b"3", 1, 3), raw.publish(name, b"4", 2, 4))

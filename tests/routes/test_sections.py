@@ -21,7 +21,7 @@ USERS = "users: {u: {password: p}}\n"
 def test_defaults(folder):
     routes = folder.load("version: 1")
     assert (routes.site, routes.store, routes.is_open) == ("local", folder.path / "data/local", True)
-    assert routes.limits == Limits(16 << 20, 512 << 20, 256 << 20, 1 << 30)
+    assert routes.limits == Limits(16 << 20, 512 << 20, 256 << 20, None)
     assert {listener.protocol.value: listener.address for listener in routes.listeners} == {
         "amqp": "127.0.0.1:5672",
         "mqtt": "127.0.0.1:1883",

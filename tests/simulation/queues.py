@@ -147,7 +147,11 @@ async def full_disks(world):
     for _ in range(55):
         act()
         await asyncio.sleep(0.05)
-    check(all(site.broker.flow.blocked for site in sites), "error", "the publishers were not blocked")
+    check(
+        all(site.broker.flow.held_back or site.broker.flow.blocked for site in sites),
+        "error",
+        "the publishers were not blocked",
+    )
     await world.storm(act, rounds=5)
     await world.settle()
     world.check_confirms()

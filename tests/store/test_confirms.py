@@ -71,7 +71,7 @@ def test_a_failed_commit_confirms_nothing_and_ends_the_process(site, protocol, i
 def test_below_disk_free_publishers_wait_and_consumers_go_on(site, number):
     fault, told = Faults(site), []
     assert send(site, "amqp", number)
-    fault.set_free_space((10 << 20) - 1)
+    fault.set_free_space(6 << 20)
     wait_for_blocked(site, "low on disk")
     assert site.http("POST", "/v1/queues/q", b"x").status == 503
     with Client(site) as client:

@@ -12,6 +12,7 @@ from adapters.amqp.convert import from_message, to_message
 from adapters.amqp.errors import AmqpError
 from adapters.amqp.tables import MAX_SHORT, decode_table, encode_table
 from adapters.http.errors import json_response, shown
+from adapters.http.traffic import blocked
 from adapters.transport.text import bytes_text, plain_value
 from broker.entry import Entry
 from broker.errors import Reason, Refused
@@ -79,6 +80,8 @@ async def publish(call: Call) -> Response:
         if session.tenure.publishing is not None:
             await session.tenure.publishing.ready()
         call.traffic.check_unblocked()
+        if obstacle := session.obstacle(message):
+            raise blocked(obstacle)
         outcome = session.publish(message)
     await call.traffic.stored()
     if outcome is Outcome.REFUSED:

@@ -1,0 +1,60 @@
+"""What entries count for in memory. A body counts once, however many queues hold it."""
+
+from typing import Final
+
+from broker.entry import Entry
+from broker.message import Message
+
+# A lighter message is mostly the objects around it, so neither sharing it nor paging it out would save much.
+HEAVY: Final = 1024
+_ENTRY_WEIGHT: Final = 400  # without its message
+
+
+class _Body:
+    __slots__ = ("holders", "message", "weight")
+
+    def __init__(self, message: Message, weight: int) -> None:
+        self.message = message
+        self.weight = weight
+        self.holders = 1
+
+
+class Bodies:
+    """The heavy messages in memory, by serial. `hold` and `release` return the change for `Flow.resident`."""
+
+    def __init__(self) -> None:
+        self._by_serial: dict[int, _Body] = {}
+
+    def find(self, serial: int) -> Message | None:
+        body = self._by_serial.get(serial)
+        return None if body is None else body.message
+
+    def hold(self, entry: Entry) -> int:
+        """An entry that was read back gives up its copy of a message that is in memory already."""
+        if entry.is_paged_out:
+            return _ENTRY_WEIGHT + len(entry.message_id)
+        if entry.weight < HEAVY:
+            return entry.weight
+        body = self._by_serial.get(entry.serial)
+        if body is None:
+            self._by_serial[entry.serial] = _Body(entry.message, entry.weight - _ENTRY_WEIGHT)
+            return entry.weight
+        body.holders += 1
+        entry.message = body.message
+        return _ENTRY_WEIGHT
+
+    def release(self, entries: list[Entry]) -> int:
+        weight = 0
+        for entry in entries:
+            if entry.is_paged_out:
+                weight += _ENTRY_WEIGHT + len(entry.message_id)
+            elif entry.weight < HEAVY:
+                weight += entry.weight
+            else:
+                body = self._by_serial[entry.serial]
+                body.holders -= 1
+                weight += _ENTRY_WEIGHT
+                if not body.holders:
+                    del self._by_serial[entry.serial]
+                    weight += body.weight
+        return weight

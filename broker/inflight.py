@@ -1,0 +1,92 @@
+"""The messages that links have taken from this site's queues and streams, and work on.
+
+These cannot be paged out, and each link makes a copy of its own, so together they have a budget. A link may take half
+of the room that the others leave, which keeps some for small messages however many slow links are busy.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Final
+
+_ALWAYS_FITS: Final = 64 << 10
+
+
+class InFlight:
+    def __init__(self) -> None:
+        self.limit = 0
+        self.weight = 0
+        self.waiting: dict[Share, int] = {}  # links that hold nothing, with the weight of their next message
+        self._is_due = False
+
+    def room_for(self, share: "Share", promised: int = 0) -> int:
+        first = next(iter(self.waiting), share)
+        used = self.weight + promised
+        if first is not share:  # the others make way for the one that has waited longest
+            used += 2 * self.waiting[first]
+        return max((self.limit - used + share.weight) // 2, _ALWAYS_FITS) - share.weight
+
+    def may_exceed(self, share: "Share") -> bool:
+        """A message that is too large for the budget goes when little else is under way."""
+        return not share.weight and self.weight <= self.limit // 4 and next(iter(self.waiting), share) is share
+
+    def changed(self) -> None:
+        if self.waiting and not self._is_due:
+            self._is_due = True
+            asyncio.get_running_loop().call_soon(self._wake)
+
+    def _wake(self) -> None:
+        self._is_due, promised = False, 0
+        for share, weight in list(self.waiting.items()):
+            if weight <= self.room_for(share, promised) or self.may_exceed(share):
+                promised += weight
+                share.wake()
+
+
+class Share:
+    """One link's part."""
+
+    def __init__(self, whole: InFlight, resume: Callable[[], None]) -> None:
+        self.weight = 0
+        self.is_waiting = False  # until `resume` is called
+        self._whole = whole
+        self._resume = resume
+
+    def take(self, weights: list[int], is_urgent: bool = False) -> int:
+        """How many of these messages the link may take now. An urgent first one always fits."""
+        whole, count, total = self._whole, len(weights), sum(weights)
+        room = whole.room_for(self)
+        while count and total > room and not (count == 1 and (is_urgent or whole.may_exceed(self))):
+            count -= 1
+            total -= weights[count]
+        self.weight += total
+        whole.weight += total
+        self.is_waiting = count < len(weights)
+        if self.is_waiting and not self.weight:
+            whole.waiting[self] = weights[0]
+        elif whole.waiting:
+            self.stop_waiting()
+        return count
+
+    def release(self, weight: int) -> None:
+        weight = min(weight, self.weight)  # after `close`, nothing is left
+        self.weight -= weight
+        self._whole.weight -= weight
+        self._whole.changed()
+        if self not in self._whole.waiting:
+            self.wake()
+
+    def wake(self) -> None:
+        if self.is_waiting:
+            self.is_waiting = False
+            self._resume()
+
+    def stop_waiting(self) -> None:
+        """Give up the place in the line."""
+        if self._whole.waiting.pop(self, 0):
+            self.is_waiting = self.is_waiting and self.weight > 0
+            self._whole.changed()
+
+    def close(self) -> None:
+        self.is_waiting = False
+        self.stop_waiting()
+        self.release(self.weight)

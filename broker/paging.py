@@ -1,0 +1,110 @@
+"""Paging out the messages of entries that must stay in memory themselves, such as the unacknowledged."""
+
+import logging
+from collections.abc import Container, Iterable
+from functools import partial
+from typing import Final
+
+from broker.bodies import HEAVY
+from broker.context import Context
+from broker.entry import Entry
+from broker.message import Message
+from broker.store.blocks import BLOCKS_PER_READ, INDEX_BITS
+from broker.store.pages import MAX_ENTRIES
+from broker.weight import weigh
+
+log = logging.getLogger("crossdock.store")
+
+WEIGHT_PER_READ: Final = 1 << 20
+
+
+def is_stored(context: Context, entry: Entry) -> bool:
+    return entry.page is not None and entry.serial <= context.journal.committed_serial
+
+
+def page_out(context: Context, queue_id: int, entries: Iterable[Entry]) -> tuple[dict[int, Entry], bool]:
+    """Returns by serial the entries that must replace the heavy ones, and False if more can follow after a commit.
+
+    They are new objects, so whoever is still working with an old one keeps its message.
+    """
+    heavy = [entry for entry in entries if entry.weight >= HEAVY and not entry.is_paged_out]
+    stored = [entry for entry in heavy if is_stored(context, entry)]
+    copies = {entry.serial: entry.without_message() for entry in stored}
+    flow = context.flow
+    flow.resident += sum([flow.bodies.hold(copy) for copy in copies.values()]) - flow.bodies.release(stored)
+    if not context.journal.full:
+        store_transient(context, queue_id, heavy)
+    return copies, len(stored) == len(heavy)
+
+
+def store_transient(context: Context, queue_id: int, entries: list[Entry]) -> None:
+    """Write with the next commit those that no lane has written, since they were not expected to stay."""
+    if unwritten := [entry for entry in entries if entry.page is None and not entry.durable]:
+        # Last, when the lanes have written what is theirs.
+        context.journal.defer(partial(_write_aside, context, queue_id, unwritten), last=True)
+
+
+def _write_aside(context: Context, queue_id: int, entries: list[Entry]) -> None:
+    by_priority: dict[int, list[Entry]] = {}
+    for entry in entries:
+        if entry.page is None and not entry.settled:
+            by_priority.setdefault(entry.priority, []).append(entry)
+    for priority, own in by_priority.items():
+        for start in range(0, len(own), MAX_ENTRIES):
+            page = context.pages.create(queue_id, priority)
+            page.is_in_order = False
+            page.extend(own[start : start + MAX_ENTRIES])
+
+
+def one_read(entries: Iterable[Entry], weight: int = WEIGHT_PER_READ) -> list[Entry]:
+    """The first entries, up to about this weight, and at least one."""
+    chosen: list[Entry] = []
+    blocks: set[int] = set()
+    for entry in entries:
+        chosen.append(entry)
+        weight -= entry.weight
+        if entry.is_paged_out:
+            blocks.add(entry.address >> INDEX_BITS)
+        if weight <= 0 or len(blocks) >= BLOCKS_PER_READ:
+            break
+    return chosen
+
+
+async def read_messages(context: Context, places: list[tuple[int, int]]) -> list[Message | None]:
+    """By serial and address. None stands for one that is damaged, or was settled meanwhile."""
+    known = [context.flow.bodies.find(serial) for serial, _ in places]
+    wanted = [place[1] for place, message in zip(places, known, strict=True) if message is None]
+    read = iter(await context.pages.blocks.read(wanted))
+    return [next(read) if message is None else message for message in known]
+
+
+async def page_in(context: Context, entries: list[Entry], wanted: Container[int] | None = None) -> list[Entry]:
+    """Give the entries their messages back, if their serials are still `wanted` by then. Returns the damaged."""
+    flow, damaged = context.flow, list[Entry]()
+    entries = [entry for entry in entries if entry.is_paged_out]
+    messages = await read_messages(context, [(entry.serial, entry.address) for entry in entries])
+    for entry, message in zip(entries, messages, strict=True):
+        if entry.settled or not entry.is_paged_out or (wanted is not None and entry.serial not in wanted):
+            continue
+        if message is None:
+            damaged.append(entry)
+        else:
+            flow.resident -= flow.bodies.release([entry])
+            entry.message, entry.weight, entry.is_paged_out = message, weigh(message), False
+            flow.resident += flow.bodies.hold(entry)
+    return damaged
+
+
+def discard(context: Context, entries: list[Entry]) -> None:
+    """Settle entries that are in memory, in the store and in the accounts."""
+    for entry in entries:
+        entry.settled = True
+        if entry.page is not None:
+            entry.page.note(entry)
+    context.flow.resident -= context.flow.bodies.release(entries)
+
+
+def report_damage(context: Context, place: str, count: int, size: int, serial: int) -> None:
+    context.drops.count("damaged", number=count)
+    start = f", from serial {serial} on" if serial else ""
+    log.error("a damaged block in the store held %d messages (%d bytes) of %s%s", count, size, place, start)

@@ -1,0 +1,63 @@
+"""Rings of sites whose buffers are all full, and refuse more."""
+
+import pytest
+
+from tests.federation.mesh import Mesh, wait_until_wanted
+from tests.links.pairs import QUICK_RETRY, link_of, remote
+from tests.pressure.support import consume
+from tests.support import amqp
+
+FULL = "window: 2, buffer: {max_length: 5, overflow: reject}"
+INBOX = "queues: {inbox: {bind: {topic: 't/#'}}}"
+
+
+def fill(site):
+    """Returns what was taken before its buffer was full."""
+    taken = []
+    while site.http("POST", "/v1/topics/t/x", body := f"{site.folder.name} {len(taken)}".encode()).status == 202:
+        taken.append(body)
+        assert len(taken) < 20
+    return taken
+
+
+def order(site, link, what):
+    assert site.http("POST", f"/v1/links/{link}/{what}").status in (200, 204)
+
+
+def test_a_ring_of_federated_sites_drains(make_site, make_line):
+    mesh = Mesh(make_site, make_line, "ab bc ca", f"exchange: amq.topic, direction: push, {FULL}", INBOX)
+    ends = [(mesh.sites[near], far) for near, far in mesh.pairs]
+    for site, far in ends:
+        wait_until_wanted(site, mesh.sites[far])
+    for site, far in ends:
+        order(site, far, "pause")
+    check_ring(ends)
+
+
+@pytest.mark.parametrize("pulled", [False, True], ids=["pushed", "pulled"])
+def test_a_ring_of_shovels_drains(make_site, pulled):
+    sites = [make_site(f"site: {name}", start=False) for name in "abc"]
+    source, destination = ("remote: far, ", "") if pulled else ("", "remote: far, ")
+    ends = f"from: {{{source}topic: 't/#'}}, to: {{{destination}exchange: amq.topic}}"
+    for name, site, far in zip("abc", sites, sites[1:] + sites[:1], strict=True):
+        link = f"shovels:\n  ring: {{{ends}, {FULL}, {QUICK_RETRY}}}\n"
+        site.rewrite(f"site: {name}\n{INBOX}\n{remote('far', far.port('http'))}{link}")
+        site.start()
+    for site in sites:
+        link_of(site, "ring", state="running")
+    for site in sites:
+        order(site, "ring", "pause")
+    check_ring([(site, "ring") for site in sites])
+
+
+def check_ring(ends):
+    sites = [site for site, _ in ends]
+    sent = [fill(site) for site in sites]
+    for site in sites:  # the message that was refused has reached the inbox
+        with amqp.channel(site) as channel:
+            channel.queue_purge("inbox")
+    for site, link in ends:
+        order(site, link, "resume")
+    for site, own in zip(sites, sent, strict=True):
+        others = sorted(body for each in sent if each is not own for body in each)
+        assert sorted(consume(site, "inbox", len(others), timeout=20)) == others
