@@ -101,11 +101,16 @@ def test_a_webhook_that_is_down_for_many_consumer_timeouts(rabbitmq, make_site, 
     with amqp.channel(rabbitmq, vhost) as channel:
         channel.queue_declare(buffer, durable=True, arguments={"x-single-active-consumer": True})
     shovels = {"move": (there(exchange="amq.fanout"), {"remote": "hook"})}
+
+    def timeouts():
+        return rabbitmq.log().count(f"'{buffer}' in vhost '{vhost}' has timed out")
+
     control(rabbitmq, "eval", "application:set_env(rabbit, channel_tick_interval, 50).")
     try:
         site = running(make_site(routes(url, shovels, remotes={"hook": f"http://127.0.0.1:{hook.port()}"})))
         amqp.publish(rabbitmq, "", numbered(100), "amq.fanout", vhost=vhost)
-        wait_until(lambda: len(hook.calls) > 40, 40, show=site.links)
+        # Once the link has stored them all, no more timeouts can come.
+        wait_until(lambda: timeouts() > 20 or (timeouts() and stored(site) >= 100), 60, show=site.links)
     finally:
         control(rabbitmq, "eval", "application:set_env(rabbit, channel_tick_interval, 60000).")
     taken = []
