@@ -1,16 +1,49 @@
-"""Whether a queue exists at RabbitMQ, which gives a receipt for a message that reaches none."""
+"""What RabbitMQ leaves to a link: to check that a queue exists, and to remember its position in a stream."""
 
 import asyncio
 from typing import Final
 
 from adapters.ends.contract import WayDown
-from adapters.stomp.codec import Frame
+from adapters.ends.home import Bookmarks
+from adapters.stomp.codec import Frame, is_number
 from adapters.stomp.destinations import Kind
 from adapters.stomp.remote_connection import error_text
 from adapters.stomp.remote_end import End, Server
 
+_OFFSET: Final = "x-stream-offset"
 # Only a stream accepts this offset, and gives it nothing old. So no queue loses a message to the subscription.
-_TAKES_NOTHING: Final = {"x-stream-offset": "next", "prefetch-count": "1", "receipt": "checked"}
+_TAKES_NOTHING: Final = {_OFFSET: "next", "prefetch-count": "1", "receipt": "checked"}
+
+
+class StreamPosition:
+    """Or each connection would begin at the stream's end. A stream is known by the offsets in its messages."""
+
+    def __init__(self, bookmarks: Bookmarks, name: str) -> None:
+        self._bookmarks = bookmarks
+        self._name = name
+        self._unsettled: dict[int, int] = {}  # offsets by serial, in order
+        self._next = 0
+
+    def headers(self) -> dict[str, str]:
+        offset = self._bookmarks.get(self._name)
+        return {} if offset is None else {_OFFSET: f"offset={offset.decode()}"}
+
+    def arrived(self, serial: int, headers: dict[str, str]) -> None:
+        if is_number(offset := headers.get(_OFFSET, "")):
+            self._unsettled[serial], self._next = int(offset), int(offset) + 1
+            if self._bookmarks.get(self._name) is None:
+                self._bookmarks.set(self._name, offset.encode())
+
+    def settled(self, serials: list[int]) -> None:
+        if self._unsettled:
+            for serial in serials:
+                self._unsettled.pop(serial, None)
+            self._bookmarks.set(self._name, b"%d" % next(iter(self._unsettled.values()), self._next))
+
+    def refused(self, error: str) -> None:
+        """A queue's message can have such a header too, and a queue takes no offset."""
+        if _OFFSET in error:
+            self._bookmarks.set(self._name, None)
 
 
 async def queue_exists(server: Server, name: str) -> bool | None:

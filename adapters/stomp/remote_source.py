@@ -14,6 +14,7 @@ from adapters.stomp.destinations import type_in_name
 from adapters.stomp.remote_artemis import ROUTING_TYPES, both_warning, is_also_queue, queue_behind
 from adapters.stomp.remote_connection import error_text
 from adapters.stomp.remote_end import End, Server
+from adapters.stomp.remote_rabbitmq import StreamPosition
 from adapters.stomp.remote_subscriptions import SUBSCRIBED, Subscriptions, durable_headers
 from adapters.stomp.remote_unreadable import Screen, exclusion, notice, renew
 from broker.message import Message
@@ -47,6 +48,8 @@ class StompSource(End):
         super().__init__(server, spec.lasting_name, spec.destination, spec.destination_type)
         self._spec = spec
         self._history = server.histories[spec.lasting_name]
+        mark = f"stomp offset {server.remote.name} {self.name} {self.destination}"
+        self._position = StreamPosition(server.home.bookmarks, mark)
         self._serials = fresh_serials()
         self._deliveries: dict[int, _Delivery] = {}
         self._waiting: deque[Parcel] = deque()
@@ -109,6 +112,7 @@ class StompSource(End):
             return
         settled = [each for serial in serials if (each := self._deliveries.pop(serial, None)) is not None]
         self._history.progressed()
+        self._position.settled(serials)
         if self._error is None:
             for delivery in settled:
                 self.connection.ack(delivery.ack_id, delivery.subscription)
@@ -140,7 +144,8 @@ class StompSource(End):
         for frame in frames:
             if frame.command == "ERROR":
                 self._history.was_refused = not self._subscribed.is_set()
-                self.connection.fail(WayDown(f"the broker says: {error_text(frame)}"))
+                self._position.refused(text := error_text(frame))
+                self.connection.fail(WayDown(f"the broker says: {text}"))
                 return
             # The receipt can be behind more messages than we will read.
             if self._is_set_up and (frame.command == "MESSAGE" or frame.headers.get("receipt-id") == SUBSCRIBED):
@@ -180,6 +185,7 @@ class StompSource(End):
         # A JMS consumer rejects what has been delivered too often. A topic's selector cannot change without a loss.
         if dialect.is_classic and not self._is_topic:
             self._excluded, headers = exclusion(self._history.worn)
+        headers |= self._position.headers()
         address = dialect.prefix_for(self.destination, self.type) + self.destination
         self._subscriptions = Subscriptions(self.connection, dialect, address, self.name, headers)
         self._screen = Screen(dialect, self._take, self._leave, self._pass_on)
@@ -226,9 +232,11 @@ class StompSource(End):
             self.connection.ack(ack_id, subscription)
             self._subscriptions.acknowledged(1)
             return
+        serial = next(self._serials)
         if self._is_topic:
             self.server.echoes.recognise(message)
-        serial = next(self._serials)
+        elif dialect.is_rabbitmq:
+            self._position.arrived(serial, headers)
         self._deliveries[serial] = _Delivery(ack_id, subscription, broker_id, message)
         self._waiting.append(Parcel(serial, message))
         self._waiting_bytes += weigh(message)

@@ -116,7 +116,7 @@ class Screen:
                     await self._in_doubt.wait()
             self._in_doubt.clear()
             asked, seen = set(map(self._dialect.broker_id, self.unsorted)), known()
-            pause = _LOOK_SECONDS
+            pause = min(2 * pause, _LOOK_SECONDS)
             if not asked and (await management.attribute(f"queue.{queue}", "deliveringCount") or 0) <= len(seen):
                 continue
             types = await in_delivery(management, queue, session) or {}
@@ -126,6 +126,6 @@ class Screen:
             before, unseen = unseen, types.keys() - seen - known() - set(map(self._dialect.broker_id, self.unsorted))
             for id in sorted(unseen & before):
                 self._unreadable(id, None)
-            if unseen - before:
+            if asked or unseen - before:
                 pause = _FIRST_LOOK_SECONDS
             self._sorted_late()

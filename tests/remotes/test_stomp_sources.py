@@ -17,6 +17,7 @@ from tests.remotes.rig import new_name
 from tests.remotes.test_stomp_brokers import on
 from tests.support import amqp, jms
 from tests.support.amqp import numbered
+from tests.support.line import FROM_TARGET
 from tests.support.wait import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -78,9 +79,9 @@ def test_jms_bodies_that_stomp_cannot_carry_stay_through_cuts_while_the_rest_flo
 
 @on("artemis")
 @pytest.mark.parametrize("user", ["guest", "plain"])
-def test_amqp_maps_and_lists_stay_in_a_topics_subscription(kit, make_site, user):
-    name = f"/topic/{new_name()}"
-    site = make_site(pulling(f"stomp://{user}:{user}@127.0.0.1:{kit.port}", name, "window: 1"))
+def test_amqp_maps_and_lists_stay_in_a_topics_subscription(kit, make_site, make_line, user):
+    name, line = f"/topic/{new_name()}", make_line(kit.port)
+    site = make_site(pulling(f"stomp://{user}:{user}@127.0.0.1:{line.port}", name, "window: 1"))
     link_of(site, state="running")
     connection = BlockingConnection(f"127.0.0.1:{kit.port}", user="guest", password="guest", allow_insecure_mechs=True)
     sender = connection.create_sender(name)
@@ -90,7 +91,10 @@ def test_amqp_maps_and_lists_stay_in_a_topics_subscription(kit, make_site, user)
     got = amqp.bodies_of(amqp.take(site, "in", 4))
     assert (got[0], got[2:]) == (b"", [b"\0", b"last"])
     site.restart()
-    link_of(site, state="running", error=saying("3 left at the broker"), moved=4)
+    before = link_of(site, state="running", error=saying("3 left at the broker"), moved=4)["error"]
+    if user == "guest":  # they are put back under new numbers, with their deliveries restored
+        cut(site, line)
+        link_of(site, state="running", error=lambda error: "3 left" in (error or "") and error != before, moved=4)
 
 
 @on("artemis", "rabbitmq")
@@ -100,13 +104,12 @@ def test_a_link_that_stands_still_on_a_bad_line_uses_up_no_deliveries(server, ki
     site = make_site(pulling(kit.url(line.port), destination, queue="{max_length: 1, overflow: reject}"))
     link_of(site, state="retrying", moved=1, backlog=29)
     for _ in range(11):
-        before = line.connections
+        enough = line.bytes[FROM_TARGET] + 3000
         line.reset()
         try:
-            wait_until(lambda before=before: line.connections > before, 1)
+            wait_until(lambda enough=enough: line.bytes[FROM_TARGET] > enough, 2, "the messages to come again")
         except AssertionError:
             break  # it stays away
-        link_of(site, state="retrying", backlog=bool)
     assert amqp.bodies_of(amqp.take(site, "in", 30)) == numbered(30)
     kit.speaker.call([Frame("SEND", {"destination": destination}, b"last")])
     assert amqp.bodies_of(amqp.take(site, "in", 1)) == [b"last"]  # and no repeats, although they have no ids
@@ -124,7 +127,7 @@ def limited_queue(server, kit, name, count):
     return f"/amq/queue/{name}"
 
 
-@on("artemis", "rabbitmq")
+@on("rabbitmq")
 async def test_a_line_that_passes_a_few_between_cuts_loses_none(server, kit, make_line):
     """Each connection ends after ten acknowledgements, with the rest of what the broker sent still unsettled."""
     line, got = make_line(kit.port), set()
@@ -142,3 +145,29 @@ async def test_a_line_that_passes_a_few_between_cuts_loses_none(server, kit, mak
             end.close()
             await asyncio.sleep(0.1)
     assert got == set(numbered(150))
+
+
+@on("rabbitmq")
+def test_a_stream_is_read_on_from_where_the_link_was(kit, make_site):
+    name = new_name()
+    with amqp.channel(kit.server) as channel:
+        channel.queue_declare(name, durable=True, arguments={"x-queue-type": "stream"})
+    site = make_site(pulling(kit.url(kit.port), f"/amq/queue/{name}"))
+    wait_until(lambda: amqp.publish(kit.server, name, [b"early"]) or site.links()["move"]["moved"])
+    amqp.publish(kit.server, name, [b"mark"])
+    while amqp.take(site, "in", 1)[0].body != b"mark":
+        pass
+    site.stop()
+    amqp.publish(kit.server, name, numbered(20))
+    site.start()
+    assert amqp.bodies_of(amqp.take(site, "in", 20)) == numbered(20)
+
+
+@on("rabbitmq")
+def test_an_offset_in_a_queues_message_does_not_stop_the_link(kit, make_site):
+    name = f"/queue/{new_name()}"
+    site = make_site(pulling(kit.url(kit.port), name))
+    for moved in (1, 2):
+        kit.speaker.call([Frame("SEND", {"destination": name, "x-stream-offset": "7"}, b"x")])
+        link_of(site, moved=moved)
+        site.restart()

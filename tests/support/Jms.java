@@ -6,7 +6,8 @@ public class Jms {
         Object factory = Class.forName(args[0]).getConstructor(String.class).newInstance(args[1]);
         Connection connection = ((ConnectionFactory) factory).createConnection(args[2], args[2]);
         connection.start();
-        Session session = connection.createSession(false, Session.AUTO_ACKNOWLEDGE);
+        // Only in a transaction does Classic's client reject a message that has been delivered too often.
+        Session session = connection.createSession(true, Session.SESSION_TRANSACTED);
         Destination place = session.createQueue(args[4]);
         if (args[3].equals("send")) {
             MessageProducer producer = session.createProducer(place);
@@ -23,6 +24,7 @@ public class Jms {
                 System.out.println("took " + message.getStringProperty("kind") + " " + content(message));
             }
         }
+        session.commit();
         connection.close();
         System.exit(0);
     }
