@@ -41,9 +41,11 @@ class Rationing:
         self.cause, self._sizes, self._largest = "", {}, set()
 
     def obstacle(self, holders: Iterable[Holder], is_link: bool) -> str:
-        """Why a message for all of these must wait, or ""."""
+        """Why a message for all of these must wait, or "". A publisher is not told of others' queues."""
         full = next((holder for holder in holders if self._has_had_its_share(holder, is_link)), None)
-        return "" if full is None else f"{self.cause}, and {full.place} has taken its share of the room"
+        if full is None:
+            return ""
+        return f"{self.cause}, and {full.place} has taken its share of the room" if is_link else self.cause
 
     def held_back(self) -> list[Holder]:
         """Those whose publishers wait."""

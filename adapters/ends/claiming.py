@@ -42,13 +42,16 @@ class Claimant:
     def open(self, session: Session, queue: str, terms: Terms, keeps_messages: bool) -> None:
         """Raises Refused. `keeps_messages` says that whoever gets them holds them in this process."""
         self.subscription = session.subscribe(queue, self, terms)
-        self.subscription.keeps_messages, self.subscription.on_lost = keeps_messages, self._lost
+        self.subscription.keeps_messages, self.subscription.on_lost = keeps_messages, self._lose
         self.subscription.pause()
 
     def allow(self, window: int) -> None:
-        self._is_drawing = self._is_drawing or window > 0
-        if not window and not self.subscription.keeps_messages:
-            self._share.close()  # the other site has them, and may hold them for long
+        if window:
+            self._is_drawing = True
+        elif not self.subscription.keeps_messages:  # the other site has them, and may hold them for long
+            self._is_drawing = False
+            self._share.close()
+            self.subscription.pause()
         self.subscription.set_prefetch(window)
         self._adjust()
 
@@ -90,6 +93,10 @@ class Claimant:
 
     def ended(self, why: Ending) -> None:
         self._ended(why)
+
+    def _lose(self, serials: list[int]) -> None:
+        self._share.stop_waiting()
+        self._lost(serials)
 
     def _stop(self) -> None:
         self._is_drawing, self._gathered = False, []

@@ -18,8 +18,8 @@ _ALWAYS_FITS: Final = 64 << 10
 _LAST_COMMIT_SECONDS: Final = 0.6
 
 
-def blocked(reason: str) -> Failure:
-    return Failure(503, "blocked", f"the site takes no messages for now: {reason}")
+def blocked(reason: str, what: str = "a queue or stream on the message's way") -> Failure:
+    return Failure(503, "blocked", f"{what} takes no messages for now: {reason}")
 
 
 class Traffic:
@@ -45,7 +45,7 @@ class Traffic:
     def check_unblocked(self) -> None:
         self.check_running()
         if self.broker.flow.blocked:
-            raise blocked(self.broker.flow.blocked)
+            raise blocked(self.broker.flow.blocked, "the site")
 
     @asynccontextmanager
     async def body(self, request: Request, limit: int, what: str) -> AsyncIterator[bytes]:

@@ -160,11 +160,11 @@ def test_claims_for_a_plant_that_has_gone_block_nobody(make_site, make_line, fat
 
 
 def test_paused_links_block_nobody(make_site):
-    count, sent = 8, bodies(8, 2 * MIB)
+    count, sent = 16, bodies(2, 2 * MIB)
     links = "".join(f"  s{n}: {{from: {{topic: t/{n}}}, to: {{queue: in}}, rate: 1/h}}\n" for n in range(count))
     site = make_site(f"{SMALL}shovels:\n{links}")
     for number in range(count):
-        for body in sent[:3]:
+        for body in sent:
             post(site, f"/v1/topics/t/{number}", body)
         link_of(site, f"s{number}", moved=1)
         assert site.http("POST", f"/v1/links/s{number}/pause").status in (200, 204)

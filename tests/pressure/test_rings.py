@@ -5,19 +5,10 @@ import pytest
 from tests.federation.mesh import Mesh, wait_until_wanted
 from tests.links.pairs import QUICK_RETRY, link_of, remote
 from tests.pressure.support import consume
-from tests.support import amqp
+from tests.support.wait import wait_until
 
 FULL = "window: 2, buffer: {max_length: 5, overflow: reject}"
 INBOX = "queues: {inbox: {bind: {topic: 't/#'}}}"
-
-
-def fill(site):
-    """Returns what was taken before its buffer was full."""
-    taken = []
-    while site.http("POST", "/v1/topics/t/x", body := f"{site.folder.name} {len(taken)}".encode()).status == 202:
-        taken.append(body)
-        assert len(taken) < 20
-    return taken
 
 
 def order(site, link, what):
@@ -51,13 +42,26 @@ def test_a_ring_of_shovels_drains(make_site, pulled):
 
 
 def check_ring(ends):
-    sites = [site for site, _ in ends]
-    sent = [fill(site) for site in sites]
-    for site in sites:  # the message that was refused has reached the inbox
-        with amqp.channel(site) as channel:
-            channel.queue_purge("inbox")
+    """Each link in turn takes a window's worth toward a full buffer, and publishers take the room that this leaves."""
+    offered, taken = {site: [] for site, _ in ends}, {site: [] for site, _ in ends}
+
+    def fill():
+        for site, own in offered.items():
+            while True:
+                own.append(f"{site.folder.name} {len(own)}".encode())
+                if site.http("POST", "/v1/topics/t/x", own[-1]).status != 202:
+                    break
+                taken[site].append(own[-1])
+
+    fill()
+    for site, link in ends:
+        link_of(site, link, backlog=bool)
+        order(site, link, "resume")
+        wait_until(lambda s=site, name=link: (seen := s.links()[name])["error"] or not seen["backlog"])
+        order(site, link, "pause")
+        fill()
     for site, link in ends:
         order(site, link, "resume")
-    for site, own in zip(sites, sent, strict=True):
-        others = sorted(body for each in sent if each is not own for body in each)
-        assert sorted(consume(site, "inbox", len(others), timeout=20)) == others
+    for site, own in offered.items():  # what its buffer refused has reached its own inbox
+        expected = sorted(own + [body for other in taken if other is not site for body in taken[other]])
+        assert sorted(consume(site, "inbox", len(expected), timeout=15)) == expected
