@@ -11,11 +11,11 @@ from typing import Any, Final
 
 import aiohttp
 
-from adapters.ends.contract import DestinationListener, Inlet, Parcel, Place, Source, Suspect, WayDown
+from adapters.ends.contract import DestinationListener, Fate, Inlet, Mishap, Parcel, Place, Source, Suspect, WayDown
 from adapters.ends.dialling import Failover, cause_of, tls_context
 from adapters.ends.home import Home
 from adapters.ends.specs import DestinationSpec, Remote, RemoteUrl, SourceSpec
-from adapters.http.remote_request import Verdicts, fixed_headers, headers_of, target_of
+from adapters.http.remote_request import Verdicts, describe, fixed_headers, headers_of, is_too_large, target_of
 
 log = logging.getLogger("crossdock.links")
 
@@ -152,6 +152,9 @@ class WebhookDestination:
             if await self._still_answers():
                 raise Suspect(f"{self._url}: it closed the connection without an answer", parcel.serial) from None
             raise WayDown(f"{self._url}: {cause_of(error)}") from None
+        if is_too_large(status, retry_after, parcel):
+            self._listener.answered([], [Mishap(parcel.serial, Fate.REFUSED, f"{self._url}: {describe(status)}")])
+            return
         if not 200 <= status < 300:
             raise self._verdicts.setback(self._url, status, retry_after, parcel, self._spec.address_varies)
         self._verdicts.taken(parcel.serial)

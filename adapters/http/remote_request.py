@@ -26,6 +26,7 @@ _CONFLICT: Final = 409
 _CONFLICT_SECONDS: Final = 300.0
 _MOST_CONFLICTS: Final = 10_000
 # Common servers refuse a request whose head is larger, and not all of them say why.
+_LARGE_BODY: Final = 100_000  # the smallest limit that common servers have by default
 _LARGE_HEAD: Final = 8_000
 _PHRASES: Final = {status.value: status.phrase for status in HTTPStatus}
 _LOGIN_ADVICE: Final = "check the remote's login and `headers`"
@@ -75,10 +76,15 @@ def describe(status: int) -> str:
     return f"HTTP {status} {_PHRASES.get(status, '')}".rstrip()
 
 
+def is_too_large(status: int, retry_after: str, parcel: Parcel) -> bool:
+    """This answer is believed at once. A few such messages fill a link's window, so that no other could be tried."""
+    return status == 413 and not retry_after and len(parcel.message.body) > _LARGE_BODY
+
+
 class Verdicts:
     """What one link makes of answers other than 2xx. It outlives a destination.
 
-    No status parks a message by itself, since a wrong deployment can give any of them to every message.
+    None of them parks a message by itself, since a wrong deployment can give any of them to every message.
     """
 
     def __init__(self) -> None:

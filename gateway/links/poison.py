@@ -1,11 +1,11 @@
 """Tells a poison message from a destination that fails on every message.
 
-A message that has failed alone `retry.attempts` times, or was refused, is parked only if the destination has taken
-another since its first failure. To find out, a later message is sent ahead of it as a probe. A probe follows a failure
-at once, and rounds of probes grow rare, so that a destination which recovers almost always gets the first one first.
+A message is a suspect once it has failed alone `retry.attempts` times, or was refused. Then a later message is sent
+ahead of it as a probe. If that passes and the suspect fails again, the suspect is parked. A probe follows a failure at
+once, and rounds of probes grow rare, so that a destination which recovers almost always gets the first message first.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Final
 
 from adapters.ends.contract import Suspect
@@ -14,6 +14,37 @@ _FIRST_ROUND: Final = 3  # probes
 _LATER_ROUNDS: Final = 16
 _FIRST_PAUSE_MS: Final = 10_000
 _LONGEST_PAUSE_MS: Final = 300_000
+_PROOF_MS: Final = 60_000  # how long a probe that has passed speaks for the destination
+
+
+class _Search:
+    """For a probe that passes. Messages are tried in their order, which keeps the order among those that do."""
+
+    def __init__(self, tried: Iterable[int] = (), starts_at_newest: bool = False) -> None:
+        self.is_at_newest = starts_at_newest  # of the last probe, or else of the first
+        self.is_exhausted = False  # the last round has tried all that the link holds
+        self.rounds = 0  # that have failed
+        self._tried = set(tried)
+        self._left = _FIRST_ROUND
+        self._next_round_at = 0
+
+    def next_probe(self, held: Collection[int], now: int) -> int | None:
+        if now < self._next_round_at or len(held) < 2:
+            return None
+        untried = [serial for serial in list(held)[1:] if serial not in self._tried]
+        self.is_exhausted = not untried
+        if not untried or not self._left:
+            self._next_round_at = now + min(_FIRST_PAUSE_MS << self.rounds, _LONGEST_PAUSE_MS)
+            self._left, self.rounds = _LATER_ROUNDS, self.rounds + 1
+            if not untried:
+                self._tried.clear()
+            return None
+        is_first, self._left = not self.rounds and self._left == _FIRST_ROUND, self._left - 1
+        # A later round ends with the newest message, which lies beyond a run of bad ones of any length.
+        self.is_at_newest = (self.is_at_newest and is_first) or (self.rounds > 0 and not self._left)
+        probe = untried[-1 if self.is_at_newest else 0]
+        self._tried.add(probe)
+        return probe
 
 
 class PoisonDetector:
@@ -24,74 +55,61 @@ class PoisonDetector:
         self.probe: int | None = None  # goes first to the next destination
         self.is_urgent = False  # the last failure calls for no backoff
         self._attempts = attempts
-        self._taken = 0  # by the destination, so far
-        self._taken_at_parking = -1
-        self._failures: dict[int, tuple[int, int]] = {}  # how many, and `_taken` at the first
-        self._probed: set[int] = set()
-        self._probes_left = _FIRST_ROUND
-        self._next_round_at = 0
-        self._pause_ms = _FIRST_PAUSE_MS
+        self._failures: dict[int, int] = {}
+        self._search = _Search()
+        # A probe that passes allows one parking, and each further one in a row twice as many.
+        self._allowed, self._next_allowed = 0, 1
+        self._allowed_until: int | None = None
+        # Where no probe can come, one parking is allowed after a sign of life, and then ever more rarely.
+        self._unproven, self._next_unproven_at = 0, 0
 
     def failed(
         self, error: Suspect, suspects: list[int], held: Collection[int], is_full: bool, is_replay: bool, now: int
     ) -> str:
-        """Why the only suspect should be parked, if it should. `is_full` says that none can come beyond `held`."""
-        is_poison = self._judge(1 if error.is_refusal else self._attempts, suspects, held, is_full, is_replay, now)
-        self.is_urgent = is_poison or self.probe is not None
-        if not is_poison:
+        """Why the only suspect should be parked, if it should. `is_full` says that others wait behind those `held`."""
+        self.alone = max(self.alone, len(suspects))
+        was_probe, self.probe, self.is_urgent = suspects == [self.probe], None, False
+        if len(suspects) > 1:
             return ""
-        return str(error) if error.is_refusal else f"failed {self._attempts} times: {error}"
+        count = self._failures[suspects[0]] = self._failures.get(suspects[0], 0) + 1
+        if not was_probe and count < self._attempts and not error.is_refusal:
+            return ""
+        if not was_probe and (is_replay or self._may_park(len(held) == 1, is_full, now)):
+            self.alone, self.is_urgent = 0, True
+            return str(error) if error.is_refusal else f"failed {self._attempts} times: {error}"
+        self.probe = self._search.next_probe(held, now)
+        self.is_urgent = self.probe is not None
+        return ""
 
     def answered(self, count: int) -> None:
         """The destination has taken these, or refused them with a reason."""
-        if count:
-            self._taken += count
-            self.alone = max(self.alone - count, 1 if self.probe is not None else 0)
-            if self._probed:
-                self._probed.clear()
-                self._probes_left, self._next_round_at, self._pause_ms = _FIRST_ROUND, 0, _FIRST_PAUSE_MS
+        if not count:
+            return
+        self.alone, self._unproven = max(self.alone - count, self.probe is not None), 0
+        if self.probe is not None:
+            self._allowed = 1 if self._search.rounds else self._next_allowed
+            self._next_allowed, self._allowed_until = 2 * self._allowed, None
+            self._search = _Search(self._failures, self._search.is_at_newest)
+        elif self._failures or self._next_allowed > 1:
+            self._allowed, self._next_allowed, self._search = 0, 1, _Search()
 
     def finished(self, serials: list[int]) -> None:
-        if self._failures:
+        if self._failures or self.probe is not None:
             for serial in serials:
                 self._failures.pop(serial, None)
             if self.probe in serials:
                 self.probe = None
 
-    def _judge(
-        self, attempts: int, suspects: list[int], held: Collection[int], is_full: bool, is_replay: bool, now: int
-    ) -> bool:
-        self.alone = max(self.alone, len(suspects))
-        was_probe, self.probe = suspects == [self.probe], None
-        if len(suspects) > 1:
-            return False
-        serial = suspects[0]
-        count, taken_before = self._failures.get(serial, (0, self._taken))
-        self._failures[serial] = count + 1, taken_before
-        if was_probe:
-            self.probe = self._next_probe(next(iter(held)), held, now)
-            return False
-        if count + 1 < attempts:
-            return False
-        # Where no probe can come, one parking is allowed for each sign of life, so a backlog still stays.
-        has_no_witness = is_full and len(held) == 1 and self._taken > self._taken_at_parking
-        if self._taken > taken_before or is_replay or has_no_witness:
-            self.alone, self._taken_at_parking = 0, self._taken
+    def _may_park(self, is_alone: bool, is_full: bool, now: int) -> bool:
+        if self._allowed_until is None:
+            self._allowed_until = now + _PROOF_MS
+        if self._allowed and now < self._allowed_until:
+            self._allowed -= 1
             return True
-        self.probe = self._next_probe(serial, held, now)
+        is_wedged = is_full and (is_alone or self._search.is_exhausted)
+        if (is_wedged and now >= self._next_unproven_at) or ((is_alone or is_wedged) and not self._unproven):
+            self._next_unproven_at = now + (_FIRST_PAUSE_MS << self._unproven)
+            self._unproven += 1
+            self._search.is_exhausted = False
+            return True
         return False
-
-    def _next_probe(self, suspect: int, held: Collection[int], now: int) -> int | None:
-        """The first that has not been tried, which keeps the order among those that pass."""
-        if now < self._next_round_at or len(held) < 2:
-            return None
-        probe = next((serial for serial in held if serial != suspect and serial not in self._probed), None)
-        if probe is None or not self._probes_left:
-            if probe is None:
-                self._probed = {suspect}
-            self._probes_left, self._next_round_at = _LATER_ROUNDS, now + self._pause_ms
-            self._pause_ms = min(2 * self._pause_ms, _LONGEST_PAUSE_MS)
-            return None
-        self._probes_left -= 1
-        self._probed.add(probe)
-        return probe

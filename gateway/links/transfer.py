@@ -353,7 +353,8 @@ class Transfer:
 
     def _suspect(self, serials: list[int], error: Suspect) -> None:
         """Only a failure with one message in flight, or one that names its message, counts against that message."""
-        is_full = len(self.held) >= self._shovel.window or self._held_bytes >= BYTES_IN_FLIGHT
+        report, has_no_room = self.source.report(), len(self.held) >= self._shovel.window
+        is_full = has_no_room or self._held_bytes >= BYTES_IN_FLIGHT or bool(report and report.backlog > len(self.held))
         is_replay, now = serials[0] in self.replays.held, self._broker.clock.now()
         if reason := self.poison.failed(error, serials, self.held, is_full, is_replay, now):
             self._fates.stop(self.held[serials[0]], Stop(Action.PARK, reason))

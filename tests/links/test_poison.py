@@ -1,5 +1,7 @@
 """A poison message is parked, and a destination that fails on every message parks none. No sockets."""
 
+import pytest
+
 from adapters.ends.contract import Suspect
 from gateway.links.poison import PoisonDetector
 
@@ -23,7 +25,7 @@ class Link:
                 detector.answered(1)
                 self._finish(serial, self.arrived)
             elif detector.failed(
-                Suspect("no", serial, is_refusal), [serial], held, len(held) == self.window, False, self.now
+                Suspect("no", serial, is_refusal), [serial], held, len(held) < len(self.source), False, self.now
             ):
                 self._finish(serial, self.parked)
             elif detector.probe is None:
@@ -53,22 +55,37 @@ def test_a_poison_message_is_parked_once_another_has_passed():
     assert (link.arrived, link.parked, link.tries.count(1)) == ([0, 2, 3, 4], [1], ATTEMPTS + 1)
 
 
-def test_a_long_run_of_poison_messages_holds_up_the_rest_only_for_a_while():
-    link = Link(60).run(lambda serial: serial >= 40, 600)
-    assert (link.arrived, link.parked) == (list(range(40, 60)), list(range(40)))
+def test_a_short_run_of_poison_messages_keeps_the_order_of_the_rest():
+    link = Link(40).run(lambda serial: serial >= 15, 120)
+    assert (link.arrived, link.parked) == (list(range(15, 40)), list(range(15)))
 
 
-def test_a_lone_message_waits_for_a_witness():
-    link = Link(1).run(lambda serial: serial > 0, 600)
-    assert link.parked == []
+def test_a_long_run_holds_up_the_rest_only_for_a_while():
+    link = Link(300, window=1000).run(lambda serial: serial >= 200, 15, is_refusal=True)
+    assert (sorted(link.arrived), link.parked) == (list(range(200, 300)), list(range(200)))
+
+
+def test_one_success_in_an_outage_parks_at_most_one():
+    for lucky in range(60):
+        link = Link(50)
+        link.run(lambda serial: len(link.tries) == lucky, 600, is_refusal=True)  # noqa: B023
+        assert len(link.parked) <= 1
+
+
+def test_of_messages_that_come_one_by_one_only_the_first_is_parked_without_a_sign_of_life():
+    link = Link(1).run(lambda serial: False, 600)
     link.source.append(1)
-    link.run(lambda serial: serial > 0, 3)
-    assert (link.arrived, link.parked) == ([1], [0])
+    assert link.run(lambda serial: False, 600).parked == [0]
+    link.source.append(2)
+    link.run(lambda serial: serial == 2, 3)
+    assert (link.arrived, link.parked) == ([2], [0, 1])
 
 
-def test_with_a_window_of_one_each_sign_of_life_allows_one_parking():
-    assert Link(6, window=1).run(lambda serial: serial % 2, 60).parked == [0, 2, 4]
-    assert Link(6, window=1).run(lambda serial: False, 600).parked == [0]
+@pytest.mark.parametrize("window", [1, 2, 3])
+def test_bad_messages_that_fill_the_window_wedge_nothing_and_an_outage_parks_few(window):
+    link = Link(10, window).run(lambda serial: serial >= 4, 120)
+    assert (link.arrived, link.parked) == (list(range(4, 10)), [0, 1, 2, 3])
+    assert len(Link(1000, window).run(lambda serial: False, 86_400).parked) <= 14
 
 
 def test_refusals_cost_no_backoff():

@@ -117,9 +117,16 @@ def test_a_message_that_alone_is_refused_is_parked(make_site, make_webhook):
     site = make_site(routes(url_of(webhook)))
     amqp.publish(site, "out", [b"%d" % status for bad in refused for status in (bad, 200)])
     link_of(site, moved=len(refused), parked=len(refused), backlog=0, state="running")
-    assert [webhook.bodies().count(status) for status in (b"422", b"500")] == [2, 4]
+    assert webhook.bodies().count(b"422") <= 2 < webhook.bodies().count(b"500")
     parked = dict(reasons(site, len(refused)))
     assert "HTTP 422 Unprocessable" in parked[b"422"] and parked[b"500"].endswith("HTTP 500 Internal Server Error")
+
+
+def test_large_messages_that_are_refused_hold_up_nothing(make_site, make_webhook):
+    webhook = make_webhook(lambda call: 413 if len(call.body) > 100 else 200)
+    site = make_site(routes(url_of(webhook)))
+    amqp.publish(site, "out", [*[bytes(9 << 20)] * 4, b"small"])
+    link_of(site, moved=1, parked=4, backlog=0)
 
 
 @pytest.mark.parametrize("status", [400, 404, 413, 422, 500])
