@@ -15,9 +15,10 @@ _OF_TRACING: Final = (
     r"|dd-pathway-ctx.*|newrelic|elastic-apm-traceparent|sw8(-.*)?|x[-_]instana[-_].*|x-dynatrace|dtdtracetaginfo"
 )
 _OF_BROKERS: Final = (
-    r"x-death|x-(first|last)-death-.*|x-delivery-count|x-acquired-count|x-received-from|x-shovelled.*|x-routed-by"
-    r"|timestamp_in_ms|x-stream-offset|x-routing-key|x-exchange|x-opt-.*|x-parked-.*|x-crossdock-.*|nats-.*"
-    r"|jmsxdeliverycount|redelivered|redelivery-counter|expires|_amq_.*"
+    r"x-delivery-count|x-acquired-count|x-received-from|x-shovelled.*|x-routed-by|timestamp_in_ms|x-stream-offset"
+    r"|x-routing-key|x-exchange|x-parked-.*|x-crossdock-.*|jmsxdeliverycount|redelivered|redelivery-counter|expires"
+    r"|_amq_.*|x-opt-(enqueued-time|ingress-time|sequence-number|offset|locked-until|lock-token)"
+    r"|nats-(expected-.*|trace-.*|stream|stream-source|subject|sequence|last-sequence|time-stamp|pin-id)"
 )
 _is_incidental: Final = re.compile(f"{_OF_TRACING}|{_OF_BROKERS}", re.IGNORECASE).fullmatch
 _LONGEST_CACHED: Final = 1024
@@ -37,9 +38,11 @@ def header_fingerprint(message: Message) -> bytes:
 
 
 def _fingerprint(format: int, raw: bytes) -> bytes:
-    headers = properties_of(Message("", b"", b"", format, raw)).headers
-    kept = {name: value for name, value in headers.items() if not _is_incidental(name)}
-    return json.dumps(kept, sort_keys=True, default=repr).encode() if kept else b""
+    properties = properties_of(Message("", b"", b"", format, raw))
+    kept = {name: value for name, value in properties.headers.items() if not _is_incidental(name)}
+    # These two say what the message is and what it answers. Some protocols carry them as headers.
+    content = [kept, properties.type, properties.correlation_id]
+    return json.dumps(content, sort_keys=True, default=repr).encode() if any(content) else b""
 
 
 _cached: Final = lru_cache(maxsize=256)(_fingerprint)

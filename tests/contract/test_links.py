@@ -48,7 +48,7 @@ shovels:
   dropped: {{from: {{queue: dropped}}, to: {{exchange: amq.direct, unroutable: drop}}}}
   parked: {{from: {{queue: parked}}, to: {{remote: hub, topic: nobody, unroutable: park}}}}
   light: {{from: {{topic: light}}, to: {{queue: light}}, paused: true, buffer: {{max_bytes: 10}}}}
-  by-key: {{from: {{topic: "by-key/+"}}, to: {{queue: by-key}}, dedup: {{by: key}}}}
+  by-key: {{from: {{topic: "by-key/+"}}, to: {{queue: by-key}}, dedup: {{by: key, compare: body}}}}
   by-list: {{from: {{topic: "by-list/+"}}, to: {{queue: by-list}}, dedup: {{by: [key, "header:n"]}}}}
   few: {{from: {{topic: few}}, to: {{queue: few}}, dedup: {{max_ids: 10}}}}
   by-site: {{from: {{queue: by-site}}, to: {{remote: hub, queue: by-site}}}}
