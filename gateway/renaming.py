@@ -4,6 +4,7 @@ Several sites may keep their stores in one folder, so each store notes which rou
 """
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Final
@@ -18,16 +19,9 @@ _OWNER: Final = "route-file"  # its path as seen from the store's folder, so tha
 def check_for_former_store(routes: Routes, file: Path, rename: bool, new_store: bool) -> None:
     """Before a store is opened. `new_store` is the operator's word that the former one may stay behind."""
     folder = routes.store if isinstance(routes.store, Path) else None
-    if routes.store is None or (folder is not None and os.path.exists(folder / DATABASE_NAME)):
+    if folder is not None and os.path.exists(folder / DATABASE_NAME):
         return
-    is_default = folder is not None and (folder.parent.name, folder.name) == ("data", routes.site)
-    places = {file.absolute().parent / "data", *([folder.parent] if folder else [])}
-    former = [
-        path.parent
-        for place in places
-        for path in sorted(place.glob(f"*/{DATABASE_NAME}"))
-        if _is_idle(path.parent) and _was_run_by(path.parent, file, is_default)
-    ]
+    former = list(dict.fromkeys(_former_stores(routes.site, folder, file)))
     if new_store:
         for each in former:
             disown(each)
@@ -36,8 +30,8 @@ def check_for_former_store(routes: Routes, file: Path, rename: bool, new_store: 
     shown = " or ".join(map(str, former[:5]))
     if folder is None:
         raise StoreError(
-            f"{file.name} now names a database, and would leave its store in {shown} behind. Copy it with "
-            "`crossdock copy-store`, or to go on without it, run once with --new-store"
+            f"{file.name} now names another kind of store, and would leave the one in {shown} behind. Copy it to a "
+            "database with `crossdock copy-store`, or to go on without it, run once with --new-store"
         )
     if rename:
         raise StoreError(f"{folder} holds no store to rename; first move the site's own there from {shown}")
@@ -51,8 +45,12 @@ def check_for_former_store(routes: Routes, file: Path, rename: bool, new_store: 
 def note_route_file(folder: Path, file: Path) -> None:
     """For a store that is open. A full disk must not stop the start."""
     with suppress(OSError):
-        if _owner_of(folder) != (owner := _seen_from(folder, file)):
+        if _read(folder / _OWNER) != (owner := _seen_from(folder, file)):
             (folder / _OWNER).write_bytes(owner)
+        (folder / _OWNER).chmod(0o600)  # like all in the folder
+    with suppress(OSError):  # the file's folder is often read-only
+        if folder.parent.resolve() != _default_place(file) and _read(_pointer_of(file)) != os.fsencode(folder):
+            _pointer_of(file).write_bytes(os.fsencode(folder))
 
 
 def disown(folder: Path) -> None:
@@ -61,14 +59,32 @@ def disown(folder: Path) -> None:
         (folder / _OWNER).write_bytes(b"none")
 
 
-def _was_run_by(folder: Path, file: Path, if_unknown: bool) -> bool:
-    owner = _owner_of(folder)
-    return owner == _seen_from(folder, file) if owner else if_unknown
+def _former_stores(site: str, folder: Path | None, file: Path) -> Iterator[Path]:
+    places = dict.fromkeys([_default_place(file), *([folder.parent] if folder else [])])
+    found = [path.parent for place in places for path in sorted(place.glob(f"*/{DATABASE_NAME}"))]
+    if pointer := _read(_pointer_of(file)):
+        found += [path for path in [Path(os.fsdecode(pointer))] if os.path.exists(path / DATABASE_NAME)]
+    for each in found:
+        if owner := _read(each / _OWNER):
+            is_ours = owner == _seen_from(each, file)
+        else:  # made by an earlier version
+            is_ours = folder is not None and (folder.parent.name == "data" or each.name == site) and _is_idle(each)
+        if is_ours:
+            yield each
 
 
-def _owner_of(folder: Path) -> bytes:
+def _default_place(file: Path) -> Path:
+    return file.absolute().parent.resolve() / "data"
+
+
+def _pointer_of(file: Path) -> Path:
+    """It names a store that lies elsewhere."""
+    return file.with_name(f".{file.name}.store")
+
+
+def _read(note: Path) -> bytes:
     try:
-        return (folder / _OWNER).read_bytes()
+        return note.read_bytes()
     except OSError:
         return b""
 

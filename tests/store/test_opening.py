@@ -85,7 +85,7 @@ def test_a_new_name_does_not_silently_leave_the_default_store_behind(make_site):
     assert "renamed nothing" in site.log()
 
 
-@pytest.mark.parametrize("change", ["store: elsewhere", "store: postgresql://127.0.0.1:1/none"])
+@pytest.mark.parametrize("change", ["store: elsewhere", "store: memory", "store: postgresql://127.0.0.1:1/none"])
 def test_nor_does_another_place_for_the_store(make_site, change):
     site = make_site("", PROTOCOLS)
     site.stop()
@@ -93,6 +93,16 @@ def test_nor_does_another_place_for_the_store(make_site, change):
     site.spawn()
     assert site.wait_for_exit() == 1
     assert f"in {site.folder / 'data/local'} behind" in site.log()
+
+
+def test_nor_does_a_move_between_folders_that_are_far_apart(make_site, tmp_path):
+    site = make_site(f"store: {tmp_path}/var/store", PROTOCOLS)
+    site.stop()
+    (tmp_path / "var/store/lock").write_text("1")  # after a reboot, another process may have its pid
+    site.rewrite(f"store: {tmp_path}/mnt/store")
+    site.spawn()
+    assert site.wait_for_exit() == 1
+    assert f"in {tmp_path}/var/store behind" in site.log()
 
 
 def test_a_store_is_left_behind_at_the_operators_word_and_another_files_is_no_obstacle(make_site):
