@@ -18,6 +18,7 @@ from broker.intake import Outcome
 from broker.mesh.door import Arrivals, Departures, check_federable
 from broker.message import Hop, Message
 from broker.properties import STOMP, may_want_reply, properties_of
+from broker.renaming import absorb
 from broker.rights import Right
 from broker.session import Session
 from broker.vhost import identity
@@ -99,6 +100,12 @@ class LinkSession(Session):
             settings = self._vhost.queues[name].settings
             if (bounded := within_limit(settings, max_bytes)) != settings:
                 self._vhost.set_queue(name, bounded)
+
+    def absorb_buffer(self, former: str, name: str) -> None:
+        """In the background, move what a buffer that collects no more holds to the end of another, and delete it."""
+        source, target = self._vhost.queues.get(former), self._vhost.queues.get(name)
+        if source is not None and target is not None and source is not target and not source.is_pinned:
+            self._context.spawn(absorb(self._context, self._vhost, source, target))
 
     def unbind_buffer(self, name: str, but: Collection[Binding] = (), keep_feed: bool = False) -> None:
         """It keeps its messages."""

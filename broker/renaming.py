@@ -11,6 +11,7 @@ from broker.context import Context
 from broker.entry import Entry
 from broker.queue import Queue
 from broker.subscription import Ending, Terms
+from broker.trace.names import traced_id
 from broker.vhost import QUEUE_RECORD, Vhost
 
 _CLAIMANT: Final = "merge"
@@ -63,6 +64,15 @@ async def merge(context: Context, pairs: Sequence[tuple[Queue, Queue]]) -> None:
             mover.subscription.close()
 
 
+async def absorb(context: Context, vhost: Vhost, source: Queue, target: Queue) -> None:
+    """Merge a queue that nothing fills or reads into another, and delete it."""
+    if source.is_deleted or source.consumers.members or vhost.edges_to(source) or source.name in vhost.federation.feeds:
+        return
+    await merge(context, [(source, target)])
+    if not source.is_deleted and not source.backlog.count:
+        vhost.delete_queue(source)
+
+
 class _Mover:
     """A claimant, since only such a consumer is given what still waits for its commit."""
 
@@ -77,6 +87,8 @@ class _Mover:
 
     def move_some(self) -> int:
         """Within one commit. Returns how many are left."""
+        if self._target.is_deleted:
+            return 0
         self.subscription.resume()
         self._source.run()
         self.subscription.pause()
@@ -84,6 +96,8 @@ class _Mover:
         state, now = self._context.journal.state, self._context.clock.now()
         for entry in entries:
             message = entry.message
+            if not message.id and not message.minted:  # it may have been sent under the id that its serial gave it
+                message = replace(message, minted=traced_id(message, entry.serial, state.store_id))
             if message.ttl_ms >= 0:
                 message = replace(message, ttl_ms=max(message.ttl_ms - (now - entry.stamp), 0), amended=True)
             state.last_serial += 1

@@ -126,6 +126,7 @@ class SourceSpec(_EndSpec):
     start: Start = Start()
     federating: Federating | None = None
     destination_type: DestinationType | None = None
+    absorbs: tuple[str, ...] = ()  # at another site: links that have gone, whose buffers join this one's
 
 
 @dataclass(frozen=True, slots=True)

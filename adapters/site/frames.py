@@ -27,6 +27,7 @@ MOST_SITES_ON_THE_WAY: Final = 16
 MOST_ACCOUNTS: Final = 20_000
 LONGEST_PATIENCE_MS: Final = 60_000
 MOST_NOTICES: Final = 64
+MOST_ABSORBED: Final = 8
 RUNS_NAMED: Final = 8
 
 SiteName = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,255}\Z")]
@@ -179,6 +180,7 @@ class Request(OnChannel, tag=20):
     stream: Name | None = None
     start_at: StartAt = StartAt.NEXT  # these two count only the first time that the link reads the stream
     start: Annotated[int, Meta(ge=0, le=1 << 53)] = 0
+    absorbs: Annotated[tuple[Name, ...], Meta(max_length=MOST_ABSORBED)] = ()  # links whose buffers join this one's
 
 
 class Granted(OnChannel, tag=21):

@@ -139,6 +139,7 @@ class SiteSource(_SiteEnd):
                 spec.stream,
                 spec.start.at,
                 spec.start.value,
+                spec.absorbs,
             ),
             Granted,
         )

@@ -259,7 +259,7 @@ class Visit:
             await destination.start(frame)
         else:
             self._leave_former_source(frame)
-            opened = partial(self._note_source, frame)
+            opened = partial(self._source_opened, frame)
             source = HostedSource(
                 server.broker, self._session, self._line, frame, self._site, opened, self._link_of(frame)
             )
@@ -274,6 +274,11 @@ class Visit:
     def _retire_links_but(self, links: set[str]) -> None:
         self.links = {role: link for role, link in self.links.items() if link.name in links}
         self._server.retire_links(self._other, self._session, links)
+
+    def _source_opened(self, request: Request) -> None:
+        self._note_source(request)
+        for link in request.absorbs:
+            self._session.absorb_buffer(buffer_name(self._site, link), buffer_name(self._site, request.link))
 
     def _note_source(self, request: Request) -> None:
         """So that what waits for the site is known while it is away. A federated queue's work waits for nobody."""

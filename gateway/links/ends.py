@@ -57,6 +57,7 @@ def source_spec(shovel: Shovel) -> SourceSpec:
         destination=end.destination,
         stream=end.stream,
         start=end.start,
+        absorbs=shovel.absorbs,
         destination_type=end.destination_type,
         federating=shovel.federating,
     )

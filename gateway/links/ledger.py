@@ -18,9 +18,9 @@ from gateway.routes.model import Shovel
 _DOUBTS: Final = "link doubts"
 
 
-def _key(shovel: Shovel) -> str:
+def _key(shovel: Shovel, name: str = "") -> str:
     """The two directions of a federation have one name."""
-    name = shovel.lasting_name
+    name = name or shovel.lasting_name
     return name if shovel.federating is None else f"{name}\n{_direction(shovel)}"
 
 
@@ -40,13 +40,13 @@ class Ledgers:
 
     def open(self, shovel: Shovel, session: LinkSession) -> "Ledger":
         """A link that a reload restarts goes on with its ids and its doubts."""
-        key = _key(shovel)
+        key = _key(shovel, shovel.dedup_name)
         self._open[key] = Ledger(self, shovel, session, self._open.get(key))
         return self._open[key]
 
     def close_all_but(self, shovels: Iterable[Shovel]) -> None:
         """As a restart would: their ids go, and their doubts wait for their return."""
-        for key in self._open.keys() - map(_key, shovels):
+        for key in self._open.keys() - {_key(shovel, shovel.dedup_name) for shovel in shovels}:
             ledger = self._open.pop(key)
             self.broker.change_dedup(ledger.dedup, "", None)
             self.stored_doubts[key.encode()] = msgpack.encode(ledger.doubts)
@@ -57,7 +57,7 @@ class Ledger:
 
     def __init__(self, ledgers: Ledgers, shovel: Shovel, session: LinkSession, former: "Ledger | None") -> None:
         self._broker = ledgers.broker
-        self._name, self._key = shovel.name, _key(shovel)
+        self._name, self._key = shovel.name, _key(shovel, shovel.dedup_name)
         self.label = shovel.name if shovel.federating is None else f"{shovel.name} ({_direction(shovel)})"
         self._session = session
         self._tallies = ledgers.tallies

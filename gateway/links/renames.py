@@ -14,12 +14,13 @@ from adapters.ends.federated import reply_link
 from adapters.ends.held_queue import held_name
 from adapters.ends.local import buffer_name, claimant_name
 from adapters.ends.specs import DestinationType
+from adapters.site.frames import MOST_ABSORBED
 from broker.claims import REPLAY_CLAIMANT
 from broker.core import Broker
 from broker.deadletter import PARKED_SUFFIX
 from broker.renaming import merge, rename_claimant, rename_queue
 from gateway.links.replays import REPLAY_SUFFIX
-from gateway.links.roster import Roster, remotes_of
+from gateway.links.roster import Roster, StoredNames, remotes_of
 from gateway.links.status import Tallies
 from gateway.routes.model import Routes, Shovel
 
@@ -27,18 +28,22 @@ _KIND: Final = "link name"
 
 
 class KnownLink(Struct):
-    lasting_name: str
+    lasting_name: str  # at remotes
+    ledger_name: str  # of its counts and dedup ids. It differs only where `was` came late.
+    absorbs: tuple[str, ...] = ()  # see `Shovel`
     took_over: str = ""  # from this name
     federates_with: str = ""  # a remote
     collects_at: str = ""  # the remote, of another kind, at which something that it made collects its messages
-    source: str = ""  # what it copies there
+    route: str = ""  # its two ends, if it keeps a place at its source that another name would not have
     is_gone: bool = False
+    abandoned: str = ""  # the lasting name that it had until `was` came, under which it collects there too
 
 
 class Takeover(NamedTuple):
     old: str
     new: str
-    keeps_own_name: bool  # it has run under the new name, and the old one has nothing that it needs
+    is_late: bool  # it has run under the new name
+    keeps_own_name: bool  # as its lasting name, since the old one has nothing that cannot be brought over
 
 
 class Renames:
@@ -52,27 +57,29 @@ class Renames:
 
     def roster(self, routes: Routes) -> Roster:
         plain = Roster(routes)
-        lasting = {name: self.known[name].lasting_name for name in plain.by_name if name in self.known}
-        for old, new, keeps_own_name in self.takeovers(plain):
-            lasting[new] = self._lasting_name(new if keeps_own_name else old)
-        taken = {*lasting.values(), *(link.lasting_name for link in self.known.values())}
-        for name in plain.by_name.keys() - lasting:
-            if name in taken:  # a renamed link has kept it
-                lasting[name] = next(
-                    other for n in count(2) if (other := f"{name}-{n}") not in {*taken, *plain.by_name}
-                )
-        return Roster(routes, {name: first for name, first in lasting.items() if first != name})
+        stored = {name: self._names(name) for name in plain.by_name if name in self.known}
+        for old, new, is_late, keeps_own_name in self.takeovers(plain):
+            former, own = self._names(old), self._names(new)
+            if keeps_own_name:
+                stored[new] = own._replace(absorbs=(former.first, *former.absorbs, *own.absorbs)[:MOST_ABSORBED])
+            else:
+                stored[new] = former._replace(dedup=own.dedup) if is_late else former
+        every = [*stored.values(), *map(self._names, self.known)]
+        taken = {name for names in every for name in (names.first, names.dedup, *names.absorbs)}
+        for name in (plain.by_name.keys() - stored) & taken:  # a renamed link has kept it
+            free = next(other for n in count(2) if (other := f"{name}-{n}") not in taken and other not in plain.by_name)
+            stored[name] = StoredNames(free, free, ())
+        return Roster(routes, {name: names for name, names in stored.items() if names != (name, name, ())})
 
     def takeovers(self, roster: Roster) -> list[Takeover]:
         found = []
-        for name, (shovel, *_) in roster.by_name.items():
-            old = next((old for old in self._former_names(name, shovel) if old not in roster.by_name), None)
+        for name, flows in roster.by_name.items():
+            old = next((old for old in self._former_names(name, flows[0]) if old not in roster.by_name), None)
             if old is None or (name in self.known and self.known[name].took_over == old and old not in self.known):
                 continue
             has_run = self._has_run(name)
             if self._has_run(old) or not has_run:
-                moves_here = shovel.source.remote is None and shovel.source.queue and shovel.source.share is None
-                found.append(Takeover(old, name, has_run and bool(moves_here)))
+                found.append(Takeover(old, name, has_run, has_run and any(map(_can_do_without, flows))))
         return found
 
     async def prepare(self, roster: Roster) -> None:
@@ -89,21 +96,30 @@ class Renames:
     def apply(self, roster: Roster) -> list[Takeover]:
         """Before the links' queues are declared."""
         takeovers = self.takeovers(roster)
+        by_name = {takeover.new: takeover for takeover in takeovers}
         for takeover in takeovers:
             self._take_over(takeover)
-        took_over = {takeover.new: takeover.old for takeover in takeovers}
         for name, (shovel, *_) in roster.by_name.items():
-            before = self.known.get(name)
-            self._set(name, _described(shovel, took_over.get(name) or (before.took_over if before else "")))
+            link, before = _described(shovel), self.known.get(name)
+            if before is not None:
+                link.took_over, link.abandoned = before.took_over, before.abandoned
+            if name in by_name:
+                link.took_over = by_name[name].old
+                if by_name[name].is_late and link.collects_at and link.lasting_name != self._names(name).first:
+                    link.abandoned = self._names(name).first
+            self._set(name, link)
         for name, link in self.known.items():
             if name not in roster.by_name and not link.is_gone:
                 link.is_gone = True
                 self._save(name)
         return takeovers
 
-    def forget_remote_part(self, name: str) -> None:
-        """The operator knows what this link, which has gone, left at its remote."""
-        self.known[name].collects_at = ""
+    def dismiss(self, name: str) -> None:
+        """The operator knows what this link has left behind."""
+        link = self.known[name]
+        link.abandoned = ""
+        if link.is_gone:
+            link.collects_at = link.route = ""
         self._save(name)
 
     def _former_names(self, name: str, shovel: Shovel) -> Iterator[str]:
@@ -120,16 +136,17 @@ class Renames:
         """A store of an earlier version lists no links, but has their counts and queues."""
         if name in self.known:
             return True
-        if any(link.lasting_name == name for link in self.known.values()):
+        if any(name in (link.lasting_name, link.ledger_name, *link.absorbs) for link in self.known.values()):
             return False
         has_buffer = any(buffer_name("", name) in vhost.queues for vhost in self._broker.vhosts.values())
         return has_buffer or self.tallies.has(name)
 
-    def _lasting_name(self, name: str) -> str:
-        return self.known[name].lasting_name if name in self.known else name
+    def _names(self, name: str) -> StoredNames:
+        link = self.known.get(name) or KnownLink(name, name)
+        return StoredNames(link.lasting_name, link.ledger_name, link.absorbs)
 
     def _take_over(self, takeover: Takeover) -> None:
-        old, new, keeps_own_name = takeover
+        old, new, is_late, keeps_own_name = takeover
         for vhost in self._broker.vhosts.values():
             for old_queue, new_queue in _queue_names(takeover):
                 if old_queue in vhost.queues and new_queue not in vhost.streams:
@@ -140,9 +157,8 @@ class Renames:
             for before, after in () if keeps_own_name else _flow_names(takeover):
                 for prefix in ("", REPLAY_CLAIMANT):
                     rename_claimant(vhost, prefix + claimant_name("", before), prefix + claimant_name("", after))
-        if self._has_run(new):
-            names = self._lasting_name(old), self._lasting_name(new)
-            self.tallies.move(*(names if keeps_own_name else names[::-1]))
+        if is_late:
+            self.tallies.move(self._names(old).dedup, self._names(new).dedup)
         self._set(old, None)
 
     def _set(self, name: str, link: KnownLink | None) -> None:
@@ -159,14 +175,36 @@ class Renames:
         )
 
 
-def _described(shovel: Shovel, took_over: str) -> KnownLink:
-    link, source = KnownLink(shovel.lasting_name, took_over), shovel.source
+def _described(shovel: Shovel) -> KnownLink:
+    source, to = shovel.source, shovel.destination
+    link = KnownLink(shovel.lasting_name, shovel.dedup_name or shovel.name, shovel.absorbs)
     if shovel.federating is not None:
         link.federates_with = remotes_of(shovel)[0].name
     if source.remote is not None and _collects(shovel):
         link.collects_at = source.remote.name
-        link.source = repr((source.exchange, source.stream, source.destination, [p.text for p in source.patterns]))
+    if link.collects_at or source.stream is not None:
+        ends = [
+            (end.remote and end.remote.name, end.vhost, end.queue, end.exchange, end.stream) for end in (source, to)
+        ]
+        selection = (
+            source.destination,
+            [pattern.text for pattern in source.patterns],
+            source.start.at,
+            source.start.value,
+        )
+        link.route = repr((ends, selection))
     return link
+
+
+def _can_do_without(flow: Shovel) -> bool:
+    """Its former lasting name. A queue has no place for each reader, and another site can join two buffers."""
+    source = flow.source
+    if source.queue is not None:
+        return source.share is None
+    is_reply_flow = flow.federating is not None and flow.federating.only_replies
+    return (
+        source.remote is not None and source.remote.kind == "crossdock" and source.stream is None and not is_reply_flow
+    )
 
 
 def _collects(shovel: Shovel) -> bool:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from adapters.ends.specs import Remote, SourceSpec
 from gateway.links.ends import source_spec
@@ -10,15 +11,20 @@ from gateway.links.federation import flows
 from gateway.routes.model import Routes, Shovel
 
 
+class StoredNames(NamedTuple):
+    """Those of a link that has been renamed. See `Shovel`."""
+
+    first: str
+    dedup: str
+    absorbs: tuple[str, ...]
+
+
 class Roster:
-    def __init__(self, routes: Routes, first_names: Mapping[str, str] | None = None) -> None:
-        """`first_names` are the lasting names of those that have been renamed."""
+    def __init__(self, routes: Routes, stored: Mapping[str, StoredNames] | None = None) -> None:
         self.by_name = {name: [shovel] for name, shovel in routes.shovels.items()}
         self.by_name |= {name: list(flows(federation)) for name, federation in routes.federation.items()}
-        for name, first in (first_names or {}).items():
-            self.by_name[name] = [
-                replace(flow, first_name=first + flow.name.removeprefix(name)) for flow in self.by_name[name]
-            ]
+        for name, names in (stored or {}).items():
+            self.by_name[name] = [_with_names(flow, flow.name.removeprefix(name), names) for flow in self.by_name[name]]
         self.shovels = [shovel for shovels in self.by_name.values() for shovel in shovels]
         self.remotes = {remote.name: remote for shovel in self.shovels for remote in remotes_of(shovel)}
         self.sources: dict[str, list[SourceSpec]] = defaultdict(list)  # by remote
@@ -50,3 +56,9 @@ def remotes_of(shovel: Shovel) -> list[Remote]:
 
 def _unpaused(shovels: list[Shovel]) -> list[Shovel]:
     return [replace(shovel, paused=False) for shovel in shovels]
+
+
+def _with_names(flow: Shovel, suffix: str, names: StoredNames) -> Shovel:
+    """The flow for a federated queue's replies has a suffix."""
+    absorbs = tuple(name + suffix for name in names.absorbs)
+    return replace(flow, first_name=names.first + suffix, dedup_name=names.dedup + suffix, absorbs=absorbs)

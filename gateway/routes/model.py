@@ -226,7 +226,10 @@ class Shovel:
     rate: Rate | None = None
     federating: Federating | None = None  # never from the file: one direction of a federation runs as such a shovel
     was: str | None = field(default=None, compare=False)  # its former name
-    first_name: str = ""  # never from the file: the store knows it of a link that has been renamed
+    # Never from the file: the store knows these of a link that has been renamed.
+    first_name: str = ""
+    dedup_name: str = ""  # under which its ids are stored, if that is not its lasting name
+    absorbs: tuple[str, ...] = ()  # former names whose buffers at another site join its own
 
     @property
     def lasting_name(self) -> str:

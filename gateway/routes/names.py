@@ -62,6 +62,7 @@ class Names:
         for name, section in (file.vhosts or {}).items():
             self._add(name.text, section)
         self._name_links()
+        self._check_held_names()
 
     def _add(self, name: str, section: VhostSection) -> None:
         vhost = self.vhosts.setdefault(name, DeclaredVhost(name))
@@ -88,6 +89,12 @@ class Names:
                     earlier = describe_earlier(other.place, name.place)
                     self.findings.error(name.place, f"the link name {quote(link)} is taken by the {kind} {earlier}")
 
+    def _check_held_names(self) -> None:
+        """A link from a quorum queue may make the queue `NAME.held.buffer`."""
+        for link, (name, _) in self._links.items():
+            if link.endswith(".held") and (other := link.removesuffix(".held")) in self._links:
+                self.findings.error(name.place, f"this link's buffer would have a name that {quote(other)} needs")
+
     def entries_of_links(self) -> dict[str, str]:
         """By each link's name, that of its entry. A link to one of several remotes has the longer one."""
         return {link: name.text for link, (name, _) in self._links.items()}
@@ -105,6 +112,7 @@ class Names:
 
     def check_not_a_buffer(self, queue: Scalar) -> None:
         link, _, suffix = queue.text.rpartition(".")
+        link = link if link in self._links else link.removesuffix(".held")
         if suffix == "buffer" and link in self._links:
             owner = f"the {self._links[link][1]} {quote(link)}"
             self.findings.error(queue.place, f"{queue.shown} is kept for the buffer of {owner}")

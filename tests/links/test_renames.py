@@ -83,8 +83,13 @@ def test_a_backlog_that_is_stranded_at_the_hub_is_an_error_at_both_sites(pulling
     pair.line.restore()
     problem_of(pair.a, "stranded:crossdock.b.move", severity="error", messages=100)
     assert "holds 100 messages" in problem_of(pair.b, "stranded-there:a", severity="error")["text"]
+    link_of(pair.b, "next", state="running")
+    pair.line.cut()
+    amqp.publish(pair.a, "out", numbered(20, 100), "amq.topic")
     rename(pair.b, "reload", "next: {was: move, ", "next: {")
-    assert bodies_of(amqp.take(pair.b, "in", 100)) == numbered(100)
+    pair.line.restore()
+    assert sorted(map(int, bodies_of(amqp.take(pair.b, "in", 120)))) == list(range(120))
+    wait_until(lambda: amqp.depth(pair.a, "crossdock.b.move") is None)
     no_errors(pair.a)
     no_errors(pair.b)
 
@@ -152,6 +157,27 @@ def test_what_waits_at_another_broker_carries_over(make_site):
     site.file.write_text(site.file.read_text().replace("move: {", "next: {"))
     site.start()
     assert "give that `was: move`" in problem_of(site, "link-removed:move", severity="error")["advice"]
+    link_of(site, "next", state="running")
+    amqp.publish(other, "out", [b"meanwhile"], "amq.topic", ["id"])
+    link_of(site, "next", moved=1)
     rename(site, "reload", "next: {was: move, ", "next: {")
-    assert bodies_of(amqp.take(site, "in", 100)) == numbered(100)
-    assert "link-removed:move" not in [problem["id"] for problem in status_of(site)["problems"]]
+    assert bodies_of(amqp.take(site, "in", 101)) == [b"meanwhile", *numbered(100)]
+    link_of(site, "next", moved=101, duplicates=1)
+    assert "ran as next before it had `was`" in problem_of(site, "link-removed:next", severity="warning")["text"]
+    assert status_of(site)["healthy"]
+
+
+def test_a_place_in_a_stream_that_is_not_taken_over_is_an_error(linked):
+    pair = linked("stream: out", a="streams: {out: }", b="queues: {in: }")
+    pair.line.cut()
+    pair.send(numbered(100))
+    rename(pair.owner, "restart", "next: {")
+    pair.line.restore()
+    link_of(pair.owner, "next", state="running")
+    assert "may have skipped messages" in problem_of(pair.owner, "link-removed:move", severity="error")["text"]
+    pair.send([b"meanwhile"], ids=["id"])
+    link_of(pair.owner, "next", moved=1)
+    rename(pair.owner, "reload", "next: {was: move, ", "next: {")
+    assert bodies_of(amqp.take(pair.b, "in", 101)) == [b"meanwhile", *numbered(100)]
+    link_of(pair.owner, "next", moved=101, duplicates=1)
+    no_errors(pair.owner)

@@ -188,3 +188,8 @@ def test_each_part_of_a_partitioned_shovel_has_a_former_name(folder):
         "new.x": "old.x",
         "new.y": "old.y",
     }
+
+
+def test_no_link_takes_the_name_of_the_queue_for_what_another_holds(folder):
+    shovel = "{from: {topic: a}, to: {queue: b}}"
+    assert "a name that `x` needs" in folder.error(f"shovels: {{x: {shovel}, x.held: {shovel}}}")
