@@ -29,10 +29,10 @@ def read(tally, *bodies, settled=True, id_="id"):
 @pytest.mark.parametrize(
     ("order", "harm", "breaks"),
     [
-        ([0, 2], "lost", ledger.PROMISES[:4]),
-        ([0, 1], "lost", ledger.PROMISES[:4]),
-        ([0, 1, 1, 2], "repeated", (*ledger.PROMISES[:3], ledger.UNCONFIRMED)),
-        ([0, 2, 1], "reordered", [ledger.BETWEEN_SITES]),
+        ([0, 2], "lost", ledger.PROMISES[:5]),
+        ([0, 1], "lost", ledger.PROMISES[:5]),
+        ([0, 1, 1, 2], "repeated", (*ledger.PROMISES[:4], ledger.UNCONFIRMED)),
+        ([0, 2, 1], "reordered", [ledger.BETWEEN_SITES, ledger.TO_DEVICES]),
     ],
 )
 @pytest.mark.parametrize("promise", ledger.PROMISES, ids=lambda promise: promise.path)
