@@ -13,7 +13,7 @@ from broker.deadletter import addressed, as_dead_letter, is_parked, queues_in_cy
 from broker.definitions import QueueSettings
 from broker.intake import ROUTED, Outcome
 from broker.message import Message
-from broker.names import MQTT_QUEUES, backlog_name, source_of_backlog
+from broker.names import MQTT_QUEUES, STOMP_SUBSCRIPTIONS, backlog_name, source_of_backlog
 from broker.queue import REJECTED, TOO_LONG, Queue
 from broker.trace import record
 
@@ -90,8 +90,7 @@ class DeadLettering:
             # An earlier version parked it under a client's limits.
             vhost.intake.enqueue(vhost.ensure_queue(queue.name), message, True, True, 0)
             return
-        # The site sets the bounds of an MQTT session's backlog, so nobody asked for this drop.
-        cause = "session backlog full" if reason == TOO_LONG and queue.name.startswith(MQTT_QUEUES) else reason
+        cause = _cause_of_overflow(queue) if reason == TOO_LONG else reason
         if (name := settings.dead_letter_exchange) is not None:
             state = context.journal.state
             state.last_serial += 1
@@ -126,3 +125,10 @@ def _holding(source: QueueSettings) -> QueueSettings:
     return QueueSettings(
         keep_all=True, dead_letter_exchange=source.dead_letter_exchange, dead_letter_key=source.dead_letter_key
     )
+
+
+def _cause_of_overflow(queue: Queue) -> str:
+    """A subscriber has not asked for the bounds that the site sets on its queue."""
+    if queue.name.startswith(MQTT_QUEUES):
+        return "session backlog full"
+    return "slow subscriber" if queue.name.startswith(STOMP_SUBSCRIPTIONS) and not queue.is_durable else TOO_LONG

@@ -11,14 +11,13 @@ from broker.definitions import TOPIC_EXCHANGE, Binding, ExchangeSettings, Exchan
 from broker.errors import Reason, Refused
 from broker.mesh.returns import Address, reply_address
 from broker.message import Errand, Message, Tour
-from broker.names import DEAD_LETTER_BACKLOGS, MQTT_QUEUES
+from broker.names import DEAD_LETTER_BACKLOGS, MQTT_QUEUES, STOMP_SUBSCRIPTIONS
 from broker.replies import DIRECT_REPLY, QUEUE_AS_TOPIC, TOPIC_AS_QUEUE, queue_behind
 from broker.rights import EVERY_KEY, Right, Steps, rights_of, within
 from broker.spelling import REST
 from broker.vhost import Vhost
 
 SITE_BUFFERS: Final = "crossdock."
-STOMP_SUBSCRIPTIONS: Final = "stomp-subscription-"
 GENERATED: Final = "amq.gen-"
 
 # No glob reaches a queue whose name starts so.

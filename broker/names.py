@@ -4,6 +4,7 @@ import re
 from typing import Final
 
 MQTT_QUEUES: Final = "amq.mqtt"  # how those of sessions and shared subscriptions start
+STOMP_SUBSCRIPTIONS: Final = "stomp-subscription-"
 PARKED_SUFFIX: Final = ".parked"
 # No client can declare a name with this start. The end keeps it from passing for a buffer or a parking queue.
 DEAD_LETTER_BACKLOGS: Final = "amq.dead-letters."

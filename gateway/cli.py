@@ -59,7 +59,7 @@ def _options(
 class _Command(TyperCommand):
     def get_help(self, ctx: Any) -> str:
         """Without an argument's Python type, such as `<list[Path]>`, which typer has no setting to leave out."""
-        return re.sub(r"(?<=[A-Z]) <[\w\[\]]+>", lambda found: " " * len(found[0]), super().get_help(ctx))
+        return re.sub(r"(?<=[A-Z.]) <[\w\[\]]+>", lambda found: " " * len(found[0]), super().get_help(ctx))
 
 
 def make_app(names: Collection[str] = _COMMANDS) -> typer.Typer:

@@ -11,7 +11,7 @@ from adapters.stomp.codec import StompError, shown, signed_number
 from adapters.stomp.destinations import Destination, Kind, check_queue_name
 from broker.arguments import DEAD_LETTER_STRATEGY, is_stream, queue_settings, stream_settings
 from broker.definitions import Binding, QueueSettings
-from broker.guard import STOMP_SUBSCRIPTIONS
+from broker.names import STOMP_SUBSCRIPTIONS
 from broker.session import Session
 
 _NUMBERS: Final = (

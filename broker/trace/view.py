@@ -5,8 +5,9 @@ from typing import Final
 from msgspec import Struct
 
 from broker.errors import Refused
-from broker.guard import STOMP_SUBSCRIPTIONS, Guard
+from broker.guard import Guard
 from broker.message import Message
+from broker.names import STOMP_SUBSCRIPTIONS
 from broker.rights import Right
 
 _NAMED_FOR_CLIENTS: Final = ("amq.mqtt", STOMP_SUBSCRIPTIONS)

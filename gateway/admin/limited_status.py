@@ -8,7 +8,7 @@ from broker.scope import Scope
 from gateway.health.problem import ERROR, Problem
 
 # They tell whether the site works, and name nothing in a vhost. A field that is not known here is emptied.
-_OF_THE_MACHINE: Final = ("site", "version", "uptime_seconds", "healthy", "flow", "store")
+_OF_THE_MACHINE: Final = ("site", "version", "uptime_seconds", "healthy", "store")
 
 
 def within(scope: Scope, status: dict[str, Any]) -> dict[str, Any]:
@@ -20,6 +20,7 @@ def within(scope: Scope, status: dict[str, Any]) -> dict[str, Any]:
     return emptied | {
         **{name: status[name] for name in _OF_THE_MACHINE},
         "problems": _problems(scope, status["problems"], {link["name"] for link in links}),
+        "flow": status["flow"] | {"held_back": {}},
         "links": links,
         "streams": [each for each in status["streams"] if scope.has_queue(each["vhost"], each["name"])],
         "dead_letters": [each for each in status["dead_letters"] if scope.has_queue(each["vhost"], each["queue"])],

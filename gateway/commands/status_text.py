@@ -118,8 +118,10 @@ def _streams(streams: list[Json], most: int | None) -> list[Line]:
 def _summary(seen: Json, most: int | None) -> Iterator[Line]:
     room, store, totals, file = seen["flow"], seen["store"], seen["totals"], seen["route_file"]
     blocked = f"publishers are BLOCKED: {room['blocked']}" if room["blocked"] else "publishers are not blocked"
+    if room.get("held_back"):
+        blocked = f"publishers into {counted(len(room['held_back']), 'queue')} are BLOCKED"
     clients = f"{counted(totals['connections'], 'connection')}, {counted(totals['consumers'], 'consumer')}"
-    yield Line(f"clients  {clients}; {blocked}", "red" if room["blocked"] else "")
+    yield Line(f"clients  {clients}; {blocked}", "red" if "BLOCKED" in blocked else "")
     yield Line(
         f"queues   {totals['queues']:,}, with {totals['ready']:,} ready and {totals['unacked']:,} unacknowledged"
     )

@@ -49,7 +49,11 @@ class Acknowledgements:
                 continue
             self._gone_since.pop(id, None)
             has_grown = problem.recurs and problem.messages > known.messages
-            if has_grown or problem.cause != known.cause or (problem.severity == ERROR and not known.is_error):
+            if (
+                has_grown
+                or problem.cause not in ("", known.cause)
+                or (problem.severity == ERROR and not known.is_error)
+            ):
                 self.remove(id)
             elif problem.recurs and problem.messages < known.messages:
                 known.messages = problem.messages

@@ -7,6 +7,7 @@ from typing import Final
 from gateway.figures import counted, span
 from gateway.health.links import LinkView
 from gateway.health.problem import ERROR, WARNING, Problem, Severity, waiting
+from gateway.links.causes import gist_of
 from gateway.links.renames import Renames
 from gateway.links.status import State
 
@@ -31,22 +32,23 @@ def of_link(link: LinkView, known_warnings: Container[str]) -> Iterator[Problem]
         yield Problem(WARNING, "parked", "parked", link.parking, text, SEE_PARKED, link.in_parking, link.vhost, True)
 
 
-def of_removed(renames: Renames) -> Iterator[Problem]:
-    """What such a link made at another broker goes on collecting, and only an operator can delete it there."""
-    heirs = {(link.collects_at, link.source): name for name, link in renames.known.items() if not link.is_gone}
+def of_former_names(renames: Renames) -> Iterator[Problem]:
+    """What a link made at another broker goes on collecting, and only an operator can delete it there."""
+    heirs = {link.route: name for name, link in renames.known.items() if link.route and not link.is_gone}
     for name, link in renames.known.items():
-        if link.is_gone and link.collects_at:
-            text = f"link {name} has left the route file, and its messages go on collecting at {link.collects_at}"
-            advice, heir = (
-                "delete what it made there, then acknowledge this",
-                heirs.get((link.collects_at, link.source)),
-            )
-            if heir is not None:
-                advice = f"if {heir} is its new name, give that `was: {name}`; else {advice}"
-            dismiss = partial(renames.forget_remote_part, name)
-            yield Problem(
-                WARNING if heir is None else ERROR, "link", "link-removed", name, text, advice, dismiss=dismiss
-            )
+        problem = partial(Problem, kind="link", code="link-removed", name=name, dismiss=partial(renames.dismiss, name))
+        advice = "delete what it made there, then acknowledge this" if link.collects_at else "acknowledge this"
+        left = f"its messages go on collecting at {link.collects_at}" if link.collects_at else "its place in its stream"
+        if link.is_gone and link.route in heirs:
+            heir = heirs[link.route]
+            left = left if link.collects_at else f"{heir} has not taken over {left}, so it may have skipped messages"
+            advice = f"if {heir} is its new name, give that `was: {name}`; else {advice}"
+            yield problem(ERROR, text=f"link {name} has left the route file, and {left}", advice=advice)
+        elif link.is_gone and link.collects_at:
+            yield problem(WARNING, text=f"link {name} has left the route file, and {left}", advice=advice)
+        elif link.abandoned:
+            text = f"link {name} ran as {link.abandoned} before it had `was`, and under that name {left} too"
+            yield problem(WARNING, text=text, advice=advice)
 
 
 def _of_state(link: LinkView, known_warnings: Container[str]) -> Iterator[Problem]:
@@ -55,7 +57,8 @@ def _of_state(link: LinkView, known_warnings: Container[str]) -> Iterator[Proble
     if link.state is State.RETRYING:
         since = f"has been down for {span(link.failing_seconds)}" if link.failing_seconds else "is down"
         text = f"link {name} {since}: {link.error}{backlog}"
-        yield problem(ERROR, code="link-down", text=text, advice="mend the cause, and it goes on by itself")
+        advice = "mend the cause, and it goes on by itself"
+        yield problem(ERROR, code="link-down", text=text, advice=advice, cause=gist_of(link.error or ""))
     elif link.state is State.STALLED:
         text = f"link {name} is stalled: it is connected, but nothing moves{backlog}"
         advice = "check the line, and whether another consumer or a blocked broker holds it up"

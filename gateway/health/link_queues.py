@@ -1,5 +1,6 @@
 """Finds the queues at links' ends that nothing else has ever used, as a typo makes them."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Final, NamedTuple
 
@@ -9,7 +10,7 @@ from broker.queue import Queue
 from broker.vhost import Vhost
 from gateway.figures import counted
 from gateway.health.problem import WARNING, Problem
-from gateway.routes.typos import one_typo_from
+from gateway.routes.typos import one_typo_from, stubs_of
 from gateway.running import Running
 
 _KIND: Final = "used link queues"
@@ -26,6 +27,30 @@ class _End(NamedTuple):
     site: str  # whose link it is; "" for this one
 
 
+class _NearNames:
+    """For some names, the queues of one vhost that are one typo from them. Each queue is looked at once."""
+
+    def __init__(self) -> None:
+        self.found: dict[str, set[str]] = {}
+        self._by_stub: dict[str, list[str]] = defaultdict(list)
+        self._newest = 0  # the number of the last queue that was looked at
+
+    def look(self, vhost: Vhost, names: set[str]) -> None:
+        for name in names - self.found.keys():
+            self.found[name], self._newest = set(), 0
+            for stub in stubs_of(name):
+                self._by_stub[stub].append(name)
+        before = self._newest
+        for other, queue in reversed(vhost.queues.items()):
+            if before and queue.number <= before:
+                break
+            self._newest = max(self._newest, queue.number)
+            for stub in () if other.startswith("amq.") else self._by_stub.keys() & stubs_of(other):
+                for name in self._by_stub[stub]:
+                    if one_typo_from(name, (other,)):
+                        self.found[name].add(other)
+
+
 class LinkQueues:
     def __init__(self, site: Running) -> None:
         self._site = site
@@ -33,6 +58,7 @@ class LinkQueues:
         # Each is a vhost, a name and `is_filled`.
         self._used = msgpack.decode(stored, type=set[tuple[str, str, bool]]) if stored else set()
         self._unused: dict[_End, int] = {}  # since when
+        self._near: dict[str, _NearNames] = {}  # by vhost
 
     def look(self) -> None:
         broker, used, unused = self._site.broker, set(), {}
@@ -45,6 +71,9 @@ class LinkQueues:
             elif not queue.is_pinned:
                 unused[end] = self._unused.get(end, broker.clock.now())
         self._unused = unused
+        for name in {end.vhost for end in unused}:
+            wanted = {end.queue for end in unused if end.vhost == name}
+            self._near.setdefault(name, _NearNames()).look(broker.vhosts[name], wanted)
         if used:
             self._used = {
                 key for key in self._used if key[0] in broker.vhosts and key[1] in broker.vhosts[key[0]].queues
@@ -56,7 +85,8 @@ class LinkQueues:
         now, said = self._site.broker.clock.now(), set()
         for end, since in self._unused.items():
             vhost = self._site.broker.vhosts[end.vhost]
-            queue, meant = vhost.queues[end.queue], one_typo_from(end.queue, _queues_in_use(vhost))
+            queue, near = vhost.queues[end.queue], sorted(self._near[end.vhost].found[end.queue])
+            meant = next((name for name in near if name in vhost.queues and _is_in_use(vhost.queues[name])), None)
             count = queue.backlog.count if end.is_filled else 0
             if end.is_filled:
                 is_late = count > 0 and now - (queue.backlog.oldest_stamp() or now) > _READER_MS
@@ -94,9 +124,5 @@ def _is_used(vhost: Vhost, queue: Queue, is_filled: bool) -> bool:
     return bool(queue.published or queue.backlog.count or queue.unsettled or vhost.edges_to(queue))
 
 
-def _queues_in_use(vhost: Vhost) -> Iterator[str]:
-    return (
-        name
-        for name, queue in vhost.queues.items()
-        if queue.is_pinned or queue.consumers.members or queue.backlog.count or queue.published
-    )
+def _is_in_use(queue: Queue) -> bool:
+    return bool(queue.is_pinned or queue.consumers.members or queue.backlog.count or queue.published)

@@ -17,7 +17,7 @@ _MOST_CAUSES: Final = 64
 _INTENDED: Final = frozenset({
     "expired", "maxlen", "rejected", "purged", "queue deleted", "stream deleted", "vhost deleted",
     "dropped by an operator", "duplicate", "conflict", "echo", "unroutable", "unwanted", "subscriber left",
-    "server record", "max_hops", "outside the pattern", "filtered", "superseded",
+    "server record", "max_hops", "outside the pattern", "filtered", "superseded", "refused",
 })  # fmt: skip
 # Nobody was promised these, or the user's own settings led to them. Each has its next step.
 _PASSING: Final = {
@@ -28,7 +28,10 @@ _PASSING: Final = {
     "the client refused it": "see the client's log",
     "no member of the group had room": "add a member to the group",
     "not authorized": "check the user's grants",
-    "refused": "make room in the full queue",
+    "QoS 0 for a slow link": "give the link `qos: 1`, and make room for it at this site",
+    "QoS 0 on a lost connection": "give the link `qos: 1`",
+    "overflow": "read from a JetStream stream, and make room for the link at this site",
+    "shutdown": "read from a JetStream stream",
     "refused for its JetStream headers": "check the publisher's headers",
     "not retained": "raise `limits.memory`, or clear some retained messages",
     "session backlog full": "let the device connect more often, or raise `limits.buffer`",

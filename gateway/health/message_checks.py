@@ -5,7 +5,6 @@ from typing import Final
 
 from adapters.ends.local import BUFFER_PREFIX
 from broker.names import PARKED_SUFFIX, source_of_backlog
-from broker.queue import Queue
 from gateway.figures import counted, span
 from gateway.health.link_checks import SEE_PARKED
 from gateway.health.overview import Overview, dedup_windows
@@ -16,7 +15,6 @@ from gateway.running import Running
 
 STRANDED: Final = "stranded"
 _IN_PASSING_MS: Final = 1000  # dead letters wait that long for a small queue that is being read
-_UNREAD_MS: Final = 3_600_000
 
 
 def of_messages(site: Running, seen: Overview) -> Iterator[Problem]:
@@ -56,29 +54,6 @@ def _dead_letters(site: Running, seen: Overview) -> Iterator[Problem]:
             yield Problem(
                 WARNING, "parked", "dead-letters", held.held_in, text, advice, held.messages, held.vhost, True
             )
-
-
-def of_unread_queues(site: Running, explained: set[tuple[str, str]]) -> Iterator[Problem]:
-    """`explained` are those that another problem is about, by vhost and name."""
-    now = site.broker.clock.now()
-    for vhost in site.broker.vhosts.values():
-        for name, queue in vhost.queues.items():
-            if not queue.backlog.count or queue.consumers.members or (vhost.name, name) in explained:
-                continue
-            idle_ms = now - max(queue.last_used, queue.backlog.oldest_stamp() or now)
-            if idle_ms > _UNREAD_MS and _expects_a_consumer(queue):
-                messages, idle = queue.backlog.count, span(idle_ms / 1000)
-                text = f"queue {name} holds {counted(messages, 'message')}, and has had no consumer for {idle}"
-                advice = "start its consumer, or delete it"
-                yield Problem(WARNING, "queue", "queue-unread", name, text, advice, messages, vhost.name)
-
-
-def _expects_a_consumer(queue: Queue) -> bool:
-    """Not one whose owner has bounded it, nor a buffer or an absent device's session."""
-    settings = queue.settings
-    bounds = (settings.ttl_ms, settings.unused_ms, settings.max_length, settings.max_bytes)
-    is_the_sites = queue.name.startswith(("amq.", BUFFER_PREFIX)) or queue.name.endswith((".buffer", PARKED_SUFFIX))
-    return not is_the_sites and all(bound is None for bound in bounds)
 
 
 def of_leftovers(site: Running, leftovers: Iterable[Leftover]) -> Iterator[Problem]:

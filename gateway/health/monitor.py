@@ -18,10 +18,12 @@ from gateway.health.links import link_view
 from gateway.health.losses import Losses
 from gateway.health.overview import Overview, overview
 from gateway.health.problem import ERROR, Problem
+from gateway.health.unread_queues import UnreadQueues
 from gateway.running import Running
 
 _LOOK_SECONDS: Final = 1.0
 _LOOKS_PER_ROUND: Final = 5  # for what costs more
+_LOOKS_PER_SWEEP: Final = 300  # for what visits every queue
 _STUCK_MS: Final = 60_000
 
 
@@ -44,6 +46,7 @@ class Health:
         self._site = site
         self._losses = Losses(site.broker)
         self._link_queues = LinkQueues(site)
+        self._unread_queues = UnreadQueues(site.broker)
         self._descriptors = Descriptors(site.wires)
         self._commits, self._committed_at = -1, 0
         self._looks = 0
@@ -60,6 +63,7 @@ class Health:
     def judge(self) -> Verdict:
         self._look()
         self._link_queues.look()
+        self._unread_queues.look()
         seen = overview(self._site)
         found = sorted(self._find(seen), key=lambda problem: problem.severity != ERROR)
         self.acknowledgements.follow(found)
@@ -84,7 +88,7 @@ class Health:
         warnings = {text for other in others for text in (other.warning, other.own_warning, *other.dismissed)}
         for link in sorted(seen.links, key=lambda link: -link.oldest_seconds):
             yield from link_checks.of_link(link, warnings)
-        yield from link_checks.of_removed(site.links.renames)
+        yield from link_checks.of_former_names(site.links.renames)
         yield from peer_checks.of_refusals(server)
         for other in sorted(seen.sites, key=lambda other: -other.oldest_seconds_to):
             yield from peer_checks.of_visitor(other, server, now)
@@ -92,7 +96,11 @@ class Health:
         yield from self._losses.problems()
         of_queues = [*message_checks.of_messages(site, seen), *self._link_queues.problems()]
         yield from of_queues
-        yield from message_checks.of_unread_queues(site, {(problem.vhost, problem.name) for problem in of_queues})
+        explained = {(problem.vhost, problem.name) for problem in of_queues}
+        sources = (shovel.source for shovel in site.links.roster.shovels if shovel.federating is None)
+        explained |= {(end.vhost, end.queue) for end in sources if end.remote is None and end.queue is not None}
+        explained |= {pulled for other in others for pulled in other.pulled.values()}
+        yield from self._unread_queues.problems(explained)
 
     def _tick(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._tick)
@@ -103,6 +111,8 @@ class Health:
             if self.acknowledgements.by_id:  # to see when their problems end
                 self.judge()
             self._tell_other_sites()
+        if not self._looks % _LOOKS_PER_SWEEP:
+            self._unread_queues.look()
 
     def _look(self) -> None:
         broker = self._site.broker

@@ -28,6 +28,7 @@ class Room:
 
     blocked: str | None
     links_blocked: str | None
+    held_back: dict[str, str]  # while others go on: the places whose publishers wait, each with why
     memory_bytes: int
     memory_limit_bytes: int
     message_bytes: int
@@ -138,6 +139,7 @@ def _room(site: Running) -> Room:
     return Room(
         blocked=flow.blocked or None,
         links_blocked=flow.links_blocked or None,
+        held_back=flow.held_back,
         memory_bytes=_resident_bytes(),
         memory_limit_bytes=limits.memory,
         message_bytes=flow.resident + site.store.memory_bytes(),

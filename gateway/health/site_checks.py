@@ -10,6 +10,7 @@ from gateway.health.overview import Overview
 from gateway.health.problem import ERROR, WARNING, Problem
 
 _CERTIFICATE_SECONDS: Final = 14 * 86400
+_MOST_NAMED: Final = 3
 _NEARLY: Final = 0.8
 _NEARLY_ALL_CONNECTIONS: Final = 0.9
 _ADVICE: Final = {
@@ -28,6 +29,15 @@ def of_room(seen: Overview) -> Iterator[Problem]:
         who = "publishers and links" if room.links_blocked else "publishers"
         text = "; ".join(filter(None, [f"{who} are blocked: {room.blocked}", figures]))
         yield Problem(ERROR, kind, "blocked", "", text, _ADVICE[kind])
+    elif room.held_back:
+        places, cause = list(room.held_back), next(iter(room.held_back.values()))
+        kind, figures = ("memory", memory) if "memory" in cause else ("disk", disk)
+        named = ", ".join(places[:_MOST_NAMED]) + (
+            f" and {len(places) - _MOST_NAMED} more" * (len(places) > _MOST_NAMED)
+        )
+        yield Problem(
+            ERROR, kind, "blocked", "", f"publishers into {named} are blocked: {cause}; {figures}", _ADVICE[kind]
+        )
     else:
         if free is not None and free < 2 * room.disk_floor_bytes:
             yield Problem(WARNING, "disk", "disk-low", "", f"publishers will soon be blocked: {disk}", _ADVICE["disk"])

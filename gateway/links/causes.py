@@ -14,6 +14,11 @@ _MOST_CAUSES: Final = 16
 _VARYING: Final = re.compile(r"(HTTP \d{3})|\w*\d[\w.:-]*")
 
 
+def gist_of(cause: str) -> str:
+    """What stays the same from try to try."""
+    return _VARYING.sub(lambda found: found[1] or "#", cause)
+
+
 class Causes:
     def __init__(self, link: str, label: str, now: Callable[[], float]) -> None:
         self._link = link
@@ -59,7 +64,7 @@ class Causes:
             log.info("link %s is running again", self._label, extra={"link": self._link, "event": "link_up"})
 
     def _is_new(self, cause: str) -> bool:
-        gist = _VARYING.sub(lambda found: found[1] or "#", cause)
+        gist = gist_of(cause)
         if gist in self._logged or len(self._logged) >= _MOST_CAUSES:
             return False
         self._logged.add(gist)

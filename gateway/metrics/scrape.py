@@ -116,7 +116,11 @@ def _add_problems(sheet: Sheet, verdict: Verdict) -> None:
 
 def _add_room(sheet: Sheet, seen: Overview) -> None:
     room = seen.flow
-    sheet.add("publishers_blocked", "1 while publishers wait for disk or memory.", bool(room.blocked))
+    sheet.add(
+        "publishers_blocked",
+        "1 while some or all publishers wait for disk or memory.",
+        bool(room.blocked or room.held_back),
+    )
     sheet.add("links_blocked", "1 while links wait too.", bool(room.links_blocked))
     sheet.add("memory_limit_bytes", "limits.memory.", room.memory_limit_bytes)
     sheet.add("message_memory_bytes", "The weight of the messages in memory.", room.message_bytes)

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import Final
 
 _SHORTEST: Final = 4
-# Names that differ only in these are a series, as `jobs-1` and `jobs-2` or `line.a` and `line.b` are.
-_NUMBERING: Final = re.compile(r"\d+|(?<![a-z])[a-z](?![a-z])")
+# Names that differ only in these are a series, as `jobs-1` and `jobs-2` or `shop.de` and `shop.dk` are.
+_NUMBERING: Final = re.compile(r"\d+|(?<![a-z])[a-z]{1,2}(?![a-z])")
 
 
 def one_typo_from(name: str, others: Iterable[str]) -> str | None:
@@ -26,3 +26,9 @@ def _is_near(one: str, other: str) -> bool:
     a, b = one[same:], other[same:]
     is_one_edit = a[1:] in (b, b[1:]) or a == b[1:] or a == b[1::-1] + b[2:]
     return is_one_edit and _NUMBERING.sub("", one) != _NUMBERING.sub("", other)
+
+
+def stubs_of(name: str) -> set[str]:
+    """Two names that are one typo apart have one of these in common, so they can serve as an index."""
+    folded = name.casefold()
+    return {folded, *(folded[:at] + folded[at + 1 :] for at in range(len(folded)))}

@@ -254,3 +254,15 @@ def test_an_acknowledged_problem_counts_nowhere_until_it_gets_worse(crossdock, m
     crossdock("acknowledge", id, at=site)
     amqp.publish(site, "out", numbered(1))
     problem_of(site, id, messages=3)
+
+
+def test_an_acknowledged_outage_does_not_hide_another_cause(crossdock, make_site, make_line):
+    hub = make_site("site: hub")
+    line = make_line(hub.port("http"))
+    line.cut()
+    shovel = f"up: {{from: {{queue: out}}, to: {{remote: hq, exchange: missing}}, {QUICK_RETRY}}}"
+    edge = make_site(f"site: edge\n{remote('hq', line.port)}shovels: {{{shovel}}}")
+    problem_of(edge, "link-down:up", severity="error")
+    crossdock("acknowledge", "link-down:up", at=edge)
+    line.restore()
+    problem_of(edge, "link-down:up", text=lambda text: "'missing'" in text)

@@ -41,7 +41,7 @@ def ids(site):
 
 def test_queues_that_nothing_reads_or_fills_show_after_their_time(start):
     site = start("""
-        queues: {jobs: , bounded: {ttl: 7d}, feed: }
+        queues: {jobs: {max_length: 1000}, bounded: {ttl: 7d}, feed: }
         shovels:
           fill: {from: {queue: feed}, to: {queue: nobodys}}
           empty: {from: {queue: silent}, to: {queue: feed}}
@@ -54,6 +54,8 @@ def test_queues_that_nothing_reads_or_fills_show_after_their_time(start):
     skip_to(site, 120)
     assert ids(site) == ["queue-unused:nobodys"]
     skip_to(site, 3700)
+    with amqp.channel(site) as channel:
+        channel.queue_declare("jobs", passive=True)  # as a publisher would
     assert sorted(ids(site)) == ["queue-unread:jobs", "queue-unused:nobodys", "queue-unused:silent"]
 
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from tests.links.pairs import QUICK_RETRY, link_of, remote
+from tests.operating.support import problem_of
 from tests.pairs.clients import EVERY_CLIENT, Letter
 from tests.pressure.support import KIB, bodies, consume
 from tests.store.disks import CountedDisk
@@ -50,6 +51,7 @@ def test_only_publishers_into_the_buffer_that_took_the_room_wait(make_site):
         wait_until(lambda: not (more := fill(edge, "/v1/topics/readings/1")) or readings.extend(more))
         assert len(readings) > 20
         assert "queue 'readings.buffer'" in edge.log()
+        assert "publishers into queue 'readings.buffer' are blocked" in problem_of(edge, "blocked")["text"]
 
         watcher = stack.enter_context(EVERY_CLIENT["mqtt"](edge))
         watcher.subscribe("plant")

@@ -16,6 +16,7 @@ def test_one_slip(name):
         ("jobs-1", "jobs-2"),
         ("q10.in", "q1.in"),
         ("line.a", "line.b"),
+        ("shop-de", "shop-dk"),
         ("in", "on"),
     ],
 )

@@ -107,7 +107,7 @@ def test_a_subscriber_that_never_reads_costs_bounded_memory_and_holds_up_nobody(
     assert process.memory_info().rss - before < 80 << 20
     site.stop()
     assert "dropped" in site.log()
-    assert "maxlen" in site.log()
+    assert "slow subscriber" in site.log()
 
 
 def test_many_subscriptions_do_not_multiply_what_is_unsent(faulty, opened):

@@ -1,0 +1,47 @@
+"""Finds the queues whose messages have waited for long while nothing was taken from them."""
+
+from collections.abc import Container, Iterator
+from typing import Final
+
+from adapters.ends.local import BUFFER_PREFIX
+from broker.core import Broker
+from broker.names import is_parking
+from broker.queue import Queue
+from gateway.figures import counted, span
+from gateway.health.problem import WARNING, Problem
+
+_UNREAD_MS: Final = 3_600_000
+
+
+class UnreadQueues:
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        # For each queue with a backlog, by vhost and name: its count of deliveries, and since when that has stood.
+        self._still: dict[tuple[str, str], tuple[int, int]] = {}
+
+    def look(self) -> None:
+        before, self._still, now = self._still, {}, self._broker.clock.now()
+        for vhost in self._broker.vhosts.values():
+            for name, queue in vhost.queues.items():
+                if queue.backlog.count and _expects_a_consumer(queue):
+                    delivered, since = before.get((vhost.name, name), (0, 0))
+                    self._still[vhost.name, name] = queue.delivered, since if delivered == queue.delivered else now
+
+    def problems(self, explained: Container[tuple[str, str]]) -> Iterator[Problem]:
+        """Just after `look`. `explained` are the queues that another problem is about."""
+        now = self._broker.clock.now()
+        for (vhost, name), (_, since) in self._still.items():
+            queue = self._broker.vhosts[vhost].queues[name]
+            idle_ms = now - max(since, queue.backlog.oldest_stamp() or now)
+            if idle_ms > _UNREAD_MS and (vhost, name) not in explained:
+                count, idle = queue.backlog.count, span(idle_ms / 1000)
+                text = f"queue {name} holds {counted(count, 'message')}, and nothing has been taken from it for {idle}"
+                advice = "see why its consumers take none" if queue.consumers.members else "start its consumer"
+                yield Problem(WARNING, "queue", "queue-unread", name, text, advice, count, vhost)
+
+
+def _expects_a_consumer(queue: Queue) -> bool:
+    """Not one that its owner lets expire or overflow, nor a buffer or an absent device's session."""
+    name, settings = queue.name, queue.settings
+    is_the_sites = name.startswith(("amq.", BUFFER_PREFIX)) or name.endswith(".buffer") or is_parking(name)
+    return not is_the_sites and settings.ttl_ms is None and settings.unused_ms is None and not queue.dropped["maxlen"]
