@@ -239,7 +239,7 @@ _DESCRIPTIONS: Final[dict[str, dict[str, str]]] = {
         "was": "The link's former name. It takes over what waits under that name, and the ids and counts.",
         "retry": "How the link tries again.",
         "dedup": "Passes each id once: a window such as `24h`, `on` (default), `off` or a mapping.",
-        "buffer": "Bounds on what waits for a link from an exchange. By default only the disk.",
+        "buffer": "Bounds on what waits for a link from an exchange, MQTT or core NATS. By default only the disk.",
         "window": "Messages in flight. By default 8192.",
         "paused": "Moves nothing while true.",
         "rate": "The most that it moves, such as `500/s` or `64KiB/s`.",
