@@ -63,13 +63,7 @@ def test_reason_codes_are_the_three_kinds_of_failure(broker, linked):
     send(site, "a", [b"doubtful"])
     for _ in range(3):
         call.answer(call.receive(), 0x80)
-    send(site, "a", [b"witness"])
-    while site.links()["out"]["moved"] < 2:
-        delivery = call.receive()
-        call.answer(delivery, 0x80 * (delivery.payload == b"doubtful"))
-        if delivery.payload == b"witness":
-            link_of(site, "out", moved=2)
-    call.answer(call.receive(), 0x80)
+    link_of(site, "out", parked=1)
     send(site, "a", [b"invalid"])
     call.answer(call.receive(), 0x90)
     send(site, "a", [b"fatal"])
@@ -85,7 +79,7 @@ def test_reason_codes_are_the_three_kinds_of_failure(broker, linked):
     call = broker.accept().welcome()
     link_of(site, "out", error=saying("server shutting down"))
     call.answer(call.receive())
-    link_of(site, "out", moved=3, parked=3, backlog=0)
+    link_of(site, "out", moved=2, parked=3, backlog=0)
     assert bodies_of(amqp.take(site, "out.parked", 3)) == [b"doubtful", b"invalid", b"fatal"]
 
 
