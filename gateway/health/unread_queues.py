@@ -1,16 +1,17 @@
-"""Finds the queues whose messages have waited for long while nothing was taken from them."""
+"""Finds the queues from which nothing has been taken for long, and the MQTT sessions that look abandoned."""
 
 from collections.abc import Container, Iterator
 from typing import Final
 
 from adapters.ends.local import BUFFER_PREFIX
 from broker.core import Broker
-from broker.names import is_parking
+from broker.names import MQTT_QUEUES, is_parking
 from broker.queue import Queue
-from gateway.figures import counted, span
+from gateway.figures import counted, size, span
 from gateway.health.problem import WARNING, Problem
 
 _UNREAD_MS: Final = 3_600_000
+_LARGE_SESSION_BYTES: Final = 64 << 20  # a session has no bound by default, so it could come to fill the disk
 
 
 class UnreadQueues:
@@ -18,17 +19,27 @@ class UnreadQueues:
         self._broker = broker
         # For each queue with a backlog, by vhost and name: its count of deliveries, and since when that has stood.
         self._still: dict[tuple[str, str], tuple[int, int]] = {}
+        self._large_sessions: list[Queue] = []
 
     def look(self) -> None:
         before, self._still, now = self._still, {}, self._broker.clock.now()
+        self._large_sessions = []
         for vhost in self._broker.vhosts.values():
             for name, queue in vhost.queues.items():
-                if queue.backlog.count and _expects_a_consumer(queue):
+                if queue.backlog.size > _LARGE_SESSION_BYTES and name.startswith(MQTT_QUEUES):
+                    self._large_sessions += [] if queue.consumers.members else [queue]
+                elif queue.backlog.count and _expects_a_consumer(queue):
                     delivered, since = before.get((vhost.name, name), (0, 0))
                     self._still[vhost.name, name] = queue.delivered, since if delivered == queue.delivered else now
 
     def problems(self, explained: Container[tuple[str, str]]) -> Iterator[Problem]:
         """Just after `look`. `explained` are the queues that another problem is about."""
+        if sessions := self._large_sessions:
+            largest = max(sessions, key=lambda queue: queue.backlog.size)
+            more = f", and {counted(len(sessions) - 1, 'other')} hold much too" if sessions[1:] else ""
+            text = f"{largest.place} holds {size(largest.backlog.size)} for an MQTT client that is away{more}"
+            advice = "if it will not return, delete that queue; `limits.buffer` bounds every session"
+            yield Problem(WARNING, "queue", "session-backlog", "", text, advice, sum(q.backlog.count for q in sessions))
         now = self._broker.clock.now()
         for (vhost, name), (_, since) in self._still.items():
             queue = self._broker.vhosts[vhost].queues[name]

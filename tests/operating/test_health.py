@@ -1,9 +1,11 @@
 """The one rule for health: what is dropped, parked, stranded or not moving shows at each site that can act on it."""
 
+import re
 import resource
 import shutil
 import socket
 from contextlib import ExitStack
+from urllib.parse import quote
 
 import pytest
 
@@ -11,6 +13,7 @@ from tests.links.pairs import QUICK_RETRY, link_of, remote
 from tests.operating.support import Scrape, problem_of, status_of
 from tests.support import amqp
 from tests.support.amqp import numbered
+from tests.support.mqtt import MqttClient
 from tests.support.wait import wait_until
 
 
@@ -266,3 +269,16 @@ def test_an_acknowledged_outage_does_not_hide_another_cause(crossdock, make_site
     crossdock("acknowledge", "link-down:up", at=edge)
     line.restore()
     problem_of(edge, "link-down:up", text=lambda text: "'missing'" in text)
+
+
+def test_a_large_backlog_for_an_absent_device_shows_and_can_be_deleted(make_site):
+    site = make_site()
+    with MqttClient(site.port("mqtt"), "gone", clean=False) as device:
+        device.subscribe("#")
+    with MqttClient(site.port("mqtt")) as publisher:
+        for _ in range(7):
+            publisher.publish("firmware", bytes(10 << 20))
+    text = problem_of(site, "session-backlog", messages=7)["text"]
+    queue = re.search(r"queue '(.*?)' holds 70.0 MiB for an MQTT client that is away", text)[1]
+    assert site.http("DELETE", f"/api/queues/%2F/{quote(queue, safe='')}").status == 204
+    all_is_well(site)
