@@ -17,8 +17,8 @@ from setuptools.errors import CCompilerError, ExecError, PlatformError
 
 # Compiled, a module keeps no exact annotations, so none of these may define a Struct that is decoded.
 HOT = {
-    "broker": "admission backlog bodies dedup defining entry exchange fingerprint inflight intake lane linking "
-    "paging queue rotation session stamps subscription tenure weight",
+    "broker": "admission backlog bodies dedup defining effective entry exchange fingerprint inflight intake lane "
+    "linking paging queue rotation session stamps subscription tenure turns weight",
     "broker/store": "blocks pages",
     "broker/trace": "record",
     "broker/mesh": "door federation feeds seen",

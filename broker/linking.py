@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from broker.admission import GuardedArrivals, federable
 from broker.buffers import within_limit
 from broker.definitions import Binding, ExchangeSettings, Federating, QueueSettings
-from broker.effective import in_route_file
+from broker.effective import in_route_file, is_lasting
 from broker.errors import Reason, Refused
 from broker.exchange import Exchange
 from broker.guard import SITE_BUFFERS
@@ -142,7 +142,8 @@ class LinkSession(Session):
         self._check_fit(message)
         self.tenure.let_in(message)
         target = self._queue(queue)
-        self._vhost.make_lasting(target)
+        if not is_lasting(target.settings):
+            self._vhost.make_lasting(target)
         return self._intake.enqueue(target, message, True, True)
 
     def take_into_stream(self, message: Message, stream: str) -> Outcome:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from adapters.ends.contract import Inlet, Parcel, Supply
 from broker.mesh.interest import MAX_HOPS
 from broker.message import MAX_KEY, Hop, Message, Tour
+from broker.stamps import unverified
 from gateway.routes.model import Shovel
 from gateway.routes.template import MAX_ADDRESS_BYTES, AddressRenderer, KeyRenderer, climbs
 
@@ -30,6 +31,12 @@ _ECHO: Final = Stop(Action.DROP, "echo")
 _EXPIRED: Final = Stop(Action.DROP, "expired")
 _LOOP: Final = Stop(Action.PARK, "loop: it has passed this link before")
 _CLIMBS: Final = Stop(Action.PARK, "invalid path: its key would make a `.` or `..` segment")
+
+
+def demote_senders(parcels: list[Parcel]) -> None:
+    """For what comes from a remote that is not trusted to name them."""
+    for parcel in parcels:
+        parcel.message = unverified(parcel.message)
 
 
 class Rewriter:

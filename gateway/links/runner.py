@@ -11,9 +11,9 @@ from adapters.ends.contract import Destination, Mishap, Parcel, Report, Source, 
 from adapters.ends.meter import Meter
 from adapters.ends.notes import Greeting, Note, NoteTaker
 from broker.core import Broker
-from broker.stamps import unverified
 from gateway.links.causes import Causes
 from gateway.links.ledger import Ledger
+from gateway.links.rewrite import demote_senders
 from gateway.links.status import LinkStatus, State
 from gateway.links.throttle import Throttle
 from gateway.links.transfer import Transfer
@@ -42,8 +42,7 @@ class _Attempt:
 
     def arrived(self, parcels: list[Parcel]) -> None:
         if not self.trusts_senders:  # before anything can park a message, or pass it on
-            for parcel in parcels:
-                parcel.message = unverified(parcel.message)
+            demote_senders(parcels)
         self._guarded(self.transfer.arrived, parcels)
 
     def forgotten(self, serials: list[int]) -> None:
