@@ -26,7 +26,7 @@ def test_a_problem_is_acknowledged_and_counts_again(admin, hub):
     problems = admin.open("overview").get_by_role("region", name="Problems")
     row = problems.get_by_role("listitem").filter(has_text="Link alarms")
     expect(row).to_contain_text("Mend the cause")
-    problems.get_by_role("button", name="Acknowledge link-down:alarms").click()
+    problems.get_by_role("button", name="Acknowledge link-down:alarms").dblclick(delay=200)
     expect(row.locator(".badge")).to_have_text("known")
     assert [known["id"] for known in hub.http("GET", "/v1/status").json()["acknowledged"]] == ["link-down:alarms"]
     problems.get_by_role("button", name="Undo link-down:alarms").click()

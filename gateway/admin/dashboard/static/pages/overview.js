@@ -59,6 +59,8 @@ function sample(problems) {
   return problems.filter(problem => chosen.has(problem));
 }
 
+const withCode = text => text.split("`").map((part, index) => (index % 2 ? h("code", part) : part));
+
 function problemRow({id, severity, kind, name, text, advice}, isKnown) {
   const lead = LEADS[kind]?.(name);
   const [, subject, rest] = /^((?:link|site|queue|stream) \S+)?(.*)$/s.exec(text);
@@ -69,9 +71,10 @@ function problemRow({id, severity, kind, name, text, advice}, isKnown) {
   };
   return h("li", {key: id},
     h("div", isKnown ? badge("idle", "known") : badge(severity === "error" ? "bad" : "warn", severity)),
-    h("p", sentence, !COMMAND_HINT.test(advice) && h("small", `${capitalised(advice)}.`)),
+    h("p", sentence, !COMMAND_HINT.test(advice) && h("small", withCode(`${capitalised(advice)}.`))),
     lead && h("a", {href: lead[1]}, lead[0]),
-    control(isKnown ? "Undo" : "Acknowledge", () => attempt(change), null, id));
+    // The rows move, so the second click of a double one would hit another problem.
+    control(isKnown ? "Undo" : "Acknowledge", click => click.detail > 1 || attempt(change), null, id));
 }
 
 function noLinks() {
