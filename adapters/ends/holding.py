@@ -1,8 +1,8 @@
 """A source at a broker that counts every unacknowledged message that it takes back, and discards it in the end.
 
-RabbitMQ's quorum queues do so at each consumer timeout and each lost connection, and allow twenty. So a link that
-stands still may leave nothing unacknowledged there. It stops consuming, moves what it holds into a queue at this site,
-and acknowledges it. The rest of the backlog stays at the remote, undelivered.
+RabbitMQ's quorum queues do so at each consumer timeout and each lost connection, and allow twenty. Artemis allows ten.
+So a link that stands still stops consuming, moves what it holds into a queue at this site, and acknowledges it. The
+rest of the backlog stays at the remote, and a later connection does not ask for it until the link moves again.
 """
 
 import asyncio
@@ -62,10 +62,11 @@ class HoldingSource:
 
     async def open(self, listener: SourceListener) -> Supply:
         self._listener = listener
+        if self._held.count:
+            self._remote.counts_returns = True
         supply = await self._remote.open(self)
         if self._is_open and self._held.count:
             self._held.open()
-            self._remote.counts_returns = True
             self._note_suspended()
         return supply
 

@@ -5,6 +5,7 @@ import os
 
 from adapters.ends.contract import Destination, Source
 from adapters.ends.dialling import Failover
+from adapters.ends.holding import HoldingSource
 from adapters.ends.home import Home
 from adapters.ends.specs import DestinationSpec, Remote, SourceSpec
 
@@ -21,7 +22,7 @@ class StompConnector:
         self._server = Server(remote, home, Failover(remote))
 
     def source(self, spec: SourceSpec) -> Source:
-        return StompSource(self._server, spec)
+        return HoldingSource(StompSource(self._server, spec), *self._server.home.store_of(spec.link), spec.link)
 
     def destination(self, spec: DestinationSpec) -> Destination:
         return StompDestination(self._server, spec)

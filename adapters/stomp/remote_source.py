@@ -8,6 +8,7 @@ from msgspec import Struct
 from xxhash import xxh32_hexdigest
 
 from adapters.ends.contract import Parcel, Report, SourceListener, Supply, WayDown, fresh_serials
+from adapters.ends.notes import Note
 from adapters.ends.specs import DestinationType, SourceSpec
 from adapters.stomp.codec import Frame
 from adapters.stomp.destinations import type_in_name
@@ -15,7 +16,7 @@ from adapters.stomp.remote_artemis import ROUTING_TYPES, both_warning, is_also_q
 from adapters.stomp.remote_connection import error_text
 from adapters.stomp.remote_end import End, Server
 from adapters.stomp.remote_rabbitmq import StreamPosition
-from adapters.stomp.remote_subscriptions import SUBSCRIBED, Subscriptions, durable_headers
+from adapters.stomp.remote_subscriptions import FIRST_FEW, SUBSCRIBED, Subscriptions, durable_headers
 from adapters.stomp.remote_unreadable import Screen, exclusion, notice, renew
 from broker.message import Message
 from broker.weight import weigh
@@ -37,6 +38,7 @@ class StompSource(End):
     """When its connection ends, it first lets the link deliver what has arrived, and only then reports the failure.
 
     So however often the line fails while a link stands still, the broker counts one delivery of each message.
+    Against restarts of the site, which this cannot outlast, a `HoldingSource` stores what has come back.
     """
 
     _listener: SourceListener
@@ -61,6 +63,9 @@ class StompSource(End):
         self._excluded: list[str] = []  # unreadable too, and not sent to us
         self._must_reopen = False
         self._is_set_up = False
+        self._is_passing = False
+        self.counts_returns = False
+        self.has_seen_returns = False
         self._subscribed = asyncio.Event()
         self._error: WayDown | None = None  # why the connection has ended
         self._timer: asyncio.TimerHandle | None = None
@@ -95,9 +100,13 @@ class StompSource(End):
             await self.prepare(renew(self.management, self._queue, self._history))
         # A queue is left to its other consumers until the link can move something. But a topic must collect from now
         # on, and a refusal must not look like a link that keeps recovering.
-        if self._is_topic or self._history.was_refused:
+        bookmarks, mark = self.server.home.bookmarks, f"stomp subscribed {self.server.remote.name} {self.name}"
+        is_collecting = self.counts_returns and bookmarks.get(mark) == self.destination.encode()
+        if (self._is_topic and not is_collecting) or self._history.was_refused:
             self._subscribe()
             await self.prepare(self._subscribed.wait())
+            if self._is_topic:
+                bookmarks.set(mark, self.destination.encode())
         self.is_open = True
         return Supply(self.place, warning=self.warning)
 
@@ -106,6 +115,13 @@ class StompSource(End):
         if window and self.is_open and self._error is None and not self._subscriptions.ids:
             self._subscribe()
         self._pass_on()
+
+    async def suspend(self) -> bool:
+        """The subscription stays, since no message can be acknowledged without it. What it brings meanwhile waits."""
+        return self.counts_returns
+
+    def tell(self, note: Note) -> None:
+        """A shovel has no use for any."""
 
     def settle(self, serials: list[int]) -> None:
         if not self.is_open:
@@ -213,7 +229,8 @@ class StompSource(End):
     def _subscribe(self) -> None:
         history = self._history
         history.subscribed()
-        self._subscriptions.start(self._spec.window, history.room, history.is_strained and not self.dialect.is_classic)
+        first = FIRST_FEW if history.is_strained and not self.dialect.is_classic else self._spec.window
+        self._subscriptions.start(self._spec.window, history.room, 1 if self._window == 1 else first)
         if self._queue is not None:
             self._screen.watch(self.management, self._queue, self.connection.session, self._known_ids)
 
@@ -227,6 +244,8 @@ class StompSource(End):
         if dialect.is_artemis:
             self._unreadable.pop(broker_id, None)  # it was only late
             self._subscriptions.make_way(len(frame.body))
+        if history.is_strained and dialect.is_counted_return(frame):
+            self.counts_returns = self.has_seen_returns = True
         message = dialect.to_message(frame, self.type)
         if (broker_id or history.is_strained) and history.was_settled(broker_id, message):
             self.connection.ack(ack_id, subscription)
@@ -254,12 +273,16 @@ class StompSource(End):
             self._must_reopen |= history.is_renewable(id)
 
     def _pass_on(self) -> None:
-        waiting = self._waiting
-        room = min(self._window - (len(self._deliveries) - len(waiting)), len(waiting))
-        if room > 0 and self.is_open:
-            parcels = [waiting.popleft() for _ in range(room)]
-            self._waiting_bytes -= sum([weigh(parcel.message) for parcel in parcels])
-            self._listener.arrived(parcels)
+        if self._is_passing:  # the listener has called back, and later messages must not overtake those it is given
+            return
+        self._is_passing = True
+        try:
+            while self.is_open and (room := self._room()) > 0:
+                parcels = [self._waiting.popleft() for _ in range(room)]
+                self._waiting_bytes -= sum([weigh(parcel.message) for parcel in parcels])
+                self._listener.arrived(parcels)
+        finally:
+            self._is_passing = False
         if self._error is None:
             self.connection.flush()
             self.connection.set_reading(self._waiting_bytes < _WAITING_BYTES)
@@ -267,6 +290,11 @@ class StompSource(End):
                 self._reopen_if_needed()
         elif self.is_open and not self._deliveries:
             self._report_failure_in(0)
+
+    def _room(self) -> int:
+        """Only what is passed on can be stored. So where returns count, a narrowed window holds nothing back."""
+        window = self._spec.window if self.counts_returns and self._window > 1 else self._window
+        return min(window - (len(self._deliveries) - len(self._waiting)), len(self._waiting))
 
     def _reopen_if_needed(self) -> None:
         is_idle = not self._window and len(self._deliveries) == len(self._waiting)

@@ -11,7 +11,7 @@ from adapters.stomp.remote_dialects import Dialect
 
 SUBSCRIBED: Final = "subscribed"
 
-_FIRST_FEW: Final = 4
+FIRST_FEW: Final = 4
 _ARTEMIS_UNIT: Final = 512  # its prefetch counts bytes, and so many stand for one message
 
 
@@ -30,9 +30,9 @@ class Subscriptions:
         self._acknowledged = 0
         self._spares = 0
 
-    def start(self, window: int, room: int, is_wary: bool) -> None:
-        """`room` comes on top of the window. A wary prefetch starts small and doubles, so that a cut catches few."""
-        self._window, self.prefetch = window, min(window, _FIRST_FEW) if is_wary else window
+    def start(self, window: int, room: int, first: int) -> None:
+        """`room` comes on top of the window. The prefetch starts at `first` and doubles, so that a cut catches few."""
+        self._window, self.prefetch = window, min(window, first)
         self._add(self.prefetch + room, {"receipt": SUBSCRIBED})
 
     def weight(self, frame: Frame) -> int:
@@ -51,7 +51,7 @@ class Subscriptions:
 
     def make_way(self, size: int) -> None:
         """A large message takes all of a prefetch in bytes. If it is poison, only one behind it can show that."""
-        if size * _FIRST_FEW > self.prefetch * _ARTEMIS_UNIT and self._spares + 1 < min(self._window, _FIRST_FEW):
+        if size * FIRST_FEW > self.prefetch * _ARTEMIS_UNIT and self._spares + 1 < min(self._window, FIRST_FEW):
             self._spares += 1
             self._add(1, {})
 

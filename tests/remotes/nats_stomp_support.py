@@ -10,6 +10,8 @@ from urllib.parse import urlsplit
 from adapters.ends.contract import Parcel
 from adapters.ends.home import Home
 from adapters.ends.specs import Remote, RemoteUrl
+from adapters.stomp.remote import StompConnector
+from adapters.stomp.remote_source import StompSource
 from broker.drops import Drops
 from broker.message import Message
 from broker.properties import Properties, encode_neutral
@@ -61,6 +63,13 @@ class Ear:
     async def failure(self):
         await self.until(lambda: self.error)
         return self.error
+
+
+class BareStomp(StompConnector):
+    """Its sources store nothing, which would take a site."""
+
+    def source(self, spec):
+        return StompSource(self._server, spec)
 
 
 class Bench:

@@ -9,11 +9,10 @@ from adapters.ends.contract import Fate, Parcel, Suspect, WayDown
 from adapters.ends.specs import DestinationSpec, DestinationType, RemoteTls, SourceSpec
 from adapters.stomp.codec import Frame
 from adapters.stomp.convert import decode_properties, to_message
-from adapters.stomp.remote import StompConnector
 from tests.links.pairs import link_of, saying
 from tests.remotes.kit import Letter
 from tests.remotes.kit_stomp import ActiveMqKit, ArtemisKit, RabbitStompKit
-from tests.remotes.nats_stomp_support import Bench, make_certificate, parcel, serving
+from tests.remotes.nats_stomp_support import BareStomp, Bench, make_certificate, parcel, serving
 from tests.remotes.rig import new_name
 from tests.support import amqp
 from tests.support.amqp import numbered
@@ -44,7 +43,7 @@ def properties_of(message):
 
 
 def bench_of(kit, **settings):
-    return Bench(StompConnector, kit.url(kit.port), **settings)
+    return Bench(BareStomp, kit.url(kit.port), **settings)
 
 
 def reading(destination, window=100):
@@ -151,16 +150,16 @@ async def test_stomps(kit, queue, tmp_path):
     certificate, body = make_certificate(tmp_path), bytes(range(256)) * 1000
     async with serving(unwrap, certificate) as port:
         url = f"stomps://admin:admin@127.0.0.1:{port}"
-        async with Bench(StompConnector, url, tls=RemoteTls(certificate[0])) as bench:
+        async with Bench(BareStomp, url, tls=RemoteTls(certificate[0])) as bench:
             assert (await round_trip(bench, queue, body=body)).body == body
-        async with Bench(StompConnector, url) as bench:
+        async with Bench(BareStomp, url) as bench:
             with pytest.raises(WayDown, match="not trusted"):
                 await bench.source(reading(queue))
 
 
 @on("activemq")
 async def test_a_missing_permission_is_waited_for(kit, queue):
-    async with Bench(StompConnector, f"stomp://guest:guest@127.0.0.1:{kit.port}") as bench:
+    async with Bench(BareStomp, f"stomp://guest:guest@127.0.0.1:{kit.port}") as bench:
         end, ear = await bench.destination(DestinationSpec("out", address=queue))
         end.send([parcel(1, "k", address=queue)])
         error = await ear.failure()

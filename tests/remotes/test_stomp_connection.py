@@ -10,10 +10,9 @@ from hypothesis import strategies as st
 from adapters.ends.contract import Suspect, WayDown
 from adapters.ends.specs import DestinationSpec, SourceSpec
 from adapters.stomp.codec import V1_2, Frame, StompError, encode
-from adapters.stomp.remote import StompConnector
 from adapters.stomp.remote_dialects import Dialect
 from adapters.stomp.remote_frames import FrameReader
-from tests.remotes.nats_stomp_support import Bench, parcel, serving
+from tests.remotes.nats_stomp_support import BareStomp, Bench, parcel, serving
 
 IN = SourceSpec("in", destination="/queue/q", window=1000)
 OUT = DestinationSpec("out", address="/queue/q")
@@ -33,7 +32,7 @@ def scripted(script, greeting=b"version:1.2\nheart-beat:100,100"):
 
 
 def bench_at(port, **settings):
-    return Bench(StompConnector, f"stomp://127.0.0.1:{port}", **settings)
+    return Bench(BareStomp, f"stomp://127.0.0.1:{port}", **settings)
 
 
 def to_queue(serial, body=b"x"):

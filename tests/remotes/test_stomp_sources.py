@@ -8,11 +8,11 @@ from proton.utils import BlockingConnection
 
 from adapters.ends.specs import SourceSpec
 from adapters.stomp.codec import Frame
-from adapters.stomp.remote import StompConnector
 from tests.links.pairs import link_of, saying
 from tests.reload.operating import command
+from tests.remotes.amqp_rig import new_vhost
 from tests.remotes.kit_stomp import ActiveMqKit, ArtemisKit, RabbitStompKit
-from tests.remotes.nats_stomp_support import Bench
+from tests.remotes.nats_stomp_support import BareStomp, Bench
 from tests.remotes.rig import new_name
 from tests.remotes.test_stomp_brokers import on
 from tests.support import amqp, jms
@@ -115,6 +115,41 @@ def test_a_link_that_stands_still_on_a_bad_line_uses_up_no_deliveries(server, ki
     assert amqp.bodies_of(amqp.take(site, "in", 1)) == [b"last"]  # and no repeats, although they have no ids
 
 
+@on("artemis", "rabbitmq")
+@pytest.mark.parametrize("is_topic", [False, True])
+def test_a_link_that_stands_still_loses_nothing_to_crashes(server, kit, make_site, make_webhook, is_topic):
+    name, hook, taken = new_name(), make_webhook(lambda call: 503), []
+    destination, url = f"/topic/{name}" if is_topic else limited_queue(server, kit, name, 0), kit.url(kit.port)
+    if is_topic and server == "rabbitmq":
+        new_vhost(kit.server, name, default_queue_type="quorum")
+        url += f"/{name}"
+    site = make_site(f"""
+        site: {name}
+        remotes: {{far: "{url}", hook: "http://127.0.0.1:{hook.port()}"}}
+        shovels:
+          move:
+            from: {{remote: far, destination: {destination}}}
+            to: {{remote: hook}}
+            retry: {{first: 20ms, max: 100ms}}
+            window: 20
+    """)
+    link_of(site, state="running")
+    if is_topic and server == "rabbitmq":
+        limit = {"pattern": ".*", "apply-to": "queues", "definition": {"delivery-limit": 9}}
+        assert kit.server.api("PUT", f"/api/policies/{name}/limit", limit).status < 300
+        amqp.publish(kit.server, name, numbered(70), "amq.topic", vhost=name)
+    else:
+        kit.speaker.call([Frame("SEND", {"destination": destination}, body) for body in numbered(70)])
+    for _ in range(11):
+        before = len(hook.calls)
+        wait_until(lambda before=before: len(hook.calls) > before + 3, show=site.links)
+        site.restart(hard=True)
+    hook.answer = lambda call: taken.append(call.body) or 200
+    wait_until(lambda: numbered(70)[-1] in taken, show=lambda: (taken, site.links()))
+    assert list(dict.fromkeys(taken)) == numbered(70)
+    link_of(site, state="running", error=None, backlog=0)
+
+
 def limited_queue(server, kit, name, count):
     """One that gives up on a message after 10 deliveries."""
     if server == "artemis":
@@ -132,7 +167,7 @@ async def test_a_line_that_passes_a_few_between_cuts_loses_none(server, kit, mak
     """Each connection ends after ten acknowledgements, with the rest of what the broker sent still unsettled."""
     line, got = make_line(kit.port), set()
     spec = SourceSpec("in", destination=limited_queue(server, kit, new_name(), 150), window=1000)
-    async with Bench(StompConnector, kit.url(line.port)) as bench:
+    async with Bench(BareStomp, kit.url(line.port)) as bench:
         while len(got) < 150:
             end, ear = await bench.source(spec)
             for count in range(1, min(10, 150 - len(got)) + 1):
