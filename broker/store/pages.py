@@ -203,9 +203,11 @@ class Page:
     def _mark(self, changed: list[Entry]) -> None:
         marks, freed, settled = self._own_marks(), dict[int, int](), 0
         for entry in changed:
+            if marks[entry.slot] == SETTLED:  # perhaps through the copy that replaced it when it was paged out
+                continue
             if not entry.settled:
                 marks[entry.slot] = entry.claimant << 16 | min(entry.count, MAX_COUNT)
-            elif marks[entry.slot] != SETTLED:
+            else:
                 marks[entry.slot] = SETTLED
                 block = entry.address >> INDEX_BITS
                 freed[block] = freed.get(block, 0) + entry.size + ENVELOPE_BYTES
