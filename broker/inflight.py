@@ -1,7 +1,8 @@
 """The messages that links have taken from this site's queues and streams, and work on.
 
 These cannot be paged out, and each link makes a copy of its own, so together they have a budget. A link may take half
-of the room that the others leave, which keeps some for small messages however many slow links are busy.
+of the room that the others leave, which keeps some for small messages however many slow links are busy. Since those may
+keep their part for hours, a link that holds nothing may take one message from a budget that is half as large again.
 """
 
 import asyncio
@@ -16,6 +17,7 @@ class InFlight:
         self.limit = 0
         self.weight = 0
         self.waiting: dict[Share, int] = {}  # links that hold nothing, with the weight of their next message
+        self.overtaking: set[Share] = set()  # links whose one message has gone ahead of a link that waits
         self._is_due = False
 
     def room_for(self, share: "Share", promised: int = 0) -> int:
@@ -25,9 +27,18 @@ class InFlight:
             used += 2 * self.waiting[first]
         return max((self.limit - used + share.weight) // 2, _ALWAYS_FITS) - share.weight
 
-    def may_exceed(self, share: "Share") -> bool:
-        """A message that is too large for the budget goes when little else is under way."""
-        return not share.weight and self.weight <= self.limit // 4 and next(iter(self.waiting), share) is share
+    def is_first(self, share: "Share") -> bool:
+        return next(iter(self.waiting), share) is share
+
+    def may_exceed(self, share: "Share", weight: int, promised: int = 0) -> bool:
+        """For one message. One that is too large for any budget goes when little else is under way."""
+        if share.weight:
+            return False
+        fits = 2 * weight <= self.limit * 3 // 2 - self.weight - promised
+        if self.is_first(share):
+            return fits or self.weight <= self.limit // 4
+        # Only while the first would have to wait anyway.
+        return fits and self.weight - sum([each.weight for each in self.overtaking]) > self.limit // 4
 
     def changed(self) -> None:
         if self.waiting and not self._is_due:
@@ -37,7 +48,7 @@ class InFlight:
     def _wake(self) -> None:
         self._is_due, promised = False, 0
         for share, weight in list(self.waiting.items()):
-            if weight <= self.room_for(share, promised) or self.may_exceed(share):
+            if weight <= self.room_for(share, promised) or self.may_exceed(share, weight, promised):
                 promised += weight
                 share.wake()
 
@@ -55,9 +66,11 @@ class Share:
         """How many of these messages the link may take now. An urgent first one always fits."""
         whole, count, total = self._whole, len(weights), sum(weights)
         room = whole.room_for(self)
-        while count and total > room and not (count == 1 and (is_urgent or whole.may_exceed(self))):
+        while count and total > room and not (count == 1 and (is_urgent or whole.may_exceed(self, total))):
             count -= 1
             total -= weights[count]
+        if total > max(room, 0) and not whole.is_first(self):
+            whole.overtaking.add(self)
         self.weight += total
         whole.weight += total
         self.is_waiting = count < len(weights)
@@ -71,6 +84,8 @@ class Share:
         weight = min(weight, self.weight)  # after `close`, nothing is left
         self.weight -= weight
         self._whole.weight -= weight
+        if not self.weight:
+            self._whole.overtaking.discard(self)
         self._whole.changed()
         if self not in self._whole.waiting:
             self.wake()

@@ -1,6 +1,10 @@
 """What unsettled messages cost in memory, and full buffers that links feed."""
 
+import asyncio
+from functools import partial
+
 from broker.definitions import Limits, Overflow
+from broker.inflight import InFlight, Share
 from broker.intake import Outcome
 from broker.message import Hop
 from broker.subscription import Settlement, Terms
@@ -126,3 +130,32 @@ async def test_a_full_buffer_takes_some_from_each_link_but_does_not_grow_while_i
         assert [offer(rig, "far/spoke"), offer(rig, "far/ring")] == [3, 0]
         await rig.skip(60)
         assert offer(rig, "far/ring") == 5
+
+
+async def test_links_that_overtake_a_waiting_one_make_way_once_only_they_are_in_its_way():
+    whole, woken = InFlight(), []
+    whole.limit = 12 * MIB
+    slow, other, giant = (Share(whole, partial(woken.append, name)) for name in ("slow", "other", "giant"))
+    assert [slow.take([4 * MIB]), giant.take([15 * MIB]), other.take([4 * MIB])] == [1, 0, 1]
+    slow.release(4 * MIB)
+    assert slow.take([4 * MIB]) == 0
+    other.release(4 * MIB)
+    await asyncio.sleep(0)
+    assert woken == ["giant"]
+    assert giant.take([15 * MIB]) == 1
+
+
+async def test_a_message_that_is_given_back_paged_out_and_withdrawn_within_one_commit_stays_gone(rig):
+    async with rig:
+        rig.declare()
+        await rig.publish(range(3), size=2 * KIB)
+        queue = rig.broker.vhosts["/"].queues["q"]
+        subscription, seen, _ = await rig.session.get("q", Terms(), 1)
+        await queue.backlog.at_rest()
+        subscription.close()
+        for shed in list(rig.broker.flow.sheddable.values()):
+            shed()
+        queue.backlog.withdraw(queue.backlog.still_waiting(seen))  # as a replay does, or a dead letter that goes on
+        await rig.restart()
+        assert await rig.drain() == [1, 2]
+        await rig.assert_empty()

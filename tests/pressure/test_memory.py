@@ -187,3 +187,18 @@ def test_a_shovel_empties_a_queue_that_has_filled_the_memory_store(make_site):
     assert len(sent) < 200
     site.http("POST", "/v1/links/move/resume")
     assert consume(site, "in", len(sent)) == sent
+
+
+def test_a_slow_link_that_holds_its_part_of_the_memory_holds_up_no_other(make_site):
+    sizes = {"giant": 15 * MIB, "large": 4 * MIB, "medium": 100 * KIB}
+    links = "".join(f"  {name}: {{from: {{queue: {name}}}, to: {{queue: {name}.in}}}}\n" for name in sizes)
+    site = make_site(f"{SMALL}shovels:\n  slow: {{from: {{queue: slow}}, to: {{queue: in}}, rate: 1/h}}\n{links}")
+    for name in ("slow", *sizes):
+        link_of(site, name, state="running")
+    amqp.publish(site, "slow", bodies(70, 100 * KIB))
+    for name, size in sizes.items():
+        post(site, f"/v1/queues/{name}", bytes(size))
+    link_of(site, "large", moved=1)
+    link_of(site, "medium", moved=1)
+    assert site.http("POST", "/v1/links/slow/pause").status in (200, 204)
+    link_of(site, "giant", moved=1)
