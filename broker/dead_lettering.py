@@ -11,6 +11,7 @@ from broker.dead_letter_backlog import DeadLetterBacklog
 from broker.dead_letter_route import Host, send
 from broker.deadletter import addressed, as_dead_letter, is_parked, queues_in_cycle
 from broker.definitions import QueueSettings
+from broker.exchange import Place
 from broker.intake import ROUTED, Outcome
 from broker.message import Message
 from broker.names import MQTT_QUEUES, STOMP_SUBSCRIPTIONS, backlog_name, source_of_backlog
@@ -53,6 +54,23 @@ class DeadLettering:
         """The queue that holds this one's waiting dead letters."""
         backlog = self._backlogs.get(name)
         return None if backlog is None else backlog.queue
+
+    def onward(self, places: list[Place], message: Message) -> set[Place]:
+        """Where it would be stored if it died in these places, and then in those. Nothing changes."""
+        found: set[Place] = set()
+        ahead = [(place, message) for place in places]
+        while ahead:
+            place, letter = ahead.pop()
+            if not isinstance(place, Queue) or place.settings.dead_letter_exchange is None:
+                continue
+            if (held := self.held_for(place.name)) is not None:
+                found.add(held)
+            letter = addressed(letter, place.settings)
+            for target in self._vhost.intake.places_of(letter):
+                if target not in found:
+                    found.add(target)
+                    ahead.append((target, letter))
+        return found
 
     def waiting(self) -> Iterator[Waiting]:
         now = self._context.clock.now()

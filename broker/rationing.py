@@ -40,9 +40,13 @@ class Rationing:
     def end(self) -> None:
         self.cause, self._sizes, self._largest = "", {}, set()
 
-    def obstacle(self, holders: Iterable[Holder], is_link: bool) -> str:
-        """Why a message for all of these must wait, or "". A publisher is not told of others' queues."""
+    def obstacle(self, holders: Iterable[Holder], is_link: bool, onward: Iterable[Holder] = ()) -> str:
+        """Why a message for all of these must wait, or "". A publisher is not told of others' queues.
+
+        `onward` are those where it would go if it died. Few may, so only their growth since the shortage began counts.
+        """
         full = next((holder for holder in holders if self._has_had_its_share(holder, is_link)), None)
+        full = full or next((holder for holder in onward if self._has_grown_by_its_share(holder, is_link)), None)
         if full is None:
             return ""
         return f"{self.cause}, and {full.place} has taken its share of the room" if is_link else self.cause
@@ -54,5 +58,10 @@ class Rationing:
     def _has_had_its_share(self, holder: Holder, is_link: bool) -> bool:
         if not self.cause:
             return False
-        before = 0 if holder in self._largest and not is_link else self._sizes.get(holder, 0)
-        return holder.stored_bytes() - before > (self._link_share if is_link else self._publisher_share)
+        if holder in self._largest and not is_link:
+            return holder.stored_bytes() > self._publisher_share
+        return self._has_grown_by_its_share(holder, is_link)
+
+    def _has_grown_by_its_share(self, holder: Holder, is_link: bool) -> bool:
+        growth = holder.stored_bytes() - self._sizes.get(holder, 0)
+        return growth > (self._link_share if is_link else self._publisher_share)

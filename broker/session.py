@@ -17,7 +17,7 @@ from broker.definitions import (
 )
 from broker.entry import Entry
 from broker.errors import Reason, Refused
-from broker.exchange import Exchange, Listener, Tap
+from broker.exchange import Exchange, Listener, Place, Tap
 from broker.intake import ROUTED, Outcome
 from broker.message import MAX_KEY, Message
 from broker.outlet import QueueOutlet
@@ -106,8 +106,9 @@ class Session(Defining):
 
     def obstacle(self, message: Message, is_link: bool = False) -> str:
         """While the store's room is rationed, why the message must wait for it, or "". Nothing changes."""
-        rationing = self._context.flow.rationing
-        return rationing.obstacle(self._intake.places_of(message), is_link) if rationing.cause else ""
+        if not self._context.flow.rationing.cause:
+            return ""
+        return self._obstacle(self._intake.places_of(message), message, is_link)
 
     def first_obstacle(self, messages: list[Message]) -> str:
         return next(filter(None, map(self.obstacle, messages)), "")
@@ -115,7 +116,12 @@ class Session(Defining):
     def obstacle_at(self, name: str, is_link: bool = False) -> str:
         """Likewise for any message to this queue or stream."""
         place = self._vhost.queues.get(name) or self._vhost.streams.get(name)
-        return "" if place is None else self._context.flow.rationing.obstacle([place], is_link)
+        if place is None or not self._context.flow.rationing.cause:
+            return ""
+        return self._obstacle([place], Message("", name.encode(), b""), is_link)
+
+    def _obstacle(self, places: list[Place], message: Message, is_link: bool) -> str:
+        return self._context.flow.rationing.obstacle(places, is_link, self._vhost.dead_letters.onward(places, message))
 
     def may_hear(self, message: Message) -> bool:
         return self._guard.may_hear(TOPIC_EXCHANGE, message)

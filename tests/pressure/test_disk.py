@@ -8,7 +8,7 @@ import pytest
 from tests.links.pairs import QUICK_RETRY, link_of, remote
 from tests.operating.support import problem_of
 from tests.pairs.clients import EVERY_CLIENT, Letter
-from tests.pressure.support import KIB, bodies, consume
+from tests.pressure.support import KIB, bodies, consume, post
 from tests.store.disks import CountedDisk
 from tests.store.launcher import trick
 from tests.stream_protocol.clients import Raw
@@ -95,3 +95,15 @@ def test_a_link_into_the_queue_that_took_the_room_leaves_some_for_other_links(ma
         amqp.publish(edge, "alarms", [b"fire"])
         assert consume(hub, "alarms", 1, timeout=15) == [b"fire"]
         assert consume(hub, "bulk", len(sent)) == sent
+
+
+@pytest.mark.parametrize("dead", ["{}", "{max_length: 1, overflow: reject}"], ids=["arrive", "wait"])
+def test_dead_letters_that_take_the_room_hold_back_only_their_own_publishers(make_site, dead):
+    queues = f"{{alarms: {{}}, work: {{max_length: 2, dead_letter: {{exchange: '', key: dead}}}}, dead: {dead}}}"
+    site = make_site(f"store: disk/store\nlimits: {{disk_free: 24MiB}}\nqueues: {queues}", start=False, **trick(""))
+    with closing(CountedDisk(site)):
+        taken = fill(site.start(), "/v1/queues/work")
+        wait_until(lambda: not (more := fill(site, "/v1/queues/work")) or taken.extend(more))
+        assert site.http("POST", "/v1/queues/alarms", b"fire").status == 202
+        assert consume(site, "dead", len(taken) - 2) == taken[:-2]
+        post(site, "/v1/queues/work", b"more")
