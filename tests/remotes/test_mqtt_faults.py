@@ -8,7 +8,7 @@ import pytest
 
 from tests.links.pairs import link_of, saying
 from tests.mqtt import raw
-from tests.remotes.mqtt_support import PINGREQ, SUBSCRIBE, client_of, problems, publish_all, pull, push, resume, routes
+from tests.remotes.mqtt_support import PINGREQ, SUBSCRIBE, client_of, publish_all, pull, push, resume, routes
 from tests.support import amqp
 from tests.support.amqp import bodies_of, numbered
 from tests.support.wait import wait_until
@@ -16,14 +16,20 @@ from tests.support.wait import wait_until
 MIB = 1 << 20
 # For a paused link: its buffer refuses the second message.
 HOLDS_ONE = "paused: true, buffer: {max_length: 1, overflow: reject}"
+# For tests that wait for a heartbeat. The played broker answers pings only while the test reads, so the link may stall.
+QUICK = "100ms"
 
 
 @pytest.fixture
 def linked(make_site, broker):
-    def start(shovels, remote="", more="", heartbeat="100ms"):
+    def start(shovels, remote="", more="", heartbeat="5m"):
         return make_site(routes(broker.port, shovels, f"heartbeat: {heartbeat}, {remote}", more))
 
     return start
+
+
+def is_connected(state):
+    return state in ("running", "stalled")
 
 
 def send(site, topic, bodies):
@@ -32,7 +38,7 @@ def send(site, topic, bodies):
 
 
 def test_no_more_is_in_flight_than_the_broker_allows(broker, linked):
-    site = linked({"a": push("a"), "b": push("b")})
+    site = linked({"a": push("a"), "b": push("b")}, heartbeat=QUICK)
     call = broker.accept().welcome(b"\x21\0\3")
     for topic in "ab":
         send(site, topic, [b"first"])
@@ -84,7 +90,7 @@ def test_reason_codes_are_the_three_kinds_of_failure(broker, linked):
 
 
 def test_a_broker_that_answers_pings_but_not_publishes_is_left(broker, linked):
-    site = linked({"out": push("a")}, "timeout: 1s")
+    site = linked({"out": push("a")}, "timeout: 1s", heartbeat=QUICK)
     call = broker.accept().welcome()
     send(site, "a", [b"x"])
     first = call.receive()
@@ -98,7 +104,7 @@ def test_a_broker_that_answers_pings_but_not_publishes_is_left(broker, linked):
 
 
 def test_acknowledgements_keep_the_order_of_arrival_behind_a_full_buffer(broker, linked):
-    site = linked({"slow": f"{pull('a', 'q')}, {HOLDS_ONE}", "quick": pull("b", "r")})
+    site = linked({"slow": f"{pull('a', 'q')}, {HOLDS_ONE}", "quick": pull("b", "r")}, heartbeat=QUICK)
     call = broker.accept()
     assert call.hello[7] & 2 == 0, "no clean start"
     assert b"\x11\xff\xff\xff\xff" in call.hello, "session expiry"
@@ -129,16 +135,16 @@ def test_odd_messages_pass_and_end_no_connection(broker, linked):
 
 
 def test_a_refused_subscription_stops_only_its_link(broker, linked):
-    site = linked({"denied": pull("a", "q"), "allowed": pull("b", "r")})
+    site = linked({"denied": pull("a", "q"), "allowed": pull("b", "r")}, heartbeat=QUICK)
     call = broker.accept().welcome().grant(0x87).grant().grant(0x87)
     link_of(site, "denied", state="retrying", error="the subscription to 'a' was refused: not authorized")
-    link_of(site, "allowed", state="running")
+    link_of(site, "allowed", state=is_connected)
     call.grant()
-    link_of(site, "denied", state="running", error=None)
+    link_of(site, "denied", state=is_connected, error=None)
 
 
 def test_a_backlog_ahead_of_the_answer_to_a_subscription_flows(broker, linked):
-    site = linked({"in": pull("a", "q")})
+    site = linked({"in": pull("a", "q")}, heartbeat=QUICK)
     call = broker.accept().welcome(has_session=True)
     request = call.expect(SUBSCRIBE)
     call.publish("a", b"waited", 1)
@@ -156,9 +162,9 @@ def test_a_broker_that_is_starting_is_not_taken_for_an_old_one(broker, linked):
 
 
 def test_a_session_that_may_have_begun_unseen_is_subscribed_again(broker, linked):
-    site = linked({"in": pull("a", "q")}, "version: 3.1.1")
+    site = linked({"in": pull("a", "q")}, "version: 3.1.1", heartbeat=QUICK)
     call = broker.accept().welcome().grant()
-    link_of(site, "in", state="running")
+    link_of(site, "in", state=is_connected)
     call.close()
     call = broker.accept().welcome(has_session=True)
     call.expect_nothing()
@@ -166,7 +172,7 @@ def test_a_session_that_may_have_begun_unseen_is_subscribed_again(broker, linked
     for _ in ("with the bridge flag", "without"):
         broker.accept().close()
     broker.accept().welcome(has_session=True).grant()
-    link_of(site, "in", state="running", error=None)
+    link_of(site, "in", state=is_connected, error=None)
 
 
 def test_something_else_on_the_port_is_named(broker, linked):
@@ -177,7 +183,7 @@ def test_something_else_on_the_port_is_named(broker, linked):
 
 def test_a_flood_is_left_with_the_broker_and_fetched_again(broker, linked):
     """3.1.1 has no Receive Maximum."""
-    site = linked({"in": f"{pull('a', 'q')}, {HOLDS_ONE}", "out": push("b")}, "version: 3.1.1", heartbeat="5m")
+    site = linked({"in": f"{pull('a', 'q')}, {HOLDS_ONE}", "out": push("b")}, "version: 3.1.1")
     call, count = broker.accept().welcome().grant(), 80
     link_of(site, "out", state="running")
 
@@ -251,7 +257,7 @@ def test_past_a_quota_only_what_was_refused_is_sent_again_and_in_order(broker, l
 
 
 def test_what_is_taken_after_a_refusal_is_not_sent_again(broker, linked):
-    site = linked({"out": f"{push('a')}, paused: true"})
+    site = linked({"out": f"{push('a')}, paused: true"}, heartbeat=QUICK)
     call = broker.accept().welcome()
     send(site, "a", numbered(5))
     resume(site, "out")
@@ -304,29 +310,29 @@ def test_a_broker_that_hangs_up_on_every_publish_gets_the_whole_backlog_later(br
     ids=["shared", "wildcards", "size"],
 )
 def test_a_subscription_that_the_broker_rules_out_is_not_sent(broker, linked, told, topic, cause):
-    site = linked({"impossible": pull(topic, "q"), "possible": pull("b", "r")})
+    site = linked({"impossible": pull(topic, "q"), "possible": pull("b", "r")}, heartbeat=QUICK)
     call = broker.accept().welcome(told)
     request = call.expect(SUBSCRIBE)
     assert request[-4:-1] == raw.string("b")
     call.send(raw.packet(raw.SUBACK << 4, request[:2], b"\0\1"))
     call.expect_nothing()
     link_of(site, "impossible", state="retrying", error=saying(cause))
-    link_of(site, "possible", state="running", error=None)
+    link_of(site, "possible", state=is_connected, error=None)
 
 
 def test_a_short_session_and_a_late_downgrade_are_shown(broker, linked):
-    site = linked({"in": pull("a", "q")})
+    site = linked({"in": pull("a", "q")}, heartbeat=QUICK)
     call = broker.accept().welcome(b"\x11\0\0\0\x3c", has_session=True)
     request = call.expect(SUBSCRIBE)
     call.publish("a", b"waited", 1)
     call.expect_ack(raw.PUBACK, 1)
     call.send(raw.packet(raw.SUBACK << 4, request[:2], b"\0\0"))
-    link_of(site, "in", state="running", error=saying("grants only QoS 0"))
-    assert "session for only 60 s" in problems(site)
+    link = link_of(site, "in", state=is_connected, error=saying("grants only QoS 0"))
+    assert "session for only 60 s" in link["error"]
 
 
 def test_the_brokers_keep_alive_and_client_id_are_used(broker, linked):
-    site = linked({"in": pull("a", "q")}, heartbeat="5m")
+    site = linked({"in": pull("a", "q")})
     call = broker.accept().welcome(b"\x13\0\1\x12" + raw.string("given")).grant()
     assert raw.Raw.read(call)[0] >> 4 == PINGREQ
     site.restart()
@@ -345,7 +351,7 @@ def test_without_identifiers_filters_are_joined_unless_that_is_refused(broker, l
 
 
 def test_a_link_with_a_refused_filter_takes_what_its_others_bring(broker, linked):
-    site = linked({"in": pull(["a", "b"], "q")}, heartbeat="5m")
+    site = linked({"in": pull(["a", "b"], "q")})
     call = broker.accept().welcome().grant().grant(0x87)
     call.publish("a", b"x", 1)
     call.expect_ack(raw.PUBACK, 1)

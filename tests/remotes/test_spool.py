@@ -68,7 +68,7 @@ def test_on_a_low_disk_messages_stay_with_the_remote(linked):
     call.expect_nothing()
     faults.Faults(site).set_free_space(None)
     call.expect_ack(raw.PUBACK, 1)
-    link_of(site, "in", state="running", error=None, moved=1)
+    link_of(site, "in", state=lambda state: state != "retrying", error=None, moved=1)
 
 
 def test_the_buffers_bounds_and_a_messages_expiry_apply(linked):
