@@ -44,7 +44,7 @@ class Consumer(ABC):
         self._is_open = False
         self._changing = asyncio.Lock()  # for starting and cancelling consumers
         self.counts_returns = False
-        self.has_seen_returns = False
+        self.has_seen_returns = self.is_returning = False
 
     def close(self) -> None:
         if self._is_open:
@@ -82,6 +82,7 @@ class Consumer(ABC):
         base = self._base
         sizes = {base + tag: len(properties) + len(body) for tag, _, _, properties, body in batch.contents}
         self._unsettled.update(sizes)
+        self.is_returning = batch.has_returns
         if batch.has_returns:
             self.counts_returns = self.has_seen_returns = True
         self._bytes += sum(sizes.values())

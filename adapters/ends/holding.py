@@ -29,6 +29,7 @@ _GROWTH: Final = 4
 class SuspendableSource(Source, Protocol):
     counts_returns: bool  # the broker is known to
     has_seen_returns: bool  # a message has come with a count of its earlier deliveries
+    is_returning: bool  # the latest arrivals had one
 
     async def suspend(self) -> bool:
         """If the broker counts returns, stops all arrivals until the next `allow` above 0. Says whether it did."""
@@ -52,6 +53,7 @@ class HoldingSource:
         self._window = 0  # that the link allows
         self._stored_at_resume = 0
         self._received = self._received_at_resume = 0
+        self._last_returned = -1  # its serial
         self._has_moved = False
         self._is_suspended = False
         self._is_renewing = False
@@ -107,6 +109,8 @@ class HoldingSource:
             now = self._broker.clock.now()
             self._unstored.update({parcel.serial: (parcel, now) for parcel in parcels})
             self._received += len(parcels)
+            if self._remote.is_returning:
+                self._last_returned = parcels[-1].serial
             if self._remote.has_seen_returns:
                 self._steer()
             if self._timer is None or self._remote.has_seen_returns:
@@ -153,10 +157,11 @@ class HoldingSource:
         return room
 
     def _ms_left(self) -> int | None:
-        """Until the oldest must be stored. One that came back to a link that has moved nothing since has no time."""
+        """Until the oldest must be stored. One that has come back has no time: a second return would reorder it."""
         if not self._unstored:
             return None
-        patience = 0 if self._remote.has_seen_returns and not self._has_moved else PATIENCE_MS
+        is_stuck = self._remote.has_seen_returns and not self._has_moved  # Artemis may mark only the first as returned
+        patience = 0 if is_stuck or self._last_returned in self._unstored else PATIENCE_MS
         return max(next(iter(self._unstored.values()))[1] + patience - self._broker.clock.now(), 0)
 
     def _check(self) -> None:

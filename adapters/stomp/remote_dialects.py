@@ -78,11 +78,12 @@ class Dialect:
         id = frame.headers.get("message-id", "") if self.is_activemq else ""
         return id.rpartition(",")[2] if self.is_artemis else id  # there the consumer's number comes first
 
-    def is_counted_return(self, frame: Frame) -> bool:
-        """Whether the message has been delivered before, by a queue that gives up on it in the end."""
-        headers = frame.headers
-        has_count = "x-delivery-count" in headers or "x-acquired-count" in headers
-        return headers.get("redelivered") == "true" and (self.is_artemis or (self.is_rabbitmq and has_count))
+    def returns_of(self, frame: Frame) -> int:
+        """How often at least a redelivered message has gone back to a queue that counts that. 0 at any other."""
+        if not self.is_rabbitmq:
+            return int(self.is_artemis)
+        counts = [frame.headers.get(name, "") for name in ("x-delivery-count", "x-acquired-count")]
+        return max([int(count) for count in counts if is_number(count)], default=0)
 
     def to_message(self, frame: Frame, type: DestinationType | None = None) -> Message:
         """Never fails, whatever the headers hold."""

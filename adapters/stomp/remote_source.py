@@ -24,6 +24,7 @@ from broker.weight import weigh
 # A prefetch counts messages, and not every broker has one. Past this we stop reading.
 _WAITING_BYTES: Final = 8 << 20
 _MOST_ROOM: Final = 20_000
+_WORN_RETURNS: Final = 3  # from then on a small prefetch outlasts a restart, although it can cost the order
 _DECLARING: Final = "declaring"
 
 
@@ -65,7 +66,9 @@ class StompSource(End):
         self._is_set_up = False
         self._is_passing = False
         self.counts_returns = False
-        self.has_seen_returns = False
+        self.has_seen_returns = self.is_returning = False
+        self._worn_mark = f"stomp worn {server.remote.name} {self.name} {self.destination}"
+        self._is_worn = server.home.bookmarks.get(self._worn_mark) is not None
         self._subscribed = asyncio.Event()
         self._error: WayDown | None = None  # why the connection has ended
         self._timer: asyncio.TimerHandle | None = None
@@ -229,7 +232,8 @@ class StompSource(End):
     def _subscribe(self) -> None:
         history = self._history
         history.subscribed()
-        first = FIRST_FEW if history.is_strained and not self.dialect.is_classic else self._spec.window
+        is_wary = self._is_worn or (history.is_strained and not self.dialect.is_classic)
+        first = FIRST_FEW if is_wary else self._spec.window
         self._subscriptions.start(self._spec.window, history.room, 1 if self._window == 1 else first)
         if self._queue is not None:
             self._screen.watch(self.management, self._queue, self.connection.session, self._known_ids)
@@ -244,8 +248,8 @@ class StompSource(End):
         if dialect.is_artemis:
             self._unreadable.pop(broker_id, None)  # it was only late
             self._subscriptions.make_way(len(frame.body))
-        if history.is_strained and dialect.is_counted_return(frame):
-            self.counts_returns = self.has_seen_returns = True
+        if history.is_strained or self.is_returning or self._is_worn:
+            self._note_returns(dialect.returns_of(frame) if history.is_strained else 0)
         message = dialect.to_message(frame, self.type)
         if (broker_id or history.is_strained) and history.was_settled(broker_id, message):
             self.connection.ack(ack_id, subscription)
@@ -259,6 +263,14 @@ class StompSource(End):
         self._deliveries[serial] = _Delivery(ack_id, subscription, broker_id, message)
         self._waiting.append(Parcel(serial, message))
         self._waiting_bytes += weigh(message)
+
+    def _note_returns(self, returns: int) -> None:
+        self.is_returning = returns > 0
+        if returns:
+            self.counts_returns = self.has_seen_returns = True
+        if self._is_worn != (returns >= _WORN_RETURNS):
+            self._is_worn = not self._is_worn
+            self.server.home.bookmarks.set(self._worn_mark, b"worn" if self._is_worn else None)
 
     def _leave(self, id: str, frame: Frame | None) -> None:
         """An unreadable message takes prefetch for good, and at Artemis it must be renewed while nobody holds it."""

@@ -92,6 +92,23 @@ def test_a_slow_link_and_a_paused_one_keep_the_order_and_leave_nothing_behind(na
     assert (stored(site), amqp.depth(site, "in")) == (0, 0)
 
 
+def test_restarts_keep_the_order_of_what_has_come_back(kit, rabbitmq, make_site):
+    """The queue would put what comes back a second time behind the rest of what came back the first time."""
+    name = new_name()
+    kit.declare(name, "quorum")
+    amqp.publish(rabbitmq, name, numbered(40))
+    shovels = {"move": (there(queue=name), IN)}
+    patient = patched("adapters.ends.holding", PATIENCE_MS=600_000)
+    site = make_site(routes(rabbitmq.url, shovels, queues=FULL), **patient)
+    link_of(site, moved=1, error=saying("is full"))
+    wait_until(lambda: not amqp.depth(rabbitmq, name))
+    site.rewrite(routes(rabbitmq.url, shovels, queues={"in": {"max_length": 3, "overflow": "reject"}}))
+    site.restart()
+    link_of(site, moved=3, error=saying("is full"))
+    wait_until_let_go(site, rabbitmq, name)
+    assert drain(site, routes(rabbitmq.url, shovels, queues={"in": {}}), 40) == numbered(40)
+
+
 def test_a_webhook_that_is_down_for_many_consumer_timeouts(rabbitmq, make_site, make_webhook):
     """The source is a buffer as an earlier version made it, in a vhost of quorum queues."""
     vhost, buffer, hook = new_name(), "crossdock.here.move", make_webhook(lambda call: 503)
@@ -173,8 +190,8 @@ def test_federated_work_that_cannot_enter_its_queue(name, kit, line, rabbitmq, m
     small = {name: {"max_bytes": 10, "overflow": "reject"}}
     bodies = [body.ljust(100) for body in numbered(10)]
     site = running(make_site(routes(kit.url(line.port), {}, federation=federation, queues=small)))
+    amqp.publish(rabbitmq, name, bodies)  # first, since a publish that meets a consumer's cancel counts as a return
     with worker(site, name, 3):
-        amqp.publish(rabbitmq, name, bodies)
         wait_until_let_go(site, rabbitmq, name)
         link_of(site, backlog=10, oldest_seconds=bool)
         cut_often(line, 3)

@@ -150,6 +150,21 @@ def test_a_link_that_stands_still_loses_nothing_to_crashes(server, kit, make_sit
     link_of(site, state="running", error=None, backlog=0)
 
 
+@on("rabbitmq")
+def test_a_slow_line_that_passes_a_few_between_crashes_loses_none(server, kit, make_site, make_line):
+    name, line = new_name(), make_line(kit.port, bandwidth=400_000)
+    destination, bodies = limited_queue(server, kit, name, 0), [body.ljust(4000) for body in numbered(200)]
+    amqp.publish(kit.server, name, bodies, ids=list(map(str, range(200))))
+    site = make_site(pulling(kit.url(line.port), destination))
+    for _ in range(11):
+        enough = min(site.links()["move"]["moved"] + 5, 200)
+        link_of(site, moved=lambda count, enough=enough: count >= enough)
+        site.kill()
+        line.reset()
+        site.start()
+    assert sorted(amqp.bodies_of(amqp.take(site, "in", 200))) == sorted(bodies)
+
+
 def limited_queue(server, kit, name, count):
     """One that gives up on a message after 10 deliveries."""
     if server == "artemis":
