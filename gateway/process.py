@@ -1,6 +1,7 @@
-"""The settings of a site's process, and when it collects garbage."""
+"""The settings of a site's process, and when it collects garbage and gives memory back."""
 
 import asyncio
+import ctypes
 import gc
 import resource
 import sys
@@ -25,10 +26,11 @@ def tune_process() -> Callable[[], None]:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # macOS refuses its own "unlimited"
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    collecting = asyncio.create_task(_collect_on_growth())
+    chores = [asyncio.create_task(_collect_on_growth()), asyncio.create_task(_give_memory_back())]
 
     def end() -> None:
-        collecting.cancel()
+        for chore in chores:
+            chore.cancel()
         gc.unfreeze()  # a node that stands by again must be able to let go of this site
 
     return end
@@ -47,3 +49,11 @@ async def _collect_on_growth() -> None:
             fewest = sys.getallocatedblocks()
         else:
             fewest = min(fewest, sys.getallocatedblocks())
+
+
+async def _give_memory_back() -> None:
+    """Unless asked, glibc keeps the heap that a burst of large messages took. Other C libraries have no such call."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    while trim is not None:
+        await asyncio.sleep(_LOOK_SECONDS)
+        trim(ctypes.c_size_t(0))
