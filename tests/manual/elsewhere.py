@@ -25,6 +25,7 @@ _RABBITMQS_OWN = "RabbitMQ's own command; the test puts a file of that form in i
 NOT_RUN = {
     ("README.md", "make run"): "installs from the network and takes the usual ports; its route file is run here",
     ("README.md", "make test"): "runs these tests",
+    ("README.md", "make peers"): "runs the tests of links twice, which takes ten minutes",
     ("amqp.md", "pip install aio-pika"): "installs what the tests already have",
     ("deploying.md", "docker "): "needs a container engine; tests/deploy runs the image's route files as processes",
     ("deploying.md", "helm install"): "needs a cluster; tests/deploy renders the chart and runs its pod's command",
