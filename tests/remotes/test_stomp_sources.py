@@ -1,6 +1,7 @@
 """What a link leaves at a STOMP broker stays there: what did not come whole, and what it cannot deliver yet."""
 
 import asyncio
+import functools
 
 import proton
 import pytest
@@ -51,6 +52,22 @@ def send_empty_text(kit, destination):
     kit.speaker.call([Frame("BEGIN", {"transaction": "t"}), Frame("ABORT", {"transaction": "t"})])
 
 
+def again_if_artemis_hid_a_message(test):
+    """No client can prevent that fault, so a run in which the broker's journal shows it says nothing of the link."""
+
+    @functools.wraps(test)
+    def run(kit, **fixtures):
+        try:
+            test(kit=kit, **fixtures)
+        except AssertionError:
+            if not (isinstance(kit, ArtemisKit) and kit.server.has_hidden_a_message()):
+                raise
+            kit.reconnect()
+            test(kit=kit, **fixtures)
+
+    return run
+
+
 def cut(site, line):
     before = line.connections
     line.reset()
@@ -58,6 +75,7 @@ def cut(site, line):
 
 
 @on("activemq", "artemis")
+@again_if_artemis_hid_a_message
 def test_jms_bodies_that_stomp_cannot_carry_stay_through_cuts_while_the_rest_flow(server, kit, make_site, make_line):
     name, line = new_name(), make_line(kit.port)
     whole = ["chinese", "emptybytes", *(["emptytext", "bare"] if server == "artemis" else []), "last"]
@@ -79,6 +97,7 @@ def test_jms_bodies_that_stomp_cannot_carry_stay_through_cuts_while_the_rest_flo
 
 @on("artemis")
 @pytest.mark.parametrize("user", ["guest", "plain"])
+@again_if_artemis_hid_a_message
 def test_amqp_maps_and_lists_stay_in_a_topics_subscription(kit, make_site, make_line, user):
     name, line = f"/topic/{new_name()}", make_line(kit.port)
     site = make_site(pulling(f"stomp://{user}:{user}@127.0.0.1:{line.port}", name, "window: 1"))
@@ -98,6 +117,7 @@ def test_amqp_maps_and_lists_stay_in_a_topics_subscription(kit, make_site, make_
 
 
 @on("artemis", "rabbitmq")
+@again_if_artemis_hid_a_message
 def test_a_link_that_stands_still_on_a_bad_line_uses_up_no_deliveries(server, kit, make_site, make_line):
     name, line = new_name(), make_line(kit.port)
     destination = limited_queue(server, kit, name, 30)
@@ -117,6 +137,7 @@ def test_a_link_that_stands_still_on_a_bad_line_uses_up_no_deliveries(server, ki
 
 @on("artemis", "rabbitmq")
 @pytest.mark.parametrize("is_topic", [False, True])
+@again_if_artemis_hid_a_message
 def test_a_link_that_stands_still_loses_nothing_to_crashes(server, kit, make_site, make_webhook, is_topic):
     name, hook, taken = new_name(), make_webhook(lambda call: 503), []
     destination, url = f"/topic/{name}" if is_topic else limited_queue(server, kit, name, 0), kit.url(kit.port)

@@ -26,6 +26,16 @@ class Artemis(Peer):
     def port(self, protocol: str | None = None) -> int:
         return super().port()
 
+    def has_hidden_a_message(self) -> bool:
+        """When a STOMP connection breaks, Artemis can leave unfinished the transaction in which it takes back the first
+        unacknowledged message. That one is then offered to nobody until a restart. Reading the journal takes one.
+        """
+        self.stop()
+        command = [self.folder / "instance/bin/artemis", "data", "print"]
+        journal = subprocess.run(command, check=True, capture_output=True, timeout=180).stdout
+        self.start()
+        return re.search(rb"Transaction \d+ failed with these records:\n- .*;ACK;", journal) is not None
+
     def _install(self) -> Path:
         return artemis_home()
 
