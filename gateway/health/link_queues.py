@@ -26,6 +26,11 @@ class _End(NamedTuple):
     link: str
     site: str  # whose link it is; "" for this one
 
+    @property
+    def side(self) -> tuple[str, str, bool]:
+        """The same for all links that fill one queue, and for all that empty it."""
+        return self.vhost, self.queue, self.is_filled
+
 
 class _NearNames:
     """For some names, the queues of one vhost that are one typo from them. Each queue is looked at once."""
@@ -55,7 +60,7 @@ class LinkQueues:
     def __init__(self, site: Running) -> None:
         self._site = site
         stored = site.broker.recall(_KIND).get(b"")
-        # Each is a vhost, a name and `is_filled`.
+        # Each is an end's `side`.
         self._used = msgpack.decode(stored, type=set[tuple[str, str, bool]]) if stored else set()
         self._unused: dict[_End, int] = {}  # since when
         self._near: dict[str, _NearNames] = {}  # by vhost
@@ -64,10 +69,10 @@ class LinkQueues:
         broker, used, unused = self._site.broker, set(), {}
         for end in self._ends():
             vhost = broker.vhosts.get(end.vhost)
-            if end[:3] in self._used or vhost is None or (queue := vhost.queues.get(end.queue)) is None:
+            if end.side in self._used or vhost is None or (queue := vhost.queues.get(end.queue)) is None:
                 continue
             if _is_used(vhost, queue, end.is_filled):
-                used.add(end[:3])
+                used.add(end.side)
             elif not queue.is_pinned:
                 unused[end] = self._unused.get(end, broker.clock.now())
         self._unused = unused
@@ -92,9 +97,9 @@ class LinkQueues:
                 is_late = count > 0 and now - (queue.backlog.oldest_stamp() or now) > _READER_MS
             else:
                 is_late = now - since > _WRITER_MS
-            if not (meant or is_late) or end[:3] in said:
+            if not (meant or is_late) or end.side in said:
                 continue
-            said.add(end[:3])
+            said.add(end.side)
             fault = "has never been read" if end.is_filled else "has never been filled"
             hint = f"; did you mean {meant}?" if meant else ""
             whose = f"link {end.link}" + (f" of site {end.site}" if end.site else "")

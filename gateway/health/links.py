@@ -54,14 +54,15 @@ def link_view(site: Running, name: str) -> LinkView:
     windows = [flow.ledger.dedup for flow in flows if flow.ledger.dedup is not None]
     failing = [seconds for flow in flows if (seconds := flow.causes.failing_seconds()) is not None]
     tally = flows[0].ledger.tally
+    unheard = tally.still_unheard()
     return LinkView(
         **{field.name: getattr(status, field.name) for field in fields(status)},
         rate=round(sum(flow.meter.per_second(now) for flow in flows), 2),
         failing_seconds=round(max(failing), 3) if failing else None,
         source_dropped=status.dropped - sum(flow.ledger.tally.dropped for flow in flows),
         overflowed=sum(flow.overflowed() for flow in flows),
-        unheard=tally.still_unheard(),
-        unheard_seconds=(now - tally.unheard_since) / 1000 if tally.still_unheard() else 0,
+        unheard=unheard,
+        unheard_seconds=(now - tally.unheard_since) / 1000 if unheard else 0,
         was_heard=tally.moved > tally.moved_elsewhere,
         dedup_window_seconds=windows[0].settings.window_ms / 1000 if windows else None,
         dedup_is_cut_short=any(window.is_cut_short for window in windows),
