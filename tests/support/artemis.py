@@ -28,7 +28,7 @@ class Artemis(Peer):
 
     def has_hidden_a_message(self) -> bool:
         """When a STOMP connection breaks, Artemis can leave unfinished the transaction in which it takes back the first
-        unacknowledged message. That one is then offered to nobody until a restart. Reading the journal takes one.
+        unacknowledged message. That one is then offered to nobody. Reading the journal takes a restart.
         """
         self.stop()
         command = [self.folder / "instance/bin/artemis", "data", "print"]
