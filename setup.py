@@ -17,18 +17,18 @@ from setuptools.errors import CCompilerError, ExecError, PlatformError
 
 # Compiled, a module keeps no exact annotations, so none of these may define a Struct that is decoded.
 HOT = {
-    "broker": "admission backlog bodies dedup defining effective entry exchange fingerprint inflight intake lane "
-    "linking paging queue rotation session stamps subscription tenure turns weight",
+    "broker": "admission backlog bodies dedup defining entry exchange fingerprint inflight intake lane linking paging queue rotation session subscription tenure turns",
+    "broker/mesh": "door federation feeds seen",
+    "broker/model": "effective memory_cost sender_headers",
     "broker/store": "blocks pages",
     "broker/trace": "record",
-    "broker/mesh": "door federation feeds seen",
-    "adapters/ends": "claiming federated local sorting spool streams",
-    "adapters/site": "codec",
-    "adapters/transport": "pinging wire",
     "adapters/amqp": "connection consuming content convert frames publishing unacked",
+    "adapters/ends": "claiming federated local sorting spool streams",
     "adapters/mqtt": "codec connection convert filters gate inbox outbox topics writer",
     "adapters/nats": "codec connection convert subjects subscriber",
+    "adapters/site": "codec",
     "adapters/stomp": "codec connection convert feeds",
+    "adapters/transport": "pinging wire",
     "gateway/links": "fates repeats rewrite transfer",
 }
 WISH = os.environ.get("CROSSDOCK_COMPILE", "")

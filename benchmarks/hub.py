@@ -14,9 +14,9 @@ import uvloop
 
 from benchmarks.load import Publisher, drive
 from benchmarks.usage import peak_mib
-from broker.access import Identity, Login
 from broker.core import Broker
-from broker.errors import Reason, Refused
+from broker.model.errors import Reason, Refused
+from broker.model.identity import Identity, Login
 from broker.store.memory import MemoryStore
 from gateway.links.manager import Links
 from gateway.routes import loader

@@ -7,7 +7,7 @@ import json
 import random
 import time
 
-from broker.topics import TopicTrie
+from broker.model.topics import TopicTrie
 
 _BINDINGS = 100_000
 

@@ -4,8 +4,8 @@ import asyncio
 from collections import OrderedDict
 from typing import Final
 
-from broker.access import Pace
 from broker.mesh.returns import Address
+from broker.model.identity import Pace
 from broker.turns import Taker, Turns
 
 INVITATION_SECONDS: Final = 1800.0

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Sequence
 
 from broker.context import Context
-from broker.errors import Reason, Refused
 from broker.exchange import Exchange
 from broker.guard import Guard
 from broker.intake import Outcome
 from broker.mesh.door import Arrivals, Versions
 from broker.mesh.interest import MAX_WAYS, Changes
-from broker.mesh.selectors import TOPIC
-from broker.message import Message
+from broker.model.errors import Reason, Refused
+from broker.model.message import Message
+from broker.model.selectors import TOPIC
+from broker.model.topic_syntax import REST
 from broker.rights import EVERY_KEY, Right, within
-from broker.spelling import REST
 from broker.vhost import Vhost
 
 

@@ -6,7 +6,7 @@ from typing import Final
 
 from broker.context import Context
 from broker.entry import Entry
-from broker.errors import Reason, Refused
+from broker.model.errors import Reason, Refused
 from broker.paging import is_stored, store_transient
 from broker.store.pages import MAX_CLAIMANTS, MAX_COUNT, SETTLED, Page
 from broker.subscription import Subscription

@@ -5,11 +5,11 @@ import sys
 from collections.abc import Callable, Coroutine
 from typing import Any, Final
 
-from broker.clock import Clock
 from broker.dedup import DedupWindows
-from broker.definitions import Limits
-from broker.drops import Drops
 from broker.flow import Flow
+from broker.model.clock import Clock
+from broker.model.drops import Drops
+from broker.model.settings import Limits
 from broker.store import Store
 from broker.store.journal import Journal
 from broker.store.pages import Pages

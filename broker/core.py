@@ -7,15 +7,15 @@ from typing import Final, Self
 
 from msgspec.structs import replace
 
-from broker.access import Authenticator, Identity, Login
 from broker.accounts import Account
-from broker.clock import Clock
 from broker.context import Context
 from broker.dedup import DedupWindow
-from broker.definitions import DedupSettings, Limits
-from broker.errors import Reason, Refused
 from broker.exchange import Place
 from broker.linking import LinkSession
+from broker.model.clock import Clock
+from broker.model.errors import Reason, Refused
+from broker.model.identity import Authenticator, Identity, Login
+from broker.model.settings import DedupSettings, Limits
 from broker.restore import restore
 from broker.session import Session
 from broker.store import Store, StoreError

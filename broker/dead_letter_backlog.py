@@ -12,7 +12,7 @@ from broker.context import Context
 from broker.dead_letter_route import Full, Host, Unrouted, send, targets
 from broker.entry import Entry
 from broker.exchange import Exchange
-from broker.message import Message
+from broker.model.message import Message
 from broker.queue import Queue
 
 _FIRST_BATCH: Final = 16

@@ -7,11 +7,11 @@ from typing import Final, Protocol
 from msgspec import Struct
 
 from broker.deadletter import addressed, queues_in_cycle
-from broker.definitions import QueueSettings
 from broker.exchange import Exchange, Place, Route
 from broker.intake import Intake, Outcome
 from broker.mesh.federation import Federation
-from broker.message import Message
+from broker.model.message import Message
+from broker.model.settings import QueueSettings
 from broker.queue import Queue
 from broker.router import Router
 from broker.streams.log import size_of

@@ -10,11 +10,11 @@ from broker.context import Context
 from broker.dead_letter_backlog import DeadLetterBacklog
 from broker.dead_letter_route import Host, send
 from broker.deadletter import addressed, as_dead_letter, is_parked, queues_in_cycle
-from broker.definitions import QueueSettings
 from broker.exchange import Place
 from broker.intake import ROUTED, Outcome
-from broker.message import Message
-from broker.names import MQTT_QUEUES, STOMP_SUBSCRIPTIONS, backlog_name, source_of_backlog
+from broker.model.message import Message
+from broker.model.names import MQTT_QUEUES, STOMP_SUBSCRIPTIONS, backlog_name, source_of_backlog
+from broker.model.settings import QueueSettings
 from broker.queue import REJECTED, TOO_LONG, Queue
 from broker.trace import record
 

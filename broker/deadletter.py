@@ -5,11 +5,11 @@ from typing import Any, Final
 
 from msgspec.structs import replace
 
-from broker.definitions import QueueSettings
-from broker.message import Message
-from broker.names import PARKED_SUFFIX as PARKED_SUFFIX
-from broker.names import is_parking
-from broker.properties import properties_of
+from broker.model.message import Message
+from broker.model.names import PARKED_SUFFIX as PARKED_SUFFIX
+from broker.model.names import is_parking
+from broker.model.properties import properties_of
+from broker.model.settings import QueueSettings
 from broker.queue import DELIVERY_LIMIT, REJECTED
 
 PARKED_REASON: Final = "x-parked-reason"

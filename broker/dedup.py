@@ -13,10 +13,10 @@ from typing import Final
 from msgspec import msgpack
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
-from broker.definitions import Compare, DedupSettings
 from broker.fingerprint import header_fingerprint
-from broker.message import Message
-from broker.properties import NATS, properties_of
+from broker.model.message import Message
+from broker.model.properties import NATS, properties_of
+from broker.model.settings import Compare, DedupSettings
 from broker.store import rows
 from broker.store.journal import Journal
 

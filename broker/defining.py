@@ -6,21 +6,15 @@ from typing import Final
 from msgspec import Struct
 
 from broker.context import Context
-from broker.definitions import (
-    BUILT_IN_EXCHANGES,
-    Binding,
-    ExchangeSettings,
-    ExchangeType,
-    QueueSettings,
-)
-from broker.effective import redeclared
-from broker.equivalence import check_equivalent
-from broker.errors import Inequivalent, Reason, Refused
 from broker.exchange import MATCH_MODES, Exchange, Place
 from broker.guard import GENERATED, Guard
+from broker.model.effective import redeclared
+from broker.model.equivalence import check_equivalent
+from broker.model.errors import Inequivalent, Reason, Refused
+from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, ExchangeType, QueueSettings
+from broker.model.stream_settings import STREAM
 from broker.queue import Queue
 from broker.rights import Right
-from broker.streams.model import STREAM
 from broker.streams.stream import Stream
 from broker.vhost import Vhost, identity
 

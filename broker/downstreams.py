@@ -5,11 +5,11 @@ from typing import Any, Final
 from msgspec import Struct
 from msgspec.structs import replace
 
-from broker.definitions import DEFAULT_VHOST, Binding, ExchangeType
 from broker.mesh.interest import MAX_HOPS, Way
-from broker.mesh.selectors import selector_of
-from broker.message import Message
-from broker.properties import properties_of
+from broker.model.message import Message
+from broker.model.properties import properties_of
+from broker.model.selectors import selector_of
+from broker.model.settings import DEFAULT_VHOST, Binding, ExchangeType
 
 # Both are lists of tables, the nearest broker first.
 BOUND_FROM: Final = "x-bound-from"

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from broker.message import Message
+from broker.model.message import Message
 
 if TYPE_CHECKING:
     from broker.store.pages import Page

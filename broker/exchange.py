@@ -4,16 +4,16 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Final
 
 from broker.dedup import DedupWindow
-from broker.definitions import Binding, ExchangeSettings, ExchangeType
 from broker.downstreams import downstream_of
-from broker.headers import headers_match
 from broker.mesh.feeds import Mesh
-from broker.mesh.selectors import selector_of
-from broker.message import Message
-from broker.properties import properties_of
+from broker.model.header_match import headers_match
+from broker.model.message import Message
+from broker.model.properties import properties_of
+from broker.model.selectors import selector_of
+from broker.model.settings import Binding, ExchangeSettings, ExchangeType
+from broker.model.topics import TopicTrie
 from broker.queue import Queue
 from broker.streams.stream import Stream
-from broker.topics import TopicTrie
 
 MATCH_MODES: Final = ("all", "any", "all-with-x", "any-with-x")
 

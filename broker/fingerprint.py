@@ -5,8 +5,8 @@ import re
 from functools import lru_cache
 from typing import Final
 
-from broker.message import Message
-from broker.properties import NEUTRAL, properties_of
+from broker.model.message import Message
+from broker.model.properties import NEUTRAL, properties_of
 
 # These differ between two sendings of one message. Names are compared in lower case.
 _OF_TRACING: Final = (

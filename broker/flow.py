@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Final
 
 from broker.bodies import Bodies
-from broker.definitions import Limits
 from broker.inflight import InFlight
+from broker.model.settings import Limits
 from broker.rationing import Rationing
 from broker.store.journal import Journal
 

@@ -5,16 +5,16 @@ from fnmatch import fnmatchcase
 from typing import Final
 from urllib.parse import unquote, unquote_to_bytes
 
-from broker.access import Identity
 from broker.accounts import Account
-from broker.definitions import TOPIC_EXCHANGE, Binding, ExchangeSettings, ExchangeType, QueueSettings
-from broker.errors import Reason, Refused
 from broker.mesh.returns import Address, reply_address
-from broker.message import Errand, Message, Tour
-from broker.names import DEAD_LETTER_BACKLOGS, MQTT_QUEUES, STOMP_SUBSCRIPTIONS
-from broker.replies import DIRECT_REPLY, QUEUE_AS_TOPIC, TOPIC_AS_QUEUE, queue_behind
+from broker.model.errors import Reason, Refused
+from broker.model.identity import Identity
+from broker.model.message import Errand, Message, Tour
+from broker.model.names import DEAD_LETTER_BACKLOGS, MQTT_QUEUES, STOMP_SUBSCRIPTIONS
+from broker.model.reply_addresses import DIRECT_REPLY, QUEUE_AS_TOPIC, TOPIC_AS_QUEUE, queue_behind
+from broker.model.settings import TOPIC_EXCHANGE, Binding, ExchangeSettings, ExchangeType, QueueSettings
+from broker.model.topic_syntax import REST
 from broker.rights import EVERY_KEY, Right, Steps, rights_of, within
-from broker.spelling import REST
 from broker.vhost import Vhost
 
 SITE_BUFFERS: Final = "crossdock."

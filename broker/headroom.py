@@ -8,7 +8,7 @@ link's last such turn, so it cannot go on growing during an outage.
 
 from typing import Final
 
-from broker.definitions import QueueSettings
+from broker.model.settings import QueueSettings
 
 _MESSAGES: Final = 1000
 _BYTES: Final = 16 << 20

@@ -6,10 +6,10 @@ from typing import Any, Final
 from msgspec import Struct
 
 from broker.core import Broker
-from broker.definitions import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, QueueSettings
+from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, QueueSettings
+from broker.model.stream_settings import STREAM
 from broker.queue import Queue
 from broker.session import Session
-from broker.streams.model import STREAM
 from broker.streams.stream import Stream
 from broker.subscription import Terms
 from broker.vhost import Vhost

@@ -12,19 +12,19 @@ from msgspec.structs import replace
 from broker.context import Context
 from broker.deadletter import PARKED_BY, PARKED_SUFFIX, as_parked
 from broker.dedup import DedupWindow, Seen
-from broker.definitions import TOPIC_EXCHANGE, Conflict, Overflow
 from broker.exchange import Exchange, Place, Route, Tap, takes_anything
 from broker.mesh.federation import Arrival, Federation
 from broker.mesh.feeds import Mesh
-from broker.message import Errand, Message
+from broker.model.memory_cost import weigh
+from broker.model.message import Errand, Message
+from broker.model.reply_addresses import QUEUE_AS_TOPIC, TOPIC_AS_QUEUE, queue_behind
+from broker.model.settings import TOPIC_EXCHANGE, Conflict, Overflow
 from broker.queue import TOO_LONG, Queue
-from broker.replies import QUEUE_AS_TOPIC, TOPIC_AS_QUEUE, queue_behind
 from broker.retained import Retained
 from broker.router import Router
 from broker.streams.stream import Stream
 from broker.trace import record
 from broker.trace.record import EXPLAINED, FRESH, RETAINED
-from broker.weight import weigh
 
 log = logging.getLogger("crossdock.broker")
 

@@ -8,16 +8,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from broker.admission import GuardedArrivals, federable
-from broker.buffers import within_limit
-from broker.definitions import Binding, ExchangeSettings, Federating, QueueSettings
-from broker.effective import in_route_file, is_lasting
-from broker.errors import Reason, Refused
 from broker.exchange import Exchange
 from broker.guard import SITE_BUFFERS
 from broker.intake import Outcome
 from broker.mesh.door import Arrivals, Departures, check_federable
-from broker.message import Hop, Message
-from broker.properties import STOMP, may_want_reply, properties_of
+from broker.model.effective import in_route_file, is_lasting, within_limit
+from broker.model.errors import Reason, Refused
+from broker.model.message import Hop, Message
+from broker.model.properties import STOMP, may_want_reply, properties_of
+from broker.model.settings import Binding, ExchangeSettings, Federating, QueueSettings
 from broker.renaming import absorb
 from broker.rights import Right
 from broker.session import Session

@@ -5,8 +5,8 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from broker.definitions import TOPIC_EXCHANGE, Binding
-from broker.errors import Refused
+from broker.model.errors import Refused
+from broker.model.settings import TOPIC_EXCHANGE, Binding
 from broker.session import Session
 
 # The argument by which a narrowed binding remembers the pattern that was asked for.

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Final
 
 from broker.accounts import Account, Bucket
-from broker.drops import Drops
 from broker.entry import Entry
 from broker.exchange import Listener
 from broker.guard import Guard
-from broker.message import Message
-from broker.weight import weigh
+from broker.model.drops import Drops
+from broker.model.memory_cost import weigh
+from broker.model.message import Message
 
 HELD_BACK_BYTES: Final = 16 << 20
 

@@ -10,7 +10,7 @@ from typing import Final
 
 from msgspec import Struct
 
-from broker.access import Grants
+from broker.model.identity import Grants
 
 MAX_EXPRESSION_BYTES: Final = 8192
 _MEMORY_EACH: Final = 1 << 20

@@ -6,19 +6,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import Final, Protocol
 
-from broker.alarm import Alarm
 from broker.backlog import Backlog
 from broker.bodies import HEAVY
 from broker.browsing import PEEK_BYTES, Browser
 from broker.claims import Claims, link_of
 from broker.context import Context
 from broker.dedup import DedupWindow
-from broker.definitions import NO_DELIVERY_LIMIT, QUORUM, Overflow, QueueSettings
 from broker.entry import Entry
-from broker.errors import Reason, Refused
 from broker.headroom import Overdraft, within_headroom
 from broker.lane import Lane
-from broker.message import Message
+from broker.model.clock import Alarm
+from broker.model.errors import Reason, Refused
+from broker.model.message import Message
+from broker.model.settings import NO_DELIVERY_LIMIT, QUORUM, Overflow, QueueSettings
 from broker.paging import discard
 from broker.rationing import STORED_OVERHEAD
 from broker.rotation import Rotation

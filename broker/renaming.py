@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from broker.context import Context
 from broker.entry import Entry
+from broker.model.trace_ids import traced_id
 from broker.queue import Queue
 from broker.subscription import Ending, Terms
-from broker.trace.names import traced_id
 from broker.vhost import QUEUE_RECORD, Vhost
 
 _CLAIMANT: Final = "merge"

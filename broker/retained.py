@@ -7,10 +7,10 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from broker.context import Context
-from broker.message import Message
-from broker.spelling import LITERAL, ONE, REST
-from broker.topics import steps_of, words_of
-from broker.weight import weigh
+from broker.model.memory_cost import weigh
+from broker.model.message import Message
+from broker.model.topic_syntax import LITERAL, ONE, REST
+from broker.model.topics import steps_of, words_of
 
 RECORD_KIND: Final = "retained"
 # A site that was away for longer can bring a cleared value back.

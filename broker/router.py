@@ -3,9 +3,9 @@
 from collections.abc import Callable, Container
 from typing import Final
 
-from broker.definitions import ExchangeType
 from broker.exchange import Exchange, Place, Route, Tap
-from broker.message import Message
+from broker.model.message import Message
+from broker.model.settings import ExchangeType
 from broker.queue import Queue
 from broker.streams.stream import Stream
 

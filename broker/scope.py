@@ -5,13 +5,13 @@ from collections.abc import Callable
 from msgspec import structs
 
 from broker import inspection
-from broker.access import Identity
 from broker.accounts import Account
 from broker.core import Broker
-from broker.definitions import BUILT_IN_EXCHANGES, Binding
-from broker.errors import Reason, Refused
 from broker.guard import Guard
 from broker.inspection import Totals
+from broker.model.errors import Reason, Refused
+from broker.model.identity import Identity
+from broker.model.settings import BUILT_IN_EXCHANGES, Binding
 from broker.rights import Right, Rights, rights_of
 
 

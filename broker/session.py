@@ -8,21 +8,18 @@ from collections.abc import Callable, Mapping
 
 from msgspec import structs
 
-from broker.access import Identity
 from broker.context import Context
 from broker.defining import Defining, check_depth, check_not_default
-from broker.definitions import (
-    TOPIC_EXCHANGE,
-    Binding,
-)
 from broker.entry import Entry
-from broker.errors import Reason, Refused
 from broker.exchange import Exchange, Listener, Place, Tap
 from broker.intake import ROUTED, Outcome
-from broker.message import MAX_KEY, Message
+from broker.model.errors import Reason, Refused
+from broker.model.identity import Identity
+from broker.model.message import MAX_KEY, Message
+from broker.model.sender_headers import may_be_forged
+from broker.model.settings import TOPIC_EXCHANGE, Binding
 from broker.outlet import QueueOutlet
 from broker.rights import Right
-from broker.stamps import may_be_forged
 from broker.streams.door import Streams
 from broker.subscription import Consumer, Subscription, Terms
 from broker.taps import Taps

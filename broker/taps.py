@@ -6,10 +6,10 @@ from functools import partial
 
 from msgspec import Struct
 
-from broker.drops import Drops
 from broker.exchange import Edge, Exchange, Listener, Tap
+from broker.model.drops import Drops
+from broker.model.reply_addresses import DIRECT_REPLY
 from broker.outlet import TapOutlet
-from broker.replies import DIRECT_REPLY
 from broker.tenure import Tenure
 from broker.vhost import Vhost
 

@@ -7,13 +7,13 @@ from typing import Any, Final
 
 from msgspec import Struct
 
-from broker.access import Identity
 from broker.accounts import Account
-from broker.clock import Clock
-from broker.errors import Reason, Refused
 from broker.guard import Guard
-from broker.message import Message
-from broker.stamps import clear_forgery, demote_user_id, set_stamp
+from broker.model.clock import Clock
+from broker.model.errors import Reason, Refused
+from broker.model.identity import Identity
+from broker.model.message import Message
+from broker.model.sender_headers import clear_forgery, demote_user_id, set_stamp
 from broker.vhost import Vhost
 
 EXPIRED: Final = "the login has expired"

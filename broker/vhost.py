@@ -9,19 +9,19 @@ from msgspec import Struct, msgpack
 
 from broker.context import Context
 from broker.dead_lettering import DeadLettering
-from broker.definitions import BUILT_IN_EXCHANGES, QUORUM, Binding, ExchangeSettings, QueueSettings
-from broker.effective import for_parking, is_lasting, lasting
-from broker.errors import Reason, Refused
 from broker.exchange import Edge, Exchange, Place, Tap
 from broker.intake import Intake
 from broker.mesh.federation import Federation
-from broker.message import Message
-from broker.names import is_parking
+from broker.model.effective import for_parking, is_lasting, lasting
+from broker.model.errors import Reason, Refused
+from broker.model.message import Message
+from broker.model.names import is_parking
+from broker.model.settings import BUILT_IN_EXCHANGES, QUORUM, Binding, ExchangeSettings, QueueSettings
+from broker.model.stream_settings import StreamSettings
 from broker.queue import Queue
 from broker.retained import Retained
 from broker.router import Router
 from broker.streams.cursors import Cursors
-from broker.streams.model import StreamSettings
 from broker.streams.stream import STREAM_RECORD, Stream, StreamRecord
 
 log = logging.getLogger("crossdock.broker")

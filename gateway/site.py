@@ -13,7 +13,7 @@ from adapters.mqtt.server import MqttServer
 from adapters.transport.certificates import BadCertificate
 from adapters.transport.wires import Wires
 from broker.core import Broker
-from broker.errors import Refused
+from broker.model.errors import Refused
 from broker.store import Deposed, Store, StoreError
 from broker.store.postgres.settings import Database
 from gateway.admin.dashboard.history import start_sampling

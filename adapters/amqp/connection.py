@@ -16,7 +16,7 @@ from adapters.amqp.tables import utf8
 from adapters.transport.wire import Wire
 from adapters.transport.wires import Expulsion
 from broker.core import Broker
-from broker.errors import Refused
+from broker.model.errors import Refused
 
 log = logging.getLogger("crossdock.clients")
 

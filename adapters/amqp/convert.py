@@ -16,9 +16,9 @@ from adapters.amqp.tables import (
     utf8,
 )
 from adapters.transport.text import bytes_text, text_bytes
-from broker.message import MAX_TTL_MS, Message
-from broker.properties import AMQP, Properties, properties_of
-from broker.replies import reply_as_queue
+from broker.model.message import MAX_TTL_MS, Message
+from broker.model.properties import AMQP, Properties, properties_of
+from broker.model.reply_addresses import reply_as_queue
 
 # Where that which AMQP has no room for goes instead.
 _FULL_KEY: Final = b"x-routing-key"

@@ -3,7 +3,7 @@
 from enum import IntEnum
 from typing import Final
 
-from broker.errors import Reason, Refused
+from broker.model.errors import Reason, Refused
 
 
 class Code(IntEnum):

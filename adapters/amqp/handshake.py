@@ -13,9 +13,9 @@ from adapters.amqp.methods import Method, encode_method, label
 from adapters.amqp.port import Client, has_capability
 from adapters.amqp.tables import decode_table
 from adapters.transport.wire import Wire
-from broker.access import Identity, Login
 from broker.core import Broker
-from broker.errors import Refused
+from broker.model.errors import Refused
+from broker.model.identity import Identity, Login
 from broker.session import Session
 
 _HEARTBEAT_SECONDS: Final = 60

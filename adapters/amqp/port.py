@@ -8,7 +8,7 @@ from adapters.amqp.errors import AmqpError, Code, as_amqp_error
 from adapters.amqp.methods import Method, encode_method
 from adapters.transport.wire import Wire
 from broker.core import Broker
-from broker.errors import Refused
+from broker.model.errors import Refused
 from broker.session import Session
 
 _LEAST_HELD_MESSAGES: Final = 2

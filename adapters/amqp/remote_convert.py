@@ -24,8 +24,8 @@ from adapters.amqp.remote_headers import DEATHS, Target, disarmed, latest_death,
 from adapters.amqp.tables import MAX_SHORT, check_table, decode_value, encode_value, join_table, split_table
 from adapters.transport.text import bytes_text
 from broker.downstreams import RECEIVED_FROM
-from broker.message import Hop, Message
-from broker.properties import AMQP
+from broker.model.message import Hop, Message
+from broker.model.properties import AMQP
 
 _PATH: Final = PATH_HEADER.encode()
 _KEY: Final = b"x-routing-key"

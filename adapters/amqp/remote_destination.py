@@ -21,7 +21,7 @@ from adapters.amqp.tables import utf8
 from adapters.ends.contract import DestinationListener, Fate, Inlet, Mishap, Parcel, Place, Suspect, WayDown
 from adapters.ends.home import Home
 from adapters.ends.specs import DestinationSpec
-from broker.message import Errand, Message
+from broker.model.message import Errand, Message
 
 # After a refusal, messages go one at a time until they have flowed for this long, so that no other overtakes.
 _CAREFUL_SECONDS: Final = 5.0

@@ -13,12 +13,12 @@ from adapters.amqp.remote_source import QueueSource
 from adapters.amqp.remote_wants import Mirror
 from adapters.ends.contract import DestinationListener, Fate, Inlet, Mishap, Parcel, Report, SourceListener, Supply
 from adapters.ends.notes import AllTold, Greeting, Note, Wants
-from broker.definitions import Federating
 from broker.mesh.feeds import has_passed
 from broker.mesh.interest import Way
-from broker.mesh.selectors import EVERYTHING
-from broker.message import Errand, Message
-from broker.topics import TopicTrie
+from broker.model.message import Errand, Message
+from broker.model.selectors import EVERYTHING
+from broker.model.settings import Federating
+from broker.model.topics import TopicTrie
 
 _SNAPSHOT_REASON: Final = "unroutable: the broker keeps no retained values to bring up to date"
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 from adapters.amqp.content import HEADERS, REPLY_TO, USER_ID, Fields
 from adapters.amqp.tables import decode_value, encode_value, split_table
 from adapters.transport.text import bytes_text
-from broker.replies import DIRECT_REPLY
+from broker.model.reply_addresses import DIRECT_REPLY
 
 DEATHS: Final = b"x-death"
 

@@ -11,7 +11,7 @@ from adapters.amqp.remote_convert import checked_fields
 from adapters.amqp.tables import decode_value, encode_value, join_table, long, split_table
 from broker.downstreams import CLUSTER, RECEIVED_FROM, site_in
 from broker.mesh.interest import MAX_HOPS
-from broker.message import Hop, Message, Tour
+from broker.model.message import Hop, Message, Tour
 
 _RECEIVED_FROM: Final = RECEIVED_FROM.encode()
 _TOUR: Final = TOUR_HEADER.encode()

@@ -19,7 +19,7 @@ from adapters.amqp.remote_new_queue import NewQueue
 from adapters.ends.contract import Parcel, Place, Report, SourceListener, Supply, WayDown
 from adapters.ends.home import Home
 from adapters.ends.specs import SourceSpec, Start, StartAt
-from broker.streams.model import MISSED
+from broker.model.stream_settings import MISSED
 
 _OLDEST: Final = "first"
 

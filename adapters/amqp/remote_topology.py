@@ -12,7 +12,7 @@ from adapters.amqp.remote_connection import Closed, Connection
 from adapters.amqp.tables import MAX_SHORT, decode_table, utf8
 from adapters.ends.contract import WayDown
 from adapters.ends.home import Bookmarks
-from broker.definitions import Overflow, QueueSettings
+from broker.model.settings import Overflow, QueueSettings
 
 STREAM: Final = {"x-queue-type": "stream"}
 # In effect none. RabbitMQ 4 takes -1 for that, but RabbitMQ 3 would then discard a message at its first return.

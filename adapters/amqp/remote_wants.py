@@ -7,12 +7,12 @@ from typing import Any, Final
 from adapters.amqp.remote_topology import Binding
 from adapters.amqp.tables import MAX_SHORT, encode_table
 from adapters.ends.notes import Wants
-from broker.definitions import DEFAULT_VHOST, Federating
 from broker.downstreams import BOUND_FROM, CLUSTER
 from broker.mesh.interest import MAX_HOPS, Way, Ways
-from broker.mesh.selectors import EVERYTHING, TOPIC, arguments_in, narrowed
-from broker.spelling import LITERAL, ONE, REST
-from broker.topics import covers, steps_of
+from broker.model.selectors import EVERYTHING, TOPIC, arguments_in, narrowed
+from broker.model.settings import DEFAULT_VHOST, Federating
+from broker.model.topic_syntax import LITERAL, ONE, REST
+from broker.model.topics import covers, steps_of
 
 # Each costs the broker a request at every connection. Past this, a few wide ones take their place.
 MAX_BINDINGS: Final = 10_000

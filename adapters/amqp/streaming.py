@@ -7,11 +7,10 @@ from adapters.amqp.content import HEADERS, join_properties, split_properties
 from adapters.amqp.convert import from_message
 from adapters.amqp.errors import AmqpError, Code
 from adapters.amqp.tables import MAX_SHORT, encode_value, join_table, short, split_table
-from broker.arguments import STREAM_OFFSET, Arguments
-from broker.message import Message
-from broker.properties import AMQP
-from broker.streams.model import Start, StartAt
-from broker.streams.starts import at_offset, relative_start
+from broker.model.message import Message
+from broker.model.properties import AMQP
+from broker.model.stream_settings import Start, StartAt, at_offset, relative_start
+from broker.model.x_arguments import STREAM_OFFSET, Arguments
 
 _OFFSET: Final = STREAM_OFFSET.encode()
 _OFFSET_NAME: Final = short(_OFFSET)

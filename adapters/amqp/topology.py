@@ -7,10 +7,10 @@ from adapters.amqp.errors import AmqpError, Code, precondition_failed
 from adapters.amqp.methods import Method
 from adapters.amqp.port import Port
 from adapters.amqp.streaming import not_for_streams
-from broker.arguments import exchange_settings, inequivalent, is_stream, queue_settings, stream_settings
-from broker.definitions import QUORUM, Binding
-from broker.errors import Inequivalent
-from broker.replies import DIRECT_REPLY
+from broker.model.errors import Inequivalent
+from broker.model.reply_addresses import DIRECT_REPLY
+from broker.model.settings import QUORUM, Binding
+from broker.model.x_arguments import exchange_settings, inequivalent, is_stream, queue_settings, stream_settings
 from broker.streams.stream import Stream
 
 Table = dict[str, Any]

@@ -11,9 +11,9 @@ from adapters.amqp10.termini import check_target, make_own_queue, place_of, sett
 from adapters.sections.addresses import queue_address
 from adapters.sections.encoding import NULL, boolean, composite, encode, string, ubyte, uint, ulong
 from adapters.sections.values import Malformed, Symbol, field, items, number
-from broker.definitions import Binding
-from broker.errors import Refused
-from broker.streams.model import Start, StartAt
+from broker.model.errors import Refused
+from broker.model.settings import Binding
+from broker.model.stream_settings import Start, StartAt
 
 _SETTLED: Final = 1
 _MIXED: Final = 2

@@ -5,7 +5,7 @@ from typing import Any, Final
 
 from adapters.sections.encoding import NULL, composite, string, symbol
 from adapters.sections.values import Decoder, Described, Malformed, Symbol
-from broker.errors import Reason, Refused
+from broker.model.errors import Reason, Refused
 
 PLAIN_HEADER: Final = b"AMQP\0\1\0\0"
 SASL_HEADER: Final = b"AMQP\3\1\0\0"

@@ -9,9 +9,9 @@ from adapters.sections.encoding import NULL, binary, composite, encode, string, 
 from adapters.sections.inbound import name_of
 from adapters.sections.values import Symbol, field, number
 from adapters.transport.wire import Wire
-from broker.access import Identity, Login
 from broker.core import Broker
-from broker.errors import Reason, Refused
+from broker.model.errors import Reason, Refused
+from broker.model.identity import Identity, Login
 
 MAX_CHANNEL: Final = 255
 _IDLE_MS: Final = 30_000

@@ -10,7 +10,7 @@ from adapters.sections.encoding import FALSE, NULL, TRUE, binary, boolean, compo
 from adapters.sections.values import number
 from adapters.transport.wire import Wire
 from broker.core import Broker
-from broker.errors import Refused
+from broker.model.errors import Refused
 from broker.session import Session
 
 WINDOW: Final = 4096  # frames; link credit, not this, holds a publisher back

@@ -6,12 +6,11 @@ from adapters.amqp10 import frames
 from adapters.amqp10.frames import AmqpError
 from adapters.sections.addresses import parse_address
 from adapters.sections.values import Described, Symbol, Timestamp, field
-from broker.definitions import QueueSettings
-from broker.message import Message
-from broker.replies import DIRECT_REPLY, TOPIC_AS_QUEUE
+from broker.model.message import Message
+from broker.model.reply_addresses import DIRECT_REPLY, TOPIC_AS_QUEUE
+from broker.model.settings import QueueSettings
+from broker.model.stream_settings import Start, StartAt, at_offset, relative_start
 from broker.session import Session
-from broker.streams.model import Start, StartAt
-from broker.streams.starts import at_offset, relative_start
 from broker.subscription import Settlement
 
 _OFFSET_FILTER: Final = Symbol("rabbitmq:stream-offset-spec")

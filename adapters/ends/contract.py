@@ -13,7 +13,7 @@ from typing import Annotated, Protocol
 from msgspec import Meta, Struct
 
 from adapters.ends.notes import Note
-from broker.message import Message
+from broker.model.message import Message
 
 
 class WayDown(Exception):

@@ -5,7 +5,7 @@ from typing import Final
 
 from xxhash import xxh3_64_intdigest
 
-from broker.message import Hop, Message
+from broker.model.message import Hop, Message
 
 _REMEMBERED: Final = 50_000
 

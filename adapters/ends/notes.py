@@ -5,7 +5,7 @@ from typing import Annotated, Protocol
 from msgspec import Meta, Struct
 
 from broker.mesh.interest import Ways
-from broker.mesh.selectors import MAX_SELECTOR_BYTES
+from broker.model.selectors import MAX_SELECTOR_BYTES
 from broker.retained import Version
 
 Selector = Annotated[bytes, Meta(min_length=1, max_length=MAX_SELECTOR_BYTES)]

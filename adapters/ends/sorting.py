@@ -3,7 +3,7 @@
 from adapters.ends.contract import DestinationListener, Inlet, Place
 from adapters.ends.local import LocalDestination
 from broker.intake import Outcome
-from broker.message import Message
+from broker.model.message import Message
 
 
 class SortingDestination(LocalDestination):

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Final, Protocol
 
 from adapters.ends.contract import Destination, Source
-from broker.definitions import DEFAULT_VHOST, Federating, QueueSettings
-from broker.message import Message
+from broker.model.message import Message
+from broker.model.settings import DEFAULT_VHOST, Federating, QueueSettings
 
 # Each with the scheme of the same protocol in the clear.
 SECURE_SCHEMES: Final = {

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from adapters.http.convert import JSON_TYPE, MAX_PROPERTIES, Draft, line_to_message, to_message
 from adapters.http.errors import Failure, invalid, shown
-from broker.message import MAX_KEY, Message
+from broker.model.message import MAX_KEY, Message
 
 MAX_LINES: Final = 10_000
 BODIES: Final = "bodies"  # each line is one message's body

@@ -13,11 +13,11 @@ from adapters.http.errors import Failure, invalid
 from adapters.http.urls import QUEUES, TOPICS, topic_key, unquoted, whole_number
 from adapters.transport.ids import id_bytes, id_text
 from adapters.transport.text import bytes_text, header_text, text_bytes
-from broker.definitions import TOPIC_EXCHANGE
-from broker.message import MAX_TTL_MS, Message
-from broker.properties import Properties, encode_neutral, properties_of
-from broker.replies import reply_as_queue
-from broker.spelling import swap_separators
+from broker.model.message import MAX_TTL_MS, Message
+from broker.model.properties import Properties, encode_neutral, properties_of
+from broker.model.reply_addresses import reply_as_queue
+from broker.model.settings import TOPIC_EXCHANGE
+from broker.model.topic_syntax import swap_separators
 
 JSON_TYPE: Final = "application/json"
 MAX_PROPERTIES: Final = 64 << 10

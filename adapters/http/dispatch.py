@@ -6,7 +6,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adapters.http.errors import Failure, answer
 from adapters.http.urls import EXCHANGES, QUEUES, STREAMS, TOPICS
-from broker.errors import Refused
+from broker.model.errors import Refused
 
 
 class Dispatcher:

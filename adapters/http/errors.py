@@ -9,7 +9,7 @@ from msgspec import json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from broker.errors import Reason, Refused
+from broker.model.errors import Reason, Refused
 
 _SHOWN: Final = 100
 _BY_REASON: Final = {

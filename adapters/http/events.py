@@ -12,8 +12,8 @@ from adapters.http.sse import BYTES_PER_WRITE, EventResponse, event
 from adapters.http.traffic import Traffic
 from adapters.http.urls import Options, name_in, topic_pattern
 from adapters.transport.text import text_bytes
-from broker.definitions import TOPIC_EXCHANGE, ExchangeType
-from broker.message import Message
+from broker.model.message import Message
+from broker.model.settings import TOPIC_EXCHANGE, ExchangeType
 from broker.session import Session
 
 MAX_PATTERN: Final = 4096

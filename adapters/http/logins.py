@@ -6,8 +6,8 @@ from collections.abc import Callable
 from fastapi import Request
 
 from adapters.http.errors import Failure
-from broker.access import Identity, Login
 from broker.core import Broker
+from broker.model.identity import Identity, Login
 from broker.session import Session
 
 

@@ -16,13 +16,13 @@ from adapters.http.traffic import Traffic, blocked
 from adapters.http.urls import Options, name_in, topic_key
 from adapters.transport.ids import id_text
 from adapters.transport.text import text_bytes
-from broker.definitions import TOPIC_EXCHANGE
-from broker.errors import Reason, Refused
 from broker.intake import Outcome
-from broker.message import Message
-from broker.replies import TOPIC_AS_QUEUE
+from broker.model.errors import Reason, Refused
+from broker.model.memory_cost import weigh
+from broker.model.message import Message
+from broker.model.reply_addresses import TOPIC_AS_QUEUE
+from broker.model.settings import TOPIC_EXCHANGE
 from broker.session import Session
-from broker.weight import weigh
 
 _OPTIONS: Final = ("batch", "priority", "vhost")
 # Of a batch, this much is routed before subscribers and other clients get a turn.

@@ -15,7 +15,7 @@ from adapters.http.logins import Logins
 from adapters.http.traffic import Traffic
 from adapters.http.urls import Options, name_in
 from broker.entry import Entry
-from broker.errors import Reason, Refused
+from broker.model.errors import Reason, Refused
 from broker.session import Session
 from broker.subscription import Ending, Settlement, Subscription, Terms
 

@@ -16,7 +16,7 @@ from adapters.ends.specs import RemoteUrl
 from adapters.http.convert import to_delivery
 from adapters.http.header_names import PREFIX, to_lines
 from adapters.transport.ids import id_text
-from broker.message import Message
+from broker.model.message import Message
 
 # These speak of the login, the connection, the endpoint or the moment, whatever the message is.
 _OF_THE_WAY: Final = frozenset({401, 402, 403, 405, 406, 407, 408, 411, 417, 421, 423, 424, 425, 426, 428, 429, 499})

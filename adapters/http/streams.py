@@ -18,10 +18,9 @@ from adapters.http.logins import Logins
 from adapters.http.sse import EventResponse, address_of, event
 from adapters.http.traffic import Traffic
 from adapters.http.urls import Options, name_in
+from broker.model.stream_settings import MISSED, Start, StartAt, StreamEntry, parse_start
 from broker.session import Session
 from broker.streams.log import size_of
-from broker.streams.model import MISSED, Start, StartAt, StreamEntry
-from broker.streams.starts import parse_start
 from broker.streams.stream import Stream
 from broker.subscription import Ending
 

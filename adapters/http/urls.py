@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, unquote_to_bytes
 from fastapi import Request
 
 from adapters.http.errors import invalid, shown
-from broker.spelling import Spelling, swap_separators, to_key_pattern
+from broker.model.topic_syntax import Spelling, swap_separators, to_key_pattern
 
 TOPICS: Final = "/v1/topics/"
 EXCHANGES: Final = "/v1/exchanges/"

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from adapters.mqtt.filters import Filter
 from adapters.mqtt.sessions import ClientSession
 from broker.core import Broker
-from broker.definitions import TOPIC_EXCHANGE, Binding, QueueSettings
 from broker.linking import LinkSession
+from broker.model.settings import TOPIC_EXCHANGE, Binding, QueueSettings
 from broker.session import Session
 
 SHARE_RECORD: Final = "mqtt share"

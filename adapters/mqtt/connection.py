@@ -22,9 +22,9 @@ from adapters.mqtt.topics import is_system, key_of
 from adapters.mqtt.writer import MAX_ALIASES, ClientLimits, Writer
 from adapters.transport.wire import Wire
 from adapters.transport.wires import Expulsion
-from broker.access import Login
 from broker.core import Broker
-from broker.errors import Reason, Refused
+from broker.model.errors import Reason, Refused
+from broker.model.identity import Login
 from broker.narrowing import regrant
 from broker.session import Session
 

@@ -12,11 +12,11 @@ from adapters.mqtt.codes import MAX_STRING, ProtocolError
 from adapters.mqtt.properties import PropertySet, decode_properties, encode_properties
 from adapters.mqtt.topics import cut, escaped, key_of, topic_of
 from adapters.transport.text import bytes_text, header_text, text_bytes
-from broker.definitions import TOPIC_EXCHANGE
-from broker.message import MAX_TTL_MS, Message
-from broker.properties import MQTT, Properties, properties_of
-from broker.replies import reply_as_key
-from broker.spelling import swap_separators
+from broker.model.message import MAX_TTL_MS, Message
+from broker.model.properties import MQTT, Properties, properties_of
+from broker.model.reply_addresses import reply_as_key
+from broker.model.settings import TOPIC_EXCHANGE
+from broker.model.topic_syntax import swap_separators
 
 ID_PROPERTY: Final = b"message-id"
 

@@ -6,8 +6,8 @@ from functools import cache
 from typing import Final
 
 from adapters.mqtt.realm import Realm
-from broker.definitions import TOPIC_EXCHANGE
-from broker.message import Message
+from broker.model.message import Message
+from broker.model.settings import TOPIC_EXCHANGE
 
 _EVERY_SECONDS: Final = 10
 _FRESH_MS: Final = 250

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from adapters.mqtt.codes import INVALID_FILTER, QUOTA_EXCEEDED, ProtocolError
 from adapters.mqtt.fields import shown
 from adapters.mqtt.topics import MAX_LEVELS, is_system
-from broker.message import Message
-from broker.spelling import Spelling, to_key_pattern
-from broker.topics import TopicTrie
+from broker.model.message import Message
+from broker.model.topic_syntax import Spelling, to_key_pattern
+from broker.model.topics import TopicTrie
 
 MAX_FILTERS: Final = 10_000
 MAX_FILTER_BYTES: Final = 1 << 20

@@ -14,11 +14,11 @@ from adapters.mqtt.sessions import ClientSession
 from adapters.mqtt.topics import is_system, key_of
 from adapters.mqtt.writer import MAX_ALIASES, ClientLimits
 from adapters.transport.wire import Wire
-from broker.errors import Reason, Refused
 from broker.intake import ROUTED, Outcome
-from broker.message import Message
+from broker.model.errors import Reason, Refused
+from broker.model.memory_cost import weigh
+from broker.model.message import Message
 from broker.session import Session
-from broker.weight import weigh
 
 RECEIVE_MAXIMUM: Final = 1024
 RESERVED_TOPIC: Final = "only the site publishes under $SYS"

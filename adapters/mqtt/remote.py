@@ -18,7 +18,7 @@ from adapters.mqtt.remote_inbox import Inbox, Lane
 from adapters.mqtt.remote_outbox import Outbox, Sender
 from adapters.mqtt.remote_subscriptions import Subscriptions
 from adapters.mqtt.remote_suspicions import Suspicions
-from broker import properties
+from broker.model import properties
 
 _LOOK_SECONDS: Final = 3.0  # time enough to commit a full inbox
 _LOOKS: Final = 5

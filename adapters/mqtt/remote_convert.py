@@ -8,9 +8,9 @@ from adapters.mqtt.codes import MALFORMED, TOO_LARGE, V5, V311, ProtocolError
 from adapters.mqtt.convert import properties_for, to_message
 from adapters.mqtt.fields import Reader, varint
 from adapters.mqtt.properties import MAX_PROPERTY_BYTES, decode_properties, encode_number
-from broker.message import Message
-from broker.properties import NEUTRAL, Properties, encode_neutral
-from broker.spelling import swap_separators
+from broker.model.message import Message
+from broker.model.properties import NEUTRAL, Properties, encode_neutral
+from broker.model.topic_syntax import swap_separators
 
 _FIXED_SIZES: Final = {properties.PAYLOAD_FORMAT: 1, properties.MESSAGE_EXPIRY: 4}
 _STRING_COUNTS: Final = {

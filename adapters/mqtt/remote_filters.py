@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable
 from itertools import zip_longest
 from typing import Final
 
-from broker.spelling import LITERAL, ONE, swap_separators
+from broker.model.topic_syntax import LITERAL, ONE, swap_separators
 
 SHARED: Final = b"$share/"
 _WILDCARDS: Final = (b"+", b"#")

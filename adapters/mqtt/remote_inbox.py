@@ -11,9 +11,9 @@ from adapters.mqtt.remote_connection import Connection
 from adapters.mqtt.remote_convert import incoming
 from adapters.mqtt.remote_gaps import OWN_TOPICS
 from adapters.mqtt.remote_subscriptions import Subscriptions
-from broker.drops import Drops
-from broker.message import Message
-from broker.weight import weigh
+from broker.model.drops import Drops
+from broker.model.memory_cost import weigh
+from broker.model.message import Message
 
 # Of what the links' spools have not stored and committed yet. Past it, reading stops.
 MAX_HELD_BYTES: Final = 32 << 20

@@ -13,7 +13,7 @@ from adapters.mqtt.remote_connection import Connection, HungUp, reason_text
 from adapters.mqtt.remote_convert import properties_field
 from adapters.mqtt.remote_suspicions import Suspicions
 from adapters.mqtt.topics import topic_field
-from broker.message import Message
+from broker.model.message import Message
 
 _IMPLEMENTATION_SPECIFIC: Final = 0x83  # RabbitMQ's answer for a full queue
 _UNSPECIFIED: Final = (codes.FAILURE, _IMPLEMENTATION_SPECIFIC)

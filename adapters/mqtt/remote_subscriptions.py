@@ -17,7 +17,7 @@ from adapters.mqtt.codes import FAILURE, MAX_PACKET_ID, MAX_VARINT, NEVER_EXPIRE
 from adapters.mqtt.fields import shown
 from adapters.mqtt.remote_connection import Connection, reason_text
 from adapters.mqtt.remote_filters import SHARED, disjoint, filter_of, has_wildcard, matches
-from broker.topics import TopicTrie
+from broker.model.topics import TopicTrie
 
 log = logging.getLogger("crossdock.links")
 

@@ -13,8 +13,8 @@ from adapters.mqtt.properties import RESPONSE_TOPIC
 from adapters.mqtt.realm import Realm
 from adapters.mqtt.sessions import recall_sessions
 from adapters.transport.wire import Handler, Wire
-from broker import properties
 from broker.core import Broker
+from broker.model import properties
 
 
 class MqttServer:

@@ -8,7 +8,7 @@ from msgspec import Struct, msgpack
 
 from adapters.mqtt.filters import Filter, Filters
 from broker.core import Broker
-from broker.message import Message
+from broker.model.message import Message
 
 SESSION_RECORD: Final = "mqtt session"
 # Apart from the rest, as they change with every QoS 2 message.

@@ -18,13 +18,13 @@ from adapters.mqtt.realm import Realm
 from adapters.mqtt.sessions import ClientSession
 from adapters.mqtt.writer import Writer
 from adapters.transport.wire import Wire
-from broker.definitions import TOPIC_EXCHANGE
-from broker.errors import Refused
 from broker.exchange import Tap
-from broker.message import Message
+from broker.model.errors import Refused
+from broker.model.memory_cost import weigh
+from broker.model.message import Message
+from broker.model.settings import TOPIC_EXCHANGE
 from broker.narrowing import bind_granted, regrant, unbind_granted
 from broker.session import Session
-from broker.weight import weigh
 
 log = logging.getLogger("crossdock.clients")
 

@@ -5,7 +5,7 @@ from typing import Final
 
 from adapters.mqtt.codes import INVALID_TOPIC, MAX_STRING, ProtocolError
 from adapters.mqtt.fields import UNFIT_CHARACTERS, check_text, prefixed, shown
-from broker.spelling import swap_separators
+from broker.model.topic_syntax import swap_separators
 
 MAX_LEVELS: Final = 201  # as in Mosquitto
 EMPTY_KEY_TOPIC: Final = b"%"

@@ -13,7 +13,7 @@ from adapters.mqtt.properties import encode_number
 from adapters.mqtt.realm import Realm
 from adapters.mqtt.topics import topic_field
 from adapters.transport.wire import Wire
-from broker.message import Message
+from broker.model.message import Message
 
 MAX_ALIASES: Final = 64
 

@@ -14,10 +14,10 @@ from adapters.nats.subjects import is_literal, to_pattern
 from adapters.nats.subscriber import Shared, Subscriber
 from adapters.transport.wire import Wire
 from adapters.transport.wires import Expulsion
-from broker.access import Login
 from broker.core import Broker
-from broker.errors import Reason, Refused
 from broker.intake import Outcome
+from broker.model.errors import Reason, Refused
+from broker.model.identity import Login
 from broker.session import Session
 from broker.streams.door import Streams
 

@@ -12,10 +12,10 @@ from adapters.nats.codec import Publish
 from adapters.nats.subjects import to_key, to_subject
 from adapters.transport.ids import id_text
 from adapters.transport.text import bytes_text
-from broker.definitions import TOPIC_EXCHANGE
-from broker.message import Message
-from broker.properties import NATS, Properties, properties_of
-from broker.replies import reply_as_key
+from broker.model.message import Message
+from broker.model.properties import NATS, Properties, properties_of
+from broker.model.reply_addresses import reply_as_key
+from broker.model.settings import TOPIC_EXCHANGE
 
 _ID: Final = b"Nats-Msg-Id"
 _CORRELATION_ID: Final = b"Correlation-Id"

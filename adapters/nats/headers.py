@@ -8,7 +8,7 @@ from adapters.nats.codec import HEADER_VERSION
 from adapters.nats.subjects import percent_encode
 from adapters.transport.ids import id_bytes
 from adapters.transport.text import header_text
-from broker.stamps import CLIENT_HEADER, USER_HEADER
+from broker.model.sender_headers import CLIENT_HEADER, USER_HEADER
 
 EMPTY_BLOCK: Final = HEADER_VERSION + b"\r\n\r\n"
 

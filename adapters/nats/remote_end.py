@@ -16,7 +16,7 @@ from adapters.ends.specs import Remote, RemoteUrl
 from adapters.nats.codec import Publish
 from adapters.nats.headers import EMPTY_BLOCK
 from adapters.nats.remote_connection import Connection, NoGreeting
-from broker.definitions import TOPIC_EXCHANGE
+from broker.model.settings import TOPIC_EXCHANGE
 
 log = logging.getLogger("crossdock.links")
 

@@ -15,7 +15,7 @@ from adapters.ends.home import Home
 from adapters.ends.specs import SourceSpec
 from adapters.nats.remote_api import StreamInfo
 from adapters.nats.remote_subjects import covers
-from broker.streams.model import MISSED
+from broker.model.stream_settings import MISSED
 
 PERHAPS_MISSED: Final = "perhaps removed before it was read"
 SUPERSEDED: Final = "superseded"

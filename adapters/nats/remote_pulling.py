@@ -23,7 +23,7 @@ from adapters.nats.remote_consumer import Consumer
 from adapters.nats.remote_end import SERVER_RECORD, End, Server, is_delete_marker, without_commands
 from adapters.nats.remote_progress import Memory, Progress
 from adapters.nats.remote_subjects import Matcher
-from broker.message import Message
+from broker.model.message import Message
 
 _PULL_BYTES: Final = 4 << 20
 _MOST_PULL_BYTES: Final = 128 << 20

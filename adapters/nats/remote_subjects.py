@@ -5,8 +5,8 @@ from itertools import zip_longest
 from typing import Final
 
 from adapters.nats.subjects import to_pattern, to_subject
-from broker.spelling import LITERAL, ONE, REST
-from broker.topics import TopicTrie, steps_of
+from broker.model.topic_syntax import LITERAL, ONE, REST
+from broker.model.topics import TopicTrie, steps_of
 
 EVERYTHING: Final = b">"
 

@@ -12,9 +12,9 @@ from adapters.nats.remote_connection import INBOX_PREFIX
 from adapters.nats.remote_end import RESERVED_SUBJECTS, SERVER_RECORD, End, Server, is_delete_marker, without_commands
 from adapters.nats.remote_subjects import Matcher, subjects_for
 from adapters.nats.subjects import to_key
-from broker.drops import Drops
-from broker.message import Message
-from broker.weight import weigh
+from broker.model.drops import Drops
+from broker.model.memory_cost import weigh
+from broker.model.message import Message
 
 BACKLOG_BYTES: Final = 32 << 20
 # Else a link from `>` would copy what other links exchange with JetStream, and cause more of it.

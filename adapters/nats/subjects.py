@@ -4,7 +4,7 @@ import re
 from typing import Final
 from urllib.parse import unquote_to_bytes
 
-from broker.spelling import LITERAL, ONE, REST
+from broker.model.topic_syntax import LITERAL, ONE, REST
 
 _EMPTY: Final = b"%"
 _PERCENT: Final = ord("%")  # found several times faster than `_EMPTY`

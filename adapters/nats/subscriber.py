@@ -8,13 +8,13 @@ from adapters.nats import codec
 from adapters.nats.convert import from_message
 from adapters.nats.subjects import to_key, to_subject
 from adapters.transport.wire import Wire
-from broker.definitions import TOPIC_EXCHANGE
-from broker.drops import Drops
 from broker.exchange import Tap
-from broker.message import Message
-from broker.properties import NATS
+from broker.model.drops import Drops
+from broker.model.message import Message
+from broker.model.properties import NATS
+from broker.model.settings import TOPIC_EXCHANGE
+from broker.model.topics import TopicTrie
 from broker.session import Session
-from broker.topics import TopicTrie
 
 MAX_SUBSCRIPTIONS: Final = 100_000
 MAX_PATTERN_BYTES: Final = 1 << 20  # of all of one connection's together

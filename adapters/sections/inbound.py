@@ -10,10 +10,10 @@ from adapters.sections.addresses import parse_address
 from adapters.sections.layout import ANNOTATIONS, APPLICATION, HEADER, PROPERTIES, WithSections, split
 from adapters.sections.values import Described, Encoded, Malformed, Symbol, Timestamp, field, number
 from adapters.transport.text import text_bytes
-from broker.definitions import TOPIC_EXCHANGE
-from broker.errors import Reason, Refused
-from broker.message import Message
-from broker.properties import NEUTRAL
+from broker.model.errors import Reason, Refused
+from broker.model.message import Message
+from broker.model.properties import NEUTRAL
+from broker.model.settings import TOPIC_EXCHANGE
 
 ENCODED_BODY: Final = "amqp-1.0"  # the type by which other protocols' consumers know a body that is still encoded
 _EPOCH: Final = datetime.fromtimestamp(0, UTC)

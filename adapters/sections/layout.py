@@ -5,7 +5,7 @@ from typing import Any, Final
 from msgspec import Struct
 
 from adapters.sections.values import COMPOUND_KEY, Decoder, Malformed, Symbol, extent, skip
-from broker.properties import Properties
+from broker.model.properties import Properties
 
 HEADER: Final = 0x70
 ANNOTATIONS: Final = 0x72

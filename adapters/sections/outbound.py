@@ -22,11 +22,11 @@ from adapters.sections.inbound import id_bytes, name_of, reply_parts
 from adapters.sections.layout import ANNOTATIONS, APPLICATION, DATA, HEADER, PROPERTIES, Sections, split
 from adapters.sections.values import Timestamp, decode, field, items
 from adapters.transport.text import bytes_text, header_text
-from broker.definitions import TOPIC_EXCHANGE
-from broker.message import Message
-from broker.properties import NEUTRAL, properties_of
-from broker.replies import reply_as_queue
-from broker.stamps import CLIENT_HEADER, USER_HEADER
+from broker.model.message import Message
+from broker.model.properties import NEUTRAL, properties_of
+from broker.model.reply_addresses import reply_as_queue
+from broker.model.sender_headers import CLIENT_HEADER, USER_HEADER
+from broker.model.settings import TOPIC_EXCHANGE
 
 _MAX_UINT: Final = (1 << 32) - 1
 

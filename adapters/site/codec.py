@@ -8,7 +8,7 @@ from msgspec import MsgspecError, msgpack
 
 from adapters.ends.contract import Parcel
 from adapters.site.frames import Frame
-from broker.weight import weigh
+from broker.model.memory_cost import weigh
 
 # Short enough that one crosses a very slow line between two heartbeats.
 CHUNK_BYTES: Final = 32 << 10

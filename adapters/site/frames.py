@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from adapters.ends.contract import Mishap, Parcel, Report
 from adapters.ends.notes import Note
 from adapters.ends.specs import StartAt
-from broker.definitions import Federating, QueueSettings
+from broker.model.settings import Federating, QueueSettings
 from broker.trace.events import Account
 
 VERSION: Final = 3

@@ -33,12 +33,12 @@ from adapters.site.frames import (
 )
 from adapters.site.hosted_links import HostedLink
 from adapters.site.line import Line
-from broker.buffers import NO_BOUND, within_limit
 from broker.core import Broker
-from broker.definitions import Overflow, QueueSettings
-from broker.errors import Refused
 from broker.linking import LinkSession
-from broker.weight import weigh
+from broker.model.effective import NO_BOUND, within_limit
+from broker.model.errors import Refused
+from broker.model.memory_cost import weigh
+from broker.model.settings import Overflow, QueueSettings
 
 log = logging.getLogger("crossdock.links")
 

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from broker.clock import Clock
+from broker.model.clock import Clock
 
 # A link that was refused, and is let in again, is refused anew within this time if the cause remains.
 _RECOVERY_MS: Final = 10_000

@@ -12,12 +12,12 @@ from msgspec.structs import replace
 from adapters.site import codec
 from adapters.site.frames import MOST_ACCOUNTS, MOST_SITES_ON_THE_WAY, TRACE_VERSION, Ask, Tell
 from adapters.site.line import Line
-from broker.access import Identity
 from broker.core import Broker
 from broker.linking import LinkSession
+from broker.model.identity import Identity
+from broker.model.trace_ids import names_for
 from broker.scope import Scope
 from broker.trace.events import BEST_FIRST, BUSY, RESTRICTED, TOO_OLD, UNREACHABLE, Account
-from broker.trace.names import names_for
 from broker.trace.story import Story
 from broker.trace.view import View
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from adapters.ends.dialling import peer_text
 from adapters.site.frames import MOST_NOTICES, NOTICE_VERSION, Notice, Notices
 from adapters.site.line import Line
-from broker.clock import Clock
+from broker.model.clock import Clock
 
 WENT_BACKWARDS: Final = "store-restored"  # the code of a notice about the reader's own store
 _CLOCK_STEP_MS: Final = 60_000

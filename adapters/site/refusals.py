@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Final
 
-from broker.clock import Clock
+from broker.model.clock import Clock
 
 _MOST: Final = 256
 _KEPT_MS: Final = 15 * 60_000  # far longer than a link waits between tries by default

@@ -39,10 +39,10 @@ from adapters.site.line import Line, Pipe
 from adapters.site.notices import NoticeChannel
 from adapters.site.refusals import Refusals
 from adapters.transport.quiet import QuietLog
-from broker.access import Login
 from broker.core import Broker
-from broker.errors import Refused
 from broker.linking import LinkSession
+from broker.model.errors import Refused
+from broker.model.identity import Login
 from broker.tenure import Peer
 
 log = logging.getLogger("crossdock.links")

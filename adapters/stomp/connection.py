@@ -14,15 +14,15 @@ from adapters.stomp.login import agree_on_heartbeats, agree_on_version, log_in
 from adapters.stomp.transactions import Room, Transaction, Transactions
 from adapters.transport.wire import Wire
 from adapters.transport.wires import Expulsion
-from broker.arguments import inequivalent
 from broker.core import Broker
-from broker.definitions import TOPIC_EXCHANGE
-from broker.errors import Inequivalent, Refused
 from broker.intake import Outcome
-from broker.message import Message
+from broker.model.errors import Inequivalent, Refused
+from broker.model.memory_cost import weigh
+from broker.model.message import Message
+from broker.model.settings import TOPIC_EXCHANGE
+from broker.model.x_arguments import inequivalent
 from broker.session import Session
 from broker.subscription import Ending
-from broker.weight import weigh
 
 _BODY_BEFORE_LOGIN: Final = 1024
 _BEATS_MISSED: Final = 2

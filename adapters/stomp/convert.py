@@ -6,9 +6,9 @@ from adapters.stomp.codec import V1_2, StompError, header_lines, is_number, numb
 from adapters.stomp.destinations import format_destination, parse_destination, reply_destination
 from adapters.transport.ids import id_bytes, id_text
 from adapters.transport.text import header_text
-from broker.definitions import TOPIC_EXCHANGE
-from broker.message import MAX_TTL_MS, Message
-from broker.properties import STOMP, Properties, properties_of
+from broker.model.message import MAX_TTL_MS, Message
+from broker.model.properties import STOMP, Properties, properties_of
+from broker.model.settings import TOPIC_EXCHANGE
 
 ID: Final = "amqp-message-id"
 

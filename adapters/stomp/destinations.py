@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from adapters.ends.specs import DestinationType
 from adapters.stomp.codec import StompError, shown
-from broker.definitions import TOPIC_EXCHANGE
+from broker.model.settings import TOPIC_EXCHANGE
 
 _MAX_NAME: Final = 255  # what AMQP can name
 # Only what `escape` writes is read back, so any other percent sign stands for itself.

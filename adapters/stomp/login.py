@@ -4,9 +4,9 @@ from typing import Final
 
 from adapters.stomp.codec import V1_0, VERSIONS, StompError, is_number, shown
 from adapters.transport.wire import Wire
-from broker.access import Login
 from broker.core import Broker
-from broker.errors import Reason, Refused
+from broker.model.errors import Reason, Refused
+from broker.model.identity import Login
 from broker.session import Session
 
 _FASTEST_BEAT_MS: Final = 1000

@@ -13,7 +13,7 @@ from adapters.stomp.remote_connection import Broken, error_text
 from adapters.stomp.remote_dialects import key_of
 from adapters.stomp.remote_end import End, Server
 from adapters.stomp.remote_rabbitmq import queue_exists
-from broker.weight import weigh
+from broker.model.memory_cost import weigh
 
 _RABBITMQ_FRAME: Final = 4 << 20  # its default limit
 _UNCHECKED: Final = "RabbitMQ confirms a STOMP message that reaches no queue; an amqp:// remote would notice"

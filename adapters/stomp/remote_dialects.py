@@ -8,8 +8,8 @@ from adapters.ends.specs import DestinationType
 from adapters.stomp.codec import Frame, StompError, is_number
 from adapters.stomp.convert import ID, message_headers, to_message
 from adapters.stomp.destinations import Kind, parse_destination, type_in_name
-from broker.definitions import TOPIC_EXCHANGE
-from broker.message import MAX_KEY, MAX_TTL_MS, Message
+from broker.model.message import MAX_KEY, MAX_TTL_MS, Message
+from broker.model.settings import TOPIC_EXCHANGE
 
 # How each names itself in `server`.
 CLASSIC: Final = "ActiveMQ/"

@@ -11,7 +11,7 @@ from typing import Final
 
 from xxhash import xxh3_64_intdigest
 
-from broker.message import Message
+from broker.model.message import Message
 
 _FIRST_PATIENCE: Final = 300.0
 _REMEMBERED_SECONDS: Final = 300.0

@@ -18,8 +18,8 @@ from adapters.stomp.remote_end import End, Server
 from adapters.stomp.remote_rabbitmq import StreamPosition
 from adapters.stomp.remote_subscriptions import FIRST_FEW, SUBSCRIBED, Subscriptions, durable_headers
 from adapters.stomp.remote_unreadable import Screen, exclusion, notice, renew
-from broker.message import Message
-from broker.weight import weigh
+from broker.model.memory_cost import weigh
+from broker.model.message import Message
 
 # A prefetch counts messages, and not every broker has one. Past this we stop reading.
 _WAITING_BYTES: Final = 8 << 20

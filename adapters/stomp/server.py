@@ -4,9 +4,9 @@ from adapters.stomp.connection import Connection
 from adapters.stomp.convert import decode_properties, may_have_user_id, without_user_id
 from adapters.stomp.transactions import Room
 from adapters.transport.wire import Handler, Wire
-from broker import properties
 from broker.core import Broker
-from broker.stamps import register_user_id
+from broker.model import properties
+from broker.model.sender_headers import register_user_id
 
 
 class StompServer:

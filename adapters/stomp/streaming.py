@@ -3,9 +3,8 @@
 import re
 
 from adapters.stomp.codec import StompError, shown
-from broker.arguments import STREAM_OFFSET
-from broker.streams.model import Start, StartAt
-from broker.streams.starts import at_offset, parse_start
+from broker.model.stream_settings import Start, StartAt, at_offset, parse_start
+from broker.model.x_arguments import STREAM_OFFSET
 from broker.subscription import UNLIMITED, Terms
 
 

@@ -4,9 +4,9 @@ from typing import Final
 
 from adapters.stomp.codec import StompError, shown
 from adapters.stomp.feeds import Answer
-from broker.definitions import Limits
-from broker.message import Message
-from broker.weight import weigh
+from broker.model.memory_cost import weigh
+from broker.model.message import Message
+from broker.model.settings import Limits
 
 _STEP_WEIGHT: Final = 300
 

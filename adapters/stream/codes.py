@@ -3,7 +3,7 @@
 from enum import IntEnum
 from typing import Final
 
-from broker.errors import Reason, Refused
+from broker.model.errors import Reason, Refused
 
 RESPONSE: Final = 0x8000  # set in the key of an answer
 

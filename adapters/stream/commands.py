@@ -12,11 +12,10 @@ from adapters.stream.publishing import Publishers
 from adapters.transport.quiet import QuietLog
 from adapters.transport.wire import Wire
 from broker.core import Broker
-from broker.definitions import Declaration
-from broker.errors import Reason, Refused
+from broker.model.errors import Reason, Refused
+from broker.model.settings import Declaration
+from broker.model.stream_settings import STREAM, StreamSettings, name_fault, parse_span
 from broker.session import Session
-from broker.streams.model import STREAM, StreamSettings, name_fault
-from broker.streams.starts import parse_span
 from broker.streams.stream import Stream
 
 # What follows the code in an answer that has nothing to tell.

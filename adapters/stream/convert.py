@@ -9,9 +9,9 @@ from adapters.sections import inbound
 from adapters.sections.layout import split
 from adapters.sections.outbound import from_message
 from adapters.sections.values import Decoder, Malformed, field
-from broker.message import Message
-from broker.properties import NEUTRAL
-from broker.stamps import CLIENT_HEADER, USER_HEADER, may_be_forged
+from broker.model.message import Message
+from broker.model.properties import NEUTRAL
+from broker.model.sender_headers import CLIENT_HEADER, USER_HEADER, may_be_forged
 
 
 class _Verbatim(Struct, omit_defaults=True):

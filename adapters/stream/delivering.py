@@ -7,9 +7,8 @@ from adapters.stream.codec import CHUNK_OVERHEAD, ENTRY_OVERHEAD, chunk
 from adapters.stream.codes import OffsetType
 from adapters.stream.convert import to_bytes
 from adapters.transport.wire import Wire
+from broker.model.stream_settings import Start, StartAt, StreamEntry, at_offset
 from broker.streams.door import Streams
-from broker.streams.model import Start, StartAt, StreamEntry
-from broker.streams.starts import at_offset
 from broker.subscription import Ending
 
 _CHUNK_SPAN_US: Final = 100_000  # a chunk has one time for all its messages

@@ -8,9 +8,9 @@ from typing import Any, Final
 from adapters.stream.codec import array, encode, numbers, response, string, string_map
 from adapters.stream.codes import Code, Key, StreamError
 from adapters.transport.wire import Wire
-from broker.access import Identity, Login
 from broker.core import Broker
-from broker.errors import Refused
+from broker.model.errors import Refused
+from broker.model.identity import Identity, Login
 from broker.session import Session
 
 _HEARTBEAT_SECONDS: Final = 60

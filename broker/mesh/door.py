@@ -7,16 +7,16 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from broker.context import Context
-from broker.definitions import TOPIC_EXCHANGE
-from broker.errors import Reason, Refused
 from broker.exchange import Exchange
 from broker.intake import ROUTED, Outcome
 from broker.mesh.federation import Arrival
 from broker.mesh.feeds import Feed, has_passed
 from broker.mesh.interest import Audience, Changes
-from broker.message import Errand, Message, Tour
+from broker.model.errors import Reason, Refused
+from broker.model.message import Errand, Message, Tour
+from broker.model.settings import TOPIC_EXCHANGE
+from broker.model.topic_syntax import REST
 from broker.retained import NO_VERSION, Version
-from broker.spelling import REST
 from broker.trace import record
 from broker.vhost import Vhost
 

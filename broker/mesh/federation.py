@@ -8,13 +8,13 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from broker.context import Context
-from broker.definitions import TOPIC_EXCHANGE, Federating
 from broker.mesh import returns, seen
 from broker.mesh.feeds import Feed, Mesh, has_passed
 from broker.mesh.interest import Ways
 from broker.mesh.records import FEED_RECORD, WANT_RECORD, FeedRecord
 from broker.mesh.returns import Address, Addresses, reply_address
-from broker.message import Errand, Message, Tour
+from broker.model.message import Errand, Message, Tour
+from broker.model.settings import TOPIC_EXCHANGE, Federating
 from broker.queue import Queue
 from broker.retained import Retained
 from broker.router import Router

@@ -5,16 +5,16 @@ from typing import Any, Final
 
 from msgspec import msgpack
 
-from broker.definitions import Federating
-from broker.headers import headers_match
 from broker.mesh.interest import UNLIMITED_REACH, Changes, Interest, Way
 from broker.mesh.records import FEED_RECORD, WANT_RECORD, FeedRecord
 from broker.mesh.seen import SeenSet
-from broker.mesh.selectors import EVERYTHING, TOPIC, arguments_in, narrowed
-from broker.message import Errand, Message
-from broker.properties import properties_of
+from broker.model.header_match import headers_match
+from broker.model.message import Errand, Message
+from broker.model.properties import properties_of
+from broker.model.selectors import EVERYTHING, TOPIC, arguments_in, narrowed
+from broker.model.settings import Federating
+from broker.model.topics import TopicTrie
 from broker.store.records import Records
-from broker.topics import TopicTrie
 
 # Past this, a site is taken to want everything, which costs bytes on the line but loses nothing.
 MAX_WANTS: Final = 200_000

@@ -13,7 +13,7 @@ from typing import Annotated, Final
 
 from msgspec import Meta, Struct
 
-from broker.mesh.selectors import narrowed
+from broker.model.selectors import narrowed
 
 MAX_HOPS: Final = 64
 MAX_WAYS: Final = 4  # with a limit on hops, and as many without

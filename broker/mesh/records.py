@@ -4,7 +4,7 @@ from typing import Final
 
 from msgspec import Struct
 
-from broker.definitions import Federating
+from broker.model.settings import Federating
 
 FEED_RECORD: Final = "feed"
 WANT_RECORD: Final = "want"

@@ -5,7 +5,7 @@ from typing import Final
 from msgspec import DecodeError, Raw, msgpack
 
 from broker.entry import Entry
-from broker.message import Message
+from broker.model.message import Message
 from broker.store import rows
 from broker.store.journal import Journal
 

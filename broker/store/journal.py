@@ -10,7 +10,7 @@ from typing import Final, TypeVar
 
 from msgspec import msgpack
 
-from broker.clock import Clock
+from broker.model.clock import Clock
 from broker.store import Store, StoreError, StoreFull, rows
 from broker.store.state import State
 

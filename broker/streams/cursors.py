@@ -7,7 +7,7 @@ from typing import Final
 from msgspec import Struct, msgpack
 
 from broker.context import Context
-from broker.streams.model import MISSED, ReaderInfo
+from broker.model.stream_settings import MISSED, ReaderInfo
 from broker.streams.stream import Stream
 
 log = logging.getLogger("crossdock.links")

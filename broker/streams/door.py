@@ -8,16 +8,16 @@ from msgspec import Struct
 
 from broker.context import Context
 from broker.dedup import Seen
-from broker.definitions import Conflict
-from broker.equivalence import check_equivalent
-from broker.errors import Inequivalent, Reason, Refused
 from broker.exchange import Exchange, Route
 from broker.intake import ROUTED, Outcome
-from broker.message import Message
+from broker.model.equivalence import check_equivalent
+from broker.model.errors import Inequivalent, Reason, Refused
+from broker.model.message import Message
+from broker.model.settings import Conflict
+from broker.model.stream_settings import MAX_NAME_BYTES, STREAM, Start, StreamEntry, StreamSettings, name_fault
 from broker.rights import Right
 from broker.streams.keys import KeyFilter
 from broker.streams.marks import MAX_MARK_NAME_BYTES
-from broker.streams.model import MAX_NAME_BYTES, STREAM, Start, StreamEntry, StreamSettings, name_fault
 from broker.streams.reader import Reader, StreamConsumer
 from broker.streams.stream import Stream
 from broker.subscription import UNLIMITED

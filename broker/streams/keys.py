@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Final
 
-from broker.errors import Reason, Refused
+from broker.model.errors import Reason, Refused
+from broker.model.topics import TopicTrie
 from broker.streams.chunks import Chunk, Index
 from broker.streams.log import Log
-from broker.topics import TopicTrie
 
 MOST_KEYS: Final = 100_000
 _KEY_BYTES: Final = 100  # the objects around a key in a dict

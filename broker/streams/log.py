@@ -8,8 +8,8 @@ from typing import Final, TypeVar
 from msgspec import Raw, Struct, msgpack
 
 from broker.context import Context
-from broker.errors import Reason, Refused
-from broker.message import Message
+from broker.model.errors import Reason, Refused
+from broker.model.message import Message
 from broker.store import StoreError
 from broker.streams.chunks import ERASED, Chunk, Index, Rows, strike
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Final, Protocol
 
 from broker.context import Context
+from broker.model.stream_settings import MISSED, ReaderInfo, Start, StartAt, StreamEntry
 from broker.streams.keys import KeyFilter
-from broker.streams.model import MISSED, ReaderInfo, Start, StartAt, StreamEntry
 from broker.streams.stream import Stream
 from broker.subscription import UNLIMITED, Ending
 from broker.turns import moment

@@ -5,11 +5,11 @@ from typing import Final
 
 from msgspec import msgpack
 
-from broker.message import Message
+from broker.model.message import Message
+from broker.model.stream_settings import Batch, StreamEntry
 from broker.streams.chunks import Chunk, Index
 from broker.streams.keys import KeyFilter, matching
 from broker.streams.log import Log
-from broker.streams.model import Batch, StreamEntry
 
 _CHUNKS_PER_READ: Final = 32
 _BLOCK_BYTES_PER_READ: Final = 2 << 20

@@ -10,14 +10,14 @@ from msgspec import Struct
 
 from broker.context import Context
 from broker.dedup import DedupWindow
-from broker.message import Message
+from broker.model.message import Message
+from broker.model.stream_settings import Batch, ReaderInfo, Start, StartAt, StreamEntry, StreamInfo, StreamSettings
 from broker.rationing import STORED_OVERHEAD
 from broker.streams import keys as by_key
 from broker.streams.chunks import Chunk, Index
 from broker.streams.keys import KeyFilter, LastByKey
 from broker.streams.log import Log, size_of
 from broker.streams.marks import PRODUCER, READER, Marks
-from broker.streams.model import Batch, ReaderInfo, Start, StartAt, StreamEntry, StreamInfo, StreamSettings
 from broker.streams.reading import first_since, read_batch
 
 logger = logging.getLogger("crossdock.broker")

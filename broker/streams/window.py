@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from broker.model.stream_settings import Start, StreamEntry
 from broker.streams.door import Streams
-from broker.streams.model import Start, StreamEntry
 from broker.streams.reader import StreamConsumer
 from broker.subscription import Ending, Settlement
 

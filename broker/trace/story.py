@@ -7,11 +7,11 @@ from typing import Any, Final
 from msgspec import Struct
 from msgspec.structs import replace
 
-from broker.properties import AMQP, MQTT, NATS, STOMP
+from broker.model.properties import AMQP, MQTT, NATS, STOMP
+from broker.model.trace_ids import Name
 from broker.queue import DELIVERY_LIMIT, EXPIRED, REJECTED, TOO_LONG
 from broker.trace import record
 from broker.trace.events import ANSWERED, MOST_EVENTS, RESTRICTED, Account, Event
-from broker.trace.names import Name
 from broker.trace.view import View
 
 _LONGEST_TEXT: Final = 300

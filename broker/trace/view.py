@@ -4,10 +4,10 @@ from typing import Final
 
 from msgspec import Struct
 
-from broker.errors import Refused
 from broker.guard import Guard
-from broker.message import Message
-from broker.names import STOMP_SUBSCRIPTIONS
+from broker.model.errors import Refused
+from broker.model.message import Message
+from broker.model.names import STOMP_SUBSCRIPTIONS
 from broker.rights import Right
 
 _NAMED_FOR_CLIENTS: Final = ("amq.mqtt", STOMP_SUBSCRIPTIONS)

@@ -11,7 +11,7 @@ from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from adapters.http.errors import Failure
-from broker.access import Identity
+from broker.model.identity import Identity
 from broker.store import StoreError
 from broker.store.snapshot import Snapshot
 from gateway.admin.gate import Gate

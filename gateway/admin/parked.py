@@ -9,7 +9,7 @@ from msgspec import structs
 from adapters.http.convert import to_delivery
 from adapters.http.errors import Failure, invalid, json_response, shown
 from adapters.http.urls import Options, whole_number
-from broker.access import Identity
+from broker.model.identity import Identity
 from broker.queue import Queue
 from broker.rights import Right
 from broker.scope import Scope

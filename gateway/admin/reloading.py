@@ -10,7 +10,7 @@ from fastapi import APIRouter, Depends, Request
 from msgspec import Struct
 
 from adapters.http.errors import Failure
-from broker.access import Identity
+from broker.model.identity import Identity
 from gateway.admin.bodies import decode_body, read_body
 from gateway.admin.described import body_like
 from gateway.admin.gate import Gate

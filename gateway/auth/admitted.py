@@ -4,7 +4,7 @@ from enum import Enum
 
 from msgspec import Struct, structs
 
-from broker.access import Identity
+from broker.model.identity import Identity
 
 
 class Way(Enum):

@@ -12,9 +12,9 @@ from itertools import chain
 from typing import TYPE_CHECKING, Final
 
 from adapters.transport.quiet import QuietLog
-from broker.access import Identity, Login
 from broker.core import Broker
-from broker.errors import Reason, Refused
+from broker.model.errors import Reason, Refused
+from broker.model.identity import Identity, Login
 from gateway.auth.admitted import Admitted, Way, unjudged
 from gateway.auth.enforcement import enforce
 from gateway.auth.guessing import Guessing, origin_of

@@ -1,6 +1,6 @@
 """Brings live sessions in line with a change of users or vhosts."""
 
-from broker.errors import Refused
+from broker.model.errors import Refused
 from broker.session import Session
 from gateway.auth.admitted import Admitted
 from gateway.auth.outcomes import Rejected

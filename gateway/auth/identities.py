@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from broker.access import Grants, Identity
+from broker.model.identity import Grants, Identity
 from gateway.routes.model import Role, User
 
 EVERYTHING = Grants(configure=("*",), write=("*",), read=("*",))

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from broker.access import Identity
+from broker.model.identity import Identity
 from gateway.auth.admitted import Way, unjudged
 from gateway.auth.hashes import PasswordHash
 from gateway.auth.outcomes import WRONG_PASSWORD, Rejected

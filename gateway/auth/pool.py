@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Final
 
-from broker.access import Identity
+from broker.model.identity import Identity
 from gateway.auth.outcomes import Unavailable
 
 MOST_WAITING: Final = 1024

@@ -6,7 +6,7 @@ from typing import Final, cast
 
 from msgspec.structs import replace
 
-from broker.access import Identity
+from broker.model.identity import Identity
 from broker.permissions import Permit
 from gateway.auth.admitted import Admitted, Way, admitted
 from gateway.auth.hashes import PasswordHash, read_hash

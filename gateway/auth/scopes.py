@@ -5,8 +5,8 @@ from fnmatch import fnmatchcase
 from typing import Final
 from urllib.parse import unquote
 
-from broker.access import Grants
-from broker.spelling import LITERAL, ONE, REST
+from broker.model.identity import Grants
+from broker.model.topic_syntax import LITERAL, ONE, REST
 
 ADMIN_SCOPE: Final = "tag:administrator"
 MONITOR_TAGS: Final = frozenset({ADMIN_SCOPE, "tag:monitoring"})

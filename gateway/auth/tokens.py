@@ -7,7 +7,7 @@ from typing import Any, Final
 
 import jwt
 
-from broker.access import Identity
+from broker.model.identity import Identity
 from gateway.auth.admitted import Admitted, Basis, Way
 from gateway.auth.identities import own_site
 from gateway.auth.outcomes import Rejected, is_usable_name

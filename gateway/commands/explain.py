@@ -10,9 +10,9 @@ from typing import Annotated
 
 import typer
 
-from broker.definitions import TOPIC_EXCHANGE
-from broker.message import MAX_KEY
-from broker.spelling import swap_separators
+from broker.model.message import MAX_KEY
+from broker.model.settings import TOPIC_EXCHANGE
+from broker.model.topic_syntax import swap_separators
 from gateway.commands.options import AsJson, SiteFiles
 from gateway.routes.problems import printable
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Final
 
-from broker.message import Message
-from broker.spelling import LITERAL, ONE, REST
-from broker.topics import common_part, steps_of
+from broker.model.message import Message
+from broker.model.topic_syntax import LITERAL, ONE, REST
+from broker.model.topics import common_part, steps_of
 from gateway.explain.files import SiteFile
 from gateway.explain.network import Flow, Network
 from gateway.explain.steps import CannotExplain, Result, Step, text_of

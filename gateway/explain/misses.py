@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from difflib import SequenceMatcher
 from typing import Any, NamedTuple
 
-from broker.headers import headers_match
-from broker.message import Message
-from broker.properties import properties_of
-from broker.spelling import ONE, REST, swap_separators
-from broker.topics import TopicTrie, steps_of, words_of
+from broker.model.header_match import headers_match
+from broker.model.message import Message
+from broker.model.properties import properties_of
+from broker.model.topic_syntax import ONE, REST, swap_separators
+from broker.model.topics import TopicTrie, steps_of, words_of
 from gateway.explain.steps import text_of
 
 

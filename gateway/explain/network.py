@@ -13,10 +13,10 @@ from adapters.ends.local import LocalDestination, LocalSource, buffer_name
 from adapters.ends.notes import Greeting, Note, Wants
 from adapters.ends.specs import DestinationSpec, Remote, SourceSpec
 from adapters.ends.streams import StreamSource
-from broker.errors import Refused
 from broker.linking import LinkSession
 from broker.mesh.interest import Way
-from broker.mesh.selectors import EVERYTHING
+from broker.model.errors import Refused
+from broker.model.selectors import EVERYTHING
 from gateway.explain.files import UNKNOWN_WORD
 from gateway.explain.sites import Site, match_remotes
 from gateway.links.ends import destination_spec, source_spec

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from broker.definitions import DEFAULT_VHOST
-from broker.errors import Refused
-from broker.message import Message
-from broker.properties import Properties, encode_neutral
+from broker.model.errors import Refused
+from broker.model.message import Message
+from broker.model.properties import Properties, encode_neutral
+from broker.model.settings import DEFAULT_VHOST
 from broker.session import Session
 from gateway.explain.network import WITHOUT_ROUTING, Network, network_of
 from gateway.explain.sites import Site

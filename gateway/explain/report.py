@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, Final
 
-from broker.definitions import DEFAULT_VHOST
+from broker.model.settings import DEFAULT_VHOST
 from gateway.explain.question import Answer
 from gateway.explain.steps import Kind, Result, Step, text_of
 

@@ -5,11 +5,11 @@ from fnmatch import fnmatchcase
 from typing import Self
 
 from adapters.ends.specs import Remote
-from broker.access import Identity, Login
 from broker.core import Broker
-from broker.definitions import ExchangeSettings, ExchangeType, Limits
-from broker.errors import Reason, Refused
 from broker.linking import LinkSession
+from broker.model.errors import Reason, Refused
+from broker.model.identity import Identity, Login
+from broker.model.settings import ExchangeSettings, ExchangeType, Limits
 from broker.store.memory import MemoryStore
 from broker.vhost import Vhost
 from gateway.auth.identities import identity_of

@@ -11,10 +11,10 @@ from typing import Final, NamedTuple
 from msgspec.structs import replace
 
 from adapters.ends.contract import Parcel
-from broker.definitions import QUORUM, TOPIC_EXCHANGE, Binding, ExchangeType
 from broker.exchange import Exchange, Tap
 from broker.mesh.feeds import has_passed
-from broker.message import Message, Tour
+from broker.model.message import Message, Tour
+from broker.model.settings import QUORUM, TOPIC_EXCHANGE, Binding, ExchangeType
 from broker.queue import Queue
 from gateway.explain.misses import Candidate, matches, nearest, show_headers
 from gateway.explain.network import Flow, Network

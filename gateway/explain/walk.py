@@ -6,9 +6,9 @@ from typing import Final
 
 from adapters.ends.contract import Fate, Mishap, Parcel
 from broker.dedup import Seen
-from broker.definitions import Conflict
-from broker.errors import Refused
-from broker.message import Message
+from broker.model.errors import Refused
+from broker.model.message import Message
+from broker.model.settings import Conflict
 from broker.session import Session
 from gateway.explain.network import WITHOUT_ROUTING, Flow, Network
 from gateway.explain.sites import Site

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from broker import inspection
 from broker.dedup import DedupWindow
-from broker.definitions import QueueSettings
+from broker.model.settings import QueueSettings
+from broker.model.stream_settings import ReaderInfo
 from broker.store.encrypted import EncryptedStore
-from broker.streams.model import ReaderInfo
 from gateway.health.links import LinkView, link_view
 from gateway.links.sites import SiteStatus
 from gateway.listening import describe

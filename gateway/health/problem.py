@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Final, Literal
 
-from broker.definitions import DEFAULT_VHOST
+from broker.model.settings import DEFAULT_VHOST
 from gateway.figures import counted, span
 
 Severity = Literal["error", "warning"]

@@ -8,7 +8,7 @@ from typing import Any, Final, NamedTuple
 from urllib.parse import quote
 
 from adapters.ends.specs import join_address
-from broker.definitions import DEFAULT_VHOST
+from broker.model.settings import DEFAULT_VHOST
 from gateway.routes.text import Unreadable, read_text
 
 MAX_INPUT_BYTES: Final = 32 << 20

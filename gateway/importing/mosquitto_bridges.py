@@ -4,8 +4,8 @@ import re
 from itertools import count
 from typing import Final, NamedTuple
 
-from broker.spelling import Spelling, to_key_pattern
-from broker.topics import covers, overlap, steps_of
+from broker.model.topic_syntax import Spelling, to_key_pattern
+from broker.model.topics import covers, overlap, steps_of
 from gateway.figures import duration
 from gateway.importing.draft import NO_DEDUP, Draft, Entry, as_template, unused
 from gateway.importing.mosquitto_conf import Block, Line

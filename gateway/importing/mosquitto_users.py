@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple, Self
 
-from broker.spelling import Spelling, to_key_pattern
-from broker.topics import overlap, steps_of
+from broker.model.topic_syntax import Spelling, to_key_pattern
+from broker.model.topics import overlap, steps_of
 from gateway.auth.hashes import read_hash
 from gateway.importing.draft import CannotImport, Draft, Entry, read_input, unused
 from gateway.importing.mosquitto_conf import Block, Line, find, lines_of, options_in

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from broker.definitions import DEFAULT_VHOST
+from broker.model.settings import DEFAULT_VHOST
 from gateway.importing.draft import Draft
 from gateway.importing.rabbit_definitions import read_definitions
 from gateway.importing.rabbit_links import Links

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
-from broker.definitions import DEFAULT_VHOST
+from broker.model.settings import DEFAULT_VHOST
 from gateway.importing.draft import CannotImport, Draft
 from gateway.importing.regexes import matcher
 from gateway.routes.problems import did_you_mean, quote

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
-from broker.definitions import BUILT_IN_EXCHANGES, DEFAULT_VHOST
+from broker.model.settings import BUILT_IN_EXCHANGES, DEFAULT_VHOST
 from gateway.figures import duration
 from gateway.importing.draft import NO_DEDUP, Draft, Entry, WithVariables, as_template, unused
 from gateway.importing.rabbit_definitions import Definitions, Parameter, Table, as_number

@@ -5,7 +5,7 @@ from typing import Any, Final, NamedTuple
 
 import msgspec
 
-from broker.definitions import BUILT_IN_EXCHANGES, ExchangeType
+from broker.model.settings import BUILT_IN_EXCHANGES, ExchangeType
 from gateway.figures import duration
 from gateway.importing.draft import Draft, Entry, size
 from gateway.importing.rabbit_definitions import (

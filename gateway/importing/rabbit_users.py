@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Final, NamedTuple
 
-from broker.definitions import BUILT_IN_EXCHANGES, DEFAULT_VHOST, TOPIC_EXCHANGE
+from broker.model.settings import BUILT_IN_EXCHANGES, DEFAULT_VHOST, TOPIC_EXCHANGE
 from gateway.auth.hashes import read_hash
 from gateway.importing.draft import Draft, Entry
 from gateway.importing.rabbit_definitions import Definitions, Permission, TopicPermission, User

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from adapters.ends.contract import Fate, Mishap, Parcel, Supply
 from broker.core import Broker
 from broker.deadletter import PARKED_BY
-from broker.definitions import TOPIC_EXCHANGE
-from broker.message import Errand
+from broker.model.message import Errand
+from broker.model.settings import TOPIC_EXCHANGE
+from broker.model.trace_ids import traced_id
 from broker.trace import record
-from broker.trace.names import traced_id
 from gateway.links.ledger import Ledger
 from gateway.links.repeats import REPEAT
 from gateway.links.replays import direction_of

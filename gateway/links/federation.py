@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Final
 
 from adapters.ends.federated import reply_link
-from broker.definitions import Federating
+from broker.model.settings import Federating
 from gateway.links.status import LinkStatus, State
 from gateway.routes.model import Destination, Direction, Federation, Shovel, Source, Unroutable
 

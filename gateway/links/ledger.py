@@ -11,7 +11,7 @@ from broker.core import Broker
 from broker.deadletter import PARKED_SUFFIX
 from broker.dedup import DedupWindow
 from broker.linking import LinkSession
-from broker.message import Message
+from broker.model.message import Message
 from gateway.links.status import Tallies
 from gateway.routes.model import Shovel
 

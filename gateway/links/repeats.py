@@ -5,8 +5,8 @@ from typing import Final
 
 from adapters.ends.contract import Parcel
 from broker.dedup import NEW, DedupWindow, Seen
-from broker.definitions import Conflict
 from broker.intake import CONFLICT_REASON
+from broker.model.settings import Conflict
 from gateway.links.ledger import Ledger
 from gateway.links.rewrite import Action, Stop
 

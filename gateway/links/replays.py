@@ -10,8 +10,8 @@ from broker.claims import REPLAY_CLAIMANT
 from broker.core import Broker
 from broker.deadletter import PARKED_SUFFIX
 from broker.entry import Entry
-from broker.errors import Refused
 from broker.linking import LinkSession
+from broker.model.errors import Refused
 from broker.subscription import Ending, Terms
 from gateway.routes.model import Shovel
 

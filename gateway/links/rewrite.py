@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from adapters.ends.contract import Inlet, Parcel, Supply
 from broker.mesh.interest import MAX_HOPS
-from broker.message import MAX_KEY, Hop, Message, Tour
-from broker.stamps import unverified
+from broker.model.message import MAX_KEY, Hop, Message, Tour
+from broker.model.sender_headers import unverified
 from gateway.routes.model import Shovel
 from gateway.routes.template import MAX_ADDRESS_BYTES, AddressRenderer, KeyRenderer, climbs
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from xxhash import xxh3_64_intdigest
 
-from broker.message import Message
-from broker.properties import properties_of
+from broker.model.message import Message
+from broker.model.properties import properties_of
 from gateway.routes.model import Partition, Pattern, Template
 from gateway.routes.template import KeyRenderer
 

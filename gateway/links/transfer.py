@@ -16,7 +16,7 @@ from adapters.ends.contract import Destination, Inlet, Mishap, Parcel, Source, S
 from adapters.ends.local import BYTES_IN_FLIGHT, LocalSource
 from adapters.ends.streams import StreamSource
 from broker.core import Broker
-from broker.message import Message
+from broker.model.message import Message
 from gateway.links.fates import Fates
 from gateway.links.ledger import Ledger
 from gateway.links.poison import PoisonDetector

@@ -3,7 +3,7 @@
 from typing import Final, NamedTuple
 
 from broker.inspection import QueueView
-from broker.streams.model import ReaderInfo
+from broker.model.stream_settings import ReaderInfo
 from gateway.health.links import LinkView
 from gateway.health.overview import StreamView, Window
 from gateway.health.problem import Problem

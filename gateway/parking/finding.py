@@ -7,10 +7,10 @@ from msgspec import Struct
 
 from broker.core import Broker
 from broker.deadletter import PARKED_SUFFIX
-from broker.definitions import ExchangeType
 from broker.exchange import Exchange
-from broker.message import Message
-from broker.names import DEAD_LETTER_BACKLOGS
+from broker.model.message import Message
+from broker.model.names import DEAD_LETTER_BACKLOGS
+from broker.model.settings import ExchangeType
 from broker.queue import Queue
 from broker.vhost import Vhost
 from gateway.links.replays import REPLAY_SUFFIX

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from broker.entry import Entry
 from broker.intake import CONFLICT_REASON, ROUTED, Outcome
-from broker.message import Errand, Message, Tour
+from broker.model.message import Errand, Message, Tour
+from broker.model.trace_ids import traced_id
 from broker.queue import Queue
 from broker.rights import Right
 from broker.scope import OutOfScope, Scope
 from broker.trace import record
-from broker.trace.names import traced_id
 from broker.vhost import Vhost
 from gateway.links.fates import REPLY_MARK
 from gateway.links.replays import direction_of, replay_queue

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Final, Literal
 
-from broker.definitions import DEFAULT_VHOST
+from broker.model.settings import DEFAULT_VHOST
 from gateway.reload.outline import Outline, Part, Setting
 from gateway.reload.risks import find_queue, warnings_for
 from gateway.running import Running

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from adapters.ends.local import claimant_name
 from adapters.ends.specs import DestinationType
 from adapters.stomp.destinations import type_in_name
-from broker.definitions import Overflow
+from broker.model.settings import Overflow
 from gateway.figures import counted
 from gateway.reload.outline import Part
 from gateway.running import Running

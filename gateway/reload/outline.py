@@ -12,8 +12,8 @@ from typing import Any, Final
 from msgspec import NODEFAULT, Struct, structs
 
 from adapters.ends.specs import Rate, Remote, Start, StartAt
-from broker.access import Pace
-from broker.definitions import Binding, Overflow
+from broker.model.identity import Pace
+from broker.model.settings import Binding, Overflow
 from gateway.figures import duration
 from gateway.links.ends import buffer_of, buffer_vhost
 from gateway.links.roster import Roster, remotes_of

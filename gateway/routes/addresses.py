@@ -10,7 +10,7 @@ from typing import Final
 from urllib.parse import quote, unquote
 
 from adapters.ends.specs import SECURE_SCHEMES, RemoteUrl, join_address
-from broker.definitions import DEFAULT_VHOST
+from broker.model.settings import DEFAULT_VHOST
 from gateway.routes.model import DEFAULT_PORTS, LOOPBACK, MAX_NAME_BYTES, Protocol
 from gateway.routes.problems import BadValue, Place, did_you_mean, one_of
 from gateway.routes.template import URL_CHARACTERS

@@ -1,6 +1,6 @@
 """What the wildcards of a pattern matched in a key."""
 
-from broker.spelling import LITERAL, ONE, REST, Spelling, respell, wildcards
+from broker.model.topic_syntax import LITERAL, ONE, REST, Spelling, respell, wildcards
 from gateway.routes.model import Pattern
 
 

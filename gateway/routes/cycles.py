@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
-from broker.definitions import BUILT_IN_EXCHANGES, ExchangeType
-from broker.spelling import LITERAL, ONE, REST
-from broker.topics import overlap
+from broker.model.settings import BUILT_IN_EXCHANGES, ExchangeType
+from broker.model.topic_syntax import LITERAL, ONE, REST
+from broker.model.topics import overlap
 from gateway.routes.model import Destination, Shovel, Source, VhostRoutes
 from gateway.routes.template import KeyRenderer
 

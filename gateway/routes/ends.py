@@ -6,7 +6,7 @@ from typing import Final, NamedTuple
 
 from adapters.ends.specs import Remote
 from adapters.stomp.destinations import type_in_name
-from broker.definitions import BUILT_IN_EXCHANGES, TOPIC_EXCHANGE, ExchangeType
+from broker.model.settings import BUILT_IN_EXCHANGES, TOPIC_EXCHANGE, ExchangeType
 from gateway.routes.model import Destination, Source, Template, Unroutable
 from gateway.routes.names import Names
 from gateway.routes.patterns import fault_at

@@ -1,6 +1,6 @@
 """What shovels and federation have in common: the rules for a name, `retry` and `buffer`."""
 
-from broker.definitions import QueueSettings
+from broker.model.settings import QueueSettings
 from gateway.routes.model import MAX_NAME_BYTES, Retry
 from gateway.routes.names import RESERVED_PREFIX, Names
 from gateway.routes.problems import Findings, Place, quote

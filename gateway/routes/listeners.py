@@ -3,7 +3,7 @@
 from typing import Final
 
 from adapters.transport.certificates import ListenerTls, VerifyClient
-from broker.definitions import DEFAULT_VHOST
+from broker.model.settings import DEFAULT_VHOST
 from gateway.routes.auth_schema import ListenerTlsSection
 from gateway.routes.model import DEFAULT_PORTS, DEFAULT_TLS_PORTS, LOOPBACK, Listener, Protocol, Serve, is_loopback
 from gateway.routes.names import Names

@@ -12,8 +12,8 @@ from typing import Final
 
 from adapters.ends.specs import DestinationType, Rate, Remote, Start, join_address
 from adapters.transport.certificates import ListenerTls
-from broker.access import Grants, Pace
-from broker.definitions import (
+from broker.model.identity import Grants, Pace
+from broker.model.settings import (
     DEFAULT_VHOST,
     Binding,
     DedupSettings,
@@ -22,10 +22,10 @@ from broker.definitions import (
     Limits,
     QueueSettings,
 )
-from broker.spelling import Spelling
+from broker.model.stream_settings import StreamSettings
+from broker.model.topic_syntax import Spelling
 from broker.store.keys import Encryption
 from broker.store.postgres.settings import Database
-from broker.streams.model import StreamSettings
 from gateway.auth.hashes import PasswordHash
 from gateway.auth.settings import Auth
 from gateway.routes.problems import Problem

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Final, TypeVar
 
-from broker.definitions import BUILT_IN_EXCHANGES, DEFAULT_VHOST, ExchangeType
+from broker.model.settings import BUILT_IN_EXCHANGES, DEFAULT_VHOST, ExchangeType
 from gateway.routes.partitions import share_name
 from gateway.routes.problems import Findings, Place, quote
 from gateway.routes.schema import (

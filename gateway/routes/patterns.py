@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Final
 
-from broker.spelling import REST, Spelling, to_key_pattern, wildcards
+from broker.model.topic_syntax import REST, Spelling, to_key_pattern, wildcards
 from gateway.routes import values
 from gateway.routes.model import MAX_NAME_BYTES, Address, Pattern, Template
 from gateway.routes.problems import BadValue, quote

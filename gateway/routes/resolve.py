@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from adapters.ends.specs import Remote
 from adapters.transport.certificates import VerifyClient
-from broker.definitions import Limits
+from broker.model.settings import Limits
 from gateway.routes.auth import AuthResolver
 from gateway.routes.cycles import find_cycles
 from gateway.routes.federation import resolve_federation

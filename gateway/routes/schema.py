@@ -7,9 +7,9 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from adapters.ends.specs import DestinationType, Start
-from broker.definitions import CLASSIC, QUORUM, Compare, Conflict, DedupSettings, ExchangeType, Limits, Overflow
 from broker.mesh.interest import MAX_HOPS
-from broker.spelling import Spelling
+from broker.model.settings import CLASSIC, QUORUM, Compare, Conflict, DedupSettings, ExchangeType, Limits, Overflow
+from broker.model.topic_syntax import Spelling
 from gateway.auth.hashes import PasswordHash
 from gateway.routes import addresses, login_values, partitions, values
 from gateway.routes.addresses import WrittenUrl

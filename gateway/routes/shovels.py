@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Final
 
 from adapters.ends.specs import Remote
-from broker.definitions import DedupSettings
+from broker.model.settings import DedupSettings
 from gateway.routes.ends import EndResolver
 from gateway.routes.links import check_link_name, resolve_buffer, resolve_retry
 from gateway.routes.model import Shovel, Source, Template

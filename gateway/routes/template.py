@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Final
 from urllib.parse import quote_from_bytes, unquote_to_bytes
 
-from broker.spelling import Spelling, respell
+from broker.model.topic_syntax import Spelling, respell
 from gateway.routes.captures import Matcher, count_wildcards
 from gateway.routes.model import MAX_NAME_BYTES, Address, Pattern, Template
 from gateway.routes.problems import BadValue, did_you_mean, quote

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Final
 
-from broker.definitions import (
+from broker.model.settings import (
     BUILT_IN_EXCHANGES,
     TOPIC_EXCHANGE,
     Binding,
@@ -13,8 +13,8 @@ from broker.definitions import (
     Overflow,
     QueueSettings,
 )
-from broker.spelling import ONE, REST, Spelling
-from broker.streams.model import StreamSettings, name_fault
+from broker.model.stream_settings import StreamSettings, name_fault
+from broker.model.topic_syntax import ONE, REST, Spelling
 from gateway.routes.fields import Section
 from gateway.routes.model import Pattern, VhostRoutes
 from gateway.routes.names import RESERVED_PREFIX, DeclaredVhost, Names

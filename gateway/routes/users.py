@@ -5,8 +5,8 @@ from collections.abc import Collection
 from typing import Final
 
 from adapters.ends.specs import Rate
-from broker.access import Grants, Pace
-from broker.definitions import DEFAULT_VHOST, ExchangeType
+from broker.model.identity import Grants, Pace
+from broker.model.settings import DEFAULT_VHOST, ExchangeType
 from gateway.routes.model import Role, User
 from gateway.routes.names import Names
 from gateway.routes.problems import Findings

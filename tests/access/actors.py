@@ -18,10 +18,10 @@ from websockets.sync.client import connect
 
 from adapters.ends.contract import Parcel
 from adapters.site import codec, frames
-from broker.definitions import QueueSettings
-from broker.message import Message
-from broker.properties import Properties, encode_neutral, properties_of
-from broker.replies import TOPIC_AS_QUEUE, reply_as_key
+from broker.model.message import Message
+from broker.model.properties import Properties, encode_neutral, properties_of
+from broker.model.reply_addresses import TOPIC_AS_QUEUE, reply_as_key
+from broker.model.settings import QueueSettings
 from tests.amqp10 import clients as amqp10
 from tests.nats.raw import Raw as RawNats
 from tests.stomp.clients import Raw as RawStomp

@@ -11,10 +11,10 @@ from adapters.ends.specs import Remote, RemoteUrl
 from adapters.sections.inbound import to_message
 from adapters.site import frames
 from adapters.site.sockets import dial
-from broker.definitions import Federating
 from broker.mesh.interest import Way
-from broker.message import Message
-from broker.properties import STOMP, Properties, encode_neutral
+from broker.model.message import Message
+from broker.model.properties import STOMP, Properties, encode_neutral
+from broker.model.settings import Federating
 from tests.access.actors import PASSWORD, TOPICS, Denied, unique
 from tests.amqp10 import clients as amqp10
 from tests.support.wait import wait_until

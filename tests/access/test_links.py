@@ -4,10 +4,10 @@ import pytest
 
 from adapters.ends.notes import AskVersions, Versions, Wants
 from adapters.site import frames
-from broker.definitions import Federating
 from broker.mesh.interest import Way
-from broker.message import Errand, Hop, Message, Tour
-from broker.properties import Properties, encode_neutral
+from broker.model.message import Errand, Hop, Message, Tour
+from broker.model.properties import Properties, encode_neutral
+from broker.model.settings import Federating
 from tests.access.actors import PASSWORD, TOPICS, Denied, unique
 from tests.access.conftest import users
 from tests.links.pairs import link_of, saying

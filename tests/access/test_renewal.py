@@ -4,11 +4,11 @@ import contextlib
 
 import pytest
 
-from broker.access import Grants, Identity
 from broker.core import Broker
-from broker.definitions import Binding, Limits, QueueSettings
-from broker.errors import Refused
-from broker.message import Message
+from broker.model.errors import Refused
+from broker.model.identity import Grants, Identity
+from broker.model.message import Message
+from broker.model.settings import Binding, Limits, QueueSettings
 from broker.store.memory import MemoryStore
 from broker.subscription import Terms
 

@@ -5,8 +5,8 @@ import stomp
 from msgspec import msgpack
 
 from adapters.sections.inbound import to_message
-from broker.message import Message
-from broker.properties import AMQP, NEUTRAL, STOMP
+from broker.model.message import Message
+from broker.model.properties import AMQP, NEUTRAL, STOMP
 from tests.access.actors import PASSWORD, unique
 from tests.access.conftest import PROTOCOLS, users
 from tests.amqp10 import clients as amqp10

@@ -3,11 +3,11 @@
 from adapters.amqp.consuming import Consumer
 from adapters.amqp.port import Client, Port
 from adapters.amqp.unacked import Unacked
-from broker.access import Identity
-from broker.definitions import QueueSettings
-from broker.message import Message
+from broker.model.identity import Identity
+from broker.model.memory_cost import weigh
+from broker.model.message import Message
+from broker.model.settings import QueueSettings
 from broker.subscription import Terms
-from broker.weight import weigh
 from tests.transport.test_wire import connected, until
 
 

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from adapters.amqp import frames
 from adapters.amqp.convert import decode_properties, from_message
-from broker.message import Message
-from broker.properties import AMQP, Properties, encode_neutral
+from broker.model.message import Message
+from broker.model.properties import AMQP, Properties, encode_neutral
 from tests.amqp.support import unique
 
 ROOM = frames.room_for_properties(frames.MIN_FRAME)

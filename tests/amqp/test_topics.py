@@ -5,10 +5,10 @@ from functools import cache
 
 import pytest
 
-from broker.definitions import Binding, ExchangeSettings, ExchangeType
 from broker.exchange import Edge, Exchange
-from broker.message import Message
-from broker.topics import TopicTrie
+from broker.model.message import Message
+from broker.model.settings import Binding, ExchangeSettings, ExchangeType
+from broker.model.topics import TopicTrie
 
 
 @cache

@@ -17,7 +17,7 @@ from adapters.sections.inbound import to_message
 from adapters.sections.layout import ANNOTATIONS, APPLICATION, PROPERTIES, WithSections, split
 from adapters.sections.outbound import from_message
 from adapters.sections.values import Described, Malformed, Symbol, Timestamp, decode, skip
-from broker.properties import properties_of
+from broker.model.properties import properties_of
 
 quickly = settings(max_examples=60, deadline=None)
 longs = st.integers(-(1 << 63), (1 << 63) - 1)

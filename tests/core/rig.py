@@ -4,10 +4,10 @@ import asyncio
 import time
 from collections import Counter
 
-from broker.clock import Clock
 from broker.core import Broker
-from broker.definitions import Binding, Limits, QueueSettings
-from broker.message import Message
+from broker.model.clock import Clock
+from broker.model.message import Message
+from broker.model.settings import Binding, Limits, QueueSettings
 from broker.store import StoreError, StoreFull, rows
 from broker.store.encrypted import unlock
 from broker.store.keys import Encryption

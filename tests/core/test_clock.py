@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from broker.definitions import DedupSettings
 from broker.intake import Outcome
+from broker.model.settings import DedupSettings
 from tests.core.rig import DAY, message
 
 TO_1970 = 60 - time.time()

@@ -2,8 +2,8 @@
 
 import pytest
 
-from broker.definitions import DedupSettings
 from broker.intake import Outcome
+from broker.model.settings import DedupSettings
 from broker.subscription import Terms
 from tests.core.rig import Collector, Rig, message, place_for
 

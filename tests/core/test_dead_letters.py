@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from broker.definitions import Binding, ExchangeSettings, ExchangeType, Overflow
+from broker.model.settings import Binding, ExchangeSettings, ExchangeType, Overflow
+from broker.model.stream_settings import StreamSettings
 from broker.store import rows
-from broker.streams.model import StreamSettings
 from broker.subscription import Terms
 from tests.core.rig import KIB, MIB, Collector, Rig, message, number_of
 

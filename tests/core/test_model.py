@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import pytest
 
-from broker.definitions import Limits
 from broker.intake import Outcome
+from broker.model.settings import Limits
 from broker.store.keys import AES, CHACHA, Encryption
 from broker.subscription import Settlement, Terms
 from tests.core.rig import ENCRYPTED, KIB, MIB, Rig, message, number_of

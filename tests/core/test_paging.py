@@ -1,6 +1,6 @@
 """What is in memory and what is on disk."""
 
-from broker.definitions import Limits
+from broker.model.settings import Limits
 from broker.store import rows
 from broker.subscription import Terms
 from tests.core.rig import KIB, MIB, Collector, message, number_of

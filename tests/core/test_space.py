@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from broker.definitions import Limits
+from broker.model.settings import Limits
 from broker.store import rows
 from broker.subscription import Terms
 from tests.core.rig import KIB, MIB, Collector, Rig, message

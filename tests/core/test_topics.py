@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from broker.topics import TopicTrie
+from broker.model.topics import TopicTrie
 
 
 def matches(pattern, key):

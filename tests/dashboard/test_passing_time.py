@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from fastapi import Request
 
-from broker.access import Identity
+from broker.model.identity import Identity
 from gateway.admin.dashboard import sessions
 from gateway.admin.dashboard.history import POINTS, SAMPLE_SECONDS, Timeline
 

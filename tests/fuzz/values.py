@@ -22,9 +22,8 @@ from adapters.site import codec as site_codec
 from adapters.stomp import codec as stomp_codec
 from adapters.stomp import convert as stomp
 from adapters.stomp import destinations
-from broker import properties, topics
-from broker.message import Message
-from broker.streams import starts
+from broker.model import properties, stream_settings, topics
+from broker.model.message import Message
 from gateway.auth import hashes, scopes
 from gateway.importing import regexes
 from tests.fuzz import files, talks, talks10
@@ -128,9 +127,9 @@ def scope(steps):
 
 
 def stream_start(steps):
-    starts.parse_span(_text(steps[0]))
+    stream_settings.parse_span(_text(steps[0]))
     with suppress(ValueError):
-        return starts.parse_start(_text(steps[0]))
+        return stream_settings.parse_start(_text(steps[0]))
 
 
 def permission_regex(steps):

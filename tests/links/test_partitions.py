@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from broker.message import Message
+from broker.model.message import Message
 from gateway.links.sorting import sorter
 from gateway.routes import loader
 from gateway.routes.model import Partition

@@ -12,7 +12,7 @@ from websockets.sync.client import connect
 
 from adapters.ends.contract import Parcel
 from adapters.site import codec, frames
-from broker.message import Hop, Message
+from broker.model.message import Hop, Message
 from tests.support import amqp
 from tests.support.amqp import bodies_of
 

@@ -8,8 +8,8 @@ from functools import partial
 
 import pytest
 
-from broker.access import Identity, Login
-from broker.errors import Refused
+from broker.model.errors import Refused
+from broker.model.identity import Identity, Login
 from gateway.auth import guessing, pool
 from gateway.auth.doorkeeper import Doorkeeper
 from gateway.auth.hashes import make_hash

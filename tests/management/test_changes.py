@@ -2,8 +2,8 @@
 
 import pytest
 
-from broker.access import Login
-from broker.errors import Refused
+from broker.model.errors import Refused
+from broker.model.identity import Login
 from gateway.auth.admitted import Way, unjudged
 from gateway.auth.doorkeeper import Doorkeeper
 from gateway.auth.hashes import PasswordHash, make_hash

@@ -11,9 +11,9 @@ from adapters.mqtt.codes import ProtocolError
 from adapters.mqtt.fields import Reader
 from adapters.mqtt.filters import Filter
 from adapters.mqtt.properties import OF_MESSAGE, OF_PUBLISH, decode_properties, encode_properties
-from broker.message import Message
-from broker.properties import MQTT, NEUTRAL, encode_neutral
-from broker.properties import Properties as Neutral
+from broker.model.message import Message
+from broker.model.properties import MQTT, NEUTRAL, encode_neutral
+from broker.model.properties import Properties as Neutral
 from tests.mqtt import raw
 from tests.support.mqtt import properties
 

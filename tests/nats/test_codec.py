@@ -13,9 +13,9 @@ from adapters.nats.codec import Ping, Pong, ProtocolError, Publish, Subscribe, U
 from adapters.nats.convert import decode_properties, from_message, to_message
 from adapters.nats.options import Connect
 from adapters.nats.subjects import is_literal, to_key, to_pattern, to_subject
-from broker.message import Message
-from broker.properties import NEUTRAL, Properties, encode_neutral
-from broker.topics import TopicTrie
+from broker.model.message import Message
+from broker.model.properties import NEUTRAL, Properties, encode_neutral
+from broker.model.topics import TopicTrie
 
 MAX_PAYLOAD = 1000
 PIECES = [*b'a . % ~ * > # %20 %2A %25 %FF %2E \xff \xc3\xa9 \0 " \\ : base64: /w=='.split(), b" ", b"\r\n", b"\t"]

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from broker.clock import Clock
+from broker.model.clock import Clock
 from broker.store import StoreError, rows, snapshot
 from broker.store.journal import Journal
 from broker.store.memory import MemoryStore

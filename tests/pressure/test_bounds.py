@@ -2,7 +2,7 @@
 
 import pytest
 
-from broker.definitions import QueueSettings
+from broker.model.settings import QueueSettings
 from tests.core.rig import Rig
 from tests.links.pairs import link_of, remote
 from tests.pressure.support import Device, consume

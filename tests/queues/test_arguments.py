@@ -5,8 +5,8 @@ from decimal import Decimal
 
 import pytest
 
-from broker.arguments import declaration_of, queue_settings
-from broker.errors import Inequivalent
+from broker.model.errors import Inequivalent
+from broker.model.x_arguments import declaration_of, queue_settings
 from tests.amqp.support import unique, x_arguments
 from tests.core.rig import Rig
 from tests.management.support import Api

@@ -12,8 +12,8 @@ from adapters.amqp.methods import Method
 from adapters.amqp10 import frames
 from adapters.sections.encoding import NULL, TRUE, composite, encode, string, uint
 from adapters.sections.values import Described, Symbol
-from broker.access import Identity, Pace
-from broker.streams.model import Start, StartAt, StreamSettings
+from broker.model.identity import Identity, Pace
+from broker.model.stream_settings import Start, StartAt, StreamSettings
 from broker.subscription import SharedWindow, Terms
 from tests.amqp import celery_app
 from tests.amqp.support import Bare, unique, url

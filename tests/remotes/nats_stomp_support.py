@@ -12,9 +12,9 @@ from adapters.ends.home import Home
 from adapters.ends.specs import Remote, RemoteUrl
 from adapters.stomp.remote import StompConnector
 from adapters.stomp.remote_source import StompSource
-from broker.drops import Drops
-from broker.message import Message
-from broker.properties import Properties, encode_neutral
+from broker.model.drops import Drops
+from broker.model.message import Message
+from broker.model.properties import Properties, encode_neutral
 
 
 class Marks(dict):

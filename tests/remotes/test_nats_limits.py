@@ -12,7 +12,7 @@ from adapters.ends.specs import DestinationSpec, RemoteTls, SourceSpec
 from adapters.nats.remote import NatsConnector
 from adapters.nats.remote_progress import PERHAPS_MISSED
 from adapters.nats.remote_subjects import Matcher, covers
-from broker.streams.model import MISSED
+from broker.model.stream_settings import MISSED
 from tests.links.pairs import link_of, saying
 from tests.remotes.kit import Letter
 from tests.remotes.kit_nats import JetStreamKit

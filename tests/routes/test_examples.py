@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from adapters.ends.specs import RemoteUrl
-from broker.definitions import Binding, DedupSettings, ExchangeSettings, ExchangeType, QueueSettings
-from broker.spelling import Spelling
+from broker.model.settings import Binding, DedupSettings, ExchangeSettings, ExchangeType, QueueSettings
+from broker.model.topic_syntax import Spelling
 from gateway.routes import loader, schema
 from gateway.routes.fields import Section
 from gateway.routes.model import Destination, Pattern, Retry, Role, Source, Template, Unroutable

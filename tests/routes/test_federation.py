@@ -3,8 +3,8 @@
 import pytest
 
 from adapters.ends.specs import Rate
-from broker.definitions import DedupSettings, QueueSettings
-from broker.spelling import Spelling
+from broker.model.settings import DedupSettings, QueueSettings
+from broker.model.topic_syntax import Spelling
 from gateway.routes.model import Direction, Federation, Pattern, Retry
 
 SITE = """

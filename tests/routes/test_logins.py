@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from broker.access import Grants, Pace
+from broker.model.identity import Grants, Pace
 from broker.store.keys import Encryption
 from gateway.auth.identities import identity_of
 from gateway.routes.auth_schema import CertificateSection, LdapSection, OAuth2Section

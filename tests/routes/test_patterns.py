@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from broker.spelling import Spelling, to_key_pattern
+from broker.model.topic_syntax import Spelling, to_key_pattern
 from gateway.routes.model import Pattern, Template
 from gateway.routes.template import KeyRenderer
 

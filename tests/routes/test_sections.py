@@ -3,7 +3,7 @@
 import pytest
 
 from adapters.ends.specs import RemoteUrl
-from broker.definitions import (
+from broker.model.settings import (
     Binding,
     Conflict,
     DedupSettings,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from broker.definitions import DedupSettings, Overflow, QueueSettings
+from broker.model.settings import DedupSettings, Overflow, QueueSettings
 from gateway.routes.model import Destination, Retry, Source, Unroutable
 
 SITE = """\

@@ -2,7 +2,7 @@
 
 import pytest
 
-from broker.definitions import Overflow
+from broker.model.settings import Overflow
 
 
 def queue(folder, settings):

@@ -3,10 +3,10 @@
 import asyncio
 from typing import NamedTuple
 
-from broker.definitions import Binding
 from broker.mesh import seen
-from broker.message import Message
-from broker.properties import Properties, encode_neutral
+from broker.model.message import Message
+from broker.model.properties import Properties, encode_neutral
+from broker.model.settings import Binding
 from broker.retained import NO_VERSION
 from broker.subscription import Terms
 from tests.simulation.loop import check

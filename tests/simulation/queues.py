@@ -3,7 +3,7 @@
 import asyncio
 from itertools import count
 
-from broker.message import Message
+from broker.model.message import Message
 from tests.simulation.loop import check
 from tests.simulation.topologies import SHAPES, federate, neighbours
 

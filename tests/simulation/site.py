@@ -5,10 +5,10 @@ import json
 from functools import partial
 from typing import NamedTuple
 
-from broker.access import Identity
-from broker.clock import Clock
 from broker.core import Broker
 from broker.intake import Outcome
+from broker.model.clock import Clock
+from broker.model.identity import Identity
 from broker.store.memory import MemoryStore
 from broker.subscription import Terms
 from gateway.links.manager import Links

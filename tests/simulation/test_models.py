@@ -9,8 +9,8 @@ from msgspec import msgpack
 
 from broker.mesh import seen
 from broker.mesh.seen import FORGOTTEN, UNSEEN, SeenSet
-from broker.mesh.selectors import TOPIC, narrowed
-from broker.topics import covers, overlap, steps_of
+from broker.model.selectors import TOPIC, narrowed
+from broker.model.topics import covers, overlap, steps_of
 from tests.simulation.topologies import matches
 
 PATTERNS = [".".join(words).encode() for length in range(4) for words in product("ab*#", repeat=length)]

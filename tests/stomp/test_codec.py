@@ -8,8 +8,8 @@ import pytest
 from adapters.stomp.codec import MAX_HEAD, VERSIONS, Decoder, Frame, StompError, encode
 from adapters.stomp.convert import decode_properties, message_lines, to_message
 from adapters.stomp.destinations import format_destination, parse_destination
-from broker.message import Message
-from broker.properties import STOMP, Properties, encode_neutral
+from broker.model.message import Message
+from broker.model.properties import STOMP, Properties, encode_neutral
 
 SEEDS = range(5)
 COMMANDS = ["SEND", "SUBSCRIBE", "ACK", "COMMIT", "MESSAGE", "ERROR"]

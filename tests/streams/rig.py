@@ -1,6 +1,6 @@
 """The core's rig, with a stream named `s`."""
 
-from broker.streams.model import StreamSettings
+from broker.model.stream_settings import StreamSettings
 from tests.core.rig import Rig, message, number_of
 
 

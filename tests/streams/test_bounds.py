@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from broker.errors import Refused
+from broker.model.errors import Refused
 from broker.streams.consumers.model import NEVER, ConsumerSettings
 from broker.streams.consumers.registry import Consumers
 from broker.streams.keys import KeyFilter

@@ -2,8 +2,8 @@
 
 import pytest
 
+from broker.model.stream_settings import Start, StartAt
 from broker.store import rows
-from broker.streams.model import Start, StartAt
 from tests.streams.rig import span
 
 

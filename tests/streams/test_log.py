@@ -5,14 +5,13 @@ import random
 
 import pytest
 
-from broker.definitions import Binding, Conflict, DedupSettings, Overflow, QueueSettings
-from broker.errors import Inequivalent, Refused
 from broker.intake import Outcome
+from broker.model.errors import Inequivalent, Refused
+from broker.model.settings import Binding, Conflict, DedupSettings, Overflow, QueueSettings
+from broker.model.stream_settings import Start, StartAt, StreamSettings, parse_start
 from broker.store import rows
 from broker.streams.door import Receipt
 from broker.streams.keys import KeyFilter
-from broker.streams.model import Start, StartAt, StreamSettings
-from broker.streams.starts import parse_start
 from tests.core.rig import DAY, ENCRYPTED, KIB, MIB, Collector, message
 from tests.streams.rig import StreamRig, span
 

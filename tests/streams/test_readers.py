@@ -2,10 +2,10 @@
 
 import pytest
 
-from broker.access import Grants, Identity, Pace
-from broker.errors import Reason, Refused
+from broker.model.errors import Reason, Refused
+from broker.model.identity import Grants, Identity, Pace
+from broker.model.stream_settings import MISSED, ReaderInfo, Start, StartAt, StreamSettings
 from broker.streams.keys import KeyFilter
-from broker.streams.model import MISSED, ReaderInfo, Start, StartAt, StreamSettings
 from broker.subscription import Ending
 from tests.core.rig import Collector, message
 from tests.streams.rig import span

@@ -1,7 +1,7 @@
 import pytest
 
-from broker.definitions import Binding, DedupSettings
-from broker.streams.model import StreamSettings
+from broker.model.settings import Binding, DedupSettings
+from broker.model.stream_settings import StreamSettings
 from tests.routes.conftest import Folder
 from tests.support import amqp
 

@@ -5,7 +5,7 @@ import secrets
 
 from msgspec.structs import replace
 
-from broker.message import Message
+from broker.model.message import Message
 from broker.trace import record
 from broker.trace.events import MOST_EVENTS
 from broker.trace.story import Story

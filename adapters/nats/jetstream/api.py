@@ -9,7 +9,7 @@ from adapters.nats.jetstream import consumer_api, stream_api
 from adapters.nats.jetstream.caller import Caller
 from adapters.nats.jetstream.errors import ApiError, Code, unsupported
 from adapters.nats.jetstream.forms import Answer
-from broker.errors import Refused
+from broker.model.errors import Refused
 
 _ANY: Final = 1 << 16
 

@@ -17,8 +17,8 @@ from adapters.nats.jetstream.pushing import Push
 from adapters.nats.jetstream.service import Service
 from adapters.nats.subscriber import Subscriber, Subscription
 from adapters.transport.wire import Wire
-from broker.errors import Reason, Refused
-from broker.message import Message
+from broker.model.errors import Reason, Refused
+from broker.model.message import Message
 from broker.session import Session
 from broker.streams.consumers.consumer import Consumer
 from broker.streams.stream import Stream

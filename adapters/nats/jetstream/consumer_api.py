@@ -14,7 +14,7 @@ from adapters.nats.jetstream.consumer_config import LAST_PER_SUBJECT, ConsumerCo
 from adapters.nats.jetstream.errors import ApiError, Code
 from adapters.nats.jetstream.forms import Answer, Count
 from adapters.nats.jetstream.stream_config import read_extras
-from broker.errors import Reason, Refused
+from broker.model.errors import Reason, Refused
 from broker.streams.consumers.consumer import Consumer
 from broker.streams.keys import KeyFilter
 from broker.streams.stream import Stream

@@ -11,9 +11,9 @@ from adapters.nats.jetstream import forms
 from adapters.nats.jetstream.errors import ApiError, Code, unsupported
 from adapters.nats.jetstream.forms import MILLISECOND, SECOND, Count, Description, Limit, Nanoseconds, milliseconds
 from adapters.nats.subjects import is_literal
-from broker.access import Pace
+from broker.model.identity import Pace
+from broker.model.stream_settings import Start, StartAt
 from broker.streams.consumers.model import MAX_IN_FLIGHT, Acks, ConsumerSettings
-from broker.streams.model import Start, StartAt
 
 LAST_PER_SUBJECT: Final = "last_per_subject"
 SHORTEST_HEARTBEAT: Final = 100 * MILLISECOND

@@ -8,7 +8,7 @@ from typing import Final, Protocol
 from adapters.nats import codec
 from adapters.nats.subscriber import Subscriber, Subscription
 from adapters.transport.wire import Wire
-from broker.errors import Refused
+from broker.model.errors import Refused
 from broker.session import Session
 
 # Past this, deliveries wait and the connection is not read. It is about 10,000 acknowledgements of publishes.

@@ -10,9 +10,9 @@ from adapters.nats.jetstream import forms
 from adapters.nats.jetstream.errors import ApiError, Code, unsupported
 from adapters.nats.jetstream.forms import MILLISECOND, SECOND, Description, Limit, Nanoseconds
 from adapters.nats.remote_subjects import subjects_for
-from broker.definitions import TOPIC_EXCHANGE, Binding, Conflict, DedupSettings
-from broker.spelling import REST
-from broker.streams.model import StreamSettings
+from broker.model.settings import TOPIC_EXCHANGE, Binding, Conflict, DedupSettings
+from broker.model.stream_settings import StreamSettings
+from broker.model.topic_syntax import REST
 from broker.streams.stream import Stream
 
 FROM_THE_FILE: Final = "Declared in the route file, and changed only there."

@@ -4,9 +4,9 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Final
 
-from broker.clock import Clock
+from broker.model.clock import Clock
+from broker.model.stream_settings import StreamEntry
 from broker.streams.keys import KeyFilter
-from broker.streams.model import StreamEntry
 from broker.streams.stream import Stream
 
 BATCH: Final = 512

@@ -5,8 +5,8 @@ from typing import Final, Protocol
 
 from msgspec import Struct
 
-from broker.access import Pace
-from broker.streams.model import StreamEntry
+from broker.model.identity import Pace
+from broker.model.stream_settings import StreamEntry
 
 NEVER: Final = 1 << 62  # in site time
 MAX_IN_FLIGHT: Final = 100_000

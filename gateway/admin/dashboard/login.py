@@ -6,8 +6,8 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 
 from adapters.http.errors import Failure, invalid, json_response
-from broker.access import Identity, Login
-from broker.errors import Reason, Refused
+from broker.model.errors import Reason, Refused
+from broker.model.identity import Identity, Login
 from gateway.admin.dashboard.sessions import LIFETIME_SECONDS, PROOF_HEADER, Sessions
 from gateway.admin.gate import Gate, NoLogin, check_monitor
 from gateway.running import Running

@@ -12,8 +12,8 @@ from typing import Final
 
 from fastapi import Request
 
-from broker.access import Identity
-from broker.errors import Refused
+from broker.model.errors import Refused
+from broker.model.identity import Identity
 from gateway.running import Running
 
 PROOF_HEADER: Final = "X-Crossdock-Session"

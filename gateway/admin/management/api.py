@@ -9,7 +9,7 @@ from starlette.convertors import PathConvertor, register_url_convertor
 from adapters.http.errors import Failure, shown
 from adapters.http.errors import from_refusal as as_failure
 from adapters.http.traffic import Traffic
-from broker.errors import Refused
+from broker.model.errors import Refused
 from gateway.admin.gate import Gate
 from gateway.admin.management import (
     bindings,

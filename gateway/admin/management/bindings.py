@@ -10,8 +10,8 @@ from fastapi import Response
 from adapters.http.errors import shown
 from adapters.transport.text import bytes_text
 from broker import inspection
-from broker.definitions import Binding
 from broker.inspection import BindingView
+from broker.model.settings import Binding
 from broker.vhost import Vhost
 from gateway.admin.management import listing, shapes
 from gateway.admin.management.calls import Call, Table, not_found, owned_by_file

@@ -11,10 +11,10 @@ from msgspec import DecodeError, json
 
 from adapters.http.errors import json_response, shown
 from adapters.http.traffic import Traffic
-from broker.access import Identity
-from broker.arguments import inequivalent
-from broker.errors import Inequivalent, Reason, Refused
 from broker.linking import LinkSession
+from broker.model.errors import Inequivalent, Reason, Refused
+from broker.model.identity import Identity
+from broker.model.x_arguments import inequivalent
 from broker.scope import Scope
 from broker.vhost import Vhost
 from gateway.running import Running

@@ -10,10 +10,10 @@ from msgspec import Struct
 
 from adapters.http.errors import json_response, shown
 from broker import inspection
-from broker.definitions import BUILT_IN_EXCHANGES, QUORUM, Binding, ExchangeType
-from broker.errors import Refused
 from broker.guard import SITE_BUFFERS
-from broker.names import STOMP_SUBSCRIPTIONS
+from broker.model.errors import Refused
+from broker.model.names import STOMP_SUBSCRIPTIONS
+from broker.model.settings import BUILT_IN_EXCHANGES, QUORUM, Binding, ExchangeType
 from broker.scope import OutOfScope
 from gateway.admin.management import shapes
 from gateway.admin.management.calls import ApiError, Call, Json, Needs, Table, bad_request, decode, from_refusal

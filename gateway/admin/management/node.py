@@ -7,7 +7,7 @@ from typing import Final
 from fastapi import Response
 
 from adapters.http.errors import shown
-from broker.definitions import CLASSIC, ExchangeType
+from broker.model.settings import CLASSIC, ExchangeType
 from gateway.admin.management import listing, shapes
 from gateway.admin.management.calls import Call, Json, Table, bad_request, not_found
 from gateway.routes.model import Listener, Protocol

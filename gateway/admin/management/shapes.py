@@ -9,10 +9,10 @@ from msgspec import msgpack
 
 from adapters.ends.local import buffer_name
 from adapters.transport.text import bytes_text, plain_value
-from broker.arguments import declaration_of
-from broker.definitions import CLASSIC, Binding, Declaration, ExchangeSettings, QueueSettings
 from broker.inspection import BindingView, ConnectionView, ConsumerView, ExchangeView, QueueView
-from broker.streams.model import STREAM, StreamSettings
+from broker.model.settings import CLASSIC, Binding, Declaration, ExchangeSettings, QueueSettings
+from broker.model.stream_settings import STREAM, StreamSettings
+from broker.model.x_arguments import declaration_of
 from broker.subscription import UNLIMITED
 from gateway.admin.management.calls import Json
 from gateway.figures import duration

@@ -6,9 +6,9 @@ from typing import Final
 from fastapi import Response
 
 from adapters.http.errors import shown
-from broker.definitions import BUILT_IN_EXCHANGES, CLASSIC, TOPIC_EXCHANGE
-from broker.message import Message
-from broker.spelling import REST
+from broker.model.message import Message
+from broker.model.settings import BUILT_IN_EXCHANGES, CLASSIC, TOPIC_EXCHANGE
+from broker.model.topic_syntax import REST
 from gateway.admin.management import listing, shapes
 from gateway.admin.management.calls import (
     Call,

@@ -101,7 +101,9 @@ class QueueSettings(Struct, frozen=True, omit_defaults=True):
     at_least_once: bool = False  # a dead letter that cannot go on waits until it can
     asked_for_quorum: bool = False  # by a client, so it keeps all whatever the route file says
     declared: Declaration | None = None  # None if no client made it, or an earlier version stored it
-    link_max_bytes: int | None = None  # of a buffer for another site: what its link asked for; see broker.buffers
+    link_max_bytes: int | None = (
+        None  # of a buffer for another site: what its link asked for; see broker.model.effective
+    )
 
 
 class Binding(Struct, frozen=True, omit_defaults=True):

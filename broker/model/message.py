@@ -46,7 +46,7 @@ class Message(Struct, array_like=True, omit_defaults=True, gc=False):
     exchange: str
     key: Key
     body: bytes
-    format: int = 0  # which protocol wrote `properties`; see broker.properties
+    format: int = 0  # which protocol wrote `properties`; see broker.model.properties
     properties: bytes = b""
     id: bytes = b""
     persistent: bool = False

@@ -6,8 +6,8 @@ from typing import Final
 from msgspec import Raw, msgpack
 from msgspec.structs import replace
 
-from broker.message import Message
-from broker.properties import NEUTRAL, Properties, encode_neutral, properties_of
+from broker.model.message import Message
+from broker.model.properties import NEUTRAL, Properties, encode_neutral, properties_of
 
 USER_HEADER: Final = "x-crossdock-user"
 CLIENT_HEADER: Final = "x-crossdock-client"

@@ -1,4 +1,4 @@
-"""Site time: milliseconds that pass steadily, whatever happens to the wall clock."""
+"""Site time, in milliseconds that pass steadily whatever happens to the wall clock, and a timer on it."""
 
 import asyncio
 import logging
@@ -39,3 +39,28 @@ class Clock:
 
     def call_at(self, moment: int, callback: Callable[[], None]) -> asyncio.TimerHandle:
         return self._loop.call_later(max(moment - self.now(), 1) / 1000, callback)
+
+
+class Alarm:
+    __slots__ = ("_at", "_clock", "_ring", "_timer")
+
+    def __init__(self, clock: Clock, ring: Callable[[], None]) -> None:
+        self._clock = clock
+        self._ring = ring
+        self._timer: asyncio.TimerHandle | None = None
+        self._at = 0
+
+    def set(self, at: int) -> None:
+        """An earlier time is left to come, which spares a new timer for each message."""
+        if self._timer is None or at < self._at:
+            self.cancel()
+            self._timer, self._at = self._clock.call_at(at, self._fired), at
+
+    def cancel(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def _fired(self) -> None:
+        self._timer = None
+        self._ring()

@@ -5,7 +5,7 @@ from typing import Any, Final
 
 from msgspec import Struct, msgpack
 
-from broker.message import Message
+from broker.model.message import Message
 
 # Values of `Message.format`. They are stored, so a number never changes its meaning.
 NEUTRAL: Final = 0
@@ -22,7 +22,7 @@ class Properties(Struct, omit_defaults=True):
     content_encoding: str = ""
     headers: dict[str, Any] = {}
     correlation_id: bytes = b""
-    reply_queue: str = ""  # set by protocols that reply to a queue; see broker.replies
+    reply_queue: str = ""  # set by protocols that reply to a queue; see broker.model.reply_addresses
     reply_key: bytes = b""  # set by protocols that reply to a topic
     timestamp: int | None = None  # seconds since 1970
     type: str = ""

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from broker.properties import Properties
+from broker.model.properties import Properties
 
 # Publishing to a queue whose name starts so reaches one connection directly, with no queue between.
 DIRECT_REPLY: Final = "amq.rabbitmq.reply-to"

@@ -7,7 +7,9 @@ from collections.abc import Collection
 from enum import Enum
 from typing import Any, Final
 
-from broker.definitions import (
+from broker.model.errors import Inequivalent, Reason, Refused
+from broker.model.message import MAX_TTL_MS
+from broker.model.settings import (
     CLASSIC,
     NO_DELIVERY_LIMIT,
     QUORUM,
@@ -17,10 +19,7 @@ from broker.definitions import (
     Overflow,
     QueueSettings,
 )
-from broker.errors import Inequivalent, Reason, Refused
-from broker.message import MAX_TTL_MS
-from broker.streams.model import STREAM, StreamSettings
-from broker.streams.starts import parse_span
+from broker.model.stream_settings import STREAM, StreamSettings, parse_span
 
 STREAM_OFFSET: Final = "x-stream-offset"
 DEAD_LETTER_STRATEGY: Final = "x-dead-letter-strategy"

@@ -8,9 +8,9 @@ from typing import Any, Final
 
 from msgspec import MsgspecError, msgpack
 
-from broker.definitions import Binding, ExchangeType
-from broker.spelling import LITERAL, ONE, REST
-from broker.topics import covers, overlap, steps_of, words_of
+from broker.model.settings import Binding, ExchangeType
+from broker.model.topic_syntax import LITERAL, ONE, REST
+from broker.model.topics import covers, overlap, steps_of, words_of
 
 TOPIC: Final = b"t"
 HEADERS: Final = b"h"

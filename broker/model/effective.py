@@ -1,9 +1,11 @@
 """What a queue does beyond what it was declared with, because of the route file or of what the site uses it for."""
 
+from typing import Final
+
 from msgspec.structs import replace
 
-from broker.arguments import declaration_of
-from broker.definitions import NO_DELIVERY_LIMIT, QUORUM, Overflow, QueueSettings
+from broker.model.settings import NO_DELIVERY_LIMIT, QUORUM, Overflow, QueueSettings
+from broker.model.x_arguments import declaration_of
 
 
 def in_route_file(written: QueueSettings, before: QueueSettings | None) -> QueueSettings:
@@ -52,3 +54,19 @@ def for_parking(settings: QueueSettings) -> QueueSettings:
         dedup=None,
     )
     return settings if safe == settings else replace(safe, declared=declaration_of(settings))
+
+
+NO_BOUND: Final = -1  # a value of `link_max_bytes`
+# Stores without `link_max_bytes` hold this bound for each buffer for which nobody had set one.
+_FORMER_DEFAULT: Final = 1 << 30
+
+
+def within_limit(settings: QueueSettings, limit: int | None) -> QueueSettings:
+    """For a buffer that is kept for another site: the lower of its link's bound and this site's, if either is set."""
+    asked = settings.link_max_bytes
+    if asked is None:
+        if not settings.keep_all or settings.max_bytes is None:  # no such buffer
+            return settings
+        asked = NO_BOUND if settings.max_bytes == _FORMER_DEFAULT else settings.max_bytes
+    bounds = [bound for bound in (asked, limit) if bound is not None and bound != NO_BOUND]
+    return replace(settings, max_bytes=min(bounds, default=None), link_max_bytes=asked)

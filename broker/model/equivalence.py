@@ -4,10 +4,10 @@ from typing import Final
 
 from msgspec import structs
 
-from broker.arguments import ONLY_COMPARED, queue_settings
-from broker.definitions import ExchangeSettings, QueueSettings
-from broker.errors import Inequivalent
-from broker.streams.model import StreamSettings
+from broker.model.errors import Inequivalent
+from broker.model.settings import ExchangeSettings, QueueSettings
+from broker.model.stream_settings import StreamSettings
+from broker.model.x_arguments import ONLY_COMPARED, queue_settings
 
 Settings = ExchangeSettings | QueueSettings | StreamSettings
 

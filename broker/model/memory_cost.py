@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from broker.message import Message
+from broker.model.message import Message
 
 # What the objects around one queued message take, beside its own bytes.
 _OVERHEAD: Final = 500

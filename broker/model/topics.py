@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
-from broker.spelling import LITERAL, ONE, REST
+from broker.model.topic_syntax import LITERAL, ONE, REST
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 import re
 from typing import Final
 
-from broker.message import Message
+from broker.model.message import Message
 
 Name = bytes | int
 
