@@ -13,7 +13,7 @@ from statistics import median
 
 from benchmarks.load import Consumer, Publisher, drive
 from benchmarks.usage import cpu_seconds
-from broker.store.keys import AES, CHACHA
+from broker.store.encryption.settings import AES, CHACHA
 from tests.support.site import Site
 
 

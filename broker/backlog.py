@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Final
 
 from broker.context import Context
-from broker.entry import Entry
 from broker.lane import Lane
 from broker.paging import report_damage
+from broker.store.entry import Entry
 from broker.store.pages import Page
 
 _MOST_PER_LOAD: Final = 2 << 20

@@ -7,9 +7,9 @@ from msgspec import Struct
 
 from broker.backlog import Backlog
 from broker.context import Context
-from broker.entry import Entry
 from broker.lane import is_live
 from broker.store.blocks import ENVELOPE_BYTES, INDEX_BITS
+from broker.store.entry import Entry
 from broker.store.pages import Packed, Page
 
 PEEK_BYTES: Final = 4 << 20

@@ -5,9 +5,9 @@ from functools import partial
 from typing import Final
 
 from broker.context import Context
-from broker.entry import Entry
 from broker.model.errors import Reason, Refused
 from broker.paging import is_stored, store_transient
+from broker.store.entry import Entry
 from broker.store.pages import MAX_CLAIMANTS, MAX_COUNT, SETTLED, Page
 from broker.subscription import Subscription
 

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from broker.accounts import Account
 from broker.context import Context
-from broker.dedup import DedupWindow
 from broker.exchange import Place
 from broker.linking import LinkSession
 from broker.model.clock import Clock
@@ -19,7 +18,8 @@ from broker.model.settings import DedupSettings, Limits
 from broker.restore import restore
 from broker.session import Session
 from broker.store import Store, StoreError
-from broker.store.upkeep import keep_store_small
+from broker.store.compaction import keep_store_small
+from broker.store.dedup import DedupWindow
 from broker.tenure import Tenure, check_vhost
 from broker.vhost import Vhost
 

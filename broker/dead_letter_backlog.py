@@ -10,10 +10,10 @@ from typing import Final
 from broker.browsing import Browser
 from broker.context import Context
 from broker.dead_letter_route import Full, Host, Unrouted, send, targets
-from broker.entry import Entry
 from broker.exchange import Exchange
 from broker.model.message import Message
 from broker.queue import Queue
+from broker.store.entry import Entry
 
 _FIRST_BATCH: Final = 16
 _MOST_PER_BATCH: Final = 512

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Final
 
-from broker.dedup import DedupWindow
 from broker.downstreams import downstream_of
 from broker.mesh.feeds import Mesh
 from broker.model.header_match import headers_match
@@ -13,6 +12,7 @@ from broker.model.selectors import selector_of
 from broker.model.settings import Binding, ExchangeSettings, ExchangeType
 from broker.model.topics import TopicTrie
 from broker.queue import Queue
+from broker.store.dedup import DedupWindow
 from broker.streams.stream import Stream
 
 MATCH_MODES: Final = ("all", "any", "all-with-x", "any-with-x")

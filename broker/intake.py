@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from broker.context import Context
 from broker.deadletter import PARKED_BY, PARKED_SUFFIX, as_parked
-from broker.dedup import DedupWindow, Seen
 from broker.exchange import Exchange, Place, Route, Tap, takes_anything
 from broker.mesh.federation import Arrival, Federation
 from broker.mesh.feeds import Mesh
@@ -22,6 +21,7 @@ from broker.model.settings import TOPIC_EXCHANGE, Conflict, Overflow
 from broker.queue import TOO_LONG, Queue
 from broker.retained import Retained
 from broker.router import Router
+from broker.store.dedup import DedupWindow, Seen
 from broker.streams.stream import Stream
 from broker.trace import record
 from broker.trace.record import EXPLAINED, FRESH, RETAINED

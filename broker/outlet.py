@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Final
 
 from broker.accounts import Account, Bucket
-from broker.entry import Entry
 from broker.exchange import Listener
 from broker.guard import Guard
 from broker.model.drops import Drops
 from broker.model.memory_cost import weigh
 from broker.model.message import Message
+from broker.store.entry import Entry
 
 HELD_BACK_BYTES: Final = 16 << 20
 

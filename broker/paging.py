@@ -7,10 +7,10 @@ from typing import Final
 
 from broker.bodies import HEAVY
 from broker.context import Context
-from broker.entry import Entry
 from broker.model.memory_cost import weigh
 from broker.model.message import Message
 from broker.store.blocks import BLOCKS_PER_READ, INDEX_BITS
+from broker.store.entry import Entry
 from broker.store.pages import MAX_ENTRIES
 
 log = logging.getLogger("crossdock.store")

@@ -11,8 +11,6 @@ from broker.bodies import HEAVY
 from broker.browsing import PEEK_BYTES, Browser
 from broker.claims import Claims, link_of
 from broker.context import Context
-from broker.dedup import DedupWindow
-from broker.entry import Entry
 from broker.headroom import Overdraft, within_headroom
 from broker.lane import Lane
 from broker.model.clock import Alarm
@@ -22,6 +20,8 @@ from broker.model.settings import NO_DELIVERY_LIMIT, QUORUM, Overflow, QueueSett
 from broker.paging import discard
 from broker.rationing import STORED_OVERHEAD
 from broker.rotation import Rotation
+from broker.store.dedup import DedupWindow
+from broker.store.entry import Entry
 from broker.store.pages import Page
 from broker.subscription import LAST_RESORT, Consumer, Ending, Settlement, Subscription, Terms
 from broker.trace import record

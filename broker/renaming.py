@@ -8,9 +8,9 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from broker.context import Context
-from broker.entry import Entry
 from broker.model.trace_ids import traced_id
 from broker.queue import Queue
+from broker.store.entry import Entry
 from broker.subscription import Ending, Terms
 from broker.vhost import QUEUE_RECORD, Vhost
 

@@ -10,7 +10,6 @@ from msgspec import structs
 
 from broker.context import Context
 from broker.defining import Defining, check_depth, check_not_default
-from broker.entry import Entry
 from broker.exchange import Exchange, Listener, Place, Tap
 from broker.intake import ROUTED, Outcome
 from broker.model.errors import Reason, Refused
@@ -20,6 +19,7 @@ from broker.model.sender_headers import may_be_forged
 from broker.model.settings import TOPIC_EXCHANGE, Binding
 from broker.outlet import QueueOutlet
 from broker.rights import Right
+from broker.store.entry import Entry
 from broker.streams.door import Streams
 from broker.subscription import Consumer, Subscription, Terms
 from broker.taps import Taps

@@ -7,7 +7,7 @@ from typing import Final, Protocol
 
 from msgspec import Struct
 
-from broker.entry import Entry
+from broker.store.entry import Entry
 from broker.turns import Turns, moment
 
 log = logging.getLogger("crossdock.broker")

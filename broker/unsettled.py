@@ -6,8 +6,8 @@ from collections.abc import Callable
 from itertools import takewhile
 
 from broker.context import Context
-from broker.entry import Entry
 from broker.paging import discard, one_read, page_in, page_out, report_damage
+from broker.store.entry import Entry
 from broker.subscription import Subscription
 
 

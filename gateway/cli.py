@@ -41,7 +41,7 @@ def _print_version(is_wanted: bool) -> None:
     if is_wanted:
         from importlib.metadata import version
 
-        from broker import entry
+        from broker.store import entry
 
         build = "plain Python" if entry.__file__.endswith(".py") else "compiled with mypyc"
         print(f"crossdock {version('crossdock')} ({build})")

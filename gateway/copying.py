@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from broker.store import StoreError, rows
-from broker.store.database import DATABASE_NAME
 from broker.store.postgres.settings import Database
-from broker.store.sqlite import SqliteStore
+from broker.store.sqlite.file import DATABASE_NAME
+from broker.store.sqlite.store import SqliteStore
 from gateway.stores import node_name
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ def hold(place: Path | Database, may_create: bool) -> "SqliteStore | PostgresSto
         if not may_create and not (place / DATABASE_NAME).is_file():
             raise StoreError(f"there is no store in {place}")
         return SqliteStore(place)
-    from broker.store.postgres.candidate import PostgresCandidate
+    from broker.store.postgres.election import PostgresCandidate
 
     with closing(PostgresCandidate(place, f"a copy on {node_name()}", may_create=may_create)) as candidate:
         candidate.look()

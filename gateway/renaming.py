@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Final
 
 from broker.store import StoreError
-from broker.store.database import DATABASE_NAME
+from broker.store.sqlite.file import DATABASE_NAME
 from gateway.routes.model import Routes
 
 _OWNER: Final = "route-file"  # its path as seen from the store's folder, so that the two can move together

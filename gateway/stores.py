@@ -11,10 +11,10 @@ from typing import Final, Protocol, TypeVar
 
 from adapters.transport.tls import TlsDoor
 from broker.store import Deposed, Store, StoreError, StoreInUse
-from broker.store.encrypted import unlock
+from broker.store.encryption.store import unlock
 from broker.store.memory import MemoryStore
 from broker.store.postgres.settings import Database
-from broker.store.sqlite import SqliteStore
+from broker.store.sqlite.store import SqliteStore
 from gateway.listening import CannotListen
 from gateway.routes.model import Listener, Routes
 from gateway.standby import Ports, forget_earlier_routes
@@ -78,7 +78,7 @@ async def acquire(
 
     candidate: Candidate
     if isinstance(routes.store, Database):
-        from broker.store.postgres.candidate import PostgresCandidate
+        from broker.store.postgres.election import PostgresCandidate
         from broker.store.postgres.former import Ownership
 
         candidate = PostgresCandidate(routes.store, node_name(), stop.is_set, ownership=Ownership(file, new_store))

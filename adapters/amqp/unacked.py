@@ -1,7 +1,7 @@
 """A channel's delivery tags, and the settlements that it has yet to hand to the core."""
 
 from adapters.amqp.errors import precondition_failed
-from broker.entry import Entry
+from broker.store.entry import Entry
 from broker.streams.window import Window
 from broker.subscription import Settlement, Subscription
 

@@ -8,10 +8,10 @@ from adapters.amqp10.port import Link, Port
 from adapters.sections.outbound import from_message
 from adapters.sections.values import field, number
 from adapters.transport.text import bytes_text
-from broker.entry import Entry
 from broker.model.errors import Refused
 from broker.model.message import Message
 from broker.model.stream_settings import Start, StartAt, StreamEntry
+from broker.store.entry import Entry
 from broker.subscription import UNLIMITED, Ending, Settlement, Terms
 
 _ACK_TIMEOUT_MS: Final = 30 * 60_000

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable
 
 from broker.core import Broker
-from broker.entry import Entry
 from broker.inflight import Share
 from broker.session import Session
+from broker.store.entry import Entry
 from broker.subscription import Ending, Subscription, Terms
 
 

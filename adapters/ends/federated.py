@@ -12,7 +12,6 @@ from adapters.ends.sorting import SortingDestination
 from adapters.ends.specs import DestinationSpec, SourceSpec
 from adapters.ends.streams import StreamDestination, StreamSource
 from broker.core import Broker
-from broker.entry import Entry
 from broker.intake import Outcome
 from broker.linking import LinkSession
 from broker.mesh.door import Arrivals, Departures
@@ -20,6 +19,7 @@ from broker.mesh.interest import Changes
 from broker.model.errors import Refused
 from broker.model.message import Errand, Message
 from broker.model.settings import Federating
+from broker.store.entry import Entry
 from broker.subscription import LAST_RESORT
 
 # After a start, what the site wanted before still holds this long, for its subscribers to come back.

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from adapters.ends.contract import Parcel, WayDown, fresh_serials
 from adapters.ends.local import BYTES_IN_FLIGHT, buffer_name
 from broker.core import Broker
-from broker.entry import Entry
 from broker.linking import Depth, LinkSession
 from broker.model.errors import Refused
 from broker.model.settings import QueueSettings
+from broker.store.entry import Entry
 from broker.subscription import Ending, Subscription, Terms
 
 

@@ -19,12 +19,12 @@ from adapters.ends.contract import (
 from adapters.ends.notes import Note
 from adapters.ends.specs import DestinationSpec, SourceSpec
 from broker.core import Broker
-from broker.entry import Entry
 from broker.intake import ROUTED, Outcome
 from broker.linking import LinkSession
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
 from broker.model.settings import TOPIC_EXCHANGE, Binding
+from broker.store.entry import Entry
 from broker.subscription import Ending, Terms
 
 BYTES_IN_FLIGHT: Final = 16 << 20

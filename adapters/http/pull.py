@@ -14,9 +14,9 @@ from adapters.http.leases import Lease, Leases
 from adapters.http.logins import Logins
 from adapters.http.traffic import Traffic
 from adapters.http.urls import Options, name_in
-from broker.entry import Entry
 from broker.model.errors import Reason, Refused
 from broker.session import Session
+from broker.store.entry import Entry
 from broker.subscription import Ending, Settlement, Subscription, Terms
 
 MAX_MESSAGES: Final = 1000

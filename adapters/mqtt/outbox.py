@@ -12,8 +12,8 @@ from adapters.mqtt.realm import Realm
 from adapters.mqtt.sessions import RELEASED, ClientSession
 from adapters.mqtt.writer import Writer
 from adapters.transport.wire import Wire
-from broker.entry import Entry
 from broker.session import Session
+from broker.store.entry import Entry
 from broker.subscription import Ending, Settlement, Subscription, Terms
 
 log = logging.getLogger("crossdock.clients")

@@ -11,12 +11,12 @@ from adapters.stomp.declarations import flag, is_durable, lasting_queue, queue_t
 from adapters.stomp.destinations import TEMP_QUEUE, Kind, format_destination, parse_destination, reply_destination
 from adapters.stomp.streaming import check_stream_terms, start_in
 from adapters.transport.wire import Wire
-from broker.entry import Entry
 from broker.model.message import Message
 from broker.model.settings import QueueSettings
 from broker.model.stream_settings import Start, StreamEntry
 from broker.model.x_arguments import STREAM_OFFSET, is_stream
 from broker.session import Session
+from broker.store.entry import Entry
 from broker.streams.window import Window
 from broker.subscription import UNLIMITED, Ending, Settlement, Subscription, Terms
 

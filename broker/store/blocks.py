@@ -4,9 +4,9 @@ from typing import Final
 
 from msgspec import DecodeError, Raw, msgpack
 
-from broker.entry import Entry
 from broker.model.message import Message
 from broker.store import rows
+from broker.store.entry import Entry
 from broker.store.journal import Journal
 
 # An address is a block's number and an index within it, so it stays valid when a block is rewritten without its dead.

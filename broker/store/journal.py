@@ -12,7 +12,7 @@ from msgspec import msgpack
 
 from broker.model.clock import Clock
 from broker.store import Store, StoreError, StoreFull, rows
-from broker.store.state import State
+from broker.store.header import State
 
 log = logging.getLogger("crossdock.store")
 

@@ -11,13 +11,13 @@ from typing import Final
 
 from msgspec import msgpack
 
-from broker.entry import Entry
 from broker.model.memory_cost import weigh
 from broker.model.message import Message
 from broker.store import rows
 from broker.store.blocks import ENVELOPE_BYTES, INDEX_BITS, Blocks
+from broker.store.entry import Entry
 from broker.store.journal import Journal
-from broker.store.summary import Summary
+from broker.store.page_summary import Summary
 
 MAX_ENTRIES: Final = 1024
 # A shorter page is rewritten with the next commit's entries, or a trickle would leave two rows for each message.

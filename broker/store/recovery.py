@@ -6,8 +6,8 @@ from msgspec import msgpack
 
 from broker.store import rows
 from broker.store.blocks import ENVELOPE_BYTES, INDEX_BITS
+from broker.store.page_summary import Summary
 from broker.store.pages import HEADER, PACKED, Page, Pages
-from broker.store.summary import Summary
 
 log = logging.getLogger("crossdock.store")
 

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Final
 
 from broker.store import Store, StoreError
-from broker.store.encrypted import EncryptedStore
+from broker.store.encryption.store import EncryptedStore
 from broker.store.journal import Journal
 from broker.store.rows import LAST_ROW
 

@@ -7,7 +7,6 @@ from typing import Final
 from msgspec import Struct
 
 from broker.context import Context
-from broker.dedup import Seen
 from broker.exchange import Exchange, Route
 from broker.intake import ROUTED, Outcome
 from broker.model.equivalence import check_equivalent
@@ -16,6 +15,7 @@ from broker.model.message import Message
 from broker.model.settings import Conflict
 from broker.model.stream_settings import MAX_NAME_BYTES, STREAM, Start, StreamEntry, StreamSettings, name_fault
 from broker.rights import Right
+from broker.store.dedup import Seen
 from broker.streams.keys import KeyFilter
 from broker.streams.marks import MAX_MARK_NAME_BYTES
 from broker.streams.reader import Reader, StreamConsumer

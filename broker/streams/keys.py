@@ -5,7 +5,7 @@ from typing import Final
 
 from broker.model.errors import Reason, Refused
 from broker.model.topics import TopicTrie
-from broker.streams.chunks import Chunk, Index
+from broker.store.stream_chunks import Chunk, Index
 from broker.streams.log import Log
 
 MOST_KEYS: Final = 100_000

@@ -11,7 +11,7 @@ from broker.context import Context
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
 from broker.store import StoreError
-from broker.streams.chunks import ERASED, Chunk, Index, Rows, strike
+from broker.store.stream_chunks import ERASED, Chunk, Index, Rows, strike
 
 log = logging.getLogger("crossdock.store")
 

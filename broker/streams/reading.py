@@ -7,7 +7,7 @@ from msgspec import msgpack
 
 from broker.model.message import Message
 from broker.model.stream_settings import Batch, StreamEntry
-from broker.streams.chunks import Chunk, Index
+from broker.store.stream_chunks import Chunk, Index
 from broker.streams.keys import KeyFilter, matching
 from broker.streams.log import Log
 

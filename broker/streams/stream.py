@@ -9,12 +9,12 @@ from typing import Final
 from msgspec import Struct
 
 from broker.context import Context
-from broker.dedup import DedupWindow
 from broker.model.message import Message
 from broker.model.stream_settings import Batch, ReaderInfo, Start, StartAt, StreamEntry, StreamInfo, StreamSettings
 from broker.rationing import STORED_OVERHEAD
+from broker.store.dedup import DedupWindow
+from broker.store.stream_chunks import Chunk, Index
 from broker.streams import keys as by_key
-from broker.streams.chunks import Chunk, Index
 from broker.streams.keys import KeyFilter, LastByKey
 from broker.streams.log import Log, size_of
 from broker.streams.marks import PRODUCER, READER, Marks

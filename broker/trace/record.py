@@ -13,10 +13,10 @@ from typing import Any, Final, Protocol
 import zstandard
 from msgspec import msgpack
 
-from broker.entry import Entry
 from broker.model.clock import Clock
 from broker.model.message import Message
 from broker.model.trace_ids import Name
+from broker.store.entry import Entry
 
 # The kinds of row. The first is an `Arrival`, and the others are each a `Step`; see broker.trace.story.
 ARRIVED: Final = 0

@@ -10,7 +10,7 @@ from msgspec import DecodeError, Struct, json
 from xxhash import xxh3_64
 
 from broker.store import FORMAT_VERSION, StoreError, rows
-from broker.store.database import SELECT_ROWS, drafting, remove_database, sync_folder
+from broker.store.sqlite.file import SELECT_ROWS, drafting, remove_database, sync_folder
 from gateway.backups.wire import Reader
 
 

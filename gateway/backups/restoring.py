@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from broker.store import StoreError, StoreInUse, rows
-from broker.store.database import DATABASE_NAME, connect, lock_folder, sync_folder
-from broker.store.encrypted import unlock
+from broker.store.encryption.store import unlock
 from broker.store.memory import MemoryStore
+from broker.store.sqlite.file import DATABASE_NAME, connect, lock_folder, sync_folder
 from gateway.backups.file import Backup
 from gateway.copying import copy_into
 from gateway.routes.model import Routes

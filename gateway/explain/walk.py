@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Final
 
 from adapters.ends.contract import Fate, Mishap, Parcel
-from broker.dedup import Seen
 from broker.model.errors import Refused
 from broker.model.message import Message
 from broker.model.settings import Conflict
 from broker.session import Session
+from broker.store.dedup import Seen
 from gateway.explain.network import WITHOUT_ROUTING, Flow, Network
 from gateway.explain.sites import Site
 from gateway.explain.steps import CannotExplain, Kind, Result, Step, text_of

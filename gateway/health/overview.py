@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from broker import inspection
-from broker.dedup import DedupWindow
 from broker.model.settings import QueueSettings
 from broker.model.stream_settings import ReaderInfo
-from broker.store.encrypted import EncryptedStore
+from broker.store.dedup import DedupWindow
+from broker.store.encryption.store import EncryptedStore
 from gateway.health.links import LinkView, link_view
 from gateway.links.sites import SiteStatus
 from gateway.listening import describe

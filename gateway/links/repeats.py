@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from typing import Final
 
 from adapters.ends.contract import Parcel
-from broker.dedup import NEW, DedupWindow, Seen
 from broker.intake import CONFLICT_REASON
 from broker.model.settings import Conflict
+from broker.store.dedup import NEW, DedupWindow, Seen
 from gateway.links.ledger import Ledger
 from gateway.links.rewrite import Action, Stop
 

@@ -9,9 +9,9 @@ from adapters.ends.local import BYTES_IN_FLIGHT
 from broker.claims import REPLAY_CLAIMANT
 from broker.core import Broker
 from broker.deadletter import PARKED_SUFFIX
-from broker.entry import Entry
 from broker.linking import LinkSession
 from broker.model.errors import Refused
+from broker.store.entry import Entry
 from broker.subscription import Ending, Terms
 from gateway.routes.model import Shovel
 

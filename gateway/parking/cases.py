@@ -12,10 +12,10 @@ from adapters.transport.text import bytes_text
 from broker.browsing import Browser
 from broker.core import Broker
 from broker.deadletter import PARKED_BY, PARKED_REASON, PARKED_SUFFIX, deaths_of
-from broker.entry import Entry
 from broker.model.message import Message
 from broker.model.trace_ids import traced_id
 from broker.queue import DELIVERY_LIMIT, TOO_LONG, Queue
+from broker.store.entry import Entry
 
 _BATCH: Final = 1000
 _DEATH_WORDS: Final = {TOO_LONG: "maxlen: the queue was full", DELIVERY_LIMIT: "delivery_limit: delivered too often"}

@@ -7,13 +7,13 @@ from typing import Annotated, Final
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from broker.entry import Entry
 from broker.intake import CONFLICT_REASON, ROUTED, Outcome
 from broker.model.message import Errand, Message, Tour
 from broker.model.trace_ids import traced_id
 from broker.queue import Queue
 from broker.rights import Right
 from broker.scope import OutOfScope, Scope
+from broker.store.entry import Entry
 from broker.trace import record
 from broker.vhost import Vhost
 from gateway.links.fates import REPLY_MARK

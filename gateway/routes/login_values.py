@@ -4,7 +4,7 @@ import re
 from typing import Final
 from urllib.parse import urlsplit
 
-from broker.store.keys import MIN_KEY_LENGTH
+from broker.store.encryption.settings import MIN_KEY_LENGTH
 from gateway.auth.hashes import PasswordHash, read_hash
 from gateway.auth.settings import Directory
 from gateway.routes import values

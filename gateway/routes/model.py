@@ -24,7 +24,7 @@ from broker.model.settings import (
 )
 from broker.model.stream_settings import StreamSettings
 from broker.model.topic_syntax import Spelling
-from broker.store.keys import Encryption
+from broker.store.encryption.settings import Encryption
 from broker.store.postgres.settings import Database
 from gateway.auth.hashes import PasswordHash
 from gateway.auth.settings import Auth

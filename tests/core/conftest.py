@@ -13,7 +13,7 @@ def rig(tmp_path):
 def _quick_keys(request, monkeypatch):
     """These tests open encrypted stores by the hundred. Those with `true_keys`, and real sites, pay the full price."""
     if "true_keys" not in request.fixturenames:
-        monkeypatch.setattr("broker.store.cipher._SCRYPT_COST", 16)
+        monkeypatch.setattr("broker.store.encryption.cipher._SCRYPT_COST", 16)
 
 
 @pytest.fixture

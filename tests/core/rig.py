@@ -9,11 +9,11 @@ from broker.model.clock import Clock
 from broker.model.message import Message
 from broker.model.settings import Binding, Limits, QueueSettings
 from broker.store import StoreError, StoreFull, rows
-from broker.store.encrypted import unlock
-from broker.store.keys import Encryption
+from broker.store.encryption.settings import Encryption
+from broker.store.encryption.store import unlock
 from broker.store.memory import MemoryStore
 from broker.store.postgres.settings import Database
-from broker.store.sqlite import SqliteStore
+from broker.store.sqlite.store import SqliteStore
 from broker.subscription import Terms
 from gateway.copying import hold
 

@@ -10,8 +10,8 @@ import pytest
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM, ChaCha20Poly1305
 
 from broker.store import StoreError, rows
-from broker.store.encrypted import unlock
-from broker.store.keys import AES, CHACHA, Encryption
+from broker.store.encryption.settings import AES, CHACHA, Encryption
+from broker.store.encryption.store import unlock
 from broker.store.memory import MemoryStore
 from tests.core.rig import ENCRYPTED, KEY, KIB, OTHER_KEY, Rig
 

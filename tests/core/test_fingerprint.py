@@ -1,8 +1,8 @@
 import pytest
 
 from adapters.stomp.convert import decode_properties, to_message
-from broker.fingerprint import header_fingerprint
 from broker.model import properties
+from broker.store.dedup import header_fingerprint
 
 properties.register(properties.STOMP, decode_properties)
 

@@ -13,7 +13,7 @@ import pytest
 
 from broker.intake import Outcome
 from broker.model.settings import Limits
-from broker.store.keys import AES, CHACHA, Encryption
+from broker.store.encryption.settings import AES, CHACHA, Encryption
 from broker.subscription import Settlement, Terms
 from tests.core.rig import ENCRYPTED, KIB, MIB, Rig, message, number_of
 

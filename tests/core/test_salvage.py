@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from broker.store import StoreError
-from broker.store.keys import Encryption
+from broker.store.encryption.settings import Encryption
 from broker.subscription import Terms
 from tests.core.rig import ENCRYPTED, KEY, KIB, OTHER_KEY, Rig
 

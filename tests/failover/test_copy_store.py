@@ -7,7 +7,7 @@ import typer
 from typer.testing import CliRunner
 
 from broker.store import StoreError
-from broker.store.sqlite import SqliteStore
+from broker.store.sqlite.store import SqliteStore
 from gateway import copying
 from gateway.commands.copy_store import copy_store
 from tests.store.clients import Client, drain, send

@@ -8,7 +8,7 @@ import pytest
 
 from broker.store import Deposed, StoreError, StoreFull
 from broker.store.postgres import lease
-from broker.store.postgres.candidate import PostgresCandidate
+from broker.store.postgres.election import PostgresCandidate
 from broker.store.postgres.replication import standbys_awaited
 from gateway.copying import hold
 from gateway.routes.stores import server_url

@@ -18,7 +18,7 @@ from broker.model.clock import Clock
 from broker.store import StoreError, rows, snapshot
 from broker.store.journal import Journal
 from broker.store.memory import MemoryStore
-from broker.store.sqlite import SqliteStore
+from broker.store.sqlite.store import SqliteStore
 from tests.links.pairs import QUICK_RETRY, link_of, remote, saying
 from tests.operating.support import Scrape, started, status_of
 from tests.support import amqp

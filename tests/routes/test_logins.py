@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from broker.model.identity import Grants, Pace
-from broker.store.keys import Encryption
+from broker.store.encryption.settings import Encryption
 from gateway.auth.identities import identity_of
 from gateway.routes.auth_schema import CertificateSection, LdapSection, OAuth2Section
 

@@ -18,16 +18,16 @@ def _die():
 
 
 def _die_while_copying():
-    from broker.store import encrypted
+    from broker.store.encryption import store
 
-    recode, copied = encrypted._recode, 0
+    recode, copied = store._recode, 0
 
     def recode_or_die(row, data, *ciphers):
         nonlocal copied
         copied += len(data)
         return recode(row, data, *ciphers) if copied < 9 << 20 else _die()  # more than SQLite's cache holds
 
-    encrypted._recode = recode_or_die
+    store._recode = recode_or_die
 
 
 def _die_before_the_swap():

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from broker.store import StoreError, StoreInUse, rows
-from broker.store.encrypted import unlock
-from broker.store.keys import CHACHA, NO_CIPHER, Encryption
+from broker.store.encryption.settings import CHACHA, NO_CIPHER, Encryption
+from broker.store.encryption.store import unlock
 from tests.core.rig import ENCRYPTED, KEY, MIB, OTHER_KEY, Rig, place_for
 
 KINDS = ["memory", "sqlite", "postgres"]
@@ -14,7 +14,7 @@ KINDS = ["memory", "sqlite", "postgres"]
 
 @pytest.fixture(autouse=True)
 def _quick_keys(monkeypatch):
-    monkeypatch.setattr("broker.store.cipher._SCRYPT_COST", 16)
+    monkeypatch.setattr("broker.store.encryption.cipher._SCRYPT_COST", 16)
 
 
 @pytest.fixture(params=KINDS)

@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from broker.store import StoreFull
-from broker.store.sqlite import SqliteStore
+from broker.store.sqlite.store import SqliteStore
 from tests.store.clients import PROTOCOLS, Client, body_of, drain, send
 from tests.support.wait import wait_until
 

@@ -7,7 +7,7 @@ import sqlite3
 import pytest
 
 from broker.store import FORMAT_VERSION, StoreError
-from broker.store.sqlite import SqliteStore
+from broker.store.sqlite.store import SqliteStore
 from tests.store.clients import PROTOCOLS, drain, send
 from tests.store.launcher import trick
 

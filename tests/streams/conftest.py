@@ -12,4 +12,4 @@ def rig(tmp_path):
 def small_chunks(monkeypatch):
     """Ten messages fill a chunk, so that a few hundred cross many edges. None stays in memory once it is full."""
     monkeypatch.setattr("broker.streams.log._MAX_SPAN", 10)
-    monkeypatch.setattr("broker.streams.chunks._CACHE_BYTES", 0)
+    monkeypatch.setattr("broker.store.stream_chunks._CACHE_BYTES", 0)

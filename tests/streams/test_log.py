@@ -21,7 +21,7 @@ KEYS = ("a.x", "a.y", "b.x")
 
 @pytest.mark.parametrize("store", ["memory", "disk", "encrypted"])
 async def test_reading_removes_nothing_and_a_crash_loses_nothing_confirmed(tmp_path, monkeypatch, store):
-    monkeypatch.setattr("broker.store.cipher._SCRYPT_COST", 16)
+    monkeypatch.setattr("broker.store.encryption.cipher._SCRYPT_COST", 16)
     async with StreamRig(None if store == "memory" else tmp_path, ENCRYPTED if store == "encrypted" else None) as rig:
         rig.make()
         await rig.fill(1, 1500, 256)
@@ -187,7 +187,7 @@ async def test_the_space_of_what_is_removed_returns_to_the_disk(rig):
 
 @pytest.mark.parametrize("how", ["purge", "delete"])
 async def test_a_crash_in_a_long_removal_leaves_no_row_and_brings_nothing_back(rig, small_chunks, monkeypatch, how):
-    monkeypatch.setattr("broker.streams.chunks._SWEPT_PER_COMMIT", 2)
+    monkeypatch.setattr("broker.store.stream_chunks._SWEPT_PER_COMMIT", 2)
     async with rig:
         rig.make()
         await rig.fill(1, 200)
@@ -261,7 +261,7 @@ async def test_a_repeat_is_told_the_sequence_number_of_its_original_also_after_a
 
 
 async def test_the_last_of_a_key_is_true_on_return_though_publishing_never_stops(rig, small_chunks, monkeypatch):
-    monkeypatch.setattr("broker.streams.chunks._CACHE_BYTES", 20 * KIB)
+    monkeypatch.setattr("broker.store.stream_chunks._CACHE_BYTES", 20 * KIB)
     monkeypatch.setattr("broker.streams.keys._FILLED_BYTES", 1000)
     monkeypatch.setattr("broker.streams.keys._TABLE_BYTES", 2000)
     async with rig:

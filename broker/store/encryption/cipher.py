@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 
 from broker.store import rows
-from broker.store.keys import AES, CHACHA
+from broker.store.encryption.settings import AES, CHACHA
 
 # A suite fixes the cipher and the whole derivation of keys. Any change to either takes a new number.
 _SUITES: Final = {AES: 1, CHACHA: 2}

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Final
 from msgspec import msgpack
 
 from broker.store import Standing, Store, StoreError, rows
-from broker.store.keys import NO_CIPHER, Encryption
-from broker.store.state import State
+from broker.store.encryption.settings import NO_CIPHER, Encryption
+from broker.store.header import State
 
 if TYPE_CHECKING:
-    from broker.store.cipher import Cipher
+    from broker.store.encryption.cipher import Cipher
 
 log = logging.getLogger("crossdock.store")
 
@@ -96,14 +96,14 @@ def _through(store: Store, cipher: "Cipher | None") -> Store:
 def _new_cipher(wanted: Encryption | None) -> "Cipher | None":
     if wanted is None or wanted.cipher == NO_CIPHER:
         return None
-    from broker.store.cipher import Cipher
+    from broker.store.encryption.cipher import Cipher
 
     return Cipher.new(wanted.key, wanted.cipher)
 
 
 def _find_cipher(header: bytes, wanted: Encryption) -> tuple["Cipher", bool]:
     """The cipher that the store has now, and whether its key is an old one."""
-    from broker.store.cipher import Cipher, Label
+    from broker.store.encryption.cipher import Cipher, Label
 
     label = Label.of(header)
     if label is None:

@@ -1,24 +1,62 @@
-"""Which message ids have passed lately, as packed digests.
+"""Which message ids have passed lately, as packed digests, and how a repeat is told from a conflict."""
 
-Each id is a 24-byte record: a digest of the id, a digest of the content and origin, and an ordinal. In memory the
-records sit in buckets that are searched as bytes; on disk in generations, oldest first.
-"""
-
+import json
 import logging
+import re
 import struct
 from collections import deque
 from enum import Enum
+from functools import lru_cache
 from typing import Final
 
 from msgspec import msgpack
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
-from broker.fingerprint import header_fingerprint
 from broker.model.message import Message
-from broker.model.properties import NATS, properties_of
+from broker.model.properties import NATS, NEUTRAL, properties_of
 from broker.model.settings import Compare, DedupSettings
 from broker.store import rows
 from broker.store.journal import Journal
+
+# These differ between two sendings of one message. Names are compared in lower case.
+_OF_TRACING: Final = (
+    r"traceparent|tracestate|baggage|b3|x-b3-.*|uber-trace-id|uberctx-.*|ot-tracer-.*|ot-baggage-.*|sentry-trace"
+    r"|x-amzn-trace-id|awstraceheader|x-cloud-trace-context|grpc-trace-bin|diagnostic-id|x-request-id|x-datadog-.*"
+    r"|dd-pathway-ctx.*|newrelic|elastic-apm-traceparent|sw8(-.*)?|x[-_]instana[-_].*|x-dynatrace|dtdtracetaginfo"
+)
+_OF_BROKERS: Final = (
+    r"x-delivery-count|x-acquired-count|x-received-from|x-shovelled.*|x-routed-by|timestamp_in_ms|x-stream-offset"
+    r"|x-routing-key|x-exchange|x-parked-.*|x-crossdock-.*|jmsxdeliverycount|redelivered|redelivery-counter|expires"
+    r"|_amq_.*|x-opt-(enqueued-time|ingress-time|sequence-number|offset|locked-until|lock-token)"
+    r"|nats-(expected-.*|trace-.*|stream|stream-source|subject|sequence|last-sequence|time-stamp|pin-id)"
+)
+_is_incidental: Final = re.compile(f"{_OF_TRACING}|{_OF_BROKERS}", re.IGNORECASE).fullmatch
+_LONGEST_CACHED: Final = 1024
+
+
+def header_fingerprint(message: Message) -> bytes:
+    """Empty for a message without such headers."""
+    raw = message.properties
+    if not raw:
+        return b""
+    if len(raw) > _LONGEST_CACHED:
+        return _fingerprint(message.format, raw)
+    # A publisher's messages mostly differ only in their ids. With the id blanked, one decoding serves them all.
+    if message.id and message.format != NEUTRAL and raw.count(message.id) == 1:
+        raw = raw.replace(message.id, b"0" * len(message.id))
+    return _cached(message.format, raw)
+
+
+def _fingerprint(format: int, raw: bytes) -> bytes:
+    properties = properties_of(Message("", b"", b"", format, raw))
+    kept = {name: value for name, value in properties.headers.items() if not _is_incidental(name)}
+    # These two say what the message is and what it answers. Some protocols carry them as headers.
+    content = [kept, properties.type, properties.correlation_id]
+    return json.dumps(content, sort_keys=True, default=repr).encode() if any(content) else b""
+
+
+_cached: Final = lru_cache(maxsize=256)(_fingerprint)
+
 
 log = logging.getLogger("crossdock.store")
 

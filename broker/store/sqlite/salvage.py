@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Final
 
 from broker.store import StoreError, rows
-from broker.store.database import (
+from broker.store.sqlite.file import (
     DAMAGED_NAME,
     SALVAGE_DRAFT_NAME,
     SELECT_ROWS,

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Final
 
 from broker.store import Standing, StoreError, StoreFull
-from broker.store.database import (
+from broker.store.rows import LAST_ROW, RECORD, STATE
+from broker.store.sqlite.file import (
     DAMAGED_NAME,
     DATABASE_NAME,
     PAGE_SIZE,
@@ -25,9 +26,8 @@ from broker.store.database import (
     remove_database,
     sync_folder,
 )
-from broker.store.reserve import RESERVE_NAME, Reserve
-from broker.store.rows import LAST_ROW, RECORD, STATE
-from broker.store.salvage import salvage
+from broker.store.sqlite.reserve import RESERVE_NAME, Reserve
+from broker.store.sqlite.salvage import salvage
 
 log = logging.getLogger("crossdock.store")
 
