@@ -17,11 +17,11 @@ from setuptools.errors import CCompilerError, ExecError, PlatformError
 
 # Compiled, a module keeps no exact annotations, so none of these may define a Struct that is decoded.
 HOT = {
-    "broker": "admission backlog bodies defining exchange inflight intake lane linking paging queue rotation session subscription tenure turns",
+    "broker": "admission backlog defining exchange intake lane linking paging queue rotation session subscription tenure",
     "broker/mesh": "door federation feeds seen",
     "broker/model": "effective memory_cost sender_headers",
+    "broker/runtime": "bodies fair_share in_flight trace_log",
     "broker/store": "blocks dedup entry pages",
-    "broker/trace": "record",
     "adapters/amqp": "connection consuming content convert frames publishing unacked",
     "adapters/ends": "claiming federated local sorting spool streams",
     "adapters/mqtt": "codec connection convert filters gate inbox outbox topics writer",

@@ -6,7 +6,7 @@ from typing import Final
 
 from broker.mesh.returns import Address
 from broker.model.identity import Pace
-from broker.turns import Taker, Turns
+from broker.runtime.fair_share import Taker, Turns
 
 INVITATION_SECONDS: Final = 1800.0
 MAX_INVITATIONS: Final = 20_000

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-from broker.context import Context
 from broker.exchange import Exchange
 from broker.guard import Guard
 from broker.intake import Outcome
@@ -13,6 +12,7 @@ from broker.model.message import Message
 from broker.model.selectors import TOPIC
 from broker.model.topic_syntax import REST
 from broker.rights import EVERY_KEY, Right, within
+from broker.runtime.context import Context
 from broker.vhost import Vhost
 
 

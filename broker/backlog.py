@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable
 from typing import Final
 
-from broker.context import Context
 from broker.lane import Lane
 from broker.paging import report_damage
+from broker.runtime.context import Context
 from broker.store.entry import Entry
 from broker.store.pages import Page
 

@@ -6,8 +6,8 @@ from typing import Final
 from msgspec import Struct
 
 from broker.backlog import Backlog
-from broker.context import Context
 from broker.lane import is_live
+from broker.runtime.context import Context
 from broker.store.blocks import ENVELOPE_BYTES, INDEX_BITS
 from broker.store.entry import Entry
 from broker.store.pages import Packed, Page

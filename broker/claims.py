@@ -4,9 +4,9 @@ from array import array
 from functools import partial
 from typing import Final
 
-from broker.context import Context
 from broker.model.errors import Reason, Refused
 from broker.paging import is_stored, store_transient
+from broker.runtime.context import Context
 from broker.store.entry import Entry
 from broker.store.pages import MAX_CLAIMANTS, MAX_COUNT, SETTLED, Page
 from broker.subscription import Subscription

@@ -8,7 +8,6 @@ from typing import Final, Self
 from msgspec.structs import replace
 
 from broker.accounts import Account
-from broker.context import Context
 from broker.exchange import Place
 from broker.linking import LinkSession
 from broker.model.clock import Clock
@@ -16,6 +15,7 @@ from broker.model.errors import Reason, Refused
 from broker.model.identity import Authenticator, Identity, Login
 from broker.model.settings import DedupSettings, Limits
 from broker.restore import restore
+from broker.runtime.context import Context
 from broker.session import Session
 from broker.store import Store, StoreError
 from broker.store.compaction import keep_store_small

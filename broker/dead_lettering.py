@@ -6,7 +6,6 @@ from typing import Final
 
 from msgspec import Struct
 
-from broker.context import Context
 from broker.dead_letter_backlog import DeadLetterBacklog
 from broker.dead_letter_route import Host, send
 from broker.deadletter import addressed, as_dead_letter, is_parked, queues_in_cycle
@@ -16,7 +15,8 @@ from broker.model.message import Message
 from broker.model.names import MQTT_QUEUES, STOMP_SUBSCRIPTIONS, backlog_name, source_of_backlog
 from broker.model.settings import QueueSettings
 from broker.queue import REJECTED, TOO_LONG, Queue
-from broker.trace import record
+from broker.runtime import trace_log
+from broker.runtime.context import Context
 
 NOT_TAKEN: Final = "no queue took the dead letter"
 
@@ -113,7 +113,7 @@ class DeadLettering:
             state = context.journal.state
             state.last_serial += 1
             letter = as_dead_letter(message, queue.name, reason, state.last_serial, context.clock.wall())
-            context.trace.note_message(record.DEAD_LETTERED, vhost.name, message, queue=queue.name, exchange=name)
+            context.trace.note_message(trace_log.DEAD_LETTERED, vhost.name, message, queue=queue.name, exchange=name)
             if settings.at_least_once:
                 self._send_or_hold(queue, letter, keep)
                 return
@@ -123,7 +123,7 @@ class DeadLettering:
                 if outcome in (ROUTED, Outcome.DUPLICATE):
                     return
             cause = NOT_TAKEN
-            context.trace.note_message(record.DROPPED, vhost.name, message, queue=queue.name, reason=cause)
+            context.trace.note_message(trace_log.DROPPED, vhost.name, message, queue=queue.name, reason=cause)
         queue.dropped[cause] += 1
         context.drops.count(cause, queue.place)
 

@@ -5,7 +5,6 @@ from typing import Final
 
 from msgspec import Struct
 
-from broker.context import Context
 from broker.exchange import MATCH_MODES, Exchange, Place
 from broker.guard import GENERATED, Guard
 from broker.model.effective import redeclared
@@ -15,6 +14,7 @@ from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings,
 from broker.model.stream_settings import STREAM
 from broker.queue import Queue
 from broker.rights import Right
+from broker.runtime.context import Context
 from broker.streams.stream import Stream
 from broker.vhost import Vhost, identity
 

@@ -9,7 +9,6 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from broker.context import Context
 from broker.deadletter import PARKED_BY, PARKED_SUFFIX, as_parked
 from broker.exchange import Exchange, Place, Route, Tap, takes_anything
 from broker.mesh.federation import Arrival, Federation
@@ -21,10 +20,11 @@ from broker.model.settings import TOPIC_EXCHANGE, Conflict, Overflow
 from broker.queue import TOO_LONG, Queue
 from broker.retained import Retained
 from broker.router import Router
+from broker.runtime import trace_log
+from broker.runtime.context import Context
+from broker.runtime.trace_log import EXPLAINED, FRESH, RETAINED
 from broker.store.dedup import DedupWindow, Seen
 from broker.streams.stream import Stream
-from broker.trace import record
-from broker.trace.record import EXPLAINED, FRESH, RETAINED
 
 log = logging.getLogger("crossdock.broker")
 
@@ -138,7 +138,7 @@ class Intake:
     def park(self, owner: str, message: Message, reason: str) -> None:
         """Parking ignores length limits and dedup: it is the last resort."""
         route = Route([self._queue_for(owner + PARKED_SUFFIX)])
-        self._trace.note_message(record.PARKED, self._vhost, message, queue=owner + PARKED_SUFFIX, reason=reason)
+        self._trace.note_message(trace_log.PARKED, self._vhost, message, queue=owner + PARKED_SUFFIX, reason=reason)
         self._put(route.queues, route, as_parked(message, reason, self._state.last_serial + 1), True, True, 0)
 
     def publish_dead_letter(
@@ -167,7 +167,7 @@ class Intake:
         # A link could only stop, and hold up all that follows.
         if not has_room and not self._is_in_transit(message, linked):
             reason = "the room for retained messages is full"
-            self._trace.note_message(record.REFUSED, self._vhost, message, exchange=exchange.name, reason=reason)
+            self._trace.note_message(trace_log.REFUSED, self._vhost, message, exchange=exchange.name, reason=reason)
             return Outcome.REFUSED
         if retains:
             message = self._retained.versioned(message)
@@ -266,7 +266,7 @@ class Intake:
             self._context.drops.count(cause)
             queue, exchange = ("", place.name) if isinstance(place, Exchange) else (place.name, "")
             reason = CONFLICT_REASON if cause == "conflict" else ""
-            kind = record.DROPPED if reason else record.DUPLICATE
+            kind = trace_log.DROPPED if reason else trace_log.DUPLICATE
             self._trace.note_message(kind, self._vhost, message, queue=queue, exchange=exchange, reason=reason)
         for place in screening.conflicts:
             added = {**(message.added or {}), PARKED_BY: "exchange" if isinstance(place, Exchange) else "queue"}
@@ -274,7 +274,7 @@ class Intake:
 
     def _note_full(self, queues: list[Place], message: Message) -> None:
         for queue in queues:
-            self._trace.note_message(record.REFUSED, self._vhost, message, queue=queue.name, reason="it is full")
+            self._trace.note_message(trace_log.REFUSED, self._vhost, message, queue=queue.name, reason="it is full")
 
     def _make_room(self, queue: Place, message: Message, linked: bool) -> bool:
         if isinstance(queue, Stream):
@@ -311,7 +311,7 @@ class Intake:
     def _tell(self, route: Route, message: Message) -> None:
         for tap in route.taps:
             if not _hears(tap, message):
-                self._trace.note_message(record.MISSED, self._vhost, message)
+                self._trace.note_message(trace_log.MISSED, self._vhost, message)
         for group in route.groups:
             first = randrange(len(group))
             for step in range(len(group)):
@@ -319,7 +319,7 @@ class Intake:
                     break
             else:
                 self._context.drops.count("no member of the group had room", "a group of subscribers")
-                self._trace.note_message(record.MISSED, self._vhost, message)
+                self._trace.note_message(trace_log.MISSED, self._vhost, message)
 
 
 def _hears(tap: Tap, message: Message) -> bool:

@@ -12,9 +12,9 @@ from itertools import chain, groupby
 from operator import attrgetter
 from typing import Final
 
-from broker.bodies import HEAVY
-from broker.context import Context
 from broker.paging import discard, one_read, page_in, page_out, read_messages
+from broker.runtime.bodies import HEAVY
+from broker.runtime.context import Context
 from broker.store.blocks import BLOCKS_PER_READ, INDEX_BITS
 from broker.store.entry import Entry
 from broker.store.pages import MAX_ENTRIES, MIN_ENTRIES, MIN_ENTRIES_WHEN_DEEP, SETTLED, Packed, Page

@@ -5,10 +5,10 @@ from collections.abc import Container, Iterable
 from functools import partial
 from typing import Final
 
-from broker.bodies import HEAVY
-from broker.context import Context
 from broker.model.memory_cost import weigh
 from broker.model.message import Message
+from broker.runtime.bodies import HEAVY
+from broker.runtime.context import Context
 from broker.store.blocks import BLOCKS_PER_READ, INDEX_BITS
 from broker.store.entry import Entry
 from broker.store.pages import MAX_ENTRIES

@@ -7,10 +7,8 @@ from functools import partial
 from typing import Final, Protocol
 
 from broker.backlog import Backlog
-from broker.bodies import HEAVY
 from broker.browsing import PEEK_BYTES, Browser
 from broker.claims import Claims, link_of
-from broker.context import Context
 from broker.headroom import Overdraft, within_headroom
 from broker.lane import Lane
 from broker.model.clock import Alarm
@@ -18,13 +16,15 @@ from broker.model.errors import Reason, Refused
 from broker.model.message import Message
 from broker.model.settings import NO_DELIVERY_LIMIT, QUORUM, Overflow, QueueSettings
 from broker.paging import discard
-from broker.rationing import STORED_OVERHEAD
 from broker.rotation import Rotation
+from broker.runtime import trace_log
+from broker.runtime.bodies import HEAVY
+from broker.runtime.context import Context
+from broker.runtime.disk_shares import STORED_OVERHEAD
 from broker.store.dedup import DedupWindow
 from broker.store.entry import Entry
 from broker.store.pages import Page
 from broker.subscription import LAST_RESORT, Consumer, Ending, Settlement, Subscription, Terms
-from broker.trace import record
 from broker.unsettled import Dying, deliver_owed, page_out_held
 
 # Why a message died, in the words of the `x-death` header.
@@ -175,7 +175,7 @@ class Queue:
         if count:
             self._context.drops.count(cause, number=count)
             self._context.trace.note(
-                record.PURGED, self._host.name, (record.EVERY_WAITING,), queue=self.name, reason=cause
+                trace_log.PURGED, self._host.name, (trace_log.EVERY_WAITING,), queue=self.name, reason=cause
             )
         return count
 
@@ -259,16 +259,16 @@ class Queue:
             discard(self._context, entries)
             self.acknowledged += len(entries)
             link = link_of(self.claims.names[entries[0].claimant - 1]) if entries and entries[0].claimant else ""
-            self._note(record.SETTLED if link else record.ACKNOWLEDGED, entries, link)
+            self._note(trace_log.SETTLED if link else trace_log.ACKNOWLEDGED, entries, link)
         elif self.is_deleted:
             discard(self._context, entries)
             self._context.drops.count("queue deleted", number=len(entries))
-            self._note(record.DROPPED, entries, reason="queue deleted")
+            self._note(trace_log.DROPPED, entries, reason="queue deleted")
         elif how is Settlement.REJECT:
             for entry in entries:
                 self._die_in_turn(entry, REJECTED)
         else:
-            self._note(record.REQUEUED, entries)
+            self._note(trace_log.REQUEUED, entries)
             for entry in entries:
                 self._requeue(entry, how is Settlement.RETRY)
             self.wake()
@@ -448,14 +448,14 @@ class Queue:
 
     def _note_delivery(self, subscription: Subscription, entries: list[Entry]) -> None:
         self.delivered += len(entries)
-        terms, kind, link = subscription.terms, record.DELIVERED, ""
+        terms, kind, link = subscription.terms, trace_log.DELIVERED, ""
         if terms.auto_ack:
             self.acknowledged += len(entries)
-            kind = record.CONSUMED
+            kind = trace_log.CONSUMED
         elif terms.claimant and (link := link_of(terms.claimant)):
             if link.startswith("/"):  # this site's own runner says what it does with them
                 return
-            kind = record.SENT
+            kind = trace_log.SENT
         self._context.trace.note_entries(kind, self._host.name, entries, self.name, link, subscription.user)
 
     def _note(self, kind: int, entries: list[Entry], link: str = "", reason: str = "") -> None:
@@ -481,7 +481,7 @@ class Queue:
         """For an entry that was delivered. If it is paged out, its dead letter must wait for the message."""
         if entry.is_paged_out and reason == REJECTED and self.settings.dead_letter_exchange is None:
             discard(self._context, [entry])
-            self._note(record.DROPPED, [entry], "", reason)
+            self._note(trace_log.DROPPED, [entry], "", reason)
             self.dropped[reason] += 1
             self._context.drops.count(reason, self.place)
         elif entry.is_paged_out or (self._dying is not None and self._dying.waiting):
@@ -498,5 +498,7 @@ class Queue:
 
     def _die(self, entry: Entry, reason: str) -> None:
         discard(self._context, [entry])
-        self._note(record.DROPPED if self.settings.dead_letter_exchange is None else record.DIED, [entry], "", reason)
+        self._note(
+            trace_log.DROPPED if self.settings.dead_letter_exchange is None else trace_log.DIED, [entry], "", reason
+        )
         self._host.dead_letter(self, entry.message, entry.durable, reason)

@@ -7,9 +7,9 @@ from typing import Final
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from broker.context import Context
 from broker.model.trace_ids import traced_id
 from broker.queue import Queue
+from broker.runtime.context import Context
 from broker.store.entry import Entry
 from broker.subscription import Ending, Terms
 from broker.vhost import QUEUE_RECORD, Vhost

@@ -6,11 +6,11 @@ from typing import Final
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from broker.context import Context
 from broker.model.memory_cost import weigh
 from broker.model.message import Message
 from broker.model.topic_syntax import LITERAL, ONE, REST
 from broker.model.topics import steps_of, words_of
+from broker.runtime.context import Context
 
 RECORD_KIND: Final = "retained"
 # A site that was away for longer can bring a cleared value back.

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 
 from msgspec import structs
 
-from broker.context import Context
 from broker.defining import Defining, check_depth, check_not_default
 from broker.exchange import Exchange, Listener, Place, Tap
 from broker.intake import ROUTED, Outcome
@@ -19,6 +18,7 @@ from broker.model.sender_headers import may_be_forged
 from broker.model.settings import TOPIC_EXCHANGE, Binding
 from broker.outlet import QueueOutlet
 from broker.rights import Right
+from broker.runtime.context import Context
 from broker.store.entry import Entry
 from broker.streams.door import Streams
 from broker.subscription import Consumer, Subscription, Terms

@@ -7,8 +7,8 @@ from typing import Final, Protocol
 
 from msgspec import Struct
 
+from broker.runtime.fair_share import Turns, moment
 from broker.store.entry import Entry
-from broker.turns import Turns, moment
 
 log = logging.getLogger("crossdock.broker")
 

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable
 from itertools import takewhile
 
-from broker.context import Context
 from broker.paging import discard, one_read, page_in, page_out, report_damage
+from broker.runtime.context import Context
 from broker.store.entry import Entry
 from broker.subscription import Subscription
 

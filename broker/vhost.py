@@ -7,7 +7,6 @@ from typing import Final
 
 from msgspec import Struct, msgpack
 
-from broker.context import Context
 from broker.dead_lettering import DeadLettering
 from broker.exchange import Edge, Exchange, Place, Tap
 from broker.intake import Intake
@@ -21,6 +20,7 @@ from broker.model.stream_settings import StreamSettings
 from broker.queue import Queue
 from broker.retained import Retained
 from broker.router import Router
+from broker.runtime.context import Context
 from broker.streams.cursors import Cursors
 from broker.streams.stream import STREAM_RECORD, Stream, StreamRecord
 

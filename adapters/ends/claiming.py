@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from broker.core import Broker
-from broker.inflight import Share
+from broker.runtime.in_flight import Share
 from broker.session import Session
 from broker.store.entry import Entry
 from broker.subscription import Ending, Subscription, Terms

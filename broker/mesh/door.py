@@ -6,7 +6,6 @@ from typing import Final
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
-from broker.context import Context
 from broker.exchange import Exchange
 from broker.intake import ROUTED, Outcome
 from broker.mesh.federation import Arrival
@@ -17,7 +16,8 @@ from broker.model.message import Errand, Message, Tour
 from broker.model.settings import TOPIC_EXCHANGE
 from broker.model.topic_syntax import REST
 from broker.retained import NO_VERSION, Version
-from broker.trace import record
+from broker.runtime import trace_log
+from broker.runtime.context import Context
 from broker.vhost import Vhost
 
 # Keeps the list within a frame. Values beyond it are sent again and ignored.
@@ -150,7 +150,7 @@ class Arrivals:
 
     def _note_repeat(self, message: Message, reason: str) -> None:
         trace = self._context.trace
-        trace.note_message(record.DUPLICATE, self._vhost.name, message, exchange=message.exchange, reason=reason)
+        trace.note_message(trace_log.DUPLICATE, self._vhost.name, message, exchange=message.exchange, reason=reason)
 
 
 def check_federable(exchange: str) -> None:

@@ -7,7 +7,6 @@ from typing import Final
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from broker.context import Context
 from broker.mesh import returns, seen
 from broker.mesh.feeds import Feed, Mesh, has_passed
 from broker.mesh.interest import Ways
@@ -18,6 +17,7 @@ from broker.model.settings import TOPIC_EXCHANGE, Federating
 from broker.queue import Queue
 from broker.retained import Retained
 from broker.router import Router
+from broker.runtime.context import Context
 from broker.store.records import Records
 
 _RETURNS: Final = "returns"

@@ -5,11 +5,11 @@ from typing import Final
 
 from msgspec import msgpack
 
-from broker.context import Context
 from broker.model.message import Message
 from broker.model.properties import may_want_reply, properties_of
 from broker.model.reply_addresses import TOPIC_AS_QUEUE, queue_behind, reply_as_queue
 from broker.model.settings import TOPIC_EXCHANGE
+from broker.runtime.context import Context
 
 RECORD_KIND: Final = "reply address"
 MAX_ADDRESSES: Final = 50_000

@@ -6,8 +6,8 @@ from typing import Final
 
 from msgspec import Struct, msgpack
 
-from broker.context import Context
 from broker.model.stream_settings import MISSED, ReaderInfo
+from broker.runtime.context import Context
 from broker.streams.stream import Stream
 
 log = logging.getLogger("crossdock.links")

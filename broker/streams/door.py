@@ -6,7 +6,6 @@ from typing import Final
 
 from msgspec import Struct
 
-from broker.context import Context
 from broker.exchange import Exchange, Route
 from broker.intake import ROUTED, Outcome
 from broker.model.equivalence import check_equivalent
@@ -15,6 +14,8 @@ from broker.model.message import Message
 from broker.model.settings import Conflict
 from broker.model.stream_settings import MAX_NAME_BYTES, STREAM, Start, StreamEntry, StreamSettings, name_fault
 from broker.rights import Right
+from broker.runtime.context import Context
+from broker.runtime.trace_log import CONSUMED
 from broker.store.dedup import Seen
 from broker.streams.keys import KeyFilter
 from broker.streams.marks import MAX_MARK_NAME_BYTES
@@ -22,7 +23,6 @@ from broker.streams.reader import Reader, StreamConsumer
 from broker.streams.stream import Stream
 from broker.subscription import UNLIMITED
 from broker.tenure import Tenure
-from broker.trace.record import CONSUMED
 from broker.vhost import Vhost
 
 MAX_CONFIG_BYTES: Final = 1 << 20

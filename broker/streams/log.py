@@ -7,9 +7,9 @@ from typing import Final, TypeVar
 
 from msgspec import Raw, Struct, msgpack
 
-from broker.context import Context
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
+from broker.runtime.context import Context
 from broker.store import StoreError
 from broker.store.stream_chunks import ERASED, Chunk, Index, Rows, strike
 

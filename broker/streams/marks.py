@@ -4,7 +4,7 @@ from typing import Final
 
 from msgspec import Struct, msgpack
 
-from broker.context import Context
+from broker.runtime.context import Context
 
 MARK_RECORD: Final = "stream mark"
 PRODUCER: Final = "producer"

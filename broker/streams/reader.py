@@ -5,12 +5,12 @@ import logging
 from collections.abc import Callable
 from typing import Final, Protocol
 
-from broker.context import Context
 from broker.model.stream_settings import MISSED, ReaderInfo, Start, StartAt, StreamEntry
+from broker.runtime.context import Context
+from broker.runtime.fair_share import moment
 from broker.streams.keys import KeyFilter
 from broker.streams.stream import Stream
 from broker.subscription import UNLIMITED, Ending
-from broker.turns import moment
 
 log = logging.getLogger("crossdock.broker")
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from msgspec import msgpack
 
-from broker.context import Context
 from broker.model.settings import DEFAULT_VHOST
 from broker.model.stream_settings import StreamSettings
+from broker.runtime.context import Context
 from broker.streams.cursors import CURSOR_RECORD, CursorRecord
 from broker.streams.log import ENDS_RECORD, Ends, forget_when_swept
 from broker.streams.marks import MARK_RECORD, PRODUCER, Mark

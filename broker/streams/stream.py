@@ -8,10 +8,10 @@ from typing import Final
 
 from msgspec import Struct
 
-from broker.context import Context
 from broker.model.message import Message
 from broker.model.stream_settings import Batch, ReaderInfo, Start, StartAt, StreamEntry, StreamInfo, StreamSettings
-from broker.rationing import STORED_OVERHEAD
+from broker.runtime.context import Context
+from broker.runtime.disk_shares import STORED_OVERHEAD
 from broker.store.dedup import DedupWindow
 from broker.store.stream_chunks import Chunk, Index
 from broker.streams import keys as by_key

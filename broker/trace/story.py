@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from broker.model.properties import AMQP, MQTT, NATS, STOMP
 from broker.model.trace_ids import Name
 from broker.queue import DELIVERY_LIMIT, EXPIRED, REJECTED, TOO_LONG
-from broker.trace import record
+from broker.runtime import trace_log
 from broker.trace.events import ANSWERED, MOST_EVENTS, RESTRICTED, Account, Event
 from broker.trace.view import View
 
@@ -23,7 +23,14 @@ _DEATHS: Final = {
     REJECTED: ("rejected", "by a consumer of {}"),
     DELIVERY_LIMIT: ("rejected", "by {}, as it was delivered too often"),
 }
-_LEAVING: Final = (record.CONSUMED, record.ACKNOWLEDGED, record.SETTLED, record.DIED, record.DROPPED, record.REPLAYED)
+_LEAVING: Final = (
+    trace_log.CONSUMED,
+    trace_log.ACKNOWLEDGED,
+    trace_log.SETTLED,
+    trace_log.DIED,
+    trace_log.DROPPED,
+    trace_log.REPLAYED,
+)
 
 
 class Arrival(Struct):
@@ -65,7 +72,7 @@ class Story:
         self._inside: Counter[tuple[str, str]] = Counter()
         self._held: Counter[tuple[str, str]] = Counter()
 
-    async def read(self, source: record.Record, has_messages: Callable[[str, str], bool]) -> Account:
+    async def read(self, source: trace_log.Record, has_messages: Callable[[str, str], bool]) -> Account:
         """`has_messages` gets a vhost and a queue."""
         since, aged_out = source.since, source.has_aged_out
         await source.search(self._wanted, self._found)
@@ -76,17 +83,17 @@ class Story:
         if self._total > len(events):
             notes.append(f"{self._total - len(events)} events in the middle are left out")
         waiting = [self._view.shown(queue) for vhost, queue in self._inside if has_messages(vhost, queue)]
-        waiting = waiting[: record.QUEUES_NAMED]
+        waiting = waiting[: trace_log.QUEUES_NAMED]
         return Account(self._site, state, [], since, aged_out, waiting, "; ".join(notes), events)
 
     def _wanted(self) -> Sequence[Name]:
-        return [*self._names, record.EVERY_WAITING] if self._inside else self._names
+        return [*self._names, trace_log.EVERY_WAITING] if self._inside else self._names
 
     def _found(self, at: int, row: list[Any]) -> None:
         kind, *fields = row
         if not self._view.has_vhost(fields[0]):
             return
-        if kind == record.ARRIVED:
+        if kind == trace_log.ARRIVED:
             arrival = Arrival(*fields)
             keys = Counter([key for name, key in zip(arrival.names, arrival.keys, strict=True) if name in self._names])
             for key, count in keys.items():
@@ -102,7 +109,7 @@ class Story:
             return
         shown_key = _cut(key.decode(errors="backslashreplace"))
         base = Event(at, row.vhost, "", "", _cut(row.exchange), shown_key, count=count)
-        if row.flags & record.FRESH:
+        if row.flags & trace_log.FRESH:
             self._add(self._accepted(base, row))
         for queue in queues:
             self._inside[row.vhost, queue] += count
@@ -114,12 +121,12 @@ class Story:
             places.append(f"{row.queue_count - len(places)} more queues")
         if view.guard is None and row.listeners:
             places.append(_counted(row.listeners, "subscriber"))
-        if row.flags & record.RETAINED:
+        if row.flags & trace_log.RETAINED:
             places.append("the retained values")
         if places or row.queue_count or row.listeners:
             text = f"to {_listed(places)}" if places else "to what this user may not see"
             self._add(replace(base, event="routed", text=text, queues=queues))
-        elif not row.flags & record.EXPLAINED:
+        elif not row.flags & trace_log.EXPLAINED:
             lacking = (
                 f"no binding of exchange {base.exchange!r} matches the key" if row.exchange else "no queue is named"
             )
@@ -144,14 +151,14 @@ class Story:
         owner, slash, link = row.link.partition("/")
         if not is_visible or (row.link and not view.has_site(owner if slash else "")):
             return
-        if kind == record.PURGED:
+        if kind == trace_log.PURGED:
             count = self._inside[place] - self._held[place]
         else:
             count = sum([row.names.count(name) for name in self._names])
         if count <= 0:
             return
         self._follow(kind, place, count)
-        if kind == record.MISSED:
+        if kind == trace_log.MISSED:
             self._take_back_delivery(count)
             return
         event = Event(at, row.vhost, "", "", row.exchange or None, queue=view.shown(row.queue), count=count)
@@ -163,12 +170,12 @@ class Story:
         self._add(event)
 
     def _follow(self, kind: int, place: tuple[str, str], count: int) -> None:
-        if kind in (record.DELIVERED, record.SENT) and place[1]:
+        if kind in (trace_log.DELIVERED, trace_log.SENT) and place[1]:
             self._held[place] += count
             self._inside[place] = max(self._inside[place], self._held[place])
-        elif kind == record.REQUEUED or kind in _LEAVING:
+        elif kind == trace_log.REQUEUED or kind in _LEAVING:
             self._held[place] = max(self._held[place] - count, 0)
-        if kind in _LEAVING or kind == record.PURGED:
+        if kind in _LEAVING or kind == trace_log.PURGED:
             self._inside[place] -= count
             if self._inside[place] <= 0:
                 del self._inside[place]
@@ -200,23 +207,28 @@ def _words(kind: int, event: Event) -> tuple[str, str]:
     place = queue if event.queue else link if event.link else f"exchange {event.exchange!r}"
     why = f": {event.reason}" if event.reason else ""
     user = f"user {event.user!r}" if event.user else ""
-    if kind in (record.DIED, record.DROPPED) and event.reason in _DEATHS:
+    if kind in (trace_log.DIED, trace_log.DROPPED) and event.reason in _DEATHS:
         name, text = _DEATHS[event.reason]
-        return name, text.format(place) + ("; it is gone, as no dead letter is made" if kind == record.DROPPED else "")
+        return name, text.format(place) + (
+            "; it is gone, as no dead letter is made" if kind == trace_log.DROPPED else ""
+        )
     return {
-        record.REFUSED: ("refused", f"by {place}{why}"),
-        record.DUPLICATE: ("duplicate", f"dropped as a repeat by {event.peer or place}{why}"),
-        record.SENT: ("sent", f"to {event.peer or 'this site'} by {link}"),
-        record.PARKED: ("parked", f"in {place}{why}"),
-        record.REPLAYED: ("replayed", f"from {place} by {user or 'an operator'}{why}"),
-        record.DEAD_LETTERED: ("dead_lettered", f"from {queue} to exchange {event.exchange or ''!r}"),
-        record.DROPPED: ("dropped", f"{'from' if event.queue else 'by'} {place}{why}" + (f" ({user})" if user else "")),
-        record.PURGED: ("purged", f"from {queue}" + ("" if event.reason == "purged" else why)),
-        record.DELIVERED: ("delivered", f"from {queue} to {user or 'a consumer'}"),
-        record.CONSUMED: ("delivered", f"from {queue} to {user or 'a consumer'}, with no acknowledgement to come"),
-        record.ACKNOWLEDGED: ("acknowledged", f"by a consumer of {queue}"),
-        record.SETTLED: ("settled", f"by {link}" + (f", and so left {queue}" if event.queue else "")),
-        record.REQUEUED: ("requeued", f"in {queue}, as its consumer gave it back or left"),
+        trace_log.REFUSED: ("refused", f"by {place}{why}"),
+        trace_log.DUPLICATE: ("duplicate", f"dropped as a repeat by {event.peer or place}{why}"),
+        trace_log.SENT: ("sent", f"to {event.peer or 'this site'} by {link}"),
+        trace_log.PARKED: ("parked", f"in {place}{why}"),
+        trace_log.REPLAYED: ("replayed", f"from {place} by {user or 'an operator'}{why}"),
+        trace_log.DEAD_LETTERED: ("dead_lettered", f"from {queue} to exchange {event.exchange or ''!r}"),
+        trace_log.DROPPED: (
+            "dropped",
+            f"{'from' if event.queue else 'by'} {place}{why}" + (f" ({user})" if user else ""),
+        ),
+        trace_log.PURGED: ("purged", f"from {queue}" + ("" if event.reason == "purged" else why)),
+        trace_log.DELIVERED: ("delivered", f"from {queue} to {user or 'a consumer'}"),
+        trace_log.CONSUMED: ("delivered", f"from {queue} to {user or 'a consumer'}, with no acknowledgement to come"),
+        trace_log.ACKNOWLEDGED: ("acknowledged", f"by a consumer of {queue}"),
+        trace_log.SETTLED: ("settled", f"by {link}" + (f", and so left {queue}" if event.queue else "")),
+        trace_log.REQUEUED: ("requeued", f"in {queue}, as its consumer gave it back or left"),
     }[kind]
 
 

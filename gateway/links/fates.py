@@ -11,7 +11,7 @@ from broker.deadletter import PARKED_BY
 from broker.model.message import Errand
 from broker.model.settings import TOPIC_EXCHANGE
 from broker.model.trace_ids import traced_id
-from broker.trace import record
+from broker.runtime import trace_log
 from gateway.links.ledger import Ledger
 from gateway.links.repeats import REPEAT
 from gateway.links.replays import direction_of
@@ -35,33 +35,33 @@ class Fates:
 
     def sent(self, rewritten: list[Parcel]) -> None:
         names = [parcel.message.id for parcel in rewritten]
-        self._trace.note(record.SENT, self._shovel.vhost, names, link=self._shovel.name, peer=self.peer)
+        self._trace.note(trace_log.SENT, self._shovel.vhost, names, link=self._shovel.name, peer=self.peer)
 
     def settled(self, parcels: Iterable[Parcel]) -> None:
         names = [traced_id(parcel.message, parcel.serial, self._store) for parcel in parcels]
-        self._trace.note(record.SETTLED, self._shovel.vhost, names, link=self._shovel.name)
+        self._trace.note(trace_log.SETTLED, self._shovel.vhost, names, link=self._shovel.name)
 
     def stop(self, parcel: Parcel, stop: Stop) -> None:
         if stop is REPEAT:
             self._ledger.count_duplicate()
-            self._note(record.DUPLICATE, parcel)
+            self._note(trace_log.DUPLICATE, parcel)
         elif stop.action is Action.PARK or parcel.serial in self._replays:
             self._park(parcel, stop.reason)
         else:
             self._ledger.drop(stop.reason, is_routine=stop.reason == "echo")
-            self._note(record.DROPPED, parcel, stop.reason)
+            self._note(trace_log.DROPPED, parcel, stop.reason)
 
     def befell(self, parcel: Parcel, mishap: Mishap) -> None:
         to, reason = self._shovel.destination, mishap.reason or mishap.fate.value
         if mishap.fate is Fate.DUPLICATE:
             self._ledger.tally.duplicates += 1
-            self._note(record.DUPLICATE, parcel, peer=self.peer)
+            self._note(trace_log.DUPLICATE, parcel, peer=self.peer)
         elif mishap.fate is Fate.UNROUTABLE and to.unroutable is Unroutable.DROP and parcel.serial not in self._replays:
             is_routine = to.exchange == TOPIC_EXCHANGE or self._shovel.federating is not None
             self._ledger.drop("unroutable", is_routine)
             if self._shovel.federating is None:
                 self._ledger.count_unheard()
-            self._note(record.DROPPED, parcel, reason)
+            self._note(trace_log.DROPPED, parcel, reason)
         else:
             self._park(parcel, reason)
 

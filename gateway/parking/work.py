@@ -12,9 +12,9 @@ from broker.model.message import Errand, Message, Tour
 from broker.model.trace_ids import traced_id
 from broker.queue import Queue
 from broker.rights import Right
+from broker.runtime import trace_log
 from broker.scope import OutOfScope, Scope
 from broker.store.entry import Entry
-from broker.trace import record
 from broker.vhost import Vhost
 from gateway.links.fates import REPLY_MARK
 from gateway.links.replays import direction_of, replay_queue
@@ -114,7 +114,7 @@ class Work:
         if entries:
             self._queue.dropped[DROP_CAUSE] += len(entries)
             self._broker.drops.count(DROP_CAUSE, self._queue.place, len(entries))
-            self._note(record.DROPPED, entries, "on an operator's order")
+            self._note(trace_log.DROPPED, entries, "on an operator's order")
         return entries
 
     def _replay(self, entries: list[Entry], choice: ReplayChoice) -> list[Entry]:
@@ -155,7 +155,7 @@ class Work:
             target.run()
             if not target.has_room(len(message.body)):
                 raise Stays(f"queue {target.name!r} is full")
-        self._note(record.REPLAYED, [entry], "with a correction" if choice.change else "")
+        self._note(trace_log.REPLAYED, [entry], "with a correction" if choice.change else "")
         message.attempt = self._state.last_serial + 1
         outcome = self._vhost.intake.enqueue(target, message, True, True, 0)
         if outcome is not ROUTED:
@@ -173,7 +173,7 @@ class Work:
             raise Stays(f"a queue bound to {cause.source} is full")
         if outcome is not ROUTED:
             raise Stays(f"{cause.source} did not take it: {outcome.value}")
-        self._note(record.REPLAYED, [entry], f"into {cause.source}")
+        self._note(trace_log.REPLAYED, [entry], f"into {cause.source}")
 
     def _settled(self, cause: Cause) -> Cause:
         """An earlier version did not say whether a link, a queue or an exchange had parked a conflict."""

@@ -3,10 +3,10 @@
 import asyncio
 from functools import partial
 
-from broker.inflight import InFlight, Share
 from broker.intake import Outcome
 from broker.model.message import Hop
 from broker.model.settings import Limits, Overflow
+from broker.runtime.in_flight import InFlight, Share
 from broker.subscription import Settlement, Terms
 from tests.core.rig import KIB, MIB, Collector, message, number_of
 

@@ -10,13 +10,13 @@ from adapters.ends.local import LocalSource
 from adapters.ends.receipts import Receipts
 from adapters.site.hosted import HostedDestination
 from adapters.site.server import Visit
-from broker import flow
 from broker.intake import Intake
 from broker.mesh import feeds, interest, seen
 from broker.mesh.door import Departures
 from broker.mesh.federation import Federation
 from broker.queue import Queue
 from broker.retained import Retained
+from broker.runtime import backpressure
 from broker.store.journal import Journal
 from broker.store.records import Records
 from broker.subscription import Settlement
@@ -151,7 +151,7 @@ def a_message_enters_only_the_queues_with_room(patch):
 
 @omission("disks", 0, "unrest")
 def links_are_blocked_with_the_publishers(patch):
-    patch.setattr(flow, "_LINK_RESERVE", 0)
+    patch.setattr(backpressure, "_LINK_RESERVE", 0)
 
 
 @omission("exchanges", 0, "repeat")

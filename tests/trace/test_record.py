@@ -6,7 +6,7 @@ import secrets
 from msgspec.structs import replace
 
 from broker.model.message import Message
-from broker.trace import record
+from broker.runtime import trace_log
 from broker.trace.events import MOST_EVENTS
 from broker.trace.story import Story
 from broker.trace.view import View
@@ -41,7 +41,9 @@ async def test_a_wide_fan_out_is_told_in_part():
             rig.declare(f"q{number}", fanout=True)
         rig.session.publish(Message("amq.fanout", b"", b"0000000.", id=b"wide"))
         for number in range(300):
-            rig.broker.context.trace.note(record.CONSUMED, "/", [b"wide"], queue=f"q{number}", user="not UTF-8: \udcff")
+            rig.broker.context.trace.note(
+                trace_log.CONSUMED, "/", [b"wide"], queue=f"q{number}", user="not UTF-8: \udcff"
+            )
         account = await account_of(rig, b"wide")
         assert account.events[1].text.endswith("and 295 more queues")
         assert (len(account.events), account.events[-1].queue) == (MOST_EVENTS, "q299")

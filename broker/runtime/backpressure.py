@@ -5,10 +5,10 @@ import logging
 from collections.abc import Callable
 from typing import Final
 
-from broker.bodies import Bodies
-from broker.inflight import InFlight
 from broker.model.settings import Limits
-from broker.rationing import Rationing
+from broker.runtime.bodies import Bodies
+from broker.runtime.disk_shares import Rationing
+from broker.runtime.in_flight import InFlight
 from broker.store.journal import Journal
 
 log = logging.getLogger("crossdock.flow")

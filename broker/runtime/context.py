@@ -5,18 +5,18 @@ import sys
 from collections.abc import Callable, Coroutine
 from typing import Any, Final
 
-from broker.flow import Flow
 from broker.model.clock import Clock
 from broker.model.drops import Drops
 from broker.model.settings import Limits
+from broker.runtime.backpressure import Flow
+from broker.runtime.fair_share import Turns
+from broker.runtime.trace_log import Record
 from broker.store import Store
 from broker.store.dedup import DedupWindows
 from broker.store.journal import Journal
 from broker.store.pages import Pages
 from broker.store.records import Records
 from broker.store.stream_chunks import Shelf
-from broker.trace.record import Record
-from broker.turns import Turns
 
 _LOADS_AT_ONCE: Final = 4
 
