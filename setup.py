@@ -17,9 +17,10 @@ from setuptools.errors import CCompilerError, ExecError, PlatformError
 
 # Compiled, a module keeps no exact annotations, so none of these may define a Struct that is decoded.
 HOT = {
-    "broker": "admission backlog defining exchange intake lane linking paging queue rotation session subscription tenure",
+    "broker": "admission defining exchange intake linking session tenure",
     "broker/mesh": "door federation feeds seen",
     "broker/model": "effective memory_cost sender_headers",
+    "broker/queues": "backlog paged_fifo paging queue round_robin subscription",
     "broker/runtime": "bodies fair_share in_flight trace_log",
     "broker/store": "blocks dedup entry pages",
     "adapters/amqp": "connection consuming content convert frames publishing unacked",

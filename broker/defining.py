@@ -12,7 +12,7 @@ from broker.model.equivalence import check_equivalent
 from broker.model.errors import Inequivalent, Reason, Refused
 from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, ExchangeType, QueueSettings
 from broker.model.stream_settings import STREAM
-from broker.queue import Queue
+from broker.queues.queue import Queue
 from broker.rights import Right
 from broker.runtime.context import Context
 from broker.streams.stream import Stream

@@ -11,7 +11,7 @@ from broker.model.properties import properties_of
 from broker.model.selectors import selector_of
 from broker.model.settings import Binding, ExchangeSettings, ExchangeType
 from broker.model.topics import TopicTrie
-from broker.queue import Queue
+from broker.queues.queue import Queue
 from broker.store.dedup import DedupWindow
 from broker.streams.stream import Stream
 

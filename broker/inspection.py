@@ -8,10 +8,10 @@ from msgspec import Struct
 from broker.core import Broker
 from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, QueueSettings
 from broker.model.stream_settings import STREAM
-from broker.queue import Queue
+from broker.queues.queue import Queue
+from broker.queues.subscription import Terms
 from broker.session import Session
 from broker.streams.stream import Stream
-from broker.subscription import Terms
 from broker.vhost import Vhost
 
 _OF_A_STREAM: Final = QueueSettings(kind=STREAM, keep_all=True)

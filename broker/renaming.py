@@ -8,10 +8,10 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from broker.model.trace_ids import traced_id
-from broker.queue import Queue
+from broker.queues.queue import Queue
+from broker.queues.subscription import Ending, Terms
 from broker.runtime.context import Context
 from broker.store.entry import Entry
-from broker.subscription import Ending, Terms
 from broker.vhost import QUEUE_RECORD, Vhost
 
 _CLAIMANT: Final = "merge"

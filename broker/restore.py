@@ -7,13 +7,13 @@ from typing import Final
 from msgspec import msgpack
 
 from broker import retained
-from broker.browsing import Browser
-from broker.deadletter import is_parked
 from broker.mesh.federation import restore_federation
 from broker.model.effective import is_lasting
 from broker.model.names import is_parking
 from broker.model.settings import DEFAULT_VHOST, Binding, ExchangeSettings, QueueSettings
-from broker.queue import Queue
+from broker.queues.browser import Browser
+from broker.queues.dead_letter import is_parked
+from broker.queues.queue import Queue
 from broker.runtime.context import Context
 from broker.store.recovery import recover_pages
 from broker.streams.restore import restore_streams

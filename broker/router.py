@@ -6,7 +6,7 @@ from typing import Final
 from broker.exchange import Exchange, Place, Route, Tap
 from broker.model.message import Message
 from broker.model.settings import ExchangeType
-from broker.queue import Queue
+from broker.queues.queue import Queue
 from broker.streams.stream import Stream
 
 # Roughly the bytes that the cached routes may take.

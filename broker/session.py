@@ -17,11 +17,11 @@ from broker.model.message import MAX_KEY, Message
 from broker.model.sender_headers import may_be_forged
 from broker.model.settings import TOPIC_EXCHANGE, Binding
 from broker.outlet import QueueOutlet
+from broker.queues.subscription import Consumer, Subscription, Terms
 from broker.rights import Right
 from broker.runtime.context import Context
 from broker.store.entry import Entry
 from broker.streams.door import Streams
-from broker.subscription import Consumer, Subscription, Terms
 from broker.taps import Taps
 from broker.tenure import Tenure
 from broker.vhost import Vhost

@@ -17,7 +17,7 @@ from broker.model.message import Message
 from broker.model.names import is_parking
 from broker.model.settings import BUILT_IN_EXCHANGES, QUORUM, Binding, ExchangeSettings, QueueSettings
 from broker.model.stream_settings import StreamSettings
-from broker.queue import Queue
+from broker.queues.queue import Queue
 from broker.retained import Retained
 from broker.router import Router
 from broker.runtime.context import Context

@@ -20,9 +20,9 @@ from broker.model.properties import AMQP
 from broker.model.reply_addresses import DIRECT_REPLY
 from broker.model.stream_settings import StreamEntry
 from broker.model.x_arguments import STREAM_OFFSET, Arguments
+from broker.queues.subscription import UNLIMITED, Ending, SharedWindow, Subscription, Terms
 from broker.store.entry import Entry
 from broker.streams.window import Window
-from broker.subscription import UNLIMITED, Ending, SharedWindow, Subscription, Terms
 
 ACK_TIMEOUT_MS: Final = 30 * 60_000
 

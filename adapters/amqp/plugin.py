@@ -5,7 +5,7 @@ from typing import Any, Final
 from msgspec.structs import astuple, replace
 
 from broker.model.message import Hop, Message, Tour
-from broker.subscription import LAST_RESORT
+from broker.queues.subscription import LAST_RESORT
 
 # They ride along through the other broker, so that a site which gets the message from there knows it again.
 PATH_HEADER: Final = "x-crossdock-path"

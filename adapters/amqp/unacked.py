@@ -1,9 +1,9 @@
 """A channel's delivery tags, and the settlements that it has yet to hand to the core."""
 
 from adapters.amqp.errors import precondition_failed
+from broker.queues.subscription import Settlement, Subscription
 from broker.store.entry import Entry
 from broker.streams.window import Window
-from broker.subscription import Settlement, Subscription
 
 Delivery = tuple[Subscription | Window, int]  # with the entry's serial, or its sequence number in a stream
 

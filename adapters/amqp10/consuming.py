@@ -11,8 +11,8 @@ from adapters.transport.text import bytes_text
 from broker.model.errors import Refused
 from broker.model.message import Message
 from broker.model.stream_settings import Start, StartAt, StreamEntry
+from broker.queues.subscription import UNLIMITED, Ending, Settlement, Terms
 from broker.store.entry import Entry
-from broker.subscription import UNLIMITED, Ending, Settlement, Terms
 
 _ACK_TIMEOUT_MS: Final = 30 * 60_000
 _DRAIN_SECONDS: Final = 0.02

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Callable
 
 from broker.core import Broker
+from broker.queues.subscription import Ending, Subscription, Terms
 from broker.runtime.in_flight import Share
 from broker.session import Session
 from broker.store.entry import Entry
-from broker.subscription import Ending, Subscription, Terms
 
 
 class Claimant:

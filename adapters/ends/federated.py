@@ -19,8 +19,8 @@ from broker.mesh.interest import Changes
 from broker.model.errors import Refused
 from broker.model.message import Errand, Message
 from broker.model.settings import Federating
+from broker.queues.subscription import LAST_RESORT
 from broker.store.entry import Entry
-from broker.subscription import LAST_RESORT
 
 # After a start, what the site wanted before still holds this long, for its subscribers to come back.
 GRACE_MS: Final = 60_000

@@ -11,8 +11,8 @@ from broker.core import Broker
 from broker.linking import Depth, LinkSession
 from broker.model.errors import Refused
 from broker.model.settings import QueueSettings
+from broker.queues.subscription import Ending, Subscription, Terms
 from broker.store.entry import Entry
-from broker.subscription import Ending, Subscription, Terms
 
 
 def held_name(link: str) -> str:

@@ -24,8 +24,8 @@ from broker.linking import LinkSession
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
 from broker.model.settings import TOPIC_EXCHANGE, Binding
+from broker.queues.subscription import Ending, Terms
 from broker.store.entry import Entry
-from broker.subscription import Ending, Terms
 
 BYTES_IN_FLIGHT: Final = 16 << 20
 BUFFER_PREFIX: Final = "crossdock."

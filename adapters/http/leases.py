@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Final
 
+from broker.queues.subscription import Settlement, Subscription
 from broker.session import Session
-from broker.subscription import Settlement, Subscription
 
 # What the objects around one lease take.
 _LEASE_WEIGHT: Final = 3000

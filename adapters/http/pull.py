@@ -15,9 +15,9 @@ from adapters.http.logins import Logins
 from adapters.http.traffic import Traffic
 from adapters.http.urls import Options, name_in
 from broker.model.errors import Reason, Refused
+from broker.queues.subscription import Ending, Settlement, Subscription, Terms
 from broker.session import Session
 from broker.store.entry import Entry
-from broker.subscription import Ending, Settlement, Subscription, Terms
 
 MAX_MESSAGES: Final = 1000
 MAX_WAIT_SECONDS: Final = 300

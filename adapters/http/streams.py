@@ -19,10 +19,10 @@ from adapters.http.sse import EventResponse, address_of, event
 from adapters.http.traffic import Traffic
 from adapters.http.urls import Options, name_in
 from broker.model.stream_settings import MISSED, Start, StartAt, StreamEntry, parse_start
+from broker.queues.subscription import Ending
 from broker.session import Session
 from broker.streams.log import size_of
 from broker.streams.stream import Stream
-from broker.subscription import Ending
 
 RANGE_MESSAGES: Final = 100
 MAX_RANGE_MESSAGES: Final = 1000

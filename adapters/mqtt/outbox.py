@@ -12,9 +12,9 @@ from adapters.mqtt.realm import Realm
 from adapters.mqtt.sessions import RELEASED, ClientSession
 from adapters.mqtt.writer import Writer
 from adapters.transport.wire import Wire
+from broker.queues.subscription import Ending, Settlement, Subscription, Terms
 from broker.session import Session
 from broker.store.entry import Entry
-from broker.subscription import Ending, Settlement, Subscription, Terms
 
 log = logging.getLogger("crossdock.clients")
 

@@ -21,8 +21,8 @@ from broker.model.memory_cost import weigh
 from broker.model.message import Message
 from broker.model.settings import TOPIC_EXCHANGE
 from broker.model.x_arguments import inequivalent
+from broker.queues.subscription import Ending
 from broker.session import Session
-from broker.subscription import Ending
 
 _BODY_BEFORE_LOGIN: Final = 1024
 _BEATS_MISSED: Final = 2

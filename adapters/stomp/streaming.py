@@ -5,7 +5,7 @@ import re
 from adapters.stomp.codec import StompError, shown
 from broker.model.stream_settings import Start, StartAt, at_offset, parse_start
 from broker.model.x_arguments import STREAM_OFFSET
-from broker.subscription import UNLIMITED, Terms
+from broker.queues.subscription import UNLIMITED, Terms
 
 
 def check_stream_terms(terms: Terms) -> None:

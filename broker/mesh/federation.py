@@ -14,7 +14,7 @@ from broker.mesh.records import FEED_RECORD, WANT_RECORD, FeedRecord
 from broker.mesh.returns import Address, Addresses, reply_address
 from broker.model.message import Errand, Message, Tour
 from broker.model.settings import TOPIC_EXCHANGE, Federating
-from broker.queue import Queue
+from broker.queues.queue import Queue
 from broker.retained import Retained
 from broker.router import Router
 from broker.runtime.context import Context

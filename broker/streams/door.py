@@ -13,6 +13,7 @@ from broker.model.errors import Inequivalent, Reason, Refused
 from broker.model.message import Message
 from broker.model.settings import Conflict
 from broker.model.stream_settings import MAX_NAME_BYTES, STREAM, Start, StreamEntry, StreamSettings, name_fault
+from broker.queues.subscription import UNLIMITED
 from broker.rights import Right
 from broker.runtime.context import Context
 from broker.runtime.trace_log import CONSUMED
@@ -21,7 +22,6 @@ from broker.streams.keys import KeyFilter
 from broker.streams.marks import MAX_MARK_NAME_BYTES
 from broker.streams.reader import Reader, StreamConsumer
 from broker.streams.stream import Stream
-from broker.subscription import UNLIMITED
 from broker.tenure import Tenure
 from broker.vhost import Vhost
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Final, Protocol
 
 from broker.model.stream_settings import MISSED, ReaderInfo, Start, StartAt, StreamEntry
+from broker.queues.subscription import UNLIMITED, Ending
 from broker.runtime.context import Context
 from broker.runtime.fair_share import moment
 from broker.streams.keys import KeyFilter
 from broker.streams.stream import Stream
-from broker.subscription import UNLIMITED, Ending
 
 log = logging.getLogger("crossdock.broker")
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from broker.model.stream_settings import Start, StreamEntry
+from broker.queues.subscription import Ending, Settlement
 from broker.streams.door import Streams
 from broker.streams.reader import StreamConsumer
-from broker.subscription import Ending, Settlement
 
 
 class Window:

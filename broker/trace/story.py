@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from broker.model.properties import AMQP, MQTT, NATS, STOMP
 from broker.model.trace_ids import Name
-from broker.queue import DELIVERY_LIMIT, EXPIRED, REJECTED, TOO_LONG
+from broker.queues.queue import DELIVERY_LIMIT, EXPIRED, REJECTED, TOO_LONG
 from broker.runtime import trace_log
 from broker.trace.events import ANSWERED, MOST_EVENTS, RESTRICTED, Account, Event
 from broker.trace.view import View

@@ -10,7 +10,7 @@ from adapters.http.convert import to_delivery
 from adapters.http.errors import Failure, invalid, json_response, shown
 from adapters.http.urls import Options, whole_number
 from broker.model.identity import Identity
-from broker.queue import Queue
+from broker.queues.queue import Queue
 from broker.rights import Right
 from broker.scope import Scope
 from broker.tenure import check_vhost

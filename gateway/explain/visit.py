@@ -15,7 +15,7 @@ from broker.exchange import Exchange, Tap
 from broker.mesh.feeds import has_passed
 from broker.model.message import Message, Tour
 from broker.model.settings import QUORUM, TOPIC_EXCHANGE, Binding, ExchangeType
-from broker.queue import Queue
+from broker.queues.queue import Queue
 from gateway.explain.misses import Candidate, matches, nearest, show_headers
 from gateway.explain.network import Flow, Network
 from gateway.explain.sites import Site

@@ -6,7 +6,7 @@ from typing import Final, NamedTuple
 
 from msgspec import msgpack
 
-from broker.queue import Queue
+from broker.queues.queue import Queue
 from broker.vhost import Vhost
 from gateway.figures import counted
 from gateway.health.problem import WARNING, Problem

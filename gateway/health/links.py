@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 
-from broker.deadletter import PARKED_SUFFIX
+from broker.queues.dead_letter import PARKED_SUFFIX
 from gateway.links.federation import merged
 from gateway.links.status import LinkStatus
 from gateway.routes.model import Destination, Direction, Source

@@ -6,7 +6,7 @@ from typing import Final
 from adapters.ends.local import BUFFER_PREFIX
 from broker.core import Broker
 from broker.model.names import MQTT_QUEUES, is_parking
-from broker.queue import Queue
+from broker.queues.queue import Queue
 from gateway.figures import counted, size, span
 from gateway.health.problem import WARNING, Problem
 

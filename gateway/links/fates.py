@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from adapters.ends.contract import Fate, Mishap, Parcel, Supply
 from broker.core import Broker
-from broker.deadletter import PARKED_BY
 from broker.model.message import Errand
 from broker.model.settings import TOPIC_EXCHANGE
 from broker.model.trace_ids import traced_id
+from broker.queues.dead_letter import PARKED_BY
 from broker.runtime import trace_log
 from gateway.links.ledger import Ledger
 from gateway.links.repeats import REPEAT

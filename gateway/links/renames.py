@@ -15,9 +15,9 @@ from adapters.ends.held_queue import held_name
 from adapters.ends.local import buffer_name, claimant_name
 from adapters.ends.specs import DestinationType
 from adapters.site.frames import MOST_ABSORBED
-from broker.claims import REPLAY_CLAIMANT
 from broker.core import Broker
-from broker.deadletter import PARKED_SUFFIX
+from broker.queues.dead_letter import PARKED_SUFFIX
+from broker.queues.in_doubt import REPLAY_CLAIMANT
 from broker.renaming import merge, rename_claimant, rename_queue
 from gateway.links.replays import REPLAY_SUFFIX
 from gateway.links.roster import Roster, StoredNames, remotes_of

@@ -6,13 +6,13 @@ from typing import Final
 from adapters.ends.claiming import Claimant
 from adapters.ends.contract import Parcel
 from adapters.ends.local import BYTES_IN_FLIGHT
-from broker.claims import REPLAY_CLAIMANT
 from broker.core import Broker
-from broker.deadletter import PARKED_SUFFIX
 from broker.linking import LinkSession
 from broker.model.errors import Refused
+from broker.queues.dead_letter import PARKED_SUFFIX
+from broker.queues.in_doubt import REPLAY_CLAIMANT
+from broker.queues.subscription import Ending, Terms
 from broker.store.entry import Entry
-from broker.subscription import Ending, Terms
 from gateway.routes.model import Shovel
 
 REPLAY_SUFFIX: Final = f"{PARKED_SUFFIX}.replay"

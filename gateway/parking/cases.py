@@ -9,12 +9,12 @@ from msgspec import Meta, Struct
 
 from adapters.transport.ids import id_text
 from adapters.transport.text import bytes_text
-from broker.browsing import Browser
 from broker.core import Broker
-from broker.deadletter import PARKED_BY, PARKED_REASON, PARKED_SUFFIX, deaths_of
 from broker.model.message import Message
 from broker.model.trace_ids import traced_id
-from broker.queue import DELIVERY_LIMIT, TOO_LONG, Queue
+from broker.queues.browser import Browser
+from broker.queues.dead_letter import PARKED_BY, PARKED_REASON, PARKED_SUFFIX, deaths_of
+from broker.queues.queue import DELIVERY_LIMIT, TOO_LONG, Queue
 from broker.store.entry import Entry
 
 _BATCH: Final = 1000

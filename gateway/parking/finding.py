@@ -6,12 +6,12 @@ from typing import Final
 from msgspec import Struct
 
 from broker.core import Broker
-from broker.deadletter import PARKED_SUFFIX
 from broker.exchange import Exchange
 from broker.model.message import Message
 from broker.model.names import DEAD_LETTER_BACKLOGS
 from broker.model.settings import ExchangeType
-from broker.queue import Queue
+from broker.queues.dead_letter import PARKED_SUFFIX
+from broker.queues.queue import Queue
 from broker.vhost import Vhost
 from gateway.links.replays import REPLAY_SUFFIX
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from broker.intake import CONFLICT_REASON, ROUTED, Outcome
 from broker.model.message import Errand, Message, Tour
 from broker.model.trace_ids import traced_id
-from broker.queue import Queue
+from broker.queues.queue import Queue
 from broker.rights import Right
 from broker.runtime import trace_log
 from broker.scope import OutOfScope, Scope

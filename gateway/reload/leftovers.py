@@ -10,10 +10,10 @@ from msgspec import msgpack
 from adapters.ends.held_queue import held_name
 from adapters.ends.local import BUFFER_PREFIX, buffer_name
 from broker.core import Broker
-from broker.deadletter import PARKED_SUFFIX
 from broker.exchange import Place
 from broker.model.settings import BUILT_IN_EXCHANGES
-from broker.queue import Queue
+from broker.queues.dead_letter import PARKED_SUFFIX
+from broker.queues.queue import Queue
 from broker.vhost import Vhost
 from gateway.links.replays import replay_queue
 from gateway.links.roster import Roster

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from adapters.ends.local import BUFFER_PREFIX, buffer_name
 from broker.model.names import MQTT_QUEUES
 from broker.model.settings import Overflow
-from broker.queue import Queue
+from broker.queues.queue import Queue
 from gateway.figures import counted, duration
 from gateway.reload import link_risks
 from gateway.reload.outline import Part

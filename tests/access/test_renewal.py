@@ -9,8 +9,8 @@ from broker.model.errors import Refused
 from broker.model.identity import Grants, Identity
 from broker.model.message import Message
 from broker.model.settings import Binding, Limits, QueueSettings
+from broker.queues.subscription import Terms
 from broker.store.memory import MemoryStore
-from broker.subscription import Terms
 
 ENOUGH = Grants(read=("jobs",), subscribe=(b"a.#",))
 

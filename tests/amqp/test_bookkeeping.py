@@ -7,7 +7,7 @@ from broker.model.identity import Identity
 from broker.model.memory_cost import weigh
 from broker.model.message import Message
 from broker.model.settings import QueueSettings
-from broker.subscription import Terms
+from broker.queues.subscription import Terms
 from tests.transport.test_wire import connected, until
 
 

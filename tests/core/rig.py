@@ -8,13 +8,13 @@ from broker.core import Broker
 from broker.model.clock import Clock
 from broker.model.message import Message
 from broker.model.settings import Binding, Limits, QueueSettings
+from broker.queues.subscription import Terms
 from broker.store import StoreError, StoreFull, rows
 from broker.store.encryption.settings import Encryption
 from broker.store.encryption.store import unlock
 from broker.store.memory import MemoryStore
 from broker.store.postgres.settings import Database
 from broker.store.sqlite.store import SqliteStore
-from broker.subscription import Terms
 from gateway.copying import hold
 
 KIB, MIB = 1 << 10, 1 << 20

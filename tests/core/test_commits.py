@@ -4,7 +4,7 @@ import pytest
 
 from broker.intake import Outcome
 from broker.model.settings import DedupSettings
-from broker.subscription import Terms
+from broker.queues.subscription import Terms
 from tests.core.rig import Collector, Rig, message, place_for
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from broker.intake import Outcome
 from broker.model.settings import DedupSettings
+from broker.queues.subscription import Terms
 from broker.store import StoreError, rows
-from broker.subscription import Terms
 from tests.core.rig import ENCRYPTED, KIB, Collector, Rig, message, place_for
 
 ALL = list(range(300))

@@ -6,8 +6,8 @@ import pytest
 
 from broker.model.settings import Binding, ExchangeSettings, ExchangeType, Overflow
 from broker.model.stream_settings import StreamSettings
+from broker.queues.subscription import Terms
 from broker.store import rows
-from broker.subscription import Terms
 from tests.core.rig import KIB, MIB, Collector, Rig, message, number_of
 
 FULL = {"max_length": 3, "overflow": Overflow.REJECT}

@@ -13,8 +13,8 @@ import pytest
 
 from broker.intake import Outcome
 from broker.model.settings import Limits
+from broker.queues.subscription import Settlement, Terms
 from broker.store.encryption.settings import AES, CHACHA, Encryption
-from broker.subscription import Settlement, Terms
 from tests.core.rig import ENCRYPTED, KIB, MIB, Rig, message, number_of
 
 SEEDS = range(int(os.environ.get("MODEL_SEEDS", "6")))

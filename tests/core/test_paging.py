@@ -1,8 +1,8 @@
 """What is in memory and what is on disk."""
 
 from broker.model.settings import Limits
+from broker.queues.subscription import Terms
 from broker.store import rows
-from broker.subscription import Terms
 from tests.core.rig import KIB, MIB, Collector, message, number_of
 
 SMALL = Limits(memory=16 * MIB, disk_free=0)

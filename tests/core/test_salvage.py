@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
+from broker.queues.subscription import Terms
 from broker.store import StoreError
 from broker.store.encryption.settings import Encryption
-from broker.subscription import Terms
 from tests.core.rig import ENCRYPTED, KEY, KIB, OTHER_KEY, Rig
 
 PAGE = 16 * KIB

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from broker.model.settings import Limits
+from broker.queues.subscription import Terms
 from broker.store import rows
-from broker.subscription import Terms
 from tests.core.rig import KIB, MIB, Collector, Rig, message
 
 

@@ -6,8 +6,8 @@ from functools import partial
 from broker.intake import Outcome
 from broker.model.message import Hop
 from broker.model.settings import Limits, Overflow
+from broker.queues.subscription import Settlement, Terms
 from broker.runtime.in_flight import InFlight, Share
-from broker.subscription import Settlement, Terms
 from tests.core.rig import KIB, MIB, Collector, message, number_of
 
 SMALL = Limits(memory=16 * MIB, disk_free=0)  # of which messages may take 2.8 MiB

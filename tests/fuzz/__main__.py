@@ -12,7 +12,7 @@ from tests.support.build import BUILD, PROJECT
 
 def main():
     sys.path.insert(0, str(BUILD.resolve()))
-    from broker import queue
+    from broker.queues import queue
     from tests.fuzz.engine import fuzz
     from tests.fuzz.targets import TARGETS
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from broker.subscription import Settlement, Terms
+from broker.queues.subscription import Settlement, Terms
 from tests.core.rig import KIB, Collector, Rig, number_of
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from broker.deadletter import as_parked
+from broker.queues.dead_letter import as_parked
 from tests.amqp.support import x_arguments
 from tests.core.rig import Rig, message
 from tests.links.pairs import link_of

@@ -14,7 +14,7 @@ from adapters.sections.encoding import NULL, TRUE, composite, encode, string, ui
 from adapters.sections.values import Described, Symbol
 from broker.model.identity import Identity, Pace
 from broker.model.stream_settings import Start, StartAt, StreamSettings
-from broker.subscription import SharedWindow, Terms
+from broker.queues.subscription import SharedWindow, Terms
 from tests.amqp import celery_app
 from tests.amqp.support import Bare, unique, url
 from tests.amqp10.clients import Raw as Amqp10

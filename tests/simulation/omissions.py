@@ -14,12 +14,12 @@ from broker.intake import Intake
 from broker.mesh import feeds, interest, seen
 from broker.mesh.door import Departures
 from broker.mesh.federation import Federation
-from broker.queue import Queue
+from broker.queues.queue import Queue
+from broker.queues.subscription import Settlement
 from broker.retained import Retained
 from broker.runtime import backpressure
 from broker.store.journal import Journal
 from broker.store.records import Records
-from broker.subscription import Settlement
 
 
 class Omission(NamedTuple):

@@ -9,8 +9,8 @@ from broker.core import Broker
 from broker.intake import Outcome
 from broker.model.clock import Clock
 from broker.model.identity import Identity
+from broker.queues.subscription import Terms
 from broker.store.memory import MemoryStore
-from broker.subscription import Terms
 from gateway.links.manager import Links
 from gateway.routes.loader import load
 from gateway.topology import declare

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from broker.accounts import Bucket
 from broker.core import Broker
 from broker.model.stream_settings import MISSED, ReaderInfo, StreamEntry
-from broker.queue import DELIVERY_LIMIT, REJECTED
+from broker.queues.queue import DELIVERY_LIMIT, REJECTED
 from broker.streams.consumers import saving
 from broker.streams.consumers.cursor import BATCH, Cursor, read_some
 from broker.streams.consumers.model import NEVER, Acks, ConsumerSettings, Delivery, Member

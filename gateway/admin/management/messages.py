@@ -18,9 +18,9 @@ from broker.intake import Outcome
 from broker.model.errors import Reason, Refused
 from broker.model.memory_cost import weigh
 from broker.model.message import Message
+from broker.queues.subscription import Settlement, Subscription, Terms
 from broker.session import Session
 from broker.store.entry import Entry
-from broker.subscription import Settlement, Subscription, Terms
 from gateway.admin.management.calls import MAX_BODY, Call, Json, Needs, Table, bad_request
 from gateway.admin.management.forms import Table as GivenTable
 from gateway.admin.management.forms import table_in

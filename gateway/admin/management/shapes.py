@@ -13,7 +13,7 @@ from broker.inspection import BindingView, ConnectionView, ConsumerView, Exchang
 from broker.model.settings import CLASSIC, Binding, Declaration, ExchangeSettings, QueueSettings
 from broker.model.stream_settings import STREAM, StreamSettings
 from broker.model.x_arguments import declaration_of
-from broker.subscription import UNLIMITED
+from broker.queues.subscription import UNLIMITED
 from gateway.admin.management.calls import Json
 from gateway.figures import duration
 from gateway.running import Running

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from broker.subscription import Subscription
+from broker.queues.subscription import Subscription
 
 
 class Rotation:

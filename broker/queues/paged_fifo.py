@@ -12,7 +12,7 @@ from itertools import chain, groupby
 from operator import attrgetter
 from typing import Final
 
-from broker.paging import discard, one_read, page_in, page_out, read_messages
+from broker.queues.paging import discard, one_read, page_in, page_out, read_messages
 from broker.runtime.bodies import HEAVY
 from broker.runtime.context import Context
 from broker.store.blocks import BLOCKS_PER_READ, INDEX_BITS

@@ -10,7 +10,7 @@ from broker.model.names import PARKED_SUFFIX as PARKED_SUFFIX
 from broker.model.names import is_parking
 from broker.model.properties import properties_of
 from broker.model.settings import QueueSettings
-from broker.queue import DELIVERY_LIMIT, REJECTED
+from broker.queues.queue import DELIVERY_LIMIT, REJECTED
 
 PARKED_REASON: Final = "x-parked-reason"
 # Where the parking queue's name leaves it open: "queue", "exchange", or a federated link's "in" or "out".

@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Callable
 from itertools import takewhile
 
-from broker.paging import discard, one_read, page_in, page_out, report_damage
+from broker.queues.paging import discard, one_read, page_in, page_out, report_damage
+from broker.queues.subscription import Subscription
 from broker.runtime.context import Context
 from broker.store.entry import Entry
-from broker.subscription import Subscription
 
 
 def page_out_held(context: Context, queue_id: int, subscription: Subscription) -> bool:

@@ -6,17 +6,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import Final, Protocol
 
-from broker.backlog import Backlog
-from broker.browsing import PEEK_BYTES, Browser
-from broker.claims import Claims, link_of
-from broker.headroom import Overdraft, within_headroom
-from broker.lane import Lane
 from broker.model.clock import Alarm
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
 from broker.model.settings import NO_DELIVERY_LIMIT, QUORUM, Overflow, QueueSettings
-from broker.paging import discard
-from broker.rotation import Rotation
+from broker.queues.backlog import Backlog
+from broker.queues.browser import PEEK_BYTES, Browser
+from broker.queues.in_doubt import Claims, link_of
+from broker.queues.overdraft import Overdraft, within_headroom
+from broker.queues.paged_fifo import Lane
+from broker.queues.paging import discard
+from broker.queues.round_robin import Rotation
+from broker.queues.subscription import LAST_RESORT, Consumer, Ending, Settlement, Subscription, Terms
+from broker.queues.unsettled import Dying, deliver_owed, page_out_held
 from broker.runtime import trace_log
 from broker.runtime.bodies import HEAVY
 from broker.runtime.context import Context
@@ -24,8 +26,6 @@ from broker.runtime.disk_shares import STORED_OVERHEAD
 from broker.store.dedup import DedupWindow
 from broker.store.entry import Entry
 from broker.store.pages import Page
-from broker.subscription import LAST_RESORT, Consumer, Ending, Settlement, Subscription, Terms
-from broker.unsettled import Dying, deliver_owed, page_out_held
 
 # Why a message died, in the words of the `x-death` header.
 REJECTED: Final = "rejected"

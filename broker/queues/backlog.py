@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable
 from typing import Final
 
-from broker.lane import Lane
-from broker.paging import report_damage
+from broker.queues.paged_fifo import Lane
+from broker.queues.paging import report_damage
 from broker.runtime.context import Context
 from broker.store.entry import Entry
 from broker.store.pages import Page

@@ -5,8 +5,8 @@ from typing import Final
 
 from msgspec import Struct
 
-from broker.backlog import Backlog
-from broker.lane import is_live
+from broker.queues.backlog import Backlog
+from broker.queues.paged_fifo import is_live
 from broker.runtime.context import Context
 from broker.store.blocks import ENVELOPE_BYTES, INDEX_BITS
 from broker.store.entry import Entry
