@@ -21,7 +21,7 @@ from broker.queues.queue import Queue
 from broker.retained import Retained
 from broker.router import Router
 from broker.runtime.context import Context
-from broker.streams.cursors import Cursors
+from broker.streams.link_cursors import Cursors
 from broker.streams.stream import STREAM_RECORD, Stream, StreamRecord
 
 log = logging.getLogger("crossdock.broker")

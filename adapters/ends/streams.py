@@ -19,7 +19,7 @@ from broker.model.memory_cost import weigh
 from broker.model.message import Message
 from broker.model.stream_settings import Start, StartAt, StreamEntry
 from broker.runtime.in_flight import Share
-from broker.streams.cursors import Cursor
+from broker.streams.link_cursors import Cursor
 from broker.streams.stream import Stream
 
 log = logging.getLogger("crossdock.links")

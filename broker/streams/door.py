@@ -18,8 +18,8 @@ from broker.rights import Right
 from broker.runtime.context import Context
 from broker.runtime.trace_log import CONSUMED
 from broker.store.dedup import Seen
-from broker.streams.keys import KeyFilter
-from broker.streams.marks import MAX_MARK_NAME_BYTES
+from broker.streams.key_index import KeyFilter
+from broker.streams.offsets import MAX_MARK_NAME_BYTES
 from broker.streams.reader import Reader, StreamConsumer
 from broker.streams.stream import Stream
 from broker.tenure import Tenure

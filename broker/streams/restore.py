@@ -8,9 +8,9 @@ from msgspec import msgpack
 from broker.model.settings import DEFAULT_VHOST
 from broker.model.stream_settings import StreamSettings
 from broker.runtime.context import Context
-from broker.streams.cursors import CURSOR_RECORD, CursorRecord
+from broker.streams.link_cursors import CURSOR_RECORD, CursorRecord
 from broker.streams.log import ENDS_RECORD, Ends, forget_when_swept
-from broker.streams.marks import MARK_RECORD, PRODUCER, Mark
+from broker.streams.offsets import MARK_RECORD, PRODUCER, Mark
 from broker.streams.stream import STREAM_RECORD, Stream, StreamRecord
 from broker.vhost import Vhost
 

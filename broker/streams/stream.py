@@ -14,11 +14,11 @@ from broker.runtime.context import Context
 from broker.runtime.disk_shares import STORED_OVERHEAD
 from broker.store.dedup import DedupWindow
 from broker.store.stream_chunks import Chunk, Index
-from broker.streams import keys as by_key
-from broker.streams.keys import KeyFilter, LastByKey
+from broker.streams import key_index as by_key
+from broker.streams.key_index import KeyFilter, LastByKey
 from broker.streams.log import Log, size_of
-from broker.streams.marks import PRODUCER, READER, Marks
-from broker.streams.reading import first_since, read_batch
+from broker.streams.offsets import PRODUCER, READER, Marks
+from broker.streams.seek import first_since, read_batch
 
 logger = logging.getLogger("crossdock.broker")
 

@@ -7,7 +7,7 @@ import time
 import pytest
 from rstream import AMQPMessage, OffsetType, amqp_decoder, schema
 
-from broker.streams.marks import MAX_MARKS
+from broker.streams.offsets import MAX_MARKS
 from tests.reload.operating import reload
 from tests.stream_protocol.clients import (
     NO_STREAM,

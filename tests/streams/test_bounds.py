@@ -8,7 +8,7 @@ import pytest
 from broker.model.errors import Refused
 from broker.streams.consumers.model import NEVER, ConsumerSettings
 from broker.streams.consumers.registry import Consumers
-from broker.streams.keys import KeyFilter
+from broker.streams.key_index import KeyFilter
 from tests.streams.rig import span
 
 
@@ -87,7 +87,7 @@ async def test_past_the_sites_limit_of_pending_messages_each_consumer_still_gets
 
 
 def test_filters_share_the_room_for_what_they_remember(monkeypatch):
-    monkeypatch.setattr("broker.streams.keys._VERDICT_BYTES", 50_000)
+    monkeypatch.setattr("broker.streams.key_index._VERDICT_BYTES", 50_000)
     keys = [b"%d.t" % number for number in range(300)]
     filters = [KeyFilter([b"%d.*" % number]) for number in range(30)]
     tracemalloc.start()

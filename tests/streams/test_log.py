@@ -11,7 +11,7 @@ from broker.model.settings import Binding, Conflict, DedupSettings, Overflow, Qu
 from broker.model.stream_settings import Start, StartAt, StreamSettings, parse_start
 from broker.store import rows
 from broker.streams.door import Receipt
-from broker.streams.keys import KeyFilter
+from broker.streams.key_index import KeyFilter
 from tests.core.rig import DAY, ENCRYPTED, KIB, MIB, Collector, message
 from tests.streams.rig import StreamRig, span
 
@@ -262,8 +262,8 @@ async def test_a_repeat_is_told_the_sequence_number_of_its_original_also_after_a
 
 async def test_the_last_of_a_key_is_true_on_return_though_publishing_never_stops(rig, small_chunks, monkeypatch):
     monkeypatch.setattr("broker.store.stream_chunks._CACHE_BYTES", 20 * KIB)
-    monkeypatch.setattr("broker.streams.keys._FILLED_BYTES", 1000)
-    monkeypatch.setattr("broker.streams.keys._TABLE_BYTES", 2000)
+    monkeypatch.setattr("broker.streams.key_index._FILLED_BYTES", 1000)
+    monkeypatch.setattr("broker.streams.key_index._TABLE_BYTES", 2000)
     async with rig:
         stream, truth = rig.make(), {}
 

@@ -6,7 +6,7 @@ from broker.model.errors import Reason, Refused
 from broker.model.identity import Grants, Identity, Pace
 from broker.model.stream_settings import MISSED, ReaderInfo, Start, StartAt, StreamSettings
 from broker.queues.subscription import Ending
-from broker.streams.keys import KeyFilter
+from broker.streams.key_index import KeyFilter
 from tests.core.rig import Collector, message
 from tests.streams.rig import span
 

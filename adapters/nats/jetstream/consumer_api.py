@@ -16,7 +16,7 @@ from adapters.nats.jetstream.forms import Answer, Count
 from adapters.nats.jetstream.stream_config import read_extras
 from broker.model.errors import Reason, Refused
 from broker.streams.consumers.consumer import Consumer
-from broker.streams.keys import KeyFilter
+from broker.streams.key_index import KeyFilter
 from broker.streams.stream import Stream
 
 _NAMES_PER_PAGE: Final = 1024

@@ -20,7 +20,7 @@ from broker.model.topics import TopicTrie, overlap, steps_of
 from broker.rights import Right
 from broker.streams.consumers.model import MAX_IN_FLIGHT
 from broker.streams.consumers.registry import MAX_CONSUMERS
-from broker.streams.keys import KeyFilter
+from broker.streams.key_index import KeyFilter
 from broker.streams.stream import Stream
 
 _NAMES_PER_PAGE: Final = 1024

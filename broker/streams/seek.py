@@ -8,7 +8,7 @@ from msgspec import msgpack
 from broker.model.message import Message
 from broker.model.stream_settings import Batch, StreamEntry
 from broker.store.stream_chunks import Chunk, Index
-from broker.streams.keys import KeyFilter, matching
+from broker.streams.key_index import KeyFilter, matching
 from broker.streams.log import Log
 
 _CHUNKS_PER_READ: Final = 32
