@@ -18,7 +18,8 @@ from setuptools.errors import CCompilerError, ExecError, PlatformError
 # Compiled, a module keeps no exact annotations, so none of these may define a Struct that is decoded.
 HOT = {
     "broker": "admission defining exchange intake linking session tenure",
-    "broker/mesh": "door federation feeds seen",
+    "broker/federation": "outbound seen",
+    "broker/mesh": "door federation",
     "broker/model": "effective memory_cost sender_headers",
     "broker/queues": "backlog paged_fifo paging queue round_robin subscription",
     "broker/runtime": "bodies fair_share in_flight trace_log",

@@ -4,7 +4,7 @@ import asyncio
 from collections import OrderedDict
 from typing import Final
 
-from broker.mesh.returns import Address
+from broker.federation.reply_routes import Address
 from broker.model.identity import Pace
 from broker.runtime.fair_share import Taker, Turns
 

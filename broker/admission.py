@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from broker.exchange import Exchange
+from broker.federation.interest import MAX_WAYS, Changes
 from broker.guard import Guard
 from broker.intake import Outcome
 from broker.mesh.door import Arrivals, Versions
-from broker.mesh.interest import MAX_WAYS, Changes
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
 from broker.model.selectors import TOPIC

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Final
 
-from broker.downstreams import downstream_of
-from broker.mesh.feeds import Mesh
+from broker.federation.outbound import Mesh
+from broker.federation.rabbitmq import downstream_of
 from broker.model.header_match import headers_match
 from broker.model.message import Message
 from broker.model.properties import properties_of

@@ -6,7 +6,7 @@ from typing import Final
 from urllib.parse import unquote, unquote_to_bytes
 
 from broker.accounts import Account
-from broker.mesh.returns import Address, reply_address
+from broker.federation.reply_routes import Address, reply_address
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity
 from broker.model.message import Errand, Message, Tour

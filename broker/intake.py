@@ -10,8 +10,8 @@ from typing import Final
 from msgspec.structs import replace
 
 from broker.exchange import Exchange, Place, Route, Tap, takes_anything
+from broker.federation.outbound import Mesh
 from broker.mesh.federation import Arrival, Federation
-from broker.mesh.feeds import Mesh
 from broker.model.memory_cost import weigh
 from broker.model.message import Errand, Message
 from broker.model.reply_addresses import QUEUE_AS_TOPIC, TOPIC_AS_QUEUE, queue_behind

@@ -1,4 +1,4 @@
-"""Serving RabbitMQ's federation plugin, for which this site is an upstream. Its bindings are `broker.downstreams`."""
+"""Serving RabbitMQ's federation plugin, for which this site is an upstream. Its bindings are `broker.federation.rabbitmq`."""
 
 from typing import Any, Final
 

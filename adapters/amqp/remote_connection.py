@@ -21,7 +21,7 @@ from adapters.amqp.remote_frames import CHANNEL, Batch, Sorter
 from adapters.ends.contract import WayDown
 from adapters.ends.dialling import CONNECTION_LOST, cause_of, peer_text, tls_context
 from adapters.ends.specs import Remote, RemoteUrl
-from broker.downstreams import site_name
+from broker.federation.rabbitmq import site_name
 
 T = TypeVar("T")
 

@@ -23,7 +23,7 @@ from adapters.amqp.plugin import PATH_HEADER, TOUR_HEADER, path_value
 from adapters.amqp.remote_headers import DEATHS, Target, disarmed, latest_death, may_steer
 from adapters.amqp.tables import MAX_SHORT, check_table, decode_value, encode_value, join_table, split_table
 from adapters.transport.text import bytes_text
-from broker.downstreams import RECEIVED_FROM
+from broker.federation.rabbitmq import RECEIVED_FROM
 from broker.model.message import Hop, Message
 from broker.model.properties import AMQP
 

@@ -13,8 +13,8 @@ from adapters.amqp.remote_source import QueueSource
 from adapters.amqp.remote_wants import Mirror
 from adapters.ends.contract import DestinationListener, Fate, Inlet, Mishap, Parcel, Report, SourceListener, Supply
 from adapters.ends.notes import AllTold, Greeting, Note, Wants
-from broker.mesh.feeds import has_passed
-from broker.mesh.interest import Way
+from broker.federation.interest import Way
+from broker.federation.outbound import has_passed
 from broker.model.message import Errand, Message
 from broker.model.selectors import EVERYTHING
 from broker.model.settings import Federating

@@ -9,8 +9,8 @@ from adapters.amqp.content import HEADERS, join_properties
 from adapters.amqp.plugin import TOUR_HEADER
 from adapters.amqp.remote_convert import checked_fields
 from adapters.amqp.tables import decode_value, encode_value, join_table, long, split_table
-from broker.downstreams import CLUSTER, RECEIVED_FROM, site_in
-from broker.mesh.interest import MAX_HOPS
+from broker.federation.interest import MAX_HOPS
+from broker.federation.rabbitmq import CLUSTER, RECEIVED_FROM, site_in
 from broker.model.message import Hop, Message, Tour
 
 _RECEIVED_FROM: Final = RECEIVED_FROM.encode()

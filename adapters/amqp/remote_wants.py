@@ -7,8 +7,8 @@ from typing import Any, Final
 from adapters.amqp.remote_topology import Binding
 from adapters.amqp.tables import MAX_SHORT, encode_table
 from adapters.ends.notes import Wants
-from broker.downstreams import BOUND_FROM, CLUSTER
-from broker.mesh.interest import MAX_HOPS, Way, Ways
+from broker.federation.interest import MAX_HOPS, Way, Ways
+from broker.federation.rabbitmq import BOUND_FROM, CLUSTER
 from broker.model.selectors import EVERYTHING, TOPIC, arguments_in, narrowed
 from broker.model.settings import DEFAULT_VHOST, Federating
 from broker.model.topic_syntax import LITERAL, ONE, REST

@@ -12,10 +12,10 @@ from adapters.ends.sorting import SortingDestination
 from adapters.ends.specs import DestinationSpec, SourceSpec
 from adapters.ends.streams import StreamDestination, StreamSource
 from broker.core import Broker
+from broker.federation.interest import Changes
 from broker.intake import Outcome
 from broker.linking import LinkSession
 from broker.mesh.door import Arrivals, Departures
-from broker.mesh.interest import Changes
 from broker.model.errors import Refused
 from broker.model.message import Errand, Message
 from broker.model.settings import Federating

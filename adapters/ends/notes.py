@@ -4,7 +4,7 @@ from typing import Annotated, Protocol
 
 from msgspec import Meta, Struct
 
-from broker.mesh.interest import Ways
+from broker.federation.interest import Ways
 from broker.model.selectors import MAX_SELECTOR_BYTES
 from broker.retained import Version
 

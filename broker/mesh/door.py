@@ -7,10 +7,10 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from broker.exchange import Exchange
+from broker.federation.interest import Audience, Changes
+from broker.federation.outbound import Feed, has_passed
 from broker.intake import ROUTED, Outcome
 from broker.mesh.federation import Arrival
-from broker.mesh.feeds import Feed, has_passed
-from broker.mesh.interest import Audience, Changes
 from broker.model.errors import Reason, Refused
 from broker.model.message import Errand, Message, Tour
 from broker.model.settings import TOPIC_EXCHANGE

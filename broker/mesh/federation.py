@@ -7,11 +7,11 @@ from typing import Final
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from broker.mesh import returns, seen
-from broker.mesh.feeds import Feed, Mesh, has_passed
-from broker.mesh.interest import Ways
-from broker.mesh.records import FEED_RECORD, WANT_RECORD, FeedRecord
-from broker.mesh.returns import Address, Addresses, reply_address
+from broker.federation import reply_routes, seen
+from broker.federation.interest import Ways
+from broker.federation.outbound import Feed, Mesh, has_passed
+from broker.federation.records import FEED_RECORD, WANT_RECORD, FeedRecord
+from broker.federation.reply_routes import Address, Addresses, reply_address
 from broker.model.message import Errand, Message, Tour
 from broker.model.settings import TOPIC_EXCHANGE, Federating
 from broker.queues.queue import Queue
@@ -152,7 +152,9 @@ def restore_federation(records: Records, federation_of: Callable[[str], Federati
         vhost, exchange, store, number = msgpack.decode(key, type=tuple[str, str, str, int])
         federation_of(vhost).mesh(exchange).seen.restore(store, number, value)
     # By the time in each, so that the oldest is forgotten first.
-    for key, value in sorted(records.take(returns.RECORD_KIND).items(), key=lambda item: msgpack.decode(item[1])[0]):
+    for key, value in sorted(
+        records.take(reply_routes.RECORD_KIND).items(), key=lambda item: msgpack.decode(item[1])[0]
+    ):
         vhost, purpose, queue = msgpack.decode(key, type=tuple[str, str, bytes])
         federation = federation_of(vhost)
         (federation.returns if purpose == _RETURNS else federation.asked).restore(queue, value)

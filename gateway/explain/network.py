@@ -13,8 +13,8 @@ from adapters.ends.local import LocalDestination, LocalSource, buffer_name
 from adapters.ends.notes import Greeting, Note, Wants
 from adapters.ends.specs import DestinationSpec, Remote, SourceSpec
 from adapters.ends.streams import StreamSource
+from broker.federation.interest import Way
 from broker.linking import LinkSession
-from broker.mesh.interest import Way
 from broker.model.errors import Refused
 from broker.model.selectors import EVERYTHING
 from gateway.explain.files import UNKNOWN_WORD

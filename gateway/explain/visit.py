@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from adapters.ends.contract import Parcel
 from broker.exchange import Exchange, Tap
-from broker.mesh.feeds import has_passed
+from broker.federation.outbound import has_passed
 from broker.model.message import Message, Tour
 from broker.model.settings import QUORUM, TOPIC_EXCHANGE, Binding, ExchangeType
 from broker.queues.queue import Queue

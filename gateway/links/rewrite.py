@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from adapters.ends.contract import Inlet, Parcel, Supply
-from broker.mesh.interest import MAX_HOPS
+from broker.federation.interest import MAX_HOPS
 from broker.model.message import MAX_KEY, Hop, Message, Tour
 from broker.model.sender_headers import unverified
 from gateway.routes.model import Shovel

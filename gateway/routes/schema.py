@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from adapters.ends.specs import DestinationType, Start
-from broker.mesh.interest import MAX_HOPS
+from broker.federation.interest import MAX_HOPS
 from broker.model.settings import CLASSIC, QUORUM, Compare, Conflict, DedupSettings, ExchangeType, Limits, Overflow
 from broker.model.topic_syntax import Spelling
 from gateway.auth.hashes import PasswordHash

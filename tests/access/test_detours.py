@@ -11,7 +11,7 @@ from adapters.ends.specs import Remote, RemoteUrl
 from adapters.sections.inbound import to_message
 from adapters.site import frames
 from adapters.site.sockets import dial
-from broker.mesh.interest import Way
+from broker.federation.interest import Way
 from broker.model.message import Message
 from broker.model.properties import STOMP, Properties, encode_neutral
 from broker.model.settings import Federating

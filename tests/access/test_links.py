@@ -4,7 +4,7 @@ import pytest
 
 from adapters.ends.notes import AskVersions, Versions, Wants
 from adapters.site import frames
-from broker.mesh.interest import Way
+from broker.federation.interest import Way
 from broker.model.message import Errand, Hop, Message, Tour
 from broker.model.properties import Properties, encode_neutral
 from broker.model.settings import Federating

@@ -6,7 +6,7 @@ from msgspec import msgpack
 from adapters.amqp.remote_wants import MAX_BINDINGS, Mirror
 from adapters.amqp.tables import decode_table
 from adapters.ends.notes import Wants
-from broker.mesh.interest import Way
+from broker.federation.interest import Way
 from broker.model.settings import Federating
 
 HERE = (Way(("here",)),)

@@ -3,7 +3,7 @@
 import asyncio
 from typing import NamedTuple
 
-from broker.mesh import seen
+from broker.federation import seen
 from broker.model.message import Message
 from broker.model.properties import Properties, encode_neutral
 from broker.model.settings import Binding

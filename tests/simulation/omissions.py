@@ -10,8 +10,8 @@ from adapters.ends.local import LocalSource
 from adapters.ends.receipts import Receipts
 from adapters.site.hosted import HostedDestination
 from adapters.site.server import Visit
+from broker.federation import interest, outbound, seen
 from broker.intake import Intake
-from broker.mesh import feeds, interest, seen
 from broker.mesh.door import Departures
 from broker.mesh.federation import Federation
 from broker.queues.queue import Queue
@@ -190,7 +190,7 @@ def copies_below_the_floor_are_dropped(patch):
 
 @omission("hops", 9, "loss")
 def a_copy_with_fewer_hops_is_not_forwarded_again(patch):
-    patch.setattr(feeds.Mesh, "counts_hops", False)
+    patch.setattr(outbound.Mesh, "counts_hops", False)
 
 
 @omission("exchanges", 0, "stale want", "unrest")
@@ -202,7 +202,7 @@ def interest_carries_no_path(patch):
 
 @omission("exchanges", 1, "loss")
 def interest_is_not_stored(patch):
-    _never_store(patch, feeds.WANT_RECORD)
+    _never_store(patch, outbound.WANT_RECORD)
 
 
 @omission("exchanges", 1, "stale want")

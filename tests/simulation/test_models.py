@@ -7,8 +7,8 @@ from itertools import product
 import pytest
 from msgspec import msgpack
 
-from broker.mesh import seen
-from broker.mesh.seen import FORGOTTEN, UNSEEN, SeenSet
+from broker.federation import seen
+from broker.federation.seen import FORGOTTEN, UNSEEN, SeenSet
 from broker.model.selectors import TOPIC, narrowed
 from broker.model.topics import covers, overlap, steps_of
 from tests.simulation.topologies import matches

@@ -5,9 +5,9 @@ from typing import Any, Final
 
 from msgspec import msgpack
 
-from broker.mesh.interest import UNLIMITED_REACH, Changes, Interest, Way
-from broker.mesh.records import FEED_RECORD, WANT_RECORD, FeedRecord
-from broker.mesh.seen import SeenSet
+from broker.federation.interest import UNLIMITED_REACH, Changes, Interest, Way
+from broker.federation.records import FEED_RECORD, WANT_RECORD, FeedRecord
+from broker.federation.seen import SeenSet
 from broker.model.header_match import headers_match
 from broker.model.message import Errand, Message
 from broker.model.properties import properties_of

@@ -5,7 +5,7 @@ from typing import Any, Final
 from msgspec import Struct
 from msgspec.structs import replace
 
-from broker.mesh.interest import MAX_HOPS, Way
+from broker.federation.interest import MAX_HOPS, Way
 from broker.model.message import Message
 from broker.model.properties import properties_of
 from broker.model.selectors import selector_of

@@ -1,0 +1,1 @@
+"""Federated exchanges: which site wants what, and each message once."""
