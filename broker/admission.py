@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Sequence
 
-from broker.exchange import Exchange
 from broker.federation.interest import MAX_WAYS, Changes
 from broker.guard import Guard
-from broker.intake import Outcome
 from broker.mesh.door import Arrivals, Versions
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
 from broker.model.selectors import TOPIC
 from broker.model.topic_syntax import REST
 from broker.rights import EVERY_KEY, Right, within
+from broker.routing.exchange import Exchange
+from broker.routing.publish import Outcome
+from broker.routing.vhost import Vhost
 from broker.runtime.context import Context
-from broker.vhost import Vhost
 
 
 def federable(guard: Guard, right: Right, exchange: str, patterns: Sequence[bytes]) -> tuple[bytes, ...]:

@@ -8,20 +8,20 @@ from typing import Final, Self
 from msgspec.structs import replace
 
 from broker.accounts import Account
-from broker.exchange import Place
 from broker.linking import LinkSession
 from broker.model.clock import Clock
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Authenticator, Identity, Login
 from broker.model.settings import DedupSettings, Limits
 from broker.restore import restore
+from broker.routing.exchange import Place
+from broker.routing.vhost import Vhost
 from broker.runtime.context import Context
 from broker.session import Session
 from broker.store import Store, StoreError
 from broker.store.compaction import keep_store_small
 from broker.store.dedup import DedupWindow
 from broker.tenure import Tenure, check_vhost
-from broker.vhost import Vhost
 
 log = logging.getLogger("crossdock.broker")
 

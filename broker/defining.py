@@ -5,7 +5,6 @@ from typing import Final
 
 from msgspec import Struct
 
-from broker.exchange import MATCH_MODES, Exchange, Place
 from broker.guard import GENERATED, Guard
 from broker.model.effective import redeclared
 from broker.model.equivalence import check_equivalent
@@ -14,9 +13,10 @@ from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings,
 from broker.model.stream_settings import STREAM
 from broker.queues.queue import Queue
 from broker.rights import Right
+from broker.routing.exchange import MATCH_MODES, Exchange, Place
+from broker.routing.vhost import Vhost, identity
 from broker.runtime.context import Context
 from broker.streams.stream import Stream
-from broker.vhost import Vhost, identity
 
 _RESERVED: Final = "amq."
 _MOST_LEVELS: Final = 201  # of a pattern, as in MQTT; each costs a node in its exchange's trie

@@ -15,7 +15,7 @@ from broker.model.reply_addresses import DIRECT_REPLY, QUEUE_AS_TOPIC, TOPIC_AS_
 from broker.model.settings import TOPIC_EXCHANGE, Binding, ExchangeSettings, ExchangeType, QueueSettings
 from broker.model.topic_syntax import REST
 from broker.rights import EVERY_KEY, Right, Steps, rights_of, within
-from broker.vhost import Vhost
+from broker.routing.vhost import Vhost
 
 SITE_BUFFERS: Final = "crossdock."
 GENERATED: Final = "amq.gen-"

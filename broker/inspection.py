@@ -10,9 +10,9 @@ from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings,
 from broker.model.stream_settings import STREAM
 from broker.queues.queue import Queue
 from broker.queues.subscription import Terms
+from broker.routing.vhost import Vhost
 from broker.session import Session
 from broker.streams.stream import Stream
-from broker.vhost import Vhost
 
 _OF_A_STREAM: Final = QueueSettings(kind=STREAM, keep_all=True)
 

@@ -8,9 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from broker.admission import GuardedArrivals, federable
-from broker.exchange import Exchange
 from broker.guard import SITE_BUFFERS
-from broker.intake import Outcome
 from broker.mesh.door import Arrivals, Departures, check_federable
 from broker.model.effective import in_route_file, is_lasting, within_limit
 from broker.model.errors import Reason, Refused
@@ -19,8 +17,10 @@ from broker.model.properties import STOMP, may_want_reply, properties_of
 from broker.model.settings import Binding, ExchangeSettings, Federating, QueueSettings
 from broker.renaming import absorb
 from broker.rights import Right
+from broker.routing.exchange import Exchange
+from broker.routing.publish import Outcome
+from broker.routing.vhost import identity
 from broker.session import Session
-from broker.vhost import identity
 
 
 class Depth(Struct, frozen=True):

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Final
 
 from broker.accounts import Account, Bucket
-from broker.exchange import Listener
 from broker.guard import Guard
 from broker.model.drops import Drops
 from broker.model.memory_cost import weigh
 from broker.model.message import Message
+from broker.routing.exchange import Listener
 from broker.store.entry import Entry
 
 HELD_BACK_BYTES: Final = 16 << 20

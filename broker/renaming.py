@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from broker.model.trace_ids import traced_id
 from broker.queues.queue import Queue
 from broker.queues.subscription import Ending, Terms
+from broker.routing.vhost import QUEUE_RECORD, Vhost
 from broker.runtime.context import Context
 from broker.store.entry import Entry
-from broker.vhost import QUEUE_RECORD, Vhost
 
 _CLAIMANT: Final = "merge"
 _PAUSE_SECONDS: Final = 0.001

@@ -6,18 +6,18 @@ from typing import Final
 
 from msgspec import msgpack
 
-from broker import retained
-from broker.mesh.federation import restore_federation
 from broker.model.effective import is_lasting
 from broker.model.names import is_parking
 from broker.model.settings import DEFAULT_VHOST, Binding, ExchangeSettings, QueueSettings
 from broker.queues.browser import Browser
 from broker.queues.dead_letter import is_parked
 from broker.queues.queue import Queue
+from broker.routing import retained
+from broker.routing.federate import restore_federation
+from broker.routing.vhost import BINDING_RECORD, EXCHANGE_RECORD, QUEUE_RECORD, QueueRecord, Vhost
 from broker.runtime.context import Context
 from broker.store.recovery import recover_pages
 from broker.streams.restore import restore_streams
-from broker.vhost import BINDING_RECORD, EXCHANGE_RECORD, QUEUE_RECORD, QueueRecord, Vhost
 
 log = logging.getLogger("crossdock.store")
 

@@ -9,8 +9,6 @@ from collections.abc import Callable, Mapping
 from msgspec import structs
 
 from broker.defining import Defining, check_depth, check_not_default
-from broker.exchange import Exchange, Listener, Place, Tap
-from broker.intake import ROUTED, Outcome
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity
 from broker.model.message import MAX_KEY, Message
@@ -19,12 +17,14 @@ from broker.model.settings import TOPIC_EXCHANGE, Binding
 from broker.outlet import QueueOutlet
 from broker.queues.subscription import Consumer, Subscription, Terms
 from broker.rights import Right
+from broker.routing.exchange import Exchange, Listener, Place, Tap
+from broker.routing.publish import ROUTED, Outcome
+from broker.routing.vhost import Vhost
 from broker.runtime.context import Context
 from broker.store.entry import Entry
 from broker.streams.door import Streams
 from broker.taps import Taps
 from broker.tenure import Tenure
-from broker.vhost import Vhost
 
 
 class Session(Defining):

@@ -6,12 +6,12 @@ from functools import partial
 
 from msgspec import Struct
 
-from broker.exchange import Edge, Exchange, Listener, Tap
 from broker.model.drops import Drops
 from broker.model.reply_addresses import DIRECT_REPLY
 from broker.outlet import TapOutlet
+from broker.routing.exchange import Edge, Exchange, Listener, Tap
+from broker.routing.vhost import Vhost
 from broker.tenure import Tenure
-from broker.vhost import Vhost
 
 
 class _Opened(Struct):

@@ -14,7 +14,7 @@ from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity
 from broker.model.message import Message
 from broker.model.sender_headers import clear_forgery, demote_user_id, set_stamp
-from broker.vhost import Vhost
+from broker.routing.vhost import Vhost
 
 EXPIRED: Final = "the login has expired"
 # The wall clock is read again this often, in case it was set.

@@ -13,7 +13,6 @@ from adapters.amqp.streaming import not_for_streams, start_in, with_offset
 from adapters.amqp.tables import MAX_SHORT, short, utf8
 from adapters.amqp.topology import Topology
 from adapters.amqp.unacked import Unacked
-from broker.exchange import Tap
 from broker.model.errors import Refused
 from broker.model.message import Message
 from broker.model.properties import AMQP
@@ -21,6 +20,7 @@ from broker.model.reply_addresses import DIRECT_REPLY
 from broker.model.stream_settings import StreamEntry
 from broker.model.x_arguments import STREAM_OFFSET, Arguments
 from broker.queues.subscription import UNLIMITED, Ending, SharedWindow, Subscription, Terms
+from broker.routing.exchange import Tap
 from broker.store.entry import Entry
 from broker.streams.window import Window
 

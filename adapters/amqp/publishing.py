@@ -12,11 +12,11 @@ from adapters.amqp.errors import AmqpError, Code, malformed, precondition_failed
 from adapters.amqp.methods import Method, decode_arguments
 from adapters.amqp.port import Port
 from adapters.amqp.unacked import Unacked
-from broker.intake import ROUTED, Outcome
 from broker.model.errors import Refused
 from broker.model.memory_cost import weigh
 from broker.model.message import Message
 from broker.model.reply_addresses import DIRECT_REPLY
+from broker.routing.publish import ROUTED, Outcome
 
 _HEADER_FIELDS: Final = struct.Struct(">HHQ")
 _DIRECT_REPLY: Final = DIRECT_REPLY.encode()

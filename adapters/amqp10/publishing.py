@@ -11,10 +11,10 @@ from adapters.sections.encoding import TRUE, composite, uint
 from adapters.sections.inbound import read_message
 from adapters.sections.layout import MAX_METADATA
 from adapters.sections.values import Malformed, field, number
-from broker.intake import Outcome
 from broker.model.errors import Refused
 from broker.model.memory_cost import weigh
 from broker.model.message import Message
+from broker.routing.publish import Outcome
 
 _CREDIT: Final = 1024
 _ACCEPTED: Final = composite(frames.ACCEPTED)

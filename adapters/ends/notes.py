@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from broker.federation.interest import Ways
 from broker.model.selectors import MAX_SELECTOR_BYTES
-from broker.retained import Version
+from broker.routing.retained import Version
 
 Selector = Annotated[bytes, Meta(min_length=1, max_length=MAX_SELECTOR_BYTES)]
 

@@ -2,8 +2,8 @@
 
 from adapters.ends.contract import DestinationListener, Inlet, Place
 from adapters.ends.local import LocalDestination
-from broker.intake import Outcome
 from broker.model.message import Message
+from broker.routing.publish import Outcome
 
 
 class SortingDestination(LocalDestination):

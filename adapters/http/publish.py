@@ -16,12 +16,12 @@ from adapters.http.traffic import Traffic, blocked
 from adapters.http.urls import Options, name_in, topic_key
 from adapters.transport.ids import id_text
 from adapters.transport.text import text_bytes
-from broker.intake import Outcome
 from broker.model.errors import Reason, Refused
 from broker.model.memory_cost import weigh
 from broker.model.message import Message
 from broker.model.reply_addresses import TOPIC_AS_QUEUE
 from broker.model.settings import TOPIC_EXCHANGE
+from broker.routing.publish import Outcome
 from broker.session import Session
 
 _OPTIONS: Final = ("batch", "priority", "vhost")

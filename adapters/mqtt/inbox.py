@@ -14,10 +14,10 @@ from adapters.mqtt.sessions import ClientSession
 from adapters.mqtt.topics import is_system, key_of
 from adapters.mqtt.writer import MAX_ALIASES, ClientLimits
 from adapters.transport.wire import Wire
-from broker.intake import ROUTED, Outcome
 from broker.model.errors import Reason, Refused
 from broker.model.memory_cost import weigh
 from broker.model.message import Message
+from broker.routing.publish import ROUTED, Outcome
 from broker.session import Session
 
 RECEIVE_MAXIMUM: Final = 1024

@@ -18,12 +18,12 @@ from adapters.mqtt.realm import Realm
 from adapters.mqtt.sessions import ClientSession
 from adapters.mqtt.writer import Writer
 from adapters.transport.wire import Wire
-from broker.exchange import Tap
 from broker.model.errors import Refused
 from broker.model.memory_cost import weigh
 from broker.model.message import Message
 from broker.model.settings import TOPIC_EXCHANGE
 from broker.narrowing import bind_granted, regrant, unbind_granted
+from broker.routing.exchange import Tap
 from broker.session import Session
 
 log = logging.getLogger("crossdock.clients")

@@ -15,9 +15,9 @@ from adapters.nats.subscriber import Shared, Subscriber
 from adapters.transport.wire import Wire
 from adapters.transport.wires import Expulsion
 from broker.core import Broker
-from broker.intake import Outcome
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Login
+from broker.routing.publish import Outcome
 from broker.session import Session
 from broker.streams.door import Streams
 

@@ -8,12 +8,12 @@ from adapters.nats import codec
 from adapters.nats.convert import from_message
 from adapters.nats.subjects import to_key, to_subject
 from adapters.transport.wire import Wire
-from broker.exchange import Tap
 from broker.model.drops import Drops
 from broker.model.message import Message
 from broker.model.properties import NATS
 from broker.model.settings import TOPIC_EXCHANGE
 from broker.model.topics import TopicTrie
+from broker.routing.exchange import Tap
 from broker.session import Session
 
 MAX_SUBSCRIPTIONS: Final = 100_000

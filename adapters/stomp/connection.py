@@ -15,13 +15,13 @@ from adapters.stomp.transactions import Room, Transaction, Transactions
 from adapters.transport.wire import Wire
 from adapters.transport.wires import Expulsion
 from broker.core import Broker
-from broker.intake import Outcome
 from broker.model.errors import Inequivalent, Refused
 from broker.model.memory_cost import weigh
 from broker.model.message import Message
 from broker.model.settings import TOPIC_EXCHANGE
 from broker.model.x_arguments import inequivalent
 from broker.queues.subscription import Ending
+from broker.routing.publish import Outcome
 from broker.session import Session
 
 _BODY_BEFORE_LOGIN: Final = 1024

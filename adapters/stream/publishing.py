@@ -11,8 +11,8 @@ from adapters.stream.codes import Code, StreamError, code_of
 from adapters.stream.convert import to_message
 from adapters.transport.wire import Wire
 from broker.core import Broker
-from broker.intake import Outcome
 from broker.model.errors import Reason, Refused
+from broker.routing.publish import Outcome
 from broker.session import Session
 from broker.streams.stream import Stream
 

@@ -6,19 +6,19 @@ from typing import Final
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
-from broker.exchange import Exchange
 from broker.federation.interest import Audience, Changes
 from broker.federation.outbound import Feed, has_passed
-from broker.intake import ROUTED, Outcome
-from broker.mesh.federation import Arrival
 from broker.model.errors import Reason, Refused
 from broker.model.message import Errand, Message, Tour
 from broker.model.settings import TOPIC_EXCHANGE
 from broker.model.topic_syntax import REST
-from broker.retained import NO_VERSION, Version
+from broker.routing.exchange import Exchange
+from broker.routing.federate import Arrival
+from broker.routing.publish import ROUTED, Outcome
+from broker.routing.retained import NO_VERSION, Version
+from broker.routing.vhost import Vhost
 from broker.runtime import trace_log
 from broker.runtime.context import Context
-from broker.vhost import Vhost
 
 # Keeps the list within a frame. Values beyond it are sent again and ignored.
 MAX_VERSIONS: Final = 100_000

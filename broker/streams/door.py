@@ -6,8 +6,6 @@ from typing import Final
 
 from msgspec import Struct
 
-from broker.exchange import Exchange, Route
-from broker.intake import ROUTED, Outcome
 from broker.model.equivalence import check_equivalent
 from broker.model.errors import Inequivalent, Reason, Refused
 from broker.model.message import Message
@@ -15,6 +13,9 @@ from broker.model.settings import Conflict
 from broker.model.stream_settings import MAX_NAME_BYTES, STREAM, Start, StreamEntry, StreamSettings, name_fault
 from broker.queues.subscription import UNLIMITED
 from broker.rights import Right
+from broker.routing.exchange import Exchange, Route
+from broker.routing.publish import ROUTED, Outcome
+from broker.routing.vhost import Vhost
 from broker.runtime.context import Context
 from broker.runtime.trace_log import CONSUMED
 from broker.store.dedup import Seen
@@ -23,7 +24,6 @@ from broker.streams.offsets import MAX_MARK_NAME_BYTES
 from broker.streams.reader import Reader, StreamConsumer
 from broker.streams.stream import Stream
 from broker.tenure import Tenure
-from broker.vhost import Vhost
 
 MAX_CONFIG_BYTES: Final = 1 << 20
 # Of all of a session's readers. The site keeps a number for each, and no message.

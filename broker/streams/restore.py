@@ -7,12 +7,12 @@ from msgspec import msgpack
 
 from broker.model.settings import DEFAULT_VHOST
 from broker.model.stream_settings import StreamSettings
+from broker.routing.vhost import Vhost
 from broker.runtime.context import Context
 from broker.streams.link_cursors import CURSOR_RECORD, CursorRecord
 from broker.streams.log import ENDS_RECORD, Ends, forget_when_swept
 from broker.streams.offsets import MARK_RECORD, PRODUCER, Mark
 from broker.streams.stream import STREAM_RECORD, Stream, StreamRecord
-from broker.vhost import Vhost
 
 log = logging.getLogger("crossdock.store")
 

@@ -12,9 +12,9 @@ from adapters.http.urls import Options, whole_number
 from broker.model.identity import Identity
 from broker.queues.queue import Queue
 from broker.rights import Right
+from broker.routing.vhost import Vhost
 from broker.scope import Scope
 from broker.tenure import check_vhost
-from broker.vhost import Vhost
 from gateway.admin.bodies import decode_body, read_body
 from gateway.admin.described import body_like, options
 from gateway.admin.gate import Gate

@@ -10,8 +10,8 @@ from broker.linking import LinkSession
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity, Login
 from broker.model.settings import ExchangeSettings, ExchangeType, Limits
+from broker.routing.vhost import Vhost
 from broker.store.memory import MemoryStore
-from broker.vhost import Vhost
 from gateway.auth.identities import identity_of
 from gateway.explain.files import UNKNOWN_WORD
 from gateway.explain.steps import CannotExplain

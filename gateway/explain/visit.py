@@ -11,11 +11,11 @@ from typing import Final, NamedTuple
 from msgspec.structs import replace
 
 from adapters.ends.contract import Parcel
-from broker.exchange import Exchange, Tap
 from broker.federation.outbound import has_passed
 from broker.model.message import Message, Tour
 from broker.model.settings import QUORUM, TOPIC_EXCHANGE, Binding, ExchangeType
 from broker.queues.queue import Queue
+from broker.routing.exchange import Exchange, Tap
 from gateway.explain.misses import Candidate, matches, nearest, show_headers
 from gateway.explain.network import Flow, Network
 from gateway.explain.sites import Site

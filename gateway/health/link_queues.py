@@ -7,7 +7,7 @@ from typing import Final, NamedTuple
 from msgspec import msgpack
 
 from broker.queues.queue import Queue
-from broker.vhost import Vhost
+from broker.routing.vhost import Vhost
 from gateway.figures import counted
 from gateway.health.problem import WARNING, Problem
 from gateway.routes.typos import one_typo_from, stubs_of

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Final
 
 from adapters.ends.contract import Parcel
-from broker.intake import CONFLICT_REASON
 from broker.model.settings import Conflict
+from broker.routing.publish import CONFLICT_REASON
 from broker.store.dedup import NEW, DedupWindow, Seen
 from gateway.links.ledger import Ledger
 from gateway.links.rewrite import Action, Stop

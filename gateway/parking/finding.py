@@ -6,13 +6,13 @@ from typing import Final
 from msgspec import Struct
 
 from broker.core import Broker
-from broker.exchange import Exchange
 from broker.model.message import Message
 from broker.model.names import DEAD_LETTER_BACKLOGS
 from broker.model.settings import ExchangeType
 from broker.queues.dead_letter import PARKED_SUFFIX
 from broker.queues.queue import Queue
-from broker.vhost import Vhost
+from broker.routing.exchange import Exchange
+from broker.routing.vhost import Vhost
 from gateway.links.replays import REPLAY_SUFFIX
 
 PARKING: Final = "parking"

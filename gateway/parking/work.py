@@ -7,15 +7,15 @@ from typing import Annotated, Final
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from broker.intake import CONFLICT_REASON, ROUTED, Outcome
 from broker.model.message import Errand, Message, Tour
 from broker.model.trace_ids import traced_id
 from broker.queues.queue import Queue
 from broker.rights import Right
+from broker.routing.publish import CONFLICT_REASON, ROUTED, Outcome
+from broker.routing.vhost import Vhost
 from broker.runtime import trace_log
 from broker.scope import OutOfScope, Scope
 from broker.store.entry import Entry
-from broker.vhost import Vhost
 from gateway.links.fates import REPLY_MARK
 from gateway.links.replays import direction_of, replay_queue
 from gateway.links.runner import Link

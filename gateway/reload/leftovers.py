@@ -10,11 +10,11 @@ from msgspec import msgpack
 from adapters.ends.held_queue import held_name
 from adapters.ends.local import BUFFER_PREFIX, buffer_name
 from broker.core import Broker
-from broker.exchange import Place
 from broker.model.settings import BUILT_IN_EXCHANGES
 from broker.queues.dead_letter import PARKED_SUFFIX
 from broker.queues.queue import Queue
-from broker.vhost import Vhost
+from broker.routing.exchange import Place
+from broker.routing.vhost import Vhost
 from gateway.links.replays import replay_queue
 from gateway.links.roster import Roster
 from gateway.routes.model import Routes

@@ -5,10 +5,10 @@ from functools import cache
 
 import pytest
 
-from broker.exchange import Edge, Exchange
 from broker.model.message import Message
 from broker.model.settings import Binding, ExchangeSettings, ExchangeType
 from broker.model.topics import TopicTrie
+from broker.routing.exchange import Edge, Exchange
 
 
 @cache

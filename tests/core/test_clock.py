@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from broker.intake import Outcome
 from broker.model.settings import DedupSettings
+from broker.routing.publish import Outcome
 from tests.core.rig import DAY, message
 
 TO_1970 = 60 - time.time()

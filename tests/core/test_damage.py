@@ -2,9 +2,9 @@
 
 import pytest
 
-from broker.intake import Outcome
 from broker.model.settings import DedupSettings
 from broker.queues.subscription import Terms
+from broker.routing.publish import Outcome
 from broker.store import StoreError, rows
 from tests.core.rig import ENCRYPTED, KIB, Collector, Rig, message, place_for
 

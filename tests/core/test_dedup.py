@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from broker.intake import Outcome
 from broker.model.settings import Conflict, DedupSettings, Overflow
+from broker.routing.publish import Outcome
 from broker.store import rows
 from tests.core.rig import message
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import pytest
 
-from broker.intake import Outcome
 from broker.model.settings import Limits
 from broker.queues.subscription import Settlement, Terms
+from broker.routing.publish import Outcome
 from broker.store.encryption.settings import AES, CHACHA, Encryption
 from tests.core.rig import ENCRYPTED, KIB, MIB, Rig, message, number_of
 

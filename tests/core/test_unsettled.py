@@ -3,10 +3,10 @@
 import asyncio
 from functools import partial
 
-from broker.intake import Outcome
 from broker.model.message import Hop
 from broker.model.settings import Limits, Overflow
 from broker.queues.subscription import Settlement, Terms
+from broker.routing.publish import Outcome
 from broker.runtime.in_flight import InFlight, Share
 from tests.core.rig import KIB, MIB, Collector, message, number_of
 

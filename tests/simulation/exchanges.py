@@ -8,7 +8,7 @@ from broker.model.message import Message
 from broker.model.properties import Properties, encode_neutral
 from broker.model.settings import Binding
 from broker.queues.subscription import Terms
-from broker.retained import NO_VERSION
+from broker.routing.retained import NO_VERSION
 from tests.simulation.loop import check
 from tests.simulation.site import name_of
 from tests.simulation.topologies import SHAPES, TREES, federate, matches, neighbours, reach

@@ -6,10 +6,10 @@ from functools import partial
 from typing import NamedTuple
 
 from broker.core import Broker
-from broker.intake import Outcome
 from broker.model.clock import Clock
 from broker.model.identity import Identity
 from broker.queues.subscription import Terms
+from broker.routing.publish import Outcome
 from broker.store.memory import MemoryStore
 from gateway.links.manager import Links
 from gateway.routes.loader import load

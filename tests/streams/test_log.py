@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from broker.intake import Outcome
 from broker.model.errors import Inequivalent, Refused
 from broker.model.settings import Binding, Conflict, DedupSettings, Overflow, QueueSettings
 from broker.model.stream_settings import Start, StartAt, StreamSettings, parse_start
+from broker.routing.publish import Outcome
 from broker.store import rows
 from broker.streams.door import Receipt
 from broker.streams.key_index import KeyFilter

@@ -14,9 +14,9 @@ from adapters.nats.jetstream.forms import shown_name
 from adapters.nats.jetstream.outbox import Outbox
 from adapters.nats.jetstream.stream_config import read_extras
 from adapters.transport.ids import id_text
-from broker.intake import ROUTED, Outcome
 from broker.model.drops import Drops
 from broker.model.message import Message
+from broker.routing.publish import ROUTED, Outcome
 from broker.streams.stream import Stream
 
 LAST_OF_SUBJECT: Final = b"Nats-Expected-Last-Subject-Sequence"

@@ -12,7 +12,7 @@ from adapters.transport.text import bytes_text
 from broker import inspection
 from broker.inspection import BindingView
 from broker.model.settings import Binding
-from broker.vhost import Vhost
+from broker.routing.vhost import Vhost
 from gateway.admin.management import listing, shapes
 from gateway.admin.management.calls import Call, Table, not_found, owned_by_file
 from gateway.admin.management.changes import Changes

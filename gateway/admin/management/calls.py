@@ -15,8 +15,8 @@ from broker.linking import LinkSession
 from broker.model.errors import Inequivalent, Reason, Refused
 from broker.model.identity import Identity
 from broker.model.x_arguments import inequivalent
+from broker.routing.vhost import Vhost
 from broker.scope import Scope
-from broker.vhost import Vhost
 from gateway.running import Running
 
 T = TypeVar("T")

@@ -13,7 +13,6 @@ from msgspec.structs import replace
 from adapters.http.errors import shown
 from adapters.transport.text import text_bytes
 from broker.defining import check_depth, check_not_default
-from broker.exchange import MATCH_MODES, Exchange
 from broker.model.effective import redeclared
 from broker.model.equivalence import check_equivalent
 from broker.model.errors import Inequivalent, Reason, Refused
@@ -22,8 +21,9 @@ from broker.model.stream_settings import STREAM, StreamSettings, name_fault
 from broker.model.x_arguments import exchange_settings, is_stream, queue_settings, stream_settings
 from broker.permissions import Permission, TopicPermission, expanded, matcher
 from broker.rights import Right
+from broker.routing.exchange import MATCH_MODES, Exchange
+from broker.routing.vhost import Vhost, identity
 from broker.scope import Scope
-from broker.vhost import Vhost, identity
 from gateway.admin.management.calls import bad_request, describe, from_refusal, owned_by_file
 from gateway.admin.management.forms import (
     BindingForm,

@@ -14,11 +14,11 @@ from adapters.amqp.tables import MAX_SHORT, decode_table, encode_table
 from adapters.http.errors import json_response, shown
 from adapters.http.traffic import blocked
 from adapters.transport.text import bytes_text, plain_value
-from broker.intake import Outcome
 from broker.model.errors import Reason, Refused
 from broker.model.memory_cost import weigh
 from broker.model.message import Message
 from broker.queues.subscription import Settlement, Subscription, Terms
+from broker.routing.publish import Outcome
 from broker.session import Session
 from broker.store.entry import Entry
 from gateway.admin.management.calls import MAX_BODY, Call, Json, Needs, Table, bad_request

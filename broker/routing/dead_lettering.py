@@ -6,15 +6,15 @@ from typing import Final
 
 from msgspec import Struct
 
-from broker.dead_letter_backlog import DeadLetterBacklog
-from broker.dead_letter_route import Host, send
-from broker.exchange import Place
-from broker.intake import ROUTED, Outcome
 from broker.model.message import Message
 from broker.model.names import MQTT_QUEUES, STOMP_SUBSCRIPTIONS, backlog_name, source_of_backlog
 from broker.model.settings import QueueSettings
 from broker.queues.dead_letter import addressed, as_dead_letter, is_parked, queues_in_cycle
 from broker.queues.queue import REJECTED, TOO_LONG, Queue
+from broker.routing.dead_letter_backlog import DeadLetterBacklog
+from broker.routing.dead_letter_route import Host, send
+from broker.routing.exchange import Place
+from broker.routing.publish import ROUTED, Outcome
 from broker.runtime import trace_log
 from broker.runtime.context import Context
 

@@ -6,14 +6,14 @@ from typing import Final, Protocol
 
 from msgspec import Struct
 
-from broker.exchange import Exchange, Place, Route
-from broker.intake import Intake, Outcome
-from broker.mesh.federation import Federation
 from broker.model.message import Message
 from broker.model.settings import QueueSettings
 from broker.queues.dead_letter import addressed, queues_in_cycle
 from broker.queues.queue import Queue
-from broker.router import Router
+from broker.routing.exchange import Exchange, Place, Route
+from broker.routing.federate import Federation
+from broker.routing.publish import Intake, Outcome
+from broker.routing.router import Router
 from broker.streams.log import size_of
 from broker.streams.stream import Stream
 

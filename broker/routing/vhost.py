@@ -7,10 +7,6 @@ from typing import Final
 
 from msgspec import Struct, msgpack
 
-from broker.dead_lettering import DeadLettering
-from broker.exchange import Edge, Exchange, Place, Tap
-from broker.intake import Intake
-from broker.mesh.federation import Federation
 from broker.model.effective import for_parking, is_lasting, lasting
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
@@ -18,8 +14,12 @@ from broker.model.names import is_parking
 from broker.model.settings import BUILT_IN_EXCHANGES, QUORUM, Binding, ExchangeSettings, QueueSettings
 from broker.model.stream_settings import StreamSettings
 from broker.queues.queue import Queue
-from broker.retained import Retained
-from broker.router import Router
+from broker.routing.dead_lettering import DeadLettering
+from broker.routing.exchange import Edge, Exchange, Place, Tap
+from broker.routing.federate import Federation
+from broker.routing.publish import Intake
+from broker.routing.retained import Retained
+from broker.routing.router import Router
 from broker.runtime.context import Context
 from broker.streams.link_cursors import Cursors
 from broker.streams.stream import STREAM_RECORD, Stream, StreamRecord

@@ -15,8 +15,8 @@ from broker.federation.reply_routes import Address, Addresses, reply_address
 from broker.model.message import Errand, Message, Tour
 from broker.model.settings import TOPIC_EXCHANGE, Federating
 from broker.queues.queue import Queue
-from broker.retained import Retained
-from broker.router import Router
+from broker.routing.retained import Retained
+from broker.routing.router import Router
 from broker.runtime.context import Context
 from broker.store.records import Records
 

@@ -7,11 +7,11 @@ queue. When a change gives one of them a route, the work begins again from the f
 
 from typing import Final
 
-from broker.dead_letter_route import Full, Host, Unrouted, send, targets
-from broker.exchange import Exchange
 from broker.model.message import Message
 from broker.queues.browser import Browser
 from broker.queues.queue import Queue
+from broker.routing.dead_letter_route import Full, Host, Unrouted, send, targets
+from broker.routing.exchange import Exchange
 from broker.runtime.context import Context
 from broker.store.entry import Entry
 

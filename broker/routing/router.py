@@ -3,10 +3,10 @@
 from collections.abc import Callable, Container
 from typing import Final
 
-from broker.exchange import Exchange, Place, Route, Tap
 from broker.model.message import Message
 from broker.model.settings import ExchangeType
 from broker.queues.queue import Queue
+from broker.routing.exchange import Exchange, Place, Route, Tap
 from broker.streams.stream import Stream
 
 # Roughly the bytes that the cached routes may take.

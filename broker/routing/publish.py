@@ -9,17 +9,17 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from broker.exchange import Exchange, Place, Route, Tap, takes_anything
 from broker.federation.outbound import Mesh
-from broker.mesh.federation import Arrival, Federation
 from broker.model.memory_cost import weigh
 from broker.model.message import Errand, Message
 from broker.model.reply_addresses import QUEUE_AS_TOPIC, TOPIC_AS_QUEUE, queue_behind
 from broker.model.settings import TOPIC_EXCHANGE, Conflict, Overflow
 from broker.queues.dead_letter import PARKED_BY, PARKED_SUFFIX, as_parked
 from broker.queues.queue import TOO_LONG, Queue
-from broker.retained import Retained
-from broker.router import Router
+from broker.routing.exchange import Exchange, Place, Route, Tap, takes_anything
+from broker.routing.federate import Arrival, Federation
+from broker.routing.retained import Retained
+from broker.routing.router import Router
 from broker.runtime import trace_log
 from broker.runtime.context import Context
 from broker.runtime.trace_log import EXPLAINED, FRESH, RETAINED
