@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 
+from broker.access.acl import EVERY_KEY, Right, within
+from broker.access.authorizer import Guard
 from broker.federation.interest import MAX_WAYS, Changes
-from broker.guard import Guard
 from broker.mesh.door import Arrivals, Versions
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
 from broker.model.selectors import TOPIC
 from broker.model.topic_syntax import REST
-from broker.rights import EVERY_KEY, Right, within
 from broker.routing.exchange import Exchange
 from broker.routing.publish import Outcome
 from broker.routing.vhost import Vhost

@@ -7,7 +7,7 @@ from typing import Final, Self
 
 from msgspec.structs import replace
 
-from broker.accounts import Account
+from broker.access.user_state import Account
 from broker.linking import LinkSession
 from broker.model.clock import Clock
 from broker.model.errors import Reason, Refused

@@ -7,8 +7,9 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
+from broker.access.acl import Right
+from broker.access.authorizer import SITE_BUFFERS
 from broker.admission import GuardedArrivals, federable
-from broker.guard import SITE_BUFFERS
 from broker.mesh.door import Arrivals, Departures, check_federable
 from broker.model.effective import in_route_file, is_lasting, within_limit
 from broker.model.errors import Reason, Refused
@@ -16,7 +17,6 @@ from broker.model.message import Hop, Message
 from broker.model.properties import STOMP, may_want_reply, properties_of
 from broker.model.settings import Binding, ExchangeSettings, Federating, QueueSettings
 from broker.renaming import absorb
-from broker.rights import Right
 from broker.routing.exchange import Exchange
 from broker.routing.publish import Outcome
 from broker.routing.vhost import identity

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Final
 
-from broker.accounts import Account, Bucket
-from broker.guard import Guard
+from broker.access.authorizer import Guard
+from broker.access.user_state import Account, Bucket
 from broker.model.drops import Drops
 from broker.model.memory_cost import weigh
 from broker.model.message import Message

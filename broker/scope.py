@@ -5,14 +5,14 @@ from collections.abc import Callable
 from msgspec import structs
 
 from broker import inspection
-from broker.accounts import Account
+from broker.access.acl import Right, Rights, rights_of
+from broker.access.authorizer import Guard
+from broker.access.user_state import Account
 from broker.core import Broker
-from broker.guard import Guard
 from broker.inspection import Totals
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity
 from broker.model.settings import BUILT_IN_EXCHANGES, Binding
-from broker.rights import Right, Rights, rights_of
 
 
 class OutOfScope(Refused):

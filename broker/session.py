@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 
 from msgspec import structs
 
+from broker.access.acl import Right
 from broker.defining import Defining, check_depth, check_not_default
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity
@@ -16,7 +17,6 @@ from broker.model.sender_headers import may_be_forged
 from broker.model.settings import TOPIC_EXCHANGE, Binding
 from broker.outlet import QueueOutlet
 from broker.queues.subscription import Consumer, Subscription, Terms
-from broker.rights import Right
 from broker.routing.exchange import Exchange, Listener, Place, Tap
 from broker.routing.publish import ROUTED, Outcome
 from broker.routing.vhost import Vhost

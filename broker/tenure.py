@@ -7,8 +7,8 @@ from typing import Any, Final
 
 from msgspec import Struct
 
-from broker.accounts import Account
-from broker.guard import Guard
+from broker.access.authorizer import Guard
+from broker.access.user_state import Account
 from broker.model.clock import Clock
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity

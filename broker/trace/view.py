@@ -4,11 +4,11 @@ from typing import Final
 
 from msgspec import Struct
 
-from broker.guard import Guard
+from broker.access.acl import Right
+from broker.access.authorizer import Guard
 from broker.model.errors import Refused
 from broker.model.message import Message
 from broker.model.names import STOMP_SUBSCRIPTIONS
-from broker.rights import Right
 
 _NAMED_FOR_CLIENTS: Final = ("amq.mqtt", STOMP_SUBSCRIPTIONS)
 

@@ -9,9 +9,9 @@ from msgspec import structs
 from adapters.http.convert import to_delivery
 from adapters.http.errors import Failure, invalid, json_response, shown
 from adapters.http.urls import Options, whole_number
+from broker.access.acl import Right
 from broker.model.identity import Identity
 from broker.queues.queue import Queue
-from broker.rights import Right
 from broker.routing.vhost import Vhost
 from broker.scope import Scope
 from broker.tenure import check_vhost

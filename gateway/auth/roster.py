@@ -6,8 +6,8 @@ from typing import Final, cast
 
 from msgspec.structs import replace
 
+from broker.access.regex_permissions import Permit
 from broker.model.identity import Identity
-from broker.permissions import Permit
 from gateway.auth.admitted import Admitted, Way, admitted
 from gateway.auth.hashes import PasswordHash, read_hash
 from gateway.auth.identities import EVERYTHING, identity_of, own_site

@@ -7,10 +7,10 @@ from typing import Annotated, Final
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from broker.access.acl import Right
 from broker.model.message import Errand, Message, Tour
 from broker.model.trace_ids import traced_id
 from broker.queues.queue import Queue
-from broker.rights import Right
 from broker.routing.publish import CONFLICT_REASON, ROUTED, Outcome
 from broker.routing.vhost import Vhost
 from broker.runtime import trace_log

@@ -13,11 +13,11 @@ from adapters.nats.jetstream.errors import ApiError, Code
 from adapters.nats.jetstream.forms import Answer, Count
 from adapters.nats.jetstream.stream_config import StreamConfig, config_of, read_extras, subjects_of
 from adapters.nats.subjects import to_subject
+from broker.access.acl import Right
 from broker.model.errors import Inequivalent
 from broker.model.settings import TOPIC_EXCHANGE, Binding
 from broker.model.stream_settings import Start, StartAt, StreamEntry
 from broker.model.topics import TopicTrie, overlap, steps_of
-from broker.rights import Right
 from broker.streams.consumers.model import MAX_IN_FLIGHT
 from broker.streams.consumers.registry import MAX_CONSUMERS
 from broker.streams.key_index import KeyFilter

@@ -11,7 +11,7 @@ from typing import Final
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from broker.accounts import Bucket
+from broker.access.user_state import Bucket
 from broker.core import Broker
 from broker.model.stream_settings import MISSED, ReaderInfo, StreamEntry
 from broker.queues.queue import DELIVERY_LIMIT, REJECTED

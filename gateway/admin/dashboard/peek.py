@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from adapters.http.convert import Delivery, to_delivery
 from adapters.http.errors import Failure, shown
 from adapters.transport.ids import id_text
+from broker.access.acl import Right
 from broker.core import Broker
 from broker.model.identity import Identity
 from broker.model.message import Message
 from broker.model.trace_ids import traced_id
-from broker.rights import Right
 from broker.store.entry import Entry
 
 BODY_BYTES: Final = 64 << 10

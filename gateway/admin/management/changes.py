@@ -12,6 +12,8 @@ from msgspec.structs import replace
 
 from adapters.http.errors import shown
 from adapters.transport.text import text_bytes
+from broker.access.acl import Right
+from broker.access.regex_permissions import Permission, TopicPermission, expanded, matcher
 from broker.defining import check_depth, check_not_default
 from broker.model.effective import redeclared
 from broker.model.equivalence import check_equivalent
@@ -19,8 +21,6 @@ from broker.model.errors import Inequivalent, Reason, Refused
 from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, ExchangeType, QueueSettings
 from broker.model.stream_settings import STREAM, StreamSettings, name_fault
 from broker.model.x_arguments import exchange_settings, is_stream, queue_settings, stream_settings
-from broker.permissions import Permission, TopicPermission, expanded, matcher
-from broker.rights import Right
 from broker.routing.exchange import MATCH_MODES, Exchange
 from broker.routing.vhost import Vhost, identity
 from broker.scope import Scope

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from adapters.http.errors import json_response, shown
 from broker import inspection
-from broker.guard import SITE_BUFFERS
+from broker.access.authorizer import SITE_BUFFERS
 from broker.model.errors import Refused
 from broker.model.names import STOMP_SUBSCRIPTIONS
 from broker.model.settings import BUILT_IN_EXCHANGES, QUORUM, Binding, ExchangeType

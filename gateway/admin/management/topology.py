@@ -8,8 +8,8 @@ from typing import Final
 from fastapi import Response
 
 from broker import inspection
+from broker.access.acl import Right
 from broker.inspection import ExchangeView, QueueView
-from broker.rights import Right
 from gateway.admin.management import listing, shapes
 from gateway.admin.management.calls import Call, Table, describe, not_found, owned_by_file
 from gateway.admin.management.changes import Changes

@@ -5,7 +5,8 @@ from fnmatch import fnmatchcase
 from typing import Final
 from urllib.parse import unquote, unquote_to_bytes
 
-from broker.accounts import Account
+from broker.access.acl import EVERY_KEY, Right, Steps, rights_of, within
+from broker.access.user_state import Account
 from broker.federation.reply_routes import Address, reply_address
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity
@@ -14,7 +15,6 @@ from broker.model.names import DEAD_LETTER_BACKLOGS, MQTT_QUEUES, STOMP_SUBSCRIP
 from broker.model.reply_addresses import DIRECT_REPLY, QUEUE_AS_TOPIC, TOPIC_AS_QUEUE, queue_behind
 from broker.model.settings import TOPIC_EXCHANGE, Binding, ExchangeSettings, ExchangeType, QueueSettings
 from broker.model.topic_syntax import REST
-from broker.rights import EVERY_KEY, Right, Steps, rights_of, within
 from broker.routing.vhost import Vhost
 
 SITE_BUFFERS: Final = "crossdock."

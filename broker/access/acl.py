@@ -8,11 +8,11 @@ from enum import Enum
 from functools import lru_cache
 from typing import Final
 
+from broker.access.regex_permissions import Permit, expanded, matcher, matches_everything
 from broker.model.identity import Grants
 from broker.model.settings import TOPIC_EXCHANGE
 from broker.model.topic_syntax import LITERAL, ONE, REST
 from broker.model.topics import common_part, covers, steps_of, words_of
-from broker.permissions import Permit, expanded, matcher, matches_everything
 
 Steps = list[bytes]
 
