@@ -17,13 +17,12 @@ from setuptools.errors import CCompilerError, ExecError, PlatformError
 
 # Compiled, a module keeps no exact annotations, so none of these may define a Struct that is decoded.
 HOT = {
-    "broker": "admission defining linking session tenure",
     "broker/federation": "outbound seen",
-    "broker/mesh": "door",
     "broker/model": "effective memory_cost sender_headers",
     "broker/queues": "backlog paged_fifo paging queue round_robin subscription",
     "broker/routing": "exchange federate publish",
     "broker/runtime": "bodies fair_share in_flight trace_log",
+    "broker/session": "declare federation link_session login session",
     "broker/store": "blocks dedup entry pages",
     "adapters/amqp": "connection consuming content convert frames publishing unacked",
     "adapters/ends": "claiming federated local sorting spool streams",

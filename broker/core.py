@@ -8,7 +8,6 @@ from typing import Final, Self
 from msgspec.structs import replace
 
 from broker.access.user_state import Account
-from broker.linking import LinkSession
 from broker.model.clock import Clock
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Authenticator, Identity, Login
@@ -17,11 +16,12 @@ from broker.restore import restore
 from broker.routing.exchange import Place
 from broker.routing.vhost import Vhost
 from broker.runtime.context import Context
-from broker.session import Session
+from broker.session.link_session import LinkSession
+from broker.session.login import Tenure, check_vhost
+from broker.session.session import Session
 from broker.store import Store, StoreError
 from broker.store.compaction import keep_store_small
 from broker.store.dedup import DedupWindow
-from broker.tenure import Tenure, check_vhost
 
 log = logging.getLogger("crossdock.broker")
 

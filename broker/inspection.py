@@ -11,7 +11,7 @@ from broker.model.stream_settings import STREAM
 from broker.queues.queue import Queue
 from broker.queues.subscription import Terms
 from broker.routing.vhost import Vhost
-from broker.session import Session
+from broker.session.session import Session
 from broker.streams.stream import Stream
 
 _OF_A_STREAM: Final = QueueSettings(kind=STREAM, keep_all=True)

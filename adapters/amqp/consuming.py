@@ -21,8 +21,8 @@ from broker.model.stream_settings import StreamEntry
 from broker.model.x_arguments import STREAM_OFFSET, Arguments
 from broker.queues.subscription import UNLIMITED, Ending, SharedWindow, Subscription, Terms
 from broker.routing.exchange import Tap
+from broker.session.stream_subscription import Window
 from broker.store.entry import Entry
-from broker.streams.window import Window
 
 ACK_TIMEOUT_MS: Final = 30 * 60_000
 

@@ -16,7 +16,7 @@ from adapters.transport.wire import Wire
 from broker.core import Broker
 from broker.model.errors import Refused
 from broker.model.identity import Identity, Login
-from broker.session import Session
+from broker.session.session import Session
 
 _HEARTBEAT_SECONDS: Final = 60
 _CAPABILITIES: Final = (

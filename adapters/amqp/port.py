@@ -9,7 +9,7 @@ from adapters.amqp.methods import Method, encode_method
 from adapters.transport.wire import Wire
 from broker.core import Broker
 from broker.model.errors import Refused
-from broker.session import Session
+from broker.session.session import Session
 
 _LEAST_HELD_MESSAGES: Final = 2
 

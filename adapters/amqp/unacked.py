@@ -2,8 +2,8 @@
 
 from adapters.amqp.errors import precondition_failed
 from broker.queues.subscription import Settlement, Subscription
+from broker.session.stream_subscription import Window
 from broker.store.entry import Entry
-from broker.streams.window import Window
 
 Delivery = tuple[Subscription | Window, int]  # with the entry's serial, or its sequence number in a stream
 

@@ -11,7 +11,7 @@ from adapters.sections.values import number
 from adapters.transport.wire import Wire
 from broker.core import Broker
 from broker.model.errors import Refused
-from broker.session import Session
+from broker.session.session import Session
 
 WINDOW: Final = 4096  # frames; link credit, not this, holds a publisher back
 _TRANSFER_BYTES: Final = 48  # the most that a frame takes beside its payload

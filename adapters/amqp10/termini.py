@@ -11,7 +11,7 @@ from broker.model.reply_addresses import DIRECT_REPLY, TOPIC_AS_QUEUE
 from broker.model.settings import QueueSettings
 from broker.model.stream_settings import Start, StartAt, at_offset, relative_start
 from broker.queues.subscription import Settlement
-from broker.session import Session
+from broker.session.session import Session
 
 _OFFSET_FILTER: Final = Symbol("rabbitmq:stream-offset-spec")
 _NOT_QUEUES: Final = (TOPIC_AS_QUEUE, DIRECT_REPLY.encode())

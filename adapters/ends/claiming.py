@@ -6,7 +6,7 @@ from collections.abc import Callable
 from broker.core import Broker
 from broker.queues.subscription import Ending, Subscription, Terms
 from broker.runtime.in_flight import Share
-from broker.session import Session
+from broker.session.session import Session
 from broker.store.entry import Entry
 
 

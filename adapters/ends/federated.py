@@ -13,13 +13,13 @@ from adapters.ends.specs import DestinationSpec, SourceSpec
 from adapters.ends.streams import StreamDestination, StreamSource
 from broker.core import Broker
 from broker.federation.interest import Changes
-from broker.linking import LinkSession
-from broker.mesh.door import Arrivals, Departures
 from broker.model.errors import Refused
 from broker.model.message import Errand, Message
 from broker.model.settings import Federating
 from broker.queues.subscription import LAST_RESORT
 from broker.routing.publish import Outcome
+from broker.session.federation import Arrivals, Departures
+from broker.session.link_session import LinkSession
 from broker.store.entry import Entry
 
 # After a start, what the site wanted before still holds this long, for its subscribers to come back.

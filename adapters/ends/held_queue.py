@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from adapters.ends.contract import Parcel, WayDown, fresh_serials
 from adapters.ends.local import BYTES_IN_FLIGHT, buffer_name
 from broker.core import Broker
-from broker.linking import Depth, LinkSession
 from broker.model.errors import Refused
 from broker.model.settings import QueueSettings
 from broker.queues.subscription import Ending, Subscription, Terms
+from broker.session.link_session import Depth, LinkSession
 from broker.store.entry import Entry
 
 

@@ -15,7 +15,7 @@ from adapters.ends.contract import Parcel, Report, Source, SourceListener, Suppl
 from adapters.ends.held_queue import HeldQueue
 from adapters.ends.notes import Note
 from broker.core import Broker
-from broker.linking import LinkSession
+from broker.session.link_session import LinkSession
 
 PATIENCE_MS: Final = 1000  # how long a message may stay unacknowledged at the remote
 # A quorum queue with `x-expires` is deleted when nothing has consumed from it for that long.

@@ -6,8 +6,8 @@ from typing import Final
 
 from adapters.ends.specs import SourceSpec
 from broker.core import Broker
-from broker.linking import LinkSession
 from broker.model.drops import Drops
+from broker.session.link_session import LinkSession
 
 _KIND: Final = "link bookmark"
 

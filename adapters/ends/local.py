@@ -19,12 +19,12 @@ from adapters.ends.contract import (
 from adapters.ends.notes import Note
 from adapters.ends.specs import DestinationSpec, SourceSpec
 from broker.core import Broker
-from broker.linking import LinkSession
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
 from broker.model.settings import TOPIC_EXCHANGE, Binding
 from broker.queues.subscription import Ending, Terms
 from broker.routing.publish import ROUTED, Outcome
+from broker.session.link_session import LinkSession
 from broker.store.entry import Entry
 
 BYTES_IN_FLIGHT: Final = 16 << 20

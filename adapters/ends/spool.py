@@ -19,10 +19,10 @@ from adapters.ends.local import LocalSource, buffer_name
 from adapters.ends.notes import Note
 from adapters.ends.specs import SourceSpec
 from broker.core import Broker
-from broker.linking import LinkSession
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
 from broker.routing.publish import Outcome
+from broker.session.link_session import LinkSession
 
 _WINDOW: Final = 16_384
 _ROOM_POLL_SECONDS: Final = 0.1

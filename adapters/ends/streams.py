@@ -12,13 +12,13 @@ from adapters.ends.local import BYTES_IN_FLIGHT, LocalDestination, claimant_name
 from adapters.ends.notes import Note
 from adapters.ends.specs import SourceSpec
 from broker.core import Broker
-from broker.linking import LinkSession
 from broker.model.errors import Reason, Refused
 from broker.model.memory_cost import weigh
 from broker.model.message import Message
 from broker.model.stream_settings import Start, StartAt, StreamEntry
 from broker.routing.publish import Outcome
 from broker.runtime.in_flight import Share
+from broker.session.link_session import LinkSession
 from broker.streams.link_cursors import Cursor
 from broker.streams.stream import Stream
 

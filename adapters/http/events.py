@@ -14,7 +14,7 @@ from adapters.http.urls import Options, name_in, topic_pattern
 from adapters.transport.text import text_bytes
 from broker.model.message import Message
 from broker.model.settings import TOPIC_EXCHANGE, ExchangeType
-from broker.session import Session
+from broker.session.session import Session
 
 MAX_PATTERN: Final = 4096
 

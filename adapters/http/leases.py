@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Final
 
 from broker.queues.subscription import Settlement, Subscription
-from broker.session import Session
+from broker.session.session import Session
 
 # What the objects around one lease take.
 _LEASE_WEIGHT: Final = 3000

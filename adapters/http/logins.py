@@ -8,7 +8,7 @@ from fastapi import Request
 from adapters.http.errors import Failure
 from broker.core import Broker
 from broker.model.identity import Identity, Login
-from broker.session import Session
+from broker.session.session import Session
 
 
 class Logins:

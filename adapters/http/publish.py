@@ -22,7 +22,7 @@ from broker.model.message import Message
 from broker.model.reply_addresses import TOPIC_AS_QUEUE
 from broker.model.settings import TOPIC_EXCHANGE
 from broker.routing.publish import Outcome
-from broker.session import Session
+from broker.session.session import Session
 
 _OPTIONS: Final = ("batch", "priority", "vhost")
 # Of a batch, this much is routed before subscribers and other clients get a turn.

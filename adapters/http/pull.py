@@ -16,7 +16,7 @@ from adapters.http.traffic import Traffic
 from adapters.http.urls import Options, name_in
 from broker.model.errors import Reason, Refused
 from broker.queues.subscription import Ending, Settlement, Subscription, Terms
-from broker.session import Session
+from broker.session.session import Session
 from broker.store.entry import Entry
 
 MAX_MESSAGES: Final = 1000

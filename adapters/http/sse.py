@@ -12,8 +12,8 @@ from starlette.types import Receive, Scope, Send
 from adapters.ends.specs import join_address
 from adapters.http.traffic import Traffic
 from adapters.transport.wires import Expulsion
-from broker.session import Session
-from broker.tenure import Peer
+from broker.session.login import Peer
+from broker.session.session import Session
 
 KEEP_ALIVE_SECONDS: Final = 10.0
 BYTES_PER_WRITE: Final = 256 << 10

@@ -20,7 +20,7 @@ from adapters.http.traffic import Traffic
 from adapters.http.urls import Options, name_in
 from broker.model.stream_settings import MISSED, Start, StartAt, StreamEntry, parse_start
 from broker.queues.subscription import Ending
-from broker.session import Session
+from broker.session.session import Session
 from broker.streams.log import size_of
 from broker.streams.stream import Stream
 

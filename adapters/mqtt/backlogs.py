@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from adapters.mqtt.filters import Filter
 from adapters.mqtt.sessions import ClientSession
 from broker.core import Broker
-from broker.linking import LinkSession
 from broker.model.settings import TOPIC_EXCHANGE, Binding, QueueSettings
-from broker.session import Session
+from broker.session.link_session import LinkSession
+from broker.session.session import Session
 
 SHARE_RECORD: Final = "mqtt share"
 

@@ -25,8 +25,8 @@ from adapters.transport.wires import Expulsion
 from broker.core import Broker
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Login
-from broker.narrowing import regrant
-from broker.session import Session
+from broker.session.partial_bindings import regrant
+from broker.session.session import Session
 
 MAX_CLIENT_ID: Final = 1024
 MAX_CONTROL_PACKET: Final = 512 << 10

@@ -18,7 +18,7 @@ from broker.model.errors import Reason, Refused
 from broker.model.memory_cost import weigh
 from broker.model.message import Message
 from broker.routing.publish import ROUTED, Outcome
-from broker.session import Session
+from broker.session.session import Session
 
 RECEIVE_MAXIMUM: Final = 1024
 RESERVED_TOPIC: Final = "only the site publishes under $SYS"

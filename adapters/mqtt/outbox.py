@@ -13,7 +13,7 @@ from adapters.mqtt.sessions import RELEASED, ClientSession
 from adapters.mqtt.writer import Writer
 from adapters.transport.wire import Wire
 from broker.queues.subscription import Ending, Settlement, Subscription, Terms
-from broker.session import Session
+from broker.session.session import Session
 from broker.store.entry import Entry
 
 log = logging.getLogger("crossdock.clients")

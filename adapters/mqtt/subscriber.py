@@ -22,9 +22,9 @@ from broker.model.errors import Refused
 from broker.model.memory_cost import weigh
 from broker.model.message import Message
 from broker.model.settings import TOPIC_EXCHANGE
-from broker.narrowing import bind_granted, regrant, unbind_granted
 from broker.routing.exchange import Tap
-from broker.session import Session
+from broker.session.partial_bindings import bind_granted, regrant, unbind_granted
+from broker.session.session import Session
 
 log = logging.getLogger("crossdock.clients")
 

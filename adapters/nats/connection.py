@@ -18,8 +18,8 @@ from broker.core import Broker
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Login
 from broker.routing.publish import Outcome
-from broker.session import Session
-from broker.streams.door import Streams
+from broker.session.session import Session
+from broker.session.streams import Streams
 
 PING_SECONDS: Final = 120.0
 

@@ -14,7 +14,7 @@ from broker.model.properties import NATS
 from broker.model.settings import TOPIC_EXCHANGE
 from broker.model.topics import TopicTrie
 from broker.routing.exchange import Tap
-from broker.session import Session
+from broker.session.session import Session
 
 MAX_SUBSCRIPTIONS: Final = 100_000
 MAX_PATTERN_BYTES: Final = 1 << 20  # of all of one connection's together

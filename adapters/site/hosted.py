@@ -34,11 +34,11 @@ from adapters.site.frames import (
 from adapters.site.hosted_links import HostedLink
 from adapters.site.line import Line
 from broker.core import Broker
-from broker.linking import LinkSession
 from broker.model.effective import NO_BOUND, within_limit
 from broker.model.errors import Refused
 from broker.model.memory_cost import weigh
 from broker.model.settings import Overflow, QueueSettings
+from broker.session.link_session import LinkSession
 
 log = logging.getLogger("crossdock.links")
 

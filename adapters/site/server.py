@@ -40,10 +40,10 @@ from adapters.site.notices import NoticeChannel
 from adapters.site.refusals import Refusals
 from adapters.transport.quiet import QuietLog
 from broker.core import Broker
-from broker.linking import LinkSession
 from broker.model.errors import Refused
 from broker.model.identity import Login
-from broker.tenure import Peer
+from broker.session.link_session import LinkSession
+from broker.session.login import Peer
 
 log = logging.getLogger("crossdock.links")
 

@@ -22,7 +22,7 @@ from broker.model.settings import TOPIC_EXCHANGE
 from broker.model.x_arguments import inequivalent
 from broker.queues.subscription import Ending
 from broker.routing.publish import Outcome
-from broker.session import Session
+from broker.session.session import Session
 
 _BODY_BEFORE_LOGIN: Final = 1024
 _BEATS_MISSED: Final = 2

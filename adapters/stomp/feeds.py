@@ -16,9 +16,9 @@ from broker.model.settings import QueueSettings
 from broker.model.stream_settings import Start, StreamEntry
 from broker.model.x_arguments import STREAM_OFFSET, is_stream
 from broker.queues.subscription import UNLIMITED, Ending, Settlement, Subscription, Terms
-from broker.session import Session
+from broker.session.session import Session
+from broker.session.stream_subscription import Window
 from broker.store.entry import Entry
-from broker.streams.window import Window
 
 MAX_SUBSCRIPTIONS: Final = 10_000
 MAX_PATTERN_BYTES: Final = 1 << 20  # of all of one connection's together

@@ -7,7 +7,7 @@ from adapters.transport.wire import Wire
 from broker.core import Broker
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Login
-from broker.session import Session
+from broker.session.session import Session
 
 _FASTEST_BEAT_MS: Final = 1000
 

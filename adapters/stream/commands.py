@@ -15,7 +15,7 @@ from broker.core import Broker
 from broker.model.errors import Reason, Refused
 from broker.model.settings import Declaration
 from broker.model.stream_settings import STREAM, StreamSettings, name_fault, parse_span
-from broker.session import Session
+from broker.session.session import Session
 from broker.streams.stream import Stream
 
 # What follows the code in an answer that has nothing to tell.

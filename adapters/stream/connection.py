@@ -10,7 +10,7 @@ from adapters.transport.quiet import QuietLog
 from adapters.transport.wire import Wire
 from adapters.transport.wires import Expulsion
 from broker.core import Broker
-from broker.session import Session
+from broker.session.session import Session
 
 _HEARTBEAT: Final = encode(Key.HEARTBEAT)
 _AFTER_PUBLISHES: Final = (Key.CLOSE, Key.DELETE_PUBLISHER, Key.QUERY_SEQUENCE, Key.STORE_OFFSET)

@@ -9,7 +9,7 @@ from adapters.stream.convert import to_bytes
 from adapters.transport.wire import Wire
 from broker.model.stream_settings import Start, StartAt, StreamEntry, at_offset
 from broker.queues.subscription import Ending
-from broker.streams.door import Streams
+from broker.session.streams import Streams
 
 _CHUNK_SPAN_US: Final = 100_000  # a chunk has one time for all its messages
 _STARTS: Final = {OffsetType.FIRST: StartAt.FIRST, OffsetType.LAST: StartAt.LAST, OffsetType.NEXT: StartAt.NEXT}

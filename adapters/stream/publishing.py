@@ -13,7 +13,7 @@ from adapters.transport.wire import Wire
 from broker.core import Broker
 from broker.model.errors import Reason, Refused
 from broker.routing.publish import Outcome
-from broker.session import Session
+from broker.session.session import Session
 from broker.streams.stream import Stream
 
 _MOST_OWED: Final = 100_000  # answers that wait for a commit; beyond this, parsing waits too

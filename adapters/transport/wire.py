@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Final, Protocol
 
 from adapters.transport.wires import Expulsion, Wires
-from broker.session import Session
-from broker.tenure import EXPIRED, Peer, Tenure
+from broker.session.login import EXPIRED, Peer, Tenure
+from broker.session.session import Session
 
 log = logging.getLogger("crossdock.clients")
 

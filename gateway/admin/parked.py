@@ -14,7 +14,7 @@ from broker.model.identity import Identity
 from broker.queues.queue import Queue
 from broker.routing.vhost import Vhost
 from broker.scope import Scope
-from broker.tenure import check_vhost
+from broker.session.login import check_vhost
 from gateway.admin.bodies import decode_body, read_body
 from gateway.admin.described import body_like, options
 from gateway.admin.gate import Gate

@@ -1,7 +1,7 @@
 """Brings live sessions in line with a change of users or vhosts."""
 
 from broker.model.errors import Refused
-from broker.session import Session
+from broker.session.session import Session
 from gateway.auth.admitted import Admitted
 from gateway.auth.outcomes import Rejected
 from gateway.auth.roster import Roster

@@ -14,9 +14,9 @@ from adapters.ends.notes import Greeting, Note, Wants
 from adapters.ends.specs import DestinationSpec, Remote, SourceSpec
 from adapters.ends.streams import StreamSource
 from broker.federation.interest import Way
-from broker.linking import LinkSession
 from broker.model.errors import Refused
 from broker.model.selectors import EVERYTHING
+from broker.session.link_session import LinkSession
 from gateway.explain.files import UNKNOWN_WORD
 from gateway.explain.sites import Site, match_remotes
 from gateway.links.ends import destination_spec, source_spec

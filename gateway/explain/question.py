@@ -7,7 +7,7 @@ from broker.model.errors import Refused
 from broker.model.message import Message
 from broker.model.properties import Properties, encode_neutral
 from broker.model.settings import DEFAULT_VHOST
-from broker.session import Session
+from broker.session.session import Session
 from gateway.explain.network import WITHOUT_ROUTING, Network, network_of
 from gateway.explain.sites import Site
 from gateway.explain.steps import CannotExplain, Kind, Result, Step

@@ -6,11 +6,11 @@ from typing import Self
 
 from adapters.ends.specs import Remote
 from broker.core import Broker
-from broker.linking import LinkSession
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity, Login
 from broker.model.settings import ExchangeSettings, ExchangeType, Limits
 from broker.routing.vhost import Vhost
+from broker.session.link_session import LinkSession
 from broker.store.memory import MemoryStore
 from gateway.auth.identities import identity_of
 from gateway.explain.files import UNKNOWN_WORD

@@ -8,7 +8,7 @@ from adapters.ends.contract import Fate, Mishap, Parcel
 from broker.model.errors import Refused
 from broker.model.message import Message
 from broker.model.settings import Conflict
-from broker.session import Session
+from broker.session.session import Session
 from broker.store.dedup import Seen
 from gateway.explain.network import WITHOUT_ROUTING, Flow, Network
 from gateway.explain.sites import Site

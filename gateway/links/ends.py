@@ -18,8 +18,8 @@ from adapters.site.dialler import Dial, Dialler
 from adapters.site.frames import Standing
 from adapters.site.remote import SiteConnector
 from broker.core import Broker
-from broker.linking import LinkSession
 from broker.model.errors import Refused
+from broker.session.link_session import LinkSession
 from gateway.links.causes import Causes
 from gateway.links.sorting import sorter
 from gateway.routes.model import Shovel, Unroutable

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from adapters.ends.receipts import ReceiptBook
 from broker.core import Broker
-from broker.linking import LinkSession
 from broker.model.message import Message
 from broker.queues.dead_letter import PARKED_SUFFIX
+from broker.session.link_session import LinkSession
 from broker.store.dedup import DedupWindow
 from gateway.links.status import Tallies
 from gateway.routes.model import Shovel

@@ -16,7 +16,7 @@ from adapters.site.dialler import Dial
 from adapters.site.frames import Standing
 from adapters.site.server import SiteServer
 from broker.core import Broker
-from broker.linking import LinkSession
+from broker.session.link_session import LinkSession
 from gateway.links.ends import Ends, buffer_of, buffer_vhost
 from gateway.links.federation import merged
 from gateway.links.ledger import Ledgers

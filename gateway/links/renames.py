@@ -18,7 +18,7 @@ from adapters.site.frames import MOST_ABSORBED
 from broker.core import Broker
 from broker.queues.dead_letter import PARKED_SUFFIX
 from broker.queues.in_doubt import REPLAY_CLAIMANT
-from broker.renaming import merge, rename_claimant, rename_queue
+from broker.session.renaming import merge, rename_claimant, rename_queue
 from gateway.links.replays import REPLAY_SUFFIX
 from gateway.links.roster import Roster, StoredNames, remotes_of
 from gateway.links.status import Tallies

@@ -7,11 +7,11 @@ from adapters.ends.claiming import Claimant
 from adapters.ends.contract import Parcel
 from adapters.ends.local import BYTES_IN_FLIGHT
 from broker.core import Broker
-from broker.linking import LinkSession
 from broker.model.errors import Refused
 from broker.queues.dead_letter import PARKED_SUFFIX
 from broker.queues.in_doubt import REPLAY_CLAIMANT
 from broker.queues.subscription import Ending, Terms
+from broker.session.link_session import LinkSession
 from broker.store.entry import Entry
 from gateway.routes.model import Shovel
 

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from adapters.ends.contract import Report
 from adapters.ends.local import BUFFER_PREFIX
 from adapters.site.server import SiteServer
-from broker.linking import Depth, LinkSession
+from broker.session.link_session import Depth, LinkSession
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,8 +4,8 @@ import runpy
 
 from msgspec.structs import replace
 
-from broker import tenure
 from broker.core import Broker
+from broker.session import login as tenure
 
 _identify = Broker.identify
 

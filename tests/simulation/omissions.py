@@ -11,13 +11,13 @@ from adapters.ends.receipts import Receipts
 from adapters.site.hosted import HostedDestination
 from adapters.site.server import Visit
 from broker.federation import interest, outbound, seen
-from broker.mesh.door import Departures
 from broker.queues.queue import Queue
 from broker.queues.subscription import Settlement
 from broker.routing.federate import Federation
 from broker.routing.publish import Intake
 from broker.routing.retained import Retained
 from broker.runtime import backpressure
+from broker.session.federation import Departures
 from broker.store.journal import Journal
 from broker.store.records import Records
 

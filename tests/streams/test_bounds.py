@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 
 from broker.model.errors import Refused
+from broker.session.stream_consumers import Consumers
 from broker.streams.consumers.model import NEVER, ConsumerSettings
-from broker.streams.consumers.registry import Consumers
 from broker.streams.key_index import KeyFilter
 from tests.streams.rig import span
 
@@ -35,7 +35,7 @@ def create(consumers, rig, name, **settings):
 
 
 async def test_the_number_of_consumers_is_limited_also_after_a_restart(rig, monkeypatch):
-    monkeypatch.setattr("broker.streams.consumers.registry.MAX_CONSUMERS", 3)
+    monkeypatch.setattr("broker.session.stream_consumers.MAX_CONSUMERS", 3)
     async with rig:
         rig.make()
         with closing(Consumers(rig.broker, "test")) as consumers:
@@ -51,7 +51,7 @@ async def test_the_number_of_consumers_is_limited_also_after_a_restart(rig, monk
 
 
 async def test_long_filters_are_refused_once_they_fill_their_room(rig, monkeypatch):
-    monkeypatch.setattr("broker.streams.consumers.registry.MAX_SETTINGS_BYTES", 1 << 20)
+    monkeypatch.setattr("broker.session.stream_consumers.MAX_SETTINGS_BYTES", 1 << 20)
     long = tuple(b"%d" % number + b".a" * 100 for number in range(20))
     async with rig:
         rig.make()

@@ -12,7 +12,7 @@ from pika.exceptions import ChannelClosedByBroker
 
 from adapters.amqp import frames
 from adapters.amqp.methods import Method
-from broker.streams.door import MAX_UNSETTLED
+from broker.session.streams import MAX_UNSETTLED
 from tests.amqp.support import Bare, Channel, connect
 from tests.http.clients import NDJSON, Events, assert_error, bodies, ndjson, publish
 from tests.jetstream import client as jetstream

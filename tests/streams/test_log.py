@@ -9,8 +9,8 @@ from broker.model.errors import Inequivalent, Refused
 from broker.model.settings import Binding, Conflict, DedupSettings, Overflow, QueueSettings
 from broker.model.stream_settings import Start, StartAt, StreamSettings, parse_start
 from broker.routing.publish import Outcome
+from broker.session.streams import Receipt
 from broker.store import rows
-from broker.streams.door import Receipt
 from broker.streams.key_index import KeyFilter
 from tests.core.rig import DAY, ENCRYPTED, KIB, MIB, Collector, message
 from tests.streams.rig import StreamRig, span

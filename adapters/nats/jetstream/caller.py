@@ -4,7 +4,7 @@ from adapters.nats.jetstream import forms
 from adapters.nats.jetstream.errors import ApiError, Code
 from adapters.nats.jetstream.service import Service
 from broker.access.acl import Right
-from broker.session import Session
+from broker.session.session import Session
 from broker.streams.consumers.consumer import Consumer
 from broker.streams.stream import Stream
 

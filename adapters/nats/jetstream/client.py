@@ -19,7 +19,7 @@ from adapters.nats.subscriber import Subscriber, Subscription
 from adapters.transport.wire import Wire
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
-from broker.session import Session
+from broker.session.session import Session
 from broker.streams.consumers.consumer import Consumer
 from broker.streams.stream import Stream
 

@@ -9,7 +9,7 @@ from adapters.nats import codec
 from adapters.nats.subscriber import Subscriber, Subscription
 from adapters.transport.wire import Wire
 from broker.model.errors import Refused
-from broker.session import Session
+from broker.session.session import Session
 
 # Past this, deliveries wait and the connection is not read. It is about 10,000 acknowledgements of publishes.
 MAX_WAITING_BYTES: Final = 1 << 20

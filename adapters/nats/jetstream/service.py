@@ -10,8 +10,8 @@ from adapters.nats.jetstream.pushing import Push
 from adapters.nats.subjects import to_pattern
 from adapters.nats.subscriber import Subscription
 from broker.core import Broker
+from broker.session.stream_consumers import Consumers
 from broker.streams.consumers.consumer import Consumer
-from broker.streams.consumers.registry import Consumers
 
 KIND: Final = "jetstream"
 

@@ -18,8 +18,8 @@ from broker.model.errors import Inequivalent
 from broker.model.settings import TOPIC_EXCHANGE, Binding
 from broker.model.stream_settings import Start, StartAt, StreamEntry
 from broker.model.topics import TopicTrie, overlap, steps_of
+from broker.session.stream_consumers import MAX_CONSUMERS
 from broker.streams.consumers.model import MAX_IN_FLIGHT
-from broker.streams.consumers.registry import MAX_CONSUMERS
 from broker.streams.key_index import KeyFilter
 from broker.streams.stream import Stream
 

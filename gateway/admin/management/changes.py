@@ -14,7 +14,6 @@ from adapters.http.errors import shown
 from adapters.transport.text import text_bytes
 from broker.access.acl import Right
 from broker.access.regex_permissions import Permission, TopicPermission, expanded, matcher
-from broker.defining import check_depth, check_not_default
 from broker.model.effective import redeclared
 from broker.model.equivalence import check_equivalent
 from broker.model.errors import Inequivalent, Reason, Refused
@@ -24,6 +23,7 @@ from broker.model.x_arguments import exchange_settings, is_stream, queue_setting
 from broker.routing.exchange import MATCH_MODES, Exchange
 from broker.routing.vhost import Vhost, identity
 from broker.scope import Scope
+from broker.session.declare import check_depth, check_not_default
 from gateway.admin.management.calls import bad_request, describe, from_refusal, owned_by_file
 from gateway.admin.management.forms import (
     BindingForm,

@@ -19,7 +19,7 @@ from broker.model.memory_cost import weigh
 from broker.model.message import Message
 from broker.queues.subscription import Settlement, Subscription, Terms
 from broker.routing.publish import Outcome
-from broker.session import Session
+from broker.session.session import Session
 from broker.store.entry import Entry
 from gateway.admin.management.calls import MAX_BODY, Call, Json, Needs, Table, bad_request
 from gateway.admin.management.forms import Table as GivenTable

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from broker.model.errors import Refused
 from broker.model.settings import TOPIC_EXCHANGE, Binding
-from broker.session import Session
+from broker.session.session import Session
 
 # The argument by which a narrowed binding remembers the pattern that was asked for.
 _ASKED: Final = "x-narrowed-from"

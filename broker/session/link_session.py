@@ -9,18 +9,17 @@ from msgspec.structs import replace
 
 from broker.access.acl import Right
 from broker.access.authorizer import SITE_BUFFERS
-from broker.admission import GuardedArrivals, federable
-from broker.mesh.door import Arrivals, Departures, check_federable
 from broker.model.effective import in_route_file, is_lasting, within_limit
 from broker.model.errors import Reason, Refused
 from broker.model.message import Hop, Message
 from broker.model.properties import STOMP, may_want_reply, properties_of
 from broker.model.settings import Binding, ExchangeSettings, Federating, QueueSettings
-from broker.renaming import absorb
 from broker.routing.exchange import Exchange
 from broker.routing.publish import Outcome
 from broker.routing.vhost import identity
-from broker.session import Session
+from broker.session.federation import Arrivals, Departures, GuardedArrivals, check_federable, federable
+from broker.session.renaming import absorb
+from broker.session.session import Session
 
 
 class Depth(Struct, frozen=True):

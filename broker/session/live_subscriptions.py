@@ -8,10 +8,10 @@ from msgspec import Struct
 
 from broker.model.drops import Drops
 from broker.model.reply_addresses import DIRECT_REPLY
-from broker.outlet import TapOutlet
 from broker.routing.exchange import Edge, Exchange, Listener, Tap
 from broker.routing.vhost import Vhost
-from broker.tenure import Tenure
+from broker.session.delivery_filter import TapOutlet
+from broker.session.login import Tenure
 
 
 class _Opened(Struct):

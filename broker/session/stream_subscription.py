@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from broker.model.stream_settings import Start, StreamEntry
 from broker.queues.subscription import Ending, Settlement
-from broker.streams.door import Streams
+from broker.session.streams import Streams
 from broker.streams.reader import StreamConsumer
 
 

@@ -18,12 +18,12 @@ from broker.routing.publish import ROUTED, Outcome
 from broker.routing.vhost import Vhost
 from broker.runtime.context import Context
 from broker.runtime.trace_log import CONSUMED
+from broker.session.login import Tenure
 from broker.store.dedup import Seen
 from broker.streams.key_index import KeyFilter
 from broker.streams.offsets import MAX_MARK_NAME_BYTES
 from broker.streams.reader import Reader, StreamConsumer
 from broker.streams.stream import Stream
-from broker.tenure import Tenure
 
 MAX_CONFIG_BYTES: Final = 1 << 20
 # Of all of a session's readers. The site keeps a number for each, and no message.

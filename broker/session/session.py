@@ -9,22 +9,22 @@ from collections.abc import Callable, Mapping
 from msgspec import structs
 
 from broker.access.acl import Right
-from broker.defining import Defining, check_depth, check_not_default
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity
 from broker.model.message import MAX_KEY, Message
 from broker.model.sender_headers import may_be_forged
 from broker.model.settings import TOPIC_EXCHANGE, Binding
-from broker.outlet import QueueOutlet
 from broker.queues.subscription import Consumer, Subscription, Terms
 from broker.routing.exchange import Exchange, Listener, Place, Tap
 from broker.routing.publish import ROUTED, Outcome
 from broker.routing.vhost import Vhost
 from broker.runtime.context import Context
+from broker.session.declare import Defining, check_depth, check_not_default
+from broker.session.delivery_filter import QueueOutlet
+from broker.session.live_subscriptions import Taps
+from broker.session.login import Tenure
+from broker.session.streams import Streams
 from broker.store.entry import Entry
-from broker.streams.door import Streams
-from broker.taps import Taps
-from broker.tenure import Tenure
 
 
 class Session(Defining):

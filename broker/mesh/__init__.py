@@ -1,1 +1,0 @@
-"""Federated exchanges: who wants what, and each message once."""
