@@ -14,7 +14,7 @@ import uvloop
 
 from benchmarks.load import Publisher, drive
 from benchmarks.usage import peak_mib
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity, Login
 from broker.store.memory import MemoryStore

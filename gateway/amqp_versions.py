@@ -5,7 +5,7 @@ from typing import Final
 from adapters.amqp.server import AmqpServer
 from adapters.transport.wire import Handler, Wire
 from adapters.transport.wires import Expulsion
-from broker.core import Broker
+from broker.broker import Broker
 
 _HEADERS_OF_1_0: Final = (b"AMQP\0\1\0\0", b"AMQP\3\1\0\0")
 _HEADER_BYTES: Final = 8

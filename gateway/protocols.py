@@ -5,7 +5,7 @@ from adapters.nats.server import NatsServer
 from adapters.stomp.server import StompServer
 from adapters.stream.server import StreamServer
 from adapters.transport.tcp import Server
-from broker.core import Broker
+from broker.broker import Broker
 from gateway.amqp_versions import AmqpVersions
 from gateway.routes.model import Protocol
 

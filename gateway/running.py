@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from adapters.transport.tcp import Server
 from adapters.transport.wires import Wires
-from broker.core import Broker
+from broker.broker import Broker
 from broker.store import Store
 from gateway.auth.doorkeeper import Doorkeeper
 from gateway.links.manager import Links

@@ -15,7 +15,7 @@ from adapters.amqp.port import Client, has_capability
 from adapters.amqp.tables import utf8
 from adapters.transport.wire import Wire
 from adapters.transport.wires import Expulsion
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.errors import Refused
 
 log = logging.getLogger("crossdock.clients")

@@ -13,7 +13,7 @@ from adapters.amqp.methods import Method, encode_method, label
 from adapters.amqp.port import Client, has_capability
 from adapters.amqp.tables import decode_table
 from adapters.transport.wire import Wire
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.errors import Refused
 from broker.model.identity import Identity, Login
 from broker.session.session import Session

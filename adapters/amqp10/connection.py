@@ -12,7 +12,7 @@ from adapters.sections.encoding import composite
 from adapters.sections.values import Malformed
 from adapters.transport.wire import Wire
 from adapters.transport.wires import Expulsion
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.errors import Refused
 
 log = logging.getLogger("crossdock.clients")

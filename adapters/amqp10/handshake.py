@@ -9,7 +9,7 @@ from adapters.sections.encoding import NULL, binary, composite, encode, string, 
 from adapters.sections.inbound import name_of
 from adapters.sections.values import Symbol, field, number
 from adapters.transport.wire import Wire
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity, Login
 

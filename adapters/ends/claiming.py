@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from broker.core import Broker
+from broker.broker import Broker
 from broker.queues.subscription import Ending, Subscription, Terms
 from broker.runtime.in_flight import Share
 from broker.session.session import Session

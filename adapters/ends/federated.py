@@ -11,7 +11,7 @@ from adapters.ends.notes import AllTold, AskVersions, Greeting, Note, Room, Vers
 from adapters.ends.sorting import SortingDestination
 from adapters.ends.specs import DestinationSpec, SourceSpec
 from adapters.ends.streams import StreamDestination, StreamSource
-from broker.core import Broker
+from broker.broker import Broker
 from broker.federation.interest import Changes
 from broker.model.errors import Refused
 from broker.model.message import Errand, Message

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from adapters.ends.contract import Parcel, WayDown, fresh_serials
 from adapters.ends.local import BYTES_IN_FLIGHT, buffer_name
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.errors import Refused
 from broker.model.settings import QueueSettings
 from broker.queues.subscription import Ending, Subscription, Terms

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from adapters.ends.contract import Parcel, Report, Source, SourceListener, Supply, WayDown
 from adapters.ends.held_queue import HeldQueue
 from adapters.ends.notes import Note
-from broker.core import Broker
+from broker.broker import Broker
 from broker.session.link_session import LinkSession
 
 PATIENCE_MS: Final = 1000  # how long a message may stay unacknowledged at the remote

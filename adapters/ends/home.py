@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from adapters.ends.specs import SourceSpec
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.drops import Drops
 from broker.session.link_session import LinkSession
 

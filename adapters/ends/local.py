@@ -18,7 +18,7 @@ from adapters.ends.contract import (
 )
 from adapters.ends.notes import Note
 from adapters.ends.specs import DestinationSpec, SourceSpec
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
 from broker.model.settings import TOPIC_EXCHANGE, Binding

@@ -18,7 +18,7 @@ from adapters.ends.contract import Parcel, Place, Report, Source, SourceListener
 from adapters.ends.local import LocalSource, buffer_name
 from adapters.ends.notes import Note
 from adapters.ends.specs import SourceSpec
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
 from broker.routing.publish import Outcome

@@ -11,7 +11,7 @@ from adapters.ends.contract import DestinationListener, Inlet, Parcel, Place, Re
 from adapters.ends.local import BYTES_IN_FLIGHT, LocalDestination, claimant_name
 from adapters.ends.notes import Note
 from adapters.ends.specs import SourceSpec
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.errors import Reason, Refused
 from broker.model.memory_cost import weigh
 from broker.model.message import Message

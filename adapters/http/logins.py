@@ -6,7 +6,7 @@ from collections.abc import Callable
 from fastapi import Request
 
 from adapters.http.errors import Failure
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.identity import Identity, Login
 from broker.session.session import Session
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from adapters.mqtt.filters import Filter
 from adapters.mqtt.sessions import ClientSession
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.settings import TOPIC_EXCHANGE, Binding, QueueSettings
 from broker.session.link_session import LinkSession
 from broker.session.session import Session

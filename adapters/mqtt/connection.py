@@ -22,7 +22,7 @@ from adapters.mqtt.topics import is_system, key_of
 from adapters.mqtt.writer import MAX_ALIASES, ClientLimits, Writer
 from adapters.transport.wire import Wire
 from adapters.transport.wires import Expulsion
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Login
 from broker.session.partial_bindings import regrant

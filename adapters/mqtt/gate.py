@@ -1,7 +1,7 @@
 """Packets that must not leave before a commit."""
 
 from adapters.transport.wire import Wire
-from broker.core import Broker
+from broker.broker import Broker
 
 
 class Gate:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from adapters.mqtt.backlogs import Backlogs
 from adapters.mqtt.codes import NEVER_EXPIRES, QUOTA_EXCEEDED, TAKEN_OVER, ProtocolError
 from adapters.mqtt.sessions import ClientSession, Occupant, Standing
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.errors import Refused
 from broker.routing.publish import Outcome
 

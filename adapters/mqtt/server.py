@@ -13,7 +13,7 @@ from adapters.mqtt.properties import RESPONSE_TOPIC
 from adapters.mqtt.realm import Realm
 from adapters.mqtt.sessions import recall_sessions
 from adapters.transport.wire import Handler, Wire
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model import properties
 
 

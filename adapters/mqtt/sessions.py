@@ -7,7 +7,7 @@ from urllib.parse import quote
 from msgspec import Struct, msgpack
 
 from adapters.mqtt.filters import Filter, Filters
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.message import Message
 
 SESSION_RECORD: Final = "mqtt session"

@@ -14,7 +14,7 @@ from adapters.nats.subjects import is_literal, to_pattern
 from adapters.nats.subscriber import Shared, Subscriber
 from adapters.transport.wire import Wire
 from adapters.transport.wires import Expulsion
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Login
 from broker.routing.publish import Outcome

@@ -9,7 +9,7 @@ from adapters.nats.convert import decode_properties
 from adapters.nats.jetstream.service import Service
 from adapters.nats.subscriber import Shared
 from adapters.transport.wire import Handler, Wire
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model import properties
 
 # Clients choose features by this number, so it is that of the nats-server whose behaviour is followed.

@@ -12,7 +12,7 @@ from adapters.site.frames import RUNS_NAMED, Card, Notice, Standing
 from adapters.site.inquiries import Inquiries
 from adapters.site.line import Line
 from adapters.site.notices import WENT_BACKWARDS, NoticeChannel
-from broker.core import Broker
+from broker.broker import Broker
 
 log = logging.getLogger("crossdock.links")
 

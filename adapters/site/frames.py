@@ -11,8 +11,8 @@ from msgspec import Meta, Struct
 from adapters.ends.contract import Mishap, Parcel, Report
 from adapters.ends.notes import Note
 from adapters.ends.specs import StartAt
+from broker.inspect.trace_events import Account
 from broker.model.settings import Federating, QueueSettings
-from broker.trace.events import Account
 
 VERSION: Final = 3
 NOTICE_VERSION: Final = 3  # the first with `Notices`

@@ -33,7 +33,7 @@ from adapters.site.frames import (
 )
 from adapters.site.hosted_links import HostedLink
 from adapters.site.line import Line
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.effective import NO_BOUND, within_limit
 from broker.model.errors import Refused
 from broker.model.memory_cost import weigh

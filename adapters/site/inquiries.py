@@ -12,14 +12,14 @@ from msgspec.structs import replace
 from adapters.site import codec
 from adapters.site.frames import MOST_ACCOUNTS, MOST_SITES_ON_THE_WAY, TRACE_VERSION, Ask, Tell
 from adapters.site.line import Line
-from broker.core import Broker
+from broker.broker import Broker
+from broker.inspect.scope import Scope
+from broker.inspect.trace_events import BEST_FIRST, BUSY, RESTRICTED, TOO_OLD, UNREACHABLE, Account
+from broker.inspect.trace_query import Story
+from broker.inspect.trace_scope import View
 from broker.model.identity import Identity
 from broker.model.trace_ids import names_for
-from broker.scope import Scope
 from broker.session.link_session import LinkSession
-from broker.trace.events import BEST_FIRST, BUSY, RESTRICTED, TOO_OLD, UNREACHABLE, Account
-from broker.trace.story import Story
-from broker.trace.view import View
 
 log = logging.getLogger("crossdock.links")
 

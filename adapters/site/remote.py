@@ -40,7 +40,7 @@ from adapters.site.frames import (
     Settle,
     Status,
 )
-from broker.core import Broker
+from broker.broker import Broker
 
 _Reply = TypeVar("_Reply", Accepted, Granted)
 

@@ -39,7 +39,7 @@ from adapters.site.line import Line, Pipe
 from adapters.site.notices import NoticeChannel
 from adapters.site.refusals import Refusals
 from adapters.transport.quiet import QuietLog
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.errors import Refused
 from broker.model.identity import Login
 from broker.session.link_session import LinkSession

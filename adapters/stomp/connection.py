@@ -14,7 +14,7 @@ from adapters.stomp.login import agree_on_heartbeats, agree_on_version, log_in
 from adapters.stomp.transactions import Room, Transaction, Transactions
 from adapters.transport.wire import Wire
 from adapters.transport.wires import Expulsion
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.errors import Inequivalent, Refused
 from broker.model.memory_cost import weigh
 from broker.model.message import Message

@@ -11,7 +11,7 @@ from adapters.stream.delivering import Subscription, start_of
 from adapters.stream.publishing import Publishers
 from adapters.transport.quiet import QuietLog
 from adapters.transport.wire import Wire
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.errors import Reason, Refused
 from broker.model.settings import Declaration
 from broker.model.stream_settings import STREAM, StreamSettings, name_fault, parse_span

@@ -9,7 +9,7 @@ from adapters.stream.handshake import Handshake
 from adapters.transport.quiet import QuietLog
 from adapters.transport.wire import Wire
 from adapters.transport.wires import Expulsion
-from broker.core import Broker
+from broker.broker import Broker
 from broker.session.session import Session
 
 _HEARTBEAT: Final = encode(Key.HEARTBEAT)

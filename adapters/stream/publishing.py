@@ -10,7 +10,7 @@ from adapters.stream.codec import MAX_ENTRIES, Entry, SubBatch, confirms, publis
 from adapters.stream.codes import Code, StreamError, code_of
 from adapters.stream.convert import to_message
 from adapters.transport.wire import Wire
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.errors import Reason, Refused
 from broker.routing.publish import Outcome
 from broker.session.session import Session

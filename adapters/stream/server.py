@@ -5,7 +5,7 @@ import logging
 from adapters.stream.connection import Connection
 from adapters.transport.quiet import QuietLog
 from adapters.transport.wire import Handler, Wire
-from broker.core import Broker
+from broker.broker import Broker
 
 
 class StreamServer:

@@ -9,7 +9,7 @@ from enum import Enum
 from typing import Any, Final, Protocol
 
 from adapters.transport.quiet import QuietLog
-from broker.core import Broker
+from broker.broker import Broker
 
 _MOST_UNSENT_EACH: Final = 8 << 20
 _LEAST_UNSENT_EACH: Final = 256 << 10

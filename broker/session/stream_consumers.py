@@ -7,7 +7,7 @@ from typing import Final
 
 from msgspec import msgpack
 
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.errors import Reason, Refused
 from broker.streams.consumers import saving
 from broker.streams.consumers.consumer import Consumer

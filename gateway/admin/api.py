@@ -4,8 +4,8 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Response
 
-from broker.core import Broker
-from broker.scope import Scope
+from broker.broker import Broker
+from broker.inspect.scope import Scope
 from gateway.admin.gate import Gate
 from gateway.links.sites import SiteStatus
 from gateway.links.status import LinkStatus

@@ -6,9 +6,9 @@ from fastapi import Request, Response
 
 from adapters.http.errors import Failure
 from adapters.http.logins import Logins
+from broker.inspect.scope import Scope
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity
-from broker.scope import Scope
 from gateway.admin.dashboard.sessions import PROOF_HEADER, Sessions
 from gateway.running import Running
 

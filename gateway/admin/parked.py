@@ -10,10 +10,10 @@ from adapters.http.convert import to_delivery
 from adapters.http.errors import Failure, invalid, json_response, shown
 from adapters.http.urls import Options, whole_number
 from broker.access.acl import Right
+from broker.inspect.scope import Scope
 from broker.model.identity import Identity
 from broker.queues.queue import Queue
 from broker.routing.vhost import Vhost
-from broker.scope import Scope
 from broker.session.login import check_vhost
 from gateway.admin.bodies import decode_body, read_body
 from gateway.admin.described import body_like, options

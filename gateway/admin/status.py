@@ -10,8 +10,8 @@ from fastapi import APIRouter, Depends, Request, Response
 from msgspec import Struct, to_builtins
 
 from adapters.http.errors import Failure, json_response, shown
+from broker.inspect.scope import Scope
 from broker.model.identity import Identity
-from broker.scope import Scope
 from gateway.admin.bodies import decode_body, read_body
 from gateway.admin.described import body_like
 from gateway.admin.gate import Gate

@@ -13,9 +13,9 @@ from adapters.http.urls import Options
 from adapters.site.frames import LONGEST_PATIENCE_MS
 from adapters.transport.ids import id_bytes, id_text
 from adapters.transport.text import bytes_text
-from broker.scope import OutOfScope, Scope
-from broker.trace.events import ANSWERED, Account, Event
-from broker.trace.view import View
+from broker.inspect.scope import OutOfScope, Scope
+from broker.inspect.trace_events import ANSWERED, Account, Event
+from broker.inspect.trace_scope import View
 from gateway.admin.described import options
 from gateway.admin.gate import Gate
 from gateway.running import Running

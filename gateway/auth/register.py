@@ -6,7 +6,7 @@ from typing import Final
 from msgspec import Struct, msgpack, structs
 
 from broker.access.regex_permissions import Permission, Permit, TopicPermission
-from broker.core import Broker
+from broker.broker import Broker
 
 _VHOST: Final = "api vhost"
 _USER: Final = "api user"

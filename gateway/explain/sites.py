@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Self
 
 from adapters.ends.specs import Remote
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity, Login
 from broker.model.settings import ExchangeSettings, ExchangeType, Limits

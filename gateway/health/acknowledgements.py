@@ -5,7 +5,7 @@ from typing import Final
 
 from msgspec import Struct, msgpack
 
-from broker.core import Broker
+from broker.broker import Broker
 from gateway.health.problem import ERROR, Problem
 
 _KIND: Final = "acknowledgement"

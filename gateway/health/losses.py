@@ -6,7 +6,7 @@ from typing import Final
 
 from msgspec import Struct, msgpack
 
-from broker.core import Broker
+from broker.broker import Broker
 from gateway.figures import counted, span
 from gateway.health.problem import ERROR, WARNING, Problem
 

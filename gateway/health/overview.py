@@ -10,7 +10,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from broker import inspection
+from broker.inspect import views
 from broker.model.settings import QueueSettings
 from broker.model.stream_settings import ReaderInfo
 from broker.store.dedup import DedupWindow
@@ -93,7 +93,7 @@ class Window(NamedTuple):
 
 
 def overview(site: Running) -> Overview:
-    broker, standing, counted = site.broker, site.store.standing(), inspection.totals(site.broker)
+    broker, standing, counted = site.broker, site.store.standing(), views.totals(site.broker)
     encrypted = isinstance(site.store, EncryptedStore)
     return Overview(
         site=broker.site,

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator
 from typing import Final
 
 from adapters.ends.local import BUFFER_PREFIX
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.names import MQTT_QUEUES, is_parking
 from broker.queues.queue import Queue
 from gateway.figures import counted, size, span

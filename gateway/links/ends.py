@@ -17,7 +17,7 @@ from adapters.site.acquaintances import Acquaintances
 from adapters.site.dialler import Dial, Dialler
 from adapters.site.frames import Standing
 from adapters.site.remote import SiteConnector
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.errors import Refused
 from broker.session.link_session import LinkSession
 from gateway.links.causes import Causes

@@ -6,7 +6,7 @@ from typing import Final
 from msgspec.structs import replace
 
 from adapters.ends.contract import Fate, Mishap, Parcel, Supply
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.message import Errand
 from broker.model.settings import TOPIC_EXCHANGE
 from broker.model.trace_ids import traced_id

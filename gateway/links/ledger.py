@@ -7,7 +7,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from adapters.ends.receipts import ReceiptBook
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.message import Message
 from broker.queues.dead_letter import PARKED_SUFFIX
 from broker.session.link_session import LinkSession

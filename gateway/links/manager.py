@@ -15,7 +15,7 @@ from adapters.site.acquaintances import Acquaintances
 from adapters.site.dialler import Dial
 from adapters.site.frames import Standing
 from adapters.site.server import SiteServer
-from broker.core import Broker
+from broker.broker import Broker
 from broker.session.link_session import LinkSession
 from gateway.links.ends import Ends, buffer_of, buffer_vhost
 from gateway.links.federation import merged

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Final
 
-from broker.core import Broker
+from broker.broker import Broker
 
 _KIND: Final = "link pause"
 

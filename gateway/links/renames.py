@@ -15,7 +15,7 @@ from adapters.ends.held_queue import held_name
 from adapters.ends.local import buffer_name, claimant_name
 from adapters.ends.specs import DestinationType
 from adapters.site.frames import MOST_ABSORBED
-from broker.core import Broker
+from broker.broker import Broker
 from broker.queues.dead_letter import PARKED_SUFFIX
 from broker.queues.in_doubt import REPLAY_CLAIMANT
 from broker.session.renaming import merge, rename_claimant, rename_queue

@@ -6,7 +6,7 @@ from typing import Final
 from adapters.ends.claiming import Claimant
 from adapters.ends.contract import Parcel
 from adapters.ends.local import BYTES_IN_FLIGHT
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.errors import Refused
 from broker.queues.dead_letter import PARKED_SUFFIX
 from broker.queues.in_doubt import REPLAY_CLAIMANT

@@ -10,7 +10,7 @@ from tenacity import AsyncRetrying, RetryCallState, retry_if_result, wait_random
 from adapters.ends.contract import Destination, Mishap, Parcel, Report, Source, Suspect, WayDown
 from adapters.ends.meter import Meter
 from adapters.ends.notes import Greeting, Note, NoteTaker
-from broker.core import Broker
+from broker.broker import Broker
 from gateway.links.causes import Causes
 from gateway.links.ledger import Ledger
 from gateway.links.rewrite import demote_senders

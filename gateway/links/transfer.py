@@ -15,7 +15,7 @@ from typing import Final
 from adapters.ends.contract import Destination, Inlet, Mishap, Parcel, Source, Supply, Suspect, WayDown
 from adapters.ends.local import BYTES_IN_FLIGHT, LocalSource
 from adapters.ends.streams import StreamSource
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.message import Message
 from gateway.links.fates import Fates
 from gateway.links.ledger import Ledger

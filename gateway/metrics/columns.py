@@ -2,7 +2,7 @@
 
 from typing import Final, NamedTuple
 
-from broker.inspection import QueueView
+from broker.inspect.views import QueueView
 from broker.model.stream_settings import ReaderInfo
 from gateway.health.links import LinkView
 from gateway.health.overview import StreamView, Window

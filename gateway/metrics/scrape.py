@@ -4,8 +4,8 @@ import asyncio
 from collections import Counter
 from typing import Final
 
-from broker import inspection
-from broker.inspection import QueueView
+from broker.inspect import views as inspection
+from broker.inspect.views import QueueView
 from gateway.health.monitor import Health, Verdict
 from gateway.health.overview import Overview, dedup_windows
 from gateway.health.problem import ERROR, WARNING

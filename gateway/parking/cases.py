@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from adapters.transport.ids import id_text
 from adapters.transport.text import bytes_text
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.message import Message
 from broker.model.trace_ids import traced_id
 from broker.queues.browser import Browser

@@ -5,7 +5,7 @@ from typing import Final
 
 from msgspec import Struct
 
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.message import Message
 from broker.model.names import DEAD_LETTER_BACKLOGS
 from broker.model.settings import ExchangeType

@@ -8,13 +8,13 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from broker.access.acl import Right
+from broker.inspect.scope import OutOfScope, Scope
 from broker.model.message import Errand, Message, Tour
 from broker.model.trace_ids import traced_id
 from broker.queues.queue import Queue
 from broker.routing.publish import CONFLICT_REASON, ROUTED, Outcome
 from broker.routing.vhost import Vhost
 from broker.runtime import trace_log
-from broker.scope import OutOfScope, Scope
 from broker.store.entry import Entry
 from gateway.links.fates import REPLY_MARK
 from gateway.links.replays import direction_of, replay_queue

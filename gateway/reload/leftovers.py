@@ -9,7 +9,7 @@ from msgspec import msgpack
 
 from adapters.ends.held_queue import held_name
 from adapters.ends.local import BUFFER_PREFIX, buffer_name
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.settings import BUILT_IN_EXCHANGES
 from broker.queues.dead_letter import PARKED_SUFFIX
 from broker.queues.queue import Queue

@@ -4,7 +4,7 @@ import runpy
 
 from msgspec.structs import replace
 
-from broker.core import Broker
+from broker.broker import Broker
 from broker.session import login as tenure
 
 _identify = Broker.identify

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.errors import Refused
 from broker.model.identity import Grants, Identity
 from broker.model.message import Message

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import Counter
 
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.clock import Clock
 from broker.model.message import Message
 from broker.model.settings import Binding, Limits, QueueSettings

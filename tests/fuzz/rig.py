@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 from adapters.transport.tcp import TcpCarrier
 from adapters.transport.wires import Wires
-from broker.core import Broker
+from broker.broker import Broker
 from broker.store.memory import MemoryStore
 from gateway.auth.doorkeeper import Doorkeeper
 from gateway.links.manager import Links

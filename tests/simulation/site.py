@@ -5,7 +5,7 @@ import json
 from functools import partial
 from typing import NamedTuple
 
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.clock import Clock
 from broker.model.identity import Identity
 from broker.queues.subscription import Terms

@@ -5,11 +5,11 @@ import secrets
 
 from msgspec.structs import replace
 
+from broker.inspect.trace_events import MOST_EVENTS
+from broker.inspect.trace_query import Story
+from broker.inspect.trace_scope import View
 from broker.model.message import Message
 from broker.runtime import trace_log
-from broker.trace.events import MOST_EVENTS
-from broker.trace.story import Story
-from broker.trace.view import View
 from tests.core.rig import KIB, Rig
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from adapters.transport import tcp, wire
 from adapters.transport.wires import Wires
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.settings import Limits
 from broker.store.memory import MemoryStore
 

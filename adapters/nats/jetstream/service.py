@@ -9,7 +9,7 @@ from adapters.nats.jetstream.outbox import Outbox
 from adapters.nats.jetstream.pushing import Push
 from adapters.nats.subjects import to_pattern
 from adapters.nats.subscriber import Subscription
-from broker.core import Broker
+from broker.broker import Broker
 from broker.session.stream_consumers import Consumers
 from broker.streams.consumers.consumer import Consumer
 

@@ -12,7 +12,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from broker.access.user_state import Bucket
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.stream_settings import MISSED, ReaderInfo, StreamEntry
 from broker.queues.queue import DELIVERY_LIMIT, REJECTED
 from broker.streams.consumers import saving

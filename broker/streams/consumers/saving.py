@@ -5,7 +5,7 @@ from typing import Final
 
 from msgspec import Struct, msgpack
 
-from broker.core import Broker
+from broker.broker import Broker
 from broker.streams.consumers.model import ConsumerSettings
 
 # Any other part is a run of pending deliveries.

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Response
 
 from adapters.http.errors import json_response
-from broker.scope import Scope
+from broker.inspect.scope import Scope
 from gateway.admin.dashboard.files import file_routes
 from gateway.admin.dashboard.history import COARSE_SECONDS, POINTS, History
 from gateway.admin.dashboard.login import login_routes

@@ -7,7 +7,7 @@ from typing import Final
 
 from msgspec import Struct
 
-from broker.inspection import totals
+from broker.inspect.views import totals
 from gateway.routes.model import Serve
 from gateway.running import Running
 

@@ -10,7 +10,7 @@ from adapters.http.convert import Delivery, to_delivery
 from adapters.http.errors import Failure, shown
 from adapters.transport.ids import id_text
 from broker.access.acl import Right
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.identity import Identity
 from broker.model.message import Message
 from broker.model.trace_ids import traced_id

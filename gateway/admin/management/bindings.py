@@ -9,8 +9,8 @@ from fastapi import Response
 
 from adapters.http.errors import shown
 from adapters.transport.text import bytes_text
-from broker import inspection
-from broker.inspection import BindingView
+from broker.inspect import views as inspection
+from broker.inspect.views import BindingView
 from broker.model.settings import Binding
 from broker.routing.vhost import Vhost
 from gateway.admin.management import listing, shapes

@@ -11,11 +11,11 @@ from msgspec import DecodeError, json
 
 from adapters.http.errors import json_response, shown
 from adapters.http.traffic import Traffic
+from broker.inspect.scope import Scope
 from broker.model.errors import Inequivalent, Reason, Refused
 from broker.model.identity import Identity
 from broker.model.x_arguments import inequivalent
 from broker.routing.vhost import Vhost
-from broker.scope import Scope
 from broker.session.link_session import LinkSession
 from gateway.running import Running
 

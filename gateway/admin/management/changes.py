@@ -14,6 +14,7 @@ from adapters.http.errors import shown
 from adapters.transport.text import text_bytes
 from broker.access.acl import Right
 from broker.access.regex_permissions import Permission, TopicPermission, expanded, matcher
+from broker.inspect.scope import Scope
 from broker.model.effective import redeclared
 from broker.model.equivalence import check_equivalent
 from broker.model.errors import Inequivalent, Reason, Refused
@@ -22,7 +23,6 @@ from broker.model.stream_settings import STREAM, StreamSettings, name_fault
 from broker.model.x_arguments import exchange_settings, is_stream, queue_settings, stream_settings
 from broker.routing.exchange import MATCH_MODES, Exchange
 from broker.routing.vhost import Vhost, identity
-from broker.scope import Scope
 from broker.session.declare import check_depth, check_not_default
 from gateway.admin.management.calls import bad_request, describe, from_refusal, owned_by_file
 from gateway.admin.management.forms import (

@@ -6,7 +6,7 @@ from typing import Final
 from fastapi import Response
 
 from adapters.http.errors import json_response, shown
-from broker import inspection
+from broker.inspect import views
 from gateway.admin.management.calls import Call, Json, Table, bad_request
 from gateway.admin.management.node import protocol_name
 from gateway.routes.model import Serve
@@ -38,7 +38,7 @@ async def check_service(call: Call) -> Response:
 @table.on("GET health/checks/ready-to-serve-clients", "GET health/checks/below-node-connection-limit")
 async def check_room(call: Call) -> Response:
     most = call.site.broker.limits.connections
-    is_full = most is not None and inspection.totals(call.site.broker).connections >= most
+    is_full = most is not None and views.totals(call.site.broker).connections >= most
     return _verdict(_failure(call.site) or (f"the site has reached its limit of {most} connections" if is_full else ""))
 
 

@@ -6,8 +6,8 @@ from typing import Final
 from fastapi import Response
 
 from adapters.http.errors import shown
-from broker import inspection
-from broker.inspection import ConnectionView
+from broker.inspect import views as inspection
+from broker.inspect.views import ConnectionView
 from gateway.admin.management import listing, shapes
 from gateway.admin.management.calls import Call, Table, not_found
 

@@ -9,12 +9,12 @@ from fastapi import Response
 from msgspec import Struct
 
 from adapters.http.errors import json_response, shown
-from broker import inspection
 from broker.access.authorizer import SITE_BUFFERS
+from broker.inspect import views
+from broker.inspect.scope import OutOfScope
 from broker.model.errors import Refused
 from broker.model.names import STOMP_SUBSCRIPTIONS
 from broker.model.settings import BUILT_IN_EXCHANGES, QUORUM, Binding, ExchangeType
-from broker.scope import OutOfScope
 from gateway.admin.management import shapes
 from gateway.admin.management.calls import ApiError, Call, Json, Needs, Table, bad_request, decode, from_refusal
 from gateway.admin.management.changes import RESERVED, Changes, hash_password
@@ -110,7 +110,7 @@ async def export_definitions(call: Call) -> Response:
             for exchange in sorted(vhost.exchanges.keys() - BUILT_IN_EXCHANGES.keys())
             if scope.has_exchange(name, exchange)
         ]
-        bindings: list[Binding] = [view.binding for view in inspection.bindings(site.broker, name)]
+        bindings: list[Binding] = [view.binding for view in views.bindings(site.broker, name)]
         lists["bindings"] += [
             shapes.binding_definition(name, each)
             for each in bindings

@@ -9,7 +9,7 @@ from msgspec import msgpack
 
 from adapters.ends.local import buffer_name
 from adapters.transport.text import bytes_text, plain_value
-from broker.inspection import BindingView, ConnectionView, ConsumerView, ExchangeView, QueueView
+from broker.inspect.views import BindingView, ConnectionView, ConsumerView, ExchangeView, QueueView
 from broker.model.settings import CLASSIC, Binding, Declaration, ExchangeSettings, QueueSettings
 from broker.model.stream_settings import STREAM, StreamSettings
 from broker.model.x_arguments import declaration_of

@@ -7,9 +7,9 @@ from typing import Final
 
 from fastapi import Response
 
-from broker import inspection
 from broker.access.acl import Right
-from broker.inspection import ExchangeView, QueueView
+from broker.inspect import views as inspection
+from broker.inspect.views import ExchangeView, QueueView
 from gateway.admin.management import listing, shapes
 from gateway.admin.management.calls import Call, Table, describe, not_found, owned_by_file
 from gateway.admin.management.changes import Changes

@@ -7,12 +7,12 @@ from typing import Any, Final
 from msgspec import Struct
 from msgspec.structs import replace
 
+from broker.inspect.trace_events import ANSWERED, MOST_EVENTS, RESTRICTED, Account, Event
+from broker.inspect.trace_scope import View
 from broker.model.properties import AMQP, MQTT, NATS, STOMP
 from broker.model.trace_ids import Name
 from broker.queues.queue import DELIVERY_LIMIT, EXPIRED, REJECTED, TOO_LONG
 from broker.runtime import trace_log
-from broker.trace.events import ANSWERED, MOST_EVENTS, RESTRICTED, Account, Event
-from broker.trace.view import View
 
 _LONGEST_TEXT: Final = 300
 _QUEUES_IN_TEXT: Final = 5

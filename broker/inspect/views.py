@@ -5,7 +5,7 @@ from typing import Any, Final
 
 from msgspec import Struct
 
-from broker.core import Broker
+from broker.broker import Broker
 from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, QueueSettings
 from broker.model.stream_settings import STREAM
 from broker.queues.queue import Queue

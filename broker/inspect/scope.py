@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from msgspec import structs
 
-from broker import inspection
 from broker.access.acl import Right, Rights, rights_of
 from broker.access.authorizer import Guard
 from broker.access.user_state import Account
-from broker.core import Broker
-from broker.inspection import Totals
+from broker.broker import Broker
+from broker.inspect import views
+from broker.inspect.views import Totals
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity
 from broker.model.settings import BUILT_IN_EXCHANGES, Binding
@@ -28,7 +28,7 @@ class Scope:
         self._broker = broker
         self._guards: dict[str, Guard | None] = {}  # None where it has every right
         # Limits that leave nothing out are none. A vhost that has left the route file counts while it holds something.
-        self.is_site_wide = who.admin_limits is None or all(map(self._has_every_right, inspection.vhosts(broker)))
+        self.is_site_wide = who.admin_limits is None or all(map(self._has_every_right, views.vhosts(broker)))
 
     # Acting
 
@@ -91,16 +91,16 @@ class Scope:
     def totals(self, vhost: str | None = None) -> Totals:
         """Of what it sees in this vhost, or in all."""
         if self.is_site_wide or (vhost is not None and self.has_all_of(vhost)):
-            return inspection.totals(self._broker, vhost)
+            return views.totals(self._broker, vhost)
         if vhost is None:
             parts = (structs.astuple(self.totals(name)) for name in self._broker.vhosts if self.has_vhost(name))
             return Totals(*map(sum, zip(*parts, strict=True)))
-        queues = [view for view in inspection.queues(self._broker, vhost) if self.has_queue(vhost, view.name)]
+        queues = [view for view in views.queues(self._broker, vhost) if self.has_queue(vhost, view.name)]
         summed = ("consumers", "ready", "ready_bytes", "unacknowledged", "published", "delivered", "acknowledged")
         return Totals(
             queues=len(queues),
             exchanges=sum(self.has_exchange(vhost, name) for name in self._broker.vhosts[vhost].exchanges),
-            connections=sum(view.user == self.who.user for view in inspection.connections(self._broker, vhost)),
+            connections=sum(view.user == self.who.user for view in views.connections(self._broker, vhost)),
             **{name: sum(getattr(view, name) for view in queues) for name in summed},
         )
 

@@ -1,0 +1,1 @@
+"""What an operator is shown of a running broker. Looking changes nothing."""
