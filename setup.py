@@ -30,7 +30,7 @@ HOT = {
     "adapters/nats": "codec connection convert subjects subscriber",
     "adapters/site": "codec",
     "adapters/stomp": "codec connection convert feeds",
-    "adapters/transport": "pinging wire",
+    "adapters/transport": "connection websocket_ping",
     "gateway/links": "fates repeats rewrite transfer",
 }
 WISH = os.environ.get("CROSSDOCK_COMPILE", "")

@@ -3,8 +3,8 @@
 from typing import Final
 
 from adapters.amqp.server import AmqpServer
-from adapters.transport.wire import Handler, Wire
-from adapters.transport.wires import Expulsion
+from adapters.transport.connection import Handler, Wire
+from adapters.transport.connections import Expulsion
 from broker.broker import Broker
 
 _HEADERS_OF_1_0: Final = (b"AMQP\0\1\0\0", b"AMQP\3\1\0\0")

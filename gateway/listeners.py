@@ -12,9 +12,9 @@ from adapters.http.traffic import Traffic
 from adapters.nats.server import NatsServer
 from adapters.stream.server import StreamServer
 from adapters.transport import tcp
+from adapters.transport.connection import Handler, Wire
+from adapters.transport.connections import Expulsion
 from adapters.transport.tls import TlsDoor
-from adapters.transport.wire import Handler, Wire
-from adapters.transport.wires import Expulsion
 from gateway.listening import bind, name_field, open_door, reload_certificate
 from gateway.routes.model import Listener, Protocol, Routes
 from gateway.running import Running

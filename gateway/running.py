@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from adapters.transport.connections import Wires
 from adapters.transport.tcp import Server
-from adapters.transport.wires import Wires
 from broker.broker import Broker
 from broker.store import Store
 from gateway.auth.doorkeeper import Doorkeeper

@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from adapters.mqtt.server import MqttServer
 from adapters.transport.certificates import BadCertificate
-from adapters.transport.wires import Wires
+from adapters.transport.connections import Wires
 from broker.broker import Broker
 from broker.model.errors import Refused
 from broker.store import Deposed, Store, StoreError

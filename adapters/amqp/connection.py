@@ -13,8 +13,8 @@ from adapters.amqp.handshake import Handshake
 from adapters.amqp.methods import Method, decode_arguments, encode_method, label, method_of
 from adapters.amqp.port import Client, has_capability
 from adapters.amqp.tables import utf8
-from adapters.transport.wire import Wire
-from adapters.transport.wires import Expulsion
+from adapters.transport.connection import Wire
+from adapters.transport.connections import Expulsion
 from broker.broker import Broker
 from broker.model.errors import Refused
 

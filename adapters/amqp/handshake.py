@@ -12,7 +12,7 @@ from adapters.amqp.errors import AmqpError, Code
 from adapters.amqp.methods import Method, encode_method, label
 from adapters.amqp.port import Client, has_capability
 from adapters.amqp.tables import decode_table
-from adapters.transport.wire import Wire
+from adapters.transport.connection import Wire
 from broker.broker import Broker
 from broker.model.errors import Refused
 from broker.model.identity import Identity, Login

@@ -6,7 +6,7 @@ from typing import Any, Final
 from adapters.amqp import frames
 from adapters.amqp.errors import AmqpError, Code, as_amqp_error
 from adapters.amqp.methods import Method, encode_method
-from adapters.transport.wire import Wire
+from adapters.transport.connection import Wire
 from broker.broker import Broker
 from broker.model.errors import Refused
 from broker.session.session import Session

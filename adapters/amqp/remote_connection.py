@@ -19,8 +19,8 @@ from adapters.amqp.errors import AmqpError
 from adapters.amqp.methods import Method, decode_arguments, encode_method, method_of
 from adapters.amqp.remote_frames import CHANNEL, Batch, Sorter
 from adapters.ends.contract import WayDown
-from adapters.ends.dialling import CONNECTION_LOST, cause_of, peer_text, tls_context
 from adapters.ends.specs import Remote, RemoteUrl
+from adapters.transport.client import CONNECTION_LOST, cause_of, peer_text, tls_context
 from broker.federation.rabbitmq import site_name
 
 T = TypeVar("T")

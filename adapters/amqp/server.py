@@ -3,7 +3,7 @@
 from adapters.amqp.connection import Connection
 from adapters.amqp.content import has_reply_to
 from adapters.amqp.convert import decode_properties, has_user_id, without_user_id
-from adapters.transport.wire import Handler, Wire
+from adapters.transport.connection import Handler, Wire
 from broker.broker import Broker
 from broker.model import properties
 from broker.model.sender_headers import register_user_id

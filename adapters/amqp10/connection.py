@@ -10,8 +10,8 @@ from adapters.amqp10.handshake import MAX_CHANNEL, Handshake
 from adapters.amqp10.port import Client
 from adapters.sections.encoding import composite
 from adapters.sections.values import Malformed
-from adapters.transport.wire import Wire
-from adapters.transport.wires import Expulsion
+from adapters.transport.connection import Wire
+from adapters.transport.connections import Expulsion
 from broker.broker import Broker
 from broker.model.errors import Refused
 

@@ -8,7 +8,7 @@ from adapters.amqp10.port import Client
 from adapters.sections.encoding import NULL, binary, composite, encode, string, symbols, ubyte, uint, ushort
 from adapters.sections.inbound import name_of
 from adapters.sections.values import Symbol, field, number
-from adapters.transport.wire import Wire
+from adapters.transport.connection import Wire
 from broker.broker import Broker
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity, Login

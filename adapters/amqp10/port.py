@@ -8,7 +8,7 @@ from adapters.amqp10 import frames
 from adapters.amqp10.frames import SERIAL, AmqpError, ahead, encode_error, frame
 from adapters.sections.encoding import FALSE, NULL, TRUE, binary, boolean, composite, uint
 from adapters.sections.values import number
-from adapters.transport.wire import Wire
+from adapters.transport.connection import Wire
 from broker.broker import Broker
 from broker.model.errors import Refused
 from broker.session.session import Session

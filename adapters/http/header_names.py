@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from adapters.http.errors import invalid
 from adapters.http.urls import unquoted
-from adapters.transport.ids import id_text
+from adapters.transport.text import id_text
 
 PREFIX: Final = "X-Header-"
 NAMES: Final = "Header-Names"

@@ -14,8 +14,7 @@ from adapters.http.errors import Failure, from_refusal, json_response, shown
 from adapters.http.logins import Logins
 from adapters.http.traffic import Traffic, blocked
 from adapters.http.urls import Options, name_in, topic_key
-from adapters.transport.ids import id_text
-from adapters.transport.text import text_bytes
+from adapters.transport.text import id_text, text_bytes
 from broker.model.errors import Reason, Refused
 from broker.model.memory_cost import weigh
 from broker.model.message import Message

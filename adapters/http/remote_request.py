@@ -15,7 +15,7 @@ from adapters.ends.contract import Parcel, Suspect, WayDown
 from adapters.ends.specs import RemoteUrl
 from adapters.http.convert import to_delivery
 from adapters.http.header_names import PREFIX, to_lines
-from adapters.transport.ids import id_text
+from adapters.transport.text import id_text
 from broker.model.message import Message
 
 # These speak of the login, the connection, the endpoint or the moment, whatever the message is.

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from adapters.ends.specs import join_address
 from adapters.http.traffic import Traffic
-from adapters.transport.wires import Expulsion
+from adapters.transport.connections import Expulsion
 from broker.session.login import Peer
 from broker.session.session import Session
 

@@ -9,7 +9,7 @@ from fastapi import Request
 from starlette.types import Receive
 
 from adapters.http.errors import Failure
-from adapters.transport.wires import Expulsion, Wires
+from adapters.transport.connections import Expulsion, Wires
 
 _MIB: Final = 1 << 20
 # The server has buffered this much before a route can refuse it, so refusing would save nothing.

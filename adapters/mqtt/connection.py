@@ -20,8 +20,8 @@ from adapters.mqtt.sessions import ClientSession, Standing, Will, session_name
 from adapters.mqtt.subscriber import Subscriber
 from adapters.mqtt.topics import is_system, key_of
 from adapters.mqtt.writer import MAX_ALIASES, ClientLimits, Writer
-from adapters.transport.wire import Wire
-from adapters.transport.wires import Expulsion
+from adapters.transport.connection import Wire
+from adapters.transport.connections import Expulsion
 from broker.broker import Broker
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Login

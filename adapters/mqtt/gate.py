@@ -1,6 +1,6 @@
 """Packets that must not leave before a commit."""
 
-from adapters.transport.wire import Wire
+from adapters.transport.connection import Wire
 from broker.broker import Broker
 
 

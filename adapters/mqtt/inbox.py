@@ -13,7 +13,7 @@ from adapters.mqtt.realm import Realm
 from adapters.mqtt.sessions import ClientSession
 from adapters.mqtt.topics import is_system, key_of
 from adapters.mqtt.writer import MAX_ALIASES, ClientLimits
-from adapters.transport.wire import Wire
+from adapters.transport.connection import Wire
 from broker.model.errors import Reason, Refused
 from broker.model.memory_cost import weigh
 from broker.model.message import Message

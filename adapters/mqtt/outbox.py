@@ -11,7 +11,7 @@ from adapters.mqtt.filters import ADDRESSED, UNMATCHED, Filter, Grant, addressed
 from adapters.mqtt.realm import Realm
 from adapters.mqtt.sessions import RELEASED, ClientSession
 from adapters.mqtt.writer import Writer
-from adapters.transport.wire import Wire
+from adapters.transport.connection import Wire
 from broker.queues.subscription import Ending, Settlement, Subscription, Terms
 from broker.session.session import Session
 from broker.store.entry import Entry

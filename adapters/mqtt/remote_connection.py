@@ -21,12 +21,12 @@ from paho.mqtt.reasoncodes import ReasonCode
 from paho.mqtt.subscribeoptions import SubscribeOptions
 
 from adapters.ends.contract import WayDown
-from adapters.ends.dialling import CONNECTION_LOST, cause_of, peer_text
 from adapters.ends.specs import Remote, RemoteUrl
 from adapters.mqtt import codes
 from adapters.mqtt.codec import Publish, Wish, encode_ack, frame_at
 from adapters.mqtt.codes import ProtocolError
 from adapters.mqtt.remote_convert import read_publish
+from adapters.transport.client import CONNECTION_LOST, cause_of, peer_text
 
 _PINGREQ: Final = b"\xc0\x00"
 _VERSION_REFUSALS: Final = (b"\x01", bytes([codes.UNSUPPORTED_VERSION]))

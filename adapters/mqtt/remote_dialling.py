@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Final
 
 from adapters.ends.contract import WayDown
-from adapters.ends.dialling import Failover, tls_context
 from adapters.ends.specs import Remote, RemoteUrl
 from adapters.mqtt.remote_connection import Connection, Dialect, DialectRefused, HungUp
+from adapters.transport.client import Failover, tls_context
 
 _DIALECTS: Final = {None: tuple(Dialect), "5": (Dialect.V5,), "3.1.1": (Dialect.BRIDGE, Dialect.PLAIN)}
 

@@ -12,7 +12,7 @@ from adapters.mqtt.figures import Figures
 from adapters.mqtt.properties import RESPONSE_TOPIC
 from adapters.mqtt.realm import Realm
 from adapters.mqtt.sessions import recall_sessions
-from adapters.transport.wire import Handler, Wire
+from adapters.transport.connection import Handler, Wire
 from broker.broker import Broker
 from broker.model import properties
 

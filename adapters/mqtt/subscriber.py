@@ -17,7 +17,7 @@ from adapters.mqtt.outbox import Outbox
 from adapters.mqtt.realm import Realm
 from adapters.mqtt.sessions import ClientSession
 from adapters.mqtt.writer import Writer
-from adapters.transport.wire import Wire
+from adapters.transport.connection import Wire
 from broker.model.errors import Refused
 from broker.model.memory_cost import weigh
 from broker.model.message import Message

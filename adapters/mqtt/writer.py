@@ -12,7 +12,7 @@ from adapters.mqtt.gate import Gate
 from adapters.mqtt.properties import encode_number
 from adapters.mqtt.realm import Realm
 from adapters.mqtt.topics import topic_field
-from adapters.transport.wire import Wire
+from adapters.transport.connection import Wire
 from broker.model.message import Message
 
 MAX_ALIASES: Final = 64

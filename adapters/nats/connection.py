@@ -12,8 +12,8 @@ from adapters.nats.jetstream.service import Service
 from adapters.nats.options import Connect
 from adapters.nats.subjects import is_literal, to_pattern
 from adapters.nats.subscriber import Shared, Subscriber
-from adapters.transport.wire import Wire
-from adapters.transport.wires import Expulsion
+from adapters.transport.connection import Wire
+from adapters.transport.connections import Expulsion
 from broker.broker import Broker
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Login

@@ -10,8 +10,7 @@ from typing import Any, Final
 from adapters.nats import headers
 from adapters.nats.codec import Publish
 from adapters.nats.subjects import to_key, to_subject
-from adapters.transport.ids import id_text
-from adapters.transport.text import bytes_text
+from adapters.transport.text import bytes_text, id_text
 from broker.model.message import Message
 from broker.model.properties import NATS, Properties, properties_of
 from broker.model.reply_addresses import reply_as_key

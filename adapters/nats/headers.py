@@ -6,8 +6,7 @@ from typing import Any, Final
 
 from adapters.nats.codec import HEADER_VERSION
 from adapters.nats.subjects import percent_encode
-from adapters.transport.ids import id_bytes
-from adapters.transport.text import header_text
+from adapters.transport.text import header_text, id_bytes
 from broker.model.sender_headers import CLIENT_HEADER, USER_HEADER
 
 EMPTY_BLOCK: Final = HEADER_VERSION + b"\r\n\r\n"

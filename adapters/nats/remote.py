@@ -4,7 +4,6 @@ import asyncio
 from collections import defaultdict
 
 from adapters.ends.contract import Destination, Source
-from adapters.ends.dialling import Failover
 from adapters.ends.home import Home
 from adapters.ends.specs import DestinationSpec, Remote, SourceSpec
 from adapters.nats.remote_end import Server
@@ -12,6 +11,7 @@ from adapters.nats.remote_progress import Memory
 from adapters.nats.remote_publishing import CoreDestination, StreamDestination
 from adapters.nats.remote_pulling import StreamSource
 from adapters.nats.remote_subscribing import Backlog, CoreSource
+from adapters.transport.client import Failover
 
 
 class NatsConnector:

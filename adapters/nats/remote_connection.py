@@ -19,10 +19,10 @@ from nats.aio.transport import TcpTransport
 from nats.protocol import parser
 
 from adapters.ends.contract import WayDown
-from adapters.ends.dialling import CONNECTION_LOST, cause_of, peer_text, tls_context, verifying_context
-from adapters.ends.pulse import Pulse
 from adapters.ends.specs import Remote, RemoteUrl
 from adapters.nats.codec import PING, PONG, Publish
+from adapters.transport.client import CONNECTION_LOST, cause_of, peer_text, tls_context, verifying_context
+from adapters.transport.heartbeat import Pulse
 
 INBOX_PREFIX: Final = b"_INBOX.crossdock."
 _NEVER: Final = 10**9

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from typing import Final
 
 from adapters.ends.contract import DestinationListener, Place, SourceListener, WayDown
-from adapters.ends.dialling import Failover
 from adapters.ends.echoes import Echoes
 from adapters.ends.home import Home
 from adapters.ends.specs import Remote, RemoteUrl
 from adapters.nats.codec import Publish
 from adapters.nats.headers import EMPTY_BLOCK
 from adapters.nats.remote_connection import Connection, NoGreeting
+from adapters.transport.client import Failover
 from broker.model.settings import TOPIC_EXCHANGE
 
 log = logging.getLogger("crossdock.links")

@@ -10,7 +10,6 @@ from msgspec import DecodeError, msgpack
 from xxhash import xxh3_128
 
 from adapters.ends.contract import DestinationListener, Fate, Inlet, Mishap, Parcel, Suspect, WayDown
-from adapters.ends.dialling import peer_text
 from adapters.ends.specs import DestinationSpec
 from adapters.nats import headers
 from adapters.nats.codec import HEADER_VERSION, MAX_LINE, Publish
@@ -19,7 +18,8 @@ from adapters.nats.remote_api import Api, ApiError, decode_answer
 from adapters.nats.remote_connection import Broken, publish_bytes
 from adapters.nats.remote_end import RESERVED_SUBJECTS, End, Server, without_commands
 from adapters.nats.remote_subjects import Matcher
-from adapters.transport.ids import id_text
+from adapters.transport.client import peer_text
+from adapters.transport.text import id_text
 
 _LINE_OVERHEAD: Final = 32  # the verb and the sizes
 _SHOWN_ID: Final = 200

@@ -13,7 +13,6 @@ from typing import Final
 from msgspec import Struct
 
 from adapters.ends.contract import Parcel, Report, SourceListener, Supply, WayDown, fresh_serials
-from adapters.ends.dialling import peer_text
 from adapters.ends.specs import SourceSpec
 from adapters.nats.codec import HEADER_VERSION, MAX_HEADER_BLOCK, Publish
 from adapters.nats.convert import to_message
@@ -23,6 +22,7 @@ from adapters.nats.remote_consumer import Consumer
 from adapters.nats.remote_end import SERVER_RECORD, End, Server, is_delete_marker, without_commands
 from adapters.nats.remote_progress import Memory, Progress
 from adapters.nats.remote_subjects import Matcher
+from adapters.transport.client import peer_text
 from broker.model.message import Message
 
 _PULL_BYTES: Final = 4 << 20

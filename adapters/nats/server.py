@@ -8,7 +8,7 @@ from adapters.nats.connection import Connection
 from adapters.nats.convert import decode_properties
 from adapters.nats.jetstream.service import Service
 from adapters.nats.subscriber import Shared
-from adapters.transport.wire import Handler, Wire
+from adapters.transport.connection import Handler, Wire
 from broker.broker import Broker
 from broker.model import properties
 

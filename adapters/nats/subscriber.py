@@ -7,7 +7,7 @@ from typing import Final, Protocol
 from adapters.nats import codec
 from adapters.nats.convert import from_message
 from adapters.nats.subjects import to_key, to_subject
-from adapters.transport.wire import Wire
+from adapters.transport.connection import Wire
 from broker.model.drops import Drops
 from broker.model.message import Message
 from broker.model.properties import NATS

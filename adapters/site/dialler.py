@@ -9,7 +9,6 @@ from typing import Final, Protocol
 from msgspec.structs import replace
 
 from adapters.ends.contract import WayDown
-from adapters.ends.dialling import Failover, peer_text
 from adapters.ends.specs import Remote, RemoteUrl
 from adapters.site.acquaintances import Acquaintances
 from adapters.site.frames import (
@@ -32,6 +31,7 @@ from adapters.site.frames import (
 from adapters.site.inquiries import Neighbour
 from adapters.site.line import Line, Pipe
 from adapters.site.notices import NoticeChannel
+from adapters.transport.client import Failover, peer_text
 
 log = logging.getLogger("crossdock.links")
 

@@ -7,9 +7,9 @@ from contextlib import suppress
 from typing import Any, Final, Protocol
 
 from adapters.ends.contract import WayDown
-from adapters.ends.dialling import peer_text
 from adapters.site import codec
 from adapters.site.frames import Beat, Frame, Goodbye
+from adapters.transport.client import peer_text
 
 _DRAIN_SECONDS: Final = 0.2
 _GOODBYE_SECONDS: Final = 0.5

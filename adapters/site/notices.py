@@ -5,9 +5,9 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from adapters.ends.dialling import peer_text
 from adapters.site.frames import MOST_NOTICES, NOTICE_VERSION, Notice, Notices
 from adapters.site.line import Line
+from adapters.transport.client import peer_text
 from broker.model.clock import Clock
 
 WENT_BACKWARDS: Final = "store-restored"  # the code of a notice about the reader's own store

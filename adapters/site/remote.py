@@ -18,7 +18,6 @@ from adapters.ends.contract import (
     Supply,
     WayDown,
 )
-from adapters.ends.dialling import peer_text
 from adapters.ends.notes import Greeting, Note
 from adapters.ends.specs import DestinationSpec, SourceSpec
 from adapters.ends.streams import stream_place
@@ -40,6 +39,7 @@ from adapters.site.frames import (
     Settle,
     Status,
 )
+from adapters.transport.client import peer_text
 from broker.broker import Broker
 
 _Reply = TypeVar("_Reply", Accepted, Granted)

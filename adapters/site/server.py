@@ -38,7 +38,7 @@ from adapters.site.inquiries import Neighbour
 from adapters.site.line import Line, Pipe
 from adapters.site.notices import NoticeChannel
 from adapters.site.refusals import Refusals
-from adapters.transport.quiet import QuietLog
+from adapters.transport.log_limit import QuietLog
 from broker.broker import Broker
 from broker.model.errors import Refused
 from broker.model.identity import Login

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Final
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from adapters.ends.contract import WayDown
-from adapters.ends.dialling import CONNECTION_LOST, cause_of, tls_context
 from adapters.ends.specs import Remote, RemoteUrl, join_address
 from adapters.site.codec import CHUNK_BYTES
 from adapters.site.frames import PATH
 from adapters.site.line import Pipe
 from adapters.site.server import SiteServer
+from adapters.transport.client import CONNECTION_LOST, cause_of, tls_context
 
 if TYPE_CHECKING:
     import aiohttp

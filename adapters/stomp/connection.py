@@ -12,8 +12,8 @@ from adapters.stomp.destinations import TEMP_QUEUE, Destination, Kind, parse_des
 from adapters.stomp.feeds import Feeds
 from adapters.stomp.login import agree_on_heartbeats, agree_on_version, log_in
 from adapters.stomp.transactions import Room, Transaction, Transactions
-from adapters.transport.wire import Wire
-from adapters.transport.wires import Expulsion
+from adapters.transport.connection import Wire
+from adapters.transport.connections import Expulsion
 from broker.broker import Broker
 from broker.model.errors import Inequivalent, Refused
 from broker.model.memory_cost import weigh

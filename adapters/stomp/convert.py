@@ -4,8 +4,7 @@ from typing import Any, Final
 
 from adapters.stomp.codec import V1_2, StompError, header_lines, is_number, number, parse_header_lines
 from adapters.stomp.destinations import format_destination, parse_destination, reply_destination
-from adapters.transport.ids import id_bytes, id_text
-from adapters.transport.text import header_text
+from adapters.transport.text import header_text, id_bytes, id_text
 from broker.model.message import MAX_TTL_MS, Message
 from broker.model.properties import STOMP, Properties, properties_of
 from broker.model.settings import TOPIC_EXCHANGE

@@ -10,7 +10,7 @@ from adapters.stomp.convert import message_lines
 from adapters.stomp.declarations import flag, is_durable, lasting_queue, queue_to_consume
 from adapters.stomp.destinations import TEMP_QUEUE, Kind, format_destination, parse_destination, reply_destination
 from adapters.stomp.streaming import check_stream_terms, start_in
-from adapters.transport.wire import Wire
+from adapters.transport.connection import Wire
 from broker.model.message import Message
 from broker.model.settings import QueueSettings
 from broker.model.stream_settings import Start, StreamEntry

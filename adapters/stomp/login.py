@@ -3,7 +3,7 @@
 from typing import Final
 
 from adapters.stomp.codec import V1_0, VERSIONS, StompError, is_number, shown
-from adapters.transport.wire import Wire
+from adapters.transport.connection import Wire
 from broker.broker import Broker
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Login

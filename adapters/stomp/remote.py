@@ -4,10 +4,10 @@ import asyncio
 import os
 
 from adapters.ends.contract import Destination, Source
-from adapters.ends.dialling import Failover
 from adapters.ends.holding import HoldingSource
 from adapters.ends.home import Home
 from adapters.ends.specs import DestinationSpec, Remote, SourceSpec
+from adapters.transport.client import Failover
 
 # Else importing stomp.py looks up this machine's name, which can take many seconds without DNS.
 os.environ.setdefault("STOMP_SKIP_HOSTNAME_SCAN", "1")

@@ -14,12 +14,12 @@ from stomp.protocol import Protocol11, Protocol12  # type: ignore[import-untyped
 from stomp.transport import BaseTransport  # type: ignore[import-untyped]
 
 from adapters.ends.contract import WayDown
-from adapters.ends.dialling import CONNECTION_LOST, peer_text, tls_context
-from adapters.ends.pulse import Pulse
 from adapters.ends.specs import Remote, RemoteUrl
 from adapters.stomp.codec import HEARTBEAT, V1_1, V1_2, Frame, StompError, header_lines
 from adapters.stomp.remote_dialects import ARTEMIS, CLASSIC
 from adapters.stomp.remote_frames import FrameReader
+from adapters.transport.client import CONNECTION_LOST, peer_text, tls_context
+from adapters.transport.heartbeat import Pulse
 
 _GOODBYE_SECONDS: Final = 1.0
 _OWN_RECEIPT: Final = "crossdock"

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Final, TypeVar
 
 from adapters.ends.contract import Place, WayDown
-from adapters.ends.dialling import Failover
 from adapters.ends.echoes import Echoes
 from adapters.ends.home import Home
 from adapters.ends.local import buffer_name
@@ -19,6 +18,7 @@ from adapters.stomp.remote_artemis import Management, guess_warning, look_up
 from adapters.stomp.remote_connection import Connection
 from adapters.stomp.remote_dialects import Dialect, exchange_of
 from adapters.stomp.remote_history import History
+from adapters.transport.client import Failover
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from typing import Final
 from stomp.utils import parse_headers  # type: ignore[import-untyped]
 
 from adapters.stomp.codec import Frame, StompError, is_number, shown
-from adapters.transport.ids import id_text
+from adapters.transport.text import id_text
 
 MAX_HEAD: Final = 4 << 20
 MAX_BODY: Final = 512 << 20

@@ -3,7 +3,7 @@
 from adapters.stomp.connection import Connection
 from adapters.stomp.convert import decode_properties, may_have_user_id, without_user_id
 from adapters.stomp.transactions import Room
-from adapters.transport.wire import Handler, Wire
+from adapters.transport.connection import Handler, Wire
 from broker.broker import Broker
 from broker.model import properties
 from broker.model.sender_headers import register_user_id

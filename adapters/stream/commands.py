@@ -9,8 +9,8 @@ from adapters.stream.codec import Frame, array, encode, numbers, response, strin
 from adapters.stream.codes import RESPONSE, Code, Key, OffsetType, StreamError, code_of
 from adapters.stream.delivering import Subscription, start_of
 from adapters.stream.publishing import Publishers
-from adapters.transport.quiet import QuietLog
-from adapters.transport.wire import Wire
+from adapters.transport.connection import Wire
+from adapters.transport.log_limit import QuietLog
 from broker.broker import Broker
 from broker.model.errors import Reason, Refused
 from broker.model.settings import Declaration

@@ -6,9 +6,9 @@ from adapters.stream.codec import Frame, decode, encode, frame_size, numbers, re
 from adapters.stream.codes import Code, Key, StreamError
 from adapters.stream.commands import Commands
 from adapters.stream.handshake import Handshake
-from adapters.transport.quiet import QuietLog
-from adapters.transport.wire import Wire
-from adapters.transport.wires import Expulsion
+from adapters.transport.connection import Wire
+from adapters.transport.connections import Expulsion
+from adapters.transport.log_limit import QuietLog
 from broker.broker import Broker
 from broker.session.session import Session
 

@@ -6,7 +6,7 @@ from typing import Final
 from adapters.stream.codec import CHUNK_OVERHEAD, ENTRY_OVERHEAD, chunk
 from adapters.stream.codes import OffsetType
 from adapters.stream.convert import to_bytes
-from adapters.transport.wire import Wire
+from adapters.transport.connection import Wire
 from broker.model.stream_settings import Start, StartAt, StreamEntry, at_offset
 from broker.queues.subscription import Ending
 from broker.session.streams import Streams

@@ -7,7 +7,7 @@ from typing import Any, Final
 
 from adapters.stream.codec import array, encode, numbers, response, string, string_map
 from adapters.stream.codes import Code, Key, StreamError
-from adapters.transport.wire import Wire
+from adapters.transport.connection import Wire
 from broker.broker import Broker
 from broker.model.errors import Refused
 from broker.model.identity import Identity, Login

@@ -3,8 +3,8 @@
 import logging
 
 from adapters.stream.connection import Connection
-from adapters.transport.quiet import QuietLog
-from adapters.transport.wire import Handler, Wire
+from adapters.transport.connection import Handler, Wire
+from adapters.transport.log_limit import QuietLog
 from broker.broker import Broker
 
 

@@ -1,1 +1,1 @@
-"""What all protocol servers share: buffered connections, listeners and timeouts."""
+"""What all connections share, inbound and outbound: TCP, TLS, WebSockets, buffers and heartbeats."""

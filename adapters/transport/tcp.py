@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Final, Protocol, cast
 
+from adapters.transport.connection import Handler, Wire
+from adapters.transport.connections import Wires
 from adapters.transport.tls import CERTIFICATE_NAME, TlsDoor, peer_address
-from adapters.transport.wire import Handler, Wire
-from adapters.transport.wires import Wires
 
 _BACKLOG: Final = 4096
 _CONGESTED_BYTES: Final = 256 << 10

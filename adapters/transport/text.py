@@ -1,8 +1,9 @@
-"""How a header value of any type is shown by a protocol whose headers are text."""
+"""Header values and ids in a protocol whose headers are text."""
 
 import base64
 import json
 import math
+import re
 from datetime import datetime
 from decimal import Decimal
 from typing import Any, Final
@@ -54,3 +55,24 @@ def _plain(value: Any, depth: int) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item, depth - 1) for item in value] if depth else "[...]"
     return value
+
+
+_BASE64: Final = "base64:"
+# Bytes that a header line cannot hold, or that clients trim.
+_is_fragile: Final = re.compile(rb"[\x00-\x1f\x7f]|\A | \Z").search
+
+
+def id_text(value: bytes) -> str:
+    return _BASE64 + base64.b64encode(value).decode() if _is_fragile(value) else bytes_text(value)
+
+
+def id_bytes(text: str) -> bytes:
+    """The inverse of `id_text`. Text that it would not have written stands for itself."""
+    if text.startswith(_BASE64):
+        try:
+            value = base64.b64decode(text.removeprefix(_BASE64), validate=True)
+        except ValueError:
+            return text.encode()
+        if id_text(value) == text:
+            return value
+    return text.encode()

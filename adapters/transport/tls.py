@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any, Final, cast
 
 from adapters.transport.certificates import ListenerTls, NameField, VerifyClient, name_in, server_context
-from adapters.transport.quiet import QuietLog
+from adapters.transport.log_limit import QuietLog
 
 log = logging.getLogger("crossdock.tls")
 

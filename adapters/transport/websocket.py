@@ -9,10 +9,10 @@ from starlette.types import Receive, Scope, Send
 from websockets.frames import CloseCode, Frame, Opcode
 from websockets.protocol import Protocol, Side, State
 
-from adapters.transport.pinging import PingingWire
+from adapters.transport.connection import Handler, Wire
+from adapters.transport.connections import Wires
 from adapters.transport.tcp import Accept, TcpCarrier
-from adapters.transport.wire import Handler, Wire
-from adapters.transport.wires import Wires
+from adapters.transport.websocket_ping import PingingWire
 
 # The ASGI extension whose "take" gives the application the transport of an accepted WebSocket, or None if it is gone.
 HANDOVER: Final = "crossdock.handover"

@@ -11,8 +11,7 @@ from msgspec import to_builtins
 from adapters.http.errors import invalid, json_response
 from adapters.http.urls import Options
 from adapters.site.frames import LONGEST_PATIENCE_MS
-from adapters.transport.ids import id_bytes, id_text
-from adapters.transport.text import bytes_text
+from adapters.transport.text import bytes_text, id_bytes, id_text
 from broker.inspect.scope import OutOfScope, Scope
 from broker.inspect.trace_events import ANSWERED, Account, Event
 from broker.inspect.trace_scope import View

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, Final
 
-from adapters.transport.quiet import QuietLog
+from adapters.transport.log_limit import QuietLog
 from broker.broker import Broker
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity, Login

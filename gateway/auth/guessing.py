@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from ipaddress import IPv6Address
 from typing import Final, TypeVar
 
-from adapters.transport.quiet import host_of
+from adapters.transport.log_limit import host_of
 from gateway.auth.outcomes import Rejected
 
 K = TypeVar("K")

@@ -2,8 +2,8 @@
 
 import ssl
 
-from adapters.ends.dialling import cause_of, verifying_context
 from adapters.ends.specs import RemoteTls
+from adapters.transport.client import cause_of, verifying_context
 from gateway.auth.outcomes import BadSetting
 
 

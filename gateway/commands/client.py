@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Final, NamedTuple
 from urllib.parse import quote, unquote, urlencode, urlsplit
 
-from adapters.ends.tls import client_context
+from adapters.transport.client import client_context
 from gateway.commands.errors import CommandError, Unreachable
 
 ANSWER_SECONDS: Final = 45.0

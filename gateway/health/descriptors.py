@@ -5,7 +5,7 @@ import resource
 from collections.abc import Iterator
 from typing import Final
 
-from adapters.transport.wires import Wires
+from adapters.transport.connections import Wires
 from gateway.figures import counted, span
 from gateway.health.problem import ERROR, WARNING, Problem
 

@@ -7,8 +7,7 @@ from typing import Annotated, Any, Final
 
 from msgspec import Meta, Struct
 
-from adapters.transport.ids import id_text
-from adapters.transport.text import bytes_text
+from adapters.transport.text import bytes_text, id_text
 from broker.broker import Broker
 from broker.model.message import Message
 from broker.model.trace_ids import traced_id

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
+from adapters.transport.connections import Wires
 from adapters.transport.tcp import TcpCarrier
-from adapters.transport.wires import Wires
 from broker.broker import Broker
 from broker.store.memory import MemoryStore
 from gateway.auth.doorkeeper import Doorkeeper

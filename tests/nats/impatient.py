@@ -3,10 +3,10 @@
 import runpy
 
 from adapters.nats import connection, subscriber
-from adapters.transport import wire
+from adapters.transport import connection
 
 if __name__ == "__main__":
-    wire.HANDSHAKE_SECONDS = 1.5
+    connection.HANDSHAKE_SECONDS = 1.5
     connection.PING_SECONDS = 1.0
     subscriber.STUCK_SECONDS = 1.0
     subscriber.MAX_SUBSCRIPTIONS = 3

@@ -1,6 +1,6 @@
 """Runs a site that logs every refusal, since the one line that it would leave out might be the one with a secret."""
 
-from adapters.transport.quiet import QuietLog
+from adapters.transport.log_limit import QuietLog
 from gateway import cli
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@ import socket
 
 import pytest
 
-from adapters.transport import tcp, wire
-from adapters.transport.wires import Wires
+from adapters.transport import connection, tcp
+from adapters.transport.connections import Wires
 from broker.broker import Broker
 from broker.model.settings import Limits
 from broker.store.memory import MemoryStore
@@ -100,11 +100,11 @@ async def test_a_slow_login_does_not_count_as_silence():
     async with connected() as (notes, _, writer):
         writer.write(b"hold\n")
         await until(lambda: notes.events)
-        notes.wire.sweep(asyncio.get_running_loop().time() + 2 * wire.HANDSHAKE_SECONDS)
+        notes.wire.sweep(asyncio.get_running_loop().time() + 2 * connection.HANDSHAKE_SECONDS)
         assert notes.events == ["hold"]
         notes.gate.set()
         await until(lambda: not notes.wire.is_held)
-        notes.wire.sweep(asyncio.get_running_loop().time() + 2 * wire.HANDSHAKE_SECONDS)
+        notes.wire.sweep(asyncio.get_running_loop().time() + 2 * connection.HANDSHAKE_SECONDS)
         assert notes.events == ["hold", "held", "expelled"]
 
 

@@ -16,7 +16,7 @@ from adapters.nats.jetstream.pulling import start_pull
 from adapters.nats.jetstream.pushing import Push
 from adapters.nats.jetstream.service import Service
 from adapters.nats.subscriber import Subscriber, Subscription
-from adapters.transport.wire import Wire
+from adapters.transport.connection import Wire
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
 from broker.session.session import Session

@@ -7,7 +7,7 @@ from typing import Final, Protocol
 
 from adapters.nats import codec
 from adapters.nats.subscriber import Subscriber, Subscription
-from adapters.transport.wire import Wire
+from adapters.transport.connection import Wire
 from broker.model.errors import Refused
 from broker.session.session import Session
 

@@ -13,7 +13,7 @@ from adapters.nats.jetstream.errors import ApiError, Code, unsupported
 from adapters.nats.jetstream.forms import shown_name
 from adapters.nats.jetstream.outbox import Outbox
 from adapters.nats.jetstream.stream_config import read_extras
-from adapters.transport.ids import id_text
+from adapters.transport.text import id_text
 from broker.model.drops import Drops
 from broker.model.message import Message
 from broker.routing.publish import ROUTED, Outcome

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from adapters.http.convert import Delivery, to_delivery
 from adapters.http.errors import Failure, shown
-from adapters.transport.ids import id_text
+from adapters.transport.text import id_text
 from broker.access.acl import Right
 from broker.broker import Broker
 from broker.model.identity import Identity

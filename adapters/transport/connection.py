@@ -5,7 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, Final, Protocol
 
-from adapters.transport.wires import Expulsion, Wires
+from adapters.transport.connections import Expulsion, Wires
 from broker.session.login import EXPIRED, Peer, Tenure
 from broker.session.session import Session
 

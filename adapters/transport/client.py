@@ -5,11 +5,22 @@ import os
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Final, TypeVar
 
 from adapters.ends.contract import WayDown
 from adapters.ends.specs import Remote, RemoteTls, RemoteUrl
-from adapters.ends.tls import client_context
+
+
+def client_context(ca: Path | None = None, *, pem: str | None = None) -> ssl.SSLContext:
+    """Trusts the certificates in `ca` or `pem`, or else the system's authorities. Raises OSError."""
+    context = ssl.create_default_context(cafile=ca, cadata=pem)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    # Python's own flags differ by version. From 3.13 they refuse an authority made by a plain `openssl req -x509`, and
+    # before that they did not let an intermediate authority be trusted by itself.
+    context.verify_flags = ssl.VERIFY_X509_TRUSTED_FIRST | ssl.VERIFY_X509_PARTIAL_CHAIN
+    return context
+
 
 T = TypeVar("T")
 

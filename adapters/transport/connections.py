@@ -8,7 +8,7 @@ from contextlib import suppress
 from enum import Enum
 from typing import Any, Final, Protocol
 
-from adapters.transport.quiet import QuietLog
+from adapters.transport.log_limit import QuietLog
 from broker.broker import Broker
 
 _MOST_UNSENT_EACH: Final = 8 << 20

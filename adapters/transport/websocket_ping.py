@@ -2,8 +2,8 @@
 
 from typing import Final, Protocol
 
-from adapters.transport.wire import Carrier, Wire
-from adapters.transport.wires import Wires
+from adapters.transport.connection import Carrier, Wire
+from adapters.transport.connections import Wires
 
 _LONGEST_PING_SECONDS: Final = 25.0  # proxies cut a connection that has been idle for 30 s or a minute
 
