@@ -14,10 +14,10 @@ from adapters.amqp.remote_exchanges import ExchangeDestination, ExchangeSource
 from adapters.amqp.remote_queues import OwnConsumer, WorkDestination, WorkSource
 from adapters.amqp.remote_source import Lessons, QueueSource
 from adapters.amqp.remote_stream import StreamSource
-from adapters.ends.contract import Destination, Source
-from adapters.ends.holding import HoldingSource, SuspendableSource
-from adapters.ends.home import Home
-from adapters.ends.specs import DestinationSpec, Remote, RemoteUrl, SourceSpec
+from adapters.link.checkpoints import Home
+from adapters.link.contract import Destination, Source
+from adapters.link.holding import HoldingSource, SuspendableSource
+from adapters.link.specs import DestinationSpec, Remote, RemoteUrl, SourceSpec
 from adapters.transport.client import Failover
 
 _CLOSE_SECONDS: Final = 1.5

@@ -18,8 +18,8 @@ from adapters.amqp import frames
 from adapters.amqp.errors import AmqpError
 from adapters.amqp.methods import Method, decode_arguments, encode_method, method_of
 from adapters.amqp.remote_frames import CHANNEL, Batch, Sorter
-from adapters.ends.contract import WayDown
-from adapters.ends.specs import Remote, RemoteUrl
+from adapters.link.contract import WayDown
+from adapters.link.specs import Remote, RemoteUrl
 from adapters.transport.client import CONNECTION_LOST, cause_of, peer_text, tls_context
 from broker.federation.rabbitmq import site_name
 

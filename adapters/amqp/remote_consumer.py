@@ -11,10 +11,10 @@ from adapters.amqp import frames
 from adapters.amqp.methods import Method
 from adapters.amqp.remote_connection import Connection, Dial
 from adapters.amqp.remote_frames import CHANNEL, Batch
-from adapters.ends.contract import SourceListener, WayDown, fresh_serials
-from adapters.ends.home import Home
-from adapters.ends.local import BYTES_IN_FLIGHT, buffer_name
-from adapters.ends.specs import SourceSpec
+from adapters.link.checkpoints import Home
+from adapters.link.contract import SourceListener, WayDown, fresh_serials
+from adapters.link.local.queue import BYTES_IN_FLIGHT, buffer_name
+from adapters.link.specs import SourceSpec
 
 MAX_PREFETCH: Final = 65_535
 POLL_SECONDS: Final = 1.0

@@ -18,9 +18,9 @@ from adapters.amqp.remote_frames import CHANNEL, Batch
 from adapters.amqp.remote_headers import Target
 from adapters.amqp.remote_new_queue import NewQueue
 from adapters.amqp.tables import utf8
-from adapters.ends.contract import DestinationListener, Fate, Inlet, Mishap, Parcel, Place, Suspect, WayDown
-from adapters.ends.home import Home
-from adapters.ends.specs import DestinationSpec
+from adapters.link.checkpoints import Home
+from adapters.link.contract import DestinationListener, Fate, Inlet, Mishap, Parcel, Place, Suspect, WayDown
+from adapters.link.specs import DestinationSpec
 from broker.model.message import Errand, Message
 
 # After a refusal, messages go one at a time until they have flowed for this long, so that no other overtakes.

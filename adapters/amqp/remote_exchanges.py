@@ -11,8 +11,8 @@ from adapters.amqp.remote_destination import AmqpDestination
 from adapters.amqp.remote_history import read_tour, received_entry, with_tour
 from adapters.amqp.remote_source import QueueSource
 from adapters.amqp.remote_wants import Mirror
-from adapters.ends.contract import DestinationListener, Fate, Inlet, Mishap, Parcel, Report, SourceListener, Supply
-from adapters.ends.notes import AllTold, Greeting, Note, Wants
+from adapters.link.contract import DestinationListener, Fate, Inlet, Mishap, Parcel, Report, SourceListener, Supply
+from adapters.link.control import AllTold, Greeting, Note, Wants
 from broker.federation.interest import Way
 from broker.federation.outbound import has_passed
 from broker.model.message import Errand, Message

@@ -8,8 +8,8 @@ from typing import Final
 
 from adapters.amqp import remote_topology as topology
 from adapters.amqp.remote_connection import Connection
-from adapters.ends.contract import WayDown
-from adapters.ends.home import Home
+from adapters.link.checkpoints import Home
+from adapters.link.contract import WayDown
 
 GRACE_SECONDS: Final = 60.0
 LOOK_SECONDS: Final = 2.0

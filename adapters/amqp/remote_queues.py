@@ -12,10 +12,10 @@ from adapters.amqp.remote_convert import incoming
 from adapters.amqp.remote_destination import AmqpDestination, Leftovers
 from adapters.amqp.remote_frames import Batch
 from adapters.amqp.remote_history import read_crossings
-from adapters.ends.contract import Parcel, Place, Report, SourceListener, Supply, WayDown
-from adapters.ends.home import Home
-from adapters.ends.notes import Greeting, Note, Room
-from adapters.ends.specs import DestinationSpec, SourceSpec
+from adapters.link.checkpoints import Home
+from adapters.link.contract import Parcel, Place, Report, SourceListener, Supply, WayDown
+from adapters.link.control import Greeting, Note, Room
+from adapters.link.specs import DestinationSpec, SourceSpec
 
 _LARGEST_BATCH: Final = 32
 _SHORTEST_LOOK_SECONDS: Final = 0.01

@@ -11,11 +11,11 @@ from adapters.amqp.remote_consumer import MAX_PREFETCH, MOST_BYTES, POLL_SECONDS
 from adapters.amqp.remote_convert import incoming
 from adapters.amqp.remote_frames import CHANNEL, Batch
 from adapters.amqp.remote_new_queue import NewQueue
-from adapters.ends.contract import Parcel, Place, Report, SourceListener, Supply
-from adapters.ends.home import Home
-from adapters.ends.local import BYTES_IN_FLIGHT
-from adapters.ends.notes import Note
-from adapters.ends.specs import SourceSpec
+from adapters.link.checkpoints import Home
+from adapters.link.contract import Parcel, Place, Report, SourceListener, Supply
+from adapters.link.control import Note
+from adapters.link.local.queue import BYTES_IN_FLIGHT
+from adapters.link.specs import SourceSpec
 
 _POLLS_PER_REBINDING: Final = 10  # and one more for every few bindings
 _BINDINGS_PER_POLL: Final = 10

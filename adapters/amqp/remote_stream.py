@@ -16,9 +16,9 @@ from adapters.amqp.remote_consumer import MAX_PREFETCH, Consumer
 from adapters.amqp.remote_convert import incoming, take_offset
 from adapters.amqp.remote_frames import Batch, Content
 from adapters.amqp.remote_new_queue import NewQueue
-from adapters.ends.contract import Parcel, Place, Report, SourceListener, Supply, WayDown
-from adapters.ends.home import Home
-from adapters.ends.specs import SourceSpec, Start, StartAt
+from adapters.link.checkpoints import Home
+from adapters.link.contract import Parcel, Place, Report, SourceListener, Supply, WayDown
+from adapters.link.specs import SourceSpec, Start, StartAt
 from broker.model.stream_settings import MISSED
 
 _OLDEST: Final = "first"

@@ -10,8 +10,8 @@ from adapters.amqp.errors import Code
 from adapters.amqp.methods import Method
 from adapters.amqp.remote_connection import Closed, Connection
 from adapters.amqp.tables import MAX_SHORT, decode_table, utf8
-from adapters.ends.contract import WayDown
-from adapters.ends.home import Bookmarks
+from adapters.link.checkpoints import Bookmarks
+from adapters.link.contract import WayDown
 from broker.model.settings import Overflow, QueueSettings
 
 STREAM: Final = {"x-queue-type": "stream"}

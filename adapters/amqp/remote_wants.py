@@ -6,7 +6,7 @@ from typing import Any, Final
 
 from adapters.amqp.remote_topology import Binding
 from adapters.amqp.tables import MAX_SHORT, encode_table
-from adapters.ends.notes import Wants
+from adapters.link.control import Wants
 from broker.federation.interest import MAX_HOPS, Way, Ways
 from broker.federation.rabbitmq import BOUND_FROM, CLUSTER
 from broker.model.selectors import EVERYTHING, TOPIC, arguments_in, narrowed

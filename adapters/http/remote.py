@@ -11,10 +11,10 @@ from typing import Any, Final
 
 import aiohttp
 
-from adapters.ends.contract import DestinationListener, Fate, Inlet, Mishap, Parcel, Place, Source, Suspect, WayDown
-from adapters.ends.home import Home
-from adapters.ends.specs import DestinationSpec, Remote, RemoteUrl, SourceSpec
 from adapters.http.remote_request import Verdicts, describe, fixed_headers, headers_of, is_too_large, target_of
+from adapters.link.checkpoints import Home
+from adapters.link.contract import DestinationListener, Fate, Inlet, Mishap, Parcel, Place, Source, Suspect, WayDown
+from adapters.link.specs import DestinationSpec, Remote, RemoteUrl, SourceSpec
 from adapters.transport.client import Failover, cause_of, tls_context
 
 log = logging.getLogger("crossdock.links")

@@ -11,10 +11,10 @@ from typing import Final
 from msgspec.structs import replace
 from yarl import URL
 
-from adapters.ends.contract import Parcel, Suspect, WayDown
-from adapters.ends.specs import RemoteUrl
 from adapters.http.convert import to_delivery
 from adapters.http.header_names import PREFIX, to_lines
+from adapters.link.contract import Parcel, Suspect, WayDown
+from adapters.link.specs import RemoteUrl
 from adapters.transport.text import id_text
 from broker.model.message import Message
 

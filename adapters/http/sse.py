@@ -9,8 +9,8 @@ from fastapi import Response
 from msgspec import json
 from starlette.types import Receive, Scope, Send
 
-from adapters.ends.specs import join_address
 from adapters.http.traffic import Traffic
+from adapters.link.specs import join_address
 from adapters.transport.connections import Expulsion
 from broker.session.login import Peer
 from broker.session.session import Session

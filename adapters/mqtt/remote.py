@@ -6,9 +6,9 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from adapters.ends.contract import DestinationListener, Inlet, Parcel, Place, Report, SourceListener, Supply, WayDown
-from adapters.ends.home import Home
-from adapters.ends.specs import DestinationSpec, Remote, SourceSpec
+from adapters.link.checkpoints import Home
+from adapters.link.contract import DestinationListener, Inlet, Parcel, Place, Report, SourceListener, Supply, WayDown
+from adapters.link.specs import DestinationSpec, Remote, SourceSpec
 from adapters.mqtt.codec import Publish
 from adapters.mqtt.convert import decode_neutral
 from adapters.mqtt.remote_connection import Connection, Dialect

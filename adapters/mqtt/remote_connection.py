@@ -20,8 +20,8 @@ from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 from paho.mqtt.subscribeoptions import SubscribeOptions
 
-from adapters.ends.contract import WayDown
-from adapters.ends.specs import Remote, RemoteUrl
+from adapters.link.contract import WayDown
+from adapters.link.specs import Remote, RemoteUrl
 from adapters.mqtt import codes
 from adapters.mqtt.codec import Publish, Wish, encode_ack, frame_at
 from adapters.mqtt.codes import ProtocolError

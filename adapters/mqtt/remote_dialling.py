@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable
 from typing import Final
 
-from adapters.ends.contract import WayDown
-from adapters.ends.specs import Remote, RemoteUrl
+from adapters.link.contract import WayDown
+from adapters.link.specs import Remote, RemoteUrl
 from adapters.mqtt.remote_connection import Connection, Dialect, DialectRefused, HungUp
 from adapters.transport.client import Failover, tls_context
 

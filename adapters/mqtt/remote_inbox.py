@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Final
 
-from adapters.ends.contract import Parcel, Report, SourceListener, WayDown, fresh_serials
+from adapters.link.contract import Parcel, Report, SourceListener, WayDown, fresh_serials
 from adapters.mqtt.codec import Publish
 from adapters.mqtt.remote_connection import Connection
 from adapters.mqtt.remote_convert import incoming

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Final
 
-from adapters.ends.contract import DestinationListener, Fate, Mishap, Parcel, Suspect, WayDown
-from adapters.ends.specs import DestinationSpec
+from adapters.link.contract import DestinationListener, Fate, Mishap, Parcel, Suspect, WayDown
+from adapters.link.specs import DestinationSpec
 from adapters.mqtt import codes
 from adapters.mqtt.fields import shown, varint
 from adapters.mqtt.remote_connection import Connection, HungUp, reason_text

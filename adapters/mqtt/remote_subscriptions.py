@@ -10,8 +10,8 @@ from typing import Final
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
-from adapters.ends.home import Bookmarks
-from adapters.ends.specs import SourceSpec
+from adapters.link.checkpoints import Bookmarks
+from adapters.link.specs import SourceSpec
 from adapters.mqtt.codec import Wish
 from adapters.mqtt.codes import FAILURE, MAX_PACKET_ID, MAX_VARINT, NEVER_EXPIRES
 from adapters.mqtt.fields import shown

@@ -3,9 +3,9 @@
 import asyncio
 from collections import defaultdict
 
-from adapters.ends.contract import Destination, Source
-from adapters.ends.home import Home
-from adapters.ends.specs import DestinationSpec, Remote, SourceSpec
+from adapters.link.checkpoints import Home
+from adapters.link.contract import Destination, Source
+from adapters.link.specs import DestinationSpec, Remote, SourceSpec
 from adapters.nats.remote_end import Server
 from adapters.nats.remote_progress import Memory
 from adapters.nats.remote_publishing import CoreDestination, StreamDestination

@@ -6,7 +6,7 @@ from typing import Any, Final, TypeVar
 
 from msgspec import DecodeError, Struct, field, json
 
-from adapters.ends.contract import WayDown
+from adapters.link.contract import WayDown
 from adapters.nats.codec import Publish
 from adapters.nats.remote_connection import Connection, publish_bytes
 from adapters.transport.client import peer_text

@@ -18,8 +18,8 @@ from nats.aio.client import Client
 from nats.aio.transport import TcpTransport
 from nats.protocol import parser
 
-from adapters.ends.contract import WayDown
-from adapters.ends.specs import Remote, RemoteUrl
+from adapters.link.contract import WayDown
+from adapters.link.specs import Remote, RemoteUrl
 from adapters.nats.codec import PING, PONG, Publish
 from adapters.transport.client import CONNECTION_LOST, cause_of, peer_text, tls_context, verifying_context
 from adapters.transport.heartbeat import Pulse

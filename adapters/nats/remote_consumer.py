@@ -4,8 +4,8 @@ import re
 from datetime import UTC, datetime, timedelta
 from typing import Any, Final
 
-from adapters.ends.contract import WayDown
-from adapters.ends.specs import SourceSpec, Start, StartAt
+from adapters.link.contract import WayDown
+from adapters.link.specs import SourceSpec, Start, StartAt
 from adapters.nats.remote_api import TOO_MANY_PENDING, Api, ApiRefusal, ConsumerInfo, StreamInfo
 from adapters.nats.remote_end import Server
 from adapters.nats.remote_progress import Progress

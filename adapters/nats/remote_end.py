@@ -8,10 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Final
 
-from adapters.ends.contract import DestinationListener, Place, SourceListener, WayDown
-from adapters.ends.echoes import Echoes
-from adapters.ends.home import Home
-from adapters.ends.specs import Remote, RemoteUrl
+from adapters.link.checkpoints import Home
+from adapters.link.contract import DestinationListener, Place, SourceListener, WayDown
+from adapters.link.loop_detection import Echoes
+from adapters.link.specs import Remote, RemoteUrl
 from adapters.nats.codec import Publish
 from adapters.nats.headers import EMPTY_BLOCK
 from adapters.nats.remote_connection import Connection, NoGreeting

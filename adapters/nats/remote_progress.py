@@ -11,8 +11,8 @@ from typing import Final
 
 from msgspec import Struct, msgpack
 
-from adapters.ends.home import Home
-from adapters.ends.specs import SourceSpec
+from adapters.link.checkpoints import Home
+from adapters.link.specs import SourceSpec
 from adapters.nats.remote_api import StreamInfo
 from adapters.nats.remote_subjects import covers
 from broker.model.stream_settings import MISSED

@@ -9,8 +9,8 @@ from typing import Final
 from msgspec import DecodeError, msgpack
 from xxhash import xxh3_128
 
-from adapters.ends.contract import DestinationListener, Fate, Inlet, Mishap, Parcel, Suspect, WayDown
-from adapters.ends.specs import DestinationSpec
+from adapters.link.contract import DestinationListener, Fate, Inlet, Mishap, Parcel, Suspect, WayDown
+from adapters.link.specs import DestinationSpec
 from adapters.nats import headers
 from adapters.nats.codec import HEADER_VERSION, MAX_LINE, Publish
 from adapters.nats.convert import from_message

@@ -12,8 +12,8 @@ from typing import Final
 
 from msgspec import Struct
 
-from adapters.ends.contract import Parcel, Report, SourceListener, Supply, WayDown, fresh_serials
-from adapters.ends.specs import SourceSpec
+from adapters.link.contract import Parcel, Report, SourceListener, Supply, WayDown, fresh_serials
+from adapters.link.specs import SourceSpec
 from adapters.nats.codec import HEADER_VERSION, MAX_HEADER_BLOCK, Publish
 from adapters.nats.convert import to_message
 from adapters.nats.remote_api import Api, ConsumerInfo

@@ -4,8 +4,8 @@ from collections import deque
 from functools import partial
 from typing import Final
 
-from adapters.ends.contract import Parcel, Report, SourceListener, Supply, WayDown, fresh_serials
-from adapters.ends.specs import SourceSpec
+from adapters.link.contract import Parcel, Report, SourceListener, Supply, WayDown, fresh_serials
+from adapters.link.specs import SourceSpec
 from adapters.nats.codec import Publish
 from adapters.nats.convert import to_message
 from adapters.nats.remote_connection import INBOX_PREFIX

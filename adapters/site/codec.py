@@ -6,7 +6,7 @@ from typing import Final
 import zstandard
 from msgspec import MsgspecError, msgpack
 
-from adapters.ends.contract import Parcel
+from adapters.link.contract import Parcel
 from adapters.site.frames import Frame
 from broker.model.memory_cost import weigh
 

@@ -8,8 +8,8 @@ from typing import Final, Protocol
 
 from msgspec.structs import replace
 
-from adapters.ends.contract import WayDown
-from adapters.ends.specs import Remote, RemoteUrl
+from adapters.link.contract import WayDown
+from adapters.link.specs import Remote, RemoteUrl
 from adapters.site.acquaintances import Acquaintances
 from adapters.site.frames import (
     OLDEST_VERSION,

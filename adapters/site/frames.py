@@ -8,9 +8,9 @@ from typing import Annotated, Final
 
 from msgspec import Meta, Struct
 
-from adapters.ends.contract import Mishap, Parcel, Report
-from adapters.ends.notes import Note
-from adapters.ends.specs import StartAt
+from adapters.link.contract import Mishap, Parcel, Report
+from adapters.link.control import Note
+from adapters.link.specs import StartAt
 from broker.inspect.trace_events import Account
 from broker.model.settings import Federating, QueueSettings
 

@@ -8,11 +8,11 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from adapters.ends.contract import Fate, Mishap, Parcel, Report, WayDown
-from adapters.ends.federated import destination_here, source_here
-from adapters.ends.notes import Greeting, Note
-from adapters.ends.receipts import Receipts
-from adapters.ends.specs import DestinationSpec, SourceSpec, Start
+from adapters.link.contract import Fate, Mishap, Parcel, Report, WayDown
+from adapters.link.control import Greeting, Note
+from adapters.link.local.federated import destination_here, source_here
+from adapters.link.receipts import Receipts
+from adapters.link.specs import DestinationSpec, SourceSpec, Start
 from adapters.site import codec
 from adapters.site.frames import (
     MAX_RECEIPTS,

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Final, Protocol
 
-from adapters.ends.contract import WayDown
+from adapters.link.contract import WayDown
 from adapters.site import codec
 from adapters.site.frames import Beat, Frame, Goodbye
 from adapters.transport.client import peer_text

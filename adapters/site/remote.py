@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from adapters.ends.contract import (
+from adapters.link.contract import (
     DestinationListener,
     Fate,
     Inlet,
@@ -18,9 +18,9 @@ from adapters.ends.contract import (
     Supply,
     WayDown,
 )
-from adapters.ends.notes import Greeting, Note
-from adapters.ends.specs import DestinationSpec, SourceSpec
-from adapters.ends.streams import stream_place
+from adapters.link.control import Greeting, Note
+from adapters.link.local.stream import stream_place
+from adapters.link.specs import DestinationSpec, SourceSpec
 from adapters.site import codec
 from adapters.site.dialler import Connection, Dialler
 from adapters.site.frames import (

@@ -8,10 +8,10 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Final
 
-from adapters.ends.contract import Report, WayDown
-from adapters.ends.local import buffer_name, claimant_name
-from adapters.ends.meter import Meter
-from adapters.ends.receipts import ReceiptBook
+from adapters.link.contract import Report, WayDown
+from adapters.link.local.queue import buffer_name, claimant_name
+from adapters.link.rate_meter import Meter
+from adapters.link.receipts import ReceiptBook
 from adapters.site.acquaintances import Acquaintance, Acquaintances
 from adapters.site.frames import (
     OLDEST_VERSION,

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Final
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from adapters.ends.contract import WayDown
-from adapters.ends.specs import Remote, RemoteUrl, join_address
+from adapters.link.contract import WayDown
+from adapters.link.specs import Remote, RemoteUrl, join_address
 from adapters.site.codec import CHUNK_BYTES
 from adapters.site.frames import PATH
 from adapters.site.line import Pipe

@@ -6,7 +6,7 @@ from typing import Final
 
 from msgspec import Struct
 
-from adapters.ends.specs import DestinationType
+from adapters.link.specs import DestinationType
 from adapters.stomp.codec import StompError, shown
 from broker.model.settings import TOPIC_EXCHANGE
 

@@ -3,10 +3,10 @@
 import asyncio
 import os
 
-from adapters.ends.contract import Destination, Source
-from adapters.ends.holding import HoldingSource
-from adapters.ends.home import Home
-from adapters.ends.specs import DestinationSpec, Remote, SourceSpec
+from adapters.link.checkpoints import Home
+from adapters.link.contract import Destination, Source
+from adapters.link.holding import HoldingSource
+from adapters.link.specs import DestinationSpec, Remote, SourceSpec
 from adapters.transport.client import Failover
 
 # Else importing stomp.py looks up this machine's name, which can take many seconds without DNS.

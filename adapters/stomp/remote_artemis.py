@@ -5,8 +5,8 @@ import json
 import secrets
 from typing import Any, Final, NamedTuple
 
-from adapters.ends.contract import WayDown
-from adapters.ends.specs import DestinationType
+from adapters.link.contract import WayDown
+from adapters.link.specs import DestinationType
 from adapters.stomp.codec import Frame
 from adapters.stomp.remote_connection import Connection
 

@@ -13,8 +13,8 @@ from typing import Any, Final, Protocol, cast
 from stomp.protocol import Protocol11, Protocol12  # type: ignore[import-untyped]
 from stomp.transport import BaseTransport  # type: ignore[import-untyped]
 
-from adapters.ends.contract import WayDown
-from adapters.ends.specs import Remote, RemoteUrl
+from adapters.link.contract import WayDown
+from adapters.link.specs import Remote, RemoteUrl
 from adapters.stomp.codec import HEARTBEAT, V1_1, V1_2, Frame, StompError, header_lines
 from adapters.stomp.remote_dialects import ARTEMIS, CLASSIC
 from adapters.stomp.remote_frames import FrameReader

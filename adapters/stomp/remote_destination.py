@@ -4,8 +4,8 @@ import asyncio
 import re
 from typing import Final
 
-from adapters.ends.contract import DestinationListener, Fate, Inlet, Mishap, Parcel, Suspect, WayDown
-from adapters.ends.specs import DestinationSpec, DestinationType
+from adapters.link.contract import DestinationListener, Fate, Inlet, Mishap, Parcel, Suspect, WayDown
+from adapters.link.specs import DestinationSpec, DestinationType
 from adapters.stomp.codec import Frame
 from adapters.stomp.destinations import Kind
 from adapters.stomp.remote_artemis import ROUTING_TYPES, unknown_type

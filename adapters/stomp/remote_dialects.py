@@ -4,7 +4,7 @@ import re
 import time
 from typing import Final
 
-from adapters.ends.specs import DestinationType
+from adapters.link.specs import DestinationType
 from adapters.stomp.codec import Frame, StompError, is_number
 from adapters.stomp.convert import ID, message_headers, to_message
 from adapters.stomp.destinations import Kind, parse_destination, type_in_name

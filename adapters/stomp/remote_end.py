@@ -7,11 +7,11 @@ from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from typing import Final, TypeVar
 
-from adapters.ends.contract import Place, WayDown
-from adapters.ends.echoes import Echoes
-from adapters.ends.home import Home
-from adapters.ends.local import buffer_name
-from adapters.ends.specs import DestinationType, Remote
+from adapters.link.checkpoints import Home
+from adapters.link.contract import Place, WayDown
+from adapters.link.local.queue import buffer_name
+from adapters.link.loop_detection import Echoes
+from adapters.link.specs import DestinationType, Remote
 from adapters.stomp.codec import Frame
 from adapters.stomp.destinations import type_in_name
 from adapters.stomp.remote_artemis import Management, guess_warning, look_up

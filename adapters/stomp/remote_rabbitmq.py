@@ -3,8 +3,8 @@
 import asyncio
 from typing import Final
 
-from adapters.ends.contract import WayDown
-from adapters.ends.home import Bookmarks
+from adapters.link.checkpoints import Bookmarks
+from adapters.link.contract import WayDown
 from adapters.stomp.codec import Frame, is_number
 from adapters.stomp.destinations import Kind
 from adapters.stomp.remote_connection import error_text

@@ -7,9 +7,9 @@ from typing import Final
 from msgspec import Struct
 from xxhash import xxh32_hexdigest
 
-from adapters.ends.contract import Parcel, Report, SourceListener, Supply, WayDown, fresh_serials
-from adapters.ends.notes import Note
-from adapters.ends.specs import DestinationType, SourceSpec
+from adapters.link.contract import Parcel, Report, SourceListener, Supply, WayDown, fresh_serials
+from adapters.link.control import Note
+from adapters.link.specs import DestinationType, SourceSpec
 from adapters.stomp.codec import Frame
 from adapters.stomp.destinations import type_in_name
 from adapters.stomp.remote_artemis import ROUTING_TYPES, both_warning, is_also_queue, queue_behind

@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Final, TypeVar
 
-from adapters.ends.contract import WayDown
-from adapters.ends.specs import Remote, RemoteTls, RemoteUrl
+from adapters.link.contract import WayDown
+from adapters.link.specs import Remote, RemoteTls, RemoteUrl
 
 
 def client_context(ca: Path | None = None, *, pem: str | None = None) -> ssl.SSLContext:

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Final
 
-from adapters.ends.specs import join_address
+from adapters.link.specs import join_address
 from broker.model.identity import Identity
 from gateway.auth.admitted import Way, unjudged
 from gateway.auth.outcomes import NO_GROUP, WRONG_PASSWORD, BadSetting, Rejected, Unavailable, is_usable_name

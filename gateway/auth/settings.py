@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Final
 
-from adapters.ends.specs import RemoteTls
+from adapters.link.specs import RemoteTls
 from adapters.transport.certificates import NameField
 
 # No HMAC: whoever can check such a token can make one, and a public key must never pass for its secret.

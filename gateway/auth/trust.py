@@ -2,7 +2,7 @@
 
 import ssl
 
-from adapters.ends.specs import RemoteTls
+from adapters.link.specs import RemoteTls
 from adapters.transport.client import cause_of, verifying_context
 from gateway.auth.outcomes import BadSetting
 

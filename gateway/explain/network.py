@@ -7,12 +7,12 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Final, TypeVar
 
-from adapters.ends.contract import Inlet, Mishap, Parcel, Place, Supply, WayDown
-from adapters.ends.federated import destination_here, source_here
-from adapters.ends.local import LocalDestination, LocalSource, buffer_name
-from adapters.ends.notes import Greeting, Note, Wants
-from adapters.ends.specs import DestinationSpec, Remote, SourceSpec
-from adapters.ends.streams import StreamSource
+from adapters.link.contract import Inlet, Mishap, Parcel, Place, Supply, WayDown
+from adapters.link.control import Greeting, Note, Wants
+from adapters.link.local.federated import destination_here, source_here
+from adapters.link.local.queue import LocalDestination, LocalSource, buffer_name
+from adapters.link.local.stream import StreamSource
+from adapters.link.specs import DestinationSpec, Remote, SourceSpec
 from broker.federation.interest import Way
 from broker.model.errors import Refused
 from broker.model.selectors import EVERYTHING

@@ -10,7 +10,7 @@ from typing import Final, NamedTuple
 
 from msgspec.structs import replace
 
-from adapters.ends.contract import Parcel
+from adapters.link.contract import Parcel
 from broker.federation.outbound import has_passed
 from broker.model.message import Message, Tour
 from broker.model.settings import QUORUM, TOPIC_EXCHANGE, Binding, ExchangeType

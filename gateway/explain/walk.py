@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Final
 
-from adapters.ends.contract import Fate, Mishap, Parcel
+from adapters.link.contract import Fate, Mishap, Parcel
 from broker.model.errors import Refused
 from broker.model.message import Message
 from broker.model.settings import Conflict

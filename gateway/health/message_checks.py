@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Final
 
-from adapters.ends.local import BUFFER_PREFIX
+from adapters.link.local.queue import BUFFER_PREFIX
 from broker.model.names import PARKED_SUFFIX, source_of_backlog
 from gateway.figures import counted, span
 from gateway.health.link_checks import SEE_PARKED

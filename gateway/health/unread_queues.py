@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterator
 from typing import Final
 
-from adapters.ends.local import BUFFER_PREFIX
+from adapters.link.local.queue import BUFFER_PREFIX
 from broker.broker import Broker
 from broker.model.names import MQTT_QUEUES, is_parking
 from broker.queues.queue import Queue

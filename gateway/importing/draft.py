@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Final, NamedTuple
 from urllib.parse import quote
 
-from adapters.ends.specs import join_address
+from adapters.link.specs import join_address
 from broker.model.settings import DEFAULT_VHOST
 from gateway.routes.text import Unreadable, read_text
 

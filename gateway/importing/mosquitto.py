@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Final, NamedTuple
 
-from adapters.ends.specs import join_address
+from adapters.link.specs import join_address
 from gateway.importing.draft import CannotImport, Draft, Entry, size
 from gateway.importing.mosquitto_bridges import add_bridge
 from gateway.importing.mosquitto_conf import Block, Configuration, Line, ListenerBlock, read_configuration

@@ -7,12 +7,12 @@ from contextlib import suppress
 from functools import partial
 from typing import cast
 
-from adapters.ends.contract import Destination, Source
-from adapters.ends.federated import destination_here, source_here
-from adapters.ends.home import Bookmarks, Home
-from adapters.ends.local import buffer_bindings, buffer_name, copy_retained
-from adapters.ends.specs import Connector, DestinationSpec, Remote, SourceSpec
-from adapters.ends.spool import Spool, SpoolableSource, SpooledSource
+from adapters.link.checkpoints import Bookmarks, Home
+from adapters.link.contract import Destination, Source
+from adapters.link.local.federated import destination_here, source_here
+from adapters.link.local.queue import buffer_bindings, buffer_name, copy_retained
+from adapters.link.specs import Connector, DestinationSpec, Remote, SourceSpec
+from adapters.link.spool import Spool, SpoolableSource, SpooledSource
 from adapters.site.acquaintances import Acquaintances
 from adapters.site.dialler import Dial, Dialler
 from adapters.site.frames import Standing

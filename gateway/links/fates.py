@@ -5,7 +5,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from adapters.ends.contract import Fate, Mishap, Parcel, Supply
+from adapters.link.contract import Fate, Mishap, Parcel, Supply
 from broker.broker import Broker
 from broker.model.message import Errand
 from broker.model.settings import TOPIC_EXCHANGE

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Final
 
-from adapters.ends.federated import reply_link
+from adapters.link.local.federated import reply_link
 from broker.model.settings import Federating
 from gateway.links.status import LinkStatus, State
 from gateway.routes.model import Destination, Direction, Federation, Shovel, Source, Unroutable

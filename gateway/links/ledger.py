@@ -6,7 +6,7 @@ from typing import Final
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from adapters.ends.receipts import ReceiptBook
+from adapters.link.receipts import ReceiptBook
 from broker.broker import Broker
 from broker.model.message import Message
 from broker.queues.dead_letter import PARKED_SUFFIX

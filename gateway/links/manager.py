@@ -8,8 +8,8 @@ from typing import Final
 from msgspec.structs import replace
 from starlette.websockets import WebSocket
 
-from adapters.ends.contract import Report
-from adapters.ends.local import BUFFER_PREFIX, buffer_name, claimant_name
+from adapters.link.contract import Report
+from adapters.link.local.queue import BUFFER_PREFIX, buffer_name, claimant_name
 from adapters.site import sockets
 from adapters.site.acquaintances import Acquaintances
 from adapters.site.dialler import Dial

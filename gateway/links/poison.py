@@ -8,7 +8,7 @@ once, and rounds of probes grow rare, so that a destination which recovers almos
 from collections.abc import Collection, Iterable
 from typing import Final
 
-from adapters.ends.contract import Suspect
+from adapters.link.contract import Suspect
 
 _FIRST_ROUND: Final = 3  # probes
 _LATER_ROUNDS: Final = 16

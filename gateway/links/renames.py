@@ -10,10 +10,10 @@ from typing import Final, NamedTuple
 
 from msgspec import Struct, msgpack
 
-from adapters.ends.federated import reply_link
-from adapters.ends.held_queue import held_name
-from adapters.ends.local import buffer_name, claimant_name
-from adapters.ends.specs import DestinationType
+from adapters.link.held_queue import held_name
+from adapters.link.local.federated import reply_link
+from adapters.link.local.queue import buffer_name, claimant_name
+from adapters.link.specs import DestinationType
 from adapters.site.frames import MOST_ABSORBED
 from broker.broker import Broker
 from broker.queues.dead_letter import PARKED_SUFFIX

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Final
 
-from adapters.ends.contract import Parcel
+from adapters.link.contract import Parcel
 from broker.model.settings import Conflict
 from broker.routing.publish import CONFLICT_REASON
 from broker.store.dedup import NEW, DedupWindow, Seen

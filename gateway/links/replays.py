@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Final
 
-from adapters.ends.claiming import Claimant
-from adapters.ends.contract import Parcel
-from adapters.ends.local import BYTES_IN_FLIGHT
+from adapters.link.contract import Parcel
+from adapters.link.local.in_doubt import Claimant
+from adapters.link.local.queue import BYTES_IN_FLIGHT
 from broker.broker import Broker
 from broker.model.errors import Refused
 from broker.queues.dead_letter import PARKED_SUFFIX

@@ -6,7 +6,7 @@ from typing import Final
 from msgspec import Struct
 from msgspec.structs import replace
 
-from adapters.ends.contract import Inlet, Parcel, Supply
+from adapters.link.contract import Inlet, Parcel, Supply
 from broker.federation.interest import MAX_HOPS
 from broker.model.message import MAX_KEY, Hop, Message, Tour
 from broker.model.sender_headers import unverified

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from adapters.ends.specs import Remote, SourceSpec
+from adapters.link.specs import Remote, SourceSpec
 from gateway.links.ends import source_spec
 from gateway.links.federation import flows
 from gateway.routes.model import Routes, Shovel

@@ -7,9 +7,9 @@ from typing import Any, Final, cast
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_result, wait_random_exponential
 
-from adapters.ends.contract import Destination, Mishap, Parcel, Report, Source, Suspect, WayDown
-from adapters.ends.meter import Meter
-from adapters.ends.notes import Greeting, Note, NoteTaker
+from adapters.link.contract import Destination, Mishap, Parcel, Report, Source, Suspect, WayDown
+from adapters.link.control import Greeting, Note, NoteTaker
+from adapters.link.rate_meter import Meter
 from broker.broker import Broker
 from gateway.links.causes import Causes
 from gateway.links.ledger import Ledger

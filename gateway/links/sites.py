@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from adapters.ends.contract import Report
-from adapters.ends.local import BUFFER_PREFIX
+from adapters.link.contract import Report
+from adapters.link.local.queue import BUFFER_PREFIX
 from adapters.site.server import SiteServer
 from broker.session.link_session import Depth, LinkSession
 

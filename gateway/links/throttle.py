@@ -3,7 +3,7 @@
 import asyncio
 from typing import Final
 
-from adapters.ends.specs import Rate
+from adapters.link.specs import Rate
 
 _BURST_SECONDS: Final = 0.05
 

@@ -12,9 +12,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Final
 
-from adapters.ends.contract import Destination, Inlet, Mishap, Parcel, Source, Supply, Suspect, WayDown
-from adapters.ends.local import BYTES_IN_FLIGHT, LocalSource
-from adapters.ends.streams import StreamSource
+from adapters.link.contract import Destination, Inlet, Mishap, Parcel, Source, Supply, Suspect, WayDown
+from adapters.link.local.queue import BYTES_IN_FLIGHT, LocalSource
+from adapters.link.local.stream import StreamSource
 from broker.broker import Broker
 from broker.model.message import Message
 from gateway.links.fates import Fates

@@ -7,8 +7,8 @@ from typing import Final
 
 from msgspec import msgpack
 
-from adapters.ends.held_queue import held_name
-from adapters.ends.local import BUFFER_PREFIX, buffer_name
+from adapters.link.held_queue import held_name
+from adapters.link.local.queue import BUFFER_PREFIX, buffer_name
 from broker.broker import Broker
 from broker.model.settings import BUILT_IN_EXCHANGES
 from broker.queues.dead_letter import PARKED_SUFFIX

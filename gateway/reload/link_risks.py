@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from adapters.ends.local import claimant_name
-from adapters.ends.specs import DestinationType
+from adapters.link.local.queue import claimant_name
+from adapters.link.specs import DestinationType
 from adapters.stomp.destinations import type_in_name
 from broker.model.settings import Overflow
 from gateway.figures import counted

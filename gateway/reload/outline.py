@@ -11,7 +11,7 @@ from typing import Any, Final
 
 from msgspec import NODEFAULT, Struct, structs
 
-from adapters.ends.specs import Rate, Remote, Start, StartAt
+from adapters.link.specs import Rate, Remote, Start, StartAt
 from broker.model.identity import Pace
 from broker.model.settings import Binding, Overflow
 from gateway.figures import duration

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from adapters.ends.local import BUFFER_PREFIX, buffer_name
+from adapters.link.local.queue import BUFFER_PREFIX, buffer_name
 from broker.model.names import MQTT_QUEUES
 from broker.model.settings import Overflow
 from broker.queues.queue import Queue

@@ -9,7 +9,7 @@ from ipaddress import IPv4Address, IPv6Address
 from typing import Final
 from urllib.parse import quote, unquote
 
-from adapters.ends.specs import SECURE_SCHEMES, RemoteUrl, join_address
+from adapters.link.specs import SECURE_SCHEMES, RemoteUrl, join_address
 from broker.model.settings import DEFAULT_VHOST
 from gateway.routes.model import DEFAULT_PORTS, LOOPBACK, MAX_NAME_BYTES, Protocol
 from gateway.routes.problems import BadValue, Place, did_you_mean, one_of

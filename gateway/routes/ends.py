@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Final, NamedTuple
 
-from adapters.ends.specs import Remote
+from adapters.link.specs import Remote
 from adapters.stomp.destinations import type_in_name
 from broker.model.settings import BUILT_IN_EXCHANGES, TOPIC_EXCHANGE, ExchangeType
 from gateway.routes.model import Destination, Source, Template, Unroutable

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Final
 
-from adapters.ends.specs import Remote
+from adapters.link.specs import Remote
 from broker.model.settings import TOPIC_EXCHANGE, DedupSettings, ExchangeType
 from gateway.routes.links import check_link_name, resolve_buffer, resolve_retry
 from gateway.routes.model import Federation

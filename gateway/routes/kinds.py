@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Annotated, Any, TypeVar
 
-from adapters.ends.specs import Rate
+from adapters.link.specs import Rate
 from gateway.routes import values
 from gateway.routes.fields import ByName, OneOrMore, Parsed
 from gateway.routes.tree import Scalar

@@ -10,7 +10,7 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import Final
 
-from adapters.ends.specs import DestinationType, Rate, Remote, Start, join_address
+from adapters.link.specs import DestinationType, Rate, Remote, Start, join_address
 from adapters.transport.certificates import ListenerTls
 from broker.model.identity import Grants, Pace
 from broker.model.settings import (

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Final
 
-from adapters.ends.local import buffer_name
+from adapters.link.local.queue import buffer_name
 from gateway.routes.model import Destination, Partition, Share, Shovel, Source
 from gateway.routes.problems import BadValue
 from gateway.routes.shapes import any_case, shaped, text_like

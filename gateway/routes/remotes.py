@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Final
 
-from adapters.ends.specs import SECURE_SCHEMES, Remote, RemoteTls, RemoteUrl
+from adapters.link.specs import SECURE_SCHEMES, Remote, RemoteTls, RemoteUrl
 from gateway.routes.auth_schema import RemoteTlsSection
 from gateway.routes.problems import Findings, MissingSecret, one_of
 from gateway.routes.schema import RemoteSection

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from adapters.ends.specs import Remote
+from adapters.link.specs import Remote
 from adapters.transport.certificates import VerifyClient
 from broker.model.settings import Limits
 from gateway.routes.auth import AuthResolver

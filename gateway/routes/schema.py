@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from adapters.ends.specs import DestinationType, Start
+from adapters.link.specs import DestinationType, Start
 from broker.federation.interest import MAX_HOPS
 from broker.model.settings import CLASSIC, QUORUM, Compare, Conflict, DedupSettings, ExchangeType, Limits, Overflow
 from broker.model.topic_syntax import Spelling

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Final
 
-from adapters.ends.specs import Remote
+from adapters.link.specs import Remote
 from broker.model.settings import DedupSettings
 from gateway.routes.ends import EndResolver
 from gateway.routes.links import check_link_name, resolve_buffer, resolve_retry

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Final, Literal
 
-from adapters.ends.specs import join_address
+from adapters.link.specs import join_address
 from broker.store.encryption.settings import CIPHERS, Encryption
 from broker.store.postgres.settings import DEFAULT_LEASE_MS, MAX_SCHEMA_BYTES, Database, Server, schema_of
 from gateway.routes import addresses, login_values, values

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Final
 
-from adapters.ends.specs import Rate
+from adapters.link.specs import Rate
 from broker.model.identity import Grants, Pace
 from broker.model.settings import DEFAULT_VHOST, ExchangeType
 from gateway.routes.model import Role, User

@@ -6,7 +6,7 @@ from datetime import datetime
 from fractions import Fraction
 from typing import Final, TypeVar
 
-from adapters.ends.specs import Rate, Start, StartAt
+from adapters.link.specs import Rate, Start, StartAt
 from gateway.routes.model import MAX_NAME_BYTES
 from gateway.routes.problems import BadValue, did_you_mean, one_of
 from gateway.routes.shapes import Shaped, any_case, one_of_words, shaped, text_like

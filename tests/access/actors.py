@@ -16,7 +16,7 @@ import pika
 import proton
 from websockets.sync.client import connect
 
-from adapters.ends.contract import Parcel
+from adapters.link.contract import Parcel
 from adapters.site import codec, frames
 from broker.model.message import Message
 from broker.model.properties import Properties, encode_neutral, properties_of

@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from adapters.ends.contract import WayDown
-from adapters.ends.notes import Versions, Wants
-from adapters.ends.specs import Remote, RemoteUrl
+from adapters.link.contract import WayDown
+from adapters.link.control import Versions, Wants
+from adapters.link.specs import Remote, RemoteUrl
 from adapters.sections.inbound import to_message
 from adapters.site import frames
 from adapters.site.sockets import dial

@@ -2,7 +2,7 @@
 
 import pytest
 
-from adapters.ends.notes import AskVersions, Versions, Wants
+from adapters.link.control import AskVersions, Versions, Wants
 from adapters.site import frames
 from broker.federation.interest import Way
 from broker.model.message import Errand, Hop, Message, Tour

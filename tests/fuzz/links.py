@@ -11,7 +11,7 @@ from random import Random
 
 from msgspec import msgpack
 
-from adapters.ends.contract import WayDown
+from adapters.link.contract import WayDown
 from adapters.site import codec
 from tests.fuzz import rig, talks
 from tests.fuzz.engine import Target

@@ -2,7 +2,7 @@
 
 import pytest
 
-from adapters.ends.contract import Suspect
+from adapters.link.contract import Suspect
 from gateway.links.poison import PoisonDetector
 
 ATTEMPTS = 5

@@ -10,7 +10,7 @@ from msgspec import msgpack
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from adapters.ends.contract import Parcel
+from adapters.link.contract import Parcel
 from adapters.site import codec, frames
 from broker.model.message import Hop, Message
 from tests.support import amqp

@@ -7,9 +7,9 @@ import subprocess
 import time
 from urllib.parse import urlsplit
 
-from adapters.ends.contract import Parcel
-from adapters.ends.home import Home
-from adapters.ends.specs import Remote, RemoteUrl
+from adapters.link.checkpoints import Home
+from adapters.link.contract import Parcel
+from adapters.link.specs import Remote, RemoteUrl
 from adapters.stomp.remote import StompConnector
 from adapters.stomp.remote_source import StompSource
 from broker.model.drops import Drops

@@ -11,8 +11,8 @@ import pytest
 
 from adapters.amqp.methods import Method, decode_arguments, encode_method, method_of
 from adapters.amqp.remote import AmqpConnector
-from adapters.ends.contract import WayDown
-from adapters.ends.specs import DestinationSpec, Remote, RemoteUrl
+from adapters.link.contract import WayDown
+from adapters.link.specs import DestinationSpec, Remote, RemoteUrl
 from tests.links.pairs import link_of, saying
 from tests.remotes.amqp_rig import in_front_of, patched, routes, running, there
 from tests.remotes.rig import new_name

@@ -82,7 +82,7 @@ def test_a_full_destination_through_cuts_and_a_crash(kit, name, line, rabbitmq, 
 def test_a_slow_link_and_a_paused_one_keep_the_order_and_leave_nothing_behind(name, rabbitmq, make_site):
     amqp.publish(rabbitmq, name, numbered(150), delivery_mode=1)
     shovels = {"move": (there(queue=name), IN, {"window": 40, "rate": "50/s"})}
-    site = make_site(routes(rabbitmq.url, shovels), **patched("adapters.ends.holding", PATIENCE_MS=100))
+    site = make_site(routes(rabbitmq.url, shovels), **patched("adapters.link.holding", PATIENCE_MS=100))
     link_of(site, moved=lambda count: count > 10)
     assert site.http("POST", "/v1/links/move/pause").status < 300
     wait_until_let_go(site, rabbitmq, name)
@@ -98,7 +98,7 @@ def test_restarts_keep_the_order_of_what_has_come_back(kit, rabbitmq, make_site)
     kit.declare(name, "quorum")
     amqp.publish(rabbitmq, name, numbered(40))
     shovels = {"move": (there(queue=name), IN)}
-    patient = patched("adapters.ends.holding", PATIENCE_MS=600_000)
+    patient = patched("adapters.link.holding", PATIENCE_MS=600_000)
     site = make_site(routes(rabbitmq.url, shovels, queues=FULL), **patient)
     link_of(site, moved=1, error=saying("is full"))
     wait_until(lambda: not amqp.depth(rabbitmq, name))
@@ -166,7 +166,7 @@ def test_a_slow_line_that_is_often_cut_is_sent_little_more_than_it_carries(kit, 
 def test_a_queue_that_could_expire_is_consumed_from_now_and_then(name, rabbitmq, make_site):
     shovels = {"move": (there(queue=name), IN, {"window": 4})}
     amqp.publish(rabbitmq, name, numbered(20))
-    often = patched("adapters.ends.holding", PATIENCE_MS=100, RENEWAL_SECONDS=0.05, _RENEWAL_WAIT_SECONDS=0.05)
+    often = patched("adapters.link.holding", PATIENCE_MS=100, RENEWAL_SECONDS=0.05, _RENEWAL_WAIT_SECONDS=0.05)
     site = make_site(routes(rabbitmq.url, shovels, queues=FULL), **often)
     wait_until(lambda: stored(site) == 19, 40, show=site.links)
     assert [amqp.take(site, "in", 1)[0].body for _ in range(8)] == numbered(8)

@@ -5,7 +5,7 @@ from msgspec import msgpack
 
 from adapters.amqp.remote_wants import MAX_BINDINGS, Mirror
 from adapters.amqp.tables import decode_table
-from adapters.ends.notes import Wants
+from adapters.link.control import Wants
 from broker.federation.interest import Way
 from broker.model.settings import Federating
 

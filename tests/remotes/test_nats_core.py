@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from adapters.ends.contract import Fate, Suspect, WayDown
-from adapters.ends.specs import DestinationSpec, RemoteTls, SourceSpec
+from adapters.link.contract import Fate, Suspect, WayDown
+from adapters.link.specs import DestinationSpec, RemoteTls, SourceSpec
 from adapters.nats import remote_subscribing
 from adapters.nats.remote import NatsConnector
 from adapters.nats.remote_subjects import Matcher, common_filter, subjects_for

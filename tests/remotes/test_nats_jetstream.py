@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from adapters.ends.contract import Fate, Suspect, WayDown
-from adapters.ends.specs import DestinationSpec, SourceSpec, Start, StartAt
+from adapters.link.contract import Fate, Suspect, WayDown
+from adapters.link.specs import DestinationSpec, SourceSpec, Start, StartAt
 from adapters.nats.convert import from_message
 from adapters.nats.remote import NatsConnector
 from adapters.nats.remote_connection import publish_bytes

@@ -7,8 +7,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from adapters.ends.contract import WayDown
-from adapters.ends.specs import DestinationSpec, RemoteTls, SourceSpec
+from adapters.link.contract import WayDown
+from adapters.link.specs import DestinationSpec, RemoteTls, SourceSpec
 from adapters.nats.remote import NatsConnector
 from adapters.nats.remote_progress import PERHAPS_MISSED
 from adapters.nats.remote_subjects import Matcher, covers

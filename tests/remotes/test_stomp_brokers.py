@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from adapters.ends.contract import Fate, Parcel, Suspect, WayDown
-from adapters.ends.specs import DestinationSpec, DestinationType, RemoteTls, SourceSpec
+from adapters.link.contract import Fate, Parcel, Suspect, WayDown
+from adapters.link.specs import DestinationSpec, DestinationType, RemoteTls, SourceSpec
 from adapters.stomp.codec import Frame
 from adapters.stomp.convert import decode_properties, to_message
 from tests.links.pairs import link_of, saying

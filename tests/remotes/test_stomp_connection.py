@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from adapters.ends.contract import Suspect, WayDown
-from adapters.ends.specs import DestinationSpec, SourceSpec
+from adapters.link.contract import Suspect, WayDown
+from adapters.link.specs import DestinationSpec, SourceSpec
 from adapters.stomp.codec import V1_2, Frame, StompError, encode
 from adapters.stomp.remote_dialects import Dialect
 from adapters.stomp.remote_frames import FrameReader

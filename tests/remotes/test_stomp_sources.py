@@ -7,7 +7,7 @@ import proton
 import pytest
 from proton.utils import BlockingConnection
 
-from adapters.ends.specs import SourceSpec
+from adapters.link.specs import SourceSpec
 from adapters.stomp.codec import Frame
 from tests.links.pairs import link_of, saying
 from tests.reload.operating import command

@@ -12,10 +12,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from adapters.ends.contract import Suspect
-from adapters.ends.specs import RemoteUrl
 from adapters.http import remote_request
 from adapters.http.remote_request import Verdicts
+from adapters.link.contract import Suspect
+from adapters.link.specs import RemoteUrl
 from tests.links.pairs import link_of, saying
 from tests.remotes.nats_stomp_support import parcel
 from tests.support import amqp

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from adapters.ends.specs import RemoteUrl
+from adapters.link.specs import RemoteUrl
 from broker.model.settings import Binding, DedupSettings, ExchangeSettings, ExchangeType, QueueSettings
 from broker.model.topic_syntax import Spelling
 from gateway.routes import loader, schema

@@ -2,7 +2,7 @@
 
 import pytest
 
-from adapters.ends.specs import Rate
+from adapters.link.specs import Rate
 from broker.model.settings import DedupSettings, QueueSettings
 from broker.model.topic_syntax import Spelling
 from gateway.routes.model import Direction, Federation, Pattern, Retry

@@ -2,7 +2,7 @@
 
 import pytest
 
-from adapters.ends.specs import Rate, RemoteTls, RemoteUrl, Start, StartAt
+from adapters.link.specs import Rate, RemoteTls, RemoteUrl, Start, StartAt
 from broker.model.topic_syntax import Spelling
 from gateway.links.ends import destination_spec, source_spec
 from gateway.routes.model import Address, Pattern, Unroutable

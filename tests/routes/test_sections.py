@@ -2,7 +2,7 @@
 
 import pytest
 
-from adapters.ends.specs import RemoteUrl
+from adapters.link.specs import RemoteUrl
 from broker.model.settings import (
     Binding,
     Conflict,

@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 
-from adapters.ends.contract import WayDown
+from adapters.link.contract import WayDown
 from adapters.site import codec
 from adapters.site.frames import Beat
 from tests.simulation.loop import current_process

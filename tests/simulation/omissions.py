@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from adapters.ends import federated
-from adapters.ends.local import LocalSource
-from adapters.ends.receipts import Receipts
+from adapters.link.local import federated
+from adapters.link.local.queue import LocalSource
+from adapters.link.receipts import Receipts
 from adapters.site.hosted import HostedDestination
 from adapters.site.server import Visit
 from broker.federation import interest, outbound, seen

@@ -11,7 +11,7 @@ from collections import Counter
 from pathlib import Path
 from unittest.mock import patch
 
-from adapters.ends import federated
+from adapters.link.local import federated
 from gateway.links.status import State
 from tests.simulation.loop import Broken, VirtualLoop, check
 from tests.simulation.network import LINE_FAULTS, Network

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from adapters.ends.specs import RemoteTls
+from adapters.link.specs import RemoteTls
 from gateway.auth.trust import client_context
 from tests.logins.clients import listen, publish, stamp_on
 from tests.support.build import search_path

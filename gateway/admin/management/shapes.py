@@ -7,7 +7,7 @@ from urllib.parse import quote_plus
 
 from msgspec import msgpack
 
-from adapters.ends.local import buffer_name
+from adapters.link.local.queue import buffer_name
 from adapters.transport.text import bytes_text, plain_value
 from broker.inspect.views import BindingView, ConnectionView, ConsumerView, ExchangeView, QueueView
 from broker.model.settings import CLASSIC, Binding, Declaration, ExchangeSettings, QueueSettings

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from adapters.ends.contract import Parcel, WayDown, fresh_serials
-from adapters.ends.local import BYTES_IN_FLIGHT, buffer_name
+from adapters.link.contract import Parcel, WayDown, fresh_serials
+from adapters.link.local.queue import BYTES_IN_FLIGHT, buffer_name
 from broker.broker import Broker
 from broker.model.errors import Refused
 from broker.model.settings import QueueSettings

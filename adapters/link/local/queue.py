@@ -3,8 +3,7 @@
 import asyncio
 from typing import Final
 
-from adapters.ends.claiming import Claimant
-from adapters.ends.contract import (
+from adapters.link.contract import (
     DestinationListener,
     Fate,
     Inlet,
@@ -16,8 +15,9 @@ from adapters.ends.contract import (
     Supply,
     WayDown,
 )
-from adapters.ends.notes import Note
-from adapters.ends.specs import DestinationSpec, SourceSpec
+from adapters.link.control import Note
+from adapters.link.local.in_doubt import Claimant
+from adapters.link.specs import DestinationSpec, SourceSpec
 from broker.broker import Broker
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message

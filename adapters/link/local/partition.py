@@ -1,7 +1,7 @@
 """The end at which a partitioned shovel sorts its messages into one buffer for each remote."""
 
-from adapters.ends.contract import DestinationListener, Inlet, Place
-from adapters.ends.local import LocalDestination
+from adapters.link.contract import DestinationListener, Inlet, Place
+from adapters.link.local.queue import LocalDestination
 from broker.model.message import Message
 from broker.routing.publish import Outcome
 

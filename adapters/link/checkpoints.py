@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final
 
-from adapters.ends.specs import SourceSpec
+from adapters.link.specs import SourceSpec
 from broker.broker import Broker
 from broker.model.drops import Drops
 from broker.session.link_session import LinkSession

@@ -12,7 +12,7 @@ from typing import Annotated, Protocol
 
 from msgspec import Meta, Struct
 
-from adapters.ends.notes import Note
+from adapters.link.control import Note
 from broker.model.message import Message
 
 

@@ -6,11 +6,11 @@ from collections import deque
 from contextlib import suppress
 from typing import Final
 
-from adapters.ends import specs
-from adapters.ends.contract import DestinationListener, Inlet, Parcel, Place, Report, SourceListener, Supply, WayDown
-from adapters.ends.local import BYTES_IN_FLIGHT, LocalDestination, claimant_name
-from adapters.ends.notes import Note
-from adapters.ends.specs import SourceSpec
+from adapters.link import specs
+from adapters.link.contract import DestinationListener, Inlet, Parcel, Place, Report, SourceListener, Supply, WayDown
+from adapters.link.control import Note
+from adapters.link.local.queue import BYTES_IN_FLIGHT, LocalDestination, claimant_name
+from adapters.link.specs import SourceSpec
 from broker.broker import Broker
 from broker.model.errors import Reason, Refused
 from broker.model.memory_cost import weigh

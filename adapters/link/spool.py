@@ -14,10 +14,10 @@ from typing import Final, Protocol
 
 from msgspec.structs import replace
 
-from adapters.ends.contract import Parcel, Place, Report, Source, SourceListener, Supply, WayDown
-from adapters.ends.local import LocalSource, buffer_name
-from adapters.ends.notes import Note
-from adapters.ends.specs import SourceSpec
+from adapters.link.contract import Parcel, Place, Report, Source, SourceListener, Supply, WayDown
+from adapters.link.control import Note
+from adapters.link.local.queue import LocalSource, buffer_name
+from adapters.link.specs import SourceSpec
 from broker.broker import Broker
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Final
 
-from adapters.ends.contract import DestinationListener, Inlet, Parcel, Report, SourceListener, Supply, WayDown
-from adapters.ends.local import LocalDestination, LocalSource, buffer_name
-from adapters.ends.notes import AllTold, AskVersions, Greeting, Note, Room, Versions, Wants
-from adapters.ends.sorting import SortingDestination
-from adapters.ends.specs import DestinationSpec, SourceSpec
-from adapters.ends.streams import StreamDestination, StreamSource
+from adapters.link.contract import DestinationListener, Inlet, Parcel, Report, SourceListener, Supply, WayDown
+from adapters.link.control import AllTold, AskVersions, Greeting, Note, Room, Versions, Wants
+from adapters.link.local.partition import SortingDestination
+from adapters.link.local.queue import LocalDestination, LocalSource, buffer_name
+from adapters.link.local.stream import StreamDestination, StreamSource
+from adapters.link.specs import DestinationSpec, SourceSpec
 from broker.broker import Broker
 from broker.federation.interest import Changes
 from broker.model.errors import Refused

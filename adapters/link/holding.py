@@ -11,9 +11,9 @@ from typing import Any, Final, Protocol
 
 from msgspec.structs import replace
 
-from adapters.ends.contract import Parcel, Report, Source, SourceListener, Supply, WayDown
-from adapters.ends.held_queue import HeldQueue
-from adapters.ends.notes import Note
+from adapters.link.contract import Parcel, Report, Source, SourceListener, Supply, WayDown
+from adapters.link.control import Note
+from adapters.link.held_queue import HeldQueue
 from broker.broker import Broker
 from broker.session.link_session import LinkSession
 

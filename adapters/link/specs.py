@@ -6,7 +6,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Final, Protocol
 
-from adapters.ends.contract import Destination, Source
+from adapters.link.contract import Destination, Source
 from broker.model.message import Message
 from broker.model.settings import DEFAULT_VHOST, Federating, QueueSettings
 

@@ -1,0 +1,1 @@
+"""A link's ends at this site, whichever site's route file names the link."""
