@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from adapters.amqp.server import AmqpServer
+from adapters.amqp.server.server import AmqpServer
 from adapters.transport.connection import Handler, Wire
 from adapters.transport.connections import Expulsion
 from broker.broker import Broker

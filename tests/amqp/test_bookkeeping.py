@@ -1,8 +1,8 @@
 """What a channel keeps and counts, where no client can see it."""
 
-from adapters.amqp.consuming import Consumer
-from adapters.amqp.port import Client, Port
-from adapters.amqp.unacked import Unacked
+from adapters.amqp.server.consuming import Consumer
+from adapters.amqp.server.context import Client, Port
+from adapters.amqp.server.unacked import Unacked
 from broker.model.identity import Identity
 from broker.model.memory_cost import weigh
 from broker.model.message import Message

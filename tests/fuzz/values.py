@@ -6,9 +6,10 @@ from functools import partial
 from msgspec import json
 
 from adapters.amqp import convert as amqp
-from adapters.amqp import remote_convert as to_rabbit
-from adapters.amqp import remote_headers, remote_history, tables
+from adapters.amqp import tables
 from adapters.amqp.errors import AmqpError
+from adapters.amqp.remote import convert as to_rabbit
+from adapters.amqp.remote import headers, history
 from adapters.http import convert as http
 from adapters.mqtt import convert as mqtt
 from adapters.mqtt import remote_convert as to_mosquitto
@@ -66,10 +67,10 @@ def sections(steps):
 
 def _convert_for_all(message):
     amqp.from_message(message, 4000, 1)
-    exchange = remote_headers.Target(b"u", "e", None, False, True)
-    remote_history.with_tour(message, to_rabbit.outgoing(message, exchange)[2])
+    exchange = headers.Target(b"u", "e", None, False, True)
+    history.with_tour(message, to_rabbit.outgoing(message, exchange)[2])
     for is_stream in (False, True):
-        to_rabbit.outgoing(message, remote_headers.Target(b"u", "", b"q", is_stream, False))
+        to_rabbit.outgoing(message, headers.Target(b"u", "", b"q", is_stream, False))
     mqtt.properties_for(message)
     to_mosquitto.properties_field(message)
     nats.from_message(message)
@@ -82,8 +83,8 @@ def _convert_for_all(message):
 
 def rabbit_properties(steps):
     message = to_rabbit.incoming(b"e", b"k", to_rabbit.take_offset(steps[0])[1], b"hi")
-    remote_history.read_tour(message, remote_history.received_entry("amqp://a", "c", "/", "e"))
-    remote_history.read_crossings(message)
+    history.read_tour(message, history.received_entry("amqp://a", "c", "/", "e"))
+    history.read_crossings(message)
     return _convert_for_all(message)
 
 

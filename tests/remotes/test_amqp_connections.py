@@ -10,7 +10,7 @@ import aio_pika
 import pytest
 
 from adapters.amqp.methods import Method, decode_arguments, encode_method, method_of
-from adapters.amqp.remote import AmqpConnector
+from adapters.amqp.remote.connector import AmqpConnector
 from adapters.link.contract import WayDown
 from adapters.link.specs import DestinationSpec, Remote, RemoteUrl
 from tests.links.pairs import link_of, saying
@@ -134,7 +134,7 @@ def test_nothing_rests_on_the_words_of_a_refusal(rabbitmq, make_site):
 def test_a_queue_that_the_link_had_to_make_is_named_until_something_uses_it(rabbitmq, make_site):
     source, destination = new_name(), new_name()
     shovels = {"move": (OUT, there(queue=destination)), "back": (there(queue=source), {"queue": "in"})}
-    quick = patched("adapters.amqp.remote_new_queue", GRACE_SECONDS=0, LOOK_SECONDS=0.05)
+    quick = patched("adapters.amqp.remote.new_queue", GRACE_SECONDS=0, LOOK_SECONDS=0.05)
     site = running(make_site(routes(rabbitmq.url, shovels), **quick))
     amqp.publish(site, "out", numbered(2))
     link_of(site, moved=2)

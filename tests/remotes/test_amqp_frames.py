@@ -5,7 +5,7 @@ import pytest
 from adapters.amqp import frames
 from adapters.amqp.errors import AmqpError
 from adapters.amqp.methods import Method, encode_method
-from adapters.amqp.remote_frames import Sorter
+from adapters.amqp.remote.frames import Sorter
 
 PROPERTIES = b"\x10\x00\x02"
 HEARTBEAT = frames.frame(frames.HEARTBEAT, 0, b"")

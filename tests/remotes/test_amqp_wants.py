@@ -3,7 +3,7 @@
 import pytest
 from msgspec import msgpack
 
-from adapters.amqp.remote_wants import MAX_BINDINGS, Mirror
+from adapters.amqp.remote.federated_exchange import MAX_BINDINGS, Mirror
 from adapters.amqp.tables import decode_table
 from adapters.link.control import Wants
 from broker.federation.interest import Way

@@ -2,11 +2,11 @@
 
 from typing import Any, Final
 
-from adapters.amqp import plugin
 from adapters.amqp.errors import AmqpError, Code, precondition_failed
 from adapters.amqp.methods import Method
-from adapters.amqp.port import Port
-from adapters.amqp.streaming import not_for_streams
+from adapters.amqp.server import federation_upstream
+from adapters.amqp.server.context import Port
+from adapters.amqp.server.streams import not_for_streams
 from broker.model.errors import Inequivalent
 from broker.model.reply_addresses import DIRECT_REPLY
 from broker.model.settings import QUORUM, Binding
@@ -50,7 +50,10 @@ class Topology:
             what = self._session.describe("exchange", name)
             try:
                 self._session.declare_exchange(
-                    name, exchange_settings(what, plugin.exchange_type(kind), durable, auto_delete, internal, table)
+                    name,
+                    exchange_settings(
+                        what, federation_upstream.exchange_type(kind), durable, auto_delete, internal, table
+                    ),
                 )
             except Inequivalent as error:
                 raise inequivalent(error) from None

@@ -5,13 +5,13 @@ from functools import partial
 from typing import Final
 
 from adapters.amqp import content, frames
-from adapters.amqp.consuming import Consuming
 from adapters.amqp.content import Fields, join_properties, split_properties
 from adapters.amqp.convert import from_message, to_message
 from adapters.amqp.errors import AmqpError, Code, malformed, precondition_failed
 from adapters.amqp.methods import Method, decode_arguments
-from adapters.amqp.port import Port
-from adapters.amqp.unacked import Unacked
+from adapters.amqp.server.consuming import Consuming
+from adapters.amqp.server.context import Port
+from adapters.amqp.server.unacked import Unacked
 from broker.model.errors import Refused
 from broker.model.memory_cost import weigh
 from broker.model.message import Message

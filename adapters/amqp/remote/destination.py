@@ -8,15 +8,15 @@ from itertools import takewhile
 from typing import Final
 
 from adapters.amqp import frames
-from adapters.amqp import remote_topology as topology
 from adapters.amqp.content import MESSAGE_ID, split_properties
 from adapters.amqp.errors import Code
 from adapters.amqp.methods import Method, encode_method
-from adapters.amqp.remote_connection import Closed, Connection, Dial
-from adapters.amqp.remote_convert import outgoing
-from adapters.amqp.remote_frames import CHANNEL, Batch
-from adapters.amqp.remote_headers import Target
-from adapters.amqp.remote_new_queue import NewQueue
+from adapters.amqp.remote import topology as topology
+from adapters.amqp.remote.connection import Closed, Connection, Dial
+from adapters.amqp.remote.convert import outgoing
+from adapters.amqp.remote.frames import CHANNEL, Batch
+from adapters.amqp.remote.headers import Target
+from adapters.amqp.remote.new_queue import NewQueue
 from adapters.amqp.tables import utf8
 from adapters.link.checkpoints import Home
 from adapters.link.contract import DestinationListener, Fate, Inlet, Mishap, Parcel, Place, Suspect, WayDown

@@ -5,13 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Final
 
-from adapters.amqp import remote_topology as topology
-from adapters.amqp.remote_connection import LAST_RESORT, Dial
-from adapters.amqp.remote_consumer import MAX_PREFETCH, POLL_SECONDS, Consumer
-from adapters.amqp.remote_convert import incoming
-from adapters.amqp.remote_destination import AmqpDestination, Leftovers
-from adapters.amqp.remote_frames import Batch
-from adapters.amqp.remote_history import read_crossings
+from adapters.amqp.remote import topology as topology
+from adapters.amqp.remote.connection import LAST_RESORT, Dial
+from adapters.amqp.remote.consumer import MAX_PREFETCH, POLL_SECONDS, Consumer
+from adapters.amqp.remote.convert import incoming
+from adapters.amqp.remote.destination import AmqpDestination, Leftovers
+from adapters.amqp.remote.frames import Batch
+from adapters.amqp.remote.history import read_crossings
 from adapters.link.checkpoints import Home
 from adapters.link.contract import Parcel, Place, Report, SourceListener, Supply, WayDown
 from adapters.link.control import Greeting, Note, Room

@@ -8,7 +8,7 @@ from msgspec import Struct, msgpack
 
 from adapters.amqp.errors import Code
 from adapters.amqp.methods import Method
-from adapters.amqp.remote_connection import Closed, Connection
+from adapters.amqp.remote.connection import Closed, Connection
 from adapters.amqp.tables import MAX_SHORT, decode_table, utf8
 from adapters.link.checkpoints import Bookmarks
 from adapters.link.contract import WayDown

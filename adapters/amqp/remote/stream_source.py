@@ -9,13 +9,13 @@ from typing import Any, Final
 from msgspec import Struct, msgpack
 from xxhash import xxh3_64_intdigest
 
-from adapters.amqp import remote_topology as topology
 from adapters.amqp.methods import Method
-from adapters.amqp.remote_connection import Connection, Dial
-from adapters.amqp.remote_consumer import MAX_PREFETCH, Consumer
-from adapters.amqp.remote_convert import incoming, take_offset
-from adapters.amqp.remote_frames import Batch, Content
-from adapters.amqp.remote_new_queue import NewQueue
+from adapters.amqp.remote import topology as topology
+from adapters.amqp.remote.connection import Connection, Dial
+from adapters.amqp.remote.consumer import MAX_PREFETCH, Consumer
+from adapters.amqp.remote.convert import incoming, take_offset
+from adapters.amqp.remote.frames import Batch, Content
+from adapters.amqp.remote.new_queue import NewQueue
 from adapters.link.checkpoints import Home
 from adapters.link.contract import Parcel, Place, Report, SourceListener, Supply, WayDown
 from adapters.link.specs import SourceSpec, Start, StartAt

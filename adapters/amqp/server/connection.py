@@ -6,12 +6,12 @@ import struct
 from typing import Final
 
 from adapters.amqp import frames
-from adapters.amqp.channel import Channel
 from adapters.amqp.errors import AmqpError, Code, as_amqp_error, malformed
 from adapters.amqp.frames import BODY, END_BYTE, HEADER, METHOD, PROTOCOL_HEADER, START_BYTES
-from adapters.amqp.handshake import Handshake
 from adapters.amqp.methods import Method, decode_arguments, encode_method, label, method_of
-from adapters.amqp.port import Client, has_capability
+from adapters.amqp.server.channel import Channel
+from adapters.amqp.server.context import Client, has_capability
+from adapters.amqp.server.handshake import Handshake
 from adapters.amqp.tables import utf8
 from adapters.transport.connection import Wire
 from adapters.transport.connections import Expulsion

@@ -1,8 +1,8 @@
 """The AMQP 0-9-1 server."""
 
-from adapters.amqp.connection import Connection
 from adapters.amqp.content import has_reply_to
 from adapters.amqp.convert import decode_properties, has_user_id, without_user_id
+from adapters.amqp.server.connection import Connection
 from adapters.transport.connection import Handler, Wire
 from broker.broker import Broker
 from broker.model import properties

@@ -19,8 +19,8 @@ from adapters.amqp.content import (
 )
 from adapters.amqp.convert import from_message, to_message
 from adapters.amqp.errors import AmqpError
-from adapters.amqp.plugin import PATH_HEADER, TOUR_HEADER, path_value
-from adapters.amqp.remote_headers import DEATHS, Target, disarmed, latest_death, may_steer
+from adapters.amqp.remote.headers import DEATHS, Target, disarmed, latest_death, may_steer
+from adapters.amqp.server.federation_upstream import PATH_HEADER, TOUR_HEADER, path_value
 from adapters.amqp.tables import MAX_SHORT, check_table, decode_value, encode_value, join_table, split_table
 from adapters.transport.text import bytes_text
 from broker.federation.rabbitmq import RECEIVED_FROM

@@ -9,8 +9,8 @@ from typing import Any, Final
 
 from adapters.amqp import frames
 from adapters.amqp.methods import Method
-from adapters.amqp.remote_connection import Connection, Dial
-from adapters.amqp.remote_frames import CHANNEL, Batch
+from adapters.amqp.remote.connection import Connection, Dial
+from adapters.amqp.remote.frames import CHANNEL, Batch
 from adapters.link.checkpoints import Home
 from adapters.link.contract import SourceListener, WayDown, fresh_serials
 from adapters.link.local.queue import BYTES_IN_FLIGHT, buffer_name

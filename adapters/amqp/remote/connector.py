@@ -8,12 +8,12 @@ import asyncio
 from collections import defaultdict
 from typing import Any, Final
 
-from adapters.amqp.remote_connection import Connection
-from adapters.amqp.remote_destination import AmqpDestination, Leftovers
-from adapters.amqp.remote_exchanges import ExchangeDestination, ExchangeSource
-from adapters.amqp.remote_queues import OwnConsumer, WorkDestination, WorkSource
-from adapters.amqp.remote_source import Lessons, QueueSource
-from adapters.amqp.remote_stream import StreamSource
+from adapters.amqp.remote.connection import Connection
+from adapters.amqp.remote.destination import AmqpDestination, Leftovers
+from adapters.amqp.remote.federated_exchange import ExchangeDestination, ExchangeSource
+from adapters.amqp.remote.federated_queue import OwnConsumer, WorkDestination, WorkSource
+from adapters.amqp.remote.source import Lessons, QueueSource
+from adapters.amqp.remote.stream_source import StreamSource
 from adapters.link.checkpoints import Home
 from adapters.link.contract import Destination, Source
 from adapters.link.holding import HoldingSource, SuspendableSource

@@ -4,15 +4,16 @@ import secrets
 import struct
 from typing import Any, Final
 
-from adapters.amqp import frames, plugin
+from adapters.amqp import frames
 from adapters.amqp.convert import from_message
 from adapters.amqp.errors import AmqpError, Code, precondition_failed
 from adapters.amqp.methods import Method
-from adapters.amqp.port import Port
-from adapters.amqp.streaming import not_for_streams, start_in, with_offset
+from adapters.amqp.server import federation_upstream
+from adapters.amqp.server.context import Port
+from adapters.amqp.server.streams import not_for_streams, start_in, with_offset
+from adapters.amqp.server.topology import Topology
+from adapters.amqp.server.unacked import Unacked
 from adapters.amqp.tables import MAX_SHORT, short, utf8
-from adapters.amqp.topology import Topology
-from adapters.amqp.unacked import Unacked
 from broker.model.errors import Refused
 from broker.model.message import Message
 from broker.model.properties import AMQP
@@ -70,7 +71,7 @@ class Consumer(Writer):
         for entry in entries:
             message = entry.message
             if self.feeds_plugin:
-                message = plugin.leaving(message, port.client.site, port.session.vhost_name)
+                message = federation_upstream.leaving(message, port.client.site, port.session.vhost_name)
             key, properties = message.key, message.properties
             is_as_published = message.format == AMQP and not message.amended and not (shows_count and entry.count)
             if not is_as_published or len(key) > MAX_SHORT or not 0 < len(properties) <= room:
@@ -201,11 +202,11 @@ class Consuming:
         if STREAM_OFFSET in table:  # the client means to replay, and would empty the queue
             self._session.inspect_queue(queue)
             raise arguments.invalid(STREAM_OFFSET, "the queue is not a stream")
-        priority = plugin.consumer_priority(tag, arguments.number("x-priority", -(1 << 63)) or 0)
+        priority = federation_upstream.consumer_priority(tag, arguments.number("x-priority", -(1 << 63)) or 0)
         name = tag.decode(errors="replace")
         terms = Terms(self._prefetch, no_ack, priority, exclusive, self._window, ACK_TIMEOUT_MS, tag=name)
         consumer = Consumer(self._port, self._unacked, tag, self._active)
-        consumer.feeds_plugin = plugin.is_buffer(queue)
+        consumer.feeds_plugin = federation_upstream.is_buffer(queue)
         consumer.subscription = self._session.subscribe(queue, consumer, terms)
         return consumer.subscription
 

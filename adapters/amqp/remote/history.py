@@ -6,8 +6,8 @@ from msgspec import ValidationError, convert
 from xxhash import xxh3_64_intdigest
 
 from adapters.amqp.content import HEADERS, join_properties
-from adapters.amqp.plugin import TOUR_HEADER
-from adapters.amqp.remote_convert import checked_fields
+from adapters.amqp.remote.convert import checked_fields
+from adapters.amqp.server.federation_upstream import TOUR_HEADER
 from adapters.amqp.tables import decode_value, encode_value, join_table, long, split_table
 from broker.federation.interest import MAX_HOPS
 from broker.federation.rabbitmq import CLUSTER, RECEIVED_FROM, site_in

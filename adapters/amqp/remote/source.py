@@ -4,13 +4,13 @@ import asyncio
 from dataclasses import dataclass
 from typing import Final
 
-from adapters.amqp import remote_topology as topology
 from adapters.amqp.methods import Method, encode_method
-from adapters.amqp.remote_connection import LAST_RESORT, Closed, Dial
-from adapters.amqp.remote_consumer import MAX_PREFETCH, MOST_BYTES, POLL_SECONDS, Consumer, consumer_tag
-from adapters.amqp.remote_convert import incoming
-from adapters.amqp.remote_frames import CHANNEL, Batch
-from adapters.amqp.remote_new_queue import NewQueue
+from adapters.amqp.remote import topology as topology
+from adapters.amqp.remote.connection import LAST_RESORT, Closed, Dial
+from adapters.amqp.remote.consumer import MAX_PREFETCH, MOST_BYTES, POLL_SECONDS, Consumer, consumer_tag
+from adapters.amqp.remote.convert import incoming
+from adapters.amqp.remote.frames import CHANNEL, Batch
+from adapters.amqp.remote.new_queue import NewQueue
 from adapters.link.checkpoints import Home
 from adapters.link.contract import Parcel, Place, Report, SourceListener, Supply
 from adapters.link.control import Note

@@ -17,7 +17,7 @@ from pamqp.base import Frame
 from adapters.amqp import frames
 from adapters.amqp.errors import AmqpError
 from adapters.amqp.methods import Method, decode_arguments, encode_method, method_of
-from adapters.amqp.remote_frames import CHANNEL, Batch, Sorter
+from adapters.amqp.remote.frames import CHANNEL, Batch, Sorter
 from adapters.link.contract import WayDown
 from adapters.link.specs import Remote, RemoteUrl
 from adapters.transport.client import CONNECTION_LOST, cause_of, peer_text, tls_context

@@ -4,14 +4,14 @@ import logging
 from collections.abc import Callable
 from typing import Any, Final
 
-from adapters.amqp.consuming import Consuming
 from adapters.amqp.errors import AmqpError, Code
 from adapters.amqp.methods import Method, decode_arguments, encode_method, label
-from adapters.amqp.port import Client, Port
-from adapters.amqp.publishing import Publishing
+from adapters.amqp.server.consuming import Consuming
+from adapters.amqp.server.context import Client, Port
+from adapters.amqp.server.publishing import Publishing
+from adapters.amqp.server.topology import Topology
+from adapters.amqp.server.unacked import Unacked
 from adapters.amqp.tables import utf8
-from adapters.amqp.topology import Topology
-from adapters.amqp.unacked import Unacked
 
 log = logging.getLogger("crossdock.clients")
 

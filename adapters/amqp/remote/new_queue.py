@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Final
 
-from adapters.amqp import remote_topology as topology
-from adapters.amqp.remote_connection import Connection
+from adapters.amqp.remote import topology as topology
+from adapters.amqp.remote.connection import Connection
 from adapters.link.checkpoints import Home
 from adapters.link.contract import WayDown
 

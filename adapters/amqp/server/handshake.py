@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from adapters.amqp import frames
 from adapters.amqp.errors import AmqpError, Code
 from adapters.amqp.methods import Method, encode_method, label
-from adapters.amqp.port import Client, has_capability
+from adapters.amqp.server.context import Client, has_capability
 from adapters.amqp.tables import decode_table
 from adapters.transport.connection import Wire
 from broker.broker import Broker

@@ -1,0 +1,1 @@
+"""Links to another AMQP 0-9-1 broker."""

@@ -1,0 +1,217 @@
+"""The ends of a federated exchange at another AMQP broker, which needs no plugin for them."""
+
+import asyncio
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, Final
+
+from msgspec.structs import replace
+
+from adapters.amqp.remote import topology as topology
+from adapters.amqp.remote.connection import Closed
+from adapters.amqp.remote.destination import AmqpDestination
+from adapters.amqp.remote.history import read_tour, received_entry, with_tour
+from adapters.amqp.remote.source import QueueSource
+from adapters.amqp.remote.topology import Binding
+from adapters.amqp.tables import MAX_SHORT, encode_table
+from adapters.link.contract import DestinationListener, Fate, Inlet, Mishap, Parcel, Report, SourceListener, Supply
+from adapters.link.control import AllTold, Greeting, Note, Wants
+from broker.federation.interest import MAX_HOPS, Way, Ways
+from broker.federation.outbound import has_passed
+from broker.federation.rabbitmq import BOUND_FROM, CLUSTER
+from broker.model.message import Errand, Message
+from broker.model.selectors import EVERYTHING, TOPIC, arguments_in, narrowed
+from broker.model.settings import DEFAULT_VHOST, Federating
+from broker.model.topic_syntax import LITERAL, ONE, REST
+from broker.model.topics import TopicTrie, covers, steps_of
+
+# Each costs the broker a request at every connection. Past this, a few wide ones take their place.
+MAX_BINDINGS: Final = 10_000
+_MOST_RESTS: Final = 2  # more make RabbitMQ's matching slow
+
+
+class Mirror:
+    """`inherited` are the bindings from before. They hold until they are told of again, or all has been told."""
+
+    def __init__(self, site: str, exchange: str, terms: Federating, is_direct: bool, inherited: set[Binding]) -> None:
+        self._exchange = exchange
+        self._terms = terms
+        self._is_direct = is_direct
+        self._inherited = inherited
+        self._told: dict[bytes, set[Binding]] = {}
+        self._unbindable: set[bytes] = set()
+        self._everything = self._bindings(EVERYTHING, (Way((site,)),))
+
+    @property
+    def warning(self) -> str:
+        if not self._unbindable:
+            return ""
+        return (
+            f"{self._exchange!r} is a direct exchange, where a wildcard, fanout or headers binding cannot be mirrored:"
+            " list its keys under `key`"
+        )
+
+    def bindings(self) -> set[Binding]:
+        bindings = self._inherited.union(*self._told.values())
+        return self._everything if len(bindings) > MAX_BINDINGS and not self._is_direct else bindings
+
+    def take(self, wants: Wants) -> None:
+        if wants.is_first:
+            self._inherited, self._told, self._unbindable = set(self.bindings()), {}, set()
+        for selector, ways in wants.changes.items():
+            self._told.pop(selector, None)
+            self._unbindable.discard(selector)
+            if not ways:
+                continue
+            self._told[selector] = self._bindings(selector, ways)
+            self._inherited -= self._told[selector]
+            if self._is_direct and any(map(_has_wildcard, self._patterns(selector))):
+                self._unbindable.add(selector)
+
+    def end_grace(self) -> None:
+        self._inherited = set()
+
+    def _bindings(self, selector: bytes, ways: Ways) -> set[Binding]:
+        by_headers = EVERYTHING if selector.startswith(TOPIC) else selector
+        tables = [_table(by_headers, way, self._terms.max_hops or MAX_HOPS) for way in ways]
+        patterns = [part for part in self._patterns(selector) if not (self._is_direct and _has_wildcard(part))]
+        return {Binding(self._exchange, _as_key(pattern), table) for pattern in patterns for table in tables}
+
+    def _patterns(self, selector: bytes) -> Iterator[bytes]:
+        """A headers exchange ignores the key, and the other types ignore the arguments."""
+        wanted = selector if selector.startswith(TOPIC) else EVERYTHING
+        yield from (part[1:] for part in narrowed(wanted, self._terms.patterns))
+        if self._is_direct:
+            yield from (key for key in self._terms.patterns if covers(steps_of(wanted[1:]), steps_of(key)))
+
+
+@lru_cache(maxsize=256)
+def _table(selector: bytes, way: Way, max_hops: int) -> bytes:
+    """By `x-bound-from`, the plugin there passes a binding on to its own upstreams, but not back along its way."""
+    hops = min(way.reach, max_hops)
+    bound_from = [{CLUSTER: site, "vhost": DEFAULT_VHOST, "hops": hops} for site in way.sites]
+    return encode_table({**_without_x(arguments_in(selector) or {}), BOUND_FROM: bound_from})
+
+
+def _has_wildcard(pattern: bytes) -> bool:
+    return not {ONE, REST}.isdisjoint(steps_of(pattern))
+
+
+def _as_key(pattern: bytes) -> bytes:
+    """AMQP cannot make a wildcard stand for itself. That, and what else is not fit to send, is widened."""
+    steps = steps_of(pattern)
+    if steps.count(REST) > _MOST_RESTS:
+        steps = steps[: steps.index(REST) + 1]
+    key = b".".join([step[1:] if step in (LITERAL + ONE, LITERAL + REST) else step for step in steps])
+    return key if len(key) <= MAX_SHORT and key.decode(errors="ignore").encode() == key else REST
+
+
+def _without_x(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A mode that compares `x-` headers would also compare our `x-bound-from`, so those conditions are left out."""
+    kept = {name: value for name, value in arguments.items() if not name.startswith("x-")}
+    mode = arguments.get("x-match", "all")
+    if mode == "any-with-x" and len(kept) + 1 < len(arguments):
+        return {}
+    return {**kept, "x-match": "any" if mode in ("any", "any-with-x") else "all"} if kept else {}
+
+
+_SNAPSHOT_REASON: Final = "unroutable: the broker keeps no retained values to bring up to date"
+
+
+class ExchangeSource(QueueSource):
+    """Keeps this site's wants as the bindings of its buffer there."""
+
+    _terms: Federating
+    _mirror: Mirror
+    _patterns: TopicTrie[bytes]
+    _changed: asyncio.Event
+    _entry: bytes
+
+    async def open(self, listener: SourceListener) -> Supply:
+        supply = await super().open(listener)
+        return replace(supply, place=replace(supply.place, site=self._connection.site))
+
+    def tell(self, note: Note) -> None:
+        if isinstance(note, Wants):
+            self._mirror.take(note)
+        elif isinstance(note, AllTold):
+            self._mirror.end_grace()
+        self._changed.set()
+
+    def report(self) -> Report:
+        report = super().report()
+        return replace(report, trouble=report.trouble or self._mirror.warning)
+
+    async def _bind(self, buffer: topology.Buffer, exchange: str) -> str:
+        connection, url = self._connection, self._connection.url
+        self._terms, self._patterns, self._changed = self._spec.federating or Federating(), TopicTrie(), asyncio.Event()
+        for pattern in self._terms.patterns:
+            self._patterns.add(pattern, pattern)
+        self._entry = received_entry(str(url), connection.cluster, url.vhost, exchange)
+        is_direct = await topology.is_direct(connection, exchange)
+        self._mirror = Mirror(self._home.site, exchange, self._terms, is_direct, buffer.known())
+        buffer.want(self._mirror.bindings())
+        self._in_background(self._follow_wants(buffer))
+        return ""
+
+    async def _follow_wants(self, buffer: topology.Buffer) -> None:
+        while await self._changed.wait():
+            self._changed.clear()
+            try:
+                await buffer.set_bindings(self._mirror.bindings())
+            except Closed as refusal:  # the poll tries again
+                self._trouble = str(refusal)
+
+    def _hand_over(self, parcels: list[Parcel]) -> None:
+        passing: list[Parcel] = []
+        stopped: list[int] = []
+        for parcel in parcels:
+            message = parcel.message
+            read_tour(message, self._entry)
+            if cause := self._obstacle(message):
+                self._home.drops.count(cause)
+                stopped.append(parcel.serial)
+                continue
+            if not message.id and message.tour is not None and not message.tour.store:  # no serial names it
+                message.minted = b"%b-%x" % (self._home.site.encode(), parcel.serial)
+            passing.append(parcel)
+        if passing:
+            super()._hand_over(passing)
+        self.settle(stopped)
+
+    def _obstacle(self, message: Message) -> str:
+        terms, tour = self._terms, message.tour
+        if has_passed(message, self._home.site):
+            return "echo"
+        if tour is not None and terms.max_hops is not None and tour.hops >= terms.max_hops:
+            return "max_hops"
+        if terms.patterns and not any(map(self._patterns.match, (message.key, *message.more_keys))):
+            return "outside the pattern"
+        return ""
+
+
+class ExchangeDestination(AmqpDestination):
+    """The bindings there cannot be seen, so it wants all that the link's pattern lets through."""
+
+    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> Inlet:
+        inlet = await super().open(listener, store, unsettled)
+        return replace(inlet, place=replace(inlet.place, site=self._connection.site))
+
+    def tell(self, note: Note) -> None:
+        if isinstance(note, Greeting) and self._listener is not None:
+            wants_all = not (self._spec.federating or Federating()).only_replies
+            self._listener.told(Wants({EVERYTHING: (Way((self._connection.site,)),)} if wants_all else {}, True))
+            self._listener.told(AllTold())
+
+    def send(self, parcels: list[Parcel]) -> None:
+        snapshots = [parcel.serial for parcel in parcels if _errand(parcel.message) is Errand.SNAPSHOT]
+        super().send([parcel for parcel in parcels if _errand(parcel.message) is not Errand.SNAPSHOT])
+        self._answer([], [Mishap(serial, Fate.UNROUTABLE, _SNAPSHOT_REASON) for serial in snapshots])
+
+    def _outgoing(self, message: Message) -> tuple[bytes, bytes, bytes]:
+        key, message_id, properties = super()._outgoing(message)
+        return key, message_id, properties if _errand(message) is Errand.REPLY else with_tour(message, properties)
+
+
+def _errand(message: Message) -> Errand:
+    return Errand.PUBLISH if message.tour is None else message.tour.errand

@@ -1,0 +1,1 @@
+"""Serving AMQP 0-9-1 clients."""
