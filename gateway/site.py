@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from adapters.mqtt.server import MqttServer
+from adapters.mqtt.server.server import MqttServer
 from adapters.transport.certificates import BadCertificate
 from adapters.transport.connections import Wires
 from broker.broker import Broker

@@ -12,9 +12,9 @@ from adapters.amqp.remote import convert as to_rabbit
 from adapters.amqp.remote import headers, history
 from adapters.http import convert as http
 from adapters.mqtt import convert as mqtt
-from adapters.mqtt import remote_convert as to_mosquitto
 from adapters.mqtt import topics as mqtt_topics
 from adapters.mqtt.codes import ProtocolError
+from adapters.mqtt.remote import convert as to_mosquitto
 from adapters.nats import convert as nats
 from adapters.nats import remote_subjects, subjects
 from adapters.sections import inbound, outbound

@@ -9,8 +9,8 @@ from paho.mqtt.properties import Properties
 from adapters.mqtt import codec, codes, convert, topics
 from adapters.mqtt.codes import ProtocolError
 from adapters.mqtt.fields import Reader
-from adapters.mqtt.filters import Filter
 from adapters.mqtt.properties import OF_MESSAGE, OF_PUBLISH, decode_properties, encode_properties
+from adapters.mqtt.server.filters import Filter
 from broker.model.message import Message
 from broker.model.properties import MQTT, NEUTRAL, encode_neutral
 from broker.model.properties import Properties as Neutral

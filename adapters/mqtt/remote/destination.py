@@ -9,9 +9,9 @@ from adapters.link.contract import DestinationListener, Fate, Mishap, Parcel, Su
 from adapters.link.specs import DestinationSpec
 from adapters.mqtt import codes
 from adapters.mqtt.fields import shown, varint
-from adapters.mqtt.remote_connection import Connection, HungUp, reason_text
-from adapters.mqtt.remote_convert import properties_field
-from adapters.mqtt.remote_suspicions import Suspicions
+from adapters.mqtt.remote.connection import Connection, HungUp, reason_text
+from adapters.mqtt.remote.convert import properties_field
+from adapters.mqtt.remote.suspicions import Suspicions
 from adapters.mqtt.topics import topic_field
 from broker.model.message import Message
 

@@ -7,12 +7,12 @@ from adapters.mqtt import codes, properties
 from adapters.mqtt.codec import Publish, encode_ack
 from adapters.mqtt.codes import V5, ProtocolError
 from adapters.mqtt.convert import to_message
-from adapters.mqtt.gate import Gate
 from adapters.mqtt.properties import decode_properties
-from adapters.mqtt.realm import Realm
-from adapters.mqtt.sessions import ClientSession
+from adapters.mqtt.server.pending_acks import Gate
+from adapters.mqtt.server.registry import Realm
+from adapters.mqtt.server.sessions import ClientSession
+from adapters.mqtt.server.writer import MAX_ALIASES, ClientLimits
 from adapters.mqtt.topics import is_system, key_of
-from adapters.mqtt.writer import MAX_ALIASES, ClientLimits
 from adapters.transport.connection import Wire
 from broker.model.errors import Reason, Refused
 from broker.model.memory_cost import weigh

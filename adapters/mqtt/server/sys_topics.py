@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Final
 
-from adapters.mqtt.realm import Realm
+from adapters.mqtt.server.registry import Realm
 from broker.model.message import Message
 from broker.model.settings import TOPIC_EXCHANGE
 

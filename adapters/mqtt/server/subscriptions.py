@@ -8,15 +8,15 @@ from typing import Final
 from msgspec.structs import replace
 
 from adapters.mqtt import codes
-from adapters.mqtt.backlogs import binding_of
 from adapters.mqtt.codec import Subscribe, Wish, encode_suback, encode_unsuback
 from adapters.mqtt.codes import V5, ProtocolError
-from adapters.mqtt.figures import Figures
-from adapters.mqtt.filters import UNMATCHED, Filter, Grant, addressed, merge
-from adapters.mqtt.outbox import Outbox
-from adapters.mqtt.realm import Realm
-from adapters.mqtt.sessions import ClientSession
-from adapters.mqtt.writer import Writer
+from adapters.mqtt.server.delivery import Outbox
+from adapters.mqtt.server.filters import UNMATCHED, Filter, Grant, addressed, merge
+from adapters.mqtt.server.registry import Realm
+from adapters.mqtt.server.session_queues import binding_of
+from adapters.mqtt.server.sessions import ClientSession
+from adapters.mqtt.server.sys_topics import Figures
+from adapters.mqtt.server.writer import Writer
 from adapters.transport.connection import Wire
 from broker.model.errors import Refused
 from broker.model.memory_cost import weigh

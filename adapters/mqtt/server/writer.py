@@ -7,10 +7,10 @@ from adapters.mqtt.codec import Connect, encode_publish
 from adapters.mqtt.codes import MAX_PACKET_ID, MAX_VARINT, PUBLISH, V5
 from adapters.mqtt.convert import properties_for
 from adapters.mqtt.fields import varint
-from adapters.mqtt.filters import Grant
-from adapters.mqtt.gate import Gate
 from adapters.mqtt.properties import encode_number
-from adapters.mqtt.realm import Realm
+from adapters.mqtt.server.filters import Grant
+from adapters.mqtt.server.pending_acks import Gate
+from adapters.mqtt.server.registry import Realm
 from adapters.mqtt.topics import topic_field
 from adapters.transport.connection import Wire
 from broker.model.message import Message

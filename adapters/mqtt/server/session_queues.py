@@ -8,8 +8,8 @@ from typing import Final
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from adapters.mqtt.filters import Filter
-from adapters.mqtt.sessions import ClientSession
+from adapters.mqtt.server.filters import Filter
+from adapters.mqtt.server.sessions import ClientSession
 from broker.broker import Broker
 from broker.model.settings import TOPIC_EXCHANGE, Binding, QueueSettings
 from broker.session.link_session import LinkSession

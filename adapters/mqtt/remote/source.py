@@ -7,10 +7,10 @@ from typing import Final
 
 from adapters.link.contract import Parcel, Report, SourceListener, WayDown, fresh_serials
 from adapters.mqtt.codec import Publish
-from adapters.mqtt.remote_connection import Connection
-from adapters.mqtt.remote_convert import incoming
-from adapters.mqtt.remote_gaps import OWN_TOPICS
-from adapters.mqtt.remote_subscriptions import Subscriptions
+from adapters.mqtt.remote.connection import Connection
+from adapters.mqtt.remote.convert import incoming
+from adapters.mqtt.remote.gaps import OWN_TOPICS
+from adapters.mqtt.remote.subscriptions import Subscriptions
 from broker.model.drops import Drops
 from broker.model.memory_cost import weigh
 from broker.model.message import Message

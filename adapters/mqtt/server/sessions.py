@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from msgspec import Struct, msgpack
 
-from adapters.mqtt.filters import Filter, Filters
+from adapters.mqtt.server.filters import Filter, Filters
 from broker.broker import Broker
 from broker.model.message import Message
 

@@ -12,14 +12,14 @@ from adapters.mqtt.codec import Connect, Publish, decode_ack, decode_publish, fr
 from adapters.mqtt.codes import MAX_STRING, MAX_VARINT, NEVER_EXPIRES, PROTOCOL_ERROR, V5, V31, V311, ProtocolError
 from adapters.mqtt.convert import to_message
 from adapters.mqtt.fields import Reader
-from adapters.mqtt.figures import Figures
-from adapters.mqtt.inbox import RECEIVE_MAXIMUM, RESERVED_TOPIC, Inbox
 from adapters.mqtt.properties import MAX_PROPERTY_BYTES, PropertySet, decode_properties
-from adapters.mqtt.realm import Realm
-from adapters.mqtt.sessions import ClientSession, Standing, Will, session_name
-from adapters.mqtt.subscriber import Subscriber
+from adapters.mqtt.server.publishing import RECEIVE_MAXIMUM, RESERVED_TOPIC, Inbox
+from adapters.mqtt.server.registry import Realm
+from adapters.mqtt.server.sessions import ClientSession, Standing, Will, session_name
+from adapters.mqtt.server.subscriptions import Subscriber
+from adapters.mqtt.server.sys_topics import Figures
+from adapters.mqtt.server.writer import MAX_ALIASES, ClientLimits, Writer
 from adapters.mqtt.topics import is_system, key_of
-from adapters.mqtt.writer import MAX_ALIASES, ClientLimits, Writer
 from adapters.transport.connection import Wire
 from adapters.transport.connections import Expulsion
 from broker.broker import Broker

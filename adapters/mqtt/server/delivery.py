@@ -7,10 +7,10 @@ from adapters.mqtt import codes
 from adapters.mqtt.codec import encode_ack
 from adapters.mqtt.codes import MAX_PACKET_ID, PROTOCOL_ERROR, V5, ProtocolError
 from adapters.mqtt.convert import qos_of
-from adapters.mqtt.filters import ADDRESSED, UNMATCHED, Filter, Grant, addressed, grant_within
-from adapters.mqtt.realm import Realm
-from adapters.mqtt.sessions import RELEASED, ClientSession
-from adapters.mqtt.writer import Writer
+from adapters.mqtt.server.filters import ADDRESSED, UNMATCHED, Filter, Grant, addressed, grant_within
+from adapters.mqtt.server.registry import Realm
+from adapters.mqtt.server.sessions import RELEASED, ClientSession
+from adapters.mqtt.server.writer import Writer
 from adapters.transport.connection import Wire
 from broker.queues.subscription import Ending, Settlement, Subscription, Terms
 from broker.session.session import Session

@@ -6,7 +6,7 @@ from typing import Final
 
 from adapters.link.contract import WayDown
 from adapters.link.specs import Remote, RemoteUrl
-from adapters.mqtt.remote_connection import Connection, Dialect, DialectRefused, HungUp
+from adapters.mqtt.remote.connection import Connection, Dialect, DialectRefused, HungUp
 from adapters.transport.client import Failover, tls_context
 
 _DIALECTS: Final = {None: tuple(Dialect), "5": (Dialect.V5,), "3.1.1": (Dialect.BRIDGE, Dialect.PLAIN)}

@@ -7,9 +7,9 @@ from urllib.parse import unquote
 
 from msgspec.structs import replace
 
-from adapters.mqtt.backlogs import Backlogs
 from adapters.mqtt.codes import NEVER_EXPIRES, QUOTA_EXCEEDED, TAKEN_OVER, ProtocolError
-from adapters.mqtt.sessions import ClientSession, Occupant, Standing
+from adapters.mqtt.server.session_queues import Backlogs
+from adapters.mqtt.server.sessions import ClientSession, Occupant, Standing
 from broker.broker import Broker
 from broker.model.errors import Refused
 from broker.routing.publish import Outcome

@@ -11,7 +11,7 @@ from typing import Final
 
 from adapters.mqtt.codec import Publish, Wish
 from adapters.mqtt.codes import MAX_PACKET_ID
-from adapters.mqtt.remote_connection import Connection
+from adapters.mqtt.remote.connection import Connection
 
 # Counts the drops for all clients. Our gaps are believed only as far as it goes, since expiry leaves gaps too.
 _COUNTER: Final = b"$SYS/broker/publish/messages/dropped"

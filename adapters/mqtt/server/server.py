@@ -5,13 +5,13 @@ from functools import partial
 
 from msgspec import msgpack
 
-from adapters.mqtt.backlogs import SHARE_RECORD
-from adapters.mqtt.connection import Connection
 from adapters.mqtt.convert import decode_neutral
-from adapters.mqtt.figures import Figures
 from adapters.mqtt.properties import RESPONSE_TOPIC
-from adapters.mqtt.realm import Realm
-from adapters.mqtt.sessions import recall_sessions
+from adapters.mqtt.server.connection import Connection
+from adapters.mqtt.server.registry import Realm
+from adapters.mqtt.server.session_queues import SHARE_RECORD
+from adapters.mqtt.server.sessions import recall_sessions
+from adapters.mqtt.server.sys_topics import Figures
 from adapters.transport.connection import Handler, Wire
 from broker.broker import Broker
 from broker.model import properties

@@ -15,8 +15,8 @@ from adapters.link.specs import SourceSpec
 from adapters.mqtt.codec import Wish
 from adapters.mqtt.codes import FAILURE, MAX_PACKET_ID, MAX_VARINT, NEVER_EXPIRES
 from adapters.mqtt.fields import shown
-from adapters.mqtt.remote_connection import Connection, reason_text
-from adapters.mqtt.remote_filters import SHARED, disjoint, filter_of, has_wildcard, matches
+from adapters.mqtt.remote.connection import Connection, reason_text
+from adapters.mqtt.remote.filters import SHARED, disjoint, filter_of, has_wildcard, matches
 from broker.model.topics import TopicTrie
 
 log = logging.getLogger("crossdock.links")

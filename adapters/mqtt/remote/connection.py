@@ -25,7 +25,7 @@ from adapters.link.specs import Remote, RemoteUrl
 from adapters.mqtt import codes
 from adapters.mqtt.codec import Publish, Wish, encode_ack, frame_at
 from adapters.mqtt.codes import ProtocolError
-from adapters.mqtt.remote_convert import read_publish
+from adapters.mqtt.remote.convert import read_publish
 from adapters.transport.client import CONNECTION_LOST, cause_of, peer_text
 
 _PINGREQ: Final = b"\xc0\x00"

@@ -11,13 +11,13 @@ from adapters.link.contract import DestinationListener, Inlet, Parcel, Place, Re
 from adapters.link.specs import DestinationSpec, Remote, SourceSpec
 from adapters.mqtt.codec import Publish
 from adapters.mqtt.convert import decode_neutral
-from adapters.mqtt.remote_connection import Connection, Dialect
-from adapters.mqtt.remote_dialling import Dialler
-from adapters.mqtt.remote_gaps import GapWatch
-from adapters.mqtt.remote_inbox import Inbox, Lane
-from adapters.mqtt.remote_outbox import Outbox, Sender
-from adapters.mqtt.remote_subscriptions import Subscriptions
-from adapters.mqtt.remote_suspicions import Suspicions
+from adapters.mqtt.remote.connection import Connection, Dialect
+from adapters.mqtt.remote.destination import Outbox, Sender
+from adapters.mqtt.remote.dialling import Dialler
+from adapters.mqtt.remote.gaps import GapWatch
+from adapters.mqtt.remote.source import Inbox, Lane
+from adapters.mqtt.remote.subscriptions import Subscriptions
+from adapters.mqtt.remote.suspicions import Suspicions
 from broker.model import properties
 
 _LOOK_SECONDS: Final = 3.0  # time enough to commit a full inbox
