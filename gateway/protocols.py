@@ -1,7 +1,7 @@
 """The server of each protocol that runs over a plain connection or a WebSocket."""
 
 from adapters.mqtt.server.server import MqttServer
-from adapters.nats.server import NatsServer
+from adapters.nats.server.server import NatsServer
 from adapters.stomp.server import StompServer
 from adapters.stream.server import StreamServer
 from adapters.transport.tcp import Server

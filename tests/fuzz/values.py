@@ -16,7 +16,8 @@ from adapters.mqtt import topics as mqtt_topics
 from adapters.mqtt.codes import ProtocolError
 from adapters.mqtt.remote import convert as to_mosquitto
 from adapters.nats import convert as nats
-from adapters.nats import remote_subjects, subjects
+from adapters.nats import subjects
+from adapters.nats.remote import subjects as remote_subjects
 from adapters.sections import inbound, outbound
 from adapters.sections.values import Malformed
 from adapters.site import codec as site_codec

@@ -2,12 +2,12 @@
 
 import runpy
 
-from adapters.nats import connection, subscriber
+from adapters.nats.server import connection, subscriptions
 from adapters.transport import connection
 
 if __name__ == "__main__":
     connection.HANDSHAKE_SECONDS = 1.5
     connection.PING_SECONDS = 1.0
-    subscriber.STUCK_SECONDS = 1.0
-    subscriber.MAX_SUBSCRIPTIONS = 3
+    subscriptions.STUCK_SECONDS = 1.0
+    subscriptions.MAX_SUBSCRIPTIONS = 3
     runpy.run_module("tests.support.faults", run_name="__main__")

@@ -8,9 +8,9 @@ import pytest
 
 from adapters.link.contract import Fate, Suspect, WayDown
 from adapters.link.specs import DestinationSpec, RemoteTls, SourceSpec
-from adapters.nats import remote_subscribing
-from adapters.nats.remote import NatsConnector
-from adapters.nats.remote_subjects import Matcher, common_filter, subjects_for
+from adapters.nats.remote import core_source
+from adapters.nats.remote.connector import NatsConnector
+from adapters.nats.remote.subjects import Matcher, common_filter, subjects_for
 from tests.links.pairs import link_of
 from tests.remotes.kit import Letter
 from tests.remotes.kit_nats import MAX_PAYLOAD, CoreKit, JetStreamKit
@@ -160,7 +160,7 @@ async def test_overlapping_patterns_bring_a_message_once(kit):
 
 
 async def test_what_cannot_be_stored_outlives_a_connection_and_every_drop_is_counted(kit, monkeypatch):
-    monkeypatch.setattr(remote_subscribing, "BACKLOG_BYTES", 110_000)
+    monkeypatch.setattr(core_source, "BACKLOG_BYTES", 110_000)
     name = new_name()
     spec = reading(f"{name}.ok", window=4)
     async with bench_of(kit) as bench:

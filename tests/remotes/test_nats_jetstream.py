@@ -10,8 +10,8 @@ import pytest
 from adapters.link.contract import Fate, Suspect, WayDown
 from adapters.link.specs import DestinationSpec, SourceSpec, Start, StartAt
 from adapters.nats.convert import from_message
-from adapters.nats.remote import NatsConnector
-from adapters.nats.remote_connection import publish_bytes
+from adapters.nats.remote.connection import publish_bytes
+from adapters.nats.remote.connector import NatsConnector
 from tests.links.pairs import link_of
 from tests.remotes.kit import Letter
 from tests.remotes.kit_nats import JetStreamKit

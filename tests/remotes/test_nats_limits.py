@@ -9,9 +9,9 @@ import pytest
 
 from adapters.link.contract import WayDown
 from adapters.link.specs import DestinationSpec, RemoteTls, SourceSpec
-from adapters.nats.remote import NatsConnector
-from adapters.nats.remote_progress import PERHAPS_MISSED
-from adapters.nats.remote_subjects import Matcher, covers
+from adapters.nats.remote.connector import NatsConnector
+from adapters.nats.remote.jetstream_position import PERHAPS_MISSED
+from adapters.nats.remote.subjects import Matcher, covers
 from broker.model.stream_settings import MISSED
 from tests.links.pairs import link_of, saying
 from tests.remotes.kit import Letter

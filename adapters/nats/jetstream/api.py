@@ -8,7 +8,7 @@ from msgspec import json
 from adapters.nats.jetstream import consumer_api, stream_api
 from adapters.nats.jetstream.caller import Caller
 from adapters.nats.jetstream.errors import ApiError, Code, unsupported
-from adapters.nats.jetstream.forms import Answer
+from adapters.nats.jetstream.wire_format import Answer
 from broker.model.errors import Refused
 
 _ANY: Final = 1 << 16

@@ -1,6 +1,6 @@
 """Who makes a call to the API, and what it may reach."""
 
-from adapters.nats.jetstream import forms
+from adapters.nats.jetstream import wire_format
 from adapters.nats.jetstream.errors import ApiError, Code
 from adapters.nats.jetstream.service import Service
 from broker.access.acl import Right
@@ -17,7 +17,7 @@ class Caller:
         self.session = session
 
     def stream_name(self, shown: str) -> str:
-        return shown if "%" not in shown or self.session.streams.has(shown) else forms.unescaped_name(shown)
+        return shown if "%" not in shown or self.session.streams.has(shown) else wire_format.unescaped_name(shown)
 
     def find(self, shown: str) -> Stream:
         """With any right to it."""

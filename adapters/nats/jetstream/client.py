@@ -8,14 +8,14 @@ from typing import Final
 from msgspec import Struct
 
 from adapters.nats.codec import Publish
-from adapters.nats.jetstream import api, forms, publishing
+from adapters.nats.jetstream import api, publishing, wire_format
 from adapters.nats.jetstream.caller import Caller
 from adapters.nats.jetstream.errors import ApiError, Code
-from adapters.nats.jetstream.outbox import MAX_WAITING_BYTES, Outbox, status
 from adapters.nats.jetstream.pulling import start_pull
 from adapters.nats.jetstream.pushing import Push
+from adapters.nats.jetstream.replies import MAX_WAITING_BYTES, Outbox, status
 from adapters.nats.jetstream.service import Service
-from adapters.nats.subscriber import Subscriber, Subscription
+from adapters.nats.server.subscriptions import Subscriber, Subscription
 from adapters.transport.connection import Wire
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
@@ -34,7 +34,7 @@ _match_duration: Final = re.compile(rb"(\d{1,9}(?:\.\d{1,9})?)(ms|s|m|h)").fullm
 
 
 class _Nak(Struct):
-    delay: forms.Nanoseconds = 0
+    delay: wire_format.Nanoseconds = 0
 
 
 class Client:
@@ -169,4 +169,4 @@ class Client:
 def _delay_ms(text: bytes) -> int:
     if duration := _match_duration(text):
         return int(float(duration[1]) * _UNITS_MS[duration[2]])
-    return forms.milliseconds(forms.read_request(text, _Nak).delay) if text else 0
+    return wire_format.milliseconds(wire_format.read_request(text, _Nak).delay) if text else 0

@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from adapters.nats.codec import Publish
 from adapters.nats.convert import to_message
-from adapters.nats.jetstream import consumer_config, forms
+from adapters.nats.jetstream import consumer_config, wire_format
 from adapters.nats.jetstream.caller import Caller
 from adapters.nats.jetstream.consumer_config import LAST_PER_SUBJECT, ConsumerConfig, stored_config
 from adapters.nats.jetstream.errors import ApiError, Code
-from adapters.nats.jetstream.forms import Answer, Count
 from adapters.nats.jetstream.stream_config import read_extras
+from adapters.nats.jetstream.wire_format import Answer, Count
 from broker.model.errors import Reason, Refused
 from broker.streams.consumers.consumer import Consumer
 from broker.streams.key_index import KeyFilter
@@ -36,7 +36,7 @@ class _Listing(Struct):
 
 async def create(caller: Caller, names: list[str], body: bytes) -> Answer:
     """`names` are the stream's, and perhaps the consumer's and the tokens of its filter."""
-    request = forms.read_request(body, _Creation)
+    request = wire_format.read_request(body, _Creation)
     if request.stream_name != names[0]:
         raise ApiError(Code.STREAM_NAME_MISMATCH, "stream name in subject does not match request")
     stream = caller.open(names[0])
@@ -98,7 +98,7 @@ def _name_of(config: ConsumerConfig, names: list[str]) -> str:
     if names[2:] and ".".join(names[2:]) != config.filter_subject:
         raise ApiError(Code.BAD_REQUEST, "the filter in the subject does not match filter_subject")
     name = given.pop() if given else secrets.token_hex(8)
-    forms.check_name(name, "consumer", Code.CONSUMER_NAME)
+    wire_format.check_name(name, "consumer", Code.CONSUMER_NAME)
     return name
 
 
@@ -133,8 +133,8 @@ def _update(caller: Caller, consumer: Consumer, config: ConsumerConfig, action: 
 
 
 def _listed(caller: Caller, stream: str, body: bytes, limit: int) -> tuple[Answer, list[Consumer]]:
-    request, named = forms.read_request(body, _Listing), caller.service.consumers.of(caller.find(stream))
-    return forms.page([named[name] for name in sorted(named)], request.offset, limit)
+    request, named = wire_format.read_request(body, _Listing), caller.service.consumers.of(caller.find(stream))
+    return wire_format.page([named[name] for name in sorted(named)], request.offset, limit)
 
 
 async def _describe(caller: Caller, consumer: Consumer, counting_seconds: float) -> Answer:
@@ -142,9 +142,9 @@ async def _describe(caller: Caller, consumer: Consumer, counting_seconds: float)
     delivered, oldest = (consumer.deliveries, consumer.cursor.position - 1), consumer.pending.oldest()
     floor = delivered if oldest is None else (oldest.number - 1, oldest.sequence - 1)
     answer = {
-        "stream_name": forms.shown_name(consumer.stream.name),
+        "stream_name": wire_format.shown_name(consumer.stream.name),
         "name": consumer.name,
-        "created": forms.time_text(consumer.definition.created_us),
+        "created": wire_format.time_text(consumer.definition.created_us),
         "config": consumer_config.shown(config),
         "delivered": {"consumer_seq": delivered[0], "stream_seq": delivered[1]},
         "ack_floor": {"consumer_seq": floor[0], "stream_seq": floor[1] if floor[0] else 0},

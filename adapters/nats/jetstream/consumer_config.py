@@ -7,9 +7,17 @@ from typing import Annotated, Any, Final
 from msgspec import Meta, Struct, json
 from msgspec.structs import replace
 
-from adapters.nats.jetstream import forms
+from adapters.nats.jetstream import wire_format
 from adapters.nats.jetstream.errors import ApiError, Code, unsupported
-from adapters.nats.jetstream.forms import MILLISECOND, SECOND, Count, Description, Limit, Nanoseconds, milliseconds
+from adapters.nats.jetstream.wire_format import (
+    MILLISECOND,
+    SECOND,
+    Count,
+    Description,
+    Limit,
+    Nanoseconds,
+    milliseconds,
+)
 from adapters.nats.subjects import is_literal
 from broker.model.identity import Pace
 from broker.model.stream_settings import Start, StartAt
@@ -76,7 +84,7 @@ class ConsumerConfig(Struct, frozen=True):
 
 
 def read_config(given: dict[str, Any]) -> ConsumerConfig:
-    config = forms.read_fields(given, ConsumerConfig, Code.BAD_REQUEST, {"priority_policy": "none"})
+    config = wire_format.read_fields(given, ConsumerConfig, Code.BAD_REQUEST, {"priority_policy": "none"})
     for setting, built in _BUILT.items():
         if getattr(config, setting) not in built:
             raise unsupported(Code.BAD_REQUEST, f"{setting} {getattr(config, setting)[:100]!r}")
@@ -110,7 +118,7 @@ def check_update(old: ConsumerConfig, new: ConsumerConfig) -> None:
 
 
 def to_settings(config: ConsumerConfig) -> ConsumerSettings:
-    patterns = tuple(forms.pattern_of(subject, Code.BAD_REQUEST) for subject in config.filters)
+    patterns = tuple(wire_format.pattern_of(subject, Code.BAD_REQUEST) for subject in config.filters)
     return ConsumerSettings(
         is_durable=bool(config.durable_name) and not config.mem_storage,
         patterns=() if ">" in config.filters else patterns,
@@ -126,7 +134,7 @@ def to_settings(config: ConsumerConfig) -> ConsumerSettings:
 
 
 def to_start(config: ConsumerConfig) -> Start:
-    value = forms.time_of(config.opt_start_time) if config.opt_start_time else config.opt_start_seq
+    value = wire_format.time_of(config.opt_start_time) if config.opt_start_time else config.opt_start_seq
     return Start(_STARTS[config.deliver_policy], value)
 
 
@@ -151,7 +159,7 @@ def _check_start(config: ConsumerConfig) -> None:
 
 
 def _check_push(config: ConsumerConfig) -> None:
-    forms.pattern_of(config.deliver_subject, Code.BAD_REQUEST)
+    wire_format.pattern_of(config.deliver_subject, Code.BAD_REQUEST)
     if not is_literal(config.deliver_subject.encode()):
         raise ApiError(Code.DELIVER_WILDCARDS, "consumer deliver subject has wildcards")
     for setting in ("max_waiting", "max_batch", "max_expires", "max_bytes"):

@@ -6,8 +6,8 @@ from adapters.nats import headers
 from adapters.nats.codec import Publish
 from adapters.nats.convert import from_message
 from adapters.nats.jetstream.consumer_config import stored_config
-from adapters.nats.jetstream.forms import shown_name
-from adapters.nats.jetstream.outbox import status
+from adapters.nats.jetstream.replies import status
+from adapters.nats.jetstream.wire_format import shown_name
 from broker.streams.consumers.consumer import Consumer
 from broker.streams.consumers.model import Acks, Delivery
 

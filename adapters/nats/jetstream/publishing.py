@@ -10,9 +10,9 @@ from adapters.nats import headers
 from adapters.nats.codec import Publish
 from adapters.nats.convert import without_reply
 from adapters.nats.jetstream.errors import ApiError, Code, unsupported
-from adapters.nats.jetstream.forms import shown_name
-from adapters.nats.jetstream.outbox import Outbox
+from adapters.nats.jetstream.replies import Outbox
 from adapters.nats.jetstream.stream_config import read_extras
+from adapters.nats.jetstream.wire_format import shown_name
 from adapters.transport.text import id_text
 from broker.model.drops import Drops
 from broker.model.message import Message

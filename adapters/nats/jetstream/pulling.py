@@ -4,13 +4,13 @@ from typing import Final
 
 from msgspec import Struct
 
-from adapters.nats.jetstream import forms
+from adapters.nats.jetstream import wire_format
 from adapters.nats.jetstream.consumer_config import SHORTEST_HEARTBEAT
 from adapters.nats.jetstream.delivering import Form
 from adapters.nats.jetstream.errors import ApiError
-from adapters.nats.jetstream.forms import Count, Nanoseconds, milliseconds
-from adapters.nats.jetstream.outbox import Outbox, status
-from adapters.nats.subscriber import Subscription
+from adapters.nats.jetstream.replies import Outbox, status
+from adapters.nats.jetstream.wire_format import Count, Nanoseconds, milliseconds
+from adapters.nats.server.subscriptions import Subscription
 from broker.streams.consumers.model import NEVER, Delivery
 
 MAX_PULLS: Final = 10_000  # of one connection
@@ -27,7 +27,7 @@ class _Request(Struct):
 def start_pull(form: Form, outbox: Outbox, to: list[Subscription], reply: bytes, body: bytes, now: int) -> None:
     try:
         body = b'{"batch":%b}' % body if body.strip().isdigit() else body
-        request = forms.read_request(body, _Request)
+        request = wire_format.read_request(body, _Request)
     except ApiError as error:
         outbox.answer(reply, b"", status(f"400 Bad Request - {error.description}"))
         return
@@ -48,7 +48,7 @@ def _objection(form: Form, outbox: Outbox, request: _Request) -> str:
     if 0 < config.max_batch < request.batch:
         return f"409 Exceeded MaxRequestBatch of {config.max_batch}"
     if 0 < config.max_expires < request.expires:
-        return f"409 Exceeded MaxRequestExpires of {config.max_expires / forms.SECOND:g}s"
+        return f"409 Exceeded MaxRequestExpires of {config.max_expires / wire_format.SECOND:g}s"
     if 0 < config.max_bytes < request.max_bytes:
         return f"409 Exceeded MaxRequestMaxBytes of {config.max_bytes}"
     if len(form.consumer.members) >= config.max_waiting or outbox.pulls >= MAX_PULLS:

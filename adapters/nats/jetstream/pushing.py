@@ -4,9 +4,9 @@ import secrets
 from typing import Final
 
 from adapters.nats.jetstream.delivering import Form
-from adapters.nats.jetstream.forms import milliseconds
-from adapters.nats.jetstream.outbox import Outbox, status
-from adapters.nats.subscriber import Subscription
+from adapters.nats.jetstream.replies import Outbox, status
+from adapters.nats.jetstream.wire_format import milliseconds
+from adapters.nats.server.subscriptions import Subscription
 from broker.streams.consumers.cursor import BATCH
 from broker.streams.consumers.model import NEVER, Delivery
 

@@ -5,10 +5,10 @@ from functools import partial
 from typing import Final
 
 from adapters.nats.jetstream.delivering import Form
-from adapters.nats.jetstream.outbox import Outbox
 from adapters.nats.jetstream.pushing import Push
+from adapters.nats.jetstream.replies import Outbox
+from adapters.nats.server.subscriptions import Subscription
 from adapters.nats.subjects import to_pattern
-from adapters.nats.subscriber import Subscription
 from broker.broker import Broker
 from broker.session.stream_consumers import Consumers
 from broker.streams.consumers.consumer import Consumer

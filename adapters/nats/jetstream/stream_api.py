@@ -7,11 +7,11 @@ from typing import Final
 from msgspec import Struct
 
 from adapters.nats.convert import from_message
-from adapters.nats.jetstream import forms, stream_config
+from adapters.nats.jetstream import stream_config, wire_format
 from adapters.nats.jetstream.caller import Caller
 from adapters.nats.jetstream.errors import ApiError, Code
-from adapters.nats.jetstream.forms import Answer, Count
 from adapters.nats.jetstream.stream_config import StreamConfig, config_of, read_extras, subjects_of
+from adapters.nats.jetstream.wire_format import Answer, Count
 from adapters.nats.subjects import to_subject
 from broker.access.acl import Right
 from broker.model.errors import Inequivalent
@@ -124,12 +124,12 @@ async def delete(caller: Caller, names: list[str], body: bytes) -> Answer:
 
 
 async def info(caller: Caller, names: list[str], body: bytes) -> Answer:
-    request, stream = forms.read_request(body, _Info), caller.find(names[0])
+    request, stream = wire_format.read_request(body, _Info), caller.find(names[0])
     paging: Answer = {"total": 0, "offset": 0, "limit": 0}
     details: Answer = {}
     if request.subjects_filter:
         counts = await caller.open(names[0]).key_counts(_filter(request.subjects_filter))
-        paging, keys = forms.page(sorted(counts), request.offset, _SUBJECTS_PER_PAGE)
+        paging, keys = wire_format.page(sorted(counts), request.offset, _SUBJECTS_PER_PAGE)
         details = {"subjects": {to_subject(key).decode(): counts[key] for key in keys}}
     if request.deleted_details:
         details["deleted"] = _deleted(stream)
@@ -141,7 +141,7 @@ async def info(caller: Caller, names: list[str], body: bytes) -> Answer:
 
 async def names(caller: Caller, names: list[str], body: bytes) -> Answer:
     paging, streams = _listed(caller, body, _NAMES_PER_PAGE)
-    return paging | {"streams": [forms.shown_name(stream.name) for stream in streams]}
+    return paging | {"streams": [wire_format.shown_name(stream.name) for stream in streams]}
 
 
 async def infos(caller: Caller, names: list[str], body: bytes) -> Answer:
@@ -150,7 +150,7 @@ async def infos(caller: Caller, names: list[str], body: bytes) -> Answer:
 
 
 async def purge(caller: Caller, names: list[str], body: bytes) -> Answer:
-    request, stream = forms.read_request(body, _Purge), caller.find(names[0])
+    request, stream = wire_format.read_request(body, _Purge), caller.find(names[0])
     caller.check(Right.CONFIGURE, stream.name)
     if request.seq and request.keep:
         raise ApiError(Code.BAD_REQUEST, "bad request: seq and keep exclude each other")
@@ -161,7 +161,7 @@ async def purge(caller: Caller, names: list[str], body: bytes) -> Answer:
 
 
 async def get_message(caller: Caller, names: list[str], body: bytes) -> Answer:
-    request, stream = forms.read_request(body, _Get), caller.open(names[0])
+    request, stream = wire_format.read_request(body, _Get), caller.open(names[0])
     if bool(request.last_by_subj) == bool(request.seq or request.next_by_subj):
         raise ApiError(Code.BAD_REQUEST, "bad request: give either seq, perhaps with next_by_subj, or last_by_subj")
     if (bucket := caller.session.tenure.delivery) is not None:
@@ -173,12 +173,12 @@ async def get_message(caller: Caller, names: list[str], body: bytes) -> Answer:
         bucket.spend(1, len(entry.message.body))
     out = from_message(entry.message)
     parts = {name: b64encode(part).decode() for name, part in (("hdrs", out.headers), ("data", out.body)) if part}
-    time = forms.time_text(entry.time_us)
+    time = wire_format.time_text(entry.time_us)
     return {"message": {"subject": out.subject.decode(), "seq": entry.sequence, "time": time} | parts}
 
 
 async def delete_message(caller: Caller, names: list[str], body: bytes) -> Answer:
-    request, stream = forms.read_request(body, _Removal), caller.find(names[0])
+    request, stream = wire_format.read_request(body, _Removal), caller.find(names[0])
     caller.check(Right.CONFIGURE, stream.name)
     if read_extras(stream.config).deny_delete:
         raise ApiError(Code.MESSAGE_DELETE, "message delete not permitted")
@@ -203,7 +203,9 @@ def _plan_bindings(
     wanted = set(config.subjects)
     removed = [binding for binding in bound if not wanted.issuperset(subjects_of(binding))]
     kept = {subject for binding in bound if binding not in removed for subject in subjects_of(binding)}
-    patterns = [forms.pattern_of(subject, Code.STREAM_CONFIG) for subject in config.subjects if subject not in kept]
+    patterns = [
+        wire_format.pattern_of(subject, Code.STREAM_CONFIG) for subject in config.subjects if subject not in kept
+    ]
     added = [Binding(TOPIC_EXCHANGE, name, pattern) for pattern in patterns]
     for binding in added + removed:
         caller.check(Right.WRITE, name)
@@ -239,13 +241,13 @@ def _overlaps(ours: list[bytes], theirs: list[bytes]) -> bool:
 
 
 def _listed(caller: Caller, body: bytes, limit: int) -> tuple[Answer, list[Stream]]:
-    request, session = forms.read_request(body, _Listing), caller.session
+    request, session = wire_format.read_request(body, _Listing), caller.session
     streams = session.streams.all()
     if request.subject:
-        pattern = forms.pattern_of(request.subject, Code.BAD_REQUEST)
+        pattern = wire_format.pattern_of(request.subject, Code.BAD_REQUEST)
         streams = [each for each in streams if _overlaps([pattern], _patterns(session.bindings_to(each.name)))]
         streams.sort(key=lambda stream: not stream.config)  # clients take the first, and so does a publish
-    return forms.page(streams, request.offset, limit)
+    return wire_format.page(streams, request.offset, limit)
 
 
 def _describe(caller: Caller, stream: Stream) -> Answer:
@@ -254,15 +256,15 @@ def _describe(caller: Caller, stream: Stream) -> Answer:
         "messages": facts.messages,
         "bytes": facts.bytes,
         "first_seq": facts.first if facts.last else 0,
-        "first_ts": forms.time_text(facts.first_time_us),
+        "first_ts": wire_format.time_text(facts.first_time_us),
         "last_seq": facts.last,
-        "last_ts": forms.time_text(facts.last_time_us),
+        "last_ts": wire_format.time_text(facts.last_time_us),
         "consumer_count": len(caller.service.consumers.of(stream)),
     }
     if holes := facts.last + 1 - facts.first - facts.messages:
         state["num_deleted"] = holes
     config = config_of(stream, caller.session.bindings_to(stream.name))
-    return {"config": stream_config.shown(config), "created": forms.time_text(facts.created_us), "state": state}
+    return {"config": stream_config.shown(config), "created": wire_format.time_text(facts.created_us), "state": state}
 
 
 def _deleted(stream: Stream) -> list[int]:
@@ -272,7 +274,7 @@ def _deleted(stream: Stream) -> list[int]:
 
 
 def _filter(subject: str) -> KeyFilter | None:
-    return KeyFilter([forms.pattern_of(subject, Code.BAD_REQUEST)]) if subject not in ("", ">") else None
+    return KeyFilter([wire_format.pattern_of(subject, Code.BAD_REQUEST)]) if subject not in ("", ">") else None
 
 
 async def _look_up(stream: Stream, request: _Get) -> StreamEntry | None:

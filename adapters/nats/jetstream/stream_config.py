@@ -6,10 +6,10 @@ from typing import Annotated, Any, Final
 from msgspec import Meta, Struct, json
 from msgspec.structs import replace
 
-from adapters.nats.jetstream import forms
+from adapters.nats.jetstream import wire_format
 from adapters.nats.jetstream.errors import ApiError, Code, unsupported
-from adapters.nats.jetstream.forms import MILLISECOND, SECOND, Description, Limit, Nanoseconds
-from adapters.nats.remote_subjects import subjects_for
+from adapters.nats.jetstream.wire_format import MILLISECOND, SECOND, Description, Limit, Nanoseconds
+from adapters.nats.remote.subjects import subjects_for
 from broker.model.settings import TOPIC_EXCHANGE, Binding, Conflict, DedupSettings
 from broker.model.stream_settings import StreamSettings
 from broker.model.topic_syntax import REST
@@ -53,10 +53,10 @@ class StreamConfig(Extras, frozen=True, kw_only=True):
 
 def read_config(body: bytes, name: str) -> StreamConfig:
     """Without the defaults that depend on other settings."""
-    config = forms.read_fields(forms.read_object(body), StreamConfig, Code.STREAM_CONFIG, _OFF)
+    config = wire_format.read_fields(wire_format.read_object(body), StreamConfig, Code.STREAM_CONFIG, _OFF)
     if config.name != name:
         raise ApiError(Code.STREAM_NAME_MISMATCH, "stream name in subject does not match request")
-    forms.check_name(name, "stream", Code.STREAM_CONFIG)
+    wire_format.check_name(name, "stream", Code.STREAM_CONFIG)
     for setting, built in (("retention", ("limits",)), ("storage", ("file",)), ("discard", ("old", "new"))):
         if getattr(config, setting) not in built:
             raise unsupported(Code.STREAM_CONFIG, f"{setting} {getattr(config, setting)[:100]!r}")
@@ -69,14 +69,14 @@ def read_config(body: bytes, name: str) -> StreamConfig:
     if len(set(config.subjects)) < len(config.subjects):
         raise ApiError(Code.STREAM_CONFIG, "duplicate subjects detected")
     for subject in config.subjects:
-        forms.pattern_of(subject, Code.STREAM_CONFIG)
+        wire_format.pattern_of(subject, Code.STREAM_CONFIG)
         if subject.startswith("$JS."):
             raise ApiError(Code.STREAM_CONFIG, "subjects overlap with jetstream api")
     return replace(
         config,
         num_replicas=1,
-        max_age=forms.milliseconds(config.max_age) * MILLISECOND,
-        duplicate_window=forms.milliseconds(config.duplicate_window) * MILLISECOND,
+        max_age=wire_format.milliseconds(config.max_age) * MILLISECOND,
+        duplicate_window=wire_format.milliseconds(config.duplicate_window) * MILLISECOND,
         **{limit: getattr(config, limit) or -1 for limit in ("max_msgs", "max_bytes", "max_msg_size", "max_consumers")},
     )
 
@@ -123,7 +123,7 @@ def read_extras(stored: bytes) -> Extras:
 def config_of(stream: Stream, bindings: list[Binding]) -> StreamConfig:
     settings, extras = stream.settings, read_extras(stream.config)
     config = StreamConfig(
-        name=forms.shown_name(stream.name),
+        name=wire_format.shown_name(stream.name),
         subjects=list(dict.fromkeys(subject for binding in bindings for subject in subjects_of(binding))),
         discard="new" if settings.discard_new else "old",
         max_msgs=settings.max_length or -1,

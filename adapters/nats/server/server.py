@@ -4,10 +4,10 @@ import secrets
 from typing import Final
 
 from adapters.nats import codec
-from adapters.nats.connection import Connection
 from adapters.nats.convert import decode_properties
 from adapters.nats.jetstream.service import Service
-from adapters.nats.subscriber import Shared
+from adapters.nats.server.connection import Connection
+from adapters.nats.server.subscriptions import Shared
 from adapters.transport.connection import Handler, Wire
 from broker.broker import Broker
 from broker.model import properties

@@ -14,10 +14,10 @@ from adapters.link.specs import DestinationSpec
 from adapters.nats import headers
 from adapters.nats.codec import HEADER_VERSION, MAX_LINE, Publish
 from adapters.nats.convert import from_message
-from adapters.nats.remote_api import Api, ApiError, decode_answer
-from adapters.nats.remote_connection import Broken, publish_bytes
-from adapters.nats.remote_end import RESERVED_SUBJECTS, End, Server, without_commands
-from adapters.nats.remote_subjects import Matcher
+from adapters.nats.remote.connection import Broken, publish_bytes
+from adapters.nats.remote.end import RESERVED_SUBJECTS, End, Server, without_commands
+from adapters.nats.remote.jetstream_api import Api, ApiError, decode_answer
+from adapters.nats.remote.subjects import Matcher
 from adapters.transport.client import peer_text
 from adapters.transport.text import id_text
 

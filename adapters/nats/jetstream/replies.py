@@ -6,7 +6,7 @@ from functools import partial
 from typing import Final, Protocol
 
 from adapters.nats import codec
-from adapters.nats.subscriber import Subscriber, Subscription
+from adapters.nats.server.subscriptions import Subscriber, Subscription
 from adapters.transport.connection import Wire
 from broker.model.errors import Refused
 from broker.session.session import Session

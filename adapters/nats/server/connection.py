@@ -9,9 +9,9 @@ from adapters.nats.codec import Command, Ping, Pong, ProtocolError, Publish, Sub
 from adapters.nats.convert import to_message
 from adapters.nats.jetstream.client import PREFIXES, Client
 from adapters.nats.jetstream.service import Service
-from adapters.nats.options import Connect
+from adapters.nats.server.options import Connect
+from adapters.nats.server.subscriptions import Shared, Subscriber
 from adapters.nats.subjects import is_literal, to_pattern
-from adapters.nats.subscriber import Shared, Subscriber
 from adapters.transport.connection import Wire
 from adapters.transport.connections import Expulsion
 from broker.broker import Broker

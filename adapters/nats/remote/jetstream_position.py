@@ -13,8 +13,8 @@ from msgspec import Struct, msgpack
 
 from adapters.link.checkpoints import Home
 from adapters.link.specs import SourceSpec
-from adapters.nats.remote_api import StreamInfo
-from adapters.nats.remote_subjects import covers
+from adapters.nats.remote.jetstream_api import StreamInfo
+from adapters.nats.remote.subjects import covers
 from broker.model.stream_settings import MISSED
 
 PERHAPS_MISSED: Final = "perhaps removed before it was read"

@@ -6,11 +6,11 @@ from collections import defaultdict
 from adapters.link.checkpoints import Home
 from adapters.link.contract import Destination, Source
 from adapters.link.specs import DestinationSpec, Remote, SourceSpec
-from adapters.nats.remote_end import Server
-from adapters.nats.remote_progress import Memory
-from adapters.nats.remote_publishing import CoreDestination, StreamDestination
-from adapters.nats.remote_pulling import StreamSource
-from adapters.nats.remote_subscribing import Backlog, CoreSource
+from adapters.nats.remote.core_source import Backlog, CoreSource
+from adapters.nats.remote.destination import CoreDestination, StreamDestination
+from adapters.nats.remote.end import Server
+from adapters.nats.remote.jetstream_position import Memory
+from adapters.nats.remote.jetstream_source import StreamSource
 from adapters.transport.client import Failover
 
 

@@ -8,7 +8,7 @@ from msgspec import DecodeError, Struct, field, json
 
 from adapters.link.contract import WayDown
 from adapters.nats.codec import Publish
-from adapters.nats.remote_connection import Connection, publish_bytes
+from adapters.nats.remote.connection import Connection, publish_bytes
 from adapters.transport.client import peer_text
 
 T = TypeVar("T")

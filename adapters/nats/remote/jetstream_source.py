@@ -16,12 +16,12 @@ from adapters.link.contract import Parcel, Report, SourceListener, Supply, WayDo
 from adapters.link.specs import SourceSpec
 from adapters.nats.codec import HEADER_VERSION, MAX_HEADER_BLOCK, Publish
 from adapters.nats.convert import to_message
-from adapters.nats.remote_api import Api, ConsumerInfo
-from adapters.nats.remote_connection import publish_bytes
-from adapters.nats.remote_consumer import Consumer
-from adapters.nats.remote_end import SERVER_RECORD, End, Server, is_delete_marker, without_commands
-from adapters.nats.remote_progress import Memory, Progress
-from adapters.nats.remote_subjects import Matcher
+from adapters.nats.remote.connection import publish_bytes
+from adapters.nats.remote.end import SERVER_RECORD, End, Server, is_delete_marker, without_commands
+from adapters.nats.remote.jetstream_api import Api, ConsumerInfo
+from adapters.nats.remote.jetstream_consumer import Consumer
+from adapters.nats.remote.jetstream_position import Memory, Progress
+from adapters.nats.remote.subjects import Matcher
 from adapters.transport.client import peer_text
 from broker.model.message import Message
 

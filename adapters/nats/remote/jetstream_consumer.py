@@ -6,10 +6,10 @@ from typing import Any, Final
 
 from adapters.link.contract import WayDown
 from adapters.link.specs import SourceSpec, Start, StartAt
-from adapters.nats.remote_api import TOO_MANY_PENDING, Api, ApiRefusal, ConsumerInfo, StreamInfo
-from adapters.nats.remote_end import Server
-from adapters.nats.remote_progress import Progress
-from adapters.nats.remote_subjects import EVERYTHING, common_filter, subjects_for
+from adapters.nats.remote.end import Server
+from adapters.nats.remote.jetstream_api import TOO_MANY_PENDING, Api, ApiRefusal, ConsumerInfo, StreamInfo
+from adapters.nats.remote.jetstream_position import Progress
+from adapters.nats.remote.subjects import EVERYTHING, common_filter, subjects_for
 
 _NANOSECONDS: Final = 10**9
 _HEARTBEATS_PER_ACK_WAIT: Final = 6

@@ -14,7 +14,7 @@ from adapters.link.loop_detection import Echoes
 from adapters.link.specs import Remote, RemoteUrl
 from adapters.nats.codec import Publish
 from adapters.nats.headers import EMPTY_BLOCK
-from adapters.nats.remote_connection import Connection, NoGreeting
+from adapters.nats.remote.connection import Connection, NoGreeting
 from adapters.transport.client import Failover
 from broker.model.settings import TOPIC_EXCHANGE
 

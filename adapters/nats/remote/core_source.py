@@ -8,9 +8,9 @@ from adapters.link.contract import Parcel, Report, SourceListener, Supply, WayDo
 from adapters.link.specs import SourceSpec
 from adapters.nats.codec import Publish
 from adapters.nats.convert import to_message
-from adapters.nats.remote_connection import INBOX_PREFIX
-from adapters.nats.remote_end import RESERVED_SUBJECTS, SERVER_RECORD, End, Server, is_delete_marker, without_commands
-from adapters.nats.remote_subjects import Matcher, subjects_for
+from adapters.nats.remote.connection import INBOX_PREFIX
+from adapters.nats.remote.end import RESERVED_SUBJECTS, SERVER_RECORD, End, Server, is_delete_marker, without_commands
+from adapters.nats.remote.subjects import Matcher, subjects_for
 from adapters.nats.subjects import to_key
 from broker.model.drops import Drops
 from broker.model.memory_cost import weigh

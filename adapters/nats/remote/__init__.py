@@ -1,0 +1,1 @@
+"""Links to a NATS server, with or without JetStream."""
