@@ -33,7 +33,8 @@ HOT = {
     "adapters/nats": "codec convert subjects",
     "adapters/nats/server": "connection subscriptions",
     "adapters/site": "codec",
-    "adapters/stomp": "codec connection convert feeds",
+    "adapters/stomp": "codec convert",
+    "adapters/stomp/server": "connection subscriptions",
     "adapters/transport": "connection websocket_ping",
     "gateway/links": "fates repeats rewrite transfer",
 }

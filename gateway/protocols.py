@@ -2,7 +2,7 @@
 
 from adapters.mqtt.server.server import MqttServer
 from adapters.nats.server.server import NatsServer
-from adapters.stomp.server import StompServer
+from adapters.stomp.server.server import StompServer
 from adapters.stream.server import StreamServer
 from adapters.transport.tcp import Server
 from broker.broker import Broker

@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 from adapters.link.checkpoints import Home
 from adapters.link.contract import Parcel
 from adapters.link.specs import Remote, RemoteUrl
-from adapters.stomp.remote import StompConnector
-from adapters.stomp.remote_source import StompSource
+from adapters.stomp.remote.connector import StompConnector
+from adapters.stomp.remote.source import StompSource
 from broker.model.drops import Drops
 from broker.model.message import Message
 from broker.model.properties import Properties, encode_neutral

@@ -210,7 +210,7 @@ async def test_a_missing_exchange_is_waited_for_and_unchecked_routing_is_a_warni
 
 @on("rabbitmq")
 async def test_a_missing_queue_is_waited_for_and_a_deleted_one_is_noticed(kit, monkeypatch):
-    monkeypatch.setattr("adapters.stomp.remote_destination._RECHECK_SECONDS", 0.1)
+    monkeypatch.setattr("adapters.stomp.remote.destination._RECHECK_SECONDS", 0.1)
     name = new_name()
     spec = DestinationSpec("out", address=f"/amq/queue/{name}")
     async with bench_of(kit) as bench:

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from adapters.link.contract import Suspect, WayDown
 from adapters.link.specs import DestinationSpec, SourceSpec
 from adapters.stomp.codec import V1_2, Frame, StompError, encode
-from adapters.stomp.remote_dialects import Dialect
-from adapters.stomp.remote_frames import FrameReader
+from adapters.stomp.remote.dialects import Dialect
+from adapters.stomp.remote.frames import FrameReader
 from tests.remotes.nats_stomp_support import BareStomp, Bench, parcel, serving
 
 IN = SourceSpec("in", destination="/queue/q", window=1000)
@@ -168,7 +168,7 @@ async def test_a_text_of_classic_may_hold_a_nul():
 
 
 async def test_a_source_stays_away_for_what_it_holds_but_not_for_ever(monkeypatch):
-    monkeypatch.setattr("adapters.stomp.remote_history._FIRST_PATIENCE", 0.2)
+    monkeypatch.setattr("adapters.stomp.remote.history._FIRST_PATIENCE", 0.2)
 
     async def script(reader, writer):
         await reader.readuntil(b"\0")

@@ -12,9 +12,9 @@ from adapters.transport.client import Failover
 # Else importing stomp.py looks up this machine's name, which can take many seconds without DNS.
 os.environ.setdefault("STOMP_SKIP_HOSTNAME_SCAN", "1")
 
-from adapters.stomp.remote_destination import StompDestination
-from adapters.stomp.remote_end import Server
-from adapters.stomp.remote_source import StompSource
+from adapters.stomp.remote.destination import StompDestination
+from adapters.stomp.remote.end import Server
+from adapters.stomp.remote.source import StompSource
 
 
 class StompConnector:

@@ -12,12 +12,12 @@ from adapters.link.control import Note
 from adapters.link.specs import DestinationType, SourceSpec
 from adapters.stomp.codec import Frame
 from adapters.stomp.destinations import type_in_name
-from adapters.stomp.remote_artemis import ROUTING_TYPES, both_warning, is_also_queue, queue_behind
-from adapters.stomp.remote_connection import error_text
-from adapters.stomp.remote_end import End, Server
-from adapters.stomp.remote_rabbitmq import StreamPosition
-from adapters.stomp.remote_subscriptions import FIRST_FEW, SUBSCRIBED, Subscriptions, durable_headers
-from adapters.stomp.remote_unreadable import Screen, exclusion, notice, renew
+from adapters.stomp.remote.artemis import ROUTING_TYPES, both_warning, is_also_queue, queue_behind
+from adapters.stomp.remote.connection import error_text
+from adapters.stomp.remote.end import End, Server
+from adapters.stomp.remote.rabbitmq import StreamPosition
+from adapters.stomp.remote.subscriptions import FIRST_FEW, SUBSCRIBED, Subscriptions, durable_headers
+from adapters.stomp.remote.unreadable import Screen, exclusion, notice, renew
 from broker.model.memory_cost import weigh
 from broker.model.message import Message
 

@@ -7,8 +7,8 @@ from adapters.link.checkpoints import Bookmarks
 from adapters.link.contract import WayDown
 from adapters.stomp.codec import Frame, is_number
 from adapters.stomp.destinations import Kind
-from adapters.stomp.remote_connection import error_text
-from adapters.stomp.remote_end import End, Server
+from adapters.stomp.remote.connection import error_text
+from adapters.stomp.remote.end import End, Server
 
 _OFFSET: Final = "x-stream-offset"
 # Only a stream accepts this offset, and gives it nothing old. So no queue loses a message to the subscription.

@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import Final
 
 from adapters.stomp.codec import Frame
-from adapters.stomp.remote_artemis import Management, in_delivery
-from adapters.stomp.remote_bodies import is_whole_at_artemis, is_whole_at_classic, is_whole_by_type
-from adapters.stomp.remote_dialects import Dialect
-from adapters.stomp.remote_history import History
+from adapters.stomp.remote.artemis import Management, in_delivery
+from adapters.stomp.remote.bodies import is_whole_at_artemis, is_whole_at_classic, is_whole_by_type
+from adapters.stomp.remote.dialects import Dialect
+from adapters.stomp.remote.history import History
 from adapters.transport.client import peer_text
 
 _SELECTOR_CHARS: Final = 6000  # with its escapes it must fit Classic's 10 KiB for a header

@@ -8,7 +8,7 @@ from typing import Any, Final, NamedTuple
 from adapters.link.contract import WayDown
 from adapters.link.specs import DestinationType
 from adapters.stomp.codec import Frame
-from adapters.stomp.remote_connection import Connection
+from adapters.stomp.remote.connection import Connection
 
 ROUTING_TYPES: Final = {DestinationType.QUEUE: "ANYCAST", DestinationType.TOPIC: "MULTICAST"}
 

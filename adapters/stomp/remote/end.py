@@ -14,10 +14,10 @@ from adapters.link.loop_detection import Echoes
 from adapters.link.specs import DestinationType, Remote
 from adapters.stomp.codec import Frame
 from adapters.stomp.destinations import type_in_name
-from adapters.stomp.remote_artemis import Management, guess_warning, look_up
-from adapters.stomp.remote_connection import Connection
-from adapters.stomp.remote_dialects import Dialect, exchange_of
-from adapters.stomp.remote_history import History
+from adapters.stomp.remote.artemis import Management, guess_warning, look_up
+from adapters.stomp.remote.connection import Connection
+from adapters.stomp.remote.dialects import Dialect, exchange_of
+from adapters.stomp.remote.history import History
 from adapters.transport.client import Failover
 
 T = TypeVar("T")

@@ -16,8 +16,8 @@ from stomp.transport import BaseTransport  # type: ignore[import-untyped]
 from adapters.link.contract import WayDown
 from adapters.link.specs import Remote, RemoteUrl
 from adapters.stomp.codec import HEARTBEAT, V1_1, V1_2, Frame, StompError, header_lines
-from adapters.stomp.remote_dialects import ARTEMIS, CLASSIC
-from adapters.stomp.remote_frames import FrameReader
+from adapters.stomp.remote.dialects import ARTEMIS, CLASSIC
+from adapters.stomp.remote.frames import FrameReader
 from adapters.transport.client import CONNECTION_LOST, peer_text, tls_context
 from adapters.transport.heartbeat import Pulse
 

@@ -8,11 +8,11 @@ from adapters.link.contract import DestinationListener, Fate, Inlet, Mishap, Par
 from adapters.link.specs import DestinationSpec, DestinationType
 from adapters.stomp.codec import Frame
 from adapters.stomp.destinations import Kind
-from adapters.stomp.remote_artemis import ROUTING_TYPES, unknown_type
-from adapters.stomp.remote_connection import Broken, error_text
-from adapters.stomp.remote_dialects import key_of
-from adapters.stomp.remote_end import End, Server
-from adapters.stomp.remote_rabbitmq import queue_exists
+from adapters.stomp.remote.artemis import ROUTING_TYPES, unknown_type
+from adapters.stomp.remote.connection import Broken, error_text
+from adapters.stomp.remote.dialects import key_of
+from adapters.stomp.remote.end import End, Server
+from adapters.stomp.remote.rabbitmq import queue_exists
 from broker.model.memory_cost import weigh
 
 _RABBITMQ_FRAME: Final = 4 << 20  # its default limit

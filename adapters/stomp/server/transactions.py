@@ -3,7 +3,7 @@
 from typing import Final
 
 from adapters.stomp.codec import StompError, shown
-from adapters.stomp.feeds import Answer
+from adapters.stomp.server.subscriptions import Answer
 from broker.model.memory_cost import weigh
 from broker.model.message import Message
 from broker.model.settings import Limits

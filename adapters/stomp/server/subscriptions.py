@@ -1,5 +1,6 @@
-"""One connection's subscriptions: MESSAGE frames out, ACK and NACK in."""
+"""One connection's subscriptions to queues and streams: MESSAGE frames out, ACK and NACK in."""
 
+import re
 from collections.abc import Callable
 from typing import Final
 
@@ -7,18 +8,40 @@ from msgspec import Struct
 
 from adapters.stomp.codec import V1_2, Frame, StompError, header_lines, is_number, number, shown, signed_number
 from adapters.stomp.convert import message_lines
-from adapters.stomp.declarations import flag, is_durable, lasting_queue, queue_to_consume
 from adapters.stomp.destinations import TEMP_QUEUE, Kind, format_destination, parse_destination, reply_destination
-from adapters.stomp.streaming import check_stream_terms, start_in
+from adapters.stomp.server.declarations import flag, is_durable, lasting_queue, queue_to_consume
 from adapters.transport.connection import Wire
 from broker.model.message import Message
 from broker.model.settings import QueueSettings
-from broker.model.stream_settings import Start, StreamEntry
+from broker.model.stream_settings import Start, StartAt, StreamEntry, at_offset, parse_start
 from broker.model.x_arguments import STREAM_OFFSET, is_stream
 from broker.queues.subscription import UNLIMITED, Ending, Settlement, Subscription, Terms
 from broker.session.session import Session
 from broker.session.stream_subscription import Window
 from broker.store.entry import Entry
+
+
+def check_stream_terms(terms: Terms) -> None:
+    if terms.auto_ack:
+        raise StompError("automatic acknowledgement not supported by stream queues: use ack:client")
+    if terms.prefetch == UNLIMITED:
+        raise StompError("consumer prefetch count is not set: a subscription to a stream needs 'prefetch-count'")
+
+
+def start_in(headers: dict[str, str]) -> Start:
+    text = headers.get(STREAM_OFFSET, "next")
+    if found := re.fullmatch(r"(?:offset=)?([0-9]{1,18})", text):
+        return at_offset(int(found[1]))
+    if found := re.fullmatch(r"timestamp=([0-9]{1,12})", text):
+        return Start(StartAt.TIME, int(found[1]) * 1_000_000)
+    try:
+        return parse_start(text)
+    except ValueError:
+        forms = (
+            "first, last, next, offset=N, timestamp=SECONDS, a time such as 2030-01-31T08:00:00Z or a span such as 10m"
+        )
+        raise StompError(f"the header {STREAM_OFFSET!r} must be {forms}, not {shown(text)}") from None
+
 
 MAX_SUBSCRIPTIONS: Final = 10_000
 MAX_PATTERN_BYTES: Final = 1 << 20  # of all of one connection's together

@@ -1,8 +1,8 @@
 """The STOMP server, for TCP and WebSocket connections alike."""
 
-from adapters.stomp.connection import Connection
 from adapters.stomp.convert import decode_properties, may_have_user_id, without_user_id
-from adapters.stomp.transactions import Room
+from adapters.stomp.server.connection import Connection
+from adapters.stomp.server.transactions import Room
 from adapters.transport.connection import Handler, Wire
 from broker.broker import Broker
 from broker.model import properties

@@ -7,11 +7,11 @@ from typing import Final
 
 from adapters.stomp.codec import HEARTBEAT, V1_0, VERSIONS, Decoder, Frame, StompError, encode, shown
 from adapters.stomp.convert import to_message
-from adapters.stomp.declarations import declare_named_queue
 from adapters.stomp.destinations import TEMP_QUEUE, Destination, Kind, parse_destination
-from adapters.stomp.feeds import Feeds
-from adapters.stomp.login import agree_on_heartbeats, agree_on_version, log_in
-from adapters.stomp.transactions import Room, Transaction, Transactions
+from adapters.stomp.server.declarations import declare_named_queue
+from adapters.stomp.server.login import agree_on_heartbeats, agree_on_version, log_in
+from adapters.stomp.server.subscriptions import Feeds
+from adapters.stomp.server.transactions import Room, Transaction, Transactions
 from adapters.transport.connection import Wire
 from adapters.transport.connections import Expulsion
 from broker.broker import Broker

@@ -6,8 +6,8 @@ STOMP cannot change a subscription's prefetch, so more is asked for by a further
 from typing import Final
 
 from adapters.stomp.codec import Frame
-from adapters.stomp.remote_connection import Connection
-from adapters.stomp.remote_dialects import Dialect
+from adapters.stomp.remote.connection import Connection
+from adapters.stomp.remote.dialects import Dialect
 
 SUBSCRIBED: Final = "subscribed"
 
