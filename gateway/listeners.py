@@ -10,7 +10,7 @@ from typing import Final
 from adapters.http.server import HttpServer
 from adapters.http.traffic import Traffic
 from adapters.nats.server.server import NatsServer
-from adapters.stream.server import StreamServer
+from adapters.rabbit_stream.server import StreamServer
 from adapters.transport import tcp
 from adapters.transport.connection import Handler, Wire
 from adapters.transport.connections import Expulsion

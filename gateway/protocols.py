@@ -2,8 +2,8 @@
 
 from adapters.mqtt.server.server import MqttServer
 from adapters.nats.server.server import NatsServer
+from adapters.rabbit_stream.server import StreamServer
 from adapters.stomp.server.server import StompServer
-from adapters.stream.server import StreamServer
 from adapters.transport.tcp import Server
 from broker.broker import Broker
 from gateway.amqp_versions import AmqpVersions

@@ -4,13 +4,13 @@ from typing import Any, Final
 
 from adapters.amqp10 import frames
 from adapters.amqp10.consuming import Consuming, QueueConsuming, StreamConsuming
+from adapters.amqp10.context import Link, Port
 from adapters.amqp10.frames import AmqpError
-from adapters.amqp10.port import Link, Port
 from adapters.amqp10.publishing import Publishing
-from adapters.amqp10.termini import check_target, make_own_queue, place_of, settlement_of, start_in
-from adapters.sections.addresses import queue_address
-from adapters.sections.encoding import NULL, boolean, composite, encode, string, ubyte, uint, ulong
-from adapters.sections.values import Malformed, Symbol, field, items, number
+from adapters.amqp10.terminus import check_target, make_own_queue, place_of, settlement_of, start_in
+from adapters.amqp10_format.addresses import queue_address
+from adapters.amqp10_format.decode import Malformed, Symbol, field, items, number
+from adapters.amqp10_format.encode import NULL, boolean, composite, encode, string, ubyte, uint, ulong
 from broker.model.errors import Refused
 from broker.model.settings import Binding
 from broker.model.stream_settings import Start, StartAt

@@ -6,12 +6,12 @@ from typing import Any, Final
 from adapters.amqp10 import frames
 from adapters.amqp10.attaching import Attach
 from adapters.amqp10.consuming import Consuming
+from adapters.amqp10.context import WINDOW, Client, Link, Port
 from adapters.amqp10.frames import SERIAL, AmqpError, encode_error
-from adapters.amqp10.port import WINDOW, Client, Link, Port
 from adapters.amqp10.publishing import Publishing
-from adapters.amqp10.termini import settlement_of
-from adapters.sections.encoding import FALSE, TRUE, uint, ushort
-from adapters.sections.values import field, items, number
+from adapters.amqp10.terminus import settlement_of
+from adapters.amqp10_format.decode import field, items, number
+from adapters.amqp10_format.encode import FALSE, TRUE, uint, ushort
 
 _MAX_HANDLE: Final = 1023
 _MOST_LINKS: Final = 4096  # of a connection

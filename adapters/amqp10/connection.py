@@ -5,11 +5,11 @@ from typing import Any, Final
 
 from adapters.amqp10 import frames
 from adapters.amqp10.channel import Channel
+from adapters.amqp10.context import Client
 from adapters.amqp10.frames import START, AmqpError, encode_error, frame
 from adapters.amqp10.handshake import MAX_CHANNEL, Handshake
-from adapters.amqp10.port import Client
-from adapters.sections.encoding import composite
-from adapters.sections.values import Malformed
+from adapters.amqp10_format.decode import Malformed
+from adapters.amqp10_format.encode import composite
 from adapters.transport.connection import Wire
 from adapters.transport.connections import Expulsion
 from broker.broker import Broker

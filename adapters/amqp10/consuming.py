@@ -3,10 +3,10 @@
 import asyncio
 from typing import Any, Final
 
+from adapters.amqp10.context import Link, Port
 from adapters.amqp10.frames import SERIAL, AmqpError, ahead
-from adapters.amqp10.port import Link, Port
-from adapters.sections.outbound import from_message
-from adapters.sections.values import field, number
+from adapters.amqp10_format.convert import from_message
+from adapters.amqp10_format.decode import field, number
 from adapters.transport.text import bytes_text
 from broker.model.errors import Refused
 from broker.model.message import Message

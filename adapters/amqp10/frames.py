@@ -3,8 +3,8 @@
 import struct
 from typing import Any, Final
 
-from adapters.sections.encoding import NULL, composite, string, symbol
-from adapters.sections.values import Decoder, Described, Malformed, Symbol
+from adapters.amqp10_format.decode import Decoder, Described, Malformed, Symbol
+from adapters.amqp10_format.encode import NULL, composite, string, symbol
 from broker.model.errors import Reason, Refused
 
 PLAIN_HEADER: Final = b"AMQP\0\1\0\0"

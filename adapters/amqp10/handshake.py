@@ -3,11 +3,11 @@
 from typing import Any, Final
 
 from adapters.amqp10 import frames
+from adapters.amqp10.context import Client
 from adapters.amqp10.frames import PLAIN_HEADER, SASL_HEADER, AmqpError, frame
-from adapters.amqp10.port import Client
-from adapters.sections.encoding import NULL, binary, composite, encode, string, symbols, ubyte, uint, ushort
-from adapters.sections.inbound import name_of
-from adapters.sections.values import Symbol, field, number
+from adapters.amqp10_format.convert import name_of
+from adapters.amqp10_format.decode import Symbol, field, number
+from adapters.amqp10_format.encode import NULL, binary, composite, encode, string, symbols, ubyte, uint, ushort
 from adapters.transport.connection import Wire
 from broker.broker import Broker
 from broker.model.errors import Reason, Refused

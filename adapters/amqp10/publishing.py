@@ -4,13 +4,13 @@ from functools import partial
 from typing import Any, Final
 
 from adapters.amqp10 import frames
+from adapters.amqp10.context import Link, Port
 from adapters.amqp10.frames import SERIAL, AmqpError, ahead, encode_error
-from adapters.amqp10.port import Link, Port
-from adapters.amqp10.termini import place_of
-from adapters.sections.encoding import TRUE, composite, uint
-from adapters.sections.inbound import read_message
-from adapters.sections.layout import MAX_METADATA
-from adapters.sections.values import Malformed, field, number
+from adapters.amqp10.terminus import place_of
+from adapters.amqp10_format.convert import read_message
+from adapters.amqp10_format.decode import Malformed, field, number
+from adapters.amqp10_format.encode import TRUE, composite, uint
+from adapters.amqp10_format.sections import MAX_METADATA
 from broker.model.errors import Refused
 from broker.model.memory_cost import weigh
 from broker.model.message import Message

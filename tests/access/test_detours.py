@@ -5,10 +5,10 @@ import json
 
 import pytest
 
+from adapters.amqp10_format.convert import to_message
 from adapters.link.contract import WayDown
 from adapters.link.control import Versions, Wants
 from adapters.link.specs import Remote, RemoteUrl
-from adapters.sections.inbound import to_message
 from adapters.site import frames
 from adapters.site.sockets import dial
 from broker.federation.interest import Way

@@ -4,7 +4,7 @@ import pytest
 import stomp
 from msgspec import msgpack
 
-from adapters.sections.inbound import to_message
+from adapters.amqp10_format.convert import to_message
 from broker.model.message import Message
 from broker.model.properties import AMQP, NEUTRAL, STOMP
 from tests.access.actors import PASSWORD, unique

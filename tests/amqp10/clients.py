@@ -8,7 +8,7 @@ from proton.reactor import LinkOption
 from proton.utils import BlockingConnection
 
 from adapters.amqp10 import frames
-from adapters.sections.encoding import NULL, binary, boolean, composite, string, uint
+from adapters.amqp10_format.encode import NULL, binary, boolean, composite, string, uint
 
 PATIENCE = 30
 

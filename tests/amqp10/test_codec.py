@@ -12,11 +12,10 @@ from msgspec.structs import replace
 from proton import Data
 
 from adapters.amqp10 import frames
-from adapters.sections.encoding import NULL, composite, descriptor, encode, mapping, string
-from adapters.sections.inbound import to_message
-from adapters.sections.layout import ANNOTATIONS, APPLICATION, PROPERTIES, WithSections, split
-from adapters.sections.outbound import from_message
-from adapters.sections.values import Described, Malformed, Symbol, Timestamp, decode, skip
+from adapters.amqp10_format.convert import from_message, to_message
+from adapters.amqp10_format.decode import Described, Malformed, Symbol, Timestamp, decode, skip
+from adapters.amqp10_format.encode import NULL, composite, descriptor, encode, mapping, string
+from adapters.amqp10_format.sections import ANNOTATIONS, APPLICATION, PROPERTIES, WithSections, split
 from broker.model.properties import properties_of
 
 quickly = settings(max_examples=60, deadline=None)

@@ -9,9 +9,9 @@ from proton.reactor import Copy, Filter, Selector
 from proton.utils import LinkDetached
 
 from adapters.amqp10 import frames
-from adapters.sections.encoding import FALSE, NULL, TRUE, composite, descriptor, encode, uint
-from adapters.sections.layout import ANNOTATIONS, APPLICATION, split
-from adapters.sections.values import Symbol
+from adapters.amqp10_format.decode import Symbol
+from adapters.amqp10_format.encode import FALSE, NULL, TRUE, composite, descriptor, encode, uint
+from adapters.amqp10_format.sections import ANNOTATIONS, APPLICATION, split
 from tests.amqp10.clients import Raw, Setting, connected, data, send, take
 from tests.support import amqp, faults
 from tests.support.certificates import Authority

@@ -10,6 +10,9 @@ from adapters.amqp import tables
 from adapters.amqp.errors import AmqpError
 from adapters.amqp.remote import convert as to_rabbit
 from adapters.amqp.remote import headers, history
+from adapters.amqp10_format import convert as inbound
+from adapters.amqp10_format import convert as outbound
+from adapters.amqp10_format.decode import Malformed
 from adapters.http import convert as http
 from adapters.mqtt import convert as mqtt
 from adapters.mqtt import topics as mqtt_topics
@@ -18,8 +21,6 @@ from adapters.mqtt.remote import convert as to_mosquitto
 from adapters.nats import convert as nats
 from adapters.nats import subjects
 from adapters.nats.remote import subjects as remote_subjects
-from adapters.sections import inbound, outbound
-from adapters.sections.values import Malformed
 from adapters.site import codec as site_codec
 from adapters.stomp import codec as stomp_codec
 from adapters.stomp import convert as stomp

@@ -10,8 +10,8 @@ import pytest
 from adapters.amqp import frames as amqp_frames
 from adapters.amqp.methods import Method
 from adapters.amqp10 import frames
-from adapters.sections.encoding import NULL, TRUE, composite, encode, string, uint
-from adapters.sections.values import Described, Symbol
+from adapters.amqp10_format.decode import Described, Symbol
+from adapters.amqp10_format.encode import NULL, TRUE, composite, encode, string, uint
 from broker.model.identity import Identity, Pace
 from broker.model.stream_settings import Start, StartAt, StreamSettings
 from broker.queues.subscription import SharedWindow, Terms

@@ -10,9 +10,9 @@ from msgspec import msgpack
 from rstream import AMQPMessage, Header, OffsetType, Properties, schema
 from rstream.encoding import decode_frame, encode_frame, encode_publish
 
-from adapters.stream import codec
-from adapters.stream.codes import Key, StreamError
-from adapters.stream.convert import to_bytes, to_message
+from adapters.rabbit_stream import codec
+from adapters.rabbit_stream.codes import Key, StreamError
+from adapters.rabbit_stream.convert import to_bytes, to_message
 from tests.stream_protocol.clients import frame, properties
 
 LIMIT = 1 << 16

@@ -2,7 +2,7 @@
 
 import logging
 
-from adapters.stream.connection import Connection
+from adapters.rabbit_stream.connection import Connection
 from adapters.transport.connection import Handler, Wire
 from adapters.transport.log_limit import QuietLog
 from broker.broker import Broker

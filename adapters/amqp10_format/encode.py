@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any, Final
 from uuid import UUID
 
-from adapters.sections.values import MAX_DEPTH, Described, Encoded, Symbol, Timestamp
+from adapters.amqp10_format.decode import MAX_DEPTH, Described, Encoded, Symbol, Timestamp
 
 NULL: Final = b"\x40"
 TRUE: Final = b"\x41"

@@ -5,10 +5,10 @@ from typing import Final
 
 from msgspec import Struct, msgpack
 
-from adapters.sections import inbound
-from adapters.sections.layout import split
-from adapters.sections.outbound import from_message
-from adapters.sections.values import Decoder, Malformed, field
+from adapters.amqp10_format import convert
+from adapters.amqp10_format.convert import from_message
+from adapters.amqp10_format.decode import Decoder, Malformed, field
+from adapters.amqp10_format.sections import split
 from broker.model.message import Message
 from broker.model.properties import NEUTRAL
 from broker.model.sender_headers import CLIENT_HEADER, USER_HEADER, may_be_forged
@@ -36,7 +36,7 @@ _REPLY_TO: Final = 4
 def to_message(key: bytes, data: bytes, user: str) -> Message:
     """Raises Refused if it names another user as its sender."""
     try:
-        message = inbound.to_message(data, "", key, user) if data.startswith(_SECTION) else None
+        message = convert.to_message(data, "", key, user) if data.startswith(_SECTION) else None
     except Malformed:
         message = None
     if message is None:

@@ -5,8 +5,8 @@ from functools import cache
 from importlib import metadata
 from typing import Any, Final
 
-from adapters.stream.codec import array, encode, numbers, response, string, string_map
-from adapters.stream.codes import Code, Key, StreamError
+from adapters.rabbit_stream.codec import array, encode, numbers, response, string, string_map
+from adapters.rabbit_stream.codes import Code, Key, StreamError
 from adapters.transport.connection import Wire
 from broker.broker import Broker
 from broker.model.errors import Refused

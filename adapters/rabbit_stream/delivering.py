@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Final
 
-from adapters.stream.codec import CHUNK_OVERHEAD, ENTRY_OVERHEAD, chunk
-from adapters.stream.codes import OffsetType
-from adapters.stream.convert import to_bytes
+from adapters.rabbit_stream.codec import CHUNK_OVERHEAD, ENTRY_OVERHEAD, chunk
+from adapters.rabbit_stream.codes import OffsetType
+from adapters.rabbit_stream.convert import to_bytes
 from adapters.transport.connection import Wire
 from broker.model.stream_settings import Start, StartAt, StreamEntry, at_offset
 from broker.queues.subscription import Ending

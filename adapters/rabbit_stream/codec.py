@@ -7,7 +7,7 @@ from typing import Any, Final
 
 from msgspec import Struct
 
-from adapters.stream.codes import RESPONSE, Code, Key, OffsetType, StreamError
+from adapters.rabbit_stream.codes import RESPONSE, Code, Key, OffsetType, StreamError
 
 MAX_ITEMS: Final = 10_000  # in a list or a map
 MAX_ENTRIES: Final = 100_000  # in a publish, and likewise the messages in all its batches

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Final
 
-from adapters.stream.codec import Frame, array, encode, numbers, response, string
-from adapters.stream.codes import RESPONSE, Code, Key, OffsetType, StreamError, code_of
-from adapters.stream.delivering import Subscription, start_of
-from adapters.stream.publishing import Publishers
+from adapters.rabbit_stream.codec import Frame, array, encode, numbers, response, string
+from adapters.rabbit_stream.codes import RESPONSE, Code, Key, OffsetType, StreamError, code_of
+from adapters.rabbit_stream.delivering import Subscription, start_of
+from adapters.rabbit_stream.publishing import Publishers
 from adapters.transport.connection import Wire
 from adapters.transport.log_limit import QuietLog
 from broker.broker import Broker

@@ -6,9 +6,9 @@ from typing import Final
 
 from msgspec import Struct
 
-from adapters.stream.codec import MAX_ENTRIES, Entry, SubBatch, confirms, publish_errors, unpack_batch
-from adapters.stream.codes import Code, StreamError, code_of
-from adapters.stream.convert import to_message
+from adapters.rabbit_stream.codec import MAX_ENTRIES, Entry, SubBatch, confirms, publish_errors, unpack_batch
+from adapters.rabbit_stream.codes import Code, StreamError, code_of
+from adapters.rabbit_stream.convert import to_message
 from adapters.transport.connection import Wire
 from broker.broker import Broker
 from broker.model.errors import Reason, Refused

@@ -2,10 +2,10 @@
 
 from typing import Final
 
-from adapters.stream.codec import Frame, decode, encode, frame_size, numbers, response, string
-from adapters.stream.codes import Code, Key, StreamError
-from adapters.stream.commands import Commands
-from adapters.stream.handshake import Handshake
+from adapters.rabbit_stream.codec import Frame, decode, encode, frame_size, numbers, response, string
+from adapters.rabbit_stream.codes import Code, Key, StreamError
+from adapters.rabbit_stream.commands import Commands
+from adapters.rabbit_stream.handshake import Handshake
 from adapters.transport.connection import Wire
 from adapters.transport.connections import Expulsion
 from adapters.transport.log_limit import QuietLog

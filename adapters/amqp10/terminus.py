@@ -4,8 +4,8 @@ from typing import Any, Final
 
 from adapters.amqp10 import frames
 from adapters.amqp10.frames import AmqpError
-from adapters.sections.addresses import parse_address
-from adapters.sections.values import Described, Symbol, Timestamp, field
+from adapters.amqp10_format.addresses import parse_address
+from adapters.amqp10_format.decode import Described, Symbol, Timestamp, field
 from broker.model.message import Message
 from broker.model.reply_addresses import DIRECT_REPLY, TOPIC_AS_QUEUE
 from broker.model.settings import QueueSettings

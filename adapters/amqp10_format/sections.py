@@ -4,7 +4,7 @@ from typing import Any, Final
 
 from msgspec import Struct
 
-from adapters.sections.values import COMPOUND_KEY, Decoder, Malformed, Symbol, extent, skip
+from adapters.amqp10_format.decode import COMPOUND_KEY, Decoder, Malformed, Symbol, extent, skip
 from broker.model.properties import Properties
 
 HEADER: Final = 0x70

@@ -6,8 +6,8 @@ from typing import Any, Final
 
 from adapters.amqp10 import frames
 from adapters.amqp10.frames import SERIAL, AmqpError, ahead, encode_error, frame
-from adapters.sections.encoding import FALSE, NULL, TRUE, binary, boolean, composite, uint
-from adapters.sections.values import number
+from adapters.amqp10_format.decode import number
+from adapters.amqp10_format.encode import FALSE, NULL, TRUE, binary, boolean, composite, uint
 from adapters.transport.connection import Wire
 from broker.broker import Broker
 from broker.model.errors import Refused
