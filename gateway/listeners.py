@@ -7,8 +7,8 @@ from functools import partial
 from socket import socket
 from typing import Final
 
-from adapters.http.server import HttpServer
-from adapters.http.traffic import Traffic
+from adapters.http.server.limits import Traffic
+from adapters.http.server.server import HttpServer
 from adapters.nats.server.server import NatsServer
 from adapters.rabbit_stream.server import StreamServer
 from adapters.transport import tcp

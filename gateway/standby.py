@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from fastapi import FastAPI
 from fastapi.responses import JSONResponse
 
-from adapters.http.server import HttpServer
+from adapters.http.server.server import HttpServer
 from adapters.transport.tls import TlsDoor
 from gateway.listening import CannotListen, bind, describe
 from gateway.routes.model import Listener, Protocol

@@ -8,17 +8,16 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import WebSocketRoute
 from starlette.types import ASGIApp
 
-from adapters.http.api import client_routes
-from adapters.http.dispatch import Dispatcher
-from adapters.http.docs import add_docs
-from adapters.http.errors import answer_errors_as_json
-from adapters.http.guard import OriginGuard
-from adapters.http.logins import Logins
-from adapters.http.origins import OriginPolicy
-from adapters.http.traffic import Traffic
+from adapters.http.api.routes import client_routes
+from adapters.http.server.dispatch import Dispatcher
+from adapters.http.server.errors import answer_errors_as_json
+from adapters.http.server.limits import Traffic
+from adapters.http.server.logins import Logins
+from adapters.http.server.origins import OriginGuard, OriginPolicy
 from adapters.transport.tcp import Accept
 from adapters.transport.websocket import WebSocketDoor
 from gateway.admin.api import probe_routes
+from gateway.admin.docs import add_docs
 from gateway.admin.gate import Gate
 from gateway.admin.parts import AdminParts
 from gateway.routes.model import Listener, Protocol, Serve

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from fastapi import Request, Response
 
-from adapters.http.errors import Failure
-from adapters.http.logins import Logins
+from adapters.http.server.errors import Failure
+from adapters.http.server.logins import Logins
 from broker.inspect.scope import Scope
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity

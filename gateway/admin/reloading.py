@@ -9,7 +9,7 @@ from typing import Annotated, Final
 from fastapi import APIRouter, Depends, Request
 from msgspec import Struct
 
-from adapters.http.errors import Failure
+from adapters.http.server.errors import Failure
 from broker.model.identity import Identity
 from gateway.admin.bodies import decode_body, read_body
 from gateway.admin.described import body_like

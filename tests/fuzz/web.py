@@ -9,9 +9,9 @@ from random import Random
 
 from uvicorn.server import ServerState
 
-from adapters.http.connection import HttpConnection
-from adapters.http.server import HttpServer
-from adapters.http.traffic import Traffic
+from adapters.http.server.connection import HttpConnection
+from adapters.http.server.limits import Traffic
+from adapters.http.server.server import HttpServer
 from gateway.routes.model import Protocol
 from gateway.web import make_app
 from tests.fuzz import rig, talks

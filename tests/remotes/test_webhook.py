@@ -12,8 +12,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from adapters.http import remote_request
-from adapters.http.remote_request import Verdicts
+from adapters.http.remote import request as remote_request
+from adapters.http.remote.request import Verdicts
 from adapters.link.contract import Suspect
 from adapters.link.specs import RemoteUrl
 from tests.links.pairs import link_of, saying

@@ -6,9 +6,9 @@ from urllib.parse import unquote_to_bytes
 from fastapi import APIRouter, Request, Response
 from starlette.convertors import PathConvertor, register_url_convertor
 
-from adapters.http.errors import Failure, shown
-from adapters.http.errors import from_refusal as as_failure
-from adapters.http.traffic import Traffic
+from adapters.http.server.errors import Failure, shown
+from adapters.http.server.errors import from_refusal as as_failure
+from adapters.http.server.limits import Traffic
 from broker.model.errors import Refused
 from gateway.admin.gate import Gate
 from gateway.admin.management import (

@@ -9,8 +9,8 @@ from typing import Any, Final, TypeVar
 from fastapi import Request, Response
 from msgspec import DecodeError, json
 
-from adapters.http.errors import json_response, shown
-from adapters.http.traffic import Traffic
+from adapters.http.server.errors import json_response, shown
+from adapters.http.server.limits import Traffic
 from broker.inspect.scope import Scope
 from broker.model.errors import Inequivalent, Reason, Refused
 from broker.model.identity import Identity

@@ -7,7 +7,7 @@ from typing import Final
 from fastapi import Response
 from msgspec import Struct
 
-from adapters.http.errors import shown
+from adapters.http.server.errors import shown
 from gateway.admin.management import listing
 from gateway.admin.management.calls import (
     Call,

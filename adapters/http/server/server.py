@@ -11,7 +11,7 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
-from adapters.http.connection import HttpConnection
+from adapters.http.server.connection import HttpConnection
 from adapters.transport.tls import CERTIFICATE_NAME, TlsDoor
 from adapters.transport.websocket import HANDOVER
 

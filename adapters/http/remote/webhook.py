@@ -11,7 +11,7 @@ from typing import Any, Final
 
 import aiohttp
 
-from adapters.http.remote_request import Verdicts, describe, fixed_headers, headers_of, is_too_large, target_of
+from adapters.http.remote.request import Verdicts, describe, fixed_headers, headers_of, is_too_large, target_of
 from adapters.link.checkpoints import Home
 from adapters.link.contract import DestinationListener, Fate, Inlet, Mishap, Parcel, Place, Source, Suspect, WayDown
 from adapters.link.specs import DestinationSpec, Remote, RemoteUrl, SourceSpec

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from fastapi import Request
 
-from adapters.http.errors import Failure
+from adapters.http.server.errors import Failure
 from broker.broker import Broker
 from broker.model.identity import Identity, Login
 from broker.session.session import Session

@@ -8,12 +8,12 @@ from typing import Final, TypeVar
 from fastapi import Request, Response
 from msgspec import DecodeError, Struct, json
 
+from adapters.http.api.leases import Lease, Leases
+from adapters.http.api.urls import Options, name_in
 from adapters.http.convert import Delivery, to_delivery
-from adapters.http.errors import Failure, invalid, json_response, shown
-from adapters.http.leases import Lease, Leases
-from adapters.http.logins import Logins
-from adapters.http.traffic import Traffic
-from adapters.http.urls import Options, name_in
+from adapters.http.server.errors import Failure, invalid, json_response, shown
+from adapters.http.server.limits import Traffic
+from adapters.http.server.logins import Logins
 from broker.model.errors import Reason, Refused
 from broker.queues.subscription import Ending, Settlement, Subscription, Terms
 from broker.session.session import Session

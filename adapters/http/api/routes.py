@@ -6,15 +6,15 @@ from typing import Any, Final
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct, json
 
-from adapters.http import pull
-from adapters.http.batches import BODIES, MAX_LINES, MESSAGES, OFF
+from adapters.http.api import pull
+from adapters.http.api.batches import BODIES, MAX_LINES, MESSAGES, OFF
+from adapters.http.api.events import Subscribing
+from adapters.http.api.publish import Accepted, AcceptedBatch, Publishing
+from adapters.http.api.streams import MAX_RANGE_MESSAGES, RANGE_MESSAGES, Range, Reading
+from adapters.http.api.urls import EXCHANGES, QUEUES, STREAMS, TOPICS
 from adapters.http.convert import JSON_TYPE, Delivery, Draft
-from adapters.http.events import Subscribing
-from adapters.http.logins import Logins
-from adapters.http.publish import Accepted, AcceptedBatch, Publishing
-from adapters.http.streams import MAX_RANGE_MESSAGES, RANGE_MESSAGES, Range, Reading
-from adapters.http.traffic import Traffic
-from adapters.http.urls import EXCHANGES, QUEUES, STREAMS, TOPICS
+from adapters.http.server.limits import Traffic
+from adapters.http.server.logins import Logins
 
 Json = dict[str, Any]
 

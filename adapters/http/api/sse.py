@@ -9,7 +9,7 @@ from fastapi import Response
 from msgspec import json
 from starlette.types import Receive, Scope, Send
 
-from adapters.http.traffic import Traffic
+from adapters.http.server.limits import Traffic
 from adapters.link.specs import join_address
 from adapters.transport.connections import Expulsion
 from broker.session.login import Peer

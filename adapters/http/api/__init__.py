@@ -1,0 +1,1 @@
+"""The routes by which HTTP clients publish, pull and subscribe."""

@@ -1,0 +1,1 @@
+"""The HTTP server, with its limits, logins and errors."""
