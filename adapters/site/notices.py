@@ -5,8 +5,8 @@ from typing import Final
 
 from msgspec.structs import replace
 
+from adapters.site.connection import Line
 from adapters.site.frames import MOST_NOTICES, NOTICE_VERSION, Notice, Notices
-from adapters.site.line import Line
 from adapters.transport.client import peer_text
 from broker.model.clock import Clock
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Final
 
-from adapters.site.server import SiteServer
+from adapters.site.server.server import SiteServer
 from gateway.figures import counted, span
 from gateway.health.link_checks import BEHIND_SECONDS
 from gateway.health.message_checks import STRANDED

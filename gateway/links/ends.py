@@ -13,10 +13,10 @@ from adapters.link.local.federated import destination_here, source_here
 from adapters.link.local.queue import buffer_bindings, buffer_name, copy_retained
 from adapters.link.specs import Connector, DestinationSpec, Remote, SourceSpec
 from adapters.link.spool import Spool, SpoolableSource, SpooledSource
-from adapters.site.acquaintances import Acquaintances
-from adapters.site.dialler import Dial, Dialler
 from adapters.site.frames import Standing
-from adapters.site.remote import SiteConnector
+from adapters.site.peers import Acquaintances
+from adapters.site.remote.client import Dial, Dialler
+from adapters.site.remote.ends import SiteConnector
 from broker.broker import Broker
 from broker.model.errors import Refused
 from broker.session.link_session import LinkSession

@@ -10,11 +10,11 @@ from starlette.websockets import WebSocket
 
 from adapters.link.contract import Report
 from adapters.link.local.queue import BUFFER_PREFIX, buffer_name, claimant_name
-from adapters.site import sockets
-from adapters.site.acquaintances import Acquaintances
-from adapters.site.dialler import Dial
+from adapters.site import websocket
 from adapters.site.frames import Standing
-from adapters.site.server import SiteServer
+from adapters.site.peers import Acquaintances
+from adapters.site.remote.client import Dial
+from adapters.site.server.server import SiteServer
 from broker.broker import Broker
 from broker.session.link_session import LinkSession
 from gateway.links.ends import Ends, buffer_of, buffer_vhost
@@ -40,7 +40,7 @@ class Links:
     """
 
     def __init__(
-        self, broker: Broker, routes: Routes, dial: Dial = sockets.dial, renames: Renames | None = None
+        self, broker: Broker, routes: Routes, dial: Dial = websocket.dial, renames: Renames | None = None
     ) -> None:
         """A route file that may rename a link needs `renames`, prepared for it."""
         self._broker = broker
@@ -127,7 +127,7 @@ class Links:
         self.server.forget(self._acquaintances.by_site[site], map(self._session_of, self._broker.vhosts))
 
     async def accept(self, socket: WebSocket) -> None:
-        await sockets.accept(self.server, socket)
+        await websocket.accept(self.server, socket)
 
     def _session_of(self, vhost: str) -> LinkSession:
         if vhost not in self._sessions:

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from adapters.link.contract import Report
 from adapters.link.local.queue import BUFFER_PREFIX
-from adapters.site.server import SiteServer
+from adapters.site.server.server import SiteServer
 from broker.session.link_session import Depth, LinkSession
 
 

@@ -10,7 +10,7 @@ from adapters.link.contract import WayDown
 from adapters.link.control import Versions, Wants
 from adapters.link.specs import Remote, RemoteUrl
 from adapters.site import frames
-from adapters.site.sockets import dial
+from adapters.site.websocket import dial
 from broker.federation.interest import Way
 from broker.model.message import Message
 from broker.model.properties import STOMP, Properties, encode_neutral

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from adapters.link.local import federated
 from adapters.link.local.queue import LocalSource
 from adapters.link.receipts import Receipts
-from adapters.site.hosted import HostedDestination
-from adapters.site.server import Visit
+from adapters.site.server.ends import HostedDestination
+from adapters.site.server.server import Visit
 from broker.federation import interest, outbound, seen
 from broker.queues.queue import Queue
 from broker.queues.subscription import Settlement

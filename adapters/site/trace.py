@@ -10,8 +10,8 @@ from typing import Final
 from msgspec.structs import replace
 
 from adapters.site import codec
+from adapters.site.connection import Line
 from adapters.site.frames import MOST_ACCOUNTS, MOST_SITES_ON_THE_WAY, TRACE_VERSION, Ask, Tell
-from adapters.site.line import Line
 from broker.broker import Broker
 from broker.inspect.scope import Scope
 from broker.inspect.trace_events import BEST_FIRST, BUSY, RESTRICTED, TOO_OLD, UNREACHABLE, Account

@@ -9,9 +9,9 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from adapters.link.contract import WayDown
 from adapters.link.specs import Remote, RemoteUrl, join_address
 from adapters.site.codec import CHUNK_BYTES
+from adapters.site.connection import Pipe
 from adapters.site.frames import PATH
-from adapters.site.line import Pipe
-from adapters.site.server import SiteServer
+from adapters.site.server.server import SiteServer
 from adapters.transport.client import CONNECTION_LOST, cause_of, tls_context
 
 if TYPE_CHECKING:

@@ -14,6 +14,7 @@ from adapters.link.local.federated import destination_here, source_here
 from adapters.link.receipts import Receipts
 from adapters.link.specs import DestinationSpec, SourceSpec, Start
 from adapters.site import codec
+from adapters.site.connection import Line
 from adapters.site.frames import (
     MAX_RECEIPTS,
     Accepted,
@@ -31,8 +32,7 @@ from adapters.site.frames import (
     Settle,
     Status,
 )
-from adapters.site.hosted_links import HostedLink
-from adapters.site.line import Line
+from adapters.site.server.served_links import HostedLink
 from broker.broker import Broker
 from broker.model.effective import NO_BOUND, within_limit
 from broker.model.errors import Refused

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from adapters.link.contract import WayDown
 from adapters.link.specs import Remote, RemoteUrl
-from adapters.site.acquaintances import Acquaintances
+from adapters.site.connection import Line, Pipe
 from adapters.site.frames import (
     OLDEST_VERSION,
     VERSION,
@@ -28,9 +28,9 @@ from adapters.site.frames import (
     Tell,
     Welcome,
 )
-from adapters.site.inquiries import Neighbour
-from adapters.site.line import Line, Pipe
 from adapters.site.notices import NoticeChannel
+from adapters.site.peers import Acquaintances
+from adapters.site.trace import Neighbour
 from adapters.transport.client import Failover, peer_text
 
 log = logging.getLogger("crossdock.links")

@@ -8,10 +8,10 @@ from typing import Final
 
 from msgspec import Struct, msgpack
 
+from adapters.site.connection import Line
 from adapters.site.frames import RUNS_NAMED, Card, Notice, Standing
-from adapters.site.inquiries import Inquiries
-from adapters.site.line import Line
 from adapters.site.notices import WENT_BACKWARDS, NoticeChannel
+from adapters.site.trace import Inquiries
 from broker.broker import Broker
 
 log = logging.getLogger("crossdock.links")

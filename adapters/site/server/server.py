@@ -12,7 +12,7 @@ from adapters.link.contract import Report, WayDown
 from adapters.link.local.queue import buffer_name, claimant_name
 from adapters.link.rate_meter import Meter
 from adapters.link.receipts import ReceiptBook
-from adapters.site.acquaintances import Acquaintance, Acquaintances
+from adapters.site.connection import Line, Pipe
 from adapters.site.frames import (
     OLDEST_VERSION,
     VERSION,
@@ -32,12 +32,12 @@ from adapters.site.frames import (
     Tell,
     Welcome,
 )
-from adapters.site.hosted import HostedDestination, HostedSource
-from adapters.site.hosted_links import HostedLink
-from adapters.site.inquiries import Neighbour
-from adapters.site.line import Line, Pipe
 from adapters.site.notices import NoticeChannel
-from adapters.site.refusals import Refusals
+from adapters.site.peers import Acquaintance, Acquaintances
+from adapters.site.server.ends import HostedDestination, HostedSource
+from adapters.site.server.refusals import Refusals
+from adapters.site.server.served_links import HostedLink
+from adapters.site.trace import Neighbour
 from adapters.transport.log_limit import QuietLog
 from broker.broker import Broker
 from broker.model.errors import Refused

@@ -22,7 +22,6 @@ from adapters.link.control import Greeting, Note
 from adapters.link.local.stream import stream_place
 from adapters.link.specs import DestinationSpec, SourceSpec
 from adapters.site import codec
-from adapters.site.dialler import Connection, Dialler
 from adapters.site.frames import (
     STREAM_VERSION,
     Accepted,
@@ -39,6 +38,7 @@ from adapters.site.frames import (
     Settle,
     Status,
 )
+from adapters.site.remote.client import Connection, Dialler
 from adapters.transport.client import peer_text
 from broker.broker import Broker
 

@@ -1,0 +1,1 @@
+"""Links to another crossdock site: the side that dials."""

@@ -1,0 +1,1 @@
+"""The side of the site protocol that is dialled."""
