@@ -19,8 +19,8 @@ from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity, Login
 from broker.store.memory import MemoryStore
 from gateway.links.manager import Links
+from gateway.node.declare import declare
 from gateway.routes import loader
-from gateway.topology import declare
 from tests.support.line import Line
 from tests.support.site import Site
 from tests.support.wait import wait_until

@@ -12,7 +12,7 @@ from broker.store import StoreError, rows
 from broker.store.postgres.settings import Database
 from broker.store.sqlite.file import DATABASE_NAME
 from broker.store.sqlite.store import SqliteStore
-from gateway.stores import node_name
+from gateway.node.open_store import node_name
 
 if TYPE_CHECKING:
     from broker.store.postgres.store import PostgresStore

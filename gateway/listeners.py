@@ -16,10 +16,10 @@ from adapters.transport.connection import Handler, Wire
 from adapters.transport.connections import Expulsion
 from adapters.transport.tls import TlsDoor
 from gateway.listening import bind, name_field, open_door, reload_certificate
+from gateway.node.run_file import Whereabouts, first_certificate
+from gateway.node.site import Running
 from gateway.routes.model import Listener, Protocol, Routes
-from gateway.running import Running
 from gateway.web import make_app
-from gateway.whereabouts import Whereabouts, first_certificate
 
 _FAREWELL: Final = "a reload has changed or removed this listener"
 

@@ -20,8 +20,8 @@ from gateway.admin.api import probe_routes
 from gateway.admin.docs import add_docs
 from gateway.admin.gate import Gate
 from gateway.admin.parts import AdminParts
+from gateway.node.site import Running
 from gateway.routes.model import Listener, Protocol, Serve
-from gateway.running import Running
 
 # Probes and other sites arrive under any name. `/link` has its own login, and refuses browsers itself.
 _UNGUARDED: Final = frozenset({"/healthz", "/readyz", "/link"})

@@ -9,7 +9,7 @@ from broker.inspect.scope import Scope
 from gateway.admin.gate import Gate
 from gateway.links.sites import SiteStatus
 from gateway.links.status import LinkStatus
-from gateway.running import Running
+from gateway.node.site import Running
 
 
 def routes(site: Running, gate: Gate) -> APIRouter:

@@ -16,7 +16,7 @@ from broker.store import StoreError
 from broker.store.snapshot import Snapshot
 from gateway.admin.gate import Gate
 from gateway.backups import wire
-from gateway.running import Running
+from gateway.node.site import Running
 
 log = logging.getLogger("crossdock.backup")
 

@@ -10,7 +10,7 @@ from broker.inspect.scope import Scope
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity
 from gateway.admin.dashboard.sessions import PROOF_HEADER, Sessions
-from gateway.running import Running
+from gateway.node.site import Running
 
 
 class NoLogin(Failure):

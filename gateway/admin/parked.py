@@ -18,11 +18,11 @@ from broker.session.login import check_vhost
 from gateway.admin.bodies import decode_body, read_body
 from gateway.admin.described import body_like, options
 from gateway.admin.gate import Gate
+from gateway.node.site import Running
 from gateway.parking.cases import Filter, case_of, entry_with, listed
 from gateway.parking.finding import Holding, holding_queues
 from gateway.parking.work import Choice, ReplayChoice, Result, Work
 from gateway.routes.problems import did_you_mean
-from gateway.running import Running
 
 log = logging.getLogger("crossdock.links")
 

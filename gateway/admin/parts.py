@@ -7,7 +7,7 @@ from fastapi import FastAPI
 from starlette.types import Receive, Scope, Send
 
 from gateway.admin.gate import Gate
-from gateway.running import Running
+from gateway.node.site import Running
 
 # By module, the paths under which its `routes(site, gate)` serves.
 _PARTS: Final = {

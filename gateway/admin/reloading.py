@@ -14,10 +14,10 @@ from broker.model.identity import Identity
 from gateway.admin.bodies import decode_body, read_body
 from gateway.admin.described import body_like
 from gateway.admin.gate import Gate
+from gateway.node.site import Running
 from gateway.reload.changes import Plan
 from gateway.reload.leftovers import Leftover
 from gateway.reload.outline import Outline
-from gateway.running import Running
 
 log = logging.getLogger("crossdock.reload")
 

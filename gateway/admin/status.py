@@ -19,8 +19,8 @@ from gateway.admin.limited_status import within
 from gateway.health.links import link_view
 from gateway.health.monitor import Health
 from gateway.health.problem import Problem
+from gateway.node.site import Running
 from gateway.routes.problems import did_you_mean
-from gateway.running import Running
 
 log = logging.getLogger("crossdock.links")
 

@@ -17,7 +17,7 @@ from broker.inspect.trace_events import ANSWERED, Account, Event
 from broker.inspect.trace_scope import View
 from gateway.admin.described import options
 from gateway.admin.gate import Gate
-from gateway.running import Running
+from gateway.node.site import Running
 
 _LONGEST_ID: Final = 4096
 

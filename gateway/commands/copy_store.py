@@ -28,7 +28,7 @@ def copy_store(
     """Copy a stopped site's store. Either side may be SQLite or PostgreSQL."""
     from broker.store import StoreError, StoreInUse
     from gateway import copying
-    from gateway.renaming import disown
+    from gateway.node.open_store import disown
     from gateway.routes.problems import BadValue
 
     try:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from gateway.auth.identities import is_limited
 from gateway.commands.errors import CommandError
+from gateway.node.run_file import Entrance, entrance, look_up
 from gateway.routes.includes import Files
 from gateway.routes.model import Listener, Role, Routes, Serve, User
 from gateway.routes.problems import Findings, Place
@@ -17,7 +18,6 @@ from gateway.routes.schema import RouteFile
 from gateway.routes.text import Unreadable, read_text
 from gateway.routes.tree import MAX_FILE_BYTES, Table, parse_tree
 from gateway.routes.variables import Variables
-from gateway.whereabouts import Entrance, entrance, look_up
 
 
 class Found(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from gateway.logs import LogFormat, configure
+from gateway.node.logs import LogFormat, configure
 
 
 def run(
@@ -37,8 +37,8 @@ def run(
     """Run a site until SIGTERM or Ctrl-C. SIGHUP reloads its route file."""
     import uvloop
 
+    from gateway.node.node import Node, Options, SiteError
     from gateway.routes import loader
-    from gateway.site import Node, Options, SiteError
 
     report = loader.check(file)
     configure(log_format, "" if report.routes is None else report.routes.site)

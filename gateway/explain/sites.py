@@ -15,9 +15,9 @@ from broker.store.memory import MemoryStore
 from gateway.auth.identities import identity_of
 from gateway.explain.files import UNKNOWN_WORD
 from gateway.explain.steps import CannotExplain
+from gateway.node.declare import declare
 from gateway.routes.model import Protocol, Routes, is_loopback
 from gateway.routes.problems import did_you_mean, quote
-from gateway.topology import declare
 
 
 class _NoLogins:

@@ -10,8 +10,8 @@ from broker.queues.queue import Queue
 from broker.routing.vhost import Vhost
 from gateway.figures import counted
 from gateway.health.problem import WARNING, Problem
+from gateway.node.site import Running
 from gateway.routes.typos import one_typo_from, stubs_of
-from gateway.running import Running
 
 _KIND: Final = "used link queues"
 # Unless its name looks like a typo, a queue's other side has this long to turn up.

@@ -5,8 +5,8 @@ from dataclasses import dataclass, fields
 from broker.queues.dead_letter import PARKED_SUFFIX
 from gateway.links.federation import merged
 from gateway.links.status import LinkStatus
+from gateway.node.site import Running
 from gateway.routes.model import Destination, Direction, Source
-from gateway.running import Running
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,9 +9,9 @@ from gateway.figures import counted, span
 from gateway.health.link_checks import SEE_PARKED
 from gateway.health.overview import Overview, dedup_windows
 from gateway.health.problem import ERROR, WARNING, Problem, Severity
+from gateway.node.site import Running
 from gateway.parking.finding import PARKING, holding_queues
 from gateway.reload.leftovers import Leftover
-from gateway.running import Running
 
 STRANDED: Final = "stranded"
 _IN_PASSING_MS: Final = 1000  # dead letters wait that long for a small queue that is being read

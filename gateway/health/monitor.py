@@ -19,7 +19,7 @@ from gateway.health.losses import Losses
 from gateway.health.overview import Overview, overview
 from gateway.health.problem import ERROR, Problem
 from gateway.health.unread_queues import UnreadQueues
-from gateway.running import Running
+from gateway.node.site import Running
 
 _LOOK_SECONDS: Final = 1.0
 _LOOKS_PER_ROUND: Final = 5  # for what costs more

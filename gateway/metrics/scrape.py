@@ -12,8 +12,8 @@ from gateway.health.problem import ERROR, WARNING
 from gateway.metrics import columns
 from gateway.metrics.columns import Reader
 from gateway.metrics.sheet import Sheet
+from gateway.node.site import Running
 from gateway.routes.model import Protocol
-from gateway.running import Running
 
 _QUEUES_IN_A_TURN: Final = 1000
 _MOST_CAUSES: Final = 64

@@ -19,9 +19,9 @@ from broker.store.entry import Entry
 from gateway.links.fates import REPLY_MARK
 from gateway.links.replays import direction_of, replay_queue
 from gateway.links.runner import Link
+from gateway.node.site import Running
 from gateway.parking.cases import Cause, Filter, Text, batches, case_of, cause_of
 from gateway.parking.corrections import Change, corrected, without_history
-from gateway.running import Running
 
 DROP_CAUSE: Final = "dropped by an operator"
 _REASONS_NAMED: Final = 20

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Final, Literal
 
 from broker.model.settings import DEFAULT_VHOST
+from gateway.node.site import Running
 from gateway.reload.outline import Outline, Part, Setting
 from gateway.reload.risks import find_queue, warnings_for
-from gateway.running import Running
 
 _KEEPS: Final = "keeps its messages until `crossdock prune`"
 _ON_REMOVAL: Final = {

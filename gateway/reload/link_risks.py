@@ -7,8 +7,8 @@ from adapters.link.specs import DestinationType
 from adapters.stomp.destinations import type_in_name
 from broker.model.settings import Overflow
 from gateway.figures import counted
+from gateway.node.site import Running
 from gateway.reload.outline import Part
-from gateway.running import Running
 
 
 def of_added(site: Running, link: Part, gone_links: list[Part]) -> Iterator[str]:

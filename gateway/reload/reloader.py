@@ -15,6 +15,8 @@ from gateway.figures import counted
 from gateway.links.roster import Roster
 from gateway.listeners import Listeners
 from gateway.listening import CannotListen
+from gateway.node.declare import declare, repinning
+from gateway.node.site import Running
 from gateway.reload.changes import Plan, plan, taken_names
 from gateway.reload.leftovers import Leftovers
 from gateway.reload.outline import Outline, files_named, outline
@@ -22,8 +24,6 @@ from gateway.routes import loader
 from gateway.routes.inputs import Inputs
 from gateway.routes.model import Routes
 from gateway.routes.problems import printable
-from gateway.running import Running
-from gateway.topology import declare, repinning
 
 log = logging.getLogger("crossdock.reload")
 

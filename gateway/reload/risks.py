@@ -7,9 +7,9 @@ from broker.model.names import MQTT_QUEUES
 from broker.model.settings import Overflow
 from broker.queues.queue import Queue
 from gateway.figures import counted, duration
+from gateway.node.site import Running
 from gateway.reload import link_risks
 from gateway.reload.outline import Part
-from gateway.running import Running
 
 
 def warnings_for(

@@ -14,11 +14,11 @@ from broker.broker import Broker
 from broker.store.memory import MemoryStore
 from gateway.auth.doorkeeper import Doorkeeper
 from gateway.links.manager import Links
+from gateway.node.declare import declare
+from gateway.node.site import RouteFile, Running
 from gateway.protocols import make_servers
 from gateway.routes import loader
 from gateway.routes.model import Protocol
-from gateway.running import RouteFile, Running
-from gateway.topology import declare
 from tests.simulation.loop import VirtualLoop
 
 ROUTES = """

@@ -7,7 +7,7 @@ import sys
 from datetime import datetime
 
 from gateway.links.causes import STEADY_SECONDS, Causes
-from gateway.logs import JsonLines, TextLines
+from gateway.node.logs import JsonLines, TextLines
 from tests.links.pairs import link_of
 from tests.remotes.webhook import Webhook
 from tests.support import amqp

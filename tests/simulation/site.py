@@ -12,8 +12,8 @@ from broker.queues.subscription import Terms
 from broker.routing.publish import Outcome
 from broker.store.memory import MemoryStore
 from gateway.links.manager import Links
+from gateway.node.declare import declare
 from gateway.routes.loader import load
-from gateway.topology import declare
 from tests.simulation.loop import Process, check
 
 _NOTES = "simulation"

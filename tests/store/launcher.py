@@ -57,12 +57,12 @@ def _counted_brokers():
 
 def _counted_connections():
     """Only the site's own watch collects garbage, and it looks often."""
-    from gateway import process
+    from gateway.node import tuning
 
     def count(*_):
         print("connections in memory:", sum(type(each).__name__ == "Wire" for each in gc.get_objects()), flush=True)
 
-    process._LOOK_SECONDS, process._COLLECTION_THRESHOLDS = 0.1, (0,)
+    tuning._LOOK_SECONDS, tuning._COLLECTION_THRESHOLDS = 0.1, (0,)
     signal.signal(signal.SIGUSR1, count)
 
 
@@ -72,7 +72,7 @@ def _small_files():
 
 def _another_user():
     """Permissions mean nothing to root."""
-    from gateway import stores
+    from gateway.node import open_store as stores
 
     open_store = stores.SqliteStore
     stores.SqliteStore = lambda folder: (os.geteuid() or os.seteuid(65534), open_store(folder))[1]

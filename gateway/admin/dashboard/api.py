@@ -11,7 +11,7 @@ from gateway.admin.dashboard.history import COARSE_SECONDS, POINTS, History
 from gateway.admin.dashboard.login import login_routes
 from gateway.admin.dashboard.peek import peek_queue, peek_stream
 from gateway.admin.gate import Gate
-from gateway.running import Running
+from gateway.node.site import Running
 
 
 def routes(site: Running, gate: Gate) -> APIRouter:

@@ -8,8 +8,8 @@ from typing import Final
 from msgspec import Struct
 
 from broker.inspect.views import totals
+from gateway.node.site import Running
 from gateway.routes.model import Serve
-from gateway.running import Running
 
 SAMPLE_SECONDS: Final = 5
 COARSE_SECONDS: Final = 120

@@ -10,7 +10,7 @@ from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity, Login
 from gateway.admin.dashboard.sessions import LIFETIME_SECONDS, PROOF_HEADER, Sessions
 from gateway.admin.gate import Gate, NoLogin, check_monitor
-from gateway.running import Running
+from gateway.node.site import Running
 
 _ROUTE: Final = "/dashboard/session"
 _MOST_BYTES: Final = 64 << 10

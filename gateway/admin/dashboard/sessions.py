@@ -14,7 +14,7 @@ from fastapi import Request
 
 from broker.model.errors import Refused
 from broker.model.identity import Identity
-from gateway.running import Running
+from gateway.node.site import Running
 
 PROOF_HEADER: Final = "X-Crossdock-Session"
 LIFETIME_SECONDS: Final = 7 * 86_400

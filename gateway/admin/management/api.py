@@ -24,7 +24,7 @@ from gateway.admin.management import (
     vhosts,
 )
 from gateway.admin.management.calls import ApiError, Call, Entry, Needs, bad_request, from_refusal
-from gateway.running import Running
+from gateway.node.site import Running
 
 _ENTRIES: Final = [
     entry

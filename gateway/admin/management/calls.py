@@ -17,7 +17,7 @@ from broker.model.identity import Identity
 from broker.model.x_arguments import inequivalent
 from broker.routing.vhost import Vhost
 from broker.session.link_session import LinkSession
-from gateway.running import Running
+from gateway.node.site import Running
 
 T = TypeVar("T")
 Json = dict[str, Any]

@@ -40,8 +40,8 @@ from gateway.admin.management.shapes import shown_key
 from gateway.auth.hashes import make_hash, read_hash
 from gateway.auth.outcomes import MAX_PASSWORD_BYTES, is_usable_name
 from gateway.auth.register import StoredRights, StoredUser, StoredVhost
+from gateway.node.site import Running
 from gateway.routes.model import MAX_NAME_BYTES
-from gateway.running import Running
 
 RESERVED: Final = "amq."
 

@@ -9,8 +9,8 @@ from adapters.http.server.errors import json_response, shown
 from broker.inspect import views
 from gateway.admin.management.calls import Call, Json, Table, bad_request
 from gateway.admin.management.node import protocol_name
+from gateway.node.site import Running
 from gateway.routes.model import Serve
-from gateway.running import Running
 
 table: Final = Table()
 _DAYS: Final = {"days": 1, "weeks": 7, "months": 31, "years": 366}

@@ -10,8 +10,8 @@ from adapters.http.server.errors import shown
 from broker.model.settings import CLASSIC, ExchangeType
 from gateway.admin.management import listing, shapes
 from gateway.admin.management.calls import Call, Json, Table, bad_request, not_found
+from gateway.node.site import Running
 from gateway.routes.model import Listener, Protocol
-from gateway.running import Running
 
 # Clients choose by this number what they dare to ask.
 FOLLOWED_VERSION: Final = "4.2.0"

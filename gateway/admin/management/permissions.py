@@ -21,8 +21,8 @@ from gateway.admin.management.changes import Changes, check_may_permit, file_giv
 from gateway.admin.management.forms import PermissionForm, TopicPermissionForm
 from gateway.auth.identities import EVERYTHING
 from gateway.auth.register import StoredRights
+from gateway.node.site import Running
 from gateway.routes.model import Role, User
-from gateway.running import Running
 
 table: Final = Table()
 

@@ -24,8 +24,8 @@ from gateway.auth.doorkeeper import OPEN_DESPITE_USERS
 from gateway.auth.hashes import RABBITMQ_DIGESTS, Scheme, read_hash
 from gateway.auth.register import StoredUser
 from gateway.auth.roster import ADMIN_TAG, MONITOR_TAG
+from gateway.node.site import Running
 from gateway.routes.model import Role
-from gateway.running import Running
 
 log = logging.getLogger("crossdock.management")
 

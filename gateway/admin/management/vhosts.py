@@ -20,7 +20,7 @@ from gateway.admin.management.calls import (
 from gateway.admin.management.changes import Changes
 from gateway.admin.management.forms import VhostForm
 from gateway.auth.register import StoredVhost
-from gateway.running import Running
+from gateway.node.site import Running
 
 log = logging.getLogger("crossdock.management")
 

@@ -24,16 +24,15 @@ from gateway.links.manager import Links
 from gateway.links.renames import Renames
 from gateway.listeners import Listeners, Openings
 from gateway.listening import CannotListen, describe, open_door
-from gateway.process import tune_process
+from gateway.node.declare import declare
+from gateway.node.open_store import acquire, check_for_former_store, note_route_file
+from gateway.node.site import RouteFile, Running
+from gateway.node.tuning import tune_process
 from gateway.protocols import make_servers
 from gateway.reload.reloader import Reloader
-from gateway.renaming import check_for_former_store, note_route_file
 from gateway.routes import loader
 from gateway.routes.inputs import Inputs
 from gateway.routes.model import Protocol, Routes
-from gateway.running import RouteFile, Running
-from gateway.stores import acquire
-from gateway.topology import declare
 
 log = logging.getLogger("crossdock")
 
