@@ -22,13 +22,13 @@ from gateway.auth.outcomes import BadSetting
 from gateway.health.monitor import Health
 from gateway.links.manager import Links
 from gateway.links.renames import Renames
-from gateway.listeners import Listeners, Openings
-from gateway.listening import CannotListen, describe, open_door
+from gateway.listeners.manager import Listeners, Openings
+from gateway.listeners.protocols import make_servers
+from gateway.listeners.sockets import CannotListen, describe, open_door
 from gateway.node.declare import declare
 from gateway.node.open_store import acquire, check_for_former_store, note_route_file
 from gateway.node.site import RouteFile, Running
 from gateway.node.tuning import tune_process
-from gateway.protocols import make_servers
 from gateway.reload.reloader import Reloader
 from gateway.routes import loader
 from gateway.routes.inputs import Inputs

@@ -16,7 +16,7 @@ from broker.store.memory import MemoryStore
 from broker.store.postgres.settings import Database
 from broker.store.sqlite.file import DATABASE_NAME
 from broker.store.sqlite.store import SqliteStore
-from gateway.listening import CannotListen
+from gateway.listeners.sockets import CannotListen
 from gateway.node.standby import Ports, forget_earlier_routes
 from gateway.routes.model import Listener, Routes
 

@@ -11,7 +11,7 @@ from fastapi.responses import JSONResponse
 
 from adapters.http.server.server import HttpServer
 from adapters.transport.tls import TlsDoor
-from gateway.listening import CannotListen, bind, describe
+from gateway.listeners.sockets import CannotListen, bind, describe
 from gateway.routes.model import Listener, Protocol
 
 

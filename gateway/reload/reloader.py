@@ -13,8 +13,8 @@ from gateway.admin.dashboard.sessions import Sessions
 from gateway.auth.outcomes import BadSetting
 from gateway.figures import counted
 from gateway.links.roster import Roster
-from gateway.listeners import Listeners
-from gateway.listening import CannotListen
+from gateway.listeners.manager import Listeners
+from gateway.listeners.sockets import CannotListen
 from gateway.node.declare import declare, repinning
 from gateway.node.site import Running
 from gateway.reload.changes import Plan, plan, taken_names

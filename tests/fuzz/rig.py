@@ -14,9 +14,9 @@ from broker.broker import Broker
 from broker.store.memory import MemoryStore
 from gateway.auth.doorkeeper import Doorkeeper
 from gateway.links.manager import Links
+from gateway.listeners.protocols import make_servers
 from gateway.node.declare import declare
 from gateway.node.site import RouteFile, Running
-from gateway.protocols import make_servers
 from gateway.routes import loader
 from gateway.routes.model import Protocol
 from tests.simulation.loop import VirtualLoop

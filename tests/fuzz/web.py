@@ -12,8 +12,8 @@ from uvicorn.server import ServerState
 from adapters.http.server.connection import HttpConnection
 from adapters.http.server.limits import Traffic
 from adapters.http.server.server import HttpServer
+from gateway.listeners.http_app import make_app
 from gateway.routes.model import Protocol
-from gateway.web import make_app
 from tests.fuzz import rig, talks
 from tests.fuzz.engine import Target
 from tests.fuzz.shapes import as_json, counted, document, encode, number, sized

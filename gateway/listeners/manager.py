@@ -15,11 +15,11 @@ from adapters.transport import tcp
 from adapters.transport.connection import Handler, Wire
 from adapters.transport.connections import Expulsion
 from adapters.transport.tls import TlsDoor
-from gateway.listening import bind, name_field, open_door, reload_certificate
+from gateway.listeners.http_app import make_app
+from gateway.listeners.sockets import bind, name_field, open_door, reload_certificate
 from gateway.node.run_file import Whereabouts, first_certificate
 from gateway.node.site import Running
 from gateway.routes.model import Listener, Protocol, Routes
-from gateway.web import make_app
 
 _FAREWELL: Final = "a reload has changed or removed this listener"
 

@@ -1,11 +1,17 @@
-"""The `amqp` listener serves two protocols, which the first bytes of a connection tell apart."""
+"""The server of each protocol that runs over a plain connection or a WebSocket."""
 
 from typing import Final
 
 from adapters.amqp.server.server import AmqpServer
+from adapters.mqtt.server.server import MqttServer
+from adapters.nats.server.server import NatsServer
+from adapters.rabbit_stream.server import StreamServer
+from adapters.stomp.server.server import StompServer
 from adapters.transport.connection import Handler, Wire
 from adapters.transport.connections import Expulsion
+from adapters.transport.tcp import Server
 from broker.broker import Broker
+from gateway.routes.model import Protocol
 
 _HEADERS_OF_1_0: Final = (b"AMQP\0\1\0\0", b"AMQP\3\1\0\0")
 _HEADER_BYTES: Final = 8
@@ -49,3 +55,14 @@ class _Undecided:
     def beat(self) -> None: ...
     def expelled(self, reason: Expulsion) -> None: ...
     def closed(self) -> None: ...
+
+
+def make_servers(broker: Broker) -> dict[Protocol, Server]:
+    """All of them, listened for or not: each decodes the messages and keeps the sessions that its clients left."""
+    return {
+        Protocol.AMQP: AmqpVersions(broker),
+        Protocol.MQTT: MqttServer(broker),
+        Protocol.STOMP: StompServer(broker),
+        Protocol.NATS: NatsServer(broker),
+        Protocol.STREAM: StreamServer(broker),
+    }

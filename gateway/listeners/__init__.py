@@ -1,0 +1,1 @@
+"""The ports that a site listens on, and what each serves."""
