@@ -1,5 +1,5 @@
 """`python -m gateway` is the `crossdock` command."""
 
-from gateway.cli import main
+from gateway.cli.main import main
 
 main()

@@ -14,8 +14,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from gateway.demo.stage import LOOPBACK, Stage
-from gateway.demo.story import Counts, count
+from gateway.cli.demo.stage import LOOPBACK, Stage
+from gateway.cli.demo.story import Counts, count
 from tests.support.wait import wait_until
 
 PROJECT = Path(__file__).parents[2]

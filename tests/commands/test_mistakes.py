@@ -8,9 +8,9 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from gateway.cli import make_app
-from gateway.commands.client import TlsFiles, find_site
-from gateway.commands.errors import CommandError
+from gateway.cli.client.http import TlsFiles, find_site
+from gateway.cli.errors import CommandError
+from gateway.cli.main import make_app
 from gateway.routes import loader
 from tests.support.build import PROJECT
 

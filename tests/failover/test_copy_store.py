@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from broker.store import StoreError
 from broker.store.sqlite.store import SqliteStore
 from gateway import copying
-from gateway.commands.copy_store import copy_store
+from gateway.cli.copy_store import copy_store
 from tests.store.clients import Client, drain, send
 from tests.support.postgres import PASSWORD, new_name
 

@@ -28,7 +28,7 @@ from adapters.stomp import destinations
 from broker.model import properties, stream_settings, topics
 from broker.model.message import Message
 from gateway.auth import hashes, scopes
-from gateway.importing import regexes
+from gateway.cli.importing.rabbitmq import regexes
 from tests.fuzz import files, talks, talks10
 from tests.fuzz.engine import Target
 from tests.fuzz.shapes import as_json, document, number

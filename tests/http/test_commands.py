@@ -14,7 +14,7 @@ import psutil
 import pytest
 from typer.testing import CliRunner
 
-from gateway.cli import make_app
+from gateway.cli.main import make_app
 from tests.http.clients import (
     NDJSON,
     bodies,

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import typer
 from typer.testing import CliRunner
 
-from gateway.commands.check import check
-from gateway.commands.explain import explain
-from gateway.commands.import_ import import_
-from gateway.commands.schema import schema
+from gateway.cli.check import check
+from gateway.cli.explain.command import explain
+from gateway.cli.importing.command import import_
+from gateway.cli.schema import schema
 
 
 class Ran(NamedTuple):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from gateway.importing.regexes import to_globs, to_key_patterns
+from gateway.cli.importing.rabbitmq.regexes import to_globs, to_key_patterns
 from tests.offline.commands import crossdock
 
 SAMPLES = Path(__file__).with_name("samples")

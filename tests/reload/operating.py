@@ -2,7 +2,7 @@
 
 from typer.testing import CliRunner
 
-from gateway.cli import make_app
+from gateway.cli.main import make_app
 
 
 def edit(site, old, new):

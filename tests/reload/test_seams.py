@@ -8,7 +8,7 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-from gateway.cli import make_app
+from gateway.cli.main import make_app
 from gateway.routes import loader
 from tests.reload.operating import command, edit, leftovers, reload
 from tests.support import amqp

@@ -6,7 +6,7 @@ import re
 import pytest
 import typer
 
-from gateway.commands.check import check
+from gateway.cli.check import check
 from tests.secrets.markers import leaks_in
 from tests.secrets.routes import ENV, FILES, route_file
 

@@ -91,8 +91,8 @@ def _counted_disk():
 
 
 if __name__ == "__main__":
-    from gateway import cli
+    from gateway.cli import main
 
     if os.environ["TRICK"]:
         globals()["_" + os.environ["TRICK"].replace(" ", "_")]()
-    cli.main()
+    main.main()

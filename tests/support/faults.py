@@ -117,12 +117,12 @@ def _main():
     true_time = time.time
     time.time = lambda: true_time() + float(_setting("clock") or 0)
 
-    from gateway import cli
+    from gateway.cli import main
     from gateway.node import open_store as stores
 
     open_store = stores.SqliteStore
     stores.SqliteStore = lambda *args, **options: _FaultyStore(open_store(*args, **options))
-    cli.main()
+    main.main()
 
 
 if __name__ == "__main__":

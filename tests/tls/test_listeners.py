@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 
 from adapters.transport import tls as tls_module
 from adapters.transport.certificates import ListenerTls, NameField
-from gateway.cli import make_app
+from gateway.cli.main import make_app
 from tests.logins import clients
 from tests.logins.clients import (
     PROTOCOLS,

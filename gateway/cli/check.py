@@ -1,0 +1,102 @@
+"""`crossdock check`."""
+
+import io
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gateway.cli.options import AsJson, SiteFiles
+from gateway.figures import counted
+from gateway.routes.problems import Place, Problem, printable
+
+if TYPE_CHECKING:
+    from gateway.routes.loader import Report
+
+
+def check(
+    files: SiteFiles = None,
+    no_secrets: Annotated[
+        bool, typer.Option("--no-secrets", help="List unset variables and missing secret files, and check the rest.")
+    ] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Check route files without opening a store or a socket."""
+    from gateway.routes import loader
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as on stderr: a name may be beyond the locale
+    reports = [(file, loader.check(file, needs_secrets=not no_secrets)) for file in files or [Path("routes.yaml")]]
+    if len(reports) > 1 and any(report.routes is None or report.routes.remotes for _, report in reports):
+        reports = _with_faults_between(reports)
+    all_pass = all(_passes(report, strict) for _, report in reports)
+    if as_json:
+        described = [_describe(file, report, strict) for file, report in reports]
+        print(json.dumps({"ok": all_pass, "files": described}, indent=2))
+    else:
+        for file, report in reports:
+            _print(file, report, strict)
+    if not all_pass:
+        raise typer.Exit(1)
+
+
+def _with_faults_between(reports: "list[tuple[Path, Report]]") -> "list[tuple[Path, Report]]":
+    """Only for files that can be read as the sites of one network."""
+    import asyncio
+
+    from gateway.cli.explain.cycles import cycles_between
+    from gateway.cli.explain.files import SiteFile, read_files
+    from gateway.cli.explain.network import network_of
+    from gateway.cli.explain.steps import CannotExplain
+    from gateway.cli.explain.typos import typos_between
+
+    async def find(sites: list[SiteFile]) -> list[tuple[SiteFile, Problem]]:
+        async with network_of([site.routes for site in sites], {}) as network:
+            return [*cycles_between(network, sites), *typos_between(network, sites)]
+
+    try:
+        sites = read_files([file for file, report in reports if not report.errors])
+    except CannotExplain:
+        return reports
+    found = asyncio.run(find(sites)) if any(site.shovels for site in sites) else []
+    return [
+        (file, replace(report, warnings=(*report.warnings, *(fault for site, fault in found if site.path == file))))
+        for file, report in reports
+    ]
+
+
+def _passes(report: "Report", strict: bool) -> bool:
+    return not report.errors and not (strict and report.warnings)
+
+
+def _print(file: Path, report: "Report", strict: bool) -> None:
+    for problem in sorted(report.errors + report.warnings):
+        print(problem, file=sys.stderr)
+    for secret in report.missing:
+        print(secret)
+    parts = (("error", report.errors), ("warning", report.warnings), ("missing secret", report.missing))
+    counts = "".join(f", {counted(len(found), noun)}" for noun, found in parts if found)
+    if _passes(report, strict):
+        print(f"{printable(str(file))}: ok{counts}", flush=True)
+    else:
+        print(f"{printable(str(file))}: failed{counts}", file=sys.stderr)
+
+
+def _describe(file: Path, report: "Report", strict: bool) -> dict[str, object]:
+    def located(place: Place) -> dict[str, object]:
+        return {"file": place.file, "line": place.line, "column": place.column}
+
+    def listed(problems: tuple[Problem, ...]) -> list[dict[str, object]]:
+        return [located(problem.place) | {"message": problem.cause} for problem in problems]
+
+    return {
+        "file": str(file),
+        "ok": _passes(report, strict),
+        "errors": listed(report.errors),
+        "warnings": listed(report.warnings),
+        "missing": [located(secret.place) | {"kind": secret.kind, "name": secret.name} for secret in report.missing],
+    }

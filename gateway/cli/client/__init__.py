@@ -1,0 +1,1 @@
+"""How a command finds a running site, and talks to it."""

@@ -1,0 +1,89 @@
+"""What a route file tells a command about its site: where it listens, and who may log in."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from gateway.auth.identities import is_limited
+from gateway.cli.errors import CommandError
+from gateway.node.run_file import Entrance, entrance, look_up
+from gateway.routes.includes import Files
+from gateway.routes.model import Listener, Role, Routes, Serve, User
+from gateway.routes.problems import Findings, Place
+from gateway.routes.resolve import resolve
+from gateway.routes.schema import RouteFile
+from gateway.routes.text import Unreadable, read_text
+from gateway.routes.tree import MAX_FILE_BYTES, Table, parse_tree
+from gateway.routes.variables import Variables
+
+
+class Found(NamedTuple):
+    entrance: Entrance
+    passwords: dict[str, str]
+    default_user: str
+
+
+def find_in_routes(file: Path, for_admin: bool) -> Found:
+    """Secrets may be missing. An operator's command also gets past errors, since it may be wanted for just those."""
+    findings, purpose = Findings(), Serve.ADMIN if for_admin else Serve.CLIENTS
+    files = Files(file, os.environ, findings)
+    routes = _resolve(files.tree, findings, files.is_complete)
+    way_in = look_up(file) if for_admin else None
+    if routes is not None and not findings.errors:
+        way_in, users = way_in or entrance(routes.listeners, purpose), routes.users
+        if way_in is None:
+            unset = "".join(f"; {secret.cause}" for secret in findings.missing)
+            hint = unset or "; commands need one, such as `http: 15672` under `listen`"
+            raise CommandError(f"{file} has no `http` listener that serves `{purpose.value}`{hint}")
+    else:
+        # A broken file could lead to a default port, where another site may listen.
+        if for_admin and way_in is None:
+            way_in = entrance(_written_listeners(file, files.tree), purpose)
+        if way_in is None:
+            raise CommandError(f"cannot find the site from its route file: {min(findings.errors)}; give --url")
+        users = routes.users if routes is not None else _written_users(file)
+    passwords = {name: user.password for name, user in users.items() if user.password}
+    return Found(way_in, passwords, _first_admin(users) if for_admin else "")
+
+
+def _first_admin(users: Mapping[str, User]) -> str:
+    """One of the whole site goes before a limited one."""
+    admins = sorted((user for user in users.values() if user.role is Role.ADMIN), key=is_limited)
+    if os.environ.get("CROSSDOCK_PASSWORD"):
+        return admins[0].name if admins else ""
+    return next((user.name for user in admins if user.password), "")
+
+
+def _resolve(tree: Table | None, findings: Findings, is_complete: bool = False) -> Routes | None:
+    return None if tree is None else resolve(RouteFile.read(tree, findings), findings, is_complete=is_complete)
+
+
+def _written_listeners(file: Path, tree: Table | None) -> tuple[Listener, ...]:
+    """Those of the `listen` section, if that is sound by itself.
+
+    A command that runs as another user or in another container cannot see the site's note of its address.
+    """
+    findings = Findings()
+    if tree is None:
+        tree = _section_alone(file, "listen", findings)
+    if tree is None or "listen" not in tree.entries:
+        return ()
+    routes = _resolve(Table(Place(str(file)), {"listen": tree.entries["listen"]}), findings)
+    return () if routes is None or findings.errors else routes.listeners
+
+
+def _written_users(file: Path) -> Mapping[str, User]:
+    routes = _resolve(_section_alone(file, "users", Findings()), Findings())
+    return {} if routes is None else routes.users
+
+
+def _section_alone(file: Path, name: str, findings: Findings) -> Table | None:
+    """One section of a file that is not YAML as a whole: from its key to the next line that starts with a word."""
+    with suppress(Unreadable):
+        text = re.sub(r"\r\n?", "\n", read_text(file, MAX_FILE_BYTES))
+        if section := re.search(rf"(?ms)^{name}:.*?(?=^[^\s#]|\Z)", text):
+            return parse_tree(section[0], str(file), Variables(os.environ, findings), findings)
+    return None

@@ -1,0 +1,115 @@
+"""Route files read without their secrets. Only a value that decides where messages go has to be known."""
+
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Final
+
+from gateway.cli.explain.steps import CannotExplain
+from gateway.routes.includes import Files
+from gateway.routes.model import Routes
+from gateway.routes.problems import Findings, Place, quote
+from gateway.routes.resolve import resolve
+from gateway.routes.schema import RouteFile
+from gateway.routes.tree import Items, Node, Scalar, Table
+from gateway.routes.variables import Origin, Piece
+
+UNKNOWN_WORD: Final = "unknown"
+
+_SECTIONS_WITHOUT_ROUTES: Final = ("store", "listen", "auth", "limits")
+_KEYS_WITHOUT_ROUTES: Final = re.compile(
+    r"password.*|rate|stamp|tls|heartbeat|timeout|version|client_id|retry|window|buffer|ttl|ack_timeout|overflow"
+    r"|max_(?!hops).*"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class SiteFile:
+    path: Path
+    routes: Routes
+    shovels: Mapping[str, Place]
+
+
+def read_files(paths: Sequence[Path], named_remotes: Collection[str] = ()) -> list[SiteFile]:
+    """A remote whose whole URL is unknown is taken for a site if it is named like one, or is in `named_remotes`."""
+    read = []
+    for path in paths:
+        findings = Findings()
+        read.append((path, Files(path, os.environ, findings), findings))
+    names = (files.tree.entries["site"][1] for _, files, _ in read if files.tree and "site" in files.tree.entries)
+    sites = {name.text for name in names if isinstance(name, Scalar)} | set(named_remotes)
+    found: dict[str, SiteFile] = {}
+    errors: list[str] = []
+    for path, files, findings in read:
+        if files.tree is not None:
+            filler = _Filler(sites, findings)
+            tree = filler.table(files.tree, ())
+            routes = resolve(RouteFile.read(tree, findings), findings, is_complete=files.is_complete)
+            file = SiteFile(path, routes, filler.shovels)
+            if (first := found.setdefault(routes.site, file)) is not file and not findings.errors:
+                findings.error(Place(str(path)), f"{first.path} is the site {quote(routes.site)} too; give each a name")
+        errors += map(str, sorted(findings.errors))
+    if errors:
+        raise CannotExplain("\n".join(errors))
+    return list(found.values())
+
+
+class _Filler:
+    """An unknown value would be read as if it were absent, and a binding without its key takes everything."""
+
+    def __init__(self, sites: Collection[str], findings: Findings) -> None:
+        self.shovels: dict[str, Place] = {}
+        self._sites = sites
+        self._findings = findings
+
+    def table(self, table: Table, path: tuple[str, ...]) -> Table:
+        if path[:1] == ("vhosts",) and len(path) == 2:
+            path = ()
+        if path == ("shovels",):
+            self.shovels |= {text: key.place for text, (key, _) in table.entries.items()}
+        entries = {text: (key, self._node(value, (*path, text))) for text, (key, value) in table.entries.items()}
+        return Table(table.place, entries)
+
+    def _node(self, node: Node, path: tuple[str, ...]) -> Node:
+        if isinstance(node, Table):
+            return self.table(node, path)
+        if isinstance(node, Items):
+            return Items(node.place, [self._node(item, path) for item in node.items])
+        section, key = path[0], path[2] if len(path) > 2 else ""
+        if node.is_known or section in _SECTIONS_WITHOUT_ROUTES or _KEYS_WITHOUT_ROUTES.fullmatch(key):
+            return node
+        if section == "remotes" and key in ("", "url") and (url := self._url(node, path[1:2])):
+            return url
+        if key == "headers" or (section, key) == ("remotes", "user"):
+            return _filled(node, UNKNOWN_WORD)
+        if path[2:] == ("to", "path"):
+            return _filled(node, "/")
+        for secret in self._findings.missing:
+            if secret.place == node.place:
+                self._findings.error(node.place, f"{secret.cause}, and this value decides where messages go")
+        return node
+
+    def _url(self, node: Scalar, name: tuple[str, ...]) -> Scalar | None:
+        if "://" not in node.text:
+            return (
+                _filled(node, f"crossdock://{UNKNOWN_WORD}@{UNKNOWN_WORD}")
+                if name[:1] and name[0] in self._sites
+                else None
+            )
+        pieces: list[Piece] = []
+        for index, piece in enumerate(node.pieces):
+            if piece.origin is Origin.UNKNOWN:
+                before = "".join(each.text for each in pieces).partition("://")[2]
+                is_login = any("@" in later.text for later in node.pieces[index:])
+                if not is_login and "/" in before.rpartition("@")[2] and not node.text.lower().startswith("http"):
+                    return None  # the vhost
+                piece = Piece("1" if before.endswith(":") else UNKNOWN_WORD, Origin.FILLED)
+            pieces.append(piece)
+        return replace(node, pieces=tuple(pieces))
+
+
+def _filled(node: Scalar, text: str) -> Scalar:
+    stand_in = Piece(text, Origin.FILLED)
+    return replace(node, pieces=tuple(stand_in if piece.origin is Origin.UNKNOWN else piece for piece in node.pieces))

@@ -1,0 +1,204 @@
+"""The links between the sites. Their ends are the real ones, joined directly instead of by a connection."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import Final, TypeVar
+
+from adapters.link.contract import Inlet, Mishap, Parcel, Place, Supply, WayDown
+from adapters.link.control import Greeting, Note, Wants
+from adapters.link.local.federated import destination_here, source_here
+from adapters.link.local.queue import LocalDestination, LocalSource, buffer_name
+from adapters.link.local.stream import StreamSource
+from adapters.link.specs import DestinationSpec, Remote, SourceSpec
+from broker.federation.interest import Way
+from broker.model.errors import Refused
+from broker.model.selectors import EVERYTHING
+from broker.session.link_session import LinkSession
+from gateway.cli.explain.files import UNKNOWN_WORD
+from gateway.cli.explain.sites import Site, match_remotes
+from gateway.links.ends import destination_spec, source_spec
+from gateway.links.federation import flows
+from gateway.links.rewrite import Rewriter
+from gateway.routes import model
+from gateway.routes.model import Routes, Shovel
+
+_Spec = TypeVar("_Spec", SourceSpec, DestinationSpec)
+
+WITHOUT_ROUTING: Final = ("http", "stomp")
+_QUIET_TURNS: Final = 3  # a want takes one turn of the loop through each site
+
+
+class Flow:
+    """A shovel, or one direction of a federation. It listens to both of its ends."""
+
+    rewriter: Rewriter
+
+    def __init__(self, shovel: Shovel, owner: Site, start: Site, goal: Site) -> None:
+        self.shovel = shovel
+        self.owner = owner
+        self.start = start
+        self.goal = goal
+        self.buffer = buffer_name(owner.name, shovel.name)
+        self.refusal = ""  # why its source cannot be read
+        self.obstacle = ""  # why its destination takes nothing
+        self.doubts: list[str] = []
+        self.notes_passed = 0
+        self.dedup = owner.broker.change_dedup(None, f"link {shovel.name} {start.name}", shovel.dedup)
+        self._source: LocalSource | StreamSource | None = None
+        self._destination: LocalDestination | None = None
+        self._mishap: Mishap | None = None
+
+    async def open(self) -> None:
+        source, to = self.shovel.source, self.shovel.destination
+        try:
+            supply = await self._open_source()
+        except (Refused, WayDown) as error:
+            self.refusal = str(error)
+            return
+        inlet = Inlet(_place_elsewhere(to.remote, None)) if to.remote else Inlet(supply.place)
+        try:
+            if self.goal.kind not in WITHOUT_ROUTING:
+                inlet = await self._open_destination()
+        except (Refused, WayDown) as error:
+            self.obstacle = str(error)
+        if source.remote and self.start.routes is None:
+            supply = Supply(_place_elsewhere(source.remote, source.exchange))
+        if to.remote and self.goal.routes is None:
+            inlet = Inlet(_place_elsewhere(to.remote, to.exchange))
+        self.rewriter = Rewriter(self.owner.name, self.shovel, supply, inlet, self.owner.broker.store_id)
+
+    def send(self, parcel: Parcel) -> Mishap | None:
+        """Sets `obstacle` if the destination fails."""
+        assert self._destination is not None
+        self._mishap = None
+        self._destination.send([parcel])
+        return self._mishap
+
+    async def _open_source(self) -> Supply:
+        session = self._session(self.start, self.shovel.source)
+        spec = _fit(source_spec(self.shovel), self.start)
+        self._source = source_here(self.start.broker, session, spec, self.owner.name)
+        supply = await self._source.open(self)
+        self._source.tell(Greeting(self.goal.name))
+        return supply
+
+    async def _open_destination(self) -> Inlet:
+        to = self.shovel.destination
+        session, spec = self._session(self.goal, to), _fit(destination_spec(self.shovel), self.goal)
+        if self.goal.routes is None:
+            if spec.federating and spec.exchange and self.goal.kind == "amqp":  # whose bindings cannot be seen
+                self.told(Wants({EVERYTHING: (Way((self.goal.name,)),)}, True))
+            spec = replace(spec, federating=None, waits_for_route=False)
+        session.check_writable(spec.queue or spec.stream, spec.exchange)
+        self._destination = destination_here(self.goal.broker, session, spec, self.owner.name)
+        inlet = await self._destination.open(self, "", [])
+        self._destination.tell(Greeting(self.start.name))
+        return inlet
+
+    def _session(self, site: Site, end: model.Source | model.Destination) -> LinkSession:
+        if end.remote is None:
+            session = site.broker.connect_site(end.vhost)
+        else:
+            session, knows_rights = site.admit(self.owner.name, end.remote)
+            if not knows_rights:
+                self.doubts.append(f"the files do not tell the rights of this link's login at {site.name}")
+        if end.exchange:
+            site.assume_exchange(end.vhost, end.exchange)
+        return session
+
+    # From the ends
+
+    def told(self, note: Note) -> None:
+        if isinstance(note, Wants) and self._source is not None:
+            self.notes_passed += 1
+            self._source.tell(note)
+
+    def answered(self, taken: list[int], mishaps: Sequence[Mishap] = ()) -> None:
+        self._mishap = next(iter(mishaps), None)
+
+    def failed(self, error: WayDown) -> None:
+        self.obstacle = str(error)
+
+    def arrived(self, parcels: list[Parcel]) -> None:
+        """None do, since the source is never allowed any: the walk carries the message, to know where it is from."""
+
+    def forgotten(self, serials: list[int]) -> None:
+        """Nothing is settled."""
+
+    def warned(self, text: str) -> None:
+        """A local destination has no warnings."""
+
+    def progressed(self) -> None:
+        """Nothing is timed."""
+
+
+def _place_elsewhere(remote: Remote, exchange: str | None) -> Place:
+    return Place(remote.name, remote.urls[0].vhost, exchange)
+
+
+def _fit(spec: _Spec, site: Site) -> _Spec:
+    """A stream of another broker is stood in for by a queue, or for NATS by its subjects."""
+    if site.routes is not None or spec.stream is None:
+        return spec
+    return replace(spec, stream=None, queue=None if spec.exchange else spec.stream)
+
+
+class Network:
+    def __init__(self) -> None:
+        self.sites: dict[str, Site] = {}  # those with a file
+        self.others: dict[tuple[str, str], Site] = {}  # by kind and address
+        self.flows: list[Flow] = []
+        self.notes: list[str] = []
+        self.copiers: dict[tuple[Site, str, str], list[Flow]] = defaultdict(list)  # by vhost and exchange
+        self.readers: dict[tuple[Site, str, str], list[Flow]] = defaultdict(list)  # by vhost and queue or stream
+        self._matches: dict[tuple[str, str], str] = {}
+
+    async def build(self, files: Sequence[Routes], remotes: Mapping[str, str]) -> None:
+        self._matches = match_remotes(files, remotes, self.notes)
+        for routes in files:
+            self.sites[routes.site] = await Site.open(routes.site, routes)
+        for routes in files:
+            directions = (flow for federation in routes.federation.values() for flow in flows(federation))
+            for shovel in (*routes.shovels.values(), *directions):
+                if not (shovel.federating and shovel.federating.only_replies) and not shovel.source.destination:
+                    await self._add(self.sites[routes.site], shovel)
+        passed = -1
+        while passed != (passed := sum(flow.notes_passed for flow in self.flows)):
+            for _ in range(_QUIET_TURNS):
+                await asyncio.sleep(0)
+
+    async def _add(self, owner: Site, shovel: Shovel) -> None:
+        source = shovel.source
+        start, goal = await self._site_of(owner, source.remote), await self._site_of(owner, shovel.destination.remote)
+        self.flows.append(flow := Flow(shovel, owner, start, goal))
+        if source.exchange is not None:
+            self.copiers[start, source.vhost, source.exchange].append(flow)
+        else:
+            self.readers[start, source.vhost, source.queue or source.stream or ""].append(flow)
+        await flow.open()
+
+    async def _site_of(self, owner: Site, remote: Remote | None) -> Site:
+        if remote is None:
+            return owner
+        if match := self._matches.get((owner.name, remote.name)):
+            return self.sites[match]
+        url = remote.urls[0]
+        is_shared = remote.kind not in WITHOUT_ROUTING and UNKNOWN_WORD not in url.host
+        identity = remote.kind, url.address if is_shared else f"{owner.name} {remote.name}"
+        if identity not in self.others:
+            self.others[identity] = await Site.open(remote.name, None, remote.kind)
+        return self.others[identity]
+
+
+@asynccontextmanager
+async def network_of(files: Sequence[Routes], remotes: Mapping[str, str]) -> AsyncIterator[Network]:
+    network = Network()
+    try:
+        await network.build(files, remotes)
+        yield network
+    finally:
+        for site in (*network.sites.values(), *network.others.values()):
+            await site.broker.close()

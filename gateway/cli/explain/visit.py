@@ -1,0 +1,214 @@
+"""A message's way through one vhost.
+
+The router's targets give the branches. The message is then really published, and what each queue got decides which of
+them hold.
+"""
+
+from collections.abc import Callable, Iterator
+from itertools import count, takewhile
+from typing import Final, NamedTuple
+
+from msgspec.structs import replace
+
+from adapters.link.contract import Parcel
+from broker.federation.outbound import has_passed
+from broker.model.message import Message, Tour
+from broker.model.settings import QUORUM, TOPIC_EXCHANGE, Binding, ExchangeType
+from broker.queues.queue import Queue
+from broker.routing.exchange import Exchange, Tap
+from gateway.cli.explain.misses import Candidate, matches, nearest, show_headers
+from gateway.cli.explain.network import Flow, Network
+from gateway.cli.explain.sites import Site
+from gateway.cli.explain.steps import Kind, Result, Step, text_of
+from gateway.routes.problems import did_you_mean
+
+_serials: Final = count(1 << 40)  # beyond those that the sites give out
+
+
+class Crossing(NamedTuple):
+    step: Step
+    flow: Flow
+    parcel: Parcel
+
+
+class Visit:
+    """One publication in one vhost: `draw` before it, and `conclude` after it."""
+
+    def __init__(self, network: Network, site: Site, vhost: str, message: Message) -> None:
+        self._network = network
+        self._site = site
+        self._vhost = site.vhost(vhost)
+        self._message = message
+        self._serial = next(_serials)
+        self._filled: dict[str, tuple[Step, int, Flow | None]] = {}  # by queue, with its length before
+        self._unwanted: list[tuple[Step, Flow]] = []
+        self._is_retained = False
+
+    def draw(self, exchange: str | None, queue: str | None, parent: Step | None) -> Step:
+        adopt: Callable[[Step], Step] = parent.add if parent else lambda step: step
+        if exchange is None:
+            return adopt(self._queue_step(queue or "", ""))
+        root = adopt(self._step(Kind.EXCHANGE, exchange))
+        if (start := self._vhost.exchanges.get(exchange)) is None:
+            return root
+        self._is_retained = self._message.retain and exchange == TOPIC_EXCHANGE
+        steps = {start: root}
+        waiting = [start]
+        for current in waiting:  # grows as it goes
+            waiting += self._branch(current, steps)
+        return root
+
+    def conclude(self) -> list[Crossing]:
+        crossings = [self._crossing(step, flow) for step, flow in self._unwanted]
+        for name, (step, before, flow) in self._filled.items():
+            if self._length(name) == before:
+                step.end(Result.REPEAT, "it has come here by another way")
+            elif flow:
+                crossings.append(self._crossing(step, flow))
+            else:
+                crossings += self._leave(step)
+        return crossings
+
+    def _branch(self, exchange: Exchange, steps: dict[Exchange, Step]) -> Iterator[Exchange]:
+        step, message = steps[exchange], self._message
+        flows = self._network.copiers.get((self._site, self._vhost.name, exchange.name), [])
+        by_buffer = {flow.buffer: flow for flow in flows}
+        bindings = {edge.target: edge.binding for edge in exchange.match(message)}
+        targets = list(dict.fromkeys(self._vhost.router.targets(exchange, message)))
+        if exchange.mesh:
+            targets += self._vhost.federation.buffers_for([exchange.mesh], message, self._is_retained)
+        for target in targets:
+            assert not isinstance(target, Tap)
+            via = _show(bindings[target], exchange) if target in bindings else "alternate" if exchange.name else ""
+            if isinstance(target, Exchange):
+                if target not in steps:
+                    steps[target] = step.add(self._step(Kind.EXCHANGE, target.name, via))
+                    yield target
+            elif (flow := by_buffer.get(target.name)) and _is_known_echo(step, flow):
+                continue
+            elif flow:
+                self._filled[target.name] = step.add(self._link_step(flow)), self._length(target.name), flow
+            elif target.name not in self._filled:
+                step.add(self._queue_step(target.name, via))
+        for flow in flows:
+            if flow.buffer not in self._filled and not _is_known_echo(step, flow):
+                self._pass_by(step, flow)
+        if step.is_elsewhere and (exchange.name or not targets):
+            step.result, step.reason = Result.ARRIVES, "no file tells what else is bound there"
+        elif (self._vhost.name, exchange.name) in self._site.assumed:
+            step.condition = f"a client declares the exchange {exchange.name} at {step.site}"
+        elif not targets:
+            step.result, step.reason = Result.UNROUTED, self._why_not(exchange, flows)
+            if exchange.name and (miss := nearest(self._candidates(exchange, flows), message)):
+                step.notes.append(f"nearest: {miss}")
+
+    def _pass_by(self, parent: Step, flow: Flow) -> None:
+        """A link that did not get it, but could have."""
+        message, patterns = self._message, flow.shovel.source.patterns
+        if patterns and not any(matches(pattern.binding_key, message.key) for pattern in patterns):
+            return
+        step, feed = self._link_step(flow), self._vhost.federation.feeds.get(flow.buffer)
+        if flow.refusal or (feed and flow.obstacle):
+            parent.add(step).end(Result.REFUSED, flow.refusal or flow.obstacle)
+        elif feed is None or has_passed(message, flow.goal.name):
+            return
+        elif not feed.carries([message.key]):
+            parent.add(step).end(Result.REFUSED, "the key is not within the `subscribe` patterns of its user")
+        elif not feed.may_take(message):
+            parent.add(step).end(Result.STOPS, f"`max_hops` is {feed.record.terms.max_hops}")
+        else:
+            who = "a client" if flow.goal.routes else "something"
+            step.condition = f"{who} at {flow.goal.name}, or beyond, subscribes or binds to it"
+            self._unwanted.append((parent.add(step), flow))
+
+    def _leave(self, step: Step) -> Iterator[Crossing]:
+        flows = self._network.readers.get((self._site, self._vhost.name, step.name), [])
+        movers = [flow for flow in flows if not (flow.refusal or flow.shovel.paused or flow.shovel.federating)]
+        if movers and step.kind is Kind.QUEUE:
+            step.result = Result.PASSES
+        for flow in flows:
+            link = step.add(self._link_step(flow))
+            if flow.refusal:
+                link.end(Result.REFUSED, flow.refusal)
+                continue
+            if not flow.shovel.federating:
+                if len(movers) > 1 and step.kind is Kind.QUEUE:
+                    link.condition = f"{link.name} is first to take it from {step.name}"
+            elif any(each.kind is Kind.QUEUE and each.site == flow.goal.name for each in step.way()[-3:-2]):
+                step.children.pop()
+                continue
+            else:
+                link.condition = f"a consumer at {flow.goal.name} has room, and none at {step.site} has"
+            yield self._crossing(link, flow)
+
+    def _crossing(self, step: Step, flow: Flow) -> Crossing:
+        message, tour = self._message, self._message.tour
+        if flow.shovel.federating and flow.shovel.source.exchange and (tour is None or not tour.store):
+            message = replace(message, tour=Tour(self._site.broker.store_id, self._serial, tour.hops if tour else 0))
+        if self._site.routes is None and not step.condition and any(each.is_link for each in step.way()[:-1]):
+            step.condition = f"{self._site.name} passes it on"
+        return Crossing(step, flow, Parcel(self._serial, message))
+
+    def _step(self, kind: Kind, name: str, via: str = "") -> Step:
+        site = self._site
+        return Step(kind, name, site.name, self._vhost.name, self._message.key, via, is_elsewhere=site.routes is None)
+
+    def _queue_step(self, name: str, via: str) -> Step:
+        step = self._step(Kind.STREAM if name in self._vhost.streams else Kind.QUEUE, name, via)
+        step.result = Result.ARRIVES
+        self._filled[name] = step, self._length(name), None
+        queue = self._vhost.queues.get(name)
+        if queue is not None and queue.settings.kind == QUORUM:
+            step.notes.append("it is a quorum queue, so it stores transient messages too")
+        if isinstance(queue, Queue) and (exchange := queue.settings.dead_letter_exchange) is not None:
+            key = text_of(queue.settings.dead_letter_key or self._message.key)
+            where = f"the exchange {exchange} with the key {key}" if exchange else f"the queue {key}"
+            step.notes.append(f"if it expires or is rejected, it goes to {where}")
+        return step
+
+    def _link_step(self, flow: Flow) -> Step:
+        shovel, key = flow.shovel, self._message.key
+        fitting = (pattern for pattern in shovel.source.patterns if matches(pattern.binding_key, key))
+        via = next((f"{pattern.spelling.value} {pattern.text}" for pattern in fitting), "")
+        kind = Kind.FEDERATION if shovel.federating else Kind.SHOVEL
+        return Step(kind, shovel.name, flow.owner.name, shovel.vhost, key, via, notes=list(flow.doubts))
+
+    def _length(self, name: str) -> int:
+        stream = self._vhost.streams.get(name)
+        return stream.last if stream else self._vhost.queues[name].backlog.count
+
+    def _why_not(self, exchange: Exchange, flows: list[Flow]) -> str:
+        if not exchange.name:
+            name = text_of(self._message.key)
+            queues = (queue for queue in self._vhost.queues if not queue.startswith("crossdock."))
+            return f"no file declares a queue of that name{did_you_mean(name, queues)}"
+        return "no binding in the files matches" if exchange.bindings or flows else "the files bind nothing to it"
+
+    def _candidates(self, exchange: Exchange, flows: list[Flow]) -> Iterator[Candidate]:
+        kind, buffers = exchange.settings.type, {flow.buffer for flow in flows}
+        for binding in (edge.binding for edge in exchange.bindings.values()):
+            if binding.destination not in buffers:
+                what = "stream" if binding.destination in self._vhost.streams else "queue"
+                owner = f"{'exchange' if binding.to_exchange else what} {binding.destination}"
+                headers = binding.arguments if kind is ExchangeType.HEADERS else None
+                yield Candidate(owner, binding.key, kind is ExchangeType.TOPIC, headers)
+        for flow in flows:
+            is_pattern = flow.shovel.federating is not None or kind is ExchangeType.TOPIC
+            keys = [pattern.binding_key for pattern in flow.shovel.source.patterns]
+            if not (is_pattern and any(matches(key, self._message.key) for key in keys)):
+                owner = f"{'federation' if flow.shovel.federating else 'shovel'} {flow.shovel.name}"
+                yield from (Candidate(owner, key, is_pattern) for key in keys)
+
+
+def _is_known_echo(step: Step, flow: Flow) -> bool:
+    """At another broker, federation tells by `x-received-from` which sites a message has passed."""
+    if not step.is_elsewhere or not flow.shovel.federating:
+        return False
+    tour = takewhile(lambda each: each.kind is not Kind.SHOVEL, reversed(step.way()))
+    return any(each.site == flow.goal.name for each in tour)
+
+
+def _show(binding: Binding, exchange: Exchange) -> str:
+    if exchange.settings.type is ExchangeType.HEADERS:
+        return show_headers(binding.arguments)
+    return "" if exchange.settings.type is ExchangeType.FANOUT else f"key {text_of(binding.key) or '(empty)'}"

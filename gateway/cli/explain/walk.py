@@ -1,0 +1,126 @@
+"""Follows one message from site to site."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Final
+
+from adapters.link.contract import Fate, Mishap, Parcel
+from broker.model.errors import Refused
+from broker.model.message import Message
+from broker.model.settings import Conflict
+from broker.session.session import Session
+from broker.store.dedup import Seen
+from gateway.cli.explain.network import WITHOUT_ROUTING, Flow, Network
+from gateway.cli.explain.sites import Site
+from gateway.cli.explain.steps import CannotExplain, Kind, Result, Step, text_of
+from gateway.cli.explain.visit import Crossing, Visit
+from gateway.links.rewrite import Action, Stop
+from gateway.links.sorting import sorter
+from gateway.routes.model import Unroutable
+
+MAX_CROSSINGS: Final = 10_000
+
+
+def follow(network: Network, site: Site, session: Session, message: Message) -> Step:
+    """Nothing in here waits, so no queue runs and what it holds changes only by this message."""
+    visit = Visit(network, site, session.vhost_name, message)
+    root = visit.draw(message.exchange, None, None)
+    try:
+        session.publish(message, keep=True)
+    except Refused as refusal:
+        root.end(Result.REFUSED, refusal.text)
+        return root
+    certain: deque[Crossing] = deque()
+    possible: deque[Crossing] = deque()  # these go last, so that none makes a repeat of what surely arrives
+    found = visit.conclude()
+    for _ in range(MAX_CROSSINGS):
+        for crossing in found:
+            (possible if crossing.step.conditions else certain).append(crossing)
+        if not certain and not possible:
+            return root
+        found = _cross(network, *(certain or possible).popleft(), has_id=bool(message.id))
+    raise CannotExplain(f"the message crosses links more often than the limit of {MAX_CROSSINGS:,} times")
+
+
+def _cross(network: Network, step: Step, flow: Flow, parcel: Parcel, *, has_id: bool) -> list[Crossing]:
+    shovel, to = flow.shovel, flow.shovel.destination
+    if shovel.paused or flow.obstacle:
+        step.end(Result.WAITS, flow.obstacle or "the link is paused")
+        return []
+    mark = flow.dedup.mark(parcel.message, parcel.message.origin or flow.start.name) if flow.dedup else b""
+    if flow.dedup and mark and _is_repeat(step, flow, flow.dedup.check(mark)):
+        return []
+    copy = flow.rewriter.rewrite(parcel)
+    if isinstance(copy, Stop) and copy.action is Action.PARK:
+        _park(step, flow, copy.reason)
+        return []
+    if isinstance(copy, Stop):
+        step.end(Result.STOPS, "a copy never goes back to where it has been, nor through one link twice")
+        return []
+    if flow.dedup and mark and (to.partition is not None or flow.goal.kind in WITHOUT_ROUTING):
+        flow.dedup.add(mark)
+    if to.partition is not None:
+        return list(_shares(network, step, flow, copy, has_id))
+    if flow.goal.kind in WITHOUT_ROUTING:
+        # A webhook's path may hold a token.
+        address = text_of(copy.address) if flow.goal.kind == "stomp" else ""
+        last = Step(Kind.REMOTE, address, flow.goal.name, to.vhost, copy.message.key, is_elsewhere=True)
+        if (type := to.destination_type) is not None:
+            last.notes.append(f"a {type.value}, by its `destination_type`")
+        step.add(last).result = Result.ARRIVES
+        return []
+    visit = Visit(network, flow.goal, to.vhost, copy.message)
+    first = visit.draw(to.exchange, to.queue or to.stream, step)
+    mishap = flow.send(copy)
+    if flow.obstacle:
+        visit.conclude()
+        first.children = []
+        step.result, step.reason, first.result = Result.WAITS, flow.obstacle, Result.REFUSED
+        return []
+    if flow.dedup and mark and mishap is None:
+        flow.dedup.add(mark)
+    crossings = visit.conclude()
+    return crossings if mishap is None or _goes_on(step, first, flow, mishap) else []
+
+
+def _shares(network: Network, step: Step, flow: Flow, copy: Parcel, has_id: bool) -> Iterator[Crossing]:
+    """The link to the remote that a partitioned shovel chooses. An id that is minted on the way could give any."""
+    partition, message = flow.shovel.destination.partition, copy.message
+    assert partition is not None
+    is_open = partition.by == "id" and not has_id
+    chosen = sorter(partition, flow.shovel.source.patterns)(message)
+    for remote, buffer in partition.buffers.items():
+        if is_open or buffer == chosen:
+            (share,) = network.readers[flow.owner, flow.shovel.vhost, buffer]
+            link = Step(Kind.SHOVEL, share.shovel.name, step.site, step.vhost, step.key, f"partition by {partition.by}")
+            link.condition = f"its id falls to {remote}" if is_open else ""
+            yield Crossing(step.add(link), share, copy)
+
+
+def _is_repeat(step: Step, flow: Flow, seen: Seen) -> bool:
+    assert flow.shovel.dedup is not None
+    conflict = flow.shovel.dedup.conflict
+    if seen is Seen.REPEAT or (seen is Seen.CONFLICT and conflict is Conflict.DROP):
+        step.end(Result.REPEAT, "this link has passed the same id")
+    elif seen is Seen.CONFLICT and conflict is Conflict.PARK:
+        _park(step, flow, "conflict: its id was already used at another site")
+    return step.result is not Result.PASSES
+
+
+def _goes_on(link: Step, first: Step, flow: Flow, mishap: Mishap) -> bool:
+    if mishap.fate is Fate.DUPLICATE:
+        link.end(Result.REPEAT, f"it has reached the {first.kind.value} {first.name} at {first.site} by another way")
+        if link.conditions and link.kind is Kind.FEDERATION and link.parent:
+            link.parent.children.remove(link)
+        return False
+    if mishap.fate is Fate.REFUSED:
+        _park(link, flow, mishap.reason)
+        return False
+    is_known = not first.is_elsewhere and (first.vhost, first.name) not in flow.goal.assumed
+    if is_known and flow.shovel.destination.unroutable is Unroutable.PARK:
+        link.result, link.reason = Result.PARKED, f"in {flow.shovel.name}.parked at {flow.owner.name}, as unroutable"
+    return True
+
+
+def _park(step: Step, flow: Flow, reason: str) -> None:
+    step.end(Result.PARKED, f"in {flow.shovel.name}.parked at {flow.owner.name}, for {reason}")

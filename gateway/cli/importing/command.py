@@ -1,0 +1,85 @@
+"""`crossdock import`."""
+
+import io
+import json
+import os
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gateway.cli.errors import CommandError, note, plain_errors
+
+if TYPE_CHECKING:
+    from gateway.cli.importing.draft import Draft
+
+
+def import_(
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", readable=False, help="RabbitMQ's definitions, or a mosquitto.conf.")
+    ],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the route file here, not to stdout.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file that --output names.")] = False,
+    site: Annotated[str | None, typer.Option("--site", metavar="NAME", help="The new site's name.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print {routes, variables, not_carried_over}.")] = False,
+) -> None:
+    """Make a route file from RabbitMQ's or Mosquitto's settings. It lists what does not carry over.
+
+    \b
+    rabbitmqctl export_definitions definitions.json
+    crossdock import definitions.json -o routes.yaml
+    crossdock import /etc/mosquitto/mosquitto.conf --site plant-1 -o routes.yaml
+    """
+    if site is not None and not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", site):
+        raise typer.BadParameter("--site may hold up to 64 ASCII letters, digits, - and _")
+    with plain_errors():
+        routes, draft = _convert(file, site)
+        if output is not None:
+            _write(output, routes, force)
+        if as_json:
+            omitted = [each._asdict() for each in draft.omissions]
+            print(json.dumps({"routes": routes, "variables": draft.variables, "not_carried_over": omitted}, indent=2))
+            return
+        if output is None:
+            if isinstance(sys.stdout, io.TextIOWrapper):
+                sys.stdout.reconfigure(encoding="utf-8")  # a route file, whatever the locale
+            print(routes, end="", flush=True)
+        for title, items in (("Set these variables:", draft.variables.items()), ("Not carried over:", draft.omissions)):
+            if items:
+                note(title)
+            for name, text in items:
+                note(f"  {name}: {text}")
+
+
+def _convert(file: Path, site: str | None) -> "tuple[str, Draft]":
+    from gateway.cli.importing.draft import CannotImport, read_input
+    from gateway.cli.importing.mosquitto.convert import from_mosquitto
+    from gateway.cli.importing.rabbitmq.convert import from_rabbitmq
+    from gateway.cli.importing.writer import finish
+
+    try:
+        text = read_input(file)
+        is_json = file.suffix.lower() == ".json" or text.lstrip().startswith(("{", "[", "```json"))
+        draft = (from_rabbitmq if is_json else from_mosquitto)(file, text)
+        if site is not None:
+            draft.document["site"] = site
+        return finish(draft, file.name), draft
+    except CannotImport as error:
+        raise CommandError(str(error)) from None
+
+
+def _open_privately(path: str, flags: int) -> int:
+    """The file holds password hashes."""
+    return os.open(path, flags, 0o600)
+
+
+def _write(path: Path, routes: str, may_replace: bool) -> None:
+    try:
+        with open(path, "w" if may_replace else "x", encoding="utf-8", opener=_open_privately) as out:
+            out.write(routes)
+    except FileExistsError:
+        raise CommandError(f"{path} exists; name another file, or add --force") from None

@@ -1,0 +1,1 @@
+"""From Mosquitto's configuration to a route file."""

@@ -1,0 +1,1 @@
+"""From RabbitMQ's definitions to a route file."""

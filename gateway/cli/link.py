@@ -1,0 +1,36 @@
+"""`crossdock pause` and `crossdock resume`."""
+
+from typing import Annotated
+
+import typer
+
+from gateway.cli.client.admin import Admin, admin_command, segment
+from gateway.cli.errors import note
+from gateway.cli.options import AsJson
+from gateway.cli.terminal import print_json, say
+from gateway.figures import counted
+
+Name = Annotated[str, typer.Argument(metavar="LINK", help="A shovel or a federation, as `crossdock status` names it.")]
+
+
+@admin_command
+def pause(site: Admin, link: Name, as_json: AsJson = False) -> None:
+    """Stop a link's messages, also past a restart. They wait at its source."""
+    _order(site, link, "pause", as_json)
+
+
+@admin_command
+def resume(site: Admin, link: Name, as_json: AsJson = False) -> None:
+    """Let a paused link go on."""
+    _order(site, link, "resume", as_json)
+
+
+def _order(site: Admin, name: str, action: str, as_json: bool) -> None:
+    link = site.post(f"/v1/links/{segment(name)}/{action}")
+    if as_json:
+        print_json(link)
+    else:
+        cause = f": {link['error']}" if link["state"] == "retrying" else ""
+        say(f"link {link['name']} is {link['state']}, with {counted(link['backlog'], 'message')} waiting{cause}")
+    if not link["stored"]:
+        note("warning: the store has not committed this yet, so a restart would undo it; see `crossdock status`")

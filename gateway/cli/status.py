@@ -1,0 +1,105 @@
+"""`crossdock status`."""
+
+import os
+import shutil
+import signal
+import sys
+import time
+from contextlib import suppress
+from typing import Annotated, Any, Final
+
+import typer
+
+from gateway.cli.client.admin import UNREACHABLE, Admin, admin_command
+from gateway.cli.errors import CommandError, Unreachable, plain_errors
+from gateway.cli.options import AsJson, seconds
+from gateway.cli.status_text import Line, lines_of
+from gateway.cli.terminal import clipped, fit_to_print, print_json
+
+UNHEALTHY: Final = 1
+NOT_TOLD: Final = 4  # the site was not found, or refused the login
+_ANSWER_SECONDS: Final = 10.0
+_SHORTEST_INTERVAL: Final = 0.1
+_HOME_AND_CLEAR: Final = "\x1b[H\x1b[J"
+
+
+@admin_command
+def status(
+    site: Admin,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Show it again and again, until Ctrl-C.")] = False,
+    interval: Annotated[
+        float | None, typer.Option(parser=seconds, metavar="DURATION", help="With --watch. Default: 2s.")
+    ] = None,
+    show_all: Annotated[bool, typer.Option("--all", help="Every row of long tables, not only the worst.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Count warnings as unhealthy too.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show a running site's problems, links and resources.
+
+    Exits with 0 if it is healthy, 1 if not, 3 if it cannot be reached, and 4 if it cannot be asked.
+    """
+    if interval is not None and (not watch or interval < _SHORTEST_INTERVAL):
+        raise typer.BadParameter("--interval needs --watch, and at least 100ms")
+    site.patience = _ANSWER_SECONDS
+    with plain_errors(NOT_TOLD, UNREACHABLE):
+        if watch:
+            _watch(site, interval or 2, show_all, as_json)
+            return
+        seen = _ask(site)
+    with plain_errors(NOT_TOLD):
+        if as_json:
+            print_json(seen)
+        else:
+            _show(lines_of(seen, show_all))
+    if not seen["healthy"] or (strict and seen["problems"]):
+        raise typer.Exit(UNHEALTHY)
+
+
+def _ask(site: Admin) -> dict[str, Any]:
+    seen = site.get("/v1/status")
+    if not isinstance(seen, dict) or "healthy" not in seen:
+        raise site.client.stranger("a site's status")
+    return seen
+
+
+def _watch(site: Admin, interval: float, show_all: bool, as_json: bool) -> None:
+    """It outlasts a restart of the site. A refused login ends it, as more tries would lock the user out."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        while True:
+            try:
+                seen = _ask(site)
+                lines = lines_of(seen, show_all)
+            except CommandError as error:
+                if not isinstance(error, Unreachable) and error.status < 500:
+                    raise
+                seen, lines = {"healthy": False, "error": str(error)}, [Line(f"UNREACHABLE  {error}", "red")]
+                site.look_again()
+            if as_json:
+                print_json(seen)
+            else:
+                _show_frame([Line(time.strftime("%Y-%m-%d %H:%M:%S")), *lines])
+            time.sleep(interval)
+
+
+def _show_frame(lines: list[Line]) -> None:
+    if not sys.stdout.isatty():
+        _show([*lines, Line()])
+        return
+    # The problems stand at the top, and must not scroll away.
+    width, height = shutil.get_terminal_size()
+    kept, room = [], height - 2
+    for line in lines:
+        text = fit_to_print(line.text)
+        room -= 1 if line.is_row else -(-len(text) // width) or 1
+        if room < 0:
+            kept.append(Line("(more does not fit)"))
+            break
+        kept.append(line._replace(text=clipped(text, width) if line.is_row else text))
+    _show(kept, _HOME_AND_CLEAR)
+
+
+def _show(lines: list[Line], before: str = "") -> None:
+    has_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    texts = ((fit_to_print(line.text), line.colour if has_colour else "") for line in lines)
+    print(before + "\n".join(typer.style(text, fg=colour) if colour else text for text, colour in texts), flush=True)

@@ -1,1 +1,0 @@
-"""One module per command. Each imports what is heavy inside its function, so that `--help` stays quick."""
