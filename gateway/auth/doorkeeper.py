@@ -29,7 +29,7 @@ from gateway.auth.outcomes import (
 from gateway.auth.passwords import Passwords
 from gateway.auth.register import Register
 from gateway.auth.roster import Roster
-from gateway.auth.settings import Auth
+from gateway.routes.auth_settings import Auth
 from gateway.routes.model import Routes
 
 if TYPE_CHECKING:

@@ -8,10 +8,10 @@ from functools import partial
 
 from broker.model.identity import Identity
 from gateway.auth.admitted import Way, unjudged
-from gateway.auth.hashes import PasswordHash
 from gateway.auth.outcomes import WRONG_PASSWORD, Rejected
 from gateway.auth.pool import Pool
 from gateway.auth.roster import Roster, digest
+from gateway.routes.password_hashes import PasswordHash
 
 
 class Passwords:

@@ -13,8 +13,8 @@ from gateway.auth.identities import own_site
 from gateway.auth.outcomes import Rejected, is_usable_name
 from gateway.auth.pool import Pool
 from gateway.auth.scopes import ADMIN_SCOPE, MONITOR_TAGS, grants_in, names_rights
-from gateway.auth.settings import OAuth2
 from gateway.auth.signing_keys import Key, SigningKeys
+from gateway.routes.auth_settings import OAuth2
 
 MAX_SCOPES: Final = 256
 _CLOCK_SKEW_SECONDS: Final = 60  # by which the issuer may be ahead of us; expiry has no grace

@@ -51,8 +51,9 @@ def copy_store(
 
 def _locate(text: str) -> "tuple[Path | Database | Server, str | None]":
     """The store, and its site if a route file names it."""
-    from gateway.routes import loader, stores
+    from gateway.routes import loader
     from gateway.routes.problems import BadValue
+    from gateway.routes.resolve import stores
 
     if stores.is_url(text):
         return stores.server_url(text), None
@@ -72,7 +73,7 @@ def _locate(text: str) -> "tuple[Path | Database | Server, str | None]":
 def _with_schema(place: "Path | Database | Server", site: str | None) -> "Path | Database":
     from broker.store.postgres.settings import Database, Server, schema_of
     from gateway.routes.problems import BadValue
-    from gateway.routes.stores import schema_name
+    from gateway.routes.resolve.stores import schema_name
 
     if not isinstance(place, Server):
         return place

@@ -12,7 +12,7 @@ def hash_password() -> None:
 
     It asks for the password, or reads it from standard input. An argument would show in the list of processes.
     """
-    from gateway.auth.hashes import make_hash
+    from gateway.routes.password_hashes import make_hash
 
     with plain_errors():
         print(make_hash(_password()))

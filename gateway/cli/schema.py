@@ -12,7 +12,7 @@ def schema() -> None:
     crossdock schema > routes.schema.json
     Then start the route file with: # yaml-language-server: $schema=routes.schema.json
     """
-    from gateway.routes.json_schema import route_file_schema
+    from gateway.routes.schema.json_schema import route_file_schema
 
     with plain_errors():
         print(json.dumps(route_file_schema(), indent=2), flush=True)

@@ -23,7 +23,7 @@ from broker.session.link_session import LinkSession
 from gateway.links.causes import Causes
 from gateway.links.sorting import sorter
 from gateway.routes.model import Shovel, Unroutable
-from gateway.routes.shovels import is_spooled
+from gateway.routes.resolve.shovels import is_spooled
 from gateway.routes.template import AddressRenderer
 
 

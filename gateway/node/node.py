@@ -31,8 +31,8 @@ from gateway.node.site import RouteFile, Running
 from gateway.node.tuning import tune_process
 from gateway.reload.reloader import Reloader
 from gateway.routes import loader
-from gateway.routes.inputs import Inputs
 from gateway.routes.model import Protocol, Routes
+from gateway.routes.yaml.inputs import Inputs
 
 log = logging.getLogger("crossdock")
 

@@ -21,9 +21,9 @@ from gateway.reload.changes import Plan, plan, taken_names
 from gateway.reload.leftovers import Leftovers
 from gateway.reload.outline import Outline, files_named, outline
 from gateway.routes import loader
-from gateway.routes.inputs import Inputs
 from gateway.routes.model import Routes
 from gateway.routes.problems import printable
+from gateway.routes.yaml.inputs import Inputs
 
 log = logging.getLogger("crossdock.reload")
 

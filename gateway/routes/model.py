@@ -26,8 +26,8 @@ from broker.model.stream_settings import StreamSettings
 from broker.model.topic_syntax import Spelling
 from broker.store.encryption.settings import Encryption
 from broker.store.postgres.settings import Database
-from gateway.auth.hashes import PasswordHash
-from gateway.auth.settings import Auth
+from gateway.routes.auth_settings import Auth
+from gateway.routes.password_hashes import PasswordHash
 from gateway.routes.problems import Problem
 
 DEFAULT_SITE: Final = "local"

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Final
 
 from broker.model.topic_syntax import REST, Spelling, to_key_pattern, wildcards
-from gateway.routes import values
 from gateway.routes.model import MAX_NAME_BYTES, Address, Pattern, Template
 from gateway.routes.problems import BadValue, quote
+from gateway.routes.schema import values
 from gateway.routes.template import check_address, check_template
-from gateway.routes.tree import Scalar
+from gateway.routes.yaml.tree import Scalar
 
 _ONE_LEVEL: Final = ("*", "+")
 _THE_REST: Final = ("#", ">")

@@ -7,7 +7,7 @@ import pytest
 from broker.store import Deposed
 from broker.store.postgres.settings import Database
 from gateway.copying import hold
-from gateway.routes.stores import server_url
+from gateway.routes.resolve.stores import server_url
 from tests.failover.nodes import PATIENCE, Load, start_round_trip, store_status, wait_for_active, wait_for_role
 from tests.failover.patroni import Cluster
 from tests.store.clients import in_background

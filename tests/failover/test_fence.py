@@ -11,7 +11,7 @@ from broker.store.postgres import lease
 from broker.store.postgres.election import PostgresCandidate
 from broker.store.postgres.replication import standbys_awaited
 from gateway.copying import hold
-from gateway.routes.stores import server_url
+from gateway.routes.resolve.stores import server_url
 from tests.core.rig import Rig
 from tests.store.clients import in_background
 from tests.support.line import FROM_TARGET, TO_TARGET

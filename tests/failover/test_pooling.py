@@ -8,7 +8,7 @@ import pytest
 
 from broker.store import Deposed, StoreFull
 from gateway.copying import hold
-from gateway.routes.stores import server_url
+from gateway.routes.resolve.stores import server_url
 from tests.failover.nodes import PATIENCE, routes_for, wait_for_active, wait_for_role
 from tests.store.clients import PROTOCOLS, drain, in_background, send
 from tests.support.postgres import SMALL, PgBouncer, Postgres, new_name, running

@@ -27,8 +27,9 @@ from adapters.stomp import convert as stomp
 from adapters.stomp import destinations
 from broker.model import properties, stream_settings, topics
 from broker.model.message import Message
-from gateway.auth import hashes, scopes
+from gateway.auth import scopes
 from gateway.cli.importing.rabbitmq import regexes
+from gateway.routes import password_hashes
 from tests.fuzz import files, talks, talks10
 from tests.fuzz.engine import Target
 from tests.fuzz.shapes import as_json, document, number
@@ -119,7 +120,7 @@ def site_chunks(steps):
 
 def password_hash(steps):
     try:
-        found = hashes.read_hash(_text(steps[0]))
+        found = password_hashes.read_hash(_text(steps[0]))
     except ValueError:
         return None
     return found.is_slow or found.matches(b"guess")

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from gateway.auth.hashes import make_hash, read_hash
+from gateway.routes.password_hashes import make_hash, read_hash
 from tests.logins.clients import SEEN, WATCHER_ENTRY, WAYS, Refused, link_in, listen, publish, stamp_on, taken_for
 from tests.logins.conftest import installed
 from tests.support.install import debian_program, rabbitmq_prefix

@@ -12,9 +12,9 @@ from broker.model.errors import Refused
 from broker.model.identity import Identity, Login
 from gateway.auth import guessing, pool
 from gateway.auth.doorkeeper import Doorkeeper
-from gateway.auth.hashes import make_hash
 from gateway.auth.outcomes import Unavailable
 from gateway.routes import loader
+from gateway.routes.password_hashes import make_hash
 from tests.logins import clients
 from tests.logins.clients import listen, publish
 

@@ -6,9 +6,9 @@ from broker.model.errors import Refused
 from broker.model.identity import Login
 from gateway.auth.admitted import Way, unjudged
 from gateway.auth.doorkeeper import Doorkeeper
-from gateway.auth.hashes import PasswordHash, make_hash
 from gateway.auth.outcomes import BadSetting
 from gateway.routes import loader
+from gateway.routes.password_hashes import PasswordHash, make_hash
 from tests.access.actors import PASSWORD, TOPICS, Denied, unique
 from tests.access.conftest import PROTOCOLS, users
 from tests.logins.test_tokens import ISSUER, public_pem, token

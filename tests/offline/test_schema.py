@@ -8,8 +8,8 @@ import pytest
 import yaml
 from jsonschema import Draft202012Validator
 
-from gateway.routes.fields import Section
-from gateway.routes.schema import RouteFile
+from gateway.routes.schema.fields import Section
+from gateway.routes.schema.sections import RouteFile
 from tests.offline.commands import crossdock
 from tests.routes.test_examples import EDGE, HQ
 
@@ -142,7 +142,7 @@ def test_every_key_of_the_loader_is_there_with_a_description(schema):
         keys = described[section.__name__].get("anyOf", [described[section.__name__]])[0]["properties"]
         assert list(keys) == [field.alias or name for name, field in section.model_fields.items()]
         lacking += [f"{section.__name__}.{key}" for key, value in keys.items() if not value.get("description")]
-    assert lacking == [], "describe these in gateway/routes/descriptions.py"
+    assert lacking == [], "describe these in gateway/routes/schema/descriptions.py"
 
 
 def test_choices_are_offered_for_completion(schema):

@@ -8,9 +8,10 @@ import pytest
 from adapters.link.specs import RemoteUrl
 from broker.model.settings import Binding, DedupSettings, ExchangeSettings, ExchangeType, QueueSettings
 from broker.model.topic_syntax import Spelling
-from gateway.routes import loader, schema
-from gateway.routes.fields import Section
+from gateway.routes import loader
 from gateway.routes.model import Destination, Pattern, Retry, Role, Source, Template, Unroutable
+from gateway.routes.schema import sections as schema
+from gateway.routes.schema.fields import Section
 from gateway.routes.template import KeyRenderer
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "route-file.md").read_text()

@@ -10,14 +10,14 @@ from typing import NamedTuple
 from gateway.auth.identities import is_limited
 from gateway.cli.errors import CommandError
 from gateway.node.run_file import Entrance, entrance, look_up
-from gateway.routes.includes import Files
 from gateway.routes.model import Listener, Role, Routes, Serve, User
 from gateway.routes.problems import Findings, Place
-from gateway.routes.resolve import resolve
-from gateway.routes.schema import RouteFile
-from gateway.routes.text import Unreadable, read_text
-from gateway.routes.tree import MAX_FILE_BYTES, Table, parse_tree
-from gateway.routes.variables import Variables
+from gateway.routes.resolve.routes import resolve
+from gateway.routes.schema.sections import RouteFile
+from gateway.routes.yaml.includes import Files
+from gateway.routes.yaml.text import Unreadable, read_text
+from gateway.routes.yaml.tree import MAX_FILE_BYTES, Table, parse_tree
+from gateway.routes.yaml.variables import Variables
 
 
 class Found(NamedTuple):

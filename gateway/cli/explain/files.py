@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Final
 
 from gateway.cli.explain.steps import CannotExplain
-from gateway.routes.includes import Files
 from gateway.routes.model import Routes
 from gateway.routes.problems import Findings, Place, quote
-from gateway.routes.resolve import resolve
-from gateway.routes.schema import RouteFile
-from gateway.routes.tree import Items, Node, Scalar, Table
-from gateway.routes.variables import Origin, Piece
+from gateway.routes.resolve.routes import resolve
+from gateway.routes.schema.sections import RouteFile
+from gateway.routes.yaml.includes import Files
+from gateway.routes.yaml.tree import Items, Node, Scalar, Table
+from gateway.routes.yaml.variables import Origin, Piece
 
 UNKNOWN_WORD: Final = "unknown"
 

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from adapters.link.specs import join_address
 from broker.model.settings import DEFAULT_VHOST
-from gateway.routes.text import Unreadable, read_text
+from gateway.routes.yaml.text import Unreadable, read_text
 
 MAX_INPUT_BYTES: Final = 32 << 20
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Final, NamedTuple
 
 from gateway.cli.importing.draft import CannotImport, Draft, read_input
-from gateway.routes.syntax import CURLY_QUOTES, unseen_space_cause
+from gateway.routes.yaml.syntax import CURLY_QUOTES, unseen_space_cause
 
 MAX_INCLUDED_FILES: Final = 1000
 

@@ -8,9 +8,9 @@ from typing import Final, NamedTuple, Self
 
 from broker.model.topic_syntax import Spelling, to_key_pattern
 from broker.model.topics import overlap, steps_of
-from gateway.auth.hashes import read_hash
 from gateway.cli.importing.draft import CannotImport, Draft, Entry, read_input, unused
 from gateway.cli.importing.mosquitto.conf import Block, Line, find, lines_of, options_in
+from gateway.routes.password_hashes import read_hash
 
 _ACCESS: Final = {
     "read": ("subscribe",),

@@ -13,7 +13,7 @@ from broker.model.settings import DEFAULT_VHOST
 from gateway.cli.importing.draft import CannotImport, Draft
 from gateway.cli.importing.rabbitmq.regexes import matcher
 from gateway.routes.problems import did_you_mean, quote
-from gateway.routes.syntax import CURLY_QUOTES, unseen_space_cause
+from gateway.routes.yaml.syntax import CURLY_QUOTES, unseen_space_cause
 
 Table = dict[str, Any]
 

@@ -7,10 +7,10 @@ from fnmatch import fnmatchcase
 from typing import Final, NamedTuple
 
 from broker.model.settings import BUILT_IN_EXCHANGES, DEFAULT_VHOST, TOPIC_EXCHANGE
-from gateway.auth.hashes import read_hash
 from gateway.cli.importing.draft import Draft, Entry
 from gateway.cli.importing.rabbitmq.definitions import Definitions, Permission, TopicPermission, User
 from gateway.cli.importing.rabbitmq.regexes import matcher, to_globs, to_key_patterns
+from gateway.routes.password_hashes import read_hash
 
 _DEFAULT_EXCHANGE: Final = "amq.default"  # its name in a permission
 _EVERY_NAME: Final = ("*",)

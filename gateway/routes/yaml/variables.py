@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Final, NamedTuple
 
 from gateway.routes.problems import Findings, MissingSecret, Place, quote
-from gateway.routes.text import Absent, Unreadable, read_text
+from gateway.routes.yaml.text import Absent, Unreadable, read_text
 
 MAX_SECRET_BYTES: Final = 64 << 10
 

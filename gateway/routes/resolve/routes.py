@@ -5,20 +5,20 @@ from dataclasses import replace
 from adapters.link.specs import Remote
 from adapters.transport.certificates import VerifyClient
 from broker.model.settings import Limits
-from gateway.routes.auth import AuthResolver
-from gateway.routes.cycles import find_cycles
-from gateway.routes.federation import resolve_federation
-from gateway.routes.listeners import resolve_listeners
 from gateway.routes.model import DEFAULT_SITE, Federation, Routes, Shovel, VhostRoutes
-from gateway.routes.names import Names
 from gateway.routes.problems import Findings, quote
-from gateway.routes.remotes import resolve_remote
-from gateway.routes.renames import former_names
-from gateway.routes.schema import LimitsSection, RouteFile
-from gateway.routes.shovels import ShovelResolver
-from gateway.routes.stores import resolve_encryption, resolve_store
-from gateway.routes.topology import resolve_topology
-from gateway.routes.users import resolve_user
+from gateway.routes.resolve.auth import AuthResolver
+from gateway.routes.resolve.cycles import find_cycles
+from gateway.routes.resolve.federation import resolve_federation
+from gateway.routes.resolve.links import former_names
+from gateway.routes.resolve.listeners import resolve_listeners
+from gateway.routes.resolve.names import Names
+from gateway.routes.resolve.remotes import resolve_remote
+from gateway.routes.resolve.shovels import ShovelResolver
+from gateway.routes.resolve.stores import resolve_encryption, resolve_store
+from gateway.routes.resolve.topology import resolve_topology
+from gateway.routes.resolve.users import resolve_user
+from gateway.routes.schema.sections import LimitsSection, RouteFile
 
 
 def resolve(file: RouteFile, findings: Findings, *, is_complete: bool) -> Routes:

@@ -15,13 +15,20 @@ from broker.model.settings import (
 )
 from broker.model.stream_settings import StreamSettings, name_fault
 from broker.model.topic_syntax import ONE, REST, Spelling
-from gateway.routes.fields import Section
 from gateway.routes.model import Pattern, VhostRoutes
-from gateway.routes.names import RESERVED_PREFIX, DeclaredVhost, Names
 from gateway.routes.patterns import WrittenPattern, has_wildcard_within_level
 from gateway.routes.problems import Findings
-from gateway.routes.schema import BindSection, DedupSection, ExchangeSection, QueueSection, Selection, StreamSection
-from gateway.routes.tree import Scalar, describe_earlier
+from gateway.routes.resolve.names import RESERVED_PREFIX, DeclaredVhost, Names
+from gateway.routes.schema.fields import Section
+from gateway.routes.schema.sections import (
+    BindSection,
+    DedupSection,
+    ExchangeSection,
+    QueueSection,
+    Selection,
+    StreamSection,
+)
+from gateway.routes.yaml.tree import Scalar, describe_earlier
 
 SPELLINGS: Final = tuple(spelling.value for spelling in Spelling)
 

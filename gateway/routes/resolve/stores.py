@@ -7,12 +7,12 @@ from typing import Annotated, Final, Literal
 from adapters.link.specs import join_address
 from broker.store.encryption.settings import CIPHERS, Encryption
 from broker.store.postgres.settings import DEFAULT_LEASE_MS, MAX_SCHEMA_BYTES, Database, Server, schema_of
-from gateway.routes import addresses, login_values, values
-from gateway.routes.fields import Parsed, Section
-from gateway.routes.kinds import AnyNumberOf, choice
 from gateway.routes.problems import BadValue, Findings, Place, did_you_mean
-from gateway.routes.tree import Scalar
-from gateway.routes.variables import beside
+from gateway.routes.schema import addresses, login_values, values
+from gateway.routes.schema.fields import Parsed, Section
+from gateway.routes.schema.value_types import AnyNumberOf, choice
+from gateway.routes.yaml.tree import Scalar
+from gateway.routes.yaml.variables import beside
 
 _SCHEMES: Final = ("postgresql", "postgres")
 _DEFAULT_PORT: Final = 5432

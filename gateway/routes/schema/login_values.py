@@ -5,12 +5,12 @@ from typing import Final
 from urllib.parse import urlsplit
 
 from broker.store.encryption.settings import MIN_KEY_LENGTH
-from gateway.auth.hashes import PasswordHash, read_hash
-from gateway.auth.settings import Directory
-from gateway.routes import values
+from gateway.routes.auth_settings import Directory
 from gateway.routes.model import is_loopback
+from gateway.routes.password_hashes import PasswordHash, read_hash
 from gateway.routes.problems import BadValue
-from gateway.routes.tree import Scalar
+from gateway.routes.schema import values
+from gateway.routes.yaml.tree import Scalar
 
 _LDAP_PORTS: Final = {"ldap": 389, "ldaps": 636}
 

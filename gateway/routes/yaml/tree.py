@@ -7,10 +7,10 @@ from typing import Final
 
 import yaml
 
-from gateway.routes import syntax
 from gateway.routes.problems import Findings, Place, quote
-from gateway.routes.text import Unreadable, read_text
-from gateway.routes.variables import UNKNOWN, Origin, Piece, Variables
+from gateway.routes.yaml import syntax
+from gateway.routes.yaml.text import Unreadable, read_text
+from gateway.routes.yaml.variables import UNKNOWN, Origin, Piece, Variables
 
 MAX_FILE_BYTES: Final = 2 << 20
 

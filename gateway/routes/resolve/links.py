@@ -1,10 +1,11 @@
-"""What shovels and federation have in common: the rules for a name, `retry` and `buffer`."""
+"""What shovels and federation have in common: the rules for a name, `was`, `retry` and `buffer`."""
 
 from broker.model.settings import QueueSettings
 from gateway.routes.model import MAX_NAME_BYTES, Retry
-from gateway.routes.names import RESERVED_PREFIX, Names
 from gateway.routes.problems import Findings, Place, quote
-from gateway.routes.schema import BufferSection, RetrySection
+from gateway.routes.resolve.names import RESERVED_PREFIX, Names
+from gateway.routes.schema.sections import BufferSection, RetrySection
+from gateway.routes.yaml.tree import Scalar
 
 
 def check_link_name(name: str, place: Place, pulling_site: str | None, names: Names) -> None:
@@ -43,3 +44,21 @@ def resolve_buffer(section: BufferSection | None) -> QueueSettings:
         max_bytes=section.max_bytes,
         overflow=section.overflow,
     )
+
+
+def former_names(names: Names) -> dict[str, str]:
+    """By link."""
+    links = names.entries_of_links()
+    entries = [(name, shovel.was) for name, shovel in names.shovels.values()]
+    entries += [(name, federation.was) for name, federation, _ in names.federation]
+    present = {*links, *(name.text for name, _ in entries)}
+    heirs: dict[str, Scalar] = {}
+    for name, was in entries:
+        if was is None:
+            continue
+        if was.text in present:
+            names.findings.error(was.place, f"{was.shown} is still a link of this file, so none can take its place")
+        elif (other := heirs.setdefault(was.text, name)) is not name:
+            names.findings.error(was.place, f"the link {quote(other.text)} takes the place of {was.shown} already")
+    former = {name.text: was for was, name in heirs.items()}
+    return {link: former[entry] + link.removeprefix(entry) for link, entry in links.items() if entry in former}

@@ -8,8 +8,8 @@ from typing import Final
 from adapters.link.local.queue import buffer_name
 from gateway.routes.model import Destination, Partition, Share, Shovel, Source
 from gateway.routes.problems import BadValue
-from gateway.routes.shapes import any_case, shaped, text_like
-from gateway.routes.tree import Scalar
+from gateway.routes.schema.shapes import any_case, shaped, text_like
+from gateway.routes.yaml.tree import Scalar
 
 _FORMS: Final = rf"{any_case(['key', 'id'])}|\{{[1-9][0-9]?\}}|{any_case(['header'])}:\S.*"
 _EXPECTED: Final = '`key`, `id`, `header:NAME`, or what a wildcard matched, such as `"{1}"`'

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Final
 
 from gateway.routes.problems import Findings
-from gateway.routes.schema import FileHeader
-from gateway.routes.tree import Items, Scalar, Table, describe_earlier, read_tree
-from gateway.routes.variables import Variables, beside
+from gateway.routes.schema.sections import FileHeader
+from gateway.routes.yaml.tree import Items, Scalar, Table, describe_earlier, read_tree
+from gateway.routes.yaml.variables import Variables, beside
 
 VERSION: Final = 1
 MAX_FILES: Final = 1000

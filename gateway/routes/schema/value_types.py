@@ -5,9 +5,9 @@ from enum import Enum
 from typing import Annotated, Any, TypeVar
 
 from adapters.link.specs import Rate
-from gateway.routes import values
-from gateway.routes.fields import ByName, OneOrMore, Parsed
-from gateway.routes.tree import Scalar
+from gateway.routes.schema import values
+from gateway.routes.schema.fields import ByName, OneOrMore, Parsed
+from gateway.routes.yaml.tree import Scalar
 
 T = TypeVar("T")
 

@@ -5,12 +5,12 @@ from typing import Final
 
 from adapters.link.specs import Remote
 from broker.model.settings import TOPIC_EXCHANGE, DedupSettings, ExchangeType
-from gateway.routes.links import check_link_name, resolve_buffer, resolve_retry
 from gateway.routes.model import Federation
-from gateway.routes.names import DeclaredVhost, Names, link_names
-from gateway.routes.schema import FederationSection
-from gateway.routes.topology import SPELLINGS, check_not_reserved, resolve_dedup, resolve_patterns
-from gateway.routes.tree import Scalar
+from gateway.routes.resolve.links import check_link_name, resolve_buffer, resolve_retry
+from gateway.routes.resolve.names import DeclaredVhost, Names, link_names
+from gateway.routes.resolve.topology import SPELLINGS, check_not_reserved, resolve_dedup, resolve_patterns
+from gateway.routes.schema.sections import FederationSection
+from gateway.routes.yaml.tree import Scalar
 
 _KINDS: Final = ("crossdock", "amqp")
 _FOR_AN_EXCHANGE: Final = ("remote_exchange", "max_hops", "buffer")

@@ -6,16 +6,16 @@ from typing import Final
 
 from adapters.link.specs import Remote
 from broker.model.settings import DedupSettings
-from gateway.routes.ends import EndResolver
-from gateway.routes.links import check_link_name, resolve_buffer, resolve_retry
 from gateway.routes.model import Shovel, Source, Template
-from gateway.routes.names import Names
-from gateway.routes.partitions import partitioned, share_name
 from gateway.routes.problems import BadValue
-from gateway.routes.schema import FromSection, ShovelSection, ToSection
+from gateway.routes.resolve.ends import EndResolver
+from gateway.routes.resolve.links import check_link_name, resolve_buffer, resolve_retry
+from gateway.routes.resolve.names import Names
+from gateway.routes.resolve.partitions import partitioned, share_name
+from gateway.routes.resolve.topology import SPELLINGS, resolve_dedup
+from gateway.routes.schema.sections import FromSection, ShovelSection, ToSection
 from gateway.routes.template import KeyRenderer
-from gateway.routes.topology import SPELLINGS, resolve_dedup
-from gateway.routes.tree import Scalar
+from gateway.routes.yaml.tree import Scalar
 
 # How other template languages spell a placeholder. Here it would give every message the same key.
 _DOUBLED_BRACES: Final = re.compile(r"(?<!\{)\{\{ *(?:key|site|[0-9]+) *\}\}")

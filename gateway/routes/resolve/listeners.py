@@ -4,13 +4,13 @@ from typing import Final
 
 from adapters.transport.certificates import ListenerTls, VerifyClient
 from broker.model.settings import DEFAULT_VHOST
-from gateway.routes.auth_schema import ListenerTlsSection
 from gateway.routes.model import DEFAULT_PORTS, DEFAULT_TLS_PORTS, LOOPBACK, Listener, Protocol, Serve, is_loopback
-from gateway.routes.names import Names
 from gateway.routes.problems import Findings, Place
-from gateway.routes.remotes import existing_file
-from gateway.routes.schema import ListenerSection, ListenSection
-from gateway.routes.tree import describe_earlier
+from gateway.routes.resolve.names import Names
+from gateway.routes.resolve.remotes import existing_file
+from gateway.routes.schema.auth import ListenerTlsSection
+from gateway.routes.schema.sections import ListenerSection, ListenSection
+from gateway.routes.yaml.tree import describe_earlier
 
 _EVERY_IPV4: Final = "0.0.0.0"
 _EVERY_IPV6: Final = "::"

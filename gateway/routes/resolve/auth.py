@@ -2,15 +2,15 @@
 
 import re
 
-from gateway.auth.settings import ALGORITHMS, Auth, CertificateAuth, LdapAuth, OAuth2
-from gateway.routes import login_values
-from gateway.routes.auth_schema import LdapSection, OAuth2Section
-from gateway.routes.fields import Section
+from gateway.routes.auth_settings import ALGORITHMS, Auth, CertificateAuth, LdapAuth, OAuth2
 from gateway.routes.model import is_loopback
 from gateway.routes.problems import BadValue, Findings
-from gateway.routes.remotes import existing_file, resolve_tls
-from gateway.routes.schema import RouteFile
-from gateway.routes.tree import Scalar
+from gateway.routes.resolve.remotes import existing_file, resolve_tls
+from gateway.routes.schema import login_values
+from gateway.routes.schema.auth import LdapSection, OAuth2Section
+from gateway.routes.schema.fields import Section
+from gateway.routes.schema.sections import RouteFile
+from gateway.routes.yaml.tree import Scalar
 
 _GROUP_FILTER = "(|(member={dn})(uniqueMember={dn})(memberUid={user}))"
 

@@ -5,11 +5,11 @@
 from typing import Annotated
 
 from adapters.transport.certificates import NameField, VerifyClient
-from gateway.auth.settings import ALGORITHMS, Directory
-from gateway.routes import login_values, values
-from gateway.routes.fields import Parsed, Section
-from gateway.routes.kinds import Many, Milliseconds, Name, Named, Secret, Switch, Text, choice
-from gateway.routes.tree import Items, Scalar
+from gateway.routes.auth_settings import ALGORITHMS, Directory
+from gateway.routes.schema import login_values, values
+from gateway.routes.schema.fields import Parsed, Section
+from gateway.routes.schema.value_types import Many, Milliseconds, Name, Named, Secret, Switch, Text, choice
+from gateway.routes.yaml.tree import Items, Scalar
 
 _LdapName = Annotated[Scalar, Parsed(login_values.ldap_name)]
 _LdapFilter = Annotated[Scalar, Parsed(login_values.ldap_filter)]

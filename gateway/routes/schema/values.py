@@ -9,8 +9,8 @@ from typing import Final, TypeVar
 from adapters.link.specs import Rate, Start, StartAt
 from gateway.routes.model import MAX_NAME_BYTES
 from gateway.routes.problems import BadValue, did_you_mean, one_of
-from gateway.routes.shapes import Shaped, any_case, one_of_words, shaped, text_like
-from gateway.routes.tree import Scalar
+from gateway.routes.schema.shapes import Shaped, any_case, one_of_words, shaped, text_like
+from gateway.routes.yaml.tree import Scalar
 
 T = TypeVar("T")
 Parser = Callable[[Scalar], T]

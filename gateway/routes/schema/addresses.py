@@ -14,8 +14,8 @@ from broker.model.settings import DEFAULT_VHOST
 from gateway.routes.model import DEFAULT_PORTS, LOOPBACK, MAX_NAME_BYTES, Protocol
 from gateway.routes.problems import BadValue, Place, did_you_mean, one_of
 from gateway.routes.template import URL_CHARACTERS
-from gateway.routes.tree import Scalar
-from gateway.routes.variables import Origin
+from gateway.routes.yaml.tree import Scalar
+from gateway.routes.yaml.variables import Origin
 
 _WEB_PORTS: Final = {"http": 80, "https": 443}
 _REMOTE_PORTS: Final = {

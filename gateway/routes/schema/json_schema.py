@@ -6,12 +6,12 @@ from typing import Any, Final
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import core_schema
 
-from gateway.routes.descriptions import describe
-from gateway.routes.fields import Section
 from gateway.routes.problems import Place
-from gateway.routes.schema import FederationSection, RemoteSection, RouteFile, ShovelSection
-from gateway.routes.shapes import JsonSchema
-from gateway.routes.tree import Items, name_at
+from gateway.routes.schema.descriptions import describe
+from gateway.routes.schema.fields import Section
+from gateway.routes.schema.sections import FederationSection, RemoteSection, RouteFile, ShovelSection
+from gateway.routes.schema.shapes import JsonSchema
+from gateway.routes.yaml.tree import Items, name_at
 
 # The loader asks for these as it resolves the sections.
 _REQUIRED: Final[dict[type, list[str]]] = {

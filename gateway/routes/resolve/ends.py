@@ -8,19 +8,19 @@ from adapters.link.specs import Remote
 from adapters.stomp.destinations import type_in_name
 from broker.model.settings import BUILT_IN_EXCHANGES, TOPIC_EXCHANGE, ExchangeType
 from gateway.routes.model import Destination, Source, Template, Unroutable
-from gateway.routes.names import Names
 from gateway.routes.patterns import fault_at
 from gateway.routes.problems import one_of
-from gateway.routes.schema import FromSection, ToSection
-from gateway.routes.template import shape_of
-from gateway.routes.topology import (
+from gateway.routes.resolve.names import Names
+from gateway.routes.resolve.topology import (
     SPELLINGS,
     check_not_reserved,
     check_one_spelling,
     check_stream_name,
     resolve_patterns,
 )
-from gateway.routes.tree import Scalar
+from gateway.routes.schema.sections import FromSection, ToSection
+from gateway.routes.template import shape_of
+from gateway.routes.yaml.tree import Scalar
 
 _End = FromSection | ToSection
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Final, TypeVar
 
 from broker.model.settings import BUILT_IN_EXCHANGES, DEFAULT_VHOST, ExchangeType
-from gateway.routes.partitions import share_name
 from gateway.routes.problems import Findings, Place, quote
-from gateway.routes.schema import (
+from gateway.routes.resolve.partitions import share_name
+from gateway.routes.schema.sections import (
     ExchangeSection,
     FederationSection,
     QueueSection,
@@ -16,8 +16,8 @@ from gateway.routes.schema import (
     StreamSection,
     VhostSection,
 )
-from gateway.routes.tree import Scalar, describe_earlier
 from gateway.routes.typos import one_typo_from
+from gateway.routes.yaml.tree import Scalar, describe_earlier
 
 T = TypeVar("T")
 

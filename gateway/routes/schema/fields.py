@@ -22,12 +22,12 @@ from pydantic import (
 )
 from pydantic_core import CoreSchema, PydanticUseDefault, core_schema
 
-from gateway.routes import values
-from gateway.routes.addresses import NotKnown
 from gateway.routes.problems import BadValue, Findings, Place, closest, one_of, quote
-from gateway.routes.shapes import ANY_TEXT, JsonSchema, Shaped
-from gateway.routes.syntax import FULL_WIDTH_CAUSE, FULL_WIDTH_COLON, IN_QUOTES
-from gateway.routes.tree import Items, Node, Scalar, Table, name_at
+from gateway.routes.schema import values
+from gateway.routes.schema.addresses import NotKnown
+from gateway.routes.schema.shapes import ANY_TEXT, JsonSchema, Shaped
+from gateway.routes.yaml.syntax import FULL_WIDTH_CAUSE, FULL_WIDTH_COLON, IN_QUOTES
+from gateway.routes.yaml.tree import Items, Node, Scalar, Table, name_at
 
 Handler = Callable[[Any], Any]
 

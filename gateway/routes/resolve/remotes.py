@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Final
 
 from adapters.link.specs import SECURE_SCHEMES, Remote, RemoteTls, RemoteUrl
-from gateway.routes.auth_schema import RemoteTlsSection
 from gateway.routes.problems import Findings, MissingSecret, one_of
-from gateway.routes.schema import RemoteSection
-from gateway.routes.tree import Scalar
-from gateway.routes.variables import beside
+from gateway.routes.schema.auth import RemoteTlsSection
+from gateway.routes.schema.sections import RemoteSection
+from gateway.routes.yaml.tree import Scalar
+from gateway.routes.yaml.variables import beside
 
 _KINDS_WITH: Final = {"headers": ("http", "crossdock"), "version": ("mqtt", "stomp"), "client_id": ("mqtt",)}
 _VERSIONS: Final = {"mqtt": ("5", "3.1.1"), "stomp": ("1.2", "1.1")}

@@ -8,11 +8,11 @@ from adapters.link.specs import Rate
 from broker.model.identity import Grants, Pace
 from broker.model.settings import DEFAULT_VHOST, ExchangeType
 from gateway.routes.model import Role, User
-from gateway.routes.names import Names
 from gateway.routes.problems import Findings
-from gateway.routes.schema import Patterns, UserSection
-from gateway.routes.topology import check_one_spelling, distinct_patterns
-from gateway.routes.tree import Scalar
+from gateway.routes.resolve.names import Names
+from gateway.routes.resolve.topology import check_one_spelling, distinct_patterns
+from gateway.routes.schema.sections import Patterns, UserSection
+from gateway.routes.yaml.tree import Scalar
 
 _RIGHTS: Final = ("configure", "write", "read", "publish", "subscribe")
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Final, Generic, TypeVar
 
-from gateway.routes.tree import Scalar
+from gateway.routes.yaml.tree import Scalar
 
 T = TypeVar("T")
 JsonSchema = dict[str, Any]

@@ -10,12 +10,27 @@ from adapters.link.specs import DestinationType, Start
 from broker.federation.interest import MAX_HOPS
 from broker.model.settings import CLASSIC, QUORUM, Compare, Conflict, DedupSettings, ExchangeType, Limits, Overflow
 from broker.model.topic_syntax import Spelling
-from gateway.auth.hashes import PasswordHash
-from gateway.routes import addresses, login_values, partitions, values
-from gateway.routes.addresses import WrittenUrl
-from gateway.routes.auth_schema import AuthSection, ListenerTlsSection, RemoteTlsSection
-from gateway.routes.fields import Parsed, Section
-from gateway.routes.kinds import (
+from gateway.routes.model import (
+    DEFAULT_WINDOW,
+    MAX_PARALLEL,
+    MAX_WINDOW,
+    Address,
+    Direction,
+    Retry,
+    Role,
+    Serve,
+    Template,
+    Unroutable,
+)
+from gateway.routes.password_hashes import PasswordHash
+from gateway.routes.patterns import WrittenPattern, address_template, pattern_in, template_in
+from gateway.routes.resolve import partitions
+from gateway.routes.resolve.stores import StoreSection
+from gateway.routes.schema import addresses, login_values, values
+from gateway.routes.schema.addresses import WrittenUrl
+from gateway.routes.schema.auth import AuthSection, ListenerTlsSection, RemoteTlsSection
+from gateway.routes.schema.fields import Parsed, Section
+from gateway.routes.schema.value_types import (
     AnyNumberOf,
     Count,
     ExchangeName,
@@ -33,21 +48,7 @@ from gateway.routes.kinds import (
     choice,
     member,
 )
-from gateway.routes.model import (
-    DEFAULT_WINDOW,
-    MAX_PARALLEL,
-    MAX_WINDOW,
-    Address,
-    Direction,
-    Retry,
-    Role,
-    Serve,
-    Template,
-    Unroutable,
-)
-from gateway.routes.patterns import WrittenPattern, address_template, pattern_in, template_in
-from gateway.routes.stores import StoreSection
-from gateway.routes.tree import Items, Scalar
+from gateway.routes.yaml.tree import Items, Scalar
 
 _DEDUP = DedupSettings()
 _LIMITS = Limits()
