@@ -36,7 +36,7 @@ HOT = {
     "adapters/stomp": "codec convert",
     "adapters/stomp/server": "connection subscriptions",
     "adapters/transport": "connection websocket_ping",
-    "gateway/links": "fates repeats rewrite transfer",
+    "gateway/links": "dedup failures rewrite transfer",
 }
 WISH = os.environ.get("CROSSDOCK_COMPILE", "")
 

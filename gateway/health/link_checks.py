@@ -7,7 +7,7 @@ from typing import Final
 from gateway.figures import counted, span
 from gateway.health.links import LinkView
 from gateway.health.problem import ERROR, WARNING, Problem, Severity, waiting
-from gateway.links.causes import gist_of
+from gateway.links.error_log import gist_of
 from gateway.links.renames import Renames
 from gateway.links.status import State
 

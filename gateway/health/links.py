@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 
 from broker.queues.dead_letter import PARKED_SUFFIX
-from gateway.links.federation import merged
+from gateway.links.plan import merged
 from gateway.links.status import LinkStatus
 from gateway.node.site import Running
 from gateway.routes.model import Destination, Direction, Source

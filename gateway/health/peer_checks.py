@@ -9,7 +9,7 @@ from gateway.figures import counted, span
 from gateway.health.link_checks import BEHIND_SECONDS
 from gateway.health.message_checks import STRANDED
 from gateway.health.problem import ERROR, WARNING, Problem, waiting
-from gateway.links.sites import SiteStatus
+from gateway.links.peer_status import SiteStatus
 
 _CLOCK_SKEW_MS: Final = 15 * 60_000  # more than a frame waits on a slow line
 _MOST_NAMED: Final = 3

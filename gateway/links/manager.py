@@ -17,14 +17,12 @@ from adapters.site.remote.client import Dial
 from adapters.site.server.server import SiteServer
 from broker.broker import Broker
 from broker.session.link_session import LinkSession
-from gateway.links.ends import Ends, buffer_of, buffer_vhost
-from gateway.links.federation import merged
-from gateway.links.ledger import Ledgers
-from gateway.links.pauses import Pauses
+from gateway.links.factory import Ends, buffer_of, buffer_vhost
+from gateway.links.peer_status import SiteStatus, site_statuses
+from gateway.links.plan import Roster, merged, remotes_of
 from gateway.links.renames import Renames
-from gateway.links.roster import Roster, remotes_of
 from gateway.links.runner import Link
-from gateway.links.sites import SiteStatus, site_statuses
+from gateway.links.state import Ledgers, Pauses
 from gateway.links.status import LinkStatus
 from gateway.links.throttle import Throttle
 from gateway.routes.model import Destination, Routes, Shovel, Source

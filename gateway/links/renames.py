@@ -19,8 +19,8 @@ from broker.broker import Broker
 from broker.queues.dead_letter import PARKED_SUFFIX
 from broker.queues.in_doubt import REPLAY_CLAIMANT
 from broker.session.renaming import merge, rename_claimant, rename_queue
+from gateway.links.plan import Roster, StoredNames, remotes_of
 from gateway.links.replays import REPLAY_SUFFIX
-from gateway.links.roster import Roster, StoredNames, remotes_of
 from gateway.links.status import Tallies
 from gateway.routes.model import Routes, Shovel
 

@@ -11,9 +11,9 @@ from adapters.link.contract import Destination, Mishap, Parcel, Report, Source, 
 from adapters.link.control import Greeting, Note, NoteTaker
 from adapters.link.rate_meter import Meter
 from broker.broker import Broker
-from gateway.links.causes import Causes
-from gateway.links.ledger import Ledger
+from gateway.links.error_log import Causes
 from gateway.links.rewrite import demote_senders
+from gateway.links.state import Ledger
 from gateway.links.status import LinkStatus, State
 from gateway.links.throttle import Throttle
 from gateway.links.transfer import Transfer

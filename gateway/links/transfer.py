@@ -17,12 +17,12 @@ from adapters.link.local.queue import BYTES_IN_FLIGHT, LocalSource
 from adapters.link.local.stream import StreamSource
 from broker.broker import Broker
 from broker.model.message import Message
-from gateway.links.fates import Fates
-from gateway.links.ledger import Ledger
+from gateway.links.dedup import Repeats
+from gateway.links.failures import Fates
 from gateway.links.poison import PoisonDetector
-from gateway.links.repeats import Repeats
 from gateway.links.replays import Replays
 from gateway.links.rewrite import Action, Rewriter, Stop
+from gateway.links.state import Ledger
 from gateway.links.throttle import Throttle
 from gateway.routes.model import Shovel
 

@@ -7,7 +7,7 @@ from broker.model.stream_settings import ReaderInfo
 from gateway.health.links import LinkView
 from gateway.health.overview import StreamView, Window
 from gateway.health.problem import Problem
-from gateway.links.sites import SiteStatus
+from gateway.links.peer_status import SiteStatus
 from gateway.links.status import State
 from gateway.metrics.sheet import Column
 

@@ -16,7 +16,7 @@ from broker.routing.publish import CONFLICT_REASON, ROUTED, Outcome
 from broker.routing.vhost import Vhost
 from broker.runtime import trace_log
 from broker.store.entry import Entry
-from gateway.links.fates import REPLY_MARK
+from gateway.links.failures import REPLY_MARK
 from gateway.links.replays import direction_of, replay_queue
 from gateway.links.runner import Link
 from gateway.node.site import Running

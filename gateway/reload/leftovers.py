@@ -15,8 +15,8 @@ from broker.queues.dead_letter import PARKED_SUFFIX
 from broker.queues.queue import Queue
 from broker.routing.exchange import Place
 from broker.routing.vhost import Vhost
+from gateway.links.plan import Roster
 from gateway.links.replays import replay_queue
-from gateway.links.roster import Roster
 from gateway.routes.model import Routes
 
 _KIND: Final = "declared"

@@ -12,7 +12,7 @@ from adapters.transport.certificates import BadCertificate
 from gateway.admin.dashboard.sessions import Sessions
 from gateway.auth.outcomes import BadSetting
 from gateway.figures import counted
-from gateway.links.roster import Roster
+from gateway.links.plan import Roster
 from gateway.listeners.manager import Listeners
 from gateway.listeners.sockets import CannotListen
 from gateway.node.declare import declare, repinning

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 import pytest
 
 from broker.model.message import Message
-from gateway.links.sorting import sorter
+from gateway.links.partition import sorter
 from gateway.routes import loader
 from gateway.routes.model import Partition
 from tests.links.pairs import QUICK_RETRY, link_of

@@ -6,7 +6,7 @@ import logging
 import sys
 from datetime import datetime
 
-from gateway.links.causes import STEADY_SECONDS, Causes
+from gateway.links.error_log import STEADY_SECONDS, Causes
 from gateway.node.logs import JsonLines, TextLines
 from tests.links.pairs import link_of
 from tests.remotes.webhook import Webhook

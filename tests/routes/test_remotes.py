@@ -4,7 +4,7 @@ import pytest
 
 from adapters.link.specs import Rate, RemoteTls, RemoteUrl, Start, StartAt
 from broker.model.topic_syntax import Spelling
-from gateway.links.ends import destination_spec, source_spec
+from gateway.links.factory import destination_spec, source_spec
 from gateway.routes.model import Address, Pattern, Unroutable
 from gateway.routes.template import AddressRenderer, climbs
 

@@ -19,8 +19,8 @@ from broker.model.selectors import EVERYTHING
 from broker.session.link_session import LinkSession
 from gateway.cli.explain.files import UNKNOWN_WORD
 from gateway.cli.explain.sites import Site, match_remotes
-from gateway.links.ends import destination_spec, source_spec
-from gateway.links.federation import flows
+from gateway.links.factory import destination_spec, source_spec
+from gateway.links.plan import flows
 from gateway.links.rewrite import Rewriter
 from gateway.routes import model
 from gateway.routes.model import Routes, Shovel

@@ -14,8 +14,8 @@ from gateway.cli.explain.network import WITHOUT_ROUTING, Flow, Network
 from gateway.cli.explain.sites import Site
 from gateway.cli.explain.steps import CannotExplain, Kind, Result, Step, text_of
 from gateway.cli.explain.visit import Crossing, Visit
+from gateway.links.partition import sorter
 from gateway.links.rewrite import Action, Stop
-from gateway.links.sorting import sorter
 from gateway.routes.model import Unroutable
 
 MAX_CROSSINGS: Final = 10_000

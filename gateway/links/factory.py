@@ -20,8 +20,8 @@ from adapters.site.remote.ends import SiteConnector
 from broker.broker import Broker
 from broker.model.errors import Refused
 from broker.session.link_session import LinkSession
-from gateway.links.causes import Causes
-from gateway.links.sorting import sorter
+from gateway.links.error_log import Causes
+from gateway.links.partition import sorter
 from gateway.routes.model import Shovel, Unroutable
 from gateway.routes.resolve.shovels import is_spooled
 from gateway.routes.template import AddressRenderer

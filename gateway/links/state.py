@@ -1,6 +1,6 @@
-"""What one link keeps in the store: dedup ids, receipts, ids in doubt, parked messages and counts."""
+"""What links keep in the store: dedup ids, receipts, ids in doubt, parked messages, counts and pauses."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Final
 
 from msgspec import msgpack
@@ -98,3 +98,43 @@ class Ledger:
 
     def save_doubts(self) -> None:
         self._broker.remember(_DOUBTS, self._key.encode(), lambda: msgpack.encode(self.doubts) if self.doubts else None)
+
+
+_KIND: Final = "link pause"
+
+
+class Pauses:
+    """The operator's word outlasts restarts and reloads, until the file agrees with it or drops the link."""
+
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self._ordered = {name.decode(): value == b"1" for name, value in broker.recall(_KIND).items()}
+        self._in_file: Mapping[str, bool] = {}
+
+    def follow(self, in_file: Mapping[str, bool]) -> None:
+        self._in_file = in_file
+        for name, on in list(self._ordered.items()):
+            if in_file.get(name, on) == on:
+                self._forget(name)
+
+    def rename(self, old: str, new: str) -> None:
+        """Before `follow`."""
+        if old in self._ordered:
+            self._set(new, self._ordered[old])
+
+    def is_paused(self, name: str) -> bool:
+        return self._ordered.get(name, self._in_file[name])
+
+    def order(self, name: str, on: bool) -> None:
+        if self._in_file[name] == on:
+            self._forget(name)
+        else:
+            self._set(name, on)
+
+    def _set(self, name: str, on: bool) -> None:
+        self._ordered[name] = on
+        self._broker.remember(_KIND, name.encode(), lambda: b"%d" % on)
+
+    def _forget(self, name: str) -> None:
+        if self._ordered.pop(name, None) is not None:
+            self._broker.remember(_KIND, name.encode(), lambda: None)

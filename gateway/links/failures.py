@@ -12,10 +12,10 @@ from broker.model.settings import TOPIC_EXCHANGE
 from broker.model.trace_ids import traced_id
 from broker.queues.dead_letter import PARKED_BY
 from broker.runtime import trace_log
-from gateway.links.ledger import Ledger
-from gateway.links.repeats import REPEAT
+from gateway.links.dedup import REPEAT
 from gateway.links.replays import direction_of
 from gateway.links.rewrite import Action, Stop
+from gateway.links.state import Ledger
 from gateway.routes.model import Shovel, Unroutable
 
 REPLY_MARK: Final = " reply"  # after the direction in `PARKED_BY`

@@ -7,8 +7,8 @@ from adapters.link.contract import Parcel
 from broker.model.settings import Conflict
 from broker.routing.publish import CONFLICT_REASON
 from broker.store.dedup import NEW, DedupWindow, Seen
-from gateway.links.ledger import Ledger
 from gateway.links.rewrite import Action, Stop
+from gateway.links.state import Ledger
 
 REPEAT: Final = Stop(Action.DROP, "duplicate")
 _ON_CONFLICT: Final = {Conflict.PARK: Stop(Action.PARK, CONFLICT_REASON), Conflict.DROP: Stop(Action.DROP, "conflict")}

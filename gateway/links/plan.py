@@ -1,13 +1,16 @@
-"""A federation entry as the runner sees it: one flow for each direction, and one status for them all."""
+"""The links that a route file asks for, and which of them another file leaves as they are."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Final
+from typing import Final, NamedTuple
 
 from adapters.link.local.federated import reply_link
+from adapters.link.specs import Remote, SourceSpec
 from broker.model.settings import Federating
+from gateway.links.factory import source_spec
 from gateway.links.status import LinkStatus, State
-from gateway.routes.model import Destination, Direction, Federation, Shovel, Source, Unroutable
+from gateway.routes.model import Destination, Direction, Federation, Routes, Shovel, Source, Unroutable
 
 # Replies keep their own exchange. This one is on every site, and so can lend its name to their flow.
 _REPLY_EXCHANGE: Final = "amq.direct"
@@ -70,3 +73,56 @@ def merged(name: str, statuses: Sequence[LinkStatus]) -> LinkStatus:
         next_try_seconds=min(tries, default=None),
         dedup_held_seconds=max(held, default=None),
     )
+
+
+class StoredNames(NamedTuple):
+    """Those of a link that has been renamed. See `Shovel`."""
+
+    first: str
+    dedup: str
+    absorbs: tuple[str, ...]
+
+
+class Roster:
+    def __init__(self, routes: Routes, stored: Mapping[str, StoredNames] | None = None) -> None:
+        self.by_name = {name: [shovel] for name, shovel in routes.shovels.items()}
+        self.by_name |= {name: list(flows(federation)) for name, federation in routes.federation.items()}
+        for name, names in (stored or {}).items():
+            self.by_name[name] = [_with_names(flow, flow.name.removeprefix(name), names) for flow in self.by_name[name]]
+        self.shovels = [shovel for shovels in self.by_name.values() for shovel in shovels]
+        self.remotes = {remote.name: remote for shovel in self.shovels for remote in remotes_of(shovel)}
+        self.sources: dict[str, list[SourceSpec]] = defaultdict(list)  # by remote
+        for shovel in self.shovels:
+            if shovel.source.remote is not None:
+                self.sources[shovel.source.remote.name].append(source_spec(shovel))
+
+    def connection(self, name: str) -> tuple[Remote, dict[str, SourceSpec]]:
+        """All that goes into the connection to a remote. An MQTT session is made for all its subscriptions at once."""
+        remote = self.remotes[name]
+        return remote, {spec.link: spec for spec in self.sources.get(name, ())} if remote.kind == "mqtt" else {}
+
+    def lasting_remotes(self, new: "Roster") -> set[str]:
+        return {name for name in self.remotes.keys() & new.remotes if self.connection(name) == new.connection(name)}
+
+    def lasting_links(self, new: "Roster") -> set[str]:
+        remotes = self.lasting_remotes(new)
+        return {
+            name
+            for name, shovels in self.by_name.items()
+            if _unpaused(shovels) == _unpaused(new.by_name.get(name, []))
+            and all(remote.name in remotes for shovel in shovels for remote in remotes_of(shovel))
+        }
+
+
+def remotes_of(shovel: Shovel) -> list[Remote]:
+    return [end.remote for end in (shovel.source, shovel.destination) if end.remote is not None]
+
+
+def _unpaused(shovels: list[Shovel]) -> list[Shovel]:
+    return [replace(shovel, paused=False) for shovel in shovels]
+
+
+def _with_names(flow: Shovel, suffix: str, names: StoredNames) -> Shovel:
+    """The flow for a federated queue's replies has a suffix."""
+    absorbs = tuple(name + suffix for name in names.absorbs)
+    return replace(flow, first_name=names.first + suffix, dedup_name=names.dedup + suffix, absorbs=absorbs)
