@@ -9,7 +9,7 @@ from adapters.http.server.logins import Logins
 from broker.inspect.scope import Scope
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity
-from gateway.admin.dashboard.sessions import PROOF_HEADER, Sessions
+from gateway.auth.dashboard_sessions import PROOF_HEADER, Sessions
 from gateway.node.site import Running
 
 

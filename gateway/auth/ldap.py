@@ -12,10 +12,10 @@ from typing import Any, Final
 
 from adapters.link.specs import join_address
 from broker.model.identity import Identity
-from gateway.auth.admitted import Way, unjudged
-from gateway.auth.outcomes import NO_GROUP, WRONG_PASSWORD, BadSetting, Rejected, Unavailable, is_usable_name
+from gateway.auth.errors import NO_GROUP, WRONG_PASSWORD, BadSetting, Rejected, Unavailable, is_usable_name
+from gateway.auth.identity import Way, unjudged
 from gateway.auth.pool import Pool
-from gateway.auth.trust import client_context, why_unreachable
+from gateway.auth.tls import client_context, why_unreachable
 from gateway.routes.auth_settings import Directory, LdapAuth
 
 with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of names that it imports from pyasn1

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 
 from broker.model.identity import Identity
-from gateway.auth.admitted import Way, unjudged
-from gateway.auth.outcomes import WRONG_PASSWORD, Rejected
+from gateway.auth.errors import WRONG_PASSWORD, Rejected
+from gateway.auth.identity import Way, unjudged
 from gateway.auth.pool import Pool
-from gateway.auth.roster import Roster, digest
+from gateway.auth.users import Roster, digest
 from gateway.routes.password_hashes import PasswordHash
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from broker.model.identity import Identity
-from gateway.auth.outcomes import Unavailable
+from gateway.auth.errors import Unavailable
 
 MOST_WAITING: Final = 1024
 LONGEST_WAIT_SECONDS: Final = 30.0

@@ -14,8 +14,8 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec, ed448, ed25519, rsa
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
-from gateway.auth.outcomes import BadSetting, Unavailable
-from gateway.auth.trust import client_context, why_unreachable
+from gateway.auth.errors import BadSetting, Unavailable
+from gateway.auth.tls import client_context, why_unreachable
 from gateway.routes.auth_settings import OAuth2
 
 log = logging.getLogger("crossdock.auth")

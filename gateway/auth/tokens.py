@@ -8,9 +8,8 @@ from typing import Any, Final
 import jwt
 
 from broker.model.identity import Identity
-from gateway.auth.admitted import Admitted, Basis, Way
-from gateway.auth.identities import own_site
-from gateway.auth.outcomes import Rejected, is_usable_name
+from gateway.auth.errors import Rejected, is_usable_name
+from gateway.auth.identity import Admitted, Basis, Way, own_site
 from gateway.auth.pool import Pool
 from gateway.auth.scopes import ADMIN_SCOPE, MONITOR_TAGS, grants_in, names_rights
 from gateway.auth.signing_keys import Key, SigningKeys

@@ -19,7 +19,7 @@ def hash_password() -> None:
 
 
 def _password() -> bytes:
-    from gateway.auth.outcomes import MAX_PASSWORD_BYTES
+    from gateway.auth.errors import MAX_PASSWORD_BYTES
 
     if sys.stdin.isatty():
         typed = getpass.getpass()

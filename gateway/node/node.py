@@ -17,8 +17,8 @@ from broker.model.errors import Refused
 from broker.store import Deposed, Store, StoreError
 from broker.store.postgres.settings import Database
 from gateway.admin.dashboard.history import start_sampling
-from gateway.auth.doorkeeper import Doorkeeper
-from gateway.auth.outcomes import BadSetting
+from gateway.auth.authenticator import Doorkeeper
+from gateway.auth.errors import BadSetting
 from gateway.health.monitor import Health
 from gateway.links.manager import Links
 from gateway.links.renames import Renames

@@ -9,7 +9,7 @@ from adapters.transport.connections import Wires
 from adapters.transport.tcp import Server
 from broker.broker import Broker
 from broker.store import Store
-from gateway.auth.doorkeeper import Doorkeeper
+from gateway.auth.authenticator import Doorkeeper
 from gateway.links.manager import Links
 from gateway.routes.model import Protocol, Routes
 

@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import Final
 
 from adapters.transport.certificates import BadCertificate
-from gateway.admin.dashboard.sessions import Sessions
-from gateway.auth.outcomes import BadSetting
+from gateway.auth.dashboard_sessions import Sessions
+from gateway.auth.errors import BadSetting
 from gateway.figures import counted
 from gateway.links.plan import Roster
 from gateway.listeners.manager import Listeners

@@ -7,8 +7,8 @@ import pytest
 from fastapi import Request
 
 from broker.model.identity import Identity
-from gateway.admin.dashboard import sessions
 from gateway.admin.dashboard.history import POINTS, SAMPLE_SECONDS, Timeline
+from gateway.auth import dashboard_sessions
 
 HOUR, DAY = 3600, 86_400
 
@@ -35,14 +35,14 @@ class Visit:
     def __init__(self):
         self.seconds = 0
         broker = SimpleNamespace(site="hq", clock=SimpleNamespace(wall=lambda: self.seconds * 1000))
-        self.sessions = sessions.Sessions(
+        self.sessions = dashboard_sessions.Sessions(
             SimpleNamespace(broker=broker, doorkeeper=SimpleNamespace(review=lambda who: who))
         )
 
     def log_in(self, who):
         cookie, proof = self.sessions.open(who)
         name = self.sessions.cookie_name(Request({"type": "http", "headers": []}))
-        headers = {"cookie": f"{name}={cookie}", sessions.PROOF_HEADER.lower(): proof}
+        headers = {"cookie": f"{name}={cookie}", dashboard_sessions.PROOF_HEADER.lower(): proof}
         return Request({"type": "http", "headers": [(key.encode(), value.encode()) for key, value in headers.items()]})
 
 
@@ -60,7 +60,7 @@ def test_a_session_expires(pause, expires_ms, last_use):
 
 
 def test_sessions_are_bounded_in_all(monkeypatch):
-    monkeypatch.setattr(sessions, "MOST", 3)
+    monkeypatch.setattr(dashboard_sessions, "MOST", 3)
     visit = Visit()
     requests = [visit.log_in(Identity(f"user-{number}")) for number in range(4)]
     assert [bool(visit.sessions.find(request)) for request in requests] == [False, True, True, True]

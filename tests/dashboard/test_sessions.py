@@ -2,8 +2,8 @@
 
 import pytest
 
-from gateway.admin.dashboard import sessions
-from gateway.admin.dashboard.sessions import PROOF_HEADER
+from gateway.auth import dashboard_sessions
+from gateway.auth.dashboard_sessions import PROOF_HEADER
 from tests.logins.test_tokens import ISSUER, key_set, token
 from tests.support import amqp
 from tests.support.web import request
@@ -136,7 +136,7 @@ def test_a_session_ends_for_good_when_its_user_changes(closed, change):
 
 def test_one_users_sessions_are_bounded_and_push_out_nobody_elses(closed):
     other = log_in(closed, "ada")
-    oldest, *rest = (log_in(closed, "mo") for _ in range(sessions.MOST_FOR_A_USER + 1))
+    oldest, *rest = (log_in(closed, "mo") for _ in range(dashboard_sessions.MOST_FOR_A_USER + 1))
     assert [status_for(closed, each) for each in (oldest, rest[0], other)] == [401, 200, 200]
 
 

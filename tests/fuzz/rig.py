@@ -12,7 +12,7 @@ from adapters.transport.connections import Wires
 from adapters.transport.tcp import TcpCarrier
 from broker.broker import Broker
 from broker.store.memory import MemoryStore
-from gateway.auth.doorkeeper import Doorkeeper
+from gateway.auth.authenticator import Doorkeeper
 from gateway.links.manager import Links
 from gateway.listeners.protocols import make_servers
 from gateway.node.declare import declare

@@ -10,9 +10,9 @@ import pytest
 
 from broker.model.errors import Refused
 from broker.model.identity import Identity, Login
-from gateway.auth import guessing, pool
-from gateway.auth.doorkeeper import Doorkeeper
-from gateway.auth.outcomes import Unavailable
+from gateway.auth import pool, throttle
+from gateway.auth.authenticator import Doorkeeper
+from gateway.auth.errors import Unavailable
 from gateway.routes import loader
 from gateway.routes.password_hashes import make_hash
 from tests.logins import clients
@@ -38,8 +38,8 @@ async def answer(doorkeeper, user, password, address=HERE):
 @pytest.fixture
 def unforgiving(monkeypatch):
     """No guess is earned back while a test runs."""
-    monkeypatch.setattr(guessing, "AT_ONE_USER", (10, 3600))
-    monkeypatch.setattr(guessing, "AT_ANY_USER", (100, 3600))
+    monkeypatch.setattr(throttle, "AT_ONE_USER", (10, 3600))
+    monkeypatch.setattr(throttle, "AT_ANY_USER", (100, 3600))
 
 
 def test_guessing_is_slowed_and_logged_within_bounds(make_site):
@@ -86,7 +86,7 @@ async def test_guesses_sent_at_once_do_not_all_reach_a_slow_hash(tmp_path, unfor
 
 
 def test_one_ipv6_network_is_one_origin():
-    first, second, other = (guessing.origin_of(f"[2001:db8:0:{end}]:1") for end in ("1::1", "1:f::2", "2::1"))
+    first, second, other = (throttle.origin_of(f"[2001:db8:0:{end}]:1") for end in ("1::1", "1:f::2", "2::1"))
     assert first == second != other
 
 

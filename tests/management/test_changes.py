@@ -4,9 +4,9 @@ import pytest
 
 from broker.model.errors import Refused
 from broker.model.identity import Login
-from gateway.auth.admitted import Way, unjudged
-from gateway.auth.doorkeeper import Doorkeeper
-from gateway.auth.outcomes import BadSetting
+from gateway.auth.authenticator import Doorkeeper
+from gateway.auth.errors import BadSetting
+from gateway.auth.identity import Way, unjudged
 from gateway.routes import loader
 from gateway.routes.password_hashes import PasswordHash, make_hash
 from tests.access.actors import PASSWORD, TOPICS, Denied, unique

@@ -7,7 +7,7 @@ import pytest
 
 from broker.model.identity import Grants, Pace
 from broker.store.encryption.settings import Encryption
-from gateway.auth.identities import identity_of
+from gateway.auth.identity import identity_of
 from gateway.routes.schema.auth import CertificateSection, LdapSection, OAuth2Section
 
 DOCS = Path(__file__).parents[2] / "docs"

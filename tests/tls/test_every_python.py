@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from adapters.link.specs import RemoteTls
-from gateway.auth.trust import client_context
+from gateway.auth.tls import client_context
 from tests.logins.clients import listen, publish, stamp_on
 from tests.support.build import search_path
 from tests.support.certificates import Authority

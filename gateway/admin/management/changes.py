@@ -37,8 +37,8 @@ from gateway.admin.management.forms import (
     tags_in,
 )
 from gateway.admin.management.shapes import shown_key
-from gateway.auth.outcomes import MAX_PASSWORD_BYTES, is_usable_name
-from gateway.auth.register import StoredRights, StoredUser, StoredVhost
+from gateway.auth.errors import MAX_PASSWORD_BYTES, is_usable_name
+from gateway.auth.stored_users import StoredRights, StoredUser, StoredVhost
 from gateway.node.site import Running
 from gateway.routes.model import MAX_NAME_BYTES
 from gateway.routes.password_hashes import make_hash, read_hash

@@ -19,8 +19,8 @@ from gateway.admin.management.calls import (
 )
 from gateway.admin.management.changes import Changes, check_may_permit, file_gives_rights
 from gateway.admin.management.forms import PermissionForm, TopicPermissionForm
-from gateway.auth.identities import EVERYTHING
-from gateway.auth.register import StoredRights
+from gateway.auth.identity import EVERYTHING
+from gateway.auth.stored_users import StoredRights
 from gateway.node.site import Running
 from gateway.routes.model import Role, User
 

@@ -20,9 +20,9 @@ from gateway.admin.management.calls import (
 from gateway.admin.management.changes import Changes, hash_password
 from gateway.admin.management.forms import UserForm
 from gateway.admin.management.permissions import permissions_of
-from gateway.auth.doorkeeper import OPEN_DESPITE_USERS
-from gateway.auth.register import StoredUser
-from gateway.auth.roster import ADMIN_TAG, MONITOR_TAG
+from gateway.auth.authenticator import OPEN_DESPITE_USERS
+from gateway.auth.stored_users import StoredUser
+from gateway.auth.users import ADMIN_TAG, MONITOR_TAG
 from gateway.node.site import Running
 from gateway.routes.model import Role
 from gateway.routes.password_hashes import RABBITMQ_DIGESTS, Scheme, read_hash

@@ -19,7 +19,7 @@ from gateway.admin.management.calls import (
 )
 from gateway.admin.management.changes import Changes
 from gateway.admin.management.forms import VhostForm
-from gateway.auth.register import StoredVhost
+from gateway.auth.stored_users import StoredVhost
 from gateway.node.site import Running
 
 log = logging.getLogger("crossdock.management")

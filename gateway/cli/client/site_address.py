@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from gateway.auth.identities import is_limited
+from gateway.auth.identity import is_limited
 from gateway.cli.errors import CommandError
 from gateway.node.run_file import Entrance, entrance, look_up
 from gateway.routes.model import Listener, Role, Routes, Serve, User

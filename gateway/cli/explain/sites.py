@@ -12,7 +12,7 @@ from broker.model.settings import ExchangeSettings, ExchangeType, Limits
 from broker.routing.vhost import Vhost
 from broker.session.link_session import LinkSession
 from broker.store.memory import MemoryStore
-from gateway.auth.identities import identity_of
+from gateway.auth.identity import identity_of
 from gateway.cli.explain.files import UNKNOWN_WORD
 from gateway.cli.explain.steps import CannotExplain
 from gateway.node.declare import declare

@@ -10,7 +10,7 @@ from ipaddress import IPv6Address
 from typing import Final, TypeVar
 
 from adapters.transport.log_limit import host_of
-from gateway.auth.outcomes import Rejected
+from gateway.auth.errors import Rejected
 
 K = TypeVar("K")
 V = TypeVar("V")

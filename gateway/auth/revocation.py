@@ -2,9 +2,9 @@
 
 from broker.model.errors import Refused
 from broker.session.session import Session
-from gateway.auth.admitted import Admitted
-from gateway.auth.outcomes import Rejected
-from gateway.auth.roster import Roster
+from gateway.auth.errors import Rejected
+from gateway.auth.identity import Admitted
+from gateway.auth.users import Roster
 
 
 def enforce(roster: Roster, session: Session) -> None:

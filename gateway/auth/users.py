@@ -8,11 +8,10 @@ from msgspec.structs import replace
 
 from broker.access.regex_permissions import Permit
 from broker.model.identity import Identity
-from gateway.auth.admitted import Admitted, Way, admitted
-from gateway.auth.identities import EVERYTHING, identity_of, own_site
-from gateway.auth.outcomes import NO_GROUP, NOT_A_USERS_CERTIFICATE, WRONG_PASSWORD, Rejected
-from gateway.auth.register import Register
+from gateway.auth.errors import NO_GROUP, NOT_A_USERS_CERTIFICATE, WRONG_PASSWORD, Rejected
+from gateway.auth.identity import EVERYTHING, Admitted, Way, admitted, identity_of, own_site
 from gateway.auth.scopes import vhosts_in
+from gateway.auth.stored_users import Register
 from gateway.routes.model import Role, Routes, User
 from gateway.routes.password_hashes import PasswordHash, read_hash
 

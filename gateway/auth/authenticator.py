@@ -15,10 +15,7 @@ from adapters.transport.log_limit import QuietLog
 from broker.broker import Broker
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity, Login
-from gateway.auth.admitted import Admitted, Way, unjudged
-from gateway.auth.enforcement import enforce
-from gateway.auth.guessing import Guessing, origin_of
-from gateway.auth.outcomes import (
+from gateway.auth.errors import (
     MAX_PASSWORD_BYTES,
     NOT_A_USERS_CERTIFICATE,
     WRONG_PASSWORD,
@@ -26,9 +23,12 @@ from gateway.auth.outcomes import (
     Unavailable,
     is_usable_name,
 )
+from gateway.auth.identity import Admitted, Way, unjudged
 from gateway.auth.passwords import Passwords
-from gateway.auth.register import Register
-from gateway.auth.roster import Roster
+from gateway.auth.revocation import enforce
+from gateway.auth.stored_users import Register
+from gateway.auth.throttle import Guessing, origin_of
+from gateway.auth.users import Roster
 from gateway.routes.auth_settings import Auth
 from gateway.routes.model import Routes
 

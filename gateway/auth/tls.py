@@ -4,7 +4,7 @@ import ssl
 
 from adapters.link.specs import RemoteTls
 from adapters.transport.client import cause_of, verifying_context
-from gateway.auth.outcomes import BadSetting
+from gateway.auth.errors import BadSetting
 
 
 def client_context(tls: RemoteTls, section: str) -> ssl.SSLContext:

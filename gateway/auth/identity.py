@@ -1,12 +1,47 @@
-"""From entries of `users` to identities."""
+"""Identities from the entries of `users`. Each remembers how it logged in, to be judged again when the users change."""
 
 import glob
 from collections.abc import Sequence
+from enum import Enum
 
+from msgspec import Struct, structs
 from msgspec.structs import replace
 
 from broker.model.identity import Grants, Identity
 from gateway.routes.model import Role, User
+
+
+class Way(Enum):
+    OPEN = "open"
+    ANONYMOUS = "anonymous"
+    PASSWORD = "password"
+    CERTIFICATE = "certificate"
+    DIRECTORY = "directory"
+    TOKEN = "token"
+
+
+class Basis(Struct, frozen=True):
+    way: Way
+    # What the login rests on: the password's hash, the directory's groups, the token's issuer and audience, or
+    # for a certificate whether its name was a user's.
+    proof: object = None
+
+    def __repr__(self) -> str:
+        return f"Basis({self.way.value})"
+
+
+class Admitted(Identity, frozen=True):
+    basis: Basis = Basis(Way.OPEN)
+
+
+def admitted(who: Identity, basis: Basis) -> Admitted:
+    return Admitted(**{**structs.asdict(who), "basis": basis})
+
+
+def unjudged(name: str, way: Way, proof: object = None) -> Admitted:
+    """It has no rights until `Roster.judge` gives it its own."""
+    return Admitted(name, vhosts=(), sites=(), may_monitor=False, grants=(), basis=Basis(way, proof))
+
 
 EVERYTHING = Grants(configure=("*",), write=("*",), read=("*",))
 
