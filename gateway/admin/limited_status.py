@@ -5,7 +5,7 @@ from typing import Any, Final
 from msgspec import to_builtins
 
 from broker.inspect.scope import Scope
-from gateway.health.problem import ERROR, Problem
+from gateway.observe.health.problem import ERROR, Problem
 
 # They tell whether the site works, and name nothing in a vhost. A field that is not known here is emptied.
 _OF_THE_MACHINE: Final = ("site", "version", "uptime_seconds", "healthy", "store")

@@ -6,8 +6,8 @@ from fastapi import APIRouter, Depends, Response
 
 from gateway.admin.backup import Backups
 from gateway.admin.gate import Gate
-from gateway.metrics.scrape import Scraper
 from gateway.node.site import Running
+from gateway.observe.metrics.scrape import Scraper
 
 _TEXT_FORMAT: Final = "text/plain; version=0.0.4; charset=utf-8"
 

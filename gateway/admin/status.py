@@ -16,10 +16,10 @@ from gateway.admin.bodies import decode_body, read_body
 from gateway.admin.described import body_like
 from gateway.admin.gate import Gate
 from gateway.admin.limited_status import within
-from gateway.health.links import link_view
-from gateway.health.monitor import Health
-from gateway.health.problem import Problem
 from gateway.node.site import Running
+from gateway.observe.health.links import link_view
+from gateway.observe.health.monitor import Health
+from gateway.observe.health.problem import Problem
 from gateway.routes.problems import did_you_mean
 
 log = logging.getLogger("crossdock.links")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gateway.cli.options import AsJson, SiteFiles
-from gateway.figures import counted
+from gateway.observe.format import counted
 from gateway.routes.problems import Place, Problem, printable
 
 if TYPE_CHECKING:

@@ -16,10 +16,8 @@ from broker.broker import Broker
 from broker.model.errors import Refused
 from broker.store import Deposed, Store, StoreError
 from broker.store.postgres.settings import Database
-from gateway.admin.dashboard.history import start_sampling
 from gateway.auth.authenticator import Doorkeeper
 from gateway.auth.errors import BadSetting
-from gateway.health.monitor import Health
 from gateway.links.manager import Links
 from gateway.links.renames import Renames
 from gateway.listeners.manager import Listeners, Openings
@@ -29,6 +27,8 @@ from gateway.node.declare import declare
 from gateway.node.open_store import acquire, check_for_former_store, note_route_file
 from gateway.node.site import RouteFile, Running
 from gateway.node.tuning import tune_process
+from gateway.observe.health.monitor import Health
+from gateway.observe.history import start_sampling
 from gateway.reload.reloader import Reloader
 from gateway.routes import loader
 from gateway.routes.model import Protocol, Routes

@@ -6,8 +6,8 @@ from adapters.link.local.queue import claimant_name
 from adapters.link.specs import DestinationType
 from adapters.stomp.destinations import type_in_name
 from broker.model.settings import Overflow
-from gateway.figures import counted
 from gateway.node.site import Running
+from gateway.observe.format import counted
 from gateway.reload.outline import Part
 
 

@@ -14,9 +14,9 @@ from msgspec import NODEFAULT, Struct, structs
 from adapters.link.specs import Rate, Remote, Start, StartAt
 from broker.model.identity import Pace
 from broker.model.settings import Binding, Overflow
-from gateway.figures import duration
 from gateway.links.factory import buffer_of, buffer_vhost
 from gateway.links.plan import Roster, remotes_of
+from gateway.observe.format import duration
 from gateway.routes.model import Partition, Pattern, Routes, Template
 
 # The model's names that differ from the route file's. An empty one is a level that the file does not have.

@@ -11,12 +11,12 @@ from typing import Final
 from adapters.transport.certificates import BadCertificate
 from gateway.auth.dashboard_sessions import Sessions
 from gateway.auth.errors import BadSetting
-from gateway.figures import counted
 from gateway.links.plan import Roster
 from gateway.listeners.manager import Listeners
 from gateway.listeners.sockets import CannotListen
 from gateway.node.declare import declare, repinning
 from gateway.node.site import Running
+from gateway.observe.format import counted
 from gateway.reload.changes import Plan, plan, taken_names
 from gateway.reload.leftovers import Leftovers
 from gateway.reload.outline import Outline, files_named, outline

@@ -6,8 +6,8 @@ from adapters.link.local.queue import BUFFER_PREFIX, buffer_name
 from broker.model.names import MQTT_QUEUES
 from broker.model.settings import Overflow
 from broker.queues.queue import Queue
-from gateway.figures import counted, duration
 from gateway.node.site import Running
+from gateway.observe.format import counted, duration
 from gateway.reload import link_risks
 from gateway.reload.outline import Part
 

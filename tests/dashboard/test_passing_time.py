@@ -7,8 +7,8 @@ import pytest
 from fastapi import Request
 
 from broker.model.identity import Identity
-from gateway.admin.dashboard.history import POINTS, SAMPLE_SECONDS, Timeline
 from gateway.auth import dashboard_sessions
+from gateway.observe.history import POINTS, SAMPLE_SECONDS, Timeline
 
 HOUR, DAY = 3600, 86_400
 

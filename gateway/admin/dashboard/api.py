@@ -7,11 +7,11 @@ from fastapi import APIRouter, Depends, Query, Response
 from adapters.http.server.errors import json_response
 from broker.inspect.scope import Scope
 from gateway.admin.dashboard.files import file_routes
-from gateway.admin.dashboard.history import COARSE_SECONDS, POINTS, History
 from gateway.admin.dashboard.login import login_routes
 from gateway.admin.dashboard.peek import peek_queue, peek_stream
 from gateway.admin.gate import Gate
 from gateway.node.site import Running
+from gateway.observe.history import COARSE_SECONDS, POINTS, History
 
 
 def routes(site: Running, gate: Gate) -> APIRouter:

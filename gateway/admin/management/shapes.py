@@ -15,8 +15,8 @@ from broker.model.stream_settings import STREAM, StreamSettings
 from broker.model.x_arguments import declaration_of
 from broker.queues.subscription import UNLIMITED
 from gateway.admin.management.calls import Json
-from gateway.figures import duration
 from gateway.node.site import Running
+from gateway.observe.format import duration
 
 _BUFFER: Final = buffer_name("", "")
 _PROTOCOLS: Final = {"amqp": "AMQP 0-9-1", "amqp10": "AMQP 1-0", "link": "Site link"}

@@ -18,7 +18,7 @@ from gateway.cli.importing.rabbitmq.definitions import (
     winning,
 )
 from gateway.cli.importing.rabbitmq.regexes import matcher
-from gateway.figures import duration
+from gateway.observe.format import duration
 
 FEDERATING: Final = ("federation-upstream", "federation-upstream-set")
 

@@ -10,16 +10,16 @@ from dataclasses import dataclass
 from typing import Final
 
 from adapters.site.frames import Notice
-from gateway.health import link_checks, message_checks, peer_checks, site_checks
-from gateway.health.acknowledgements import Acknowledgements
-from gateway.health.descriptors import Descriptors
-from gateway.health.link_queues import LinkQueues
-from gateway.health.links import link_view
-from gateway.health.losses import Losses
-from gateway.health.overview import Overview, overview
-from gateway.health.problem import ERROR, Problem
-from gateway.health.unread_queues import UnreadQueues
 from gateway.node.site import Running
+from gateway.observe.health import link_checks, message_checks, peer_checks, site_checks
+from gateway.observe.health.acknowledgements import Acknowledgements
+from gateway.observe.health.descriptors import Descriptors
+from gateway.observe.health.link_queues import LinkQueues
+from gateway.observe.health.links import link_view
+from gateway.observe.health.losses import Losses
+from gateway.observe.health.overview import Overview, overview
+from gateway.observe.health.problem import ERROR, Problem
+from gateway.observe.health.unread_queues import UnreadQueues
 
 _LOOK_SECONDS: Final = 1.0
 _LOOKS_PER_ROUND: Final = 5  # for what costs more

@@ -4,12 +4,12 @@ from typing import Final, NamedTuple
 
 from broker.inspect.views import QueueView
 from broker.model.stream_settings import ReaderInfo
-from gateway.health.links import LinkView
-from gateway.health.overview import StreamView, Window
-from gateway.health.problem import Problem
 from gateway.links.peer_status import SiteStatus
 from gateway.links.status import State
-from gateway.metrics.sheet import Column
+from gateway.observe.health.links import LinkView
+from gateway.observe.health.overview import StreamView, Window
+from gateway.observe.health.problem import Problem
+from gateway.observe.metrics.sheet import Column
 
 
 class Reader(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Final
 from msgspec import Struct, msgpack
 
 from broker.broker import Broker
-from gateway.figures import counted, span
-from gateway.health.problem import ERROR, WARNING, Problem
+from gateway.observe.format import counted, span
+from gateway.observe.health.problem import ERROR, WARNING, Problem
 
 _KIND: Final = "loss"
 _PASSING_MS: Final = 3_600_000

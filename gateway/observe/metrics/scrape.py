@@ -6,13 +6,13 @@ from typing import Final
 
 from broker.inspect import views as inspection
 from broker.inspect.views import QueueView
-from gateway.health.monitor import Health, Verdict
-from gateway.health.overview import Overview, dedup_windows
-from gateway.health.problem import ERROR, WARNING
-from gateway.metrics import columns
-from gateway.metrics.columns import Reader
-from gateway.metrics.sheet import Sheet
 from gateway.node.site import Running
+from gateway.observe.health.monitor import Health, Verdict
+from gateway.observe.health.overview import Overview, dedup_windows
+from gateway.observe.health.problem import ERROR, WARNING
+from gateway.observe.metrics import columns
+from gateway.observe.metrics.columns import Reader
+from gateway.observe.metrics.sheet import Sheet
 from gateway.routes.model import Protocol
 
 _QUEUES_IN_A_TURN: Final = 1000

@@ -7,8 +7,8 @@ from adapters.link.local.queue import BUFFER_PREFIX
 from broker.broker import Broker
 from broker.model.names import MQTT_QUEUES, is_parking
 from broker.queues.queue import Queue
-from gateway.figures import counted, size, span
-from gateway.health.problem import WARNING, Problem
+from gateway.observe.format import counted, size, span
+from gateway.observe.health.problem import WARNING, Problem
 
 _UNREAD_MS: Final = 3_600_000
 _LARGE_SESSION_BYTES: Final = 64 << 20  # a session has no bound by default, so it could come to fill the disk

@@ -5,11 +5,11 @@ from typing import Final
 
 from adapters.link.local.queue import BUFFER_PREFIX
 from broker.model.names import PARKED_SUFFIX, source_of_backlog
-from gateway.figures import counted, span
-from gateway.health.link_checks import SEE_PARKED
-from gateway.health.overview import Overview, dedup_windows
-from gateway.health.problem import ERROR, WARNING, Problem, Severity
 from gateway.node.site import Running
+from gateway.observe.format import counted, span
+from gateway.observe.health.link_checks import SEE_PARKED
+from gateway.observe.health.overview import Overview, dedup_windows
+from gateway.observe.health.problem import ERROR, WARNING, Problem, Severity
 from gateway.parking.finding import PARKING, holding_queues
 from gateway.reload.leftovers import Leftover
 

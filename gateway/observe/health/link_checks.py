@@ -4,12 +4,12 @@ from collections.abc import Container, Iterator
 from functools import partial
 from typing import Final
 
-from gateway.figures import counted, span
-from gateway.health.links import LinkView
-from gateway.health.problem import ERROR, WARNING, Problem, Severity, waiting
 from gateway.links.error_log import gist_of
 from gateway.links.renames import Renames
 from gateway.links.status import State
+from gateway.observe.format import counted, span
+from gateway.observe.health.links import LinkView
+from gateway.observe.health.problem import ERROR, WARNING, Problem, Severity, waiting
 
 BEHIND_SECONDS: Final = 300
 SEE_PARKED: Final = "see `crossdock parked list`"

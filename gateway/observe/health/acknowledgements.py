@@ -6,7 +6,7 @@ from typing import Final
 from msgspec import Struct, msgpack
 
 from broker.broker import Broker
-from gateway.health.problem import ERROR, Problem
+from gateway.observe.health.problem import ERROR, Problem
 
 _KIND: Final = "acknowledgement"
 # A problem that is back within this time is the same one, as with a link that flaps or a site that has just started.

@@ -15,10 +15,10 @@ from broker.model.settings import QueueSettings
 from broker.model.stream_settings import ReaderInfo
 from broker.store.dedup import DedupWindow
 from broker.store.encryption.store import EncryptedStore
-from gateway.health.links import LinkView, link_view
 from gateway.links.peer_status import SiteStatus
 from gateway.listeners.sockets import describe
 from gateway.node.site import RouteFile, Running
+from gateway.observe.health.links import LinkView, link_view
 from gateway.parking.finding import DEAD_LETTER, Holding, holding_queues
 
 

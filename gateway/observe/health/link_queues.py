@@ -8,9 +8,9 @@ from msgspec import msgpack
 
 from broker.queues.queue import Queue
 from broker.routing.vhost import Vhost
-from gateway.figures import counted
-from gateway.health.problem import WARNING, Problem
 from gateway.node.site import Running
+from gateway.observe.format import counted
+from gateway.observe.health.problem import WARNING, Problem
 from gateway.routes.typos import one_typo_from, stubs_of
 
 _KIND: Final = "used link queues"

@@ -1,0 +1,1 @@
+"""How a running site is doing: its health, its metrics and its recent past."""

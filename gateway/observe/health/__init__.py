@@ -1,0 +1,1 @@
+"""The problems of a running site, for `status`, the dashboard and the metrics."""
