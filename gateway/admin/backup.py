@@ -15,7 +15,7 @@ from broker.model.identity import Identity
 from broker.store import StoreError
 from broker.store.snapshot import Snapshot
 from gateway.admin.gate import Gate
-from gateway.backups import wire
+from gateway.backups import stream_format
 from gateway.node.site import Running
 
 log = logging.getLogger("crossdock.backup")
@@ -32,8 +32,8 @@ class Backups:
         self.last_sent_at: float | None = None  # in seconds since 1970
 
     async def stream(self, user: str) -> AsyncGenerator[bytes]:
-        broker, writer, error = self._broker, wire.Writer(), ""
-        yield wire.OPENING
+        broker, writer, error = self._broker, stream_format.Writer(), ""
+        yield stream_format.OPENING
         snapshot = Snapshot(broker.context.journal, _COMMITS_IN_A_SLICE * broker.flow.commit_bytes)
         try:
             async with aclosing(snapshot.slices()) as slices:
@@ -53,7 +53,7 @@ class _Download(StreamingResponse):
     def __init__(self, backups: Backups, user: str) -> None:
         self._backups = backups
         self._stream = backups.stream(user)
-        super().__init__(self._stream, media_type=wire.MEDIA_TYPE, headers={"Cache-Control": "no-store"})
+        super().__init__(self._stream, media_type=stream_format.MEDIA_TYPE, headers={"Cache-Control": "no-store"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._backups.is_under_way:

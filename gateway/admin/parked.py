@@ -19,9 +19,9 @@ from gateway.admin.bodies import decode_body, read_body
 from gateway.admin.described import body_like, options
 from gateway.admin.gate import Gate
 from gateway.node.site import Running
-from gateway.parking.cases import Filter, case_of, entry_with, listed
-from gateway.parking.finding import Holding, holding_queues
-from gateway.parking.work import Choice, ReplayChoice, Result, Work
+from gateway.parking.inspect import Filter, case_of, entry_with, listed
+from gateway.parking.queues import Holding, holding_queues
+from gateway.parking.replay import Choice, ReplayChoice, Result, Work
 from gateway.routes.problems import did_you_mean
 
 log = logging.getLogger("crossdock.links")

@@ -15,9 +15,9 @@ from gateway.admin.bodies import decode_body, read_body
 from gateway.admin.described import body_like
 from gateway.admin.gate import Gate
 from gateway.node.site import Running
-from gateway.reload.changes import Plan
-from gateway.reload.leftovers import Leftover
-from gateway.reload.outline import Outline
+from gateway.reload.plan import Plan
+from gateway.reload.prune import Leftover
+from gateway.reload.snapshot import Outline
 
 log = logging.getLogger("crossdock.reload")
 

@@ -11,7 +11,7 @@ from xxhash import xxh3_64
 
 from broker.store import FORMAT_VERSION, StoreError, rows
 from broker.store.sqlite.file import SELECT_ROWS, drafting, remove_database, sync_folder
-from gateway.backups.wire import Reader
+from gateway.backups.stream_format import Reader
 
 
 class Contents(Struct, frozen=True):

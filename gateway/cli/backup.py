@@ -24,7 +24,7 @@ File = Annotated[Path, typer.Argument(metavar="FILE", readable=False, help="The 
 def backup(site: Admin, file: File, yes: Yes = False, as_json: AsJson = False) -> None:
     """Save a running site's store to a file. It holds all that the site had confirmed, as at one moment."""
     from gateway.backups.file import save
-    from gateway.backups.wire import Reader
+    from gateway.backups.stream_format import Reader
 
     _check_target(file, yes)
     client = site.client

@@ -27,7 +27,7 @@ def copy_store(
 ) -> None:
     """Copy a stopped site's store. Either side may be SQLite or PostgreSQL."""
     from broker.store import StoreError, StoreInUse
-    from gateway import copying
+    from gateway.backups import copy_store as copying
     from gateway.node.open_store import disown
     from gateway.routes.problems import BadValue
 

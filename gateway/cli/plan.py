@@ -59,7 +59,7 @@ def show(outcome: dict[str, Any], as_json: bool, if_none: str) -> None:
 def _plan_for(site: Admin, file: Path) -> dict[str, Any]:
     from msgspec import json
 
-    from gateway.reload.outline import outline
+    from gateway.reload.snapshot import outline
     from gateway.routes import loader
 
     report = loader.check(file)

@@ -8,7 +8,7 @@ from adapters.stomp.destinations import type_in_name
 from broker.model.settings import Overflow
 from gateway.node.site import Running
 from gateway.observe.format import counted
-from gateway.reload.outline import Part
+from gateway.reload.snapshot import Part
 
 
 def of_added(site: Running, link: Part, gone_links: list[Part]) -> Iterator[str]:

@@ -17,9 +17,9 @@ from gateway.listeners.sockets import CannotListen
 from gateway.node.declare import declare, repinning
 from gateway.node.site import Running
 from gateway.observe.format import counted
-from gateway.reload.changes import Plan, plan, taken_names
-from gateway.reload.leftovers import Leftovers
-from gateway.reload.outline import Outline, files_named, outline
+from gateway.reload.plan import Plan, plan, taken_names
+from gateway.reload.prune import Leftovers
+from gateway.reload.snapshot import Outline, files_named, outline
 from gateway.routes import loader
 from gateway.routes.model import Routes
 from gateway.routes.problems import printable

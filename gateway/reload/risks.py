@@ -9,7 +9,7 @@ from broker.queues.queue import Queue
 from gateway.node.site import Running
 from gateway.observe.format import counted, duration
 from gateway.reload import link_risks
-from gateway.reload.outline import Part
+from gateway.reload.snapshot import Part
 
 
 def warnings_for(

@@ -15,7 +15,7 @@ from broker.store.encryption.store import unlock
 from broker.store.memory import MemoryStore
 from broker.store.postgres.settings import Database
 from broker.store.sqlite.store import SqliteStore
-from gateway.copying import hold
+from gateway.backups.copy_store import hold
 
 KIB, MIB = 1 << 10, 1 << 20
 DAY = 86_400

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from broker.store import StoreError
 from broker.store.sqlite.store import SqliteStore
-from gateway import copying
+from gateway.backups import copy_store as copying
 from gateway.cli.copy_store import copy_store
 from tests.store.clients import Client, drain, send
 from tests.support.postgres import PASSWORD, new_name

@@ -6,7 +6,7 @@ import pytest
 
 from broker.store import Deposed
 from broker.store.postgres.settings import Database
-from gateway.copying import hold
+from gateway.backups.copy_store import hold
 from gateway.routes.resolve.stores import server_url
 from tests.failover.nodes import PATIENCE, Load, start_round_trip, store_status, wait_for_active, wait_for_role
 from tests.failover.patroni import Cluster

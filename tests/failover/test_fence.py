@@ -10,7 +10,7 @@ from broker.store import Deposed, StoreError, StoreFull
 from broker.store.postgres import lease
 from broker.store.postgres.election import PostgresCandidate
 from broker.store.postgres.replication import standbys_awaited
-from gateway.copying import hold
+from gateway.backups.copy_store import hold
 from gateway.routes.resolve.stores import server_url
 from tests.core.rig import Rig
 from tests.store.clients import in_background

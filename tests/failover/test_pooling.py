@@ -7,7 +7,7 @@ import psycopg
 import pytest
 
 from broker.store import Deposed, StoreFull
-from gateway.copying import hold
+from gateway.backups.copy_store import hold
 from gateway.routes.resolve.stores import server_url
 from tests.failover.nodes import PATIENCE, routes_for, wait_for_active, wait_for_role
 from tests.store.clients import PROTOCOLS, drain, in_background, send

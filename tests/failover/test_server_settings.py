@@ -8,7 +8,7 @@ import pytest
 
 from broker.store import Deposed
 from broker.store.postgres.settings import Database
-from gateway.copying import hold
+from gateway.backups.copy_store import hold
 from gateway.routes.resolve.stores import server_url
 from tests.failover.nodes import PATIENCE, routes_for, store_status
 from tests.store.clients import PROTOCOLS, drain, in_background, send

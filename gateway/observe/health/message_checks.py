@@ -10,8 +10,8 @@ from gateway.observe.format import counted, span
 from gateway.observe.health.link_checks import SEE_PARKED
 from gateway.observe.health.overview import Overview, dedup_windows
 from gateway.observe.health.problem import ERROR, WARNING, Problem, Severity
-from gateway.parking.finding import PARKING, holding_queues
-from gateway.reload.leftovers import Leftover
+from gateway.parking.queues import PARKING, holding_queues
+from gateway.reload.prune import Leftover
 
 STRANDED: Final = "stranded"
 _IN_PASSING_MS: Final = 1000  # dead letters wait that long for a small queue that is being read

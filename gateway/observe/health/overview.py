@@ -19,7 +19,7 @@ from gateway.links.peer_status import SiteStatus
 from gateway.listeners.sockets import describe
 from gateway.node.site import RouteFile, Running
 from gateway.observe.health.links import LinkView, link_view
-from gateway.parking.finding import DEAD_LETTER, Holding, holding_queues
+from gateway.parking.queues import DEAD_LETTER, Holding, holding_queues
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,8 +20,8 @@ from gateway.links.failures import REPLY_MARK
 from gateway.links.replays import direction_of, replay_queue
 from gateway.links.runner import Link
 from gateway.node.site import Running
-from gateway.parking.cases import Cause, Filter, Text, batches, case_of, cause_of
-from gateway.parking.corrections import Change, corrected, without_history
+from gateway.parking.edit import Change, corrected, without_history
+from gateway.parking.inspect import Cause, Filter, Text, batches, case_of, cause_of
 
 DROP_CAUSE: Final = "dropped by an operator"
 _REASONS_NAMED: Final = 20

@@ -6,8 +6,8 @@ from typing import Final, Literal
 
 from broker.model.settings import DEFAULT_VHOST
 from gateway.node.site import Running
-from gateway.reload.outline import Outline, Part, Setting
 from gateway.reload.risks import find_queue, warnings_for
+from gateway.reload.snapshot import Outline, Part, Setting
 
 _KEEPS: Final = "keeps its messages until `crossdock prune`"
 _ON_REMOVAL: Final = {
