@@ -16,10 +16,10 @@ from adapters.http.server.logins import Logins
 from adapters.http.server.origins import OriginGuard, OriginPolicy
 from adapters.transport.tcp import Accept
 from adapters.transport.websocket import WebSocketDoor
-from gateway.admin.api import probe_routes
+from gateway.admin.auth import Gate
 from gateway.admin.docs import add_docs
-from gateway.admin.gate import Gate
-from gateway.admin.parts import AdminParts
+from gateway.admin.lazy_routes import AdminParts
+from gateway.admin.v1.api import probe_routes
 from gateway.node.site import Running
 from gateway.routes.model import Listener, Protocol, Serve
 

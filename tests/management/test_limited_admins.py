@@ -3,7 +3,7 @@
 import pytest
 from typer.testing import CliRunner
 
-from gateway.admin.management.api import _ENTRIES
+from gateway.admin.rabbitmq_api.api import _ENTRIES
 from gateway.cli.main import make_app
 from tests.access.actors import PASSWORD
 from tests.logins.test_tokens import ALL, ISSUER, key_set, token

@@ -6,10 +6,10 @@ from fastapi import APIRouter, Depends, Query, Response
 
 from adapters.http.server.errors import json_response
 from broker.inspect.scope import Scope
+from gateway.admin.auth import Gate
 from gateway.admin.dashboard.files import file_routes
 from gateway.admin.dashboard.login import login_routes
 from gateway.admin.dashboard.peek import peek_queue, peek_stream
-from gateway.admin.gate import Gate
 from gateway.node.site import Running
 from gateway.observe.history import COARSE_SECONDS, POINTS, History
 

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from adapters.http.server.errors import Failure, invalid, json_response
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity, Login
-from gateway.admin.gate import Gate, NoLogin, check_monitor
+from gateway.admin.auth import Gate, NoLogin, check_monitor
 from gateway.auth.dashboard_sessions import LIFETIME_SECONDS, PROOF_HEADER, Sessions
 from gateway.node.site import Running
 

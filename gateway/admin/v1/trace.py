@@ -15,8 +15,8 @@ from adapters.transport.text import bytes_text, id_bytes, id_text
 from broker.inspect.scope import OutOfScope, Scope
 from broker.inspect.trace_events import ANSWERED, Account, Event
 from broker.inspect.trace_scope import View
-from gateway.admin.described import options
-from gateway.admin.gate import Gate
+from gateway.admin.auth import Gate
+from gateway.admin.requests import options
 from gateway.node.site import Running
 
 _LONGEST_ID: Final = 4096

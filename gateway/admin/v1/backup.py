@@ -14,7 +14,7 @@ from adapters.http.server.errors import Failure
 from broker.model.identity import Identity
 from broker.store import StoreError
 from broker.store.snapshot import Snapshot
-from gateway.admin.gate import Gate
+from gateway.admin.auth import Gate
 from gateway.backups import stream_format
 from gateway.node.site import Running
 

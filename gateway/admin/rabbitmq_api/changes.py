@@ -24,8 +24,8 @@ from broker.model.x_arguments import exchange_settings, is_stream, queue_setting
 from broker.routing.exchange import MATCH_MODES, Exchange
 from broker.routing.vhost import Vhost, identity
 from broker.session.declare import check_depth, check_not_default
-from gateway.admin.management.calls import bad_request, describe, from_refusal, owned_by_file
-from gateway.admin.management.forms import (
+from gateway.admin.rabbitmq_api.calls import bad_request, describe, from_refusal, owned_by_file
+from gateway.admin.rabbitmq_api.forms import (
     BindingForm,
     ExchangeForm,
     PermissionForm,
@@ -36,7 +36,7 @@ from gateway.admin.management.forms import (
     table_in,
     tags_in,
 )
-from gateway.admin.management.shapes import shown_key
+from gateway.admin.rabbitmq_api.shapes import shown_key
 from gateway.auth.errors import MAX_PASSWORD_BYTES, is_usable_name
 from gateway.auth.stored_users import StoredRights, StoredUser, StoredVhost
 from gateway.node.site import Running

@@ -6,7 +6,7 @@ from typing import Final
 from fastapi import FastAPI
 from starlette.types import Receive, Scope, Send
 
-from gateway.admin.gate import Gate
+from gateway.admin.auth import Gate
 from gateway.node.site import Running
 
 # By module, the paths under which its `routes(site, gate)` serves.

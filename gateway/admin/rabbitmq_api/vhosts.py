@@ -9,16 +9,10 @@ from adapters.http.server.errors import shown
 from broker.model.message import Message
 from broker.model.settings import BUILT_IN_EXCHANGES, CLASSIC, TOPIC_EXCHANGE
 from broker.model.topic_syntax import REST
-from gateway.admin.management import listing, shapes
-from gateway.admin.management.calls import (
-    Call,
-    Json,
-    Table,
-    bad_request,
-    owned_by_file,
-)
-from gateway.admin.management.changes import Changes
-from gateway.admin.management.forms import VhostForm
+from gateway.admin.rabbitmq_api import listing, shapes
+from gateway.admin.rabbitmq_api.calls import Call, Json, Table, bad_request, owned_by_file
+from gateway.admin.rabbitmq_api.changes import Changes
+from gateway.admin.rabbitmq_api.forms import VhostForm
 from gateway.auth.stored_users import StoredVhost
 from gateway.node.site import Running
 

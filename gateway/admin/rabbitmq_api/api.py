@@ -10,8 +10,8 @@ from adapters.http.server.errors import Failure, shown
 from adapters.http.server.errors import from_refusal as as_failure
 from adapters.http.server.limits import Traffic
 from broker.model.errors import Refused
-from gateway.admin.gate import Gate
-from gateway.admin.management import (
+from gateway.admin.auth import Gate
+from gateway.admin.rabbitmq_api import (
     bindings,
     checks,
     clients,
@@ -23,7 +23,7 @@ from gateway.admin.management import (
     users,
     vhosts,
 )
-from gateway.admin.management.calls import ApiError, Call, Entry, Needs, bad_request, from_refusal
+from gateway.admin.rabbitmq_api.calls import ApiError, Call, Entry, Needs, bad_request, from_refusal
 from gateway.node.site import Running
 
 _ENTRIES: Final = [

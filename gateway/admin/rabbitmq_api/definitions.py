@@ -15,10 +15,10 @@ from broker.inspect.scope import OutOfScope
 from broker.model.errors import Refused
 from broker.model.names import STOMP_SUBSCRIPTIONS
 from broker.model.settings import BUILT_IN_EXCHANGES, QUORUM, Binding, ExchangeType
-from gateway.admin.management import shapes
-from gateway.admin.management.calls import ApiError, Call, Json, Needs, Table, bad_request, decode, from_refusal
-from gateway.admin.management.changes import RESERVED, Changes, hash_password
-from gateway.admin.management.forms import (
+from gateway.admin.rabbitmq_api import shapes
+from gateway.admin.rabbitmq_api.calls import ApiError, Call, Json, Needs, Table, bad_request, decode, from_refusal
+from gateway.admin.rabbitmq_api.changes import RESERVED, Changes, hash_password
+from gateway.admin.rabbitmq_api.forms import (
     BindingForm,
     ExchangeForm,
     PermissionForm,
@@ -27,10 +27,10 @@ from gateway.admin.management.forms import (
     UserForm,
     VhostForm,
 )
-from gateway.admin.management.node import FOLLOWED_VERSION, NO_POLICIES, versions
-from gateway.admin.management.permissions import stored_permissions
-from gateway.admin.management.users import user_definition, warn_if_open
-from gateway.admin.management.vhosts import unsupported_in, vhost_definition
+from gateway.admin.rabbitmq_api.node import FOLLOWED_VERSION, NO_POLICIES, versions
+from gateway.admin.rabbitmq_api.permissions import stored_permissions
+from gateway.admin.rabbitmq_api.users import user_definition, warn_if_open
+from gateway.admin.rabbitmq_api.vhosts import unsupported_in, vhost_definition
 
 log = logging.getLogger("crossdock.management")
 

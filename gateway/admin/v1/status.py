@@ -12,10 +12,9 @@ from msgspec import Struct, to_builtins
 from adapters.http.server.errors import Failure, json_response, shown
 from broker.inspect.scope import Scope
 from broker.model.identity import Identity
-from gateway.admin.bodies import decode_body, read_body
-from gateway.admin.described import body_like
-from gateway.admin.gate import Gate
-from gateway.admin.limited_status import within
+from gateway.admin.auth import Gate
+from gateway.admin.requests import body_like, decode_body, read_body
+from gateway.admin.v1.limited_status import within
 from gateway.node.site import Running
 from gateway.observe.health.links import link_view
 from gateway.observe.health.monitor import Health

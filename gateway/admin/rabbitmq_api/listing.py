@@ -7,7 +7,7 @@ from fastapi import Response
 
 from adapters.http.server.errors import json_response, shown
 from broker.access.regex_permissions import matcher
-from gateway.admin.management.calls import ApiError, Call, Json, bad_request
+from gateway.admin.rabbitmq_api.calls import ApiError, Call, Json, bad_request
 
 T = TypeVar("T")
 Columns = dict[str, "Columns | None"]  # None takes the whole value

@@ -11,9 +11,8 @@ from msgspec import Struct
 
 from adapters.http.server.errors import Failure
 from broker.model.identity import Identity
-from gateway.admin.bodies import decode_body, read_body
-from gateway.admin.described import body_like
-from gateway.admin.gate import Gate
+from gateway.admin.auth import Gate
+from gateway.admin.requests import body_like, decode_body, read_body
 from gateway.node.site import Running
 from gateway.reload.plan import Plan
 from gateway.reload.prune import Leftover

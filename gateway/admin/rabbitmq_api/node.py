@@ -8,8 +8,8 @@ from fastapi import Response
 
 from adapters.http.server.errors import shown
 from broker.model.settings import CLASSIC, ExchangeType
-from gateway.admin.management import listing, shapes
-from gateway.admin.management.calls import Call, Json, Table, bad_request, not_found
+from gateway.admin.rabbitmq_api import listing, shapes
+from gateway.admin.rabbitmq_api.calls import Call, Json, Table, bad_request, not_found
 from gateway.node.site import Running
 from gateway.routes.model import Listener, Protocol
 

@@ -15,9 +15,8 @@ from broker.model.identity import Identity
 from broker.queues.queue import Queue
 from broker.routing.vhost import Vhost
 from broker.session.login import check_vhost
-from gateway.admin.bodies import decode_body, read_body
-from gateway.admin.described import body_like, options
-from gateway.admin.gate import Gate
+from gateway.admin.auth import Gate
+from gateway.admin.requests import body_like, decode_body, options, read_body
 from gateway.node.site import Running
 from gateway.parking.inspect import Filter, case_of, entry_with, listed
 from gateway.parking.queues import Holding, holding_queues

@@ -21,10 +21,10 @@ from broker.queues.subscription import Settlement, Subscription, Terms
 from broker.routing.publish import Outcome
 from broker.session.session import Session
 from broker.store.entry import Entry
-from gateway.admin.management.calls import MAX_BODY, Call, Json, Needs, Table, bad_request
-from gateway.admin.management.forms import Table as GivenTable
-from gateway.admin.management.forms import table_in
-from gateway.admin.management.topology import exchange_name
+from gateway.admin.rabbitmq_api.calls import MAX_BODY, Call, Json, Needs, Table, bad_request
+from gateway.admin.rabbitmq_api.forms import Table as GivenTable
+from gateway.admin.rabbitmq_api.forms import table_in
+from gateway.admin.rabbitmq_api.topology import exchange_name
 
 MAX_MESSAGES: Final = 1000
 _MOST_WEIGHT: Final = 16 << 20  # of one answer; the message that passes it is the last

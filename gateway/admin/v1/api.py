@@ -6,7 +6,7 @@ from fastapi import APIRouter, Depends, Response
 
 from broker.broker import Broker
 from broker.inspect.scope import Scope
-from gateway.admin.gate import Gate
+from gateway.admin.auth import Gate
 from gateway.links.peer_status import SiteStatus
 from gateway.links.status import LinkStatus
 from gateway.node.site import Running

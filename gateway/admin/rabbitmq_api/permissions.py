@@ -7,18 +7,10 @@ from typing import Final
 from fastapi import Response
 from msgspec import Struct, structs
 
-from gateway.admin.management import listing
-from gateway.admin.management.calls import (
-    ApiError,
-    Call,
-    Json,
-    Table,
-    describe,
-    not_found,
-    owned_by_file,
-)
-from gateway.admin.management.changes import Changes, check_may_permit, file_gives_rights
-from gateway.admin.management.forms import PermissionForm, TopicPermissionForm
+from gateway.admin.rabbitmq_api import listing
+from gateway.admin.rabbitmq_api.calls import ApiError, Call, Json, Table, describe, not_found, owned_by_file
+from gateway.admin.rabbitmq_api.changes import Changes, check_may_permit, file_gives_rights
+from gateway.admin.rabbitmq_api.forms import PermissionForm, TopicPermissionForm
 from gateway.auth.identity import EVERYTHING
 from gateway.auth.stored_users import StoredRights
 from gateway.node.site import Running

@@ -10,10 +10,10 @@ from fastapi import Response
 from broker.access.acl import Right
 from broker.inspect import views as inspection
 from broker.inspect.views import ExchangeView, QueueView
-from gateway.admin.management import listing, shapes
-from gateway.admin.management.calls import Call, Table, describe, not_found, owned_by_file
-from gateway.admin.management.changes import Changes
-from gateway.admin.management.forms import ExchangeForm, QueueForm
+from gateway.admin.rabbitmq_api import listing, shapes
+from gateway.admin.rabbitmq_api.calls import Call, Table, describe, not_found, owned_by_file
+from gateway.admin.rabbitmq_api.changes import Changes
+from gateway.admin.rabbitmq_api.forms import ExchangeForm, QueueForm
 
 DEFAULT_EXCHANGE: Final = "amq.default"
 

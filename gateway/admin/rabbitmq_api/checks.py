@@ -7,8 +7,8 @@ from fastapi import Response
 
 from adapters.http.server.errors import json_response, shown
 from broker.inspect import views
-from gateway.admin.management.calls import Call, Json, Table, bad_request
-from gateway.admin.management.node import protocol_name
+from gateway.admin.rabbitmq_api.calls import Call, Json, Table, bad_request
+from gateway.admin.rabbitmq_api.node import protocol_name
 from gateway.node.site import Running
 from gateway.routes.model import Serve
 

@@ -8,8 +8,8 @@ from fastapi import Response
 from adapters.http.server.errors import shown
 from broker.inspect import views as inspection
 from broker.inspect.views import ConnectionView
-from gateway.admin.management import listing, shapes
-from gateway.admin.management.calls import Call, Table, not_found
+from gateway.admin.rabbitmq_api import listing, shapes
+from gateway.admin.rabbitmq_api.calls import Call, Table, not_found
 
 table: Final = Table()
 _LONGEST_REASON: Final = 100

@@ -1,6 +1,6 @@
-"""Reads the JSON body of a request to an operator's route."""
+"""Reads the JSON body of a request to an operator's route, and describes such bodies and options for `/docs`."""
 
-from typing import Final, TypeVar
+from typing import Any, Final, TypeVar
 
 from fastapi import Request
 from msgspec import DecodeError, json
@@ -26,3 +26,17 @@ def decode_body(body: bytes, kind: type[T]) -> T:
         return json.decode(body, type=kind)
     except (DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise invalid(f"the body is not the JSON that this route takes: {str(error)[:_LONGEST_CAUSE]}") from None
+
+
+def options(**descriptions: str) -> dict[str, Any]:
+    return {
+        "parameters": [
+            {"in": "query", "name": name, "description": text, "required": False, "schema": {"type": "string"}}
+            for name, text in descriptions.items()
+        ]
+    }
+
+
+def body_like(example: dict[str, Any] | list[Any]) -> dict[str, Any]:
+    schema = {"type": "object" if isinstance(example, dict) else "array"}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema, "example": example}}}}

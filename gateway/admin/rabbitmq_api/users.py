@@ -8,18 +8,11 @@ from fastapi import Response
 from msgspec import Struct
 
 from adapters.http.server.errors import shown
-from gateway.admin.management import listing
-from gateway.admin.management.calls import (
-    Call,
-    Json,
-    Needs,
-    Table,
-    bad_request,
-    owned_by_file,
-)
-from gateway.admin.management.changes import Changes, hash_password
-from gateway.admin.management.forms import UserForm
-from gateway.admin.management.permissions import permissions_of
+from gateway.admin.rabbitmq_api import listing
+from gateway.admin.rabbitmq_api.calls import Call, Json, Needs, Table, bad_request, owned_by_file
+from gateway.admin.rabbitmq_api.changes import Changes, hash_password
+from gateway.admin.rabbitmq_api.forms import UserForm
+from gateway.admin.rabbitmq_api.permissions import permissions_of
 from gateway.auth.authenticator import OPEN_DESPITE_USERS
 from gateway.auth.stored_users import StoredUser
 from gateway.auth.users import ADMIN_TAG, MONITOR_TAG

@@ -4,8 +4,8 @@ from typing import Final
 
 from fastapi import APIRouter, Depends, Response
 
-from gateway.admin.backup import Backups
-from gateway.admin.gate import Gate
+from gateway.admin.auth import Gate
+from gateway.admin.v1.backup import Backups
 from gateway.node.site import Running
 from gateway.observe.metrics.scrape import Scraper
 

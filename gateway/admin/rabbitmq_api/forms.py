@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from adapters.amqp.errors import AmqpError
 from adapters.amqp.tables import MAX_DEPTH, decode_table, encode_table
-from gateway.admin.management.calls import Json, bad_request
+from gateway.admin.rabbitmq_api.calls import Json, bad_request
 
 # Erlang writes an empty table as an empty list.
 Table = dict[str, Any] | list[Any] | None

@@ -14,7 +14,7 @@ from broker.model.settings import CLASSIC, Binding, Declaration, ExchangeSetting
 from broker.model.stream_settings import STREAM, StreamSettings
 from broker.model.x_arguments import declaration_of
 from broker.queues.subscription import UNLIMITED
-from gateway.admin.management.calls import Json
+from gateway.admin.rabbitmq_api.calls import Json
 from gateway.node.site import Running
 from gateway.observe.format import duration
 

@@ -13,11 +13,11 @@ from broker.inspect import views as inspection
 from broker.inspect.views import BindingView
 from broker.model.settings import Binding
 from broker.routing.vhost import Vhost
-from gateway.admin.management import listing, shapes
-from gateway.admin.management.calls import Call, Table, not_found, owned_by_file
-from gateway.admin.management.changes import Changes
-from gateway.admin.management.forms import BindingForm
-from gateway.admin.management.topology import exchange_in, exchange_name, queue_in
+from gateway.admin.rabbitmq_api import listing, shapes
+from gateway.admin.rabbitmq_api.calls import Call, Table, not_found, owned_by_file
+from gateway.admin.rabbitmq_api.changes import Changes
+from gateway.admin.rabbitmq_api.forms import BindingForm
+from gateway.admin.rabbitmq_api.topology import exchange_in, exchange_name, queue_in
 
 table: Final = Table()
 _BETWEEN: Final = "bindings/{vhost}/e/{source}/{kind}/{destination}"

@@ -1,1 +1,0 @@
-"""RabbitMQ's management API."""
