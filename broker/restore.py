@@ -63,8 +63,6 @@ def _restore_marks(context: Context, streams: dict[int, Stream]) -> None:
             (stream.producers if kind == PRODUCER else stream.positions).restore(name, mark)
 
 
-log = logging.getLogger("crossdock.store")
-
 _PEEKED: Final = 1024
 
 

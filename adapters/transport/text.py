@@ -57,7 +57,6 @@ def _plain(value: Any, depth: int) -> Any:
     return value
 
 
-_BASE64: Final = "base64:"
 # Bytes that a header line cannot hold, or that clients trim.
 _is_fragile: Final = re.compile(rb"[\x00-\x1f\x7f]|\A | \Z").search
 

@@ -11,14 +11,14 @@ from gateway.node.site import Running
 
 # By module, the paths under which its `routes(site, gate)` serves.
 _PARTS: Final = {
-    "api": ("/v1/links", "/v1/sites", "/v1/drops"),
-    "status": ("/v1/status", "/v1/problems", "/v1/links/", "/v1/sites/"),
-    "reloading": ("/v1/routes", "/v1/reload", "/v1/plan", "/v1/prune"),
-    "trace": ("/v1/trace",),
-    "parked": ("/v1/parked", "/v1/peek"),
-    "backup": ("/v1/backup",),
-    "metrics": ("/metrics",),
-    "management.api": ("/api",),
+    "v1.api": ("/v1/links", "/v1/sites", "/v1/drops"),
+    "v1.status": ("/v1/status", "/v1/problems", "/v1/links/", "/v1/sites/"),
+    "v1.reloading": ("/v1/routes", "/v1/reload", "/v1/plan", "/v1/prune"),
+    "v1.trace": ("/v1/trace",),
+    "v1.parked": ("/v1/parked", "/v1/peek"),
+    "v1.backup": ("/v1/backup",),
+    "v1.metrics": ("/metrics",),
+    "rabbitmq_api.api": ("/api",),
     "dashboard.api": ("/dashboard",),
 }
 _DESCRIPTIONS: Final = ("/docs", "/openapi.json")

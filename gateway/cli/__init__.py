@@ -1,1 +1,1 @@
-"""The command line, with a module for each command. Each imports what is heavy inside its function, for a quick start."""
+"""The command line, with a module for each command. Each imports what is heavy late, for a quick start."""

@@ -10,11 +10,11 @@ from typing import Annotated, Any, Final
 import typer
 from typer.core import TyperCommand
 
-# Each with its module in gateway.commands, and its function or its group of commands there.
+# Each with its module in gateway.cli, and its function or its group of commands there.
 _COMMANDS: Final = {
     "run": "run.run",
     "check": "check.check",
-    "explain": "explain.explain",
+    "explain": "explain.command.explain",
     "plan": "plan.plan",
     "reload": "reload.reload",
     "prune": "prune.prune",
@@ -30,10 +30,10 @@ _COMMANDS: Final = {
     "backup": "backup.backup",
     "restore": "backup.restore",
     "copy-store": "copy_store.copy_store",
-    "import": "import_.import_",
+    "import": "importing.command.import_",
     "schema": "schema.schema",
     "hash-password": "hash_password.hash_password",
-    "demo": "demo.demo",
+    "demo": "demo.command.demo",
 }
 
 
@@ -73,8 +73,8 @@ def make_app(names: Collection[str] = _COMMANDS) -> typer.Typer:
     )
     app.callback()(_options)
     for name in names:
-        module, _, attribute = _COMMANDS[name].partition(".")
-        command = getattr(import_module(f"gateway.commands.{module}"), attribute)
+        module, _, attribute = _COMMANDS[name].rpartition(".")
+        command = getattr(import_module(f"gateway.cli.{module}"), attribute)
         if isinstance(command, typer.Typer):
             for member in command.registered_commands:
                 member.cls = _Command

@@ -211,6 +211,6 @@ class Ends:
             self.diallers[remote.name] = Dialler(remote, self._acquaintances, self._names, self._dial, standing)
             return SiteConnector(self._broker, self.diallers[remote.name])
         # A client library costs time and memory, so only a site that has such a link loads it.
-        module = importlib.import_module(f"adapters.{remote.kind}.remote")
+        module = importlib.import_module(f"adapters.{remote.kind}.remote.connector")
         make: Callable[[Remote, Home], Connector] = getattr(module, f"{remote.kind.title()}Connector")
         return make(remote, self._home)

@@ -3,10 +3,10 @@
 import runpy
 
 from adapters.nats.server import connection, subscriptions
-from adapters.transport import connection
+from adapters.transport import connection as transport
 
 if __name__ == "__main__":
-    connection.HANDSHAKE_SECONDS = 1.5
+    transport.HANDSHAKE_SECONDS = 1.5
     connection.PING_SECONDS = 1.0
     subscriptions.STUCK_SECONDS = 1.0
     subscriptions.MAX_SUBSCRIPTIONS = 3

@@ -11,7 +11,7 @@ from adapters.amqp import frames
 from adapters.amqp.content import MESSAGE_ID, split_properties
 from adapters.amqp.errors import Code
 from adapters.amqp.methods import Method, encode_method
-from adapters.amqp.remote import topology as topology
+from adapters.amqp.remote import topology
 from adapters.amqp.remote.connection import Closed, Connection, Dial
 from adapters.amqp.remote.convert import outgoing
 from adapters.amqp.remote.frames import CHANNEL, Batch

@@ -7,7 +7,7 @@ from typing import Any, Final
 
 from msgspec.structs import replace
 
-from adapters.amqp.remote import topology as topology
+from adapters.amqp.remote import topology
 from adapters.amqp.remote.connection import Closed
 from adapters.amqp.remote.destination import AmqpDestination
 from adapters.amqp.remote.history import read_tour, received_entry, with_tour

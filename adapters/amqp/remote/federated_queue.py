@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Final
 
-from adapters.amqp.remote import topology as topology
+from adapters.amqp.remote import topology
 from adapters.amqp.remote.connection import LAST_RESORT, Dial
 from adapters.amqp.remote.consumer import MAX_PREFETCH, POLL_SECONDS, Consumer
 from adapters.amqp.remote.convert import incoming

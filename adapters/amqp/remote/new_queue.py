@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Final
 
-from adapters.amqp.remote import topology as topology
+from adapters.amqp.remote import topology
 from adapters.amqp.remote.connection import Connection
 from adapters.link.checkpoints import Home
 from adapters.link.contract import WayDown

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from adapters.amqp.methods import Method, encode_method
-from adapters.amqp.remote import topology as topology
+from adapters.amqp.remote import topology
 from adapters.amqp.remote.connection import LAST_RESORT, Closed, Dial
 from adapters.amqp.remote.consumer import MAX_PREFETCH, MOST_BYTES, POLL_SECONDS, Consumer, consumer_tag
 from adapters.amqp.remote.convert import incoming

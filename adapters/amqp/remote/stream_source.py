@@ -10,7 +10,7 @@ from msgspec import Struct, msgpack
 from xxhash import xxh3_64_intdigest
 
 from adapters.amqp.methods import Method
-from adapters.amqp.remote import topology as topology
+from adapters.amqp.remote import topology
 from adapters.amqp.remote.connection import Connection, Dial
 from adapters.amqp.remote.consumer import MAX_PREFETCH, Consumer
 from adapters.amqp.remote.convert import incoming, take_offset
