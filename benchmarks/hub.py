@@ -16,7 +16,7 @@ from benchmarks.load import Publisher, drive
 from benchmarks.usage import peak_mib
 from broker.broker import Broker
 from broker.model.errors import Reason, Refused
-from broker.model.identity import Identity, Login
+from broker.model.identity import Credentials, Identity
 from broker.store.memory import MemoryStore
 from gateway.links.manager import Links
 from gateway.node.declare import declare
@@ -35,7 +35,7 @@ federation: {{hub: {{remote: hub, exchange: amq.topic, direction: both}}}}
 
 
 class _NoLogins:
-    async def identify(self, login: Login) -> Identity:
+    async def identify(self, login: Credentials) -> Identity:
         raise Refused(Reason.LOGIN, "an edge has no listener")
 
 

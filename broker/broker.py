@@ -7,17 +7,17 @@ from typing import Final, Self
 
 from msgspec.structs import replace
 
-from broker.access.user_state import Account
+from broker.access.user_state import UserState
 from broker.model.clock import Clock
 from broker.model.errors import Reason, Refused
-from broker.model.identity import Authenticator, Identity, Login
+from broker.model.identity import Credentials, Identity, IdentityProvider
 from broker.model.settings import DedupSettings, Limits
 from broker.restore import restore
 from broker.routing.exchange import Place
 from broker.routing.vhost import Vhost
 from broker.runtime.context import Context
 from broker.session.link_session import LinkSession
-from broker.session.login import Tenure, check_vhost
+from broker.session.login import Login, check_vhost
 from broker.session.session import Session
 from broker.store import Store, StoreError
 from broker.store.compaction import keep_store_small
@@ -31,7 +31,7 @@ _CLOCK_STEP_MS: Final = 5000
 
 
 class Broker:
-    def __init__(self, context: Context, vhosts: Collection[str], authenticator: Authenticator) -> None:
+    def __init__(self, context: Context, vhosts: Collection[str], authenticator: IdentityProvider) -> None:
         self.site = context.site
         self.limits = context.limits
         self.clock = context.clock
@@ -49,8 +49,8 @@ class Broker:
         self.vhosts: dict[str, Vhost] = {}
         self.sessions: set[Session] = set()
         self.limit_watchers: set[Callable[[], None]] = set()  # called when `limits` is replaced
-        self._connected: set[Tenure] = set()  # those that count toward `limits.connections`
-        self._accounts: dict[str, Account] = {}
+        self._connected: set[Login] = set()  # those that count toward `limits.connections`
+        self._accounts: dict[str, UserState] = {}
         self.flow.rationing.holders = self._places
 
     @classmethod
@@ -60,7 +60,7 @@ class Broker:
         site: str,
         limits: Limits,
         vhosts: Collection[str],
-        authenticator: Authenticator,
+        authenticator: IdentityProvider,
         rename: bool = False,
         clock: Clock | None = None,
     ) -> Self:
@@ -114,7 +114,7 @@ class Broker:
 
     # Sessions
 
-    async def identify(self, login: Login) -> Identity:
+    async def identify(self, login: Credentials) -> Identity:
         return await self._authenticator.identify(login)
 
     def connect(self, who: Identity, vhost: str, client: str = "") -> Session:
@@ -132,12 +132,12 @@ class Broker:
 
     def connect_site(self, vhost: str) -> LinkSession:
         """A session for the site's own work, such as keeping what its absent clients left."""
-        tenure = Tenure(self.clock, self._vhost(vhost), Account(), Identity(""), "", False, set())
+        tenure = Login(self.clock, self._vhost(vhost), UserState(), Identity(""), "", False, set())
         session = LinkSession(self.context, self._vhost(vhost), tenure, self.sessions.discard)
         self.sessions.add(session)
         return session
 
-    async def log_in(self, login: Login, default_vhost: str, client: str = "") -> Session:
+    async def log_in(self, login: Credentials, default_vhost: str, client: str = "") -> Session:
         """For a protocol with no field for the vhost, where the user name may be `vhost:user`."""
         vhost, colon, user = (login.user or "").rpartition(":")
         if colon and vhost in self.served:
@@ -175,7 +175,7 @@ class Broker:
         """How many commits the store has ever made. A peer that knew of more has seen it go backwards."""
         return self.context.journal.durable_commits
 
-    def _admit(self, who: Identity, vhost: str, client: str, is_link: bool) -> Tenure:
+    def _admit(self, who: Identity, vhost: str, client: str, is_link: bool) -> Login:
         who = self.review(who)
         if vhost not in self.served:
             raise Refused(Reason.NO_VHOST, f"vhost {vhost!r} not found")
@@ -184,9 +184,9 @@ class Broker:
         if most is not None and len(self._connected) >= most:
             raise Refused(Reason.BUSY, f"the site has reached its limit of {most} connections")
         if who.user not in self._accounts:
-            self._accounts[who.user] = Account()
+            self._accounts[who.user] = UserState()
         account = self._accounts[who.user]
-        return Tenure(self.clock, self._vhost(vhost), account, who, client, is_link, self._connected)
+        return Login(self.clock, self._vhost(vhost), account, who, client, is_link, self._connected)
 
     def _vhost(self, name: str) -> Vhost:
         if name not in self.vhosts:

@@ -19,8 +19,8 @@ from broker.routing.vhost import BINDING_RECORD, EXCHANGE_RECORD, QUEUE_RECORD, 
 from broker.runtime.context import Context
 from broker.store.recovery import recover_pages
 from broker.streams.link_cursors import CURSOR_RECORD, CursorRecord
-from broker.streams.log import ENDS_RECORD, Ends, forget_when_swept
-from broker.streams.offsets import MARK_RECORD, PRODUCER, Mark
+from broker.streams.log import ENDS_RECORD, LogBounds, forget_when_swept
+from broker.streams.offsets import MARK_RECORD, PRODUCER, NamedOffset
 from broker.streams.stream import STREAM_RECORD, Stream, StreamRecord
 
 log = logging.getLogger("crossdock.store")
@@ -28,7 +28,7 @@ log = logging.getLogger("crossdock.store")
 
 async def restore_streams(context: Context, vhost_named: Callable[[str], Vhost]) -> None:
     chunks = await context.shelf.recover()
-    ends = {int(key): msgpack.decode(value, type=Ends) for key, value in context.records.take(ENDS_RECORD).items()}
+    ends = {int(key): msgpack.decode(value, type=LogBounds) for key, value in context.records.take(ENDS_RECORD).items()}
     streams: dict[int, Stream] = {}
     for key, value in context.records.take(STREAM_RECORD).items():
         (vhost_name, name), record = msgpack.decode(key, type=tuple[str, str]), msgpack.decode(value, type=StreamRecord)
@@ -54,7 +54,7 @@ async def restore_streams(context: Context, vhost_named: Callable[[str], Vhost])
 
 
 def _restore_marks(context: Context, streams: dict[int, Stream]) -> None:
-    marks = [(key, msgpack.decode(value, type=Mark)) for key, value in context.records.take(MARK_RECORD).items()]
+    marks = [(key, msgpack.decode(value, type=NamedOffset)) for key, value in context.records.take(MARK_RECORD).items()]
     for key, mark in sorted(marks, key=lambda pair: pair[1].turn):
         number, kind, name = msgpack.decode(key, type=tuple[int, str, str])
         if (stream := streams.get(number)) is None:

@@ -4,7 +4,7 @@ from typing import Any, Final
 
 from adapters.amqp10 import frames
 from adapters.amqp10.consuming import Consuming, QueueConsuming, StreamConsuming
-from adapters.amqp10.context import Link, Port
+from adapters.amqp10.context import Link, SessionContext
 from adapters.amqp10.frames import AmqpError
 from adapters.amqp10.publishing import Publishing
 from adapters.amqp10.terminus import check_target, make_own_queue, place_of, settlement_of, start_in
@@ -22,7 +22,7 @@ _PRIORITY: Final = Symbol("rabbitmq:priority")
 
 
 class Attach:
-    def __init__(self, port: Port, fields: list[Any], body: bytes) -> None:
+    def __init__(self, port: SessionContext, fields: list[Any], body: bytes) -> None:
         self._port = port
         self._session = port.client.session
         self._fields = fields + [None] * (14 - len(fields))

@@ -6,7 +6,7 @@ from typing import Any, Final
 from adapters.amqp10 import frames
 from adapters.amqp10.attaching import Attach
 from adapters.amqp10.consuming import Consuming
-from adapters.amqp10.context import WINDOW, Client, Link, Port
+from adapters.amqp10.context import WINDOW, Client, Link, SessionContext
 from adapters.amqp10.frames import SERIAL, AmqpError, encode_error
 from adapters.amqp10.publishing import Publishing
 from adapters.amqp10.terminus import settlement_of
@@ -21,7 +21,7 @@ class Channel:
     """Our channel and handles are the client's own numbers, so they are within whatever limits it has."""
 
     def __init__(self, client: Client, channel: int, begin: list[Any]) -> None:
-        self.port = Port(client, channel, begin)
+        self.port = SessionContext(client, channel, begin)
         self._client = client
         self._links: dict[int, Link] = {}
         self._published: set[Publishing] = set()

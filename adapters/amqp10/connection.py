@@ -10,8 +10,8 @@ from adapters.amqp10.frames import START, AmqpError, encode_error, frame
 from adapters.amqp10.handshake import MAX_CHANNEL, Handshake
 from adapters.amqp10_format.decode import Malformed
 from adapters.amqp10_format.encode import composite
-from adapters.transport.connection import Wire
-from adapters.transport.connections import Expulsion
+from adapters.transport.connection import Connection
+from adapters.transport.connections import CloseReason
 from broker.broker import Broker
 from broker.model.errors import Refused
 
@@ -21,14 +21,14 @@ _GOODBYE_SECONDS: Final = 3.0
 _CLOSE: Final = b"\0\x53\x18"  # searched for, since after an error the frames around it may be broken
 _ENDINGS: Final = (frames.DETACH, frames.END, frames.CLOSE)
 _CONDITIONS: Final = {
-    Expulsion.SILENT: "resource-limit-exceeded",
-    Expulsion.EXPIRED: "unauthorized-access",
-    Expulsion.REVOKED: "unauthorized-access",
+    CloseReason.SILENT: "resource-limit-exceeded",
+    CloseReason.EXPIRED: "unauthorized-access",
+    CloseReason.REVOKED: "unauthorized-access",
 }
 
 
-class Connection:
-    def __init__(self, broker: Broker, wire: Wire, vhost: str) -> None:
+class Amqp10Connection:
+    def __init__(self, broker: Broker, wire: Connection, vhost: str) -> None:
         self._wire = wire
         self._handshake = Handshake(broker, wire, vhost)
         self._client: Client | None = None
@@ -59,7 +59,7 @@ class Connection:
     def beat(self) -> None:
         self._wire.send(frame(0, b""))
 
-    def expelled(self, reason: Expulsion) -> None:
+    def expelled(self, reason: CloseReason) -> None:
         if self._client is not None and not self._is_closing:
             self._send_close(AmqpError(_CONDITIONS.get(reason, "connection:forced"), self._wire.farewell))
         self.closed()

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any, Final
 
-from adapters.amqp10.context import Link, Port
+from adapters.amqp10.context import Link, SessionContext
 from adapters.amqp10.frames import SERIAL, AmqpError, ahead
 from adapters.amqp10_format.convert import from_message
 from adapters.amqp10_format.decode import field, number
@@ -11,7 +11,7 @@ from adapters.transport.text import bytes_text
 from broker.model.errors import Refused
 from broker.model.message import Message
 from broker.model.stream_settings import Start, StartAt, StreamEntry
-from broker.queues.subscription import UNLIMITED, Ending, Settlement, Terms
+from broker.queues.subscription import UNLIMITED, CancelReason, ConsumeOptions, Outcome
 from broker.store.entry import Entry
 
 _ACK_TIMEOUT_MS: Final = 30 * 60_000
@@ -20,16 +20,16 @@ _DRAIN_SECONDS: Final = 0.02
 _DRAIN_TRIES: Final = 50
 _MOST_UNWRITTEN: Final = 16 << 20
 _CONDITIONS: Final = {
-    Ending.QUEUE_DELETED: "resource-deleted",
-    Ending.ACK_TIMEOUT: "precondition-failed",
-    Ending.FAILED: "internal-error",
+    CancelReason.QUEUE_DELETED: "resource-deleted",
+    CancelReason.ACK_TIMEOUT: "precondition-failed",
+    CancelReason.FAILED: "internal-error",
 }
 
 
 class Consuming(Link):
-    def __init__(self, port: Port, handle: int, is_settled: bool, max_size: int) -> None:
+    def __init__(self, port: SessionContext, handle: int, is_settled: bool, max_size: int) -> None:
         super().__init__(port, handle)
-        self.default_outcome = Settlement.RETRY  # for a delivery that is settled without one
+        self.default_outcome = Outcome.MODIFIED  # for a delivery that is settled without one
         self._is_settled = is_settled
         self._max_size = max_size
         self._unwritten = 0
@@ -58,10 +58,10 @@ class Consuming(Link):
         if self._is_settled or self._is_draining or self._owes_flow:
             self._follow_up_soon()
 
-    def settle(self, serials: list[int], how: Settlement) -> None:
+    def settle(self, serials: list[int], how: Outcome) -> None:
         raise NotImplementedError
 
-    def ended(self, why: Ending) -> None:
+    def ended(self, why: CancelReason) -> None:
         self.detach(AmqpError(_CONDITIONS[why], why.value))
 
     def release(self) -> None:
@@ -98,7 +98,7 @@ class Consuming(Link):
     def _settle_sent(self) -> None:
         if self._sent_settled:
             serials, self._sent_settled = self._sent_settled, []
-            self.settle(serials, Settlement.ACK)
+            self.settle(serials, Outcome.ACCEPTED)
 
     def _follow_up_soon(self, seconds: float = 0) -> None:
         """For what may not be done within a delivery. One call serves a whole batch."""
@@ -134,7 +134,7 @@ class Consuming(Link):
 
 class QueueConsuming(Consuming):
     def subscribe(self, queue: str, name: str, priority: int) -> None:
-        terms = Terms(0, priority=priority, ack_timeout_ms=_ACK_TIMEOUT_MS, tag=name)
+        terms = ConsumeOptions(0, priority=priority, ack_timeout_ms=_ACK_TIMEOUT_MS, tag=name)
         self._queue, self._prefetch = queue, 0
         self._subscription = self.port.client.session.subscribe(queue, self, terms)
 
@@ -159,7 +159,7 @@ class QueueConsuming(Consuming):
         else:
             self._subscription.pause()
 
-    def settle(self, serials: list[int], how: Settlement) -> None:
+    def settle(self, serials: list[int], how: Outcome) -> None:
         self._subscription.pause()  # settling makes room in the core, but gives no credit
         self._subscription.settle(serials, how)
         self.refresh()
@@ -197,7 +197,7 @@ class StreamConsuming(Consuming):
             reader.credit = min(reader.credit, self.credit)
             reader.pause()
 
-    def settle(self, serials: list[int], how: Settlement) -> None:
+    def settle(self, serials: list[int], how: Outcome) -> None:
         """No outcome changes a stream."""
         self._count_unsettled(-len(serials))
         self.refresh()

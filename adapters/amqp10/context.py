@@ -8,7 +8,7 @@ from adapters.amqp10 import frames
 from adapters.amqp10.frames import SERIAL, AmqpError, ahead, encode_error, frame
 from adapters.amqp10_format.decode import number
 from adapters.amqp10_format.encode import FALSE, NULL, TRUE, binary, boolean, composite, uint
-from adapters.transport.connection import Wire
+from adapters.transport.connection import Connection
 from broker.broker import Broker
 from broker.model.errors import Refused
 from broker.session.session import Session
@@ -20,7 +20,7 @@ _TRANSFER_BYTES: Final = 48  # the most that a frame takes beside its payload
 class Client:
     """An open connection."""
 
-    def __init__(self, broker: Broker, wire: Wire, session: Session, frame_max: int) -> None:
+    def __init__(self, broker: Broker, wire: Connection, session: Session, frame_max: int) -> None:
         self.wire = wire
         self.session = session
         self.drops = broker.drops
@@ -41,7 +41,7 @@ class Client:
 class Link:
     """As it stands, a link that was refused, and waits for the client's detach."""
 
-    def __init__(self, port: "Port", handle: int) -> None:
+    def __init__(self, port: "SessionContext", handle: int) -> None:
         self.port = port
         self.handle = handle
         self.is_open = True
@@ -74,7 +74,7 @@ class Link:
         self.port.send_flow(uint(self.handle), uint(self.count), uint(self.credit), NULL, boolean(drain))
 
 
-class Port:
+class SessionContext:
     """A session's way to its client: its windows, and the deliveries that wait for room in the client's."""
 
     def __init__(self, client: Client, channel: int, begin: list[Any]) -> None:

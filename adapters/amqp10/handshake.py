@@ -8,10 +8,10 @@ from adapters.amqp10.frames import PLAIN_HEADER, SASL_HEADER, AmqpError, frame
 from adapters.amqp10_format.convert import name_of
 from adapters.amqp10_format.decode import Symbol, field, number
 from adapters.amqp10_format.encode import NULL, binary, composite, encode, string, symbols, ubyte, uint, ushort
-from adapters.transport.connection import Wire
+from adapters.transport.connection import Connection
 from broker.broker import Broker
 from broker.model.errors import Reason, Refused
-from broker.model.identity import Identity, Login
+from broker.model.identity import Credentials, Identity
 
 MAX_CHANNEL: Final = 255
 _IDLE_MS: Final = 30_000
@@ -23,7 +23,7 @@ _TRY_LATER: Final = 4
 
 
 class Handshake:
-    def __init__(self, broker: Broker, wire: Wire, vhost: str) -> None:
+    def __init__(self, broker: Broker, wire: Connection, vhost: str) -> None:
         self.awaits_header = True
         self.is_in_sasl = False
         self._broker = broker
@@ -45,7 +45,7 @@ class Handshake:
         if header != PLAIN_HEADER:
             self._wire.close(f"it went on with {header!r}, which is not the header of AMQP 1.0")
         elif self._who is None:
-            self._wire.hold(self._log_in(Login(None, b"", self._wire.address)))
+            self._wire.hold(self._log_in(Credentials(None, b"", self._wire.address)))
 
     def take_sasl(self, code: int, fields: list[Any]) -> None:
         if code != (frames.SASL_RESPONSE if self._is_challenged else frames.SASL_INIT):
@@ -57,11 +57,13 @@ class Handshake:
             self._is_challenged = True
             self._wire.send(frame(0, composite(frames.SASL_CHALLENGE, binary(b"")), True))
         elif mechanism == "PLAIN" and len(parts := response.split(b"\0", 2)) == 3:
-            self._wire.hold(self._log_in(Login(parts[1].decode(errors="replace"), parts[2], address, certificate)))
+            self._wire.hold(
+                self._log_in(Credentials(parts[1].decode(errors="replace"), parts[2], address, certificate))
+            )
         elif mechanism == "ANONYMOUS":
-            self._wire.hold(self._log_in(Login(None, b"", address)))
+            self._wire.hold(self._log_in(Credentials(None, b"", address)))
         elif mechanism == "EXTERNAL" and certificate is not None:
-            self._wire.hold(self._log_in(Login(None, b"", address, certificate)))
+            self._wire.hold(self._log_in(Credentials(None, b"", address, certificate)))
         else:
             self._send_outcome(_BAD_LOGIN)
             self._wire.close(f"it made no valid login with the SASL mechanism {mechanism[:40]!r}")
@@ -93,7 +95,7 @@ class Handshake:
             site = string(self._broker.site)
             self._wire.send(frame(0, composite(frames.OPEN, site, NULL, *limits, NULL, NULL, *offers)))
 
-    async def _log_in(self, login: Login) -> None:
+    async def _log_in(self, login: Credentials) -> None:
         try:
             self._who = await self._broker.identify(login)
         except Refused as error:

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any, Final
 
 from adapters.amqp10 import frames
-from adapters.amqp10.context import Link, Port
+from adapters.amqp10.context import Link, SessionContext
 from adapters.amqp10.frames import SERIAL, AmqpError, ahead, encode_error
 from adapters.amqp10.terminus import place_of
 from adapters.amqp10_format.convert import read_message
@@ -12,21 +12,21 @@ from adapters.amqp10_format.decode import Malformed, field, number
 from adapters.amqp10_format.encode import TRUE, composite, uint
 from adapters.amqp10_format.sections import MAX_METADATA
 from broker.model.errors import Refused
-from broker.model.memory_cost import weigh
+from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
-from broker.routing.publish import Outcome
+from broker.routing.publish import PublishResult
 
 _CREDIT: Final = 1024
 _ACCEPTED: Final = composite(frames.ACCEPTED)
 _FULL: Final = AmqpError("resource-limit-exceeded", "a queue on the message's way is full")
 _STATES: Final = {
-    Outcome.UNROUTABLE: composite(frames.RELEASED),
-    Outcome.REFUSED: composite(frames.REJECTED, encode_error(_FULL)),
+    PublishResult.UNROUTABLE: composite(frames.RELEASED),
+    PublishResult.REFUSED: composite(frames.REJECTED, encode_error(_FULL)),
 }
 
 
 class Publishing(Link):
-    def __init__(self, port: Port, handle: int, place: tuple[str, bytes] | None, count: int) -> None:
+    def __init__(self, port: SessionContext, handle: int, place: tuple[str, bytes] | None, count: int) -> None:
         """Without a place, each message names its own."""
         super().__init__(port, handle)
         self.count = count
@@ -85,7 +85,7 @@ class Publishing(Link):
         wire = self.port.client.wire
         if wire.must_postpone and wire.must_wait(partial(self._session.obstacle, message)):
             self._postponed += 1
-            wire.postpone(partial(self._publish_postponed, delivery, message), weigh(message))
+            wire.postpone(partial(self._publish_postponed, delivery, message), memory_cost(message))
         else:
             self._publish(delivery, message)
 

@@ -10,7 +10,7 @@ from broker.model.message import Message
 from broker.model.reply_addresses import DIRECT_REPLY, TOPIC_AS_QUEUE
 from broker.model.settings import QueueSettings
 from broker.model.stream_settings import Start, StartAt, at_offset, relative_start
-from broker.queues.subscription import Settlement
+from broker.queues.subscription import Outcome
 from broker.session.session import Session
 
 _OFFSET_FILTER: Final = Symbol("rabbitmq:stream-offset-spec")
@@ -18,9 +18,9 @@ _NOT_QUEUES: Final = (TOPIC_AS_QUEUE, DIRECT_REPLY.encode())
 _SETTLEMENTS: Final = {
     0: None,
     frames.RECEIVED: None,
-    frames.ACCEPTED: Settlement.ACK,
-    frames.REJECTED: Settlement.REJECT,
-    frames.RELEASED: Settlement.RELEASE,
+    frames.ACCEPTED: Outcome.ACCEPTED,
+    frames.REJECTED: Outcome.REJECTED,
+    frames.RELEASED: Outcome.RELEASED,
 }
 
 
@@ -56,13 +56,13 @@ def start_in(filters: dict[Any, Any]) -> Start | None:
     return start
 
 
-def settlement_of(state: Any) -> Settlement | None:
+def settlement_of(state: Any) -> Outcome | None:
     """None for a state that is not an outcome."""
     code, fields = frames.unpack(state)
     if code == frames.MODIFIED:
         if field(fields, 1, bool):  # undeliverable here
-            return Settlement.REJECT
-        return Settlement.RETRY if field(fields, 0, bool) else Settlement.RELEASE
+            return Outcome.REJECTED
+        return Outcome.MODIFIED if field(fields, 0, bool) else Outcome.RELEASED
     if code not in _SETTLEMENTS:
         raise AmqpError("not-implemented", "transactions and other delivery states are not supported")
     return _SETTLEMENTS[code]

@@ -12,7 +12,7 @@ from broker.session.link_session import LinkSession
 _KIND: Final = "link bookmark"
 
 
-class Bookmarks:
+class Checkpoints:
     """For what a remote does not remember for us, such as a position in a stream. A change joins the next commit."""
 
     def __init__(self, broker: Broker) -> None:
@@ -35,10 +35,10 @@ def _no_store(link: str) -> tuple[Broker, LinkSession]:
 
 
 @dataclass(frozen=True, slots=True)
-class Home:
+class LocalSite:
     site: str
     drops: Drops
-    bookmarks: Bookmarks
+    bookmarks: Checkpoints
     # Every source in the route file, by its remote's name: a session that several links share must know them all.
     sources: Mapping[str, Sequence[SourceSpec]]
     # By a link's name, the broker and the site's session in that link's vhost: for a source that stores messages here.

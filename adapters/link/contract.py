@@ -12,11 +12,11 @@ from typing import Annotated, Protocol
 
 from msgspec import Meta, Struct
 
-from adapters.link.control import Note
+from adapters.link.control import Control
 from broker.model.message import Message
 
 
-class WayDown(Exception):
+class LinkError(Exception):
     """Nothing can pass now. The text goes to the log and the link's status, so it holds no secret."""
 
     def __init__(self, cause: str, retry_after: float = 0) -> None:
@@ -24,7 +24,7 @@ class WayDown(Exception):
         self.retry_after = retry_after
 
 
-class Suspect(WayDown):
+class PoisonSuspected(LinkError):
     """Perhaps a message is the cause: the one with this serial, or else any that has no answer yet.
 
     With `is_refusal` the destination has answered no, so trying again would tell nothing new.
@@ -36,7 +36,7 @@ class Suspect(WayDown):
         self.is_refusal = is_refusal
 
 
-class Parcel(Struct, array_like=True, omit_defaults=True, gc=False):
+class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
     serial: Annotated[int, Meta(ge=0)]  # names the message to its source, which never uses it for another
     message: Message
     age_ms: Annotated[int, Meta(ge=0)] = 0  # how much of the message's time to live has passed
@@ -44,19 +44,19 @@ class Parcel(Struct, array_like=True, omit_defaults=True, gc=False):
     identity: bytes = b""  # for a stream: the same on every try, and no other message's
 
 
-class Fate(Enum):
+class NackReason(Enum):
     UNROUTABLE = "unroutable"
     REFUSED = "refused"  # it will never be taken, so it is parked
     DUPLICATE = "duplicate"  # the destination had it already
 
 
-class Mishap(Struct, array_like=True, gc=False):
+class Nack(Struct, array_like=True, gc=False):
     serial: int
-    fate: Fate
-    reason: str = ""
+    reason: NackReason
+    text: str = ""
 
 
-class Place(Struct, frozen=True):
+class EndLocation(Struct, frozen=True):
     """Where an end is, so that a copy is never sent back there. Both ends on one broker must spell it alike."""
 
     site: str  # for another kind of broker, the remote's name
@@ -64,10 +64,10 @@ class Place(Struct, frozen=True):
     exchange: str | None = ""  # None for a queue
 
 
-class Supply(Struct, frozen=True):
+class SourceInfo(Struct, frozen=True):
     """An open source."""
 
-    place: Place
+    place: EndLocation
     # A source whose serials outlive a connection names its store, and lists what it sent but has not durably settled.
     # It sends those again, first, and reports each serial as `forgotten` once its settlement is durable.
     store: str = ""
@@ -75,10 +75,10 @@ class Supply(Struct, frozen=True):
     warning: str = ""  # shown in the link's status
 
 
-class Inlet(Struct, frozen=True):
+class DestinationInfo(Struct, frozen=True):
     """An open destination."""
 
-    place: Place
+    place: EndLocation
     max_body: int | None = None  # larger messages are parked without a try
     keeps_receipts: bool = False
     taken: Sequence[int] = ()  # those of the unsettled serials that it has a receipt for
@@ -86,7 +86,7 @@ class Inlet(Struct, frozen=True):
     at_once: int | None = None  # the most that it works on; the rest waits with the runner, which can hold it back
 
 
-class Report(Struct, frozen=True, array_like=True):
+class SourceReport(Struct, frozen=True, array_like=True):
     backlog: int = 0  # waiting at the source, or sent and unsettled
     oldest_ms: int = 0
     dropped: int = 0  # by the source's own limits
@@ -96,17 +96,17 @@ class Report(Struct, frozen=True, array_like=True):
 
 
 class SourceListener(Protocol):
-    def arrived(self, parcels: list[Parcel]) -> None:
+    def arrived(self, parcels: list[Delivery]) -> None:
         """In the source's order. It may call `settle` or `allow` before it returns."""
 
     def forgotten(self, serials: list[int]) -> None: ...
-    def told(self, note: Note) -> None: ...
-    def failed(self, error: WayDown) -> None: ...
+    def told(self, note: Control) -> None: ...
+    def failed(self, error: LinkError) -> None: ...
 
 
 class Source(Protocol):
-    async def open(self, listener: SourceListener) -> Supply:
-        """Raises WayDown. Nothing arrives before the first `allow`."""
+    async def open(self, listener: SourceListener) -> SourceInfo:
+        """Raises LinkError. Nothing arrives before the first `allow`."""
 
     def allow(self, window: int) -> None:
         """How many may be unsettled at a time. 0 asks for no more, as far as the protocol can; what is held stays."""
@@ -114,7 +114,7 @@ class Source(Protocol):
     def settle(self, serials: list[int]) -> None:
         """These may be removed at the source. They can come in any order."""
 
-    def report(self) -> Report | None:
+    def report(self) -> SourceReport | None:
         """None if the source cannot tell."""
 
     def close(self) -> None:
@@ -122,10 +122,10 @@ class Source(Protocol):
 
 
 class DestinationListener(Protocol):
-    def answered(self, taken: list[int], mishaps: Sequence[Mishap] = ()) -> None:
+    def answered(self, taken: list[int], mishaps: Sequence[Nack] = ()) -> None:
         """`taken` are safe at the destination."""
 
-    def told(self, note: Note) -> None:
+    def told(self, note: Control) -> None:
         """Only on a federated link."""
 
     def warned(self, text: str) -> None:
@@ -134,15 +134,15 @@ class DestinationListener(Protocol):
     def progressed(self) -> None:
         """No answer yet, but bytes are getting through."""
 
-    def failed(self, error: WayDown) -> None:
+    def failed(self, error: LinkError) -> None:
         """All that has no answer is sent again, in order, to a new destination."""
 
 
 class Destination(Protocol):
-    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> Inlet:
-        """Raises WayDown. One that keeps receipts drops all that it has for `store` but the `unsettled`."""
+    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
+        """Raises LinkError. One that keeps receipts drops all that it has for `store` but the `unsettled`."""
 
-    def send(self, parcels: list[Parcel]) -> None:
+    def send(self, parcels: list[Delivery]) -> None:
         """Never blocks. Each gets one answer, now or later, unless the destination fails first."""
 
     def forget(self, serials: list[int]) -> None:

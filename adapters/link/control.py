@@ -4,54 +4,54 @@ from typing import Annotated, Protocol
 
 from msgspec import Meta, Struct
 
-from broker.federation.interest import Ways
+from broker.federation.interest import InterestPaths
 from broker.model.selectors import MAX_SELECTOR_BYTES
 from broker.routing.retained import Version
 
 Selector = Annotated[bytes, Meta(min_length=1, max_length=MAX_SELECTOR_BYTES)]
 
 
-class _Note(Struct, array_like=True):
+class _Control(Struct, array_like=True):
     pass
 
 
-class Greeting(_Note, tag=1):
+class Greeting(_Control, tag=1):
     """To either end, each time a destination has opened: the site at the other end."""
 
     site: str
 
 
-class Wants(_Note, tag=2):
+class InterestChange(_Control, tag=2):
     """To the source. A selector without ways is no longer wanted."""
 
-    changes: dict[Selector, Ways]
+    changes: dict[Selector, InterestPaths]
     is_first: bool = False  # of this destination, which begins by telling all that it wants
 
 
-class AllTold(_Note, tag=3):
-    """To the source: what was wanted before the first `Wants`, and has not been named since, is no longer wanted."""
+class InterestComplete(_Control, tag=3):
+    """To the source: what was wanted before the first `InterestChange`, and not named since, is no longer wanted."""
 
 
-class AskVersions(_Note, tag=4):
+class AskVersions(_Control, tag=4):
     """To the destination."""
 
 
-class Versions(_Note, tag=5):
+class Versions(_Control, tag=5):
     """To the source: the retained values and clears that the destination has."""
 
     known: dict[int, Version]
 
 
-class Room(_Note, tag=6):
+class Credit(_Control, tag=6):
     """To the source of a federated queue: how many more messages the destination's consumers would take now."""
 
     messages: Annotated[int, Meta(ge=0)]
 
 
-Note = Greeting | Wants | AllTold | AskVersions | Versions | Room
+Control = Greeting | InterestChange | InterestComplete | AskVersions | Versions | Credit
 
 
-class NoteTaker(Protocol):
+class ControlReceiver(Protocol):
     """An end whose spec has `federating`. It speaks through its listener's `told`, and ignores what it cannot use."""
 
-    def tell(self, note: Note) -> None: ...
+    def tell(self, note: Control) -> None: ...

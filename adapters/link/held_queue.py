@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from adapters.link.contract import Parcel, WayDown, fresh_serials
+from adapters.link.contract import Delivery, LinkError, fresh_serials
 from adapters.link.local.queue import BYTES_IN_FLIGHT, buffer_name
 from broker.broker import Broker
 from broker.model.errors import Refused
 from broker.model.settings import QueueSettings
-from broker.queues.subscription import Ending, Subscription, Terms
+from broker.queues.subscription import CancelReason, ConsumeOptions, Subscription
 from broker.session.link_session import Depth, LinkSession
 from broker.store.entry import Entry
 
@@ -27,8 +27,8 @@ class HeldQueue:
         broker: Broker,
         session: LinkSession,
         link: str,
-        changed: Callable[[list[Parcel]], None],
-        failed: Callable[[WayDown], None],
+        changed: Callable[[list[Delivery]], None],
+        failed: Callable[[LinkError], None],
     ) -> None:
         self._broker = broker
         self._session = session
@@ -68,11 +68,11 @@ class HeldQueue:
         self._session.pin_queue(self._name, QueueSettings(keep_all=True))
         if self._subscription is None:
             try:
-                self._subscription = self._session.subscribe(self._name, self, Terms(prefetch=0))
+                self._subscription = self._session.subscribe(self._name, self, ConsumeOptions(prefetch=0))
             except Refused as refusal:
-                raise WayDown(refusal.text) from None
+                raise LinkError(refusal.text) from None
 
-    def put(self, arrivals: list[tuple[Parcel, int]], is_passed_on: bool) -> None:
+    def put(self, arrivals: list[tuple[Delivery, int]], is_passed_on: bool) -> None:
         self.open()
         now, state = self._broker.clock.now(), self._broker.context.journal.state
         for parcel, arrived_at in arrivals:
@@ -120,7 +120,9 @@ class HeldQueue:
         assert self._subscription is not None
         now, base = self._broker.clock.now(), self._base
         new = [
-            Parcel(base + e.serial, e.message, max(now - e.stamp, 0)) for e in entries if e.serial not in self._expected
+            Delivery(base + e.serial, e.message, max(now - e.stamp, 0))
+            for e in entries
+            if e.serial not in self._expected
         ]
         self._expected.difference_update([entry.serial for entry in entries])
         if not self._expected and self._subscription.weight >= BYTES_IN_FLIGHT:
@@ -128,10 +130,10 @@ class HeldQueue:
         self._passing += 1
         asyncio.get_running_loop().call_soon(self._pass_on, new)
 
-    def ended(self, why: Ending) -> None:
-        self._failed(WayDown(f"queue {self._name!r}: {why.value}"))
+    def ended(self, why: CancelReason) -> None:
+        self._failed(LinkError(f"queue {self._name!r}: {why.value}"))
 
-    def _pass_on(self, parcels: list[Parcel]) -> None:
+    def _pass_on(self, parcels: list[Delivery]) -> None:
         self._passing -= 1
         if self._subscription is None:
             return

@@ -11,8 +11,8 @@ from typing import Any, Final, Protocol
 
 from msgspec.structs import replace
 
-from adapters.link.contract import Parcel, Report, Source, SourceListener, Supply, WayDown
-from adapters.link.control import Note
+from adapters.link.contract import Delivery, LinkError, Source, SourceInfo, SourceListener, SourceReport
+from adapters.link.control import Control
 from adapters.link.held_queue import HeldQueue
 from broker.broker import Broker
 from broker.session.link_session import LinkSession
@@ -34,7 +34,7 @@ class SuspendableSource(Source, Protocol):
     async def suspend(self) -> bool:
         """If the broker counts returns, stops all arrivals until the next `allow` above 0. Says whether it did."""
 
-    def tell(self, note: Note) -> None: ...
+    def tell(self, note: Control) -> None: ...
 
 
 class HoldingSource:
@@ -49,7 +49,7 @@ class HoldingSource:
         self._held = HeldQueue(broker, session, link, self._pass_on, self.failed)
         # The memory store is less safe than the remote, whatever that counts.
         self._is_watching = broker.context.journal.store.standing().kind != "memory"
-        self._unstored: dict[int, tuple[Parcel, int]] = {}  # unsettled at the remote, each with when it arrived
+        self._unstored: dict[int, tuple[Delivery, int]] = {}  # unsettled at the remote, each with when it arrived
         self._window = 0  # that the link allows
         self._stored_at_resume = 0
         self._received = self._received_at_resume = 0
@@ -62,7 +62,7 @@ class HoldingSource:
         self._renewal: asyncio.TimerHandle | None = None
         self._task: asyncio.Task[None] | None = None
 
-    async def open(self, listener: SourceListener) -> Supply:
+    async def open(self, listener: SourceListener) -> SourceInfo:
         self._listener = listener
         if self._held.count:
             self._remote.counts_returns = True
@@ -87,11 +87,11 @@ class HoldingSource:
         if self._held.is_open:
             self._steer()
 
-    def report(self) -> Report:
-        report, held = self._remote.report() or Report(), self._held
+    def report(self) -> SourceReport:
+        report, held = self._remote.report() or SourceReport(), self._held
         return replace(report, backlog=report.backlog + held.count, oldest_ms=max(report.oldest_ms, held.oldest_ms))
 
-    def tell(self, note: Note) -> None:
+    def tell(self, note: Control) -> None:
         self._remote.tell(note)
 
     def close(self) -> None:
@@ -104,7 +104,7 @@ class HoldingSource:
 
     # As the remote's listener
 
-    def arrived(self, parcels: list[Parcel]) -> None:
+    def arrived(self, parcels: list[Delivery]) -> None:
         if self._is_watching:
             now = self._broker.clock.now()
             self._unstored.update({parcel.serial: (parcel, now) for parcel in parcels})
@@ -121,15 +121,15 @@ class HoldingSource:
     def forgotten(self, serials: list[int]) -> None:
         """Its serials last for one connection only."""
 
-    def told(self, note: Note) -> None:
+    def told(self, note: Control) -> None:
         self._listener.told(note)
 
-    def failed(self, error: WayDown) -> None:
+    def failed(self, error: LinkError) -> None:
         if self._is_open:
             self.close()
             self._listener.failed(error)
 
-    def _pass_on(self, stored: list[Parcel]) -> None:
+    def _pass_on(self, stored: list[Delivery]) -> None:
         if stored:
             self._listener.arrived(stored)
         self._steer()
@@ -183,8 +183,10 @@ class HoldingSource:
         def finished(task: asyncio.Task[None]) -> None:
             self._task = None
             if not task.cancelled() and (error := task.exception()) is not None:
-                self.failed(error if isinstance(error, WayDown) else WayDown(f"internal error: {type(error).__name__}"))
-                if not isinstance(error, WayDown):
+                self.failed(
+                    error if isinstance(error, LinkError) else LinkError(f"internal error: {type(error).__name__}")
+                )
+                if not isinstance(error, LinkError):
                     raise error
             self._steer()
             self._check()

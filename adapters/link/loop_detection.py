@@ -10,7 +10,7 @@ from broker.model.message import Hop, Message
 _REMEMBERED: Final = 50_000
 
 
-class Echoes:
+class LoopDetector:
     """Gives a returning message its path back. The link then decides, as for any other, where it may not go."""
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ from typing import Final
 _SECONDS: Final = 10
 
 
-class Meter:
+class RateMeter:
     """It is told of batches, and needs no timer. Times are the broker's, in milliseconds."""
 
     def __init__(self) -> None:

@@ -14,14 +14,14 @@ from typing import Final, Protocol
 
 from msgspec.structs import replace
 
-from adapters.link.contract import Parcel, Place, Report, Source, SourceListener, Supply, WayDown
-from adapters.link.control import Note
+from adapters.link.contract import Delivery, EndLocation, LinkError, Source, SourceInfo, SourceListener, SourceReport
+from adapters.link.control import Control
 from adapters.link.local.queue import LocalSource, buffer_name
 from adapters.link.specs import SourceSpec
 from broker.broker import Broker
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
-from broker.routing.publish import Outcome
+from broker.routing.publish import PublishResult
 from broker.session.link_session import LinkSession
 
 _WINDOW: Final = 16_384
@@ -35,7 +35,7 @@ _LAST_COMMIT_SECONDS: Final = 2.0
 class SpoolableSource(Source, Protocol):
     """Its place is known before it opens. Its transient messages have no copy at the remote to acknowledge."""
 
-    place: Place
+    place: EndLocation
 
 
 class FailureLog(Protocol):
@@ -67,13 +67,13 @@ class Spool:
         self.place = self._source.place
         self._is_taking = False
         self._is_stopped = False
-        self._waiting: deque[tuple[Parcel, int]] = deque()  # not yet stored, each with the time of its arrival
+        self._waiting: deque[tuple[Delivery, int]] = deque()  # not yet stored, each with the time of its arrival
         self._is_retry_due = False
         self._has_received = False  # from the present source
         self._error = "the remote has not answered yet"  # why the remote is not open
         self._obstacle = ""  # why nothing can be stored
         self._warning = ""
-        self._last_report = Report()
+        self._last_report = SourceReport()
         self._tried = asyncio.Event()
         self._woken = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
@@ -106,12 +106,12 @@ class Spool:
         self._task.cancel()
         await asyncio.wait([self._task])
 
-    def report(self) -> Report:
+    def report(self) -> SourceReport:
         """Of the remote. Its backlog is what has arrived and found no room in the buffer."""
         if self._is_taking:
-            self._last_report = self._source.report() or Report()
+            self._last_report = self._source.report() or SourceReport()
         remote, is_held_up = self._last_report, self._is_taking and bool(self._obstacle)
-        return Report(
+        return SourceReport(
             remote.backlog if is_held_up else 0,
             remote.oldest_ms if is_held_up else 0,
             remote.dropped,
@@ -122,7 +122,7 @@ class Spool:
 
     # As the remote source's listener
 
-    def arrived(self, parcels: list[Parcel]) -> None:
+    def arrived(self, parcels: list[Delivery]) -> None:
         now, self._has_received = self._broker.clock.now(), True
         self._waiting.extend([(parcel, now) for parcel in parcels])
         self._store_waiting()
@@ -130,10 +130,10 @@ class Spool:
     def forgotten(self, serials: list[int]) -> None:
         """Its serials last for one connection only."""
 
-    def told(self, note: Note) -> None:
+    def told(self, note: Control) -> None:
         """A shovel has no use for any."""
 
-    def failed(self, error: WayDown) -> None:
+    def failed(self, error: LinkError) -> None:
         self.report()
         self._error, self._is_taking = str(error), False
         self._woken.set()
@@ -145,7 +145,7 @@ class Spool:
             began, self._has_received = self._loop.time(), False
             try:
                 await self._serve()
-            except WayDown as error:
+            except LinkError as error:
                 self._error = str(error)
             except Exception as error:
                 self._log.crashed(error)
@@ -233,7 +233,7 @@ class Spool:
                 return refusal.text
             # Whether it is too large is for the link's destination to say.
             outcome = self._session.send_to_queue(self._buffer, message)
-        return f"buffer {self._buffer!r} is full" if outcome is Outcome.REFUSED else ""
+        return f"buffer {self._buffer!r} is full" if outcome is PublishResult.REFUSED else ""
 
 
 class SpooledSource(LocalSource):
@@ -243,11 +243,11 @@ class SpooledSource(LocalSource):
         super().__init__(broker, session, SourceSpec(spec.link, window=spec.window), "", same_store)
         self._spool = spool
 
-    async def open(self, listener: SourceListener) -> Supply:
+    async def open(self, listener: SourceListener) -> SourceInfo:
         await self._spool.start()
         return replace(await super().open(listener), place=self._spool.place)
 
-    def report(self) -> Report:
+    def report(self) -> SourceReport:
         stored, remote = super().report(), self._spool.report()
         return replace(
             remote,

@@ -50,7 +50,7 @@ class Connect(Struct):
     password: bytes
 
 
-class Wish(Struct, frozen=True):
+class TopicFilter(Struct, frozen=True):
     """One filter of a SUBSCRIBE."""
 
     text: bytes
@@ -63,7 +63,7 @@ class Wish(Struct, frozen=True):
 class Subscribe(Struct):
     packet_id: int
     identifier: int
-    wishes: list[Wish]
+    wishes: list[TopicFilter]
 
 
 def frame_at(data: bytes, at: int) -> tuple[int, int]:
@@ -158,12 +158,12 @@ def decode_ack(data: bytes, start: int, end: int, level: int) -> tuple[int, int]
 def decode_subscribe(reader: Reader, level: int) -> Subscribe:
     packet_id = _read_packet_id(reader)
     identifier = _read_properties(reader, level, properties.OF_SUBSCRIBE).numbers.get(properties.SUBSCRIPTION_ID, 0)
-    wishes: list[Wish] = []
+    wishes: list[TopicFilter] = []
     while reader.has_more():
         text, options = reader.text("a topic filter"), reader.number(1, "a filter's options")
         if options & 3 == 3 or options >> 4 > 2 or (level != V5 and options > 2):
             raise ProtocolError(MALFORMED, f"the subscription options {options:08b} are invalid")
-        wishes.append(Wish(text, options & 3, bool(options & 4), bool(options & 8), options >> 4))
+        wishes.append(TopicFilter(text, options & 3, bool(options & 4), bool(options & 8), options >> 4))
     if not wishes:
         raise ProtocolError(PROTOCOL_ERROR, "SUBSCRIBE names no topic filter")
     return Subscribe(packet_id, identifier, wishes)

@@ -9,8 +9,8 @@ from adapters.rabbit_stream.codec import Frame, array, encode, numbers, response
 from adapters.rabbit_stream.codes import RESPONSE, Code, Key, OffsetType, StreamError, code_of
 from adapters.rabbit_stream.delivering import Subscription, start_of
 from adapters.rabbit_stream.publishing import Publishers
-from adapters.transport.connection import Wire
-from adapters.transport.log_limit import QuietLog
+from adapters.transport.connection import Connection
+from adapters.transport.log_limit import LimitedLog
 from broker.broker import Broker
 from broker.model.errors import Reason, Refused
 from broker.model.settings import Declaration
@@ -40,12 +40,12 @@ class Commands:
     def __init__(
         self,
         broker: Broker,
-        wire: Wire,
+        wire: Connection,
         session: Session,
         frame_max: int,
         address: tuple[str, int],
         fail: Callable[[StreamError], None],
-        refusals: QuietLog,
+        refusals: LimitedLog,
     ) -> None:
         self._broker = broker
         self._wire = wire

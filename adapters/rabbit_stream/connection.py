@@ -6,9 +6,9 @@ from adapters.rabbit_stream.codec import Frame, decode, encode, frame_size, numb
 from adapters.rabbit_stream.codes import Code, Key, StreamError
 from adapters.rabbit_stream.commands import Commands
 from adapters.rabbit_stream.handshake import Handshake
-from adapters.transport.connection import Wire
-from adapters.transport.connections import Expulsion
-from adapters.transport.log_limit import QuietLog
+from adapters.transport.connection import Connection
+from adapters.transport.connections import CloseReason
+from adapters.transport.log_limit import LimitedLog
 from broker.broker import Broker
 from broker.session.session import Session
 
@@ -17,8 +17,10 @@ _AFTER_PUBLISHES: Final = (Key.CLOSE, Key.DELETE_PUBLISHER, Key.QUERY_SEQUENCE, 
 _LONGEST_REASON: Final = 500
 
 
-class Connection:
-    def __init__(self, broker: Broker, wire: Wire, vhost: str, address: tuple[str, int], refusals: QuietLog) -> None:
+class StreamConnection:
+    def __init__(
+        self, broker: Broker, wire: Connection, vhost: str, address: tuple[str, int], refusals: LimitedLog
+    ) -> None:
         self._broker = broker
         self._refusals = refusals
         self._wire = wire
@@ -56,8 +58,8 @@ class Connection:
         if not self._wire.is_congested:
             self._wire.send(_HEARTBEAT)
 
-    def expelled(self, reason: Expulsion) -> None:
-        is_about_login = reason is Expulsion.EXPIRED or reason is Expulsion.REVOKED
+    def expelled(self, reason: CloseReason) -> None:
+        is_about_login = reason is CloseReason.EXPIRED or reason is CloseReason.REVOKED
         self._wire.send(_close(Code.ACCESS_REFUSED if is_about_login else Code.OK, self._wire.farewell))
 
     def closed(self) -> None:

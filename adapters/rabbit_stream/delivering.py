@@ -6,9 +6,9 @@ from typing import Final
 from adapters.rabbit_stream.codec import CHUNK_OVERHEAD, ENTRY_OVERHEAD, chunk
 from adapters.rabbit_stream.codes import OffsetType
 from adapters.rabbit_stream.convert import to_bytes
-from adapters.transport.connection import Wire
+from adapters.transport.connection import Connection
 from broker.model.stream_settings import Start, StartAt, StreamEntry, at_offset
-from broker.queues.subscription import Ending
+from broker.queues.subscription import CancelReason
 from broker.session.streams import Streams
 
 _CHUNK_SPAN_US: Final = 100_000  # a chunk has one time for all its messages
@@ -25,7 +25,7 @@ def start_of(kind: OffsetType, value: int, following: int) -> Start:
 class Subscription:
     def __init__(
         self,
-        wire: Wire,
+        wire: Connection,
         streams: Streams,
         number: int,
         stream: str,
@@ -61,9 +61,9 @@ class Subscription:
         self._wire.flush()  # so that a full socket stops the connection's next reader
         self.regulate()
 
-    def ended(self, why: Ending) -> None:
+    def ended(self, why: CancelReason) -> None:
         """The connection hears of a deleted stream by itself."""
-        if why is not Ending.QUEUE_DELETED:
+        if why is not CancelReason.QUEUE_DELETED:
             self._failed()
 
     def _fit(self, entries: list[StreamEntry]) -> int:

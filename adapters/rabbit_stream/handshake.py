@@ -7,10 +7,10 @@ from typing import Any, Final
 
 from adapters.rabbit_stream.codec import array, encode, numbers, response, string, string_map
 from adapters.rabbit_stream.codes import Code, Key, StreamError
-from adapters.transport.connection import Wire
+from adapters.transport.connection import Connection
 from broker.broker import Broker
 from broker.model.errors import Refused
-from broker.model.identity import Identity, Login
+from broker.model.identity import Credentials, Identity
 from broker.session.session import Session
 
 _HEARTBEAT_SECONDS: Final = 60
@@ -22,7 +22,7 @@ _LARGEST_FRAME: Final = (1 << 31) - 1
 
 
 class Handshake:
-    def __init__(self, broker: Broker, wire: Wire, vhost: str, address: tuple[str, int]) -> None:
+    def __init__(self, broker: Broker, wire: Connection, vhost: str, address: tuple[str, int]) -> None:
         self.frame_max = _FRAME_BEFORE_OPEN
         self._broker = broker
         self._wire = wire
@@ -93,15 +93,15 @@ class Handshake:
         else:
             self._wire.hold(self._log_in(correlation, login))
 
-    def _read_login(self, mechanism: str, data: bytes) -> Login | None:
+    def _read_login(self, mechanism: str, data: bytes) -> Credentials | None:
         wire, parts = self._wire, data.split(b"\0", 2)
         if mechanism == "EXTERNAL":
-            return Login(None, b"", wire.address, wire.certificate)
+            return Credentials(None, b"", wire.address, wire.certificate)
         if len(parts) < 3:
             return None
-        return Login(parts[1].decode(errors="replace"), parts[2], wire.address, wire.certificate)
+        return Credentials(parts[1].decode(errors="replace"), parts[2], wire.address, wire.certificate)
 
-    async def _log_in(self, correlation: int, login: Login) -> None:
+    async def _log_in(self, correlation: int, login: Credentials) -> None:
         try:
             self._identity = await self._broker.identify(login)
         except Refused as refusal:

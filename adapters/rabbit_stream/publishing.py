@@ -9,10 +9,10 @@ from msgspec import Struct
 from adapters.rabbit_stream.codec import MAX_ENTRIES, Entry, SubBatch, confirms, publish_errors, unpack_batch
 from adapters.rabbit_stream.codes import Code, StreamError, code_of
 from adapters.rabbit_stream.convert import to_message
-from adapters.transport.connection import Wire
+from adapters.transport.connection import Connection
 from broker.broker import Broker
 from broker.model.errors import Reason, Refused
-from broker.routing.publish import Outcome
+from broker.routing.publish import PublishResult
 from broker.session.session import Session
 from broker.streams.stream import Stream
 
@@ -28,7 +28,7 @@ class _Publisher(Struct, frozen=True):
 
 
 class Publishers:
-    def __init__(self, broker: Broker, wire: Wire, session: Session) -> None:
+    def __init__(self, broker: Broker, wire: Connection, session: Session) -> None:
         self._broker = broker
         self._wire = wire
         self._streams = session.streams
@@ -87,7 +87,7 @@ class Publishers:
                 else:
                     messages = [to_message(key, content, self._user)]
                 outcome = self._streams.produce(stream, messages, name, publishing_id)
-                code = Code.PRECONDITION_FAILED if outcome is Outcome.REFUSED else Code.OK
+                code = Code.PRECONDITION_FAILED if outcome is PublishResult.REFUSED else Code.OK
             except Refused as refusal:
                 code = code_of(refusal)
             except StreamError as error:
@@ -116,7 +116,7 @@ class Publishers:
             return
         frames = (confirms(number, taken) if taken else b"") + (publish_errors(number, errors) if errors else b"")
         if refused:
-            broker.drops.count(Outcome.REFUSED.value, number=refused)
+            broker.drops.count(PublishResult.REFUSED.value, number=refused)
         self._owed += count
         broker.after_commit(partial(self._send, frames, count))
         # Batches can unpack to far more than one read holds.

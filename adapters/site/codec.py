@@ -6,9 +6,9 @@ from typing import Final
 import zstandard
 from msgspec import MsgspecError, msgpack
 
-from adapters.link.contract import Parcel
+from adapters.link.contract import Delivery
 from adapters.site.frames import Frame
-from broker.model.memory_cost import weigh
+from broker.model.memory_cost import memory_cost
 
 # Short enough that one crosses a very slow line between two heartbeats.
 CHUNK_BYTES: Final = 32 << 10
@@ -31,12 +31,12 @@ class FrameError(Exception):
     """The peer does not speak the site protocol."""
 
 
-def batches(parcels: list[Parcel]) -> Iterator[list[Parcel]]:
+def batches(parcels: list[Delivery]) -> Iterator[list[Delivery]]:
     """Short ones, so that the receiver works on one while the next travels. A large message goes alone."""
-    batch: list[Parcel] = []
+    batch: list[Delivery] = []
     room = _BATCH_WEIGHT
     for parcel in parcels:
-        weight = weigh(parcel.message)
+        weight = memory_cost(parcel.message)
         if weight > room and batch:
             yield batch
             batch, room = [], _BATCH_WEIGHT

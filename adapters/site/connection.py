@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Final, Protocol
 
-from adapters.link.contract import WayDown
+from adapters.link.contract import LinkError
 from adapters.site import codec
 from adapters.site.frames import Beat, Frame, Goodbye
 from adapters.transport.client import peer_text
@@ -18,14 +18,14 @@ _UNSENT_FRAMES: Final = 200_000
 
 
 class Pipe(Protocol):
-    """A WebSocket. `send` and `receive` raise WayDown once it has ended."""
+    """A WebSocket. `send` and `receive` raise LinkError once it has ended."""
 
     async def send(self, data: bytes) -> None: ...
     async def receive(self) -> bytes: ...
     async def close(self) -> None: ...
 
 
-class Line:
+class SiteConnection:
     def __init__(self, pipe: Pipe) -> None:
         self._pipe = pipe
         self._loop = asyncio.get_running_loop()
@@ -67,9 +67,9 @@ class Line:
                 frame = self._assembler.feed(chunk)
             except codec.FrameError as error:
                 self.end(str(error), tell=True)
-                raise WayDown(str(error)) from None
+                raise LinkError(str(error)) from None
             if isinstance(frame, Goodbye):
-                raise WayDown(peer_text(frame.reason))
+                raise LinkError(peer_text(frame.reason))
             if frame is not None:
                 return frame
 
@@ -86,7 +86,7 @@ class Line:
             done, _ = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
                 task.result()
-        except WayDown as error:
+        except LinkError as error:
             self.end(str(error))
         finally:
             self.end("the connection was closed")
@@ -110,7 +110,7 @@ class Line:
 
     async def close(self) -> None:
         self.end("the connection was closed")
-        with suppress(WayDown, TimeoutError):
+        with suppress(LinkError, TimeoutError):
             async with asyncio.timeout(_GOODBYE_SECONDS):
                 if self._farewell and not self._outbox:  # else it could land in the middle of a frame
                     await self.send_now(Goodbye(self._farewell))
@@ -141,5 +141,5 @@ class Line:
         while True:
             await asyncio.sleep(self._heartbeat)
             if self._loop.time() - self._heard_at > timeout:
-                raise WayDown(f"nothing was heard for {timeout:g} s")
+                raise LinkError(f"nothing was heard for {timeout:g} s")
             self.send(Beat(self._assembler.long_chunks))

@@ -8,10 +8,10 @@ from typing import Annotated, Final
 
 from msgspec import Meta, Struct
 
-from adapters.link.contract import Mishap, Parcel, Report
-from adapters.link.control import Note
+from adapters.link.contract import Delivery, Nack, SourceReport
+from adapters.link.control import Control
 from adapters.link.specs import StartAt
-from broker.inspect.trace_events import Account
+from broker.inspect.trace_events import SiteTrace
 from broker.model.settings import Federating, QueueSettings
 
 VERSION: Final = 3
@@ -100,7 +100,7 @@ class Ask(_Frame, tag=8):
 
 class Tell(_Frame, tag=9):
     number: int
-    accounts: Annotated[list[Account], Meta(max_length=MOST_ACCOUNTS)]  # none if it has answered by another way
+    accounts: Annotated[list[SiteTrace], Meta(max_length=MOST_ACCOUNTS)]  # none if it has answered by another way
 
 
 class Notice(Struct, array_like=True, frozen=True):
@@ -126,7 +126,7 @@ class Detach(OnChannel, tag=5):
 
 
 class Aside(OnChannel, tag=6):
-    note: Note
+    note: Control
 
 
 # The dialler pushes.
@@ -150,13 +150,13 @@ class Accepted(OnChannel, tag=11):
 class Batch(OnChannel, tag=12):
     """Also sent by a site that is pulled from."""
 
-    parcels: Annotated[list[Parcel], Meta(max_length=MAX_WINDOW)]
+    parcels: Annotated[list[Delivery], Meta(max_length=MAX_WINDOW)]
     commit: int
 
 
 class Answer(OnChannel, tag=13):
     taken: Serials
-    mishaps: list[Mishap]
+    mishaps: list[Nack]
     commit: int
 
 
@@ -197,7 +197,7 @@ class Settle(OnChannel, tag=23):
 
 
 class Status(OnChannel, tag=24):
-    report: Report
+    report: SourceReport
 
 
 Frame = (

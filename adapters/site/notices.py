@@ -5,7 +5,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from adapters.site.connection import Line
+from adapters.site.connection import SiteConnection
 from adapters.site.frames import MOST_NOTICES, NOTICE_VERSION, Notice, Notices
 from adapters.transport.client import peer_text
 from broker.model.clock import Clock
@@ -17,7 +17,9 @@ _CLOCK_STEP_MS: Final = 60_000
 class NoticeChannel:
     """For one connection. It sends only what has changed, so that an idle line stays idle."""
 
-    def __init__(self, clock: Clock, line: Line, site: str, version: int, restored: Callable[[str], None]) -> None:
+    def __init__(
+        self, clock: Clock, line: SiteConnection, site: str, version: int, restored: Callable[[str], None]
+    ) -> None:
         self.site = site
         self.heard: list[Notice] = []
         self._clock = clock

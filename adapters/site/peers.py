@@ -8,10 +8,10 @@ from typing import Final
 
 from msgspec import Struct, msgpack
 
-from adapters.site.connection import Line
+from adapters.site.connection import SiteConnection
 from adapters.site.frames import RUNS_NAMED, Card, Notice, Standing
 from adapters.site.notices import WENT_BACKWARDS, NoticeChannel
-from adapters.site.trace import Inquiries
+from adapters.site.trace import TraceQueries
 from broker.broker import Broker
 
 log = logging.getLogger("crossdock.links")
@@ -27,7 +27,7 @@ class LastStanding(Struct):
     parked: int
 
 
-class Acquaintance(Struct):
+class KnownPeer(Struct):
     site: str
     store: str = ""
     run: str = ""
@@ -42,7 +42,7 @@ class Acquaintance(Struct):
     dismissed: list[str] = []  # the latest of either kind
 
 
-class Acquaintances:
+class KnownPeers:
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
         # A run's name lists the runs before it, so that a late greeting from one of them is known for what it is.
@@ -54,14 +54,14 @@ class Acquaintances:
         self.own_card = Card(broker.site, broker.store_id, run, commits, broker.limits.message_size, earlier)
         self.channels: set[NoticeChannel] = set()  # one for each open connection
         self._notices: Mapping[str, Sequence[Notice]] = {}
-        known = (msgpack.decode(record, type=Acquaintance) for record in broker.recall(_KIND).values())
+        known = (msgpack.decode(record, type=KnownPeer) for record in broker.recall(_KIND).values())
         self.by_site = {other.site: other for other in known}
-        self.inquiries = Inquiries(
+        self.inquiries = TraceQueries(
             broker, lambda: [(other.site, other.vhost) for other in self.by_site.values() if other.has_dialled_in]
         )
 
-    def meet(self, card: Card) -> Acquaintance:
-        other = self.by_site.setdefault(card.site, Acquaintance(card.site))
+    def meet(self, card: Card) -> KnownPeer:
+        other = self.by_site.setdefault(card.site, KnownPeer(card.site))
         if card.run.partition(" ")[0] not in other.run.split(" "):
             other.standings = {}
             if card.store == other.store and (resumed := _resumed_at(card, other.run)) < other.commit:
@@ -74,7 +74,7 @@ class Acquaintances:
         self.saw(other, other.commit)
         return other
 
-    def open_channel(self, other: Acquaintance, line: Line, version: int) -> NoticeChannel:
+    def open_channel(self, other: KnownPeer, line: SiteConnection, version: int) -> NoticeChannel:
         """After the greeting. Take it out of `channels` when the connection ends."""
         channel = NoticeChannel(self._broker.clock, line, other.site, version, partial(self.warned, other))
         self.channels.add(channel)
@@ -87,26 +87,26 @@ class Acquaintances:
         for channel in self.channels:
             self._tell(channel)
 
-    def warned(self, other: Acquaintance, text: str) -> None:
+    def warned(self, other: KnownPeer, text: str) -> None:
         """The other site has seen this one's store go backwards."""
         if text and text != other.own_warning and text not in other.dismissed:
             other.own_warning = text
             self.save(other)
 
-    def dismiss_warnings(self, other: Acquaintance) -> None:
+    def dismiss_warnings(self, other: KnownPeer) -> None:
         other.dismissed = [*filter(None, (other.warning, other.own_warning)), *other.dismissed][:4]
         other.warning = other.own_warning = ""
         self.save(other)
 
-    def heard(self, other: Acquaintance, remote: str, told: Standing) -> None:
+    def heard(self, other: KnownPeer, remote: str, told: Standing) -> None:
         other.standings[remote] = LastStanding(told.backlog, self._broker.clock.wall() - told.oldest_ms, told.parked)
 
-    def saw(self, other: Acquaintance, commit: int = 0) -> None:
+    def saw(self, other: KnownPeer, commit: int = 0) -> None:
         """Only for frames that cause a commit anyway: on heartbeats, two idle sites would keep each other writing."""
         other.commit, other.last_seen_ms = max(other.commit, commit), self._broker.clock.wall()
         self.save(other)
 
-    def save(self, other: Acquaintance) -> None:
+    def save(self, other: KnownPeer) -> None:
         self._broker.remember(_KIND, other.site.encode(), lambda: msgpack.encode(other))
 
     def _tell(self, channel: NoticeChannel) -> None:

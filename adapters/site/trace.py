@@ -10,13 +10,13 @@ from typing import Final
 from msgspec.structs import replace
 
 from adapters.site import codec
-from adapters.site.connection import Line
+from adapters.site.connection import SiteConnection
 from adapters.site.frames import MOST_ACCOUNTS, MOST_SITES_ON_THE_WAY, TRACE_VERSION, Ask, Tell
 from broker.broker import Broker
 from broker.inspect.scope import Scope
-from broker.inspect.trace_events import BEST_FIRST, BUSY, RESTRICTED, TOO_OLD, UNREACHABLE, Account
-from broker.inspect.trace_query import Story
-from broker.inspect.trace_scope import View
+from broker.inspect.trace_events import BEST_FIRST, BUSY, RESTRICTED, TOO_OLD, UNREACHABLE, SiteTrace
+from broker.inspect.trace_query import MessageTrace
+from broker.inspect.trace_scope import TraceScope
 from broker.model.identity import Identity
 from broker.model.trace_ids import names_for
 from broker.session.link_session import LinkSession
@@ -36,7 +36,13 @@ class Neighbour:
     """The site at the other end of one line. A visitor has a `session`, and a site that was dialled is a `remote`."""
 
     def __init__(
-        self, inquiries: "Inquiries", line: Line, site: str, version: int, session: LinkSession | None, remote: str = ""
+        self,
+        inquiries: "TraceQueries",
+        line: SiteConnection,
+        site: str,
+        version: int,
+        session: LinkSession | None,
+        remote: str = "",
     ) -> None:
         self.site = site
         self.remote = remote
@@ -45,7 +51,7 @@ class Neighbour:
         self._version = version
         self._session = session
         self._numbers = count(1)
-        self._awaited: dict[int, asyncio.Future[list[Account] | None]] = {}
+        self._awaited: dict[int, asyncio.Future[list[SiteTrace] | None]] = {}
         self._answering: set[asyncio.Task[None]] = set()
         inquiries.neighbours[self] = None
         if remote:
@@ -62,20 +68,20 @@ class Neighbour:
             if (answer := self._awaited.pop(frame.number, None)) is not None and not answer.done():
                 answer.set_result(frame.accounts)
         elif len(self._answering) >= _ASKS_AT_ONCE:
-            busy = Account(self._inquiries.site, BUSY, note="it is answering too many traces; try again")
+            busy = SiteTrace(self._inquiries.site, BUSY, note="it is answering too many traces; try again")
             self._line.send(Tell(frame.number, [busy]))
         else:
             task = asyncio.create_task(self._answer(frame))
             self._answering.add(task)
             task.add_done_callback(self._answering.discard)
 
-    async def ask(self, ask: Ask, seconds: float) -> list[Account]:
+    async def ask(self, ask: Ask, seconds: float) -> list[SiteTrace]:
         if self._version < TRACE_VERSION:
             return [
-                Account(self.site, TOO_OLD, note="its version of crossdock keeps no record, and asks no further site")
+                SiteTrace(self.site, TOO_OLD, note="its version of crossdock keeps no record, and asks no further site")
             ]
         if len(ask.way) > MOST_SITES_ON_THE_WAY:
-            return [Account(self.site, UNREACHABLE, note=f"it is more than {MOST_SITES_ON_THE_WAY} links away")]
+            return [SiteTrace(self.site, UNREACHABLE, note=f"it is more than {MOST_SITES_ON_THE_WAY} links away")]
         number, answer = next(self._numbers), asyncio.get_running_loop().create_future()
         self._awaited[number] = answer
         self._line.send(replace(ask, number=number))
@@ -83,10 +89,10 @@ class Neighbour:
             await asyncio.wait([answer], timeout=seconds)
         finally:
             self._awaited.pop(number, None)
-        accounts: list[Account] | None = answer.result() if answer.done() else None
+        accounts: list[SiteTrace] | None = answer.result() if answer.done() else None
         if accounts is None:
             why = "the connection ended" if answer.done() else f"it did not answer within {seconds:.2g} s"
-            return [Account(self.site, UNREACHABLE, note=why)]
+            return [SiteTrace(self.site, UNREACHABLE, note=why)]
         return [
             replace(account, via=[] if account.site == self.site else [self.site, *account.via])
             for account in accounts
@@ -100,14 +106,14 @@ class Neighbour:
         while self._awaited:
             self._awaited.popitem()[1].set_result(None)
 
-    def _view(self, is_monitor: bool) -> View:
+    def _view(self, is_monitor: bool) -> TraceScope:
         session = self._session
         if session is None:
-            return View(self.vhosts(), is_monitor)
+            return TraceScope(self.vhosts(), is_monitor)
         who = session.identity
         if who.may_monitor and is_monitor and self._inquiries.scope_of(who).is_site_wide:
-            return View()
-        return View(self.vhosts(), False, None if who.grants is None else session.tenure.guard)
+            return TraceScope()
+        return TraceScope(self.vhosts(), False, None if who.grants is None else session.tenure.guard)
 
     async def _answer(self, ask: Ask) -> None:
         way = ask.way if ask.way[-1:] == [self.site] else [*ask.way, self.site]
@@ -115,11 +121,11 @@ class Neighbour:
             accounts = await self._inquiries.gather(replace(ask, way=way), self._view(ask.is_monitor))
         except Exception:
             log.exception("a trace for site %s failed with an internal error", self.site)
-            accounts = [Account(self._inquiries.site, UNREACHABLE, note="an internal error; its log has the details")]
+            accounts = [SiteTrace(self._inquiries.site, UNREACHABLE, note="an internal error; its log has the details")]
         self._line.send(Tell(ask.number, _fitting(accounts)))
 
 
-class Inquiries:
+class TraceQueries:
     def __init__(self, broker: Broker, visitors: Callable[[], Iterable[tuple[str, str]]]) -> None:
         """`visitors` gives each site that has ever linked in, with its vhost."""
         self.site = broker.site
@@ -128,14 +134,14 @@ class Inquiries:
         self.dialled: Callable[[], Mapping[str, Vhosts]] = dict  # by `crossdock` remote, the vhosts that link to it
         self._broker = broker
         self._visitors = visitors
-        self._answered: dict[tuple[bytes, View], None] = {}
+        self._answered: dict[tuple[bytes, TraceScope], None] = {}
         self._reading = asyncio.Lock()
 
-    async def trace(self, wanted: bytes, view: View, seconds: float) -> list[Account]:
+    async def trace(self, wanted: bytes, view: TraceScope, seconds: float) -> list[SiteTrace]:
         """This site's account comes first."""
         return await self.gather(Ask(0, secrets.token_bytes(12), wanted, [], True, int(seconds * 1000)), view)
 
-    async def trace_here(self, wanted: bytes, view: View, user: str) -> Account:
+    async def trace_here(self, wanted: bytes, view: TraceScope, user: str) -> SiteTrace:
         """For an admin who is limited to some vhosts. Another site would answer for all that link to it."""
         account = await self._read(wanted, view)
         note = f"it shows only the vhosts of user {user!r}, and asks no further site"
@@ -144,7 +150,7 @@ class Inquiries:
     def scope_of(self, who: Identity) -> Scope:
         return Scope(self._broker, who)
 
-    async def gather(self, ask: Ask, view: View) -> list[Account]:
+    async def gather(self, ask: Ask, view: TraceScope) -> list[SiteTrace]:
         if view.guard is not None:
             return [await self._read(ask.id, view)]
         # In a mesh the question comes by several ways, and one answer will do.
@@ -161,8 +167,8 @@ class Inquiries:
         own, theirs = await asyncio.gather(self._read(ask.id, view), answers)
         return [own, *_best([account for accounts in theirs for account in accounts] + absent)]
 
-    async def _read(self, wanted: bytes, view: View) -> Account:
-        story = Story(self.site, names_for(wanted, self._broker.store_id), view)
+    async def _read(self, wanted: bytes, view: TraceScope) -> SiteTrace:
+        story = MessageTrace(self.site, names_for(wanted, self._broker.store_id), view)
         async with self._reading:
             return await story.read(self._broker.context.trace, self._has_messages)
 
@@ -170,37 +176,37 @@ class Inquiries:
         queue = self._broker.vhosts[vhost].queues.get(name)
         return queue is not None and bool(queue.backlog.count or queue.unsettled)
 
-    def _absent(self, view: View) -> list[Account]:
+    def _absent(self, view: TraceScope) -> list[SiteTrace]:
         sites, remotes = {each.site for each in self.neighbours}, {each.remote for each in self.neighbours}
         dialled = [
-            Account(self.site_behind.get(remote, remote), UNREACHABLE, note=f"the remote {remote!r} is not connected")
+            SiteTrace(self.site_behind.get(remote, remote), UNREACHABLE, note=f"the remote {remote!r} is not connected")
             for remote, vhosts in self.dialled().items()
             if remote not in remotes and any(map(view.has_vhost, vhosts))
         ]
         visitors = [
-            Account(site, UNREACHABLE, note=f"it is not linked in to {self.site} now")
+            SiteTrace(site, UNREACHABLE, note=f"it is not linked in to {self.site} now")
             for site, vhost in self._visitors()
             if view.has_vhost(vhost)
         ]
         return [account for account in dialled + visitors if account.site not in sites]
 
 
-def _best(accounts: list[Account]) -> list[Account]:
+def _best(accounts: list[SiteTrace]) -> list[SiteTrace]:
     """One for each site, which may have been asked by several ways."""
 
-    def rank(account: Account) -> tuple[int, int, int]:
+    def rank(account: SiteTrace) -> tuple[int, int, int]:
         state = BEST_FIRST.index(account.state) if account.state in BEST_FIRST else len(BEST_FIRST)
         return state, -len(account.events), len(account.via)
 
-    best: dict[str, Account] = {}
+    best: dict[str, SiteTrace] = {}
     for account in sorted(accounts, key=rank):
         best.setdefault(account.site, account)
     return list(best.values())
 
 
-def _fitting(accounts: list[Account]) -> list[Account]:
+def _fitting(accounts: list[SiteTrace]) -> list[SiteTrace]:
     """Within a frame that any site takes. The first, this site's own, says what is missing."""
-    fitting: list[Account] = []
+    fitting: list[SiteTrace] = []
     room = _ANSWER_BYTES
     for account in accounts[:MOST_ACCOUNTS]:
         if len(codec.encode(account)) > room:

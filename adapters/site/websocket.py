@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Final
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from adapters.link.contract import WayDown
+from adapters.link.contract import LinkError
 from adapters.link.specs import Remote, RemoteUrl, join_address
 from adapters.site.codec import CHUNK_BYTES
 from adapters.site.connection import Pipe
@@ -44,11 +44,11 @@ async def dial(remote: Remote, url: RemoteUrl) -> Pipe:
             return _Dialled(session, await session.ws_connect(address, ssl=tls or True, max_msg_size=2 * CHUNK_BYTES))
         except aiohttp.WSServerHandshakeError as error:
             hint = "is this a site's `http` listener that serves `links`?"
-            raise WayDown(f"HTTP {error.status} at {PATH}; {hint}") from None
+            raise LinkError(f"HTTP {error.status} at {PATH}; {hint}") from None
         except aiohttp.ClientResponseError:
-            raise WayDown("the answer is not HTTP; is this a site's `http` listener?") from None
+            raise LinkError("the answer is not HTTP; is this a site's `http` listener?") from None
         except aiohttp.ClientError as error:
-            raise WayDown(cause_of(error)) from None
+            raise LinkError(cause_of(error)) from None
     except BaseException:
         await session.close()
         raise
@@ -58,7 +58,7 @@ async def _refuse_redirect(_session: object, _context: object, redirect: "aiohtt
     """It could lead the hello, and so the password, to another host or out of TLS."""
     redirect.response.close()
     status = redirect.response.status
-    raise WayDown(f"HTTP {status} at {PATH}; redirects are not followed, so give the remote the site's own address")
+    raise LinkError(f"HTTP {status} at {PATH}; redirects are not followed, so give the remote the site's own address")
 
 
 class _Accepted:
@@ -69,12 +69,12 @@ class _Accepted:
         try:
             await self._socket.send_bytes(data)
         except (WebSocketDisconnect, RuntimeError):
-            raise WayDown(CONNECTION_LOST) from None
+            raise LinkError(CONNECTION_LOST) from None
 
     async def receive(self) -> bytes:
         event = await self._socket.receive()
         if event["type"] != "websocket.receive":
-            raise WayDown(CONNECTION_LOST)
+            raise LinkError(CONNECTION_LOST)
         data: bytes = event.get("bytes") or b""
         return data
 
@@ -93,12 +93,12 @@ class _Dialled:
         try:
             await self._socket.send_bytes(data)
         except OSError:
-            raise WayDown(CONNECTION_LOST) from None
+            raise LinkError(CONNECTION_LOST) from None
 
     async def receive(self) -> bytes:
         data = (await self._socket.receive()).data
         if not isinstance(data, bytes):
-            raise WayDown(CONNECTION_LOST)
+            raise LinkError(CONNECTION_LOST)
         return data
 
     async def close(self) -> None:

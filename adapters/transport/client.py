@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Final, TypeVar
 
-from adapters.link.contract import WayDown
+from adapters.link.contract import LinkError
 from adapters.link.specs import Remote, RemoteTls, RemoteUrl
 
 
@@ -34,7 +34,7 @@ class Failover:
         self._timeout = remote.timeout
 
     async def first_working(self, connect: Callable[[RemoteUrl], Awaitable[T]]) -> T:
-        """`connect` raises WayDown or OSError, and is cancelled at the remote's timeout. Raises WayDown."""
+        """`connect` raises LinkError or OSError, and is cancelled at the remote's timeout. Raises LinkError."""
         urls, causes = self._urls, []
         for position, url in enumerate(urls):
             try:
@@ -42,12 +42,12 @@ class Failover:
                     connection = await connect(url)
             except TimeoutError:
                 causes.append(f"{url}: no answer within {self._timeout:g} s")
-            except (WayDown, OSError) as error:
+            except (LinkError, OSError) as error:
                 causes.append(f"{url}: {cause_of(error)}")
             else:
                 self._urls = urls[position:] + urls[:position]
                 return connection
-        raise WayDown("; ".join(causes))
+        raise LinkError("; ".join(causes))
 
 
 def tls_context(remote: Remote, url: RemoteUrl) -> ssl.SSLContext | None:
@@ -57,7 +57,7 @@ def tls_context(remote: Remote, url: RemoteUrl) -> ssl.SSLContext | None:
     try:
         return verifying_context(remote.tls)
     except OSError as error:
-        raise WayDown(f"the files under `tls` cannot be used: {cause_of(error)}") from None
+        raise LinkError(f"the files under `tls` cannot be used: {cause_of(error)}") from None
 
 
 def verifying_context(tls: RemoteTls) -> ssl.SSLContext:
@@ -70,7 +70,7 @@ def verifying_context(tls: RemoteTls) -> ssl.SSLContext:
 
 def cause_of(error: BaseException) -> str:
     """The same few words for the same fault, whichever library met it, so that a failing link logs it once."""
-    if isinstance(error, WayDown):
+    if isinstance(error, LinkError):
         return str(error)
     found: BaseException | None = error
     while found is not None:

@@ -5,8 +5,8 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, Final, Protocol
 
-from adapters.transport.connections import Expulsion, Wires
-from broker.session.login import EXPIRED, Peer, Tenure
+from adapters.transport.connections import CloseReason, Connections
+from broker.session.login import EXPIRED, Login, Peer
 from broker.session.session import Session
 
 log = logging.getLogger("crossdock.clients")
@@ -22,7 +22,7 @@ _POSTPONED_OVERHEAD: Final = 600
 _UNREAD_ANSWER_BYTES: Final = 16 << 20
 
 
-class Carrier(Protocol):
+class Transport(Protocol):
     """A TCP transport or a WebSocket. It calls `received`, `input_ended`, `lost` and `set_congested` on its wire."""
 
     def write_all(self, parts: list[bytes]) -> None: ...
@@ -52,14 +52,14 @@ class Handler(Protocol):
     def beat(self) -> None:
         """Send a heartbeat."""
 
-    def expelled(self, reason: Expulsion) -> None:
+    def expelled(self, reason: CloseReason) -> None:
         """Say goodbye, if the protocol can. The wire closes next."""
 
     def closed(self) -> None:
         """The last call, made once, and after all work given to `hold` has ended: close the session."""
 
 
-class Wire:
+class Connection:
     __slots__ = (
         "_awaits_unblocking",
         "_beat_every",
@@ -108,7 +108,7 @@ class Wire:
 
     handler: Handler
 
-    def __init__(self, wires: Wires, carrier: Carrier, address: str) -> None:
+    def __init__(self, wires: Connections, carrier: Transport, address: str) -> None:
         self.address = address
         self.own_address = ("", 0)  # the host and port that the peer reached; a TCP carrier sets it
         self.listener: object = None  # the one that it came in by
@@ -128,7 +128,7 @@ class Wire:
         self._output: list[bytes] = []
         self._output_bytes = 0
         self._sent_while_congested = 0
-        self._unsent = 0  # what `Wires` has counted for this connection
+        self._unsent = 0  # what `Connections` has counted for this connection
         self._room: asyncio.Event | None = None  # only while something waits for it
         self._holds = 0
         self._slow_until = 0.0
@@ -290,7 +290,7 @@ class Wire:
         self._wake_waiting()
         self._update_reading()
 
-    # For `Wires`
+    # For `Connections`
 
     def flush(self) -> None:
         if not self._output:
@@ -330,7 +330,7 @@ class Wire:
             if now > self._deadline:
                 self._carrier.abort()
         elif (0 < self._deadline < now and not self._holds) or 0 < self._dead_after < now - self._heard_at:
-            self.expel(Expulsion.SILENT)
+            self.expel(CloseReason.SILENT)
         elif 0 < self._beat_every <= now - self._spoke_at + self._wires.SWEEP_SECONDS * 2:
             self._spoke = self._beat_is_question
             self._guarded(self.handler.beat)
@@ -340,17 +340,17 @@ class Wire:
         if not self.is_closed:
             self._stop_deliveries()
 
-    def expel(self, reason: Expulsion, why: str = "") -> None:
+    def expel(self, reason: CloseReason, why: str = "") -> None:
         if not self.is_closed:
             self.farewell = why or reason.value
             self._guarded(lambda: self.handler.expelled(reason))
-            self.close("" if reason is Expulsion.SHUTDOWN else self.farewell)
+            self.close("" if reason is CloseReason.SHUTDOWN else self.farewell)
 
-    def _dismiss(self, tenure: Tenure) -> None:
+    def _dismiss(self, tenure: Login) -> None:
         if tenure.ending == EXPIRED:
-            self.expel(Expulsion.EXPIRED)
+            self.expel(CloseReason.EXPIRED)
         else:
-            self.expel(Expulsion.REVOKED if tenure.is_revoked else Expulsion.DISMISSED, tenure.ending)
+            self.expel(CloseReason.REVOKED if tenure.is_revoked else CloseReason.DISMISSED, tenure.ending)
 
     def _parse(self) -> None:
         if self._is_parsing or self.is_closed or self._wires.is_closing:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from enum import Enum
 from typing import Any, Final, Protocol
 
-from adapters.transport.log_limit import QuietLog
+from adapters.transport.log_limit import LimitedLog
 from broker.broker import Broker
 
 _MOST_UNSENT_EACH: Final = 8 << 20
@@ -18,7 +18,7 @@ _LAST_COMMIT_SECONDS: Final = 0.6
 _GOODBYE_SECONDS: Final = 1.0
 
 
-class Expulsion(Enum):
+class CloseReason(Enum):
     SILENT = "it sent nothing for too long"
     EXPIRED = "the login has expired"
     REVOKED = "the login is no longer valid"
@@ -31,10 +31,10 @@ class Member(Protocol):
     def flow_changed(self) -> None: ...
     def sweep(self, now: float) -> None: ...
     def wind_down(self) -> None: ...
-    def expel(self, reason: Expulsion) -> None: ...
+    def expel(self, reason: CloseReason) -> None: ...
 
 
-class Wires:
+class Connections:
     SWEEP_SECONDS: Final = 0.25
 
     def __init__(self, broker: Broker) -> None:
@@ -43,7 +43,7 @@ class Wires:
         self.postponed_bytes = 0
         self.is_closing = False
         self.lacked_descriptors = 0  # connections that were refused for that
-        self.strangers = QuietLog(logging.getLogger("crossdock.clients"), "connections were refused", 100, 200)
+        self.strangers = LimitedLog(logging.getLogger("crossdock.clients"), "connections were refused", 100, 200)
         self.unsent_limit = 0  # for each connection
         self._unsent = 0
         self.count_unsent(0)
@@ -94,7 +94,7 @@ class Wires:
         if not self.broker.failure.done():
             await self.wait_for_last_commit()
         for wire in list(self.all):
-            wire.expel(Expulsion.SHUTDOWN)
+            wire.expel(CloseReason.SHUTDOWN)
         deadline = self.now() + _GOODBYE_SECONDS
         while self.all and self.now() < deadline:
             await asyncio.sleep(0.01)

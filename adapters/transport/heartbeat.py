@@ -12,7 +12,7 @@ _SILENT_TICKS: Final = 2 * _TICKS_PER_HEARTBEAT
 _DEAD_TICKS: Final = 3 * _TICKS_PER_HEARTBEAT
 
 
-class Pulse:
+class Heartbeat:
     """Counts ticks rather than time, so that a stall of our own loop is not held against the peer."""
 
     def __init__(

@@ -13,7 +13,7 @@ def host_of(address: str) -> str:
     return address.rpartition(":")[0].strip("[]") or address
 
 
-class QuietLog:
+class LimitedLog:
     """Writes so many warnings in each period, for each host and in all, and then how many it left out."""
 
     def __init__(self, log: logging.Logger, what: str, each: int = 10, in_all: int = 50) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Final, Protocol, cast
 
-from adapters.transport.connection import Handler, Wire
-from adapters.transport.connections import Wires
-from adapters.transport.tls import CERTIFICATE_NAME, TlsDoor, peer_address
+from adapters.transport.connection import Connection, Handler
+from adapters.transport.connections import Connections
+from adapters.transport.tls import CERTIFICATE_NAME, TlsAcceptor, peer_address
 
 _BACKLOG: Final = 4096
 _CONGESTED_BYTES: Final = 256 << 10
@@ -19,7 +19,7 @@ _TURN_BYTES: Final = 200 << 10
 class Server(Protocol):
     """One protocol's server. The site makes one from the broker, also when nothing listens for it."""
 
-    def accept(self, wire: Wire, vhost: str) -> Handler:
+    def accept(self, wire: Connection, vhost: str) -> Handler:
         """`vhost` is the listener's."""
 
     def close(self) -> None:
@@ -27,7 +27,7 @@ class Server(Protocol):
 
 
 class Accept(Protocol):
-    def __call__(self, wire: Wire, vhost: str) -> Handler: ...
+    def __call__(self, wire: Connection, vhost: str) -> Handler: ...
 
 
 def bind(host: str, port: int, beside: Sequence[socket.socket] = ()) -> socket.socket:
@@ -52,20 +52,20 @@ def _share_port(sockets: Sequence[socket.socket], on: bool) -> None:
 
 async def serve(
     listening: socket.socket,
-    wires: Wires,
-    accept: Callable[[Wire], Handler],
-    tls: TlsDoor | None = None,
+    wires: Connections,
+    accept: Callable[[Connection], Handler],
+    tls: TlsAcceptor | None = None,
     greet: Callable[[str], bytes] | None = None,
 ) -> asyncio.Server:
-    carrier = partial(TcpCarrier, wires, accept)
+    carrier = partial(TcpTransport, wires, accept)
     protocol = carrier if tls is None else partial(tls.admit, carrier, greet)
     return await asyncio.get_running_loop().create_server(protocol, sock=listening, backlog=_BACKLOG)
 
 
-class TcpCarrier(asyncio.Protocol):
+class TcpTransport(asyncio.Protocol):
     """A carrier with framing of its own overrides `_make_wire`, `_take` and `write_all`."""
 
-    def __init__(self, wires: Wires, accept: Callable[[Wire], Handler]) -> None:
+    def __init__(self, wires: Connections, accept: Callable[[Connection], Handler]) -> None:
         self._wires = wires
         self._accept = accept
         self._is_reading = True
@@ -134,8 +134,8 @@ class TcpCarrier(asyncio.Protocol):
     def abort(self) -> None:
         self._transport.abort()
 
-    def _make_wire(self, address: str) -> Wire:
-        return Wire(self._wires, self, address)
+    def _make_wire(self, address: str) -> Connection:
+        return Connection(self._wires, self, address)
 
     def _take(self, data: bytes) -> None:
         self._wire.received(data)

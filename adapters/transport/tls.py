@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any, Final, cast
 
 from adapters.transport.certificates import ListenerTls, NameField, VerifyClient, name_in, server_context
-from adapters.transport.log_limit import QuietLog
+from adapters.transport.log_limit import LimitedLog
 
 log = logging.getLogger("crossdock.tls")
 
@@ -38,7 +38,7 @@ def peer_address(transport: asyncio.BaseTransport) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-class TlsDoor:
+class TlsAcceptor:
     """One listener's certificate, and its unfinished handshakes."""
 
     def __init__(self, settings: ListenerTls, name_field: NameField) -> None:
@@ -46,7 +46,7 @@ class TlsDoor:
         self.context = server_context(settings)
         self.name_field = name_field
         self.needs_certificate = settings.verify_client is VerifyClient.ALWAYS
-        self.failures = QuietLog(log, "TLS handshakes failed")
+        self.failures = LimitedLog(log, "TLS handshakes failed")
         self._settings = settings
         self._unfinished: dict[_Connection, asyncio.TimerHandle] = {}  # the oldest first
         self._steps: deque[Callable[[], None]] = deque()
@@ -95,7 +95,7 @@ class _Connection(asyncio.Protocol, asyncio.Transport):
     """The socket's protocol, and the transport of the protocol above."""
 
     def __init__(
-        self, door: TlsDoor, make_protocol: Callable[[], asyncio.Protocol], greet: Callable[[str], bytes] | None
+        self, door: TlsAcceptor, make_protocol: Callable[[], asyncio.Protocol], greet: Callable[[str], bytes] | None
     ) -> None:
         self._door = door
         self._make_protocol = make_protocol

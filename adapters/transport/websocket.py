@@ -9,10 +9,10 @@ from starlette.types import Receive, Scope, Send
 from websockets.frames import CloseCode, Frame, Opcode
 from websockets.protocol import Protocol, Side, State
 
-from adapters.transport.connection import Handler, Wire
-from adapters.transport.connections import Wires
-from adapters.transport.tcp import Accept, TcpCarrier
-from adapters.transport.websocket_ping import PingingWire
+from adapters.transport.connection import Connection, Handler
+from adapters.transport.connections import Connections
+from adapters.transport.tcp import Accept, TcpTransport
+from adapters.transport.websocket_ping import PingingConnection
 
 # The ASGI extension whose "take" gives the application the transport of an accepted WebSocket, or None if it is gone.
 HANDOVER: Final = "crossdock.handover"
@@ -25,10 +25,10 @@ _FRAGMENT_BEFORE_LOGIN: Final = 256 << 10
 _FRAGMENT_BEYOND_BODY: Final = 1 << 20
 
 
-class WebSocketDoor:
+class WebSocketApp:
     """The ASGI application for /ws."""
 
-    def __init__(self, wires: Wires, vhost: str, stomp: Accept, mqtt: Accept) -> None:
+    def __init__(self, wires: Connections, vhost: str, stomp: Accept, mqtt: Accept) -> None:
         self._wires = wires
         self._vhost = vhost
         self._accepts = dict.fromkeys(_STOMP, stomp) | dict.fromkeys(_MQTT, mqtt)
@@ -45,15 +45,15 @@ class WebSocketDoor:
         transport = scope["extensions"][HANDOVER]["take"]()
         if transport is not None:
             accept = partial(self._accepts[chosen], vhost=self._vhost)
-            carrier = _WebSocketCarrier(self._wires, accept, prefers_text=chosen in _STOMP)
+            carrier = _WebSocketTransport(self._wires, accept, prefers_text=chosen in _STOMP)
             transport.set_protocol(carrier)
             carrier.connection_made(transport)
 
 
-class _WebSocketCarrier(TcpCarrier):
-    _wire: PingingWire
+class _WebSocketTransport(TcpTransport):
+    _wire: PingingConnection
 
-    def __init__(self, wires: Wires, accept: Callable[[Wire], Handler], prefers_text: bool) -> None:
+    def __init__(self, wires: Connections, accept: Callable[[Connection], Handler], prefers_text: bool) -> None:
         super().__init__(wires, accept)
         self._prefers_text = prefers_text
         self._frames = Protocol(Side.SERVER, max_size=(None, _FRAGMENT_BEFORE_LOGIN))
@@ -91,8 +91,8 @@ class _WebSocketCarrier(TcpCarrier):
             super().write_all(frames.data_to_send())
         super().close()
 
-    def _make_wire(self, address: str) -> Wire:
-        return PingingWire(self._wires, self, address)
+    def _make_wire(self, address: str) -> Connection:
+        return PingingConnection(self._wires, self, address)
 
     def _take(self, data: bytes) -> None:
         frames, wire = self._frames, self._wire

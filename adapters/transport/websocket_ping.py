@@ -2,21 +2,21 @@
 
 from typing import Final, Protocol
 
-from adapters.transport.connection import Carrier, Wire
-from adapters.transport.connections import Wires
+from adapters.transport.connection import Connection, Transport
+from adapters.transport.connections import Connections
 
 _LONGEST_PING_SECONDS: Final = 25.0  # proxies cut a connection that has been idle for 30 s or a minute
 
 
-class Socket(Carrier, Protocol):
+class Socket(Transport, Protocol):
     def allow_messages(self) -> None: ...
     def ping(self) -> None: ...
 
 
-class PingingWire(Wire):
+class PingingConnection(Connection):
     """A browser slows the timers of a background tab, and so its heartbeats, but still answers pings at once."""
 
-    def __init__(self, wires: Wires, carrier: Socket, address: str) -> None:
+    def __init__(self, wires: Connections, carrier: Socket, address: str) -> None:
         super().__init__(wires, carrier, address)
         self._socket = carrier
         self.is_websocket = True

@@ -8,7 +8,7 @@ from enum import Enum
 from functools import lru_cache
 from typing import Final
 
-from broker.access.regex_permissions import Permit, expanded, matcher, matches_everything
+from broker.access.regex_permissions import RegexPermissions, expanded, matcher, matches_everything
 from broker.model.identity import Grants
 from broker.model.settings import TOPIC_EXCHANGE
 from broker.model.topic_syntax import LITERAL, ONE, REST
@@ -55,7 +55,7 @@ class _Grant:
 
 
 class _Permit:
-    def __init__(self, permit: Permit, user: str, client: str) -> None:
+    def __init__(self, permit: RegexPermissions, user: str, client: str) -> None:
         names = permit.names
         self._names = {Right.CONFIGURE: names.configure, Right.WRITE: names.write, Right.READ: names.read}
         self.narrowing = {
@@ -77,13 +77,15 @@ class _Permit:
             return False
 
 
-class Rights:
+class Acl:
     def __init__(self, grants: tuple[Grants, ...], vhost: str, user: str, client: str) -> None:
-        globbed = [each for each in grants if not isinstance(each, Permit)]
+        globbed = [each for each in grants if not isinstance(each, RegexPermissions)]
         here = [each for each in globbed if any(fnmatch.fnmatchcase(vhost, name) for name in _globs(each.vhosts, {}))]
         self._grants = [_Grant(each, user, client) for each in here]
         self._permits = [
-            _Permit(each, user, client) for each in grants if isinstance(each, Permit) and vhost in each.vhosts
+            _Permit(each, user, client)
+            for each in grants
+            if isinstance(each, RegexPermissions) and vhost in each.vhosts
         ]
 
     def allows(self, right: Right, name: str) -> bool:
@@ -149,7 +151,7 @@ class Rights:
         return is_named and self.allows_key(Right.READ, TOPIC_EXCHANGE, True, key)
 
 
-def _judge(rights: Rights, writes: bool, exchange: str, is_topic: bool, key: bytes) -> bool:
+def _judge(rights: Acl, writes: bool, exchange: str, is_topic: bool, key: bytes) -> bool:
     right = Right.WRITE if writes else Right.READ
     if not exchange:
         queue = key.decode(errors="surrogateescape")
@@ -162,7 +164,7 @@ def _judge(rights: Rights, writes: bool, exchange: str, is_topic: bool, key: byt
 
 # One cache for the site, so that its size does not grow with the number of connections.
 _judge_cached: Final = lru_cache(_CACHED_VERDICTS)(_judge)
-rights_of: Final = lru_cache(_CACHED_RIGHTS)(Rights)
+rights_of: Final = lru_cache(_CACHED_RIGHTS)(Acl)
 
 
 def within(pattern: bytes, granted: Sequence[Steps]) -> list[bytes]:

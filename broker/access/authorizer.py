@@ -6,11 +6,11 @@ from typing import Final
 from urllib.parse import unquote, unquote_to_bytes
 
 from broker.access.acl import EVERY_KEY, Right, Steps, rights_of, within
-from broker.access.user_state import Account
+from broker.access.user_state import UserState
 from broker.federation.reply_routes import Address, reply_address
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity
-from broker.model.message import Errand, Message, Tour
+from broker.model.message import FederationHeader, FederationKind, Message
 from broker.model.names import DEAD_LETTER_BACKLOGS, MQTT_QUEUES, STOMP_SUBSCRIPTIONS
 from broker.model.reply_addresses import DIRECT_REPLY, QUEUE_AS_TOPIC, TOPIC_AS_QUEUE, queue_behind
 from broker.model.settings import TOPIC_EXCHANGE, Binding, ExchangeSettings, ExchangeType, QueueSettings
@@ -31,8 +31,8 @@ _SHOWN_BYTES: Final = 100
 _MOST_OWN: Final = 16_000  # they need no `configure`; it is noticed when the list is next cleared out
 
 
-class Guard:
-    def __init__(self, vhost: Vhost, account: Account, who: Identity, client: str, is_link: bool) -> None:
+class Authorizer:
+    def __init__(self, vhost: Vhost, account: UserState, who: Identity, client: str, is_link: bool) -> None:
         """`client` is the MQTT client id or the name of the linked site."""
         self.client = client
         self.is_link = is_link
@@ -115,7 +115,7 @@ class Guard:
         rights = self._rights
         if rights is None:
             return True
-        if self.is_link and message.tour is not None and message.tour.errand is Errand.REPLY:
+        if self.is_link and message.tour is not None and message.tour.errand is FederationKind.REPLY:
             # A site chooses its reply addresses freely, so it could name one in order to listen in.
             if message.key.startswith(_INBOXES if message.exchange else _UNGUESSABLE):
                 return True
@@ -130,7 +130,7 @@ class Guard:
     def may_hear_answer(self, request: Message) -> bool:
         if self._rights is None or (address := reply_address(request)) is None:
             return True
-        return self.may_hear(address[0], Message(*address, b"", tour=Tour("", 0, 0, Errand.REPLY)))
+        return self.may_hear(address[0], Message(*address, b"", tour=FederationHeader("", 0, 0, FederationKind.REPLY)))
 
     def note_given(self, message: Message) -> None:
         """Whoever is given a request may answer it."""
@@ -231,7 +231,7 @@ class Guard:
         name = key.decode(errors="surrogateescape")
         queue = self._vhost.queues.get(name)
         if queue is not None:
-            return isinstance(queue.owner, Guard) and queue.owner.user == self.user
+            return isinstance(queue.owner, Authorizer) and queue.owner.user == self.user
         if name in self._vhost.streams:
             return False
         # A link's requests name the queues of another site.

@@ -40,7 +40,7 @@ class TopicPermission(Struct, frozen=True):
     read: str
 
 
-class Permit(Grants, frozen=True):
+class RegexPermissions(Grants, frozen=True):
     """One user's rights in the one vhost of `vhosts`, in place of the globs."""
 
     names: Permission = Permission("", "", "")

@@ -6,14 +6,14 @@ from typing import Final
 
 from broker.federation.reply_routes import Address
 from broker.model.identity import Pace
-from broker.runtime.fair_share import Taker, Turns
+from broker.runtime.fair_share import FairShare, Taker
 
 INVITATION_SECONDS: Final = 1800.0
 MAX_INVITATIONS: Final = 20_000
 _SHORTEST_WAIT: Final = 0.02
 
 
-class Bucket:
+class TokenBucket:
     """Holds up to a second's worth. It may go into debt, so a message of any size gets through in the end."""
 
     def __init__(self, pace: Pace) -> None:
@@ -21,7 +21,7 @@ class Bucket:
         self._loop = asyncio.get_running_loop()
         self._most = self._credit = max(pace.per_second, 1.0)
         self._filled_at = self._loop.time()
-        self._turns = Turns(0)
+        self._turns = FairShare(0)
         self._round: asyncio.TimerHandle | None = None
 
     def spend(self, messages: int, size: int) -> None:
@@ -89,19 +89,19 @@ class Bucket:
                 self._plan_round()
 
 
-class Account:
+class UserState:
     def __init__(self) -> None:
         self.sessions = 0
         self.held_back = 0  # the weight of at-most-once messages that wait for the delivery rate
         self._now = asyncio.get_running_loop().time
-        self._buckets: dict[tuple[bool, Pace], Bucket] = {}
+        self._buckets: dict[tuple[bool, Pace], TokenBucket] = {}
         self._invitations: OrderedDict[tuple[str, Address], float] = OrderedDict()  # each with its end, soonest first
 
-    def bucket(self, is_for_publishing: bool, pace: Pace | None) -> Bucket | None:
+    def bucket(self, is_for_publishing: bool, pace: Pace | None) -> TokenBucket | None:
         if pace is None:
             return None
         if (is_for_publishing, pace) not in self._buckets:
-            self._buckets[is_for_publishing, pace] = Bucket(pace)
+            self._buckets[is_for_publishing, pace] = TokenBucket(pace)
         return self._buckets[is_for_publishing, pace]
 
     def invite(self, vhost: str, address: Address) -> None:

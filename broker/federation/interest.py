@@ -22,13 +22,13 @@ UNLIMITED_REACH: Final = 1 << 16
 _SETTLE_SECONDS: Final = 0.1
 
 
-class Way(Struct, array_like=True, frozen=True):
+class InterestPath(Struct, array_like=True, frozen=True):
     sites: Annotated[tuple[Annotated[str, Meta(max_length=255)], ...], Meta(max_length=MAX_HOPS)]  # the nearest first
     reach: Annotated[int, Meta(ge=0)] = UNLIMITED_REACH  # the most hops that a message may have made on arriving
 
 
-Ways = Annotated[tuple[Way, ...], Meta(max_length=2 * MAX_WAYS)]
-Changes = dict[bytes, Ways]  # by selector; no ways means that it is no longer wanted
+InterestPaths = Annotated[tuple[InterestPath, ...], Meta(max_length=2 * MAX_WAYS)]
+Changes = dict[bytes, InterestPaths]  # by selector; no ways means that it is no longer wanted
 
 
 class Audience:
@@ -44,9 +44,9 @@ class Audience:
 class Interest:
     def __init__(self, site: str) -> None:
         self._site = site
-        self._own_way = Way((site,))
+        self._own_way = InterestPath((site,))
         self._local: Counter[bytes] = Counter()
-        self._learned: dict[bytes, dict[Hashable, list[Way]]] = {}  # by selector, and by who told it
+        self._learned: dict[bytes, dict[Hashable, list[InterestPath]]] = {}  # by selector, and by who told it
         self._audiences: dict[Audience, None] = {}
         self._changed: dict[bytes, None] = {}
         self._loop = asyncio.get_running_loop()
@@ -60,10 +60,10 @@ class Interest:
         elif self._local[selector] == change:
             self._note(selector, is_urgent=True)
 
-    def learn(self, selector: bytes, teller: Hashable, ways: Iterable[Way]) -> None:
+    def learn(self, selector: bytes, teller: Hashable, ways: Iterable[InterestPath]) -> None:
         """What a site that we send to wants. `reach` already allows for the link to it."""
         onward = [
-            Way((self._site, *way.sites), way.reach)
+            InterestPath((self._site, *way.sites), way.reach)
             for way in ways
             if way.reach and self._site not in way.sites and len(way.sites) < MAX_HOPS
         ]
@@ -108,15 +108,15 @@ class Interest:
             if news:
                 audience.tell({selector: audience.told.get(selector, ()) for selector in news})
 
-    def _ways(self, selector: bytes) -> list[Way]:
+    def _ways(self, selector: bytes) -> list[InterestPath]:
         ways = [way for told in self._learned.get(selector, {}).values() for way in told]
         if selector in self._local:
             ways = [self._own_way, *(way for way in ways if way.reach < UNLIMITED_REACH)]
         return sorted(ways, key=lambda way: (-way.reach, len(way.sites), way.sites))
 
-    def _update(self, audience: Audience, selector: bytes, ways: list[Way]) -> bool:
-        unlimited: list[Way] = []
-        limited: list[Way] = []
+    def _update(self, audience: Audience, selector: bytes, ways: list[InterestPath]) -> bool:
+        unlimited: list[InterestPath] = []
+        limited: list[InterestPath] = []
         for way in ways if narrowed(selector, audience.patterns) else ():
             rivals = limited if way.reach < UNLIMITED_REACH else unlimited
             is_open = len(rivals) < MAX_WAYS and audience.site not in way.sites

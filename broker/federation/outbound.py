@@ -5,11 +5,11 @@ from typing import Any, Final
 
 from msgspec import msgpack
 
-from broker.federation.interest import UNLIMITED_REACH, Changes, Interest, Way
-from broker.federation.records import FEED_RECORD, WANT_RECORD, FeedRecord
+from broker.federation.interest import UNLIMITED_REACH, Changes, Interest, InterestPath
+from broker.federation.records import FEED_RECORD, WANT_RECORD, DownstreamRecord
 from broker.federation.seen import SeenSet
 from broker.model.header_match import headers_match
-from broker.model.message import Errand, Message
+from broker.model.message import FederationKind, Message
 from broker.model.properties import properties_of
 from broker.model.selectors import EVERYTHING, TOPIC, arguments_in, narrowed
 from broker.model.settings import Federating
@@ -22,10 +22,10 @@ _CACHE_BYTES: Final = 1 << 20
 _CACHED_KEY_BYTES: Final = 200
 
 
-class Feed:
+class Downstream:
     """The sending side of one link. `name` is that of its buffer."""
 
-    def __init__(self, mesh: "Mesh", name: str, record: FeedRecord) -> None:
+    def __init__(self, mesh: "FederatedExchange", name: str, record: DownstreamRecord) -> None:
         self.mesh = mesh
         self.name = name
         self.record = record
@@ -47,7 +47,7 @@ class Feed:
         if max_hops is not None and tour.hops >= max_hops:
             return False
         # A site that was wiped needs even its own retained values back. Their versions keep them from circling.
-        if tour.errand is Errand.SNAPSHOT:
+        if tour.errand is FederationKind.SNAPSHOT:
             return not message.path or message.path[-1].site != self.record.peer
         return not has_passed(message, self.record.peer)
 
@@ -57,16 +57,16 @@ def has_passed(message: Message, site: str) -> bool:
     return bool(hops) and any(hop.site == site for hop in message.path[-hops:])
 
 
-class Mesh:
+class FederatedExchange:
     def __init__(self, records: Records, site: str, vhost: str, exchange: str) -> None:
         self.interest = Interest(site)
         self.seen = SeenSet(records, vhost, exchange)
-        self.feeds: dict[str, Feed] = {}
+        self.feeds: dict[str, Downstream] = {}
         self._records = records
         self._vhost = vhost
-        self._by_topic: TopicTrie[tuple[Feed, bytes]] = TopicTrie()
-        self._by_headers: dict[tuple[Feed, bytes], dict[str, Any]] = {}
-        self._cache: dict[bytes, list[Feed]] = {}
+        self._by_topic: TopicTrie[tuple[Downstream, bytes]] = TopicTrie()
+        self._by_headers: dict[tuple[Downstream, bytes], dict[str, Any]] = {}
+        self._cache: dict[bytes, list[Downstream]] = {}
         self._cache_bytes = 0
 
     @property
@@ -74,7 +74,7 @@ class Mesh:
         """Whether a copy with fewer hops might get further than one with more."""
         return any(feed.limited_wants for feed in self.feeds.values())
 
-    def wanting(self, message: Message, is_retained: bool = False) -> list[Feed]:
+    def wanting(self, message: Message, is_retained: bool = False) -> list[Downstream]:
         if is_retained or self._by_headers or message.more_keys:
             keys = (message.key, *message.more_keys)
             if is_retained:
@@ -88,15 +88,15 @@ class Mesh:
             self._cache_bytes += _CACHED_KEY_BYTES + len(message.key) + 8 * len(feeds)
         return feeds
 
-    def save(self, feed: Feed) -> None:
+    def save(self, feed: Downstream) -> None:
         self._records.put(FEED_RECORD, msgpack.encode((self._vhost, feed.name)), msgpack.encode(feed.record))
 
-    def remove(self, feed: Feed) -> None:
+    def remove(self, feed: Downstream) -> None:
         self.set_wants(feed, dict.fromkeys(feed.wants, ()))
         del self.feeds[feed.name]
         self._records.put(FEED_RECORD, msgpack.encode((self._vhost, feed.name)), None)
 
-    def set_wants(self, feed: Feed, changes: Changes, save: bool = True) -> None:
+    def set_wants(self, feed: Downstream, changes: Changes, save: bool = True) -> None:
         for selector, ways in changes.items():
             if ways and selector not in feed.wants and len(feed.wants) >= MAX_WANTS:
                 selector = EVERYTHING
@@ -106,7 +106,7 @@ class Mesh:
                     key = msgpack.encode((self._vhost, feed.name, selector))
                     self._records.put(WANT_RECORD, key, msgpack.encode(ways) if ways else None)
 
-    def _set_want(self, feed: Feed, selector: bytes, ways: tuple[Way, ...]) -> None:
+    def _set_want(self, feed: Downstream, selector: bytes, ways: tuple[InterestPath, ...]) -> None:
         terms, before = feed.record.terms, feed.wants.pop(selector, ())
         if ways:
             feed.wants[selector] = ways
@@ -117,7 +117,7 @@ class Mesh:
         for part in narrowed(selector, terms.patterns):
             self.interest.learn(part, (feed, selector), onward)
 
-    def _index(self, feed: Feed, selector: bytes, is_wanted: bool) -> None:
+    def _index(self, feed: Downstream, selector: bytes, is_wanted: bool) -> None:
         self._clear_cache()
         item, arguments = (feed, selector), arguments_in(selector)
         # A selector from a later version is taken for everything.
@@ -129,7 +129,7 @@ class Mesh:
         else:
             del self._by_headers[item]
 
-    def _match(self, message: Message, keys: tuple[bytes, ...]) -> list[Feed]:
+    def _match(self, message: Message, keys: tuple[bytes, ...]) -> list[Downstream]:
         feeds = dict.fromkeys(feed for key in keys for feed, _ in self._by_topic.match(key))
         if self._by_headers:
             headers = properties_of(message).headers
@@ -142,10 +142,10 @@ class Mesh:
         self._cache, self._cache_bytes = {}, 0
 
 
-def _is_limited(ways: tuple[Way, ...], terms: Federating) -> bool:
+def _is_limited(ways: tuple[InterestPath, ...], terms: Federating) -> bool:
     return any(way.reach < UNLIMITED_REACH or terms.max_hops is not None for way in ways)
 
 
-def _one_hop_earlier(way: Way, max_hops: int | None) -> Way:
+def _one_hop_earlier(way: InterestPath, max_hops: int | None) -> InterestPath:
     reach = way.reach if max_hops is None else min(way.reach, max_hops)
-    return way if reach >= UNLIMITED_REACH else Way(way.sites, max(reach - 1, 0))
+    return way if reach >= UNLIMITED_REACH else InterestPath(way.sites, max(reach - 1, 0))

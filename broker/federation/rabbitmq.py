@@ -5,7 +5,7 @@ from typing import Any, Final
 from msgspec import Struct
 from msgspec.structs import replace
 
-from broker.federation.interest import MAX_HOPS, Way
+from broker.federation.interest import MAX_HOPS, InterestPath
 from broker.model.message import Message
 from broker.model.properties import properties_of
 from broker.model.selectors import selector_of
@@ -32,10 +32,10 @@ def site_in(entry: Any) -> str:
     return site_name(entry[CLUSTER], str(entry.get("vhost", DEFAULT_VHOST)))
 
 
-class Downstream(Struct, frozen=True):
+class RabbitDownstream(Struct, frozen=True):
     """The broker behind one binding."""
 
-    way: Way
+    way: InterestPath
     hops: int  # it takes only messages that list fewer brokers than this
 
     def may_take(self, message: Message) -> bool:
@@ -51,10 +51,10 @@ class Downstream(Struct, frozen=True):
         return selector_of(replace(binding, arguments=arguments), kind)
 
 
-def downstream_of(binding: Binding) -> Downstream | None:
+def downstream_of(binding: Binding) -> RabbitDownstream | None:
     entries = binding.arguments.get(BOUND_FROM)
     if not isinstance(entries, list) or not entries or not site_in(entries[0]):
         return None
     hops = entries[0].get("hops")
     sites = tuple(filter(None, map(site_in, entries[: MAX_HOPS - 1])))
-    return Downstream(Way(sites), hops if isinstance(hops, int) else MAX_HOPS)
+    return RabbitDownstream(InterestPath(sites), hops if isinstance(hops, int) else MAX_HOPS)

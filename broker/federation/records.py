@@ -10,7 +10,7 @@ FEED_RECORD: Final = "feed"
 WANT_RECORD: Final = "want"
 
 
-class FeedRecord(Struct):
+class DownstreamRecord(Struct):
     exchange: str
     terms: Federating
     peer: str = ""  # the receiving site, once it has been reached

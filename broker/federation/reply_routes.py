@@ -32,7 +32,7 @@ def reply_address(message: Message, any_length: bool = False) -> Address | None:
     return address if address[1] and (any_length or len(address[1]) <= _MAX_ADDRESS_BYTES) else None
 
 
-class Addresses:
+class ReplyRoutes:
     """Reply addresses, each with some links by name.
 
     Those of queues are stored, since a request may wait in a queue across a restart. Those of topics are often new

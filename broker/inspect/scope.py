@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from msgspec import structs
 
-from broker.access.acl import Right, Rights, rights_of
-from broker.access.authorizer import Guard
-from broker.access.user_state import Account
+from broker.access.acl import Acl, Right, rights_of
+from broker.access.authorizer import Authorizer
+from broker.access.user_state import UserState
 from broker.broker import Broker
 from broker.inspect import views
 from broker.inspect.views import Totals
@@ -26,7 +26,7 @@ class Scope:
     def __init__(self, broker: Broker, who: Identity) -> None:
         self.who = who
         self._broker = broker
-        self._guards: dict[str, Guard | None] = {}  # None where it has every right
+        self._guards: dict[str, Authorizer | None] = {}  # None where it has every right
         # Limits that leave nothing out are none. A vhost that has left the route file counts while it holds something.
         self.is_site_wide = who.admin_limits is None or all(map(self._has_every_right, views.vhosts(broker)))
 
@@ -48,7 +48,7 @@ class Scope:
         if not self.has_all_of(vhost):
             raise OutOfScope(f"this needs every right in vhost {vhost!r}, and the admin {self.who.user!r} has fewer")
 
-    def check(self, vhost: str, ask: Callable[[Guard], object]) -> None:
+    def check(self, vhost: str, ask: Callable[[Authorizer], object]) -> None:
         """`ask` makes the checks that a client's session would. It is not called where the admin has every right."""
         guard = self._guard(vhost)
         try:
@@ -104,18 +104,20 @@ class Scope:
             **{name: sum(getattr(view, name) for view in queues) for name in summed},
         )
 
-    def _guard(self, vhost: str) -> Guard | None:
+    def _guard(self, vhost: str) -> Authorizer | None:
         if vhost not in self._guards:
             self.check_vhost(vhost)
             limited = structs.replace(self.who, grants=self.who.admin_limits)
             is_free = self.has_all_of(vhost)
-            self._guards[vhost] = None if is_free else Guard(self._broker.vhosts[vhost], Account(), limited, "", False)
+            self._guards[vhost] = (
+                None if is_free else Authorizer(self._broker.vhosts[vhost], UserState(), limited, "", False)
+            )
         return self._guards[vhost]
 
     def _has_every_right(self, vhost: str) -> bool:
         return vhost in (self.who.vhosts or ()) and self._rights(vhost).is_everything()
 
-    def _rights(self, vhost: str) -> Rights:
+    def _rights(self, vhost: str) -> Acl:
         return rights_of(self.who.admin_limits or (), vhost, self.who.user, "")
 
 

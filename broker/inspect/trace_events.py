@@ -31,7 +31,7 @@ class Event(Struct, omit_defaults=True):
     count: int = 1
 
 
-class Account(Struct, omit_defaults=True):
+class SiteTrace(Struct, omit_defaults=True):
     """One site's."""
 
     site: str

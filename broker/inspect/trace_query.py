@@ -7,8 +7,8 @@ from typing import Any, Final
 from msgspec import Struct
 from msgspec.structs import replace
 
-from broker.inspect.trace_events import ANSWERED, MOST_EVENTS, RESTRICTED, Account, Event
-from broker.inspect.trace_scope import View
+from broker.inspect.trace_events import ANSWERED, MOST_EVENTS, RESTRICTED, Event, SiteTrace
+from broker.inspect.trace_scope import TraceScope
 from broker.model.properties import AMQP, MQTT, NATS, STOMP
 from broker.model.trace_ids import Name
 from broker.queues.queue import DELIVERY_LIMIT, EXPIRED, REJECTED, TOO_LONG
@@ -33,7 +33,7 @@ _LEAVING: Final = (
 )
 
 
-class Arrival(Struct):
+class TracedArrival(Struct):
     vhost: str
     names: list[Name]
     keys: list[bytes]
@@ -48,7 +48,7 @@ class Arrival(Struct):
     flags: int
 
 
-class Step(Struct):
+class TraceStep(Struct):
     vhost: str
     names: list[Name]
     queue: str
@@ -59,8 +59,8 @@ class Step(Struct):
     exchange: str = ""
 
 
-class Story:
-    def __init__(self, site: str, names: list[Name], view: View) -> None:
+class MessageTrace:
+    def __init__(self, site: str, names: list[Name], view: TraceScope) -> None:
         self._site = site
         self._names = names
         self._view = view
@@ -72,7 +72,7 @@ class Story:
         self._inside: Counter[tuple[str, str]] = Counter()
         self._held: Counter[tuple[str, str]] = Counter()
 
-    async def read(self, source: trace_log.Record, has_messages: Callable[[str, str], bool]) -> Account:
+    async def read(self, source: trace_log.TraceLog, has_messages: Callable[[str, str], bool]) -> SiteTrace:
         """`has_messages` gets a vhost and a queue."""
         since, aged_out = source.since, source.has_aged_out
         await source.search(self._wanted, self._found)
@@ -84,7 +84,7 @@ class Story:
             notes.append(f"{self._total - len(events)} events in the middle are left out")
         waiting = [self._view.shown(queue) for vhost, queue in self._inside if has_messages(vhost, queue)]
         waiting = waiting[: trace_log.QUEUES_NAMED]
-        return Account(self._site, state, [], since, aged_out, waiting, "; ".join(notes), events)
+        return SiteTrace(self._site, state, [], since, aged_out, waiting, "; ".join(notes), events)
 
     def _wanted(self) -> Sequence[Name]:
         return [*self._names, trace_log.EVERY_WAITING] if self._inside else self._names
@@ -94,14 +94,14 @@ class Story:
         if not self._view.has_vhost(fields[0]):
             return
         if kind == trace_log.ARRIVED:
-            arrival = Arrival(*fields)
+            arrival = TracedArrival(*fields)
             keys = Counter([key for name, key in zip(arrival.names, arrival.keys, strict=True) if name in self._names])
             for key, count in keys.items():
                 self._arrived(at, arrival, key, count)
         else:
-            self._stepped(at, kind, Step(*fields))
+            self._stepped(at, kind, TraceStep(*fields))
 
-    def _arrived(self, at: int, row: Arrival, key: bytes, count: int) -> None:
+    def _arrived(self, at: int, row: TracedArrival, key: bytes, count: int) -> None:
         view = self._view
         self._is_visible = view.has_message(row.exchange, key, (row.origin, row.last_site))
         queues = [queue for queue in row.queues if view.has_queue(queue, self._is_visible)]
@@ -134,7 +134,7 @@ class Story:
         if view.guard is None and row.listeners:
             self._add(_heard(at, row.vhost, row.listeners * count))
 
-    def _accepted(self, base: Event, row: Arrival) -> Event:
+    def _accepted(self, base: Event, row: TracedArrival) -> Event:
         peer, link = _cut(row.last_site or row.origin), _cut(row.link.partition("/")[2])
         if not peer:
             sender = f"over {_PROTOCOLS[row.format]}" if row.format in _PROTOCOLS else "from a client"
@@ -145,7 +145,7 @@ class Story:
         place = f" at exchange {base.exchange!r}" if row.exchange else ""
         return replace(base, event="accepted", text=f"{sender}{place}, key {base.key!r}", peer=peer, link=link)
 
-    def _stepped(self, at: int, kind: int, row: Step) -> None:
+    def _stepped(self, at: int, kind: int, row: TraceStep) -> None:
         view, place = self._view, (row.vhost, row.queue)
         is_visible = view.has_queue(row.queue, self._is_visible) if row.queue else self._is_visible
         owner, slash, link = row.link.partition("/")

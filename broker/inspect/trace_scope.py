@@ -5,7 +5,7 @@ from typing import Final
 from msgspec import Struct
 
 from broker.access.acl import Right
-from broker.access.authorizer import Guard
+from broker.access.authorizer import Authorizer
 from broker.model.errors import Refused
 from broker.model.message import Message
 from broker.model.names import STOMP_SUBSCRIPTIONS
@@ -13,10 +13,10 @@ from broker.model.names import STOMP_SUBSCRIPTIONS
 _NAMED_FOR_CLIENTS: Final = ("amq.mqtt", STOMP_SUBSCRIPTIONS)
 
 
-class View(Struct, frozen=True):
+class TraceScope(Struct, frozen=True):
     vhosts: frozenset[str] | None = None  # None is all of them
     is_monitor: bool = True  # it may learn who the consumers are
-    guard: Guard | None = None  # of a linked site whose user has grants
+    guard: Authorizer | None = None  # of a linked site whose user has grants
 
     def has_vhost(self, vhost: str) -> bool:
         return self.vhosts is None or vhost in self.vhosts

@@ -9,7 +9,7 @@ from broker.broker import Broker
 from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, QueueSettings
 from broker.model.stream_settings import STREAM
 from broker.queues.queue import Queue
-from broker.queues.subscription import Terms
+from broker.queues.subscription import ConsumeOptions
 from broker.routing.vhost import Vhost
 from broker.session.session import Session
 from broker.streams.stream import Stream
@@ -81,7 +81,7 @@ class ConsumerView(Struct, frozen=True):
     vhost: str
     queue: str
     tag: str
-    terms: Terms
+    terms: ConsumeOptions
     unacknowledged: int
     is_active: bool  # false while it waits behind a queue's single consumer
     connection: ConnectionView | None  # None for the site's own links, and for a pull over HTTP
@@ -130,7 +130,7 @@ def streams_as_queues(broker: Broker, vhost: str | None = None) -> Iterator[Queu
 
 def stream_readers(broker: Broker, vhost: str | None = None, name: str | None = None) -> Iterator[ConsumerView]:
     return (
-        ConsumerView(each.name, stream.name, reader.name, Terms(), reader.unacknowledged, True, None)
+        ConsumerView(each.name, stream.name, reader.name, ConsumeOptions(), reader.unacknowledged, True, None)
         for each in _chosen(broker, vhost)
         for stream in each.streams.values()
         if name in (None, stream.name)

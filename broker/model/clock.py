@@ -41,7 +41,7 @@ class Clock:
         return self._loop.call_later(max(moment - self.now(), 1) / 1000, callback)
 
 
-class Alarm:
+class Timer:
     __slots__ = ("_at", "_clock", "_ring", "_timer")
 
     def __init__(self, clock: Clock, ring: Callable[[], None]) -> None:

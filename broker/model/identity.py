@@ -5,7 +5,7 @@ from typing import Protocol
 from msgspec import Struct
 
 
-class Login(Struct, frozen=True):
+class Credentials(Struct, frozen=True):
     user: str | None = None
     password: bytes = b""  # or a token
     address: str = ""  # of the peer, for the log
@@ -48,6 +48,6 @@ class Identity(Struct, frozen=True):
     expires_ms: int | None = None  # by the wall clock; its sessions end then, unless the login is renewed
 
 
-class Authenticator(Protocol):
-    async def identify(self, login: Login) -> Identity:
+class IdentityProvider(Protocol):
+    async def identify(self, login: Credentials) -> Identity:
         """Raises Refused with the reason LOGIN."""

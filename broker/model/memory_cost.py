@@ -9,7 +9,7 @@ _OVERHEAD: Final = 500
 _KEY_OVERHEAD: Final = 48
 
 
-def weigh(message: Message) -> int:
+def memory_cost(message: Message) -> int:
     """Roughly the bytes of memory that holding this message costs."""
     weight = len(message.body) + len(message.properties) + len(message.key) + _OVERHEAD
     if message.more_keys:

@@ -22,19 +22,19 @@ class Hop(Struct, array_like=True, frozen=True, gc=False):
     key: bytes = b""  # kept only by a link that leads back to the same exchange
 
 
-class Errand(IntEnum):
+class FederationKind(IntEnum):
     PUBLISH = 0
     REPLY = 1  # it goes back the way that its request came, to the address in its own exchange and key
     SNAPSHOT = 2  # a retained value, for a site that has an older one
 
 
-class Tour(Struct, array_like=True, frozen=True, gc=False):
+class FederationHeader(Struct, array_like=True, frozen=True, gc=False):
     """A message's way through federated exchanges. Its store and serial are the same on every path."""
 
     store: Annotated[str, Meta(max_length=64)]  # where it set out; "" if that was another kind of broker
     serial: Annotated[int, Meta(ge=0)]
     hops: Annotated[int, Meta(ge=0, le=255)] = 0  # so many of the last in `Message.path` are this tour's
-    errand: Errand = Errand.PUBLISH
+    errand: FederationKind = FederationKind.PUBLISH
 
 
 class Message(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -61,5 +61,5 @@ class Message(Struct, array_like=True, omit_defaults=True, gc=False):
     added: dict[str, Any] | None = None  # headers set on the way; they hide the publisher's of the same name
     more_keys: tuple[Key, ...] = ()  # further routing keys (AMQP's CC and BCC)
     minted: bytes = b""  # an id that its publisher was told of, which becomes `id` at the first link
-    tour: Tour | None = None
+    tour: FederationHeader | None = None
     version: tuple[Clock, str] | None = None  # of a retained value, with its site; the highest wins

@@ -50,7 +50,7 @@ class StreamEntry(Struct, gc=False):
     message: Message
 
 
-class Batch(Struct, frozen=True):
+class StreamBatch(Struct, frozen=True):
     entries: list[StreamEntry]
     next: int  # where to read on
     missed: int = 0  # sequence numbers from where the read began that retention or a purge had removed

@@ -11,7 +11,7 @@ LITERAL: Final = b"\0"
 _SWAP_SEPARATORS: Final = bytes.maketrans(b"/.", b"./")
 
 
-class Spelling(Enum):
+class TopicSyntax(Enum):
     KEY = "key"
     TOPIC = "topic"
     SUBJECT = "subject"
@@ -22,21 +22,21 @@ def swap_separators(name: bytes) -> bytes:
     return name.translate(_SWAP_SEPARATORS)
 
 
-def respell(name: bytes, spelling: Spelling) -> bytes:
+def respell(name: bytes, spelling: TopicSyntax) -> bytes:
     """Turn a name without wildcards from this spelling into a key, or a key into this spelling."""
-    return swap_separators(name) if spelling is Spelling.TOPIC else name
+    return swap_separators(name) if spelling is TopicSyntax.TOPIC else name
 
 
-def wildcards(spelling: Spelling) -> tuple[bytes, bytes]:
+def wildcards(spelling: TopicSyntax) -> tuple[bytes, bytes]:
     """The words that stand for one level and for the rest."""
-    if spelling is Spelling.TOPIC:
+    if spelling is TopicSyntax.TOPIC:
         return b"+", b"#"
-    return (b"*", b">") if spelling is Spelling.SUBJECT else (ONE, REST)
+    return (b"*", b">") if spelling is TopicSyntax.SUBJECT else (ONE, REST)
 
 
-def to_key_pattern(pattern: bytes, spelling: Spelling) -> bytes:
+def to_key_pattern(pattern: bytes, spelling: TopicSyntax) -> bytes:
     """Translate a pattern, already known to be valid in its own spelling, into a binding key."""
-    if spelling is Spelling.KEY:
+    if spelling is TopicSyntax.KEY:
         return pattern
     one, rest = wildcards(spelling)
     words: list[bytes] = []
@@ -44,7 +44,7 @@ def to_key_pattern(pattern: bytes, spelling: Spelling) -> bytes:
         if word == one:
             words.append(ONE)
         elif word == rest:
-            words.extend((ONE, REST) if spelling is Spelling.SUBJECT else (REST,))
+            words.extend((ONE, REST) if spelling is TopicSyntax.SUBJECT else (REST,))
         else:
             words.append(LITERAL + word if word in (ONE, REST) else word)
     return b".".join(words)

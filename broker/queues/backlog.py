@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Final
 
-from broker.queues.paged_fifo import Lane
+from broker.queues.paged_fifo import PagedFifo
 from broker.queues.paging import report_damage
 from broker.runtime.context import Context
 from broker.store.entry import Entry
@@ -18,14 +18,14 @@ class Backlog:
     def __init__(self, context: Context, queue_id: int, place: str, loaded: Callable[[], None]) -> None:
         self.count = 0
         self.size = 0  # of the bodies
-        self.lanes: list[Lane] = []  # highest priority first
+        self.lanes: list[PagedFifo] = []  # highest priority first
         self.has_consumers = False
         self.loading: asyncio.Task[None] | None = None
         self._context = context
         self._queue_id = queue_id
         self._place = place
         self._loaded = loaded
-        self._by_priority: dict[int, Lane] = {}
+        self._by_priority: dict[int, PagedFifo] = {}
 
     def allowance(self) -> int:
         return self._context.flow.lane_allowance(self.has_consumers)
@@ -50,21 +50,21 @@ class Backlog:
         self.count += 1
         self.size += entry.size
 
-    def most_urgent(self) -> Lane:
+    def most_urgent(self) -> PagedFifo:
         """Only while `count` is not 0, like `least_urgent`."""
         lanes = self.lanes
         return lanes[0] if len(lanes) == 1 else next(lane for lane in lanes if not lane.is_empty())
 
-    def least_urgent(self) -> Lane:
+    def least_urgent(self) -> PagedFifo:
         return next(lane for lane in reversed(self.lanes) if not lane.is_empty())
 
-    def take(self, lane: Lane, limit: int, weight: int, now: int, committed: int) -> list[Entry]:
+    def take(self, lane: PagedFifo, limit: int, weight: int, now: int, committed: int) -> list[Entry]:
         entries = lane.take(limit, weight, now, committed)
         self.count -= len(entries)
         self.size -= sum([entry.size for entry in entries])
         return entries
 
-    def remove_first(self, lane: Lane, entry: Entry) -> None:
+    def remove_first(self, lane: PagedFifo, entry: Entry) -> None:
         lane.pop()
         self.count -= 1
         self.size -= entry.size
@@ -96,7 +96,7 @@ class Backlog:
         self.count = self.size = 0
         return [entry for lane in self.lanes for entry in lane.clear()]
 
-    def load(self, lane: Lane, least: int = _LEAST_PER_LOAD) -> "asyncio.Task[None]":
+    def load(self, lane: PagedFifo, least: int = _LEAST_PER_LOAD) -> "asyncio.Task[None]":
         """Start to read the lane's next entries, unless a read is under way."""
         if self.loading is None:
             weight = max(min(self.allowance() - lane.head_weight, _MOST_PER_LOAD), least)
@@ -108,7 +108,7 @@ class Backlog:
         if lane.cold and lane.head_weight < self.allowance() // 2:
             self.load(lane)
 
-    async def _load(self, lane: Lane, weight: int) -> None:
+    async def _load(self, lane: PagedFifo, weight: int) -> None:
         await self._context.flow.wait_for_room_to_read()
         async with self._context.loads:
             self._context.flow.make_room()
@@ -121,9 +121,9 @@ class Backlog:
         self.size -= size
         report_damage(self._context, self._place, count, size, serial)
 
-    def _lane(self, priority: int) -> Lane:
+    def _lane(self, priority: int) -> PagedFifo:
         lane = self._by_priority.get(priority)
         if lane is None:
-            lane = self._by_priority[priority] = Lane(self._context, self._queue_id, priority, self.allowance)
+            lane = self._by_priority[priority] = PagedFifo(self._context, self._queue_id, priority, self.allowance)
             self.lanes = sorted(self._by_priority.values(), key=lambda lane: -lane.priority)
         return lane

@@ -36,7 +36,7 @@ class _Left:
         self.runs[-1][1].append(min(count, MAX_COUNT) << _SLOT_BITS | slot)
 
 
-class Claims:
+class InDoubtDeliveries:
     def __init__(self, context: Context, queue_id: int) -> None:
         self.names: list[str] = []  # an entry's `claimant` is a position here, counted from 1
         self.waiting: dict[int, _Left] = {}  # for each claimant that is away

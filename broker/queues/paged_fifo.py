@@ -29,7 +29,7 @@ _serial_of: Final = attrgetter("serial")
 DamageReport = Callable[[int, int, int], None]
 
 
-class Lane:
+class PagedFifo:
     def __init__(self, context: Context, queue_id: int, priority: int, allowance: Callable[[], int]) -> None:
         self.priority = priority
         self.returned: list[tuple[int, Entry]] = []

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable
 from functools import partial
 from typing import Final
 
-from broker.model.memory_cost import weigh
+from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 from broker.runtime.bodies import HEAVY
 from broker.runtime.context import Context
@@ -90,7 +90,7 @@ async def page_in(context: Context, entries: list[Entry], wanted: Container[int]
             damaged.append(entry)
         else:
             flow.resident -= flow.bodies.release([entry])
-            entry.message, entry.weight, entry.is_paged_out = message, weigh(message), False
+            entry.message, entry.weight, entry.is_paged_out = message, memory_cost(message), False
             flow.resident += flow.bodies.hold(entry)
     return damaged
 

@@ -6,18 +6,18 @@ from collections.abc import Callable
 from functools import partial
 from typing import Final, Protocol
 
-from broker.model.clock import Alarm
+from broker.model.clock import Timer
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
 from broker.model.settings import NO_DELIVERY_LIMIT, QUORUM, Overflow, QueueSettings
 from broker.queues.backlog import Backlog
 from broker.queues.browser import PEEK_BYTES, Browser
-from broker.queues.in_doubt import Claims, link_of
+from broker.queues.in_doubt import InDoubtDeliveries, link_of
 from broker.queues.overdraft import Overdraft, within_headroom
-from broker.queues.paged_fifo import Lane
+from broker.queues.paged_fifo import PagedFifo
 from broker.queues.paging import discard
-from broker.queues.round_robin import Rotation
-from broker.queues.subscription import LAST_RESORT, Consumer, Ending, Settlement, Subscription, Terms
+from broker.queues.round_robin import RoundRobin
+from broker.queues.subscription import LAST_RESORT, CancelReason, ConsumeOptions, Consumer, Outcome, Subscription
 from broker.queues.unsettled import Dying, deliver_owed, page_out_held
 from broker.runtime import trace_log
 from broker.runtime.bodies import HEAVY
@@ -42,7 +42,7 @@ _QUORUM_DELIVERIES: Final = 21
 _QUORUM_NORMAL_PRIORITY: Final = 4
 
 
-class Host(Protocol):
+class QueueHost(Protocol):
     """The vhost, as its queues see it."""
 
     name: str
@@ -62,13 +62,13 @@ class Queue:
         "settings", "unsettled", "watchers",
     )  # fmt: skip
 
-    def __init__(self, context: Context, host: Host, name: str, number: int, settings: QueueSettings) -> None:
+    def __init__(self, context: Context, host: QueueHost, name: str, number: int, settings: QueueSettings) -> None:
         self.name = name
         self.number = number  # never reused, so a deleted queue's pages cannot pass for its successor's
         self.place = f"queue {name!r}" if host.name == "/" else f"queue {name!r} in vhost {host.name!r}"
         self.backlog = Backlog(context, number, self.place, self.wake)
-        self.consumers = Rotation()
-        self.claims = Claims(context, number)
+        self.consumers = RoundRobin()
+        self.claims = InDoubtDeliveries(context, number)
         self.unsettled = 0
         # Since the start. A delivery that needs no acknowledgement counts as acknowledged.
         self.published = self.delivered = self.acknowledged = self.redelivered = 0
@@ -89,7 +89,7 @@ class Queue:
         self._deaths_left = 0
         self._dying: Dying | None = None
         self._overdraft: Overdraft | None = None
-        self._alarm = Alarm(context.clock, self.wake)
+        self._alarm = Timer(context.clock, self.wake)
         self.configure(settings)
 
     def configure(self, settings: QueueSettings) -> None:
@@ -184,7 +184,7 @@ class Queue:
         self.tell_watchers()
         count = self.purge("queue deleted")
         for number in list(self.claims.waiting):
-            self.settle(self.claims.take(number), Settlement.RELEASE)
+            self.settle(self.claims.take(number), Outcome.RELEASED)
         self._flow.throttled.pop(self._offer_all, None)
         self._context.dedup.change(self.dedup, "", None)
         self._alarm.cancel()
@@ -193,11 +193,13 @@ class Queue:
     def end_subscriptions(self) -> None:
         for subscription in list(self.consumers.members):
             if subscription.is_active:
-                subscription.end(Ending.QUEUE_DELETED)
+                subscription.end(CancelReason.QUEUE_DELETED)
 
     # Consumers
 
-    def subscribe(self, consumer: Consumer, terms: Terms, closed: Callable[[Subscription], None]) -> Subscription:
+    def subscribe(
+        self, consumer: Consumer, terms: ConsumeOptions, closed: Callable[[Subscription], None]
+    ) -> Subscription:
         first = next(iter(self.consumers.members), None)
         is_taken = first is not None and (terms.exclusive or first.terms.exclusive)
         if is_taken or (terms.exclusive and self.settings.single_consumer):
@@ -212,7 +214,7 @@ class Queue:
         return subscription
 
     def open_subscription(
-        self, consumer: Consumer | None, terms: Terms, closed: Callable[[Subscription], None], is_active: bool
+        self, consumer: Consumer | None, terms: ConsumeOptions, closed: Callable[[Subscription], None], is_active: bool
     ) -> Subscription:
         subscription = Subscription(self, consumer, terms, closed, is_active)
         subscription.counts_deliveries = self._is_quorum or self.settings.max_deliveries is not None
@@ -252,10 +254,10 @@ class Queue:
             if self.settings.auto_delete and not self.is_deleted:
                 self._host.delete_queue(self)
 
-    def settle(self, entries: list[Entry], how: Settlement) -> None:
+    def settle(self, entries: list[Entry], how: Outcome) -> None:
         self.unsettled -= len(entries)
         self.tell_watchers()
-        if how is Settlement.ACK:
+        if how is Outcome.ACCEPTED:
             discard(self._context, entries)
             self.acknowledged += len(entries)
             link = link_of(self.claims.names[entries[0].claimant - 1]) if entries and entries[0].claimant else ""
@@ -264,27 +266,27 @@ class Queue:
             discard(self._context, entries)
             self._context.drops.count("queue deleted", number=len(entries))
             self._note(trace_log.DROPPED, entries, reason="queue deleted")
-        elif how is Settlement.REJECT:
+        elif how is Outcome.REJECTED:
             for entry in entries:
                 self._die_in_turn(entry, REJECTED)
         else:
             self._note(trace_log.REQUEUED, entries)
             for entry in entries:
-                self._requeue(entry, how is Settlement.RETRY)
+                self._requeue(entry, how is Outcome.MODIFIED)
             self.wake()
 
     def keep_claims(self, subscription: Subscription, entries: list[Entry]) -> None:
         if self.claims.holders.get(subscription.claimant) is subscription:
             del self.claims.holders[subscription.claimant]
         if self.is_deleted:
-            self.settle(entries, Settlement.RELEASE)
+            self.settle(entries, Outcome.RELEASED)
         elif entries:
             self.claims.keep(subscription.claimant, entries)
 
     def release_claims(self, is_gone: Callable[[str, str], bool]) -> None:
         for number in list(self.claims.waiting):
             if is_gone(self.name, self.claims.names[number - 1]):
-                self.settle(self.claims.take(number), Settlement.RETRY)
+                self.settle(self.claims.take(number), Outcome.MODIFIED)
 
     def set_sheddable(self, subscription: Subscription, on: bool) -> None:
         if on:
@@ -309,7 +311,7 @@ class Queue:
         if number > known:
             self._host.save_queue(self)
         if number in self.claims.holders:
-            self.claims.holders[number].end(Ending.FAILED)
+            self.claims.holders[number].end(CancelReason.FAILED)
         return number
 
     # The work at the end of a loop turn
@@ -340,7 +342,7 @@ class Queue:
         if self.watchers:
             self.tell_watchers()
         for subscription in failed:
-            subscription.end(Ending.FAILED)
+            subscription.end(CancelReason.FAILED)
 
     def _wake(self, now: int) -> None:
         self._woken_at = now
@@ -377,7 +379,7 @@ class Queue:
             self._note_delivery(subscription, entries)
         return [subscription for subscription, entries in batches.items() if not subscription.deliver(entries)]
 
-    def _clear_the_way(self, lane: Lane, now: int) -> bool:
+    def _clear_the_way(self, lane: PagedFifo, now: int) -> bool:
         """Deal with whatever keeps the lane's first entry from a consumer. False if that takes time."""
         entry = lane.peek()
         if entry is None:
@@ -409,7 +411,7 @@ class Queue:
                     entry.page.note(entry)
         return weight
 
-    def _expire(self, lane: Lane, now: int) -> int:
+    def _expire(self, lane: PagedFifo, now: int) -> int:
         """Remove the expired from the front, and say when to look again."""
         while (entry := lane.peek()) is not None:
             if not 0 < entry.expires <= now:
@@ -437,7 +439,7 @@ class Queue:
             max_bytes is not None and self.backlog.size + size > max_bytes
         )
 
-    def _kill_first(self, lane: Lane, entry: Entry, reason: str) -> bool:
+    def _kill_first(self, lane: PagedFifo, entry: Entry, reason: str) -> bool:
         if self._deaths_left <= 0:
             self.wake()
             return False

@@ -5,7 +5,7 @@ from collections import deque
 from broker.queues.subscription import Subscription
 
 
-class Rotation:
+class RoundRobin:
     """Holds only those that may have room, so a turn costs the same however many are busy."""
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ from typing import Final, Protocol
 
 from msgspec import Struct
 
-from broker.runtime.fair_share import Turns, moment
+from broker.runtime.fair_share import FairShare, moment
 from broker.store.entry import Entry
 
 log = logging.getLogger("crossdock.broker")
@@ -16,14 +16,14 @@ UNLIMITED: Final = 1 << 30
 LAST_RESORT: Final = -(1 << 64)  # the priority of a federated link, below any that a client can ask for
 
 
-class Settlement(Enum):
-    ACK = "ack"
-    RELEASE = "release"  # back to its place in the queue, as if never delivered
-    RETRY = "retry"  # back to its place, flagged as redelivered and counted toward `max_deliveries`
-    REJECT = "reject"  # dead-lettered, or else dropped
+class Outcome(Enum):
+    ACCEPTED = "ack"
+    RELEASED = "release"  # back to its place in the queue, as if never delivered
+    MODIFIED = "retry"  # back to its place, flagged as redelivered and counted toward `max_deliveries`
+    REJECTED = "reject"  # dead-lettered, or else dropped
 
 
-class Ending(Enum):
+class CancelReason(Enum):
     QUEUE_DELETED = "the queue was deleted"  # what the consumer holds may still be settled
     ACK_TIMEOUT = "a delivery was not acknowledged in time"  # what it held is back in the queue
     FAILED = "a message could not be delivered"  # likewise
@@ -33,7 +33,7 @@ class Consumer(Protocol):
     def deliver(self, entries: list[Entry]) -> None:
         """Only buffers: it may `pause` its subscription, but make no other call into the core."""
 
-    def ended(self, why: Ending) -> None:
+    def ended(self, why: CancelReason) -> None:
         """The core has cancelled the subscription."""
 
 
@@ -42,7 +42,7 @@ class SharedWindow:
 
     def __init__(self) -> None:
         self.limit = UNLIMITED
-        self.turns = Turns(UNLIMITED)
+        self.turns = FairShare(UNLIMITED)
 
     def set_limit(self, limit: int) -> None:
         self.turns.room += limit - self.limit
@@ -50,7 +50,7 @@ class SharedWindow:
         self.turns.deal_soon()
 
 
-class Terms(Struct, frozen=True):
+class ConsumeOptions(Struct, frozen=True):
     prefetch: int = UNLIMITED  # unsettled messages at a time
     auto_ack: bool = False
     priority: int = 0
@@ -64,12 +64,12 @@ class Terms(Struct, frozen=True):
     tag: str = ""  # what its client calls it, for operators
 
 
-class Source(Protocol):
+class SubscribedQueue(Protocol):
     """The queue, as its subscriptions see it."""
 
     def offer(self, subscription: "Subscription") -> None: ...
     def run(self) -> None: ...
-    def settle(self, entries: list[Entry], how: Settlement) -> None: ...
+    def settle(self, entries: list[Entry], how: Outcome) -> None: ...
     def unsubscribe(self, subscription: "Subscription") -> None: ...
     def keep_claims(self, subscription: "Subscription", entries: list[Entry]) -> None: ...
     def set_sheddable(self, subscription: "Subscription", on: bool) -> None: ...
@@ -77,7 +77,7 @@ class Source(Protocol):
     def lose(self, entries: list[Entry]) -> None: ...
 
 
-class Outlet(Protocol):
+class DeliveryFilter(Protocol):
     """The grants and the delivery rate of the consumer's user."""
 
     def room(self, most: int, wake: Callable[[], None], since: int) -> int: ...
@@ -88,9 +88,9 @@ class Outlet(Protocol):
 class Subscription:
     def __init__(
         self,
-        source: Source,
+        source: SubscribedQueue,
         consumer: Consumer | None,
-        terms: Terms,
+        terms: ConsumeOptions,
         closed: Callable[["Subscription"], None],
         is_active: bool,
     ) -> None:
@@ -108,8 +108,8 @@ class Subscription:
         self.is_offered = False  # in its queue's rotation
         self.ack_timeout_ms = terms.ack_timeout_ms
         self.counts_deliveries = False  # the queue limits them, so the consumer should be shown `Entry.count`
-        self.outlet: Outlet | None = None
-        self.resumed: Turns | None = None  # orders those that one event resumes, as when a socket has room again
+        self.outlet: DeliveryFilter | None = None
+        self.resumed: FairShare | None = None  # orders those that one event resumes, as when a socket has room again
         self._source = source
         self._consumer = consumer
         self._closed = closed
@@ -121,14 +121,14 @@ class Subscription:
         self._served_at = moment()
         self._held_since: dict[int, int] = {}  # by serial, as noticed by `check_ack_timeout`
 
-    def settle(self, serials: Iterable[int], how: Settlement = Settlement.ACK) -> None:
+    def settle(self, serials: Iterable[int], how: Outcome = Outcome.ACCEPTED) -> None:
         """Serials that are not held are ignored."""
         pop = self.held.pop
         entries = [entry for serial in serials if (entry := pop(serial, None)) is not None]
         if not entries:
             return
         self._unweigh(entries)
-        if self._held_since and how is not Settlement.ACK:
+        if self._held_since and how is not Outcome.ACCEPTED:
             for entry in entries:
                 self._held_since.pop(entry.serial, None)
         self._source.settle(entries, how)
@@ -186,7 +186,7 @@ class Subscription:
             self._source.keep_claims(self, entries)
             self._finish()
         else:
-            self.settle(list(self.held), Settlement.RETRY)
+            self.settle(list(self.held), Outcome.MODIFIED)
 
     # The rest is for the core.
 
@@ -241,7 +241,7 @@ class Subscription:
             del self.owed[entry.serial]
             self.weight += entry.weight
         if not self._call_consumer(entries, False):
-            self.end(Ending.FAILED)
+            self.end(CancelReason.FAILED)
 
     def lose(self, entries: list[Entry]) -> None:
         """These could not be read back. A consumer without `on_lost` is ended, to start afresh without them."""
@@ -253,7 +253,7 @@ class Subscription:
             self._shared.turns.deal_soon()
         self._source.lose(entries)
         if self.on_lost is None:
-            self.end(Ending.FAILED)
+            self.end(CancelReason.FAILED)
         else:
             self.on_lost([entry.serial for entry in entries])
 
@@ -280,8 +280,8 @@ class Subscription:
             self.settle({entry.serial for entry in entries} - {entry.serial for entry in shown})
         return shown
 
-    def end(self, why: Ending) -> None:
-        if why is Ending.QUEUE_DELETED:
+    def end(self, why: CancelReason) -> None:
+        if why is CancelReason.QUEUE_DELETED:
             self.cancel()
         else:
             self.close()
@@ -300,7 +300,7 @@ class Subscription:
                 break
             since[serial] = now
         if now - since[next(iter(held))] >= self.ack_timeout_ms:
-            self.end(Ending.ACK_TIMEOUT)
+            self.end(CancelReason.ACK_TIMEOUT)
 
     def _unweigh(self, entries: list[Entry]) -> None:
         owed = self.owed

@@ -10,7 +10,7 @@ from typing import Final
 from broker.model.message import Message
 from broker.queues.browser import Browser
 from broker.queues.queue import Queue
-from broker.routing.dead_letter_route import Full, Host, Unrouted, send, targets
+from broker.routing.dead_letter_route import DeadLetterHost, Full, Unrouted, send, targets
 from broker.routing.exchange import Exchange
 from broker.runtime.context import Context
 from broker.store.entry import Entry
@@ -25,7 +25,7 @@ _REST_FACTOR: Final = 4
 
 
 class DeadLetterBacklog:
-    def __init__(self, context: Context, vhost: Host, queue: Queue) -> None:
+    def __init__(self, context: Context, vhost: DeadLetterHost, queue: Queue) -> None:
         self.queue = queue
         self._context = context
         self._vhost = vhost

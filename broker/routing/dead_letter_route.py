@@ -11,8 +11,8 @@ from broker.model.settings import QueueSettings
 from broker.queues.dead_letter import addressed, queues_in_cycle
 from broker.queues.queue import Queue
 from broker.routing.exchange import Exchange, Place, Route
-from broker.routing.federate import Federation
-from broker.routing.publish import Intake, Outcome
+from broker.routing.federate import VhostFederation
+from broker.routing.publish import PublishPipeline, PublishResult
 from broker.routing.router import Router
 from broker.streams.log import size_of
 from broker.streams.stream import Stream
@@ -20,15 +20,15 @@ from broker.streams.stream import Stream
 _SHOWN_BYTES: Final = 100
 
 
-class Host(Protocol):
+class DeadLetterHost(Protocol):
     """The vhost, as dead-lettering sees it."""
 
     name: str
     version: int
     router: Router
     exchanges: dict[str, Exchange]
-    federation: Federation
-    intake: Intake
+    federation: VhostFederation
+    intake: PublishPipeline
 
     def set_queue(self, name: str, settings: QueueSettings) -> Queue: ...
     def ensure_queue(self, name: str) -> Queue: ...
@@ -51,7 +51,9 @@ class Unrouted(Struct, frozen=True):
     address: tuple[bytes, frozenset[str]] | None = None
 
 
-def send(vhost: Host, letter: Message, settings: QueueSettings, keep: bool, has_waited: bool) -> Full | Unrouted | None:
+def send(
+    vhost: DeadLetterHost, letter: Message, settings: QueueSettings, keep: bool, has_waited: bool
+) -> Full | Unrouted | None:
     """None if it has gone. A backlog is not poured into live subscribers, who would drop most of it."""
     letter, avoid = addressed(letter, settings), frozenset(queues_in_cycle(letter))
     address = None if letter.more_keys else (letter.key, avoid)
@@ -67,9 +69,9 @@ def send(vhost: Host, letter: Message, settings: QueueSettings, keep: bool, has_
             return Full(f"{place.place} is full", place, is_full)
     if places or not has_waited:
         outcome = vhost.intake.publish_dead_letter(exchange, letter, keep, True, avoid)
-        if outcome is Outcome.ROUTED or outcome is Outcome.DUPLICATE:
+        if outcome is PublishResult.ROUTED or outcome is PublishResult.DUPLICATE:
             return None
-        if outcome is Outcome.REFUSED:
+        if outcome is PublishResult.REFUSED:
             return Unrouted(f"a queue behind exchange {exchange.name!r} refused them")
     if route.queues and not places:
         return Unrouted(f"they would circle back to {route.queues[0].place} for ever", address)
@@ -79,7 +81,9 @@ def send(vhost: Host, letter: Message, settings: QueueSettings, keep: bool, has_
     return Unrouted(f"there is no queue {key!r}", address)
 
 
-def targets(vhost: Host, exchange: Exchange, letter: Message, avoid: Collection[str]) -> tuple[Route, list[Place]]:
+def targets(
+    vhost: DeadLetterHost, exchange: Exchange, letter: Message, avoid: Collection[str]
+) -> tuple[Route, list[Place]]:
     """Its route, and the queues, streams and federation buffers on it that it may enter. Nothing changes."""
     route = None if letter.more_keys else exchange.routes.get(letter.key)
     route = route or vhost.router.find(exchange, letter, lambda _: True)

@@ -12,9 +12,9 @@ from broker.model.settings import QueueSettings
 from broker.queues.dead_letter import addressed, as_dead_letter, is_parked, queues_in_cycle
 from broker.queues.queue import REJECTED, TOO_LONG, Queue
 from broker.routing.dead_letter_backlog import DeadLetterBacklog
-from broker.routing.dead_letter_route import Host, send
+from broker.routing.dead_letter_route import DeadLetterHost, send
 from broker.routing.exchange import Place
-from broker.routing.publish import ROUTED, Outcome
+from broker.routing.publish import ROUTED, PublishResult
 from broker.runtime import trace_log
 from broker.runtime.context import Context
 
@@ -33,7 +33,7 @@ class Waiting(Struct, frozen=True):
 
 
 class DeadLettering:
-    def __init__(self, context: Context, vhost: Host) -> None:
+    def __init__(self, context: Context, vhost: DeadLetterHost) -> None:
         self._context = context
         self._vhost = vhost
         self._backlogs: dict[str, DeadLetterBacklog] = {}  # by the queue in which they died
@@ -120,7 +120,7 @@ class DeadLettering:
             if (exchange := vhost.exchanges.get(name)) is not None:
                 letter = addressed(letter, settings)
                 outcome = vhost.intake.publish_dead_letter(exchange, letter, keep, False, queues_in_cycle(letter))
-                if outcome in (ROUTED, Outcome.DUPLICATE):
+                if outcome in (ROUTED, PublishResult.DUPLICATE):
                     return
             cause = NOT_TAKEN
             context.trace.note_message(trace_log.DROPPED, vhost.name, message, queue=queue.name, reason=cause)

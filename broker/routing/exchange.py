@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Final
 
-from broker.federation.outbound import Mesh
+from broker.federation.outbound import FederatedExchange
 from broker.federation.rabbitmq import downstream_of
 from broker.model.header_match import headers_match
 from broker.model.message import Message
@@ -23,12 +23,14 @@ Place = Queue | Stream
 Listener = Callable[[Message], bool]
 
 
-class Tap:
+class LiveSubscription:
     """A subscription without a queue: each message is heard at once, or never."""
 
     __slots__ = ("_closed", "group", "listener", "name")
 
-    def __init__(self, listener: Listener, group: bytes, closed: Callable[["Tap"], None], name: str = "") -> None:
+    def __init__(
+        self, listener: Listener, group: bytes, closed: Callable[["LiveSubscription"], None], name: str = ""
+    ) -> None:
         self.listener = listener
         self.group = group  # of the matching taps in one group, one hears each message
         self.name = name  # the address of a tap for direct replies
@@ -43,7 +45,7 @@ class Edge:
 
     __slots__ = ("binding", "downstream", "is_pinned", "is_stored", "target")
 
-    def __init__(self, binding: Binding, target: "Queue | Stream | Exchange | Tap") -> None:
+    def __init__(self, binding: Binding, target: "Queue | Stream | Exchange | LiveSubscription") -> None:
         self.binding = binding
         self.target = target
         self.downstream = downstream_of(binding)
@@ -56,11 +58,13 @@ class Route:
 
     __slots__ = ("groups", "is_plain", "is_unguarded", "meshes", "queues", "taps")
 
-    def __init__(self, queues: list[Place], taps: Iterable[Tap] = (), meshes: Sequence[Mesh] = ()) -> None:
+    def __init__(
+        self, queues: list[Place], taps: Iterable[LiveSubscription] = (), meshes: Sequence[FederatedExchange] = ()
+    ) -> None:
         self.queues = queues  # and streams
         self.meshes = meshes  # of the federated exchanges on the way
-        self.taps: list[Tap] = []
-        groups: dict[bytes, list[Tap]] = {}
+        self.taps: list[LiveSubscription] = []
+        groups: dict[bytes, list[LiveSubscription]] = {}
         for tap in taps:
             (groups.setdefault(tap.group, []) if tap.group else self.taps).append(tap)
         self.groups = list(groups.values())
@@ -77,7 +81,7 @@ class Exchange:
         self.name = name
         self.settings = settings
         self.dedup: DedupWindow | None = None
-        self.mesh: Mesh | None = None
+        self.mesh: FederatedExchange | None = None
         self.is_pinned = False
         self.bindings: dict[bytes, Edge] = {}  # by `identity`
         self.routes: dict[bytes, Route] = {}  # the router's cache, by key
@@ -96,7 +100,7 @@ class Exchange:
         for edge in edges:
             self.add(edge)
 
-    def federate(self, mesh: Mesh) -> None:
+    def federate(self, mesh: FederatedExchange) -> None:
         self.mesh = mesh
         for edge in self._edges:
             self._count_interest(edge, 1)

@@ -8,11 +8,11 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from broker.federation import reply_routes, seen
-from broker.federation.interest import Ways
-from broker.federation.outbound import Feed, Mesh, has_passed
-from broker.federation.records import FEED_RECORD, WANT_RECORD, FeedRecord
-from broker.federation.reply_routes import Address, Addresses, reply_address
-from broker.model.message import Errand, Message, Tour
+from broker.federation.interest import InterestPaths
+from broker.federation.outbound import Downstream, FederatedExchange, has_passed
+from broker.federation.records import FEED_RECORD, WANT_RECORD, DownstreamRecord
+from broker.federation.reply_routes import Address, ReplyRoutes, reply_address
+from broker.model.message import FederationHeader, FederationKind, Message
 from broker.model.settings import TOPIC_EXCHANGE, Federating
 from broker.queues.queue import Queue
 from broker.routing.retained import Retained
@@ -31,12 +31,12 @@ class Arrival(Enum):
     UNKNOWN = "unknown"  # older than what is remembered
 
 
-class Federation:
+class VhostFederation:
     def __init__(self, context: Context, vhost: str, router: Router, retained: Retained) -> None:
-        self.meshes: dict[str, Mesh] = {}  # by exchange, which may come and go
-        self.feeds: dict[str, Feed] = {}  # by buffer
-        self.returns = Addresses(context, vhost, _RETURNS, router.uncache)  # with the feed to each origin
-        self.asked = Addresses(context, vhost, _ASKED, lambda _: None)  # with the feeds that carried a request
+        self.meshes: dict[str, FederatedExchange] = {}  # by exchange, which may come and go
+        self.feeds: dict[str, Downstream] = {}  # by buffer
+        self.returns = ReplyRoutes(context, vhost, _RETURNS, router.uncache)  # with the feed to each origin
+        self.asked = ReplyRoutes(context, vhost, _ASKED, lambda _: None)  # with the feeds that carried a request
         self._context = context
         self._state = context.journal.state
         self.vhost = vhost
@@ -44,37 +44,37 @@ class Federation:
         self._retained = retained
         router.return_addresses = self.returns.links
 
-    def mesh(self, exchange: str) -> Mesh:
+    def mesh(self, exchange: str) -> FederatedExchange:
         if exchange not in self.meshes:
-            self.meshes[exchange] = Mesh(self._context.records, self._context.site, self.vhost, exchange)
+            self.meshes[exchange] = FederatedExchange(self._context.records, self._context.site, self.vhost, exchange)
             self._retained.keeps_tombstones |= exchange == TOPIC_EXCHANGE
             if exchange in self._router.exchanges:
                 self._router.exchanges[exchange].federate(self.meshes[exchange])
                 self._router.changed()
         return self.meshes[exchange]
 
-    def open_feed(self, buffer: str, exchange: str, terms: Federating) -> Feed:
+    def open_feed(self, buffer: str, exchange: str, terms: Federating) -> Downstream:
         """What its receiver was last known to want still holds."""
         feed = self.feeds.get(buffer)
         if feed is not None and (feed.record.exchange, feed.record.terms) == (exchange, terms):
             return feed
         wants, peer = ({}, "") if feed is None else (dict(feed.wants), feed.record.peer)
         self.close_feed(buffer)
-        feed = self.add_feed(buffer, FeedRecord(exchange, terms, peer))
+        feed = self.add_feed(buffer, DownstreamRecord(exchange, terms, peer))
         feed.mesh.save(feed)
         feed.mesh.set_wants(feed, wants)
         return feed
 
-    def add_feed(self, buffer: str, record: FeedRecord) -> Feed:
+    def add_feed(self, buffer: str, record: DownstreamRecord) -> Downstream:
         mesh = self.mesh(record.exchange)
-        feed = self.feeds[buffer] = mesh.feeds[buffer] = Feed(mesh, buffer, record)
+        feed = self.feeds[buffer] = mesh.feeds[buffer] = Downstream(mesh, buffer, record)
         return feed
 
     def close_feed(self, buffer: str) -> None:
         if (feed := self.feeds.pop(buffer, None)) is not None:
             feed.mesh.remove(feed)
 
-    def buffers_for(self, meshes: Sequence[Mesh], message: Message, is_retained: bool) -> list[Queue]:
+    def buffers_for(self, meshes: Sequence[FederatedExchange], message: Message, is_retained: bool) -> list[Queue]:
         queues = self._router.queues
         return [
             queues[feed.name]
@@ -94,9 +94,11 @@ class Federation:
         tour = message.tour
         if tour is not None and tour.store:
             return message
-        return replace(message, tour=Tour(self._state.store_id, self._state.last_serial + 1, tour.hops if tour else 0))
+        return replace(
+            message, tour=FederationHeader(self._state.store_id, self._state.last_serial + 1, tour.hops if tour else 0)
+        )
 
-    def note_retained(self, meshes: Sequence[Mesh], message: Message, was_refused: bool) -> None:
+    def note_retained(self, meshes: Sequence[FederatedExchange], message: Message, was_refused: bool) -> None:
         """The value keeps its serial for a later snapshot, also if no queue has used that up."""
         state, tour = self._state, message.tour
         if tour is not None and (tour.store, tour.serial) == (state.store_id, state.last_serial + 1):
@@ -104,12 +106,12 @@ class Federation:
         for buffer in self.buffers_for(meshes, message, True) if was_refused else ():
             self.feeds[buffer.name].lacks_retained |= buffer.may_refuse
 
-    def judge(self, mesh: Mesh, message: Message) -> Arrival:
+    def judge(self, mesh: FederatedExchange, message: Message) -> Arrival:
         tour = message.tour
         if tour is None or not tour.store:
             return Arrival.NEW
         hops = mesh.seen.hops_of(tour.store, tour.serial)
-        if tour.errand is Errand.SNAPSHOT:
+        if tour.errand is FederationKind.SNAPSHOT:
             # A value that finds no room stays news, and would be delivered at each connection and round each ring.
             is_new = self._retained.is_news(message) and (hops == seen.UNSEEN or self._retained.has_room(message))
             return Arrival.NEW if is_new else Arrival.REPEAT
@@ -121,7 +123,7 @@ class Federation:
         may_get_further = tour.hops < hops and (message.version is not None or mesh.counts_hops)
         return Arrival.SHORTER if may_get_further else Arrival.REPEAT
 
-    def remember(self, mesh: Mesh, message: Message) -> None:
+    def remember(self, mesh: FederatedExchange, message: Message) -> None:
         tour = message.tour
         if tour is not None and tour.store and tour.hops:
             mesh.seen.add(tour.store, tour.serial, tour.hops)
@@ -139,11 +141,11 @@ class Federation:
         self.asked.expire(now)
 
 
-def restore_federation(records: Records, federation_of: Callable[[str], Federation]) -> None:
+def restore_federation(records: Records, federation_of: Callable[[str], VhostFederation]) -> None:
     for key, value in records.take(FEED_RECORD).items():
         vhost, buffer = msgpack.decode(key, type=tuple[str, str])
-        federation_of(vhost).add_feed(buffer, msgpack.decode(value, type=FeedRecord))
-    want_key, ways = msgpack.Decoder(tuple[str, str, bytes]).decode, msgpack.Decoder(Ways).decode
+        federation_of(vhost).add_feed(buffer, msgpack.decode(value, type=DownstreamRecord))
+    want_key, ways = msgpack.Decoder(tuple[str, str, bytes]).decode, msgpack.Decoder(InterestPaths).decode
     for key, value in records.take(WANT_RECORD).items():
         vhost, buffer, selector = want_key(key)
         if (feed := federation_of(vhost).feeds.get(buffer)) is not None:

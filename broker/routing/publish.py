@@ -9,15 +9,15 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from broker.federation.outbound import Mesh
-from broker.model.memory_cost import weigh
-from broker.model.message import Errand, Message
+from broker.federation.outbound import FederatedExchange
+from broker.model.memory_cost import memory_cost
+from broker.model.message import FederationKind, Message
 from broker.model.reply_addresses import QUEUE_AS_TOPIC, TOPIC_AS_QUEUE, queue_behind
 from broker.model.settings import TOPIC_EXCHANGE, Conflict, Overflow
 from broker.queues.dead_letter import PARKED_BY, PARKED_SUFFIX, as_parked
 from broker.queues.queue import TOO_LONG, Queue
-from broker.routing.exchange import Exchange, Place, Route, Tap, takes_anything
-from broker.routing.federate import Arrival, Federation
+from broker.routing.exchange import Exchange, LiveSubscription, Place, Route, takes_anything
+from broker.routing.federate import Arrival, VhostFederation
 from broker.routing.retained import Retained
 from broker.routing.router import Router
 from broker.runtime import trace_log
@@ -31,7 +31,7 @@ log = logging.getLogger("crossdock.broker")
 CONFLICT_REASON: Final = "conflict: its id was already used for another body, or at another site"
 
 
-class Outcome(Enum):
+class PublishResult(Enum):
     """Known at once, but told to the publisher only after the commit."""
 
     ROUTED = "routed"
@@ -40,7 +40,7 @@ class Outcome(Enum):
     DUPLICATE = "duplicate"  # dedup stopped it; to the publisher this is a success
 
 
-ROUTED: Final = Outcome.ROUTED
+ROUTED: Final = PublishResult.ROUTED
 _NO_LISTENERS: Final = Route([])
 
 
@@ -70,13 +70,13 @@ class _Screening:
         return False
 
 
-class Intake:
+class PublishPipeline:
     def __init__(
         self,
         context: Context,
         router: Router,
         retained: Retained,
-        federation: Federation,
+        federation: VhostFederation,
         queue_for: Callable[[str], Queue],
         dead_letter: Callable[[Queue, Message, bool, str], None],
     ) -> None:
@@ -91,7 +91,7 @@ class Intake:
         self._dead_letter = dead_letter
         self._is_burying = False
 
-    def publish(self, exchange: Exchange, message: Message, keep: bool, linked: bool) -> Outcome:
+    def publish(self, exchange: Exchange, message: Message, keep: bool, linked: bool) -> PublishResult:
         """`keep` stores a transient message too. `linked` also means all queues or none, and none before the commit."""
         route = exchange.routes.get(message.key)
         if route is None or not route.is_unguarded or message.retain or message.more_keys:
@@ -106,7 +106,7 @@ class Intake:
             queues.append(buffer)
         return self._put(queues, route, self._federation.stamped(message), keep, linked, FRESH)
 
-    def enqueue(self, queue: Place, message: Message, keep: bool, linked: bool, flags: int = FRESH) -> Outcome:
+    def enqueue(self, queue: Place, message: Message, keep: bool, linked: bool, flags: int = FRESH) -> PublishResult:
         """`flags` are for the trace, here and below."""
         if takes_anything(queue):
             return self._put([queue], _NO_LISTENERS, message, keep, linked, flags)
@@ -125,15 +125,15 @@ class Intake:
         back = federation.buffers_back(address, message) if address in federation.returns.links else []
         return [*route.queues, *federation.buffers_for(route.meshes, message, retains), *back]
 
-    def forward_again(self, mesh: Mesh, message: Message) -> Outcome:
+    def forward_again(self, mesh: FederatedExchange, message: Message) -> PublishResult:
         """To other sites only. It is a new attempt, or the dedup of their links would stop it."""
         buffers = self._federation.buffers_for([mesh], message, message.retain and message.exchange == TOPIC_EXCHANGE)
         if not all(self._make_room(buffer, message, True) for buffer in buffers if buffer.may_refuse):
-            return Outcome.REFUSED
+            return PublishResult.REFUSED
         self._put(
             [*buffers], _NO_LISTENERS, replace(message, attempt=self._state.last_serial + 1), True, True, EXPLAINED
         )
-        return Outcome.DUPLICATE
+        return PublishResult.DUPLICATE
 
     def park(self, owner: str, message: Message, reason: str) -> None:
         """Parking ignores length limits and dedup: it is the last resort."""
@@ -143,7 +143,7 @@ class Intake:
 
     def publish_dead_letter(
         self, exchange: Exchange, message: Message, keep: bool, is_whole: bool, avoid: Collection[str]
-    ) -> Outcome:
+    ) -> PublishResult:
         was_burying, self._is_burying = self._is_burying, True
         try:
             return self._publish_with_care(exchange, message, keep, is_whole, avoid)
@@ -152,13 +152,13 @@ class Intake:
 
     def _publish_with_care(
         self, exchange: Exchange, message: Message, keep: bool, linked: bool, avoid: Collection[str]
-    ) -> Outcome:
+    ) -> PublishResult:
         if message.key.startswith((QUEUE_AS_TOPIC, TOPIC_AS_QUEUE)):
             message = _readdress_reply(message)
             exchange = self._router.exchanges[message.exchange]
         screening = _Screening(message, self._context.site)
         route = None if message.more_keys else exchange.routes.get(message.key)
-        entered: list[Mesh] = []
+        entered: list[FederatedExchange] = []
         if route is None:
             admits = partial(self._admits_once, exchange, message, screening, entered) if message.tour else None
             route = self._router.find(exchange, message, admits or screening.admits)
@@ -168,7 +168,7 @@ class Intake:
         if not has_room and not self._is_in_transit(message, linked):
             reason = "the room for retained messages is full"
             self._trace.note_message(trace_log.REFUSED, self._vhost, message, exchange=exchange.name, reason=reason)
-            return Outcome.REFUSED
+            return PublishResult.REFUSED
         if retains:
             message = self._retained.versioned(message)
         buffers = self._federation.buffers_for(route.meshes, message, retains) if route.meshes else []
@@ -179,7 +179,7 @@ class Intake:
         flags = (0 if self._is_burying else FRESH) | (EXPLAINED if may_go_back else 0)
         flags |= RETAINED if retains and has_room else 0
         outcome = self._admit(route, queues, screening, message, keep, linked, avoid, flags)
-        is_refused = outcome is Outcome.REFUSED
+        is_refused = outcome is PublishResult.REFUSED
         # Unless it is all or none, the queues with room have the value, and other sites will retain it.
         if retains and not (is_refused and (linked or screening.marks)):
             (self._retained.set if has_room else self._retained.pass_over)(message)
@@ -191,13 +191,18 @@ class Intake:
         if retains:
             outcome = ROUTED
         # A queue here goes before another site's of the same name.
-        is_answered_here = not exchange.name and outcome is not Outcome.UNROUTABLE
+        is_answered_here = not exchange.name and outcome is not PublishResult.UNROUTABLE
         if may_go_back and not is_answered_here:
             return self._send_back(message, buffers, outcome)
         return outcome
 
     def _admits_once(
-        self, start: Exchange, message: Message, screening: _Screening, entered: list[Mesh], exchange: Exchange
+        self,
+        start: Exchange,
+        message: Message,
+        screening: _Screening,
+        entered: list[FederatedExchange],
+        exchange: Exchange,
     ) -> bool:
         """A message from another site may reach a second federated exchange both by a binding and by its own link."""
         mesh = None if exchange is start else exchange.mesh
@@ -209,16 +214,16 @@ class Intake:
             entered.append(mesh)
         return True
 
-    def _send_back(self, reply: Message, already_in: list[Queue], outcome: Outcome) -> Outcome:
+    def _send_back(self, reply: Message, already_in: list[Queue], outcome: PublishResult) -> PublishResult:
         reply = self._federation.stamped(reply)
         assert reply.tour is not None
-        reply = replace(reply, tour=replace(reply.tour, errand=Errand.REPLY))
+        reply = replace(reply, tour=replace(reply.tour, errand=FederationKind.REPLY))
         for buffer in self._federation.buffers_back((reply.exchange, reply.key), reply):
-            if buffer not in already_in and outcome is not Outcome.DUPLICATE:
+            if buffer not in already_in and outcome is not PublishResult.DUPLICATE:
                 sent = self.enqueue(buffer, reply, True, True, 0)
-                if outcome is Outcome.UNROUTABLE:
+                if outcome is PublishResult.UNROUTABLE:
                     outcome = sent
-                elif sent is Outcome.REFUSED:
+                elif sent is PublishResult.REFUSED:
                     self._context.drops.count("no room for a reply", buffer.place)
         return outcome
 
@@ -232,7 +237,7 @@ class Intake:
         linked: bool,
         avoid: Collection[str],
         flags: int,
-    ) -> Outcome:
+    ) -> PublishResult:
         # A retry after a partial refusal would be a repeat to the exchange, and so never reach the queue that refused.
         is_whole = linked or bool(screening.marks)
         full = []
@@ -241,7 +246,7 @@ class Intake:
             full = [queue for queue in queues if queue.may_refuse and not self._make_room(queue, message, linked)]
             if full and is_whole:
                 self._note_full(full, message)
-                return Outcome.REFUSED
+                return PublishResult.REFUSED
             queues = [queue for queue in queues if queue not in full]
         if full or screening.drops or screening.conflicts:
             flags |= EXPLAINED
@@ -258,8 +263,10 @@ class Intake:
             if isinstance(queue, Queue) and queue.settings.overflow is Overflow.REJECT_AND_DEAD_LETTER:
                 self._dead_letter(queue, message, keep or message.persistent, TOO_LONG)
         if full:
-            return Outcome.REFUSED
-        return Outcome.DUPLICATE if outcome is not ROUTED and (screening.drops or screening.conflicts) else outcome
+            return PublishResult.REFUSED
+        return (
+            PublishResult.DUPLICATE if outcome is not ROUTED and (screening.drops or screening.conflicts) else outcome
+        )
 
     def _stop_repeats(self, screening: _Screening, message: Message) -> None:
         for cause, place in screening.drops:
@@ -289,11 +296,13 @@ class Intake:
     def _is_in_transit(self, message: Message, linked: bool) -> bool:
         return linked and bool(message.path) and not self._is_burying
 
-    def _put(self, queues: list[Place], route: Route, message: Message, keep: bool, gated: bool, flags: int) -> Outcome:
+    def _put(
+        self, queues: list[Place], route: Route, message: Message, keep: bool, gated: bool, flags: int
+    ) -> PublishResult:
         serial = listeners = 0
         if queues:
             self._state.last_serial = serial = self._state.last_serial + 1
-            weight, keep = weigh(message), keep or message.persistent
+            weight, keep = memory_cost(message), keep or message.persistent
             for queue in queues:
                 queue.put(message, serial, weight, keep, gated)
         if route.taps or route.groups:
@@ -301,7 +310,7 @@ class Intake:
         if serial or message.id or message.minted:  # else nobody could ask for it
             self._trace.arrived(self._vhost, message, serial, queues, listeners, flags)
         if not listeners:
-            return ROUTED if queues else Outcome.UNROUTABLE
+            return ROUTED if queues else PublishResult.UNROUTABLE
         if gated:
             self._context.journal.after_commit(partial(self._tell, route, message))
         else:
@@ -322,7 +331,7 @@ class Intake:
                 self._trace.note_message(trace_log.MISSED, self._vhost, message)
 
 
-def _hears(tap: Tap, message: Message) -> bool:
+def _hears(tap: LiveSubscription, message: Message) -> bool:
     try:
         return tap.listener(message)
     except Exception:

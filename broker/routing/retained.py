@@ -6,7 +6,7 @@ from typing import Final
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from broker.model.memory_cost import weigh
+from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 from broker.model.topic_syntax import LITERAL, ONE, REST
 from broker.model.topics import steps_of, words_of
@@ -33,7 +33,7 @@ class _Node:
 
 
 def _weigh(message: Message) -> int:
-    return weigh(message) + _NODE_WEIGHT * (message.key.count(b".") + 1)
+    return memory_cost(message) + _NODE_WEIGHT * (message.key.count(b".") + 1)
 
 
 class Retained:
@@ -87,7 +87,7 @@ class Retained:
             message, ttl_ms = replace(message, ttl_ms=-1), TOMBSTONE_MS
         expires = self._context.clock.now() + ttl_ms if ttl_ms >= 0 else 0
         self._put(message, expires)
-        self._context.journal.pending_bytes += weigh(message)
+        self._context.journal.pending_bytes += memory_cost(message)
         self._context.records.put_later(
             RECORD_KIND, msgpack.encode((self._vhost, message.key)), lambda: msgpack.encode((message, expires))
         )

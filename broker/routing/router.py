@@ -6,7 +6,7 @@ from typing import Final
 from broker.model.message import Message
 from broker.model.settings import ExchangeType
 from broker.queues.queue import Queue
-from broker.routing.exchange import Exchange, Place, Route, Tap
+from broker.routing.exchange import Exchange, LiveSubscription, Place, Route
 from broker.streams.stream import Stream
 
 # Roughly the bytes that the cached routes may take.
@@ -19,7 +19,7 @@ class Router:
         self.exchanges: dict[str, Exchange] = {}
         self.queues: dict[str, Queue] = {}
         self.streams: dict[str, Stream] = {}  # no name is both a queue's and a stream's
-        self.reply_taps: dict[str, Tap] = {}
+        self.reply_taps: dict[str, LiveSubscription] = {}
         self.return_addresses: Container[tuple[str, bytes]] = ()  # whose replies go to other sites
         self._cached: set[Exchange] = set()
         self._cache_bytes = 0
@@ -36,7 +36,7 @@ class Router:
     def find(self, start: Exchange, message: Message, admits: Callable[[Exchange], bool]) -> Route:
         """`admits` is asked about each exchange on the way that has dedup, or is federated and not the first."""
         queues: dict[Place, None] = {}
-        taps: dict[Tap, None] = {}
+        taps: dict[LiveSubscription, None] = {}
         seen, waiting = {start}, [start]
         depends_on_key_alone = not message.more_keys and (start.name, message.key) not in self.return_addresses
         meshes = []
@@ -54,7 +54,7 @@ class Router:
             for target in self.targets(exchange, message):
                 if isinstance(target, (Queue, Stream)):
                     queues[target] = None
-                elif isinstance(target, Tap):
+                elif isinstance(target, LiveSubscription):
                     taps[target] = None
                 elif target not in seen:
                     seen.add(target)
@@ -68,7 +68,7 @@ class Router:
             self._cache_bytes += _ROUTE_BYTES + len(message.key) + 8 * (len(queues) + len(taps))
         return route
 
-    def targets(self, exchange: Exchange, message: Message) -> list[Place | Exchange | Tap]:
+    def targets(self, exchange: Exchange, message: Message) -> list[Place | Exchange | LiveSubscription]:
         if not exchange.name:
             names = [key.decode(errors="surrogateescape") for key in (message.key, *message.more_keys)]
             named = [self.queues.get(name) or self.streams.get(name) or self.reply_taps.get(name) for name in names]

@@ -15,13 +15,13 @@ from broker.model.settings import BUILT_IN_EXCHANGES, QUORUM, Binding, ExchangeS
 from broker.model.stream_settings import StreamSettings
 from broker.queues.queue import Queue
 from broker.routing.dead_lettering import DeadLettering
-from broker.routing.exchange import Edge, Exchange, Place, Tap
-from broker.routing.federate import Federation
-from broker.routing.publish import Intake
+from broker.routing.exchange import Edge, Exchange, LiveSubscription, Place
+from broker.routing.federate import VhostFederation
+from broker.routing.publish import PublishPipeline
 from broker.routing.retained import Retained
 from broker.routing.router import Router
 from broker.runtime.context import Context
-from broker.streams.link_cursors import Cursors
+from broker.streams.link_cursors import LinkCursors
 from broker.streams.stream import STREAM_RECORD, Stream, StreamRecord
 
 log = logging.getLogger("crossdock.broker")
@@ -51,10 +51,12 @@ class Vhost:
         self.exchanges = self.router.exchanges
         self.queues = self.router.queues
         self.streams = self.router.streams
-        self.cursors = Cursors(context, name)
+        self.cursors = LinkCursors(context, name)
         self.retained = Retained(context, name)
-        self.federation = Federation(context, name, self.router, self.retained)
-        self.intake = Intake(context, self.router, self.retained, self.federation, self.ensure_queue, self.dead_letter)
+        self.federation = VhostFederation(context, name, self.router, self.retained)
+        self.intake = PublishPipeline(
+            context, self.router, self.retained, self.federation, self.ensure_queue, self.dead_letter
+        )
         self.dead_letters = DeadLettering(context, self)
         self.timed: set[Queue] = set()  # those with dedup or a limit on being unused
         self.unstored: dict[str, int] = {}  # by name, how many changes to definitions wait for their commit
@@ -228,7 +230,7 @@ class Vhost:
     def edges_to(self, target: Place | Exchange) -> list[Edge]:
         return list(self._inbound.get(target, ()))
 
-    def add_tap(self, exchange: Exchange, pattern: bytes, tap: Tap) -> Edge:
+    def add_tap(self, exchange: Exchange, pattern: bytes, tap: LiveSubscription) -> Edge:
         edge = Edge(Binding(exchange.name, "", pattern), tap)
         exchange.add(edge)
         self.router.changed()
@@ -270,7 +272,7 @@ class Vhost:
 
     def _remove(self, source: Exchange, edge: Edge) -> None:
         key, target = identity(edge.binding), edge.target
-        assert not isinstance(target, Tap)
+        assert not isinstance(target, LiveSubscription)
         del source.bindings[key]
         source.remove(edge)
         del self._inbound[target][edge]

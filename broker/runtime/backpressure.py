@@ -7,7 +7,7 @@ from typing import Final
 
 from broker.model.settings import Limits
 from broker.runtime.bodies import Bodies
-from broker.runtime.disk_shares import Rationing
+from broker.runtime.disk_shares import DiskShares
 from broker.runtime.in_flight import InFlight
 from broker.store.journal import Journal
 
@@ -25,7 +25,7 @@ _LOW_ON_DISK: Final = "low on disk"
 _LOW_ON_MEMORY: Final = "low on memory"
 
 
-class Flow:
+class Backpressure:
     def __init__(self, limits: Limits, journal: Journal) -> None:
         self._journal = journal
         self.resident = 0  # the weight of the messages in memory
@@ -33,7 +33,7 @@ class Flow:
         self.in_transactions = 0  # the weight of what AMQP's open transactions are to publish
         self.bodies = Bodies()
         self.in_flight = InFlight()
-        self.rationing = Rationing()
+        self.rationing = DiskShares()
         self.shortage = ""  # what the site lacks, whoever has to wait for it
         self.blocked = ""  # why all publishers must wait
         self.links_blocked = ""  # why all links must wait too

@@ -8,15 +8,15 @@ from typing import Any, Final
 from broker.model.clock import Clock
 from broker.model.drops import Drops
 from broker.model.settings import Limits
-from broker.runtime.backpressure import Flow
-from broker.runtime.fair_share import Turns
-from broker.runtime.trace_log import Record
+from broker.runtime.backpressure import Backpressure
+from broker.runtime.fair_share import FairShare
+from broker.runtime.trace_log import TraceLog
 from broker.store import Store
 from broker.store.dedup import DedupWindows
 from broker.store.journal import Journal
 from broker.store.pages import Pages
 from broker.store.records import Records
-from broker.store.stream_chunks import Shelf
+from broker.store.stream_chunks import ChunkStore
 
 _LOADS_AT_ONCE: Final = 4
 
@@ -30,15 +30,15 @@ class Context:
         self.records = Records(self.journal)
         self.pages = Pages(self.journal)
         self.dedup = DedupWindows(self.journal)
-        self.flow = Flow(limits, self.journal)
+        self.flow = Backpressure(limits, self.journal)
         self.drops = Drops()
-        self.resumed = Turns(sys.maxsize)  # the subscriptions whose pause has just ended
+        self.resumed = FairShare(sys.maxsize)  # the subscriptions whose pause has just ended
         self.loads = asyncio.Semaphore(_LOADS_AT_ONCE)
-        self.shelf = Shelf(self.journal, self.loads)
+        self.shelf = ChunkStore(self.journal, self.loads)
         self._loop = asyncio.get_running_loop()
         self._due: list[Callable[[], None]] = []
         self._tasks: set[asyncio.Task[None]] = set()
-        self.trace = Record(clock, self.soon, lambda: self.limits.trace)
+        self.trace = TraceLog(clock, self.soon, lambda: self.limits.trace)
 
     def soon(self, work: Callable[[], None]) -> None:
         """Do this after the input of the current loop turn has been read."""

@@ -20,7 +20,7 @@ class Holder(Protocol):
     def is_bounded(self) -> bool: ...
 
 
-class Rationing:
+class DiskShares:
     def __init__(self) -> None:
         self.holders: Callable[[], Iterable[Holder]] = tuple
         self.cause = ""  # "" while there is room for all

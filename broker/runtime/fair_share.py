@@ -16,7 +16,7 @@ def moment() -> int:
     return next(_moments)
 
 
-class Turns:
+class FairShare:
     """While anyone waits, room is given out only in rounds, in equal shares, first to whoever has gone longest without.
 
     Otherwise the room would go to whoever happens to ask first, which tends to be the same one each time.

@@ -16,21 +16,21 @@ class InFlight:
     def __init__(self) -> None:
         self.limit = 0
         self.weight = 0
-        self.waiting: dict[Share, int] = {}  # links that hold nothing, with the weight of their next message
-        self.overtaking: set[Share] = set()  # links whose one message has gone ahead of a link that waits
+        self.waiting: dict[InFlightShare, int] = {}  # links that hold nothing, with the weight of their next message
+        self.overtaking: set[InFlightShare] = set()  # links whose one message has gone ahead of a link that waits
         self._is_due = False
 
-    def room_for(self, share: "Share", promised: int = 0) -> int:
+    def room_for(self, share: "InFlightShare", promised: int = 0) -> int:
         first = next(iter(self.waiting), share)
         used = self.weight + promised
         if first is not share:  # the others make way for the one that has waited longest
             used += 2 * self.waiting[first]
         return max((self.limit - used + share.weight) // 2, _ALWAYS_FITS) - share.weight
 
-    def is_first(self, share: "Share") -> bool:
+    def is_first(self, share: "InFlightShare") -> bool:
         return next(iter(self.waiting), share) is share
 
-    def may_exceed(self, share: "Share", weight: int, promised: int = 0) -> bool:
+    def may_exceed(self, share: "InFlightShare", weight: int, promised: int = 0) -> bool:
         """For one message. One that is too large for any budget goes when little else is under way."""
         if share.weight:
             return False
@@ -53,7 +53,7 @@ class InFlight:
                 share.wake()
 
 
-class Share:
+class InFlightShare:
     """One link's part."""
 
     def __init__(self, whole: InFlight, resume: Callable[[], None]) -> None:

@@ -63,7 +63,7 @@ class Named(Protocol):
     name: str
 
 
-class Record:
+class TraceLog:
     def __init__(self, clock: Clock, soon: Callable[[Callable[[], None]], None], limit: Callable[[], int]) -> None:
         self.since = clock.wall()  # nothing later has been let go
         self.has_aged_out = False

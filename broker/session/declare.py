@@ -6,7 +6,7 @@ from typing import Final
 from msgspec import Struct
 
 from broker.access.acl import Right
-from broker.access.authorizer import GENERATED, Guard
+from broker.access.authorizer import GENERATED, Authorizer
 from broker.model.effective import redeclared
 from broker.model.equivalence import check_equivalent
 from broker.model.errors import Inequivalent, Reason, Refused
@@ -30,7 +30,7 @@ class QueueInfo(Struct, frozen=True):
 
 
 class Defining:
-    def __init__(self, context: Context, vhost: Vhost, guard: Guard) -> None:
+    def __init__(self, context: Context, vhost: Vhost, guard: Authorizer) -> None:
         self.vhost_name = vhost.name
         self._context = context
         self._vhost = vhost

@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Final
 
-from broker.access.authorizer import Guard
-from broker.access.user_state import Account, Bucket
+from broker.access.authorizer import Authorizer
+from broker.access.user_state import TokenBucket, UserState
 from broker.model.drops import Drops
-from broker.model.memory_cost import weigh
+from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 from broker.routing.exchange import Listener
 from broker.store.entry import Entry
@@ -15,10 +15,10 @@ from broker.store.entry import Entry
 HELD_BACK_BYTES: Final = 16 << 20
 
 
-class QueueOutlet:
+class QueueFilter:
     """For one subscription."""
 
-    def __init__(self, guard: Guard, bucket: Bucket | None, queue: str, drops: Drops) -> None:
+    def __init__(self, guard: Authorizer, bucket: TokenBucket | None, queue: str, drops: Drops) -> None:
         self._guard = guard
         self._bucket = bucket
         self._source = guard.source_of(queue)
@@ -43,10 +43,10 @@ class QueueOutlet:
         return entries
 
 
-class TapOutlet:
+class LiveFilter:
     """For all of a session's taps, which keeps their messages in order while they wait for the rate."""
 
-    def __init__(self, guard: Guard, account: Account, bucket: Bucket | None, drops: Drops) -> None:
+    def __init__(self, guard: Authorizer, account: UserState, bucket: TokenBucket | None, drops: Drops) -> None:
         self._guard = guard
         self._account = account
         self._bucket = bucket
@@ -61,18 +61,18 @@ class TapOutlet:
             if not is_in_group:  # the core counts what no member of a group takes
                 self._drops.count("slow subscriber", f"the delivery rate of user {self._guard.user!r}")
             return False
-        self._account.held_back += weigh(message)
+        self._account.held_back += memory_cost(message)
         self._waiting.append((listener, is_open, message))
         return True
 
-    def set_bucket(self, bucket: Bucket | None) -> None:
+    def set_bucket(self, bucket: TokenBucket | None) -> None:
         self._bucket = bucket
         self._release()
 
     def close(self) -> None:
         if self._waiting:
             self._drops.count("subscriber left", number=len(self._waiting))
-            self._account.held_back -= sum([weigh(message) for _, _, message in self._waiting])
+            self._account.held_back -= sum([memory_cost(message) for _, _, message in self._waiting])
             self._waiting.clear()
 
     def _tell(self, listener: Listener, message: Message) -> bool:
@@ -87,7 +87,7 @@ class TapOutlet:
         bucket = self._bucket
         while self._waiting and (bucket is None or bucket.share(self._release)):
             listener, is_open, message = self._waiting.popleft()
-            self._account.held_back -= weigh(message)
+            self._account.held_back -= memory_cost(message)
             if is_open():
                 self._tell(listener, message)
             else:

@@ -7,17 +7,17 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from broker.access.acl import EVERY_KEY, Right, within
-from broker.access.authorizer import Guard
+from broker.access.authorizer import Authorizer
 from broker.federation.interest import MAX_WAYS, Audience, Changes
-from broker.federation.outbound import Feed, has_passed
+from broker.federation.outbound import Downstream, has_passed
 from broker.model.errors import Reason, Refused
-from broker.model.message import Errand, Message, Tour
+from broker.model.message import FederationHeader, FederationKind, Message
 from broker.model.selectors import TOPIC
 from broker.model.settings import TOPIC_EXCHANGE
 from broker.model.topic_syntax import REST
 from broker.routing.exchange import Exchange
 from broker.routing.federate import Arrival
-from broker.routing.publish import ROUTED, Outcome
+from broker.routing.publish import ROUTED, PublishResult
 from broker.routing.retained import NO_VERSION, Version
 from broker.routing.vhost import Vhost
 from broker.runtime import trace_log
@@ -34,7 +34,7 @@ Versions = dict[int, Version]  # by a digest of the key
 class Departures:
     """The sending side."""
 
-    def __init__(self, context: Context, vhost: Vhost, feed: Feed) -> None:
+    def __init__(self, context: Context, vhost: Vhost, feed: Downstream) -> None:
         self._context = context
         self._vhost = vhost
         self._feed = feed
@@ -71,7 +71,9 @@ class Departures:
         for message in vhost.retained.with_clears(terms.patterns or (REST,)):
             if (message.version or NO_VERSION) <= theirs.get(xxh3_64_intdigest(message.key), NO_VERSION):
                 continue
-            tour = replace(message.tour or Tour(state.store_id, state.last_serial + 1), errand=Errand.SNAPSHOT)
+            tour = replace(
+                message.tour or FederationHeader(state.store_id, state.last_serial + 1), errand=FederationKind.SNAPSHOT
+            )
             # These are the hops by which it first arrived, so it may not reach as far as a shorter path would take it.
             if terms.max_hops is not None and tour.hops >= terms.max_hops:
                 continue
@@ -79,7 +81,7 @@ class Departures:
                 continue
             # A new attempt, or the link's dedup would keep it from a site that has lost it.
             copy = replace(message, tour=tour, attempt=state.last_serial + 1)
-            if vhost.intake.enqueue(buffer, copy, True, True, 0) is Outcome.REFUSED:
+            if vhost.intake.enqueue(buffer, copy, True, True, 0) is PublishResult.REFUSED:
                 feed.lacks_retained = True
 
 
@@ -112,37 +114,37 @@ class Arrivals:
         known = self._vhost.retained.with_clears(patterns or (REST,))[:MAX_VERSIONS]
         return {xxh3_64_intdigest(message.key): message.version for message in known if message.version}
 
-    def take(self, message: Message) -> Outcome:
+    def take(self, message: Message) -> PublishResult:
         """Like `LinkSession.take_in`. The message is the link's own copy."""
         federation, tour, mesh = self._federation, message.tour, self._mesh
-        if tour is None or tour.errand is not Errand.REPLY:
+        if tour is None or tour.errand is not FederationKind.REPLY:
             message.exchange = self._exchange
         elif self._way_back in federation.asked.links.get((message.exchange, message.key), ()):
-            message.tour, message.retain = replace(tour, errand=Errand.PUBLISH), False
+            message.tour, message.retain = replace(tour, errand=FederationKind.PUBLISH), False
             mesh = federation.meshes.get(message.exchange, mesh)
         else:  # or the other site could write to any queue here
-            return Outcome.UNROUTABLE
+            return PublishResult.UNROUTABLE
         exchange = self._check(message)
-        if tour is not None and tour.errand is not Errand.SNAPSHOT and has_passed(message, self._context.site):
+        if tour is not None and tour.errand is not FederationKind.SNAPSHOT and has_passed(message, self._context.site):
             self._note_repeat(message, "it has passed this site before")
-            return Outcome.DUPLICATE
+            return PublishResult.DUPLICATE
         if message.version is not None and message.version[0] > MAX_CLOCK:
             raise Refused(Reason.UNPLACEABLE, "its retained version is so high that no value could replace it")
         arrival = federation.judge(mesh, message)
         if arrival is Arrival.REPEAT or arrival is Arrival.SHORTER:
             self._note_repeat(message, "it has already come by another way")
         if arrival is Arrival.REPEAT:
-            return Outcome.DUPLICATE
+            return PublishResult.DUPLICATE
         if arrival is Arrival.UNKNOWN:
             raise Refused(Reason.UNPLACEABLE, UNKNOWN_REASON)
         if arrival is Arrival.NEW:
             outcome = self._vhost.intake.publish(exchange, message, True, True)
         else:
             outcome = self._vhost.intake.forward_again(mesh, message)
-        if outcome is not Outcome.REFUSED:
+        if outcome is not PublishResult.REFUSED:
             # An unroutable one too: sent again after a cut, it could find a new binding, behind later messages.
             federation.remember(mesh, message)
-        if outcome is ROUTED or outcome is Outcome.DUPLICATE:
+        if outcome is ROUTED or outcome is PublishResult.DUPLICATE:
             self.note_arriving(message, self._way_back)
         return outcome
 
@@ -161,7 +163,7 @@ def check_federable(exchange: str) -> None:
         raise Refused(Reason.DENIED, "the default exchange cannot be federated")
 
 
-def federable(guard: Guard, right: Right, exchange: str, patterns: Sequence[bytes]) -> tuple[bytes, ...]:
+def federable(guard: Authorizer, right: Right, exchange: str, patterns: Sequence[bytes]) -> tuple[bytes, ...]:
     """The granted part of a federation's patterns. As there, none means everything."""
     granted = guard.granted(right, exchange)
     if EVERY_KEY in granted:
@@ -182,7 +184,7 @@ class GuardedArrivals(Arrivals):
         exchange: str,
         way_back: str,
         check: Callable[[Message], Exchange],
-        guard: Guard,
+        guard: Authorizer,
     ) -> None:
         super().__init__(context, vhost, exchange, way_back, check)
         self._guard = guard
@@ -199,7 +201,7 @@ class GuardedArrivals(Arrivals):
             return None
         return super().versions(federable(self._guard, Right.WRITE, self._exchange, patterns))
 
-    def take(self, message: Message) -> Outcome:
+    def take(self, message: Message) -> PublishResult:
         try:
             return super().take(message)
         except Refused as refusal:
@@ -207,7 +209,7 @@ class GuardedArrivals(Arrivals):
             if refusal.reason is not Reason.DENIED or not self._is_watching or not message.retain:
                 raise
         self._context.drops.count("not authorized", f"the link from site {self._guard.client}")
-        return Outcome.UNROUTABLE
+        return PublishResult.UNROUTABLE
 
     def _narrowed(self, changes: Changes) -> Changes:
         granted = self._guard.granted(Right.WRITE, self._exchange)

@@ -15,7 +15,7 @@ from broker.model.message import Hop, Message
 from broker.model.properties import STOMP, may_want_reply, properties_of
 from broker.model.settings import Binding, ExchangeSettings, Federating, QueueSettings
 from broker.routing.exchange import Exchange
-from broker.routing.publish import Outcome
+from broker.routing.publish import PublishResult
 from broker.routing.vhost import identity
 from broker.session.federation import Arrivals, Departures, GuardedArrivals, check_federable, federable
 from broker.session.renaming import absorb
@@ -126,7 +126,7 @@ class LinkSession(Session):
         self._vhost.retained.pass_over(message)
         return replace(message, retain=False)
 
-    def take_in(self, message: Message, queue: str | None) -> Outcome:
+    def take_in(self, message: Message, queue: str | None) -> PublishResult:
         """Publish a link's message: stored whatever its mode, in all its queues or none, and unseen until then."""
         if queue is None:
             return self._intake.publish(self._let_in_linked("", message), message, True, True)
@@ -144,7 +144,7 @@ class LinkSession(Session):
             self._vhost.make_lasting(target)
         return self._intake.enqueue(target, message, True, True)
 
-    def take_into_stream(self, message: Message, stream: str) -> Outcome:
+    def take_into_stream(self, message: Message, stream: str) -> PublishResult:
         self._correct_origin(message)
         if self._guard.is_restricted:
             _displace_reply_exchange(message)

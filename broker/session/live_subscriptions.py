@@ -8,10 +8,10 @@ from msgspec import Struct
 
 from broker.model.drops import Drops
 from broker.model.reply_addresses import DIRECT_REPLY
-from broker.routing.exchange import Edge, Exchange, Listener, Tap
+from broker.routing.exchange import Edge, Exchange, Listener, LiveSubscription
 from broker.routing.vhost import Vhost
-from broker.session.delivery_filter import TapOutlet
-from broker.session.login import Tenure
+from broker.session.delivery_filter import LiveFilter
+from broker.session.login import Login
 
 
 class _Opened(Struct):
@@ -22,24 +22,29 @@ class _Opened(Struct):
     edges: list[Edge] = []
 
 
-class Taps:
+class LiveSubscriptions:
     __slots__ = ("_drops", "_open", "_outlet", "_tenure", "_vhost")
 
-    def __init__(self, vhost: Vhost, tenure: Tenure, drops: Drops) -> None:
+    def __init__(self, vhost: Vhost, tenure: Login, drops: Drops) -> None:
         self._vhost = vhost
         self._tenure = tenure
         self._drops = drops
-        self._open: dict[Tap, _Opened] = {}
-        self._outlet: TapOutlet | None = None
+        self._open: dict[LiveSubscription, _Opened] = {}
+        self._outlet: LiveFilter | None = None
 
-    def open(self, source: Exchange, pattern: bytes, listener: Listener, group: bytes, narrow: bool) -> Tap:
-        tap, opened = Tap(listener, group, self._close), _Opened(listener, source, pattern, narrow)
+    def open(
+        self, source: Exchange, pattern: bytes, listener: Listener, group: bytes, narrow: bool
+    ) -> LiveSubscription:
+        tap, opened = LiveSubscription(listener, group, self._close), _Opened(listener, source, pattern, narrow)
         self._fit(tap, opened)
         self._open[tap] = opened
         return tap
 
-    def open_reply(self, listener: Listener) -> Tap:
-        tap, opened = Tap(listener, b"", self._close, f"{DIRECT_REPLY}.{secrets.token_urlsafe(16)}"), _Opened(listener)
+    def open_reply(self, listener: Listener) -> LiveSubscription:
+        tap, opened = (
+            LiveSubscription(listener, b"", self._close, f"{DIRECT_REPLY}.{secrets.token_urlsafe(16)}"),
+            _Opened(listener),
+        )
         self._fit(tap, opened)
         self._open[tap] = opened
         self._vhost.router.reply_taps[tap.name] = tap
@@ -59,7 +64,7 @@ class Taps:
         if self._outlet is not None:
             self._outlet.close()
 
-    def _fit(self, tap: Tap, opened: _Opened) -> None:
+    def _fit(self, tap: LiveSubscription, opened: _Opened) -> None:
         tenure, source = self._tenure, opened.source
         if source is not None:
             parts = tenure.guard.readable(source.name, opened.pattern, opened.narrow)
@@ -68,12 +73,12 @@ class Taps:
                     self._vhost.remove_tap(source, edge)
                 opened.edges = [self._vhost.add_tap(source, part, tap) for part in parts]
         if self._outlet is None and (tenure.guard.is_restricted or tenure.delivery is not None):
-            self._outlet = TapOutlet(tenure.guard, tenure.account, tenure.delivery, self._drops)
+            self._outlet = LiveFilter(tenure.guard, tenure.account, tenure.delivery, self._drops)
         if self._outlet is not None:
             is_open: Callable[[], bool] = partial(self._open.__contains__, tap)
             tap.listener = partial(self._outlet.hear, opened.listener, is_open, bool(tap.group))
 
-    def _close(self, tap: Tap) -> None:
+    def _close(self, tap: LiveSubscription) -> None:
         opened = self._open.pop(tap, None)
         if opened is None:
             return

@@ -7,8 +7,8 @@ from typing import Any, Final
 
 from msgspec import Struct
 
-from broker.access.authorizer import Guard
-from broker.access.user_state import Account
+from broker.access.authorizer import Authorizer
+from broker.access.user_state import UserState
 from broker.model.clock import Clock
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity
@@ -33,7 +33,7 @@ class Peer(Struct, frozen=True):
     properties: dict[str, Any] | None = None
 
 
-class Tenure:
+class Login:
     __deletable__ = ("_close",)  # for mypyc
     _close: Callable[[], None]
 
@@ -41,13 +41,13 @@ class Tenure:
         self,
         clock: Clock,
         vhost: Vhost,
-        account: Account,
+        account: UserState,
         who: Identity,
         client: str,
         is_link: bool,
-        connected: set["Tenure"],
+        connected: set["Login"],
     ) -> None:
-        self.guard = Guard(vhost, account, who, client, is_link)
+        self.guard = Authorizer(vhost, account, who, client, is_link)
         self.account = account
         self.has_expired = False  # or it was dismissed
         self.ending = EXPIRED  # why, for the client

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from broker.model.trace_ids import traced_id
 from broker.queues.queue import Queue
-from broker.queues.subscription import Ending, Terms
+from broker.queues.subscription import CancelReason, ConsumeOptions
 from broker.routing.vhost import QUEUE_RECORD, Vhost
 from broker.runtime.context import Context
 from broker.store.entry import Entry
@@ -82,7 +82,7 @@ class _Mover:
         self._target = target
         self._taken: list[Entry] = []
         source.release_claims(lambda queue, claimant: True)
-        self.subscription = source.subscribe(self, Terms(claimant=_CLAIMANT), lambda _: None)
+        self.subscription = source.subscribe(self, ConsumeOptions(claimant=_CLAIMANT), lambda _: None)
         self.subscription.pause()
 
     def move_some(self) -> int:
@@ -108,5 +108,5 @@ class _Mover:
     def deliver(self, entries: list[Entry]) -> None:
         self._taken += entries
 
-    def ended(self, why: Ending) -> None:
+    def ended(self, why: CancelReason) -> None:
         """`move_some` notices."""

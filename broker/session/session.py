@@ -14,21 +14,21 @@ from broker.model.identity import Identity
 from broker.model.message import MAX_KEY, Message
 from broker.model.sender_headers import may_be_forged
 from broker.model.settings import TOPIC_EXCHANGE, Binding
-from broker.queues.subscription import Consumer, Subscription, Terms
-from broker.routing.exchange import Exchange, Listener, Place, Tap
-from broker.routing.publish import ROUTED, Outcome
+from broker.queues.subscription import ConsumeOptions, Consumer, Subscription
+from broker.routing.exchange import Exchange, Listener, LiveSubscription, Place
+from broker.routing.publish import ROUTED, PublishResult
 from broker.routing.vhost import Vhost
 from broker.runtime.context import Context
 from broker.session.declare import Defining, check_depth, check_not_default
-from broker.session.delivery_filter import QueueOutlet
-from broker.session.live_subscriptions import Taps
-from broker.session.login import Tenure
+from broker.session.delivery_filter import QueueFilter
+from broker.session.live_subscriptions import LiveSubscriptions
+from broker.session.login import Login
 from broker.session.streams import Streams
 from broker.store.entry import Entry
 
 
 class Session(Defining):
-    def __init__(self, context: Context, vhost: Vhost, tenure: Tenure, closed: Callable[["Session"], None]) -> None:
+    def __init__(self, context: Context, vhost: Vhost, tenure: Login, closed: Callable[["Session"], None]) -> None:
         super().__init__(context, vhost, tenure.guard)
         self.tenure = tenure
         self.max_message_size = context.limits.message_size
@@ -41,7 +41,7 @@ class Session(Defining):
         self._honest_properties = b""  # the last that held no stamp; a publisher tends to repeat them
         self._subscriptions: dict[Subscription, str] = {}  # each with its queue
         self._has_timeouts = False
-        self._taps = Taps(vhost, tenure, context.drops)
+        self._taps = LiveSubscriptions(vhost, tenure, context.drops)
         self._streams: Streams | None = None
         tenure.begin(self.close)
 
@@ -125,7 +125,7 @@ class Session(Defining):
 
     # Publishing
 
-    def publish(self, message: Message, keep: bool = False) -> Outcome:
+    def publish(self, message: Message, keep: bool = False) -> PublishResult:
         """To `message.exchange`. `keep` stores it in durable queues even if it is not `persistent`."""
         exchange = self._exchanges.get(message.exchange)
         is_too_large = len(message.body) > self.max_message_size or len(message.key) > MAX_KEY
@@ -137,11 +137,11 @@ class Session(Defining):
             else:
                 self._honest_properties = message.properties
         outcome = self._intake.publish(exchange, message, keep, False)
-        if outcome is not ROUTED and outcome is not Outcome.DUPLICATE:
+        if outcome is not ROUTED and outcome is not PublishResult.DUPLICATE:
             self._context.drops.count(outcome.value)
         return outcome
 
-    def publish_whole(self, message: Message) -> Outcome:
+    def publish_whole(self, message: Message) -> PublishResult:
         """Stored whatever its mode, in all its queues or none, and unseen until the commit."""
         return self._intake.publish(self._let_in(message), message, True, True)
 
@@ -165,7 +165,7 @@ class Session(Defining):
 
     # Consuming
 
-    def subscribe(self, queue: str, consumer: Consumer, terms: Terms) -> Subscription:
+    def subscribe(self, queue: str, consumer: Consumer, terms: ConsumeOptions) -> Subscription:
         """Deliveries start in a later step of the loop, never within this call."""
         self._check_reading(queue)
         subscription = self._queue(queue).subscribe(consumer, terms, self._forget)
@@ -176,7 +176,7 @@ class Session(Defining):
         return subscription
 
     async def get(
-        self, queue: str, terms: Terms, limit: int = 1, holder: Consumer | None = None
+        self, queue: str, terms: ConsumeOptions, limit: int = 1, holder: Consumer | None = None
     ) -> tuple[Subscription, list[Entry], int]:
         """What waits now, a subscription by which to settle it, and how many more wait.
 
@@ -201,14 +201,16 @@ class Session(Defining):
             self._keep(subscription, queue)
         return subscription, entries, found.backlog.count
 
-    def tap(self, exchange: str, pattern: bytes, listener: Listener, group: bytes = b"", narrow: bool = False) -> Tap:
+    def tap(
+        self, exchange: str, pattern: bytes, listener: Listener, group: bytes = b"", narrow: bool = False
+    ) -> LiveSubscription:
         """Hear what a binding with this key would get, with no queue between."""
         check_not_default(Binding(exchange, ""))
         self.tenure.check_current()
         self.check_subscribe(exchange, pattern, narrow)
         return self._taps.open(self._exchange(exchange), pattern, listener, group, narrow)
 
-    def open_reply(self, listener: Listener) -> Tap:
+    def open_reply(self, listener: Listener) -> LiveSubscription:
         """Hear what is published to the queue name in the tap's `name`."""
         return self._taps.open_reply(listener)
 
@@ -224,7 +226,7 @@ class Session(Defining):
     def retained_count(self) -> int:
         return len(self._vhost.retained)
 
-    def send_to_queue(self, queue: str, message: Message) -> Outcome:
+    def send_to_queue(self, queue: str, message: Message) -> PublishResult:
         """Put a message in one queue, leaving its exchange and key as they are."""
         self._guard.check_queue(Right.WRITE, queue)
         return self._intake.enqueue(self._place(queue), message, False, False)
@@ -264,10 +266,10 @@ class Session(Defining):
         self.tenure.check_current()
         self._guard.check_queue(Right.READ, queue)
 
-    def _outlet(self, queue: str) -> QueueOutlet | None:
+    def _outlet(self, queue: str) -> QueueFilter | None:
         if not self._guard.is_restricted and self.tenure.delivery is None:
             return None
-        return QueueOutlet(self._guard, self.tenure.delivery, queue, self._context.drops)
+        return QueueFilter(self._guard, self.tenure.delivery, queue, self._context.drops)
 
     def check_publish(self, message: Message) -> Exchange:
         """Raises what `publish` would."""

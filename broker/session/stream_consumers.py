@@ -10,7 +10,7 @@ from msgspec import msgpack
 from broker.broker import Broker
 from broker.model.errors import Reason, Refused
 from broker.streams.consumers import saving
-from broker.streams.consumers.consumer import Consumer
+from broker.streams.consumers.consumer import ConsumerGroup
 from broker.streams.consumers.cursor import Cursor
 from broker.streams.consumers.model import ConsumerSettings
 from broker.streams.consumers.pending import Total
@@ -24,13 +24,13 @@ MAX_PICKS: Final = 1_000_000  # of all consumers together
 MAX_SETTINGS_BYTES: Final = 64 << 20  # likewise
 
 
-class Consumers:
+class ConsumerGroups:
     def __init__(self, broker: Broker, kind: str) -> None:
         """Brings back the durable ones."""
         self._broker = broker
         self._kind = kind
         self._total = Total()
-        self._by_stream: dict[Stream, dict[str, Consumer]] = {}
+        self._by_stream: dict[Stream, dict[str, ConsumerGroup]] = {}
         self._count = 0
         self._settings_bytes = 0
         for (stream_id, name), parts in saving.recall(broker, kind).items():
@@ -38,15 +38,15 @@ class Consumers:
                 for part in parts:
                     Saver(broker, kind, stream_id, name).save(part, lambda: None)
 
-    def __iter__(self) -> Iterator[Consumer]:
+    def __iter__(self) -> Iterator[ConsumerGroup]:
         return iter([consumer for named in self._by_stream.values() for consumer in named.values()])
 
-    def of(self, stream: Stream) -> dict[str, Consumer]:
+    def of(self, stream: Stream) -> dict[str, ConsumerGroup]:
         return self._by_stream.get(stream) or {}
 
     def create(
         self, stream: Stream, vhost: str, name: str, user: str, settings: ConsumerSettings, start: int, picks: list[int]
-    ) -> Consumer:
+    ) -> ConsumerGroup:
         """It begins with the sequence numbers in `picks`, which are before `start`. The name must be free."""
         if stream.is_deleted:
             raise Refused(Reason.NOT_FOUND, f"the stream {stream.name!r} was deleted")
@@ -62,7 +62,7 @@ class Consumers:
         consumer.save()
         return consumer
 
-    def configure(self, consumer: Consumer, settings: ConsumerSettings) -> None:
+    def configure(self, consumer: ConsumerGroup, settings: ConsumerSettings) -> None:
         growth = settings.weigh() - consumer.settings.weigh()
         self._check_room(growth)
         self._settings_bytes += growth
@@ -77,15 +77,15 @@ class Consumers:
             most = MAX_SETTINGS_BYTES >> 20
             raise Refused(Reason.BUSY, f"the filters and settings of the site's consumers would take over {most} MiB")
 
-    def _add(self, stream: Stream, definition: Definition, cursor: Cursor) -> Consumer:
-        consumer = Consumer(self._broker, self._kind, self._total, stream, definition, cursor)
+    def _add(self, stream: Stream, definition: Definition, cursor: Cursor) -> ConsumerGroup:
+        consumer = ConsumerGroup(self._broker, self._kind, self._total, stream, definition, cursor)
         self._by_stream.setdefault(stream, {})[consumer.name] = consumer
         self._count += 1
         self._settings_bytes += consumer.settings.weigh()
         consumer.on_delete.append(partial(self._forget, consumer))
         return consumer
 
-    def _forget(self, consumer: Consumer) -> None:
+    def _forget(self, consumer: ConsumerGroup) -> None:
         named = self._by_stream[consumer.stream]
         del named[consumer.name]
         self._count -= 1

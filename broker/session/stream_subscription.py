@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 
 from broker.model.stream_settings import Start, StreamEntry
-from broker.queues.subscription import Ending, Settlement
+from broker.queues.subscription import CancelReason, Outcome
 from broker.session.streams import Streams
 from broker.streams.reader import StreamConsumer
 
 
-class Window:
+class StreamSubscription:
     """To an adapter it looks like a subscription whose serials are sequence numbers. It keeps no message."""
 
     def __init__(
@@ -23,7 +23,7 @@ class Window:
     def is_active(self) -> bool:
         return self._reader.is_open
 
-    def settle(self, serials: Iterable[int], how: Settlement = Settlement.ACK) -> None:
+    def settle(self, serials: Iterable[int], how: Outcome = Outcome.ACCEPTED) -> None:
         """However it is settled, a message does not come again. Serials that are not held are ignored."""
         held, before = self.held, len(self.held)
         for serial in serials:
@@ -56,5 +56,5 @@ class Window:
             self.settle([entry.sequence for entry in entries])
             raise
 
-    def ended(self, why: Ending) -> None:
+    def ended(self, why: CancelReason) -> None:
         self._consumer.ended(why)

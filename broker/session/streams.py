@@ -14,15 +14,15 @@ from broker.model.settings import Conflict
 from broker.model.stream_settings import MAX_NAME_BYTES, STREAM, Start, StreamEntry, StreamSettings, name_fault
 from broker.queues.subscription import UNLIMITED
 from broker.routing.exchange import Exchange, Route
-from broker.routing.publish import ROUTED, Outcome
+from broker.routing.publish import ROUTED, PublishResult
 from broker.routing.vhost import Vhost
 from broker.runtime.context import Context
 from broker.runtime.trace_log import CONSUMED
-from broker.session.login import Tenure
+from broker.session.login import Login
 from broker.store.dedup import Seen
 from broker.streams.key_index import KeyFilter
 from broker.streams.offsets import MAX_MARK_NAME_BYTES
-from broker.streams.reader import Reader, StreamConsumer
+from broker.streams.reader import StreamConsumer, StreamReader
 from broker.streams.stream import Stream
 
 MAX_CONFIG_BYTES: Final = 1 << 20
@@ -31,22 +31,22 @@ MAX_UNSETTLED: Final = 100_000
 
 
 class Receipt(Struct, frozen=True):
-    outcome: Outcome
+    outcome: PublishResult
     sequence: int = 0  # for a duplicate, the original's
 
 
 class Streams:
-    def __init__(self, context: Context, vhost: Vhost, tenure: Tenure, let_in: Callable[[Message], Exchange]) -> None:
+    def __init__(self, context: Context, vhost: Vhost, tenure: Login, let_in: Callable[[Message], Exchange]) -> None:
         self.cursors = vhost.cursors  # for links
         self.turn = asyncio.Lock()  # its readers read one at a time, so that together they hold one batch
-        self.next_reader: Reader | None = None  # the one that is given a batch even if it has been paused since
+        self.next_reader: StreamReader | None = None  # the one that is given a batch even if it has been paused since
         self._unsettled = 0
         self._context = context
         self._vhost = vhost
         self._tenure = tenure
         self._guard = tenure.guard
         self._let_in = let_in
-        self._readers: dict[Reader, StreamConsumer] = {}
+        self._readers: dict[StreamReader, StreamConsumer] = {}
 
     # Definitions
 
@@ -127,7 +127,7 @@ class Streams:
         exchange, before = self._let_in(message), stream.last
         original = self.repeats(message, stream)
         outcome = self._vhost.intake.publish(exchange, message, True, True)
-        if outcome is Outcome.REFUSED or outcome is Outcome.UNROUTABLE:
+        if outcome is PublishResult.REFUSED or outcome is PublishResult.UNROUTABLE:
             self._context.drops.count(outcome.value)
         return _receipt(outcome, stream, before, original)
 
@@ -137,7 +137,7 @@ class Streams:
         self._let_into(stream, message)
         before, original = stream.last, self.repeats(message, stream)
         outcome = self._vhost.intake.enqueue(stream, message, True, True)
-        if outcome is Outcome.REFUSED and not is_sent_again:
+        if outcome is PublishResult.REFUSED and not is_sent_again:
             self._context.drops.count(outcome.value)
         return _receipt(outcome, stream, before, original)
 
@@ -145,16 +145,16 @@ class Streams:
         _check_mark_name(producer)
         return self._stream(name, Right.WRITE)
 
-    def produce(self, stream: Stream, messages: list[Message], producer: str, number: int) -> Outcome:
+    def produce(self, stream: Stream, messages: list[Message], producer: str, number: int) -> PublishResult:
         """Append all or none. With a producer's name, they are a repeat unless `number` is its highest yet."""
         self._guard.check_queue(Right.WRITE, stream.name)
         for message in messages:
             self._let_into(stream, message)
         if producer and stream.producers.is_repeat(producer, number):
-            self._context.drops.count(Outcome.DUPLICATE.value, number=len(messages))
-            return Outcome.DUPLICATE
+            self._context.drops.count(PublishResult.DUPLICATE.value, number=len(messages))
+            return PublishResult.DUPLICATE
         if not stream.has_room_for_all(messages):
-            return Outcome.REFUSED
+            return PublishResult.REFUSED
         for message in messages:
             self._vhost.intake.enqueue(stream, message, True, True)
         if producer:
@@ -190,10 +190,10 @@ class Streams:
         label: str = "",
         keys: KeyFilter | None = None,
         credit: int = UNLIMITED,
-    ) -> Reader:
+    ) -> StreamReader:
         """Deliveries start in a later step of the loop, never within this call."""
         label = label or self._guard.client or self._guard.user
-        reader = Reader(self._context, self, self.open(name), consumer, start, keys, credit, kind, label)
+        reader = StreamReader(self._context, self, self.open(name), consumer, start, keys, credit, kind, label)
         self._readers[reader] = consumer
         return reader
 
@@ -224,7 +224,7 @@ class Streams:
             for entry in entries:
                 self._guard.note_given(entry.message)
 
-    def forget(self, reader: Reader) -> None:
+    def forget(self, reader: StreamReader) -> None:
         self._readers.pop(reader, None)
 
     def check_readers(self) -> None:
@@ -268,14 +268,14 @@ class Streams:
         return f"stream {name!r} in vhost {self._vhost.name!r}"
 
 
-def _receipt(outcome: Outcome, stream: Stream, before: int, original: int) -> Receipt:
-    if outcome is Outcome.REFUSED:
+def _receipt(outcome: PublishResult, stream: Stream, before: int, original: int) -> Receipt:
+    if outcome is PublishResult.REFUSED:
         return Receipt(outcome)
     if original:
-        return Receipt(Outcome.DUPLICATE, original)
+        return Receipt(PublishResult.DUPLICATE, original)
     if stream.last > before:
         return Receipt(ROUTED, stream.last)
-    return Receipt(Outcome.UNROUTABLE if outcome is ROUTED else outcome)
+    return Receipt(PublishResult.UNROUTABLE if outcome is ROUTED else outcome)
 
 
 def _check_mark_name(name: str) -> None:

@@ -24,7 +24,7 @@ class Deposed(StoreError):
 
 
 @dataclass(frozen=True, slots=True)
-class Standing:
+class StoreStatus:
     """What a store is, and what its commit means."""
 
     kind: str  # memory, sqlite or postgres
@@ -76,6 +76,6 @@ class Store(Protocol):
     def check(self) -> None:
         """Raise `Deposed` if another node may have the store. It also shows the store that the event loop runs."""
 
-    def standing(self) -> Standing: ...
+    def standing(self) -> StoreStatus: ...
 
     def close(self) -> None: ...

@@ -8,7 +8,7 @@ from msgspec import Struct
 _SERIAL_JUMP_BITS: Final = 36
 
 
-class State(Struct):
+class StoreHeader(Struct):
     store_id: str
     site: str
     now: int  # site time at the last commit

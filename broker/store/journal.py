@@ -12,7 +12,7 @@ from msgspec import msgpack
 
 from broker.model.clock import Clock
 from broker.store import Store, StoreError, StoreFull, rows
-from broker.store.header import State
+from broker.store.header import StoreHeader
 
 log = logging.getLogger("crossdock.store")
 
@@ -52,17 +52,17 @@ class Journal:
         self.committed_serial = self.state.last_serial
         self.durable_commits = self.state.commits
 
-    def _load_state(self, site: str) -> State:
+    def _load_state(self, site: str) -> StoreHeader:
         for _, payload in self.scan(rows.STATE):
             if payload is None:
                 raise StoreError("the store's header row is damaged; restore the store from a backup")
-            state = msgpack.decode(payload, type=State)
+            state = msgpack.decode(payload, type=StoreHeader)
             self.clock.resume(state.now, state.wall)
             return state
         # Starting afresh would hand out the numbers of the rows that are there.
         if any(True for _ in self.store.scan(rows.RECORD, rows.BLOCK - 1)):
             raise StoreError("the store's header row is missing; restore the store from a backup")
-        return State(secrets.token_hex(8), site, self.clock.now(), self.clock.wall(), secrets.randbits(63))
+        return StoreHeader(secrets.token_hex(8), site, self.clock.now(), self.clock.wall(), secrets.randbits(63))
 
     def scan(self, kind: int) -> Iterator[tuple[int, bytes | None]]:
         """Every row of one kind by number, None where it is damaged. It blocks, so it is for start-up."""

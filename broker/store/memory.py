@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from broker.store import Standing
+from broker.store import StoreStatus
 
 
 class MemoryStore:
@@ -40,8 +40,8 @@ class MemoryStore:
     def check(self) -> None:
         """No other process can have it."""
 
-    def standing(self) -> Standing:
-        return Standing("memory", "nothing outlasts the process, confirmed or not", copies=0)
+    def standing(self) -> StoreStatus:
+        return StoreStatus("memory", "nothing outlasts the process, confirmed or not", copies=0)
 
     def close(self) -> None:
         """The rows stay, so that a test can start a second broker on them."""

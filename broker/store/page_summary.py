@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 
-class Summary(Struct, array_like=True, gc=False):
+class PageSummary(Struct, array_like=True, gc=False):
     queue_id: int
     priority: int
     count: int = 0

@@ -11,13 +11,13 @@ from typing import Final
 
 from msgspec import msgpack
 
-from broker.model.memory_cost import weigh
+from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 from broker.store import rows
 from broker.store.blocks import ENVELOPE_BYTES, INDEX_BITS, Blocks
 from broker.store.entry import Entry
 from broker.store.journal import Journal
-from broker.store.page_summary import Summary
+from broker.store.page_summary import PageSummary
 
 MAX_ENTRIES: Final = 1024
 # A shorter page is rewritten with the next commit's entries, or a trickle would leave two rows for each message.
@@ -46,7 +46,7 @@ class Pages:
         self.by_number: dict[int, Page] = {}
 
     def create(self, queue_id: int, priority: int) -> "Page":
-        page = Page(self, self.journal.new_number(), Summary(queue_id, priority))
+        page = Page(self, self.journal.new_number(), PageSummary(queue_id, priority))
         page.packed = HEADER.pack(queue_id, priority)
         return page
 
@@ -63,7 +63,7 @@ class Page:
         "skip", "summary",
     )  # fmt: skip
 
-    def __init__(self, pages: Pages, number: int, summary: Summary) -> None:
+    def __init__(self, pages: Pages, number: int, summary: PageSummary) -> None:
         self._pages = pages
         self.number = number
         self.summary = summary
@@ -140,7 +140,7 @@ class Page:
     def revive(self, slot: int, fields: Packed, message: Message, crashed_at_serial: int) -> Entry:
         serial, address, _, stamp, expires, durable = fields
         mark = 0 if self.marks is None else self.marks[slot]
-        entry = Entry(message, serial, stamp, weigh(message), durable, False)
+        entry = Entry(message, serial, stamp, memory_cost(message), durable, False)
         entry.expires, entry.priority = expires, self.summary.priority
         entry.count, entry.claimant = mark & MAX_COUNT, mark >> 16
         entry.redelivered = entry.count > 0 or serial <= crashed_at_serial

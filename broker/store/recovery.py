@@ -6,7 +6,7 @@ from msgspec import msgpack
 
 from broker.store import rows
 from broker.store.blocks import ENVELOPE_BYTES, INDEX_BITS
-from broker.store.page_summary import Summary
+from broker.store.page_summary import PageSummary
 from broker.store.pages import HEADER, PACKED, Page, Pages
 
 log = logging.getLogger("crossdock.store")
@@ -14,7 +14,7 @@ log = logging.getLogger("crossdock.store")
 
 async def recover_pages(pages: Pages) -> dict[int, list[Page]]:
     """Every queue's pages, oldest first and wholly cold, by queue id. Transient entries are dropped."""
-    decode = msgpack.Decoder(Summary).decode
+    decode = msgpack.Decoder(PageSummary).decode
     summaries = {
         number: None if payload is None else decode(payload)
         for number, payload in pages.journal.scan(rows.PAGE_SUMMARY)
@@ -48,7 +48,7 @@ async def _drop_transient(pages: Pages, page: Page) -> None:
                 page.settle_unread(slot, fields)
 
 
-async def _rebuild_summary(pages: Pages, number: int) -> Summary | None:
+async def _rebuild_summary(pages: Pages, number: int) -> PageSummary | None:
     """Without its marks, all of a page counts as unsettled: a repeat does less harm than a loss."""
     packed = (await pages.journal.read(rows.PAGE_ENTRIES, [number])).get(number)
     if packed is None:
@@ -56,7 +56,7 @@ async def _rebuild_summary(pages: Pages, number: int) -> Summary | None:
         pages.journal.put(rows.PAGE_SUMMARY, number, None)
         return None
     queue_id, priority = HEADER.unpack_from(packed)
-    summary = Summary(queue_id, priority, has_durable=True, has_transient=True)
+    summary = PageSummary(queue_id, priority, has_durable=True, has_transient=True)
     for _, address, size, stamp, expires, _ in PACKED.iter_unpack(packed[HEADER.size :]):
         summary.count = summary.live = summary.count + 1
         summary.live_bytes += size

@@ -117,7 +117,7 @@ class Rows(Generic[T]):
             self._cache_bytes -= self._cache.pop(number)[1]
 
 
-class Shelf:
+class ChunkStore:
     """What the chunks of all streams share."""
 
     def __init__(self, journal: Journal, loads: asyncio.Semaphore) -> None:

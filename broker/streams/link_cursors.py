@@ -25,7 +25,7 @@ class CursorRecord(Struct):
     is_retired: bool = False  # its link has left the route file; it may come back
 
 
-class Cursor:
+class LinkCursor:
     """As in a queue, what a link sends is claimed first, and is sent again until it is settled."""
 
     def __init__(self, context: Context, vhost: str, owner: str, record: CursorRecord) -> None:
@@ -152,17 +152,17 @@ def _runs(rising: list[int]) -> list[tuple[int, int]]:
     return runs
 
 
-class Cursors:
+class LinkCursors:
     """Those of one vhost, by their links' names as claimants: SITE/NAME, with no site for this one's."""
 
     def __init__(self, context: Context, vhost: str) -> None:
         self._context = context
         self._vhost = vhost
-        self._by_owner: dict[str, Cursor] = {}
+        self._by_owner: dict[str, LinkCursor] = {}
 
-    def of(self, owner: str, stored: CursorRecord | None = None) -> Cursor:
+    def of(self, owner: str, stored: CursorRecord | None = None) -> LinkCursor:
         if owner not in self._by_owner:
-            self._by_owner[owner] = Cursor(self._context, self._vhost, owner, stored or CursorRecord())
+            self._by_owner[owner] = LinkCursor(self._context, self._vhost, owner, stored or CursorRecord())
         return self._by_owner[owner]
 
     def rename(self, old: str, new: str) -> None:
@@ -173,7 +173,7 @@ class Cursors:
             self._by_owner[new] = cursor = self._by_owner.pop(old)
             cursor.hand_over(self._vhost, new)
 
-    def all(self) -> list[Cursor]:
+    def all(self) -> list[LinkCursor]:
         return list(self._by_owner.values())
 
     def retire(self, is_gone: Callable[[str, str], bool]) -> None:

@@ -35,7 +35,7 @@ _decode: Final = msgpack.Decoder(Message | None).decode
 Visitor = Callable[[Chunk, Index, list[int]], bool]
 
 
-class Ends(Struct, array_like=True):
+class LogBounds(Struct, array_like=True):
     """Stored with every change, so that no removal and no damaged chunk lets a sequence number be used again."""
 
     first: int = 1
@@ -79,8 +79,8 @@ class Log:
         self._is_deleted = False
         self._written = 0
 
-    def restore(self, chunks: list[Chunk], ends: Ends | None) -> None:
-        stored = ends or Ends()
+    def restore(self, chunks: list[Chunk], ends: LogBounds | None) -> None:
+        stored = ends or LogBounds()
         gone = [chunk for chunk in chunks if not chunk.live or chunk.first + chunk.span <= stored.first]
         self._shelf.sweep(gone)
         self.chunks = [chunk for chunk in chunks if chunk.live and chunk.first + chunk.span > stored.first]
@@ -328,7 +328,7 @@ class Log:
         for chunk in self._unsaved.values():
             self._shelf.save(chunk)
         self._unsaved.clear()
-        ends = Ends(self.first, self.last, self.count, self.last_us, self.last_id, self._is_deleted)
+        ends = LogBounds(self.first, self.last, self.count, self.last_us, self.last_id, self._is_deleted)
         self._context.records.put(ENDS_RECORD, b"%d" % self._number, msgpack.encode(ends))
 
     def _committed(self) -> None:

@@ -14,7 +14,7 @@ MAX_MARK_NAME_BYTES: Final = 256
 _MAX_GAPS: Final = 100
 
 
-class Mark(Struct, array_like=True, gc=False):
+class NamedOffset(Struct, array_like=True, gc=False):
     value: int | None = None
     turn: int = 0  # the one that was set longest ago has the lowest
     # Runs of a producer's numbers that were refused. They are no repeats, even after a higher one was taken.
@@ -26,7 +26,7 @@ def _bounded(gaps: list[tuple[int, int]]) -> list[tuple[int, int]]:
     return gaps if len(gaps) <= _MAX_GAPS else [(gaps[0][0], gaps[1][1]), *gaps[2:]]
 
 
-class Marks:
+class NamedOffsets:
     """Those of one kind. A change is stored by the same commit as all else that is done in its step of the loop."""
 
     def __init__(self, context: Context, number: int, kind: str, place: str) -> None:
@@ -34,11 +34,11 @@ class Marks:
         self._number = number
         self._kind = kind
         self._place = place
-        self._by_name: dict[str, Mark] = {}  # in the order of their turns
+        self._by_name: dict[str, NamedOffset] = {}  # in the order of their turns
         self._turn = 0
         self._unsaved: set[str] = set()
 
-    def restore(self, name: str, mark: Mark) -> None:
+    def restore(self, name: str, mark: NamedOffset) -> None:
         """In the order of their turns."""
         self._by_name[name], self._turn = mark, mark.turn
 
@@ -77,8 +77,8 @@ class Marks:
         while self._by_name:
             self._save(self._by_name.popitem()[0])
 
-    def _touch(self, name: str) -> Mark:
-        mark = self._by_name.pop(name) if name in self._by_name else Mark()
+    def _touch(self, name: str) -> NamedOffset:
+        mark = self._by_name.pop(name) if name in self._by_name else NamedOffset()
         self._by_name[name] = mark
         mark.turn = self._turn = self._turn + 1
         if len(self._by_name) > MAX_MARKS:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Final, Protocol
 
 from broker.model.stream_settings import MISSED, ReaderInfo, Start, StartAt, StreamEntry
-from broker.queues.subscription import UNLIMITED, Ending
+from broker.queues.subscription import UNLIMITED, CancelReason
 from broker.runtime.context import Context
 from broker.runtime.fair_share import moment
 from broker.streams.key_index import KeyFilter
@@ -22,26 +22,26 @@ class StreamConsumer(Protocol):
     def deliver(self, entries: list[StreamEntry]) -> None:
         """Only buffers: it may `pause` or `close` its reader."""
 
-    def ended(self, why: Ending) -> None:
+    def ended(self, why: CancelReason) -> None:
         """The core has closed the reader."""
 
 
-class Door(Protocol):
+class ReaderHost(Protocol):
     """The session, as its readers see it."""
 
     turn: asyncio.Lock
-    next_reader: "Reader | None"
+    next_reader: "StreamReader | None"
 
     def room(self, wake: Callable[[], None]) -> int: ...
     def given(self, entries: list[StreamEntry], stream: str) -> None: ...
-    def forget(self, reader: "Reader") -> None: ...
+    def forget(self, reader: "StreamReader") -> None: ...
 
 
-class Reader:
+class StreamReader:
     def __init__(
         self,
         context: Context,
-        door: Door,
+        door: ReaderHost,
         stream: Stream,
         consumer: StreamConsumer,
         start: Start,
@@ -105,7 +105,7 @@ class Reader:
         while self.is_open:
             self._woken.clear()
             if stream.is_deleted:
-                self._end(Ending.QUEUE_DELETED)
+                self._end(CancelReason.QUEUE_DELETED)
             elif self.position <= stream.committed and self._room():
                 async with self._door.turn:
                     if room := self._room():
@@ -155,7 +155,7 @@ class Reader:
             self._consumer.deliver(entries)
         except Exception:
             log.exception("a delivery failed")
-            self._end(Ending.FAILED)
+            self._end(CancelReason.FAILED)
 
     def _fitted(self, entries: list[StreamEntry]) -> list[StreamEntry]:
         if self.fit is None or (taken := self.fit(entries)) == len(entries):
@@ -164,7 +164,7 @@ class Reader:
         self.position, self._per_turn = entries[taken].sequence, taken
         return entries[:taken]
 
-    def _end(self, why: Ending) -> None:
+    def _end(self, why: CancelReason) -> None:
         self.close()
         try:
             self._consumer.ended(why)

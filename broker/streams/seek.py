@@ -6,7 +6,7 @@ from typing import Final
 from msgspec import msgpack
 
 from broker.model.message import Message
-from broker.model.stream_settings import Batch, StreamEntry
+from broker.model.stream_settings import StreamBatch, StreamEntry
 from broker.store.stream_chunks import Chunk, Index
 from broker.streams.key_index import KeyFilter, matching
 from broker.streams.log import Log
@@ -17,7 +17,7 @@ _BLOCK_BYTES_PER_READ: Final = 2 << 20
 _decode: Final = msgpack.Decoder(Message | None).decode
 
 
-async def read_batch(log: Log, sequence: int, limit: int, keys: KeyFilter | None, max_bytes: int) -> Batch:
+async def read_batch(log: Log, sequence: int, limit: int, keys: KeyFilter | None, max_bytes: int) -> StreamBatch:
     committed = log.committed
     chunks = _chunks_for(log, sequence, committed, limit if keys is None else 1 << 62, max_bytes if keys is None else 0)
     indexes = await log.indexes(chunks)
@@ -52,7 +52,7 @@ async def read_batch(log: Log, sequence: int, limit: int, keys: KeyFilter | None
                 if (message := _decode(block[at])) is not None:
                     entries.append(StreamEntry(first + at, index.base_us + index.delays[at], message))
     oldest = min(log.first, committed + 1)
-    return Batch(entries, max(end, oldest, sequence), max(oldest - sequence, 0))
+    return StreamBatch(entries, max(end, oldest, sequence), max(oldest - sequence, 0))
 
 
 def _reach(chunk: Chunk, sequence: int, limit: int) -> int:

@@ -9,7 +9,15 @@ from typing import Final
 from msgspec import Struct
 
 from broker.model.message import Message
-from broker.model.stream_settings import Batch, ReaderInfo, Start, StartAt, StreamEntry, StreamInfo, StreamSettings
+from broker.model.stream_settings import (
+    ReaderInfo,
+    Start,
+    StartAt,
+    StreamBatch,
+    StreamEntry,
+    StreamInfo,
+    StreamSettings,
+)
 from broker.runtime.context import Context
 from broker.runtime.disk_shares import STORED_OVERHEAD
 from broker.store.dedup import DedupWindow
@@ -17,7 +25,7 @@ from broker.store.stream_chunks import Chunk, Index
 from broker.streams import key_index as by_key
 from broker.streams.key_index import KeyFilter, LastByKey
 from broker.streams.log import Log, size_of
-from broker.streams.offsets import PRODUCER, READER, Marks
+from broker.streams.offsets import PRODUCER, READER, NamedOffsets
 from broker.streams.seek import first_since, read_batch
 
 logger = logging.getLogger("crossdock.broker")
@@ -43,8 +51,10 @@ class Stream:
         self.place = f"stream {name!r}" if vhost == "/" else f"stream {name!r} in vhost {vhost!r}"
         self.log = Log(context, record.number, self.place, self._tell_watchers)
         self.dedup: DedupWindow | None = None
-        self.producers = Marks(context, record.number, PRODUCER, self.place)  # the highest number that each has sent
-        self.positions = Marks(context, record.number, READER, self.place)  # as readers have stored them
+        self.producers = NamedOffsets(
+            context, record.number, PRODUCER, self.place
+        )  # the highest number that each has sent
+        self.positions = NamedOffsets(context, record.number, READER, self.place)  # as readers have stored them
         self.is_durable = True
         self.is_pinned = False  # the route file wants it
         self.is_deleted = False
@@ -181,7 +191,7 @@ class Stream:
 
     async def read(
         self, sequence: int, limit: int = 1024, keys: KeyFilter | None = None, max_bytes: int = 1 << 20
-    ) -> Batch:
+    ) -> StreamBatch:
         await self.settled()
         return await read_batch(self.log, max(sequence, 1), max(limit, 1), keys, max(max_bytes, 1))
 

@@ -23,7 +23,7 @@ class NoLogin(Failure):
         return super().response({"WWW-Authenticate": 'Bearer realm="crossdock"'})
 
 
-class Gate:
+class AdminAuth:
     """Its coroutines are FastAPI dependencies.
 
     `monitor` and `admin` refuse an admin who is limited to a part of the site. A route that takes such admins too asks

@@ -6,7 +6,7 @@ from typing import Final
 from fastapi import FastAPI
 from starlette.types import Receive, Scope, Send
 
-from gateway.admin.auth import Gate
+from gateway.admin.auth import AdminAuth
 from gateway.node.site import Running
 
 # By module, the paths under which its `routes(site, gate)` serves.
@@ -24,8 +24,8 @@ _PARTS: Final = {
 _DESCRIPTIONS: Final = ("/docs", "/openapi.json")
 
 
-class AdminParts:
-    def __init__(self, app: FastAPI, site: Running, gate: Gate) -> None:
+class LazyRoutes:
+    def __init__(self, app: FastAPI, site: Running, gate: AdminAuth) -> None:
         self._app = app
         self._site = site
         self._gate = gate

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, Final
 
-from adapters.transport.log_limit import QuietLog
+from adapters.transport.log_limit import LimitedLog
 from broker.broker import Broker
 from broker.model.errors import Reason, Refused
-from broker.model.identity import Identity, Login
+from broker.model.identity import Credentials, Identity
 from gateway.auth.errors import (
     MAX_PASSWORD_BYTES,
     NOT_A_USERS_CERTIFICATE,
@@ -26,9 +26,9 @@ from gateway.auth.errors import (
 from gateway.auth.identity import Admitted, Way, unjudged
 from gateway.auth.passwords import Passwords
 from gateway.auth.revocation import enforce
-from gateway.auth.stored_users import Register
-from gateway.auth.throttle import Guessing, origin_of
-from gateway.auth.users import Roster
+from gateway.auth.stored_users import StoredUsers
+from gateway.auth.throttle import LoginThrottle, origin_of
+from gateway.auth.users import Users
 from gateway.routes.auth_settings import Auth
 from gateway.routes.model import Routes
 
@@ -54,15 +54,15 @@ class Prepared:
     apply: Callable[[], None]  # it cannot fail
 
 
-class Doorkeeper:
+class Authenticator:
     def __init__(self, routes: Routes) -> None:
         """Raises BadSetting."""
-        self.register = Register()
-        self.roster = Roster(routes, self.register)
+        self.register = StoredUsers()
+        self.roster = Users(routes, self.register)
         self._passwords = Passwords()
         self._passwords.meet(self.roster, routes.users)
-        self._guessing = Guessing()
-        self._refusals = QuietLog(log, "logins were refused")
+        self._guessing = LoginThrottle()
+        self._refusals = LimitedLog(log, "logins were refused")
         self._salt = secrets.token_bytes(32)
         self._ldap = _open_ldap(routes.auth)
         self._tokens = _open_tokens(routes.auth)
@@ -106,7 +106,7 @@ class Doorkeeper:
     def enforce(self, users: Collection[str] | None = None) -> None:
         """After a change to the register: to just these users, or else to anything."""
         routes = self.roster.routes
-        self.roster = Roster(routes, self.register)
+        self.roster = Users(routes, self.register)
         self._passwords.meet(self.roster, chain(routes.users, self.register.users) if users is None else users)
         if self._broker is None:
             return
@@ -143,7 +143,7 @@ class Doorkeeper:
         except Rejected as rejection:
             raise Refused(Reason.LOGIN, rejection.answer) from None
 
-    async def identify(self, login: Login) -> Identity:
+    async def identify(self, login: Credentials) -> Identity:
         auth = self.roster.routes.auth
         if self.is_open and not self.roster.has(login.user or ""):
             return self.review(unjudged(login.user or "", Way.OPEN))
@@ -172,7 +172,7 @@ class Doorkeeper:
         removed = set() if self._broker is None else self.register.follow_file(routes.users)
         for name in removed:
             self.register.delete_user(name)  # or its permissions would pass to the next user of that name
-        self.roster = Roster(routes, self.register)
+        self.roster = Users(routes, self.register)
         self.enforce()
         if removed and not routes.is_open:  # at an open site every name is still good
             self._end_stored_sessions(lambda _, user: user in removed)
@@ -184,7 +184,7 @@ class Doorkeeper:
             else:
                 log.info("users of the management API, who can log in beside the route file's: %d", count)
 
-    async def _identify(self, login: Login) -> Identity:
+    async def _identify(self, login: Credentials) -> Identity:
         roster, name, origin = self.roster, login.user or "", origin_of(login.address)
         auth = roster.routes.auth
         if len(login.password) > MAX_PASSWORD_BYTES:

@@ -10,7 +10,7 @@ from broker.model.identity import Identity
 from gateway.auth.errors import WRONG_PASSWORD, Rejected
 from gateway.auth.identity import Way, unjudged
 from gateway.auth.pool import Pool
-from gateway.auth.users import Roster, digest
+from gateway.auth.users import Users, digest
 from gateway.routes.password_hashes import PasswordHash
 
 
@@ -20,12 +20,12 @@ class Passwords:
         self._decoy: PasswordHash | None = None
         self._pool = Pool(threads=1, remember_seconds=math.inf)
 
-    def meet(self, roster: Roster, names: Iterable[str]) -> None:
+    def meet(self, roster: Users, names: Iterable[str]) -> None:
         """For each user that is new or has changed."""
         hashes = (each for name in names for each in roster.credentials(name) if isinstance(each, PasswordHash))
         self._decoy = self._decoy or next((each for each in hashes if each.is_slow), None)
 
-    async def identify(self, roster: Roster, name: str, password: bytes, key: bytes, origin: str) -> Identity:
+    async def identify(self, roster: Users, name: str, password: bytes, key: bytes, origin: str) -> Identity:
         credentials, given, slow = roster.credentials(name), digest(password), []
         for each in credentials:
             if isinstance(each, PasswordHash) and each.is_slow:

@@ -4,10 +4,10 @@ from broker.model.errors import Refused
 from broker.session.session import Session
 from gateway.auth.errors import Rejected
 from gateway.auth.identity import Admitted
-from gateway.auth.users import Roster
+from gateway.auth.users import Users
 
 
-def enforce(roster: Roster, session: Session) -> None:
+def enforce(roster: Users, session: Session) -> None:
     before, tenure = session.identity, session.tenure
     if session.is_closed or not isinstance(before, Admitted):  # the site's own sessions have no login
         return

@@ -5,7 +5,7 @@ from typing import Final
 
 from msgspec import Struct, msgpack, structs
 
-from broker.access.regex_permissions import Permission, Permit, TopicPermission
+from broker.access.regex_permissions import Permission, RegexPermissions, TopicPermission
 from broker.broker import Broker
 
 _VHOST: Final = "api vhost"
@@ -22,7 +22,7 @@ class StoredVhost(Struct, frozen=True, omit_defaults=True):
 class StoredUser(Struct, frozen=True, omit_defaults=True):
     password_hash: str = ""  # without one it can log in only by a certificate
     tags: tuple[str, ...] = ()
-    is_limited: bool | None = None  # see `Register.is_limited`; None until its permissions change
+    is_limited: bool | None = None  # see `StoredUsers.is_limited`; None until its permissions change
 
     def __repr__(self) -> str:
         return f"StoredUser(tags={self.tags!r})"
@@ -35,7 +35,7 @@ class StoredRights(Struct, frozen=True, omit_defaults=True):
     topics: tuple[TopicPermission, ...] = ()
 
 
-class Register:
+class StoredUsers:
     """Checks nothing. A change goes into the next commit, and reaches live sessions by `Doorkeeper.enforce`."""
 
     _broker: Broker
@@ -67,9 +67,9 @@ class Register:
     def rights_in(self, user: str, vhost: str) -> StoredRights:
         return self.rights.get(user, {}).get(vhost, StoredRights())
 
-    def permits(self, user: str) -> list[Permit]:
+    def permits(self, user: str) -> list[RegexPermissions]:
         return [
-            Permit(vhosts=(vhost,), names=rights.names, topics=rights.topics)
+            RegexPermissions(vhosts=(vhost,), names=rights.names, topics=rights.topics)
             for vhost, rights in self.rights.get(user, {}).items()
             if rights.names is not None
         ]

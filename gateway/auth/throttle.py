@@ -52,7 +52,7 @@ class _Record:
         self.paid_off_at = max(self.paid_off_at, now) + self.seconds_each
 
 
-class Guessing:
+class LoginThrottle:
     """The wait comes before the check. After it, a guesser would take a late answer for a no and not stay for it."""
 
     def __init__(self) -> None:

@@ -6,12 +6,12 @@ from typing import Final, cast
 
 from msgspec.structs import replace
 
-from broker.access.regex_permissions import Permit
+from broker.access.regex_permissions import RegexPermissions
 from broker.model.identity import Identity
 from gateway.auth.errors import NO_GROUP, NOT_A_USERS_CERTIFICATE, WRONG_PASSWORD, Rejected
 from gateway.auth.identity import EVERYTHING, Admitted, Way, admitted, identity_of, own_site
 from gateway.auth.scopes import vhosts_in
-from gateway.auth.stored_users import Register
+from gateway.auth.stored_users import StoredUsers
 from gateway.routes.model import Role, Routes, User
 from gateway.routes.password_hashes import PasswordHash, read_hash
 
@@ -32,10 +32,10 @@ def digest(password: bytes) -> bytes:
     return hashlib.sha256(password).digest()
 
 
-class Roster:
+class Users:
     """Remembers its answers, so each change needs a new one."""
 
-    def __init__(self, routes: Routes, register: Register) -> None:
+    def __init__(self, routes: Routes, register: StoredUsers) -> None:
         self.routes = routes
         self.vhosts = frozenset((*routes.vhosts, *register.vhosts))
         self._register = register
@@ -53,7 +53,7 @@ class Roster:
                 self._credentials[name] = (read_hash(stored.password_hash),)
         return self._credentials.get(name, ())
 
-    def permits(self, name: str) -> list[Permit]:
+    def permits(self, name: str) -> list[RegexPermissions]:
         """The stored ones that count: only the route file gives its users rights in its vhosts."""
         theirs = self.routes.vhosts if name in self.routes.users else ()
         return [each for each in self._register.permits(name) if each.vhosts[0] not in theirs]
@@ -165,7 +165,7 @@ class Roster:
         return "the route file" if name in self.routes.users else "the management API"
 
 
-def _extended(who: Identity, permits: list[Permit]) -> Identity:
+def _extended(who: Identity, permits: list[RegexPermissions]) -> Identity:
     if not permits:
         return who
     own = who.vhosts or ()

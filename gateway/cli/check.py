@@ -11,7 +11,7 @@ import typer
 
 from gateway.cli.options import AsJson, SiteFiles
 from gateway.observe.format import counted
-from gateway.routes.problems import Place, Problem, printable
+from gateway.routes.problems import Diagnostic, Position, printable
 
 if TYPE_CHECKING:
     from gateway.routes.loader import Report
@@ -54,7 +54,7 @@ def _with_faults_between(reports: "list[tuple[Path, Report]]") -> "list[tuple[Pa
     from gateway.cli.explain.steps import CannotExplain
     from gateway.cli.explain.typos import typos_between
 
-    async def find(sites: list[SiteFile]) -> list[tuple[SiteFile, Problem]]:
+    async def find(sites: list[SiteFile]) -> list[tuple[SiteFile, Diagnostic]]:
         async with network_of([site.routes for site in sites], {}) as network:
             return [*cycles_between(network, sites), *typos_between(network, sites)]
 
@@ -87,10 +87,10 @@ def _print(file: Path, report: "Report", strict: bool) -> None:
 
 
 def _describe(file: Path, report: "Report", strict: bool) -> dict[str, object]:
-    def located(place: Place) -> dict[str, object]:
+    def located(place: Position) -> dict[str, object]:
         return {"file": place.file, "line": place.line, "column": place.column}
 
-    def listed(problems: tuple[Problem, ...]) -> list[dict[str, object]]:
+    def listed(problems: tuple[Diagnostic, ...]) -> list[dict[str, object]]:
         return [located(problem.place) | {"message": problem.cause} for problem in problems]
 
     return {

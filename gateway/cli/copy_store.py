@@ -11,7 +11,7 @@ from gateway.cli.errors import note
 from gateway.cli.options import AsJson
 
 if TYPE_CHECKING:
-    from broker.store.postgres.settings import Database, Server
+    from broker.store.postgres.settings import Database, PostgresServer
 
 _PLACE: Final = "A route file, a store's folder, or a postgresql:// URL."
 
@@ -49,7 +49,7 @@ def copy_store(
         print("Start the site on the copy only: the source would deliver the same messages again.")
 
 
-def _locate(text: str) -> "tuple[Path | Database | Server, str | None]":
+def _locate(text: str) -> "tuple[Path | Database | PostgresServer, str | None]":
     """The store, and its site if a route file names it."""
     from gateway.routes import loader
     from gateway.routes.problems import BadValue
@@ -70,12 +70,12 @@ def _locate(text: str) -> "tuple[Path | Database | Server, str | None]":
     return report.routes.store, report.routes.site
 
 
-def _with_schema(place: "Path | Database | Server", site: str | None) -> "Path | Database":
-    from broker.store.postgres.settings import Database, Server, schema_of
+def _with_schema(place: "Path | Database | PostgresServer", site: str | None) -> "Path | Database":
+    from broker.store.postgres.settings import Database, PostgresServer, schema_of
     from gateway.routes.problems import BadValue
     from gateway.routes.resolve.stores import schema_name
 
-    if not isinstance(place, Server):
+    if not isinstance(place, PostgresServer):
         return place
     if site is None:
         raise BadValue("each site has a schema of its own in PostgreSQL; name the site with --site")

@@ -3,32 +3,34 @@
 from collections.abc import Iterable
 from typing import Final
 
-from adapters.link.contract import Parcel
+from adapters.link.contract import Delivery
 from broker.model.settings import Conflict
 from broker.routing.publish import CONFLICT_REASON
 from broker.store.dedup import NEW, DedupWindow, Seen
 from gateway.links.rewrite import Action, Stop
-from gateway.links.state import Ledger
+from gateway.links.state import LinkState
 
 REPEAT: Final = Stop(Action.DROP, "duplicate")
 _ON_CONFLICT: Final = {Conflict.PARK: Stop(Action.PARK, CONFLICT_REASON), Conflict.DROP: Stop(Action.DROP, "conflict")}
 
 
-class Repeats:
+class LinkDedup:
     """For one transfer. `site` is that of its source."""
 
-    def __init__(self, ledger: Ledger, window: DedupWindow, site: str) -> None:
+    def __init__(self, ledger: LinkState, window: DedupWindow, site: str) -> None:
         self._ledger = ledger
         self._window = window
         self._site = site
         self._conflict = window.settings.conflict
         self._id_bytes = 16 if self._conflict is Conflict.PASS else 8  # the start of a mark
-        self._followers: dict[bytes, list[Parcel] | None] = {}  # by each id in flight, the repeats that await its fate
+        self._followers: dict[
+            bytes, list[Delivery] | None
+        ] = {}  # by each id in flight, the repeats that await its fate
 
-    def mark(self, parcel: Parcel) -> bytes:
+    def mark(self, parcel: Delivery) -> bytes:
         return self._window.mark(parcel.message, parcel.message.origin or self._site)
 
-    def holds_back(self, parcel: Parcel, mark: bytes) -> bool:
+    def holds_back(self, parcel: Delivery, mark: bytes) -> bool:
         """True if its id is in flight. `landed` then hands it back."""
         name = mark[: self._id_bytes]
         if name not in self._followers:
@@ -55,7 +57,7 @@ class Repeats:
             if mark:
                 add(mark)
 
-    def landed(self, marks: Iterable[bytes]) -> list[Parcel]:
+    def landed(self, marks: Iterable[bytes]) -> list[Delivery]:
         """These have an answer, good or bad. Returns the repeats that waited for it."""
         pop, id_bytes = self._followers.pop, self._id_bytes
         return [late for mark in marks for late in pop(mark[:id_bytes], None) or ()]

@@ -19,7 +19,7 @@ def gist_of(cause: str) -> str:
     return _VARYING.sub(lambda found: found[1] or "#", cause)
 
 
-class Causes:
+class ErrorLog:
     def __init__(self, link: str, label: str, now: Callable[[], float]) -> None:
         self._link = link
         self._label = label

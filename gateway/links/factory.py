@@ -7,20 +7,20 @@ from contextlib import suppress
 from functools import partial
 from typing import cast
 
-from adapters.link.checkpoints import Bookmarks, Home
+from adapters.link.checkpoints import Checkpoints, LocalSite
 from adapters.link.contract import Destination, Source
 from adapters.link.local.federated import destination_here, source_here
 from adapters.link.local.queue import buffer_bindings, buffer_name, copy_retained
 from adapters.link.specs import Connector, DestinationSpec, Remote, SourceSpec
 from adapters.link.spool import Spool, SpoolableSource, SpooledSource
 from adapters.site.frames import Standing
-from adapters.site.peers import Acquaintances
-from adapters.site.remote.client import Dial, Dialler
+from adapters.site.peers import KnownPeers
+from adapters.site.remote.client import Dial, SiteClient
 from adapters.site.remote.ends import SiteConnector
 from broker.broker import Broker
 from broker.model.errors import Refused
 from broker.session.link_session import LinkSession
-from gateway.links.error_log import Causes
+from gateway.links.error_log import ErrorLog
 from gateway.links.partition import sorter
 from gateway.routes.model import Shovel, Unroutable
 from gateway.routes.resolve.shovels import is_spooled
@@ -82,12 +82,12 @@ def destination_spec(shovel: Shovel) -> DestinationSpec:
     )
 
 
-class Ends:
+class EndFactory:
     def __init__(
         self,
         broker: Broker,
         session_of: Callable[[str], LinkSession],
-        acquaintances: Acquaintances,
+        acquaintances: KnownPeers,
         dial: Dial,
         standing: Callable[[str], Standing],
     ) -> None:
@@ -103,9 +103,9 @@ class Ends:
         self._retired: list[Connector] = []
         self._spools: dict[str, tuple[Shovel, Spool]] = {}  # by link
         self._retired_spools: list[Spool] = []
-        self.diallers: dict[str, Dialler] = {}  # by remote
-        self._home = Home(
-            broker.site, broker.drops, Bookmarks(broker), self._sources, self._store_of, self._wake_spools
+        self.diallers: dict[str, SiteClient] = {}  # by remote
+        self._home = LocalSite(
+            broker.site, broker.drops, Checkpoints(broker), self._sources, self._store_of, self._wake_spools
         )
 
     def prepare(
@@ -191,7 +191,7 @@ class Ends:
             make = cast(Callable[[], SpoolableSource], partial(self._connector(remote).source, source_spec(shovel)))
             # The remote may be losing messages while we wait.
             backoff = retry.first, max(retry.first, min(retry.max, remote.heartbeat))
-            log = Causes(name, name, asyncio.get_running_loop().time)
+            log = ErrorLog(name, name, asyncio.get_running_loop().time)
             self._spools[name] = shovel, Spool(self._broker, self._session_of(shovel.vhost), name, make, backoff, log)
         return self._spools[name][1]
 
@@ -208,9 +208,9 @@ class Ends:
     def _new_connector(self, remote: Remote) -> Connector:
         if remote.kind == "crossdock":
             standing = partial(self._standing, remote.name)
-            self.diallers[remote.name] = Dialler(remote, self._acquaintances, self._names, self._dial, standing)
+            self.diallers[remote.name] = SiteClient(remote, self._acquaintances, self._names, self._dial, standing)
             return SiteConnector(self._broker, self.diallers[remote.name])
         # A client library costs time and memory, so only a site that has such a link loads it.
         module = importlib.import_module(f"adapters.{remote.kind}.remote.connector")
-        make: Callable[[Remote, Home], Connector] = getattr(module, f"{remote.kind.title()}Connector")
+        make: Callable[[Remote, LocalSite], Connector] = getattr(module, f"{remote.kind.title()}Connector")
         return make(remote, self._home)

@@ -8,21 +8,21 @@ from typing import Final
 from msgspec.structs import replace
 from starlette.websockets import WebSocket
 
-from adapters.link.contract import Report
+from adapters.link.contract import SourceReport
 from adapters.link.local.queue import BUFFER_PREFIX, buffer_name, claimant_name
 from adapters.site import websocket
 from adapters.site.frames import Standing
-from adapters.site.peers import Acquaintances
+from adapters.site.peers import KnownPeers
 from adapters.site.remote.client import Dial
 from adapters.site.server.server import SiteServer
 from broker.broker import Broker
 from broker.session.link_session import LinkSession
-from gateway.links.factory import Ends, buffer_of, buffer_vhost
+from gateway.links.factory import EndFactory, buffer_of, buffer_vhost
 from gateway.links.peer_status import SiteStatus, site_statuses
-from gateway.links.plan import Roster, merged, remotes_of
+from gateway.links.plan import LinkPlan, merged, remotes_of
 from gateway.links.renames import Renames
 from gateway.links.runner import Link
-from gateway.links.state import Ledgers, Pauses
+from gateway.links.state import LinkStates, Pauses
 from gateway.links.status import LinkStatus
 from gateway.links.throttle import Throttle
 from gateway.routes.model import Destination, Routes, Shovel, Source
@@ -43,12 +43,12 @@ class Links:
         """A route file that may rename a link needs `renames`, prepared for it."""
         self._broker = broker
         self.renames = renames or Renames(broker)
-        self._ledgers = Ledgers(broker, self.renames.tallies)
+        self._ledgers = LinkStates(broker, self.renames.tallies)
         self._pauses = Pauses(broker)
-        self._acquaintances = Acquaintances(broker)
+        self._acquaintances = KnownPeers(broker)
         self.server = SiteServer(broker, self._ledgers.receipts, self._acquaintances)
         self._sessions: dict[str, LinkSession] = {}
-        self._ends = Ends(broker, self._session_of, self._acquaintances, dial, self._standing)
+        self._ends = EndFactory(broker, self._session_of, self._acquaintances, dial, self._standing)
         self.diallers = self._ends.diallers
         self.by_name: dict[str, list[Link]] = {}
         self.roster = self.renames.roster(routes)
@@ -67,13 +67,13 @@ class Links:
             link.start()
         self._unstarted.clear()
 
-    async def stop_changed(self, new: Roster) -> None:
+    async def stop_changed(self, new: LinkPlan) -> None:
         heirs = {takeover.new for takeover in self.renames.takeovers(new)}
         self._stopped = self.by_name.keys() - (self.roster.lasting_links(new) - heirs)
         await asyncio.gather(*(link.stop(_STOP_SECONDS) for name in self._stopped for link in self.by_name[name]))
         await self.renames.prepare(new)
 
-    def take_on(self, new: Roster, vhosts: Iterable[str]) -> None:
+    def take_on(self, new: LinkPlan, vhosts: Iterable[str]) -> None:
         lasting = self.roster.lasting_remotes(new)
         running = {name: links for name, links in self.by_name.items() if name not in self._stopped}
         self.roster, self._stopped = new, set()
@@ -148,12 +148,12 @@ class Links:
         uses = {(remote.name, shovel.vhost) for shovel in self.roster.shovels for remote in remotes_of(shovel)}
         return {name: frozenset(vhost for remote, vhost in uses if remote == name) for name in self.diallers}
 
-    def _look_at_source(self, shovel: Shovel) -> Report | None:
+    def _look_at_source(self, shovel: Shovel) -> SourceReport | None:
         queue = buffer_of(shovel) or (shovel.source.queue if shovel.source.remote is None else None)
         if queue is None:
             return None
         depth = self._session_of(buffer_vhost(shovel)).depth(queue)
-        return Report(depth.waiting + depth.unsettled, depth.oldest_ms, depth.dropped)
+        return SourceReport(depth.waiting + depth.unsettled, depth.oldest_ms, depth.dropped)
 
     def _apply_pause(self, name: str) -> None:
         on = self._pauses.is_paused(name)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from adapters.link.contract import Report
+from adapters.link.contract import SourceReport
 from adapters.link.local.queue import BUFFER_PREFIX
 from adapters.site.server.server import SiteServer
 from broker.session.link_session import Depth, LinkSession
@@ -31,9 +31,9 @@ class SiteStatus:
 
 def site_statuses(server: SiteServer, sessions: Mapping[str, LinkSession]) -> list[SiteStatus]:
     """`sessions` has one for each vhost."""
-    waiting: dict[str, list[Report]] = defaultdict(list)
+    waiting: dict[str, list[SourceReport]] = defaultdict(list)
     for site, depth in _stored_backlogs(server, sessions):
-        waiting[site].append(Report(depth.waiting + depth.unsettled, depth.oldest_ms, depth.dropped))
+        waiting[site].append(SourceReport(depth.waiting + depth.unsettled, depth.oldest_ms, depth.dropped))
     for site, visits in server.visits.items():
         waiting[site] += [report for visit in visits.values() for report in visit.queue_reports()]
     statuses, now_ms, now = [], server.broker.clock.wall(), server.broker.clock.now()

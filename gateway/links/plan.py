@@ -83,7 +83,7 @@ class StoredNames(NamedTuple):
     absorbs: tuple[str, ...]
 
 
-class Roster:
+class LinkPlan:
     def __init__(self, routes: Routes, stored: Mapping[str, StoredNames] | None = None) -> None:
         self.by_name = {name: [shovel] for name, shovel in routes.shovels.items()}
         self.by_name |= {name: list(flows(federation)) for name, federation in routes.federation.items()}
@@ -101,10 +101,10 @@ class Roster:
         remote = self.remotes[name]
         return remote, {spec.link: spec for spec in self.sources.get(name, ())} if remote.kind == "mqtt" else {}
 
-    def lasting_remotes(self, new: "Roster") -> set[str]:
+    def lasting_remotes(self, new: "LinkPlan") -> set[str]:
         return {name for name in self.remotes.keys() & new.remotes if self.connection(name) == new.connection(name)}
 
-    def lasting_links(self, new: "Roster") -> set[str]:
+    def lasting_links(self, new: "LinkPlan") -> set[str]:
         remotes = self.lasting_remotes(new)
         return {
             name

@@ -8,7 +8,7 @@ once, and rounds of probes grow rare, so that a destination which recovers almos
 from collections.abc import Collection, Iterable
 from typing import Final
 
-from adapters.link.contract import Suspect
+from adapters.link.contract import PoisonSuspected
 
 _FIRST_ROUND: Final = 3  # probes
 _LATER_ROUNDS: Final = 16
@@ -64,7 +64,13 @@ class PoisonDetector:
         self._unproven, self._next_unproven_at = 0, 0
 
     def failed(
-        self, error: Suspect, suspects: list[int], held: Collection[int], is_full: bool, is_replay: bool, now: int
+        self,
+        error: PoisonSuspected,
+        suspects: list[int],
+        held: Collection[int],
+        is_full: bool,
+        is_replay: bool,
+        now: int,
     ) -> str:
         """Why the only suspect should be parked, if it should. `is_full` says that others wait behind those `held`."""
         self.alone = max(self.alone, len(suspects))

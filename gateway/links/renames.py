@@ -19,9 +19,9 @@ from broker.broker import Broker
 from broker.queues.dead_letter import PARKED_SUFFIX
 from broker.queues.in_doubt import REPLAY_CLAIMANT
 from broker.session.renaming import merge, rename_claimant, rename_queue
-from gateway.links.plan import Roster, StoredNames, remotes_of
+from gateway.links.plan import LinkPlan, StoredNames, remotes_of
 from gateway.links.replays import REPLAY_SUFFIX
-from gateway.links.status import Tallies
+from gateway.links.status import StoredCounters
 from gateway.routes.model import Routes, Shovel
 
 _KIND: Final = "link name"
@@ -51,12 +51,12 @@ class Renames:
 
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
-        self.tallies = Tallies(broker)
+        self.tallies = StoredCounters(broker)
         stored = broker.recall(_KIND).items()
         self.known = {name.decode(): msgpack.decode(value, type=KnownLink) for name, value in stored}
 
-    def roster(self, routes: Routes) -> Roster:
-        plain = Roster(routes)
+    def roster(self, routes: Routes) -> LinkPlan:
+        plain = LinkPlan(routes)
         stored = {name: self._names(name) for name in plain.by_name if name in self.known}
         for old, new, is_late, keeps_own_name in self.takeovers(plain):
             former, own = self._names(old), self._names(new)
@@ -69,9 +69,9 @@ class Renames:
         for name in (plain.by_name.keys() - stored) & taken:  # a renamed link has kept it
             free = next(other for n in count(2) if (other := f"{name}-{n}") not in taken and other not in plain.by_name)
             stored[name] = StoredNames(free, free, ())
-        return Roster(routes, {name: names for name, names in stored.items() if names != (name, name, ())})
+        return LinkPlan(routes, {name: names for name, names in stored.items() if names != (name, name, ())})
 
-    def takeovers(self, roster: Roster) -> list[Takeover]:
+    def takeovers(self, roster: LinkPlan) -> list[Takeover]:
         found = []
         for name, flows in roster.by_name.items():
             old = next((old for old in self._former_names(name, flows[0]) if old not in roster.by_name), None)
@@ -82,7 +82,7 @@ class Renames:
                 found.append(Takeover(old, name, has_run, has_run and any(map(_can_do_without, flows))))
         return found
 
-    async def prepare(self, roster: Roster) -> None:
+    async def prepare(self, roster: LinkPlan) -> None:
         """Where `was` comes late, both names may have queues. The links must stand still."""
         pairs = [
             (vhost.queues[new], vhost.queues[old])
@@ -93,7 +93,7 @@ class Renames:
         ]
         await merge(self._broker.context, pairs)
 
-    def apply(self, roster: Roster) -> list[Takeover]:
+    def apply(self, roster: LinkPlan) -> list[Takeover]:
         """Before the links' queues are declared."""
         takeovers = self.takeovers(roster)
         by_name = {takeover.new: takeover for takeover in takeovers}

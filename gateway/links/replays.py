@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Final
 
-from adapters.link.contract import Parcel
-from adapters.link.local.in_doubt import Claimant
+from adapters.link.contract import Delivery
+from adapters.link.local.in_doubt import QueueClaim
 from adapters.link.local.queue import BYTES_IN_FLIGHT
 from broker.broker import Broker
 from broker.model.errors import Refused
 from broker.queues.dead_letter import PARKED_SUFFIX
 from broker.queues.in_doubt import REPLAY_CLAIMANT
-from broker.queues.subscription import Ending, Terms
+from broker.queues.subscription import CancelReason, ConsumeOptions
 from broker.session.link_session import LinkSession
 from broker.store.entry import Entry
 from gateway.routes.model import Shovel
@@ -37,7 +37,7 @@ class Replays:
         self,
         broker: Broker,
         shovel: Shovel,
-        arrived: Callable[[list[Parcel]], None],
+        arrived: Callable[[list[Delivery]], None],
         forgotten: Callable[[list[int]], None],
     ) -> None:
         self.held: set[int] = set()  # by the serials of their parcels
@@ -46,8 +46,8 @@ class Replays:
         self._arrived = arrived
         self._forgotten = forgotten
         self._session: LinkSession | None = None
-        self._claimant: Claimant | None = None
-        self._claimants: list[Claimant] = []  # with those of queues that were deleted while they held something
+        self._claimant: QueueClaim | None = None
+        self._claimants: list[QueueClaim] = []  # with those of queues that were deleted while they held something
         self._window = 0
 
     def open(self) -> None:
@@ -56,11 +56,13 @@ class Replays:
         if self._claimant is not None or vhost is None or queue not in vhost.queues:
             return
         self._session = self._session or self._broker.connect_site(vhost.name)
-        claimant = Claimant(
+        claimant = QueueClaim(
             self._broker, BYTES_IN_FLIGHT, self._broker.after_commit, self._pass_on, self._lost, self._ended
         )
         try:
-            claimant.open(self._session, queue, Terms(0, claimant=f"{REPLAY_CLAIMANT}/{self._shovel.name}"), True)
+            claimant.open(
+                self._session, queue, ConsumeOptions(0, claimant=f"{REPLAY_CLAIMANT}/{self._shovel.name}"), True
+            )
         except Refused:  # a client has it to itself; the next replay tries again
             return
         self._claimant = claimant
@@ -103,11 +105,11 @@ class Replays:
         self._session, self._claimant, self._claimants = None, None, []
 
     def _pass_on(self, entries: list[Entry]) -> None:
-        parcels = [Parcel(entry.serial + _OFFSET, entry.message) for entry in entries]
+        parcels = [Delivery(entry.serial + _OFFSET, entry.message) for entry in entries]
         self.held.update([parcel.serial for parcel in parcels])
         self._arrived(parcels)
 
-    def _ended(self, why: Ending) -> None:
+    def _ended(self, why: CancelReason) -> None:
         self._claimant = None
 
     def _lost(self, serials: list[int]) -> None:

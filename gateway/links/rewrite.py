@@ -6,9 +6,9 @@ from typing import Final
 from msgspec import Struct
 from msgspec.structs import replace
 
-from adapters.link.contract import Inlet, Parcel, Supply
+from adapters.link.contract import Delivery, DestinationInfo, SourceInfo
 from broker.federation.interest import MAX_HOPS
-from broker.model.message import MAX_KEY, Hop, Message, Tour
+from broker.model.message import MAX_KEY, FederationHeader, Hop, Message
 from broker.model.sender_headers import unverified
 from gateway.routes.model import Shovel
 from gateway.routes.template import MAX_ADDRESS_BYTES, AddressRenderer, KeyRenderer, climbs
@@ -33,14 +33,14 @@ _LOOP: Final = Stop(Action.PARK, "loop: it has passed this link before")
 _CLIMBS: Final = Stop(Action.PARK, "invalid path: its key would make a `.` or `..` segment")
 
 
-def demote_senders(parcels: list[Parcel]) -> None:
+def demote_senders(parcels: list[Delivery]) -> None:
     """For what comes from a remote that is not trusted to name them."""
     for parcel in parcels:
         parcel.message = unverified(parcel.message)
 
 
 class Rewriter:
-    def __init__(self, site: str, shovel: Shovel, supply: Supply, inlet: Inlet, own_store: str) -> None:
+    def __init__(self, site: str, shovel: Shovel, supply: SourceInfo, inlet: DestinationInfo, own_store: str) -> None:
         self._link = f"{site}/{shovel.name}"
         self._from, self._to = supply.place, inlet.place
         self._is_copy = self._from.exchange is not None or shovel.source.stream is not None
@@ -61,7 +61,7 @@ class Rewriter:
         self._is_federated = shovel.federating is not None
         self._hops: dict[str, tuple[Hop]] = {}
 
-    def rewrite(self, parcel: Parcel) -> Parcel | Stop:
+    def rewrite(self, parcel: Delivery) -> Delivery | Stop:
         message = parcel.message
         origin = message.origin or self._from.site
         key = message.key if self._render is None else self._render(message.key, origin)
@@ -78,7 +78,11 @@ class Rewriter:
         copy = replace(message, key=key, origin=origin, path=message.path + self._hop(message), sender="")
         tour = message.tour
         if self._is_federated and self._is_copy:
-            copy.tour = Tour("", 0, 1) if tour is None else Tour(tour.store, tour.serial, tour.hops + 1, tour.errand)
+            copy.tour = (
+                FederationHeader("", 0, 1)
+                if tour is None
+                else FederationHeader(tour.store, tour.serial, tour.hops + 1, tour.errand)
+            )
         else:
             copy.more_keys, copy.tour, copy.version, tour = (), None, None, None
             if self._is_federated:  # work may come back if its consumer leaves, and is then no repeat
@@ -92,9 +96,9 @@ class Rewriter:
             if parcel.age_ms > copy.ttl_ms + _GRACE_MS:
                 return _EXPIRED
             copy.ttl_ms, copy.amended = max(copy.ttl_ms - parcel.age_ms, 0), True
-        return Parcel(parcel.serial, copy, 0, address, self._identity(parcel) if self._to_stream else b"")
+        return Delivery(parcel.serial, copy, 0, address, self._identity(parcel) if self._to_stream else b"")
 
-    def _identity(self, parcel: Parcel) -> bytes:
+    def _identity(self, parcel: Delivery) -> bytes:
         """A serial that outlives a connection names the message best. Without one, its id and key must."""
         message = parcel.message
         if self._serials_last or not message.id:

@@ -7,13 +7,13 @@ from typing import Any, Final, cast
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_result, wait_random_exponential
 
-from adapters.link.contract import Destination, Mishap, Parcel, Report, Source, Suspect, WayDown
-from adapters.link.control import Greeting, Note, NoteTaker
-from adapters.link.rate_meter import Meter
+from adapters.link.contract import Delivery, Destination, LinkError, Nack, PoisonSuspected, Source, SourceReport
+from adapters.link.control import Control, ControlReceiver, Greeting
+from adapters.link.rate_meter import RateMeter
 from broker.broker import Broker
-from gateway.links.error_log import Causes
+from gateway.links.error_log import ErrorLog
 from gateway.links.rewrite import demote_senders
-from gateway.links.state import Ledger
+from gateway.links.state import LinkState
 from gateway.links.status import LinkStatus, State
 from gateway.links.throttle import Throttle
 from gateway.links.transfer import Transfer
@@ -35,12 +35,12 @@ class _Attempt:
     trusts_senders = True
     warning: str | None = None  # in place of the inlet's
 
-    def __init__(self, on_failure: Callable[[WayDown], None], on_note: Callable[[Note], None]) -> None:
+    def __init__(self, on_failure: Callable[[LinkError], None], on_note: Callable[[Control], None]) -> None:
         self._on_note = on_note
-        self.failure: asyncio.Future[WayDown] = asyncio.get_running_loop().create_future()
+        self.failure: asyncio.Future[LinkError] = asyncio.get_running_loop().create_future()
         self._on_failure = on_failure
 
-    def arrived(self, parcels: list[Parcel]) -> None:
+    def arrived(self, parcels: list[Delivery]) -> None:
         if not self.trusts_senders:  # before anything can park a message, or pass it on
             demote_senders(parcels)
         self._guarded(self.transfer.arrived, parcels)
@@ -48,10 +48,10 @@ class _Attempt:
     def forgotten(self, serials: list[int]) -> None:
         self._guarded(self.transfer.forgotten, serials)
 
-    def answered(self, taken: list[int], mishaps: Sequence[Mishap] = ()) -> None:
+    def answered(self, taken: list[int], mishaps: Sequence[Nack] = ()) -> None:
         self._guarded(self.transfer.answered, taken, mishaps)
 
-    def told(self, note: Note) -> None:
+    def told(self, note: Control) -> None:
         self._guarded(self._on_note, note)
 
     def warned(self, text: str) -> None:
@@ -60,7 +60,7 @@ class _Attempt:
     def progressed(self) -> None:
         self._guarded(self.transfer.progressed)
 
-    def failed(self, error: WayDown) -> None:
+    def failed(self, error: LinkError) -> None:
         if not self.failure.done():
             self.failure.set_result(error)
             self._on_failure(error)
@@ -71,7 +71,7 @@ class _Attempt:
 
 
 class _Setback:
-    def __init__(self, error: WayDown, was_healthy: bool) -> None:
+    def __init__(self, error: LinkError, was_healthy: bool) -> None:
         self.error = error
         self.was_healthy = was_healthy
 
@@ -81,11 +81,11 @@ class Link:
         self,
         broker: Broker,
         shovel: Shovel,
-        ledger: Ledger,
+        ledger: LinkState,
         throttles: Sequence[Throttle],
         make_source: Callable[[], Source],
         make_destination: Callable[[], Destination],
-        look_at_source: Callable[[], Report | None],
+        look_at_source: Callable[[], SourceReport | None],
     ) -> None:
         self.name = shovel.name
         self._broker = broker
@@ -105,10 +105,10 @@ class Link:
         self._destination: Destination | None = None  # also while it opens
         self._error = ""  # stands until the link is seen to work again
         self._warning = ""
-        self.causes = Causes(self.name, ledger.label, self._loop.time)
-        self.meter, self._metered = Meter(), ledger.tally.moved
+        self.causes = ErrorLog(self.name, ledger.label, self._loop.time)
+        self.meter, self._metered = RateMeter(), ledger.tally.moved
         self._next_try = 0.0
-        self._report, self._reported_at = Report(), 0
+        self._report, self._reported_at = SourceReport(), 0
         self._backlog_since: int | None = None  # for a source that cannot tell the age of what waits
         self._dropped_when_level = 0  # by the source, when the link last kept up with it
         self._task: asyncio.Task[None] | None = None
@@ -161,7 +161,7 @@ class Link:
         """What the source's own bounds have dropped since the link last kept up."""
         return max(self._current_report().dropped - self._dropped_when_level, 0)
 
-    def _state(self, report: Report) -> State:
+    def _state(self, report: SourceReport) -> State:
         if self.is_paused:
             return State.PAUSED
         if self._sending is not None and self._is_stalled(report):
@@ -170,7 +170,7 @@ class Link:
             return State.RETRYING
         return State.STARTING if self._sending is None else State.RUNNING
 
-    def _is_stalled(self, report: Report) -> bool:
+    def _is_stalled(self, report: SourceReport) -> bool:
         transfer = self._transfer
         if transfer is None or report.is_silent:
             return report.is_silent
@@ -184,16 +184,16 @@ class Link:
             bool(transfer.flying) or (report.backlog > 0 and waited_ms > self._stalled_after_ms)
         )
 
-    def _current_report(self) -> Report:
+    def _current_report(self) -> SourceReport:
         """Of a source that is out of reach, the last one, grown older."""
         now, transfer = self._broker.clock.now(), self._transfer
         if transfer is not None:
-            self._report, self._reported_at = transfer.source.report() or Report(len(transfer.held)), now
+            self._report, self._reported_at = transfer.source.report() or SourceReport(len(transfer.held)), now
             return self._report
         if (seen := self._look_at_source()) is not None:
             return seen
         last = self._report
-        return Report(last.backlog, last.oldest_ms + now - self._reported_at if last.backlog else 0, last.dropped)
+        return SourceReport(last.backlog, last.oldest_ms + now - self._reported_at if last.backlog else 0, last.dropped)
 
     async def _keep_trying(self, serve: Callable[[], Awaitable[_Setback]]) -> None:
         retry = self.shovel.retry
@@ -209,8 +209,8 @@ class Link:
             setback: _Setback = await retrying(serve)
             await asyncio.sleep(self._plan_next_try(retry.first, setback.error))
 
-    def _plan_next_try(self, backoff: float, error: WayDown) -> float:
-        if isinstance(error, Suspect) and self._transfer is not None and self._transfer.poison.is_urgent:
+    def _plan_next_try(self, backoff: float, error: LinkError) -> float:
+        if isinstance(error, PoisonSuspected) and self._transfer is not None and self._transfer.poison.is_urgent:
             backoff = 0
         delay = max(backoff, min(error.retry_after, _LONGEST_RETRY_AFTER))
         self._next_try = self._loop.time() + delay
@@ -233,11 +233,11 @@ class Link:
         except Exception as caught:
             error = self._as_way_down(caught)
         finally:
-            attempt.failed(WayDown("closed"))
+            attempt.failed(LinkError("closed"))
             source.close()
         return self._setback(error, transfer is not None and (transfer.finished > 0 or self._has_lasted(began)))
 
-    async def _deliver_until(self, failure: asyncio.Future[WayDown]) -> None:
+    async def _deliver_until(self, failure: asyncio.Future[LinkError]) -> None:
         delivering = self._loop.create_task(self._keep_trying(self._serve_destination))
         try:
             await asyncio.wait([failure])
@@ -247,7 +247,7 @@ class Link:
 
     def _end_transfer(self) -> None:
         if self._sending is not None:
-            self._sending.failed(WayDown("closed"))
+            self._sending.failed(LinkError("closed"))
         if self._transfer is not None:
             self._current_report()
             self._transfer.close()
@@ -256,11 +256,11 @@ class Link:
     async def _serve_destination(self) -> _Setback:
         transfer = self._transfer
         if transfer is None:
-            return _Setback(WayDown("closed"), False)
+            return _Setback(LinkError("closed"), False)
         destination, finished, began = self._make_destination(), transfer.finished, None
         self._destination = destination
 
-        def disconnect(error: WayDown) -> None:
+        def disconnect(error: LinkError) -> None:
             self._sending = None
             transfer.disconnect(error)
 
@@ -281,7 +281,7 @@ class Link:
         except Exception as caught:
             error = self._as_way_down(caught)
         finally:
-            attempt.failed(WayDown("closed"))
+            attempt.failed(LinkError("closed"))
             destination.close()
             self._destination = None
         was_healthy = transfer.finished > finished or (began is not None and self._has_lasted(began))
@@ -305,29 +305,29 @@ class Link:
             if not self.is_paused and (not report.backlog or 0 < report.oldest_ms < _LEVEL_MS):
                 self._dropped_when_level = report.dropped
             if transfer.flying and now - transfer.progressed_at > max(self._timeout * 1000, 2 * self._stalled_after_ms):
-                attempt.failed(WayDown(f"no answer for {(now - transfer.progressed_at) / 1000:.0f} s"))
+                attempt.failed(LinkError(f"no answer for {(now - transfer.progressed_at) / 1000:.0f} s"))
             elif dedup is not None and not (self.is_paused or report.trouble or self._is_stalled(report)):
                 dedup.age(now - before)
             before = now
 
-    def _tell_destination(self, note: Note) -> None:
+    def _tell_destination(self, note: Control) -> None:
         if self._destination is not None:
             self._tell(self._destination, note)
 
-    def _tell(self, end: Source | Destination, note: Note) -> None:
+    def _tell(self, end: Source | Destination, note: Control) -> None:
         if self.shovel.federating is not None:
-            cast(NoteTaker, end).tell(note)
+            cast(ControlReceiver, end).tell(note)
 
     def _has_lasted(self, began: float) -> bool:
         return self._loop.time() - began > _HEALTHY_SECONDS
 
-    def _as_way_down(self, error: Exception) -> WayDown:
-        if isinstance(error, WayDown):
+    def _as_way_down(self, error: Exception) -> LinkError:
+        if isinstance(error, LinkError):
             return error
         self.causes.crashed(error)
-        return WayDown(f"internal error: {type(error).__name__}")
+        return LinkError(f"internal error: {type(error).__name__}")
 
-    def _setback(self, error: WayDown, was_healthy: bool) -> _Setback:
+    def _setback(self, error: LinkError, was_healthy: bool) -> _Setback:
         self._error = str(error)
         self.causes.failed(self._error)
         return _Setback(error, was_healthy)

@@ -12,7 +12,7 @@ from broker.model.message import Message
 from broker.queues.dead_letter import PARKED_SUFFIX
 from broker.session.link_session import LinkSession
 from broker.store.dedup import DedupWindow
-from gateway.links.status import Tallies
+from gateway.links.status import StoredCounters
 from gateway.routes.model import Shovel
 
 _DOUBTS: Final = "link doubts"
@@ -28,20 +28,20 @@ def _direction(shovel: Shovel) -> str:
     return "out" if shovel.source.remote is None else "in"
 
 
-class Ledgers:
+class LinkStates:
     """Made before the broker starts."""
 
-    def __init__(self, broker: Broker, tallies: Tallies) -> None:
+    def __init__(self, broker: Broker, tallies: StoredCounters) -> None:
         self.broker = broker
         self.receipts = ReceiptBook(broker)
         self.tallies = tallies
         self.stored_doubts = broker.recall(_DOUBTS)
-        self._open: dict[str, Ledger] = {}
+        self._open: dict[str, LinkState] = {}
 
-    def open(self, shovel: Shovel, session: LinkSession) -> "Ledger":
+    def open(self, shovel: Shovel, session: LinkSession) -> "LinkState":
         """A link that a reload restarts goes on with its ids and its doubts."""
         key = _key(shovel, shovel.dedup_name)
-        self._open[key] = Ledger(self, shovel, session, self._open.get(key))
+        self._open[key] = LinkState(self, shovel, session, self._open.get(key))
         return self._open[key]
 
     def close_all_but(self, shovels: Iterable[Shovel]) -> None:
@@ -52,10 +52,10 @@ class Ledgers:
             self.stored_doubts[key.encode()] = msgpack.encode(ledger.doubts)
 
 
-class Ledger:
+class LinkState:
     """Every change is part of the next commit, so all that one step does is stored whole or not at all."""
 
-    def __init__(self, ledgers: Ledgers, shovel: Shovel, session: LinkSession, former: "Ledger | None") -> None:
+    def __init__(self, ledgers: LinkStates, shovel: Shovel, session: LinkSession, former: "LinkState | None") -> None:
         self._broker = ledgers.broker
         self._name, self._key = shovel.name, _key(shovel, shovel.dedup_name)
         self.label = shovel.name if shovel.federating is None else f"{shovel.name} ({_direction(shovel)})"

@@ -35,7 +35,7 @@ class LinkStatus:
     dedup_held_seconds: float | None
 
 
-class Tally(Struct):
+class Counters(Struct):
     """Stored in the commit that holds what it counts, so it is exact across crashes."""
 
     moved: int = 0
@@ -64,13 +64,15 @@ class Tally(Struct):
         return self.unheard if self.unheard_after == self.moved else 0
 
 
-class Tallies:
+class StoredCounters:
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
-        self._all = {name.decode(): msgpack.decode(value, type=Tally) for name, value in broker.recall(_KIND).items()}
+        self._all = {
+            name.decode(): msgpack.decode(value, type=Counters) for name, value in broker.recall(_KIND).items()
+        }
 
-    def of(self, link: str) -> Tally:
-        return self._all.setdefault(link, Tally())
+    def of(self, link: str) -> Counters:
+        return self._all.setdefault(link, Counters())
 
     def has(self, name: str) -> bool:
         """By a link's name. A federation has a tally for each direction, which follows a newline."""

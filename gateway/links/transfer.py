@@ -12,17 +12,26 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Final
 
-from adapters.link.contract import Destination, Inlet, Mishap, Parcel, Source, Supply, Suspect, WayDown
+from adapters.link.contract import (
+    Delivery,
+    Destination,
+    DestinationInfo,
+    LinkError,
+    Nack,
+    PoisonSuspected,
+    Source,
+    SourceInfo,
+)
 from adapters.link.local.queue import BYTES_IN_FLIGHT, LocalSource
-from adapters.link.local.stream import StreamSource
+from adapters.link.local.stream import LocalStreamSource
 from broker.broker import Broker
 from broker.model.message import Message
-from gateway.links.dedup import Repeats
-from gateway.links.failures import Fates
+from gateway.links.dedup import LinkDedup
+from gateway.links.failures import FailureHandler
 from gateway.links.poison import PoisonDetector
 from gateway.links.replays import Replays
 from gateway.links.rewrite import Action, Rewriter, Stop
-from gateway.links.state import Ledger
+from gateway.links.state import LinkState
 from gateway.links.throttle import Throttle
 from gateway.routes.model import Shovel
 
@@ -34,20 +43,20 @@ _PAGED_OUT: Final = Message("", b"", b"")
 
 
 class Transfer:
-    _rewrite: Callable[[Parcel], Parcel | Stop]
+    _rewrite: Callable[[Delivery], Delivery | Stop]
 
     def __init__(
         self,
         broker: Broker,
         shovel: Shovel,
-        ledger: Ledger,
+        ledger: LinkState,
         throttles: Sequence[Throttle],
         source: Source,
-        supply: Supply,
+        supply: SourceInfo,
     ) -> None:
         self.source = source
         self.supply = supply
-        self.held: dict[int, Parcel] = {}  # as they came, in order
+        self.held: dict[int, Delivery] = {}  # as they came, in order
         self.flying: dict[int, bytes] = {}  # sent and unanswered, each with its dedup mark
         self.finished = 0
         self.progressed_at = broker.clock.now()
@@ -64,15 +73,15 @@ class Transfer:
         self._paged_out: set[int] = set()
         self._has_drawn = False  # since it last paged out
         self._timed: dict[int, int] = {}  # when each held message with a time to live arrived
-        self._waiting: deque[Parcel] = deque()
-        self._repeats = None if ledger.dedup is None else Repeats(ledger, ledger.dedup, supply.place.site)
+        self._waiting: deque[Delivery] = deque()
+        self._repeats = None if ledger.dedup is None else LinkDedup(ledger, ledger.dedup, supply.place.site)
         self._flight = self._at_once = shovel.window
         self.poison = PoisonDetector(shovel.retry.attempts)
         self._timer: asyncio.TimerHandle | None = None
         self._unforgotten = set(supply.unsettled)  # what the source may yet send again
         self._taken_before: set[int] = set()
         self._records_doubts = False
-        self._local = source if isinstance(source, LocalSource | StreamSource) else None
+        self._local = source if isinstance(source, LocalSource | LocalStreamSource) else None
         self._is_local = self._local is not None
         self._keeps_receipts = bool(supply.store) and not self._is_local
         self._finished_before = (
@@ -81,7 +90,7 @@ class Transfer:
         self.replays = Replays(broker, shovel, self.arrived, self.forgotten)
         self.replays.open()
         self._unforgotten |= self.replays.held
-        self._fates = Fates(broker, shovel, ledger, supply, self.replays.held)
+        self._fates = FailureHandler(broker, shovel, ledger, supply, self.replays.held)
         self._is_relay = not self._is_local and shovel.destination.remote is not None
 
     # From the runner
@@ -89,7 +98,7 @@ class Transfer:
     def unsettled(self) -> list[int]:
         return list(self._unforgotten.union(self._ledger.doubts))
 
-    def connect(self, destination: Destination, inlet: Inlet) -> None:
+    def connect(self, destination: Destination, inlet: DestinationInfo) -> None:
         ledger = self._ledger
         self._destination, self._at_once = destination, inlet.at_once or self._shovel.window
         self._rewrite = Rewriter(self._broker.site, self._shovel, self.supply, inlet, self._broker.store_id).rewrite
@@ -111,14 +120,14 @@ class Transfer:
         self.progressed()
         self._pump()
 
-    def disconnect(self, error: WayDown | None) -> None:
+    def disconnect(self, error: LinkError | None) -> None:
         self._destination = None
         flying, self.flying = self.flying, {}
         if self._repeats is not None:
             self._repeats.disconnect()
         self._waiting.clear()
         self._flight = min(_FIRST_FLIGHT, self._shovel.window)
-        if isinstance(error, Suspect) and flying:
+        if isinstance(error, PoisonSuspected) and flying:
             self._suspect(list(flying) if error.serial not in flying else [error.serial], error)
         self._update_credit()
 
@@ -136,7 +145,7 @@ class Transfer:
 
     # From the source
 
-    def arrived(self, parcels: list[Parcel]) -> None:
+    def arrived(self, parcels: list[Delivery]) -> None:
         if self._finished_before:
             again = [parcel.serial for parcel in parcels if parcel.serial in self._finished_before]
             parcels = [parcel for parcel in parcels if parcel.serial not in self._finished_before]
@@ -175,7 +184,7 @@ class Transfer:
 
     # From the destination
 
-    def answered(self, taken: list[int], mishaps: Sequence[Mishap] = ()) -> None:
+    def answered(self, taken: list[int], mishaps: Sequence[Nack] = ()) -> None:
         flying, repeats = self.flying, self._repeats
         done = [serial for serial in dict.fromkeys(taken) if serial in flying]
         self._ledger.tally.moved += len(done)
@@ -213,11 +222,11 @@ class Transfer:
             self._is_pumping = False
         self._update_credit()
 
-    def _next_batch(self, done: list[int]) -> list[Parcel]:
+    def _next_batch(self, done: list[int]) -> list[Delivery]:
         """Takes from the waiting what may be sent now. Those that need not be go into `done`."""
         waiting, flying, repeats, rewrite = self._waiting, self.flying, self._repeats, self._rewrite
         limit = 1 if self.poison.alone else min(self._flight, self._at_once, len(flying) + _BATCH)
-        batch: list[Parcel] = []
+        batch: list[Delivery] = []
         if self._paged_out and self.poison.probe in self._paged_out:
             return batch
         while waiting and len(flying) < limit and not (self._throttles and self._must_wait()):
@@ -236,7 +245,7 @@ class Transfer:
                     done.append(serial)
                     continue
             if serial in self._timed:
-                parcel = Parcel(serial, message, parcel.age_ms + self._broker.clock.now() - self._timed[serial])
+                parcel = Delivery(serial, message, parcel.age_ms + self._broker.clock.now() - self._timed[serial])
             rewritten = rewrite(parcel)
             if isinstance(rewritten, Stop):
                 self._fates.stop(parcel, rewritten)
@@ -250,7 +259,7 @@ class Transfer:
             batch.append(rewritten)
         return batch
 
-    def _send(self, destination: Destination, batch: list[Parcel]) -> None:
+    def _send(self, destination: Destination, batch: list[Delivery]) -> None:
         self._fates.sent(batch)
         if self._records_doubts and self._repeats is not None:
             self._repeats.doubt({p.serial: mark for p in batch if (mark := self.flying[p.serial])})
@@ -310,7 +319,7 @@ class Transfer:
         for serial, parcel in self.held.items():
             if self._is_local or serial in self.replays.held:
                 self._held_bytes -= len(parcel.message.body)
-                self.held[serial] = Parcel(serial, _PAGED_OUT)
+                self.held[serial] = Delivery(serial, _PAGED_OUT)
                 self._paged_out.add(serial)
         self._waiting = deque([parcel for parcel in self._waiting if parcel.serial not in self._paged_out])
         self.replays.page_out()
@@ -351,7 +360,7 @@ class Transfer:
         if self._repeats is not None:
             self._repeats.passed([mark])
 
-    def _suspect(self, serials: list[int], error: Suspect) -> None:
+    def _suspect(self, serials: list[int], error: PoisonSuspected) -> None:
         """Only a failure with one message in flight, or one that names its message, counts against that message."""
         report, has_no_room = self.source.report(), len(self.held) >= self._shovel.window
         is_full = has_no_room or self._held_bytes >= BYTES_IN_FLIGHT or bool(report and report.backlog > len(self.held))

@@ -15,10 +15,10 @@ from adapters.http.server.limits import Traffic
 from adapters.http.server.logins import Logins
 from adapters.http.server.origins import OriginGuard, OriginPolicy
 from adapters.transport.tcp import Accept
-from adapters.transport.websocket import WebSocketDoor
-from gateway.admin.auth import Gate
+from adapters.transport.websocket import WebSocketApp
+from gateway.admin.auth import AdminAuth
 from gateway.admin.docs import add_docs
-from gateway.admin.lazy_routes import AdminParts
+from gateway.admin.lazy_routes import LazyRoutes
 from gateway.admin.v1.api import probe_routes
 from gateway.node.site import Running
 from gateway.routes.model import Listener, Protocol, Serve
@@ -36,9 +36,9 @@ def make_app(listener: Listener, site: Running, accepts: Mapping[Protocol, Accep
         site.doorkeeper.names_vhost,
         lambda: site.routes.is_open,
     )
-    front: ASGIApp = AdminParts(app, site, Gate(site, logins)) if Serve.ADMIN in listener.serve else app
+    front: ASGIApp = LazyRoutes(app, site, AdminAuth(site, logins)) if Serve.ADMIN in listener.serve else app
     if Serve.CLIENTS in listener.serve:
-        door = WebSocketDoor(site.wires, listener.vhost, accepts[Protocol.STOMP], accepts[Protocol.MQTT])
+        door = WebSocketApp(site.wires, listener.vhost, accepts[Protocol.STOMP], accepts[Protocol.MQTT])
         app.router.routes.append(WebSocketRoute("/ws", door))
         clients = client_routes(traffic, logins)
         app.include_router(clients)

@@ -12,12 +12,12 @@ from adapters.http.server.server import HttpServer
 from adapters.nats.server.server import NatsServer
 from adapters.rabbit_stream.server import StreamServer
 from adapters.transport import tcp
-from adapters.transport.connection import Handler, Wire
-from adapters.transport.connections import Expulsion
-from adapters.transport.tls import TlsDoor
+from adapters.transport.connection import Connection, Handler
+from adapters.transport.connections import CloseReason
+from adapters.transport.tls import TlsAcceptor
 from gateway.listeners.http_app import make_app
 from gateway.listeners.sockets import bind, name_field, open_door, reload_certificate
-from gateway.node.run_file import Whereabouts, first_certificate
+from gateway.node.run_file import RunFile, first_certificate
 from gateway.node.site import Running
 from gateway.routes.model import Listener, Protocol, Routes
 
@@ -25,12 +25,12 @@ _FAREWELL: Final = "a reload has changed or removed this listener"
 
 
 @dataclass(slots=True)
-class Openings:
+class PendingListeners:
     """New listeners, bound but not yet served."""
 
     routes: Routes
     sockets: dict[Listener, socket] = field(default_factory=dict)
-    doors: dict[Listener, TlsDoor] = field(default_factory=dict)
+    doors: dict[Listener, TlsAcceptor] = field(default_factory=dict)
 
     def bind_all(self) -> None:
         for listener in self.routes.listeners:
@@ -42,7 +42,7 @@ class Openings:
 
 
 class _Open:
-    def __init__(self, site: Running, listener: Listener, listening: socket, door: TlsDoor | None) -> None:
+    def __init__(self, site: Running, listener: Listener, listening: socket, door: TlsAcceptor | None) -> None:
         self.listener = listener
         self.socket = listening
         self.door = door
@@ -88,18 +88,18 @@ class _Open:
 
     async def dismiss_clients(self) -> None:
         """What they have sent is confirmed first, or they would send it again."""
-        wires = [wire for wire in self._site.wires.all if isinstance(wire, Wire) and wire.listener is self]
+        wires = [wire for wire in self._site.wires.all if isinstance(wire, Connection) and wire.listener is self]
         dismissed = asyncio.Event()
         for wire in wires:
             if not wire.is_closed:
                 wire.wind_down()
                 wire.hold(dismissed.wait())
         if self._web is not None:
-            self._web[1].expel(Expulsion.DISMISSED)
+            self._web[1].expel(CloseReason.DISMISSED)
         try:
             await self._site.wires.wait_for_last_commit()
             for wire in wires:
-                wire.expel(Expulsion.DISMISSED, _FAREWELL)
+                wire.expel(CloseReason.DISMISSED, _FAREWELL)
         finally:
             dismissed.set()
         await self.close()
@@ -113,7 +113,7 @@ class _Open:
             with suppress(OSError):
                 self.certificate = first_certificate(self.listener.tls.cert)
 
-    def _mark(self, accept: tcp.Accept, wire: Wire, vhost: str) -> Handler:
+    def _mark(self, accept: tcp.Accept, wire: Connection, vhost: str) -> Handler:
         wire.listener = self
         return accept(wire, vhost)
 
@@ -124,11 +124,11 @@ class Listeners:
         self._open: dict[Listener, _Open] = {}
         self._former: list[_Open] = []
         self._dismissing: set[asyncio.Task[None]] = set()
-        self._whereabouts = Whereabouts(site.route_file.path)
+        self._whereabouts = RunFile(site.route_file.path)
 
-    def prepare(self, routes: Routes) -> Openings:
+    def prepare(self, routes: Routes) -> PendingListeners:
         """Raises BadCertificate or CannotListen, and then changes nothing."""
-        openings = Openings(routes)
+        openings = PendingListeners(routes)
         leaving = [each for each in self._open.values() if each.listener not in routes.listeners]
         try:
             for listener in routes.listeners:
@@ -141,7 +141,7 @@ class Listeners:
             raise
         return openings
 
-    async def switch(self, openings: Openings) -> None:
+    async def switch(self, openings: PendingListeners) -> None:
         """The clients of those that go stay until `dismiss_former`."""
         leaving = self._open.keys() - openings.routes.listeners
         for listener in leaving:

@@ -7,8 +7,8 @@ from adapters.mqtt.server.server import MqttServer
 from adapters.nats.server.server import NatsServer
 from adapters.rabbit_stream.server import StreamServer
 from adapters.stomp.server.server import StompServer
-from adapters.transport.connection import Handler, Wire
-from adapters.transport.connections import Expulsion
+from adapters.transport.connection import Connection, Handler
+from adapters.transport.connections import CloseReason
 from adapters.transport.tcp import Server
 from broker.broker import Broker
 from gateway.routes.model import Protocol
@@ -22,24 +22,24 @@ class AmqpVersions:
         self._broker = broker
         self._older = AmqpServer(broker)
 
-    def accept(self, wire: Wire, vhost: str) -> Handler:
+    def accept(self, wire: Connection, vhost: str) -> Handler:
         return _Undecided(self, wire, vhost)
 
     def close(self) -> None:
         self._older.close()
 
-    def handler_for(self, header: bytes, wire: Wire, vhost: str) -> Handler:
+    def handler_for(self, header: bytes, wire: Connection, vhost: str) -> Handler:
         if header not in _HEADERS_OF_1_0:
             return self._older.accept(wire, vhost)
-        from adapters.amqp10.connection import Connection
+        from adapters.amqp10.connection import Amqp10Connection
 
-        return Connection(self._broker, wire, vhost)
+        return Amqp10Connection(self._broker, wire, vhost)
 
 
 class _Undecided:
     """Puts the real handler in its own place, so it costs nothing after the header."""
 
-    def __init__(self, versions: AmqpVersions, wire: Wire, vhost: str) -> None:
+    def __init__(self, versions: AmqpVersions, wire: Connection, vhost: str) -> None:
         self._versions = versions
         self._wire = wire
         self._vhost = vhost
@@ -53,7 +53,7 @@ class _Undecided:
     def congested(self, on: bool) -> None: ...
     def blocked(self, reason: str) -> None: ...
     def beat(self) -> None: ...
-    def expelled(self, reason: Expulsion) -> None: ...
+    def expelled(self, reason: CloseReason) -> None: ...
     def closed(self) -> None: ...
 
 

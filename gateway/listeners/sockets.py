@@ -10,7 +10,7 @@ from typing import Final
 
 from adapters.transport import tcp
 from adapters.transport.certificates import BadCertificate, NameField
-from adapters.transport.tls import TlsDoor
+from adapters.transport.tls import TlsAcceptor
 from gateway.routes.model import Listener, Routes
 
 log = logging.getLogger("crossdock.tls")
@@ -42,18 +42,18 @@ def name_field(routes: Routes) -> NameField:
     return routes.auth.certificate.name if routes.auth.certificate else NameField.COMMON_NAME
 
 
-def open_door(listener: Listener, routes: Routes) -> TlsDoor:
+def open_door(listener: Listener, routes: Routes) -> TlsAcceptor:
     """Raises BadCertificate."""
     assert listener.tls is not None
     try:
-        door = TlsDoor(listener.tls, name_field(routes))
+        door = TlsAcceptor(listener.tls, name_field(routes))
     except BadCertificate as error:
         raise BadCertificate(f"cannot use TLS for {describe(listener)}: {error}") from None
     _warn_if_expired(listener)
     return door
 
 
-def reload_certificate(listener: Listener, door: TlsDoor) -> str:
+def reload_certificate(listener: Listener, door: TlsAcceptor) -> str:
     """Returns what was wrong, if anything."""
     try:
         door.reload()

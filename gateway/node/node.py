@@ -11,16 +11,16 @@ from typing import Any, cast
 
 from adapters.mqtt.server.server import MqttServer
 from adapters.transport.certificates import BadCertificate
-from adapters.transport.connections import Wires
+from adapters.transport.connections import Connections
 from broker.broker import Broker
 from broker.model.errors import Refused
 from broker.store import Deposed, Store, StoreError
 from broker.store.postgres.settings import Database
-from gateway.auth.authenticator import Doorkeeper
+from gateway.auth.authenticator import Authenticator
 from gateway.auth.errors import BadSetting
 from gateway.links.manager import Links
 from gateway.links.renames import Renames
-from gateway.listeners.manager import Listeners, Openings
+from gateway.listeners.manager import Listeners, PendingListeners
 from gateway.listeners.protocols import make_servers
 from gateway.listeners.sockets import CannotListen, describe, open_door
 from gateway.node.declare import declare
@@ -124,11 +124,13 @@ class Node:
             raise _reason_to_stop(site.broker.failure.result())
         log.info("site %s is stopping", routes.site)
 
-    def _prepare(self, parts: AsyncExitStack) -> tuple[Openings, Doorkeeper]:
+    def _prepare(self, parts: AsyncExitStack) -> tuple[PendingListeners, Authenticator]:
         routes = self._routes
-        openings = Openings(routes, doors={each: open_door(each, routes) for each in routes.listeners if each.tls})
+        openings = PendingListeners(
+            routes, doors={each: open_door(each, routes) for each in routes.listeners if each.tls}
+        )
         parts.callback(openings.abandon)
-        return openings, Doorkeeper(routes)
+        return openings, Authenticator(routes)
 
     def _catch_up(self) -> bool:
         """A standby may have waited through reloads. Starting on its older file would unbind the newer links."""
@@ -148,7 +150,7 @@ class Node:
         return True
 
     async def _start(
-        self, broker: Broker, store: Store, doorkeeper: Doorkeeper, openings: Openings, parts: AsyncExitStack
+        self, broker: Broker, store: Store, doorkeeper: Authenticator, openings: PendingListeners, parts: AsyncExitStack
     ) -> Running:
         routes, options = self._routes, self._options
         declare(broker, routes)
@@ -160,7 +162,7 @@ class Node:
         broker.start()
         for server in servers.values():
             parts.callback(server.close)
-        wires = Wires(broker)
+        wires = Connections(broker)
         site = Running(routes, RouteFile(options.file, time.time()), store, broker, doorkeeper, links, wires, servers)
         listeners = Listeners(site)
         site.reloader = Reloader(site, listeners, self._inputs)

@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Final, Protocol, TypeVar
 
-from adapters.transport.tls import TlsDoor
+from adapters.transport.tls import TlsAcceptor
 from broker.store import Deposed, Store, StoreError, StoreInUse
 from broker.store.encryption.store import unlock
 from broker.store.memory import MemoryStore
@@ -152,7 +152,7 @@ async def acquire(
     new_store: bool,
     standby: bool,
     stop: asyncio.Event,
-    doors: Mapping[Listener, TlsDoor],
+    doors: Mapping[Listener, TlsAcceptor],
     bound: dict[Listener, socket.socket],
 ) -> Store | None:
     """The store, unlocked, or None if `stop` was set first. Raises `StoreError` or `CannotListen`.

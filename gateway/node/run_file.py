@@ -23,7 +23,7 @@ from gateway.routes.model import Listener, Serve
 _OWN_ADDRESS: Final = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-class Entrance(NamedTuple):
+class AdminEndpoint(NamedTuple):
     url: str
     certificate: str | None  # the path of the listener's own
     served: str = ""  # that certificate as the site read it; after a renewal the file has another until the reload
@@ -37,7 +37,7 @@ def first_certificate(file: Path) -> str:
 
 def entrance(
     listeners: Iterable[Listener], purpose: Serve, served: Mapping[Listener, str] | None = None
-) -> Entrance | None:
+) -> AdminEndpoint | None:
     """The easiest way in from the site's own machine."""
     fitting = [listener for listener in listeners if purpose in listener.serve]
     if not fitting:
@@ -45,17 +45,17 @@ def entrance(
     chosen = min(fitting, key=lambda each: each.tls is not None)
     address = replace(chosen, host=_OWN_ADDRESS.get(chosen.host, chosen.host)).address
     if chosen.tls is None:
-        return Entrance(f"http://{address}", None)
-    return Entrance(f"https://{address}", str(chosen.tls.cert.absolute()), (served or {}).get(chosen, ""))
+        return AdminEndpoint(f"http://{address}", None)
+    return AdminEndpoint(f"https://{address}", str(chosen.tls.cert.absolute()), (served or {}).get(chosen, ""))
 
 
-class Whereabouts:
+class RunFile:
     """The site's side. Where no note can be written, commands go by the route file alone."""
 
     def __init__(self, route_file: Path) -> None:
         self._prefix = _prefix(route_file)
         self._held: tuple[Path, IO[str]] | None = None
-        self._announced: Entrance | None = None
+        self._announced: AdminEndpoint | None = None
 
     def announce(self, served: Mapping[Listener, str]) -> None:
         """Each open listener, with its certificate if it has one."""
@@ -80,7 +80,7 @@ class Whereabouts:
                 path.with_suffix(".json").unlink(missing_ok=True)
                 path.unlink(missing_ok=True)
 
-    def _write(self, way_in: Entrance) -> None:
+    def _write(self, way_in: AdminEndpoint) -> None:
         """It gets its name once it is locked, or another site could clear it away."""
         draft = _folder() / f"{self._prefix}-{secrets.token_hex(4)}.draft"
         file = draft.open("x")
@@ -91,11 +91,11 @@ class Whereabouts:
         draft.rename(draft.with_suffix(".json"))
 
 
-def look_up(route_file: Path) -> Entrance | None:
+def look_up(route_file: Path) -> AdminEndpoint | None:
     with suppress(OSError, ValueError, TypeError):
         if _is_private(_folder()):
             for text in filter(None, map(_read_live, _folder().glob(f"{_prefix(route_file)}-*.json"))):
-                return Entrance(*json.loads(text)[: len(Entrance._fields)])  # a later version may write more
+                return AdminEndpoint(*json.loads(text)[: len(AdminEndpoint._fields)])  # a later version may write more
     return None
 
 

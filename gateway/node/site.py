@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from adapters.transport.connections import Wires
+from adapters.transport.connections import Connections
 from adapters.transport.tcp import Server
 from broker.broker import Broker
 from broker.store import Store
-from gateway.auth.authenticator import Doorkeeper
+from gateway.auth.authenticator import Authenticator
 from gateway.links.manager import Links
 from gateway.routes.model import Protocol, Routes
 
@@ -34,9 +34,9 @@ class Running:
     route_file: RouteFile
     store: Store
     broker: Broker
-    doorkeeper: Doorkeeper
+    doorkeeper: Authenticator
     links: Links
-    wires: Wires
+    wires: Connections
     servers: Mapping[Protocol, Server]
     reloader: "Reloader" = field(init=False)
     _shared: dict[Callable[["Running"], Any], Any] = field(default_factory=dict)

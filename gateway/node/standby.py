@@ -10,7 +10,7 @@ from fastapi import FastAPI
 from fastapi.responses import JSONResponse
 
 from adapters.http.server.server import HttpServer
-from adapters.transport.tls import TlsDoor
+from adapters.transport.tls import TlsAcceptor
 from gateway.listeners.sockets import CannotListen, bind, describe
 from gateway.routes.model import Listener, Protocol
 
@@ -19,7 +19,7 @@ class Ports:
     """Binds into `bound`, from where the site takes the sockets, so that no other node can get a port in between."""
 
     def __init__(
-        self, listeners: Iterable[Listener], doors: Mapping[Listener, TlsDoor], bound: dict[Listener, socket.socket]
+        self, listeners: Iterable[Listener], doors: Mapping[Listener, TlsAcceptor], bound: dict[Listener, socket.socket]
     ) -> None:
         self._listeners = tuple(listeners)
         self._web = [listener for listener in self._listeners if listener.protocol is Protocol.HTTP]

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from broker.access.acl import Right
 from broker.inspect.scope import OutOfScope, Scope
-from broker.model.message import Errand, Message, Tour
+from broker.model.message import FederationHeader, FederationKind, Message
 from broker.model.trace_ids import traced_id
 from broker.queues.queue import Queue
-from broker.routing.publish import CONFLICT_REASON, ROUTED, Outcome
+from broker.routing.publish import CONFLICT_REASON, ROUTED, PublishResult
 from broker.routing.vhost import Vhost
 from broker.runtime import trace_log
 from broker.store.entry import Entry
@@ -148,7 +148,7 @@ class Work:
         target = self._named(choice.to_queue) if choice.to_queue else self._source_of(entry.message, cause)
         self._scope.check_queue(self._vhost.name, Right.WRITE, target.name)
         if not choice.to_queue and cause.way.endswith(REPLY_MARK):
-            message.tour = Tour("", 0, 0, Errand.REPLY)
+            message.tour = FederationHeader("", 0, 0, FederationKind.REPLY)
         if target is self._queue:
             raise Stays("it would come straight back to this queue")
         if not target.has_room(len(message.body)):  # also where it would push out another
@@ -169,7 +169,7 @@ class Work:
         self._state.last_serial += 1
         message.exchange, message.attempt = cause.name, self._state.last_serial
         outcome = self._vhost.intake.publish(exchange, message, True, True)
-        if outcome is Outcome.REFUSED:
+        if outcome is PublishResult.REFUSED:
             raise Stays(f"a queue bound to {cause.source} is full")
         if outcome is not ROUTED:
             raise Stays(f"{cause.source} did not take it: {outcome.value}")

@@ -15,7 +15,7 @@ from broker.queues.dead_letter import PARKED_SUFFIX
 from broker.queues.queue import Queue
 from broker.routing.exchange import Place
 from broker.routing.vhost import Vhost
-from gateway.links.plan import Roster
+from gateway.links.plan import LinkPlan
 from gateway.links.replays import replay_queue
 from gateway.routes.model import Routes
 
@@ -46,7 +46,7 @@ class Leftovers:
 
     def follow(self, routes: Routes) -> None:
         """Call once the routes are applied."""
-        shovels = Roster(routes).shovels
+        shovels = LinkPlan(routes).shovels
         self._parking = {(s.vhost, name) for s in shovels for name in (s.name + PARKED_SUFFIX, replay_queue(s))}
         ends = (end for shovel in shovels for end in (shovel.source, shovel.destination))
         self._needed = {(end.vhost, end.queue or end.stream or "") for end in ends if end.remote is None}

@@ -11,7 +11,7 @@ from typing import Final
 from adapters.transport.certificates import BadCertificate
 from gateway.auth.dashboard_sessions import Sessions
 from gateway.auth.errors import BadSetting
-from gateway.links.plan import Roster
+from gateway.links.plan import LinkPlan
 from gateway.listeners.manager import Listeners
 from gateway.listeners.sockets import CannotListen
 from gateway.node.declare import declare, repinning
@@ -132,7 +132,7 @@ class Reloader:
         self._listeners.dismiss_former()
         return errors
 
-    def _take_on(self, routes: Routes, roster: Roster) -> None:
+    def _take_on(self, routes: Routes, roster: LinkPlan) -> None:
         """One step of the loop, so no message meets a mixture of the two files."""
         site = self._site
         site.routes = routes

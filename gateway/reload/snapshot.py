@@ -15,7 +15,7 @@ from adapters.link.specs import Rate, Remote, Start, StartAt
 from broker.model.identity import Pace
 from broker.model.settings import Binding, Overflow
 from gateway.links.factory import buffer_of, buffer_vhost
-from gateway.links.plan import Roster, remotes_of
+from gateway.links.plan import LinkPlan, remotes_of
 from gateway.observe.format import duration
 from gateway.routes.model import Partition, Pattern, Routes, Template
 
@@ -93,7 +93,7 @@ class _Outliner:
             yield Part("listener", f"{listener.protocol.value} on {listener.address}", None, settings)
         yield from (self._part("user", name, None, user) for name, user in routes.users.items())
         yield from (self._part("remote", name, None, remote) for name, remote in routes.remotes.items())
-        roster = Roster(routes)
+        roster = LinkPlan(routes)
         for vhost, declared in routes.vhosts.items():
             yield Part("vhost", vhost)
             yield from (self._part("exchange", name, vhost, each) for name, each in declared.exchanges.items())
@@ -107,7 +107,7 @@ class _Outliner:
         buffers = {(buffer, buffer_vhost(shovel)): None for shovel in roster.shovels if (buffer := buffer_of(shovel))}
         yield from (Part("buffer", name, vhost) for name, vhost in buffers)
 
-    def _connection(self, roster: Roster, link: str) -> str:
+    def _connection(self, roster: LinkPlan, link: str) -> str:
         remotes = remotes_of(roster.by_name[link][0])
         return self._digest(tuple(roster.connection(remote.name) for remote in remotes))
 

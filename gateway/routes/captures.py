@@ -1,6 +1,6 @@
 """What the wildcards of a pattern matched in a key."""
 
-from broker.model.topic_syntax import LITERAL, ONE, REST, Spelling, respell, wildcards
+from broker.model.topic_syntax import LITERAL, ONE, REST, TopicSyntax, respell, wildcards
 from gateway.routes.model import Pattern
 
 
@@ -24,7 +24,7 @@ class Matcher:
             else:
                 self._runs[-1].append(None if word == ONE else word.removeprefix(LITERAL))
         # `>` is bound as `*.#` but is one wildcard.
-        self._ends_in_more = pattern.spelling is Spelling.SUBJECT and len(self._runs) > 1
+        self._ends_in_more = pattern.spelling is TopicSyntax.SUBJECT and len(self._runs) > 1
 
     def captures(self, words: list[bytes]) -> list[bytes | None] | None:
         """One item per wildcard, None for a `#` that matched no word. None if the key does not match."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gateway.routes.model import Routes
-from gateway.routes.problems import Findings, MissingSecret, Problem, RouteFileError
+from gateway.routes.problems import Diagnostic, Findings, MissingSecret, RouteFileError
 from gateway.routes.resolve.routes import resolve
 from gateway.routes.schema.sections import RouteFile
 from gateway.routes.yaml.includes import Files
@@ -18,8 +18,8 @@ class Report:
     """Each part is in the order of the files."""
 
     routes: Routes | None  # None if there is an error or a missing secret
-    errors: tuple[Problem, ...]
-    warnings: tuple[Problem, ...]
+    errors: tuple[Diagnostic, ...]
+    warnings: tuple[Diagnostic, ...]
     missing: tuple[MissingSecret, ...]  # empty where secrets are needed, since each is then an error
     inputs: Inputs
 

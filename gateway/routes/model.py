@@ -23,12 +23,12 @@ from broker.model.settings import (
     QueueSettings,
 )
 from broker.model.stream_settings import StreamSettings
-from broker.model.topic_syntax import Spelling
+from broker.model.topic_syntax import TopicSyntax
 from broker.store.encryption.settings import Encryption
 from broker.store.postgres.settings import Database
 from gateway.routes.auth_settings import Auth
 from gateway.routes.password_hashes import PasswordHash
-from gateway.routes.problems import Problem
+from gateway.routes.problems import Diagnostic
 
 DEFAULT_SITE: Final = "local"
 LOOPBACK: Final = "127.0.0.1"
@@ -134,14 +134,14 @@ class User:
 @dataclass(frozen=True, slots=True)
 class Pattern:
     text: str
-    spelling: Spelling
+    spelling: TopicSyntax
     binding_key: bytes
 
 
 @dataclass(frozen=True, slots=True)
 class Template:
     text: str = "{key}"
-    spelling: Spelling = Spelling.KEY
+    spelling: TopicSyntax = TopicSyntax.KEY
 
 
 @dataclass(frozen=True, slots=True)
@@ -280,7 +280,7 @@ class Routes:
     vhosts: Mapping[str, VhostRoutes]  # always has `/`
     auth: Auth = field(default_factory=Auth)
     encryption: Encryption | None = None
-    warnings: tuple[Problem, ...] = field(default=(), compare=False)
+    warnings: tuple[Diagnostic, ...] = field(default=(), compare=False)
 
     @property
     def shovels(self) -> dict[str, Shovel]:

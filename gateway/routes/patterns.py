@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Final
 
-from broker.model.topic_syntax import REST, Spelling, to_key_pattern, wildcards
+from broker.model.topic_syntax import REST, TopicSyntax, to_key_pattern, wildcards
 from gateway.routes.model import MAX_NAME_BYTES, Address, Pattern, Template
 from gateway.routes.problems import BadValue, quote
 from gateway.routes.schema import values
@@ -21,39 +21,39 @@ class WrittenPattern:
     pattern: Pattern
 
 
-def _grammar(spelling: Spelling) -> tuple[str, str, str]:
+def _grammar(spelling: TopicSyntax) -> tuple[str, str, str]:
     """The separator, and the wildcards for one level and for the rest."""
     one, rest = wildcards(spelling)
-    return "/" if spelling is Spelling.TOPIC else ".", one.decode(), rest.decode()
+    return "/" if spelling is TopicSyntax.TOPIC else ".", one.decode(), rest.decode()
 
 
-def _fault(text: str, spelling: Spelling) -> str | None:
+def _fault(text: str, spelling: TopicSyntax) -> str | None:
     separator, one, rest = _grammar(spelling)
     levels = text.split(separator)
     if any(level not in (one, rest) and {*_ONE_LEVEL, *_THE_REST} & {*re.split("[./]", level)} for level in levels):
         return f"has a wildcard in another spelling (a {spelling.value} uses `{separator}`, `{one}` and `{rest}`)"
-    if spelling is not Spelling.KEY and rest in levels[:-1]:
+    if spelling is not TopicSyntax.KEY and rest in levels[:-1]:
         return f"has `{rest}` before its last level, which only a `key` allows, as `#`"
-    if spelling is Spelling.TOPIC and any(len(level) > 1 and re.search("[+#]", level) for level in levels):
+    if spelling is TopicSyntax.TOPIC and any(len(level) > 1 and re.search("[+#]", level) for level in levels):
         return "has a wildcard that is not a whole level"
-    if spelling is Spelling.SUBJECT and ("" in levels or " " in text):
+    if spelling is TopicSyntax.SUBJECT and ("" in levels or " " in text):
         return "has a space or an empty level"
     return None
 
 
-def _offers(text: str, spelling: Spelling) -> str:
+def _offers(text: str, spelling: TopicSyntax) -> str:
     """The pattern rewritten in this spelling, and the spelling in which it is right as it stands."""
     separator, one, rest = _grammar(spelling)
     levels = text.split("/" if "/" in text else ".")
     rewritten = separator.join(one if word in _ONE_LEVEL else rest if word in _THE_REST else word for word in levels)
     offers = [] if _fault(rewritten, spelling) else [f"{spelling.value}: {rewritten}"]
     offers += [
-        f"{other.value}: {text}" for other in Spelling if not _fault(text, other) and _has_wildcard(text, other)
+        f"{other.value}: {text}" for other in TopicSyntax if not _fault(text, other) and _has_wildcard(text, other)
     ][:1]
     return f"; did you mean {' or '.join(map(quote, offers))}?" if offers else ""
 
 
-def _has_wildcard(text: str, spelling: Spelling) -> bool:
+def _has_wildcard(text: str, spelling: TopicSyntax) -> bool:
     separator, one, rest = _grammar(spelling)
     return not {one, rest}.isdisjoint(text.split(separator))
 
@@ -87,7 +87,7 @@ def address_template(*, is_path: bool) -> values.Parser[Address]:
     return parse
 
 
-def pattern_in(spelling: Spelling) -> values.Parser[WrittenPattern]:
+def pattern_in(spelling: TopicSyntax) -> values.Parser[WrittenPattern]:
     def parse(value: Scalar) -> WrittenPattern:
         text = values.name(value).text
         if fault := _fault(text, spelling):
@@ -100,7 +100,7 @@ def pattern_in(spelling: Spelling) -> values.Parser[WrittenPattern]:
     return parse
 
 
-def template_in(spelling: Spelling) -> values.Parser[Template]:
+def template_in(spelling: TopicSyntax) -> values.Parser[Template]:
     def parse(value: Scalar) -> Template:
         template = Template(values.printable_text(value).text, spelling)
         check_template(template, may_quote=template.text == value.typed)

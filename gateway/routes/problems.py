@@ -13,7 +13,7 @@ _MOST_HINTS = 100
 
 
 @dataclass(frozen=True, slots=True, order=True)
-class Place:
+class Position:
     file: str
     line: int = 1
     column: int = 1
@@ -23,8 +23,8 @@ class Place:
 
 
 @dataclass(frozen=True, slots=True, order=True)
-class Problem:
-    place: Place
+class Diagnostic:
+    place: Position
     cause: str
     is_warning: bool = False
 
@@ -35,7 +35,7 @@ class Problem:
 class RouteFileError(Exception):
     """A route file that cannot be used. Its text is every error, one a line."""
 
-    def __init__(self, errors: tuple[Problem, ...], warnings: tuple[Problem, ...] = ()) -> None:
+    def __init__(self, errors: tuple[Diagnostic, ...], warnings: tuple[Diagnostic, ...] = ()) -> None:
         super().__init__(errors, warnings)
         self.errors = errors
         self.warnings = warnings
@@ -50,7 +50,7 @@ class BadValue(ValueError):
 
 @dataclass(frozen=True, slots=True, order=True)
 class MissingSecret:
-    place: Place
+    place: Position
     kind: str  # "variable" or "file"
     name: str
     cause: str
@@ -63,16 +63,16 @@ class Findings:
     """Collects problems, so that one run reports them all. One met again through an alias counts once."""
 
     def __init__(self) -> None:
-        self.errors: set[Problem] = set()
-        self.warnings: set[Problem] = set()
+        self.errors: set[Diagnostic] = set()
+        self.warnings: set[Diagnostic] = set()
         self.missing: set[MissingSecret] = set()
         self.inputs = Inputs()
 
-    def error(self, place: Place, cause: str) -> None:
-        self.errors.add(Problem(place, printable(cause)))
+    def error(self, place: Position, cause: str) -> None:
+        self.errors.add(Diagnostic(place, printable(cause)))
 
-    def warn(self, place: Place, cause: str) -> None:
-        self.warnings.add(Problem(place, printable(cause), is_warning=True))
+    def warn(self, place: Position, cause: str) -> None:
+        self.warnings.add(Diagnostic(place, printable(cause), is_warning=True))
 
     def hint(self, word: str, choices: Iterable[str]) -> str:
         return did_you_mean(word, choices) if len(self.errors) + len(self.warnings) < _MOST_HINTS else ""

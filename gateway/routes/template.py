@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Final
 from urllib.parse import quote_from_bytes, unquote_to_bytes
 
-from broker.model.topic_syntax import Spelling, respell
+from broker.model.topic_syntax import TopicSyntax, respell
 from gateway.routes.captures import Matcher, count_wildcards
 from gateway.routes.model import MAX_NAME_BYTES, Address, Pattern, Template
 from gateway.routes.problems import BadValue, did_you_mean, quote
@@ -54,10 +54,10 @@ def check_template(template: Template, *, may_quote: bool = True) -> None:
     shape = shape_of(template, may_quote)
     levels = shape.split(b".")
     if {b"*", b"#", b"+", b">"}.intersection(levels) or (
-        template.spelling is Spelling.TOPIC and re.search(rb"[+#]", shape)
+        template.spelling is TopicSyntax.TOPIC and re.search(rb"[+#]", shape)
     ):
         raise BadValue("a template cannot hold a wildcard; write `{1}` for what the source's first one matched")
-    if template.spelling is Spelling.SUBJECT and (b"" in levels or b" " in shape):
+    if template.spelling is TopicSyntax.SUBJECT and (b"" in levels or b" " in shape):
         raise BadValue("a subject cannot hold a space or an empty level")
     if len(shape) > MAX_NAME_BYTES:
         raise BadValue(f"the template makes keys longer than {MAX_NAME_BYTES} bytes")

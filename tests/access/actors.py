@@ -16,7 +16,7 @@ import pika
 import proton
 from websockets.sync.client import connect
 
-from adapters.link.contract import Parcel
+from adapters.link.contract import Delivery
 from adapters.site import codec, frames
 from broker.model.message import Message
 from broker.model.properties import Properties, encode_neutral, properties_of
@@ -387,14 +387,14 @@ class Link:
         return channel
 
     def send(self, channel, *messages):
-        self.tell(frames.Batch(channel, [Parcel(next(self._numbers), message) for message in messages], 0))
+        self.tell(frames.Batch(channel, [Delivery(next(self._numbers), message) for message in messages], 0))
         left = len(messages)
         while left:
             answer = self.expect(frames.Answer)
             left -= len(answer.taken) + len(answer.mishaps)
             for mishap in answer.mishaps:
-                if "refused" in mishap.reason:
-                    raise Denied(mishap.reason)
+                if "refused" in mishap.text:
+                    raise Denied(mishap.text)
 
     def answer(self, request, body):
         self.publish(TOPICS, request.reply, body)

@@ -6,12 +6,12 @@ import json
 import pytest
 
 from adapters.amqp10_format.convert import to_message
-from adapters.link.contract import WayDown
-from adapters.link.control import Versions, Wants
+from adapters.link.contract import LinkError
+from adapters.link.control import InterestChange, Versions
 from adapters.link.specs import Remote, RemoteUrl
 from adapters.site import frames
 from adapters.site.websocket import dial
-from broker.federation.interest import Way
+from broker.federation.interest import InterestPath
 from broker.model.message import Message
 from broker.model.properties import STOMP, Properties, encode_neutral
 from broker.model.settings import Federating
@@ -26,7 +26,7 @@ def test_unasked_versions_fetch_no_retained_values_from_another_exchange(act):
     # An exchange that a binding feeds passes on messages that were published elsewhere.
     channel = link.request(None, "fed", [], Federating())
     link.tell(frames.Aside(channel, Versions({})))
-    link.tell(frames.Aside(channel, Wants({b"t#": (Way(("reader",)),)}, True)))
+    link.tell(frames.Aside(channel, InterestChange({b"t#": (InterestPath(("reader",)),)}, True)))
     wait_until(lambda: act("http", "admin").post("/v1/exchanges/fed", "&key=a", b"marker")["routed"])
     admin.publish(TOPICS, key, retain=True)
     assert link.hear().body == b"marker"
@@ -134,6 +134,6 @@ def test_a_dialler_follows_no_redirect():
             url = RemoteUrl("crossdock", *server.sockets[0].getsockname())
             await dial(Remote("hq", (url,)), url)
 
-    with pytest.raises(WayDown, match=r"HTTP 307 .* redirects are not followed"):
+    with pytest.raises(LinkError, match=r"HTTP 307 .* redirects are not followed"):
         asyncio.run(attempt())
     assert len(requests) == 1

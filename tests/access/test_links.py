@@ -2,10 +2,10 @@
 
 import pytest
 
-from adapters.link.control import AskVersions, Versions, Wants
+from adapters.link.control import AskVersions, InterestChange, Versions
 from adapters.site import frames
-from broker.federation.interest import Way
-from broker.model.message import Errand, Hop, Message, Tour
+from broker.federation.interest import InterestPath
+from broker.model.message import FederationHeader, FederationKind, Hop, Message
 from broker.model.properties import Properties, encode_neutral
 from broker.model.settings import Federating
 from tests.access.actors import PASSWORD, TOPICS, Denied, unique
@@ -84,7 +84,7 @@ def test_retained_values_and_wants_are_narrowed_to_subscribe(act):
     for owner in ("another", "device"):
         admin.publish(TOPICS, f"own.{owner}.{name}", f"retained for {owner}", retain=True)
     channel = link.request(None, TOPICS, [], Federating((f"own.*.{name}".encode(),)))
-    link.tell(frames.Aside(channel, Wants({b"t#": (Way(("device",)),)}, True)))
+    link.tell(frames.Aside(channel, InterestChange({b"t#": (InterestPath(("device",)),)}, True)))
     link.tell(frames.Aside(channel, Versions({})))
     assert link.hear().body == b"retained for device"
     for owner in ("another", "device"):
@@ -134,13 +134,13 @@ def test_a_site_may_answer_a_federated_request(act):
     asker, link, service = act("nats", "admin"), act("link", "responder"), f"rpc.{unique()}"
     back = link.offer(TOPICS, federating=Federating(only_replies=True))
     channel = link.request(None, TOPICS, [], Federating())
-    link.tell(frames.Aside(channel, Wants({b"t" + service.encode(): (Way(("responder",)),)}, True)))
+    link.tell(frames.Aside(channel, InterestChange({b"t" + service.encode(): (InterestPath(("responder",)),)}, True)))
     asker.listen(TOPICS, address := f"_INBOX.{unique()}")
     wait_until(lambda: act("http", "admin").post(f"/v1/exchanges/{TOPICS}", f"&key={service}")["routed"])
     act("http", "admin").publish(TOPICS, service, reply=address)
     while link.hear().reply is None:
         pass
-    link.send(back, Message(TOPICS, address.encode(), b"answer", tour=Tour("", 0, 1, Errand.REPLY)))
+    link.send(back, Message(TOPICS, address.encode(), b"answer", tour=FederationHeader("", 0, 1, FederationKind.REPLY)))
     assert asker.hear().body == b"answer"
 
 

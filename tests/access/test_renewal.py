@@ -9,7 +9,7 @@ from broker.model.errors import Refused
 from broker.model.identity import Grants, Identity
 from broker.model.message import Message
 from broker.model.settings import Binding, Limits, QueueSettings
-from broker.queues.subscription import Terms
+from broker.queues.subscription import ConsumeOptions
 from broker.store.memory import MemoryStore
 
 ENOUGH = Grants(read=("jobs",), subscribe=(b"a.#",))
@@ -20,7 +20,7 @@ async def consuming():
     broker = await Broker.open(MemoryStore(), "local", Limits(), ["/"], None)
     session = broker.connect(Identity("ann"), "/")
     session.declare_queue("jobs", QueueSettings())
-    session.subscribe("jobs", object(), Terms())
+    session.subscribe("jobs", object(), ConsumeOptions())
     session.bind(Binding("amq.topic", session.declare_queue("", QueueSettings(exclusive=True)).name, b"a.b"))
     try:
         yield session

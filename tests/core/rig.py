@@ -8,7 +8,7 @@ from broker.broker import Broker
 from broker.model.clock import Clock
 from broker.model.message import Message
 from broker.model.settings import Binding, Limits, QueueSettings
-from broker.queues.subscription import Terms
+from broker.queues.subscription import ConsumeOptions
 from broker.store import StoreError, StoreFull, rows
 from broker.store.encryption.settings import Encryption
 from broker.store.encryption.store import unlock
@@ -196,7 +196,7 @@ class Rig:
     async def drain(self, queue="q"):
         """The numbers of all that waits, acknowledged and committed."""
         collector = Collector()
-        subscription = self.session.subscribe(queue, collector, Terms(auto_ack=True))
+        subscription = self.session.subscribe(queue, collector, ConsumeOptions(auto_ack=True))
         await self.until(lambda: not self.depth(queue))
         subscription.close()
         await self.stored()

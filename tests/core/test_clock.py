@@ -5,7 +5,7 @@ import time
 import pytest
 
 from broker.model.settings import DedupSettings
-from broker.routing.publish import Outcome
+from broker.routing.publish import PublishResult
 from tests.core.rig import DAY, message
 
 TO_1970 = 60 - time.time()
@@ -22,7 +22,7 @@ async def fill(rig):
 async def assert_all_stays_for_its_hour(rig):
     await rig.skip(3400)
     await rig.stored()
-    assert rig.session.publish(message(0, id=b"0")) is Outcome.DUPLICATE
+    assert rig.session.publish(message(0, id=b"0")) is PublishResult.DUPLICATE
     assert rig.depth() == 500
     await rig.skip(400)
     await rig.until(lambda: rig.depth() == 0)
@@ -62,4 +62,4 @@ async def test_real_downtime_expires_messages_but_no_ids(rig):
         rig.wall_offset = DAY
         await rig.start()
         await rig.until(lambda: rig.depth() == 0)
-        assert rig.session.publish(message(0, id=b"0")) is Outcome.DUPLICATE
+        assert rig.session.publish(message(0, id=b"0")) is PublishResult.DUPLICATE

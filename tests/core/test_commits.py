@@ -3,8 +3,8 @@
 import pytest
 
 from broker.model.settings import DedupSettings
-from broker.queues.subscription import Terms
-from broker.routing.publish import Outcome
+from broker.queues.subscription import ConsumeOptions
+from broker.routing.publish import PublishResult
 from tests.core.rig import Collector, Rig, message, place_for
 
 
@@ -38,12 +38,14 @@ async def test_a_failed_commit_confirms_nothing_and_the_retry_arrives_once(rig, 
         rig.session.after_commit(lambda: confirmed.append("first"))
         await rig.broker.failure
         rig.store.commits_until_crash = None
-        assert rig.session.publish(message(1, id=b"m")) is Outcome.DUPLICATE
+        assert rig.session.publish(message(1, id=b"m")) is PublishResult.DUPLICATE
         rig.session.after_commit(lambda: confirmed.append("retry"))
         await rig.skip(1)
         await rig.restart()
         assert confirmed == []
-        assert rig.session.publish(message(1, id=b"m")) is (Outcome.DUPLICATE if is_written else Outcome.ROUTED)
+        assert rig.session.publish(message(1, id=b"m")) is (
+            PublishResult.DUPLICATE if is_written else PublishResult.ROUTED
+        )
         assert await rig.drain() == [1]
 
 
@@ -51,7 +53,7 @@ async def test_what_a_link_brings_is_seen_only_after_its_commit(rig):
     async with rig:
         rig.declare(fanout=True)
         collector, heard = Collector(), []
-        rig.session.subscribe("q", collector, Terms())
+        rig.session.subscribe("q", collector, ConsumeOptions())
         rig.session.tap("amq.fanout", b"", lambda sent: heard.append(sent) or True)
         await rig.stored()
         rig.store.is_full = True
@@ -68,7 +70,7 @@ async def test_what_a_link_brings_is_seen_only_after_its_commit(rig):
 async def test_a_claim_outlives_a_crash_expiry_overflow_and_other_consumers(rig):
     async with rig:
         rig.declare(ttl_ms=60_000, max_length=2)
-        link, terms = Collector(), Terms(prefetch=2, claimant="hq")
+        link, terms = Collector(), ConsumeOptions(prefetch=2, claimant="hq")
         rig.session.subscribe("q", link, terms)
         await rig.publish(range(2))
         await rig.until(lambda: len(link.entries) == 2)
@@ -94,7 +96,7 @@ async def test_a_serial_that_was_never_committed_is_not_used_again(rig):
         for _ in range(3):
             rig.store.is_full = True
             rig.session.publish(message(1))
-            _, (entry,), _ = await rig.session.get("q", Terms())
+            _, (entry,), _ = await rig.session.get("q", ConsumeOptions())
             serials.append(entry.serial)
             await rig.restart(hard=True)
             await rig.stored()

@@ -3,8 +3,8 @@
 import pytest
 
 from broker.model.settings import DedupSettings
-from broker.queues.subscription import Terms
-from broker.routing.publish import Outcome
+from broker.queues.subscription import ConsumeOptions
+from broker.routing.publish import PublishResult
 from broker.store import StoreError, rows
 from tests.core.rig import ENCRYPTED, KIB, Collector, Rig, message, place_for
 
@@ -48,12 +48,12 @@ async def test_a_claimed_message_in_a_damaged_block(rig):
     async with rig:
         await fill(rig)
         link = Collector()
-        rig.session.subscribe("q", link, Terms(prefetch=150, claimant="hq"))
+        rig.session.subscribe("q", link, ConsumeOptions(prefetch=150, claimant="hq"))
         await rig.until(lambda: len(link.entries) == 150)
         await damage(rig, rows.BLOCK, 1)
         assert await rig.drain() == ALL[200:]
         heir, lost = Collector(), []
-        subscription = rig.session.subscribe("q", heir, Terms(claimant="hq"))
+        subscription = rig.session.subscribe("q", heir, ConsumeOptions(claimant="hq"))
         subscription.on_lost = lost.extend
         await rig.until(lambda: not subscription.owed)
         assert (heir.numbers, len(subscription.held), len(lost)) == (ALL[:100], 100, 50)
@@ -63,7 +63,7 @@ async def test_a_claimed_message_in_a_damaged_block(rig):
 async def test_a_damaged_summary_repeats_rather_than_loses_and_is_mended(rig, caplog):
     async with rig:
         await fill(rig)
-        await rig.session.get("q", Terms(auto_ack=True), 10)
+        await rig.session.get("q", ConsumeOptions(auto_ack=True), 10)
         await damage(rig, rows.PAGE_SUMMARY, 0)
         await rig.restart()
         assert caplog.text.count("up to 100 messages may be delivered again") == 1
@@ -88,7 +88,10 @@ async def test_damaged_ids_pass_again_and_the_others_do_not(rig, caplog):
             await rig.restart()
         await damage(rig, rows.DEDUP, 1)
         assert "repeats of the ids that it held will pass" in caplog.text
-        assert [rig.session.publish(message(n, id=b"%d" % n)) for n in range(2)] == [Outcome.DUPLICATE, Outcome.ROUTED]
+        assert [rig.session.publish(message(n, id=b"%d" % n)) for n in range(2)] == [
+            PublishResult.DUPLICATE,
+            PublishResult.ROUTED,
+        ]
 
 
 @pytest.mark.parametrize("remove", [False, True])

@@ -6,7 +6,7 @@ import pytest
 
 from broker.model.settings import Binding, ExchangeSettings, ExchangeType, Overflow
 from broker.model.stream_settings import StreamSettings
-from broker.queues.subscription import Terms
+from broker.queues.subscription import ConsumeOptions
 from broker.store import rows
 from tests.core.rig import KIB, MIB, Collector, Rig, message, number_of
 
@@ -35,7 +35,7 @@ def waiting(rig):
 
 async def arrivals(rig, queue, count):
     collector = Collector()
-    subscription = rig.session.subscribe(queue, collector, Terms(auto_ack=True))
+    subscription = rig.session.subscribe(queue, collector, ConsumeOptions(auto_ack=True))
     await rig.until(lambda: len(collector.entries) >= count, 0.05)
     subscription.close()
     return collector.numbers
@@ -137,7 +137,7 @@ async def test_a_target_that_drops_its_oldest_gets_a_backlog_as_fast_as_its_cons
         await kill(rig, range(200), "k")
         declare_target(rig, "k", max_length=5)
         collector = Collector()
-        subscription = rig.session.subscribe("k", collector, Terms(prefetch=1))
+        subscription = rig.session.subscribe("k", collector, ConsumeOptions(prefetch=1))
         while len(collector.entries) < 200:
             await rig.until(lambda: subscription.held, 0.05)
             subscription.settle(list(subscription.held))
@@ -213,7 +213,7 @@ async def test_each_arrives_once_and_in_the_order_of_its_key_whatever_happens(se
                 sent[key] += numbers
                 await rig.publish(numbers, key, exchange="amq.fanout", size=chance.choice([16, 8 * KIB]))
             elif act == "take":
-                got[key] += map(number_of, (await rig.session.get(key, Terms(auto_ack=True), 3))[1])
+                got[key] += map(number_of, (await rig.session.get(key, ConsumeOptions(auto_ack=True), 3))[1])
                 await rig.stored()
             elif act == "crash":
                 await rig.restart(hard=True)
@@ -224,7 +224,7 @@ async def test_each_arrives_once_and_in_the_order_of_its_key_whatever_happens(se
         collectors = {key: Collector() for key in sent}
         for key, collector in collectors.items():
             rig.session.bind(Binding("amq.topic", key, key.encode()))
-            rig.session.subscribe(key, collector, Terms(auto_ack=True))
+            rig.session.subscribe(key, collector, ConsumeOptions(auto_ack=True))
         await rig.until(lambda: not (rig.depth("work") or waiting(rig) or rig.depth("a") or rig.depth("b")), 0.05)
         assert {key: got[key] + collectors[key].numbers for key in sent} == sent
         await rig.assert_empty()

@@ -3,11 +3,11 @@ import random
 import pytest
 
 from broker.model.settings import Conflict, DedupSettings, Overflow
-from broker.routing.publish import Outcome
+from broker.routing.publish import PublishResult
 from broker.store import rows
 from tests.core.rig import message
 
-ROUTED, DUPLICATE = Outcome.ROUTED, Outcome.DUPLICATE
+ROUTED, DUPLICATE = PublishResult.ROUTED, PublishResult.DUPLICATE
 
 
 def send(rig, number, **fields):
@@ -34,7 +34,7 @@ async def test_messages_without_an_id_all_pass(rig):
 async def test_a_refused_message_leaves_no_id(rig):
     async with rig:
         rig.declare(dedup=DedupSettings(), max_length=1, overflow=Overflow.REJECT)
-        assert [send(rig, 1), send(rig, 2)] == [ROUTED, Outcome.REFUSED]
+        assert [send(rig, 1), send(rig, 2)] == [ROUTED, PublishResult.REFUSED]
         assert await rig.drain() == [1]
         assert [send(rig, 2), send(rig, 2)] == [ROUTED, DUPLICATE]
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import pytest
 
 from broker.model.settings import Limits
-from broker.queues.subscription import Settlement, Terms
-from broker.routing.publish import Outcome
+from broker.queues.subscription import ConsumeOptions, Outcome
+from broker.routing.publish import PublishResult
 from broker.store.encryption.settings import AES, CHACHA, Encryption
 from tests.core.rig import ENCRYPTED, KIB, MIB, Rig, message, number_of
 
@@ -122,7 +122,7 @@ class Run:
             fields = {"persistent": pick(modes), "priority": pick([0, 0, 1, 5])}
             sent = message(self.last_number, target or "", size, exchange="" if target else "amq.fanout", **fields)
             session = self.rig.session
-            assert (session.take_in(sent, None) if linked else session.publish(sent)) is Outcome.ROUTED
+            assert (session.take_in(sent, None) if linked else session.publish(sent)) is PublishResult.ROUTED
             for name in [target] if target else [name for name in QUEUES if QUEUES[name].get("fanout")]:
                 self.enter(name, self.last_number, sent.priority, sent.persistent, linked)
 
@@ -139,7 +139,7 @@ class Run:
     def attach(self, name, claimant, prefetch, auto_ack):
         taker = Taker(self, name, claimant)
         taker.auto_ack = auto_ack and not claimant
-        terms = Terms(prefetch, taker.auto_ack, claimant=claimant)
+        terms = ConsumeOptions(prefetch, taker.auto_ack, claimant=claimant)
         taker.subscription = self.rig.session.subscribe(name, taker, terms)
         items = self.queues[name]
         places = [place for place, item in items.items() if claimant and item.holder == claimant]
@@ -153,7 +153,9 @@ class Run:
         if self.rig.store.is_full or self.rig.store.commits_until_crash is not None:
             return  # it might wait for a commit that never comes
         taker = Taker(self, self.any_queue())
-        taker.subscription, entries, left = await self.rig.session.get(taker.queue, Terms(), self.random.randint(1, 50))
+        taker.subscription, entries, left = await self.rig.session.get(
+            taker.queue, ConsumeOptions(), self.random.randint(1, 50)
+        )
         taker.take(entries)
         assert left == self.waiting(taker.queue)
         assert entries or not left
@@ -165,8 +167,8 @@ class Run:
             taker = self.random.choice(holding)
             share = self.random.choice([0.1, 0.9, 0.98, 1, 1])
             serials = [serial for serial in taker.held if self.random.random() < share]
-            how = self.random.choice([Settlement.ACK] * 4 + list(Settlement))
-            if how is Settlement.REJECT and taker.queue == "ranked":  # a dead letter that is paged out comes later
+            how = self.random.choice([Outcome.ACCEPTED] * 4 + list(Outcome))
+            if how is Outcome.REJECTED and taker.queue == "ranked":  # a dead letter that is paged out comes later
                 serials = [serial for serial in serials if not taker.subscription.held[serial].is_paged_out]
             self.note_settled(taker, serials, how)
             taker.subscription.settle(serials, how)
@@ -175,11 +177,11 @@ class Run:
         items = self.queues[taker.queue]
         for place in map(taker.held.pop, serials):
             item = items[place]
-            if how in (Settlement.RELEASE, Settlement.RETRY):
-                items[place] = item._replace(holder=None, returned=True, count=item.count + (how is Settlement.RETRY))
+            if how in (Outcome.RELEASED, Outcome.MODIFIED):
+                items[place] = item._replace(holder=None, returned=True, count=item.count + (how is Outcome.MODIFIED))
                 continue
             del items[place]
-            if how is Settlement.REJECT and taker.queue == "ranked":
+            if how is Outcome.REJECTED and taker.queue == "ranked":
                 self.enter("dead", item.number, 0, item.persistent, item.durable)
 
     async def leave(self):
@@ -189,7 +191,7 @@ class Run:
     def close(self, taker):
         self.takers.remove(taker)
         if taker.holder is taker:
-            self.note_settled(taker, list(taker.held), Settlement.RETRY)
+            self.note_settled(taker, list(taker.held), Outcome.MODIFIED)
         taker.subscription.close()
 
     async def release_claims(self):
@@ -302,7 +304,7 @@ class Run:
             for claimant in ("east", "west"):
                 taker = self.attach(name, claimant, 1, False)
                 serials = list(taker.held)
-                self.note_settled(taker, serials, Settlement.ACK)
+                self.note_settled(taker, serials, Outcome.ACCEPTED)
                 taker.subscription.settle(serials)
                 self.close(taker)
             self.attach(name, "", 1, True)

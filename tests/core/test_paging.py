@@ -1,7 +1,7 @@
 """What is in memory and what is on disk."""
 
 from broker.model.settings import Limits
-from broker.queues.subscription import Terms
+from broker.queues.subscription import ConsumeOptions
 from broker.store import rows
 from tests.core.rig import KIB, MIB, Collector, message, number_of
 
@@ -85,7 +85,7 @@ async def test_a_consumer_that_never_acknowledges_holds_only_its_share(rig):
     async with rig:
         rig.declare()
         stuck = Collector()
-        subscription = rig.session.subscribe("q", stuck, Terms())
+        subscription = rig.session.subscribe("q", stuck, ConsumeOptions())
         await rig.publish(range(20_000), size=64)
         assert 0 < len(stuck.entries) < 10_000
         assert rig.broker.flow.resident < 7 * MIB
@@ -98,7 +98,7 @@ async def test_large_properties_count_toward_what_is_read_back(rig):
         rig.declare()
         await rig.publish(range(200), properties=bytes(30 * KIB))
         await rig.restart()
-        _, entries, _ = await rig.session.get("q", Terms())
+        _, entries, _ = await rig.session.get("q", ConsumeOptions())
         assert number_of(entries[0]) == 0
         assert rig.broker.flow.resident < 200 * KIB
 
@@ -122,9 +122,9 @@ async def test_every_field_of_a_message_survives(rig):
         )  # fmt: skip
         rig.session.publish(sent)
         await rig.restart()
-        _, (entry,), _ = await rig.session.get("q", Terms())
+        _, (entry,), _ = await rig.session.get("q", ConsumeOptions())
         assert entry.message == sent
         assert not entry.redelivered
         await rig.restart(hard=True)
-        _, (entry,), _ = await rig.session.get("q", Terms())
+        _, (entry,), _ = await rig.session.get("q", ConsumeOptions())
         assert entry.redelivered

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from broker.queues.subscription import Terms
+from broker.queues.subscription import ConsumeOptions
 from broker.store import StoreError
 from broker.store.encryption.settings import Encryption
 from tests.core.rig import ENCRYPTED, KEY, KIB, OTHER_KEY, Rig
@@ -24,7 +24,7 @@ async def test_any_page_may_be_lost_without_a_silent_loss(tmp_path):
         rig.declare()
         await rig.publish(range(COUNT), size=400, per_commit=20)
         await rig.publish(range(1400), QUEUES[-1], size=8)
-        await rig.session.get(QUEUES[-1], Terms(auto_ack=True), 1)
+        await rig.session.get(QUEUES[-1], ConsumeOptions(auto_ack=True), 1)
     sample, chance, refused = (tmp_path / "sample" / "store.db").read_bytes(), random.Random(1), 0
     for at in range(0, len(sample), PAGE):
         rig = Rig(tmp_path / "damaged")

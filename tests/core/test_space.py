@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from broker.model.settings import Limits
-from broker.queues.subscription import Terms
+from broker.queues.subscription import ConsumeOptions
 from broker.store import rows
 from tests.core.rig import KIB, MIB, Collector, Rig, message
 
@@ -24,7 +24,7 @@ async def test_unacknowledged_messages_do_not_pin_the_blocks_around_them(rig):
         rig.declare()
         await rig.publish(range(3000), size=KIB)
         collector = Collector()
-        subscription = rig.session.subscribe("q", collector, Terms())
+        subscription = rig.session.subscribe("q", collector, ConsumeOptions())
         await rig.until(lambda: len(collector.entries) == 3000)
         subscription.settle([entry.serial for n, entry in enumerate(collector.entries) if n % 100])
         await wait_for_blocks_under(rig, 40 * KIB)

@@ -5,9 +5,9 @@ from functools import partial
 
 from broker.model.message import Hop
 from broker.model.settings import Limits, Overflow
-from broker.queues.subscription import Settlement, Terms
-from broker.routing.publish import Outcome
-from broker.runtime.in_flight import InFlight, Share
+from broker.queues.subscription import ConsumeOptions, Outcome
+from broker.routing.publish import PublishResult
+from broker.runtime.in_flight import InFlight, InFlightShare
 from tests.core.rig import KIB, MIB, Collector, message, number_of
 
 SMALL = Limits(memory=16 * MIB, disk_free=0)  # of which messages may take 2.8 MiB
@@ -21,7 +21,7 @@ async def test_a_body_counts_once_however_many_hold_it(rig):
         await rig.publish([0], size=MIB, exchange="amq.fanout")
         await rig.restart()
         for number, holder in enumerate(holders):
-            rig.session.subscribe(f"q{number}", holder, Terms())
+            rig.session.subscribe(f"q{number}", holder, ConsumeOptions())
         await rig.until(lambda: all(holder.entries for holder in holders))
         assert MIB < rig.broker.flow.resident < MIB + 50 * KIB
         assert len({id(holder.entries[0].message.body) for holder in holders}) == 1
@@ -30,7 +30,7 @@ async def test_a_body_counts_once_however_many_hold_it(rig):
 async def test_the_claims_of_an_absent_claimant_take_no_memory_and_come_back_in_order(rig):
     async with rig:
         rig.declare()
-        link, terms = Collector(), Terms(claimant="hq")
+        link, terms = Collector(), ConsumeOptions(claimant="hq")
         subscription = rig.session.subscribe("q", link, terms)
         for number in range(300):
             rig.session.publish(message(number, persistent=bool(number % 3)))
@@ -51,7 +51,7 @@ async def paged_out(rig, count, **settings):
     subscriptions = []
     for number in range(count):
         rig.declare(f"q{number}", **settings)
-        subscriptions.append(rig.session.subscribe(f"q{number}", Collector(), Terms()))
+        subscriptions.append(rig.session.subscribe(f"q{number}", Collector(), ConsumeOptions()))
         await rig.publish([number], f"q{number}", 512 * KIB, persistent=bool(number % 2))
     await rig.until(lambda: rig.broker.flow.resident < 2 * MIB, step=0.3)
     assert sum(entry.is_paged_out for each in subscriptions for entry in each.held.values()) > count // 2
@@ -76,7 +76,7 @@ async def test_a_paged_out_message_is_dead_lettered_when_rejected_or_expired(rig
         settings = {"dead_letter_exchange": "", "dead_letter_key": b"dead", "ttl_ms": 600_000}
         subscriptions = await paged_out(rig, 10, **settings)
         for subscription in subscriptions[:5]:
-            subscription.settle(list(subscription.held), Settlement.REJECT)
+            subscription.settle(list(subscription.held), Outcome.REJECTED)
         for subscription in subscriptions[5:]:
             subscription.close()
         await rig.until(lambda: rig.depth("dead") == 5)
@@ -93,7 +93,7 @@ async def test_very_many_consumers_that_never_acknowledge_leave_room_and_get_mor
         await rig.publish(range(10_000))
         stuck, subscriptions = [Collector() for _ in range(100)], []
         for consumer in stuck:
-            subscriptions.append(rig.session.subscribe("q", consumer, Terms()))
+            subscriptions.append(rig.session.subscribe("q", consumer, ConsumeOptions()))
             await rig.until(lambda consumer=consumer: consumer.entries)
         await rig.skip(0.3)
         assert not rig.broker.flow.is_short_of_memory()
@@ -107,7 +107,7 @@ async def test_very_many_consumers_that_never_acknowledge_leave_room_and_get_mor
 def offer(rig, link):
     """How many messages the full buffer takes from this link."""
     path, count = (Hop("far", "/", "", link),), 0
-    while rig.session.take_in(message(count, path=path), "q") is Outcome.ROUTED:
+    while rig.session.take_in(message(count, path=path), "q") is PublishResult.ROUTED:
         count += 1
     return count
 
@@ -117,8 +117,8 @@ async def test_a_full_buffer_takes_some_from_each_link_but_does_not_grow_while_i
         rig.declare(max_length=10, overflow=Overflow.REJECT)
         await rig.publish(range(10))
         assert offer(rig, "far/spoke") == 0  # no link reads it, so it is in no ring
-        onward = rig.session.subscribe("q", Collector(), Terms(prefetch=0, claimant="/onward"))
-        assert rig.session.publish(message(0)) is Outcome.REFUSED
+        onward = rig.session.subscribe("q", Collector(), ConsumeOptions(prefetch=0, claimant="/onward"))
+        assert rig.session.publish(message(0)) is PublishResult.REFUSED
         assert [offer(rig, "far/spoke"), offer(rig, "far/ring")] == [10, 0]
         for expected in ([1, 1], [0, 0]):
             await rig.skip(60)
@@ -135,7 +135,7 @@ async def test_a_full_buffer_takes_some_from_each_link_but_does_not_grow_while_i
 async def test_links_that_overtake_a_waiting_one_make_way_once_only_they_are_in_its_way():
     whole, woken = InFlight(), []
     whole.limit = 12 * MIB
-    slow, other, giant = (Share(whole, partial(woken.append, name)) for name in ("slow", "other", "giant"))
+    slow, other, giant = (InFlightShare(whole, partial(woken.append, name)) for name in ("slow", "other", "giant"))
     assert [slow.take([4 * MIB]), giant.take([15 * MIB]), other.take([4 * MIB])] == [1, 0, 1]
     slow.release(4 * MIB)
     assert slow.take([4 * MIB]) == 0
@@ -150,7 +150,7 @@ async def test_a_message_that_is_given_back_paged_out_and_withdrawn_within_one_c
         rig.declare()
         await rig.publish(range(3), size=2 * KIB)
         queue = rig.broker.vhosts["/"].queues["q"]
-        subscription, seen, _ = await rig.session.get("q", Terms(), 1)
+        subscription, seen, _ = await rig.session.get("q", ConsumeOptions(), 1)
         await queue.backlog.at_rest()
         subscription.close()
         for shed in list(rig.broker.flow.sheddable.values()):

@@ -11,7 +11,7 @@ from random import Random
 
 from msgspec import msgpack
 
-from adapters.link.contract import WayDown
+from adapters.link.contract import LinkError
 from adapters.site import codec
 from tests.fuzz import rig, talks
 from tests.fuzz.engine import Target
@@ -96,7 +96,7 @@ class _Pipe:
 
     async def receive(self):
         if (chunk := await self._inbox.get()) is None:
-            raise WayDown("closed")
+            raise LinkError("closed")
         return chunk
 
     async def close(self):

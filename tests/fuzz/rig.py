@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
-from adapters.transport.connections import Wires
-from adapters.transport.tcp import TcpCarrier
+from adapters.transport.connections import Connections
+from adapters.transport.tcp import TcpTransport
 from broker.broker import Broker
 from broker.store.memory import MemoryStore
-from gateway.auth.authenticator import Doorkeeper
+from gateway.auth.authenticator import Authenticator
 from gateway.links.manager import Links
 from gateway.listeners.protocols import make_servers
 from gateway.node.declare import declare
@@ -121,14 +121,14 @@ def routes_of(text):
 
 async def start(text=ROUTES, store=None, dial=None):
     routes, store = routes_of(text), store or MemoryStore()
-    doorkeeper = Doorkeeper(routes)
+    doorkeeper = Authenticator(routes)
     broker = await Broker.open(store, routes.site, routes.limits, routes.vhosts, doorkeeper, False)
     declare(broker, routes)
     links, servers = Links(broker, routes, dial), make_servers(broker)
     doorkeeper.attach(broker, servers[Protocol.MQTT].end_sessions)
     broker.start()
     file = RouteFile(Path("routes.yaml"), time.time())
-    site = Running(routes, file, store, broker, doorkeeper, links, Wires(broker), servers)
+    site = Running(routes, file, store, broker, doorkeeper, links, Connections(broker), servers)
     links.start()
     return site
 
@@ -149,7 +149,7 @@ async def stop(site):
 
 def connect(site, protocol, on_write=None):
     accept = functools.partial(site.servers[Protocol(protocol)].accept, vhost="/")
-    return Transport(TcpCarrier(site.wires, accept), on_write).open()
+    return Transport(TcpTransport(site.wires, accept), on_write).open()
 
 
 async def feed(transport, steps, random):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from adapters.link.contract import Suspect
+from adapters.link.contract import PoisonSuspected
 from gateway.links.poison import PoisonDetector
 
 ATTEMPTS = 5
@@ -25,7 +25,7 @@ class Link:
                 detector.answered(1)
                 self._finish(serial, self.arrived)
             elif detector.failed(
-                Suspect("no", serial, is_refusal), [serial], held, len(held) < len(self.source), False, self.now
+                PoisonSuspected("no", serial, is_refusal), [serial], held, len(held) < len(self.source), False, self.now
             ):
                 self._finish(serial, self.parked)
             elif detector.probe is None:

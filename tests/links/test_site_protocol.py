@@ -10,7 +10,7 @@ from msgspec import msgpack
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from adapters.link.contract import Parcel
+from adapters.link.contract import Delivery
 from adapters.site import codec, frames
 from broker.model.message import Hop, Message
 from tests.support import amqp
@@ -40,7 +40,7 @@ class Visitor:
         return sorted(self.ask(frames.Offer(self.channel, "link", self.name, None, False, "store", unsettled)).taken)
 
     def batch(self, *serials):
-        return frames.Batch(self.channel, [Parcel(n, Message("", b"k", b"%d" % n)) for n in serials], 0)
+        return frames.Batch(self.channel, [Delivery(n, Message("", b"k", b"%d" % n)) for n in serials], 0)
 
     def tell(self, frame):
         for chunk in codec.chunks(codec.encode(frame)):
@@ -146,7 +146,7 @@ def test_frames_survive_chunking_and_a_mutation_raises_only_a_frame_error(seed):
     for _ in range(100):
         body = choose.choice([choose.randbytes, bytes])(choose.choice([0, 10, 300, 70_000]))
         message = Message("x", choose.randbytes(9), body, path=(Hop("a", "/", "x", "a/l"),), added={"n": [1, {}]})
-        frame = frames.Batch(1, [Parcel(choose.getrandbits(60), message)] * choose.randint(1, 3), 5)
+        frame = frames.Batch(1, [Delivery(choose.getrandbits(60), message)] * choose.randint(1, 3), 5)
         chunks = list(codec.chunks(codec.encode(frame)))
         assembler = codec.Assembler()
         assert [assembler.feed(chunk) for chunk in chunks] == [*[None] * (len(chunks) - 1), frame]

@@ -9,9 +9,9 @@ from functools import partial
 import pytest
 
 from broker.model.errors import Refused
-from broker.model.identity import Identity, Login
+from broker.model.identity import Credentials, Identity
 from gateway.auth import pool, throttle
-from gateway.auth.authenticator import Doorkeeper
+from gateway.auth.authenticator import Authenticator
 from gateway.auth.errors import Unavailable
 from gateway.routes import loader
 from gateway.routes.password_hashes import make_hash
@@ -25,12 +25,12 @@ HERE, ELSEWHERE = "127.0.0.1:1", "127.0.0.2:1"
 
 def doorkeeper_for(folder, text):
     (folder / "routes.yaml").write_text(text)
-    return Doorkeeper(loader.load(folder / "routes.yaml"))
+    return Authenticator(loader.load(folder / "routes.yaml"))
 
 
 async def answer(doorkeeper, user, password, address=HERE):
     try:
-        return (await doorkeeper.identify(Login(user, password.encode(), address))).user
+        return (await doorkeeper.identify(Credentials(user, password.encode(), address))).user
     except Refused as refusal:
         return refusal.text
 

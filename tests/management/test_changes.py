@@ -3,8 +3,8 @@
 import pytest
 
 from broker.model.errors import Refused
-from broker.model.identity import Login
-from gateway.auth.authenticator import Doorkeeper
+from broker.model.identity import Credentials
+from gateway.auth.authenticator import Authenticator
 from gateway.auth.errors import BadSetting
 from gateway.auth.identity import Way, unjudged
 from gateway.routes import loader
@@ -149,7 +149,7 @@ def test_a_directorys_people_follow_their_groups_and_a_certificate_its_setting(t
         lenders = users({"admin": "role: admin, certificate: true", "staff": "certificate: true"})
         return loaded(tmp_path, f"{lenders}auth: {{{ldap}, certificate: {certificate}}}")
 
-    doorkeeper = Doorkeeper(routes("'cn=ops': admin", "{otherwise: admin}"))
+    doorkeeper = Authenticator(routes("'cn=ops': admin", "{otherwise: admin}"))
     logins = [unjudged("ann", Way.DIRECTORY, ("cn=ops",)), unjudged("device", Way.CERTIFICATE, False)]
     assert [doorkeeper.review(who).may_administer for who in logins] == [True, True]
     doorkeeper.prepare(routes("'cn=ops': staff", "{otherwise: staff}")).apply()
@@ -214,13 +214,13 @@ def loaded(folder, text):
 async def test_only_a_changed_password_is_checked_again(tmp_path, monkeypatch):
     slow, checks, matches = make_hash(b"old"), [], PasswordHash.matches
     monkeypatch.setattr(PasswordHash, "matches", lambda self, given: checks.append(given) or matches(self, given))
-    doorkeeper = Doorkeeper(loaded(tmp_path, f"users: {{ann: {{password_hash: {slow}}}}}"))
-    who = await doorkeeper.identify(Login("ann", b"old"))
+    doorkeeper = Authenticator(loaded(tmp_path, f"users: {{ann: {{password_hash: {slow}}}}}"))
+    who = await doorkeeper.identify(Credentials("ann", b"old"))
     both = f"[{slow}, '{rabbit_hash('new')}']"
     doorkeeper.prepare(
         loaded(tmp_path, f"users: {{ann: {{password_hash: {slow}, role: admin}}, bob: {{password: b}}}}")
     ).apply()
-    assert (await doorkeeper.identify(Login("ann", b"old"))).may_administer
+    assert (await doorkeeper.identify(Credentials("ann", b"old"))).may_administer
     assert checks == [b"old"]
     doorkeeper.prepare(loaded(tmp_path, f"users: {{ann: {{password_hash: {both}}}}}")).apply()
     assert doorkeeper.review(who) == who
@@ -228,7 +228,7 @@ async def test_only_a_changed_password_is_checked_again(tmp_path, monkeypatch):
     with pytest.raises(Refused, match="password has changed"):
         doorkeeper.review(who)
     with pytest.raises(Refused, match="wrong user name or password"):
-        await doorkeeper.identify(Login("ann", b"old"))
+        await doorkeeper.identify(Credentials("ann", b"old"))
 
 
 async def test_a_token_follows_its_settings_and_a_bad_setting_changes_nothing(tmp_path):
@@ -237,8 +237,8 @@ async def test_a_token_follows_its_settings_and_a_bad_setting_changes_nothing(tm
 
     (tmp_path / "key.pem").write_bytes(public_pem("ES256"))
     (tmp_path / "bad.pem").write_text("no key")
-    doorkeeper = Doorkeeper(routes())
-    who = await doorkeeper.identify(Login(None, token(scope="dock.read:*/* dock.tag:administrator").encode()))
+    doorkeeper = Authenticator(routes())
+    who = await doorkeeper.identify(Credentials(None, token(scope="dock.read:*/* dock.tag:administrator").encode()))
     assert (who.vhosts, who.may_administer) == (("/",), True)
     with pytest.raises(BadSetting):
         doorkeeper.prepare(routes(audience="another", keys="bad.pem"))

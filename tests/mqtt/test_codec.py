@@ -55,7 +55,10 @@ def any_packet(chance, level):
             kind = chance.choice([raw.PUBACK, raw.PUBREC, raw.PUBREL, raw.PUBCOMP])
             return raw.ack(kind, number, bytes([code]) if code else b""), (number, code)
         case 2:
-            wish, identifier = codec.Wish(topic, chance.randrange(3)), chance.randrange(1, 1 << 28) * (level == 5)
+            wish, identifier = (
+                codec.TopicFilter(topic, chance.randrange(3)),
+                chance.randrange(1, 1 << 28) * (level == 5),
+            )
             data = raw.subscribe(topic, wish.qos, level, b"\x0b" + raw.varint(identifier))
             return data, codec.Subscribe(1, identifier, [wish])
         case 3:

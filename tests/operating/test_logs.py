@@ -6,7 +6,7 @@ import logging
 import sys
 from datetime import datetime
 
-from gateway.links.error_log import STEADY_SECONDS, Causes
+from gateway.links.error_log import STEADY_SECONDS, ErrorLog
 from gateway.node.logs import JsonLines, TextLines
 from tests.links.pairs import link_of
 from tests.remotes.webhook import Webhook
@@ -57,7 +57,7 @@ def test_a_failing_link_logs_each_cause_once_as_json(make_site):
 def test_a_cause_that_varies_or_a_link_that_flaps_does_not_fill_the_log(caplog):
     caplog.set_level(logging.INFO)
     now = 0
-    causes = Causes("up", "up", lambda: now)
+    causes = ErrorLog("up", "up", lambda: now)
     for number in range(1, 200):
         causes.failed(f"10.0.0.{number}:{40000 + number} reset the connection after {number * 1.5} s (id 3f{number:x})")
         causes.crashed(KeyError(number))

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from broker.queues.subscription import Settlement, Terms
+from broker.queues.subscription import ConsumeOptions, Outcome
 from tests.core.rig import KIB, Collector, Rig, number_of
 
 
@@ -20,9 +20,9 @@ async def test_a_peek_shows_any_range_and_changes_nothing():
     async with Rig(None) as rig:
         rig.declare(max_priority=1)
         await rig.publish(range(3000), size=200)
-        subscription, entries, _ = await rig.session.get("q", Terms(), 3)
+        subscription, entries, _ = await rig.session.get("q", ConsumeOptions(), 3)
         subscription.settle([entries[0].serial])
-        subscription.settle([entries[2].serial, entries[1].serial], Settlement.RETRY)
+        subscription.settle([entries[2].serial, entries[1].serial], Outcome.MODIFIED)
         await rig.publish([3000], priority=1)
         await rig.publish(range(3001, 3010))
         queue, order = queue_of(rig), [3000, *range(1, 3000), *range(3001, 3010)]
@@ -57,7 +57,7 @@ async def test_what_is_withdrawn_never_comes_back_and_the_rest_stays_in_order(se
                 seen = chance.sample(seen, chance.choice([len(seen), len(seen) // 3]))
                 # Between the look and the withdrawal, a consumer takes some, and others move to or from the disk.
                 collector = Collector()
-                subscription = rig.session.subscribe("q", collector, Terms(prefetch=5))
+                subscription = rig.session.subscribe("q", collector, ConsumeOptions(prefetch=5))
                 await rig.until(lambda: len(collector.entries) == min(len(waiting), 5))  # noqa: B023
                 await queue.backlog.at_rest()
                 gone = queue.backlog.still_waiting(seen)
@@ -66,7 +66,7 @@ async def test_what_is_withdrawn_never_comes_back_and_the_rest_stays_in_order(se
                 if chance.randrange(2):
                     queue.backlog.lanes[0]._shed()
                 subscription.cancel()
-                subscription.settle(list(subscription.held), Settlement.RELEASE)
+                subscription.settle(list(subscription.held), Outcome.RELEASED)
                 waiting = sorted(set(waiting) - {*map(number_of, gone)})
                 assert await peeked(rig, 0, 100_000) == waiting
             assert rig.depth() == len(waiting)

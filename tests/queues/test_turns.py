@@ -14,7 +14,7 @@ from adapters.amqp10_format.decode import Described, Symbol
 from adapters.amqp10_format.encode import NULL, TRUE, composite, encode, string, uint
 from broker.model.identity import Identity, Pace
 from broker.model.stream_settings import Start, StartAt, StreamSettings
-from broker.queues.subscription import SharedWindow, Terms
+from broker.queues.subscription import ConsumeOptions, SharedWindow
 from tests.amqp import celery_app
 from tests.amqp.support import Bare, unique, url
 from tests.amqp10.clients import Raw as Amqp10
@@ -84,7 +84,7 @@ async def test_a_queue_that_is_published_to_all_the_time_gets_no_more_than_its_s
         for mark in MARKS:
             rig.declare(mark)
             await rig.publish(range(30), mark)
-            takers[mark] = rig.session.subscribe(mark, Collector(), Terms(shared=window))
+            takers[mark] = rig.session.subscribe(mark, Collector(), ConsumeOptions(shared=window))
         marks = []
         while len(marks) <= 30:
             await rig.until(lambda: any(taker.held for taker in takers.values()))
@@ -102,7 +102,7 @@ async def test_room_that_one_queue_cannot_use_goes_to_the_others():
         for mark, count in zip(MARKS, (2, 100, 100), strict=True):
             rig.declare(mark)
             await rig.publish(range(count), mark)
-            takers.append(rig.session.subscribe(mark, Collector(), Terms(shared=window)))
+            takers.append(rig.session.subscribe(mark, Collector(), ConsumeOptions(shared=window)))
         await rig.skip(0)
         window.set_limit(90)
         await rig.until(lambda: sum(len(taker.held) for taker in takers) == 90)
@@ -129,7 +129,7 @@ async def test_queues_and_streams_take_turns_at_a_socket_that_is_always_full():
         rig.session.streams.declare("C", StreamSettings())
         for mark in MARKS:
             await rig.publish(range(24), mark, MIB, per_commit=4)
-        socket.consumers += [rig.session.subscribe(mark, socket, Terms(auto_ack=True)) for mark in "AB"]
+        socket.consumers += [rig.session.subscribe(mark, socket, ConsumeOptions(auto_ack=True)) for mark in "AB"]
         socket.consumers.append(rig.session.streams.read("C", Start(StartAt.FIRST), socket, "test"))
         while (batches := len(socket.marks)) < 20:
             rig.session.publish(message(0, "A"))
@@ -146,7 +146,7 @@ async def test_a_queue_shares_a_delivery_rate_with_a_live_subscription():
         session, heard, collector = rig.broker.connect(Identity("", delivery_rate=Pace(50)), "/"), [], Collector()
         session.tap("amq.topic", b"#", lambda each: not heard.append(each))
         await rig.publish(range(300), "B", exchange="amq.topic")
-        session.subscribe("A", collector, Terms(auto_ack=True))
+        session.subscribe("A", collector, ConsumeOptions(auto_ack=True))
         await rig.until(lambda: len(heard) >= 150, 0.1)
         assert len(collector.entries) >= 50
 

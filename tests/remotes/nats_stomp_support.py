@@ -7,8 +7,8 @@ import subprocess
 import time
 from urllib.parse import urlsplit
 
-from adapters.link.checkpoints import Home
-from adapters.link.contract import Parcel
+from adapters.link.checkpoints import LocalSite
+from adapters.link.contract import Delivery
 from adapters.link.specs import Remote, RemoteUrl
 from adapters.stomp.remote.connector import StompConnector
 from adapters.stomp.remote.source import StompSource
@@ -76,7 +76,7 @@ class Bench:
     def __init__(self, kind, url, **settings):
         parts = urlsplit(url)
         address = RemoteUrl(parts.scheme, parts.hostname, parts.port, "/", parts.username, parts.password)
-        self.home = Home("here", Drops(), Marks(), {})
+        self.home = LocalSite("here", Drops(), Marks(), {})
         self.connector = kind(Remote("far", (address,), **settings), self.home)
         self._ends = []
 
@@ -106,7 +106,7 @@ class Bench:
 def parcel(serial, key, body=b"x", id=None, headers=None, address="", **fields):
     properties = encode_neutral(Properties(headers=headers)) if headers else b""
     message = Message("", key.encode(), body, 0, properties, id or b"%d" % serial, True, **fields)
-    return Parcel(serial, message, 0, address.encode())
+    return Delivery(serial, message, 0, address.encode())
 
 
 def make_certificate(folder):

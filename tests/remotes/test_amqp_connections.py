@@ -11,7 +11,7 @@ import pytest
 
 from adapters.amqp.methods import Method, decode_arguments, encode_method, method_of
 from adapters.amqp.remote.connector import AmqpConnector
-from adapters.link.contract import WayDown
+from adapters.link.contract import LinkError
 from adapters.link.specs import DestinationSpec, Remote, RemoteUrl
 from tests.links.pairs import link_of, saying
 from tests.remotes.amqp_rig import in_front_of, patched, routes, running, there
@@ -168,7 +168,7 @@ async def test_the_library_is_unchanged_for_its_other_users(site, make_line, cap
     line.cut()
     home = type("Home", (), {"site": "here"})
     connector = AmqpConnector(Remote("r", (RemoteUrl("amqp", "127.0.0.1", line.port),)), home)
-    with pytest.raises(WayDown, match="connection refused"):
+    with pytest.raises(LinkError, match="connection refused"):
         await connector.destination(DestinationSpec("link", "q")).open(None, "", [])
     await connector.close()
     assert not caplog.records

@@ -5,16 +5,16 @@ from msgspec import msgpack
 
 from adapters.amqp.remote.federated_exchange import MAX_BINDINGS, Mirror
 from adapters.amqp.tables import decode_table
-from adapters.link.control import Wants
-from broker.federation.interest import Way
+from adapters.link.control import InterestChange
+from broker.federation.interest import InterestPath
 from broker.model.settings import Federating
 
-HERE = (Way(("here",)),)
+HERE = (InterestPath(("here",)),)
 
 
 def mirrored(selectors, patterns=(), is_direct=False):
     mirror = Mirror("here", "events", Federating(patterns), is_direct, set())
-    mirror.take(Wants(dict.fromkeys(selectors, HERE), True))
+    mirror.take(InterestChange(dict.fromkeys(selectors, HERE), True))
     return mirror.bindings()
 
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from adapters.link.contract import Fate, Suspect, WayDown
+from adapters.link.contract import LinkError, NackReason, PoisonSuspected
 from adapters.link.specs import DestinationSpec, RemoteTls, SourceSpec
 from adapters.nats.remote import core_source
 from adapters.nats.remote.connector import NatsConnector
@@ -70,9 +70,9 @@ async def test_a_denied_subject_is_not_confirmed_and_its_neighbours_are(kit):
         end.send([parcel(1, "a.ok"), parcel(2, "A.denied")])
         end.send([parcel(3, "a.ok")])
         error = await ear.failure()
-        assert "permissions violation" in str(error) and not isinstance(error, Suspect)
+        assert "permissions violation" in str(error) and not isinstance(error, PoisonSuspected)
         assert ear.taken == [1, 3]
-        with pytest.raises(WayDown, match="permissions violation for subscription"):
+        with pytest.raises(LinkError, match="permissions violation for subscription"):
             await bench.source(reading("a.denied"))
 
 
@@ -88,7 +88,9 @@ async def test_what_would_end_the_connection_or_command_the_server_is_refused(ki
         ]
         end.send([*refused, parcel(4, f"{name}.a b", headers={"note": " two\nlines", "count": 3})])
         await ear.until(lambda: ear.taken)
-        assert [(mishap.serial, mishap.fate) for mishap in ear.mishaps] == [(n, Fate.REFUSED) for n in (1, 2, 3)]
+        assert [(mishap.serial, mishap.reason) for mishap in ear.mishaps] == [
+            (n, NackReason.REFUSED) for n in (1, 2, 3)
+        ]
         [message] = await asyncio.to_thread(lambda: kit.flush() or kit.heard(name))
         assert (message.subject, ear.error) == (f"{name}.a%20b", None)
         assert message.headers == {"Nats-Msg-Id": "4", "note": '" two\\nlines"', "count": "3"}
@@ -99,7 +101,7 @@ async def test_a_message_on_which_the_server_closes_is_suspected(kit, tmp_path):
         async with Bench(NatsConnector, server.url) as bench:
             end, ear = await bench.destination(OUT)
             end.send([parcel(1, "x" * 1000)])
-            assert isinstance(await ear.failure(), Suspect) and not ear.taken
+            assert isinstance(await ear.failure(), PoisonSuspected) and not ear.taken
 
 
 async def test_a_half_open_connection_with_a_full_buffer_is_noticed_and_closed(kit, make_line):
@@ -109,7 +111,7 @@ async def test_a_half_open_connection_with_a_full_buffer_is_noticed_and_closed(k
         line.stall()
         end.send([parcel(n, "nobody", bytes(200_000)) for n in range(100)])
         error = await ear.failure()
-        assert "no heartbeat" in str(error) and not isinstance(error, Suspect)
+        assert "no heartbeat" in str(error) and not isinstance(error, PoisonSuspected)
     await ear.until(lambda: len(asyncio.all_tasks()) == 1)
 
 
@@ -127,7 +129,7 @@ async def test_a_server_that_is_absent_silent_or_of_another_kind():
     async with serving(lambda reader, _: reader.read()) as silent, serving(greet) as other:
         for port, cause in ((free_port(), "connection refused"), (silent, "no answer"), (other, "no NATS server")):
             async with Bench(NatsConnector, f"nats://127.0.0.1:{port}", timeout=1) as bench:
-                with pytest.raises(WayDown, match=cause):
+                with pytest.raises(LinkError, match=cause):
                     await bench.destination(OUT)
 
 
@@ -187,7 +189,7 @@ async def test_tls_with_a_token(kit, tmp_path):
             assert heard.bodies == [bytes([n]) * 70_000 for n in range(20)]
         for address, cause in ((url, "not trusted"), (f"tls://127.0.0.1:{kit.port}", "does not offer TLS")):
             async with Bench(NatsConnector, address) as bench:
-                with pytest.raises(WayDown, match=cause):
+                with pytest.raises(LinkError, match=cause):
                     await bench.destination(OUT)
 
 

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from adapters.link.contract import Fate, Suspect, WayDown
+from adapters.link.contract import LinkError, NackReason, PoisonSuspected
 from adapters.link.specs import DestinationSpec, SourceSpec, Start, StartAt
 from adapters.nats.convert import from_message
 from adapters.nats.remote.connection import publish_bytes
@@ -207,7 +207,7 @@ async def test_a_deleted_consumer_goes_on_where_it_was_and_a_new_stream_from_its
 
         stream.kit.api(f"STREAM.DELETE.{stream.name}")
         await again.failure()
-        with pytest.raises(WayDown, match="does not exist"):
+        with pytest.raises(LinkError, match="does not exist"):
             await bench.source(spec)
         stream.make()
         stream.put(numbered(4))
@@ -238,7 +238,7 @@ async def test_a_work_queue_loses_only_what_was_moved(stream):
     stream.put([b"theirs"], "c")
     stream.put([b"ours"], "a")
     async with stream.bench() as bench:
-        with pytest.raises(WayDown, match="single `subject`"):
+        with pytest.raises(LinkError, match="single `subject`"):
             await bench.source(stream.reading("a", "b"))
         end, ear = await bench.source(stream.reading("a", start=StartAt.NEXT))
         await ear.expect(1)
@@ -325,7 +325,11 @@ async def test_what_the_stream_can_never_take_is_refused_and_the_rest_flow_on(st
         large, long = stream.parcel(1, bytes(100_001)), stream.parcel(2, headers={"long": "x" * 70_000})
         end.send([large, long, stream.parcel(3, word="new"), stream.parcel(4, b"4")])
         await ear.until(lambda: ear.taken == [4] and len(ear.mishaps) == 3)
-        assert {m.serial: m.fate for m in ear.mishaps} == {1: Fate.REFUSED, 2: Fate.REFUSED, 3: Fate.UNROUTABLE}
+        assert {m.serial: m.reason for m in ear.mishaps} == {
+            1: NackReason.REFUSED,
+            2: NackReason.REFUSED,
+            3: NackReason.UNROUTABLE,
+        }
         stream.change(subjects=[f"{stream.name}.*"])
         end.send([stream.parcel(5, b"5", word="new")])
         await ear.until(lambda: ear.taken == [4, 5])
@@ -357,7 +361,7 @@ async def test_a_full_sealed_or_deleted_stream_is_waited_for(stream):
             step()
             end.send([stream.parcel(1)])
             error = await ear.failure()
-            assert cause in str(error) and not isinstance(error, Suspect)
+            assert cause in str(error) and not isinstance(error, PoisonSuspected)
             assert (ear.taken, ear.mishaps) == ([], [])
 
 
@@ -380,7 +384,7 @@ async def test_what_is_taken_behind_a_refusal_is_reported_and_then_nothing_overt
 async def test_a_stream_that_would_discard_for_lack_of_a_consumer_is_waited_for(stream):
     stream.make(retention="interest")
     async with stream.bench() as bench:
-        with pytest.raises(WayDown, match="no consumer"):
+        with pytest.raises(LinkError, match="no consumer"):
             await bench.destination(stream.writing())
         _, heard = await bench.source(stream.reading())
         end, _ = await bench.destination(stream.writing())

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from adapters.link.contract import WayDown
+from adapters.link.contract import LinkError
 from adapters.link.specs import DestinationSpec, RemoteTls, SourceSpec
 from adapters.nats.remote.connector import NatsConnector
 from adapters.nats.remote.jetstream_position import PERHAPS_MISSED
@@ -404,7 +404,7 @@ async def test_the_handshake_first_still_checks_the_certificate(tls_first):
     server, cert = tls_first
     async with Bench(NatsConnector, f"tls://127.0.0.1:{server.port()}") as bench:
         for _ in range(2):
-            with pytest.raises(WayDown, match="not trusted"):
+            with pytest.raises(LinkError, match="not trusted"):
                 await bench.destination(DestinationSpec("out"))
     async with Bench(NatsConnector, f"nats://127.0.0.1:{server.port()}", tls=RemoteTls(cert)) as bench:
         await bench.destination(DestinationSpec("out"))

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from adapters.link.contract import Fate, Parcel, Suspect, WayDown
+from adapters.link.contract import Delivery, LinkError, NackReason, PoisonSuspected
 from adapters.link.specs import DestinationSpec, DestinationType, RemoteTls, SourceSpec
 from adapters.stomp.codec import Frame
 from adapters.stomp.convert import decode_properties, to_message
@@ -92,7 +92,7 @@ async def test_a_reply_address_passes_unless_the_broker_would_act_on_it(server, 
     sent = to_message("", b"k", {"reply-to": address, "persistent": "false"}, b"x")
     async with bench_of(kit) as bench:
         end, ear = await bench.destination(DestinationSpec("out", address=queue))
-        end.send([Parcel(1, sent, 0, queue.encode())])
+        end.send([Delivery(1, sent, 0, queue.encode())])
         await ear.until(lambda: ear.taken)
     [frame] = wait_until(lambda: kit.frames(queue.removeprefix("/queue/")))
     is_displaced = address != "/queue/answers" if server == "rabbitmq" else address == "/temp-queue/a"
@@ -153,7 +153,7 @@ async def test_stomps(kit, queue, tmp_path):
         async with Bench(BareStomp, url, tls=RemoteTls(certificate[0])) as bench:
             assert (await round_trip(bench, queue, body=body)).body == body
         async with Bench(BareStomp, url) as bench:
-            with pytest.raises(WayDown, match="not trusted"):
+            with pytest.raises(LinkError, match="not trusted"):
                 await bench.source(reading(queue))
 
 
@@ -163,11 +163,11 @@ async def test_a_missing_permission_is_waited_for(kit, queue):
         end, ear = await bench.destination(DestinationSpec("out", address=queue))
         end.send([parcel(1, "k", address=queue)])
         error = await ear.failure()
-        assert "not authorized" in str(error) and not isinstance(error, Suspect) and not ear.mishaps
+        assert "not authorized" in str(error) and not isinstance(error, PoisonSuspected) and not ear.mishaps
         spec = reading(queue)
         _, ear = await bench.source(spec)
         assert "not authorized" in str(await ear.failure())
-        with pytest.raises(WayDown, match="not authorized"):
+        with pytest.raises(LinkError, match="not authorized"):
             await bench.source(spec)
 
 
@@ -181,7 +181,7 @@ async def test_headers_too_long_are_refused_and_timestamps_change_their_unit(kit
         end, ear = await bench.destination(DestinationSpec("out", address=queue))
         end.send([parcel(1, "k", address=queue, headers={"long": "x" * 11_000})])
         await ear.failure()
-        assert [(mishap.serial, mishap.fate) for mishap in ear.mishaps] == [(1, Fate.REFUSED)]
+        assert [(mishap.serial, mishap.reason) for mishap in ear.mishaps] == [(1, NackReason.REFUSED)]
 
 
 @on("rabbitmq")
@@ -205,7 +205,7 @@ async def test_a_missing_exchange_is_waited_for_and_unchecked_routing_is_a_warni
         assert "reaches no queue" in ear.inlet.warning
         end.send([parcel(1, "k", address=address)])
         error = await ear.failure()
-        assert "no exchange" in str(error) and not isinstance(error, Suspect) and not ear.taken
+        assert "no exchange" in str(error) and not isinstance(error, PoisonSuspected) and not ear.taken
 
 
 @on("rabbitmq")
@@ -214,7 +214,7 @@ async def test_a_missing_queue_is_waited_for_and_a_deleted_one_is_noticed(kit, m
     name = new_name()
     spec = DestinationSpec("out", address=f"/amq/queue/{name}")
     async with bench_of(kit) as bench:
-        with pytest.raises(WayDown, match="there is no queue"):
+        with pytest.raises(LinkError, match="there is no queue"):
             await bench.destination(spec)
         with amqp.channel(kit.server) as channel:
             channel.queue_declare(name, durable=True, arguments={"x-queue-type": "quorum"})
@@ -251,7 +251,9 @@ async def test_what_does_not_fit_an_amqp_message_is_refused(kit, queue):
         ]
         end.send([*unfit, parcel(4, "k", address=queue, id=b"x" * 255)])
         await ear.until(lambda: ear.taken == [4])
-        assert [(mishap.serial, mishap.fate) for mishap in ear.mishaps] == [(n, Fate.REFUSED) for n in (1, 2, 3)]
+        assert [(mishap.serial, mishap.reason) for mishap in ear.mishaps] == [
+            (n, NackReason.REFUSED) for n in (1, 2, 3)
+        ]
 
 
 @on("rabbitmq")

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from adapters.link.contract import Suspect, WayDown
+from adapters.link.contract import LinkError, PoisonSuspected
 from adapters.link.specs import DestinationSpec, SourceSpec
 from adapters.stomp.codec import V1_2, Frame, StompError, encode
 from adapters.stomp.remote.dialects import Dialect
@@ -85,7 +85,7 @@ async def test_a_broker_that_never_greets_or_speaks_only_the_first_version():
     async with serving(lambda reader, _: reader.read()) as silent, scripted(lambda r, _: r.read(), b"a:b") as old:
         for port, cause in ((silent, "no answer within 1 s"), (old, "only STOMP 1.0")):
             async with bench_at(port, timeout=1) as bench:
-                with pytest.raises(WayDown, match=cause):
+                with pytest.raises(LinkError, match=cause):
                     await bench.destination(OUT)
 
 
@@ -94,7 +94,7 @@ async def test_a_half_open_connection_with_a_full_buffer_is_noticed():
         end, ear = await bench.destination(OUT)
         end.send([to_queue(n, bytes(1 << 20)) for n in range(20)])
         error = await ear.failure()
-        assert "no heartbeat" in str(error) and not isinstance(error, Suspect) and not ear.taken
+        assert "no heartbeat" in str(error) and not isinstance(error, PoisonSuspected) and not ear.taken
 
 
 async def test_a_broker_without_heartbeats_is_asked_for_receipts():
@@ -137,7 +137,7 @@ async def test_an_error_that_names_no_frame_fails_all_that_has_no_receipt():
         end, ear = await bench.destination(OUT)
         end.send([to_queue(n) for n in (1, 2, 3)])
         error = await ear.failure()
-        assert isinstance(error, Suspect) and (error.serial, ear.taken) == (None, [1])
+        assert isinstance(error, PoisonSuspected) and (error.serial, ear.taken) == (None, [1])
 
 
 async def test_rabbitmqs_bare_error_counts_against_a_message_only_when_it_comes_again():
@@ -152,7 +152,7 @@ async def test_rabbitmqs_bare_error_counts_against_a_message_only_when_it_comes_
             end, ear = await bench.destination(OUT)
             end.send([to_queue(1)])
             errors.append(type(await ear.failure()))
-    assert errors == [WayDown, Suspect]
+    assert errors == [LinkError, PoisonSuspected]
 
 
 async def test_a_text_of_classic_may_hold_a_nul():

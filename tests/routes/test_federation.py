@@ -4,7 +4,7 @@ import pytest
 
 from adapters.link.specs import Rate
 from broker.model.settings import DedupSettings, QueueSettings
-from broker.model.topic_syntax import Spelling
+from broker.model.topic_syntax import TopicSyntax
 from gateway.routes.model import Direction, Federation, Pattern, Retry
 
 SITE = """
@@ -17,7 +17,7 @@ queues: {single: {single_consumer: true}}
 
 def test_a_pattern_alone_pulls_topics(folder):
     routes = folder.load(SITE + "federation: {f: {remote: east, topic: a/#}}")
-    pattern = Pattern("a/#", Spelling.TOPIC, b"a.#")
+    pattern = Pattern("a/#", TopicSyntax.TOPIC, b"a.#")
     east = routes.remotes["east"]
     assert routes.federation == {
         "f": Federation("f", "/", east, Direction.PULL, "amq.topic", None, "amq.topic", (pattern,))

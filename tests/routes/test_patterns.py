@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from broker.model.topic_syntax import Spelling, to_key_pattern
+from broker.model.topic_syntax import TopicSyntax, to_key_pattern
 from gateway.routes.model import Pattern, Template
 from gateway.routes.template import KeyRenderer
 
@@ -127,7 +127,7 @@ def reference_captures(pattern, words):
 
 @st.composite
 def patterns_and_keys(draw):
-    spelling = draw(st.sampled_from(Spelling))
+    spelling = draw(st.sampled_from(TopicSyntax))
     inner, last = {"key": ("ab*#", "ab*#"), "topic": ("ab+", "ab+#"), "subject": ("ab*", "ab*>")}[spelling.value]
     pattern = [*draw(st.lists(st.sampled_from(inner), max_size=5)), draw(st.sampled_from(last))]
     word = st.sampled_from(["a", "b", "cc", ""])
@@ -143,7 +143,7 @@ def patterns_and_keys(draw):
 @given(patterns_and_keys())
 def test_wildcards_capture_what_a_plain_search_finds(case):
     spelling, levels, words = case
-    text = ("/" if spelling is Spelling.TOPIC else ".").join(levels)
+    text = ("/" if spelling is TopicSyntax.TOPIC else ".").join(levels)
     count = sum(level not in "ab" for level in levels)
     template = Template("".join(f"({{{n + 1}}})" for n in range(count)))
     renderer = KeyRenderer(template, [Pattern(text, spelling, to_key_pattern(text.encode(), spelling))])
@@ -153,6 +153,6 @@ def test_wildcards_capture_what_a_plain_search_finds(case):
 
 def test_a_pattern_full_of_hashes_does_not_backtrack():
     text = "#.a." * 60 + "b"
-    renderer = KeyRenderer(Template("({1})"), [Pattern(text, Spelling.KEY, text.encode())])
+    renderer = KeyRenderer(Template("({1})"), [Pattern(text, TopicSyntax.KEY, text.encode())])
     assert renderer.render(b"x." + b"a." * 120 + b"c", "here") == b"()"
     assert renderer.render(b"x." + b"a." * 120 + b"b", "here") == b"(x)"

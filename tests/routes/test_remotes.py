@@ -3,7 +3,7 @@
 import pytest
 
 from adapters.link.specs import Rate, RemoteTls, RemoteUrl, Start, StartAt
-from broker.model.topic_syntax import Spelling
+from broker.model.topic_syntax import TopicSyntax
 from gateway.links.factory import destination_spec, source_spec
 from gateway.routes.model import Address, Pattern, Unroutable
 from gateway.routes.template import AddressRenderer, climbs
@@ -252,7 +252,7 @@ def test_different_places_on_one_remote_are_no_cycle(folder):
     ],
 )
 def test_an_address(address, key, expected):
-    assert AddressRenderer(address, [Pattern("k.#", Spelling.KEY, b"k.#")]).render(key, "here") == expected
+    assert AddressRenderer(address, [Pattern("k.#", TopicSyntax.KEY, b"k.#")]).render(key, "here") == expected
 
 
 def test_what_counts_as_a_dot_segment():

@@ -7,7 +7,7 @@ from broker.federation import seen
 from broker.model.message import Message
 from broker.model.properties import Properties, encode_neutral
 from broker.model.settings import Binding
-from broker.queues.subscription import Terms
+from broker.queues.subscription import ConsumeOptions
 from broker.routing.retained import NO_VERSION
 from tests.simulation.loop import check
 from tests.simulation.site import name_of
@@ -171,7 +171,7 @@ class Exchanges:
         for site in self.sites:
             for queue in [name for name in site.vhost.queues if name.endswith(".parked")]:
                 while site.vhost.queues[queue].backlog.count:
-                    taking = site.do(self.world.spawn, site.session.get(queue, Terms(auto_ack=True), 1000))
+                    taking = site.do(self.world.spawn, site.session.get(queue, ConsumeOptions(auto_ack=True), 1000))
                     names.update(name_of(entry.message) for entry in (await taking)[1])
         return names
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 
-from adapters.link.contract import WayDown
+from adapters.link.contract import LinkError
 from adapters.site import codec
 from adapters.site.frames import Beat
 from tests.simulation.loop import current_process
@@ -30,7 +30,7 @@ class End:
 
     async def send(self, data):
         if not self.is_open:
-            raise WayDown("the connection was lost")
+            raise LinkError("the connection was lost")
         self._network.note_traffic(data)
         self.other.carry(data)
 
@@ -38,7 +38,7 @@ class End:
         data = await self._arrived.get() if self.is_open else _CLOSED
         if data is _CLOSED:
             self.is_open = False
-            raise WayDown("the connection was lost")
+            raise LinkError("the connection was lost")
         return data
 
     async def close(self):
@@ -99,7 +99,7 @@ class Network:
         await asyncio.sleep(self._latencies[pair])
         site = self._sites[remote.name]
         if not site.is_up or self.loop.time() < self._parted_until.get(pair, 0):
-            raise WayDown("connection refused")
+            raise LinkError("connection refused")
         near, far = (End(self, process, self._latencies[pair]) for process in (current_process(), site.process))
         near.other, far.other = far, near
         self._connections.append((pair, near, far))

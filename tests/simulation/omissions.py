@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from adapters.link.local import federated
 from adapters.link.local.queue import LocalSource
 from adapters.link.receipts import Receipts
-from adapters.site.server.ends import HostedDestination
-from adapters.site.server.server import Visit
+from adapters.site.server.ends import ServedDestination
+from adapters.site.server.server import InboundPeer
 from broker.federation import interest, outbound, seen
 from broker.queues.queue import Queue
-from broker.queues.subscription import Settlement
-from broker.routing.federate import Federation
-from broker.routing.publish import Intake
+from broker.queues.subscription import Outcome
+from broker.routing.federate import VhostFederation
+from broker.routing.publish import PublishPipeline
 from broker.routing.retained import Retained
 from broker.runtime import backpressure
 from broker.session.federation import Departures
@@ -55,7 +55,7 @@ def _never_store(patch, kind):
 
 @omission("shovels", 6, "loss")
 def a_site_answers_before_its_commit(patch):
-    @_around(patch, HostedDestination, "answered")
+    @_around(patch, ServedDestination, "answered")
     def _(answered, end, *rest):
         end._broker.after_commit = asyncio.get_running_loop().call_soon
         answered(end, *rest)
@@ -97,7 +97,7 @@ def receipts_go_before_the_settlement_is_stored(patch):
 
 @omission("exchanges", 0, "loss", "repeat")
 def serials_start_again_after_a_crash(patch):
-    @_around(patch, Federation, "stamped")
+    @_around(patch, VhostFederation, "stamped")
     def _(stamped, federation, message):
         copy, state = stamped(federation, message), federation._state
         first = federation.__dict__.setdefault("first_serial", state.last_serial)
@@ -116,14 +116,14 @@ def claims_end_with_the_connection(patch):
     @_around(patch, Queue, "keep_claims")
     def _(keep_claims, queue, subscription, entries):
         keep_claims(queue, subscription, [])
-        queue.settle(entries, Settlement.RELEASE)
+        queue.settle(entries, Outcome.RELEASED)
 
 
 @omission("half-open", 0, "repeat", "order")
 def an_old_session_lives_on_beside_the_new(patch):
-    patch.setattr(Visit, "drop", lambda *_: None)
+    patch.setattr(InboundPeer, "drop", lambda *_: None)
 
-    @_around(patch, Visit, "end")
+    @_around(patch, InboundPeer, "end")
     def _(end, visit, reason):
         if not reason.startswith("a newer connection"):
             return end(visit, reason)
@@ -136,7 +136,7 @@ def an_old_session_lives_on_beside_the_new(patch):
 
 @omission("shovels", 4, "order")
 def the_receiver_goes_on_after_a_refusal(patch):
-    @_around(patch, HostedDestination, "failed")
+    @_around(patch, ServedDestination, "failed")
     def _(failed, end, error):
         end._destination._is_open = True
         asyncio.get_running_loop().call_later(0.1, failed, end, error)
@@ -144,7 +144,7 @@ def the_receiver_goes_on_after_a_refusal(patch):
 
 @omission("shovels", 1, "repeat")
 def a_message_enters_only_the_queues_with_room(patch):
-    @_around(patch, Intake, "_admit")
+    @_around(patch, PublishPipeline, "_admit")
     def _(admit, intake, route, queues, screening, message, keep, linked, *rest):
         return admit(intake, route, queues, screening, message, keep, False, *rest)
 
@@ -166,7 +166,7 @@ def the_seen_set_is_not_stored(patch):
 
 @omission("exchanges", 1, "loss")
 def the_seen_set_goes_by_the_publishers_id(patch):
-    @_around(patch, Federation, "stamped")
+    @_around(patch, VhostFederation, "stamped")
     def _(stamped, federation, message):
         copy = stamped(federation, message)
         return replace(copy, tour=replace(copy.tour, serial=int(copy.id))) if copy.id.isdigit() else copy
@@ -190,14 +190,14 @@ def copies_below_the_floor_are_dropped(patch):
 
 @omission("hops", 9, "loss")
 def a_copy_with_fewer_hops_is_not_forwarded_again(patch):
-    patch.setattr(outbound.Mesh, "counts_hops", False)
+    patch.setattr(outbound.FederatedExchange, "counts_hops", False)
 
 
 @omission("exchanges", 0, "stale want", "unrest")
 def interest_carries_no_path(patch):
     @_around(patch, interest.Interest, "learn")
     def _(learn, own, selector, teller, ways):
-        learn(own, selector, teller, [interest.Way(way.sites[:1], way.reach) for way in ways])
+        learn(own, selector, teller, [interest.InterestPath(way.sites[:1], way.reach) for way in ways])
 
 
 @omission("exchanges", 1, "loss")

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from broker.broker import Broker
 from broker.model.clock import Clock
 from broker.model.identity import Identity
-from broker.queues.subscription import Terms
-from broker.routing.publish import Outcome
+from broker.queues.subscription import ConsumeOptions
+from broker.routing.publish import PublishResult
 from broker.store.memory import MemoryStore
 from gateway.links.manager import Links
 from gateway.node.declare import declare
@@ -167,10 +167,10 @@ class Site:
         version_at = self.vhost.retained._version_at
         before, outcome = version_at(message.key), self.session.publish(message)
         version = None if version_at(message.key) == before else list(version_at(message.key))
-        if message.retain and outcome is Outcome.ROUTED:
+        if message.retain and outcome is PublishResult.ROUTED:
             held = [value.body for value in self.session.retained(message.key)]
             check(b"".join(held) == message.body, "divergence", f"{name} did not replace {held} at {self.name}")
-        if outcome is not Outcome.DUPLICATE:
+        if outcome is not PublishResult.DUPLICATE:
             self.note(Published(self.name, name, outcome.value, version))
         self.session.after_commit(partial(self.confirmed.append, name))
 
@@ -184,7 +184,7 @@ class Worker:
         self._subscription = None
 
     def start(self):
-        self._subscription = self._site.session.subscribe(self._queue, self, Terms(prefetch=self._prefetch))
+        self._subscription = self._site.session.subscribe(self._queue, self, ConsumeOptions(prefetch=self._prefetch))
 
     def stop(self):
         self._subscription.close()

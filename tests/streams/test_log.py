@@ -8,7 +8,7 @@ import pytest
 from broker.model.errors import Inequivalent, Refused
 from broker.model.settings import Binding, Conflict, DedupSettings, Overflow, QueueSettings
 from broker.model.stream_settings import Start, StartAt, StreamSettings, parse_start
-from broker.routing.publish import Outcome
+from broker.routing.publish import PublishResult
 from broker.session.streams import Receipt
 from broker.store import rows
 from broker.streams.key_index import KeyFilter
@@ -57,7 +57,7 @@ async def test_it_is_bound_and_named_like_a_queue(rig):
             with pytest.raises(Refused, match="cannot declare"):
                 rig.session.streams.declare(name, StreamSettings())
         assert rig.session.delete_queue("s") == 2
-        assert rig.session.publish(message(3, "s")) is Outcome.UNROUTABLE
+        assert rig.session.publish(message(3, "s")) is PublishResult.UNROUTABLE
 
 
 async def test_nothing_is_read_before_its_commit_which_publishers_wait_for(rig):
@@ -235,11 +235,11 @@ async def test_a_links_message_enters_all_its_queues_and_streams_or_none(rig):
         def take_in(number):
             return rig.session.take_in(message(number, exchange="amq.fanout"), None)
 
-        assert (take_in(1), take_in(2)) == (Outcome.ROUTED, Outcome.REFUSED)
+        assert (take_in(1), take_in(2)) == (PublishResult.ROUTED, PublishResult.REFUSED)
         assert (await rig.drain(), await rig.numbers()) == ([1], [1])
-        assert take_in(2) is Outcome.ROUTED
+        assert take_in(2) is PublishResult.ROUTED
         assert await rig.drain() == [2]
-        assert take_in(3) is Outcome.REFUSED
+        assert take_in(3) is PublishResult.REFUSED
         assert (await rig.drain(), await rig.numbers()) == ([], [1, 2])
 
 
@@ -254,10 +254,13 @@ async def test_a_repeat_is_told_the_sequence_number_of_its_original_also_after_a
         await rig.stored()
         await rig.restart(hard=True)
         assert rig.stream.last_id == b"b"
-        assert (publish(4, b"b"), publish(9, b"a")) == (Receipt(Outcome.DUPLICATE, 4), Receipt(Outcome.DUPLICATE, 1))
+        assert (publish(4, b"b"), publish(9, b"a")) == (
+            Receipt(PublishResult.DUPLICATE, 4),
+            Receipt(PublishResult.DUPLICATE, 1),
+        )
         await rig.skip(120)
         await rig.until(lambda: not rig.session.streams.repeats(message(1, "s", id=b"a"), rig.stream))
-        assert publish(5, b"a") == Receipt(Outcome.ROUTED, 5)
+        assert publish(5, b"a") == Receipt(PublishResult.ROUTED, 5)
 
 
 async def test_the_last_of_a_key_is_true_on_return_though_publishing_never_stops(rig, small_chunks, monkeypatch):

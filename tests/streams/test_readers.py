@@ -5,7 +5,7 @@ import pytest
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Grants, Identity, Pace
 from broker.model.stream_settings import MISSED, ReaderInfo, Start, StartAt, StreamSettings
-from broker.queues.subscription import Ending
+from broker.queues.subscription import CancelReason
 from broker.streams.key_index import KeyFilter
 from tests.core.rig import Collector, message
 from tests.streams.rig import span
@@ -44,7 +44,7 @@ async def test_a_reader_ends_with_its_session_or_its_stream(rig):
         other.close()
         assert len(rig.stream.info().readers) == 1
         rig.session.streams.delete("s")
-        await rig.until(lambda: getattr(staying, "why", None) is Ending.QUEUE_DELETED)
+        await rig.until(lambda: getattr(staying, "why", None) is CancelReason.QUEUE_DELETED)
 
 
 async def test_each_call_needs_its_right_and_a_reader_keeps_to_its_users_rate(rig):

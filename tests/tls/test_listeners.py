@@ -192,7 +192,7 @@ def test_a_handshake_that_stalls_is_ended_and_holds_up_nobody(lenient, authority
 async def test_past_the_limit_of_handshakes_the_oldest_ends(authority, monkeypatch):
     monkeypatch.setattr(tls_module, "MOST_HANDSHAKES", 3)
     monkeypatch.setattr(tls_module, "HANDSHAKE_SECONDS", 600)
-    door = tls_module.TlsDoor(ListenerTls(*authority.issue()), NameField.COMMON_NAME)
+    door = tls_module.TlsAcceptor(ListenerTls(*authority.issue()), NameField.COMMON_NAME)
     admit = partial(door.admit, asyncio.Protocol, lambda address: b"hi")
     async with await asyncio.get_running_loop().create_server(admit, "127.0.0.1", 0) as server:
         streams = []

@@ -6,15 +6,15 @@ import secrets
 from msgspec.structs import replace
 
 from broker.inspect.trace_events import MOST_EVENTS
-from broker.inspect.trace_query import Story
-from broker.inspect.trace_scope import View
+from broker.inspect.trace_query import MessageTrace
+from broker.inspect.trace_scope import TraceScope
 from broker.model.message import Message
 from broker.runtime import trace_log
 from tests.core.rig import KIB, Rig
 
 
 async def account_of(rig, name):
-    return await Story("here", [name], View()).read(rig.broker.context.trace, lambda *_: True)
+    return await MessageTrace("here", [name], TraceScope()).read(rig.broker.context.trace, lambda *_: True)
 
 
 async def test_the_record_keeps_to_its_limit_and_says_what_aged_out():

@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from adapters.transport import connection, tcp
-from adapters.transport.connections import Wires
+from adapters.transport.connections import Connections
 from broker.broker import Broker
 from broker.model.settings import Limits
 from broker.store.memory import MemoryStore
@@ -56,7 +56,7 @@ async def until(condition):
 @contextlib.asynccontextmanager
 async def connected():
     broker = await Broker.open(MemoryStore(), "local", Limits(), ["/"], None)
-    wires, handlers = Wires(broker), []
+    wires, handlers = Connections(broker), []
     listening = tcp.bind("127.0.0.1", 0)
     server = await tcp.serve(listening, wires, lambda connection: handlers.append(Notes(connection)) or handlers[-1])
     reader, writer = await asyncio.open_connection(*listening.getsockname())
@@ -115,7 +115,7 @@ async def test_a_reader_that_never_catches_up_is_still_heard():
         for _ in range(40):
             await reader.readexactly(1_000_000)
             notes.wire.send(bytes(1_000_000))
-        await asyncio.sleep(2 * Wires.SWEEP_SECONDS)
+        await asyncio.sleep(2 * Connections.SWEEP_SECONDS)
         writer.write(b"heard\n")
         await until(lambda: "heard" in notes.events)
         assert notes.events == ["12000000", "congested True", "heard"]
@@ -129,7 +129,7 @@ async def test_a_peer_that_asks_and_never_reads_is_not_read_from():
             await until(lambda count=count: notes.events.count("20000000") == count and notes.wire.is_congested)
         await asyncio.sleep(0.01)
         writer.write(b"more\n")
-        await asyncio.sleep(2 * Wires.SWEEP_SECONDS)
+        await asyncio.sleep(2 * Connections.SWEEP_SECONDS)
         assert "more" not in notes.events
         await reader.readexactly(40_000_000)
         await until(lambda: "more" in notes.events)

@@ -18,7 +18,7 @@ from adapters.amqp import frames
 from adapters.amqp.errors import AmqpError
 from adapters.amqp.methods import Method, decode_arguments, encode_method, method_of
 from adapters.amqp.remote.frames import CHANNEL, Batch, Sorter
-from adapters.link.contract import WayDown
+from adapters.link.contract import LinkError
 from adapters.link.specs import Remote, RemoteUrl
 from adapters.transport.client import CONNECTION_LOST, cause_of, peer_text, tls_context
 from broker.federation.rabbitmq import site_name
@@ -39,7 +39,7 @@ for _logger in ("aiormq.connection", "aiormq.channel"):
     logging.getLogger(_logger).addFilter(lambda _: not _is_ours.get())
 
 
-class Closed(WayDown):
+class Closed(LinkError):
     """The broker closed a channel or the connection, and said why."""
 
     def __init__(self, code: int, text: str) -> None:
@@ -49,7 +49,7 @@ class Closed(WayDown):
 
 class Owner(Protocol):
     def received(self, batch: Batch) -> None: ...
-    def lost(self, error: WayDown) -> None: ...
+    def lost(self, error: LinkError) -> None: ...
 
 
 class _Request(Frame):
@@ -77,7 +77,7 @@ class _Tap(asyncio.StreamReaderProtocol, TransportFactory):
     transport: asyncio.Transport | None = None
 
     def __init__(
-        self, remote: Remote, url: RemoteUrl, on_data: Callable[[bytes], None], on_loss: Callable[[WayDown], None]
+        self, remote: Remote, url: RemoteUrl, on_data: Callable[[bytes], None], on_loss: Callable[[LinkError], None]
     ) -> None:
         self.reader = asyncio.StreamReader()
         super().__init__(self.reader)
@@ -96,11 +96,11 @@ class _Tap(asyncio.StreamReaderProtocol, TransportFactory):
         return False
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._on_loss(WayDown(CONNECTION_LOST if exc is None else cause_of(exc)))
+        self._on_loss(LinkError(CONNECTION_LOST if exc is None else cause_of(exc)))
         super().connection_lost(None)
 
 
-class Connection:
+class AmqpClient:
     """Tells its owner once that it is lost, and nothing after that or after `close`."""
 
     _main: AbstractChannel
@@ -129,7 +129,7 @@ class Connection:
         self._client: _Client | None = None
         self._side: AbstractChannel | None = None
         self._side_lock = asyncio.Lock()
-        self._ended: asyncio.Future[WayDown] = self._loop.create_future()
+        self._ended: asyncio.Future[LinkError] = self._loop.create_future()
         self._heard_at = self._loop.time()
         self._is_reading = True
         self._unwritten = 0
@@ -152,7 +152,7 @@ class Connection:
         try:
             await self._run(self._log_in())
         except BaseException:
-            self._lose(WayDown(CONNECTION_LOST))
+            self._lose(LinkError(CONNECTION_LOST))
             raise
         self._beat()
 
@@ -207,7 +207,7 @@ class Connection:
 
     def close(self) -> None:
         self.owner = None
-        self._lose(WayDown("closed"), politely=not self.is_silent and not self.blocked)
+        self._lose(LinkError("closed"), politely=not self.is_silent and not self.blocked)
 
     async def _log_in(self) -> None:
         url = self.url
@@ -233,7 +233,7 @@ class Connection:
         if self._ended.done():
             raise self._ended.result()
         if task.cancelled():
-            raise WayDown(CONNECTION_LOST)
+            raise LinkError(CONNECTION_LOST)
         if (error := task.exception()) is not None:
             raise _explained(error)
         return task.result()
@@ -255,25 +255,27 @@ class Connection:
                 self._tap.reader.feed_data(b"".join(batch.others))
             ending = next(filter(None, map(self._notice, batch.notices)), None)
         except AmqpError as error:
-            self._lose(WayDown(f"it does not speak AMQP 0-9-1: {error.text}"))
+            self._lose(LinkError(f"it does not speak AMQP 0-9-1: {error.text}"))
             return
         if self.owner is not None:
             self.owner.received(batch)
         if ending is not None:
             self._lose(ending, politely=True)
 
-    def _notice(self, payload: bytes) -> WayDown | None:
+    def _notice(self, payload: bytes) -> LinkError | None:
         method = method_of(payload)
         arguments = decode_arguments(method, payload)
         if method is Method.BASIC_CANCEL:
-            return WayDown("the broker cancelled the consumer, as it does when the queue is deleted or unavailable")
+            return LinkError("the broker cancelled the consumer, as it does when the queue is deleted or unavailable")
         if method is Method.CONNECTION_START:
             self.cluster = str(arguments[2].get("cluster_name") or self.cluster)
             product, version = arguments[2].get("product"), str(arguments[2].get("version"))
             self.is_rabbitmq_3 = product == "RabbitMQ" and version.startswith("3.")
             offered = arguments[3].decode(errors="replace")
             if self._mechanism not in offered.split():
-                return WayDown(f"it offers only these ways to log in, and not {self._mechanism}: {peer_text(offered)}")
+                return LinkError(
+                    f"it offers only these ways to log in, and not {self._mechanism}: {peer_text(offered)}"
+                )
         elif method is Method.CONNECTION_BLOCKED:
             self.blocked = f"the broker blocks publishers: {peer_text(arguments[0].decode(errors='replace'))}"
         elif method is Method.CONNECTION_UNBLOCKED:
@@ -287,7 +289,7 @@ class Connection:
             return
         patience = max(self._remote.timeout, 3 * self._heartbeat)
         if self._is_reading and self._loop.time() - self._heard_at > patience:
-            self._lose(WayDown(f"no heartbeat for {patience:g} s"))
+            self._lose(LinkError(f"no heartbeat for {patience:g} s"))
             return
         unwritten = self._tap.transport.get_write_buffer_size()
         if 0 < unwritten < self._unwritten and self.on_progress is not None:
@@ -297,7 +299,7 @@ class Connection:
             self.write(_HEARTBEAT)
         self._timer = self._loop.call_later(0.5, self._beat)
 
-    def _lose(self, error: WayDown, politely: bool = False) -> None:
+    def _lose(self, error: LinkError, politely: bool = False) -> None:
         if self._ended.done():
             return
         self._ended.set_result(error)
@@ -319,12 +321,12 @@ class Connection:
                 self._tap.transport.abort()
 
 
-Dial = Callable[[str], Awaitable[Connection]]  # gets what the connection is for, to show at the broker
+Dial = Callable[[str], Awaitable[AmqpClient]]  # gets what the connection is for, to show at the broker
 
 
-def _explained(error: BaseException) -> WayDown:
+def _explained(error: BaseException) -> LinkError:
     if isinstance(error, aiormq.exceptions.ChannelClosed):
         return Closed(_CODES.get(type(error), 0), str(error.args[-1]))
     if isinstance(error, aiormq.exceptions.ProtocolSyntaxError):
-        return WayDown("it does not speak AMQP 0-9-1: its answer was not the one expected")
-    return WayDown(cause_of(error))
+        return LinkError("it does not speak AMQP 0-9-1: its answer was not the one expected")
+    return LinkError(cause_of(error))

@@ -8,13 +8,13 @@ import asyncio
 from collections import defaultdict
 from typing import Any, Final
 
-from adapters.amqp.remote.connection import Connection
+from adapters.amqp.remote.connection import AmqpClient
 from adapters.amqp.remote.destination import AmqpDestination, Leftovers
 from adapters.amqp.remote.federated_exchange import ExchangeDestination, ExchangeSource
 from adapters.amqp.remote.federated_queue import OwnConsumer, WorkDestination, WorkSource
 from adapters.amqp.remote.source import Lessons, QueueSource
 from adapters.amqp.remote.stream_source import StreamSource
-from adapters.link.checkpoints import Home
+from adapters.link.checkpoints import LocalSite
 from adapters.link.contract import Destination, Source
 from adapters.link.holding import HoldingSource, SuspendableSource
 from adapters.link.specs import DestinationSpec, Remote, RemoteUrl, SourceSpec
@@ -24,7 +24,7 @@ _CLOSE_SECONDS: Final = 1.5
 
 
 class AmqpConnector:
-    def __init__(self, remote: Remote, home: Home) -> None:
+    def __init__(self, remote: Remote, home: LocalSite) -> None:
         self._remote = remote
         self._home = home
         self._failover = Failover(remote)
@@ -60,10 +60,10 @@ class AmqpConnector:
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=_CLOSE_SECONDS)
 
-    async def _dial(self, purpose: str) -> Connection:
-        async def connect(url: RemoteUrl) -> Connection:
+    async def _dial(self, purpose: str) -> AmqpClient:
+        async def connect(url: RemoteUrl) -> AmqpClient:
             name = f"crossdock {self._home.site}: {purpose}"
-            connection = Connection(self._remote, url, name, self._tasks, self._missing)
+            connection = AmqpClient(self._remote, url, name, self._tasks, self._missing)
             await connection.open()
             return connection
 

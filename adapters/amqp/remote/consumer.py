@@ -9,10 +9,10 @@ from typing import Any, Final
 
 from adapters.amqp import frames
 from adapters.amqp.methods import Method
-from adapters.amqp.remote.connection import Connection, Dial
+from adapters.amqp.remote.connection import AmqpClient, Dial
 from adapters.amqp.remote.frames import CHANNEL, Batch
-from adapters.link.checkpoints import Home
-from adapters.link.contract import SourceListener, WayDown, fresh_serials
+from adapters.link.checkpoints import LocalSite
+from adapters.link.contract import LinkError, SourceListener, fresh_serials
 from adapters.link.local.queue import BYTES_IN_FLIGHT, buffer_name
 from adapters.link.specs import SourceSpec
 
@@ -27,9 +27,9 @@ class Consumer(ABC):
     """The connection, its consumers, the deliveries that are not settled, and a bound on their bytes."""
 
     _listener: SourceListener
-    _connection: Connection
+    _connection: AmqpClient
 
-    def __init__(self, dial: Dial, remote: str, home: Home, spec: SourceSpec) -> None:
+    def __init__(self, dial: Dial, remote: str, home: LocalSite, spec: SourceSpec) -> None:
         self._dial = dial
         self._remote = remote
         self._home = home
@@ -53,7 +53,7 @@ class Consumer(ABC):
             for task in self._tasks:
                 task.cancel()
 
-    def lost(self, error: WayDown) -> None:
+    def lost(self, error: LinkError) -> None:
         if self._is_open:
             self.close()
             self._listener.failed(error)
@@ -70,8 +70,10 @@ class Consumer(ABC):
         def finished(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
             if not task.cancelled() and (error := task.exception()) is not None:
-                self.lost(error if isinstance(error, WayDown) else WayDown(f"internal error: {type(error).__name__}"))
-                if not isinstance(error, WayDown):
+                self.lost(
+                    error if isinstance(error, LinkError) else LinkError(f"internal error: {type(error).__name__}")
+                )
+                if not isinstance(error, LinkError):
                     raise error
 
         task = self._loop.create_task(work)

@@ -12,16 +12,25 @@ from adapters.amqp.content import MESSAGE_ID, split_properties
 from adapters.amqp.errors import Code
 from adapters.amqp.methods import Method, encode_method
 from adapters.amqp.remote import topology
-from adapters.amqp.remote.connection import Closed, Connection, Dial
+from adapters.amqp.remote.connection import AmqpClient, Closed, Dial
 from adapters.amqp.remote.convert import outgoing
 from adapters.amqp.remote.frames import CHANNEL, Batch
 from adapters.amqp.remote.headers import Target
 from adapters.amqp.remote.new_queue import NewQueue
 from adapters.amqp.tables import utf8
-from adapters.link.checkpoints import Home
-from adapters.link.contract import DestinationListener, Fate, Inlet, Mishap, Parcel, Place, Suspect, WayDown
+from adapters.link.checkpoints import LocalSite
+from adapters.link.contract import (
+    Delivery,
+    DestinationInfo,
+    DestinationListener,
+    EndLocation,
+    LinkError,
+    Nack,
+    NackReason,
+    PoisonSuspected,
+)
 from adapters.link.specs import DestinationSpec
-from broker.model.message import Errand, Message
+from broker.model.message import FederationKind, Message
 
 # After a refusal, messages go one at a time until they have flowed for this long, so that no other overtakes.
 _CAREFUL_SECONDS: Final = 5.0
@@ -46,10 +55,10 @@ class Leftovers:
 
 
 class AmqpDestination:
-    _connection: Connection
+    _connection: AmqpClient
     _target: Target
 
-    def __init__(self, dial: Dial, remote: str, home: Home, spec: DestinationSpec, leftovers: Leftovers) -> None:
+    def __init__(self, dial: Dial, remote: str, home: LocalSite, spec: DestinationSpec, leftovers: Leftovers) -> None:
         self._dial = dial
         self._remote = remote
         self._spec = spec
@@ -65,7 +74,7 @@ class AmqpDestination:
         watched = None if spec.federating else spec.queue
         self._new_queue = NewQueue(home, remote, spec.lasting_name, watched) if watched else None
         self._watching: asyncio.Task[None] | None = None
-        self._waiting: deque[Parcel] = deque()
+        self._waiting: deque[Delivery] = deque()
         self._published = 0
         self._last_reply = 0
         self._flying: dict[int, _Flight] = {}  # by the number that its confirm will have
@@ -76,13 +85,13 @@ class AmqpDestination:
         self._largest_taken = _SMALL_BODY
         self._is_alone = False  # what is flying must have its answer before another follows
         self._flowing_since: float | None = None
-        self._obstacle: WayDown | None = None  # reported once all that is flying has its answer
+        self._obstacle: LinkError | None = None  # reported once all that is flying has its answer
         self._taken_late: set[int] = set()  # confirmed on a blocked connection after its attempt had failed
 
-    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> Inlet:
+    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
         spec, blocked = self._spec, self._leftovers.blocked
         if blocked is not None and blocked._is_connected:
-            raise WayDown(blocked._connection.blocked or str(blocked._obstacle))
+            raise LinkError(blocked._connection.blocked or str(blocked._obstacle))
         connection = self._connection = await self._dial(f"{spec.link} to")
         self._is_connected, user = True, utf8(connection.url.user or "guest")
         self._target = Target(user, self._exchange, self._queue, spec.stream is not None, connection.is_rabbitmq_3)
@@ -94,15 +103,17 @@ class AmqpDestination:
                 self._new_queue.note_made()
         await connection.call(Method.CONFIRM_SELECT, False)
         if connection.blocked:
-            raise WayDown(connection.blocked)
+            raise LinkError(connection.blocked)
         if blocked is not None:
             self._taken_late, self._leftovers.blocked = blocked._taken_late.intersection(unsettled), None
         self._listener, connection.owner, connection.on_progress = listener, self, self._progressed
         if self._new_queue is not None and self._new_queue.is_unused:
             self._watching = self._loop.create_task(self._new_queue.watch_readers(connection, listener.warned))
-        return Inlet(Place(self._remote, connection.url.vhost, self._exchange if self._queue is None else None))
+        return DestinationInfo(
+            EndLocation(self._remote, connection.url.vhost, self._exchange if self._queue is None else None)
+        )
 
-    def send(self, parcels: list[Parcel]) -> None:
+    def send(self, parcels: list[Delivery]) -> None:
         taken: list[int] = []
         if self._taken_late:
             taken = [parcel.serial for parcel in parcels if parcel.serial in self._taken_late]
@@ -131,7 +142,7 @@ class AmqpDestination:
 
     def received(self, batch: Batch) -> None:
         taken: list[int] = []
-        mishaps: list[Mishap] = []
+        mishaps: list[Nack] = []
         flying = self._flying
         for _, _, key, properties, _ in batch.contents:  # each comes before its confirm
             self._returned.add((key, split_properties(properties).get(MESSAGE_ID, b"")))
@@ -152,25 +163,25 @@ class AmqpDestination:
                 self.hang_up()
             return
         if self._connection.blocked:
-            self._obstacle = WayDown(self._connection.blocked)
+            self._obstacle = LinkError(self._connection.blocked)
         self._answer(taken, mishaps + self._publish())
         if self._obstacle is not None and (self._connection.blocked or not flying):
             # A blocked broker still takes what was written once it can. Sent again, that would arrive twice.
             self._leftovers.blocked = self if flying else None
             self._fail(self._obstacle)
 
-    def lost(self, error: WayDown) -> None:
+    def lost(self, error: LinkError) -> None:
         self._is_connected = False
         if isinstance(error, Closed) and error.code not in _NOT_THE_MESSAGE:
             found = _TOO_LARGE.search(str(error))
             large = [flight for flight in self._flying.values() if flight[2] > int(found[1])] if found else []
             if found and large:
                 reason = f"too large: %d bytes, where {found[1]} are allowed"
-                self._answer([], [Mishap(serial, Fate.REFUSED, reason % size) for serial, _, size in large])
+                self._answer([], [Nack(serial, NackReason.REFUSED, reason % size) for serial, _, size in large])
             else:
-                error = Suspect(str(error))
+                error = PoisonSuspected(str(error))
         elif isinstance(error, Closed) and error.code == Code.ACCESS_REFUSED and self._may_be_denied_alone():
-            error = Suspect(str(error))
+            error = PoisonSuspected(str(error))
         self._fail(error)
 
     def _may_be_denied_alone(self) -> bool:
@@ -181,14 +192,14 @@ class AmqpDestination:
         if self._listener is not None:
             self._listener.progressed()
 
-    def _publish(self) -> list[Mishap]:
+    def _publish(self) -> list[Nack]:
         """Sends what may go now, and returns those that never can."""
         waiting, flying, names, methods = self._waiting, self._flying, self._names, self._methods
         if self._obstacle is not None or not self._is_connected or (self._is_alone and flying):
             return []
         frame_max, is_careful = self._connection.frame_max, self._leftovers.was_refused
         room, needs_route = frames.room_for_properties(frame_max), self._spec.waits_for_route
-        mishaps: list[Mishap] = []
+        mishaps: list[Nack] = []
         parts: list[bytes] = []
         self._is_alone = False
         while waiting and not self._is_alone:
@@ -201,12 +212,12 @@ class AmqpDestination:
             serial = waiting.popleft().serial
             if len(properties) > room:
                 reason = f"too large: {len(properties)} bytes of properties, where {room} are allowed"
-                mishaps.append(Mishap(serial, Fate.REFUSED, reason))
+                mishaps.append(Nack(serial, NackReason.REFUSED, reason))
                 continue
             self._published += 1
             flying[self._published] = (serial, name, size)
             names.add(name)
-            if message.tour is not None and message.tour.errand is Errand.REPLY:
+            if message.tour is not None and message.tour.errand is FederationKind.REPLY:
                 parts.append(encode_method(CHANNEL, Method.BASIC_PUBLISH, message.exchange, key, True, False))
                 self._last_reply = self._published
             else:
@@ -226,7 +237,7 @@ class AmqpDestination:
         method = self._methods[key] = encode_method(CHANNEL, Method.BASIC_PUBLISH, self._exchange, key, True, False)
         return method
 
-    def _confirm(self, flights: list[_Flight], taken: list[int], mishaps: list[Mishap]) -> None:
+    def _confirm(self, flights: list[_Flight], taken: list[int], mishaps: list[Nack]) -> None:
         self._largest_taken = max([self._largest_taken, *[size for _, _, size in flights]])
         if not self._returned and not self._spec.waits_for_route:
             taken += [serial for serial, _, _ in flights]
@@ -246,17 +257,17 @@ class AmqpDestination:
             elif self._spec.waits_for_route:
                 self._refuse(reason)
             else:
-                mishaps.append(Mishap(serial, Fate.UNROUTABLE, reason))
+                mishaps.append(Nack(serial, NackReason.UNROUTABLE, reason))
 
     def _refuse(self, cause: str) -> None:
         self._leftovers.was_refused = True
-        self._obstacle = self._obstacle or WayDown(cause)
+        self._obstacle = self._obstacle or LinkError(cause)
 
-    def _answer(self, taken: list[int], mishaps: list[Mishap]) -> None:
+    def _answer(self, taken: list[int], mishaps: list[Nack]) -> None:
         if self._listener is not None and (taken or mishaps):
             self._listener.answered(taken, mishaps)
 
-    def _fail(self, error: WayDown) -> None:
+    def _fail(self, error: LinkError) -> None:
         listener = self._listener
         self.close()
         if listener is not None:

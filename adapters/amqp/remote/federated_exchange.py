@@ -14,12 +14,21 @@ from adapters.amqp.remote.history import read_tour, received_entry, with_tour
 from adapters.amqp.remote.source import QueueSource
 from adapters.amqp.remote.topology import Binding
 from adapters.amqp.tables import MAX_SHORT, encode_table
-from adapters.link.contract import DestinationListener, Fate, Inlet, Mishap, Parcel, Report, SourceListener, Supply
-from adapters.link.control import AllTold, Greeting, Note, Wants
-from broker.federation.interest import MAX_HOPS, Way, Ways
+from adapters.link.contract import (
+    Delivery,
+    DestinationInfo,
+    DestinationListener,
+    Nack,
+    NackReason,
+    SourceInfo,
+    SourceListener,
+    SourceReport,
+)
+from adapters.link.control import Control, Greeting, InterestChange, InterestComplete
+from broker.federation.interest import MAX_HOPS, InterestPath, InterestPaths
 from broker.federation.outbound import has_passed
 from broker.federation.rabbitmq import BOUND_FROM, CLUSTER
-from broker.model.message import Errand, Message
+from broker.model.message import FederationKind, Message
 from broker.model.selectors import EVERYTHING, TOPIC, arguments_in, narrowed
 from broker.model.settings import DEFAULT_VHOST, Federating
 from broker.model.topic_syntax import LITERAL, ONE, REST
@@ -40,7 +49,7 @@ class Mirror:
         self._inherited = inherited
         self._told: dict[bytes, set[Binding]] = {}
         self._unbindable: set[bytes] = set()
-        self._everything = self._bindings(EVERYTHING, (Way((site,)),))
+        self._everything = self._bindings(EVERYTHING, (InterestPath((site,)),))
 
     @property
     def warning(self) -> str:
@@ -55,7 +64,7 @@ class Mirror:
         bindings = self._inherited.union(*self._told.values())
         return self._everything if len(bindings) > MAX_BINDINGS and not self._is_direct else bindings
 
-    def take(self, wants: Wants) -> None:
+    def take(self, wants: InterestChange) -> None:
         if wants.is_first:
             self._inherited, self._told, self._unbindable = set(self.bindings()), {}, set()
         for selector, ways in wants.changes.items():
@@ -71,7 +80,7 @@ class Mirror:
     def end_grace(self) -> None:
         self._inherited = set()
 
-    def _bindings(self, selector: bytes, ways: Ways) -> set[Binding]:
+    def _bindings(self, selector: bytes, ways: InterestPaths) -> set[Binding]:
         by_headers = EVERYTHING if selector.startswith(TOPIC) else selector
         tables = [_table(by_headers, way, self._terms.max_hops or MAX_HOPS) for way in ways]
         patterns = [part for part in self._patterns(selector) if not (self._is_direct and _has_wildcard(part))]
@@ -86,7 +95,7 @@ class Mirror:
 
 
 @lru_cache(maxsize=256)
-def _table(selector: bytes, way: Way, max_hops: int) -> bytes:
+def _table(selector: bytes, way: InterestPath, max_hops: int) -> bytes:
     """By `x-bound-from`, the plugin there passes a binding on to its own upstreams, but not back along its way."""
     hops = min(way.reach, max_hops)
     bound_from = [{CLUSTER: site, "vhost": DEFAULT_VHOST, "hops": hops} for site in way.sites]
@@ -127,18 +136,18 @@ class ExchangeSource(QueueSource):
     _changed: asyncio.Event
     _entry: bytes
 
-    async def open(self, listener: SourceListener) -> Supply:
+    async def open(self, listener: SourceListener) -> SourceInfo:
         supply = await super().open(listener)
         return replace(supply, place=replace(supply.place, site=self._connection.site))
 
-    def tell(self, note: Note) -> None:
-        if isinstance(note, Wants):
+    def tell(self, note: Control) -> None:
+        if isinstance(note, InterestChange):
             self._mirror.take(note)
-        elif isinstance(note, AllTold):
+        elif isinstance(note, InterestComplete):
             self._mirror.end_grace()
         self._changed.set()
 
-    def report(self) -> Report:
+    def report(self) -> SourceReport:
         report = super().report()
         return replace(report, trouble=report.trouble or self._mirror.warning)
 
@@ -162,8 +171,8 @@ class ExchangeSource(QueueSource):
             except Closed as refusal:  # the poll tries again
                 self._trouble = str(refusal)
 
-    def _hand_over(self, parcels: list[Parcel]) -> None:
-        passing: list[Parcel] = []
+    def _hand_over(self, parcels: list[Delivery]) -> None:
+        passing: list[Delivery] = []
         stopped: list[int] = []
         for parcel in parcels:
             message = parcel.message
@@ -193,25 +202,31 @@ class ExchangeSource(QueueSource):
 class ExchangeDestination(AmqpDestination):
     """The bindings there cannot be seen, so it wants all that the link's pattern lets through."""
 
-    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> Inlet:
+    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
         inlet = await super().open(listener, store, unsettled)
         return replace(inlet, place=replace(inlet.place, site=self._connection.site))
 
-    def tell(self, note: Note) -> None:
+    def tell(self, note: Control) -> None:
         if isinstance(note, Greeting) and self._listener is not None:
             wants_all = not (self._spec.federating or Federating()).only_replies
-            self._listener.told(Wants({EVERYTHING: (Way((self._connection.site,)),)} if wants_all else {}, True))
-            self._listener.told(AllTold())
+            self._listener.told(
+                InterestChange({EVERYTHING: (InterestPath((self._connection.site,)),)} if wants_all else {}, True)
+            )
+            self._listener.told(InterestComplete())
 
-    def send(self, parcels: list[Parcel]) -> None:
-        snapshots = [parcel.serial for parcel in parcels if _errand(parcel.message) is Errand.SNAPSHOT]
-        super().send([parcel for parcel in parcels if _errand(parcel.message) is not Errand.SNAPSHOT])
-        self._answer([], [Mishap(serial, Fate.UNROUTABLE, _SNAPSHOT_REASON) for serial in snapshots])
+    def send(self, parcels: list[Delivery]) -> None:
+        snapshots = [parcel.serial for parcel in parcels if _errand(parcel.message) is FederationKind.SNAPSHOT]
+        super().send([parcel for parcel in parcels if _errand(parcel.message) is not FederationKind.SNAPSHOT])
+        self._answer([], [Nack(serial, NackReason.UNROUTABLE, _SNAPSHOT_REASON) for serial in snapshots])
 
     def _outgoing(self, message: Message) -> tuple[bytes, bytes, bytes]:
         key, message_id, properties = super()._outgoing(message)
-        return key, message_id, properties if _errand(message) is Errand.REPLY else with_tour(message, properties)
+        return (
+            key,
+            message_id,
+            properties if _errand(message) is FederationKind.REPLY else with_tour(message, properties),
+        )
 
 
-def _errand(message: Message) -> Errand:
-    return Errand.PUBLISH if message.tour is None else message.tour.errand
+def _errand(message: Message) -> FederationKind:
+    return FederationKind.PUBLISH if message.tour is None else message.tour.errand

@@ -12,9 +12,9 @@ from adapters.amqp.remote.convert import incoming
 from adapters.amqp.remote.destination import AmqpDestination, Leftovers
 from adapters.amqp.remote.frames import Batch
 from adapters.amqp.remote.history import read_crossings
-from adapters.link.checkpoints import Home
-from adapters.link.contract import Parcel, Place, Report, SourceListener, Supply, WayDown
-from adapters.link.control import Greeting, Note, Room
+from adapters.link.checkpoints import LocalSite
+from adapters.link.contract import Delivery, EndLocation, LinkError, SourceInfo, SourceListener, SourceReport
+from adapters.link.control import Control, Credit, Greeting
 from adapters.link.specs import DestinationSpec, SourceSpec
 
 _LARGEST_BATCH: Final = 32
@@ -33,7 +33,7 @@ class OwnConsumer:
 class WorkSource(Consumer):
     """Each acknowledgement is credit for another message, so a consumer with too much of it is cancelled first."""
 
-    def __init__(self, dial: Dial, remote: str, home: Home, spec: SourceSpec, own: OwnConsumer) -> None:
+    def __init__(self, dial: Dial, remote: str, home: LocalSite, spec: SourceSpec, own: OwnConsumer) -> None:
         super().__init__(dial, remote, home, spec)
         self._own = own
         self._window = self._room = 0
@@ -42,12 +42,12 @@ class WorkSource(Consumer):
         self._changed = asyncio.Event()
         self._waiting = 0
 
-    async def open(self, listener: SourceListener) -> Supply:
+    async def open(self, listener: SourceListener) -> SourceInfo:
         await self._connect(listener)
         await topology.ensure_queue(self._connection, self._queue, {})
         self._in_background(self._steer())
         self._in_background(self._poll())
-        return Supply(Place(self._remote, self._connection.url.vhost, None))
+        return SourceInfo(EndLocation(self._remote, self._connection.url.vhost, None))
 
     def allow(self, window: int) -> None:
         self._window = min(window, MAX_PREFETCH)
@@ -59,8 +59,8 @@ class WorkSource(Consumer):
                 await self._cancel()
             return not self._prefetch
 
-    def tell(self, note: Note) -> None:
-        if isinstance(note, Room):
+    def tell(self, note: Control) -> None:
+        if isinstance(note, Credit):
             self._room = note.messages
             self._changed.set()
 
@@ -69,8 +69,8 @@ class WorkSource(Consumer):
             self._acks.append(self._release(serials))
             self._changed.set()
 
-    def report(self) -> Report:
-        return Report(self._waiting + len(self._unsettled), self._oldest_ms(), 0, "", self._connection.is_silent)
+    def report(self) -> SourceReport:
+        return SourceReport(self._waiting + len(self._unsettled), self._oldest_ms(), 0, "", self._connection.is_silent)
 
     def close(self) -> None:
         if self._is_open:
@@ -82,7 +82,7 @@ class WorkSource(Consumer):
         if not batch.contents:
             return
         self._hold(batch)
-        parcels = [Parcel(self._base + tag, incoming(*content)) for tag, *content in batch.contents]
+        parcels = [Delivery(self._base + tag, incoming(*content)) for tag, *content in batch.contents]
         for parcel in parcels:
             read_crossings(parcel.message)
         self._waiting = max(self._waiting - len(parcels), 0)
@@ -126,7 +126,7 @@ class WorkDestination(AmqpDestination):
     _looking: asyncio.Task[None] | None = None
 
     def __init__(
-        self, dial: Dial, remote: str, home: Home, spec: DestinationSpec, leftovers: Leftovers, own: OwnConsumer
+        self, dial: Dial, remote: str, home: LocalSite, spec: DestinationSpec, leftovers: Leftovers, own: OwnConsumer
     ) -> None:
         super().__init__(dial, remote, home, spec, leftovers)
         self._own = own
@@ -134,12 +134,12 @@ class WorkDestination(AmqpDestination):
         self._sent = 0  # since the last look
         self._drained = asyncio.Event()
 
-    def tell(self, note: Note) -> None:
+    def tell(self, note: Control) -> None:
         if isinstance(note, Greeting) and self._listener is not None and self._looking is None:
             self._tell_room(0)
             self._looking = self._loop.create_task(self._keep_looking())
 
-    def send(self, parcels: list[Parcel]) -> None:
+    def send(self, parcels: list[Delivery]) -> None:
         self._sent += len(parcels)
         self._tell_room(0)  # ahead of the answer, or the source would fill the same room again
         super().send(parcels)
@@ -166,7 +166,7 @@ class WorkDestination(AmqpDestination):
                 sent, self._sent = self._sent, 0
                 try:
                     is_free = await self._has_free_consumer()
-                except WayDown as error:
+                except LinkError as error:
                     self._fail(error)
                     return
                 if not self._sent:  # else what was seen is out of date
@@ -182,11 +182,13 @@ class WorkDestination(AmqpDestination):
         was_there, comings = own.is_there, own.comings
         counts = await topology.counts(self._connection, self._spec.queue or "")
         if counts is None:
-            raise WayDown(f"the user may not see whether {self._name} has consumers: give it `configure` on that queue")
+            raise LinkError(
+                f"the user may not see whether {self._name} has consumers: give it `configure` on that queue"
+            )
         waiting, consumers = counts
         return not waiting and consumers > (was_there or own.comings != comings)
 
     def _tell_room(self, room: int) -> None:
         if self._listener is not None and (room != self._room or self._looking is None):
             self._room = room
-            self._listener.told(Room(room))
+            self._listener.told(Credit(room))

@@ -11,7 +11,7 @@ from adapters.amqp.server.federation_upstream import TOUR_HEADER
 from adapters.amqp.tables import decode_value, encode_value, join_table, long, split_table
 from broker.federation.interest import MAX_HOPS
 from broker.federation.rabbitmq import CLUSTER, RECEIVED_FROM, site_in
-from broker.model.message import Hop, Message, Tour
+from broker.model.message import FederationHeader, Hop, Message
 
 _RECEIVED_FROM: Final = RECEIVED_FROM.encode()
 _TOUR: Final = TOUR_HEADER.encode()
@@ -46,7 +46,7 @@ def received_entry(uri: str, cluster: str, vhost: str, exchange: str) -> bytes:
 
 def with_tour(message: Message, properties: bytes) -> bytes:
     """For an exchange there. `x-received-from` gains each site on the tour that it does not list yet."""
-    tour, headers = message.tour or Tour("", 0), _Headers(properties)
+    tour, headers = message.tour or FederationHeader("", 0), _Headers(properties)
     listed = set(map(site_in, headers.received_from()))
     hops = [hop for hop in reversed(_toured(message.path, tour)) if hop.site not in listed]
     entries = [received_entry(f"crossdock://{hop.site}", hop.site, hop.vhost, hop.exchange) for hop in hops]
@@ -69,7 +69,7 @@ def read_tour(message: Message, own_entry: bytes) -> None:
     ]
     if hops := min(tour.hops + len(more), MAX_HOPS):
         message.path += tuple(more)
-        message.tour = Tour(tour.store, tour.serial, hops)
+        message.tour = FederationHeader(tour.store, tour.serial, hops)
         message.origin = message.origin or message.path[0].site
     headers.prepend_received_from(own_entry)
     message.properties = headers.properties()
@@ -82,13 +82,13 @@ def read_crossings(message: Message) -> None:
         message.attempt = xxh3_64_intdigest(crossings, message.attempt) >> 2
 
 
-def _toured(path: tuple[Hop, ...], tour: Tour) -> tuple[Hop, ...]:
+def _toured(path: tuple[Hop, ...], tour: FederationHeader) -> tuple[Hop, ...]:
     return path[-tour.hops :] if tour.hops else ()
 
 
-def _tour_in(value: bytes, path_length: int) -> Tour:
+def _tour_in(value: bytes, path_length: int) -> FederationHeader:
     try:
-        tour = convert(decode_value(value or b"V"), Tour)
+        tour = convert(decode_value(value or b"V"), FederationHeader)
     except ValidationError:
-        return Tour("", 0)
-    return tour if tour.hops <= path_length else Tour("", 0)
+        return FederationHeader("", 0)
+    return tour if tour.hops <= path_length else FederationHeader("", 0)

@@ -7,9 +7,9 @@ from contextlib import suppress
 from typing import Final
 
 from adapters.amqp.remote import topology
-from adapters.amqp.remote.connection import Connection
-from adapters.link.checkpoints import Home
-from adapters.link.contract import WayDown
+from adapters.amqp.remote.connection import AmqpClient
+from adapters.link.checkpoints import LocalSite
+from adapters.link.contract import LinkError
 
 GRACE_SECONDS: Final = 60.0
 LOOK_SECONDS: Final = 2.0
@@ -18,7 +18,7 @@ LOOK_SECONDS: Final = 2.0
 class NewQueue:
     """A bookmark says when the queue was made, until it is seen to be used."""
 
-    def __init__(self, home: Home, remote: str, link: str, queue: str) -> None:
+    def __init__(self, home: LocalSite, remote: str, link: str, queue: str) -> None:
         self._home = home
         self._queue = queue
         self._what = f"the link had to make the queue {queue!r} at {remote}"
@@ -39,10 +39,10 @@ class NewQueue:
         """For a source: a warning, if one is due."""
         return f"{self._what}, and no message has come into it: check its name" if self._is_overdue() else ""
 
-    async def watch_readers(self, connection: Connection, warn: Callable[[str], None]) -> None:
+    async def watch_readers(self, connection: AmqpClient, warn: Callable[[str], None]) -> None:
         """For a destination. Returns once the queue has a consumer or has shrunk, or cannot be seen."""
         before = 0
-        with suppress(WayDown):  # the destination meets the same fault, and reports it
+        with suppress(LinkError):  # the destination meets the same fault, and reports it
             while (counts := await topology.counts(connection, self._queue)) is not None:
                 waiting, consumers = counts
                 if consumers or waiting < before:

@@ -11,9 +11,9 @@ from adapters.amqp.remote.consumer import MAX_PREFETCH, MOST_BYTES, POLL_SECONDS
 from adapters.amqp.remote.convert import incoming
 from adapters.amqp.remote.frames import CHANNEL, Batch
 from adapters.amqp.remote.new_queue import NewQueue
-from adapters.link.checkpoints import Home
-from adapters.link.contract import Parcel, Place, Report, SourceListener, Supply
-from adapters.link.control import Note
+from adapters.link.checkpoints import LocalSite
+from adapters.link.contract import Delivery, EndLocation, SourceInfo, SourceListener, SourceReport
+from adapters.link.control import Control
 from adapters.link.local.queue import BYTES_IN_FLIGHT
 from adapters.link.specs import SourceSpec
 
@@ -38,11 +38,11 @@ class QueueSource(Consumer):
 
     buffer: topology.Buffer | None = None
 
-    def __init__(self, dial: Dial, remote: str, home: Home, spec: SourceSpec, lessons: Lessons) -> None:
+    def __init__(self, dial: Dial, remote: str, home: LocalSite, spec: SourceSpec, lessons: Lessons) -> None:
         super().__init__(dial, remote, home, spec)
         self._lessons = lessons
         self._window = 0
-        self._early: list[Parcel] = []  # came before the first `allow`
+        self._early: list[Delivery] = []  # came before the first `allow`
         self._prefetch = 0
         self._consumers = 0
         self._since = 0  # the first serial of the current consumer
@@ -53,7 +53,7 @@ class QueueSource(Consumer):
         self._trouble = ""
         self._new_queue = NewQueue(home, remote, spec.lasting_name, self._queue)
 
-    async def open(self, listener: SourceListener) -> Supply:
+    async def open(self, listener: SourceListener) -> SourceInfo:
         await self._connect(listener)
         spec, connection, warning = self._spec, self._connection, ""
         if spec.exchange is None:
@@ -66,7 +66,7 @@ class QueueSource(Consumer):
             self._prefetch = 1
             await self._consume_first()
         self._in_background(self._poll())
-        return Supply(Place(self._remote, connection.url.vhost, spec.exchange), warning=warning)
+        return SourceInfo(EndLocation(self._remote, connection.url.vhost, spec.exchange), warning=warning)
 
     def allow(self, window: int) -> None:
         """A consumer stays through a 0: cancelling it would delete an auto-delete queue."""
@@ -94,7 +94,7 @@ class QueueSource(Consumer):
             self._stop_withholding()
             return not self._prefetch
 
-    def tell(self, note: Note) -> None:
+    def tell(self, note: Control) -> None:
         """A shovel has no use for any."""
 
     def settle(self, serials: list[int]) -> None:
@@ -108,10 +108,10 @@ class QueueSource(Consumer):
         else:
             self._withheld.append(acks)
 
-    def report(self) -> Report:
+    def report(self) -> SourceReport:
         backlog = self._waiting + len(self._unsettled)
         notice = self._new_queue.unfilled()
-        return Report(backlog, self._oldest_ms(), 0, self._trouble, self._connection.is_silent, notice)
+        return SourceReport(backlog, self._oldest_ms(), 0, self._trouble, self._connection.is_silent, notice)
 
     def close(self) -> None:
         if self._is_open:
@@ -125,7 +125,7 @@ class QueueSource(Consumer):
         self._hold(batch)
         base = self._base
         parcels = [
-            Parcel(base + tag, incoming(exchange, key, properties, body))
+            Delivery(base + tag, incoming(exchange, key, properties, body))
             for tag, exchange, key, properties, body in batch.contents
         ]
         self._last = max(self._last, parcels[-1].serial)
@@ -138,7 +138,7 @@ class QueueSource(Consumer):
         if self._is_open:
             self._fit_prefetch()
 
-    def _hand_over(self, parcels: list[Parcel]) -> None:
+    def _hand_over(self, parcels: list[Delivery]) -> None:
         self._listener.arrived(parcels)
 
     async def _open_buffer(self, exchange: str) -> str:

@@ -11,13 +11,13 @@ from xxhash import xxh3_64_intdigest
 
 from adapters.amqp.methods import Method
 from adapters.amqp.remote import topology
-from adapters.amqp.remote.connection import Connection, Dial
+from adapters.amqp.remote.connection import AmqpClient, Dial
 from adapters.amqp.remote.consumer import MAX_PREFETCH, Consumer
 from adapters.amqp.remote.convert import incoming, take_offset
 from adapters.amqp.remote.frames import Batch, Content
 from adapters.amqp.remote.new_queue import NewQueue
-from adapters.link.checkpoints import Home
-from adapters.link.contract import Parcel, Place, Report, SourceListener, Supply, WayDown
+from adapters.link.checkpoints import LocalSite
+from adapters.link.contract import Delivery, EndLocation, LinkError, SourceInfo, SourceListener, SourceReport
 from adapters.link.specs import SourceSpec, Start, StartAt
 from broker.model.stream_settings import MISSED
 
@@ -36,7 +36,7 @@ class StreamSource(Consumer):
     _position: _Position
     _bookmark: str
 
-    def __init__(self, dial: Dial, remote: str, home: Home, spec: SourceSpec) -> None:
+    def __init__(self, dial: Dial, remote: str, home: LocalSite, spec: SourceSpec) -> None:
         super().__init__(dial, remote, home, spec)
         self._stream = spec.stream or ""
         self._new_queue = NewQueue(home, remote, spec.lasting_name, self._stream)
@@ -44,11 +44,11 @@ class StreamSource(Consumer):
         self._next = 0
         self._harmless_gap = 0  # the broker's own records take offsets too, and gaps up to this are put down to them
         self._checking = asyncio.Lock()
-        self._waiting: list[Parcel] = []
+        self._waiting: list[Delivery] = []
         self._is_allowed = False
         self._is_recognised = False
 
-    async def open(self, listener: SourceListener) -> Supply:
+    async def open(self, listener: SourceListener) -> SourceInfo:
         await self._connect(listener)
         connection = self._connection
         self._bookmark = f"amqp stream {self._remote} {connection.url.vhost} {self._spec.lasting_name} {self._stream}"
@@ -66,7 +66,7 @@ class StreamSource(Consumer):
         await _consume(connection, self._stream, start, min(self._spec.window, MAX_PREFETCH))
         self._save()
         self._in_background(self._recognise())
-        return Supply(Place(self._remote, connection.url.vhost, None))
+        return SourceInfo(EndLocation(self._remote, connection.url.vhost, None))
 
     def allow(self, window: int) -> None:
         self._is_allowed = window > 0
@@ -80,9 +80,9 @@ class StreamSource(Consumer):
             self._position.offset = next(iter(self._offsets.values()), self._next)
             self._save()
 
-    def report(self) -> Report:
+    def report(self) -> SourceReport:
         missed, notice = self._position.missed, self._new_queue.unfilled()
-        return Report(len(self._unsettled), self._oldest_ms(), missed, "", self._connection.is_silent, notice)
+        return SourceReport(len(self._unsettled), self._oldest_ms(), missed, "", self._connection.is_silent, notice)
 
     def received(self, batch: Batch) -> None:
         if not batch.contents:
@@ -93,7 +93,7 @@ class StreamSource(Consumer):
         for tag, exchange, key, properties, body in batch.contents:
             offset, properties = take_offset(properties)
             if offset is None:
-                self.lost(WayDown(f"{self._stream!r} is not a stream: take from it with `queue`"))
+                self.lost(LinkError(f"{self._stream!r} is not a stream: take from it with `queue`"))
                 return
             if position.offset is None:
                 position.offset = offset
@@ -104,7 +104,7 @@ class StreamSource(Consumer):
             if not message.id:
                 message.id, message.amended = b"%b-%d" % (position.epoch, offset), True
             self._offsets[self._base + tag], self._next = offset, offset + 1
-            self._waiting.append(Parcel(self._base + tag, message))
+            self._waiting.append(Delivery(self._base + tag, message))
         self._pass_on()
 
     def _pass_on(self) -> None:
@@ -118,7 +118,7 @@ class StreamSource(Consumer):
         if position.oldest is not None and oldest != position.oldest and oldest[0] <= position.oldest[0]:
             self._position = _Position(_new_epoch())
             self._save()
-            raise WayDown(f"the stream {self._stream!r} was made anew, and will be read from its beginning")
+            raise LinkError(f"the stream {self._stream!r} was made anew, and will be read from its beginning")
         if position.oldest is not None and position.offset is not None and oldest[0] > position.offset:
             # At most so many: the broker's own records take offsets too.
             missed = next(iter(self._offsets.values()), oldest[0]) - position.offset
@@ -156,7 +156,7 @@ class StreamSource(Consumer):
 
 class _OldestMessage:
     def __init__(self) -> None:
-        self._outcome: asyncio.Future[Content | WayDown] = asyncio.get_running_loop().create_future()
+        self._outcome: asyncio.Future[Content | LinkError] = asyncio.get_running_loop().create_future()
 
     async def fetch(self, dial: Dial, link: str, stream: str) -> Content:
         """Waits for as long as the stream is empty."""
@@ -167,7 +167,7 @@ class _OldestMessage:
             outcome = await self._outcome
         finally:
             connection.close()
-        if isinstance(outcome, WayDown):
+        if isinstance(outcome, LinkError):
             raise outcome
         return outcome
 
@@ -175,12 +175,12 @@ class _OldestMessage:
         if batch.contents and not self._outcome.done():
             self._outcome.set_result(batch.contents[0])
 
-    def lost(self, error: WayDown) -> None:
+    def lost(self, error: LinkError) -> None:
         if not self._outcome.done():
             self._outcome.set_result(error)
 
 
-async def _consume(connection: Connection, stream: str, start: Any, prefetch: int) -> None:
+async def _consume(connection: AmqpClient, stream: str, start: Any, prefetch: int) -> None:
     await connection.call(Method.BASIC_QOS, 0, prefetch, False)
     flags = (False, False, False, False)
     await connection.call(Method.BASIC_CONSUME, stream, b"crossdock", *flags, {"x-stream-offset": start})

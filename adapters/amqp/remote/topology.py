@@ -8,10 +8,10 @@ from msgspec import Struct, msgpack
 
 from adapters.amqp.errors import Code
 from adapters.amqp.methods import Method
-from adapters.amqp.remote.connection import Closed, Connection
+from adapters.amqp.remote.connection import AmqpClient, Closed
 from adapters.amqp.tables import MAX_SHORT, decode_table, utf8
-from adapters.link.checkpoints import Bookmarks
-from adapters.link.contract import WayDown
+from adapters.link.checkpoints import Checkpoints
+from adapters.link.contract import LinkError
 from broker.model.settings import Overflow, QueueSettings
 
 STREAM: Final = {"x-queue-type": "stream"}
@@ -28,17 +28,17 @@ class Binding(Struct, array_like=True, frozen=True, order=True):
 _decode_bindings: Final = msgpack.Decoder(set[Binding]).decode
 
 
-async def counts(connection: Connection, queue: str) -> tuple[int, int] | None:
+async def counts(connection: AmqpClient, queue: str) -> tuple[int, int] | None:
     """The messages that wait and the consumers, if the user may ask. Raises Closed if there is no such queue."""
     answer = await _inspect(connection, Method.QUEUE_DECLARE, queue, True, False, False, False, False, {})
     return None if answer is None else (int(answer.message_count), int(answer.consumer_count))
 
 
-async def depth(connection: Connection, queue: str) -> int:
+async def depth(connection: AmqpClient, queue: str) -> int:
     return (await counts(connection, queue) or (0, 0))[0]
 
 
-async def ensure_queue(connection: Connection, queue: str, *choices: dict[str, Any]) -> bool:
+async def ensure_queue(connection: AmqpClient, queue: str, *choices: dict[str, Any]) -> bool:
     """Create it durable, with the first arguments that the broker takes, or use it as it is. Says whether it is new."""
     if queue in connection.missing:
         connection.missing.remove(queue)
@@ -48,13 +48,13 @@ async def ensure_queue(connection: Connection, queue: str, *choices: dict[str, A
     return True
 
 
-async def require_exchange(connection: Connection, exchange: str) -> None:
+async def require_exchange(connection: AmqpClient, exchange: str) -> None:
     if exchange:  # the default one may not even be asked about
         flags = (True, False, False, False, False)
         await _inspect(connection, Method.EXCHANGE_DECLARE, exchange, "direct", *flags, {})
 
 
-async def is_direct(connection: Connection, exchange: str) -> bool:
+async def is_direct(connection: AmqpClient, exchange: str) -> bool:
     """For an exchange that was just seen to exist. Only the answer to declaring it again tells its type."""
     if exchange.startswith("amq.") or not connection.survives_refusal(exchange):
         return exchange == "amq.direct"
@@ -69,7 +69,7 @@ async def is_direct(connection: Connection, exchange: str) -> bool:
 class Buffer:
     """A durable queue there that collects for a link. AMQP cannot list bindings, so a bookmark lists ours."""
 
-    def __init__(self, connection: Connection, name: str, bookmarks: Bookmarks, bookmark: str) -> None:
+    def __init__(self, connection: AmqpClient, name: str, bookmarks: Checkpoints, bookmark: str) -> None:
         self._connection = connection
         self._name = name
         self._bookmarks = bookmarks
@@ -152,7 +152,7 @@ class Buffer:
 
     async def _bind(self, binding: Binding) -> None:
         if len(binding.key) > MAX_SHORT:
-            raise WayDown(f"a pattern is longer than AMQP's {MAX_SHORT} bytes")
+            raise LinkError(f"a pattern is longer than AMQP's {MAX_SHORT} bytes")
         exchange, arguments = _checked(binding.exchange), decode_table(binding.table)
         await self._connection.ask(Method.QUEUE_BIND, self._name, exchange, binding.key, False, arguments)
         self._bound.add(binding)
@@ -167,7 +167,7 @@ class Buffer:
                 raise
 
 
-async def _may_exist(connection: Connection, queue: str) -> bool:
+async def _may_exist(connection: AmqpClient, queue: str) -> bool:
     try:
         await depth(connection, queue)
     except Closed as refusal:
@@ -179,7 +179,7 @@ async def _may_exist(connection: Connection, queue: str) -> bool:
     return True
 
 
-async def _inspect(connection: Connection, method: Method, name: str, *values: Any) -> Any:
+async def _inspect(connection: AmqpClient, method: Method, name: str, *values: Any) -> Any:
     """A passive declare, or None if it is denied, as RabbitMQ may do to a user who can still publish or consume."""
     if (method, name) in connection.hidden:
         return None
@@ -192,7 +192,7 @@ async def _inspect(connection: Connection, method: Method, name: str, *values: A
         return None
 
 
-async def _declare(connection: Connection, queue: str, arguments: dict[str, Any], *others: dict[str, Any]) -> None:
+async def _declare(connection: AmqpClient, queue: str, arguments: dict[str, Any], *others: dict[str, Any]) -> None:
     try:
         await connection.ask(Method.QUEUE_DECLARE, queue, False, True, False, False, False, arguments)
     except Closed as refusal:
@@ -203,5 +203,5 @@ async def _declare(connection: Connection, queue: str, arguments: dict[str, Any]
 
 def _checked(name: str) -> str:
     if len(utf8(name)) > MAX_SHORT:
-        raise WayDown(f"the name {name[:40]!r}... is longer than AMQP's {MAX_SHORT} bytes")
+        raise LinkError(f"the name {name[:40]!r}... is longer than AMQP's {MAX_SHORT} bytes")
     return name

@@ -7,7 +7,7 @@ from typing import Any, Final
 from adapters.amqp.errors import AmqpError, Code
 from adapters.amqp.methods import Method, decode_arguments, encode_method, label
 from adapters.amqp.server.consuming import Consuming
-from adapters.amqp.server.context import Client, Port
+from adapters.amqp.server.context import ChannelContext, Client
 from adapters.amqp.server.publishing import Publishing
 from adapters.amqp.server.topology import Topology
 from adapters.amqp.server.unacked import Unacked
@@ -21,7 +21,7 @@ _OVERTAKING: Final = frozenset((Method.BASIC_ACK, Method.BASIC_NACK, Method.BASI
 
 class Channel:
     def __init__(self, client: Client, number: int, fail_connection: Callable[[AmqpError, int], None]) -> None:
-        self.port = port = Port(client, number, self._fail)
+        self.port = port = ChannelContext(client, number, self._fail)
         self.unacked = unacked = Unacked()
         topology = Topology(port)
         self.consuming = consuming = Consuming(port, topology, unacked)

@@ -13,8 +13,8 @@ from adapters.amqp.server.channel import Channel
 from adapters.amqp.server.context import Client, has_capability
 from adapters.amqp.server.handshake import Handshake
 from adapters.amqp.tables import utf8
-from adapters.transport.connection import Wire
-from adapters.transport.connections import Expulsion
+from adapters.transport.connection import Connection
+from adapters.transport.connections import CloseReason
 from broker.broker import Broker
 from broker.model.errors import Refused
 
@@ -30,8 +30,8 @@ _CLOSE_OK: Final = encode_method(0, Method.CONNECTION_CLOSE_OK)
 _GOODBYE: Final = re.compile(rb"\x01\0\0\0\0..\0\x0a\0([\x32\x33])", re.DOTALL)
 
 
-class Connection:
-    def __init__(self, broker: Broker, wire: Wire, vhost: str) -> None:
+class AmqpConnection:
+    def __init__(self, broker: Broker, wire: Connection, vhost: str) -> None:
         self._wire = wire
         self._handshake = Handshake(broker, wire, vhost, self._fail)
         self._client: Client | None = None
@@ -68,8 +68,8 @@ class Connection:
     def beat(self) -> None:
         self._wire.send(_HEARTBEAT)
 
-    def expelled(self, reason: Expulsion) -> None:
-        if self._client is not None and not self._is_closing and reason is not Expulsion.SILENT:
+    def expelled(self, reason: CloseReason) -> None:
+        if self._client is not None and not self._is_closing and reason is not CloseReason.SILENT:
             self._send_close(AmqpError(Code.CONNECTION_FORCED, self._wire.farewell), 0)
         self.closed()
 

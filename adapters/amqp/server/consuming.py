@@ -9,7 +9,7 @@ from adapters.amqp.convert import from_message
 from adapters.amqp.errors import AmqpError, Code, precondition_failed
 from adapters.amqp.methods import Method
 from adapters.amqp.server import federation_upstream
-from adapters.amqp.server.context import Port
+from adapters.amqp.server.context import ChannelContext
 from adapters.amqp.server.streams import not_for_streams, start_in, with_offset
 from adapters.amqp.server.topology import Topology
 from adapters.amqp.server.unacked import Unacked
@@ -20,9 +20,9 @@ from broker.model.properties import AMQP
 from broker.model.reply_addresses import DIRECT_REPLY
 from broker.model.stream_settings import StreamEntry
 from broker.model.x_arguments import STREAM_OFFSET, Arguments
-from broker.queues.subscription import UNLIMITED, Ending, SharedWindow, Subscription, Terms
-from broker.routing.exchange import Tap
-from broker.session.stream_subscription import Window
+from broker.queues.subscription import UNLIMITED, CancelReason, ConsumeOptions, SharedWindow, Subscription
+from broker.routing.exchange import LiveSubscription
+from broker.session.stream_subscription import StreamSubscription
 from broker.store.entry import Entry
 
 ACK_TIMEOUT_MS: Final = 30 * 60_000
@@ -34,7 +34,9 @@ _TAG_AND_REDELIVERED: Final = struct.Struct(">Q?")
 class Writer:
     """What the consumers of queues and of streams share."""
 
-    def __init__(self, port: Port, unacked: Unacked, tag: bytes, active: dict[bytes, Subscription | Window]) -> None:
+    def __init__(
+        self, port: ChannelContext, unacked: Unacked, tag: bytes, active: dict[bytes, Subscription | StreamSubscription]
+    ) -> None:
         self._port = port
         self._unacked = unacked
         self._tag = tag
@@ -44,8 +46,8 @@ class Writer:
         self._key: bytes | None = None
         self._before_tag = self._after_tag = b""
 
-    def ended(self, why: Ending) -> None:
-        if why is Ending.FAILED:
+    def ended(self, why: CancelReason) -> None:
+        if why is CancelReason.FAILED:
             self._port.fail(AmqpError(Code.INTERNAL_ERROR, why.value))
         elif self._active.pop(self._tag, None) and self._port.client.hears_of_cancels:
             self._port.send(Method.BASIC_CANCEL, self._tag, True)
@@ -86,8 +88,8 @@ class Consumer(Writer):
         if port.wire.is_closed and self.subscription.terms.auto_ack:
             port.client.drops.count("subscriber left", number=len(entries))
 
-    def ended(self, why: Ending) -> None:
-        if why is Ending.ACK_TIMEOUT:
+    def ended(self, why: CancelReason) -> None:
+        if why is CancelReason.ACK_TIMEOUT:
             timeout = self.subscription.ack_timeout_ms
             text = f"delivery acknowledgement on channel {self._port.number} timed out after {timeout} ms"
             self._port.fail(precondition_failed(text))
@@ -96,7 +98,7 @@ class Consumer(Writer):
 
 
 class StreamConsumer(Writer):
-    window: Window
+    window: StreamSubscription
 
     def deliver(self, entries: list[StreamEntry]) -> None:
         port, tag = self._port, self._unacked.last_tag
@@ -116,13 +118,13 @@ class StreamConsumer(Writer):
 
 
 class Consuming:
-    def __init__(self, port: Port, topology: Topology, unacked: Unacked) -> None:
-        self.replies: Tap | None = None
+    def __init__(self, port: ChannelContext, topology: Topology, unacked: Unacked) -> None:
+        self.replies: LiveSubscription | None = None
         self._port = port
         self._session = port.session
         self._topology = topology
         self._unacked = unacked
-        self._active: dict[bytes, Subscription | Window] = {}
+        self._active: dict[bytes, Subscription | StreamSubscription] = {}
         self._reply_tag = b""
         self._prefetch = UNLIMITED
         self._window = SharedWindow()
@@ -204,13 +206,13 @@ class Consuming:
             raise arguments.invalid(STREAM_OFFSET, "the queue is not a stream")
         priority = federation_upstream.consumer_priority(tag, arguments.number("x-priority", -(1 << 63)) or 0)
         name = tag.decode(errors="replace")
-        terms = Terms(self._prefetch, no_ack, priority, exclusive, self._window, ACK_TIMEOUT_MS, tag=name)
+        terms = ConsumeOptions(self._prefetch, no_ack, priority, exclusive, self._window, ACK_TIMEOUT_MS, tag=name)
         consumer = Consumer(self._port, self._unacked, tag, self._active)
         consumer.feeds_plugin = federation_upstream.is_buffer(queue)
         consumer.subscription = self._session.subscribe(queue, consumer, terms)
         return consumer.subscription
 
-    def _read_stream(self, name: str, tag: bytes, no_ack: bool, table: dict[str, Any]) -> Window:
+    def _read_stream(self, name: str, tag: bytes, no_ack: bool, table: dict[str, Any]) -> StreamSubscription:
         streams, what, prefetch = self._session.streams, self._session.describe("queue", name), self._asked[False]
         streams.open(name)
         if no_ack:
@@ -220,7 +222,7 @@ class Consuming:
         if self._asked[True]:
             raise not_for_streams("global qos", what)
         consumer, label = StreamConsumer(self._port, self._unacked, tag, self._active), tag.decode(errors="replace")
-        consumer.window = Window(streams, name, start_in(table, what), consumer, prefetch, "amqp", label)
+        consumer.window = StreamSubscription(streams, name, start_in(table, what), consumer, prefetch, "amqp", label)
         return consumer.window
 
     async def _get(self, queue: str, no_ack: bool) -> None:
@@ -229,7 +231,7 @@ class Consuming:
             return
         holder = Consumer(port, self._unacked, b"", {})
         try:
-            terms = Terms(auto_ack=no_ack, ack_timeout_ms=ACK_TIMEOUT_MS)
+            terms = ConsumeOptions(auto_ack=no_ack, ack_timeout_ms=ACK_TIMEOUT_MS)
             subscription, entries, waiting = await self._session.get(queue, terms, holder=holder)
         except Refused as error:
             port.fail(error, Method.BASIC_GET)

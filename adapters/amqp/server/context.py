@@ -6,7 +6,7 @@ from typing import Any, Final
 from adapters.amqp import frames
 from adapters.amqp.errors import AmqpError, Code, as_amqp_error
 from adapters.amqp.methods import Method, encode_method
-from adapters.transport.connection import Wire
+from adapters.transport.connection import Connection
 from broker.broker import Broker
 from broker.model.errors import Refused
 from broker.session.session import Session
@@ -18,7 +18,7 @@ class Client:
     """An open connection, and what was agreed on for it."""
 
     def __init__(
-        self, broker: Broker, wire: Wire, session: Session, frame_max: int, properties: dict[str, Any]
+        self, broker: Broker, wire: Connection, session: Session, frame_max: int, properties: dict[str, Any]
     ) -> None:
         self.wire = wire
         self.session = session
@@ -49,7 +49,7 @@ class Client:
         self.flow.in_transactions += size
 
 
-class Port:
+class ChannelContext:
     """A channel's way to its client."""
 
     def __init__(self, client: Client, number: int, failed: Callable[[AmqpError, int], None]) -> None:

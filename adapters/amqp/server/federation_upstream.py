@@ -1,10 +1,10 @@
-"""Serving RabbitMQ's federation plugin, for which this site is an upstream. Its bindings are `broker.federation.rabbitmq`."""
+"""Serving RabbitMQ's federation plugin as its upstream. `broker.federation.rabbitmq` keeps its bindings."""
 
 from typing import Any, Final
 
 from msgspec.structs import astuple, replace
 
-from broker.model.message import Hop, Message, Tour
+from broker.model.message import FederationHeader, Hop, Message
 from broker.queues.subscription import LAST_RESORT
 
 # They ride along through the other broker, so that a site which gets the message from there knows it again.
@@ -36,7 +36,7 @@ def path_value(origin: str, path: tuple[Hop, ...]) -> list[Any]:
 
 def leaving(message: Message, site: str, vhost: str) -> Message:
     """The message as it goes from one of the plugin's buffers."""
-    tour = message.tour or Tour("", 0)
+    tour = message.tour or FederationHeader("", 0)
     path = (*message.path, Hop(site, vhost, message.exchange, ""))
     added = {
         **(message.added or {}),

@@ -12,10 +12,10 @@ from adapters.amqp.errors import AmqpError, Code
 from adapters.amqp.methods import Method, encode_method, label
 from adapters.amqp.server.context import Client, has_capability
 from adapters.amqp.tables import decode_table
-from adapters.transport.connection import Wire
+from adapters.transport.connection import Connection
 from broker.broker import Broker
 from broker.model.errors import Refused
-from broker.model.identity import Identity, Login
+from broker.model.identity import Credentials, Identity
 from broker.session.session import Session
 
 _HEARTBEAT_SECONDS: Final = 60
@@ -33,7 +33,7 @@ _CAPABILITIES: Final = (
 
 
 class Handshake:
-    def __init__(self, broker: Broker, wire: Wire, vhost: str, fail: Callable[[AmqpError, int], None]) -> None:
+    def __init__(self, broker: Broker, wire: Connection, vhost: str, fail: Callable[[AmqpError, int], None]) -> None:
         self.client_properties: dict[str, Any] = {}
         self.channel_max = frames.MAX_CHANNELS
         self.frame_max = frames.MAX_FRAME
@@ -43,7 +43,7 @@ class Handshake:
         self._fail = fail
         self._expected = Method.CONNECTION_START_OK
         self._identity = Identity("", ())
-        self._login = Login()  # without its secret
+        self._login = Credentials()  # without its secret
         self._heartbeat = 0
 
     def start(self) -> None:
@@ -80,7 +80,7 @@ class Handshake:
             refusal = AmqpError(Code.NOT_ALLOWED, f"the new secret was refused: {error.text}")
             self._fail(refusal, Method.CONNECTION_UPDATE_SECRET)
 
-    async def _log_in(self, login: Login) -> None:
+    async def _log_in(self, login: Credentials) -> None:
         self._login = replace(login, password=b"")
         try:
             self._identity = await self._broker.identify(login)
@@ -116,19 +116,19 @@ class Handshake:
         return Client(self._broker, self._wire, session, self.frame_max, self.client_properties)
 
 
-def _login(mechanism: bytes, response: bytes, wire: Wire) -> Login:
+def _login(mechanism: bytes, response: bytes, wire: Connection) -> Credentials:
     address, certificate = wire.address, wire.certificate
     if mechanism == b"EXTERNAL" and certificate is not None:
-        return Login(None, b"", address, certificate)
+        return Credentials(None, b"", address, certificate)
     if mechanism == b"PLAIN":
         parts = response.split(b"\0", 2)
         if len(parts) == 3:
-            return Login(parts[1].decode(errors="replace"), parts[2], address, certificate)
+            return Credentials(parts[1].decode(errors="replace"), parts[2], address, certificate)
     elif mechanism == b"AMQPLAIN":
         table = decode_table(response)
         user, password = table.get("LOGIN"), table.get("PASSWORD")
         if isinstance(user, str) and isinstance(password, str | bytes):
-            return Login(user, password.encode() if isinstance(password, str) else password, address, certificate)
+            return Credentials(user, password.encode() if isinstance(password, str) else password, address, certificate)
     else:
         raise AmqpError(
             Code.COMMAND_INVALID, f"unknown authentication mechanism {mechanism.decode(errors='replace')!r}"

@@ -10,13 +10,13 @@ from adapters.amqp.convert import from_message, to_message
 from adapters.amqp.errors import AmqpError, Code, malformed, precondition_failed
 from adapters.amqp.methods import Method, decode_arguments
 from adapters.amqp.server.consuming import Consuming
-from adapters.amqp.server.context import Port
+from adapters.amqp.server.context import ChannelContext
 from adapters.amqp.server.unacked import Unacked
 from broker.model.errors import Refused
-from broker.model.memory_cost import weigh
+from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 from broker.model.reply_addresses import DIRECT_REPLY
-from broker.routing.publish import ROUTED, Outcome
+from broker.routing.publish import ROUTED, PublishResult
 
 _HEADER_FIELDS: Final = struct.Struct(">HHQ")
 _DIRECT_REPLY: Final = DIRECT_REPLY.encode()
@@ -25,7 +25,7 @@ _MOST_PARTS: Final = 4096
 
 
 class Publishing:
-    def __init__(self, port: Port, consuming: Consuming, unacked: Unacked) -> None:
+    def __init__(self, port: ChannelContext, consuming: Consuming, unacked: Unacked) -> None:
         self.awaited = 0  # the type of the content frame that must come next, if any
         self.postponed = 0  # publishes and commits that wait for the site to take messages again
         self.is_commit_postponed = False
@@ -93,11 +93,11 @@ class Publishing:
         message = to_message(self._exchange, self._key, self._properties, self._fields, body)
         if self._transaction is not None:
             self._session.check_publish(message)
-            self._port.client.hold_for_commit(weigh(message))
+            self._port.client.hold_for_commit(memory_cost(message))
             self._transaction.append((message, self._mandatory))
         elif self._wire.must_postpone and self._wire.must_wait(partial(self._session.obstacle, message)):
             self.postponed += 1
-            self._wire.postpone(partial(self._publish_postponed, message, self._mandatory), weigh(message))
+            self._wire.postpone(partial(self._publish_postponed, message, self._mandatory), memory_cost(message))
         else:
             self._publish(message, self._mandatory)
 
@@ -164,7 +164,7 @@ class Publishing:
         for message, _ in messages:
             self._session.check_publish(message)
         outcomes = [self._publish(message, mandatory) for message, mandatory in messages]
-        if Outcome.REFUSED in outcomes:
+        if PublishResult.REFUSED in outcomes:
             raise precondition_failed("partial tx completion")
         self._unacked.commit()
         self._port.send_when_stored(Method.TX_COMMIT_OK)
@@ -182,7 +182,7 @@ class Publishing:
         if not messages:
             return []
         self._transaction = []
-        self._port.client.hold_for_commit(-sum([weigh(message) for message, _ in messages]))
+        self._port.client.hold_for_commit(-sum([memory_cost(message) for message, _ in messages]))
         return messages
 
     def _check_transactional(self) -> None:
@@ -191,14 +191,14 @@ class Publishing:
 
     # One message
 
-    def _publish(self, message: Message, mandatory: bool) -> Outcome:
+    def _publish(self, message: Message, mandatory: bool) -> PublishResult:
         outcome = self._session.publish(message)
         self._published += 1
         if outcome is ROUTED:
             return outcome
-        if outcome is Outcome.REFUSED and self._is_confirming:
+        if outcome is PublishResult.REFUSED and self._is_confirming:
             self._refused.append(self._published)
-        elif outcome is Outcome.UNROUTABLE and mandatory:
+        elif outcome is PublishResult.UNROUTABLE and mandatory:
             self._port.send(Method.BASIC_RETURN, Code.NO_ROUTE, b"NO_ROUTE", message.exchange, message.key)
             self._port.send_content(from_message(message, self._port.client.room_for_properties)[1], message.body)
         return outcome

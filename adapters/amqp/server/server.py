@@ -2,8 +2,8 @@
 
 from adapters.amqp.content import has_reply_to
 from adapters.amqp.convert import decode_properties, has_user_id, without_user_id
-from adapters.amqp.server.connection import Connection
-from adapters.transport.connection import Handler, Wire
+from adapters.amqp.server.connection import AmqpConnection
+from adapters.transport.connection import Connection, Handler
 from broker.broker import Broker
 from broker.model import properties
 from broker.model.sender_headers import register_user_id
@@ -16,8 +16,8 @@ class AmqpServer:
         properties.register_reply_test(properties.AMQP, has_reply_to)
         register_user_id(properties.AMQP, has_user_id, without_user_id)
 
-    def accept(self, wire: Wire, vhost: str) -> Handler:
-        return Connection(self._broker, wire, vhost)
+    def accept(self, wire: Connection, vhost: str) -> Handler:
+        return AmqpConnection(self._broker, wire, vhost)
 
     def close(self) -> None:
         """Nothing of a client outlives its connection."""

@@ -5,7 +5,7 @@ from typing import Any, Final
 from adapters.amqp.errors import AmqpError, Code, precondition_failed
 from adapters.amqp.methods import Method
 from adapters.amqp.server import federation_upstream
-from adapters.amqp.server.context import Port
+from adapters.amqp.server.context import ChannelContext
 from adapters.amqp.server.streams import not_for_streams
 from broker.model.errors import Inequivalent
 from broker.model.reply_addresses import DIRECT_REPLY
@@ -19,7 +19,7 @@ _MOST_COUNTED: Final = (1 << 32) - 1
 
 
 class Topology:
-    def __init__(self, port: Port) -> None:
+    def __init__(self, port: ChannelContext) -> None:
         self._port = port
         self._session = port.session
         self._last_queue = ""

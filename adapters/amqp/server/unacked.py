@@ -1,11 +1,11 @@
 """A channel's delivery tags, and the settlements that it has yet to hand to the core."""
 
 from adapters.amqp.errors import precondition_failed
-from broker.queues.subscription import Settlement, Subscription
-from broker.session.stream_subscription import Window
+from broker.queues.subscription import Outcome, Subscription
+from broker.session.stream_subscription import StreamSubscription
 from broker.store.entry import Entry
 
-Delivery = tuple[Subscription | Window, int]  # with the entry's serial, or its sequence number in a stream
+Delivery = tuple[Subscription | StreamSubscription, int]  # with the entry's serial, or its sequence number in a stream
 
 
 class Unacked:
@@ -15,7 +15,7 @@ class Unacked:
         self._by_tag: dict[int, Delivery] = {}
         self._lowest = 1  # no tag below it is open
         self._acked: list[Delivery] = []
-        self._uncommitted: list[tuple[dict[int, Delivery], Settlement]] = []
+        self._uncommitted: list[tuple[dict[int, Delivery], Outcome]] = []
 
     def add(self, subscription: Subscription, entries: list[Entry]) -> None:
         """Give the entries the next tags."""
@@ -24,7 +24,7 @@ class Unacked:
         else:
             self.add_serials(subscription, [entry.serial for entry in entries])
 
-    def add_serials(self, holder: Subscription | Window, serials: list[int]) -> None:
+    def add_serials(self, holder: Subscription | StreamSubscription, serials: list[int]) -> None:
         by_tag, tag = self._by_tag, self.last_tag
         if not by_tag:
             self._lowest = tag + 1
@@ -36,14 +36,14 @@ class Unacked:
     def ack(self, tag: int, multiple: bool) -> None:
         """Takes effect at `flush`, so that a whole read's worth is settled in one call."""
         if self.is_transactional:
-            self._put_off(self._take(tag, multiple), Settlement.ACK)
+            self._put_off(self._take(tag, multiple), Outcome.ACCEPTED)
         elif not multiple and tag in self._by_tag:
             self._acked.append(self._by_tag.pop(tag))
         else:
             self._acked += self._take(tag, multiple).values()
 
     def nack(self, tag: int, multiple: bool, requeue: bool) -> None:
-        taken, how = self._take(tag, multiple), Settlement.RETRY if requeue else Settlement.REJECT
+        taken, how = self._take(tag, multiple), Outcome.MODIFIED if requeue else Outcome.REJECTED
         if self.is_transactional:
             self._put_off(taken, how)
         else:
@@ -52,11 +52,11 @@ class Unacked:
     def flush(self) -> None:
         if self._acked:
             acked, self._acked = self._acked, []
-            _settle(acked, Settlement.ACK)
+            _settle(acked, Outcome.ACCEPTED)
 
     def requeue_all(self) -> None:
         deliveries, self._by_tag = list(self._by_tag.values()), {}
-        _settle(deliveries, Settlement.RETRY)
+        _settle(deliveries, Outcome.MODIFIED)
 
     def commit(self) -> None:
         uncommitted, self._uncommitted = self._uncommitted, []
@@ -69,7 +69,7 @@ class Unacked:
         self._uncommitted = []
         self._lowest = min(self._by_tag, default=self.last_tag + 1)
 
-    def _put_off(self, taken: dict[int, Delivery], how: Settlement) -> None:
+    def _put_off(self, taken: dict[int, Delivery], how: Outcome) -> None:
         if taken:  # "all so far" may be none, and may be said without end
             self._uncommitted.append((taken, how))
 
@@ -86,8 +86,8 @@ class Unacked:
         return {each: by_tag.pop(each) for each in range(lowest, tag + 1) if each in by_tag}
 
 
-def _settle(deliveries: list[Delivery], how: Settlement) -> None:
-    serials: dict[Subscription | Window, list[int]] = {}
+def _settle(deliveries: list[Delivery], how: Outcome) -> None:
+    serials: dict[Subscription | StreamSubscription, list[int]] = {}
     for subscription, serial in deliveries:
         if subscription in serials:
             serials[subscription].append(serial)

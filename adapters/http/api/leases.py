@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Final
 
-from broker.queues.subscription import Settlement, Subscription
+from broker.queues.subscription import Outcome, Subscription
 from broker.session.session import Session
 
 # What the objects around one lease take.
@@ -54,7 +54,7 @@ class Leases:
             lease.timer.cancel()
         lease.timer = asyncio.get_running_loop().call_later(seconds, self._end, lease)
 
-    def settle(self, lease: Lease, serials: Iterable[int], how: Settlement) -> None:
+    def settle(self, lease: Lease, serials: Iterable[int], how: Outcome) -> None:
         lease.subscription.settle(serials, how)
         if lease.subscription.held:
             self._reweigh(lease, lease.subscription.weight + _LEASE_WEIGHT)

@@ -16,11 +16,11 @@ from adapters.http.server.limits import Traffic, blocked
 from adapters.http.server.logins import Logins
 from adapters.transport.text import id_text, text_bytes
 from broker.model.errors import Reason, Refused
-from broker.model.memory_cost import weigh
+from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 from broker.model.reply_addresses import TOPIC_AS_QUEUE
 from broker.model.settings import TOPIC_EXCHANGE
-from broker.routing.publish import Outcome
+from broker.routing.publish import PublishResult
 from broker.session.session import Session
 
 _OPTIONS: Final = ("batch", "priority", "vhost")
@@ -137,11 +137,13 @@ async def _route(session: Session, messages: list[Message], stream: str) -> tupl
             outcome = session.publish(message) if receipt is None else receipt.outcome
         except Refused as refused:
             return accepted, from_refusal(refused)
-        if outcome is Outcome.REFUSED:
+        if outcome is PublishResult.REFUSED:
             full = "a queue on its way, or the room for retained messages," if message.retain else "a queue on its way"
             full = "the stream" if stream else full
             return accepted, Failure(429, "full", f"the message was refused: {full} is full")
         sequence = None if receipt is None else receipt.sequence
-        accepted.append(Accepted(id_text(message.id or message.minted), outcome is not Outcome.UNROUTABLE, sequence))
-        weight += weigh(message)
+        accepted.append(
+            Accepted(id_text(message.id or message.minted), outcome is not PublishResult.UNROUTABLE, sequence)
+        )
+        weight += memory_cost(message)
     return accepted, None

@@ -15,7 +15,7 @@ from adapters.http.server.errors import Failure, invalid, json_response, shown
 from adapters.http.server.limits import Traffic
 from adapters.http.server.logins import Logins
 from broker.model.errors import Reason, Refused
-from broker.queues.subscription import Ending, Settlement, Subscription, Terms
+from broker.queues.subscription import CancelReason, ConsumeOptions, Outcome, Subscription
 from broker.session.session import Session
 from broker.store.entry import Entry
 
@@ -84,7 +84,7 @@ class Pulling:
             with self._traffic.watch(request.receive, poll.wake) as has_left:
                 subscription = await poll.run(wait, lambda: has_left() or self._traffic.is_stopping)
                 if subscription is not None and (has_left() or self._traffic.is_stopping):
-                    subscription.settle(list(subscription.held), Settlement.RELEASE)
+                    subscription.settle(list(subscription.held), Outcome.RELEASED)
             session.tenure.check_current()
             if subscription is None or not subscription.held:
                 self._traffic.check_running()
@@ -97,13 +97,13 @@ class Pulling:
     async def ack(self, request: Request) -> Response:
         with closing(await self._connect(request)) as session:
             return await self._settle(
-                session, name_in(request, "queue"), await self._read(request, Ack), Settlement.ACK
+                session, name_in(request, "queue"), await self._read(request, Ack), Outcome.ACCEPTED
             )
 
     async def nack(self, request: Request) -> Response:
         with closing(await self._connect(request)) as session:
             nack = await self._read(request, Nack)
-            how = Settlement.RETRY if nack.requeue else Settlement.REJECT
+            how = Outcome.MODIFIED if nack.requeue else Outcome.REJECTED
             return await self._settle(session, name_in(request, "queue"), nack, how)
 
     async def extend(self, request: Request) -> Response:
@@ -137,7 +137,7 @@ class Pulling:
             raise Failure(410, "lease_gone", f"there is no lease {shown(name)}: {cause}")
         return lease
 
-    async def _settle(self, session: Session, queue: str, named: Ack, how: Settlement) -> Response:
+    async def _settle(self, session: Session, queue: str, named: Ack, how: Outcome) -> Response:
         if (named.lease is None) == (not named.receipts):
             raise invalid("give one of `receipts` and `lease`")
         found: dict[Lease, list[int]] = {}
@@ -189,7 +189,7 @@ class _Poll:
         now = asyncio.get_running_loop().time
         deadline = now() + seconds
         while True:
-            subscription, self.entries, _ = await self._session.get(self._queue, Terms(), self._most)
+            subscription, self.entries, _ = await self._session.get(self._queue, ConsumeOptions(), self._most)
             left = deadline - now()
             if self.entries or left <= 0 or must_end():
                 return subscription
@@ -201,7 +201,7 @@ class _Poll:
             await self._sleep(min(left, _POLL_SECONDS))
 
     async def _consume(self, seconds: float) -> Subscription:
-        self._subscription = self._session.subscribe(self._queue, self, Terms(prefetch=self._most))
+        self._subscription = self._session.subscribe(self._queue, self, ConsumeOptions(prefetch=self._most))
         await self._sleep(seconds)
         self._subscription.pause()
         if not self._session.has_queue(self._queue):
@@ -221,5 +221,5 @@ class _Poll:
             self._subscription.pause()
         self.wake.set()
 
-    def ended(self, why: Ending) -> None:
+    def ended(self, why: CancelReason) -> None:
         self.wake.set()

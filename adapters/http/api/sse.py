@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from adapters.http.server.limits import Traffic
 from adapters.link.specs import join_address
-from adapters.transport.connections import Expulsion
+from adapters.transport.connections import CloseReason
 from broker.session.login import Peer
 from broker.session.session import Session
 
@@ -100,7 +100,7 @@ class EventResponse(Response):
             self._owes_keep_alive = True
             self._wake.set()
 
-    def expel(self, reason: Expulsion) -> None:
+    def expel(self, reason: CloseReason) -> None:
         """`Traffic` ends the response. The shutdown need not wait here for a reader that may be stuck."""
         self._wires.all.discard(self)
 

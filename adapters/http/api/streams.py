@@ -19,7 +19,7 @@ from adapters.http.server.errors import invalid, json_response, shown
 from adapters.http.server.limits import Traffic
 from adapters.http.server.logins import Logins
 from broker.model.stream_settings import MISSED, Start, StartAt, StreamEntry, parse_start
-from broker.queues.subscription import Ending
+from broker.queues.subscription import CancelReason
 from broker.session.session import Session
 from broker.streams.log import size_of
 from broker.streams.stream import Stream
@@ -106,7 +106,7 @@ class _Following(EventResponse):
             self._opening = id_field
         if stream.is_deleted:  # during the seek; a new one may have its name by now
             self._reader = None
-            self.ended(Ending.QUEUE_DELETED)
+            self.ended(CancelReason.QUEUE_DELETED)
         else:
             self._reader = session.streams.read(stream.name, Start(StartAt.SEQUENCE, position), self, "http", address)
             self._reader.on_missed = self._missed
@@ -114,9 +114,9 @@ class _Following(EventResponse):
     def deliver(self, entries: list[StreamEntry]) -> None:
         self._add([b"id: %b:%d\n%b" % (self._id, entry.sequence, event(_delivery(entry))) for entry in entries])
 
-    def ended(self, why: Ending) -> None:
+    def ended(self, why: CancelReason) -> None:
         self._is_finished = True
-        if why is Ending.QUEUE_DELETED:
+        if why is CancelReason.QUEUE_DELETED:
             self._add([event({"error": "the stream was deleted", "code": "not_found"}, b"error")])
         else:
             self._add([event({"error": why.value, "code": "internal"}, b"error")])

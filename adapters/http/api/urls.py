@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, unquote_to_bytes
 from fastapi import Request
 
 from adapters.http.server.errors import invalid, shown
-from broker.model.topic_syntax import Spelling, swap_separators, to_key_pattern
+from broker.model.topic_syntax import TopicSyntax, swap_separators, to_key_pattern
 
 TOPICS: Final = "/v1/topics/"
 EXCHANGES: Final = "/v1/exchanges/"
@@ -43,7 +43,7 @@ def topic_pattern(pattern: str) -> bytes:
     levels = pattern.split("/")
     if "#" in levels[:-1] or any(len(level) > 1 and ("+" in level or "#" in level) for level in levels):
         raise invalid(f"in the pattern {shown(pattern)}, `+` must be a whole level, and `#` the whole last level")
-    return to_key_pattern(pattern.encode(), Spelling.TOPIC)
+    return to_key_pattern(pattern.encode(), TopicSyntax.TOPIC)
 
 
 def _check_topic(topic: str) -> None:

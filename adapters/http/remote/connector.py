@@ -12,8 +12,18 @@ from typing import Any, Final
 import aiohttp
 
 from adapters.http.remote.request import Verdicts, describe, fixed_headers, headers_of, is_too_large, target_of
-from adapters.link.checkpoints import Home
-from adapters.link.contract import DestinationListener, Fate, Inlet, Mishap, Parcel, Place, Source, Suspect, WayDown
+from adapters.link.checkpoints import LocalSite
+from adapters.link.contract import (
+    Delivery,
+    DestinationInfo,
+    DestinationListener,
+    EndLocation,
+    LinkError,
+    Nack,
+    NackReason,
+    PoisonSuspected,
+    Source,
+)
 from adapters.link.specs import DestinationSpec, Remote, RemoteUrl, SourceSpec
 from adapters.transport.client import Failover, cause_of, tls_context
 
@@ -26,7 +36,7 @@ _ANSWER_SECONDS: Final = 1.0
 
 
 class HttpConnector:
-    def __init__(self, remote: Remote, home: Home) -> None:
+    def __init__(self, remote: Remote, home: LocalSite) -> None:
         self._remote = remote
         self._failovers: dict[str, _Urls] = {}
         self._verdicts: defaultdict[str, Verdicts] = defaultdict(Verdicts)
@@ -83,13 +93,13 @@ class WebhookDestination:
         self._verdicts = verdicts
         self._closing = closing
         self._overridden = {name.lower() for name in remote.headers}
-        self._waiting: deque[Parcel] = deque()
+        self._waiting: deque[Delivery] = deque()
         self._workers: set[asyncio.Task[None]] = set()
         self._working = 0
-        self._failures: list[WayDown] = []
+        self._failures: list[LinkError] = []
         self._is_open = False
 
-    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> Inlet:
+    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
         self._url, tls = await self._urls.first_listening()
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=self._spec.parallel, ssl=tls or True),
@@ -101,9 +111,9 @@ class WebhookDestination:
             max_field_size=_ANSWER_BYTES,
         )
         self._listener, self._is_open = listener, True
-        return Inlet(Place(self._remote.name, self._url.vhost, None), at_once=self._spec.parallel)
+        return DestinationInfo(EndLocation(self._remote.name, self._url.vhost, None), at_once=self._spec.parallel)
 
-    def send(self, parcels: list[Parcel]) -> None:
+    def send(self, parcels: list[Delivery]) -> None:
         if not self._is_open or self._failures:
             return
         self._waiting.extend(parcels)
@@ -125,42 +135,46 @@ class WebhookDestination:
         try:
             while self._waiting and not self._failures:
                 await self._deliver(self._waiting.popleft())
-        except WayDown as error:
+        except LinkError as error:
             self._failures.append(error)
         except Exception as error:
             log.exception("link %s failed with an internal error", self._spec.link)
-            self._failures.append(WayDown(f"internal error: {type(error).__name__}"))
+            self._failures.append(LinkError(f"internal error: {type(error).__name__}"))
         self._working -= 1
         # Requests under way are heard out first, or each would be sent twice.
         if self._failures and not self._working and self._is_open:
-            worst = max(self._failures, key=lambda failure: (not isinstance(failure, Suspect), failure.retry_after))
-            if not isinstance(worst, Suspect):
+            worst = max(
+                self._failures, key=lambda failure: (not isinstance(failure, PoisonSuspected), failure.retry_after)
+            )
+            if not isinstance(worst, PoisonSuspected):
                 self._urls.put_last(self._url)
             self.close()
             self._listener.failed(worst)
 
-    async def _deliver(self, parcel: Parcel) -> None:
+    async def _deliver(self, parcel: Delivery) -> None:
         try:
             status, retry_after = await self._post(parcel)
         except TimeoutError:
-            raise WayDown(f"{self._url}: no answer within {self._remote.timeout:g} s") from None
+            raise LinkError(f"{self._url}: no answer within {self._remote.timeout:g} s") from None
         except aiohttp.ClientConnectorError as error:
-            raise WayDown(f"{self._url}: {cause_of(error)}") from None
+            raise LinkError(f"{self._url}: {cause_of(error)}") from None
         except aiohttp.ClientResponseError:
-            raise WayDown(f"{self._url}: the answer is not HTTP") from None
+            raise LinkError(f"{self._url}: the answer is not HTTP") from None
         except (aiohttp.ClientError, OSError) as error:
             if await self._still_answers():
-                raise Suspect(f"{self._url}: it closed the connection without an answer", parcel.serial) from None
-            raise WayDown(f"{self._url}: {cause_of(error)}") from None
+                raise PoisonSuspected(
+                    f"{self._url}: it closed the connection without an answer", parcel.serial
+                ) from None
+            raise LinkError(f"{self._url}: {cause_of(error)}") from None
         if is_too_large(status, retry_after, parcel):
-            self._listener.answered([], [Mishap(parcel.serial, Fate.REFUSED, f"{self._url}: {describe(status)}")])
+            self._listener.answered([], [Nack(parcel.serial, NackReason.REFUSED, f"{self._url}: {describe(status)}")])
             return
         if not 200 <= status < 300:
             raise self._verdicts.setback(self._url, status, retry_after, parcel, self._spec.address_varies)
         self._verdicts.taken(parcel.serial)
         self._listener.answered([parcel.serial])
 
-    async def _post(self, parcel: Parcel) -> tuple[int, str]:
+    async def _post(self, parcel: Delivery) -> tuple[int, str]:
         """The status, and the value of Retry-After."""
         body, headers = parcel.message.body, headers_of(parcel.message, self._overridden)
         async with asyncio.timeout(self._remote.timeout) as deadline:

@@ -13,7 +13,7 @@ from yarl import URL
 
 from adapters.http.convert import to_delivery
 from adapters.http.header_names import PREFIX, to_lines
-from adapters.link.contract import Parcel, Suspect, WayDown
+from adapters.link.contract import Delivery, LinkError, PoisonSuspected
 from adapters.link.specs import RemoteUrl
 from adapters.transport.text import id_text
 from broker.model.message import Message
@@ -76,7 +76,7 @@ def describe(status: int) -> str:
     return f"HTTP {status} {_PHRASES.get(status, '')}".rstrip()
 
 
-def is_too_large(status: int, retry_after: str, parcel: Parcel) -> bool:
+def is_too_large(status: int, retry_after: str, parcel: Delivery) -> bool:
     """This answer is believed at once. A few such messages fill a link's window, so that no other could be tried."""
     return status == 413 and not retry_after and len(parcel.message.body) > _LARGE_BODY
 
@@ -93,20 +93,20 @@ class Verdicts:
     def taken(self, serial: int) -> None:
         self._conflicts.pop(serial, None)
 
-    def setback(self, url: RemoteUrl, status: int, retry_after: str, parcel: Parcel, path_varies: bool) -> WayDown:
+    def setback(self, url: RemoteUrl, status: int, retry_after: str, parcel: Delivery, path_varies: bool) -> LinkError:
         cause = f"{url}: {describe(status)}"
-        error: WayDown
+        error: LinkError
         if 300 <= status < 400:
-            error = WayDown(f"{cause}; redirects are not followed, so give the remote its final URL")
+            error = LinkError(f"{cause}; redirects are not followed, so give the remote its final URL")
         elif status in (401, 403):
-            error = WayDown(f"{cause}; {_LOGIN_ADVICE}")
+            error = LinkError(f"{cause}; {_LOGIN_ADVICE}")
         elif self._may_be_the_message(status, bool(retry_after), parcel.serial, path_varies):
             head = sum([len(name) + len(value.encode()) for name, value in headers_of(parcel.message)])
             if head > _LARGE_HEAD and status in (400, 413, 431):
                 cause += f"; the message's headers take {head} bytes, which may be more than it allows"
-            error = Suspect(cause, parcel.serial, is_refusal=status != 500)
+            error = PoisonSuspected(cause, parcel.serial, is_refusal=status != 500)
         else:
-            error = WayDown(cause)
+            error = LinkError(cause)
         error.retry_after = _seconds(retry_after.strip())
         return error
 

@@ -9,7 +9,7 @@ from fastapi import Request
 from starlette.types import Receive
 
 from adapters.http.server.errors import Failure
-from adapters.transport.connections import Expulsion, Wires
+from adapters.transport.connections import CloseReason, Connections
 
 _MIB: Final = 1 << 20
 # The server has buffered this much before a route can refuse it, so refusing would save nothing.
@@ -23,9 +23,9 @@ def blocked(reason: str, what: str = "a queue or stream on the message's way") -
 
 
 class Traffic:
-    """A member of `Wires`, only to hear of the shutdown."""
+    """A member of `Connections`, only to hear of the shutdown."""
 
-    def __init__(self, wires: Wires) -> None:
+    def __init__(self, wires: Connections) -> None:
         self.wires = wires
         self.broker = wires.broker
         self.is_stopping = False
@@ -108,9 +108,9 @@ class Traffic:
             if not outcome.done():
                 outcome.set_result(False)
 
-    # For `Wires`
+    # For `Connections`
 
-    def expel(self, reason: Expulsion) -> None:
+    def expel(self, reason: CloseReason) -> None:
         self.is_stopping = True
         self.wires.all.discard(self)
         for wake in self._sleepers:

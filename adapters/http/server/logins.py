@@ -7,7 +7,7 @@ from fastapi import Request
 
 from adapters.http.server.errors import Failure
 from broker.broker import Broker
-from broker.model.identity import Identity, Login
+from broker.model.identity import Credentials, Identity
 from broker.session.session import Session
 
 
@@ -29,19 +29,19 @@ class Logins:
         login, login_vhost = self._read(request)
         return self._broker.connect(await self._broker.identify(login), vhost or login_vhost)
 
-    def _read(self, request: Request) -> tuple[Login, str]:
+    def _read(self, request: Request) -> tuple[Credentials, str]:
         host, port = request.scope.get("client") or ("unknown", 0)
         address, certificate = f"{host}:{port}", request.scope.get("state", {}).get("certificate")
         header = request.headers.get("authorization", "")
         if header[:7].lower() == "bearer ":
-            return Login(None, header[7:].strip().encode(), address, certificate), self._default_vhost
+            return Credentials(None, header[7:].strip().encode(), address, certificate), self._default_vhost
         user, _, password = self._credentials(header).partition(b":")
         name, vhost = user.decode(errors="replace"), self._default_vhost
         # Basic ends the user name at the first colon, so the rest of `vhost:user` arrives in the password.
         if self._is_prefix(name) and b":" in password:
             user, _, password = password.partition(b":")
             name, vhost = user.decode(errors="replace"), name
-        return Login(name or None, password, address, certificate), vhost
+        return Credentials(name or None, password, address, certificate), vhost
 
     def _credentials(self, header: str) -> bytes:
         scheme, _, encoded = header.partition(" ")

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from adapters.http.server.connection import HttpConnection
-from adapters.transport.tls import CERTIFICATE_NAME, TlsDoor
+from adapters.transport.tls import CERTIFICATE_NAME, TlsAcceptor
 from adapters.transport.websocket import HANDOVER
 
 _GOODBYE_SECONDS: Final = 1
@@ -72,7 +72,7 @@ class _SecureConnection(HttpConnection):
         self.app_state = {"certificate": transport.get_extra_info(CERTIFICATE_NAME)}  # each request's `state`
 
 
-def _behind(tls: TlsDoor) -> type[asyncio.Protocol]:
+def _behind(tls: TlsAcceptor) -> type[asyncio.Protocol]:
     """uvicorn asks for a class, and only calls it."""
 
     def make(**arguments: Any) -> asyncio.Protocol:
@@ -82,7 +82,7 @@ def _behind(tls: TlsDoor) -> type[asyncio.Protocol]:
 
 
 class HttpServer:
-    def __init__(self, app: ASGIApp, tls: TlsDoor | None = None) -> None:
+    def __init__(self, app: ASGIApp, tls: TlsAcceptor | None = None) -> None:
         config = uvicorn.Config(
             app,
             http=HttpConnection if tls is None else _behind(tls),

@@ -5,19 +5,27 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Final
 
-from adapters.link.contract import DestinationListener, Inlet, Parcel, Report, SourceListener, Supply, WayDown
-from adapters.link.control import AllTold, AskVersions, Greeting, Note, Room, Versions, Wants
-from adapters.link.local.partition import SortingDestination
+from adapters.link.contract import (
+    Delivery,
+    DestinationInfo,
+    DestinationListener,
+    LinkError,
+    SourceInfo,
+    SourceListener,
+    SourceReport,
+)
+from adapters.link.control import AskVersions, Control, Credit, Greeting, InterestChange, InterestComplete, Versions
+from adapters.link.local.partition import PartitionDestination
 from adapters.link.local.queue import LocalDestination, LocalSource, buffer_name
-from adapters.link.local.stream import StreamDestination, StreamSource
+from adapters.link.local.stream import LocalStreamDestination, LocalStreamSource
 from adapters.link.specs import DestinationSpec, SourceSpec
 from broker.broker import Broker
 from broker.federation.interest import Changes
 from broker.model.errors import Refused
-from broker.model.message import Errand, Message
+from broker.model.message import FederationKind, Message
 from broker.model.settings import Federating
 from broker.queues.subscription import LAST_RESORT
-from broker.routing.publish import Outcome
+from broker.routing.publish import PublishResult
 from broker.session.federation import Arrivals, Departures
 from broker.session.link_session import LinkSession
 from broker.store.entry import Entry
@@ -35,18 +43,18 @@ def reply_link(link: str) -> str:
 
 def source_here(
     broker: Broker, session: LinkSession, spec: SourceSpec, site: str = "", same_store: bool = False
-) -> LocalSource | StreamSource:
+) -> LocalSource | LocalStreamSource:
     if spec.stream is not None:
-        return StreamSource(broker, session, spec, site, same_store)
+        return LocalStreamSource(broker, session, spec, site, same_store)
     kind = LocalSource if spec.federating is None else _QueueSource if spec.queue else _ExchangeSource
     return kind(broker, session, spec, site, same_store)
 
 
 def destination_here(broker: Broker, session: LinkSession, spec: DestinationSpec, site: str = "") -> LocalDestination:
     if spec.stream is not None:
-        return StreamDestination(broker, session, spec, site)
+        return LocalStreamDestination(broker, session, spec, site)
     if spec.choose_queue is not None:
-        return SortingDestination(broker, session, spec, site)
+        return PartitionDestination(broker, session, spec, site)
     kind = LocalDestination if spec.federating is None else _QueueDestination if spec.queue else _ExchangeDestination
     return kind(broker, session, spec, site)
 
@@ -58,7 +66,7 @@ class _ExchangeSource(LocalSource):
     _until_comparing: int | None = None
     _dropped = 0
 
-    async def open(self, listener: SourceListener) -> Supply:
+    async def open(self, listener: SourceListener) -> SourceInfo:
         spec, self._unconfirmed = self._spec, {}
         try:
             if self._site:
@@ -67,14 +75,14 @@ class _ExchangeSource(LocalSource):
                 self._queue, spec.exchange or "", spec.federating or Federating()
             )
         except Refused as refusal:
-            raise WayDown(refusal.text) from None
+            raise LinkError(refusal.text) from None
         return await super().open(listener)
 
-    def tell(self, note: Note) -> None:
+    def tell(self, note: Control) -> None:
         departures = self._departures
         if isinstance(note, Greeting):
             departures.set_peer(note.site)
-        elif isinstance(note, Wants):
+        elif isinstance(note, InterestChange):
             if note.is_first:
                 self._unconfirmed = departures.wanted()
                 self._until_comparing = super().report().backlog
@@ -82,7 +90,7 @@ class _ExchangeSource(LocalSource):
                 self._unconfirmed.pop(selector, None)
             departures.set_wants(note.changes)
             self._compare_if_due()
-        elif isinstance(note, AllTold):
+        elif isinstance(note, InterestComplete):
             departures.set_wants(dict.fromkeys(self._unconfirmed, ()))
             self._unconfirmed = {}
         elif isinstance(note, Versions):
@@ -94,7 +102,7 @@ class _ExchangeSource(LocalSource):
             self._until_comparing -= len(serials)
             self._compare_if_due()
 
-    def report(self) -> Report:
+    def report(self) -> SourceReport:
         report = super().report()
         # A retained value may be among what was dropped.
         has_dropped = report.dropped != self._dropped
@@ -123,15 +131,15 @@ class _ExchangeDestination(LocalDestination):
     _arrivals: Arrivals | None = None
     _grace: asyncio.TimerHandle | None = None
 
-    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> Inlet:
+    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
         inlet = await super().open(listener, store, unsettled)
         try:
             self._arrivals = self._session.arrivals(self._spec.exchange or "", buffer_name(self._site, self._spec.link))
         except Refused as refusal:
-            raise WayDown(refusal.text) from None
+            raise LinkError(refusal.text) from None
         return inlet
 
-    def tell(self, note: Note) -> None:
+    def tell(self, note: Control) -> None:
         terms = self._spec.federating or Federating()
         if self._arrivals is None or not self._is_open:
             return
@@ -149,22 +157,22 @@ class _ExchangeDestination(LocalDestination):
             self._grace.cancel()
 
     def _obstacle(self, message: Message) -> str:
-        if message.tour is not None and message.tour.errand is Errand.REPLY:  # it keeps its own exchange
+        if message.tour is not None and message.tour.errand is FederationKind.REPLY:  # it keeps its own exchange
             return self._session.obstacle(message, True)
         return super()._obstacle(message)
 
-    def _take_in(self, message: Message) -> Outcome:
+    def _take_in(self, message: Message) -> PublishResult:
         assert self._arrivals is not None
         return self._arrivals.take(message)
 
     def _want(self, changes: Changes, is_first: bool = False) -> None:
         rest = iter(changes.items())
         while (part := dict(islice(rest, _SELECTORS_PER_NOTE))) or is_first:
-            self._listener.told(Wants(part, is_first))
+            self._listener.told(InterestChange(part, is_first))
             is_first = False
 
     def _end_grace(self) -> None:
-        self._listener.told(AllTold())
+        self._listener.told(InterestComplete())
 
 
 class _QueueSource(LocalSource):
@@ -179,8 +187,8 @@ class _QueueSource(LocalSource):
         super().allow(window)
         self._claimant.subscription.set_prefetch(min(window, self._room))
 
-    def tell(self, note: Note) -> None:
-        if isinstance(note, Room):
+    def tell(self, note: Control) -> None:
+        if isinstance(note, Credit):
             self._room = note.messages
             self._claimant.subscription.set_prefetch(min(self._window, self._room))
 
@@ -195,12 +203,12 @@ class _QueueDestination(LocalDestination):
     _told_room = -1
     _is_due = False
 
-    def tell(self, note: Note) -> None:
+    def tell(self, note: Control) -> None:
         if isinstance(note, Greeting) and self._is_open and self._end_watch is None:
             self._end_watch = self._session.watch_room(self._spec.queue or "", self._room_changed)
             self._tell_room()
 
-    def send(self, parcels: list[Parcel]) -> None:
+    def send(self, parcels: list[Delivery]) -> None:
         super().send(parcels)
         # Ahead of the answer, which waits for a commit: else the source would fill the same room again.
         self._tell_room()
@@ -211,9 +219,9 @@ class _QueueDestination(LocalDestination):
             self._end_watch()
             self._end_watch = None
 
-    def _take_in(self, message: Message) -> Outcome:
+    def _take_in(self, message: Message) -> PublishResult:
         outcome = super()._take_in(message)
-        if outcome in (Outcome.ROUTED, Outcome.DUPLICATE):  # only now has its reply address been judged
+        if outcome in (PublishResult.ROUTED, PublishResult.DUPLICATE):  # only now has its reply address been judged
             self._session.note_arriving(message, buffer_name(self._site, reply_link(self._spec.link)))
         return outcome
 
@@ -230,8 +238,8 @@ class _QueueDestination(LocalDestination):
             room = min(self._session.free_room(self._spec.queue or ""), _MOST_ROOM)
         except Refused as refusal:
             self._is_open = False
-            self._listener.failed(WayDown(refusal.text))
+            self._listener.failed(LinkError(refusal.text))
             return
         if room != self._told_room:
             self._told_room = room
-            self._listener.told(Room(room))
+            self._listener.told(Credit(room))

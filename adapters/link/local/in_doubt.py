@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Callable
 
 from broker.broker import Broker
-from broker.queues.subscription import Ending, Subscription, Terms
-from broker.runtime.in_flight import Share
+from broker.queues.subscription import CancelReason, ConsumeOptions, Subscription
+from broker.runtime.in_flight import InFlightShare
 from broker.session.session import Session
 from broker.store.entry import Entry
 
 
-class Claimant:
+class QueueClaim:
     """Claims messages and passes them on, within the link's part of the memory. What it inherits comes first.
 
     `later` runs a step once the claims may be acted on. `lost` gets the serials of what could not be read back.
@@ -25,7 +25,7 @@ class Claimant:
         later: Callable[[Callable[[], None]], object],
         pass_on: Callable[[list[Entry]], None],
         lost: Callable[[list[int]], None],
-        ended: Callable[[Ending], None],
+        ended: Callable[[CancelReason], None],
     ) -> None:
         self._broker = broker
         self._most_weight = most_weight
@@ -33,13 +33,13 @@ class Claimant:
         self._pass_on = pass_on
         self._lost = lost
         self._ended = ended
-        self._share = Share(broker.flow.in_flight, self._adjust)
+        self._share = InFlightShare(broker.flow.in_flight, self._adjust)
         self._is_drawing = False
         self._urgent = 0  # the serial of one that the link can do nothing without
         self._round = 0  # what an earlier one left on its way is not passed on
         self._gathered: list[Entry] = []
 
-    def open(self, session: Session, queue: str, terms: Terms, keeps_messages: bool) -> None:
+    def open(self, session: Session, queue: str, terms: ConsumeOptions, keeps_messages: bool) -> None:
         """Raises Refused. `keeps_messages` says that whoever gets them holds them in this process."""
         self.subscription = session.subscribe(queue, self, terms)
         self.subscription.keeps_messages, self.subscription.on_lost = keeps_messages, self._lose
@@ -68,7 +68,7 @@ class Claimant:
         """The link has let go of all that it holds, and gets it again after the next `allow`."""
         self._stop()
         self.subscription.redeliver(list(self.subscription.held))
-        self._share = Share(self._broker.flow.in_flight, self._adjust)
+        self._share = InFlightShare(self._broker.flow.in_flight, self._adjust)
 
     def put_first(self, serial: int) -> None:
         if serial in self.subscription.owed:
@@ -91,7 +91,7 @@ class Claimant:
             taken, number = entries[:count], self._round
             self._later(lambda: self._gather(taken) if number == self._round else None)
 
-    def ended(self, why: Ending) -> None:
+    def ended(self, why: CancelReason) -> None:
         self._ended(why)
 
     def _lose(self, serials: list[int]) -> None:

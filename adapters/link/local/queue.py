@@ -4,26 +4,26 @@ import asyncio
 from typing import Final
 
 from adapters.link.contract import (
+    Delivery,
+    DestinationInfo,
     DestinationListener,
-    Fate,
-    Inlet,
-    Mishap,
-    Parcel,
-    Place,
-    Report,
+    EndLocation,
+    LinkError,
+    Nack,
+    NackReason,
+    SourceInfo,
     SourceListener,
-    Supply,
-    WayDown,
+    SourceReport,
 )
-from adapters.link.control import Note
-from adapters.link.local.in_doubt import Claimant
+from adapters.link.control import Control
+from adapters.link.local.in_doubt import QueueClaim
 from adapters.link.specs import DestinationSpec, SourceSpec
 from broker.broker import Broker
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
 from broker.model.settings import TOPIC_EXCHANGE, Binding
-from broker.queues.subscription import Ending, Terms
-from broker.routing.publish import ROUTED, Outcome
+from broker.queues.subscription import CancelReason, ConsumeOptions
+from broker.routing.publish import ROUTED, PublishResult
 from broker.session.link_session import LinkSession
 from broker.store.entry import Entry
 
@@ -68,13 +68,13 @@ class LocalSource:
         self._site = site
         self._queue = spec.queue or buffer_name(site, spec.link)
         self._later = asyncio.get_running_loop().call_soon if same_store else broker.after_commit
-        self._claimant = Claimant(
+        self._claimant = QueueClaim(
             broker, BYTES_IN_FLIGHT, lambda step: self._later(step), self._pass_on, self._forget, self._ended
         )
         self._is_open = False
 
-    async def open(self, listener: SourceListener) -> Supply:
-        terms = Terms(prefetch=0, priority=self._priority, claimant=claimant_name(self._site, self._spec.link))
+    async def open(self, listener: SourceListener) -> SourceInfo:
+        terms = ConsumeOptions(prefetch=0, priority=self._priority, claimant=claimant_name(self._site, self._spec.link))
         try:
             if self._spec.queue is not None:
                 self._session.ensure_queue(self._queue)
@@ -82,13 +82,13 @@ class LocalSource:
                 self._keep_buffer()
             self._claimant.open(self._session, self._queue, terms, not self._site)
         except Refused as refusal:
-            raise WayDown(refusal.text) from None
+            raise LinkError(refusal.text) from None
         self._listener, self._is_open = listener, True
         inherited = list(self._claimant.subscription.held)
         # Until its commit, an earlier settlement could still be undone, and so its receipt must stay.
         await self._broker.stored()
-        place = Place(self._broker.site, self._session.vhost_name, self._spec.exchange)
-        return Supply(place, self._broker.store_id, inherited)
+        place = EndLocation(self._broker.site, self._session.vhost_name, self._spec.exchange)
+        return SourceInfo(place, self._broker.store_id, inherited)
 
     def allow(self, window: int) -> None:
         self._claimant.allow(window)
@@ -108,7 +108,7 @@ class LocalSource:
         self._claimant.settle(serials)
         self._forget(serials)
 
-    def report(self) -> Report:
+    def report(self) -> SourceReport:
         depth, exchange, trouble = self._session.depth(self._queue), self._spec.exchange, ""
         if exchange is not None:
             try:
@@ -118,9 +118,9 @@ class LocalSource:
             except Refused as refusal:
                 trouble = refusal.text
         held = len(self._claimant.subscription.held)
-        return Report(depth.waiting + held, depth.oldest_ms, depth.dropped, trouble)
+        return SourceReport(depth.waiting + held, depth.oldest_ms, depth.dropped, trouble)
 
-    def tell(self, note: Note) -> None:
+    def tell(self, note: Control) -> None:
         """A shovel has no use for any."""
 
     def close(self) -> None:
@@ -131,16 +131,16 @@ class LocalSource:
     def _forget(self, serials: list[int]) -> None:
         self._broker.after_commit(lambda: self._listener.forgotten(serials) if self._is_open else None)
 
-    def _ended(self, why: Ending) -> None:
+    def _ended(self, why: CancelReason) -> None:
         if self._is_open:
             self.close()
-            self._listener.failed(WayDown(f"queue {self._queue!r}: {why.value}"))
+            self._listener.failed(LinkError(f"queue {self._queue!r}: {why.value}"))
 
     def _pass_on(self, entries: list[Entry]) -> None:
         if self._is_open:
             now = self._broker.clock.now()
             self._listener.arrived(
-                [Parcel(e.serial, e.message, 0 if e.message.ttl_ms < 0 else max(now - e.stamp, 0)) for e in entries]
+                [Delivery(e.serial, e.message, 0 if e.message.ttl_ms < 0 else max(now - e.stamp, 0)) for e in entries]
             )
 
     def _keep_buffer(self) -> None:
@@ -164,41 +164,41 @@ class LocalDestination:
         kind = "stream" if spec.stream else "queue" if spec.queue else "exchange"
         self._name = f"{kind} {spec.stream or spec.queue or spec.exchange!r}"
 
-    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> Inlet:
+    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
         try:
             if self._spec.queue is not None:
                 self._session.ensure_queue(self._spec.queue)
             else:
                 self._session.inspect_exchange(self._spec.exchange or "")
         except Refused as refusal:
-            raise WayDown(refusal.text) from None
+            raise LinkError(refusal.text) from None
         self._listener, self._is_open = listener, True
-        place = Place(self._broker.site, self._session.vhost_name, self._spec.exchange)
-        return Inlet(place, self._session.max_message_size)
+        place = EndLocation(self._broker.site, self._session.vhost_name, self._spec.exchange)
+        return DestinationInfo(place, self._session.max_message_size)
 
-    def send(self, parcels: list[Parcel]) -> None:
+    def send(self, parcels: list[Delivery]) -> None:
         if not self._is_open:
             return
         taken: list[int] = []
-        mishaps: list[Mishap] = []
+        mishaps: list[Nack] = []
         obstacle = self._broker.flow.links_blocked or self._take(parcels, taken, mishaps)
         # Taking any later message would put it ahead of the refused one.
         self._is_open = not obstacle
         if taken or mishaps:
             self._listener.answered(taken, mishaps)
         if obstacle:
-            self._listener.failed(WayDown(obstacle))
+            self._listener.failed(LinkError(obstacle))
 
     def forget(self, serials: list[int]) -> None:
         """It keeps no receipts."""
 
-    def tell(self, note: Note) -> None:
+    def tell(self, note: Control) -> None:
         """A shovel has no use for any."""
 
     def close(self) -> None:
         self._is_open = False
 
-    def _take_in(self, message: Message) -> Outcome:
+    def _take_in(self, message: Message) -> PublishResult:
         message.exchange = self._spec.exchange or ""  # it is the link's own copy
         message.tour = message.version = None
         return self._session.take_in(message, self._spec.queue)
@@ -211,7 +211,7 @@ class LocalDestination:
         message.exchange = self._spec.exchange or ""
         return self._session.obstacle(message, True)
 
-    def _take(self, parcels: list[Parcel], taken: list[int], mishaps: list[Mishap]) -> str:
+    def _take(self, parcels: list[Delivery], taken: list[int], mishaps: list[Nack]) -> str:
         """Returns what stopped it, if anything did."""
         take_in, is_queue = self._take_in, self._spec.exchange is None
         is_rationed = bool(self._broker.flow.rationing.cause)
@@ -223,18 +223,18 @@ class LocalDestination:
             except Refused as refusal:
                 if refusal.reason not in (Reason.TOO_LARGE, Reason.UNPLACEABLE, Reason.REPLY_ADDRESS):
                     return refusal.text
-                mishaps.append(Mishap(parcel.serial, Fate.REFUSED, f"{refusal.reason.value}: {refusal.text}"))
+                mishaps.append(Nack(parcel.serial, NackReason.REFUSED, f"{refusal.reason.value}: {refusal.text}"))
                 continue
             if outcome is ROUTED:
                 taken.append(parcel.serial)
-            elif outcome is Outcome.DUPLICATE:
-                mishaps.append(Mishap(parcel.serial, Fate.DUPLICATE))
-            elif outcome is Outcome.REFUSED:
+            elif outcome is PublishResult.DUPLICATE:
+                mishaps.append(Nack(parcel.serial, NackReason.DUPLICATE))
+            elif outcome is PublishResult.REFUSED:
                 return f"{self._name} is full" if is_queue else f"a queue bound to {self._name} is full"
             else:
                 key = parcel.message.key[:255].decode(errors="backslashreplace")
                 reason = f"unroutable: no binding of {self._name} matches the key {key!r}"
                 if self._spec.waits_for_route:
                     return reason
-                mishaps.append(Mishap(parcel.serial, Fate.UNROUTABLE, reason))
+                mishaps.append(Nack(parcel.serial, NackReason.UNROUTABLE, reason))
         return ""

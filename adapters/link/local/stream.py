@@ -7,19 +7,28 @@ from contextlib import suppress
 from typing import Final
 
 from adapters.link import specs
-from adapters.link.contract import DestinationListener, Inlet, Parcel, Place, Report, SourceListener, Supply, WayDown
-from adapters.link.control import Note
+from adapters.link.contract import (
+    Delivery,
+    DestinationInfo,
+    DestinationListener,
+    EndLocation,
+    LinkError,
+    SourceInfo,
+    SourceListener,
+    SourceReport,
+)
+from adapters.link.control import Control
 from adapters.link.local.queue import BYTES_IN_FLIGHT, LocalDestination, claimant_name
 from adapters.link.specs import SourceSpec
 from broker.broker import Broker
 from broker.model.errors import Reason, Refused
-from broker.model.memory_cost import weigh
+from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 from broker.model.stream_settings import Start, StartAt, StreamEntry
-from broker.routing.publish import Outcome
-from broker.runtime.in_flight import Share
+from broker.routing.publish import PublishResult
+from broker.runtime.in_flight import InFlightShare
 from broker.session.link_session import LinkSession
-from broker.streams.link_cursors import Cursor
+from broker.streams.link_cursors import LinkCursor
 from broker.streams.stream import Stream
 
 log = logging.getLogger("crossdock.links")
@@ -28,9 +37,9 @@ _PER_TURN: Final = 1024
 _LOOK_AGAIN_SECONDS: Final = 0.25
 
 
-def stream_place(site: str, vhost: str, stream: str) -> Place:
+def stream_place(site: str, vhost: str, stream: str) -> EndLocation:
     """A stream is a place that a copy must not come back to, as an exchange is."""
-    return Place(site, vhost, f"stream:{stream}")
+    return EndLocation(site, vhost, f"stream:{stream}")
 
 
 def _first_serial(stream: Stream) -> int:
@@ -42,10 +51,10 @@ def _core_start(start: specs.Start) -> Start:
     return Start(StartAt(start.at.value), start.value * (1000 if start.at is specs.StartAt.TIME else 1))
 
 
-class StreamSource:
+class LocalStreamSource:
     """Claims what it sends, as a `LocalSource` does. It stays open while the stream is missing, and waits for one."""
 
-    _cursor: Cursor
+    _cursor: LinkCursor
     _listener: SourceListener
 
     def __init__(
@@ -64,13 +73,13 @@ class StreamSource:
         self._base = 0
         self._window = 0
         self._woken = asyncio.Event()
-        self._share = Share(broker.flow.in_flight, self._woken.set)
+        self._share = InFlightShare(broker.flow.in_flight, self._woken.set)
         self._urgent = 0  # the sequence number of one that the link can do nothing without
         self._round = 0  # what an earlier one left on its way is not passed on
         self._task: asyncio.Task[None] | None = None
         self._is_open = False
 
-    async def open(self, listener: SourceListener) -> Supply:
+    async def open(self, listener: SourceListener) -> SourceInfo:
         try:
             stream = self._find()
             self._cursor = self._session.streams.cursors.of(claimant_name(self._site, self._spec.link))
@@ -79,7 +88,7 @@ class StreamSource:
                 self._cursor.begin(self._name, stream, sequence)
             self._follow()
         except Refused as refusal:
-            raise WayDown(refusal.text) from None
+            raise LinkError(refusal.text) from None
         self._listener, self._is_open = listener, True
         self._inherited = deque(self._cursor.claimed)
         unsettled = [self._base + sequence for sequence in self._inherited]
@@ -88,7 +97,7 @@ class StreamSource:
         if self._is_open:
             self._task = asyncio.create_task(self._serve())
         place = stream_place(self._broker.site, self._session.vhost_name, self._name)
-        return Supply(place, self._broker.store_id, unsettled)
+        return SourceInfo(place, self._broker.store_id, unsettled)
 
     def allow(self, window: int) -> None:
         self._window = window
@@ -118,15 +127,15 @@ class StreamSource:
         self._forget_when_stored(serials)
         self._woken.set()
 
-    def report(self) -> Report:
+    def report(self) -> SourceReport:
         cursor, stream = self._cursor, self._stream
         if stream is None:
             trouble = f"no {self._session.describe('stream', self._name)}"
-            return Report(len(self._sent), 0, cursor.missed, trouble)
+            return SourceReport(len(self._sent), 0, cursor.missed, trouble)
         backlog, oldest_ms = cursor.backlog_in(stream)
-        return Report(backlog, oldest_ms, cursor.missed, notice=cursor.notice())
+        return SourceReport(backlog, oldest_ms, cursor.missed, notice=cursor.notice())
 
-    def tell(self, note: Note) -> None:
+    def tell(self, note: Control) -> None:
         """A shovel has no use for any."""
 
     def close(self) -> None:
@@ -158,7 +167,7 @@ class StreamSource:
             log.exception("reading the stream %r for a link failed", self._name)
             cause = f"internal error: {type(error).__name__}"
         self.close()
-        self._listener.failed(WayDown(cause))
+        self._listener.failed(LinkError(cause))
 
     def _find(self) -> Stream | None:
         try:
@@ -206,14 +215,14 @@ class StreamSource:
 
     def _send(self, entries: list[StreamEntry]) -> None:
         """They are claimed. What the link has no room for yet is read again."""
-        weights, is_urgent, self._urgent = [weigh(entry.message) for entry in entries], bool(self._urgent), 0
+        weights, is_urgent, self._urgent = [memory_cost(entry.message) for entry in entries], bool(self._urgent), 0
         count = self._share.take(weights, is_urgent)
         self._inherited.extendleft([entry.sequence for entry in reversed(entries[count:])])
         entries, number = entries[:count], self._round
         if not entries:
             return
         self._session.streams.given(entries)
-        parcels = [Parcel(self._base + entry.sequence, entry.message) for entry in entries]
+        parcels = [Delivery(self._base + entry.sequence, entry.message) for entry in entries]
         self._sent.update(zip([parcel.serial for parcel in parcels], weights, strict=False))
         self._weight += sum(weights[:count])
         self._later(lambda: self._listener.arrived(parcels) if self._is_open and number == self._round else None)
@@ -222,17 +231,19 @@ class StreamSource:
         self._broker.after_commit(lambda: self._listener.forgotten(serials) if self._is_open else None)
 
 
-class StreamDestination(LocalDestination):
-    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> Inlet:
+class LocalStreamDestination(LocalDestination):
+    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
         name = self._spec.stream or ""
         try:
             self._session.streams.ensure(name)
         except Refused as refusal:
-            raise WayDown(refusal.text) from None
+            raise LinkError(refusal.text) from None
         self._listener, self._is_open = listener, True
-        return Inlet(stream_place(self._broker.site, self._session.vhost_name, name), self._session.max_message_size)
+        return DestinationInfo(
+            stream_place(self._broker.site, self._session.vhost_name, name), self._session.max_message_size
+        )
 
-    def _take_in(self, message: Message) -> Outcome:
+    def _take_in(self, message: Message) -> PublishResult:
         """It keeps its exchange, so that a mirror's readers see what the original's do."""
         message.tour = message.version = None
         return self._session.take_into_stream(message, self._spec.stream or "")

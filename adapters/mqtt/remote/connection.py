@@ -20,10 +20,10 @@ from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 from paho.mqtt.subscribeoptions import SubscribeOptions
 
-from adapters.link.contract import WayDown
+from adapters.link.contract import LinkError
 from adapters.link.specs import Remote, RemoteUrl
 from adapters.mqtt import codes
-from adapters.mqtt.codec import Publish, Wish, encode_ack, frame_at
+from adapters.mqtt.codec import Publish, TopicFilter, encode_ack, frame_at
 from adapters.mqtt.codes import ProtocolError
 from adapters.mqtt.remote.convert import read_publish
 from adapters.transport.client import CONNECTION_LOST, cause_of, peer_text
@@ -45,11 +45,11 @@ class Dialect(Enum):
     PLAIN = "MQTT 3.1.1"
 
 
-class DialectRefused(WayDown):
+class DialectRefused(LinkError):
     pass
 
 
-class HungUp(WayDown):
+class HungUp(LinkError):
     """The peer ended the connection. `code` is that of its DISCONNECT, if it sent one."""
 
     def __init__(self, cause: str, code: int | None = None) -> None:
@@ -63,7 +63,7 @@ class ConnectionListener(Protocol):
 
     def writable(self) -> None: ...
     def ticked(self, has_progressed: bool) -> None: ...
-    def lost(self, error: WayDown) -> None: ...
+    def lost(self, error: LinkError) -> None: ...
 
 
 def reason_text(code: int) -> str:
@@ -119,7 +119,7 @@ class _Packed:
         return self._field
 
 
-class Connection(asyncio.Protocol):
+class MqttClient(asyncio.Protocol):
     """Await `accepted`, then `start` it. Until then what follows the CONNACK stays unread.
 
     `window` is the Receive Maximum to ask for, or 0 to name none.
@@ -134,7 +134,7 @@ class Connection(asyncio.Protocol):
         self.has_session = False
         self.is_writable = True
         self.patience = max(remote.timeout, 3 * remote.heartbeat)
-        self.error: WayDown | None = None  # why it ended
+        self.error: LinkError | None = None  # why it ended
         self._loop = asyncio.get_running_loop()
         self._greeting: asyncio.Future[None] = self._loop.create_future()
         self._gone = asyncio.Event()
@@ -151,7 +151,7 @@ class Connection(asyncio.Protocol):
         self._is_receiving = False  # messages or a part of one, since the last tick; answers may be behind them
         self._unsent = self._sent = 0  # at the last tick
         self._timer: asyncio.TimerHandle | None = None
-        self._verdict: WayDown | None = None  # paho's callbacks only note things, since they run inside its locks
+        self._verdict: LinkError | None = None  # paho's callbacks only note things, since they run inside its locks
         self._pipe = _Pipe()
         self._client = self._make_client(client_id)
 
@@ -201,7 +201,7 @@ class Connection(asyncio.Protocol):
         self._pipe.send(encode_ack(codes.PUBACK if qos == 1 else codes.PUBREC, packet_id))
         self._flush_soon()
 
-    def subscribe(self, wish: Wish, identifier: int = 0) -> asyncio.Future[int]:
+    def subscribe(self, wish: TopicFilter, identifier: int = 0) -> asyncio.Future[int]:
         """The future gets the granted QoS or a reason code. Look at `error` before trusting it."""
         if not self.is_v5:
             return self._request(self._client.subscribe(wish.text.decode(), wish.qos)[1])
@@ -226,11 +226,11 @@ class Connection(asyncio.Protocol):
             self._is_reading, self._heard_at = on, self._loop.time()
             (self._transport.resume_reading if on else self._transport.pause_reading)()
 
-    def abort(self, error: WayDown) -> None:
+    def abort(self, error: LinkError) -> None:
         self._transport.abort()
         self._end(error)
 
-    def close(self, error: WayDown) -> None:
+    def close(self, error: LinkError) -> None:
         """The peer hangs up first: closing over unread bytes resets the connection, and may lose our last acks."""
         if self.error is None:
             self._client.disconnect()
@@ -274,7 +274,7 @@ class Connection(asyncio.Protocol):
         try:
             self._read(b"".join(self._chunks), publishes, acks)
         except ProtocolError as error:
-            self._verdict = WayDown(f"it does not speak MQTT properly: {error.text}")
+            self._verdict = LinkError(f"it does not speak MQTT properly: {error.text}")
         if publishes:
             self._is_receiving = True
         if self._listener is not None and (publishes or acks):
@@ -283,7 +283,7 @@ class Connection(asyncio.Protocol):
             self.abort(self._verdict)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._end(WayDown(cause_of(error)) if isinstance(error, ssl.SSLError) else HungUp(CONNECTION_LOST))
+        self._end(LinkError(cause_of(error)) if isinstance(error, ssl.SSLError) else HungUp(CONNECTION_LOST))
         if self._timer is not None:
             self._timer.cancel()
         self._gone.set()
@@ -347,7 +347,7 @@ class Connection(asyncio.Protocol):
 
     def _on_connect(self, _: Client, __: Any, flags: ConnectFlags, code: ReasonCode, told: Properties | None) -> None:
         if code.is_failure:
-            self._verdict = WayDown(f"the login was refused: {_explained(code, told)}")
+            self._verdict = LinkError(f"the login was refused: {_explained(code, told)}")
         elif not self._greeting.done():
             self.has_session, self._told = flags.session_present, told
             self._greeting.set_result(None)
@@ -392,10 +392,10 @@ class Connection(asyncio.Protocol):
         if has_progressed or not self._is_reading:
             self._progressed_at = now
         if self._is_reading and now - self._heard_at > self.patience:
-            self.abort(WayDown(f"no answer to heartbeats for {self.patience:g} s"))
+            self.abort(LinkError(f"no answer to heartbeats for {self.patience:g} s"))
             return
         if self._requests and now - self._progressed_at > self.patience:
-            self.abort(WayDown(f"no answer to a subscription for {self.patience:g} s"))
+            self.abort(LinkError(f"no answer to a subscription for {self.patience:g} s"))
             return
         self._is_receiving, self._unsent, self._sent = False, unsent, sent
         self._timer = self._loop.call_later(self._tick_seconds(), self._tick)
@@ -405,7 +405,7 @@ class Connection(asyncio.Protocol):
         if self._listener is not None:
             self._listener.ticked(has_progressed)
 
-    def _end(self, error: WayDown) -> None:
+    def _end(self, error: LinkError) -> None:
         if self.error is not None:
             return
         self.error, self._chunks = error, []

@@ -6,12 +6,21 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from adapters.link.checkpoints import Home
-from adapters.link.contract import DestinationListener, Inlet, Parcel, Place, Report, SourceListener, Supply, WayDown
+from adapters.link.checkpoints import LocalSite
+from adapters.link.contract import (
+    Delivery,
+    DestinationInfo,
+    DestinationListener,
+    EndLocation,
+    LinkError,
+    SourceInfo,
+    SourceListener,
+    SourceReport,
+)
 from adapters.link.specs import DestinationSpec, Remote, SourceSpec
 from adapters.mqtt.codec import Publish
 from adapters.mqtt.convert import decode_neutral
-from adapters.mqtt.remote.connection import Connection, Dialect
+from adapters.mqtt.remote.connection import Dialect, MqttClient
 from adapters.mqtt.remote.destination import Outbox, Sender
 from adapters.mqtt.remote.dialling import Dialler
 from adapters.mqtt.remote.gaps import GapWatch
@@ -33,7 +42,7 @@ _NO_RETAIN: Final = "the remote keeps no retained messages, so they go without t
 class _Memory:
     """What lasts from one connection to the next."""
 
-    def __init__(self, remote: Remote, home: Home) -> None:
+    def __init__(self, remote: Remote, home: LocalSite) -> None:
         sources = home.sources.get(remote.name, ())
         client_id = remote.client_id or f"crossdock.{home.site}.{remote.name}"
         self.lanes = {spec.lasting_name: Lane(spec.link) for spec in sources}
@@ -53,7 +62,7 @@ class _Memory:
 class _Session:
     """One connection, with what it carries in each direction."""
 
-    def __init__(self, remote: Remote, home: Home, connection: Connection, memory: _Memory) -> None:
+    def __init__(self, remote: Remote, home: LocalSite, connection: MqttClient, memory: _Memory) -> None:
         self.remote = remote
         self.gaps = memory.gaps
         self.connection = connection
@@ -79,7 +88,7 @@ class _Session:
 
     def check(self) -> None:
         if self.connection.error is not None:
-            raise WayDown(str(self.connection.error))
+            raise LinkError(str(self.connection.error))
 
     def received(self, publishes: list[Publish], acks: list[tuple[int, int]]) -> None:
         if publishes:
@@ -106,7 +115,7 @@ class _Session:
             self._subscribing = asyncio.create_task(self._subscribe())
         self.outbox.watch(has_progressed)
 
-    def lost(self, error: WayDown) -> None:
+    def lost(self, error: LinkError) -> None:
         self._stop_waiting()
         self.outbox.fail(error)
         self.inbox.fail(error)
@@ -134,7 +143,7 @@ class _Session:
         if inbox.has_skipped and not inbox.owes_acks:
             self.outbox.is_held = True
             if not self.outbox.flying:
-                connection.close(WayDown("reconnecting for messages that the remote still holds"))
+                connection.close(LinkError("reconnecting for messages that the remote still holds"))
 
     def _wait_for_answers(self, looks: int) -> None:
         self._has_had_room = False
@@ -161,19 +170,19 @@ class MqttSource:
     _session: _Session
     _lane: Lane
 
-    def __init__(self, connect: Callable[[], Awaitable[_Session]], spec: SourceSpec, place: Place) -> None:
+    def __init__(self, connect: Callable[[], Awaitable[_Session]], spec: SourceSpec, place: EndLocation) -> None:
         self.place = place
         self._connect = connect
         self._link = spec.lasting_name
         self._is_open = False
 
-    async def open(self, listener: SourceListener) -> Supply:
+    async def open(self, listener: SourceListener) -> SourceInfo:
         session = self._session = await self._connect()
         session.check()
         self._lane, self._is_open = session.lanes[self._link], True
         self._lane.listener = listener
         warnings = [_NO_BRIDGE if session.connection.dialect is Dialect.PLAIN else "", session.warning]
-        return Supply(self.place, warning="; ".join(filter(None, warnings)))
+        return SourceInfo(self.place, warning="; ".join(filter(None, warnings)))
 
     def allow(self, window: int) -> None:
         if self._is_live():
@@ -183,7 +192,7 @@ class MqttSource:
         if self._is_live():
             self._session.inbox.settle(self._lane, serials)
 
-    def report(self) -> Report:
+    def report(self) -> SourceReport:
         """Only of what has arrived: MQTT does not tell how much waits at the broker."""
         session, subscriptions = self._session, self._session.subscriptions
         report = session.inbox.report(self._lane, 2 * session.remote.heartbeat)
@@ -202,22 +211,22 @@ class MqttSource:
 class MqttDestination:
     _outbox: Outbox
 
-    def __init__(self, connect: Callable[[], Awaitable[_Session]], spec: DestinationSpec, place: Place) -> None:
+    def __init__(self, connect: Callable[[], Awaitable[_Session]], spec: DestinationSpec, place: EndLocation) -> None:
         self._place = place
         self._connect = connect
         self._spec = spec
         self._sender: Sender | None = None
 
-    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> Inlet:
+    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
         session = await self._connect()
         session.check()
         if self._spec.qos and not session.connection.told("MaximumQoS", 1):
-            raise WayDown("the remote takes only QoS 0, which confirms nothing; `qos: 0` accepts that")
+            raise LinkError("the remote takes only QoS 0, which confirms nothing; `qos: 0` accepts that")
         self._outbox, self._sender = session.outbox, Sender(self._spec, listener)
         self._outbox.add(self._sender)
-        return Inlet(self._place, warning=session.warning if self._outbox.keeps_retain else _NO_RETAIN)
+        return DestinationInfo(self._place, warning=session.warning if self._outbox.keeps_retain else _NO_RETAIN)
 
-    def send(self, parcels: list[Parcel]) -> None:
+    def send(self, parcels: list[Delivery]) -> None:
         if self._sender is not None:
             self._sender.waiting.extend(parcels)
             self._outbox.pump_soon()
@@ -232,13 +241,13 @@ class MqttDestination:
 
 
 class MqttConnector:
-    def __init__(self, remote: Remote, home: Home) -> None:
+    def __init__(self, remote: Remote, home: LocalSite) -> None:
         properties.register(properties.MQTT, decode_neutral)
         self._remote = remote
         self._home = home
-        self._place = Place(remote.name, remote.urls[0].vhost)
+        self._place = EndLocation(remote.name, remote.urls[0].vhost)
         self._session: _Session | None = None
-        self._opening: asyncio.Task[_Session | WayDown] | None = None
+        self._opening: asyncio.Task[_Session | LinkError] | None = None
         self._memory: _Memory | None = None
 
     def source(self, spec: SourceSpec) -> MqttSource:
@@ -252,7 +261,7 @@ class MqttConnector:
             self._opening.cancel()
             await asyncio.wait([self._opening])
         if self._session is not None:
-            self._session.connection.close(WayDown("closed"))
+            self._session.connection.close(LinkError("closed"))
             await self._session.connection.closed()
 
     async def _connect(self) -> _Session:
@@ -262,11 +271,11 @@ class MqttConnector:
             self._opening = asyncio.create_task(self._open())
         # Other links wait for it too.
         outcome = await asyncio.shield(self._opening)
-        if isinstance(outcome, WayDown):
-            raise WayDown(str(outcome))
+        if isinstance(outcome, LinkError):
+            raise LinkError(str(outcome))
         return outcome
 
-    async def _open(self) -> _Session | WayDown:
+    async def _open(self) -> _Session | LinkError:
         memory = self._memory = self._memory or _Memory(self._remote, self._home)
         if self._session is not None:
             await self._session.connection.closed()  # its last acks come first
@@ -274,7 +283,7 @@ class MqttConnector:
             connection = await memory.dialler.dial(memory.subscriptions.client_id, memory.subscriptions.window)
             self._session = _Session(self._remote, self._home, connection, memory)
             await self._session.begin()
-        except WayDown as error:
+        except LinkError as error:
             return error
         self._home.connected(self._remote.name)
         return self._session

@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import Final
 
-from adapters.link.contract import DestinationListener, Fate, Mishap, Parcel, Suspect, WayDown
+from adapters.link.contract import Delivery, DestinationListener, LinkError, Nack, NackReason, PoisonSuspected
 from adapters.link.specs import DestinationSpec
 from adapters.mqtt import codes
 from adapters.mqtt.fields import shown, varint
-from adapters.mqtt.remote.connection import Connection, HungUp, reason_text
+from adapters.mqtt.remote.connection import HungUp, MqttClient, reason_text
 from adapters.mqtt.remote.convert import properties_field
 from adapters.mqtt.remote.suspicions import Suspicions
 from adapters.mqtt.topics import topic_field
@@ -36,17 +36,17 @@ class Sender:
         self.qos = spec.qos
         self.waits_for_route = spec.waits_for_route
         self.listener = listener
-        self.waiting: deque[Parcel] = deque()
+        self.waiting: deque[Delivery] = deque()
         self.flying = 0
         self.flight = _FIRST_FLIGHT  # grows with each answer, so that a quota is not overrun by a whole window
         self.taken: list[int] = []
-        self.mishaps: list[Mishap] = []
-        self.error: WayDown | None = None  # it sends no more, and fails once all that is in flight has an answer
+        self.mishaps: list[Nack] = []
+        self.error: LinkError | None = None  # it sends no more, and fails once all that is in flight has an answer
 
 
 class Outbox:
-    def __init__(self, connection: Connection, suspicions: Suspicions, on_sent: Callable[[], None]) -> None:
-        self.flying: dict[int, tuple[Sender, Parcel]] = {}
+    def __init__(self, connection: MqttClient, suspicions: Suspicions, on_sent: Callable[[], None]) -> None:
+        self.flying: dict[int, tuple[Sender, Delivery]] = {}
         self.is_held = False  # nothing more is sent
         self.keeps_retain = bool(connection.told("RetainAvailable", 1))
         self._connection = connection
@@ -101,9 +101,9 @@ class Outbox:
             for sender in list(self._senders):
                 sender.listener.progressed()
         elif self.flying and now - self._progressed_at > patience:
-            self._connection.abort(WayDown(f"no answer for {patience:g} s"))
+            self._connection.abort(LinkError(f"no answer for {patience:g} s"))
 
-    def fail(self, error: WayDown) -> None:
+    def fail(self, error: LinkError) -> None:
         flights, self.flying = list(self.flying.values()), {}
         if isinstance(error, HungUp) and error.code in _OVERLOADS:
             for sender in self._senders:
@@ -115,9 +115,9 @@ class Outbox:
                 if error.code in _FAULTS_OF_THE_MESSAGE:
                     self._judge(sender, parcel, error.code)
                 else:
-                    sender.error = sender.error or Suspect(str(error), parcel.serial)
+                    sender.error = sender.error or PoisonSuspected(str(error), parcel.serial)
         for sender in self._senders:
-            sender.error, sender.flying = sender.error or WayDown(str(error)), 0
+            sender.error, sender.flying = sender.error or LinkError(str(error)), 0
         self._answer()
 
     def _pump(self) -> None:
@@ -160,13 +160,13 @@ class Outbox:
             budget -= size
             if size + 5 > self._max_packet and (whole := size + 1 + len(varint(size))) > self._max_packet:
                 reason = f"too large: a packet of {whole} bytes, where {self._max_packet} are allowed"
-                sender.mishaps.append(Mishap(parcel.serial, Fate.REFUSED, reason))
+                sender.mishaps.append(Nack(parcel.serial, NackReason.REFUSED, reason))
                 continue
             packet_id = connection.publish(topic[2:], message.body, qos, self._is_retained(message), properties)
             if not qos:
                 sender.taken.append(parcel.serial)
             elif packet_id in flying:
-                connection.abort(WayDown("a message got no answer while all other packet ids were used"))
+                connection.abort(LinkError("a message got no answer while all other packet ids were used"))
                 return
             else:
                 flying[packet_id] = sender, parcel
@@ -176,14 +176,14 @@ class Outbox:
     def _is_retained(self, message: Message) -> bool:
         return message.retain and self.keeps_retain
 
-    def _judge(self, sender: Sender, parcel: Parcel, code: int) -> None:
+    def _judge(self, sender: Sender, parcel: Delivery, code: int) -> None:
         topic = topic_field(parcel.message.key)[2:]
         if code == codes.NO_MATCHING_SUBSCRIBERS and not self._is_retained(parcel.message):
             reason = f"unroutable: nobody at the remote subscribes to {shown(topic)}"
             if sender.waits_for_route:
-                sender.error = WayDown(reason)
+                sender.error = LinkError(reason)
             else:
-                sender.mishaps.append(Mishap(parcel.serial, Fate.UNROUTABLE, reason))
+                sender.mishaps.append(Nack(parcel.serial, NackReason.UNROUTABLE, reason))
             return
         if code < codes.FAILURE:
             sender.taken.append(parcel.serial)
@@ -191,12 +191,12 @@ class Outbox:
         reason = f"the remote refused a message to {shown(topic)}: {reason_text(code)}"
         # Brokers keep the topics under `$` to themselves, so no grant will come.
         if code in _FAULTS_OF_THE_MESSAGE or (code == codes.NOT_AUTHORIZED and topic.startswith(b"$")):
-            sender.mishaps.append(Mishap(parcel.serial, Fate.REFUSED, reason))
+            sender.mishaps.append(Nack(parcel.serial, NackReason.REFUSED, reason))
             return
         if code in _OVERLOADS or code == _IMPLEMENTATION_SPECIFIC:
             self._suspicions.was_too_fast(sender.link, self._loop.time())
         if sender.error is None:
-            sender.error = Suspect(reason, parcel.serial) if code in _UNSPECIFIED else WayDown(reason)
+            sender.error = PoisonSuspected(reason, parcel.serial) if code in _UNSPECIFIED else LinkError(reason)
 
     def _answer(self) -> None:
         for sender in list(self._senders):

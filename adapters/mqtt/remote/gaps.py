@@ -9,9 +9,9 @@ import asyncio
 from collections.abc import Callable
 from typing import Final
 
-from adapters.mqtt.codec import Publish, Wish
+from adapters.mqtt.codec import Publish, TopicFilter
 from adapters.mqtt.codes import MAX_PACKET_ID
-from adapters.mqtt.remote.connection import Connection
+from adapters.mqtt.remote.connection import MqttClient
 
 # Counts the drops for all clients. Our gaps are believed only as far as it goes, since expiry leaves gaps too.
 _COUNTER: Final = b"$SYS/broker/publish/messages/dropped"
@@ -29,7 +29,7 @@ _ANSWER_SECONDS: Final = 2.0
 class GapWatch:
     """Outlives the connections. `on_dropped` is told how many more are known to be lost."""
 
-    _connection: Connection
+    _connection: MqttClient
     _is_busy: Callable[[], bool]
     _refetch: Callable[[], None]
 
@@ -63,7 +63,7 @@ class GapWatch:
         )
 
     def begin(
-        self, connection: Connection, is_on: bool, is_busy: Callable[[], bool], refetch: Callable[[], None]
+        self, connection: MqttClient, is_on: bool, is_busy: Callable[[], bool], refetch: Callable[[], None]
     ) -> None:
         """`is_busy` says that acknowledgements are owed. `refetch` asks for a new connection."""
         self._connection, self._is_on, self._is_busy, self._refetch = connection, is_on, is_busy, refetch
@@ -115,7 +115,7 @@ class GapWatch:
         self._in_sequence = 0
         if not self._is_watching_counter:
             self._is_watching_counter = True
-            self._connection.subscribe(Wish(_COUNTER, 0, False, False, 0))
+            self._connection.subscribe(TopicFilter(_COUNTER, 0, False, False, 0))
         return True
 
     def _confirm(self, total: int) -> None:
@@ -138,7 +138,7 @@ class GapWatch:
             return
         is_quiet = self._loop.time() - self._arrived_at > _QUIET_SECONDS / 2 and not self._is_busy()
         if is_quiet and self._unprobed >= _PROBE_AFTER:
-            self._unprobed, self._probe = 0, connection.subscribe(Wish(_PROBE, 1, False, False, 0))
+            self._unprobed, self._probe = 0, connection.subscribe(TopicFilter(_PROBE, 1, False, False, 0))
             connection.unsubscribe(_PROBE)
         elif self._probe is not None and self._probe.done():
             # Either this login may not read it, or the window is full of messages that were never sent.

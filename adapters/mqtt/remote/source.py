@@ -5,14 +5,14 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Final
 
-from adapters.link.contract import Parcel, Report, SourceListener, WayDown, fresh_serials
+from adapters.link.contract import Delivery, LinkError, SourceListener, SourceReport, fresh_serials
 from adapters.mqtt.codec import Publish
-from adapters.mqtt.remote.connection import Connection
+from adapters.mqtt.remote.connection import MqttClient
 from adapters.mqtt.remote.convert import incoming
 from adapters.mqtt.remote.gaps import OWN_TOPICS
 from adapters.mqtt.remote.subscriptions import Subscriptions
 from broker.model.drops import Drops
-from broker.model.memory_cost import weigh
+from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 
 # Of what the links' spools have not stored and committed yet. Past it, reading stops.
@@ -28,7 +28,7 @@ class _Arrival:
         self.message = message
         self.packet_id = publish.packet_id
         self.qos = publish.qos
-        self.weight = weigh(message)
+        self.weight = memory_cost(message)
         self.owed = owed  # how many links have yet to settle it
         self.at = at
 
@@ -53,7 +53,7 @@ class Inbox:
 
     def __init__(
         self,
-        connection: Connection,
+        connection: MqttClient,
         subscriptions: Subscriptions,
         lanes: Mapping[str, Lane],
         drops: Drops,
@@ -140,7 +140,7 @@ class Inbox:
         lane.waiting.extendleft(reversed(lane.unsettled.values()))
         lane.unsettled.clear()
 
-    def report(self, lane: Lane, overdue: float) -> Report:
+    def report(self, lane: Lane, overdue: float) -> SourceReport:
         now, oldest, trouble = self._clock(), lane.oldest(), ""
         if oldest is None and self._unacknowledged and now - self._arrived_at > overdue:
             first = self._unacknowledged[0]
@@ -148,11 +148,11 @@ class Inbox:
                 if not other.window and other.oldest() is not None and now - first.at > overdue:
                     trouble = f"messages may wait behind those for link {other.link!r}, which shares the MQTT session"
         age_ms = 0 if oldest is None else int((now - oldest.at) * 1000)
-        return Report(
+        return SourceReport(
             len(lane.waiting) + len(lane.unsettled), age_ms, lane.dropped, trouble, self._connection.is_silent
         )
 
-    def fail(self, error: WayDown) -> None:
+    def fail(self, error: LinkError) -> None:
         self._unacknowledged.clear()
         listeners = [lane.listener for lane in self._lanes.values() if lane.listener is not None]
         for lane in self._lanes.values():
@@ -162,7 +162,7 @@ class Inbox:
                 self._drops.count("QoS 0 on a lost connection", self._place, lost)
             lane.waiting.clear()
         for listener in listeners:
-            listener.failed(WayDown(str(error)))
+            listener.failed(LinkError(str(error)))
 
     def _route(self, key: bytes, identifiers: tuple[int, ...]) -> list[Lane]:
         lanes = [self._lanes[link] for link in self._subscriptions.links_for(key, identifiers)]
@@ -199,5 +199,5 @@ class Inbox:
             serial, arrival = next(self._serials), lane.waiting.popleft()
             lane.unsettled[serial] = arrival
             age_ms = 0 if arrival.message.ttl_ms < 0 else int((now - arrival.at) * 1000)
-            parcels.append(Parcel(serial, arrival.message, age_ms))
+            parcels.append(Delivery(serial, arrival.message, age_ms))
         lane.listener.arrived(parcels)

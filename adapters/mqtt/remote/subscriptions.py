@@ -10,12 +10,12 @@ from typing import Final
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
-from adapters.link.checkpoints import Bookmarks
+from adapters.link.checkpoints import Checkpoints
 from adapters.link.specs import SourceSpec
-from adapters.mqtt.codec import Wish
+from adapters.mqtt.codec import TopicFilter
 from adapters.mqtt.codes import FAILURE, MAX_PACKET_ID, MAX_VARINT, NEVER_EXPIRES
 from adapters.mqtt.fields import shown
-from adapters.mqtt.remote.connection import Connection, reason_text
+from adapters.mqtt.remote.connection import MqttClient, reason_text
 from adapters.mqtt.remote.filters import SHARED, disjoint, filter_of, has_wildcard, matches
 from broker.model.topics import TopicTrie
 
@@ -54,7 +54,7 @@ def _identifier(text: bytes) -> int:
 class Subscriptions:
     """Links go by their lasting names here."""
 
-    def __init__(self, remote: str, client_id: str, sources: Sequence[SourceSpec], bookmarks: Bookmarks) -> None:
+    def __init__(self, remote: str, client_id: str, sources: Sequence[SourceSpec], bookmarks: Checkpoints) -> None:
         self._remote = remote
         self._bookmarks = bookmarks
         self._name = f"mqtt session/{remote}"
@@ -134,7 +134,7 @@ class Subscriptions:
             self._record.confirmed_by = ""
             self._save()
 
-    def begin(self, connection: Connection) -> None:
+    def begin(self, connection: MqttClient) -> None:
         record = self._record
         if record.held and not connection.has_session:
             log.warning("remote %s: %s", self._remote, _SESSION_LOST)
@@ -155,7 +155,7 @@ class Subscriptions:
         self._unsure = set() if is_sure else set(record.held)
         self._rank()
 
-    async def bring_up_to_date(self, connection: Connection) -> None:
+    async def bring_up_to_date(self, connection: MqttClient) -> None:
         """Subscribes to what is missing, then withdraws what no link wants. Returns early if the connection ends."""
         async with self._lock:
             tried: set[bytes] = set()
@@ -206,7 +206,7 @@ class Subscriptions:
                 return [*found, f"the remote grants only QoS 0 for {shown(text)}, so messages can be lost"]
         return found
 
-    def _choose(self, connection: Connection) -> None:
+    def _choose(self, connection: MqttClient) -> None:
         """Without identifiers, the copies for overlapping filters cannot be told from new messages."""
         filters = {text: each for text, each in self._filters.items() if text not in self._unsupported}
         if connection.has_identifiers:
@@ -243,10 +243,12 @@ class Subscriptions:
         held, wanted = self._record.held.get(text), self._wanted[text]
         return held is None or not (set(held.links) >= set(wanted.links) and {text, *held.parts} >= set(wanted.parts))
 
-    def _subscribe(self, connection: Connection, text: bytes) -> asyncio.Future[int]:
+    def _subscribe(self, connection: MqttClient, text: bytes) -> asyncio.Future[int]:
         handling = _SEND_RETAINED if self._has_new_link(text) else _SEND_RETAINED_IF_NEW
         no_local = not text.startswith(SHARED)  # there it is a protocol error
-        return connection.subscribe(Wish(text, self._wanted[text].qos, no_local, True, handling), _identifier(text))
+        return connection.subscribe(
+            TopicFilter(text, self._wanted[text].qos, no_local, True, handling), _identifier(text)
+        )
 
     def _save(self) -> None:
         encoded = msgpack.encode(self._record) if self._record.held or self._record.former else None
@@ -258,7 +260,7 @@ async def _answers(requests: dict[bytes, asyncio.Future[int]]) -> dict[bytes, in
     return {text: await request for text, request in requests.items()}
 
 
-def _why_unsupported(connection: Connection, text: bytes) -> str:
+def _why_unsupported(connection: MqttClient, text: bytes) -> str:
     """A broker may hang up on a SUBSCRIBE that its CONNACK ruled out, which would stop every link."""
     if text.startswith(SHARED) and not connection.told("SharedSubscriptionAvailable", 1):
         return "the remote has no shared subscriptions; take `$share/GROUP/` off the `topic`"
@@ -269,5 +271,5 @@ def _why_unsupported(connection: Connection, text: bytes) -> str:
     return ""
 
 
-def _witness(connection: Connection) -> str:
+def _witness(connection: MqttClient) -> str:
     return f"{connection.url.address} {connection.dialect.name}"

@@ -14,17 +14,17 @@ from adapters.mqtt.convert import to_message
 from adapters.mqtt.fields import Reader
 from adapters.mqtt.properties import MAX_PROPERTY_BYTES, PropertySet, decode_properties
 from adapters.mqtt.server.publishing import RECEIVE_MAXIMUM, RESERVED_TOPIC, Inbox
-from adapters.mqtt.server.registry import Realm
+from adapters.mqtt.server.registry import SessionRegistry
 from adapters.mqtt.server.sessions import ClientSession, Standing, Will, session_name
 from adapters.mqtt.server.subscriptions import Subscriber
-from adapters.mqtt.server.sys_topics import Figures
+from adapters.mqtt.server.sys_topics import SysTopics
 from adapters.mqtt.server.writer import MAX_ALIASES, ClientLimits, Writer
 from adapters.mqtt.topics import is_system, key_of
-from adapters.transport.connection import Wire
-from adapters.transport.connections import Expulsion
+from adapters.transport.connection import Connection
+from adapters.transport.connections import CloseReason
 from broker.broker import Broker
 from broker.model.errors import Reason, Refused
-from broker.model.identity import Login
+from broker.model.identity import Credentials
 from broker.session.partial_bindings import regrant
 from broker.session.session import Session
 
@@ -38,11 +38,11 @@ _LAST_ANSWERS_SECONDS: Final = 5.0
 _NOT_FROM_CLIENTS: Final = (0, codes.CONNACK, codes.SUBACK, codes.UNSUBACK, codes.PINGRESP, codes.AUTH)
 _LOGIN_CODES: Final = {Reason.LOGIN: codes.BAD_LOGIN, Reason.BUSY: codes.UNAVAILABLE}
 _EXPULSION_CODES: Final = {
-    Expulsion.SILENT: codes.KEEP_ALIVE_TIMEOUT,
-    Expulsion.EXPIRED: codes.NOT_AUTHORIZED,
-    Expulsion.REVOKED: codes.NOT_AUTHORIZED,
-    Expulsion.DISMISSED: codes.ADMINISTRATIVE_ACTION,
-    Expulsion.SHUTDOWN: codes.SHUTTING_DOWN,
+    CloseReason.SILENT: codes.KEEP_ALIVE_TIMEOUT,
+    CloseReason.EXPIRED: codes.NOT_AUTHORIZED,
+    CloseReason.REVOKED: codes.NOT_AUTHORIZED,
+    CloseReason.DISMISSED: codes.ADMINISTRATIVE_ACTION,
+    CloseReason.SHUTDOWN: codes.SHUTTING_DOWN,
 }
 
 
@@ -50,7 +50,13 @@ class _Admitted:
     """The parts of a connection whose CONNECT was accepted."""
 
     def __init__(
-        self, wire: Wire, realm: Realm, figures: Figures, core: Session, session: ClientSession, limits: ClientLimits
+        self,
+        wire: Connection,
+        realm: SessionRegistry,
+        figures: SysTopics,
+        core: Session,
+        session: ClientSession,
+        limits: ClientLimits,
     ) -> None:
         self.realm = realm
         self.core = core
@@ -61,8 +67,10 @@ class _Admitted:
         self.outbox = self.subscriber.outbox
 
 
-class Connection:
-    def __init__(self, wire: Wire, broker: Broker, vhost: str, find: Callable[[str], tuple[Realm, Figures]]) -> None:
+class MqttConnection:
+    def __init__(
+        self, wire: Connection, broker: Broker, vhost: str, find: Callable[[str], tuple[SessionRegistry, SysTopics]]
+    ) -> None:
         self._wire = wire
         self._broker = broker
         self._vhost = vhost
@@ -104,8 +112,8 @@ class Connection:
     def beat(self) -> None:
         """In MQTT only the client beats."""
 
-    def expelled(self, reason: Expulsion) -> None:
-        is_shutdown = reason is Expulsion.SHUTDOWN
+    def expelled(self, reason: CloseReason) -> None:
+        is_shutdown = reason is CloseReason.SHUTDOWN
         if not self._has_ended:
             self._leave(is_shutdown)
             if self._is_greeted:
@@ -147,7 +155,7 @@ class Connection:
     async def _admit(self, connect: Connect, limits: ClientLimits) -> None:
         user = None if connect.user is None else connect.user.decode()
         client_id = connect.client_id or b"auto-" + secrets.token_hex(12).encode()
-        login = Login(user, connect.password, self._wire.address, self._wire.certificate)
+        login = Credentials(user, connect.password, self._wire.address, self._wire.certificate)
         try:
             core = await self._broker.log_in(login, self._vhost, client_id.decode())
         except Refused as refusal:

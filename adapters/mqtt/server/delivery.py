@@ -8,11 +8,11 @@ from adapters.mqtt.codec import encode_ack
 from adapters.mqtt.codes import MAX_PACKET_ID, PROTOCOL_ERROR, V5, ProtocolError
 from adapters.mqtt.convert import qos_of
 from adapters.mqtt.server.filters import ADDRESSED, UNMATCHED, Filter, Grant, addressed, grant_within
-from adapters.mqtt.server.registry import Realm
+from adapters.mqtt.server.registry import SessionRegistry
 from adapters.mqtt.server.sessions import RELEASED, ClientSession
 from adapters.mqtt.server.writer import Writer
-from adapters.transport.connection import Wire
-from broker.queues.subscription import Ending, Settlement, Subscription, Terms
+from adapters.transport.connection import Connection
+from broker.queues.subscription import CancelReason, ConsumeOptions, Outcome, Subscription
 from broker.session.session import Session
 from broker.store.entry import Entry
 
@@ -58,7 +58,7 @@ class Feed:
             self._is_paused = False
             self.subscription.resume()
 
-    def ended(self, why: Ending) -> None:
+    def ended(self, why: CancelReason) -> None:
         self._outbox.lose(why)
 
     def hold_at_most(self, prefetch: int) -> None:
@@ -82,7 +82,9 @@ class Outbox:
         "_waiting", "_window", "_wire", "_writer",
     )  # fmt: skip
 
-    def __init__(self, wire: Wire, realm: Realm, core: Session, session: ClientSession, writer: Writer) -> None:
+    def __init__(
+        self, wire: Connection, realm: SessionRegistry, core: Session, session: ClientSession, writer: Writer
+    ) -> None:
         self._wire = wire
         self._realm = realm
         self._core = core
@@ -133,7 +135,7 @@ class Outbox:
         """What is in flight is still completed."""
         feed = self._shares.pop(text)
         feed.subscription.cancel()
-        feed.subscription.settle(self._unsent(feed), Settlement.RELEASE)
+        feed.subscription.settle(self._unsent(feed), Outcome.RELEASED)
         self._waiting = [item for item in self._waiting if item[0] is not feed]
         self._kept_waiting = len(self._waiting)
 
@@ -154,11 +156,11 @@ class Outbox:
                 unacknowledged[serial] = packet_id
             elif feed is not own and packet_id in session.exact:
                 # The client may have it, so no other member may.
-                feed.subscription.settle([serial], Settlement.REJECT)
+                feed.subscription.settle([serial], Outcome.REJECTED)
         session.unacknowledged = unacknowledged
         if own is not None:
             unsent = self._unsent(own)
-            own.subscription.settle([serial for serial in unsent if serial > self._last_inherited], Settlement.RELEASE)
+            own.subscription.settle([serial for serial in unsent if serial > self._last_inherited], Outcome.RELEASED)
 
     # From the feeds
 
@@ -172,11 +174,11 @@ class Outbox:
         if not is_next or self._settling or self._gate.size:
             self.wake()
 
-    def lose(self, why: Ending) -> None:
+    def lose(self, why: CancelReason) -> None:
         occupant = self._session.occupant
         if occupant is not None and not self._is_closed:
             self._is_closed = True
-            code = codes.ADMINISTRATIVE_ACTION if why is Ending.QUEUE_DELETED else codes.FAILURE
+            code = codes.ADMINISTRATIVE_ACTION if why is CancelReason.QUEUE_DELETED else codes.FAILURE
             self._realm.soon(lambda: occupant.end(code, why.value))
 
     # From the client. `flush` must follow before the loop's turn ends.
@@ -250,7 +252,7 @@ class Outbox:
 
     def _open(self, queue: str, shared: Filter | None, prefetch: int, claimant: str) -> Feed:
         feed = Feed(self, shared, prefetch)
-        feed.subscription = self._core.subscribe(queue, feed, Terms(prefetch, claimant=claimant))
+        feed.subscription = self._core.subscribe(queue, feed, ConsumeOptions(prefetch, claimant=claimant))
         return feed
 
     def _send_waiting(self) -> None:

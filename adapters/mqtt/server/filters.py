@@ -9,7 +9,7 @@ from adapters.mqtt.codes import INVALID_FILTER, QUOTA_EXCEEDED, ProtocolError
 from adapters.mqtt.fields import shown
 from adapters.mqtt.topics import MAX_LEVELS, is_system
 from broker.model.message import Message
-from broker.model.topic_syntax import Spelling, to_key_pattern
+from broker.model.topic_syntax import TopicSyntax, to_key_pattern
 from broker.model.topics import TopicTrie
 
 MAX_FILTERS: Final = 10_000
@@ -50,7 +50,7 @@ class Filter:
             if not group or b"+" in group or b"#" in group:
                 raise ProtocolError(INVALID_FILTER, f"the filter {shown(text)} is not `$share/GROUP/FILTER`")
         _check_levels(text, topics)
-        self.pattern = to_key_pattern(topics, Spelling.TOPIC)
+        self.pattern = to_key_pattern(topics, TopicSyntax.TOPIC)
         self.has_wildcards = b"+" in topics or b"#" in topics
         self.hides_dollar = topics.startswith((b"+", b"#"))
         self.is_system = is_system(self.pattern)

@@ -1,15 +1,15 @@
 """Packets that must not leave before a commit."""
 
-from adapters.transport.connection import Wire
+from adapters.transport.connection import Connection
 from broker.broker import Broker
 
 
-class Gate:
+class PendingAcks:
     """Keeps their order, and asks for one callback a batch."""
 
     __slots__ = ("_broker", "_open", "_sealed", "_wire", "size")
 
-    def __init__(self, wire: Wire, broker: Broker) -> None:
+    def __init__(self, wire: Connection, broker: Broker) -> None:
         self.size = 0  # of all that waits
         self._wire = wire
         self._broker = broker

@@ -8,16 +8,16 @@ from adapters.mqtt.codec import Publish, encode_ack
 from adapters.mqtt.codes import V5, ProtocolError
 from adapters.mqtt.convert import to_message
 from adapters.mqtt.properties import decode_properties
-from adapters.mqtt.server.pending_acks import Gate
-from adapters.mqtt.server.registry import Realm
+from adapters.mqtt.server.pending_acks import PendingAcks
+from adapters.mqtt.server.registry import SessionRegistry
 from adapters.mqtt.server.sessions import ClientSession
 from adapters.mqtt.server.writer import MAX_ALIASES, ClientLimits
 from adapters.mqtt.topics import is_system, key_of
-from adapters.transport.connection import Wire
+from adapters.transport.connection import Connection
 from broker.model.errors import Reason, Refused
-from broker.model.memory_cost import weigh
+from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
-from broker.routing.publish import ROUTED, Outcome
+from broker.routing.publish import ROUTED, PublishResult
 from broker.session.session import Session
 
 RECEIVE_MAXIMUM: Final = 1024
@@ -27,8 +27,10 @@ _FULL: Final = "a queue that the message is bound for is full, or the room for r
 
 
 class Inbox:
-    def __init__(self, wire: Wire, realm: Realm, core: Session, session: ClientSession, limits: ClientLimits) -> None:
-        self.gate = Gate(wire, realm.broker)
+    def __init__(
+        self, wire: Connection, realm: SessionRegistry, core: Session, session: ClientSession, limits: ClientLimits
+    ) -> None:
+        self.gate = PendingAcks(wire, realm.broker)
         self._wire = wire
         self._realm = realm
         self._core = core
@@ -49,7 +51,9 @@ class Inbox:
         else:
             message = to_message(publish, key_of(publish.topic), self._session.name, None)
         if self._wire.must_postpone and self._wire.must_wait(partial(self._core.obstacle, message)):
-            self._wire.postpone(partial(self._publish_late, message, publish.qos, publish.packet_id), weigh(message))
+            self._wire.postpone(
+                partial(self._publish_late, message, publish.qos, publish.packet_id), memory_cost(message)
+            )
         else:
             self._publish(message, publish.qos, publish.packet_id)
 
@@ -106,24 +110,24 @@ class Inbox:
         kind = codes.PUBACK if qos == 1 else codes.PUBREC
         if outcome is ROUTED:
             self.gate.add(encode_ack(kind, packet_id))
-        elif outcome is Outcome.REFUSED:
+        elif outcome is PublishResult.REFUSED:
             self._refuse(qos, packet_id, codes.QUOTA_EXCEEDED, _FULL)
         else:
-            is_unheard = self._is_v5 and outcome is Outcome.UNROUTABLE
+            is_unheard = self._is_v5 and outcome is PublishResult.UNROUTABLE
             self.gate.add(encode_ack(kind, packet_id, codes.NO_MATCHING_SUBSCRIBERS if is_unheard else codes.SUCCESS))
 
-    def _publish_once(self, message: Message, packet_id: int) -> Outcome:
+    def _publish_once(self, message: Message, packet_id: int) -> PublishResult:
         received, broker = self._session.received, self._realm.broker
         if packet_id in received:
-            return Outcome.DUPLICATE
+            return PublishResult.DUPLICATE
         if self._is_v5 and len(received) >= RECEIVE_MAXIMUM:
             problem = f"more than {RECEIVE_MAXIMUM} QoS 2 messages await their PUBREL"
             raise ProtocolError(codes.RECEIVE_MAXIMUM_EXCEEDED, problem)
         # Like a link's message it enters all its queues or none, unseen until the commit, so no retry can repeat it.
         outcome = self._core.publish_whole(message)
-        if outcome is Outcome.REFUSED or outcome is Outcome.UNROUTABLE:
+        if outcome is PublishResult.REFUSED or outcome is PublishResult.UNROUTABLE:
             broker.drops.count(outcome.value)
-        if outcome is not Outcome.REFUSED:
+        if outcome is not PublishResult.REFUSED:
             received.add(packet_id)
             self._flights_changed = True
         return outcome

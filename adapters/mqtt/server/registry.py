@@ -8,18 +8,18 @@ from urllib.parse import unquote
 from msgspec.structs import replace
 
 from adapters.mqtt.codes import NEVER_EXPIRES, QUOTA_EXCEEDED, TAKEN_OVER, ProtocolError
-from adapters.mqtt.server.session_queues import Backlogs
+from adapters.mqtt.server.session_queues import SessionQueues
 from adapters.mqtt.server.sessions import ClientSession, Occupant, Standing
 from broker.broker import Broker
 from broker.model.errors import Refused
-from broker.routing.publish import Outcome
+from broker.routing.publish import PublishResult
 
 
-class Realm:
+class SessionRegistry:
     def __init__(self, broker: Broker, vhost: str) -> None:
         self.broker = broker
         self.site = broker.connect_site(vhost)
-        self.backlogs = Backlogs(broker, self.site)
+        self.backlogs = SessionQueues(broker, self.site)
         self.sessions: dict[str, ClientSession] = {}
         self.received = 0  # PUBLISH packets
         self.sent = 0
@@ -137,7 +137,7 @@ class Realm:
         session.set_standing(replace(session.standing, will=None))
         place = f"MQTT session {session.name!r}"
         try:
-            if self.site.publish(self.site.retainable(will.message)) is Outcome.REFUSED:
+            if self.site.publish(self.site.retainable(will.message)) is PublishResult.REFUSED:
                 self.broker.drops.count("its will met a full queue", place)
         except Refused:  # the size limit was lowered since
             self.broker.drops.count("its will is too large", place)

@@ -7,12 +7,12 @@ from msgspec import msgpack
 
 from adapters.mqtt.convert import decode_neutral
 from adapters.mqtt.properties import RESPONSE_TOPIC
-from adapters.mqtt.server.connection import Connection
-from adapters.mqtt.server.registry import Realm
+from adapters.mqtt.server.connection import MqttConnection
+from adapters.mqtt.server.registry import SessionRegistry
 from adapters.mqtt.server.session_queues import SHARE_RECORD
 from adapters.mqtt.server.sessions import recall_sessions
-from adapters.mqtt.server.sys_topics import Figures
-from adapters.transport.connection import Handler, Wire
+from adapters.mqtt.server.sys_topics import SysTopics
+from adapters.transport.connection import Connection, Handler
 from broker.broker import Broker
 from broker.model import properties
 
@@ -23,15 +23,15 @@ class MqttServer:
         properties.register_reply_test(properties.MQTT, lambda raw: RESPONSE_TOPIC in raw)
         self._broker = broker
         self._started = broker.clock.now()
-        self._realms: dict[str, tuple[Realm, Figures]] = {}
+        self._realms: dict[str, tuple[SessionRegistry, SysTopics]] = {}
         for session in recall_sessions(broker):
             self._find(session.vhost)[0].restore(session)
         for key in broker.recall(SHARE_RECORD):
             vhost, queue = msgpack.decode(key, type=tuple[str, str])
             self._find(vhost)[0].backlogs.restore_share(queue)
 
-    def accept(self, wire: Wire, vhost: str) -> Handler:
-        return Connection(wire, self._broker, vhost, self._find)
+    def accept(self, wire: Connection, vhost: str) -> Handler:
+        return MqttConnection(wire, self._broker, vhost, self._find)
 
     def end_sessions(self, is_ended: Callable[[str, str], bool]) -> None:
         """`is_ended` is given the vhost and the user of each."""
@@ -42,8 +42,8 @@ class MqttServer:
         for realm, _ in self._realms.values():
             realm.close()
 
-    def _find(self, vhost: str) -> tuple[Realm, Figures]:
+    def _find(self, vhost: str) -> tuple[SessionRegistry, SysTopics]:
         if vhost not in self._realms:
-            realm = Realm(self._broker, vhost)
-            self._realms[vhost] = realm, Figures(realm, self._started)
+            realm = SessionRegistry(self._broker, vhost)
+            self._realms[vhost] = realm, SysTopics(realm, self._started)
         return self._realms[vhost]

@@ -26,7 +26,7 @@ def binding_of(subscribed: Filter, queue: str) -> Binding:
     return Binding(TOPIC_EXCHANGE, queue, subscribed.pattern)
 
 
-class Backlogs:
+class SessionQueues:
     """One vhost's."""
 
     def __init__(self, broker: Broker, site: LinkSession) -> None:

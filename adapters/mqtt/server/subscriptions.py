@@ -8,21 +8,21 @@ from typing import Final
 from msgspec.structs import replace
 
 from adapters.mqtt import codes
-from adapters.mqtt.codec import Subscribe, Wish, encode_suback, encode_unsuback
+from adapters.mqtt.codec import Subscribe, TopicFilter, encode_suback, encode_unsuback
 from adapters.mqtt.codes import V5, ProtocolError
 from adapters.mqtt.server.delivery import Outbox
 from adapters.mqtt.server.filters import UNMATCHED, Filter, Grant, addressed, merge
-from adapters.mqtt.server.registry import Realm
+from adapters.mqtt.server.registry import SessionRegistry
 from adapters.mqtt.server.session_queues import binding_of
 from adapters.mqtt.server.sessions import ClientSession
-from adapters.mqtt.server.sys_topics import Figures
+from adapters.mqtt.server.sys_topics import SysTopics
 from adapters.mqtt.server.writer import Writer
-from adapters.transport.connection import Wire
+from adapters.transport.connection import Connection
 from broker.model.errors import Refused
-from broker.model.memory_cost import weigh
+from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 from broker.model.settings import TOPIC_EXCHANGE
-from broker.routing.exchange import Tap
+from broker.routing.exchange import LiveSubscription
 from broker.session.partial_bindings import bind_granted, regrant, unbind_granted
 from broker.session.session import Session
 
@@ -36,7 +36,13 @@ _IF_NEW: Final = 1
 
 class Subscriber:
     def __init__(
-        self, wire: Wire, realm: Realm, figures: Figures, core: Session, session: ClientSession, writer: Writer
+        self,
+        wire: Connection,
+        realm: SessionRegistry,
+        figures: SysTopics,
+        core: Session,
+        session: ClientSession,
+        writer: Writer,
     ) -> None:
         self.outbox = Outbox(wire, realm, core, session, writer)
         self._wire = wire
@@ -46,7 +52,7 @@ class Subscriber:
         self._session = session
         self._filters = session.filters
         self._writer = writer
-        self._taps: dict[bytes, Tap] = {}
+        self._taps: dict[bytes, LiveSubscription] = {}
         self._retained: dict[bytes, tuple[Message, Grant]] = {}  # by key, those for QoS 0 that are still to be sent
         self._retained_allowance = _RETAINED_WEIGHT_PER_TURN
         self._searched = 0  # retained messages, since the loop last had a turn
@@ -118,7 +124,7 @@ class Subscriber:
         gate = self._writer.gate
         (gate.add if self._session.is_persistent else gate.follow)(packet)
 
-    def _add(self, wish: Wish, identifier: int) -> Filter:
+    def _add(self, wish: TopicFilter, identifier: int) -> Filter:
         session, is_bridge = self._session, self._writer.limits.is_bridge
         new = Filter(wish.text, wish.qos, wish.no_local or is_bridge, wish.keeps_retain or is_bridge, identifier)
         if new.is_shared and wish.no_local:
@@ -238,7 +244,7 @@ class Subscriber:
             if packet := self._writer.encode(message, grant, 0, 0, message.ttl_ms):
                 self._writer.gate.follow(packet)
             sent.append(key)
-            self._retained_allowance -= weigh(message)
+            self._retained_allowance -= memory_cost(message)
             if self._retained_allowance <= 0:
                 self._realm.soon(self._send_more_retained)
                 break

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Final
 
-from adapters.mqtt.server.registry import Realm
+from adapters.mqtt.server.registry import SessionRegistry
 from broker.model.message import Message
 from broker.model.settings import TOPIC_EXCHANGE
 
@@ -23,10 +23,10 @@ def _version() -> str:
         return "crossdock"
 
 
-class Figures:
+class SysTopics:
     """One vhost's, so that they tell nothing of another."""
 
-    def __init__(self, realm: Realm, started: int) -> None:
+    def __init__(self, realm: SessionRegistry, started: int) -> None:
         self._realm = realm
         self._started = started
         self._watchers: set[Callable[[Message], None]] = set()

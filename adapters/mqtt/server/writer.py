@@ -9,10 +9,10 @@ from adapters.mqtt.convert import properties_for
 from adapters.mqtt.fields import varint
 from adapters.mqtt.properties import encode_number
 from adapters.mqtt.server.filters import Grant
-from adapters.mqtt.server.pending_acks import Gate
-from adapters.mqtt.server.registry import Realm
+from adapters.mqtt.server.pending_acks import PendingAcks
+from adapters.mqtt.server.registry import SessionRegistry
 from adapters.mqtt.topics import topic_field
-from adapters.transport.connection import Wire
+from adapters.transport.connection import Connection
 from broker.model.message import Message
 
 MAX_ALIASES: Final = 64
@@ -47,9 +47,9 @@ class ClientLimits:
 class Writer:
     __slots__ = ("_aliases", "_is_v5", "_name", "_packet_size", "_realm", "_wire", "gate", "limits")
 
-    def __init__(self, wire: Wire, realm: Realm, limits: ClientLimits, name: str) -> None:
+    def __init__(self, wire: Connection, realm: SessionRegistry, limits: ClientLimits, name: str) -> None:
         # Every PUBLISH passes here, as one that sets an alias must not be overtaken.
-        self.gate = Gate(wire, realm.broker)
+        self.gate = PendingAcks(wire, realm.broker)
         self.limits = limits
         self._wire = wire
         self._realm = realm

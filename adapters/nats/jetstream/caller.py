@@ -5,7 +5,7 @@ from adapters.nats.jetstream.errors import ApiError, Code
 from adapters.nats.jetstream.service import Service
 from broker.access.acl import Right
 from broker.session.session import Session
-from broker.streams.consumers.consumer import Consumer
+from broker.streams.consumers.consumer import ConsumerGroup
 from broker.streams.stream import Stream
 
 
@@ -30,13 +30,13 @@ class Caller:
     def check(self, right: Right, stream: str) -> None:
         self.session.tenure.guard.check_queue(right, stream)
 
-    def consumer(self, stream: Stream, name: str) -> Consumer:
+    def consumer(self, stream: Stream, name: str) -> ConsumerGroup:
         consumer = self.service.consumers.of(stream).get(name)
         if consumer is None:
             raise ApiError(Code.CONSUMER_NOT_FOUND, "consumer not found")
         return consumer
 
-    def check_may_change(self, consumer: Consumer) -> None:
+    def check_may_change(self, consumer: ConsumerGroup) -> None:
         """Readers of a stream do not get to delete or redirect each other's consumers."""
         is_own = consumer.definition.creator == self.session.identity.user
         self.check(Right.READ if is_own else Right.CONFIGURE, consumer.stream.name)

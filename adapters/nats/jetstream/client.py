@@ -16,11 +16,11 @@ from adapters.nats.jetstream.pushing import Push
 from adapters.nats.jetstream.replies import MAX_WAITING_BYTES, Outbox, status
 from adapters.nats.jetstream.service import Service
 from adapters.nats.server.subscriptions import Subscriber, Subscription
-from adapters.transport.connection import Wire
+from adapters.transport.connection import Connection
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
 from broker.session.session import Session
-from broker.streams.consumers.consumer import Consumer
+from broker.streams.consumers.consumer import ConsumerGroup
 from broker.streams.stream import Stream
 
 _API: Final = b"$JS.API."
@@ -41,7 +41,7 @@ class Client:
     def __init__(
         self,
         service: Service,
-        wire: Wire,
+        wire: Connection,
         session: Session,
         subscriber: Subscriber,
         refuse: Callable[[Publish, Refused], None],
@@ -134,14 +134,14 @@ class Client:
         if self.outbox.waiting_bytes > MAX_WAITING_BYTES and not self._wire.is_held:
             self._wire.hold(self._session.stored())
 
-    def _consumer(self, names: list[bytes]) -> Consumer:
+    def _consumer(self, names: list[bytes]) -> ConsumerGroup:
         if len(names) == 2:
             stream = self._caller.open(names[0].decode(errors="replace"))
             if consumer := self._service.consumers.of(stream).get(names[1].decode(errors="replace")):
                 return consumer
         raise Refused(Reason.NOT_FOUND, "no such consumer")
 
-    def _pull(self, consumer: Consumer, reply: bytes, body: bytes) -> None:
+    def _pull(self, consumer: ConsumerGroup, reply: bytes, body: bytes) -> None:
         if reply:
             form, now = self._service.form_of(consumer), self._service.broker.clock.now()
             start_pull(form, self.outbox, self._subscriber.matching(reply), reply, body, now)

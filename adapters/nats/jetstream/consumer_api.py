@@ -15,7 +15,7 @@ from adapters.nats.jetstream.errors import ApiError, Code
 from adapters.nats.jetstream.stream_config import read_extras
 from adapters.nats.jetstream.wire_format import Answer, Count
 from broker.model.errors import Reason, Refused
-from broker.streams.consumers.consumer import Consumer
+from broker.streams.consumers.consumer import ConsumerGroup
 from broker.streams.key_index import KeyFilter
 from broker.streams.stream import Stream
 
@@ -117,7 +117,7 @@ async def _find_start(stream: Stream, config: ConsumerConfig, keys: KeyFilter | 
     return start, [sequence for sequence in await stream.last_per_key(keys) if sequence < start]
 
 
-def _update(caller: Caller, consumer: Consumer, config: ConsumerConfig, action: str) -> None:
+def _update(caller: Caller, consumer: ConsumerGroup, config: ConsumerConfig, action: str) -> None:
     old = stored_config(consumer.settings.config)
     if old == config:
         return
@@ -132,12 +132,12 @@ def _update(caller: Caller, consumer: Consumer, config: ConsumerConfig, action: 
     caller.service.connect(consumer)
 
 
-def _listed(caller: Caller, stream: str, body: bytes, limit: int) -> tuple[Answer, list[Consumer]]:
+def _listed(caller: Caller, stream: str, body: bytes, limit: int) -> tuple[Answer, list[ConsumerGroup]]:
     request, named = wire_format.read_request(body, _Listing), caller.service.consumers.of(caller.find(stream))
     return wire_format.page([named[name] for name in sorted(named)], request.offset, limit)
 
 
-async def _describe(caller: Caller, consumer: Consumer, counting_seconds: float) -> Answer:
+async def _describe(caller: Caller, consumer: ConsumerGroup, counting_seconds: float) -> Answer:
     lag, config = await consumer.count_lag(counting_seconds), stored_config(consumer.settings.config)
     delivered, oldest = (consumer.deliveries, consumer.cursor.position - 1), consumer.pending.oldest()
     floor = delivered if oldest is None else (oldest.number - 1, oldest.sequence - 1)

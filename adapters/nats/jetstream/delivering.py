@@ -8,8 +8,8 @@ from adapters.nats.convert import from_message
 from adapters.nats.jetstream.consumer_config import stored_config
 from adapters.nats.jetstream.replies import status
 from adapters.nats.jetstream.wire_format import shown_name
-from broker.streams.consumers.consumer import Consumer
-from broker.streams.consumers.model import Acks, Delivery
+from broker.streams.consumers.consumer import ConsumerGroup
+from broker.streams.consumers.model import Acks, GroupDelivery
 
 _CARRIAGE_RETURN: Final = 13
 
@@ -17,7 +17,7 @@ _CARRIAGE_RETURN: Final = 13
 class Form:
     """How one consumer's messages look."""
 
-    def __init__(self, consumer: Consumer) -> None:
+    def __init__(self, consumer: ConsumerGroup) -> None:
         self.consumer = consumer
         self.tokens = f"{shown_name(consumer.stream.name)}.{consumer.name}".encode()
         self.refresh()
@@ -28,7 +28,7 @@ class Form:
         # Without acknowledgements, a crash between the commit and the delivery would lose the message.
         self.waits = settings.is_durable and settings.acks is not Acks.NONE
 
-    def encode(self, delivery: Delivery) -> Publish:
+    def encode(self, delivery: GroupDelivery) -> Publish:
         entry = delivery.entry
         out = from_message(entry.message)
         out.reply = b"$JS.ACK.%b.%d.%d.%d.%d000.%d" % (

@@ -16,7 +16,7 @@ from adapters.nats.jetstream.wire_format import shown_name
 from adapters.transport.text import id_text
 from broker.model.drops import Drops
 from broker.model.message import Message
-from broker.routing.publish import ROUTED, Outcome
+from broker.routing.publish import ROUTED, PublishResult
 from broker.streams.stream import Stream
 
 LAST_OF_SUBJECT: Final = b"Nats-Expected-Last-Subject-Sequence"
@@ -60,7 +60,7 @@ def store(
         else:
             receipt = session.streams.publish(message, stream)
             sequence, is_new = receipt.sequence, receipt.outcome is ROUTED
-            if not is_new and receipt.outcome is not Outcome.DUPLICATE:
+            if not is_new and receipt.outcome is not PublishResult.DUPLICATE:
                 raise _why_refused(message, stream)
     except ApiError as error:
         if error.code not in (Code.NOT_STORED, Code.MESSAGE_TOO_LARGE):  # the core has counted those

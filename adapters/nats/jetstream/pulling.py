@@ -11,7 +11,7 @@ from adapters.nats.jetstream.errors import ApiError
 from adapters.nats.jetstream.replies import Outbox, status
 from adapters.nats.jetstream.wire_format import Count, Nanoseconds, milliseconds
 from adapters.nats.server.subscriptions import Subscription
-from broker.streams.consumers.model import NEVER, Delivery
+from broker.streams.consumers.model import NEVER, GroupDelivery
 
 MAX_PULLS: Final = 10_000  # of one connection
 
@@ -82,7 +82,7 @@ class Pull:
             return 0
         return self._left if self._outbox.has_room(self._consumer.wake) else 0
 
-    def take(self, delivery: Delivery) -> bool:
+    def take(self, delivery: GroupDelivery) -> bool:
         outbox = self._outbox
         if not outbox.has_room(self._consumer.wake):
             return False

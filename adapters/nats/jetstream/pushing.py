@@ -8,7 +8,7 @@ from adapters.nats.jetstream.replies import Outbox, status
 from adapters.nats.jetstream.wire_format import milliseconds
 from adapters.nats.server.subscriptions import Subscription
 from broker.streams.consumers.cursor import BATCH
-from broker.streams.consumers.model import NEVER, Delivery
+from broker.streams.consumers.model import NEVER, GroupDelivery
 
 # A client is asked to answer after half a window, and gets no more after a whole one. Each answer doubles it.
 _FIRST_WINDOW: Final = 2 << 20
@@ -50,7 +50,7 @@ class Push:
         wake = self._consumer.wake
         return BATCH if not self._is_stalled() and any(outbox.has_room(wake) for _, outbox in self._to) else 0
 
-    def take(self, delivery: Delivery) -> bool:
+    def take(self, delivery: GroupDelivery) -> bool:
         if self._is_stalled():
             return False
         form, out, passed_over = self._form, None, 0

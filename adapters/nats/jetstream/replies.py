@@ -7,7 +7,7 @@ from typing import Final, Protocol
 
 from adapters.nats import codec
 from adapters.nats.server.subscriptions import Subscriber, Subscription
-from adapters.transport.connection import Wire
+from adapters.transport.connection import Connection
 from broker.model.errors import Refused
 from broker.session.session import Session
 
@@ -20,7 +20,7 @@ class Dependant(Protocol):
 
 
 class Outbox:
-    def __init__(self, wire: Wire, session: Session, subscriber: Subscriber) -> None:
+    def __init__(self, wire: Connection, session: Session, subscriber: Subscriber) -> None:
         self.session = session
         self.waiting_bytes = 0
         self.pulls = 0  # that are open

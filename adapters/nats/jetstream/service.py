@@ -10,8 +10,8 @@ from adapters.nats.jetstream.replies import Outbox
 from adapters.nats.server.subscriptions import Subscription
 from adapters.nats.subjects import to_pattern
 from broker.broker import Broker
-from broker.session.stream_consumers import Consumers
-from broker.streams.consumers.consumer import Consumer
+from broker.session.stream_consumers import ConsumerGroups
+from broker.streams.consumers.consumer import ConsumerGroup
 
 KIND: Final = "jetstream"
 
@@ -21,22 +21,22 @@ _Address = tuple[str, bytes, bytes]  # a vhost, a pattern and a queue group
 class Service:
     def __init__(self, broker: Broker) -> None:
         self.broker = broker
-        self.consumers = Consumers(broker, KIND)
+        self.consumers = ConsumerGroups(broker, KIND)
         self.calls: defaultdict[str, Counter[str]] = defaultdict(Counter)  # by vhost
-        self._forms: dict[Consumer, Form] = {}
+        self._forms: dict[ConsumerGroup, Form] = {}
         self._listeners: dict[_Address, dict[Subscription, Outbox]] = {}
-        self._pushers: dict[_Address, dict[Consumer, None]] = {}
-        self._addresses: dict[Consumer, _Address] = {}
+        self._pushers: dict[_Address, dict[ConsumerGroup, None]] = {}
+        self._addresses: dict[ConsumerGroup, _Address] = {}
         for consumer in self.consumers:
             self.connect(consumer)
 
-    def form_of(self, consumer: Consumer) -> Form:
+    def form_of(self, consumer: ConsumerGroup) -> Form:
         if consumer not in self._forms:
             self._forms[consumer] = Form(consumer)
             consumer.on_delete.append(partial(self._forget, consumer))
         return self._forms[consumer]
 
-    def connect(self, consumer: Consumer) -> None:
+    def connect(self, consumer: ConsumerGroup) -> None:
         """Once it is made, and after each change."""
         if consumer.is_closed:
             return
@@ -66,7 +66,7 @@ class Service:
         for dependant in outbox.dependants.pop(subscription, ()):
             dependant.lost(subscription)
 
-    def _attach(self, consumer: Consumer, subscription: Subscription, outbox: Outbox) -> None:
+    def _attach(self, consumer: ConsumerGroup, subscription: Subscription, outbox: Outbox) -> None:
         """Subscribing to the deliver subject is not enough: the subscriber's own user must be a reader."""
         if not outbox.may_read(consumer.stream.name):
             return
@@ -74,12 +74,12 @@ class Service:
         push = shared if isinstance(shared, Push) else Push(self.form_of(consumer), self.broker.clock.now())
         push.add(subscription, outbox)
 
-    def _stop_pushing(self, consumer: Consumer) -> None:
+    def _stop_pushing(self, consumer: ConsumerGroup) -> None:
         if (address := self._addresses.pop(consumer, None)) is not None:
             del self._pushers[address][consumer]
             if not self._pushers[address]:
                 del self._pushers[address]
 
-    def _forget(self, consumer: Consumer) -> None:
+    def _forget(self, consumer: ConsumerGroup) -> None:
         self._stop_pushing(consumer)
         del self._forms[consumer]

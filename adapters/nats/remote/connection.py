@@ -18,11 +18,11 @@ from nats.aio.client import Client
 from nats.aio.transport import TcpTransport
 from nats.protocol import parser
 
-from adapters.link.contract import WayDown
+from adapters.link.contract import LinkError
 from adapters.link.specs import Remote, RemoteUrl
 from adapters.nats.codec import PING, PONG, Publish
 from adapters.transport.client import CONNECTION_LOST, cause_of, peer_text, tls_context, verifying_context
-from adapters.transport.heartbeat import Pulse
+from adapters.transport.heartbeat import Heartbeat
 
 INBOX_PREFIX: Final = b"_INBOX.crossdock."
 _NEVER: Final = 10**9
@@ -35,11 +35,11 @@ parser.MSG_RE = re.compile(parser.MSG_RE.pattern.replace(rb"[^\s]", rb"[^ \t\r\n
 parser.HMSG_RE = re.compile(parser.HMSG_RE.pattern.replace(rb"[^\s]", rb"[^ \t\r\n]"))
 
 
-class Broken(WayDown):
+class Broken(LinkError):
     """The connection ended in a way that something we sent could have caused."""
 
 
-class NoGreeting(WayDown):
+class NoGreeting(LinkError):
     """The server took the connection and sent no INFO. It may want the TLS handshake at another moment."""
 
 
@@ -48,10 +48,10 @@ class Owner(Protocol):
         """Every message of one read has been handed over."""
 
     def progressed(self) -> None: ...
-    def denied(self, subject: str, error: WayDown) -> None:
+    def denied(self, subject: str, error: LinkError) -> None:
         """The connection stays open. `subject` is in lower case, and may hold escapes."""
 
-    def lost(self, error: WayDown) -> None: ...
+    def lost(self, error: LinkError) -> None: ...
 
 
 def publish_bytes(subject: bytes, reply: bytes = b"", block: bytes = b"", body: bytes = b"") -> bytes:
@@ -62,7 +62,7 @@ def publish_bytes(subject: bytes, reply: bytes = b"", block: bytes = b"", body: 
     return b"HPUB %b %d %d\r\n%b%b\r\n" % (subject, len(block), len(block) + len(body), block, body)
 
 
-class Connection:
+class NatsClient:
     _transport: asyncio.WriteTransport
 
     def __init__(self, remote: Remote, owner: Owner, goodbyes: set[asyncio.Task[None]]) -> None:
@@ -70,13 +70,13 @@ class Connection:
         self.inbox = INBOX_PREFIX + secrets.token_hex(11).encode()
         self.received_bytes = 0
         # Made when the connection ends, for those who wait for an answer.
-        self.failure: asyncio.Future[WayDown] = asyncio.get_running_loop().create_future()
+        self.failure: asyncio.Future[LinkError] = asyncio.get_running_loop().create_future()
         self._owner = owner
         self._goodbyes = goodbyes
         self._client = _Client(self)
         self._handlers: list[Callable[[Publish], None]] = []
         self._pongs: deque[Callable[[], None] | None] = deque()
-        self._pulse: Pulse | None = None
+        self._pulse: Heartbeat | None = None
         self._connect_error: Exception | None = None
 
     @property
@@ -87,15 +87,15 @@ class Connection:
     def is_silent(self) -> bool:
         return self._pulse is not None and self._pulse.is_silent
 
-    async def connect(self, url: RemoteUrl, name: str, tls_first: set[RemoteUrl]) -> "Connection":
+    async def connect(self, url: RemoteUrl, name: str, tls_first: set[RemoteUrl]) -> "NatsClient":
         """A server with `handshake_first` is silent before TLS, so no greeting makes the next try go the other way."""
         is_tls_first = url in tls_first
         try:
             await self._log_in(url, name, is_tls_first)
             if type(self.max_payload) is not int:  # the library passes on whatever the server said
-                raise WayDown("the server's `max_payload` is not a whole number")
+                raise LinkError("the server's `max_payload` is not a whole number")
         except BaseException as error:
-            self._end(WayDown("closed"), flush=False)
+            self._end(LinkError("closed"), flush=False)
             is_waiting = isinstance(error, asyncio.CancelledError) and url.is_secure and self._client.awaits_greeting
             if is_waiting or isinstance(error, NoGreeting):
                 (tls_first.discard if is_tls_first else tls_first.add)(url)
@@ -103,7 +103,7 @@ class Connection:
         transport, reader = self._client.socket_transport(), self._client._reading_task
         assert transport is not None and reader is not None
         self._transport = transport
-        self._pulse = Pulse(transport, self.remote.heartbeat, self.ping, self._owner.progressed, self._went_silent)
+        self._pulse = Heartbeat(transport, self.remote.heartbeat, self.ping, self._owner.progressed, self._went_silent)
         # The reader can die without telling anyone.
         reader.add_done_callback(lambda _: self.fail(Broken(CONNECTION_LOST)))
         return self
@@ -122,27 +122,27 @@ class Connection:
         self.write(PING)
 
     async def flush(self) -> None:
-        """Raises WayDown."""
+        """Raises LinkError."""
         done = asyncio.get_running_loop().create_future()
         self.ping(lambda: done.set_result(None))
         await self.wait_for(done)
 
     async def wait_for(self, answer: asyncio.Future[Any]) -> None:
-        """Raises WayDown. The timeout starts anew while messages arrive, since the answer may be behind them."""
+        """Raises LinkError. The timeout starts anew while messages arrive, since the answer may be behind them."""
         while not answer.done():
             before, timeout = self.received_bytes, self.remote.timeout
             await asyncio.wait([answer, self.failure], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
             if self.failure.done():
                 raise self.failure.result()
             if not answer.done() and self.received_bytes - before < 1024 * timeout:
-                raise WayDown(f"no answer within {timeout:g} s")
+                raise LinkError(f"no answer within {timeout:g} s")
 
-    def fail(self, error: WayDown) -> None:
+    def fail(self, error: LinkError) -> None:
         if self._end(error, flush=not isinstance(error, Broken) and not self.is_silent):
             self._owner.lost(error)
 
     def close(self) -> None:
-        self._end(WayDown("closed"), flush=True)
+        self._end(LinkError("closed"), flush=True)
 
     # From the library
 
@@ -164,9 +164,9 @@ class Connection:
         cause = "the server says: " + peer_text(text.strip("'").replace(self.inbox.decode(), "_INBOX.crossdock"))
         if denied := _find_denied(text):
             if not self.failure.done():
-                self._owner.denied(denied[1], WayDown(cause))
+                self._owner.denied(denied[1], LinkError(cause))
         else:
-            self.fail(Broken(cause) if "maximum" in text or "parser" in text else WayDown(cause))
+            self.fail(Broken(cause) if "maximum" in text or "parser" in text else LinkError(cause))
 
     async def _log_in(self, url: RemoteUrl, name: str, is_tls_first: bool) -> None:
         async def note(error: Exception) -> None:
@@ -190,23 +190,23 @@ class Connection:
                 ping_interval=_NEVER,  # its own check hangs on a full buffer
             )
         except errors.NoServersError:
-            raise WayDown(cause_of(self._connect_error or OSError())) from None
+            raise LinkError(cause_of(self._connect_error or OSError())) from None
         except errors.SecureConnWantedError:
-            raise WayDown("the server does not offer TLS") from None
+            raise LinkError("the server does not offer TLS") from None
         except OSError as error:  # a bad certificate is a ValueError too
             is_about_tls = isinstance(error, ssl.SSLError) and getattr(error, "reason", None) not in _NOT_TLS
             if self._client.awaits_greeting and (is_tls_first or url.is_secure) and not is_about_tls:
                 raise NoGreeting(cause_of(error)) from None
             raise
         except (errors.Error, ValueError) as error:
-            raise (NoGreeting if self._client.awaits_greeting else WayDown)(_login_failure(str(error))) from None
+            raise (NoGreeting if self._client.awaits_greeting else LinkError)(_login_failure(str(error))) from None
         if not self._client.is_connected:
-            raise WayDown(CONNECTION_LOST)
+            raise LinkError(CONNECTION_LOST)
 
     def _went_silent(self, cause: str) -> None:
-        self.fail(WayDown(cause))
+        self.fail(LinkError(cause))
 
-    def _end(self, error: WayDown, flush: bool) -> bool:
+    def _end(self, error: LinkError, flush: bool) -> bool:
         if self.failure.done():
             return False
         self.failure.set_result(error)
@@ -243,7 +243,7 @@ def _login_failure(text: str) -> str:
 
 
 class _Parser(parser.Parser):
-    def __init__(self, client: Client, connection: Connection) -> None:
+    def __init__(self, client: Client, connection: NatsClient) -> None:
         super().__init__(client)
         self._connection = connection
 
@@ -253,7 +253,7 @@ class _Parser(parser.Parser):
 
 
 class _Client(Client):
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: NatsClient) -> None:
         super().__init__()
         self._connection = connection
         self._ps = _Parser(self, connection)
@@ -292,4 +292,4 @@ class _Client(Client):
 
     async def _process_op_err(self, e: Exception) -> None:
         is_garbage = isinstance(e, errors.ProtocolError)
-        self._connection.fail(WayDown("the server broke the protocol") if is_garbage else Broken(CONNECTION_LOST))
+        self._connection.fail(LinkError("the server broke the protocol") if is_garbage else Broken(CONNECTION_LOST))

@@ -3,7 +3,7 @@
 import asyncio
 from collections import defaultdict
 
-from adapters.link.checkpoints import Home
+from adapters.link.checkpoints import LocalSite
 from adapters.link.contract import Destination, Source
 from adapters.link.specs import DestinationSpec, Remote, SourceSpec
 from adapters.nats.remote.core_source import Backlog, CoreSource
@@ -15,7 +15,7 @@ from adapters.transport.client import Failover
 
 
 class NatsConnector:
-    def __init__(self, remote: Remote, home: Home) -> None:
+    def __init__(self, remote: Remote, home: LocalSite) -> None:
         self._server = Server(remote, home, Failover(remote))
         self._backlogs: dict[str, Backlog] = {}
         self._memories: defaultdict[tuple[str, str], Memory] = defaultdict(Memory)

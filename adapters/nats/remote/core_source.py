@@ -4,7 +4,7 @@ from collections import deque
 from functools import partial
 from typing import Final
 
-from adapters.link.contract import Parcel, Report, SourceListener, Supply, WayDown, fresh_serials
+from adapters.link.contract import Delivery, LinkError, SourceInfo, SourceListener, SourceReport, fresh_serials
 from adapters.link.specs import SourceSpec
 from adapters.nats.codec import Publish
 from adapters.nats.convert import to_message
@@ -13,7 +13,7 @@ from adapters.nats.remote.end import RESERVED_SUBJECTS, SERVER_RECORD, End, Serv
 from adapters.nats.remote.subjects import Matcher, subjects_for
 from adapters.nats.subjects import to_key
 from broker.model.drops import Drops
-from broker.model.memory_cost import weigh
+from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 
 BACKLOG_BYTES: Final = 32 << 20
@@ -34,19 +34,19 @@ class Backlog:
 
     def add(self, message: Message) -> None:
         self.messages.append(message)
-        self._weight += weigh(message)
+        self._weight += memory_cost(message)
         while self._weight > BACKLOG_BYTES and len(self.messages) > 1:
             self.take()
             self.count_dropped("overflow", 1)
 
     def take(self) -> Message:
         message = self.messages.popleft()
-        self._weight -= weigh(message)
+        self._weight -= memory_cost(message)
         return message
 
     def put_back(self, messages: list[Message]) -> None:
         self.messages.extendleft(reversed(messages))
-        self._weight += sum(map(weigh, messages))
+        self._weight += sum(map(memory_cost, messages))
 
     def count_dropped(self, cause: str, number: int) -> None:
         if number:
@@ -67,14 +67,14 @@ class CoreSource(End):
         self._unsettled: dict[int, Message] = {}
         self._window = 0
 
-    async def open(self, listener: SourceListener) -> Supply:
+    async def open(self, listener: SourceListener) -> SourceInfo:
         self._listener = listener
         await self.connect()
         for position, subject in enumerate(self._subjects):
             self.connection.subscribe(subject, partial(self._take, position))
         await self.connection.flush()
         self.opened(listener)
-        return Supply(self.place)
+        return SourceInfo(self.place)
 
     def allow(self, window: int) -> None:
         self._window = window
@@ -85,10 +85,10 @@ class CoreSource(End):
             self._unsettled.pop(serial, None)
         self.read_ended()
 
-    def report(self) -> Report:
+    def report(self) -> SourceReport:
         backlog = self._backlog
         count = len(backlog.messages) + len(self._unsettled)
-        return Report(count, 0, backlog.dropped, "", self.connection.is_silent, backlog.notice)
+        return SourceReport(count, 0, backlog.dropped, "", self.connection.is_silent, backlog.notice)
 
     def close(self) -> None:
         super().close()
@@ -99,11 +99,11 @@ class CoreSource(End):
         backlog = self._backlog
         room = min(self._window - len(self._unsettled), len(backlog.messages))
         if room > 0 and self.is_open:
-            parcels = [Parcel(next(self._serials), backlog.take()) for _ in range(room)]
+            parcels = [Delivery(next(self._serials), backlog.take()) for _ in range(room)]
             self._unsettled.update({parcel.serial: parcel.message for parcel in parcels})
             self._listener.arrived(parcels)
 
-    def lost(self, error: WayDown) -> None:
+    def lost(self, error: LinkError) -> None:
         """A server that drops a slow consumer often just hangs up, so every lost connection is shown."""
         if self.is_open:
             self.read_ended()

@@ -9,7 +9,15 @@ from typing import Final
 from msgspec import DecodeError, msgpack
 from xxhash import xxh3_128
 
-from adapters.link.contract import DestinationListener, Fate, Inlet, Mishap, Parcel, Suspect, WayDown
+from adapters.link.contract import (
+    Delivery,
+    DestinationInfo,
+    DestinationListener,
+    LinkError,
+    Nack,
+    NackReason,
+    PoisonSuspected,
+)
 from adapters.link.specs import DestinationSpec
 from adapters.nats import headers
 from adapters.nats.codec import HEADER_VERSION, MAX_LINE, Publish
@@ -43,7 +51,7 @@ class _Publisher(End):
         self._unanswered: set[int] = set()
         self._has_delivered = False
         self._taken: list[int] = []
-        self._mishaps: list[Mishap] = []
+        self._mishaps: list[Nack] = []
 
     def forget(self, serials: list[int]) -> None:
         """It keeps no receipts."""
@@ -57,10 +65,10 @@ class _Publisher(End):
             taken, mishaps, self._taken, self._mishaps = self._taken, self._mishaps, [], []
             self._listener.answered(taken, mishaps)
 
-    def lost(self, error: WayDown) -> None:
+    def lost(self, error: LinkError) -> None:
         # After a cut in mid-flow nothing is suspected: a message that ends connections soon leads one.
         if isinstance(error, Broken) and self._unanswered and (len(self._unanswered) == 1 or not self._has_delivered):
-            error = Suspect(str(error))
+            error = PoisonSuspected(str(error))
         self.read_ended()
         super().lost(error)
 
@@ -76,7 +84,7 @@ class _Publisher(End):
         else:
             self._unanswered.add(serial)
             return publish_bytes(publish.subject, publish.reply, publish.headers, publish.body)
-        self._mishaps.append(Mishap(serial, Fate.REFUSED, reason))
+        self._mishaps.append(Nack(serial, NackReason.REFUSED, reason))
         return b""
 
 
@@ -89,15 +97,15 @@ class CoreDestination(_Publisher):
         super().__init__(server, spec)
         self._batches: deque[list[tuple[int, bytes]]] = deque()  # each waits for its PONG
         self._denied: set[str] = set()
-        self._denial: WayDown | None = None
+        self._denial: LinkError | None = None
 
-    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> Inlet:
+    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
         self._listener = listener
         await self.connect()
         self.opened(listener)
-        return Inlet(self.place, self.connection.max_payload)
+        return DestinationInfo(self.place, self.connection.max_payload)
 
-    def send(self, parcels: list[Parcel]) -> None:
+    def send(self, parcels: list[Delivery]) -> None:
         if not self.is_open or self._denial is not None:
             return
         parts, batch, may_return = [], [], self.server.has_sources
@@ -114,7 +122,7 @@ class CoreDestination(_Publisher):
         self.connection.write(b"".join(parts))
         self.connection.ping(self._confirm)
 
-    def denied(self, subject: str, error: WayDown) -> None:
+    def denied(self, subject: str, error: LinkError) -> None:
         """The others in flight went through, and would be repeated at each try if we failed before their PONGs."""
         if not self._batches:
             super().denied(subject, error)
@@ -146,12 +154,12 @@ class StreamDestination(_Publisher):
         self._stream = spec.stream
         self._lasting_name = spec.lasting_name
         self._waits_for_route = spec.waits_for_route
-        self._queue: deque[Parcel] = deque()
+        self._queue: deque[Delivery] = deque()
         self._doubt = asyncio.Event()  # the first in the queue has a subject that the stream lacked when we last asked
-        self._refusal: WayDown | None = None  # reported once all that is in flight has its answer
+        self._refusal: LinkError | None = None  # reported once all that is in flight has its answer
         self._flowing_since = 0.0
 
-    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> Inlet:
+    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
         self._listener = listener
         await self.connect()
         self._api = Api(self.connection, self._stream)
@@ -159,9 +167,9 @@ class StreamDestination(_Publisher):
         await self._inspect()
         self.opened(listener)
         self.keep_running(self._watch())
-        return Inlet(self.place, self.connection.max_payload)
+        return DestinationInfo(self.place, self.connection.max_payload)
 
-    def send(self, parcels: list[Parcel]) -> None:
+    def send(self, parcels: list[Delivery]) -> None:
         self._queue.extend(parcels)
         if not self._doubt.is_set():
             self._send_queued(0)
@@ -170,9 +178,9 @@ class StreamDestination(_Publisher):
         stream = await self._api.stream_info()
         config = stream.config
         if config.retention == "interest" and not stream.state.consumer_count:
-            raise WayDown(f"the stream {self._stream!r} would discard messages, since it has no consumer yet")
+            raise LinkError(f"the stream {self._stream!r} would discard messages, since it has no consumer yet")
         if not config.subjects or config.no_ack:
-            raise WayDown(f"the stream {self._stream!r} has no subjects, or confirms nothing (`no_ack`)")
+            raise LinkError(f"the stream {self._stream!r} has no subjects, or confirms nothing (`no_ack`)")
         self._subjects = Matcher.of_subjects(subject.encode() for subject in config.subjects)
 
     async def _watch(self) -> None:
@@ -200,9 +208,9 @@ class StreamDestination(_Publisher):
                 subject = peer_text(from_message(parcel.message).subject.decode(errors="backslashreplace"))
                 reason = f"unroutable: the stream {self._stream!r} does not take the subject '{subject}'"
                 if self._waits_for_route:
-                    obstacle = WayDown(reason)
+                    obstacle = LinkError(reason)
                     break
-                self._mishaps.append(Mishap(parcel.serial, Fate.UNROUTABLE, reason))
+                self._mishaps.append(Nack(parcel.serial, NackReason.UNROUTABLE, reason))
             queue.popleft()
             older -= 1
         self.connection.write(b"".join(parts))
@@ -212,7 +220,7 @@ class StreamDestination(_Publisher):
             self._doubt.set()  # those before it get their answers first
         self.read_ended()
 
-    def _to_publish(self, parcel: Parcel) -> Publish:
+    def _to_publish(self, parcel: Delivery) -> Publish:
         message = parcel.message
         publish, id = from_message(message), self._id_of(parcel)
         block = _ID_LINE.sub(b"", _harmless(publish.headers)) or headers.EMPTY_BLOCK
@@ -222,7 +230,7 @@ class StreamDestination(_Publisher):
             self.server.echoes.sent(id, message.key, message)
         return publish
 
-    def _id_of(self, parcel: Parcel) -> bytes:
+    def _id_of(self, parcel: Delivery) -> bytes:
         """JetStream confirms and drops whatever repeats an id, so the publisher's alone is not safe."""
         message = parcel.message
         facts = (self.server.home.site, self._lasting_name, parcel.identity, message.origin, message.id, message.key)
@@ -237,7 +245,7 @@ class StreamDestination(_Publisher):
         if serial not in self._unanswered:
             return
         if answer.headers and not answer.body:  # the status "no responders"
-            self.connection.fail(WayDown(f"the stream {self._stream!r} does not answer"))
+            self.connection.fail(LinkError(f"the stream {self._stream!r} does not answer"))
             return
         try:
             verdict = decode_answer(answer.body)
@@ -267,9 +275,9 @@ class StreamDestination(_Publisher):
         """The stream may take those in flight behind it, which would be repeated at each try if we failed at once."""
         self._unanswered.remove(serial)
         if error.err_code in _TOO_LARGE or "too large" in error.description or "to large" in error.description:
-            self._mishaps.append(Mishap(serial, Fate.REFUSED, f"too large: {error.cause}"))
+            self._mishaps.append(Nack(serial, NackReason.REFUSED, f"too large: {error.cause}"))
         elif self._refusal is None:
             is_passing = error.code >= 500 or error.code == 429 or error.err_code in _NOT_NOW
-            self._refusal = WayDown(error.cause) if is_passing else Suspect(error.cause, serial)
+            self._refusal = LinkError(error.cause) if is_passing else PoisonSuspected(error.cause, serial)
             self.server.refused_links.add(self.link)
             asyncio.get_running_loop().call_later(_LAST_ANSWERS_SECONDS, self.connection.fail, self._refusal)

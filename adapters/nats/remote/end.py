@@ -8,13 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Final
 
-from adapters.link.checkpoints import Home
-from adapters.link.contract import DestinationListener, Place, SourceListener, WayDown
-from adapters.link.loop_detection import Echoes
+from adapters.link.checkpoints import LocalSite
+from adapters.link.contract import DestinationListener, EndLocation, LinkError, SourceListener
+from adapters.link.loop_detection import LoopDetector
 from adapters.link.specs import Remote, RemoteUrl
 from adapters.nats.codec import Publish
 from adapters.nats.headers import EMPTY_BLOCK
-from adapters.nats.remote.connection import Connection, NoGreeting
+from adapters.nats.remote.connection import NatsClient, NoGreeting
 from adapters.transport.client import Failover
 from broker.model.settings import TOPIC_EXCHANGE
 
@@ -33,9 +33,9 @@ class Server:
     """Outlives the ends."""
 
     remote: Remote
-    home: Home
+    home: LocalSite
     failover: Failover
-    echoes: Echoes = field(default_factory=Echoes)
+    echoes: LoopDetector = field(default_factory=LoopDetector)
     goodbyes: set[asyncio.Task[None]] = field(default_factory=set)
     refused_links: set[str] = field(default_factory=set)  # their streams have refused a message of late
     tls_first: set[RemoteUrl] = field(default_factory=set)  # these greet only after the TLS handshake
@@ -60,12 +60,12 @@ def is_delete_marker(publish: Publish) -> bool:
 class End:
     """Each has a connection of its own, so that a refusal or a backlog touches one link only."""
 
-    connection: Connection
+    connection: NatsClient
 
     def __init__(self, server: Server, link: str, stream: str | None) -> None:
         self.server = server
         self.link = link
-        self.place = Place(server.remote.name, "", stream or TOPIC_EXCHANGE)
+        self.place = EndLocation(server.remote.name, "", stream or TOPIC_EXCHANGE)
         self._is_connected = False
         self._failure_listener: SourceListener | DestinationListener | None = None
         self._tasks: list[asyncio.Task[None]] = []
@@ -77,10 +77,10 @@ class End:
     async def connect(self) -> None:
         server, name = self.server, f"crossdock {self.server.home.site}/{self.link}"
 
-        async def dial(url: RemoteUrl) -> Connection:
-            return await Connection(server.remote, self, server.goodbyes).connect(url, name, server.tls_first)
+        async def dial(url: RemoteUrl) -> NatsClient:
+            return await NatsClient(server.remote, self, server.goodbyes).connect(url, name, server.tls_first)
 
-        async def dial_both_ways(url: RemoteUrl) -> Connection:
+        async def dial_both_ways(url: RemoteUrl) -> NatsClient:
             try:
                 return await dial(url)
             except NoGreeting as error:
@@ -117,10 +117,10 @@ class End:
     def progressed(self) -> None:
         """For a destination."""
 
-    def denied(self, subject: str, error: WayDown) -> None:
+    def denied(self, subject: str, error: LinkError) -> None:
         self.connection.fail(error)
 
-    def lost(self, error: WayDown) -> None:
+    def lost(self, error: LinkError) -> None:
         listener, self._failure_listener = self._failure_listener, None
         if listener is not None:
             listener.failed(error)
@@ -128,7 +128,7 @@ class End:
     def _watch_ended(self, task: asyncio.Task[None]) -> None:
         if task.cancelled() or (error := task.exception()) is None:
             return
-        if not isinstance(error, WayDown):
+        if not isinstance(error, LinkError):
             log.error("link %s failed with an internal error", self.link, exc_info=error)
-            error = WayDown(f"internal error: {type(error).__name__}")
+            error = LinkError(f"internal error: {type(error).__name__}")
         self.connection.fail(error)

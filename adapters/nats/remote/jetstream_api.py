@@ -6,9 +6,9 @@ from typing import Any, Final, TypeVar
 
 from msgspec import DecodeError, Struct, field, json
 
-from adapters.link.contract import WayDown
+from adapters.link.contract import LinkError
 from adapters.nats.codec import Publish
-from adapters.nats.remote.connection import Connection, publish_bytes
+from adapters.nats.remote.connection import NatsClient, publish_bytes
 from adapters.transport.client import peer_text
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ class Answer(Struct, frozen=True):
     stream: str = ""
 
 
-class ApiRefusal(WayDown):
+class ApiRefusal(LinkError):
     def __init__(self, error: ApiError) -> None:
         super().__init__(error.cause)
         self.error = error
@@ -102,9 +102,9 @@ decode_answer: Final = json.Decoder(Answer).decode
 
 
 class Api:
-    """For one stream. Every call raises WayDown."""
+    """For one stream. Every call raises LinkError."""
 
-    def __init__(self, connection: Connection, stream: str) -> None:
+    def __init__(self, connection: NatsClient, stream: str) -> None:
         self.stream = stream
         self._connection = connection
         self._numbers = itertools.count()
@@ -142,15 +142,15 @@ class Api:
             del self._waiting[reply]
         answer: bytes = waiting.result()
         if not answer:  # the status "no responders"
-            raise WayDown("JetStream is not enabled there, or not ready")
+            raise LinkError("JetStream is not enabled there, or not ready")
         try:
             error = decode_answer(answer).error
             if error is None:
                 return json.decode(answer, type=kind)
         except (DecodeError, UnicodeDecodeError, RecursionError):
-            raise WayDown("JetStream's answer cannot be read") from None
+            raise LinkError("JetStream's answer cannot be read") from None
         if error.err_code == _STREAM_NOT_FOUND:
-            raise WayDown(f"the stream {self.stream!r} does not exist")
+            raise LinkError(f"the stream {self.stream!r} does not exist")
         raise ApiRefusal(error)
 
     def _answered(self, answer: Publish) -> None:

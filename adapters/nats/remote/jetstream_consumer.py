@@ -4,7 +4,7 @@ import re
 from datetime import UTC, datetime, timedelta
 from typing import Any, Final
 
-from adapters.link.contract import WayDown
+from adapters.link.contract import LinkError
 from adapters.link.specs import SourceSpec, Start, StartAt
 from adapters.nats.remote.end import Server
 from adapters.nats.remote.jetstream_api import TOO_MANY_PENDING, Api, ApiRefusal, ConsumerInfo, StreamInfo
@@ -53,7 +53,7 @@ class Consumer:
     async def prepare(self) -> ConsumerInfo:
         stream = self.stream = await self._api.stream_info()
         if stream.config.retention == "workqueue" and not self.is_exact:
-            raise WayDown("a work queue needs a single `subject`: what the link passed over would be deleted")
+            raise LinkError("a work queue needs a single `subject`: what the link passed over would be deleted")
         if self.keeps_schedules:
             self.max_pending += _MOST_SCHEDULES
         info = await self._api.consumer_info(self.name)
@@ -66,7 +66,7 @@ class Consumer:
             return await self.resume()
         # Some servers accept a new filter and then misapply it, and none goes back to a message that it gave up on.
         if stream.config.retention == "interest":
-            raise WayDown(f"the consumer {self.name} has another subject; delete it once its messages can go")
+            raise LinkError(f"the consumer {self.name} has another subject; delete it once its messages can go")
         if not (gives_up and self._progress.next_in(stream)):
             done = info.ack_floor.stream_seq if info.num_ack_pending else info.delivered.stream_seq
             self._progress.go_on_after(stream, max(done, info.config.get("opt_start_seq", 1) - 1))
@@ -76,9 +76,9 @@ class Consumer:
     async def info(self) -> ConsumerInfo:
         info = await self._api.consumer_info(self.name)
         if info is None:
-            raise WayDown(f"the consumer {self.name} was deleted")
+            raise LinkError(f"the consumer {self.name} was deleted")
         if info.config.get("headers_only") or info.config.get("max_deliver", -1) > 0 or not self._has_our_filter(info):
-            raise WayDown(f"the consumer {self.name} was changed at the server so that it would lose messages")
+            raise LinkError(f"the consumer {self.name} was changed at the server so that it would lose messages")
         return info
 
     async def recall(self) -> None:

@@ -11,7 +11,7 @@ from typing import Final
 
 from msgspec import Struct, msgpack
 
-from adapters.link.checkpoints import Home
+from adapters.link.checkpoints import LocalSite
 from adapters.link.specs import SourceSpec
 from adapters.nats.remote.jetstream_api import StreamInfo
 from adapters.nats.remote.subjects import covers
@@ -47,7 +47,7 @@ class Memory:
 class Progress:
     """For one source. It goes on from the link's bookmark in the store."""
 
-    def __init__(self, home: Home, remote: str, spec: SourceSpec, memory: Memory) -> None:
+    def __init__(self, home: LocalSite, remote: str, spec: SourceSpec, memory: Memory) -> None:
         self.sees_all = False  # the consumer gets every message of the stream
         self._home = home
         self._stream = spec.stream

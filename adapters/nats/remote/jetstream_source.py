@@ -12,7 +12,7 @@ from typing import Final
 
 from msgspec import Struct
 
-from adapters.link.contract import Parcel, Report, SourceListener, Supply, WayDown, fresh_serials
+from adapters.link.contract import Delivery, LinkError, SourceInfo, SourceListener, SourceReport, fresh_serials
 from adapters.link.specs import SourceSpec
 from adapters.nats.codec import HEADER_VERSION, MAX_HEADER_BLOCK, Publish
 from adapters.nats.convert import to_message
@@ -77,7 +77,7 @@ class StreamSource(End):
         self._doubts = 0  # how many deliveries were data only if the settings are still those that we know
         self._doubt = asyncio.Event()  # one such is held, and nothing is passed on until they are checked
 
-    async def open(self, listener: SourceListener) -> Supply:
+    async def open(self, listener: SourceListener) -> SourceInfo:
         self._listener = listener
         await self.connect()
         connection = self.connection
@@ -104,19 +104,19 @@ class StreamSource(End):
         if consumer.inactive_seconds:
             self.keep_running(self._keep_active())
         if not consumer.inactive_seconds or stream.config.retention != "interest":
-            return Supply(self.place)
+            return SourceInfo(self.place)
         warning = (
             f"the stream {self._stream!r} discards the link's backlog once the link is away for"
             f" {consumer.inactive_seconds:g} s; remove `inactive_threshold` from its consumer limits"
         )
-        return Supply(self.place, warning=warning)
+        return SourceInfo(self.place, warning=warning)
 
     def close(self) -> None:
         if self.is_open:
             self._note_done()
         super().close()
 
-    def lost(self, error: WayDown) -> None:
+    def lost(self, error: LinkError) -> None:
         if self.is_open:
             self._note_done()
         super().lost(error)
@@ -139,12 +139,12 @@ class StreamSource(End):
         self._note_done()
         self.read_ended()
 
-    def report(self) -> Report:
+    def report(self) -> SourceReport:
         oldest = next(iter(self._held.values()), None)
         age_ms = 0 if oldest is None else max(time.time_ns() - oldest.stamp, 0) // 1_000_000
         trouble = f"the consumer {self._consumer.name} is paused at the server" if self._is_paused else ""
         backlog, progress = self._undelivered + len(self._held), self._progress
-        return Report(backlog, age_ms, progress.missed, trouble, self.connection.is_silent, progress.notice())
+        return SourceReport(backlog, age_ms, progress.missed, trouble, self.connection.is_silent, progress.notice())
 
     def read_ended(self) -> None:
         if self.is_open and not self._pull_left and self._window > len(self._held):
@@ -156,7 +156,7 @@ class StreamSource(End):
         if room > 0 and self.is_open and not self._doubt.is_set():
             batch = {next(self._serials): self._waiting.popleft() for _ in range(room)}
             self._passed_on.update(batch)
-            self._listener.arrived([Parcel(serial, delivery.message) for serial, delivery in batch.items()])
+            self._listener.arrived([Delivery(serial, delivery.message) for serial, delivery in batch.items()])
 
     async def _outwait_old_requests(self, info: ConsumerInfo) -> ConsumerInfo:
         """Those of a connection that the server still thinks open would swallow messages, until they expire."""
@@ -164,7 +164,7 @@ class StreamSource(End):
         deadline = loop.time() + remote.heartbeat + remote.timeout
         while info.num_waiting:
             if loop.time() > deadline:
-                raise WayDown(f"another client reads from the consumer {self._consumer.name}")
+                raise LinkError(f"another client reads from the consumer {self._consumer.name}")
             await asyncio.sleep(max(_POLL_SECONDS, remote.heartbeat / 10))
             info = await self._consumer.info()
         return info
@@ -185,7 +185,7 @@ class StreamSource(End):
             if len(self._held) + len(self._schedules) > before or info.num_ack_pending - before < missing:
                 progressed_at = loop.time()
             elif loop.time() - progressed_at > self.server.remote.timeout:
-                raise WayDown(f"the consumer {self._consumer.name} does not resend {missing} unacknowledged messages")
+                raise LinkError(f"the consumer {self._consumer.name} does not resend {missing} unacknowledged messages")
         return await self._consumer.resume()
 
     async def _watch(self) -> None:
@@ -220,7 +220,7 @@ class StreamSource(End):
             await self._consumer.info()
             config = (await self._api.stream_info()).config
             if config.may_hold_schedules and not self._consumer.stream.config.may_hold_schedules:
-                raise WayDown(f"the stream {self._stream!r} has begun to take schedules")
+                raise LinkError(f"the stream {self._stream!r} has begun to take schedules")
             if self._doubts == before:
                 self._doubt.clear()
                 self.read_ended()
@@ -273,7 +273,7 @@ class StreamSource(End):
             self._pull_ended.set()
         if self._next_delivery is not None:
             if number > self._next_delivery:
-                self.connection.fail(WayDown(f"a delivery of the consumer {self._consumer.name} went missing"))
+                self.connection.fail(LinkError(f"a delivery of the consumer {self._consumer.name} went missing"))
                 return
             self._next_delivery = number + 1
             if sequence > self._newest:
@@ -325,7 +325,7 @@ class StreamSource(End):
         elif not status.startswith(("404", "408")) and "Batch Completed" not in status:
             is_gone = status.startswith("503") or "Deleted" in status
             what = "was deleted, or does not answer" if is_gone else f"says: {peer_text(status)}"
-            self.connection.fail(WayDown(f"the consumer {self._consumer.name} {what}"))
+            self.connection.fail(LinkError(f"the consumer {self._consumer.name} {what}"))
             return
         self._pull_left = 0
         self._pull_ended.set()

@@ -12,12 +12,12 @@ from adapters.nats.jetstream.service import Service
 from adapters.nats.server.options import Connect
 from adapters.nats.server.subscriptions import Shared, Subscriber
 from adapters.nats.subjects import is_literal, to_pattern
-from adapters.transport.connection import Wire
-from adapters.transport.connections import Expulsion
+from adapters.transport.connection import Connection
+from adapters.transport.connections import CloseReason
 from broker.broker import Broker
 from broker.model.errors import Reason, Refused
-from broker.model.identity import Login
-from broker.routing.publish import Outcome
+from broker.model.identity import Credentials
+from broker.routing.publish import PublishResult
 from broker.session.session import Session
 from broker.session.streams import Streams
 
@@ -25,16 +25,16 @@ PING_SECONDS: Final = 120.0
 
 _UNANSWERED_PINGS: Final = 2
 _DOLLAR: Final = ord("$")
-_UNROUTABLE: Final = Outcome.UNROUTABLE
+_UNROUTABLE: Final = PublishResult.UNROUTABLE
 
 
-class Connection:
+class NatsConnection:
     _session: Session
     _streams: Streams
     _subscriber: Subscriber
     _jetstream: Client
 
-    def __init__(self, broker: Broker, shared: Shared, service: Service, wire: Wire, vhost: str) -> None:
+    def __init__(self, broker: Broker, shared: Shared, service: Service, wire: Connection, vhost: str) -> None:
         self._broker = broker
         self._shared = shared
         self._service = service
@@ -80,13 +80,13 @@ class Connection:
     def beat(self) -> None:
         self._wire.send(codec.PING)
 
-    def expelled(self, reason: Expulsion) -> None:
+    def expelled(self, reason: CloseReason) -> None:
         # At shutdown an error would keep clients from reconnecting.
-        if reason is Expulsion.SILENT:
+        if reason is CloseReason.SILENT:
             self._complain("Stale Connection" if self._is_logged_in else "Authentication Timeout")
-        elif reason is Expulsion.EXPIRED:
+        elif reason is CloseReason.EXPIRED:
             self._complain("User Authentication Expired")
-        elif reason is Expulsion.REVOKED:
+        elif reason is CloseReason.REVOKED:
             self._complain("User Authentication Revoked")
 
     def closed(self) -> None:
@@ -127,7 +127,7 @@ class Connection:
 
     async def _log_in(self, connect: Connect) -> None:
         secret = (connect.password or connect.auth_token).encode()
-        login = Login(connect.user or None, secret, self._wire.address, self._wire.certificate)
+        login = Credentials(connect.user or None, secret, self._wire.address, self._wire.certificate)
         try:
             self._session = await self._broker.log_in(login, self._vhost)
         except Refused as refusal:

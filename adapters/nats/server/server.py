@@ -6,9 +6,9 @@ from typing import Final
 from adapters.nats import codec
 from adapters.nats.convert import decode_properties
 from adapters.nats.jetstream.service import Service
-from adapters.nats.server.connection import Connection
+from adapters.nats.server.connection import NatsConnection
 from adapters.nats.server.subscriptions import Shared
-from adapters.transport.connection import Handler, Wire
+from adapters.transport.connection import Connection, Handler
 from broker.broker import Broker
 from broker.model import properties
 
@@ -26,12 +26,12 @@ class NatsServer:
         self._id = secrets.token_hex(16).upper()
         self._clients = 0
 
-    def accept(self, wire: Wire, vhost: str) -> Handler:
+    def accept(self, wire: Connection, vhost: str) -> Handler:
         wire.send(self.greeting(wire.address))
         return self.accept_greeted(wire, vhost)
 
-    def accept_greeted(self, wire: Wire, vhost: str) -> Handler:
-        return Connection(self._broker, self._shared, self._jetstream, wire, vhost)
+    def accept_greeted(self, wire: Connection, vhost: str) -> Handler:
+        return NatsConnection(self._broker, self._shared, self._jetstream, wire, vhost)
 
     def greeting(self, address: str, **more: bool) -> bytes:
         """Under TLS it is sent in the clear, before the handshake."""

@@ -7,13 +7,13 @@ from typing import Final, Protocol
 from adapters.nats import codec
 from adapters.nats.convert import from_message
 from adapters.nats.subjects import to_key, to_subject
-from adapters.transport.connection import Wire
+from adapters.transport.connection import Connection
 from broker.model.drops import Drops
 from broker.model.message import Message
 from broker.model.properties import NATS
 from broker.model.settings import TOPIC_EXCHANGE
 from broker.model.topics import TopicTrie
-from broker.routing.exchange import Tap
+from broker.routing.exchange import LiveSubscription
 from broker.session.session import Session
 
 MAX_SUBSCRIPTIONS: Final = 100_000
@@ -33,9 +33,9 @@ class Shared:
         # The last message converted, since it goes to all of its subscribers in a row.
         self.message: Message | None = None
         self.converted = codec.Publish(b"", b"", b"", b"")
-        self.spent: list[Tap] = []
+        self.spent: list[LiveSubscription] = []
 
-    def close_later(self, tap: Tap) -> None:
+    def close_later(self, tap: LiveSubscription) -> None:
         """A listener may not call into the core."""
         if not self.spent:
             asyncio.get_running_loop().call_soon(self.close_spent)
@@ -48,7 +48,7 @@ class Shared:
 
 class Subscription:
     __slots__ = ("count", "group", "head", "key", "limit", "pattern", "sid", "tap")
-    tap: Tap
+    tap: LiveSubscription
 
     def __init__(self, sid: bytes, pattern: bytes, group: bytes) -> None:
         self.sid = sid
@@ -68,7 +68,7 @@ class Watcher(Protocol):
 class Subscriber:
     watcher: Watcher
 
-    def __init__(self, shared: Shared, wire: Wire, session: Session) -> None:
+    def __init__(self, shared: Shared, wire: Connection, session: Session) -> None:
         self.takes_headers = False
         self.muted_sender = ""  # this connection's own, if it wants no echo
         self._shared = shared

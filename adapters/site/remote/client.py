@@ -8,9 +8,9 @@ from typing import Final, Protocol
 
 from msgspec.structs import replace
 
-from adapters.link.contract import WayDown
+from adapters.link.contract import LinkError
 from adapters.link.specs import Remote, RemoteUrl
-from adapters.site.connection import Line, Pipe
+from adapters.site.connection import Pipe, SiteConnection
 from adapters.site.frames import (
     OLDEST_VERSION,
     VERSION,
@@ -29,7 +29,7 @@ from adapters.site.frames import (
     Welcome,
 )
 from adapters.site.notices import NoticeChannel
-from adapters.site.peers import Acquaintances
+from adapters.site.peers import KnownPeers
 from adapters.site.trace import Neighbour
 from adapters.transport.client import Failover, peer_text
 
@@ -43,14 +43,14 @@ Dial = Callable[[Remote, RemoteUrl], Awaitable[Pipe]]
 class Channel(Protocol):
     def handle(self, frame: OnChannel) -> None: ...
     def progressed(self) -> None: ...
-    def ended(self, error: WayDown) -> None: ...
+    def ended(self, error: LinkError) -> None: ...
 
 
 class Connection:
     _neighbour: Neighbour
     _notices: NoticeChannel
 
-    def __init__(self, line: Line, welcome: Welcome, acquaintances: Acquaintances) -> None:
+    def __init__(self, line: SiteConnection, welcome: Welcome, acquaintances: KnownPeers) -> None:
         self.line = line
         self.card = welcome.card
         self.version = welcome.version
@@ -67,7 +67,7 @@ class Connection:
 
     def attach(self, channel: Channel) -> int:
         if not self.line.is_open:
-            raise WayDown(f"site {self.card.site}: the connection was closed")
+            raise LinkError(f"site {self.card.site}: the connection was closed")
         number = next(self._numbers)
         self._channels[number] = channel
         return number
@@ -92,7 +92,7 @@ class Connection:
             self._acquaintances.channels.discard(self._notices)
             self._neighbour.close()
             while self._channels:
-                self._channels.popitem()[1].ended(WayDown(f"site {self.card.site}: {reason}"))
+                self._channels.popitem()[1].ended(LinkError(f"site {self.card.site}: {reason}"))
             await self.line.close()
 
     async def _keep_reporting(self, standing: Callable[[], Standing]) -> None:
@@ -119,20 +119,20 @@ class Connection:
         elif frame.channel not in self._channels:
             return
         elif isinstance(frame, Detach):
-            self._channels.pop(frame.channel).ended(WayDown(f"site {self.card.site}: {peer_text(frame.reason)}"))
+            self._channels.pop(frame.channel).ended(LinkError(f"site {self.card.site}: {peer_text(frame.reason)}"))
         else:
             if isinstance(frame, Batch | Answer | Forget):
                 self._acquaintances.saw(self._other, frame.commit)
             self._channels[frame.channel].handle(frame)
 
 
-class Dialler:
+class SiteClient:
     """`links` are the names of all links in this site's route file."""
 
     def __init__(
         self,
         remote: Remote,
-        acquaintances: Acquaintances,
+        acquaintances: KnownPeers,
         links: Collection[str],
         dial: Dial,
         standing: Callable[[], Standing],
@@ -144,7 +144,7 @@ class Dialler:
         self._dial = dial
         self._failover = Failover(remote)
         self._connection: Connection | None = None
-        self._dialling: asyncio.Task[Connection | WayDown] | None = None
+        self._dialling: asyncio.Task[Connection | LinkError] | None = None
         self._running: set[asyncio.Task[None]] = set()
 
     async def connection(self) -> Connection:
@@ -153,8 +153,8 @@ class Dialler:
         if self._dialling is None or self._dialling.done():
             self._dialling = asyncio.create_task(self._try_each_url())
         result = await asyncio.shield(self._dialling)
-        if isinstance(result, WayDown):
-            raise WayDown(str(result))
+        if isinstance(result, LinkError):
+            raise LinkError(str(result))
         return result
 
     @property
@@ -174,10 +174,10 @@ class Dialler:
             self._dialling.cancel()
             await asyncio.gather(self._dialling, *self._running, return_exceptions=True)
 
-    async def _try_each_url(self) -> Connection | WayDown:
+    async def _try_each_url(self) -> Connection | LinkError:
         try:
             self._connection = await self._failover.first_working(self._greet)
-        except WayDown as error:
+        except LinkError as error:
             return error
         task = asyncio.create_task(self._connection.run(self.remote, self._standing))
         self._running.add(task)
@@ -185,7 +185,7 @@ class Dialler:
         return self._connection
 
     async def _greet(self, url: RemoteUrl) -> Connection:
-        line = Line(await self._dial(self.remote, url))
+        line = SiteConnection(await self._dial(self.remote, url))
         remote, card = self.remote, self._acquaintances.own_card
         login = (url.user, url.password or "", url.vhost)
         timing = (max(round(remote.heartbeat * 1000), 1), max(round(remote.timeout * 1000), 1))
@@ -194,7 +194,7 @@ class Dialler:
             await line.send_now(Hello(VERSION, card, *login, remote.name, list(links), *timing))
             welcome = await line.receive()
             if not isinstance(welcome, Welcome) or not OLDEST_VERSION <= welcome.version <= VERSION:
-                raise WayDown("it speaks no version of the site protocol that this site knows")
+                raise LinkError("it speaks no version of the site protocol that this site knows")
         except BaseException:
             await line.close()
             raise

@@ -7,18 +7,18 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from adapters.link.contract import (
+    Delivery,
+    DestinationInfo,
     DestinationListener,
-    Fate,
-    Inlet,
-    Mishap,
-    Parcel,
-    Place,
-    Report,
+    EndLocation,
+    LinkError,
+    Nack,
+    NackReason,
+    SourceInfo,
     SourceListener,
-    Supply,
-    WayDown,
+    SourceReport,
 )
-from adapters.link.control import Greeting, Note
+from adapters.link.control import Control, Greeting
 from adapters.link.local.stream import stream_place
 from adapters.link.specs import DestinationSpec, SourceSpec
 from adapters.site import codec
@@ -38,7 +38,7 @@ from adapters.site.frames import (
     Settle,
     Status,
 )
-from adapters.site.remote.client import Connection, Dialler
+from adapters.site.remote.client import Connection, SiteClient
 from adapters.transport.client import peer_text
 from broker.broker import Broker
 
@@ -46,7 +46,7 @@ _Reply = TypeVar("_Reply", Accepted, Granted)
 
 
 class SiteConnector:
-    def __init__(self, broker: Broker, dialler: Dialler) -> None:
+    def __init__(self, broker: Broker, dialler: SiteClient) -> None:
         self._broker = broker
         self._dialler = dialler
 
@@ -63,13 +63,13 @@ class SiteConnector:
 class _SiteEnd:
     _connection: Connection
     _spec: SourceSpec | DestinationSpec
-    _fail: Callable[[WayDown], None]
+    _fail: Callable[[LinkError], None]
 
-    def __init__(self, broker: Broker, dialler: Dialler) -> None:
+    def __init__(self, broker: Broker, dialler: SiteClient) -> None:
         self._broker = broker
         self._dialler = dialler
         self._channel = 0
-        self._reply: asyncio.Future[OnChannel | WayDown] = asyncio.get_running_loop().create_future()
+        self._reply: asyncio.Future[OnChannel | LinkError] = asyncio.get_running_loop().create_future()
 
     def handle(self, frame: OnChannel) -> None:
         if not self._reply.done():
@@ -78,14 +78,14 @@ class _SiteEnd:
     def progressed(self) -> None:
         """Only a destination waits for bytes to get through."""
 
-    def ended(self, error: WayDown) -> None:
+    def ended(self, error: LinkError) -> None:
         self._channel = 0
         if self._reply.done():
             self._fail(error)
         else:
             self._reply.set_result(error)
 
-    def tell(self, note: Note) -> None:
+    def tell(self, note: Control) -> None:
         if not isinstance(note, Greeting):  # the other site knows us from the login
             self._send(Aside(self._channel, note))
 
@@ -97,19 +97,21 @@ class _SiteEnd:
     async def _attach(self, first: Callable[[int], Frame], expected: type[_Reply]) -> _Reply:
         self._connection = await self._dialler.connection()
         if self._spec.stream is not None and self._connection.version < STREAM_VERSION:
-            raise WayDown(f"site {self._connection.card.site} runs a crossdock without streams; upgrade it")
+            raise LinkError(f"site {self._connection.card.site} runs a crossdock without streams; upgrade it")
         self._channel = self._connection.attach(self)
         self._send(first(self._channel))
         site, timeout = self._connection.card.site, self._dialler.remote.timeout
         await asyncio.wait([self._reply], timeout=timeout)
-        reply = self._reply.result() if self._reply.done() else WayDown(f"site {site}: no answer within {timeout:g} s")
+        reply = (
+            self._reply.result() if self._reply.done() else LinkError(f"site {site}: no answer within {timeout:g} s")
+        )
         if isinstance(reply, expected):
             return reply
-        raise reply if isinstance(reply, WayDown) else WayDown(f"site {site} answered out of turn")
+        raise reply if isinstance(reply, LinkError) else LinkError(f"site {site} answered out of turn")
 
-    def _place(self, exchange: str | None) -> Place:
+    def _place(self, exchange: str | None) -> EndLocation:
         site, vhost, stream = self._connection.card.site, self._dialler.remote.urls[0].vhost, self._spec.stream
-        return Place(site, vhost, exchange) if stream is None else stream_place(site, vhost, stream)
+        return EndLocation(site, vhost, exchange) if stream is None else stream_place(site, vhost, stream)
 
     def _send(self, frame: Frame) -> None:
         if self._channel:
@@ -120,12 +122,12 @@ class SiteSource(_SiteEnd):
     _listener: SourceListener
     _spec: SourceSpec
 
-    def __init__(self, broker: Broker, dialler: Dialler, spec: SourceSpec) -> None:
+    def __init__(self, broker: Broker, dialler: SiteClient, spec: SourceSpec) -> None:
         super().__init__(broker, dialler)
         self._spec = spec
-        self._report, self._reported_at = Report(), 0
+        self._report, self._reported_at = SourceReport(), 0
 
-    async def open(self, listener: SourceListener) -> Supply:
+    async def open(self, listener: SourceListener) -> SourceInfo:
         self._listener, self._fail, spec = listener, listener.failed, self._spec
         granted = await self._attach(
             lambda channel: Request(
@@ -143,7 +145,7 @@ class SiteSource(_SiteEnd):
             ),
             Granted,
         )
-        return Supply(
+        return SourceInfo(
             self._place(spec.exchange), self._connection.card.store, granted.unsettled, self._connection.warning
         )
 
@@ -153,7 +155,7 @@ class SiteSource(_SiteEnd):
     def settle(self, serials: list[int]) -> None:
         self._send(Settle(self._channel, serials, self._broker.durable_commits))
 
-    def report(self) -> Report:
+    def report(self) -> SourceReport:
         report = self._report
         oldest_ms = report.oldest_ms + self._broker.clock.now() - self._reported_at if report.backlog else 0
         return replace(report, oldest_ms=oldest_ms, is_silent=self._connection.line.is_silent)
@@ -178,11 +180,11 @@ class SiteDestination(_SiteEnd):
     _listener: DestinationListener
     _spec: DestinationSpec
 
-    def __init__(self, broker: Broker, dialler: Dialler, spec: DestinationSpec) -> None:
+    def __init__(self, broker: Broker, dialler: SiteClient, spec: DestinationSpec) -> None:
         super().__init__(broker, dialler)
         self._spec = spec
 
-    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> Inlet:
+    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
         self._listener, self._fail, spec = listener, listener.failed, self._spec
         accepted = await self._attach(
             lambda channel: Offer(
@@ -199,9 +201,11 @@ class SiteDestination(_SiteEnd):
             Accepted,
         )
         connection = self._connection
-        return Inlet(self._place(spec.exchange), connection.card.message_size, True, accepted.taken, connection.warning)
+        return DestinationInfo(
+            self._place(spec.exchange), connection.card.message_size, True, accepted.taken, connection.warning
+        )
 
-    def send(self, parcels: list[Parcel]) -> None:
+    def send(self, parcels: list[Delivery]) -> None:
         for batch in codec.batches(parcels):
             self._send_batch(batch)
 
@@ -210,7 +214,7 @@ class SiteDestination(_SiteEnd):
 
     def handle(self, frame: OnChannel) -> None:
         if isinstance(frame, Answer):
-            mishaps = [replace(mishap, reason=peer_text(mishap.reason)) for mishap in frame.mishaps]
+            mishaps = [replace(mishap, text=peer_text(mishap.text)) for mishap in frame.mishaps]
             self._listener.answered(frame.taken, mishaps)
         elif isinstance(frame, Aside):
             self._listener.told(frame.note)
@@ -220,7 +224,7 @@ class SiteDestination(_SiteEnd):
     def progressed(self) -> None:
         self._listener.progressed()
 
-    def _send_batch(self, batch: list[Parcel]) -> None:
+    def _send_batch(self, batch: list[Delivery]) -> None:
         if not self._channel:
             return
         encoded = codec.encode(Batch(self._channel, batch, self._broker.durable_commits))
@@ -231,4 +235,4 @@ class SiteDestination(_SiteEnd):
             self._send_batch(batch[len(batch) // 2 :])
         else:
             reason = f"too large: {len(encoded)} bytes with its headers, for site {self._connection.card.site}"
-            self._listener.answered([], [Mishap(batch[0].serial, Fate.REFUSED, reason)])
+            self._listener.answered([], [Nack(batch[0].serial, NackReason.REFUSED, reason)])

@@ -8,13 +8,13 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from adapters.link.contract import Fate, Mishap, Parcel, Report, WayDown
-from adapters.link.control import Greeting, Note
+from adapters.link.contract import Delivery, LinkError, Nack, NackReason, SourceReport
+from adapters.link.control import Control, Greeting
 from adapters.link.local.federated import destination_here, source_here
 from adapters.link.receipts import Receipts
 from adapters.link.specs import DestinationSpec, SourceSpec, Start
 from adapters.site import codec
-from adapters.site.connection import Line
+from adapters.site.connection import SiteConnection
 from adapters.site.frames import (
     MAX_RECEIPTS,
     Accepted,
@@ -32,11 +32,11 @@ from adapters.site.frames import (
     Settle,
     Status,
 )
-from adapters.site.server.served_links import HostedLink
+from adapters.site.server.served_links import ServedLink
 from broker.broker import Broker
 from broker.model.effective import NO_BOUND, within_limit
 from broker.model.errors import Refused
-from broker.model.memory_cost import weigh
+from broker.model.memory_cost import memory_cost
 from broker.model.settings import Overflow, QueueSettings
 from broker.session.link_session import LinkSession
 
@@ -47,18 +47,18 @@ _REPORT_SECONDS: Final = 0.5
 _MOST_WAITING_BYTES: Final = 128 << 20
 
 
-class HostedDestination:
+class ServedDestination:
     """Takes what the visitor pushes. Receipts share a commit with the messages, and every answer follows it."""
 
     def __init__(
         self,
         broker: Broker,
         session: LinkSession,
-        line: Line,
+        line: SiteConnection,
         offer: Offer,
         site: str,
         receipts: Receipts,
-        link: HostedLink,
+        link: ServedLink,
     ) -> None:
         self._link = link
         self._broker = broker
@@ -77,7 +77,7 @@ class HostedDestination:
         self._site = site
         self._session = session
         self._is_open = True
-        self._waiting: deque[Parcel] = deque()
+        self._waiting: deque[Delivery] = deque()
         self._waiting_bytes = 0
 
     async def start(self, offer: Offer) -> None:
@@ -86,8 +86,8 @@ class HostedDestination:
                 self._session.check_writable(offer.queue or offer.stream, offer.exchange)
             await self._destination.open(self, offer.store, offer.unsettled)
             self._destination.tell(Greeting(self._site))
-        except (WayDown, Refused) as error:
-            self.failed(WayDown(str(error)))
+        except (LinkError, Refused) as error:
+            self.failed(LinkError(str(error)))
         else:
             self._link.opened()
             self._say(Accepted(self._channel, list(self._receipts.attach(offer.store, offer.unsettled))))
@@ -100,14 +100,14 @@ class HostedDestination:
         elif isinstance(frame, Aside) and not isinstance(frame.note, Greeting):
             self._destination.tell(frame.note)
         elif len(self._receipts) > MAX_RECEIPTS:
-            self.failed(WayDown(f"more than {MAX_RECEIPTS} messages are unsettled"))
+            self.failed(LinkError(f"more than {MAX_RECEIPTS} messages are unsettled"))
         elif isinstance(frame, Batch) and self._session.tenure.publishing is None:
             self._destination.send(frame.parcels)
         elif isinstance(frame, Batch):
             self._waiting += frame.parcels
-            self._waiting_bytes += sum([weigh(parcel.message) for parcel in frame.parcels])
+            self._waiting_bytes += sum([memory_cost(parcel.message) for parcel in frame.parcels])
             if self._waiting_bytes > _MOST_WAITING_BYTES + 2 * self._session.max_message_size:
-                self.failed(WayDown("too much waits for the user's rate; give the link a smaller window"))
+                self.failed(LinkError("too much waits for the user's rate; give the link a smaller window"))
             self._take_waiting()
 
     def close(self) -> None:
@@ -115,17 +115,17 @@ class HostedDestination:
         self._waiting.clear()  # unanswered, so the visitor sends them again
         self._destination.close()
 
-    def answered(self, taken: list[int], mishaps: Sequence[Mishap] = ()) -> None:
+    def answered(self, taken: list[int], mishaps: Sequence[Nack] = ()) -> None:
         self._link.works()
         self._receipts.add(taken)
         # The destination's own dedup may have parked it as a conflict, which must not happen twice.
-        self._receipts.add([mishap.serial for mishap in mishaps if mishap.fate is Fate.DUPLICATE])
+        self._receipts.add([mishap.serial for mishap in mishaps if mishap.reason is NackReason.DUPLICATE])
         broker = self._broker
         broker.after_commit(
             lambda: self._line.send(Answer(self._channel, taken, list(mishaps), broker.durable_commits))
         )
 
-    def told(self, note: Note) -> None:
+    def told(self, note: Control) -> None:
         self._line.send(Aside(self._channel, note))
 
     def warned(self, text: str) -> None:
@@ -134,7 +134,7 @@ class HostedDestination:
     def progressed(self) -> None:
         """A local destination answers at once."""
 
-    def failed(self, error: WayDown) -> None:
+    def failed(self, error: LinkError) -> None:
         self._link.refused(str(error))
         self.close()
         self._say(Detach(self._channel, str(error)))
@@ -144,7 +144,7 @@ class HostedDestination:
         assert bucket is not None
         while waiting and (room := bucket.room()):
             parcels = [waiting.popleft() for _ in range(min(room, len(waiting)))]
-            self._waiting_bytes -= sum([weigh(parcel.message) for parcel in parcels])
+            self._waiting_bytes -= sum([memory_cost(parcel.message) for parcel in parcels])
             self._destination.send(parcels)
         if waiting:
             bucket.when_ready(self._take_waiting)
@@ -153,18 +153,18 @@ class HostedDestination:
         self._broker.after_commit(lambda: self._line.send(frame))
 
 
-class HostedSource:
+class ServedSource:
     """Sends what the visitor pulls."""
 
     def __init__(
         self,
         broker: Broker,
         session: LinkSession,
-        line: Line,
+        line: SiteConnection,
         request: Request,
         site: str,
         opened: Callable[[], None],
-        link: HostedLink,
+        link: ServedLink,
     ) -> None:
         self._link = link
         self._broker = broker
@@ -196,7 +196,7 @@ class HostedSource:
         elif self._is_open and isinstance(frame, Aside) and not isinstance(frame.note, Greeting):
             self._source.tell(frame.note)
 
-    def queue_report(self) -> Report | None:
+    def queue_report(self) -> SourceReport | None:
         return self._source.report() if self._is_open and self._is_from_queue else None
 
     def close(self) -> None:
@@ -204,17 +204,17 @@ class HostedSource:
         self._serving.cancel()
         self._source.close()
 
-    def arrived(self, parcels: list[Parcel]) -> None:
+    def arrived(self, parcels: list[Delivery]) -> None:
         for batch in codec.batches(parcels):
             self._line.send(Batch(self._channel, batch, self._broker.durable_commits))
 
-    def told(self, note: Note) -> None:
+    def told(self, note: Control) -> None:
         self._line.send(Aside(self._channel, note))
 
     def forgotten(self, serials: list[int]) -> None:
         self._line.send(Forget(self._channel, serials, self._broker.durable_commits))
 
-    def failed(self, error: WayDown) -> None:
+    def failed(self, error: LinkError) -> None:
         self._link.refused(str(error))
         self.close()
         self._line.send(Detach(self._channel, str(error)))
@@ -227,14 +227,14 @@ class HostedSource:
             self._source.tell(Greeting(self._site))
             self._line.send(Granted(self._channel, list(supply.unsettled)))
             await self._keep_reporting()
-        except WayDown as error:
+        except LinkError as error:
             self.failed(error)
         except Exception:
             log.exception("a link of another site failed with an internal error")
-            self.failed(WayDown("internal error"))
+            self.failed(LinkError("internal error"))
 
     async def _keep_reporting(self) -> None:
-        told: Report | None = None
+        told: SourceReport | None = None
         while True:
             report = self._source.report()
             self._link.refused(report.trouble)  # with no trouble, that clears it

@@ -8,7 +8,7 @@ from broker.model.clock import Clock
 _RECOVERY_MS: Final = 10_000
 
 
-class HostedLink:
+class ServedLink:
     """One direction of one link. It outlasts the link's attempts, but not its connection."""
 
     def __init__(self, clock: Clock, name: str, is_pushed: bool) -> None:

@@ -8,11 +8,11 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Final
 
-from adapters.link.contract import Report, WayDown
+from adapters.link.contract import LinkError, SourceReport
 from adapters.link.local.queue import buffer_name, claimant_name
-from adapters.link.rate_meter import Meter
+from adapters.link.rate_meter import RateMeter
 from adapters.link.receipts import ReceiptBook
-from adapters.site.connection import Line, Pipe
+from adapters.site.connection import Pipe, SiteConnection
 from adapters.site.frames import (
     OLDEST_VERSION,
     VERSION,
@@ -33,15 +33,15 @@ from adapters.site.frames import (
     Welcome,
 )
 from adapters.site.notices import NoticeChannel
-from adapters.site.peers import Acquaintance, Acquaintances
-from adapters.site.server.ends import HostedDestination, HostedSource
+from adapters.site.peers import KnownPeer, KnownPeers
+from adapters.site.server.ends import ServedDestination, ServedSource
 from adapters.site.server.refusals import Refusals
-from adapters.site.server.served_links import HostedLink
+from adapters.site.server.served_links import ServedLink
 from adapters.site.trace import Neighbour
-from adapters.transport.log_limit import QuietLog
+from adapters.transport.log_limit import LimitedLog
 from broker.broker import Broker
 from broker.model.errors import Refused
-from broker.model.identity import Login
+from broker.model.identity import Credentials
 from broker.session.link_session import LinkSession
 from broker.session.login import Peer
 
@@ -51,27 +51,27 @@ HELLO_SECONDS: Final = 10.0
 MAX_LINKS: Final = 4096
 _SHORTEST_HEARTBEAT: Final = 0.05
 
-_End = HostedDestination | HostedSource
+_End = ServedDestination | ServedSource
 
 
 class SiteServer:
-    def __init__(self, broker: Broker, receipts: ReceiptBook, acquaintances: Acquaintances) -> None:
+    def __init__(self, broker: Broker, receipts: ReceiptBook, acquaintances: KnownPeers) -> None:
         self.broker = broker
         self.receipts = receipts
         self.acquaintances = acquaintances
-        self.visits: dict[str, dict[str, Visit]] = {}  # by site, and by its name for us
-        self.meters_to: dict[str, Meter] = defaultdict(Meter)  # by site, as is the next
-        self.meters_from: dict[str, Meter] = defaultdict(Meter)
+        self.visits: dict[str, dict[str, InboundPeer]] = {}  # by site, and by its name for us
+        self.meters_to: dict[str, RateMeter] = defaultdict(RateMeter)  # by site, as is the next
+        self.meters_from: dict[str, RateMeter] = defaultdict(RateMeter)
         self._is_closed = False
         self.refusals = Refusals(broker.clock)
-        self._refusal_log = QuietLog(log, "links were refused", 100, 200)
+        self._refusal_log = LimitedLog(log, "links were refused", 100, 200)
 
     async def serve(self, pipe: Pipe, address: str, certificate: str | None = None, is_tls: bool = False) -> None:
-        line, hello = Line(pipe), None
+        line, hello = SiteConnection(pipe), None
         try:
             hello = await _hello(line)
             visit = await self._admit(line, hello, address, certificate, is_tls)
-        except (WayDown, Refused) as error:
+        except (LinkError, Refused) as error:
             self._refusal_log.warn(address, f"refused a link from {address}: {error}")
             if hello is not None:
                 self.refusals.note(hello.card.site, address, str(error))
@@ -91,7 +91,7 @@ class SiteServer:
             for visit in list(visits.values()):
                 visit.end(reason)
 
-    def retire_links(self, other: Acquaintance, session: LinkSession, but: Collection[str]) -> None:
+    def retire_links(self, other: KnownPeer, session: LinkSession, but: Collection[str]) -> None:
         """In the session's vhost, a link that left the other's route file collects no more, and holds up nobody."""
         buffers, claimants = buffer_name(other.site, ""), claimant_name(other.site, "")
         for queue in session.queues_named(buffers):
@@ -109,55 +109,57 @@ class SiteServer:
                 del other.pulled[link]
                 self.acquaintances.save(other)
 
-    def forget(self, other: Acquaintance, sessions: Iterable[LinkSession]) -> None:
+    def forget(self, other: KnownPeer, sessions: Iterable[LinkSession]) -> None:
         """Of a site that is away. Its receipts stay, so that what it sent does not arrive twice if it returns."""
         for session in sessions:
             self.retire_links(other, session, ())
         other.has_dialled_in, other.standings = False, {}
         self.acquaintances.save(other)
 
-    async def _admit(self, line: Line, hello: Hello, address: str, certificate: str | None, is_tls: bool) -> "Visit":
+    async def _admit(
+        self, line: SiteConnection, hello: Hello, address: str, certificate: str | None, is_tls: bool
+    ) -> "InboundPeer":
         if hello.version < OLDEST_VERSION:
-            raise WayDown(f"version {hello.version} of the site protocol is older than {OLDEST_VERSION}")
+            raise LinkError(f"version {hello.version} of the site protocol is older than {OLDEST_VERSION}")
         card = hello.card
-        who = await self.broker.identify(Login(hello.user, hello.password.encode(), address, certificate))
+        who = await self.broker.identify(Credentials(hello.user, hello.password.encode(), address, certificate))
         if not any(fnmatchcase(card.site, allowed) for allowed in who.sites):
-            raise WayDown(f"user {who.user!r} may not link in as site {card.site}; see `sites` under `users`")
+            raise LinkError(f"user {who.user!r} may not link in as site {card.site}; see `sites` under `users`")
         if card.site == self.broker.site:
-            raise WayDown(f"both sites are named {card.site}; each needs a name of its own")
+            raise LinkError(f"both sites are named {card.site}; each needs a name of its own")
         if self._is_closed:
-            raise WayDown("the site is shutting down")
+            raise LinkError("the site is shutting down")
         present = list(self.visits.get(card.site, {}).values())
         if any(visit.hello.card.store != card.store for visit in present):
-            raise WayDown(f"another site named {card.site} is connected, with another store")
+            raise LinkError(f"another site named {card.site} is connected, with another store")
         if any(card.run.partition(" ")[0] in visit.hello.card.run.split(" ")[1:] for visit in present):
             # A node that was deposed. Its list of unsettled serials would wipe the receipts of its successor.
-            raise WayDown(f"a later run of site {card.site} is connected, and has taken over from this one")
+            raise LinkError(f"a later run of site {card.site} is connected, and has taken over from this one")
         session = self.broker.connect_link(who, hello.vhost, card.site)
         session.tenure.introduce(Peer("link", address, is_tls, card.site, True))
         for visit in present:
             if visit.hello.remote == hello.remote or visit.hello.card.run != card.run:
                 visit.end("a newer connection from the same site replaced this one")
-        return Visit(self, line, hello, session)
+        return InboundPeer(self, line, hello, session)
 
 
-async def _hello(line: Line) -> Hello:
+async def _hello(line: SiteConnection) -> Hello:
     try:
         async with asyncio.timeout(HELLO_SECONDS):
             hello = await line.receive()
     except TimeoutError:
-        raise WayDown(f"no hello came within {HELLO_SECONDS:g} s") from None
+        raise LinkError(f"no hello came within {HELLO_SECONDS:g} s") from None
     if not isinstance(hello, Hello):
-        raise WayDown("the first frame must be a hello")
+        raise LinkError("the first frame must be a hello")
     return hello
 
 
-class Visit:
+class InboundPeer:
     """One connection from another site."""
 
     _notices: NoticeChannel
 
-    def __init__(self, server: SiteServer, line: Line, hello: Hello, session: LinkSession) -> None:
+    def __init__(self, server: SiteServer, line: SiteConnection, hello: Hello, session: LinkSession) -> None:
         self.hello = hello
         self._server = server
         self._line = line
@@ -165,7 +167,7 @@ class Visit:
         self._site = hello.card.site
         self._ends: dict[int, _End] = {}
         self._channels: dict[tuple[type, str], int] = {}  # by direction and link
-        self.links: dict[tuple[type, str], HostedLink] = {}  # likewise
+        self.links: dict[tuple[type, str], ServedLink] = {}  # likewise
         self._other = server.acquaintances.meet(hello.card)
         self._other.has_dialled_in, self._other.vhost = True, hello.vhost
         self._neighbour = Neighbour(server.acquaintances.inquiries, line, self._site, hello.version, session)
@@ -201,9 +203,9 @@ class Visit:
         if not visits:
             del self._server.visits[self._site]
 
-    def queue_reports(self) -> list[Report]:
+    def queue_reports(self) -> list[SourceReport]:
         """Of the queues and streams that the visitor pulls from."""
-        sources = (end for end in self._ends.values() if isinstance(end, HostedSource))
+        sources = (end for end in self._ends.values() if isinstance(end, ServedSource))
         return [report for source in sources if (report := source.queue_report())]
 
     def drop(self, role: tuple[type, str]) -> None:
@@ -252,7 +254,7 @@ class Visit:
             self._line.send(Detach(frame.channel, f"one connection carries at most {MAX_LINKS} links"))
         elif isinstance(frame, Offer):
             receipts = server.receipts.of(self._site, frame.link)
-            destination = HostedDestination(
+            destination = ServedDestination(
                 server.broker, self._session, self._line, frame, self._site, receipts, self._link_of(frame)
             )
             self._channels[role], self._ends[frame.channel] = frame.channel, destination
@@ -260,13 +262,13 @@ class Visit:
         else:
             self._leave_former_source(frame)
             opened = partial(self._source_opened, frame)
-            source = HostedSource(
+            source = ServedSource(
                 server.broker, self._session, self._line, frame, self._site, opened, self._link_of(frame)
             )
             self._channels[role], self._ends[frame.channel] = frame.channel, source
 
-    def _link_of(self, frame: Offer | Request) -> HostedLink:
-        new = HostedLink(self._server.broker.clock, frame.link, isinstance(frame, Offer))
+    def _link_of(self, frame: Offer | Request) -> ServedLink:
+        new = ServedLink(self._server.broker.clock, frame.link, isinstance(frame, Offer))
         link = self.links.setdefault((type(frame), frame.link), new)
         link.queue = frame.queue if frame.federating is None else None
         return link

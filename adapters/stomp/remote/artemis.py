@@ -5,10 +5,10 @@ import json
 import secrets
 from typing import Any, Final, NamedTuple
 
-from adapters.link.contract import WayDown
+from adapters.link.contract import LinkError
 from adapters.link.specs import DestinationType
 from adapters.stomp.codec import Frame
-from adapters.stomp.remote.connection import Connection
+from adapters.stomp.remote.connection import StompClient
 
 ROUTING_TYPES: Final = {DestinationType.QUEUE: "ANYCAST", DestinationType.TOPIC: "MULTICAST"}
 
@@ -20,7 +20,7 @@ _SETTLE_IT: Final = "set `destination_type` to `queue` or `topic`"
 class Management:
     """Each answer is None where the broker has none, or where the login lacks the permission `manage`."""
 
-    def __init__(self, connection: Connection, reply_address: str) -> None:
+    def __init__(self, connection: StompClient, reply_address: str) -> None:
         self.is_available = False
         self.was_refused = False  # and Artemis then ends the connection
         self._connection = connection
@@ -107,27 +107,27 @@ async def is_also_queue(management: Management, topic: str) -> bool:
 
 
 async def look_up(management: Management, name: str, *, is_source: bool) -> Lookup:
-    """What a bare name is. Raises WayDown where any choice could lose messages."""
+    """What a bare name is. Raises LinkError where any choice could lose messages."""
     routing_types = await management.attribute(f"address.{name}", "routingTypes")
     bindings = await management.attribute(f"address.{name}", "bindingNames") or []
     queue = await management.attribute(f"queue.{name}", "routingType")
     if not management.is_available:
-        raise WayDown(f"Artemis does not tell this login whether {name!r} is a queue or a topic; {_SETTLE_IT}")
+        raise LinkError(f"Artemis does not tell this login whether {name!r} is a queue or a topic; {_SETTLE_IT}")
     if routing_types is None and queue is None:
         return Lookup(DestinationType.QUEUE, is_guess=True)
     if is_source:
         return Lookup(DestinationType.TOPIC if routing_types == ["MULTICAST"] else DestinationType.QUEUE)
     if queue is not None and name not in bindings:
-        raise WayDown(f"the queue {name!r} belongs to another address at Artemis; write `ADDRESS::{name}`")
+        raise LinkError(f"the queue {name!r} belongs to another address at Artemis; write `ADDRESS::{name}`")
     if bindings:
         return Lookup(DestinationType.QUEUE if bindings == [name] and queue == "ANYCAST" else None)
     if "ANYCAST" in routing_types:
         return Lookup(DestinationType.QUEUE)
-    raise WayDown(f"{name!r} has no queue or subscriber at Artemis, which would drop what is sent; {_SETTLE_IT}")
+    raise LinkError(f"{name!r} has no queue or subscriber at Artemis, which would drop what is sent; {_SETTLE_IT}")
 
 
-def unknown_type(template: str) -> WayDown:
-    return WayDown(f"at Artemis {template!r} could name queues or topics; {_SETTLE_IT}")
+def unknown_type(template: str) -> LinkError:
+    return LinkError(f"at Artemis {template!r} could name queues or topics; {_SETTLE_IT}")
 
 
 async def queue_behind(management: Management, destination: str) -> str | None:

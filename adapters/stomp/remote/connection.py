@@ -13,13 +13,13 @@ from typing import Any, Final, Protocol, cast
 from stomp.protocol import Protocol11, Protocol12  # type: ignore[import-untyped]
 from stomp.transport import BaseTransport  # type: ignore[import-untyped]
 
-from adapters.link.contract import WayDown
+from adapters.link.contract import LinkError
 from adapters.link.specs import Remote, RemoteUrl
 from adapters.stomp.codec import HEARTBEAT, V1_1, V1_2, Frame, StompError, header_lines
 from adapters.stomp.remote.dialects import ARTEMIS, CLASSIC
 from adapters.stomp.remote.frames import FrameReader
 from adapters.transport.client import CONNECTION_LOST, peer_text, tls_context
-from adapters.transport.heartbeat import Pulse
+from adapters.transport.heartbeat import Heartbeat
 
 _GOODBYE_SECONDS: Final = 1.0
 _OWN_RECEIPT: Final = "crossdock"
@@ -31,14 +31,14 @@ _QUOTED_MESSAGE: Final = re.compile(r"\w+Message\[.*", re.DOTALL)
 _NAME_ESCAPES: Final = str.maketrans({"\n": "\\n", ":": "\\c", "\\": "\\\\", "\r": "\\r"})
 
 
-class Broken(WayDown):
+class Broken(LinkError):
     """The connection ended without a word, perhaps over something we sent."""
 
 
 class Owner(Protocol):
     def received(self, frames: list[Frame]) -> None: ...
     def progressed(self) -> None: ...
-    def lost(self, error: WayDown) -> None: ...
+    def lost(self, error: LinkError) -> None: ...
 
 
 def error_text(frame: Frame) -> str:
@@ -59,7 +59,7 @@ class _Outbox(BaseTransport):  # type: ignore[misc]  # stomp.py has no types
         self.frames.append(encoded_frame)
 
 
-class Connection(asyncio.Protocol):
+class StompClient(asyncio.Protocol):
     """Frames are gathered until `flush`."""
 
     _outbox: _Outbox
@@ -73,8 +73,8 @@ class Connection(asyncio.Protocol):
         self._goodbyes = goodbyes
         self._reader = FrameReader()
         self._transport: asyncio.Transport | None = None
-        self._pulse: Pulse | None = None
-        self._greeting: asyncio.Future[Frame | WayDown] = asyncio.get_running_loop().create_future()
+        self._pulse: Heartbeat | None = None
+        self._greeting: asyncio.Future[Frame | LinkError] = asyncio.get_running_loop().create_future()
         self._gone = asyncio.Event()
         self._is_closed = False
         self._version = V1_2
@@ -84,10 +84,10 @@ class Connection(asyncio.Protocol):
     def is_silent(self) -> bool:
         return self._pulse is not None and self._pulse.is_silent
 
-    async def connect(self, url: RemoteUrl, client_id: str | None) -> "Connection":
+    async def connect(self, url: RemoteUrl, client_id: str | None) -> "StompClient":
         try:
             if _find_line_break(f"{url.user}{url.password}{url.vhost}"):
-                raise WayDown("a STOMP login cannot hold a line break")
+                raise LinkError("a STOMP login cannot hold a line break")
             loop = asyncio.get_running_loop()
             await loop.create_connection(lambda: self, url.host, url.port, ssl=tls_context(self._remote, url))
             self._log_in(url, client_id)
@@ -141,7 +141,7 @@ class Connection(asyncio.Protocol):
             pulse.is_listening = on
             transport.resume_reading() if on else transport.pause_reading()
 
-    def fail(self, error: WayDown) -> None:
+    def fail(self, error: LinkError) -> None:
         if not self._is_closed:
             self._abort()
             if self._pulse is not None:
@@ -179,7 +179,7 @@ class Connection(asyncio.Protocol):
             elif frames and not self._greeting.done():
                 self._greeting.set_result(frames[0])
         except StompError as error:
-            self.fail(WayDown(f"the broker broke the protocol: {peer_text(str(error))}"))
+            self.fail(LinkError(f"the broker broke the protocol: {peer_text(str(error))}"))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._gone.set()
@@ -195,17 +195,17 @@ class Connection(asyncio.Protocol):
         self._stomp.connect(url.user, url.password, headers=headers, with_connect_command=True)
         self.flush()
 
-    def _agree(self, greeting: Frame | WayDown) -> None:
-        if isinstance(greeting, WayDown):
+    def _agree(self, greeting: Frame | LinkError) -> None:
+        if isinstance(greeting, LinkError):
             raise greeting
         if greeting.command != "CONNECTED":
             text = error_text(greeting)
-            raise WayDown(f"the login was refused: {text}" if _find_login(text) else f"the broker says: {text}")
+            raise LinkError(f"the login was refused: {text}" if _find_login(text) else f"the broker says: {text}")
         if self._is_closed or self._transport is None:
-            raise WayDown(CONNECTION_LOST)
+            raise LinkError(CONNECTION_LOST)
         self.server, self._version = greeting.headers.get("server", ""), greeting.headers.get("version", "")
         if self._version not in (V1_1, V1_2):
-            raise WayDown("the broker speaks only STOMP 1.0, which cannot acknowledge a single message")
+            raise LinkError("the broker speaks only STOMP 1.0, which cannot acknowledge a single message")
         self.session = greeting.headers.get("session", "")
         if self.server.startswith(CLASSIC):  # its text messages have no `content-length`, and can hold a NUL
             self._reader.terminator = b"\0\n"
@@ -214,7 +214,7 @@ class Connection(asyncio.Protocol):
         offered = _match_heartbeats(greeting.headers.get("heart-beat", ""))
         interval, heartbeat = int(offered[1]) / 1000 if offered else 0, self._remote.heartbeat
         self._peer_beats = interval > 0
-        self._pulse = Pulse(self._transport, heartbeat, self._beat, self._owner.progressed, self._went_silent)
+        self._pulse = Heartbeat(self._transport, heartbeat, self._beat, self._owner.progressed, self._went_silent)
         self._pulse.peer_heartbeat = max(heartbeat, interval)
 
     def _beat(self) -> None:
@@ -226,7 +226,7 @@ class Connection(asyncio.Protocol):
         self.flush()
 
     def _went_silent(self, cause: str) -> None:
-        self.fail(WayDown(cause))
+        self.fail(LinkError(cause))
 
     async def _linger(self) -> None:
         try:

@@ -3,7 +3,7 @@
 import asyncio
 import os
 
-from adapters.link.checkpoints import Home
+from adapters.link.checkpoints import LocalSite
 from adapters.link.contract import Destination, Source
 from adapters.link.holding import HoldingSource
 from adapters.link.specs import DestinationSpec, Remote, SourceSpec
@@ -18,7 +18,7 @@ from adapters.stomp.remote.source import StompSource
 
 
 class StompConnector:
-    def __init__(self, remote: Remote, home: Home) -> None:
+    def __init__(self, remote: Remote, home: LocalSite) -> None:
         self._server = Server(remote, home, Failover(remote))
 
     def source(self, spec: SourceSpec) -> Source:

@@ -4,7 +4,15 @@ import asyncio
 import re
 from typing import Final
 
-from adapters.link.contract import DestinationListener, Fate, Inlet, Mishap, Parcel, Suspect, WayDown
+from adapters.link.contract import (
+    Delivery,
+    DestinationInfo,
+    DestinationListener,
+    LinkError,
+    Nack,
+    NackReason,
+    PoisonSuspected,
+)
 from adapters.link.specs import DestinationSpec, DestinationType
 from adapters.stomp.codec import Frame
 from adapters.stomp.destinations import Kind
@@ -13,7 +21,7 @@ from adapters.stomp.remote.connection import Broken, error_text
 from adapters.stomp.remote.dialects import key_of
 from adapters.stomp.remote.end import End, Server
 from adapters.stomp.remote.rabbitmq import queue_exists
-from broker.model.memory_cost import weigh
+from broker.model.memory_cost import memory_cost
 
 _RABBITMQ_FRAME: Final = 4 << 20  # its default limit
 _UNCHECKED: Final = "RabbitMQ confirms a STOMP message that reaches no queue; an amqp:// remote would notice"
@@ -49,7 +57,7 @@ class StompDestination(End):
         self._unchecked = 0  # receipts since the queue was last seen
         self._recheck: asyncio.Task[None] | None = None
 
-    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> Inlet:
+    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
         self._listener = listener
         await self.connect()
         self._may_return = self.server.has_topic_sources(self.dialect)
@@ -59,19 +67,19 @@ class StompDestination(End):
         elif self.dialect.is_rabbitmq:
             await self._prepare_rabbitmq()
         self.is_open = True
-        return Inlet(self.place, warning=self.warning)
+        return DestinationInfo(self.place, warning=self.warning)
 
-    def send(self, parcels: list[Parcel]) -> None:
+    def send(self, parcels: list[Delivery]) -> None:
         refused = []
         for parcel in parcels:
             message, receipt = parcel.message, str(parcel.serial)
             address = self._prefix + parcel.address.decode(errors="replace")
             headers = self._routing | self.dialect.headers_of(message)
             if fault := self.dialect.fault_in(address, headers):
-                refused.append(Mishap(parcel.serial, Fate.REFUSED, fault))
+                refused.append(Nack(parcel.serial, NackReason.REFUSED, fault))
                 continue
             headers["receipt"] = receipt
-            self._last_weight = weigh(message)
+            self._last_weight = memory_cost(message)
             self._unanswered[receipt] = parcel.serial
             self.connection.send(address, headers, message.body)
             if self._may_return:
@@ -105,16 +113,16 @@ class StompDestination(End):
         # Judged before the listener can send more, which cannot be the cause.
         verdict = None if error is None else self._judge(error)
         self._has_delivered = self._has_delivered or bool(taken)
-        if taken or isinstance(verdict, Mishap):
-            self._listener.answered(taken, [verdict] if isinstance(verdict, Mishap) else [])
+        if taken or isinstance(verdict, Nack):
+            self._listener.answered(taken, [verdict] if isinstance(verdict, Nack) else [])
         if verdict is not None:
-            self.connection.fail(WayDown(verdict.reason) if isinstance(verdict, Mishap) else verdict)
+            self.connection.fail(LinkError(verdict.reason) if isinstance(verdict, Nack) else verdict)
 
     def progressed(self) -> None:
         if self.is_open:
             self._listener.progressed()
 
-    def failed(self, error: WayDown) -> None:
+    def failed(self, error: LinkError) -> None:
         if isinstance(error, Broken) and self._unanswered:
             error = self._judge_silence(str(error))
         self._listener.failed(error)
@@ -140,7 +148,7 @@ class StompDestination(End):
             if exists is None:
                 self._queue, self.warning = "", _UNCHECKED
             elif not exists:
-                raise WayDown(f"there is no queue {self._queue!r}, and RabbitMQ would drop what is sent to it")
+                raise LinkError(f"there is no queue {self._queue!r}, and RabbitMQ would drop what is sent to it")
 
     async def _check_again(self) -> None:
         """Or a queue that is deleted under the link would swallow messages for as long as the connection lasts."""
@@ -148,24 +156,24 @@ class StompDestination(End):
         covered = self._unchecked
         try:
             exists = await queue_exists(self.server, self._queue)
-        except WayDown:
+        except LinkError:
             exists, covered = True, 0
         if exists is False:
             self.server.home.drops.count("perhaps sent to a deleted queue", f"queue {self._queue!r}", self._unchecked)
-            self.connection.fail(WayDown(f"the queue {self._queue!r} has been deleted"))
+            self.connection.fail(LinkError(f"the queue {self._queue!r} has been deleted"))
         elif exists:
             self._unchecked -= covered
             self._recheck = asyncio.get_running_loop().create_task(self._check_again()) if self._unchecked else None
 
-    def _judge_silence(self, cause: str) -> WayDown:
+    def _judge_silence(self, cause: str) -> LinkError:
         if len(self._unanswered) > 1:
             # After a cut in mid-flow nothing is suspected: a message that ends connections soon leads one.
-            return WayDown(cause) if self._has_delivered else Suspect(cause)
+            return LinkError(cause) if self._has_delivered else PoisonSuspected(cause)
         if self.dialect.is_rabbitmq and self._last_weight < _RABBITMQ_FRAME:
-            return WayDown(f"{cause}; RabbitMQ also closes it when a queue is full")
-        return Suspect(cause)
+            return LinkError(f"{cause}; RabbitMQ also closes it when a queue is full")
+        return PoisonSuspected(cause)
 
-    def _judge(self, error: Frame) -> Mishap | WayDown:
+    def _judge(self, error: Frame) -> Nack | LinkError:
         """An ERROR need not name its frame, and then any that has no receipt may be the one."""
         text = error_text(error)
         cause, words = f"the broker says: {text}", _NAMES.sub("", text)
@@ -175,10 +183,10 @@ class StompDestination(End):
         if serial is None and len(self._unanswered) == 1:
             [serial] = self._unanswered.values()
         if _find_too_large(words):
-            return Suspect(cause) if serial is None else Mishap(serial, Fate.REFUSED, f"too large: {cause}")
+            return PoisonSuspected(cause) if serial is None else Nack(serial, NackReason.REFUSED, f"too large: {cause}")
         # It also comes, rarely, when the channel behind the connection closes. A message's fault would come again.
         if text == _FUMBLE and self.name not in self.server.fumbled:
             self.server.fumbled.add(self.name)
-            return WayDown(cause)
+            return LinkError(cause)
         is_misnamed = "destination" in words and not self._varies
-        return WayDown(cause) if is_misnamed or _find_obstacle(words) else Suspect(cause, serial)
+        return LinkError(cause) if is_misnamed or _find_obstacle(words) else PoisonSuspected(cause, serial)

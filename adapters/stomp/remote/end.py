@@ -7,15 +7,15 @@ from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from typing import Final, TypeVar
 
-from adapters.link.checkpoints import Home
-from adapters.link.contract import Place, WayDown
+from adapters.link.checkpoints import LocalSite
+from adapters.link.contract import EndLocation, LinkError
 from adapters.link.local.queue import buffer_name
-from adapters.link.loop_detection import Echoes
+from adapters.link.loop_detection import LoopDetector
 from adapters.link.specs import DestinationType, Remote
 from adapters.stomp.codec import Frame
 from adapters.stomp.destinations import type_in_name
 from adapters.stomp.remote.artemis import Management, guess_warning, look_up
-from adapters.stomp.remote.connection import Connection
+from adapters.stomp.remote.connection import StompClient
 from adapters.stomp.remote.dialects import Dialect, exchange_of
 from adapters.stomp.remote.history import History
 from adapters.transport.client import Failover
@@ -30,9 +30,9 @@ class Server:
     """Outlives the ends."""
 
     remote: Remote
-    home: Home
+    home: LocalSite
     failover: Failover
-    echoes: Echoes = field(default_factory=Echoes)
+    echoes: LoopDetector = field(default_factory=LoopDetector)
     goodbyes: set[asyncio.Task[None]] = field(default_factory=set)
     histories: dict[str, History] = field(default_factory=lambda: defaultdict(History))  # of sources, by link
     fumbled: set[str] = field(default_factory=set)  # links whose last SEND met RabbitMQ's "Processing error"
@@ -47,7 +47,7 @@ class Server:
 class End(ABC):
     """Each has a connection of its own, since any ERROR ends one."""
 
-    connection: Connection
+    connection: StompClient
     dialect: Dialect
     management: Management  # it answers only at Artemis, once started
 
@@ -59,32 +59,32 @@ class End(ABC):
         self.warning = ""
         self.is_open = False
         self._is_connected = False
-        self._loss: asyncio.Future[WayDown] = asyncio.get_running_loop().create_future()  # while it opens
+        self._loss: asyncio.Future[LinkError] = asyncio.get_running_loop().create_future()  # while it opens
 
     @property
-    def place(self) -> Place:
+    def place(self) -> EndLocation:
         remote = self.server.remote
-        return Place(remote.name, remote.urls[0].vhost, exchange_of(self.destination, self.type))
+        return EndLocation(remote.name, remote.urls[0].vhost, exchange_of(self.destination, self.type))
 
     async def connect(self, client_id: str | None = None) -> None:
         server = self.server
         self.connection = await server.failover.first_working(
-            lambda url: Connection(server.remote, self, server.goodbyes).connect(url, client_id)
+            lambda url: StompClient(server.remote, self, server.goodbyes).connect(url, client_id)
         )
         self.dialect = Dialect(self.connection.server)
         self.management = Management(self.connection, f"{self.name}.replies")
         self._is_connected = True
 
     async def prepare(self, step: Awaitable[T]) -> T:
-        """A step of opening. Raises WayDown if the connection ends first, or the broker does not answer."""
+        """A step of opening. Raises LinkError if the connection ends first, or the broker does not answer."""
         task, timeout = asyncio.ensure_future(step), self.server.remote.timeout
-        either: list[asyncio.Future[T] | asyncio.Future[WayDown]] = [task, self._loss]
+        either: list[asyncio.Future[T] | asyncio.Future[LinkError]] = [task, self._loss]
         try:
             await asyncio.wait(either, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
             if self._loss.done():
                 raise self._loss.result()
             if not task.done():
-                raise WayDown(f"no answer within {timeout:g} s")
+                raise LinkError(f"no answer within {timeout:g} s")
             return task.result()
         finally:
             task.cancel()
@@ -93,7 +93,7 @@ class End(ABC):
         """Where the login may not manage, it goes on with a new connection."""
         try:
             await self.prepare(self.management.start(self.server.remote.timeout / 2))
-        except WayDown:
+        except LinkError:
             if not self.management.was_refused:
                 raise
         if self.management.was_refused:
@@ -122,7 +122,7 @@ class End(ABC):
             frames = [frame for frame in frames if not self.management.takes(frame)]
         self.read(frames)
 
-    def lost(self, error: WayDown) -> None:
+    def lost(self, error: LinkError) -> None:
         if self.is_open:
             self.failed(error)
         elif not self._loss.done():
@@ -135,5 +135,5 @@ class End(ABC):
     def read(self, frames: list[Frame]) -> None: ...
 
     @abstractmethod
-    def failed(self, error: WayDown) -> None:
+    def failed(self, error: LinkError) -> None:
         """The connection of an open end has ended."""

@@ -3,8 +3,8 @@
 import asyncio
 from typing import Final
 
-from adapters.link.checkpoints import Bookmarks
-from adapters.link.contract import WayDown
+from adapters.link.checkpoints import Checkpoints
+from adapters.link.contract import LinkError
 from adapters.stomp.codec import Frame, is_number
 from adapters.stomp.destinations import Kind
 from adapters.stomp.remote.connection import error_text
@@ -18,7 +18,7 @@ _TAKES_NOTHING: Final = {_OFFSET: "next", "prefetch-count": "1", "receipt": "che
 class StreamPosition:
     """Or each connection would begin at the stream's end. A stream is known by the offsets in its messages."""
 
-    def __init__(self, bookmarks: Bookmarks, name: str) -> None:
+    def __init__(self, bookmarks: Checkpoints, name: str) -> None:
         self._bookmarks = bookmarks
         self._name = name
         self._unsettled: dict[int, int] = {}  # offsets by serial, in order
@@ -47,7 +47,7 @@ class StreamPosition:
 
 
 async def queue_exists(server: Server, name: str) -> bool | None:
-    """`name` is spelt as in a destination. None if the login may not ask. Raises WayDown."""
+    """`name` is spelt as in a destination. None if the login may not ask. Raises LinkError."""
     check = _QueueCheck(server, "", Kind.EXISTING_QUEUE.value + name, None)
     try:
         await check.connect()
@@ -77,12 +77,12 @@ class _QueueCheck(End):
                 self.exists = True
             self.answered.set()
 
-    def lost(self, error: WayDown) -> None:
+    def lost(self, error: LinkError) -> None:
         if not self.answered.is_set():
             super().lost(error)
 
     def progressed(self) -> None:
         """Nothing is timed."""
 
-    def failed(self, error: WayDown) -> None:
+    def failed(self, error: LinkError) -> None:
         """It is never open."""

@@ -7,8 +7,8 @@ from typing import Final
 from msgspec import Struct
 from xxhash import xxh32_hexdigest
 
-from adapters.link.contract import Parcel, Report, SourceListener, Supply, WayDown, fresh_serials
-from adapters.link.control import Note
+from adapters.link.contract import Delivery, LinkError, SourceInfo, SourceListener, SourceReport, fresh_serials
+from adapters.link.control import Control
 from adapters.link.specs import DestinationType, SourceSpec
 from adapters.stomp.codec import Frame
 from adapters.stomp.destinations import type_in_name
@@ -18,7 +18,7 @@ from adapters.stomp.remote.end import End, Server
 from adapters.stomp.remote.rabbitmq import StreamPosition
 from adapters.stomp.remote.subscriptions import FIRST_FEW, SUBSCRIBED, Subscriptions, durable_headers
 from adapters.stomp.remote.unreadable import Screen, exclusion, notice, renew
-from broker.model.memory_cost import weigh
+from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 
 # A prefetch counts messages, and not every broker has one. Past this we stop reading.
@@ -55,7 +55,7 @@ class StompSource(End):
         self._position = StreamPosition(server.home.bookmarks, mark)
         self._serials = fresh_serials()
         self._deliveries: dict[int, _Delivery] = {}
-        self._waiting: deque[Parcel] = deque()
+        self._waiting: deque[Delivery] = deque()
         self._waiting_bytes = 0
         self._window = 0
         self._queue: str | None = None  # its name for Artemis's management, if that answers
@@ -70,7 +70,7 @@ class StompSource(End):
         self._worn_mark = f"stomp worn {server.remote.name} {self.name} {self.destination}"
         self._is_worn = server.home.bookmarks.get(self._worn_mark) is not None
         self._subscribed = asyncio.Event()
-        self._error: WayDown | None = None  # why the connection has ended
+        self._error: LinkError | None = None  # why the connection has ended
         self._timer: asyncio.TimerHandle | None = None
 
     @property
@@ -82,7 +82,7 @@ class StompSource(End):
         """The bookmark of the first topic that the link read."""
         return f"stomp topic {self.server.remote.name} {self.name}"
 
-    async def open(self, listener: SourceListener) -> Supply:
+    async def open(self, listener: SourceListener) -> SourceInfo:
         self._listener = listener
         # A bare name that was found to be a topic stays one, or its subscription would be left behind.
         if self.type is None and self.server.home.bookmarks.get(self._topic_mark) == self.destination.encode():
@@ -111,7 +111,7 @@ class StompSource(End):
             if self._is_topic:
                 bookmarks.set(mark, self.destination.encode())
         self.is_open = True
-        return Supply(self.place, warning=self.warning)
+        return SourceInfo(self.place, warning=self.warning)
 
     def allow(self, window: int) -> None:
         self._window = window
@@ -123,7 +123,7 @@ class StompSource(End):
         """The subscription stays, since no message can be acknowledged without it. What it brings meanwhile waits."""
         return self.counts_returns
 
-    def tell(self, note: Note) -> None:
+    def tell(self, note: Control) -> None:
         """A shovel has no use for any."""
 
     def settle(self, serials: list[int]) -> None:
@@ -142,9 +142,9 @@ class StompSource(End):
                 self._history.settled_offline(delivery.broker_id, delivery.message)
         self._pass_on()
 
-    def report(self) -> Report:
+    def report(self) -> SourceReport:
         """STOMP does not tell what waits at the broker."""
-        return Report(
+        return SourceReport(
             len(self._deliveries) + len(self._screen.unsorted),
             trouble=str(self._error or ""),
             is_silent=self._error is None and self.connection.is_silent,
@@ -164,7 +164,7 @@ class StompSource(End):
             if frame.command == "ERROR":
                 self._history.was_refused = not self._subscribed.is_set()
                 self._position.refused(text := error_text(frame))
-                self.connection.fail(WayDown(f"the broker says: {text}"))
+                self.connection.fail(LinkError(f"the broker says: {text}"))
                 return
             # The receipt can be behind more messages than we will read.
             if self._is_set_up and (frame.command == "MESSAGE" or frame.headers.get("receipt-id") == SUBSCRIBED):
@@ -177,7 +177,7 @@ class StompSource(End):
     def progressed(self) -> None:
         """Only acknowledgements go this way."""
 
-    def failed(self, error: WayDown) -> None:
+    def failed(self, error: LinkError) -> None:
         self._history.wear(self._unreadable)
         self._drain(error)
 
@@ -261,8 +261,8 @@ class StompSource(End):
         elif dialect.is_rabbitmq:
             self._position.arrived(serial, headers)
         self._deliveries[serial] = _Delivery(ack_id, subscription, broker_id, message)
-        self._waiting.append(Parcel(serial, message))
-        self._waiting_bytes += weigh(message)
+        self._waiting.append(Delivery(serial, message))
+        self._waiting_bytes += memory_cost(message)
 
     def _note_returns(self, returns: int) -> None:
         self.is_returning = returns > 0
@@ -291,7 +291,7 @@ class StompSource(End):
         try:
             while self.is_open and (room := self._room()) > 0:
                 parcels = [self._waiting.popleft() for _ in range(room)]
-                self._waiting_bytes -= sum([weigh(parcel.message) for parcel in parcels])
+                self._waiting_bytes -= sum([memory_cost(parcel.message) for parcel in parcels])
                 self._listener.arrived(parcels)
         finally:
             self._is_passing = False
@@ -319,9 +319,9 @@ class StompSource(End):
             return
         self._subscriptions.end()
         self.connection.close()
-        self._drain(WayDown("subscribing anew, because of messages that STOMP cannot carry"))
+        self._drain(LinkError("subscribing anew, because of messages that STOMP cannot carry"))
 
-    def _drain(self, error: WayDown) -> None:
+    def _drain(self, error: LinkError) -> None:
         self._error = error
         self._screen.close()
         # The wait has an end, since only a later message can show that one which never passes is poison.

@@ -6,7 +6,7 @@ STOMP cannot change a subscription's prefetch, so more is asked for by a further
 from typing import Final
 
 from adapters.stomp.codec import Frame
-from adapters.stomp.remote.connection import Connection
+from adapters.stomp.remote.connection import StompClient
 from adapters.stomp.remote.dialects import Dialect
 
 SUBSCRIBED: Final = "subscribed"
@@ -17,7 +17,7 @@ _ARTEMIS_UNIT: Final = 512  # its prefetch counts bytes, and so many stand for o
 
 class Subscriptions:
     def __init__(
-        self, connection: Connection, dialect: Dialect, destination: str, name: str, headers: dict[str, str]
+        self, connection: StompClient, dialect: Dialect, destination: str, name: str, headers: dict[str, str]
     ) -> None:
         self.ids: list[str] = []
         self.prefetch = 0  # for readable messages

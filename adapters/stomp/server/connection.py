@@ -12,16 +12,16 @@ from adapters.stomp.server.declarations import declare_named_queue
 from adapters.stomp.server.login import agree_on_heartbeats, agree_on_version, log_in
 from adapters.stomp.server.subscriptions import Feeds
 from adapters.stomp.server.transactions import Room, Transaction, Transactions
-from adapters.transport.connection import Wire
-from adapters.transport.connections import Expulsion
+from adapters.transport.connection import Connection
+from adapters.transport.connections import CloseReason
 from broker.broker import Broker
 from broker.model.errors import Inequivalent, Refused
-from broker.model.memory_cost import weigh
+from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 from broker.model.settings import TOPIC_EXCHANGE
 from broker.model.x_arguments import inequivalent
-from broker.queues.subscription import Ending
-from broker.routing.publish import Outcome
+from broker.queues.subscription import CancelReason
+from broker.routing.publish import PublishResult
 from broker.session.session import Session
 
 _BODY_BEFORE_LOGIN: Final = 1024
@@ -32,11 +32,11 @@ _RECEIPT_WEIGHT: Final = 60
 _OWED_BYTES: Final = 1 << 20  # of receipts that wait; beyond this, parsing waits too
 
 
-class Connection:
+class StompConnection:
     _session: Session
     _feeds: Feeds
 
-    def __init__(self, broker: Broker, room: Room, wire: Wire, vhost: str) -> None:
+    def __init__(self, broker: Broker, room: Room, wire: Connection, vhost: str) -> None:
         self._broker = broker
         self._wire = wire
         self._vhost = vhost
@@ -86,9 +86,9 @@ class Connection:
         if not self._wire.is_congested:
             self._wire.send(HEARTBEAT)
 
-    def expelled(self, reason: Expulsion) -> None:
+    def expelled(self, reason: CloseReason) -> None:
         silence = "no heartbeat arrived in time" if self._is_logged_in else "no CONNECT arrived in time"
-        self._send_error(silence if reason is Expulsion.SILENT else self._wire.farewell, {})
+        self._send_error(silence if reason is CloseReason.SILENT else self._wire.farewell, {})
 
     def closed(self) -> None:
         self._transactions.abort_all()
@@ -176,7 +176,7 @@ class Connection:
             self._session.check_rights(message)  # now, or the commit would stop half way
             self._transactions.add_message(transaction, message, receipt)
         elif self._wire.must_postpone and self._wire.must_wait(partial(self._session.obstacle, message)):
-            self._postpone(partial(self._publish, message, receipt), weigh(message), receipt)
+            self._postpone(partial(self._publish, message, receipt), memory_cost(message), receipt)
         else:
             self._publish(message, receipt)
 
@@ -202,7 +202,7 @@ class Connection:
         return destination
 
     def _publish(self, message: Message, receipt: str | None) -> None:
-        if self._session.publish(message) is Outcome.REFUSED:
+        if self._session.publish(message) is PublishResult.REFUSED:
             self._refused += 1
         if receipt is not None:
             self._check_nothing_refused()
@@ -220,7 +220,7 @@ class Connection:
         for exchange in {message.exchange for message in transaction.messages}:
             if self._session.inspect_exchange(exchange).internal:
                 raise StompError(f"cannot publish to the internal exchange {shown(exchange)}")
-        refused = [self._session.publish(message) for message in transaction.messages].count(Outcome.REFUSED)
+        refused = [self._session.publish(message) for message in transaction.messages].count(PublishResult.REFUSED)
         if refused:
             # Without the acknowledgements, whatever the refused messages were made from is delivered again.
             counts = f"{refused} of the transaction's {len(transaction.messages)} messages"
@@ -295,7 +295,7 @@ class Connection:
         self._earn(receipt)
         self._end(self._wire.close)
 
-    def _feed_ended(self, name: str, why: Ending) -> None:
+    def _feed_ended(self, name: str, why: CancelReason) -> None:
         self._fail(f"the subscription {shown(name)} has ended: {why.value}", None, name)
 
     def _count_lost(self, count: int) -> None:

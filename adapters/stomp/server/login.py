@@ -3,10 +3,10 @@
 from typing import Final
 
 from adapters.stomp.codec import V1_0, VERSIONS, StompError, is_number, shown
-from adapters.transport.connection import Wire
+from adapters.transport.connection import Connection
 from broker.broker import Broker
 from broker.model.errors import Reason, Refused
-from broker.model.identity import Login
+from broker.model.identity import Credentials
 from broker.session.session import Session
 
 _FASTEST_BEAT_MS: Final = 1000
@@ -29,8 +29,8 @@ def agree_on_heartbeats(headers: dict[str, str]) -> tuple[int, int]:
     return int(wants) and max(int(wants), _FASTEST_BEAT_MS), int(sends) and max(int(sends), _FASTEST_BEAT_MS)
 
 
-async def log_in(broker: Broker, headers: dict[str, str], wire: Wire, default_vhost: str) -> Session:
-    login = Login(headers.get("login"), headers.get("passcode", "").encode(), wire.address, wire.certificate)
+async def log_in(broker: Broker, headers: dict[str, str], wire: Connection, default_vhost: str) -> Session:
+    login = Credentials(headers.get("login"), headers.get("passcode", "").encode(), wire.address, wire.certificate)
     host = headers.get("host", "")
     try:
         return await broker.log_in(login, host or default_vhost)

@@ -1,9 +1,9 @@
 """The STOMP server, for TCP and WebSocket connections alike."""
 
 from adapters.stomp.convert import decode_properties, may_have_user_id, without_user_id
-from adapters.stomp.server.connection import Connection
+from adapters.stomp.server.connection import StompConnection
 from adapters.stomp.server.transactions import Room
-from adapters.transport.connection import Handler, Wire
+from adapters.transport.connection import Connection, Handler
 from broker.broker import Broker
 from broker.model import properties
 from broker.model.sender_headers import register_user_id
@@ -18,8 +18,8 @@ class StompServer:
         register_user_id(properties.STOMP, may_have_user_id, without_user_id)
         properties.register_reply_test(properties.STOMP, lambda raw: b"reply-to" in raw)
 
-    def accept(self, wire: Wire, vhost: str) -> Handler:
-        return Connection(self._broker, self._room, wire, vhost)
+    def accept(self, wire: Connection, vhost: str) -> Handler:
+        return StompConnection(self._broker, self._room, wire, vhost)
 
     def close(self) -> None:
         """Nothing outlives a connection but queues, which the core keeps."""

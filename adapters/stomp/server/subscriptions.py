@@ -10,18 +10,18 @@ from adapters.stomp.codec import V1_2, Frame, StompError, header_lines, is_numbe
 from adapters.stomp.convert import message_lines
 from adapters.stomp.destinations import TEMP_QUEUE, Kind, format_destination, parse_destination, reply_destination
 from adapters.stomp.server.declarations import flag, is_durable, lasting_queue, queue_to_consume
-from adapters.transport.connection import Wire
+from adapters.transport.connection import Connection
 from broker.model.message import Message
 from broker.model.settings import QueueSettings
 from broker.model.stream_settings import Start, StartAt, StreamEntry, at_offset, parse_start
 from broker.model.x_arguments import STREAM_OFFSET, is_stream
-from broker.queues.subscription import UNLIMITED, Ending, Settlement, Subscription, Terms
+from broker.queues.subscription import UNLIMITED, CancelReason, ConsumeOptions, Outcome, Subscription
 from broker.session.session import Session
-from broker.session.stream_subscription import Window
+from broker.session.stream_subscription import StreamSubscription
 from broker.store.entry import Entry
 
 
-def check_stream_terms(terms: Terms) -> None:
+def check_stream_terms(terms: ConsumeOptions) -> None:
     if terms.auto_ack:
         raise StompError("automatic acknowledgement not supported by stream queues: use ack:client")
     if terms.prefetch == UNLIMITED:
@@ -52,7 +52,7 @@ _MESSAGE: Final = b"MESSAGE\n%b%bmessage-id:%b\n%bredelivered:%b\n%bcontent-leng
 
 
 class Feed:
-    subscription: Subscription | Window
+    subscription: Subscription | StreamSubscription
 
     def __init__(self, feeds: "Feeds", name: str, tag: str, queue: str, mode: str, is_named: bool) -> None:
         self.name = name
@@ -70,7 +70,7 @@ class Feed:
         self._key = b""
         self._destination_line = b""
 
-    def ended(self, why: Ending) -> None:
+    def ended(self, why: CancelReason) -> None:
         self._feeds.ended(self.name, why)
 
     def _send(self, message: Message, serial: int, redelivered: bytes) -> None:
@@ -119,7 +119,7 @@ class Answer(Struct, gc=False):
 
     tag: str
     serial: int
-    how: Settlement
+    how: Outcome
 
 
 class Feeds:
@@ -127,11 +127,11 @@ class Feeds:
 
     def __init__(
         self,
-        wire: Wire,
+        wire: Connection,
         session: Session,
         session_id: str,
         version: str,
-        ended: Callable[[str, Ending], None],
+        ended: Callable[[str, CancelReason], None],
         lost: Callable[[int], None],
     ) -> None:
         self.wire = wire
@@ -154,7 +154,7 @@ class Feeds:
             raise StompError(f"the subscription {shown(name)} already exists")
         if mode not in _ACK_MODES:
             raise StompError(f"the header 'ack' must be one of {', '.join(_ACK_MODES)}, not {shown(mode)}")
-        terms = Terms(
+        terms = ConsumeOptions(
             prefetch=number("prefetch-count", headers.get("prefetch-count", "0"), UNLIMITED) or UNLIMITED,
             auto_ack=mode == "auto",
             priority=signed_number("x-priority", headers.get("x-priority", "0")),
@@ -195,7 +195,7 @@ class Feeds:
         if feed is None:
             self._check_room()
             queue = self._session.declare_queue("", _REPLY_QUEUE).name
-            feed = self._start(temp_queue, queue, "auto", Terms(auto_ack=True), True)
+            feed = self._start(temp_queue, queue, "auto", ConsumeOptions(auto_ack=True), True)
         return reply_destination(feed.queue)
 
     def read_answer(self, frame: Frame) -> Answer:
@@ -206,8 +206,8 @@ class Feeds:
         if not tag.startswith(self._tag_prefix) or not is_number(serial):
             raise StompError(f"{frame.command} names {shown(delivery)}, which was not delivered on this connection")
         if frame.command == "ACK":
-            return Answer(tag, int(serial), Settlement.ACK)
-        return Answer(tag, int(serial), Settlement.RETRY if flag(headers, "requeue", True) else Settlement.REJECT)
+            return Answer(tag, int(serial), Outcome.ACCEPTED)
+        return Answer(tag, int(serial), Outcome.MODIFIED if flag(headers, "requeue", True) else Outcome.REJECTED)
 
     def settle(self, answer: Answer) -> None:
         """A delivery that is already settled is passed over."""
@@ -238,7 +238,7 @@ class Feeds:
         for feed in self._by_name.values():
             feed.subscription.pause() if on else feed.subscription.resume()
 
-    def _stream_start(self, queue: str, headers: dict[str, str], terms: Terms) -> Start | None:
+    def _stream_start(self, queue: str, headers: dict[str, str], terms: ConsumeOptions) -> Start | None:
         """None for a queue. It is asked before anything is declared, so that a refusal leaves nothing behind."""
         streams = self._session.streams
         if streams.has(queue):
@@ -253,7 +253,7 @@ class Feeds:
         return start_in(headers)
 
     def _start(
-        self, name: str, queue: str, mode: str, terms: Terms, is_named: bool, start: Start | None = None
+        self, name: str, queue: str, mode: str, terms: ConsumeOptions, is_named: bool, start: Start | None = None
     ) -> Feed:
         self._made += 1
         tag = f"{self._tag_prefix}{self._made}"
@@ -263,7 +263,9 @@ class Feeds:
             feed.subscription = self._session.subscribe(queue, feed, terms)
         else:
             feed = StreamFeed(self, name, tag, queue, mode, is_named)
-            feed.subscription = Window(self._session.streams, queue, start, feed, terms.prefetch, "stomp", name)
+            feed.subscription = StreamSubscription(
+                self._session.streams, queue, start, feed, terms.prefetch, "stomp", name
+            )
         if self.wire.is_congested:
             feed.subscription.pause()
         self._by_name[name] = self._by_tag[tag] = feed

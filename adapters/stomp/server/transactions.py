@@ -4,7 +4,7 @@ from typing import Final
 
 from adapters.stomp.codec import StompError, shown
 from adapters.stomp.server.subscriptions import Answer
-from broker.model.memory_cost import weigh
+from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 from broker.model.settings import Limits
 
@@ -45,7 +45,7 @@ class Transactions:
         self._grow(name, 2 * _STEP_WEIGHT + len(name))
 
     def add_message(self, name: str, message: Message, receipt: str | None) -> None:
-        transaction = self._grow(name, weigh(message) + len(receipt or ""))
+        transaction = self._grow(name, memory_cost(message) + len(receipt or ""))
         transaction.messages.append(message)
         if receipt is not None:
             transaction.receipts.append(receipt)

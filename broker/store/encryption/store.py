@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Final
 
 from msgspec import msgpack
 
-from broker.store import Standing, Store, StoreError, rows
+from broker.store import Store, StoreError, StoreStatus, rows
 from broker.store.encryption.settings import NO_CIPHER, Encryption
-from broker.store.header import State
+from broker.store.header import StoreHeader
 
 if TYPE_CHECKING:
     from broker.store.encryption.cipher import Cipher
@@ -51,7 +51,7 @@ class EncryptedStore:
     def check(self) -> None:
         self.inner.check()
 
-    def standing(self) -> Standing:
+    def standing(self) -> StoreStatus:
         return self.inner.standing()
 
     def close(self) -> None:
@@ -77,7 +77,7 @@ def unlock(store: Store, wanted: Encryption | None, site: str | None = None) -> 
         return store
     cipher, has_old_key = (None, False) if protection == rows.PLAIN else _find_cipher(header, wanted)
     state = rows.unseal(rows.STATE, header if cipher is None else cipher.decrypt(rows.STATE, header))
-    if state is None or site not in (None, msgpack.decode(state, type=State).site):
+    if state is None or site not in (None, msgpack.decode(state, type=StoreHeader).site):
         return _through(store, cipher)
     if has_old_key or wanted.cipher != (NO_CIPHER if cipher is None else cipher.name):
         cipher = _rewrite(store, cipher, _new_cipher(wanted))

@@ -42,7 +42,7 @@ class Silent(psycopg.OperationalError):
     """The server has not answered in time."""
 
 
-class Connection(psycopg.Connection[Row]):
+class PostgresConnection(psycopg.Connection[Row]):
     # Told how many seconds the server has been silent. It raises to end the wait, and with it the connection.
     watch: Callable[[float], None] = staticmethod(lambda _: None)
     # Behind a pooler, each transaction may meet another session of the server's, so each begins with these.
@@ -109,7 +109,7 @@ class Connection(psycopg.Connection[Row]):
             return result
 
 
-def connect(database: Database, name: str, watch: Callable[[float], None], *, may_wait: bool) -> Connection:
+def connect(database: Database, name: str, watch: Callable[[float], None], *, may_wait: bool) -> PostgresConnection:
     """Without `may_wait`, a commit waits neither for the disk nor for the synchronous standbys."""
     options: dict[str, Any] = _DEFAULTS | dict(database.server.options)
     options |= {"application_name": name, "client_encoding": "utf8", "autocommit": True, "prepare_threshold": None}
@@ -119,7 +119,7 @@ def connect(database: Database, name: str, watch: Callable[[float], None], *, ma
     }
     if not may_wait:
         settings["synchronous_commit"] = "off"
-    connection = Connection.connect(target_session_attrs="primary", **options)
+    connection = PostgresConnection.connect(target_session_attrs="primary", **options)
     try:
         connection.watch = watch
         ((pid, is_read_only),) = connection.execute(_PROBE)
@@ -138,13 +138,13 @@ def connect(database: Database, name: str, watch: Callable[[float], None], *, ma
     return connection
 
 
-def _writable_host(read_only: Connection, options: dict[str, Any]) -> Connection | None:
+def _writable_host(read_only: PostgresConnection, options: dict[str, Any]) -> PostgresConnection | None:
     """Another of the URL's hosts. None if there is none, and this one only has a default that we may override.
 
     A whole server is made read-only to keep writers out, as before a switchover, so for that it raises.
     """
     try:
-        return Connection.connect(target_session_attrs="read-write", **options)
+        return PostgresConnection.connect(target_session_attrs="read-write", **options)
     except psycopg.OperationalError:
         if read_only.execute(_WHY_READ_ONLY).fetchall()[0][0] in ("database", "user", "database user"):
             return None

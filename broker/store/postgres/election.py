@@ -11,7 +11,7 @@ import psycopg
 
 from broker.store import Deposed, StoreError, StoreInUse
 from broker.store.postgres import tables
-from broker.store.postgres.connection import Connection, cause_of, is_gone, is_passing, name_of
+from broker.store.postgres.connection import PostgresConnection, cause_of, is_gone, is_passing, name_of
 from broker.store.postgres.former import Ownership
 from broker.store.postgres.lease import NOTE_GOING_BACK, Claim, Lease, connect_for_lease, report_going_back
 from broker.store.postgres.settings import Database
@@ -48,7 +48,7 @@ class PostgresCandidate:
         self._is_stopping = is_stopping
         self._may_create = may_create
         self._ownership = ownership
-        self._connection: Connection | None = None
+        self._connection: PostgresConnection | None = None
         self._has_connected = False
         self._commits_seen = 0
 
@@ -87,14 +87,14 @@ class PostgresCandidate:
             self._connection.close()
         self._connection = None
 
-    def _check_creating(self, connection: Connection) -> None:
+    def _check_creating(self, connection: PostgresConnection) -> None:
         if not self._may_create:
             raise StoreError(f"there is no store in {self._database}")
         if self._ownership is not None:
             self._ownership.check_before_creating(connection, self._database)
 
     @contextmanager
-    def _connected(self) -> Iterator[Connection]:
+    def _connected(self) -> Iterator[PostgresConnection]:
         try:
             if self._connection is None:
                 self._connection = connect_for_lease(self._database, "standby", self._node)

@@ -11,7 +11,7 @@ from psycopg import sql
 
 from broker.store import StoreError, StoreInUse
 from broker.store.postgres import tables
-from broker.store.postgres.connection import Connection
+from broker.store.postgres.connection import PostgresConnection
 from broker.store.postgres.settings import SCHEMA_PREFIX, Database, digest_of
 
 # An earlier version left no note. Those of its stores that have a default name may be this file's.
@@ -33,7 +33,7 @@ class Ownership:
     may_be_new: bool  # the operator's word that a former store may stay behind
     _first_seen: dict[str, str] = field(default_factory=dict)  # by schema, when its lease was to end
 
-    def check_before_creating(self, connection: Connection, database: Database) -> None:
+    def check_before_creating(self, connection: PostgresConnection, database: Database) -> None:
         """Raises `StoreInUse` while it cannot tell whether the holder of a lease still runs."""
         suspects = connection.execute(_SUSPECTS, (self._note, SCHEMA_PREFIX)).fetchall()
         idle = [schema for (schema,) in suspects if self._is_idle(connection, schema)]
@@ -46,7 +46,7 @@ class Ownership:
         for schema in idle:
             tables.note_owner(connection, schema, tables.NO_OWNER)
 
-    def note(self, connection: Connection, database: Database) -> None:
+    def note(self, connection: PostgresConnection, database: Database) -> None:
         if connection.execute(_NOTE).fetchone() != (self._note,):
             tables.note_owner(connection, database.schema, self._note)
 
@@ -54,7 +54,7 @@ class Ownership:
     def _note(self) -> str:
         return f"route file {digest_of(ascii(str(self.file.absolute())))}"
 
-    def _is_idle(self, connection: Connection, schema: str) -> bool:
+    def _is_idle(self, connection: PostgresConnection, schema: str) -> bool:
         statement = sql.SQL(_LEASE).format(sql.Identifier(schema))
         ((was_run, is_free, expires),) = connection.execute(statement, prepare=False)
         if not is_free and self._first_seen.setdefault(schema, expires) == expires:

@@ -12,8 +12,8 @@ from typing import Final
 
 import psycopg
 
-from broker.store import Deposed, Standing
-from broker.store.postgres.connection import Connection, cause_of, connect, is_gone, name_of, patient_for
+from broker.store import Deposed, StoreStatus
+from broker.store.postgres.connection import PostgresConnection, cause_of, connect, is_gone, name_of, patient_for
 from broker.store.postgres.replication import Survey
 from broker.store.postgres.settings import Database
 
@@ -45,7 +45,7 @@ class Claim:
 
 
 class Lease:
-    def __init__(self, database: Database, claim: Claim, connection: Connection) -> None:
+    def __init__(self, database: Database, claim: Claim, connection: PostgresConnection) -> None:
         self.claim = claim
         self.seconds = database.lease_ms / 1000
         self.confirmed = 0  # the number of the last commit that this node knows to be durable
@@ -53,7 +53,7 @@ class Lease:
         self.working_at = 0.0  # when the server was last seen with a statement of the store's in hand
         self.pulse_at: float | None = None  # the last sign of life from the site, once it runs
         self._database = database
-        self._connection: Connection | None = connection
+        self._connection: PostgresConnection | None = connection
         self._good_until = claim.asked_at + self.seconds * _TRUSTED_SHARE
         self._lost = ""
         self._trouble = ""  # why the last renewal failed
@@ -89,11 +89,11 @@ class Lease:
             report_going_back(self.confirmed, commits)
         return self.lose("the database went backwards")
 
-    def standing(self) -> Standing:
+    def standing(self) -> StoreStatus:
         survey, problem = self._survey, self._survey.problem
         if self._trouble:
             problem = f"PostgreSQL cannot be reached: {self._trouble}"
-        return Standing(
+        return StoreStatus(
             "postgres",
             survey.meaning,
             str(self._database),
@@ -150,7 +150,7 @@ class Lease:
                 log.info("the lease is renewed")
             self._trouble = ""
 
-    def _renew(self, connection: Connection) -> None:
+    def _renew(self, connection: PostgresConnection) -> None:
         asked_at, confirmed = time.monotonic(), self.confirmed
         renewal = connection.execute(_RENEW, (self.seconds, self.claim.token))
         ((is_ours, epoch, commits, self._went_back_at),) = renewal
@@ -165,13 +165,13 @@ class Lease:
         if self._survey.problem not in ("", before.problem):
             log.warning("%s", self._survey.problem)
 
-    def _connected(self) -> Connection:
+    def _connected(self) -> PostgresConnection:
         if self._connection is None:
             self._connection = connect_for_lease(self._database, "lease", self.claim.node)
         return self._connection
 
 
-def connect_for_lease(database: Database, purpose: str, node: str) -> Connection:
+def connect_for_lease(database: Database, purpose: str, node: str) -> PostgresConnection:
     """A third of the lease leaves time for another try."""
     return connect(database, name_of(database, purpose, node), patient_for(database.lease_ms / 3000), may_wait=False)
 

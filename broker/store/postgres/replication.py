@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Final, Self
 
-from broker.store.postgres.connection import Connection, name_of
+from broker.store.postgres.connection import PostgresConnection, name_of
 from broker.store.postgres.settings import Database
 
 # None of this needs a special right.
@@ -27,7 +27,7 @@ class Survey:
     standby_nodes: tuple[str, ...] = ()
 
     @classmethod
-    def take(cls, connection: Connection, database: Database) -> Self:
+    def take(cls, connection: PostgresConnection, database: Database) -> Self:
         prefixes = {purpose: name_of(database, purpose) for purpose in ("store", "standby")}
         ((names, has_fsync, replicas, waits, nodes),) = connection.execute(_SURVEY, prefixes)
         is_working = any(wait not in ("ClientRead", "ClientWrite") for wait in waits or ())

@@ -10,14 +10,14 @@ SCHEMA_PREFIX: Final = "crossdock_"
 
 
 @dataclass(frozen=True, slots=True)
-class Server:
+class PostgresServer:
     address: str  # the URL without its login and options, which is all that may be shown
     options: tuple[tuple[str, str], ...] = field(repr=False)  # libpq's keywords, the password among them
 
 
 @dataclass(frozen=True, slots=True)
 class Database:
-    server: Server
+    server: PostgresServer
     schema: str
     lease_ms: int = DEFAULT_LEASE_MS
 

@@ -8,9 +8,9 @@ from typing import Final, TypeVar
 import psycopg
 from psycopg import errors
 
-from broker.store import Standing, StoreError, StoreFull
+from broker.store import StoreError, StoreFull, StoreStatus
 from broker.store.postgres import tables
-from broker.store.postgres.connection import Connection, Silent, cause_of, connect, is_gone, is_passing, name_of
+from broker.store.postgres.connection import PostgresConnection, Silent, cause_of, connect, is_gone, is_passing, name_of
 from broker.store.postgres.lease import Lease
 from broker.store.postgres.settings import Database
 from broker.store.rows import LAST_ROW
@@ -77,7 +77,7 @@ class PostgresStore:
         self._database = database
         self._lease = lease
         self._tries = commits
-        self._connection: Connection | None = None
+        self._connection: PostgresConnection | None = None
         self._was_wait_cancelled = False
         self._is_stopping = is_stopping
         self._began_at = 0.0
@@ -136,7 +136,7 @@ class PostgresStore:
         self._lease.check()
         self._lease.pulse_at = time.monotonic()
 
-    def standing(self) -> Standing:
+    def standing(self) -> StoreStatus:
         return self._lease.standing()
 
     def close(self) -> None:
@@ -151,14 +151,14 @@ class PostgresStore:
             self.check()
         return [(row, data) for *_, row, data in found if row is not None]
 
-    def _commit(self, connection: Connection, changes: dict[int, bytes | None]) -> None:
+    def _commit(self, connection: PostgresConnection, changes: dict[int, bytes | None]) -> None:
         self._was_wait_cancelled = False
         self._apply(connection, changes)
         if self._was_wait_cancelled:
             raise _WaitCancelled("the wait for the synchronous standbys was cancelled")
         self._lease.confirmed = self._tries
 
-    def _apply(self, connection: Connection, changes: dict[int, bytes | None]) -> None:
+    def _apply(self, connection: PostgresConnection, changes: dict[int, bytes | None]) -> None:
         lease, written = self._lease, {row: data for row, data in changes.items() if data is not None}
         self._tries += 1
         values = {
@@ -173,7 +173,7 @@ class PostgresStore:
         if not is_done:
             lease.judge(False, epoch, commits, lease.confirmed)
 
-    def _run(self, action: str, work: Callable[[Connection], T]) -> T:
+    def _run(self, action: str, work: Callable[[PostgresConnection], T]) -> T:
         """Try on one connection after another, while the lease holds."""
         self._began_at, give_up_at = time.monotonic(), None
         while True:
@@ -198,7 +198,7 @@ class PostgresStore:
                 else:
                     time.sleep(_RETRY_SECONDS)
 
-    def _connect(self) -> Connection:
+    def _connect(self) -> PostgresConnection:
         name = name_of(self._database, "store", f"{self._lease.claim.token:x}")
         connection = self._connection = connect(self._database, name, self._watch, may_wait=True)
         connection.add_notice_handler(self._notice)

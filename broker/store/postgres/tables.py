@@ -7,7 +7,7 @@ from typing import Final
 from psycopg import errors, sql
 
 from broker.store import FORMAT_VERSION, StoreError
-from broker.store.postgres.connection import Connection
+from broker.store.postgres.connection import PostgresConnection
 from broker.store.postgres.settings import Database, digest_of
 
 NO_OWNER: Final = "no route file"
@@ -42,11 +42,13 @@ WHERE nspname = %s
 _LACKS_IDENTITY: Final = "SELECT relreplident <> 'f' FROM pg_class WHERE oid = %s::regclass"
 
 
-def create_rows(connection: Connection, name: str) -> None:
+def create_rows(connection: PostgresConnection, name: str) -> None:
     connection.execute(sql.SQL(_ROWS).format(sql.Identifier(name)), prepare=False)
 
 
-def prepare(connection: Connection, database: Database, check_creating: Callable[[Connection], None]) -> None:
+def prepare(
+    connection: PostgresConnection, database: Database, check_creating: Callable[[PostgresConnection], None]
+) -> None:
     """Check the tables, after creating them if there are none. `check_creating` raises to prevent that."""
     found = {name for (name,) in connection.execute(_LIST, (database.schema,))}
     if found <= {None}:
@@ -62,7 +64,7 @@ def prepare(connection: Connection, database: Database, check_creating: Callable
             )
 
 
-def give_identity(connection: Connection, *names: str) -> None:
+def give_identity(connection: PostgresConnection, *names: str) -> None:
     """A table without a key needs a replica identity, or a publication `FOR ALL TABLES` forbids its updates.
 
     Where that cannot be done now, as during a dump, the store still works until there is such a publication.
@@ -72,18 +74,18 @@ def give_identity(connection: Connection, *names: str) -> None:
             _alter_if_free(connection, sql.SQL("ALTER TABLE {} REPLICA IDENTITY FULL").format(sql.Identifier(name)))
 
 
-def note_owner(connection: Connection, schema: str, owner: str) -> None:
+def note_owner(connection: PostgresConnection, schema: str, owner: str) -> None:
     _alter_if_free(connection, sql.SQL("COMMENT ON TABLE {}.fence IS {}").format(sql.Identifier(schema), owner))
 
 
-def _alter_if_free(connection: Connection, statement: sql.Composed) -> None:
+def _alter_if_free(connection: PostgresConnection, statement: sql.Composed) -> None:
     """A takeover must not wait for this, or fail for it."""
     with suppress(errors.LockNotAvailable, errors.InsufficientPrivilege), connection.transaction():
         connection.execute("SET LOCAL lock_timeout = '100ms'", prepare=False)
         connection.execute(statement, prepare=False)
 
 
-def _create(connection: Connection, database: Database) -> None:
+def _create(connection: PostgresConnection, database: Database) -> None:
     with connection.transaction():
         # Nodes that start together take turns.
         connection.execute("SELECT pg_advisory_xact_lock(%s)", (int(digest_of(database.schema), 16) >> 1,))

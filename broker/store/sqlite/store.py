@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
-from broker.store import Standing, StoreError, StoreFull
+from broker.store import StoreError, StoreFull, StoreStatus
 from broker.store.rows import LAST_ROW, RECORD, STATE
 from broker.store.sqlite.file import (
     DAMAGED_NAME,
@@ -138,8 +138,10 @@ class SqliteStore:
     def check(self) -> None:
         """The lock lasts as long as the process."""
 
-    def standing(self) -> Standing:
-        return Standing("sqlite", "a confirmed message is on this machine's disk, and on no other", str(self._folder))
+    def standing(self) -> StoreStatus:
+        return StoreStatus(
+            "sqlite", "a confirmed message is on this machine's disk, and on no other", str(self._folder)
+        )
 
     def close(self) -> None:
         self._db.close()

@@ -11,13 +11,13 @@ from typing import Final
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from broker.access.user_state import Bucket
+from broker.access.user_state import TokenBucket
 from broker.broker import Broker
 from broker.model.stream_settings import MISSED, ReaderInfo, StreamEntry
 from broker.queues.queue import DELIVERY_LIMIT, REJECTED
 from broker.streams.consumers import saving
 from broker.streams.consumers.cursor import BATCH, Cursor, read_some
-from broker.streams.consumers.model import NEVER, Acks, ConsumerSettings, Delivery, Member
+from broker.streams.consumers.model import NEVER, Acks, ConsumerSettings, GroupDelivery, GroupMember
 from broker.streams.consumers.pending import Flight, Pending, Total, wait_of
 from broker.streams.consumers.saving import Definition, Saver
 from broker.streams.stream import Stream
@@ -33,7 +33,7 @@ _SHORTEST_SWEEP_MS: Final = 10
 _SWEPT_PER_MS: Final = 100  # a sweep looks at every flight, so with many it must come less often
 
 
-class Consumer:
+class ConsumerGroup:
     def __init__(self, broker: Broker, kind: str, total: Total, stream: Stream, what: Definition, at: Cursor) -> None:
         self.stream = stream
         self.name = what.name
@@ -41,7 +41,7 @@ class Consumer:
         self.settings = what.settings
         self.cursor = at
         self.pending = Pending(total, self._save_run)
-        self.members: deque[Member] = deque()
+        self.members: deque[GroupMember] = deque()
         self.deliveries = 0
         self.is_closed = False
         self.on_delete: list[Callable[[], None]] = []
@@ -50,7 +50,7 @@ class Consumer:
         self._kind = kind
         self._total = total
         self._saver = Saver(broker, kind, stream.id, what.name) if what.settings.is_durable else None
-        self._bucket: Bucket | None = None
+        self._bucket: TokenBucket | None = None
         self._task: asyncio.Task[None] | None = None
         self._turn = asyncio.Lock()  # for the cursor
         self._is_woken = False
@@ -115,12 +115,12 @@ class Consumer:
 
     # For members
 
-    def join(self, member: Member) -> None:
+    def join(self, member: GroupMember) -> None:
         self.members.append(member)
         self.call_at(member.pass_time(self._clock.now()))
         self.wake()
 
-    def leave(self, member: Member) -> None:
+    def leave(self, member: GroupMember) -> None:
         self.members.remove(member)
         self._used_at = self._clock.now()
         self.call_at(self._unused_at())
@@ -226,7 +226,7 @@ class Consumer:
             if settings.keeps_intervals and self._is_early(entry, now):
                 break
             lag = max(lag - 1, 0)
-            if not self._offer(Delivery(entry, 1, self.deliveries + 1, lag, now)):
+            if not self._offer(GroupDelivery(entry, 1, self.deliveries + 1, lag, now)):
                 break
             cursor.pass_over(entry.sequence)
             if settings.acks is not Acks.NONE:
@@ -255,7 +255,7 @@ class Consumer:
         for entry in entries:
             if entry.sequence in pending.overdue:
                 flight = pending.flights[entry.sequence]
-                if not self._offer(Delivery(entry, flight.count + 1, self.deliveries + 1, lag, now)):
+                if not self._offer(GroupDelivery(entry, flight.count + 1, self.deliveries + 1, lag, now)):
                     break
                 pending.deliver_again(flight, now)
                 self._sweep_by(now + wait_of(flight, self.settings.ack_waits_ms))
@@ -263,7 +263,7 @@ class Consumer:
             self._is_woken = True
         self._save_progress()
 
-    def _offer(self, delivery: Delivery) -> bool:
+    def _offer(self, delivery: GroupDelivery) -> bool:
         members, bucket = self.members, self._bucket
         if bucket is not None and self._is_too_fast():
             return False
@@ -336,7 +336,7 @@ class Consumer:
     def _apply(self, settings: ConsumerSettings) -> None:
         self.settings = settings
         self.cursor.set_filter(settings.patterns)
-        self._bucket = None if settings.pace is None else Bucket(settings.pace)
+        self._bucket = None if settings.pace is None else TokenBucket(settings.pace)
         self._used_at = self._clock.now()
         self._sweep_by(self._used_at)
 

@@ -38,7 +38,7 @@ class ConsumerSettings(Struct, frozen=True, omit_defaults=True):
         return 2 * len(self.config) + _WORD_BYTES * sum([pattern.count(b".") + 1 for pattern in self.patterns])
 
 
-class Delivery(Struct, gc=False):
+class GroupDelivery(Struct, gc=False):
     entry: StreamEntry
     count: int  # 1 the first time
     number: int  # counts all deliveries of the consumer
@@ -46,13 +46,13 @@ class Delivery(Struct, gc=False):
     now: int
 
 
-class Member(Protocol):
+class GroupMember(Protocol):
     """One of those who share a consumer's messages. Any of these calls may make it `leave`."""
 
     def room(self) -> int:
         """How many messages it could take now. After 0, it must `wake` the consumer once it has room."""
 
-    def take(self, delivery: Delivery) -> bool:
+    def take(self, delivery: GroupDelivery) -> bool:
         """Only buffers. What a durable consumer delivers should be passed on after the next commit, which counts it."""
 
     def caught_up(self) -> None:

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Depends, Query, Response
 
 from adapters.http.server.errors import json_response
 from broker.inspect.scope import Scope
-from gateway.admin.auth import Gate
+from gateway.admin.auth import AdminAuth
 from gateway.admin.dashboard.files import file_routes
 from gateway.admin.dashboard.login import login_routes
 from gateway.admin.dashboard.peek import peek_queue, peek_stream
@@ -14,7 +14,7 @@ from gateway.node.site import Running
 from gateway.observe.history import COARSE_SECONDS, POINTS, History
 
 
-def routes(site: Running, gate: Gate) -> APIRouter:
+def routes(site: Running, gate: AdminAuth) -> APIRouter:
     router = APIRouter(include_in_schema=False)
     router.include_router(file_routes())
     router.include_router(login_routes(site, gate))

@@ -7,8 +7,8 @@ from fastapi import APIRouter, Request, Response
 
 from adapters.http.server.errors import Failure, invalid, json_response
 from broker.model.errors import Reason, Refused
-from broker.model.identity import Identity, Login
-from gateway.admin.auth import Gate, NoLogin, check_monitor
+from broker.model.identity import Credentials, Identity
+from gateway.admin.auth import AdminAuth, NoLogin, check_monitor
 from gateway.auth.dashboard_sessions import LIFETIME_SECONDS, PROOF_HEADER, Sessions
 from gateway.node.site import Running
 
@@ -22,7 +22,7 @@ class _Credentials(msgspec.Struct):
     password: str
 
 
-def login_routes(site: Running, gate: Gate) -> APIRouter:
+def login_routes(site: Running, gate: AdminAuth) -> APIRouter:
     router = APIRouter()
     sessions = site.shared(Sessions)
 
@@ -78,7 +78,7 @@ async def _identify(site: Running, request: Request) -> Identity:
     given = await _read_credentials(request)
     host, port = request.client or ("unknown", 0)
     try:
-        return await site.broker.identify(Login(given.user or None, given.password.encode(), f"{host}:{port}"))
+        return await site.broker.identify(Credentials(given.user or None, given.password.encode(), f"{host}:{port}"))
     except Refused as refused:
         if refused.reason is Reason.LOGIN:
             raise NoLogin(refused.text) from None

@@ -10,7 +10,7 @@ from adapters.http.server.errors import Failure, shown
 from adapters.http.server.errors import from_refusal as as_failure
 from adapters.http.server.limits import Traffic
 from broker.model.errors import Refused
-from gateway.admin.auth import Gate
+from gateway.admin.auth import AdminAuth
 from gateway.admin.rabbitmq_api import (
     bindings,
     checks,
@@ -39,7 +39,7 @@ class _AnyText(PathConvertor):
     regex = r"[\s\S]*"  # the name of an MQTT session's queue can hold a line break
 
 
-def routes(site: Running, gate: Gate) -> APIRouter:
+def routes(site: Running, gate: AdminAuth) -> APIRouter:
     register_url_convertor("any_text", _AnyText())
     router, traffic = APIRouter(), site.shared(_traffic)
     gates = {Needs.LOGIN: gate.login_scope, Needs.MONITOR: gate.monitor_scope, Needs.ADMIN: gate.admin_scope}

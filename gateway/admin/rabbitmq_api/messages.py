@@ -15,10 +15,10 @@ from adapters.http.server.errors import json_response, shown
 from adapters.http.server.limits import blocked
 from adapters.transport.text import bytes_text, plain_value
 from broker.model.errors import Reason, Refused
-from broker.model.memory_cost import weigh
+from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
-from broker.queues.subscription import Settlement, Subscription, Terms
-from broker.routing.publish import Outcome
+from broker.queues.subscription import ConsumeOptions, Outcome, Subscription
+from broker.routing.publish import PublishResult
 from broker.session.session import Session
 from broker.store.entry import Entry
 from gateway.admin.rabbitmq_api.calls import MAX_BODY, Call, Json, Needs, Table, bad_request
@@ -50,10 +50,10 @@ _NUMBERS: Final = {
     "timestamp": (content.TIMESTAMP, 8),
 }
 _SETTLEMENTS: Final = {
-    "ack_requeue_true": Settlement.RELEASE,
-    "reject_requeue_true": Settlement.RELEASE,
-    "ack_requeue_false": Settlement.ACK,
-    "reject_requeue_false": Settlement.REJECT,
+    "ack_requeue_true": Outcome.RELEASED,
+    "reject_requeue_true": Outcome.RELEASED,
+    "ack_requeue_false": Outcome.ACCEPTED,
+    "reject_requeue_false": Outcome.REJECTED,
 }
 
 
@@ -84,9 +84,9 @@ async def publish(call: Call) -> Response:
             raise blocked(obstacle)
         outcome = session.publish(message)
     await call.traffic.stored()
-    if outcome is Outcome.REFUSED:
+    if outcome is PublishResult.REFUSED:
         raise bad_request("Unable to publish message: a queue on its way is full")
-    return json_response({"routed": outcome is not Outcome.UNROUTABLE})
+    return json_response({"routed": outcome is not PublishResult.UNROUTABLE})
 
 
 @table.on("POST queues/{vhost}/{name}/get", needs=Needs.MONITOR)
@@ -95,19 +95,19 @@ async def get(call: Call) -> Response:
     if form.ackmode not in _SETTLEMENTS:
         raise bad_request(f"`ackmode` must be one of {', '.join(_SETTLEMENTS)}, not {shown(form.ackmode)}")
     how = _SETTLEMENTS[form.ackmode]
-    if how is not Settlement.RELEASE and not call.who.may_administer:
+    if how is not Outcome.RELEASED and not call.who.may_administer:
         raise Refused(Reason.DENIED, f"the user {call.who.user!r} needs the role `admin` to take messages away")
     held: list[Subscription] = []
     with closing(call.site.broker.connect(call.who, call.path["vhost"])) as session:
         try:
             response = json_response(await _take(session, call.path["name"], form, held))
         except BaseException:
-            how = Settlement.RELEASE
+            how = Outcome.RELEASED
             raise
         finally:
             for subscription in held:
                 subscription.settle(list(subscription.held), how)
-    if how is not Settlement.RELEASE:
+    if how is not Outcome.RELEASED:
         await call.traffic.stored()
     return response
 
@@ -116,10 +116,10 @@ async def _take(session: Session, queue: str, form: _Get, held: list[Subscriptio
     found: list[Json] = []
     most, weight = min(form.count, MAX_MESSAGES), 0
     while len(found) < most and weight < _MOST_WEIGHT:
-        subscription, entries, left = await session.get(queue, Terms(), most - len(found))
+        subscription, entries, left = await session.get(queue, ConsumeOptions(), most - len(found))
         held.append(subscription)
         found += [_shown(entry, left + len(entries) - number, form) for number, entry in enumerate(entries, 1)]
-        weight += sum(weigh(entry.message) for entry in entries)
+        weight += sum(memory_cost(entry.message) for entry in entries)
         if not left or not entries:
             break
     return found

@@ -6,13 +6,13 @@ from fastapi import APIRouter, Depends, Response
 
 from broker.broker import Broker
 from broker.inspect.scope import Scope
-from gateway.admin.auth import Gate
+from gateway.admin.auth import AdminAuth
 from gateway.links.peer_status import SiteStatus
 from gateway.links.status import LinkStatus
 from gateway.node.site import Running
 
 
-def routes(site: Running, gate: Gate) -> APIRouter:
+def routes(site: Running, gate: AdminAuth) -> APIRouter:
     router = APIRouter(tags=["status"])
     broker, links, monitor = site.broker, site.links, [Depends(gate.monitor)]
 

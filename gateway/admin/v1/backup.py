@@ -14,7 +14,7 @@ from adapters.http.server.errors import Failure
 from broker.model.identity import Identity
 from broker.store import StoreError
 from broker.store.snapshot import Snapshot
-from gateway.admin.auth import Gate
+from gateway.admin.auth import AdminAuth
 from gateway.backups import stream_format
 from gateway.node.site import Running
 
@@ -67,7 +67,7 @@ class _Download(StreamingResponse):
             self._backups.is_under_way = False
 
 
-def routes(site: Running, gate: Gate) -> APIRouter:
+def routes(site: Running, gate: AdminAuth) -> APIRouter:
     router = APIRouter(tags=["backup"])
 
     @router.get("/v1/backup", summary="A snapshot of the store, in the form that `crossdock backup` reads")

@@ -4,7 +4,7 @@ from typing import Final
 
 from fastapi import APIRouter, Depends, Response
 
-from gateway.admin.auth import Gate
+from gateway.admin.auth import AdminAuth
 from gateway.admin.v1.backup import Backups
 from gateway.node.site import Running
 from gateway.observe.metrics.scrape import Scraper
@@ -12,7 +12,7 @@ from gateway.observe.metrics.scrape import Scraper
 _TEXT_FORMAT: Final = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def routes(site: Running, gate: Gate) -> APIRouter:
+def routes(site: Running, gate: AdminAuth) -> APIRouter:
     router = APIRouter(tags=["status"])
 
     @router.get("/metrics", summary="Metrics in Prometheus's text format", dependencies=[Depends(gate.monitor)])

@@ -15,7 +15,7 @@ from broker.model.identity import Identity
 from broker.queues.queue import Queue
 from broker.routing.vhost import Vhost
 from broker.session.login import check_vhost
-from gateway.admin.auth import Gate
+from gateway.admin.auth import AdminAuth
 from gateway.admin.requests import body_like, decode_body, options, read_body
 from gateway.node.site import Running
 from gateway.parking.inspect import Filter, case_of, entry_with, listed
@@ -47,7 +47,7 @@ _CHOICE: Final = body_like({"queue": "up.parked", "all": True, "dry_run": True})
 C = TypeVar("C", bound=Choice)
 
 
-def routes(site: Running, gate: Gate) -> APIRouter:
+def routes(site: Running, gate: AdminAuth) -> APIRouter:
     router = APIRouter(tags=["parked messages"])
     monitor, admin = Depends(gate.monitor_scope), Depends(gate.admin_scope)
 

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from adapters.http.server.errors import Failure
 from broker.model.identity import Identity
-from gateway.admin.auth import Gate
+from gateway.admin.auth import AdminAuth
 from gateway.admin.requests import body_like, decode_body, read_body
 from gateway.node.site import Running
 from gateway.reload.plan import Plan
@@ -47,7 +47,7 @@ class _Agreed(Struct):
     messages: int
 
 
-def routes(site: Running, gate: Gate) -> APIRouter:
+def routes(site: Running, gate: AdminAuth) -> APIRouter:
     router, admins = APIRouter(tags=["route file"]), [Depends(gate.admin)]
 
     @router.get(

@@ -12,7 +12,7 @@ from msgspec import Struct, to_builtins
 from adapters.http.server.errors import Failure, json_response, shown
 from broker.inspect.scope import Scope
 from broker.model.identity import Identity
-from gateway.admin.auth import Gate
+from gateway.admin.auth import AdminAuth
 from gateway.admin.requests import body_like, decode_body, read_body
 from gateway.admin.v1.limited_status import within
 from gateway.node.site import Running
@@ -32,7 +32,7 @@ class _Acknowledging(Struct, forbid_unknown_fields=True):
     undo: bool = False
 
 
-def routes(site: Running, gate: Gate) -> APIRouter:
+def routes(site: Running, gate: AdminAuth) -> APIRouter:
     router, health = APIRouter(tags=["status"]), site.shared(Health)
 
     @router.get("/v1/status", summary="What is wrong, and all else of note")

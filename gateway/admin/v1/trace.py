@@ -13,16 +13,16 @@ from adapters.http.server.errors import invalid, json_response
 from adapters.site.frames import LONGEST_PATIENCE_MS
 from adapters.transport.text import bytes_text, id_bytes, id_text
 from broker.inspect.scope import OutOfScope, Scope
-from broker.inspect.trace_events import ANSWERED, Account, Event
-from broker.inspect.trace_scope import View
-from gateway.admin.auth import Gate
+from broker.inspect.trace_events import ANSWERED, Event, SiteTrace
+from broker.inspect.trace_scope import TraceScope
+from gateway.admin.auth import AdminAuth
 from gateway.admin.requests import options
 from gateway.node.site import Running
 
 _LONGEST_ID: Final = 4096
 
 
-def routes(site: Running, gate: Gate) -> APIRouter:
+def routes(site: Running, gate: AdminAuth) -> APIRouter:
     router = APIRouter(tags=["trace"])
 
     @router.get(
@@ -38,9 +38,9 @@ def routes(site: Running, gate: Gate) -> APIRouter:
             raise invalid(f"an id has from 1 to {_LONGEST_ID} bytes")
         inquiries = site.links.server.acquaintances.inquiries
         if scope.is_site_wide:
-            own, *others = await inquiries.trace(wanted, View(), seconds)
+            own, *others = await inquiries.trace(wanted, TraceScope(), seconds)
         elif vhosts := frozenset(filter(scope.has_all_of, site.broker.vhosts)):
-            own, others = await inquiries.trace_here(wanted, View(vhosts), scope.who.user), []
+            own, others = await inquiries.trace_here(wanted, TraceScope(vhosts), scope.who.user), []
         else:
             raise OutOfScope(f"a trace needs every right in a vhost, and the admin {scope.who.user!r} has fewer")
         accounts = [own, *sorted(others, key=lambda account: (len(account.via), account.site))]
@@ -57,10 +57,10 @@ def routes(site: Running, gate: Gate) -> APIRouter:
     return router
 
 
-def _in_order(accounts: list[Account]) -> list[tuple[str, Event]]:
+def _in_order(accounts: list[SiteTrace]) -> list[tuple[str, Event]]:
     """By time, keeping each site's own order. Within a millisecond, the site that had the message first goes first."""
 
-    def start(account: Account) -> tuple[int, bool]:
+    def start(account: SiteTrace) -> tuple[int, bool]:
         return account.events[0].at, bool(account.events[0].peer)
 
     told = sorted([account for account in accounts if account.events], key=start)
@@ -72,7 +72,7 @@ def _event(site: str, event: Event) -> dict[str, Any]:
     return {"at": None, "site": site} | fields | {"at": _time(event.at)}
 
 
-def _site(account: Account) -> dict[str, Any]:
+def _site(account: SiteTrace) -> dict[str, Any]:
     return {
         "site": account.site,
         "state": account.state,

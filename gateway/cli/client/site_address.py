@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from gateway.auth.identity import is_limited
 from gateway.cli.errors import CommandError
-from gateway.node.run_file import Entrance, entrance, look_up
+from gateway.node.run_file import AdminEndpoint, entrance, look_up
 from gateway.routes.model import Listener, Role, Routes, Serve, User
-from gateway.routes.problems import Findings, Place
+from gateway.routes.problems import Findings, Position
 from gateway.routes.resolve.routes import resolve
 from gateway.routes.schema.sections import RouteFile
 from gateway.routes.yaml.includes import Files
@@ -21,7 +21,7 @@ from gateway.routes.yaml.variables import Variables
 
 
 class Found(NamedTuple):
-    entrance: Entrance
+    entrance: AdminEndpoint
     passwords: dict[str, str]
     default_user: str
 
@@ -71,7 +71,7 @@ def _written_listeners(file: Path, tree: Table | None) -> tuple[Listener, ...]:
         tree = _section_alone(file, "listen", findings)
     if tree is None or "listen" not in tree.entries:
         return ()
-    routes = _resolve(Table(Place(str(file)), {"listen": tree.entries["listen"]}), findings)
+    routes = _resolve(Table(Position(str(file)), {"listen": tree.entries["listen"]}), findings)
     return () if routes is None or findings.errors else routes.listeners
 
 

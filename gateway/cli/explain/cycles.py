@@ -15,12 +15,12 @@ from gateway.cli.explain.files import SiteFile
 from gateway.cli.explain.network import Flow, Network
 from gateway.cli.explain.steps import CannotExplain, Result, Step, text_of
 from gateway.cli.explain.walk import follow
-from gateway.routes.problems import Problem, printable, quote
+from gateway.routes.problems import Diagnostic, printable, quote
 
 _KEYS_TRIED: Final = 16  # for each shovel
 
 
-def cycles_between(network: Network, files: Sequence[SiteFile]) -> list[tuple[SiteFile, Problem]]:
+def cycles_between(network: Network, files: Sequence[SiteFile]) -> list[tuple[SiteFile, Diagnostic]]:
     by_site = {file.routes.site: file for file in files}
     found = []
     reported: set[frozenset[tuple[str, str]]] = set()
@@ -41,7 +41,7 @@ def cycles_between(network: Network, files: Sequence[SiteFile]) -> list[tuple[Si
             key = quote(text_of(links[0].key))
             cause = f"a message with the key {key} comes back to {flow.start.name}, and is delivered again: {way}"
             file = by_site[flow.owner.name]
-            found.append((file, Problem(file.shovels[flow.shovel.name], printable(cause), is_warning=True)))
+            found.append((file, Diagnostic(file.shovels[flow.shovel.name], printable(cause), is_warning=True)))
     return found
 
 

@@ -9,7 +9,7 @@ from typing import Final
 
 from gateway.cli.explain.steps import CannotExplain
 from gateway.routes.model import Routes
-from gateway.routes.problems import Findings, Place, quote
+from gateway.routes.problems import Findings, Position, quote
 from gateway.routes.resolve.routes import resolve
 from gateway.routes.schema.sections import RouteFile
 from gateway.routes.yaml.includes import Files
@@ -29,7 +29,7 @@ _KEYS_WITHOUT_ROUTES: Final = re.compile(
 class SiteFile:
     path: Path
     routes: Routes
-    shovels: Mapping[str, Place]
+    shovels: Mapping[str, Position]
 
 
 def read_files(paths: Sequence[Path], named_remotes: Collection[str] = ()) -> list[SiteFile]:
@@ -49,7 +49,9 @@ def read_files(paths: Sequence[Path], named_remotes: Collection[str] = ()) -> li
             routes = resolve(RouteFile.read(tree, findings), findings, is_complete=files.is_complete)
             file = SiteFile(path, routes, filler.shovels)
             if (first := found.setdefault(routes.site, file)) is not file and not findings.errors:
-                findings.error(Place(str(path)), f"{first.path} is the site {quote(routes.site)} too; give each a name")
+                findings.error(
+                    Position(str(path)), f"{first.path} is the site {quote(routes.site)} too; give each a name"
+                )
         errors += map(str, sorted(findings.errors))
     if errors:
         raise CannotExplain("\n".join(errors))
@@ -60,7 +62,7 @@ class _Filler:
     """An unknown value would be read as if it were absent, and a binding without its key takes everything."""
 
     def __init__(self, sites: Collection[str], findings: Findings) -> None:
-        self.shovels: dict[str, Place] = {}
+        self.shovels: dict[str, Position] = {}
         self._sites = sites
         self._findings = findings
 

@@ -7,13 +7,13 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Final, TypeVar
 
-from adapters.link.contract import Inlet, Mishap, Parcel, Place, Supply, WayDown
-from adapters.link.control import Greeting, Note, Wants
+from adapters.link.contract import Delivery, DestinationInfo, EndLocation, LinkError, Nack, SourceInfo
+from adapters.link.control import Control, Greeting, InterestChange
 from adapters.link.local.federated import destination_here, source_here
 from adapters.link.local.queue import LocalDestination, LocalSource, buffer_name
-from adapters.link.local.stream import StreamSource
+from adapters.link.local.stream import LocalStreamSource
 from adapters.link.specs import DestinationSpec, Remote, SourceSpec
-from broker.federation.interest import Way
+from broker.federation.interest import InterestPath
 from broker.model.errors import Refused
 from broker.model.selectors import EVERYTHING
 from broker.session.link_session import LinkSession
@@ -47,37 +47,37 @@ class Flow:
         self.doubts: list[str] = []
         self.notes_passed = 0
         self.dedup = owner.broker.change_dedup(None, f"link {shovel.name} {start.name}", shovel.dedup)
-        self._source: LocalSource | StreamSource | None = None
+        self._source: LocalSource | LocalStreamSource | None = None
         self._destination: LocalDestination | None = None
-        self._mishap: Mishap | None = None
+        self._mishap: Nack | None = None
 
     async def open(self) -> None:
         source, to = self.shovel.source, self.shovel.destination
         try:
             supply = await self._open_source()
-        except (Refused, WayDown) as error:
+        except (Refused, LinkError) as error:
             self.refusal = str(error)
             return
-        inlet = Inlet(_place_elsewhere(to.remote, None)) if to.remote else Inlet(supply.place)
+        inlet = DestinationInfo(_place_elsewhere(to.remote, None)) if to.remote else DestinationInfo(supply.place)
         try:
             if self.goal.kind not in WITHOUT_ROUTING:
                 inlet = await self._open_destination()
-        except (Refused, WayDown) as error:
+        except (Refused, LinkError) as error:
             self.obstacle = str(error)
         if source.remote and self.start.routes is None:
-            supply = Supply(_place_elsewhere(source.remote, source.exchange))
+            supply = SourceInfo(_place_elsewhere(source.remote, source.exchange))
         if to.remote and self.goal.routes is None:
-            inlet = Inlet(_place_elsewhere(to.remote, to.exchange))
+            inlet = DestinationInfo(_place_elsewhere(to.remote, to.exchange))
         self.rewriter = Rewriter(self.owner.name, self.shovel, supply, inlet, self.owner.broker.store_id)
 
-    def send(self, parcel: Parcel) -> Mishap | None:
+    def send(self, parcel: Delivery) -> Nack | None:
         """Sets `obstacle` if the destination fails."""
         assert self._destination is not None
         self._mishap = None
         self._destination.send([parcel])
         return self._mishap
 
-    async def _open_source(self) -> Supply:
+    async def _open_source(self) -> SourceInfo:
         session = self._session(self.start, self.shovel.source)
         spec = _fit(source_spec(self.shovel), self.start)
         self._source = source_here(self.start.broker, session, spec, self.owner.name)
@@ -85,12 +85,12 @@ class Flow:
         self._source.tell(Greeting(self.goal.name))
         return supply
 
-    async def _open_destination(self) -> Inlet:
+    async def _open_destination(self) -> DestinationInfo:
         to = self.shovel.destination
         session, spec = self._session(self.goal, to), _fit(destination_spec(self.shovel), self.goal)
         if self.goal.routes is None:
             if spec.federating and spec.exchange and self.goal.kind == "amqp":  # whose bindings cannot be seen
-                self.told(Wants({EVERYTHING: (Way((self.goal.name,)),)}, True))
+                self.told(InterestChange({EVERYTHING: (InterestPath((self.goal.name,)),)}, True))
             spec = replace(spec, federating=None, waits_for_route=False)
         session.check_writable(spec.queue or spec.stream, spec.exchange)
         self._destination = destination_here(self.goal.broker, session, spec, self.owner.name)
@@ -111,18 +111,18 @@ class Flow:
 
     # From the ends
 
-    def told(self, note: Note) -> None:
-        if isinstance(note, Wants) and self._source is not None:
+    def told(self, note: Control) -> None:
+        if isinstance(note, InterestChange) and self._source is not None:
             self.notes_passed += 1
             self._source.tell(note)
 
-    def answered(self, taken: list[int], mishaps: Sequence[Mishap] = ()) -> None:
+    def answered(self, taken: list[int], mishaps: Sequence[Nack] = ()) -> None:
         self._mishap = next(iter(mishaps), None)
 
-    def failed(self, error: WayDown) -> None:
+    def failed(self, error: LinkError) -> None:
         self.obstacle = str(error)
 
-    def arrived(self, parcels: list[Parcel]) -> None:
+    def arrived(self, parcels: list[Delivery]) -> None:
         """None do, since the source is never allowed any: the walk carries the message, to know where it is from."""
 
     def forgotten(self, serials: list[int]) -> None:
@@ -135,8 +135,8 @@ class Flow:
         """Nothing is timed."""
 
 
-def _place_elsewhere(remote: Remote, exchange: str | None) -> Place:
-    return Place(remote.name, remote.urls[0].vhost, exchange)
+def _place_elsewhere(remote: Remote, exchange: str | None) -> EndLocation:
+    return EndLocation(remote.name, remote.urls[0].vhost, exchange)
 
 
 def _fit(spec: _Spec, site: Site) -> _Spec:

@@ -7,7 +7,7 @@ from typing import Self
 from adapters.link.specs import Remote
 from broker.broker import Broker
 from broker.model.errors import Reason, Refused
-from broker.model.identity import Identity, Login
+from broker.model.identity import Credentials, Identity
 from broker.model.settings import ExchangeSettings, ExchangeType, Limits
 from broker.routing.vhost import Vhost
 from broker.session.link_session import LinkSession
@@ -21,7 +21,7 @@ from gateway.routes.problems import did_you_mean, quote
 
 
 class _NoLogins:
-    async def identify(self, login: Login) -> Identity:
+    async def identify(self, login: Credentials) -> Identity:
         raise Refused(Reason.LOGIN, "nobody logs in here")
 
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 from gateway.cli.explain.files import SiteFile
 from gateway.cli.explain.network import Network
-from gateway.routes.problems import Problem, printable, quote
+from gateway.routes.problems import Diagnostic, printable, quote
 from gateway.routes.typos import one_typo_from
 
 
-def typos_between(network: Network, files: Sequence[SiteFile]) -> Iterator[tuple[SiteFile, Problem]]:
+def typos_between(network: Network, files: Sequence[SiteFile]) -> Iterator[tuple[SiteFile, Diagnostic]]:
     by_site = {file.routes.site: file for file in files}
     for flow in network.flows:
         shovel, file = flow.shovel, by_site[flow.owner.name]
@@ -18,4 +18,4 @@ def typos_between(network: Network, files: Sequence[SiteFile]) -> Iterator[tuple
             declared = site.routes.vhosts[end.vhost].queues if end.vhost in site.routes.vhosts else {}
             if end.queue not in declared and (meant := one_typo_from(end.queue, declared)):
                 cause = f"site {site.name} declares no queue {quote(end.queue)}; did you mean {quote(meant)}?"
-                yield file, Problem(file.shovels[shovel.name], printable(cause), is_warning=True)
+                yield file, Diagnostic(file.shovels[shovel.name], printable(cause), is_warning=True)

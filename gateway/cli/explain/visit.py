@@ -10,12 +10,12 @@ from typing import Final, NamedTuple
 
 from msgspec.structs import replace
 
-from adapters.link.contract import Parcel
+from adapters.link.contract import Delivery
 from broker.federation.outbound import has_passed
-from broker.model.message import Message, Tour
+from broker.model.message import FederationHeader, Message
 from broker.model.settings import QUORUM, TOPIC_EXCHANGE, Binding, ExchangeType
 from broker.queues.queue import Queue
-from broker.routing.exchange import Exchange, Tap
+from broker.routing.exchange import Exchange, LiveSubscription
 from gateway.cli.explain.misses import Candidate, matches, nearest, show_headers
 from gateway.cli.explain.network import Flow, Network
 from gateway.cli.explain.sites import Site
@@ -28,7 +28,7 @@ _serials: Final = count(1 << 40)  # beyond those that the sites give out
 class Crossing(NamedTuple):
     step: Step
     flow: Flow
-    parcel: Parcel
+    parcel: Delivery
 
 
 class Visit:
@@ -78,7 +78,7 @@ class Visit:
         if exchange.mesh:
             targets += self._vhost.federation.buffers_for([exchange.mesh], message, self._is_retained)
         for target in targets:
-            assert not isinstance(target, Tap)
+            assert not isinstance(target, LiveSubscription)
             via = _show(bindings[target], exchange) if target in bindings else "alternate" if exchange.name else ""
             if isinstance(target, Exchange):
                 if target not in steps:
@@ -144,10 +144,12 @@ class Visit:
     def _crossing(self, step: Step, flow: Flow) -> Crossing:
         message, tour = self._message, self._message.tour
         if flow.shovel.federating and flow.shovel.source.exchange and (tour is None or not tour.store):
-            message = replace(message, tour=Tour(self._site.broker.store_id, self._serial, tour.hops if tour else 0))
+            message = replace(
+                message, tour=FederationHeader(self._site.broker.store_id, self._serial, tour.hops if tour else 0)
+            )
         if self._site.routes is None and not step.condition and any(each.is_link for each in step.way()[:-1]):
             step.condition = f"{self._site.name} passes it on"
-        return Crossing(step, flow, Parcel(self._serial, message))
+        return Crossing(step, flow, Delivery(self._serial, message))
 
     def _step(self, kind: Kind, name: str, via: str = "") -> Step:
         site = self._site

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Final
 
-from adapters.link.contract import Fate, Mishap, Parcel
+from adapters.link.contract import Delivery, Nack, NackReason
 from broker.model.errors import Refused
 from broker.model.message import Message
 from broker.model.settings import Conflict
@@ -42,7 +42,7 @@ def follow(network: Network, site: Site, session: Session, message: Message) -> 
     raise CannotExplain(f"the message crosses links more often than the limit of {MAX_CROSSINGS:,} times")
 
 
-def _cross(network: Network, step: Step, flow: Flow, parcel: Parcel, *, has_id: bool) -> list[Crossing]:
+def _cross(network: Network, step: Step, flow: Flow, parcel: Delivery, *, has_id: bool) -> list[Crossing]:
     shovel, to = flow.shovel, flow.shovel.destination
     if shovel.paused or flow.obstacle:
         step.end(Result.WAITS, flow.obstacle or "the link is paused")
@@ -83,7 +83,7 @@ def _cross(network: Network, step: Step, flow: Flow, parcel: Parcel, *, has_id: 
     return crossings if mishap is None or _goes_on(step, first, flow, mishap) else []
 
 
-def _shares(network: Network, step: Step, flow: Flow, copy: Parcel, has_id: bool) -> Iterator[Crossing]:
+def _shares(network: Network, step: Step, flow: Flow, copy: Delivery, has_id: bool) -> Iterator[Crossing]:
     """The link to the remote that a partitioned shovel chooses. An id that is minted on the way could give any."""
     partition, message = flow.shovel.destination.partition, copy.message
     assert partition is not None
@@ -107,14 +107,14 @@ def _is_repeat(step: Step, flow: Flow, seen: Seen) -> bool:
     return step.result is not Result.PASSES
 
 
-def _goes_on(link: Step, first: Step, flow: Flow, mishap: Mishap) -> bool:
-    if mishap.fate is Fate.DUPLICATE:
+def _goes_on(link: Step, first: Step, flow: Flow, mishap: Nack) -> bool:
+    if mishap.reason is NackReason.DUPLICATE:
         link.end(Result.REPEAT, f"it has reached the {first.kind.value} {first.name} at {first.site} by another way")
         if link.conditions and link.kind is Kind.FEDERATION and link.parent:
             link.parent.children.remove(link)
         return False
-    if mishap.fate is Fate.REFUSED:
-        _park(link, flow, mishap.reason)
+    if mishap.reason is NackReason.REFUSED:
+        _park(link, flow, mishap.text)
         return False
     is_known = not first.is_elsewhere and (first.vhost, first.name) not in flow.goal.assumed
     if is_known and flow.shovel.destination.unroutable is Unroutable.PARK:

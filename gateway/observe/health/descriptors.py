@@ -5,7 +5,7 @@ import resource
 from collections.abc import Iterator
 from typing import Final
 
-from adapters.transport.connections import Wires
+from adapters.transport.connections import Connections
 from gateway.observe.format import counted, span
 from gateway.observe.health.problem import ERROR, WARNING, Problem
 
@@ -15,7 +15,7 @@ _WARNING_MS: Final = 3_600_000
 
 
 class Descriptors:
-    def __init__(self, wires: Wires) -> None:
+    def __init__(self, wires: Connections) -> None:
         self._wires = wires
         self._clock = wires.broker.clock
         self._refused = 0

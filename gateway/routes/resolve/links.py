@@ -2,13 +2,13 @@
 
 from broker.model.settings import QueueSettings
 from gateway.routes.model import MAX_NAME_BYTES, Retry
-from gateway.routes.problems import Findings, Place, quote
+from gateway.routes.problems import Findings, Position, quote
 from gateway.routes.resolve.names import RESERVED_PREFIX, Names
 from gateway.routes.schema.sections import BufferSection, RetrySection
 from gateway.routes.yaml.tree import Scalar
 
 
-def check_link_name(name: str, place: Place, pulling_site: str | None, names: Names) -> None:
+def check_link_name(name: str, place: Position, pulling_site: str | None, names: Names) -> None:
     """`pulling_site` is this site's name, if the link may have a buffer at a remote."""
     if f"{name}.".startswith(RESERVED_PREFIX):
         names.findings.error(place, f"this link's queues would start with `{RESERVED_PREFIX}`, which is reserved")

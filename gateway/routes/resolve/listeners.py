@@ -5,7 +5,7 @@ from typing import Final
 from adapters.transport.certificates import ListenerTls, VerifyClient
 from broker.model.settings import DEFAULT_VHOST
 from gateway.routes.model import DEFAULT_PORTS, DEFAULT_TLS_PORTS, LOOPBACK, Listener, Protocol, Serve, is_loopback
-from gateway.routes.problems import Findings, Place
+from gateway.routes.problems import Findings, Position
 from gateway.routes.resolve.names import Names
 from gateway.routes.resolve.remotes import existing_file
 from gateway.routes.schema.auth import ListenerTlsSection
@@ -23,12 +23,12 @@ def resolve_listeners(section: ListenSection | None, names: Names, *, is_open: b
             for protocol, port in DEFAULT_PORTS.items()
             if protocol is not Protocol.STREAM
         )
-    placed: list[tuple[Listener, Place]] = []
+    placed: list[tuple[Listener, Position]] = []
     for protocol in Protocol:
         for written in getattr(section, protocol.value):
             if listener := _listener(protocol, written, names):
                 placed.append((listener, written.place_of("address")))
-    by_port: dict[int, list[tuple[Listener, Place]]] = {}
+    by_port: dict[int, list[tuple[Listener, Position]]] = {}
     for listener, place in sorted(placed, key=lambda pair: pair[1]):
         if is_open and not listener.is_loopback:
             cause = "without `users` anyone may do anything here, so only loopback is allowed; add `users`"

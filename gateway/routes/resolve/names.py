@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Final, TypeVar
 
 from broker.model.settings import BUILT_IN_EXCHANGES, DEFAULT_VHOST, ExchangeType
-from gateway.routes.problems import Findings, Place, quote
+from gateway.routes.problems import Findings, Position, quote
 from gateway.routes.resolve.partitions import share_name
 from gateway.routes.schema.sections import (
     ExchangeSection,
@@ -99,7 +99,7 @@ class Names:
         """By each link's name, that of its entry. A link to one of several remotes has the longer one."""
         return {link: name.text for link, (name, _) in self._links.items()}
 
-    def place_of_link(self, link: str) -> Place:
+    def place_of_link(self, link: str) -> Position:
         return self._links[link][0].place
 
     def _collect(self, kind: str, entries: dict[Scalar, T] | None, into: dict[str, tuple[Scalar, T]]) -> None:

@@ -6,8 +6,8 @@ from typing import Annotated, Final, Literal
 
 from adapters.link.specs import join_address
 from broker.store.encryption.settings import CIPHERS, Encryption
-from broker.store.postgres.settings import DEFAULT_LEASE_MS, MAX_SCHEMA_BYTES, Database, Server, schema_of
-from gateway.routes.problems import BadValue, Findings, Place, did_you_mean
+from broker.store.postgres.settings import DEFAULT_LEASE_MS, MAX_SCHEMA_BYTES, Database, PostgresServer, schema_of
+from gateway.routes.problems import BadValue, Findings, Position, did_you_mean
 from gateway.routes.schema import addresses, login_values, values
 from gateway.routes.schema.fields import Parsed, Section
 from gateway.routes.schema.value_types import AnyNumberOf, choice
@@ -25,7 +25,7 @@ _OWN_OPTIONS: Final = {
 }
 
 
-def store_location(value: Scalar) -> Path | Server | Literal["memory"]:
+def store_location(value: Scalar) -> Path | PostgresServer | Literal["memory"]:
     text = values.printable_text(value).text
     if value.is_known and value.is_null:
         raise BadValue(f"{value.shown} is an empty value in YAML; name a folder, or leave `store` out for the default")
@@ -40,7 +40,7 @@ def is_url(text: str) -> bool:
     return addresses.SCHEME.match(text.strip()) is not None
 
 
-def server_url(text: str) -> Server:
+def server_url(text: str) -> PostgresServer:
     """libpq reads the same URLs, but its errors quote them."""
     scheme, _, rest = text.strip().partition("://")
     if scheme.lower() not in _SCHEMES:
@@ -64,7 +64,7 @@ def server_url(text: str) -> Server:
     if not all(value.isprintable() for value in options.values()):
         raise BadValue("the URL cannot hold a control character")
     shown = ",".join(join_address(*place) for place in places) or options.get("host", "")
-    return Server(f"postgresql://{shown}/{options.get('dbname', '')}", tuple(sorted(options.items())))
+    return PostgresServer(f"postgresql://{shown}/{options.get('dbname', '')}", tuple(sorted(options.items())))
 
 
 def _host_and_port(text: str) -> tuple[str, int]:
@@ -119,18 +119,20 @@ class EncryptSection(Section):
 class StoreSection(Section):
     short_form = "url"
 
-    url: Annotated[Path | Server | Literal["memory"], Parsed(store_location, reads_unknown=True)] | None = None
+    url: Annotated[Path | PostgresServer | Literal["memory"], Parsed(store_location, reads_unknown=True)] | None = None
     encrypt: EncryptSection | None = None
     lease: Annotated[int, Parsed(_lease, {"type": "string"})] | None = None
     db_schema: Annotated[str, Parsed(lambda value: schema_name(value.text), {"type": "string"})] | None = None
 
 
-def resolve_store(section: StoreSection | None, file: Place, site: str, findings: Findings) -> Path | Database | None:
+def resolve_store(
+    section: StoreSection | None, file: Position, site: str, findings: Findings
+) -> Path | Database | None:
     """None stands for memory."""
     if section is not None:
         if section.lacks("url", "encrypt"):
             findings.error(section.place, "`store` needs a `url`: a folder, `memory` or a `postgresql://` URL")
-        if isinstance(section.url, Server):
+        if isinstance(section.url, PostgresServer):
             return Database(section.url, section.db_schema or schema_of(site), section.lease or DEFAULT_LEASE_MS)
         for key in ("lease", "db_schema"):
             if not section.lacks(key) and (section.url is not None or section.lacks("url")):

@@ -14,7 +14,7 @@ from broker.model.settings import (
     QueueSettings,
 )
 from broker.model.stream_settings import StreamSettings, name_fault
-from broker.model.topic_syntax import ONE, REST, Spelling
+from broker.model.topic_syntax import ONE, REST, TopicSyntax
 from gateway.routes.model import Pattern, VhostRoutes
 from gateway.routes.patterns import WrittenPattern, has_wildcard_within_level
 from gateway.routes.problems import Findings
@@ -30,7 +30,7 @@ from gateway.routes.schema.sections import (
 )
 from gateway.routes.yaml.tree import Scalar, describe_earlier
 
-SPELLINGS: Final = tuple(spelling.value for spelling in Spelling)
+SPELLINGS: Final = tuple(spelling.value for spelling in TopicSyntax)
 
 
 def resolve_topology(vhost: DeclaredVhost, names: Names) -> VhostRoutes:

@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote
 from adapters.link.specs import SECURE_SCHEMES, RemoteUrl, join_address
 from broker.model.settings import DEFAULT_VHOST
 from gateway.routes.model import DEFAULT_PORTS, LOOPBACK, MAX_NAME_BYTES, Protocol
-from gateway.routes.problems import BadValue, Place, did_you_mean, one_of
+from gateway.routes.problems import BadValue, Position, did_you_mean, one_of
 from gateway.routes.template import URL_CHARACTERS
 from gateway.routes.yaml.tree import Scalar
 from gateway.routes.yaml.variables import Origin
@@ -41,7 +41,7 @@ class NotKnown(Exception):
 
 @dataclass(frozen=True, slots=True)
 class WrittenUrl:
-    place: Place
+    place: Position
     url: RemoteUrl
 
     @property

@@ -22,7 +22,7 @@ from pydantic import (
 )
 from pydantic_core import CoreSchema, PydanticUseDefault, core_schema
 
-from gateway.routes.problems import BadValue, Findings, Place, closest, one_of, quote
+from gateway.routes.problems import BadValue, Findings, Position, closest, one_of, quote
 from gateway.routes.schema import values
 from gateway.routes.schema.addresses import NotKnown
 from gateway.routes.schema.shapes import ANY_TEXT, JsonSchema, Shaped
@@ -163,8 +163,8 @@ class ByName:
 
 @dataclass(frozen=True, slots=True)
 class _Written:
-    place: Place
-    keys: Mapping[str, Place]  # also those that a misspelling was close to
+    place: Position
+    keys: Mapping[str, Position]  # also those that a misspelling was close to
     is_unreadable: bool = False
 
 
@@ -185,10 +185,10 @@ class Section(BaseModel):
         return cls.model_validate(table, context=findings)
 
     @property
-    def place(self) -> Place:
+    def place(self) -> Position:
         return self._written.place
 
-    def place_of(self, key: str) -> Place:
+    def place_of(self, key: str) -> Position:
         return self._written.keys.get(key, self.place)
 
     def has(self, key: str) -> bool:
@@ -211,7 +211,7 @@ class Section(BaseModel):
         table = cls._as_table(node, findings)
         known = _keys_of(cls)
         given: dict[str, Node] = {}
-        places: dict[str, Place] = {}
+        places: dict[str, Position] = {}
         for text, (key, value) in table.entries.items() if table else ():
             if text in known:
                 given[text], places[text] = value, key.place

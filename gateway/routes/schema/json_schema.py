@@ -6,7 +6,7 @@ from typing import Any, Final
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import core_schema
 
-from gateway.routes.problems import Place
+from gateway.routes.problems import Position
 from gateway.routes.schema.descriptions import describe
 from gateway.routes.schema.fields import Section
 from gateway.routes.schema.sections import FederationSection, RemoteSection, RouteFile, ShovelSection
@@ -19,7 +19,7 @@ _REQUIRED: Final[dict[type, list[str]]] = {
     FederationSection: ["remote"],
     RemoteSection: ["url"],
 }
-_NOWHERE: Final = Place("")
+_NOWHERE: Final = Position("")
 
 
 def route_file_schema() -> JsonSchema:

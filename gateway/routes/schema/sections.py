@@ -9,7 +9,7 @@ from pydantic import Field
 from adapters.link.specs import DestinationType, Start
 from broker.federation.interest import MAX_HOPS
 from broker.model.settings import CLASSIC, QUORUM, Compare, Conflict, DedupSettings, ExchangeType, Limits, Overflow
-from broker.model.topic_syntax import Spelling
+from broker.model.topic_syntax import TopicSyntax
 from gateway.routes.model import (
     DEFAULT_WINDOW,
     MAX_PARALLEL,
@@ -84,9 +84,9 @@ class ListenSection(Section):
 class Patterns(Section):
     """What a user may publish or subscribe to."""
 
-    key: AnyNumberOf[Annotated[WrittenPattern, Parsed(pattern_in(Spelling.KEY))]] = []
-    topic: AnyNumberOf[Annotated[WrittenPattern, Parsed(pattern_in(Spelling.TOPIC))]] = []
-    subject: AnyNumberOf[Annotated[WrittenPattern, Parsed(pattern_in(Spelling.SUBJECT))]] = []
+    key: AnyNumberOf[Annotated[WrittenPattern, Parsed(pattern_in(TopicSyntax.KEY))]] = []
+    topic: AnyNumberOf[Annotated[WrittenPattern, Parsed(pattern_in(TopicSyntax.TOPIC))]] = []
+    subject: AnyNumberOf[Annotated[WrittenPattern, Parsed(pattern_in(TopicSyntax.SUBJECT))]] = []
 
     @property
     def patterns(self) -> list[WrittenPattern]:
@@ -172,9 +172,9 @@ class Selection(Section):
     """Some of an exchange's messages."""
 
     exchange: ExchangeName | None = None
-    key: Many[Annotated[WrittenPattern, Parsed(pattern_in(Spelling.KEY), may_be_empty=True)]] = []
-    topic: Many[Annotated[WrittenPattern, Parsed(pattern_in(Spelling.TOPIC))]] = []
-    subject: Many[Annotated[WrittenPattern, Parsed(pattern_in(Spelling.SUBJECT))]] = []
+    key: Many[Annotated[WrittenPattern, Parsed(pattern_in(TopicSyntax.KEY), may_be_empty=True)]] = []
+    topic: Many[Annotated[WrittenPattern, Parsed(pattern_in(TopicSyntax.TOPIC))]] = []
+    subject: Many[Annotated[WrittenPattern, Parsed(pattern_in(TopicSyntax.SUBJECT))]] = []
 
     @property
     def patterns(self) -> list[WrittenPattern]:
@@ -263,9 +263,9 @@ class ToSection(Section):
     vhost: Name | None = None
     queue: Name | None = None
     exchange: ExchangeName | None = None
-    key: Annotated[Template, Parsed(template_in(Spelling.KEY))] | None = None
-    topic: Annotated[Template, Parsed(template_in(Spelling.TOPIC))] | None = None
-    subject: Annotated[Template, Parsed(template_in(Spelling.SUBJECT))] | None = None
+    key: Annotated[Template, Parsed(template_in(TopicSyntax.KEY))] | None = None
+    topic: Annotated[Template, Parsed(template_in(TopicSyntax.TOPIC))] | None = None
+    subject: Annotated[Template, Parsed(template_in(TopicSyntax.SUBJECT))] | None = None
     unroutable: Annotated[Unroutable, member(*Unroutable)] | None = None
     stream: Name | None = None
     qos: Qos = 1

@@ -7,7 +7,7 @@ from typing import Any, Final
 import yaml
 from yaml.reader import ReaderError
 
-from gateway.routes.problems import Findings, Place
+from gateway.routes.problems import Findings, Position
 
 MAX_DEPTH: Final = 32
 MAX_ALIASED_VALUES: Final = 100_000
@@ -119,8 +119,8 @@ class _QuickLoader(_BoundedLoader):
         return event
 
 
-def place_of(file: str, mark: Any) -> Place:
-    return Place(file, mark.line + 1, mark.column + 1)
+def place_of(file: str, mark: Any) -> Position:
+    return Position(file, mark.line + 1, mark.column + 1)
 
 
 def unseen_space_cause(text: str) -> str | None:
@@ -134,7 +134,7 @@ def compose(text: str, file: str, findings: Findings) -> yaml.Node | None:
         loader = _BoundedLoader(text)
     except ReaderError as error:
         before = text[: error.position]
-        place = Place(file, before.count("\n") + 1, len(before) - before.rfind("\n"))
+        place = Position(file, before.count("\n") + 1, len(before) - before.rfind("\n"))
         code = ord(text[error.position])
         reason = "it may be cut off, or not be text" if code == 0 else "remove it"
         findings.error(place, f"the file holds the control character U+{code:04X}; {reason}")
@@ -149,7 +149,7 @@ def compose(text: str, file: str, findings: Findings) -> yaml.Node | None:
         findings.error(place_of(file, loader.get_mark()), "this number is out of range")
     else:
         if node is None or not node.value:
-            findings.error(Place(file), "the file is empty")
+            findings.error(Position(file), "the file is empty")
             return None
         return node
     return None
@@ -163,7 +163,7 @@ def _compose_quickly(text: str) -> yaml.Node | None:
     return None
 
 
-def _explain(error: yaml.MarkedYAMLError, text: str, file: str) -> tuple[Place, str]:
+def _explain(error: yaml.MarkedYAMLError, text: str, file: str) -> tuple[Position, str]:
     problem, context = error.problem or "", error.context or ""
     stop = error.problem_mark
     assert stop is not None
@@ -188,7 +188,7 @@ def _explain(error: yaml.MarkedYAMLError, text: str, file: str) -> tuple[Place, 
         return place_of(file, start), f"expected `key: value`, with a space after the colon{cut_off}"
     if "flow" in context and cut_off:
         opening = start if start.index < stop.index else None
-        place = place_of(file, opening) if opening else Place(file, text.rstrip().count("\n") + 1)
+        place = place_of(file, opening) if opening else Position(file, text.rstrip().count("\n") + 1)
         return place, f"a `{{` or `[` is never closed{cut_off}"
     if "flow mapping" in context or "flow sequence" in context:
         opening_text, closing = ("{", "}") if "mapping" in context else ("[", "]")
@@ -205,16 +205,16 @@ def _explain(error: yaml.MarkedYAMLError, text: str, file: str) -> tuple[Place, 
     return place_of(file, stop), f"this is not valid YAML{cut_off or f'; if it is part of a value, {IN_QUOTES}'}"
 
 
-def _unseen_space_above(text: str, file: str) -> tuple[Place, str] | None:
+def _unseen_space_above(text: str, file: str) -> tuple[Position, str] | None:
     """One after a colon makes plain text of its line, and the parser stops only at the next that holds anything."""
     for number, line in reversed(list(enumerate(text.split("\n"), start=1))):
         if written := _QUOTED.sub("", line[:_LONGEST_LINE_EXAMINED]).partition("#")[0].strip(" "):
             cause = unseen_space_cause(written)
-            return (Place(file, number), cause) if cause else None
+            return (Position(file, number), cause) if cause else None
     return None
 
 
-def _find_trap(text: str, mark: Any, file: str) -> tuple[Place, str] | None:
+def _find_trap(text: str, mark: Any, file: str) -> tuple[Position, str] | None:
     begin = text.rfind("\n", 0, mark.index) + 1
     line = text[begin : begin + _LONGEST_LINE_EXAMINED].partition("\n")[0]
     line = _QUOTED.sub(lambda quoted: '"' * len(quoted[0]), line)
@@ -223,5 +223,5 @@ def _find_trap(text: str, mark: Any, file: str) -> tuple[Place, str] | None:
         return place_of(file, mark), cause
     for pattern, cause in _TRAPS:
         if found := pattern.search(line):
-            return Place(file, mark.line + 1, found.start(found.lastgroup or 0) + 1), cause
+            return Position(file, mark.line + 1, found.start(found.lastgroup or 0) + 1), cause
     return None

@@ -7,7 +7,7 @@ from typing import Final
 
 import yaml
 
-from gateway.routes.problems import Findings, Place, quote
+from gateway.routes.problems import Findings, Position, quote
 from gateway.routes.yaml import syntax
 from gateway.routes.yaml.text import Unreadable, read_text
 from gateway.routes.yaml.variables import UNKNOWN, Origin, Piece, Variables
@@ -22,7 +22,7 @@ _COMMENT_FOLLOWS: Final = re.compile(" *#")
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Scalar:
-    place: Place
+    place: Position
     typed: str = field(repr=False)
     pieces: tuple[Piece, ...] = field(repr=False)
     is_quoted: bool = False
@@ -53,24 +53,24 @@ class Scalar:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Items:
-    place: Place
+    place: Position
     items: "list[Node]"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Table:
-    place: Place
+    place: Position
     entries: "dict[str, tuple[Scalar, Node]]"  # by the key's text: the key and its value
 
 
 Node = Scalar | Items | Table
 
 
-def name_at(place: Place, text: str) -> Scalar:
+def name_at(place: Position, text: str) -> Scalar:
     return Scalar(place, text, (Piece(text, Origin.TYPED),))
 
 
-def describe_earlier(earlier: Place, here: Place) -> str:
+def describe_earlier(earlier: Position, here: Position) -> str:
     return f"on line {earlier.line}" if earlier.file == here.file else f"at {earlier}"
 
 
@@ -80,7 +80,7 @@ def read_tree(path: Path, variables: Variables, findings: Findings) -> Table | N
     try:
         text = read_text(path, MAX_FILE_BYTES)
     except Unreadable as error:
-        findings.error(Place(file, error.line, error.column), f"the file {error.cause}")
+        findings.error(Position(file, error.line, error.column), f"the file {error.cause}")
         return None
     return parse_tree(text, file, variables, findings)
 
@@ -123,7 +123,7 @@ class _Builder:
                 own[key.typed] = key, self._value(value_node)
         return Table(self._place(node), merged | own)
 
-    def _to_merge(self, node: yaml.Node, place: Place) -> dict[str, tuple[Scalar, Node]]:
+    def _to_merge(self, node: yaml.Node, place: Position) -> dict[str, tuple[Scalar, Node]]:
         value = self._value(node)
         entries: dict[str, tuple[Scalar, Node]] = {}
         for source in reversed(value.items) if isinstance(value, Items) else [value]:
@@ -196,5 +196,5 @@ class _Builder:
             return f"this value runs on to line {node.end_mark.line + 1}; check for a missing `:`, `,` or `- `"
         return None
 
-    def _place(self, node: yaml.Node) -> Place:
+    def _place(self, node: yaml.Node) -> Position:
         return syntax.place_of(self._file, node.start_mark)

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Final, NamedTuple
 
-from gateway.routes.problems import Findings, MissingSecret, Place, quote
+from gateway.routes.problems import Findings, MissingSecret, Position, quote
 from gateway.routes.yaml.text import Absent, Unreadable, read_text
 
 MAX_SECRET_BYTES: Final = 64 << 10
@@ -31,7 +31,7 @@ class Piece(NamedTuple):
 UNKNOWN: Final = Piece("", Origin.UNKNOWN)
 
 
-def beside(place: Place, path: str) -> Path:
+def beside(place: Position, path: str) -> Path:
     """A path as the route file at this place means it."""
     return Path(place.file).parent / (os.path.expanduser(path) if path.startswith("~/") else path)
 
@@ -41,7 +41,7 @@ class Variables:
         self._environment = environment
         self._findings = findings
 
-    def fill(self, text: str, place: Place) -> tuple[Piece, ...]:
+    def fill(self, text: str, place: Position) -> tuple[Piece, ...]:
         """Split a value into what was typed and what was filled in. What was filled in is not searched again."""
         pieces = []
         position = 0
@@ -51,7 +51,7 @@ class Variables:
             position = found.end()
         return (*pieces, Piece(text[position:], Origin.TYPED))
 
-    def _look_up(self, found: re.Match[str], place: Place) -> Piece:
+    def _look_up(self, found: re.Match[str], place: Position) -> Piece:
         body = found["body"]
         if not found["closed"]:
             cause = f"a `${{` is never closed; {_LITERAL_HINT}"
@@ -66,7 +66,7 @@ class Variables:
         self._findings.error(place, cause)
         return UNKNOWN
 
-    def _read_variable(self, name: str, default: str | None, place: Place) -> Piece:
+    def _read_variable(self, name: str, default: str | None, place: Position) -> Piece:
         value = self._environment.get(name)
         if not value and default is not None:
             value = default
@@ -75,7 +75,7 @@ class Variables:
         self._findings.missing.add(MissingSecret(place, "variable", name, f"the variable {quote(name)} is not set"))
         return UNKNOWN
 
-    def _read_file(self, name: str, place: Place) -> Piece:
+    def _read_file(self, name: str, place: Position) -> Piece:
         path = beside(place, name)
         self._findings.inputs.add(path)
         try:

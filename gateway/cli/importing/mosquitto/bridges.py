@@ -4,7 +4,7 @@ import re
 from itertools import count
 from typing import Final, NamedTuple
 
-from broker.model.topic_syntax import Spelling, to_key_pattern
+from broker.model.topic_syntax import TopicSyntax, to_key_pattern
 from broker.model.topics import covers, overlap, steps_of
 from gateway.cli.importing.draft import NO_DEDUP, Draft, Entry, as_template, unused
 from gateway.cli.importing.mosquitto.conf import Block, Line
@@ -23,7 +23,7 @@ class _Way(NamedTuple):
 
     @property
     def steps(self) -> list[bytes]:
-        return steps_of(to_key_pattern((self.old_prefix + self.pattern).encode(), Spelling.TOPIC))
+        return steps_of(to_key_pattern((self.old_prefix + self.pattern).encode(), TopicSyntax.TOPIC))
 
     @property
     def template(self) -> str:

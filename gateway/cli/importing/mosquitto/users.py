@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple, Self
 
-from broker.model.topic_syntax import Spelling, to_key_pattern
+from broker.model.topic_syntax import TopicSyntax, to_key_pattern
 from broker.model.topics import overlap, steps_of
 from gateway.cli.importing.draft import CannotImport, Draft, Entry, read_input, unused
 from gateway.cli.importing.mosquitto.conf import Block, Line, find, lines_of, options_in
@@ -176,4 +176,4 @@ def _steps(rule: _Rule, user: str | None) -> list[bytes]:
     """A level with a placeholder that is not known yet may be any."""
     topic = rule.topic.replace("{user}", user) if user else rule.topic
     levels = ("+" if re.search(r"\{(user|client)\}", level) else level for level in topic.split("/"))
-    return steps_of(to_key_pattern("/".join(levels).encode(), Spelling.TOPIC))
+    return steps_of(to_key_pattern("/".join(levels).encode(), TopicSyntax.TOPIC))
