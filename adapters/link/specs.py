@@ -8,7 +8,7 @@ from typing import Final, Protocol
 
 from adapters.link.contract import Destination, Source
 from broker.model.message import Message
-from broker.model.settings import DEFAULT_VHOST, Federating, QueueSettings
+from broker.model.settings import DEFAULT_VHOST, Federating, QueueSettings, Rate
 
 # Each with the scheme of the same protocol in the clear.
 SECURE_SCHEMES: Final = {
@@ -46,12 +46,6 @@ class RemoteUrl:
     def __str__(self) -> str:
         """The URL without its login, fit for a log."""
         return f"{self.scheme}://{self.address}{'' if self.vhost == DEFAULT_VHOST else '/' + self.vhost}"
-
-
-@dataclass(frozen=True, slots=True)
-class Rate:
-    per_second: float
-    counts_bytes: bool = False  # of bodies; else messages
 
 
 @dataclass(frozen=True, slots=True)

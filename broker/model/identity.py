@@ -4,6 +4,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from broker.model.settings import Rate
+
 
 class Credentials(Struct, frozen=True):
     user: str | None = None
@@ -28,11 +30,6 @@ class Grants(Struct, frozen=True):
     only_narrows: bool = False  # `publish` and `subscribe` do not themselves grant amq.topic
 
 
-class Pace(Struct, frozen=True):
-    per_second: float
-    counts_bytes: bool = False  # of bodies; else messages
-
-
 class Identity(Struct, frozen=True):
     user: str
     vhosts: tuple[str, ...] | None = None  # None is all of them
@@ -41,8 +38,8 @@ class Identity(Struct, frozen=True):
     may_administer: bool = False
     admin_limits: tuple[Grants, ...] | None = None  # the role `admin` holds only within these; None is the whole site
     grants: tuple[Grants, ...] | None = None  # any one of them suffices; None is every right
-    publish_rate: Pace | None = None  # shared by all of the user's connections, as is the next
-    delivery_rate: Pace | None = None
+    publish_rate: Rate | None = None  # shared by all of the user's connections, as is the next
+    delivery_rate: Rate | None = None
     stamp: bool = False
     trust_user_id: bool = False  # as a linked site, it may name the senders of the messages that it brings
     expires_ms: int | None = None  # by the wall clock; its sessions end then, unless the login is renewed

@@ -53,6 +53,13 @@ class Compare(Enum):
     BODY = "body"
 
 
+class Rate(Struct, frozen=True):
+    """How many messages, or bytes of their bodies, may pass in a second."""
+
+    per_second: float
+    counts_bytes: bool = False
+
+
 class DedupSettings(Struct, frozen=True, omit_defaults=True):
     window_ms: int = 3_600_000
     by: tuple[str, ...] = ("id", "key")

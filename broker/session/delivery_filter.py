@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import Final
 
 from broker.access.authorizer import Authorizer
-from broker.access.user_state import TokenBucket, UserState
+from broker.access.user_state import UserState
 from broker.model.drops import Drops
 from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 from broker.routing.exchange import Listener
+from broker.runtime.token_bucket import TokenBucket
 from broker.store.entry import Entry
 
 HELD_BACK_BYTES: Final = 16 << 20

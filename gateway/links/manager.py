@@ -16,6 +16,7 @@ from adapters.site.peers import KnownPeers
 from adapters.site.remote.client import Dial
 from adapters.site.server.server import SiteServer
 from broker.broker import Broker
+from broker.runtime.token_bucket import TokenBucket
 from broker.session.link_session import LinkSession
 from gateway.links.factory import EndFactory, buffer_of, buffer_vhost
 from gateway.links.peer_status import SiteStatus, site_statuses
@@ -24,10 +25,10 @@ from gateway.links.renames import Renames
 from gateway.links.runner import Link
 from gateway.links.state import LinkStates, Pauses
 from gateway.links.status import LinkStatus
-from gateway.links.throttle import Throttle
 from gateway.routes.model import Destination, Routes, Shovel, Source
 
 _STOP_SECONDS: Final = 2.0
+_BURST_SECONDS: Final = 0.05  # short, since a `rate` protects a line or a slow destination
 
 
 class Links:
@@ -53,7 +54,7 @@ class Links:
         self.by_name: dict[str, list[Link]] = {}
         self.roster = self.renames.roster(routes)
         self._links: list[Link] = []
-        self._throttles: dict[str, Throttle] = {}
+        self._buckets: dict[str, TokenBucket] = {}
         self._stopped: set[str] = set()
         self._unstarted: list[Link] = []
         self._acquaintances.inquiries.dialled = self._vhosts_by_site_remote
@@ -84,8 +85,10 @@ class Links:
         self._ends.prepare(new.shovels, new.sources, lasting)
         self._ledgers.close_all_but(new.shovels)
         self._pauses.follow({name: shovels[0].paused for name, shovels in new.by_name.items()})
-        kept = {name: throttle for name, throttle in self._throttles.items() if name in lasting}
-        self._throttles = {name: Throttle(remote.rate) for name, remote in new.remotes.items() if remote.rate} | kept
+        kept = {name: bucket for name, bucket in self._buckets.items() if name in lasting}
+        self._buckets = {
+            name: TokenBucket(remote.rate, _BURST_SECONDS) for name, remote in new.remotes.items() if remote.rate
+        } | kept
         self.by_name = {
             name: running.get(name) or list(map(self._link, shovels)) for name, shovels in new.by_name.items()
         }
@@ -134,12 +137,12 @@ class Links:
 
     def _link(self, shovel: Shovel) -> Link:
         remotes = {remote.name for remote in remotes_of(shovel)}
-        throttles = [self._throttles[name] for name in remotes if name in self._throttles]
+        buckets = [self._buckets[name] for name in remotes if name in self._buckets]
         if shovel.rate is not None:
-            throttles.append(Throttle(shovel.rate))
+            buckets.append(TokenBucket(shovel.rate, _BURST_SECONDS))
         ledger = self._ledgers.open(shovel, self._session_of(shovel.vhost))
         ends = self._ends.source(shovel), self._ends.destination(shovel)
-        link = Link(self._broker, shovel, ledger, throttles, *ends, partial(self._look_at_source, shovel))
+        link = Link(self._broker, shovel, ledger, buckets, *ends, partial(self._look_at_source, shovel))
         self._unstarted.append(link)
         return link
 

@@ -11,11 +11,11 @@ from adapters.link.contract import Delivery, Destination, LinkError, Nack, Poiso
 from adapters.link.control import Control, ControlReceiver, Greeting
 from adapters.link.rate_meter import RateMeter
 from broker.broker import Broker
+from broker.runtime.token_bucket import TokenBucket
 from gateway.links.error_log import ErrorLog
 from gateway.links.rewrite import demote_senders
 from gateway.links.state import LinkState
 from gateway.links.status import LinkStatus, State
-from gateway.links.throttle import Throttle
 from gateway.links.transfer import Transfer
 from gateway.routes.model import Shovel
 
@@ -82,7 +82,7 @@ class Link:
         broker: Broker,
         shovel: Shovel,
         ledger: LinkState,
-        throttles: Sequence[Throttle],
+        buckets: Sequence[TokenBucket],
         make_source: Callable[[], Source],
         make_destination: Callable[[], Destination],
         look_at_source: Callable[[], SourceReport | None],
@@ -91,7 +91,7 @@ class Link:
         self._broker = broker
         self.shovel = shovel
         self.ledger = ledger
-        self._throttles = throttles
+        self._buckets = buckets
         self._make_source = make_source
         self._make_destination = make_destination
         self._look_at_source = look_at_source  # without opening it
@@ -225,7 +225,7 @@ class Link:
             supply = await source.open(attempt)
             if not attempt.failure.done():
                 began, self._warning = self._loop.time(), supply.warning
-                transfer = Transfer(self._broker, self.shovel, self.ledger, self._throttles, source, supply)
+                transfer = Transfer(self._broker, self.shovel, self.ledger, self._buckets, source, supply)
                 self._transfer = attempt.transfer = transfer
                 transfer.set_paused(self.is_paused)
                 await self._deliver_until(attempt.failure)

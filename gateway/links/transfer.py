@@ -26,13 +26,13 @@ from adapters.link.local.queue import BYTES_IN_FLIGHT, LocalSource
 from adapters.link.local.stream import LocalStreamSource
 from broker.broker import Broker
 from broker.model.message import Message
+from broker.runtime.token_bucket import TokenBucket
 from gateway.links.dedup import LinkDedup
 from gateway.links.failures import FailureHandler
 from gateway.links.poison import PoisonDetector
 from gateway.links.replays import Replays
 from gateway.links.rewrite import Action, Rewriter, Stop
 from gateway.links.state import LinkState
-from gateway.links.throttle import Throttle
 from gateway.routes.model import Shovel
 
 # After a failure few are sent at first, so that a full queue does not cost a whole window at each try.
@@ -50,7 +50,7 @@ class Transfer:
         broker: Broker,
         shovel: Shovel,
         ledger: LinkState,
-        throttles: Sequence[Throttle],
+        buckets: Sequence[TokenBucket],
         source: Source,
         supply: SourceInfo,
     ) -> None:
@@ -63,7 +63,7 @@ class Transfer:
         self._broker = broker
         self._shovel = shovel
         self._ledger = ledger
-        self._throttles = throttles
+        self._buckets = buckets
         self._destination: Destination | None = None
         self._is_paused = False
         self._is_closed = False
@@ -229,7 +229,7 @@ class Transfer:
         batch: list[Delivery] = []
         if self._paged_out and self.poison.probe in self._paged_out:
             return batch
-        while waiting and len(flying) < limit and not (self._throttles and self._must_wait()):
+        while waiting and len(flying) < limit and not (self._buckets and self._must_wait()):
             parcel = waiting.popleft()
             serial, message = parcel.serial, parcel.message
             mark = b"" if repeats is None else repeats.mark(parcel)
@@ -254,8 +254,8 @@ class Transfer:
             flying[serial] = mark
             if mark and repeats is not None:
                 repeats.took_off(mark)
-            for throttle in self._throttles:
-                throttle.spend(len(message.body))
+            for bucket in self._buckets:
+                bucket.spend(1, len(message.body))
             batch.append(rewritten)
         return batch
 
@@ -344,9 +344,9 @@ class Transfer:
         self._pump()
 
     def _must_wait(self) -> bool:
-        delay = max(throttle.delay() for throttle in self._throttles)
+        delay = max(bucket.wait() for bucket in self._buckets)
         if delay > 0 and self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(max(delay, 0.005), self._rested)
+            self._timer = asyncio.get_running_loop().call_later(delay, self._rested)
         return delay > 0
 
     def _rested(self) -> None:

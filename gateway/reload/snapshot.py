@@ -11,9 +11,8 @@ from typing import Any, Final
 
 from msgspec import NODEFAULT, Struct, structs
 
-from adapters.link.specs import Rate, Remote, Start, StartAt
-from broker.model.identity import Pace
-from broker.model.settings import Binding, Overflow
+from adapters.link.specs import Remote, Start, StartAt
+from broker.model.settings import Binding, Overflow, Rate
 from gateway.links.factory import buffer_of, buffer_vhost
 from gateway.links.plan import LinkPlan, remotes_of
 from gateway.observe.format import duration
@@ -159,7 +158,7 @@ class _Outliner:
         match value:
             case Pattern() | Template():
                 return value.text
-            case Rate() | Pace():
+            case Rate():
                 return f"{value.per_second:g}{' bytes' * value.counts_bytes}/s"
             case Enum():
                 return str(value.value)
@@ -202,7 +201,7 @@ def _start_text(start: Start) -> str:
 
 def _has_members(value: object) -> bool:
     is_record = dataclasses.is_dataclass(value) or isinstance(value, Struct)
-    return is_record and not isinstance(value, Pattern | Template | Rate | Pace)
+    return is_record and not isinstance(value, Pattern | Template | Rate)
 
 
 def _members(value: Any) -> Iterator[tuple[str, object, object, bool]]:

@@ -10,9 +10,9 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import Final
 
-from adapters.link.specs import DestinationType, Rate, Remote, Start, join_address
+from adapters.link.specs import DestinationType, Remote, Start, join_address
 from adapters.transport.certificates import ListenerTls
-from broker.model.identity import Grants, Pace
+from broker.model.identity import Grants
 from broker.model.settings import (
     DEFAULT_VHOST,
     Binding,
@@ -21,6 +21,7 @@ from broker.model.settings import (
     Federating,
     Limits,
     QueueSettings,
+    Rate,
 )
 from broker.model.stream_settings import StreamSettings
 from broker.model.topic_syntax import TopicSyntax
@@ -123,8 +124,8 @@ class User:
     sites: tuple[str, ...] = ()  # globs for the names it may link in as, besides its own name
     hashes: tuple[PasswordHash, ...] = field(default=(), repr=False)
     grants: Grants | None = None  # None where the file gives none of the five keys
-    publish_rate: Pace | None = None
-    delivery_rate: Pace | None = None
+    publish_rate: Rate | None = None
+    delivery_rate: Rate | None = None
     stamp: bool = False
     certificate: bool = False  # a certificate may stand for it, although it has a password or a role
     trust_user_id: bool = False  # as a linked site, its messages keep their `user_id`

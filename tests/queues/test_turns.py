@@ -12,7 +12,8 @@ from adapters.amqp.methods import Method
 from adapters.amqp10 import frames
 from adapters.amqp10_format.decode import Described, Symbol
 from adapters.amqp10_format.encode import NULL, TRUE, composite, encode, string, uint
-from broker.model.identity import Identity, Pace
+from broker.model.identity import Identity
+from broker.model.settings import Rate
 from broker.model.stream_settings import Start, StartAt, StreamSettings
 from broker.queues.subscription import ConsumeOptions, SharedWindow
 from tests.amqp import celery_app
@@ -143,7 +144,7 @@ async def test_a_queue_shares_a_delivery_rate_with_a_live_subscription():
     async with Rig(None) as rig:
         rig.declare("A")
         await rig.publish(range(300), "A")
-        session, heard, collector = rig.broker.connect(Identity("", delivery_rate=Pace(50)), "/"), [], Collector()
+        session, heard, collector = rig.broker.connect(Identity("", delivery_rate=Rate(50)), "/"), [], Collector()
         session.tap("amq.topic", b"#", lambda each: not heard.append(each))
         await rig.publish(range(300), "B", exchange="amq.topic")
         session.subscribe("A", collector, ConsumeOptions(auto_ack=True))

@@ -2,8 +2,7 @@
 
 import pytest
 
-from adapters.link.specs import Rate
-from broker.model.settings import DedupSettings, QueueSettings
+from broker.model.settings import DedupSettings, QueueSettings, Rate
 from broker.model.topic_syntax import TopicSyntax
 from gateway.routes.model import Direction, Federation, Pattern, Retry
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from broker.model.identity import Grants, Pace
+from broker.model.identity import Grants
+from broker.model.settings import Rate
 from broker.store.encryption.settings import Encryption
 from gateway.auth.identity import identity_of
 from gateway.routes.schema.auth import CertificateSection, LdapSection, OAuth2Section
@@ -24,9 +25,9 @@ def identity(folder, *entries):
 def test_rights_and_rates(folder):
     who = identity(folder, "write: [a, 'b.*'], subscribe: {topic: 'to/{user}/#'}, rate: {deliver: 1KiB/s}, stamp: on")
     assert who.grants == (Grants(write=("a", "b.*"), subscribe=(b"to.{user}.#",), vhosts=("/",)),)
-    assert (who.publish_rate, who.delivery_rate, who.stamp) == (None, Pace(1024, True), True)
+    assert (who.publish_rate, who.delivery_rate, who.stamp) == (None, Rate(1024, True), True)
     who = identity(folder, "rate: 5/s")
-    assert (who.grants, who.publish_rate, who.delivery_rate) == (None, Pace(5), Pace(5))
+    assert (who.grants, who.publish_rate, who.delivery_rate) == (None, Rate(5), Rate(5))
 
 
 def test_an_empty_right_denies_the_rest(folder):

@@ -2,7 +2,8 @@
 
 import pytest
 
-from adapters.link.specs import Rate, RemoteTls, RemoteUrl, Start, StartAt
+from adapters.link.specs import RemoteTls, RemoteUrl, Start, StartAt
+from broker.model.settings import Rate
 from broker.model.topic_syntax import TopicSyntax
 from gateway.links.factory import destination_spec, source_spec
 from gateway.routes.model import Address, Pattern, Unroutable

@@ -3,7 +3,8 @@
 import pytest
 
 from broker.model.errors import Reason, Refused
-from broker.model.identity import Grants, Identity, Pace
+from broker.model.identity import Grants, Identity
+from broker.model.settings import Rate
 from broker.model.stream_settings import MISSED, ReaderInfo, Start, StartAt, StreamSettings
 from broker.queues.subscription import CancelReason
 from broker.streams.key_index import KeyFilter
@@ -55,7 +56,7 @@ async def test_each_call_needs_its_right_and_a_reader_keeps_to_its_users_rate(ri
         rig.make()
         rig.session.streams.declare("hidden", StreamSettings())
         await rig.fill(1, 30)
-        reading = rig.broker.connect(user(Pace(10), read=("s",)), "/")
+        reading = rig.broker.connect(user(Rate(10), read=("s",)), "/")
         writing = rig.broker.connect(user(write=("s",)), "/").streams
         assert [stream.name for stream in writing.all()] == ["s"]
         assert writing.append("s", message(31, "s")).sequence == 31

@@ -19,7 +19,7 @@ from adapters.nats.jetstream.wire_format import (
     milliseconds,
 )
 from adapters.nats.subjects import is_literal
-from broker.model.identity import Pace
+from broker.model.settings import Rate
 from broker.model.stream_settings import Start, StartAt
 from broker.streams.consumers.model import MAX_IN_FLIGHT, Acks, ConsumerSettings
 
@@ -126,7 +126,7 @@ def to_settings(config: ConsumerConfig) -> ConsumerSettings:
         ack_waits_ms=tuple(max(milliseconds(wait), 1) for wait in config.backoff or [config.ack_wait]),
         max_deliveries=config.max_deliver if config.max_deliver > 0 else None,
         max_in_flight=config.max_ack_pending if config.max_ack_pending > 0 else MAX_IN_FLIGHT,
-        pace=Pace(config.rate_limit_bps / 8, counts_bytes=True) if config.rate_limit_bps else None,
+        rate=Rate(config.rate_limit_bps / 8, counts_bytes=True) if config.rate_limit_bps else None,
         keeps_intervals=config.replay_policy == "original",
         unused_ms=milliseconds(config.inactive_threshold) or None,
         config=json.encode(shown(config)),

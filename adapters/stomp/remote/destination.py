@@ -116,7 +116,7 @@ class StompDestination(End):
         if taken or isinstance(verdict, Nack):
             self._listener.answered(taken, [verdict] if isinstance(verdict, Nack) else [])
         if verdict is not None:
-            self.connection.fail(LinkError(verdict.reason) if isinstance(verdict, Nack) else verdict)
+            self.connection.fail(LinkError(verdict.text) if isinstance(verdict, Nack) else verdict)
 
     def progressed(self) -> None:
         if self.is_open:

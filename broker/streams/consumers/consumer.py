@@ -11,10 +11,10 @@ from typing import Final
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from broker.access.user_state import TokenBucket
 from broker.broker import Broker
 from broker.model.stream_settings import MISSED, ReaderInfo, StreamEntry
 from broker.queues.queue import DELIVERY_LIMIT, REJECTED
+from broker.runtime.token_bucket import TokenBucket
 from broker.streams.consumers import saving
 from broker.streams.consumers.cursor import BATCH, Cursor, read_some
 from broker.streams.consumers.model import NEVER, Acks, ConsumerSettings, GroupDelivery, GroupMember
@@ -336,7 +336,7 @@ class ConsumerGroup:
     def _apply(self, settings: ConsumerSettings) -> None:
         self.settings = settings
         self.cursor.set_filter(settings.patterns)
-        self._bucket = None if settings.pace is None else TokenBucket(settings.pace)
+        self._bucket = None if settings.rate is None else TokenBucket(settings.rate)
         self._used_at = self._clock.now()
         self._sweep_by(self._used_at)
 

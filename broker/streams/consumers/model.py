@@ -3,9 +3,9 @@
 from enum import Enum
 from typing import Final, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from broker.model.identity import Pace
+from broker.model.settings import Rate
 from broker.model.stream_settings import StreamEntry
 
 NEVER: Final = 1 << 62  # in site time
@@ -28,7 +28,7 @@ class ConsumerSettings(Struct, frozen=True, omit_defaults=True):
     ack_waits_ms: tuple[int, ...] = (30_000,)  # for the first delivery, the second, and so on; the last one repeats
     max_deliveries: int | None = None
     max_in_flight: int = 1000
-    pace: Pace | None = None
+    rate: Rate | None = field(default=None, name="pace")  # as it is stored
     keeps_intervals: bool = False  # what the stream already holds is delivered as far apart as it came
     unused_ms: int | None = None  # it ends after this long without a member or an acknowledgement
     config: bytes = b""  # its protocol's own

@@ -4,8 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Final
 
-from adapters.link.specs import Rate
-from broker.model.identity import Grants, Pace
+from broker.model.identity import Grants
 from broker.model.settings import DEFAULT_VHOST, ExchangeType
 from gateway.routes.model import Role, User
 from gateway.routes.problems import Findings
@@ -38,8 +37,8 @@ def resolve_user(name: Scalar, section: UserSection, names: Names, passwordless:
         tuple(site.text for site in section.sites),
         hashes=tuple(section.password_hash),
         grants=_grants(section, findings) if any(map(section.has, _RIGHTS)) else None,
-        publish_rate=_pace(rate.publish or rate.both) if rate else None,
-        delivery_rate=_pace(rate.deliver or rate.both) if rate else None,
+        publish_rate=(rate.publish or rate.both) if rate else None,
+        delivery_rate=(rate.deliver or rate.both) if rate else None,
         stamp=section.stamp,
         certificate=section.certificate,
         trust_user_id=section.trust_user_id,
@@ -76,7 +75,3 @@ def _check_placeholders(value: Scalar, findings: Findings) -> None:
         findings.error(value.place, f"{value.shown} has a placeholder other than `{{user}}` and `{{client}}`")
     elif re.search(r"(?:^|[./])%[uc](?:$|[./])", value.text):
         findings.warn(value.place, f"in {value.shown}, write `{{user}}` for `%u` and `{{client}}` for `%c`")
-
-
-def _pace(rate: Rate | None) -> Pace | None:
-    return Pace(rate.per_second, rate.counts_bytes) if rate else None

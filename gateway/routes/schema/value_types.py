@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Annotated, Any, TypeVar
 
-from adapters.link.specs import Rate
+from broker.model.settings import Rate
 from gateway.routes.schema import values
 from gateway.routes.schema.fields import ByName, OneOrMore, Parsed
 from gateway.routes.yaml.tree import Scalar

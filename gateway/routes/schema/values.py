@@ -6,7 +6,8 @@ from datetime import datetime
 from fractions import Fraction
 from typing import Final, TypeVar
 
-from adapters.link.specs import Rate, Start, StartAt
+from adapters.link.specs import Start, StartAt
+from broker.model.settings import Rate
 from gateway.routes.model import MAX_NAME_BYTES
 from gateway.routes.problems import BadValue, did_you_mean, one_of
 from gateway.routes.schema.shapes import Shaped, any_case, one_of_words, shaped, text_like
