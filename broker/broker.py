@@ -36,7 +36,7 @@ class Broker:
         self.limits = context.limits
         self.clock = context.clock
         self.started_at = context.clock.now()
-        self.flow = context.flow
+        self.backpressure = context.backpressure
         self.drops = context.drops
         self.store_id = context.journal.state.store_id
         # Resolves when the store can no longer be trusted. Nothing more is confirmed then, and the process must end.
@@ -51,7 +51,7 @@ class Broker:
         self.limit_watchers: set[Callable[[], None]] = set()  # called when `limits` is replaced
         self._connected: set[Login] = set()  # those that count toward `limits.connections`
         self._accounts: dict[str, UserState] = {}
-        self.flow.rationing.holders = self._places
+        self.backpressure.rationing.holders = self._places
 
     @classmethod
     async def open(
@@ -87,7 +87,7 @@ class Broker:
             for queue in vhost.queues.values():
                 if queue.backlog.count:
                     queue.wake()
-        self.flow.check()
+        self.backpressure.check()
         context.spawn(self._keep_time())
         context.spawn(keep_store_small(context.pages))
 
@@ -107,8 +107,8 @@ class Broker:
         self.limits = self.context.limits = limits
         for session in self.sessions:
             session.max_message_size = limits.message_size
-        self.flow.set_limits(limits)
-        self.flow.check()
+        self.backpressure.set_limits(limits)
+        self.backpressure.check()
         for watcher in list(self.limit_watchers):
             watcher()
 
@@ -119,21 +119,21 @@ class Broker:
 
     def connect(self, who: Identity, vhost: str, client: str = "") -> Session:
         """`client` is what `{client}` stands for in the user's grants."""
-        tenure = self._admit(who, vhost, client, False)
-        session = Session(self.context, self._vhost(vhost), tenure, self.sessions.discard)
+        login = self._admit(who, vhost, client, False)
+        session = Session(self.context, self._vhost(vhost), login, self.sessions.discard)
         self.sessions.add(session)
         return session
 
     def connect_link(self, who: Identity, vhost: str, site: str) -> LinkSession:
-        tenure = self._admit(who, vhost, site, True)
-        session = LinkSession(self.context, self._vhost(vhost), tenure, self.sessions.discard)
+        login = self._admit(who, vhost, site, True)
+        session = LinkSession(self.context, self._vhost(vhost), login, self.sessions.discard)
         self.sessions.add(session)
         return session
 
     def connect_site(self, vhost: str) -> LinkSession:
         """A session for the site's own work, such as keeping what its absent clients left."""
-        tenure = Login(self.clock, self._vhost(vhost), UserState(), Identity(""), "", False, set())
-        session = LinkSession(self.context, self._vhost(vhost), tenure, self.sessions.discard)
+        login = Login(self.clock, self._vhost(vhost), UserState(), Identity(""), "", False, set())
+        session = LinkSession(self.context, self._vhost(vhost), login, self.sessions.discard)
         self.sessions.add(session)
         return session
 
@@ -167,7 +167,7 @@ class Broker:
 
     @property
     def uncommitted(self) -> int:
-        """The weight of what waits for a commit. Past `flow.commit_bytes`, publishers should wait for it."""
+        """The cost of what waits for a commit. Past `backpressure.commit_bytes`, publishers should wait for it."""
         return self.context.journal.pending_bytes
 
     @property
@@ -207,7 +207,7 @@ class Broker:
             await asyncio.sleep(_TICK_SECONDS)
             self.context.journal.store.check()
             now, ticks = clock.now(), ticks + 1
-            self.flow.check()
+            self.backpressure.check()
             for vhost in list(self.vhosts.values()):
                 vhost.pass_time(now, now - before)
             before = now

@@ -27,7 +27,7 @@ log = logging.getLogger("crossdock.store")
 
 
 async def restore_streams(context: Context, vhost_named: Callable[[str], Vhost]) -> None:
-    chunks = await context.shelf.recover()
+    chunks = await context.chunk_store.recover()
     ends = {int(key): msgpack.decode(value, type=LogBounds) for key, value in context.records.take(ENDS_RECORD).items()}
     streams: dict[int, Stream] = {}
     for key, value in context.records.take(STREAM_RECORD).items():

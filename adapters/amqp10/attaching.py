@@ -22,9 +22,9 @@ _PRIORITY: Final = Symbol("rabbitmq:priority")
 
 
 class Attach:
-    def __init__(self, port: SessionContext, fields: list[Any], body: bytes) -> None:
-        self._port = port
-        self._session = port.client.session
+    def __init__(self, context: SessionContext, fields: list[Any], body: bytes) -> None:
+        self._context = context
+        self._session = context.client.session
         self._fields = fields + [None] * (14 - len(fields))
         self._raw = items(body) + [NULL] * 7
         self._name: str = field(fields, 0, str, "")
@@ -40,7 +40,7 @@ class Attach:
                 raise AmqpError("not-implemented", "links cannot be resumed")
             link = await self._consumer() if self._is_consumer else self._publisher()
         except (AmqpError, Malformed, Refused) as error:
-            link = Link(self._port, self.handle)
+            link = Link(self._context, self.handle)
             link.own_queue = self._own_queue
             self._answer(NULL, 0)
             link.detach(error)
@@ -57,7 +57,7 @@ class Attach:
         place = place_of(address, "the target") if address else None
         if place is not None:
             check_target(self._session, *place)
-        link = Publishing(self._port, self.handle, place, number(self._fields, 9, 0))
+        link = Publishing(self._context, self.handle, place, number(self._fields, 9, 0))
         self._answer(self._terminus(frames.TARGET, address, target), link.max_size)
         return link
 
@@ -65,7 +65,7 @@ class Attach:
         source = frames.unpack(self._fields[5])[1]
         start = start_in(field(source, 7, dict, {}))
         default = settlement_of(source[8] if len(source) > 8 else None)
-        options = self._port, self.handle, self._mode == _SETTLED, number(self._fields, 10, 0, 64)
+        options = self._context, self.handle, self._mode == _SETTLED, number(self._fields, 10, 0, 64)
         address = self._address(source)
         queue = self._queue_behind(address)
         link: Consuming
@@ -73,7 +73,7 @@ class Attach:
             stream = self._session.streams.open(queue)
             is_next = start is None or start.at is StartAt.NEXT
             sequence = stream.last + 1 if is_next else await stream.resolve(start or Start(StartAt.NEXT))
-            self._session.tenure.check_current()
+            self._session.login.check_current()
             link = StreamConsuming(*options)
             link.read(queue, self._name[:_MAX_LABEL], sequence)
         elif start is not None or field(source, 6, Symbol) == Symbol("copy"):
@@ -115,4 +115,4 @@ class Attach:
             modes = ubyte(self._mode), ubyte(0)
             ends = self._raw[5], terminus, NULL, NULL, NULL
         start = string(self._name), uint(self.handle), boolean(not self._is_consumer)
-        self._port.send(frames.ATTACH, *start, *modes, *ends, ulong(max_size) if max_size else NULL)
+        self._context.send(frames.ATTACH, *start, *modes, *ends, ulong(max_size) if max_size else NULL)

@@ -21,11 +21,11 @@ class Channel:
     """Our channel and handles are the client's own numbers, so they are within whatever limits it has."""
 
     def __init__(self, client: Client, channel: int, begin: list[Any]) -> None:
-        self.port = SessionContext(client, channel, begin)
+        self.context = SessionContext(client, channel, begin)
         self._client = client
         self._links: dict[int, Link] = {}
         self._published: set[Publishing] = set()
-        self.port.send(frames.BEGIN, ushort(channel), uint(0), uint(WINDOW), uint(SERIAL >> 1), uint(_MAX_HANDLE))
+        self.context.send(frames.BEGIN, ushort(channel), uint(0), uint(WINDOW), uint(SERIAL >> 1), uint(_MAX_HANDLE))
 
     def take(self, code: int, fields: list[Any], body: bytes, payload_at: int) -> None:
         """An AmqpError from here ends the session."""
@@ -36,7 +36,7 @@ class Channel:
         elif code == frames.FLOW:
             self._flow(fields)
         elif code == frames.ATTACH:
-            self._attach(Attach(self.port, fields, body))
+            self._attach(Attach(self.context, fields, body))
         else:
             link = self._link(number(fields, 0))
             link.detach(closed=field(fields, 1, bool, False))
@@ -53,11 +53,11 @@ class Channel:
                 link.refresh()
 
     def end(self, error: Exception | None = None) -> None:
-        self.port.send(frames.END, encode_error(error))
+        self.context.send(frames.END, encode_error(error))
         self.release()
 
     def release(self) -> None:
-        self.port.is_open = False
+        self.context.is_open = False
         self._client.links -= len(self._links)
         while self._links:
             link = self._links.popitem()[1]
@@ -75,13 +75,13 @@ class Channel:
         if attach.handle > _MAX_HANDLE or self._client.links >= _MOST_LINKS:
             text = f"a session may have {_MAX_HANDLE + 1} links, and a connection {_MOST_LINKS}"
             raise AmqpError("resource-limit-exceeded", text)
-        self._client.wire.hold(self._add_link(attach))
+        self._client.connection.hold(self._add_link(attach))
 
     async def _add_link(self, attach: Attach) -> None:
-        if not self.port.is_open:
+        if not self.context.is_open:
             return
         link = await attach.link()
-        if self.port.is_open:
+        if self.context.is_open:
             self._links[link.handle] = link
             self._client.links += 1
         elif link.is_open:
@@ -89,7 +89,7 @@ class Channel:
 
     def _transfer(self, fields: list[Any], payload: bytes) -> None:
         link = self._link(number(fields, 0))
-        self.port.count_transfer()
+        self.context.count_transfer()
         if not link.is_open:
             if field(fields, 4, bool) and not field(fields, 5, bool):
                 self._client.drops.count("sent on a closed link", "an AMQP 1.0 publisher")
@@ -103,15 +103,15 @@ class Channel:
             link.detach(error)
 
     def _flow(self, fields: list[Any]) -> None:
-        was_full = self.port.is_full
-        self.port.take_flow(fields)
-        self.port.write()
+        was_full = self.context.is_full
+        self.context.take_flow(fields)
+        self.context.write()
         if (handle := number(fields, 4, -1)) >= 0:
             if (link := self._link(handle)).is_open:
                 link.take_flow(fields)
         elif field(fields, 9, bool):
-            self.port.send_flow()
-        if was_full or self.port.is_full:
+            self.context.send_flow()
+        if was_full or self.context.is_full:
             self.refresh()
 
     def _disposition(self, fields: list[Any], body: bytes) -> None:
@@ -122,7 +122,7 @@ class Channel:
         how = settlement_of(fields[4] if len(fields) > 4 else None)
         if how is None and not is_settled:
             return
-        unsettled, span = self.port.unsettled, (last - first) & SERIAL
+        unsettled, span = self.context.unsettled, (last - first) & SERIAL
         if span < len(unsettled):
             named = [(first + step) & SERIAL for step in range(span + 1)]
         else:
@@ -136,4 +136,4 @@ class Channel:
                 link.settle(some, how or link.default_outcome)
         if serials and not is_settled:
             answer = FALSE, uint(first), uint(last), TRUE, items(body)[4]
-            self._client.session.after_commit(partial(self.port.send, frames.DISPOSITION, *answer))
+            self._client.session.after_commit(partial(self.context.send, frames.DISPOSITION, *answer))

@@ -28,9 +28,9 @@ _CONDITIONS: Final = {
 
 
 class Amqp10Connection:
-    def __init__(self, broker: Broker, wire: Connection, vhost: str) -> None:
-        self._wire = wire
-        self._handshake = Handshake(broker, wire, vhost)
+    def __init__(self, broker: Broker, connection: Connection, vhost: str) -> None:
+        self._connection = connection
+        self._handshake = Handshake(broker, connection, vhost)
         self._client: Client | None = None
         self._channels: dict[int, Channel] = {}
         self._touched: set[Channel] = set()
@@ -39,7 +39,7 @@ class Amqp10Connection:
     def parse(self, data: bytes) -> int:
         if self._is_closing:
             if _CLOSE in data:
-                self._wire.close()
+                self._connection.close()
             return len(data)
         try:
             return self._parse_frames(data)
@@ -57,11 +57,11 @@ class Amqp10Connection:
         """The client learns of it by getting no more credit."""
 
     def beat(self) -> None:
-        self._wire.send(frame(0, b""))
+        self._connection.send(frame(0, b""))
 
     def expelled(self, reason: CloseReason) -> None:
         if self._client is not None and not self._is_closing:
-            self._send_close(AmqpError(_CONDITIONS.get(reason, "connection:forced"), self._wire.farewell))
+            self._send_close(AmqpError(_CONDITIONS.get(reason, "connection:forced"), self._connection.farewell))
         self.closed()
 
     def closed(self) -> None:
@@ -78,14 +78,14 @@ class Amqp10Connection:
 
     def _parse_frames(self, data: bytes) -> int:
         at, handshake = 0, self._handshake
-        while len(data) - at >= START.size and not self._wire.is_held and not self._is_closing:
+        while len(data) - at >= START.size and not self._connection.is_held and not self._is_closing:
             if handshake.awaits_header:
                 handshake.take_header(data[at : at + START.size])
                 at += START.size
                 continue
             size, offset, is_sasl, channel = frames.frame_start(data, at)
             if len(data) - at < size:
-                self._wire.wanted = size
+                self._connection.wanted = size
                 break
             if is_sasl != handshake.is_in_sasl:
                 raise AmqpError("connection:framing-error", "a frame of the wrong type")
@@ -104,12 +104,12 @@ class Amqp10Connection:
                 raise AmqpError("illegal-state", "the first frame must be open")
             self._client = self._handshake.open(fields)
             self._client.flow.watchers.add(self._refresh)
-        elif code in _ENDINGS and self._wire.wait_for_postponed():
+        elif code in _ENDINGS and self._connection.wait_for_postponed():
             return False
         elif code == frames.CLOSE:
             self.closed()
             self._send_close(None)
-            self._wire.close()
+            self._connection.close()
         elif code == frames.BEGIN:
             if number in self._channels or number > MAX_CHANNEL:
                 raise AmqpError("connection:framing-error", f"channel {number} is in use, or above {MAX_CHANNEL}")
@@ -126,7 +126,7 @@ class Amqp10Connection:
             raise AmqpError("illegal-state", f"no session has begun on channel {number}")
         if code == frames.END:
             self._channels.pop(number).end()
-        elif channel.port.is_open:
+        elif channel.context.is_open:
             self._touched.add(channel)
             try:
                 channel.take(code, fields, body, payload_at)
@@ -136,14 +136,14 @@ class Amqp10Connection:
     def _fail(self, error: Exception) -> None:
         """The socket stays open for the answer: closing it on unread input could reset it, and lose the error."""
         if self._handshake.is_in_sasl:
-            self._wire.close(str(error))
+            self._connection.close(str(error))
             return
         if self._client is not None:
-            log.warning("closed the connection from %s: %s", self._wire.address, error)
+            log.warning("closed the connection from %s: %s", self._connection.address, error)
         self.closed()
         self._handshake.send_open()
         self._send_close(error)
-        self._wire.set_deadline(_GOODBYE_SECONDS)
+        self._connection.set_deadline(_GOODBYE_SECONDS)
 
     def _send_close(self, error: Exception | None) -> None:
-        self._wire.send(frame(0, composite(frames.CLOSE, encode_error(error))))
+        self._connection.send(frame(0, composite(frames.CLOSE, encode_error(error))))

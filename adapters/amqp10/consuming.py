@@ -27,8 +27,8 @@ _CONDITIONS: Final = {
 
 
 class Consuming(Link):
-    def __init__(self, port: SessionContext, handle: int, is_settled: bool, max_size: int) -> None:
-        super().__init__(port, handle)
+    def __init__(self, context: SessionContext, handle: int, is_settled: bool, max_size: int) -> None:
+        super().__init__(context, handle)
         self.default_outcome = Outcome.MODIFIED  # for a delivery that is settled without one
         self._is_settled = is_settled
         self._max_size = max_size
@@ -54,7 +54,7 @@ class Consuming(Link):
         if self._is_settled:
             self._sent_settled.append(serial)
         else:
-            self.port.unsettled[delivery_id] = self, serial
+            self.context.unsettled[delivery_id] = self, serial
         if self._is_settled or self._is_draining or self._owes_flow:
             self._follow_up_soon()
 
@@ -69,7 +69,7 @@ class Consuming(Link):
         if self._timer is not None:
             self._timer.cancel()
         self._settle_sent()
-        self.port.forget(self)
+        self.context.forget(self)
         self._stop()
         super().release()
 
@@ -80,11 +80,11 @@ class Consuming(Link):
         raise NotImplementedError
 
     def _room(self) -> int:
-        is_stuck = self.port.is_full or self._too_large or self.port.client.unwritten > _MOST_UNWRITTEN
-        if self.credit and not self.port.is_full and is_stuck:  # nothing tells this link when another session moves
+        is_stuck = self.context.is_full or self._too_large or self.context.client.unwritten > _MOST_UNWRITTEN
+        if self.credit and not self.context.is_full and is_stuck:  # nothing tells this link when another session moves
             self._follow_up_soon(_DRAIN_SECONDS * 10)
         # No more than the session's window at a time, or the other links would wait behind all of this one's credit.
-        return 0 if is_stuck else min(self.credit, self.port.room, UNLIMITED - 1)
+        return 0 if is_stuck else min(self.credit, self.context.room, UNLIMITED - 1)
 
     def _add(self, serial: int, payload: bytes) -> None:
         if self._too_large or 0 < self._max_size < len(payload):
@@ -93,7 +93,7 @@ class Consuming(Link):
             return
         self.count, self.credit = (self.count + 1) & SERIAL, max(self.credit - 1, 0)
         self._unwritten, self._tries = self._unwritten + 1, 0
-        self.port.add(self, serial, payload, self._is_settled)
+        self.context.add(self, serial, payload, self._is_settled)
 
     def _settle_sent(self) -> None:
         if self._sent_settled:
@@ -120,7 +120,7 @@ class Consuming(Link):
         if self._unwritten or not self.is_open:  # the count in a flow frame must not overtake transfers
             return
         if is_waiting:
-            self._tries += not self.port.is_full
+            self._tries += not self.context.is_full
             self._follow_up_soon(_DRAIN_SECONDS)
         elif self._is_draining:
             self.count, self.credit = (self.count + self.credit) & SERIAL, 0
@@ -134,16 +134,16 @@ class Consuming(Link):
 
 class QueueConsuming(Consuming):
     def subscribe(self, queue: str, name: str, priority: int) -> None:
-        terms = ConsumeOptions(0, priority=priority, ack_timeout_ms=_ACK_TIMEOUT_MS, tag=name)
+        options = ConsumeOptions(0, priority=priority, ack_timeout_ms=_ACK_TIMEOUT_MS, tag=name)
         self._queue, self._prefetch = queue, 0
-        self._subscription = self.port.client.session.subscribe(queue, self, terms)
+        self._subscription = self.context.client.session.subscribe(queue, self, options)
 
     def deliver(self, entries: list[Entry]) -> None:
         for entry in entries:
             message = entry.message
             self._add(entry.serial, from_message(message, _route(message), entry.count, not entry.redelivered))
-        self.port.write()
-        self.port.client.wire.is_overflowing()  # writes out a burst, so that congestion is seen
+        self.context.write()
+        self.context.client.connection.is_overflowing()  # writes out a burst, so that congestion is seen
         if not self._room():
             self._subscription.pause()
         elif len(self._subscription.held) >= self._prefetch:  # the window has grown since that was set
@@ -165,7 +165,7 @@ class QueueConsuming(Consuming):
         self.refresh()
 
     def _has_more(self) -> bool:
-        return self.port.client.session.inspect_queue(self._queue).messages > 0
+        return self.context.client.session.inspect_queue(self._queue).messages > 0
 
     def _stop(self) -> None:
         self._subscription.close()
@@ -174,7 +174,7 @@ class QueueConsuming(Consuming):
 class StreamConsuming(Consuming):
     def read(self, stream: str, name: str, sequence: int) -> None:
         start = Start(StartAt.SEQUENCE, sequence)
-        self._streams = self.port.client.session.streams
+        self._streams = self.context.client.session.streams
         self._reader = self._streams.read(stream, start, self, "amqp10", name, credit=0)
         self._reader.position = sequence  # or a drain could end before the reader has begun
 
@@ -183,8 +183,8 @@ class StreamConsuming(Consuming):
         for entry in entries:
             annotations = _route(entry.message) | {"x-stream-offset": entry.sequence - 1}
             self._add(entry.sequence, from_message(entry.message, annotations))
-        self.port.write()
-        self.port.client.wire.is_overflowing()
+        self.context.write()
+        self.context.client.connection.is_overflowing()
         self.refresh()
 
     def refresh(self) -> None:

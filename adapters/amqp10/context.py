@@ -20,11 +20,11 @@ _TRANSFER_BYTES: Final = 48  # the most that a frame takes beside its payload
 class Client:
     """An open connection."""
 
-    def __init__(self, broker: Broker, wire: Connection, session: Session, frame_max: int) -> None:
-        self.wire = wire
+    def __init__(self, broker: Broker, connection: Connection, session: Session, frame_max: int) -> None:
+        self.connection = connection
         self.session = session
         self.drops = broker.drops
-        self.flow = broker.flow
+        self.backpressure = broker.backpressure
         self.frame_max = frame_max
         self.links = 0
         self.unwritten = 0  # bytes of deliveries that wait for a session's window
@@ -41,8 +41,8 @@ class Client:
 class Link:
     """As it stands, a link that was refused, and waits for the client's detach."""
 
-    def __init__(self, port: "SessionContext", handle: int) -> None:
-        self.port = port
+    def __init__(self, context: "SessionContext", handle: int) -> None:
+        self.context = context
         self.handle = handle
         self.is_open = True
         self.own_queue = ""  # made for this link, and deleted with it
@@ -60,7 +60,7 @@ class Link:
 
     def release(self) -> None:
         self.is_open = False
-        session = self.port.client.session
+        session = self.context.client.session
         if self.own_queue and not session.is_closed:
             with suppress(Refused):  # it still ends with the connection
                 session.delete_queue(self.own_queue)
@@ -68,10 +68,10 @@ class Link:
     def detach(self, error: Exception | None = None, closed: bool = True) -> None:
         if self.is_open:
             self.release()
-            self.port.send(frames.DETACH, uint(self.handle), boolean(closed), encode_error(error))
+            self.context.send(frames.DETACH, uint(self.handle), boolean(closed), encode_error(error))
 
     def send_flow(self, drain: bool = False) -> None:
-        self.port.send_flow(uint(self.handle), uint(self.count), uint(self.credit), NULL, boolean(drain))
+        self.context.send_flow(uint(self.handle), uint(self.count), uint(self.credit), NULL, boolean(drain))
 
 
 class SessionContext:
@@ -92,7 +92,7 @@ class SessionContext:
 
     @property
     def is_full(self) -> bool:
-        return self._room <= 0 or self.client.wire.is_congested
+        return self._room <= 0 or self.client.connection.is_congested
 
     @property
     def room(self) -> int:
@@ -101,7 +101,7 @@ class SessionContext:
 
     def send(self, code: int, *fields: bytes) -> None:
         if self.is_open:
-            self.client.wire.send(frame(self.channel, composite(code, *fields)))
+            self.client.connection.send(frame(self.channel, composite(code, *fields)))
 
     def send_flow(self, *of_link: bytes) -> None:
         self._unannounced = 0
@@ -138,7 +138,7 @@ class SessionContext:
                 self.client.unwritten -= len(payload)
                 link.written(delivery, serial)
         if parts:
-            self.client.wire.send(b"".join(parts))
+            self.client.connection.send(b"".join(parts))
 
     def forget(self, link: Link) -> None:
         if self._offset and self._waiting[0][0] is link:

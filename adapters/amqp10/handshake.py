@@ -23,11 +23,11 @@ _TRY_LATER: Final = 4
 
 
 class Handshake:
-    def __init__(self, broker: Broker, wire: Connection, vhost: str) -> None:
+    def __init__(self, broker: Broker, connection: Connection, vhost: str) -> None:
         self.awaits_header = True
         self.is_in_sasl = False
         self._broker = broker
-        self._wire = wire
+        self._connection = connection
         self._vhost = vhost
         self._who: Identity | Refused | None = None
         self._is_challenged = False
@@ -38,35 +38,35 @@ class Handshake:
         if header == SASL_HEADER and self._who is None:
             self.is_in_sasl = True
             # Clients tend to take the first that they can use.
-            offered = ["EXTERNAL"] * (self._wire.certificate is not None) + ["PLAIN", "ANONYMOUS"]
-            self._wire.send(SASL_HEADER + frame(0, composite(frames.SASL_MECHANISMS, symbols(offered)), True))
+            offered = ["EXTERNAL"] * (self._connection.certificate is not None) + ["PLAIN", "ANONYMOUS"]
+            self._connection.send(SASL_HEADER + frame(0, composite(frames.SASL_MECHANISMS, symbols(offered)), True))
             return
-        self._wire.send(PLAIN_HEADER)
+        self._connection.send(PLAIN_HEADER)
         if header != PLAIN_HEADER:
-            self._wire.close(f"it went on with {header!r}, which is not the header of AMQP 1.0")
+            self._connection.close(f"it went on with {header!r}, which is not the header of AMQP 1.0")
         elif self._who is None:
-            self._wire.hold(self._log_in(Credentials(None, b"", self._wire.address)))
+            self._connection.hold(self._log_in(Credentials(None, b"", self._connection.address)))
 
     def take_sasl(self, code: int, fields: list[Any]) -> None:
         if code != (frames.SASL_RESPONSE if self._is_challenged else frames.SASL_INIT):
             raise AmqpError("illegal-state", "an unexpected SASL frame")
         mechanism = "PLAIN" if self._is_challenged else field(fields, 0, Symbol, Symbol("")).name
         response = field(fields, 0, bytes, b"") if self._is_challenged else field(fields, 1, bytes)
-        address, certificate = self._wire.address, self._wire.certificate
+        address, certificate = self._connection.address, self._connection.certificate
         if mechanism == "PLAIN" and response is None:
             self._is_challenged = True
-            self._wire.send(frame(0, composite(frames.SASL_CHALLENGE, binary(b"")), True))
+            self._connection.send(frame(0, composite(frames.SASL_CHALLENGE, binary(b"")), True))
         elif mechanism == "PLAIN" and len(parts := response.split(b"\0", 2)) == 3:
-            self._wire.hold(
+            self._connection.hold(
                 self._log_in(Credentials(parts[1].decode(errors="replace"), parts[2], address, certificate))
             )
         elif mechanism == "ANONYMOUS":
-            self._wire.hold(self._log_in(Credentials(None, b"", address)))
+            self._connection.hold(self._log_in(Credentials(None, b"", address)))
         elif mechanism == "EXTERNAL" and certificate is not None:
-            self._wire.hold(self._log_in(Credentials(None, b"", address, certificate)))
+            self._connection.hold(self._log_in(Credentials(None, b"", address, certificate)))
         else:
             self._send_outcome(_BAD_LOGIN)
-            self._wire.close(f"it made no valid login with the SASL mechanism {mechanism[:40]!r}")
+            self._connection.close(f"it made no valid login with the SASL mechanism {mechanism[:40]!r}")
 
     def open(self, fields: list[Any]) -> Client:
         container, hostname = field(fields, 0, str, ""), field(fields, 1, str, "")
@@ -80,11 +80,11 @@ class Handshake:
             raise self._who or AmqpError("illegal-state", "there was no login")
         vhost = hostname.removeprefix(_VHOST_PREFIX) if hostname.startswith(_VHOST_PREFIX) else self._vhost
         session = self._broker.connect(self._who, vhost)
-        self._wire.serve(session, "amqp10", container, told)
+        self._connection.serve(session, "amqp10", container, told)
         own_idle_ms = min(idle_ms or _IDLE_MS, _IDLE_MS)
-        self._wire.established(idle_ms / 2000, own_idle_ms * 2.5 / 1000)
+        self._connection.established(idle_ms / 2000, own_idle_ms * 2.5 / 1000)
         self.send_open(own_idle_ms)
-        return Client(self._broker, self._wire, session, min(frame_max, frames.MAX_FRAME))
+        return Client(self._broker, self._connection, session, min(frame_max, frames.MAX_FRAME))
 
     def send_open(self, idle_ms: int = _IDLE_MS) -> None:
         """Once. Even a refusal must come after it."""
@@ -93,7 +93,7 @@ class Handshake:
             limits = uint(frames.MAX_FRAME), ushort(MAX_CHANNEL), uint(idle_ms)
             offers = symbols(["ANONYMOUS-RELAY"]), NULL, encode({Symbol("product"): "crossdock"})
             site = string(self._broker.site)
-            self._wire.send(frame(0, composite(frames.OPEN, site, NULL, *limits, NULL, NULL, *offers)))
+            self._connection.send(frame(0, composite(frames.OPEN, site, NULL, *limits, NULL, NULL, *offers)))
 
     async def _log_in(self, login: Credentials) -> None:
         try:
@@ -102,11 +102,11 @@ class Handshake:
             self._who = error
             if self.is_in_sasl:
                 self._send_outcome(_TRY_LATER if error.reason is Reason.BUSY else _BAD_LOGIN)
-                self._wire.close()
+                self._connection.close()
             return
         if self.is_in_sasl:
             self._send_outcome(_OK)
             self.is_in_sasl, self.awaits_header = False, True
 
     def _send_outcome(self, code: int) -> None:
-        self._wire.send(frame(0, composite(frames.SASL_OUTCOME, ubyte(code)), True))
+        self._connection.send(frame(0, composite(frames.SASL_OUTCOME, ubyte(code)), True))

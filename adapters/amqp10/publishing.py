@@ -26,13 +26,13 @@ _STATES: Final = {
 
 
 class Publishing(Link):
-    def __init__(self, port: SessionContext, handle: int, place: tuple[str, bytes] | None, count: int) -> None:
+    def __init__(self, context: SessionContext, handle: int, place: tuple[str, bytes] | None, count: int) -> None:
         """Without a place, each message names its own."""
-        super().__init__(port, handle)
+        super().__init__(context, handle)
         self.count = count
-        self.max_size = port.client.session.max_message_size + MAX_METADATA
+        self.max_size = context.client.session.max_message_size + MAX_METADATA
         self._place = place
-        self._session = port.client.session
+        self._session = context.client.session
         self._delivery = -1  # the one under way
         self._is_settled = False
         self._partial = bytearray()
@@ -51,7 +51,7 @@ class Publishing(Link):
 
     def refresh(self) -> None:
         outstanding = self.credit + self._uncommitted
-        if self.is_open and outstanding <= _CREDIT // 2 and not self.port.client.flow.blocked:
+        if self.is_open and outstanding <= _CREDIT // 2 and not self.context.client.flow.blocked:
             self.credit = _CREDIT - self._uncommitted
             self.send_flow()
 
@@ -70,7 +70,7 @@ class Publishing(Link):
             raise AmqpError("link:message-size-exceeded", f"a message is larger than the limit of {limit} bytes")
         more = field(fields, 5, bool)
         if more or self._partial:
-            self.port.client.hold(len(payload))
+            self.context.client.hold(len(payload))
             self._partial += payload
             if more:
                 return
@@ -82,10 +82,10 @@ class Publishing(Link):
         except (AmqpError, Malformed, Refused) as error:
             self._refuse(delivery, error)
             return
-        wire = self.port.client.wire
-        if wire.must_postpone and wire.must_wait(partial(self._session.obstacle, message)):
+        connection = self.context.client.connection
+        if connection.must_postpone and connection.must_wait(partial(self._session.obstacle, message)):
             self._postponed += 1
-            wire.postpone(partial(self._publish_postponed, delivery, message), memory_cost(message))
+            connection.postpone(partial(self._publish_postponed, delivery, message), memory_cost(message))
         else:
             self._publish(delivery, message)
 
@@ -113,7 +113,7 @@ class Publishing(Link):
     def _finish(self) -> None:
         self._delivery = -1
         if self._partial:
-            self.port.client.hold(-len(self._partial))
+            self.context.client.hold(-len(self._partial))
             self._partial = bytearray()
 
     def _read(self, payload: bytes) -> Message:
@@ -132,7 +132,7 @@ class Publishing(Link):
     def _publish_postponed(self, delivery: int, message: Message) -> None:
         self._postponed -= 1
         if self._session.is_closed:
-            self.port.client.drops.count("publisher left while blocked", "the site")
+            self.context.client.drops.count("publisher left while blocked", "the site")
             return
         self._publish(delivery, message)
         if not self._postponed:
@@ -156,6 +156,6 @@ class Publishing(Link):
 
     def _committed(self, outcomes: list[tuple[int, int, bytes]], finished: int) -> None:
         for first, last, state in outcomes:
-            self.port.send(frames.DISPOSITION, TRUE, uint(first), uint(last), TRUE, state)
+            self.context.send(frames.DISPOSITION, TRUE, uint(first), uint(last), TRUE, state)
         self._uncommitted -= finished
         self.refresh()

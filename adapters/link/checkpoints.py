@@ -38,7 +38,7 @@ def _no_store(link: str) -> tuple[Broker, LinkSession]:
 class LocalSite:
     site: str
     drops: Drops
-    bookmarks: Checkpoints
+    checkpoints: Checkpoints
     # Every source in the route file, by its remote's name: a session that several links share must know them all.
     sources: Mapping[str, Sequence[SourceSpec]]
     # By a link's name, the broker and the site's session in that link's vhost: for a source that stores messages here.

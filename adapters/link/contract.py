@@ -96,8 +96,8 @@ class SourceReport(Struct, frozen=True, array_like=True):
 
 
 class SourceListener(Protocol):
-    def arrived(self, parcels: list[Delivery]) -> None:
-        """In the source's order. It may call `settle` or `allow` before it returns."""
+    def arrived(self, deliveries: list[Delivery]) -> None:
+        """In the source's order. It may call `settle` or `set_credit` before it returns."""
 
     def forgotten(self, serials: list[int]) -> None: ...
     def told(self, note: Control) -> None: ...
@@ -106,9 +106,9 @@ class SourceListener(Protocol):
 
 class Source(Protocol):
     async def open(self, listener: SourceListener) -> SourceInfo:
-        """Raises LinkError. Nothing arrives before the first `allow`."""
+        """Raises LinkError. Nothing arrives before the first `set_credit`."""
 
-    def allow(self, window: int) -> None:
+    def set_credit(self, window: int) -> None:
         """How many may be unsettled at a time. 0 asks for no more, as far as the protocol can; what is held stays."""
 
     def settle(self, serials: list[int]) -> None:
@@ -122,7 +122,7 @@ class Source(Protocol):
 
 
 class DestinationListener(Protocol):
-    def answered(self, taken: list[int], mishaps: Sequence[Nack] = ()) -> None:
+    def answered(self, taken: list[int], nacks: Sequence[Nack] = ()) -> None:
         """`taken` are safe at the destination."""
 
     def told(self, note: Control) -> None:
@@ -142,7 +142,7 @@ class Destination(Protocol):
     async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
         """Raises LinkError. One that keeps receipts drops all that it has for `store` but the `unsettled`."""
 
-    def send(self, parcels: list[Delivery]) -> None:
+    def send(self, deliveries: list[Delivery]) -> None:
         """Never blocks. Each gets one answer, now or later, unless the destination fails first."""
 
     def forget(self, serials: list[int]) -> None:

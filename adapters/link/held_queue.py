@@ -35,9 +35,9 @@ class HeldQueue:
         self._name = held_name(link)
         self._changed = changed
         self._failed = failed
-        self._base = next(fresh_serials())  # plus an entry's serial gives that of a parcel
+        self._base = next(fresh_serials())  # plus an entry's serial gives that of a delivery
         self._subscription: Subscription | None = None
-        self._entries: dict[int, int] = {}  # by the serial of a parcel that the link has, that of its entry
+        self._entries: dict[int, int] = {}  # by the serial of a delivery that the link has, that of its entry
         self._expected: set[int] = set()  # entries that the link has, and that the queue is yet to deliver
         self._settled_early: set[int] = set()  # of those
         self._passing = 0  # deliveries on their way to the link
@@ -60,7 +60,7 @@ class HeldQueue:
     def has_room(self, most: int) -> bool:
         """Whether the link has all that is stored, and that is no more than `most`."""
         depth, subscription = self._depth(), self._subscription
-        is_light = subscription is None or subscription.weight < BYTES_IN_FLIGHT
+        is_light = subscription is None or subscription.cost < BYTES_IN_FLIGHT
         return is_light and not depth.waiting and depth.unsettled <= most and not self._passing
 
     def open(self) -> None:
@@ -75,16 +75,16 @@ class HeldQueue:
     def put(self, arrivals: list[tuple[Delivery, int]], is_passed_on: bool) -> None:
         self.open()
         now, state = self._broker.clock.now(), self._broker.context.journal.state
-        for parcel, arrived_at in arrivals:
-            message = parcel.message
+        for delivery, arrived_at in arrivals:
+            message = delivery.message
             if message.ttl_ms > 0:
                 message = replace(message, ttl_ms=max(message.ttl_ms - (now - arrived_at), 0), amended=True)
             self._session.send_to_queue(self._name, message)
             if is_passed_on:
-                self._entries[parcel.serial] = state.last_serial
+                self._entries[delivery.serial] = state.last_serial
                 self._expected.add(state.last_serial)
 
-    def allow(self, window: int) -> None:
+    def set_credit(self, window: int) -> None:
         if (subscription := self._subscription) is None:
             return
         if self._expected and not self._depth().waiting:  # they have expired
@@ -93,7 +93,7 @@ class HeldQueue:
             subscription.set_prefetch(len(subscription.held) + len(self._expected))
         else:
             subscription.set_prefetch(window)
-        if self._expected or subscription.weight < BYTES_IN_FLIGHT:
+        if self._expected or subscription.cost < BYTES_IN_FLIGHT:
             subscription.resume()
 
     def settle(self, serials: list[int]) -> list[int]:
@@ -125,7 +125,7 @@ class HeldQueue:
             if e.serial not in self._expected
         ]
         self._expected.difference_update([entry.serial for entry in entries])
-        if not self._expected and self._subscription.weight >= BYTES_IN_FLIGHT:
+        if not self._expected and self._subscription.cost >= BYTES_IN_FLIGHT:
             self._subscription.pause()
         self._passing += 1
         asyncio.get_running_loop().call_soon(self._pass_on, new)
@@ -133,11 +133,11 @@ class HeldQueue:
     def ended(self, why: CancelReason) -> None:
         self._failed(LinkError(f"queue {self._name!r}: {why.value}"))
 
-    def _pass_on(self, parcels: list[Delivery]) -> None:
+    def _pass_on(self, deliveries: list[Delivery]) -> None:
         self._passing -= 1
         if self._subscription is None:
             return
         self._subscription.settle(self._settled_early - self._expected)
         self._settled_early &= self._expected
-        self._entries.update({parcel.serial: parcel.serial - self._base for parcel in parcels})
-        self._changed(parcels)
+        self._entries.update({delivery.serial: delivery.serial - self._base for delivery in deliveries})
+        self._changed(deliveries)

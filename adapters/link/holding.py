@@ -32,7 +32,7 @@ class SuspendableSource(Source, Protocol):
     is_returning: bool  # the latest arrivals had one
 
     async def suspend(self) -> bool:
-        """If the broker counts returns, stops all arrivals until the next `allow` above 0. Says whether it did."""
+        """If the broker counts returns, stops all arrivals until the next `set_credit` above 0. Says whether it did."""
 
     def tell(self, note: Control) -> None: ...
 
@@ -66,13 +66,13 @@ class HoldingSource:
         self._listener = listener
         if self._held.count:
             self._remote.counts_returns = True
-        supply = await self._remote.open(self)
+        source_info = await self._remote.open(self)
         if self._is_open and self._held.count:
             self._held.open()
             self._note_suspended()
-        return supply
+        return source_info
 
-    def allow(self, window: int) -> None:
+    def set_credit(self, window: int) -> None:
         self._window = window
         self._steer()
 
@@ -104,19 +104,19 @@ class HoldingSource:
 
     # As the remote's listener
 
-    def arrived(self, parcels: list[Delivery]) -> None:
+    def arrived(self, deliveries: list[Delivery]) -> None:
         if self._is_watching:
             now = self._broker.clock.now()
-            self._unstored.update({parcel.serial: (parcel, now) for parcel in parcels})
-            self._received += len(parcels)
+            self._unstored.update({delivery.serial: (delivery, now) for delivery in deliveries})
+            self._received += len(deliveries)
             if self._remote.is_returning:
-                self._last_returned = parcels[-1].serial
+                self._last_returned = deliveries[-1].serial
             if self._remote.has_seen_returns:
                 self._steer()
             if self._timer is None or self._remote.has_seen_returns:
                 self._check()
         if not self._is_renewing:
-            self._listener.arrived(parcels)
+            self._listener.arrived(deliveries)
 
     def forgotten(self, serials: list[int]) -> None:
         """Its serials last for one connection only."""
@@ -138,7 +138,7 @@ class HoldingSource:
         """What is stored goes first. The remote is read again once that has all been passed on, and half is gone."""
         if not self._is_open:
             return
-        self._held.allow(self._window)
+        self._held.set_credit(self._window)
         if self._is_suspended and self._task is None and self._window and self._held.has_room(self._window // 2):
             self._is_suspended = False
             self._stored_at_resume, self._received_at_resume = self._held.count, self._received
@@ -147,7 +147,7 @@ class HoldingSource:
         elif self._stored_at_resume and not self._held.count:
             self._stored_at_resume = 0
         if not self._is_renewing:
-            self._remote.allow(0 if self._is_suspended or self._task is not None else self._allowance())
+            self._remote.set_credit(0 if self._is_suspended or self._task is not None else self._allowance())
 
     def _allowance(self) -> int:
         """On a line that is often cut, a whole window would come back more often than it could advance."""
@@ -195,7 +195,7 @@ class HoldingSource:
         self._task.add_done_callback(finished)
 
     async def _suspend(self) -> None:
-        self._remote.allow(0)
+        self._remote.set_credit(0)
         if not await self._remote.suspend():
             self._is_watching = False
             self._unstored.clear()
@@ -216,7 +216,7 @@ class HoldingSource:
         self._renewal = self._loop.call_later(RENEWAL_SECONDS, self._renew_if_possible)
 
     def _renew_if_possible(self) -> None:
-        if self._task is None and not self._broker.flow.blocked:
+        if self._task is None and not self._broker.backpressure.blocked:
             self._start(self._renew())
         else:
             self._note_suspended()
@@ -224,7 +224,7 @@ class HoldingSource:
     async def _renew(self) -> None:
         """Consumes for a moment. The one message that this brings goes straight to the store."""
         self._is_renewing = True
-        self._remote.allow(1)
+        self._remote.set_credit(1)
         await asyncio.sleep(_RENEWAL_WAIT_SECONDS)
         await self._suspend()
         self._is_renewing = False

@@ -103,7 +103,7 @@ class _EndSpec:
 
     @property
     def lasting_name(self) -> str:
-        """What the link keeps at a remote, and its bookmarks, go by this name, which a rename does not change."""
+        """What the link keeps at a remote, and its checkpoints, go by this name, which a rename does not change."""
         return self.first_name or self.link
 
 
@@ -113,7 +113,7 @@ class SourceSpec(_EndSpec):
     exchange: str | None = None  # copied from, through a buffer
     keys: tuple[bytes, ...] = ()  # binding keys; without any, the whole exchange is copied
     buffer: QueueSettings = field(default_factory=QueueSettings)
-    window: int = 1  # the most that `allow` will ask for
+    window: int = 1  # the most that `set_credit` will ask for
     qos: int = 1
     destination: str | None = None  # STOMP's
     stream: str | None = None
@@ -141,7 +141,7 @@ class DestinationSpec(_EndSpec):
 class Connector(Protocol):
     """Makes the ends on one remote, a new one for each attempt. They may share a connection.
 
-    For another kind of broker it is made as `XConnector(remote, home)`, and only keeps what it is given until then.
+    For another kind of broker it is made as `XConnector(remote, local_site)`, and only keeps what it is given until then.
     """
 
     def source(self, spec: SourceSpec) -> Source: ...

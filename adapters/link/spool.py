@@ -122,9 +122,9 @@ class Spool:
 
     # As the remote source's listener
 
-    def arrived(self, parcels: list[Delivery]) -> None:
+    def arrived(self, deliveries: list[Delivery]) -> None:
         now, self._has_received = self._broker.clock.now(), True
-        self._waiting.extend([(parcel, now) for parcel in parcels])
+        self._waiting.extend([(delivery, now) for delivery in deliveries])
         self._store_waiting()
 
     def forgotten(self, serials: list[int]) -> None:
@@ -168,7 +168,7 @@ class Spool:
         self._warning = (await self._source.open(self)).warning
         self._error, self._is_taking = "", True
         self._tried.set()
-        self._source.allow(_WINDOW)
+        self._source.set_credit(_WINDOW)
         while not self._error:
             if trouble := self.report().trouble:
                 self._log.failed(trouble)
@@ -190,23 +190,23 @@ class Spool:
             return
         owed: list[int] = []
         done: list[int] = []
-        now, obstacle = broker.clock.now(), broker.flow.blocked
-        while waiting and not obstacle and broker.uncommitted <= broker.flow.commit_bytes:
-            parcel, arrived_at = waiting[0]
-            message = parcel.message
+        now, obstacle = broker.clock.now(), broker.backpressure.blocked
+        while waiting and not obstacle and broker.uncommitted <= broker.backpressure.commit_bytes:
+            delivery, arrived_at = waiting[0]
+            message = delivery.message
             if self._is_stopped and message.persistent:
                 waiting.popleft()
                 continue
-            if message.ttl_ms > 0 and (age_ms := parcel.age_ms + now - arrived_at):
+            if message.ttl_ms > 0 and (age_ms := delivery.age_ms + now - arrived_at):
                 message = replace(message, ttl_ms=max(message.ttl_ms - age_ms, 0))
             if not (obstacle := self._put(message)):
                 waiting.popleft()
-                (owed if message.persistent else done).append(parcel.serial)
+                (owed if message.persistent else done).append(delivery.serial)
         self._obstacle = obstacle if waiting else ""
         if owed:
             broker.after_commit(partial(source.settle, owed))
         if waiting:
-            source.allow(0 if obstacle else 1)  # with 0, it may shed QoS 0 to keep room for other links
+            source.set_credit(0 if obstacle else 1)  # with 0, it may shed QoS 0 to keep room for other links
         if waiting and not self._is_retry_due:
             self._is_retry_due = True
             if obstacle:
@@ -220,14 +220,14 @@ class Spool:
         self._is_retry_due = False
         self._store_waiting()
         if self._is_taking and not self._waiting:
-            self._source.allow(_WINDOW)
+            self._source.set_credit(_WINDOW)
 
     def _put(self, message: Message) -> str:
         """Returns why it could not be stored, if it could not."""
         if obstacle := self._session.obstacle_at(self._buffer):
             return obstacle
         try:
-            outcome = self._session.take_in(message, self._buffer)
+            outcome = self._session.publish_inbound(message, self._buffer)
         except Refused as refusal:
             if refusal.reason is not Reason.TOO_LARGE:
                 return refusal.text

@@ -63,7 +63,7 @@ class TopicFilter(Struct, frozen=True):
 class Subscribe(Struct):
     packet_id: int
     identifier: int
-    wishes: list[TopicFilter]
+    topic_filters: list[TopicFilter]
 
 
 def frame_at(data: bytes, at: int) -> tuple[int, int]:
@@ -158,15 +158,15 @@ def decode_ack(data: bytes, start: int, end: int, level: int) -> tuple[int, int]
 def decode_subscribe(reader: Reader, level: int) -> Subscribe:
     packet_id = _read_packet_id(reader)
     identifier = _read_properties(reader, level, properties.OF_SUBSCRIBE).numbers.get(properties.SUBSCRIPTION_ID, 0)
-    wishes: list[TopicFilter] = []
+    topic_filters: list[TopicFilter] = []
     while reader.has_more():
         text, options = reader.text("a topic filter"), reader.number(1, "a filter's options")
         if options & 3 == 3 or options >> 4 > 2 or (level != V5 and options > 2):
             raise ProtocolError(MALFORMED, f"the subscription options {options:08b} are invalid")
-        wishes.append(TopicFilter(text, options & 3, bool(options & 4), bool(options & 8), options >> 4))
-    if not wishes:
+        topic_filters.append(TopicFilter(text, options & 3, bool(options & 4), bool(options & 8), options >> 4))
+    if not topic_filters:
         raise ProtocolError(PROTOCOL_ERROR, "SUBSCRIBE names no topic filter")
-    return Subscribe(packet_id, identifier, wishes)
+    return Subscribe(packet_id, identifier, topic_filters)
 
 
 def decode_unsubscribe(reader: Reader, level: int) -> tuple[int, list[bytes]]:

@@ -40,7 +40,7 @@ class Commands:
     def __init__(
         self,
         broker: Broker,
-        wire: Connection,
+        connection: Connection,
         session: Session,
         frame_max: int,
         address: tuple[str, int],
@@ -48,14 +48,14 @@ class Commands:
         refusals: LimitedLog,
     ) -> None:
         self._broker = broker
-        self._wire = wire
+        self._connection = connection
         self._streams = session.streams
-        self._client = session.tenure.peer.client if session.tenure.peer else ""
+        self._client = session.login.peer.client if session.login.peer else ""
         self._frame_max = frame_max
         self._address = address
         self._fail = fail
         self._refusals = refusals
-        self._publishers = Publishers(broker, wire, session)
+        self._publishers = Publishers(broker, connection, session)
         self._subscriptions: dict[int, Subscription] = {}
         self._watched: dict[Stream, Callable[[], None]] = {}
         self._requests: dict[Key, Callable[..., Answer]] = {
@@ -102,18 +102,18 @@ class Commands:
         except Refused as refusal:
             answer = code_of(refusal)
             if answer is Code.PRECONDITION_FAILED:  # it stands for many causes, and an answer has no text
-                address = self._wire.address
+                address = self._connection.address
                 self._refusals.warn(address, f"refused the stream command {key.name} from {address}: {refusal.text}")
         code, rest = (Code.OK, answer) if isinstance(answer, bytes) else (answer, _BLANKS.get(key, b""))
         frame = response(key, fields[0], code, rest)
         if key in _AFTER_COMMIT:
-            self._wire.hold(self._send_when_stored(frame))
+            self._connection.hold(self._send_when_stored(frame))
         else:
-            self._wire.send(frame)
+            self._connection.send(frame)
 
     async def _send_when_stored(self, frame: bytes) -> None:
         await self._broker.stored()
-        self._wire.send(frame)
+        self._connection.send(frame)
 
     # Streams
 
@@ -133,7 +133,7 @@ class Commands:
         host, port = self._address
         brokers = array([numbers("H", _THIS_SITE) + string(host) + numbers("I", port)])
         streams = array([string(name) + self._leader_of(name) + array([]) for name in names])
-        self._wire.send(encode(Key.METADATA | RESPONSE, numbers("I", correlation), brokers, streams))
+        self._connection.send(encode(Key.METADATA | RESPONSE, numbers("I", correlation), brokers, streams))
 
     def _leader_of(self, name: str) -> bytes:
         try:
@@ -158,7 +158,9 @@ class Commands:
     def _tell_if_deleted(self, stream: Stream) -> None:
         if stream.is_deleted and stream in self._watched:
             self._leave(stream)
-            self._wire.send(encode(Key.METADATA_UPDATE, numbers("H", Code.STREAM_NOT_AVAILABLE), string(stream.name)))
+            self._connection.send(
+                encode(Key.METADATA_UPDATE, numbers("H", Code.STREAM_NOT_AVAILABLE), string(stream.name))
+            )
 
     def _leave(self, stream: Stream) -> None:
         stream.watchers.discard(self._watched.pop(stream))
@@ -198,7 +200,9 @@ class Commands:
             return Code.PRECONDITION_FAILED
         start, label = start_of(*offset, stream.last), (properties.get("name") or self._client)[:255]
         failed = partial(self._fail, StreamError(Code.INTERNAL_ERROR, f"the subscription {number} has failed"))
-        subscription = Subscription(self._wire, self._streams, number, name, start, label, self._frame_max, failed)
+        subscription = Subscription(
+            self._connection, self._streams, number, name, start, label, self._frame_max, failed
+        )
         self._subscriptions[number] = subscription
         subscription.grant(credit)
         self._watch(stream)
@@ -215,7 +219,7 @@ class Commands:
         if number in self._subscriptions:
             self._subscriptions[number].grant(credit)
         else:
-            self._wire.send(encode(Key.CREDIT | RESPONSE, numbers("HB", Code.NO_SUBSCRIPTION, number)))
+            self._connection.send(encode(Key.CREDIT | RESPONSE, numbers("HB", Code.NO_SUBSCRIPTION, number)))
 
     def _store_offset(self, name: str, stream: str, offset: int) -> None:
         """It has no answer, so only the connection's end can tell of a refusal."""

@@ -19,26 +19,26 @@ _LONGEST_REASON: Final = 500
 
 class StreamConnection:
     def __init__(
-        self, broker: Broker, wire: Connection, vhost: str, address: tuple[str, int], refusals: LimitedLog
+        self, broker: Broker, connection: Connection, vhost: str, address: tuple[str, int], refusals: LimitedLog
     ) -> None:
         self._broker = broker
         self._refusals = refusals
-        self._wire = wire
+        self._connection = connection
         self._address = address
-        self._handshake = Handshake(broker, wire, vhost, address)
+        self._handshake = Handshake(broker, connection, vhost, address)
         self._session: Session | None = None
         self._commands: Commands | None = None
 
     def parse(self, data: bytes) -> int:
-        wire, position = self._wire, 0
+        connection, position = self._connection, 0
         try:
-            while not wire.is_held:
+            while not connection.is_held:
                 size = frame_size(data, position, self._handshake.frame_max)
                 if not size or size > len(data) - position:
-                    wire.wanted = size
+                    connection.wanted = size
                     break
                 frame = decode(data, position, position + size)
-                if frame.key in _AFTER_PUBLISHES and wire.wait_for_postponed():
+                if frame.key in _AFTER_PUBLISHES and connection.wait_for_postponed():
                     break
                 position += size
                 self._act(frame, size)
@@ -55,12 +55,12 @@ class StreamConnection:
         """The protocol has no frame for this: the client sees only that its confirms are late."""
 
     def beat(self) -> None:
-        if not self._wire.is_congested:
-            self._wire.send(_HEARTBEAT)
+        if not self._connection.is_congested:
+            self._connection.send(_HEARTBEAT)
 
     def expelled(self, reason: CloseReason) -> None:
         is_about_login = reason is CloseReason.EXPIRED or reason is CloseReason.REVOKED
-        self._wire.send(_close(Code.ACCESS_REFUSED if is_about_login else Code.OK, self._wire.farewell))
+        self._connection.send(_close(Code.ACCESS_REFUSED if is_about_login else Code.OK, self._connection.farewell))
 
     def closed(self) -> None:
         if self._commands is not None:
@@ -78,10 +78,16 @@ class StreamConnection:
             if (session := handshake.step(key, frame.fields)) is not None:
                 self._session = session
                 self._commands = Commands(
-                    self._broker, self._wire, session, handshake.frame_max, self._address, self._fail, self._refusals
+                    self._broker,
+                    self._connection,
+                    session,
+                    handshake.frame_max,
+                    self._address,
+                    self._fail,
+                    self._refusals,
                 )
         elif key is Key.SASL_AUTHENTICATE:
-            self._wire.hold(handshake.renew(self._session, *frame.fields))
+            self._connection.hold(handshake.renew(self._session, *frame.fields))
         else:
             self._commands.act(frame, size)
 
@@ -90,14 +96,14 @@ class StreamConnection:
 
     def _end(self, goodbye: bytes, problem: str) -> None:
         self.closed()
-        self._wire.hold(self._close_when_stored(goodbye, problem))
+        self._connection.hold(self._close_when_stored(goodbye, problem))
 
     async def _close_when_stored(self, goodbye: bytes, problem: str) -> None:
         """The confirms that are owed go out first, so the client knows just what to send again."""
         if self._session is not None:
             await self._broker.stored()
-        self._wire.send(goodbye)
-        self._wire.close(problem)
+        self._connection.send(goodbye)
+        self._connection.close(problem)
 
 
 def _close(code: Code, reason: str) -> bytes:

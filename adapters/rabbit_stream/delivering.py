@@ -25,7 +25,7 @@ def start_of(kind: OffsetType, value: int, following: int) -> Start:
 class Subscription:
     def __init__(
         self,
-        wire: Connection,
+        connection: Connection,
         streams: Streams,
         number: int,
         stream: str,
@@ -34,7 +34,7 @@ class Subscription:
         frame_max: int,
         failed: Callable[[], None],
     ) -> None:
-        self._wire = wire
+        self._connection = connection
         self._number = number
         self._room = frame_max - CHUNK_OVERHEAD
         self._failed = failed
@@ -48,7 +48,7 @@ class Subscription:
         self.regulate()
 
     def regulate(self) -> None:
-        if self._credit and not self._wire.is_congested:
+        if self._credit and not self._connection.is_congested:
             self.reader.resume()
         else:
             self.reader.pause()
@@ -57,8 +57,8 @@ class Subscription:
         chunks, self._chunks = self._chunks, []
         self._credit -= len(chunks)
         for each in chunks:
-            self._wire.send(each)
-        self._wire.flush()  # so that a full socket stops the connection's next reader
+            self._connection.send(each)
+        self._connection.flush()  # so that a full socket stops the connection's next reader
         self.regulate()
 
     def ended(self, why: CancelReason) -> None:

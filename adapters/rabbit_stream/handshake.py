@@ -22,10 +22,10 @@ _LARGEST_FRAME: Final = (1 << 31) - 1
 
 
 class Handshake:
-    def __init__(self, broker: Broker, wire: Connection, vhost: str, address: tuple[str, int]) -> None:
+    def __init__(self, broker: Broker, connection: Connection, vhost: str, address: tuple[str, int]) -> None:
         self.frame_max = _FRAME_BEFORE_OPEN
         self._broker = broker
-        self._wire = wire
+        self._connection = connection
         self._vhost = vhost
         self._address = address
         self._expected: tuple[Key, ...] = (Key.PEER_PROPERTIES,)
@@ -67,20 +67,20 @@ class Handshake:
         if problem:
             self._refuse(Key.SASL_AUTHENTICATE, correlation, code, f"the new secret was refused: {problem}")
         else:
-            self._wire.send(response(Key.SASL_AUTHENTICATE, correlation, Code.OK))
+            self._connection.send(response(Key.SASL_AUTHENTICATE, correlation, Code.OK))
 
     def _introduce(self, correlation: int, properties: dict[str, str]) -> None:
         self._properties, self._expected = dict(properties), (Key.SASL_HANDSHAKE, Key.SASL_AUTHENTICATE)
         ours = {"product": "crossdock", "version": _version(), "platform": "Python", "cluster_name": self._broker.site}
-        self._wire.send(response(Key.PEER_PROPERTIES, correlation, Code.OK, string_map(ours)))
+        self._connection.send(response(Key.PEER_PROPERTIES, correlation, Code.OK, string_map(ours)))
 
     def _mechanisms(self) -> tuple[str, ...]:
-        return ("PLAIN",) if self._wire.certificate is None else ("PLAIN", "EXTERNAL")
+        return ("PLAIN",) if self._connection.certificate is None else ("PLAIN", "EXTERNAL")
 
     def _offer_mechanisms(self, correlation: int) -> None:
         self._expected = (Key.SASL_AUTHENTICATE,)
         offer = array([string(name) for name in self._mechanisms()])
-        self._wire.send(response(Key.SASL_HANDSHAKE, correlation, Code.OK, offer))
+        self._connection.send(response(Key.SASL_HANDSHAKE, correlation, Code.OK, offer))
 
     def _authenticate(self, correlation: int, mechanism: str, data: bytes) -> None:
         self._mechanism = mechanism
@@ -91,15 +91,15 @@ class Handshake:
             problem = "the PLAIN response lacks a user name or a password"
             self._refuse(Key.SASL_AUTHENTICATE, correlation, Code.SASL_ERROR, problem)
         else:
-            self._wire.hold(self._log_in(correlation, login))
+            self._connection.hold(self._log_in(correlation, login))
 
     def _read_login(self, mechanism: str, data: bytes) -> Credentials | None:
-        wire, parts = self._wire, data.split(b"\0", 2)
+        connection, parts = self._connection, data.split(b"\0", 2)
         if mechanism == "EXTERNAL":
-            return Credentials(None, b"", wire.address, wire.certificate)
+            return Credentials(None, b"", connection.address, connection.certificate)
         if len(parts) < 3:
             return None
-        return Credentials(parts[1].decode(errors="replace"), parts[2], wire.address, wire.certificate)
+        return Credentials(parts[1].decode(errors="replace"), parts[2], connection.address, connection.certificate)
 
     async def _log_in(self, correlation: int, login: Credentials) -> None:
         try:
@@ -108,8 +108,8 @@ class Handshake:
             self._refuse(Key.SASL_AUTHENTICATE, correlation, Code.AUTHENTICATION_FAILURE, refusal.text)
             return
         self._expected = (Key.TUNE,)
-        self._wire.send(response(Key.SASL_AUTHENTICATE, correlation, Code.OK))
-        self._wire.send(encode(Key.TUNE, numbers("II", self._agreed_frame, _HEARTBEAT_SECONDS)))
+        self._connection.send(response(Key.SASL_AUTHENTICATE, correlation, Code.OK))
+        self._connection.send(encode(Key.TUNE, numbers("II", self._agreed_frame, _HEARTBEAT_SECONDS)))
 
     def _tune(self, frame_max: int, heartbeat: int) -> None:
         if 0 < frame_max < _LEAST_FRAME:
@@ -118,22 +118,22 @@ class Handshake:
         self._expected, self._heartbeat = (Key.OPEN,), heartbeat
 
     def _open(self, correlation: int, vhost: str) -> Session | None:
-        wire, (host, port) = self._wire, self._address
+        connection, (host, port) = self._connection, self._address
         try:
             session = self._broker.connect(self._identity, vhost or self._vhost)
         except Refused as refusal:
             self._refuse(Key.OPEN, correlation, Code.VHOST_ACCESS_FAILURE, refusal.text[:500])
             return None
         self.frame_max = self._agreed_frame
-        wire.serve(session, "stream", self._properties.get("connection_name", ""), self._properties)
-        wire.established(self._heartbeat / 2, self._heartbeat * 2.5)
+        connection.serve(session, "stream", self._properties.get("connection_name", ""), self._properties)
+        connection.established(self._heartbeat / 2, self._heartbeat * 2.5)
         advertised = string_map({"advertised_host": host, "advertised_port": str(port)})
-        wire.send(response(Key.OPEN, correlation, Code.OK, advertised))
+        connection.send(response(Key.OPEN, correlation, Code.OK, advertised))
         return session
 
     def _refuse(self, key: Key, correlation: int, code: Code, problem: str) -> None:
-        self._wire.send(response(key, correlation, code, array([]) if key is Key.OPEN else b""))
-        self._wire.close(problem)
+        self._connection.send(response(key, correlation, code, array([]) if key is Key.OPEN else b""))
+        self._connection.close(problem)
 
 
 @cache

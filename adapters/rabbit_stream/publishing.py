@@ -18,8 +18,8 @@ from broker.streams.stream import Stream
 
 _MOST_OWED: Final = 100_000  # answers that wait for a commit; beyond this, parsing waits too
 _UNPACKED_BYTES: Final = 16 << 20  # of one frame's batches
-_MESSAGE_WEIGHT: Final = 100
-_WEIGHT_PER_TURN: Final = 1 << 20
+_MESSAGE_COST: Final = 100
+_COST_PER_TURN: Final = 1 << 20
 
 
 class _Publisher(Struct, frozen=True):
@@ -28,14 +28,14 @@ class _Publisher(Struct, frozen=True):
 
 
 class Publishers:
-    def __init__(self, broker: Broker, wire: Connection, session: Session) -> None:
+    def __init__(self, broker: Broker, connection: Connection, session: Session) -> None:
         self._broker = broker
-        self._wire = wire
+        self._connection = connection
         self._streams = session.streams
         self._by_id: dict[int, _Publisher] = {}
         self._user = session.identity.user
         self._owed = 0
-        self._weight = 0  # of the batches unpacked since other connections last had a turn
+        self._cost = 0  # of the batches unpacked since other connections last had a turn
 
     def declare(self, number: int, name: str, stream_name: str) -> Stream:
         publisher = _Publisher(self._streams.open_to_write(stream_name, name), name)
@@ -61,15 +61,15 @@ class Publishers:
             for publishing_id, _ in entries:
                 self._streams.note_refused(publisher.stream, publisher.name, publishing_id)
             self._refuse_all(number, entries, Code.PRECONDITION_FAILED)
-        elif self._wire.must_postpone and self._wire.must_wait(partial(self._obstacle, publisher.stream)):
+        elif self._connection.must_postpone and self._connection.must_wait(partial(self._obstacle, publisher.stream)):
             # All that is postponed is appended in one go, so it counts as what it will unpack to.
-            weight = size + len(entries) * _MESSAGE_WEIGHT + _unpacked_weight(entries)
-            self._wire.postpone(partial(self._append, number, publisher, entries), weight)
+            cost = size + len(entries) * _MESSAGE_COST + _unpacked_cost(entries)
+            self._connection.postpone(partial(self._append, number, publisher, entries), cost)
         else:
             self._append(number, publisher, entries)
 
     def _obstacle(self, stream: Stream) -> str:
-        return self._broker.flow.rationing.obstacle([stream], False)
+        return self._broker.backpressure.rationing.obstacle([stream], False)
 
     def _append(self, number: int, publisher: _Publisher, entries: list[Entry]) -> None:
         stream, name = publisher.stream, publisher.name
@@ -100,10 +100,10 @@ class Publishers:
                 self._streams.note_refused(stream, name, publishing_id)
         self._answer(number, taken, errors, refused)
         # Repeats and refusals wait for no commit, and a few bytes of gzip can hold very many.
-        self._weight += _unpacked_weight(entries)
-        if self._weight > _WEIGHT_PER_TURN:
-            self._weight = 0
-            self._wire.hold(asyncio.sleep(0))
+        self._cost += _unpacked_cost(entries)
+        if self._cost > _COST_PER_TURN:
+            self._cost = 0
+            self._connection.hold(asyncio.sleep(0))
 
     def _refuse_all(self, number: int, entries: list[Entry], code: Code) -> None:
         errors = [(publishing_id, code) for publishing_id, _ in entries]
@@ -120,19 +120,21 @@ class Publishers:
         self._owed += count
         broker.after_commit(partial(self._send, frames, count))
         # Batches can unpack to far more than one read holds.
-        if not self._wire.is_held and (self._owed > _MOST_OWED or broker.uncommitted > broker.flow.commit_bytes):
-            self._wire.hold(broker.stored())
+        if not self._connection.is_held and (
+            self._owed > _MOST_OWED or broker.uncommitted > broker.backpressure.commit_bytes
+        ):
+            self._connection.hold(broker.stored())
 
     def _send(self, frames: bytes, count: int) -> None:
         self._owed -= count
-        self._wire.send(frames)
+        self._connection.send(frames)
 
 
 def _count(content: bytes | SubBatch) -> int:
     return content.count if isinstance(content, SubBatch) else 1
 
 
-def _unpacked_weight(entries: list[Entry]) -> int:
-    weight = sum([each.size + each.count * _MESSAGE_WEIGHT for _, each in entries if isinstance(each, SubBatch)])
+def _unpacked_cost(entries: list[Entry]) -> int:
+    cost = sum([each.size + each.count * _MESSAGE_COST for _, each in entries if isinstance(each, SubBatch)])
     # A frame that claims more is refused, and must not use up the room of other connections meanwhile.
-    return min(weight, _UNPACKED_BYTES)
+    return min(cost, _UNPACKED_BYTES)

@@ -13,9 +13,9 @@ class StreamServer:
         self._broker = broker
         self._refusals = LimitedLog(logging.getLogger("crossdock.clients"), "stream commands were refused")
 
-    def accept(self, wire: Connection, vhost: str, advertised: tuple[str, int] | None = None) -> Handler:
+    def accept(self, connection: Connection, vhost: str, advertised: tuple[str, int] | None = None) -> Handler:
         """Clients dial the address that they are told. By default it is the one by which this client came."""
-        return StreamConnection(self._broker, wire, vhost, advertised or wire.own_address, self._refusals)
+        return StreamConnection(self._broker, connection, vhost, advertised or connection.own_address, self._refusals)
 
     def close(self) -> None:
         """Nothing outlives a connection but what the core keeps with the streams."""

@@ -19,7 +19,7 @@ FRAME_SLACK: Final = 4 << 20
 _MORE: Final = 1
 _COMPRESSED: Final = 2
 _COMPRESS_FROM: Final = 256
-_BATCH_WEIGHT: Final = 512 << 10
+_BATCH_COST: Final = 512 << 10
 
 encode: Final = msgpack.Encoder().encode
 _decode: Final = msgpack.Decoder(Frame).decode
@@ -31,17 +31,17 @@ class FrameError(Exception):
     """The peer does not speak the site protocol."""
 
 
-def batches(parcels: list[Delivery]) -> Iterator[list[Delivery]]:
+def batches(deliveries: list[Delivery]) -> Iterator[list[Delivery]]:
     """Short ones, so that the receiver works on one while the next travels. A large message goes alone."""
     batch: list[Delivery] = []
-    room = _BATCH_WEIGHT
-    for parcel in parcels:
-        weight = memory_cost(parcel.message)
-        if weight > room and batch:
+    room = _BATCH_COST
+    for delivery in deliveries:
+        cost = memory_cost(delivery.message)
+        if cost > room and batch:
             yield batch
-            batch, room = [], _BATCH_WEIGHT
-        batch.append(parcel)
-        room -= weight
+            batch, room = [], _BATCH_COST
+        batch.append(delivery)
+        room -= cost
     if batch:
         yield batch
 

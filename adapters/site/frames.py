@@ -150,13 +150,13 @@ class Accepted(OnChannel, tag=11):
 class Batch(OnChannel, tag=12):
     """Also sent by a site that is pulled from."""
 
-    parcels: Annotated[list[Delivery], Meta(max_length=MAX_WINDOW)]
+    deliveries: Annotated[list[Delivery], Meta(max_length=MAX_WINDOW)]
     commit: int
 
 
 class Answer(OnChannel, tag=13):
     taken: Serials
-    mishaps: list[Nack]
+    nacks: list[Nack]
     commit: int
 
 

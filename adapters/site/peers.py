@@ -56,7 +56,7 @@ class KnownPeers:
         self._notices: Mapping[str, Sequence[Notice]] = {}
         known = (msgpack.decode(record, type=KnownPeer) for record in broker.recall(_KIND).values())
         self.by_site = {other.site: other for other in known}
-        self.inquiries = TraceQueries(
+        self.trace_queries = TraceQueries(
             broker, lambda: [(other.site, other.vhost) for other in self.by_site.values() if other.has_dialled_in]
         )
 

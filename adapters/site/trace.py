@@ -37,7 +37,7 @@ class Neighbour:
 
     def __init__(
         self,
-        inquiries: "TraceQueries",
+        trace_queries: "TraceQueries",
         line: SiteConnection,
         site: str,
         version: int,
@@ -46,29 +46,29 @@ class Neighbour:
     ) -> None:
         self.site = site
         self.remote = remote
-        self._inquiries = inquiries
+        self._trace_queries = trace_queries
         self._line = line
         self._version = version
         self._session = session
         self._numbers = count(1)
         self._awaited: dict[int, asyncio.Future[list[SiteTrace] | None]] = {}
         self._answering: set[asyncio.Task[None]] = set()
-        inquiries.neighbours[self] = None
+        trace_queries.neighbours[self] = None
         if remote:
-            inquiries.site_behind[remote] = site
+            trace_queries.site_behind[remote] = site
 
     def vhosts(self) -> Vhosts:
         """Those here that the line's links use."""
         if self._session is not None:
             return frozenset([self._session.vhost_name])
-        return self._inquiries.dialled().get(self.remote, frozenset())
+        return self._trace_queries.dialled().get(self.remote, frozenset())
 
     def handle(self, frame: Ask | Tell) -> None:
         if isinstance(frame, Tell):
             if (answer := self._awaited.pop(frame.number, None)) is not None and not answer.done():
                 answer.set_result(frame.accounts)
         elif len(self._answering) >= _ASKS_AT_ONCE:
-            busy = SiteTrace(self._inquiries.site, BUSY, note="it is answering too many traces; try again")
+            busy = SiteTrace(self._trace_queries.site, BUSY, note="it is answering too many traces; try again")
             self._line.send(Tell(frame.number, [busy]))
         else:
             task = asyncio.create_task(self._answer(frame))
@@ -100,7 +100,7 @@ class Neighbour:
         ]
 
     def close(self) -> None:
-        self._inquiries.neighbours.pop(self, None)
+        self._trace_queries.neighbours.pop(self, None)
         for task in self._answering:
             task.cancel()
         while self._awaited:
@@ -111,17 +111,19 @@ class Neighbour:
         if session is None:
             return TraceScope(self.vhosts(), is_monitor)
         who = session.identity
-        if who.may_monitor and is_monitor and self._inquiries.scope_of(who).is_site_wide:
+        if who.may_monitor and is_monitor and self._trace_queries.scope_of(who).is_site_wide:
             return TraceScope()
-        return TraceScope(self.vhosts(), False, None if who.grants is None else session.tenure.guard)
+        return TraceScope(self.vhosts(), False, None if who.grants is None else session.login.authorizer)
 
     async def _answer(self, ask: Ask) -> None:
         way = ask.way if ask.way[-1:] == [self.site] else [*ask.way, self.site]
         try:
-            accounts = await self._inquiries.gather(replace(ask, way=way), self._view(ask.is_monitor))
+            accounts = await self._trace_queries.gather(replace(ask, way=way), self._view(ask.is_monitor))
         except Exception:
             log.exception("a trace for site %s failed with an internal error", self.site)
-            accounts = [SiteTrace(self._inquiries.site, UNREACHABLE, note="an internal error; its log has the details")]
+            accounts = [
+                SiteTrace(self._trace_queries.site, UNREACHABLE, note="an internal error; its log has the details")
+            ]
         self._line.send(Tell(ask.number, _fitting(accounts)))
 
 
@@ -151,7 +153,7 @@ class TraceQueries:
         return Scope(self._broker, who)
 
     async def gather(self, ask: Ask, view: TraceScope) -> list[SiteTrace]:
-        if view.guard is not None:
+        if view.authorizer is not None:
             return [await self._read(ask.id, view)]
         # In a mesh the question comes by several ways, and one answer will do.
         if (ask.token, view) in self._answered:

@@ -40,7 +40,7 @@ class Handler(Protocol):
     def parse(self, data: bytes) -> int:
         """Act on the whole frames at the start of `data` and return the bytes used.
 
-        Return early once `wire.is_held`. For an unfinished frame, check its length and set `wire.wanted` to it.
+        Return early once `connection.is_held`. For an unfinished frame, check its length and set `connection.wanted` to it.
         """
 
     def congested(self, on: bool) -> None:
@@ -64,7 +64,7 @@ class Connection:
         "_awaits_unblocking",
         "_beat_every",
         "_beat_is_question",
-        "_carrier",
+        "_connections",
         "_dead_after",
         "_deadline",
         "_has_ended",
@@ -89,8 +89,8 @@ class Connection:
         "_slow_until",
         "_spoke",
         "_spoke_at",
+        "_transport",
         "_unsent",
-        "_wires",
         "address",
         "certificate",
         "farewell",
@@ -108,11 +108,11 @@ class Connection:
 
     handler: Handler
 
-    def __init__(self, wires: Connections, carrier: Transport, address: str) -> None:
+    def __init__(self, connections: Connections, transport: Transport, address: str) -> None:
         self.address = address
-        self.own_address = ("", 0)  # the host and port that the peer reached; a TCP carrier sets it
+        self.own_address = ("", 0)  # the host and port that the peer reached; a TCP transport sets it
         self.listener: object = None  # the one that it came in by
-        self.certificate: str | None = None  # the name in a verified client certificate; the carrier sets it
+        self.certificate: str | None = None  # the name in a verified client certificate; the transport sets it
         self.is_tls = False  # likewise
         self.is_websocket = False
         self.farewell = ""  # why it is expelled, in words for the peer
@@ -120,9 +120,9 @@ class Connection:
         self.is_held = False  # parsing must stop
         self.is_closed = False
         self.is_congested = False
-        self.must_postpone = bool(wires.broker.flow.shortage)  # ask `must_wait` about each publish
-        self._wires = wires
-        self._carrier = carrier
+        self.must_postpone = bool(connections.broker.backpressure.shortage)  # ask `must_wait` about each publish
+        self._connections = connections
+        self._transport = transport
         self._input: list[bytes] = []
         self._input_bytes = 0
         self._output: list[bytes] = []
@@ -144,10 +144,10 @@ class Connection:
         self._has_ended = self._has_session = False
         self._beat_is_question = False
         self._heard = self._spoke = False
-        self._heard_at = self._spoke_at = wires.now()
+        self._heard_at = self._spoke_at = connections.now()
         self._deadline = self._heard_at + HANDSHAKE_SECONDS
         self._beat_every = self._dead_after = 0.0
-        wires.all.add(self)
+        connections.all.add(self)
 
     # For the handler
 
@@ -156,7 +156,7 @@ class Connection:
         if self._is_gone:
             return
         if not self._output:
-            self._wires.flush_soon(self)
+            self._connections.flush_soon(self)
         self._output.append(data)
         self._output_bytes += len(data)
 
@@ -166,7 +166,7 @@ class Connection:
             self.flush()  # a burst must not count against a peer that had no chance to read it
         if self._is_gone or not self.is_congested:
             return self._is_gone
-        return self._output_bytes + self._carrier.unsent() > self._wires.unsent_limit
+        return self._output_bytes + self._transport.unsent() > self._connections.unsent_limit
 
     async def wait_for_room(self) -> bool:
         """Return once the peer keeps up with what is sent. False if nothing more can reach it."""
@@ -190,28 +190,28 @@ class Connection:
         self, session: Session, protocol: str, client: str = "", properties: dict[str, Any] | None = None
     ) -> None:
         """List the connection, slow down when the session's user publishes too fast, and end when its login does."""
-        tenure, self._has_session = session.tenure, True
-        tenure.introduce(Peer(protocol, self.address, self.is_tls, client, self.is_websocket, properties))
-        tenure.on_excess, tenure.on_expiry = self._slow_down, lambda: self._dismiss(tenure)
+        login, self._has_session = session.login, True
+        login.introduce(Peer(protocol, self.address, self.is_tls, client, self.is_websocket, properties))
+        login.on_excess, login.on_expiry = self._slow_down, lambda: self._dismiss(login)
         # Or a new connection for each message would get round the rate.
-        if tenure.publishing is not None and (seconds := tenure.publishing.wait()):
+        if login.publishing is not None and (seconds := login.publishing.wait()):
             self._slow_down(seconds)
 
     def set_deadline(self, seconds: float) -> None:
         """Drop the connection after this long, unless `established` is called first."""
         if not self.is_closed:
-            self._deadline = self._wires.now() + seconds
+            self._deadline = self._connections.now() + seconds
 
     def hold(self, work: Awaitable[object]) -> None:
         """Parse no more until this ends, then go on in order. It runs to its end even if the connection is lost."""
         self._holds += 1
         self.is_held = True
-        self._wires.spawn(self._await(work))
+        self._connections.spawn(self._await(work))
 
     def must_wait(self, obstacle: Callable[[], str]) -> bool:
         """If true, hand the publish to `postpone`. `obstacle` says why its own queues can take nothing now."""
         if not self._postponed:  # else it must not overtake them
-            self._reason = self._wires.broker.flow.blocked or obstacle()
+            self._reason = self._connections.broker.backpressure.blocked or obstacle()
             if not self._reason:
                 return False
         self._obstacles.append(obstacle)
@@ -224,8 +224,8 @@ class Connection:
         size += _POSTPONED_OVERHEAD
         self._postponed.append(publish)
         self._postponed_bytes += size
-        self._wires.postponed_bytes += size
-        if self._postponed_bytes > _POSTPONED_BYTES or self._wires.is_crowded():
+        self._connections.postponed_bytes += size
+        if self._postponed_bytes > _POSTPONED_BYTES or self._connections.is_crowded():
             self.wait_for_postponed()
 
     def wait_for_postponed(self) -> bool:
@@ -241,27 +241,27 @@ class Connection:
         if problem:
             shown = problem if problem.isprintable() else repr(problem)
             text = f"closed the connection from {self.address}: {shown}"
-            log.warning("%s", text) if self._has_session else self._wires.strangers.warn(self.address, text)
+            log.warning("%s", text) if self._has_session else self._connections.strangers.warn(self.address, text)
         self.flush()
         if self.is_closed:  # by a handler that failed during the flush
             return
         self.is_closed = self.is_held = self._is_gone = True
-        self._deadline = self._wires.now() + _CLOSE_SECONDS
+        self._deadline = self._connections.now() + _CLOSE_SECONDS
         self._input = []
         if self._postponed:
-            self._wires.broker.drops.count("publisher left while blocked", "the site", len(self._postponed))
+            self._connections.broker.drops.count("publisher left while blocked", "the site", len(self._postponed))
             self._postponed.clear()
             self._obstacles.clear()
-            self._wires.postponed_bytes -= self._postponed_bytes
+            self._connections.postponed_bytes -= self._postponed_bytes
         self._wake_waiting()
-        self._carrier.close()
-        self._wires.call_soon(self._end)
+        self._transport.close()
+        self._connections.call_soon(self._end)
 
-    # For the carrier
+    # For the transport
 
     def received(self, data: bytes) -> None:
         self._heard = True
-        if self.is_closed or self._wires.is_closing:
+        if self.is_closed or self._connections.is_closing:
             return
         self._input.append(data)
         self._input_bytes += len(data)
@@ -273,7 +273,7 @@ class Connection:
         self._parse()
 
     def lost(self) -> None:
-        self._wires.all.discard(self)
+        self._connections.all.discard(self)
         self._is_gone, self._output, self._output_bytes = True, [], 0
         self._count_unsent(0)
         self._wake_waiting()
@@ -282,10 +282,10 @@ class Connection:
             self._stop_deliveries()
 
     def set_congested(self, on: bool) -> None:
-        if self._is_gone or self._wires.is_closing:
+        if self._is_gone or self._connections.is_closing:
             return
         self.is_congested, self._sent_while_congested = on, 0
-        self._count_unsent(self._carrier.unsent() if on else 0)
+        self._count_unsent(self._transport.unsent() if on else 0)
         self._guarded(lambda: self.handler.congested(on))
         self._wake_waiting()
         self._update_reading()
@@ -298,16 +298,16 @@ class Connection:
         parts, size = self._output, self._output_bytes
         self._output, self._output_bytes, self._spoke = [], 0, not self._beat_is_question
         was_congested = self.is_congested
-        self._carrier.write_all(parts)
+        self._transport.write_all(parts)
         if was_congested and self.is_congested and not self._is_gone:
             self._sent_while_congested += size
             self._count_unsent(self._unsent + size)
             self._update_reading()
 
-    def flow_changed(self) -> None:
-        flow = self._wires.broker.flow
+    def backpressure_changed(self) -> None:
+        flow = self._connections.broker.backpressure
         self.must_postpone = bool(flow.shortage or self._postponed)
-        if not self._postponed or flow.blocked or self._wires.is_closing:
+        if not self._postponed or flow.blocked or self._connections.is_closing:
             return
         if not any(obstacle() for obstacle in self._obstacles):
             self._guarded(self._publish_postponed)
@@ -316,7 +316,7 @@ class Connection:
     def sweep(self, now: float) -> None:
         is_draining = True
         if self.is_congested and not self._is_gone:
-            unsent = self._carrier.unsent()
+            unsent = self._transport.unsent()
             is_draining = unsent < self._unsent
             self._count_unsent(unsent)
             self._update_reading()
@@ -328,10 +328,10 @@ class Connection:
             self._spoke, self._spoke_at = False, now
         if self.is_closed:
             if now > self._deadline:
-                self._carrier.abort()
+                self._transport.abort()
         elif (0 < self._deadline < now and not self._holds) or 0 < self._dead_after < now - self._heard_at:
             self.expel(CloseReason.SILENT)
-        elif 0 < self._beat_every <= now - self._spoke_at + self._wires.SWEEP_SECONDS * 2:
+        elif 0 < self._beat_every <= now - self._spoke_at + self._connections.SWEEP_SECONDS * 2:
             self._spoke = self._beat_is_question
             self._guarded(self.handler.beat)
 
@@ -346,22 +346,22 @@ class Connection:
             self._guarded(lambda: self.handler.expelled(reason))
             self.close("" if reason is CloseReason.SHUTDOWN else self.farewell)
 
-    def _dismiss(self, tenure: Login) -> None:
-        if tenure.ending == EXPIRED:
+    def _dismiss(self, login: Login) -> None:
+        if login.ending == EXPIRED:
             self.expel(CloseReason.EXPIRED)
         else:
-            self.expel(CloseReason.REVOKED if tenure.is_revoked else CloseReason.DISMISSED, tenure.ending)
+            self.expel(CloseReason.REVOKED if login.is_revoked else CloseReason.DISMISSED, login.ending)
 
     def _parse(self) -> None:
-        if self._is_parsing or self.is_closed or self._wires.is_closing:
+        if self._is_parsing or self.is_closed or self._connections.is_closing:
             return
         if not self.is_held and self._input_bytes >= max(self.wanted, 1):
-            broker = self._wires.broker
+            broker = self._connections.broker
             uncommitted = broker.uncommitted
             self._is_parsing = True
             self._guarded(self._parse_input)
             self._is_parsing = False
-            if broker.uncommitted > max(uncommitted, broker.flow.commit_bytes) and not self.is_closed:
+            if broker.uncommitted > max(uncommitted, broker.backpressure.commit_bytes) and not self.is_closed:
                 self.hold(broker.stored())
         if self._has_input_ended and not self._holds:
             self.close()
@@ -381,22 +381,26 @@ class Connection:
     def _slow_down(self, seconds: float) -> None:
         if not self._slow_until:
             self.hold(self._wait_for_rate())
-        self._slow_until = self._wires.now() + seconds
+        self._slow_until = self._connections.now() + seconds
 
     async def _wait_for_rate(self) -> None:
-        while (left := self._slow_until - self._wires.now()) > 0 and not self.is_closed:
-            await asyncio.sleep(min(left, self._wires.SWEEP_SECONDS))
+        while (left := self._slow_until - self._connections.now()) > 0 and not self.is_closed:
+            await asyncio.sleep(min(left, self._connections.SWEEP_SECONDS))
         self._slow_until = 0.0
 
     def _publish_postponed(self) -> None:
-        self._wires.postponed_bytes -= self._postponed_bytes
+        self._connections.postponed_bytes -= self._postponed_bytes
         postponed, self._postponed, self._postponed_bytes = self._postponed, [], 0
-        self.must_postpone, self._awaits_unblocking, self._obstacles = bool(self._wires.broker.flow.shortage), False, []
+        self.must_postpone, self._awaits_unblocking, self._obstacles = (
+            bool(self._connections.broker.backpressure.shortage),
+            False,
+            [],
+        )
         self.is_held = bool(self._holds)
         self.handler.blocked("")
         for publish in postponed:
             if self.is_closed:
-                self._wires.broker.drops.count("publisher left while blocked", "the site")
+                self._connections.broker.drops.count("publisher left while blocked", "the site")
             else:
                 publish()
 
@@ -411,11 +415,11 @@ class Connection:
         finally:
             self._holds -= 1
             if self.is_closed:
-                self._wires.call_soon(self._end)
+                self._connections.call_soon(self._end)
         self.is_held = bool(self._holds) or self._awaits_unblocking or self.is_closed
         if self._deadline and not self.is_closed:
             # The wait was ours, such as for a password check, and must not use up the peer's time.
-            self._deadline = max(self._deadline, self._wires.now() + _CLOSE_SECONDS)
+            self._deadline = max(self._deadline, self._connections.now() + _CLOSE_SECONDS)
         self._parse()
 
     def _end(self) -> None:
@@ -436,7 +440,7 @@ class Connection:
             self._room = None
 
     def _count_unsent(self, unsent: int) -> None:
-        self._wires.count_unsent(unsent - self._unsent)
+        self._connections.count_unsent(unsent - self._unsent)
         self._unsent = unsent
 
     def _update_reading(self) -> None:
@@ -444,7 +448,7 @@ class Connection:
         wanted = not is_swamped and min(self._sent_while_congested, self._unsent) <= _UNREAD_ANSWER_BYTES
         if wanted != self._is_reading and not self._is_gone:
             self._is_reading = wanted
-            self._carrier.set_reading(wanted)
+            self._transport.set_reading(wanted)
 
     def _guarded(self, work: Callable[[], None]) -> None:
         try:

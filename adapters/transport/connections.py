@@ -28,7 +28,7 @@ class CloseReason(Enum):
 
 class Member(Protocol):
     def flush(self) -> None: ...
-    def flow_changed(self) -> None: ...
+    def backpressure_changed(self) -> None: ...
     def sweep(self, now: float) -> None: ...
     def wind_down(self) -> None: ...
     def expel(self, reason: CloseReason) -> None: ...
@@ -52,7 +52,7 @@ class Connections:
         self._unflushed: list[Member] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._sweeper = self._loop.create_task(self._sweep())
-        broker.flow.watchers.add(self._flow_changed)
+        broker.backpressure.watchers.add(self._backpressure_changed)
 
     def has_descriptor_for(self, descriptor: int, address: str) -> bool:
         """For a new client. It got the lowest free number, so all below are in use."""
@@ -72,10 +72,10 @@ class Connections:
         room = self.broker.limits.memory // 8 - self._unsent
         self.unsent_limit = max(_LEAST_UNSENT_EACH, min(_MOST_UNSENT_EACH, room // 2))
 
-    def flush_soon(self, wire: Member) -> None:
+    def flush_soon(self, connection: Member) -> None:
         if not self._unflushed:
             self._loop.call_soon(self._flush)
-        self._unflushed.append(wire)
+        self._unflushed.append(connection)
 
     def call_soon(self, callback: Callable[[], None]) -> None:
         self._loop.call_soon(callback)
@@ -88,13 +88,13 @@ class Connections:
     async def close(self) -> None:
         """What the last commit stores is confirmed before the goodbye, or clients would send it again."""
         self.is_closing = True
-        for wire in list(self.all):
-            wire.wind_down()
+        for connection in list(self.all):
+            connection.wind_down()
         await asyncio.sleep(0)  # work that was just spawned asks for its commit first
         if not self.broker.failure.done():
             await self.wait_for_last_commit()
-        for wire in list(self.all):
-            wire.expel(CloseReason.SHUTDOWN)
+        for connection in list(self.all):
+            connection.expel(CloseReason.SHUTDOWN)
         deadline = self.now() + _GOODBYE_SECONDS
         while self.all and self.now() < deadline:
             await asyncio.sleep(0.01)
@@ -111,17 +111,17 @@ class Connections:
                 await self.broker.stored()
 
     def _flush(self) -> None:
-        wires, self._unflushed = self._unflushed, []
-        for wire in wires:
-            wire.flush()
+        connections, self._unflushed = self._unflushed, []
+        for connection in connections:
+            connection.flush()
 
-    def _flow_changed(self) -> None:
-        for wire in list(self.all):
-            wire.flow_changed()
+    def _backpressure_changed(self) -> None:
+        for connection in list(self.all):
+            connection.backpressure_changed()
 
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(self.SWEEP_SECONDS)
             now = self.now()
-            for wire in list(self.all):
-                wire.sweep(now)
+            for connection in list(self.all):
+                connection.sweep(now)

@@ -19,7 +19,7 @@ _TURN_BYTES: Final = 200 << 10
 class Server(Protocol):
     """One protocol's server. The site makes one from the broker, also when nothing listens for it."""
 
-    def accept(self, wire: Connection, vhost: str) -> Handler:
+    def accept(self, connection: Connection, vhost: str) -> Handler:
         """`vhost` is the listener's."""
 
     def close(self) -> None:
@@ -27,7 +27,7 @@ class Server(Protocol):
 
 
 class Accept(Protocol):
-    def __call__(self, wire: Connection, vhost: str) -> Handler: ...
+    def __call__(self, connection: Connection, vhost: str) -> Handler: ...
 
 
 def bind(host: str, port: int, beside: Sequence[socket.socket] = ()) -> socket.socket:
@@ -52,21 +52,21 @@ def _share_port(sockets: Sequence[socket.socket], on: bool) -> None:
 
 async def serve(
     listening: socket.socket,
-    wires: Connections,
+    connections: Connections,
     accept: Callable[[Connection], Handler],
     tls: TlsAcceptor | None = None,
     greet: Callable[[str], bytes] | None = None,
 ) -> asyncio.Server:
-    carrier = partial(TcpTransport, wires, accept)
-    protocol = carrier if tls is None else partial(tls.admit, carrier, greet)
+    transport = partial(TcpTransport, connections, accept)
+    protocol = transport if tls is None else partial(tls.admit, transport, greet)
     return await asyncio.get_running_loop().create_server(protocol, sock=listening, backlog=_BACKLOG)
 
 
 class TcpTransport(asyncio.Protocol):
-    """A carrier with framing of its own overrides `_make_wire`, `_take` and `write_all`."""
+    """A transport with framing of its own overrides `_make_connection`, `_take` and `write_all`."""
 
-    def __init__(self, wires: Connections, accept: Callable[[Connection], Handler]) -> None:
-        self._wires = wires
+    def __init__(self, connections: Connections, accept: Callable[[Connection], Handler]) -> None:
+        self._connections = connections
         self._accept = accept
         self._is_reading = True
         self._is_lingering = False
@@ -76,35 +76,37 @@ class TcpTransport(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
         self._transport.set_write_buffer_limits(_CONGESTED_BYTES)
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        self._wire = self._make_wire(peer_address(transport))
-        self._wire.certificate = transport.get_extra_info(CERTIFICATE_NAME)
-        self._wire.is_tls = transport.get_extra_info("sslcontext") is not None
-        self._wire.own_address = (transport.get_extra_info("sockname") or ("", 0))[:2]
-        self._wire.handler = self._accept(self._wire)
-        if not self._wires.has_descriptor_for(transport.get_extra_info("socket").fileno(), self._wire.address):
+        self._connection = self._make_connection(peer_address(transport))
+        self._connection.certificate = transport.get_extra_info(CERTIFICATE_NAME)
+        self._connection.is_tls = transport.get_extra_info("sslcontext") is not None
+        self._connection.own_address = (transport.get_extra_info("sockname") or ("", 0))[:2]
+        self._connection.handler = self._accept(self._connection)
+        if not self._connections.has_descriptor_for(
+            transport.get_extra_info("socket").fileno(), self._connection.address
+        ):
             self._transport.abort()
 
     def data_received(self, data: bytes) -> None:
         self._take(data)
         if len(data) > _TURN_BYTES and self._is_reading and not self._transport.is_closing():
             self._transport.pause_reading()
-            self._wires.call_soon(lambda: self.set_reading(self._is_reading))
+            self._connections.call_soon(lambda: self.set_reading(self._is_reading))
 
     def eof_received(self) -> bool:
         self._has_input_ended = True
         if self._is_lingering:
             return False
-        self._wire.input_ended()
+        self._connection.input_ended()
         return True
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._wire.lost()
+        self._connection.lost()
 
     def pause_writing(self) -> None:
-        self._wire.set_congested(True)
+        self._connection.set_congested(True)
 
     def resume_writing(self) -> None:
-        self._wire.set_congested(False)
+        self._connection.set_congested(False)
 
     def write_all(self, parts: list[bytes]) -> None:
         if not self._transport.is_closing():
@@ -120,7 +122,12 @@ class TcpTransport(asyncio.Protocol):
 
     def close(self) -> None:
         transport = self._transport
-        if self._has_input_ended or self._wires.is_closing or transport.is_closing() or not transport.can_write_eof():
+        if (
+            self._has_input_ended
+            or self._connections.is_closing
+            or transport.is_closing()
+            or not transport.can_write_eof()
+        ):
             transport.close()
             return
         # Closing on unread input resets the connection, and a peer that is still sending would never see our error.
@@ -134,8 +141,8 @@ class TcpTransport(asyncio.Protocol):
     def abort(self) -> None:
         self._transport.abort()
 
-    def _make_wire(self, address: str) -> Connection:
-        return Connection(self._wires, self, address)
+    def _make_connection(self, address: str) -> Connection:
+        return Connection(self._connections, self, address)
 
     def _take(self, data: bytes) -> None:
-        self._wire.received(data)
+        self._connection.received(data)

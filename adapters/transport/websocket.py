@@ -28,8 +28,8 @@ _FRAGMENT_BEYOND_BODY: Final = 1 << 20
 class WebSocketApp:
     """The ASGI application for /ws."""
 
-    def __init__(self, wires: Connections, vhost: str, stomp: Accept, mqtt: Accept) -> None:
-        self._wires = wires
+    def __init__(self, connections: Connections, vhost: str, stomp: Accept, mqtt: Accept) -> None:
+        self._connections = connections
         self._vhost = vhost
         self._accepts = dict.fromkeys(_STOMP, stomp) | dict.fromkeys(_MQTT, mqtt)
 
@@ -45,25 +45,25 @@ class WebSocketApp:
         transport = scope["extensions"][HANDOVER]["take"]()
         if transport is not None:
             accept = partial(self._accepts[chosen], vhost=self._vhost)
-            carrier = _WebSocketTransport(self._wires, accept, prefers_text=chosen in _STOMP)
-            transport.set_protocol(carrier)
-            carrier.connection_made(transport)
+            websocket = _WebSocketTransport(self._connections, accept, prefers_text=chosen in _STOMP)
+            transport.set_protocol(websocket)
+            websocket.connection_made(transport)
 
 
 class _WebSocketTransport(TcpTransport):
-    _wire: PingingConnection
+    _connection: PingingConnection
 
-    def __init__(self, wires: Connections, accept: Callable[[Connection], Handler], prefers_text: bool) -> None:
-        super().__init__(wires, accept)
+    def __init__(self, connections: Connections, accept: Callable[[Connection], Handler], prefers_text: bool) -> None:
+        super().__init__(connections, accept)
         self._prefers_text = prefers_text
         self._frames = Protocol(Side.SERVER, max_size=(None, _FRAGMENT_BEFORE_LOGIN))
         self._owed_pong = b""
 
     def allow_messages(self) -> None:
-        self._frames.max_fragment_size = self._wires.broker.limits.message_size + _FRAGMENT_BEYOND_BODY
+        self._frames.max_fragment_size = self._connections.broker.limits.message_size + _FRAGMENT_BEYOND_BODY
 
     def ping(self) -> None:
-        if self._frames.state is State.OPEN and not self._wire.is_congested:
+        if self._frames.state is State.OPEN and not self._connection.is_congested:
             self._frames.send_ping(b"")
             super().write_all(self._frames.data_to_send())
 
@@ -87,33 +87,33 @@ class _WebSocketTransport(TcpTransport):
     def close(self) -> None:
         frames = self._frames
         if frames.state is State.OPEN:
-            frames.send_close(CloseCode.GOING_AWAY if self._wires.is_closing else CloseCode.NORMAL_CLOSURE)
+            frames.send_close(CloseCode.GOING_AWAY if self._connections.is_closing else CloseCode.NORMAL_CLOSURE)
             super().write_all(frames.data_to_send())
         super().close()
 
-    def _make_wire(self, address: str) -> Connection:
-        return PingingConnection(self._wires, self, address)
+    def _make_connection(self, address: str) -> Connection:
+        return PingingConnection(self._connections, self, address)
 
     def _take(self, data: bytes) -> None:
-        frames, wire = self._frames, self._wire
+        frames, connection = self._frames, self._connection
         if frames.state is not State.OPEN:
             return
-        wire.note_life()
+        connection.note_life()
         frames.receive_data(data)
         answers = frames.data_to_send()
         is_open = frames.state is State.OPEN
-        if answers and is_open and wire.is_congested:
+        if answers and is_open and connection.is_congested:
             self._owed_pong = answers[-1]  # one answers all, so a peer that pings and never reads costs nothing
         elif answers:
             super().write_all(answers)
         events = frames.events_received()
         payload = b"".join([event.data for event in events if isinstance(event, Frame) and event.opcode in _DATA])
         if payload:
-            wire.received(payload)
+            connection.received(payload)
         if frames.parser_exc is not None:
-            wire.close(f"broken WebSocket frame: {frames.parser_exc}")
+            connection.close(f"broken WebSocket frame: {frames.parser_exc}")
         elif not is_open:
-            wire.input_ended()
+            connection.input_ended()
 
 
 def _is_utf8(data: bytes) -> bool:

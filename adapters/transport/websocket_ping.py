@@ -16,9 +16,9 @@ class Socket(Transport, Protocol):
 class PingingConnection(Connection):
     """A browser slows the timers of a background tab, and so its heartbeats, but still answers pings at once."""
 
-    def __init__(self, wires: Connections, carrier: Socket, address: str) -> None:
-        super().__init__(wires, carrier, address)
-        self._socket = carrier
+    def __init__(self, connections: Connections, transport: Socket, address: str) -> None:
+        super().__init__(connections, transport, address)
+        self._socket = transport
         self.is_websocket = True
         self._ping_every = self._pinged_at = 0.0
 

@@ -1,4 +1,4 @@
-"""Where access is decided. A session asks its guard before every act, and each `check_` raises `Refused`."""
+"""Where access is decided. A session asks its authorizer before every act, and each `check_` raises `Refused`."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -115,7 +115,11 @@ class Authorizer:
         rights = self._rights
         if rights is None:
             return True
-        if self.is_link and message.tour is not None and message.tour.errand is FederationKind.REPLY:
+        if (
+            self.is_link
+            and message.federation_header is not None
+            and message.federation_header.kind is FederationKind.REPLY
+        ):
             # A site chooses its reply addresses freely, so it could name one in order to listen in.
             if message.key.startswith(_INBOXES if message.exchange else _UNGUESSABLE):
                 return True
@@ -130,7 +134,9 @@ class Authorizer:
     def may_hear_answer(self, request: Message) -> bool:
         if self._rights is None or (address := reply_address(request)) is None:
             return True
-        return self.may_hear(address[0], Message(*address, b"", tour=FederationHeader("", 0, 0, FederationKind.REPLY)))
+        return self.may_hear(
+            address[0], Message(*address, b"", federation_header=FederationHeader("", 0, 0, FederationKind.REPLY))
+        )
 
     def note_given(self, message: Message) -> None:
         """Whoever is given a request may answer it."""
@@ -235,15 +241,15 @@ class Authorizer:
         if name in self._vhost.streams:
             return False
         # A link's requests name the queues of another site.
-        return name in self.reply_queues or (self.is_link and name not in self._vhost.router.reply_taps)
+        return name in self.reply_queues or (self.is_link and name not in self._vhost.router.reply_live_subscriptions)
 
     def _is_anothers(self, name: str) -> bool:
         if not name.startswith(_PRIVATE):
             return False
         queue = self._vhost.queues.get(name)
-        if queue is not None and queue.is_pinned:
+        if queue is not None and queue.is_from_file:
             return False
-        if name in self._vhost.federation.feeds:  # what it holds is screened only on its way out to its own link
+        if name in self._vhost.federation.downstreams:  # what it holds is screened only on its way out to its own link
             return not (self.is_link and name.startswith(f"{SITE_BUFFERS}{self.client}."))
         # A site that comes in over AMQP keeps its buffers under the same names, and by the ordinary rights.
         return not (name.startswith(SITE_BUFFERS) and self.may_be_site(name.split(".")[1]))

@@ -15,7 +15,7 @@ MAX_INVITATIONS: Final = 20_000
 class UserState:
     def __init__(self) -> None:
         self.sessions = 0
-        self.held_back = 0  # the weight of at-most-once messages that wait for the delivery rate
+        self.held_back = 0  # the cost of at-most-once messages that wait for the delivery rate
         self._now = asyncio.get_running_loop().time
         self._buckets: dict[tuple[bool, Rate], TokenBucket] = {}
         self._invitations: OrderedDict[tuple[str, Address], float] = OrderedDict()  # each with its end, soonest first

@@ -6,7 +6,7 @@ from typing import Any, Final
 from msgspec import msgpack
 
 from broker.federation.interest import UNLIMITED_REACH, Changes, Interest, InterestPath
-from broker.federation.records import FEED_RECORD, WANT_RECORD, DownstreamRecord
+from broker.federation.records import DOWNSTREAM_RECORD, WANT_RECORD, DownstreamRecord
 from broker.federation.seen import SeenSet
 from broker.model.header_match import headers_match
 from broker.model.message import FederationKind, Message
@@ -25,35 +25,35 @@ _CACHED_KEY_BYTES: Final = 200
 class Downstream:
     """The sending side of one link. `name` is that of its buffer."""
 
-    def __init__(self, mesh: "FederatedExchange", name: str, record: DownstreamRecord) -> None:
-        self.mesh = mesh
+    def __init__(self, federated: "FederatedExchange", name: str, record: DownstreamRecord) -> None:
+        self.federated = federated
         self.name = name
         self.record = record
         self.wants: Changes = {}
         self.limited_wants = 0  # those on whose way some link has `max_hops`
         self.lacks_retained = False  # the buffer may have refused a retained value
         self._patterns: TopicTrie[bytes] = TopicTrie()
-        for pattern in record.terms.patterns:
+        for pattern in record.options.patterns:
             self._patterns.add(pattern, pattern)
 
     def carries(self, keys: Iterable[bytes]) -> bool:
-        terms = self.record.terms
-        return not terms.only_replies and (not terms.patterns or any(map(self._patterns.match, keys)))
+        options = self.record.options
+        return not options.only_replies and (not options.patterns or any(map(self._patterns.match, keys)))
 
     def may_take(self, message: Message) -> bool:
-        tour, max_hops = message.tour, self.record.terms.max_hops
-        if tour is None or not tour.hops:
+        federation_header, max_hops = message.federation_header, self.record.options.max_hops
+        if federation_header is None or not federation_header.hops:
             return True
-        if max_hops is not None and tour.hops >= max_hops:
+        if max_hops is not None and federation_header.hops >= max_hops:
             return False
         # A site that was wiped needs even its own retained values back. Their versions keep them from circling.
-        if tour.errand is FederationKind.SNAPSHOT:
+        if federation_header.kind is FederationKind.SNAPSHOT:
             return not message.path or message.path[-1].site != self.record.peer
         return not has_passed(message, self.record.peer)
 
 
 def has_passed(message: Message, site: str) -> bool:
-    hops = 0 if message.tour is None else message.tour.hops
+    hops = 0 if message.federation_header is None else message.federation_header.hops
     return bool(hops) and any(hop.site == site for hop in message.path[-hops:])
 
 
@@ -61,7 +61,7 @@ class FederatedExchange:
     def __init__(self, records: Records, site: str, vhost: str, exchange: str) -> None:
         self.interest = Interest(site)
         self.seen = SeenSet(records, vhost, exchange)
-        self.feeds: dict[str, Downstream] = {}
+        self.downstreams: dict[str, Downstream] = {}
         self._records = records
         self._vhost = vhost
         self._by_topic: TopicTrie[tuple[Downstream, bytes]] = TopicTrie()
@@ -72,54 +72,56 @@ class FederatedExchange:
     @property
     def counts_hops(self) -> bool:
         """Whether a copy with fewer hops might get further than one with more."""
-        return any(feed.limited_wants for feed in self.feeds.values())
+        return any(downstream.limited_wants for downstream in self.downstreams.values())
 
     def wanting(self, message: Message, is_retained: bool = False) -> list[Downstream]:
         if is_retained or self._by_headers or message.more_keys:
             keys = (message.key, *message.more_keys)
             if is_retained:
-                return [feed for feed in self.feeds.values() if feed.carries(keys)]
+                return [downstream for downstream in self.downstreams.values() if downstream.carries(keys)]
             return self._match(message, keys)
-        feeds = self._cache.get(message.key)
-        if feeds is None:
+        downstreams = self._cache.get(message.key)
+        if downstreams is None:
             if self._cache_bytes > _CACHE_BYTES:
                 self._clear_cache()
-            feeds = self._cache[message.key] = self._match(message, (message.key,))
-            self._cache_bytes += _CACHED_KEY_BYTES + len(message.key) + 8 * len(feeds)
-        return feeds
+            downstreams = self._cache[message.key] = self._match(message, (message.key,))
+            self._cache_bytes += _CACHED_KEY_BYTES + len(message.key) + 8 * len(downstreams)
+        return downstreams
 
-    def save(self, feed: Downstream) -> None:
-        self._records.put(FEED_RECORD, msgpack.encode((self._vhost, feed.name)), msgpack.encode(feed.record))
+    def save(self, downstream: Downstream) -> None:
+        self._records.put(
+            DOWNSTREAM_RECORD, msgpack.encode((self._vhost, downstream.name)), msgpack.encode(downstream.record)
+        )
 
-    def remove(self, feed: Downstream) -> None:
-        self.set_wants(feed, dict.fromkeys(feed.wants, ()))
-        del self.feeds[feed.name]
-        self._records.put(FEED_RECORD, msgpack.encode((self._vhost, feed.name)), None)
+    def remove(self, downstream: Downstream) -> None:
+        self.set_wants(downstream, dict.fromkeys(downstream.wants, ()))
+        del self.downstreams[downstream.name]
+        self._records.put(DOWNSTREAM_RECORD, msgpack.encode((self._vhost, downstream.name)), None)
 
-    def set_wants(self, feed: Downstream, changes: Changes, save: bool = True) -> None:
+    def set_wants(self, downstream: Downstream, changes: Changes, save: bool = True) -> None:
         for selector, ways in changes.items():
-            if ways and selector not in feed.wants and len(feed.wants) >= MAX_WANTS:
+            if ways and selector not in downstream.wants and len(downstream.wants) >= MAX_WANTS:
                 selector = EVERYTHING
-            if ways != feed.wants.get(selector, ()):
-                self._set_want(feed, selector, ways)
+            if ways != downstream.wants.get(selector, ()):
+                self._set_want(downstream, selector, ways)
                 if save:
-                    key = msgpack.encode((self._vhost, feed.name, selector))
+                    key = msgpack.encode((self._vhost, downstream.name, selector))
                     self._records.put(WANT_RECORD, key, msgpack.encode(ways) if ways else None)
 
-    def _set_want(self, feed: Downstream, selector: bytes, ways: tuple[InterestPath, ...]) -> None:
-        terms, before = feed.record.terms, feed.wants.pop(selector, ())
+    def _set_want(self, downstream: Downstream, selector: bytes, ways: tuple[InterestPath, ...]) -> None:
+        options, before = downstream.record.options, downstream.wants.pop(selector, ())
         if ways:
-            feed.wants[selector] = ways
+            downstream.wants[selector] = ways
         if bool(ways) != bool(before):
-            self._index(feed, selector, bool(ways))
-        feed.limited_wants += _is_limited(ways, terms) - _is_limited(before, terms)
-        onward = [] if terms.only_replies else [_one_hop_earlier(way, terms.max_hops) for way in ways]
-        for part in narrowed(selector, terms.patterns):
-            self.interest.learn(part, (feed, selector), onward)
+            self._index(downstream, selector, bool(ways))
+        downstream.limited_wants += _is_limited(ways, options) - _is_limited(before, options)
+        onward = [] if options.only_replies else [_one_hop_earlier(way, options.max_hops) for way in ways]
+        for part in narrowed(selector, options.patterns):
+            self.interest.learn(part, (downstream, selector), onward)
 
-    def _index(self, feed: Downstream, selector: bytes, is_wanted: bool) -> None:
+    def _index(self, downstream: Downstream, selector: bytes, is_wanted: bool) -> None:
         self._clear_cache()
-        item, arguments = (feed, selector), arguments_in(selector)
+        item, arguments = (downstream, selector), arguments_in(selector)
         # A selector from a later version is taken for everything.
         pattern = (selector if selector.startswith(TOPIC) else EVERYTHING)[1:]
         if arguments is None:
@@ -130,20 +132,22 @@ class FederatedExchange:
             del self._by_headers[item]
 
     def _match(self, message: Message, keys: tuple[bytes, ...]) -> list[Downstream]:
-        feeds = dict.fromkeys(feed for key in keys for feed, _ in self._by_topic.match(key))
+        downstreams = dict.fromkeys(downstream for key in keys for downstream, _ in self._by_topic.match(key))
         if self._by_headers:
             headers = properties_of(message).headers
-            feeds.update(
-                (feed, None) for (feed, _), wanted in self._by_headers.items() if headers_match(wanted, headers)
+            downstreams.update(
+                (downstream, None)
+                for (downstream, _), wanted in self._by_headers.items()
+                if headers_match(wanted, headers)
             )
-        return [feed for feed in feeds if feed.carries(keys)]
+        return [downstream for downstream in downstreams if downstream.carries(keys)]
 
     def _clear_cache(self) -> None:
         self._cache, self._cache_bytes = {}, 0
 
 
-def _is_limited(ways: tuple[InterestPath, ...], terms: Federating) -> bool:
-    return any(way.reach < UNLIMITED_REACH or terms.max_hops is not None for way in ways)
+def _is_limited(ways: tuple[InterestPath, ...], options: Federating) -> bool:
+    return any(way.reach < UNLIMITED_REACH or options.max_hops is not None for way in ways)
 
 
 def _one_hop_earlier(way: InterestPath, max_hops: int | None) -> InterestPath:

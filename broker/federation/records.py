@@ -1,16 +1,16 @@
-"""What the store keeps of a feed."""
+"""What the store keeps of a downstream."""
 
 from typing import Final
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from broker.model.settings import Federating
 
-FEED_RECORD: Final = "feed"
+DOWNSTREAM_RECORD: Final = "feed"
 WANT_RECORD: Final = "want"
 
 
 class DownstreamRecord(Struct):
     exchange: str
-    terms: Federating
+    options: Federating = field(name="terms")  # as it is stored
     peer: str = ""  # the receiving site, once it has been reached

@@ -26,7 +26,7 @@ class Scope:
     def __init__(self, broker: Broker, who: Identity) -> None:
         self.who = who
         self._broker = broker
-        self._guards: dict[str, Authorizer | None] = {}  # None where it has every right
+        self._authorizers: dict[str, Authorizer | None] = {}  # None where it has every right
         # Limits that leave nothing out are none. A vhost that has left the route file counts while it holds something.
         self.is_site_wide = who.admin_limits is None or all(map(self._has_every_right, views.vhosts(broker)))
 
@@ -50,23 +50,23 @@ class Scope:
 
     def check(self, vhost: str, ask: Callable[[Authorizer], object]) -> None:
         """`ask` makes the checks that a client's session would. It is not called where the admin has every right."""
-        guard = self._guard(vhost)
+        authorizer = self._authorizer(vhost)
         try:
-            if guard is not None:
-                ask(guard)
+            if authorizer is not None:
+                ask(authorizer)
         except Refused as refused:
             raise OutOfScope(refused.text) from None
 
     def check_queue(self, vhost: str, right: Right | None, name: str) -> None:
-        self.check(vhost, lambda guard: guard.check_queue(right, name))
+        self.check(vhost, lambda authorizer: authorizer.check_queue(right, name))
 
     def check_exchange(self, vhost: str, right: Right | None, name: str) -> None:
         if right is not None or name not in BUILT_IN_EXCHANGES:
-            self.check(vhost, lambda guard: guard.check_exchange(right, name))
+            self.check(vhost, lambda authorizer: authorizer.check_exchange(right, name))
 
     def check_binding(self, vhost: str, binding: Binding) -> None:
-        self.check(vhost, lambda guard: guard.check_destination(binding))
-        self.check(vhost, lambda guard: guard.check_source(binding))
+        self.check(vhost, lambda authorizer: authorizer.check_destination(binding))
+        self.check(vhost, lambda authorizer: authorizer.check_source(binding))
 
     # Seeing
 
@@ -104,15 +104,15 @@ class Scope:
             **{name: sum(getattr(view, name) for view in queues) for name in summed},
         )
 
-    def _guard(self, vhost: str) -> Authorizer | None:
-        if vhost not in self._guards:
+    def _authorizer(self, vhost: str) -> Authorizer | None:
+        if vhost not in self._authorizers:
             self.check_vhost(vhost)
             limited = structs.replace(self.who, grants=self.who.admin_limits)
             is_free = self.has_all_of(vhost)
-            self._guards[vhost] = (
+            self._authorizers[vhost] = (
                 None if is_free else Authorizer(self._broker.vhosts[vhost], UserState(), limited, "", False)
             )
-        return self._guards[vhost]
+        return self._authorizers[vhost]
 
     def _has_every_right(self, vhost: str) -> bool:
         return vhost in (self.who.vhosts or ()) and self._rights(vhost).is_everything()

@@ -67,7 +67,7 @@ class MessageTrace:
         self._first: list[Event] = []
         self._last: deque[Event] = deque(maxlen=MOST_EVENTS // 2)
         self._total = 0
-        self._is_visible = view.guard is None  # of the latest arrival
+        self._is_visible = view.authorizer is None  # of the latest arrival
         # By vhost and queue: its copies there, and those of them that a consumer has.
         self._inside: Counter[tuple[str, str]] = Counter()
         self._held: Counter[tuple[str, str]] = Counter()
@@ -77,9 +77,9 @@ class MessageTrace:
         since, aged_out = source.since, source.has_aged_out
         await source.search(self._wanted, self._found)
         events, state, notes = [*self._first, *self._last], ANSWERED, []
-        if self._view.guard is not None:
+        if self._view.authorizer is not None:
             state = RESTRICTED
-            notes.append(f"it shows only what user {self._view.guard.user!r} may see, and asks no further site")
+            notes.append(f"it shows only what user {self._view.authorizer.user!r} may see, and asks no further site")
         if self._total > len(events):
             notes.append(f"{self._total - len(events)} events in the middle are left out")
         waiting = [self._view.shown(queue) for vhost, queue in self._inside if has_messages(vhost, queue)]
@@ -117,9 +117,9 @@ class MessageTrace:
         if not row.flags and latest.event == "parked" and queues == [latest.queue]:
             return
         places = [repr(queue) for queue in queues[:_QUEUES_IN_TEXT]]
-        if view.guard is None and row.queue_count > len(places):
+        if view.authorizer is None and row.queue_count > len(places):
             places.append(f"{row.queue_count - len(places)} more queues")
-        if view.guard is None and row.listeners:
+        if view.authorizer is None and row.listeners:
             places.append(_counted(row.listeners, "subscriber"))
         if row.flags & trace_log.RETAINED:
             places.append("the retained values")
@@ -131,7 +131,7 @@ class MessageTrace:
                 f"no binding of exchange {base.exchange!r} matches the key" if row.exchange else "no queue is named"
             )
             self._add(replace(base, event="unroutable", text=f"as {lacking} {shown_key!r}"))
-        if view.guard is None and row.listeners:
+        if view.authorizer is None and row.listeners:
             self._add(_heard(at, row.vhost, row.listeners * count))
 
     def _accepted(self, base: Event, row: TracedArrival) -> Event:

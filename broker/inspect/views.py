@@ -41,7 +41,7 @@ class QueueView(Struct, frozen=True, gc=False):
     ready_bytes: int
     oldest_ms: int  # 0 while it is empty
     consumers: int
-    is_pinned: bool
+    is_from_file: bool
     published: int  # since the site started, as are the next three
     delivered: int
     acknowledged: int
@@ -52,7 +52,7 @@ class ExchangeView(Struct, frozen=True):
     vhost: str
     name: str
     settings: ExchangeSettings
-    is_pinned: bool
+    is_from_file: bool
     is_federated: bool
     bindings: int
 
@@ -60,7 +60,7 @@ class ExchangeView(Struct, frozen=True):
 class BindingView(Struct, frozen=True):
     vhost: str
     binding: Binding
-    is_pinned: bool
+    is_from_file: bool
 
 
 class ConnectionView(Struct, frozen=True):
@@ -81,7 +81,7 @@ class ConsumerView(Struct, frozen=True):
     vhost: str
     queue: str
     tag: str
-    terms: ConsumeOptions
+    options: ConsumeOptions
     unacknowledged: int
     is_active: bool  # false while it waits behind a queue's single consumer
     connection: ConnectionView | None  # None for the site's own links, and for a pull over HTTP
@@ -97,7 +97,7 @@ def vhosts(broker: Broker) -> list[str]:
 
 
 def totals(broker: Broker, vhost: str | None = None) -> Totals:
-    total = Totals(connections=sum(1 for session in _sessions(broker, vhost) if session.tenure.peer is not None))
+    total = Totals(connections=sum(1 for session in _sessions(broker, vhost) if session.login.peer is not None))
     for each in _chosen(broker, vhost):
         total.queues += len(each.queues)
         total.exchanges += len(each.exchanges)
@@ -140,7 +140,9 @@ def stream_readers(broker: Broker, vhost: str | None = None, name: str | None = 
 
 def exchanges(broker: Broker, vhost: str | None = None) -> Iterator[ExchangeView]:
     return (
-        ExchangeView(each.name, name, found.settings, found.is_pinned, found.mesh is not None, len(found.bindings))
+        ExchangeView(
+            each.name, name, found.settings, found.is_from_file, found.federated is not None, len(found.bindings)
+        )
         for each in _chosen(broker, vhost)
         for name, found in each.exchanges.items()
     )
@@ -148,7 +150,7 @@ def exchanges(broker: Broker, vhost: str | None = None) -> Iterator[ExchangeView
 
 def bindings(broker: Broker, vhost: str | None = None) -> Iterator[BindingView]:
     return (
-        BindingView(each.name, edge.binding, edge.is_pinned)
+        BindingView(each.name, edge.binding, edge.is_from_file)
         for each in _chosen(broker, vhost)
         for exchange in each.exchanges.values()
         for edge in exchange.bindings.values()
@@ -164,10 +166,10 @@ def consumers(broker: Broker, vhost: str | None = None, queue: str | None = None
         ]
         connection = _connection_view(session) if held else None
         for subscription, name in held:
-            terms, rotation = subscription.terms, broker.vhosts[session.vhost_name].queues[name].consumers
-            tag = terms.tag or terms.claimant or session.tenure.guard.client
-            is_active = rotation.may_serve(subscription)
-            yield ConsumerView(session.vhost_name, name, tag, terms, len(subscription.held), is_active, connection)
+            options, round_robin = subscription.options, broker.vhosts[session.vhost_name].queues[name].consumers
+            tag = options.tag or options.claimant or session.login.authorizer.client
+            is_active = round_robin.may_serve(subscription)
+            yield ConsumerView(session.vhost_name, name, tag, options, len(subscription.held), is_active, connection)
 
 
 def connections(broker: Broker, vhost: str | None = None) -> Iterator[ConnectionView]:
@@ -177,8 +179,8 @@ def connections(broker: Broker, vhost: str | None = None) -> Iterator[Connection
 def close_connection(broker: Broker, name: str, reason: str) -> bool:
     """False if there is none of that name."""
     for session in broker.sessions:
-        if session.tenure.peer is not None and _connection_name(session) == name:
-            session.tenure.dismiss(reason)
+        if session.login.peer is not None and _connection_name(session) == name:
+            session.login.dismiss(reason)
             return True
     return False
 
@@ -202,7 +204,7 @@ def _queue_view(vhost: str, found: Queue, now: int) -> QueueView:
         found.backlog.size,
         0 if stamp is None else max(now - stamp, 0),
         len(found.consumers.members),
-        found.is_pinned,
+        found.is_from_file,
         found.published,
         found.delivered,
         found.acknowledged,
@@ -215,19 +217,31 @@ def _stream_view(vhost: str, stream: Stream, now: int) -> QueueView:
     age = max(now - info.first_time_us // 1000, 0) if info.messages else 0
     readers = len(info.readers)
     return QueueView(
-        vhost, info.name, _OF_A_STREAM, info.messages, 0, info.bytes, age, readers, info.is_pinned, info.last, 0, 0, {}
+        vhost,
+        info.name,
+        _OF_A_STREAM,
+        info.messages,
+        0,
+        info.bytes,
+        age,
+        readers,
+        info.is_from_file,
+        info.last,
+        0,
+        0,
+        {},
     )
 
 
 def _connection_name(session: Session) -> str:
     """An address comes round again, so the number keeps a late request from closing a newer connection."""
-    peer = session.tenure.peer
+    peer = session.login.peer
     assert peer is not None
-    return f"{peer.address} -> {peer.protocol} ({session.tenure.number})"
+    return f"{peer.address} -> {peer.protocol} ({session.login.number})"
 
 
 def _connection_view(session: Session) -> ConnectionView | None:
-    peer = session.tenure.peer
+    peer = session.login.peer
     if peer is None:
         return None
     return ConnectionView(
@@ -239,7 +253,7 @@ def _connection_view(session: Session) -> ConnectionView | None:
         peer.client,
         peer.is_tls,
         peer.is_websocket,
-        session.tenure.since_ms,
+        session.login.since_ms,
         sum(1 for subscription in session.subscriptions if subscription.is_active),
         peer.properties or {},
     )

@@ -19,18 +19,18 @@ _FREE_WHEN_PINNED: Final = ("durable", "kind", "keep_all")
 _FREE_WHEN_UNRECORDED: Final = ("at_least_once", "keep_all")
 
 
-def check_equivalent(what: str, received: Settings, current: Settings, is_pinned: bool) -> None:
+def check_equivalent(what: str, received: Settings, current: Settings, is_from_file: bool) -> None:
     if received == current:
         return
     declared = current.declared
     try:
-        _compare(what, received, current, is_pinned)
+        _compare(what, received, current, is_from_file)
     except Inequivalent:
         if declared is None or not isinstance(current, QueueSettings):
             raise
         # The site may have made the queue safer than it was declared.
         given = queue_settings(what, declared.durable, declared.exclusive, declared.auto_delete, declared.arguments)
-        _compare(what, received, given, is_pinned)
+        _compare(what, received, given, is_from_file)
     if declared is not None and received.declared is not None:
         ours, theirs = declared.arguments, received.declared.arguments
         for name in ONLY_COMPARED:
@@ -38,13 +38,13 @@ def check_equivalent(what: str, received: Settings, current: Settings, is_pinned
                 raise Inequivalent(what, name, theirs[name], ours[name])
 
 
-def _compare(what: str, received: Settings, current: Settings, is_pinned: bool) -> None:
+def _compare(what: str, received: Settings, current: Settings, is_from_file: bool) -> None:
     for field in structs.fields(received):
         name = field.name
         ours, theirs = getattr(current, name), getattr(received, name)
         is_left_out = (
             name in _NEVER_COMPARED
-            or (is_pinned and (theirs == field.default or name in _FREE_WHEN_PINNED))
+            or (is_from_file and (theirs == field.default or name in _FREE_WHEN_PINNED))
             or (current.declared is None and name in _FREE_WHEN_UNRECORDED)
         )
         if ours != theirs and not is_left_out:

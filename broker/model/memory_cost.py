@@ -11,7 +11,7 @@ _KEY_OVERHEAD: Final = 48
 
 def memory_cost(message: Message) -> int:
     """Roughly the bytes of memory that holding this message costs."""
-    weight = len(message.body) + len(message.properties) + len(message.key) + _OVERHEAD
+    cost = len(message.body) + len(message.properties) + len(message.key) + _OVERHEAD
     if message.more_keys:
-        weight += sum(map(len, message.more_keys)) + _KEY_OVERHEAD * len(message.more_keys)
-    return weight
+        cost += sum(map(len, message.more_keys)) + _KEY_OVERHEAD * len(message.more_keys)
+    return cost

@@ -34,7 +34,7 @@ class FederationHeader(Struct, array_like=True, frozen=True, gc=False):
     store: Annotated[str, Meta(max_length=64)]  # where it set out; "" if that was another kind of broker
     serial: Annotated[int, Meta(ge=0)]
     hops: Annotated[int, Meta(ge=0, le=255)] = 0  # so many of the last in `Message.path` are this tour's
-    errand: FederationKind = FederationKind.PUBLISH
+    kind: FederationKind = FederationKind.PUBLISH
 
 
 class Message(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -61,5 +61,5 @@ class Message(Struct, array_like=True, omit_defaults=True, gc=False):
     added: dict[str, Any] | None = None  # headers set on the way; they hide the publisher's of the same name
     more_keys: tuple[Key, ...] = ()  # further routing keys (AMQP's CC and BCC)
     minted: bytes = b""  # an id that its publisher was told of, which becomes `id` at the first link
-    tour: FederationHeader | None = None
+    federation_header: FederationHeader | None = None
     version: tuple[Clock, str] | None = None  # of a retained value, with its site; the highest wins

@@ -77,7 +77,7 @@ class StreamInfo(Struct, frozen=True):
     first_time_us: int  # 0 while it is empty
     last_time_us: int  # 0 before the first message
     created_us: int
-    is_pinned: bool
+    is_from_file: bool
     readers: list[ReaderInfo]
     removed: dict[str, int]  # since the site started, by cause
 

@@ -22,29 +22,29 @@ def swap_separators(name: bytes) -> bytes:
     return name.translate(_SWAP_SEPARATORS)
 
 
-def respell(name: bytes, spelling: TopicSyntax) -> bytes:
+def respell(name: bytes, syntax: TopicSyntax) -> bytes:
     """Turn a name without wildcards from this spelling into a key, or a key into this spelling."""
-    return swap_separators(name) if spelling is TopicSyntax.TOPIC else name
+    return swap_separators(name) if syntax is TopicSyntax.TOPIC else name
 
 
-def wildcards(spelling: TopicSyntax) -> tuple[bytes, bytes]:
+def wildcards(syntax: TopicSyntax) -> tuple[bytes, bytes]:
     """The words that stand for one level and for the rest."""
-    if spelling is TopicSyntax.TOPIC:
+    if syntax is TopicSyntax.TOPIC:
         return b"+", b"#"
-    return (b"*", b">") if spelling is TopicSyntax.SUBJECT else (ONE, REST)
+    return (b"*", b">") if syntax is TopicSyntax.SUBJECT else (ONE, REST)
 
 
-def to_key_pattern(pattern: bytes, spelling: TopicSyntax) -> bytes:
+def to_key_pattern(pattern: bytes, syntax: TopicSyntax) -> bytes:
     """Translate a pattern, already known to be valid in its own spelling, into a binding key."""
-    if spelling is TopicSyntax.KEY:
+    if syntax is TopicSyntax.KEY:
         return pattern
-    one, rest = wildcards(spelling)
+    one, rest = wildcards(syntax)
     words: list[bytes] = []
-    for word in respell(pattern, spelling).split(b"."):
+    for word in respell(pattern, syntax).split(b"."):
         if word == one:
             words.append(ONE)
         elif word == rest:
-            words.extend((ONE, REST) if spelling is TopicSyntax.SUBJECT else (REST,))
+            words.extend((ONE, REST) if syntax is TopicSyntax.SUBJECT else (REST,))
         else:
             words.append(LITERAL + word if word in (ONE, REST) else word)
     return b".".join(words)

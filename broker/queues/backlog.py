@@ -1,4 +1,4 @@
-"""The waiting messages of one queue: a lane for each priority, read back from disk as they are needed."""
+"""The waiting messages of one queue: a FIFO for each priority, read back from disk as they are needed."""
 
 import asyncio
 from collections.abc import Callable
@@ -18,7 +18,7 @@ class Backlog:
     def __init__(self, context: Context, queue_id: int, place: str, loaded: Callable[[], None]) -> None:
         self.count = 0
         self.size = 0  # of the bodies
-        self.lanes: list[PagedFifo] = []  # highest priority first
+        self.fifos: list[PagedFifo] = []  # highest priority first
         self.has_consumers = False
         self.loading: asyncio.Task[None] | None = None
         self._context = context
@@ -28,44 +28,44 @@ class Backlog:
         self._by_priority: dict[int, PagedFifo] = {}
 
     def allowance(self) -> int:
-        return self._context.flow.lane_allowance(self.has_consumers)
+        return self._context.backpressure.fifo_allowance(self.has_consumers)
 
     def expect_consumers(self) -> None:
-        """Makes the usual lane now, or one message to thousands of new subscribers would wait for all of theirs."""
+        """Makes the usual FIFO now, or one message to thousands of new subscribers would wait for all of theirs."""
         self.has_consumers = True
-        self._lane(0)
+        self._fifo(0)
 
     def restore(self, page: Page, size: int) -> None:
-        self._lane(page.summary.priority).cold.append(page)
+        self._fifo(page.summary.priority).cold.append(page)
         self.count += page.cold
         self.size += size
 
     def add(self, entry: Entry, allowance: int) -> None:
-        (self._by_priority.get(entry.priority) or self._lane(entry.priority)).add(entry, allowance)
+        (self._by_priority.get(entry.priority) or self._fifo(entry.priority)).add(entry, allowance)
         self.count += 1
         self.size += entry.size
 
     def put_back(self, entry: Entry) -> None:
-        self._lane(entry.priority).put_back(entry)
+        self._fifo(entry.priority).put_back(entry)
         self.count += 1
         self.size += entry.size
 
     def most_urgent(self) -> PagedFifo:
         """Only while `count` is not 0, like `least_urgent`."""
-        lanes = self.lanes
-        return lanes[0] if len(lanes) == 1 else next(lane for lane in lanes if not lane.is_empty())
+        fifos = self.fifos
+        return fifos[0] if len(fifos) == 1 else next(fifo for fifo in fifos if not fifo.is_empty())
 
     def least_urgent(self) -> PagedFifo:
-        return next(lane for lane in reversed(self.lanes) if not lane.is_empty())
+        return next(fifo for fifo in reversed(self.fifos) if not fifo.is_empty())
 
-    def take(self, lane: PagedFifo, limit: int, weight: int, now: int, committed: int) -> list[Entry]:
-        entries = lane.take(limit, weight, now, committed)
+    def take(self, fifo: PagedFifo, limit: int, cost: int, now: int, committed: int) -> list[Entry]:
+        entries = fifo.take(limit, cost, now, committed)
         self.count -= len(entries)
         self.size -= sum([entry.size for entry in entries])
         return entries
 
-    def remove_first(self, lane: PagedFifo, entry: Entry) -> None:
-        lane.pop()
+    def remove_first(self, fifo: PagedFifo, entry: Entry) -> None:
+        fifo.pop()
         self.count -= 1
         self.size -= entry.size
 
@@ -76,43 +76,43 @@ class Backlog:
 
     def still_waiting(self, entries: list[Entry]) -> list[Entry]:
         waiting: set[int] = set()
-        for lane in self.lanes:
-            waiting |= lane.waiting_among([entry for entry in entries if entry.priority == lane.priority])
+        for fifo in self.fifos:
+            waiting |= fifo.waiting_among([entry for entry in entries if entry.priority == fifo.priority])
         return [entry for entry in entries if entry.serial in waiting]
 
     def withdraw(self, entries: list[Entry]) -> None:
         """Settle some of what `still_waiting` has just returned, while `at_rest`."""
-        for lane in self.lanes:
-            if own := [entry for entry in entries if entry.priority == lane.priority]:
-                lane.withdraw(own)
+        for fifo in self.fifos:
+            if own := [entry for entry in entries if entry.priority == fifo.priority]:
+                fifo.withdraw(own)
         self.count -= len(entries)
         self.size -= sum([entry.size for entry in entries])
 
     def oldest_stamp(self) -> int | None:
-        return min((stamp for lane in self.lanes if (stamp := lane.oldest_stamp()) is not None), default=None)
+        return min((stamp for fifo in self.fifos if (stamp := fifo.oldest_stamp()) is not None), default=None)
 
     def clear(self) -> list[Entry]:
         """Settle what is only on disk, and return the rest."""
         self.count = self.size = 0
-        return [entry for lane in self.lanes for entry in lane.clear()]
+        return [entry for fifo in self.fifos for entry in fifo.clear()]
 
-    def load(self, lane: PagedFifo, least: int = _LEAST_PER_LOAD) -> "asyncio.Task[None]":
-        """Start to read the lane's next entries, unless a read is under way."""
+    def load(self, fifo: PagedFifo, least: int = _LEAST_PER_LOAD) -> "asyncio.Task[None]":
+        """Start to read the FIFO's next entries, unless a read is under way."""
         if self.loading is None:
-            weight = max(min(self.allowance() - lane.head_weight, _MOST_PER_LOAD), least)
-            self.loading = self._context.spawn(self._load(lane, weight))
+            cost = max(min(self.allowance() - fifo.head_cost, _MOST_PER_LOAD), least)
+            self.loading = self._context.spawn(self._load(fifo, cost))
         return self.loading
 
     def read_ahead(self) -> None:
-        lane = self.most_urgent()
-        if lane.cold and lane.head_weight < self.allowance() // 2:
-            self.load(lane)
+        fifo = self.most_urgent()
+        if fifo.cold and fifo.head_cost < self.allowance() // 2:
+            self.load(fifo)
 
-    async def _load(self, lane: PagedFifo, weight: int) -> None:
-        await self._context.flow.wait_for_room_to_read()
+    async def _load(self, fifo: PagedFifo, cost: int) -> None:
+        await self._context.backpressure.wait_for_room_to_read()
         async with self._context.loads:
-            self._context.flow.make_room()
-            await lane.load(weight, self._report_damage)
+            self._context.backpressure.make_room()
+            await fifo.load(cost, self._report_damage)
             self.loading = None
             self._loaded()  # before the next read makes its room, which could undo this one
 
@@ -121,9 +121,9 @@ class Backlog:
         self.size -= size
         report_damage(self._context, self._place, count, size, serial)
 
-    def _lane(self, priority: int) -> PagedFifo:
-        lane = self._by_priority.get(priority)
-        if lane is None:
-            lane = self._by_priority[priority] = PagedFifo(self._context, self._queue_id, priority, self.allowance)
-            self.lanes = sorted(self._by_priority.values(), key=lambda lane: -lane.priority)
-        return lane
+    def _fifo(self, priority: int) -> PagedFifo:
+        fifo = self._by_priority.get(priority)
+        if fifo is None:
+            fifo = self._by_priority[priority] = PagedFifo(self._context, self._queue_id, priority, self.allowance)
+            self.fifos = sorted(self._by_priority.values(), key=lambda fifo: -fifo.priority)
+        return fifo

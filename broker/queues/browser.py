@@ -31,13 +31,13 @@ class Browser:
     def __init__(self, context: Context, backlog: Backlog, start: int = 0) -> None:
         self._context = context
         self._ahead: deque[Entry | _Cold] = deque()
-        for lane in backlog.lanes:
-            start = self._add([entry for _, entry in sorted(lane.returned)] + list(lane.head), start)
-            for page in lane.cold:
+        for fifo in backlog.fifos:
+            start = self._add([entry for _, entry in sorted(fifo.returned)] + list(fifo.head), start)
+            for page in fifo.cold:
                 if start < page.cold:
                     self._ahead.append(_Cold(page, page.cursor, page.end, start))
                 start = max(start - page.cold, 0)
-            start = self._add(list(lane.tail), start)
+            start = self._add(list(fifo.tail), start)
 
     async def next(self, count: int, max_bytes: int = PEEK_BYTES) -> list[Entry]:
         """None only at the end. It stops once the messages weigh `max_bytes`."""
@@ -59,7 +59,7 @@ class Browser:
         return max(start - len(entries), 0)
 
     async def _read_paged_out(self, entry: Entry) -> list[Entry]:
-        """A copy, so that the lane's memory stays as it is."""
+        """A copy, so that the FIFO's memory stays as it is."""
         (message,), page = await self._context.pages.blocks.read([entry.address]), entry.page
         if message is None or page is None or entry.settled:
             return []

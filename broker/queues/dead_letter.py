@@ -46,7 +46,7 @@ def as_dead_letter(message: Message, queue: str, reason: str, attempt: int, wall
         ttl_ms=-1,
         attempt=attempt,
         path=(),
-        tour=None,
+        federation_header=None,
         version=None,
         retain=False,
     )
@@ -72,7 +72,9 @@ def queues_in_cycle(message: Message) -> set[str]:
 
 def as_parked(message: Message, reason: str, attempt: int) -> Message:
     added = {**(message.added or {}), PARKED_REASON: reason}
-    return replace(message, added=added, amended=True, ttl_ms=-1, attempt=attempt, path=(), tour=None, version=None)
+    return replace(
+        message, added=added, amended=True, ttl_ms=-1, attempt=attempt, path=(), federation_header=None, version=None
+    )
 
 
 def is_parked(queue: str, message: Message) -> bool:

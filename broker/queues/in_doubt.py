@@ -60,7 +60,7 @@ class InDoubtDeliveries:
         subscription.claimant = number
         self.holders[number] = subscription
         if inherited := self.take(number):
-            subscription.hold(inherited, sum([entry.weight for entry in inherited]))
+            subscription.hold(inherited, sum([entry.cost for entry in inherited]))
             subscription.redeliver([entry.serial for entry in inherited])
 
     def keep(self, number: int, entries: list[Entry]) -> None:
@@ -70,7 +70,7 @@ class InDoubtDeliveries:
 
     def take(self, number: int) -> list[Entry]:
         """What a claimant has left, in its order. Most of it will be paged out."""
-        left, flow = self.waiting.pop(number, None), self._context.flow
+        left, backpressure = self.waiting.pop(number, None), self._context.backpressure
         if left is None:
             return []
         entries, left.entries = left.entries, []
@@ -79,7 +79,7 @@ class InDoubtDeliveries:
                 entry = page.revive_paged_out(place & MAX_COUNT)
                 entry.claimant, entry.count = number, place >> _SLOT_BITS
                 entry.redelivered = entry.count > 0
-                flow.resident += flow.bodies.hold(entry)
+                backpressure.resident += backpressure.bodies.hold(entry)
                 entries.append(entry)
         return entries
 
@@ -112,4 +112,4 @@ class InDoubtDeliveries:
             assert entry.page is not None
             left.add_place(entry.page, entry.slot, entry.count)
         left.entries = []
-        context.flow.resident -= context.flow.bodies.release(entries)
+        context.backpressure.resident -= context.backpressure.bodies.release(entries)

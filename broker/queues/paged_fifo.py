@@ -20,7 +20,7 @@ from broker.store.entry import Entry
 from broker.store.pages import MAX_ENTRIES, MIN_ENTRIES, MIN_ENTRIES_WHEN_DEEP, SETTLED, Packed, Page
 
 _PAGES_PER_LOAD: Final = 64
-_ENTRY_WEIGHT: Final = 600
+_ENTRY_COST: Final = 600
 
 _page_of: Final = attrgetter("page")
 _serial_of: Final = attrgetter("serial")
@@ -34,10 +34,10 @@ class PagedFifo:
         self.priority = priority
         self.returned: list[tuple[int, Entry]] = []
         self.head: deque[Entry] = deque()
-        self.head_weight = 0
+        self.head_cost = 0
         self.cold: deque[Page] = deque()
         self.tail: deque[Entry] = deque()
-        self._tail_weight = 0
+        self._tail_cost = 0
         self._context = context
         self._queue_id = queue_id
         self._allowance = allowance
@@ -52,27 +52,27 @@ class PagedFifo:
         return not (self.head or self.returned or self.tail or self.cold)
 
     def add(self, entry: Entry, allowance: int) -> None:
-        if self.cold or self.tail or self.head_weight >= allowance:
+        if self.cold or self.tail or self.head_cost >= allowance:
             self.tail.append(entry)
-            self._tail_weight += entry.weight
+            self._tail_cost += entry.cost
         else:
             self.head.append(entry)
-            self.head_weight += entry.weight
+            self.head_cost += entry.cost
             if not entry.durable:
-                if entry.weight >= HEAVY:
-                    self._context.flow.sheddable[self] = self._shed
+                if entry.cost >= HEAVY:
+                    self._context.backpressure.sheddable[self] = self._shed
                 return
         journal = self._context.journal
         if not self._unwritten:
             journal.defer(self._write)
         self._unwritten.append(entry)
-        journal.pending_bytes += entry.weight
+        journal.pending_bytes += entry.cost
 
     def put_back(self, entry: Entry) -> None:
         heapq.heappush(self.returned, (entry.serial, entry))
-        if entry.weight >= HEAVY:
+        if entry.cost >= HEAVY:
             self._may_page_out = True
-            self._context.flow.sheddable[self] = self._shed
+            self._context.backpressure.sheddable[self] = self._shed
 
     def peek(self) -> Entry | None:
         """The oldest entry, if it is in memory with its message."""
@@ -98,24 +98,24 @@ class PagedFifo:
         if self.returned:
             heapq.heappop(self.returned)
         else:
-            self.head_weight -= self.head.popleft().weight
+            self.head_cost -= self.head.popleft().cost
 
-    def take(self, limit: int, weight: int, now: int, committed: int) -> list[Entry]:
+    def take(self, limit: int, cost: int, now: int, committed: int) -> list[Entry]:
         """Remove the oldest entries, stopping short of one that has expired, awaits its commit or is on disk."""
         taken: list[Entry] = []
         head, returned = self.head, self.returned
         for _ in range(limit):
             entry = head[0] if head and not returned else self._first()
-            if entry is None or weight <= 0 or entry.is_paged_out or 0 < entry.expires < now:
+            if entry is None or cost <= 0 or entry.is_paged_out or 0 < entry.expires < now:
                 break
             if entry.gated and entry.serial > committed:
                 break
             if returned:
                 heapq.heappop(returned)
             else:
-                self.head_weight -= head.popleft().weight
+                self.head_cost -= head.popleft().cost
             taken.append(entry)
-            weight -= entry.weight
+            cost -= entry.cost
         return taken
 
     def oldest_stamp(self) -> int | None:
@@ -127,7 +127,7 @@ class PagedFifo:
     def clear(self) -> list[Entry]:
         """Settle what is only on disk, and return the entries in memory for the queue to settle."""
         self._purges += 1
-        self._context.flow.sheddable.pop(self, None)
+        self._context.backpressure.sheddable.pop(self, None)
         for page in self.cold:
             if page.cold == page.summary.live:
                 page.discard()
@@ -135,7 +135,7 @@ class PagedFifo:
                 for slot, fields in page.cold_slots():
                     page.settle_unread(slot, fields)
         entries = [entry for _, entry in self.returned] + list(self.head) + list(self.tail)
-        self.returned, self.head_weight, self._tail_weight = [], 0, 0
+        self.returned, self.head_cost, self._tail_cost = [], 0, 0
         for part in (self.head, self.cold, self.tail):
             part.clear()
         return entries
@@ -146,7 +146,7 @@ class PagedFifo:
         return {entry.serial for entry in entries if entry.serial in in_memory or _is_cold(entry)}
 
     def withdraw(self, entries: list[Entry]) -> None:
-        """Settle entries that wait, wherever in the lane. No load may be under way."""
+        """Settle entries that wait, wherever in the FIFO. No load may be under way."""
         serials = {entry.serial for entry in entries}
         loaded = chain(self.head, self.tail, [entry for _, entry in self.returned])
         in_memory = {entry.serial: entry for entry in loaded if entry.serial in serials}
@@ -158,7 +158,7 @@ class PagedFifo:
                 page.cold += entry.serial in in_memory
                 size = entry.size
                 page.settle_unread(entry.slot, (entry.serial, entry.address, size, entry.stamp, 0, entry.durable))
-        self._context.flow.resident -= self._context.flow.bodies.release(list(in_memory.values()))
+        self._context.backpressure.resident -= self._context.backpressure.bodies.release(list(in_memory.values()))
         self._drop_settled()
 
     def _drop_settled(self) -> None:
@@ -166,36 +166,36 @@ class PagedFifo:
         self.head = deque([entry for entry in self.head if not entry.settled])
         self.tail = deque([entry for entry in self.tail if not entry.settled])
         self.cold = deque([page for page in self.cold if page.cold])
-        self.head_weight = sum([entry.weight for entry in self.head])
-        self._tail_weight = sum([entry.weight for entry in self.tail])
+        self.head_cost = sum([entry.cost for entry in self.head])
+        self._tail_cost = sum([entry.cost for entry in self.tail])
 
-    async def load(self, weight: int, report_damage: DamageReport) -> None:
-        """Bring about this weight of the oldest cold entries, and at least one, into the head."""
+    async def load(self, cost: int, report_damage: DamageReport) -> None:
+        """Bring about this cost of the oldest cold entries, and at least one, into the head."""
         first = self._first()
         self._is_paging_in = first is not None and first.is_paged_out
         try:
             if self._is_paging_in:
-                await self._page_in(weight, report_damage)
+                await self._page_in(cost, report_damage)
             else:
-                self._loading = self._next_pages(weight)
-                await self._load(self._loading, weight, report_damage)
+                self._loading = self._next_pages(cost)
+                await self._load(self._loading, cost, report_damage)
         finally:
             self._loading, self._is_paging_in = [], False
 
-    async def _page_in(self, weight: int, report_damage: DamageReport) -> None:
-        count = min(len(self.returned), weight // _ENTRY_WEIGHT + 1)
+    async def _page_in(self, cost: int, report_damage: DamageReport) -> None:
+        count = min(len(self.returned), cost // _ENTRY_COST + 1)
         oldest = [heapq.heappop(self.returned) for _ in range(count)]
         for item in oldest:
             heapq.heappush(self.returned, item)
-        damaged = await page_in(self._context, one_read([item[1] for item in oldest] or self.head, weight))
+        damaged = await page_in(self._context, one_read([item[1] for item in oldest] or self.head, cost))
         self._may_page_out = True
-        self._context.flow.sheddable[self] = self._shed
+        self._context.backpressure.sheddable[self] = self._shed
         if damaged:
             discard(self._context, damaged)
             self._drop_settled()
             report_damage(len(damaged), sum([entry.size for entry in damaged]), damaged[0].serial)
 
-    async def _load(self, pages: list[Page], weight: int, report_damage: DamageReport) -> None:
+    async def _load(self, pages: list[Page], cost: int, report_damage: DamageReport) -> None:
         context, purges = self._context, self._purges
         packed = await context.pages.read_entries(pages)
         if purges != self._purges or not pages:
@@ -204,11 +204,11 @@ class PagedFifo:
             report_damage(pages[0].cold, pages[0].summary.live_bytes, 0)
             self.cold.popleft().discard()
             return
-        chosen = _choose(pages, packed, weight)
+        chosen = _choose(pages, packed, cost)
         messages = await read_messages(context, [(fields[0], fields[1]) for _, _, fields in chosen])
         if purges != self._purges:
             return
-        flow, crashed_at, loaded = context.flow, context.journal.state.crashed_at_serial, 0
+        backpressure, crashed_at, loaded = context.backpressure, context.journal.state.crashed_at_serial, 0
         damaged: list[Packed] = []
         for (page, slot, fields), message in zip(chosen, messages, strict=True):
             page.cursor = slot + 1
@@ -218,33 +218,33 @@ class PagedFifo:
             else:
                 entry = page.revive(slot, fields, message, crashed_at)
                 page.cold -= 1
-                loaded += entry.weight
-                flow.resident += entry.weight if entry.weight < HEAVY else flow.bodies.hold(entry)
+                loaded += entry.cost
+                backpressure.resident += entry.cost if entry.cost < HEAVY else backpressure.bodies.hold(entry)
                 self.head.append(entry)
-                if loaded >= weight:  # sooner than foreseen, where the properties outweigh the bodies
+                if loaded >= cost:  # sooner than foreseen, where the properties outweigh the bodies
                     break
-        self.head_weight += loaded
-        flow.sheddable[self] = self._shed
+        self.head_cost += loaded
+        backpressure.sheddable[self] = self._shed
         while self.cold and not self.cold[0].cold:
             self.cold.popleft()
         if damaged:
             report_damage(len(damaged), sum(fields[2] for fields in damaged), damaged[0][0])
 
-    def _next_pages(self, weight: int) -> list[Page]:
+    def _next_pages(self, cost: int) -> list[Page]:
         pages: list[Page] = []
         for page in self.cold:
             pages.append(page)
-            weight -= page.cold * (_ENTRY_WEIGHT + page.summary.live_bytes // max(page.summary.live, 1))
-            if weight <= 0 or len(pages) == _PAGES_PER_LOAD:
+            cost -= page.cold * (_ENTRY_COST + page.summary.live_bytes // max(page.summary.live, 1))
+            if cost <= 0 or len(pages) == _PAGES_PER_LOAD:
                 break
         return pages
 
     def _promote(self) -> None:
         allowance = max(self._allowance(), 1)
-        while self.tail and self.head_weight < allowance:
+        while self.tail and self.head_cost < allowance:
             entry = self.tail.popleft()
-            self._tail_weight -= entry.weight
-            self.head_weight += entry.weight
+            self._tail_cost -= entry.cost
+            self.head_cost += entry.cost
             self.head.append(entry)
 
     def _write(self) -> None:
@@ -252,7 +252,7 @@ class PagedFifo:
         self._unwritten = []
         if not entries:
             return
-        self._context.flow.sheddable[self] = self._shed
+        self._context.backpressure.sheddable[self] = self._shed
         start, least = 0, min(MIN_ENTRIES + len(self.cold), MIN_ENTRIES_WHEN_DEEP)
         while start < len(entries):
             page = self._open_page
@@ -267,7 +267,7 @@ class PagedFifo:
 
     def _trim_tail(self) -> None:
         """A short tail stays, for a consumer to catch up with."""
-        if self._tail_weight > self._allowance():
+        if self._tail_cost > self._allowance():
             self._evict_tail()
 
     def _shed(self) -> bool:
@@ -285,7 +285,7 @@ class PagedFifo:
                 page.end = run[0].slot + 1
                 self.cold.appendleft(page)
             page.cursor = run[-1].slot
-            self.head_weight -= self._let_go(page, run)
+            self.head_cost -= self._let_go(page, run)
         return self._page_out() and not self.tail and not (head and head[-1].durable)
 
     def _page_out(self) -> bool:
@@ -306,15 +306,15 @@ class PagedFifo:
                 page.cursor = run[0].slot
                 self.cold.append(page)
             page.end = run[-1].slot + 1
-            self._tail_weight -= self._let_go(page, run)
+            self._tail_cost -= self._let_go(page, run)
 
     def _let_go(self, page: Page, entries: list[Entry]) -> int:
-        weight = sum([entry.weight for entry in entries])
-        self._context.flow.resident -= self._context.flow.bodies.release(entries)
+        cost = sum([entry.cost for entry in entries])
+        self._context.backpressure.resident -= self._context.backpressure.bodies.release(entries)
         page.cold += len(entries)
         if page.cold == page.summary.live and page is not self._open_page and page not in self._loading:
             page.packed = b""
-        return weight
+        return cost
 
 
 def is_live(page: Page, slot: int) -> bool:
@@ -326,7 +326,7 @@ def _is_cold(entry: Entry) -> bool:
     return isinstance(page, Page) and page.cold > 0 and page.cursor <= slot < page.end and is_live(page, slot)
 
 
-def _choose(pages: list[Page], packed: dict[int, bytes], weight: int) -> list[tuple[Page, int, Packed]]:
+def _choose(pages: list[Page], packed: dict[int, bytes], cost: int) -> list[tuple[Page, int, Packed]]:
     chosen: list[tuple[Page, int, Packed]] = []
     blocks: set[int] = set()
     for page in pages:
@@ -336,7 +336,7 @@ def _choose(pages: list[Page], packed: dict[int, bytes], weight: int) -> list[tu
         for slot, fields in page.cold_slots():
             chosen.append((page, slot, fields))
             blocks.add(fields[1] >> INDEX_BITS)
-            weight -= fields[2] + _ENTRY_WEIGHT
-            if weight <= 0 or len(blocks) >= BLOCKS_PER_READ:
+            cost -= fields[2] + _ENTRY_COST
+            if cost <= 0 or len(blocks) >= BLOCKS_PER_READ:
                 return chosen
     return chosen

@@ -15,7 +15,7 @@ from broker.store.pages import MAX_ENTRIES
 
 log = logging.getLogger("crossdock.store")
 
-WEIGHT_PER_READ: Final = 1 << 20
+COST_PER_READ: Final = 1 << 20
 
 
 def is_stored(context: Context, entry: Entry) -> bool:
@@ -27,20 +27,22 @@ def page_out(context: Context, queue_id: int, entries: Iterable[Entry]) -> tuple
 
     They are new objects, so whoever is still working with an old one keeps its message.
     """
-    heavy = [entry for entry in entries if entry.weight >= HEAVY and not entry.is_paged_out]
+    heavy = [entry for entry in entries if entry.cost >= HEAVY and not entry.is_paged_out]
     stored = [entry for entry in heavy if is_stored(context, entry)]
     copies = {entry.serial: entry.without_message() for entry in stored}
-    flow = context.flow
-    flow.resident += sum([flow.bodies.hold(copy) for copy in copies.values()]) - flow.bodies.release(stored)
+    backpressure = context.backpressure
+    backpressure.resident += sum(
+        [backpressure.bodies.hold(copy) for copy in copies.values()]
+    ) - backpressure.bodies.release(stored)
     if not context.journal.full:
         store_transient(context, queue_id, heavy)
     return copies, len(stored) == len(heavy)
 
 
 def store_transient(context: Context, queue_id: int, entries: list[Entry]) -> None:
-    """Write with the next commit those that no lane has written, since they were not expected to stay."""
+    """Write with the next commit those that no FIFO has written, since they were not expected to stay."""
     if unwritten := [entry for entry in entries if entry.page is None and not entry.durable]:
-        # Last, when the lanes have written what is theirs.
+        # Last, when the FIFOs have written what is theirs.
         context.journal.defer(partial(_write_aside, context, queue_id, unwritten), last=True)
 
 
@@ -56,23 +58,23 @@ def _write_aside(context: Context, queue_id: int, entries: list[Entry]) -> None:
             page.extend(own[start : start + MAX_ENTRIES])
 
 
-def one_read(entries: Iterable[Entry], weight: int = WEIGHT_PER_READ) -> list[Entry]:
-    """The first entries, up to about this weight, and at least one."""
+def one_read(entries: Iterable[Entry], cost: int = COST_PER_READ) -> list[Entry]:
+    """The first entries, up to about this cost, and at least one."""
     chosen: list[Entry] = []
     blocks: set[int] = set()
     for entry in entries:
         chosen.append(entry)
-        weight -= entry.weight
+        cost -= entry.cost
         if entry.is_paged_out:
             blocks.add(entry.address >> INDEX_BITS)
-        if weight <= 0 or len(blocks) >= BLOCKS_PER_READ:
+        if cost <= 0 or len(blocks) >= BLOCKS_PER_READ:
             break
     return chosen
 
 
 async def read_messages(context: Context, places: list[tuple[int, int]]) -> list[Message | None]:
     """By serial and address. None stands for one that is damaged, or was settled meanwhile."""
-    known = [context.flow.bodies.find(serial) for serial, _ in places]
+    known = [context.backpressure.bodies.find(serial) for serial, _ in places]
     wanted = [place[1] for place, message in zip(places, known, strict=True) if message is None]
     read = iter(await context.pages.blocks.read(wanted))
     return [next(read) if message is None else message for message in known]
@@ -80,7 +82,7 @@ async def read_messages(context: Context, places: list[tuple[int, int]]) -> list
 
 async def page_in(context: Context, entries: list[Entry], wanted: Container[int] | None = None) -> list[Entry]:
     """Give the entries their messages back, if their serials are still `wanted` by then. Returns the damaged."""
-    flow, damaged = context.flow, list[Entry]()
+    backpressure, damaged = context.backpressure, list[Entry]()
     entries = [entry for entry in entries if entry.is_paged_out]
     messages = await read_messages(context, [(entry.serial, entry.address) for entry in entries])
     for entry, message in zip(entries, messages, strict=True):
@@ -89,9 +91,9 @@ async def page_in(context: Context, entries: list[Entry], wanted: Container[int]
         if message is None:
             damaged.append(entry)
         else:
-            flow.resident -= flow.bodies.release([entry])
-            entry.message, entry.weight, entry.is_paged_out = message, memory_cost(message), False
-            flow.resident += flow.bodies.hold(entry)
+            backpressure.resident -= backpressure.bodies.release([entry])
+            entry.message, entry.cost, entry.is_paged_out = message, memory_cost(message), False
+            backpressure.resident += backpressure.bodies.hold(entry)
     return damaged
 
 
@@ -101,7 +103,7 @@ def discard(context: Context, entries: list[Entry]) -> None:
         entry.settled = True
         if entry.page is not None:
             entry.page.note(entry)
-    context.flow.resident -= context.flow.bodies.release(entries)
+    context.backpressure.resident -= context.backpressure.bodies.release(entries)
 
 
 def report_damage(context: Context, place: str, count: int, size: int, serial: int) -> None:

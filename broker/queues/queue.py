@@ -34,7 +34,7 @@ TOO_LONG: Final = "maxlen"
 DELIVERY_LIMIT: Final = "delivery_limit"
 
 # One queue's work in one loop turn, so that it starves nothing else.
-_WEIGHT_PER_TURN: Final = 1 << 20
+_COST_PER_TURN: Final = 1 << 20
 _DEATHS_PER_TURN: Final = 2000
 _EVERYTHING: Final = 1 << 63
 # RabbitMQ's defaults for a quorum queue.
@@ -55,11 +55,43 @@ class QueueHost(Protocol):
 class Queue:
     # A site may hold a queue for each of ten thousand devices.
     __slots__ = (
-        "_alarm", "_allowance", "_awaits_commit", "_context", "_deaths_left", "_dying", "_flow", "_host", "_is_quorum",
-        "_is_running", "_max_deliveries", "_max_priority", "_overdraft", "_trims", "_ttl_ms", "_woken_at",
-        "acknowledged", "backlog", "claims", "consumers", "dedup", "delivered", "dropped", "is_deleted", "is_durable",
-        "is_pinned", "last_used", "may_refuse", "name", "number", "owner", "place", "published", "redelivered",
-        "settings", "unsettled", "watchers",
+        "_allowance",
+        "_awaits_commit",
+        "_backpressure",
+        "_context",
+        "_deaths_left",
+        "_dying",
+        "_host",
+        "_is_quorum",
+        "_is_running",
+        "_max_deliveries",
+        "_max_priority",
+        "_overdraft",
+        "_timer",
+        "_trims",
+        "_ttl_ms",
+        "_woken_at",
+        "acknowledged",
+        "backlog",
+        "claims",
+        "consumers",
+        "dedup",
+        "delivered",
+        "dropped",
+        "is_deleted",
+        "is_durable",
+        "is_from_file",
+        "last_used",
+        "may_refuse",
+        "name",
+        "number",
+        "owner",
+        "place",
+        "published",
+        "redelivered",
+        "settings",
+        "unsettled",
+        "watchers",
     )  # fmt: skip
 
     def __init__(self, context: Context, host: QueueHost, name: str, number: int, settings: QueueSettings) -> None:
@@ -74,13 +106,13 @@ class Queue:
         self.published = self.delivered = self.acknowledged = self.redelivered = 0
         self.dropped: Counter[str] = Counter()
         self.dedup: DedupWindow | None = None
-        self.owner: object | None = None  # the guard of the session of an exclusive queue
-        self.is_pinned = False  # the route file wants it
+        self.owner: object | None = None  # the authorizer of the session of an exclusive queue
+        self.is_from_file = False  # the route file wants it
         self.is_deleted = False
         self.watchers: list[Callable[[], None]] = []  # told when `free_room` may have changed; they only take note
         self.last_used = context.clock.now()
         self._context = context
-        self._flow = context.flow
+        self._backpressure = context.backpressure
         self._host = host
         self._allowance = 0
         self._woken_at = 0  # 0 while no run is due
@@ -89,7 +121,7 @@ class Queue:
         self._deaths_left = 0
         self._dying: Dying | None = None
         self._overdraft: Overdraft | None = None
-        self._alarm = Timer(context.clock, self.wake)
+        self._timer = Timer(context.clock, self.wake)
         self.configure(settings)
 
     def configure(self, settings: QueueSettings) -> None:
@@ -133,11 +165,11 @@ class Queue:
         self._overdraft = self._overdraft or Overdraft(self.acknowledged, now)
         return self._overdraft.admits(link, self.acknowledged, now)
 
-    def put(self, message: Message, serial: int, weight: int, keep: bool, gated: bool) -> None:
+    def put(self, message: Message, serial: int, cost: int, keep: bool, gated: bool) -> None:
         if not self._woken_at:
             self.wake()
         now = self._woken_at  # one reading of the clock serves the whole loop turn
-        entry = Entry(message, serial, now, weight, self.is_durable and (keep or self.settings.keep_all), gated)
+        entry = Entry(message, serial, now, cost, self.is_durable and (keep or self.settings.keep_all), gated)
         ttl_ms = message.ttl_ms
         if self._ttl_ms >= 0 and not 0 <= ttl_ms < self._ttl_ms:
             ttl_ms = self._ttl_ms
@@ -147,7 +179,7 @@ class Queue:
             entry.priority = min(message.priority, self._max_priority)
         elif self._is_quorum and message.priority > _QUORUM_NORMAL_PRIORITY:
             entry.priority = 1
-        self._flow.resident += weight if weight < HEAVY else self._flow.bodies.hold(entry)
+        self._backpressure.resident += cost if cost < HEAVY else self._backpressure.bodies.hold(entry)
         self.published += 1
         self.backlog.add(entry, self._allowance)
 
@@ -162,7 +194,7 @@ class Queue:
 
     def free_room(self) -> int:
         """How many more messages this site's own consumers would take at once."""
-        room = sum(member.room() for member in self.consumers.members if member.terms.priority > LAST_RESORT)
+        room = sum(member.room() for member in self.consumers.members if member.options.priority > LAST_RESORT)
         return max(room - self.backlog.count, 0)
 
     def tell_watchers(self) -> None:
@@ -185,9 +217,9 @@ class Queue:
         count = self.purge("queue deleted")
         for number in list(self.claims.waiting):
             self.settle(self.claims.take(number), Outcome.RELEASED)
-        self._flow.throttled.pop(self._offer_all, None)
+        self._backpressure.throttled.pop(self._offer_all, None)
         self._context.dedup.change(self.dedup, "", None)
-        self._alarm.cancel()
+        self._timer.cancel()
         return count
 
     def end_subscriptions(self) -> None:
@@ -198,14 +230,14 @@ class Queue:
     # Consumers
 
     def subscribe(
-        self, consumer: Consumer, terms: ConsumeOptions, closed: Callable[[Subscription], None]
+        self, consumer: Consumer, options: ConsumeOptions, closed: Callable[[Subscription], None]
     ) -> Subscription:
         first = next(iter(self.consumers.members), None)
-        is_taken = first is not None and (terms.exclusive or first.terms.exclusive)
-        if is_taken or (terms.exclusive and self.settings.single_consumer):
+        is_taken = first is not None and (options.exclusive or first.options.exclusive)
+        if is_taken or (options.exclusive and self.settings.single_consumer):
             raise Refused(Reason.DENIED, f"{self.place} is in exclusive use")
-        claimant = self._admit_claimant(terms.claimant) if terms.claimant else 0
-        subscription = self.open_subscription(consumer, terms, closed, True)
+        claimant = self._admit_claimant(options.claimant) if options.claimant else 0
+        subscription = self.open_subscription(consumer, options, closed, True)
         if claimant:
             self.claims.seat(claimant, subscription)
         self.consumers.add(subscription)
@@ -214,30 +246,34 @@ class Queue:
         return subscription
 
     def open_subscription(
-        self, consumer: Consumer | None, terms: ConsumeOptions, closed: Callable[[Subscription], None], is_active: bool
+        self,
+        consumer: Consumer | None,
+        options: ConsumeOptions,
+        closed: Callable[[Subscription], None],
+        is_active: bool,
     ) -> Subscription:
-        subscription = Subscription(self, consumer, terms, closed, is_active)
+        subscription = Subscription(self, consumer, options, closed, is_active)
         subscription.counts_deliveries = self._is_quorum or self.settings.max_deliveries is not None
-        if consumer is not None and not terms.claimant and self.settings.ack_timeout_ms is not None:
+        if consumer is not None and not options.claimant and self.settings.ack_timeout_ms is not None:
             subscription.ack_timeout_ms = self.settings.ack_timeout_ms
         return subscription
 
     async def get(self, subscription: Subscription, limit: int) -> list[Entry]:
-        """Hand up to `limit` waiting messages to a subscription that is not in the rotation."""
+        """Hand up to `limit` waiting messages to a subscription that is not in the round robin."""
         journal, backlog = self._context.journal, self.backlog
         self.last_used = self._context.clock.now()
         while True:
             self.run()
             if not backlog.count:
                 return []
-            lane, now = backlog.most_urgent(), self._context.clock.now()
-            entries = backlog.take(lane, limit, _WEIGHT_PER_TURN, now, journal.committed_serial)
+            fifo, now = backlog.most_urgent(), self._context.clock.now()
+            entries = backlog.take(fifo, limit, _COST_PER_TURN, now, journal.committed_serial)
             if entries:
                 self._hand_over(subscription, entries)
                 self._note_delivery(subscription, entries)
                 self.wake()
                 return entries
-            await (journal.committed() if lane.peek() else asyncio.shield(backlog.load(lane)))
+            await (journal.committed() if fifo.peek() else asyncio.shield(backlog.load(fifo)))
 
     def offer(self, subscription: Subscription) -> None:
         self.consumers.offer(subscription)
@@ -290,9 +326,11 @@ class Queue:
 
     def set_sheddable(self, subscription: Subscription, on: bool) -> None:
         if on:
-            self._flow.sheddable[subscription] = partial(page_out_held, self._context, self.number, subscription)
+            self._backpressure.sheddable[subscription] = partial(
+                page_out_held, self._context, self.number, subscription
+            )
         else:
-            self._flow.sheddable.pop(subscription, None)
+            self._backpressure.sheddable.pop(subscription, None)
 
     def redeliver(self, subscription: Subscription) -> None:
         self._context.spawn(deliver_owed(self._context, self.place, subscription))
@@ -333,8 +371,8 @@ class Queue:
         failed = self._dispatch(woken_at or self._context.clock.now())
         if self.backlog.count:
             now = self._context.clock.now()
-            if expiries := [at for lane in self.backlog.lanes if (at := self._expire(lane, now))]:
-                self._alarm.set(min(expiries))
+            if expiries := [at for fifo in self.backlog.fifos if (at := self._expire(fifo, now))]:
+                self._timer.set(min(expiries))
             # What waits only for its commit is as good as delivered.
             if self._trims and not self._awaits_commit:
                 self._trim()
@@ -355,37 +393,37 @@ class Queue:
 
     def _dispatch(self, now: int) -> list[Subscription]:
         backlog, journal = self.backlog, self._context.journal
-        budget, allowance = _WEIGHT_PER_TURN, self._flow.delivery_allowance()
+        budget, allowance = _COST_PER_TURN, self._backpressure.delivery_allowance()
         batches: dict[Subscription, list[Entry]] = {}
         while backlog.count and (turn := self.consumers.turn(allowance)) is not None:
             if budget <= 0:
                 self.wake()
                 break
             subscription, limit = turn
-            lane = backlog.most_urgent()
+            fifo = backlog.most_urgent()
             committed = _EVERYTHING if subscription.claimant else journal.committed_serial
-            entries = backlog.take(lane, limit, min(budget, allowance - subscription.weight), now, committed)
+            entries = backlog.take(fifo, limit, min(budget, allowance - subscription.cost), now, committed)
             if entries:
                 budget -= self._hand_over(subscription, entries)
                 batches.setdefault(subscription, []).extend(entries)
                 self.consumers.served(subscription)
-            elif not self._clear_the_way(lane, now):
+            elif not self._clear_the_way(fifo, now):
                 break
-        if backlog.count and self.consumers.members and self._flow.is_throttling(allowance):
-            self._flow.throttled[self._offer_all] = allowance
+        if backlog.count and self.consumers.members and self._backpressure.is_throttling(allowance):
+            self._backpressure.throttled[self._offer_all] = allowance
         if batches and backlog.count:
             backlog.read_ahead()
         for subscription, entries in batches.items():
             self._note_delivery(subscription, entries)
         return [subscription for subscription, entries in batches.items() if not subscription.deliver(entries)]
 
-    def _clear_the_way(self, lane: PagedFifo, now: int) -> bool:
-        """Deal with whatever keeps the lane's first entry from a consumer. False if that takes time."""
-        entry = lane.peek()
+    def _clear_the_way(self, fifo: PagedFifo, now: int) -> bool:
+        """Deal with whatever keeps the FIFO's first entry from a consumer. False if that takes time."""
+        entry = fifo.peek()
         if entry is None:
-            self.backlog.load(lane)
+            self.backlog.load(fifo)
         elif 0 < entry.expires < now:
-            return self._kill_first(lane, entry, EXPIRED)
+            return self._kill_first(fifo, entry, EXPIRED)
         elif not self._awaits_commit:
             self._awaits_commit = True
             self._context.journal.after_commit(self._committed)
@@ -396,41 +434,41 @@ class Queue:
         self.wake()
 
     def _hand_over(self, subscription: Subscription, entries: list[Entry]) -> int:
-        weight = sum([entry.weight for entry in entries])
-        if subscription.outlet is not None:
-            subscription.outlet.spend(entries)
-        if subscription.terms.auto_ack:
+        cost = sum([entry.cost for entry in entries])
+        if subscription.delivery_filter is not None:
+            subscription.delivery_filter.spend(entries)
+        if subscription.options.auto_ack:
             discard(self._context, entries)
-            return weight
+            return cost
         self.unsettled += len(entries)
-        subscription.hold(entries, weight)
+        subscription.hold(entries, cost)
         if claimant := subscription.claimant:
             for entry in entries:
                 entry.claimant = claimant
                 if entry.page is not None:
                     entry.page.note(entry)
-        return weight
+        return cost
 
-    def _expire(self, lane: PagedFifo, now: int) -> int:
+    def _expire(self, fifo: PagedFifo, now: int) -> int:
         """Remove the expired from the front, and say when to look again."""
-        while (entry := lane.peek()) is not None:
+        while (entry := fifo.peek()) is not None:
             if not 0 < entry.expires <= now:
                 return entry.expires
-            if not self._kill_first(lane, entry, EXPIRED):
+            if not self._kill_first(fifo, entry, EXPIRED):
                 return 0
-        expires = lane.next_expiry()
+        expires = fifo.next_expiry()
         if 0 < expires <= now:
-            self.backlog.load(lane, _WEIGHT_PER_TURN if self.backlog.count > _DEATHS_PER_TURN else 1 << 16)
+            self.backlog.load(fifo, _COST_PER_TURN if self.backlog.count > _DEATHS_PER_TURN else 1 << 16)
             return 0
         return expires
 
     def _trim(self) -> None:
         while self.backlog.count and self._exceeds(0, 0):
-            lane = self.backlog.least_urgent()
-            entry = lane.peek()
+            fifo = self.backlog.least_urgent()
+            entry = fifo.peek()
             if entry is None:
-                self.backlog.load(lane, min(self.backlog.count * 16 + (1 << 16), _WEIGHT_PER_TURN))
-            if entry is None or not self._kill_first(lane, entry, TOO_LONG):
+                self.backlog.load(fifo, min(self.backlog.count * 16 + (1 << 16), _COST_PER_TURN))
+            if entry is None or not self._kill_first(fifo, entry, TOO_LONG):
                 return
 
     def _exceeds(self, more: int, size: int) -> bool:
@@ -439,22 +477,22 @@ class Queue:
             max_bytes is not None and self.backlog.size + size > max_bytes
         )
 
-    def _kill_first(self, lane: PagedFifo, entry: Entry, reason: str) -> bool:
+    def _kill_first(self, fifo: PagedFifo, entry: Entry, reason: str) -> bool:
         if self._deaths_left <= 0:
             self.wake()
             return False
         self._deaths_left -= 1
-        self.backlog.remove_first(lane, entry)
+        self.backlog.remove_first(fifo, entry)
         self._die(entry, reason)
         return True
 
     def _note_delivery(self, subscription: Subscription, entries: list[Entry]) -> None:
         self.delivered += len(entries)
-        terms, kind, link = subscription.terms, trace_log.DELIVERED, ""
-        if terms.auto_ack:
+        options, kind, link = subscription.options, trace_log.DELIVERED, ""
+        if options.auto_ack:
             self.acknowledged += len(entries)
             kind = trace_log.CONSUMED
-        elif terms.claimant and (link := link_of(terms.claimant)):
+        elif options.claimant and (link := link_of(options.claimant)):
             if link.startswith("/"):  # this site's own runner says what it does with them
                 return
             kind = trace_log.SENT

@@ -44,7 +44,7 @@ class RoundRobin:
                 self._elect()
             return
         subscription.is_offered = True
-        priority = subscription.terms.priority
+        priority = subscription.options.priority
         if priority not in self._rings:
             self._rings[priority] = deque()
             if len(self._rings) > 1:
@@ -52,12 +52,12 @@ class RoundRobin:
         self._rings[priority].append(subscription)
 
     def turn(self, allowance: int) -> tuple[Subscription, int] | None:
-        """The next to serve and how many it may take. `allowance` caps the weight that it holds."""
+        """The next to serve and how many it may take. `allowance` caps the cost that it holds."""
         while self._rings:
             ring = next(iter(self._rings.values()))
             subscription = ring[0]
             room = subscription.room()
-            if room > 0 and subscription.weight < allowance:
+            if room > 0 and subscription.cost < allowance:
                 return subscription, room if len(ring) == 1 else 1
             ring.popleft()
             self._withdrawn(subscription, ring)
@@ -67,11 +67,11 @@ class RoundRobin:
         return not self._is_single or subscription is self._active
 
     def served(self, subscription: Subscription) -> None:
-        self._rings[subscription.terms.priority].rotate(-1)
+        self._rings[subscription.options.priority].rotate(-1)
 
     def _best(self) -> Subscription | None:
         if self._is_ranked:
-            return max(self.members, key=lambda member: member.terms.priority, default=None)
+            return max(self.members, key=lambda member: member.options.priority, default=None)
         return next(iter(self.members), None)
 
     def _elect(self) -> None:
@@ -87,11 +87,11 @@ class RoundRobin:
 
     def _withdraw(self, subscription: Subscription) -> None:
         if subscription.is_offered:
-            ring = self._rings[subscription.terms.priority]
+            ring = self._rings[subscription.options.priority]
             ring.remove(subscription)
             self._withdrawn(subscription, ring)
 
     def _withdrawn(self, subscription: Subscription, ring: deque[Subscription]) -> None:
         subscription.is_offered = False
         if not ring:
-            del self._rings[subscription.terms.priority]
+            del self._rings[subscription.options.priority]

@@ -90,14 +90,14 @@ class Subscription:
         self,
         source: SubscribedQueue,
         consumer: Consumer | None,
-        terms: ConsumeOptions,
+        options: ConsumeOptions,
         closed: Callable[["Subscription"], None],
         is_active: bool,
     ) -> None:
-        self.terms = terms
+        self.options = options
         self.held: dict[int, Entry] = {}  # unsettled, by serial, in order of delivery
         self.owed: dict[int, None] = {}  # those of `held` that are to be delivered again, ahead of any other
-        self.weight = 0  # of `held` without `owed`, whether paged out or not
+        self.cost = 0  # of `held` without `owed`, whether paged out or not
         self.keeps_messages = False  # the consumer still works on what it was delivered, so paging would free nothing
         self.on_lost: Callable[[list[int]], None] | None = None  # see `lose`
         self.is_sheddable = False
@@ -105,16 +105,16 @@ class Subscription:
         self.claimant = 0
         self.user = ""
         self.is_active = is_active  # it takes deliveries
-        self.is_offered = False  # in its queue's rotation
-        self.ack_timeout_ms = terms.ack_timeout_ms
+        self.is_offered = False  # in its queue's round robin
+        self.ack_timeout_ms = options.ack_timeout_ms
         self.counts_deliveries = False  # the queue limits them, so the consumer should be shown `Entry.count`
-        self.outlet: DeliveryFilter | None = None
+        self.delivery_filter: DeliveryFilter | None = None
         self.resumed: FairShare | None = None  # orders those that one event resumes, as when a socket has room again
         self._source = source
         self._consumer = consumer
         self._closed = closed
-        self._prefetch = terms.prefetch
-        self._shared = None if terms.auto_ack else terms.shared
+        self._prefetch = options.prefetch
+        self._shared = None if options.auto_ack else options.shared
         self._paused = False
         self._was_passed_over = False  # for lack of room, when its queue last had a message for it
         self._awaits_turn = False  # after a pause
@@ -127,7 +127,7 @@ class Subscription:
         entries = [entry for serial in serials if (entry := pop(serial, None)) is not None]
         if not entries:
             return
-        self._unweigh(entries)
+        self._uncount(entries)
         if self._held_since and how is not Outcome.ACCEPTED:
             for entry in entries:
                 self._held_since.pop(entry.serial, None)
@@ -144,7 +144,7 @@ class Subscription:
     def redeliver(self, serials: list[int]) -> None:
         """The consumer has let go of these messages, but still holds them. Once it is not paused, they come first."""
         known = [serial for serial in serials if serial in self.held]
-        self.weight -= sum([self.held[serial].weight for serial in known if serial not in self.owed])
+        self.cost -= sum([self.held[serial].cost for serial in known if serial not in self.owed])
         later = list(self.owed)
         self.owed.clear()
         self.owed.update(dict.fromkeys(known + later))
@@ -181,7 +181,7 @@ class Subscription:
         """Cancel, and give back what is held."""
         self.cancel()
         if self.claimant:
-            entries, self.held, self.weight = list(self.held.values()), {}, 0
+            entries, self.held, self.cost = list(self.held.values()), {}, 0
             self.owed.clear()
             self._source.keep_claims(self, entries)
             self._finish()
@@ -200,13 +200,13 @@ class Subscription:
 
     def room(self) -> int:
         """Asking joins the wait for a shared window that has nothing for it now."""
-        room, shared = UNLIMITED if self.terms.auto_ack else self._prefetch - len(self.held), self._shared
+        room, shared = UNLIMITED if self.options.auto_ack else self._prefetch - len(self.held), self._shared
         if self._paused or self._awaits_turn or self.owed or not self.is_active:
             room = 0
         if room > 0 and shared is not None and shared.limit < UNLIMITED:
             room = min(room, shared.turns.share(self._take_turn, self._served_at))
-        if self.outlet is not None:
-            room = self.outlet.room(room, self._take_turn, self._served_at)
+        if self.delivery_filter is not None:
+            room = self.delivery_filter.room(room, self._take_turn, self._served_at)
         self._was_passed_over = room <= 0
         return room
 
@@ -216,11 +216,11 @@ class Subscription:
             self.offer()
             self._source.run()
 
-    def hold(self, entries: list[Entry], weight: int) -> None:
+    def hold(self, entries: list[Entry], cost: int) -> None:
         held = self.held
         for entry in entries:
             held[entry.serial] = entry
-        self.weight += weight
+        self.cost += cost
         if self._shared is not None:
             self._shared.turns.spend(len(entries))
             self._served_at = moment()  # before the delivery, as its queue asks for room again first
@@ -236,10 +236,10 @@ class Subscription:
         return map(self.held.__getitem__, () if self._paused else self.owed)
 
     def deliver_again(self, entries: list[Entry]) -> None:
-        """Some of `owed_now`. They passed the outlet when they were first delivered."""
+        """Some of `owed_now`. They passed the delivery filter when they were first delivered."""
         for entry in entries:
             del self.owed[entry.serial]
-            self.weight += entry.weight
+            self.cost += entry.cost
         if not self._call_consumer(entries, False):
             self.end(CancelReason.FAILED)
 
@@ -247,7 +247,7 @@ class Subscription:
         """These could not be read back. A consumer without `on_lost` is ended, to start afresh without them."""
         for entry in entries:
             del self.held[entry.serial]
-        self._unweigh(entries)
+        self._uncount(entries)
         if self._shared is not None:
             self._shared.turns.room += len(entries)
             self._shared.turns.deal_soon()
@@ -258,7 +258,7 @@ class Subscription:
             self.on_lost([entry.serial for entry in entries])
 
     def deliver(self, entries: list[Entry]) -> bool:
-        return self._call_consumer(entries, self.outlet is not None)
+        return self._call_consumer(entries, self.delivery_filter is not None)
 
     def _call_consumer(self, entries: list[Entry], must_screen: bool) -> bool:
         assert self._consumer is not None
@@ -275,7 +275,7 @@ class Subscription:
 
     def screen(self, entries: list[Entry]) -> list[Entry]:
         """Those that the consumer may see. The rest are gone."""
-        shown = entries if self.outlet is None else self.outlet.shown(entries)
+        shown = entries if self.delivery_filter is None else self.delivery_filter.shown(entries)
         if len(shown) < len(entries):
             self.settle({entry.serial for entry in entries} - {entry.serial for entry in shown})
         return shown
@@ -302,16 +302,16 @@ class Subscription:
         if now - since[next(iter(held))] >= self.ack_timeout_ms:
             self.end(CancelReason.ACK_TIMEOUT)
 
-    def _unweigh(self, entries: list[Entry]) -> None:
+    def _uncount(self, entries: list[Entry]) -> None:
         owed = self.owed
         if not owed:
-            self.weight -= sum([entry.weight for entry in entries])
+            self.cost -= sum([entry.cost for entry in entries])
             return
         for entry in entries:
             if entry.serial in owed:
                 del owed[entry.serial]
             else:
-                self.weight -= entry.weight
+                self.cost -= entry.cost
 
     def _finish(self) -> None:
         if self.is_sheddable:

@@ -62,9 +62,9 @@ class Dying:
 
 async def _read_back(context: Context, place: str, entries: list[Entry], wanted: dict[int, None] | None) -> list[Entry]:
     """Returns the damaged, which it has reported."""
-    await context.flow.wait_for_room_to_read()
+    await context.backpressure.wait_for_room_to_read()
     async with context.loads:
-        context.flow.make_room()
+        context.backpressure.make_room()
         damaged = await page_in(context, entries, wanted)
     if damaged:
         report_damage(context, place, len(damaged), sum([entry.size for entry in damaged]), damaged[0].serial)

@@ -58,7 +58,7 @@ class DeadLetterBacklog:
     def hold(self, letter: Message, obstacle: Full | Unrouted | None) -> None:
         """Without an obstacle, it has not been tried since it must follow those that wait."""
         self._review(False)
-        self._vhost.intake.enqueue(self.queue, letter, True, False, 0)
+        self._vhost.pipeline.enqueue(self.queue, letter, True, False, 0)
         self._counts = self._count()
         if obstacle is not None:
             self._meet(obstacle)
@@ -91,7 +91,7 @@ class DeadLetterBacklog:
             self._set_full(None)
             self._may_have_route |= self._lacks_addresses
             self._try_addresses(True)
-        elif with_other_sites and self._vhost.federation.feeds:
+        elif with_other_sites and self._vhost.federation.downstreams:
             self._try_addresses(False)
 
     def _try_addresses(self, has_changed: bool) -> None:

@@ -28,7 +28,7 @@ class DeadLetterHost(Protocol):
     router: Router
     exchanges: dict[str, Exchange]
     federation: VhostFederation
-    intake: PublishPipeline
+    pipeline: PublishPipeline
 
     def set_queue(self, name: str, settings: QueueSettings) -> Queue: ...
     def ensure_queue(self, name: str) -> Queue: ...
@@ -68,7 +68,7 @@ def send(
         if (is_full := _fullness(place, letter, has_waited)) is not None:
             return Full(f"{place.place} is full", place, is_full)
     if places or not has_waited:
-        outcome = vhost.intake.publish_dead_letter(exchange, letter, keep, True, avoid)
+        outcome = vhost.pipeline.publish_dead_letter(exchange, letter, keep, True, avoid)
         if outcome is PublishResult.ROUTED or outcome is PublishResult.DUPLICATE:
             return None
         if outcome is PublishResult.REFUSED:

@@ -66,7 +66,7 @@ class DeadLettering:
             if (held := self.held_for(place.name)) is not None:
                 found.add(held)
             letter = addressed(letter, place.settings)
-            for target in self._vhost.intake.places_of(letter):
+            for target in self._vhost.pipeline.places_of(letter):
                 if target not in found:
                     found.add(target)
                     ahead.append((target, letter))
@@ -104,9 +104,9 @@ class DeadLettering:
 
     def _bury(self, queue: Queue, message: Message, keep: bool, reason: str) -> None:
         context, vhost, settings = self._context, self._vhost, queue.settings
-        if reason != REJECTED and not queue.is_pinned and message.ttl_ms < 0 and is_parked(queue.name, message):
+        if reason != REJECTED and not queue.is_from_file and message.ttl_ms < 0 and is_parked(queue.name, message):
             # An earlier version parked it under a client's limits.
-            vhost.intake.enqueue(vhost.ensure_queue(queue.name), message, True, True, 0)
+            vhost.pipeline.enqueue(vhost.ensure_queue(queue.name), message, True, True, 0)
             return
         cause = _cause_of_overflow(queue) if reason == TOO_LONG else reason
         if (name := settings.dead_letter_exchange) is not None:
@@ -119,7 +119,7 @@ class DeadLettering:
                 return
             if (exchange := vhost.exchanges.get(name)) is not None:
                 letter = addressed(letter, settings)
-                outcome = vhost.intake.publish_dead_letter(exchange, letter, keep, False, queues_in_cycle(letter))
+                outcome = vhost.pipeline.publish_dead_letter(exchange, letter, keep, False, queues_in_cycle(letter))
                 if outcome in (ROUTED, PublishResult.DUPLICATE):
                     return
             cause = NOT_TAKEN

@@ -1,4 +1,4 @@
-"""An exchange: its bindings and taps, indexed for the way that its type matches."""
+"""An exchange: its bindings and live subscriptions, indexed for the way that its type matches."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Final
@@ -19,7 +19,7 @@ MATCH_MODES: Final = ("all", "any", "all-with-x", "any-with-x")
 
 Place = Queue | Stream
 
-# Only buffers, and makes no call into the core. False passes the message on to another member of the tap's group.
+# Only buffers, and makes no call into the core. False passes the message on to another member of the live subscription's group.
 Listener = Callable[[Message], bool]
 
 
@@ -32,8 +32,8 @@ class LiveSubscription:
         self, listener: Listener, group: bytes, closed: Callable[["LiveSubscription"], None], name: str = ""
     ) -> None:
         self.listener = listener
-        self.group = group  # of the matching taps in one group, one hears each message
-        self.name = name  # the address of a tap for direct replies
+        self.group = group  # of the matching live subscriptions in one group, one hears each message
+        self.name = name  # the address of a live subscription for direct replies
         self._closed = closed
 
     def close(self) -> None:
@@ -41,32 +41,37 @@ class LiveSubscription:
 
 
 class Edge:
-    """One binding or tap in an exchange's index."""
+    """One binding or live subscription in an exchange's index."""
 
-    __slots__ = ("binding", "downstream", "is_pinned", "is_stored", "target")
+    __slots__ = ("binding", "downstream", "is_from_file", "is_stored", "target")
 
     def __init__(self, binding: Binding, target: "Queue | Stream | Exchange | LiveSubscription") -> None:
         self.binding = binding
         self.target = target
         self.downstream = downstream_of(binding)
-        self.is_pinned = False
+        self.is_from_file = False
         self.is_stored = False
 
 
 class Route:
     """Where a message goes."""
 
-    __slots__ = ("groups", "is_plain", "is_unguarded", "meshes", "queues", "taps")
+    __slots__ = ("groups", "is_plain", "is_unguarded", "live_subscriptions", "meshes", "queues")
 
     def __init__(
-        self, queues: list[Place], taps: Iterable[LiveSubscription] = (), meshes: Sequence[FederatedExchange] = ()
+        self,
+        queues: list[Place],
+        live_subscriptions: Iterable[LiveSubscription] = (),
+        meshes: Sequence[FederatedExchange] = (),
     ) -> None:
         self.queues = queues  # and streams
         self.meshes = meshes  # of the federated exchanges on the way
-        self.taps: list[LiveSubscription] = []
+        self.live_subscriptions: list[LiveSubscription] = []
         groups: dict[bytes, list[LiveSubscription]] = {}
-        for tap in taps:
-            (groups.setdefault(tap.group, []) if tap.group else self.taps).append(tap)
+        for live_subscription in live_subscriptions:
+            (
+                groups.setdefault(live_subscription.group, []) if live_subscription.group else self.live_subscriptions
+            ).append(live_subscription)
         self.groups = list(groups.values())
         self.is_unguarded = all(map(takes_anything, queues))
         self.is_plain = self.is_unguarded and not meshes
@@ -81,8 +86,8 @@ class Exchange:
         self.name = name
         self.settings = settings
         self.dedup: DedupWindow | None = None
-        self.mesh: FederatedExchange | None = None
-        self.is_pinned = False
+        self.federated: FederatedExchange | None = None
+        self.is_from_file = False
         self.bindings: dict[bytes, Edge] = {}  # by `identity`
         self.routes: dict[bytes, Route] = {}  # the router's cache, by key
         self.downstream_edges = 0  # those that also look at where a message has been
@@ -100,15 +105,15 @@ class Exchange:
         for edge in edges:
             self.add(edge)
 
-    def federate(self, mesh: FederatedExchange) -> None:
-        self.mesh = mesh
+    def federate(self, federated: FederatedExchange) -> None:
+        self.federated = federated
         for edge in self._edges:
             self._count_interest(edge, 1)
 
-    def leave_mesh(self) -> None:
+    def leave_federated(self) -> None:
         for edge in self._edges:
             self._count_interest(edge, -1)
-        self.mesh = None
+        self.federated = None
 
     def add(self, edge: Edge) -> None:
         self._edges[edge] = None
@@ -149,11 +154,11 @@ class Exchange:
         return edges
 
     def _count_interest(self, edge: Edge, change: int) -> None:
-        if self.mesh is not None and (downstream := edge.downstream) is not None:
+        if self.federated is not None and (downstream := edge.downstream) is not None:
             selector = downstream.selector(edge.binding, self._kind_of(edge))
-            self.mesh.interest.learn(selector, edge, [downstream.way] if change > 0 else [])
-        elif self.mesh is not None:
-            self.mesh.interest.count_local(selector_of(edge.binding, self._kind_of(edge)), change)
+            self.federated.interest.learn(selector, edge, [downstream.way] if change > 0 else [])
+        elif self.federated is not None:
+            self.federated.interest.count_local(selector_of(edge.binding, self._kind_of(edge)), change)
 
     def _kind_of(self, edge: Edge) -> ExchangeType:
         if edge.binding.every:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from broker.federation import reply_routes, seen
 from broker.federation.interest import InterestPaths
 from broker.federation.outbound import Downstream, FederatedExchange, has_passed
-from broker.federation.records import FEED_RECORD, WANT_RECORD, DownstreamRecord
+from broker.federation.records import DOWNSTREAM_RECORD, WANT_RECORD, DownstreamRecord
 from broker.federation.reply_routes import Address, ReplyRoutes, reply_address
 from broker.model.message import FederationHeader, FederationKind, Message
 from broker.model.settings import TOPIC_EXCHANGE, Federating
@@ -34,7 +34,7 @@ class Arrival(Enum):
 class VhostFederation:
     def __init__(self, context: Context, vhost: str, router: Router, retained: Retained) -> None:
         self.meshes: dict[str, FederatedExchange] = {}  # by exchange, which may come and go
-        self.feeds: dict[str, Downstream] = {}  # by buffer
+        self.downstreams: dict[str, Downstream] = {}  # by buffer
         self.returns = ReplyRoutes(context, vhost, _RETURNS, router.uncache)  # with the feed to each origin
         self.asked = ReplyRoutes(context, vhost, _ASKED, lambda _: None)  # with the feeds that carried a request
         self._context = context
@@ -44,7 +44,7 @@ class VhostFederation:
         self._retained = retained
         router.return_addresses = self.returns.links
 
-    def mesh(self, exchange: str) -> FederatedExchange:
+    def federated(self, exchange: str) -> FederatedExchange:
         if exchange not in self.meshes:
             self.meshes[exchange] = FederatedExchange(self._context.records, self._context.site, self.vhost, exchange)
             self._retained.keeps_tombstones |= exchange == TOPIC_EXCHANGE
@@ -53,65 +53,73 @@ class VhostFederation:
                 self._router.changed()
         return self.meshes[exchange]
 
-    def open_feed(self, buffer: str, exchange: str, terms: Federating) -> Downstream:
+    def open_downstream(self, buffer: str, exchange: str, options: Federating) -> Downstream:
         """What its receiver was last known to want still holds."""
-        feed = self.feeds.get(buffer)
-        if feed is not None and (feed.record.exchange, feed.record.terms) == (exchange, terms):
-            return feed
-        wants, peer = ({}, "") if feed is None else (dict(feed.wants), feed.record.peer)
-        self.close_feed(buffer)
-        feed = self.add_feed(buffer, DownstreamRecord(exchange, terms, peer))
-        feed.mesh.save(feed)
-        feed.mesh.set_wants(feed, wants)
-        return feed
+        downstream = self.downstreams.get(buffer)
+        if downstream is not None and (downstream.record.exchange, downstream.record.options) == (exchange, options):
+            return downstream
+        wants, peer = ({}, "") if downstream is None else (dict(downstream.wants), downstream.record.peer)
+        self.close_downstream(buffer)
+        downstream = self.add_downstream(buffer, DownstreamRecord(exchange, options, peer))
+        downstream.federated.save(downstream)
+        downstream.federated.set_wants(downstream, wants)
+        return downstream
 
-    def add_feed(self, buffer: str, record: DownstreamRecord) -> Downstream:
-        mesh = self.mesh(record.exchange)
-        feed = self.feeds[buffer] = mesh.feeds[buffer] = Downstream(mesh, buffer, record)
-        return feed
+    def add_downstream(self, buffer: str, record: DownstreamRecord) -> Downstream:
+        federated = self.federated(record.exchange)
+        downstream = self.downstreams[buffer] = federated.downstreams[buffer] = Downstream(federated, buffer, record)
+        return downstream
 
-    def close_feed(self, buffer: str) -> None:
-        if (feed := self.feeds.pop(buffer, None)) is not None:
-            feed.mesh.remove(feed)
+    def close_downstream(self, buffer: str) -> None:
+        if (downstream := self.downstreams.pop(buffer, None)) is not None:
+            downstream.federated.remove(downstream)
 
     def buffers_for(self, meshes: Sequence[FederatedExchange], message: Message, is_retained: bool) -> list[Queue]:
         queues = self._router.queues
         return [
-            queues[feed.name]
-            for mesh in meshes
-            for feed in mesh.wanting(message, is_retained)
-            if feed.may_take(message) and feed.name in queues
+            queues[downstream.name]
+            for federated in meshes
+            for downstream in federated.wanting(message, is_retained)
+            if downstream.may_take(message) and downstream.name in queues
         ]
 
     def buffers_back(self, address: Address, message: Message) -> list[Queue]:
         """Toward the sites from which requests with this reply address came."""
-        feeds = (self.feeds.get(name) for name in dict.fromkeys(self.returns.links[address].values()))
+        downstreams = (self.downstreams.get(name) for name in dict.fromkeys(self.returns.links[address].values()))
         queues = self._router.queues
-        return [queues[f.name] for f in feeds if f and f.name in queues and not has_passed(message, f.record.peer)]
+        return [
+            queues[f.name] for f in downstreams if f and f.name in queues and not has_passed(message, f.record.peer)
+        ]
 
     def stamped(self, message: Message) -> Message:
         """With the serial that it is about to get, so that an origin's serials form runs."""
-        tour = message.tour
-        if tour is not None and tour.store:
+        federation_header = message.federation_header
+        if federation_header is not None and federation_header.store:
             return message
         return replace(
-            message, tour=FederationHeader(self._state.store_id, self._state.last_serial + 1, tour.hops if tour else 0)
+            message,
+            federation_header=FederationHeader(
+                self._state.store_id, self._state.last_serial + 1, federation_header.hops if federation_header else 0
+            ),
         )
 
     def note_retained(self, meshes: Sequence[FederatedExchange], message: Message, was_refused: bool) -> None:
         """The value keeps its serial for a later snapshot, also if no queue has used that up."""
-        state, tour = self._state, message.tour
-        if tour is not None and (tour.store, tour.serial) == (state.store_id, state.last_serial + 1):
+        state, federation_header = self._state, message.federation_header
+        if federation_header is not None and (federation_header.store, federation_header.serial) == (
+            state.store_id,
+            state.last_serial + 1,
+        ):
             state.last_serial += 1
         for buffer in self.buffers_for(meshes, message, True) if was_refused else ():
-            self.feeds[buffer.name].lacks_retained |= buffer.may_refuse
+            self.downstreams[buffer.name].lacks_retained |= buffer.may_refuse
 
-    def judge(self, mesh: FederatedExchange, message: Message) -> Arrival:
-        tour = message.tour
-        if tour is None or not tour.store:
+    def judge(self, federated: FederatedExchange, message: Message) -> Arrival:
+        federation_header = message.federation_header
+        if federation_header is None or not federation_header.store:
             return Arrival.NEW
-        hops = mesh.seen.hops_of(tour.store, tour.serial)
-        if tour.errand is FederationKind.SNAPSHOT:
+        hops = federated.seen.hops_of(federation_header.store, federation_header.serial)
+        if federation_header.kind is FederationKind.SNAPSHOT:
             # A value that finds no room stays news, and would be delivered at each connection and round each ring.
             is_new = self._retained.is_news(message) and (hops == seen.UNSEEN or self._retained.has_room(message))
             return Arrival.NEW if is_new else Arrival.REPEAT
@@ -120,13 +128,13 @@ class VhostFederation:
         if hops == seen.FORGOTTEN:
             return Arrival.UNKNOWN
         # A retained value crosses unasked, so no want tells of the limits ahead of it.
-        may_get_further = tour.hops < hops and (message.version is not None or mesh.counts_hops)
+        may_get_further = federation_header.hops < hops and (message.version is not None or federated.counts_hops)
         return Arrival.SHORTER if may_get_further else Arrival.REPEAT
 
-    def remember(self, mesh: FederatedExchange, message: Message) -> None:
-        tour = message.tour
-        if tour is not None and tour.store and tour.hops:
-            mesh.seen.add(tour.store, tour.serial, tour.hops)
+    def remember(self, federated: FederatedExchange, message: Message) -> None:
+        federation_header = message.federation_header
+        if federation_header is not None and federation_header.store and federation_header.hops:
+            federated.seen.add(federation_header.store, federation_header.serial, federation_header.hops)
 
     def note_leaving(self, message: Message, buffer: str) -> None:
         if (address := reply_address(message)) is not None:
@@ -142,17 +150,17 @@ class VhostFederation:
 
 
 def restore_federation(records: Records, federation_of: Callable[[str], VhostFederation]) -> None:
-    for key, value in records.take(FEED_RECORD).items():
+    for key, value in records.take(DOWNSTREAM_RECORD).items():
         vhost, buffer = msgpack.decode(key, type=tuple[str, str])
-        federation_of(vhost).add_feed(buffer, msgpack.decode(value, type=DownstreamRecord))
+        federation_of(vhost).add_downstream(buffer, msgpack.decode(value, type=DownstreamRecord))
     want_key, ways = msgpack.Decoder(tuple[str, str, bytes]).decode, msgpack.Decoder(InterestPaths).decode
     for key, value in records.take(WANT_RECORD).items():
         vhost, buffer, selector = want_key(key)
-        if (feed := federation_of(vhost).feeds.get(buffer)) is not None:
-            feed.mesh.set_wants(feed, {selector: ways(value)}, save=False)
+        if (downstream := federation_of(vhost).downstreams.get(buffer)) is not None:
+            downstream.federated.set_wants(downstream, {selector: ways(value)}, save=False)
     for key, value in records.take(seen.RECORD_KIND).items():
         vhost, exchange, store, number = msgpack.decode(key, type=tuple[str, str, str, int])
-        federation_of(vhost).mesh(exchange).seen.restore(store, number, value)
+        federation_of(vhost).federated(exchange).seen.restore(store, number, value)
     # By the time in each, so that the oldest is forgotten first.
     for key, value in sorted(
         records.take(reply_routes.RECORD_KIND).items(), key=lambda item: msgpack.decode(item[1])[0]

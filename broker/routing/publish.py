@@ -1,4 +1,4 @@
-"""Putting a published message into the queues and taps of one vhost, past dedup and length limits."""
+"""Putting a published message into the queues and live subscriptions of one vhost, past dedup and length limits."""
 
 import logging
 from collections.abc import Callable, Collection
@@ -125,9 +125,11 @@ class PublishPipeline:
         back = federation.buffers_back(address, message) if address in federation.returns.links else []
         return [*route.queues, *federation.buffers_for(route.meshes, message, retains), *back]
 
-    def forward_again(self, mesh: FederatedExchange, message: Message) -> PublishResult:
+    def forward_again(self, federated: FederatedExchange, message: Message) -> PublishResult:
         """To other sites only. It is a new attempt, or the dedup of their links would stop it."""
-        buffers = self._federation.buffers_for([mesh], message, message.retain and message.exchange == TOPIC_EXCHANGE)
+        buffers = self._federation.buffers_for(
+            [federated], message, message.retain and message.exchange == TOPIC_EXCHANGE
+        )
         if not all(self._make_room(buffer, message, True) for buffer in buffers if buffer.may_refuse):
             return PublishResult.REFUSED
         self._put(
@@ -160,7 +162,9 @@ class PublishPipeline:
         route = None if message.more_keys else exchange.routes.get(message.key)
         entered: list[FederatedExchange] = []
         if route is None:
-            admits = partial(self._admits_once, exchange, message, screening, entered) if message.tour else None
+            admits = (
+                partial(self._admits_once, exchange, message, screening, entered) if message.federation_header else None
+            )
             route = self._router.find(exchange, message, admits or screening.admits)
         retains = message.retain and exchange.name == TOPIC_EXCHANGE and not (screening.drops or screening.conflicts)
         has_room = not retains or self._retained.has_room(message)
@@ -186,8 +190,8 @@ class PublishPipeline:
             self._federation.note_retained(route.meshes, message, is_refused)
         if is_refused:
             return outcome
-        for mesh in entered:
-            self._federation.remember(mesh, message)
+        for federated in entered:
+            self._federation.remember(federated, message)
         if retains:
             outcome = ROUTED
         # A queue here goes before another site's of the same name.
@@ -205,19 +209,19 @@ class PublishPipeline:
         exchange: Exchange,
     ) -> bool:
         """A message from another site may reach a second federated exchange both by a binding and by its own link."""
-        mesh = None if exchange is start else exchange.mesh
-        if mesh is not None and self._federation.judge(mesh, message) in (Arrival.REPEAT, Arrival.SHORTER):
+        federated = None if exchange is start else exchange.federated
+        if federated is not None and self._federation.judge(federated, message) in (Arrival.REPEAT, Arrival.SHORTER):
             return False
         if not screening.admits(exchange):
             return False
-        if mesh is not None:
-            entered.append(mesh)
+        if federated is not None:
+            entered.append(federated)
         return True
 
     def _send_back(self, reply: Message, already_in: list[Queue], outcome: PublishResult) -> PublishResult:
         reply = self._federation.stamped(reply)
-        assert reply.tour is not None
-        reply = replace(reply, tour=replace(reply.tour, errand=FederationKind.REPLY))
+        assert reply.federation_header is not None
+        reply = replace(reply, federation_header=replace(reply.federation_header, kind=FederationKind.REPLY))
         for buffer in self._federation.buffers_back((reply.exchange, reply.key), reply):
             if buffer not in already_in and outcome is not PublishResult.DUPLICATE:
                 sent = self.enqueue(buffer, reply, True, True, 0)
@@ -302,11 +306,11 @@ class PublishPipeline:
         serial = listeners = 0
         if queues:
             self._state.last_serial = serial = self._state.last_serial + 1
-            weight, keep = memory_cost(message), keep or message.persistent
+            cost, keep = memory_cost(message), keep or message.persistent
             for queue in queues:
-                queue.put(message, serial, weight, keep, gated)
-        if route.taps or route.groups:
-            listeners = len(route.taps) + len(route.groups)
+                queue.put(message, serial, cost, keep, gated)
+        if route.live_subscriptions or route.groups:
+            listeners = len(route.live_subscriptions) + len(route.groups)
         if serial or message.id or message.minted:  # else nobody could ask for it
             self._trace.arrived(self._vhost, message, serial, queues, listeners, flags)
         if not listeners:
@@ -318,8 +322,8 @@ class PublishPipeline:
         return ROUTED
 
     def _tell(self, route: Route, message: Message) -> None:
-        for tap in route.taps:
-            if not _hears(tap, message):
+        for live_subscription in route.live_subscriptions:
+            if not _hears(live_subscription, message):
                 self._trace.note_message(trace_log.MISSED, self._vhost, message)
         for group in route.groups:
             first = randrange(len(group))
@@ -331,9 +335,9 @@ class PublishPipeline:
                 self._trace.note_message(trace_log.MISSED, self._vhost, message)
 
 
-def _hears(tap: LiveSubscription, message: Message) -> bool:
+def _hears(live_subscription: LiveSubscription, message: Message) -> bool:
     try:
-        return tap.listener(message)
+        return live_subscription.listener(message)
     except Exception:
         log.exception("a delivery failed")
         return False

@@ -19,7 +19,7 @@ class Router:
         self.exchanges: dict[str, Exchange] = {}
         self.queues: dict[str, Queue] = {}
         self.streams: dict[str, Stream] = {}  # no name is both a queue's and a stream's
-        self.reply_taps: dict[str, LiveSubscription] = {}
+        self.reply_live_subscriptions: dict[str, LiveSubscription] = {}
         self.return_addresses: Container[tuple[str, bytes]] = ()  # whose replies go to other sites
         self._cached: set[Exchange] = set()
         self._cache_bytes = 0
@@ -36,45 +36,48 @@ class Router:
     def find(self, start: Exchange, message: Message, admits: Callable[[Exchange], bool]) -> Route:
         """`admits` is asked about each exchange on the way that has dedup, or is federated and not the first."""
         queues: dict[Place, None] = {}
-        taps: dict[LiveSubscription, None] = {}
+        live_subscriptions: dict[LiveSubscription, None] = {}
         seen, waiting = {start}, [start]
         depends_on_key_alone = not message.more_keys and (start.name, message.key) not in self.return_addresses
         meshes = []
         for exchange in waiting:  # grows as it goes
-            mesh, settings = exchange.mesh, exchange.settings
-            is_guarded = exchange.dedup is not None or (mesh is not None and exchange is not start)
-            if is_guarded or settings.type is ExchangeType.HEADERS or (mesh is not None and settings.alternate):
+            federated, settings = exchange.federated, exchange.settings
+            is_guarded = exchange.dedup is not None or (federated is not None and exchange is not start)
+            if is_guarded or settings.type is ExchangeType.HEADERS or (federated is not None and settings.alternate):
                 depends_on_key_alone = False
             if exchange.downstream_edges:
                 depends_on_key_alone = False
             if is_guarded and not admits(exchange):
                 continue
-            if mesh is not None:
-                meshes.append(mesh)
+            if federated is not None:
+                meshes.append(federated)
             for target in self.targets(exchange, message):
                 if isinstance(target, (Queue, Stream)):
                     queues[target] = None
                 elif isinstance(target, LiveSubscription):
-                    taps[target] = None
+                    live_subscriptions[target] = None
                 elif target not in seen:
                     seen.add(target)
                     waiting.append(target)
-        route = Route(list(queues), taps, meshes)
+        route = Route(list(queues), live_subscriptions, meshes)
         if depends_on_key_alone:
             if self._cache_bytes > _CACHE_BYTES:
                 self.changed()
             start.routes[message.key] = route
             self._cached.add(start)
-            self._cache_bytes += _ROUTE_BYTES + len(message.key) + 8 * (len(queues) + len(taps))
+            self._cache_bytes += _ROUTE_BYTES + len(message.key) + 8 * (len(queues) + len(live_subscriptions))
         return route
 
     def targets(self, exchange: Exchange, message: Message) -> list[Place | Exchange | LiveSubscription]:
         if not exchange.name:
             names = [key.decode(errors="surrogateescape") for key in (message.key, *message.more_keys)]
-            named = [self.queues.get(name) or self.streams.get(name) or self.reply_taps.get(name) for name in names]
+            named = [
+                self.queues.get(name) or self.streams.get(name) or self.reply_live_subscriptions.get(name)
+                for name in names
+            ]
             return [found for found in named if found]
         targets = [edge.target for edge in exchange.match(message)]
         alternate = exchange.settings.alternate
         if not targets and alternate is not None and alternate in self.exchanges:
-            return [] if exchange.mesh and exchange.mesh.wanting(message) else [self.exchanges[alternate]]
+            return [] if exchange.federated and exchange.federated.wanting(message) else [self.exchanges[alternate]]
         return targets

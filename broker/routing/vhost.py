@@ -54,7 +54,7 @@ class Vhost:
         self.cursors = LinkCursors(context, name)
         self.retained = Retained(context, name)
         self.federation = VhostFederation(context, name, self.router, self.retained)
-        self.intake = PublishPipeline(
+        self.pipeline = PublishPipeline(
             context, self.router, self.retained, self.federation, self.ensure_queue, self.dead_letter
         )
         self.dead_letters = DeadLettering(context, self)
@@ -70,14 +70,14 @@ class Vhost:
         exchange = self.exchanges.get(name)
         if exchange is None:
             exchange = self.exchanges[name] = Exchange(name, settings)
-            exchange.mesh = self.federation.meshes.get(name)
+            exchange.federated = self.federation.meshes.get(name)
         exchange.configure(settings)
         owner = f"exchange {len(self.name)} {self.name}{name}"
         exchange.dedup = self._context.dedup.change(exchange.dedup, owner, settings.dedup)
         if save and settings.durable and name not in BUILT_IN_EXCHANGES:
             self._store(name, EXCHANGE_RECORD, name, msgpack.encode(settings))
         for binding in self._pinned.get(name, ()):
-            self.bind(binding, save=False).is_pinned = True
+            self.bind(binding, save=False).is_from_file = True
         self._changed()
         return exchange
 
@@ -89,7 +89,7 @@ class Vhost:
                 continue
             for edge in [*exchange.bindings.values()]:
                 self._remove(exchange, edge)
-            exchange.leave_mesh()
+            exchange.leave_federated()
             doomed += self._remove_inbound(exchange)
             self._context.dedup.change(exchange.dedup, "", None)
             if exchange.settings.durable:
@@ -111,7 +111,7 @@ class Vhost:
             if queue.is_durable and not was_durable:
                 queue.owner = None
                 for edge in self.edges_to(queue):
-                    self.bind(edge.binding, save=not edge.is_pinned)
+                    self.bind(edge.binding, save=not edge.is_from_file)
         if not number:
             self.save_queue(queue)
         if settings.kind == QUORUM:
@@ -125,7 +125,7 @@ class Vhost:
     def ensure_queue(self, name: str) -> Queue:
         """For the site's own use. A parking queue loses any setting by which a client could make it drop messages."""
         queue = self.queues.get(name) or self.set_queue(name, QueueSettings())
-        if not queue.is_pinned and is_parking(name) and (safe := for_parking(queue.settings)) is not queue.settings:
+        if not queue.is_from_file and is_parking(name) and (safe := for_parking(queue.settings)) is not queue.settings:
             log.warning("%s holds parked messages, so it is now durable and has no limits", queue.place)
             self.set_queue(name, safe)
         return queue
@@ -205,20 +205,20 @@ class Vhost:
         """Bind whenever the source exists. It is not stored, so it ends when the route file drops it."""
         self._pinned.setdefault(binding.source, []).append(binding)
         if binding.source in self.exchanges:
-            self.bind(binding, save=False).is_pinned = True
+            self.bind(binding, save=False).is_from_file = True
 
     def unpin_all(self) -> list[Edge]:
         """Returns the bindings that were pinned. They go on routing until they are unbound."""
-        edges = [edge for inbound in self._inbound.values() for edge in inbound if edge.is_pinned]
+        edges = [edge for inbound in self._inbound.values() for edge in inbound if edge.is_from_file]
         self._pinned.clear()
         for edge in edges:
-            edge.is_pinned = False
+            edge.is_from_file = False
         for exchange in self.exchanges.values():
-            exchange.is_pinned = False
+            exchange.is_from_file = False
         for queue in self.queues.values():
-            queue.is_pinned = False
+            queue.is_from_file = False
         for stream in self.streams.values():
-            stream.is_pinned = False
+            stream.is_from_file = False
         return edges
 
     def unbind(self, edge: Edge) -> None:
@@ -230,13 +230,13 @@ class Vhost:
     def edges_to(self, target: Place | Exchange) -> list[Edge]:
         return list(self._inbound.get(target, ()))
 
-    def add_tap(self, exchange: Exchange, pattern: bytes, tap: LiveSubscription) -> Edge:
-        edge = Edge(Binding(exchange.name, "", pattern), tap)
+    def add_live_subscription(self, exchange: Exchange, pattern: bytes, live_subscription: LiveSubscription) -> Edge:
+        edge = Edge(Binding(exchange.name, "", pattern), live_subscription)
         exchange.add(edge)
         self.router.changed()
         return edge
 
-    def remove_tap(self, exchange: Exchange, edge: Edge) -> None:
+    def remove_live_subscription(self, exchange: Exchange, edge: Edge) -> None:
         exchange.remove(edge)
         self.router.changed()
 

@@ -28,9 +28,9 @@ _LOW_ON_MEMORY: Final = "low on memory"
 class Backpressure:
     def __init__(self, limits: Limits, journal: Journal) -> None:
         self._journal = journal
-        self.resident = 0  # the weight of the messages in memory
-        self.retained = 0  # the weight of the retained ones, which have a share of their own
-        self.in_transactions = 0  # the weight of what AMQP's open transactions are to publish
+        self.resident = 0  # the cost of the messages in memory
+        self.retained = 0  # the cost of the retained ones, which have a share of their own
+        self.in_transactions = 0  # the cost of what AMQP's open transactions are to publish
         self.bodies = Bodies()
         self.in_flight = InFlight()
         self.rationing = DiskShares()
@@ -41,7 +41,7 @@ class Backpressure:
         self.watchers: set[Callable[[], None]] = set()
         # For all that hold messages which the store could give back, how to make them let go. True once they have.
         self.sheddable: dict[object, Callable[[], bool]] = {}
-        # What to call once consumers may hold more than this weight again.
+        # What to call once consumers may hold more than this cost again.
         self.throttled: dict[Callable[[], None], int] = {}
         self._resident_after_shedding = 0
         self.set_limits(limits)
@@ -67,8 +67,8 @@ class Backpressure:
     def is_short_of_memory(self) -> bool:
         return self.resident + self._journal.store.memory_bytes() > self.message_room
 
-    def lane_allowance(self, has_consumers: bool) -> int:
-        """The weight of waiting messages that one lane may keep in memory; the rest stays on disk."""
+    def fifo_allowance(self, has_consumers: bool) -> int:
+        """The cost of waiting messages that one FIFO may keep in memory; the rest stays on disk."""
         if not has_consumers:
             return 64 << 10 if self.resident < self._usable // 8 else 0
         if self.resident < self._usable // 3:
@@ -76,7 +76,7 @@ class Backpressure:
         return 16 << 10 if self.resident < self._scarce else 0
 
     def consumer_allowance(self) -> int:
-        """The weight of unsettled messages beyond which a consumer may ask for no more."""
+        """The cost of unsettled messages beyond which a consumer may ask for no more."""
         return self._usable // 4 if self.resident < self._usable // 2 else 64 << 10
 
     def delivery_allowance(self) -> int:
@@ -127,7 +127,7 @@ class Backpressure:
         if not links_blocked and self.is_short_of_memory():
             shortage = blocked = _LOW_ON_MEMORY
             # What links have in flight leaves memory only by their going on.
-            left = self._link_room - stored - max(self.resident - self.in_flight.weight, 0)
+            left = self._link_room - stored - max(self.resident - self.in_flight.cost, 0)
             links_blocked = "" if left > 0 else shortage
             if stored:
                 rationed, for_links = shortage, left

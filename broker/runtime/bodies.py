@@ -7,15 +7,15 @@ from broker.store.entry import Entry
 
 # A lighter message is mostly the objects around it, so neither sharing it nor paging it out would save much.
 HEAVY: Final = 1024
-_ENTRY_WEIGHT: Final = 400  # without its message
+_ENTRY_COST: Final = 400  # without its message
 
 
 class _Body:
-    __slots__ = ("holders", "message", "weight")
+    __slots__ = ("cost", "holders", "message")
 
-    def __init__(self, message: Message, weight: int) -> None:
+    def __init__(self, message: Message, cost: int) -> None:
         self.message = message
-        self.weight = weight
+        self.cost = cost
         self.holders = 1
 
 
@@ -32,29 +32,29 @@ class Bodies:
     def hold(self, entry: Entry) -> int:
         """An entry that was read back gives up its copy of a message that is in memory already."""
         if entry.is_paged_out:
-            return _ENTRY_WEIGHT + len(entry.message_id)
-        if entry.weight < HEAVY:
-            return entry.weight
+            return _ENTRY_COST + len(entry.message_id)
+        if entry.cost < HEAVY:
+            return entry.cost
         body = self._by_serial.get(entry.serial)
         if body is None:
-            self._by_serial[entry.serial] = _Body(entry.message, entry.weight - _ENTRY_WEIGHT)
-            return entry.weight
+            self._by_serial[entry.serial] = _Body(entry.message, entry.cost - _ENTRY_COST)
+            return entry.cost
         body.holders += 1
         entry.message = body.message
-        return _ENTRY_WEIGHT
+        return _ENTRY_COST
 
     def release(self, entries: list[Entry]) -> int:
-        weight = 0
+        cost = 0
         for entry in entries:
             if entry.is_paged_out:
-                weight += _ENTRY_WEIGHT + len(entry.message_id)
-            elif entry.weight < HEAVY:
-                weight += entry.weight
+                cost += _ENTRY_COST + len(entry.message_id)
+            elif entry.cost < HEAVY:
+                cost += entry.cost
             else:
                 body = self._by_serial[entry.serial]
                 body.holders -= 1
-                weight += _ENTRY_WEIGHT
+                cost += _ENTRY_COST
                 if not body.holders:
                     del self._by_serial[entry.serial]
-                    weight += body.weight
-        return weight
+                    cost += body.cost
+        return cost

@@ -30,11 +30,11 @@ class Context:
         self.records = Records(self.journal)
         self.pages = Pages(self.journal)
         self.dedup = DedupWindows(self.journal)
-        self.flow = Backpressure(limits, self.journal)
+        self.backpressure = Backpressure(limits, self.journal)
         self.drops = Drops()
         self.resumed = FairShare(sys.maxsize)  # the subscriptions whose pause has just ended
         self.loads = asyncio.Semaphore(_LOADS_AT_ONCE)
-        self.shelf = ChunkStore(self.journal, self.loads)
+        self.chunk_store = ChunkStore(self.journal, self.loads)
         self._loop = asyncio.get_running_loop()
         self._due: list[Callable[[], None]] = []
         self._tasks: set[asyncio.Task[None]] = set()

@@ -15,30 +15,30 @@ _ALWAYS_FITS: Final = 64 << 10
 class InFlight:
     def __init__(self) -> None:
         self.limit = 0
-        self.weight = 0
-        self.waiting: dict[InFlightShare, int] = {}  # links that hold nothing, with the weight of their next message
+        self.cost = 0
+        self.waiting: dict[InFlightShare, int] = {}  # links that hold nothing, with the cost of their next message
         self.overtaking: set[InFlightShare] = set()  # links whose one message has gone ahead of a link that waits
         self._is_due = False
 
     def room_for(self, share: "InFlightShare", promised: int = 0) -> int:
         first = next(iter(self.waiting), share)
-        used = self.weight + promised
+        used = self.cost + promised
         if first is not share:  # the others make way for the one that has waited longest
             used += 2 * self.waiting[first]
-        return max((self.limit - used + share.weight) // 2, _ALWAYS_FITS) - share.weight
+        return max((self.limit - used + share.cost) // 2, _ALWAYS_FITS) - share.cost
 
     def is_first(self, share: "InFlightShare") -> bool:
         return next(iter(self.waiting), share) is share
 
-    def may_exceed(self, share: "InFlightShare", weight: int, promised: int = 0) -> bool:
+    def may_exceed(self, share: "InFlightShare", cost: int, promised: int = 0) -> bool:
         """For one message. One that is too large for any budget goes when little else is under way."""
-        if share.weight:
+        if share.cost:
             return False
-        fits = 2 * weight <= self.limit * 3 // 2 - self.weight - promised
+        fits = 2 * cost <= self.limit * 3 // 2 - self.cost - promised
         if self.is_first(share):
-            return fits or self.weight <= self.limit // 4
+            return fits or self.cost <= self.limit // 4
         # Only while the first would have to wait anyway.
-        return fits and self.weight - sum([each.weight for each in self.overtaking]) > self.limit // 4
+        return fits and self.cost - sum([each.cost for each in self.overtaking]) > self.limit // 4
 
     def changed(self) -> None:
         if self.waiting and not self._is_due:
@@ -47,9 +47,9 @@ class InFlight:
 
     def _wake(self) -> None:
         self._is_due, promised = False, 0
-        for share, weight in list(self.waiting.items()):
-            if weight <= self.room_for(share, promised) or self.may_exceed(share, weight, promised):
-                promised += weight
+        for share, cost in list(self.waiting.items()):
+            if cost <= self.room_for(share, promised) or self.may_exceed(share, cost, promised):
+                promised += cost
                 share.wake()
 
 
@@ -57,34 +57,34 @@ class InFlightShare:
     """One link's part."""
 
     def __init__(self, whole: InFlight, resume: Callable[[], None]) -> None:
-        self.weight = 0
+        self.cost = 0
         self.is_waiting = False  # until `resume` is called
         self._whole = whole
         self._resume = resume
 
-    def take(self, weights: list[int], is_urgent: bool = False) -> int:
+    def take(self, costs: list[int], is_urgent: bool = False) -> int:
         """How many of these messages the link may take now. An urgent first one always fits."""
-        whole, count, total = self._whole, len(weights), sum(weights)
+        whole, count, total = self._whole, len(costs), sum(costs)
         room = whole.room_for(self)
         while count and total > room and not (count == 1 and (is_urgent or whole.may_exceed(self, total))):
             count -= 1
-            total -= weights[count]
+            total -= costs[count]
         if total > max(room, 0) and not whole.is_first(self):
             whole.overtaking.add(self)
-        self.weight += total
-        whole.weight += total
-        self.is_waiting = count < len(weights)
-        if self.is_waiting and not self.weight:
-            whole.waiting[self] = weights[0]
+        self.cost += total
+        whole.cost += total
+        self.is_waiting = count < len(costs)
+        if self.is_waiting and not self.cost:
+            whole.waiting[self] = costs[0]
         elif whole.waiting:
             self.stop_waiting()
         return count
 
-    def release(self, weight: int) -> None:
-        weight = min(weight, self.weight)  # after `close`, nothing is left
-        self.weight -= weight
-        self._whole.weight -= weight
-        if not self.weight:
+    def release(self, cost: int) -> None:
+        cost = min(cost, self.cost)  # after `close`, nothing is left
+        self.cost -= cost
+        self._whole.cost -= cost
+        if not self.cost:
             self._whole.overtaking.discard(self)
         self._whole.changed()
         if self not in self._whole.waiting:
@@ -98,10 +98,10 @@ class InFlightShare:
     def stop_waiting(self) -> None:
         """Give up the place in the line."""
         if self._whole.waiting.pop(self, 0):
-            self.is_waiting = self.is_waiting and self.weight > 0
+            self.is_waiting = self.is_waiting and self.cost > 0
             self._whole.changed()
 
     def close(self) -> None:
         self.is_waiting = False
         self.stop_waiting()
-        self.release(self.weight)
+        self.release(self.cost)

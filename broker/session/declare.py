@@ -30,12 +30,12 @@ class QueueInfo(Struct, frozen=True):
 
 
 class Defining:
-    def __init__(self, context: Context, vhost: Vhost, guard: Authorizer) -> None:
+    def __init__(self, context: Context, vhost: Vhost, authorizer: Authorizer) -> None:
         self.vhost_name = vhost.name
         self._context = context
         self._vhost = vhost
         self._exchanges = vhost.exchanges
-        self._guard = guard
+        self._authorizer = authorizer
         self._exclusive: list[Queue] = []
         self._exclusive_room = 0  # past this length, the deleted ones are cleared out
 
@@ -44,29 +44,29 @@ class Defining:
     def declare_exchange(self, name: str, settings: ExchangeSettings) -> None:
         if not name:
             raise Refused(Reason.DENIED, "operation not permitted on the default exchange")
-        self._guard.check_exchange(Right.CONFIGURE, name)
+        self._authorizer.check_exchange(Right.CONFIGURE, name)
         exchange = self._exchanges.get(name)
         if exchange is None:
             self._check_name("exchange", name)
-            self._guard.check_alternate(name, settings)
+            self._authorizer.check_alternate(name, settings)
             self._vhost.set_exchange(name, settings)
         else:
-            check_equivalent(self.describe("exchange", name), settings, exchange.settings, exchange.is_pinned)
+            check_equivalent(self.describe("exchange", name), settings, exchange.settings, exchange.is_from_file)
 
     def inspect_exchange(self, name: str) -> ExchangeSettings:
         if name not in BUILT_IN_EXCHANGES:
-            self._guard.check_exchange(None, name)
+            self._authorizer.check_exchange(None, name)
         return self._exchange(name).settings
 
     def delete_exchange(self, name: str, if_unused: bool = False) -> None:
         """Deleting what does not exist succeeds, here and for queues and bindings."""
         if name in BUILT_IN_EXCHANGES or name.startswith(_RESERVED):
             raise Refused(Reason.DENIED, f"deletion of system {self.describe('exchange', name)} not allowed")
-        self._guard.check_exchange(Right.CONFIGURE, name)
+        self._authorizer.check_exchange(Right.CONFIGURE, name)
         exchange = self._exchanges.get(name)
         if exchange is None:
             return
-        if exchange.is_pinned:
+        if exchange.is_from_file:
             raise Refused(Reason.DENIED, f"{self.describe('exchange', name)} is declared in the route file")
         if if_unused and exchange.bindings:
             raise Refused(Reason.PRECONDITION, f"{self.describe('exchange', name)} in use")
@@ -74,8 +74,8 @@ class Defining:
 
     def bind(self, binding: Binding) -> None:
         check_not_default(binding)
-        self._guard.check_destination(binding)
-        self._guard.check_source(binding)
+        self._authorizer.check_destination(binding)
+        self._authorizer.check_source(binding)
         source = self._exchange(binding.source)
         check_depth(source, binding.key)
         if binding.to_exchange:
@@ -89,21 +89,21 @@ class Defining:
 
     def unbind(self, binding: Binding) -> None:
         check_not_default(binding)
-        self._guard.check_destination(binding)
-        if binding.to_exchange or not self._guard.owns(binding.destination):
-            self._guard.check_source(binding)
+        self._authorizer.check_destination(binding)
+        if binding.to_exchange or not self._authorizer.owns(binding.destination):
+            self._authorizer.check_source(binding)
         if not binding.to_exchange and binding.destination in self._vhost.queues:
             self._queue(binding.destination)
         source = self._exchanges.get(binding.source)
         edge = None if source is None else source.bindings.get(identity(binding))
         if edge is None:
             return
-        if edge.is_pinned:
+        if edge.is_from_file:
             raise Refused(Reason.DENIED, "the binding is declared in the route file")
         self._vhost.unbind(edge)
 
     def bindings_to(self, queue: str) -> list[Binding]:
-        self._guard.check_queue(None, queue)
+        self._authorizer.check_queue(None, queue)
         return [edge.binding for edge in self._vhost.edges_to(self._place(queue))]
 
     # Queues
@@ -112,24 +112,24 @@ class Defining:
         """An empty name asks for a new one. If that is exclusive too, it is the session's own and needs no right."""
         given, name = name, name or GENERATED + secrets.token_urlsafe(16)
         if not given and settings.exclusive:
-            self._guard.adopt(name, None)
-        self._guard.check_queue(Right.CONFIGURE, name)
+            self._authorizer.adopt(name, None)
+        self._authorizer.check_queue(Right.CONFIGURE, name)
         if name in self._vhost.queues:
             queue = self._queue(name)
             declared = queue.settings.declared
             if settings.exclusive != queue.settings.exclusive and not (declared is not None and declared.exclusive):
                 raise self._locked(name)
-            check_equivalent(self.describe("queue", name), settings, queue.settings, queue.is_pinned)
+            check_equivalent(self.describe("queue", name), settings, queue.settings, queue.is_from_file)
             if (promised := redeclared(queue.settings, settings)) != queue.settings:
                 self._vhost.set_queue(name, promised)
             return self.inspect_queue(name)
         if name in self._vhost.streams:
             raise Inequivalent(self.describe("queue", name), "kind", settings.kind, STREAM)
         self._check_name("queue", given)
-        self._guard.check_dead_letters(name, settings)
+        self._authorizer.check_dead_letters(name, settings)
         queue = self._vhost.set_queue(name, settings)
         if settings.exclusive:
-            queue.owner = self._guard
+            queue.owner = self._authorizer
             if len(self._exclusive) > self._exclusive_room:
                 self._exclusive = [owned for owned in self._exclusive if not owned.is_deleted]
                 self._exclusive_room = 2 * len(self._exclusive)
@@ -138,7 +138,7 @@ class Defining:
 
     def inspect_queue(self, name: str) -> QueueInfo:
         """This counts as using the queue."""
-        self._guard.check_queue(None, name)
+        self._authorizer.check_queue(None, name)
         queue = self._queue(name)
         queue.last_used = self._context.clock.now()
         queue.run()
@@ -146,26 +146,30 @@ class Defining:
 
     def has_queue(self, name: str) -> bool:
         """Streams and direct reply addresses count too."""
-        return name in self._vhost.queues or name in self._vhost.streams or name in self._vhost.router.reply_taps
+        return (
+            name in self._vhost.queues
+            or name in self._vhost.streams
+            or name in self._vhost.router.reply_live_subscriptions
+        )
 
     def leads_to_another_site(self, queue: bytes) -> bool:
         """Whether a request from there named it for the reply."""
         return ("", queue) in self._vhost.router.return_addresses
 
     def purge_queue(self, name: str) -> int:
-        self._guard.check_queue(Right.READ, name)
+        self._authorizer.check_queue(Right.READ, name)
         queue = self._queue(name)
         queue.run()
         return queue.purge()
 
     def delete_queue(self, name: str, if_unused: bool = False, if_empty: bool = False) -> int:
-        self._guard.check_queue(Right.CONFIGURE, name)
+        self._authorizer.check_queue(Right.CONFIGURE, name)
         if (stream := self._vhost.streams.get(name)) is not None:
             return self._delete_stream(stream, if_unused, if_empty)
         if name not in self._vhost.queues:
             return 0
         queue, what = self._queue(name), self.describe("queue", name)
-        if queue.is_pinned:
+        if queue.is_from_file:
             raise Refused(Reason.DENIED, f"{what} is declared in the route file")
         queue.run()
         if if_unused and queue.consumers.members:
@@ -182,7 +186,7 @@ class Defining:
 
     def _delete_stream(self, stream: Stream, if_unused: bool, if_empty: bool) -> int:
         what = self.describe("stream", stream.name)
-        if stream.is_pinned:
+        if stream.is_from_file:
             raise Refused(Reason.DENIED, f"{what} is declared in the route file")
         if if_unused and stream.readers:
             raise Refused(Reason.PRECONDITION, f"{what} in use")
@@ -209,7 +213,7 @@ class Defining:
             raise Refused(Reason.PRECONDITION, f"{name!r} in vhost {self.vhost_name!r} is a stream, not a queue")
         if queue is None:
             raise Refused(Reason.NOT_FOUND, f"no {self.describe('queue', name)}")
-        if queue.owner is not None and queue.owner is not self._guard:
+        if queue.owner is not None and queue.owner is not self._authorizer:
             raise self._locked(name)
         return queue
 

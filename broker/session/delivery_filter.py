@@ -19,10 +19,10 @@ HELD_BACK_BYTES: Final = 16 << 20
 class QueueFilter:
     """For one subscription."""
 
-    def __init__(self, guard: Authorizer, bucket: TokenBucket | None, queue: str, drops: Drops) -> None:
-        self._guard = guard
+    def __init__(self, authorizer: Authorizer, bucket: TokenBucket | None, queue: str, drops: Drops) -> None:
+        self._authorizer = authorizer
         self._bucket = bucket
-        self._source = guard.source_of(queue)
+        self._source = authorizer.source_of(queue)
         self._drops = drops
 
     def room(self, most: int, wake: Callable[[], None], since: int) -> int:
@@ -34,21 +34,21 @@ class QueueFilter:
 
     def shown(self, entries: list[Entry]) -> list[Entry]:
         """A subscription's own queue may hold what it collected under a right that is now gone."""
-        guard, source, count = self._guard, self._source, len(entries)
+        authorizer, source, count = self._authorizer, self._source, len(entries)
         if source is not None:
-            entries = [entry for entry in entries if guard.may_hear(source, entry.message)]
+            entries = [entry for entry in entries if authorizer.may_hear(source, entry.message)]
             if len(entries) < count:
-                self._drops.count("not authorized", f"a subscription of user {guard.user!r}", count - len(entries))
+                self._drops.count("not authorized", f"a subscription of user {authorizer.user!r}", count - len(entries))
         for entry in entries:
-            guard.note_given(entry.message)
+            authorizer.note_given(entry.message)
         return entries
 
 
 class LiveFilter:
-    """For all of a session's taps, which keeps their messages in order while they wait for the rate."""
+    """For all of a session's live subscriptions, which keeps their messages in order while they wait for the rate."""
 
-    def __init__(self, guard: Authorizer, account: UserState, bucket: TokenBucket | None, drops: Drops) -> None:
-        self._guard = guard
+    def __init__(self, authorizer: Authorizer, account: UserState, bucket: TokenBucket | None, drops: Drops) -> None:
+        self._authorizer = authorizer
         self._account = account
         self._bucket = bucket
         self._drops = drops
@@ -60,7 +60,7 @@ class LiveFilter:
             return self._tell(listener, message)
         if self._account.held_back >= HELD_BACK_BYTES:
             if not is_in_group:  # the core counts what no member of a group takes
-                self._drops.count("slow subscriber", f"the delivery rate of user {self._guard.user!r}")
+                self._drops.count("slow subscriber", f"the delivery rate of user {self._authorizer.user!r}")
             return False
         self._account.held_back += memory_cost(message)
         self._waiting.append((listener, is_open, message))
@@ -79,7 +79,7 @@ class LiveFilter:
     def _tell(self, listener: Listener, message: Message) -> bool:
         if not listener(message):
             return False
-        self._guard.note_given(message)
+        self._authorizer.note_given(message)
         if self._bucket is not None:
             self._bucket.spend(1, len(message.body))
         return True

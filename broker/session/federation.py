@@ -34,55 +34,60 @@ Versions = dict[int, Version]  # by a digest of the key
 class Departures:
     """The sending side."""
 
-    def __init__(self, context: Context, vhost: Vhost, feed: Downstream) -> None:
+    def __init__(self, context: Context, vhost: Vhost, downstream: Downstream) -> None:
         self._context = context
         self._vhost = vhost
-        self._feed = feed
+        self._downstream = downstream
 
     @property
     def has_retained(self) -> bool:
-        feed = self._feed.record
-        return feed.exchange == TOPIC_EXCHANGE and not feed.terms.only_replies and self._vhost.retained.has_any()
+        downstream = self._downstream.record
+        return (
+            downstream.exchange == TOPIC_EXCHANGE
+            and not downstream.options.only_replies
+            and self._vhost.retained.has_any()
+        )
 
     def set_peer(self, site: str) -> None:
-        if site != self._feed.record.peer:
-            self._feed.record.peer = site
-            self._feed.mesh.save(self._feed)
+        if site != self._downstream.record.peer:
+            self._downstream.record.peer = site
+            self._downstream.federated.save(self._downstream)
 
     def set_wants(self, changes: Changes) -> None:
-        self._feed.mesh.set_wants(self._feed, changes)
+        self._downstream.federated.set_wants(self._downstream, changes)
 
     def wanted(self) -> Changes:
-        return dict(self._feed.wants)
+        return dict(self._downstream.wants)
 
     def has_missed_retained(self) -> bool:
         """Since this was last asked."""
-        missed, self._feed.lacks_retained = self._feed.lacks_retained, False
+        missed, self._downstream.lacks_retained = self._downstream.lacks_retained, False
         return missed
 
     def send_newer_retained(self, theirs: Versions) -> None:
         if not self.has_retained:  # the other site can send its versions unasked, on a feed that has no right to any
             return
-        vhost, feed, state = self._vhost, self._feed, self._context.journal.state
-        buffer, terms = vhost.queues.get(feed.name), feed.record.terms
+        vhost, downstream, state = self._vhost, self._downstream, self._context.journal.state
+        buffer, options = vhost.queues.get(downstream.name), downstream.record.options
         if buffer is None or buffer.settings.max_length == 0:
             return
         max_bytes = buffer.settings.max_bytes
-        for message in vhost.retained.with_clears(terms.patterns or (REST,)):
+        for message in vhost.retained.with_clears(options.patterns or (REST,)):
             if (message.version or NO_VERSION) <= theirs.get(xxh3_64_intdigest(message.key), NO_VERSION):
                 continue
-            tour = replace(
-                message.tour or FederationHeader(state.store_id, state.last_serial + 1), errand=FederationKind.SNAPSHOT
+            federation_header = replace(
+                message.federation_header or FederationHeader(state.store_id, state.last_serial + 1),
+                kind=FederationKind.SNAPSHOT,
             )
             # These are the hops by which it first arrived, so it may not reach as far as a shorter path would take it.
-            if terms.max_hops is not None and tour.hops >= terms.max_hops:
+            if options.max_hops is not None and federation_header.hops >= options.max_hops:
                 continue
             if max_bytes is not None and len(message.body) > max_bytes:  # it would be dropped and tried for ever
                 continue
             # A new attempt, or the link's dedup would keep it from a site that has lost it.
-            copy = replace(message, tour=tour, attempt=state.last_serial + 1)
-            if vhost.intake.enqueue(buffer, copy, True, True, 0) is PublishResult.REFUSED:
-                feed.lacks_retained = True
+            copy = replace(message, federation_header=federation_header, attempt=state.last_serial + 1)
+            if vhost.pipeline.enqueue(buffer, copy, True, True, 0) is PublishResult.REFUSED:
+                downstream.lacks_retained = True
 
 
 class Arrivals:
@@ -96,7 +101,7 @@ class Arrivals:
         self._vhost = vhost
         self._federation = vhost.federation
         self._exchange = exchange
-        self._mesh = vhost.federation.mesh(exchange)
+        self._federated = vhost.federation.federated(exchange)
         self._way_back = way_back
         self._check = check
         self._audience: Audience | None = None
@@ -105,7 +110,7 @@ class Arrivals:
         """Returns what that site should send now. `tell` gets each change."""
         self.close()
         self._audience = Audience(site, patterns, tell)
-        self._mesh.interest.add_audience(self._audience)
+        self._federated.interest.add_audience(self._audience)
         return dict(self._audience.told)
 
     def versions(self, patterns: Sequence[bytes]) -> Versions | None:
@@ -115,22 +120,26 @@ class Arrivals:
         return {xxh3_64_intdigest(message.key): message.version for message in known if message.version}
 
     def take(self, message: Message) -> PublishResult:
-        """Like `LinkSession.take_in`. The message is the link's own copy."""
-        federation, tour, mesh = self._federation, message.tour, self._mesh
-        if tour is None or tour.errand is not FederationKind.REPLY:
+        """Like `LinkSession.publish_inbound`. The message is the link's own copy."""
+        federation, federation_header, federated = self._federation, message.federation_header, self._federated
+        if federation_header is None or federation_header.kind is not FederationKind.REPLY:
             message.exchange = self._exchange
         elif self._way_back in federation.asked.links.get((message.exchange, message.key), ()):
-            message.tour, message.retain = replace(tour, errand=FederationKind.PUBLISH), False
-            mesh = federation.meshes.get(message.exchange, mesh)
+            message.federation_header, message.retain = replace(federation_header, kind=FederationKind.PUBLISH), False
+            federated = federation.meshes.get(message.exchange, federated)
         else:  # or the other site could write to any queue here
             return PublishResult.UNROUTABLE
         exchange = self._check(message)
-        if tour is not None and tour.errand is not FederationKind.SNAPSHOT and has_passed(message, self._context.site):
+        if (
+            federation_header is not None
+            and federation_header.kind is not FederationKind.SNAPSHOT
+            and has_passed(message, self._context.site)
+        ):
             self._note_repeat(message, "it has passed this site before")
             return PublishResult.DUPLICATE
         if message.version is not None and message.version[0] > MAX_CLOCK:
             raise Refused(Reason.UNPLACEABLE, "its retained version is so high that no value could replace it")
-        arrival = federation.judge(mesh, message)
+        arrival = federation.judge(federated, message)
         if arrival is Arrival.REPEAT or arrival is Arrival.SHORTER:
             self._note_repeat(message, "it has already come by another way")
         if arrival is Arrival.REPEAT:
@@ -138,19 +147,19 @@ class Arrivals:
         if arrival is Arrival.UNKNOWN:
             raise Refused(Reason.UNPLACEABLE, UNKNOWN_REASON)
         if arrival is Arrival.NEW:
-            outcome = self._vhost.intake.publish(exchange, message, True, True)
+            outcome = self._vhost.pipeline.publish(exchange, message, True, True)
         else:
-            outcome = self._vhost.intake.forward_again(mesh, message)
+            outcome = self._vhost.pipeline.forward_again(federated, message)
         if outcome is not PublishResult.REFUSED:
             # An unroutable one too: sent again after a cut, it could find a new binding, behind later messages.
-            federation.remember(mesh, message)
+            federation.remember(federated, message)
         if outcome is ROUTED or outcome is PublishResult.DUPLICATE:
             self.note_arriving(message, self._way_back)
         return outcome
 
     def close(self) -> None:
         if self._audience is not None:
-            self._mesh.interest.remove_audience(self._audience)
+            self._federated.interest.remove_audience(self._audience)
             self._audience = None
 
     def _note_repeat(self, message: Message, reason: str) -> None:
@@ -163,14 +172,14 @@ def check_federable(exchange: str) -> None:
         raise Refused(Reason.DENIED, "the default exchange cannot be federated")
 
 
-def federable(guard: Authorizer, right: Right, exchange: str, patterns: Sequence[bytes]) -> tuple[bytes, ...]:
+def federable(authorizer: Authorizer, right: Right, exchange: str, patterns: Sequence[bytes]) -> tuple[bytes, ...]:
     """The granted part of a federation's patterns. As there, none means everything."""
-    granted = guard.granted(right, exchange)
+    granted = authorizer.granted(right, exchange)
     if EVERY_KEY in granted:
         return tuple(patterns)
     parts = tuple(dict.fromkeys(part for pattern in patterns or (REST,) for part in within(pattern, granted)))
     if not parts:
-        raise guard.pattern_denial(right, exchange, patterns or (REST,))
+        raise authorizer.pattern_denial(right, exchange, patterns or (REST,))
     return parts
 
 
@@ -184,22 +193,22 @@ class GuardedArrivals(Arrivals):
         exchange: str,
         way_back: str,
         check: Callable[[Message], Exchange],
-        guard: Authorizer,
+        authorizer: Authorizer,
     ) -> None:
         super().__init__(context, vhost, exchange, way_back, check)
-        self._guard = guard
+        self._authorizer = authorizer
         self._is_watching = False
         self._behind: dict[bytes, Changes] = {}  # by the selector that is told, the wants that it stands for
 
     def watch(self, site: str, patterns: Sequence[bytes], tell: Callable[[Changes], None]) -> Changes:
-        patterns = federable(self._guard, Right.WRITE, self._exchange, patterns)
+        patterns = federable(self._authorizer, Right.WRITE, self._exchange, patterns)
         self._is_watching, self._behind = True, {}
         return self._narrowed(super().watch(site, patterns, lambda changes: tell(self._narrowed(changes))))
 
     def versions(self, patterns: Sequence[bytes]) -> Versions | None:
         if not self._is_watching:
             return None
-        return super().versions(federable(self._guard, Right.WRITE, self._exchange, patterns))
+        return super().versions(federable(self._authorizer, Right.WRITE, self._exchange, patterns))
 
     def take(self, message: Message) -> PublishResult:
         try:
@@ -208,11 +217,11 @@ class GuardedArrivals(Arrivals):
             # Retained values cross unasked, and one outside `publish` must not hold up the rest for ever.
             if refusal.reason is not Reason.DENIED or not self._is_watching or not message.retain:
                 raise
-        self._context.drops.count("not authorized", f"the link from site {self._guard.client}")
+        self._context.drops.count("not authorized", f"the link from site {self._authorizer.client}")
         return PublishResult.UNROUTABLE
 
     def _narrowed(self, changes: Changes) -> Changes:
-        granted = self._guard.granted(Right.WRITE, self._exchange)
+        granted = self._authorizer.granted(Right.WRITE, self._exchange)
         if EVERY_KEY in granted:
             return changes
         told: Changes = {}

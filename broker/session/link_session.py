@@ -38,7 +38,7 @@ class LinkSession(Session):
         for edge in former:
             source = self._exchanges.get(edge.binding.source)
             if (
-                not edge.is_pinned
+                not edge.is_from_file
                 and not edge.is_stored
                 and source
                 and source.bindings.get(identity(edge.binding)) is edge
@@ -50,14 +50,14 @@ class LinkSession(Session):
         exchange = self._exchanges.get(name)
         if exchange is None or exchange.settings != settings:
             exchange = self._vhost.set_exchange(name, settings)
-        exchange.is_pinned = True
+        exchange.is_from_file = True
 
     def pin_queue(self, name: str, settings: QueueSettings) -> None:
         queue = self._vhost.queues.get(name)
         settings = in_route_file(settings, None if queue is None else queue.settings)
         if queue is None or queue.settings != settings:
             queue = self._vhost.set_queue(name, settings)
-        queue.is_pinned = True
+        queue.is_from_file = True
 
     def pin_binding(self, binding: Binding) -> None:
         self._vhost.pin_binding(binding)
@@ -66,9 +66,9 @@ class LinkSession(Session):
         """Create it durable, or use it as it is."""
         if self._is_own_buffer(name) and not self.is_operator:
             raise Refused(Reason.DENIED, f"{self.describe('queue', name)} is a link's buffer")
-        self._guard.check_queue(None, name)
+        self._authorizer.check_queue(None, name)
         if name not in self._vhost.queues:
-            self._guard.check_queue(Right.CONFIGURE, name)
+            self._authorizer.check_queue(Right.CONFIGURE, name)
             self._check_name("queue", name)
             self._vhost.ensure_queue(name)
         self._queue(name)
@@ -76,13 +76,13 @@ class LinkSession(Session):
     def set_buffer(self, name: str, settings: QueueSettings, bindings: list[Binding]) -> None:
         """Keep a buffer for another site, with just these bindings, as far as their exchanges exist."""
         queue = self._vhost.queues.get(name)
-        if queue is not None and queue.is_pinned:
+        if queue is not None and queue.is_from_file:
             raise Refused(Reason.LOCKED, f"{self.describe('queue', name)} cannot serve as a link's buffer")
         for binding in bindings:
-            self._guard.check_source(binding)
+            self._authorizer.check_source(binding)
         if self._is_own_buffer(name):
-            self.adopt(name, bindings[0].source if bindings else self._guard.source_of(name) or "")
-        self._guard.check_queue(Right.CONFIGURE, name)
+            self.adopt(name, bindings[0].source if bindings else self._authorizer.source_of(name) or "")
+        self._authorizer.check_queue(Right.CONFIGURE, name)
         was_a_clients = queue is not None and (queue.owner is not None or queue.settings.declared is not None)
         queue = self._vhost.set_queue(name, settings)
         if was_a_clients:  # its consumers would take what is meant for the other site
@@ -90,7 +90,7 @@ class LinkSession(Session):
         for binding in bindings:
             if binding.source in self._exchanges:
                 self.bind(binding)
-        self.unbind_buffer(name, bindings, keep_feed=not bindings)
+        self.unbind_buffer(name, bindings, keep_downstream=not bindings)
 
     def cap_buffers(self, max_bytes: int | None) -> None:
         """Those that are kept for other sites."""
@@ -102,15 +102,15 @@ class LinkSession(Session):
     def absorb_buffer(self, former: str, name: str) -> None:
         """In the background, move what a buffer that collects no more holds to the end of another, and delete it."""
         source, target = self._vhost.queues.get(former), self._vhost.queues.get(name)
-        if source is not None and target is not None and source is not target and not source.is_pinned:
+        if source is not None and target is not None and source is not target and not source.is_from_file:
             self._context.spawn(absorb(self._context, self._vhost, source, target))
 
-    def unbind_buffer(self, name: str, but: Collection[Binding] = (), keep_feed: bool = False) -> None:
+    def unbind_buffer(self, name: str, but: Collection[Binding] = (), keep_downstream: bool = False) -> None:
         """It keeps its messages."""
-        if not keep_feed:
-            self._vhost.federation.close_feed(name)
+        if not keep_downstream:
+            self._vhost.federation.close_downstream(name)
         queue = self._vhost.queues.get(name)
-        if queue is not None and not queue.is_pinned:
+        if queue is not None and not queue.is_from_file:
             kept = {identity(binding) for binding in but}
             for edge in self._vhost.edges_to(queue):
                 if identity(edge.binding) not in kept:
@@ -126,57 +126,57 @@ class LinkSession(Session):
         self._vhost.retained.pass_over(message)
         return replace(message, retain=False)
 
-    def take_in(self, message: Message, queue: str | None) -> PublishResult:
+    def publish_inbound(self, message: Message, queue: str | None) -> PublishResult:
         """Publish a link's message: stored whatever its mode, in all its queues or none, and unseen until then."""
         if queue is None:
-            return self._intake.publish(self._let_in_linked("", message), message, True, True)
+            return self._pipeline.publish(self._let_in_linked("", message), message, True, True)
         if not self.is_operator:
-            self._guard.check_queue(Right.WRITE, queue)
-            self._guard.check_reply_address(message)
+            self._authorizer.check_queue(Right.WRITE, queue)
+            self._authorizer.check_reply_address(message)
             self._correct_origin(message)
-        if self._guard.is_restricted:
+        if self._authorizer.is_restricted:
             _displace_reply_exchange(message)
             self._confine_dead_letter(message, queue)
         self._check_fit(message)
-        self.tenure.let_in(message)
+        self.login.let_in(message)
         target = self._queue(queue)
         if not is_lasting(target.settings):
             self._vhost.make_lasting(target)
-        return self._intake.enqueue(target, message, True, True)
+        return self._pipeline.enqueue(target, message, True, True)
 
-    def take_into_stream(self, message: Message, stream: str) -> PublishResult:
+    def append_inbound(self, message: Message, stream: str) -> PublishResult:
         self._correct_origin(message)
-        if self._guard.is_restricted:
+        if self._authorizer.is_restricted:
             _displace_reply_exchange(message)
         return self.streams.append(stream, message, is_sent_again=True).outcome
 
     def check_writable(self, queue: str | None, exchange: str | None) -> None:
         """So that a link which could deliver nothing says so before its first message."""
         if queue is not None:
-            self._guard.check_queue(Right.WRITE, queue)
+            self._authorizer.check_queue(Right.WRITE, queue)
         else:
-            self._guard.granted(Right.WRITE, exchange or "")
+            self._authorizer.granted(Right.WRITE, exchange or "")
 
-    def departures(self, buffer: str, exchange: str, terms: Federating) -> Departures:
+    def departures(self, buffer: str, exchange: str, options: Federating) -> Departures:
         """From now on, also across restarts, the buffer collects what its receiver wants, until it is unbound."""
         check_federable(exchange)
-        if not terms.only_replies:
-            terms = replace(terms, patterns=federable(self._guard, Right.READ, exchange, terms.patterns))
+        if not options.only_replies:
+            options = replace(options, patterns=federable(self._authorizer, Right.READ, exchange, options.patterns))
         if self._is_own_buffer(buffer):
             self.adopt(buffer, exchange)
-        return Departures(self._context, self._vhost, self._vhost.federation.open_feed(buffer, exchange, terms))
+        return Departures(self._context, self._vhost, self._vhost.federation.open_downstream(buffer, exchange, options))
 
-    def close_feed(self, buffer: str) -> None:
-        self._vhost.federation.close_feed(buffer)
+    def close_downstream(self, buffer: str) -> None:
+        self._vhost.federation.close_downstream(buffer)
 
     def federated_buffers(self) -> list[str]:
-        return list(self._vhost.federation.feeds)
+        return list(self._vhost.federation.downstreams)
 
     def arrivals(self, exchange: str, way_back: str) -> Arrivals:
         check_federable(exchange)
         check = partial(self._let_in_linked, way_back)
-        if self._guard.is_restricted:
-            guarded = GuardedArrivals(self._context, self._vhost, exchange, way_back, check, self._guard)
+        if self._authorizer.is_restricted:
+            guarded = GuardedArrivals(self._context, self._vhost, exchange, way_back, check, self._authorizer)
             guarded.note_arriving = self.note_arriving
             return guarded
         return Arrivals(self._context, self._vhost, exchange, way_back, check)
@@ -188,7 +188,7 @@ class LinkSession(Session):
 
     def note_arriving(self, message: Message, way_back: str) -> None:
         """Replies to it go into the buffer `way_back`, if the site may hear them: a buffer can outlast its link."""
-        if self._guard.may_hear_answer(message):
+        if self._authorizer.may_hear_answer(message):
             self._vhost.federation.note_arriving(message, way_back)
 
     def watch_room(self, name: str, changed: Callable[[], None]) -> Callable[[], None]:
@@ -201,7 +201,7 @@ class LinkSession(Session):
         return self._queue(name).free_room()
 
     def park(self, link: str, message: Message, reason: str) -> None:
-        self._intake.park(link, message, reason)
+        self._pipeline.park(link, message, reason)
 
     def depth(self, name: str) -> Depth:
         queue = self._vhost.queues.get(name)
@@ -230,30 +230,34 @@ class LinkSession(Session):
         self._vhost.cursors.retire(is_gone)
 
     def _is_own_buffer(self, name: str) -> bool:
-        return self._guard.is_link and name.startswith(f"{SITE_BUFFERS}{self._guard.client}.")
+        return self._authorizer.is_link and name.startswith(f"{SITE_BUFFERS}{self._authorizer.client}.")
 
     def _let_in_linked(self, way_back: str, message: Message) -> Exchange:
         """An answer to a request that left by `way_back` needs no right."""
-        guard = self._guard
-        if guard.is_restricted:
+        authorizer = self._authorizer
+        if authorizer.is_restricted:
             is_asked = way_back in self._vhost.federation.asked.links.get((message.exchange, message.key), ())
             if is_asked and not (message.more_keys or message.retain):
-                guard.check_reply_address(message)
+                authorizer.check_reply_address(message)
             else:
-                guard.check_message(message)
+                authorizer.check_message(message)
             self._correct_origin(message)
             _displace_reply_exchange(message)
-            link = f"{guard.client}/"
+            link = f"{authorizer.client}/"
             if not message.path or not message.path[-1].link.startswith(link):
-                message.path += (Hop(guard.client, self.vhost_name, message.exchange, link),)
+                message.path += (Hop(authorizer.client, self.vhost_name, message.exchange, link),)
         exchange = self._check_fit(message)
-        self.tenure.let_in(message)
+        self.login.let_in(message)
         return exchange
 
     def _correct_origin(self, message: Message) -> None:
-        guard = self._guard
-        if guard.is_restricted and message.origin != guard.client and not guard.may_be_site(message.origin):
-            message.origin = guard.client
+        authorizer = self._authorizer
+        if (
+            authorizer.is_restricted
+            and message.origin != authorizer.client
+            and not authorizer.may_be_site(message.origin)
+        ):
+            message.origin = authorizer.client
 
     def _confine_dead_letter(self, message: Message, queue: str) -> None:
         """A dead letter keeps its keys, so a link that may only fill the queue must not choose them."""
@@ -261,12 +265,12 @@ class LinkSession(Session):
         exchange = settings.dead_letter_exchange
         if exchange is None or settings.dead_letter_key is not None:
             return
-        if not all(self._guard.may_publish(exchange, key) for key in (message.key, *message.more_keys)):
+        if not all(self._authorizer.may_publish(exchange, key) for key in (message.key, *message.more_keys)):
             message.key, message.more_keys = queue.encode(), ()
 
 
 def _displace_reply_exchange(message: Message) -> None:
-    """Only STOMP can name an exchange for the reply, which the guard cannot read. It becomes an ordinary header."""
+    """Only STOMP can name an exchange for the reply, which the authorizer cannot read. It becomes an ordinary header."""
     if message.format == STOMP and may_want_reply(message):
         address = properties_of(message).headers.get("reply-to")
         if address is not None:

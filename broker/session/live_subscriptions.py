@@ -1,4 +1,4 @@
-"""One session's taps, which follow its user's rights and delivery rate."""
+"""One session's live subscriptions, which follow its user's rights and delivery rate."""
 
 import secrets
 from collections.abc import Callable
@@ -23,69 +23,74 @@ class _Opened(Struct):
 
 
 class LiveSubscriptions:
-    __slots__ = ("_drops", "_open", "_outlet", "_tenure", "_vhost")
+    __slots__ = ("_delivery_filter", "_drops", "_login", "_open", "_vhost")
 
-    def __init__(self, vhost: Vhost, tenure: Login, drops: Drops) -> None:
+    def __init__(self, vhost: Vhost, login: Login, drops: Drops) -> None:
         self._vhost = vhost
-        self._tenure = tenure
+        self._login = login
         self._drops = drops
         self._open: dict[LiveSubscription, _Opened] = {}
-        self._outlet: LiveFilter | None = None
+        self._delivery_filter: LiveFilter | None = None
 
     def open(
         self, source: Exchange, pattern: bytes, listener: Listener, group: bytes, narrow: bool
     ) -> LiveSubscription:
-        tap, opened = LiveSubscription(listener, group, self._close), _Opened(listener, source, pattern, narrow)
-        self._fit(tap, opened)
-        self._open[tap] = opened
-        return tap
+        live_subscription, opened = (
+            LiveSubscription(listener, group, self._close),
+            _Opened(listener, source, pattern, narrow),
+        )
+        self._fit(live_subscription, opened)
+        self._open[live_subscription] = opened
+        return live_subscription
 
     def open_reply(self, listener: Listener) -> LiveSubscription:
-        tap, opened = (
+        live_subscription, opened = (
             LiveSubscription(listener, b"", self._close, f"{DIRECT_REPLY}.{secrets.token_urlsafe(16)}"),
             _Opened(listener),
         )
-        self._fit(tap, opened)
-        self._open[tap] = opened
-        self._vhost.router.reply_taps[tap.name] = tap
-        self._tenure.guard.reply_queues.add(tap.name)
-        return tap
+        self._fit(live_subscription, opened)
+        self._open[live_subscription] = opened
+        self._vhost.router.reply_live_subscriptions[live_subscription.name] = live_subscription
+        self._login.authorizer.reply_queues.add(live_subscription.name)
+        return live_subscription
 
     def renew(self) -> None:
         """Raises Refused if one of them is no longer allowed."""
-        if self._outlet is not None:
-            self._outlet.set_bucket(self._tenure.delivery)
-        for tap, opened in self._open.items():
-            self._fit(tap, opened)
+        if self._delivery_filter is not None:
+            self._delivery_filter.set_bucket(self._login.delivery)
+        for live_subscription, opened in self._open.items():
+            self._fit(live_subscription, opened)
 
     def close(self) -> None:
-        for tap in list(self._open):
-            self._close(tap)
-        if self._outlet is not None:
-            self._outlet.close()
+        for live_subscription in list(self._open):
+            self._close(live_subscription)
+        if self._delivery_filter is not None:
+            self._delivery_filter.close()
 
-    def _fit(self, tap: LiveSubscription, opened: _Opened) -> None:
-        tenure, source = self._tenure, opened.source
+    def _fit(self, live_subscription: LiveSubscription, opened: _Opened) -> None:
+        login, source = self._login, opened.source
         if source is not None:
-            parts = tenure.guard.readable(source.name, opened.pattern, opened.narrow)
+            parts = login.authorizer.readable(source.name, opened.pattern, opened.narrow)
             if parts != [edge.binding.key for edge in opened.edges]:
                 for edge in opened.edges:
-                    self._vhost.remove_tap(source, edge)
-                opened.edges = [self._vhost.add_tap(source, part, tap) for part in parts]
-        if self._outlet is None and (tenure.guard.is_restricted or tenure.delivery is not None):
-            self._outlet = LiveFilter(tenure.guard, tenure.account, tenure.delivery, self._drops)
-        if self._outlet is not None:
-            is_open: Callable[[], bool] = partial(self._open.__contains__, tap)
-            tap.listener = partial(self._outlet.hear, opened.listener, is_open, bool(tap.group))
+                    self._vhost.remove_live_subscription(source, edge)
+                opened.edges = [self._vhost.add_live_subscription(source, part, live_subscription) for part in parts]
+        if self._delivery_filter is None and (login.authorizer.is_restricted or login.delivery is not None):
+            self._delivery_filter = LiveFilter(login.authorizer, login.account, login.delivery, self._drops)
+        if self._delivery_filter is not None:
+            is_open: Callable[[], bool] = partial(self._open.__contains__, live_subscription)
+            live_subscription.listener = partial(
+                self._delivery_filter.hear, opened.listener, is_open, bool(live_subscription.group)
+            )
 
-    def _close(self, tap: LiveSubscription) -> None:
-        opened = self._open.pop(tap, None)
+    def _close(self, live_subscription: LiveSubscription) -> None:
+        opened = self._open.pop(live_subscription, None)
         if opened is None:
             return
         if opened.source is None:
-            del self._vhost.router.reply_taps[tap.name]
-            self._tenure.guard.reply_queues.discard(tap.name)
+            del self._vhost.router.reply_live_subscriptions[live_subscription.name]
+            self._login.authorizer.reply_queues.discard(live_subscription.name)
             self._vhost.router.changed()
         else:
             for edge in opened.edges:
-                self._vhost.remove_tap(opened.source, edge)
+                self._vhost.remove_live_subscription(opened.source, edge)

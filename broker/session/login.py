@@ -47,7 +47,7 @@ class Login:
         is_link: bool,
         connected: set["Login"],
     ) -> None:
-        self.guard = Authorizer(vhost, account, who, client, is_link)
+        self.authorizer = Authorizer(vhost, account, who, client, is_link)
         self.account = account
         self.has_expired = False  # or it was dismissed
         self.ending = EXPIRED  # why, for the client
@@ -90,7 +90,7 @@ class Login:
             raise Refused(Reason.DENIED, f"the new secret is for user {who.user!r}, not {self.identity.user!r}")
         check_vhost(who, self._vhost_name)
         self._assume(who)
-        self.guard.assume(who)
+        self.authorizer.assume(who)
         self._set_timer()
 
     def detach(self) -> None:
@@ -110,7 +110,7 @@ class Login:
             raise Refused(Reason.LOGIN, self.ending)
 
     def let_in(self, message: Message) -> None:
-        """For each message that the guard has passed."""
+        """For each message that the authorizer has passed."""
         self.check_current()
         if message.properties or message.added or self.identity.stamp:
             self.stamp(message)
@@ -120,15 +120,15 @@ class Login:
                 self.on_excess(seconds)
 
     def stamp(self, message: Message) -> None:
-        who, guard = self.identity, self.guard
+        who, authorizer = self.identity, self.authorizer
         # A client's `user_id` is checked by its protocol's server, but a site brings properties of any protocol.
-        if guard.is_link and not who.trust_user_id:
-            message.origin = message.origin or guard.client  # so that no server passes its properties on unread
+        if authorizer.is_link and not who.trust_user_id:
+            message.origin = message.origin or authorizer.client  # so that no server passes its properties on unread
             demote_user_id(message)
         if who.stamp:
-            set_stamp(message, who.user, guard.client)
+            set_stamp(message, who.user, authorizer.client)
         else:
-            clear_forgery(message, guard.is_operator or (guard.is_link and who.trust_user_id))
+            clear_forgery(message, authorizer.is_operator or (authorizer.is_link and who.trust_user_id))
 
     def _assume(self, who: Identity) -> None:
         if who.expires_ms is not None and who.expires_ms <= self._clock.wall():

@@ -41,7 +41,7 @@ def regrant(session: Session, queue: str) -> None:
 
 
 def _granted_parts(session: Session, binding: Binding) -> list[Binding]:
-    parts = session.tenure.guard.readable(binding.source, binding.key, True)
+    parts = session.login.authorizer.readable(binding.source, binding.key, True)
     if parts == [binding.key]:
         return [binding]
     return [replace(binding, key=part, arguments={_ASKED: binding.key}) for part in parts]

@@ -29,13 +29,13 @@ def rename_queue(context: Context, vhost: Vhost, old: str, new: str) -> None:
         if edge.is_stored:  # the route file's are declared anew
             vhost.bind(replace(edge.binding, destination=new))
             vhost.unbind(edge)
-    if (feed := federation.feeds.get(old)) is not None:
-        wants = dict(feed.wants)
-        federation.close_feed(new)
-        feed = federation.add_feed(new, feed.record)
-        feed.mesh.save(feed)
-        feed.mesh.set_wants(feed, wants)
-        federation.close_feed(old)
+    if (downstream := federation.downstreams.get(old)) is not None:
+        wants = dict(downstream.wants)
+        federation.close_downstream(new)
+        downstream = federation.add_downstream(new, downstream.record)
+        downstream.federated.save(downstream)
+        downstream.federated.set_wants(downstream, wants)
+        federation.close_downstream(old)
     for addresses in (federation.returns, federation.asked):
         addresses.rename(old, new)
     vhost.router.changed()
@@ -66,7 +66,12 @@ async def merge(context: Context, pairs: Sequence[tuple[Queue, Queue]]) -> None:
 
 async def absorb(context: Context, vhost: Vhost, source: Queue, target: Queue) -> None:
     """Merge a queue that nothing fills or reads into another, and delete it."""
-    if source.is_deleted or source.consumers.members or vhost.edges_to(source) or source.name in vhost.federation.feeds:
+    if (
+        source.is_deleted
+        or source.consumers.members
+        or vhost.edges_to(source)
+        or source.name in vhost.federation.downstreams
+    ):
         return
     await merge(context, [(source, target)])
     if not source.is_deleted and not source.backlog.count:
@@ -101,7 +106,7 @@ class _Mover:
             if message.ttl_ms >= 0:
                 message = replace(message, ttl_ms=max(message.ttl_ms - (now - entry.stamp), 0), amended=True)
             state.last_serial += 1
-            self._target.put(message, state.last_serial, entry.weight, True, True)
+            self._target.put(message, state.last_serial, entry.cost, True, True)
         self.subscription.settle([entry.serial for entry in entries])
         return self._source.backlog.count if self.subscription.is_active else 0
 

@@ -28,27 +28,27 @@ from broker.store.entry import Entry
 
 
 class Session(Defining):
-    def __init__(self, context: Context, vhost: Vhost, tenure: Login, closed: Callable[["Session"], None]) -> None:
-        super().__init__(context, vhost, tenure.guard)
-        self.tenure = tenure
+    def __init__(self, context: Context, vhost: Vhost, login: Login, closed: Callable[["Session"], None]) -> None:
+        super().__init__(context, vhost, login.authorizer)
+        self.login = login
         self.max_message_size = context.limits.message_size
         self.is_closed = False
-        self.got_weight = 0  # of what `get` handed out; each call's share counts until all of it is settled
+        self.got_cost = 0  # of what `get` handed out; each call's share counts until all of it is settled
         self._got: dict[Subscription, int] = {}
-        self._intake = vhost.intake
+        self._pipeline = vhost.pipeline
         self._closed = closed
-        self._is_plain = tenure.is_plain
+        self._is_plain = login.is_plain
         self._honest_properties = b""  # the last that held no stamp; a publisher tends to repeat them
         self._subscriptions: dict[Subscription, str] = {}  # each with its queue
         self._has_timeouts = False
-        self._taps = LiveSubscriptions(vhost, tenure, context.drops)
+        self._live_subscriptions = LiveSubscriptions(vhost, login, context.drops)
         self._streams: Streams | None = None
-        tenure.begin(self.close)
+        login.begin(self.close)
 
     @property
     def streams(self) -> Streams:
         if self._streams is None:
-            self._streams = Streams(self._context, self._vhost, self.tenure, self._let_in)
+            self._streams = Streams(self._context, self._vhost, self.login, self._let_in)
         return self._streams
 
     @property
@@ -60,26 +60,26 @@ class Session(Defining):
 
     @property
     def identity(self) -> Identity:
-        return self.tenure.identity
+        return self.login.identity
 
     @property
     def is_operator(self) -> bool:
         """Nothing in the vhost is closed to it, not even the queues of others' subscriptions."""
-        return self._guard.is_operator
+        return self._authorizer.is_operator
 
     def renew(self, who: Identity) -> None:
         """Go on under a newer login. After a refusal the session must be closed."""
-        self.tenure.renew(who)
-        self._is_plain = self.tenure.is_plain
+        self.login.renew(who)
+        self._is_plain = self.login.is_plain
         for subscription, queue in self._subscriptions.items():
             if subscription.is_active:
-                self._guard.check_queue(Right.READ, queue)
-                subscription.outlet = self._outlet(queue)
-        read = (name for each, name in self._subscriptions.items() if each.is_active and self._guard.owns(name))
-        self._taps.renew()
+                self._authorizer.check_queue(Right.READ, queue)
+                subscription.delivery_filter = self._delivery_filter(queue)
+        read = (name for each, name in self._subscriptions.items() if each.is_active and self._authorizer.owns(name))
+        self._live_subscriptions.renew()
         for owned in (*self._exclusive, *(self._vhost.queues[name] for name in read)):
             for edge in self._vhost.edges_to(owned):
-                self._guard.check_source(edge.binding)
+                self._authorizer.check_source(edge.binding)
         if self._streams is not None:
             self._streams.check_readers()
 
@@ -88,24 +88,24 @@ class Session(Defining):
 
         The adapter vouches that no other user's subscription could have this name, unless they are to share it.
         """
-        self._guard.adopt(queue, source)
+        self._authorizer.adopt(queue, source)
 
     def check_subscribe(self, exchange: str, pattern: bytes, narrow: bool = False) -> None:
         """For those who would otherwise make a queue in vain."""
-        self._guard.readable(exchange, pattern, narrow)
+        self._authorizer.readable(exchange, pattern, narrow)
         check_depth(self._exchanges.get(exchange), pattern)
 
     def check_rights(self, message: Message) -> None:
-        self._guard.check_message(message)
+        self._authorizer.check_message(message)
 
     def check_address(self, exchange: str, key: bytes) -> None:
-        self._guard.check_address(exchange, key)
+        self._authorizer.check_address(exchange, key)
 
     def obstacle(self, message: Message, is_link: bool = False) -> str:
         """While the store's room is rationed, why the message must wait for it, or "". Nothing changes."""
-        if not self._context.flow.rationing.cause:
+        if not self._context.backpressure.rationing.cause:
             return ""
-        return self._obstacle(self._intake.places_of(message), message, is_link)
+        return self._obstacle(self._pipeline.places_of(message), message, is_link)
 
     def first_obstacle(self, messages: list[Message]) -> str:
         return next(filter(None, map(self.obstacle, messages)), "")
@@ -113,15 +113,17 @@ class Session(Defining):
     def obstacle_at(self, name: str, is_link: bool = False) -> str:
         """Likewise for any message to this queue or stream."""
         place = self._vhost.queues.get(name) or self._vhost.streams.get(name)
-        if place is None or not self._context.flow.rationing.cause:
+        if place is None or not self._context.backpressure.rationing.cause:
             return ""
         return self._obstacle([place], Message("", name.encode(), b""), is_link)
 
     def _obstacle(self, places: list[Place], message: Message, is_link: bool) -> str:
-        return self._context.flow.rationing.obstacle(places, is_link, self._vhost.dead_letters.onward(places, message))
+        return self._context.backpressure.rationing.obstacle(
+            places, is_link, self._vhost.dead_letters.onward(places, message)
+        )
 
     def may_hear(self, message: Message) -> bool:
-        return self._guard.may_hear(TOPIC_EXCHANGE, message)
+        return self._authorizer.may_hear(TOPIC_EXCHANGE, message)
 
     # Publishing
 
@@ -133,17 +135,17 @@ class Session(Defining):
             exchange = self._let_in(message)
         elif message.properties and message.properties is not self._honest_properties:
             if may_be_forged(message.properties):
-                self.tenure.stamp(message)
+                self.login.stamp(message)
             else:
                 self._honest_properties = message.properties
-        outcome = self._intake.publish(exchange, message, keep, False)
+        outcome = self._pipeline.publish(exchange, message, keep, False)
         if outcome is not ROUTED and outcome is not PublishResult.DUPLICATE:
             self._context.drops.count(outcome.value)
         return outcome
 
     def publish_whole(self, message: Message) -> PublishResult:
         """Stored whatever its mode, in all its queues or none, and unseen until the commit."""
-        return self._intake.publish(self._let_in(message), message, True, True)
+        return self._pipeline.publish(self._let_in(message), message, True, True)
 
     def vouch_for(self, message: Message) -> None:
         """Check, stamp and count against the rate a message that the site is to publish later, such as a will."""
@@ -165,62 +167,66 @@ class Session(Defining):
 
     # Consuming
 
-    def subscribe(self, queue: str, consumer: Consumer, terms: ConsumeOptions) -> Subscription:
+    def subscribe(self, queue: str, consumer: Consumer, options: ConsumeOptions) -> Subscription:
         """Deliveries start in a later step of the loop, never within this call."""
         self._check_reading(queue)
-        subscription = self._queue(queue).subscribe(consumer, terms, self._forget)
-        subscription.outlet = self._outlet(queue)
+        subscription = self._queue(queue).subscribe(consumer, options, self._forget)
+        subscription.delivery_filter = self._delivery_filter(queue)
         subscription.resumed = self._context.resumed
-        subscription.user = self._guard.user
+        subscription.user = self._authorizer.user
         self._keep(subscription, queue)
         return subscription
 
     async def get(
-        self, queue: str, terms: ConsumeOptions, limit: int = 1, holder: Consumer | None = None
+        self, queue: str, options: ConsumeOptions, limit: int = 1, holder: Consumer | None = None
     ) -> tuple[Subscription, list[Entry], int]:
         """What waits now, a subscription by which to settle it, and how many more wait.
 
         A `holder` is delivered nothing, but is told of a timeout, which is then the queue's own if it has one.
         """
         self._check_reading(queue)
-        if (bucket := self.tenure.delivery) is not None:
+        if (bucket := self.login.delivery) is not None:
             await bucket.ready()
-            self.tenure.check_current()
+            self.login.check_current()
             limit = min(limit, bucket.room())
         found = self._queue(queue)
-        subscription = found.open_subscription(holder, terms, self._forget, False)
-        subscription.outlet = self._outlet(queue)
-        subscription.user = self._guard.user
+        subscription = found.open_subscription(holder, options, self._forget, False)
+        subscription.delivery_filter = self._delivery_filter(queue)
+        subscription.user = self._authorizer.user
         entries = subscription.screen(await found.get(subscription, limit))
         if self.is_closed:
             subscription.close()
-            self.tenure.check_current()
+            self.login.check_current()
         elif subscription.held:
-            self._got[subscription] = subscription.weight
-            self.got_weight += subscription.weight
+            self._got[subscription] = subscription.cost
+            self.got_cost += subscription.cost
             self._keep(subscription, queue)
         return subscription, entries, found.backlog.count
 
-    def tap(
+    def subscribe_live(
         self, exchange: str, pattern: bytes, listener: Listener, group: bytes = b"", narrow: bool = False
     ) -> LiveSubscription:
         """Hear what a binding with this key would get, with no queue between."""
         check_not_default(Binding(exchange, ""))
-        self.tenure.check_current()
+        self.login.check_current()
         self.check_subscribe(exchange, pattern, narrow)
-        return self._taps.open(self._exchange(exchange), pattern, listener, group, narrow)
+        return self._live_subscriptions.open(self._exchange(exchange), pattern, listener, group, narrow)
 
     def open_reply(self, listener: Listener) -> LiveSubscription:
-        """Hear what is published to the queue name in the tap's `name`."""
-        return self._taps.open_reply(listener)
+        """Hear what is published to the queue name in the live subscription's `name`."""
+        return self._live_subscriptions.open_reply(listener)
 
     def retained(self, pattern: bytes) -> list[Message]:
         """Those that the user may read."""
         found = self._vhost.retained.match(pattern)
-        if self._guard.is_restricted:
-            found = [message for message in found if self.may_hear(structs.replace(message, more_keys=(), tour=None))]
+        if self._authorizer.is_restricted:
+            found = [
+                message
+                for message in found
+                if self.may_hear(structs.replace(message, more_keys=(), federation_header=None))
+            ]
             for message in found:
-                self._guard.note_given(message)
+                self._authorizer.note_given(message)
         return found
 
     def retained_count(self) -> int:
@@ -228,24 +234,24 @@ class Session(Defining):
 
     def send_to_queue(self, queue: str, message: Message) -> PublishResult:
         """Put a message in one queue, leaving its exchange and key as they are."""
-        self._guard.check_queue(Right.WRITE, queue)
-        return self._intake.enqueue(self._place(queue), message, False, False)
+        self._authorizer.check_queue(Right.WRITE, queue)
+        return self._pipeline.enqueue(self._place(queue), message, False, False)
 
     def close(self) -> None:
         """Give back what is unsettled and delete the exclusive queues."""
         if self.is_closed:
             return
         self.is_closed = True
-        self._taps.close()
+        self._live_subscriptions.close()
         for subscription in list(self._subscriptions):
             subscription.close()
         if self._streams is not None:
             self._streams.close()
         for queue in self._exclusive:
-            if not queue.is_deleted and queue.owner is self._guard:  # else the site has taken it over
+            if not queue.is_deleted and queue.owner is self._authorizer:  # else the site has taken it over
                 self._vhost.delete_queue(queue)
         self._is_plain = False
-        self.tenure.end()
+        self.login.end()
         self._closed(self)
 
     def check_ack_timeouts(self, now: int) -> None:
@@ -260,25 +266,25 @@ class Session(Defining):
 
     def _forget(self, subscription: Subscription) -> None:
         self._subscriptions.pop(subscription, None)
-        self.got_weight -= self._got.pop(subscription, 0)
+        self.got_cost -= self._got.pop(subscription, 0)
 
     def _check_reading(self, queue: str) -> None:
-        self.tenure.check_current()
-        self._guard.check_queue(Right.READ, queue)
+        self.login.check_current()
+        self._authorizer.check_queue(Right.READ, queue)
 
-    def _outlet(self, queue: str) -> QueueFilter | None:
-        if not self._guard.is_restricted and self.tenure.delivery is None:
+    def _delivery_filter(self, queue: str) -> QueueFilter | None:
+        if not self._authorizer.is_restricted and self.login.delivery is None:
             return None
-        return QueueFilter(self._guard, self.tenure.delivery, queue, self._context.drops)
+        return QueueFilter(self._authorizer, self.login.delivery, queue, self._context.drops)
 
     def check_publish(self, message: Message) -> Exchange:
         """Raises what `publish` would."""
-        self._guard.check_message(message)
+        self._authorizer.check_message(message)
         return self._check_fit(message)
 
     def _let_in(self, message: Message) -> Exchange:
         exchange = self.check_publish(message)
-        self.tenure.let_in(message)
+        self.login.let_in(message)
         return exchange
 
     def _check_fit(self, message: Message) -> Exchange:

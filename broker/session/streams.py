@@ -36,15 +36,15 @@ class Receipt(Struct, frozen=True):
 
 
 class Streams:
-    def __init__(self, context: Context, vhost: Vhost, tenure: Login, let_in: Callable[[Message], Exchange]) -> None:
+    def __init__(self, context: Context, vhost: Vhost, login: Login, let_in: Callable[[Message], Exchange]) -> None:
         self.cursors = vhost.cursors  # for links
         self.turn = asyncio.Lock()  # its readers read one at a time, so that together they hold one batch
         self.next_reader: StreamReader | None = None  # the one that is given a batch even if it has been paused since
         self._unsettled = 0
         self._context = context
         self._vhost = vhost
-        self._tenure = tenure
-        self._guard = tenure.guard
+        self._login = login
+        self._authorizer = login.authorizer
         self._let_in = let_in
         self._readers: dict[StreamReader, StreamConsumer] = {}
 
@@ -54,9 +54,9 @@ class Streams:
         return name in self._vhost.streams
 
     def declare(self, name: str, settings: StreamSettings, config: bytes = b"") -> Stream:
-        self._guard.check_queue(Right.CONFIGURE, name)
+        self._authorizer.check_queue(Right.CONFIGURE, name)
         if (stream := self._vhost.streams.get(name)) is not None:
-            check_equivalent(self._describe(name), settings, stream.settings, stream.is_pinned)
+            check_equivalent(self._describe(name), settings, stream.settings, stream.is_from_file)
             return stream
         if (queue := self._vhost.queues.get(name)) is not None:
             raise Inequivalent(f"queue {name!r} in vhost {self._vhost.name!r}", "kind", STREAM, queue.settings.kind)
@@ -74,14 +74,14 @@ class Streams:
 
     def pin(self, name: str, settings: StreamSettings) -> None:
         """For the route file: make it so, whatever it was before, and keep clients from changing it."""
-        self._guard.check_queue(Right.CONFIGURE, name)
+        self._authorizer.check_queue(Right.CONFIGURE, name)
         stream = self._vhost.streams.get(name)
         if stream is None or stream.settings != settings or stream.config:
             stream = self._vhost.set_stream(name, settings, b"")
-        stream.is_pinned = True
+        stream.is_from_file = True
 
     def delete(self, name: str) -> int:
-        self._guard.check_queue(Right.CONFIGURE, name)
+        self._authorizer.check_queue(Right.CONFIGURE, name)
         return self._vhost.delete_stream(self._unpinned(name)) if self.has(name) else 0
 
     def find(self, name: str) -> Stream:
@@ -108,7 +108,7 @@ class Streams:
     def is_sole_receiver(self, message: Message) -> bool:
         """Whether publishing it would reach nothing but streams."""
         route = self._route(message)
-        if route.taps or route.groups or route.meshes:
+        if route.live_subscriptions or route.groups or route.meshes:
             return False
         return all(isinstance(place, Stream) for place in route.queues)
 
@@ -126,7 +126,7 @@ class Streams:
         """To `message.exchange`, and into all its queues and streams or none. It tells what `stream` did."""
         exchange, before = self._let_in(message), stream.last
         original = self.repeats(message, stream)
-        outcome = self._vhost.intake.publish(exchange, message, True, True)
+        outcome = self._vhost.pipeline.publish(exchange, message, True, True)
         if outcome is PublishResult.REFUSED or outcome is PublishResult.UNROUTABLE:
             self._context.drops.count(outcome.value)
         return _receipt(outcome, stream, before, original)
@@ -136,7 +136,7 @@ class Streams:
         stream = self._stream(name, Right.WRITE)
         self._let_into(stream, message)
         before, original = stream.last, self.repeats(message, stream)
-        outcome = self._vhost.intake.enqueue(stream, message, True, True)
+        outcome = self._vhost.pipeline.enqueue(stream, message, True, True)
         if outcome is PublishResult.REFUSED and not is_sent_again:
             self._context.drops.count(outcome.value)
         return _receipt(outcome, stream, before, original)
@@ -147,7 +147,7 @@ class Streams:
 
     def produce(self, stream: Stream, messages: list[Message], producer: str, number: int) -> PublishResult:
         """Append all or none. With a producer's name, they are a repeat unless `number` is its highest yet."""
-        self._guard.check_queue(Right.WRITE, stream.name)
+        self._authorizer.check_queue(Right.WRITE, stream.name)
         for message in messages:
             self._let_into(stream, message)
         if producer and stream.producers.is_repeat(producer, number):
@@ -156,7 +156,7 @@ class Streams:
         if not stream.has_room_for_all(messages):
             return PublishResult.REFUSED
         for message in messages:
-            self._vhost.intake.enqueue(stream, message, True, True)
+            self._vhost.pipeline.enqueue(stream, message, True, True)
         if producer:
             stream.producers.note_taken(producer, number)
         return ROUTED
@@ -167,18 +167,18 @@ class Streams:
             stream.producers.note_refused(producer, number)
 
     def _let_into(self, stream: Stream, message: Message) -> None:
-        self._guard.check_reply_address(message)
+        self._authorizer.check_reply_address(message)
         size, limit = len(message.body), self._context.limits.message_size
         if size > limit:
             raise Refused(Reason.TOO_LARGE, f"message size {size} is larger than configured max size {limit}")
         if stream.is_too_large(message):
             raise Refused(Reason.TOO_LARGE, f"message size {size} is larger than {stream.place} allows")
-        self._tenure.let_in(message)
+        self._login.let_in(message)
 
     # Reading
 
     def open(self, name: str) -> Stream:
-        self._tenure.check_current()
+        self._login.check_current()
         return self._stream(name, Right.READ)
 
     def read(
@@ -192,7 +192,7 @@ class Streams:
         credit: int = UNLIMITED,
     ) -> StreamReader:
         """Deliveries start in a later step of the loop, never within this call."""
-        label = label or self._guard.client or self._guard.user
+        label = label or self._authorizer.client or self._authorizer.user
         reader = StreamReader(self._context, self, self.open(name), consumer, start, keys, credit, kind, label)
         self._readers[reader] = consumer
         return reader
@@ -204,7 +204,7 @@ class Streams:
 
     def room(self, wake: Callable[[], None]) -> int:
         """How many messages the session may be given now. When its delivery rate allows more, `wake` is called."""
-        room, bucket = MAX_UNSETTLED - self._unsettled, self._tenure.delivery
+        room, bucket = MAX_UNSETTLED - self._unsettled, self._login.delivery
         return room if bucket is None else min(room, bucket.share(wake))
 
     def count_unsettled(self, change: int) -> None:
@@ -217,12 +217,12 @@ class Streams:
     def given(self, entries: list[StreamEntry], stream: str = "") -> None:
         """With the stream's name, the deliveries are traced too."""
         if stream and (ids := [name for entry in entries if (name := entry.message.id or entry.message.minted)]):
-            self._context.trace.note(CONSUMED, self._vhost.name, ids, queue=stream, user=self._guard.user)
-        if self._tenure.delivery is not None:
-            self._tenure.delivery.spend(len(entries), sum([len(entry.message.body) for entry in entries]))
-        if self._guard.is_restricted:
+            self._context.trace.note(CONSUMED, self._vhost.name, ids, queue=stream, user=self._authorizer.user)
+        if self._login.delivery is not None:
+            self._login.delivery.spend(len(entries), sum([len(entry.message.body) for entry in entries]))
+        if self._authorizer.is_restricted:
             for entry in entries:
-                self._guard.note_given(entry.message)
+                self._authorizer.note_given(entry.message)
 
     def forget(self, reader: StreamReader) -> None:
         self._readers.pop(reader, None)
@@ -230,7 +230,7 @@ class Streams:
     def check_readers(self) -> None:
         """Under a newer login."""
         for reader in self._readers:
-            self._guard.check_queue(Right.READ, reader.stream.name)
+            self._authorizer.check_queue(Right.READ, reader.stream.name)
 
     def close(self) -> None:
         for reader in list(self._readers):
@@ -244,7 +244,7 @@ class Streams:
         return route or self._vhost.router.find(exchange, message, lambda _: True)
 
     def _stream(self, name: str, right: Right | None) -> Stream:
-        self._guard.check_queue(right, name)
+        self._authorizer.check_queue(right, name)
         stream = self._vhost.streams.get(name)
         if stream is None:
             hint = "; a queue has that name" if name in self._vhost.queues else ""
@@ -253,13 +253,13 @@ class Streams:
 
     def _unpinned(self, name: str) -> Stream:
         stream = self._stream(name, Right.CONFIGURE)
-        if stream.is_pinned:
+        if stream.is_from_file:
             raise Refused(Reason.DENIED, f"{self._describe(name)} is declared in the route file")
         return stream
 
     def _may(self, right: Right | None, name: str) -> bool:
         try:
-            self._guard.check_queue(right, name)
+            self._authorizer.check_queue(right, name)
         except Refused:
             return False
         return True

@@ -15,19 +15,35 @@ class Entry:
     """
 
     __slots__ = (
-        "address", "claimant", "count", "durable", "expires", "gated", "is_paged_out", "message", "message_id", "page",
-        "priority", "redelivered", "serial", "settled", "size", "slot", "stamp", "weight",
+        "address",
+        "claimant",
+        "cost",
+        "count",
+        "durable",
+        "expires",
+        "gated",
+        "is_paged_out",
+        "message",
+        "message_id",
+        "page",
+        "priority",
+        "redelivered",
+        "serial",
+        "settled",
+        "size",
+        "slot",
+        "stamp",
     )  # fmt: skip
     __deletable__ = ("message",)  # for mypyc
 
     message_id: bytes  # only once it is paged out, for the trace
 
-    def __init__(self, message: Message, serial: int, stamp: int, weight: int, durable: bool, gated: bool) -> None:
+    def __init__(self, message: Message, serial: int, stamp: int, cost: int, durable: bool, gated: bool) -> None:
         self.message = message
         self.size = len(message.body)
         self.serial = serial  # unique in this store for ever, and rising with each publish
         self.stamp = stamp  # site time at which it was queued
-        self.weight = weight
+        self.cost = cost
         self.durable = durable  # it outlives the process
         self.gated = gated  # no consumer may see it before its commit
         self.expires = 0  # site time; 0 is never
@@ -43,7 +59,7 @@ class Entry:
 
     def without_message(self) -> "Entry":
         """A copy of a stored entry."""
-        copy = Entry(self.message, self.serial, self.stamp, self.weight, self.durable, self.gated)
+        copy = Entry(self.message, self.serial, self.stamp, self.cost, self.durable, self.gated)
         copy.expires, copy.priority, copy.claimant = self.expires, self.priority, self.claimant
         copy.count, copy.redelivered = self.count, self.redelivered
         copy.page, copy.slot, copy.address, copy.size = self.page, self.slot, self.address, self.size

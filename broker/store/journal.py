@@ -26,7 +26,7 @@ class Journal:
     def __init__(self, store: Store, clock: Clock, site: str) -> None:
         self.store = store
         self.clock = clock
-        self.pending_bytes = 0  # the weight of messages that wait for a commit
+        self.pending_bytes = 0  # the cost of messages that wait for a commit
         self.full = False  # the last commit found no space, and is being tried again
         self.is_short_of_disk = False
         self.rows_written = 0
@@ -173,7 +173,7 @@ class Journal:
     async def _commit_one(self) -> None:
         while self._writers or self._last_writers:
             (self._writers or self._last_writers).popleft()()
-        state, weight, serial = self.state, self.pending_bytes, self.state.last_serial
+        state, cost, serial = self.state, self.pending_bytes, self.state.last_serial
         if self._changes or self._state_changed:
             state.commits += 1
             state.now, state.wall = self.clock.now(), self.clock.wall()
@@ -183,7 +183,7 @@ class Journal:
         if changes and not await self._write(changes, callbacks):
             return
         self.store.check()  # a deposed node confirms nothing, not even what needed no write
-        self.pending_bytes -= weight
+        self.pending_bytes -= cost
         self.committed_serial, self.durable_commits = serial, state.commits
         for callback in callbacks:
             try:

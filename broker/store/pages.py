@@ -1,6 +1,6 @@
 """Queue entries on disk.
 
-A page is a run of one lane's entries, stored as two rows: the packed entries, which never change once the page is
+A page is a run of one FIFO's entries, stored as two rows: the packed entries, which never change once the page is
 full, and a small summary with each entry's mark. Start-up reads only the summaries.
 """
 
@@ -148,11 +148,11 @@ class Page:
         return entry
 
     def revive_paged_out(self, slot: int) -> Entry:
-        """An entry that is live and not cold. Its weight is a guess until its message is read."""
+        """An entry that is live and not cold. Its cost is a guess until its message is read."""
         fields: Packed = PACKED.unpack_from(self.packed, HEADER.size + slot * PACKED.size)
         entry = self.revive(slot, fields, _UNREAD, 0).without_message()
         entry.size = fields[2]
-        entry.weight += entry.size
+        entry.cost += entry.size
         return entry
 
     def set_apart(self, slots: set[int]) -> None:

@@ -17,7 +17,7 @@ from broker.store.rows import LAST_ROW
 Slice = dict[int, bytes | None]  # None deletes a row of an earlier slice
 
 _SLICE_BYTES: Final = 1 << 20
-_ROW_WEIGHT: Final = 256  # so that a slice of small rows takes no longer than one of large rows
+_ROW_COST: Final = 256  # so that a slice of small rows takes no longer than one of large rows
 _ROWS_PER_READ: Final = 500
 _MOST_CHANGED_ROWS: Final = 500_000
 _SPARE_BYTES: Final = 1 << 30
@@ -30,7 +30,7 @@ class Snapshot:
         self._journal = journal
         self._store: Store = journal.store.inner if isinstance(journal.store, EncryptedStore) else journal.store
         self._largest_slice = max(largest_slice, _SLICE_BYTES)
-        self._recent: dict[int, int] = {}  # the weight of each row that was written since the last slice
+        self._recent: dict[int, int] = {}  # the cost of each row that was written since the last slice
         self._stale: dict[int, int] = {}
         self._is_outrun = False
 
@@ -42,7 +42,7 @@ class Snapshot:
             while next_row <= LAST_ROW:
                 work = partial(self._scan, next_row, self._plan(next_row))
                 found, next_row = await self._journal.on_store_thread(work)
-                first_pass += sum(map(_weight, found.values()))
+                first_pass += sum(map(_cost, found.values()))
                 yield found
             patience = 2 * first_pass + _SPARE_BYTES
             while True:
@@ -52,7 +52,7 @@ class Snapshot:
                 yield found
                 if is_last:
                     return
-                patience -= sum(map(_weight, found.values()))
+                patience -= sum(map(_cost, found.values()))
                 self._is_outrun |= patience < 0
         finally:
             self._journal.on_write.discard(self._note)
@@ -62,31 +62,31 @@ class Snapshot:
         if len(self._recent) + len(self._stale) > _MOST_CHANGED_ROWS:
             self._is_outrun = True
         else:
-            self._recent.update((row, _weight(data)) for row, data in changes.items())
+            self._recent.update((row, _cost(data)) for row, data in changes.items())
 
     def _plan(self, next_row: int) -> int:
-        """The weight of the next slice: more than was written meanwhile, so that the copy gains on the store."""
+        """The cost of the next slice: more than was written meanwhile, so that the copy gains on the store."""
         if self._is_outrun:
             raise StoreError(
                 "the store changes faster than its copy is taken; take it on the site's machine, or at a quieter time"
             )
         recent, self._recent = self._recent, {}
-        self._stale.update((row, weight) for row, weight in recent.items() if row < next_row)
+        self._stale.update((row, cost) for row, cost in recent.items() if row < next_row)
         return min(_SLICE_BYTES + 2 * sum(recent.values()), self._largest_slice)
 
     def _take_stale(self, room: int) -> list[int]:
         rows = []
         while self._stale and room > 0:
-            row, weight = self._stale.popitem()
+            row, cost = self._stale.popitem()
             rows.append(row)
-            room -= weight
+            room -= cost
         return rows
 
     def _scan(self, first: int, room: int) -> tuple[Slice, int]:
         found: Slice = {}
         for row, data in self._store.scan(first, LAST_ROW):
             found[row] = data
-            room -= _weight(data)
+            room -= _cost(data)
             if room <= 0:
                 return found, row + 1
         return found, LAST_ROW + 1
@@ -98,5 +98,5 @@ class Snapshot:
         return found
 
 
-def _weight(data: bytes | None) -> int:
-    return _ROW_WEIGHT + len(data or b"")
+def _cost(data: bytes | None) -> int:
+    return _ROW_COST + len(data or b"")

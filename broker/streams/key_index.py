@@ -93,16 +93,16 @@ async def nth_newest(log: Log, keys: KeyFilter | None, nth: int, last: int) -> i
 async def tally(log: Log, keys: KeyFilter | None) -> dict[bytes, tuple[int, int]]:
     """By key, how many committed messages have it, and the sequence number of the last."""
     found: dict[bytes, tuple[int, int]] = {}
-    weight = [0]
+    cost = [0]
 
     def note(chunk: Chunk, index: Index, places: list[int]) -> bool:
         for at in matching(keys, index, places):
             key = index.keys[at]
             before = found.get(key)
             if before is None:
-                weight[0] += len(key) + _KEY_BYTES
+                cost[0] += len(key) + _KEY_BYTES
             found[key] = (1 if before is None else before[0] + 1), chunk.first + at
-        if len(found) > MOST_KEYS or weight[0] > _TALLY_BYTES:
+        if len(found) > MOST_KEYS or cost[0] > _TALLY_BYTES:
             raise Refused(
                 Reason.TOO_LARGE, f"more than {MOST_KEYS:,} keys, or 32 MiB of them, match; narrow the filter"
             )

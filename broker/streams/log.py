@@ -62,7 +62,7 @@ class Log:
         self.last_id = b""
         self.damaged = 0
         self._context = context
-        self._shelf = context.shelf
+        self._chunk_store = context.chunk_store
         self._number = number
         self._place = place
         self._changed = changed  # called after each commit that changed it
@@ -82,7 +82,7 @@ class Log:
     def restore(self, chunks: list[Chunk], ends: LogBounds | None) -> None:
         stored = ends or LogBounds()
         gone = [chunk for chunk in chunks if not chunk.live or chunk.first + chunk.span <= stored.first]
-        self._shelf.sweep(gone)
+        self._chunk_store.sweep(gone)
         self.chunks = [chunk for chunk in chunks if chunk.live and chunk.first + chunk.span > stored.first]
         self.last = max(stored.last, chunks[-1].first + chunks[-1].span - 1 if chunks else 0)
         self.committed = self._written = self.last
@@ -170,12 +170,12 @@ class Log:
             reach_us = chunk.reach_us = max(reach_us, chunk.newest_us)
 
     def index_in_memory(self, chunk: Chunk) -> Index | None:
-        return self._index if chunk is self._open else self._shelf.indexes.peek(chunk.number)
+        return self._index if chunk is self._open else self._chunk_store.indexes.peek(chunk.number)
 
     async def indexes(self, chunks: list[Chunk]) -> dict[int, Index]:
         """By number, for all that still hold a message afterwards. Likewise `blocks`."""
         found = {chunk.number: self._index for chunk in chunks if chunk is self._open}
-        found |= await self._load(self._shelf.indexes, [chunk for chunk in chunks if chunk.number not in found])
+        found |= await self._load(self._chunk_store.indexes, [chunk for chunk in chunks if chunk.number not in found])
         for chunk in chunks:
             if chunk.live and chunk.number not in found and (block := (await self.blocks([chunk])).get(chunk.number)):
                 found[chunk.number] = self._rebuild_index(chunk, block)
@@ -183,7 +183,7 @@ class Log:
 
     async def blocks(self, chunks: list[Chunk]) -> dict[int, list[Raw]]:
         found = {chunk.number: self._block for chunk in chunks if chunk is self._open}
-        found |= await self._load(self._shelf.blocks, [chunk for chunk in chunks if chunk.number not in found])
+        found |= await self._load(self._chunk_store.blocks, [chunk for chunk in chunks if chunk.number not in found])
         for chunk in chunks:
             if chunk.live and chunk.number not in found:
                 self._report_damage(chunk.live, f", from sequence number {chunk.oldest()} on")
@@ -228,7 +228,7 @@ class Log:
             self.count -= chunk.live
             self.size -= chunk.size
             self._let_go(chunk)
-        self._shelf.sweep(gone)
+        self._chunk_store.sweep(gone)
         self._find_first()
         self._touch()
 
@@ -249,19 +249,19 @@ class Log:
         block = (await self.blocks([chunk])).get(chunk.number) if chunk.live else None
         if block is not None and chunk.live:
             block[:] = [raw if chunk.holds(at) else ERASED for at, raw in enumerate(block)]
-            self._shelf.blocks.put(chunk, block, chunk is not self._open)
+            self._chunk_store.blocks.put(chunk, block, chunk is not self._open)
 
     def destroy(self) -> None:
         self._is_deleted = True
         self.drop_oldest(len(self.chunks))
         self._write()
-        self._context.flow.sheddable.pop(self, None)
+        self._context.backpressure.sheddable.pop(self, None)
         forget_when_swept(self._context, self._number, [])
 
     def _drop(self, chunk: Chunk, keep_block: bool = False) -> None:
         del self.chunks[self.position_of(chunk.first)]
         self._let_go(chunk)
-        self._shelf.delete(chunk.number, keep_block)
+        self._chunk_store.delete(chunk.number, keep_block)
         self._find_first()
         self._touch()
 
@@ -298,17 +298,17 @@ class Log:
 
     def _write_open(self, is_final: bool) -> None:
         assert self._open is not None
-        self._shelf.blocks.put(self._open, self._block, is_final)
-        self._shelf.indexes.put(self._open, self._index, is_final)
-        self._shelf.save(self._open)
+        self._chunk_store.blocks.put(self._open, self._block, is_final)
+        self._chunk_store.indexes.put(self._open, self._index, is_final)
+        self._chunk_store.save(self._open)
         self._is_open_unsaved = False
 
     def _weigh(self) -> None:
-        flow, resident = self._context.flow, self._block_bytes + _PLACE_BYTES * len(self._block)
-        flow.resident += resident - self._resident
+        backpressure, resident = self._context.backpressure, self._block_bytes + _PLACE_BYTES * len(self._block)
+        backpressure.resident += resident - self._resident
         self._resident = resident
         if resident:
-            flow.sheddable[self] = self._seal
+            backpressure.sheddable[self] = self._seal
 
     def _touch(self) -> None:
         if not self._is_dirty:
@@ -326,7 +326,7 @@ class Log:
             self._write_open(False)
             self._weigh()
         for chunk in self._unsaved.values():
-            self._shelf.save(chunk)
+            self._chunk_store.save(chunk)
         self._unsaved.clear()
         ends = LogBounds(self.first, self.last, self.count, self.last_us, self.last_id, self._is_deleted)
         self._context.records.put(ENDS_RECORD, b"%d" % self._number, msgpack.encode(ends))
@@ -347,7 +347,7 @@ class Log:
         lasted_us = chunk.newest_us - chunk.oldest_us
         index.delays = [lasted_us * at // max(len(block) - 1, 1) for at in range(len(block))]
         if chunk.live:
-            self._shelf.indexes.put(chunk, index)
+            self._chunk_store.indexes.put(chunk, index)
             log.error("an index of %s in the store was damaged; the times of its messages are estimates", self._place)
         return index
 
@@ -359,4 +359,4 @@ class Log:
 
 def forget_when_swept(context: Context, number: int, chunks: list[Chunk]) -> None:
     """For a deleted stream."""
-    context.shelf.sweep(chunks, lambda: context.records.put(ENDS_RECORD, b"%d" % number, None))
+    context.chunk_store.sweep(chunks, lambda: context.records.put(ENDS_RECORD, b"%d" % number, None))

@@ -56,7 +56,7 @@ class Stream:
         )  # the highest number that each has sent
         self.positions = NamedOffsets(context, record.number, READER, self.place)  # as readers have stored them
         self.is_durable = True
-        self.is_pinned = False  # the route file wants it
+        self.is_from_file = False  # the route file wants it
         self.is_deleted = False
         self.removed: Counter[str] = Counter()
         self.watchers: set[Callable[[], None]] = set()  # told of each committed change; they only take note
@@ -152,7 +152,7 @@ class Stream:
             first_time_us=log.chunks[0].oldest_us if log.chunks else 0,
             last_time_us=log.last_us,
             created_us=self.created_us,
-            is_pinned=self.is_pinned,
+            is_from_file=self.is_from_file,
             readers=sorted([describe() for describe in self.readers], key=lambda reader: (reader.kind, reader.name)),
             removed=dict(self.removed) | ({"damaged": log.damaged} if log.damaged else {}),
         )
@@ -173,7 +173,7 @@ class Stream:
             max_bytes is None or self.log.size + sum([size_of(message) for message in messages]) <= max_bytes
         )
 
-    def put(self, message: Message, serial: int, weight: int, keep: bool, gated: bool) -> None:
+    def put(self, message: Message, serial: int, cost: int, keep: bool, gated: bool) -> None:
         """Called as a queue's is. Every message is stored, and unseen until its commit."""
         log = self.log
         if not self._is_woken:
@@ -181,7 +181,7 @@ class Stream:
             log.read_clock()
             self._context.soon(self._end_turn)
         log.append(message)
-        self._journal.pending_bytes += weight
+        self._journal.pending_bytes += cost
         if self.dedup is not None:
             self.dedup.number_next(log.last)  # the intake adds its id next
         if self._last_by_key is not None:

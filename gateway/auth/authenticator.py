@@ -61,7 +61,7 @@ class Authenticator:
         self.roster = Users(routes, self.register)
         self._passwords = Passwords()
         self._passwords.meet(self.roster, routes.users)
-        self._guessing = LoginThrottle()
+        self._throttle = LoginThrottle()
         self._refusals = LimitedLog(log, "logins were refused")
         self._salt = secrets.token_bytes(32)
         self._ldap = _open_ldap(routes.auth)
@@ -221,8 +221,8 @@ class Authenticator:
         key = self._key(name, password)
         # A directory takes many spellings for one name, and each must not bring free guesses of its own.
         guessed = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
-        await self._guessing.wait_for_turn(origin, guessed)
-        with self._guessing.under_way(origin, guessed, key):
+        await self._throttle.wait_for_turn(origin, guessed)
+        with self._throttle.under_way(origin, guessed, key):
             try:
                 if not password:
                     # To a directory, that would be an anonymous bind, and succeed.
@@ -234,10 +234,10 @@ class Authenticator:
             except Unavailable:
                 raise
             except Rejected:
-                if not self._guessing.failed(origin, guessed, key):
+                if not self._throttle.failed(origin, guessed, key):
                     await asyncio.sleep(REPEAT_SECONDS)
                 raise
-        self._guessing.passed(origin, guessed)
+        self._throttle.passed(origin, guessed)
         return identity
 
     def _key(self, name: str, secret: bytes) -> bytes:

@@ -76,7 +76,7 @@ class Sessions:
         if now >= min(session.ends_ms, session.used_ms + IDLE_SECONDS * 1000):
             return False
         try:
-            return self._site.doorkeeper.review(session.who) == session.who
+            return self._site.authenticator.review(session.who) == session.who
         except Refused:
             return False
 

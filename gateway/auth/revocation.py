@@ -8,36 +8,36 @@ from gateway.auth.users import Users
 
 
 def enforce(roster: Users, session: Session) -> None:
-    before, tenure = session.identity, session.tenure
+    before, login = session.identity, session.login
     if session.is_closed or not isinstance(before, Admitted):  # the site's own sessions have no login
         return
     if session.vhost_name not in roster.vhosts:
-        tenure.dismiss(f"the vhost {session.vhost_name!r} has been removed")
+        login.dismiss(f"the vhost {session.vhost_name!r} has been removed")
         return
     try:
         who = roster.judge(before)
     except Rejected as rejection:
-        tenure.dismiss(rejection.cause, is_revoked=True)
+        login.dismiss(rejection.cause, is_revoked=True)
         return
     if who == before:
         return
-    if tenure.guard.is_link and (who.grants, who.sites, who.publish_rate) != (
+    if login.authorizer.is_link and (who.grants, who.sites, who.publish_rate) != (
         before.grants,
         before.sites,
         before.publish_rate,
     ):
         # What a link may carry is agreed when it attaches. It dials again, and loses nothing.
-        tenure.dismiss("the user's rights have changed")
+        login.dismiss("the user's rights have changed")
         return
-    publishing, delivery = tenure.publishing, tenure.delivery
+    publishing, delivery = login.publishing, login.delivery
     try:
         session.renew(who)
-        if tenure.on_new_rights is not None:
-            tenure.on_new_rights()
+        if login.on_new_rights is not None:
+            login.on_new_rights()
     except Refused as refusal:
-        tenure.dismiss(f"the user's rights have changed: {refusal.text}", is_revoked=True)
+        login.dismiss(f"the user's rights have changed: {refusal.text}", is_revoked=True)
         return
-    if delivery is not None and delivery is not tenure.delivery:
+    if delivery is not None and delivery is not login.delivery:
         delivery.wake_early()
-    if publishing is not None and publishing is not tenure.publishing and tenure.on_excess is not None:
-        tenure.on_excess(0)  # ends a wait under the old rate
+    if publishing is not None and publishing is not login.publishing and login.on_excess is not None:
+        login.on_excess(0)  # ends a wait under the old rate

@@ -36,7 +36,7 @@ class StoredRights(Struct, frozen=True, omit_defaults=True):
 
 
 class StoredUsers:
-    """Checks nothing. A change goes into the next commit, and reaches live sessions by `Doorkeeper.enforce`."""
+    """Checks nothing. A change goes into the next commit, and reaches live sessions by `Authenticator.enforce`."""
 
     _broker: Broker
 

@@ -17,8 +17,8 @@ _ON_CONFLICT: Final = {Conflict.PARK: Stop(Action.PARK, CONFLICT_REASON), Confli
 class LinkDedup:
     """For one transfer. `site` is that of its source."""
 
-    def __init__(self, ledger: LinkState, window: DedupWindow, site: str) -> None:
-        self._ledger = ledger
+    def __init__(self, link_state: LinkState, window: DedupWindow, site: str) -> None:
+        self._link_state = link_state
         self._window = window
         self._site = site
         self._conflict = window.settings.conflict
@@ -27,19 +27,19 @@ class LinkDedup:
             bytes, list[Delivery] | None
         ] = {}  # by each id in flight, the repeats that await its fate
 
-    def mark(self, parcel: Delivery) -> bytes:
-        return self._window.mark(parcel.message, parcel.message.origin or self._site)
+    def mark(self, delivery: Delivery) -> bytes:
+        return self._window.mark(delivery.message, delivery.message.origin or self._site)
 
-    def holds_back(self, parcel: Delivery, mark: bytes) -> bool:
+    def holds_back(self, delivery: Delivery, mark: bytes) -> bool:
         """True if its id is in flight. `landed` then hands it back."""
         name = mark[: self._id_bytes]
         if name not in self._followers:
             return False
         earlier = self._followers[name]
         if earlier is None:
-            self._followers[name] = [parcel]
+            self._followers[name] = [delivery]
         else:
-            earlier.append(parcel)
+            earlier.append(delivery)
         return True
 
     def stop_for(self, mark: bytes) -> Stop | None:
@@ -67,15 +67,15 @@ class LinkDedup:
 
     def doubt(self, marks: dict[int, bytes]) -> None:
         """By serial, before they are sent."""
-        self._ledger.doubts.update(marks)
-        self._ledger.save_doubts()
+        self._link_state.doubts.update(marks)
+        self._link_state.save_doubts()
 
     def resolve_doubts(self, taken: list[int], still_held: set[int]) -> None:
         """Those of an earlier source. It will send the messages again, under new serials, and dedup must know them."""
-        ledger = self._ledger
-        marks = [ledger.doubts[serial] for serial in taken if serial in ledger.doubts]
+        link_state = self._link_state
+        marks = [link_state.doubts[serial] for serial in taken if serial in link_state.doubts]
         self.passed(marks)
-        ledger.tally.moved += len(marks)
-        ledger.doubts = {serial: mark for serial, mark in ledger.doubts.items() if serial in still_held}
-        ledger.save_doubts()
-        ledger.save_tally()
+        link_state.counters.moved += len(marks)
+        link_state.doubts = {serial: mark for serial, mark in link_state.doubts.items() if serial in still_held}
+        link_state.save_doubts()
+        link_state.save_counters()

@@ -87,14 +87,14 @@ class EndFactory:
         self,
         broker: Broker,
         session_of: Callable[[str], LinkSession],
-        acquaintances: KnownPeers,
+        known_peers: KnownPeers,
         dial: Dial,
         standing: Callable[[str], Standing],
     ) -> None:
         self._broker = broker
         self._standing = standing
         self._session_of = session_of
-        self._acquaintances = acquaintances
+        self._known_peers = known_peers
         self._dial = dial
         self._names: list[str] = []
         self._vhosts: dict[str, str] = {}  # by link
@@ -104,7 +104,7 @@ class EndFactory:
         self._spools: dict[str, tuple[Shovel, Spool]] = {}  # by link
         self._retired_spools: list[Spool] = []
         self.diallers: dict[str, SiteClient] = {}  # by remote
-        self._home = LocalSite(
+        self._local_site = LocalSite(
             broker.site, broker.drops, Checkpoints(broker), self._sources, self._store_of, self._wake_spools
         )
 
@@ -208,9 +208,9 @@ class EndFactory:
     def _new_connector(self, remote: Remote) -> Connector:
         if remote.kind == "crossdock":
             standing = partial(self._standing, remote.name)
-            self.diallers[remote.name] = SiteClient(remote, self._acquaintances, self._names, self._dial, standing)
+            self.diallers[remote.name] = SiteClient(remote, self._known_peers, self._names, self._dial, standing)
             return SiteConnector(self._broker, self.diallers[remote.name])
         # A client library costs time and memory, so only a site that has such a link loads it.
         module = importlib.import_module(f"adapters.{remote.kind}.remote.connector")
         make: Callable[[Remote, LocalSite], Connector] = getattr(module, f"{remote.kind.title()}Connector")
-        return make(remote, self._home)
+        return make(remote, self._local_site)

@@ -25,63 +25,67 @@ class FailureHandler:
     """For one transfer. `replays` are the serials of messages that were parked before, and so must not be dropped."""
 
     def __init__(
-        self, broker: Broker, shovel: Shovel, ledger: LinkState, supply: SourceInfo, replays: Container[int]
+        self, broker: Broker, shovel: Shovel, link_state: LinkState, source_info: SourceInfo, replays: Container[int]
     ) -> None:
         self.peer = ""  # where the destination is
         self._trace = broker.context.trace
         self._shovel = shovel
-        self._ledger = ledger
-        self._source_site = supply.place.site
-        self._store = supply.store or broker.store_id
+        self._link_state = link_state
+        self._source_site = source_info.place.site
+        self._store = source_info.store or broker.store_id
         self._replays = replays
 
     def sent(self, rewritten: list[Delivery]) -> None:
-        names = [parcel.message.id for parcel in rewritten]
+        names = [delivery.message.id for delivery in rewritten]
         self._trace.note(trace_log.SENT, self._shovel.vhost, names, link=self._shovel.name, peer=self.peer)
 
-    def settled(self, parcels: Iterable[Delivery]) -> None:
-        names = [traced_id(parcel.message, parcel.serial, self._store) for parcel in parcels]
+    def settled(self, deliveries: Iterable[Delivery]) -> None:
+        names = [traced_id(delivery.message, delivery.serial, self._store) for delivery in deliveries]
         self._trace.note(trace_log.SETTLED, self._shovel.vhost, names, link=self._shovel.name)
 
-    def stop(self, parcel: Delivery, stop: Stop) -> None:
+    def stop(self, delivery: Delivery, stop: Stop) -> None:
         if stop is REPEAT:
-            self._ledger.count_duplicate()
-            self._note(trace_log.DUPLICATE, parcel)
-        elif stop.action is Action.PARK or parcel.serial in self._replays:
-            self._park(parcel, stop.reason)
+            self._link_state.count_duplicate()
+            self._note(trace_log.DUPLICATE, delivery)
+        elif stop.action is Action.PARK or delivery.serial in self._replays:
+            self._park(delivery, stop.reason)
         else:
-            self._ledger.drop(stop.reason, is_routine=stop.reason == "echo")
-            self._note(trace_log.DROPPED, parcel, stop.reason)
+            self._link_state.drop(stop.reason, is_routine=stop.reason == "echo")
+            self._note(trace_log.DROPPED, delivery, stop.reason)
 
-    def befell(self, parcel: Delivery, mishap: Nack) -> None:
-        to, reason = self._shovel.destination, mishap.text or mishap.reason.value
-        if mishap.reason is NackReason.DUPLICATE:
-            self._ledger.tally.duplicates += 1
-            self._note(trace_log.DUPLICATE, parcel, peer=self.peer)
+    def befell(self, delivery: Delivery, nack: Nack) -> None:
+        to, reason = self._shovel.destination, nack.text or nack.reason.value
+        if nack.reason is NackReason.DUPLICATE:
+            self._link_state.counters.duplicates += 1
+            self._note(trace_log.DUPLICATE, delivery, peer=self.peer)
         elif (
-            mishap.reason is NackReason.UNROUTABLE
+            nack.reason is NackReason.UNROUTABLE
             and to.unroutable is Unroutable.DROP
-            and parcel.serial not in self._replays
+            and delivery.serial not in self._replays
         ):
             is_routine = to.exchange == TOPIC_EXCHANGE or self._shovel.federating is not None
-            self._ledger.drop("unroutable", is_routine)
+            self._link_state.drop("unroutable", is_routine)
             if self._shovel.federating is None:
-                self._ledger.count_unheard()
-            self._note(trace_log.DROPPED, parcel, reason)
+                self._link_state.count_unheard()
+            self._note(trace_log.DROPPED, delivery, reason)
         else:
-            self._park(parcel, reason)
+            self._park(delivery, reason)
 
-    def _park(self, parcel: Delivery, reason: str) -> None:
-        message = parcel.message
+    def _park(self, delivery: Delivery, reason: str) -> None:
+        message = delivery.message
         if not message.id:  # it keeps the id that it has had, or would have had, beyond this link
-            message = replace(message, minted=traced_id(message, parcel.serial, self._store))
+            message = replace(message, minted=traced_id(message, delivery.serial, self._store))
         direction = direction_of(self._shovel)
-        if direction and message.tour is not None and message.tour.errand is FederationKind.REPLY:
+        if (
+            direction
+            and message.federation_header is not None
+            and message.federation_header.kind is FederationKind.REPLY
+        ):
             direction += REPLY_MARK
         if direction or PARKED_BY in (message.added or ()):
             message = replace(message, added={**(message.added or {}), PARKED_BY: direction})
-        self._ledger.park(message, self._source_site, reason)
+        self._link_state.park(message, self._source_site, reason)
 
-    def _note(self, kind: int, parcel: Delivery, reason: str = "", peer: str = "") -> None:
-        name = traced_id(parcel.message, parcel.serial, self._store)
+    def _note(self, kind: int, delivery: Delivery, reason: str = "", peer: str = "") -> None:
+        name = traced_id(delivery.message, delivery.serial, self._store)
         self._trace.note(kind, self._shovel.vhost, (name,), link=self._shovel.name, peer=peer, reason=reason)

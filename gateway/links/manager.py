@@ -44,12 +44,12 @@ class Links:
         """A route file that may rename a link needs `renames`, prepared for it."""
         self._broker = broker
         self.renames = renames or Renames(broker)
-        self._ledgers = LinkStates(broker, self.renames.tallies)
+        self._link_states = LinkStates(broker, self.renames.tallies)
         self._pauses = Pauses(broker)
-        self._acquaintances = KnownPeers(broker)
-        self.server = SiteServer(broker, self._ledgers.receipts, self._acquaintances)
+        self._known_peers = KnownPeers(broker)
+        self.server = SiteServer(broker, self._link_states.receipts, self._known_peers)
         self._sessions: dict[str, LinkSession] = {}
-        self._ends = EndFactory(broker, self._session_of, self._acquaintances, dial, self._standing)
+        self._ends = EndFactory(broker, self._session_of, self._known_peers, dial, self._standing)
         self.diallers = self._ends.diallers
         self.by_name: dict[str, list[Link]] = {}
         self.roster = self.renames.roster(routes)
@@ -57,7 +57,7 @@ class Links:
         self._buckets: dict[str, TokenBucket] = {}
         self._stopped: set[str] = set()
         self._unstarted: list[Link] = []
-        self._acquaintances.inquiries.dialled = self._vhosts_by_site_remote
+        self._known_peers.trace_queries.dialled = self._vhosts_by_site_remote
         self.take_on(self.roster, routes.vhosts)
         self._buffer_limit = broker.limits.buffer
         self._cap_buffers()
@@ -83,7 +83,7 @@ class Links:
         for takeover in self.renames.apply(new):
             self._pauses.rename(takeover.old, takeover.new)
         self._ends.prepare(new.shovels, new.sources, lasting)
-        self._ledgers.close_all_but(new.shovels)
+        self._link_states.close_all_but(new.shovels)
         self._pauses.follow({name: shovels[0].paused for name, shovels in new.by_name.items()})
         kept = {name: bucket for name, bucket in self._buckets.items() if name in lasting}
         self._buckets = {
@@ -96,7 +96,7 @@ class Links:
         for name in self.by_name:
             self._apply_pause(name)
         self._release_former_claims(new.shovels)
-        self._close_former_feeds(new.shovels)
+        self._close_former_downstreams(new.shovels)
 
     async def start_changed(self) -> None:
         await self._ends.close_retired()
@@ -125,7 +125,7 @@ class Links:
         return site_statuses(self.server, {vhost: self._session_of(vhost) for vhost in self._broker.vhosts})
 
     def forget(self, site: str) -> None:
-        self.server.forget(self._acquaintances.by_site[site], map(self._session_of, self._broker.vhosts))
+        self.server.forget(self._known_peers.by_site[site], map(self._session_of, self._broker.vhosts))
 
     async def accept(self, socket: WebSocket) -> None:
         await websocket.accept(self.server, socket)
@@ -140,9 +140,9 @@ class Links:
         buckets = [self._buckets[name] for name in remotes if name in self._buckets]
         if shovel.rate is not None:
             buckets.append(TokenBucket(shovel.rate, _BURST_SECONDS))
-        ledger = self._ledgers.open(shovel, self._session_of(shovel.vhost))
+        link_state = self._link_states.open(shovel, self._session_of(shovel.vhost))
         ends = self._ends.source(shovel), self._ends.destination(shovel)
-        link = Link(self._broker, shovel, ledger, buckets, *ends, partial(self._look_at_source, shovel))
+        link = Link(self._broker, shovel, link_state, buckets, *ends, partial(self._look_at_source, shovel))
         self._unstarted.append(link)
         return link
 
@@ -166,9 +166,9 @@ class Links:
 
     def _tell_message_size(self) -> None:
         """Other sites learn it from the greeting, and would go on parking what now fits."""
-        card, size = self._acquaintances.own_card, self._broker.limits.message_size
+        card, size = self._known_peers.own_card, self._broker.limits.message_size
         if card.message_size != size:
-            self._acquaintances.own_card = replace(card, message_size=size)
+            self._known_peers.own_card = replace(card, message_size=size)
             self.server.end_visits("its `limits.message_size` has changed")
 
     def _follow_buffer_limit(self) -> None:
@@ -192,13 +192,13 @@ class Links:
         parked = {status.name: status.in_parking for status in toward + back}
         return Standing(sum(status.backlog for status in toward), int(oldest * 1000), sum(parked.values()))
 
-    def _close_former_feeds(self, shovels: list[Shovel]) -> None:
+    def _close_former_downstreams(self, shovels: list[Shovel]) -> None:
         """Those of other sites are theirs to end."""
         kept = {(shovel.vhost, buffer_of(shovel)) for shovel in shovels if shovel.federating}
         for vhost, session in self._sessions.items():
             for buffer in session.federated_buffers():
                 if (vhost, buffer) not in kept and not buffer.startswith(BUFFER_PREFIX):
-                    session.close_feed(buffer)
+                    session.close_downstream(buffer)
 
     def _release_former_claims(self, shovels: list[Shovel]) -> None:
         """A buffer keeps its claims, so that a link which returns repeats nothing, until another link empties it."""

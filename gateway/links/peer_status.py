@@ -37,7 +37,7 @@ def site_statuses(server: SiteServer, sessions: Mapping[str, LinkSession]) -> li
     for site, visits in server.visits.items():
         waiting[site] += [report for visit in visits.values() for report in visit.queue_reports()]
     statuses, now_ms, now = [], server.broker.clock.wall(), server.broker.clock.now()
-    for name, other in sorted(server.acquaintances.by_site.items()):
+    for name, other in sorted(server.known_peers.by_site.items()):
         if other.has_dialled_in:
             reports, told = waiting[name], other.standings.values()
             oldest_ms = max((now_ms - standing.since_ms for standing in told if standing.backlog), default=0)
@@ -68,7 +68,7 @@ def _stored_backlogs(server: SiteServer, sessions: Mapping[str, LinkSession]) ->
         for claimant, depth in session.stream_backlogs().items():
             if (site := claimant.partition("/")[0]) not in server.visits:
                 yield site, depth
-    for site, other in server.acquaintances.by_site.items():
+    for site, other in server.known_peers.by_site.items():
         for vhost, queue in () if site in server.visits else set(other.pulled.values()):
             if vhost in sessions and not sessions[vhost].is_consumed(queue):
                 yield site, sessions[vhost].depth(queue)

@@ -34,7 +34,7 @@ def flows(federation: Federation) -> Iterator[Shovel]:
             yield _flow(replies, is_outbound, Federating(only_replies=True))
 
 
-def _flow(federation: Federation, is_outbound: bool, terms: Federating) -> Shovel:
+def _flow(federation: Federation, is_outbound: bool, options: Federating) -> Shovel:
     remote, is_queue, name = federation.remote, federation.queue is not None, federation.remote_name
     here = Source(None, federation.vhost, federation.queue, federation.exchange)
     there = Source(remote, remote.urls[0].vhost, name if is_queue else None, None if is_queue else name)
@@ -46,12 +46,12 @@ def _flow(federation: Federation, is_outbound: bool, terms: Federating) -> Shove
         # Unroutable here means that a binding went while the message was on its way.
         destination=Destination(to.remote, to.vhost, to.queue, to.exchange, unroutable=Unroutable.DROP),
         retry=federation.retry,
-        dedup=None if terms.only_replies else federation.dedup,
+        dedup=None if options.only_replies else federation.dedup,
         buffer=federation.buffer,
         window=federation.window,
         paused=federation.paused,
         rate=federation.rate,
-        federating=terms,
+        federating=options,
         was=federation.was,
     )
 

@@ -1,14 +1,14 @@
 """Lets a link take over from its former name, and remembers the links that have left the route file.
 
 Nothing can be renamed at another broker. So a link has a lasting name, which it never changes, for what it keeps at
-remotes and for its ledger. Only its queues and claims at this site follow the name in the file.
+remotes and for its state. Only its queues and claims at this site follow the name in the file.
 """
 
 from collections.abc import Iterator
 from itertools import count
 from typing import Final, NamedTuple
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, field, msgpack
 
 from adapters.link.held_queue import held_name
 from adapters.link.local.federated import reply_link
@@ -29,7 +29,7 @@ _KIND: Final = "link name"
 
 class KnownLink(Struct):
     lasting_name: str  # at remotes
-    ledger_name: str  # of its counts and dedup ids. It differs only where `was` came late.
+    state_name: str = field(name="ledger_name")  # of its counts and dedup ids. It differs only where `was` came late.
     absorbs: tuple[str, ...] = ()  # see `Shovel`
     took_over: str = ""  # from this name
     federates_with: str = ""  # a remote
@@ -136,14 +136,14 @@ class Renames:
         """A store of an earlier version lists no links, but has their counts and queues."""
         if name in self.known:
             return True
-        if any(name in (link.lasting_name, link.ledger_name, *link.absorbs) for link in self.known.values()):
+        if any(name in (link.lasting_name, link.state_name, *link.absorbs) for link in self.known.values()):
             return False
         has_buffer = any(buffer_name("", name) in vhost.queues for vhost in self._broker.vhosts.values())
         return has_buffer or self.tallies.has(name)
 
     def _names(self, name: str) -> StoredNames:
         link = self.known.get(name) or KnownLink(name, name)
-        return StoredNames(link.lasting_name, link.ledger_name, link.absorbs)
+        return StoredNames(link.lasting_name, link.state_name, link.absorbs)
 
     def _take_over(self, takeover: Takeover) -> None:
         old, new, is_late, keeps_own_name = takeover
@@ -151,7 +151,7 @@ class Renames:
             for old_queue, new_queue in _queue_names(takeover):
                 if old_queue in vhost.queues and new_queue not in vhost.streams:
                     if new_queue in vhost.queues:  # `prepare` has emptied it
-                        vhost.federation.close_feed(new_queue)
+                        vhost.federation.close_downstream(new_queue)
                         vhost.delete_queue(vhost.queues[new_queue])
                     rename_queue(self._broker.context, vhost, old_queue, new_queue)
             for before, after in () if keeps_own_name else _flow_names(takeover):

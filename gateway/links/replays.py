@@ -40,7 +40,7 @@ class Replays:
         arrived: Callable[[list[Delivery]], None],
         forgotten: Callable[[list[int]], None],
     ) -> None:
-        self.held: set[int] = set()  # by the serials of their parcels
+        self.held: set[int] = set()  # by the serials of their deliveries
         self._broker = broker
         self._shovel = shovel
         self._arrived = arrived
@@ -68,12 +68,12 @@ class Replays:
         self._claimant = claimant
         self._claimants.append(claimant)
         self.held.update([serial + _OFFSET for serial in claimant.subscription.held])
-        claimant.allow(self._window)
+        claimant.set_credit(self._window)
 
-    def allow(self, window: int) -> None:
+    def set_credit(self, window: int) -> None:
         self._window = window
         for claimant in self._claimants:
-            claimant.allow(window)
+            claimant.set_credit(window)
 
     def page_out(self) -> None:
         """As for a `LocalSource`, and so is `put_first`."""
@@ -105,9 +105,9 @@ class Replays:
         self._session, self._claimant, self._claimants = None, None, []
 
     def _pass_on(self, entries: list[Entry]) -> None:
-        parcels = [Delivery(entry.serial + _OFFSET, entry.message) for entry in entries]
-        self.held.update([parcel.serial for parcel in parcels])
-        self._arrived(parcels)
+        deliveries = [Delivery(entry.serial + _OFFSET, entry.message) for entry in entries]
+        self.held.update([delivery.serial for delivery in deliveries])
+        self._arrived(deliveries)
 
     def _ended(self, why: CancelReason) -> None:
         self._claimant = None

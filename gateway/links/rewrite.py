@@ -33,23 +33,25 @@ _LOOP: Final = Stop(Action.PARK, "loop: it has passed this link before")
 _CLIMBS: Final = Stop(Action.PARK, "invalid path: its key would make a `.` or `..` segment")
 
 
-def demote_senders(parcels: list[Delivery]) -> None:
+def demote_senders(deliveries: list[Delivery]) -> None:
     """For what comes from a remote that is not trusted to name them."""
-    for parcel in parcels:
-        parcel.message = unverified(parcel.message)
+    for delivery in deliveries:
+        delivery.message = unverified(delivery.message)
 
 
 class Rewriter:
-    def __init__(self, site: str, shovel: Shovel, supply: SourceInfo, inlet: DestinationInfo, own_store: str) -> None:
+    def __init__(
+        self, site: str, shovel: Shovel, source_info: SourceInfo, destination_info: DestinationInfo, own_store: str
+    ) -> None:
         self._link = f"{site}/{shovel.name}"
-        self._from, self._to = supply.place, inlet.place
+        self._from, self._to = source_info.place, destination_info.place
         self._is_copy = self._from.exchange is not None or shovel.source.stream is not None
         self._is_share = shovel.source.share is not None  # its shovel has added the hop
         if shovel.source.share is not None:
             self._is_copy = shovel.source.share.is_copy
         self._returns = self._from == self._to and self._from.exchange is not None
-        self._max_body = 1 << 62 if inlet.max_body is None else inlet.max_body
-        self._minted = (supply.store or own_store).encode() + b"-%x"
+        self._max_body = 1 << 62 if destination_info.max_body is None else destination_info.max_body
+        self._minted = (source_info.store or own_store).encode() + b"-%x"
         self._headers = dict(shovel.headers) or None
         renderer = KeyRenderer(shovel.destination.template, shovel.source.patterns)
         self._render = None if renderer.is_identity else renderer.render
@@ -57,12 +59,12 @@ class Rewriter:
         self._address = None if address is None else AddressRenderer(address, shovel.source.patterns)
         self._is_path = address is not None and address.is_path
         self._to_stream = shovel.destination.stream is not None
-        self._serials_last = bool(supply.store)
+        self._serials_last = bool(source_info.store)
         self._is_federated = shovel.federating is not None
         self._hops: dict[str, tuple[Hop]] = {}
 
-    def rewrite(self, parcel: Delivery) -> Delivery | Stop:
-        message = parcel.message
+    def rewrite(self, delivery: Delivery) -> Delivery | Stop:
+        message = delivery.message
         origin = message.origin or self._from.site
         key = message.key if self._render is None else self._render(message.key, origin)
         if message.path and (stop := self._check_path(message.path, key)):
@@ -76,33 +78,42 @@ class Rewriter:
             return stop
         # The client ids of one site mean nothing at another.
         copy = replace(message, key=key, origin=origin, path=message.path + self._hop(message), sender="")
-        tour = message.tour
+        federation_header = message.federation_header
         if self._is_federated and self._is_copy:
-            copy.tour = (
+            copy.federation_header = (
                 FederationHeader("", 0, 1)
-                if tour is None
-                else FederationHeader(tour.store, tour.serial, tour.hops + 1, tour.errand)
+                if federation_header is None
+                else FederationHeader(
+                    federation_header.store,
+                    federation_header.serial,
+                    federation_header.hops + 1,
+                    federation_header.kind,
+                )
             )
         else:
-            copy.more_keys, copy.tour, copy.version, tour = (), None, None, None
+            copy.more_keys, copy.federation_header, copy.version, federation_header = (), None, None, None
             if self._is_federated:  # work may come back if its consumer leaves, and is then no repeat
                 copy.path, copy.attempt = message.path, message.attempt + 1
         if not copy.id:
-            minted = self._minted % parcel.serial if tour is None else b"%b-%x" % (tour.store.encode(), tour.serial)
+            minted = (
+                self._minted % delivery.serial
+                if federation_header is None
+                else b"%b-%x" % (federation_header.store.encode(), federation_header.serial)
+            )
             copy.id, copy.minted, copy.amended = copy.minted or minted, b"", True
         if self._headers is not None:
             copy.added, copy.amended = {**(copy.added or {}), **self._headers}, True
-        if parcel.age_ms and copy.ttl_ms >= 0:
-            if parcel.age_ms > copy.ttl_ms + _GRACE_MS:
+        if delivery.age_ms and copy.ttl_ms >= 0:
+            if delivery.age_ms > copy.ttl_ms + _GRACE_MS:
                 return _EXPIRED
-            copy.ttl_ms, copy.amended = max(copy.ttl_ms - parcel.age_ms, 0), True
-        return Delivery(parcel.serial, copy, 0, address, self._identity(parcel) if self._to_stream else b"")
+            copy.ttl_ms, copy.amended = max(copy.ttl_ms - delivery.age_ms, 0), True
+        return Delivery(delivery.serial, copy, 0, address, self._identity(delivery) if self._to_stream else b"")
 
-    def _identity(self, parcel: Delivery) -> bytes:
+    def _identity(self, delivery: Delivery) -> bytes:
         """A serial that outlives a connection names the message best. Without one, its id and key must."""
-        message = parcel.message
+        message = delivery.message
         if self._serials_last or not message.id:
-            return self._minted % parcel.serial
+            return self._minted % delivery.serial
         return b"%d %d %b%b" % (message.attempt, len(message.id), message.id, message.key)
 
     def _check_address(self, address: bytes) -> Stop | None:

@@ -40,16 +40,16 @@ class _Attempt:
         self.failure: asyncio.Future[LinkError] = asyncio.get_running_loop().create_future()
         self._on_failure = on_failure
 
-    def arrived(self, parcels: list[Delivery]) -> None:
+    def arrived(self, deliveries: list[Delivery]) -> None:
         if not self.trusts_senders:  # before anything can park a message, or pass it on
-            demote_senders(parcels)
-        self._guarded(self.transfer.arrived, parcels)
+            demote_senders(deliveries)
+        self._guarded(self.transfer.arrived, deliveries)
 
     def forgotten(self, serials: list[int]) -> None:
         self._guarded(self.transfer.forgotten, serials)
 
-    def answered(self, taken: list[int], mishaps: Sequence[Nack] = ()) -> None:
-        self._guarded(self.transfer.answered, taken, mishaps)
+    def answered(self, taken: list[int], nacks: Sequence[Nack] = ()) -> None:
+        self._guarded(self.transfer.answered, taken, nacks)
 
     def told(self, note: Control) -> None:
         self._guarded(self._on_note, note)
@@ -81,7 +81,7 @@ class Link:
         self,
         broker: Broker,
         shovel: Shovel,
-        ledger: LinkState,
+        link_state: LinkState,
         buckets: Sequence[TokenBucket],
         make_source: Callable[[], Source],
         make_destination: Callable[[], Destination],
@@ -90,7 +90,7 @@ class Link:
         self.name = shovel.name
         self._broker = broker
         self.shovel = shovel
-        self.ledger = ledger
+        self.link_state = link_state
         self._buckets = buckets
         self._make_source = make_source
         self._make_destination = make_destination
@@ -105,8 +105,8 @@ class Link:
         self._destination: Destination | None = None  # also while it opens
         self._error = ""  # stands until the link is seen to work again
         self._warning = ""
-        self.causes = ErrorLog(self.name, ledger.label, self._loop.time)
-        self.meter, self._metered = RateMeter(), ledger.tally.moved
+        self.causes = ErrorLog(self.name, link_state.label, self._loop.time)
+        self.meter, self._metered = RateMeter(), link_state.counters.moved
         self._next_try = 0.0
         self._report, self._reported_at = SourceReport(), 0
         self._backlog_since: int | None = None  # for a source that cannot tell the age of what waits
@@ -138,7 +138,7 @@ class Link:
             await asyncio.wait([self._task])
 
     def status(self) -> LinkStatus:
-        report, tally, dedup = self._current_report(), self.ledger.tally, self.ledger.dedup
+        report, counters, dedup = self._current_report(), self.link_state.counters, self.link_state.dedup
         state = self._state(report)
         wait = self._next_try - self._loop.time()
         warning = self._warning or (None if self._sending is None else self._sending.warning)
@@ -147,12 +147,12 @@ class Link:
             state=state,
             backlog=report.backlog,
             oldest_seconds=report.oldest_ms / 1000,
-            moved=tally.moved,
-            duplicates=tally.duplicates,
-            parked=tally.parked,
+            moved=counters.moved,
+            duplicates=counters.duplicates,
+            parked=counters.parked,
             error=self._error or report.trouble or report.notice or warning or None,
-            dropped=tally.dropped + report.dropped,
-            in_parking=self.ledger.in_parking(),
+            dropped=counters.dropped + report.dropped,
+            in_parking=self.link_state.in_parking(),
             next_try_seconds=round(wait, 3) if wait > 0 else None,
             dedup_held_seconds=None if dedup is None else dedup.held_ms() / 1000,
         )
@@ -222,10 +222,10 @@ class Link:
         attempt.trusts_senders = self.shovel.source.remote is None or self.shovel.source.remote.trust_user_id
         transfer: Transfer | None = None
         try:
-            supply = await source.open(attempt)
+            source_info = await source.open(attempt)
             if not attempt.failure.done():
-                began, self._warning = self._loop.time(), supply.warning
-                transfer = Transfer(self._broker, self.shovel, self.ledger, self._buckets, source, supply)
+                began, self._warning = self._loop.time(), source_info.warning
+                transfer = Transfer(self._broker, self.shovel, self.link_state, self._buckets, source, source_info)
                 self._transfer = attempt.transfer = transfer
                 transfer.set_paused(self.is_paused)
                 await self._deliver_until(attempt.failure)
@@ -267,15 +267,15 @@ class Link:
         attempt = _Attempt(disconnect, lambda note: self._tell(transfer.source, note))
         attempt.transfer = transfer
         try:
-            inlet = await destination.open(
-                attempt, transfer.supply.store or self._broker.store_id, transfer.unsettled()
+            destination_info = await destination.open(
+                attempt, transfer.source_info.store or self._broker.store_id, transfer.unsettled()
             )
             if not attempt.failure.done() and self._transfer is transfer:
                 began, self._sending = self._loop.time(), attempt
-                attempt.warning = inlet.warning if attempt.warning is None else attempt.warning
-                self._tell(transfer.source, Greeting(inlet.place.site))
-                transfer.connect(destination, inlet)
-                self._tell(destination, Greeting(transfer.supply.place.site))
+                attempt.warning = destination_info.warning if attempt.warning is None else attempt.warning
+                self._tell(transfer.source, Greeting(destination_info.place.site))
+                transfer.connect(destination, destination_info)
+                self._tell(destination, Greeting(transfer.source_info.place.site))
                 await self._watch(attempt, finished)
             error = await attempt.failure
         except Exception as caught:
@@ -288,7 +288,7 @@ class Link:
         return self._setback(error, was_healthy) if self._transfer is transfer else _Setback(error, False)
 
     async def _watch(self, attempt: _Attempt, finished: int) -> None:
-        transfer, clock, dedup = attempt.transfer, self._broker.clock, self.ledger.dedup
+        transfer, clock, dedup = attempt.transfer, self._broker.clock, self.link_state.dedup
         before = clock.now()
         # A destination that opens may still refuse the very message that it refused before.
         must_prove = bool(transfer.held)
@@ -298,7 +298,7 @@ class Link:
             if not self._error:
                 self.causes.works()
             await asyncio.wait([attempt.failure], timeout=_TICK_SECONDS)
-            now, moved = clock.now(), self.ledger.tally.moved
+            now, moved = clock.now(), self.link_state.counters.moved
             self.meter.add(now, moved - self._metered)
             self._metered, report = moved, self._current_report()
             self._backlog_since = (self._backlog_since or now) if report.backlog else None

@@ -47,53 +47,55 @@ class LinkStates:
     def close_all_but(self, shovels: Iterable[Shovel]) -> None:
         """As a restart would: their ids go, and their doubts wait for their return."""
         for key in self._open.keys() - {_key(shovel, shovel.dedup_name) for shovel in shovels}:
-            ledger = self._open.pop(key)
-            self.broker.change_dedup(ledger.dedup, "", None)
-            self.stored_doubts[key.encode()] = msgpack.encode(ledger.doubts)
+            link_state = self._open.pop(key)
+            self.broker.change_dedup(link_state.dedup, "", None)
+            self.stored_doubts[key.encode()] = msgpack.encode(link_state.doubts)
 
 
 class LinkState:
     """Every change is part of the next commit, so all that one step does is stored whole or not at all."""
 
-    def __init__(self, ledgers: LinkStates, shovel: Shovel, session: LinkSession, former: "LinkState | None") -> None:
-        self._broker = ledgers.broker
+    def __init__(
+        self, link_states: LinkStates, shovel: Shovel, session: LinkSession, former: "LinkState | None"
+    ) -> None:
+        self._broker = link_states.broker
         self._name, self._key = shovel.name, _key(shovel, shovel.dedup_name)
         self.label = shovel.name if shovel.federating is None else f"{shovel.name} ({_direction(shovel)})"
         self._session = session
-        self._tallies = ledgers.tallies
-        self.tally = ledgers.tallies.of(self._key)
+        self._tallies = link_states.tallies
+        self.counters = link_states.tallies.of(self._key)
         to = shovel.destination
-        self.tally.sends_to(repr((to.remote and to.remote.name, to.vhost, to.exchange, to.template.text)))
-        self.receipts = ledgers.receipts.of("", shovel.lasting_name)
+        self.counters.sends_to(repr((to.remote and to.remote.name, to.vhost, to.exchange, to.template.text)))
+        self.receipts = link_states.receipts.of("", shovel.lasting_name)
         window = None if former is None else former.dedup
         self.dedup: DedupWindow | None = self._broker.change_dedup(window, f"link {self._key}", shovel.dedup)
         # Between a source without lasting serials and a destination with receipts: the dedup mark of each serial that
         # was sent and has no answer. After a cut, the receipts say which of those ids have passed.
-        stored = ledgers.stored_doubts.pop(self._key.encode(), None)
+        stored = link_states.stored_doubts.pop(self._key.encode(), None)
         self.doubts: dict[int, bytes] = msgpack.decode(stored, type=dict[int, bytes]) if stored else {}
         if former is not None:
             self.doubts = former.doubts
 
     def park(self, message: Message, origin: str, reason: str) -> None:
         self._session.park(self._name, replace(message, origin=message.origin or origin), reason)
-        self.tally.parked += 1
+        self.counters.parked += 1
 
     def drop(self, cause: str, is_routine: bool = False) -> None:
         self._broker.drops.count(cause, "" if is_routine else f"link {self._name!r}")
-        self.tally.dropped += 1
+        self.counters.dropped += 1
 
     def count_unheard(self) -> None:
-        self.tally.count_unheard(self._broker.clock.now())
+        self.counters.count_unheard(self._broker.clock.now())
 
     def count_duplicate(self) -> None:
         self._broker.drops.count("duplicate")
-        self.tally.duplicates += 1
+        self.counters.duplicates += 1
 
     def in_parking(self) -> int:
         depth = self._session.depth(self._name + PARKED_SUFFIX)
         return depth.waiting + depth.unsettled
 
-    def save_tally(self) -> None:
+    def save_counters(self) -> None:
         self._tallies.save(self._key)
 
     def save_doubts(self) -> None:

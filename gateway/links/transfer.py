@@ -49,20 +49,20 @@ class Transfer:
         self,
         broker: Broker,
         shovel: Shovel,
-        ledger: LinkState,
+        link_state: LinkState,
         buckets: Sequence[TokenBucket],
         source: Source,
-        supply: SourceInfo,
+        source_info: SourceInfo,
     ) -> None:
         self.source = source
-        self.supply = supply
+        self.source_info = source_info
         self.held: dict[int, Delivery] = {}  # as they came, in order
         self.flying: dict[int, bytes] = {}  # sent and unanswered, each with its dedup mark
         self.finished = 0
         self.progressed_at = broker.clock.now()
         self._broker = broker
         self._shovel = shovel
-        self._ledger = ledger
+        self._link_state = link_state
         self._buckets = buckets
         self._destination: Destination | None = None
         self._is_paused = False
@@ -74,47 +74,51 @@ class Transfer:
         self._has_drawn = False  # since it last paged out
         self._timed: dict[int, int] = {}  # when each held message with a time to live arrived
         self._waiting: deque[Delivery] = deque()
-        self._repeats = None if ledger.dedup is None else LinkDedup(ledger, ledger.dedup, supply.place.site)
+        self._repeats = (
+            None if link_state.dedup is None else LinkDedup(link_state, link_state.dedup, source_info.place.site)
+        )
         self._flight = self._at_once = shovel.window
         self.poison = PoisonDetector(shovel.retry.attempts)
         self._timer: asyncio.TimerHandle | None = None
-        self._unforgotten = set(supply.unsettled)  # what the source may yet send again
+        self._unforgotten = set(source_info.unsettled)  # what the source may yet send again
         self._taken_before: set[int] = set()
         self._records_doubts = False
         self._local = source if isinstance(source, LocalSource | LocalStreamSource) else None
         self._is_local = self._local is not None
-        self._keeps_receipts = bool(supply.store) and not self._is_local
+        self._keeps_receipts = bool(source_info.store) and not self._is_local
         self._finished_before = (
-            ledger.receipts.attach(supply.store, supply.unsettled) if self._keeps_receipts else set()
+            link_state.receipts.attach(source_info.store, source_info.unsettled) if self._keeps_receipts else set()
         )
         self.replays = Replays(broker, shovel, self.arrived, self.forgotten)
         self.replays.open()
         self._unforgotten |= self.replays.held
-        self._fates = FailureHandler(broker, shovel, ledger, supply, self.replays.held)
+        self._failures = FailureHandler(broker, shovel, link_state, source_info, self.replays.held)
         self._is_relay = not self._is_local and shovel.destination.remote is not None
 
     # From the runner
 
     def unsettled(self) -> list[int]:
-        return list(self._unforgotten.union(self._ledger.doubts))
+        return list(self._unforgotten.union(self._link_state.doubts))
 
-    def connect(self, destination: Destination, inlet: DestinationInfo) -> None:
-        ledger = self._ledger
-        self._destination, self._at_once = destination, inlet.at_once or self._shovel.window
-        self._rewrite = Rewriter(self._broker.site, self._shovel, self.supply, inlet, self._broker.store_id).rewrite
-        self._fates.peer = inlet.place.site
-        self._records_doubts = inlet.keeps_receipts and not self.supply.store
-        self._taken_before = self._unforgotten.intersection(inlet.taken)
+    def connect(self, destination: Destination, destination_info: DestinationInfo) -> None:
+        link_state = self._link_state
+        self._destination, self._at_once = destination, destination_info.at_once or self._shovel.window
+        self._rewrite = Rewriter(
+            self._broker.site, self._shovel, self.source_info, destination_info, self._broker.store_id
+        ).rewrite
+        self._failures.peer = destination_info.place.site
+        self._records_doubts = destination_info.keeps_receipts and not self.source_info.store
+        self._taken_before = self._unforgotten.intersection(destination_info.taken)
         # Of an earlier source, or forgotten by this one while the destination was opening.
-        needless = [serial for serial in inlet.taken if serial not in self._unforgotten]
-        if ledger.doubts and self._repeats is not None:
+        needless = [serial for serial in destination_info.taken if serial not in self._unforgotten]
+        if link_state.doubts and self._repeats is not None:
             self._repeats.resolve_doubts(needless, self._taken_before)
-        elif ledger.doubts:  # the link has lost its dedup
-            ledger.doubts = {}
-            ledger.save_doubts()
+        elif link_state.doubts:  # the link has lost its dedup
+            link_state.doubts = {}
+            link_state.save_doubts()
         if needless:
             self._once_stored(destination, lambda: destination.forget(needless))
-        self._waiting = deque([parcel for parcel in self.held.values() if parcel.serial not in self._paged_out])
+        self._waiting = deque([delivery for delivery in self.held.values() if delivery.serial not in self._paged_out])
         if (probe := self.poison.probe) is not None:
             self._put_first(probe)
         self.progressed()
@@ -145,26 +149,26 @@ class Transfer:
 
     # From the source
 
-    def arrived(self, parcels: list[Delivery]) -> None:
+    def arrived(self, deliveries: list[Delivery]) -> None:
         if self._finished_before:
-            again = [parcel.serial for parcel in parcels if parcel.serial in self._finished_before]
-            parcels = [parcel for parcel in parcels if parcel.serial not in self._finished_before]
+            again = [delivery.serial for delivery in deliveries if delivery.serial in self._finished_before]
+            deliveries = [delivery for delivery in deliveries if delivery.serial not in self._finished_before]
             self._finished_before.difference_update(again)
             self._broker.after_commit(lambda: self._settle(again))
         held, size = self.held, 0
-        for parcel in parcels:
-            held[parcel.serial] = parcel
-            size += len(parcel.message.body)
-            if parcel.message.ttl_ms >= 0:
-                self._timed[parcel.serial] = self._broker.clock.now()
+        for delivery in deliveries:
+            held[delivery.serial] = delivery
+            size += len(delivery.message.body)
+            if delivery.message.ttl_ms >= 0:
+                self._timed[delivery.serial] = self._broker.clock.now()
         self._held_bytes += size
-        self._unforgotten.update([parcel.serial for parcel in parcels])
+        self._unforgotten.update([delivery.serial for delivery in deliveries])
         if self._destination is not None:
-            self._waiting.extend(parcels)
+            self._waiting.extend(deliveries)
         if self._paged_out:
             probe = self.poison.probe
             was_awaited = probe in self._paged_out
-            self._paged_out.difference_update([parcel.serial for parcel in parcels])
+            self._paged_out.difference_update([delivery.serial for delivery in deliveries])
             if was_awaited and probe is not None:
                 self._put_first(probe)
         if not self.flying:
@@ -178,24 +182,24 @@ class Transfer:
         if self._taken_before:
             self._taken_before.difference_update(serials)
         if self._keeps_receipts:
-            self._ledger.receipts.forget(serials)
+            self._link_state.receipts.forget(serials)
         if self._destination is not None:
             self._destination.forget(serials)
 
     # From the destination
 
-    def answered(self, taken: list[int], mishaps: Sequence[Nack] = ()) -> None:
+    def answered(self, taken: list[int], nacks: Sequence[Nack] = ()) -> None:
         flying, repeats = self.flying, self._repeats
         done = [serial for serial in dict.fromkeys(taken) if serial in flying]
-        self._ledger.tally.moved += len(done)
+        self._link_state.counters.moved += len(done)
         marks = [flying.pop(serial) for serial in done]
         if repeats is not None:
             repeats.passed(marks)
-        for mishap in mishaps:
-            if mishap.serial in flying:
-                marks.append(flying.pop(mishap.serial))
-                done.append(mishap.serial)
-                self._fates.befell(self.held[mishap.serial], mishap)
+        for nack in nacks:
+            if nack.serial in flying:
+                marks.append(flying.pop(nack.serial))
+                done.append(nack.serial)
+                self._failures.befell(self.held[nack.serial], nack)
         if repeats is not None:
             self._waiting.extendleft(reversed(repeats.landed(marks)))
         self.poison.answered(len(done))
@@ -230,25 +234,25 @@ class Transfer:
         if self._paged_out and self.poison.probe in self._paged_out:
             return batch
         while waiting and len(flying) < limit and not (self._buckets and self._must_wait()):
-            parcel = waiting.popleft()
-            serial, message = parcel.serial, parcel.message
-            mark = b"" if repeats is None else repeats.mark(parcel)
+            delivery = waiting.popleft()
+            serial, message = delivery.serial, delivery.message
+            mark = b"" if repeats is None else repeats.mark(delivery)
             if serial in self._taken_before:
                 self._count_as_taken(mark)
                 done.append(serial)
                 continue
             if mark and repeats is not None:
-                if repeats.holds_back(parcel, mark):
+                if repeats.holds_back(delivery, mark):
                     continue
                 if (stop := repeats.stop_for(mark)) is not None:
-                    self._fates.stop(parcel, stop)
+                    self._failures.stop(delivery, stop)
                     done.append(serial)
                     continue
             if serial in self._timed:
-                parcel = Delivery(serial, message, parcel.age_ms + self._broker.clock.now() - self._timed[serial])
-            rewritten = rewrite(parcel)
+                delivery = Delivery(serial, message, delivery.age_ms + self._broker.clock.now() - self._timed[serial])
+            rewritten = rewrite(delivery)
             if isinstance(rewritten, Stop):
-                self._fates.stop(parcel, rewritten)
+                self._failures.stop(delivery, rewritten)
                 done.append(serial)
                 continue
             flying[serial] = mark
@@ -260,7 +264,7 @@ class Transfer:
         return batch
 
     def _send(self, destination: Destination, batch: list[Delivery]) -> None:
-        self._fates.sent(batch)
+        self._failures.sent(batch)
         if self._records_doubts and self._repeats is not None:
             self._repeats.doubt({p.serial: mark for p in batch if (mark := self.flying[p.serial])})
             self._once_stored(destination, lambda: destination.send(batch))
@@ -273,33 +277,33 @@ class Transfer:
     def _finish(self, serials: list[int]) -> None:
         if not serials:
             return
-        ledger, pop = self._ledger, self.held.pop
+        link_state, pop = self._link_state, self.held.pop
         if self._is_relay:  # else a queue here tells the trace
-            self._fates.settled([self.held[serial] for serial in serials])
+            self._failures.settled([self.held[serial] for serial in serials])
         self._held_bytes -= sum([len(pop(serial).message.body) for serial in serials])
-        if ledger.doubts:
-            ledger.save_doubts()
+        if link_state.doubts:
+            link_state.save_doubts()
         self.poison.finished(serials)
-        for notes in (self._timed, ledger.doubts):
+        for notes in (self._timed, link_state.doubts):
             if notes:
                 for serial in serials:
                     notes.pop(serial, None)
         self.finished += len(serials)
         self.progressed()
-        ledger.save_tally()
+        link_state.save_counters()
         if self.replays.held and not (serials := self.replays.settle(serials)):
             return
         if self._is_local:
             self.source.settle(serials)
             return
         if self._keeps_receipts:
-            ledger.receipts.add(serials)
+            link_state.receipts.add(serials)
         self._broker.after_commit(lambda: self._settle(serials))
 
     def _settle(self, serials: list[int]) -> None:
         if serials and not self._is_closed:
             self.source.settle(serials)
-            if not self.supply.store:
+            if not self.source_info.store:
                 self.forgotten(serials)
 
     def _update_credit(self) -> None:
@@ -307,8 +311,8 @@ class Transfer:
         wanted = self._shovel.window if self._destination is not None and has_room and not self._is_paused else 0
         if wanted != self._allowed and not self._is_closed:
             self._allowed = wanted
-            self.source.allow(wanted)
-            self.replays.allow(wanted)
+            self.source.set_credit(wanted)
+            self.replays.set_credit(wanted)
         if wanted:
             self._has_drawn = True
         elif self._has_drawn and (self._destination is None or self._is_paused) and not self.flying:
@@ -316,19 +320,19 @@ class Transfer:
 
     def _page_out(self) -> None:
         self._has_drawn = False
-        for serial, parcel in self.held.items():
+        for serial, delivery in self.held.items():
             if self._is_local or serial in self.replays.held:
-                self._held_bytes -= len(parcel.message.body)
+                self._held_bytes -= len(delivery.message.body)
                 self.held[serial] = Delivery(serial, _PAGED_OUT)
                 self._paged_out.add(serial)
-        self._waiting = deque([parcel for parcel in self._waiting if parcel.serial not in self._paged_out])
+        self._waiting = deque([delivery for delivery in self._waiting if delivery.serial not in self._paged_out])
         self.replays.page_out()
         if self._local is not None:
             self._local.page_out()
 
     def _put_first(self, serial: int) -> None:
         if serial not in self._paged_out:
-            self._waiting = deque(sorted(self._waiting, key=lambda parcel: parcel.serial != serial))
+            self._waiting = deque(sorted(self._waiting, key=lambda delivery: delivery.serial != serial))
         elif serial in self.replays.held:
             self.replays.put_first(serial)
         elif self._local is not None:
@@ -356,7 +360,7 @@ class Transfer:
         self._pump()
 
     def _count_as_taken(self, mark: bytes) -> None:
-        self._ledger.tally.moved += 1
+        self._link_state.counters.moved += 1
         if self._repeats is not None:
             self._repeats.passed([mark])
 
@@ -366,5 +370,5 @@ class Transfer:
         is_full = has_no_room or self._held_bytes >= BYTES_IN_FLIGHT or bool(report and report.backlog > len(self.held))
         is_replay, now = serials[0] in self.replays.held, self._broker.clock.now()
         if reason := self.poison.failed(error, serials, self.held, is_full, is_replay, now):
-            self._fates.stop(self.held[serials[0]], Stop(Action.PARK, reason))
+            self._failures.stop(self.held[serials[0]], Stop(Action.PARK, reason))
             self._finish(serials)

@@ -33,12 +33,12 @@ def make_app(listener: Listener, site: Running, accepts: Mapping[Protocol, Accep
     logins = Logins(
         site.broker,
         listener.vhost,
-        site.doorkeeper.names_vhost,
+        site.authenticator.names_vhost,
         lambda: site.routes.is_open,
     )
     front: ASGIApp = LazyRoutes(app, site, AdminAuth(site, logins)) if Serve.ADMIN in listener.serve else app
     if Serve.CLIENTS in listener.serve:
-        door = WebSocketApp(site.wires, listener.vhost, accepts[Protocol.STOMP], accepts[Protocol.MQTT])
+        door = WebSocketApp(site.connections, listener.vhost, accepts[Protocol.STOMP], accepts[Protocol.MQTT])
         app.router.routes.append(WebSocketRoute("/ws", door))
         clients = client_routes(traffic, logins)
         app.include_router(clients)

@@ -62,7 +62,7 @@ class _Open:
     async def start(self) -> None:
         site, listener, door = self._site, self.listener, self.door
         if listener.protocol is Protocol.HTTP:
-            traffic = Traffic(site.wires)
+            traffic = Traffic(site.connections)
             accepts = {protocol: partial(self._mark, server.accept) for protocol, server in site.servers.items()}
             self._web = HttpServer(make_app(listener, site, accepts, traffic), door), traffic
             await self._web[0].start(self.socket.dup())
@@ -75,7 +75,7 @@ class _Open:
         if isinstance(server, StreamServer):
             accept = partial(server.accept, advertised=listener.advertise)
         marking = partial(self._mark, accept, vhost=listener.vhost)
-        self._plain = await tcp.serve(self.socket.dup(), site.wires, marking, door, greet)
+        self._plain = await tcp.serve(self.socket.dup(), site.connections, marking, door, greet)
 
     def stop_accepting(self) -> None:
         if self._plain is not None:
@@ -88,18 +88,22 @@ class _Open:
 
     async def dismiss_clients(self) -> None:
         """What they have sent is confirmed first, or they would send it again."""
-        wires = [wire for wire in self._site.wires.all if isinstance(wire, Connection) and wire.listener is self]
+        connections = [
+            connection
+            for connection in self._site.connections.all
+            if isinstance(connection, Connection) and connection.listener is self
+        ]
         dismissed = asyncio.Event()
-        for wire in wires:
-            if not wire.is_closed:
-                wire.wind_down()
-                wire.hold(dismissed.wait())
+        for connection in connections:
+            if not connection.is_closed:
+                connection.wind_down()
+                connection.hold(dismissed.wait())
         if self._web is not None:
             self._web[1].expel(CloseReason.DISMISSED)
         try:
-            await self._site.wires.wait_for_last_commit()
-            for wire in wires:
-                wire.expel(CloseReason.DISMISSED, _FAREWELL)
+            await self._site.connections.wait_for_last_commit()
+            for connection in connections:
+                connection.expel(CloseReason.DISMISSED, _FAREWELL)
         finally:
             dismissed.set()
         await self.close()
@@ -113,9 +117,9 @@ class _Open:
             with suppress(OSError):
                 self.certificate = first_certificate(self.listener.tls.cert)
 
-    def _mark(self, accept: tcp.Accept, wire: Connection, vhost: str) -> Handler:
-        wire.listener = self
-        return accept(wire, vhost)
+    def _mark(self, accept: tcp.Accept, connection: Connection, vhost: str) -> Handler:
+        connection.listener = self
+        return accept(connection, vhost)
 
 
 class Listeners:
@@ -124,37 +128,37 @@ class Listeners:
         self._open: dict[Listener, _Open] = {}
         self._former: list[_Open] = []
         self._dismissing: set[asyncio.Task[None]] = set()
-        self._whereabouts = RunFile(site.route_file.path)
+        self._run_file = RunFile(site.route_file.path)
 
     def prepare(self, routes: Routes) -> PendingListeners:
         """Raises BadCertificate or CannotListen, and then changes nothing."""
-        openings = PendingListeners(routes)
+        pending = PendingListeners(routes)
         leaving = [each for each in self._open.values() if each.listener not in routes.listeners]
         try:
             for listener in routes.listeners:
                 if listener not in self._open:
                     if listener.tls is not None:
-                        openings.doors[listener] = open_door(listener, routes)
-                    openings.sockets[listener] = _take_over(listener, leaving)
+                        pending.doors[listener] = open_door(listener, routes)
+                    pending.sockets[listener] = _take_over(listener, leaving)
         except BaseException:
-            openings.abandon()
+            pending.abandon()
             raise
-        return openings
+        return pending
 
-    async def switch(self, openings: PendingListeners) -> None:
+    async def switch(self, pending: PendingListeners) -> None:
         """The clients of those that go stay until `dismiss_former`."""
-        leaving = self._open.keys() - openings.routes.listeners
+        leaving = self._open.keys() - pending.routes.listeners
         for listener in leaving:
             self._former.append(self._open.pop(listener))
             self._former[-1].stop_accepting()
         for each in self._open.values():
             if each.door is not None:
-                each.door.name_field = name_field(openings.routes)
-        while openings.sockets:
-            listener, listening = openings.sockets.popitem()
-            self._open[listener] = _Open(self._site, listener, listening, openings.doors.get(listener))
+                each.door.name_field = name_field(pending.routes)
+        while pending.sockets:
+            listener, listening = pending.sockets.popitem()
+            self._open[listener] = _Open(self._site, listener, listening, pending.doors.get(listener))
             await self._open[listener].start()
-        self._open = {listener: self._open[listener] for listener in openings.routes.listeners}
+        self._open = {listener: self._open[listener] for listener in pending.routes.listeners}
         self._announce()
 
     def dismiss_former(self) -> None:
@@ -172,7 +176,7 @@ class Listeners:
 
     def stop_accepting(self) -> None:
         """HTTP goes on, so that other sites can finish and requests get an answer."""
-        self._whereabouts.close()
+        self._run_file.close()
         for each in self._open.values():
             if each.listener.protocol is not Protocol.HTTP:
                 each.stop_accepting()
@@ -183,7 +187,7 @@ class Listeners:
         await asyncio.gather(*(each.close() for each in [*self._open.values(), *self._former]), *self._dismissing)
 
     def _announce(self) -> None:
-        self._whereabouts.announce({listener: each.certificate for listener, each in self._open.items()})
+        self._run_file.announce({listener: each.certificate for listener, each in self._open.items()})
 
 
 def _take_over(listener: Listener, leaving: list[_Open]) -> socket:

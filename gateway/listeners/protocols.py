@@ -22,33 +22,33 @@ class AmqpVersions:
         self._broker = broker
         self._older = AmqpServer(broker)
 
-    def accept(self, wire: Connection, vhost: str) -> Handler:
-        return _Undecided(self, wire, vhost)
+    def accept(self, connection: Connection, vhost: str) -> Handler:
+        return _Undecided(self, connection, vhost)
 
     def close(self) -> None:
         self._older.close()
 
-    def handler_for(self, header: bytes, wire: Connection, vhost: str) -> Handler:
+    def handler_for(self, header: bytes, connection: Connection, vhost: str) -> Handler:
         if header not in _HEADERS_OF_1_0:
-            return self._older.accept(wire, vhost)
+            return self._older.accept(connection, vhost)
         from adapters.amqp10.connection import Amqp10Connection
 
-        return Amqp10Connection(self._broker, wire, vhost)
+        return Amqp10Connection(self._broker, connection, vhost)
 
 
 class _Undecided:
     """Puts the real handler in its own place, so it costs nothing after the header."""
 
-    def __init__(self, versions: AmqpVersions, wire: Connection, vhost: str) -> None:
+    def __init__(self, versions: AmqpVersions, connection: Connection, vhost: str) -> None:
         self._versions = versions
-        self._wire = wire
+        self._connection = connection
         self._vhost = vhost
 
     def parse(self, data: bytes) -> int:
         if len(data) < _HEADER_BYTES and any(header.startswith(data) for header in _HEADERS_OF_1_0):
             return 0
-        self._wire.handler = self._versions.handler_for(data[:_HEADER_BYTES], self._wire, self._vhost)
-        return self._wire.handler.parse(data)
+        self._connection.handler = self._versions.handler_for(data[:_HEADER_BYTES], self._connection, self._vhost)
+        return self._connection.handler.parse(data)
 
     def congested(self, on: bool) -> None: ...
     def blocked(self, reason: str) -> None: ...

@@ -80,9 +80,9 @@ class Node:
 
     async def _serve(self, stop: asyncio.Event, parts: AsyncExitStack) -> None:
         options = self._options
-        openings, doorkeeper = self._prepare(parts)
+        pending, authenticator = self._prepare(parts)
         if not options.standby and not isinstance(self._routes.store, Database):
-            openings.bind_all()  # a taken port is the likelier mistake, and no store should be made for it
+            pending.bind_all()  # a taken port is the likelier mistake, and no store should be made for it
         check_for_former_store(self._routes, options.file, options.rename, options.new_store)
         store = await acquire(
             self._routes,
@@ -91,25 +91,25 @@ class Node:
             options.new_store,
             options.standby,
             stop,
-            openings.doors,
-            openings.sockets,
+            pending.doors,
+            pending.sockets,
         )
         if store is None:
             return
         try:
             if self._catch_up():
-                openings.abandon()
-                openings, doorkeeper = self._prepare(parts)
-                openings.bind_all()
+                pending.abandon()
+                pending, authenticator = self._prepare(parts)
+                pending.bind_all()
             routes = self._routes
-            broker = await Broker.open(store, routes.site, routes.limits, routes.vhosts, doorkeeper, options.rename)
+            broker = await Broker.open(store, routes.site, routes.limits, routes.vhosts, authenticator, options.rename)
         except BaseException:
             store.close()
             raise
         parts.push_async_callback(broker.close)
         if isinstance(routes.store, Path):
             note_route_file(routes.store, options.file)
-        site = await self._start(broker, store, doorkeeper, openings, parts)
+        site = await self._start(broker, store, authenticator, pending, parts)
         parts.callback(tune_process())
         listening = ", ".join(describe(each) + " with TLS" * bool(each.tls) for each in routes.listeners)
         log.info("site %s is ready: %s", routes.site, listening or "no listeners")
@@ -126,11 +126,11 @@ class Node:
 
     def _prepare(self, parts: AsyncExitStack) -> tuple[PendingListeners, Authenticator]:
         routes = self._routes
-        openings = PendingListeners(
+        pending = PendingListeners(
             routes, doors={each: open_door(each, routes) for each in routes.listeners if each.tls}
         )
-        parts.callback(openings.abandon)
-        return openings, Authenticator(routes)
+        parts.callback(pending.abandon)
+        return pending, Authenticator(routes)
 
     def _catch_up(self) -> bool:
         """A standby may have waited through reloads. Starting on its older file would unbind the newer links."""
@@ -150,7 +150,12 @@ class Node:
         return True
 
     async def _start(
-        self, broker: Broker, store: Store, doorkeeper: Authenticator, openings: PendingListeners, parts: AsyncExitStack
+        self,
+        broker: Broker,
+        store: Store,
+        authenticator: Authenticator,
+        pending: PendingListeners,
+        parts: AsyncExitStack,
     ) -> Running:
         routes, options = self._routes, self._options
         declare(broker, routes)
@@ -158,21 +163,23 @@ class Node:
         await renames.prepare(renames.roster(routes))
         links = Links(broker, routes, renames=renames)
         servers = make_servers(broker)
-        doorkeeper.attach(broker, cast(MqttServer, servers[Protocol.MQTT]).end_sessions)
+        authenticator.attach(broker, cast(MqttServer, servers[Protocol.MQTT]).end_sessions)
         broker.start()
         for server in servers.values():
             parts.callback(server.close)
-        wires = Connections(broker)
-        site = Running(routes, RouteFile(options.file, time.time()), store, broker, doorkeeper, links, wires, servers)
+        connections = Connections(broker)
+        site = Running(
+            routes, RouteFile(options.file, time.time()), store, broker, authenticator, links, connections, servers
+        )
         listeners = Listeners(site)
         site.reloader = Reloader(site, listeners, self._inputs)
         parts.callback(site.shared(Health).stop)  # after the links, whose ends may count drops as they close
         parts.push_async_callback(listeners.close)
-        parts.push_async_callback(wires.close)
+        parts.push_async_callback(connections.close)
         parts.push_async_callback(links.close)
         parts.callback(listeners.stop_accepting)
         parts.push_async_callback(site.reloader.close)
-        await listeners.switch(openings)
+        await listeners.switch(pending)
         links.start()
         parts.callback(start_sampling(site))
         site.shared(Health).start()

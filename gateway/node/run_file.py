@@ -35,7 +35,7 @@ def first_certificate(file: Path) -> str:
     return first[0] if first else ""
 
 
-def entrance(
+def endpoint(
     listeners: Iterable[Listener], purpose: Serve, served: Mapping[Listener, str] | None = None
 ) -> AdminEndpoint | None:
     """The easiest way in from the site's own machine."""
@@ -59,7 +59,7 @@ class RunFile:
 
     def announce(self, served: Mapping[Listener, str]) -> None:
         """Each open listener, with its certificate if it has one."""
-        if (way_in := entrance(served, Serve.ADMIN, served)) == self._announced:
+        if (way_in := endpoint(served, Serve.ADMIN, served)) == self._announced:
             return
         self.close()
         self._announced = way_in

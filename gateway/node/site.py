@@ -34,9 +34,9 @@ class Running:
     route_file: RouteFile
     store: Store
     broker: Broker
-    doorkeeper: Authenticator
+    authenticator: Authenticator
     links: Links
-    wires: Connections
+    connections: Connections
     servers: Mapping[Protocol, Server]
     reloader: "Reloader" = field(init=False)
     _shared: dict[Callable[["Running"], Any], Any] = field(default_factory=dict)

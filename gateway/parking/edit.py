@@ -49,7 +49,7 @@ class Change(Struct, forbid_unknown_fields=True):
 
 def without_history(message: Message) -> Message:
     added = {name: value for name, value in (message.added or {}).items() if not name.startswith(_HISTORY)}
-    return replace(message, added=added or None, path=(), tour=None)
+    return replace(message, added=added or None, path=(), federation_header=None)
 
 
 def corrected(message: Message, change: Change, user: str) -> Message:

@@ -136,7 +136,7 @@ class Work:
         return gone
 
     def _send_back(self, entry: Entry, choice: ReplayChoice) -> None:
-        if blocked := self._broker.flow.links_blocked:
+        if blocked := self._broker.backpressure.links_blocked:
             raise Stays(f"the site takes no messages now: {blocked}")
         cause = self._settled(cause_of(self._queue.name, entry.message))
         message = self._as_it_was(entry, cause)
@@ -148,7 +148,7 @@ class Work:
         target = self._named(choice.to_queue) if choice.to_queue else self._source_of(entry.message, cause)
         self._scope.check_queue(self._vhost.name, Right.WRITE, target.name)
         if not choice.to_queue and cause.way.endswith(REPLY_MARK):
-            message.tour = FederationHeader("", 0, 0, FederationKind.REPLY)
+            message.federation_header = FederationHeader("", 0, 0, FederationKind.REPLY)
         if target is self._queue:
             raise Stays("it would come straight back to this queue")
         if not target.has_room(len(message.body)):  # also where it would push out another
@@ -157,7 +157,7 @@ class Work:
                 raise Stays(f"queue {target.name!r} is full")
         self._note(trace_log.REPLAYED, [entry], "with a correction" if choice.change else "")
         message.attempt = self._state.last_serial + 1
-        outcome = self._vhost.intake.enqueue(target, message, True, True, 0)
+        outcome = self._vhost.pipeline.enqueue(target, message, True, True, 0)
         if outcome is not ROUTED:
             raise Stays(f"queue {target.name!r} did not take it: {outcome.value}")
 
@@ -165,10 +165,12 @@ class Work:
         exchange = self._vhost.exchanges.get(cause.name)
         if exchange is None:
             raise Stays(f"there is no {cause.source} any more")
-        self._scope.check(self._vhost.name, lambda guard: guard.check_message(replace(message, exchange=cause.name)))
+        self._scope.check(
+            self._vhost.name, lambda authorizer: authorizer.check_message(replace(message, exchange=cause.name))
+        )
         self._state.last_serial += 1
         message.exchange, message.attempt = cause.name, self._state.last_serial
-        outcome = self._vhost.intake.publish(exchange, message, True, True)
+        outcome = self._vhost.pipeline.publish(exchange, message, True, True)
         if outcome is PublishResult.REFUSED:
             raise Stays(f"a queue bound to {cause.source} is full")
         if outcome is not ROUTED:

@@ -67,7 +67,7 @@ def plan(site: Running, old: Outline, new: Outline) -> Plan:
             continue
         backlog = backlogs.get(part.name) if part.kind == "link" else _depth(site, part)
         action, detail = difference
-        if action == "remove" and part.kind == "vhost" and part.name in site.doorkeeper.register.vhosts:
+        if action == "remove" and part.kind == "vhost" and part.name in site.authenticator.register.vhosts:
             detail = "stays, as it was also made through the management API"
         changes.append(Change(action, part.kind, part.vhost, part.name, detail, backlog))
         warnings += warnings_for(site, before.get(key), after.get(key), backlog or 0, gone)

@@ -52,8 +52,8 @@ class Leftovers:
         self._needed = {(end.vhost, end.queue or end.stream or "") for end in ends if end.remote is None}
         pulling = [shovel for shovel in shovels if shovel.source.remote is not None]
         self._needed |= {(s.vhost, name) for s in pulling for name in (buffer_name("", s.name), held_name(s.name))}
-        present = {mark: is_pinned for vhost in self._broker.vhosts.values() for mark, is_pinned in _marks(vhost)}
-        declared = {mark for mark, is_pinned in present.items() if is_pinned or mark in self._declared}
+        present = {mark: is_from_file for vhost in self._broker.vhosts.values() for mark, is_from_file in _marks(vhost)}
+        declared = {mark for mark, is_from_file in present.items() if is_from_file or mark in self._declared}
         # A link makes its parking queue when it first needs it.
         declared |= {(vhost, "parking", name, "") for vhost, name in self._parking}
         # A queue of the file with such a name looks like one once it has left.
@@ -103,15 +103,19 @@ class Leftovers:
             vhost.delete_queue(vhost.queues[leftover.name])
 
     def _find_in(self, vhost: Vhost) -> Iterator[Leftover]:
-        for mark, is_pinned in _marks(vhost):
+        for mark, is_from_file in _marks(vhost):
             _, kind, name, _ = mark
-            if is_pinned or (vhost.name, name) in (self._parking if kind == "parking" else self._needed):
+            if is_from_file or (vhost.name, name) in (self._parking if kind == "parking" else self._needed):
                 continue
             if mark not in self._declared and not (kind == "buffer" and _is_idle_buffer(vhost, vhost.queues[name])):
                 continue
             if kind == "exchange":
                 exchange = vhost.exchanges[name]
-                is_used = exchange.bindings or vhost.edges_to(exchange) or (exchange.mesh and exchange.mesh.feeds)
+                is_used = (
+                    exchange.bindings
+                    or vhost.edges_to(exchange)
+                    or (exchange.federated and exchange.federated.downstreams)
+                )
                 yield Leftover(vhost.name, kind, name, 0, "it has bindings" if is_used else "")
             elif kind == "stream":
                 stream = vhost.streams[name]
@@ -131,17 +135,17 @@ def _marks(vhost: Vhost) -> Iterator[tuple[_Mark, bool]]:
     """Each with whether it is pinned."""
     for name, exchange in vhost.exchanges.items():
         if name not in BUILT_IN_EXCHANGES:
-            yield (vhost.name, "exchange", name, ""), exchange.is_pinned
+            yield (vhost.name, "exchange", name, ""), exchange.is_from_file
     for name, stream in vhost.streams.items():
-        yield (vhost.name, "stream", name, stream.id), stream.is_pinned
+        yield (vhost.name, "stream", name, stream.id), stream.is_from_file
     for name, queue in vhost.queues.items():
-        if _PARKING.search(name) and not queue.is_pinned:
+        if _PARKING.search(name) and not queue.is_from_file:
             yield (vhost.name, "parking", name, ""), False
         else:
             is_buffer = queue.settings.keep_all and (name.endswith(_BUFFER_SUFFIX) or name.startswith(BUFFER_PREFIX))
-            yield (vhost.name, "buffer" if is_buffer else "queue", name, str(queue.number)), queue.is_pinned
+            yield (vhost.name, "buffer" if is_buffer else "queue", name, str(queue.number)), queue.is_from_file
 
 
 def _is_idle_buffer(vhost: Vhost, queue: Queue) -> bool:
     """One that collects nothing, as when another site has dropped the link that it was kept for."""
-    return not (vhost.edges_to(queue) or queue.name in vhost.federation.feeds or queue.consumers.members)
+    return not (vhost.edges_to(queue) or queue.name in vhost.federation.downstreams or queue.consumers.members)

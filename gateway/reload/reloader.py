@@ -91,7 +91,7 @@ class Reloader:
         outcome = await self._plan(report, new)
         if report.routes is not None and new is not None and not outcome.errors:
             outcome = replace(outcome, errors=await self._apply(report.routes, new))
-        self._site.doorkeeper.reload()
+        self._site.authenticator.reload()
         return replace(outcome, warnings=outcome.warnings + stale)
 
     def _read(self) -> tuple[loader.Report, Outline | None]:
@@ -111,20 +111,20 @@ class Reloader:
         """Returns why nothing was changed. All that can fail comes first."""
         site, roster = self._site, self._site.links.renames.roster(routes)
         try:
-            logins = site.doorkeeper.prepare(routes)
-            openings = self._listeners.prepare(routes)
+            logins = site.authenticator.prepare(routes)
+            pending = self._listeners.prepare(routes)
         except (BadCertificate, BadSetting, CannotListen) as error:
             return [str(error)]
         try:
             await site.links.stop_changed(roster)
             if errors := list(taken_names(site, new)):  # by a client, while the links stopped
-                openings.abandon()
+                pending.abandon()
                 site.links.take_on(site.links.roster, site.routes.vhosts)
             else:
                 self._take_on(routes, roster)
                 logins.apply()
                 site.shared(Sessions).sweep()
-                await self._listeners.switch(openings)
+                await self._listeners.switch(pending)
             await site.links.start_changed()
         except Exception as error:  # the site now follows neither file, and a restart mends that
             site.broker.context.journal.fail(error)

@@ -34,7 +34,7 @@ def find_queue(site: Running, vhost: str | None, name: str) -> Queue | None:
 
 def _takeovers(site: Running, part: Part) -> Iterator[str]:
     """What is new to the file may be in use already."""
-    if part.kind == "user" and part.name in site.doorkeeper.register.users:
+    if part.kind == "user" and part.name in site.authenticator.register.users:
         yield f"user {part.name!r} replaces the one that was made through the management API"
     vhost = site.broker.vhosts.get(part.vhost or "")
     if part.kind == "exchange" and vhost is not None and part.name in vhost.exchanges and "type" in part.settings:

@@ -218,7 +218,7 @@ def _members(value: Any) -> Iterator[tuple[str, object, object, bool]]:
 
 
 def _describe(binding: Binding) -> str:
-    terms = [binding.key.decode(errors="backslashreplace")] if binding.key else []
-    terms += (f"{name}={value}" for name, value in sorted(binding.arguments.items()))
+    options = [binding.key.decode(errors="backslashreplace")] if binding.key else []
+    options += (f"{name}={value}" for name, value in sorted(binding.arguments.items()))
     target = f"exchange {binding.destination}" if binding.to_exchange else binding.destination
-    return f"{binding.source} -> {target}" + (f" ({', '.join(terms)})" if terms else "")
+    return f"{binding.source} -> {target}" + (f" ({', '.join(options)})" if options else "")

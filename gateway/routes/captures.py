@@ -5,8 +5,8 @@ from gateway.routes.model import Pattern
 
 
 def count_wildcards(pattern: Pattern) -> int:
-    marks = wildcards(pattern.spelling)
-    return sum(word in marks for word in respell(pattern.text.encode(), pattern.spelling).split(b"."))
+    marks = wildcards(pattern.syntax)
+    return sum(word in marks for word in respell(pattern.text.encode(), pattern.syntax).split(b"."))
 
 
 class Matcher:
@@ -24,7 +24,7 @@ class Matcher:
             else:
                 self._runs[-1].append(None if word == ONE else word.removeprefix(LITERAL))
         # `>` is bound as `*.#` but is one wildcard.
-        self._ends_in_more = pattern.spelling is TopicSyntax.SUBJECT and len(self._runs) > 1
+        self._ends_in_more = pattern.syntax is TopicSyntax.SUBJECT and len(self._runs) > 1
 
     def captures(self, words: list[bytes]) -> list[bytes | None] | None:
         """One item per wildcard, None for a `#` that matched no word. None if the key does not match."""

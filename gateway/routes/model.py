@@ -135,14 +135,14 @@ class User:
 @dataclass(frozen=True, slots=True)
 class Pattern:
     text: str
-    spelling: TopicSyntax
+    syntax: TopicSyntax
     binding_key: bytes
 
 
 @dataclass(frozen=True, slots=True)
 class Template:
     text: str = "{key}"
-    spelling: TopicSyntax = TopicSyntax.KEY
+    syntax: TopicSyntax = TopicSyntax.KEY
 
 
 @dataclass(frozen=True, slots=True)

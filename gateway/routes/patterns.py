@@ -21,46 +21,46 @@ class WrittenPattern:
     pattern: Pattern
 
 
-def _grammar(spelling: TopicSyntax) -> tuple[str, str, str]:
+def _grammar(syntax: TopicSyntax) -> tuple[str, str, str]:
     """The separator, and the wildcards for one level and for the rest."""
-    one, rest = wildcards(spelling)
-    return "/" if spelling is TopicSyntax.TOPIC else ".", one.decode(), rest.decode()
+    one, rest = wildcards(syntax)
+    return "/" if syntax is TopicSyntax.TOPIC else ".", one.decode(), rest.decode()
 
 
-def _fault(text: str, spelling: TopicSyntax) -> str | None:
-    separator, one, rest = _grammar(spelling)
+def _fault(text: str, syntax: TopicSyntax) -> str | None:
+    separator, one, rest = _grammar(syntax)
     levels = text.split(separator)
     if any(level not in (one, rest) and {*_ONE_LEVEL, *_THE_REST} & {*re.split("[./]", level)} for level in levels):
-        return f"has a wildcard in another spelling (a {spelling.value} uses `{separator}`, `{one}` and `{rest}`)"
-    if spelling is not TopicSyntax.KEY and rest in levels[:-1]:
+        return f"has a wildcard in another spelling (a {syntax.value} uses `{separator}`, `{one}` and `{rest}`)"
+    if syntax is not TopicSyntax.KEY and rest in levels[:-1]:
         return f"has `{rest}` before its last level, which only a `key` allows, as `#`"
-    if spelling is TopicSyntax.TOPIC and any(len(level) > 1 and re.search("[+#]", level) for level in levels):
+    if syntax is TopicSyntax.TOPIC and any(len(level) > 1 and re.search("[+#]", level) for level in levels):
         return "has a wildcard that is not a whole level"
-    if spelling is TopicSyntax.SUBJECT and ("" in levels or " " in text):
+    if syntax is TopicSyntax.SUBJECT and ("" in levels or " " in text):
         return "has a space or an empty level"
     return None
 
 
-def _offers(text: str, spelling: TopicSyntax) -> str:
+def _offers(text: str, syntax: TopicSyntax) -> str:
     """The pattern rewritten in this spelling, and the spelling in which it is right as it stands."""
-    separator, one, rest = _grammar(spelling)
+    separator, one, rest = _grammar(syntax)
     levels = text.split("/" if "/" in text else ".")
     rewritten = separator.join(one if word in _ONE_LEVEL else rest if word in _THE_REST else word for word in levels)
-    offers = [] if _fault(rewritten, spelling) else [f"{spelling.value}: {rewritten}"]
+    offers = [] if _fault(rewritten, syntax) else [f"{syntax.value}: {rewritten}"]
     offers += [
         f"{other.value}: {text}" for other in TopicSyntax if not _fault(text, other) and _has_wildcard(text, other)
     ][:1]
     return f"; did you mean {' or '.join(map(quote, offers))}?" if offers else ""
 
 
-def _has_wildcard(text: str, spelling: TopicSyntax) -> bool:
-    separator, one, rest = _grammar(spelling)
+def _has_wildcard(text: str, syntax: TopicSyntax) -> bool:
+    separator, one, rest = _grammar(syntax)
     return not {one, rest}.isdisjoint(text.split(separator))
 
 
 def has_wildcard_within_level(pattern: Pattern) -> bool:
     """As in `sensor*`, which looks like a glob but matches only itself."""
-    return any(len(level) > 1 and "*" in level for level in pattern.text.split(_grammar(pattern.spelling)[0]))
+    return any(len(level) > 1 and "*" in level for level in pattern.text.split(_grammar(pattern.syntax)[0]))
 
 
 def fault_at(kind: str, key: bytes) -> str | None:
@@ -87,22 +87,22 @@ def address_template(*, is_path: bool) -> values.Parser[Address]:
     return parse
 
 
-def pattern_in(spelling: TopicSyntax) -> values.Parser[WrittenPattern]:
+def pattern_in(syntax: TopicSyntax) -> values.Parser[WrittenPattern]:
     def parse(value: Scalar) -> WrittenPattern:
         text = values.name(value).text
-        if fault := _fault(text, spelling):
-            raise BadValue(f"{value.shown} {fault}{_offers(text, spelling) if text == value.typed else ''}")
-        binding_key = to_key_pattern(text.encode(), spelling)
+        if fault := _fault(text, syntax):
+            raise BadValue(f"{value.shown} {fault}{_offers(text, syntax) if text == value.typed else ''}")
+        binding_key = to_key_pattern(text.encode(), syntax)
         if len(binding_key) > MAX_NAME_BYTES:
             raise BadValue(f"as a key, the pattern is longer than the limit of {MAX_NAME_BYTES} bytes")
-        return WrittenPattern(value, Pattern(text, spelling, binding_key))
+        return WrittenPattern(value, Pattern(text, syntax, binding_key))
 
     return parse
 
 
-def template_in(spelling: TopicSyntax) -> values.Parser[Template]:
+def template_in(syntax: TopicSyntax) -> values.Parser[Template]:
     def parse(value: Scalar) -> Template:
-        template = Template(values.printable_text(value).text, spelling)
+        template = Template(values.printable_text(value).text, syntax)
         check_template(template, may_quote=template.text == value.typed)
         return template
 

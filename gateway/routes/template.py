@@ -33,7 +33,7 @@ def _parse(template: Template, may_quote: bool = False) -> list[_Part]:
         elif token in ("{", "}"):
             raise BadValue(f"the template has an unmatched `{token}`; write `{token * 2}` for the character")
         elif not token.startswith("{"):
-            parts.append(respell(token.encode(), template.spelling))
+            parts.append(respell(token.encode(), template.syntax))
         elif token in ("{key}", "{site}"):
             parts.append(_KEY if token == "{key}" else _SITE)
         elif re.fullmatch(r"\{[1-9][0-9]{0,3}\}", token):
@@ -54,10 +54,10 @@ def check_template(template: Template, *, may_quote: bool = True) -> None:
     shape = shape_of(template, may_quote)
     levels = shape.split(b".")
     if {b"*", b"#", b"+", b">"}.intersection(levels) or (
-        template.spelling is TopicSyntax.TOPIC and re.search(rb"[+#]", shape)
+        template.syntax is TopicSyntax.TOPIC and re.search(rb"[+#]", shape)
     ):
         raise BadValue("a template cannot hold a wildcard; write `{1}` for what the source's first one matched")
-    if template.spelling is TopicSyntax.SUBJECT and (b"" in levels or b" " in shape):
+    if template.syntax is TopicSyntax.SUBJECT and (b"" in levels or b" " in shape):
         raise BadValue("a subject cannot hold a space or an empty level")
     if len(shape) > MAX_NAME_BYTES:
         raise BadValue(f"the template makes keys longer than {MAX_NAME_BYTES} bytes")

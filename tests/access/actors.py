@@ -391,10 +391,10 @@ class Link:
         left = len(messages)
         while left:
             answer = self.expect(frames.Answer)
-            left -= len(answer.taken) + len(answer.mishaps)
-            for mishap in answer.mishaps:
-                if "refused" in mishap.text:
-                    raise Denied(mishap.text)
+            left -= len(answer.taken) + len(answer.nacks)
+            for nack in answer.nacks:
+                if "refused" in nack.text:
+                    raise Denied(nack.text)
 
     def answer(self, request, body):
         self.publish(TOPICS, request.reply, body)
@@ -415,8 +415,8 @@ class Link:
     def hear(self):
         while not self._heard:
             batch = self.expect(frames.Batch)
-            self._heard += [parcel.message for parcel in batch.parcels]
-            self.tell(frames.Settle(batch.channel, [parcel.serial for parcel in batch.parcels], 0))
+            self._heard += [delivery.message for delivery in batch.deliveries]
+            self.tell(frames.Settle(batch.channel, [delivery.serial for delivery in batch.deliveries], 0))
         self.last = self._heard.pop(0)
         properties = properties_of(self.last)
         return Heard(self.last.body, properties.headers, reply_as_key(properties).decode() or None)

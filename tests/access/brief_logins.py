@@ -5,7 +5,7 @@ import runpy
 from msgspec.structs import replace
 
 from broker.broker import Broker
-from broker.session import login as tenure
+from broker.session import login as login
 
 _identify = Broker.identify
 
@@ -18,5 +18,5 @@ async def identify(broker, login):
 
 if __name__ == "__main__":
     Broker.identify = identify
-    tenure._LONGEST_SLEEP_MS = 50  # the test moves the clock
+    login._LONGEST_SLEEP_MS = 50  # the test moves the clock
     runpy.run_module("tests.support.faults", run_name="__main__")

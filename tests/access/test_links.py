@@ -140,7 +140,12 @@ def test_a_site_may_answer_a_federated_request(act):
     act("http", "admin").publish(TOPICS, service, reply=address)
     while link.hear().reply is None:
         pass
-    link.send(back, Message(TOPICS, address.encode(), b"answer", tour=FederationHeader("", 0, 1, FederationKind.REPLY)))
+    link.send(
+        back,
+        Message(
+            TOPICS, address.encode(), b"answer", federation_header=FederationHeader("", 0, 1, FederationKind.REPLY)
+        ),
+    )
     assert asker.hear().body == b"answer"
 
 

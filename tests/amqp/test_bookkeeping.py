@@ -11,7 +11,7 @@ from broker.queues.subscription import ConsumeOptions
 from tests.transport.test_wire import connected, until
 
 
-def test_further_keys_have_weight():
+def test_further_keys_have_cost():
     assert memory_cost(Message("", b"", b"", more_keys=(bytes(200),) * 500)) > 100_000
 
 

@@ -213,6 +213,6 @@ class Rig:
 
     async def assert_empty(self):
         await self.stored()
-        assert self.broker.flow.resident == self.broker.uncommitted == 0
+        assert self.broker.backpressure.resident == self.broker.uncommitted == 0
         for kind in (rows.PAGE_SUMMARY, rows.PAGE_ENTRIES, rows.SPARSE, rows.BLOCK):
             assert list(await self.rows(kind)) == []

@@ -54,11 +54,11 @@ async def test_what_a_link_brings_is_seen_only_after_its_commit(rig):
         rig.declare(fanout=True)
         collector, heard = Collector(), []
         rig.session.subscribe("q", collector, ConsumeOptions())
-        rig.session.tap("amq.fanout", b"", lambda sent: heard.append(sent) or True)
+        rig.session.subscribe_live("amq.fanout", b"", lambda sent: heard.append(sent) or True)
         await rig.stored()
         rig.store.is_full = True
-        rig.session.take_in(message(1, exchange="amq.fanout", persistent=False), None)
-        await rig.until(lambda: rig.broker.flow.blocked)
+        rig.session.publish_inbound(message(1, exchange="amq.fanout", persistent=False), None)
+        await rig.until(lambda: rig.broker.backpressure.blocked)
         await rig.skip(1)
         assert collector.entries == heard == []
         rig.store.is_full = False
@@ -70,8 +70,8 @@ async def test_what_a_link_brings_is_seen_only_after_its_commit(rig):
 async def test_a_claim_outlives_a_crash_expiry_overflow_and_other_consumers(rig):
     async with rig:
         rig.declare(ttl_ms=60_000, max_length=2)
-        link, terms = Collector(), ConsumeOptions(prefetch=2, claimant="hq")
-        rig.session.subscribe("q", link, terms)
+        link, options = Collector(), ConsumeOptions(prefetch=2, claimant="hq")
+        rig.session.subscribe("q", link, options)
         await rig.publish(range(2))
         await rig.until(lambda: len(link.entries) == 2)
         await rig.stored()
@@ -81,7 +81,7 @@ async def test_a_claim_outlives_a_crash_expiry_overflow_and_other_consumers(rig)
         await rig.until(lambda: rig.depth() == 2)
         assert await rig.drain() == [5, 6]
         heir = Collector()
-        assert list(rig.session.subscribe("q", heir, terms).held) == [entry.serial for entry in link.entries]
+        assert list(rig.session.subscribe("q", heir, options).held) == [entry.serial for entry in link.entries]
         await rig.until(lambda: len(heir.entries) == 2)
         assert [(entry.serial, entry.message) for entry in heir.entries] == [
             (entry.serial, entry.message) for entry in link.entries

@@ -99,7 +99,7 @@ async def test_waiting_takes_little_memory_and_no_reading_or_writing(tmp_path, t
             rig.session.streams.declare("k", StreamSettings(max_length=3, discard_new=True))
             rig.session.bind(Binding("amq.topic", "k", b"k"))
         await kill(rig, range(2000), "k", size=8 * KIB, per_commit=100)
-        await rig.until(lambda: rig.broker.flow.resident < MIB, 0.3)
+        await rig.until(lambda: rig.broker.backpressure.resident < MIB, 0.3)
         for _ in range(10):
             await rig.skip(0.3)
         await rig.stored()
@@ -153,7 +153,7 @@ async def test_a_live_subscriber_hears_new_ones_but_is_not_given_the_backlog():
         declare_work(rig)
         await kill(rig, range(5), "k")
         heard = []
-        rig.session.tap("amq.topic", b"#", lambda letter: not heard.append(letter.body))
+        rig.session.subscribe_live("amq.topic", b"#", lambda letter: not heard.append(letter.body))
         await kill(rig, [5], "k")
         await rig.until(lambda: heard, 0.3)
         assert (heard, waiting(rig)[0][0]) == ([message(5).body], 5)

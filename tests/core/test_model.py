@@ -122,7 +122,7 @@ class Run:
             fields = {"persistent": pick(modes), "priority": pick([0, 0, 1, 5])}
             sent = message(self.last_number, target or "", size, exchange="" if target else "amq.fanout", **fields)
             session = self.rig.session
-            assert (session.take_in(sent, None) if linked else session.publish(sent)) is PublishResult.ROUTED
+            assert (session.publish_inbound(sent, None) if linked else session.publish(sent)) is PublishResult.ROUTED
             for name in [target] if target else [name for name in QUEUES if QUEUES[name].get("fanout")]:
                 self.enter(name, self.last_number, sent.priority, sent.persistent, linked)
 
@@ -139,8 +139,8 @@ class Run:
     def attach(self, name, claimant, prefetch, auto_ack):
         taker = Taker(self, name, claimant)
         taker.auto_ack = auto_ack and not claimant
-        terms = ConsumeOptions(prefetch, taker.auto_ack, claimant=claimant)
-        taker.subscription = self.rig.session.subscribe(name, taker, terms)
+        options = ConsumeOptions(prefetch, taker.auto_ack, claimant=claimant)
+        taker.subscription = self.rig.session.subscribe(name, taker, options)
         items = self.queues[name]
         places = [place for place, item in items.items() if claimant and item.holder == claimant]
         inherited = sorted(taker.subscription.held.values(), key=lambda entry: entry.serial)
@@ -279,12 +279,12 @@ class Run:
         return sum(item.holder is None for item in self.queues[name].values())
 
     async def step(self):
-        weights = {
+        costs = {
             self.publish: 20, self.settle: 30, self.pause: 20, self.catch_up: 12, self.subscribe: 8, self.get: 4,
             self.leave: 4, self.release_claims: 1, self.purge: 1, self.delete: 0.5, self.fill_disk: 1, self.doom: 0.7,
             self.restart: 0.7, self.crash: 0.7,
         }  # fmt: skip
-        await self.random.choices(list(weights), list(weights.values()))[0]()
+        await self.random.choices(list(costs), list(costs.values()))[0]()
         self.changed()
         if self.rig.broker.failure.done() and str(self.rig.broker.failure.result()) == "crashed":
             await self.crash()

@@ -25,11 +25,13 @@ async def test_a_backlog_stays_on_disk_and_a_start_reads_only_its_summaries(rig)
     async with rig:
         rig.declare()
         await rig.publish(range(20_000), size=256)
-        assert rig.broker.flow.resident < 200 * KIB
+        assert rig.broker.backpressure.resident < 200 * KIB
         await rig.restart(hard=True)
         await rig.skip(2)
         assert rig.depth() == 20_000
-        assert rig.store.reads[rows.BLOCK] == rig.store.reads[rows.PAGE_ENTRIES] == rig.broker.flow.resident == 0
+        assert (
+            rig.store.reads[rows.BLOCK] == rig.store.reads[rows.PAGE_ENTRIES] == rig.broker.backpressure.resident == 0
+        )
         assert await rig.drain() == list(range(20_000))
         await rig.assert_empty()
 
@@ -51,7 +53,7 @@ async def test_transient_messages_touch_the_disk_only_as_a_backlog_and_end_with_
         assert rig.store.written[rows.BLOCK] == 0
         await rig.publish(range(10, 5000), persistent=False)
         await rig.publish([5000])
-        assert rig.broker.flow.resident < 200 * KIB
+        assert rig.broker.backpressure.resident < 200 * KIB
         await rig.restart()
         assert await rig.drain() == [5000]
         await rig.assert_empty()
@@ -64,8 +66,8 @@ async def test_one_message_to_many_idle_queues_does_not_block_publishers(rig):
             rig.declare(f"q{n}", fanout=True)
         await rig.publish(range(2), size=64 * KIB, exchange="amq.fanout")
         await rig.skip(1)
-        assert rig.broker.flow.resident < 2 * MIB
-        assert not rig.broker.flow.blocked
+        assert rig.broker.backpressure.resident < 2 * MIB
+        assert not rig.broker.backpressure.blocked
         assert await rig.drain("q199") == await rig.drain("q0") == [0, 1]
 
 
@@ -76,7 +78,9 @@ async def test_many_queues_at_their_length_limit_let_go_of_what_they_read_to_tri
             rig.declare(f"q{n}", fanout=True, max_length=150)
         await rig.publish(range(160), per_commit=150, exchange="amq.fanout")
         await rig.until(lambda: rig.broker.drops.by_cause["maxlen"] == 1000)
-        await rig.until(lambda: rig.broker.flow.resident < 2 * MIB and not rig.broker.flow.blocked, step=0.3)
+        await rig.until(
+            lambda: rig.broker.backpressure.resident < 2 * MIB and not rig.broker.backpressure.blocked, step=0.3
+        )
         assert await rig.drain("q7") == list(range(10, 160))
 
 
@@ -88,7 +92,7 @@ async def test_a_consumer_that_never_acknowledges_holds_only_its_share(rig):
         subscription = rig.session.subscribe("q", stuck, ConsumeOptions())
         await rig.publish(range(20_000), size=64)
         assert 0 < len(stuck.entries) < 10_000
-        assert rig.broker.flow.resident < 7 * MIB
+        assert rig.broker.backpressure.resident < 7 * MIB
         subscription.close()
         assert await rig.drain() == list(range(20_000))
 
@@ -100,7 +104,7 @@ async def test_large_properties_count_toward_what_is_read_back(rig):
         await rig.restart()
         _, entries, _ = await rig.session.get("q", ConsumeOptions())
         assert number_of(entries[0]) == 0
-        assert rig.broker.flow.resident < 200 * KIB
+        assert rig.broker.backpressure.resident < 200 * KIB
 
 
 async def test_a_small_message_is_read_without_its_large_neighbours(rig):

@@ -56,7 +56,7 @@ async def test_on_a_full_disk_nothing_is_confirmed_and_publishers_are_blocked_at
     async with rig:
         rig.declare()
         await rig.stored()
-        rig.store.is_full, confirmed, flow = True, [], rig.broker.flow
+        rig.store.is_full, confirmed, flow = True, [], rig.broker.backpressure
         for n in range(3):
             rig.session.publish(message(n))
             rig.session.after_commit(lambda n=n: confirmed.append(n))
@@ -84,7 +84,7 @@ async def test_settlements_join_a_commit_that_found_no_room(rig):
 
         rig.store.commit, rig.store.is_full = commit_if_it_frees, True
         rig.session.publish(message(100))
-        await rig.until(lambda: rig.broker.flow.blocked)
+        await rig.until(lambda: rig.broker.backpressure.blocked)
         assert await rig.drain() == list(range(101))
         await rig.assert_empty()
 
@@ -92,7 +92,7 @@ async def test_settlements_join_a_commit_that_found_no_room(rig):
 async def test_publishers_wait_for_disk_space_before_links_do(rig):
     rig.limits = Limits(disk_free=100 * MIB)
     async with rig:
-        flow, states = rig.broker.flow, []
+        flow, states = rig.broker.backpressure, []
         for free in (101, 99, 62, 49, 51, 100):
             rig.store.free_bytes = lambda free=free: free * MIB
             await rig.skip(0.3)
@@ -108,10 +108,10 @@ async def test_the_memory_store_blocks_publishers_at_the_memory_limit():
         rig.declare()
         await rig.publish(range(400), size=10 * KIB, per_commit=20)
         await rig.skip(0.3)
-        assert rig.broker.flow.blocked == "low on memory"
+        assert rig.broker.backpressure.blocked == "low on memory"
         assert await rig.drain() == list(range(400))
         await rig.skip(0.3)
-        assert not rig.broker.flow.blocked
+        assert not rig.broker.backpressure.blocked
 
 
 async def test_the_file_shrinks_under_steady_traffic_too(tmp_path):

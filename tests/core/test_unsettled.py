@@ -23,23 +23,23 @@ async def test_a_body_counts_once_however_many_hold_it(rig):
         for number, holder in enumerate(holders):
             rig.session.subscribe(f"q{number}", holder, ConsumeOptions())
         await rig.until(lambda: all(holder.entries for holder in holders))
-        assert MIB < rig.broker.flow.resident < MIB + 50 * KIB
+        assert MIB < rig.broker.backpressure.resident < MIB + 50 * KIB
         assert len({id(holder.entries[0].message.body) for holder in holders}) == 1
 
 
 async def test_the_claims_of_an_absent_claimant_take_no_memory_and_come_back_in_order(rig):
     async with rig:
         rig.declare()
-        link, terms = Collector(), ConsumeOptions(claimant="hq")
-        subscription = rig.session.subscribe("q", link, terms)
+        link, options = Collector(), ConsumeOptions(claimant="hq")
+        subscription = rig.session.subscribe("q", link, options)
         for number in range(300):
             rig.session.publish(message(number, persistent=bool(number % 3)))
         await rig.until(lambda: len(link.entries) == 300)
         subscription.close()
-        await rig.until(lambda: not rig.broker.flow.resident)
+        await rig.until(lambda: not rig.broker.backpressure.resident)
         await rig.publish([300])
         heir = Collector()
-        subscription = rig.session.subscribe("q", heir, terms)
+        subscription = rig.session.subscribe("q", heir, options)
         await rig.until(lambda: len(heir.entries) == 301)
         assert heir.numbers == list(range(301))
         subscription.settle(list(subscription.held))
@@ -53,7 +53,7 @@ async def paged_out(rig, count, **settings):
         rig.declare(f"q{number}", **settings)
         subscriptions.append(rig.session.subscribe(f"q{number}", Collector(), ConsumeOptions()))
         await rig.publish([number], f"q{number}", 512 * KIB, persistent=bool(number % 2))
-    await rig.until(lambda: rig.broker.flow.resident < 2 * MIB, step=0.3)
+    await rig.until(lambda: rig.broker.backpressure.resident < 2 * MIB, step=0.3)
     assert sum(entry.is_paged_out for each in subscriptions for entry in each.held.values()) > count // 2
     return subscriptions
 
@@ -96,7 +96,7 @@ async def test_very_many_consumers_that_never_acknowledge_leave_room_and_get_mor
             subscriptions.append(rig.session.subscribe("q", consumer, ConsumeOptions()))
             await rig.until(lambda consumer=consumer: consumer.entries)
         await rig.skip(0.3)
-        assert not rig.broker.flow.is_short_of_memory()
+        assert not rig.broker.backpressure.is_short_of_memory()
         before = len(stuck[-1].entries)
         for subscription in subscriptions[:-1]:
             subscription.cancel()
@@ -107,7 +107,7 @@ async def test_very_many_consumers_that_never_acknowledge_leave_room_and_get_mor
 def offer(rig, link):
     """How many messages the full buffer takes from this link."""
     path, count = (Hop("far", "/", "", link),), 0
-    while rig.session.take_in(message(count, path=path), "q") is PublishResult.ROUTED:
+    while rig.session.publish_inbound(message(count, path=path), "q") is PublishResult.ROUTED:
         count += 1
     return count
 
@@ -153,7 +153,7 @@ async def test_a_message_that_is_given_back_paged_out_and_withdrawn_within_one_c
         subscription, seen, _ = await rig.session.get("q", ConsumeOptions(), 1)
         await queue.backlog.at_rest()
         subscription.close()
-        for shed in list(rig.broker.flow.sheddable.values()):
+        for shed in list(rig.broker.backpressure.sheddable.values()):
             shed()
         queue.backlog.withdraw(queue.backlog.still_waiting(seen))  # as a replay does, or a dead letter that goes on
         await rig.restart()

@@ -36,7 +36,7 @@ class Visit:
         self.seconds = 0
         broker = SimpleNamespace(site="hq", clock=SimpleNamespace(wall=lambda: self.seconds * 1000))
         self.sessions = dashboard_sessions.Sessions(
-            SimpleNamespace(broker=broker, doorkeeper=SimpleNamespace(review=lambda who: who))
+            SimpleNamespace(broker=broker, authenticator=SimpleNamespace(review=lambda who: who))
         )
 
     def log_in(self, who):

@@ -119,8 +119,8 @@ class Mutator:
     def _one_of(self, items, change):
         """Scalars are chosen less often than what holds many of them."""
         items = list(items)
-        weights = [4 if isinstance(item, list | tuple | dict) else 1 for item in items]
-        (at,) = self._random.choices(range(len(items)), weights)
+        costs = [4 if isinstance(item, list | tuple | dict) else 1 for item in items]
+        (at,) = self._random.choices(range(len(items)), costs)
         items[at] = change(items[at])
         return items
 

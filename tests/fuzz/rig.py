@@ -121,14 +121,14 @@ def routes_of(text):
 
 async def start(text=ROUTES, store=None, dial=None):
     routes, store = routes_of(text), store or MemoryStore()
-    doorkeeper = Authenticator(routes)
-    broker = await Broker.open(store, routes.site, routes.limits, routes.vhosts, doorkeeper, False)
+    authenticator = Authenticator(routes)
+    broker = await Broker.open(store, routes.site, routes.limits, routes.vhosts, authenticator, False)
     declare(broker, routes)
     links, servers = Links(broker, routes, dial), make_servers(broker)
-    doorkeeper.attach(broker, servers[Protocol.MQTT].end_sessions)
+    authenticator.attach(broker, servers[Protocol.MQTT].end_sessions)
     broker.start()
     file = RouteFile(Path("routes.yaml"), time.time())
-    site = Running(routes, file, store, broker, doorkeeper, links, Connections(broker), servers)
+    site = Running(routes, file, store, broker, authenticator, links, Connections(broker), servers)
     links.start()
     return site
 
@@ -140,7 +140,7 @@ def check(site):
 
 async def stop(site):
     await site.links.close()
-    await site.wires.close()
+    await site.connections.close()
     for server in site.servers.values():
         server.close()
     check(site)
@@ -149,7 +149,7 @@ async def stop(site):
 
 def connect(site, protocol, on_write=None):
     accept = functools.partial(site.servers[Protocol(protocol)].accept, vhost="/")
-    return Transport(TcpTransport(site.wires, accept), on_write).open()
+    return Transport(TcpTransport(site.connections, accept), on_write).open()
 
 
 async def feed(transport, steps, random):

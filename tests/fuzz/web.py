@@ -159,7 +159,7 @@ class _Web:
         site = self._site = await rig.start()
         listener = next(each for each in site.routes.listeners if each.protocol is Protocol.HTTP)
         accepts = {protocol: server.accept for protocol, server in site.servers.items()}
-        self._config = HttpServer(make_app(listener, site, accepts, Traffic(site.wires)))._server.config
+        self._config = HttpServer(make_app(listener, site, accepts, Traffic(site.connections)))._server.config
 
     async def _visit(self, steps, host):
         """Each input has an address of its own, as wrong passwords slow an address down."""

@@ -23,14 +23,14 @@ QUICK_USERS = "users: {ann: {password: right}, bob: {password: right}}\n"
 HERE, ELSEWHERE = "127.0.0.1:1", "127.0.0.2:1"
 
 
-def doorkeeper_for(folder, text):
+def authenticator_for(folder, text):
     (folder / "routes.yaml").write_text(text)
     return Authenticator(loader.load(folder / "routes.yaml"))
 
 
-async def answer(doorkeeper, user, password, address=HERE):
+async def answer(authenticator, user, password, address=HERE):
     try:
-        return (await doorkeeper.identify(Credentials(user, password.encode(), address))).user
+        return (await authenticator.identify(Credentials(user, password.encode(), address))).user
     except Refused as refusal:
         return refusal.text
 
@@ -57,7 +57,7 @@ def test_guessing_is_slowed_and_logged_within_bounds(make_site):
 
 
 async def test_a_guesser_stops_only_that_name_from_that_address(tmp_path, unforgiving):
-    ask = partial(answer, doorkeeper_for(tmp_path, QUICK_USERS))
+    ask = partial(answer, authenticator_for(tmp_path, QUICK_USERS))
     answers = await asyncio.gather(*(ask("ann", f"guess-{number}") for number in range(50)))
     assert answers.count("wrong user name or password") == 10
     assert "too many failed logins" in await ask("ann", "right")
@@ -65,7 +65,7 @@ async def test_a_guesser_stops_only_that_name_from_that_address(tmp_path, unforg
 
 
 async def test_trying_many_names_does_not_stop_those_who_came_from_there_before(tmp_path, unforgiving):
-    ask = partial(answer, doorkeeper_for(tmp_path, QUICK_USERS))
+    ask = partial(answer, authenticator_for(tmp_path, QUICK_USERS))
     assert await ask("ann", "right") == "ann"
     answers = [await ask(f"user-{number}", "guess") for number in range(150)]
     assert answers.count("wrong user name or password") == 100
@@ -73,13 +73,13 @@ async def test_trying_many_names_does_not_stop_those_who_came_from_there_before(
 
 
 async def test_a_device_with_an_old_password_does_not_slow_its_fleet(tmp_path, unforgiving):
-    ask = partial(answer, doorkeeper_for(tmp_path, QUICK_USERS))
+    ask = partial(answer, authenticator_for(tmp_path, QUICK_USERS))
     assert set(await asyncio.gather(*(ask("ann", "old") for _ in range(200)))) == {"wrong user name or password"}
     assert await ask("ann", "right") == "ann"
 
 
 async def test_guesses_sent_at_once_do_not_all_reach_a_slow_hash(tmp_path, unforgiving):
-    ask = partial(answer, doorkeeper_for(tmp_path, USERS))
+    ask = partial(answer, authenticator_for(tmp_path, USERS))
     assert set(await asyncio.gather(*(ask("cy", "right") for _ in range(3000)))) == {"cy"}
     answers = await asyncio.gather(*(ask("cy", f"guess-{number}") for number in range(200)))
     assert answers.count("wrong user name or password") == 10

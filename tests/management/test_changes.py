@@ -149,15 +149,15 @@ def test_a_directorys_people_follow_their_groups_and_a_certificate_its_setting(t
         lenders = users({"admin": "role: admin, certificate: true", "staff": "certificate: true"})
         return loaded(tmp_path, f"{lenders}auth: {{{ldap}, certificate: {certificate}}}")
 
-    doorkeeper = Authenticator(routes("'cn=ops': admin", "{otherwise: admin}"))
+    authenticator = Authenticator(routes("'cn=ops': admin", "{otherwise: admin}"))
     logins = [unjudged("ann", Way.DIRECTORY, ("cn=ops",)), unjudged("device", Way.CERTIFICATE, False)]
-    assert [doorkeeper.review(who).may_administer for who in logins] == [True, True]
-    doorkeeper.prepare(routes("'cn=ops': staff", "{otherwise: staff}")).apply()
-    assert [doorkeeper.review(who).may_administer for who in logins] == [False, False]
-    doorkeeper.prepare(routes("'cn=others': staff", "true")).apply()
+    assert [authenticator.review(who).may_administer for who in logins] == [True, True]
+    authenticator.prepare(routes("'cn=ops': staff", "{otherwise: staff}")).apply()
+    assert [authenticator.review(who).may_administer for who in logins] == [False, False]
+    authenticator.prepare(routes("'cn=others': staff", "true")).apply()
     for who in logins:
         with pytest.raises(Refused):
-            doorkeeper.review(who)
+            authenticator.review(who)
 
 
 def test_an_open_site_with_stored_users_and_its_closing(make_site, at):
@@ -214,21 +214,21 @@ def loaded(folder, text):
 async def test_only_a_changed_password_is_checked_again(tmp_path, monkeypatch):
     slow, checks, matches = make_hash(b"old"), [], PasswordHash.matches
     monkeypatch.setattr(PasswordHash, "matches", lambda self, given: checks.append(given) or matches(self, given))
-    doorkeeper = Authenticator(loaded(tmp_path, f"users: {{ann: {{password_hash: {slow}}}}}"))
-    who = await doorkeeper.identify(Credentials("ann", b"old"))
+    authenticator = Authenticator(loaded(tmp_path, f"users: {{ann: {{password_hash: {slow}}}}}"))
+    who = await authenticator.identify(Credentials("ann", b"old"))
     both = f"[{slow}, '{rabbit_hash('new')}']"
-    doorkeeper.prepare(
+    authenticator.prepare(
         loaded(tmp_path, f"users: {{ann: {{password_hash: {slow}, role: admin}}, bob: {{password: b}}}}")
     ).apply()
-    assert (await doorkeeper.identify(Credentials("ann", b"old"))).may_administer
+    assert (await authenticator.identify(Credentials("ann", b"old"))).may_administer
     assert checks == [b"old"]
-    doorkeeper.prepare(loaded(tmp_path, f"users: {{ann: {{password_hash: {both}}}}}")).apply()
-    assert doorkeeper.review(who) == who
-    doorkeeper.prepare(loaded(tmp_path, f"users: {{ann: {{password_hash: '{rabbit_hash('new')}'}}}}")).apply()
+    authenticator.prepare(loaded(tmp_path, f"users: {{ann: {{password_hash: {both}}}}}")).apply()
+    assert authenticator.review(who) == who
+    authenticator.prepare(loaded(tmp_path, f"users: {{ann: {{password_hash: '{rabbit_hash('new')}'}}}}")).apply()
     with pytest.raises(Refused, match="password has changed"):
-        doorkeeper.review(who)
+        authenticator.review(who)
     with pytest.raises(Refused, match="wrong user name or password"):
-        await doorkeeper.identify(Credentials("ann", b"old"))
+        await authenticator.identify(Credentials("ann", b"old"))
 
 
 async def test_a_token_follows_its_settings_and_a_bad_setting_changes_nothing(tmp_path):
@@ -237,16 +237,16 @@ async def test_a_token_follows_its_settings_and_a_bad_setting_changes_nothing(tm
 
     (tmp_path / "key.pem").write_bytes(public_pem("ES256"))
     (tmp_path / "bad.pem").write_text("no key")
-    doorkeeper = Authenticator(routes())
-    who = await doorkeeper.identify(Credentials(None, token(scope="dock.read:*/* dock.tag:administrator").encode()))
+    authenticator = Authenticator(routes())
+    who = await authenticator.identify(Credentials(None, token(scope="dock.read:*/* dock.tag:administrator").encode()))
     assert (who.vhosts, who.may_administer) == (("/",), True)
     with pytest.raises(BadSetting):
-        doorkeeper.prepare(routes(audience="another", keys="bad.pem"))
-    prepared = doorkeeper.prepare(routes("vhosts: {v: }"))
-    assert doorkeeper.review(who) == who
+        authenticator.prepare(routes(audience="another", keys="bad.pem"))
+    prepared = authenticator.prepare(routes("vhosts: {v: }"))
+    assert authenticator.review(who) == who
     prepared.apply()
-    assert doorkeeper.review(who).vhosts == ("/", "v")
+    assert authenticator.review(who).vhosts == ("/", "v")
     for changed in (routes(audience="another"), routes("users: {app: {password: p}}")):
-        doorkeeper.prepare(changed).apply()
+        authenticator.prepare(changed).apply()
         with pytest.raises(Refused):
-            doorkeeper.review(who)
+            authenticator.review(who)

@@ -26,14 +26,14 @@ async def test_a_peek_shows_any_range_and_changes_nothing():
         await rig.publish([3000], priority=1)
         await rig.publish(range(3001, 3010))
         queue, order = queue_of(rig), [3000, *range(1, 3000), *range(3001, 3010)]
-        lane, resident = queue.backlog.lanes[1], rig.broker.flow.resident
+        lane, resident = queue.backlog.lanes[1], rig.broker.backpressure.resident
         assert lane.returned and lane.head and lane.cold and lane.tail
         for start, count in ((0, 5), (50, 200), (990, 30), (2500, 1), (2990, 100), (0, 5000), (4000, 5)):
             assert await peeked(rig, start, count) == order[start : start + count]
         assert await peeked(rig, 2000, 100, max_bytes=1) == [2000]
         assert 3 <= len(await peeked(rig, 2000, 100, max_bytes=KIB)) <= 6
         assert (queue.published, queue.delivered, queue.acknowledged, queue.redelivered) == (3010, 3, 1, 2)
-        assert rig.broker.flow.resident == resident
+        assert rig.broker.backpressure.resident == resident
         assert await rig.drain() == order
         assert (queue.delivered, queue.acknowledged) == (3012, 3010)
 

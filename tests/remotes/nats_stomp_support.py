@@ -25,23 +25,23 @@ class Ear:
     """The listener of a source or a destination."""
 
     def __init__(self):
-        self.parcels, self.taken, self.mishaps = [], [], []
+        self.deliveries, self.taken, self.nacks = [], [], []
         self.error = None
 
     @property
     def bodies(self):
-        return [parcel.message.body for parcel in self.parcels]
+        return [delivery.message.body for delivery in self.deliveries]
 
     @property
     def serials(self):
-        return [parcel.serial for parcel in self.parcels]
+        return [delivery.serial for delivery in self.deliveries]
 
-    def arrived(self, parcels):
-        self.parcels += parcels
+    def arrived(self, deliveries):
+        self.deliveries += deliveries
 
-    def answered(self, taken, mishaps=()):
+    def answered(self, taken, nacks=()):
         self.taken += taken
-        self.mishaps += mishaps
+        self.nacks += nacks
 
     def progressed(self):
         pass
@@ -53,12 +53,12 @@ class Ear:
     async def until(self, condition, timeout=30):
         deadline = time.monotonic() + timeout
         while not condition():
-            state = f"{len(self.parcels)} arrived, {len(self.taken)} taken, {self.mishaps}, {self.error!r}"
+            state = f"{len(self.deliveries)} arrived, {len(self.taken)} taken, {self.nacks}, {self.error!r}"
             assert time.monotonic() < deadline, state
             await asyncio.sleep(0.005)
 
     async def expect(self, count):
-        await self.until(lambda: len(self.parcels) >= count)
+        await self.until(lambda: len(self.deliveries) >= count)
 
     async def failure(self):
         await self.until(lambda: self.error)
@@ -76,22 +76,22 @@ class Bench:
     def __init__(self, kind, url, **settings):
         parts = urlsplit(url)
         address = RemoteUrl(parts.scheme, parts.hostname, parts.port, "/", parts.username, parts.password)
-        self.home = LocalSite("here", Drops(), Marks(), {})
-        self.connector = kind(Remote("far", (address,), **settings), self.home)
+        self.local_site = LocalSite("here", Drops(), Marks(), {})
+        self.connector = kind(Remote("far", (address,), **settings), self.local_site)
         self._ends = []
 
-    async def source(self, spec, allow=True):
+    async def source(self, spec, set_credit=True):
         end, ear = self.connector.source(spec), Ear()
         self._ends.append(end)
         await end.open(ear)
-        if allow:
-            end.allow(spec.window)
+        if set_credit:
+            end.set_credit(spec.window)
         return end, ear
 
     async def destination(self, spec):
         end, ear = self.connector.destination(spec), Ear()
         self._ends.append(end)
-        ear.inlet = await end.open(ear, "store", [])
+        ear.destination_info = await end.open(ear, "store", [])
         return end, ear
 
     async def __aenter__(self):
@@ -103,7 +103,7 @@ class Bench:
         await asyncio.wait_for(self.connector.close(), 30)
 
 
-def parcel(serial, key, body=b"x", id=None, headers=None, address="", **fields):
+def delivery(serial, key, body=b"x", id=None, headers=None, address="", **fields):
     properties = encode_neutral(Properties(headers=headers)) if headers else b""
     message = Message("", key.encode(), body, 0, properties, id or b"%d" % serial, True, **fields)
     return Delivery(serial, message, 0, address.encode())

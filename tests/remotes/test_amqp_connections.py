@@ -166,8 +166,8 @@ def test_another_site_serves_as_an_amqp_remote(site, make_site):
 async def test_the_library_is_unchanged_for_its_other_users(site, make_line, caplog):
     line = make_line(site.port("amqp"))
     line.cut()
-    home = type("Home", (), {"site": "here"})
-    connector = AmqpConnector(Remote("r", (RemoteUrl("amqp", "127.0.0.1", line.port),)), home)
+    local_site = type("Home", (), {"site": "here"})
+    connector = AmqpConnector(Remote("r", (RemoteUrl("amqp", "127.0.0.1", line.port),)), local_site)
     with pytest.raises(LinkError, match="connection refused"):
         await connector.destination(DestinationSpec("link", "q")).open(None, "", [])
     await connector.close()

@@ -177,7 +177,7 @@ def test_an_exchange_without_a_pattern_is_copied_whole(kit, rabbitmq, make_site)
         link_of(site, name, error=None)
 
 
-def test_a_stream_is_read_from_its_start_and_then_from_its_bookmark(kit, rabbitmq, make_site):
+def test_a_stream_is_read_from_its_start_and_then_from_its_checkpoint(kit, rabbitmq, make_site):
     name = new_name()
     kit.declare(name, "stream")
     for body in numbered(3):

@@ -14,7 +14,7 @@ from adapters.nats.remote.subjects import Matcher, common_filter, subjects_for
 from tests.links.pairs import link_of
 from tests.remotes.kit import Letter
 from tests.remotes.kit_nats import MAX_PAYLOAD, CoreKit, JetStreamKit
-from tests.remotes.nats_stomp_support import Bench, make_certificate, parcel, serving
+from tests.remotes.nats_stomp_support import Bench, delivery, make_certificate, serving
 from tests.remotes.rig import new_name
 from tests.support import amqp
 from tests.support.line import TO_TARGET
@@ -54,12 +54,12 @@ async def test_nothing_is_confirmed_before_the_server_has_it(kit, make_line):
     async with bench_of(kit, line.port) as bench:
         end, ear = await bench.destination(OUT)
         line.hold(TO_TARGET)
-        end.send([parcel(n, f"{name}.ok") for n in range(50)])
+        end.send([delivery(n, f"{name}.ok") for n in range(50)])
         await ear.until(lambda: line.waiting(TO_TARGET))
         line.reset()
         line.restore()
         assert "lost" in str(await ear.failure())
-        end.send([parcel(50, f"{name}.ok")])
+        end.send([delivery(50, f"{name}.ok")])
         await asyncio.sleep(0.3)
         assert (ear.taken, kit.heard(name), line.connections) == ([], [], 1)
 
@@ -67,8 +67,8 @@ async def test_nothing_is_confirmed_before_the_server_has_it(kit, make_line):
 async def test_a_denied_subject_is_not_confirmed_and_its_neighbours_are(kit):
     async with bench_of(kit, user="limited") as bench:
         end, ear = await bench.destination(OUT)
-        end.send([parcel(1, "a.ok"), parcel(2, "A.denied")])
-        end.send([parcel(3, "a.ok")])
+        end.send([delivery(1, "a.ok"), delivery(2, "A.denied")])
+        end.send([delivery(3, "a.ok")])
         error = await ear.failure()
         assert "permissions violation" in str(error) and not isinstance(error, PoisonSuspected)
         assert ear.taken == [1, 3]
@@ -82,15 +82,13 @@ async def test_what_would_end_the_connection_or_command_the_server_is_refused(ki
     async with bench_of(kit) as bench:
         end, ear = await bench.destination(OUT)
         refused = [
-            parcel(1, f"{name}.ok", bytes(MAX_PAYLOAD - 5)),
-            parcel(2, f"{name}.{'x' * 5000}"),
-            parcel(3, "$JS.API.STREAM.NAMES"),
+            delivery(1, f"{name}.ok", bytes(MAX_PAYLOAD - 5)),
+            delivery(2, f"{name}.{'x' * 5000}"),
+            delivery(3, "$JS.API.STREAM.NAMES"),
         ]
-        end.send([*refused, parcel(4, f"{name}.a b", headers={"note": " two\nlines", "count": 3})])
+        end.send([*refused, delivery(4, f"{name}.a b", headers={"note": " two\nlines", "count": 3})])
         await ear.until(lambda: ear.taken)
-        assert [(mishap.serial, mishap.reason) for mishap in ear.mishaps] == [
-            (n, NackReason.REFUSED) for n in (1, 2, 3)
-        ]
+        assert [(nack.serial, nack.reason) for nack in ear.nacks] == [(n, NackReason.REFUSED) for n in (1, 2, 3)]
         [message] = await asyncio.to_thread(lambda: kit.flush() or kit.heard(name))
         assert (message.subject, ear.error) == (f"{name}.a%20b", None)
         assert message.headers == {"Nats-Msg-Id": "4", "note": '" two\\nlines"', "count": "3"}
@@ -100,7 +98,7 @@ async def test_a_message_on_which_the_server_closes_is_suspected(kit, tmp_path):
     with NatsServer(tmp_path, "max_control_line: 512") as server:
         async with Bench(NatsConnector, server.url) as bench:
             end, ear = await bench.destination(OUT)
-            end.send([parcel(1, "x" * 1000)])
+            end.send([delivery(1, "x" * 1000)])
             assert isinstance(await ear.failure(), PoisonSuspected) and not ear.taken
 
 
@@ -109,7 +107,7 @@ async def test_a_half_open_connection_with_a_full_buffer_is_noticed_and_closed(k
     async with bench_of(kit, line.port, heartbeat=0.3) as bench:
         end, ear = await bench.destination(OUT)
         line.stall()
-        end.send([parcel(n, "nobody", bytes(200_000)) for n in range(100)])
+        end.send([delivery(n, "nobody", bytes(200_000)) for n in range(100)])
         error = await ear.failure()
         assert "no heartbeat" in str(error) and not isinstance(error, PoisonSuspected)
     await ear.until(lambda: len(asyncio.all_tasks()) == 1)
@@ -166,15 +164,15 @@ async def test_what_cannot_be_stored_outlives_a_connection_and_every_drop_is_cou
     name = new_name()
     spec = reading(f"{name}.ok", window=4)
     async with bench_of(kit) as bench:
-        end, ear = await bench.source(spec, allow=False)
+        end, ear = await bench.source(spec, set_credit=False)
         kit.put(name, [Letter(bytes([n]) * 10_000) for n in range(30)])
         await ear.until(lambda: end.report().dropped == 20)
-        end.allow(4)
+        end.set_credit(4)
         end.settle(ear.serials[:1])
         end.close()
         _, later = await bench.source(spec)
         assert [body[0] for body in ear.bodies + later.bodies] == [*range(20, 25), *range(21, 25)]
-    assert bench.home.drops.by_cause == {"overflow": 20, "shutdown": 9}
+    assert bench.local_site.drops.by_cause == {"overflow": 20, "shutdown": 9}
 
 
 async def test_tls_with_a_token(kit, tmp_path):
@@ -184,7 +182,7 @@ async def test_tls_with_a_token(kit, tmp_path):
         url = f"tls://t0ken@127.0.0.1:{server.port()}"
         async with Bench(NatsConnector, url, tls=RemoteTls(cert, cert, key)) as bench:
             (_, heard), (end, _) = await bench.source(reading("a")), await bench.destination(OUT)
-            end.send([parcel(n, "a", bytes([n]) * 70_000) for n in range(20)])
+            end.send([delivery(n, "a", bytes([n]) * 70_000) for n in range(20)])
             await heard.expect(20)
             assert heard.bodies == [bytes([n]) * 70_000 for n in range(20)]
         for address, cause in ((url, "not trusted"), (f"tls://127.0.0.1:{kit.port}", "does not offer TLS")):

@@ -15,7 +15,7 @@ from adapters.nats.remote.connector import NatsConnector
 from tests.links.pairs import link_of
 from tests.remotes.kit import Letter
 from tests.remotes.kit_nats import JetStreamKit
-from tests.remotes.nats_stomp_support import Bench, parcel
+from tests.remotes.nats_stomp_support import Bench, delivery
 from tests.remotes.rig import new_name
 from tests.support import amqp
 from tests.support.amqp import numbered
@@ -53,8 +53,8 @@ class Stream:
     def writing(self, **options):
         return DestinationSpec("out", stream=self.name, **options)
 
-    def parcel(self, serial, *args, word="ok", **options):
-        return parcel(serial, f"{self.name}.{word}", *args, **options)
+    def delivery(self, serial, *args, word="ok", **options):
+        return delivery(serial, f"{self.name}.{word}", *args, **options)
 
 
 @pytest.fixture
@@ -108,8 +108,8 @@ async def test_after_a_cut_the_unacknowledged_come_first_with_the_same_ids(strea
         end, after = await bench.source(stream.reading())
         await after.expect(50)
         assert after.bodies == bodies[:5] + bodies[10:20] + bodies[25:]
-        assert [p.message.id for p in after.parcels[:5]] == [p.message.id for p in before.parcels[:5]]
-        assert len({p.message.id for p in after.parcels}) == 50
+        assert [p.message.id for p in after.deliveries[:5]] == [p.message.id for p in before.deliveries[:5]]
+        assert len({p.message.id for p in after.deliveries}) == 50
         end.settle(after.serials[::-1])
         await after.until(lambda: stream.consumer()["num_ack_pending"] == 0)
 
@@ -132,13 +132,13 @@ async def test_a_delivery_that_goes_elsewhere_ends_the_connection(stream):
     stream.make()
     stream.put(numbered(3))
     async with stream.bench() as bench:
-        end, ear = await bench.source(stream.reading(), allow=False)
+        end, ear = await bench.source(stream.reading(), set_credit=False)
         subject = f"$JS.API.CONSUMER.MSG.NEXT.{stream.name}.{stream.consumer()['name']}"
         stream.kit.listen("thief")
         stream.kit.run(stream.kit.client.publish(subject, b"1", "thief.inbox"))
         await ear.until(lambda: stream.kit.heard("thief"))
-        end.allow(100)
-        assert "went missing" in str(await ear.failure()) and not ear.parcels
+        end.set_credit(100)
+        assert "went missing" in str(await ear.failure()) and not ear.deliveries
         _, ear = await bench.source(stream.reading())
         await ear.expect(3)
         assert ear.bodies == numbered(3)
@@ -178,11 +178,11 @@ async def test_large_messages_stay_in_the_stream_once_no_more_are_wanted(stream)
     stream.put([bytes(200_000)] * 100)
     async with stream.bench() as bench:
         end, ear = await bench.source(stream.reading())
-        end.allow(0)
+        end.set_credit(0)
         await ear.until(lambda: stream.consumer()["num_ack_pending"])
         await asyncio.sleep(0.5)
-        assert stream.consumer()["num_ack_pending"] <= 21 and not ear.parcels
-        end.allow(100)
+        assert stream.consumer()["num_ack_pending"] <= 21 and not ear.deliveries
+        end.set_credit(100)
         await ear.expect(100)
 
 
@@ -196,7 +196,7 @@ async def test_a_deleted_consumer_goes_on_where_it_was_and_a_new_stream_from_its
         await ear.expect(4)
         end.settle(ear.serials[:2])
         if not is_asking:
-            end.allow(0)
+            end.set_credit(0)
             await ear.until(lambda: not stream.consumer()["num_waiting"])
         stream.kit.delete_source(stream.name)
         assert "deleted" in str(await ear.failure())
@@ -214,7 +214,7 @@ async def test_a_deleted_consumer_goes_on_where_it_was_and_a_new_stream_from_its
         _, anew = await bench.source(spec)
         await anew.expect(4)
         assert anew.bodies == numbered(4)
-        assert {p.message.id for p in anew.parcels}.isdisjoint(p.message.id for p in ear.parcels)
+        assert {p.message.id for p in anew.deliveries}.isdisjoint(p.message.id for p in ear.deliveries)
 
 
 async def test_an_existing_consumer_takes_the_new_pattern_and_window(stream):
@@ -266,8 +266,10 @@ async def test_odd_subjects_and_headers_arrive_whole_and_without_commands(stream
         async with stream.bench() as bench:
             _, ear = await bench.source(stream.reading())
             await ear.expect(2)
-    assert [p.message.key for p in ear.parcels] == subjects
-    assert from_message(ear.parcels[0].message).headers.startswith(b"NATS/1.0\r\ntag: a\r\ntag: \xff\r\nNats-Msg-Id: ")
+    assert [p.message.key for p in ear.deliveries] == subjects
+    assert from_message(ear.deliveries[0].message).headers.startswith(
+        b"NATS/1.0\r\ntag: a\r\ntag: \xff\r\nNats-Msg-Id: "
+    )
 
 
 def test_from_stream_to_stream_across_many_cuts_without_ids_or_dedup(make_kit, make_rig):
@@ -312,7 +314,7 @@ async def test_headers_cannot_command_the_stream(stream):
     ]
     async with stream.bench() as bench:
         end, ear = await bench.destination(stream.writing())
-        end.send([stream.parcel(n, b"%d" % n, headers=headers) for n, headers in enumerate([{}, *commands])])
+        end.send([stream.delivery(n, b"%d" % n, headers=headers) for n, headers in enumerate([{}, *commands])])
         await ear.until(lambda: len(ear.taken) == 7)
     assert stream.bodies() == numbered(7)
 
@@ -322,16 +324,16 @@ async def test_what_the_stream_can_never_take_is_refused_and_the_rest_flow_on(st
     stream.kit.listen(stream.name)  # with a subscriber, the server does not say that no stream listens
     async with stream.bench(heartbeat=600) as bench:
         end, ear = await bench.destination(stream.writing())
-        large, long = stream.parcel(1, bytes(100_001)), stream.parcel(2, headers={"long": "x" * 70_000})
-        end.send([large, long, stream.parcel(3, word="new"), stream.parcel(4, b"4")])
-        await ear.until(lambda: ear.taken == [4] and len(ear.mishaps) == 3)
-        assert {m.serial: m.reason for m in ear.mishaps} == {
+        large, long = stream.delivery(1, bytes(100_001)), stream.delivery(2, headers={"long": "x" * 70_000})
+        end.send([large, long, stream.delivery(3, word="new"), stream.delivery(4, b"4")])
+        await ear.until(lambda: ear.taken == [4] and len(ear.nacks) == 3)
+        assert {m.serial: m.reason for m in ear.nacks} == {
             1: NackReason.REFUSED,
             2: NackReason.REFUSED,
             3: NackReason.UNROUTABLE,
         }
         stream.change(subjects=[f"{stream.name}.*"])
-        end.send([stream.parcel(5, b"5", word="new")])
+        end.send([stream.delivery(5, b"5", word="new")])
         await ear.until(lambda: ear.taken == [4, 5])
     assert stream.bodies() == [b"4", b"5"]
 
@@ -340,9 +342,9 @@ async def test_waiting_for_a_route_lets_nothing_overtake(stream):
     stream.make(subjects=[f"{stream.name}.ok"])
     async with stream.bench() as bench:
         end, ear = await bench.destination(stream.writing(waits_for_route=True))
-        end.send([stream.parcel(1, b"1"), stream.parcel(2, word="new"), stream.parcel(3)])
+        end.send([stream.delivery(1, b"1"), stream.delivery(2, word="new"), stream.delivery(3)])
         assert "does not take the subject" in str(await ear.failure())
-        assert (ear.taken, ear.mishaps, stream.bodies()) == ([1], [], [b"1"])
+        assert (ear.taken, ear.nacks, stream.bodies()) == ([1], [], [b"1"])
 
 
 async def test_a_full_sealed_or_deleted_stream_is_waited_for(stream):
@@ -359,25 +361,25 @@ async def test_a_full_sealed_or_deleted_stream_is_waited_for(stream):
                 stream.make()
             end, ear = await bench.destination(stream.writing())
             step()
-            end.send([stream.parcel(1)])
+            end.send([stream.delivery(1)])
             error = await ear.failure()
             assert cause in str(error) and not isinstance(error, PoisonSuspected)
-            assert (ear.taken, ear.mishaps) == ([], [])
+            assert (ear.taken, ear.nacks) == ([], [])
 
 
 async def test_what_is_taken_behind_a_refusal_is_reported_and_then_nothing_overtakes(stream):
     stream.make(max_bytes=2000, discard="new")
-    large = stream.parcel(1, bytes(1000))
+    large = stream.delivery(1, bytes(1000))
     stream.put([bytes(1000)])
     async with stream.bench() as bench:
         for serial, taken in ((2, [2]), (3, [])):
             end, ear = await bench.destination(stream.writing())
-            end.send([large, stream.parcel(serial)])
+            end.send([large, stream.delivery(serial)])
             assert "maximum bytes" in str(await ear.failure())
             assert ear.taken == taken
         stream.change(max_bytes=-1)
         end, ear = await bench.destination(stream.writing())
-        end.send([large, stream.parcel(3), stream.parcel(4)])
+        end.send([large, stream.delivery(3), stream.delivery(4)])
         await ear.until(lambda: ear.taken == [1, 3, 4])
 
 
@@ -388,7 +390,7 @@ async def test_a_stream_that_would_discard_for_lack_of_a_consumer_is_waited_for(
             await bench.destination(stream.writing())
         _, heard = await bench.source(stream.reading())
         end, _ = await bench.destination(stream.writing())
-        end.send([stream.parcel(1, b"1")])
+        end.send([stream.delivery(1, b"1")])
         await heard.expect(1)
 
 

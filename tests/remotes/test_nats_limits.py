@@ -72,7 +72,7 @@ def schedule(stream, body, seconds):
 async def drain(end, ear, count):
     """Settles what arrives, until so many have."""
     while True:
-        seen = len(ear.parcels)
+        seen = len(ear.deliveries)
         end.settle(ear.serials)
         if seen >= count:
             return
@@ -110,7 +110,7 @@ async def test_a_stream_that_begins_to_take_schedules(newest):
         _, before = await bench.source(newest.reading())
         newest.change(allow_msg_schedules=True, allow_rollup_hdrs=True)
         schedule(newest, b"distant", 3600)
-        await before.until(lambda: before.error or before.parcels)
+        await before.until(lambda: before.error or before.deliveries)
         newest.put([b"data"])
         _, after = await bench.source(newest.reading())
         await after.expect(1)
@@ -123,8 +123,8 @@ async def test_a_core_source_skips_the_delete_markers_that_a_stream_republishes(
     async with newest.bench() as bench:
         _, ear = await bench.source(SourceSpec("in", keys=(f"copy{newest.name}.ok".encode(),), window=10))
         newest.put([b"data"])
-        await ear.until(lambda: bench.home.drops.by_cause or len(ear.parcels) > 1)
-        assert (ear.bodies, bench.home.drops.by_cause) == ([b"data"], {"server record": 1})
+        await ear.until(lambda: bench.local_site.drops.by_cause or len(ear.deliveries) > 1)
+        assert (ear.bodies, bench.local_site.drops.by_cause) == ([b"data"], {"server record": 1})
 
 
 @pytest.mark.parametrize("retention", ["workqueue", "interest"])
@@ -134,12 +134,12 @@ async def test_skipping_a_schedule_does_not_cancel_it(newest, retention):
         end, ear = await bench.source(newest.reading(window=1))
         schedule(newest, b"distant", 3600)
         schedule(newest, b"soon", 2)
-        await ear.until(lambda: bench.home.drops.by_cause["server record"] == 2)
+        await ear.until(lambda: bench.local_site.drops.by_cause["server record"] == 2)
         end.close()
         end, ear = await bench.source(newest.reading(window=1))
         await drain(end, ear, 1)
         await ear.until(lambda: state_of(newest)["messages"] == 1)
-        assert (ear.bodies, bench.home.drops.by_cause) == ([b"soon"], {"server record": 2})
+        assert (ear.bodies, bench.local_site.drops.by_cause) == ([b"soon"], {"server record": 2})
 
 
 async def test_a_publishers_message_is_data_whatever_its_headers(stream):
@@ -169,7 +169,7 @@ async def test_no_header_commands_the_newest_server(newest, is_core):
     ]
     async with newest.bench() as bench:
         end, ear = await bench.destination(DestinationSpec("out") if is_core else newest.writing())
-        end.send([newest.parcel(n, b"%d" % n, headers=headers) for n, headers in enumerate(commands)])
+        end.send([newest.delivery(n, b"%d" % n, headers=headers) for n, headers in enumerate(commands)])
         await ear.until(lambda: state_of(newest)["messages"] == len(commands))
     stored = newest.kit.stored(newest.name)
     assert {name for message in stored for name in message.headers} <= {"Nats-Msg-Id", "Nats-Expected-Stream"}
@@ -213,8 +213,8 @@ async def test_a_consumer_that_the_stream_deletes_when_inactive(newest):
     async with newest.bench(heartbeat=600) as bench:
         end = bench.connector.source(newest.reading())
         with contextlib.closing(end):
-            supply = await end.open(None)
-            assert "discards the link's backlog once the link is away for 1 s" in supply.warning
+            source_info = await end.open(None)
+            assert "discards the link's backlog once the link is away for 1 s" in source_info.warning
             newest.put(numbered(3))
             await asyncio.sleep(2.5)
             assert newest.consumer()["num_pending"] == 3
@@ -225,7 +225,7 @@ async def test_a_consumer_that_the_stream_deletes_when_inactive(newest):
         await ear.until(lambda: not state_of(newest)["consumer_count"])
         newest.put(numbered(4))
         end, _ = await bench.source(newest.reading())
-        assert (end.report().dropped, bench.home.drops.by_cause) == (4, {MISSED: 4})
+        assert (end.report().dropped, bench.local_site.drops.by_cause) == (4, {MISSED: 4})
 
 
 async def test_a_consumer_that_is_changed_to_send_no_bodies(stream):
@@ -234,8 +234,8 @@ async def test_a_consumer_that_is_changed_to_send_no_bodies(stream):
         _, ear = await bench.source(stream.reading())
         change_consumer(stream, headers_only=True)
         stream.put(numbered(3))
-        await ear.until(lambda: ear.error or ear.parcels)
-        assert not ear.parcels and "was changed" in str(ear.error)
+        await ear.until(lambda: ear.error or ear.deliveries)
+        assert not ear.deliveries and "was changed" in str(ear.error)
         _, ear = await bench.source(stream.reading())
         await ear.expect(3)
         assert ear.bodies == numbered(3)
@@ -287,15 +287,15 @@ def test_what_retention_removes_while_the_site_is_down_is_counted_once(stream, m
 async def test_what_goes_while_the_link_stands_still_or_reads_slowly_is_counted(stream, retention):
     stream.make(max_msgs=10, retention=retention)
     async with stream.bench(**QUICK) as bench:
-        end, ear = await bench.source(stream.reading("*.#", window=2), allow=False)
+        end, ear = await bench.source(stream.reading("*.#", window=2), set_credit=False)
         stream.put(numbered(15))
         await ear.until(lambda: end.report().dropped == 5)
-        end.allow(2)
+        end.set_credit(2)
         await ear.expect(2)
         stream.kit.api(f"STREAM.MSG.DELETE.{stream.name}", {"seq": 12})
         await drain(end, ear, 9)
         await ear.until(lambda: end.report().dropped == 6)
-        assert bench.home.drops.by_cause == {MISSED: 6}
+        assert bench.local_site.drops.by_cause == {MISSED: 6}
 
 
 async def test_what_was_held_at_a_cut_and_is_then_removed_is_counted(stream):
@@ -304,7 +304,7 @@ async def test_what_was_held_at_a_cut_and_is_then_removed_is_counted(stream):
     async with stream.bench() as bench:
         end, ear = await bench.source(stream.reading(window=6))
         await ear.expect(6)
-        end.allow(0)
+        end.set_credit(0)
         end.settle(ear.serials[2:4])
         end.close()
         stream.kit.api(f"STREAM.PURGE.{stream.name}", {"keep": 1})
@@ -322,12 +322,12 @@ async def test_a_link_with_a_filter_doubts_only_what_went_while_it_was_away(stre
         await ear.until(lambda: end._progress._mark.seen == 20)
         end.close()
         stream.put(numbered(5), "theirs")
-        end, ear = await bench.source(stream.reading("ours"), allow=False)
+        end, ear = await bench.source(stream.reading("ours"), set_credit=False)
         assert (end.report().dropped, end.report().notice) == (0, "")
         end.close()
         stream.put(numbered(30), "ours")
         end, _ = await bench.source(stream.reading("ours"))
-        assert "not all of which" in end.report().notice and set(bench.home.drops.by_cause) == {PERHAPS_MISSED}
+        assert "not all of which" in end.report().notice and set(bench.local_site.drops.by_cause) == {PERHAPS_MISSED}
         assert 25 <= end.report().dropped <= 30
 
 
@@ -343,7 +343,7 @@ async def test_what_is_no_loss_is_not_shown_as_one(stream):
     specs = [each.reading("ok", link=each.name) for each in streams]
     async with stream.bench(heartbeat=0.1) as bench:
         for spec in specs:
-            (await bench.source(spec, allow=False))[0].close()
+            (await bench.source(spec, set_credit=False))[0].close()
         latest.put(numbered(4))
         shared.put(numbered(3), "theirs")
         end, ear = await bench.source(shared.reading("theirs", link="worker"))
@@ -358,7 +358,7 @@ async def test_what_is_no_loss_is_not_shown_as_one(stream):
             await drain(end, ear, count)
             await ear.until(lambda end=end: not end._progress.has_skipped)
             assert (end.report().dropped, end.report().notice) == (0, "")
-        assert bench.home.drops.by_cause == {"superseded": 3}
+        assert bench.local_site.drops.by_cause == {"superseded": 3}
 
 
 async def test_a_stream_that_is_made_anew_is_shown(stream):

@@ -12,7 +12,7 @@ from adapters.stomp.convert import decode_properties, to_message
 from tests.links.pairs import link_of, saying
 from tests.remotes.kit import Letter
 from tests.remotes.kit_stomp import ActiveMqKit, ArtemisKit, RabbitStompKit
-from tests.remotes.nats_stomp_support import BareStomp, Bench, make_certificate, parcel, serving
+from tests.remotes.nats_stomp_support import BareStomp, Bench, delivery, make_certificate, serving
 from tests.remotes.rig import new_name
 from tests.support import amqp
 from tests.support.amqp import numbered
@@ -56,10 +56,10 @@ def put(kit, queue, bodies):
 
 async def round_trip(bench, queue, **options):
     end, _ = await bench.destination(DestinationSpec("out", address=queue))
-    end.send([parcel(1, "k", address=queue, **options)])
+    end.send([delivery(1, "k", address=queue, **options)])
     _, ear = await bench.source(reading(queue))
     await ear.expect(1)
-    return ear.parcels[0].message
+    return ear.deliveries[0].message
 
 
 @on()
@@ -111,10 +111,10 @@ async def test_expiry_priority_and_persistence_survive(kit, queue):
 async def test_only_the_window_is_taken_and_only_what_was_settled_leaves(server, kit, queue):
     put(kit, queue, numbered(20))
     async with bench_of(kit) as bench:
-        end, before = await bench.source(reading(queue, window=5), allow=False)
+        end, before = await bench.source(reading(queue, window=5), set_credit=False)
         await asyncio.sleep(0.2)
         assert end.report().backlog == 0
-        end.allow(5)
+        end.set_credit(5)
         await before.expect(5)
         await asyncio.sleep(0.2)
         assert end.report().backlog == 5
@@ -124,8 +124,8 @@ async def test_only_the_window_is_taken_and_only_what_was_settled_leaves(server,
         await after.expect(18)
     assert sorted(after.bodies, key=int) == numbered(2) + numbered(16, 4)
     # RabbitMQ's `message-id` names one delivery, so it is no id.
-    first = before.parcels[0].message.id
-    assert first == after.parcels[after.bodies.index(b"0")].message.id and bool(first) == (server == "activemq")
+    first = before.deliveries[0].message.id
+    assert first == after.deliveries[after.bodies.index(b"0")].message.id and bool(first) == (server == "activemq")
 
 
 @on()
@@ -161,9 +161,9 @@ async def test_stomps(kit, queue, tmp_path):
 async def test_a_missing_permission_is_waited_for(kit, queue):
     async with Bench(BareStomp, f"stomp://guest:guest@127.0.0.1:{kit.port}") as bench:
         end, ear = await bench.destination(DestinationSpec("out", address=queue))
-        end.send([parcel(1, "k", address=queue)])
+        end.send([delivery(1, "k", address=queue)])
         error = await ear.failure()
-        assert "not authorized" in str(error) and not isinstance(error, PoisonSuspected) and not ear.mishaps
+        assert "not authorized" in str(error) and not isinstance(error, PoisonSuspected) and not ear.nacks
         spec = reading(queue)
         _, ear = await bench.source(spec)
         assert "not authorized" in str(await ear.failure())
@@ -177,11 +177,11 @@ async def test_headers_too_long_are_refused_and_timestamps_change_their_unit(kit
     async with bench_of(kit) as bench:
         _, heard = await bench.source(reading(queue))
         await heard.expect(1)
-        assert abs(properties_of(heard.parcels[0].message).timestamp - time.time()) < 600
+        assert abs(properties_of(heard.deliveries[0].message).timestamp - time.time()) < 600
         end, ear = await bench.destination(DestinationSpec("out", address=queue))
-        end.send([parcel(1, "k", address=queue, headers={"long": "x" * 11_000})])
+        end.send([delivery(1, "k", address=queue, headers={"long": "x" * 11_000})])
         await ear.failure()
-        assert [(mishap.serial, mishap.reason) for mishap in ear.mishaps] == [(1, NackReason.REFUSED)]
+        assert [(nack.serial, nack.reason) for nack in ear.nacks] == [(1, NackReason.REFUSED)]
 
 
 @on("rabbitmq")
@@ -193,7 +193,7 @@ async def test_binary_headers_from_an_amqp_publisher_do_not_block_the_queue(kit)
         amqp.publish(kit.server, name, [b"1"], headers={"raw": "a\0b", "long": "x" * 70_000}, correlation_id=b"\xff")
         _, ear = await bench.source(reading(f"/amq/queue/{name}"))
         await ear.expect(1)
-    properties = properties_of(ear.parcels[0].message)
+    properties = properties_of(ear.deliveries[0].message)
     assert (properties.headers["raw"], properties.correlation_id) == ("base64:YQBi", b"\xff")
 
 
@@ -202,8 +202,8 @@ async def test_a_missing_exchange_is_waited_for_and_unchecked_routing_is_a_warni
     address = f"/exchange/{new_name()}/k"
     async with bench_of(kit) as bench:
         end, ear = await bench.destination(DestinationSpec("out", address=address))
-        assert "reaches no queue" in ear.inlet.warning
-        end.send([parcel(1, "k", address=address)])
+        assert "reaches no queue" in ear.destination_info.warning
+        end.send([delivery(1, "k", address=address)])
         error = await ear.failure()
         assert "no exchange" in str(error) and not isinstance(error, PoisonSuspected) and not ear.taken
 
@@ -221,11 +221,11 @@ async def test_a_missing_queue_is_waited_for_and_a_deleted_one_is_noticed(kit, m
         amqp.publish(kit.server, name, [b"first"])
         end, ear = await bench.destination(spec)
         [first] = amqp.take(kit.server, name, 1)
-        assert not ear.inlet.warning and not first.headers.get("x-delivery-count")
+        assert not ear.destination_info.warning and not first.headers.get("x-delivery-count")
         kit.delete_source(name)
-        end.send([parcel(1, "k", address=spec.address)])
+        end.send([delivery(1, "k", address=spec.address)])
         assert "has been deleted" in str(await ear.failure())
-        assert bench.home.drops.by_cause == {"perhaps sent to a deleted queue": 1}
+        assert bench.local_site.drops.by_cause == {"perhaps sent to a deleted queue": 1}
 
 
 @on("activemq", "rabbitmq")
@@ -235,7 +235,7 @@ async def test_the_type_makes_a_bare_name_a_topic(kit):
         _, ear = await bench.source(SourceSpec(name, destination=name, destination_type=DestinationType.TOPIC))
         _, other = await bench.source(reading(f"/topic/{name}"))
         end, _ = await bench.destination(DestinationSpec("out", address=name, destination_type=DestinationType.TOPIC))
-        end.send([parcel(1, "k", address=name)])
+        end.send([delivery(1, "k", address=name)])
         await ear.expect(1)
         await other.expect(1)
 
@@ -245,15 +245,13 @@ async def test_what_does_not_fit_an_amqp_message_is_refused(kit, queue):
     async with bench_of(kit) as bench:
         end, ear = await bench.destination(DestinationSpec("out", address=queue))
         unfit = [
-            parcel(1, "k", address=queue, id=b"x" * 256),
-            parcel(2, "k", address=queue, headers={"ü" * 128: ""}),
-            parcel(3, "k", address="/topic/" + "x" * 256),
+            delivery(1, "k", address=queue, id=b"x" * 256),
+            delivery(2, "k", address=queue, headers={"ü" * 128: ""}),
+            delivery(3, "k", address="/topic/" + "x" * 256),
         ]
-        end.send([*unfit, parcel(4, "k", address=queue, id=b"x" * 255)])
+        end.send([*unfit, delivery(4, "k", address=queue, id=b"x" * 255)])
         await ear.until(lambda: ear.taken == [4])
-        assert [(mishap.serial, mishap.reason) for mishap in ear.mishaps] == [
-            (n, NackReason.REFUSED) for n in (1, 2, 3)
-        ]
+        assert [(nack.serial, nack.reason) for nack in ear.nacks] == [(n, NackReason.REFUSED) for n in (1, 2, 3)]
 
 
 @on("rabbitmq")

@@ -12,7 +12,7 @@ from adapters.link.specs import DestinationSpec, SourceSpec
 from adapters.stomp.codec import V1_2, Frame, StompError, encode
 from adapters.stomp.remote.dialects import Dialect
 from adapters.stomp.remote.frames import FrameReader
-from tests.remotes.nats_stomp_support import BareStomp, Bench, parcel, serving
+from tests.remotes.nats_stomp_support import BareStomp, Bench, delivery, serving
 
 IN = SourceSpec("in", destination="/queue/q", window=1000)
 OUT = DestinationSpec("out", address="/queue/q")
@@ -36,7 +36,7 @@ def bench_at(port, **settings):
 
 
 def to_queue(serial, body=b"x"):
-    return parcel(serial, "q", body, address="/queue/q")
+    return delivery(serial, "q", body, address="/queue/q")
 
 
 @given(
@@ -190,9 +190,9 @@ async def test_a_broker_that_ignores_the_prefetch_is_not_read_without_bound():
 
     async with scripted(script) as port, bench_at(port, heartbeat=0.2) as bench:
         end, ear = await bench.source(IN)
-        end.allow(0)
+        end.set_credit(0)
         await ear.until(lambda: end.report().backlog >= 8)
         await asyncio.sleep(1)  # longer than a silence may last
         assert end.report().backlog <= 10 and ear.error is None
-        end.allow(1000)
+        end.set_credit(1000)
         await ear.expect(100)

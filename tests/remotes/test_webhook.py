@@ -17,7 +17,7 @@ from adapters.http.remote.request import Verdicts
 from adapters.link.contract import PoisonSuspected
 from adapters.link.specs import RemoteUrl
 from tests.links.pairs import link_of, saying
-from tests.remotes.nats_stomp_support import parcel
+from tests.remotes.nats_stomp_support import delivery
 from tests.support import amqp
 from tests.support.amqp import bodies_of, numbered
 from tests.support.wait import wait_until
@@ -147,7 +147,7 @@ def test_a_conflict_that_lasts_may_be_about_the_message(monkeypatch):
 
     def is_suspect(serial, at):
         monkeypatch.setattr(remote_request, "time", SimpleNamespace(monotonic=lambda: at))
-        return isinstance(verdicts.setback(url, 409, "", parcel(serial, "key"), False), PoisonSuspected)
+        return isinstance(verdicts.setback(url, 409, "", delivery(serial, "key"), False), PoisonSuspected)
 
     assert [is_suspect(1, 1000), is_suspect(1, 1299), is_suspect(1, 1300), is_suspect(2, 1300)] == [0, 0, 1, 0]
 

@@ -86,7 +86,7 @@ class Exchanges:
         await world.check_rest()
         await self._check_nothing_unwanted_crosses()
         for site in self.sites:
-            runs = sum(mesh.seen.runs for mesh in site.vhost.federation.meshes.values())
+            runs = sum(federated.seen.runs for federated in site.vhost.federation.meshes.values())
             most = seen.MAX_RUNS + _RUNS_PER_CHUNK * len(self.sites)
             check(runs <= most, "leak", f"{site.name} remembers {runs} runs of serials")
 
@@ -211,8 +211,10 @@ class Exchanges:
         world.log(world.network.disturb("cut"))
         await world.outlast_grace()
         for site in self.sites:
-            for mesh in site.vhost.federation.meshes.values():
-                left = [feed.wants for feed in mesh.feeds.values() if feed.wants] or mesh.interest._learned
+            for federated in site.vhost.federation.meshes.values():
+                left = [
+                    downstream.wants for downstream in federated.downstreams.values() if downstream.wants
+                ] or federated.interest._learned
                 check(not left, "stale want", f"{site.name} still believes in {left}")
 
     async def _check_nothing_unwanted_crosses(self):

@@ -101,7 +101,13 @@ def serials_start_again_after_a_crash(patch):
     def _(stamped, federation, message):
         copy, state = stamped(federation, message), federation._state
         first = federation.__dict__.setdefault("first_serial", state.last_serial)
-        return copy if copy is message else replace(copy, tour=replace(copy.tour, serial=copy.tour.serial - first))
+        return (
+            copy
+            if copy is message
+            else replace(
+                copy, federation_header=replace(copy.federation_header, serial=copy.federation_header.serial - first)
+            )
+        )
 
 
 @omission("shovels", 0, "leak")
@@ -145,8 +151,8 @@ def the_receiver_goes_on_after_a_refusal(patch):
 @omission("shovels", 1, "repeat")
 def a_message_enters_only_the_queues_with_room(patch):
     @_around(patch, PublishPipeline, "_admit")
-    def _(admit, intake, route, queues, screening, message, keep, linked, *rest):
-        return admit(intake, route, queues, screening, message, keep, False, *rest)
+    def _(admit, pipeline, route, queues, screening, message, keep, linked, *rest):
+        return admit(pipeline, route, queues, screening, message, keep, False, *rest)
 
 
 @omission("disks", 0, "unrest")
@@ -169,7 +175,11 @@ def the_seen_set_goes_by_the_publishers_id(patch):
     @_around(patch, VhostFederation, "stamped")
     def _(stamped, federation, message):
         copy = stamped(federation, message)
-        return replace(copy, tour=replace(copy.tour, serial=int(copy.id))) if copy.id.isdigit() else copy
+        return (
+            replace(copy, federation_header=replace(copy.federation_header, serial=int(copy.id)))
+            if copy.id.isdigit()
+            else copy
+        )
 
 
 def _judge_the_forgotten(patch, verdict):

@@ -148,7 +148,7 @@ async def full_disks(world):
         act()
         await asyncio.sleep(0.05)
     check(
-        all(site.broker.flow.held_back or site.broker.flow.blocked for site in sites),
+        all(site.broker.backpressure.held_back or site.broker.backpressure.blocked for site in sites),
         "error",
         "the publishers were not blocked",
     )

@@ -162,7 +162,7 @@ class Site:
         self.crash()
 
     def _publish(self, name, message):
-        if self.broker.flow.blocked or self.session.obstacle(message):
+        if self.broker.backpressure.blocked or self.session.obstacle(message):
             return
         version_at = self.vhost.retained._version_at
         before, outcome = version_at(message.key), self.session.publish(message)

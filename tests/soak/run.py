@@ -16,7 +16,7 @@ class Outcome:
     tallies: list
     dealt: Counter = field(default_factory=Counter)
     samples: dict = field(default_factory=dict)  # by site
-    mishaps: list = field(default_factory=list)
+    nacks: list = field(default_factory=list)
 
     def failures(self):
         growth = [
@@ -25,7 +25,7 @@ class Outcome:
             for trend in trends.trends(samples)
             if trend.grows
         ]
-        return [breach for tally in self.tallies for breach in tally.breaches()] + growth + self.mishaps
+        return [breach for tally in self.tallies for breach in tally.breaches()] + growth + self.nacks
 
 
 def soak(folder, seed, seconds, rate, say):
@@ -41,9 +41,9 @@ def soak(folder, seed, seconds, rate, say):
             _drain(world)
             _inspect(world, outcome)
         except (AssertionError, OSError) as error:
-            outcome.mishaps.append(f"{error}\n{world.describe()}")
+            outcome.nacks.append(f"{error}\n{world.describe()}")
         world.stop_applications()
-        outcome.mishaps += world.crashes()
+        outcome.nacks += world.crashes()
     return outcome
 
 
@@ -63,7 +63,7 @@ def _deal_all(world, plan, outcome, log, say):
                 assert not site or site.is_running, "it had exited by itself"
                 fault.deal(world, fault.target, fault.seconds)
             except (AssertionError, OSError) as error:
-                outcome.mishaps.append(f"{fault.kind} of {fault.target}: {error}")
+                outcome.nacks.append(f"{fault.kind} of {fault.target}: {error}")
                 ending.set()
             outcome.dealt[fault.kind, fault.target] += 1
 
@@ -147,9 +147,9 @@ def _inspect(world, outcome):
     _await_agreement(world, health.at_rest)
     for name, link in world.links().items():
         if link["parked"]:
-            outcome.mishaps.append(f"{name} parked {link['parked']} messages")
+            outcome.nacks.append(f"{name} parked {link['parked']} messages")
         if not link["moved"] and not link["duplicates"]:
-            outcome.mishaps.append(f"{name} carried nothing")
+            outcome.nacks.append(f"{name} carried nothing")
     world.stop_applications()
     for site in world.sites.values():
         site.stop(PATIENCE)

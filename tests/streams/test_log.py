@@ -68,7 +68,7 @@ async def test_nothing_is_read_before_its_commit_which_publishers_wait_for(rig):
         rig.session.streams.read("s", Start(StartAt.FIRST), seen, "test")
         rig.store.is_full = True
         rig.session.publish(message(2, "s", 100 * KIB))
-        await rig.until(lambda: rig.broker.flow.blocked and seen.entries)
+        await rig.until(lambda: rig.broker.backpressure.blocked and seen.entries)
         assert rig.broker.uncommitted > 100 * KIB
         assert (seen.numbers, await rig.numbers(), await rig.stream.get(2)) == ([1], [1], None)
         rig.store.is_full = False
@@ -200,7 +200,7 @@ async def test_a_crash_in_a_long_removal_leaves_no_row_and_brings_nothing_back(r
         await rig.swept()
         assert [await rig.rows(kind) for kind in STREAM_ROWS] == [{}, {}, {}]
         assert len(await rig.rows(rows.RECORD)) == (2 if how == "purge" else 0)
-        assert rig.broker.flow.resident == 0
+        assert rig.broker.backpressure.resident == 0
 
 
 async def test_a_trickle_shares_rows_and_a_deleted_message_leaves_its_block(rig):
@@ -232,14 +232,14 @@ async def test_a_links_message_enters_all_its_queues_and_streams_or_none(rig):
         rig.session.bind(Binding("amq.fanout", "s"))
         rig.declare("q", fanout=True, max_length=1, overflow=Overflow.REJECT)
 
-        def take_in(number):
-            return rig.session.take_in(message(number, exchange="amq.fanout"), None)
+        def publish_inbound(number):
+            return rig.session.publish_inbound(message(number, exchange="amq.fanout"), None)
 
-        assert (take_in(1), take_in(2)) == (PublishResult.ROUTED, PublishResult.REFUSED)
+        assert (publish_inbound(1), publish_inbound(2)) == (PublishResult.ROUTED, PublishResult.REFUSED)
         assert (await rig.drain(), await rig.numbers()) == ([1], [1])
-        assert take_in(2) is PublishResult.ROUTED
+        assert publish_inbound(2) is PublishResult.ROUTED
         assert await rig.drain() == [2]
-        assert take_in(3) is PublishResult.REFUSED
+        assert publish_inbound(3) is PublishResult.REFUSED
         assert (await rig.drain(), await rig.numbers()) == ([], [1, 2])
 
 

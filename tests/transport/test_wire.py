@@ -17,17 +17,17 @@ class Notes:
     """Each line is an event. `hold` waits for `gate`, and a number asks for that many bytes."""
 
     def __init__(self, connection):
-        self.wire, self.events, self.gate = connection, [], asyncio.Event()
+        self.connection, self.events, self.gate = connection, [], asyncio.Event()
 
     def parse(self, data):
         used = 0
-        while not self.wire.is_held and (end := data.find(b"\n", used)) >= 0:
+        while not self.connection.is_held and (end := data.find(b"\n", used)) >= 0:
             line, used = data[used:end].decode(), end + 1
             self.events.append(line)
             if line == "hold":
-                self.wire.hold(self._wait())
+                self.connection.hold(self._wait())
             elif line.isdigit():
-                self.wire.send(bytes(int(line)))
+                self.connection.send(bytes(int(line)))
         return used
 
     async def _wait(self):
@@ -56,9 +56,11 @@ async def until(condition):
 @contextlib.asynccontextmanager
 async def connected():
     broker = await Broker.open(MemoryStore(), "local", Limits(), ["/"], None)
-    wires, handlers = Connections(broker), []
+    connections, handlers = Connections(broker), []
     listening = tcp.bind("127.0.0.1", 0)
-    server = await tcp.serve(listening, wires, lambda connection: handlers.append(Notes(connection)) or handlers[-1])
+    server = await tcp.serve(
+        listening, connections, lambda connection: handlers.append(Notes(connection)) or handlers[-1]
+    )
     reader, writer = await asyncio.open_connection(*listening.getsockname())
     # Left to grow, the kernel's buffer could take all that a test means to leave unsent.
     writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 256 << 10)
@@ -68,7 +70,7 @@ async def connected():
     finally:
         writer.transport.abort()
         server.close()
-        await wires.close()
+        await connections.close()
         await broker.close()
 
 
@@ -88,9 +90,9 @@ async def test_deliveries_stop_at_once_but_closed_waits_for_held_work(ending):
     async with connected() as (notes, _, writer):
         writer.write(b"hold\n")
         await until(lambda: notes.events)
-        notes.wire.close() if ending == "close" else notes.wire._carrier.abort()
+        notes.connection.close() if ending == "close" else notes.connection._transport.abort()
         await until(lambda: len(notes.events) > 1)
-        assert notes.wire.is_overflowing()
+        assert notes.connection.is_overflowing()
         notes.gate.set()
         await until(lambda: "closed" in notes.events)
     assert notes.events == ["hold", "congested True", "held", "closed"]
@@ -100,21 +102,21 @@ async def test_a_slow_login_does_not_count_as_silence():
     async with connected() as (notes, _, writer):
         writer.write(b"hold\n")
         await until(lambda: notes.events)
-        notes.wire.sweep(asyncio.get_running_loop().time() + 2 * connection.HANDSHAKE_SECONDS)
+        notes.connection.sweep(asyncio.get_running_loop().time() + 2 * connection.HANDSHAKE_SECONDS)
         assert notes.events == ["hold"]
         notes.gate.set()
-        await until(lambda: not notes.wire.is_held)
-        notes.wire.sweep(asyncio.get_running_loop().time() + 2 * connection.HANDSHAKE_SECONDS)
+        await until(lambda: not notes.connection.is_held)
+        notes.connection.sweep(asyncio.get_running_loop().time() + 2 * connection.HANDSHAKE_SECONDS)
         assert notes.events == ["hold", "held", "expelled"]
 
 
 async def test_a_reader_that_never_catches_up_is_still_heard():
     async with connected() as (notes, reader, writer):
-        notes.wire.established()
+        notes.connection.established()
         writer.write(b"12000000\n")
         for _ in range(40):
             await reader.readexactly(1_000_000)
-            notes.wire.send(bytes(1_000_000))
+            notes.connection.send(bytes(1_000_000))
         await asyncio.sleep(2 * Connections.SWEEP_SECONDS)
         writer.write(b"heard\n")
         await until(lambda: "heard" in notes.events)
@@ -123,10 +125,10 @@ async def test_a_reader_that_never_catches_up_is_still_heard():
 
 async def test_a_peer_that_asks_and_never_reads_is_not_read_from():
     async with connected() as (notes, reader, writer):
-        notes.wire.established()
+        notes.connection.established()
         for count in (1, 2):
             writer.write(b"20000000\n")
-            await until(lambda count=count: notes.events.count("20000000") == count and notes.wire.is_congested)
+            await until(lambda count=count: notes.events.count("20000000") == count and notes.connection.is_congested)
         await asyncio.sleep(0.01)
         writer.write(b"more\n")
         await asyncio.sleep(2 * Connections.SWEEP_SECONDS)
@@ -137,18 +139,18 @@ async def test_a_peer_that_asks_and_never_reads_is_not_read_from():
 
 async def test_a_stop_confirms_what_it_stores_and_takes_no_more():
     async with connected() as (notes, reader, writer):
-        wires = notes.wire._wires
-        wires.broker.remember("test", b"key", lambda: b"value")
-        wires.broker.after_commit(lambda: notes.wire.send(b"confirmed"))
+        connections = notes.connection._connections
+        connections.broker.remember("test", b"key", lambda: b"value")
+        connections.broker.after_commit(lambda: notes.connection.send(b"confirmed"))
         writer.write(b"late\n")
-        await wires.close()
+        await connections.close()
         assert await reader.read() == b"confirmed"
         assert notes.events == ["congested True", "expelled", "closed"]
 
 
-async def test_postponed_publishes_behind_one_that_closes_the_wire_are_counted():
+async def test_postponed_publishes_behind_one_that_closes_the_connection_are_counted():
     async with connected() as (notes, _, _):
         for _ in range(3):
-            notes.wire.postpone(notes.wire.close, 1)
-        notes.wire.flow_changed()
-        assert notes.wire._wires.broker.drops.by_cause == {"publisher left while blocked": 2}
+            notes.connection.postpone(notes.connection.close, 1)
+        notes.connection.backpressure_changed()
+        assert notes.connection._connections.broker.drops.by_cause == {"publisher left while blocked": 2}

@@ -24,9 +24,9 @@ _CLOSE_SECONDS: Final = 1.5
 
 
 class AmqpConnector:
-    def __init__(self, remote: Remote, home: LocalSite) -> None:
+    def __init__(self, remote: Remote, local_site: LocalSite) -> None:
         self._remote = remote
-        self._home = home
+        self._local_site = local_site
         self._failover = Failover(remote)
         self._lessons: defaultdict[str, Lessons] = defaultdict(Lessons)
         self._leftovers: defaultdict[str, Leftovers] = defaultdict(Leftovers)
@@ -36,22 +36,22 @@ class AmqpConnector:
 
     def source(self, spec: SourceSpec) -> Source:
         if spec.stream is not None:
-            return StreamSource(self._dial, self._remote.name, self._home, spec)
+            return StreamSource(self._dial, self._remote.name, self._local_site, spec)
         source: SuspendableSource
         if spec.federating is not None and spec.queue is not None:
-            source = WorkSource(self._dial, self._remote.name, self._home, spec, self._own_consumers[spec.link])
+            source = WorkSource(self._dial, self._remote.name, self._local_site, spec, self._own_consumers[spec.link])
         else:
             kind = QueueSource if spec.federating is None else ExchangeSource
-            source = kind(self._dial, self._remote.name, self._home, spec, self._lessons[spec.link])
-        return HoldingSource(source, *self._home.store_of(spec.link), spec.link)
+            source = kind(self._dial, self._remote.name, self._local_site, spec, self._lessons[spec.link])
+        return HoldingSource(source, *self._local_site.store_of(spec.link), spec.link)
 
     def destination(self, spec: DestinationSpec) -> Destination:
         leftovers = self._leftovers[spec.link]
         if spec.federating is not None and spec.queue is not None:
             own = self._own_consumers[spec.link]
-            return WorkDestination(self._dial, self._remote.name, self._home, spec, leftovers, own)
+            return WorkDestination(self._dial, self._remote.name, self._local_site, spec, leftovers, own)
         kind = AmqpDestination if spec.federating is None else ExchangeDestination
-        return kind(self._dial, self._remote.name, self._home, spec, leftovers)
+        return kind(self._dial, self._remote.name, self._local_site, spec, leftovers)
 
     async def close(self) -> None:
         for leftovers in self._leftovers.values():
@@ -62,7 +62,7 @@ class AmqpConnector:
 
     async def _dial(self, purpose: str) -> AmqpClient:
         async def connect(url: RemoteUrl) -> AmqpClient:
-            name = f"crossdock {self._home.site}: {purpose}"
+            name = f"crossdock {self._local_site.site}: {purpose}"
             connection = AmqpClient(self._remote, url, name, self._tasks, self._missing)
             await connection.open()
             return connection

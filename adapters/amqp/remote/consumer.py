@@ -29,12 +29,12 @@ class Consumer(ABC):
     _listener: SourceListener
     _connection: AmqpClient
 
-    def __init__(self, dial: Dial, remote: str, home: LocalSite, spec: SourceSpec) -> None:
+    def __init__(self, dial: Dial, remote: str, local_site: LocalSite, spec: SourceSpec) -> None:
         self._dial = dial
         self._remote = remote
-        self._home = home
+        self._local_site = local_site
         self._spec = spec
-        self._queue = spec.queue or spec.stream or buffer_name(home.site, spec.lasting_name)
+        self._queue = spec.queue or spec.stream or buffer_name(local_site.site, spec.lasting_name)
         self._loop = asyncio.get_running_loop()
         self._base = next(fresh_serials())  # plus a delivery tag gives a serial
         self._unsettled: dict[int, int] = {}  # by serial and in order, the size of each

@@ -20,7 +20,7 @@ from adapters.amqp.content import (
 from adapters.amqp.convert import from_message, to_message
 from adapters.amqp.errors import AmqpError
 from adapters.amqp.remote.headers import DEATHS, Target, disarmed, latest_death, may_steer
-from adapters.amqp.server.federation_upstream import PATH_HEADER, TOUR_HEADER, path_value
+from adapters.amqp.server.federation_upstream import FEDERATION_HEADER_HEADER, PATH_HEADER, path_value
 from adapters.amqp.tables import MAX_SHORT, check_table, decode_value, encode_value, join_table, split_table
 from adapters.transport.text import bytes_text
 from broker.federation.rabbitmq import RECEIVED_FROM
@@ -31,7 +31,7 @@ _PATH: Final = PATH_HEADER.encode()
 _KEY: Final = b"x-routing-key"
 _ATTEMPT: Final = b"x-crossdock-attempt"
 _SENT_DEAD: Final = b"x-crossdock-death"  # of a dead letter: its latest death, and the exchange and key that it went to
-_OF_A_TOUR: Final = frozenset((TOUR_HEADER.encode(), RECEIVED_FROM.encode()))
+_OF_A_FEDERATION_HEADER: Final = frozenset((FEDERATION_HEADER_HEADER.encode(), RECEIVED_FROM.encode()))
 _OFFSET: Final = b"x-stream-offset"
 _ANY_ROOM: Final = 1 << 32
 _LONGEST_PATH: Final = 64 << 10
@@ -128,7 +128,7 @@ def _read_history(message: Message) -> None:
         message.origin, hops = path
         # RabbitMQ's plugin, whose hop names no link, takes a message without leaving a note of its deaths.
         if DEATHS in named and hops and hops[-1].link and _has_died_there(message, named):
-            spent |= _OF_A_TOUR  # it sets out anew, as our own dead letters do
+            spent |= _OF_A_FEDERATION_HEADER  # it sets out anew, as our own dead letters do
         else:
             message.path = hops
     if not spent.isdisjoint(named):

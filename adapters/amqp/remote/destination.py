@@ -58,7 +58,9 @@ class AmqpDestination:
     _connection: AmqpClient
     _target: Target
 
-    def __init__(self, dial: Dial, remote: str, home: LocalSite, spec: DestinationSpec, leftovers: Leftovers) -> None:
+    def __init__(
+        self, dial: Dial, remote: str, local_site: LocalSite, spec: DestinationSpec, leftovers: Leftovers
+    ) -> None:
         self._dial = dial
         self._remote = remote
         self._spec = spec
@@ -72,12 +74,12 @@ class AmqpDestination:
         self._name = f"{'queue' if spec.queue else 'stream'} {queue!r}" if queue else f"exchange {self._exchange!r}"
         # Nothing need read a federated queue there, and a stream's readers cannot be seen.
         watched = None if spec.federating else spec.queue
-        self._new_queue = NewQueue(home, remote, spec.lasting_name, watched) if watched else None
+        self._new_queue = NewQueue(local_site, remote, spec.lasting_name, watched) if watched else None
         self._watching: asyncio.Task[None] | None = None
         self._waiting: deque[Delivery] = deque()
         self._published = 0
         self._last_reply = 0
-        self._flying: dict[int, _Flight] = {}  # by the number that its confirm will have
+        self._in_flight: dict[int, _Flight] = {}  # by the number that its confirm will have
         self._names: set[_Name] = set()
         self._returned: set[_Name] = set()
         self._methods: dict[bytes, bytes] = {}  # by key, its publish frame
@@ -113,13 +115,13 @@ class AmqpDestination:
             EndLocation(self._remote, connection.url.vhost, self._exchange if self._queue is None else None)
         )
 
-    def send(self, parcels: list[Delivery]) -> None:
+    def send(self, deliveries: list[Delivery]) -> None:
         taken: list[int] = []
         if self._taken_late:
-            taken = [parcel.serial for parcel in parcels if parcel.serial in self._taken_late]
-            parcels = [parcel for parcel in parcels if parcel.serial not in self._taken_late]
+            taken = [delivery.serial for delivery in deliveries if delivery.serial in self._taken_late]
+            deliveries = [delivery for delivery in deliveries if delivery.serial not in self._taken_late]
             self._taken_late.difference_update(taken)
-        self._waiting.extend(parcels)
+        self._waiting.extend(deliveries)
         self._answer(taken, self._publish())
 
     def forget(self, serials: list[int]) -> None:
@@ -142,16 +144,16 @@ class AmqpDestination:
 
     def received(self, batch: Batch) -> None:
         taken: list[int] = []
-        mishaps: list[Nack] = []
-        flying = self._flying
+        nacks: list[Nack] = []
+        in_flight = self._in_flight
         for _, _, key, properties, _ in batch.contents:  # each comes before its confirm
             self._returned.add((key, split_properties(properties).get(MESSAGE_ID, b"")))
         for last, multiple, is_taken in batch.confirms:
-            numbers = list(takewhile((last or self._published).__ge__, flying)) if multiple else [last]
-            flights = [flying.pop(number) for number in numbers if number in flying]
+            numbers = list(takewhile((last or self._published).__ge__, in_flight)) if multiple else [last]
+            flights = [in_flight.pop(number) for number in numbers if number in in_flight]
             self._names.difference_update([name for _, name, _ in flights])
             if is_taken:
-                self._confirm(flights, taken, mishaps)
+                self._confirm(flights, taken, nacks)
             else:
                 self._refuse(f"{self._name} refused a message, as it does when a queue is full")
         if taken and self._leftovers.was_refused and self._obstacle is None:
@@ -159,22 +161,22 @@ class AmqpDestination:
             self._leftovers.was_refused = self._loop.time() - self._flowing_since < _CAREFUL_SECONDS
         if self._listener is None:
             self._taken_late.update(taken)
-            if not flying:
+            if not in_flight:
                 self.hang_up()
             return
         if self._connection.blocked:
             self._obstacle = LinkError(self._connection.blocked)
-        self._answer(taken, mishaps + self._publish())
-        if self._obstacle is not None and (self._connection.blocked or not flying):
+        self._answer(taken, nacks + self._publish())
+        if self._obstacle is not None and (self._connection.blocked or not in_flight):
             # A blocked broker still takes what was written once it can. Sent again, that would arrive twice.
-            self._leftovers.blocked = self if flying else None
+            self._leftovers.blocked = self if in_flight else None
             self._fail(self._obstacle)
 
     def lost(self, error: LinkError) -> None:
         self._is_connected = False
         if isinstance(error, Closed) and error.code not in _NOT_THE_MESSAGE:
             found = _TOO_LARGE.search(str(error))
-            large = [flight for flight in self._flying.values() if flight[2] > int(found[1])] if found else []
+            large = [flight for flight in self._in_flight.values() if flight[2] > int(found[1])] if found else []
             if found and large:
                 reason = f"too large: %d bytes, where {found[1]} are allowed"
                 self._answer([], [Nack(serial, NackReason.REFUSED, reason % size) for serial, _, size in large])
@@ -186,7 +188,7 @@ class AmqpDestination:
 
     def _may_be_denied_alone(self) -> bool:
         """A topic permission can deny one key, and a reply goes to another exchange. Neither may hold up the rest."""
-        return self._queue is None or self._last_reply in self._flying
+        return self._queue is None or self._last_reply in self._in_flight
 
     def _progressed(self) -> None:
         if self._listener is not None:
@@ -194,12 +196,12 @@ class AmqpDestination:
 
     def _publish(self) -> list[Nack]:
         """Sends what may go now, and returns those that never can."""
-        waiting, flying, names, methods = self._waiting, self._flying, self._names, self._methods
-        if self._obstacle is not None or not self._is_connected or (self._is_alone and flying):
+        waiting, in_flight, names, methods = self._waiting, self._in_flight, self._names, self._methods
+        if self._obstacle is not None or not self._is_connected or (self._is_alone and in_flight):
             return []
         frame_max, is_careful = self._connection.frame_max, self._leftovers.was_refused
         room, needs_route = frames.room_for_properties(frame_max), self._spec.waits_for_route
-        mishaps: list[Nack] = []
+        nacks: list[Nack] = []
         parts: list[bytes] = []
         self._is_alone = False
         while waiting and not self._is_alone:
@@ -207,17 +209,17 @@ class AmqpDestination:
             key, message_id, properties = self._outgoing(message)
             name, size = (key, message_id), len(message.body)
             # A body over the broker's limit closes the channel, and with it goes any confirm that was due.
-            if flying and (name in names or size > self._largest_taken):
+            if in_flight and (name in names or size > self._largest_taken):
                 break
             serial = waiting.popleft().serial
             if len(properties) > room:
                 reason = f"too large: {len(properties)} bytes of properties, where {room} are allowed"
-                mishaps.append(Nack(serial, NackReason.REFUSED, reason))
+                nacks.append(Nack(serial, NackReason.REFUSED, reason))
                 continue
             self._published += 1
-            flying[self._published] = (serial, name, size)
+            in_flight[self._published] = (serial, name, size)
             names.add(name)
-            if message.tour is not None and message.tour.errand is FederationKind.REPLY:
+            if message.federation_header is not None and message.federation_header.kind is FederationKind.REPLY:
                 parts.append(encode_method(CHANNEL, Method.BASIC_PUBLISH, message.exchange, key, True, False))
                 self._last_reply = self._published
             else:
@@ -226,7 +228,7 @@ class AmqpDestination:
             self._is_alone = is_careful or (needs_route and key not in self._routed)
         if parts:
             self._connection.write(b"".join(parts))
-        return mishaps
+        return nacks
 
     def _outgoing(self, message: Message) -> tuple[bytes, bytes, bytes]:
         return outgoing(message, self._target)
@@ -237,7 +239,7 @@ class AmqpDestination:
         method = self._methods[key] = encode_method(CHANNEL, Method.BASIC_PUBLISH, self._exchange, key, True, False)
         return method
 
-    def _confirm(self, flights: list[_Flight], taken: list[int], mishaps: list[Nack]) -> None:
+    def _confirm(self, flights: list[_Flight], taken: list[int], nacks: list[Nack]) -> None:
         self._largest_taken = max([self._largest_taken, *[size for _, _, size in flights]])
         if not self._returned and not self._spec.waits_for_route:
             taken += [serial for serial, _, _ in flights]
@@ -257,15 +259,15 @@ class AmqpDestination:
             elif self._spec.waits_for_route:
                 self._refuse(reason)
             else:
-                mishaps.append(Nack(serial, NackReason.UNROUTABLE, reason))
+                nacks.append(Nack(serial, NackReason.UNROUTABLE, reason))
 
     def _refuse(self, cause: str) -> None:
         self._leftovers.was_refused = True
         self._obstacle = self._obstacle or LinkError(cause)
 
-    def _answer(self, taken: list[int], mishaps: list[Nack]) -> None:
-        if self._listener is not None and (taken or mishaps):
-            self._listener.answered(taken, mishaps)
+    def _answer(self, taken: list[int], nacks: list[Nack]) -> None:
+        if self._listener is not None and (taken or nacks):
+            self._listener.answered(taken, nacks)
 
     def _fail(self, error: LinkError) -> None:
         listener = self._listener

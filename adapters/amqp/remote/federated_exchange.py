@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from adapters.amqp.remote import topology
 from adapters.amqp.remote.connection import Closed
 from adapters.amqp.remote.destination import AmqpDestination
-from adapters.amqp.remote.history import read_tour, received_entry, with_tour
+from adapters.amqp.remote.history import read_federation_header, received_entry, with_federation_header
 from adapters.amqp.remote.source import QueueSource
 from adapters.amqp.remote.topology import Binding
 from adapters.amqp.tables import MAX_SHORT, encode_table
@@ -42,9 +42,9 @@ _MOST_RESTS: Final = 2  # more make RabbitMQ's matching slow
 class Mirror:
     """`inherited` are the bindings from before. They hold until they are told of again, or all has been told."""
 
-    def __init__(self, site: str, exchange: str, terms: Federating, is_direct: bool, inherited: set[Binding]) -> None:
+    def __init__(self, site: str, exchange: str, options: Federating, is_direct: bool, inherited: set[Binding]) -> None:
         self._exchange = exchange
-        self._terms = terms
+        self._options = options
         self._is_direct = is_direct
         self._inherited = inherited
         self._told: dict[bytes, set[Binding]] = {}
@@ -82,16 +82,16 @@ class Mirror:
 
     def _bindings(self, selector: bytes, ways: InterestPaths) -> set[Binding]:
         by_headers = EVERYTHING if selector.startswith(TOPIC) else selector
-        tables = [_table(by_headers, way, self._terms.max_hops or MAX_HOPS) for way in ways]
+        tables = [_table(by_headers, way, self._options.max_hops or MAX_HOPS) for way in ways]
         patterns = [part for part in self._patterns(selector) if not (self._is_direct and _has_wildcard(part))]
         return {Binding(self._exchange, _as_key(pattern), table) for pattern in patterns for table in tables}
 
     def _patterns(self, selector: bytes) -> Iterator[bytes]:
         """A headers exchange ignores the key, and the other types ignore the arguments."""
         wanted = selector if selector.startswith(TOPIC) else EVERYTHING
-        yield from (part[1:] for part in narrowed(wanted, self._terms.patterns))
+        yield from (part[1:] for part in narrowed(wanted, self._options.patterns))
         if self._is_direct:
-            yield from (key for key in self._terms.patterns if covers(steps_of(wanted[1:]), steps_of(key)))
+            yield from (key for key in self._options.patterns if covers(steps_of(wanted[1:]), steps_of(key)))
 
 
 @lru_cache(maxsize=256)
@@ -130,15 +130,15 @@ _SNAPSHOT_REASON: Final = "unroutable: the broker keeps no retained values to br
 class ExchangeSource(QueueSource):
     """Keeps this site's wants as the bindings of its buffer there."""
 
-    _terms: Federating
+    _options: Federating
     _mirror: Mirror
     _patterns: TopicTrie[bytes]
     _changed: asyncio.Event
     _entry: bytes
 
     async def open(self, listener: SourceListener) -> SourceInfo:
-        supply = await super().open(listener)
-        return replace(supply, place=replace(supply.place, site=self._connection.site))
+        source_info = await super().open(listener)
+        return replace(source_info, place=replace(source_info.place, site=self._connection.site))
 
     def tell(self, note: Control) -> None:
         if isinstance(note, InterestChange):
@@ -153,12 +153,16 @@ class ExchangeSource(QueueSource):
 
     async def _bind(self, buffer: topology.Buffer, exchange: str) -> str:
         connection, url = self._connection, self._connection.url
-        self._terms, self._patterns, self._changed = self._spec.federating or Federating(), TopicTrie(), asyncio.Event()
-        for pattern in self._terms.patterns:
+        self._options, self._patterns, self._changed = (
+            self._spec.federating or Federating(),
+            TopicTrie(),
+            asyncio.Event(),
+        )
+        for pattern in self._options.patterns:
             self._patterns.add(pattern, pattern)
         self._entry = received_entry(str(url), connection.cluster, url.vhost, exchange)
         is_direct = await topology.is_direct(connection, exchange)
-        self._mirror = Mirror(self._home.site, exchange, self._terms, is_direct, buffer.known())
+        self._mirror = Mirror(self._local_site.site, exchange, self._options, is_direct, buffer.known())
         buffer.want(self._mirror.bindings())
         self._in_background(self._follow_wants(buffer))
         return ""
@@ -171,30 +175,36 @@ class ExchangeSource(QueueSource):
             except Closed as refusal:  # the poll tries again
                 self._trouble = str(refusal)
 
-    def _hand_over(self, parcels: list[Delivery]) -> None:
+    def _hand_over(self, deliveries: list[Delivery]) -> None:
         passing: list[Delivery] = []
         stopped: list[int] = []
-        for parcel in parcels:
-            message = parcel.message
-            read_tour(message, self._entry)
+        for delivery in deliveries:
+            message = delivery.message
+            read_federation_header(message, self._entry)
             if cause := self._obstacle(message):
-                self._home.drops.count(cause)
-                stopped.append(parcel.serial)
+                self._local_site.drops.count(cause)
+                stopped.append(delivery.serial)
                 continue
-            if not message.id and message.tour is not None and not message.tour.store:  # no serial names it
-                message.minted = b"%b-%x" % (self._home.site.encode(), parcel.serial)
-            passing.append(parcel)
+            if (
+                not message.id and message.federation_header is not None and not message.federation_header.store
+            ):  # no serial names it
+                message.minted = b"%b-%x" % (self._local_site.site.encode(), delivery.serial)
+            passing.append(delivery)
         if passing:
             super()._hand_over(passing)
         self.settle(stopped)
 
     def _obstacle(self, message: Message) -> str:
-        terms, tour = self._terms, message.tour
-        if has_passed(message, self._home.site):
+        options, federation_header = self._options, message.federation_header
+        if has_passed(message, self._local_site.site):
             return "echo"
-        if tour is not None and terms.max_hops is not None and tour.hops >= terms.max_hops:
+        if (
+            federation_header is not None
+            and options.max_hops is not None
+            and federation_header.hops >= options.max_hops
+        ):
             return "max_hops"
-        if terms.patterns and not any(map(self._patterns.match, (message.key, *message.more_keys))):
+        if options.patterns and not any(map(self._patterns.match, (message.key, *message.more_keys))):
             return "outside the pattern"
         return ""
 
@@ -203,8 +213,8 @@ class ExchangeDestination(AmqpDestination):
     """The bindings there cannot be seen, so it wants all that the link's pattern lets through."""
 
     async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
-        inlet = await super().open(listener, store, unsettled)
-        return replace(inlet, place=replace(inlet.place, site=self._connection.site))
+        destination_info = await super().open(listener, store, unsettled)
+        return replace(destination_info, place=replace(destination_info.place, site=self._connection.site))
 
     def tell(self, note: Control) -> None:
         if isinstance(note, Greeting) and self._listener is not None:
@@ -214,9 +224,9 @@ class ExchangeDestination(AmqpDestination):
             )
             self._listener.told(InterestComplete())
 
-    def send(self, parcels: list[Delivery]) -> None:
-        snapshots = [parcel.serial for parcel in parcels if _errand(parcel.message) is FederationKind.SNAPSHOT]
-        super().send([parcel for parcel in parcels if _errand(parcel.message) is not FederationKind.SNAPSHOT])
+    def send(self, deliveries: list[Delivery]) -> None:
+        snapshots = [delivery.serial for delivery in deliveries if _kind(delivery.message) is FederationKind.SNAPSHOT]
+        super().send([delivery for delivery in deliveries if _kind(delivery.message) is not FederationKind.SNAPSHOT])
         self._answer([], [Nack(serial, NackReason.UNROUTABLE, _SNAPSHOT_REASON) for serial in snapshots])
 
     def _outgoing(self, message: Message) -> tuple[bytes, bytes, bytes]:
@@ -224,9 +234,9 @@ class ExchangeDestination(AmqpDestination):
         return (
             key,
             message_id,
-            properties if _errand(message) is FederationKind.REPLY else with_tour(message, properties),
+            properties if _kind(message) is FederationKind.REPLY else with_federation_header(message, properties),
         )
 
 
-def _errand(message: Message) -> FederationKind:
-    return FederationKind.PUBLISH if message.tour is None else message.tour.errand
+def _kind(message: Message) -> FederationKind:
+    return FederationKind.PUBLISH if message.federation_header is None else message.federation_header.kind

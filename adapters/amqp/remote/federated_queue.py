@@ -33,8 +33,8 @@ class OwnConsumer:
 class WorkSource(Consumer):
     """Each acknowledgement is credit for another message, so a consumer with too much of it is cancelled first."""
 
-    def __init__(self, dial: Dial, remote: str, home: LocalSite, spec: SourceSpec, own: OwnConsumer) -> None:
-        super().__init__(dial, remote, home, spec)
+    def __init__(self, dial: Dial, remote: str, local_site: LocalSite, spec: SourceSpec, own: OwnConsumer) -> None:
+        super().__init__(dial, remote, local_site, spec)
         self._own = own
         self._window = self._room = 0
         self._prefetch = 0  # of the consumer, while there is one
@@ -49,7 +49,7 @@ class WorkSource(Consumer):
         self._in_background(self._poll())
         return SourceInfo(EndLocation(self._remote, self._connection.url.vhost, None))
 
-    def allow(self, window: int) -> None:
+    def set_credit(self, window: int) -> None:
         self._window = min(window, MAX_PREFETCH)
         self._changed.set()
 
@@ -82,11 +82,11 @@ class WorkSource(Consumer):
         if not batch.contents:
             return
         self._hold(batch)
-        parcels = [Delivery(self._base + tag, incoming(*content)) for tag, *content in batch.contents]
-        for parcel in parcels:
-            read_crossings(parcel.message)
-        self._waiting = max(self._waiting - len(parcels), 0)
-        self._listener.arrived(parcels)
+        deliveries = [Delivery(self._base + tag, incoming(*content)) for tag, *content in batch.contents]
+        for delivery in deliveries:
+            read_crossings(delivery.message)
+        self._waiting = max(self._waiting - len(deliveries), 0)
+        self._listener.arrived(deliveries)
 
     async def _steer(self) -> None:
         while await self._changed.wait():
@@ -126,9 +126,15 @@ class WorkDestination(AmqpDestination):
     _looking: asyncio.Task[None] | None = None
 
     def __init__(
-        self, dial: Dial, remote: str, home: LocalSite, spec: DestinationSpec, leftovers: Leftovers, own: OwnConsumer
+        self,
+        dial: Dial,
+        remote: str,
+        local_site: LocalSite,
+        spec: DestinationSpec,
+        leftovers: Leftovers,
+        own: OwnConsumer,
     ) -> None:
-        super().__init__(dial, remote, home, spec, leftovers)
+        super().__init__(dial, remote, local_site, spec, leftovers)
         self._own = own
         self._room = 0
         self._sent = 0  # since the last look
@@ -139,10 +145,10 @@ class WorkDestination(AmqpDestination):
             self._tell_room(0)
             self._looking = self._loop.create_task(self._keep_looking())
 
-    def send(self, parcels: list[Delivery]) -> None:
-        self._sent += len(parcels)
+    def send(self, deliveries: list[Delivery]) -> None:
+        self._sent += len(deliveries)
         self._tell_room(0)  # ahead of the answer, or the source would fill the same room again
-        super().send(parcels)
+        super().send(deliveries)
 
     def received(self, batch: Batch) -> None:
         super().received(batch)
@@ -156,7 +162,7 @@ class WorkDestination(AmqpDestination):
         super().close()
 
     def _is_busy(self) -> bool:
-        return bool(self._flying or self._waiting)
+        return bool(self._in_flight or self._waiting)
 
     async def _keep_looking(self) -> None:
         batch, pause = 1, _SHORTEST_LOOK_SECONDS

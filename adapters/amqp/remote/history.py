@@ -7,14 +7,14 @@ from xxhash import xxh3_64_intdigest
 
 from adapters.amqp.content import HEADERS, join_properties
 from adapters.amqp.remote.convert import checked_fields
-from adapters.amqp.server.federation_upstream import TOUR_HEADER
+from adapters.amqp.server.federation_upstream import FEDERATION_HEADER_HEADER
 from adapters.amqp.tables import decode_value, encode_value, join_table, long, split_table
 from broker.federation.interest import MAX_HOPS
 from broker.federation.rabbitmq import CLUSTER, RECEIVED_FROM, site_in
 from broker.model.message import FederationHeader, Hop, Message
 
 _RECEIVED_FROM: Final = RECEIVED_FROM.encode()
-_TOUR: Final = TOUR_HEADER.encode()
+_FEDERATION_HEADER: Final = FEDERATION_HEADER_HEADER.encode()
 _ARRAY: Final = b"A"
 _ARRAY_START: Final = 5
 
@@ -44,32 +44,34 @@ def received_entry(uri: str, cluster: str, vhost: str, exchange: str) -> bytes:
     return encode_value({"uri": uri, "exchange": exchange, CLUSTER: cluster, "vhost": vhost})
 
 
-def with_tour(message: Message, properties: bytes) -> bytes:
+def with_federation_header(message: Message, properties: bytes) -> bytes:
     """For an exchange there. `x-received-from` gains each site on the tour that it does not list yet."""
-    tour, headers = message.tour or FederationHeader("", 0), _Headers(properties)
+    federation_header, headers = message.federation_header or FederationHeader("", 0), _Headers(properties)
     listed = set(map(site_in, headers.received_from()))
-    hops = [hop for hop in reversed(_toured(message.path, tour)) if hop.site not in listed]
+    hops = [hop for hop in reversed(_toured(message.path, federation_header)) if hop.site not in listed]
     entries = [received_entry(f"crossdock://{hop.site}", hop.site, hop.vhost, hop.exchange) for hop in hops]
     headers.prepend_received_from(b"".join(entries))
-    headers.values[_TOUR] = encode_value([tour.store, tour.serial, tour.hops])
+    headers.values[_FEDERATION_HEADER] = encode_value(
+        [federation_header.store, federation_header.serial, federation_header.hops]
+    )
     return headers.properties()
 
 
-def read_tour(message: Message, own_entry: bytes) -> None:
+def read_federation_header(message: Message, own_entry: bytes) -> None:
     """For a message from an exchange there, which `own_entry` names. Its tour and path then tell where it has been."""
     if message.amended:  # its properties cannot be read
         return
     headers = _Headers(message.properties)
-    tour = _tour_in(headers.values.pop(_TOUR, b""), len(message.path))
-    known = {hop.site for hop in _toured(message.path, tour)}
+    federation_header = _federation_header_in(headers.values.pop(_FEDERATION_HEADER, b""), len(message.path))
+    known = {hop.site for hop in _toured(message.path, federation_header)}
     more = [
         Hop(site, str(entry.get("vhost", "")), str(entry.get("exchange", "")), "")
         for entry in reversed(headers.received_from()[:MAX_HOPS])
         if (site := site_in(entry)) and site not in known and entry[CLUSTER] not in known
     ]
-    if hops := min(tour.hops + len(more), MAX_HOPS):
+    if hops := min(federation_header.hops + len(more), MAX_HOPS):
         message.path += tuple(more)
-        message.tour = FederationHeader(tour.store, tour.serial, hops)
+        message.federation_header = FederationHeader(federation_header.store, federation_header.serial, hops)
         message.origin = message.origin or message.path[0].site
     headers.prepend_received_from(own_entry)
     message.properties = headers.properties()
@@ -82,13 +84,13 @@ def read_crossings(message: Message) -> None:
         message.attempt = xxh3_64_intdigest(crossings, message.attempt) >> 2
 
 
-def _toured(path: tuple[Hop, ...], tour: FederationHeader) -> tuple[Hop, ...]:
-    return path[-tour.hops :] if tour.hops else ()
+def _toured(path: tuple[Hop, ...], federation_header: FederationHeader) -> tuple[Hop, ...]:
+    return path[-federation_header.hops :] if federation_header.hops else ()
 
 
-def _tour_in(value: bytes, path_length: int) -> FederationHeader:
+def _federation_header_in(value: bytes, path_length: int) -> FederationHeader:
     try:
-        tour = convert(decode_value(value or b"V"), FederationHeader)
+        federation_header = convert(decode_value(value or b"V"), FederationHeader)
     except ValidationError:
         return FederationHeader("", 0)
-    return tour if tour.hops <= path_length else FederationHeader("", 0)
+    return federation_header if federation_header.hops <= path_length else FederationHeader("", 0)

@@ -16,24 +16,24 @@ LOOK_SECONDS: Final = 2.0
 
 
 class NewQueue:
-    """A bookmark says when the queue was made, until it is seen to be used."""
+    """A checkpoint says when the queue was made, until it is seen to be used."""
 
-    def __init__(self, home: LocalSite, remote: str, link: str, queue: str) -> None:
-        self._home = home
+    def __init__(self, local_site: LocalSite, remote: str, link: str, queue: str) -> None:
+        self._local_site = local_site
         self._queue = queue
         self._what = f"the link had to make the queue {queue!r} at {remote}"
-        self._bookmark = f"amqp made {remote} {link} {queue}"
+        self._checkpoint = f"amqp made {remote} {link} {queue}"
 
     @property
     def is_unused(self) -> bool:
-        return self._home.bookmarks.get(self._bookmark) is not None
+        return self._local_site.checkpoints.get(self._checkpoint) is not None
 
     def note_made(self) -> None:
-        self._home.bookmarks.set(self._bookmark, b"%f" % time.time())
+        self._local_site.checkpoints.set(self._checkpoint, b"%f" % time.time())
 
     def note_used(self) -> None:
         if self.is_unused:
-            self._home.bookmarks.set(self._bookmark, None)
+            self._local_site.checkpoints.set(self._checkpoint, None)
 
     def unfilled(self) -> str:
         """For a source: a warning, if one is due."""
@@ -55,5 +55,5 @@ class NewQueue:
                 await asyncio.sleep(LOOK_SECONDS)
 
     def _is_overdue(self) -> bool:
-        made = self._home.bookmarks.get(self._bookmark)
+        made = self._local_site.checkpoints.get(self._checkpoint)
         return made is not None and abs(time.time() - float(made)) > GRACE_SECONDS

@@ -38,11 +38,11 @@ class QueueSource(Consumer):
 
     buffer: topology.Buffer | None = None
 
-    def __init__(self, dial: Dial, remote: str, home: LocalSite, spec: SourceSpec, lessons: Lessons) -> None:
-        super().__init__(dial, remote, home, spec)
+    def __init__(self, dial: Dial, remote: str, local_site: LocalSite, spec: SourceSpec, lessons: Lessons) -> None:
+        super().__init__(dial, remote, local_site, spec)
         self._lessons = lessons
         self._window = 0
-        self._early: list[Delivery] = []  # came before the first `allow`
+        self._early: list[Delivery] = []  # came before the first `set_credit`
         self._prefetch = 0
         self._consumers = 0
         self._since = 0  # the first serial of the current consumer
@@ -51,7 +51,7 @@ class QueueSource(Consumer):
         self._is_replacing = self._is_suspending = False
         self._waiting = 0
         self._trouble = ""
-        self._new_queue = NewQueue(home, remote, spec.lasting_name, self._queue)
+        self._new_queue = NewQueue(local_site, remote, spec.lasting_name, self._queue)
 
     async def open(self, listener: SourceListener) -> SourceInfo:
         await self._connect(listener)
@@ -68,7 +68,7 @@ class QueueSource(Consumer):
         self._in_background(self._poll())
         return SourceInfo(EndLocation(self._remote, connection.url.vhost, spec.exchange), warning=warning)
 
-    def allow(self, window: int) -> None:
+    def set_credit(self, window: int) -> None:
         """A consumer stays through a 0: cancelling it would delete an auto-delete queue."""
         if not window or not self._is_open:
             return
@@ -124,28 +124,28 @@ class QueueSource(Consumer):
             return
         self._hold(batch)
         base = self._base
-        parcels = [
+        deliveries = [
             Delivery(base + tag, incoming(exchange, key, properties, body))
             for tag, exchange, key, properties, body in batch.contents
         ]
-        self._last = max(self._last, parcels[-1].serial)
+        self._last = max(self._last, deliveries[-1].serial)
         self._new_queue.note_used()
-        self._waiting = max(self._waiting - len(parcels), 0)
+        self._waiting = max(self._waiting - len(deliveries), 0)
         if not self._window:
-            self._early += parcels
+            self._early += deliveries
             return
-        self._hand_over(parcels)  # which may narrow the window
+        self._hand_over(deliveries)  # which may narrow the window
         if self._is_open:
             self._fit_prefetch()
 
-    def _hand_over(self, parcels: list[Delivery]) -> None:
-        self._listener.arrived(parcels)
+    def _hand_over(self, deliveries: list[Delivery]) -> None:
+        self._listener.arrived(deliveries)
 
     async def _open_buffer(self, exchange: str) -> str:
         spec, connection = self._spec, self._connection
         await topology.require_exchange(connection, exchange)
-        bookmark = f"amqp bindings {self._remote} {connection.url.vhost} {self._queue}"
-        self.buffer = topology.Buffer(connection, self._queue, self._home.bookmarks, bookmark)
+        checkpoint = f"amqp bindings {self._remote} {connection.url.vhost} {self._queue}"
+        self.buffer = topology.Buffer(connection, self._queue, self._local_site.checkpoints, checkpoint)
         warning = await self.buffer.declare(spec.buffer)
         return await self._bind(self.buffer, exchange) or warning
 

@@ -1,4 +1,4 @@
-"""Reading a RabbitMQ stream. The broker keeps no position for an AMQP consumer, so a bookmark here does."""
+"""Reading a RabbitMQ stream. The broker keeps no position for an AMQP consumer, so a checkpoint here does."""
 
 import asyncio
 import secrets
@@ -34,12 +34,12 @@ class _Position(Struct):
 
 class StreamSource(Consumer):
     _position: _Position
-    _bookmark: str
+    _checkpoint: str
 
-    def __init__(self, dial: Dial, remote: str, home: LocalSite, spec: SourceSpec) -> None:
-        super().__init__(dial, remote, home, spec)
+    def __init__(self, dial: Dial, remote: str, local_site: LocalSite, spec: SourceSpec) -> None:
+        super().__init__(dial, remote, local_site, spec)
         self._stream = spec.stream or ""
-        self._new_queue = NewQueue(home, remote, spec.lasting_name, self._stream)
+        self._new_queue = NewQueue(local_site, remote, spec.lasting_name, self._stream)
         self._offsets: dict[int, int] = {}  # by serial, of the unsettled
         self._next = 0
         self._harmless_gap = 0  # the broker's own records take offsets too, and gaps up to this are put down to them
@@ -51,8 +51,8 @@ class StreamSource(Consumer):
     async def open(self, listener: SourceListener) -> SourceInfo:
         await self._connect(listener)
         connection = self._connection
-        self._bookmark = f"amqp stream {self._remote} {connection.url.vhost} {self._spec.lasting_name} {self._stream}"
-        stored = self._home.bookmarks.get(self._bookmark)
+        self._checkpoint = f"amqp stream {self._remote} {connection.url.vhost} {self._spec.lasting_name} {self._stream}"
+        stored = self._local_site.checkpoints.get(self._checkpoint)
         start: Any
         if await topology.ensure_queue(connection, self._stream, topology.STREAM):
             self._position, start = _Position(_new_epoch()), _OLDEST
@@ -68,7 +68,7 @@ class StreamSource(Consumer):
         self._in_background(self._recognise())
         return SourceInfo(EndLocation(self._remote, connection.url.vhost, None))
 
-    def allow(self, window: int) -> None:
+    def set_credit(self, window: int) -> None:
         self._is_allowed = window > 0
         self._pass_on()
 
@@ -146,12 +146,12 @@ class StreamSource(Consumer):
 
     def _count_missed(self, missed: int) -> None:
         if missed > 0:
-            self._home.drops.count(MISSED, f"stream {self._stream!r} at {self._remote}", missed)
+            self._local_site.drops.count(MISSED, f"stream {self._stream!r} at {self._remote}", missed)
             self._position.missed += missed
             self._save()
 
     def _save(self) -> None:
-        self._home.bookmarks.set(self._bookmark, msgpack.encode(self._position))
+        self._local_site.checkpoints.set(self._checkpoint, msgpack.encode(self._position))
 
 
 class _OldestMessage:

@@ -67,13 +67,13 @@ async def is_direct(connection: AmqpClient, exchange: str) -> bool:
 
 
 class Buffer:
-    """A durable queue there that collects for a link. AMQP cannot list bindings, so a bookmark lists ours."""
+    """A durable queue there that collects for a link. AMQP cannot list bindings, so a checkpoint lists ours."""
 
-    def __init__(self, connection: AmqpClient, name: str, bookmarks: Checkpoints, bookmark: str) -> None:
+    def __init__(self, connection: AmqpClient, name: str, checkpoints: Checkpoints, checkpoint: str) -> None:
         self._connection = connection
         self._name = name
-        self._bookmarks = bookmarks
-        self._bookmark = bookmark
+        self._checkpoints = checkpoints
+        self._checkpoint = checkpoint
         self._wanted: set[Binding] = set()
         self._bound: set[Binding] = set()  # on this connection
         self._mended: set[Binding] | None = None
@@ -110,7 +110,7 @@ class Buffer:
 
     def known(self) -> set[Binding]:
         """Those that may exist there."""
-        stored = self._bookmarks.get(self._bookmark)
+        stored = self._checkpoints.get(self._checkpoint)
         return _decode_bindings(stored) if stored else set()
 
     def want(self, bindings: Iterable[Binding]) -> None:
@@ -134,7 +134,7 @@ class Buffer:
                 return
             known, denial = self.known(), None
             if not wanted <= known:
-                self._bookmarks.set(self._bookmark, msgpack.encode(known | wanted))
+                self._checkpoints.set(self._checkpoint, msgpack.encode(known | wanted))
             for binding in sorted(wanted - self._bound):
                 try:
                     await self._bind(binding)
@@ -145,7 +145,7 @@ class Buffer:
             if stale := known - wanted:
                 for binding in stale:
                     await self._unbind(binding)
-                self._bookmarks.set(self._bookmark, msgpack.encode(wanted))
+                self._checkpoints.set(self._checkpoint, msgpack.encode(wanted))
             if denial is not None:
                 raise denial
             self._mended = wanted if wanted <= self._bound else None

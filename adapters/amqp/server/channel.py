@@ -21,15 +21,15 @@ _OVERTAKING: Final = frozenset((Method.BASIC_ACK, Method.BASIC_NACK, Method.BASI
 
 class Channel:
     def __init__(self, client: Client, number: int, fail_connection: Callable[[AmqpError, int], None]) -> None:
-        self.port = port = ChannelContext(client, number, self._fail)
+        self.context = context = ChannelContext(client, number, self._fail)
         self.unacked = unacked = Unacked()
-        topology = Topology(port)
-        self.consuming = consuming = Consuming(port, topology, unacked)
-        self.publishing = publishing = Publishing(port, consuming, unacked)
+        topology = Topology(context)
+        self.consuming = consuming = Consuming(context, topology, unacked)
+        self.publishing = publishing = Publishing(context, consuming, unacked)
         self._fail_connection = fail_connection
         self._handlers: dict[Method, Any] = {  # each takes its method's arguments
             Method.CHANNEL_FLOW: self._flow,
-            Method.ACCESS_REQUEST: lambda *_: port.send(Method.ACCESS_REQUEST_OK, 1),
+            Method.ACCESS_REQUEST: lambda *_: context.send(Method.ACCESS_REQUEST_OK, 1),
             Method.EXCHANGE_DECLARE: topology.declare_exchange,
             Method.EXCHANGE_DELETE: topology.delete_exchange,
             Method.EXCHANGE_BIND: topology.bind_exchange,
@@ -65,7 +65,7 @@ class Channel:
             return
         handler = self._handlers.get(method)
         if handler is None:
-            raise AmqpError(Code.COMMAND_INVALID, f"unexpected method {label(method)} on channel {self.port.number}")
+            raise AmqpError(Code.COMMAND_INVALID, f"unexpected method {label(method)} on channel {self.context.number}")
         self.unacked.flush()
         handler(*decode_arguments(method, payload))
 
@@ -75,23 +75,27 @@ class Channel:
 
     def release(self) -> None:
         """Cancel the consumers, and give back what they held."""
-        if self.port.is_open:
-            self.port.is_open = False
+        if self.context.is_open:
+            self.context.is_open = False
             self.publishing.close()
             self.consuming.close()
 
     def _flow(self, active: bool) -> None:
         if not active:
             raise AmqpError(Code.NOT_IMPLEMENTED, "active=false")
-        self.port.send(Method.CHANNEL_FLOW_OK, True)
+        self.context.send(Method.CHANNEL_FLOW_OK, True)
 
     def _fail(self, error: AmqpError, method: int) -> None:
-        port = self.port
+        context = self.context
         if error.ends_connection:
             self._fail_connection(error, method)
             return
         # Libraries find out whether something exists by asking for it.
         level = logging.DEBUG if error.code is Code.NOT_FOUND and method != Method.BASIC_PUBLISH else logging.WARNING
-        log.log(level, "closed channel %d of the connection from %s: %s", port.number, port.wire.address, error)
+        log.log(
+            level, "closed channel %d of the connection from %s: %s", context.number, context.connection.address, error
+        )
         self.release()
-        port.wire.send(encode_method(port.number, Method.CHANNEL_CLOSE, error.code, utf8(str(error)), method))
+        context.connection.send(
+            encode_method(context.number, Method.CHANNEL_CLOSE, error.code, utf8(str(error)), method)
+        )

@@ -31,9 +31,9 @@ _GOODBYE: Final = re.compile(rb"\x01\0\0\0\0..\0\x0a\0([\x32\x33])", re.DOTALL)
 
 
 class AmqpConnection:
-    def __init__(self, broker: Broker, wire: Connection, vhost: str) -> None:
-        self._wire = wire
-        self._handshake = Handshake(broker, wire, vhost, self._fail)
+    def __init__(self, broker: Broker, connection: Connection, vhost: str) -> None:
+        self._connection = connection
+        self._handshake = Handshake(broker, connection, vhost, self._fail)
         self._client: Client | None = None
         self._channels: dict[int, Channel] = {}
         self._has_header = False
@@ -46,8 +46,8 @@ class AmqpConnection:
         if self._has_header:
             return self._parse_frames(data, 0)
         if not PROTOCOL_HEADER.startswith(data[: len(PROTOCOL_HEADER)]):
-            self._wire.send(PROTOCOL_HEADER)
-            self._wire.close(f"it began with {data[:8]!r}, which is not the header of AMQP 0-9-1")
+            self._connection.send(PROTOCOL_HEADER)
+            self._connection.close(f"it began with {data[:8]!r}, which is not the header of AMQP 0-9-1")
         elif len(data) >= len(PROTOCOL_HEADER):
             self._has_header = True
             self._handshake.start()
@@ -61,16 +61,16 @@ class AmqpConnection:
     def blocked(self, reason: str) -> None:
         if has_capability(self._handshake.client_properties, "connection.blocked") and not self._is_closing:
             if reason:
-                self._wire.send(encode_method(0, Method.CONNECTION_BLOCKED, utf8(reason)))
+                self._connection.send(encode_method(0, Method.CONNECTION_BLOCKED, utf8(reason)))
             else:
-                self._wire.send(encode_method(0, Method.CONNECTION_UNBLOCKED))
+                self._connection.send(encode_method(0, Method.CONNECTION_UNBLOCKED))
 
     def beat(self) -> None:
-        self._wire.send(_HEARTBEAT)
+        self._connection.send(_HEARTBEAT)
 
     def expelled(self, reason: CloseReason) -> None:
         if self._client is not None and not self._is_closing and reason is not CloseReason.SILENT:
-            self._send_close(AmqpError(Code.CONNECTION_FORCED, self._wire.farewell), 0)
+            self._send_close(AmqpError(Code.CONNECTION_FORCED, self._connection.farewell), 0)
         self.closed()
 
     def closed(self) -> None:
@@ -82,11 +82,11 @@ class AmqpConnection:
 
     def _parse_frames(self, data: bytes, at: int) -> int:
         """The frames of a publish or an ack take the short way here; all else goes through `_frame`."""
-        wire, channels, length, frame_max = self._wire, self._channels, len(data), self._handshake.frame_max
+        connection, channels, length, frame_max = self._connection, self._channels, len(data), self._handshake.frame_max
         channel: Channel | None = None
         current = -1
         touched: dict[Channel, None] = {}
-        while length - at >= START_BYTES and not wire.is_held and not self._is_closing:
+        while length - at >= START_BYTES and not connection.is_held and not self._is_closing:
             # Compiled, this is several times faster than a call to `struct`.
             kind, number = data[at], data[at + 1] << 8 | data[at + 2]
             size = data[at + 3] << 24 | data[at + 4] << 16 | data[at + 5] << 8 | data[at + 6]
@@ -100,7 +100,7 @@ class AmqpConnection:
                 if channel is not None:
                     touched[channel] = None
             try:
-                if channel is not None and channel.port.is_open:
+                if channel is not None and channel.context.is_open:
                     publishing = channel.publishing
                     if kind == publishing.awaited:
                         if kind == BODY:
@@ -136,7 +136,7 @@ class AmqpConnection:
 
     def _await_frame(self, data: bytes, at: int) -> None:
         try:
-            self._wire.wanted = frames.frame_end(data, at, self._handshake.frame_max) - at
+            self._connection.wanted = frames.frame_end(data, at, self._handshake.frame_max) - at
         except AmqpError as error:
             self._fail(error, 0)
 
@@ -149,7 +149,7 @@ class AmqpConnection:
         if kind not in (METHOD, HEADER, BODY):
             raise malformed(f"unknown frame type {kind}")
         channel = self._channels.get(number)
-        if channel is not None and not channel.port.is_open:
+        if channel is not None and not channel.context.is_open:
             if kind == METHOD:
                 self._closing_channel_method(number, method_of(payload))
             return True
@@ -163,11 +163,11 @@ class AmqpConnection:
         method = method_of(payload)
         if channel is None:
             return self._connection_method(method, payload)
-        if channel.must_wait(method) and self._wire.wait_for_postponed():
+        if channel.must_wait(method) and self._connection.wait_for_postponed():
             return False
         if method is Method.CHANNEL_CLOSE:
             self._channels.pop(number).release()
-            self._wire.send(encode_method(number, Method.CHANNEL_CLOSE_OK))
+            self._connection.send(encode_method(number, Method.CHANNEL_CLOSE_OK))
         elif method is Method.CHANNEL_OPEN:
             raise AmqpError(Code.CHANNEL_ERROR, "second 'channel.open' seen")
         else:
@@ -177,15 +177,15 @@ class AmqpConnection:
     def _connection_method(self, method: Method, payload: bytes) -> bool:
         arguments = decode_arguments(method, payload)
         if method is Method.CONNECTION_CLOSE:
-            if self._wire.wait_for_postponed():
+            if self._connection.wait_for_postponed():
                 return False
             self.closed()
-            self._wire.send(_CLOSE_OK)
-            self._wire.close()
+            self._connection.send(_CLOSE_OK)
+            self._connection.close()
         elif self._client is None:
             self._client = self._handshake.step(method, arguments)
         elif method is Method.CONNECTION_UPDATE_SECRET:
-            self._wire.hold(self._handshake.renew(self._client.session, arguments[0]))
+            self._connection.hold(self._handshake.renew(self._client.session, arguments[0]))
         elif method not in (Method.CONNECTION_BLOCKED, Method.CONNECTION_UNBLOCKED):
             raise AmqpError(Code.CHANNEL_ERROR, f"unexpected method {label(method)} on channel 0")
         return True
@@ -198,7 +198,7 @@ class AmqpConnection:
             raise AmqpError(Code.NOT_ALLOWED, text)
         if method is Method.CHANNEL_OPEN:
             self._channels[number] = Channel(self._client, number, self._fail)
-            self._wire.send(encode_method(number, Method.CHANNEL_OPEN_OK, b""))
+            self._connection.send(encode_method(number, Method.CHANNEL_OPEN_OK, b""))
         elif method is not Method.CHANNEL_CLOSE_OK:
             raise AmqpError(Code.CHANNEL_ERROR, "expected 'channel.open'")
 
@@ -208,12 +208,12 @@ class AmqpConnection:
         elif method is Method.CHANNEL_CLOSE:
             # The two closes crossed. Some clients now answer ours and some do not, so the number is free either way.
             del self._channels[number]
-            self._wire.send(encode_method(number, Method.CHANNEL_CLOSE_OK))
+            self._connection.send(encode_method(number, Method.CHANNEL_CLOSE_OK))
 
     def _refuse(self, error: AmqpError | Refused, channel: Channel | None, kind: int, payload: bytes) -> None:
         method = int.from_bytes(payload[:4]) if kind == METHOD else Method.BASIC_PUBLISH if channel else 0
-        if channel is not None and channel.port.is_open:
-            channel.port.fail(error, method)
+        if channel is not None and channel.context.is_open:
+            channel.context.fail(error, method)
         else:
             self._fail(as_amqp_error(error), method)
 
@@ -222,16 +222,16 @@ class AmqpConnection:
         if self._is_closing:
             return
         if error.code is not Code.ACCESS_REFUSED:  # a refused login is logged where it is checked
-            log.warning("closed the connection from %s: %s", self._wire.address, error)
+            log.warning("closed the connection from %s: %s", self._connection.address, error)
         self.closed()
         self._send_close(error, method)
-        self._wire.set_deadline(_GOODBYE_SECONDS)
+        self._connection.set_deadline(_GOODBYE_SECONDS)
 
     def _send_close(self, error: AmqpError, method: int) -> None:
-        self._wire.send(encode_method(0, Method.CONNECTION_CLOSE, error.code, utf8(str(error)), method))
+        self._connection.send(encode_method(0, Method.CONNECTION_CLOSE, error.code, utf8(str(error)), method))
 
     def _await_goodbye(self, data: bytes) -> None:
         if found := _GOODBYE.search(data):
             if found[1] == b"\x32":
-                self._wire.send(_CLOSE_OK)
-            self._wire.close()
+                self._connection.send(_CLOSE_OK)
+            self._connection.close()

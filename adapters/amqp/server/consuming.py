@@ -35,9 +35,13 @@ class Writer:
     """What the consumers of queues and of streams share."""
 
     def __init__(
-        self, port: ChannelContext, unacked: Unacked, tag: bytes, active: dict[bytes, Subscription | StreamSubscription]
+        self,
+        context: ChannelContext,
+        unacked: Unacked,
+        tag: bytes,
+        active: dict[bytes, Subscription | StreamSubscription],
     ) -> None:
-        self._port = port
+        self._context = context
         self._unacked = unacked
         self._tag = tag
         self._active = active
@@ -48,14 +52,14 @@ class Writer:
 
     def ended(self, why: CancelReason) -> None:
         if why is CancelReason.FAILED:
-            self._port.fail(AmqpError(Code.INTERNAL_ERROR, why.value))
-        elif self._active.pop(self._tag, None) and self._port.client.hears_of_cancels:
-            self._port.send(Method.BASIC_CANCEL, self._tag, True)
+            self._context.fail(AmqpError(Code.INTERNAL_ERROR, why.value))
+        elif self._active.pop(self._tag, None) and self._context.client.hears_of_cancels:
+            self._context.send(Method.BASIC_CANCEL, self._tag, True)
 
     def _address(self, exchange: str, key: bytes) -> None:
         before, after = _DELIVER + short(self._tag), short(utf8(exchange)) + short(key)
         size = len(before) + _TAG_AND_REDELIVERED.size + len(after)
-        self._before_tag = frames.START.pack(frames.METHOD, self._port.number, size) + before
+        self._before_tag = frames.START.pack(frames.METHOD, self._context.number, size) + before
         self._exchange, self._key, self._after_tag = exchange, key, after + frames.END
 
 
@@ -66,14 +70,14 @@ class Consumer(Writer):
     feeds_plugin = False
 
     def deliver(self, entries: list[Entry]) -> None:
-        port, tag = self._port, self._unacked.last_tag
-        number, frame_max, room = port.number, port.client.frame_max, port.client.room_for_properties
+        context, tag = self._context, self._unacked.last_tag
+        number, frame_max, room = context.number, context.client.frame_max, context.client.room_for_properties
         shows_count = self.subscription.counts_deliveries
         parts: list[bytes] = []
         for entry in entries:
             message = entry.message
             if self.feeds_plugin:
-                message = federation_upstream.leaving(message, port.client.site, port.session.vhost_name)
+                message = federation_upstream.leaving(message, context.client.site, context.session.vhost_name)
             key, properties = message.key, message.properties
             is_as_published = message.format == AMQP and not message.amended and not (shows_count and entry.count)
             if not is_as_published or len(key) > MAX_SHORT or not 0 < len(properties) <= room:
@@ -84,15 +88,15 @@ class Consumer(Writer):
             parts += (self._before_tag, _TAG_AND_REDELIVERED.pack(tag, entry.redelivered), self._after_tag)
             frames.add_content(parts, number, properties, message.body, frame_max)
         self._unacked.add(self.subscription, entries)
-        port.wire.send(b"".join(parts))
-        if port.wire.is_closed and self.subscription.terms.auto_ack:
-            port.client.drops.count("subscriber left", number=len(entries))
+        context.connection.send(b"".join(parts))
+        if context.connection.is_closed and self.subscription.options.auto_ack:
+            context.client.drops.count("subscriber left", number=len(entries))
 
     def ended(self, why: CancelReason) -> None:
         if why is CancelReason.ACK_TIMEOUT:
             timeout = self.subscription.ack_timeout_ms
-            text = f"delivery acknowledgement on channel {self._port.number} timed out after {timeout} ms"
-            self._port.fail(precondition_failed(text))
+            text = f"delivery acknowledgement on channel {self._context.number} timed out after {timeout} ms"
+            self._context.fail(precondition_failed(text))
         else:
             super().ended(why)
 
@@ -101,8 +105,8 @@ class StreamConsumer(Writer):
     window: StreamSubscription
 
     def deliver(self, entries: list[StreamEntry]) -> None:
-        port, tag = self._port, self._unacked.last_tag
-        number, frame_max, room = port.number, port.client.frame_max, port.client.room_for_properties
+        context, tag = self._context, self._unacked.last_tag
+        number, frame_max, room = context.number, context.client.frame_max, context.client.room_for_properties
         parts: list[bytes] = []
         for entry in entries:
             message = entry.message
@@ -113,15 +117,15 @@ class StreamConsumer(Writer):
             parts += (self._before_tag, _TAG_AND_REDELIVERED.pack(tag, False), self._after_tag)
             frames.add_content(parts, number, properties, message.body, frame_max)
         self._unacked.add_serials(self.window, [entry.sequence for entry in entries])
-        port.wire.send(b"".join(parts))
-        port.wire.is_overflowing()  # writes out a burst, so that congestion pauses the connection's other readers
+        context.connection.send(b"".join(parts))
+        context.connection.is_overflowing()  # writes out a burst, so that congestion pauses the connection's other readers
 
 
 class Consuming:
-    def __init__(self, port: ChannelContext, topology: Topology, unacked: Unacked) -> None:
+    def __init__(self, context: ChannelContext, topology: Topology, unacked: Unacked) -> None:
         self.replies: LiveSubscription | None = None
-        self._port = port
-        self._session = port.session
+        self._context = context
+        self._session = context.session
         self._topology = topology
         self._unacked = unacked
         self._active: dict[bytes, Subscription | StreamSubscription] = {}
@@ -134,11 +138,11 @@ class Consuming:
         if size:
             raise AmqpError(Code.NOT_IMPLEMENTED, f"prefetch_size!=0 ({size})")
         self._asked[is_global] = count
-        if is_global or self._port.client.prefetch_is_channel_wide:
+        if is_global or self._context.client.prefetch_is_channel_wide:
             self._window.set_limit(count or UNLIMITED)
         else:
             self._prefetch = count or UNLIMITED
-        self._port.send(Method.BASIC_QOS_OK)
+        self._context.send(Method.BASIC_QOS_OK)
 
     def consume(
         self, queue: str, tag: bytes, _local: bool, no_ack: bool, exclusive: bool, no_wait: bool, table: dict[str, Any]
@@ -154,10 +158,10 @@ class Consuming:
                 self._active[tag] = self._read_stream(queue, tag, no_ack, table)
             else:
                 self._active[tag] = self._subscribe(queue, tag, no_ack, exclusive, table)
-            if self._port.wire.is_congested:
+            if self._context.connection.is_congested:
                 self._active[tag].pause()
         if not no_wait:
-            self._port.send(Method.BASIC_CONSUME_OK, tag)
+            self._context.send(Method.BASIC_CONSUME_OK, tag)
 
     def cancel(self, tag: bytes, no_wait: bool) -> None:
         if tag in self._active:
@@ -165,19 +169,19 @@ class Consuming:
         elif tag == self._reply_tag:
             self._stop_replies()
         if not no_wait:
-            self._port.send(Method.BASIC_CANCEL_OK, tag)
+            self._context.send(Method.BASIC_CANCEL_OK, tag)
 
     def get(self, queue: str, no_ack: bool) -> None:
         self._topology.refuse_for_a_stream(self._topology.queue_named(queue), "basic.get")
-        allowance = self._port.client.flow.consumer_allowance()
-        if not no_ack and self._session.got_weight >= allowance:
+        allowance = self._context.client.flow.consumer_allowance()
+        if not no_ack and self._session.got_cost >= allowance:
             text = f"unacknowledged messages from basic.get take more than {allowance} bytes; acknowledge them sooner"
             raise AmqpError(Code.RESOURCE_ERROR, text)
-        self._port.wire.hold(self._get(self._topology.queue_named(queue), no_ack))
+        self._context.connection.hold(self._get(self._topology.queue_named(queue), no_ack))
 
     def recover(self, requeue: bool) -> None:
         self.recover_silently(requeue)
-        self._port.send(Method.BASIC_RECOVER_OK)
+        self._context.send(Method.BASIC_RECOVER_OK)
 
     def recover_silently(self, requeue: bool) -> None:
         if not requeue:
@@ -206,10 +210,10 @@ class Consuming:
             raise arguments.invalid(STREAM_OFFSET, "the queue is not a stream")
         priority = federation_upstream.consumer_priority(tag, arguments.number("x-priority", -(1 << 63)) or 0)
         name = tag.decode(errors="replace")
-        terms = ConsumeOptions(self._prefetch, no_ack, priority, exclusive, self._window, ACK_TIMEOUT_MS, tag=name)
-        consumer = Consumer(self._port, self._unacked, tag, self._active)
+        options = ConsumeOptions(self._prefetch, no_ack, priority, exclusive, self._window, ACK_TIMEOUT_MS, tag=name)
+        consumer = Consumer(self._context, self._unacked, tag, self._active)
         consumer.feeds_plugin = federation_upstream.is_buffer(queue)
-        consumer.subscription = self._session.subscribe(queue, consumer, terms)
+        consumer.subscription = self._session.subscribe(queue, consumer, options)
         return consumer.subscription
 
     def _read_stream(self, name: str, tag: bytes, no_ack: bool, table: dict[str, Any]) -> StreamSubscription:
@@ -221,35 +225,35 @@ class Consuming:
             raise precondition_failed(f"consumer prefetch count is not set for stream {what}")
         if self._asked[True]:
             raise not_for_streams("global qos", what)
-        consumer, label = StreamConsumer(self._port, self._unacked, tag, self._active), tag.decode(errors="replace")
+        consumer, label = StreamConsumer(self._context, self._unacked, tag, self._active), tag.decode(errors="replace")
         consumer.window = StreamSubscription(streams, name, start_in(table, what), consumer, prefetch, "amqp", label)
         return consumer.window
 
     async def _get(self, queue: str, no_ack: bool) -> None:
-        port = self._port
-        if not await port.wire.wait_for_room() or not port.is_open:
+        context = self._context
+        if not await context.connection.wait_for_room() or not context.is_open:
             return
-        holder = Consumer(port, self._unacked, b"", {})
+        holder = Consumer(context, self._unacked, b"", {})
         try:
-            terms = ConsumeOptions(auto_ack=no_ack, ack_timeout_ms=ACK_TIMEOUT_MS)
-            subscription, entries, waiting = await self._session.get(queue, terms, holder=holder)
+            options = ConsumeOptions(auto_ack=no_ack, ack_timeout_ms=ACK_TIMEOUT_MS)
+            subscription, entries, waiting = await self._session.get(queue, options, holder=holder)
         except Refused as error:
-            port.fail(error, Method.BASIC_GET)
+            context.fail(error, Method.BASIC_GET)
             return
         holder.subscription = subscription
-        if not port.is_open or port.wire.is_closed:
+        if not context.is_open or context.connection.is_closed:
             subscription.close()
             if no_ack and entries:
-                port.client.drops.count("subscriber left")
+                context.client.drops.count("subscriber left")
         elif not entries:
-            port.send(Method.BASIC_GET_EMPTY, b"")
+            context.send(Method.BASIC_GET_EMPTY, b"")
         else:
             entry, message = entries[0], entries[0].message
             count = entry.count if subscription.counts_deliveries else 0
-            key, properties = from_message(message, port.client.room_for_properties, count)
+            key, properties = from_message(message, context.client.room_for_properties, count)
             self._unacked.add(subscription, entries)
-            port.send(Method.BASIC_GET_OK, self._unacked.last_tag, entry.redelivered, message.exchange, key, waiting)
-            port.send_content(properties, message.body)
+            context.send(Method.BASIC_GET_OK, self._unacked.last_tag, entry.redelivered, message.exchange, key, waiting)
+            context.send_content(properties, message.body)
 
     def _consume_replies(self, tag: bytes, no_ack: bool) -> None:
         if self.replies is not None:
@@ -259,14 +263,14 @@ class Consuming:
         self.replies, self._reply_tag = self._session.open_reply(self._deliver_reply), tag
 
     def _deliver_reply(self, message: Message) -> bool:
-        port = self._port
-        if port.wire.is_overflowing():
-            port.client.drops.count("slow subscriber", "a consumer of direct replies")
+        context = self._context
+        if context.connection.is_overflowing():
+            context.client.drops.count("slow subscriber", "a consumer of direct replies")
             return False
-        key, properties = from_message(message, port.client.room_for_properties)
+        key, properties = from_message(message, context.client.room_for_properties)
         self._unacked.last_tag += 1
-        port.send(Method.BASIC_DELIVER, self._reply_tag, self._unacked.last_tag, False, message.exchange, key)
-        port.send_content(properties, message.body)
+        context.send(Method.BASIC_DELIVER, self._reply_tag, self._unacked.last_tag, False, message.exchange, key)
+        context.send_content(properties, message.body)
         return True
 
     def _stop_replies(self) -> None:

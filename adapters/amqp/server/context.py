@@ -18,12 +18,12 @@ class Client:
     """An open connection, and what was agreed on for it."""
 
     def __init__(
-        self, broker: Broker, wire: Connection, session: Session, frame_max: int, properties: dict[str, Any]
+        self, broker: Broker, connection: Connection, session: Session, frame_max: int, properties: dict[str, Any]
     ) -> None:
-        self.wire = wire
+        self.connection = connection
         self.session = session
         self.drops = broker.drops
-        self.flow = broker.flow
+        self.backpressure = broker.backpressure
         self.site = broker.site
         self.frame_max = frame_max
         self.room_for_properties = frames.room_for_properties(frame_max)
@@ -43,10 +43,14 @@ class Client:
 
     def hold_for_commit(self, size: int) -> None:
         """Likewise for a transaction's message. All connections together may hold as much as one."""
-        if size > 0 and self.flow.in_transactions > self._held and self.flow.in_transactions + size > self._most_held:
+        if (
+            size > 0
+            and self.backpressure.in_transactions > self._held
+            and self.backpressure.in_transactions + size > self._most_held
+        ):
             raise AmqpError(Code.RESOURCE_ERROR, "the site has no room for more open transactions; try again later")
         self.hold(size)
-        self.flow.in_transactions += size
+        self.backpressure.in_transactions += size
 
 
 class ChannelContext:
@@ -54,7 +58,7 @@ class ChannelContext:
 
     def __init__(self, client: Client, number: int, failed: Callable[[AmqpError, int], None]) -> None:
         self.client = client
-        self.wire = client.wire
+        self.connection = client.connection
         self.session = client.session
         self.number = number
         self.is_open = True
@@ -62,13 +66,13 @@ class ChannelContext:
 
     def send(self, method: Method, *values: Any) -> None:
         if self.is_open:
-            self.wire.send(encode_method(self.number, method, *values))
+            self.connection.send(encode_method(self.number, method, *values))
 
     def send_content(self, properties: bytes, body: bytes) -> None:
         if self.is_open:
             parts: list[bytes] = []
             frames.add_content(parts, self.number, properties, body, self.client.frame_max)
-            self.wire.send(b"".join(parts))
+            self.connection.send(b"".join(parts))
 
     def send_when_stored(self, method: Method, *values: Any) -> None:
         """Nothing more is parsed meanwhile, so that answers keep their order."""
@@ -77,7 +81,7 @@ class ChannelContext:
             await self.session.stored()
             self.send(method, *values)
 
-        self.wire.hold(send())
+        self.connection.hold(send())
 
     def fail(self, error: AmqpError | Refused, method: int = 0) -> None:
         """Close the channel or the connection, whichever the error calls for."""

@@ -9,7 +9,7 @@ from broker.queues.subscription import LAST_RESORT
 
 # They ride along through the other broker, so that a site which gets the message from there knows it again.
 PATH_HEADER: Final = "x-crossdock-path"
-TOUR_HEADER: Final = "x-crossdock-tour"
+FEDERATION_HEADER_HEADER: Final = "x-crossdock-tour"
 
 _UPSTREAM_TYPE: Final = "x-federation-upstream"
 _BUFFER_PREFIX: Final = "federation: "
@@ -36,11 +36,11 @@ def path_value(origin: str, path: tuple[Hop, ...]) -> list[Any]:
 
 def leaving(message: Message, site: str, vhost: str) -> Message:
     """The message as it goes from one of the plugin's buffers."""
-    tour = message.tour or FederationHeader("", 0)
+    federation_header = message.federation_header or FederationHeader("", 0)
     path = (*message.path, Hop(site, vhost, message.exchange, ""))
     added = {
         **(message.added or {}),
         PATH_HEADER: path_value(message.origin or site, path),
-        TOUR_HEADER: [tour.store, tour.serial, tour.hops + 1],
+        FEDERATION_HEADER_HEADER: [federation_header.store, federation_header.serial, federation_header.hops + 1],
     }
     return replace(message, added=added, amended=True)

@@ -33,12 +33,14 @@ _CAPABILITIES: Final = (
 
 
 class Handshake:
-    def __init__(self, broker: Broker, wire: Connection, vhost: str, fail: Callable[[AmqpError, int], None]) -> None:
+    def __init__(
+        self, broker: Broker, connection: Connection, vhost: str, fail: Callable[[AmqpError, int], None]
+    ) -> None:
         self.client_properties: dict[str, Any] = {}
         self.channel_max = frames.MAX_CHANNELS
         self.frame_max = frames.MAX_FRAME
         self._broker = broker
-        self._wire = wire
+        self._connection = connection
         self._vhost = vhost
         self._fail = fail
         self._expected = Method.CONNECTION_START_OK
@@ -54,8 +56,8 @@ class Handshake:
             "cluster_name": self._broker.site,
             "capabilities": dict.fromkeys(_CAPABILITIES, True),
         }
-        mechanisms = b"PLAIN AMQPLAIN" if self._wire.certificate is None else b"PLAIN AMQPLAIN EXTERNAL"
-        self._wire.send(encode_method(0, Method.CONNECTION_START, 0, 9, properties, mechanisms, b"en_US"))
+        mechanisms = b"PLAIN AMQPLAIN" if self._connection.certificate is None else b"PLAIN AMQPLAIN EXTERNAL"
+        self._connection.send(encode_method(0, Method.CONNECTION_START, 0, 9, properties, mechanisms, b"en_US"))
 
     def step(self, method: Method, arguments: list[Any]) -> Client | None:
         """The client, once the connection is open."""
@@ -63,7 +65,7 @@ class Handshake:
             raise AmqpError(Code.COMMAND_INVALID, f"expected {label(self._expected)}, not {label(method)}")
         if method is Method.CONNECTION_START_OK:
             self.client_properties = arguments[0]
-            self._wire.hold(self._log_in(_login(arguments[1], arguments[2], self._wire)))
+            self._connection.hold(self._log_in(_login(arguments[1], arguments[2], self._connection)))
         elif method is Method.CONNECTION_TUNE_OK:
             self._tune(*arguments)
         else:
@@ -75,7 +77,7 @@ class Handshake:
             who = await self._broker.identify(replace(self._login, password=secret))
             if not session.is_closed:
                 session.renew(who)
-                self._wire.send(encode_method(0, Method.CONNECTION_UPDATE_SECRET_OK))
+                self._connection.send(encode_method(0, Method.CONNECTION_UPDATE_SECRET_OK))
         except Refused as error:
             refusal = AmqpError(Code.NOT_ALLOWED, f"the new secret was refused: {error.text}")
             self._fail(refusal, Method.CONNECTION_UPDATE_SECRET)
@@ -88,10 +90,12 @@ class Handshake:
             if has_capability(self.client_properties, "authentication_failure_close"):
                 self._fail(AmqpError(Code.ACCESS_REFUSED, f"Login was refused: {error.text}"), 0)
             else:
-                self._wire.close()
+                self._connection.close()
             return
         self._expected = Method.CONNECTION_TUNE_OK
-        self._wire.send(encode_method(0, Method.CONNECTION_TUNE, self.channel_max, self.frame_max, _HEARTBEAT_SECONDS))
+        self._connection.send(
+            encode_method(0, Method.CONNECTION_TUNE, self.channel_max, self.frame_max, _HEARTBEAT_SECONDS)
+        )
 
     def _tune(self, channel_max: int, frame_max: int, heartbeat: int) -> None:
         if channel_max > self.channel_max:
@@ -109,15 +113,15 @@ class Handshake:
         except Refused as error:
             raise AmqpError(Code.NOT_ALLOWED, error.text) from None
         name = self.client_properties.get("connection_name")
-        self._wire.serve(session, "amqp", name if isinstance(name, str) else "", self.client_properties)
+        self._connection.serve(session, "amqp", name if isinstance(name, str) else "", self.client_properties)
         # Clients that beat only once an interval have a little slack, as they do with RabbitMQ.
-        self._wire.established(self._heartbeat / 2, self._heartbeat * 2.5)
-        self._wire.send(encode_method(0, Method.CONNECTION_OPEN_OK, b""))
-        return Client(self._broker, self._wire, session, self.frame_max, self.client_properties)
+        self._connection.established(self._heartbeat / 2, self._heartbeat * 2.5)
+        self._connection.send(encode_method(0, Method.CONNECTION_OPEN_OK, b""))
+        return Client(self._broker, self._connection, session, self.frame_max, self.client_properties)
 
 
-def _login(mechanism: bytes, response: bytes, wire: Connection) -> Credentials:
-    address, certificate = wire.address, wire.certificate
+def _login(mechanism: bytes, response: bytes, connection: Connection) -> Credentials:
+    address, certificate = connection.address, connection.certificate
     if mechanism == b"EXTERNAL" and certificate is not None:
         return Credentials(None, b"", address, certificate)
     if mechanism == b"PLAIN":

@@ -25,14 +25,14 @@ _MOST_PARTS: Final = 4096
 
 
 class Publishing:
-    def __init__(self, port: ChannelContext, consuming: Consuming, unacked: Unacked) -> None:
+    def __init__(self, context: ChannelContext, consuming: Consuming, unacked: Unacked) -> None:
         self.awaited = 0  # the type of the content frame that must come next, if any
         self.postponed = 0  # publishes and commits that wait for the site to take messages again
         self.is_commit_postponed = False
-        self._port = port
-        self._wire = port.wire
-        self._session = port.session
-        self._user = port.session.identity.user.encode()
+        self._context = context
+        self._connection = context.connection
+        self._session = context.session
+        self._user = context.session.identity.user.encode()
         self._consuming = consuming
         self._unacked = unacked
         self._has_failed = False
@@ -93,11 +93,11 @@ class Publishing:
         message = to_message(self._exchange, self._key, self._properties, self._fields, body)
         if self._transaction is not None:
             self._session.check_publish(message)
-            self._port.client.hold_for_commit(memory_cost(message))
+            self._context.client.hold_for_commit(memory_cost(message))
             self._transaction.append((message, self._mandatory))
-        elif self._wire.must_postpone and self._wire.must_wait(partial(self._session.obstacle, message)):
+        elif self._connection.must_postpone and self._connection.must_wait(partial(self._session.obstacle, message)):
             self.postponed += 1
-            self._wire.postpone(partial(self._publish_postponed, message, self._mandatory), memory_cost(message))
+            self._connection.postpone(partial(self._publish_postponed, message, self._mandatory), memory_cost(message))
         else:
             self._publish(message, self._mandatory)
 
@@ -114,7 +114,7 @@ class Publishing:
         if not self._is_confirming:
             self._is_confirming, self._published, self._refused = True, 0, []
         if not no_wait:
-            self._port.send(Method.CONFIRM_SELECT_OK)
+            self._context.send(Method.CONFIRM_SELECT_OK)
 
     def confirm_after_commit(self) -> None:
         if self._is_confirming and self._published > self._awaiting_commit:
@@ -124,13 +124,13 @@ class Publishing:
     def _confirm(self, last: int, refused: list[int]) -> None:
         for number in refused:
             self._acknowledge(number - 1)
-            self._port.send(Method.BASIC_NACK, number, False, False)
+            self._context.send(Method.BASIC_NACK, number, False, False)
             self._confirmed = number
         self._acknowledge(last)
 
     def _acknowledge(self, last: int) -> None:
         if last > self._confirmed:
-            self._port.send(Method.BASIC_ACK, last, last > self._confirmed + 1)
+            self._context.send(Method.BASIC_ACK, last, last > self._confirmed + 1)
             self._confirmed = last
 
     # Transactions
@@ -140,15 +140,15 @@ class Publishing:
             raise precondition_failed("cannot switch from confirm to tx mode")
         if self._transaction is None:
             self._transaction, self._unacked.is_transactional = [], True
-        self._port.send(Method.TX_SELECT_OK)
+        self._context.send(Method.TX_SELECT_OK)
 
     def commit(self) -> None:
         self._check_transactional()
-        messages = [message for message, _ in self._transaction or ()] if self._wire.must_postpone else []
-        if messages and self._wire.must_wait(partial(self._session.first_obstacle, messages)):
+        messages = [message for message, _ in self._transaction or ()] if self._connection.must_postpone else []
+        if messages and self._connection.must_wait(partial(self._session.first_obstacle, messages)):
             self.postponed += 1
             self.is_commit_postponed = True
-            self._wire.postpone(self._commit_postponed, 0)
+            self._connection.postpone(self._commit_postponed, 0)
         else:
             self._commit()
 
@@ -156,7 +156,7 @@ class Publishing:
         self._check_transactional()
         self._take_transaction()
         self._unacked.roll_back()
-        self._port.send(Method.TX_ROLLBACK_OK)
+        self._context.send(Method.TX_ROLLBACK_OK)
 
     def _commit(self) -> None:
         """It all happens in one step of the loop, and so in one commit of the store."""
@@ -167,7 +167,7 @@ class Publishing:
         if PublishResult.REFUSED in outcomes:
             raise precondition_failed("partial tx completion")
         self._unacked.commit()
-        self._port.send_when_stored(Method.TX_COMMIT_OK)
+        self._context.send_when_stored(Method.TX_COMMIT_OK)
 
     def _commit_postponed(self) -> None:
         self.postponed -= 1
@@ -175,14 +175,14 @@ class Publishing:
         try:
             self._commit()
         except (AmqpError, Refused) as error:
-            self._port.fail(error, Method.TX_COMMIT)
+            self._context.fail(error, Method.TX_COMMIT)
 
     def _take_transaction(self) -> list[tuple[Message, bool]]:
         messages = self._transaction
         if not messages:
             return []
         self._transaction = []
-        self._port.client.hold_for_commit(-sum([memory_cost(message) for message, _ in messages]))
+        self._context.client.hold_for_commit(-sum([memory_cost(message) for message, _ in messages]))
         return messages
 
     def _check_transactional(self) -> None:
@@ -199,20 +199,20 @@ class Publishing:
         if outcome is PublishResult.REFUSED and self._is_confirming:
             self._refused.append(self._published)
         elif outcome is PublishResult.UNROUTABLE and mandatory:
-            self._port.send(Method.BASIC_RETURN, Code.NO_ROUTE, b"NO_ROUTE", message.exchange, message.key)
-            self._port.send_content(from_message(message, self._port.client.room_for_properties)[1], message.body)
+            self._context.send(Method.BASIC_RETURN, Code.NO_ROUTE, b"NO_ROUTE", message.exchange, message.key)
+            self._context.send_content(from_message(message, self._context.client.room_for_properties)[1], message.body)
         return outcome
 
     def _publish_postponed(self, message: Message, mandatory: bool) -> None:
         self.postponed -= 1
         if self._has_failed or self._session.is_closed:
-            self._port.client.drops.count("publisher left while blocked", "the site")
+            self._context.client.drops.count("publisher left while blocked", "the site")
             return
         try:
             self._publish(message, mandatory)
         except Refused as error:
             self._has_failed = True
-            self._port.fail(error, Method.BASIC_PUBLISH)
+            self._context.fail(error, Method.BASIC_PUBLISH)
         if not self.postponed:
             self.confirm_after_commit()
 
@@ -231,7 +231,7 @@ class Publishing:
         """True once the body is whole."""
         if len(part) > self._missing:
             raise malformed(f"a message's body is longer than the {self._size} bytes that its header announced")
-        self._port.client.hold(len(part))
+        self._context.client.hold(len(part))
         self._missing -= len(part)
         self._parts.append(part)
         if len(self._parts) > _MOST_PARTS and len(self._parts) * 64 > self._size - self._missing:
@@ -240,5 +240,5 @@ class Publishing:
 
     def _drop_parts(self) -> None:
         if self._parts:
-            self._port.client.hold(self._missing - self._size)
+            self._context.client.hold(self._missing - self._size)
             self._parts = []

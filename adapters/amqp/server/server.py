@@ -16,8 +16,8 @@ class AmqpServer:
         properties.register_reply_test(properties.AMQP, has_reply_to)
         register_user_id(properties.AMQP, has_user_id, without_user_id)
 
-    def accept(self, wire: Connection, vhost: str) -> Handler:
-        return AmqpConnection(self._broker, wire, vhost)
+    def accept(self, connection: Connection, vhost: str) -> Handler:
+        return AmqpConnection(self._broker, connection, vhost)
 
     def close(self) -> None:
         """Nothing of a client outlives its connection."""

@@ -19,9 +19,9 @@ _MOST_COUNTED: Final = (1 << 32) - 1
 
 
 class Topology:
-    def __init__(self, port: ChannelContext) -> None:
-        self._port = port
-        self._session = port.session
+    def __init__(self, context: ChannelContext) -> None:
+        self._context = context
+        self._session = context.session
         self._last_queue = ""
 
     def queue_named(self, name: str) -> str:
@@ -121,7 +121,7 @@ class Topology:
         self.refuse_for_a_stream(self.queue_named(name), "queue.purge")
         count = self._session.purge_queue(self.queue_named(name))
         if not no_wait:
-            self._port.send_when_stored(Method.QUEUE_PURGE_OK, count)
+            self._context.send_when_stored(Method.QUEUE_PURGE_OK, count)
 
     def delete_queue(self, name: str, if_unused: bool, if_empty: bool, no_wait: bool) -> None:
         count = self._session.delete_queue(self.queue_named(name), if_unused, if_empty)
@@ -135,9 +135,9 @@ class Topology:
         if no_wait:
             return
         if self._session.is_unstored(_one_line(about)):
-            self._port.send_when_stored(method, *values)
+            self._context.send_when_stored(method, *values)
         else:
-            self._port.send(method, *values)
+            self._context.send(method, *values)
 
 
 def _counts(stream: Stream) -> tuple[int, int]:

@@ -19,7 +19,7 @@ class Unacked:
 
     def add(self, subscription: Subscription, entries: list[Entry]) -> None:
         """Give the entries the next tags."""
-        if subscription.terms.auto_ack:
+        if subscription.options.auto_ack:
             self.last_tag += len(entries)
         else:
             self.add_serials(subscription, [entry.serial for entry in entries])

@@ -52,7 +52,7 @@ class Subscribing:
             session.check_subscribe(exchange, pattern)
             retained = session.retained(pattern) if wants_retained else []
             stream = _Stream(self._traffic, session, self._encoder, hidden, retained)
-            session.tap(exchange, pattern, stream.hear)
+            session.subscribe_live(exchange, pattern, stream.hear)
         except BaseException:
             session.close()
             raise
@@ -93,7 +93,7 @@ class _Stream(EventResponse):
         if message.key.startswith(self._hidden):
             return False
         # Once dropping, go on until the reader has been told, so that the notice stands where the gap is.
-        if self._dropped or self._waiting_bytes + self._sending_bytes > self._wires.unsent_limit:
+        if self._dropped or self._waiting_bytes + self._sending_bytes > self._connections.unsent_limit:
             self._dropped += 1
             self._traffic.broker.drops.count("slow subscriber", "an HTTP subscriber")
         else:

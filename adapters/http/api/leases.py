@@ -10,7 +10,7 @@ from broker.queues.subscription import Outcome, Subscription
 from broker.session.session import Session
 
 # What the objects around one lease take.
-_LEASE_WEIGHT: Final = 3000
+_LEASE_COST: Final = 3000
 
 
 class Lease:
@@ -19,7 +19,7 @@ class Lease:
         self.session = session
         self.place = (session.vhost_name, queue)
         self.subscription = subscription
-        self.weight = 0  # as last counted in `Leases`
+        self.cost = 0  # as last counted in `Leases`
         self.timer: asyncio.TimerHandle | None = None
 
     def receipt(self, serial: int) -> str:
@@ -29,17 +29,17 @@ class Lease:
 class Leases:
     def __init__(self) -> None:
         self._by_name: dict[str, Lease] = {}
-        self._weights: Counter[tuple[str, str]] = Counter()
+        self._costs: Counter[tuple[str, str]] = Counter()
 
-    def weight(self, session: Session, queue: str) -> int:
-        return self._weights[session.vhost_name, queue]
+    def cost(self, session: Session, queue: str) -> int:
+        return self._costs[session.vhost_name, queue]
 
     def grant(self, session: Session, queue: str, subscription: Subscription, seconds: float) -> Lease:
         """The lease takes over the session, and closes it at its end."""
-        session.tenure.detach()
+        session.login.detach()
         lease = Lease(session, queue, subscription)
         self._by_name[lease.name] = lease
-        self._reweigh(lease, subscription.weight + _LEASE_WEIGHT)
+        self._reweigh(lease, subscription.cost + _LEASE_COST)
         self.extend(lease, seconds)
         return lease
 
@@ -57,7 +57,7 @@ class Leases:
     def settle(self, lease: Lease, serials: Iterable[int], how: Outcome) -> None:
         lease.subscription.settle(serials, how)
         if lease.subscription.held:
-            self._reweigh(lease, lease.subscription.weight + _LEASE_WEIGHT)
+            self._reweigh(lease, lease.subscription.cost + _LEASE_COST)
         else:
             self._end(lease)
 
@@ -68,8 +68,8 @@ class Leases:
         self._reweigh(lease, 0)
         lease.session.close()
 
-    def _reweigh(self, lease: Lease, weight: int) -> None:
-        self._weights[lease.place] += weight - lease.weight
-        lease.weight = weight
-        if not self._weights[lease.place]:
-            del self._weights[lease.place]
+    def _reweigh(self, lease: Lease, cost: int) -> None:
+        self._costs[lease.place] += cost - lease.cost
+        lease.cost = cost
+        if not self._costs[lease.place]:
+            del self._costs[lease.place]

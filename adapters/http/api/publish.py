@@ -25,7 +25,7 @@ from broker.session.session import Session
 
 _OPTIONS: Final = ("batch", "priority", "vhost")
 # Of a batch, this much is routed before subscribers and other clients get a turn.
-_WEIGHT_PER_TURN: Final = 256 << 10
+_COST_PER_TURN: Final = 256 << 10
 
 
 class Accepted(Struct, omit_defaults=True):
@@ -122,14 +122,14 @@ def _check_lines(session: Session, messages: list[Message], body: bytes) -> None
 async def _route(session: Session, messages: list[Message], stream: str) -> tuple[list[Accepted], Failure | None]:
     """Stops at the first refusal, so that sending the rest again keeps the order."""
     accepted: list[Accepted] = []
-    weight = 0
+    cost = 0
     for message in messages:
-        if weight > _WEIGHT_PER_TURN:
-            weight = 0
+        if cost > _COST_PER_TURN:
+            cost = 0
             await asyncio.sleep(0)
-        if session.tenure.publishing is not None:
+        if session.login.publishing is not None:
             # Nothing may be awaited between this and `publish`, which charges: other requests wait for the same credit.
-            await session.tenure.publishing.ready()
+            await session.login.publishing.ready()
         if obstacle := session.obstacle_at(stream) if stream else session.obstacle(message):
             return accepted, blocked(obstacle)
         try:
@@ -145,5 +145,5 @@ async def _route(session: Session, messages: list[Message], stream: str) -> tupl
         accepted.append(
             Accepted(id_text(message.id or message.minted), outcome is not PublishResult.UNROUTABLE, sequence)
         )
-        weight += memory_cost(message)
+        cost += memory_cost(message)
     return accepted, None

@@ -80,12 +80,12 @@ class Pulling:
             seconds = options.seconds("lease", LEASE_SECONDS, _MIN_LEASE_SECONDS, MAX_LEASE_SECONDS)
             self._check_room(session, queue)
             poll = _Poll(session, queue, most)
-            session.tenure.on_expiry = poll.wake.set
+            session.login.on_expiry = poll.wake.set
             with self._traffic.watch(request.receive, poll.wake) as has_left:
                 subscription = await poll.run(wait, lambda: has_left() or self._traffic.is_stopping)
                 if subscription is not None and (has_left() or self._traffic.is_stopping):
                     subscription.settle(list(subscription.held), Outcome.RELEASED)
-            session.tenure.check_current()
+            session.login.check_current()
             if subscription is None or not subscription.held:
                 self._traffic.check_running()
                 return json_response(Pulled(None, []))
@@ -127,7 +127,7 @@ class Pulling:
     def _check_room(self, session: Session, queue: str) -> None:
         """All who pull from one queue may hold as much as one consumer, or they could fill the memory."""
         self._traffic.check_running()
-        if self._leases.weight(session, queue) >= self._traffic.broker.flow.consumer_allowance():
+        if self._leases.cost(session, queue) >= self._traffic.broker.backpressure.consumer_allowance():
             raise Failure(429, "leased", f"too much of queue {shown(queue)} is leased; ack or nack some of it first")
 
     def _lease(self, name: str, session: Session, queue: str) -> Lease:

@@ -39,14 +39,14 @@ class EventResponse(Response):
     def __init__(self, traffic: Traffic, session: Session) -> None:
         super().__init__()
         self._traffic = traffic
-        self._wires = traffic.wires
+        self._connections = traffic.connections
         self._session = session
         self._wake = asyncio.Event()
         self._opening = b""  # fields that go out with the headers
         self._is_finished = False  # what is due is the last
         self._spoke, self._spoke_at = True, 0.0
         self._owes_keep_alive = False
-        session.tenure.on_expiry = self._wake.set
+        session.login.on_expiry = self._wake.set
 
     def _chunks(self) -> Iterator[bytes]:
         """What is due. Each is asked for once the client has room for it."""
@@ -63,9 +63,9 @@ class EventResponse(Response):
             yield due[start : start + BYTES_PER_WRITE]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._wires.all.add(self)
-        tenure = self._session.tenure
-        tenure.introduce(Peer("http", address_of(scope), scope["scheme"] == "https"))
+        self._connections.all.add(self)
+        login = self._session.login
+        login.introduce(Peer("http", address_of(scope), scope["scheme"] == "https"))
         try:
             with closing(self._session), self._traffic.watch(receive, self._wake) as has_left:
                 await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
@@ -73,8 +73,8 @@ class EventResponse(Response):
                 while not has_left():
                     self._wake.clear()
                     is_last = self._traffic.is_stopping or self._is_finished
-                    if tenure.has_expired:
-                        error = event({"error": tenure.ending, "code": "login"}, b"error")
+                    if login.has_expired:
+                        error = event({"error": login.ending, "code": "login"}, b"error")
                         await send({"type": "http.response.body", "body": error})
                         return
                     for number, chunk in enumerate(self._chunks()):
@@ -88,7 +88,7 @@ class EventResponse(Response):
                         return
                     await self._wake.wait()
         finally:
-            self._wires.all.discard(self)
+            self._connections.all.discard(self)
             self._ended()
 
     # For `Wires`
@@ -102,11 +102,11 @@ class EventResponse(Response):
 
     def expel(self, reason: CloseReason) -> None:
         """`Traffic` ends the response. The shutdown need not wait here for a reader that may be stuck."""
-        self._wires.all.discard(self)
+        self._connections.all.discard(self)
 
     def wind_down(self) -> None: ...
     def flush(self) -> None: ...
-    def flow_changed(self) -> None: ...
+    def backpressure_changed(self) -> None: ...
 
 
 async def _write(send: Send, chunk: bytes) -> None:

@@ -71,7 +71,7 @@ class Reading:
             names_a_message = end.at in (StartAt.FIRST, StartAt.LAST, StartAt.SEQUENCE)
             stop = end.value + 1 if end.at is StartAt.SEQUENCE else await stream.resolve(end) + names_a_message
             stop = min(stop, stream.committed + 1)
-            bucket = session.tenure.delivery
+            bucket = session.login.delivery
             while True:
                 if bucket is not None and position < stop:
                     await bucket.ready()

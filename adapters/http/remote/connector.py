@@ -36,7 +36,7 @@ _ANSWER_SECONDS: Final = 1.0
 
 
 class HttpConnector:
-    def __init__(self, remote: Remote, home: LocalSite) -> None:
+    def __init__(self, remote: Remote, local_site: LocalSite) -> None:
         self._remote = remote
         self._failovers: dict[str, _Urls] = {}
         self._verdicts: defaultdict[str, Verdicts] = defaultdict(Verdicts)
@@ -113,10 +113,10 @@ class WebhookDestination:
         self._listener, self._is_open = listener, True
         return DestinationInfo(EndLocation(self._remote.name, self._url.vhost, None), at_once=self._spec.parallel)
 
-    def send(self, parcels: list[Delivery]) -> None:
+    def send(self, deliveries: list[Delivery]) -> None:
         if not self._is_open or self._failures:
             return
-        self._waiting.extend(parcels)
+        self._waiting.extend(deliveries)
         for _ in range(min(len(self._waiting), self._spec.parallel - self._working)):
             self._working += 1
             _start(self._work(), self._workers)
@@ -151,9 +151,9 @@ class WebhookDestination:
             self.close()
             self._listener.failed(worst)
 
-    async def _deliver(self, parcel: Delivery) -> None:
+    async def _deliver(self, delivery: Delivery) -> None:
         try:
-            status, retry_after = await self._post(parcel)
+            status, retry_after = await self._post(delivery)
         except TimeoutError:
             raise LinkError(f"{self._url}: no answer within {self._remote.timeout:g} s") from None
         except aiohttp.ClientConnectorError as error:
@@ -163,26 +163,26 @@ class WebhookDestination:
         except (aiohttp.ClientError, OSError) as error:
             if await self._still_answers():
                 raise PoisonSuspected(
-                    f"{self._url}: it closed the connection without an answer", parcel.serial
+                    f"{self._url}: it closed the connection without an answer", delivery.serial
                 ) from None
             raise LinkError(f"{self._url}: {cause_of(error)}") from None
-        if is_too_large(status, retry_after, parcel):
-            self._listener.answered([], [Nack(parcel.serial, NackReason.REFUSED, f"{self._url}: {describe(status)}")])
+        if is_too_large(status, retry_after, delivery):
+            self._listener.answered([], [Nack(delivery.serial, NackReason.REFUSED, f"{self._url}: {describe(status)}")])
             return
         if not 200 <= status < 300:
-            raise self._verdicts.setback(self._url, status, retry_after, parcel, self._spec.address_varies)
-        self._verdicts.taken(parcel.serial)
-        self._listener.answered([parcel.serial])
+            raise self._verdicts.setback(self._url, status, retry_after, delivery, self._spec.address_varies)
+        self._verdicts.taken(delivery.serial)
+        self._listener.answered([delivery.serial])
 
-    async def _post(self, parcel: Delivery) -> tuple[int, str]:
+    async def _post(self, delivery: Delivery) -> tuple[int, str]:
         """The status, and the value of Retry-After."""
-        body, headers = parcel.message.body, headers_of(parcel.message, self._overridden)
+        body, headers = delivery.message.body, headers_of(delivery.message, self._overridden)
         async with asyncio.timeout(self._remote.timeout) as deadline:
             data: bytes | AsyncIterator[bytes] = body
             if len(body) > _CHUNK_BYTES:
                 data = self._chunks(body, deadline)
                 headers.append(("Content-Length", str(len(body))))
-            target = target_of(self._url, parcel.address)
+            target = target_of(self._url, delivery.address)
             response = await self._session.post(target, data=data, headers=headers, allow_redirects=False)
         async with response:
             await _skip_body(response)

@@ -76,9 +76,9 @@ def describe(status: int) -> str:
     return f"HTTP {status} {_PHRASES.get(status, '')}".rstrip()
 
 
-def is_too_large(status: int, retry_after: str, parcel: Delivery) -> bool:
+def is_too_large(status: int, retry_after: str, delivery: Delivery) -> bool:
     """This answer is believed at once. A few such messages fill a link's window, so that no other could be tried."""
-    return status == 413 and not retry_after and len(parcel.message.body) > _LARGE_BODY
+    return status == 413 and not retry_after and len(delivery.message.body) > _LARGE_BODY
 
 
 class Verdicts:
@@ -93,18 +93,20 @@ class Verdicts:
     def taken(self, serial: int) -> None:
         self._conflicts.pop(serial, None)
 
-    def setback(self, url: RemoteUrl, status: int, retry_after: str, parcel: Delivery, path_varies: bool) -> LinkError:
+    def setback(
+        self, url: RemoteUrl, status: int, retry_after: str, delivery: Delivery, path_varies: bool
+    ) -> LinkError:
         cause = f"{url}: {describe(status)}"
         error: LinkError
         if 300 <= status < 400:
             error = LinkError(f"{cause}; redirects are not followed, so give the remote its final URL")
         elif status in (401, 403):
             error = LinkError(f"{cause}; {_LOGIN_ADVICE}")
-        elif self._may_be_the_message(status, bool(retry_after), parcel.serial, path_varies):
-            head = sum([len(name) + len(value.encode()) for name, value in headers_of(parcel.message)])
+        elif self._may_be_the_message(status, bool(retry_after), delivery.serial, path_varies):
+            head = sum([len(name) + len(value.encode()) for name, value in headers_of(delivery.message)])
             if head > _LARGE_HEAD and status in (400, 413, 431):
                 cause += f"; the message's headers take {head} bytes, which may be more than it allows"
-            error = PoisonSuspected(cause, parcel.serial, is_refusal=status != 500)
+            error = PoisonSuspected(cause, delivery.serial, is_refusal=status != 500)
         else:
             error = LinkError(cause)
         error.retry_after = _seconds(retry_after.strip())

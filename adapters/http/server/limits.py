@@ -25,14 +25,14 @@ def blocked(reason: str, what: str = "a queue or stream on the message's way") -
 class Traffic:
     """A member of `Connections`, only to hear of the shutdown."""
 
-    def __init__(self, wires: Connections) -> None:
-        self.wires = wires
-        self.broker = wires.broker
+    def __init__(self, connections: Connections) -> None:
+        self.connections = connections
+        self.broker = connections.broker
         self.is_stopping = False
         self._taken = 0  # by the bodies under way
         self._sleepers: set[asyncio.Event] = set()
         self._commits: set[asyncio.Future[bool]] = set()
-        wires.all.add(self)
+        connections.all.add(self)
 
     @property
     def batch_size(self) -> int:
@@ -44,8 +44,8 @@ class Traffic:
 
     def check_unblocked(self) -> None:
         self.check_running()
-        if self.broker.flow.blocked:
-            raise blocked(self.broker.flow.blocked, "the site")
+        if self.broker.backpressure.blocked:
+            raise blocked(self.broker.backpressure.blocked, "the site")
 
     @asynccontextmanager
     async def body(self, request: Request, limit: int, what: str) -> AsyncIterator[bytes]:
@@ -112,7 +112,7 @@ class Traffic:
 
     def expel(self, reason: CloseReason) -> None:
         self.is_stopping = True
-        self.wires.all.discard(self)
+        self.connections.all.discard(self)
         for wake in self._sleepers:
             wake.set()
         asyncio.get_running_loop().call_later(_LAST_COMMIT_SECONDS, self._abandon_commits)
@@ -122,5 +122,5 @@ class Traffic:
 
     def wind_down(self) -> None: ...
     def flush(self) -> None: ...
-    def flow_changed(self) -> None: ...
+    def backpressure_changed(self) -> None: ...
     def sweep(self, now: float) -> None: ...

@@ -132,21 +132,23 @@ class _ExchangeDestination(LocalDestination):
     _grace: asyncio.TimerHandle | None = None
 
     async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
-        inlet = await super().open(listener, store, unsettled)
+        destination_info = await super().open(listener, store, unsettled)
         try:
             self._arrivals = self._session.arrivals(self._spec.exchange or "", buffer_name(self._site, self._spec.link))
         except Refused as refusal:
             raise LinkError(refusal.text) from None
-        return inlet
+        return destination_info
 
     def tell(self, note: Control) -> None:
-        terms = self._spec.federating or Federating()
+        options = self._spec.federating or Federating()
         if self._arrivals is None or not self._is_open:
             return
         if isinstance(note, Greeting):
-            self._want({} if terms.only_replies else self._arrivals.watch(note.site, terms.patterns, self._want), True)
+            self._want(
+                {} if options.only_replies else self._arrivals.watch(note.site, options.patterns, self._want), True
+            )
             self._grace = self._broker.clock.call_at(self._broker.started_at + GRACE_MS, self._end_grace)
-        elif isinstance(note, AskVersions) and (known := self._arrivals.versions(terms.patterns)) is not None:
+        elif isinstance(note, AskVersions) and (known := self._arrivals.versions(options.patterns)) is not None:
             self._listener.told(Versions(known))
 
     def close(self) -> None:
@@ -157,11 +159,13 @@ class _ExchangeDestination(LocalDestination):
             self._grace.cancel()
 
     def _obstacle(self, message: Message) -> str:
-        if message.tour is not None and message.tour.errand is FederationKind.REPLY:  # it keeps its own exchange
+        if (
+            message.federation_header is not None and message.federation_header.kind is FederationKind.REPLY
+        ):  # it keeps its own exchange
             return self._session.obstacle(message, True)
         return super()._obstacle(message)
 
-    def _take_in(self, message: Message) -> PublishResult:
+    def _publish_inbound(self, message: Message) -> PublishResult:
         assert self._arrivals is not None
         return self._arrivals.take(message)
 
@@ -182,9 +186,9 @@ class _QueueSource(LocalSource):
     _window = 0
     _room = 0
 
-    def allow(self, window: int) -> None:
+    def set_credit(self, window: int) -> None:
         self._window = window
-        super().allow(window)
+        super().set_credit(window)
         self._claimant.subscription.set_prefetch(min(window, self._room))
 
     def tell(self, note: Control) -> None:
@@ -208,8 +212,8 @@ class _QueueDestination(LocalDestination):
             self._end_watch = self._session.watch_room(self._spec.queue or "", self._room_changed)
             self._tell_room()
 
-    def send(self, parcels: list[Delivery]) -> None:
-        super().send(parcels)
+    def send(self, deliveries: list[Delivery]) -> None:
+        super().send(deliveries)
         # Ahead of the answer, which waits for a commit: else the source would fill the same room again.
         self._tell_room()
 
@@ -219,8 +223,8 @@ class _QueueDestination(LocalDestination):
             self._end_watch()
             self._end_watch = None
 
-    def _take_in(self, message: Message) -> PublishResult:
-        outcome = super()._take_in(message)
+    def _publish_inbound(self, message: Message) -> PublishResult:
+        outcome = super()._publish_inbound(message)
         if outcome in (PublishResult.ROUTED, PublishResult.DUPLICATE):  # only now has its reply address been judged
             self._session.note_arriving(message, buffer_name(self._site, reply_link(self._spec.link)))
         return outcome

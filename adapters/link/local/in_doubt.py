@@ -21,31 +21,31 @@ class QueueClaim:
     def __init__(
         self,
         broker: Broker,
-        most_weight: int,
+        most_cost: int,
         later: Callable[[Callable[[], None]], object],
         pass_on: Callable[[list[Entry]], None],
         lost: Callable[[list[int]], None],
         ended: Callable[[CancelReason], None],
     ) -> None:
         self._broker = broker
-        self._most_weight = most_weight
+        self._most_cost = most_cost
         self._later = later
         self._pass_on = pass_on
         self._lost = lost
         self._ended = ended
-        self._share = InFlightShare(broker.flow.in_flight, self._adjust)
+        self._share = InFlightShare(broker.backpressure.in_flight, self._adjust)
         self._is_drawing = False
         self._urgent = 0  # the serial of one that the link can do nothing without
         self._round = 0  # what an earlier one left on its way is not passed on
         self._gathered: list[Entry] = []
 
-    def open(self, session: Session, queue: str, terms: ConsumeOptions, keeps_messages: bool) -> None:
+    def open(self, session: Session, queue: str, options: ConsumeOptions, keeps_messages: bool) -> None:
         """Raises Refused. `keeps_messages` says that whoever gets them holds them in this process."""
-        self.subscription = session.subscribe(queue, self, terms)
+        self.subscription = session.subscribe(queue, self, options)
         self.subscription.keeps_messages, self.subscription.on_lost = keeps_messages, self._lose
         self.subscription.pause()
 
-    def allow(self, window: int) -> None:
+    def set_credit(self, window: int) -> None:
         if window:
             self._is_drawing = True
         elif not self.subscription.keeps_messages:  # the other site has them, and may hold them for long
@@ -57,18 +57,18 @@ class QueueClaim:
 
     def settle(self, serials: list[int]) -> None:
         subscription, share = self.subscription, self._share
-        before = subscription.weight
+        before = subscription.cost
         subscription.settle(serials)
-        freed = before - subscription.weight
+        freed = before - subscription.cost
         # A destination at this site has copies of them in memory until then.
         self._broker.after_commit(lambda: share.release(freed))
         self._adjust()
 
     def page_out(self) -> None:
-        """The link has let go of all that it holds, and gets it again after the next `allow`."""
+        """The link has let go of all that it holds, and gets it again after the next `set_credit`."""
         self._stop()
         self.subscription.redeliver(list(self.subscription.held))
-        self._share = InFlightShare(self._broker.flow.in_flight, self._adjust)
+        self._share = InFlightShare(self._broker.backpressure.in_flight, self._adjust)
 
     def put_first(self, serial: int) -> None:
         if serial in self.subscription.owed:
@@ -82,8 +82,8 @@ class QueueClaim:
     # As the queue's consumer
 
     def deliver(self, entries: list[Entry]) -> None:
-        count = self._share.take([entry.weight for entry in entries], entries[0].serial == self._urgent)
-        if self._share.is_waiting or self.subscription.weight >= self._most_weight:
+        count = self._share.take([entry.cost for entry in entries], entries[0].serial == self._urgent)
+        if self._share.is_waiting or self.subscription.cost >= self._most_cost:
             self.subscription.pause()
         if count < len(entries):
             self.subscription.redeliver([entry.serial for entry in entries[count:]])
@@ -105,7 +105,7 @@ class QueueClaim:
         self.subscription.pause()
 
     def _adjust(self) -> None:
-        if self._is_drawing and not self._share.is_waiting and self.subscription.weight < self._most_weight:
+        if self._is_drawing and not self._share.is_waiting and self.subscription.cost < self._most_cost:
             self.subscription.resume()
 
     def _gather(self, entries: list[Entry]) -> None:

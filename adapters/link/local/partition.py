@@ -17,11 +17,11 @@ class PartitionDestination(LocalDestination):
         assert self._spec.choose_queue is not None
         return self._session.obstacle_at(self._spec.choose_queue(message), True)
 
-    def _take_in(self, message: Message) -> PublishResult:
+    def _publish_inbound(self, message: Message) -> PublishResult:
         assert self._spec.choose_queue is not None
         queue = self._spec.choose_queue(message)
-        message.exchange, message.tour, message.version = "", None, None
-        outcome = self._session.take_in(message, queue)
+        message.exchange, message.federation_header, message.version = "", None, None
+        outcome = self._session.publish_inbound(message, queue)
         if outcome is PublishResult.REFUSED:
             self._name = f"buffer {queue!r}"
         return outcome

@@ -74,13 +74,15 @@ class LocalSource:
         self._is_open = False
 
     async def open(self, listener: SourceListener) -> SourceInfo:
-        terms = ConsumeOptions(prefetch=0, priority=self._priority, claimant=claimant_name(self._site, self._spec.link))
+        options = ConsumeOptions(
+            prefetch=0, priority=self._priority, claimant=claimant_name(self._site, self._spec.link)
+        )
         try:
             if self._spec.queue is not None:
                 self._session.ensure_queue(self._queue)
             elif self._site:
                 self._keep_buffer()
-            self._claimant.open(self._session, self._queue, terms, not self._site)
+            self._claimant.open(self._session, self._queue, options, not self._site)
         except Refused as refusal:
             raise LinkError(refusal.text) from None
         self._listener, self._is_open = listener, True
@@ -90,11 +92,11 @@ class LocalSource:
         place = EndLocation(self._broker.site, self._session.vhost_name, self._spec.exchange)
         return SourceInfo(place, self._broker.store_id, inherited)
 
-    def allow(self, window: int) -> None:
-        self._claimant.allow(window)
+    def set_credit(self, window: int) -> None:
+        self._claimant.set_credit(window)
 
     def page_out(self) -> None:
-        """The listener has let go of what is unsettled. That arrives again, in order, after the next `allow`."""
+        """The listener has let go of what is unsettled. That arrives again, in order, after the next `set_credit`."""
         if self._is_open:
             self._claimant.page_out()
 
@@ -176,16 +178,16 @@ class LocalDestination:
         place = EndLocation(self._broker.site, self._session.vhost_name, self._spec.exchange)
         return DestinationInfo(place, self._session.max_message_size)
 
-    def send(self, parcels: list[Delivery]) -> None:
+    def send(self, deliveries: list[Delivery]) -> None:
         if not self._is_open:
             return
         taken: list[int] = []
-        mishaps: list[Nack] = []
-        obstacle = self._broker.flow.links_blocked or self._take(parcels, taken, mishaps)
+        nacks: list[Nack] = []
+        obstacle = self._broker.backpressure.links_blocked or self._take(deliveries, taken, nacks)
         # Taking any later message would put it ahead of the refused one.
         self._is_open = not obstacle
-        if taken or mishaps:
-            self._listener.answered(taken, mishaps)
+        if taken or nacks:
+            self._listener.answered(taken, nacks)
         if obstacle:
             self._listener.failed(LinkError(obstacle))
 
@@ -198,10 +200,10 @@ class LocalDestination:
     def close(self) -> None:
         self._is_open = False
 
-    def _take_in(self, message: Message) -> PublishResult:
+    def _publish_inbound(self, message: Message) -> PublishResult:
         message.exchange = self._spec.exchange or ""  # it is the link's own copy
-        message.tour = message.version = None
-        return self._session.take_in(message, self._spec.queue)
+        message.federation_header = message.version = None
+        return self._session.publish_inbound(message, self._spec.queue)
 
     def _obstacle(self, message: Message) -> str:
         """While the store's room is rationed, why the message must wait."""
@@ -211,30 +213,30 @@ class LocalDestination:
         message.exchange = self._spec.exchange or ""
         return self._session.obstacle(message, True)
 
-    def _take(self, parcels: list[Delivery], taken: list[int], mishaps: list[Nack]) -> str:
+    def _take(self, deliveries: list[Delivery], taken: list[int], nacks: list[Nack]) -> str:
         """Returns what stopped it, if anything did."""
-        take_in, is_queue = self._take_in, self._spec.exchange is None
-        is_rationed = bool(self._broker.flow.rationing.cause)
-        for parcel in parcels:
-            if is_rationed and (obstacle := self._obstacle(parcel.message)):
+        publish_inbound, is_queue = self._publish_inbound, self._spec.exchange is None
+        is_rationed = bool(self._broker.backpressure.rationing.cause)
+        for delivery in deliveries:
+            if is_rationed and (obstacle := self._obstacle(delivery.message)):
                 return obstacle
             try:
-                outcome = take_in(parcel.message)
+                outcome = publish_inbound(delivery.message)
             except Refused as refusal:
                 if refusal.reason not in (Reason.TOO_LARGE, Reason.UNPLACEABLE, Reason.REPLY_ADDRESS):
                     return refusal.text
-                mishaps.append(Nack(parcel.serial, NackReason.REFUSED, f"{refusal.reason.value}: {refusal.text}"))
+                nacks.append(Nack(delivery.serial, NackReason.REFUSED, f"{refusal.reason.value}: {refusal.text}"))
                 continue
             if outcome is ROUTED:
-                taken.append(parcel.serial)
+                taken.append(delivery.serial)
             elif outcome is PublishResult.DUPLICATE:
-                mishaps.append(Nack(parcel.serial, NackReason.DUPLICATE))
+                nacks.append(Nack(delivery.serial, NackReason.DUPLICATE))
             elif outcome is PublishResult.REFUSED:
                 return f"{self._name} is full" if is_queue else f"a queue bound to {self._name} is full"
             else:
-                key = parcel.message.key[:255].decode(errors="backslashreplace")
+                key = delivery.message.key[:255].decode(errors="backslashreplace")
                 reason = f"unroutable: no binding of {self._name} matches the key {key!r}"
                 if self._spec.waits_for_route:
                     return reason
-                mishaps.append(Nack(parcel.serial, NackReason.UNROUTABLE, reason))
+                nacks.append(Nack(delivery.serial, NackReason.UNROUTABLE, reason))
         return ""

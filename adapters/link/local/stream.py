@@ -68,12 +68,12 @@ class LocalStreamSource:
         self._later = asyncio.get_running_loop().call_soon if same_store else broker.after_commit
         self._stream: Stream | None = None
         self._inherited: deque[int] = deque()  # the sequence numbers that an earlier source claimed
-        self._sent: dict[int, int] = {}  # by serial, the weight of each that is not settled
-        self._weight = 0
+        self._sent: dict[int, int] = {}  # by serial, the cost of each that is not settled
+        self._cost = 0
         self._base = 0
         self._window = 0
         self._woken = asyncio.Event()
-        self._share = InFlightShare(broker.flow.in_flight, self._woken.set)
+        self._share = InFlightShare(broker.backpressure.in_flight, self._woken.set)
         self._urgent = 0  # the sequence number of one that the link can do nothing without
         self._round = 0  # what an earlier one left on its way is not passed on
         self._task: asyncio.Task[None] | None = None
@@ -99,7 +99,7 @@ class LocalStreamSource:
         place = stream_place(self._broker.site, self._session.vhost_name, self._name)
         return SourceInfo(place, self._broker.store_id, unsettled)
 
-    def allow(self, window: int) -> None:
+    def set_credit(self, window: int) -> None:
         self._window = window
         if not window and self._site:
             self._share.close()  # the other site has them, and may hold them for long
@@ -108,7 +108,7 @@ class LocalStreamSource:
     def page_out(self) -> None:
         """As for a `LocalSource`, and so is `put_first`."""
         self._inherited = deque(sorted([serial - self._base for serial in self._sent] + list(self._inherited)))
-        self._sent, self._weight, self._window, self._urgent = {}, 0, 0, 0
+        self._sent, self._cost, self._window, self._urgent = {}, 0, 0, 0
         self._round += 1
         self._share.close()
 
@@ -121,7 +121,7 @@ class LocalStreamSource:
             return
         known = [serial for serial in serials if serial in self._sent]
         freed = sum([self._sent.pop(serial, 0) for serial in known])
-        self._weight -= freed
+        self._cost -= freed
         self._broker.after_commit(lambda: self._share.release(freed))
         self._cursor.settle([serial - self._base for serial in known])
         self._forget_when_stored(serials)
@@ -190,7 +190,7 @@ class LocalStreamSource:
         return stream
 
     def _room(self) -> int:
-        room = min(self._window - len(self._sent), _PER_TURN) if self._weight < BYTES_IN_FLIGHT else 0
+        room = min(self._window - len(self._sent), _PER_TURN) if self._cost < BYTES_IN_FLIGHT else 0
         room = 0 if self._share.is_waiting else room
         return min(room, self._session.streams.room(self._woken.set)) if room > 0 else 0
 
@@ -215,17 +215,17 @@ class LocalStreamSource:
 
     def _send(self, entries: list[StreamEntry]) -> None:
         """They are claimed. What the link has no room for yet is read again."""
-        weights, is_urgent, self._urgent = [memory_cost(entry.message) for entry in entries], bool(self._urgent), 0
-        count = self._share.take(weights, is_urgent)
+        costs, is_urgent, self._urgent = [memory_cost(entry.message) for entry in entries], bool(self._urgent), 0
+        count = self._share.take(costs, is_urgent)
         self._inherited.extendleft([entry.sequence for entry in reversed(entries[count:])])
         entries, number = entries[:count], self._round
         if not entries:
             return
         self._session.streams.given(entries)
-        parcels = [Delivery(self._base + entry.sequence, entry.message) for entry in entries]
-        self._sent.update(zip([parcel.serial for parcel in parcels], weights, strict=False))
-        self._weight += sum(weights[:count])
-        self._later(lambda: self._listener.arrived(parcels) if self._is_open and number == self._round else None)
+        deliveries = [Delivery(self._base + entry.sequence, entry.message) for entry in entries]
+        self._sent.update(zip([delivery.serial for delivery in deliveries], costs, strict=False))
+        self._cost += sum(costs[:count])
+        self._later(lambda: self._listener.arrived(deliveries) if self._is_open and number == self._round else None)
 
     def _forget_when_stored(self, serials: list[int]) -> None:
         self._broker.after_commit(lambda: self._listener.forgotten(serials) if self._is_open else None)
@@ -243,7 +243,7 @@ class LocalStreamDestination(LocalDestination):
             stream_place(self._broker.site, self._session.vhost_name, name), self._session.max_message_size
         )
 
-    def _take_in(self, message: Message) -> PublishResult:
+    def _publish_inbound(self, message: Message) -> PublishResult:
         """It keeps its exchange, so that a mirror's readers see what the original's do."""
-        message.tour = message.version = None
-        return self._session.take_into_stream(message, self._spec.stream or "")
+        message.federation_header = message.version = None
+        return self._session.append_inbound(message, self._spec.stream or "")

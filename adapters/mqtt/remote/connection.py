@@ -201,15 +201,17 @@ class MqttClient(asyncio.Protocol):
         self._pipe.send(encode_ack(codes.PUBACK if qos == 1 else codes.PUBREC, packet_id))
         self._flush_soon()
 
-    def subscribe(self, wish: TopicFilter, identifier: int = 0) -> asyncio.Future[int]:
+    def subscribe(self, topic_filter: TopicFilter, identifier: int = 0) -> asyncio.Future[int]:
         """The future gets the granted QoS or a reason code. Look at `error` before trusting it."""
         if not self.is_v5:
-            return self._request(self._client.subscribe(wish.text.decode(), wish.qos)[1])
-        options = SubscribeOptions(wish.qos, wish.no_local, wish.keeps_retain, wish.retain_handling)
+            return self._request(self._client.subscribe(topic_filter.text.decode(), topic_filter.qos)[1])
+        options = SubscribeOptions(
+            topic_filter.qos, topic_filter.no_local, topic_filter.keeps_retain, topic_filter.retain_handling
+        )
         asked = Properties(PacketTypes.SUBSCRIBE)  # type: ignore[no-untyped-call]
         if identifier and self.has_identifiers:
             asked.SubscriptionIdentifier = identifier
-        return self._request(self._client.subscribe(wish.text.decode(), options=options, properties=asked)[1])
+        return self._request(self._client.subscribe(topic_filter.text.decode(), options=options, properties=asked)[1])
 
     def unsubscribe(self, text: bytes) -> asyncio.Future[int]:
         return self._request(self._client.unsubscribe(text.decode())[1])

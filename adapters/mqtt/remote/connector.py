@@ -42,15 +42,15 @@ _NO_RETAIN: Final = "the remote keeps no retained messages, so they go without t
 class _Memory:
     """What lasts from one connection to the next."""
 
-    def __init__(self, remote: Remote, home: LocalSite) -> None:
-        sources = home.sources.get(remote.name, ())
-        client_id = remote.client_id or f"crossdock.{home.site}.{remote.name}"
+    def __init__(self, remote: Remote, local_site: LocalSite) -> None:
+        sources = local_site.sources.get(remote.name, ())
+        client_id = remote.client_id or f"crossdock.{local_site.site}.{remote.name}"
         self.lanes = {spec.lasting_name: Lane(spec.link) for spec in sources}
         self.suspicions = Suspicions()
-        self.subscriptions = Subscriptions(remote.name, client_id, sources, home.bookmarks)
+        self.subscriptions = Subscriptions(remote.name, client_id, sources, local_site.checkpoints)
         self.dialler = Dialler(remote, self.subscriptions.doubt)
         self.gaps = GapWatch(self._count_dropped)
-        self._drops, self._place = home.drops, f"remote {remote.name!r}"
+        self._drops, self._place = local_site.drops, f"remote {remote.name!r}"
 
     def _count_dropped(self, number: int) -> None:
         """Of several links, nobody can tell whose they were."""
@@ -62,13 +62,13 @@ class _Memory:
 class _Session:
     """One connection, with what it carries in each direction."""
 
-    def __init__(self, remote: Remote, home: LocalSite, connection: MqttClient, memory: _Memory) -> None:
+    def __init__(self, remote: Remote, local_site: LocalSite, connection: MqttClient, memory: _Memory) -> None:
         self.remote = remote
         self.gaps = memory.gaps
         self.connection = connection
         self.subscriptions = subscriptions = memory.subscriptions
         self.lanes = memory.lanes
-        self.inbox = Inbox(connection, subscriptions, self.lanes, home.drops, remote.name, self._regulate)
+        self.inbox = Inbox(connection, subscriptions, self.lanes, local_site.drops, remote.name, self._regulate)
         self.outbox = Outbox(connection, memory.suspicions, self._regulate)
         self.warning = _FELL_BACK if remote.version is None and not connection.is_v5 else ""
         self._ready = asyncio.Event()
@@ -137,12 +137,12 @@ class _Session:
             return
         if not inbox.is_full:
             self._has_had_room = True
-        elif self.outbox.flying and self._timer is None:
+        elif self.outbox.in_flight and self._timer is None:
             self._wait_for_answers(_LOOKS)
         connection.set_reading(not inbox.is_full or self._must_read_on or inbox.has_skipped)
         if inbox.has_skipped and not inbox.owes_acks:
             self.outbox.is_held = True
-            if not self.outbox.flying:
+            if not self.outbox.in_flight:
                 connection.close(LinkError("reconnecting for messages that the remote still holds"))
 
     def _wait_for_answers(self, looks: int) -> None:
@@ -184,9 +184,9 @@ class MqttSource:
         warnings = [_NO_BRIDGE if session.connection.dialect is Dialect.PLAIN else "", session.warning]
         return SourceInfo(self.place, warning="; ".join(filter(None, warnings)))
 
-    def allow(self, window: int) -> None:
+    def set_credit(self, window: int) -> None:
         if self._is_live():
-            self._session.inbox.allow(self._lane, window)
+            self._session.inbox.set_credit(self._lane, window)
 
     def settle(self, serials: list[int]) -> None:
         if self._is_live():
@@ -226,9 +226,9 @@ class MqttDestination:
         self._outbox.add(self._sender)
         return DestinationInfo(self._place, warning=session.warning if self._outbox.keeps_retain else _NO_RETAIN)
 
-    def send(self, parcels: list[Delivery]) -> None:
+    def send(self, deliveries: list[Delivery]) -> None:
         if self._sender is not None:
-            self._sender.waiting.extend(parcels)
+            self._sender.waiting.extend(deliveries)
             self._outbox.pump_soon()
 
     def forget(self, serials: list[int]) -> None:
@@ -241,10 +241,10 @@ class MqttDestination:
 
 
 class MqttConnector:
-    def __init__(self, remote: Remote, home: LocalSite) -> None:
+    def __init__(self, remote: Remote, local_site: LocalSite) -> None:
         properties.register(properties.MQTT, decode_neutral)
         self._remote = remote
-        self._home = home
+        self._local_site = local_site
         self._place = EndLocation(remote.name, remote.urls[0].vhost)
         self._session: _Session | None = None
         self._opening: asyncio.Task[_Session | LinkError] | None = None
@@ -276,14 +276,14 @@ class MqttConnector:
         return outcome
 
     async def _open(self) -> _Session | LinkError:
-        memory = self._memory = self._memory or _Memory(self._remote, self._home)
+        memory = self._memory = self._memory or _Memory(self._remote, self._local_site)
         if self._session is not None:
             await self._session.connection.closed()  # its last acks come first
         try:
             connection = await memory.dialler.dial(memory.subscriptions.client_id, memory.subscriptions.window)
-            self._session = _Session(self._remote, self._home, connection, memory)
+            self._session = _Session(self._remote, self._local_site, connection, memory)
             await self._session.begin()
         except LinkError as error:
             return error
-        self._home.connected(self._remote.name)
+        self._local_site.connected(self._remote.name)
         return self._session

@@ -23,7 +23,7 @@ _OVERLOADS: Final = (codes.QUOTA_EXCEEDED, codes.RECEIVE_MAXIMUM_EXCEEDED, _SERV
 _INVALID_PAYLOAD: Final = 0x99
 _FAULTS_OF_THE_MESSAGE: Final = (codes.INVALID_TOPIC, codes.TOO_LARGE, _INVALID_PAYLOAD)
 _SUSPICIOUS_ENDINGS: Final = (None, codes.MALFORMED, codes.PROTOCOL_ERROR, *_UNSPECIFIED, *_FAULTS_OF_THE_MESSAGE)
-_MAX_FLYING: Final = 16_384  # well below the number of packet ids
+_MAX_IN_FLIGHT: Final = 16_384  # well below the number of packet ids
 _FIRST_FLIGHT: Final = 16
 _TURN_BYTES: Final = 256 << 10
 
@@ -37,16 +37,16 @@ class Sender:
         self.waits_for_route = spec.waits_for_route
         self.listener = listener
         self.waiting: deque[Delivery] = deque()
-        self.flying = 0
+        self.in_flight = 0
         self.flight = _FIRST_FLIGHT  # grows with each answer, so that a quota is not overrun by a whole window
         self.taken: list[int] = []
-        self.mishaps: list[Nack] = []
+        self.nacks: list[Nack] = []
         self.error: LinkError | None = None  # it sends no more, and fails once all that is in flight has an answer
 
 
 class Outbox:
     def __init__(self, connection: MqttClient, suspicions: Suspicions, on_sent: Callable[[], None]) -> None:
-        self.flying: dict[int, tuple[Sender, Delivery]] = {}
+        self.in_flight: dict[int, tuple[Sender, Delivery]] = {}
         self.is_held = False  # nothing more is sent
         self.keeps_retain = bool(connection.told("RetainAvailable", 1))
         self._connection = connection
@@ -55,7 +55,7 @@ class Outbox:
         self._on_sent = on_sent
         self._loop = asyncio.get_running_loop()
         self._senders: deque[Sender] = deque()
-        self._window = min(connection.told("ReceiveMaximum", _MAX_FLYING), _MAX_FLYING)
+        self._window = min(connection.told("ReceiveMaximum", _MAX_IN_FLIGHT), _MAX_IN_FLIGHT)
         self._max_packet = connection.told("MaximumPacketSize", codes.MAX_VARINT)
         self._is_exclusive = False
         self._is_pump_due = False
@@ -80,16 +80,16 @@ class Outbox:
     def take_acks(self, acks: list[tuple[int, int]]) -> None:
         self._progressed_at = self._loop.time()
         for packet_id, code in acks:
-            flight = self.flying.pop(packet_id, None)
+            flight = self.in_flight.pop(packet_id, None)
             if flight is None:
                 continue
-            sender, parcel = flight
-            sender.flying -= 1
+            sender, delivery = flight
+            sender.in_flight -= 1
             sender.flight += 1
             if code:
-                self._judge(sender, parcel, code)
+                self._judge(sender, delivery, code)
             else:
-                sender.taken.append(parcel.serial)
+                sender.taken.append(delivery.serial)
         self._answer()
         self.pump_soon()
 
@@ -100,24 +100,24 @@ class Outbox:
             self._progressed_at = now
             for sender in list(self._senders):
                 sender.listener.progressed()
-        elif self.flying and now - self._progressed_at > patience:
+        elif self.in_flight and now - self._progressed_at > patience:
             self._connection.abort(LinkError(f"no answer for {patience:g} s"))
 
     def fail(self, error: LinkError) -> None:
-        flights, self.flying = list(self.flying.values()), {}
+        flights, self.in_flight = list(self.in_flight.values()), {}
         if isinstance(error, HungUp) and error.code in _OVERLOADS:
             for sender in self._senders:
                 self._suspicions.was_too_fast(sender.link, self._loop.time())
         elif isinstance(error, HungUp) and error.code in _SUSPICIOUS_ENDINGS:
             self._suspicions.hung_up_on([sender.link for sender, _ in flights])
             if len(flights) == 1:
-                sender, parcel = flights[0]
+                sender, delivery = flights[0]
                 if error.code in _FAULTS_OF_THE_MESSAGE:
-                    self._judge(sender, parcel, error.code)
+                    self._judge(sender, delivery, error.code)
                 else:
-                    sender.error = sender.error or PoisonSuspected(str(error), parcel.serial)
+                    sender.error = sender.error or PoisonSuspected(str(error), delivery.serial)
         for sender in self._senders:
-            sender.error, sender.flying = sender.error or LinkError(str(error)), 0
+            sender.error, sender.in_flight = sender.error or LinkError(str(error)), 0
         self._answer()
 
     def _pump(self) -> None:
@@ -125,14 +125,14 @@ class Outbox:
         connection, senders = self._connection, self._senders
         if connection.error is not None or self.is_held or not connection.is_writable:
             return
-        if not self.flying:
+        if not self.in_flight:
             self._is_exclusive, self._progressed_at = False, self._loop.time()
         for _ in range(len(senders)):
             sender = senders[0]
-            if len(self.flying) >= self._window or self._is_exclusive:
+            if len(self.in_flight) >= self._window or self._is_exclusive:
                 break
             is_alone = bool(sender.waiting and sender.qos and self._alone[sender.link])
-            if is_alone and self.flying:
+            if is_alone and self.in_flight:
                 break  # it keeps its turn, so the others run dry
             senders.rotate(-1)
             self._publish(sender, is_alone)
@@ -143,68 +143,68 @@ class Outbox:
         self._on_sent()
 
     def _publish(self, sender: Sender, is_alone: bool) -> None:
-        connection, waiting, flying, qos = self._connection, sender.waiting, self.flying, sender.qos
+        connection, waiting, in_flight, qos = self._connection, sender.waiting, self.in_flight, sender.qos
         budget = _TURN_BYTES
         most = min(sender.flight, self._suspicions.most_in_flight(sender.link, self._loop.time()))
         if is_alone or sender.waits_for_route:
             most = 1
-        while waiting and len(flying) < self._window and sender.flying < most and sender.error is None:
+        while waiting and len(in_flight) < self._window and sender.in_flight < most and sender.error is None:
             if budget <= 0:
                 self.pump_soon()
                 return
-            parcel = waiting.popleft()
-            message = parcel.message
+            delivery = waiting.popleft()
+            message = delivery.message
             topic = topic_field(message.key)
             properties = properties_field(message) if connection.is_v5 else b""
             size = len(topic) + 2 * qos + len(properties) + len(message.body)
             budget -= size
             if size + 5 > self._max_packet and (whole := size + 1 + len(varint(size))) > self._max_packet:
                 reason = f"too large: a packet of {whole} bytes, where {self._max_packet} are allowed"
-                sender.mishaps.append(Nack(parcel.serial, NackReason.REFUSED, reason))
+                sender.nacks.append(Nack(delivery.serial, NackReason.REFUSED, reason))
                 continue
             packet_id = connection.publish(topic[2:], message.body, qos, self._is_retained(message), properties)
             if not qos:
-                sender.taken.append(parcel.serial)
-            elif packet_id in flying:
+                sender.taken.append(delivery.serial)
+            elif packet_id in in_flight:
                 connection.abort(LinkError("a message got no answer while all other packet ids were used"))
                 return
             else:
-                flying[packet_id] = sender, parcel
-                sender.flying += 1
+                in_flight[packet_id] = sender, delivery
+                sender.in_flight += 1
                 self._is_exclusive = is_alone
 
     def _is_retained(self, message: Message) -> bool:
         return message.retain and self.keeps_retain
 
-    def _judge(self, sender: Sender, parcel: Delivery, code: int) -> None:
-        topic = topic_field(parcel.message.key)[2:]
-        if code == codes.NO_MATCHING_SUBSCRIBERS and not self._is_retained(parcel.message):
+    def _judge(self, sender: Sender, delivery: Delivery, code: int) -> None:
+        topic = topic_field(delivery.message.key)[2:]
+        if code == codes.NO_MATCHING_SUBSCRIBERS and not self._is_retained(delivery.message):
             reason = f"unroutable: nobody at the remote subscribes to {shown(topic)}"
             if sender.waits_for_route:
                 sender.error = LinkError(reason)
             else:
-                sender.mishaps.append(Nack(parcel.serial, NackReason.UNROUTABLE, reason))
+                sender.nacks.append(Nack(delivery.serial, NackReason.UNROUTABLE, reason))
             return
         if code < codes.FAILURE:
-            sender.taken.append(parcel.serial)
+            sender.taken.append(delivery.serial)
             return
         reason = f"the remote refused a message to {shown(topic)}: {reason_text(code)}"
         # Brokers keep the topics under `$` to themselves, so no grant will come.
         if code in _FAULTS_OF_THE_MESSAGE or (code == codes.NOT_AUTHORIZED and topic.startswith(b"$")):
-            sender.mishaps.append(Nack(parcel.serial, NackReason.REFUSED, reason))
+            sender.nacks.append(Nack(delivery.serial, NackReason.REFUSED, reason))
             return
         if code in _OVERLOADS or code == _IMPLEMENTATION_SPECIFIC:
             self._suspicions.was_too_fast(sender.link, self._loop.time())
         if sender.error is None:
-            sender.error = PoisonSuspected(reason, parcel.serial) if code in _UNSPECIFIED else LinkError(reason)
+            sender.error = PoisonSuspected(reason, delivery.serial) if code in _UNSPECIFIED else LinkError(reason)
 
     def _answer(self) -> None:
         for sender in list(self._senders):
-            taken, mishaps = sender.taken, sender.mishaps
-            if taken or mishaps:
-                sender.taken, sender.mishaps = [], []
-                self._alone[sender.link] = max(self._alone[sender.link] - len(taken) - len(mishaps), 0)
-                sender.listener.answered(taken, mishaps)
-            if sender.error is not None and not sender.flying and sender in self._senders:
+            taken, nacks = sender.taken, sender.nacks
+            if taken or nacks:
+                sender.taken, sender.nacks = [], []
+                self._alone[sender.link] = max(self._alone[sender.link] - len(taken) - len(nacks), 0)
+                sender.listener.answered(taken, nacks)
+            if sender.error is not None and not sender.in_flight and sender in self._senders:
                 self.remove(sender)
                 sender.listener.failed(sender.error)

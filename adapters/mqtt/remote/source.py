@@ -22,13 +22,13 @@ _CACHED_KEY_LENGTH: Final = 200
 
 
 class _Arrival:
-    __slots__ = ("at", "message", "owed", "packet_id", "qos", "weight")
+    __slots__ = ("at", "cost", "message", "owed", "packet_id", "qos")
 
     def __init__(self, message: Message, publish: Publish, owed: int, at: float) -> None:
         self.message = message
         self.packet_id = publish.packet_id
         self.qos = publish.qos
-        self.weight = memory_cost(message)
+        self.cost = memory_cost(message)
         self.owed = owed  # how many links have yet to settle it
         self.at = at
 
@@ -72,18 +72,18 @@ class Inbox:
         self._clock = asyncio.get_running_loop().time
         self._serials = fresh_serials()
         self._unacknowledged: deque[_Arrival] = deque()  # MQTT wants its acknowledgements in this order
-        self._weight = 0
+        self._cost = 0
         self._arrived_at = 0.0
         self._revision = 0
         self._routes: dict[tuple[bytes, tuple[int, ...]], list[Lane]] = {}
 
     @property
     def is_full(self) -> bool:
-        return self._weight >= MAX_HELD_BYTES
+        return self._cost >= MAX_HELD_BYTES
 
     @property
     def is_half_full(self) -> bool:
-        return self._weight > MAX_HELD_BYTES // 2
+        return self._cost > MAX_HELD_BYTES // 2
 
     @property
     def owes_acks(self) -> bool:
@@ -110,7 +110,7 @@ class Inbox:
                 lanes = self._shed(lanes, has_no_room)
             if lanes or publish.qos:
                 arrival = _Arrival(message, publish, len(lanes), now)
-                self._weight += arrival.weight
+                self._cost += arrival.cost
                 if publish.qos:
                     self._unacknowledged.append(arrival)
                 for lane in lanes:
@@ -119,7 +119,7 @@ class Inbox:
         for lane in self._lanes.values():
             self._pass_on(lane)
 
-    def allow(self, lane: Lane, window: int) -> None:
+    def set_credit(self, lane: Lane, window: int) -> None:
         lane.window = window
         self._pass_on(lane)
 
@@ -129,7 +129,7 @@ class Inbox:
             if arrival is not None:
                 arrival.owed -= 1
                 if not (arrival.owed or arrival.qos):
-                    self._weight -= arrival.weight
+                    self._cost -= arrival.cost
         self._acknowledge()
         self._pass_on(lane)
         self._on_settled()
@@ -187,17 +187,17 @@ class Inbox:
         pending, acknowledge = self._unacknowledged, self._connection.acknowledge
         while pending and not pending[0].owed:
             arrival = pending.popleft()
-            self._weight -= arrival.weight
+            self._cost -= arrival.cost
             acknowledge(arrival.packet_id, arrival.qos)
 
     def _pass_on(self, lane: Lane) -> None:
         count = min(len(lane.waiting), lane.window - len(lane.unsettled))
         if count <= 0 or lane.listener is None:
             return
-        now, parcels = self._clock(), []
+        now, deliveries = self._clock(), []
         for _ in range(count):
             serial, arrival = next(self._serials), lane.waiting.popleft()
             lane.unsettled[serial] = arrival
             age_ms = 0 if arrival.message.ttl_ms < 0 else int((now - arrival.at) * 1000)
-            parcels.append(Delivery(serial, arrival.message, age_ms))
-        lane.listener.arrived(parcels)
+            deliveries.append(Delivery(serial, arrival.message, age_ms))
+        lane.listener.arrived(deliveries)

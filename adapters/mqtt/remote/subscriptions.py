@@ -54,11 +54,11 @@ def _identifier(text: bytes) -> int:
 class Subscriptions:
     """Links go by their lasting names here."""
 
-    def __init__(self, remote: str, client_id: str, sources: Sequence[SourceSpec], bookmarks: Checkpoints) -> None:
+    def __init__(self, remote: str, client_id: str, sources: Sequence[SourceSpec], checkpoints: Checkpoints) -> None:
         self._remote = remote
-        self._bookmarks = bookmarks
+        self._checkpoints = checkpoints
         self._name = f"mqtt session/{remote}"
-        stored = bookmarks.get(self._name)
+        stored = checkpoints.get(self._name)
         record = msgpack.decode(stored, type=_Record) if stored else _Record(client_id)
         self._record = record if record.client_id == client_id else _Record(client_id)
         self._filters: dict[bytes, _Subscription] = {}  # as the links have them
@@ -252,8 +252,8 @@ class Subscriptions:
 
     def _save(self) -> None:
         encoded = msgpack.encode(self._record) if self._record.held or self._record.former else None
-        if encoded != self._bookmarks.get(self._name):
-            self._bookmarks.set(self._name, encoded)
+        if encoded != self._checkpoints.get(self._name):
+            self._checkpoints.set(self._name, encoded)
 
 
 async def _answers(requests: dict[bytes, asyncio.Future[int]]) -> dict[bytes, int]:

@@ -51,27 +51,31 @@ class _Admitted:
 
     def __init__(
         self,
-        wire: Connection,
-        realm: SessionRegistry,
+        connection: Connection,
+        registry: SessionRegistry,
         figures: SysTopics,
         core: Session,
         session: ClientSession,
         limits: ClientLimits,
     ) -> None:
-        self.realm = realm
+        self.registry = registry
         self.core = core
         self.session = session
-        self.writer = Writer(wire, realm, limits, session.name)
-        self.inbox = Inbox(wire, realm, core, session, limits)
-        self.subscriber = Subscriber(wire, realm, figures, core, session, self.writer)
+        self.writer = Writer(connection, registry, limits, session.name)
+        self.inbox = Inbox(connection, registry, core, session, limits)
+        self.subscriber = Subscriber(connection, registry, figures, core, session, self.writer)
         self.outbox = self.subscriber.outbox
 
 
 class MqttConnection:
     def __init__(
-        self, wire: Connection, broker: Broker, vhost: str, find: Callable[[str], tuple[SessionRegistry, SysTopics]]
+        self,
+        connection: Connection,
+        broker: Broker,
+        vhost: str,
+        find: Callable[[str], tuple[SessionRegistry, SysTopics]],
     ) -> None:
-        self._wire = wire
+        self._connection = connection
         self._broker = broker
         self._vhost = vhost
         self._find = find
@@ -98,7 +102,7 @@ class MqttConnection:
             client.inbox.flush()
             client.outbox.flush()
             if client.inbox.gate.size + client.writer.gate.size > _UNANSWERED_BYTES:
-                self._wire.hold(self._broker.stored())
+                self._connection.hold(self._broker.stored())
             return used
         return len(data)
 
@@ -117,7 +121,7 @@ class MqttConnection:
         if not self._has_ended:
             self._leave(is_shutdown)
             if self._is_greeted:
-                self._say_goodbye(_EXPULSION_CODES[reason], self._wire.farewell)
+                self._say_goodbye(_EXPULSION_CODES[reason], self._connection.farewell)
 
     def closed(self) -> None:
         self._leave(False)
@@ -129,8 +133,8 @@ class MqttConnection:
         client = self._client
         self._leave(False)
         if client is not None and client.inbox.gate.size:
-            self._wire.set_deadline(_LAST_ANSWERS_SECONDS)
-            self._wire.hold(self._close_after_commit(code, reason))
+            self._connection.set_deadline(_LAST_ANSWERS_SECONDS)
+            self._connection.hold(self._close_after_commit(code, reason))
         else:
             self._close(code, reason)
 
@@ -142,28 +146,28 @@ class MqttConnection:
         start, end = frame_at(data, 0)
         _check_size(end - start, MAX_CONTROL_PACKET)
         if not start or end > len(data):
-            self._wire.wanted = end
+            self._connection.wanted = end
             return 0
         reader = Reader(data, start, end)
         self._level, is_bridge = codec.decode_level(reader)
         connect = codec.decode_connect(reader, self._level, is_bridge)
         self._limits = ClientLimits(connect)
         _check_connect(connect)
-        self._wire.hold(self._admit(connect, self._limits))
+        self._connection.hold(self._admit(connect, self._limits))
         return end
 
     async def _admit(self, connect: Connect, limits: ClientLimits) -> None:
         user = None if connect.user is None else connect.user.decode()
         client_id = connect.client_id or b"auto-" + secrets.token_hex(12).encode()
-        login = Credentials(user, connect.password, self._wire.address, self._wire.certificate)
+        login = Credentials(user, connect.password, self._connection.address, self._connection.certificate)
         try:
             core = await self._broker.log_in(login, self._vhost, client_id.decode())
         except Refused as refusal:
             self.end(_LOGIN_CODES.get(refusal.reason, codes.NOT_AUTHORIZED), refusal.text)
             return
         try:
-            if not self._wire.is_closed:
-                self._wire.serve(core, "mqtt", client_id.decode())
+            if not self._connection.is_closed:
+                self._connection.serve(core, "mqtt", client_id.decode())
                 await self._open_session(connect, limits, core, client_id)
         except ProtocolError as error:
             self.end(error.code, error.text)
@@ -177,10 +181,10 @@ class MqttConnection:
         name = session_name(core.identity.user, client_id.decode())
         will = None if connect.will is None else _will_of(connect.will, name, core.max_message_size)
         if will is not None:
-            bucket = core.tenure.publishing
-            while bucket is not None and not self._wire.is_closed and (seconds := bucket.wait()):
+            bucket = core.login.publishing
+            while bucket is not None and not self._connection.is_closed and (seconds := bucket.wait()):
                 await asyncio.sleep(seconds)
-            if self._wire.is_closed:
+            if self._connection.is_closed:
                 return
             try:
                 core.vouch_for(will.message)
@@ -190,10 +194,10 @@ class MqttConnection:
             expiry = connect.properties.numbers.get(properties.SESSION_EXPIRY, 0)
         else:
             expiry = 0 if connect.clean_start else NEVER_EXPIRES
-        realm, figures = self._find(core.vhost_name)
-        had_session = name in realm.sessions
-        session, is_present = realm.admit(name, connect.clean_start, Standing(expiry, will), self)
-        client = self._client = _Admitted(self._wire, realm, figures, core, session, limits)
+        registry, figures = self._find(core.vhost_name)
+        had_session = name in registry.sessions
+        session, is_present = registry.admit(name, connect.clean_start, Standing(expiry, will), self)
+        client = self._client = _Admitted(self._connection, registry, figures, core, session, limits)
         if had_session or session.is_persistent:
             await core.stored()
         if self._has_ended:
@@ -206,25 +210,25 @@ class MqttConnection:
             },
             {} if connect.client_id else {properties.ASSIGNED_CLIENT_ID: client_id},
         )
-        self._wire.send(codec.encode_connack(connect.level, codes.SUCCESS, is_present, told))
-        self._wire.established(dead_after=connect.keep_alive * 1.5)
+        self._connection.send(codec.encode_connack(connect.level, codes.SUCCESS, is_present, told))
+        self._connection.established(dead_after=connect.keep_alive * 1.5)
         self._is_greeted = True
         client.subscriber.resume()
-        core.tenure.on_new_rights = lambda: regrant(core, session.queue) if session.queue else None
+        core.login.on_new_rights = lambda: regrant(core, session.queue) if session.queue else None
 
     # The packets after it
 
     def _parse_packets(self, data: bytes, client: _Admitted) -> int:
-        wire, level, inbox, outbox = self._wire, self._level, client.inbox, client.outbox
+        connection, level, inbox, outbox = self._connection, self._level, client.inbox, client.outbox
         at, available = 0, len(data)
-        while at < available and not wire.is_held:
+        while at < available and not connection.is_held:
             first = data[at]
             is_publish = first >> 4 == codes.PUBLISH
             start, end = frame_at(data, at)
             if end - start > MAX_CONTROL_PACKET or end - start > self._largest_publish:
                 _check_size(end - start, self._largest_publish if is_publish else MAX_CONTROL_PACKET)
             if not start or end > available:
-                wire.wanted = max(end - at, 0)
+                connection.wanted = max(end - at, 0)
                 break
             if is_publish:
                 inbox.receive(decode_publish(data, first, start, end, level))
@@ -256,7 +260,7 @@ class MqttConnection:
             client.subscriber.unsubscribe(*codec.decode_unsubscribe(Reader(data, start, end), level))
         elif kind == codes.PINGREQ:
             Reader(data, start, end).finish("PINGREQ")
-            self._wire.send(codec.PINGRESP_PACKET)
+            self._connection.send(codec.PINGRESP_PACKET)
         else:
             return self._disconnect(client.session, *codec.decode_disconnect(Reader(data, start, end), level))
         return True
@@ -267,7 +271,7 @@ class MqttConnection:
             raise ProtocolError(PROTOCOL_ERROR, "a session without an expiry at CONNECT cannot be given one")
         will = None if code == codes.SUCCESS else standing.will
         session.set_standing(replace(standing, expiry=standing.expiry if expiry is None else expiry, will=will))
-        if self._wire.wait_for_postponed():
+        if self._connection.wait_for_postponed():
             return False
         self.end(codes.SUCCESS, "")
         return True
@@ -280,7 +284,7 @@ class MqttConnection:
             client.inbox.close()
             client.subscriber.close()
             client.core.close()
-            client.realm.leave(client.session, is_shutdown)
+            client.registry.leave(client.session, is_shutdown)
 
     async def _close_after_commit(self, code: int, reason: str) -> None:
         await self._broker.stored()
@@ -290,16 +294,16 @@ class MqttConnection:
         if code != codes.SUCCESS:
             self._say_goodbye(code, reason)
         who = "" if self._client is None else f"MQTT session {self._client.session.name!r}: "
-        self._wire.close("" if code == codes.SUCCESS else who + reason)
+        self._connection.close("" if code == codes.SUCCESS else who + reason)
 
     def _say_goodbye(self, code: int, reason: str) -> None:
         reason = reason if self._limits is None else self._limits.fitting(reason)
         if not self._is_greeted:
             code = codes.UNAVAILABLE if code == codes.TAKEN_OVER else code
             if packet := codec.encode_connack(self._level, code, False, codec.explain(reason)):
-                self._wire.send(packet)
+                self._connection.send(packet)
         elif self._level == V5:
-            self._wire.send(codec.encode_disconnect(code, reason))
+            self._connection.send(codec.encode_disconnect(code, reason))
 
 
 def _check_size(size: int, limit: int) -> None:

@@ -24,7 +24,7 @@ _OLD_QOS_2_WINDOW: Final = 20
 # A feed's prefetch doubles while the client keeps up, so that one which has died holds little.
 _FIRST_PREFETCH: Final = 32
 _MAX_PREFETCH: Final = 4096
-_MAX_WEIGHT: Final = 4 << 20
+_MAX_COST: Final = 4 << 20
 _BYTES_PER_TURN: Final = 1 << 20
 _CLAIMANT: Final = "mqtt"
 _DUP_FLAG: Final = 8
@@ -46,7 +46,7 @@ class Feed:
 
     def deliver(self, entries: list[Entry]) -> None:
         self._outbox.take(self, entries)
-        if self.subscription.weight > _MAX_WEIGHT:
+        if self.subscription.cost > _MAX_COST:
             self.pause()
 
     def pause(self) -> None:
@@ -54,7 +54,7 @@ class Feed:
         self.subscription.pause()
 
     def resume(self) -> None:
-        if self._is_paused and self.subscription.weight <= _MAX_WEIGHT:
+        if self._is_paused and self.subscription.cost <= _MAX_COST:
             self._is_paused = False
             self.subscription.resume()
 
@@ -77,16 +77,33 @@ class Feed:
 
 class Outbox:
     __slots__ = (
-        "_core", "_exact_window", "_flights_changed", "_gate", "_is_closed", "_is_due", "_kept_waiting",
-        "_last_inherited", "_own", "_paged_out", "_realm", "_resumed", "_sent", "_session", "_settling", "_shares",
-        "_waiting", "_window", "_wire", "_writer",
+        "_connection",
+        "_core",
+        "_exact_window",
+        "_flights_changed",
+        "_gate",
+        "_is_closed",
+        "_is_due",
+        "_kept_waiting",
+        "_last_inherited",
+        "_own",
+        "_paged_out",
+        "_registry",
+        "_resumed",
+        "_sent",
+        "_session",
+        "_settling",
+        "_shares",
+        "_waiting",
+        "_window",
+        "_writer",
     )  # fmt: skip
 
     def __init__(
-        self, wire: Connection, realm: SessionRegistry, core: Session, session: ClientSession, writer: Writer
+        self, connection: Connection, registry: SessionRegistry, core: Session, session: ClientSession, writer: Writer
     ) -> None:
-        self._wire = wire
-        self._realm = realm
+        self._connection = connection
+        self._registry = registry
         self._core = core
         self._session = session
         self._writer = writer
@@ -142,7 +159,7 @@ class Outbox:
     def close(self) -> None:
         """Before the core session closes, which gives back or keeps claimed whatever is still held."""
         self._is_closed = True
-        self._realm.broker.flow.sheddable.pop(self, None)
+        self._registry.broker.backpressure.sheddable.pop(self, None)
         self._settle()
         session, own = self._session, self._own
         if own is None and not self._shares and not self._sent:
@@ -179,7 +196,7 @@ class Outbox:
         if occupant is not None and not self._is_closed:
             self._is_closed = True
             code = codes.ADMINISTRATIVE_ACTION if why is CancelReason.QUEUE_DELETED else codes.FAILURE
-            self._realm.soon(lambda: occupant.end(code, why.value))
+            self._registry.soon(lambda: occupant.end(code, why.value))
 
     # From the client. `flush` must follow before the loop's turn ends.
 
@@ -196,7 +213,7 @@ class Outbox:
             # One that is still to be sent again will be answered again.
             if packet_id not in exact and code < codes.FAILURE:
                 unknown = codes.PACKET_ID_NOT_FOUND if self._writer.limits.level == V5 else codes.SUCCESS
-                self._wire.send(encode_ack(codes.PUBREL, packet_id, unknown))
+                self._connection.send(encode_ack(codes.PUBREL, packet_id, unknown))
             return
         if packet_id not in exact:
             raise ProtocolError(PROTOCOL_ERROR, f"PUBREC answers the QoS 1 message {packet_id}")
@@ -217,7 +234,7 @@ class Outbox:
     def wake(self) -> None:
         if not self._is_due:
             self._is_due = True
-            self._realm.soon(self._flush_when_due)
+            self._registry.soon(self._flush_when_due)
 
     def flush(self) -> None:
         """Send what the window allows, and settle what is done."""
@@ -227,7 +244,7 @@ class Outbox:
             self._send_waiting()
         self._settle()
         self._gate.seal()
-        while self._paged_out and not self._wire.is_congested and len(self._sent) < self._window:
+        while self._paged_out and not self._connection.is_congested and len(self._sent) < self._window:
             self._paged_out.pop().resume()
 
     def _unsent(self, feed: Feed) -> list[int]:
@@ -247,8 +264,8 @@ class Outbox:
         try:
             self.flush()
         except Exception:
-            log.exception("closed the connection from %s after an internal error", self._wire.address)
-            self._wire.close()
+            log.exception("closed the connection from %s after an internal error", self._connection.address)
+            self._connection.close()
 
     def _open(self, queue: str, shared: Filter | None, prefetch: int, claimant: str) -> Feed:
         feed = Feed(self, shared, prefetch)
@@ -256,20 +273,20 @@ class Outbox:
         return feed
 
     def _send_waiting(self) -> None:
-        now, budget, done = self._realm.broker.clock.now(), _BYTES_PER_TURN, 0
+        now, budget, done = self._registry.broker.clock.now(), _BYTES_PER_TURN, 0
         for item in self._waiting:
             if budget <= 0:
                 self.wake()
                 break
             # The queue has judged the newcomers, some of which have no time to live but may be delivered at once.
-            if self._wire.is_congested or not self._send(item[0], item[1], now, done < self._kept_waiting):
+            if self._connection.is_congested or not self._send(item[0], item[1], now, done < self._kept_waiting):
                 break
             done += 1
-            budget -= item[1].weight
+            budget -= item[1].cost
         del self._waiting[:done]
         self._kept_waiting = len(self._waiting)
         if self._waiting and not self._is_closed:
-            self._realm.broker.flow.sheddable[self] = self._page_out
+            self._registry.broker.backpressure.sheddable[self] = self._page_out
 
     def _send(self, feed: Feed, entry: Entry, now: int, may_expire: bool) -> bool:
         """False if the window has no room for it."""

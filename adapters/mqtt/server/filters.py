@@ -27,7 +27,7 @@ class Grant(Struct, frozen=True, gc=False):
     qos: int
     keeps_retain: bool = False
     identifiers: tuple[int, ...] = ()
-    leader: bytes = b""  # of the filters that match, the one whose tap delivers
+    leader: bytes = b""  # of the filters that match, the one whose live subscription delivers
 
 
 # For what waited in the queue while its filter was withdrawn, or came by a binding that an operator made.
@@ -121,7 +121,7 @@ class Filters:
         self._common = None
         if len(self.by_text) <= _FEW_FILTERS:
             grants = [each.grant for each in self.by_text.values() if not (each.is_shared or each.is_system)]
-            # Taps must agree on a leader, so at QoS 0 it always matters which of several filters matched.
+            # Live subscriptions must agree on a leader, so at QoS 0 it always matters which of several filters matched.
             kinds = {(grant.qos or grant.leader, grant.keeps_retain) for grant in grants}
             if len(kinds) == 1 and not any(grant.identifiers for grant in grants):
                 self._common = grants[0]

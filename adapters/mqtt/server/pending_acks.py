@@ -7,11 +7,11 @@ from broker.broker import Broker
 class PendingAcks:
     """Keeps their order, and asks for one callback a batch."""
 
-    __slots__ = ("_broker", "_open", "_sealed", "_wire", "size")
+    __slots__ = ("_broker", "_connection", "_open", "_sealed", "size")
 
-    def __init__(self, wire: Connection, broker: Broker) -> None:
+    def __init__(self, connection: Connection, broker: Broker) -> None:
         self.size = 0  # of all that waits
-        self._wire = wire
+        self._connection = connection
         self._broker = broker
         self._open: list[bytes] = []
         self._sealed: list[list[bytes]] = []
@@ -27,7 +27,7 @@ class PendingAcks:
             (self._open or self._sealed[-1]).append(packet)
             self.size += len(packet)
         else:
-            self._wire.send(packet)
+            self._connection.send(packet)
 
     def seal(self) -> None:
         if self._open:
@@ -38,4 +38,4 @@ class PendingAcks:
     def _release(self) -> None:
         data = b"".join(self._sealed.pop(0))
         self.size -= len(data)
-        self._wire.send(data)
+        self._connection.send(data)

@@ -28,11 +28,16 @@ _FULL: Final = "a queue that the message is bound for is full, or the room for r
 
 class Inbox:
     def __init__(
-        self, wire: Connection, realm: SessionRegistry, core: Session, session: ClientSession, limits: ClientLimits
+        self,
+        connection: Connection,
+        registry: SessionRegistry,
+        core: Session,
+        session: ClientSession,
+        limits: ClientLimits,
     ) -> None:
-        self.gate = PendingAcks(wire, realm.broker)
-        self._wire = wire
-        self._realm = realm
+        self.gate = PendingAcks(connection, registry.broker)
+        self._connection = connection
+        self._registry = registry
         self._core = core
         self._session = session
         self._limits = limits
@@ -42,7 +47,7 @@ class Inbox:
 
     def receive(self, publish: Publish) -> None:
         """`flush` must follow before the loop's turn ends, as after `release`."""
-        self._realm.received += 1
+        self._registry.received += 1
         if publish.properties:
             given = decode_properties(publish.properties, properties.OF_PUBLISH)
             alias = given.numbers.pop(properties.TOPIC_ALIAS, 0)
@@ -50,8 +55,8 @@ class Inbox:
             message = to_message(publish, key, self._session.name, given)
         else:
             message = to_message(publish, key_of(publish.topic), self._session.name, None)
-        if self._wire.must_postpone and self._wire.must_wait(partial(self._core.obstacle, message)):
-            self._wire.postpone(
+        if self._connection.must_postpone and self._connection.must_wait(partial(self._core.obstacle, message)):
+            self._connection.postpone(
                 partial(self._publish_late, message, publish.qos, publish.packet_id), memory_cost(message)
             )
         else:
@@ -86,7 +91,7 @@ class Inbox:
     def _publish_late(self, message: Message, qos: int, packet_id: int) -> None:
         occupant = self._session.occupant
         if self._core.is_closed or occupant is None:
-            self._realm.broker.drops.count("publisher left while blocked", "the site")
+            self._registry.broker.drops.count("publisher left while blocked", "the site")
             return
         try:
             self._publish(message, qos, packet_id)
@@ -117,7 +122,7 @@ class Inbox:
             self.gate.add(encode_ack(kind, packet_id, codes.NO_MATCHING_SUBSCRIBERS if is_unheard else codes.SUCCESS))
 
     def _publish_once(self, message: Message, packet_id: int) -> PublishResult:
-        received, broker = self._session.received, self._realm.broker
+        received, broker = self._session.received, self._registry.broker
         if packet_id in received:
             return PublishResult.DUPLICATE
         if self._is_v5 and len(received) >= RECEIVE_MAXIMUM:
@@ -133,7 +138,7 @@ class Inbox:
         return outcome
 
     def _deny(self, qos: int, packet_id: int, reason: str) -> None:
-        self._realm.broker.drops.count("not authorized", f"MQTT session {self._session.name!r}")
+        self._registry.broker.drops.count("not authorized", f"MQTT session {self._session.name!r}")
         if qos:
             self._refuse(qos, packet_id, codes.NOT_AUTHORIZED, reason)
 

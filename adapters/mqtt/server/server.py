@@ -23,27 +23,27 @@ class MqttServer:
         properties.register_reply_test(properties.MQTT, lambda raw: RESPONSE_TOPIC in raw)
         self._broker = broker
         self._started = broker.clock.now()
-        self._realms: dict[str, tuple[SessionRegistry, SysTopics]] = {}
+        self._registries: dict[str, tuple[SessionRegistry, SysTopics]] = {}
         for session in recall_sessions(broker):
             self._find(session.vhost)[0].restore(session)
         for key in broker.recall(SHARE_RECORD):
             vhost, queue = msgpack.decode(key, type=tuple[str, str])
             self._find(vhost)[0].backlogs.restore_share(queue)
 
-    def accept(self, wire: Connection, vhost: str) -> Handler:
-        return MqttConnection(wire, self._broker, vhost, self._find)
+    def accept(self, connection: Connection, vhost: str) -> Handler:
+        return MqttConnection(connection, self._broker, vhost, self._find)
 
     def end_sessions(self, is_ended: Callable[[str, str], bool]) -> None:
         """`is_ended` is given the vhost and the user of each."""
-        for vhost, (realm, _) in self._realms.items():
-            realm.end_sessions(partial(is_ended, vhost))
+        for vhost, (registry, _) in self._registries.items():
+            registry.end_sessions(partial(is_ended, vhost))
 
     def close(self) -> None:
-        for realm, _ in self._realms.values():
-            realm.close()
+        for registry, _ in self._registries.values():
+            registry.close()
 
     def _find(self, vhost: str) -> tuple[SessionRegistry, SysTopics]:
-        if vhost not in self._realms:
-            realm = SessionRegistry(self._broker, vhost)
-            self._realms[vhost] = realm, SysTopics(realm, self._started)
-        return self._realms[vhost]
+        if vhost not in self._registries:
+            registry = SessionRegistry(self._broker, vhost)
+            self._registries[vhost] = registry, SysTopics(registry, self._started)
+        return self._registries[vhost]

@@ -1,4 +1,4 @@
-"""One connection's subscriptions: a tap for QoS 0, a binding to the session's queue for more, and retained messages."""
+"""One connection's subscriptions: a live subscription for QoS 0, a binding to the session's queue for more, and retained messages."""
 
 import asyncio
 import logging
@@ -29,7 +29,7 @@ from broker.session.session import Session
 log = logging.getLogger("crossdock.clients")
 
 _RETAINED_PER_TURN: Final = 2000
-_RETAINED_WEIGHT_PER_TURN: Final = 256 << 10
+_RETAINED_COST_PER_TURN: Final = 256 << 10
 _ALWAYS: Final = 0
 _IF_NEW: Final = 1
 
@@ -37,24 +37,24 @@ _IF_NEW: Final = 1
 class Subscriber:
     def __init__(
         self,
-        wire: Connection,
-        realm: SessionRegistry,
+        connection: Connection,
+        registry: SessionRegistry,
         figures: SysTopics,
         core: Session,
         session: ClientSession,
         writer: Writer,
     ) -> None:
-        self.outbox = Outbox(wire, realm, core, session, writer)
-        self._wire = wire
-        self._realm = realm
+        self.outbox = Outbox(connection, registry, core, session, writer)
+        self._connection = connection
+        self._registry = registry
         self._figures = figures
         self._core = core
         self._session = session
         self._filters = session.filters
         self._writer = writer
-        self._taps: dict[bytes, LiveSubscription] = {}
+        self._live_subscriptions: dict[bytes, LiveSubscription] = {}
         self._retained: dict[bytes, tuple[Message, Grant]] = {}  # by key, those for QoS 0 that are still to be sent
-        self._retained_allowance = _RETAINED_WEIGHT_PER_TURN
+        self._retained_allowance = _RETAINED_COST_PER_TURN
         self._searched = 0  # retained messages, since the loop last had a turn
 
     def resume(self) -> None:
@@ -70,7 +70,7 @@ class Subscriber:
             except Refused as refusal:
                 log.warning("MQTT session %r lost a subscription: %s", session.name, refusal.text)
                 if each.is_shared:
-                    self._realm.backlogs.leave_share(each)
+                    self._registry.backlogs.leave_share(each)
                 self._filters.remove(each.text)
                 session.save()
             else:
@@ -81,10 +81,10 @@ class Subscriber:
         results: list[int] = []
         replays: list[Filter] = []
         problem = ""
-        for wish in packet.wishes:
-            is_new = wish.text not in self._filters.by_text
+        for topic_filter in packet.topic_filters:
+            is_new = topic_filter.text not in self._filters.by_text
             try:
-                new = self._add(wish, packet.identifier)
+                new = self._add(topic_filter, packet.identifier)
             except Refused as refusal:
                 results.append(codes.NOT_AUTHORIZED)
                 problem = refusal.text
@@ -94,16 +94,16 @@ class Subscriber:
                 results.append(error.code)
                 problem = error.text
             else:
-                results.append(wish.qos)
+                results.append(topic_filter.qos)
                 if not new.is_shared and (
-                    wish.retain_handling == _ALWAYS or (wish.retain_handling == _IF_NEW and is_new)
+                    topic_filter.retain_handling == _ALWAYS or (topic_filter.retain_handling == _IF_NEW and is_new)
                 ):
                     replays.append(new)
         self._answer(encode_suback(limits.level, packet.packet_id, results, limits.problem(problem, len(results))))
         replays.reverse()
         self._replay_some(replays)
         if self._searched > _RETAINED_PER_TURN:
-            self._wire.hold(self._replay_slowly(replays))
+            self._connection.hold(self._replay_slowly(replays))
 
     def unsubscribe(self, packet_id: int, texts: list[bytes]) -> None:
         results = [self._remove(text) for text in texts]
@@ -124,17 +124,23 @@ class Subscriber:
         gate = self._writer.gate
         (gate.add if self._session.is_persistent else gate.follow)(packet)
 
-    def _add(self, wish: TopicFilter, identifier: int) -> Filter:
+    def _add(self, topic_filter: TopicFilter, identifier: int) -> Filter:
         session, is_bridge = self._session, self._writer.limits.is_bridge
-        new = Filter(wish.text, wish.qos, wish.no_local or is_bridge, wish.keeps_retain or is_bridge, identifier)
-        if new.is_shared and wish.no_local:
+        new = Filter(
+            topic_filter.text,
+            topic_filter.qos,
+            topic_filter.no_local or is_bridge,
+            topic_filter.keeps_retain or is_bridge,
+            identifier,
+        )
+        if new.is_shared and topic_filter.no_local:
             raise ProtocolError(codes.PROTOCOL_ERROR, "a shared subscription cannot have No Local")
         if new.is_shared and new.is_system:
             raise ProtocolError(codes.NOT_AUTHORIZED, "a subscription to $SYS cannot be shared")
         self._check_right(new)
         self._filters.check_room(new.text)
-        if not session.queue and (new.needs_binding() or (new.is_shared and wish.qos == 2)):
-            self._realm.backlogs.open(session, self._core)
+        if not session.queue and (new.needs_binding() or (new.is_shared and topic_filter.qos == 2)):
+            self._registry.backlogs.open(session, self._core)
             session.save()
             self.outbox.open_own()
         old = self._filters.by_text.get(new.text)
@@ -144,7 +150,7 @@ class Subscriber:
         if old is not None and old.needs_binding() and not new.needs_binding():
             unbind_granted(self._core, binding_of(old, session.queue))
         if old is None and new.is_shared:
-            self._realm.backlogs.join_share(new)
+            self._registry.backlogs.join_share(new)
         self._filters.add(new)
         session.save()
         return new
@@ -155,13 +161,13 @@ class Subscriber:
 
     def _listen(self, new: Filter) -> None:
         if new.is_shared:
-            self.outbox.open_share(new, self._realm.backlogs.open_share(new, self._core))
+            self.outbox.open_share(new, self._registry.backlogs.open_share(new, self._core))
         elif new.is_system:
             self._figures.watch(self._hear_figure)
         elif new.grant.qos:
-            self._close_tap(new.text)
-        elif new.text not in self._taps:
-            self._taps[new.text] = self._core.tap(
+            self._close_live_subscription(new.text)
+        elif new.text not in self._live_subscriptions:
+            self._live_subscriptions[new.text] = self._core.subscribe_live(
                 TOPIC_EXCHANGE, new.pattern, partial(self._hear, new.text), narrow=True
             )
 
@@ -171,20 +177,20 @@ class Subscriber:
             return codes.NO_SUBSCRIPTION_EXISTED
         if old.is_shared:
             self.outbox.close_share(text)
-            self._realm.backlogs.leave_share(old)
+            self._registry.backlogs.leave_share(old)
         elif old.needs_binding():
             unbind_granted(self._core, binding_of(old, self._session.queue))
-        self._close_tap(text)
+        self._close_live_subscription(text)
         self._filters.remove(text)
         self._session.save()
         return codes.SUCCESS
 
-    def _close_tap(self, text: bytes) -> None:
-        if text in self._taps:
-            self._taps.pop(text).close()
+    def _close_live_subscription(self, text: bytes) -> None:
+        if text in self._live_subscriptions:
+            self._live_subscriptions.pop(text).close()
 
     def _hear(self, text: bytes, message: Message) -> bool:
-        """Where filters overlap, the queue delivers if any is above QoS 0, and otherwise one of the taps."""
+        """Where filters overlap, the queue delivers if any is above QoS 0, and otherwise one of the live subscriptions."""
         grant = self._filters.choose(message)
         if grant is UNMATCHED:  # routed by a further key
             tapped = self._filters.by_text.get(text)
@@ -209,7 +215,7 @@ class Subscriber:
         while self._searched > _RETAINED_PER_TURN:
             await (self._core.stored() if self._session.queue else asyncio.sleep(0))
             self._searched = 0
-            if self._core.is_closed or self._realm.backlogs.is_lost(self._session):
+            if self._core.is_closed or self._registry.backlogs.is_lost(self._session):
                 return
             self._replay_some(replays)
 
@@ -232,9 +238,9 @@ class Subscriber:
 
     def _send_retained(self) -> None:
         """A part in each turn, and only while the client reads, so that none is lost however many there are."""
-        if not self._retained or self._retained_allowance <= 0 or self._wire.is_congested:
+        if not self._retained or self._retained_allowance <= 0 or self._connection.is_congested:
             return
-        if self._writer.gate.size > _RETAINED_WEIGHT_PER_TURN:
+        if self._writer.gate.size > _RETAINED_COST_PER_TURN:
             self._retained_allowance = 0
             self.outbox.flush()
             self._core.after_commit(self._send_more_retained)
@@ -246,11 +252,11 @@ class Subscriber:
             sent.append(key)
             self._retained_allowance -= memory_cost(message)
             if self._retained_allowance <= 0:
-                self._realm.soon(self._send_more_retained)
+                self._registry.soon(self._send_more_retained)
                 break
         for key in sent:
             del self._retained[key]
 
     def _send_more_retained(self) -> None:
-        self._retained_allowance = _RETAINED_WEIGHT_PER_TURN
+        self._retained_allowance = _RETAINED_COST_PER_TURN
         self._send_retained()

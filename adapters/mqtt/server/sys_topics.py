@@ -26,8 +26,8 @@ def _version() -> str:
 class SysTopics:
     """One vhost's, so that they tell nothing of another."""
 
-    def __init__(self, realm: SessionRegistry, started: int) -> None:
-        self._realm = realm
+    def __init__(self, registry: SessionRegistry, started: int) -> None:
+        self._registry = registry
         self._started = started
         self._watchers: set[Callable[[Message], None]] = set()
         self._timer: asyncio.TimerHandle | None = None
@@ -36,7 +36,7 @@ class SysTopics:
         self._measured_at = 0
 
     def current(self) -> list[Message]:
-        now = self._realm.broker.clock.now()
+        now = self._registry.broker.clock.now()
         if now - self._measured_at >= _FRESH_MS:
             self._latest, self._measured_at = self._measure(now), now
         return self._latest
@@ -63,7 +63,7 @@ class SysTopics:
                     watcher(message)
 
     def _measure(self, now: int) -> list[Message]:
-        realm, sessions = self._realm, self._realm.sessions.values()
+        registry, sessions = self._registry, self._registry.sessions.values()
         connected = sum([session.occupant is not None for session in sessions])
         values = {
             b"version": _version(),
@@ -72,9 +72,9 @@ class SysTopics:
             b"clients.disconnected": len(sessions) - connected,
             b"clients.total": len(sessions),
             b"subscriptions.count": sum([len(session.filters.by_text) for session in sessions]),
-            b"retained messages.count": realm.site.retained_count(),
-            b"publish.messages.received": realm.received,
-            b"publish.messages.sent": realm.sent,
+            b"retained messages.count": registry.site.retained_count(),
+            b"publish.messages.received": registry.received,
+            b"publish.messages.sent": registry.sent,
         }
         return [
             Message(TOPIC_EXCHANGE, b"$SYS.broker." + name, str(value).encode(), retain=True)

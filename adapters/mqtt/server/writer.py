@@ -45,21 +45,21 @@ class ClientLimits:
 
 
 class Writer:
-    __slots__ = ("_aliases", "_is_v5", "_name", "_packet_size", "_realm", "_wire", "gate", "limits")
+    __slots__ = ("_aliases", "_connection", "_is_v5", "_name", "_packet_size", "_registry", "gate", "limits")
 
-    def __init__(self, wire: Connection, realm: SessionRegistry, limits: ClientLimits, name: str) -> None:
+    def __init__(self, connection: Connection, registry: SessionRegistry, limits: ClientLimits, name: str) -> None:
         # Every PUBLISH passes here, as one that sets an alias must not be overtaken.
-        self.gate = PendingAcks(wire, realm.broker)
+        self.gate = PendingAcks(connection, registry.broker)
         self.limits = limits
-        self._wire = wire
-        self._realm = realm
+        self._connection = connection
+        self._registry = registry
         self._name = name
         self._is_v5 = limits.level == V5
         self._packet_size = limits.packet_size
         self._aliases: dict[bytes, int] = {}
 
     def send_at_most_once(self, message: Message, grant: Grant) -> None:
-        if self._wire.is_overflowing() or self.gate.size > _GATED_BYTES:
+        if self._connection.is_overflowing() or self.gate.size > _GATED_BYTES:
             self.drop("it reads too slowly")
         elif packet := self.encode(message, grant, 0, 0, message.ttl_ms):
             self.gate.follow(packet)
@@ -90,11 +90,11 @@ class Writer:
             return b""
         if new_alias:
             self._aliases[key] = new_alias
-        self._realm.sent += 1
+        self._registry.sent += 1
         return packet
 
     def drop(self, cause: str, number: int = 1) -> None:
-        self._realm.broker.drops.count(cause, f"MQTT session {self._name!r}", number)
+        self._registry.broker.drops.count(cause, f"MQTT session {self._name!r}", number)
 
     def _has_room_for_alias(self, topic: bytes, raw: bytes, message: Message) -> bool:
         return len(topic) + len(raw) + len(message.body) + _FRAMING_BYTES <= self._packet_size

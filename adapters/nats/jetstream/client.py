@@ -41,14 +41,14 @@ class Client:
     def __init__(
         self,
         service: Service,
-        wire: Connection,
+        connection: Connection,
         session: Session,
         subscriber: Subscriber,
         refuse: Callable[[Publish, Refused], None],
     ) -> None:
-        self.outbox = Outbox(wire, session, subscriber)
+        self.outbox = Outbox(connection, session, subscriber)
         self._service = service
-        self._wire = wire
+        self._connection = connection
         self._session = session
         self._subscriber = subscriber
         self._refuse = refuse
@@ -65,7 +65,7 @@ class Client:
         """A publish to one of `PREFIXES`. It is routed nowhere, and the rights to the stream decide on it."""
         subject = publish.subject
         if subject.startswith(_API) and not subject.startswith(_NEXT):
-            self._wire.hold(self._call(publish))
+            self._connection.hold(self._call(publish))
             return
         tokens = subject.split(b".")
         try:
@@ -96,7 +96,7 @@ class Client:
         elif publishing.LAST_OF_SUBJECT in commands:
             self._session.check_publish(message)
             self._in_turn = deque([(publish, message)])
-            self._wire.hold(self._store_in_turn(self._in_turn))
+            self._connection.hold(self._store_in_turn(self._in_turn))
         elif commands or publish.reply:
             stream = publishing.choose(streams, commands)
             publishing.store(self.outbox, self._service.broker.drops, publish, message, stream, commands, 0)
@@ -131,8 +131,8 @@ class Client:
         self.outbox.answer(publish.reply, await api.answer(self._caller, subject, publish.body))
 
     def _keep_outbox_small(self) -> None:
-        if self.outbox.waiting_bytes > MAX_WAITING_BYTES and not self._wire.is_held:
-            self._wire.hold(self._session.stored())
+        if self.outbox.waiting_bytes > MAX_WAITING_BYTES and not self._connection.is_held:
+            self._connection.hold(self._session.stored())
 
     def _consumer(self, names: list[bytes]) -> ConsumerGroup:
         if len(names) == 2:

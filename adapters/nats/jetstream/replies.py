@@ -20,12 +20,12 @@ class Dependant(Protocol):
 
 
 class Outbox:
-    def __init__(self, wire: Connection, session: Session, subscriber: Subscriber) -> None:
+    def __init__(self, connection: Connection, session: Session, subscriber: Subscriber) -> None:
         self.session = session
         self.waiting_bytes = 0
         self.pulls = 0  # that are open
         self.dependants: dict[Subscription, dict[Dependant, None]] = {}
-        self._wire = wire
+        self._connection = connection
         self._subscriber = subscriber
         self._gathered: list[bytes] = []
         self._wakes: dict[Callable[[], None], None] = {}
@@ -39,7 +39,7 @@ class Outbox:
         """`waits` for the commit of all that was done in this turn of the loop."""
         frame = self._subscriber.encode_for(to, subject, reply, headers, body)
         if not (waits or self.waiting_bytes):
-            self._wire.send(frame)
+            self._connection.send(frame)
         elif frame:
             if not self._gathered:
                 asyncio.get_running_loop().call_soon(self._seal)
@@ -48,18 +48,18 @@ class Outbox:
 
     def has_room(self, wake: Callable[[], None]) -> bool:
         """If not, `wake` is called when that may have changed."""
-        wire, bucket = self._wire, self.session.tenure.delivery
-        if wire.is_overflowing() or wire.is_congested or self.waiting_bytes > MAX_WAITING_BYTES:
+        connection, bucket = self._connection, self.session.login.delivery
+        if connection.is_overflowing() or connection.is_congested or self.waiting_bytes > MAX_WAITING_BYTES:
             self._wakes[wake] = None
             return False
         return bucket is None or bucket.share(wake) > 0
 
     @property
     def is_congested(self) -> bool:
-        return self._wire.is_congested or self.waiting_bytes > MAX_WAITING_BYTES
+        return self._connection.is_congested or self.waiting_bytes > MAX_WAITING_BYTES
 
     def spend(self, size: int) -> None:
-        if (bucket := self.session.tenure.delivery) is not None:
+        if (bucket := self.session.login.delivery) is not None:
             bucket.spend(1, size)
 
     def may_read(self, stream: str) -> bool:
@@ -86,7 +86,7 @@ class Outbox:
 
     def _flush(self, frames: bytes) -> None:
         self.waiting_bytes -= len(frames)
-        self._wire.send(frames)
+        self._connection.send(frames)
         self.wake()
 
 

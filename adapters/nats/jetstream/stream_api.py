@@ -84,12 +84,12 @@ async def create(caller: Caller, names: list[str], body: bytes) -> Answer:
     if streams.has(name):
         stream = streams.find(name)
         current = config_of(stream, caller.session.bindings_to(name))
-        if stream.config and not stream.is_pinned:
+        if stream.config and not stream.is_from_file:
             is_same = stream_config.is_same(config, current)
         else:
             is_same = stream_config.asks_nothing_else(asked, current)
         if not is_same:
-            where = ", in the route file" if stream.is_pinned else ""
+            where = ", in the route file" if stream.is_from_file else ""
             raise ApiError(Code.STREAM_NAME_IN_USE, f"stream name already in use with a different configuration{where}")
         return _describe(caller, stream)
     added, _ = _plan_bindings(caller, name, config, [])
@@ -164,7 +164,7 @@ async def get_message(caller: Caller, names: list[str], body: bytes) -> Answer:
     request, stream = wire_format.read_request(body, _Get), caller.open(names[0])
     if bool(request.last_by_subj) == bool(request.seq or request.next_by_subj):
         raise ApiError(Code.BAD_REQUEST, "bad request: give either seq, perhaps with next_by_subj, or last_by_subj")
-    if (bucket := caller.session.tenure.delivery) is not None:
+    if (bucket := caller.session.login.delivery) is not None:
         await bucket.ready()
     entry = await _look_up(stream, request)
     if entry is None:
@@ -191,7 +191,7 @@ async def delete_message(caller: Caller, names: list[str], body: bytes) -> Answe
 def _changeable(caller: Caller, shown: str) -> Stream:
     stream = caller.find(shown)
     caller.check(Right.CONFIGURE, stream.name)
-    if stream.is_pinned:
+    if stream.is_from_file:
         raise ApiError(Code.DENIED, f"the stream {shown!r} is declared in the route file, and is changed only there")
     return stream
 
@@ -218,7 +218,7 @@ def _plan_bindings(
 def _taken_patterns(caller: Caller, name: str) -> list[bytes]:
     """Of the other streams that JetStream made, also those that the user does not see."""
     with closing(caller.service.broker.connect_site(caller.session.vhost_name)) as site:
-        others = [each for each in site.streams.all() if each.config and not each.is_pinned and each.name != name]
+        others = [each for each in site.streams.all() if each.config and not each.is_from_file and each.name != name]
         return _patterns([binding for stream in others for binding in site.bindings_to(stream.name)])
 
 

@@ -133,7 +133,7 @@ def config_of(stream: Stream, bindings: list[Binding]) -> StreamConfig:
         duplicate_window=0 if settings.dedup is None else settings.dedup.window_ms * MILLISECOND,
         **{name: getattr(extras, name) for name in Extras.__struct_fields__},
     )
-    return replace(config, description=FROM_THE_FILE) if stream.is_pinned else config
+    return replace(config, description=FROM_THE_FILE) if stream.is_from_file else config
 
 
 def shown(config: StreamConfig) -> dict[str, Any]:

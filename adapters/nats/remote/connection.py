@@ -76,7 +76,7 @@ class NatsClient:
         self._client = _Client(self)
         self._handlers: list[Callable[[Publish], None]] = []
         self._pongs: deque[Callable[[], None] | None] = deque()
-        self._pulse: Heartbeat | None = None
+        self._heartbeat: Heartbeat | None = None
         self._connect_error: Exception | None = None
 
     @property
@@ -85,7 +85,7 @@ class NatsClient:
 
     @property
     def is_silent(self) -> bool:
-        return self._pulse is not None and self._pulse.is_silent
+        return self._heartbeat is not None and self._heartbeat.is_silent
 
     async def connect(self, url: RemoteUrl, name: str, tls_first: set[RemoteUrl]) -> "NatsClient":
         """A server with `handshake_first` is silent before TLS, so no greeting makes the next try go the other way."""
@@ -103,7 +103,9 @@ class NatsClient:
         transport, reader = self._client.socket_transport(), self._client._reading_task
         assert transport is not None and reader is not None
         self._transport = transport
-        self._pulse = Heartbeat(transport, self.remote.heartbeat, self.ping, self._owner.progressed, self._went_silent)
+        self._heartbeat = Heartbeat(
+            transport, self.remote.heartbeat, self.ping, self._owner.progressed, self._went_silent
+        )
         # The reader can die without telling anyone.
         reader.add_done_callback(lambda _: self.fail(Broken(CONNECTION_LOST)))
         return self
@@ -152,8 +154,8 @@ class NatsClient:
 
     def take_read(self, size: int) -> None:
         self.received_bytes += size
-        if self._pulse is not None and not self.failure.done():
-            self._pulse.has_heard = True
+        if self._heartbeat is not None and not self.failure.done():
+            self._heartbeat.has_heard = True
             self._owner.read_ended()
 
     def take_pong(self) -> None:
@@ -211,9 +213,9 @@ class NatsClient:
             return False
         self.failure.set_result(error)
         self._pongs = deque([None] * len(self._pongs))
-        if self._pulse is not None:
-            self._pulse.stop()
-        task = asyncio.get_running_loop().create_task(self._say_goodbye(flush and self._pulse is not None))
+        if self._heartbeat is not None:
+            self._heartbeat.stop()
+        task = asyncio.get_running_loop().create_task(self._say_goodbye(flush and self._heartbeat is not None))
         self._goodbyes.add(task)
         task.add_done_callback(self._goodbyes.discard)
         return True

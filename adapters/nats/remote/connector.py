@@ -15,15 +15,15 @@ from adapters.transport.client import Failover
 
 
 class NatsConnector:
-    def __init__(self, remote: Remote, home: LocalSite) -> None:
-        self._server = Server(remote, home, Failover(remote))
+    def __init__(self, remote: Remote, local_site: LocalSite) -> None:
+        self._server = Server(remote, local_site, Failover(remote))
         self._backlogs: dict[str, Backlog] = {}
         self._memories: defaultdict[tuple[str, str], Memory] = defaultdict(Memory)
 
     def source(self, spec: SourceSpec) -> Source:
         if spec.stream is not None:
             return StreamSource(self._server, spec, self._memories[spec.link, spec.stream])
-        backlog = self._backlogs.setdefault(spec.link, Backlog(self._server.home.drops, spec.link))
+        backlog = self._backlogs.setdefault(spec.link, Backlog(self._server.local_site.drops, spec.link))
         return CoreSource(self._server, spec, backlog)
 
     def destination(self, spec: DestinationSpec) -> Destination:

@@ -28,25 +28,25 @@ class Backlog:
         self.messages: deque[Message] = deque()
         self.dropped = 0
         self.notice = ""  # set once a connection has been lost
-        self._weight = 0
+        self._cost = 0
         self._drops = drops
         self._place = f"link {link!r}"
 
     def add(self, message: Message) -> None:
         self.messages.append(message)
-        self._weight += memory_cost(message)
-        while self._weight > BACKLOG_BYTES and len(self.messages) > 1:
+        self._cost += memory_cost(message)
+        while self._cost > BACKLOG_BYTES and len(self.messages) > 1:
             self.take()
             self.count_dropped("overflow", 1)
 
     def take(self) -> Message:
         message = self.messages.popleft()
-        self._weight -= memory_cost(message)
+        self._cost -= memory_cost(message)
         return message
 
     def put_back(self, messages: list[Message]) -> None:
         self.messages.extendleft(reversed(messages))
-        self._weight += sum(map(memory_cost, messages))
+        self._cost += sum(map(memory_cost, messages))
 
     def count_dropped(self, cause: str, number: int) -> None:
         if number:
@@ -76,7 +76,7 @@ class CoreSource(End):
         self.opened(listener)
         return SourceInfo(self.place)
 
-    def allow(self, window: int) -> None:
+    def set_credit(self, window: int) -> None:
         self._window = window
         self.read_ended()
 
@@ -99,9 +99,9 @@ class CoreSource(End):
         backlog = self._backlog
         room = min(self._window - len(self._unsettled), len(backlog.messages))
         if room > 0 and self.is_open:
-            parcels = [Delivery(next(self._serials), backlog.take()) for _ in range(room)]
-            self._unsettled.update({parcel.serial: parcel.message for parcel in parcels})
-            self._listener.arrived(parcels)
+            deliveries = [Delivery(next(self._serials), backlog.take()) for _ in range(room)]
+            self._unsettled.update({delivery.serial: delivery.message for delivery in deliveries})
+            self._listener.arrived(deliveries)
 
     def lost(self, error: LinkError) -> None:
         """A server that drops a slow consumer often just hangs up, so every lost connection is shown."""
@@ -120,7 +120,7 @@ class CoreSource(End):
         if self._overlaps is not None and 0 <= self._overlaps.first(to_key(publish.subject)) < position:
             return
         if is_delete_marker(publish):
-            self.server.home.drops.count(SERVER_RECORD)
+            self.server.local_site.drops.count(SERVER_RECORD)
             return
         if publish.reply.startswith(INBOX_PREFIX):
             publish.reply = b""

@@ -51,7 +51,7 @@ class _Publisher(End):
         self._unanswered: set[int] = set()
         self._has_delivered = False
         self._taken: list[int] = []
-        self._mishaps: list[Nack] = []
+        self._nacks: list[Nack] = []
 
     def forget(self, serials: list[int]) -> None:
         """It keeps no receipts."""
@@ -61,9 +61,9 @@ class _Publisher(End):
             self._listener.progressed()
 
     def read_ended(self) -> None:
-        if (self._taken or self._mishaps) and self.is_open:
-            taken, mishaps, self._taken, self._mishaps = self._taken, self._mishaps, [], []
-            self._listener.answered(taken, mishaps)
+        if (self._taken or self._nacks) and self.is_open:
+            taken, nacks, self._taken, self._nacks = self._taken, self._nacks, [], []
+            self._listener.answered(taken, nacks)
 
     def lost(self, error: LinkError) -> None:
         # After a cut in mid-flow nothing is suspected: a message that ends connections soon leads one.
@@ -84,7 +84,7 @@ class _Publisher(End):
         else:
             self._unanswered.add(serial)
             return publish_bytes(publish.subject, publish.reply, publish.headers, publish.body)
-        self._mishaps.append(Nack(serial, NackReason.REFUSED, reason))
+        self._nacks.append(Nack(serial, NackReason.REFUSED, reason))
         return b""
 
 
@@ -105,17 +105,17 @@ class CoreDestination(_Publisher):
         self.opened(listener)
         return DestinationInfo(self.place, self.connection.max_payload)
 
-    def send(self, parcels: list[Delivery]) -> None:
+    def send(self, deliveries: list[Delivery]) -> None:
         if not self.is_open or self._denial is not None:
             return
         parts, batch, may_return = [], [], self.server.has_sources
-        for parcel in parcels:
-            message = parcel.message
+        for delivery in deliveries:
+            message = delivery.message
             publish = from_message(message)
             publish.headers = _harmless(publish.headers)  # a stream may listen
-            if data := self._encode(parcel.serial, publish):
+            if data := self._encode(delivery.serial, publish):
                 parts.append(data)
-                batch.append((parcel.serial, publish.subject))
+                batch.append((delivery.serial, publish.subject))
                 if may_return:
                     self.server.echoes.sent(message.id, message.key, message)
         self._batches.append(batch)
@@ -169,8 +169,8 @@ class StreamDestination(_Publisher):
         self.keep_running(self._watch())
         return DestinationInfo(self.place, self.connection.max_payload)
 
-    def send(self, parcels: list[Delivery]) -> None:
-        self._queue.extend(parcels)
+    def send(self, deliveries: list[Delivery]) -> None:
+        self._queue.extend(deliveries)
         if not self._doubt.is_set():
             self._send_queued(0)
 
@@ -198,19 +198,19 @@ class StreamDestination(_Publisher):
         queue, parts, obstacle = self._queue, [], None
         is_careful = self.link in self.server.refused_links
         while queue and self.is_open and self._refusal is None and not (is_careful and self._unanswered):
-            parcel = queue[0]
-            if self._subjects.matches(parcel.message.key):
-                parts.append(self._encode(parcel.serial, self._to_publish(parcel)))
+            delivery = queue[0]
+            if self._subjects.matches(delivery.message.key):
+                parts.append(self._encode(delivery.serial, self._to_publish(delivery)))
             elif older <= 0:
                 self._doubt.set()
                 break
             else:
-                subject = peer_text(from_message(parcel.message).subject.decode(errors="backslashreplace"))
+                subject = peer_text(from_message(delivery.message).subject.decode(errors="backslashreplace"))
                 reason = f"unroutable: the stream {self._stream!r} does not take the subject '{subject}'"
                 if self._waits_for_route:
                     obstacle = LinkError(reason)
                     break
-                self._mishaps.append(Nack(parcel.serial, NackReason.UNROUTABLE, reason))
+                self._nacks.append(Nack(delivery.serial, NackReason.UNROUTABLE, reason))
             queue.popleft()
             older -= 1
         self.connection.write(b"".join(parts))
@@ -220,20 +220,27 @@ class StreamDestination(_Publisher):
             self._doubt.set()  # those before it get their answers first
         self.read_ended()
 
-    def _to_publish(self, parcel: Delivery) -> Publish:
-        message = parcel.message
-        publish, id = from_message(message), self._id_of(parcel)
+    def _to_publish(self, delivery: Delivery) -> Publish:
+        message = delivery.message
+        publish, id = from_message(message), self._id_of(delivery)
         block = _ID_LINE.sub(b"", _harmless(publish.headers)) or headers.EMPTY_BLOCK
         publish.headers = _STREAM_BLOCK % (id, self._stream.encode(), block[block.find(b"\r\n") :])
-        publish.reply = b"%b.%d" % (self.connection.inbox, parcel.serial)
+        publish.reply = b"%b.%d" % (self.connection.inbox, delivery.serial)
         if self.server.has_sources:
             self.server.echoes.sent(id, message.key, message)
         return publish
 
-    def _id_of(self, parcel: Delivery) -> bytes:
+    def _id_of(self, delivery: Delivery) -> bytes:
         """JetStream confirms and drops whatever repeats an id, so the publisher's alone is not safe."""
-        message = parcel.message
-        facts = (self.server.home.site, self._lasting_name, parcel.identity, message.origin, message.id, message.key)
+        message = delivery.message
+        facts = (
+            self.server.local_site.site,
+            self._lasting_name,
+            delivery.identity,
+            message.origin,
+            message.id,
+            message.key,
+        )
         digest = xxh3_128(msgpack.encode(facts))
         digest.update(message.body)
         shown = id_text(message.id[:_SHOWN_ID]).encode().replace(b"Nats-", b"Nats%2D")
@@ -275,7 +282,7 @@ class StreamDestination(_Publisher):
         """The stream may take those in flight behind it, which would be repeated at each try if we failed at once."""
         self._unanswered.remove(serial)
         if error.err_code in _TOO_LARGE or "too large" in error.description or "to large" in error.description:
-            self._mishaps.append(Nack(serial, NackReason.REFUSED, f"too large: {error.cause}"))
+            self._nacks.append(Nack(serial, NackReason.REFUSED, f"too large: {error.cause}"))
         elif self._refusal is None:
             is_passing = error.code >= 500 or error.code == 429 or error.err_code in _NOT_NOW
             self._refusal = LinkError(error.cause) if is_passing else PoisonSuspected(error.cause, serial)

@@ -33,7 +33,7 @@ class Server:
     """Outlives the ends."""
 
     remote: Remote
-    home: LocalSite
+    local_site: LocalSite
     failover: Failover
     echoes: LoopDetector = field(default_factory=LoopDetector)
     goodbyes: set[asyncio.Task[None]] = field(default_factory=set)
@@ -42,7 +42,7 @@ class Server:
 
     @property
     def has_sources(self) -> bool:
-        return bool(self.home.sources.get(self.remote.name))
+        return bool(self.local_site.sources.get(self.remote.name))
 
 
 def without_commands(block: bytes) -> bytes:
@@ -75,7 +75,7 @@ class End:
         return self._failure_listener is not None
 
     async def connect(self) -> None:
-        server, name = self.server, f"crossdock {self.server.home.site}/{self.link}"
+        server, name = self.server, f"crossdock {self.server.local_site.site}/{self.link}"
 
         async def dial(url: RemoteUrl) -> NatsClient:
             return await NatsClient(server.remote, self, server.goodbyes).connect(url, name, server.tls_first)

@@ -32,7 +32,7 @@ class Consumer:
     _config: dict[str, Any]
 
     def __init__(self, server: Server, spec: SourceSpec, api: Api, progress: Progress) -> None:
-        self.name = consumer_name(server.home.site, spec.lasting_name)
+        self.name = consumer_name(server.local_site.site, spec.lasting_name)
         subjects, is_exact = subjects_for(spec.keys)
         self.is_exact = is_exact and len(subjects) == 1  # else it brings messages that the link does not want
         self.filter = b"" if (common := common_filter(subjects)) == EVERYTHING else common

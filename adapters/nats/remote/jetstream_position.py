@@ -45,11 +45,11 @@ class Memory:
 
 
 class Progress:
-    """For one source. It goes on from the link's bookmark in the store."""
+    """For one source. It goes on from the link's checkpoint in the store."""
 
-    def __init__(self, home: LocalSite, remote: str, spec: SourceSpec, memory: Memory) -> None:
+    def __init__(self, local_site: LocalSite, remote: str, spec: SourceSpec, memory: Memory) -> None:
         self.sees_all = False  # the consumer gets every message of the stream
-        self._home = home
+        self._local_site = local_site
         self._stream = spec.stream
         self._place = f"link {spec.link!r}"
         self._name = f"jetstream {spec.lasting_name} {remote} {spec.stream}"
@@ -58,7 +58,7 @@ class Progress:
         self._seen_at = 0
         self._saved: tuple[int, ...] = ()
         self._memory = memory
-        stored = home.bookmarks.get(self._name)
+        stored = local_site.checkpoints.get(self._name)
         self.is_known = stored is not None
         self._mark = _Bookmark("", 0) if stored is None else msgpack.decode(stored, type=_Bookmark)
 
@@ -104,7 +104,7 @@ class Progress:
             self._judge(stream, mark.skipped)
         retention = stream.config.retention
         has_lost_interest = is_new and self.is_known and retention == "interest"
-        # Where acknowledging removes a message, our own last acknowledgements can be ahead of the bookmark.
+        # Where acknowledging removes a message, our own last acknowledgements can be ahead of the checkpoint.
         if retention == "limits" or has_lost_interest or self._is_at_a_limit(stream):
             gone = state.first_seq - 1
             held = min(mark.held - sum(sequence <= mark.seen for sequence in resent), gone - mark.done)
@@ -147,7 +147,7 @@ class Progress:
         mark = self._mark
         if (facts := (mark.done, mark.seen, mark.held, mark.skipped, mark.missed)) != self._saved:
             self._saved = facts
-            self._home.bookmarks.set(self._name, msgpack.encode(mark))
+            self._local_site.checkpoints.set(self._name, msgpack.encode(mark))
 
     def _take_config(self, stream: StreamInfo) -> None:
         config = stream.config
@@ -168,7 +168,7 @@ class Progress:
             return
         if is_routine and not (has_lost_interest or self._is_at_a_limit(stream)):
             if self.sees_all:
-                self._home.drops.count(SUPERSEDED, number=count)
+                self._local_site.drops.count(SUPERSEDED, number=count)
             return
         is_certain = self.sees_all and self._wants_all and not is_routine and self._mark.seen >= self._mark.holes_to
         self._count(count, MISSED if is_certain else PERHAPS_MISSED)
@@ -188,7 +188,7 @@ class Progress:
     def _count(self, count: int, cause: str) -> None:
         if count:
             self._mark.missed += count
-            self._home.drops.count(cause, self._place, count)
+            self._local_site.drops.count(cause, self._place, count)
 
     def _tell(self, notice: str) -> None:
         self._memory.notice, self._memory.noticed_at = notice, time.monotonic()

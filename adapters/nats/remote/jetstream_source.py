@@ -54,7 +54,7 @@ class StreamSource(End):
         assert spec.stream is not None
         self._spec = spec
         self._stream = spec.stream
-        self._progress = Progress(server.home, server.remote.name, spec, memory)
+        self._progress = Progress(server.local_site, server.remote.name, spec, memory)
         self._settled = memory.settled
         self._wanted = Matcher(spec.keys or (b"#",))
         self._serials = fresh_serials()
@@ -121,7 +121,7 @@ class StreamSource(End):
             self._note_done()
         super().lost(error)
 
-    def allow(self, window: int) -> None:
+    def set_credit(self, window: int) -> None:
         self._window = min(window, self._consumer.max_pending)
         self.read_ended()
 
@@ -308,7 +308,7 @@ class StreamSource(End):
                 self._doubt.set()
             return False
         if tries == 1:
-            self.server.home.drops.count(SERVER_RECORD)
+            self.server.local_site.drops.count(SERVER_RECORD)
         if not (is_schedule and self._consumer.keeps_schedules):
             self._out.append(publish_bytes(publish.reply, body=_ACK))
         elif self._next_delivery is None:

@@ -34,11 +34,11 @@ class NatsConnection:
     _subscriber: Subscriber
     _jetstream: Client
 
-    def __init__(self, broker: Broker, shared: Shared, service: Service, wire: Connection, vhost: str) -> None:
+    def __init__(self, broker: Broker, shared: Shared, service: Service, connection: Connection, vhost: str) -> None:
         self._broker = broker
         self._shared = shared
         self._service = service
-        self._wire = wire
+        self._connection = connection
         self._vhost = vhost
         self._options = Connect()
         self._sender = ""
@@ -46,21 +46,21 @@ class NatsConnection:
         self._has_published = False  # since the last PING
 
     def parse(self, data: bytes) -> int:
-        wire, used, size, max_payload = self._wire, 0, len(data), self._broker.limits.message_size
+        connection, used, size, max_payload = self._connection, 0, len(data), self._broker.limits.message_size
         try:
-            while used < size and not wire.is_held:
+            while used < size and not connection.is_held:
                 command, end = codec.decode(data, used, max_payload)
                 if type(command) is Publish and self._is_logged_in:
                     if command.subject[0] == _DOLLAR and command.subject.startswith(PREFIXES):
                         self._has_published = True
                         self._acknowledge()
                         self._jetstream.obey(command)  # also while blocked: reading or purging adds no message
-                    elif wire.must_postpone and wire.must_wait(partial(self._obstacle, command)):
-                        wire.postpone(partial(self._publish, command), end - used)
+                    elif connection.must_postpone and connection.must_wait(partial(self._obstacle, command)):
+                        connection.postpone(partial(self._publish, command), end - used)
                     else:
                         self._publish(command)
                 elif command is None:
-                    wire.wanted = end - used
+                    connection.wanted = end - used
                     break
                 elif not self._obey(command):
                     break
@@ -78,7 +78,7 @@ class NatsConnection:
         """NATS has no way to say so."""
 
     def beat(self) -> None:
-        self._wire.send(codec.PING)
+        self._connection.send(codec.PING)
 
     def expelled(self, reason: CloseReason) -> None:
         # At shutdown an error would keep clients from reconnecting.
@@ -100,17 +100,17 @@ class NatsConnection:
             return True
         if not self._is_logged_in:
             # As on nats-server, a client that needs no login may leave CONNECT out.
-            self._wire.hold(self._log_in(command if isinstance(command, Connect) else Connect()))
+            self._connection.hold(self._log_in(command if isinstance(command, Connect) else Connect()))
             return False
-        if self._wire.wait_for_postponed():
+        if self._connection.wait_for_postponed():
             return False
         if isinstance(command, Ping):
             if self._has_published:
                 # Clients take the PONG to mean that all before it has arrived.
                 self._has_published = False
-                self._wire.hold(self._session.stored())
+                self._connection.hold(self._session.stored())
                 return False
-            self._wire.send(codec.PONG)
+            self._connection.send(codec.PONG)
         elif isinstance(command, Subscribe):
             self._subscribe(command)
         elif isinstance(command, Unsubscribe):
@@ -127,20 +127,20 @@ class NatsConnection:
 
     async def _log_in(self, connect: Connect) -> None:
         secret = (connect.password or connect.auth_token).encode()
-        login = Credentials(connect.user or None, secret, self._wire.address, self._wire.certificate)
+        login = Credentials(connect.user or None, secret, self._connection.address, self._connection.certificate)
         try:
             self._session = await self._broker.log_in(login, self._vhost)
         except Refused as refusal:
             is_busy = refusal.reason is Reason.BUSY
             self._end(f"Server Busy: {refusal.text}" if is_busy else "Authorization Violation", refusal.text)
             return
-        self._wire.serve(self._session, "nats", connect.name)
+        self._connection.serve(self._session, "nats", connect.name)
         self._streams = self._session.streams
-        self._subscriber = Subscriber(self._shared, self._wire, self._session)
-        self._jetstream = Client(self._service, self._wire, self._session, self._subscriber, self._refuse)
+        self._subscriber = Subscriber(self._shared, self._connection, self._session)
+        self._jetstream = Client(self._service, self._connection, self._session, self._subscriber, self._refuse)
         self._subscriber.watcher = self._jetstream
         self._is_logged_in = True
-        self._wire.established(PING_SECONDS, PING_SECONDS * (_UNANSWERED_PINGS + 1), beat_is_question=True)
+        self._connection.established(PING_SECONDS, PING_SECONDS * (_UNANSWERED_PINGS + 1), beat_is_question=True)
 
     def _obstacle(self, publish: Publish) -> str:
         try:
@@ -161,7 +161,7 @@ class NatsConnection:
             message = to_message(publish, self._sender)
             if options.verbose:
                 self._session.check_publish(message)  # +OK goes ahead of the client's own copy of the message
-                self._wire.send(codec.OK)
+                self._connection.send(codec.OK)
             streams = self._streams.receivers(message) if message.properties else None  # a reply subject or headers
             if streams and self._jetstream.store(publish, message, streams):
                 return
@@ -173,7 +173,7 @@ class NatsConnection:
             self._subscriber.tell_no_responders(publish.reply)
 
     def _refuse(self, publish: Publish, refusal: Refused) -> None:
-        self._shared.drops.count("not authorized", f"the NATS client at {self._wire.address}")
+        self._shared.drops.count("not authorized", f"the NATS client at {self._connection.address}")
         if refusal.reason is Reason.REPLY_ADDRESS:
             self._deny("Publish with Reply of", publish.reply)
         else:
@@ -197,14 +197,14 @@ class NatsConnection:
 
     def _acknowledge(self) -> None:
         if self._options.verbose:
-            self._wire.send(codec.OK)
+            self._connection.send(codec.OK)
 
     def _deny(self, action: str, subject: bytes) -> None:
         self._complain(f'Permissions Violation for {action} "{subject.decode(errors="replace")}"')
 
     def _complain(self, text: str) -> None:
-        self._wire.send(codec.encode_error(text))
+        self._connection.send(codec.encode_error(text))
 
     def _end(self, text: str, cause: str) -> None:
         self._complain(text)
-        self._wire.close(f"NATS: {cause}")
+        self._connection.close(f"NATS: {cause}")

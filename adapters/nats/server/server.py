@@ -26,12 +26,12 @@ class NatsServer:
         self._id = secrets.token_hex(16).upper()
         self._clients = 0
 
-    def accept(self, wire: Connection, vhost: str) -> Handler:
-        wire.send(self.greeting(wire.address))
-        return self.accept_greeted(wire, vhost)
+    def accept(self, connection: Connection, vhost: str) -> Handler:
+        connection.send(self.greeting(connection.address))
+        return self.accept_greeted(connection, vhost)
 
-    def accept_greeted(self, wire: Connection, vhost: str) -> Handler:
-        return NatsConnection(self._broker, self._shared, self._jetstream, wire, vhost)
+    def accept_greeted(self, connection: Connection, vhost: str) -> Handler:
+        return NatsConnection(self._broker, self._shared, self._jetstream, connection, vhost)
 
     def greeting(self, address: str, **more: bool) -> bytes:
         """Under TLS it is sent in the clear, before the handshake."""

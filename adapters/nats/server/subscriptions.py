@@ -35,11 +35,11 @@ class Shared:
         self.converted = codec.Publish(b"", b"", b"", b"")
         self.spent: list[LiveSubscription] = []
 
-    def close_later(self, tap: LiveSubscription) -> None:
+    def close_later(self, live_subscription: LiveSubscription) -> None:
         """A listener may not call into the core."""
         if not self.spent:
             asyncio.get_running_loop().call_soon(self.close_spent)
-        self.spent.append(tap)
+        self.spent.append(live_subscription)
 
     def close_spent(self) -> None:
         while self.spent:
@@ -47,8 +47,8 @@ class Shared:
 
 
 class Subscription:
-    __slots__ = ("count", "group", "head", "key", "limit", "pattern", "sid", "tap")
-    tap: LiveSubscription
+    __slots__ = ("count", "group", "head", "key", "limit", "live_subscription", "pattern", "sid")
+    live_subscription: LiveSubscription
 
     def __init__(self, sid: bytes, pattern: bytes, group: bytes) -> None:
         self.sid = sid
@@ -68,11 +68,11 @@ class Watcher(Protocol):
 class Subscriber:
     watcher: Watcher
 
-    def __init__(self, shared: Shared, wire: Connection, session: Session) -> None:
+    def __init__(self, shared: Shared, connection: Connection, session: Session) -> None:
         self.takes_headers = False
         self.muted_sender = ""  # this connection's own, if it wants no echo
         self._shared = shared
-        self._wire = wire
+        self._connection = connection
         self._session = session
         self._by_sid: dict[bytes, Subscription] = {}
         self._by_pattern: TopicTrie[Subscription] = TopicTrie()
@@ -88,7 +88,9 @@ class Subscriber:
             return False
         subscription = Subscription(sid, pattern, group)
         group = group and _GROUP_PREFIX + group
-        subscription.tap = self._session.tap(TOPIC_EXCHANGE, pattern, partial(self.deliver, subscription), group)
+        subscription.live_subscription = self._session.subscribe_live(
+            TOPIC_EXCHANGE, pattern, partial(self.deliver, subscription), group
+        )
         self._by_sid[sid] = subscription
         self._pattern_bytes += len(pattern)
         self._by_pattern.add(pattern, subscription)
@@ -102,12 +104,12 @@ class Subscriber:
         subscription.limit = after
         if after <= subscription.count:
             self._forget(subscription)
-            subscription.tap.close()
+            subscription.live_subscription.close()
 
     def deliver(self, subscription: Subscription, message: Message) -> bool:
         if subscription.count == subscription.limit or (self.muted_sender and message.sender == self.muted_sender):
             return False
-        if self._wire.is_overflowing():
+        if self._connection.is_overflowing():
             self._fall_behind(subscription)
             return False
         shared = self._shared
@@ -115,19 +117,19 @@ class Subscriber:
             key, body = message.key, message.body
             if key != subscription.key or not subscription.head:
                 subscription.key, subscription.head = key, b"MSG %b %b " % (to_subject(key), subscription.sid)
-            self._wire.send(b"%b%d\r\n%b\r\n" % (subscription.head, len(body), body))
+            self._connection.send(b"%b%d\r\n%b\r\n" % (subscription.head, len(body), body))
         else:
             if shared.message is not message:
                 shared.converted = from_message(message)
                 shared.message = message
             out = shared.converted
             block = out.headers if self.takes_headers else b""
-            self._wire.send(codec.encode_message(out.subject, subscription.sid, out.reply, block, out.body))
+            self._connection.send(codec.encode_message(out.subject, subscription.sid, out.reply, block, out.body))
         self._has_had_room = True
         subscription.count += 1
         if subscription.count == subscription.limit:
             self._forget(subscription)
-            shared.close_later(subscription.tap)
+            shared.close_later(subscription.live_subscription)
         return True
 
     def matching(self, subject: bytes) -> list[Subscription]:
@@ -144,7 +146,7 @@ class Subscriber:
 
     def tell_no_responders(self, reply: bytes) -> None:
         for subscription in self.matching(reply)[:1]:
-            self._wire.send(self.encode_for(subscription, reply, b"", _NO_RESPONDERS, b""))
+            self._connection.send(self.encode_for(subscription, reply, b"", _NO_RESPONDERS, b""))
 
     def close(self) -> None:
         if self._stuck_check is not None:
@@ -163,15 +165,15 @@ class Subscriber:
         self.watcher.unsubscribed(subscription)
 
     def _fall_behind(self, subscription: Subscription) -> None:
-        if not subscription.tap.group:  # the core counts what no member of a group takes
-            cause = "subscriber left" if self._wire.is_closed else "slow subscriber"
-            self._shared.drops.count(cause, f"the NATS client at {self._wire.address}")
+        if not subscription.live_subscription.group:  # the core counts what no member of a group takes
+            cause = "subscriber left" if self._connection.is_closed else "slow subscriber"
+            self._shared.drops.count(cause, f"the NATS client at {self._connection.address}")
         if self._stuck_check is None:
             self._has_had_room = False
             self._stuck_check = asyncio.get_running_loop().call_later(STUCK_SECONDS, self._close_if_stuck)
 
     def _close_if_stuck(self) -> None:
         self._stuck_check = None
-        if not self._has_had_room and self._wire.is_overflowing():
-            self._wire.send(codec.encode_error("Slow Consumer"))
-            self._wire.close(f"it is a slow consumer, and had no room for a message in {STUCK_SECONDS:g} s")
+        if not self._has_had_room and self._connection.is_overflowing():
+            self._connection.send(codec.encode_error("Slow Consumer"))
+            self._connection.close(f"it is a slow consumer, and had no room for a message in {STUCK_SECONDS:g} s")

@@ -50,13 +50,13 @@ class Connection:
     _neighbour: Neighbour
     _notices: NoticeChannel
 
-    def __init__(self, line: SiteConnection, welcome: Welcome, acquaintances: KnownPeers) -> None:
+    def __init__(self, line: SiteConnection, welcome: Welcome, known_peers: KnownPeers) -> None:
         self.line = line
         self.card = welcome.card
         self.version = welcome.version
-        self._acquaintances = acquaintances
-        self._other = acquaintances.meet(welcome.card)
-        acquaintances.warned(self._other, peer_text(welcome.warning))
+        self._known_peers = known_peers
+        self._other = known_peers.meet(welcome.card)
+        known_peers.warned(self._other, peer_text(welcome.warning))
         self._channels: dict[int, Channel] = {}
         self._numbers = count(1)
         self._chunks_through = 0
@@ -79,9 +79,9 @@ class Connection:
     async def run(self, remote: Remote, standing: Callable[[], Standing]) -> None:
         reason, reporting = "internal error", asyncio.create_task(self._keep_reporting(standing))
         self._neighbour = Neighbour(
-            self._acquaintances.inquiries, self.line, self.card.site, self.version, None, remote.name
+            self._known_peers.trace_queries, self.line, self.card.site, self.version, None, remote.name
         )
-        self._notices = self._acquaintances.open_channel(self._other, self.line, self.version)
+        self._notices = self._known_peers.open_channel(self._other, self.line, self.version)
         try:
             # What the other site holds may be larger than it would take today, and must get here to be parked.
             reason = await self.line.run(self._handle, 1 << 30, remote.heartbeat, remote.timeout)
@@ -89,7 +89,7 @@ class Connection:
             log.exception("the connection to site %s failed", self.card.site)
         finally:
             reporting.cancel()
-            self._acquaintances.channels.discard(self._notices)
+            self._known_peers.channels.discard(self._notices)
             self._neighbour.close()
             while self._channels:
                 self._channels.popitem()[1].ended(LinkError(f"site {self.card.site}: {reason}"))
@@ -122,7 +122,7 @@ class Connection:
             self._channels.pop(frame.channel).ended(LinkError(f"site {self.card.site}: {peer_text(frame.reason)}"))
         else:
             if isinstance(frame, Batch | Answer | Forget):
-                self._acquaintances.saw(self._other, frame.commit)
+                self._known_peers.saw(self._other, frame.commit)
             self._channels[frame.channel].handle(frame)
 
 
@@ -132,14 +132,14 @@ class SiteClient:
     def __init__(
         self,
         remote: Remote,
-        acquaintances: KnownPeers,
+        known_peers: KnownPeers,
         links: Collection[str],
         dial: Dial,
         standing: Callable[[], Standing],
     ) -> None:
         self._standing = standing
         self.remote = remote
-        self._acquaintances = acquaintances
+        self._known_peers = known_peers
         self._links = links
         self._dial = dial
         self._failover = Failover(remote)
@@ -186,7 +186,7 @@ class SiteClient:
 
     async def _greet(self, url: RemoteUrl) -> Connection:
         line = SiteConnection(await self._dial(self.remote, url))
-        remote, card = self.remote, self._acquaintances.own_card
+        remote, card = self.remote, self._known_peers.own_card
         login = (url.user, url.password or "", url.vhost)
         timing = (max(round(remote.heartbeat * 1000), 1), max(round(remote.timeout * 1000), 1))
         links = self._links
@@ -200,4 +200,4 @@ class SiteClient:
             raise
         if links is not self._links:
             line.send(replace(self._standing(), links=list(self._links)))
-        return Connection(line, welcome, self._acquaintances)
+        return Connection(line, welcome, self._known_peers)

@@ -149,7 +149,7 @@ class SiteSource(_SiteEnd):
             self._place(spec.exchange), self._connection.card.store, granted.unsettled, self._connection.warning
         )
 
-    def allow(self, window: int) -> None:
+    def set_credit(self, window: int) -> None:
         self._send(Allow(self._channel, window))
 
     def settle(self, serials: list[int]) -> None:
@@ -162,7 +162,7 @@ class SiteSource(_SiteEnd):
 
     def handle(self, frame: OnChannel) -> None:
         if isinstance(frame, Batch):
-            self._listener.arrived(frame.parcels)
+            self._listener.arrived(frame.deliveries)
         elif isinstance(frame, Forget):
             self._listener.forgotten(frame.serials)
         elif isinstance(frame, Status):
@@ -205,8 +205,8 @@ class SiteDestination(_SiteEnd):
             self._place(spec.exchange), connection.card.message_size, True, accepted.taken, connection.warning
         )
 
-    def send(self, parcels: list[Delivery]) -> None:
-        for batch in codec.batches(parcels):
+    def send(self, deliveries: list[Delivery]) -> None:
+        for batch in codec.batches(deliveries):
             self._send_batch(batch)
 
     def forget(self, serials: list[int]) -> None:
@@ -214,8 +214,8 @@ class SiteDestination(_SiteEnd):
 
     def handle(self, frame: OnChannel) -> None:
         if isinstance(frame, Answer):
-            mishaps = [replace(mishap, text=peer_text(mishap.text)) for mishap in frame.mishaps]
-            self._listener.answered(frame.taken, mishaps)
+            nacks = [replace(nack, text=peer_text(nack.text)) for nack in frame.nacks]
+            self._listener.answered(frame.taken, nacks)
         elif isinstance(frame, Aside):
             self._listener.told(frame.note)
         else:

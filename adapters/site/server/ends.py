@@ -101,11 +101,11 @@ class ServedDestination:
             self._destination.tell(frame.note)
         elif len(self._receipts) > MAX_RECEIPTS:
             self.failed(LinkError(f"more than {MAX_RECEIPTS} messages are unsettled"))
-        elif isinstance(frame, Batch) and self._session.tenure.publishing is None:
-            self._destination.send(frame.parcels)
+        elif isinstance(frame, Batch) and self._session.login.publishing is None:
+            self._destination.send(frame.deliveries)
         elif isinstance(frame, Batch):
-            self._waiting += frame.parcels
-            self._waiting_bytes += sum([memory_cost(parcel.message) for parcel in frame.parcels])
+            self._waiting += frame.deliveries
+            self._waiting_bytes += sum([memory_cost(delivery.message) for delivery in frame.deliveries])
             if self._waiting_bytes > _MOST_WAITING_BYTES + 2 * self._session.max_message_size:
                 self.failed(LinkError("too much waits for the user's rate; give the link a smaller window"))
             self._take_waiting()
@@ -115,15 +115,13 @@ class ServedDestination:
         self._waiting.clear()  # unanswered, so the visitor sends them again
         self._destination.close()
 
-    def answered(self, taken: list[int], mishaps: Sequence[Nack] = ()) -> None:
+    def answered(self, taken: list[int], nacks: Sequence[Nack] = ()) -> None:
         self._link.works()
         self._receipts.add(taken)
         # The destination's own dedup may have parked it as a conflict, which must not happen twice.
-        self._receipts.add([mishap.serial for mishap in mishaps if mishap.reason is NackReason.DUPLICATE])
+        self._receipts.add([nack.serial for nack in nacks if nack.reason is NackReason.DUPLICATE])
         broker = self._broker
-        broker.after_commit(
-            lambda: self._line.send(Answer(self._channel, taken, list(mishaps), broker.durable_commits))
-        )
+        broker.after_commit(lambda: self._line.send(Answer(self._channel, taken, list(nacks), broker.durable_commits)))
 
     def told(self, note: Control) -> None:
         self._line.send(Aside(self._channel, note))
@@ -140,12 +138,12 @@ class ServedDestination:
         self._say(Detach(self._channel, str(error)))
 
     def _take_waiting(self) -> None:
-        bucket, waiting = self._session.tenure.publishing, self._waiting
+        bucket, waiting = self._session.login.publishing, self._waiting
         assert bucket is not None
         while waiting and (room := bucket.room()):
-            parcels = [waiting.popleft() for _ in range(min(room, len(waiting)))]
-            self._waiting_bytes -= sum([memory_cost(parcel.message) for parcel in parcels])
-            self._destination.send(parcels)
+            deliveries = [waiting.popleft() for _ in range(min(room, len(waiting)))]
+            self._waiting_bytes -= sum([memory_cost(delivery.message) for delivery in deliveries])
+            self._destination.send(deliveries)
         if waiting:
             bucket.when_ready(self._take_waiting)
 
@@ -190,7 +188,7 @@ class ServedSource:
 
     def handle(self, frame: OnChannel) -> None:
         if self._is_open and isinstance(frame, Allow):
-            self._source.allow(frame.window)
+            self._source.set_credit(frame.window)
         elif self._is_open and isinstance(frame, Settle):
             self._source.settle(frame.serials)
         elif self._is_open and isinstance(frame, Aside) and not isinstance(frame.note, Greeting):
@@ -204,8 +202,8 @@ class ServedSource:
         self._serving.cancel()
         self._source.close()
 
-    def arrived(self, parcels: list[Delivery]) -> None:
-        for batch in codec.batches(parcels):
+    def arrived(self, deliveries: list[Delivery]) -> None:
+        for batch in codec.batches(deliveries):
             self._line.send(Batch(self._channel, batch, self._broker.durable_commits))
 
     def told(self, note: Control) -> None:
@@ -221,11 +219,11 @@ class ServedSource:
 
     async def _serve(self) -> None:
         try:
-            supply = await self._source.open(self)
+            source_info = await self._source.open(self)
             self._is_open = True
             self._opened()
             self._source.tell(Greeting(self._site))
-            self._line.send(Granted(self._channel, list(supply.unsettled)))
+            self._line.send(Granted(self._channel, list(source_info.unsettled)))
             await self._keep_reporting()
         except LinkError as error:
             self.failed(error)

@@ -55,10 +55,10 @@ _End = ServedDestination | ServedSource
 
 
 class SiteServer:
-    def __init__(self, broker: Broker, receipts: ReceiptBook, acquaintances: KnownPeers) -> None:
+    def __init__(self, broker: Broker, receipts: ReceiptBook, known_peers: KnownPeers) -> None:
         self.broker = broker
         self.receipts = receipts
-        self.acquaintances = acquaintances
+        self.known_peers = known_peers
         self.visits: dict[str, dict[str, InboundPeer]] = {}  # by site, and by its name for us
         self.meters_to: dict[str, RateMeter] = defaultdict(RateMeter)  # by site, as is the next
         self.meters_from: dict[str, RateMeter] = defaultdict(RateMeter)
@@ -107,14 +107,14 @@ class SiteServer:
         for link in [link for link, (vhost, _) in other.pulled.items() if vhost == session.vhost_name]:
             if link not in but:
                 del other.pulled[link]
-                self.acquaintances.save(other)
+                self.known_peers.save(other)
 
     def forget(self, other: KnownPeer, sessions: Iterable[LinkSession]) -> None:
         """Of a site that is away. Its receipts stay, so that what it sent does not arrive twice if it returns."""
         for session in sessions:
             self.retire_links(other, session, ())
         other.has_dialled_in, other.standings = False, {}
-        self.acquaintances.save(other)
+        self.known_peers.save(other)
 
     async def _admit(
         self, line: SiteConnection, hello: Hello, address: str, certificate: str | None, is_tls: bool
@@ -136,7 +136,7 @@ class SiteServer:
             # A node that was deposed. Its list of unsettled serials would wipe the receipts of its successor.
             raise LinkError(f"a later run of site {card.site} is connected, and has taken over from this one")
         session = self.broker.connect_link(who, hello.vhost, card.site)
-        session.tenure.introduce(Peer("link", address, is_tls, card.site, True))
+        session.login.introduce(Peer("link", address, is_tls, card.site, True))
         for visit in present:
             if visit.hello.remote == hello.remote or visit.hello.card.run != card.run:
                 visit.end("a newer connection from the same site replaced this one")
@@ -168,24 +168,24 @@ class InboundPeer:
         self._ends: dict[int, _End] = {}
         self._channels: dict[tuple[type, str], int] = {}  # by direction and link
         self.links: dict[tuple[type, str], ServedLink] = {}  # likewise
-        self._other = server.acquaintances.meet(hello.card)
+        self._other = server.known_peers.meet(hello.card)
         self._other.has_dialled_in, self._other.vhost = True, hello.vhost
-        self._neighbour = Neighbour(server.acquaintances.inquiries, line, self._site, hello.version, session)
+        self._neighbour = Neighbour(server.known_peers.trace_queries, line, self._site, hello.version, session)
         server.visits.setdefault(self._site, {})[hello.remote] = self
-        session.tenure.on_expiry = lambda: self.end(session.tenure.ending)
+        session.login.on_expiry = lambda: self.end(session.login.ending)
         self._retire_links_but(set(hello.links))
 
     async def run(self, address: str) -> None:
-        hello, card = self.hello, self._server.acquaintances.own_card
+        hello, card = self.hello, self._server.known_peers.own_card
         log.info("site %s linked in from %s", self._site, address)
         self._line.send(Welcome(min(hello.version, VERSION), card, self._other.warning))
-        self._notices = self._server.acquaintances.open_channel(self._other, self._line, hello.version)
+        self._notices = self._server.known_peers.open_channel(self._other, self._line, hello.version)
         heartbeat = max(hello.heartbeat_ms / 1000, _SHORTEST_HEARTBEAT)
         try:
             reason = await self._line.run(self._handle, card.message_size, heartbeat, hello.timeout_ms / 1000)
             log.info("site %s left: %s", self._site, reason)
         finally:
-            self._server.acquaintances.channels.discard(self._notices)
+            self._server.known_peers.channels.discard(self._notices)
             self.end("the connection was closed")
 
     def end(self, reason: str) -> None:
@@ -197,7 +197,7 @@ class InboundPeer:
         while self._ends:
             self._ends.popitem()[1].close()
         self._session.close()
-        self._server.acquaintances.saw(self._other)
+        self._server.known_peers.saw(self._other)
         visits = self._server.visits[self._site]
         del visits[self.hello.remote]
         if not visits:
@@ -219,7 +219,7 @@ class InboundPeer:
         if isinstance(frame, Beat):
             self._other.last_seen_ms = self._server.broker.clock.wall()
         elif isinstance(frame, Standing):
-            self._server.acquaintances.heard(self._other, self.hello.remote, frame)
+            self._server.known_peers.heard(self._other, self.hello.remote, frame)
             if frame.links is not None:
                 self._retire_links_but(set(frame.links))
         elif isinstance(frame, Ask | Tell):
@@ -235,9 +235,9 @@ class InboundPeer:
                 self._ends.pop(frame.channel).close()
         elif frame.channel in self._ends:
             if isinstance(frame, Batch | Forget | Settle):
-                self._server.acquaintances.saw(self._other, frame.commit)
+                self._server.known_peers.saw(self._other, frame.commit)
             if isinstance(frame, Batch):
-                self._server.meters_from[self._site].add(self._server.broker.clock.now(), len(frame.parcels))
+                self._server.meters_from[self._site].add(self._server.broker.clock.now(), len(frame.deliveries))
             elif isinstance(frame, Settle):
                 self._server.meters_to[self._site].add(self._server.broker.clock.now(), len(frame.serials))
             self._ends[frame.channel].handle(frame)
@@ -288,7 +288,7 @@ class InboundPeer:
             self._other.pulled[request.link] = self._session.vhost_name, request.queue
         else:
             self._other.pulled.pop(request.link, None)
-        self._server.acquaintances.save(self._other)
+        self._server.known_peers.save(self._other)
 
     def _leave_former_source(self, request: Request) -> None:
         buffer, own = buffer_name(self._site, request.link), claimant_name(self._site, request.link)

@@ -73,7 +73,7 @@ class StompClient(asyncio.Protocol):
         self._goodbyes = goodbyes
         self._reader = FrameReader()
         self._transport: asyncio.Transport | None = None
-        self._pulse: Heartbeat | None = None
+        self._heartbeat: Heartbeat | None = None
         self._greeting: asyncio.Future[Frame | LinkError] = asyncio.get_running_loop().create_future()
         self._gone = asyncio.Event()
         self._is_closed = False
@@ -82,7 +82,7 @@ class StompClient(asyncio.Protocol):
 
     @property
     def is_silent(self) -> bool:
-        return self._pulse is not None and self._pulse.is_silent
+        return self._heartbeat is not None and self._heartbeat.is_silent
 
     async def connect(self, url: RemoteUrl, client_id: str | None) -> "StompClient":
         try:
@@ -136,25 +136,30 @@ class StompClient(asyncio.Protocol):
         frames.clear()
 
     def set_reading(self, on: bool) -> None:
-        transport, pulse = self._transport, self._pulse
-        if transport is not None and pulse is not None and pulse.is_listening != on and not transport.is_closing():
-            pulse.is_listening = on
+        transport, heartbeat = self._transport, self._heartbeat
+        if (
+            transport is not None
+            and heartbeat is not None
+            and heartbeat.is_listening != on
+            and not transport.is_closing()
+        ):
+            heartbeat.is_listening = on
             transport.resume_reading() if on else transport.pause_reading()
 
     def fail(self, error: LinkError) -> None:
         if not self._is_closed:
             self._abort()
-            if self._pulse is not None:
+            if self._heartbeat is not None:
                 self._owner.lost(error)
             elif not self._greeting.done():
                 self._greeting.set_result(error)
 
     def close(self) -> None:
         """Waits in the background for the broker to read the last acknowledgements."""
-        if self._is_closed or self._pulse is None:
+        if self._is_closed or self._heartbeat is None:
             return
         self._is_closed = True
-        self._pulse.stop()
+        self._heartbeat.stop()
         self.set_reading(True)
         self._stomp.send_frame("DISCONNECT", {"receipt": _OWN_RECEIPT + "-goodbye"})
         self.flush()
@@ -173,8 +178,8 @@ class StompClient(asyncio.Protocol):
             if self._is_closed:
                 if any(frame.headers.get("receipt-id") == _OWN_RECEIPT + "-goodbye" for frame in frames):
                     self._gone.set()
-            elif self._pulse is not None:
-                self._pulse.has_heard = True
+            elif self._heartbeat is not None:
+                self._heartbeat.has_heard = True
                 self._owner.received(frames)
             elif frames and not self._greeting.done():
                 self._greeting.set_result(frames[0])
@@ -214,8 +219,8 @@ class StompClient(asyncio.Protocol):
         offered = _match_heartbeats(greeting.headers.get("heart-beat", ""))
         interval, heartbeat = int(offered[1]) / 1000 if offered else 0, self._remote.heartbeat
         self._peer_beats = interval > 0
-        self._pulse = Heartbeat(self._transport, heartbeat, self._beat, self._owner.progressed, self._went_silent)
-        self._pulse.peer_heartbeat = max(heartbeat, interval)
+        self._heartbeat = Heartbeat(self._transport, heartbeat, self._beat, self._owner.progressed, self._went_silent)
+        self._heartbeat.peer_heartbeat = max(heartbeat, interval)
 
     def _beat(self) -> None:
         if self._peer_beats:
@@ -238,7 +243,7 @@ class StompClient(asyncio.Protocol):
 
     def _abort(self) -> None:
         self._is_closed = True
-        if self._pulse is not None:
-            self._pulse.stop()
+        if self._heartbeat is not None:
+            self._heartbeat.stop()
         if self._transport is not None:
             self._transport.abort()

@@ -18,11 +18,11 @@ from adapters.stomp.remote.source import StompSource
 
 
 class StompConnector:
-    def __init__(self, remote: Remote, home: LocalSite) -> None:
-        self._server = Server(remote, home, Failover(remote))
+    def __init__(self, remote: Remote, local_site: LocalSite) -> None:
+        self._server = Server(remote, local_site, Failover(remote))
 
     def source(self, spec: SourceSpec) -> Source:
-        return HoldingSource(StompSource(self._server, spec), *self._server.home.store_of(spec.link), spec.link)
+        return HoldingSource(StompSource(self._server, spec), *self._server.local_site.store_of(spec.link), spec.link)
 
     def destination(self, spec: DestinationSpec) -> Destination:
         return StompDestination(self._server, spec)

@@ -49,7 +49,7 @@ class StompDestination(End):
         self._unanswered: dict[str, int] = {}  # serials, by receipt
         self._varies = spec.address_varies
         self._has_delivered = False
-        self._last_weight = 0
+        self._last_cost = 0
         self._may_return = False
         self._prefix = ""
         self._routing: dict[str, str] = {}
@@ -69,18 +69,18 @@ class StompDestination(End):
         self.is_open = True
         return DestinationInfo(self.place, warning=self.warning)
 
-    def send(self, parcels: list[Delivery]) -> None:
+    def send(self, deliveries: list[Delivery]) -> None:
         refused = []
-        for parcel in parcels:
-            message, receipt = parcel.message, str(parcel.serial)
-            address = self._prefix + parcel.address.decode(errors="replace")
+        for delivery in deliveries:
+            message, receipt = delivery.message, str(delivery.serial)
+            address = self._prefix + delivery.address.decode(errors="replace")
             headers = self._routing | self.dialect.headers_of(message)
             if fault := self.dialect.fault_in(address, headers):
-                refused.append(Nack(parcel.serial, NackReason.REFUSED, fault))
+                refused.append(Nack(delivery.serial, NackReason.REFUSED, fault))
                 continue
             headers["receipt"] = receipt
-            self._last_weight = memory_cost(message)
-            self._unanswered[receipt] = parcel.serial
+            self._last_cost = memory_cost(message)
+            self._unanswered[receipt] = delivery.serial
             self.connection.send(address, headers, message.body)
             if self._may_return:
                 self.server.echoes.sent(message.id, key_of(address), message)
@@ -159,7 +159,9 @@ class StompDestination(End):
         except LinkError:
             exists, covered = True, 0
         if exists is False:
-            self.server.home.drops.count("perhaps sent to a deleted queue", f"queue {self._queue!r}", self._unchecked)
+            self.server.local_site.drops.count(
+                "perhaps sent to a deleted queue", f"queue {self._queue!r}", self._unchecked
+            )
             self.connection.fail(LinkError(f"the queue {self._queue!r} has been deleted"))
         elif exists:
             self._unchecked -= covered
@@ -169,7 +171,7 @@ class StompDestination(End):
         if len(self._unanswered) > 1:
             # After a cut in mid-flow nothing is suspected: a message that ends connections soon leads one.
             return LinkError(cause) if self._has_delivered else PoisonSuspected(cause)
-        if self.dialect.is_rabbitmq and self._last_weight < _RABBITMQ_FRAME:
+        if self.dialect.is_rabbitmq and self._last_cost < _RABBITMQ_FRAME:
             return LinkError(f"{cause}; RabbitMQ also closes it when a queue is full")
         return PoisonSuspected(cause)
 

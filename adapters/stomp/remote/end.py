@@ -30,7 +30,7 @@ class Server:
     """Outlives the ends."""
 
     remote: Remote
-    home: LocalSite
+    local_site: LocalSite
     failover: Failover
     echoes: LoopDetector = field(default_factory=LoopDetector)
     goodbyes: set[asyncio.Task[None]] = field(default_factory=set)
@@ -39,7 +39,7 @@ class Server:
 
     def has_topic_sources(self, dialect: Dialect) -> bool:
         """At Artemis a bare name may turn out to be one."""
-        sources = self.home.sources.get(self.remote.name, ())
+        sources = self.local_site.sources.get(self.remote.name, ())
         types = {source.destination_type or type_in_name(source.destination or "") for source in sources}
         return DestinationType.TOPIC in types or (dialect.is_artemis and None in types)
 
@@ -53,7 +53,7 @@ class End(ABC):
 
     def __init__(self, server: Server, link: str, destination: str, type: DestinationType | None) -> None:
         self.server = server
-        self.name = buffer_name(server.home.site, link)
+        self.name = buffer_name(server.local_site.site, link)
         self.destination = destination
         self.type = type or type_in_name(destination)
         self.warning = ""
@@ -104,11 +104,14 @@ class End(ABC):
     async def find_type(self, *, is_source: bool) -> None:
         """Of a bare name at Artemis. A guess is remembered, since afterwards the queue that we made would hide it."""
         found = await self.prepare(look_up(self.management, self.destination, is_source=is_source))
-        bookmarks, mark = self.server.home.bookmarks, f"stomp guess {self.server.remote.name} {self.destination}"
+        checkpoints, mark = (
+            self.server.local_site.checkpoints,
+            f"stomp guess {self.server.remote.name} {self.destination}",
+        )
         if found.is_guess:
-            bookmarks.set(mark, _GUESSED)
+            checkpoints.set(mark, _GUESSED)
         self.type = found.type
-        self.warning = guess_warning(self.destination) if bookmarks.get(mark) else ""
+        self.warning = guess_warning(self.destination) if checkpoints.get(mark) else ""
 
     def close(self) -> None:
         self.is_open = False

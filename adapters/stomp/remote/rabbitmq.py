@@ -18,32 +18,32 @@ _TAKES_NOTHING: Final = {_OFFSET: "next", "prefetch-count": "1", "receipt": "che
 class StreamPosition:
     """Or each connection would begin at the stream's end. A stream is known by the offsets in its messages."""
 
-    def __init__(self, bookmarks: Checkpoints, name: str) -> None:
-        self._bookmarks = bookmarks
+    def __init__(self, checkpoints: Checkpoints, name: str) -> None:
+        self._checkpoints = checkpoints
         self._name = name
         self._unsettled: dict[int, int] = {}  # offsets by serial, in order
         self._next = 0
 
     def headers(self) -> dict[str, str]:
-        offset = self._bookmarks.get(self._name)
+        offset = self._checkpoints.get(self._name)
         return {} if offset is None else {_OFFSET: f"offset={offset.decode()}"}
 
     def arrived(self, serial: int, headers: dict[str, str]) -> None:
         if is_number(offset := headers.get(_OFFSET, "")):
             self._unsettled[serial], self._next = int(offset), int(offset) + 1
-            if self._bookmarks.get(self._name) is None:
-                self._bookmarks.set(self._name, offset.encode())
+            if self._checkpoints.get(self._name) is None:
+                self._checkpoints.set(self._name, offset.encode())
 
     def settled(self, serials: list[int]) -> None:
         if self._unsettled:
             for serial in serials:
                 self._unsettled.pop(serial, None)
-            self._bookmarks.set(self._name, b"%d" % next(iter(self._unsettled.values()), self._next))
+            self._checkpoints.set(self._name, b"%d" % next(iter(self._unsettled.values()), self._next))
 
     def refused(self, error: str) -> None:
         """A queue's message can have such a header too, and a queue takes no offset."""
         if _OFFSET in error:
-            self._bookmarks.set(self._name, None)
+            self._checkpoints.set(self._name, None)
 
 
 async def queue_exists(server: Server, name: str) -> bool | None:

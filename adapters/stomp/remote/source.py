@@ -52,15 +52,15 @@ class StompSource(End):
         self._spec = spec
         self._history = server.histories[spec.lasting_name]
         mark = f"stomp offset {server.remote.name} {self.name} {self.destination}"
-        self._position = StreamPosition(server.home.bookmarks, mark)
+        self._position = StreamPosition(server.local_site.checkpoints, mark)
         self._serials = fresh_serials()
         self._deliveries: dict[int, _Delivery] = {}
         self._waiting: deque[Delivery] = deque()
         self._waiting_bytes = 0
         self._window = 0
         self._queue: str | None = None  # its name for Artemis's management, if that answers
-        self._unreadable: dict[str, int] = {}  # by the broker's id, each with its weight
-        self._unreadable_weight = 0
+        self._unreadable: dict[str, int] = {}  # by the broker's id, each with its cost
+        self._unreadable_cost = 0
         self._excluded: list[str] = []  # unreadable too, and not sent to us
         self._must_reopen = False
         self._is_set_up = False
@@ -68,7 +68,7 @@ class StompSource(End):
         self.counts_returns = False
         self.has_seen_returns = self.is_returning = False
         self._worn_mark = f"stomp worn {server.remote.name} {self.name} {self.destination}"
-        self._is_worn = server.home.bookmarks.get(self._worn_mark) is not None
+        self._is_worn = server.local_site.checkpoints.get(self._worn_mark) is not None
         self._subscribed = asyncio.Event()
         self._error: LinkError | None = None  # why the connection has ended
         self._timer: asyncio.TimerHandle | None = None
@@ -79,13 +79,13 @@ class StompSource(End):
 
     @property
     def _topic_mark(self) -> str:
-        """The bookmark of the first topic that the link read."""
+        """The checkpoint of the first topic that the link read."""
         return f"stomp topic {self.server.remote.name} {self.name}"
 
     async def open(self, listener: SourceListener) -> SourceInfo:
         self._listener = listener
         # A bare name that was found to be a topic stays one, or its subscription would be left behind.
-        if self.type is None and self.server.home.bookmarks.get(self._topic_mark) == self.destination.encode():
+        if self.type is None and self.server.local_site.checkpoints.get(self._topic_mark) == self.destination.encode():
             self.type = DestinationType.TOPIC
         await self._connect()
         if self.dialect.is_artemis and self.type is None and "::" not in self.destination:
@@ -103,17 +103,20 @@ class StompSource(End):
             await self.prepare(renew(self.management, self._queue, self._history))
         # A queue is left to its other consumers until the link can move something. But a topic must collect from now
         # on, and a refusal must not look like a link that keeps recovering.
-        bookmarks, mark = self.server.home.bookmarks, f"stomp subscribed {self.server.remote.name} {self.name}"
-        is_collecting = self.counts_returns and bookmarks.get(mark) == self.destination.encode()
+        checkpoints, mark = (
+            self.server.local_site.checkpoints,
+            f"stomp subscribed {self.server.remote.name} {self.name}",
+        )
+        is_collecting = self.counts_returns and checkpoints.get(mark) == self.destination.encode()
         if (self._is_topic and not is_collecting) or self._history.was_refused:
             self._subscribe()
             await self.prepare(self._subscribed.wait())
             if self._is_topic:
-                bookmarks.set(mark, self.destination.encode())
+                checkpoints.set(mark, self.destination.encode())
         self.is_open = True
         return SourceInfo(self.place, warning=self.warning)
 
-    def allow(self, window: int) -> None:
+    def set_credit(self, window: int) -> None:
         self._window = window
         if window and self.is_open and self._error is None and not self._subscriptions.ids:
             self._subscribe()
@@ -191,11 +194,11 @@ class StompSource(End):
         """Under the old name, Artemis would go on reading a link's former topic, and Classic discard its backlog."""
         if not self.dialect.is_activemq:
             return self.name
-        bookmarks, mark = self.server.home.bookmarks, self._topic_mark
+        checkpoints, mark = self.server.local_site.checkpoints, self._topic_mark
         topic = (self.dialect.prefix_for(self.destination, self.type) + self.destination).encode()
-        if bookmarks.get(mark) is None:
-            bookmarks.set(mark, topic)
-        return self.name if bookmarks.get(mark) == topic else f"{self.name}.{xxh32_hexdigest(topic)}"
+        if checkpoints.get(mark) is None:
+            checkpoints.set(mark, topic)
+        return self.name if checkpoints.get(mark) == topic else f"{self.name}.{xxh32_hexdigest(topic)}"
 
     def _set_up(self, durable_name: str) -> None:
         dialect, headers = self.dialect, durable_headers(durable_name) if durable_name else {}
@@ -270,15 +273,15 @@ class StompSource(End):
             self.counts_returns = self.has_seen_returns = True
         if self._is_worn != (returns >= _WORN_RETURNS):
             self._is_worn = not self._is_worn
-            self.server.home.bookmarks.set(self._worn_mark, b"worn" if self._is_worn else None)
+            self.server.local_site.checkpoints.set(self._worn_mark, b"worn" if self._is_worn else None)
 
     def _leave(self, id: str, frame: Frame | None) -> None:
         """An unreadable message takes prefetch for good, and at Artemis it must be renewed while nobody holds it."""
         history = self._history
-        self._unreadable[id] = weight = 0 if frame is None else self._subscriptions.weight(frame)
-        self._unreadable_weight += weight
-        if self._unreadable_weight > history.room + self._subscriptions.prefetch // 2 and history.room < _MOST_ROOM:
-            history.room, self._must_reopen = min(4 * self._unreadable_weight, _MOST_ROOM), True
+        self._unreadable[id] = cost = 0 if frame is None else self._subscriptions.cost(frame)
+        self._unreadable_cost += cost
+        if self._unreadable_cost > history.room + self._subscriptions.prefetch // 2 and history.room < _MOST_ROOM:
+            history.room, self._must_reopen = min(4 * self._unreadable_cost, _MOST_ROOM), True
         if self._queue is not None:
             if frame is not None and frame.headers.get("redelivered") == "true":
                 history.wear([id])
@@ -290,9 +293,9 @@ class StompSource(End):
         self._is_passing = True
         try:
             while self.is_open and (room := self._room()) > 0:
-                parcels = [self._waiting.popleft() for _ in range(room)]
-                self._waiting_bytes -= sum([memory_cost(parcel.message) for parcel in parcels])
-                self._listener.arrived(parcels)
+                deliveries = [self._waiting.popleft() for _ in range(room)]
+                self._waiting_bytes -= sum([memory_cost(delivery.message) for delivery in deliveries])
+                self._listener.arrived(deliveries)
         finally:
             self._is_passing = False
         if self._error is None:

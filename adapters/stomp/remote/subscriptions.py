@@ -35,7 +35,7 @@ class Subscriptions:
         self._window, self.prefetch = window, min(window, first)
         self._add(self.prefetch + room, {"receipt": SUBSCRIBED})
 
-    def weight(self, frame: Frame) -> int:
+    def cost(self, frame: Frame) -> int:
         """How much of the prefetch a message takes."""
         if not self._dialect.is_artemis:
             return 1

@@ -28,7 +28,7 @@ _BODY_BEFORE_LOGIN: Final = 1024
 _BEATS_MISSED: Final = 2
 _KNOWN_DESTINATIONS: Final = 256
 _KNOWN_DESTINATION_LENGTH: Final = 300
-_RECEIPT_WEIGHT: Final = 60
+_RECEIPT_COST: Final = 60
 _OWED_BYTES: Final = 1 << 20  # of receipts that wait; beyond this, parsing waits too
 
 
@@ -36,9 +36,9 @@ class StompConnection:
     _session: Session
     _feeds: Feeds
 
-    def __init__(self, broker: Broker, room: Room, wire: Connection, vhost: str) -> None:
+    def __init__(self, broker: Broker, room: Room, connection: Connection, vhost: str) -> None:
         self._broker = broker
-        self._wire = wire
+        self._connection = connection
         self._vhost = vhost
         self._decoder = Decoder(_BODY_BEFORE_LOGIN)
         self._transactions = Transactions(room)
@@ -53,8 +53,8 @@ class StompConnection:
     # For the wire
 
     def parse(self, data: bytes) -> int:
-        decoder, wire, position = self._decoder, self._wire, 0
-        while not wire.is_held and not self._is_ending:
+        decoder, connection, position = self._decoder, self._connection, 0
+        while not connection.is_held and not self._is_ending:
             receipt = None
             try:
                 frame = decoder.read(data, position)
@@ -83,12 +83,12 @@ class StompConnection:
         self._after_postponed = None
 
     def beat(self) -> None:
-        if not self._wire.is_congested:
-            self._wire.send(HEARTBEAT)
+        if not self._connection.is_congested:
+            self._connection.send(HEARTBEAT)
 
     def expelled(self, reason: CloseReason) -> None:
         silence = "no heartbeat arrived in time" if self._is_logged_in else "no CONNECT arrived in time"
-        self._send_error(silence if reason is CloseReason.SILENT else self._wire.farewell, {})
+        self._send_error(silence if reason is CloseReason.SILENT else self._connection.farewell, {})
 
     def closed(self) -> None:
         self._transactions.abort_all()
@@ -121,8 +121,8 @@ class StompConnection:
         elif command == "COMMIT":
             transaction = self._transactions.end(frame.required("transaction"))
             obstacle = partial(self._session.first_obstacle, transaction.messages)
-            if self._wire.must_postpone and transaction.messages and self._wire.must_wait(obstacle):
-                self._postpone(partial(self._commit, transaction, receipt), transaction.weight, receipt)
+            if self._connection.must_postpone and transaction.messages and self._connection.must_wait(obstacle):
+                self._postpone(partial(self._commit, transaction, receipt), transaction.cost, receipt)
             else:
                 self._commit(transaction, receipt)
             return
@@ -139,22 +139,22 @@ class StompConnection:
         self._decoder.version = agree_on_version(headers)
         if self._decoder.version == V1_0:
             headers = {name: value.lstrip(" ") for name, value in headers.items()}
-        self._wire.hold(self._log_in(headers, *agree_on_heartbeats(headers)))
+        self._connection.hold(self._log_in(headers, *agree_on_heartbeats(headers)))
 
     async def _log_in(self, headers: dict[str, str], our_beat_ms: int, their_beat_ms: int) -> None:
-        wire, version, session_id = self._wire, self._decoder.version, secrets.token_hex(8)
+        connection, version, session_id = self._connection, self._decoder.version, secrets.token_hex(8)
         try:
-            self._session = await log_in(self._broker, headers, wire, self._vhost)
+            self._session = await log_in(self._broker, headers, connection, self._vhost)
         except Refused as refusal:
             self._fail(refusal.text, None)
             return
-        wire.serve(self._session, "stomp", headers.get("client-id", ""))
-        self._feeds = Feeds(wire, self._session, session_id, version, self._feed_ended, self._count_lost)
+        connection.serve(self._session, "stomp", headers.get("client-id", ""))
+        self._feeds = Feeds(connection, self._session, session_id, version, self._feed_ended, self._count_lost)
         self._is_logged_in = True
         self._decoder.max_body = self._session.max_message_size
-        wire.established(our_beat_ms / 1000, their_beat_ms / 1000 * _BEATS_MISSED)
+        connection.established(our_beat_ms / 1000, their_beat_ms / 1000 * _BEATS_MISSED)
         agreed = {"version": version, "heart-beat": f"{our_beat_ms},{their_beat_ms}"}
-        wire.send(encode(Frame("CONNECTED", {**agreed, "session": session_id, "server": "crossdock"}), version))
+        connection.send(encode(Frame("CONNECTED", {**agreed, "session": session_id, "server": "crossdock"}), version))
 
     def _send(self, frame: Frame, receipt: str | None) -> None:
         headers, text = frame.headers, frame.required("destination")
@@ -175,7 +175,7 @@ class StompConnection:
         if transaction is not None:
             self._session.check_rights(message)  # now, or the commit would stop half way
             self._transactions.add_message(transaction, message, receipt)
-        elif self._wire.must_postpone and self._wire.must_wait(partial(self._session.obstacle, message)):
+        elif self._connection.must_postpone and self._connection.must_wait(partial(self._session.obstacle, message)):
             self._postpone(partial(self._publish, message, receipt), memory_cost(message), receipt)
         else:
             self._publish(message, receipt)
@@ -234,7 +234,7 @@ class StompConnection:
 
     def _postpone(self, publish: Callable[[], None], size: int, receipt: str | None) -> None:
         following: list[Callable[[], None]] = []
-        self._wire.postpone(partial(self._catch_up, publish, receipt, following), size + len(receipt or ""))
+        self._connection.postpone(partial(self._catch_up, publish, receipt, following), size + len(receipt or ""))
         self._after_postponed = following
 
     def _catch_up(self, publish: Callable[[], None], receipt: str | None, following: list[Callable[[], None]]) -> None:
@@ -257,13 +257,13 @@ class StompConnection:
             return
         self._after_postponed.append(step)
         if last:
-            self._wire.wait_for_postponed()
+            self._connection.wait_for_postponed()
 
     def _earn(self, receipt: str | None) -> None:
         """A receipt also vouches for all frames before its own, so it never overtakes a postponed publish."""
         if receipt is None:
             return
-        self._owed_bytes += len(receipt) + _RECEIPT_WEIGHT
+        self._owed_bytes += len(receipt) + _RECEIPT_COST
         if self._after_postponed is None:
             self._receipts.append(receipt)
         else:
@@ -273,14 +273,14 @@ class StompConnection:
         if self._receipts:
             self._broker.after_commit(partial(self._send_receipts, self._receipts))
             self._receipts = []
-            if self._owed_bytes > _OWED_BYTES and not self._wire.is_held:
-                self._wire.hold(self._broker.stored())
+            if self._owed_bytes > _OWED_BYTES and not self._connection.is_held:
+                self._connection.hold(self._broker.stored())
 
     def _send_receipts(self, receipts: list[str]) -> None:
         version = self._decoder.version
         for receipt in receipts:
-            self._owed_bytes -= len(receipt) + _RECEIPT_WEIGHT
-            self._wire.send(encode(Frame("RECEIPT", {"receipt-id": receipt}), version))
+            self._owed_bytes -= len(receipt) + _RECEIPT_COST
+            self._connection.send(encode(Frame("RECEIPT", {"receipt-id": receipt}), version))
 
     # The end
 
@@ -293,7 +293,7 @@ class StompConnection:
             return
         self.closed()
         self._earn(receipt)
-        self._end(self._wire.close)
+        self._end(self._connection.close)
 
     def _feed_ended(self, name: str, why: CancelReason) -> None:
         self._fail(f"the subscription {shown(name)} has ended: {why.value}", None, name)
@@ -305,7 +305,7 @@ class StompConnection:
         def report() -> None:
             about = {"receipt-id": receipt, "subscription": subscription}
             self._send_error(problem, {name: value for name, value in about.items() if value is not None})
-            self._wire.close(problem)
+            self._connection.close(problem)
 
         self._end(report)
 
@@ -317,7 +317,7 @@ class StompConnection:
         self.congested(True)
         self._await_commit()
         if self._owed_bytes:
-            self._wire.hold(self._after_stored(close))
+            self._connection.hold(self._after_stored(close))
         else:
             close()
 
@@ -330,7 +330,7 @@ class StompConnection:
         headers = {"message": problem.replace("\0", " "), **about, "content-type": "text/plain"}
         if not self._is_logged_in:
             headers["version"] = ",".join(VERSIONS)
-        self._wire.send(encode(Frame("ERROR", headers, problem.encode(errors="replace")), self._decoder.version))
+        self._connection.send(encode(Frame("ERROR", headers, problem.encode(errors="replace")), self._decoder.version))
 
 
 def _cause(error: Exception) -> str:

@@ -29,8 +29,10 @@ def agree_on_heartbeats(headers: dict[str, str]) -> tuple[int, int]:
     return int(wants) and max(int(wants), _FASTEST_BEAT_MS), int(sends) and max(int(sends), _FASTEST_BEAT_MS)
 
 
-async def log_in(broker: Broker, headers: dict[str, str], wire: Connection, default_vhost: str) -> Session:
-    login = Credentials(headers.get("login"), headers.get("passcode", "").encode(), wire.address, wire.certificate)
+async def log_in(broker: Broker, headers: dict[str, str], connection: Connection, default_vhost: str) -> Session:
+    login = Credentials(
+        headers.get("login"), headers.get("passcode", "").encode(), connection.address, connection.certificate
+    )
     host = headers.get("host", "")
     try:
         return await broker.log_in(login, host or default_vhost)

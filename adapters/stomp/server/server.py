@@ -18,8 +18,8 @@ class StompServer:
         register_user_id(properties.STOMP, may_have_user_id, without_user_id)
         properties.register_reply_test(properties.STOMP, lambda raw: b"reply-to" in raw)
 
-    def accept(self, wire: Connection, vhost: str) -> Handler:
-        return StompConnection(self._broker, self._room, wire, vhost)
+    def accept(self, connection: Connection, vhost: str) -> Handler:
+        return StompConnection(self._broker, self._room, connection, vhost)
 
     def close(self) -> None:
         """Nothing outlives a connection but queues, which the core keeps."""

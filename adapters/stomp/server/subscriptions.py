@@ -21,10 +21,10 @@ from broker.session.stream_subscription import StreamSubscription
 from broker.store.entry import Entry
 
 
-def check_stream_terms(terms: ConsumeOptions) -> None:
-    if terms.auto_ack:
+def check_stream_options(options: ConsumeOptions) -> None:
+    if options.auto_ack:
         raise StompError("automatic acknowledgement not supported by stream queues: use ack:client")
-    if terms.prefetch == UNLIMITED:
+    if options.prefetch == UNLIMITED:
         raise StompError("consumer prefetch count is not set: a subscription to a stream needs 'prefetch-count'")
 
 
@@ -81,7 +81,7 @@ class Feed:
             destination = format_destination(message.exchange, message.key)
             self._destination_line = header_lines({"destination": destination}, version)
         delivery = b"%b%d" % (self._id_prefix, serial)
-        self._feeds.wire.send(
+        self._feeds.connection.send(
             _MESSAGE
             % (
                 self._subscription_line,
@@ -127,14 +127,14 @@ class Feeds:
 
     def __init__(
         self,
-        wire: Connection,
+        connection: Connection,
         session: Session,
         session_id: str,
         version: str,
         ended: Callable[[str, CancelReason], None],
         lost: Callable[[int], None],
     ) -> None:
-        self.wire = wire
+        self.connection = connection
         self.version = version
         self.ended = ended
         self._lost = lost
@@ -154,7 +154,7 @@ class Feeds:
             raise StompError(f"the subscription {shown(name)} already exists")
         if mode not in _ACK_MODES:
             raise StompError(f"the header 'ack' must be one of {', '.join(_ACK_MODES)}, not {shown(mode)}")
-        terms = ConsumeOptions(
+        options = ConsumeOptions(
             prefetch=number("prefetch-count", headers.get("prefetch-count", "0"), UNLIMITED) or UNLIMITED,
             auto_ack=mode == "auto",
             priority=signed_number("x-priority", headers.get("x-priority", "0")),
@@ -165,9 +165,9 @@ class Feeds:
         pattern_bytes = 0 if destination.queue else len(destination.key)
         if self._pattern_bytes + pattern_bytes > MAX_PATTERN_BYTES:
             raise StompError(f"a connection's subscriptions may have at most {MAX_PATTERN_BYTES} bytes of patterns")
-        start = self._stream_start(destination.queue or headers.get("x-queue-name", ""), headers, terms)
-        queue = queue_to_consume(self._session, destination, headers, terms.auto_ack)
-        feed = self._start(name, queue, mode, terms, "id" in headers, start)
+        start = self._stream_start(destination.queue or headers.get("x-queue-name", ""), headers, options)
+        queue = queue_to_consume(self._session, destination, headers, options.auto_ack)
+        feed = self._start(name, queue, mode, options, "id" in headers, start)
         feed.has_own_queue, feed.pattern_bytes = not destination.queue, pattern_bytes
         self._pattern_bytes += pattern_bytes
 
@@ -226,19 +226,19 @@ class Feeds:
             self._forget_if_done(feed)
 
     def delivered(self, feed: Feed, count: int) -> None:
-        wire = self.wire
-        if wire.is_closed and feed.is_auto:
+        connection = self.connection
+        if connection.is_closed and feed.is_auto:
             self._lost(count)
         # Asking writes out a burst now, so congestion pauses the other feeds before each has added a burst of its own.
-        wire.is_overflowing()
-        if wire.is_congested and self._by_name.get(feed.name) is feed:
+        connection.is_overflowing()
+        if connection.is_congested and self._by_name.get(feed.name) is feed:
             self._by_name[feed.name] = self._by_name.pop(feed.name)  # it resumes last, so a backlog starves no other
 
     def set_paused(self, on: bool) -> None:
         for feed in self._by_name.values():
             feed.subscription.pause() if on else feed.subscription.resume()
 
-    def _stream_start(self, queue: str, headers: dict[str, str], terms: ConsumeOptions) -> Start | None:
+    def _stream_start(self, queue: str, headers: dict[str, str], options: ConsumeOptions) -> Start | None:
         """None for a queue. It is asked before anything is declared, so that a refusal leaves nothing behind."""
         streams = self._session.streams
         if streams.has(queue):
@@ -249,24 +249,24 @@ class Feeds:
                     streams.open(queue)
                 raise StompError(f"the header {STREAM_OFFSET!r} is only for a stream")
             return None
-        check_stream_terms(terms)
+        check_stream_options(options)
         return start_in(headers)
 
     def _start(
-        self, name: str, queue: str, mode: str, terms: ConsumeOptions, is_named: bool, start: Start | None = None
+        self, name: str, queue: str, mode: str, options: ConsumeOptions, is_named: bool, start: Start | None = None
     ) -> Feed:
         self._made += 1
         tag = f"{self._tag_prefix}{self._made}"
         feed: QueueFeed | StreamFeed
         if start is None:
             feed = QueueFeed(self, name, tag, queue, mode, is_named)
-            feed.subscription = self._session.subscribe(queue, feed, terms)
+            feed.subscription = self._session.subscribe(queue, feed, options)
         else:
             feed = StreamFeed(self, name, tag, queue, mode, is_named)
             feed.subscription = StreamSubscription(
-                self._session.streams, queue, start, feed, terms.prefetch, "stomp", name
+                self._session.streams, queue, start, feed, options.prefetch, "stomp", name
             )
-        if self.wire.is_congested:
+        if self.connection.is_congested:
             feed.subscription.pause()
         self._by_name[name] = self._by_tag[tag] = feed
         return feed

@@ -8,7 +8,7 @@ from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 from broker.model.settings import Limits
 
-_STEP_WEIGHT: Final = 300
+_STEP_COST: Final = 300
 
 
 class Room:
@@ -29,20 +29,20 @@ class Transaction:
         self.messages: list[Message] = []
         self.answers: list[Answer] = []
         self.receipts: list[str] = []  # of its SENDs
-        self.weight = 0
+        self.cost = 0
 
 
 class Transactions:
     def __init__(self, room: Room) -> None:
         self._room = room
         self._open: dict[str, Transaction] = {}
-        self._weight = 0
+        self._cost = 0
 
     def begin(self, name: str) -> None:
         if name in self._open:
             raise StompError(f"the transaction {shown(name)} has already begun")
         self._open[name] = Transaction()
-        self._grow(name, 2 * _STEP_WEIGHT + len(name))
+        self._grow(name, 2 * _STEP_COST + len(name))
 
     def add_message(self, name: str, message: Message, receipt: str | None) -> None:
         transaction = self._grow(name, memory_cost(message) + len(receipt or ""))
@@ -51,13 +51,13 @@ class Transactions:
             transaction.receipts.append(receipt)
 
     def add_answer(self, name: str, answer: Answer) -> None:
-        self._grow(name, _STEP_WEIGHT + len(answer.tag)).answers.append(answer)
+        self._grow(name, _STEP_COST + len(answer.tag)).answers.append(answer)
 
     def end(self, name: str) -> Transaction:
         transaction = self._find(name)
         del self._open[name]
-        self._weight -= transaction.weight
-        self._room.left += transaction.weight
+        self._cost -= transaction.cost
+        self._room.left += transaction.cost
         return transaction
 
     def abort_all(self) -> None:
@@ -70,13 +70,13 @@ class Transactions:
             raise StompError(f"there is no transaction {shown(name)}")
         return transaction
 
-    def _grow(self, name: str, weight: int) -> Transaction:
+    def _grow(self, name: str, cost: int) -> Transaction:
         transaction, room = self._find(name), self._room
-        if self._weight + weight > room.each:
+        if self._cost + cost > room.each:
             raise StompError(f"this connection's open transactions are larger than the limit of {room.each} bytes")
-        if weight > room.left:
+        if cost > room.left:
             raise StompError("the site has no room for more open transactions; try again later")
-        transaction.weight += weight
-        self._weight += weight
-        room.left -= weight
+        transaction.cost += cost
+        self._cost += cost
+        room.left -= cost
         return transaction

@@ -37,7 +37,7 @@ def login_routes(site: Running, gate: AdminAuth) -> APIRouter:
             "user": who and who.user,
             "role": who and ("admin" if who.may_administer else "monitor"),
             "is_limited": scope is not None and not scope.is_site_wide,
-            "is_open": site.doorkeeper.is_open,
+            "is_open": site.authenticator.is_open,
             "has_logged_in": sessions.find(request) is not None,
         }
         return json_response(description, headers=_PRIVATE)
@@ -45,7 +45,7 @@ def login_routes(site: Running, gate: AdminAuth) -> APIRouter:
     @router.post(_ROUTE)
     async def log_in(request: Request) -> Response:
         _check_sender(request)
-        if site.doorkeeper.is_open:
+        if site.authenticator.is_open:
             raise invalid("this site needs no login")
         who = check_monitor(await _identify(site, request))
         sessions.end(request)

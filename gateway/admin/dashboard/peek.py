@@ -41,7 +41,7 @@ class StreamPeek(Struct):
 
 async def peek_queue(broker: Broker, who: Identity, vhost: str, name: str, offset: int, count: int) -> Peek:
     with closing(broker.connect(who, vhost)) as session:
-        session.tenure.guard.check_queue(Right.READ, name)
+        session.login.authorizer.check_queue(Right.READ, name)
     queue = broker.vhosts[vhost].queues.get(name)
     if queue is None:
         raise Failure(404, "not_found", f"no queue {shown(name)} in vhost {shown(vhost)}")

@@ -53,7 +53,7 @@ def routes(site: Running, gate: AdminAuth) -> APIRouter:
         traffic.check_running()
         async with traffic.body(request, entry.body_limit(site), "the request") as body:
             # A body can be sent slowly, and the user removed meanwhile.
-            if body and site.doorkeeper.review(scope.who) != scope.who:
+            if body and site.authenticator.review(scope.who) != scope.who:
                 scope = await gates[entry.needs](request)
             if "vhost" in path:
                 scope.check_vhost(path["vhost"])
@@ -83,7 +83,7 @@ def routes(site: Running, gate: AdminAuth) -> APIRouter:
 
 
 def _traffic(site: Running) -> Traffic:
-    return Traffic(site.wires)
+    return Traffic(site.connections)
 
 
 def _find(request: Request) -> tuple[Entry, dict[str, str]]:

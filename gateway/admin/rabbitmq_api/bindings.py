@@ -100,14 +100,16 @@ def _implicit(vhost: Vhost, names: Iterable[str] | None = None) -> list[BindingV
 def _from(vhost: Vhost, source: str) -> list[BindingView]:
     if not source:
         return _implicit(vhost)
-    return [BindingView(vhost.name, edge.binding, edge.is_pinned) for edge in vhost.exchanges[source].bindings.values()]
+    return [
+        BindingView(vhost.name, edge.binding, edge.is_from_file) for edge in vhost.exchanges[source].bindings.values()
+    ]
 
 
 def _to(vhost: Vhost, name: str, to_exchange: bool) -> list[BindingView]:
     target = vhost.exchanges.get(name) if to_exchange else vhost.queues.get(name) or vhost.streams.get(name)
     if target is None:
         return []
-    views = [BindingView(vhost.name, edge.binding, edge.is_pinned) for edge in vhost.edges_to(target)]
+    views = [BindingView(vhost.name, edge.binding, edge.is_from_file) for edge in vhost.edges_to(target)]
     return views if to_exchange else _implicit(vhost, [name]) + views
 
 

@@ -99,7 +99,7 @@ class Call:
     @property
     def vhost(self) -> Vhost:
         name = self.path["vhost"]
-        if name not in self.site.doorkeeper.vhosts:
+        if name not in self.site.authenticator.vhosts:
             raise not_found(f"vhost {shown(name)}")
         return self.site.broker.vhosts[name]
 
@@ -107,13 +107,13 @@ class Call:
         """The one in the path, or else all that the user sees."""
         if "vhost" in self.path:
             return [self.vhost.name]
-        return sorted(filter(self.scope.has_vhost, self.site.doorkeeper.vhosts))
+        return sorted(filter(self.scope.has_vhost, self.site.authenticator.vhosts))
 
     def user_names(self) -> list[str]:
         """Likewise."""
         if "user" not in self.path:
-            return sorted(filter(self._sees_user, {*self.site.routes.users, *self.site.doorkeeper.register.users}))
-        if not self.site.doorkeeper.roster.has(self.path["user"]) or not self._sees_user(self.path["user"]):
+            return sorted(filter(self._sees_user, {*self.site.routes.users, *self.site.authenticator.register.users}))
+        if not self.site.authenticator.roster.has(self.path["user"]) or not self._sees_user(self.path["user"]):
             raise not_found(f"user {shown(self.path['user'])}")
         return [self.path["user"]]
 
@@ -122,7 +122,7 @@ class Call:
         if self.scope.is_site_wide or name == self.who.user:
             return True
         declared = self.site.routes.users.get(name)
-        stored = self.site.doorkeeper.register.rights.get(name, ())
+        stored = self.site.authenticator.register.rights.get(name, ())
         return any(map(self.scope.has_all_of, (*(declared.vhosts if declared else ()), *stored)))
 
     @contextmanager

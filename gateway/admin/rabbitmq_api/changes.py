@@ -57,7 +57,7 @@ async def hash_password(site: Running, form: UserForm) -> None:
     password, form.password = form.password.encode(), None
     if len(password) > MAX_PASSWORD_BYTES:
         raise bad_request(f"a password may have at most {MAX_PASSWORD_BYTES} bytes")
-    before = site.doorkeeper.register.users.get(form.name, StoredUser()).password_hash
+    before = site.authenticator.register.users.get(form.name, StoredUser()).password_hash
 
     def work() -> str:
         return before if before and read_hash(before).matches(password) else make_hash(password)
@@ -78,7 +78,7 @@ def file_gives_rights(site: Running, user: str, vhost: str) -> bool:
 def check_may_permit(site: Running, scope: Scope, user: str, vhost: str) -> None:
     """With every right in the vhost, an admin can give nothing that is wider than its own."""
     scope.check_all_of(vhost)
-    if user in site.routes.users or site.doorkeeper.roster.is_admin(user):  # the change would reach past this vhost
+    if user in site.routes.users or site.authenticator.roster.is_admin(user):  # the change would reach past this vhost
         scope.check_site()
 
 
@@ -88,7 +88,7 @@ class Changes:
     def __init__(self, site: Running, scope: Scope) -> None:
         self._site = site
         self._scope = scope
-        self._register = site.doorkeeper.register
+        self._register = site.authenticator.register
         self._vhosts: dict[str, StoredVhost] = {}
         self._users: dict[str, StoredUser] = {}
         self._rights: dict[tuple[str, str], StoredRights] = {}  # by user and vhost
@@ -104,7 +104,7 @@ class Changes:
         for (name, where), rights in self._rights.items():
             self._register.set_rights(name, where, rights, self._scope.who.user)
         if self._vhosts:
-            self._site.broker.serve({*self._site.doorkeeper.vhosts, *self._vhosts})
+            self._site.broker.serve({*self._site.authenticator.vhosts, *self._vhosts})
         vhosts = self._site.broker.vhosts
         for (where, name), exchange in self._exchanges.items():
             vhosts[where].set_exchange(name, exchange)
@@ -117,9 +117,9 @@ class Changes:
             vhosts[where].bind(binding)
         # Last, since the end of a session can take an auto-delete queue or exchange with it.
         if self._vhosts:
-            self._site.doorkeeper.enforce()
+            self._site.authenticator.enforce()
         elif self._users or self._rights:
-            self._site.doorkeeper.enforce({*self._users, *(name for name, _ in self._rights)})
+            self._site.authenticator.enforce({*self._users, *(name for name, _ in self._rights)})
 
     # Who may enter
 
@@ -134,13 +134,13 @@ class Changes:
             self._vhosts[name] = StoredVhost(description, tags)
         elif StoredVhost(description, tags) != before:
             raise owned_by_file(f"the vhost {shown(name)}")
-        is_new = name not in self._site.doorkeeper.vhosts
+        is_new = name not in self._site.authenticator.vhosts
         if is_new and self._scope.who.admin_limits is not None:  # or the new vhost would make it a limited admin
             self.admit_maker(name)
         return is_new
 
     def admit_maker(self, vhost: str) -> None:
-        if self._site.doorkeeper.roster.has(user := self._scope.who.user):
+        if self._site.authenticator.roster.has(user := self._scope.who.user):
             self.permission(PermissionForm(".*", ".*", ".*", user, vhost))
 
     def user(self, form: UserForm) -> bool:
@@ -192,10 +192,10 @@ class Changes:
         before = self._exchange(form.vhost, name)
         if before is not None:
             found = vhost.exchanges.get(name) if vhost else None
-            _check_same(what, settings, before, found is not None and found.is_pinned)
+            _check_same(what, settings, before, found is not None and found.is_from_file)
             return False
         _check_new_name("exchange", name)
-        self._scope.check(form.vhost, lambda guard: guard.check_alternate(name, settings))
+        self._scope.check(form.vhost, lambda authorizer: authorizer.check_alternate(name, settings))
         self._exchanges[form.vhost, name] = settings
         return True
 
@@ -210,7 +210,7 @@ class Changes:
         found = (vhost.queues.get(name) or vhost.streams.get(name)) if vhost else None
         before = self._queues.get((form.vhost, name), None if found is None else found.settings)
         if before is not None:
-            _check_same(what, settings, before, found is not None and found.is_pinned)
+            _check_same(what, settings, before, found is not None and found.is_from_file)
             if isinstance(before, QueueSettings) and isinstance(settings, QueueSettings):
                 self._queues[form.vhost, name] = redeclared(before, settings)
             return False
@@ -218,7 +218,7 @@ class Changes:
         if isinstance(settings, StreamSettings) and (fault := name_fault(name)):
             raise bad_request(f"cannot declare {what}: {fault}")
         if isinstance(settings, QueueSettings):
-            self._scope.check(form.vhost, lambda guard: guard.check_dead_letters(name, settings))
+            self._scope.check(form.vhost, lambda authorizer: authorizer.check_dead_letters(name, settings))
         self._queues[form.vhost, name] = settings
         return True
 
@@ -240,15 +240,15 @@ class Changes:
         check_depth(Exchange(form.source, source), key)
         if source.type is ExchangeType.HEADERS and (mode := arguments.get("x-match", "all")) not in MATCH_MODES:
             raise bad_request(f"invalid x-match {shown(str(mode))}; expected one of {', '.join(MATCH_MODES)}")
-        if vhost is None or not _is_pinned(vhost, binding):
+        if vhost is None or not _is_from_file(vhost, binding):
             self._bindings.append((where, binding))
         return binding
 
     def _rights_before(self, user: str, vhost: str) -> StoredRights:
         check_may_permit(self._site, self._scope, user, vhost)
-        if user not in self._users and not self._site.doorkeeper.roster.has(user):
+        if user not in self._users and not self._site.authenticator.roster.has(user):
             raise bad_request(f"vhost_or_user_not_found: no user {shown(user)}")
-        if vhost not in self._vhosts and vhost not in self._site.doorkeeper.vhosts:
+        if vhost not in self._vhosts and vhost not in self._site.authenticator.vhosts:
             raise bad_request(f"vhost_or_user_not_found: no vhost {shown(vhost)}")
         if file_gives_rights(self._site, user, vhost):
             raise owned_by_file(f"what the {describe('user', user, vhost)} may do")
@@ -256,7 +256,7 @@ class Changes:
 
     def _existing(self, vhost: str) -> Vhost | None:
         self._scope.check_vhost(vhost)
-        if vhost not in self._vhosts and vhost not in self._site.doorkeeper.vhosts:
+        if vhost not in self._vhosts and vhost not in self._site.authenticator.vhosts:
             raise Refused(Reason.NO_VHOST, f"vhost_not_found: no vhost {shown(vhost)}")
         return self._site.broker.vhosts.get(vhost)
 
@@ -283,27 +283,27 @@ class Changes:
         return (where, name) in self._queues or (vhost is not None and name in vhost.streams)
 
 
-def _is_pinned(vhost: Vhost, binding: Binding) -> bool:
+def _is_from_file(vhost: Vhost, binding: Binding) -> bool:
     """Also as an export shows it, which has no way to say that a binding matches every message."""
     source = vhost.exchanges.get(binding.source)
-    spellings = [binding, replace(binding, by_topic=True)]
+    syntaxes = [binding, replace(binding, by_topic=True)]
     if binding.key == shown_key(everything := replace(binding, key=b"", every=True)):
-        spellings.append(everything)
+        syntaxes.append(everything)
     return source is not None and any(
-        (edge := source.bindings.get(identity(each))) and edge.is_pinned for each in spellings
+        (edge := source.bindings.get(identity(each))) and edge.is_from_file for each in syntaxes
     )
 
 
 def _check_same(
-    what: str, received: ExchangeSettings | _Settings, current: ExchangeSettings | _Settings, is_pinned: bool
+    what: str, received: ExchangeSettings | _Settings, current: ExchangeSettings | _Settings, is_from_file: bool
 ) -> None:
     try:
         if type(received) is not type(current):
             raise Inequivalent(what, "kind", getattr(received, "kind", STREAM), getattr(current, "kind", STREAM))
-        check_equivalent(what, received, current, is_pinned)
+        check_equivalent(what, received, current, is_from_file)
     except Inequivalent as refused:
         error = from_refusal(refused)
-        raise (owned_by_file(f"{error.reason}; it") if is_pinned else error) from None
+        raise (owned_by_file(f"{error.reason}; it") if is_from_file else error) from None
 
 
 def _check_name(kind: str, name: str) -> None:

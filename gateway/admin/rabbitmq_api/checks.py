@@ -26,7 +26,7 @@ _SYNONYMS: Final = {
 @table.on("GET health/checks/alarms", "GET health/checks/local-alarms", "GET aliveness-test/{vhost}")
 async def check_alarms(call: Call) -> Response:
     call.vhost_names()
-    blocked = call.site.broker.flow.shortage
+    blocked = call.site.broker.backpressure.shortage
     return _verdict(_failure(call.site) or (blocked and f"publishers are blocked: {blocked}"))
 
 

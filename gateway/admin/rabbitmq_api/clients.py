@@ -46,8 +46,8 @@ async def close_connection(call: Call) -> Response:
 async def close_connections_of_user(call: Call) -> Response:
     for session in list(call.site.broker.sessions):
         is_named = session.identity.user == call.path["user"] and _sees(call, session.vhost_name, call.path["user"])
-        if session.tenure.peer is not None and is_named and not session.is_closed:
-            session.tenure.dismiss(_reason(call))
+        if session.login.peer is not None and is_named and not session.is_closed:
+            session.login.dismiss(_reason(call))
     return Response(status_code=204)
 
 

@@ -123,7 +123,7 @@ async def export_definitions(call: Call) -> Response:
         return json_response(head | lists)
     if not scope.is_site_wide:  # it could not import vhosts or users again, and must not see hashes
         return json_response(head | lists)
-    register = site.doorkeeper.register
+    register = site.authenticator.register
     users = sorted(register.users)  # those of the route file stay there, with their secrets
     who = {
         "vhosts": [vhost_definition(site, name) for name in vhosts],

@@ -27,7 +27,7 @@ from gateway.admin.rabbitmq_api.forms import table_in
 from gateway.admin.rabbitmq_api.topology import exchange_name
 
 MAX_MESSAGES: Final = 1000
-_MOST_WEIGHT: Final = 16 << 20  # of one answer; the message that passes it is the last
+_MOST_COST: Final = 16 << 20  # of one answer; the message that passes it is the last
 _ROOM_FOR_PROPERTIES: Final = 1 << 30
 
 table: Final = Table()
@@ -77,8 +77,8 @@ class _Get(Struct):
 async def publish(call: Call) -> Response:
     message = _message(exchange_name(call.path["name"]), call.read(_Publish), call.who.user)
     with closing(call.site.broker.connect(call.who, call.path["vhost"])) as session:
-        if session.tenure.publishing is not None:
-            await session.tenure.publishing.ready()
+        if session.login.publishing is not None:
+            await session.login.publishing.ready()
         call.traffic.check_unblocked()
         if obstacle := session.obstacle(message):
             raise blocked(obstacle)
@@ -114,12 +114,12 @@ async def get(call: Call) -> Response:
 
 async def _take(session: Session, queue: str, form: _Get, held: list[Subscription]) -> list[Json]:
     found: list[Json] = []
-    most, weight = min(form.count, MAX_MESSAGES), 0
-    while len(found) < most and weight < _MOST_WEIGHT:
+    most, cost = min(form.count, MAX_MESSAGES), 0
+    while len(found) < most and cost < _MOST_COST:
         subscription, entries, left = await session.get(queue, ConsumeOptions(), most - len(found))
         held.append(subscription)
         found += [_shown(entry, left + len(entries) - number, form) for number, entry in enumerate(entries, 1)]
-        weight += sum(memory_cost(entry.message) for entry in entries)
+        cost += sum(memory_cost(entry.message) for entry in entries)
         if not left or not entries:
             break
     return found

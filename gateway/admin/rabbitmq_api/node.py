@@ -109,8 +109,8 @@ def _node(site: Running) -> Json:
         "uptime": broker.clock.now() - broker.started_at,
         "mem_limit": broker.limits.memory,
         "disk_free_limit": broker.limits.disk_free,
-        "mem_alarm": "memory" in broker.flow.shortage,
-        "disk_free_alarm": bool(broker.flow.shortage) and "memory" not in broker.flow.shortage,
+        "mem_alarm": "memory" in broker.backpressure.shortage,
+        "disk_free_alarm": bool(broker.backpressure.shortage) and "memory" not in broker.backpressure.shortage,
         "partitions": [],
     }
 

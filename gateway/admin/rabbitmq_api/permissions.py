@@ -22,7 +22,7 @@ table: Final = Table()
 def stored_permissions(site: Running, users: Sequence[str], vhosts: Sequence[str], topics: bool) -> Iterator[Json]:
     wanted = set(vhosts)
     for user in users:
-        for vhost, rights in sorted(site.doorkeeper.register.rights.get(user, {}).items()):
+        for vhost, rights in sorted(site.authenticator.register.rights.get(user, {}).items()):
             if vhost in wanted and not file_gives_rights(site, user, vhost):
                 found: Sequence[Struct] = rights.topics if topics else [rights.names] if rights.names else []
                 yield from ({"user": user, "vhost": vhost, **structs.asdict(each)} for each in found)
@@ -86,14 +86,14 @@ async def delete_topic_permissions(call: Call) -> Response:
 
 async def _take_away(call: Call, change: Callable[[StoredRights], StoredRights]) -> Response:
     check_may_permit(call.site, call.scope, call.path["user"], call.path["vhost"])
-    user, vhost, doorkeeper = call.user_names()[0], call.vhost.name, call.site.doorkeeper
+    user, vhost, authenticator = call.user_names()[0], call.vhost.name, call.site.authenticator
     if file_gives_rights(call.site, user, vhost):
         raise owned_by_file(f"what the {describe('user', user, vhost)} may do")
-    before = doorkeeper.register.rights_in(user, vhost)
+    before = authenticator.register.rights_in(user, vhost)
     if (after := change(before)) == before:
         raise _no_permission(call)
-    doorkeeper.register.set_rights(user, vhost, after, call.who.user)
-    doorkeeper.enforce({user})
+    authenticator.register.set_rights(user, vhost, after, call.who.user)
+    authenticator.enforce({user})
     return await call.done()
 
 

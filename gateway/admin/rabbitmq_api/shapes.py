@@ -31,7 +31,7 @@ def is_link_buffer(site: Running, vhost: str, queue: str) -> bool:
     declared, found = site.routes.vhosts.get(vhost), site.broker.vhosts[vhost].queues.get(queue)
     if declared is None or found is None or not queue.endswith(_BUFFER) or queue in declared.queues:
         return False
-    return found.is_pinned or queue in site.broker.vhosts[vhost].federation.feeds
+    return found.is_from_file or queue in site.broker.vhosts[vhost].federation.downstreams
 
 
 def queue_definition(vhost: str, name: str, settings: QueueSettings | StreamSettings) -> Json:
@@ -77,7 +77,7 @@ def queue(site: Running, view: QueueView) -> Json:
         "oldest_age_ms": view.oldest_ms,
         "dropped": view.dropped,
         "messages_dlx": 0 if dead_letters is None else dead_letters.backlog.count,
-        "route_file": view.is_pinned or is_link_buffer(site, view.vhost, view.name),
+        "route_file": view.is_from_file or is_link_buffer(site, view.vhost, view.name),
     }
 
 
@@ -99,7 +99,7 @@ def exchange_definition(vhost: str, name: str, settings: ExchangeSettings) -> Js
 
 
 def exchange(view: ExchangeView) -> Json:
-    added = {"route_file": view.is_pinned, "federated": view.is_federated}
+    added = {"route_file": view.is_from_file, "federated": view.is_federated}
     return exchange_definition(view.vhost, view.name, view.settings) | added
 
 
@@ -119,7 +119,7 @@ def binding_definition(vhost: str, binding: Binding) -> Json:
 
 
 def is_files_binding(site: Running, view: BindingView) -> bool:
-    return view.is_pinned or is_link_buffer(site, view.vhost, view.binding.destination)
+    return view.is_from_file or is_link_buffer(site, view.vhost, view.binding.destination)
 
 
 def binding(site: Running, view: BindingView) -> Json:
@@ -156,16 +156,16 @@ def connection(site: Running, view: ConnectionView) -> Json:
 
 
 def consumer(view: ConsumerView) -> Json:
-    owner, terms = view.connection, view.terms
+    owner, options = view.connection, view.options
     return {
         "consumer_tag": view.tag,
         "queue": {"name": view.queue, "vhost": view.vhost},
-        "arguments": {"x-priority": terms.priority}
-        if terms.priority and owner is not None and owner.protocol != "link"
+        "arguments": {"x-priority": options.priority}
+        if options.priority and owner is not None and owner.protocol != "link"
         else {},
-        "ack_required": not terms.auto_ack,
-        "exclusive": terms.exclusive,
-        "prefetch_count": 0 if terms.prefetch >= UNLIMITED else terms.prefetch,
+        "ack_required": not options.auto_ack,
+        "exclusive": options.exclusive,
+        "prefetch_count": 0 if options.prefetch >= UNLIMITED else options.prefetch,
         "active": view.is_active,
         "activity_status": "up" if view.is_active else "waiting",
         "channel_details": {} if owner is None else {"connection_name": owner.name, "user": owner.user, **_peer(owner)},

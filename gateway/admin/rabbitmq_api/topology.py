@@ -79,7 +79,7 @@ async def declare_exchange(call: Call) -> Response:
 @table.on("DELETE exchanges/{vhost}/{name}")
 async def delete_exchange(call: Call) -> Response:
     view = exchange_in(call, Right.CONFIGURE)
-    if view.is_pinned:
+    if view.is_from_file:
         raise owned_by_file(describe("exchange", view.name, view.vhost))
     with call.as_operator() as session:
         session.delete_exchange(view.name, call.flag("if-unused"))
@@ -115,7 +115,7 @@ async def declare_queue(call: Call) -> Response:
 @table.on("DELETE queues/{vhost}/{name}")
 async def delete_queue(call: Call) -> Response:
     view = queue_in(call, Right.CONFIGURE)
-    if view.is_pinned or shapes.is_link_buffer(call.site, view.vhost, view.name):
+    if view.is_from_file or shapes.is_link_buffer(call.site, view.vhost, view.name):
         raise owned_by_file(describe("queue", view.name, view.vhost))
     with call.as_operator() as session:
         session.delete_queue(view.name, call.flag("if-unused"), call.flag("if-empty"))

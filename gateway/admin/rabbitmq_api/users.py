@@ -47,7 +47,7 @@ def user_definition(name: str, user: StoredUser) -> Json:
 
 def warn_if_open(site: Running) -> None:
     """Once, when an open site gets its first users."""
-    if site.doorkeeper.is_open and site.doorkeeper.register.users:
+    if site.authenticator.is_open and site.authenticator.register.users:
         site.shared(_warn_of_openness)
 
 
@@ -57,11 +57,11 @@ def _warn_of_openness(_: Running) -> None:
 
 @table.on("GET whoami", needs=Needs.LOGIN)
 async def who_am_i(call: Call) -> Response:
-    who, doorkeeper = call.who, call.site.doorkeeper
+    who, authenticator = call.who, call.site.authenticator
     role = Role.ADMIN if who.may_administer else Role.MONITOR if who.may_monitor else None
-    stored = doorkeeper.register.users.get(who.user)
+    stored = authenticator.register.users.get(who.user)
     tags = _TAGS[role] if stored is None else stored.tags
-    return listing.one(call, {"name": who.user, "tags": tags, "is_internal_user": doorkeeper.roster.has(who.user)})
+    return listing.one(call, {"name": who.user, "tags": tags, "is_internal_user": authenticator.roster.has(who.user)})
 
 
 @table.on("GET users")
@@ -108,11 +108,11 @@ async def delete_users(call: Call) -> Response:
 
 
 async def _delete_users(call: Call, names: Sequence[str]) -> Response:
-    doorkeeper = call.site.doorkeeper
+    authenticator = call.site.authenticator
     for name in names:
         if name in call.site.routes.users:
             raise owned_by_file(f"the user {shown(name)}")
-    doorkeeper.remove_users(doorkeeper.register.users.keys() & names)
+    authenticator.remove_users(authenticator.register.users.keys() & names)
     return await call.done()
 
 
@@ -120,6 +120,6 @@ def _user(call: Call, name: str) -> Json:
     """No hash from the route file is ever shown, and a stored one only to those who could export it."""
     if (declared := call.site.routes.users.get(name)) is not None:
         return user_definition(name, StoredUser("", tuple(_TAGS[declared.role]))) | {"route_file": True}
-    stored = call.site.doorkeeper.register.users[name]
+    stored = call.site.authenticator.register.users[name]
     visible = stored if call.who.may_administer and call.scope.is_site_wide else StoredUser("", stored.tags)
     return user_definition(name, visible) | {"route_file": False}

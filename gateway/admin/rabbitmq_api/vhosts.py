@@ -22,7 +22,7 @@ table: Final = Table()
 
 
 def vhost_definition(site: Running, name: str) -> Json:
-    stored = site.doorkeeper.register.vhosts.get(name, StoredVhost())
+    stored = site.authenticator.register.vhosts.get(name, StoredVhost())
     about = {"description": stored.description, "tags": stored.tags}
     return {"name": name, **about, "metadata": {**about, "default_queue_type": CLASSIC}}
 
@@ -67,9 +67,9 @@ async def delete_vhost(call: Call) -> Response:
     vhost = call.vhost
     if vhost.name in call.site.routes.vhosts:
         raise owned_by_file(f"the vhost {shown(vhost.name)}")
-    call.site.doorkeeper.remove_vhost(vhost.name)
-    for buffer in list(vhost.federation.feeds):
-        vhost.federation.close_feed(buffer)
+    call.site.authenticator.remove_vhost(vhost.name)
+    for buffer in list(vhost.federation.downstreams):
+        vhost.federation.close_downstream(buffer)
     count = sum(vhost.delete_queue(queue) for queue in list(vhost.queues.values()) if not queue.is_deleted)
     count += sum(vhost.delete_stream(stream) for stream in list(vhost.streams.values()))
     for exchange in list(vhost.exchanges.values()):

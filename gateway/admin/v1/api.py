@@ -45,6 +45,6 @@ def probe_routes(broker: Broker) -> APIRouter:
             response.status_code = 503
             return {"status": "stopping"}
         # A blocked site stays ready: taking it out of service would also cut off the consumers that can unblock it.
-        return {"status": "ready", "blocked": broker.flow.blocked}
+        return {"status": "ready", "blocked": broker.backpressure.blocked}
 
     return router

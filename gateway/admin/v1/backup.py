@@ -34,7 +34,7 @@ class Backups:
     async def stream(self, user: str) -> AsyncGenerator[bytes]:
         broker, writer, error = self._broker, stream_format.Writer(), ""
         yield stream_format.OPENING
-        snapshot = Snapshot(broker.context.journal, _COMMITS_IN_A_SLICE * broker.flow.commit_bytes)
+        snapshot = Snapshot(broker.context.journal, _COMMITS_IN_A_SLICE * broker.backpressure.commit_bytes)
         try:
             async with aclosing(snapshot.slices()) as slices:
                 async for changes in slices:

@@ -36,11 +36,11 @@ def routes(site: Running, gate: AdminAuth) -> APIRouter:
         wanted = id_bytes(bytes_text(unquote_to_bytes(request.scope["raw_path"].removeprefix(b"/v1/trace/"))))
         if not 0 < len(wanted) <= _LONGEST_ID:
             raise invalid(f"an id has from 1 to {_LONGEST_ID} bytes")
-        inquiries = site.links.server.acquaintances.inquiries
+        trace_queries = site.links.server.known_peers.trace_queries
         if scope.is_site_wide:
-            own, *others = await inquiries.trace(wanted, TraceScope(), seconds)
+            own, *others = await trace_queries.trace(wanted, TraceScope(), seconds)
         elif vhosts := frozenset(filter(scope.has_all_of, site.broker.vhosts)):
-            own, others = await inquiries.trace_here(wanted, TraceScope(vhosts), scope.who.user), []
+            own, others = await trace_queries.trace_here(wanted, TraceScope(vhosts), scope.who.user), []
         else:
             raise OutOfScope(f"a trace needs every right in a vhost, and the admin {scope.who.user!r} has fewer")
         accounts = [own, *sorted(others, key=lambda account: (len(account.via), account.site))]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gateway.auth.identity import is_limited
 from gateway.cli.errors import CommandError
-from gateway.node.run_file import AdminEndpoint, entrance, look_up
+from gateway.node.run_file import AdminEndpoint, endpoint, look_up
 from gateway.routes.model import Listener, Role, Routes, Serve, User
 from gateway.routes.problems import Findings, Position
 from gateway.routes.resolve.routes import resolve
@@ -21,7 +21,7 @@ from gateway.routes.yaml.variables import Variables
 
 
 class Found(NamedTuple):
-    entrance: AdminEndpoint
+    endpoint: AdminEndpoint
     passwords: dict[str, str]
     default_user: str
 
@@ -33,7 +33,7 @@ def find_in_routes(file: Path, for_admin: bool) -> Found:
     routes = _resolve(files.tree, findings, files.is_complete)
     way_in = look_up(file) if for_admin else None
     if routes is not None and not findings.errors:
-        way_in, users = way_in or entrance(routes.listeners, purpose), routes.users
+        way_in, users = way_in or endpoint(routes.listeners, purpose), routes.users
         if way_in is None:
             unset = "".join(f"; {secret.cause}" for secret in findings.missing)
             hint = unset or "; commands need one, such as `http: 15672` under `listen`"
@@ -41,7 +41,7 @@ def find_in_routes(file: Path, for_admin: bool) -> Found:
     else:
         # A broken file could lead to a default port, where another site may listen.
         if for_admin and way_in is None:
-            way_in = entrance(_written_listeners(file, files.tree), purpose)
+            way_in = endpoint(_written_listeners(file, files.tree), purpose)
         if way_in is None:
             raise CommandError(f"cannot find the site from its route file: {min(findings.errors)}; give --url")
         users = routes.users if routes is not None else _written_users(file)

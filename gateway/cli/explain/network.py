@@ -49,41 +49,45 @@ class Flow:
         self.dedup = owner.broker.change_dedup(None, f"link {shovel.name} {start.name}", shovel.dedup)
         self._source: LocalSource | LocalStreamSource | None = None
         self._destination: LocalDestination | None = None
-        self._mishap: Nack | None = None
+        self._nack: Nack | None = None
 
     async def open(self) -> None:
         source, to = self.shovel.source, self.shovel.destination
         try:
-            supply = await self._open_source()
+            source_info = await self._open_source()
         except (Refused, LinkError) as error:
             self.refusal = str(error)
             return
-        inlet = DestinationInfo(_place_elsewhere(to.remote, None)) if to.remote else DestinationInfo(supply.place)
+        destination_info = (
+            DestinationInfo(_place_elsewhere(to.remote, None)) if to.remote else DestinationInfo(source_info.place)
+        )
         try:
             if self.goal.kind not in WITHOUT_ROUTING:
-                inlet = await self._open_destination()
+                destination_info = await self._open_destination()
         except (Refused, LinkError) as error:
             self.obstacle = str(error)
         if source.remote and self.start.routes is None:
-            supply = SourceInfo(_place_elsewhere(source.remote, source.exchange))
+            source_info = SourceInfo(_place_elsewhere(source.remote, source.exchange))
         if to.remote and self.goal.routes is None:
-            inlet = DestinationInfo(_place_elsewhere(to.remote, to.exchange))
-        self.rewriter = Rewriter(self.owner.name, self.shovel, supply, inlet, self.owner.broker.store_id)
+            destination_info = DestinationInfo(_place_elsewhere(to.remote, to.exchange))
+        self.rewriter = Rewriter(
+            self.owner.name, self.shovel, source_info, destination_info, self.owner.broker.store_id
+        )
 
-    def send(self, parcel: Delivery) -> Nack | None:
+    def send(self, delivery: Delivery) -> Nack | None:
         """Sets `obstacle` if the destination fails."""
         assert self._destination is not None
-        self._mishap = None
-        self._destination.send([parcel])
-        return self._mishap
+        self._nack = None
+        self._destination.send([delivery])
+        return self._nack
 
     async def _open_source(self) -> SourceInfo:
         session = self._session(self.start, self.shovel.source)
         spec = _fit(source_spec(self.shovel), self.start)
         self._source = source_here(self.start.broker, session, spec, self.owner.name)
-        supply = await self._source.open(self)
+        source_info = await self._source.open(self)
         self._source.tell(Greeting(self.goal.name))
-        return supply
+        return source_info
 
     async def _open_destination(self) -> DestinationInfo:
         to = self.shovel.destination
@@ -94,9 +98,9 @@ class Flow:
             spec = replace(spec, federating=None, waits_for_route=False)
         session.check_writable(spec.queue or spec.stream, spec.exchange)
         self._destination = destination_here(self.goal.broker, session, spec, self.owner.name)
-        inlet = await self._destination.open(self, "", [])
+        destination_info = await self._destination.open(self, "", [])
         self._destination.tell(Greeting(self.start.name))
-        return inlet
+        return destination_info
 
     def _session(self, site: Site, end: model.Source | model.Destination) -> LinkSession:
         if end.remote is None:
@@ -116,13 +120,13 @@ class Flow:
             self.notes_passed += 1
             self._source.tell(note)
 
-    def answered(self, taken: list[int], mishaps: Sequence[Nack] = ()) -> None:
-        self._mishap = next(iter(mishaps), None)
+    def answered(self, taken: list[int], nacks: Sequence[Nack] = ()) -> None:
+        self._nack = next(iter(nacks), None)
 
     def failed(self, error: LinkError) -> None:
         self.obstacle = str(error)
 
-    def arrived(self, parcels: list[Delivery]) -> None:
+    def arrived(self, deliveries: list[Delivery]) -> None:
         """None do, since the source is never allowed any: the walk carries the message, to know where it is from."""
 
     def forgotten(self, serials: list[int]) -> None:

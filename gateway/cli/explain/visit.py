@@ -28,7 +28,7 @@ _serials: Final = count(1 << 40)  # beyond those that the sites give out
 class Crossing(NamedTuple):
     step: Step
     flow: Flow
-    parcel: Delivery
+    delivery: Delivery
 
 
 class Visit:
@@ -75,8 +75,8 @@ class Visit:
         by_buffer = {flow.buffer: flow for flow in flows}
         bindings = {edge.target: edge.binding for edge in exchange.match(message)}
         targets = list(dict.fromkeys(self._vhost.router.targets(exchange, message)))
-        if exchange.mesh:
-            targets += self._vhost.federation.buffers_for([exchange.mesh], message, self._is_retained)
+        if exchange.federated:
+            targets += self._vhost.federation.buffers_for([exchange.federated], message, self._is_retained)
         for target in targets:
             assert not isinstance(target, LiveSubscription)
             via = _show(bindings[target], exchange) if target in bindings else "alternate" if exchange.name else ""
@@ -107,15 +107,15 @@ class Visit:
         message, patterns = self._message, flow.shovel.source.patterns
         if patterns and not any(matches(pattern.binding_key, message.key) for pattern in patterns):
             return
-        step, feed = self._link_step(flow), self._vhost.federation.feeds.get(flow.buffer)
-        if flow.refusal or (feed and flow.obstacle):
+        step, downstream = self._link_step(flow), self._vhost.federation.downstreams.get(flow.buffer)
+        if flow.refusal or (downstream and flow.obstacle):
             parent.add(step).end(Result.REFUSED, flow.refusal or flow.obstacle)
-        elif feed is None or has_passed(message, flow.goal.name):
+        elif downstream is None or has_passed(message, flow.goal.name):
             return
-        elif not feed.carries([message.key]):
+        elif not downstream.carries([message.key]):
             parent.add(step).end(Result.REFUSED, "the key is not within the `subscribe` patterns of its user")
-        elif not feed.may_take(message):
-            parent.add(step).end(Result.STOPS, f"`max_hops` is {feed.record.terms.max_hops}")
+        elif not downstream.may_take(message):
+            parent.add(step).end(Result.STOPS, f"`max_hops` is {downstream.record.options.max_hops}")
         else:
             who = "a client" if flow.goal.routes else "something"
             step.condition = f"{who} at {flow.goal.name}, or beyond, subscribes or binds to it"
@@ -142,10 +142,17 @@ class Visit:
             yield self._crossing(link, flow)
 
     def _crossing(self, step: Step, flow: Flow) -> Crossing:
-        message, tour = self._message, self._message.tour
-        if flow.shovel.federating and flow.shovel.source.exchange and (tour is None or not tour.store):
+        message, federation_header = self._message, self._message.federation_header
+        if (
+            flow.shovel.federating
+            and flow.shovel.source.exchange
+            and (federation_header is None or not federation_header.store)
+        ):
             message = replace(
-                message, tour=FederationHeader(self._site.broker.store_id, self._serial, tour.hops if tour else 0)
+                message,
+                federation_header=FederationHeader(
+                    self._site.broker.store_id, self._serial, federation_header.hops if federation_header else 0
+                ),
             )
         if self._site.routes is None and not step.condition and any(each.is_link for each in step.way()[:-1]):
             step.condition = f"{self._site.name} passes it on"
@@ -171,7 +178,7 @@ class Visit:
     def _link_step(self, flow: Flow) -> Step:
         shovel, key = flow.shovel, self._message.key
         fitting = (pattern for pattern in shovel.source.patterns if matches(pattern.binding_key, key))
-        via = next((f"{pattern.spelling.value} {pattern.text}" for pattern in fitting), "")
+        via = next((f"{pattern.syntax.value} {pattern.text}" for pattern in fitting), "")
         kind = Kind.FEDERATION if shovel.federating else Kind.SHOVEL
         return Step(kind, shovel.name, flow.owner.name, shovel.vhost, key, via, notes=list(flow.doubts))
 
@@ -206,8 +213,8 @@ def _is_known_echo(step: Step, flow: Flow) -> bool:
     """At another broker, federation tells by `x-received-from` which sites a message has passed."""
     if not step.is_elsewhere or not flow.shovel.federating:
         return False
-    tour = takewhile(lambda each: each.kind is not Kind.SHOVEL, reversed(step.way()))
-    return any(each.site == flow.goal.name for each in tour)
+    federation_header = takewhile(lambda each: each.kind is not Kind.SHOVEL, reversed(step.way()))
+    return any(each.site == flow.goal.name for each in federation_header)
 
 
 def _show(binding: Binding, exchange: Exchange) -> str:

@@ -42,15 +42,15 @@ def follow(network: Network, site: Site, session: Session, message: Message) -> 
     raise CannotExplain(f"the message crosses links more often than the limit of {MAX_CROSSINGS:,} times")
 
 
-def _cross(network: Network, step: Step, flow: Flow, parcel: Delivery, *, has_id: bool) -> list[Crossing]:
+def _cross(network: Network, step: Step, flow: Flow, delivery: Delivery, *, has_id: bool) -> list[Crossing]:
     shovel, to = flow.shovel, flow.shovel.destination
     if shovel.paused or flow.obstacle:
         step.end(Result.WAITS, flow.obstacle or "the link is paused")
         return []
-    mark = flow.dedup.mark(parcel.message, parcel.message.origin or flow.start.name) if flow.dedup else b""
+    mark = flow.dedup.mark(delivery.message, delivery.message.origin or flow.start.name) if flow.dedup else b""
     if flow.dedup and mark and _is_repeat(step, flow, flow.dedup.check(mark)):
         return []
-    copy = flow.rewriter.rewrite(parcel)
+    copy = flow.rewriter.rewrite(delivery)
     if isinstance(copy, Stop) and copy.action is Action.PARK:
         _park(step, flow, copy.reason)
         return []
@@ -71,16 +71,16 @@ def _cross(network: Network, step: Step, flow: Flow, parcel: Delivery, *, has_id
         return []
     visit = Visit(network, flow.goal, to.vhost, copy.message)
     first = visit.draw(to.exchange, to.queue or to.stream, step)
-    mishap = flow.send(copy)
+    nack = flow.send(copy)
     if flow.obstacle:
         visit.conclude()
         first.children = []
         step.result, step.reason, first.result = Result.WAITS, flow.obstacle, Result.REFUSED
         return []
-    if flow.dedup and mark and mishap is None:
+    if flow.dedup and mark and nack is None:
         flow.dedup.add(mark)
     crossings = visit.conclude()
-    return crossings if mishap is None or _goes_on(step, first, flow, mishap) else []
+    return crossings if nack is None or _goes_on(step, first, flow, nack) else []
 
 
 def _shares(network: Network, step: Step, flow: Flow, copy: Delivery, has_id: bool) -> Iterator[Crossing]:
@@ -107,14 +107,14 @@ def _is_repeat(step: Step, flow: Flow, seen: Seen) -> bool:
     return step.result is not Result.PASSES
 
 
-def _goes_on(link: Step, first: Step, flow: Flow, mishap: Nack) -> bool:
-    if mishap.reason is NackReason.DUPLICATE:
+def _goes_on(link: Step, first: Step, flow: Flow, nack: Nack) -> bool:
+    if nack.reason is NackReason.DUPLICATE:
         link.end(Result.REPEAT, f"it has reached the {first.kind.value} {first.name} at {first.site} by another way")
         if link.conditions and link.kind is Kind.FEDERATION and link.parent:
             link.parent.children.remove(link)
         return False
-    if mishap.reason is NackReason.REFUSED:
-        _park(link, flow, mishap.text)
+    if nack.reason is NackReason.REFUSED:
+        _park(link, flow, nack.text)
         return False
     is_known = not first.is_elsewhere and (first.vhost, first.name) not in flow.goal.assumed
     if is_known and flow.shovel.destination.unroutable is Unroutable.PARK:

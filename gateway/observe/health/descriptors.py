@@ -15,9 +15,9 @@ _WARNING_MS: Final = 3_600_000
 
 
 class Descriptors:
-    def __init__(self, wires: Connections) -> None:
-        self._wires = wires
-        self._clock = wires.broker.clock
+    def __init__(self, connections: Connections) -> None:
+        self._connections = connections
+        self._clock = connections.broker.clock
         self._refused = 0
         self._ran_out_at: int | None = None
         self._is_near = False
@@ -30,8 +30,8 @@ class Descriptors:
         except OSError:
             lowest = -1
         self._is_near = lowest > _NEARLY * _limit()
-        if lowest < 0 or self._refused != self._wires.lacked_descriptors:
-            self._refused, self._ran_out_at = self._wires.lacked_descriptors, self._clock.now()
+        if lowest < 0 or self._refused != self._connections.lacked_descriptors:
+            self._refused, self._ran_out_at = self._connections.lacked_descriptors, self._clock.now()
 
     def problems(self) -> Iterator[Problem]:
         advice = "raise the limit on open files, as with `LimitNOFILE` or `ulimit -n`"

@@ -73,7 +73,7 @@ class LinkQueues:
                 continue
             if _is_used(vhost, queue, end.is_filled):
                 used.add(end.side)
-            elif not queue.is_pinned:
+            elif not queue.is_from_file:
                 unused[end] = self._unused.get(end, broker.clock.now())
         self._unused = unused
         for name in {end.vhost for end in unused}:
@@ -130,4 +130,4 @@ def _is_used(vhost: Vhost, queue: Queue, is_filled: bool) -> bool:
 
 
 def _is_in_use(queue: Queue) -> bool:
-    return bool(queue.is_pinned or queue.consumers.members or queue.backlog.count or queue.published)
+    return bool(queue.is_from_file or queue.consumers.members or queue.backlog.count or queue.published)

@@ -51,19 +51,19 @@ def link_view(site: Running, name: str) -> LinkView:
         (True, False): Direction.PULL.value,
         (True, True): "relay",
     }[shovel.source.remote is not None, shovel.destination.remote is not None]
-    windows = [flow.ledger.dedup for flow in flows if flow.ledger.dedup is not None]
+    windows = [flow.link_state.dedup for flow in flows if flow.link_state.dedup is not None]
     failing = [seconds for flow in flows if (seconds := flow.causes.failing_seconds()) is not None]
-    tally = flows[0].ledger.tally
-    unheard = tally.still_unheard()
+    counters = flows[0].link_state.counters
+    unheard = counters.still_unheard()
     return LinkView(
         **{field.name: getattr(status, field.name) for field in fields(status)},
         rate=round(sum(flow.meter.per_second(now) for flow in flows), 2),
         failing_seconds=round(max(failing), 3) if failing else None,
-        source_dropped=status.dropped - sum(flow.ledger.tally.dropped for flow in flows),
+        source_dropped=status.dropped - sum(flow.link_state.counters.dropped for flow in flows),
         overflowed=sum(flow.overflowed() for flow in flows),
         unheard=unheard,
-        unheard_seconds=(now - tally.unheard_since) / 1000 if unheard else 0,
-        was_heard=tally.moved > tally.moved_elsewhere,
+        unheard_seconds=(now - counters.unheard_since) / 1000 if unheard else 0,
+        was_heard=counters.moved > counters.moved_elsewhere,
         dedup_window_seconds=windows[0].settings.window_ms / 1000 if windows else None,
         dedup_is_cut_short=any(window.is_cut_short for window in windows),
         kind="shovel" if shovel.federating is None else "federation",

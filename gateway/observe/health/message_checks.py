@@ -58,7 +58,7 @@ def _dead_letters(site: Running, seen: Overview) -> Iterator[Problem]:
 
 def of_leftovers(site: Running, leftovers: Iterable[Leftover]) -> Iterator[Problem]:
     """What has left the route file with messages that nothing takes."""
-    known = site.links.server.acquaintances.by_site
+    known = site.links.server.known_peers.by_site
     for left in leftovers:
         if not left.messages or left.in_use or left.kind == "stream" or left.name.endswith(PARKED_SUFFIX):
             continue

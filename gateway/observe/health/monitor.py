@@ -47,7 +47,7 @@ class Health:
         self._losses = Losses(site.broker)
         self._link_queues = LinkQueues(site)
         self._unread_queues = UnreadQueues(site.broker)
-        self._descriptors = Descriptors(site.wires)
+        self._descriptors = Descriptors(site.connections)
         self._commits, self._committed_at = -1, 0
         self._looks = 0
         self._timer: asyncio.Handle | None = None
@@ -84,7 +84,7 @@ class Health:
         yield from self._descriptors.problems()
         yield from site_checks.of_files(seen, now)
         yield from site_checks.of_store(seen, waited_ms / 1000 if waited_ms > _STUCK_MS else 0)
-        others = server.acquaintances.by_site.values()
+        others = server.known_peers.by_site.values()
         warnings = {text for other in others for text in (other.warning, other.own_warning, *other.dismissed)}
         for link in sorted(seen.links, key=lambda link: -link.oldest_seconds):
             yield from link_checks.of_link(link, warnings)
@@ -92,7 +92,7 @@ class Health:
         yield from peer_checks.of_refusals(server)
         for other in sorted(seen.sites, key=lambda other: -other.oldest_seconds_to):
             yield from peer_checks.of_visitor(other, server, now)
-        yield from peer_checks.of_acquaintances(server)
+        yield from peer_checks.of_known_peers(server)
         yield from self._losses.problems()
         of_queues = [*message_checks.of_messages(site, seen), *self._link_queues.problems()]
         yield from of_queues
@@ -122,14 +122,14 @@ class Health:
             self._commits, self._committed_at = broker.durable_commits, broker.clock.now()
 
     def _tell_other_sites(self) -> None:
-        site, acquaintances = self._site, self._site.links.server.acquaintances
-        if not acquaintances.channels:
+        site, known_peers = self._site, self._site.links.server.known_peers
+        if not known_peers.channels:
             return
-        dropping = (name for name, flows in site.links.by_name.items() if flows[0].ledger.tally.still_unheard())
+        dropping = (name for name, flows in site.links.by_name.items() if flows[0].link_state.counters.still_unheard())
         of_links = (problem for name in dropping for problem in link_checks.of_link(link_view(site, name), ()))
         buffers = site.reloader.leftovers.buffers_of_other_sites() if site.links.server.visits else []
         notices = defaultdict(list)
         for problem in (*message_checks.of_leftovers(site, buffers), *of_links, *self._link_queues.problems()):
             if problem.tell is not None and problem.id not in self.acknowledgements.by_id:
                 notices[problem.tell[0]].append(Notice(problem.code, problem.tell[1][:1024]))
-        acquaintances.tell(notices)
+        known_peers.tell(notices)

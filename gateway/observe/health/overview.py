@@ -135,7 +135,7 @@ def dedup_windows(site: Running, seen: Overview) -> Iterator[Window]:
 
 
 def _room(site: Running) -> Room:
-    flow, limits = site.broker.flow, site.broker.limits
+    flow, limits = site.broker.backpressure, site.broker.limits
     return Room(
         blocked=flow.blocked or None,
         links_blocked=flow.links_blocked or None,

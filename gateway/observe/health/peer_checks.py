@@ -50,7 +50,7 @@ def of_visitor(other: SiteStatus, server: SiteServer, now: float) -> Iterator[Pr
 
 def of_refusals(server: SiteServer) -> Iterator[Problem]:
     """Anyone may claim a name, so only a site that is known and away makes an error, and has a problem of its own."""
-    known, others = server.acquaintances.by_site, []
+    known, others = server.known_peers.by_site, []
     advice = "check its login, and `users` here"
     for refusal in server.refusals.recent():
         told = f"site {refusal.site} is refused from {refusal.address}: {refusal.cause}"
@@ -64,16 +64,16 @@ def of_refusals(server: SiteServer) -> Iterator[Problem]:
         yield Problem(WARNING, "site", "site-refused", "", "; ".join(others[-_MOST_NAMED:]) + more, advice)
 
 
-def of_acquaintances(server: SiteServer) -> Iterator[Problem]:
+def of_known_peers(server: SiteServer) -> Iterator[Problem]:
     """Whichever side dials."""
-    acquaintances = server.acquaintances
-    for name, other in acquaintances.by_site.items():
+    known_peers = server.known_peers
+    for name, other in known_peers.by_site.items():
         seen_there = other.own_warning and f"site {name} reports that {other.own_warning}"
         if text := "; ".join(filter(None, [seen_there, other.warning])):
             advice = "send again what is missing, then acknowledge this"
-            dismiss = partial(acquaintances.dismiss_warnings, other)
+            dismiss = partial(known_peers.dismiss_warnings, other)
             yield Problem(ERROR, "site", "store-restored", name, text, advice, dismiss=dismiss)
-    for name, channel in sorted({channel.site: channel for channel in acquaintances.channels}.items()):
+    for name, channel in sorted({channel.site: channel for channel in known_peers.channels}.items()):
         if abs(ahead := channel.clock_ahead_ms) > _CLOCK_SKEW_MS:
             text = (
                 f"site {name} has a clock {span(abs(ahead) / 1000)} {'ahead of' if ahead > 0 else 'behind'} this one's"

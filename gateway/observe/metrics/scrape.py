@@ -82,7 +82,7 @@ class Scraper:
         sheet.add("standby_nodes", "Nodes that wait to take over a site on PostgreSQL.", len(store["standby_nodes"]))
 
     def _add_traffic(self, sheet: Sheet, seen: Overview) -> None:
-        peers = (session.tenure.peer for session in self._site.broker.sessions)
+        peers = (session.login.peer for session in self._site.broker.sessions)
         connections = Counter({protocol.value: 0 for protocol in Protocol})
         connections.update(peer.protocol for peer in peers if peer is not None)
         sheet.add_each("connections", "Connected clients and sites.", "protocol", connections)
@@ -152,7 +152,7 @@ def _add_things(sheet: Sheet, seen: Overview, queues: list[QueueView]) -> None:
         queues,
         ("vhost", "queue"),
         lambda queue: (queue.vhost, queue.name) if _lasts(queue) else None,
-        lambda queue: (not queue.is_pinned, -(queue.oldest_ms // 60_000), not queue.ready, queue.name),
+        lambda queue: (not queue.is_from_file, -(queue.oldest_ms // 60_000), not queue.ready, queue.name),
         columns.QUEUE,
     )
     sheet.add_kind(

@@ -12,9 +12,9 @@ from gateway.routes.patterns import fault_at
 from gateway.routes.problems import one_of
 from gateway.routes.resolve.names import Names
 from gateway.routes.resolve.topology import (
-    SPELLINGS,
+    SYNTAXES,
     check_not_reserved,
-    check_one_spelling,
+    check_one_syntax,
     check_stream_name,
     resolve_patterns,
 )
@@ -25,13 +25,13 @@ from gateway.routes.yaml.tree import Scalar
 _End = FromSection | ToSection
 
 _HERE: Final = "here"
-_WITH_QUEUES: Final = ("queue", "exchange", *SPELLINGS, "stream")
+_WITH_QUEUES: Final = ("queue", "exchange", *SYNTAXES, "stream")
 _FROM_KEYS: Final = {
     _HERE: (*_WITH_QUEUES, "start"),
     "crossdock": (*_WITH_QUEUES, "start"),
     "amqp": (*_WITH_QUEUES, "start"),
-    "mqtt": (*SPELLINGS, "qos"),
-    "nats": (*SPELLINGS, "stream", "start"),
+    "mqtt": (*SYNTAXES, "qos"),
+    "nats": (*SYNTAXES, "stream", "start"),
     "stomp": ("destination", "destination_type"),
     "http": (),
 }
@@ -39,8 +39,8 @@ _TO_KEYS: Final = {
     _HERE: (*_WITH_QUEUES, "unroutable"),
     "crossdock": (*_WITH_QUEUES, "unroutable"),
     "amqp": (*_WITH_QUEUES, "unroutable"),
-    "mqtt": (*SPELLINGS, "qos", "unroutable"),
-    "nats": (*SPELLINGS, "stream", "unroutable"),
+    "mqtt": (*SYNTAXES, "qos", "unroutable"),
+    "nats": (*SYNTAXES, "stream", "unroutable"),
     "stomp": ("destination", "destination_type"),
     "http": ("path", "parallel"),
 }
@@ -94,11 +94,11 @@ class EndResolver:
         for written in end.patterns if kind else ():
             if written.pattern.text and (fault := fault_at(kind, written.pattern.binding_key)):
                 self._findings.error(written.value.place, f"{written.value.shown}: {fault}")
-        if kind == "amqp" and exchange_type is ExchangeType.DIRECT and end.lacks(*SPELLINGS):
+        if kind == "amqp" and exchange_type is ExchangeType.DIRECT and end.lacks(*SYNTAXES):
             self._findings.error(end.place, "an AMQP remote cannot copy all of a direct exchange; list each `key`")
         if end.has("start") and end.lacks("stream"):
             self._findings.error(end.place_of("start"), "`start` needs the `stream` in which to start")
-        if not location or not target or (not patterns and not end.lacks(*SPELLINGS)):
+        if not location or not target or (not patterns and not end.lacks(*SYNTAXES)):
             return None
         return Source(
             *location,
@@ -119,14 +119,14 @@ class EndResolver:
         if kind and not self._has_only_keys_of(kind, end):
             return None
         target = self._target(end, kind)
-        check_one_spelling(end, self._findings)
+        check_one_syntax(end, self._findings)
         template = end.template
         if template and (fault := fault_at(kind, shape_of(template))):
-            self._findings.error(end.place_of(template.spelling.value), fault)
+            self._findings.error(end.place_of(template.syntax.value), fault)
         if kind == "nats" and end.has("unroutable") and end.lacks("stream"):
             cause = "core NATS does not tell whether anyone received a message; leave `unroutable` out, or add `stream`"
             self._findings.error(end.place_of("unroutable"), cause)
-        if not location or not target or (not template and not end.lacks(*SPELLINGS)):
+        if not location or not target or (not template and not end.lacks(*SYNTAXES)):
             return None
         nobody_listens = target.exchange == TOPIC_EXCHANGE and target.stream is None
         return Destination(
@@ -211,10 +211,10 @@ class EndResolver:
                 return _Target(**{key: name.text})
         if end.has("exchange"):
             return _Target(exchange=end.exchange.text) if end.exchange else None
-        return _Target(exchange=TOPIC_EXCHANGE) if any(map(end.has, SPELLINGS)) else None
+        return _Target(exchange=TOPIC_EXCHANGE) if any(map(end.has, SYNTAXES)) else None
 
     def _topics(self, end: _End, kind: str) -> _Target | None:
-        if isinstance(end, FromSection) and end.lacks("stream", *SPELLINGS):
+        if isinstance(end, FromSection) and end.lacks("stream", *SYNTAXES):
             wanted = 'a `topic`, such as `"sensors/#"`' if kind == "mqtt" else "a `subject`, a `stream` or both"
             self._findings.error(end.place, f"`from` needs {wanted}")
             return None

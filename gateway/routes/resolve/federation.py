@@ -8,7 +8,7 @@ from broker.model.settings import TOPIC_EXCHANGE, DedupSettings, ExchangeType
 from gateway.routes.model import Federation
 from gateway.routes.resolve.links import check_link_name, resolve_buffer, resolve_retry
 from gateway.routes.resolve.names import DeclaredVhost, Names, link_names
-from gateway.routes.resolve.topology import SPELLINGS, check_not_reserved, resolve_dedup, resolve_patterns
+from gateway.routes.resolve.topology import SYNTAXES, check_not_reserved, resolve_dedup, resolve_patterns
 from gateway.routes.schema.sections import FederationSection
 from gateway.routes.yaml.tree import Scalar
 
@@ -71,7 +71,7 @@ def _remotes(name: Scalar, section: FederationSection, remotes: Mapping[str, Rem
 
 def _queue(section: FederationSection, vhost: DeclaredVhost, names: Names) -> str | None:
     findings = names.findings
-    for key in filter(section.has, ("exchange", *SPELLINGS)):
+    for key in filter(section.has, ("exchange", *SYNTAXES)):
         findings.error(section.place_of(key), f"`{key}` cannot stand beside `queue`; give one of them")
     for key in filter(section.has, _FOR_AN_EXCHANGE):
         advice = "write `remote_queue`" if key == "remote_exchange" else "leave it out"
@@ -89,7 +89,7 @@ def _queue(section: FederationSection, vhost: DeclaredVhost, names: Names) -> st
 
 
 def _exchange(name: Scalar, section: FederationSection, vhost: DeclaredVhost, names: Names) -> str | None:
-    if section.lacks("exchange", "queue", *SPELLINGS):
+    if section.lacks("exchange", "queue", *SYNTAXES):
         cause = f"the federation {name.shown} needs a `queue`, an `exchange`, or a `key`, `topic` or `subject`"
         names.findings.error(name.place, cause)
     elif section.has("remote_queue"):
@@ -98,4 +98,4 @@ def _exchange(name: Scalar, section: FederationSection, vhost: DeclaredVhost, na
     if section.exchange:
         names.check_link_exchange(section.exchange, vhost, "federation")
         return section.exchange.text
-    return TOPIC_EXCHANGE if not section.has("exchange") and any(map(section.has, SPELLINGS)) else None
+    return TOPIC_EXCHANGE if not section.has("exchange") and any(map(section.has, SYNTAXES)) else None

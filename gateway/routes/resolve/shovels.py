@@ -12,7 +12,7 @@ from gateway.routes.resolve.ends import EndResolver
 from gateway.routes.resolve.links import check_link_name, resolve_buffer, resolve_retry
 from gateway.routes.resolve.names import Names
 from gateway.routes.resolve.partitions import partitioned, share_name
-from gateway.routes.resolve.topology import SPELLINGS, resolve_dedup
+from gateway.routes.resolve.topology import SYNTAXES, resolve_dedup
 from gateway.routes.schema.sections import FromSection, ShovelSection, ToSection
 from gateway.routes.template import KeyRenderer
 from gateway.routes.yaml.tree import Scalar
@@ -79,7 +79,7 @@ class ShovelResolver:
                 error(remote.place, f"the remote {remote.shown} is listed twice")
             listed.add(remote.text)
             check_link_name(share_name(name.text, remote.text), name.place, None, self._names)
-        if by.startswith("{") and source and (source.patterns or source.lacks(*SPELLINGS)):
+        if by.startswith("{") and source and (source.patterns or source.lacks(*SYNTAXES)):
             try:
                 KeyRenderer(Template(by), [written.pattern for written in source.patterns])
             except BadValue as fault:
@@ -91,12 +91,12 @@ class ShovelResolver:
         if address := destination.path or destination.destination:
             template, place = Template(address.text), destination.place_of("path" if address.is_path else "destination")
         elif destination.template:
-            template, place = destination.template, destination.place_of(destination.template.spelling.value)
+            template, place = destination.template, destination.place_of(destination.template.syntax.value)
         else:
             return True
         if _DOUBLED_BRACES.search(template.text):
             self._findings.warn(place, "doubled braces stand for themselves; a placeholder has one pair, as in `{key}`")
-        if not source.patterns and not source.lacks(*SPELLINGS):
+        if not source.patterns and not source.lacks(*SYNTAXES):
             return False
         try:
             KeyRenderer(template, [written.pattern for written in source.patterns])

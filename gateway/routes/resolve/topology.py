@@ -30,7 +30,7 @@ from gateway.routes.schema.sections import (
 )
 from gateway.routes.yaml.tree import Scalar, describe_earlier
 
-SPELLINGS: Final = tuple(spelling.value for spelling in TopicSyntax)
+SYNTAXES: Final = tuple(syntax.value for syntax in TopicSyntax)
 
 
 def resolve_topology(vhost: DeclaredVhost, names: Names) -> VhostRoutes:
@@ -74,14 +74,14 @@ def check_stream_name(name: Scalar, findings: Findings) -> None:
         findings.error(name.place, f"{name.shown}: {fault}")
 
 
-def check_one_spelling(section: Section, findings: Findings) -> None:
-    for extra in sorted(filter(section.has, SPELLINGS), key=section.place_of)[1:]:
+def check_one_syntax(section: Section, findings: Findings) -> None:
+    for extra in sorted(filter(section.has, SYNTAXES), key=section.place_of)[1:]:
         findings.error(section.place_of(extra), "give only one of `key`, `topic` and `subject`")
 
 
 def resolve_patterns(selection: Selection, exchange_type: ExchangeType | None, findings: Findings) -> list[Pattern]:
     """`exchange_type` is None where the file does not tell."""
-    check_one_spelling(selection, findings)
+    check_one_syntax(selection, findings)
     if selection.exchange and not selection.exchange.text:
         findings.error(selection.exchange.place, 'nothing can be bound to the default exchange `""`')
     return distinct_patterns(selection.patterns, exchange_type, findings)
@@ -174,7 +174,7 @@ def _bindings(
     bind: BindSection, destination: str, vhost: DeclaredVhost, names: Names, *, to_exchange: bool
 ) -> Iterator[Binding]:
     findings = names.findings
-    if bind.lacks("exchange", *SPELLINGS):
+    if bind.lacks("exchange", *SYNTAXES):
         findings.error(bind.place, "a `bind` item needs an `exchange`, or a `key`, `topic` or `subject`")
         return
     if bind.exchange:
@@ -182,7 +182,7 @@ def _bindings(
     source = bind.exchange.text if bind.exchange else TOPIC_EXCHANGE
     source_type = vhost.type_of(source) if bind.exchange or bind.lacks("exchange") else None
     keys = [pattern.binding_key for pattern in resolve_patterns(bind, source_type, findings)]
-    if source_type is ExchangeType.DIRECT and source and bind.lacks(*SPELLINGS):
+    if source_type is ExchangeType.DIRECT and source and bind.lacks(*SYNTAXES):
         cause = 'without a `key`, a direct exchange passes only messages with an empty key; write `key: ""` for that'
         findings.warn(bind.place, cause)
     arguments = _header_arguments(bind, source_type, findings)

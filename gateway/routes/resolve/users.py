@@ -9,7 +9,7 @@ from broker.model.settings import DEFAULT_VHOST, ExchangeType
 from gateway.routes.model import Role, User
 from gateway.routes.problems import Findings
 from gateway.routes.resolve.names import Names
-from gateway.routes.resolve.topology import check_one_spelling, distinct_patterns
+from gateway.routes.resolve.topology import check_one_syntax, distinct_patterns
 from gateway.routes.schema.sections import Patterns, UserSection
 from gateway.routes.yaml.tree import Scalar
 
@@ -64,7 +64,7 @@ def _grants(section: UserSection, findings: Findings) -> Grants:
 def _keys(section: Patterns | None, findings: Findings) -> tuple[bytes, ...] | None:
     if section is None:
         return None
-    check_one_spelling(section, findings)
+    check_one_syntax(section, findings)
     for written in section.patterns:
         _check_placeholders(written.value, findings)
     return tuple(each.binding_key for each in distinct_patterns(section.patterns, ExchangeType.TOPIC, findings))
