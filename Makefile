@@ -6,8 +6,8 @@ SOURCE := $(shell find broker adapters gateway -type f -not -name '*.pyc')
 INSTALLER ?= $(BIN)/pip
 PIP := $(INSTALLER) install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest -n 6 --dist loadgroup
-QUICK := tests/core tests/routes tests/pairs tests/links/test_main_job.py tests/store/test_confirms.py tests/test_docs.py
-LINKS := tests/remotes tests/federation
+QUICK := tests/broker tests/gateway/routes tests/system/pairs tests/gateway/links/test_main_job.py tests/system/store/test_confirms.py tests/test_docs.py
+LINKS := tests/adapters/link tests/adapters/*/remote tests/system/federation
 # The tests start hundreds of processes, which must not each compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -21,7 +21,7 @@ build: .venv/has-build
 # First the sites are compiled and what runs inside the tests is plain; then, for a part, the other way round.
 test: .venv/has-bytecode build
 	CROSSDOCK_BUILD="$(BUILD)" $(PYTEST)
-	$(PYTEST) -n 2 -o 'pythonpath="$(BUILD)" .' tests/core tests/pairs tests/*/test_codec.py
+	$(PYTEST) -n 2 -o 'pythonpath="$(BUILD)" .' tests/broker tests/system/pairs tests/adapters/*/test_codec.py tests/fuzz/test_codec.py
 
 quick: .venv/has-tools
 	$(PYTEST) -n 2 -m "not slow" $(or $(ARGS),$(QUICK))

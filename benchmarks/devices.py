@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.mqtt import raw
+from tests.adapters.mqtt.server import raw
 from tests.support.site import Site
 
 MOST_MIB = 300

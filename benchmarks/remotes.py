@@ -3,7 +3,7 @@
 A paused link is resumed and drains a backlog, timed until its own count of messages moved is full. Each message is then
 checked at the destination for its body, its order and repeats. Even a paused link takes from MQTT, so that backlog
 gathers while the site is suspended. Core NATS keeps none, so from there the link runs while a client publishes. The
-servers and their clients are those of tests/remotes.
+servers and their clients are the kits of the tests.
 """
 
 import argparse
@@ -20,8 +20,8 @@ from types import SimpleNamespace
 
 import psutil
 
-from tests.remotes.kit import Kit, kits_by_server
-from tests.remotes.rig import Leg, Rig
+from tests.adapters.link.kit import Kit, kits_by_server
+from tests.adapters.link.rig import Leg, Rig
 from tests.support.artemis import Artemis
 from tests.support.peers import RabbitMQ, StockMosquitto
 from tests.support.site import Site

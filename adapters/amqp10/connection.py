@@ -69,7 +69,7 @@ class Amqp10Connection:
         while self._channels:
             self._channels.popitem()[1].release()
         if self._client is not None:
-            self._client.flow.watchers.discard(self._refresh)
+            self._client.backpressure.watchers.discard(self._refresh)
             self._client.session.close()
 
     def _refresh(self) -> None:
@@ -103,7 +103,7 @@ class Amqp10Connection:
             if code != frames.OPEN:
                 raise AmqpError("illegal-state", "the first frame must be open")
             self._client = self._handshake.open(fields)
-            self._client.flow.watchers.add(self._refresh)
+            self._client.backpressure.watchers.add(self._refresh)
         elif code in _ENDINGS and self._connection.wait_for_postponed():
             return False
         elif code == frames.CLOSE:

@@ -51,7 +51,7 @@ class Publishing(Link):
 
     def refresh(self) -> None:
         outstanding = self.credit + self._uncommitted
-        if self.is_open and outstanding <= _CREDIT // 2 and not self.context.client.flow.blocked:
+        if self.is_open and outstanding <= _CREDIT // 2 and not self.context.client.backpressure.blocked:
             self.credit = _CREDIT - self._uncommitted
             self.send_flow()
 

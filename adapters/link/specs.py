@@ -141,7 +141,7 @@ class DestinationSpec(_EndSpec):
 class Connector(Protocol):
     """Makes the ends on one remote, a new one for each attempt. They may share a connection.
 
-    For another kind of broker it is made as `XConnector(remote, local_site)`, and only keeps what it is given until then.
+    For another kind of broker it is made as `XConnector(remote, local_site)`, and does nothing until then.
     """
 
     def source(self, spec: SourceSpec) -> Source: ...

@@ -40,7 +40,7 @@ class Handler(Protocol):
     def parse(self, data: bytes) -> int:
         """Act on the whole frames at the start of `data` and return the bytes used.
 
-        Return early once `connection.is_held`. For an unfinished frame, check its length and set `connection.wanted` to it.
+        Return early once `connection.is_held`. For an unfinished frame, check its length and set `wanted` to it.
         """
 
     def congested(self, on: bool) -> None:

@@ -19,7 +19,7 @@ MATCH_MODES: Final = ("all", "any", "all-with-x", "any-with-x")
 
 Place = Queue | Stream
 
-# Only buffers, and makes no call into the core. False passes the message on to another member of the live subscription's group.
+# Only buffers, and makes no call into the core. False passes the message on to another member of its group.
 Listener = Callable[[Message], bool]
 
 

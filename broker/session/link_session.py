@@ -270,7 +270,7 @@ class LinkSession(Session):
 
 
 def _displace_reply_exchange(message: Message) -> None:
-    """Only STOMP can name an exchange for the reply, which the authorizer cannot read. It becomes an ordinary header."""
+    """Only STOMP can name an exchange for the reply, which the authorizer cannot read. It becomes a plain header."""
     if message.format == STOMP and may_want_reply(message):
         address = properties_of(message).headers.get("reply-to")
         if address is not None:

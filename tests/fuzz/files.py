@@ -21,7 +21,7 @@ from tests.fuzz.engine import Target
 from tests.fuzz.shapes import as_json, number, sized
 from tests.support.build import PROJECT
 
-_SAMPLES = PROJECT / "tests/offline/samples"
+_SAMPLES = PROJECT / "tests/gateway/cli/importing/samples"
 
 
 def route_file(steps):

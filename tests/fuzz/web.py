@@ -69,7 +69,7 @@ _CLIENTS = [
 ]
 _PROPERTIES = {"delivery_mode": 2, "headers": {"a": [1, {"b": 0.5}]}, "expiration": "9", "timestamp": 5, "priority": 1}
 _PUBLISH = {"routing_key": "s.a", "payload": "aGk=", "payload_encoding": "base64", "properties": _PROPERTIES}
-_DEFINITIONS = json.loads((PROJECT / "tests/offline/samples/definitions.json").read_text())
+_DEFINITIONS = json.loads((PROJECT / "tests/gateway/cli/importing/samples/definitions.json").read_text())
 _HASH = "kI3GCqW5JLMJa4iX1lo7X4D6XbYqlLgxIs30+P6tENUV2POR"
 _MANAGEMENT = [
     [

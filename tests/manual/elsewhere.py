@@ -19,7 +19,7 @@ RUN_BY = {
     ("stomp.md", "python3 -m http.server"): "browser/test_example.py::test_the_page_shows_readings",
 }
 
-_CHANGES_THE_MACHINE = "needs root and systemd; tests/deploy has systemd-analyze verify the unit"
+_CHANGES_THE_MACHINE = "needs root and systemd; tests/compose has systemd-analyze verify the unit"
 _RABBITMQS_OWN = "RabbitMQ's own command; the test puts a file of that form in its place"
 
 NOT_RUN = {
@@ -27,8 +27,8 @@ NOT_RUN = {
     ("README.md", "make test"): "runs these tests",
     ("README.md", "make peers"): "runs the tests of links twice, which takes ten minutes",
     ("amqp.md", "pip install aio-pika"): "installs what the tests already have",
-    ("deploying.md", "docker "): "needs a container engine; tests/deploy runs the image's route files as processes",
-    ("deploying.md", "helm install"): "needs a cluster; tests/deploy renders the chart and runs its pod's command",
+    ("deploying.md", "docker "): "needs a container engine; tests/compose runs the image's route files as processes",
+    ("deploying.md", "helm install"): "needs a cluster; tests/compose renders the chart and runs its pod's command",
     ("deploying.md", "python3 -m venv /opt"): _CHANGES_THE_MACHINE,
     ("deploying.md", "useradd"): _CHANGES_THE_MACHINE,
     ("deploying.md", "install "): _CHANGES_THE_MACHINE,

@@ -2,10 +2,10 @@
 
 import re
 import textwrap
-from pathlib import Path
 from typing import NamedTuple
 
-PROJECT = Path(__file__).parents[2]
+from tests.support.build import PROJECT
+
 PAGES = {
     page.relative_to(PROJECT).as_posix().removeprefix("docs/"): page.read_text()
     for page in (PROJECT / "README.md", *sorted(PROJECT.glob("docs/**/*.md")))

@@ -6,10 +6,10 @@ import shutil
 
 import pytest
 
+from tests.gateway.routes.test_examples import EDGE, HQ
 from tests.manual import standins
 from tests.manual.pages import BLOCKS, PROJECT, shown
 from tests.manual.shell import Shell
-from tests.routes.test_examples import EDGE, HQ
 from tests.support import amqp
 from tests.support.install import debian_program
 from tests.support.mqtt import MqttClient, retained_at

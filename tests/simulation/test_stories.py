@@ -1,12 +1,12 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.simulation.stories import STORIES, how_to_rerun
 from tests.simulation.world import play
+from tests.support.build import PROJECT
 
 SEEDS = dict.fromkeys(STORIES, 10) | {"exchanges": 40, "retained": 20, "shovels": 80, "queues": 20}
 SEEDS_PER_TEST = 10
@@ -31,6 +31,6 @@ def test_a_seed_gives_the_same_run_in_another_process():
     command = [sys.executable, *how_to_rerun("retained", 1).split()[1:]]
     hash_seed = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"
     environment = os.environ | {"PYTHONHASHSEED": hash_seed}
-    rerun = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
+    rerun = subprocess.run(command, cwd=PROJECT, env=environment, capture_output=True, text=True)
     assert rerun.stdout.splitlines() == history, rerun.stderr
     assert any("is down" in line for line in history)

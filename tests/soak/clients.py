@@ -20,8 +20,8 @@ from nats.js.api import ConsumerConfig
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
 
+from tests.adapters.stomp.server.clients import cut_off
 from tests.soak.ledger import Arrival
-from tests.stomp.clients import cut_off
 from tests.support.web import request
 
 HOST = "127.0.0.1"

@@ -4,18 +4,18 @@ import contextlib
 import random
 import threading
 
-from tests.remotes.webhook import Webhook
+from tests.adapters.http.remote.webhook import Webhook
 from tests.soak import clients, layout
 from tests.soak.applications import PROBE, Publisher, Reader
 from tests.soak.ledger import Arrival, Outbox, Tally
 from tests.soak.surges import Fleet, Flood
-from tests.store.disks import CountedDisk
-from tests.store.launcher import trick
 from tests.support import faults
 from tests.support.line import Line
 from tests.support.peers import NatsServer, RabbitMQ
 from tests.support.site import Site
 from tests.support.wait import wait_until
+from tests.system.store.disks import CountedDisk
+from tests.system.store.launcher import trick
 
 PATIENCE = 120
 _SIGNS_OF_A_CRASH = ("Traceback (most recent call last)", "Fatal Python error")

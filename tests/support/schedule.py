@@ -54,7 +54,7 @@ def _group_for(item, names):
     if heavy := names & {"oldest_rabbitmq", "artemis"}:
         return min(heavy)
     if "rabbitmq" in names:  # one worker for all of them would take longer than the rest of the suite
-        return "rabbitmq" if folder == "tests/remotes" else "rabbitmq-clients"
+        return "rabbitmq" if folder.endswith(("/remote", "/link")) else "rabbitmq-clients"
     if folder == "tests/soak":
         return folder
     if any(definitions[-1].scope == "module" for definitions in item._fixtureinfo.name2fixturedefs.values()):

@@ -3,7 +3,6 @@
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import aio_pika
 import paho.mqtt.publish
@@ -11,6 +10,7 @@ import paho.mqtt.subscribe
 import psutil
 import pytest
 
+from tests.support.build import PROJECT
 from tests.support.wait import wait_until
 
 ORPHAN_MAKER = """
@@ -34,9 +34,7 @@ def has_ended(process):
 
 def test_a_child_outlives_its_thread_but_not_a_killed_parent(tmp_path):
     command = [sys.executable, "-c", ORPHAN_MAKER, tmp_path / "log"]
-    with subprocess.Popen(
-        command, cwd=Path(__file__).parents[2], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as parent:
+    with subprocess.Popen(command, cwd=PROJECT, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
         child = psutil.Process(int(parent.stdout.readline()))
         assert not has_ended(child)
         parent.kill()

@@ -118,7 +118,7 @@ class StreamConsumer(Writer):
             frames.add_content(parts, number, properties, message.body, frame_max)
         self._unacked.add_serials(self.window, [entry.sequence for entry in entries])
         context.connection.send(b"".join(parts))
-        context.connection.is_overflowing()  # writes out a burst, so that congestion pauses the connection's other readers
+        context.connection.is_overflowing()  # writes out a burst, so that congestion pauses the other readers
 
 
 class Consuming:
@@ -173,7 +173,7 @@ class Consuming:
 
     def get(self, queue: str, no_ack: bool) -> None:
         self._topology.refuse_for_a_stream(self._topology.queue_named(queue), "basic.get")
-        allowance = self._context.client.flow.consumer_allowance()
+        allowance = self._context.client.backpressure.consumer_allowance()
         if not no_ack and self._session.got_cost >= allowance:
             text = f"unacknowledged messages from basic.get take more than {allowance} bytes; acknowledge them sooner"
             raise AmqpError(Code.RESOURCE_ERROR, text)

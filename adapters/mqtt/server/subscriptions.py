@@ -1,4 +1,4 @@
-"""One connection's subscriptions: a live subscription for QoS 0, a binding to the session's queue for more, and retained messages."""
+"""One connection's subscriptions: live for QoS 0, a binding to the session's queue for more, and retained messages."""
 
 import asyncio
 import logging
@@ -190,7 +190,7 @@ class Subscriber:
             self._live_subscriptions.pop(text).close()
 
     def _hear(self, text: bytes, message: Message) -> bool:
-        """Where filters overlap, the queue delivers if any is above QoS 0, and otherwise one of the live subscriptions."""
+        """Where filters overlap, the queue delivers if any is above QoS 0, and otherwise one live subscription."""
         grant = self._filters.choose(message)
         if grant is UNMATCHED:  # routed by a further key
             tapped = self._filters.by_text.get(text)

@@ -1,0 +1,73 @@
+"""The API and the state of the site: its store, its alarms and its TLS."""
+
+import http.client
+import json
+import select
+from contextlib import closing
+
+import pytest
+
+from tests.gateway.admin.rabbitmq_api.support import EVERYTHING, Api, rabbit_hash
+from tests.support.certificates import Authority
+from tests.support.faults import LAUNCHER, Faults
+from tests.support.mqtt import MqttClient
+from tests.support.wait import wait_until
+
+MESSAGE = {"routing_key": "q", "payload": "p", "properties": {"delivery_mode": 2}}
+
+
+@pytest.fixture(scope="module")
+def authority(tmp_path_factory):
+    return Authority(tmp_path_factory.mktemp("certificates"))
+
+
+@pytest.fixture(scope="module")
+def api(make_module_site, authority):
+    secure = f'{{address: "${{SECURE_PORT}}", tls: {{{authority.issue().yaml}}}}}'
+    return Api(make_module_site(f'listen: {{http: ["${{HTTP_PORT}}", {secure}]}}', launcher=LAUNCHER))
+
+
+def test_no_change_is_answered_before_its_commit(api):
+    faults = Faults(api.site)
+    for method, path, body in (
+        ("PUT", "vhosts/v", {}),
+        ("PUT", "users/u", {"password_hash": rabbit_hash("p")}),
+        ("PUT", "permissions/v/u", EVERYTHING),
+        ("POST", "definitions/v", {"queues": [{"name": "q", "durable": True}], "policies": [{"name": "p"}]}),
+        ("POST", "exchanges/v/amq.default/publish", MESSAGE),
+        ("POST", "queues/v/q/get", {"ackmode": "ack_requeue_false"}),
+        ("DELETE", "users/u", {}),
+        ("DELETE", "vhosts/v", {}),
+    ):
+        with closing(http.client.HTTPConnection("127.0.0.1", api.site.port("http"), timeout=30)) as connection:
+            faults.hold_commits()
+            connection.request(method, f"/api/{path}", json.dumps(body))
+            faults.wait_for_held_commit()
+            api.get("whoami")  # an early answer would have been written before this one
+            assert select.select([connection.sock], [], [], 0)[0] == [], path
+            faults.release_commits()
+            assert connection.getresponse().status < 300
+
+
+def test_an_alarm_fails_the_health_check_and_a_publish(api):
+    faults = Faults(api.site)
+    faults.set_free_space(1 << 20)
+    wait_until(lambda: api.call("GET", "health/checks/alarms").status == 503)
+    assert "low on disk" in api.refusal(503, "GET", "aliveness-test/%2F")
+    assert "low on disk" in api.refusal(503, "POST", "exchanges/%2F/amq.topic/publish", MESSAGE)
+    assert [(node["disk_free_alarm"], node["mem_alarm"]) for node in api.get("nodes")] == [(True, False)]
+    faults.set_free_space(None)
+    wait_until(lambda: api.call("GET", "health/checks/alarms").status == 200)
+
+
+def test_tls_shows_in_connections_and_checks(api, authority):
+    def secure(client):
+        client.tls_set_context(authority.trusting())
+
+    with MqttClient(api.site.port("secure"), "tab", websocket_path="/ws", prepare=secure):
+        shown = api.get("connections?name=tab&columns=protocol,ssl,user_provided_name")
+    assert shown == [{"protocol": "Web MQTT", "ssl": True, "user_provided_name": "tab"}]
+    api.get("health/checks/protocol-listener/https,web-mqtt")
+    api.get("health/checks/certificate-expiration/0/days")
+    [expiring] = api.call("GET", "health/checks/certificate-expiration/1/weeks").json()["expired"]
+    assert expiring["port"] == api.site.port("secure")
