@@ -27,7 +27,7 @@ DURABLE = composite(0x70, TRUE)
 ROUTES = "limits: {message_size: 64KiB}\nstreams: {log: {}, long: {}}\n"
 FEW_UNSETTLED = (
     "-c",
-    "import runpy; from broker.streams import door; door.MAX_UNSETTLED = 5; "
+    "import runpy; from broker.session import streams; streams.MAX_UNSETTLED = 5; "
     "runpy.run_module('tests.support.faults', run_name='__main__')",
 )
 

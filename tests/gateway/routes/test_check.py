@@ -18,7 +18,7 @@ NEEDS_A_SECRET = "users: {u: {password: '${CHECK_TEST_PASSWORD}'}}\n"
 def check(folder):
     def run(*arguments, **environment):
         return subprocess.run(
-            [sys.executable, "-c", "from gateway.cli import main; main()", "check", *arguments],
+            [sys.executable, "-m", "gateway", "check", *arguments],
             cwd=folder.path,
             env=os.environ | {"PYTHONPATH": str(PROJECT)} | environment,
             capture_output=True,

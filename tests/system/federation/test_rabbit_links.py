@@ -15,7 +15,7 @@ from tests.system.federation.rabbit import Bench
 from tests.system.federation.workers import worker
 
 DIRECT_REPLY = "amq.rabbitmq.reply-to"
-SHORT_GRACE = ("-c", "from adapters.ends import federated as f; f.GRACE_MS = 0; from gateway import cli; cli.main()")
+SHORT_GRACE = ("-c", "from adapters.link.local import federated as f; f.GRACE_MS = 0; import gateway.__main__")
 
 
 @pytest.fixture

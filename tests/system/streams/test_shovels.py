@@ -189,7 +189,7 @@ def test_a_stream_goes_to_a_rabbitmq_stream_and_back(rabbitmq, make_site):
 
 
 def test_a_site_of_the_first_protocol_version_gets_a_streams_messages_but_has_no_stream_to_offer(make_site):
-    as_first = "import adapters.site.server as s, gateway.cli as c; s.VERSION = 1; c.main()"
+    as_first = "import adapters.site.server.server as s; s.VERSION = 1; import gateway.__main__"
     old = make_site("site: old", ("amqp", "http"), launcher=("-c", as_first))
     site = make_site(
         f"""

@@ -23,7 +23,7 @@ from tests.adapters.http.api.clients import (
 from tests.support import faults
 from tests.support.wait import wait_until
 
-IMPATIENT = "import adapters.http.connection as c, gateway.cli; c.UNREAD_SECONDS = 0.5; gateway.cli.main()"
+IMPATIENT = "import adapters.http.server.connection as c; c.UNREAD_SECONDS = 0.5; import gateway.__main__"
 
 
 @pytest.mark.slow
