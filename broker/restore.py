@@ -6,12 +6,12 @@ from typing import Final
 
 from msgspec import msgpack
 
+from broker.model.dead_letter import is_parked
 from broker.model.effective import is_lasting
 from broker.model.names import is_parking
 from broker.model.settings import DEFAULT_VHOST, Binding, ExchangeSettings, QueueSettings
 from broker.model.stream_settings import StreamSettings
 from broker.queues.browser import Browser
-from broker.queues.dead_letter import is_parked
 from broker.queues.queue import Queue
 from broker.routing import retained
 from broker.routing.federate import restore_federation

@@ -4,9 +4,8 @@ from typing import Annotated, Protocol
 
 from msgspec import Meta, Struct
 
-from broker.federation.interest import InterestPaths
-from broker.model.selectors import MAX_SELECTOR_BYTES
-from broker.routing.retained import Version
+from broker.model.federation import MAX_SELECTOR_BYTES, InterestPaths
+from broker.model.message import Version
 
 Selector = Annotated[bytes, Meta(min_length=1, max_length=MAX_SELECTOR_BYTES)]
 

@@ -4,12 +4,11 @@ import fnmatch
 import glob
 import re
 from collections.abc import Iterable, Sequence
-from enum import Enum
 from functools import lru_cache
 from typing import Final
 
 from broker.access.regex_permissions import RegexPermissions, expanded, matcher, matches_everything
-from broker.model.identity import Grants
+from broker.model.identity import Grants, Right
 from broker.model.settings import TOPIC_EXCHANGE
 from broker.model.topic_syntax import LITERAL, ONE, REST
 from broker.model.topics import common_part, covers, steps_of, words_of
@@ -26,12 +25,6 @@ _KEY_PLACEHOLDER: Final = re.compile(_PLACEHOLDER.pattern.encode())
 _CACHED_VERDICTS: Final = 32_768
 _CACHED_KEY_BYTES: Final = 256
 _CACHED_RIGHTS: Final = 1024
-
-
-class Right(Enum):
-    CONFIGURE = "configure"
-    WRITE = "write"
-    READ = "read"
 
 
 class _Grant:

@@ -5,19 +5,18 @@ from fnmatch import fnmatchcase
 from typing import Final
 from urllib.parse import unquote, unquote_to_bytes
 
-from broker.access.acl import EVERY_KEY, Right, Steps, rights_of, within
+from broker.access.acl import EVERY_KEY, Steps, rights_of, within
 from broker.access.user_state import UserState
 from broker.federation.reply_routes import Address, reply_address
 from broker.model.errors import Reason, Refused
-from broker.model.identity import Identity
+from broker.model.identity import Identity, Right
 from broker.model.message import FederationHeader, FederationKind, Message
-from broker.model.names import DEAD_LETTER_BACKLOGS, MQTT_QUEUES, STOMP_SUBSCRIPTIONS
+from broker.model.names import DEAD_LETTER_BACKLOGS, MQTT_QUEUES, SITE_BUFFERS, STOMP_SUBSCRIPTIONS
 from broker.model.reply_addresses import DIRECT_REPLY, QUEUE_AS_TOPIC, TOPIC_AS_QUEUE, queue_behind
 from broker.model.settings import TOPIC_EXCHANGE, Binding, ExchangeSettings, ExchangeType, QueueSettings
 from broker.model.topic_syntax import REST
 from broker.routing.vhost import Vhost
 
-SITE_BUFFERS: Final = "crossdock."
 GENERATED: Final = "amq.gen-"
 
 # No glob reaches a queue whose name starts so.

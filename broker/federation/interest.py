@@ -9,26 +9,12 @@ apart from the others: a sender must know of them, to forward again a copy that 
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Annotated, Final
+from typing import Final
 
-from msgspec import Meta, Struct
+from broker.model.federation import MAX_HOPS, MAX_WAYS, UNLIMITED_REACH, Changes, InterestPath, narrowed
 
-from broker.model.selectors import narrowed
-
-MAX_HOPS: Final = 64
-MAX_WAYS: Final = 4  # with a limit on hops, and as many without
-UNLIMITED_REACH: Final = 1 << 16
 # Withdrawals wait this long, to go together. Additions go at once, since a message may be about to need them.
 _SETTLE_SECONDS: Final = 0.1
-
-
-class InterestPath(Struct, array_like=True, frozen=True):
-    sites: Annotated[tuple[Annotated[str, Meta(max_length=255)], ...], Meta(max_length=MAX_HOPS)]  # the nearest first
-    reach: Annotated[int, Meta(ge=0)] = UNLIMITED_REACH  # the most hops that a message may have made on arriving
-
-
-InterestPaths = Annotated[tuple[InterestPath, ...], Meta(max_length=2 * MAX_WAYS)]
-Changes = dict[bytes, InterestPaths]  # by selector; no ways means that it is no longer wanted
 
 
 class Audience:

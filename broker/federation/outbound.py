@@ -5,13 +5,22 @@ from typing import Any, Final
 
 from msgspec import msgpack
 
-from broker.federation.interest import UNLIMITED_REACH, Changes, Interest, InterestPath
+from broker.federation.interest import Interest
 from broker.federation.records import DOWNSTREAM_RECORD, WANT_RECORD, DownstreamRecord
 from broker.federation.seen import SeenSet
+from broker.model.federation import (
+    EVERYTHING,
+    TOPIC,
+    UNLIMITED_REACH,
+    Changes,
+    InterestPath,
+    arguments_in,
+    has_passed,
+    narrowed,
+)
 from broker.model.header_match import headers_match
 from broker.model.message import FederationKind, Message
 from broker.model.properties import properties_of
-from broker.model.selectors import EVERYTHING, TOPIC, arguments_in, narrowed
 from broker.model.settings import Federating
 from broker.model.topics import TopicTrie
 from broker.store.records import Records
@@ -50,11 +59,6 @@ class Downstream:
         if federation_header.kind is FederationKind.SNAPSHOT:
             return not message.path or message.path[-1].site != self.record.peer
         return not has_passed(message, self.record.peer)
-
-
-def has_passed(message: Message, site: str) -> bool:
-    hops = 0 if message.federation_header is None else message.federation_header.hops
-    return bool(hops) and any(hop.site == site for hop in message.path[-hops:])
 
 
 class FederatedExchange:

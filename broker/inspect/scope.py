@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 from msgspec import structs
 
-from broker.access.acl import Acl, Right, rights_of
+from broker.access.acl import Acl, rights_of
 from broker.access.authorizer import Authorizer
 from broker.access.user_state import UserState
 from broker.broker import Broker
 from broker.inspect import views
 from broker.inspect.views import Totals
 from broker.model.errors import Reason, Refused
-from broker.model.identity import Identity
+from broker.model.identity import Identity, Right
 from broker.model.settings import BUILT_IN_EXCHANGES, Binding
 
 

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from broker.inspect.trace_events import ANSWERED, MOST_EVENTS, RESTRICTED, Event, SiteTrace
 from broker.inspect.trace_scope import TraceScope
+from broker.model.dead_letter import DELIVERY_LIMIT, EXPIRED, REJECTED, TOO_LONG
 from broker.model.properties import AMQP, MQTT, NATS, STOMP
 from broker.model.trace_ids import Name
-from broker.queues.queue import DELIVERY_LIMIT, EXPIRED, REJECTED, TOO_LONG
 from broker.runtime import trace_log
 
 _LONGEST_TEXT: Final = 300

@@ -4,9 +4,9 @@ from typing import Final
 
 from msgspec import Struct
 
-from broker.access.acl import Right
 from broker.access.authorizer import Authorizer
 from broker.model.errors import Refused
+from broker.model.identity import Right
 from broker.model.message import Message
 from broker.model.names import STOMP_SUBSCRIPTIONS
 

@@ -1,7 +1,7 @@
 """How a binding on a headers exchange matches."""
 
 from decimal import Decimal
-from typing import Any
+from typing import Any, Final
 
 
 def headers_match(wanted: dict[str, Any], headers: dict[str, Any]) -> bool:
@@ -12,6 +12,9 @@ def headers_match(wanted: dict[str, Any], headers: dict[str, Any]) -> bool:
         if name != "x-match" and (mode.endswith("-with-x") or not name.startswith("x-"))
     )
     return any(results) if mode.startswith("any") else all(results)
+
+
+MATCH_MODES: Final = ("all", "any", "all-with-x", "any-with-x")
 
 
 def _is_same(wanted: object, found: object) -> bool:

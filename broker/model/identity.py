@@ -1,5 +1,6 @@
 """Who is connecting, and what they may use."""
 
+from enum import Enum
 from typing import Protocol
 
 from msgspec import Struct
@@ -48,3 +49,9 @@ class Identity(Struct, frozen=True):
 class IdentityProvider(Protocol):
     async def identify(self, login: Credentials) -> Identity:
         """Raises Refused with the reason LOGIN."""
+
+
+class Right(Enum):
+    CONFIGURE = "configure"
+    WRITE = "write"
+    READ = "read"

@@ -63,3 +63,6 @@ class Message(Struct, array_like=True, omit_defaults=True, gc=False):
     minted: bytes = b""  # an id that its publisher was told of, which becomes `id` at the first link
     federation_header: FederationHeader | None = None
     version: tuple[Clock, str] | None = None  # of a retained value, with its site; the highest wins
+
+
+Version = tuple[int, str]

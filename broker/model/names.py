@@ -11,6 +11,8 @@ DEAD_LETTER_BACKLOGS: Final = "amq.dead-letters."
 _BACKLOG_SUFFIX: Final = ".waiting"
 
 _PARKING: Final = re.compile(re.escape(PARKED_SUFFIX) + r"(\.replay(-in|-out)?)?\Z")
+SITE_BUFFERS: Final = "crossdock."
+REPLAY_CLAIMANT: Final = "replay:"  # before the name under which a link of this site claims
 
 
 def is_parking(queue: str) -> bool:

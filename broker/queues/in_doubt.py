@@ -5,13 +5,13 @@ from functools import partial
 from typing import Final
 
 from broker.model.errors import Reason, Refused
+from broker.model.names import REPLAY_CLAIMANT
 from broker.queues.paging import is_stored, store_transient
 from broker.queues.subscription import Subscription
 from broker.runtime.context import Context
 from broker.store.entry import Entry
 from broker.store.pages import MAX_CLAIMANTS, MAX_COUNT, SETTLED, Page
 
-REPLAY_CLAIMANT: Final = "replay:"  # before the name under which a link of this site claims
 _SLOT_BITS: Final = 16
 
 

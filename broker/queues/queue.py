@@ -7,6 +7,7 @@ from functools import partial
 from typing import Final, Protocol
 
 from broker.model.clock import Timer
+from broker.model.dead_letter import DELIVERY_LIMIT, EXPIRED, REJECTED, TOO_LONG
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
 from broker.model.settings import NO_DELIVERY_LIMIT, QUORUM, Overflow, QueueSettings
@@ -26,12 +27,6 @@ from broker.runtime.disk_shares import STORED_OVERHEAD
 from broker.store.dedup import DedupWindow
 from broker.store.entry import Entry
 from broker.store.pages import Page
-
-# Why a message died, in the words of the `x-death` header.
-REJECTED: Final = "rejected"
-EXPIRED: Final = "expired"
-TOO_LONG: Final = "maxlen"
-DELIVERY_LIMIT: Final = "delivery_limit"
 
 # One queue's work in one loop turn, so that it starves nothing else.
 _COST_PER_TURN: Final = 1 << 20

@@ -6,9 +6,9 @@ from typing import Final, Protocol
 
 from msgspec import Struct
 
+from broker.model.dead_letter import addressed, queues_in_cycle
 from broker.model.message import Message
 from broker.model.settings import QueueSettings
-from broker.queues.dead_letter import addressed, queues_in_cycle
 from broker.queues.queue import Queue
 from broker.routing.exchange import Exchange, Place, Route
 from broker.routing.federate import VhostFederation

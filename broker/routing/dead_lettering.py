@@ -6,11 +6,11 @@ from typing import Final
 
 from msgspec import Struct
 
+from broker.model.dead_letter import REJECTED, TOO_LONG, addressed, as_dead_letter, is_parked, queues_in_cycle
 from broker.model.message import Message
 from broker.model.names import MQTT_QUEUES, STOMP_SUBSCRIPTIONS, backlog_name, source_of_backlog
 from broker.model.settings import QueueSettings
-from broker.queues.dead_letter import addressed, as_dead_letter, is_parked, queues_in_cycle
-from broker.queues.queue import REJECTED, TOO_LONG, Queue
+from broker.queues.queue import Queue
 from broker.routing.dead_letter_backlog import DeadLetterBacklog
 from broker.routing.dead_letter_route import DeadLetterHost, send
 from broker.routing.exchange import Place

@@ -1,21 +1,18 @@
 """An exchange: its bindings and live subscriptions, indexed for the way that its type matches."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Final
 
 from broker.federation.outbound import FederatedExchange
-from broker.federation.rabbitmq import downstream_of
+from broker.model.federation import selector_of
 from broker.model.header_match import headers_match
 from broker.model.message import Message
 from broker.model.properties import properties_of
-from broker.model.selectors import selector_of
+from broker.model.rabbitmq_federation import downstream_of
 from broker.model.settings import Binding, ExchangeSettings, ExchangeType
 from broker.model.topics import TopicTrie
 from broker.queues.queue import Queue
 from broker.store.dedup import DedupWindow
 from broker.streams.stream import Stream
-
-MATCH_MODES: Final = ("all", "any", "all-with-x", "any-with-x")
 
 Place = Queue | Stream
 

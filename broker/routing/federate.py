@@ -8,10 +8,10 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from broker.federation import reply_routes, seen
-from broker.federation.interest import InterestPaths
-from broker.federation.outbound import Downstream, FederatedExchange, has_passed
+from broker.federation.outbound import Downstream, FederatedExchange
 from broker.federation.records import DOWNSTREAM_RECORD, WANT_RECORD, DownstreamRecord
 from broker.federation.reply_routes import Address, ReplyRoutes, reply_address
+from broker.model.federation import InterestPaths, has_passed
 from broker.model.message import FederationHeader, FederationKind, Message
 from broker.model.settings import TOPIC_EXCHANGE, Federating
 from broker.queues.queue import Queue

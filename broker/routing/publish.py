@@ -10,12 +10,13 @@ from typing import Final
 from msgspec.structs import replace
 
 from broker.federation.outbound import FederatedExchange
+from broker.model.dead_letter import CONFLICT_REASON, PARKED_BY, TOO_LONG, as_parked
 from broker.model.memory_cost import memory_cost
 from broker.model.message import FederationKind, Message
+from broker.model.names import PARKED_SUFFIX
 from broker.model.reply_addresses import QUEUE_AS_TOPIC, TOPIC_AS_QUEUE, queue_behind
 from broker.model.settings import TOPIC_EXCHANGE, Conflict, Overflow
-from broker.queues.dead_letter import PARKED_BY, PARKED_SUFFIX, as_parked
-from broker.queues.queue import TOO_LONG, Queue
+from broker.queues.queue import Queue
 from broker.routing.exchange import Exchange, LiveSubscription, Place, Route, takes_anything
 from broker.routing.federate import Arrival, VhostFederation
 from broker.routing.retained import Retained
@@ -27,8 +28,6 @@ from broker.store.dedup import DedupWindow, Seen
 from broker.streams.stream import Stream
 
 log = logging.getLogger("crossdock.broker")
-
-CONFLICT_REASON: Final = "conflict: its id was already used for another body, or at another site"
 
 
 class PublishResult(Enum):

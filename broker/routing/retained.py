@@ -7,7 +7,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from broker.model.memory_cost import memory_cost
-from broker.model.message import Message
+from broker.model.message import Message, Version
 from broker.model.topic_syntax import LITERAL, ONE, REST
 from broker.model.topics import steps_of, words_of
 from broker.runtime.context import Context
@@ -17,7 +17,6 @@ RECORD_KIND: Final = "retained"
 TOMBSTONE_MS: Final = 30 * 86_400_000
 _NODE_COST: Final = 300
 
-Version = tuple[int, str]
 NO_VERSION: Final[Version] = (-1, "")
 
 _decode: Final = msgpack.Decoder(tuple[Message, int]).decode

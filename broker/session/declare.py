@@ -5,15 +5,16 @@ from typing import Final
 
 from msgspec import Struct
 
-from broker.access.acl import Right
 from broker.access.authorizer import GENERATED, Authorizer
 from broker.model.effective import redeclared
 from broker.model.equivalence import check_equivalent
 from broker.model.errors import Inequivalent, Reason, Refused
+from broker.model.header_match import MATCH_MODES
+from broker.model.identity import Right
 from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, ExchangeType, QueueSettings
 from broker.model.stream_settings import STREAM
 from broker.queues.queue import Queue
-from broker.routing.exchange import MATCH_MODES, Exchange, Place
+from broker.routing.exchange import Exchange, Place
 from broker.routing.vhost import Vhost, identity
 from broker.runtime.context import Context
 from broker.streams.stream import Stream

@@ -6,19 +6,20 @@ from typing import Final
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
-from broker.access.acl import EVERY_KEY, Right, within
+from broker.access.acl import EVERY_KEY, within
 from broker.access.authorizer import Authorizer
-from broker.federation.interest import MAX_WAYS, Audience, Changes
-from broker.federation.outbound import Downstream, has_passed
+from broker.federation.interest import Audience
+from broker.federation.outbound import Downstream
 from broker.model.errors import Reason, Refused
-from broker.model.message import FederationHeader, FederationKind, Message
-from broker.model.selectors import TOPIC
+from broker.model.federation import MAX_WAYS, TOPIC, Changes, has_passed
+from broker.model.identity import Right
+from broker.model.message import FederationHeader, FederationKind, Message, Version
 from broker.model.settings import TOPIC_EXCHANGE
 from broker.model.topic_syntax import REST
 from broker.routing.exchange import Exchange
 from broker.routing.federate import Arrival
 from broker.routing.publish import ROUTED, PublishResult
-from broker.routing.retained import NO_VERSION, Version
+from broker.routing.retained import NO_VERSION
 from broker.routing.vhost import Vhost
 from broker.runtime import trace_log
 from broker.runtime.context import Context

@@ -7,11 +7,11 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
-from broker.access.acl import Right
-from broker.access.authorizer import SITE_BUFFERS
 from broker.model.effective import in_route_file, is_lasting, within_limit
 from broker.model.errors import Reason, Refused
+from broker.model.identity import Right
 from broker.model.message import Hop, Message
+from broker.model.names import SITE_BUFFERS
 from broker.model.properties import STOMP, may_want_reply, properties_of
 from broker.model.settings import Binding, ExchangeSettings, Federating, QueueSettings
 from broker.routing.exchange import Exchange

@@ -8,9 +8,8 @@ from collections.abc import Callable, Mapping
 
 from msgspec import structs
 
-from broker.access.acl import Right
 from broker.model.errors import Reason, Refused
-from broker.model.identity import Identity
+from broker.model.identity import Identity, Right
 from broker.model.message import MAX_KEY, Message
 from broker.model.sender_headers import may_be_forged
 from broker.model.settings import TOPIC_EXCHANGE, Binding

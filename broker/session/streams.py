@@ -6,9 +6,9 @@ from typing import Final
 
 from msgspec import Struct
 
-from broker.access.acl import Right
 from broker.model.equivalence import check_equivalent
 from broker.model.errors import Inequivalent, Reason, Refused
+from broker.model.identity import Right
 from broker.model.message import Message
 from broker.model.settings import Conflict
 from broker.model.stream_settings import MAX_NAME_BYTES, STREAM, Start, StreamEntry, StreamSettings, name_fault

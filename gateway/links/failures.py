@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from adapters.link.contract import Delivery, Nack, NackReason, SourceInfo
 from broker.broker import Broker
+from broker.model.dead_letter import PARKED_BY
 from broker.model.message import FederationKind
 from broker.model.settings import TOPIC_EXCHANGE
 from broker.model.trace_ids import traced_id
-from broker.queues.dead_letter import PARKED_BY
 from broker.runtime import trace_log
 from gateway.links.dedup import REPEAT
 from gateway.links.replays import direction_of

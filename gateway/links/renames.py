@@ -16,8 +16,7 @@ from adapters.link.local.queue import buffer_name, claimant_name
 from adapters.link.specs import DestinationType
 from adapters.site.frames import MOST_ABSORBED
 from broker.broker import Broker
-from broker.queues.dead_letter import PARKED_SUFFIX
-from broker.queues.in_doubt import REPLAY_CLAIMANT
+from broker.model.names import PARKED_SUFFIX, REPLAY_CLAIMANT
 from broker.session.renaming import merge, rename_claimant, rename_queue
 from gateway.links.plan import LinkPlan, StoredNames, remotes_of
 from gateway.links.replays import REPLAY_SUFFIX

@@ -8,8 +8,7 @@ from adapters.link.local.in_doubt import QueueClaim
 from adapters.link.local.queue import BYTES_IN_FLIGHT
 from broker.broker import Broker
 from broker.model.errors import Refused
-from broker.queues.dead_letter import PARKED_SUFFIX
-from broker.queues.in_doubt import REPLAY_CLAIMANT
+from broker.model.names import PARKED_SUFFIX, REPLAY_CLAIMANT
 from broker.queues.subscription import CancelReason, ConsumeOptions
 from broker.session.link_session import LinkSession
 from broker.store.entry import Entry

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from adapters.link.contract import Delivery, DestinationInfo, SourceInfo
-from broker.federation.interest import MAX_HOPS
+from broker.model.federation import MAX_HOPS
 from broker.model.message import MAX_KEY, FederationHeader, Hop, Message
 from broker.model.sender_headers import unverified
 from gateway.routes.model import Shovel

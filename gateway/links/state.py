@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from adapters.link.receipts import ReceiptBook
 from broker.broker import Broker
 from broker.model.message import Message
-from broker.queues.dead_letter import PARKED_SUFFIX
+from broker.model.names import PARKED_SUFFIX
 from broker.session.link_session import LinkSession
 from broker.store.dedup import DedupWindow
 from gateway.links.status import StoredCounters

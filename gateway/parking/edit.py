@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from adapters.http.convert import MAX_PROPERTIES
 from adapters.http.server.errors import Failure, invalid, shown
 from adapters.transport.text import text_bytes
+from broker.model.dead_letter import PARKED_BY, PARKED_REASON
 from broker.model.message import MAX_KEY, Message
 from broker.model.properties import NEUTRAL, encode_neutral, properties_of
 from broker.model.sender_headers import USER_HEADER, demote_user_id, set_stamp
-from broker.queues.dead_letter import PARKED_BY, PARKED_REASON
 
 # With its history, a message that died again could be taken for one in a cycle, and be dropped.
 _HISTORY: Final = ("x-death", "x-first-death-", "x-last-death-", PARKED_REASON, PARKED_BY)

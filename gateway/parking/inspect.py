@@ -9,11 +9,12 @@ from msgspec import Meta, Struct
 
 from adapters.transport.text import bytes_text, id_text
 from broker.broker import Broker
+from broker.model.dead_letter import DELIVERY_LIMIT, PARKED_BY, PARKED_REASON, TOO_LONG, deaths_of
 from broker.model.message import Message
+from broker.model.names import PARKED_SUFFIX
 from broker.model.trace_ids import traced_id
 from broker.queues.browser import Browser
-from broker.queues.dead_letter import PARKED_BY, PARKED_REASON, PARKED_SUFFIX, deaths_of
-from broker.queues.queue import DELIVERY_LIMIT, TOO_LONG, Queue
+from broker.queues.queue import Queue
 from broker.store.entry import Entry
 
 _BATCH: Final = 1000

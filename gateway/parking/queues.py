@@ -7,9 +7,8 @@ from msgspec import Struct
 
 from broker.broker import Broker
 from broker.model.message import Message
-from broker.model.names import DEAD_LETTER_BACKLOGS
+from broker.model.names import DEAD_LETTER_BACKLOGS, PARKED_SUFFIX
 from broker.model.settings import ExchangeType
-from broker.queues.dead_letter import PARKED_SUFFIX
 from broker.queues.queue import Queue
 from broker.routing.exchange import Exchange
 from broker.routing.vhost import Vhost

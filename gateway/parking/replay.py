@@ -7,12 +7,13 @@ from typing import Annotated, Final
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from broker.access.acl import Right
 from broker.inspect.scope import OutOfScope, Scope
+from broker.model.dead_letter import CONFLICT_REASON
+from broker.model.identity import Right
 from broker.model.message import FederationHeader, FederationKind, Message
 from broker.model.trace_ids import traced_id
 from broker.queues.queue import Queue
-from broker.routing.publish import CONFLICT_REASON, ROUTED, PublishResult
+from broker.routing.publish import ROUTED, PublishResult
 from broker.routing.vhost import Vhost
 from broker.runtime import trace_log
 from broker.store.entry import Entry

@@ -10,8 +10,8 @@ from msgspec import msgpack
 from adapters.link.held_queue import held_name
 from adapters.link.local.queue import BUFFER_PREFIX, buffer_name
 from broker.broker import Broker
+from broker.model.names import PARKED_SUFFIX
 from broker.model.settings import BUILT_IN_EXCHANGES
-from broker.queues.dead_letter import PARKED_SUFFIX
 from broker.queues.queue import Queue
 from broker.routing.exchange import Place
 from broker.routing.vhost import Vhost

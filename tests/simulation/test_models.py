@@ -9,7 +9,7 @@ from msgspec import msgpack
 
 from broker.federation import seen
 from broker.federation.seen import FORGOTTEN, UNSEEN, SeenSet
-from broker.model.selectors import TOPIC, narrowed
+from broker.model.federation import TOPIC, narrowed
 from broker.model.topics import covers, overlap, steps_of
 from tests.simulation.topologies import matches
 

@@ -21,7 +21,7 @@ from adapters.amqp.remote.frames import CHANNEL, Batch, Sorter
 from adapters.link.contract import LinkError
 from adapters.link.specs import Remote, RemoteUrl
 from adapters.transport.client import CONNECTION_LOST, cause_of, peer_text, tls_context
-from broker.federation.rabbitmq import site_name
+from broker.model.rabbitmq_federation import site_name
 
 T = TypeVar("T")
 

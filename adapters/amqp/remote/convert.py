@@ -23,9 +23,9 @@ from adapters.amqp.remote.headers import DEATHS, Target, disarmed, latest_death,
 from adapters.amqp.server.federation_upstream import FEDERATION_HEADER_HEADER, PATH_HEADER, path_value
 from adapters.amqp.tables import MAX_SHORT, check_table, decode_value, encode_value, join_table, split_table
 from adapters.transport.text import bytes_text
-from broker.federation.rabbitmq import RECEIVED_FROM
 from broker.model.message import Hop, Message
 from broker.model.properties import AMQP
+from broker.model.rabbitmq_federation import RECEIVED_FROM
 
 _PATH: Final = PATH_HEADER.encode()
 _KEY: Final = b"x-routing-key"

@@ -25,11 +25,18 @@ from adapters.link.contract import (
     SourceReport,
 )
 from adapters.link.control import Control, Greeting, InterestChange, InterestComplete
-from broker.federation.interest import MAX_HOPS, InterestPath, InterestPaths
-from broker.federation.outbound import has_passed
-from broker.federation.rabbitmq import BOUND_FROM, CLUSTER
+from broker.model.federation import (
+    EVERYTHING,
+    MAX_HOPS,
+    TOPIC,
+    InterestPath,
+    InterestPaths,
+    arguments_in,
+    has_passed,
+    narrowed,
+)
 from broker.model.message import FederationKind, Message
-from broker.model.selectors import EVERYTHING, TOPIC, arguments_in, narrowed
+from broker.model.rabbitmq_federation import BOUND_FROM, CLUSTER
 from broker.model.settings import DEFAULT_VHOST, Federating
 from broker.model.topic_syntax import LITERAL, ONE, REST
 from broker.model.topics import TopicTrie, covers, steps_of

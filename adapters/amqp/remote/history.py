@@ -9,9 +9,9 @@ from adapters.amqp.content import HEADERS, join_properties
 from adapters.amqp.remote.convert import checked_fields
 from adapters.amqp.server.federation_upstream import FEDERATION_HEADER_HEADER
 from adapters.amqp.tables import decode_value, encode_value, join_table, long, split_table
-from broker.federation.interest import MAX_HOPS
-from broker.federation.rabbitmq import CLUSTER, RECEIVED_FROM, site_in
+from broker.model.federation import MAX_HOPS
 from broker.model.message import FederationHeader, Hop, Message
+from broker.model.rabbitmq_federation import CLUSTER, RECEIVED_FROM, site_in
 
 _RECEIVED_FROM: Final = RECEIVED_FROM.encode()
 _FEDERATION_HEADER: Final = FEDERATION_HEADER_HEADER.encode()

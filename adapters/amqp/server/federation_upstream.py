@@ -1,4 +1,4 @@
-"""Serving RabbitMQ's federation plugin as its upstream. `broker.federation.rabbitmq` keeps its bindings."""
+"""Serving RabbitMQ's federation plugin as its upstream. `broker.model.rabbitmq_federation` keeps its bindings."""
 
 from typing import Any, Final
 

@@ -20,8 +20,8 @@ from adapters.link.local.queue import LocalDestination, LocalSource, buffer_name
 from adapters.link.local.stream import LocalStreamDestination, LocalStreamSource
 from adapters.link.specs import DestinationSpec, SourceSpec
 from broker.broker import Broker
-from broker.federation.interest import Changes
 from broker.model.errors import Refused
+from broker.model.federation import Changes
 from broker.model.message import FederationKind, Message
 from broker.model.settings import Federating
 from broker.queues.subscription import LAST_RESORT

@@ -12,8 +12,8 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from broker.broker import Broker
+from broker.model.dead_letter import DELIVERY_LIMIT, REJECTED
 from broker.model.stream_settings import MISSED, ReaderInfo, StreamEntry
-from broker.queues.queue import DELIVERY_LIMIT, REJECTED
 from broker.runtime.token_bucket import TokenBucket
 from broker.streams.consumers import saving
 from broker.streams.consumers.cursor import BATCH, Cursor, read_some

@@ -9,9 +9,8 @@ from msgspec.structs import replace
 from adapters.http.convert import Delivery, to_delivery
 from adapters.http.server.errors import Failure, shown
 from adapters.transport.text import id_text
-from broker.access.acl import Right
 from broker.broker import Broker
-from broker.model.identity import Identity
+from broker.model.identity import Identity, Right
 from broker.model.message import Message
 from broker.model.trace_ids import traced_id
 from broker.store.entry import Entry

@@ -12,16 +12,17 @@ from msgspec.structs import replace
 
 from adapters.http.server.errors import shown
 from adapters.transport.text import text_bytes
-from broker.access.acl import Right
 from broker.access.regex_permissions import Permission, TopicPermission, expanded, matcher
 from broker.inspect.scope import Scope
 from broker.model.effective import redeclared
 from broker.model.equivalence import check_equivalent
 from broker.model.errors import Inequivalent, Reason, Refused
+from broker.model.header_match import MATCH_MODES
+from broker.model.identity import Right
 from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, ExchangeType, QueueSettings
 from broker.model.stream_settings import STREAM, StreamSettings, name_fault
 from broker.model.x_arguments import exchange_settings, is_stream, queue_settings, stream_settings
-from broker.routing.exchange import MATCH_MODES, Exchange
+from broker.routing.exchange import Exchange
 from broker.routing.vhost import Vhost, identity
 from broker.session.declare import check_depth, check_not_default
 from gateway.admin.rabbitmq_api.calls import bad_request, describe, from_refusal, owned_by_file

@@ -9,11 +9,10 @@ from fastapi import Response
 from msgspec import Struct
 
 from adapters.http.server.errors import json_response, shown
-from broker.access.authorizer import SITE_BUFFERS
 from broker.inspect import views
 from broker.inspect.scope import OutOfScope
 from broker.model.errors import Refused
-from broker.model.names import STOMP_SUBSCRIPTIONS
+from broker.model.names import SITE_BUFFERS, STOMP_SUBSCRIPTIONS
 from broker.model.settings import BUILT_IN_EXCHANGES, QUORUM, Binding, ExchangeType
 from gateway.admin.rabbitmq_api import shapes
 from gateway.admin.rabbitmq_api.calls import ApiError, Call, Json, Needs, Table, bad_request, decode, from_refusal

@@ -7,9 +7,9 @@ from typing import Final
 
 from fastapi import Response
 
-from broker.access.acl import Right
 from broker.inspect import views as inspection
 from broker.inspect.views import ExchangeView, QueueView
+from broker.model.identity import Right
 from gateway.admin.rabbitmq_api import listing, shapes
 from gateway.admin.rabbitmq_api.calls import Call, Table, describe, not_found, owned_by_file
 from gateway.admin.rabbitmq_api.changes import Changes

@@ -9,9 +9,8 @@ from msgspec import structs
 from adapters.http.api.urls import Options, whole_number
 from adapters.http.convert import to_delivery
 from adapters.http.server.errors import Failure, invalid, json_response, shown
-from broker.access.acl import Right
 from broker.inspect.scope import Scope
-from broker.model.identity import Identity
+from broker.model.identity import Identity, Right
 from broker.queues.queue import Queue
 from broker.routing.vhost import Vhost
 from broker.session.login import check_vhost

@@ -11,7 +11,7 @@ from typing import Final, NamedTuple
 from msgspec.structs import replace
 
 from adapters.link.contract import Delivery
-from broker.federation.outbound import has_passed
+from broker.model.federation import has_passed
 from broker.model.message import FederationHeader, Message
 from broker.model.settings import QUORUM, TOPIC_EXCHANGE, Binding, ExchangeType
 from broker.queues.queue import Queue

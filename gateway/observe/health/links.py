@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 
-from broker.queues.dead_letter import PARKED_SUFFIX
+from broker.model.names import PARKED_SUFFIX
 from gateway.links.plan import merged
 from gateway.links.status import LinkStatus
 from gateway.node.site import Running

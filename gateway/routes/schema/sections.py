@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from adapters.link.specs import DestinationType, Start
-from broker.federation.interest import MAX_HOPS
+from broker.model.federation import MAX_HOPS
 from broker.model.settings import CLASSIC, QUORUM, Compare, Conflict, DedupSettings, ExchangeType, Limits, Overflow
 from broker.model.topic_syntax import TopicSyntax
 from gateway.routes.model import (

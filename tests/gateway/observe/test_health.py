@@ -196,8 +196,7 @@ def test_a_restored_hub_and_its_edge_both_say_so_until_it_is_acknowledged(crossd
 def test_clocks_that_are_days_apart_show_at_both_sites(make_site, tmp_path):
     launcher = tmp_path / "late.py"
     launcher.write_text(
-        "import time\nreal = time.time\ntime.time = lambda: real() - 3 * 86400 - 60\n"
-        "import gateway.__main__"
+        "import time\nreal = time.time\ntime.time = lambda: real() - 3 * 86400 - 60\nimport gateway.__main__"
     )
     hub = make_site("site: hub\nqueues: {in: }")
     edge = edge_of(make_site, hub, "from: {queue: out}, to: {remote: hq, queue: in}", launcher=[launcher])

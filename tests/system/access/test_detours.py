@@ -11,7 +11,7 @@ from adapters.link.control import InterestChange, Versions
 from adapters.link.specs import Remote, RemoteUrl
 from adapters.site import frames
 from adapters.site.websocket import dial
-from broker.federation.interest import InterestPath
+from broker.model.federation import InterestPath
 from broker.model.message import Message
 from broker.model.properties import STOMP, Properties, encode_neutral
 from broker.model.settings import Federating

@@ -4,7 +4,7 @@ import pytest
 
 from adapters.link.control import AskVersions, InterestChange, Versions
 from adapters.site import frames
-from broker.federation.interest import InterestPath
+from broker.model.federation import InterestPath
 from broker.model.message import FederationHeader, FederationKind, Hop, Message
 from broker.model.properties import Properties, encode_neutral
 from broker.model.settings import Federating

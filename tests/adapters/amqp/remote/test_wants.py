@@ -6,7 +6,7 @@ from msgspec import msgpack
 from adapters.amqp.remote.federated_exchange import MAX_BINDINGS, Mirror
 from adapters.amqp.tables import decode_table
 from adapters.link.control import InterestChange
-from broker.federation.interest import InterestPath
+from broker.model.federation import InterestPath
 from broker.model.settings import Federating
 
 HERE = (InterestPath(("here",)),)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from broker.queues.dead_letter import as_parked
+from broker.model.dead_letter import as_parked
 from tests.adapters.amqp.server.support import x_arguments
 from tests.adapters.stomp.server.clients import Client
 from tests.broker.rig import Rig, message

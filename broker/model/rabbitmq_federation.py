@@ -5,10 +5,9 @@ from typing import Any, Final
 from msgspec import Struct
 from msgspec.structs import replace
 
-from broker.federation.interest import MAX_HOPS, InterestPath
+from broker.model.federation import MAX_HOPS, InterestPath, selector_of
 from broker.model.message import Message
 from broker.model.properties import properties_of
-from broker.model.selectors import selector_of
 from broker.model.settings import DEFAULT_VHOST, Binding, ExchangeType
 
 # Both are lists of tables, the nearest broker first.

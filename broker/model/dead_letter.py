@@ -6,15 +6,19 @@ from typing import Any, Final
 from msgspec.structs import replace
 
 from broker.model.message import Message
-from broker.model.names import PARKED_SUFFIX as PARKED_SUFFIX
-from broker.model.names import is_parking
+from broker.model.names import PARKED_SUFFIX, is_parking
 from broker.model.properties import properties_of
 from broker.model.settings import QueueSettings
-from broker.queues.queue import DELIVERY_LIMIT, REJECTED
 
 PARKED_REASON: Final = "x-parked-reason"
 # Where the parking queue's name leaves it open: "queue", "exchange", or a federated link's "in" or "out".
 PARKED_BY: Final = "x-parked-by"
+# Why a message died, in the words of the `x-death` header.
+REJECTED: Final = "rejected"
+EXPIRED: Final = "expired"
+TOO_LONG: Final = "maxlen"
+DELIVERY_LIMIT: Final = "delivery_limit"
+CONFLICT_REASON: Final = "conflict: its id was already used for another body, or at another site"
 
 
 def as_dead_letter(message: Message, queue: str, reason: str, attempt: int, wall_ms: int) -> Message:

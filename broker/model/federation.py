@@ -1,13 +1,14 @@
-"""What a binding wants, in a form that means the same on an exchange of any type.
+"""What a federated exchange wants: selectors, which mean the same on an exchange of any type, and their paths.
 
 A selector is `t` and a topic pattern, or `h` and the arguments of a headers binding.
 """
 
 from collections.abc import Sequence
-from typing import Any, Final
+from typing import Annotated, Any, Final
 
-from msgspec import MsgspecError, msgpack
+from msgspec import Meta, MsgspecError, Struct, msgpack
 
+from broker.model.message import Message
 from broker.model.settings import Binding, ExchangeType
 from broker.model.topic_syntax import LITERAL, ONE, REST
 from broker.model.topics import covers, overlap, steps_of, words_of
@@ -16,6 +17,9 @@ TOPIC: Final = b"t"
 HEADERS: Final = b"h"
 EVERYTHING: Final = TOPIC + REST
 MAX_SELECTOR_BYTES: Final = 4096
+MAX_HOPS: Final = 64
+MAX_WAYS: Final = 4  # with a limit on hops, and as many without
+UNLIMITED_REACH: Final = 1 << 16
 
 
 def selector_of(binding: Binding, kind: ExchangeType) -> bytes:
@@ -48,3 +52,17 @@ def narrowed(selector: bytes, patterns: Sequence[bytes]) -> list[bytes]:
     if all(covers(wanted, steps) for steps in touched):
         return list(dict.fromkeys(TOPIC + b".".join(steps) for steps in touched))
     return [selector]
+
+
+class InterestPath(Struct, array_like=True, frozen=True):
+    sites: Annotated[tuple[Annotated[str, Meta(max_length=255)], ...], Meta(max_length=MAX_HOPS)]  # the nearest first
+    reach: Annotated[int, Meta(ge=0)] = UNLIMITED_REACH  # the most hops that a message may have made on arriving
+
+
+InterestPaths = Annotated[tuple[InterestPath, ...], Meta(max_length=2 * MAX_WAYS)]
+Changes = dict[bytes, InterestPaths]  # by selector; no ways means that it is no longer wanted
+
+
+def has_passed(message: Message, site: str) -> bool:
+    hops = 0 if message.federation_header is None else message.federation_header.hops
+    return bool(hops) and any(hop.site == site for hop in message.path[-hops:])
