@@ -12,7 +12,7 @@ from adapters.amqp10_format.decode import Malformed
 from adapters.amqp10_format.encode import composite
 from adapters.transport.connection import Connection
 from adapters.transport.connections import CloseReason
-from broker.broker import Broker
+from broker.api import Broker
 from broker.model.errors import Refused
 
 log = logging.getLogger("crossdock.clients")

@@ -8,11 +8,10 @@ from adapters.amqp10.frames import SERIAL, AmqpError, ahead
 from adapters.amqp10_format.convert import from_message
 from adapters.amqp10_format.decode import field, number
 from adapters.transport.text import bytes_text
+from broker.api import UNLIMITED, CancelReason, ConsumeOptions, Entry, Outcome
 from broker.model.errors import Refused
 from broker.model.message import Message
 from broker.model.stream_settings import Start, StartAt, StreamEntry
-from broker.queues.subscription import UNLIMITED, CancelReason, ConsumeOptions, Outcome
-from broker.store.entry import Entry
 
 _ACK_TIMEOUT_MS: Final = 30 * 60_000
 _DRAIN_SECONDS: Final = 0.02

@@ -9,9 +9,8 @@ from adapters.amqp10.frames import SERIAL, AmqpError, ahead, encode_error, frame
 from adapters.amqp10_format.decode import number
 from adapters.amqp10_format.encode import FALSE, NULL, TRUE, binary, boolean, composite, uint
 from adapters.transport.connection import Connection
-from broker.broker import Broker
+from broker.api import Broker, Session
 from broker.model.errors import Refused
-from broker.session.session import Session
 
 WINDOW: Final = 4096  # frames; link credit, not this, holds a publisher back
 _TRANSFER_BYTES: Final = 48  # the most that a frame takes beside its payload

@@ -9,7 +9,7 @@ from adapters.amqp10_format.convert import name_of
 from adapters.amqp10_format.decode import Symbol, field, number
 from adapters.amqp10_format.encode import NULL, binary, composite, encode, string, symbols, ubyte, uint, ushort
 from adapters.transport.connection import Connection
-from broker.broker import Broker
+from broker.api import Broker
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Credentials, Identity
 

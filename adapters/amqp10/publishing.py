@@ -11,10 +11,10 @@ from adapters.amqp10_format.convert import read_message
 from adapters.amqp10_format.decode import Malformed, field, number
 from adapters.amqp10_format.encode import TRUE, composite, uint
 from adapters.amqp10_format.sections import MAX_METADATA
+from broker.api import PublishResult
 from broker.model.errors import Refused
 from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
-from broker.routing.publish import PublishResult
 
 _CREDIT: Final = 1024
 _ACCEPTED: Final = composite(frames.ACCEPTED)

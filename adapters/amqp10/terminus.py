@@ -6,12 +6,11 @@ from adapters.amqp10 import frames
 from adapters.amqp10.frames import AmqpError
 from adapters.amqp10_format.addresses import parse_address
 from adapters.amqp10_format.decode import Described, Symbol, Timestamp, field
+from broker.api import Outcome, Session
 from broker.model.message import Message
 from broker.model.reply_addresses import DIRECT_REPLY, TOPIC_AS_QUEUE
 from broker.model.settings import QueueSettings
 from broker.model.stream_settings import Start, StartAt, at_offset, relative_start
-from broker.queues.subscription import Outcome
-from broker.session.session import Session
 
 _OFFSET_FILTER: Final = Symbol("rabbitmq:stream-offset-spec")
 _NOT_QUEUES: Final = (TOPIC_AS_QUEUE, DIRECT_REPLY.encode())

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Final
 
 from adapters.link.specs import SourceSpec
-from broker.broker import Broker
+from broker.api import Broker, LinkSession
 from broker.model.drops import Drops
-from broker.session.link_session import LinkSession
 
 _KIND: Final = "link bookmark"
 

@@ -7,12 +7,9 @@ from msgspec.structs import replace
 
 from adapters.link.contract import Delivery, LinkError, fresh_serials
 from adapters.link.local.queue import BYTES_IN_FLIGHT, buffer_name
-from broker.broker import Broker
+from broker.api import Broker, CancelReason, ConsumeOptions, Depth, Entry, LinkSession, Subscription
 from broker.model.errors import Refused
 from broker.model.settings import QueueSettings
-from broker.queues.subscription import CancelReason, ConsumeOptions, Subscription
-from broker.session.link_session import Depth, LinkSession
-from broker.store.entry import Entry
 
 
 def held_name(link: str) -> str:

@@ -14,8 +14,7 @@ from msgspec.structs import replace
 from adapters.link.contract import Delivery, LinkError, Source, SourceInfo, SourceListener, SourceReport
 from adapters.link.control import Control
 from adapters.link.held_queue import HeldQueue
-from broker.broker import Broker
-from broker.session.link_session import LinkSession
+from broker.api import Broker, LinkSession
 
 PATIENCE_MS: Final = 1000  # how long a message may stay unacknowledged at the remote
 # A quorum queue with `x-expires` is deleted when nothing has consumed from it for that long.

@@ -5,7 +5,7 @@ from typing import Final
 
 from msgspec import msgpack
 
-from broker.broker import Broker
+from broker.api import Broker
 
 _KIND: Final = "receipts"
 # A link that fails over between sites must still know its place with each. A wiped store never returns, hence a bound.

@@ -18,11 +18,9 @@ from adapters.link.contract import Delivery, EndLocation, LinkError, Source, Sou
 from adapters.link.control import Control
 from adapters.link.local.queue import LocalSource, buffer_name
 from adapters.link.specs import SourceSpec
-from broker.broker import Broker
+from broker.api import Broker, LinkSession, PublishResult
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
-from broker.routing.publish import PublishResult
-from broker.session.link_session import LinkSession
 
 _WINDOW: Final = 16_384
 _ROOM_POLL_SECONDS: Final = 0.1

@@ -11,12 +11,10 @@ from adapters.rabbit_stream.delivering import Subscription, start_of
 from adapters.rabbit_stream.publishing import Publishers
 from adapters.transport.connection import Connection
 from adapters.transport.log_limit import LimitedLog
-from broker.broker import Broker
+from broker.api import Broker, Session, Stream
 from broker.model.errors import Reason, Refused
 from broker.model.settings import Declaration
 from broker.model.stream_settings import STREAM, StreamSettings, name_fault, parse_span
-from broker.session.session import Session
-from broker.streams.stream import Stream
 
 # What follows the code in an answer that has nothing to tell.
 _BLANKS: Final = {

@@ -9,8 +9,7 @@ from adapters.rabbit_stream.handshake import Handshake
 from adapters.transport.connection import Connection
 from adapters.transport.connections import CloseReason
 from adapters.transport.log_limit import LimitedLog
-from broker.broker import Broker
-from broker.session.session import Session
+from broker.api import Broker, Session
 
 _HEARTBEAT: Final = encode(Key.HEARTBEAT)
 _AFTER_PUBLISHES: Final = (Key.CLOSE, Key.DELETE_PUBLISHER, Key.QUERY_SEQUENCE, Key.STORE_OFFSET)

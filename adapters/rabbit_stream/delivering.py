@@ -7,9 +7,8 @@ from adapters.rabbit_stream.codec import CHUNK_OVERHEAD, ENTRY_OVERHEAD, chunk
 from adapters.rabbit_stream.codes import OffsetType
 from adapters.rabbit_stream.convert import to_bytes
 from adapters.transport.connection import Connection
+from broker.api import CancelReason, Streams
 from broker.model.stream_settings import Start, StartAt, StreamEntry, at_offset
-from broker.queues.subscription import CancelReason
-from broker.session.streams import Streams
 
 _CHUNK_SPAN_US: Final = 100_000  # a chunk has one time for all its messages
 _STARTS: Final = {OffsetType.FIRST: StartAt.FIRST, OffsetType.LAST: StartAt.LAST, OffsetType.NEXT: StartAt.NEXT}

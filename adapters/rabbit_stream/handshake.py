@@ -8,10 +8,9 @@ from typing import Any, Final
 from adapters.rabbit_stream.codec import array, encode, numbers, response, string, string_map
 from adapters.rabbit_stream.codes import Code, Key, StreamError
 from adapters.transport.connection import Connection
-from broker.broker import Broker
+from broker.api import Broker, Session
 from broker.model.errors import Refused
 from broker.model.identity import Credentials, Identity
-from broker.session.session import Session
 
 _HEARTBEAT_SECONDS: Final = 60
 _FRAME_BEFORE_OPEN: Final = 32 << 10  # a token must fit

@@ -10,11 +10,8 @@ from adapters.rabbit_stream.codec import MAX_ENTRIES, Entry, SubBatch, confirms,
 from adapters.rabbit_stream.codes import Code, StreamError, code_of
 from adapters.rabbit_stream.convert import to_message
 from adapters.transport.connection import Connection
-from broker.broker import Broker
+from broker.api import Broker, PublishResult, Session, Stream
 from broker.model.errors import Reason, Refused
-from broker.routing.publish import PublishResult
-from broker.session.session import Session
-from broker.streams.stream import Stream
 
 _MOST_OWED: Final = 100_000  # answers that wait for a commit; beyond this, parsing waits too
 _UNPACKED_BYTES: Final = 16 << 20  # of one frame's batches

@@ -5,7 +5,7 @@ import logging
 from adapters.rabbit_stream.connection import StreamConnection
 from adapters.transport.connection import Connection, Handler
 from adapters.transport.log_limit import LimitedLog
-from broker.broker import Broker
+from broker.api import Broker
 
 
 class StreamServer:

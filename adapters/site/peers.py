@@ -12,7 +12,7 @@ from adapters.site.connection import SiteConnection
 from adapters.site.frames import RUNS_NAMED, Card, Notice, Standing
 from adapters.site.notices import WENT_BACKWARDS, NoticeChannel
 from adapters.site.trace import TraceQueries
-from broker.broker import Broker
+from broker.api import Broker
 
 log = logging.getLogger("crossdock.links")
 

@@ -12,14 +12,13 @@ from msgspec.structs import replace
 from adapters.site import codec
 from adapters.site.connection import SiteConnection
 from adapters.site.frames import MOST_ACCOUNTS, MOST_SITES_ON_THE_WAY, TRACE_VERSION, Ask, Tell
-from broker.broker import Broker
+from broker.api import Broker, LinkSession
 from broker.inspect.scope import Scope
 from broker.inspect.trace_events import BEST_FIRST, BUSY, RESTRICTED, TOO_OLD, UNREACHABLE, SiteTrace
 from broker.inspect.trace_query import MessageTrace
 from broker.inspect.trace_scope import TraceScope
 from broker.model.identity import Identity
 from broker.model.trace_ids import names_for
-from broker.session.link_session import LinkSession
 
 log = logging.getLogger("crossdock.links")
 

@@ -6,8 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Final, Protocol
 
 from adapters.transport.connections import CloseReason, Connections
-from broker.session.login import EXPIRED, Login, Peer
-from broker.session.session import Session
+from broker.api import EXPIRED, Login, Peer, Session
 
 log = logging.getLogger("crossdock.clients")
 

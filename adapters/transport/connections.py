@@ -9,7 +9,7 @@ from enum import Enum
 from typing import Any, Final, Protocol
 
 from adapters.transport.log_limit import LimitedLog
-from broker.broker import Broker
+from broker.api import Broker
 
 _MOST_UNSENT_EACH: Final = 8 << 20
 _LEAST_UNSENT_EACH: Final = 256 << 10

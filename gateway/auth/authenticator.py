@@ -12,7 +12,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Final
 
 from adapters.transport.log_limit import LimitedLog
-from broker.broker import Broker
+from broker.api import Broker
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Credentials, Identity
 from gateway.auth.errors import (

@@ -1,7 +1,7 @@
 """Brings live sessions in line with a change of users or vhosts."""
 
+from broker.api import Session
 from broker.model.errors import Refused
-from broker.session.session import Session
 from gateway.auth.errors import Rejected
 from gateway.auth.identity import Admitted
 from gateway.auth.users import Users

@@ -5,8 +5,7 @@ from typing import Final
 
 from msgspec import Struct, msgpack, structs
 
-from broker.access.regex_permissions import Permission, RegexPermissions, TopicPermission
-from broker.broker import Broker
+from broker.api import Broker, Permission, RegexPermissions, TopicPermission
 
 _VHOST: Final = "api vhost"
 _USER: Final = "api user"

@@ -6,7 +6,7 @@ from typing import Final, cast
 
 from msgspec.structs import replace
 
-from broker.access.regex_permissions import RegexPermissions
+from broker.api import RegexPermissions
 from broker.model.identity import Identity
 from gateway.auth.errors import NO_GROUP, NOT_A_USERS_CERTIFICATE, WRONG_PASSWORD, Rejected
 from gateway.auth.identity import EVERYTHING, Admitted, Way, admitted, identity_of, own_site

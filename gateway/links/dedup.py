@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from typing import Final
 
 from adapters.link.contract import Delivery
+from broker.api import NEW, DedupWindow, Seen
 from broker.model.dead_letter import CONFLICT_REASON
 from broker.model.settings import Conflict
-from broker.store.dedup import NEW, DedupWindow, Seen
 from gateway.links.rewrite import Action, Stop
 from gateway.links.state import LinkState
 

@@ -17,9 +17,8 @@ from adapters.site.frames import Standing
 from adapters.site.peers import KnownPeers
 from adapters.site.remote.client import Dial, SiteClient
 from adapters.site.remote.ends import SiteConnector
-from broker.broker import Broker
+from broker.api import Broker, LinkSession
 from broker.model.errors import Refused
-from broker.session.link_session import LinkSession
 from gateway.links.error_log import ErrorLog
 from gateway.links.partition import sorter
 from gateway.routes.model import Shovel, Unroutable

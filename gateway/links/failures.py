@@ -6,7 +6,7 @@ from typing import Final
 from msgspec.structs import replace
 
 from adapters.link.contract import Delivery, Nack, NackReason, SourceInfo
-from broker.broker import Broker
+from broker.api import Broker
 from broker.model.dead_letter import PARKED_BY
 from broker.model.message import FederationKind
 from broker.model.settings import TOPIC_EXCHANGE

@@ -15,9 +15,7 @@ from adapters.site.frames import Standing
 from adapters.site.peers import KnownPeers
 from adapters.site.remote.client import Dial
 from adapters.site.server.server import SiteServer
-from broker.broker import Broker
-from broker.runtime.token_bucket import TokenBucket
-from broker.session.link_session import LinkSession
+from broker.api import Broker, LinkSession, TokenBucket
 from gateway.links.factory import EndFactory, buffer_of, buffer_vhost
 from gateway.links.peer_status import SiteStatus, site_statuses
 from gateway.links.plan import LinkPlan, merged, remotes_of

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from adapters.link.contract import SourceReport
 from adapters.link.local.queue import BUFFER_PREFIX
 from adapters.site.server.server import SiteServer
-from broker.session.link_session import Depth, LinkSession
+from broker.api import Depth, LinkSession
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,9 +15,8 @@ from adapters.link.local.federated import reply_link
 from adapters.link.local.queue import buffer_name, claimant_name
 from adapters.link.specs import DestinationType
 from adapters.site.frames import MOST_ABSORBED
-from broker.broker import Broker
+from broker.api import Broker, merge, rename_claimant, rename_queue
 from broker.model.names import PARKED_SUFFIX, REPLAY_CLAIMANT
-from broker.session.renaming import merge, rename_claimant, rename_queue
 from gateway.links.plan import LinkPlan, StoredNames, remotes_of
 from gateway.links.replays import REPLAY_SUFFIX
 from gateway.links.status import StoredCounters

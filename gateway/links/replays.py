@@ -6,12 +6,9 @@ from typing import Final
 from adapters.link.contract import Delivery
 from adapters.link.local.in_doubt import QueueClaim
 from adapters.link.local.queue import BYTES_IN_FLIGHT
-from broker.broker import Broker
+from broker.api import Broker, CancelReason, ConsumeOptions, Entry, LinkSession
 from broker.model.errors import Refused
 from broker.model.names import PARKED_SUFFIX, REPLAY_CLAIMANT
-from broker.queues.subscription import CancelReason, ConsumeOptions
-from broker.session.link_session import LinkSession
-from broker.store.entry import Entry
 from gateway.routes.model import Shovel
 
 REPLAY_SUFFIX: Final = f"{PARKED_SUFFIX}.replay"

@@ -7,11 +7,9 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from adapters.link.receipts import ReceiptBook
-from broker.broker import Broker
+from broker.api import Broker, DedupWindow, LinkSession
 from broker.model.message import Message
 from broker.model.names import PARKED_SUFFIX
-from broker.session.link_session import LinkSession
-from broker.store.dedup import DedupWindow
 from gateway.links.status import StoredCounters
 from gateway.routes.model import Shovel
 

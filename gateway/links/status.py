@@ -6,7 +6,7 @@ from typing import Final
 
 from msgspec import Struct, msgpack
 
-from broker.broker import Broker
+from broker.api import Broker
 
 _KIND: Final = "link tally"
 

@@ -24,9 +24,8 @@ from adapters.link.contract import (
 )
 from adapters.link.local.queue import BYTES_IN_FLIGHT, LocalSource
 from adapters.link.local.stream import LocalStreamSource
-from broker.broker import Broker
+from broker.api import Broker, TokenBucket
 from broker.model.message import Message
-from broker.runtime.token_bucket import TokenBucket
 from gateway.links.dedup import LinkDedup
 from gateway.links.failures import FailureHandler
 from gateway.links.poison import PoisonDetector

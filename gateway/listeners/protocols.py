@@ -10,7 +10,7 @@ from adapters.stomp.server.server import StompServer
 from adapters.transport.connection import Connection, Handler
 from adapters.transport.connections import CloseReason
 from adapters.transport.tcp import Server
-from broker.broker import Broker
+from broker.api import Broker
 from gateway.routes.model import Protocol
 
 _HEADERS_OF_1_0: Final = (b"AMQP\0\1\0\0", b"AMQP\3\1\0\0")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
-from broker.broker import Broker
+from broker.api import Broker
 from gateway.routes.model import Routes
 
 

@@ -12,7 +12,7 @@ from typing import Any, cast
 from adapters.mqtt.server.server import MqttServer
 from adapters.transport.certificates import BadCertificate
 from adapters.transport.connections import Connections
-from broker.broker import Broker
+from broker.api import Broker
 from broker.model.errors import Refused
 from broker.store import Deposed, Store, StoreError
 from broker.store.postgres.settings import Database

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from adapters.transport.connections import Connections
 from adapters.transport.tcp import Server
-from broker.broker import Broker
+from broker.api import Broker
 from broker.store import Store
 from gateway.auth.authenticator import Authenticator
 from gateway.links.manager import Links

@@ -8,14 +8,11 @@ from typing import Annotated, Any, Final
 from msgspec import Meta, Struct
 
 from adapters.transport.text import bytes_text, id_text
-from broker.broker import Broker
+from broker.api import Broker, Browser, Entry, Queue
 from broker.model.dead_letter import DELIVERY_LIMIT, PARKED_BY, PARKED_REASON, TOO_LONG, deaths_of
 from broker.model.message import Message
 from broker.model.names import PARKED_SUFFIX
 from broker.model.trace_ids import traced_id
-from broker.queues.browser import Browser
-from broker.queues.queue import Queue
-from broker.store.entry import Entry
 
 _BATCH: Final = 1000
 _DEATH_WORDS: Final = {TOO_LONG: "maxlen: the queue was full", DELIVERY_LIMIT: "delivery_limit: delivered too often"}

@@ -5,13 +5,10 @@ from typing import Final
 
 from msgspec import Struct
 
-from broker.broker import Broker
+from broker.api import Broker, Exchange, Queue, Vhost
 from broker.model.message import Message
 from broker.model.names import DEAD_LETTER_BACKLOGS, PARKED_SUFFIX
 from broker.model.settings import ExchangeType
-from broker.queues.queue import Queue
-from broker.routing.exchange import Exchange
-from broker.routing.vhost import Vhost
 from gateway.links.replays import REPLAY_SUFFIX
 
 PARKING: Final = "parking"

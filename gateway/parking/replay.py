@@ -7,16 +7,13 @@ from typing import Annotated, Final
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from broker.api import ROUTED, Entry, PublishResult, Queue, Vhost
 from broker.inspect.scope import OutOfScope, Scope
 from broker.model.dead_letter import CONFLICT_REASON
 from broker.model.identity import Right
 from broker.model.message import FederationHeader, FederationKind, Message
 from broker.model.trace_ids import traced_id
-from broker.queues.queue import Queue
-from broker.routing.publish import ROUTED, PublishResult
-from broker.routing.vhost import Vhost
 from broker.runtime import trace_log
-from broker.store.entry import Entry
 from gateway.links.failures import REPLY_MARK
 from gateway.links.replays import direction_of, replay_queue
 from gateway.links.runner import Link

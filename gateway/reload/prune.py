@@ -9,12 +9,9 @@ from msgspec import msgpack
 
 from adapters.link.held_queue import held_name
 from adapters.link.local.queue import BUFFER_PREFIX, buffer_name
-from broker.broker import Broker
+from broker.api import Broker, Place, Queue, Vhost
 from broker.model.names import PARKED_SUFFIX
 from broker.model.settings import BUILT_IN_EXCHANGES
-from broker.queues.queue import Queue
-from broker.routing.exchange import Place
-from broker.routing.vhost import Vhost
 from gateway.links.plan import LinkPlan
 from gateway.links.replays import replay_queue
 from gateway.routes.model import Routes

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from adapters.link.local.queue import BUFFER_PREFIX, buffer_name
+from broker.api import Queue
 from broker.model.names import MQTT_QUEUES
 from broker.model.settings import Overflow
-from broker.queues.queue import Queue
 from gateway.node.site import Running
 from gateway.observe.format import counted, duration
 from gateway.reload import link_risks

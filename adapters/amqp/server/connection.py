@@ -15,7 +15,7 @@ from adapters.amqp.server.handshake import Handshake
 from adapters.amqp.tables import utf8
 from adapters.transport.connection import Connection
 from adapters.transport.connections import CloseReason
-from broker.broker import Broker
+from broker.api import Broker
 from broker.model.errors import Refused
 
 log = logging.getLogger("crossdock.clients")

@@ -14,16 +14,22 @@ from adapters.amqp.server.streams import not_for_streams, start_in, with_offset
 from adapters.amqp.server.topology import Topology
 from adapters.amqp.server.unacked import Unacked
 from adapters.amqp.tables import MAX_SHORT, short, utf8
+from broker.api import (
+    UNLIMITED,
+    CancelReason,
+    ConsumeOptions,
+    Entry,
+    LiveSubscription,
+    SharedWindow,
+    StreamSubscription,
+    Subscription,
+)
 from broker.model.errors import Refused
 from broker.model.message import Message
 from broker.model.properties import AMQP
 from broker.model.reply_addresses import DIRECT_REPLY
 from broker.model.stream_settings import StreamEntry
 from broker.model.x_arguments import STREAM_OFFSET, Arguments
-from broker.queues.subscription import UNLIMITED, CancelReason, ConsumeOptions, SharedWindow, Subscription
-from broker.routing.exchange import LiveSubscription
-from broker.session.stream_subscription import StreamSubscription
-from broker.store.entry import Entry
 
 ACK_TIMEOUT_MS: Final = 30 * 60_000
 

@@ -7,9 +7,8 @@ from adapters.amqp import frames
 from adapters.amqp.errors import AmqpError, Code, as_amqp_error
 from adapters.amqp.methods import Method, encode_method
 from adapters.transport.connection import Connection
-from broker.broker import Broker
+from broker.api import Broker, Session
 from broker.model.errors import Refused
-from broker.session.session import Session
 
 _LEAST_HELD_MESSAGES: Final = 2
 

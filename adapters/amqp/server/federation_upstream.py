@@ -4,8 +4,8 @@ from typing import Any, Final
 
 from msgspec.structs import astuple, replace
 
+from broker.api import LAST_RESORT
 from broker.model.message import FederationHeader, Hop, Message
-from broker.queues.subscription import LAST_RESORT
 
 # They ride along through the other broker, so that a site which gets the message from there knows it again.
 PATH_HEADER: Final = "x-crossdock-path"

@@ -13,10 +13,9 @@ from adapters.amqp.methods import Method, encode_method, label
 from adapters.amqp.server.context import Client, has_capability
 from adapters.amqp.tables import decode_table
 from adapters.transport.connection import Connection
-from broker.broker import Broker
+from broker.api import Broker, Session
 from broker.model.errors import Refused
 from broker.model.identity import Credentials, Identity
-from broker.session.session import Session
 
 _HEARTBEAT_SECONDS: Final = 60
 _CAPABILITIES: Final = (

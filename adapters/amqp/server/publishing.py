@@ -12,11 +12,11 @@ from adapters.amqp.methods import Method, decode_arguments
 from adapters.amqp.server.consuming import Consuming
 from adapters.amqp.server.context import ChannelContext
 from adapters.amqp.server.unacked import Unacked
+from broker.api import ROUTED, PublishResult
 from broker.model.errors import Refused
 from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 from broker.model.reply_addresses import DIRECT_REPLY
-from broker.routing.publish import ROUTED, PublishResult
 
 _HEADER_FIELDS: Final = struct.Struct(">HHQ")
 _DIRECT_REPLY: Final = DIRECT_REPLY.encode()

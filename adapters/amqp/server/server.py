@@ -4,7 +4,7 @@ from adapters.amqp.content import has_reply_to
 from adapters.amqp.convert import decode_properties, has_user_id, without_user_id
 from adapters.amqp.server.connection import AmqpConnection
 from adapters.transport.connection import Connection, Handler
-from broker.broker import Broker
+from broker.api import Broker
 from broker.model import properties
 from broker.model.sender_headers import register_user_id
 

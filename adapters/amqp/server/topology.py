@@ -7,11 +7,11 @@ from adapters.amqp.methods import Method
 from adapters.amqp.server import federation_upstream
 from adapters.amqp.server.context import ChannelContext
 from adapters.amqp.server.streams import not_for_streams
+from broker.api import Stream
 from broker.model.errors import Inequivalent
 from broker.model.reply_addresses import DIRECT_REPLY
 from broker.model.settings import QUORUM, Binding
 from broker.model.x_arguments import exchange_settings, inequivalent, is_stream, queue_settings, stream_settings
-from broker.streams.stream import Stream
 
 Table = dict[str, Any]
 

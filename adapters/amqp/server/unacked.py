@@ -1,9 +1,7 @@
 """A channel's delivery tags, and the settlements that it has yet to hand to the core."""
 
 from adapters.amqp.errors import precondition_failed
-from broker.queues.subscription import Outcome, Subscription
-from broker.session.stream_subscription import StreamSubscription
-from broker.store.entry import Entry
+from broker.api import Entry, Outcome, StreamSubscription, Subscription
 
 Delivery = tuple[Subscription | StreamSubscription, int]  # with the entry's serial, or its sequence number in a stream
 

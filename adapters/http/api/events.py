@@ -12,9 +12,9 @@ from adapters.http.server.errors import invalid, shown
 from adapters.http.server.limits import Traffic
 from adapters.http.server.logins import Logins
 from adapters.transport.text import text_bytes
+from broker.api import Session
 from broker.model.message import Message
 from broker.model.settings import TOPIC_EXCHANGE, ExchangeType
-from broker.session.session import Session
 
 MAX_PATTERN: Final = 4096
 

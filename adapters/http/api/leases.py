@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Final
 
-from broker.queues.subscription import Outcome, Subscription
-from broker.session.session import Session
+from broker.api import Outcome, Session, Subscription
 
 # What the objects around one lease take.
 _LEASE_COST: Final = 3000

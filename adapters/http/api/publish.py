@@ -15,13 +15,12 @@ from adapters.http.server.errors import Failure, from_refusal, json_response, sh
 from adapters.http.server.limits import Traffic, blocked
 from adapters.http.server.logins import Logins
 from adapters.transport.text import id_text, text_bytes
+from broker.api import PublishResult, Session
 from broker.model.errors import Reason, Refused
 from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 from broker.model.reply_addresses import TOPIC_AS_QUEUE
 from broker.model.settings import TOPIC_EXCHANGE
-from broker.routing.publish import PublishResult
-from broker.session.session import Session
 
 _OPTIONS: Final = ("batch", "priority", "vhost")
 # Of a batch, this much is routed before subscribers and other clients get a turn.

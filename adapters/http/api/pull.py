@@ -14,10 +14,8 @@ from adapters.http.convert import Delivery, to_delivery
 from adapters.http.server.errors import Failure, invalid, json_response, shown
 from adapters.http.server.limits import Traffic
 from adapters.http.server.logins import Logins
+from broker.api import CancelReason, ConsumeOptions, Entry, Outcome, Session, Subscription
 from broker.model.errors import Reason, Refused
-from broker.queues.subscription import CancelReason, ConsumeOptions, Outcome, Subscription
-from broker.session.session import Session
-from broker.store.entry import Entry
 
 MAX_MESSAGES: Final = 1000
 MAX_WAIT_SECONDS: Final = 300

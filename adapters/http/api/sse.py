@@ -12,8 +12,7 @@ from starlette.types import Receive, Scope, Send
 from adapters.http.server.limits import Traffic
 from adapters.link.specs import join_address
 from adapters.transport.connections import CloseReason
-from broker.session.login import Peer
-from broker.session.session import Session
+from broker.api import Peer, Session
 
 KEEP_ALIVE_SECONDS: Final = 10.0
 BYTES_PER_WRITE: Final = 256 << 10

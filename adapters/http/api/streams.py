@@ -18,11 +18,8 @@ from adapters.http.convert import Delivery, to_delivery
 from adapters.http.server.errors import invalid, json_response, shown
 from adapters.http.server.limits import Traffic
 from adapters.http.server.logins import Logins
+from broker.api import CancelReason, Session, Stream, size_of
 from broker.model.stream_settings import MISSED, Start, StartAt, StreamEntry, parse_start
-from broker.queues.subscription import CancelReason
-from broker.session.session import Session
-from broker.streams.log import size_of
-from broker.streams.stream import Stream
 
 RANGE_MESSAGES: Final = 100
 MAX_RANGE_MESSAGES: Final = 1000

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from fastapi import Request
 
 from adapters.http.server.errors import Failure
-from broker.broker import Broker
+from broker.api import Broker, Session
 from broker.model.identity import Credentials, Identity
-from broker.session.session import Session
 
 
 class Logins:

@@ -19,16 +19,11 @@ from adapters.link.local.partition import PartitionDestination
 from adapters.link.local.queue import LocalDestination, LocalSource, buffer_name
 from adapters.link.local.stream import LocalStreamDestination, LocalStreamSource
 from adapters.link.specs import DestinationSpec, SourceSpec
-from broker.broker import Broker
+from broker.api import LAST_RESORT, Arrivals, Broker, Departures, Entry, LinkSession, PublishResult
 from broker.model.errors import Refused
 from broker.model.federation import Changes
 from broker.model.message import FederationKind, Message
 from broker.model.settings import Federating
-from broker.queues.subscription import LAST_RESORT
-from broker.routing.publish import PublishResult
-from broker.session.federation import Arrivals, Departures
-from broker.session.link_session import LinkSession
-from broker.store.entry import Entry
 
 # After a start, what the site wanted before still holds this long, for its subscribers to come back.
 GRACE_MS: Final = 60_000

@@ -3,11 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from broker.broker import Broker
-from broker.queues.subscription import CancelReason, ConsumeOptions, Subscription
-from broker.runtime.in_flight import InFlightShare
-from broker.session.session import Session
-from broker.store.entry import Entry
+from broker.api import Broker, CancelReason, ConsumeOptions, Entry, InFlightShare, Session, Subscription
 
 
 class QueueClaim:

@@ -2,8 +2,8 @@
 
 from adapters.link.contract import DestinationInfo, DestinationListener, EndLocation
 from adapters.link.local.queue import LocalDestination
+from broker.api import PublishResult
 from broker.model.message import Message
-from broker.routing.publish import PublishResult
 
 
 class PartitionDestination(LocalDestination):

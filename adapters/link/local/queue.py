@@ -18,14 +18,10 @@ from adapters.link.contract import (
 from adapters.link.control import Control
 from adapters.link.local.in_doubt import QueueClaim
 from adapters.link.specs import DestinationSpec, SourceSpec
-from broker.broker import Broker
+from broker.api import ROUTED, Broker, CancelReason, ConsumeOptions, Entry, LinkSession, PublishResult
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
 from broker.model.settings import TOPIC_EXCHANGE, Binding
-from broker.queues.subscription import CancelReason, ConsumeOptions
-from broker.routing.publish import ROUTED, PublishResult
-from broker.session.link_session import LinkSession
-from broker.store.entry import Entry
 
 BYTES_IN_FLIGHT: Final = 16 << 20
 BUFFER_PREFIX: Final = "crossdock."

@@ -20,16 +20,11 @@ from adapters.link.contract import (
 from adapters.link.control import Control
 from adapters.link.local.queue import BYTES_IN_FLIGHT, LocalDestination, claimant_name
 from adapters.link.specs import SourceSpec
-from broker.broker import Broker
+from broker.api import Broker, InFlightShare, LinkCursor, LinkSession, PublishResult, Stream
 from broker.model.errors import Reason, Refused
 from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 from broker.model.stream_settings import Start, StartAt, StreamEntry
-from broker.routing.publish import PublishResult
-from broker.runtime.in_flight import InFlightShare
-from broker.session.link_session import LinkSession
-from broker.streams.link_cursors import LinkCursor
-from broker.streams.stream import Stream
 
 log = logging.getLogger("crossdock.links")
 

@@ -22,11 +22,9 @@ from adapters.mqtt.server.writer import MAX_ALIASES, ClientLimits, Writer
 from adapters.mqtt.topics import is_system, key_of
 from adapters.transport.connection import Connection
 from adapters.transport.connections import CloseReason
-from broker.broker import Broker
+from broker.api import Broker, Session, regrant
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Credentials
-from broker.session.partial_bindings import regrant
-from broker.session.session import Session
 
 MAX_CLIENT_ID: Final = 1024
 MAX_CONTROL_PACKET: Final = 512 << 10

@@ -12,9 +12,7 @@ from adapters.mqtt.server.registry import SessionRegistry
 from adapters.mqtt.server.sessions import RELEASED, ClientSession
 from adapters.mqtt.server.writer import Writer
 from adapters.transport.connection import Connection
-from broker.queues.subscription import CancelReason, ConsumeOptions, Outcome, Subscription
-from broker.session.session import Session
-from broker.store.entry import Entry
+from broker.api import CancelReason, ConsumeOptions, Entry, Outcome, Session, Subscription
 
 log = logging.getLogger("crossdock.clients")
 

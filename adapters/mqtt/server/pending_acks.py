@@ -1,7 +1,7 @@
 """Packets that must not leave before a commit."""
 
 from adapters.transport.connection import Connection
-from broker.broker import Broker
+from broker.api import Broker
 
 
 class PendingAcks:

@@ -14,11 +14,10 @@ from adapters.mqtt.server.sessions import ClientSession
 from adapters.mqtt.server.writer import MAX_ALIASES, ClientLimits
 from adapters.mqtt.topics import is_system, key_of
 from adapters.transport.connection import Connection
+from broker.api import ROUTED, PublishResult, Session
 from broker.model.errors import Reason, Refused
 from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
-from broker.routing.publish import ROUTED, PublishResult
-from broker.session.session import Session
 
 RECEIVE_MAXIMUM: Final = 1024
 RESERVED_TOPIC: Final = "only the site publishes under $SYS"

@@ -10,9 +10,8 @@ from msgspec.structs import replace
 from adapters.mqtt.codes import NEVER_EXPIRES, QUOTA_EXCEEDED, TAKEN_OVER, ProtocolError
 from adapters.mqtt.server.session_queues import SessionQueues
 from adapters.mqtt.server.sessions import ClientSession, Occupant, Standing
-from broker.broker import Broker
+from broker.api import Broker, PublishResult
 from broker.model.errors import Refused
-from broker.routing.publish import PublishResult
 
 
 class SessionRegistry:

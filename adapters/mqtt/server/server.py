@@ -13,7 +13,7 @@ from adapters.mqtt.server.session_queues import SHARE_RECORD
 from adapters.mqtt.server.sessions import recall_sessions
 from adapters.mqtt.server.sys_topics import SysTopics
 from adapters.transport.connection import Connection, Handler
-from broker.broker import Broker
+from broker.api import Broker
 from broker.model import properties
 
 

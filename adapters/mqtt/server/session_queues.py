@@ -10,10 +10,8 @@ from msgspec.structs import replace
 
 from adapters.mqtt.server.filters import Filter
 from adapters.mqtt.server.sessions import ClientSession
-from broker.broker import Broker
+from broker.api import Broker, LinkSession, Session
 from broker.model.settings import TOPIC_EXCHANGE, Binding, QueueSettings
-from broker.session.link_session import LinkSession
-from broker.session.session import Session
 
 SHARE_RECORD: Final = "mqtt share"
 

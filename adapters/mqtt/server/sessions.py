@@ -7,7 +7,7 @@ from urllib.parse import quote
 from msgspec import Struct, msgpack
 
 from adapters.mqtt.server.filters import Filter, Filters
-from broker.broker import Broker
+from broker.api import Broker
 from broker.model.message import Message
 
 SESSION_RECORD: Final = "mqtt session"

@@ -18,13 +18,11 @@ from adapters.mqtt.server.sessions import ClientSession
 from adapters.mqtt.server.sys_topics import SysTopics
 from adapters.mqtt.server.writer import Writer
 from adapters.transport.connection import Connection
+from broker.api import LiveSubscription, Session, bind_granted, regrant, unbind_granted
 from broker.model.errors import Refused
 from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 from broker.model.settings import TOPIC_EXCHANGE
-from broker.routing.exchange import LiveSubscription
-from broker.session.partial_bindings import bind_granted, regrant, unbind_granted
-from broker.session.session import Session
 
 log = logging.getLogger("crossdock.clients")
 

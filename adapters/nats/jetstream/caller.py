@@ -3,10 +3,8 @@
 from adapters.nats.jetstream import wire_format
 from adapters.nats.jetstream.errors import ApiError, Code
 from adapters.nats.jetstream.service import Service
+from broker.api import ConsumerGroup, Session, Stream
 from broker.model.identity import Right
-from broker.session.session import Session
-from broker.streams.consumers.consumer import ConsumerGroup
-from broker.streams.stream import Stream
 
 
 class Caller:

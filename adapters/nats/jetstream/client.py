@@ -17,11 +17,9 @@ from adapters.nats.jetstream.replies import MAX_WAITING_BYTES, Outbox, status
 from adapters.nats.jetstream.service import Service
 from adapters.nats.server.subscriptions import Subscriber, Subscription
 from adapters.transport.connection import Connection
+from broker.api import ConsumerGroup, Session, Stream
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
-from broker.session.session import Session
-from broker.streams.consumers.consumer import ConsumerGroup
-from broker.streams.stream import Stream
 
 _API: Final = b"$JS.API."
 _NEXT: Final = b"$JS.API.CONSUMER.MSG.NEXT."

@@ -14,10 +14,8 @@ from adapters.nats.jetstream.consumer_config import LAST_PER_SUBJECT, ConsumerCo
 from adapters.nats.jetstream.errors import ApiError, Code
 from adapters.nats.jetstream.stream_config import read_extras
 from adapters.nats.jetstream.wire_format import Answer, Count
+from broker.api import ConsumerGroup, KeyFilter, Stream
 from broker.model.errors import Reason, Refused
-from broker.streams.consumers.consumer import ConsumerGroup
-from broker.streams.key_index import KeyFilter
-from broker.streams.stream import Stream
 
 _NAMES_PER_PAGE: Final = 1024
 _INFOS_PER_PAGE: Final = 256

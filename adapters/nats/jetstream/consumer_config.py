@@ -19,9 +19,9 @@ from adapters.nats.jetstream.wire_format import (
     milliseconds,
 )
 from adapters.nats.subjects import is_literal
+from broker.api import MAX_IN_FLIGHT, Acks, ConsumerSettings
 from broker.model.settings import Rate
 from broker.model.stream_settings import Start, StartAt
-from broker.streams.consumers.model import MAX_IN_FLIGHT, Acks, ConsumerSettings
 
 LAST_PER_SUBJECT: Final = "last_per_subject"
 SHORTEST_HEARTBEAT: Final = 100 * MILLISECOND

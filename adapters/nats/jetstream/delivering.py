@@ -8,8 +8,7 @@ from adapters.nats.convert import from_message
 from adapters.nats.jetstream.consumer_config import stored_config
 from adapters.nats.jetstream.replies import status
 from adapters.nats.jetstream.wire_format import shown_name
-from broker.streams.consumers.consumer import ConsumerGroup
-from broker.streams.consumers.model import Acks, GroupDelivery
+from broker.api import Acks, ConsumerGroup, GroupDelivery
 
 _CARRIAGE_RETURN: Final = 13
 

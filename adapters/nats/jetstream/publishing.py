@@ -14,10 +14,9 @@ from adapters.nats.jetstream.replies import Outbox
 from adapters.nats.jetstream.stream_config import read_extras
 from adapters.nats.jetstream.wire_format import shown_name
 from adapters.transport.text import id_text
+from broker.api import ROUTED, PublishResult, Stream
 from broker.model.drops import Drops
 from broker.model.message import Message
-from broker.routing.publish import ROUTED, PublishResult
-from broker.streams.stream import Stream
 
 LAST_OF_SUBJECT: Final = b"Nats-Expected-Last-Subject-Sequence"
 

@@ -7,8 +7,7 @@ from adapters.nats.jetstream.delivering import Form
 from adapters.nats.jetstream.replies import Outbox, status
 from adapters.nats.jetstream.wire_format import milliseconds
 from adapters.nats.server.subscriptions import Subscription
-from broker.streams.consumers.cursor import BATCH
-from broker.streams.consumers.model import NEVER, GroupDelivery
+from broker.api import BATCH, NEVER, GroupDelivery
 
 # A client is asked to answer after half a window, and gets no more after a whole one. Each answer doubles it.
 _FIRST_WINDOW: Final = 2 << 20

@@ -8,8 +8,8 @@ from typing import Final, Protocol
 from adapters.nats import codec
 from adapters.nats.server.subscriptions import Subscriber, Subscription
 from adapters.transport.connection import Connection
+from broker.api import Session
 from broker.model.errors import Refused
-from broker.session.session import Session
 
 # Past this, deliveries wait and the connection is not read. It is about 10,000 acknowledgements of publishes.
 MAX_WAITING_BYTES: Final = 1 << 20

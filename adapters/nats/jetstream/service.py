@@ -9,9 +9,7 @@ from adapters.nats.jetstream.pushing import Push
 from adapters.nats.jetstream.replies import Outbox
 from adapters.nats.server.subscriptions import Subscription
 from adapters.nats.subjects import to_pattern
-from broker.broker import Broker
-from broker.session.stream_consumers import ConsumerGroups
-from broker.streams.consumers.consumer import ConsumerGroup
+from broker.api import Broker, ConsumerGroup, ConsumerGroups
 
 KIND: Final = "jetstream"
 

@@ -10,10 +10,10 @@ from adapters.nats.jetstream import wire_format
 from adapters.nats.jetstream.errors import ApiError, Code, unsupported
 from adapters.nats.jetstream.wire_format import MILLISECOND, SECOND, Description, Limit, Nanoseconds
 from adapters.nats.remote.subjects import subjects_for
+from broker.api import Stream
 from broker.model.settings import TOPIC_EXCHANGE, Binding, Conflict, DedupSettings
 from broker.model.stream_settings import StreamSettings
 from broker.model.topic_syntax import REST
-from broker.streams.stream import Stream
 
 FROM_THE_FILE: Final = "Declared in the route file, and changed only there."
 

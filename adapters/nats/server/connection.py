@@ -14,12 +14,9 @@ from adapters.nats.server.subscriptions import Shared, Subscriber
 from adapters.nats.subjects import is_literal, to_pattern
 from adapters.transport.connection import Connection
 from adapters.transport.connections import CloseReason
-from broker.broker import Broker
+from broker.api import Broker, PublishResult, Session, Streams
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Credentials
-from broker.routing.publish import PublishResult
-from broker.session.session import Session
-from broker.session.streams import Streams
 
 PING_SECONDS: Final = 120.0
 

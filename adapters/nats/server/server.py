@@ -9,7 +9,7 @@ from adapters.nats.jetstream.service import Service
 from adapters.nats.server.connection import NatsConnection
 from adapters.nats.server.subscriptions import Shared
 from adapters.transport.connection import Connection, Handler
-from broker.broker import Broker
+from broker.api import Broker
 from broker.model import properties
 
 # Clients choose features by this number, so it is that of the nats-server whose behaviour is followed.

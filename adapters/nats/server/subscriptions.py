@@ -8,13 +8,12 @@ from adapters.nats import codec
 from adapters.nats.convert import from_message
 from adapters.nats.subjects import to_key, to_subject
 from adapters.transport.connection import Connection
+from broker.api import LiveSubscription, Session
 from broker.model.drops import Drops
 from broker.model.message import Message
 from broker.model.properties import NATS
 from broker.model.settings import TOPIC_EXCHANGE
 from broker.model.topics import TopicTrie
-from broker.routing.exchange import LiveSubscription
-from broker.session.session import Session
 
 MAX_SUBSCRIPTIONS: Final = 100_000
 MAX_PATTERN_BYTES: Final = 1 << 20  # of all of one connection's together

@@ -40,7 +40,7 @@ from adapters.site.frames import (
 )
 from adapters.site.remote.client import Connection, SiteClient
 from adapters.transport.client import peer_text
-from broker.broker import Broker
+from broker.api import Broker
 
 _Reply = TypeVar("_Reply", Accepted, Granted)
 

@@ -33,12 +33,11 @@ from adapters.site.frames import (
     Status,
 )
 from adapters.site.server.served_links import ServedLink
-from broker.broker import Broker
+from broker.api import Broker, LinkSession
 from broker.model.effective import NO_BOUND, within_limit
 from broker.model.errors import Refused
 from broker.model.memory_cost import memory_cost
 from broker.model.settings import Overflow, QueueSettings
-from broker.session.link_session import LinkSession
 
 log = logging.getLogger("crossdock.links")
 

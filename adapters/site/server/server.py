@@ -39,11 +39,9 @@ from adapters.site.server.refusals import Refusals
 from adapters.site.server.served_links import ServedLink
 from adapters.site.trace import Neighbour
 from adapters.transport.log_limit import LimitedLog
-from broker.broker import Broker
+from broker.api import Broker, LinkSession, Peer
 from broker.model.errors import Refused
 from broker.model.identity import Credentials
-from broker.session.link_session import LinkSession
-from broker.session.login import Peer
 
 log = logging.getLogger("crossdock.links")
 

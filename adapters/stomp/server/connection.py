@@ -14,15 +14,12 @@ from adapters.stomp.server.subscriptions import Feeds
 from adapters.stomp.server.transactions import Room, Transaction, Transactions
 from adapters.transport.connection import Connection
 from adapters.transport.connections import CloseReason
-from broker.broker import Broker
+from broker.api import Broker, CancelReason, PublishResult, Session
 from broker.model.errors import Inequivalent, Refused
 from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 from broker.model.settings import TOPIC_EXCHANGE
 from broker.model.x_arguments import inequivalent
-from broker.queues.subscription import CancelReason
-from broker.routing.publish import PublishResult
-from broker.session.session import Session
 
 _BODY_BEFORE_LOGIN: Final = 1024
 _BEATS_MISSED: Final = 2

@@ -9,10 +9,10 @@ from msgspec import structs
 
 from adapters.stomp.codec import StompError, shown, signed_number
 from adapters.stomp.destinations import Destination, Kind, check_queue_name
+from broker.api import Session
 from broker.model.names import STOMP_SUBSCRIPTIONS
 from broker.model.settings import Binding, QueueSettings
 from broker.model.x_arguments import DEAD_LETTER_STRATEGY, is_stream, queue_settings, stream_settings
-from broker.session.session import Session
 
 _NUMBERS: Final = (
     "x-message-ttl",

@@ -4,10 +4,9 @@ from typing import Final
 
 from adapters.stomp.codec import V1_0, VERSIONS, StompError, is_number, shown
 from adapters.transport.connection import Connection
-from broker.broker import Broker
+from broker.api import Broker, Session
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Credentials
-from broker.session.session import Session
 
 _FASTEST_BEAT_MS: Final = 1000
 

@@ -4,7 +4,7 @@ from adapters.stomp.convert import decode_properties, may_have_user_id, without_
 from adapters.stomp.server.connection import StompConnection
 from adapters.stomp.server.transactions import Room
 from adapters.transport.connection import Connection, Handler
-from broker.broker import Broker
+from broker.api import Broker
 from broker.model import properties
 from broker.model.sender_headers import register_user_id
 

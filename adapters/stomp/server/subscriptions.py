@@ -11,14 +11,20 @@ from adapters.stomp.convert import message_lines
 from adapters.stomp.destinations import TEMP_QUEUE, Kind, format_destination, parse_destination, reply_destination
 from adapters.stomp.server.declarations import flag, is_durable, lasting_queue, queue_to_consume
 from adapters.transport.connection import Connection
+from broker.api import (
+    UNLIMITED,
+    CancelReason,
+    ConsumeOptions,
+    Entry,
+    Outcome,
+    Session,
+    StreamSubscription,
+    Subscription,
+)
 from broker.model.message import Message
 from broker.model.settings import QueueSettings
 from broker.model.stream_settings import Start, StartAt, StreamEntry, at_offset, parse_start
 from broker.model.x_arguments import STREAM_OFFSET, is_stream
-from broker.queues.subscription import UNLIMITED, CancelReason, ConsumeOptions, Outcome, Subscription
-from broker.session.session import Session
-from broker.session.stream_subscription import StreamSubscription
-from broker.store.entry import Entry
 
 
 def check_stream_options(options: ConsumeOptions) -> None:

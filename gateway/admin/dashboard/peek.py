@@ -9,11 +9,10 @@ from msgspec.structs import replace
 from adapters.http.convert import Delivery, to_delivery
 from adapters.http.server.errors import Failure, shown
 from adapters.transport.text import id_text
-from broker.broker import Broker
+from broker.api import Broker, Entry
 from broker.model.identity import Identity, Right
 from broker.model.message import Message
 from broker.model.trace_ids import traced_id
-from broker.store.entry import Entry
 
 BODY_BYTES: Final = 64 << 10
 _LONGEST_CHARACTER: Final = 4

@@ -9,10 +9,10 @@ from fastapi import Response
 
 from adapters.http.server.errors import shown
 from adapters.transport.text import bytes_text
+from broker.api import Vhost
 from broker.inspect import views as inspection
 from broker.inspect.views import BindingView
 from broker.model.settings import Binding
-from broker.routing.vhost import Vhost
 from gateway.admin.rabbitmq_api import listing, shapes
 from gateway.admin.rabbitmq_api.calls import Call, Table, not_found, owned_by_file
 from gateway.admin.rabbitmq_api.changes import Changes

@@ -11,12 +11,11 @@ from msgspec import DecodeError, json
 
 from adapters.http.server.errors import json_response, shown
 from adapters.http.server.limits import Traffic
+from broker.api import LinkSession, Vhost
 from broker.inspect.scope import Scope
 from broker.model.errors import Inequivalent, Reason, Refused
 from broker.model.identity import Identity
 from broker.model.x_arguments import inequivalent
-from broker.routing.vhost import Vhost
-from broker.session.link_session import LinkSession
 from gateway.node.site import Running
 
 T = TypeVar("T")

@@ -12,7 +12,17 @@ from msgspec.structs import replace
 
 from adapters.http.server.errors import shown
 from adapters.transport.text import text_bytes
-from broker.access.regex_permissions import Permission, TopicPermission, expanded, matcher
+from broker.api import (
+    Exchange,
+    Permission,
+    TopicPermission,
+    Vhost,
+    check_depth,
+    check_not_default,
+    expanded,
+    identity,
+    matcher,
+)
 from broker.inspect.scope import Scope
 from broker.model.effective import redeclared
 from broker.model.equivalence import check_equivalent
@@ -22,9 +32,6 @@ from broker.model.identity import Right
 from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, ExchangeType, QueueSettings
 from broker.model.stream_settings import STREAM, StreamSettings, name_fault
 from broker.model.x_arguments import exchange_settings, is_stream, queue_settings, stream_settings
-from broker.routing.exchange import Exchange
-from broker.routing.vhost import Vhost, identity
-from broker.session.declare import check_depth, check_not_default
 from gateway.admin.rabbitmq_api.calls import bad_request, describe, from_refusal, owned_by_file
 from gateway.admin.rabbitmq_api.forms import (
     BindingForm,

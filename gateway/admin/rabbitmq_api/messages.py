@@ -14,13 +14,10 @@ from adapters.amqp.tables import MAX_SHORT, decode_table, encode_table
 from adapters.http.server.errors import json_response, shown
 from adapters.http.server.limits import blocked
 from adapters.transport.text import bytes_text, plain_value
+from broker.api import ConsumeOptions, Entry, Outcome, PublishResult, Session, Subscription
 from broker.model.errors import Reason, Refused
 from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
-from broker.queues.subscription import ConsumeOptions, Outcome, Subscription
-from broker.routing.publish import PublishResult
-from broker.session.session import Session
-from broker.store.entry import Entry
 from gateway.admin.rabbitmq_api.calls import MAX_BODY, Call, Json, Needs, Table, bad_request
 from gateway.admin.rabbitmq_api.forms import Table as GivenTable
 from gateway.admin.rabbitmq_api.forms import table_in

@@ -9,11 +9,11 @@ from msgspec import msgpack
 
 from adapters.link.local.queue import buffer_name
 from adapters.transport.text import bytes_text, plain_value
+from broker.api import UNLIMITED
 from broker.inspect.views import BindingView, ConnectionView, ConsumerView, ExchangeView, QueueView
 from broker.model.settings import CLASSIC, Binding, Declaration, ExchangeSettings, QueueSettings
 from broker.model.stream_settings import STREAM, StreamSettings
 from broker.model.x_arguments import declaration_of
-from broker.queues.subscription import UNLIMITED
 from gateway.admin.rabbitmq_api.calls import Json
 from gateway.node.site import Running
 from gateway.observe.format import duration

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Response
 
-from broker.broker import Broker
+from broker.api import Broker
 from broker.inspect.scope import Scope
 from gateway.admin.auth import AdminAuth
 from gateway.links.peer_status import SiteStatus

@@ -9,11 +9,9 @@ from msgspec import structs
 from adapters.http.api.urls import Options, whole_number
 from adapters.http.convert import to_delivery
 from adapters.http.server.errors import Failure, invalid, json_response, shown
+from broker.api import Queue, Vhost, check_vhost
 from broker.inspect.scope import Scope
 from broker.model.identity import Identity, Right
-from broker.queues.queue import Queue
-from broker.routing.vhost import Vhost
-from broker.session.login import check_vhost
 from gateway.admin.auth import AdminAuth
 from gateway.admin.requests import body_like, decode_body, options, read_body
 from gateway.node.site import Running

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from broker.api import Session
 from broker.model.errors import Refused
 from broker.model.message import Message
 from broker.model.properties import Properties, encode_neutral
 from broker.model.settings import DEFAULT_VHOST
-from broker.session.session import Session
 from gateway.cli.explain.network import WITHOUT_ROUTING, Network, network_of
 from gateway.cli.explain.sites import Site
 from gateway.cli.explain.steps import CannotExplain, Kind, Result, Step

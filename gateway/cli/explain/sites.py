@@ -5,12 +5,10 @@ from fnmatch import fnmatchcase
 from typing import Self
 
 from adapters.link.specs import Remote
-from broker.broker import Broker
+from broker.api import Broker, LinkSession, Vhost
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Credentials, Identity
 from broker.model.settings import ExchangeSettings, ExchangeType, Limits
-from broker.routing.vhost import Vhost
-from broker.session.link_session import LinkSession
 from broker.store.memory import MemoryStore
 from gateway.auth.identity import identity_of
 from gateway.cli.explain.files import UNKNOWN_WORD

@@ -11,11 +11,10 @@ from typing import Final, NamedTuple
 from msgspec.structs import replace
 
 from adapters.link.contract import Delivery
+from broker.api import Exchange, LiveSubscription, Queue
 from broker.model.federation import has_passed
 from broker.model.message import FederationHeader, Message
 from broker.model.settings import QUORUM, TOPIC_EXCHANGE, Binding, ExchangeType
-from broker.queues.queue import Queue
-from broker.routing.exchange import Exchange, LiveSubscription
 from gateway.cli.explain.misses import Candidate, matches, nearest, show_headers
 from gateway.cli.explain.network import Flow, Network
 from gateway.cli.explain.sites import Site

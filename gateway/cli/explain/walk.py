@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from typing import Final
 
 from adapters.link.contract import Delivery, Nack, NackReason
+from broker.api import Seen, Session
 from broker.model.errors import Refused
 from broker.model.message import Message
 from broker.model.settings import Conflict
-from broker.session.session import Session
-from broker.store.dedup import Seen
 from gateway.cli.explain.network import WITHOUT_ROUTING, Flow, Network
 from gateway.cli.explain.sites import Site
 from gateway.cli.explain.steps import CannotExplain, Kind, Result, Step, text_of

@@ -5,7 +5,7 @@ from typing import Final
 
 from msgspec import Struct, msgpack
 
-from broker.broker import Broker
+from broker.api import Broker
 from gateway.observe.health.problem import ERROR, Problem
 
 _KIND: Final = "acknowledgement"

@@ -6,8 +6,7 @@ from typing import Final, NamedTuple
 
 from msgspec import msgpack
 
-from broker.queues.queue import Queue
-from broker.routing.vhost import Vhost
+from broker.api import Queue, Vhost
 from gateway.node.site import Running
 from gateway.observe.format import counted
 from gateway.observe.health.problem import WARNING, Problem

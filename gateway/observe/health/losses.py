@@ -6,7 +6,7 @@ from typing import Final
 
 from msgspec import Struct, msgpack
 
-from broker.broker import Broker
+from broker.api import Broker
 from gateway.observe.format import counted, span
 from gateway.observe.health.problem import ERROR, WARNING, Problem
 

@@ -10,10 +10,10 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from broker.api import DedupWindow
 from broker.inspect import views
 from broker.model.settings import QueueSettings
 from broker.model.stream_settings import ReaderInfo
-from broker.store.dedup import DedupWindow
 from broker.store.encryption.store import EncryptedStore
 from gateway.links.peer_status import SiteStatus
 from gateway.listeners.sockets import describe

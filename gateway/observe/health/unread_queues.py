@@ -4,9 +4,8 @@ from collections.abc import Container, Iterator
 from typing import Final
 
 from adapters.link.local.queue import BUFFER_PREFIX
-from broker.broker import Broker
+from broker.api import Broker, Queue
 from broker.model.names import MQTT_QUEUES, is_parking
-from broker.queues.queue import Queue
 from gateway.observe.format import counted, size, span
 from gateway.observe.health.problem import WARNING, Problem
 
