@@ -29,7 +29,7 @@ from broker.session.stream_consumers import MAX_CONSUMERS, ConsumerGroups
 from broker.session.stream_subscription import StreamSubscription
 from broker.session.streams import Streams
 from broker.store.dedup import NEW, DedupWindow, Seen
-from broker.store.entry import Entry
+from broker.store.pages import Entry
 from broker.streams.consumers.consumer import ConsumerGroup
 from broker.streams.consumers.cursor import BATCH
 from broker.streams.consumers.model import MAX_IN_FLIGHT, NEVER, Acks, ConsumerSettings, GroupDelivery

@@ -19,6 +19,7 @@ from broker.runtime.context import Context
 from broker.session.link_session import LinkSession
 from broker.session.login import Login, check_vhost
 from broker.session.session import Session
+from broker.session.stream_consumers import ConsumerGroups
 from broker.store import Store, StoreError
 from broker.store.compaction import keep_store_small
 from broker.store.dedup import DedupWindow
@@ -158,6 +159,10 @@ class Broker:
         self, window: DedupWindow | None, owner: str, settings: DedupSettings | None
     ) -> DedupWindow | None:
         return self.context.dedup.change(window, owner, settings)
+
+    def consumer_groups(self, kind: str) -> ConsumerGroups:
+        """One protocol's consumers of streams, with the durable ones of the last run. Call it once for a kind."""
+        return ConsumerGroups(self.context, self.vhosts, kind)
 
     def after_commit(self, callback: Callable[[], None]) -> None:
         self.context.journal.after_commit(callback)

@@ -7,8 +7,7 @@ from typing import Final
 from broker.queues.paged_fifo import PagedFifo
 from broker.queues.paging import report_damage
 from broker.runtime.context import Context
-from broker.store.entry import Entry
-from broker.store.pages import Page
+from broker.store.pages import Entry, Page
 
 _MOST_PER_LOAD: Final = 2 << 20
 _LEAST_PER_LOAD: Final = 16 << 10

@@ -9,8 +9,7 @@ from broker.queues.backlog import Backlog
 from broker.queues.paged_fifo import is_live
 from broker.runtime.context import Context
 from broker.store.blocks import ENVELOPE_BYTES, INDEX_BITS
-from broker.store.entry import Entry
-from broker.store.pages import Packed, Page
+from broker.store.pages import Entry, Packed, Page
 
 PEEK_BYTES: Final = 4 << 20
 _BLOCKS_AT_ONCE: Final = 8

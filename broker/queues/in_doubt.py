@@ -9,8 +9,7 @@ from broker.model.names import REPLAY_CLAIMANT
 from broker.queues.paging import is_stored, store_transient
 from broker.queues.subscription import Subscription
 from broker.runtime.context import Context
-from broker.store.entry import Entry
-from broker.store.pages import MAX_CLAIMANTS, MAX_COUNT, SETTLED, Page
+from broker.store.pages import MAX_CLAIMANTS, MAX_COUNT, SETTLED, Entry, Page
 
 _SLOT_BITS: Final = 16
 

@@ -16,8 +16,7 @@ from broker.queues.paging import discard, one_read, page_in, page_out, read_mess
 from broker.runtime.bodies import HEAVY
 from broker.runtime.context import Context
 from broker.store.blocks import BLOCKS_PER_READ, INDEX_BITS
-from broker.store.entry import Entry
-from broker.store.pages import MAX_ENTRIES, MIN_ENTRIES, MIN_ENTRIES_WHEN_DEEP, SETTLED, Packed, Page
+from broker.store.pages import MAX_ENTRIES, MIN_ENTRIES, MIN_ENTRIES_WHEN_DEEP, SETTLED, Entry, Packed, Page
 
 _PAGES_PER_LOAD: Final = 64
 _ENTRY_COST: Final = 600

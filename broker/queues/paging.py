@@ -10,8 +10,7 @@ from broker.model.message import Message
 from broker.runtime.bodies import HEAVY
 from broker.runtime.context import Context
 from broker.store.blocks import BLOCKS_PER_READ, INDEX_BITS
-from broker.store.entry import Entry
-from broker.store.pages import MAX_ENTRIES
+from broker.store.pages import MAX_ENTRIES, Entry
 
 log = logging.getLogger("crossdock.store")
 

@@ -25,8 +25,7 @@ from broker.runtime.bodies import HEAVY
 from broker.runtime.context import Context
 from broker.runtime.disk_shares import STORED_OVERHEAD
 from broker.store.dedup import DedupWindow
-from broker.store.entry import Entry
-from broker.store.pages import Page
+from broker.store.pages import Entry, Page
 
 # One queue's work in one loop turn, so that it starves nothing else.
 _COST_PER_TURN: Final = 1 << 20

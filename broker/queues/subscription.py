@@ -8,7 +8,7 @@ from typing import Final, Protocol
 from msgspec import Struct
 
 from broker.runtime.fair_share import FairShare, moment
-from broker.store.entry import Entry
+from broker.store.pages import Entry
 
 log = logging.getLogger("crossdock.broker")
 

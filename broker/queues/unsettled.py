@@ -8,7 +8,7 @@ from itertools import takewhile
 from broker.queues.paging import discard, one_read, page_in, page_out, report_damage
 from broker.queues.subscription import Subscription
 from broker.runtime.context import Context
-from broker.store.entry import Entry
+from broker.store.pages import Entry
 
 
 def page_out_held(context: Context, queue_id: int, subscription: Subscription) -> bool:

@@ -13,7 +13,7 @@ from broker.queues.queue import Queue
 from broker.routing.dead_letter_route import DeadLetterHost, Full, Unrouted, send, targets
 from broker.routing.exchange import Exchange
 from broker.runtime.context import Context
-from broker.store.entry import Entry
+from broker.store.pages import Entry
 
 _FIRST_BATCH: Final = 16
 _MOST_PER_BATCH: Final = 512

@@ -3,7 +3,7 @@
 from typing import Final
 
 from broker.model.message import Message
-from broker.store.entry import Entry
+from broker.store.pages import Entry
 
 # A lighter message is mostly the objects around it, so neither sharing it nor paging it out would save much.
 HEAVY: Final = 1024

@@ -16,7 +16,7 @@ from msgspec import msgpack
 from broker.model.clock import Clock
 from broker.model.message import Message
 from broker.model.trace_ids import Name
-from broker.store.entry import Entry
+from broker.store.pages import Entry
 
 # The kinds of row. The first is an `Arrival`, and the others are each a `Step`; see broker.inspect.trace_query.
 ARRIVED: Final = 0

@@ -11,7 +11,7 @@ from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 from broker.routing.exchange import Listener
 from broker.runtime.token_bucket import TokenBucket
-from broker.store.entry import Entry
+from broker.store.pages import Entry
 
 HELD_BACK_BYTES: Final = 16 << 20
 

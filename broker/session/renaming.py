@@ -12,7 +12,7 @@ from broker.queues.queue import Queue
 from broker.queues.subscription import CancelReason, ConsumeOptions
 from broker.routing.vhost import QUEUE_RECORD, Vhost
 from broker.runtime.context import Context
-from broker.store.entry import Entry
+from broker.store.pages import Entry
 
 _CLAIMANT: Final = "merge"
 _PAUSE_SECONDS: Final = 0.001

@@ -23,7 +23,7 @@ from broker.session.delivery_filter import QueueFilter
 from broker.session.live_subscriptions import LiveSubscriptions
 from broker.session.login import Login
 from broker.session.streams import Streams
-from broker.store.entry import Entry
+from broker.store.pages import Entry
 
 
 class Session(Defining):

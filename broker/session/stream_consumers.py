@@ -1,14 +1,15 @@
 """The consumers that one protocol has on a site's streams. It checks no rights: its caller opens the stream."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Final
 
 from msgspec import msgpack
 
-from broker.broker import Broker
 from broker.model.errors import Reason, Refused
+from broker.routing.vhost import Vhost
+from broker.runtime.context import Context
 from broker.streams.consumers import saving
 from broker.streams.consumers.consumer import ConsumerGroup
 from broker.streams.consumers.cursor import Cursor
@@ -25,18 +26,18 @@ MAX_SETTINGS_BYTES: Final = 64 << 20  # likewise
 
 
 class ConsumerGroups:
-    def __init__(self, broker: Broker, kind: str) -> None:
+    def __init__(self, context: Context, vhosts: Mapping[str, Vhost], kind: str) -> None:
         """Brings back the durable ones."""
-        self._broker = broker
+        self._context = context
         self._kind = kind
         self._total = Total()
         self._by_stream: dict[Stream, dict[str, ConsumerGroup]] = {}
         self._count = 0
         self._settings_bytes = 0
-        for (stream_id, name), parts in saving.recall(broker, kind).items():
-            if not self._restore(stream_id, parts):
+        for (stream_id, name), parts in saving.recall(context.records, kind).items():
+            if not self._restore(vhosts, stream_id, parts):
                 for part in parts:
-                    Saver(broker, kind, stream_id, name).save(part, lambda: None)
+                    Saver(context.records, kind, stream_id, name).save(part, lambda: None)
 
     def __iter__(self) -> Iterator[ConsumerGroup]:
         return iter([consumer for named in self._by_stream.values() for consumer in named.values()])
@@ -55,7 +56,7 @@ class ConsumerGroups:
         if picks and len(picks) + sum(len(consumer.cursor.picks) for consumer in self) > MAX_PICKS:
             raise Refused(Reason.BUSY, f"consumers already wait for the last messages of {MAX_PICKS} keys")
         self._check_room(settings.weigh())
-        clock = self._broker.clock
+        clock = self._context.clock
         start = min(max(start, stream.first), stream.last + 1)
         cursor = Cursor(stream, clock, picks[0] if picks else start, picks, start if picks else 0)
         consumer = self._add(stream, Definition(vhost, stream.name, name, user, clock.wall() * 1000, settings), cursor)
@@ -78,7 +79,7 @@ class ConsumerGroups:
             raise Refused(Reason.BUSY, f"the filters and settings of the site's consumers would take over {most} MiB")
 
     def _add(self, stream: Stream, definition: Definition, cursor: Cursor) -> ConsumerGroup:
-        consumer = ConsumerGroup(self._broker, self._kind, self._total, stream, definition, cursor)
+        consumer = ConsumerGroup(self._context, self._kind, self._total, stream, definition, cursor)
         self._by_stream.setdefault(stream, {})[consumer.name] = consumer
         self._count += 1
         self._settings_bytes += consumer.settings.weigh()
@@ -93,24 +94,23 @@ class ConsumerGroups:
         if not named:
             del self._by_stream[consumer.stream]
 
-    def _restore(self, stream_id: str, parts: dict[int, bytes]) -> bool:
+    def _restore(self, vhosts: Mapping[str, Vhost], stream_id: str, parts: dict[int, bytes]) -> bool:
         if saving.DEFINITION not in parts:
             return False
         definition = msgpack.decode(parts[saving.DEFINITION], type=Definition)
-        session = self._broker.connect_site(definition.vhost)
-        stream = session.streams.find(definition.stream) if session.streams.has(definition.stream) else None
-        session.close()
+        vhost = vhosts.get(definition.vhost)
+        stream = None if vhost is None else vhost.streams.get(definition.stream)
         if stream is None or stream.id != stream_id:
             return False
         runs = {part: value for part, value in parts.items() if part >= 0}
         if saving.PROGRESS not in parts:
             log.error("the position of consumer %r of stream %r is lost; it starts anew", definition.name, stream.name)
             for run in runs:
-                Saver(self._broker, self._kind, stream_id, definition.name).save(run, lambda: None)
+                Saver(self._context.records, self._kind, stream_id, definition.name).save(run, lambda: None)
             runs = {}
         progress, picked = parts.get(saving.PROGRESS), parts.get(saving.PICKS)
         position, deliveries = msgpack.decode(progress, type=tuple[int, int]) if progress else (stream.first, 0)
         picks, picks_end = msgpack.decode(picked, type=tuple[list[int], int]) if picked else ([], 0)
-        cursor = Cursor(stream, self._broker.clock, min(position, stream.last + 1), picks, picks_end)
+        cursor = Cursor(stream, self._context.clock, min(position, stream.last + 1), picks, picks_end)
         self._add(stream, definition, cursor).restore(deliveries, runs)
         return True

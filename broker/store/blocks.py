@@ -6,7 +6,6 @@ from msgspec import DecodeError, Raw, msgpack
 
 from broker.model.message import Message
 from broker.store import rows
-from broker.store.entry import Entry
 from broker.store.journal import Journal
 
 # An address is a block's number and an index within it, so it stays valid when a block is rewritten without its dead.
@@ -58,14 +57,14 @@ class Blocks:
             else:
                 self._journal.put(rows.SPARSE, number, None)
 
-    def place(self, entry: Entry) -> int:
+    def place(self, serial: int, message: Message, body_size: int) -> int:
         """Store the message unless another queue just did. The caller must `hold` the address in the same step."""
-        placed, serial, message = self._placed, entry.serial, entry.message
+        placed = self._placed
         if serial in placed:
             return placed[serial]
         if not placed:
             self._journal.defer(self._write, last=True)
-        size = entry.size + len(message.properties) + len(message.key) + ENVELOPE_BYTES
+        size = body_size + len(message.properties) + len(message.key) + ENVELOPE_BYTES
         if not self._open_number or self._open.size + size > _MAX_BYTES:
             self._open_next()
         address = placed[serial] = self._open_number << INDEX_BITS | len(self._open_messages)

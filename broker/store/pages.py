@@ -1,4 +1,4 @@
-"""Queue entries on disk.
+"""Queue entries, and the pages that keep them on disk.
 
 A page is a run of one FIFO's entries, stored as two rows: the packed entries, which never change once the page is
 full, and a small summary with each entry's mark. Start-up reads only the summaries.
@@ -15,7 +15,6 @@ from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 from broker.store import rows
 from broker.store.blocks import ENVELOPE_BYTES, INDEX_BITS, Blocks
-from broker.store.entry import Entry
 from broker.store.journal import Journal
 from broker.store.page_summary import PageSummary
 
@@ -35,6 +34,67 @@ MAX_COUNT: Final = 0xFFFF
 MAX_CLAIMANTS: Final = 0xFFFE
 
 _UNREAD: Final = Message("", b"", b"")
+
+
+class Entry:
+    """One message's place in one queue.
+
+    Consumers read `message`, `serial`, `stamp`, `expires`, `count` and `redelivered`; the rest is the queue's.
+    An entry that is paged out has no `message`. None is delivered so, but those in `Subscription.held` may be.
+    """
+
+    __slots__ = (
+        "address",
+        "claimant",
+        "cost",
+        "count",
+        "durable",
+        "expires",
+        "gated",
+        "is_paged_out",
+        "message",
+        "message_id",
+        "page",
+        "priority",
+        "redelivered",
+        "serial",
+        "settled",
+        "size",
+        "slot",
+        "stamp",
+    )  # fmt: skip
+    __deletable__ = ("message",)  # for mypyc
+
+    message_id: bytes  # only once it is paged out, for the trace
+
+    def __init__(self, message: Message, serial: int, stamp: int, cost: int, durable: bool, gated: bool) -> None:
+        self.message = message
+        self.size = len(message.body)
+        self.serial = serial  # unique in this store for ever, and rising with each publish
+        self.stamp = stamp  # site time at which it was queued
+        self.cost = cost
+        self.durable = durable  # it outlives the process
+        self.gated = gated  # no consumer may see it before its commit
+        self.expires = 0  # site time; 0 is never
+        self.priority = 0
+        self.count = 0  # earlier deliveries that came back
+        self.redelivered = False  # it may have been delivered before, which a crash can leave uncounted
+        self.claimant = 0
+        self.settled = False
+        self.page: Page | None = None
+        self.slot = 0
+        self.address = 0
+        self.is_paged_out = False
+
+    def without_message(self) -> "Entry":
+        """A copy of a stored entry."""
+        copy = Entry(self.message, self.serial, self.stamp, self.cost, self.durable, self.gated)
+        copy.expires, copy.priority, copy.claimant = self.expires, self.priority, self.claimant
+        copy.count, copy.redelivered = self.count, self.redelivered
+        copy.page, copy.slot, copy.address, copy.size = self.page, self.slot, self.address, self.size
+        copy.is_paged_out, copy.message_id = True, self.message.id or self.message.minted
+        del copy.message
+        return copy
 
 
 class Pages:
@@ -95,7 +155,7 @@ class Page:
         for entry in entries:
             entry.page = self
             entry.slot = slot
-            entry.address = address = blocks.place(entry)
+            entry.address = address = blocks.place(entry.serial, entry.message, entry.size)
             if address >> INDEX_BITS != block:
                 self._hold(block, held)
                 block, held = address >> INDEX_BITS, 0

@@ -41,9 +41,9 @@ def _print_version(is_wanted: bool) -> None:
     if is_wanted:
         from importlib.metadata import version
 
-        from broker.store import entry
+        from broker.store import pages
 
-        build = "plain Python" if entry.__file__.endswith(".py") else "compiled with mypyc"
+        build = "plain Python" if pages.__file__.endswith(".py") else "compiled with mypyc"
         print(f"crossdock {version('crossdock')} ({build})")
         raise typer.Exit
 

@@ -9,7 +9,7 @@ from adapters.nats.jetstream.pushing import Push
 from adapters.nats.jetstream.replies import Outbox
 from adapters.nats.server.subscriptions import Subscription
 from adapters.nats.subjects import to_pattern
-from broker.api import Broker, ConsumerGroup, ConsumerGroups
+from broker.api import Broker, ConsumerGroup
 
 KIND: Final = "jetstream"
 
@@ -19,7 +19,7 @@ _Address = tuple[str, bytes, bytes]  # a vhost, a pattern and a queue group
 class Service:
     def __init__(self, broker: Broker) -> None:
         self.broker = broker
-        self.consumers = ConsumerGroups(broker, KIND)
+        self.consumers = broker.consumer_groups(KIND)
         self.calls: defaultdict[str, Counter[str]] = defaultdict(Counter)  # by vhost
         self._forms: dict[ConsumerGroup, Form] = {}
         self._listeners: dict[_Address, dict[Subscription, Outbox]] = {}

@@ -11,9 +11,9 @@ from typing import Final
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from broker.broker import Broker
 from broker.model.dead_letter import DELIVERY_LIMIT, REJECTED
 from broker.model.stream_settings import MISSED, ReaderInfo, StreamEntry
+from broker.runtime.context import Context
 from broker.runtime.token_bucket import TokenBucket
 from broker.streams.consumers import saving
 from broker.streams.consumers.cursor import BATCH, Cursor, read_some
@@ -34,7 +34,7 @@ _SWEPT_PER_MS: Final = 100  # a sweep looks at every flight, so with many it mus
 
 
 class ConsumerGroup:
-    def __init__(self, broker: Broker, kind: str, total: Total, stream: Stream, what: Definition, at: Cursor) -> None:
+    def __init__(self, context: Context, kind: str, total: Total, stream: Stream, what: Definition, at: Cursor) -> None:
         self.stream = stream
         self.name = what.name
         self.definition = what
@@ -45,11 +45,12 @@ class ConsumerGroup:
         self.deliveries = 0
         self.is_closed = False
         self.on_delete: list[Callable[[], None]] = []
-        self._broker = broker
-        self._clock = broker.clock
+        self._journal = context.journal
+        self._drops = context.drops
+        self._clock = context.clock
         self._kind = kind
         self._total = total
-        self._saver = Saver(broker, kind, stream.id, what.name) if what.settings.is_durable else None
+        self._saver = Saver(context.records, kind, stream.id, what.name) if what.settings.is_durable else None
         self._bucket: TokenBucket | None = None
         self._task: asyncio.Task[None] | None = None
         self._turn = asyncio.Lock()  # for the cursor
@@ -178,8 +179,7 @@ class ConsumerGroup:
                 if self._is_woken:
                     await asyncio.sleep(0)  # a read from memory does not yield
         except Exception as error:
-            if not self._broker.failure.done():
-                self._broker.failure.set_result(error)
+            self._journal.fail(error)
         finally:
             self._task = None
 
@@ -372,7 +372,7 @@ class ConsumerGroup:
 
     def count_drop(self, cause: str, number: int) -> None:
         if number:
-            self._broker.drops.count(cause, f"consumer {self.name!r} of stream {self.stream.name!r}", number)
+            self._drops.count(cause, f"consumer {self.name!r} of stream {self.stream.name!r}", number)
 
     def _describe(self) -> ReaderInfo:
         cursor, flights, is_durable = self.cursor, len(self.pending.flights), self.settings.is_durable

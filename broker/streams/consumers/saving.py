@@ -5,7 +5,7 @@ from typing import Final
 
 from msgspec import Struct, msgpack
 
-from broker.broker import Broker
+from broker.store.records import Records
 from broker.streams.consumers.model import ConsumerSettings
 
 # Any other part is a run of pending deliveries.
@@ -24,20 +24,20 @@ class Definition(Struct, frozen=True):
 
 
 class Saver:
-    def __init__(self, broker: Broker, kind: str, stream_id: str, name: str) -> None:
-        self._broker = broker
+    def __init__(self, records: Records, kind: str, stream_id: str, name: str) -> None:
+        self._records = records
         self._kind = _record_kind(kind)
         self._owner = stream_id, name
 
     def save(self, part: int, encode: Callable[[], bytes | None]) -> None:
-        self._broker.remember(self._kind, msgpack.encode((*self._owner, part)), encode)
+        self._records.put_later(self._kind, msgpack.encode((*self._owner, part)), encode)
 
 
-def recall(broker: Broker, kind: str) -> dict[tuple[str, str], dict[int, bytes]]:
+def recall(records: Records, kind: str) -> dict[tuple[str, str], dict[int, bytes]]:
     """The parts of each consumer, by its stream's id and its name."""
     found: dict[tuple[str, str], dict[int, bytes]] = {}
     decode = msgpack.Decoder(tuple[str, str, int]).decode
-    for key, value in broker.recall(_record_kind(kind)).items():
+    for key, value in records.take(_record_kind(kind)).items():
         stream_id, name, part = decode(key)
         found.setdefault((stream_id, name), {})[part] = value
     return found

@@ -6,7 +6,6 @@ from contextlib import closing
 import pytest
 
 from broker.model.errors import Refused
-from broker.session.stream_consumers import ConsumerGroups
 from broker.streams.consumers.model import NEVER, ConsumerSettings
 from broker.streams.key_index import KeyFilter
 from tests.broker.streams.rig import span
@@ -38,11 +37,11 @@ async def test_the_number_of_consumers_is_limited_also_after_a_restart(rig, monk
     monkeypatch.setattr("broker.session.stream_consumers.MAX_CONSUMERS", 3)
     async with rig:
         rig.make()
-        with closing(ConsumerGroups(rig.broker, "test")) as consumers:
+        with closing(rig.broker.consumer_groups("test")) as consumers:
             for name in "abc":
                 create(consumers, rig, name)
         await rig.restart()
-        with closing(ConsumerGroups(rig.broker, "test")) as consumers:
+        with closing(rig.broker.consumer_groups("test")) as consumers:
             with pytest.raises(Refused, match="limit of 3 consumers"):
                 create(consumers, rig, "d")
             consumers.of(rig.stream)["a"].delete()
@@ -55,7 +54,7 @@ async def test_long_filters_are_refused_once_they_fill_their_room(rig, monkeypat
     long = tuple(b"%d" % number + b".a" * 100 for number in range(20))
     async with rig:
         rig.make()
-        with closing(ConsumerGroups(rig.broker, "test")) as consumers:
+        with closing(rig.broker.consumer_groups("test")) as consumers:
             first, second = create(consumers, rig, "first", patterns=long), create(consumers, rig, "second")
             with pytest.raises(Refused, match="over 1 MiB"):
                 create(consumers, rig, "third", patterns=long)
@@ -73,7 +72,7 @@ async def test_past_the_sites_limit_of_pending_messages_each_consumer_still_gets
     async with rig:
         rig.make()
         await rig.fill(1, 60)
-        with closing(ConsumerGroups(rig.broker, "test")) as consumers:
+        with closing(rig.broker.consumer_groups("test")) as consumers:
             (hoarder, modest), hoard, few = (create(consumers, rig, name) for name in "ab"), Taker(), Taker()
             hoarder.join(hoard)
             await rig.until(lambda: len(hoard.sequences) == 60)
