@@ -1,22 +1,31 @@
 """What the manual shows and this folder does not run: by page and first words, the test that does, or why none can."""
 
 RUN_BY = {
-    ("README.md", "pip install ."): "commands/test_demo.py::test_the_demo_runs_from_a_wheel",
-    ("README.md", "crossdock demo"): "commands/test_demo.py::test_the_demo_runs_from_a_wheel",
-    ("README.md", "crossdock run"): "commands/test_run.py::test_the_shipped_route_file_does_what_its_comments_say",
-    ("amqp.md", "python examples/orders.py"): "amqp/test_examples.py::test_orders",
-    ("amqp.md", "python examples/workers.py"): "amqp/test_examples.py::test_workers",
-    ("amqp.md", "python examples/rpc_"): "amqp/test_examples.py::test_rpc",
-    ("recipes/jetstream.md", "site: plant-1"): "remotes/test_nats_recipe.py::test_the_recipe",
-    ("recipes/mosquitto.md", "site: plant-1\nremotes:\n  hq"): "remotes/test_mqtt.py::test_the_recipe_replaces",
-    ("recipes/mosquitto.md", "site: plant-1\nremotes:\n  plant"): "remotes/test_mqtt.py::test_the_recipe_joins",
-    ("recipes/rabbitmq.md", "site: shop"): "remotes/test_amqp_recipe.py::test_moving_off_rabbitmq",
+    ("README.md", "pip install ."): "gateway/cli/test_demo.py::test_the_demo_runs_from_a_wheel",
+    ("README.md", "crossdock demo"): "gateway/cli/test_demo.py::test_the_demo_runs_from_a_wheel",
+    ("README.md", "crossdock run"): "gateway/cli/test_run.py::test_the_shipped_route_file_does_what_its_comments_say",
+    ("amqp.md", "python examples/orders.py"): "adapters/amqp/server/test_examples.py::test_orders",
+    ("amqp.md", "python examples/workers.py"): "adapters/amqp/server/test_examples.py::test_workers",
+    ("amqp.md", "python examples/rpc_"): "adapters/amqp/server/test_examples.py::test_rpc",
+    ("recipes/jetstream.md", "site: plant-1"): "adapters/nats/remote/test_recipe.py::test_the_recipe",
+    (
+        "recipes/mosquitto.md",
+        "site: plant-1\nremotes:\n  hq",
+    ): "adapters/mqtt/remote/test_links.py::test_the_recipe_replaces",
+    (
+        "recipes/mosquitto.md",
+        "site: plant-1\nremotes:\n  plant",
+    ): "adapters/mqtt/remote/test_links.py::test_the_recipe_joins",
+    ("recipes/rabbitmq.md", "site: shop"): "adapters/amqp/remote/test_recipe.py::test_moving_off_rabbitmq",
     # With the same parameter, through RabbitMQ's API.
-    ("recipes/rabbitmq.md", "rabbitmqctl set_parameter"): "remotes/test_amqp_recipe.py::test_rabbitmqs_shovel_moves",
-    ("recipes/webhook.md", "listen:"): "remotes/test_webhook_recipe.py::test_the_recipe",
-    ("recipes/webhook.md", "curl -s localhost"): "remotes/test_webhook_recipe.py::test_the_recipe",
-    ("stomp.md", "npm ci --prefix examples/browser"): "browser/test_example.py::test_the_page_shows_readings",
-    ("stomp.md", "python3 -m http.server"): "browser/test_example.py::test_the_page_shows_readings",
+    (
+        "recipes/rabbitmq.md",
+        "rabbitmqctl set_parameter",
+    ): "adapters/amqp/remote/test_recipe.py::test_rabbitmqs_shovel_moves",
+    ("recipes/webhook.md", "listen:"): "adapters/http/remote/test_recipe.py::test_the_recipe",
+    ("recipes/webhook.md", "curl -s localhost"): "adapters/http/remote/test_recipe.py::test_the_recipe",
+    ("stomp.md", "npm ci --prefix examples/browser"): "examples/test_browser.py::test_the_page_shows_readings",
+    ("stomp.md", "python3 -m http.server"): "examples/test_browser.py::test_the_page_shows_readings",
 }
 
 _CHANGES_THE_MACHINE = "needs root and systemd; tests/compose has systemd-analyze verify the unit"

@@ -89,7 +89,7 @@ def decode(data, level):
                 found.append(codec.decode_connect(reader, *codec.decode_level(reader)))
             elif first >> 4 == codes.SUBSCRIBE:
                 found.append(subscribe := codec.decode_subscribe(reader, level))
-                Filter(subscribe.wishes[0].text, 0, False, False, 0)
+                Filter(subscribe.topic_filters[0].text, 0, False, False, 0)
             elif first >> 4 == codes.UNSUBSCRIBE:
                 found.append(codec.decode_unsubscribe(reader, level))
             elif first >> 4 == codes.DISCONNECT:

@@ -134,8 +134,9 @@ async def test_without_room_for_a_copy_the_store_stays_as_it_is(tmp_path, monkey
 def test_a_plain_store_does_not_load_the_cipher_library():
     script = """
 import sys
-from broker.store import encrypted, memory
-encrypted.unlock(memory.MemoryStore(), None)
+from broker.store import memory
+from broker.store.encryption.store import unlock
+unlock(memory.MemoryStore(), None)
 sys.exit("cryptography" in sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

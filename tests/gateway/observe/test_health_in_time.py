@@ -10,8 +10,8 @@ from tests.support.amqp import numbered
 # Site time runs ahead by the seconds in the file `skipped`.
 LAUNCHER = """
 from pathlib import Path
-from broker.clock import Clock
-from gateway.cli import main
+from broker.model.clock import Clock
+from gateway.cli.main import main
 
 now = Clock.now
 Clock.now = lambda self: now(self) + 1000 * int(Path("skipped").read_text())

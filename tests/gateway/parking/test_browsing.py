@@ -26,7 +26,7 @@ async def test_a_peek_shows_any_range_and_changes_nothing():
         await rig.publish([3000], priority=1)
         await rig.publish(range(3001, 3010))
         queue, order = queue_of(rig), [3000, *range(1, 3000), *range(3001, 3010)]
-        lane, resident = queue.backlog.lanes[1], rig.broker.backpressure.resident
+        lane, resident = queue.backlog.fifos[1], rig.broker.backpressure.resident
         assert lane.returned and lane.head and lane.cold and lane.tail
         for start, count in ((0, 5), (50, 200), (990, 30), (2500, 1), (2990, 100), (0, 5000), (4000, 5)):
             assert await peeked(rig, start, count) == order[start : start + count]
@@ -64,7 +64,7 @@ async def test_what_is_withdrawn_never_comes_back_and_the_rest_stays_in_order(se
                 assert {*map(number_of, gone)} == {*map(number_of, seen)} - set(collector.numbers)
                 queue.backlog.withdraw(gone)
                 if chance.randrange(2):
-                    queue.backlog.lanes[0]._shed()
+                    queue.backlog.fifos[0]._shed()
                 subscription.cancel()
                 subscription.settle(list(subscription.held), Outcome.RELEASED)
                 waiting = sorted(set(waiting) - {*map(number_of, gone)})

@@ -25,12 +25,12 @@ def test_a_transaction_keeps_nothing_for_settling_nothing():
 
 async def test_a_no_ack_delivery_to_a_wire_that_has_just_closed_is_counted():
     async with connected() as (notes, _, _):
-        broker = notes.wire._wires.broker
+        broker = notes.connection._connections.broker
         session = broker.connect(Identity("ann"), "/")
-        port = ChannelContext(Client(broker, notes.wire, session, 4096, {}), 1, print)
+        port = ChannelContext(Client(broker, notes.connection, session, 4096, {}), 1, print)
         session.declare_queue("q", QueueSettings())
         consumer = Consumer(port, Unacked(), b"tag", {})
         consumer.subscription = session.subscribe("q", consumer, ConsumeOptions(auto_ack=True))
         session.publish(Message("", b"q", b""))
-        notes.wire.close()
+        notes.connection.close()
         await until(lambda: broker.drops.by_cause == {"subscriber left": 1})

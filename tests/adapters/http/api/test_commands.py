@@ -48,7 +48,7 @@ def run(web):
 def start(web):
     env = os.environ | {"PYTHONPATH": str(PROJECT), "CROSSDOCK_URL": url_of(web)}
     # A test run in the background of a shell ignores SIGINT, and so would its children.
-    launch = "import signal, gateway.cli; signal.signal(2, signal.default_int_handler); gateway.cli.main()"
+    launch = "import signal; signal.signal(2, signal.default_int_handler); import gateway.__main__"
     with contextlib.ExitStack() as cleanup:
 
         def spawn(*arguments):

@@ -145,7 +145,7 @@ async def test_a_queue_shares_a_delivery_rate_with_a_live_subscription():
         rig.declare("A")
         await rig.publish(range(300), "A")
         session, heard, collector = rig.broker.connect(Identity("", delivery_rate=Rate(50)), "/"), [], Collector()
-        session.tap("amq.topic", b"#", lambda each: not heard.append(each))
+        session.subscribe_live("amq.topic", b"#", lambda each: not heard.append(each))
         await rig.publish(range(300), "B", exchange="amq.topic")
         session.subscribe("A", collector, ConsumeOptions(auto_ack=True))
         await rig.until(lambda: len(heard) >= 150, 0.1)
