@@ -11,10 +11,9 @@ from benchmarks.usage import cpu_seconds
 from tests.support.site import Site
 
 _WITHOUT = """
-from broker.trace.record import Record
-Record.arrived = Record.note_entries = lambda *_: None
-from gateway.cli import main
-main()
+from broker.runtime.trace_log import TraceLog
+TraceLog.arrived = TraceLog.note_entries = lambda *_: None
+import gateway.__main__
 """
 
 
