@@ -60,7 +60,9 @@ def _counted_connections():
     from gateway.node import tuning
 
     def count(*_):
-        print("connections in memory:", sum(type(each).__name__ == "Connection" for each in gc.get_objects()), flush=True)
+        print(
+            "connections in memory:", sum(type(each).__name__ == "Connection" for each in gc.get_objects()), flush=True
+        )
 
     tuning._LOOK_SECONDS, tuning._COLLECTION_THRESHOLDS = 0.1, (0,)
     signal.signal(signal.SIGUSR1, count)
