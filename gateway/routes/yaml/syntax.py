@@ -1,7 +1,6 @@
 """YAML text to nodes, within limits. PyYAML's own messages quote the file, secrets included, so none is passed on."""
 
 import re
-from contextlib import suppress
 from typing import Any, Final
 
 import yaml
@@ -37,8 +36,6 @@ _TRAPS: Final = (
     (re.compile(_VALUE_START + r"(?P<at>[@%`!|])"), f"a value that starts with punctuation: {IN_QUOTES}"),
 )
 _LONGEST_LINE_EXAMINED: Final = 1000
-# Where libyaml and PyYAML part ways. A file must mean the same with and without libyaml, so PyYAML reads these.
-_READ_DIFFERENTLY: Final = re.compile("[\t\x85\u2028\u2029\ufeff]|(?m:^%)|[|>][-+0-9]*#")
 
 
 class _Refused(Exception):
@@ -48,7 +45,10 @@ class _Refused(Exception):
 
 
 class _BoundedLoader(yaml.BaseLoader):
-    """Measures each node as it is composed, so that aliases are never expanded to learn their size."""
+    """PyYAML's own parser, which is there on every platform, with limits on nesting and aliases.
+
+    It measures each node as it is composed, so that aliases are never expanded to learn their size.
+    """
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
@@ -95,30 +95,6 @@ class _BoundedLoader(yaml.BaseLoader):
         return 1 + sum(size for size, _ in measures), 1 + max((height for _, height in measures), default=0)
 
 
-class _QuickLoader(_BoundedLoader):
-    """Takes its events from libyaml, which is several times faster. Its composer knows no limits, so it is not used."""
-
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
-        self._flow_depth = 0
-        self._parser: Any = yaml.CBaseLoader(text)
-        vars(self).update(check_event=self._parser.check_event, peek_event=self._parser.peek_event)
-
-    def get_event(self) -> Any:
-        event = self._parser.get_event()
-        if isinstance(event, yaml.ScalarEvent) and not event.style:
-            event.style = None
-            if self._flow_depth and (not event.value or "?" in event.value or event.value[0] == ":"):
-                raise _Refused(event.start_mark, "the two parsers differ on this")
-        elif isinstance(event, yaml.CollectionStartEvent):
-            self._flow_depth += bool(event.flow_style)
-        elif isinstance(event, yaml.CollectionEndEvent) and self._flow_depth:
-            self._flow_depth -= 1
-        if getattr(event, "tag", None):
-            raise _Refused(event.start_mark, "the two parsers differ on tags")
-        return event
-
-
 def place_of(file: str, mark: Any) -> Position:
     return Position(file, mark.line + 1, mark.column + 1)
 
@@ -140,7 +116,7 @@ def compose(text: str, file: str, findings: Findings) -> yaml.Node | None:
         findings.error(place, f"the file holds the control character U+{code:04X}; {reason}")
         return None
     try:
-        node = _compose_quickly(text) or loader.get_single_node()
+        node = loader.get_single_node()
     except _Refused as refusal:
         findings.error(place_of(file, refusal.mark), refusal.cause)
     except yaml.MarkedYAMLError as error:
@@ -152,14 +128,6 @@ def compose(text: str, file: str, findings: Findings) -> yaml.Node | None:
             findings.error(Position(file), "the file is empty")
             return None
         return node
-    return None
-
-
-def _compose_quickly(text: str) -> yaml.Node | None:
-    """None leaves the file to PyYAML's own parser, whose errors are the ones that `_explain` knows."""
-    if yaml.__with_libyaml__ and not _READ_DIFFERENTLY.search(text):
-        with suppress(_Refused, yaml.YAMLError, ValueError):
-            return _QuickLoader(text).get_single_node()
     return None
 
 

@@ -1,17 +1,7 @@
-"""A file's text, however an editor saved it."""
+"""A file's text, in UTF-8 or UTF-16 and with or without a byte order mark."""
 
-import codecs
+import json
 from pathlib import Path
-from typing import Final
-
-# UTF-32 comes first because its little-endian mark starts with that of UTF-16.
-_MARKS: Final = (
-    (codecs.BOM_UTF32_LE, "UTF-32-LE"),
-    (codecs.BOM_UTF32_BE, "UTF-32-BE"),
-    (codecs.BOM_UTF16_LE, "UTF-16-LE"),
-    (codecs.BOM_UTF16_BE, "UTF-16-BE"),
-    (codecs.BOM_UTF8, "UTF-8"),
-)
 
 
 class Unreadable(Exception):
@@ -43,24 +33,9 @@ def read_text(path: Path, most_bytes: int) -> str:
     if len(content) > most_bytes:
         limit = f"{most_bytes >> 20}MiB" if most_bytes >= 1 << 20 else f"{most_bytes >> 10}KiB"
         raise Unreadable(f"is larger than the limit of {limit}")
-    return _decode(content)
-
-
-def _decode(content: bytes) -> str:
-    mark, encoding = next((pair for pair in _MARKS if content.startswith(pair[0])), (b"", _guess_encoding(content)))
-    content = content[len(mark) :]
     try:
-        return content.decode(encoding)
+        return content.decode(json.detect_encoding(content))  # JSON and YAML allow the same encodings
     except UnicodeDecodeError as error:
-        before = content[: error.start].decode(encoding)
-        if error.reason in ("unexpected end of data", "truncated data"):
-            raise Unreadable("ends in the middle of a character; it may be cut off", before) from None
-        raise Unreadable(f"is not valid {encoding} text; save it as UTF-8", before) from None
-
-
-def _guess_encoding(content: bytes) -> str:
-    """Without a mark, UTF-16 shows in the zero bytes of its first two characters."""
-    zeros = [byte == 0 for byte in content[:4]]
-    if zeros == [False, True, False, True]:
-        return "UTF-16-LE"
-    return "UTF-16-BE" if zeros == [True, False, True, False] else "UTF-8"
+        before = error.object[: error.start].decode(error.encoding)
+        advice = "it may be cut off" if error.end == len(error.object) else "save it as UTF-8"
+        raise Unreadable(f"is not valid {error.encoding.upper()} text; {advice}", before) from None

@@ -5,11 +5,9 @@ import json
 import os
 
 import pytest
-import yaml
 from typer.testing import CliRunner
 
 from gateway.cli.main import make_app
-from gateway.routes import loader
 from tests.gateway.reload.operating import command, edit, leftovers, reload
 from tests.support import amqp
 from tests.support.certificates import Authority
@@ -167,15 +165,3 @@ def test_another_versions_note_does_not_keep_a_site_from_starting(make_site, tmp
         print("another form", file=note, flush=True)
         make_site("site: noted", env={"TMPDIR": str(tmp_path)}, forked=False)
         assert len(list(notes.glob("*.json"))) == 2
-
-
-@pytest.mark.parametrize(
-    "queue",
-    ["q: {bind: {key: a.#}}", "q: {bind: {key: a?b}}", "q:\t{}", "q: {ttl: }", "q: {ttl: !x 1s}", "é: # c", "q: ["],
-)
-def test_a_file_means_the_same_without_libyaml(queue, tmp_path, monkeypatch):
-    (tmp_path / "routes.yaml").write_text(f"queues:\n  {queue}\n")
-    quick = loader.check(tmp_path / "routes.yaml")
-    monkeypatch.setattr(yaml, "__with_libyaml__", False)
-    plain = loader.check(tmp_path / "routes.yaml")
-    assert (quick.routes, quick.errors, quick.warnings) == (plain.routes, plain.errors, plain.warnings)

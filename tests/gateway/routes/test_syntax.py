@@ -100,6 +100,9 @@ def test_a_yaml_trap_says_to_use_quotes(folder, line):
         ("site: !!python/name:os.getcwd a\n", 1, "tags are not read"),
         ('site: "\\ud800"\n', 1, "half of a character"),
         (b"site: a\n# S\xfcd\n", 2, "save it as UTF-8"),
+        (codecs.BOM_UTF8 + b"site: a\r\n\r\n# S\xfcd\n", 3, "not valid UTF-8 text"),
+        ("site: a\n# S\u00fc".encode()[:-1], 2, "may be cut off"),
+        ("site: a\nstore: b".encode("utf-16")[:-1], 2, "not valid UTF-16-LE text"),
     ],
 )
 def test_broken_yaml_names_its_line_and_cause(folder, text, line, cause):
