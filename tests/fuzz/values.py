@@ -9,7 +9,7 @@ from adapters.amqp import convert as amqp
 from adapters.amqp import tables
 from adapters.amqp.errors import AmqpError
 from adapters.amqp.remote import convert as to_rabbit
-from adapters.amqp.remote import headers, history
+from adapters.amqp.remote import headers
 from adapters.amqp10_format import convert as inbound
 from adapters.amqp10_format import convert as outbound
 from adapters.amqp10_format.decode import Malformed
@@ -71,7 +71,7 @@ def sections(steps):
 def _convert_for_all(message):
     amqp.from_message(message, 4000, 1)
     exchange = headers.Target(b"u", "e", None, False, True)
-    history.with_federation_header(message, to_rabbit.outgoing(message, exchange)[2])
+    to_rabbit.with_federation_header(message, to_rabbit.outgoing(message, exchange)[2])
     for is_stream in (False, True):
         to_rabbit.outgoing(message, headers.Target(b"u", "", b"q", is_stream, False))
     mqtt.properties_for(message)
@@ -86,8 +86,8 @@ def _convert_for_all(message):
 
 def rabbit_properties(steps):
     message = to_rabbit.incoming(b"e", b"k", to_rabbit.take_offset(steps[0])[1], b"hi")
-    history.read_federation_header(message, history.received_entry("amqp://a", "c", "/", "e"))
-    history.read_crossings(message)
+    to_rabbit.read_federation_header(message, to_rabbit.received_entry("amqp://a", "c", "/", "e"))
+    to_rabbit.read_crossings(message)
     return _convert_for_all(message)
 
 

@@ -21,17 +21,21 @@ from adapters.amqp.convert import from_message, to_message
 from adapters.amqp.errors import AmqpError
 from adapters.amqp.remote.headers import DEATHS, Target, disarmed, latest_death, may_steer
 from adapters.amqp.server.federation_upstream import FEDERATION_HEADER_HEADER, PATH_HEADER, path_value
-from adapters.amqp.tables import MAX_SHORT, check_table, decode_value, encode_value, join_table, split_table
+from adapters.amqp.tables import MAX_SHORT, check_table, decode_value, encode_value, join_table, long, split_table
 from adapters.transport.text import bytes_text
-from broker.model.message import Hop, Message
+from broker.model.federation import MAX_HOPS
+from broker.model.message import FederationHeader, Hop, Message
 from broker.model.properties import AMQP
-from broker.model.rabbitmq_federation import RECEIVED_FROM
+from broker.model.rabbitmq_federation import CLUSTER, RECEIVED_FROM, site_in
 
 _PATH: Final = PATH_HEADER.encode()
 _KEY: Final = b"x-routing-key"
 _ATTEMPT: Final = b"x-crossdock-attempt"
 _SENT_DEAD: Final = b"x-crossdock-death"  # of a dead letter: its latest death, and the exchange and key that it went to
-_OF_A_FEDERATION_HEADER: Final = frozenset((FEDERATION_HEADER_HEADER.encode(), RECEIVED_FROM.encode()))
+_RECEIVED_FROM: Final = RECEIVED_FROM.encode()
+_FEDERATION_HEADER: Final = FEDERATION_HEADER_HEADER.encode()
+_ARRAY: Final = b"A"
+_ARRAY_START: Final = 5
 _OFFSET: Final = b"x-stream-offset"
 _ANY_ROOM: Final = 1 << 32
 _LONGEST_PATH: Final = 64 << 10
@@ -40,7 +44,7 @@ _Path = tuple[str, tuple[Hop, ...]]  # the origin, and the hops since
 
 
 def incoming(exchange: bytes, key: bytes, properties: bytes, body: bytes) -> Message:
-    """Never fails, or one message would end the connection at each of its redeliveries."""
+    """A delivery as a message. It never fails, or one message would end the connection at each redelivery."""
     name = exchange.decode(errors="replace")
     fields: Fields = {}
     try:
@@ -59,7 +63,7 @@ def incoming(exchange: bytes, key: bytes, properties: bytes, body: bytes) -> Mes
 def take_offset(properties: bytes) -> tuple[int | None, bytes]:
     """A message's place in its stream, and its properties as they were published."""
     with suppress(AmqpError):
-        fields = checked_fields(properties)
+        fields = _checked_fields(properties)
         headers = split_table(fields.get(HEADERS, b""))
         offset = decode_value(dict(headers).get(_OFFSET, b"V"))
         if isinstance(offset, int):
@@ -85,7 +89,7 @@ def outgoing(message: Message, target: Target) -> tuple[bytes, bytes, bytes]:
             message_id = split_properties(properties).get(MESSAGE_ID, b"")
     if extra or not message.persistent or may_steer(properties, target):
         try:
-            fields = checked_fields(properties)
+            fields = _checked_fields(properties)
         except AmqpError:  # another site's are taken unchecked
             if message.amended:
                 raise
@@ -100,7 +104,7 @@ def outgoing(message: Message, target: Target) -> tuple[bytes, bytes, bytes]:
     return queue or key, message_id, properties
 
 
-def checked_fields(properties: bytes) -> Fields:
+def _checked_fields(properties: bytes) -> Fields:
     """Raises AmqpError unless the headers are well formed too."""
     fields = split_properties(properties)
     check_table(fields.get(HEADERS, b""))
@@ -126,9 +130,9 @@ def _read_history(message: Message) -> None:
     if _PATH in named and len(named[_PATH]) <= _LONGEST_PATH and (path := _decode_path(named[_PATH])):
         spent.add(_PATH)
         message.origin, hops = path
-        # RabbitMQ's plugin, whose hop names no link, takes a message without leaving a note of its deaths.
+        # RabbitMQ's plugin, whose hop names no link, takes a message without recording its deaths.
         if DEATHS in named and hops and hops[-1].link and _has_died_there(message, named):
-            spent |= _OF_A_FEDERATION_HEADER  # it sets out anew, as our own dead letters do
+            spent |= {_FEDERATION_HEADER, _RECEIVED_FROM}  # it sets out anew, as our own dead letters do
         else:
             message.path = hops
     if not spent.isdisjoint(named):
@@ -136,7 +140,7 @@ def _read_history(message: Message) -> None:
 
 
 def _has_died_there(message: Message, headers: dict[bytes, bytes]) -> bool:
-    """Since a link sent it. An earlier death must not pass for that, or the message could echo for ever."""
+    """Whether it died since a link sent it. If an earlier death passed for that, the message could echo for ever."""
     death = latest_death(headers[DEATHS])
     match decode_value(headers.get(_SENT_DEAD, b"V")):
         case [digest, exchange, key] if digest == _digest(death):
@@ -145,7 +149,7 @@ def _has_died_there(message: Message, headers: dict[bytes, bytes]) -> bool:
 
 
 def _digest(death: dict[str, Any]) -> int:
-    """Of the values alone, since a broker may write the same table in another way."""
+    """A hash of the values alone, since a broker may write the same table in another way."""
     return xxh3_64_intdigest(encode_value([death.get(name) for name in ("queue", "reason", "count", "time")])) >> 1
 
 
@@ -161,3 +165,81 @@ def _decode_path(value: bytes) -> _Path | None:
     except ValidationError:
         return None
     return path
+
+
+# Where a federated message has been, as it is written for another AMQP broker and read back from one
+
+
+class _Headers:
+    """The headers of well-formed properties, each as it was written."""
+
+    def __init__(self, properties: bytes) -> None:
+        self._fields = _checked_fields(properties)
+        self.values = dict(split_table(self._fields.get(HEADERS, b"")))
+
+    def received_from(self) -> list[Any]:
+        value = self.values.get(_RECEIVED_FROM, b"")
+        return decode_value(value) if value.startswith(_ARRAY) else []
+
+    def prepend_received_from(self, entries: bytes) -> None:
+        earlier = self.values.get(_RECEIVED_FROM, b"")
+        kept = earlier[_ARRAY_START:] if earlier.startswith(_ARRAY) else b""
+        self.values[_RECEIVED_FROM] = _ARRAY + long(entries + kept)
+
+    def properties(self) -> bytes:
+        self._fields[HEADERS] = join_table(list(self.values.items()))
+        return join_properties(self._fields)
+
+
+def received_entry(uri: str, cluster: str, vhost: str, exchange: str) -> bytes:
+    return encode_value({"uri": uri, "exchange": exchange, CLUSTER: cluster, "vhost": vhost})
+
+
+def with_federation_header(message: Message, properties: bytes) -> bytes:
+    """The properties to send to an exchange there. `x-received-from` gains each federated hop that it lacks."""
+    header, headers = message.federation_header or FederationHeader("", 0), _Headers(properties)
+    listed = set(map(site_in, headers.received_from()))
+    hops = [hop for hop in reversed(_federated_hops(message.path, header)) if hop.site not in listed]
+    entries = [received_entry(f"crossdock://{hop.site}", hop.site, hop.vhost, hop.exchange) for hop in hops]
+    headers.prepend_received_from(b"".join(entries))
+    headers.values[_FEDERATION_HEADER] = encode_value([header.store, header.serial, header.hops])
+    return headers.properties()
+
+
+def read_federation_header(message: Message, own_entry: bytes) -> None:
+    """Sets the federation header and path of a message from the exchange there, which `own_entry` names."""
+    if message.amended:  # its properties cannot be read
+        return
+    headers = _Headers(message.properties)
+    header = _federation_header_in(headers.values.pop(_FEDERATION_HEADER, b""), len(message.path))
+    known = {hop.site for hop in _federated_hops(message.path, header)}
+    more = [
+        Hop(site, str(entry.get("vhost", "")), str(entry.get("exchange", "")), "")
+        for entry in reversed(headers.received_from()[:MAX_HOPS])
+        if (site := site_in(entry)) and site not in known and entry[CLUSTER] not in known
+    ]
+    if hops := min(header.hops + len(more), MAX_HOPS):
+        message.path += tuple(more)
+        message.federation_header = FederationHeader(header.store, header.serial, hops)
+        message.origin = message.origin or message.path[0].site
+    headers.prepend_received_from(own_entry)
+    message.properties = headers.properties()
+
+
+def read_crossings(message: Message) -> None:
+    """Work that RabbitMQ's plugin took there is no repeat. The plugin lists its crossings in `x-received-from`."""
+    if not message.amended and _RECEIVED_FROM in message.properties:
+        crossings = _Headers(message.properties).values.get(_RECEIVED_FROM, b"")
+        message.attempt = xxh3_64_intdigest(crossings, message.attempt) >> 2
+
+
+def _federated_hops(path: tuple[Hop, ...], header: FederationHeader) -> tuple[Hop, ...]:
+    return path[-header.hops :] if header.hops else ()
+
+
+def _federation_header_in(value: bytes, path_length: int) -> FederationHeader:
+    try:
+        header = convert(decode_value(value or b"V"), FederationHeader)
+    except ValidationError:
+        return FederationHeader("", 0)
+    return header if header.hops <= path_length else FederationHeader("", 0)

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from adapters.amqp.remote import topology
 from adapters.amqp.remote.connection import Closed
+from adapters.amqp.remote.convert import read_federation_header, received_entry, with_federation_header
 from adapters.amqp.remote.destination import AmqpDestination
-from adapters.amqp.remote.history import read_federation_header, received_entry, with_federation_header
 from adapters.amqp.remote.source import QueueSource
 from adapters.amqp.remote.topology import Binding
 from adapters.amqp.tables import MAX_SHORT, encode_table
@@ -44,10 +44,14 @@ from broker.model.topics import TopicTrie, covers, steps_of
 # Each costs the broker a request at every connection. Past this, a few wide ones take their place.
 MAX_BINDINGS: Final = 10_000
 _MOST_RESTS: Final = 2  # more make RabbitMQ's matching slow
+_SNAPSHOT_REASON: Final = "unroutable: the broker keeps no retained values to bring up to date"
 
 
-class Mirror:
-    """`inherited` are the bindings from before. They hold until they are told of again, or all has been told."""
+class BindingMirror:
+    """This site's interest in an exchange, as the AMQP bindings that say it.
+
+    `inherited` are the bindings from before. They hold until they are told of again, or all has been told.
+    """
 
     def __init__(self, site: str, exchange: str, options: Federating, is_direct: bool, inherited: set[Binding]) -> None:
         self._exchange = exchange
@@ -71,15 +75,15 @@ class Mirror:
         bindings = self._inherited.union(*self._told.values())
         return self._everything if len(bindings) > MAX_BINDINGS and not self._is_direct else bindings
 
-    def take(self, wants: InterestChange) -> None:
-        if wants.is_first:
+    def take(self, interest: InterestChange) -> None:
+        if interest.is_first:
             self._inherited, self._told, self._unbindable = set(self.bindings()), {}, set()
-        for selector, ways in wants.changes.items():
+        for selector, paths in interest.changes.items():
             self._told.pop(selector, None)
             self._unbindable.discard(selector)
-            if not ways:
+            if not paths:
                 continue
-            self._told[selector] = self._bindings(selector, ways)
+            self._told[selector] = self._bindings(selector, paths)
             self._inherited -= self._told[selector]
             if self._is_direct and any(map(_has_wildcard, self._patterns(selector))):
                 self._unbindable.add(selector)
@@ -87,9 +91,9 @@ class Mirror:
     def end_grace(self) -> None:
         self._inherited = set()
 
-    def _bindings(self, selector: bytes, ways: InterestPaths) -> set[Binding]:
+    def _bindings(self, selector: bytes, paths: InterestPaths) -> set[Binding]:
         by_headers = EVERYTHING if selector.startswith(TOPIC) else selector
-        tables = [_table(by_headers, way, self._options.max_hops or MAX_HOPS) for way in ways]
+        tables = [_table(by_headers, path, self._options.max_hops or MAX_HOPS) for path in paths]
         patterns = [part for part in self._patterns(selector) if not (self._is_direct and _has_wildcard(part))]
         return {Binding(self._exchange, _as_key(pattern), table) for pattern in patterns for table in tables}
 
@@ -102,10 +106,10 @@ class Mirror:
 
 
 @lru_cache(maxsize=256)
-def _table(selector: bytes, way: InterestPath, max_hops: int) -> bytes:
-    """By `x-bound-from`, the plugin there passes a binding on to its own upstreams, but not back along its way."""
-    hops = min(way.reach, max_hops)
-    bound_from = [{CLUSTER: site, "vhost": DEFAULT_VHOST, "hops": hops} for site in way.sites]
+def _table(selector: bytes, path: InterestPath, max_hops: int) -> bytes:
+    """By `x-bound-from`, the plugin there passes a binding on to its own upstreams, but not back along its path."""
+    hops = min(path.reach, max_hops)
+    bound_from = [{CLUSTER: site, "vhost": DEFAULT_VHOST, "hops": hops} for site in path.sites]
     return encode_table({**_without_x(arguments_in(selector) or {}), BOUND_FROM: bound_from})
 
 
@@ -131,14 +135,11 @@ def _without_x(arguments: dict[str, Any]) -> dict[str, Any]:
     return {**kept, "x-match": "any" if mode in ("any", "any-with-x") else "all"} if kept else {}
 
 
-_SNAPSHOT_REASON: Final = "unroutable: the broker keeps no retained values to bring up to date"
-
-
 class ExchangeSource(QueueSource):
-    """Keeps this site's wants as the bindings of its buffer there."""
+    """Takes from an exchange there, and keeps this site's interest as the bindings of its buffer."""
 
     _options: Federating
-    _mirror: Mirror
+    _mirror: BindingMirror
     _patterns: TopicTrie[bytes]
     _changed: asyncio.Event
     _entry: bytes
@@ -147,10 +148,10 @@ class ExchangeSource(QueueSource):
         source_info = await super().open(listener)
         return replace(source_info, place=replace(source_info.place, site=self._connection.site))
 
-    def tell(self, note: Control) -> None:
-        if isinstance(note, InterestChange):
-            self._mirror.take(note)
-        elif isinstance(note, InterestComplete):
+    def tell(self, control: Control) -> None:
+        if isinstance(control, InterestChange):
+            self._mirror.take(control)
+        elif isinstance(control, InterestComplete):
             self._mirror.end_grace()
         self._changed.set()
 
@@ -160,21 +161,18 @@ class ExchangeSource(QueueSource):
 
     async def _bind(self, buffer: topology.Buffer, exchange: str) -> str:
         connection, url = self._connection, self._connection.url
-        self._options, self._patterns, self._changed = (
-            self._spec.federating or Federating(),
-            TopicTrie(),
-            asyncio.Event(),
-        )
+        self._options = self._spec.federating or Federating()
+        self._patterns, self._changed = TopicTrie(), asyncio.Event()
         for pattern in self._options.patterns:
             self._patterns.add(pattern, pattern)
         self._entry = received_entry(str(url), connection.cluster, url.vhost, exchange)
         is_direct = await topology.is_direct(connection, exchange)
-        self._mirror = Mirror(self._local_site.site, exchange, self._options, is_direct, buffer.known())
+        self._mirror = BindingMirror(self._local_site.site, exchange, self._options, is_direct, buffer.known())
         buffer.want(self._mirror.bindings())
-        self._in_background(self._follow_wants(buffer))
+        self._in_background(self._follow_interest(buffer))
         return ""
 
-    async def _follow_wants(self, buffer: topology.Buffer) -> None:
+    async def _follow_interest(self, buffer: topology.Buffer) -> None:
         while await self._changed.wait():
             self._changed.clear()
             try:
@@ -188,28 +186,23 @@ class ExchangeSource(QueueSource):
         for delivery in deliveries:
             message = delivery.message
             read_federation_header(message, self._entry)
-            if cause := self._obstacle(message):
+            if cause := self._reason_to_drop(message):
                 self._local_site.drops.count(cause)
                 stopped.append(delivery.serial)
                 continue
-            if (
-                not message.id and message.federation_header is not None and not message.federation_header.store
-            ):  # no serial names it
+            header = message.federation_header
+            if not message.id and header is not None and not header.store:  # no serial names it
                 message.minted = b"%b-%x" % (self._local_site.site.encode(), delivery.serial)
             passing.append(delivery)
         if passing:
             super()._hand_over(passing)
         self.settle(stopped)
 
-    def _obstacle(self, message: Message) -> str:
-        options, federation_header = self._options, message.federation_header
+    def _reason_to_drop(self, message: Message) -> str:
+        options, header = self._options, message.federation_header
         if has_passed(message, self._local_site.site):
             return "echo"
-        if (
-            federation_header is not None
-            and options.max_hops is not None
-            and federation_header.hops >= options.max_hops
-        ):
+        if header is not None and options.max_hops is not None and header.hops >= options.max_hops:
             return "max_hops"
         if options.patterns and not any(map(self._patterns.match, (message.key, *message.more_keys))):
             return "outside the pattern"
@@ -217,18 +210,17 @@ class ExchangeSource(QueueSource):
 
 
 class ExchangeDestination(AmqpDestination):
-    """The bindings there cannot be seen, so it wants all that the link's pattern lets through."""
+    """Publishes to an exchange there. Its bindings cannot be seen, so it asks for all that the link lets through."""
 
     async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
         destination_info = await super().open(listener, store, unsettled)
         return replace(destination_info, place=replace(destination_info.place, site=self._connection.site))
 
-    def tell(self, note: Control) -> None:
-        if isinstance(note, Greeting) and self._listener is not None:
-            wants_all = not (self._spec.federating or Federating()).only_replies
-            self._listener.told(
-                InterestChange({EVERYTHING: (InterestPath((self._connection.site,)),)} if wants_all else {}, True)
-            )
+    def tell(self, control: Control) -> None:
+        if isinstance(control, Greeting) and self._listener is not None:
+            only_replies = (self._spec.federating or Federating()).only_replies
+            paths = (InterestPath((self._connection.site,)),)
+            self._listener.told(InterestChange({} if only_replies else {EVERYTHING: paths}, True))
             self._listener.told(InterestComplete())
 
     def send(self, deliveries: list[Delivery]) -> None:
@@ -238,11 +230,9 @@ class ExchangeDestination(AmqpDestination):
 
     def _outgoing(self, message: Message) -> tuple[bytes, bytes, bytes]:
         key, message_id, properties = super()._outgoing(message)
-        return (
-            key,
-            message_id,
-            properties if _kind(message) is FederationKind.REPLY else with_federation_header(message, properties),
-        )
+        if _kind(message) is not FederationKind.REPLY:
+            properties = with_federation_header(message, properties)
+        return key, message_id, properties
 
 
 def _kind(message: Message) -> FederationKind:

@@ -1,4 +1,4 @@
-"""The ends of a federated queue at another AMQP broker. Work crosses only toward a consumer with room."""
+"""The ends of a federated queue at another AMQP broker. Work crosses only toward a consumer with credit."""
 
 import asyncio
 from contextlib import suppress
@@ -8,10 +8,9 @@ from typing import Final
 from adapters.amqp.remote import topology
 from adapters.amqp.remote.connection import LAST_RESORT, Dial
 from adapters.amqp.remote.consumer import MAX_PREFETCH, POLL_SECONDS, Consumer
-from adapters.amqp.remote.convert import incoming
+from adapters.amqp.remote.convert import incoming, read_crossings
 from adapters.amqp.remote.destination import AmqpDestination, Leftovers
 from adapters.amqp.remote.frames import Batch
-from adapters.amqp.remote.history import read_crossings
 from adapters.link.checkpoints import LocalSite
 from adapters.link.contract import Delivery, EndLocation, LinkError, SourceInfo, SourceListener, SourceReport
 from adapters.link.control import Control, Credit, Greeting
@@ -24,19 +23,22 @@ _LONGEST_LOOK_SECONDS: Final = 0.5
 
 @dataclass(slots=True)
 class OwnConsumer:
-    """That of the link's other direction, which the broker counts among the queue's consumers."""
+    """The consumer of the link's other direction, which the broker counts among the queue's consumers."""
 
     is_there: bool = False  # or may be
     comings: int = 0
 
 
 class WorkSource(Consumer):
-    """Each acknowledgement is credit for another message, so a consumer with too much of it is cancelled first."""
+    """Takes work from the queue there, as far as this site's consumers have credit.
+
+    Each acknowledgement is credit for another message, so a consumer with too much of it is cancelled first.
+    """
 
     def __init__(self, dial: Dial, remote: str, local_site: LocalSite, spec: SourceSpec, own: OwnConsumer) -> None:
         super().__init__(dial, remote, local_site, spec)
         self._own = own
-        self._window = self._room = 0
+        self._window = self._credit = 0
         self._prefetch = 0  # of the consumer, while there is one
         self._acks: list[bytes] = []
         self._changed = asyncio.Event()
@@ -59,9 +61,9 @@ class WorkSource(Consumer):
                 await self._cancel()
             return not self._prefetch
 
-    def tell(self, note: Control) -> None:
-        if isinstance(note, Credit):
-            self._room = note.messages
+    def tell(self, control: Control) -> None:
+        if isinstance(control, Credit):
+            self._credit = control.messages
             self._changed.set()
 
     def settle(self, serials: list[int]) -> None:
@@ -92,11 +94,11 @@ class WorkSource(Consumer):
         while await self._changed.wait():
             self._changed.clear()
             async with self._changing:
-                wanted, credit = min(self._room, self._window), self._prefetch - len(self._unsettled)
-                if self._prefetch and (credit > wanted or wanted > 2 * self._prefetch):
+                wanted, unspent = min(self._credit, self._window), self._prefetch - len(self._unsettled)
+                if self._prefetch and (unspent > wanted or wanted > 2 * self._prefetch):
                     await self._cancel()
                 self._acknowledge()
-                if not self._prefetch and not self._unsettled and (wanted := min(self._room, self._window)):
+                if not self._prefetch and not self._unsettled and (wanted := min(self._credit, self._window)):
                     await self._consume(wanted)
 
     async def _consume(self, prefetch: int) -> None:
@@ -121,7 +123,10 @@ class WorkSource(Consumer):
 
 
 class WorkDestination(AmqpDestination):
-    """AMQP shows no free prefetch. So it sends a batch, and another, twice as large, if none of that had to wait."""
+    """Gives work to the queue there while it has a free consumer.
+
+    AMQP shows no free prefetch. So it sends a batch, and another, twice as large, if none of that had to wait.
+    """
 
     _looking: asyncio.Task[None] | None = None
 
@@ -136,18 +141,18 @@ class WorkDestination(AmqpDestination):
     ) -> None:
         super().__init__(dial, remote, local_site, spec, leftovers)
         self._own = own
-        self._room = 0
+        self._credit = 0
         self._sent = 0  # since the last look
         self._drained = asyncio.Event()
 
-    def tell(self, note: Control) -> None:
-        if isinstance(note, Greeting) and self._listener is not None and self._looking is None:
-            self._tell_room(0)
+    def tell(self, control: Control) -> None:
+        if isinstance(control, Greeting) and self._listener is not None and self._looking is None:
+            self._tell_credit(0)
             self._looking = self._loop.create_task(self._keep_looking())
 
     def send(self, deliveries: list[Delivery]) -> None:
         self._sent += len(deliveries)
-        self._tell_room(0)  # ahead of the answer, or the source would fill the same room again
+        self._tell_credit(0)  # ahead of the answer, or the source would spend the same credit again
         super().send(deliveries)
 
     def received(self, batch: Batch) -> None:
@@ -158,7 +163,7 @@ class WorkDestination(AmqpDestination):
     def close(self) -> None:
         if self._looking is not None:
             self._looking.cancel()
-        self._tell_room(0)
+        self._tell_credit(0)
         super().close()
 
     def _is_busy(self) -> bool:
@@ -177,7 +182,7 @@ class WorkDestination(AmqpDestination):
                     return
                 if not self._sent:  # else what was seen is out of date
                     batch = min(2 * sent, _LARGEST_BATCH) if is_free and sent else 1
-                    self._tell_room(batch if is_free else 0)
+                    self._tell_credit(batch if is_free else 0)
                 pause = _SHORTEST_LOOK_SECONDS if sent else min(2 * pause, _LONGEST_LOOK_SECONDS)
             with suppress(TimeoutError):
                 async with asyncio.timeout(pause):
@@ -194,7 +199,7 @@ class WorkDestination(AmqpDestination):
         waiting, consumers = counts
         return not waiting and consumers > (was_there or own.comings != comings)
 
-    def _tell_room(self, room: int) -> None:
-        if self._listener is not None and (room != self._room or self._looking is None):
-            self._room = room
-            self._listener.told(Credit(room))
+    def _tell_credit(self, credit: int) -> None:
+        if self._listener is not None and (credit != self._credit or self._looking is None):
+            self._credit = credit
+            self._listener.told(Credit(credit))

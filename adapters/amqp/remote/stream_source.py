@@ -25,6 +25,8 @@ _OLDEST: Final = "first"
 
 
 class _Position(Struct):
+    """The checkpoint: how far the link has read."""
+
     epoch: bytes  # in the ids that are made from offsets; new with each stream of this name
     start: str | int = _OLDEST  # until the first message: one of the broker's words, or seconds since 1970
     offset: int | None = None  # of the first message that is not settled
@@ -33,6 +35,8 @@ class _Position(Struct):
 
 
 class StreamSource(Consumer):
+    """Reads a stream there from its checkpoint, and counts what retention removed before it was read."""
+
     _position: _Position
     _checkpoint: str
 
@@ -45,7 +49,7 @@ class StreamSource(Consumer):
         self._harmless_gap = 0  # the broker's own records take offsets too, and gaps up to this are put down to them
         self._checking = asyncio.Lock()
         self._waiting: list[Delivery] = []
-        self._is_allowed = False
+        self._has_credit = False
         self._is_recognised = False
 
     async def open(self, listener: SourceListener) -> SourceInfo:
@@ -69,7 +73,7 @@ class StreamSource(Consumer):
         return SourceInfo(EndLocation(self._remote, connection.url.vhost, None))
 
     def set_credit(self, window: int) -> None:
-        self._is_allowed = window > 0
+        self._has_credit = window > 0
         self._pass_on()
 
     def settle(self, serials: list[int]) -> None:
@@ -108,7 +112,7 @@ class StreamSource(Consumer):
         self._pass_on()
 
     def _pass_on(self) -> None:
-        if self._waiting and self._is_allowed and self._is_recognised and self._is_open:
+        if self._waiting and self._has_credit and self._is_recognised and self._is_open:
             waiting, self._waiting = self._waiting, []
             self._listener.arrived(waiting)
 
@@ -155,6 +159,8 @@ class StreamSource(Consumer):
 
 
 class _OldestMessage:
+    """Fetches the first message of a stream, over a connection of its own."""
+
     def __init__(self) -> None:
         self._outcome: asyncio.Future[Content | LinkError] = asyncio.get_running_loop().create_future()
 

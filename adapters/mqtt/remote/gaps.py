@@ -27,7 +27,7 @@ _ANSWER_SECONDS: Final = 2.0
 
 
 class GapWatch:
-    """Outlives the connections. `on_dropped` is told how many more are known to be lost."""
+    """Follows the packet ids across connections. `on_dropped` is told how many more messages are known to be lost."""
 
     _connection: MqttClient
     _is_busy: Callable[[], bool]

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import zlib
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 from datetime import UTC, datetime
+from itertools import zip_longest
 from typing import Final
 
 from msgspec import Struct, msgpack
@@ -16,11 +17,13 @@ from adapters.mqtt.codec import TopicFilter
 from adapters.mqtt.codes import FAILURE, MAX_PACKET_ID, MAX_VARINT, NEVER_EXPIRES
 from adapters.mqtt.fields import shown
 from adapters.mqtt.remote.connection import MqttClient, reason_text
-from adapters.mqtt.remote.filters import SHARED, disjoint, filter_of, has_wildcard, matches
+from broker.model.topic_syntax import LITERAL, ONE, swap_separators
 from broker.model.topics import TopicTrie
 
 log = logging.getLogger("crossdock.links")
 
+_SHARED: Final = b"$share/"
+_WILDCARDS: Final = (b"+", b"#")
 _FORMER_KEPT: Final = 1000
 _SEND_RETAINED: Final = 0
 _SEND_RETAINED_IF_NEW: Final = 1
@@ -36,7 +39,7 @@ class _Subscription(Struct):
 
 
 class _Record(Struct):
-    """MQTT has no way to ask a broker what a session holds."""
+    """The checkpoint that lists the session's subscriptions. MQTT has no way to ask a broker what a session holds."""
 
     client_id: str
     confirmed_by: str = ""  # the address and dialect in which `held` is known to be true
@@ -47,12 +50,15 @@ class _Record(Struct):
 
 
 def _identifier(text: bytes) -> int:
-    """The same at every start, since waiting messages carry it. The topic is checked too, so a clash is harmless."""
+    """A filter's subscription identifier.
+
+    It is the same at every start, since waiting messages carry it. The topic is checked too, so a clash is harmless.
+    """
     return zlib.crc32(text) % MAX_VARINT + 1
 
 
 class Subscriptions:
-    """Links go by their lasting names here."""
+    """Keeps the remote's session subscribed to what the links ask for. Links go by their lasting names here."""
 
     def __init__(self, remote: str, client_id: str, sources: Sequence[SourceSpec], checkpoints: Checkpoints) -> None:
         self._remote = remote
@@ -66,12 +72,12 @@ class Subscriptions:
         for spec in sources:
             link = spec.lasting_name
             for key in spec.keys:
-                text = filter_of(key)
+                text = _filter_of(key)
                 wanted = self._filters.setdefault(text, _Subscription(0, []))
                 wanted.qos = max(wanted.qos, spec.qos)
                 if link not in wanted.links:
                     wanted.links.append(link)
-                self._patterns.add(key.split(b".", 2)[-1] if text.startswith(SHARED) else key, (link, text))
+                self._patterns.add(key.split(b".", 2)[-1] if text.startswith(_SHARED) else key, (link, text))
         self._wanted = self._filters  # what to subscribe to
         self._widened: list[bytes] = []  # those of them that no link has
         self._known = {_identifier(text) for text in self._filters}
@@ -130,6 +136,7 @@ class Subscriptions:
         return links
 
     def doubt(self) -> None:
+        """Makes the next connection subscribe again, since the session may have been emptied unseen."""
         if self._record.confirmed_by:
             self._record.confirmed_by = ""
             self._save()
@@ -151,7 +158,7 @@ class Subscriptions:
         self._refusals = {}
         self._choose(connection)
         # Before MQTT 5, subscribing again brings all retained messages again, so it is done only when in doubt.
-        is_sure = not connection.is_v5 and record.confirmed_by == _witness(connection)
+        is_sure = not connection.is_v5 and record.confirmed_by == _address_and_dialect(connection)
         self._unsure = set() if is_sure else set(record.held)
         self._rank()
 
@@ -178,7 +185,7 @@ class Subscriptions:
                 if text in held:
                     held[text] = replace(wanted, granted=held[text].granted)
             self._rank()
-            self._record.confirmed_by = _witness(connection)
+            self._record.confirmed_by = _address_and_dialect(connection)
             self._save()
 
     def refusal(self, link: str) -> str:
@@ -207,7 +214,7 @@ class Subscriptions:
         return found
 
     def _choose(self, connection: MqttClient) -> None:
-        """Without identifiers, the copies for overlapping filters cannot be told from new messages."""
+        """Chooses what to subscribe to. Without identifiers, overlapping filters' copies pass for new messages."""
         filters = {text: each for text, each in self._filters.items() if text not in self._unsupported}
         if connection.has_identifiers:
             self._wanted, self._widened = filters, []
@@ -245,7 +252,7 @@ class Subscriptions:
 
     def _subscribe(self, connection: MqttClient, text: bytes) -> asyncio.Future[int]:
         handling = _SEND_RETAINED if self._has_new_link(text) else _SEND_RETAINED_IF_NEW
-        no_local = not text.startswith(SHARED)  # there it is a protocol error
+        no_local = not text.startswith(_SHARED)  # there it is a protocol error
         return connection.subscribe(
             TopicFilter(text, self._wanted[text].qos, no_local, True, handling), _identifier(text)
         )
@@ -262,14 +269,62 @@ async def _answers(requests: dict[bytes, asyncio.Future[int]]) -> dict[bytes, in
 
 def _why_unsupported(connection: MqttClient, text: bytes) -> str:
     """A broker may hang up on a SUBSCRIBE that its CONNACK ruled out, which would stop every link."""
-    if text.startswith(SHARED) and not connection.told("SharedSubscriptionAvailable", 1):
+    if text.startswith(_SHARED) and not connection.told("SharedSubscriptionAvailable", 1):
         return "the remote has no shared subscriptions; take `$share/GROUP/` off the `topic`"
-    if has_wildcard(text) and not connection.told("WildcardSubscriptionAvailable", 1):
+    if _has_wildcard(text) and not connection.told("WildcardSubscriptionAvailable", 1):
         return "the remote allows no wildcards; list each `topic`"
     if len(text) + _SUBSCRIBE_OVERHEAD > (limit := connection.told("MaximumPacketSize", MAX_VARINT)):
         return f"the remote allows packets of only {limit} bytes"
     return ""
 
 
-def _witness(connection: MqttClient) -> str:
+def _address_and_dialect(connection: MqttClient) -> str:
     return f"{connection.url.address} {connection.dialect.name}"
+
+
+def _filter_of(binding_key: bytes) -> bytes:
+    """A binding key as a topic filter. The route file allows only keys that MQTT can spell."""
+    levels = [b"+" if word == ONE else word.removeprefix(LITERAL) for word in binding_key.split(b".")]
+    return swap_separators(b".".join(levels))
+
+
+def _has_wildcard(text: bytes) -> bool:
+    return any(level in _WILDCARDS for level in text.split(b"/"))
+
+
+def matches(text: bytes, topic: bytes) -> bool:
+    return bool(_cover(text.split(b"/"), topic.split(b"/")))
+
+
+def disjoint(filters: Iterable[bytes], refused: Container[bytes] = ()) -> dict[bytes, list[bytes]]:
+    """Joins filters that overlap into the narrowest that covers them, unless that is `refused`. Lists those of each."""
+    joined: dict[bytes, list[bytes]] = {}
+    levels: dict[bytes, list[bytes]] = {}  # of those that others may join
+    for text in filters:
+        parts = [text]
+        while not text.startswith(_SHARED):  # a group's share of the messages is another matter
+            own = text.split(b"/")
+            covers = ((other, _cover(own, theirs)) for other, theirs in levels.items())
+            found = next(((other, cover) for other, cover in covers if cover and cover not in refused), None)
+            if found is None:
+                levels[text] = own
+                break
+            other, text = found
+            parts = joined.pop(other) + parts
+            del levels[other]
+        joined[text] = parts
+    return joined
+
+
+def _cover(one: list[bytes], other: list[bytes]) -> bytes:
+    """The narrowest filter that covers two, or nothing if no topic matches both."""
+    if one[0] != other[0] and (one[0].startswith(b"$") or other[0].startswith(b"$")):
+        return b""
+    cover: list[bytes] = []
+    for mine, theirs in zip_longest(one, other):
+        if b"#" in (mine, theirs):
+            return b"/".join([*cover, b"#"])
+        if mine is None or theirs is None or (mine != theirs and b"+" not in (mine, theirs)):
+            return b""
+        cover.append(mine if mine == theirs else b"+")
+    return b"/".join(cover)

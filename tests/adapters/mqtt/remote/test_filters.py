@@ -4,7 +4,7 @@ import itertools
 
 from paho.mqtt.client import topic_matches_sub
 
-from adapters.mqtt.remote.filters import disjoint, matches
+from adapters.mqtt.remote.subscriptions import disjoint, matches
 
 PLAIN = ["/".join(levels) for n in (1, 2) for levels in itertools.product("ab+", repeat=n)]
 FILTERS = [*PLAIN, "#", "a/#", "+/#", "a/b/#", "$s/#", "$s/a"]

@@ -1,9 +1,9 @@
-"""Wants that an AMQP binding cannot say exactly are widened, never narrowed."""
+"""Interest that an AMQP binding cannot say exactly is widened, never narrowed."""
 
 import pytest
 from msgspec import msgpack
 
-from adapters.amqp.remote.federated_exchange import MAX_BINDINGS, Mirror
+from adapters.amqp.remote.federated_exchange import MAX_BINDINGS, BindingMirror
 from adapters.amqp.tables import decode_table
 from adapters.link.control import InterestChange
 from broker.model.federation import InterestPath
@@ -13,7 +13,7 @@ HERE = (InterestPath(("here",)),)
 
 
 def mirrored(selectors, patterns=(), is_direct=False):
-    mirror = Mirror("here", "events", Federating(patterns), is_direct, set())
+    mirror = BindingMirror("here", "events", Federating(patterns), is_direct, set())
     mirror.take(InterestChange(dict.fromkeys(selectors, HERE), True))
     return mirror.bindings()
 
@@ -25,7 +25,7 @@ def test_a_key_that_is_not_fit_to_send(pattern, key):
     assert [binding.key for binding in mirrored([b"t" + pattern])] == [key]
 
 
-def test_any_condition_on_an_x_header_makes_it_want_everything():
+def test_any_condition_on_an_x_header_binds_everything():
     (binding,) = mirrored([b"h" + msgpack.encode({"x-match": "any-with-x", "x-kind": "a", "size": 3})])
     assert list(decode_table(binding.table)) == ["x-bound-from"]
 
