@@ -22,13 +22,11 @@ import psutil
 
 from tests.adapters.link.kit import Kit, kits_by_server
 from tests.adapters.link.rig import Leg, Rig
-from tests.support.artemis import Artemis
-from tests.support.peers import RabbitMQ, StockMosquitto
+from tests.support.peers import StockMosquitto
 from tests.support.site import Site
 
 _POLL_SECONDS = 0.05
 _PATIENCE = 60
-_SHARED = {"rabbitmq": RabbitMQ, "artemis": Artemis}  # in the tests, fixtures make these and not their kits
 
 
 def _time(leg: Leg, count: int, begin: Callable[[], object]) -> str:
@@ -87,7 +85,7 @@ def main() -> None:
         with ExitStack() as cleanup:
             folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
             (folder / name).mkdir()
-            server = _SHARED.get(name, servers[name][0].make_server)(folder / name)
+            server = servers[name][0].make_server(folder / name)
             if isinstance(server, StockMosquitto):
                 server.config += "\nmax_queued_messages 0\nset_tcp_nodelay true"
                 server.config += "\nmax_inflight_messages 1000"  # its default of 20 would be the link's window

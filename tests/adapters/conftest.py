@@ -5,11 +5,10 @@ import os
 
 import pytest
 
-from tests.adapters.http.remote.webhook import Webhook
 from tests.adapters.link.kit import kits_by_server
 from tests.adapters.link.rig import Rig
-from tests.adapters.mqtt.remote.support import PlayedBroker
 from tests.support.install import UnavailableError
+from tests.support.schedule import PEER_FIXTURES
 
 
 @pytest.fixture(scope="session")
@@ -19,13 +18,13 @@ def server_of(request, tmp_path_factory):
 
     def get(kit):
         name = kit.server_name
+        if name in PEER_FIXTURES:  # other tests run this server too
+            return request.getfixturevalue(name)
         if name not in servers:
             try:
                 server = kit.make_server(tmp_path_factory.mktemp(name))
             except UnavailableError as error:
                 (pytest.fail if os.environ.get("CI", "").lower() in ("true", "1") else pytest.skip)(str(error))
-            if server is None:
-                return request.getfixturevalue(name)
             cleanup.callback(server.close)
             server.start()
             servers[name] = server
@@ -52,17 +51,3 @@ def kits(server, make_kit):
 def make_rig(make_kit, make_line, make_site):
     """Asks for the kits and the lines first, so that they outlast the site."""
     return lambda **sections: Rig(make_site, make_line, sections)
-
-
-@pytest.fixture
-def broker():
-    """An MQTT broker that the test plays."""
-    with contextlib.closing(PlayedBroker()) as played:
-        yield played
-
-
-@pytest.fixture
-def make_webhook():
-    """`make_webhook(answer, tls=)`, started."""
-    with contextlib.ExitStack() as cleanup:
-        yield lambda *args, **options: cleanup.enter_context(contextlib.closing(Webhook(*args, **options))).start()

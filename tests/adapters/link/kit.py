@@ -50,9 +50,9 @@ class Kit(ABC):
     def make_server(cls, folder: Path) -> Any:
         """Not yet started, with a `Peer`'s start, stop and close. It must check passwords, and keep what it holds.
 
-        Without this method, `server_name` is the name of a session fixture.
+        Where `server_name` is that of a peer's fixture, the tests share that peer, and only the benchmark calls this.
         """
-        return None
+        raise NotImplementedError
 
     @property
     def port(self) -> int:

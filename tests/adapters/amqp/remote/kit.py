@@ -7,6 +7,7 @@ import pika
 from tests.adapters.link.kit import Kit, Letter
 from tests.support import amqp
 from tests.support.install import version_of
+from tests.support.peers import RabbitMQ
 
 IS_RABBITMQ_3 = version_of("rabbitmq").startswith("3.")
 
@@ -22,6 +23,10 @@ class Rabbit(Kit):
         self._cleanup = contextlib.ExitStack()
         self._channel = self._publisher = None
         self._inboxes = {}
+
+    @classmethod
+    def make_server(cls, folder):
+        return RabbitMQ(folder)
 
     @property
     def channel(self):

@@ -8,7 +8,6 @@ import pytest
 
 from adapters.amqp import content
 from adapters.amqp.tables import encode_value, join_table, long
-from tests.adapters.amqp.remote.kit import Rabbit
 from tests.adapters.amqp.remote.rig import RawClient, control, routes, running, there
 from tests.adapters.link.kit import Letter
 from tests.adapters.link.rig import new_name
@@ -19,11 +18,6 @@ from tests.support.line import FROM_TARGET
 from tests.support.wait import wait_until
 
 OUT = {"queue": "out"}
-
-
-@pytest.fixture
-def kit(rabbitmq, make_kit):
-    return make_kit(Rabbit)
 
 
 @pytest.fixture

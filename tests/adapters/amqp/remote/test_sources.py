@@ -6,7 +6,6 @@ import time
 import psutil
 import pytest
 
-from tests.adapters.amqp.remote.kit import Rabbit
 from tests.adapters.amqp.remote.rig import routes, running, there
 from tests.adapters.link.kit import Letter
 from tests.adapters.link.rig import new_name
@@ -17,16 +16,6 @@ from tests.support.line import FROM_TARGET, TO_TARGET
 from tests.support.wait import wait_until
 
 IN = {"queue": "in"}
-
-
-@pytest.fixture
-def kit(rabbitmq, make_kit):
-    return make_kit(Rabbit)
-
-
-@pytest.fixture
-def line(rabbitmq, make_line):
-    return make_line(rabbitmq.port())
 
 
 def put(kit, key, *bodies, exchange=""):

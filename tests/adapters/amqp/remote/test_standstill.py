@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests.adapters.amqp.remote.kit import Rabbit
 from tests.adapters.amqp.remote.rig import control, new_vhost, patched, routes, running, there
 from tests.adapters.link.rig import new_name
 from tests.gateway.links.pairs import link_of, saying
@@ -14,16 +13,6 @@ from tests.system.federation.workers import worker
 IN = {"queue": "in"}
 FULL = {"in": {"max_length": 1, "overflow": "reject"}}
 HELD = "move.held.buffer"
-
-
-@pytest.fixture
-def kit(rabbitmq, make_kit):
-    return make_kit(Rabbit)
-
-
-@pytest.fixture
-def line(rabbitmq, make_line):
-    return make_line(rabbitmq.port())
 
 
 @pytest.fixture

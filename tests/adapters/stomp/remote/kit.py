@@ -6,6 +6,7 @@ import socket
 from adapters.stomp.codec import V1_2, Decoder, Frame, encode
 from tests.adapters.link.kit import Kit, Letter
 from tests.support.activemq import ActiveMQ
+from tests.support.artemis import Artemis
 
 _AS_QUEUE_AT_ARTEMIS = {"subscription-type": "ANYCAST", "consumer-window-size": "-1"}
 
@@ -132,6 +133,10 @@ class ArtemisKit(_StompKit):
     name = server_name = "artemis"
     user = "guest"
     runs_in_ci = False
+
+    @classmethod
+    def make_server(cls, folder):
+        return Artemis(folder)
 
 
 class ArtemisTopicKit(ArtemisKit):

@@ -1,0 +1,3 @@
+from tests.adapters.mqtt.remote.conftest import broker
+
+__all__ = ["broker"]

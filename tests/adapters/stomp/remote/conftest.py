@@ -1,0 +1,3 @@
+from tests.adapters.http.remote.conftest import make_webhook
+
+__all__ = ["make_webhook"]
