@@ -6,11 +6,11 @@ from fastapi import Request, Response
 
 from adapters.http.server.errors import Failure
 from adapters.http.server.logins import Logins
+from broker.api import Broker
 from broker.inspect.scope import Scope
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity
-from gateway.auth.dashboard_sessions import PROOF_HEADER, Sessions
-from gateway.node.site import Running
+from gateway.auth.dashboard_sessions import PROOF_HEADER, DashboardSessions
 
 
 class NoLogin(Failure):
@@ -30,15 +30,16 @@ class AdminAuth:
     for a scope, and keeps to it.
     """
 
-    def __init__(self, site: Running, logins: Logins) -> None:
-        self._site = site
+    def __init__(self, broker: Broker, sessions: DashboardSessions, logins: Logins) -> None:
+        self._broker = broker
+        self._sessions = sessions
         self._logins = logins
 
     async def identify(self, request: Request) -> Identity:
         if PROOF_HEADER not in request.headers:
             return await self._logins.identify(request)
         try:
-            return self._site.shared(Sessions).find(request) or await self._logins.identify(request)
+            return self._sessions.find(request) or await self._logins.identify(request)
         except Refused as refused:
             if refused.reason is Reason.LOGIN:
                 raise NoLogin(refused.text) from None
@@ -52,16 +53,16 @@ class AdminAuth:
 
     async def login_scope(self, request: Request) -> Scope:
         """For a route that needs no role, and tells users only of themselves."""
-        return Scope(self._site.broker, await self.identify(request))
+        return Scope(self._broker, await self.identify(request))
 
     async def monitor_scope(self, request: Request) -> Scope:
-        return Scope(self._site.broker, check_monitor(await self.identify(request)))
+        return Scope(self._broker, check_monitor(await self.identify(request)))
 
     async def admin_scope(self, request: Request) -> Scope:
         who = await self.identify(request)
         if not who.may_administer:
             raise Failure(403, "denied", f"the user {who.user!r} needs the role `admin` for this")
-        return Scope(self._site.broker, who)
+        return Scope(self._broker, who)
 
 
 def _site_wide(scope: Scope) -> Identity:

@@ -7,7 +7,7 @@ from fastapi import FastAPI
 from starlette.types import Receive, Scope, Send
 
 from gateway.admin.auth import AdminAuth
-from gateway.node.site import Running
+from gateway.admin.site import Site
 
 # By module, the paths under which its `routes(site, gate)` serves.
 _PARTS: Final = {
@@ -25,7 +25,7 @@ _DESCRIPTIONS: Final = ("/docs", "/openapi.json")
 
 
 class LazyRoutes:
-    def __init__(self, app: FastAPI, site: Running, gate: AdminAuth) -> None:
+    def __init__(self, app: FastAPI, site: Site, gate: AdminAuth) -> None:
         self._app = app
         self._site = site
         self._gate = gate

@@ -57,10 +57,10 @@ class Prepared:
 class Authenticator:
     def __init__(self, routes: Routes) -> None:
         """Raises BadSetting."""
-        self.register = StoredUsers()
-        self.roster = Users(routes, self.register)
+        self.stored = StoredUsers()
+        self.users = Users(routes, self.stored)
         self._passwords = Passwords()
-        self._passwords.meet(self.roster, routes.users)
+        self._passwords.meet(self.users, routes.users)
         self._throttle = LoginThrottle()
         self._refusals = LimitedLog(log, "logins were refused")
         self._salt = secrets.token_bytes(32)
@@ -71,31 +71,31 @@ class Authenticator:
 
     @property
     def vhosts(self) -> frozenset[str]:
-        return self.roster.vhosts
+        return self.users.vhosts
 
     @property
     def is_open(self) -> bool:
-        return self.roster.routes.is_open
+        return self.users.routes.is_open
 
     def names_vhost(self, name: str) -> bool:
         """Whether a login that starts with `name:` means that vhost."""
-        return name in self.roster.vhosts and not self.roster.has(name)
+        return name in self.users.vhosts and not self.users.has(name)
 
     def attach(self, broker: Broker, end_stored_sessions: Callable[[Ended], None]) -> None:
         """Take in the stored users and vhosts, and from now on keep the broker's sessions in line with each change."""
         self._broker, self._end_stored_sessions, broker.review = broker, end_stored_sessions, self.review
-        self.register.read(broker)
-        self._take(self.roster.routes)
+        self.stored.read(broker)
+        self._take(self.users.routes)
         self._note_stored_users()
 
     def prepare(self, routes: Routes) -> Prepared:
         """Raises BadSetting, and changes nothing."""
-        before = self.roster.routes.auth
+        before = self.users.routes.auth
         ldap = self._ldap if routes.auth.ldap == before.ldap else _open_ldap(routes.auth)
         tokens = self._tokens if routes.auth.oauth2 == before.oauth2 else _open_tokens(routes.auth)
 
         def apply() -> None:
-            earlier = self.roster.routes
+            earlier = self.users.routes
             self._ldap, self._tokens = ldap, tokens
             self._take(routes)
             if routes.is_open != earlier.is_open:
@@ -104,29 +104,29 @@ class Authenticator:
         return Prepared(apply)
 
     def enforce(self, users: Collection[str] | None = None) -> None:
-        """After a change to the register: to just these users, or else to anything."""
-        routes = self.roster.routes
-        self.roster = Users(routes, self.register)
-        self._passwords.meet(self.roster, chain(routes.users, self.register.users) if users is None else users)
+        """After a change to the stored users: to just these users, or else to anything."""
+        routes = self.users.routes
+        self.users = Users(routes, self.stored)
+        self._passwords.meet(self.users, chain(routes.users, self.stored.users) if users is None else users)
         if self._broker is None:
             return
-        self._broker.serve(self.roster.vhosts)
+        self._broker.serve(self.users.vhosts)
         if users is not None and any(user in routes.users for user in users):
             users = None  # others may log in with its rights
         for session in list(self._broker.sessions):
             if users is None or session.identity.user in users:
-                enforce(self.roster, session)
+                enforce(self.users, session)
 
     def remove_users(self, names: Collection[str]) -> None:
         """Stored ones."""
         for name in names:
-            self.register.delete_user(name)
+            self.stored.delete_user(name)
         self.enforce(names)
         self._end_stored_sessions(lambda _, user: user in names)
 
     def remove_vhost(self, name: str) -> None:
         """A stored one. What was declared in it is left to the caller."""
-        self.register.delete_vhost(name)
+        self.stored.delete_vhost(name)
         self.enforce()
         self._end_stored_sessions(lambda vhost, _: vhost == name)
 
@@ -139,13 +139,13 @@ class Authenticator:
     def review(self, who: Identity) -> Identity:
         """An earlier login with today's rights. Raises Refused if it would no longer be accepted."""
         try:
-            return self.roster.judge(who) if isinstance(who, Admitted) else who
+            return self.users.judge(who) if isinstance(who, Admitted) else who
         except Rejected as rejection:
             raise Refused(Reason.LOGIN, rejection.answer) from None
 
     async def identify(self, login: Credentials) -> Identity:
-        auth = self.roster.routes.auth
-        if self.is_open and not self.roster.has(login.user or ""):
+        auth = self.users.routes.auth
+        if self.is_open and not self.users.has(login.user or ""):
             return self.review(unjudged(login.user or "", Way.OPEN))
         if not (login.user or login.password or (login.certificate and auth.certificate)):
             if auth.anonymous is None:
@@ -155,7 +155,7 @@ class Authenticator:
         try:
             who = await self._identify(login)
             assert isinstance(who, Admitted)
-            return self.roster.judge(who)  # by the users as they are after the wait
+            return self.users.judge(who)  # by the users as they are after the wait
         except Rejected as rejection:
             name = login.user or ("" if login.password else login.certificate) or ""
             shown = "a token in place of a name" if name.startswith("eyJ") else repr(name[:100])
@@ -166,48 +166,48 @@ class Authenticator:
 
     def _take(self, routes: Routes) -> None:
         # Not just hidden: it would come back, with its old password, when the file's user is removed.
-        for name in routes.users.keys() & self.register.users.keys():
+        for name in routes.users.keys() & self.stored.users.keys():
             log.warning("the route file's user %r replaces the one that was made through the management API", name)
-            self.register.delete_user(name, keep_rights=True)
-        removed = set() if self._broker is None else self.register.follow_file(routes.users)
+            self.stored.delete_user(name, keep_rights=True)
+        removed = set() if self._broker is None else self.stored.follow_file(routes.users)
         for name in removed:
-            self.register.delete_user(name)  # or its permissions would pass to the next user of that name
-        self.roster = Users(routes, self.register)
+            self.stored.delete_user(name)  # or its permissions would pass to the next user of that name
+        self.users = Users(routes, self.stored)
         self.enforce()
         if removed and not routes.is_open:  # at an open site every name is still good
             self._end_stored_sessions(lambda _, user: user in removed)
 
     def _note_stored_users(self) -> None:
-        if count := len(self.register.users):
+        if count := len(self.stored.users):
             if self.is_open:
                 log.warning("%s", OPEN_DESPITE_USERS)
             else:
                 log.info("users of the management API, who can log in beside the route file's: %d", count)
 
     async def _identify(self, login: Credentials) -> Identity:
-        roster, name, origin = self.roster, login.user or "", origin_of(login.address)
-        auth = roster.routes.auth
+        users, name, origin = self.users, login.user or "", origin_of(login.address)
+        auth = users.routes.auth
         if len(login.password) > MAX_PASSWORD_BYTES:
             raise Rejected(f"a password or a token may have at most {MAX_PASSWORD_BYTES} bytes")
         if auth.certificate and login.certificate and not login.password:
             return self._by_certificate(login.certificate, name)
-        has_password = bool(roster.credentials(name))
+        has_password = bool(users.credentials(name))
         if name == auth.anonymous and not has_password:  # for clients that cannot leave the login out
             return unjudged(name, Way.ANONYMOUS)
         if self._tokens is not None and not has_password and _TOKEN.fullmatch(login.password):
             return await self._by_token(self._tokens, login.password, origin)
         if not name:
             raise Rejected("this site needs a user name and a password")
-        if not roster.has(name) and not is_usable_name(name):
+        if not users.has(name) and not is_usable_name(name):
             raise Rejected(WRONG_PASSWORD, "the name is too long, or holds a control character")
         return await self._by_password(name, login.password, origin)
 
     def _by_certificate(self, name: str, claimed: str) -> Identity:
         if claimed not in ("", name):
             raise Rejected("the user name is not the one in the certificate, and there is no password")
-        if not self.roster.has(name) and not is_usable_name(name):
+        if not self.users.has(name) and not is_usable_name(name):
             raise Rejected(NOT_A_USERS_CERTIFICATE)
-        return unjudged(name, Way.CERTIFICATE, self.roster.has(name))
+        return unjudged(name, Way.CERTIFICATE, self.users.has(name))
 
     async def _by_token(self, tokens: "Tokens", token: bytes, origin: str) -> Identity:
         key = self._key("", token)
@@ -227,8 +227,8 @@ class Authenticator:
                 if not password:
                     # To a directory, that would be an anonymous bind, and succeed.
                     raise Rejected(WRONG_PASSWORD, "the password is empty")
-                if self._ldap is None or self.roster.has(name):
-                    identity = await self._passwords.identify(self.roster, name, password, key, origin)
+                if self._ldap is None or self.users.has(name):
+                    identity = await self._passwords.identify(self.users, name, password, key, origin)
                 else:
                     identity = await self._ldap.identify(name, password, key, origin)
             except Unavailable:

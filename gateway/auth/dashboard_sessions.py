@@ -7,14 +7,15 @@ that other pages make. So the other, the proof, stays with the dashboard's own o
 import hashlib
 import math
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Final
 
 from fastapi import Request
 
+from broker.api import Broker
 from broker.model.errors import Refused
 from broker.model.identity import Identity
-from gateway.node.site import Running
 
 PROOF_HEADER: Final = "X-Crossdock-Session"
 LIFETIME_SECONDS: Final = 7 * 86_400
@@ -30,14 +31,19 @@ class _Session:
     used_ms: int
 
 
-class Sessions:
-    def __init__(self, site: Running) -> None:
-        self._site = site
+class DashboardSessions:
+    """The open logins to the dashboard. They are in memory only, so a restart ends them."""
+
+    def __init__(self, broker: Broker, review: Callable[[Identity], Identity], most: int = MOST) -> None:
+        """`review` gives an earlier login today's rights, or raises Refused."""
+        self._broker = broker
+        self._review = review
+        self._most = most
         self._open: dict[bytes, _Session] = {}
 
     def cookie_name(self, request: Request) -> str:
         """Sites on one host share the browser's cookies, so each needs a name of its own."""
-        place = f"{self._site.broker.site} {request.headers.get('host')}"
+        place = f"{self._broker.site} {request.headers.get('host')}"
         return f"crossdock-{hashlib.sha256(place.encode()).hexdigest()[:8]}"
 
     def open(self, who: Identity) -> tuple[str, str]:
@@ -46,9 +52,9 @@ class Sessions:
         own = [key for key, session in self._open.items() if session.who.user == who.user]
         if len(own) >= MOST_FOR_A_USER:
             self._end_least_used(own)
-        elif len(self._open) >= MOST:
+        elif len(self._open) >= self._most:
             self._end_least_used(list(self._open))
-        cookie, proof, now = secrets.token_urlsafe(32), secrets.token_urlsafe(32), self._site.broker.clock.wall()
+        cookie, proof, now = secrets.token_urlsafe(32), secrets.token_urlsafe(32), self._broker.clock.wall()
         ends_ms = min(now + LIFETIME_SECONDS * 1000, who.expires_ms or math.inf)
         self._open[_key(cookie, proof)] = _Session(who, ends_ms, now)
         return cookie, proof
@@ -58,7 +64,7 @@ class Sessions:
         if session is None or not self._holds(session):
             self.end(request)
             return None
-        session.used_ms = self._site.broker.clock.wall()
+        session.used_ms = self._broker.clock.wall()
         return session.who
 
     def end(self, request: Request) -> None:
@@ -72,11 +78,11 @@ class Sessions:
         return _key(request.cookies.get(self.cookie_name(request), ""), request.headers.get(PROOF_HEADER, ""))
 
     def _holds(self, session: _Session) -> bool:
-        now = self._site.broker.clock.wall()
+        now = self._broker.clock.wall()
         if now >= min(session.ends_ms, session.used_ms + IDLE_SECONDS * 1000):
             return False
         try:
-            return self._site.authenticator.review(session.who) == session.who
+            return self._review(session.who) == session.who
         except Refused:
             return False
 

@@ -1,11 +1,15 @@
 """A site's open listeners, which a reload can add, change and take away."""
 
 import asyncio
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from socket import socket
 from typing import Final
+
+from starlette.types import ASGIApp
 
 from adapters.http.server.limits import Traffic
 from adapters.http.server.server import HttpServer
@@ -13,15 +17,15 @@ from adapters.nats.server.server import NatsServer
 from adapters.rabbit_stream.server import StreamServer
 from adapters.transport import tcp
 from adapters.transport.connection import Connection, Handler
-from adapters.transport.connections import CloseReason
+from adapters.transport.connections import CloseReason, Connections
 from adapters.transport.tls import TlsAcceptor
-from gateway.listeners.http_app import make_app
 from gateway.listeners.sockets import bind, name_field, open_door, reload_certificate
 from gateway.node.run_file import RunFile, first_certificate
-from gateway.node.site import Running
 from gateway.routes.model import Listener, Protocol, Routes
 
 _FAREWELL: Final = "a reload has changed or removed this listener"
+
+MakeApp = Callable[[Listener, Mapping[Protocol, tcp.Accept], Traffic], ASGIApp]  # builds what an HTTP listener serves
 
 
 @dataclass(slots=True)
@@ -42,11 +46,13 @@ class PendingListeners:
 
 
 class _Open:
-    def __init__(self, site: Running, listener: Listener, listening: socket, door: TlsAcceptor | None) -> None:
+    def __init__(
+        self, connections: Connections, listener: Listener, listening: socket, door: TlsAcceptor | None
+    ) -> None:
         self.listener = listener
         self.socket = listening
         self.door = door
-        self._site = site
+        self._connections = connections
         self._plain: asyncio.Server | None = None
         self._web: tuple[HttpServer, Traffic] | None = None
         self.certificate = ""
@@ -59,15 +65,15 @@ class _Open:
             self._note_certificate()
         return fault
 
-    async def start(self) -> None:
-        site, listener, door = self._site, self.listener, self.door
+    async def start(self, servers: Mapping[Protocol, tcp.Server], make_app: MakeApp) -> None:
+        listener, door = self.listener, self.door
         if listener.protocol is Protocol.HTTP:
-            traffic = Traffic(site.connections)
-            accepts = {protocol: partial(self._mark, server.accept) for protocol, server in site.servers.items()}
-            self._web = HttpServer(make_app(listener, site, accepts, traffic), door), traffic
+            traffic = Traffic(self._connections)
+            accepts = {protocol: partial(self._mark, server.accept) for protocol, server in servers.items()}
+            self._web = HttpServer(make_app(listener, accepts, traffic), door), traffic
             await self._web[0].start(self.socket.dup())
             return
-        server, greet = site.servers[listener.protocol], None
+        server, greet = servers[listener.protocol], None
         accept: tcp.Accept = server.accept
         if door is not None and isinstance(server, NatsServer):
             greet = partial(server.greeting, tls_required=True, tls_verify=door.needs_certificate)
@@ -75,7 +81,7 @@ class _Open:
         if isinstance(server, StreamServer):
             accept = partial(server.accept, advertised=listener.advertise)
         marking = partial(self._mark, accept, vhost=listener.vhost)
-        self._plain = await tcp.serve(self.socket.dup(), site.connections, marking, door, greet)
+        self._plain = await tcp.serve(self.socket.dup(), self._connections, marking, door, greet)
 
     def stop_accepting(self) -> None:
         if self._plain is not None:
@@ -90,7 +96,7 @@ class _Open:
         """What they have sent is confirmed first, or they would send it again."""
         connections = [
             connection
-            for connection in self._site.connections.all
+            for connection in self._connections.all
             if isinstance(connection, Connection) and connection.listener is self
         ]
         dismissed = asyncio.Event()
@@ -101,7 +107,7 @@ class _Open:
         if self._web is not None:
             self._web[1].expel(CloseReason.DISMISSED)
         try:
-            await self._site.connections.wait_for_last_commit()
+            await self._connections.wait_for_last_commit()
             for connection in connections:
                 connection.expel(CloseReason.DISMISSED, _FAREWELL)
         finally:
@@ -123,12 +129,16 @@ class _Open:
 
 
 class Listeners:
-    def __init__(self, site: Running) -> None:
-        self._site = site
+    def __init__(
+        self, connections: Connections, servers: Mapping[Protocol, tcp.Server], make_app: MakeApp, route_file: Path
+    ) -> None:
+        self._connections = connections
+        self._servers = servers
+        self._make_app = make_app
         self._open: dict[Listener, _Open] = {}
         self._former: list[_Open] = []
         self._dismissing: set[asyncio.Task[None]] = set()
-        self._run_file = RunFile(site.route_file.path)
+        self._run_file = RunFile(route_file)
 
     def prepare(self, routes: Routes) -> PendingListeners:
         """Raises BadCertificate or CannotListen, and then changes nothing."""
@@ -156,8 +166,8 @@ class Listeners:
                 each.door.name_field = name_field(pending.routes)
         while pending.sockets:
             listener, listening = pending.sockets.popitem()
-            self._open[listener] = _Open(self._site, listener, listening, pending.doors.get(listener))
-            await self._open[listener].start()
+            self._open[listener] = _Open(self._connections, listener, listening, pending.doors.get(listener))
+            await self._open[listener].start(self._servers, self._make_app)
         self._open = {listener: self._open[listener] for listener in pending.routes.listeners}
         self._announce()
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
+from adapters.http.server.limits import Traffic
 from adapters.mqtt.server.server import MqttServer
 from adapters.transport.certificates import BadCertificate
 from adapters.transport.connections import Connections
@@ -16,7 +17,9 @@ from broker.api import Broker
 from broker.model.errors import Refused
 from broker.store import Deposed, Store, StoreError
 from broker.store.postgres.settings import Database
+from gateway.admin.site import ManagementState, Site
 from gateway.auth.authenticator import Authenticator
+from gateway.auth.dashboard_sessions import DashboardSessions
 from gateway.auth.errors import BadSetting
 from gateway.links.manager import Links
 from gateway.links.renames import Renames
@@ -24,13 +27,15 @@ from gateway.listeners.manager import Listeners, PendingListeners
 from gateway.listeners.protocols import make_servers
 from gateway.listeners.sockets import CannotListen, describe, open_door
 from gateway.node.declare import declare
+from gateway.node.http_app import make_app
 from gateway.node.open_store import acquire, check_for_former_store, note_route_file
-from gateway.node.site import RouteFile, Running
 from gateway.node.tuning import tune_process
 from gateway.observe.health.monitor import Health
-from gateway.observe.history import start_sampling
+from gateway.observe.history import History
+from gateway.reload.prune import Leftovers
 from gateway.reload.reloader import Reloader
 from gateway.routes import loader
+from gateway.routes.applied import AppliedRoutes, RouteFile
 from gateway.routes.model import Protocol, Routes
 from gateway.routes.yaml.inputs import Inputs
 
@@ -55,7 +60,7 @@ class Node:
         self._options = options
         self._routes = routes
         self._inputs = inputs
-        self._site: Running | None = None  # while this node is the active one
+        self._site: Site | None = None  # while this node is the active one
         self._owes_reload = False
 
     async def run(self) -> None:
@@ -156,7 +161,7 @@ class Node:
         authenticator: Authenticator,
         pending: PendingListeners,
         parts: AsyncExitStack,
-    ) -> Running:
+    ) -> Site:
         routes, options = self._routes, self._options
         declare(broker, routes)
         renames = Renames(broker)
@@ -168,21 +173,27 @@ class Node:
         for server in servers.values():
             parts.callback(server.close)
         connections = Connections(broker)
-        site = Running(
-            routes, RouteFile(options.file, time.time()), store, broker, authenticator, links, connections, servers
+        applied, leftovers = AppliedRoutes(routes, RouteFile(options.file, time.time())), Leftovers(broker)
+        sessions = DashboardSessions(broker, authenticator.review)
+        # A reload may open a listener that serves reloads, so listeners build their apps later, from `site` below.
+        listeners = Listeners(connections, servers, lambda *given: make_app(site, *given), options.file)
+        reloader = Reloader(applied, self._inputs, broker, authenticator, sessions, links, listeners, leftovers)
+        health = Health(broker, store, connections, links, applied, leftovers)
+        history, management = History(broker, links, applied), ManagementState(Traffic(connections))
+        site: Site = Site(
+            applied, broker, authenticator, sessions, links, reloader, leftovers, health, history, management
         )
-        listeners = Listeners(site)
-        site.reloader = Reloader(site, listeners, self._inputs)
-        parts.callback(site.shared(Health).stop)  # after the links, whose ends may count drops as they close
+        parts.callback(health.stop)  # after the links, whose ends may count drops as they close
         parts.push_async_callback(listeners.close)
         parts.push_async_callback(connections.close)
         parts.push_async_callback(links.close)
         parts.callback(listeners.stop_accepting)
-        parts.push_async_callback(site.reloader.close)
+        parts.push_async_callback(reloader.close)
         await listeners.switch(pending)
         links.start()
-        parts.callback(start_sampling(site))
-        site.shared(Health).start()
+        history.start()
+        parts.callback(history.stop)
+        health.start()
         return site
 
 

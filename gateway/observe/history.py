@@ -2,13 +2,14 @@
 
 import asyncio
 from array import array
-from collections.abc import Callable
 from typing import Final
 
 from msgspec import Struct
 
+from broker.api import Broker
 from broker.inspect.views import totals
-from gateway.node.site import Running
+from gateway.links.manager import Links
+from gateway.routes.applied import AppliedRoutes
 from gateway.routes.model import Serve
 
 SAMPLE_SECONDS: Final = 5
@@ -70,8 +71,12 @@ class Timeline:
 
 
 class History:
-    def __init__(self, site: Running) -> None:
-        self._site = site
+    """Samples the site's figures while a listener serves `admin`."""
+
+    def __init__(self, broker: Broker, links: Links, applied: AppliedRoutes) -> None:
+        self._broker = broker
+        self._links = links
+        self._applied = applied
         self._timeline = Timeline()
         self._samples = 0
         self._timer: asyncio.Handle | None = None
@@ -84,32 +89,25 @@ class History:
             self._timer.cancel()
 
     def past(self, seconds: int) -> Past:
-        clock = self._site.broker.clock
+        clock = self._broker.clock
         return self._timeline.past(seconds, clock.now() / 1000, clock.wall() / 1000)
 
     def _sample(self) -> None:
         self._samples += 1
         pause = 1 if self._samples <= _QUICK_SAMPLES else SAMPLE_SECONDS
         self._timer = asyncio.get_running_loop().call_later(pause, self._sample)
-        if any(Serve.ADMIN in listener.serve for listener in self._site.routes.listeners):
-            self._timeline.add(self._site.broker.clock.now() / 1000, _read(self._site))
+        if any(Serve.ADMIN in listener.serve for listener in self._applied.routes.listeners):
+            self._timeline.add(self._broker.clock.now() / 1000, _read(self._broker, self._links))
 
 
-def start_sampling(site: Running) -> Callable[[], None]:
-    """Returns what stops it."""
-    history = site.shared(History)
-    history.start()
-    return history.stop
-
-
-def _read(site: Running) -> dict[str, float]:
-    total, links, sites = totals(site.broker), site.links.statuses(), site.links.sites()
+def _read(broker: Broker, site_links: Links) -> dict[str, float]:
+    total, links, sites = totals(broker), site_links.statuses(), site_links.sites()
     ages = [link.oldest_seconds for link in links] + [other.oldest_seconds_to for other in sites]
     return {
         "queued": total.published,
         "delivered": total.delivered,
         "moved": sum(link.moved for link in links),
-        "dropped": site.broker.drops.by_cause.total(),
+        "dropped": broker.drops.by_cause.total(),
         "visitors_rate": sum(other.rate_to + other.rate_from for other in sites),
         "ready": total.ready,
         "unacknowledged": total.unacknowledged,

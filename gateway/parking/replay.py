@@ -7,7 +7,7 @@ from typing import Annotated, Final
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from broker.api import ROUTED, Entry, PublishResult, Queue, Vhost
+from broker.api import ROUTED, Broker, Entry, PublishResult, Queue, Vhost
 from broker.inspect.scope import OutOfScope, Scope
 from broker.model.dead_letter import CONFLICT_REASON
 from broker.model.identity import Right
@@ -15,9 +15,9 @@ from broker.model.message import FederationHeader, FederationKind, Message
 from broker.model.trace_ids import traced_id
 from broker.runtime import trace_log
 from gateway.links.failures import REPLY_MARK
+from gateway.links.manager import Links
 from gateway.links.replays import direction_of, replay_queue
 from gateway.links.runner import Link
-from gateway.node.site import Running
 from gateway.parking.edit import Change, corrected, without_history
 from gateway.parking.inspect import Cause, Filter, Text, batches, case_of, cause_of
 
@@ -60,10 +60,10 @@ class Stays(Exception):
 class Work:
     """One operator's order for one queue."""
 
-    def __init__(self, site: Running, vhost: Vhost, queue: Queue, scope: Scope) -> None:
-        self._site = site
-        self._broker = site.broker
-        self._state = site.broker.context.journal.state
+    def __init__(self, broker: Broker, links: Links, vhost: Vhost, queue: Queue, scope: Scope) -> None:
+        self._all_links = links
+        self._broker = broker
+        self._state = broker.context.journal.state
         self._vhost = vhost
         self._queue = queue
         self._scope = scope
@@ -118,7 +118,7 @@ class Work:
     def _replay(self, entries: list[Entry], choice: ReplayChoice) -> list[Entry]:
         gone = []
         owner = self._queue.name.rpartition(".")[0]
-        every = (link for links in self._site.links.by_name.values() for link in links)
+        every = (link for links in self._all_links.by_name.values() for link in links)
         self._links = [link for link in every if (link.name, link.shovel.vhost) == (owner, self._vhost.name)]
         for entry in entries:
             try:

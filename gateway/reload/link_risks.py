@@ -5,17 +5,18 @@ from collections.abc import Iterator
 from adapters.link.local.queue import claimant_name
 from adapters.link.specs import DestinationType
 from adapters.stomp.destinations import type_in_name
+from broker.api import Broker
 from broker.model.settings import Overflow
-from gateway.node.site import Running
 from gateway.observe.format import counted
 from gateway.reload.snapshot import Part
+from gateway.routes.model import Routes
 
 
-def of_added(site: Running, link: Part, gone_links: list[Part]) -> Iterator[str]:
+def of_added(broker: Broker, link: Part, gone_links: list[Part]) -> Iterator[str]:
     if not (stream := _text(link, "from.stream")):
         return
     start, is_local = _text(link, "from.start"), not _text(link, "from.remote")
-    vhost = site.broker.vhosts.get(_text(link, "from.vhost"))
+    vhost = broker.vhosts.get(_text(link, "from.vhost"))
     for cursor in vhost.cursors.all() if is_local and vhost is not None else ():
         if (cursor.owner, cursor.stream_name) == (claimant_name("", link.name), stream):
             yield f"link {link.name!r} has read the stream {stream!r} before, and goes on at {cursor.next}"
@@ -28,19 +29,19 @@ def of_added(site: Running, link: Part, gone_links: list[Part]) -> Iterator[str]
             )
 
 
-def of_changed(site: Running, old: Part, new: Part, backlog: int) -> Iterator[str]:
+def of_changed(routes: Routes, old: Part, new: Part, backlog: int) -> Iterator[str]:
     def differs(*keys: str) -> bool:
         return any(_text(old, key) != _text(new, key) for key in keys)
 
     is_topic_still = _reads_stomp_topic(new) and not differs("from.destination")
     if differs("from.remote", "from.vhost") or (_reads_stomp_topic(old) and not is_topic_still):
-        yield from _left_at_remote(site, old)
+        yield from _left_at_remote(routes, old)
     elif _text(new, "from.stream") and differs("from.start") and not differs("from.stream"):
         yield f"link {new.name!r} keeps its position if it has one; `start` counts only under a new name"
     if backlog and differs("to.remote", "remote") and not _text(old, "to.partition_by"):
         yield f"link {new.name!r} changes its remote, so what is in flight may arrive twice; let it drain first"
     bounds = ("buffer.max_length", "buffer.max_bytes", "buffer.overflow")
-    remote = site.routes.remotes.get(_text(new, "from.remote"))
+    remote = routes.remotes.get(_text(new, "from.remote"))
     is_spooled = remote is not None and remote.kind in ("mqtt", "nats") and not _text(new, "from.stream")
     is_buffered_there = (_text(new, "from.remote") and not is_spooled) or _text(new, "direction") in ("pull", "both")
     drops = _text(new, "buffer.overflow") in ("", Overflow.DROP_OLDEST.value)
@@ -48,15 +49,15 @@ def of_changed(site: Running, old: Part, new: Part, backlog: int) -> Iterator[st
         yield f"link {new.name!r} has a backlog, and its buffer at the remote drops the oldest past its new bounds"
 
 
-def of_removed(site: Running, link: Part, backlog: int) -> Iterator[str]:
+def of_removed(routes: Routes, link: Part, backlog: int) -> Iterator[str]:
     has_buffer = "from.exchange" in link.settings or "exchange" in link.settings
     if backlog and has_buffer:
         yield f"link {link.name!r} leaves {counted(backlog, 'message')} in its buffer, which no other link takes over"
-    yield from _left_at_remote(site, link)
+    yield from _left_at_remote(routes, link)
 
 
-def _left_at_remote(site: Running, link: Part) -> Iterator[str]:
-    remote = site.routes.remotes.get(_text(link, "from.remote"))
+def _left_at_remote(routes: Routes, link: Part) -> Iterator[str]:
+    remote = routes.remotes.get(_text(link, "from.remote"))
     if remote is None:
         return
     is_copying = "from.exchange" in link.settings or _reads_stomp_topic(link)

@@ -4,10 +4,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Final, Literal
 
+from broker.api import Broker
 from broker.model.settings import DEFAULT_VHOST
-from gateway.node.site import Running
+from gateway.auth.stored_users import StoredUsers
+from gateway.links.manager import Links
 from gateway.reload.risks import find_queue, warnings_for
 from gateway.reload.snapshot import Outline, Part, Setting
+from gateway.routes.model import Routes
 
 _KEEPS: Final = "keeps its messages until `crossdock prune`"
 _ON_REMOVAL: Final = {
@@ -46,10 +49,10 @@ class Plan:
     errors: list[str]  # why a reload would be refused
 
 
-def plan(site: Running, old: Outline, new: Outline) -> Plan:
-    """`old` is of the site's routes, with the same salt."""
+def plan(broker: Broker, links: Links, stored: StoredUsers, routes: Routes, old: Outline, new: Outline) -> Plan:
+    """`old` is of `routes`, which are in force, with the same salt."""
     before, after = _by_key(old), _by_key(new)
-    backlogs = {status.name: status.backlog for status in site.links.statuses()}
+    backlogs = {status.name: status.backlog for status in links.statuses()}
     heirs = {
         part.settings["was"].text: part.name for part in new.parts if part.kind == "link" and "was" in part.settings
     }
@@ -65,28 +68,28 @@ def plan(site: Running, old: Outline, new: Outline) -> Plan:
             continue
         if (difference := _difference(before.get(key), after.get(key))) is None:
             continue
-        backlog = backlogs.get(part.name) if part.kind == "link" else _depth(site, part)
+        backlog = backlogs.get(part.name) if part.kind == "link" else _depth(broker, part)
         action, detail = difference
-        if action == "remove" and part.kind == "vhost" and part.name in site.authenticator.register.vhosts:
+        if action == "remove" and part.kind == "vhost" and part.name in stored.vhosts:
             detail = "stays, as it was also made through the management API"
         changes.append(Change(action, part.kind, part.vhost, part.name, detail, backlog))
-        warnings += warnings_for(site, before.get(key), after.get(key), backlog or 0, gone)
+        warnings += warnings_for(broker, routes, stored, before.get(key), after.get(key), backlog or 0, gone)
     errors = [
         f"`{change.kind}` changes ({change.detail}), which needs a restart{_FIXED[change.kind]}"
         for change in changes
         if change.kind in _FIXED
     ]
-    if new.is_open and not site.routes.is_open:
+    if new.is_open and not routes.is_open:
         errors.append(
             "the file has neither `users` nor `auth`, which would open the site to anyone; that needs a restart"
         )
-    return Plan(changes, warnings, errors + list(taken_names(site, new)))
+    return Plan(changes, warnings, errors + list(taken_names(broker, new)))
 
 
-def taken_names(site: Running, new: Outline) -> Iterator[str]:
+def taken_names(broker: Broker, new: Outline) -> Iterator[str]:
     """A name that is in use for something else cannot be taken over without losing what it holds."""
     for part in new.parts:
-        vhost = site.broker.vhosts.get(part.vhost or "")
+        vhost = broker.vhosts.get(part.vhost or "")
         if vhost is None or part.kind not in ("queue", "buffer", "stream"):
             continue
         queue, what = vhost.queues.get(part.name), f"{part.kind} {part.name!r} in vhost {vhost.name!r}"
@@ -122,9 +125,9 @@ def _edits(old: Mapping[str, Setting], new: Mapping[str, Setting]) -> Iterator[s
             yield f"{name} changes" if setting.is_secret else f"{name}: {before} -> {after}"
 
 
-def _depth(site: Running, part: Part) -> int | None:
-    vhost = site.broker.vhosts.get(part.vhost or "")
+def _depth(broker: Broker, part: Part) -> int | None:
+    vhost = broker.vhosts.get(part.vhost or "")
     if part.kind == "stream" and vhost is not None and part.name in vhost.streams:
         return vhost.streams[part.name].count
-    queue = find_queue(site, part.vhost, part.name) if part.kind in ("queue", "buffer") else None
+    queue = find_queue(broker, part.vhost, part.name) if part.kind in ("queue", "buffer") else None
     return None if queue is None else queue.backlog.count + queue.unsettled

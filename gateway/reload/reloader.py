@@ -9,18 +9,21 @@ from dataclasses import replace
 from typing import Final
 
 from adapters.transport.certificates import BadCertificate
-from gateway.auth.dashboard_sessions import Sessions
+from broker.api import Broker
+from gateway.auth.authenticator import Authenticator
+from gateway.auth.dashboard_sessions import DashboardSessions
 from gateway.auth.errors import BadSetting
+from gateway.links.manager import Links
 from gateway.links.plan import LinkPlan
 from gateway.listeners.manager import Listeners
 from gateway.listeners.sockets import CannotListen
 from gateway.node.declare import declare, repinning
-from gateway.node.site import Running
 from gateway.observe.format import counted
 from gateway.reload.plan import Plan, plan, taken_names
 from gateway.reload.prune import Leftovers
 from gateway.reload.snapshot import Outline, files_named, outline
 from gateway.routes import loader
+from gateway.routes.applied import AppliedRoutes
 from gateway.routes.model import Routes
 from gateway.routes.problems import printable
 from gateway.routes.yaml.inputs import Inputs
@@ -32,16 +35,32 @@ _WATCH_SECONDS: Final = 0.25
 
 
 class Reloader:
-    def __init__(self, site: Running, listeners: Listeners, inputs: Inputs) -> None:
-        self.leftovers = Leftovers(site.broker)
-        self._site = site
+    """Plans and applies reloads, one at a time."""
+
+    def __init__(
+        self,
+        applied: AppliedRoutes,
+        inputs: Inputs,
+        broker: Broker,
+        authenticator: Authenticator,
+        sessions: DashboardSessions,
+        links: Links,
+        listeners: Listeners,
+        leftovers: Leftovers,
+    ) -> None:
+        self._applied = applied
+        self._broker = broker
+        self._authenticator = authenticator
+        self._sessions = sessions
+        self._links = links
         self._listeners = listeners
+        self._leftovers = leftovers
         self.inputs = inputs
         self._turn = asyncio.Lock()
         self._next: asyncio.Task[Plan] | None = None  # one that has not yet read the file
         self._is_closed = False
-        self.leftovers.follow(site.routes)
-        for path in files_named(site.routes):
+        leftovers.follow(applied.routes)
+        for path in files_named(applied.routes):
             inputs.add(path)
 
     def request(self) -> "asyncio.Task[Plan]":
@@ -84,24 +103,25 @@ class Reloader:
     async def _reload(self) -> Plan:
         report, new = await asyncio.to_thread(self._read)
         self.inputs = report.inputs
-        for path in files_named(report.routes or self._site.routes):
+        for path in files_named(report.routes or self._applied.routes):
             self.inputs.add(path)
         # Whatever the file says: a mistake in it must not keep a renewed certificate out.
-        stale = self._listeners.reload_certificates(report.routes or self._site.routes)
+        stale = self._listeners.reload_certificates(report.routes or self._applied.routes)
         outcome = await self._plan(report, new)
         if report.routes is not None and new is not None and not outcome.errors:
             outcome = replace(outcome, errors=await self._apply(report.routes, new))
-        self._site.authenticator.reload()
+        self._authenticator.reload()
         return replace(outcome, warnings=outcome.warnings + stale)
 
     def _read(self) -> tuple[loader.Report, Outline | None]:
-        path = self._site.route_file.path
+        path = self._applied.file.path
         report = loader.check(path)
         return report, None if report.routes is None else outline(report.routes, path.parent, secrets.token_hex(16))
 
     async def _compare(self, new: Outline) -> Plan:
-        site = self._site
-        return plan(site, await asyncio.to_thread(outline, site.routes, site.route_file.path.parent, new.salt), new)
+        routes = self._applied.routes
+        old = await asyncio.to_thread(outline, routes, self._applied.file.path.parent, new.salt)
+        return plan(self._broker, self._links, self._authenticator.stored, self._applied.routes, old, new)
 
     async def _plan(self, report: loader.Report, new: Outline | None) -> Plan:
         found = Plan([], [], list(map(str, report.errors))) if new is None else await self._compare(new)
@@ -109,42 +129,41 @@ class Reloader:
 
     async def _apply(self, routes: Routes, new: Outline) -> list[str]:
         """Returns why nothing was changed. All that can fail comes first."""
-        site, roster = self._site, self._site.links.renames.roster(routes)
+        roster = self._links.renames.roster(routes)
         try:
-            logins = site.authenticator.prepare(routes)
+            logins = self._authenticator.prepare(routes)
             pending = self._listeners.prepare(routes)
         except (BadCertificate, BadSetting, CannotListen) as error:
             return [str(error)]
         try:
-            await site.links.stop_changed(roster)
-            if errors := list(taken_names(site, new)):  # by a client, while the links stopped
+            await self._links.stop_changed(roster)
+            if errors := list(taken_names(self._broker, new)):  # by a client, while the links stopped
                 pending.abandon()
-                site.links.take_on(site.links.roster, site.routes.vhosts)
+                self._links.take_on(self._links.roster, self._applied.routes.vhosts)
             else:
                 self._take_on(routes, roster)
                 logins.apply()
-                site.shared(Sessions).sweep()
+                self._sessions.sweep()
                 await self._listeners.switch(pending)
-            await site.links.start_changed()
+            await self._links.start_changed()
         except Exception as error:  # the site now follows neither file, and a restart mends that
-            site.broker.context.journal.fail(error)
+            self._broker.context.journal.fail(error)
             return ["internal error; the site stops"]
         self._listeners.dismiss_former()
         return errors
 
     def _take_on(self, routes: Routes, roster: LinkPlan) -> None:
         """One step of the loop, so no message meets a mixture of the two files."""
-        site = self._site
-        site.routes = routes
-        if routes.limits != site.broker.limits:
-            site.broker.set_limits(routes.limits)
-        with repinning(site.broker):
-            declare(site.broker, routes)
-            site.links.take_on(roster, routes.vhosts)
-        self.leftovers.follow(routes)
+        self._applied.routes = routes
+        if routes.limits != self._broker.limits:
+            self._broker.set_limits(routes.limits)
+        with repinning(self._broker):
+            declare(self._broker, routes)
+            self._links.take_on(roster, routes.vhosts)
+        self._leftovers.follow(routes)
 
     def _record(self, outcome: Plan) -> None:
-        file = self._site.route_file
+        file = self._applied.file
         file.errors = tuple(outcome.errors)
         if outcome.errors:
             file.refused += 1

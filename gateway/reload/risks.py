@@ -3,50 +3,59 @@
 from collections.abc import Iterator
 
 from adapters.link.local.queue import BUFFER_PREFIX, buffer_name
-from broker.api import Queue
+from broker.api import Broker, Queue
 from broker.model.names import MQTT_QUEUES
 from broker.model.settings import Overflow
-from gateway.node.site import Running
+from gateway.auth.stored_users import StoredUsers
 from gateway.observe.format import counted, duration
 from gateway.reload import link_risks
 from gateway.reload.snapshot import Part
+from gateway.routes.model import Routes
 
 
 def warnings_for(
-    site: Running, old: Part | None, new: Part | None, backlog: int, gone_links: list[Part]
+    broker: Broker,
+    routes: Routes,
+    stored: StoredUsers,
+    old: Part | None,
+    new: Part | None,
+    backlog: int,
+    gone_links: list[Part],
 ) -> Iterator[str]:
     if new is not None:
-        yield from _losses(site, new)
+        yield from _losses(broker, new)
         if new.kind == "limits":
-            yield from _losses_of_other_sites(site, new)
+            yield from _losses_of_other_sites(broker, new)
         elif old is None:
-            yield from link_risks.of_added(site, new, gone_links) if new.kind == "link" else _takeovers(site, new)
+            yield from (
+                link_risks.of_added(broker, new, gone_links) if new.kind == "link" else _takeovers(broker, stored, new)
+            )
         elif new.kind == "link":
-            yield from link_risks.of_changed(site, old, new, backlog)
+            yield from link_risks.of_changed(routes, old, new, backlog)
     elif old is not None:
-        yield from link_risks.of_removed(site, old, backlog) if old.kind == "link" else _expiry(site, old)
+        yield from link_risks.of_removed(routes, old, backlog) if old.kind == "link" else _expiry(broker, old)
 
 
-def find_queue(site: Running, vhost: str | None, name: str) -> Queue | None:
-    found = site.broker.vhosts.get(vhost or "")
+def find_queue(broker: Broker, vhost: str | None, name: str) -> Queue | None:
+    found = broker.vhosts.get(vhost or "")
     return None if found is None else found.queues.get(name)
 
 
-def _takeovers(site: Running, part: Part) -> Iterator[str]:
+def _takeovers(broker: Broker, stored: StoredUsers, part: Part) -> Iterator[str]:
     """What is new to the file may be in use already."""
-    if part.kind == "user" and part.name in site.authenticator.register.users:
+    if part.kind == "user" and part.name in stored.users:
         yield f"user {part.name!r} replaces the one that was made through the management API"
-    vhost = site.broker.vhosts.get(part.vhost or "")
+    vhost = broker.vhosts.get(part.vhost or "")
     if part.kind == "exchange" and vhost is not None and part.name in vhost.exchanges and "type" in part.settings:
         now, then = vhost.exchanges[part.name].settings.type.value, part.settings["type"].text
         if now != then:
             yield f"exchange {part.name!r} exists with the type `{now}`, and its bindings will match as `{then}`"
 
 
-def _losses(site: Running, part: Part) -> Iterator[str]:
+def _losses(broker: Broker, part: Part) -> Iterator[str]:
     """New limits hold for what waits already."""
     prefix, name = ("buffer.", buffer_name("", part.name)) if part.kind == "link" else ("", part.name)
-    vhost, queue = site.broker.vhosts.get(part.vhost or ""), find_queue(site, part.vhost, name)
+    vhost, queue = broker.vhosts.get(part.vhost or ""), find_queue(broker, part.vhost, name)
     if part.kind == "stream" and vhost is not None and name in vhost.streams:
         stream = vhost.streams[name]
         count, size, has_new_age = stream.count, stream.size, "max_age" in part.settings
@@ -65,20 +74,20 @@ def _losses(site: Running, part: Part) -> Iterator[str]:
         yield f"{what} drops the messages that are older than its `max_age` of {part.settings['max_age'].text}"
 
 
-def _losses_of_other_sites(site: Running, limits: Part) -> Iterator[str]:
+def _losses_of_other_sites(broker: Broker, limits: Part) -> Iterator[str]:
     if "buffer" not in limits.settings or not limits.settings["buffer"].text.isdecimal():
         return
     limit = int(limits.settings["buffer"].text)
-    for vhost in site.broker.vhosts.values():
+    for vhost in broker.vhosts.values():
         for name, queue in vhost.queues.items():
             drops = name.startswith((BUFFER_PREFIX, MQTT_QUEUES)) and queue.settings.overflow is Overflow.DROP_OLDEST
             if drops and (size := queue.backlog.size) > limit:
                 yield f"buffer {name!r} holds {size} bytes, more than `limits.buffer`, so the oldest are dropped"
 
 
-def _expiry(site: Running, part: Part) -> Iterator[str]:
+def _expiry(broker: Broker, part: Part) -> Iterator[str]:
     """Of what leaves the file, and is said to keep its messages."""
-    vhost, queue = site.broker.vhosts.get(part.vhost or ""), find_queue(site, part.vhost, part.name)
+    vhost, queue = broker.vhosts.get(part.vhost or ""), find_queue(broker, part.vhost, part.name)
     if part.kind == "stream" and vhost is not None and (stream := vhost.streams.get(part.name)):
         count, age_ms, fate = stream.count, stream.settings.max_age_ms, ""
     elif part.kind in ("queue", "buffer") and queue is not None:

@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import tempfile
-import time
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,7 +15,6 @@ from gateway.auth.authenticator import Authenticator
 from gateway.links.manager import Links
 from gateway.listeners.protocols import make_servers
 from gateway.node.declare import declare
-from gateway.node.site import RouteFile, Running
 from gateway.routes import loader
 from gateway.routes.model import Protocol
 from tests.simulation.loop import VirtualLoop
@@ -127,8 +125,15 @@ async def start(text=ROUTES, store=None, dial=None):
     links, servers = Links(broker, routes, dial), make_servers(broker)
     authenticator.attach(broker, servers[Protocol.MQTT].end_sessions)
     broker.start()
-    file = RouteFile(Path("routes.yaml"), time.time())
-    site = Running(routes, file, store, broker, authenticator, links, Connections(broker), servers)
+    site = SimpleNamespace(
+        routes=routes,
+        store=store,
+        broker=broker,
+        authenticator=authenticator,
+        links=links,
+        connections=Connections(broker),
+        servers=servers,
+    )
     links.start()
     return site
 

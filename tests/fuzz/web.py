@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 from functools import partial
+from pathlib import Path
 from random import Random
 
 from uvicorn.server import ServerState
@@ -12,7 +13,13 @@ from uvicorn.server import ServerState
 from adapters.http.server.connection import HttpConnection
 from adapters.http.server.limits import Traffic
 from adapters.http.server.server import HttpServer
-from gateway.listeners.http_app import make_app
+from gateway.admin.site import ManagementState, Site
+from gateway.auth.dashboard_sessions import DashboardSessions
+from gateway.node.http_app import make_app
+from gateway.observe.health.monitor import Health
+from gateway.observe.history import History
+from gateway.reload.prune import Leftovers
+from gateway.routes.applied import AppliedRoutes, RouteFile
 from gateway.routes.model import Protocol
 from tests.fuzz import rig, talks
 from tests.fuzz.engine import Target
@@ -159,7 +166,9 @@ class _Web:
         site = self._site = await rig.start()
         listener = next(each for each in site.routes.listeners if each.protocol is Protocol.HTTP)
         accepts = {protocol: server.accept for protocol, server in site.servers.items()}
-        self._config = HttpServer(make_app(listener, site, accepts, Traffic(site.connections)))._server.config
+        self._config = HttpServer(
+            make_app(_for_admin(site), listener, accepts, Traffic(site.connections))
+        )._server.config
 
     async def _visit(self, steps, host):
         """Each input has an address of its own, as wrong passwords slow an address down."""
@@ -173,3 +182,13 @@ class _Web:
 
 _SEEDS = {"http": _CLIENTS, "management": _MANAGEMENT, "operator": _OPERATOR}
 TARGETS = {name: Target(partial(_Web.visit, _Web()), seeds) for name, seeds in _SEEDS.items()}
+
+
+def _for_admin(site):
+    """It has no reloader, since a reload would open real ports."""
+    broker, links, authenticator = site.broker, site.links, site.authenticator
+    applied, leftovers = AppliedRoutes(site.routes, RouteFile(Path("routes.yaml"), 0)), Leftovers(broker)
+    health = Health(broker, site.store, site.connections, links, applied, leftovers)
+    sessions, history = DashboardSessions(broker, authenticator.review), History(broker, links, applied)
+    management = ManagementState(Traffic(site.connections))
+    return Site(applied, broker, authenticator, sessions, links, None, leftovers, health, history, management)

@@ -10,18 +10,18 @@ from gateway.admin.auth import AdminAuth
 from gateway.admin.dashboard.files import file_routes
 from gateway.admin.dashboard.login import login_routes
 from gateway.admin.dashboard.peek import peek_queue, peek_stream
-from gateway.node.site import Running
-from gateway.observe.history import COARSE_SECONDS, POINTS, History
+from gateway.admin.site import Site
+from gateway.observe.history import COARSE_SECONDS, POINTS
 
 
-def routes(site: Running, gate: AdminAuth) -> APIRouter:
+def routes(site: Site, gate: AdminAuth) -> APIRouter:
     router = APIRouter(include_in_schema=False)
     router.include_router(file_routes())
     router.include_router(login_routes(site, gate))
 
     @router.get("/dashboard/history", dependencies=[Depends(gate.monitor)])
     async def history(seconds: Annotated[int, Query(ge=1, le=COARSE_SECONDS * POINTS)]) -> Response:
-        return json_response(site.shared(History).past(seconds))
+        return json_response(site.history.past(seconds))
 
     @router.get("/dashboard/peek")
     async def peek_at_queue(

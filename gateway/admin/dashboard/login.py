@@ -9,8 +9,8 @@ from adapters.http.server.errors import Failure, invalid, json_response
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Credentials, Identity
 from gateway.admin.auth import AdminAuth, NoLogin, check_monitor
-from gateway.auth.dashboard_sessions import LIFETIME_SECONDS, PROOF_HEADER, Sessions
-from gateway.node.site import Running
+from gateway.admin.site import Site
+from gateway.auth.dashboard_sessions import LIFETIME_SECONDS, PROOF_HEADER
 
 _ROUTE: Final = "/dashboard/session"
 _MOST_BYTES: Final = 64 << 10
@@ -22,9 +22,9 @@ class _Credentials(msgspec.Struct):
     password: str
 
 
-def login_routes(site: Running, gate: AdminAuth) -> APIRouter:
+def login_routes(site: Site, gate: AdminAuth) -> APIRouter:
     router = APIRouter()
-    sessions = site.shared(Sessions)
+    sessions = site.sessions
 
     @router.get(_ROUTE)
     async def describe(request: Request) -> Response:
@@ -74,7 +74,7 @@ def _check_sender(request: Request) -> None:
         raise Failure(403, "denied", f"this is for the dashboard, which sends the header {PROOF_HEADER}")
 
 
-async def _identify(site: Running, request: Request) -> Identity:
+async def _identify(site: Site, request: Request) -> Identity:
     given = await _read_credentials(request)
     host, port = request.client or ("unknown", 0)
     try:

@@ -8,7 +8,6 @@ from starlette.convertors import PathConvertor, register_url_convertor
 
 from adapters.http.server.errors import Failure, shown
 from adapters.http.server.errors import from_refusal as as_failure
-from adapters.http.server.limits import Traffic
 from broker.model.errors import Refused
 from gateway.admin.auth import AdminAuth
 from gateway.admin.rabbitmq_api import (
@@ -24,7 +23,7 @@ from gateway.admin.rabbitmq_api import (
     vhosts,
 )
 from gateway.admin.rabbitmq_api.calls import ApiError, Call, Entry, Needs, bad_request, from_refusal
-from gateway.node.site import Running
+from gateway.admin.site import Site
 
 _ENTRIES: Final = [
     entry
@@ -39,9 +38,9 @@ class _AnyText(PathConvertor):
     regex = r"[\s\S]*"  # the name of an MQTT session's queue can hold a line break
 
 
-def routes(site: Running, gate: AdminAuth) -> APIRouter:
+def routes(site: Site, gate: AdminAuth) -> APIRouter:
     register_url_convertor("any_text", _AnyText())
-    router, traffic = APIRouter(), site.shared(_traffic)
+    router, traffic = APIRouter(), site.management.traffic
     gates = {Needs.LOGIN: gate.login_scope, Needs.MONITOR: gate.monitor_scope, Needs.ADMIN: gate.admin_scope}
 
     async def serve(request: Request) -> Response:
@@ -80,10 +79,6 @@ def routes(site: Running, gate: AdminAuth) -> APIRouter:
             return ApiError(status, _ERRORS.get(failure.status, "bad_request"), failure.text).response(headers)
 
     return router
-
-
-def _traffic(site: Running) -> Traffic:
-    return Traffic(site.connections)
 
 
 def _find(request: Request) -> tuple[Entry, dict[str, str]]:

@@ -16,7 +16,7 @@ from broker.inspect.scope import Scope
 from broker.model.errors import Inequivalent, Reason, Refused
 from broker.model.identity import Identity
 from broker.model.x_arguments import inequivalent
-from gateway.node.site import Running
+from gateway.admin.site import Site
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -75,7 +75,7 @@ def decode(body: bytes, kind: type[T]) -> T:
 
 @dataclass(slots=True)
 class Call:
-    site: Running
+    site: Site
     traffic: Traffic
     request: Request
     scope: Scope  # the vhost in the path is within it
@@ -111,8 +111,8 @@ class Call:
     def user_names(self) -> list[str]:
         """Likewise."""
         if "user" not in self.path:
-            return sorted(filter(self._sees_user, {*self.site.routes.users, *self.site.authenticator.register.users}))
-        if not self.site.authenticator.roster.has(self.path["user"]) or not self._sees_user(self.path["user"]):
+            return sorted(filter(self._sees_user, {*self.site.routes.users, *self.site.authenticator.stored.users}))
+        if not self.site.authenticator.users.has(self.path["user"]) or not self._sees_user(self.path["user"]):
             raise not_found(f"user {shown(self.path['user'])}")
         return [self.path["user"]]
 
@@ -121,7 +121,7 @@ class Call:
         if self.scope.is_site_wide or name == self.who.user:
             return True
         declared = self.site.routes.users.get(name)
-        stored = self.site.authenticator.register.rights.get(name, ())
+        stored = self.site.authenticator.stored.rights.get(name, ())
         return any(map(self.scope.has_all_of, (*(declared.vhosts if declared else ()), *stored)))
 
     @contextmanager
@@ -151,7 +151,7 @@ class Entry:
     segments: list[str]
     handler: Handler
     needs: Needs
-    body_limit: Callable[[Running], int]
+    body_limit: Callable[[Site], int]
 
     def match(self, segments: list[str]) -> dict[str, str] | None:
         if len(segments) != len(self.segments):
@@ -169,7 +169,7 @@ class Table:
     entries: list[Entry] = field(default_factory=list)
 
     def on(
-        self, *routes: str, needs: Needs | None = None, body_limit: Callable[[Running], int] = lambda _: MAX_BODY
+        self, *routes: str, needs: Needs | None = None, body_limit: Callable[[Site], int] = lambda _: MAX_BODY
     ) -> Callable[[Handler], Handler]:
         """Each is a method and a path below /api. Unless told otherwise, GET needs a monitor and all else an admin."""
 

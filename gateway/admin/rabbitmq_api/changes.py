@@ -45,9 +45,9 @@ from gateway.admin.rabbitmq_api.forms import (
     tags_in,
 )
 from gateway.admin.rabbitmq_api.shapes import shown_key
+from gateway.admin.site import Site
 from gateway.auth.errors import MAX_PASSWORD_BYTES, is_usable_name
 from gateway.auth.stored_users import StoredRights, StoredUser, StoredVhost
-from gateway.node.site import Running
 from gateway.routes.model import MAX_NAME_BYTES
 from gateway.routes.password_hashes import make_hash, read_hash
 
@@ -56,7 +56,7 @@ RESERVED: Final = "amq."
 _Settings = QueueSettings | StreamSettings
 
 
-async def hash_password(site: Running, form: UserForm) -> None:
+async def hash_password(site: Site, form: UserForm) -> None:
     """Puts a hash in place of the form's password: the stored one if it still fits, so that nobody is disconnected."""
     if form.password is None:
         return
@@ -65,38 +65,33 @@ async def hash_password(site: Running, form: UserForm) -> None:
     password, form.password = form.password.encode(), None
     if len(password) > MAX_PASSWORD_BYTES:
         raise bad_request(f"a password may have at most {MAX_PASSWORD_BYTES} bytes")
-    before = site.authenticator.register.users.get(form.name, StoredUser()).password_hash
+    before = site.authenticator.stored.users.get(form.name, StoredUser()).password_hash
 
     def work() -> str:
         return before if before and read_hash(before).matches(password) else make_hash(password)
 
-    async with site.shared(_hashing):
+    async with site.management.hashing:
         form.password_hash = await asyncio.to_thread(work) if password else ""
 
 
-def _hashing(_: Running) -> asyncio.Lock:
-    """Each hash takes a core and 32 MiB."""
-    return asyncio.Lock()
-
-
-def file_gives_rights(site: Running, user: str, vhost: str) -> bool:
+def file_gives_rights(site: Site, user: str, vhost: str) -> bool:
     return user in site.routes.users and vhost in site.routes.vhosts
 
 
-def check_may_permit(site: Running, scope: Scope, user: str, vhost: str) -> None:
+def check_may_permit(site: Site, scope: Scope, user: str, vhost: str) -> None:
     """With every right in the vhost, an admin can give nothing that is wider than its own."""
     scope.check_all_of(vhost)
-    if user in site.routes.users or site.authenticator.roster.is_admin(user):  # the change would reach past this vhost
+    if user in site.routes.users or site.authenticator.users.is_admin(user):  # the change would reach past this vhost
         scope.check_site()
 
 
 class Changes:
     """Each method that adds one returns whether the thing is new."""
 
-    def __init__(self, site: Running, scope: Scope) -> None:
+    def __init__(self, site: Site, scope: Scope) -> None:
         self._site = site
         self._scope = scope
-        self._register = site.authenticator.register
+        self._stored = site.authenticator.stored
         self._vhosts: dict[str, StoredVhost] = {}
         self._users: dict[str, StoredUser] = {}
         self._rights: dict[tuple[str, str], StoredRights] = {}  # by user and vhost
@@ -106,11 +101,11 @@ class Changes:
 
     def apply(self) -> None:
         for name, vhost in self._vhosts.items():
-            self._register.set_vhost(name, vhost)
+            self._stored.set_vhost(name, vhost)
         for name, user in self._users.items():
-            self._register.set_user(name, user)
+            self._stored.set_user(name, user)
         for (name, where), rights in self._rights.items():
-            self._register.set_rights(name, where, rights, self._scope.who.user)
+            self._stored.set_rights(name, where, rights, self._scope.who.user)
         if self._vhosts:
             self._site.broker.serve({*self._site.authenticator.vhosts, *self._vhosts})
         vhosts = self._site.broker.vhosts
@@ -132,7 +127,7 @@ class Changes:
     # Who may enter
 
     def vhost(self, form: VhostForm) -> bool:
-        name, before = form.name, self._register.vhosts.get(form.name, StoredVhost())
+        name, before = form.name, self._stored.vhosts.get(form.name, StoredVhost())
         self._scope.check_site()
         _check_name("vhost", name)
         given = [each for each in (form, form.metadata) if each is not None]
@@ -148,12 +143,12 @@ class Changes:
         return is_new
 
     def admit_maker(self, vhost: str) -> None:
-        if self._site.authenticator.roster.has(user := self._scope.who.user):
+        if self._site.authenticator.users.has(user := self._scope.who.user):
             self.permission(PermissionForm(".*", ".*", ".*", user, vhost))
 
     def user(self, form: UserForm) -> bool:
         """After `hash_password`. What the form leaves out stays as it is."""
-        name, before = form.name, self._register.users.get(form.name, StoredUser())
+        name, before = form.name, self._stored.users.get(form.name, StoredUser())
         self._scope.check_site()  # a user's name holds on the whole site
         _check_name("user", name)
         if name in self._site.routes.users:
@@ -167,7 +162,7 @@ class Changes:
         self._users[name] = replace(
             before, password_hash=password_hash, tags=before.tags if form.tags is None else tags_in(form.tags)
         )
-        return name not in self._register.users
+        return name not in self._stored.users
 
     def permission(self, form: PermissionForm) -> bool:
         before = self._rights_before(form.user, form.vhost)
@@ -254,13 +249,13 @@ class Changes:
 
     def _rights_before(self, user: str, vhost: str) -> StoredRights:
         check_may_permit(self._site, self._scope, user, vhost)
-        if user not in self._users and not self._site.authenticator.roster.has(user):
+        if user not in self._users and not self._site.authenticator.users.has(user):
             raise bad_request(f"vhost_or_user_not_found: no user {shown(user)}")
         if vhost not in self._vhosts and vhost not in self._site.authenticator.vhosts:
             raise bad_request(f"vhost_or_user_not_found: no vhost {shown(vhost)}")
         if file_gives_rights(self._site, user, vhost):
             raise owned_by_file(f"what the {describe('user', user, vhost)} may do")
-        return self._rights.get((user, vhost)) or self._register.rights_in(user, vhost)
+        return self._rights.get((user, vhost)) or self._stored.rights_in(user, vhost)
 
     def _existing(self, vhost: str) -> Vhost | None:
         self._scope.check_vhost(vhost)

@@ -9,7 +9,7 @@ from adapters.http.server.errors import json_response, shown
 from broker.inspect import views
 from gateway.admin.rabbitmq_api.calls import Call, Json, Table, bad_request
 from gateway.admin.rabbitmq_api.node import protocol_name
-from gateway.node.site import Running
+from gateway.admin.site import Site
 from gateway.routes.model import Serve
 
 table: Final = Table()
@@ -92,7 +92,7 @@ def _whole(text: str, what: str) -> int:
     return int(text)
 
 
-def _failure(site: Running) -> str:
+def _failure(site: Site) -> str:
     return "the store has failed, and the site is stopping" if site.broker.failure.done() else ""
 
 

@@ -122,11 +122,11 @@ async def export_definitions(call: Call) -> Response:
         return json_response(head | lists)
     if not scope.is_site_wide:  # it could not import vhosts or users again, and must not see hashes
         return json_response(head | lists)
-    register = site.authenticator.register
-    users = sorted(register.users)  # those of the route file stay there, with their secrets
+    stored = site.authenticator.stored
+    users = sorted(stored.users)  # those of the route file stay there, with their secrets
     who = {
         "vhosts": [vhost_definition(site, name) for name in vhosts],
-        "users": [user_definition(name, register.users[name]) for name in users],
+        "users": [user_definition(name, stored.users[name]) for name in users],
         "permissions": list(stored_permissions(site, users, vhosts, False)),
         "topic_permissions": list(stored_permissions(site, users, vhosts, True)),
         "global_parameters": [],

@@ -10,7 +10,7 @@ from adapters.http.server.errors import shown
 from broker.model.settings import CLASSIC, ExchangeType
 from gateway.admin.rabbitmq_api import listing, shapes
 from gateway.admin.rabbitmq_api.calls import Call, Json, Table, bad_request, not_found
-from gateway.node.site import Running
+from gateway.admin.site import Site
 from gateway.routes.model import Listener, Protocol
 
 # Clients choose by this number what they dare to ask.
@@ -101,7 +101,7 @@ async def refuse_policy(call: Call) -> Response:
     raise bad_request(NO_POLICIES)
 
 
-def _node(site: Running) -> Json:
+def _node(site: Site) -> Json:
     broker = site.broker
     return {
         "name": shapes.node_name(site),

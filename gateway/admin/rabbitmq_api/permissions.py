@@ -11,18 +11,18 @@ from gateway.admin.rabbitmq_api import listing
 from gateway.admin.rabbitmq_api.calls import ApiError, Call, Json, Table, describe, not_found, owned_by_file
 from gateway.admin.rabbitmq_api.changes import Changes, check_may_permit, file_gives_rights
 from gateway.admin.rabbitmq_api.forms import PermissionForm, TopicPermissionForm
+from gateway.admin.site import Site
 from gateway.auth.identity import EVERYTHING
 from gateway.auth.stored_users import StoredRights
-from gateway.node.site import Running
 from gateway.routes.model import Role, User
 
 table: Final = Table()
 
 
-def stored_permissions(site: Running, users: Sequence[str], vhosts: Sequence[str], topics: bool) -> Iterator[Json]:
+def stored_permissions(site: Site, users: Sequence[str], vhosts: Sequence[str], topics: bool) -> Iterator[Json]:
     wanted = set(vhosts)
     for user in users:
-        for vhost, rights in sorted(site.authenticator.register.rights.get(user, {}).items()):
+        for vhost, rights in sorted(site.authenticator.stored.rights.get(user, {}).items()):
             if vhost in wanted and not file_gives_rights(site, user, vhost):
                 found: Sequence[Struct] = rights.topics if topics else [rights.names] if rights.names else []
                 yield from ({"user": user, "vhost": vhost, **structs.asdict(each)} for each in found)
@@ -89,10 +89,10 @@ async def _take_away(call: Call, change: Callable[[StoredRights], StoredRights])
     user, vhost, authenticator = call.user_names()[0], call.vhost.name, call.site.authenticator
     if file_gives_rights(call.site, user, vhost):
         raise owned_by_file(f"what the {describe('user', user, vhost)} may do")
-    before = authenticator.register.rights_in(user, vhost)
+    before = authenticator.stored.rights_in(user, vhost)
     if (after := change(before)) == before:
         raise _no_permission(call)
-    authenticator.register.set_rights(user, vhost, after, call.who.user)
+    authenticator.stored.set_rights(user, vhost, after, call.who.user)
     authenticator.enforce({user})
     return await call.done()
 

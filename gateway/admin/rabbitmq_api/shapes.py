@@ -15,18 +15,18 @@ from broker.model.settings import CLASSIC, Binding, Declaration, ExchangeSetting
 from broker.model.stream_settings import STREAM, StreamSettings
 from broker.model.x_arguments import declaration_of
 from gateway.admin.rabbitmq_api.calls import Json
-from gateway.node.site import Running
+from gateway.admin.site import Site
 from gateway.observe.format import duration
 
 _BUFFER: Final = buffer_name("", "")
 _PROTOCOLS: Final = {"amqp": "AMQP 0-9-1", "amqp10": "AMQP 1-0", "link": "Site link"}
 
 
-def node_name(site: Running) -> str:
+def node_name(site: Site) -> str:
     return f"crossdock@{site.broker.site}"
 
 
-def is_link_buffer(site: Running, vhost: str, queue: str) -> bool:
+def is_link_buffer(site: Site, vhost: str, queue: str) -> bool:
     """Of a link in this site's route file."""
     declared, found = site.routes.vhosts.get(vhost), site.broker.vhosts[vhost].queues.get(queue)
     if declared is None or found is None or not queue.endswith(_BUFFER) or queue in declared.queues:
@@ -57,7 +57,7 @@ def _stream_declaration(settings: StreamSettings) -> Declaration:
     return settings.declared or Declaration({name: value for name, value in arguments.items() if value is not None})
 
 
-def queue(site: Running, view: QueueView) -> Json:
+def queue(site: Site, view: QueueView) -> Json:
     is_stream = view.settings.kind == STREAM
     dead_letters = site.broker.vhosts[view.vhost].dead_letters.held_for(view.name)
     settings = site.broker.vhosts[view.vhost].streams[view.name].settings if is_stream else view.settings
@@ -118,11 +118,11 @@ def binding_definition(vhost: str, binding: Binding) -> Json:
     }
 
 
-def is_files_binding(site: Running, view: BindingView) -> bool:
+def is_files_binding(site: Site, view: BindingView) -> bool:
     return view.is_from_file or is_link_buffer(site, view.vhost, view.binding.destination)
 
 
-def binding(site: Running, view: BindingView) -> Json:
+def binding(site: Site, view: BindingView) -> Json:
     added = {"properties_key": properties_key(view.binding), "route_file": is_files_binding(site, view)}
     return binding_definition(view.vhost, view.binding) | added
 
@@ -136,7 +136,7 @@ def properties_key(binding: Binding) -> str:
     return f"{key}~{base64.urlsafe_b64encode(digest).decode()}"
 
 
-def connection(site: Running, view: ConnectionView) -> Json:
+def connection(site: Site, view: ConnectionView) -> Json:
     protocol = _PROTOCOLS.get(view.protocol) or "Web " * view.is_websocket + view.protocol.upper()
     return {
         "name": view.name,

@@ -13,10 +13,10 @@ from gateway.admin.rabbitmq_api.calls import Call, Json, Needs, Table, bad_reque
 from gateway.admin.rabbitmq_api.changes import Changes, hash_password
 from gateway.admin.rabbitmq_api.forms import UserForm
 from gateway.admin.rabbitmq_api.permissions import permissions_of
+from gateway.admin.site import Site
 from gateway.auth.authenticator import OPEN_DESPITE_USERS
 from gateway.auth.stored_users import StoredUser
 from gateway.auth.users import ADMIN_TAG, MONITOR_TAG
-from gateway.node.site import Running
 from gateway.routes.model import Role
 from gateway.routes.password_hashes import RABBITMQ_DIGESTS, Scheme, read_hash
 
@@ -45,23 +45,20 @@ def user_definition(name: str, user: StoredUser) -> Json:
     }
 
 
-def warn_if_open(site: Running) -> None:
+def warn_if_open(site: Site) -> None:
     """Once, when an open site gets its first users."""
-    if site.authenticator.is_open and site.authenticator.register.users:
-        site.shared(_warn_of_openness)
-
-
-def _warn_of_openness(_: Running) -> None:
-    log.warning("%s", OPEN_DESPITE_USERS)
+    if site.authenticator.is_open and site.authenticator.stored.users and not site.management.has_warned_of_openness:
+        site.management.has_warned_of_openness = True
+        log.warning("%s", OPEN_DESPITE_USERS)
 
 
 @table.on("GET whoami", needs=Needs.LOGIN)
 async def who_am_i(call: Call) -> Response:
     who, authenticator = call.who, call.site.authenticator
     role = Role.ADMIN if who.may_administer else Role.MONITOR if who.may_monitor else None
-    stored = authenticator.register.users.get(who.user)
+    stored = authenticator.stored.users.get(who.user)
     tags = _TAGS[role] if stored is None else stored.tags
-    return listing.one(call, {"name": who.user, "tags": tags, "is_internal_user": authenticator.roster.has(who.user)})
+    return listing.one(call, {"name": who.user, "tags": tags, "is_internal_user": authenticator.users.has(who.user)})
 
 
 @table.on("GET users")
@@ -112,7 +109,7 @@ async def _delete_users(call: Call, names: Sequence[str]) -> Response:
     for name in names:
         if name in call.site.routes.users:
             raise owned_by_file(f"the user {shown(name)}")
-    authenticator.remove_users(authenticator.register.users.keys() & names)
+    authenticator.remove_users(authenticator.stored.users.keys() & names)
     return await call.done()
 
 
@@ -120,6 +117,6 @@ def _user(call: Call, name: str) -> Json:
     """No hash from the route file is ever shown, and a stored one only to those who could export it."""
     if (declared := call.site.routes.users.get(name)) is not None:
         return user_definition(name, StoredUser("", tuple(_TAGS[declared.role]))) | {"route_file": True}
-    stored = call.site.authenticator.register.users[name]
+    stored = call.site.authenticator.stored.users[name]
     visible = stored if call.who.may_administer and call.scope.is_site_wide else StoredUser("", stored.tags)
     return user_definition(name, visible) | {"route_file": False}

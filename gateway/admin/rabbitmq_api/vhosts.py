@@ -13,16 +13,16 @@ from gateway.admin.rabbitmq_api import listing, shapes
 from gateway.admin.rabbitmq_api.calls import Call, Json, Table, bad_request, owned_by_file
 from gateway.admin.rabbitmq_api.changes import Changes
 from gateway.admin.rabbitmq_api.forms import VhostForm
+from gateway.admin.site import Site
 from gateway.auth.stored_users import StoredVhost
-from gateway.node.site import Running
 
 log = logging.getLogger("crossdock.management")
 
 table: Final = Table()
 
 
-def vhost_definition(site: Running, name: str) -> Json:
-    stored = site.authenticator.register.vhosts.get(name, StoredVhost())
+def vhost_definition(site: Site, name: str) -> Json:
+    stored = site.authenticator.stored.vhosts.get(name, StoredVhost())
     about = {"description": stored.description, "tags": stored.tags}
     return {"name": name, **about, "metadata": {**about, "default_queue_type": CLASSIC}}
 

@@ -7,12 +7,12 @@ from fastapi import APIRouter, Depends, Response
 from broker.api import Broker
 from broker.inspect.scope import Scope
 from gateway.admin.auth import AdminAuth
+from gateway.admin.site import Site
 from gateway.links.peer_status import SiteStatus
 from gateway.links.status import LinkStatus
-from gateway.node.site import Running
 
 
-def routes(site: Running, gate: AdminAuth) -> APIRouter:
+def routes(site: Site, gate: AdminAuth) -> APIRouter:
     router = APIRouter(tags=["status"])
     broker, links, monitor = site.broker, site.links, [Depends(gate.monitor)]
 

@@ -11,48 +11,41 @@ from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from adapters.http.server.errors import Failure
+from broker.api import Broker
 from broker.model.identity import Identity
 from broker.store import StoreError
 from broker.store.snapshot import Snapshot
 from gateway.admin.auth import AdminAuth
+from gateway.admin.site import BackupState, Site
 from gateway.backups import stream_format
-from gateway.node.site import Running
 
 log = logging.getLogger("crossdock.backup")
 
 _COMMITS_IN_A_SLICE: Final = 4
 
 
-class Backups:
-    """One at a time, as each takes memory and the store's time."""
-
-    def __init__(self, site: Running) -> None:
-        self._broker = site.broker
-        self.is_under_way = False
-        self.last_sent_at: float | None = None  # in seconds since 1970
-
-    async def stream(self, user: str) -> AsyncGenerator[bytes]:
-        broker, writer, error = self._broker, stream_format.Writer(), ""
-        yield stream_format.OPENING
-        snapshot = Snapshot(broker.context.journal, _COMMITS_IN_A_SLICE * broker.backpressure.commit_bytes)
-        try:
-            async with aclosing(snapshot.slices()) as slices:
-                async for changes in slices:
-                    yield writer.rows(changes)
-        except StoreError as failure:
-            error = str(failure)
-            log.warning("a backup failed: %s", error, extra={"user": user})
-        now = datetime.now(UTC)
-        if not error:
-            self.last_sent_at = now.timestamp()
-            log.info("a backup was sent%s", f" to the user {user!r}" if user else "", extra={"user": user})
-        yield writer.close(broker.site, now.strftime("%Y-%m-%dT%H:%M:%SZ"), error)
+async def _stream(broker: Broker, backups: BackupState, user: str) -> AsyncGenerator[bytes]:
+    writer, error = stream_format.Writer(), ""
+    yield stream_format.OPENING
+    snapshot = Snapshot(broker.context.journal, _COMMITS_IN_A_SLICE * broker.backpressure.commit_bytes)
+    try:
+        async with aclosing(snapshot.slices()) as slices:
+            async for changes in slices:
+                yield writer.rows(changes)
+    except StoreError as failure:
+        error = str(failure)
+        log.warning("a backup failed: %s", error, extra={"user": user})
+    now = datetime.now(UTC)
+    if not error:
+        backups.last_sent_at = now.timestamp()
+        log.info("a backup was sent%s", f" to the user {user!r}" if user else "", extra={"user": user})
+    yield writer.close(broker.site, now.strftime("%Y-%m-%dT%H:%M:%SZ"), error)
 
 
 class _Download(StreamingResponse):
-    def __init__(self, backups: Backups, user: str) -> None:
+    def __init__(self, broker: Broker, backups: BackupState, user: str) -> None:
         self._backups = backups
-        self._stream = backups.stream(user)
+        self._stream = _stream(broker, backups, user)
         super().__init__(self._stream, media_type=stream_format.MEDIA_TYPE, headers={"Cache-Control": "no-store"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -67,11 +60,11 @@ class _Download(StreamingResponse):
             self._backups.is_under_way = False
 
 
-def routes(site: Running, gate: AdminAuth) -> APIRouter:
+def routes(site: Site, gate: AdminAuth) -> APIRouter:
     router = APIRouter(tags=["backup"])
 
     @router.get("/v1/backup", summary="A snapshot of the store, in the form that `crossdock backup` reads")
     async def back_up(who: Annotated[Identity, Depends(gate.admin)]) -> StreamingResponse:
-        return _Download(site.shared(Backups), who.user)
+        return _Download(site.broker, site.backups, who.user)
 
     return router

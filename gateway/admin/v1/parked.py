@@ -14,7 +14,7 @@ from broker.inspect.scope import Scope
 from broker.model.identity import Identity, Right
 from gateway.admin.auth import AdminAuth
 from gateway.admin.requests import body_like, decode_body, options, read_body
-from gateway.node.site import Running
+from gateway.admin.site import Site
 from gateway.parking.inspect import Filter, case_of, entry_with, listed
 from gateway.parking.queues import Holding, holding_queues
 from gateway.parking.replay import Choice, ReplayChoice, Result, Work
@@ -44,7 +44,7 @@ _CHOICE: Final = body_like({"queue": "up.parked", "all": True, "dry_run": True})
 C = TypeVar("C", bound=Choice)
 
 
-def routes(site: Running, gate: AdminAuth) -> APIRouter:
+def routes(site: Site, gate: AdminAuth) -> APIRouter:
     router = APIRouter(tags=["parked messages"])
     monitor, admin = Depends(gate.monitor_scope), Depends(gate.admin_scope)
 
@@ -96,29 +96,37 @@ def routes(site: Running, gate: AdminAuth) -> APIRouter:
             choice.change.check(site.broker.limits.message_size)
             if choice.change.new_body is not None and len(choice.serials or ()) != 1:
                 raise invalid("a new body is for one message, so name exactly one serial")
-        return _answer(await Work(site, vhost, queue, scope).replay(choice), choice, queue, "replayed", scope.who)
+        return _answer(
+            await Work(site.broker, site.links, vhost, queue, scope).replay(choice),
+            choice,
+            queue,
+            "replayed",
+            scope.who,
+        )
 
     @router.post("/v1/parked/drop", summary="Delete messages for good", description=_CHOOSING, openapi_extra=_CHOICE)
     async def drop(request: Request, scope: Annotated[Scope, admin]) -> Response:
         choice = await _read(site, request, Choice)
         vhost, queue = _enter(site, scope, choice.vhost, choice.queue)
-        return _answer(await Work(site, vhost, queue, scope).drop(choice), choice, queue, "dropped", scope.who)
+        return _answer(
+            await Work(site.broker, site.links, vhost, queue, scope).drop(choice), choice, queue, "dropped", scope.who
+        )
 
     return router
 
 
-def _holdings(site: Running, scope: Scope) -> list[Holding]:
+def _holdings(site: Site, scope: Scope) -> list[Holding]:
     return [each for each in holding_queues(site.broker) if scope.has_queue(each.vhost, each.queue)]
 
 
-def _enter(site: Running, scope: Scope, vhost_name: str | None, name: str | None) -> tuple[Vhost, Queue]:
+def _enter(site: Site, scope: Scope, vhost_name: str | None, name: str | None) -> tuple[Vhost, Queue]:
     """To see or move messages, even an admin of the whole site must be one of the vhost's users."""
     check_vhost(scope.who, vhost_name or "/")
     return _find(site, scope, vhost_name, name)
 
 
 def _find(
-    site: Running, scope: Scope, vhost_name: str | None, name: str | None, right: Right = Right.READ
+    site: Site, scope: Scope, vhost_name: str | None, name: str | None, right: Right = Right.READ
 ) -> tuple[Vhost, Queue]:
     vhost_name = vhost_name or "/"
     scope.check_vhost(vhost_name)
@@ -136,7 +144,7 @@ def _find(
     return vhost, vhost.queues[name]
 
 
-async def _read(site: Running, request: Request, kind: type[C]) -> C:
+async def _read(site: Site, request: Request, kind: type[C]) -> C:
     choice = decode_body(await read_body(request, 2 * site.broker.limits.message_size + _BESIDE_THE_BODY), kind)
     if [choice.serials is not None, not choice.is_empty, choice.all].count(True) != 1:
         raise invalid("choose the messages in one way: by `serials`, by a filter, or with `all`")

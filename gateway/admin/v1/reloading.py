@@ -13,7 +13,7 @@ from adapters.http.server.errors import Failure
 from broker.model.identity import Identity
 from gateway.admin.auth import AdminAuth
 from gateway.admin.requests import body_like, decode_body, read_body
-from gateway.node.site import Running
+from gateway.admin.site import Site
 from gateway.reload.plan import Plan
 from gateway.reload.prune import Leftover
 from gateway.reload.snapshot import Outline
@@ -47,16 +47,16 @@ class _Agreed(Struct):
     messages: int
 
 
-def routes(site: Running, gate: AdminAuth) -> APIRouter:
+def routes(site: Site, gate: AdminAuth) -> APIRouter:
     router, admins = APIRouter(tags=["route file"]), [Depends(gate.admin)]
 
     @router.get(
         "/v1/routes", summary="The route file's errors, and what has left it", dependencies=[Depends(gate.monitor)]
     )
     async def route_file() -> RouteFileState:
-        file, warnings = site.route_file, list(map(str, site.routes.warnings))
+        file, warnings = site.applied.file, list(map(str, site.routes.warnings))
         applied_at = datetime.fromtimestamp(file.applied_at, UTC)
-        leftovers = site.reloader.leftovers.find()
+        leftovers = site.leftovers.find()
         return RouteFileState(str(file.path.absolute()), applied_at, list(file.errors), warnings, leftovers)
 
     @router.post("/v1/reload", summary="Apply the route file, or answer 422 with `errors`", dependencies=admins)
@@ -86,7 +86,7 @@ def routes(site: Running, gate: AdminAuth) -> APIRouter:
     async def prune(request: Request, who: Annotated[Identity, Depends(gate.admin)]) -> Pruned:
         listed = decode_body(await read_body(request, _MOST_BYTES), list[_Agreed])
         agreed = {(each.vhost, each.kind, each.name): each.messages for each in listed}
-        leftovers, deleted = site.reloader.leftovers, []
+        leftovers, deleted = site.leftovers, []
         # Deleting a queue can free the exchange that it was bound to.
         while doomed := [
             each

@@ -14,10 +14,9 @@ from broker.inspect.scope import Scope
 from broker.model.identity import Identity
 from gateway.admin.auth import AdminAuth
 from gateway.admin.requests import body_like, decode_body, read_body
+from gateway.admin.site import Site
 from gateway.admin.v1.limited_status import within
-from gateway.node.site import Running
 from gateway.observe.health.links import link_view
-from gateway.observe.health.monitor import Health
 from gateway.observe.health.problem import Problem
 from gateway.routes.problems import did_you_mean
 
@@ -32,8 +31,8 @@ class _Acknowledging(Struct, forbid_unknown_fields=True):
     undo: bool = False
 
 
-def routes(site: Running, gate: AdminAuth) -> APIRouter:
-    router, health = APIRouter(tags=["status"]), site.shared(Health)
+def routes(site: Site, gate: AdminAuth) -> APIRouter:
+    router, health = APIRouter(tags=["status"]), site.health
 
     @router.get("/v1/status", summary="What is wrong, and all else of note")
     async def status(scope: Annotated[Scope, Depends(gate.monitor_scope)]) -> Response:
@@ -88,19 +87,19 @@ def routes(site: Running, gate: AdminAuth) -> APIRouter:
     return router
 
 
-async def _set_paused(site: Running, name: str, on: bool, scope: Scope) -> Response:
+async def _set_paused(site: Site, name: str, on: bool, scope: Scope) -> Response:
     who = scope.who
     if name not in site.links.by_name or not scope.has_all_of(site.links.by_name[name][0].shovel.vhost):
         scope.check_site()
         raise Failure(404, "not_found", f"this site has no link {shown(name)}{did_you_mean(name, site.links.by_name)}")
     site.links.set_paused(name, on)
-    view, action = link_view(site, name), "paused" if on else "resumed"
+    view, action = link_view(site.broker, site.links, name), "paused" if on else "resumed"
     fields = {"link": name, "event": f"link_{action}", "user": who.user}
     log.info("link %s was %s%s", name, action, f" by the user {who.user!r}" if who.user else "", extra=fields)
     return json_response(_with_from(to_builtins(view)) | {"stored": await _stored(site)})
 
 
-async def _stored(site: Running) -> bool:
+async def _stored(site: Site) -> bool:
     """A store that takes no commit may be the very reason for the command, which holds without one."""
     with suppress(TimeoutError):
         async with asyncio.timeout(_COMMIT_SECONDS):

@@ -17,12 +17,12 @@ from broker.inspect.trace_events import ANSWERED, Event, SiteTrace
 from broker.inspect.trace_scope import TraceScope
 from gateway.admin.auth import AdminAuth
 from gateway.admin.requests import options
-from gateway.node.site import Running
+from gateway.admin.site import Site
 
 _LONGEST_ID: Final = 4096
 
 
-def routes(site: Running, gate: AdminAuth) -> APIRouter:
+def routes(site: Site, gate: AdminAuth) -> APIRouter:
     router = APIRouter(tags=["trace"])
 
     @router.get(

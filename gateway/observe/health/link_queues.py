@@ -6,8 +6,8 @@ from typing import Final, NamedTuple
 
 from msgspec import msgpack
 
-from broker.api import Queue, Vhost
-from gateway.node.site import Running
+from broker.api import Broker, Queue, Vhost
+from gateway.links.manager import Links
 from gateway.observe.format import counted
 from gateway.observe.health.problem import WARNING, Problem
 from gateway.routes.typos import one_typo_from, stubs_of
@@ -56,16 +56,17 @@ class _NearNames:
 
 
 class LinkQueues:
-    def __init__(self, site: Running) -> None:
-        self._site = site
-        stored = site.broker.recall(_KIND).get(b"")
+    def __init__(self, broker: Broker, links: Links) -> None:
+        self._broker = broker
+        self._links = links
+        stored = broker.recall(_KIND).get(b"")
         # Each is an end's `side`.
         self._used = msgpack.decode(stored, type=set[tuple[str, str, bool]]) if stored else set()
         self._unused: dict[_End, int] = {}  # since when
         self._near: dict[str, _NearNames] = {}  # by vhost
 
     def look(self) -> None:
-        broker, used, unused = self._site.broker, set(), {}
+        broker, used, unused = self._broker, set(), {}
         for end in self._ends():
             vhost = broker.vhosts.get(end.vhost)
             if end.side in self._used or vhost is None or (queue := vhost.queues.get(end.queue)) is None:
@@ -86,9 +87,9 @@ class LinkQueues:
             broker.remember(_KIND, b"", lambda: msgpack.encode(self._used))
 
     def problems(self) -> Iterator[Problem]:
-        now, said = self._site.broker.clock.now(), set()
+        now, said = self._broker.clock.now(), set()
         for end, since in self._unused.items():
-            vhost = self._site.broker.vhosts[end.vhost]
+            vhost = self._broker.vhosts[end.vhost]
             queue, near = vhost.queues[end.queue], sorted(self._near[end.vhost].found[end.queue])
             meant = next((name for name in near if name in vhost.queues and _is_in_use(vhost.queues[name])), None)
             count = queue.backlog.count if end.is_filled else 0
@@ -110,7 +111,7 @@ class LinkQueues:
             )  # fmt: skip
 
     def _ends(self) -> Iterator[_End]:
-        links = self._site.links
+        links = self._links
         for shovel in links.roster.shovels:
             for end in (shovel.source, shovel.destination):
                 if end.remote is None and end.queue is not None and shovel.federating is None:

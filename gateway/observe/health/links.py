@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, fields
 
+from broker.api import Broker
 from broker.model.names import PARKED_SUFFIX
+from gateway.links.manager import Links
 from gateway.links.plan import merged
 from gateway.links.status import LinkStatus
-from gateway.node.site import Running
 from gateway.routes.model import Destination, Direction, Source
 
 
@@ -37,9 +38,9 @@ class LinkView(LinkStatus):
     to: End
 
 
-def link_view(site: Running, name: str) -> LinkView:
+def link_view(broker: Broker, links: Links, name: str) -> LinkView:
     """Raises KeyError."""
-    flows, now = site.links.by_name[name], site.broker.clock.now()
+    flows, now = links.by_name[name], broker.clock.now()
     status, shovel = merged(name, [flow.status() for flow in flows]), flows[0].shovel
     outbound = [flow.shovel for flow in flows if flow.shovel.source.remote is None]
     asked_for = [flow.shovel for flow in flows if not (flow.shovel.federating and flow.shovel.federating.only_replies)]
@@ -70,15 +71,15 @@ def link_view(site: Running, name: str) -> LinkView:
         vhost=shovel.vhost,
         direction=Direction.BOTH.value if shovel.federating is not None and len(asked_for) > 1 else direction,
         parking=name + PARKED_SUFFIX,
-        from_=_end(site, shovel.source),
-        to=_end(site, shovel.destination),
+        from_=_end(broker, links, shovel.source),
+        to=_end(broker, links, shovel.destination),
     )
 
 
-def _end(site: Running, end: Source | Destination) -> End:
+def _end(broker: Broker, links: Links, end: Source | Destination) -> End:
     if (remote := end.remote) is None:
-        return End(None, "local", None, site.broker.site, _describe(end))
-    peer = site.links.peer_name(remote.name)
+        return End(None, "local", None, broker.site, _describe(end))
+    peer = links.peer_name(remote.name)
     return End(remote.name, remote.kind, remote.urls[0].address, peer or None, _describe(end))
 
 

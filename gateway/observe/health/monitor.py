@@ -10,7 +10,10 @@ from dataclasses import dataclass
 from typing import Final
 
 from adapters.site.frames import Notice
-from gateway.node.site import Running
+from adapters.transport.connections import Connections
+from broker.api import Broker
+from broker.store import Store
+from gateway.links.manager import Links
 from gateway.observe.health import link_checks, message_checks, peer_checks, site_checks
 from gateway.observe.health.acknowledgements import Acknowledgements
 from gateway.observe.health.descriptors import Descriptors
@@ -20,6 +23,8 @@ from gateway.observe.health.losses import Losses
 from gateway.observe.health.overview import Overview, overview
 from gateway.observe.health.problem import ERROR, Problem
 from gateway.observe.health.unread_queues import UnreadQueues
+from gateway.reload.prune import Leftovers
+from gateway.routes.applied import AppliedRoutes
 
 _LOOK_SECONDS: Final = 1.0
 _LOOKS_PER_ROUND: Final = 5  # for what costs more
@@ -41,13 +46,25 @@ class Verdict:
 class Health:
     """Some problems leave no trace, so it keeps looking while nobody asks."""
 
-    def __init__(self, site: Running) -> None:
-        self.acknowledgements = Acknowledgements(site.broker)
-        self._site = site
-        self._losses = Losses(site.broker)
-        self._link_queues = LinkQueues(site)
-        self._unread_queues = UnreadQueues(site.broker)
-        self._descriptors = Descriptors(site.connections)
+    def __init__(
+        self,
+        broker: Broker,
+        store: Store,
+        connections: Connections,
+        links: Links,
+        applied: AppliedRoutes,
+        leftovers: Leftovers,
+    ) -> None:
+        self.acknowledgements = Acknowledgements(broker)
+        self._broker = broker
+        self._store = store
+        self._links = links
+        self._applied = applied
+        self._leftovers = leftovers
+        self._losses = Losses(broker)
+        self._link_queues = LinkQueues(broker, links)
+        self._unread_queues = UnreadQueues(broker)
+        self._descriptors = Descriptors(connections)
         self._commits, self._committed_at = -1, 0
         self._looks = 0
         self._timer: asyncio.Handle | None = None
@@ -64,7 +81,7 @@ class Health:
         self._look()
         self._link_queues.look()
         self._unread_queues.look()
-        seen = overview(self._site)
+        seen = overview(self._broker, self._store, self._links, self._applied)
         found = sorted(self._find(seen), key=lambda problem: problem.severity != ERROR)
         self.acknowledgements.follow(found)
         known = self.acknowledgements.by_id
@@ -78,8 +95,8 @@ class Health:
             problem.dismiss()
 
     def _find(self, seen: Overview) -> Iterator[Problem]:
-        site, server = self._site, self._site.links.server
-        now, waited_ms = site.broker.clock.wall() / 1000, site.broker.clock.now() - self._committed_at
+        broker, links, server = self._broker, self._links, self._links.server
+        now, waited_ms = broker.clock.wall() / 1000, broker.clock.now() - self._committed_at
         yield from site_checks.of_room(seen)
         yield from self._descriptors.problems()
         yield from site_checks.of_files(seen, now)
@@ -88,16 +105,20 @@ class Health:
         warnings = {text for other in others for text in (other.warning, other.own_warning, *other.dismissed)}
         for link in sorted(seen.links, key=lambda link: -link.oldest_seconds):
             yield from link_checks.of_link(link, warnings)
-        yield from link_checks.of_former_names(site.links.renames)
+        yield from link_checks.of_former_names(links.renames)
         yield from peer_checks.of_refusals(server)
         for other in sorted(seen.sites, key=lambda other: -other.oldest_seconds_to):
             yield from peer_checks.of_visitor(other, server, now)
         yield from peer_checks.of_known_peers(server)
         yield from self._losses.problems()
-        of_queues = [*message_checks.of_messages(site, seen), *self._link_queues.problems()]
+        of_queues = [
+            *message_checks.of_leftovers(server.known_peers, self._leftovers.find()),
+            *message_checks.of_messages(broker, seen),
+            *self._link_queues.problems(),
+        ]
         yield from of_queues
         explained = {(problem.vhost, problem.name) for problem in of_queues}
-        sources = (shovel.source for shovel in site.links.roster.shovels if shovel.federating is None)
+        sources = (shovel.source for shovel in links.roster.shovels if shovel.federating is None)
         explained |= {(end.vhost, end.queue) for end in sources if end.remote is None and end.queue is not None}
         explained |= {pulled for other in others for pulled in other.pulled.values()}
         yield from self._unread_queues.problems(explained)
@@ -115,21 +136,21 @@ class Health:
             self._unread_queues.look()
 
     def _look(self) -> None:
-        broker = self._site.broker
+        broker = self._broker
         self._losses.look()
         self._descriptors.look()
         if not broker.uncommitted or broker.durable_commits != self._commits:
             self._commits, self._committed_at = broker.durable_commits, broker.clock.now()
 
     def _tell_other_sites(self) -> None:
-        site, known_peers = self._site, self._site.links.server.known_peers
+        broker, links, known_peers = self._broker, self._links, self._links.server.known_peers
         if not known_peers.channels:
             return
-        dropping = (name for name, flows in site.links.by_name.items() if flows[0].link_state.counters.still_unheard())
-        of_links = (problem for name in dropping for problem in link_checks.of_link(link_view(site, name), ()))
-        buffers = site.reloader.leftovers.buffers_of_other_sites() if site.links.server.visits else []
+        dropping = (name for name, flows in links.by_name.items() if flows[0].link_state.counters.still_unheard())
+        of_links = (problem for name in dropping for problem in link_checks.of_link(link_view(broker, links, name), ()))
+        buffers = self._leftovers.buffers_of_other_sites() if links.server.visits else []
         notices = defaultdict(list)
-        for problem in (*message_checks.of_leftovers(site, buffers), *of_links, *self._link_queues.problems()):
+        for problem in (*message_checks.of_leftovers(known_peers, buffers), *of_links, *self._link_queues.problems()):
             if problem.tell is not None and problem.id not in self.acknowledgements.by_id:
                 notices[problem.tell[0]].append(Notice(problem.code, problem.tell[1][:1024]))
         known_peers.tell(notices)

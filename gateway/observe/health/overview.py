@@ -10,16 +10,19 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from broker.api import DedupWindow
+from broker.api import Broker, DedupWindow
 from broker.inspect import views
 from broker.model.settings import QueueSettings
 from broker.model.stream_settings import ReaderInfo
+from broker.store import Store
 from broker.store.encryption.store import EncryptedStore
+from gateway.links.manager import Links
 from gateway.links.peer_status import SiteStatus
 from gateway.listeners.sockets import describe
-from gateway.node.site import RouteFile, Running
 from gateway.observe.health.links import LinkView, link_view
 from gateway.parking.queues import DEAD_LETTER, Holding, holding_queues
+from gateway.routes.applied import AppliedRoutes, RouteFile
+from gateway.routes.model import Routes
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,16 +95,16 @@ class Window(NamedTuple):
     is_cut_short: bool
 
 
-def overview(site: Running) -> Overview:
-    broker, standing, counted = site.broker, site.store.standing(), views.totals(site.broker)
-    encrypted = isinstance(site.store, EncryptedStore)
+def overview(broker: Broker, store: Store, links: Links, applied: AppliedRoutes) -> Overview:
+    standing, counted = store.standing(), views.totals(broker)
+    encrypted = isinstance(store, EncryptedStore)
     return Overview(
         site=broker.site,
         version=_version(),
         uptime_seconds=(broker.clock.now() - broker.started_at) / 1000,
-        links=[link_view(site, name) for name in site.links.by_name],
-        sites=site.links.sites(),
-        flow=_room(site),
+        links=[link_view(broker, links, name) for name in links.by_name],
+        sites=links.sites(),
+        flow=_room(broker, store),
         store=asdict(standing) | {"replicated": standing.is_replicated, "encrypted": encrypted, "role": "active"},
         totals=Totals(
             counted.connections,
@@ -112,14 +115,14 @@ def overview(site: Running) -> Overview:
             counted.unacknowledged,
         ),
         drops=dict(broker.drops.by_cause.most_common()),
-        route_file=site.route_file,
-        streams=_streams(site),
-        dead_letters=_dead_letters(site),
-        certificates=_certificates(site),
+        route_file=applied.file,
+        streams=_streams(broker),
+        dead_letters=_dead_letters(broker),
+        certificates=_certificates(applied.routes),
     )
 
 
-def dedup_windows(site: Running, seen: Overview) -> Iterator[Window]:
+def dedup_windows(broker: Broker, seen: Overview) -> Iterator[Window]:
     def described(kind: str, vhost: str, name: str, window: DedupWindow) -> Window:
         return Window(kind, vhost, name, window.held_ms() / 1000, window.settings.window_ms / 1000, window.is_cut_short)
 
@@ -127,43 +130,43 @@ def dedup_windows(site: Running, seen: Overview) -> Iterator[Window]:
         if link.dedup_window_seconds is not None:
             held = link.dedup_held_seconds or 0
             yield Window("link", link.vhost, link.name, held, link.dedup_window_seconds, link.dedup_is_cut_short)
-    for vhost in site.broker.vhosts.values():
+    for vhost in broker.vhosts.values():
         for kind, owners in (("exchange", vhost.exchanges), ("queue", vhost.queues), ("stream", vhost.streams)):
             for name, owner in owners.items():
                 if owner.dedup is not None:
                     yield described(kind, vhost.name, name, owner.dedup)
 
 
-def _room(site: Running) -> Room:
-    flow, limits = site.broker.backpressure, site.broker.limits
+def _room(broker: Broker, store: Store) -> Room:
+    flow, limits = broker.backpressure, broker.limits
     return Room(
         blocked=flow.blocked or None,
         links_blocked=flow.links_blocked or None,
         held_back=flow.held_back,
         memory_bytes=_resident_bytes(),
         memory_limit_bytes=limits.memory,
-        message_bytes=flow.resident + site.store.memory_bytes(),
+        message_bytes=flow.resident + store.memory_bytes(),
         message_limit_bytes=flow.message_room,
-        disk_free_bytes=site.store.free_bytes(),
+        disk_free_bytes=store.free_bytes(),
         disk_floor_bytes=limits.disk_free,
     )
 
 
-def _streams(site: Running) -> list[StreamView]:
+def _streams(broker: Broker) -> list[StreamView]:
     return [
         StreamView(info.name, vhost.name, info.messages, info.bytes, info.first, info.last, info.readers)
-        for vhost in site.broker.vhosts.values()
+        for vhost in broker.vhosts.values()
         for info in (stream.info() for stream in vhost.streams.values())
     ]
 
 
-def _dead_letters(site: Running) -> list[Holding]:
+def _dead_letters(broker: Broker) -> list[Holding]:
     """A queue with a consumer is being seen to, and one whose messages move on by themselves is a step of a retry."""
     return [
         held
-        for held in holding_queues(site.broker)
+        for held in holding_queues(broker)
         if held.kind == DEAD_LETTER and held.messages and not held.consumers
-        if not _passes_on(site.broker.vhosts[held.vhost].queues[held.queue].settings)
+        if not _passes_on(broker.vhosts[held.vhost].queues[held.queue].settings)
     ]
 
 
@@ -171,9 +174,9 @@ def _passes_on(settings: QueueSettings) -> bool:
     return settings.ttl_ms is not None and settings.dead_letter_exchange is not None
 
 
-def _certificates(site: Running) -> list[Certificate]:
+def _certificates(routes: Routes) -> list[Certificate]:
     found = []
-    for listener in site.routes.listeners:
+    for listener in routes.listeners:
         if listener.tls is not None:
             from cryptography import x509
 

@@ -1,102 +1,76 @@
 """One scrape of a running site."""
 
-import asyncio
 from collections import Counter
 from typing import Final
 
-from broker.inspect import views as inspection
+from broker.api import Broker
 from broker.inspect.views import QueueView
-from gateway.node.site import Running
 from gateway.observe.health.monitor import Health, Verdict
 from gateway.observe.health.overview import Overview, dedup_windows
 from gateway.observe.health.problem import ERROR, WARNING
 from gateway.observe.metrics import columns
 from gateway.observe.metrics.columns import Reader
+from gateway.observe.metrics.queue_counts import QueueCounts
 from gateway.observe.metrics.sheet import Sheet
 from gateway.routes.model import Protocol
 
-_QUEUES_IN_A_TURN: Final = 1000
 _MOST_CAUSES: Final = 64
 # Present from the start, or the first of them would not show as a rise.
 _LOSSES: Final = ("damaged", "expired", "maxlen")
 
 
-class Scraper:
-    def __init__(self, site: Running) -> None:
-        self._site = site
-        self._lock = asyncio.Lock()
-        # A sum over the queues would fall when one is deleted, so the sums grow by what each has gained.
-        self._counted: dict[tuple[str, str], tuple[int, int, int]] = {}
-        self._sums = [0, 0, 0]
+async def scrape(broker: Broker, health: Health, counts: QueueCounts) -> Sheet:
+    sheet, queues = Sheet(broker.site), await counts.read(broker)
+    verdict = health.judge()
+    seen = verdict.seen
+    _add_problems(sheet, verdict)
+    _add_site(sheet, broker, seen)
+    _add_traffic(sheet, broker, seen, counts)
+    _add_room(sheet, seen)
+    _add_things(sheet, seen, queues)
+    sheet.add_kind(
+        "dedup",
+        dedup_windows(broker, seen),
+        ("kind", "vhost", "name"),
+        lambda window: window[:3],
+        lambda window: (not window.is_cut_short, window.kind != "link", window[:3]),
+        columns.DEDUP,
+    )
+    return sheet
 
-    async def scrape(self) -> Sheet:
-        site, sheet = self._site, Sheet(self._site.broker.site)
-        async with self._lock:
-            queues = await self._queues()
-        verdict = site.shared(Health).judge()
-        seen = verdict.seen
-        _add_problems(sheet, verdict)
-        self._add_site(sheet, seen)
-        self._add_traffic(sheet, seen)
-        _add_room(sheet, seen)
-        _add_things(sheet, seen, queues)
-        sheet.add_kind(
-            "dedup",
-            dedup_windows(site, seen),
-            ("kind", "vhost", "name"),
-            lambda window: window[:3],
-            lambda window: (not window.is_cut_short, window.kind != "link", window[:3]),
-            columns.DEDUP,
-        )
-        return sheet
 
-    async def _queues(self) -> list[QueueView]:
-        broker, views, counted = self._site.broker, [], {}
-        places = [(vhost.name, name) for vhost in broker.vhosts.values() for name in vhost.queues]
-        gains = [0, 0, 0]
-        for number, place in enumerate(places, 1):
-            if (view := inspection.queue(broker, *place)) is not None:
-                views.append(view)
-                if any(now := (view.published, view.delivered, view.acknowledged)):
-                    counted[place], before = now, self._counted.get(place, (0, 0, 0))
-                    for index, count in enumerate(now):
-                        gains[index] += count - before[index] if count >= before[index] else count
-            if not number % _QUEUES_IN_A_TURN:
-                await asyncio.sleep(0)
-        self._counted, self._sums = counted, [sum(pair) for pair in zip(self._sums, gains, strict=True)]
-        return views
+def _add_site(sheet: Sheet, broker: Broker, seen: Overview) -> None:
+    store, file = seen.store, seen.route_file
+    sheet.add("info", "Always 1.", 1, version=seen.version, store=store["kind"])
+    sheet.add("route_file_refused", "1 while the last reload stands refused.", bool(file.errors))
+    outcomes = {"applied": file.applied, "refused": file.refused}
+    sheet.add_each("reloads_total", "Reloads of the route file.", "outcome", outcomes)
+    ends = {certificate.listener: certificate.expires_at for certificate in seen.certificates}
+    sheet.add_each("certificate_expiry_timestamp_seconds", "When a listener's certificate ends.", "listener", ends)
+    sheet.add("store_commits_total", "Commits that the store has made.", broker.durable_commits)
+    sheet.add("store_uncommitted_bytes", "The weight of messages that wait for a commit.", broker.uncommitted)
+    sheet.add("store_copies", "How many machines have a message when it is confirmed.", store["copies"])
+    sheet.add("store_problem", "1 while the store reports a problem.", bool(store["problem"]))
+    sheet.add("store_reconnects_total", "Times that the database was connected to again.", store["reconnects"])
+    sheet.add("standby_nodes", "Nodes that wait to take over a site on PostgreSQL.", len(store["standby_nodes"]))
 
-    def _add_site(self, sheet: Sheet, seen: Overview) -> None:
-        broker, store, file = self._site.broker, seen.store, seen.route_file
-        sheet.add("info", "Always 1.", 1, version=seen.version, store=store["kind"])
-        sheet.add("route_file_refused", "1 while the last reload stands refused.", bool(file.errors))
-        outcomes = {"applied": file.applied, "refused": file.refused}
-        sheet.add_each("reloads_total", "Reloads of the route file.", "outcome", outcomes)
-        ends = {certificate.listener: certificate.expires_at for certificate in seen.certificates}
-        sheet.add_each("certificate_expiry_timestamp_seconds", "When a listener's certificate ends.", "listener", ends)
-        sheet.add("store_commits_total", "Commits that the store has made.", broker.durable_commits)
-        sheet.add("store_uncommitted_bytes", "The weight of messages that wait for a commit.", broker.uncommitted)
-        sheet.add("store_copies", "How many machines have a message when it is confirmed.", store["copies"])
-        sheet.add("store_problem", "1 while the store reports a problem.", bool(store["problem"]))
-        sheet.add("store_reconnects_total", "Times that the database was connected to again.", store["reconnects"])
-        sheet.add("standby_nodes", "Nodes that wait to take over a site on PostgreSQL.", len(store["standby_nodes"]))
 
-    def _add_traffic(self, sheet: Sheet, seen: Overview) -> None:
-        peers = (session.login.peer for session in self._site.broker.sessions)
-        connections = Counter({protocol.value: 0 for protocol in Protocol})
-        connections.update(peer.protocol for peer in peers if peer is not None)
-        sheet.add_each("connections", "Connected clients and sites.", "protocol", connections)
-        sheet.add("connections_limit", "limits.connections, if it is set.", seen.totals.connection_limit)
-        sheet.add("queues", "Queues of every kind, with buffers and MQTT sessions.", seen.totals.queues)
-        dead = sum(queue.messages for queue in seen.dead_letters)
-        sheet.add("dead_letter_messages", "Messages in dead-letter queues that have no consumer.", dead)
-        sheet.add("messages_queued_total", "Messages that queues took.", self._sums[0])
-        sheet.add("messages_delivered_total", "Messages that queues handed out.", self._sums[1])
-        sheet.add("messages_acked_total", "Messages that consumers of queues finished.", self._sums[2])
-        drops = Counter(dict.fromkeys(_LOSSES, 0))
-        for number, (cause, count) in enumerate(self._site.broker.drops.by_cause.items()):
-            drops[cause if number < _MOST_CAUSES else ""] += count
-        sheet.add_each("messages_dropped_total", "Messages let go of without a delivery.", "cause", drops)
+def _add_traffic(sheet: Sheet, broker: Broker, seen: Overview, counts: QueueCounts) -> None:
+    peers = (session.login.peer for session in broker.sessions)
+    connections = Counter({protocol.value: 0 for protocol in Protocol})
+    connections.update(peer.protocol for peer in peers if peer is not None)
+    sheet.add_each("connections", "Connected clients and sites.", "protocol", connections)
+    sheet.add("connections_limit", "limits.connections, if it is set.", seen.totals.connection_limit)
+    sheet.add("queues", "Queues of every kind, with buffers and MQTT sessions.", seen.totals.queues)
+    dead = sum(queue.messages for queue in seen.dead_letters)
+    sheet.add("dead_letter_messages", "Messages in dead-letter queues that have no consumer.", dead)
+    sheet.add("messages_queued_total", "Messages that queues took.", counts.sums[0])
+    sheet.add("messages_delivered_total", "Messages that queues handed out.", counts.sums[1])
+    sheet.add("messages_acked_total", "Messages that consumers of queues finished.", counts.sums[2])
+    drops = Counter(dict.fromkeys(_LOSSES, 0))
+    for number, (cause, count) in enumerate(broker.drops.by_cause.items()):
+        drops[cause if number < _MOST_CAUSES else ""] += count
+    sheet.add_each("messages_dropped_total", "Messages let go of without a delivery.", "cause", drops)
 
 
 def _add_problems(sheet: Sheet, verdict: Verdict) -> None:

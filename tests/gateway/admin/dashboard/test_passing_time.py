@@ -32,12 +32,10 @@ def test_a_count_that_falls_gives_no_negative_rate():
 
 
 class Visit:
-    def __init__(self):
+    def __init__(self, **limits):
         self.seconds = 0
         broker = SimpleNamespace(site="hq", clock=SimpleNamespace(wall=lambda: self.seconds * 1000))
-        self.sessions = dashboard_sessions.Sessions(
-            SimpleNamespace(broker=broker, authenticator=SimpleNamespace(review=lambda who: who))
-        )
+        self.sessions = dashboard_sessions.DashboardSessions(broker, lambda who: who, **limits)
 
     def log_in(self, who):
         cookie, proof = self.sessions.open(who)
@@ -59,8 +57,7 @@ def test_a_session_expires(pause, expires_ms, last_use):
     assert used[-1] == last_use
 
 
-def test_sessions_are_bounded_in_all(monkeypatch):
-    monkeypatch.setattr(dashboard_sessions, "MOST", 3)
-    visit = Visit()
+def test_sessions_are_bounded_in_all():
+    visit = Visit(most=3)
     requests = [visit.log_in(Identity(f"user-{number}")) for number in range(4)]
     assert [bool(visit.sessions.find(request)) for request in requests] == [False, True, True, True]

@@ -19,15 +19,15 @@ from adapters.transport.websocket import WebSocketApp
 from gateway.admin.auth import AdminAuth
 from gateway.admin.docs import add_docs
 from gateway.admin.lazy_routes import LazyRoutes
+from gateway.admin.site import Site
 from gateway.admin.v1.api import probe_routes
-from gateway.node.site import Running
 from gateway.routes.model import Listener, Protocol, Serve
 
 # Probes and other sites arrive under any name. `/link` has its own login, and refuses browsers itself.
 _UNGUARDED: Final = frozenset({"/healthz", "/readyz", "/link"})
 
 
-def make_app(listener: Listener, site: Running, accepts: Mapping[Protocol, Accept], traffic: Traffic) -> ASGIApp:
+def make_app(site: Site, listener: Listener, accepts: Mapping[Protocol, Accept], traffic: Traffic) -> ASGIApp:
     app = FastAPI(title="crossdock", docs_url=None, redoc_url=None, openapi_url=None, redirect_slashes=False)
     answer_errors_as_json(app)
     logins = Logins(
@@ -36,9 +36,11 @@ def make_app(listener: Listener, site: Running, accepts: Mapping[Protocol, Accep
         site.authenticator.names_vhost,
         lambda: site.routes.is_open,
     )
-    front: ASGIApp = LazyRoutes(app, site, AdminAuth(site, logins)) if Serve.ADMIN in listener.serve else app
+    front: ASGIApp = (
+        LazyRoutes(app, site, AdminAuth(site.broker, site.sessions, logins)) if Serve.ADMIN in listener.serve else app
+    )
     if Serve.CLIENTS in listener.serve:
-        door = WebSocketApp(site.connections, listener.vhost, accepts[Protocol.STOMP], accepts[Protocol.MQTT])
+        door = WebSocketApp(traffic.connections, listener.vhost, accepts[Protocol.STOMP], accepts[Protocol.MQTT])
         app.router.routes.append(WebSocketRoute("/ws", door))
         clients = client_routes(traffic, logins)
         app.include_router(clients)

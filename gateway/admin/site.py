@@ -1,0 +1,56 @@
+"""The parts of a running site that the admin routes use. All listeners that serve `admin` share them."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from adapters.http.server.limits import Traffic
+from broker.api import Broker
+from gateway.auth.authenticator import Authenticator
+from gateway.auth.dashboard_sessions import DashboardSessions
+from gateway.links.manager import Links
+from gateway.observe.health.monitor import Health
+from gateway.observe.history import History
+from gateway.observe.metrics.queue_counts import QueueCounts
+from gateway.reload.prune import Leftovers
+from gateway.reload.reloader import Reloader
+from gateway.routes.applied import AppliedRoutes
+from gateway.routes.model import Routes
+
+
+@dataclass(slots=True)
+class BackupState:
+    """Whether a backup is being sent. One goes at a time, as each takes memory and the store's time."""
+
+    is_under_way: bool = False
+    last_sent_at: float | None = None  # in seconds since 1970
+
+
+@dataclass(slots=True)
+class ManagementState:
+    """What the requests to RabbitMQ's management API share."""
+
+    traffic: Traffic
+    hashing: asyncio.Lock = field(default_factory=asyncio.Lock)  # each password hash takes a core and 32 MiB
+    has_warned_of_openness: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """A running site, as the admin routes see it."""
+
+    applied: AppliedRoutes
+    broker: Broker
+    authenticator: Authenticator
+    sessions: DashboardSessions
+    links: Links
+    reloader: Reloader
+    leftovers: Leftovers
+    health: Health
+    history: History
+    management: ManagementState
+    backups: BackupState = field(default_factory=BackupState)
+    queue_counts: QueueCounts = field(default_factory=QueueCounts)
+
+    @property
+    def routes(self) -> Routes:
+        return self.applied.routes
