@@ -110,6 +110,12 @@ def parse_span(text: str) -> int | None:
     return min(sum([int(number) * _MILLISECONDS[unit] for number, unit in re.findall(_PART, text)]), _LONGEST_SPAN_MS)
 
 
+def span_text(milliseconds: int) -> str:
+    """In the largest unit, up to days, that gives it exactly."""
+    unit = next(unit for unit in ("D", "h", "m", "s", "ms") if not milliseconds % _MILLISECONDS[unit])
+    return f"{milliseconds // _MILLISECONDS[unit]}{unit}"
+
+
 def at_offset(offset: int) -> Start:
     """RabbitMQ's offsets count from 0."""
     return Start(StartAt.SEQUENCE, max(offset, 0) + 1)

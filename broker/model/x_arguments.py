@@ -1,11 +1,13 @@
-"""RabbitMQ's `x-` arguments, which AMQP and STOMP share, as settings. Unknown ones are ignored, as they are there.
+"""RabbitMQ's `x-` arguments as settings, and back. Unknown ones are ignored, as they are there.
 
 `what` names the queue or exchange in an error: see `Session.describe`.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from enum import Enum
 from typing import Any, Final
+
+from msgspec import Struct
 
 from broker.model.errors import Inequivalent, Reason, Refused
 from broker.model.message import MAX_TTL_MS
@@ -19,10 +21,10 @@ from broker.model.settings import (
     Overflow,
     QueueSettings,
 )
-from broker.model.stream_settings import STREAM, StreamSettings, parse_span
+from broker.model.stream_settings import STREAM, StreamSettings, parse_span, span_text
 
 STREAM_OFFSET: Final = "x-stream-offset"
-DEAD_LETTER_STRATEGY: Final = "x-dead-letter-strategy"
+QUEUE_TYPE: Final = "x-queue-type"
 # They change nothing here, but RabbitMQ refuses a declaration that gives one of them another value.
 ONLY_COMPARED: Final = (
     "x-queue-mode",
@@ -38,32 +40,6 @@ ONLY_COMPARED: Final = (
 
 _LARGEST: Final = (1 << 63) - 1
 _LONGEST_DEAD_LETTER_KEY: Final = 255
-_AT_MOST_ONCE: Final = "at-most-once"
-_AT_LEAST_ONCE: Final = "at-least-once"
-_OVERFLOWS: Final = {
-    "drop-head": Overflow.DROP_OLDEST,
-    "reject-publish": Overflow.REJECT,
-    "reject-publish-dlx": Overflow.REJECT_AND_DEAD_LETTER,
-}
-_ARGUMENT_OF_SETTING: Final = {
-    "alternate": "alternate-exchange",
-    "kind": "x-queue-type",
-    "keep_all": "x-queue-type",
-    "ttl_ms": "x-message-ttl",
-    "unused_ms": "x-expires",
-    "max_age_ms": "x-max-age",
-    "discard_new": "x-overflow",
-    "max_length": "x-max-length",
-    "max_bytes": "x-max-length-bytes",
-    "overflow": "x-overflow",
-    "max_priority": "x-max-priority",
-    "single_consumer": "x-single-active-consumer",
-    "max_deliveries": "x-delivery-limit",
-    "dead_letter_exchange": "x-dead-letter-exchange",
-    "dead_letter_key": "x-dead-letter-routing-key",
-    "at_least_once": DEAD_LETTER_STRATEGY,
-}
-
 _NOT_FOR_STREAMS: Final = (
     "x-message-ttl",
     "x-expires",
@@ -78,6 +54,8 @@ _NOT_FOR_STREAMS: Final = (
 
 
 class Arguments:
+    """A client's table of arguments, whose values are checked as they are read."""
+
     def __init__(self, table: dict[str, Any], what: str) -> None:
         self._table = table
         self._what = what
@@ -104,8 +82,80 @@ class Arguments:
             raise self.invalid(name, f"expected true or false, not {value!r:.100}")
         return value
 
+    def fields(self, known: Mapping[str, "Argument"]) -> dict[str, Any]:
+        """The settings that those of the known arguments ask for which are in the table."""
+        return {
+            each.field: each.to_setting(self._value(name, each)) for name, each in known.items() if name in self._table
+        }
+
+    def _value(self, name: str, argument: "Argument") -> object:
+        if argument.type is int:
+            return self.number(name, *argument.bounds)
+        return self.flag(name) if argument.type is bool else self.text(name, argument.choices)
+
     def invalid(self, name: str, cause: str) -> Refused:
         return Refused(Reason.PRECONDITION, f"invalid arg {name!r} for {self._what}: {cause}")
+
+
+class Argument(Struct, frozen=True):
+    """One argument, and the field of the settings that it stands for."""
+
+    field: str
+    type: type  # of its value: int, str or bool
+    bounds: tuple[int, int] = (0, _LARGEST)  # of a number
+    choices: Mapping[str, Any] = {}  # for a text, each with its value in the settings
+    read: Callable[[Any], Any] = lambda value: value
+    write: Callable[[Any], Any] = lambda value: value
+
+    def to_setting(self, value: Any) -> Any:
+        return self.choices[value] if self.choices else self.read(value)
+
+    def from_setting(self, value: Any) -> Any:
+        return next((text for text, each in self.choices.items() if each == value), None) or self.write(value)
+
+
+_MAX_LENGTH_BYTES: Final = Argument("max_bytes", int)
+EXCHANGE_ARGUMENTS: Final = {"alternate-exchange": Argument("alternate", str)}
+QUEUE_ARGUMENTS: Final = {
+    QUEUE_TYPE: Argument("kind", str, choices={CLASSIC: CLASSIC, QUORUM: QUORUM}),
+    "x-max-length": Argument("max_length", int),
+    "x-max-length-bytes": _MAX_LENGTH_BYTES,
+    "x-message-ttl": Argument("ttl_ms", int, (0, MAX_TTL_MS)),
+    "x-expires": Argument("unused_ms", int, (1, MAX_TTL_MS)),
+    "x-overflow": Argument(
+        "overflow",
+        str,
+        choices={
+            "drop-head": Overflow.DROP_OLDEST,
+            "reject-publish": Overflow.REJECT,
+            "reject-publish-dlx": Overflow.REJECT_AND_DEAD_LETTER,
+        },
+    ),
+    "x-max-priority": Argument("max_priority", int, (0, 255)),
+    "x-single-active-consumer": Argument("single_consumer", bool),
+    # It counts returns, and the setting counts deliveries.
+    "x-delivery-limit": Argument(
+        "max_deliveries",
+        int,
+        (-_LARGEST, _LARGEST),
+        read=lambda returns: NO_DELIVERY_LIMIT if returns < 0 else returns + 1,
+        write=lambda deliveries: -1 if deliveries == NO_DELIVERY_LIMIT else deliveries - 1,
+    ),
+    "x-dead-letter-exchange": Argument("dead_letter_exchange", str),
+    "x-dead-letter-routing-key": Argument(
+        "dead_letter_key", str, read=str.encode, write=lambda key: key.decode(errors="replace")
+    ),
+    "x-dead-letter-strategy": Argument("at_least_once", str, choices={"at-most-once": False, "at-least-once": True}),
+    "x-consumer-timeout": Argument("ack_timeout_ms", int, (0, MAX_TTL_MS)),
+}
+STREAM_ARGUMENTS: Final = {
+    "x-max-length": Argument("max_length", int, (1, _LARGEST)),
+    "x-max-length-bytes": _MAX_LENGTH_BYTES,
+    "x-max-age": Argument("max_age_ms", str, read=parse_span, write=span_text),
+}
+_ALL_ARGUMENTS: Final = STREAM_ARGUMENTS | QUEUE_ARGUMENTS | EXCHANGE_ARGUMENTS
+# Fields that have no argument of their own, with the one that they follow from.
+_IMPLIED_BY: Final = {"keep_all": QUEUE_TYPE, "discard_new": "x-overflow"}
 
 
 def exchange_settings(
@@ -115,77 +165,31 @@ def exchange_settings(
         exchange_type = ExchangeType(kind)
     except ValueError:
         raise Refused(Reason.PRECONDITION, f"unknown exchange type {kind!r}") from None
-    alternate = Arguments(table, what).text("alternate-exchange")
-    return ExchangeSettings(exchange_type, durable, auto_delete, internal, alternate, declared=Declaration(table))
+    fields = Arguments(table, what).fields(EXCHANGE_ARGUMENTS)
+    return ExchangeSettings(exchange_type, durable, auto_delete, internal, **fields, declared=Declaration(table))
 
 
 def queue_settings(
     what: str, durable: bool, exclusive: bool, auto_delete: bool, table: dict[str, Any]
 ) -> QueueSettings:
-    arguments = Arguments(table, what)
     # RabbitMQ's own tools write "undefined" for the default type.
-    is_default = table.get("x-queue-type") == "undefined"
-    kind = CLASSIC if is_default else arguments.text("x-queue-type", (CLASSIC, QUORUM)) or CLASSIC
-    if kind == QUORUM:
+    arguments = Arguments(table | {QUEUE_TYPE: CLASSIC} if table.get(QUEUE_TYPE) == "undefined" else table, what)
+    if is_quorum := table.get(QUEUE_TYPE) == QUORUM:
         _check_lasting(what, durable, exclusive, auto_delete)
     arguments.text("x-queue-mode", ("default", "lazy"))
-    exchange, key = arguments.text("x-dead-letter-exchange"), arguments.text("x-dead-letter-routing-key")
-    if key is not None and exchange is None:
+    fields, durable = arguments.fields(QUEUE_ARGUMENTS), durable and not exclusive
+    if "dead_letter_key" in fields and "dead_letter_exchange" not in fields:
         raise arguments.invalid("x-dead-letter-routing-key", "it needs x-dead-letter-exchange")
-    if key is not None and len(key.encode()) > _LONGEST_DEAD_LETTER_KEY:
+    if len(fields.get("dead_letter_key", b"")) > _LONGEST_DEAD_LETTER_KEY:
         raise arguments.invalid("x-dead-letter-routing-key", f"it is longer than {_LONGEST_DEAD_LETTER_KEY} bytes")
-    returns = arguments.number("x-delivery-limit", -_LARGEST)
+    declared = Declaration(table, durable, exclusive, auto_delete)
     return QueueSettings(
-        durable=durable and not exclusive,
-        exclusive=exclusive,
-        auto_delete=auto_delete,
-        kind=kind,
-        keep_all=kind == QUORUM,
-        ttl_ms=arguments.number("x-message-ttl", 0, MAX_TTL_MS),
-        unused_ms=arguments.number("x-expires", 1, MAX_TTL_MS),
-        max_length=arguments.number("x-max-length"),
-        max_bytes=arguments.number("x-max-length-bytes"),
-        overflow=_OVERFLOWS[arguments.text("x-overflow", _OVERFLOWS) or "drop-head"],
-        max_priority=arguments.number("x-max-priority", 0, 255),
-        single_consumer=arguments.flag("x-single-active-consumer"),
-        max_deliveries=None if returns is None else NO_DELIVERY_LIMIT if returns < 0 else returns + 1,
-        dead_letter_exchange=exchange,
-        dead_letter_key=None if key is None else key.encode(),
-        ack_timeout_ms=arguments.number("x-consumer-timeout", 0, MAX_TTL_MS),
-        at_least_once=arguments.text(DEAD_LETTER_STRATEGY, (_AT_MOST_ONCE, _AT_LEAST_ONCE)) == _AT_LEAST_ONCE,
-        asked_for_quorum=kind == QUORUM,
-        declared=Declaration(table, durable and not exclusive, exclusive, auto_delete),
+        durable, exclusive, auto_delete, **fields, keep_all=is_quorum, asked_for_quorum=is_quorum, declared=declared
     )
 
 
-def declaration_of(settings: QueueSettings) -> Declaration:
-    """What it was declared with, or else what would declare it again."""
-    if settings.declared is not None:
-        return settings.declared
-    most, key = settings.max_deliveries, settings.dead_letter_key
-    overflow = None if settings.overflow is Overflow.DROP_OLDEST else _overflow_name(settings.overflow)
-    arguments = {
-        "x-queue-type": settings.kind,
-        "x-max-length": settings.max_length,
-        "x-max-length-bytes": settings.max_bytes,
-        "x-message-ttl": settings.ttl_ms,
-        "x-expires": settings.unused_ms,
-        "x-overflow": overflow,
-        "x-max-priority": settings.max_priority,
-        "x-single-active-consumer": settings.single_consumer or None,
-        "x-delivery-limit": None if most is None else _returns(most),
-        "x-dead-letter-exchange": settings.dead_letter_exchange,
-        "x-dead-letter-routing-key": None if key is None else key.decode(errors="replace"),
-        # RabbitMQ refuses it for a classic queue.
-        DEAD_LETTER_STRATEGY: _AT_LEAST_ONCE if settings.at_least_once and settings.kind == QUORUM else None,
-        "x-consumer-timeout": settings.ack_timeout_ms,
-    }
-    given = {name: value for name, value in arguments.items() if value is not None}
-    return Declaration(given, settings.durable, settings.exclusive, settings.auto_delete)
-
-
 def is_stream(table: dict[str, Any]) -> bool:
-    return table.get("x-queue-type") == STREAM
+    return table.get(QUEUE_TYPE) == STREAM
 
 
 def stream_settings(
@@ -196,12 +200,9 @@ def stream_settings(
     for name in _NOT_FOR_STREAMS:
         if name in table:
             raise arguments.invalid(name, "it is not for a stream")
-    age = arguments.text("x-max-age")
-    max_age_ms = None if age is None else parse_span(age)
-    if age is not None and not max_age_ms:
+    if (age := arguments.text("x-max-age")) is not None and not parse_span(age):
         raise arguments.invalid("x-max-age", f"expected a number and Y, M, D, h, m or s, as in '7D', not {age!r:.100}")
-    max_length, max_bytes = arguments.number("x-max-length", 1), arguments.number("x-max-length-bytes")
-    return StreamSettings(max_age_ms, max_length, max_bytes, declared=Declaration(table))
+    return StreamSettings(**arguments.fields(STREAM_ARGUMENTS), declared=Declaration(table))
 
 
 def _check_lasting(what: str, durable: bool, exclusive: bool, auto_delete: bool) -> None:
@@ -210,38 +211,51 @@ def _check_lasting(what: str, durable: bool, exclusive: bool, auto_delete: bool)
         raise Refused(Reason.PRECONDITION, f"invalid property {wrong!r} for {what}")
 
 
+def queue_arguments(settings: QueueSettings) -> dict[str, Any]:
+    """Those that ask for these settings. What is as by default is left out."""
+    arguments = _written(settings, QueueSettings(), QUEUE_ARGUMENTS)
+    if settings.kind != QUORUM:  # RabbitMQ refuses it for a classic queue
+        arguments.pop("x-dead-letter-strategy", None)
+    return arguments
+
+
+def declaration_of(settings: ExchangeSettings | QueueSettings | StreamSettings) -> Declaration:
+    """What it was declared with, or else what would declare it again."""
+    if settings.declared is not None:
+        return settings.declared
+    if isinstance(settings, ExchangeSettings):
+        return Declaration(_written(settings, ExchangeSettings(settings.type), EXCHANGE_ARGUMENTS))
+    if isinstance(settings, StreamSettings):
+        return Declaration(_written(settings, StreamSettings(), STREAM_ARGUMENTS) | {QUEUE_TYPE: STREAM})
+    arguments = {QUEUE_TYPE: settings.kind} | queue_arguments(settings)
+    return Declaration(arguments, settings.durable, settings.exclusive, settings.auto_delete)
+
+
+def _written(settings: Struct, defaults: Struct, known: Mapping[str, Argument]) -> dict[str, Any]:
+    return {
+        name: argument.from_setting(value)
+        for name, argument in known.items()
+        if (value := getattr(settings, argument.field)) != getattr(defaults, argument.field)
+    }
+
+
 def inequivalent(error: Inequivalent) -> Refused:
     """In RabbitMQ's words, which some libraries look for."""
-    name = _ARGUMENT_OF_SETTING.get(error.field, error.field)
-    received, current = _shown(error.field, error.received), _shown(error.field, error.current)
+    name = next((name for name, each in _ALL_ARGUMENTS.items() if each.field == error.field), "")
+    received, current = (_shown(name, value) for value in (error.received, error.current))
+    name = name or _IMPLIED_BY.get(error.field, error.field)
     return Refused(
         Reason.PRECONDITION, f"inequivalent arg {name!r} for {error.what}: received {received} but current is {current}"
     )
 
 
-def _shown(field: str, value: object) -> str:
+def _shown(name: str, value: Any) -> str:
     if value is None:
         return "none"
-    if field == "at_least_once":
-        value = _AT_LEAST_ONCE if value else _AT_MOST_ONCE
-    elif isinstance(value, bool):
-        value = str(value).lower()
-    elif isinstance(value, int) and field == "max_deliveries":
-        value = _returns(value)
-    elif isinstance(value, int) and field == "max_age_ms":
+    if name == "x-max-age":
         value = f"{value}ms" if value % 1000 else f"{value // 1000}s"
-    elif isinstance(value, Overflow):
-        value = _overflow_name(value)
+    elif name:
+        value = _ALL_ARGUMENTS[name].from_setting(value)
     elif isinstance(value, Enum):
         value = value.value
-    elif isinstance(value, bytes):
-        value = value.decode(errors="replace")
-    return repr(str(value))
-
-
-def _returns(max_deliveries: int) -> int:
-    return -1 if max_deliveries == NO_DELIVERY_LIMIT else max_deliveries - 1
-
-
-def _overflow_name(overflow: Overflow) -> str:
-    return next(name for name, each in _OVERFLOWS.items() if each is overflow)
+    return repr(str(value).lower() if isinstance(value, bool) else str(value))

@@ -12,26 +12,9 @@ from adapters.stomp.destinations import Destination, Kind, check_queue_name
 from broker.api import Session
 from broker.model.names import STOMP_SUBSCRIPTIONS
 from broker.model.settings import Binding, QueueSettings
-from broker.model.x_arguments import DEAD_LETTER_STRATEGY, is_stream, queue_settings, stream_settings
+from broker.model.x_arguments import QUEUE_ARGUMENTS, STREAM_ARGUMENTS, is_stream, queue_settings, stream_settings
 
-_NUMBERS: Final = (
-    "x-message-ttl",
-    "x-expires",
-    "x-max-length",
-    "x-max-length-bytes",
-    "x-max-priority",
-    "x-delivery-limit",
-    "x-consumer-timeout",
-)
-_TEXTS: Final = (
-    "x-dead-letter-exchange",
-    "x-dead-letter-routing-key",
-    DEAD_LETTER_STRATEGY,
-    "x-overflow",
-    "x-queue-type",
-)
-_SINGLE_CONSUMER: Final = "x-single-active-consumer"
-_QUEUE_HEADERS: Final = frozenset({"durable", "auto-delete", "exclusive", _SINGLE_CONSUMER, *_NUMBERS, *_TEXTS})
+_QUEUE_HEADERS: Final = frozenset({"durable", "auto-delete", "exclusive", *QUEUE_ARGUMENTS})
 # What may wait for a passing subscriber that acknowledges nothing. Unbounded, one stuck tab would fill the disk.
 _LIVE_MESSAGES: Final = 250_000
 _LIVE_BYTES: Final = 64 << 20
@@ -118,10 +101,13 @@ def _settings(what: str, headers: dict[str, str], durable: bool, exclusive: bool
 
 
 def _arguments(headers: dict[str, str]) -> dict[str, Any]:
-    arguments: dict[str, Any] = {name: headers[name] for name in (*_TEXTS, "x-max-age") if name in headers}
-    for name in _NUMBERS:
-        if name in headers:
-            arguments[name] = signed_number(name, headers[name])
-    if _SINGLE_CONSUMER in headers:
-        arguments[_SINGLE_CONSUMER] = flag(headers, _SINGLE_CONSUMER, False)
+    """Headers are text, so each is read as the type that its argument has."""
+    arguments: dict[str, Any] = {}
+    for name, argument in (QUEUE_ARGUMENTS | STREAM_ARGUMENTS).items():
+        if (text := headers.get(name)) is None:
+            continue
+        if argument.type is bool:
+            arguments[name] = flag(headers, name, False)
+        else:
+            arguments[name] = signed_number(name, text) if argument.type is int else text
     return arguments

@@ -5,7 +5,8 @@ from typing import Any, Final, NamedTuple
 
 import msgspec
 
-from broker.model.settings import BUILT_IN_EXCHANGES, ExchangeType
+from broker.model.settings import BUILT_IN_EXCHANGES, NO_DELIVERY_LIMIT, ExchangeType
+from broker.model.x_arguments import QUEUE_ARGUMENTS
 from gateway.cli.importing.draft import Draft, Entry, size
 from gateway.cli.importing.rabbitmq.definitions import (
     Binding,
@@ -22,11 +23,6 @@ from gateway.observe.format import duration
 
 FEDERATING: Final = ("federation-upstream", "federation-upstream-set")
 
-_OVERFLOWS: Final = {
-    "drop-head": "drop-oldest",
-    "reject-publish": "reject",
-    "reject-publish-dlx": "reject-and-dead-letter",
-}
 # Of an argument and a policy, the lower of these holds. Otherwise the argument does.
 _LIMITS: Final = ("message-ttl", "max-length", "max-length-bytes", "delivery-limit", "expires", "consumer-timeout")
 _AGE_SECONDS: Final = {"Y": 365 * 86_400, "M": 30 * 86_400, "D": 86_400, "h": 3600, "m": 60, "s": 1}
@@ -218,29 +214,24 @@ def _headers(arguments: Table) -> Entry | None:
 
 
 def _queue_setting(name: str, value: Any) -> Entry | None:
-    match name, value:
-        case "single-active-consumer", bool():
-            return {"single_consumer": value}
-        case _, bool():
-            return None
-        case "message-ttl", int():
-            return {"ttl": duration(value)}
-        case "consumer-timeout", int():
-            return {"ack_timeout": duration(value)}
-        case "max-length", int():
-            return {"max_length": value}
-        case "max-length-bytes", int():
-            return {"max_bytes": size(value)}
-        case "max-priority", int():
-            return {"max_priority": value} if value else {}
-        case "delivery-limit", int():  # which counts returns
-            return {"max_deliveries": value + 1} if value >= 0 else {}
-        case "overflow", str() if value in _OVERFLOWS:
-            return {"overflow": _OVERFLOWS[value]}
-        case "dead-letter-exchange", str():
-            return {"dead_letter": {"exchange": value}}
-        case "dead-letter-routing-key", str():
-            return {"dead_letter": {"key": value}}
+    """In the route file's keys. None if it has no such key, or the value is unusable."""
+    argument = QUEUE_ARGUMENTS.get(f"x-{name}")
+    if argument is None or type(value) is not argument.type or (argument.choices and value not in argument.choices):
+        return None
+    key, setting = argument.field, argument.to_setting(value)
+    match key:
+        case "ttl_ms" | "ack_timeout_ms":
+            return {key.removesuffix("_ms"): duration(setting)}
+        case "max_bytes":
+            return {key: size(setting)}
+        case "overflow":
+            return {key: setting.value}
+        case "dead_letter_exchange" | "dead_letter_key":
+            return {"dead_letter": {key.removeprefix("dead_letter_"): value}}
+        case "max_priority" | "max_deliveries" if setting in (0, NO_DELIVERY_LIMIT):
+            return {}
+        case "max_length" | "max_priority" | "max_deliveries" | "single_consumer":
+            return {key: setting}
     return None
 
 
