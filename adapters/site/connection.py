@@ -10,6 +10,7 @@ from adapters.link.contract import LinkError
 from adapters.site import codec
 from adapters.site.frames import Beat, Frame, Goodbye
 from adapters.transport.client import peer_text
+from adapters.transport.heartbeat import Heartbeat
 
 _DRAIN_SECONDS: Final = 0.2
 _GOODBYE_SECONDS: Final = 0.5
@@ -34,8 +35,7 @@ class SiteConnection:
         self._has_output = asyncio.Event()
         self._ended: asyncio.Future[str] = self._loop.create_future()
         self._farewell = ""
-        self._heard_at = self._loop.time()
-        self._heartbeat = 0.0
+        self._heartbeat = Heartbeat(lambda: self.send(Beat(self._assembler.long_chunks)), self.end)
 
     @property
     def is_open(self) -> bool:
@@ -43,7 +43,7 @@ class SiteConnection:
 
     @property
     def is_silent(self) -> bool:
-        return self._loop.time() - self._heard_at > 2 * self._heartbeat
+        return self._heartbeat.is_silent
 
     def send(self, frame: Frame) -> None:
         self.send_encoded(codec.encode(frame))
@@ -62,7 +62,7 @@ class SiteConnection:
     async def receive(self) -> Frame:
         while True:
             chunk = await self._pipe.receive()
-            self._heard_at = self._loop.time()
+            self._heartbeat.has_heard = True
             try:
                 frame = self._assembler.feed(chunk)
             except codec.FrameError as error:
@@ -78,9 +78,8 @@ class SiteConnection:
     ) -> str:
         """Returns why the line ended. `handle` must not wait for anything."""
         self._assembler.max_frame = message_size + codec.FRAME_SLACK
-        self._heartbeat = heartbeat
-        work = (self._read_all(handle), self._write_all(), self._beat(max(timeout, 3 * heartbeat)))
-        tasks = [self._loop.create_task(part) for part in work]
+        self._heartbeat.start(beat_every=heartbeat, silent_after=2 * heartbeat, dead_after=max(timeout, 3 * heartbeat))
+        tasks = [self._loop.create_task(work) for work in (self._read_all(handle), self._write_all())]
         endings: list[asyncio.Future[Any]] = [*tasks, self._ended]
         try:
             done, _ = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
@@ -89,6 +88,7 @@ class SiteConnection:
         except LinkError as error:
             self.end(str(error))
         finally:
+            self._heartbeat.stop()
             self.end("the connection was closed")
             for task in tasks:
                 task.cancel()
@@ -136,10 +136,3 @@ class SiteConnection:
     async def _write(self, frame: bytes) -> None:
         for chunk in codec.chunks(frame):
             await self._pipe.send(chunk)
-
-    async def _beat(self, timeout: float) -> None:
-        while True:
-            await asyncio.sleep(self._heartbeat)
-            if self._loop.time() - self._heard_at > timeout:
-                raise LinkError(f"nothing was heard for {timeout:g} s")
-            self.send(Beat(self._assembler.long_chunks))

@@ -21,7 +21,7 @@ from nats.protocol import parser
 from adapters.link.contract import LinkError
 from adapters.link.specs import Remote, RemoteUrl
 from adapters.nats.codec import PING, PONG, Publish
-from adapters.transport.client import CONNECTION_LOST, cause_of, peer_text, tls_context, verifying_context
+from adapters.transport.client import CONNECTION_LOST, _unsent, cause_of, peer_text, tls_context, verifying_context
 from adapters.transport.heartbeat import Heartbeat
 
 INBOX_PREFIX: Final = b"_INBOX.crossdock."
@@ -64,6 +64,7 @@ def publish_bytes(subject: bytes, reply: bytes = b"", block: bytes = b"", body: 
 
 class NatsClient:
     _transport: asyncio.WriteTransport
+    _backlog = 0
 
     def __init__(self, remote: Remote, owner: Owner, goodbyes: set[asyncio.Task[None]]) -> None:
         self.remote = remote
@@ -103,9 +104,8 @@ class NatsClient:
         transport, reader = self._client.socket_transport(), self._client._reading_task
         assert transport is not None and reader is not None
         self._transport = transport
-        self._heartbeat = Heartbeat(
-            transport, self.remote.heartbeat, self.ping, self._owner.progressed, self._went_silent
-        )
+        self._heartbeat, seconds = Heartbeat(self.ping, self._went_silent, self._check_backlog), self.remote.heartbeat
+        self._heartbeat.start(beat_every=seconds / 2, silent_after=2 * seconds, dead_after=3 * seconds)
         # The reader can die without telling anyone.
         reader.add_done_callback(lambda _: self.fail(Broken(CONNECTION_LOST)))
         return self
@@ -204,6 +204,12 @@ class NatsClient:
             raise (NoGreeting if self._client.awaits_greeting else LinkError)(_login_failure(str(error))) from None
         if not self._client.is_connected:
             raise LinkError(CONNECTION_LOST)
+
+    def _check_backlog(self) -> bool:
+        before, self._backlog = self._backlog, _unsent(self._transport)
+        if self._backlog < before:
+            self._owner.progressed()
+        return self._backlog < before
 
     def _went_silent(self, cause: str) -> None:
         self.fail(LinkError(cause))

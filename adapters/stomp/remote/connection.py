@@ -7,8 +7,7 @@ heartbeats have stopped.
 import asyncio
 import re
 from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any, Final, Protocol, cast
+from typing import Any, Final, Protocol
 
 from stomp.protocol import Protocol11, Protocol12  # type: ignore[import-untyped]
 from stomp.transport import BaseTransport  # type: ignore[import-untyped]
@@ -18,11 +17,11 @@ from adapters.link.specs import Remote, RemoteUrl
 from adapters.stomp.codec import HEARTBEAT, V1_1, V1_2, Frame, StompError, header_lines
 from adapters.stomp.remote.dialects import ARTEMIS, CLASSIC
 from adapters.stomp.remote.frames import FrameReader
-from adapters.transport.client import CONNECTION_LOST, peer_text, tls_context
-from adapters.transport.heartbeat import Heartbeat
+from adapters.transport.client import Broken as Broken
+from adapters.transport.client import ClientConnection, Goodbyes, Owner, peer_text
 
-_GOODBYE_SECONDS: Final = 1.0
 _OWN_RECEIPT: Final = "crossdock"
+_GOODBYE_RECEIPT: Final = "crossdock-goodbye"
 _match_heartbeats: Final = re.compile(r"\s*([0-9]{1,9})\s*,\s*([0-9]{1,9})\s*").fullmatch
 _find_line_break: Final = re.compile(r"[\r\n\0]").search
 _find_login: Final = re.compile(r"password|login|credential|access refused|authenticat", re.IGNORECASE).search
@@ -31,14 +30,8 @@ _QUOTED_MESSAGE: Final = re.compile(r"\w+Message\[.*", re.DOTALL)
 _NAME_ESCAPES: Final = str.maketrans({"\n": "\\n", ":": "\\c", "\\": "\\\\", "\r": "\\r"})
 
 
-class Broken(LinkError):
-    """The connection ended without a word, perhaps over something we sent."""
-
-
-class Owner(Protocol):
+class StompOwner(Owner, Protocol):
     def received(self, frames: list[Frame]) -> None: ...
-    def progressed(self) -> None: ...
-    def lost(self, error: LinkError) -> None: ...
 
 
 def error_text(frame: Frame) -> str:
@@ -59,43 +52,22 @@ class _Outbox(BaseTransport):  # type: ignore[misc]  # stomp.py has no types
         self.frames.append(encoded_frame)
 
 
-class StompClient(asyncio.Protocol):
-    """Frames are gathered until `flush`."""
+class StompClient(ClientConnection[StompOwner]):
+    """One connection to a STOMP broker. Frames are gathered until `flush`."""
 
-    _outbox: _Outbox
-    _stomp: Any
-
-    def __init__(self, remote: Remote, owner: Owner, goodbyes: set[asyncio.Task[None]]) -> None:
+    def __init__(self, remote: Remote, url: RemoteUrl, goodbyes: Goodbyes, client_id: str | None) -> None:
+        if _find_line_break(f"{url.user}{url.password}{url.vhost}"):
+            raise LinkError("a STOMP login cannot hold a line break")
+        super().__init__(remote, url, goodbyes)
         self.server = ""  # its name and version
         self.session = ""  # the broker's name for this connection
-        self._remote = remote
-        self._owner = owner
-        self._goodbyes = goodbyes
+        self._client_id = client_id
         self._reader = FrameReader()
-        self._transport: asyncio.Transport | None = None
-        self._heartbeat: Heartbeat | None = None
-        self._greeting: asyncio.Future[Frame | LinkError] = asyncio.get_running_loop().create_future()
-        self._gone = asyncio.Event()
-        self._is_closed = False
+        self._outbox = _Outbox(url)
+        self._stomp: Any = Protocol12(self._outbox)
+        self._greeted: asyncio.Future[None] = self._loop.create_future()
         self._version = V1_2
         self._peer_beats = False
-
-    @property
-    def is_silent(self) -> bool:
-        return self._heartbeat is not None and self._heartbeat.is_silent
-
-    async def connect(self, url: RemoteUrl, client_id: str | None) -> "StompClient":
-        try:
-            if _find_line_break(f"{url.user}{url.password}{url.vhost}"):
-                raise LinkError("a STOMP login cannot hold a line break")
-            loop = asyncio.get_running_loop()
-            await loop.create_connection(lambda: self, url.host, url.port, ssl=tls_context(self._remote, url))
-            self._log_in(url, client_id)
-            self._agree(await self._greeting)
-        except BaseException:
-            self._abort()
-            raise
-        return self
 
     def subscribe(self, destination: str, id: str, headers: Mapping[str, str], *, acks: bool = True) -> None:
         # With `client`, one acknowledgement would also remove every earlier message.
@@ -130,97 +102,51 @@ class StompClient(asyncio.Protocol):
         self._outbox.send(b"SEND\n%b\n%b\0" % (lines, text.encode()))
 
     def flush(self) -> None:
-        frames, transport = self._outbox.frames, self._transport
-        if frames and transport is not None and not transport.is_closing():
-            transport.write(b"".join(frames))
-        frames.clear()
+        if frames := self._outbox.frames:
+            self.write(b"".join(frames))
+            frames.clear()
 
-    def set_reading(self, on: bool) -> None:
-        transport, heartbeat = self._transport, self._heartbeat
-        if (
-            transport is not None
-            and heartbeat is not None
-            and heartbeat.is_listening != on
-            and not transport.is_closing()
-        ):
-            heartbeat.is_listening = on
-            transport.resume_reading() if on else transport.pause_reading()
-
-    def fail(self, error: LinkError) -> None:
-        if not self._is_closed:
-            self._abort()
-            if self._heartbeat is not None:
-                self._owner.lost(error)
-            elif not self._greeting.done():
-                self._greeting.set_result(error)
-
-    def close(self) -> None:
-        """Waits in the background for the broker to read the last acknowledgements."""
-        if self._is_closed or self._heartbeat is None:
-            return
-        self._is_closed = True
-        self._heartbeat.stop()
-        self.set_reading(True)
-        self._stomp.send_frame("DISCONNECT", {"receipt": _OWN_RECEIPT + "-goodbye"})
+    async def _log_in(self) -> None:
+        self._stomp.version = self.remote.version or f"{V1_1},{V1_2}"
+        # ActiveMQ allows us no lateness at all, and may itself skip one beat.
+        milliseconds = max(round(self.remote.heartbeat * 1000), 2)
+        headers = {"heart-beat": f"{2 * milliseconds},{milliseconds // 2}", "client-id": self._client_id}
+        self._stomp.connect(self.url.user, self.url.password, headers=headers, with_connect_command=True)
         self.flush()
-        task = asyncio.get_running_loop().create_task(self._linger())
-        self._goodbyes.add(task)
-        task.add_done_callback(self._goodbyes.discard)
+        await self.wait_for(self._greeted)
 
-    # As the socket's protocol
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-
-    def data_received(self, data: bytes) -> None:
+    def _read(self, data: bytes) -> None:
         try:
             frames = self._reader.read(data)
-            if self._is_closed:
-                if any(frame.headers.get("receipt-id") == _OWN_RECEIPT + "-goodbye" for frame in frames):
-                    self._gone.set()
-            elif self._heartbeat is not None:
-                self._heartbeat.has_heard = True
-                self._owner.received(frames)
-            elif frames and not self._greeting.done():
-                self._greeting.set_result(frames[0])
+            if self.owner is not None:
+                self.owner.received(frames)
+            elif self.error is not None:
+                if any(frame.headers.get("receipt-id") == _GOODBYE_RECEIPT for frame in frames):
+                    self._hang_up()
+            elif frames and not self._greeted.done():
+                self._agree(frames[0])
         except StompError as error:
             self.fail(LinkError(f"the broker broke the protocol: {peer_text(str(error))}"))
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._gone.set()
-        self.fail(Broken(CONNECTION_LOST))
-
-    def _log_in(self, url: RemoteUrl, client_id: str | None) -> None:
-        self._outbox = _Outbox(url)
-        self._stomp = Protocol12(self._outbox)
-        self._stomp.version = self._remote.version or f"{V1_1},{V1_2}"
-        # ActiveMQ allows us no lateness at all, and may itself skip one beat.
-        milliseconds = max(round(self._remote.heartbeat * 1000), 2)
-        headers = {"heart-beat": f"{2 * milliseconds},{milliseconds // 2}", "client-id": client_id}
-        self._stomp.connect(url.user, url.password, headers=headers, with_connect_command=True)
-        self.flush()
-
-    def _agree(self, greeting: Frame | LinkError) -> None:
-        if isinstance(greeting, LinkError):
-            raise greeting
+    def _agree(self, greeting: Frame) -> None:
         if greeting.command != "CONNECTED":
             text = error_text(greeting)
-            raise LinkError(f"the login was refused: {text}" if _find_login(text) else f"the broker says: {text}")
-        if self._is_closed or self._transport is None:
-            raise LinkError(CONNECTION_LOST)
+            self.fail(LinkError(f"{'the login was refused' if _find_login(text) else 'the broker says'}: {text}"))
+            return
         self.server, self._version = greeting.headers.get("server", ""), greeting.headers.get("version", "")
         if self._version not in (V1_1, V1_2):
-            raise LinkError("the broker speaks only STOMP 1.0, which cannot acknowledge a single message")
+            self.fail(LinkError("the broker speaks only STOMP 1.0, which cannot acknowledge a single message"))
+            return
         self.session = greeting.headers.get("session", "")
         if self.server.startswith(CLASSIC):  # its text messages have no `content-length`, and can hold a NUL
             self._reader.terminator = b"\0\n"
         if self._version == V1_1:
             self._stomp = Protocol11(self._outbox)
         offered = _match_heartbeats(greeting.headers.get("heart-beat", ""))
-        interval, heartbeat = int(offered[1]) / 1000 if offered else 0, self._remote.heartbeat
-        self._peer_beats = interval > 0
-        self._heartbeat = Heartbeat(self._transport, heartbeat, self._beat, self._owner.progressed, self._went_silent)
-        self._heartbeat.peer_heartbeat = max(heartbeat, interval)
+        theirs, ours = int(offered[1]) / 1000 if offered else 0, self.remote.heartbeat
+        self._peer_beats, slower = theirs > 0, max(ours, theirs)
+        self._heartbeat.start(beat_every=ours / 2, silent_after=2 * slower, dead_after=3 * slower)
+        self._greeted.set_result(None)
 
     def _beat(self) -> None:
         if self._peer_beats:
@@ -230,20 +156,6 @@ class StompClient(asyncio.Protocol):
             self._stomp.abort(_OWN_RECEIPT, receipt=_OWN_RECEIPT)
         self.flush()
 
-    def _went_silent(self, cause: str) -> None:
-        self.fail(LinkError(cause))
-
-    async def _linger(self) -> None:
-        try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_GOODBYE_SECONDS):
-                    await self._gone.wait()
-        finally:
-            self._abort()
-
-    def _abort(self) -> None:
-        self._is_closed = True
-        if self._heartbeat is not None:
-            self._heartbeat.stop()
-        if self._transport is not None:
-            self._transport.abort()
+    def _say_goodbye(self) -> None:
+        self._stomp.send_frame("DISCONNECT", {"receipt": _GOODBYE_RECEIPT})
+        self.flush()

@@ -1,6 +1,5 @@
 """Links to a STOMP broker."""
 
-import asyncio
 import os
 
 from adapters.link.checkpoints import LocalSite
@@ -28,4 +27,4 @@ class StompConnector:
         return StompDestination(self._server, spec)
 
     async def close(self) -> None:
-        await asyncio.gather(*self._server.goodbyes)
+        await self._server.goodbyes.wait()

@@ -18,7 +18,7 @@ from adapters.stomp.remote.artemis import Management, guess_warning, look_up
 from adapters.stomp.remote.connection import StompClient
 from adapters.stomp.remote.dialects import Dialect, exchange_of
 from adapters.stomp.remote.history import History
-from adapters.transport.client import Failover
+from adapters.transport.client import Failover, Goodbyes
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ class Server:
     local_site: LocalSite
     failover: Failover
     echoes: LoopDetector = field(default_factory=LoopDetector)
-    goodbyes: set[asyncio.Task[None]] = field(default_factory=set)
+    goodbyes: Goodbyes = field(default_factory=Goodbyes)
     histories: dict[str, History] = field(default_factory=lambda: defaultdict(History))  # of sources, by link
     fumbled: set[str] = field(default_factory=set)  # links whose last SEND met RabbitMQ's "Processing error"
 
@@ -69,8 +69,9 @@ class End(ABC):
     async def connect(self, client_id: str | None = None) -> None:
         server = self.server
         self.connection = await server.failover.first_working(
-            lambda url: StompClient(server.remote, self, server.goodbyes).connect(url, client_id)
+            lambda url: StompClient(server.remote, url, server.goodbyes, client_id).open()
         )
+        self.connection.owner = self
         self.dialect = Dialect(self.connection.server)
         self.management = Management(self.connection, f"{self.name}.replies")
         self._is_connected = True
