@@ -2,22 +2,38 @@
 
 An end serves one attempt: it is opened once and closed once, also when `open` failed or was cancelled. After `close`,
 or after it has reported `failed`, it calls nothing. Every call is made on the event loop.
+
+A destination only reports what happened, in its answers and in the kind of error that it fails with. The runner decides
+what is sent again, when, and how many at a time.
 """
 
+import asyncio
 import itertools
+import logging
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
-from typing import Annotated, Protocol
+from typing import Annotated, Any, Protocol
 
 from msgspec import Meta, Struct
 
 from adapters.link.control import Control
 from broker.model.message import Message
 
+log = logging.getLogger("crossdock.links")
+
+
+class Pushback(Enum):
+    """Why a destination turned a message away while it might have taken those behind it."""
+
+    NO_ROOM = "no room"  # such as a full queue
+    TOO_FAST = "too fast"  # such as a spent quota
+
 
 class LinkError(Exception):
     """Nothing can pass now. The text goes to the log and the link's status, so it holds no secret."""
+
+    pushback: Pushback | None = None  # what the destination met before it failed, whatever it then failed of
 
     def __init__(self, cause: str, retry_after: float = 0) -> None:
         super().__init__(cause)
@@ -34,6 +50,37 @@ class PoisonSuspected(LinkError):
         super().__init__(cause)
         self.serial = serial
         self.is_refusal = is_refusal
+
+
+class HungUpOn(PoisonSuspected):
+    """The connection ended without a word while messages had no answer. That may as well have been the network."""
+
+
+class SeveralSuspected(LinkError):
+    """A shared connection ended, perhaps over another link's message, or over this one's first `count` unanswered."""
+
+    def __init__(self, cause: str, count: int) -> None:
+        super().__init__(cause)
+        self.count = count
+
+
+def internal_error(error: BaseException) -> LinkError:
+    """Stands for a bug of ours. It names only the type, since the error's text could hold a secret."""
+    return LinkError(f"internal error: {type(error).__name__}")
+
+
+def as_link_error(error: BaseException, link: str) -> LinkError:
+    """What an end reports when its work raises. Anything but a LinkError is logged with its traceback."""
+    if isinstance(error, LinkError):
+        return error
+    log.error("link %s failed with an internal error", link, exc_info=error)
+    return internal_error(error)
+
+
+def failure_of(task: asyncio.Task[Any], link: str) -> LinkError | None:
+    """What an end reports of a task of its own that has finished."""
+    error = None if task.cancelled() else task.exception()
+    return None if error is None else as_link_error(error, link)
 
 
 class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -84,6 +131,9 @@ class DestinationInfo(Struct, frozen=True):
     taken: Sequence[int] = ()  # those of the unsettled serials that it has a receipt for
     warning: str = ""
     at_once: int | None = None  # the most that it works on; the rest waits with the runner, which can hold it back
+    has_quota: bool = False  # it may refuse the rest of any burst, or just the first of it
+    # Of a destination that shares its connection: like `send`, but no other link has anything in flight meanwhile.
+    send_alone: Callable[[list[Delivery]], None] | None = None
 
 
 class SourceReport(Struct, frozen=True, array_like=True):

@@ -11,7 +11,7 @@ from typing import Any, Final, Protocol
 
 from msgspec.structs import replace
 
-from adapters.link.contract import Delivery, LinkError, Source, SourceInfo, SourceListener, SourceReport
+from adapters.link.contract import Delivery, LinkError, Source, SourceInfo, SourceListener, SourceReport, failure_of
 from adapters.link.control import Control
 from adapters.link.held_queue import HeldQueue
 from broker.api import Broker, LinkSession
@@ -43,6 +43,7 @@ class HoldingSource:
 
     def __init__(self, remote: SuspendableSource, broker: Broker, session: LinkSession, link: str) -> None:
         self._remote = remote
+        self._link = link
         self._broker = broker
         self._loop = asyncio.get_running_loop()
         self._held = HeldQueue(broker, session, link, self._pass_on, self.failed)
@@ -181,12 +182,8 @@ class HoldingSource:
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         def finished(task: asyncio.Task[None]) -> None:
             self._task = None
-            if not task.cancelled() and (error := task.exception()) is not None:
-                self.failed(
-                    error if isinstance(error, LinkError) else LinkError(f"internal error: {type(error).__name__}")
-                )
-                if not isinstance(error, LinkError):
-                    raise error
+            if (error := failure_of(task, self._link)) is not None:
+                self.failed(error)
             self._steer()
             self._check()
 

@@ -38,7 +38,7 @@ class SpoolableSource(Source, Protocol):
 
 class FailureLog(Protocol):
     def failed(self, cause: str) -> None: ...
-    def crashed(self, error: Exception) -> None: ...
+    def crashed(self, error: Exception) -> LinkError: ...
     def works(self) -> None: ...
 
 
@@ -146,8 +146,7 @@ class Spool:
             except LinkError as error:
                 self._error = str(error)
             except Exception as error:
-                self._log.crashed(error)
-                self._error = f"internal error: {type(error).__name__}"
+                self._error = str(self._log.crashed(error))
             else:
                 if self._has_received or self._loop.time() - began > _HEALTHY_SECONDS:
                     ceiling = first

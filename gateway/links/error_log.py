@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Final
 
+from adapters.link.contract import LinkError, internal_error
+
 log = logging.getLogger("crossdock.links")
 
 # An outage is over once the link has worked for this long.
@@ -46,9 +48,11 @@ class ErrorLog:
             log.warning(line, self._label, cause, STEADY_SECONDS, extra=fields)
         self._is_said_to_be_down = True
 
-    def crashed(self, error: Exception) -> None:
+    def crashed(self, error: Exception) -> LinkError:
+        """Logs a bug's traceback, and returns the error that the link shows for it."""
         if self._is_new(f"traceback of {type(error).__name__}"):
             log.error("link %s failed with an internal error", self._label, exc_info=error, extra={"link": self._link})
+        return internal_error(error)
 
     def works(self) -> None:
         """To be called now and then for as long as it does."""

@@ -230,7 +230,7 @@ class Link:
                 await self._deliver_until(attempt.failure)
             error = attempt.failure.result()
         except Exception as caught:
-            error = self._as_way_down(caught)
+            error = caught if isinstance(caught, LinkError) else self.causes.crashed(caught)
         finally:
             attempt.failed(LinkError("closed"))
             source.close()
@@ -278,7 +278,7 @@ class Link:
                 await self._watch(attempt, finished)
             error = await attempt.failure
         except Exception as caught:
-            error = self._as_way_down(caught)
+            error = caught if isinstance(caught, LinkError) else self.causes.crashed(caught)
         finally:
             attempt.failed(LinkError("closed"))
             destination.close()
@@ -319,12 +319,6 @@ class Link:
 
     def _has_lasted(self, began: float) -> bool:
         return self._loop.time() - began > _HEALTHY_SECONDS
-
-    def _as_way_down(self, error: Exception) -> LinkError:
-        if isinstance(error, LinkError):
-            return error
-        self.causes.crashed(error)
-        return LinkError(f"internal error: {type(error).__name__}")
 
     def _setback(self, error: LinkError, was_healthy: bool) -> _Setback:
         self._error = str(error)

@@ -10,6 +10,7 @@ from adapters.link.receipts import ReceiptBook
 from broker.api import Broker, DedupWindow, LinkSession
 from broker.model.message import Message
 from broker.model.names import PARKED_SUFFIX
+from gateway.links.retry import Pacer
 from gateway.links.status import StoredCounters
 from gateway.routes.model import Shovel
 
@@ -37,7 +38,7 @@ class LinkStates:
         self._open: dict[str, LinkState] = {}
 
     def open(self, shovel: Shovel, session: LinkSession) -> "LinkState":
-        """A link that a reload restarts goes on with its ids and its doubts."""
+        """A link that a reload restarts goes on with its ids, its doubts and its pace."""
         key = _key(shovel, shovel.dedup_name)
         self._open[key] = LinkState(self, shovel, session, self._open.get(key))
         return self._open[key]
@@ -73,6 +74,7 @@ class LinkState:
         self.doubts: dict[int, bytes] = msgpack.decode(stored, type=dict[int, bytes]) if stored else {}
         if former is not None:
             self.doubts = former.doubts
+        self.pacer: Pacer = Pacer(self._broker.clock.now) if former is None else former.pacer
 
     def park(self, message: Message, origin: str, reason: str) -> None:
         self._session.park(self._name, replace(message, origin=message.origin or origin), reason)

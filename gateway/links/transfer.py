@@ -28,14 +28,12 @@ from broker.api import Broker, TokenBucket
 from broker.model.message import Message
 from gateway.links.dedup import LinkDedup
 from gateway.links.failures import FailureHandler
-from gateway.links.poison import PoisonDetector
 from gateway.links.replays import Replays
+from gateway.links.retry import PoisonDetector
 from gateway.links.rewrite import Action, Rewriter, Stop
 from gateway.links.state import LinkState
 from gateway.routes.model import Shovel
 
-# After a failure few are sent at first, so that a full queue does not cost a whole window at each try.
-_FIRST_FLIGHT: Final = 16
 # So few stay in the processor's cache from dedup to encoding.
 _BATCH: Final = 256
 _PAGED_OUT: Final = Message("", b"", b"")
@@ -76,7 +74,9 @@ class Transfer:
         self._repeats = (
             None if link_state.dedup is None else LinkDedup(link_state, link_state.dedup, source_info.place.site)
         )
-        self._flight = self._at_once = shovel.window
+        self._pacer = link_state.pacer
+        self._pacer.source_opened()
+        self._send_alone: Callable[[list[Delivery]], None] | None = None
         self.poison = PoisonDetector(shovel.retry.attempts)
         self._timer: asyncio.TimerHandle | None = None
         self._unforgotten = set(source_info.unsettled)  # what the source may yet send again
@@ -101,7 +101,10 @@ class Transfer:
 
     def connect(self, destination: Destination, destination_info: DestinationInfo) -> None:
         link_state = self._link_state
-        self._destination, self._at_once = destination, destination_info.at_once or self._shovel.window
+        self._destination, self._send_alone = destination, destination_info.send_alone
+        window = self._shovel.window
+        self._pacer.connected(min(destination_info.at_once or window, window), destination_info.has_quota)
+        self.poison.connected(destination_info.has_quota)
         self._rewrite = Rewriter(
             self._broker.site, self._shovel, self.source_info, destination_info, self._broker.store_id
         ).rewrite
@@ -123,15 +126,15 @@ class Transfer:
         self.progressed()
         self._pump()
 
-    def disconnect(self, error: LinkError | None) -> None:
+    def disconnect(self, error: LinkError) -> None:
         self._destination = None
         flying, self.flying = self.flying, {}
         if self._repeats is not None:
             self._repeats.disconnect()
         self._waiting.clear()
-        self._flight = min(_FIRST_FLIGHT, self._shovel.window)
-        if isinstance(error, PoisonSuspected) and flying:
-            self._suspect(list(flying) if error.serial not in flying else [error.serial], error)
+        self._pacer.failed(error)
+        if (suspects := self.poison.suspects(error, flying)) and isinstance(error, PoisonSuspected):
+            self._suspect(suspects, error)
         self._update_credit()
 
     def set_paused(self, on: bool) -> None:
@@ -202,7 +205,7 @@ class Transfer:
         if repeats is not None:
             self._waiting.extendleft(reversed(repeats.landed(marks)))
         self.poison.answered(len(done))
-        self._flight = min(self._flight + len(done), self._shovel.window)
+        self._pacer.answered(len(done))
         self._finish(done)
         self._pump()
 
@@ -228,7 +231,7 @@ class Transfer:
     def _next_batch(self, done: list[int]) -> list[Delivery]:
         """Takes from the waiting what may be sent now. Those that need not be go into `done`."""
         waiting, flying, repeats, rewrite = self._waiting, self.flying, self._repeats, self._rewrite
-        limit = 1 if self.poison.alone else min(self._flight, self._at_once, len(flying) + _BATCH)
+        limit = 1 if self.poison.alone else min(self._pacer.limit, len(flying) + _BATCH)
         batch: list[Delivery] = []
         if self._paged_out and self.poison.probe in self._paged_out:
             return batch
@@ -267,6 +270,8 @@ class Transfer:
         if self._records_doubts and self._repeats is not None:
             self._repeats.doubt({p.serial: mark for p in batch if (mark := self.flying[p.serial])})
             self._once_stored(destination, lambda: destination.send(batch))
+        elif self._send_alone is not None and self.poison.alone:
+            self._send_alone(batch)
         else:
             destination.send(batch)
 

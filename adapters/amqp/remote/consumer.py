@@ -12,7 +12,7 @@ from adapters.amqp.methods import Method
 from adapters.amqp.remote.connection import AmqpClient, Dial
 from adapters.amqp.remote.frames import CHANNEL, Batch
 from adapters.link.checkpoints import LocalSite
-from adapters.link.contract import LinkError, SourceListener, fresh_serials
+from adapters.link.contract import LinkError, SourceListener, failure_of, fresh_serials
 from adapters.link.local.queue import BYTES_IN_FLIGHT, buffer_name
 from adapters.link.specs import SourceSpec
 
@@ -69,12 +69,8 @@ class Consumer(ABC):
     def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
         def finished(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
-            if not task.cancelled() and (error := task.exception()) is not None:
-                self.lost(
-                    error if isinstance(error, LinkError) else LinkError(f"internal error: {type(error).__name__}")
-                )
-                if not isinstance(error, LinkError):
-                    raise error
+            if (error := failure_of(task, self._spec.link)) is not None:
+                self.lost(error)
 
         task = self._loop.create_task(work)
         self._tasks.add(task)

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Final
 
@@ -28,12 +28,11 @@ from adapters.link.contract import (
     Nack,
     NackReason,
     PoisonSuspected,
+    Pushback,
 )
 from adapters.link.specs import DestinationSpec
 from broker.model.message import FederationKind, Message
 
-# After a refusal, messages go one at a time until they have flowed for this long, so that no other overtakes.
-_CAREFUL_SECONDS: Final = 5.0
 _SMALL_BODY: Final = 4096
 _KEYS_KEPT: Final = 4096
 _TOO_LARGE: Final = re.compile(r"message size \d+ is larger than (?:configured )?max size (\d+)")
@@ -50,8 +49,8 @@ _Flight = tuple[int, _Name, int]  # a serial, a name and the size of the body
 class Leftovers:
     """What one attempt leaves to the next."""
 
-    was_refused: bool = False
     blocked: "AmqpDestination | None" = None
+    taken_late: set[int] = field(default_factory=set)  # confirmed on a blocked connection after its attempt had failed
 
 
 class AmqpDestination:
@@ -86,9 +85,9 @@ class AmqpDestination:
         self._routed: set[bytes] = set()  # keys that were seen to have a route
         self._largest_taken = _SMALL_BODY
         self._is_alone = False  # what is flying must have its answer before another follows
-        self._flowing_since: float | None = None
+        self._pushback: Pushback | None = None
         self._obstacle: LinkError | None = None  # reported once all that is flying has its answer
-        self._taken_late: set[int] = set()  # confirmed on a blocked connection after its attempt had failed
+        self._taken_late = leftovers.taken_late
 
     async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
         spec, blocked = self._spec, self._leftovers.blocked
@@ -106,8 +105,8 @@ class AmqpDestination:
         await connection.call(Method.CONFIRM_SELECT, False)
         if connection.blocked:
             raise LinkError(connection.blocked)
-        if blocked is not None:
-            self._taken_late, self._leftovers.blocked = blocked._taken_late.intersection(unsettled), None
+        self._leftovers.blocked = None
+        self._taken_late.intersection_update(unsettled)
         self._listener, connection.owner, connection.on_progress = listener, self, self._progressed
         if self._new_queue is not None and self._new_queue.is_unused:
             self._watching = self._loop.create_task(self._new_queue.watch_readers(connection, listener.warned))
@@ -156,9 +155,6 @@ class AmqpDestination:
                 self._confirm(flights, taken, nacks)
             else:
                 self._refuse(f"{self._name} refused a message, as it does when a queue is full")
-        if taken and self._leftovers.was_refused and self._obstacle is None:
-            self._flowing_since = self._flowing_since or self._loop.time()
-            self._leftovers.was_refused = self._loop.time() - self._flowing_since < _CAREFUL_SECONDS
         if self._listener is None:
             self._taken_late.update(taken)
             if not in_flight:
@@ -199,7 +195,7 @@ class AmqpDestination:
         waiting, in_flight, names, methods = self._waiting, self._in_flight, self._names, self._methods
         if self._obstacle is not None or not self._is_connected or (self._is_alone and in_flight):
             return []
-        frame_max, is_careful = self._connection.frame_max, self._leftovers.was_refused
+        frame_max = self._connection.frame_max
         room, needs_route = frames.room_for_properties(frame_max), self._spec.waits_for_route
         nacks: list[Nack] = []
         parts: list[bytes] = []
@@ -225,7 +221,7 @@ class AmqpDestination:
             else:
                 parts.append(methods.get(key) or self._method(key))
             frames.add_content(parts, CHANNEL, properties, message.body, frame_max)
-            self._is_alone = is_careful or (needs_route and key not in self._routed)
+            self._is_alone = needs_route and key not in self._routed
         if parts:
             self._connection.write(b"".join(parts))
         return nacks
@@ -262,7 +258,7 @@ class AmqpDestination:
                 nacks.append(Nack(serial, NackReason.UNROUTABLE, reason))
 
     def _refuse(self, cause: str) -> None:
-        self._leftovers.was_refused = True
+        self._pushback = Pushback.NO_ROOM
         self._obstacle = self._obstacle or LinkError(cause)
 
     def _answer(self, taken: list[int], nacks: list[Nack]) -> None:
@@ -270,7 +266,7 @@ class AmqpDestination:
             self._listener.answered(taken, nacks)
 
     def _fail(self, error: LinkError) -> None:
-        listener = self._listener
+        listener, error.pushback = self._listener, self._pushback
         self.close()
         if listener is not None:
             listener.failed(error)

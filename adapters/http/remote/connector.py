@@ -1,7 +1,6 @@
 """A webhook as a link's destination: one POST for each message."""
 
 import asyncio
-import logging
 import ssl
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Coroutine
@@ -23,11 +22,10 @@ from adapters.link.contract import (
     NackReason,
     PoisonSuspected,
     Source,
+    as_link_error,
 )
 from adapters.link.specs import DestinationSpec, Remote, RemoteUrl, SourceSpec
 from adapters.transport.client import Failover, cause_of, tls_context
-
-log = logging.getLogger("crossdock.links")
 
 _CHUNK_BYTES: Final = 64 << 10
 # An answer's body is read only so that its connection can serve the next request.
@@ -135,11 +133,8 @@ class WebhookDestination:
         try:
             while self._waiting and not self._failures:
                 await self._deliver(self._waiting.popleft())
-        except LinkError as error:
-            self._failures.append(error)
         except Exception as error:
-            log.exception("link %s failed with an internal error", self._spec.link)
-            self._failures.append(LinkError(f"internal error: {type(error).__name__}"))
+            self._failures.append(as_link_error(error, self._spec.link))
         self._working -= 1
         # Requests under way are heard out first, or each would be sent twice.
         if self._failures and not self._working and self._is_open:

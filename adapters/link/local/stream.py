@@ -1,7 +1,6 @@
 """A link's ends in a stream at this site, whichever site's route file names the link."""
 
 import asyncio
-import logging
 from collections import deque
 from contextlib import suppress
 from typing import Final
@@ -16,6 +15,7 @@ from adapters.link.contract import (
     SourceInfo,
     SourceListener,
     SourceReport,
+    as_link_error,
 )
 from adapters.link.control import Control
 from adapters.link.local.queue import BYTES_IN_FLIGHT, LocalDestination, claimant_name
@@ -25,8 +25,6 @@ from broker.model.errors import Reason, Refused
 from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 from broker.model.stream_settings import Start, StartAt, StreamEntry
-
-log = logging.getLogger("crossdock.links")
 
 _PER_TURN: Final = 1024
 _LOOK_AGAIN_SECONDS: Final = 0.25
@@ -157,12 +155,11 @@ class LocalStreamSource:
                         self._share.stop_waiting()
                     await self._woken.wait()
         except Refused as refusal:
-            cause = refusal.text
-        except Exception as error:
-            log.exception("reading the stream %r for a link failed", self._name)
-            cause = f"internal error: {type(error).__name__}"
+            error = LinkError(refusal.text)
+        except Exception as caught:
+            error = as_link_error(caught, self._spec.link)
         self.close()
-        self._listener.failed(LinkError(cause))
+        self._listener.failed(error)
 
     def _find(self) -> Stream | None:
         try:

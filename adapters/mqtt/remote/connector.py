@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Final
 
 from msgspec.structs import replace
@@ -26,7 +27,6 @@ from adapters.mqtt.remote.dialling import Dialler
 from adapters.mqtt.remote.gaps import GapWatch
 from adapters.mqtt.remote.source import Inbox, Lane
 from adapters.mqtt.remote.subscriptions import Subscriptions
-from adapters.mqtt.remote.suspicions import Suspicions
 from broker.model import properties
 
 _LOOK_SECONDS: Final = 3.0  # time enough to commit a full inbox
@@ -46,7 +46,6 @@ class _Memory:
         sources = local_site.sources.get(remote.name, ())
         client_id = remote.client_id or f"crossdock.{local_site.site}.{remote.name}"
         self.lanes = {spec.lasting_name: Lane(spec.link) for spec in sources}
-        self.suspicions = Suspicions()
         self.subscriptions = Subscriptions(remote.name, client_id, sources, local_site.checkpoints)
         self.dialler = Dialler(remote, self.subscriptions.doubt)
         self.gaps = GapWatch(self._count_dropped)
@@ -69,7 +68,7 @@ class _Session:
         self.subscriptions = subscriptions = memory.subscriptions
         self.lanes = memory.lanes
         self.inbox = Inbox(connection, subscriptions, self.lanes, local_site.drops, remote.name, self._regulate)
-        self.outbox = Outbox(connection, memory.suspicions, self._regulate)
+        self.outbox = Outbox(connection, self._regulate)
         self.warning = _FELL_BACK if remote.version is None and not connection.is_v5 else ""
         self._ready = asyncio.Event()
         self._must_read_on = False
@@ -224,10 +223,15 @@ class MqttDestination:
             raise LinkError("the remote takes only QoS 0, which confirms nothing; `qos: 0` accepts that")
         self._outbox, self._sender = session.outbox, Sender(self._spec, listener)
         self._outbox.add(self._sender)
-        return DestinationInfo(self._place, warning=session.warning if self._outbox.keeps_retain else _NO_RETAIN)
+        info = DestinationInfo(self._place, warning=session.warning if self._outbox.keeps_retain else _NO_RETAIN)
+        if not self._spec.qos:  # nothing is ever refused, or in flight
+            return info
+        at_once = 1 if self._spec.waits_for_route else None
+        return replace(info, at_once=at_once, has_quota=True, send_alone=partial(self.send, is_alone=True))
 
-    def send(self, deliveries: list[Delivery]) -> None:
+    def send(self, deliveries: list[Delivery], is_alone: bool = False) -> None:
         if self._sender is not None:
+            self._sender.is_alone = is_alone
             self._sender.waiting.extend(deliveries)
             self._outbox.pump_soon()
 

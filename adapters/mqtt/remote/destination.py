@@ -1,17 +1,25 @@
 """What the links to an MQTT remote publish over their one connection, and what the answers mean."""
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import Final
 
-from adapters.link.contract import Delivery, DestinationListener, LinkError, Nack, NackReason, PoisonSuspected
+from adapters.link.contract import (
+    Delivery,
+    DestinationListener,
+    LinkError,
+    Nack,
+    NackReason,
+    PoisonSuspected,
+    Pushback,
+    SeveralSuspected,
+)
 from adapters.link.specs import DestinationSpec
 from adapters.mqtt import codes
 from adapters.mqtt.fields import shown, varint
 from adapters.mqtt.remote.connection import HungUp, MqttClient, reason_text
 from adapters.mqtt.remote.convert import properties_field
-from adapters.mqtt.remote.suspicions import Suspicions
 from adapters.mqtt.topics import topic_field
 from broker.model.message import Message
 
@@ -24,7 +32,8 @@ _INVALID_PAYLOAD: Final = 0x99
 _FAULTS_OF_THE_MESSAGE: Final = (codes.INVALID_TOPIC, codes.TOO_LARGE, _INVALID_PAYLOAD)
 _SUSPICIOUS_ENDINGS: Final = (None, codes.MALFORMED, codes.PROTOCOL_ERROR, *_UNSPECIFIED, *_FAULTS_OF_THE_MESSAGE)
 _MAX_IN_FLIGHT: Final = 16_384  # well below the number of packet ids
-_FIRST_FLIGHT: Final = 16
+# A broker works in order, so the message that it hung up on is among the first that have no answer.
+_SUSPECTS: Final = 16
 _TURN_BYTES: Final = 256 << 10
 
 
@@ -32,26 +41,24 @@ class Sender:
     """One open destination."""
 
     def __init__(self, spec: DestinationSpec, listener: DestinationListener) -> None:
-        self.link = spec.link
         self.qos = spec.qos
         self.waits_for_route = spec.waits_for_route
         self.listener = listener
         self.waiting: deque[Delivery] = deque()
         self.in_flight = 0
-        self.flight = _FIRST_FLIGHT  # grows with each answer, so that a quota is not overrun by a whole window
+        self.is_alone = False  # what waits must have the connection to itself
+        self.pushback: Pushback | None = None
         self.taken: list[int] = []
         self.nacks: list[Nack] = []
         self.error: LinkError | None = None  # it sends no more, and fails once all that is in flight has an answer
 
 
 class Outbox:
-    def __init__(self, connection: MqttClient, suspicions: Suspicions, on_sent: Callable[[], None]) -> None:
+    def __init__(self, connection: MqttClient, on_sent: Callable[[], None]) -> None:
         self.in_flight: dict[int, tuple[Sender, Delivery]] = {}
         self.is_held = False  # nothing more is sent
         self.keeps_retain = bool(connection.told("RetainAvailable", 1))
         self._connection = connection
-        self._suspicions = suspicions
-        self._alone = suspicions.alone
         self._on_sent = on_sent
         self._loop = asyncio.get_running_loop()
         self._senders: deque[Sender] = deque()
@@ -62,8 +69,6 @@ class Outbox:
         self._progressed_at = 0.0
 
     def add(self, sender: Sender) -> None:
-        # If the first is refused again, those behind it would otherwise arrive once more at every try.
-        self._alone[sender.link] = max(self._alone[sender.link], 1)
         self._senders.append(sender)
 
     def remove(self, sender: Sender) -> None:
@@ -85,7 +90,6 @@ class Outbox:
                 continue
             sender, delivery = flight
             sender.in_flight -= 1
-            sender.flight += 1
             if code:
                 self._judge(sender, delivery, code)
             else:
@@ -107,15 +111,17 @@ class Outbox:
         flights, self.in_flight = list(self.in_flight.values()), {}
         if isinstance(error, HungUp) and error.code in _OVERLOADS:
             for sender in self._senders:
-                self._suspicions.was_too_fast(sender.link, self._loop.time())
+                sender.pushback = Pushback.TOO_FAST
         elif isinstance(error, HungUp) and error.code in _SUSPICIOUS_ENDINGS:
-            self._suspicions.hung_up_on([sender.link for sender, _ in flights])
             if len(flights) == 1:
                 sender, delivery = flights[0]
                 if error.code in _FAULTS_OF_THE_MESSAGE:
                     self._judge(sender, delivery, error.code)
                 else:
                     sender.error = sender.error or PoisonSuspected(str(error), delivery.serial)
+            else:
+                for sender, count in Counter(sender for sender, _ in flights[:_SUSPECTS]).items():
+                    sender.error = sender.error or SeveralSuspected(str(error), count)
         for sender in self._senders:
             sender.error, sender.in_flight = sender.error or LinkError(str(error)), 0
         self._answer()
@@ -131,24 +137,20 @@ class Outbox:
             sender = senders[0]
             if len(self.in_flight) >= self._window or self._is_exclusive:
                 break
-            is_alone = bool(sender.waiting and sender.qos and self._alone[sender.link])
-            if is_alone and self.in_flight:
+            if sender.is_alone and sender.waiting and self.in_flight:
                 break  # it keeps its turn, so the others run dry
             senders.rotate(-1)
-            self._publish(sender, is_alone)
+            self._publish(sender)
             if connection.error is not None:
                 return
         connection.flush()
         self._answer()
         self._on_sent()
 
-    def _publish(self, sender: Sender, is_alone: bool) -> None:
+    def _publish(self, sender: Sender) -> None:
         connection, waiting, in_flight, qos = self._connection, sender.waiting, self.in_flight, sender.qos
         budget = _TURN_BYTES
-        most = min(sender.flight, self._suspicions.most_in_flight(sender.link, self._loop.time()))
-        if is_alone or sender.waits_for_route:
-            most = 1
-        while waiting and len(in_flight) < self._window and sender.in_flight < most and sender.error is None:
+        while waiting and len(in_flight) < self._window and sender.error is None:
             if budget <= 0:
                 self.pump_soon()
                 return
@@ -171,7 +173,7 @@ class Outbox:
             else:
                 in_flight[packet_id] = sender, delivery
                 sender.in_flight += 1
-                self._is_exclusive = is_alone
+                self._is_exclusive = sender.is_alone
 
     def _is_retained(self, message: Message) -> bool:
         return message.retain and self.keeps_retain
@@ -194,7 +196,7 @@ class Outbox:
             sender.nacks.append(Nack(delivery.serial, NackReason.REFUSED, reason))
             return
         if code in _OVERLOADS or code == _IMPLEMENTATION_SPECIFIC:
-            self._suspicions.was_too_fast(sender.link, self._loop.time())
+            sender.pushback = Pushback.TOO_FAST
         if sender.error is None:
             sender.error = PoisonSuspected(reason, delivery.serial) if code in _UNSPECIFIED else LinkError(reason)
 
@@ -203,8 +205,8 @@ class Outbox:
             taken, nacks = sender.taken, sender.nacks
             if taken or nacks:
                 sender.taken, sender.nacks = [], []
-                self._alone[sender.link] = max(self._alone[sender.link] - len(taken) - len(nacks), 0)
                 sender.listener.answered(taken, nacks)
             if sender.error is not None and not sender.in_flight and sender in self._senders:
                 self.remove(sender)
+                sender.error.pushback = sender.pushback if sender.qos else None
                 sender.listener.failed(sender.error)

@@ -13,10 +13,12 @@ from adapters.link.contract import (
     Delivery,
     DestinationInfo,
     DestinationListener,
+    HungUpOn,
     LinkError,
     Nack,
     NackReason,
     PoisonSuspected,
+    Pushback,
 )
 from adapters.link.specs import DestinationSpec
 from adapters.nats import headers
@@ -31,8 +33,6 @@ from adapters.transport.text import id_text
 
 _LINE_OVERHEAD: Final = 32  # the verb and the sizes
 _SHOWN_ID: Final = 200
-# After a refusal, messages go one at a time until they have flowed for this long, so that no other overtakes.
-_CAREFUL_SECONDS: Final = 5.0
 _LAST_ANSWERS_SECONDS: Final = 5.0
 _TOO_LARGE: Final = (10054, 10097)  # for the stream: the message, its headers
 _NOT_NOW: Final = (10002, 10060, 10109)  # the account is full, the subject is another stream's, the stream is sealed
@@ -49,9 +49,9 @@ class _Publisher(End):
     def __init__(self, server: Server, spec: DestinationSpec) -> None:
         super().__init__(server, spec.link, spec.stream)
         self._unanswered: set[int] = set()
-        self._has_delivered = False
         self._taken: list[int] = []
         self._nacks: list[Nack] = []
+        self._pushback: Pushback | None = None
 
     def forget(self, serials: list[int]) -> None:
         """It keeps no receipts."""
@@ -66,9 +66,9 @@ class _Publisher(End):
             self._listener.answered(taken, nacks)
 
     def lost(self, error: LinkError) -> None:
-        # After a cut in mid-flow nothing is suspected: a message that ends connections soon leads one.
-        if isinstance(error, Broken) and self._unanswered and (len(self._unanswered) == 1 or not self._has_delivered):
-            error = PoisonSuspected(str(error))
+        if isinstance(error, Broken) and self._unanswered:
+            error = HungUpOn(str(error))
+        error.pushback = self._pushback
         self.read_ended()
         super().lost(error)
 
@@ -139,7 +139,6 @@ class CoreDestination(_Publisher):
         serials = [serial for serial, _ in batch]
         self._unanswered.difference_update(serials)
         self._taken += serials
-        self._has_delivered = self._has_delivered or bool(serials)
         if self._denial is not None and not self._batches:
             self.connection.fail(self._denial)
 
@@ -157,7 +156,6 @@ class StreamDestination(_Publisher):
         self._queue: deque[Delivery] = deque()
         self._doubt = asyncio.Event()  # the first in the queue has a subject that the stream lacked when we last asked
         self._refusal: LinkError | None = None  # reported once all that is in flight has its answer
-        self._flowing_since = 0.0
 
     async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
         self._listener = listener
@@ -196,8 +194,7 @@ class StreamDestination(_Publisher):
     def _send_queued(self, older: int) -> None:
         """The first `older` were here before we last asked for the stream's subjects, so those are their verdict."""
         queue, parts, obstacle = self._queue, [], None
-        is_careful = self.link in self.server.refused_links
-        while queue and self.is_open and self._refusal is None and not (is_careful and self._unanswered):
+        while queue and self.is_open and self._refusal is None:
             delivery = queue[0]
             if self._subjects.matches(delivery.message.key):
                 parts.append(self._encode(delivery.serial, self._to_publish(delivery)))
@@ -263,20 +260,8 @@ class StreamDestination(_Publisher):
         elif verdict.stream == self._stream:  # also for a "duplicate": that was our own earlier try
             self._unanswered.remove(serial)
             self._taken.append(serial)
-            self._has_delivered = True
-        if self._refusal is not None:
-            if not self._unanswered:
-                self.connection.fail(self._refusal)
-        elif self.link in self.server.refused_links and not self._unanswered:
-            self._go_on_carefully()
-
-    def _go_on_carefully(self) -> None:
-        now = asyncio.get_running_loop().time()
-        self._flowing_since = self._flowing_since or now
-        if now - self._flowing_since >= _CAREFUL_SECONDS:
-            self.server.refused_links.discard(self.link)
-        if not self._doubt.is_set():
-            self._send_queued(0)
+        if self._refusal is not None and not self._unanswered:
+            self.connection.fail(self._refusal)
 
     def _refused(self, serial: int, error: ApiError) -> None:
         """The stream may take those in flight behind it, which would be repeated at each try if we failed at once."""
@@ -286,5 +271,5 @@ class StreamDestination(_Publisher):
         elif self._refusal is None:
             is_passing = error.code >= 500 or error.code == 429 or error.err_code in _NOT_NOW
             self._refusal = LinkError(error.cause) if is_passing else PoisonSuspected(error.cause, serial)
-            self.server.refused_links.add(self.link)
+            self._pushback = Pushback.NO_ROOM
             asyncio.get_running_loop().call_later(_LAST_ANSWERS_SECONDS, self.connection.fail, self._refusal)

@@ -1,7 +1,6 @@
 """What the four kinds of end on a NATS server share."""
 
 import asyncio
-import logging
 import re
 from collections.abc import Coroutine
 from contextlib import suppress
@@ -9,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Final
 
 from adapters.link.checkpoints import LocalSite
-from adapters.link.contract import DestinationListener, EndLocation, LinkError, SourceListener
+from adapters.link.contract import DestinationListener, EndLocation, LinkError, SourceListener, failure_of
 from adapters.link.loop_detection import LoopDetector
 from adapters.link.specs import Remote, RemoteUrl
 from adapters.nats.codec import Publish
@@ -17,8 +16,6 @@ from adapters.nats.headers import EMPTY_BLOCK
 from adapters.nats.remote.connection import NatsClient, NoGreeting
 from adapters.transport.client import Failover
 from broker.model.settings import TOPIC_EXCHANGE
-
-log = logging.getLogger("crossdock.links")
 
 # A publish to one of these is a command to the server, made with the link's rights.
 RESERVED_SUBJECTS: Final = (b"$JS.", b"$JSC.", b"$SYS.", b"$NRG.")
@@ -37,7 +34,6 @@ class Server:
     failover: Failover
     echoes: LoopDetector = field(default_factory=LoopDetector)
     goodbyes: set[asyncio.Task[None]] = field(default_factory=set)
-    refused_links: set[str] = field(default_factory=set)  # their streams have refused a message of late
     tls_first: set[RemoteUrl] = field(default_factory=set)  # these greet only after the TLS handshake
 
     @property
@@ -126,9 +122,5 @@ class End:
             listener.failed(error)
 
     def _watch_ended(self, task: asyncio.Task[None]) -> None:
-        if task.cancelled() or (error := task.exception()) is None:
-            return
-        if not isinstance(error, LinkError):
-            log.error("link %s failed with an internal error", self.link, exc_info=error)
-            error = LinkError(f"internal error: {type(error).__name__}")
-        self.connection.fail(error)
+        if (error := failure_of(task, self.link)) is not None:
+            self.connection.fail(error)

@@ -1,14 +1,13 @@
 """The ends that this site runs for links in a visiting site's route file."""
 
 import asyncio
-import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Final
 
 from msgspec.structs import replace
 
-from adapters.link.contract import Delivery, LinkError, Nack, NackReason, SourceReport
+from adapters.link.contract import Delivery, LinkError, Nack, NackReason, SourceReport, as_link_error
 from adapters.link.control import Control, Greeting
 from adapters.link.local.federated import destination_here, source_here
 from adapters.link.receipts import Receipts
@@ -38,8 +37,6 @@ from broker.model.effective import NO_BOUND, within_limit
 from broker.model.errors import Refused
 from broker.model.memory_cost import memory_cost
 from broker.model.settings import Overflow, QueueSettings
-
-log = logging.getLogger("crossdock.links")
 
 _REPORT_SECONDS: Final = 0.5
 # Of what waits for the rate of the visitor's user. A sender keeps far less in flight.
@@ -166,6 +163,7 @@ class ServedSource:
         self._link = link
         self._broker = broker
         self._opened = opened
+        self._name = f"{site}/{request.link}"
         self._line = line
         self._channel = request.channel
         buffer = _bounded(request.buffer, broker.limits.buffer)
@@ -224,11 +222,8 @@ class ServedSource:
             self._source.tell(Greeting(self._site))
             self._line.send(Granted(self._channel, list(source_info.unsettled)))
             await self._keep_reporting()
-        except LinkError as error:
-            self.failed(error)
-        except Exception:
-            log.exception("a link of another site failed with an internal error")
-            self.failed(LinkError("internal error"))
+        except Exception as error:
+            self.failed(as_link_error(error, self._name))
 
     async def _keep_reporting(self) -> None:
         told: SourceReport | None = None

@@ -8,6 +8,7 @@ from adapters.link.contract import (
     Delivery,
     DestinationInfo,
     DestinationListener,
+    HungUpOn,
     LinkError,
     Nack,
     NackReason,
@@ -48,7 +49,6 @@ class StompDestination(End):
         super().__init__(server, spec.lasting_name, spec.address, spec.destination_type)
         self._unanswered: dict[str, int] = {}  # serials, by receipt
         self._varies = spec.address_varies
-        self._has_delivered = False
         self._last_cost = 0
         self._may_return = False
         self._prefix = ""
@@ -112,7 +112,6 @@ class StompDestination(End):
                 self._recheck = asyncio.get_running_loop().create_task(self._check_again())
         # Judged before the listener can send more, which cannot be the cause.
         verdict = None if error is None else self._judge(error)
-        self._has_delivered = self._has_delivered or bool(taken)
         if taken or isinstance(verdict, Nack):
             self._listener.answered(taken, [verdict] if isinstance(verdict, Nack) else [])
         if verdict is not None:
@@ -168,12 +167,9 @@ class StompDestination(End):
             self._recheck = asyncio.get_running_loop().create_task(self._check_again()) if self._unchecked else None
 
     def _judge_silence(self, cause: str) -> LinkError:
-        if len(self._unanswered) > 1:
-            # After a cut in mid-flow nothing is suspected: a message that ends connections soon leads one.
-            return LinkError(cause) if self._has_delivered else PoisonSuspected(cause)
-        if self.dialect.is_rabbitmq and self._last_cost < _RABBITMQ_FRAME:
+        if len(self._unanswered) == 1 and self.dialect.is_rabbitmq and self._last_cost < _RABBITMQ_FRAME:
             return LinkError(f"{cause}; RabbitMQ also closes it when a queue is full")
-        return PoisonSuspected(cause)
+        return HungUpOn(cause)
 
     def _judge(self, error: Frame) -> Nack | LinkError:
         """An ERROR need not name its frame, and then any that has no receipt may be the one."""

@@ -3,7 +3,7 @@
 import pytest
 
 from adapters.link.contract import PoisonSuspected
-from gateway.links.poison import PoisonDetector
+from gateway.links.retry import PoisonDetector
 
 ATTEMPTS = 5
 

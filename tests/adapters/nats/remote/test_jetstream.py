@@ -16,10 +16,11 @@ from tests.adapters.link.kit import Letter
 from tests.adapters.link.listeners import Bench, delivery
 from tests.adapters.link.rig import new_name
 from tests.adapters.nats.remote.kit import JetStreamKit
-from tests.gateway.links.pairs import link_of
+from tests.gateway.links.pairs import link_of, saying
 from tests.support import amqp
 from tests.support.amqp import numbered
 from tests.support.line import TO_TARGET
+from tests.support.wait import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -367,20 +368,28 @@ async def test_a_full_sealed_or_deleted_stream_is_waited_for(stream):
             assert (ear.taken, ear.nacks) == ([], [])
 
 
-async def test_what_is_taken_behind_a_refusal_is_reported_and_then_nothing_overtakes(stream):
+def test_what_is_taken_behind_a_refusal_is_reported_and_then_nothing_overtakes(stream, make_site):
     stream.make(max_bytes=2000, discard="new")
-    large = stream.delivery(1, bytes(1000))
     stream.put([bytes(1000)])
-    async with stream.bench() as bench:
-        for serial, taken in ((2, [2]), (3, [])):
-            end, ear = await bench.destination(stream.writing())
-            end.send([large, stream.delivery(serial)])
-            assert "maximum bytes" in str(await ear.failure())
-            assert ear.taken == taken
-        stream.change(max_bytes=-1)
-        end, ear = await bench.destination(stream.writing())
-        end.send([large, stream.delivery(3), stream.delivery(4)])
-        await ear.until(lambda: ear.taken == [1, 3, 4])
+    site = make_site(f"""
+        remotes: {{far: "{stream.kit.url(stream.line.port)}"}}
+        shovels:
+          move:
+            from: {{queue: out}}
+            to: {{remote: far, stream: {stream.name}, subject: {stream.name}.ok}}
+            retry: {{first: 20ms, max: 20ms}}
+            paused: true
+    """)
+    amqp.publish(site, "out", [b"1" * 1000, b"2"])
+    site.http("POST", "/v1/links/move/resume")
+    link_of(site, error=saying("maximum bytes"), moved=1)
+    amqp.publish(site, "out", [b"3", b"4"])
+    tries = stream.line.connections
+    wait_until(lambda: stream.line.connections >= tries + 3)
+    assert stream.bodies()[1:] == [b"2"]
+    stream.change(max_bytes=-1)
+    link_of(site, moved=4, parked=0)
+    assert stream.bodies() == [b"1" * 1000, b"3", b"4"]
 
 
 async def test_a_stream_that_would_discard_for_lack_of_a_consumer_is_waited_for(stream):

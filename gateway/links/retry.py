@@ -1,20 +1,69 @@
-"""Tells a poison message from a destination that fails on every message.
+"""What a link sends after its destination has failed: how many messages at a time, and which of them is poison."""
 
-A message is a suspect once it has failed alone `retry.attempts` times, or was refused. Then a later message is sent
-ahead of it as a probe. If that passes and the suspect fails again, the suspect is parked. A probe follows a failure at
-once, and rounds of probes grow rare, so that a destination which recovers almost always gets the first message first.
-"""
-
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Final
 
-from adapters.link.contract import PoisonSuspected
+from adapters.link.contract import HungUpOn, LinkError, PoisonSuspected, Pushback, SeveralSuspected
+
+_FIRST_FLIGHT: Final = 16
+_CAREFUL_MS: Final = 5000
+_DOUBLING_MS: Final = 10_000
+_MOST_DOUBLINGS: Final = 16
 
 _FIRST_ROUND: Final = 3  # probes
 _LATER_ROUNDS: Final = 16
 _FIRST_PAUSE_MS: Final = 10_000
 _LONGEST_PAUSE_MS: Final = 300_000
 _PROOF_MS: Final = 60_000  # how long a probe that has passed speaks for the destination
+
+
+class Pacer:
+    """How many messages a link may have in flight. It outlives the link's ends.
+
+    After any failure few are sent at first, and one more for each answer, so that a try does not cost a whole window.
+    After a pushback they go one at a time, so that none overtakes the next to be refused: until they have flowed for
+    5 s where there was no room, and with twice as many after each 10 s where they came too fast.
+    """
+
+    def __init__(self, now: Callable[[], int]) -> None:
+        self.limit = 1
+        self._now = now
+        self._flight = self._most = 1
+        self._has_failed = False
+        self._pushback: Pushback | None = None
+        self._pushed_back_at = 0
+        self._flowing_since: int | None = None
+
+    def source_opened(self) -> None:
+        self._has_failed = False
+
+    def connected(self, most: int, has_quota: bool) -> None:
+        self._most, self._flowing_since = most, None
+        self._flight = _FIRST_FLIGHT if self._has_failed or has_quota else most
+        self._set_limit()
+
+    def answered(self, count: int) -> None:
+        if count and self.limit < self._most:
+            self._flight += count
+            if self._flowing_since is None:
+                self._flowing_since = self._now()
+            self._set_limit()
+
+    def failed(self, error: LinkError) -> None:
+        self._has_failed = True
+        if error.pushback is not None:
+            self._pushback, self._pushed_back_at = error.pushback, self._now()
+
+    def _set_limit(self) -> None:
+        self.limit = min(self._flight, self._most)
+        if self._pushback is Pushback.TOO_FAST:
+            doublings = max(self._now() - self._pushed_back_at, 0) // _DOUBLING_MS
+            self.limit = min(self.limit, 1 << min(doublings, _MOST_DOUBLINGS))
+        elif self._pushback is Pushback.NO_ROOM:
+            if self._flowing_since is None or self._now() - self._flowing_since < _CAREFUL_MS:
+                self.limit = 1
+            else:
+                self._pushback = None
 
 
 class _Search:
@@ -48,13 +97,20 @@ class _Search:
 
 
 class PoisonDetector:
-    """For one transfer. Messages are named by their serials."""
+    """Tells a poison message from a destination that fails on every message. It names messages by their serials.
+
+    A message is a suspect once it has failed alone `retry.attempts` times, or was refused. Then a later message is sent
+    ahead of it as a probe. If that passes and the suspect fails again, the suspect is parked. A probe follows a failure
+    at once, and rounds of probes grow rare, so that a destination which recovers almost always gets the first message
+    first.
+    """
 
     def __init__(self, attempts: int) -> None:
         self.alone = 0  # how many more must go one at a time
         self.probe: int | None = None  # goes first to the next destination
         self.is_urgent = False  # the last failure calls for no backoff
         self._attempts = attempts
+        self._has_answers = False  # from the destination that is open
         self._failures: dict[int, int] = {}
         self._search = _Search()
         # A probe that passes allows one parking, and each further one in a row twice as many.
@@ -62,6 +118,23 @@ class PoisonDetector:
         self._allowed_until: int | None = None
         # Where no probe can come, one parking is allowed after a sign of life, and then ever more rarely.
         self._unproven, self._next_unproven_at = 0, 0
+
+    def connected(self, has_quota: bool) -> None:
+        self._has_answers = False
+        if has_quota:  # if the first is refused again, those behind it would otherwise pass it at every try
+            self.alone = max(self.alone, 1)
+
+    def suspects(self, error: LinkError, in_flight: Collection[int]) -> list[int]:
+        """Those of the messages in flight that a failure counts against."""
+        self.is_urgent = False
+        if isinstance(error, SeveralSuspected):
+            self.alone = max(self.alone, error.count)
+        if not isinstance(error, PoisonSuspected):
+            return []
+        # After a cut in mid-flow nothing is suspected: a message that ends connections soon leads one.
+        if isinstance(error, HungUpOn) and self._has_answers and len(in_flight) > 1:
+            return []
+        return [error.serial] if error.serial is not None and error.serial in in_flight else list(in_flight)
 
     def failed(
         self,
@@ -91,6 +164,7 @@ class PoisonDetector:
         """The destination has taken these, or refused them with a reason."""
         if not count:
             return
+        self._has_answers = True
         self.alone, self._unproven = max(self.alone - count, self.probe is not None), 0
         if self.probe is not None:
             self._allowed = 1 if self._search.rounds else self._next_allowed
