@@ -5,6 +5,7 @@ from broker.broker import Broker
 from broker.queues.browser import Browser
 from broker.queues.queue import Queue
 from broker.queues.subscription import (
+    ACK_TIMEOUT_MS,
     LAST_RESORT,
     UNLIMITED,
     CancelReason,
@@ -39,6 +40,7 @@ from broker.streams.log import size_of
 from broker.streams.stream import Stream
 
 __all__ = [
+    "ACK_TIMEOUT_MS",
     "BATCH",
     "EXPIRED",
     "LAST_RESORT",

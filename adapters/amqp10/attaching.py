@@ -3,7 +3,7 @@
 from typing import Any, Final
 
 from adapters.amqp10 import frames
-from adapters.amqp10.consuming import Consuming, QueueConsuming, StreamConsuming
+from adapters.amqp10.consuming import Consuming
 from adapters.amqp10.context import Link, SessionContext
 from adapters.amqp10.frames import AmqpError
 from adapters.amqp10.publishing import Publishing
@@ -65,23 +65,20 @@ class Attach:
         source = frames.unpack(self._fields[5])[1]
         start = start_in(field(source, 7, dict, {}))
         default = settlement_of(source[8] if len(source) > 8 else None)
-        options = self._context, self.handle, self._mode == _SETTLED, number(self._fields, 10, 0, 64)
+        link = Consuming(self._context, self.handle, self._mode == _SETTLED, number(self._fields, 10, 0, 64))
         address = self._address(source)
         queue = self._queue_behind(address)
-        link: Consuming
         if self._session.streams.has(queue):
             stream = self._session.streams.open(queue)
             is_next = start is None or start.at is StartAt.NEXT
             sequence = stream.last + 1 if is_next else await stream.resolve(start or Start(StartAt.NEXT))
             self._session.login.check_current()
-            link = StreamConsuming(*options)
-            link.read(queue, self._name[:_MAX_LABEL], sequence)
+            link.read_stream(queue, self._name[:_MAX_LABEL], sequence)
         elif start is not None or field(source, 6, Symbol) == Symbol("copy"):
             self._session.inspect_queue(queue)  # the client means to look, and would empty the queue
             raise AmqpError("not-implemented", f"only a stream can be replayed or browsed, and {queue!r} is a queue")
         else:
             priority = field(self._fields, 13, dict, {}).get(_PRIORITY)
-            link = QueueConsuming(*options)
             link.subscribe(queue, self._name[:_MAX_LABEL], priority if type(priority) is int else 0)
         link.default_outcome = default or link.default_outcome
         echoed = (items(self._raw[5]) + [NULL] * 10)[7:10]  # the filter, the default outcome and the outcomes

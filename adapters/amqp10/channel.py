@@ -133,7 +133,7 @@ class Channel:
                 serials.setdefault(held[0], []).append(held[1])
         for link, some in serials.items():
             if isinstance(link, Consuming) and link.is_open:
-                link.settle(some, how or link.default_outcome)
+                link.subscription.settle(some, how or link.default_outcome)
         if serials and not is_settled:
             answer = FALSE, uint(first), uint(last), TRUE, items(body)[4]
             self._client.session.after_commit(partial(self.context.send, frames.DISPOSITION, *answer))

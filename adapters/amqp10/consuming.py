@@ -8,12 +8,20 @@ from adapters.amqp10.frames import SERIAL, AmqpError, ahead
 from adapters.amqp10_format.convert import from_message
 from adapters.amqp10_format.decode import field, number
 from adapters.transport.text import bytes_text
-from broker.api import UNLIMITED, CancelReason, ConsumeOptions, Entry, Outcome
+from broker.api import (
+    ACK_TIMEOUT_MS,
+    UNLIMITED,
+    CancelReason,
+    ConsumeOptions,
+    Entry,
+    Outcome,
+    StreamSubscription,
+    Subscription,
+)
 from broker.model.errors import Refused
 from broker.model.message import Message
 from broker.model.stream_settings import Start, StartAt, StreamEntry
 
-_ACK_TIMEOUT_MS: Final = 30 * 60_000
 _DRAIN_SECONDS: Final = 0.02
 # Messages may wait that this link will not get soon, such as those of another, single active consumer.
 _DRAIN_TRIES: Final = 50
@@ -26,9 +34,14 @@ _CONDITIONS: Final = {
 
 
 class Consuming(Link):
+    """A link on which the client receives, from a queue or a stream."""
+
+    subscription: Subscription | StreamSubscription
+
     def __init__(self, context: SessionContext, handle: int, is_settled: bool, max_size: int) -> None:
         super().__init__(context, handle)
         self.default_outcome = Outcome.MODIFIED  # for a delivery that is settled without one
+        self._queue = ""
         self._is_settled = is_settled
         self._max_size = max_size
         self._unwritten = 0
@@ -37,6 +50,41 @@ class Consuming(Link):
         self._is_draining = self._owes_flow = False
         self._tries = 0
         self._timer: asyncio.Handle | None = None
+
+    def subscribe(self, queue: str, name: str, priority: int) -> None:
+        options = ConsumeOptions(priority=priority, ack_timeout_ms=ACK_TIMEOUT_MS, tag=name)
+        self._queue, self.subscription = queue, self.context.client.session.subscribe(queue, self, options)
+        self.refresh()
+
+    def read_stream(self, stream: str, name: str, sequence: int) -> None:
+        streams, start = self.context.client.session.streams, Start(StartAt.SEQUENCE, sequence)
+        self.subscription = StreamSubscription(streams, stream, self, ConsumeOptions(tag=name), start, "amqp10")
+        self.subscription.reader.position = sequence  # or a drain could end before the reader has begun
+        self.refresh()
+
+    def deliver(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            message = entry.message
+            self._add(entry.serial, from_message(message, _route(message), entry.count, not entry.redelivered))
+        self._write()
+
+    def deliver_from_stream(self, entries: list[StreamEntry]) -> None:
+        for entry in entries:
+            annotations = _route(entry.message)
+            annotations["x-stream-offset"] = entry.sequence - 1
+            self._add(entry.sequence, from_message(entry.message, annotations))
+        self._write()
+
+    def refresh(self) -> None:
+        if not self.is_open:
+            return
+        subscription = self.subscription
+        if room := self._room():
+            subscription.set_credit(room)
+            subscription.resume()
+        else:  # it keeps its credit, since a stream's reader may have one more turn after a pause
+            subscription.set_credit(min(subscription.credit, self.credit))
+            subscription.pause()
 
     def take_flow(self, fields: list[Any]) -> None:
         in_flight = max(ahead(self.count, number(fields, 5, 0)), 0)
@@ -57,9 +105,6 @@ class Consuming(Link):
         if self._is_settled or self._is_draining or self._owes_flow:
             self._follow_up_soon()
 
-    def settle(self, serials: list[int], how: Outcome) -> None:
-        raise NotImplementedError
-
     def ended(self, why: CancelReason) -> None:
         self.detach(AmqpError(_CONDITIONS[why], why.value))
 
@@ -69,14 +114,19 @@ class Consuming(Link):
             self._timer.cancel()
         self._settle_sent()
         self.context.forget(self)
-        self._stop()
+        self.subscription.close()
         super().release()
 
-    def _stop(self) -> None:
-        raise NotImplementedError
+    def _write(self) -> None:
+        self.context.write()
+        self.context.client.connection.flush_burst()
+        self.refresh()
 
     def _has_more(self) -> bool:
-        raise NotImplementedError
+        subscription = self.subscription
+        if isinstance(subscription, StreamSubscription):
+            return subscription.reader.position <= subscription.reader.stream.committed
+        return self.context.client.session.inspect_queue(self._queue).messages > 0
 
     def _room(self) -> int:
         is_stuck = self.context.is_full or self._too_large or self.context.client.unwritten > _MOST_UNWRITTEN
@@ -97,7 +147,7 @@ class Consuming(Link):
     def _settle_sent(self) -> None:
         if self._sent_settled:
             serials, self._sent_settled = self._sent_settled, []
-            self.settle(serials, Outcome.ACCEPTED)
+            self.subscription.settle(serials)
 
     def _follow_up_soon(self, seconds: float = 0) -> None:
         """For what may not be done within a delivery. One call serves a whole batch."""
@@ -129,89 +179,6 @@ class Consuming(Link):
             self._owes_flow = False
             self.send_flow(self._is_draining)
         self.refresh()
-
-
-class QueueConsuming(Consuming):
-    def subscribe(self, queue: str, name: str, priority: int) -> None:
-        options = ConsumeOptions(0, priority=priority, ack_timeout_ms=_ACK_TIMEOUT_MS, tag=name)
-        self._queue, self._prefetch = queue, 0
-        self._subscription = self.context.client.session.subscribe(queue, self, options)
-
-    def deliver(self, entries: list[Entry]) -> None:
-        for entry in entries:
-            message = entry.message
-            self._add(entry.serial, from_message(message, _route(message), entry.count, not entry.redelivered))
-        self.context.write()
-        self.context.client.connection.is_overflowing()  # writes out a burst, so that congestion is seen
-        if not self._room():
-            self._subscription.pause()
-        elif len(self._subscription.held) >= self._prefetch:  # the window has grown since that was set
-            self._follow_up_soon()
-
-    def refresh(self) -> None:
-        if not self.is_open:
-            return
-        if room := self._room():
-            self._prefetch = len(self._subscription.held) + room
-            self._subscription.set_prefetch(self._prefetch)
-            self._subscription.resume()
-        else:
-            self._subscription.pause()
-
-    def settle(self, serials: list[int], how: Outcome) -> None:
-        self._subscription.pause()  # settling makes room in the core, but gives no credit
-        self._subscription.settle(serials, how)
-        self.refresh()
-
-    def _has_more(self) -> bool:
-        return self.context.client.session.inspect_queue(self._queue).messages > 0
-
-    def _stop(self) -> None:
-        self._subscription.close()
-
-
-class StreamConsuming(Consuming):
-    def read(self, stream: str, name: str, sequence: int) -> None:
-        start = Start(StartAt.SEQUENCE, sequence)
-        self._streams = self.context.client.session.streams
-        self._reader = self._streams.read(stream, start, self, "amqp10", name, credit=0)
-        self._reader.position = sequence  # or a drain could end before the reader has begun
-
-    def deliver(self, entries: list[StreamEntry]) -> None:
-        self._count_unsettled(len(entries))
-        for entry in entries:
-            annotations = _route(entry.message) | {"x-stream-offset": entry.sequence - 1}
-            self._add(entry.sequence, from_message(entry.message, annotations))
-        self.context.write()
-        self.context.client.connection.is_overflowing()
-        self.refresh()
-
-    def refresh(self) -> None:
-        reader = self._reader
-        if room := self._room():
-            reader.credit = 0
-            reader.grant(room)
-            reader.resume()
-        else:
-            reader.credit = min(reader.credit, self.credit)
-            reader.pause()
-
-    def settle(self, serials: list[int], how: Outcome) -> None:
-        """No outcome changes a stream."""
-        self._count_unsettled(-len(serials))
-        self.refresh()
-
-    def _has_more(self) -> bool:
-        return self._reader.position <= self._reader.stream.committed
-
-    def _stop(self) -> None:
-        self._reader.close()
-        self._count_unsettled(-self._reader.unacknowledged)
-
-    def _count_unsettled(self, change: int) -> None:
-        """The core limits the sum over a connection's readers."""
-        self._reader.unacknowledged += change
-        self._streams.count_unsettled(change)
 
 
 def _route(message: Message) -> dict[str, Any]:

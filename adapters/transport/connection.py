@@ -159,6 +159,11 @@ class Connection:
         self._output.append(data)
         self._output_bytes += len(data)
 
+    def flush_burst(self) -> None:
+        """Write a large output now, so that congestion pauses the other consumers before each adds a burst too."""
+        if self._output_bytes > _GATHERED_BYTES:
+            self.flush()
+
     def is_overflowing(self) -> bool:
         """So much is unsent that at-most-once messages must be dropped, and counted."""
         if self._output_bytes > _GATHERED_BYTES:
@@ -169,8 +174,7 @@ class Connection:
 
     async def wait_for_room(self) -> bool:
         """Return once the peer keeps up with what is sent. False if nothing more can reach it."""
-        if self._output_bytes > _GATHERED_BYTES:
-            self.flush()
+        self.flush_burst()
         while self.is_congested and not self._is_gone:
             self._room = self._room or asyncio.Event()
             await self._room.wait()
@@ -207,6 +211,10 @@ class Connection:
         self.is_held = True
         self._connections.spawn(self._await(work))
 
+    def hold_until_stored(self, then: Callable[[], None]) -> None:
+        """Call `then` once all that was done so far is durable. Parsing waits for it, so answers keep their order."""
+        self.hold(self._after_stored(then))
+
     def must_wait(self, obstacle: Callable[[], str]) -> bool:
         """If true, hand the publish to `postpone`. `obstacle` says why its own queues can take nothing now."""
         if not self._postponed:  # else it must not overtake them
@@ -233,6 +241,10 @@ class Connection:
             self._awaits_unblocking = self.is_held = True
         return bool(self._postponed)
 
+    def count_abandoned(self, number: int = 1) -> None:
+        """Count postponed publishes as dropped, since their publisher has left."""
+        self._connections.broker.drops.count("publisher left while blocked", "the site", number)
+
     def close(self, problem: str = "") -> None:
         """Send what is buffered and close. A problem is logged."""
         if self.is_closed:
@@ -248,7 +260,7 @@ class Connection:
         self._deadline = self._connections.now() + _CLOSE_SECONDS
         self._input = []
         if self._postponed:
-            self._connections.broker.drops.count("publisher left while blocked", "the site", len(self._postponed))
+            self.count_abandoned(len(self._postponed))
             self._postponed.clear()
             self._obstacles.clear()
             self._connections.postponed_bytes -= self._postponed_bytes
@@ -399,9 +411,13 @@ class Connection:
         self.handler.blocked("")
         for publish in postponed:
             if self.is_closed:
-                self._connections.broker.drops.count("publisher left while blocked", "the site")
+                self.count_abandoned()
             else:
                 publish()
+
+    async def _after_stored(self, then: Callable[[], None]) -> None:
+        await self._connections.broker.stored()
+        then()
 
     async def _await(self, work: Awaitable[object]) -> None:
         try:

@@ -18,7 +18,15 @@ from broker.queues.overdraft import Overdraft, within_headroom
 from broker.queues.paged_fifo import PagedFifo
 from broker.queues.paging import discard
 from broker.queues.round_robin import RoundRobin
-from broker.queues.subscription import LAST_RESORT, CancelReason, ConsumeOptions, Consumer, Outcome, Subscription
+from broker.queues.subscription import (
+    LAST_RESORT,
+    UNLIMITED,
+    CancelReason,
+    ConsumeOptions,
+    Consumer,
+    Outcome,
+    Subscription,
+)
 from broker.queues.unsettled import Dying, deliver_owed, page_out_held
 from broker.runtime import trace_log
 from broker.runtime.bodies import HEAVY
@@ -429,6 +437,8 @@ class Queue:
 
     def _hand_over(self, subscription: Subscription, entries: list[Entry]) -> int:
         cost = sum([entry.cost for entry in entries])
+        if subscription.credit < UNLIMITED:
+            subscription.credit -= len(entries)
         if subscription.delivery_filter is not None:
             subscription.delivery_filter.spend(entries)
         if subscription.options.auto_ack:

@@ -13,6 +13,7 @@ from broker.store.pages import Entry
 log = logging.getLogger("crossdock.broker")
 
 UNLIMITED: Final = 1 << 30
+ACK_TIMEOUT_MS: Final = 30 * 60_000  # for clients that acknowledge, as in RabbitMQ
 LAST_RESORT: Final = -(1 << 64)  # the priority of a federated link, below any that a client can ask for
 
 
@@ -31,7 +32,7 @@ class CancelReason(Enum):
 
 class Consumer(Protocol):
     def deliver(self, entries: list[Entry]) -> None:
-        """Only buffers: it may `pause` its subscription, but make no other call into the core."""
+        """Only buffers: it may pause or resume its subscription and set its credit, but call nothing else."""
 
     def ended(self, why: CancelReason) -> None:
         """The core has cancelled the subscription."""
@@ -98,6 +99,7 @@ class Subscription:
         self.held: dict[int, Entry] = {}  # unsettled, by serial, in order of delivery
         self.owed: dict[int, None] = {}  # those of `held` that are to be delivered again, ahead of any other
         self.cost = 0  # of `held` without `owed`, whether paged out or not
+        self.credit = UNLIMITED  # deliveries that it may still be given. Unlike with a prefetch, settling earns none.
         self.keeps_messages = False  # the consumer still works on what it was delivered, so paging would free nothing
         self.on_lost: Callable[[list[int]], None] | None = None  # see `lose`
         self.is_sheddable = False
@@ -155,6 +157,11 @@ class Subscription:
         self._prefetch = prefetch
         self.offer()
 
+    def set_credit(self, credit: int) -> None:
+        has_grown, self.credit = credit > self.credit, credit
+        if has_grown:
+            self.offer()
+
     def pause(self) -> None:
         self._paused = True
 
@@ -203,6 +210,8 @@ class Subscription:
         room, shared = UNLIMITED if self.options.auto_ack else self._prefetch - len(self.held), self._shared
         if self._paused or self._awaits_turn or self.owed or not self.is_active:
             room = 0
+        elif room > self.credit:
+            room = self.credit
         if room > 0 and shared is not None and shared.limit < UNLIMITED:
             room = min(room, shared.turns.share(self._take_turn, self._served_at))
         if self.delivery_filter is not None:
@@ -278,6 +287,7 @@ class Subscription:
         shown = entries if self.delivery_filter is None else self.delivery_filter.shown(entries)
         if len(shown) < len(entries):
             self.settle({entry.serial for entry in entries} - {entry.serial for entry in shown})
+            self.set_credit(min(self.credit + len(entries) - len(shown), UNLIMITED))
         return shown
 
     def end(self, why: CancelReason) -> None:

@@ -15,6 +15,7 @@ from adapters.amqp.server.topology import Topology
 from adapters.amqp.server.unacked import Unacked
 from adapters.amqp.tables import MAX_SHORT, short, utf8
 from broker.api import (
+    ACK_TIMEOUT_MS,
     UNLIMITED,
     CancelReason,
     ConsumeOptions,
@@ -31,14 +32,14 @@ from broker.model.reply_addresses import DIRECT_REPLY
 from broker.model.stream_settings import StreamEntry
 from broker.model.x_arguments import STREAM_OFFSET, Arguments
 
-ACK_TIMEOUT_MS: Final = 30 * 60_000
-
 _DELIVER: Final = Method.BASIC_DELIVER.to_bytes(4)
 _TAG_AND_REDELIVERED: Final = struct.Struct(">Q?")
 
 
-class Writer:
-    """What the consumers of queues and of streams share."""
+class Consumer:
+    """Writes the deliveries of one subscription, to a queue or to a stream."""
+
+    subscription: Subscription | StreamSubscription
 
     def __init__(
         self,
@@ -47,6 +48,7 @@ class Writer:
         tag: bytes,
         active: dict[bytes, Subscription | StreamSubscription],
     ) -> None:
+        self.is_federation_link = False  # it is RabbitMQ's federation plugin, reading one of its buffers
         self._context = context
         self._unacked = unacked
         self._tag = tag
@@ -56,25 +58,6 @@ class Writer:
         self._key: bytes | None = None
         self._before_tag = self._after_tag = b""
 
-    def ended(self, why: CancelReason) -> None:
-        if why is CancelReason.FAILED:
-            self._context.fail(AmqpError(Code.INTERNAL_ERROR, why.value))
-        elif self._active.pop(self._tag, None) and self._context.client.hears_of_cancels:
-            self._context.send(Method.BASIC_CANCEL, self._tag, True)
-
-    def _address(self, exchange: str, key: bytes) -> None:
-        before, after = _DELIVER + short(self._tag), short(utf8(exchange)) + short(key)
-        size = len(before) + _TAG_AND_REDELIVERED.size + len(after)
-        self._before_tag = frames.START.pack(frames.METHOD, self._context.number, size) + before
-        self._exchange, self._key, self._after_tag = exchange, key, after + frames.END
-
-
-class Consumer(Writer):
-    """Writes one subscription's deliveries."""
-
-    subscription: Subscription
-    feeds_plugin = False
-
     def deliver(self, entries: list[Entry]) -> None:
         context, tag = self._context, self._unacked.last_tag
         number, frame_max, room = context.number, context.client.frame_max, context.client.room_for_properties
@@ -82,7 +65,7 @@ class Consumer(Writer):
         parts: list[bytes] = []
         for entry in entries:
             message = entry.message
-            if self.feeds_plugin:
+            if self.is_federation_link:
                 message = federation_upstream.leaving(message, context.client.site, context.session.vhost_name)
             key, properties = message.key, message.properties
             is_as_published = message.format == AMQP and not message.amended and not (shows_count and entry.count)
@@ -98,19 +81,7 @@ class Consumer(Writer):
         if context.connection.is_closed and self.subscription.options.auto_ack:
             context.client.drops.count("subscriber left", number=len(entries))
 
-    def ended(self, why: CancelReason) -> None:
-        if why is CancelReason.ACK_TIMEOUT:
-            timeout = self.subscription.ack_timeout_ms
-            text = f"delivery acknowledgement on channel {self._context.number} timed out after {timeout} ms"
-            self._context.fail(precondition_failed(text))
-        else:
-            super().ended(why)
-
-
-class StreamConsumer(Writer):
-    window: StreamSubscription
-
-    def deliver(self, entries: list[StreamEntry]) -> None:
+    def deliver_from_stream(self, entries: list[StreamEntry]) -> None:
         context, tag = self._context, self._unacked.last_tag
         number, frame_max, room = context.number, context.client.frame_max, context.client.room_for_properties
         parts: list[bytes] = []
@@ -122,12 +93,31 @@ class StreamConsumer(Writer):
             tag += 1
             parts += (self._before_tag, _TAG_AND_REDELIVERED.pack(tag, False), self._after_tag)
             frames.add_content(parts, number, properties, message.body, frame_max)
-        self._unacked.add_serials(self.window, [entry.sequence for entry in entries])
+        self._unacked.add_serials(self.subscription, [entry.sequence for entry in entries])
         context.connection.send(b"".join(parts))
-        context.connection.is_overflowing()  # writes out a burst, so that congestion pauses the other readers
+        context.connection.flush_burst()
+
+    def ended(self, why: CancelReason) -> None:
+        context = self._context
+        if why is CancelReason.ACK_TIMEOUT:
+            timeout = self.subscription.ack_timeout_ms
+            text = f"delivery acknowledgement on channel {context.number} timed out after {timeout} ms"
+            context.fail(precondition_failed(text))
+        elif why is CancelReason.FAILED:
+            context.fail(AmqpError(Code.INTERNAL_ERROR, why.value))
+        elif self._active.pop(self._tag, None) and context.client.hears_of_cancels:
+            context.send(Method.BASIC_CANCEL, self._tag, True)
+
+    def _address(self, exchange: str, key: bytes) -> None:
+        before, after = _DELIVER + short(self._tag), short(utf8(exchange)) + short(key)
+        size = len(before) + _TAG_AND_REDELIVERED.size + len(after)
+        self._before_tag = frames.START.pack(frames.METHOD, self._context.number, size) + before
+        self._exchange, self._key, self._after_tag = exchange, key, after + frames.END
 
 
 class Consuming:
+    """Serves a channel's methods for consuming."""
+
     def __init__(self, context: ChannelContext, topology: Topology, unacked: Unacked) -> None:
         self.replies: LiveSubscription | None = None
         self._context = context
@@ -160,12 +150,19 @@ class Consuming:
             self._consume_replies(tag, no_ack)
         else:
             queue = self._topology.queue_named(queue)
+            consumer, name = Consumer(self._context, self._unacked, tag, self._active), tag.decode(errors="replace")
             if self._session.streams.has(queue):
-                self._active[tag] = self._read_stream(queue, tag, no_ack, table)
+                consumer.subscription = self._read_stream(queue, consumer, name, no_ack, table)
             else:
-                self._active[tag] = self._subscribe(queue, tag, no_ack, exclusive, table)
+                priority = federation_upstream.consumer_priority(tag, self._read_arguments(queue, table))
+                options = ConsumeOptions(
+                    self._prefetch, no_ack, priority, exclusive, self._window, ACK_TIMEOUT_MS, tag=name
+                )
+                consumer.is_federation_link = federation_upstream.is_buffer(queue)
+                consumer.subscription = self._session.subscribe(queue, consumer, options)
+            self._active[tag] = consumer.subscription
             if self._context.connection.is_congested:
-                self._active[tag].pause()
+                consumer.subscription.pause()
         if not no_wait:
             self._context.send(Method.BASIC_CONSUME_OK, tag)
 
@@ -196,10 +193,7 @@ class Consuming:
 
     def set_paused(self, paused: bool) -> None:
         for subscription in self._active.values():
-            if paused:
-                subscription.pause()
-            else:
-                subscription.resume()
+            subscription.pause() if paused else subscription.resume()
 
     def close(self) -> None:
         self._stop_replies()
@@ -209,20 +203,17 @@ class Consuming:
         self._unacked.roll_back()
         self._unacked.requeue_all()
 
-    def _subscribe(self, queue: str, tag: bytes, no_ack: bool, exclusive: bool, table: dict[str, Any]) -> Subscription:
+    def _read_arguments(self, queue: str, table: dict[str, Any]) -> int:
+        """Checks the arguments of a queue's consumer, and returns the priority that they ask for."""
         arguments = Arguments(table, self._session.describe("queue", queue))
         if STREAM_OFFSET in table:  # the client means to replay, and would empty the queue
             self._session.inspect_queue(queue)
             raise arguments.invalid(STREAM_OFFSET, "the queue is not a stream")
-        priority = federation_upstream.consumer_priority(tag, arguments.number("x-priority", -(1 << 63)) or 0)
-        name = tag.decode(errors="replace")
-        options = ConsumeOptions(self._prefetch, no_ack, priority, exclusive, self._window, ACK_TIMEOUT_MS, tag=name)
-        consumer = Consumer(self._context, self._unacked, tag, self._active)
-        consumer.feeds_plugin = federation_upstream.is_buffer(queue)
-        consumer.subscription = self._session.subscribe(queue, consumer, options)
-        return consumer.subscription
+        return arguments.number("x-priority", -(1 << 63)) or 0
 
-    def _read_stream(self, name: str, tag: bytes, no_ack: bool, table: dict[str, Any]) -> StreamSubscription:
+    def _read_stream(
+        self, name: str, consumer: Consumer, tag: str, no_ack: bool, table: dict[str, Any]
+    ) -> StreamSubscription:
         streams, what, prefetch = self._session.streams, self._session.describe("queue", name), self._asked[False]
         streams.open(name)
         if no_ack:
@@ -231,9 +222,8 @@ class Consuming:
             raise precondition_failed(f"consumer prefetch count is not set for stream {what}")
         if self._asked[True]:
             raise not_for_streams("global qos", what)
-        consumer, label = StreamConsumer(self._context, self._unacked, tag, self._active), tag.decode(errors="replace")
-        consumer.window = StreamSubscription(streams, name, start_in(table, what), consumer, prefetch, "amqp", label)
-        return consumer.window
+        options = ConsumeOptions(prefetch, tag=tag)
+        return StreamSubscription(streams, name, consumer, options, start_in(table, what), "amqp")
 
     async def _get(self, queue: str, no_ack: bool) -> None:
         context = self._context

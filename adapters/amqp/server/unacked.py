@@ -7,6 +7,8 @@ Delivery = tuple[Subscription | StreamSubscription, int]  # with the entry's ser
 
 
 class Unacked:
+    """A channel's unacknowledged deliveries, by delivery tag."""
+
     def __init__(self) -> None:
         self.last_tag = 0
         self.is_transactional = False
@@ -15,7 +17,7 @@ class Unacked:
         self._acked: list[Delivery] = []
         self._uncommitted: list[tuple[dict[int, Delivery], Outcome]] = []
 
-    def add(self, subscription: Subscription, entries: list[Entry]) -> None:
+    def add(self, subscription: Subscription | StreamSubscription, entries: list[Entry]) -> None:
         """Give the entries the next tags."""
         if subscription.options.auto_ack:
             self.last_tag += len(entries)

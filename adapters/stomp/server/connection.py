@@ -10,8 +10,8 @@ from adapters.stomp.convert import to_message
 from adapters.stomp.destinations import TEMP_QUEUE, Destination, Kind, parse_destination
 from adapters.stomp.server.declarations import declare_named_queue
 from adapters.stomp.server.login import agree_on_heartbeats, agree_on_version, log_in
-from adapters.stomp.server.subscriptions import Feeds
-from adapters.stomp.server.transactions import Room, Transaction, Transactions
+from adapters.stomp.server.subscriptions import Subscriptions
+from adapters.stomp.server.transactions import Transaction, TransactionBudget, Transactions
 from adapters.transport.connection import Connection
 from adapters.transport.connections import CloseReason
 from broker.api import Broker, CancelReason, PublishResult, Session
@@ -30,15 +30,17 @@ _OWED_BYTES: Final = 1 << 20  # of receipts that wait; beyond this, parsing wait
 
 
 class StompConnection:
-    _session: Session
-    _feeds: Feeds
+    """The STOMP side of one client's connection."""
 
-    def __init__(self, broker: Broker, room: Room, connection: Connection, vhost: str) -> None:
+    _session: Session
+    _subscriptions: Subscriptions
+
+    def __init__(self, broker: Broker, budget: TransactionBudget, connection: Connection, vhost: str) -> None:
         self._broker = broker
         self._connection = connection
         self._vhost = vhost
         self._decoder = Decoder(_BODY_BEFORE_LOGIN)
-        self._transactions = Transactions(room)
+        self._transactions = Transactions(budget)
         self._is_logged_in = False
         self._is_ending = False
         self._destinations: dict[str, Destination] = {}
@@ -47,7 +49,7 @@ class StompConnection:
         self._refused = 0
         self._after_postponed: list[Callable[[], None]] | None = None  # follows the last postponed publish
 
-    # For the wire
+    # For the connection
 
     def parse(self, data: bytes) -> int:
         decoder, connection, position = self._decoder, self._connection, 0
@@ -73,7 +75,7 @@ class StompConnection:
 
     def congested(self, on: bool) -> None:
         if self._is_logged_in:
-            self._feeds.set_paused(on or self._is_ending)
+            self._subscriptions.set_paused(on or self._is_ending)
 
     def blocked(self, reason: str) -> None:
         """STOMP has no frame for this: the client sees only that its receipts are late."""
@@ -102,15 +104,15 @@ class StompConnection:
         if not self._is_logged_in:
             raise StompError(f"{command} came before CONNECT")
         if command in ("ACK", "NACK"):
-            answer = self._feeds.read_answer(frame)
+            ack = self._subscriptions.read_ack(frame)
             if "transaction" in frame.headers:
-                self._transactions.add_answer(frame.headers["transaction"], answer)
+                self._transactions.add_ack(frame.headers["transaction"], ack)
             else:
-                self._feeds.settle(answer)
+                self._subscriptions.settle(ack)
         elif command == "SUBSCRIBE":
-            self._feeds.subscribe(frame)
+            self._subscriptions.subscribe(frame)
         elif command == "UNSUBSCRIBE":
-            self._feeds.unsubscribe(frame)
+            self._subscriptions.unsubscribe(frame)
         elif command == "BEGIN":
             self._transactions.begin(frame.required("transaction"))
         elif command == "ABORT":
@@ -146,7 +148,9 @@ class StompConnection:
             self._fail(refusal.text, None)
             return
         connection.serve(self._session, "stomp", headers.get("client-id", ""))
-        self._feeds = Feeds(connection, self._session, session_id, version, self._feed_ended, self._count_lost)
+        self._subscriptions = Subscriptions(
+            connection, self._session, session_id, version, self._subscription_ended, self._count_lost
+        )
         self._is_logged_in = True
         self._decoder.max_body = self._session.max_message_size
         connection.established(our_beat_ms / 1000, their_beat_ms / 1000 * _BEATS_MISSED)
@@ -163,7 +167,7 @@ class StompConnection:
         if headers:
             transaction = headers.pop("transaction", None)
             if "reply-to" in headers and headers["reply-to"].startswith(TEMP_QUEUE):
-                headers["reply-to"] = self._feeds.reply_address(headers["reply-to"])
+                headers["reply-to"] = self._subscriptions.reply_address(headers["reply-to"])
             elif "reply-to" in headers and headers["reply-to"].startswith(Kind.EXCHANGE.value):
                 self._check_reply_exchange(headers["reply-to"])
             if "user-id" in headers and headers["user-id"] != self._session.identity.user:
@@ -222,8 +226,8 @@ class StompConnection:
             # Without the acknowledgements, whatever the refused messages were made from is delivered again.
             counts = f"{refused} of the transaction's {len(transaction.messages)} messages"
             raise StompError(f"a full queue refused {counts}; any others were published, and nothing was acknowledged")
-        for answer in transaction.answers:
-            self._feeds.settle(answer)
+        for ack in transaction.acks:
+            self._subscriptions.settle(ack)
         for earned in (*transaction.receipts, receipt):
             self._earn(earned)
 
@@ -236,7 +240,7 @@ class StompConnection:
 
     def _catch_up(self, publish: Callable[[], None], receipt: str | None, following: list[Callable[[], None]]) -> None:
         if self._is_ending:
-            self._broker.drops.count("publisher left while blocked", "the site")
+            self._connection.count_abandoned()
             return
         try:
             publish()
@@ -292,7 +296,7 @@ class StompConnection:
         self._earn(receipt)
         self._end(self._connection.close)
 
-    def _feed_ended(self, name: str, why: CancelReason) -> None:
+    def _subscription_ended(self, name: str, why: CancelReason) -> None:
         self._fail(f"the subscription {shown(name)} has ended: {why.value}", None, name)
 
     def _count_lost(self, count: int) -> None:
@@ -314,13 +318,9 @@ class StompConnection:
         self.congested(True)
         self._await_commit()
         if self._owed_bytes:
-            self._connection.hold(self._after_stored(close))
+            self._connection.hold_until_stored(close)
         else:
             close()
-
-    async def _after_stored(self, close: Callable[[], None]) -> None:
-        await self._broker.stored()
-        close()
 
     def _send_error(self, problem: str, about: dict[str, str]) -> None:
         # Clients show `message` and often nothing else, so it holds the whole cause.

@@ -3,7 +3,7 @@
 from typing import Final
 
 from adapters.stomp.codec import StompError, shown
-from adapters.stomp.server.subscriptions import Answer
+from adapters.stomp.server.subscriptions import Ack
 from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 from broker.model.settings import Limits
@@ -11,7 +11,7 @@ from broker.model.settings import Limits
 _STEP_COST: Final = 300
 
 
-class Room:
+class TransactionBudget:
     """The memory that all open transactions share."""
 
     def __init__(self, limits: Limits) -> None:
@@ -25,16 +25,20 @@ class Room:
 
 
 class Transaction:
+    """What one open transaction holds back until its COMMIT."""
+
     def __init__(self) -> None:
         self.messages: list[Message] = []
-        self.answers: list[Answer] = []
+        self.acks: list[Ack] = []
         self.receipts: list[str] = []  # of its SENDs
         self.cost = 0
 
 
 class Transactions:
-    def __init__(self, room: Room) -> None:
-        self._room = room
+    """A connection's open transactions, by name."""
+
+    def __init__(self, budget: TransactionBudget) -> None:
+        self._budget = budget
         self._open: dict[str, Transaction] = {}
         self._cost = 0
 
@@ -50,14 +54,14 @@ class Transactions:
         if receipt is not None:
             transaction.receipts.append(receipt)
 
-    def add_answer(self, name: str, answer: Answer) -> None:
-        self._grow(name, _STEP_COST + len(answer.tag)).answers.append(answer)
+    def add_ack(self, name: str, ack: Ack) -> None:
+        self._grow(name, _STEP_COST + len(ack.tag)).acks.append(ack)
 
     def end(self, name: str) -> Transaction:
         transaction = self._find(name)
         del self._open[name]
         self._cost -= transaction.cost
-        self._room.left += transaction.cost
+        self._budget.left += transaction.cost
         return transaction
 
     def abort_all(self) -> None:
@@ -71,12 +75,12 @@ class Transactions:
         return transaction
 
     def _grow(self, name: str, cost: int) -> Transaction:
-        transaction, room = self._find(name), self._room
-        if self._cost + cost > room.each:
-            raise StompError(f"this connection's open transactions are larger than the limit of {room.each} bytes")
-        if cost > room.left:
+        transaction, budget = self._find(name), self._budget
+        if self._cost + cost > budget.each:
+            raise StompError(f"this connection's open transactions are larger than the limit of {budget.each} bytes")
+        if cost > budget.left:
             raise StompError("the site has no room for more open transactions; try again later")
         transaction.cost += cost
         self._cost += cost
-        room.left -= cost
+        budget.left -= cost
         return transaction
