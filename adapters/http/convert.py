@@ -9,8 +9,8 @@ from msgspec import Meta, Raw, Struct, field, json
 from msgspec.structs import replace
 
 from adapters.http import header_names
-from adapters.http.api.urls import QUEUES, TOPICS, topic_key, unquoted, whole_number
-from adapters.http.server.errors import Failure, invalid
+from adapters.http.errors import Failure, invalid
+from adapters.http.urls import QUEUES, TOPICS, topic_key, unquoted, whole_number
 from adapters.transport.text import bytes_text, header_text, id_bytes, id_text, text_bytes
 from broker.model.message import MAX_TTL_MS, Message
 from broker.model.properties import Properties, encode_neutral, properties_of

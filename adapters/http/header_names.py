@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Final
 from urllib.parse import quote
 
-from adapters.http.api.urls import unquoted
-from adapters.http.server.errors import invalid
+from adapters.http.errors import invalid
+from adapters.http.urls import unquoted
 from adapters.transport.text import id_text
 
 PREFIX: Final = "X-Header-"

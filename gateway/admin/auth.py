@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from fastapi import Request, Response
 
-from adapters.http.server.errors import Failure
+from adapters.http.errors import Failure
 from adapters.http.server.logins import Logins
 from broker.api import Broker
 from broker.inspect.scope import Scope

@@ -13,7 +13,7 @@ from fastapi import FastAPI, Response
 from fastapi.responses import HTMLResponse
 
 from adapters.http.api.routes import Json, schemas
-from adapters.http.server.errors import json_response
+from adapters.http.errors import json_response
 
 _STYLE: Final = """
 :root { color-scheme: light dark; font: 16px/1.5 system-ui, sans-serif }

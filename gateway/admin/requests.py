@@ -5,7 +5,7 @@ from typing import Any, Final, TypeVar
 from fastapi import Request
 from msgspec import DecodeError, json
 
-from adapters.http.server.errors import Failure, invalid
+from adapters.http.errors import Failure, invalid
 
 T = TypeVar("T")
 

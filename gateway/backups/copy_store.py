@@ -12,7 +12,6 @@ from broker.store import StoreError, rows
 from broker.store.postgres.settings import Database
 from broker.store.sqlite.file import DATABASE_NAME
 from broker.store.sqlite.store import SqliteStore
-from gateway.node.open_store import node_name
 
 if TYPE_CHECKING:
     from broker.store.postgres.store import PostgresStore
@@ -75,7 +74,7 @@ def hold(place: Path | Database, may_create: bool) -> "SqliteStore | PostgresSto
         if not may_create and not (place / DATABASE_NAME).is_file():
             raise StoreError(f"there is no store in {place}")
         return SqliteStore(place)
-    from broker.store.postgres.election import PostgresCandidate
+    from broker.store.postgres.election import PostgresCandidate, node_name
 
     with closing(PostgresCandidate(place, f"a copy on {node_name()}", may_create=may_create)) as candidate:
         candidate.look()

@@ -12,7 +12,7 @@ from gateway.cli.client.admin import Admin, admin_command
 from gateway.cli.errors import CommandError, note, plain_errors
 from gateway.cli.options import AsJson, Yes
 from gateway.cli.terminal import confirm, print_json, say
-from gateway.observe.format import counted, size
+from gateway.routes.units import counted, size
 
 if TYPE_CHECKING:
     from gateway.backups.file import Manifest

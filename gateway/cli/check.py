@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gateway.cli.options import AsJson, SiteFiles
-from gateway.observe.format import counted
 from gateway.routes.problems import Diagnostic, Position, printable
+from gateway.routes.units import counted
 
 if TYPE_CHECKING:
     from gateway.routes.loader import Report

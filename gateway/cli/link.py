@@ -8,7 +8,7 @@ from gateway.cli.client.admin import Admin, admin_command, segment
 from gateway.cli.errors import note
 from gateway.cli.options import AsJson
 from gateway.cli.terminal import print_json, say
-from gateway.observe.format import counted
+from gateway.routes.units import counted
 
 Name = Annotated[str, typer.Argument(metavar="LINK", help="A shovel or a federation, as `crossdock status` names it.")]
 

@@ -15,7 +15,7 @@ from gateway.cli.client.admin import Admin, admin_command
 from gateway.cli.errors import CommandError, note
 from gateway.cli.options import AsJson, Yes, seconds
 from gateway.cli.terminal import confirm, print_json, say, table
-from gateway.observe.format import counted, size, span
+from gateway.routes.units import counted, size, span
 
 # A search or a replay reads through the queue, however deep it is.
 _WAIT_SECONDS: Final = 3600

@@ -9,7 +9,7 @@ from gateway.cli.client.admin import Admin, admin_command
 from gateway.cli.errors import CommandError, note
 from gateway.cli.options import AsJson, Yes
 from gateway.cli.terminal import confirm, print_json, say, table
-from gateway.observe.format import counted
+from gateway.routes.units import counted
 
 
 @admin_command

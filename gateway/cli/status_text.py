@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any, Final, NamedTuple
 
 from gateway.cli.terminal import clipped, table
-from gateway.observe.format import counted, size, span
+from gateway.routes.units import counted, size, span
 
 Json = dict[str, Any]
 Row = tuple[Sequence[object], str]  # its cells and its colour

@@ -9,7 +9,7 @@ import typer
 from gateway.cli.client.admin import Admin, admin_command, segment
 from gateway.cli.options import AsJson, seconds
 from gateway.cli.terminal import print_json, say, table
-from gateway.observe.format import span
+from gateway.routes.units import span
 
 _SITES_NAMED: Final = 10
 _STATES: Final = {

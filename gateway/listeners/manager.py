@@ -19,8 +19,8 @@ from adapters.transport import tcp
 from adapters.transport.connection import Connection, Handler
 from adapters.transport.connections import CloseReason, Connections
 from adapters.transport.tls import TlsAcceptor
+from gateway.listeners.run_file import RunFile, first_certificate
 from gateway.listeners.sockets import bind, name_field, open_door, reload_certificate
-from gateway.node.run_file import RunFile, first_certificate
 from gateway.routes.model import Listener, Protocol, Routes
 
 _FAREWELL: Final = "a reload has changed or removed this listener"

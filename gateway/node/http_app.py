@@ -9,8 +9,8 @@ from starlette.routing import WebSocketRoute
 from starlette.types import ASGIApp
 
 from adapters.http.api.routes import client_routes
+from adapters.http.errors import answer_errors_as_json
 from adapters.http.server.dispatch import Dispatcher
-from adapters.http.server.errors import answer_errors_as_json
 from adapters.http.server.limits import Traffic
 from adapters.http.server.logins import Logins
 from adapters.http.server.origins import OriginGuard, OriginPolicy

@@ -141,10 +141,6 @@ class _FolderCandidate:
         """It keeps nothing open."""
 
 
-def node_name() -> str:
-    return f"{socket.gethostname()}:{os.getpid()}"
-
-
 async def acquire(
     routes: Routes,
     file: Path,
@@ -169,7 +165,7 @@ async def acquire(
 
     candidate: Candidate
     if isinstance(routes.store, Database):
-        from broker.store.postgres.election import PostgresCandidate
+        from broker.store.postgres.election import PostgresCandidate, node_name
         from broker.store.postgres.former import Ownership
 
         candidate = PostgresCandidate(routes.store, node_name(), stop.is_set, ownership=Ownership(file, new_store))

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from adapters.http.convert import MAX_PROPERTIES
-from adapters.http.server.errors import Failure, invalid, shown
+from adapters.http.errors import Failure, invalid, shown
 from adapters.transport.text import text_bytes
 from broker.model.dead_letter import PARKED_BY, PARKED_REASON
 from broker.model.message import MAX_KEY, Message

@@ -7,9 +7,9 @@ from adapters.link.specs import DestinationType
 from adapters.stomp.destinations import type_in_name
 from broker.api import Broker
 from broker.model.settings import Overflow
-from gateway.observe.format import counted
 from gateway.reload.snapshot import Part
 from gateway.routes.model import Routes
+from gateway.routes.units import counted
 
 
 def of_added(broker: Broker, link: Part, gone_links: list[Part]) -> Iterator[str]:

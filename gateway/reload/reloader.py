@@ -18,7 +18,6 @@ from gateway.links.plan import LinkPlan
 from gateway.listeners.manager import Listeners
 from gateway.listeners.sockets import CannotListen
 from gateway.node.declare import declare, repinning
-from gateway.observe.format import counted
 from gateway.reload.plan import Plan, plan, taken_names
 from gateway.reload.prune import Leftovers
 from gateway.reload.snapshot import Outline, files_named, outline
@@ -26,6 +25,7 @@ from gateway.routes import loader
 from gateway.routes.applied import AppliedRoutes
 from gateway.routes.model import Routes
 from gateway.routes.problems import printable
+from gateway.routes.units import counted
 from gateway.routes.yaml.inputs import Inputs
 
 log = logging.getLogger("crossdock.reload")

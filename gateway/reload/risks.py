@@ -7,10 +7,10 @@ from broker.api import Broker, Queue
 from broker.model.names import MQTT_QUEUES
 from broker.model.settings import Overflow
 from gateway.auth.stored_users import StoredUsers
-from gateway.observe.format import counted, duration
 from gateway.reload import link_risks
 from gateway.reload.snapshot import Part
 from gateway.routes.model import Routes
+from gateway.routes.units import counted, duration
 
 
 def warnings_for(

@@ -15,8 +15,8 @@ from adapters.link.specs import Remote, Start, StartAt
 from broker.model.settings import Binding, Overflow, Rate
 from gateway.links.factory import buffer_of, buffer_vhost
 from gateway.links.plan import LinkPlan, remotes_of
-from gateway.observe.format import duration
 from gateway.routes.model import Partition, Pattern, Routes, Template
+from gateway.routes.units import duration
 
 # The model's names that differ from the route file's. An empty one is a level that the file does not have.
 _FILE_NAMES: Final = {

@@ -7,7 +7,7 @@ from msgspec import DecodeError, Raw, json
 from msgspec.structs import replace
 
 from adapters.http.convert import JSON_TYPE, MAX_PROPERTIES, Draft, line_to_message, to_message
-from adapters.http.server.errors import Failure, invalid, shown
+from adapters.http.errors import Failure, invalid, shown
 from broker.model.message import MAX_KEY, Message
 
 MAX_LINES: Final = 10_000

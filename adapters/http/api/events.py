@@ -6,11 +6,11 @@ from typing import Final
 from fastapi import Request, Response
 
 from adapters.http.api.sse import BYTES_PER_WRITE, EventResponse, event
-from adapters.http.api.urls import Options, name_in, topic_pattern
 from adapters.http.convert import to_delivery
-from adapters.http.server.errors import invalid, shown
+from adapters.http.errors import invalid, shown
 from adapters.http.server.limits import Traffic
 from adapters.http.server.logins import Logins
+from adapters.http.urls import Options, name_in, topic_pattern
 from adapters.transport.text import text_bytes
 from broker.api import Session
 from broker.model.message import Message

@@ -9,11 +9,11 @@ from fastapi import Request, Response
 from msgspec import Struct
 
 from adapters.http.api.batches import MAX_LINES, MESSAGES, OFF, batch_form, read_batch
-from adapters.http.api.urls import Options, name_in, topic_key
 from adapters.http.convert import read_headers, to_message
-from adapters.http.server.errors import Failure, from_refusal, json_response, shown
+from adapters.http.errors import Failure, from_refusal, json_response, shown
 from adapters.http.server.limits import Traffic, blocked
 from adapters.http.server.logins import Logins
+from adapters.http.urls import Options, name_in, topic_key
 from adapters.transport.text import id_text, text_bytes
 from broker.api import PublishResult, Session
 from broker.model.errors import Reason, Refused

@@ -9,11 +9,11 @@ from fastapi import Request, Response
 from msgspec import DecodeError, Struct, json
 
 from adapters.http.api.leases import Lease, Leases
-from adapters.http.api.urls import Options, name_in
 from adapters.http.convert import Delivery, to_delivery
-from adapters.http.server.errors import Failure, invalid, json_response, shown
+from adapters.http.errors import Failure, invalid, json_response, shown
 from adapters.http.server.limits import Traffic
 from adapters.http.server.logins import Logins
+from adapters.http.urls import Options, name_in
 from broker.api import CancelReason, ConsumeOptions, Entry, Outcome, Session, Subscription
 from broker.model.errors import Reason, Refused
 

@@ -11,10 +11,10 @@ from adapters.http.api.batches import BODIES, MAX_LINES, MESSAGES, OFF
 from adapters.http.api.events import Subscribing
 from adapters.http.api.publish import Accepted, AcceptedBatch, Publishing
 from adapters.http.api.streams import MAX_RANGE_MESSAGES, RANGE_MESSAGES, Range, Reading
-from adapters.http.api.urls import EXCHANGES, QUEUES, STREAMS, TOPICS
 from adapters.http.convert import JSON_TYPE, Delivery, Draft
 from adapters.http.server.limits import Traffic
 from adapters.http.server.logins import Logins
+from adapters.http.urls import EXCHANGES, QUEUES, STREAMS, TOPICS
 
 Json = dict[str, Any]
 

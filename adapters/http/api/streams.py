@@ -13,11 +13,11 @@ from fastapi import Request, Response
 from msgspec import Struct
 
 from adapters.http.api.sse import EventResponse, address_of, event
-from adapters.http.api.urls import Options, name_in
 from adapters.http.convert import Delivery, to_delivery
-from adapters.http.server.errors import invalid, json_response, shown
+from adapters.http.errors import invalid, json_response, shown
 from adapters.http.server.limits import Traffic
 from adapters.http.server.logins import Logins
+from adapters.http.urls import Options, name_in
 from broker.api import CancelReason, Session, Stream, size_of
 from broker.model.stream_settings import MISSED, Start, StartAt, StreamEntry, parse_start
 

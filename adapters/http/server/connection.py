@@ -9,7 +9,7 @@ import httptools
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
-from adapters.http.server.errors import Failure, invalid
+from adapters.http.errors import Failure, invalid
 
 HEAD_BYTES: Final = 64 << 10
 HEAD_SECONDS: Final = 10.0

@@ -4,8 +4,8 @@ from fastapi import APIRouter, Request
 from fastapi.routing import APIRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from adapters.http.api.urls import EXCHANGES, QUEUES, STREAMS, TOPICS
-from adapters.http.server.errors import Failure, answer
+from adapters.http.errors import Failure, answer
+from adapters.http.urls import EXCHANGES, QUEUES, STREAMS, TOPICS
 from broker.model.errors import Refused
 
 

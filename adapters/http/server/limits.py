@@ -8,7 +8,7 @@ from typing import Final
 from fastapi import Request
 from starlette.types import Receive
 
-from adapters.http.server.errors import Failure
+from adapters.http.errors import Failure
 from adapters.transport.connections import CloseReason, Connections
 
 _MIB: Final = 1 << 20

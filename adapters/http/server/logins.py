@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from fastapi import Request
 
-from adapters.http.server.errors import Failure
+from adapters.http.errors import Failure
 from broker.api import Broker, Session
 from broker.model.identity import Credentials, Identity
 

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from adapters.http.server.errors import Failure
+from adapters.http.errors import Failure
 
 _SHOWN: Final = 100
 

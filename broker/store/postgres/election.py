@@ -1,7 +1,9 @@
 """Waiting for the lease, and taking the store over."""
 
+import os
 import re
 import secrets
+import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -30,6 +32,10 @@ WHERE expires < clock_timestamp() RETURNING epoch
 """
 # It waits for the commit under way, which holds the row `FOR SHARE`. Every later one finds the new epoch.
 _RAISE_FENCE: Final = "UPDATE fence SET epoch = %(epoch)s, token = %(token)s WHERE epoch < %(epoch)s"
+
+
+def node_name() -> str:
+    return f"{socket.gethostname()}:{os.getpid()}"
 
 
 class PostgresCandidate:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Response
 
-from adapters.http.server.errors import json_response
+from adapters.http.errors import json_response
 from broker.inspect.scope import Scope
 from gateway.admin.auth import AdminAuth
 from gateway.admin.dashboard.files import file_routes

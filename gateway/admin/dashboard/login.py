@@ -5,7 +5,7 @@ from typing import Final
 import msgspec
 from fastapi import APIRouter, Request, Response
 
-from adapters.http.server.errors import Failure, invalid, json_response
+from adapters.http.errors import Failure, invalid, json_response
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Credentials, Identity
 from gateway.admin.auth import AdminAuth, NoLogin, check_monitor

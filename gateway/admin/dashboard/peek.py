@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from adapters.http.convert import Delivery, to_delivery
-from adapters.http.server.errors import Failure, shown
+from adapters.http.errors import Failure, shown
 from adapters.transport.text import id_text
 from broker.api import Broker, Entry
 from broker.model.identity import Identity, Right

@@ -6,8 +6,8 @@ from urllib.parse import unquote_to_bytes
 from fastapi import APIRouter, Request, Response
 from starlette.convertors import PathConvertor, register_url_convertor
 
-from adapters.http.server.errors import Failure, shown
-from adapters.http.server.errors import from_refusal as as_failure
+from adapters.http.errors import Failure, shown
+from adapters.http.errors import from_refusal as as_failure
 from broker.model.errors import Refused
 from gateway.admin.auth import AdminAuth
 from gateway.admin.rabbitmq_api import (

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from fastapi import Response
 
-from adapters.http.server.errors import shown
+from adapters.http.errors import shown
 from adapters.transport.text import bytes_text
 from broker.api import Vhost
 from broker.inspect import views as inspection

@@ -9,7 +9,7 @@ from typing import Any, Final, TypeVar
 from fastapi import Request, Response
 from msgspec import DecodeError, json
 
-from adapters.http.server.errors import json_response, shown
+from adapters.http.errors import json_response, shown
 from adapters.http.server.limits import Traffic
 from broker.api import LinkSession, Vhost
 from broker.inspect.scope import Scope

@@ -10,7 +10,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from adapters.http.server.errors import shown
+from adapters.http.errors import shown
 from adapters.transport.text import text_bytes
 from broker.api import (
     Exchange,

@@ -5,7 +5,7 @@ from typing import Final
 
 from fastapi import Response
 
-from adapters.http.server.errors import json_response, shown
+from adapters.http.errors import json_response, shown
 from broker.inspect import views
 from gateway.admin.rabbitmq_api.calls import Call, Json, Table, bad_request
 from gateway.admin.rabbitmq_api.node import protocol_name

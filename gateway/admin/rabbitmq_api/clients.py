@@ -5,7 +5,7 @@ from typing import Final
 
 from fastapi import Response
 
-from adapters.http.server.errors import shown
+from adapters.http.errors import shown
 from broker.inspect import views as inspection
 from broker.inspect.views import ConnectionView
 from gateway.admin.rabbitmq_api import listing, shapes

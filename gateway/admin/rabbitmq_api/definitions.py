@@ -8,7 +8,7 @@ from typing import Any, Final, TypeVar
 from fastapi import Response
 from msgspec import Struct
 
-from adapters.http.server.errors import json_response, shown
+from adapters.http.errors import json_response, shown
 from broker.inspect import views
 from broker.inspect.scope import OutOfScope
 from broker.model.errors import Refused

@@ -5,7 +5,7 @@ from typing import Any, Final, TypeVar
 
 from fastapi import Response
 
-from adapters.http.server.errors import json_response, shown
+from adapters.http.errors import json_response, shown
 from broker.api import matcher
 from gateway.admin.rabbitmq_api.calls import ApiError, Call, Json, bad_request
 

@@ -11,7 +11,7 @@ from adapters.amqp import content
 from adapters.amqp.convert import from_message, to_message
 from adapters.amqp.errors import AmqpError
 from adapters.amqp.tables import MAX_SHORT, decode_table, encode_table
-from adapters.http.server.errors import json_response, shown
+from adapters.http.errors import json_response, shown
 from adapters.http.server.limits import blocked
 from adapters.transport.text import bytes_text, plain_value
 from broker.api import ConsumeOptions, Entry, Outcome, PublishResult, Session, Subscription

@@ -6,7 +6,7 @@ from typing import Final
 
 from fastapi import Response
 
-from adapters.http.server.errors import shown
+from adapters.http.errors import shown
 from broker.model.settings import CLASSIC, ExchangeType
 from gateway.admin.rabbitmq_api import listing, shapes
 from gateway.admin.rabbitmq_api.calls import Call, Json, Table, bad_request, not_found

@@ -16,7 +16,7 @@ from broker.model.stream_settings import STREAM, StreamSettings
 from broker.model.x_arguments import declaration_of
 from gateway.admin.rabbitmq_api.calls import Json
 from gateway.admin.site import Site
-from gateway.observe.format import duration
+from gateway.routes.units import duration
 
 _BUFFER: Final = buffer_name("", "")
 _PROTOCOLS: Final = {"amqp": "AMQP 0-9-1", "amqp10": "AMQP 1-0", "link": "Site link"}

@@ -7,7 +7,7 @@ from typing import Final
 from fastapi import Response
 from msgspec import Struct
 
-from adapters.http.server.errors import shown
+from adapters.http.errors import shown
 from gateway.admin.rabbitmq_api import listing
 from gateway.admin.rabbitmq_api.calls import Call, Json, Needs, Table, bad_request, owned_by_file
 from gateway.admin.rabbitmq_api.changes import Changes, hash_password

@@ -5,7 +5,7 @@ from typing import Final
 
 from fastapi import Response
 
-from adapters.http.server.errors import shown
+from adapters.http.errors import shown
 from broker.model.message import Message
 from broker.model.settings import BUILT_IN_EXCHANGES, CLASSIC, TOPIC_EXCHANGE
 from broker.model.topic_syntax import REST

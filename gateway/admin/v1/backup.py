@@ -10,7 +10,7 @@ from fastapi import APIRouter, Depends
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from adapters.http.server.errors import Failure
+from adapters.http.errors import Failure
 from broker.api import Broker
 from broker.model.identity import Identity
 from broker.store import StoreError

@@ -6,9 +6,9 @@ from typing import Annotated, Final, TypeVar
 from fastapi import APIRouter, Depends, Request, Response
 from msgspec import structs
 
-from adapters.http.api.urls import Options, whole_number
 from adapters.http.convert import to_delivery
-from adapters.http.server.errors import Failure, invalid, json_response, shown
+from adapters.http.errors import Failure, invalid, json_response, shown
+from adapters.http.urls import Options, whole_number
 from broker.api import Queue, Vhost, check_vhost
 from broker.inspect.scope import Scope
 from broker.model.identity import Identity, Right

@@ -9,7 +9,7 @@ from typing import Annotated, Final
 from fastapi import APIRouter, Depends, Request
 from msgspec import Struct
 
-from adapters.http.server.errors import Failure
+from adapters.http.errors import Failure
 from broker.model.identity import Identity
 from gateway.admin.auth import AdminAuth
 from gateway.admin.requests import body_like, decode_body, read_body

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Final
 from fastapi import APIRouter, Depends, Request, Response
 from msgspec import Struct, to_builtins
 
-from adapters.http.server.errors import Failure, json_response, shown
+from adapters.http.errors import Failure, json_response, shown
 from broker.inspect.scope import Scope
 from broker.model.identity import Identity
 from gateway.admin.auth import AdminAuth

@@ -8,8 +8,8 @@ from urllib.parse import unquote_to_bytes
 from fastapi import APIRouter, Depends, Request, Response
 from msgspec import to_builtins
 
-from adapters.http.api.urls import Options
-from adapters.http.server.errors import invalid, json_response
+from adapters.http.errors import invalid, json_response
+from adapters.http.urls import Options
 from adapters.site.frames import LONGEST_PATIENCE_MS
 from adapters.transport.text import bytes_text, id_bytes, id_text
 from broker.inspect.scope import OutOfScope, Scope

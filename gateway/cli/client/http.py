@@ -157,7 +157,7 @@ def _tls_context(files: TlsFiles, own_certificate: Path | None, served: str) -> 
         if own_certificate is None or files.ca:
             context = client_context(files.ca)
         else:
-            from gateway.node.run_file import first_certificate
+            from gateway.listeners.run_file import first_certificate
 
             # The file gives an address and not the site's public name, so trust that one certificate under any name.
             context = client_context(pem=served or first_certificate(own_certificate) or "none")

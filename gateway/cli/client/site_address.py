@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gateway.auth.identity import is_limited
 from gateway.cli.errors import CommandError
-from gateway.node.run_file import AdminEndpoint, endpoint, look_up
+from gateway.listeners.run_file import AdminEndpoint, endpoint, look_up
 from gateway.routes.model import Listener, Role, Routes, Serve, User
 from gateway.routes.problems import Findings, Position
 from gateway.routes.resolve.routes import resolve

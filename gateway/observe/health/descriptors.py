@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Final
 
 from adapters.transport.connections import Connections
-from gateway.observe.format import counted, span
 from gateway.observe.health.problem import ERROR, WARNING, Problem
+from gateway.routes.units import counted, span
 
 _NEARLY: Final = 0.9
 _ERROR_MS: Final = 60_000  # after the last shortage, as is the next

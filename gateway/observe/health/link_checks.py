@@ -7,9 +7,9 @@ from typing import Final
 from gateway.links.error_log import gist_of
 from gateway.links.renames import Renames
 from gateway.links.status import State
-from gateway.observe.format import counted, span
 from gateway.observe.health.links import LinkView
 from gateway.observe.health.problem import ERROR, WARNING, Problem, Severity, waiting
+from gateway.routes.units import counted, span
 
 BEHIND_SECONDS: Final = 300
 SEE_PARKED: Final = "see `crossdock parked list`"

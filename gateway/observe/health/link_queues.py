@@ -8,9 +8,9 @@ from msgspec import msgpack
 
 from broker.api import Broker, Queue, Vhost
 from gateway.links.manager import Links
-from gateway.observe.format import counted
 from gateway.observe.health.problem import WARNING, Problem
 from gateway.routes.typos import one_typo_from, stubs_of
+from gateway.routes.units import counted
 
 _KIND: Final = "used link queues"
 # Unless its name looks like a typo, a queue's other side has this long to turn up.

@@ -7,8 +7,8 @@ from typing import Final
 from msgspec import Struct, msgpack
 
 from broker.api import Broker
-from gateway.observe.format import counted, span
 from gateway.observe.health.problem import ERROR, WARNING, Problem
+from gateway.routes.units import counted, span
 
 _KIND: Final = "loss"
 _PASSING_MS: Final = 3_600_000

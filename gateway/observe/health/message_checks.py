@@ -7,12 +7,12 @@ from adapters.link.local.queue import BUFFER_PREFIX
 from adapters.site.peers import KnownPeers
 from broker.api import Broker
 from broker.model.names import PARKED_SUFFIX, source_of_backlog
-from gateway.observe.format import counted, span
 from gateway.observe.health.link_checks import SEE_PARKED
 from gateway.observe.health.overview import Overview, dedup_windows
 from gateway.observe.health.problem import ERROR, WARNING, Problem, Severity
 from gateway.parking.queues import PARKING, holding_queues
 from gateway.reload.prune import Leftover
+from gateway.routes.units import counted, span
 
 STRANDED: Final = "stranded"
 _IN_PASSING_MS: Final = 1000  # dead letters wait that long for a small queue that is being read

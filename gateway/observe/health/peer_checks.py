@@ -6,10 +6,10 @@ from typing import Final
 
 from adapters.site.server.server import SiteServer
 from gateway.links.peer_status import SiteStatus
-from gateway.observe.format import counted, span
 from gateway.observe.health.link_checks import BEHIND_SECONDS
 from gateway.observe.health.message_checks import STRANDED
 from gateway.observe.health.problem import ERROR, WARNING, Problem, waiting
+from gateway.routes.units import counted, span
 
 _CLOCK_SKEW_MS: Final = 15 * 60_000  # more than a frame waits on a slow line
 _MOST_NAMED: Final = 3

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Final, Literal
 
 from broker.model.settings import DEFAULT_VHOST
-from gateway.observe.format import counted, span
+from gateway.routes.units import counted, span
 
 Severity = Literal["error", "warning"]
 ERROR: Final = "error"  # messages do not move or were lost, or a reload was refused

@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Final
 
-from gateway.observe.format import size, span
 from gateway.observe.health.overview import Overview
 from gateway.observe.health.problem import ERROR, WARNING, Problem
+from gateway.routes.units import size, span
 
 _CERTIFICATE_SECONDS: Final = 14 * 86400
 _MOST_NAMED: Final = 3

@@ -6,8 +6,8 @@ from typing import Final
 from adapters.link.local.queue import BUFFER_PREFIX
 from broker.api import Broker, Queue
 from broker.model.names import MQTT_QUEUES, is_parking
-from gateway.observe.format import counted, size, span
 from gateway.observe.health.problem import WARNING, Problem
+from gateway.routes.units import counted, size, span
 
 _UNREAD_MS: Final = 3_600_000
 _LARGE_SESSION_BYTES: Final = 64 << 20  # a session has no bound by default, so it could come to fill the disk

@@ -8,7 +8,7 @@ from broker.model.topic_syntax import TopicSyntax, to_key_pattern
 from broker.model.topics import covers, overlap, steps_of
 from gateway.cli.importing.draft import NO_DEDUP, Draft, Entry, as_template, unused
 from gateway.cli.importing.mosquitto.conf import Block, Line
-from gateway.observe.format import duration
+from gateway.routes.units import duration
 
 _VERSIONS: Final = {"mqttv50": "5", "mqttv311": "3.1.1"}
 _SYSTEM_AUTHORITIES: Final = "/etc/ssl/certs"

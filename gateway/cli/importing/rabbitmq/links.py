@@ -9,8 +9,8 @@ from broker.model.settings import BUILT_IN_EXCHANGES, DEFAULT_VHOST
 from gateway.cli.importing.draft import NO_DEDUP, Draft, Entry, WithVariables, as_template, unused
 from gateway.cli.importing.rabbitmq.definitions import Definitions, Parameter, Table, as_number
 from gateway.cli.importing.rabbitmq.topology import Federated
-from gateway.observe.format import duration
 from gateway.routes.model import MAX_WINDOW, is_loopback
+from gateway.routes.units import duration
 
 _TLS_FILES: Final = {"cacertfile": "ca", "certfile": "cert", "keyfile": "key"}
 # Values that say what a link here does anyway.

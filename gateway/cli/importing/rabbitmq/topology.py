@@ -19,7 +19,7 @@ from gateway.cli.importing.rabbitmq.definitions import (
     winning,
 )
 from gateway.cli.importing.rabbitmq.regexes import matcher
-from gateway.observe.format import duration
+from gateway.routes.units import duration
 
 FEDERATING: Final = ("federation-upstream", "federation-upstream-set")
 

@@ -7,8 +7,8 @@ import re
 
 import pytest
 
+from adapters.http.errors import Failure
 from adapters.http.header_names import NAMES, PREFIX, from_lines, to_lines
-from adapters.http.server.errors import Failure
 from tests.adapters.http.remote.test_webhook import reasons, routes, url_of
 from tests.gateway.links.pairs import link_of
 from tests.support import amqp

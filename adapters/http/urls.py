@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl, unquote_to_bytes
 
 from fastapi import Request
 
-from adapters.http.server.errors import invalid, shown
+from adapters.http.errors import invalid, shown
 from broker.model.topic_syntax import TopicSyntax, swap_separators, to_key_pattern
 
 TOPICS: Final = "/v1/topics/"
