@@ -39,7 +39,7 @@ def _verdict(seen: Json, most: int | None) -> Iterator[Line]:
     problems = seen["problems"]
     errors = sum(problem["severity"] == "error" for problem in problems)
     counts = [counted(count, noun) for count, noun in ((errors, "error"), (len(problems) - errors, "warning")) if count]
-    known = seen.get("acknowledged", [])
+    known = seen["acknowledged"]
     counts += [f"{len(known):,} acknowledged"] if known else []
     verdict = ("healthy" if seen["healthy"] else "UNHEALTHY") + (f": {', '.join(counts)}" if counts else "")
     about = f"crossdock {seen['version']}, up {span(seen['uptime_seconds'])}"
@@ -55,8 +55,7 @@ def _verdict(seen: Json, most: int | None) -> Iterator[Line]:
 
 
 def _sentence(problem: Json) -> str:
-    """A site of an earlier version gives only the text."""
-    return f"{problem['text']}; {problem['advice']} [{problem['id']}]" if "id" in problem else str(problem["text"])
+    return f"{problem['text']}; {problem['advice']} [{problem['id']}]"
 
 
 def _links(links: list[Json], most: int | None) -> list[Line]:
@@ -118,7 +117,7 @@ def _streams(streams: list[Json], most: int | None) -> list[Line]:
 def _summary(seen: Json, most: int | None) -> Iterator[Line]:
     room, store, totals, file = seen["flow"], seen["store"], seen["totals"], seen["route_file"]
     blocked = f"publishers are BLOCKED: {room['blocked']}" if room["blocked"] else "publishers are not blocked"
-    if room.get("held_back"):
+    if room["held_back"]:
         blocked = f"publishers into {counted(len(room['held_back']), 'queue')} are BLOCKED"
     clients = f"{counted(totals['connections'], 'connection')}, {counted(totals['consumers'], 'consumer')}"
     yield Line(f"clients  {clients}; {blocked}", "red" if "BLOCKED" in blocked else "")

@@ -1,7 +1,7 @@
-"""A note of where a running site serves `admin`, filed under the path of its route file.
+"""The run file, which tells commands where a running site serves `admin`. It is found by the route file's path.
 
-The file itself may since have been broken, or given another port, and that is when commands need the site most.
-A note counts only while its writer holds a lock on it, so one that a crash left behind leads nowhere.
+The route file may since have been broken, or given another port, and that is when commands need the site most.
+A run file counts only while its writer holds a lock on it, so one that a crash left behind leads nowhere.
 """
 
 import fcntl
@@ -24,6 +24,8 @@ _OWN_ADDRESS: Final = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class AdminEndpoint(NamedTuple):
+    """Where a command reaches a site, and which certificate it trusts there."""
+
     url: str
     certificate: str | None  # the path of the listener's own
     served: str = ""  # that certificate as the site read it; after a renewal the file has another until the reload
@@ -38,7 +40,7 @@ def first_certificate(file: Path) -> str:
 def endpoint(
     listeners: Iterable[Listener], purpose: Serve, served: Mapping[Listener, str] | None = None
 ) -> AdminEndpoint | None:
-    """The easiest way in from the site's own machine."""
+    """The listener that is easiest to reach from the site's own machine."""
     fitting = [listener for listener in listeners if purpose in listener.serve]
     if not fitting:
         return None
@@ -50,7 +52,7 @@ def endpoint(
 
 
 class RunFile:
-    """The site's side. Where no note can be written, commands go by the route file alone."""
+    """Writes the site's run file. Where none can be written, commands go by the route file alone."""
 
     def __init__(self, route_file: Path) -> None:
         self._prefix = _prefix(route_file)
@@ -59,19 +61,19 @@ class RunFile:
 
     def announce(self, served: Mapping[Listener, str]) -> None:
         """Each open listener, with its certificate if it has one."""
-        if (way_in := endpoint(served, Serve.ADMIN, served)) == self._announced:
+        if (admin := endpoint(served, Serve.ADMIN, served)) == self._announced:
             return
         self.close()
-        self._announced = way_in
-        if way_in is None:
+        self._announced = admin
+        if admin is None:
             return
         with suppress(OSError):
             _folder().mkdir(mode=0o700, exist_ok=True)
             if _is_private(_folder()):
-                self._write(way_in)
-                for note in _folder().glob("*.json"):
-                    if _read_live(note) is None:
-                        note.unlink(missing_ok=True)
+                self._write(admin)
+                for path in _folder().glob("*.json"):
+                    if _read_live(path) is None:
+                        path.unlink(missing_ok=True)
 
     def close(self) -> None:
         if self._held is not None:
@@ -80,13 +82,13 @@ class RunFile:
                 path.with_suffix(".json").unlink(missing_ok=True)
                 path.unlink(missing_ok=True)
 
-    def _write(self, way_in: AdminEndpoint) -> None:
+    def _write(self, admin: AdminEndpoint) -> None:
         """It gets its name once it is locked, or another site could clear it away."""
         draft = _folder() / f"{self._prefix}-{secrets.token_hex(4)}.draft"
         file = draft.open("x")
         self._held = draft, file
         fcntl.flock(file, fcntl.LOCK_EX)
-        json.dump(way_in, file)
+        json.dump(admin, file)
         file.flush()
         draft.rename(draft.with_suffix(".json"))
 
@@ -95,13 +97,13 @@ def look_up(route_file: Path) -> AdminEndpoint | None:
     with suppress(OSError, ValueError, TypeError):
         if _is_private(_folder()):
             for text in filter(None, map(_read_live, _folder().glob(f"{_prefix(route_file)}-*.json"))):
-                return AdminEndpoint(*json.loads(text)[: len(AdminEndpoint._fields)])  # a later version may write more
+                return AdminEndpoint(*json.loads(text))
     return None
 
 
-def _read_live(note: Path) -> bytes | None:
-    """Not parsed, since it may be another version's."""
-    with suppress(FileNotFoundError), note.open("rb") as file:
+def _read_live(path: Path) -> bytes | None:
+    """The content of a run file, or None unless its writer still holds the lock."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -114,7 +116,7 @@ def _folder() -> Path:
 
 
 def _is_private(folder: Path) -> bool:
-    """Whoever could write a note would be sent the operator's password."""
+    """Whoever could write a run file would be sent the operator's password."""
     found = folder.lstat()
     return stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077
 

@@ -31,22 +31,22 @@ def find_in_routes(file: Path, for_admin: bool) -> Found:
     findings, purpose = Findings(), Serve.ADMIN if for_admin else Serve.CLIENTS
     files = Files(file, os.environ, findings)
     routes = _resolve(files.tree, findings, files.is_complete)
-    way_in = look_up(file) if for_admin else None
+    address = look_up(file) if for_admin else None
     if routes is not None and not findings.errors:
-        way_in, users = way_in or endpoint(routes.listeners, purpose), routes.users
-        if way_in is None:
+        address, users = address or endpoint(routes.listeners, purpose), routes.users
+        if address is None:
             unset = "".join(f"; {secret.cause}" for secret in findings.missing)
             hint = unset or "; commands need one, such as `http: 15672` under `listen`"
             raise CommandError(f"{file} has no `http` listener that serves `{purpose.value}`{hint}")
     else:
         # A broken file could lead to a default port, where another site may listen.
-        if for_admin and way_in is None:
-            way_in = endpoint(_written_listeners(file, files.tree), purpose)
-        if way_in is None:
+        if for_admin and address is None:
+            address = endpoint(_written_listeners(file, files.tree), purpose)
+        if address is None:
             raise CommandError(f"cannot find the site from its route file: {min(findings.errors)}; give --url")
         users = routes.users if routes is not None else _written_users(file)
     passwords = {name: user.password for name, user in users.items() if user.password}
-    return Found(way_in, passwords, _first_admin(users) if for_admin else "")
+    return Found(address, passwords, _first_admin(users) if for_admin else "")
 
 
 def _first_admin(users: Mapping[str, User]) -> str:
@@ -64,7 +64,7 @@ def _resolve(tree: Table | None, findings: Findings, is_complete: bool = False) 
 def _written_listeners(file: Path, tree: Table | None) -> tuple[Listener, ...]:
     """Those of the `listen` section, if that is sound by itself.
 
-    A command that runs as another user or in another container cannot see the site's note of its address.
+    A command that runs as another user or in another container cannot see the site's run file.
     """
     findings = Findings()
     if tree is None:
