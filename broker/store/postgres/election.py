@@ -1,9 +1,9 @@
 """Waiting for the lease, and taking the store over."""
 
 import os
+import platform
 import re
 import secrets
-import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -35,7 +35,7 @@ _RAISE_FENCE: Final = "UPDATE fence SET epoch = %(epoch)s, token = %(token)s WHE
 
 
 def node_name() -> str:
-    return f"{socket.gethostname()}:{os.getpid()}"
+    return f"{platform.node()}:{os.getpid()}"
 
 
 class PostgresCandidate:
