@@ -1,17 +1,20 @@
 """Every error is JSON: `error` names the cause for a person, and `code` for a program."""
 
 from collections.abc import Mapping
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from msgspec import json
+from msgspec import DecodeError, json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from broker.model.errors import Reason, Refused
 
+T = TypeVar("T")
+
 _SHOWN: Final = 100
+_LONGEST_CAUSE: Final = 200  # it may quote the body
 _BY_REASON: Final = {
     Reason.LOGIN: (401, "login"),
     Reason.DENIED: (403, "denied"),
@@ -27,20 +30,23 @@ _HEADERS: Final = {401: {"WWW-Authenticate": 'Basic realm="crossdock", charset="
 
 
 class Failure(Exception):
+    """An error that is the answer to an HTTP request. `details` are further fields of its JSON."""
+
     def __init__(self, status: int, code: str, text: str, **details: Any) -> None:
         super().__init__(text)
         self.status = status
         self.code = code
         self.text = text
         self.details = details
+        self.headers = _HEADERS.get(status)
 
     def response(self, headers: Mapping[str, str] | None = None) -> Response:
         content = {"error": self.text, "code": self.code, **self.details}
-        return json_response(content, self.status, headers or _HEADERS.get(self.status))
+        return json_response(content, self.status, headers or self.headers)
 
 
-def invalid(text: str) -> Failure:
-    return Failure(400, "invalid", text)
+def invalid(text: str, **details: Any) -> Failure:
+    return Failure(400, "invalid", text, **details)
 
 
 def from_refusal(refused: Refused) -> Failure:
@@ -50,6 +56,14 @@ def from_refusal(refused: Refused) -> Failure:
 def shown(text: str) -> str:
     """A client's own text, fit to quote in an error."""
     return repr(text[:_SHOWN]) + "..." * (len(text) > _SHOWN)
+
+
+def decode_json(body: bytes, kind: type[T], strict: bool = True) -> T:
+    """A request's body as a `kind`. Raises Failure."""
+    try:
+        return json.decode(body, type=kind, strict=strict)
+    except (DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise invalid(f"the body is not the JSON that this route takes: {str(error)[:_LONGEST_CAUSE]}") from None
 
 
 def json_response(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

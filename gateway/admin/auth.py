@@ -1,8 +1,6 @@
 """Who may use the operator's routes."""
 
-from collections.abc import Mapping
-
-from fastapi import Request, Response
+from fastapi import Request
 
 from adapters.http.errors import Failure
 from adapters.http.server.logins import Logins
@@ -18,9 +16,7 @@ class NoLogin(Failure):
 
     def __init__(self, text: str) -> None:
         super().__init__(401, "login", text)
-
-    def response(self, headers: Mapping[str, str] | None = None) -> Response:
-        return super().response({"WWW-Authenticate": 'Bearer realm="crossdock"'})
+        self.headers = {"WWW-Authenticate": 'Bearer realm="crossdock"'}
 
 
 class AdminAuth:

@@ -7,86 +7,13 @@ from functools import cache
 from html import escape
 from importlib.metadata import version
 from itertools import groupby
-from typing import Final
+from pathlib import Path
 
 from fastapi import FastAPI, Response
 from fastapi.responses import HTMLResponse
 
 from adapters.http.api.routes import Json, schemas
 from adapters.http.errors import json_response
-
-_STYLE: Final = """
-:root { color-scheme: light dark; font: 16px/1.5 system-ui, sans-serif }
-body { max-width: 58rem; margin: 2rem auto; padding: 0 1rem }
-h2 { text-transform: capitalize; margin-bottom: .4rem }
-details { border: 1px solid #8886; border-radius: 6px; margin: .4rem 0; padding: .5rem .8rem }
-summary { cursor: pointer } summary code { margin-right: 1rem; font-weight: 600 }
-table { border-collapse: collapse; width: 100%; margin: .6rem 0 }
-td, th { text-align: left; vertical-align: top; padding: .2rem .8rem .2rem 0 }
-small { opacity: .75 } textarea { display: block; width: 100%; box-sizing: border-box; margin: .4rem 0 }
-pre { background: #8882; padding: .6rem; max-height: 20rem; overflow: auto; white-space: pre-wrap }
-pre { overflow-wrap: anywhere } pre:empty { display: none } button { padding: .3rem 1rem }
-"""
-
-_SCRIPT: Final = """
-// A header takes one character for each byte.
-const utf8 = text => String.fromCharCode(...new TextEncoder().encode(text));
-
-function describe(form) {
-  let path = form.dataset.path;
-  const query = new URLSearchParams(), headers = {};
-  for (const {name, value, dataset} of form.querySelectorAll("[data-in]")) {
-    if (!value) continue;
-    if (dataset.in === "query") query.set(name, value);
-    else if (dataset.in === "header") headers[name] = utf8(value);
-    else {
-      const levels = name === "topic" ? value.split("/") : [value];
-      path = path.replace(`{${name}}`, () => levels.map(encodeURIComponent).join("/"));
-    }
-  }
-  const [user, password] = [...document.querySelectorAll("#login input")].map(input => input.value);
-  if (user) headers.Authorization = "Basic " + btoa(utf8(`${user}:${password}`));
-  const options = {method: form.dataset.method, headers, body: form.querySelector("textarea")?.value};
-  return [query.size ? `${path}?${query}` : path, options];
-}
-
-for (const form of document.querySelectorAll("form")) {
-  const output = form.querySelector("pre"), button = form.querySelector("button");
-  let running = null;
-  form.onsubmit = async event => {
-    event.preventDefault();
-    if (running) return running.abort();
-    running = new AbortController();
-    button.textContent = "Stop";
-    const [url, options] = describe(form);
-    output.textContent = `${options.method} ${url}\\n`;
-    try {
-      const response = await fetch(url, {...options, signal: running.signal});
-      output.textContent += `${response.status} ${response.statusText}\\n\\n`;
-      const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-      for (let part; !(part = await reader.read()).done; ) {
-        output.textContent = (output.textContent + part.value).slice(-100000);
-        output.scrollTop = output.scrollHeight;
-      }
-    } catch (error) {
-      if (error.name !== "AbortError") output.textContent += error;
-    }
-    running = null;
-    button.textContent = "Send";
-  };
-}
-"""
-
-
-def _digest(source: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
-
-
-# No other page may frame this one, or it could trick a user into pressing Send.
-_POLICY: Final = (
-    f"default-src 'none'; connect-src 'self'; img-src data:; script-src {_digest(_SCRIPT)}; "
-    f"style-src {_digest(_STYLE)}; frame-ancestors 'none'; form-action 'none'"
-)
 
 
 def add_docs(app: FastAPI) -> None:
@@ -112,10 +39,26 @@ def add_docs(app: FastAPI) -> None:
 
     @app.get("/docs", include_in_schema=False)
     async def docs() -> Response:
-        return HTMLResponse(_page(describe()), headers={"Content-Security-Policy": _POLICY})
+        style, script = _asset("docs.css"), _asset("docs.js")
+        # No other page may frame this one, or it could trick a user into pressing Send.
+        policy = (
+            f"default-src 'none'; connect-src 'self'; img-src data:; script-src {_digest(script)}; "
+            f"style-src {_digest(style)}; frame-ancestors 'none'; form-action 'none'"
+        )
+        return HTMLResponse(_page(describe(), style, script), headers={"Content-Security-Policy": policy})
 
 
-def _page(spec: Json) -> str:
+@cache
+def _asset(name: str) -> str:
+    """A file that the page holds inline, since a listener that serves only clients has no route for files."""
+    return Path(__file__).with_name(name).read_text("utf-8")
+
+
+def _digest(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+
+
+def _page(spec: Json, style: str, script: str) -> str:
     operations = [(method, path, about) for path, methods in spec["paths"].items() for method, about in methods.items()]
     tags = list(dict.fromkeys(map(_tag, operations)))
     operations.sort(key=lambda operation: tags.index(_tag(operation)))
@@ -125,12 +68,12 @@ def _page(spec: Json) -> str:
     )
     models = "".join(_model(name, schema) for name, schema in spec["components"]["schemas"].items())
     return f"""<!doctype html><html lang="en"><meta charset="utf-8"><title>crossdock HTTP API</title>
-<meta name="viewport" content="width=device-width"><link rel="icon" href="data:,"><style>{_STYLE}</style>
+<meta name="viewport" content="width=device-width"><link rel="icon" href="data:,"><style>{style}</style>
 <h1>crossdock HTTP API</h1>
 <p>Open a route to try it on this site. <a href="/openapi.json">openapi.json</a> describes the same routes.</p>
 <p id="login">If the site has users: <label>user <input autocomplete="username"></label>
 <label>password <input type="password" autocomplete="current-password"></label></p>
-{sections}<h2>Schemas</h2>{models}<script>{_SCRIPT}</script></html>"""
+{sections}<h2>Schemas</h2>{models}<script>{script}</script></html>"""
 
 
 def _tag(operation: tuple[str, str, Json]) -> str:

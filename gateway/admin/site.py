@@ -29,7 +29,6 @@ class BackupState:
 class ManagementState:
     """What the requests to RabbitMQ's management API share."""
 
-    traffic: Traffic
     hashing: asyncio.Lock = field(default_factory=asyncio.Lock)  # each password hash takes a core and 32 MiB
     has_warned_of_openness: bool = False
 
@@ -47,7 +46,8 @@ class Site:
     leftovers: Leftovers
     health: Health
     history: History
-    management: ManagementState
+    traffic: Traffic
+    management: ManagementState = field(default_factory=ManagementState)
     backups: BackupState = field(default_factory=BackupState)
     queue_counts: QueueCounts = field(default_factory=QueueCounts)
 

@@ -64,15 +64,21 @@ def reload_certificate(listener: Listener, door: TlsAcceptor) -> str:
     return ""
 
 
-def _warn_if_expired(listener: Listener) -> None:
-    """It is no error: the site's other listeners and its links must run while the certificate is renewed."""
+def certificate_expiry(listener: Listener) -> datetime | None:
+    """When the certificate in a listener's file ends, or None if it has none that can be read."""
+    if listener.tls is None:
+        return None
     from cryptography import x509
 
-    assert listener.tls is not None
-    with suppress(OSError, ValueError):  # OpenSSL has taken the file, and is the judge of its form
-        until = x509.load_pem_x509_certificate(listener.tls.cert.read_bytes()).not_valid_after_utc
-        if until < datetime.now(UTC):
-            log.warning("the certificate of %s expired at %s, so clients will refuse it", describe(listener), until)
+    with suppress(OSError, ValueError):  # OpenSSL is the judge of its form
+        return x509.load_pem_x509_certificate(listener.tls.cert.read_bytes()).not_valid_after_utc
+    return None
+
+
+def _warn_if_expired(listener: Listener) -> None:
+    """It is no error: the site's other listeners and its links must run while the certificate is renewed."""
+    if (until := certificate_expiry(listener)) and until < datetime.now(UTC):
+        log.warning("the certificate of %s expired at %s, so clients will refuse it", describe(listener), until)
 
 
 def describe(listener: Listener) -> str:

@@ -17,7 +17,7 @@ from broker.api import Broker
 from broker.model.errors import Refused
 from broker.store import Deposed, Store, StoreError
 from broker.store.postgres.settings import Database
-from gateway.admin.site import ManagementState, Site
+from gateway.admin.site import Site
 from gateway.auth.authenticator import Authenticator
 from gateway.auth.dashboard_sessions import DashboardSessions
 from gateway.auth.errors import BadSetting
@@ -179,9 +179,9 @@ class Node:
         listeners = Listeners(connections, servers, lambda *given: make_app(site, *given), options.file)
         reloader = Reloader(applied, self._inputs, broker, authenticator, sessions, links, listeners, leftovers)
         health = Health(broker, store, connections, links, applied, leftovers)
-        history, management = History(broker, links, applied), ManagementState(Traffic(connections))
+        history, traffic = History(broker, links, applied), Traffic(connections)
         site: Site = Site(
-            applied, broker, authenticator, sessions, links, reloader, leftovers, health, history, management
+            applied, broker, authenticator, sessions, links, reloader, leftovers, health, history, traffic
         )
         parts.callback(health.stop)  # after the links, whose ends may count drops as they close
         parts.push_async_callback(listeners.close)

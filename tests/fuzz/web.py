@@ -13,7 +13,7 @@ from uvicorn.server import ServerState
 from adapters.http.server.connection import HttpConnection
 from adapters.http.server.limits import Traffic
 from adapters.http.server.server import HttpServer
-from gateway.admin.site import ManagementState, Site
+from gateway.admin.site import Site
 from gateway.auth.dashboard_sessions import DashboardSessions
 from gateway.node.http_app import make_app
 from gateway.observe.health.monitor import Health
@@ -190,5 +190,6 @@ def _for_admin(site):
     applied, leftovers = AppliedRoutes(site.routes, RouteFile(Path("routes.yaml"), 0)), Leftovers(broker)
     health = Health(broker, site.store, site.connections, links, applied, leftovers)
     sessions, history = DashboardSessions(broker, authenticator.review), History(broker, links, applied)
-    management = ManagementState(Traffic(site.connections))
-    return Site(applied, broker, authenticator, sessions, links, None, leftovers, health, history, management)
+    return Site(
+        applied, broker, authenticator, sessions, links, None, leftovers, health, history, Traffic(site.connections)
+    )

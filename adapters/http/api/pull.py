@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from typing import Final, TypeVar
+from typing import Final
 
 from fastapi import Request, Response
-from msgspec import DecodeError, Struct, json
+from msgspec import Struct
 
 from adapters.http.api.leases import Lease, Leases
 from adapters.http.convert import Delivery, to_delivery
@@ -24,8 +24,6 @@ MAX_LEASE_SECONDS: Final = 12 * 3600
 _MIN_LEASE_SECONDS: Final = 0.1
 _MAX_REQUEST: Final = 256 << 10
 _POLL_SECONDS: Final = 0.1
-
-T = TypeVar("T")
 
 
 class Pulled(Struct):
@@ -70,7 +68,8 @@ class Pulling:
         with ExitStack() as unless_leased:
             session = await self._logins.connect(request, options.text("vhost"))
             unless_leased.callback(session.close)
-            for name, value in (await self._read(request, dict[str, str | int | float], b"{}")).items():
+            given = await self._traffic.read(request, dict[str, str | int | float], _MAX_REQUEST, b"{}")
+            for name, value in given.items():
                 if name == "vhost":
                     raise invalid("`vhost` belongs in the query")
                 options.add(name, str(value))
@@ -94,19 +93,18 @@ class Pulling:
 
     async def ack(self, request: Request) -> Response:
         with closing(await self._connect(request)) as session:
-            return await self._settle(
-                session, name_in(request, "queue"), await self._read(request, Ack), Outcome.ACCEPTED
-            )
+            ack = await self._traffic.read(request, Ack, _MAX_REQUEST)
+            return await self._settle(session, name_in(request, "queue"), ack, Outcome.ACCEPTED)
 
     async def nack(self, request: Request) -> Response:
         with closing(await self._connect(request)) as session:
-            nack = await self._read(request, Nack)
+            nack = await self._traffic.read(request, Nack, _MAX_REQUEST)
             how = Outcome.MODIFIED if nack.requeue else Outcome.REJECTED
             return await self._settle(session, name_in(request, "queue"), nack, how)
 
     async def extend(self, request: Request) -> Response:
         with closing(await self._connect(request)) as session:
-            extension = await self._read(request, Extension)
+            extension = await self._traffic.read(request, Extension, _MAX_REQUEST)
             if not _MIN_LEASE_SECONDS <= extension.seconds <= MAX_LEASE_SECONDS:
                 raise invalid(f"`seconds` must be from {_MIN_LEASE_SECONDS} to {MAX_LEASE_SECONDS}")
             self._leases.extend(self._lease(extension.lease, session, name_in(request, "queue")), extension.seconds)
@@ -114,13 +112,6 @@ class Pulling:
 
     async def _connect(self, request: Request) -> Session:
         return await self._logins.connect(request, Options(request, ("vhost",)).text("vhost"))
-
-    async def _read(self, request: Request, kind: type[T], default: bytes = b"") -> T:
-        async with self._traffic.body(request, _MAX_REQUEST, "the request") as body:
-            try:
-                return json.decode(body or default, type=kind)
-            except (DecodeError, UnicodeDecodeError, RecursionError) as error:
-                raise invalid(f"the body is not the JSON that this route takes: {str(error)[:200]}") from None
 
     def _check_room(self, session: Session, queue: str) -> None:
         """All who pull from one queue may hold as much as one consumer, or they could fill the memory."""

@@ -3,13 +3,15 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from typing import Final
+from typing import Final, TypeVar
 
 from fastapi import Request
 from starlette.types import Receive
 
-from adapters.http.errors import Failure
+from adapters.http.errors import Failure, decode_json
 from adapters.transport.connections import CloseReason, Connections
+
+T = TypeVar("T")
 
 _MIB: Final = 1 << 20
 # The server has buffered this much before a route can refuse it, so refusing would save nothing.
@@ -48,7 +50,7 @@ class Traffic:
             raise blocked(self.broker.backpressure.blocked, "the site")
 
     @asynccontextmanager
-    async def body(self, request: Request, limit: int, what: str) -> AsyncIterator[bytes]:
+    async def body(self, request: Request, limit: int, what: str = "the request") -> AsyncIterator[bytes]:
         """The request's body, which takes up room until the block ends."""
         announced = int(request.headers.get("content-length", 0))
         self._check_size(announced, announced, limit, what)
@@ -68,6 +70,11 @@ class Traffic:
             yield whole
         finally:
             self._taken -= taken
+
+    async def read(self, request: Request, kind: type[T], limit: int, default: bytes = b"") -> T:
+        """The request's JSON body as a `kind`. `default` stands for an empty body."""
+        async with self.body(request, limit) as body:
+            return decode_json(body or default, kind)
 
     async def stored(self) -> None:
         """Return once all that was done so far is durable."""
@@ -100,7 +107,7 @@ class Traffic:
     def _check_size(self, size: int, more: int, limit: int, what: str) -> None:
         if size > limit:
             raise Failure(413, "too_large", f"{what} is larger than the limit of {limit} bytes")
-        if size > _ALWAYS_FITS and self._taken + more > max(self.broker.limits.memory // 8, self.batch_size):
+        if size > _ALWAYS_FITS and self._taken + more > max(self.broker.limits.memory // 8, self.batch_size, limit):
             raise Failure(503, "busy", "too many large requests are under way; send this one again shortly")
 
     def _abandon_commits(self) -> None:

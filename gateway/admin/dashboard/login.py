@@ -14,6 +14,8 @@ from gateway.auth.dashboard_sessions import LIFETIME_SECONDS, PROOF_HEADER
 
 _ROUTE: Final = "/dashboard/session"
 _MOST_BYTES: Final = 64 << 10
+_TOO_LARGE: Final = f"a login may have at most {_MOST_BYTES} bytes"
+_MALFORMED: Final = 'a login must be JSON: {"user": "…", "password": "…"}'
 _PRIVATE: Final = {"Cache-Control": "no-store"}
 
 
@@ -75,7 +77,10 @@ def _check_sender(request: Request) -> None:
 
 
 async def _identify(site: Site, request: Request) -> Identity:
-    given = await _read_credentials(request)
+    try:
+        given = await site.traffic.read(request, _Credentials, _MOST_BYTES)
+    except Failure as failure:  # its own text could quote the password
+        raise Failure(failure.status, failure.code, _TOO_LARGE if failure.status == 413 else _MALFORMED) from None
     host, port = request.client or ("unknown", 0)
     try:
         return await site.broker.identify(Credentials(given.user or None, given.password.encode(), f"{host}:{port}"))
@@ -83,17 +88,3 @@ async def _identify(site: Site, request: Request) -> Identity:
         if refused.reason is Reason.LOGIN:
             raise NoLogin(refused.text) from None
         raise
-
-
-async def _read_credentials(request: Request) -> _Credentials:
-    body = bytearray()
-    while (event := await request.receive())["type"] == "http.request":
-        body += event["body"]
-        if len(body) > _MOST_BYTES:
-            raise Failure(413, "too_large", f"a login may have at most {_MOST_BYTES} bytes")
-        if not event["more_body"]:
-            break
-    try:
-        return msgspec.json.decode(body, type=_Credentials)
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
-        raise invalid('a login must be JSON: {"user": "…", "password": "…"}') from None

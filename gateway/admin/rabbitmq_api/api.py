@@ -6,9 +6,8 @@ from urllib.parse import unquote_to_bytes
 from fastapi import APIRouter, Request, Response
 from starlette.convertors import PathConvertor, register_url_convertor
 
-from adapters.http.errors import Failure, shown
-from adapters.http.errors import from_refusal as as_failure
-from broker.model.errors import Refused
+from adapters.http.errors import Failure, from_refusal, invalid, json_response, shown
+from broker.model.errors import Reason, Refused
 from gateway.admin.auth import AdminAuth
 from gateway.admin.rabbitmq_api import (
     bindings,
@@ -22,7 +21,7 @@ from gateway.admin.rabbitmq_api import (
     users,
     vhosts,
 )
-from gateway.admin.rabbitmq_api.calls import ApiError, Call, Entry, Needs, bad_request, from_refusal
+from gateway.admin.rabbitmq_api.calls import Call, Entry, Needs, reason_of
 from gateway.admin.site import Site
 
 _ENTRIES: Final = [
@@ -30,8 +29,22 @@ _ENTRIES: Final = [
     for part in (node, checks, vhosts, users, permissions, topology, bindings, clients, messages, definitions)
     for entry in part.table.entries
 ]
-# RabbitMQ spells the first for a failed login, and the second for a missing right.
-_ERRORS: Final = {401: "not_authorized", 403: "not_authorised", 503: "service_unavailable"}
+# RabbitMQ's `error`. It spells "not_authorized" for a failed login, and "not_authorised" for a missing right.
+_BY_STATUS: Final = {
+    401: "not_authorized",
+    403: "not_authorised",
+    404: "Object Not Found",
+    405: "method_not_allowed",
+    503: "service_unavailable",
+}
+_BY_REASON: Final = {
+    Reason.LOGIN: (401, "not_authorized"),
+    Reason.DENIED: (401, "not_authorised"),
+    Reason.REPLY_ADDRESS: (401, "not_authorised"),
+    Reason.NO_VHOST: (404, "not_found"),
+    Reason.NOT_FOUND: (404, "not_found"),
+    Reason.BUSY: (503, "service_unavailable"),
+}
 
 
 class _AnyText(PathConvertor):
@@ -40,7 +53,7 @@ class _AnyText(PathConvertor):
 
 def routes(site: Site, gate: AdminAuth) -> APIRouter:
     register_url_convertor("any_text", _AnyText())
-    router, traffic = APIRouter(), site.management.traffic
+    router, traffic = APIRouter(), site.traffic
     gates = {Needs.LOGIN: gate.login_scope, Needs.MONITOR: gate.monitor_scope, Needs.ADMIN: gate.admin_scope}
 
     async def serve(request: Request) -> Response:
@@ -48,15 +61,15 @@ def routes(site: Site, gate: AdminAuth) -> APIRouter:
         try:
             scope = await gates[entry.needs](request)
         except Refused as refused:
-            raise as_failure(refused) from None
+            raise from_refusal(refused) from None  # with the headers that ask for a login
         traffic.check_running()
-        async with traffic.body(request, entry.body_limit(site), "the request") as body:
+        async with traffic.body(request, entry.body_limit(site)) as body:
             # A body can be sent slowly, and the user removed meanwhile.
             if body and site.authenticator.review(scope.who) != scope.who:
                 scope = await gates[entry.needs](request)
             if "vhost" in path:
                 scope.check_vhost(path["vhost"])
-            return await entry.handler(Call(site, traffic, request, scope, path, body))
+            return await entry.handler(Call(site, request, scope, path, body))
 
     @router.get(
         "/api/overview",
@@ -69,23 +82,26 @@ def routes(site: Site, gate: AdminAuth) -> APIRouter:
     async def answer(request: Request) -> Response:
         try:
             return await serve(request)
-        except ApiError as error:
-            return error.response()
-        except Refused as refused:
-            return from_refusal(refused).response()
-        except Failure as failure:
-            headers = {name: value for name, value in failure.response().headers.items() if "content-" not in name}
-            status = 401 if failure.status == 403 else failure.status
-            return ApiError(status, _ERRORS.get(failure.status, "bad_request"), failure.text).response(headers)
+        except (Failure, Refused) as error:
+            return _as_rabbitmq(error)
 
     return router
+
+
+def _as_rabbitmq(error: Failure | Refused) -> Response:
+    """RabbitMQ has no 403. A failure's details may hold an `error` that is more exact than its status."""
+    if isinstance(error, Refused):
+        status, name = _BY_REASON.get(error.reason, (400, "bad_request"))
+        return json_response({"error": name, "reason": reason_of(error)}, status)
+    content = {"error": _BY_STATUS.get(error.status, "bad_request"), "reason": error.text, **error.details}
+    return json_response(content, 401 if error.status == 403 else error.status, error.headers)
 
 
 def _find(request: Request) -> tuple[Entry, dict[str, str]]:
     try:
         segments = [unquote_to_bytes(raw).decode() for raw in request.scope["raw_path"].split(b"/")[2:]]
     except UnicodeDecodeError:
-        raise bad_request("a name in the path is not UTF-8") from None
+        raise invalid("a name in the path is not UTF-8") from None
     if segments and not segments[-1]:
         segments.pop()
     method = "GET" if request.method == "HEAD" else request.method
@@ -96,5 +112,5 @@ def _find(request: Request) -> tuple[Entry, dict[str, str]]:
     where = shown(request.scope["raw_path"].decode("latin-1"))
     if found:
         methods = ", ".join(dict.fromkeys(entry.method for entry, _ in found))
-        raise ApiError(405, "method_not_allowed", f"{where} takes {methods}, not {method}")
-    raise ApiError(404, "Object Not Found", f"Not Found: this API has nothing at {where}; the vhost `/` is written %2F")
+        raise Failure(405, "method", f"{where} takes {methods}, not {method}")
+    raise Failure(404, "no_route", f"Not Found: this API has nothing at {where}; the vhost `/` is written %2F")

@@ -1,4 +1,4 @@
-"""One request to the API, the table that finds its handler, and errors in RabbitMQ's form."""
+"""One request to the API, and the table that finds its handler."""
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -7,13 +7,11 @@ from enum import Enum
 from typing import Any, Final, TypeVar
 
 from fastapi import Request, Response
-from msgspec import DecodeError, json
 
-from adapters.http.errors import json_response, shown
-from adapters.http.server.limits import Traffic
+from adapters.http.errors import Failure, decode_json, invalid, shown
 from broker.api import LinkSession, Vhost
 from broker.inspect.scope import Scope
-from broker.model.errors import Inequivalent, Reason, Refused
+from broker.model.errors import Inequivalent, Refused
 from broker.model.identity import Identity
 from broker.model.x_arguments import inequivalent
 from gateway.admin.site import Site
@@ -22,43 +20,19 @@ T = TypeVar("T")
 Json = dict[str, Any]
 
 MAX_BODY: Final = 1 << 20
-_BY_REASON: Final = {
-    Reason.LOGIN: (401, "not_authorized"),
-    Reason.DENIED: (401, "not_authorised"),
-    Reason.REPLY_ADDRESS: (401, "not_authorised"),
-    Reason.NO_VHOST: (404, "not_found"),
-    Reason.NOT_FOUND: (404, "not_found"),
-    Reason.BUSY: (503, "service_unavailable"),
-}
 
 
-class ApiError(Exception):
-    def __init__(self, status: int, error: str, reason: str, **details: Any) -> None:
-        super().__init__(reason)
-        self.status = status
-        self.error = error
-        self.reason = reason
-        self.details = details
-
-    def response(self, headers: Mapping[str, str] | None = None) -> Response:
-        return json_response({"error": self.error, "reason": self.reason, **self.details}, self.status, headers)
+def not_found(what: str) -> Failure:
+    return Failure(404, "not_found", f"Not Found: no {what}")
 
 
-def bad_request(reason: str, **details: Any) -> ApiError:
-    return ApiError(400, "bad_request", reason, **details)
+def owned_by_file(what: str) -> Failure:
+    return invalid(f"{what} belongs to the route file, and is read-only here; change it there", route_file=True)
 
 
-def not_found(what: str) -> ApiError:
-    return ApiError(404, "Object Not Found", f"Not Found: no {what}")
-
-
-def owned_by_file(what: str) -> ApiError:
-    return bad_request(f"{what} belongs to the route file, and is read-only here; change it there", route_file=True)
-
-
-def from_refusal(refused: Refused) -> ApiError:
-    text = inequivalent(refused).text if isinstance(refused, Inequivalent) else refused.text
-    return ApiError(*_BY_REASON.get(refused.reason, (400, "bad_request")), text)
+def reason_of(error: Failure | Refused) -> str:
+    """An error's text, in RabbitMQ's words where clients know those."""
+    return (inequivalent(error) if isinstance(error, Inequivalent) else error).text
 
 
 def describe(kind: str, name: str, vhost: str) -> str:
@@ -67,16 +41,12 @@ def describe(kind: str, name: str, vhost: str) -> str:
 
 def decode(body: bytes, kind: type[T]) -> T:
     """Not strictly: rabbitmqadmin sends numbers and flags as text."""
-    try:
-        return json.decode(body.removeprefix(b"\xef\xbb\xbf").strip() or b"{}", type=kind, strict=False)
-    except (DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise bad_request(f"the body is not the JSON that this route takes: {str(error)[:200]}") from None
+    return decode_json(body.removeprefix(b"\xef\xbb\xbf").strip() or b"{}", kind, strict=False)
 
 
 @dataclass(slots=True)
 class Call:
     site: Site
-    traffic: Traffic
     request: Request
     scope: Scope  # the vhost in the path is within it
     path: dict[str, str]
@@ -92,7 +62,7 @@ class Call:
     def flag(self, name: str) -> bool:
         value = self.request.query_params.get(name, "false").lower()
         if value not in ("true", "false", ""):
-            raise bad_request(f"`{name}` must be true or false, not {shown(value)}")
+            raise invalid(f"`{name}` must be true or false, not {shown(value)}")
         return value == "true"
 
     @property
@@ -132,7 +102,7 @@ class Call:
 
     async def done(self, is_new: bool = False, headers: Mapping[str, str] | None = None) -> Response:
         """The answer to a change, once it is durable."""
-        await self.traffic.stored()
+        await self.site.traffic.stored()
         return Response(status_code=201 if is_new else 204, headers=headers)
 
 

@@ -10,7 +10,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from adapters.http.errors import shown
+from adapters.http.errors import invalid, shown
 from adapters.transport.text import text_bytes
 from broker.api import (
     Exchange,
@@ -32,7 +32,7 @@ from broker.model.identity import Right
 from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, ExchangeType, QueueSettings
 from broker.model.stream_settings import STREAM, StreamSettings, name_fault
 from broker.model.x_arguments import exchange_settings, is_stream, queue_settings, stream_settings
-from gateway.admin.rabbitmq_api.calls import bad_request, describe, from_refusal, owned_by_file
+from gateway.admin.rabbitmq_api.calls import describe, owned_by_file, reason_of
 from gateway.admin.rabbitmq_api.forms import (
     BindingForm,
     ExchangeForm,
@@ -61,10 +61,10 @@ async def hash_password(site: Site, form: UserForm) -> None:
     if form.password is None:
         return
     if form.password_hash:
-        raise bad_request(f"give only one of `password` and `password_hash` for the user {shown(form.name)}")
+        raise invalid(f"give only one of `password` and `password_hash` for the user {shown(form.name)}")
     password, form.password = form.password.encode(), None
     if len(password) > MAX_PASSWORD_BYTES:
-        raise bad_request(f"a password may have at most {MAX_PASSWORD_BYTES} bytes")
+        raise invalid(f"a password may have at most {MAX_PASSWORD_BYTES} bytes")
     before = site.authenticator.stored.users.get(form.name, StoredUser()).password_hash
 
     def work() -> str:
@@ -157,7 +157,7 @@ class Changes:
             if form.password_hash:
                 read_hash(form.password_hash)
         except ValueError as error:
-            raise bad_request(f"the `password_hash` of the user {shown(name)} cannot be used: {error}") from None
+            raise invalid(f"the `password_hash` of the user {shown(name)} cannot be used: {error}") from None
         password_hash = before.password_hash if form.password_hash is None else form.password_hash
         self._users[name] = replace(
             before, password_hash=password_hash, tags=before.tags if form.tags is None else tags_in(form.tags)
@@ -219,7 +219,7 @@ class Changes:
             return False
         _check_new_name("queue", name)
         if isinstance(settings, StreamSettings) and (fault := name_fault(name)):
-            raise bad_request(f"cannot declare {what}: {fault}")
+            raise invalid(f"cannot declare {what}: {fault}")
         if isinstance(settings, QueueSettings):
             self._scope.check(form.vhost, lambda authorizer: authorizer.check_dead_letters(name, settings))
         self._queues[form.vhost, name] = settings
@@ -230,11 +230,11 @@ class Changes:
         arguments = table_in(form.arguments, "the arguments of a binding")
         binding = Binding(form.source, form.destination, key, form.destination_type == "exchange", arguments)
         if form.destination_type not in ("queue", "exchange"):
-            raise bad_request(f"`destination_type` must be queue or exchange, not {shown(form.destination_type)}")
+            raise invalid(f"`destination_type` must be queue or exchange, not {shown(form.destination_type)}")
         check_not_default(binding)
         self._scope.check_binding(where, binding)
         if len(key) > MAX_NAME_BYTES:
-            raise bad_request(f"the routing key {shown(form.routing_key or '')} is longer than {MAX_NAME_BYTES} bytes")
+            raise invalid(f"the routing key {shown(form.routing_key or '')} is longer than {MAX_NAME_BYTES} bytes")
         source = self._exchange(where, form.source)
         if source is None:
             raise Refused(Reason.NOT_FOUND, f"no {describe('exchange', form.source, where)}")
@@ -242,7 +242,7 @@ class Changes:
             raise Refused(Reason.NOT_FOUND, f"no {describe(form.destination_type, form.destination, where)}")
         check_depth(Exchange(form.source, source), key)
         if source.type is ExchangeType.HEADERS and (mode := arguments.get("x-match", "all")) not in MATCH_MODES:
-            raise bad_request(f"invalid x-match {shown(str(mode))}; expected one of {', '.join(MATCH_MODES)}")
+            raise invalid(f"invalid x-match {shown(str(mode))}; expected one of {', '.join(MATCH_MODES)}")
         if vhost is None or not _is_from_file(vhost, binding):
             self._bindings.append((where, binding))
         return binding
@@ -250,9 +250,9 @@ class Changes:
     def _rights_before(self, user: str, vhost: str) -> StoredRights:
         check_may_permit(self._site, self._scope, user, vhost)
         if user not in self._users and not self._site.authenticator.users.has(user):
-            raise bad_request(f"vhost_or_user_not_found: no user {shown(user)}")
+            raise invalid(f"vhost_or_user_not_found: no user {shown(user)}")
         if vhost not in self._vhosts and vhost not in self._site.authenticator.vhosts:
-            raise bad_request(f"vhost_or_user_not_found: no vhost {shown(vhost)}")
+            raise invalid(f"vhost_or_user_not_found: no vhost {shown(vhost)}")
         if file_gives_rights(self._site, user, vhost):
             raise owned_by_file(f"what the {describe('user', user, vhost)} may do")
         return self._rights.get((user, vhost)) or self._stored.rights_in(user, vhost)
@@ -305,14 +305,15 @@ def _check_same(
             raise Inequivalent(what, "kind", getattr(received, "kind", STREAM), getattr(current, "kind", STREAM))
         check_equivalent(what, received, current, is_from_file)
     except Inequivalent as refused:
-        error = from_refusal(refused)
-        raise (owned_by_file(f"{error.reason}; it") if is_from_file else error) from None
+        if is_from_file:
+            raise owned_by_file(f"{reason_of(refused)}; it") from None
+        raise
 
 
 def _check_name(kind: str, name: str) -> None:
     if not is_usable_name(name):
         rule = f"have 1 to {MAX_NAME_BYTES} bytes and no control character"
-        raise bad_request(f"the {kind} name {shown(name)} must {rule}")
+        raise invalid(f"the {kind} name {shown(name)} must {rule}")
 
 
 def _check_new_name(kind: str, name: str) -> None:
@@ -325,6 +326,4 @@ def _check_expression(right: str, user: str, expression: str, fill: Callable[[st
     try:
         matcher(fill(expression))
     except ValueError as error:
-        raise bad_request(
-            f"invalid_regexp {shown(expression)} for `{right}` of the user {shown(user)}: {error}"
-        ) from None
+        raise invalid(f"invalid_regexp {shown(expression)} for `{right}` of the user {shown(user)}: {error}") from None

@@ -5,11 +5,12 @@ from typing import Final
 
 from fastapi import Response
 
-from adapters.http.errors import json_response, shown
+from adapters.http.errors import invalid, json_response, shown
 from broker.inspect import views
-from gateway.admin.rabbitmq_api.calls import Call, Json, Table, bad_request
+from gateway.admin.rabbitmq_api.calls import Call, Json, Table
 from gateway.admin.rabbitmq_api.node import protocol_name
 from gateway.admin.site import Site
+from gateway.listeners.sockets import certificate_expiry
 from gateway.routes.model import Serve
 
 table: Final = Table()
@@ -66,18 +67,14 @@ async def check_protocols(call: Call) -> Response:
 
 @table.on("GET health/checks/certificate-expiration/{within}/{unit}")
 async def check_certificates(call: Call) -> Response:
-    from cryptography import x509
-
     if call.path["unit"] not in _DAYS:
-        raise bad_request(f"the unit must be one of {', '.join(_DAYS)}")
+        raise invalid(f"the unit must be one of {', '.join(_DAYS)}")
     soon = timedelta(days=_whole(call.path["within"], "the time") * _DAYS[call.path["unit"]])
     expiring: list[Json] = []
     for each in call.site.routes.listeners:
         if each.tls is None:
             continue
-        try:
-            until = x509.load_pem_x509_certificate(each.tls.cert.read_bytes()).not_valid_after_utc
-        except (OSError, ValueError):
+        if (until := certificate_expiry(each)) is None:
             return _verdict(f"the certificate of the listener on {each.address} cannot be read")
         if until - datetime.now(UTC) < soon:
             expiring.append(
@@ -88,7 +85,7 @@ async def check_certificates(call: Call) -> Response:
 
 def _whole(text: str, what: str) -> int:
     if not (text.isascii() and text.isdigit() and len(text) <= 5):
-        raise bad_request(f"{what} must be a whole number of at most five digits, not {shown(text)}")
+        raise invalid(f"{what} must be a whole number of at most five digits, not {shown(text)}")
     return int(text)
 
 

@@ -8,14 +8,14 @@ from typing import Any, Final, TypeVar
 from fastapi import Response
 from msgspec import Struct
 
-from adapters.http.errors import json_response, shown
+from adapters.http.errors import Failure, invalid, json_response, shown
 from broker.inspect import views
 from broker.inspect.scope import OutOfScope
 from broker.model.errors import Refused
 from broker.model.names import SITE_BUFFERS, STOMP_SUBSCRIPTIONS
 from broker.model.settings import BUILT_IN_EXCHANGES, QUORUM, Binding, ExchangeType
 from gateway.admin.rabbitmq_api import shapes
-from gateway.admin.rabbitmq_api.calls import ApiError, Call, Json, Needs, Table, bad_request, decode, from_refusal
+from gateway.admin.rabbitmq_api.calls import Call, Json, Needs, Table, decode, reason_of
 from gateway.admin.rabbitmq_api.changes import RESERVED, Changes, hash_password
 from gateway.admin.rabbitmq_api.forms import (
     BindingForm,
@@ -148,13 +148,13 @@ async def import_definitions(call: Call) -> Response:
     reading.name_the_rest(given)
     left_out = reading.left_out
     if left_out and is_strict:
-        raise bad_request(f"nothing was imported, since {_summary(left_out)} cannot be", not_imported=left_out)
+        raise invalid(f"nothing was imported, since {_summary(left_out)} cannot be", not_imported=left_out)
     reading.changes.apply()
     warn_if_open(site)
     if not left_out:
         return await call.done()
     log.warning("an import of definitions by user %r left out %s", call.who.user, _summary(left_out))
-    await call.traffic.stored()
+    await call.site.traffic.stored()
     return json_response({"not_imported": left_out})
 
 
@@ -239,14 +239,14 @@ class _Import:
             add(form)
         except OutOfScope:
             raise
-        except (ApiError, Refused) as problem:
-            error = from_refusal(problem) if isinstance(problem, Refused) else problem
+        except (Failure, Refused) as error:
+            is_the_files = isinstance(error, Failure) and "route_file" in error.details
             # A queue or an exchange that the route file declares otherwise is a conflict, and no mere overlap.
-            if not error.details.get("route_file") or kind in ("exchange", "queue"):
-                raise bad_request(
-                    f"nothing was imported, because of the {kind} {shown(name)}: {error.reason}"
+            if not is_the_files or kind in ("exchange", "queue"):
+                raise invalid(
+                    f"nothing was imported, because of the {kind} {shown(name)}: {reason_of(error)}"
                 ) from None
-            self._leave(kind, vhost, name, error.reason)
+            self._leave(kind, vhost, name, reason_of(error))
 
     def _leave(self, kind: str, vhost: str, name: str, reason: str) -> None:
         self.left_out.append(_LeftOut(kind, vhost, name, reason))
@@ -271,4 +271,4 @@ def _uploaded(call: Call) -> bytes:
                 return content
     except RecursionError:
         pass
-    raise bad_request("the form has no field `file`")
+    raise invalid("the form has no field `file`")

@@ -6,7 +6,8 @@ from msgspec import Struct
 
 from adapters.amqp.errors import AmqpError
 from adapters.amqp.tables import MAX_DEPTH, decode_table, encode_table
-from gateway.admin.rabbitmq_api.calls import Json, bad_request
+from adapters.http.errors import invalid
+from gateway.admin.rabbitmq_api.calls import Json
 
 # Erlang writes an empty table as an empty list.
 Table = dict[str, Any] | list[Any] | None
@@ -94,4 +95,4 @@ def table_in(given: Table, what: str) -> Json:
     except (AmqpError, ValueError):
         pass
     limits = f"names of at most 255 bytes, whole numbers of at most 64 bits, and at most {MAX_DEPTH} levels"
-    raise bad_request(f"{what} must be an object with {limits}")
+    raise invalid(f"{what} must be an object with {limits}")

@@ -5,9 +5,9 @@ from typing import Any, Final, TypeVar
 
 from fastapi import Response
 
-from adapters.http.errors import json_response, shown
+from adapters.http.errors import invalid, json_response, shown
 from broker.api import matcher
-from gateway.admin.rabbitmq_api.calls import ApiError, Call, Json, bad_request
+from gateway.admin.rabbitmq_api.calls import Call, Json
 
 T = TypeVar("T")
 Columns = dict[str, "Columns | None"]  # None takes the whole value
@@ -44,12 +44,11 @@ def many(
     page, size = _whole(query["page"]), _whole(query.get("page_size", str(_PAGE_SIZE)))
     if page < 1 or not 1 <= size <= MAX_PAGE_SIZE:
         reason = f"Invalid pagination parameters: `page` counts from 1, and `page_size` is from 1 to {MAX_PAGE_SIZE}"
-        raise ApiError(400, "invalid_pagination_parameters", reason)
+        raise invalid(reason, error="invalid_pagination_parameters")
     pages = -(-len(chosen) // size)
     if (page - 1) * size > len(chosen):  # as on RabbitMQ, a full last page is followed by an empty one
-        raise ApiError(
-            400, "page_out_of_range", f"Page out of range, page: {page} page size: {size}, len: {len(chosen)}"
-        )
+        reason = f"Page out of range, page: {page} page size: {size}, len: {len(chosen)}"
+        raise invalid(reason, error="page_out_of_range")
     sent = [_picked(render(item), columns) for item in chosen[(page - 1) * size : page * size]]
     counts = {"total_count": total, "filtered_count": len(chosen), "item_count": len(sent)}
     return json_response({**counts, "page": page, "page_size": size, "page_count": pages, "items": sent})
@@ -65,14 +64,14 @@ def _whole(text: str) -> int:
 
 def _filter(text: str, is_regex: bool) -> Callable[[str], bool]:
     if len(text) > _LONGEST_FILTER:
-        raise bad_request(f"`name` is longer than {_LONGEST_FILTER} characters")
+        raise invalid(f"`name` is longer than {_LONGEST_FILTER} characters")
     if not is_regex:
         folded = text.casefold()
         return lambda name: folded in name.casefold()
     try:
         matches = matcher(f"(?i){text}")
     except ValueError as error:
-        raise bad_request(f"`name` is not a usable regular expression, {shown(text)}: {error}") from None
+        raise invalid(f"`name` is not a usable regular expression, {shown(text)}: {error}") from None
     return lambda name: matches(name.encode())
 
 
@@ -90,7 +89,7 @@ def _columns(call: Call) -> Columns | None:
     if not text:
         return None
     if len(text) > _LONGEST_COLUMNS:
-        raise bad_request(f"`columns` is longer than {_LONGEST_COLUMNS} characters")
+        raise invalid(f"`columns` is longer than {_LONGEST_COLUMNS} characters")
     tree: Columns = {}
     for column in text.split(","):
         *parents, last = column.strip().split(".")

@@ -11,14 +11,14 @@ from adapters.amqp import content
 from adapters.amqp.convert import from_message, to_message
 from adapters.amqp.errors import AmqpError
 from adapters.amqp.tables import MAX_SHORT, decode_table, encode_table
-from adapters.http.errors import json_response, shown
+from adapters.http.errors import invalid, json_response, shown
 from adapters.http.server.limits import blocked
 from adapters.transport.text import bytes_text, plain_value
 from broker.api import ConsumeOptions, Entry, Outcome, PublishResult, Session, Subscription
 from broker.model.errors import Reason, Refused
 from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
-from gateway.admin.rabbitmq_api.calls import MAX_BODY, Call, Json, Needs, Table, bad_request
+from gateway.admin.rabbitmq_api.calls import MAX_BODY, Call, Json, Needs, Table
 from gateway.admin.rabbitmq_api.forms import Table as GivenTable
 from gateway.admin.rabbitmq_api.forms import table_in
 from gateway.admin.rabbitmq_api.topology import exchange_name
@@ -76,13 +76,13 @@ async def publish(call: Call) -> Response:
     with closing(call.site.broker.connect(call.who, call.path["vhost"])) as session:
         if session.login.publishing is not None:
             await session.login.publishing.ready()
-        call.traffic.check_unblocked()
+        call.site.traffic.check_unblocked()
         if obstacle := session.obstacle(message):
             raise blocked(obstacle)
         outcome = session.publish(message)
-    await call.traffic.stored()
+    await call.site.traffic.stored()
     if outcome is PublishResult.REFUSED:
-        raise bad_request("Unable to publish message: a queue on its way is full")
+        raise invalid("Unable to publish message: a queue on its way is full")
     return json_response({"routed": outcome is not PublishResult.UNROUTABLE})
 
 
@@ -90,7 +90,7 @@ async def publish(call: Call) -> Response:
 async def get(call: Call) -> Response:
     form = call.read(_Get)
     if form.ackmode not in _SETTLEMENTS:
-        raise bad_request(f"`ackmode` must be one of {', '.join(_SETTLEMENTS)}, not {shown(form.ackmode)}")
+        raise invalid(f"`ackmode` must be one of {', '.join(_SETTLEMENTS)}, not {shown(form.ackmode)}")
     how = _SETTLEMENTS[form.ackmode]
     if how is not Outcome.RELEASED and not call.who.may_administer:
         raise Refused(Reason.DENIED, f"the user {call.who.user!r} needs the role `admin` to take messages away")
@@ -105,7 +105,7 @@ async def get(call: Call) -> Response:
             for subscription in held:
                 subscription.settle(list(subscription.held), how)
     if how is not Outcome.RELEASED:
-        await call.traffic.stored()
+        await call.site.traffic.stored()
     return response
 
 
@@ -125,18 +125,18 @@ async def _take(session: Session, queue: str, form: _Get, held: list[Subscriptio
 def _message(exchange: str, form: _Publish, user: str) -> Message:
     key, fields = form.routing_key.encode(), _fields(table_in(form.properties, "`properties`"))
     if len(key) > MAX_SHORT:
-        raise bad_request(f"`routing_key` is longer than {MAX_SHORT} bytes")
+        raise invalid(f"`routing_key` is longer than {MAX_SHORT} bytes")
     if fields.get(content.USER_ID, user.encode()) != user.encode():
-        raise bad_request(f"the property `user_id` must be the name of the user, {shown(user)}")
+        raise invalid(f"the property `user_id` must be the name of the user, {shown(user)}")
     try:
         is_text = form.payload_encoding == "string"
         body = form.payload.encode() if is_text else base64.b64decode("".join(form.payload.split()), validate=True)
     except ValueError:
-        raise bad_request("`payload` is not base64") from None
+        raise invalid("`payload` is not base64") from None
     try:
         return to_message(exchange, key, content.join_properties(fields), fields, body)
     except AmqpError as error:
-        raise bad_request(error.text) from None
+        raise invalid(error.text) from None
 
 
 def _fields(properties: Json) -> content.Fields:
@@ -149,12 +149,12 @@ def _fields(properties: Json) -> content.Fields:
         elif name in _NUMBERS:
             flag, size = _NUMBERS[name]
             if not str(value).isascii() or not str(value).isdigit() or len(str(value)) > 20 or int(value) >> 8 * size:
-                raise bad_request(f"the property `{name}` must be a whole number below {1 << 8 * size}")
+                raise invalid(f"the property `{name}` must be a whole number below {1 << 8 * size}")
             fields[flag] = int(value).to_bytes(size)
         elif name not in _TEXTS:
-            raise bad_request(f"there is no property {shown(name)}; your own belong in `headers`")
+            raise invalid(f"there is no property {shown(name)}; your own belong in `headers`")
         elif isinstance(value, dict | list) or len(text := str(value).encode()) > MAX_SHORT:
-            raise bad_request(f"the property `{name}` must be text of at most {MAX_SHORT} bytes")
+            raise invalid(f"the property `{name}` must be text of at most {MAX_SHORT} bytes")
         else:
             fields[_TEXTS[name]] = text
     return fields

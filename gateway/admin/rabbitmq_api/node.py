@@ -6,10 +6,10 @@ from typing import Final
 
 from fastapi import Response
 
-from adapters.http.errors import shown
+from adapters.http.errors import invalid, shown
 from broker.model.settings import CLASSIC, ExchangeType
 from gateway.admin.rabbitmq_api import listing, shapes
-from gateway.admin.rabbitmq_api.calls import Call, Json, Table, bad_request, not_found
+from gateway.admin.rabbitmq_api.calls import Call, Json, Table, not_found
 from gateway.admin.site import Site
 from gateway.routes.model import Listener, Protocol
 
@@ -98,7 +98,7 @@ async def list_policies(call: Call) -> Response:
     "PUT policies/{vhost}/{name}", "PUT operator-policies/{vhost}/{name}", "PUT parameters/{component}/{vhost}/{name}"
 )
 async def refuse_policy(call: Call) -> Response:
-    raise bad_request(NO_POLICIES)
+    raise invalid(NO_POLICIES)
 
 
 def _node(site: Site) -> Json:

@@ -7,8 +7,9 @@ from typing import Final
 from fastapi import Response
 from msgspec import Struct, structs
 
+from adapters.http.errors import Failure
 from gateway.admin.rabbitmq_api import listing
-from gateway.admin.rabbitmq_api.calls import ApiError, Call, Json, Table, describe, not_found, owned_by_file
+from gateway.admin.rabbitmq_api.calls import Call, Json, Table, describe, not_found, owned_by_file
 from gateway.admin.rabbitmq_api.changes import Changes, check_may_permit, file_gives_rights
 from gateway.admin.rabbitmq_api.forms import PermissionForm, TopicPermissionForm
 from gateway.admin.site import Site
@@ -97,7 +98,7 @@ async def _take_away(call: Call, change: Callable[[StoredRights], StoredRights])
     return await call.done()
 
 
-def _no_permission(call: Call) -> ApiError:
+def _no_permission(call: Call) -> Failure:
     return not_found(f"such permission for the {describe('user', call.path['user'], call.path['vhost'])}")
 
 

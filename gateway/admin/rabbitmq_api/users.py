@@ -7,9 +7,9 @@ from typing import Final
 from fastapi import Response
 from msgspec import Struct
 
-from adapters.http.errors import shown
+from adapters.http.errors import invalid, shown
 from gateway.admin.rabbitmq_api import listing
-from gateway.admin.rabbitmq_api.calls import Call, Json, Needs, Table, bad_request, owned_by_file
+from gateway.admin.rabbitmq_api.calls import Call, Json, Needs, Table, owned_by_file
 from gateway.admin.rabbitmq_api.changes import Changes, hash_password
 from gateway.admin.rabbitmq_api.forms import UserForm
 from gateway.admin.rabbitmq_api.permissions import permissions_of
@@ -83,7 +83,7 @@ async def set_user(call: Call) -> Response:
     form = call.read(UserForm)
     form.name = call.path["user"]
     if form.limits:
-        raise bad_request("a user here has no `limits`")
+        raise invalid("a user here has no `limits`")
     await hash_password(call.site, form)
     changes = Changes(call.site, call.scope)
     is_new = changes.user(form)

@@ -5,12 +5,12 @@ from typing import Final
 
 from fastapi import Response
 
-from adapters.http.errors import shown
+from adapters.http.errors import invalid, shown
 from broker.model.message import Message
 from broker.model.settings import BUILT_IN_EXCHANGES, CLASSIC, TOPIC_EXCHANGE
 from broker.model.topic_syntax import REST
 from gateway.admin.rabbitmq_api import listing, shapes
-from gateway.admin.rabbitmq_api.calls import Call, Json, Table, bad_request, owned_by_file
+from gateway.admin.rabbitmq_api.calls import Call, Json, Table, owned_by_file
 from gateway.admin.rabbitmq_api.changes import Changes
 from gateway.admin.rabbitmq_api.forms import VhostForm
 from gateway.admin.site import Site
@@ -53,7 +53,7 @@ async def set_vhost(call: Call) -> Response:
     form, changes = call.read(VhostForm), Changes(call.site, call.scope)
     form.name = call.path["vhost"]
     if unsupported := unsupported_in(form):
-        raise bad_request(f"a vhost here has no setting `{unsupported[0]}`")
+        raise invalid(f"a vhost here has no setting `{unsupported[0]}`")
     is_new = changes.vhost(form)
     if is_new:  # as on RabbitMQ
         changes.admit_maker(form.name)

@@ -13,7 +13,7 @@ from broker.api import Queue, Vhost, check_vhost
 from broker.inspect.scope import Scope
 from broker.model.identity import Identity, Right
 from gateway.admin.auth import AdminAuth
-from gateway.admin.requests import body_like, decode_body, options, read_body
+from gateway.admin.openapi import body_like, options
 from gateway.admin.site import Site
 from gateway.parking.inspect import Filter, case_of, entry_with, listed
 from gateway.parking.queues import Holding, holding_queues
@@ -145,7 +145,7 @@ def _find(
 
 
 async def _read(site: Site, request: Request, kind: type[C]) -> C:
-    choice = decode_body(await read_body(request, 2 * site.broker.limits.message_size + _BESIDE_THE_BODY), kind)
+    choice = await site.traffic.read(request, kind, 2 * site.broker.limits.message_size + _BESIDE_THE_BODY)
     if [choice.serials is not None, not choice.is_empty, choice.all].count(True) != 1:
         raise invalid("choose the messages in one way: by `serials`, by a filter, or with `all`")
     return choice

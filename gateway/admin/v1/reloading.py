@@ -9,10 +9,10 @@ from typing import Annotated, Final
 from fastapi import APIRouter, Depends, Request
 from msgspec import Struct
 
-from adapters.http.errors import Failure
+from adapters.http.errors import Failure, decode_json
 from broker.model.identity import Identity
 from gateway.admin.auth import AdminAuth
-from gateway.admin.requests import body_like, decode_body, read_body
+from gateway.admin.openapi import body_like
 from gateway.admin.site import Site
 from gateway.reload.plan import Plan
 from gateway.reload.prune import Leftover
@@ -74,8 +74,9 @@ def routes(site: Site, gate: AdminAuth) -> APIRouter:
         dependencies=admins,
     )
     async def preview(request: Request) -> Plan:
-        body = await read_body(request, _MOST_BYTES)
-        return await site.reloader.preview(decode_body(body, Outline) if body else None)
+        async with site.traffic.body(request, _MOST_BYTES) as body:
+            other = decode_json(body, Outline) if body else None
+        return await site.reloader.preview(other)
 
     @router.post(
         "/v1/prune",
@@ -84,7 +85,7 @@ def routes(site: Site, gate: AdminAuth) -> APIRouter:
         openapi_extra=body_like([{"vhost": "/", "kind": "queue", "name": "NAME", "messages": 0}]),
     )
     async def prune(request: Request, who: Annotated[Identity, Depends(gate.admin)]) -> Pruned:
-        listed = decode_body(await read_body(request, _MOST_BYTES), list[_Agreed])
+        listed = await site.traffic.read(request, list[_Agreed], _MOST_BYTES)
         agreed = {(each.vhost, each.kind, each.name): each.messages for each in listed}
         leftovers, deleted = site.leftovers, []
         # Deleting a queue can free the exchange that it was bound to.

@@ -13,7 +13,7 @@ from adapters.http.errors import Failure, json_response, shown
 from broker.inspect.scope import Scope
 from broker.model.identity import Identity
 from gateway.admin.auth import AdminAuth
-from gateway.admin.requests import body_like, decode_body, read_body
+from gateway.admin.openapi import body_like
 from gateway.admin.site import Site
 from gateway.admin.v1.limited_status import within
 from gateway.observe.health.links import link_view
@@ -51,7 +51,7 @@ def routes(site: Site, gate: AdminAuth) -> APIRouter:
         openapi_extra=body_like({"ids": ["link-down:NAME"], "undo": False}),
     )
     async def acknowledge(request: Request, who: Annotated[Identity, Depends(gate.admin)]) -> Response:
-        wish = decode_body(await read_body(request, _MOST_BYTES), _Acknowledging)
+        wish = await site.traffic.read(request, _Acknowledging, _MOST_BYTES)
         verdict = health.judge()
         chosen = _chosen(wish.ids, verdict.acknowledged if wish.undo else verdict.problems + verdict.acknowledged)
         action = "counts again" if wish.undo else "is acknowledged"

@@ -16,7 +16,7 @@ from broker.inspect.scope import OutOfScope, Scope
 from broker.inspect.trace_events import ANSWERED, Event, SiteTrace
 from broker.inspect.trace_scope import TraceScope
 from gateway.admin.auth import AdminAuth
-from gateway.admin.requests import options
+from gateway.admin.openapi import options
 from gateway.admin.site import Site
 
 _LONGEST_ID: Final = 4096

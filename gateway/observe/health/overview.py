@@ -18,7 +18,7 @@ from broker.store import Store
 from broker.store.encryption.store import EncryptedStore
 from gateway.links.manager import Links
 from gateway.links.peer_status import SiteStatus
-from gateway.listeners.sockets import describe
+from gateway.listeners.sockets import certificate_expiry, describe
 from gateway.observe.health.links import LinkView, link_view
 from gateway.parking.queues import DEAD_LETTER, Holding, holding_queues
 from gateway.routes.applied import AppliedRoutes, RouteFile
@@ -175,15 +175,8 @@ def _passes_on(settings: QueueSettings) -> bool:
 
 
 def _certificates(routes: Routes) -> list[Certificate]:
-    found = []
-    for listener in routes.listeners:
-        if listener.tls is not None:
-            from cryptography import x509
-
-            with suppress(OSError, ValueError):  # the listener keeps the one that it has
-                until = x509.load_pem_x509_certificate(listener.tls.cert.read_bytes()).not_valid_after_utc
-                found.append(Certificate(describe(listener), until.timestamp()))
-    return found
+    ends = {describe(listener): certificate_expiry(listener) for listener in routes.listeners}
+    return [Certificate(name, until.timestamp()) for name, until in ends.items() if until]
 
 
 def _resident_bytes() -> int:
