@@ -8,7 +8,7 @@ from typing import Annotated, Final
 
 from msgspec import Meta, Struct
 
-from adapters.link.contract import Delivery, Nack, SourceReport
+from adapters.link.contract import Delivery, LinkError, Nack, SourceReport
 from adapters.link.control import Control
 from adapters.link.specs import StartAt
 from broker.inspect.trace_events import SiteTrace
@@ -16,9 +16,7 @@ from broker.model.settings import Federating, QueueSettings
 
 VERSION: Final = 3
 NOTICE_VERSION: Final = 3  # the first with `Notices`
-TRACE_VERSION: Final = 2  # the first with `Ask` and `Tell`
-STREAM_VERSION: Final = 2  # the first with ends in streams
-OLDEST_VERSION: Final = 1
+OLDEST_VERSION: Final = 2
 PATH: Final = "/link"
 MAX_WINDOW: Final = 65_536
 # A window in flight, one whose settlement is being committed, and as much again for a site that only relays.
@@ -35,6 +33,13 @@ Name = Annotated[str, Meta(min_length=1, max_length=255)]
 Serials = Annotated[list[int], Meta(max_length=MAX_RECEIPTS)]
 Count = Annotated[int, Meta(ge=0, le=1 << 50)]
 Milliseconds = Annotated[int, Meta(ge=1, le=1 << 40)]
+
+
+def too_old(site: str, version: int) -> LinkError:
+    return LinkError(
+        f"site {site} speaks version {version} of the site protocol, and {OLDEST_VERSION} is the oldest that is still"
+        " spoken; upgrade its crossdock"
+    )
 
 
 class Card(Struct, array_like=True, frozen=True):

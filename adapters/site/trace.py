@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from adapters.site import codec
 from adapters.site.connection import SiteConnection
-from adapters.site.frames import MOST_ACCOUNTS, MOST_SITES_ON_THE_WAY, TRACE_VERSION, Ask, Tell
+from adapters.site.frames import MOST_ACCOUNTS, MOST_SITES_ON_THE_WAY, Ask, Tell
 from broker.api import Broker, LinkSession
 from broker.inspect.scope import Scope
-from broker.inspect.trace_events import BEST_FIRST, BUSY, RESTRICTED, TOO_OLD, UNREACHABLE, SiteTrace
+from broker.inspect.trace_events import BEST_FIRST, BUSY, RESTRICTED, UNREACHABLE, SiteTrace
 from broker.inspect.trace_query import MessageTrace
 from broker.inspect.trace_scope import TraceScope
 from broker.model.identity import Identity
@@ -39,7 +39,6 @@ class Neighbour:
         trace_queries: "TraceQueries",
         line: SiteConnection,
         site: str,
-        version: int,
         session: LinkSession | None,
         remote: str = "",
     ) -> None:
@@ -47,7 +46,6 @@ class Neighbour:
         self.remote = remote
         self._trace_queries = trace_queries
         self._line = line
-        self._version = version
         self._session = session
         self._numbers = count(1)
         self._awaited: dict[int, asyncio.Future[list[SiteTrace] | None]] = {}
@@ -75,10 +73,6 @@ class Neighbour:
             task.add_done_callback(self._answering.discard)
 
     async def ask(self, ask: Ask, seconds: float) -> list[SiteTrace]:
-        if self._version < TRACE_VERSION:
-            return [
-                SiteTrace(self.site, TOO_OLD, note="its version of crossdock keeps no record, and asks no further site")
-            ]
         if len(ask.way) > MOST_SITES_ON_THE_WAY:
             return [SiteTrace(self.site, UNREACHABLE, note=f"it is more than {MOST_SITES_ON_THE_WAY} links away")]
         number, answer = next(self._numbers), asyncio.get_running_loop().create_future()

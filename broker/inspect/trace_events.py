@@ -10,9 +10,8 @@ Moment = Annotated[int, Meta(ge=0, le=1 << 47)]  # ms since 1970
 ANSWERED: Final = "answered"
 RESTRICTED: Final = "restricted"
 BUSY: Final = "busy"
-TOO_OLD: Final = "too_old"
 UNREACHABLE: Final = "unreachable"
-BEST_FIRST: Final = (ANSWERED, RESTRICTED, BUSY, TOO_OLD, UNREACHABLE)
+BEST_FIRST: Final = (ANSWERED, RESTRICTED, BUSY, UNREACHABLE)
 
 
 class Event(Struct, omit_defaults=True):

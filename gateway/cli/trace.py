@@ -12,11 +12,7 @@ from gateway.cli.terminal import print_json, say, table
 from gateway.routes.units import span
 
 _SITES_NAMED: Final = 10
-_STATES: Final = {
-    "unreachable": "could not be reached",
-    "too_old": "is too old to ask",
-    "busy": "did not answer in full",
-}
+_STATES: Final = {"unreachable": "could not be reached", "busy": "did not answer in full"}
 
 
 @admin_command

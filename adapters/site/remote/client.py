@@ -27,6 +27,7 @@ from adapters.site.frames import (
     Standing,
     Tell,
     Welcome,
+    too_old,
 )
 from adapters.site.notices import NoticeChannel
 from adapters.site.peers import KnownPeers
@@ -53,7 +54,7 @@ class Connection:
     def __init__(self, line: SiteConnection, welcome: Welcome, known_peers: KnownPeers) -> None:
         self.line = line
         self.card = welcome.card
-        self.version = welcome.version
+        self._version = welcome.version
         self._known_peers = known_peers
         self._other = known_peers.meet(welcome.card)
         known_peers.warned(self._other, peer_text(welcome.warning))
@@ -78,10 +79,8 @@ class Connection:
 
     async def run(self, remote: Remote, standing: Callable[[], Standing]) -> None:
         reason, reporting = "internal error", asyncio.create_task(self._keep_reporting(standing))
-        self._neighbour = Neighbour(
-            self._known_peers.trace_queries, self.line, self.card.site, self.version, None, remote.name
-        )
-        self._notices = self._known_peers.open_channel(self._other, self.line, self.version)
+        self._neighbour = Neighbour(self._known_peers.trace_queries, self.line, self.card.site, None, remote.name)
+        self._notices = self._known_peers.open_channel(self._other, self.line, self._version)
         try:
             # What the other site holds may be larger than it would take today, and must get here to be parked.
             reason = await self.line.run(self._handle, 1 << 30, remote.heartbeat, remote.timeout)
@@ -193,8 +192,10 @@ class SiteClient:
         try:
             await line.send_now(Hello(VERSION, card, *login, remote.name, list(links), *timing))
             welcome = await line.receive()
-            if not isinstance(welcome, Welcome) or not OLDEST_VERSION <= welcome.version <= VERSION:
+            if not isinstance(welcome, Welcome) or welcome.version > VERSION:
                 raise LinkError("it speaks no version of the site protocol that this site knows")
+            if welcome.version < OLDEST_VERSION:
+                raise too_old(welcome.card.site, welcome.version)
         except BaseException:
             await line.close()
             raise

@@ -23,7 +23,6 @@ from adapters.link.local.stream import stream_place
 from adapters.link.specs import DestinationSpec, SourceSpec
 from adapters.site import codec
 from adapters.site.frames import (
-    STREAM_VERSION,
     Accepted,
     Allow,
     Answer,
@@ -96,8 +95,6 @@ class _SiteEnd:
 
     async def _attach(self, first: Callable[[int], Frame], expected: type[_Reply]) -> _Reply:
         self._connection = await self._dialler.connection()
-        if self._spec.stream is not None and self._connection.version < STREAM_VERSION:
-            raise LinkError(f"site {self._connection.card.site} runs a crossdock without streams; upgrade it")
         self._channel = self._connection.attach(self)
         self._send(first(self._channel))
         site, timeout = self._connection.card.site, self._dialler.remote.timeout

@@ -31,6 +31,7 @@ from adapters.site.frames import (
     Standing,
     Tell,
     Welcome,
+    too_old,
 )
 from adapters.site.notices import NoticeChannel
 from adapters.site.peers import KnownPeer, KnownPeers
@@ -118,7 +119,7 @@ class SiteServer:
         self, line: SiteConnection, hello: Hello, address: str, certificate: str | None, is_tls: bool
     ) -> "InboundPeer":
         if hello.version < OLDEST_VERSION:
-            raise LinkError(f"version {hello.version} of the site protocol is older than {OLDEST_VERSION}")
+            raise too_old(hello.card.site, hello.version)
         card = hello.card
         who = await self.broker.identify(Credentials(hello.user, hello.password.encode(), address, certificate))
         if not any(fnmatchcase(card.site, allowed) for allowed in who.sites):
@@ -168,7 +169,7 @@ class InboundPeer:
         self.links: dict[tuple[type, str], ServedLink] = {}  # likewise
         self._other = server.known_peers.meet(hello.card)
         self._other.has_dialled_in, self._other.vhost = True, hello.vhost
-        self._neighbour = Neighbour(server.known_peers.trace_queries, line, self._site, hello.version, session)
+        self._neighbour = Neighbour(server.known_peers.trace_queries, line, self._site, session)
         server.visits.setdefault(self._site, {})[hello.remote] = self
         session.login.on_expiry = lambda: self.end(session.login.ending)
         self._retire_links_but(set(hello.links))

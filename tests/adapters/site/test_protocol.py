@@ -3,16 +3,19 @@
 import itertools
 import random
 import secrets
+import threading
 
 import pytest
 import zstandard
 from msgspec import msgpack
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
+from websockets.sync.server import serve
 
 from adapters.link.contract import Delivery
 from adapters.site import codec, frames
 from broker.model.message import Hop, Message
+from tests.gateway.links.pairs import link_of, remote, saying
 from tests.support import amqp
 from tests.support.amqp import bodies_of
 
@@ -56,18 +59,30 @@ class Visitor:
         return frame
 
 
-def test_the_first_version_is_spoken_as_it_was_written(site):
-    hello = [1, 1, ["old", "store", "run", 0, 1024], None, "", "/", "hub", ["link"], 60_000, 60_000]
+def test_version_2_is_spoken_as_it_was_released(site):
+    hello = [1, 2, ["old", "store", "run", 0, 1024], None, "", "/", "hub", ["link"], 60_000, 60_000]
     with Visitor(site) as visitor:
 
         def exchange(frame):
             visitor.socket.send(b"\0" + msgpack.encode(frame))
             return msgpack.decode(visitor.socket.recv(20)[1:])
 
-        assert exchange([*hello, "a field from a later version"])[:2] == [2, 1]
-        assert exchange([10, 1, "link", "first-version", None, False, "store", []]) == [11, 1, []]
+        assert exchange([*hello, "a field from a later version"])[:2] == [2, 2]
+        assert exchange([10, 1, "link", "version-2", None, False, "store", []]) == [11, 1, []]
         assert exchange([12, 1, [[7, ["", b"key", b"body"]]], 0])[:4] == [13, 1, [7], []]
-    assert bodies_of(amqp.take(site, "first-version", 1)) == [b"body"]
+    assert bodies_of(amqp.take(site, "version-2", 1)) == [b"body"]
+
+
+def test_a_dialled_site_of_version_1_is_left_and_the_link_says_why(make_site):
+    def welcome(socket):
+        socket.recv()
+        socket.send(b"\0" + msgpack.encode([2, 1, ["old", "store", "run", 0, 1024]]))
+
+    with serve(welcome, "127.0.0.1", 0) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        shovel = "shovels: {move: {from: {queue: out}, to: {remote: old, queue: in}}}"
+        site = make_site(remote("old", server.socket.getsockname()[1]) + shovel)
+        link_of(site, state="retrying", error=saying("site old speaks version 1 of the site protocol"))
 
 
 def test_a_newer_dialler_is_told_the_version_to_use(site):
@@ -111,8 +126,8 @@ def test_a_batch_on_a_replaced_channel_is_not_taken(site):
         ([b"\2" + zstandard.compress(bytes(100 << 20))], "larger than 262144 bytes"),
         ([b"\1" + bytes(32 << 10)] * 9, "larger than 262144 bytes"),
         ([b"\0" + codec.encode(frames.Beat(0))], "must be a hello"),
-        ([b"\0" + msgpack.encode([1, 1, ["a.b", "s", "r", 0, 1], None, "", "/", "h", [], 1, 1])], "matching regex"),
-        ([b"\0" + msgpack.encode([1, 0, ["a", "s", "r", 0, 1], None, "", "/", "h", [], 1, 1])], "version 0"),
+        ([b"\0" + msgpack.encode([1, 2, ["a.b", "s", "r", 0, 1], None, "", "/", "h", [], 1, 1])], "matching regex"),
+        ([b"\0" + msgpack.encode([1, 1, ["a", "s", "r", 0, 1], None, "", "/", "h", [], 1, 1])], "a speaks version 1"),
     ],
     ids=range(10),
 )

@@ -186,23 +186,3 @@ def test_a_stream_goes_to_a_rabbitmq_stream_and_back(rabbitmq, make_site):
     site.restart(hard=True)
     amqp.publish(site, "log", [b"end"])
     assert bodies_of(amqp.take(site, "in", 1)) == [b"end"]
-
-
-def test_a_site_of_the_first_protocol_version_gets_a_streams_messages_but_has_no_stream_to_offer(make_site):
-    as_first = "import adapters.site.server.server as s; s.VERSION = 1; import gateway.__main__"
-    old = make_site("site: old", ("amqp", "http"), launcher=("-c", as_first))
-    site = make_site(
-        f"""
-        site: new
-        remotes: {{old: "crossdock://127.0.0.1:{old.port("http")}"}}
-        streams: {{log: {{}}}}
-        shovels:
-          queued: {{from: {{stream: log, start: first}}, to: {{remote: old, queue: in}}}}
-          pushed: {{from: {{stream: log, start: first}}, to: {{remote: old, stream: copy}}}}
-          pulled: {{from: {{remote: old, stream: theirs}}, to: {{queue: in}}}}
-        """
-    )
-    amqp.publish(site, "log", numbered(3))
-    assert bodies_of(amqp.take(old, "in", 3)) == numbered(3)
-    for name, backlog in (("pushed", 3), ("pulled", 0)):
-        link_of(site, name, error="site old runs a crossdock without streams; upgrade it", backlog=backlog)

@@ -133,7 +133,7 @@ def test_a_ring_answers_once_for_each_site_and_by_any_way(make_site):
         a, sent = sites[0], []
 
         def comes_twice():
-            """Not before the wants have gone round."""
+            """Not before the interest has gone round."""
             sent.append(a.http("POST", "/v1/topics/t", b"x").json()["id"])
             earlier = sent[len(sent) // 2]
             return "duplicate" in events(trace(a, earlier)) and earlier
@@ -148,12 +148,6 @@ def test_a_ring_answers_once_for_each_site_and_by_any_way(make_site):
         link_of(a, "ring", state="retrying")
         found = trace(a, minted)
         assert (found["complete"], found["sites"][2]["site"], found["sites"][2]["via"]) == (True, "b", ["c"])
-
-        # A site from before the trace is sent no frame that it could not read.
-        with Visitor(a, "old") as old:
-            assert old.hello(1).version == 1
-            assert states(trace(a, minted))["old"] == "too_old"
-            assert old.offer([]) == []
 
         with Visitor(a, "eager") as eager:
             eager.hello()
