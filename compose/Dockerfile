@@ -2,7 +2,7 @@
 FROM python:3.11-bookworm AS build
 COPY . /source
 RUN python -m venv /opt/crossdock \
-    && /opt/crossdock/bin/pip install --no-cache-dir --constraint /source/constraints.txt /source
+    && /opt/crossdock/bin/pip install --no-cache-dir --constraint /source/constraints.txt "/source[all]"
 
 FROM python:3.11-slim-bookworm
 RUN useradd --uid 10001 --user-group --home-dir /var/lib/crossdock --create-home crossdock

@@ -1,4 +1,4 @@
-"""The demo's devices, on paho-mqtt, and its consumer, on aio-pika."""
+"""The demo's devices, on paho-mqtt, and its consumer, on aiormq."""
 
 import asyncio
 import json
@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from typing import Final
 
-import aio_pika
+import aiormq
 from paho.mqtt import client as paho
 from paho.mqtt.enums import CallbackAPIVersion
 from paho.mqtt.packettypes import PacketTypes
@@ -16,6 +16,7 @@ from paho.mqtt.properties import Properties
 
 from gateway.cli.demo.stage import LOOPBACK
 
+_QUEUE: Final = "readings"
 _PAUSE_SECONDS: Final = 0.02
 _RECONNECT_SECONDS: Final = 0.1
 
@@ -64,8 +65,8 @@ class Device(threading.Thread):
 class Consumer:
     """Counts every delivery as it comes, and filters nothing."""
 
-    _connection: aio_pika.abc.AbstractConnection
-    _queue: aio_pika.abc.AbstractQueue
+    _connection: aiormq.abc.AbstractConnection
+    _channel: aiormq.abc.AbstractChannel
 
     def __init__(self, url: str) -> None:
         self.deliveries: Counter[tuple[str, int]] = Counter()
@@ -77,28 +78,28 @@ class Consumer:
         self._tag = ""
 
     async def attach(self) -> None:
-        self._connection = await aio_pika.connect(self._url, timeout=30)
-        channel = await self._connection.channel()
-        await channel.set_qos(prefetch_count=200)
-        self._queue = await channel.declare_queue("readings", durable=True)
-        self._tag = await self._queue.consume(self._take)
+        async with asyncio.timeout(30):
+            self._connection = await aiormq.connect(self._url)
+        self._channel = await self._connection.channel()
+        await self._channel.basic_qos(prefetch_count=200)
+        self._tag = (await self._channel.basic_consume(_QUEUE, self._take)).consumer_tag or ""
 
     async def waiting(self) -> int:
-        return (await self._queue.declare()).message_count or 0
+        return (await self._channel.queue_declare(_QUEUE, durable=True)).message_count or 0
 
     async def detach(self) -> None:
         """In good order: AMQP delivers again whatever has no stored acknowledgement."""
         tag, self._tag = self._tag, ""
         if not tag:
             return
-        await self._queue.cancel(tag)
+        await self._channel.basic_cancel(tag)
         await asyncio.sleep(0.05)
         while self._unacknowledged:
             await asyncio.sleep(0.01)
-        await self._queue.declare()  # answered once all before it is stored
+        await self.waiting()  # answered once all before it is stored
         await self._connection.close()
 
-    async def _take(self, message: aio_pika.abc.AbstractIncomingMessage) -> None:
+    async def _take(self, message: aiormq.abc.DeliveredMessage) -> None:
         reading = json.loads(message.body)
         device, number = reading["device"], reading["number"]
         self.received += 1
@@ -107,6 +108,6 @@ class Consumer:
         self._latest[device] = max(number, self._latest.get(device, 0))
         self._unacknowledged += 1
         try:
-            await message.ack()
+            await self._channel.basic_ack(message.delivery_tag or 0)
         finally:
             self._unacknowledged -= 1
