@@ -81,7 +81,7 @@ def test_a_dialled_site_of_version_1_is_left_and_the_link_says_why(make_site):
     with serve(welcome, "127.0.0.1", 0) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         shovel = "shovels: {move: {from: {queue: out}, to: {remote: old, queue: in}}}"
-        site = make_site(remote("old", server.socket.getsockname()[1]) + shovel)
+        site = make_site("site: new\n" + remote("old", server.socket.getsockname()[1]) + shovel)
         link_of(site, state="retrying", error=saying("site old speaks version 1 of the site protocol"))
 
 
