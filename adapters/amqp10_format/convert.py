@@ -1,10 +1,12 @@
 """Between sections and the core's message, whichever protocol brought it."""
 
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Any, Final
 from uuid import UUID
 
 from msgspec import Struct, msgpack
+from msgspec.structs import replace
 
 from adapters.amqp10_format.addresses import exchange_address, parse_address, queue_address
 from adapters.amqp10_format.decode import Described, Encoded, Malformed, Symbol, Timestamp, decode, field, items, number
@@ -28,54 +30,87 @@ from adapters.amqp10_format.sections import (
     HEADER,
     PROPERTIES,
     Sections,
-    WithSections,
     split,
+    value_of,
 )
 from adapters.transport.text import bytes_text, header_text, text_bytes
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
-from broker.model.properties import NEUTRAL, properties_of
+from broker.model.properties import AMQP10, NEUTRAL, Properties, properties_of, register, register_reply_test
 from broker.model.reply_addresses import reply_as_queue
-from broker.model.sender_headers import CLIENT_HEADER, USER_HEADER
+from broker.model.sender_headers import CLIENT_HEADER, USER_HEADER, register_user_id
 from broker.model.settings import TOPIC_EXCHANGE
 
 ENCODED_BODY: Final = "amqp-1.0"  # the type by which other protocols' consumers know a body that is still encoded
 _EPOCH: Final = datetime.fromtimestamp(0, UTC)
 # They tell of one delivery, and would be untrue of the next.
 _OF_A_DELIVERY: Final = ("x-exchange", "x-routing-key", "x-stream-offset")
+_USER_ID: Final = 1  # positions in the properties section
+_REPLY_TO: Final = 4
+_MAX_UINT: Final = (1 << 32) - 1
+
+_decode_sections: Final = msgpack.Decoder(Sections).decode
+
+
+def register_format() -> None:
+    """Lets the core and the other protocols read such messages."""
+    register(AMQP10, decode_properties)
+    register_reply_test(AMQP10, partial(_may_have_field, _REPLY_TO))
+    register_user_id(AMQP10, partial(_may_have_field, _USER_ID), _without_user_id)
 
 
 def to_message(payload: bytes, exchange: str, key: bytes, user: str | None = None) -> Message:
-    """Raises Malformed, or Refused if the message names another user than this one as its sender."""
-    return read_message(payload, exchange, key, user)[0]
+    """With its delivery annotations, as the stream protocol keeps them. It raises like `read_message`."""
+    return read_message(payload, exchange, key, user, True)[0]
 
 
-def read_message(payload: bytes, exchange: str, key: bytes, user: str | None) -> tuple[Message, str]:
-    """The message with its `to` address."""
+def read_message(
+    payload: bytes, exchange: str, key: bytes, user: str | None, keeps_delivery: bool = False
+) -> tuple[Message, str]:
+    """The message with its `to` address. Raises Malformed, or Refused if it names another user as its sender."""
     sections, values, body = split(payload)
-    header, fields = values.get(HEADER) or [], values.get(PROPERTIES) or []
-    view = WithSections(sections=sections)
-    message = Message(exchange, key, body, NEUTRAL)
-    to = ""
-    if header:
+    if not keeps_delivery:
+        sections.delivery = b""
+    message, to = Message(exchange, key, body, AMQP10, msgpack.encode(sections)), ""
+    if header := values.get(HEADER):
         message.persistent = field(header, 0, bool, False)
         message.priority, message.ttl_ms = number(header, 1, 0, 8), number(header, 2, -1)
-    if fields:
-        message.id, to, reply_to = id_bytes(fields[0]), field(fields, 2, str, ""), field(fields, 4, str, "")
-        _read_properties(fields, view)
-        if user is not None and field(fields, 1, bytes, b"") not in (b"", user.encode()):
-            text = f"user-id is set to {view.user_id[:100]!r} but the authenticated user is {user!r}"
-            raise Refused(Reason.DENIED, text)
-        view.reply_queue, view.reply_key = reply_parts(reply_to)
-    if body and not sections.lead:
+    if fields := values.get(PROPERTIES):
+        message.id, to, named = id_bytes(fields[0]), field(fields, 2, str, ""), _read_properties(fields).user_id
+        if user is not None and field(fields, _USER_ID, bytes, b"") not in (b"", user.encode()):
+            raise Refused(Reason.DENIED, f"user-id is set to {named[:100]!r} but the authenticated user is {user!r}")
+    return message, to
+
+
+def decode_properties(raw: bytes) -> Properties:
+    """The view for other protocols. Raises ValueError."""
+    sections = _decode_sections(raw)
+    view = _read_properties(value_of(PROPERTIES, sections.properties) or [])
+    if sections.size and not sections.lead:
         view.type = ENCODED_BODY
-    for name, value in (values.get(ANNOTATIONS) or {}).items():
+    for name, value in (value_of(ANNOTATIONS, sections.annotations) or {}).items():
         if (text := name_of(name)).startswith("x-") and text not in _OF_A_DELIVERY:
             view.headers[text] = _neutral(value)
-    for name, value in (values.get(APPLICATION) or {}).items():
+    for name, value in (value_of(APPLICATION, sections.application) or {}).items():
         view.headers[name_of(name)] = _neutral(value)
-    message.properties = msgpack.encode(view)
-    return message, to
+    return view
+
+
+def _may_have_field(index: int, raw: bytes) -> bool:
+    try:
+        fields = value_of(PROPERTIES, _decode_sections(raw).properties) or ()
+        return len(fields) > index and fields[index] is not None
+    except ValueError:
+        return True
+
+
+def _without_user_id(raw: bytes) -> bytes:
+    if not decode_properties(raw).user_id:
+        return raw
+    sections = _decode_sections(raw)
+    fields = items(sections.properties)
+    fields[_USER_ID] = NULL
+    return msgpack.encode(replace(sections, properties=composite(PROPERTIES, *fields)))
 
 
 def reply_parts(address: str) -> tuple[str, bytes]:
@@ -102,17 +137,25 @@ def name_of(key: Any) -> str:
     return key.name if isinstance(key, Symbol) else str(key)
 
 
-def _read_properties(fields: list[Any], view: WithSections) -> None:
-    view.user_id = field(fields, 1, bytes, b"").decode(errors="replace")
+def _read_properties(fields: list[Any]) -> Properties:
+    view = Properties()
+    if not fields:
+        return view
+    if reply_to := field(fields, _REPLY_TO, str):
+        view.reply_queue, view.reply_key = reply_parts(reply_to)
+    view.user_id = field(fields, _USER_ID, bytes, b"").decode(errors="replace")
     view.type = field(fields, 3, str, "")
     view.correlation_id = id_bytes(fields[5] if len(fields) > 5 else None)
     view.content_type = field(fields, 6, Symbol, Symbol("")).name
     view.content_encoding = field(fields, 7, Symbol, Symbol("")).name
     if (created := field(fields, 9, Timestamp)) is not None and created.ms > 0:
         view.timestamp = created.ms // 1000
+    return view
 
 
 def _neutral(value: Any) -> Any:
+    if type(value) in (str, int):
+        return value
     if isinstance(value, Symbol | UUID):
         return name_of(value)
     if isinstance(value, Timestamp):
@@ -129,28 +172,11 @@ def _neutral(value: Any) -> Any:
     return value.raw[1:] if isinstance(value, Encoded) else value
 
 
-_MAX_UINT: Final = (1 << 32) - 1
-
-
-class _Kept(Struct):
-    sections: Sections | None = None
-    reply_queue: str = ""
-    reply_key: bytes = b""
-    user_id: str = ""
-
-
-_decode_kept: Final = msgpack.Decoder(_Kept).decode
-
-
 def from_message(
     message: Message, annotations: dict[str, Any] | None = None, delivery_count: int = 0, is_first: bool | None = None
 ) -> bytes:
     """The header is left as it was unless `is_first` says whether this is the message's first delivery."""
-    sections = _own_sections(message)
-    if sections is None:
-        sections = _foreign_sections(message)
-    elif message.amended:
-        _amend(message, sections)
+    sections = sections_of(message)
     if is_first is not None:
         _set_header(message, sections, {3: boolean(is_first), 4: uint(min(delivery_count, _MAX_UINT))})
     if annotations:
@@ -158,38 +184,65 @@ def from_message(
     return sections.around(message.body)
 
 
-def _own_sections(message: Message) -> Sections | None:
-    if message.format != NEUTRAL or not message.properties:
-        return None
+def sections_of(message: Message) -> Sections:
+    """Its own, with what has changed on the way, or else new ones that say what its properties do."""
     try:
-        kept = _decode_kept(message.properties)
-        sections = kept.sections
-        if sections is None:
-            return None
-        if sections.size != len(message.body):  # it was replaced on the way
-            sections.lead = _data_lead(message.body)
-        if message.origin:
-            # Another site wrote these. They must be sound, and name the reply address that the guard has seen.
-            sections, values, body = split(sections.around(message.body))
-            fields = values.get(PROPERTIES) or [None]
-            id_bytes(fields[0])
-            if body != message.body or reply_parts(field(fields, 4, str, "")) != (kept.reply_queue, kept.reply_key):
-                return None
-        if message.origin or message.amended:
-            _settle_user_id(sections, kept.user_id)
+        sections = _own_sections(message)
     except (ValueError, RecursionError):
-        return None
+        sections = None
+    if sections is None:
+        return _foreign_sections(message)
+    if message.amended:
+        _amend(message, sections)
     return sections
 
 
-def _settle_user_id(sections: Sections, verified: str) -> None:
-    """The neutral properties have the one that counts. It is gone from there if its sender was not trusted."""
-    fields = items(sections.properties)
-    if len(fields) > 1 and fields[1] != NULL:
-        named = decode(fields[1])
-        if not isinstance(named, bytes) or named.decode(errors="replace") != verified:
-            fields[1] = encode(verified.encode() or None)
-            sections.properties = composite(PROPERTIES, *fields)
+def _own_sections(message: Message) -> Sections | None:
+    sections = _decode_sections(message.properties) if message.format == AMQP10 else _released_sections(message)
+    if sections is None:
+        return None
+    if sections.size != len(message.body):  # it was replaced on the way
+        sections.lead, sections.size = _data_lead(message.body), len(message.body)
+    if message.origin:
+        # Another site wrote these. Unless they are sound, a client might read in them what was never authorized.
+        found, values, body = split(sections.around(message.body))
+        fields = values.get(PROPERTIES) or [None]
+        id_bytes(fields[0])
+        _read_properties(fields)
+        if body != message.body or found != replace(sections, delivery=b""):
+            return None
+    return sections
+
+
+class _Released(Struct):
+    """The form of release 0.1.0, whose stores and sites may hold it: sections among neutral properties.
+
+    The core and the other protocols read it as any neutral message, so no start has to rewrite it.
+    """
+
+    sections: Sections | None = None
+    verbatim_part: tuple[int, bytes] = (0, b"")  # the delivery annotations, after their position
+    reply_queue: str = ""
+    reply_key: bytes = b""
+    user_id: str = ""
+
+
+_decode_released: Final = msgpack.Decoder(_Released).decode
+
+
+def _released_sections(message: Message) -> Sections | None:
+    """The neutral properties are what was authorized, so the sections must name the same sender and reply address."""
+    if message.format != NEUTRAL or not message.properties:
+        return None
+    old = _decode_released(message.properties)
+    if old.sections is None:
+        return None
+    raw = msgpack.encode(replace(old.sections, delivery=old.verbatim_part[1]))
+    view = decode_properties(raw)
+    if view.user_id and not old.user_id:  # its sender was not trusted
+        raw, view.user_id = _without_user_id(raw), ""
+    agrees = (view.user_id, view.reply_queue, view.reply_key) == (old.user_id, old.reply_queue, old.reply_key)
+    return _decode_sections(raw) if agrees else None
 
 
 def _foreign_sections(message: Message) -> Sections:

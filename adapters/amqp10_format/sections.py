@@ -1,13 +1,14 @@
 """The sections of a message, and how the core's message holds them."""
 
+from functools import lru_cache
 from typing import Any, Final
 
 from msgspec import Struct
 
 from adapters.amqp10_format.decode import COMPOUND_KEY, Decoder, Malformed, Symbol, extent, skip
-from broker.model.properties import Properties
 
 HEADER: Final = 0x70
+DELIVERY: Final = 0x71
 ANNOTATIONS: Final = 0x72
 PROPERTIES: Final = 0x73
 APPLICATION: Final = 0x74
@@ -18,6 +19,7 @@ FOOTER: Final = 0x78
 
 MAX_METADATA: Final = 128 << 10  # all sections but the body
 _MAX_SECTIONS: Final = 4096
+_LONGEST_CACHED: Final = 256
 _NAMES: Final = (
     "header:list", "delivery-annotations:map", "message-annotations:map", "properties:list",
     "application-properties:map", "data:binary", "amqp-sequence:list", "amqp-value:*", "footer:map",
@@ -26,7 +28,7 @@ _CODES: Final = {f"amqp:{name}": HEADER + index for index, name in enumerate(_NA
 
 
 class Sections(Struct, array_like=True, gc=False):
-    """All of a message but its body, as it was encoded."""
+    """All of a message but its body, as it was encoded. In MessagePack, it is the properties of the core's message."""
 
     header: bytes = b""
     annotations: bytes = b""
@@ -35,17 +37,12 @@ class Sections(Struct, array_like=True, gc=False):
     lead: bytes = b""  # what goes before the body; empty if the body is whole sections
     footer: bytes = b""
     size: int = 0  # of the body that these came with
+    delivery: bytes = b""  # the delivery annotations, which only the stream protocol gives back
 
     def around(self, body: bytes) -> bytes:
         return b"".join(
             (self.header, self.annotations, self.properties, self.application, self.lead, body, self.footer)
         )
-
-
-class WithSections(Properties, omit_defaults=True):
-    """In the neutral format, whose readers pass over a field they do not know. So older sites can read it too."""
-
-    sections: Sections | None = None
 
 
 def split(payload: bytes) -> tuple[Sections, dict[int, Any], bytes]:
@@ -78,17 +75,36 @@ def split(payload: bytes) -> tuple[Sections, dict[int, Any], bytes]:
         metadata += end - start
         if metadata > MAX_METADATA:
             raise Malformed(f"the sections around the body take more than {MAX_METADATA} bytes")
-        value = decoder.value()
-        is_list = code in (HEADER, PROPERTIES)
-        if value is not None and (not isinstance(value, list if is_list else dict) or payload[at] >= 0xE0):
-            raise Malformed(f"the section {_NAMES[code - HEADER]} holds another type")
-        if code in (ANNOTATIONS, APPLICATION) and value and COMPOUND_KEY in value:
-            # A lenient client would make a name of it, which the site has not seen.
-            raise Malformed(f"the section {_NAMES[code - HEADER]} has a key that is not of a simple type")
-        raw[code], values[code] = payload[start:end], value
+        raw[code], decoder.at = payload[start:end], end
+        values[code] = value_of(code, raw[code])
     front = [raw.get(code, b"") for code in (HEADER, ANNOTATIONS, PROPERTIES, APPLICATION)]
     lead, body = payload[lead_start:body_start], payload[body_start:body_end]
-    return Sections(front[0], front[1], front[2], front[3], lead, raw.get(FOOTER, b""), len(body)), values, body
+    footer, delivery = raw.get(FOOTER, b""), raw.get(DELIVERY, b"")
+    return Sections(front[0], front[1], front[2], front[3], lead, footer, len(body), delivery), values, body
+
+
+def value_of(code: int, section: bytes) -> Any:
+    """What a section other than the body holds. Do not change it: the short ones, which tend to repeat, are cached."""
+    if not section:
+        return None
+    return (_cached_value if len(section) <= _LONGEST_CACHED else _value)(code, section)
+
+
+def _value(code: int, section: bytes) -> Any:
+    decoder, name = Decoder(section), _NAMES[code - HEADER]
+    if _section_code(section, decoder) != code:
+        raise Malformed(f"another section stands in the place of {name}")
+    at, value = decoder.at, decoder.value()
+    kind = list if code in (HEADER, PROPERTIES) else dict
+    if decoder.at < len(section) or (value is not None and (not isinstance(value, kind) or section[at] >= 0xE0)):
+        raise Malformed(f"the section {name} holds another type")
+    if code in (ANNOTATIONS, APPLICATION) and value and COMPOUND_KEY in value:
+        # A lenient client would make a name of it, which the site has not seen.
+        raise Malformed(f"the section {name} has a key that is not of a simple type")
+    return value
+
+
+_cached_value: Final = lru_cache(maxsize=512)(_value)
 
 
 def _section_code(payload: bytes, decoder: Decoder) -> int:

@@ -3,28 +3,18 @@
 import re
 from typing import Final
 
-from msgspec import Struct, msgpack
+from msgspec import msgpack
 
 from adapters.amqp10_format import convert
-from adapters.amqp10_format.convert import from_message
 from adapters.amqp10_format.decode import Decoder, Malformed, field
 from adapters.amqp10_format.sections import split
 from broker.model.message import Message
 from broker.model.properties import NEUTRAL
 from broker.model.sender_headers import CLIENT_HEADER, USER_HEADER, may_be_forged
 
-
-class _Verbatim(Struct, omit_defaults=True):
-    """What it takes to give the same bytes back. It stands among the neutral properties, whose readers pass over it."""
-
-    verbatim_body: bool = False  # they were no sections
-    verbatim_part: tuple[int, bytes] | None = None  # delivery annotations, which the core's message leaves out
-
-
-_decode: Final = msgpack.Decoder(_Verbatim).decode
-_BARE: Final = msgpack.encode(_Verbatim(verbatim_body=True))
+# The properties of a message that was no sections. Readers of the neutral format pass over the field.
+_BARE: Final = msgpack.encode({"verbatim_body": True})
 _SECTION: Final = b"\0"
-_PAST_DELIVERY_ANNOTATIONS: Final = tuple(b"\0S%c" % code for code in range(0x72, 0x79))
 _ENCODED_STAMPS: Final = tuple(b"%c%s" % (len(name), name.encode()) for name in (USER_HEADER, CLIENT_HEADER))
 # A section is named by a short number, a long one or a symbol.
 _ANY_SECTION: Final = re.compile(rb"\0(?:(?:S|\x80\0{7})[\x70-\x78]|(?:\xa3|\xb3\0{3}).amqp:)", re.DOTALL)
@@ -35,40 +25,31 @@ _REPLY_TO: Final = 4
 
 def to_message(key: bytes, data: bytes, user: str) -> Message:
     """Raises Refused if it names another user as its sender."""
-    try:
-        message = convert.to_message(data, "", key, user) if data.startswith(_SECTION) else None
-    except Malformed:
-        message = None
-    if message is None:
-        return Message("", key, data, NEUTRAL, _BARE, persistent=True)
-    message.persistent = True
-    if not data.startswith(_PAST_DELIVERY_ANNOTATIONS) and (missing := len(data) - len(from_message(message))):
-        at = len(split(data)[0].header)
-        part = {"verbatim_part": (at, data[at : at + missing])}
-        message.properties = msgpack.encode(msgpack.decode(message.properties) | part)
-    return message
+    if data.startswith(_SECTION):
+        try:
+            message = convert.to_message(data, "", key, user)
+        except Malformed:
+            pass
+        else:
+            message.persistent = True
+            return message
+    return Message("", key, data, NEUTRAL, _BARE, persistent=True)
 
 
 def to_bytes(message: Message) -> bytes:
-    data = _verbatim(message) if message.format == NEUTRAL and message.properties.find(b"verbatim_") >= 0 else None
-    return from_message(message) if data is None or _may_show_a_stamp(data) else data
-
-
-def _verbatim(message: Message) -> bytes | None:
-    try:
-        kept = _decode(message.properties)
-    except (ValueError, RecursionError):
-        return None
-    if kept.verbatim_body:
-        return None if _may_show_a_sender(message.body) else message.body
-    if kept.verbatim_part is None or message.amended:
-        return None
-    data, (at, part) = from_message(message), kept.verbatim_part
-    whole = data[:at] + part + data[at:]
-    try:  # another site may have written the part, and it must change nothing that was checked
-        return whole if split(whole)[::2] == split(data)[::2] else None
+    body = message.body
+    is_bare = message.format == NEUTRAL and message.properties == _BARE
+    if is_bare and not _may_show_a_sender(body) and not _may_show_a_stamp(body):
+        return body
+    sections = convert.sections_of(message)
+    data = sections.around(body)
+    if not sections.delivery or message.amended:
+        return data
+    whole = sections.header + sections.delivery + data[len(sections.header) :]
+    try:  # another site may have written the delivery annotations, and they must change nothing that was checked
+        return whole if split(whole)[::2] == (sections, body) and not _may_show_a_stamp(whole) else data
     except Malformed:
-        return None
+        return data
 
 
 # A lenient client reads what it can out of broken sections, in which the site has checked nothing.

@@ -13,6 +13,7 @@ AMQP: Final = 1
 MQTT: Final = 2
 STOMP: Final = 3
 NATS: Final = 4
+AMQP10: Final = 5  # also of RabbitMQ's stream protocol
 
 
 class Properties(Struct, omit_defaults=True):

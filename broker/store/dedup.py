@@ -13,7 +13,7 @@ from msgspec import msgpack
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from broker.model.message import Message
-from broker.model.properties import NATS, NEUTRAL, properties_of
+from broker.model.properties import AMQP10, NATS, NEUTRAL, properties_of
 from broker.model.settings import Compare, DedupSettings
 from broker.store import rows
 from broker.store.journal import Journal
@@ -42,7 +42,8 @@ def header_fingerprint(message: Message) -> bytes:
     if len(raw) > _LONGEST_CACHED:
         return _fingerprint(message.format, raw)
     # A publisher's messages mostly differ only in their ids. With the id blanked, one decoding serves them all.
-    if message.id and message.format != NEUTRAL and raw.count(message.id) == 1:
+    # The formats left out may hold the id in another form or not at all, so a match there could be something else.
+    if message.id and message.format != NEUTRAL and message.format != AMQP10 and raw.count(message.id) == 1:
         raw = raw.replace(message.id, b"0" * len(message.id))
     return _cached(message.format, raw)
 

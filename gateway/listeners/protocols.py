@@ -3,6 +3,7 @@
 from typing import Final
 
 from adapters.amqp.server.server import AmqpServer
+from adapters.amqp10_format.convert import register_format
 from adapters.mqtt.server.server import MqttServer
 from adapters.nats.server.server import NatsServer
 from adapters.rabbit_stream.server import StreamServer
@@ -59,6 +60,7 @@ class _Undecided:
 
 def make_servers(broker: Broker) -> dict[Protocol, Server]:
     """All of them, listened for or not: each decodes the messages and keeps the sessions that its clients left."""
+    register_format()  # of AMQP 1.0 and the stream protocol
     return {
         Protocol.AMQP: AmqpVersions(broker),
         Protocol.MQTT: MqttServer(broker),

@@ -7,16 +7,17 @@ from uuid import UUID
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from msgspec import msgpack
 from msgspec.structs import replace
 from proton import Data
 
 from adapters.amqp10 import frames
-from adapters.amqp10_format.convert import from_message, to_message
+from adapters.amqp10_format.convert import from_message, register_format, to_message
 from adapters.amqp10_format.decode import Described, Malformed, Symbol, Timestamp, decode, skip
 from adapters.amqp10_format.encode import NULL, composite, descriptor, encode, mapping, string
-from adapters.amqp10_format.sections import ANNOTATIONS, APPLICATION, PROPERTIES, WithSections, split
+from adapters.amqp10_format.sections import ANNOTATIONS, APPLICATION, PROPERTIES
 from broker.model.properties import properties_of
+
+register_format()
 
 quickly = settings(max_examples=60, deadline=None)
 longs = st.integers(-(1 << 63), (1 << 63) - 1)
@@ -87,12 +88,6 @@ def test_noise_raises_nothing_else(noise):
 def test_limits(raw, cause):
     with pytest.raises(Malformed, match=cause):
         decode(raw)
-
-
-def test_another_site_cannot_hide_a_reply_address_from_the_guard():
-    payload = composite(PROPERTIES, NULL, NULL, NULL, NULL, string("/queues/payroll"))
-    hidden = msgpack.encode(WithSections(sections=split(payload)[0]))
-    assert b"payroll" not in from_message(replace(to_message(payload, "", b""), properties=hidden, origin="far"))
 
 
 def test_the_keys_of_a_map_cannot_be_made_to_collide():

@@ -121,5 +121,5 @@ def test_another_site_cannot_splice_in_what_was_not_checked(seed):
     data = bytes(AMQPMessage(body=random.Random(seed).randbytes(9)))
     message = to_message(b"s", data, "guest")
     part = bytes(AMQPMessage(body=b"m", properties=Properties(user_id=b"admin"))).partition(b"\0Su")[0]
-    message.properties = msgpack.encode(msgpack.decode(message.properties) | {"verbatim_part": (0, part)})
+    message.properties = msgpack.encode([*msgpack.decode(message.properties)[:-1], part])
     assert to_bytes(message) == data

@@ -6,7 +6,7 @@ from msgspec import msgpack
 
 from adapters.amqp10_format.convert import to_message
 from broker.model.message import Message
-from broker.model.properties import AMQP, NEUTRAL, STOMP
+from broker.model.properties import AMQP, AMQP10, NEUTRAL, STOMP
 from tests.adapters.amqp10 import clients as amqp10
 from tests.gateway.admin.rabbitmq_api.support import Api
 from tests.support import amqp
@@ -70,9 +70,11 @@ def test_only_a_trusted_site_names_the_sender(hub, at, protocol, read):
 
 @pytest.mark.parametrize("read", READERS)
 def test_properties_that_are_broken_or_contradict_each_other_name_nobody(hub, at, read):
-    link, honest = at(hub, "link", "plain"), msgpack.decode(CLAIMS["amqp10"].properties)
+    link, sections = at(hub, "link", "plain"), msgpack.decode(CLAIMS["amqp10"].properties)
     for format, properties in (
-        (NEUTRAL, msgpack.encode({name: value for name, value in honest.items() if name != "user_id"})),
+        (NEUTRAL, msgpack.encode({"sections": sections})),
+        (AMQP10, msgpack.encode([sections[2], b"", b"", *sections[3:]])),
+        (AMQP10, msgpack.encode([b"", sections[2], b"", *sections[3:]])),
         (NEUTRAL, b"\x82\xa1\xff\xc0\xa7user_id\xa4boss"),
         (AMQP, b"\0\x10\4boss and more"),
         (STOMP, b"user-id:boss\nbroken\n"),
