@@ -20,7 +20,9 @@ class NoLogin(Failure):
 
 
 class AdminAuth:
-    """Its coroutines are FastAPI dependencies.
+    """Checks the login and the role of a request to an admin route.
+
+    Its coroutines are FastAPI dependencies.
 
     `monitor` and `admin` refuse an admin who is limited to a part of the site. A route that takes such admins too asks
     for a scope, and keeps to it.

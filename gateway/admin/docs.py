@@ -8,6 +8,7 @@ from html import escape
 from importlib.metadata import version
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from fastapi import FastAPI, Response
 from fastapi.responses import HTMLResponse
@@ -134,3 +135,19 @@ def _type(schema: Json) -> str:
     if "items" in schema:
         return f"list of {_type(schema['items'])}"
     return escape(str(schema.get("type", "any")))
+
+
+def options(**descriptions: str) -> dict[str, Any]:
+    """Describes a route's query options, as its `openapi_extra`."""
+    return {
+        "parameters": [
+            {"in": "query", "name": name, "description": text, "required": False, "schema": {"type": "string"}}
+            for name, text in descriptions.items()
+        ]
+    }
+
+
+def body_like(example: dict[str, Any] | list[Any]) -> dict[str, Any]:
+    """Describes a route's JSON body by an example, as its `openapi_extra`."""
+    schema = {"type": "object" if isinstance(example, dict) else "array"}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema, "example": example}}}}

@@ -9,7 +9,7 @@ from gateway.auth.authenticator import Authenticator
 from gateway.auth.dashboard_sessions import DashboardSessions
 from gateway.links.manager import Links
 from gateway.observe.health.monitor import Health
-from gateway.observe.history import History
+from gateway.observe.history import Sampler
 from gateway.observe.metrics.queue_counts import QueueCounts
 from gateway.reload.prune import Leftovers
 from gateway.reload.reloader import Reloader
@@ -45,7 +45,7 @@ class Site:
     reloader: Reloader
     leftovers: Leftovers
     health: Health
-    history: History
+    sampler: Sampler
     traffic: Traffic
     management: ManagementState = field(default_factory=ManagementState)
     backups: BackupState = field(default_factory=BackupState)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Final
 
-from fastapi import FastAPI
+from fastapi import APIRouter, FastAPI, Response
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import WebSocketRoute
 from starlette.types import ASGIApp
@@ -16,11 +16,11 @@ from adapters.http.server.logins import Logins
 from adapters.http.server.origins import OriginGuard, OriginPolicy
 from adapters.transport.tcp import Accept
 from adapters.transport.websocket import WebSocketApp
+from broker.api import Broker
 from gateway.admin.auth import AdminAuth
 from gateway.admin.docs import add_docs
 from gateway.admin.lazy_routes import LazyRoutes
 from gateway.admin.site import Site
-from gateway.admin.v1.api import probe_routes
 from gateway.routes.model import Listener, Protocol, Serve
 
 # Probes and other sites arrive under any name. `/link` has its own login, and refuses browsers itself.
@@ -40,14 +40,14 @@ def make_app(site: Site, listener: Listener, accepts: Mapping[Protocol, Accept],
         LazyRoutes(app, site, AdminAuth(site.broker, site.sessions, logins)) if Serve.ADMIN in listener.serve else app
     )
     if Serve.CLIENTS in listener.serve:
-        door = WebSocketApp(traffic.connections, listener.vhost, accepts[Protocol.STOMP], accepts[Protocol.MQTT])
-        app.router.routes.append(WebSocketRoute("/ws", door))
+        websockets = WebSocketApp(traffic.connections, listener.vhost, accepts[Protocol.STOMP], accepts[Protocol.MQTT])
+        app.router.routes.append(WebSocketRoute("/ws", websockets))
         clients = client_routes(traffic, logins)
         app.include_router(clients)
         front = Dispatcher(front, clients)
     if Serve.LINKS in listener.serve:
         app.add_api_websocket_route("/link", site.links.accept)
-    app.include_router(probe_routes(site.broker))
+    app.include_router(_probe_routes(site.broker))
     if listener.serve & {Serve.CLIENTS, Serve.ADMIN}:
         add_docs(app)
 
@@ -56,6 +56,25 @@ def make_app(site: Site, listener: Listener, accepts: Mapping[Protocol, Accept],
 
     policy = OriginPolicy(listener.origins, listener.is_loopback, needs_no_login)
     return OriginGuard(_with_cors(front, listener.origins), policy, _UNGUARDED)
+
+
+def _probe_routes(broker: Broker) -> APIRouter:
+    router = APIRouter(tags=["probes"])
+
+    # With a response model, FastAPI would load the whole of pydantic.v1 at every start.
+    @router.get("/healthz", summary="200 while the process runs", response_model=None)
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @router.get("/readyz", summary="200 while the site serves, 503 once its store has failed", response_model=None)
+    async def readiness(response: Response) -> dict[str, str]:
+        if broker.failure.done():
+            response.status_code = 503
+            return {"status": "stopping"}
+        # A blocked site stays ready: taking it out of service would also cut off the consumers that can unblock it.
+        return {"status": "ready", "blocked": broker.backpressure.blocked}
+
+    return router
 
 
 def _with_cors(app: ASGIApp, origins: tuple[str, ...]) -> ASGIApp:

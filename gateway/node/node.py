@@ -31,7 +31,7 @@ from gateway.node.http_app import make_app
 from gateway.node.open_store import acquire, check_for_former_store, note_route_file
 from gateway.node.tuning import tune_process
 from gateway.observe.health.monitor import Health
-from gateway.observe.history import History
+from gateway.observe.history import Sampler
 from gateway.reload.prune import Leftovers
 from gateway.reload.reloader import Reloader
 from gateway.routes import loader
@@ -179,9 +179,9 @@ class Node:
         listeners = Listeners(connections, servers, lambda *given: make_app(site, *given), options.file)
         reloader = Reloader(applied, self._inputs, broker, authenticator, sessions, links, listeners, leftovers)
         health = Health(broker, store, connections, links, applied, leftovers)
-        history, traffic = History(broker, links, applied), Traffic(connections)
+        sampler, traffic = Sampler(broker, links, applied), Traffic(connections)
         site: Site = Site(
-            applied, broker, authenticator, sessions, links, reloader, leftovers, health, history, traffic
+            applied, broker, authenticator, sessions, links, reloader, leftovers, health, sampler, traffic
         )
         parts.callback(health.stop)  # after the links, whose ends may count drops as they close
         parts.push_async_callback(listeners.close)
@@ -191,8 +191,8 @@ class Node:
         parts.push_async_callback(reloader.close)
         await listeners.switch(pending)
         links.start()
-        history.start()
-        parts.callback(history.stop)
+        sampler.start()
+        parts.callback(sampler.stop)
         health.start()
         return site
 

@@ -23,7 +23,9 @@ _LEVELS: Final = ("ready", "unacknowledged", "backlog", "parked", "oldest_second
 _NAMES: Final = _RATES + _LEVELS
 
 
-class Past(Struct):
+class Series(Struct):
+    """The points of a chart: their times, and a list of values for each figure."""
+
     step_seconds: int
     times: list[float]  # seconds since 1970
     series: dict[str, list[float]]
@@ -61,16 +63,16 @@ class Timeline:
             self._coarse.add(_summary(self._gathered))
             self._gathered = []
 
-    def past(self, seconds: int, now: float, wall: float) -> Past:
+    def past(self, seconds: int, now: float, wall: float) -> Series:
         """Times are told by the wall clock as it stands, so one that was set meanwhile bends no chart."""
         is_fine = seconds <= SAMPLE_SECONDS * POINTS or len(self._fine.rows) < POINTS
         ring = self._fine if is_fine else self._coarse
         rows = [row for row in ring.rows if row[0] >= now - seconds]
         series = {name: [round(row[column], 2) for row in rows] for column, name in enumerate(_NAMES, 1)}
-        return Past(ring.step_seconds, [round(row[0] - now + wall, 1) for row in rows], series)
+        return Series(ring.step_seconds, [round(row[0] - now + wall, 1) for row in rows], series)
 
 
-class History:
+class Sampler:
     """Samples the site's figures while a listener serves `admin`."""
 
     def __init__(self, broker: Broker, links: Links, applied: AppliedRoutes) -> None:
@@ -88,7 +90,7 @@ class History:
         if self._timer is not None:
             self._timer.cancel()
 
-    def past(self, seconds: int) -> Past:
+    def past(self, seconds: int) -> Series:
         clock = self._broker.clock
         return self._timeline.past(seconds, clock.now() / 1000, clock.wall() / 1000)
 

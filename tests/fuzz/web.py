@@ -17,7 +17,7 @@ from gateway.admin.site import Site
 from gateway.auth.dashboard_sessions import DashboardSessions
 from gateway.node.http_app import make_app
 from gateway.observe.health.monitor import Health
-from gateway.observe.history import History
+from gateway.observe.history import Sampler
 from gateway.reload.prune import Leftovers
 from gateway.routes.applied import AppliedRoutes, RouteFile
 from gateway.routes.model import Protocol
@@ -189,7 +189,7 @@ def _for_admin(site):
     broker, links, authenticator = site.broker, site.links, site.authenticator
     applied, leftovers = AppliedRoutes(site.routes, RouteFile(Path("routes.yaml"), 0)), Leftovers(broker)
     health = Health(broker, site.store, site.connections, links, applied, leftovers)
-    sessions, history = DashboardSessions(broker, authenticator.review), History(broker, links, applied)
+    sessions, sampler = DashboardSessions(broker, authenticator.review), Sampler(broker, links, applied)
     return Site(
-        applied, broker, authenticator, sessions, links, None, leftovers, health, history, Traffic(site.connections)
+        applied, broker, authenticator, sessions, links, None, leftovers, health, sampler, Traffic(site.connections)
     )

@@ -24,14 +24,14 @@ class _Credentials(msgspec.Struct):
     password: str
 
 
-def login_routes(site: Site, gate: AdminAuth) -> APIRouter:
+def login_routes(site: Site, auth: AdminAuth) -> APIRouter:
     router = APIRouter()
     sessions = site.sessions
 
     @router.get(_ROUTE)
     async def describe(request: Request) -> Response:
         try:
-            scope = await gate.monitor_scope(request)
+            scope = await auth.monitor_scope(request)
         except Failure:
             scope = None
         who = scope.who if scope else None

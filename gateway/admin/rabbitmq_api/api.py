@@ -9,25 +9,12 @@ from starlette.convertors import PathConvertor, register_url_convertor
 from adapters.http.errors import Failure, from_refusal, invalid, json_response, shown
 from broker.model.errors import Reason, Refused
 from gateway.admin.auth import AdminAuth
-from gateway.admin.rabbitmq_api import (
-    bindings,
-    checks,
-    clients,
-    definitions,
-    messages,
-    node,
-    permissions,
-    topology,
-    users,
-    vhosts,
-)
-from gateway.admin.rabbitmq_api.calls import Call, Entry, Needs, reason_of
+from gateway.admin.rabbitmq_api import accounts, clients, definitions, messages, node, topology
+from gateway.admin.rabbitmq_api.calls import Call, Endpoint, Needs, reason_of
 from gateway.admin.site import Site
 
-_ENTRIES: Final = [
-    entry
-    for part in (node, checks, vhosts, users, permissions, topology, bindings, clients, messages, definitions)
-    for entry in part.table.entries
+_ENDPOINTS: Final = [
+    endpoint for part in (node, accounts, topology, clients, messages, definitions) for endpoint in part.endpoints.all
 ]
 # RabbitMQ's `error`. It spells "not_authorized" for a failed login, and "not_authorised" for a missing right.
 _BY_STATUS: Final = {
@@ -51,25 +38,25 @@ class _AnyText(PathConvertor):
     regex = r"[\s\S]*"  # the name of an MQTT session's queue can hold a line break
 
 
-def routes(site: Site, gate: AdminAuth) -> APIRouter:
+def routes(site: Site, auth: AdminAuth) -> APIRouter:
     register_url_convertor("any_text", _AnyText())
     router, traffic = APIRouter(), site.traffic
-    gates = {Needs.LOGIN: gate.login_scope, Needs.MONITOR: gate.monitor_scope, Needs.ADMIN: gate.admin_scope}
+    auth_by_need = {Needs.LOGIN: auth.login_scope, Needs.MONITOR: auth.monitor_scope, Needs.ADMIN: auth.admin_scope}
 
     async def serve(request: Request) -> Response:
-        entry, path = _find(request)
+        endpoint, path = _find(request)
         try:
-            scope = await gates[entry.needs](request)
+            scope = await auth_by_need[endpoint.needs](request)
         except Refused as refused:
             raise from_refusal(refused) from None  # with the headers that ask for a login
         traffic.check_running()
-        async with traffic.body(request, entry.body_limit(site)) as body:
+        async with traffic.body(request, endpoint.body_limit(site)) as body:
             # A body can be sent slowly, and the user removed meanwhile.
             if body and site.authenticator.review(scope.who) != scope.who:
-                scope = await gates[entry.needs](request)
+                scope = await auth_by_need[endpoint.needs](request)
             if "vhost" in path:
                 scope.check_vhost(path["vhost"])
-            return await entry.handler(Call(site, request, scope, path, body))
+            return await endpoint.handler(Call(site, request, scope, path, body))
 
     @router.get(
         "/api/overview",
@@ -97,7 +84,7 @@ def _as_rabbitmq(error: Failure | Refused) -> Response:
     return json_response(content, 401 if error.status == 403 else error.status, error.headers)
 
 
-def _find(request: Request) -> tuple[Entry, dict[str, str]]:
+def _find(request: Request) -> tuple[Endpoint, dict[str, str]]:
     try:
         segments = [unquote_to_bytes(raw).decode() for raw in request.scope["raw_path"].split(b"/")[2:]]
     except UnicodeDecodeError:
@@ -105,12 +92,12 @@ def _find(request: Request) -> tuple[Entry, dict[str, str]]:
     if segments and not segments[-1]:
         segments.pop()
     method = "GET" if request.method == "HEAD" else request.method
-    found = [(entry, path) for entry in _ENTRIES if (path := entry.match(segments)) is not None]
-    for entry, path in found:
-        if entry.method == method:
-            return entry, path
+    found = [(endpoint, path) for endpoint in _ENDPOINTS if (path := endpoint.match(segments)) is not None]
+    for endpoint, path in found:
+        if endpoint.method == method:
+            return endpoint, path
     where = shown(request.scope["raw_path"].decode("latin-1"))
     if found:
-        methods = ", ".join(dict.fromkeys(entry.method for entry, _ in found))
+        methods = ", ".join(dict.fromkeys(endpoint.method for endpoint, _ in found))
         raise Failure(405, "method", f"{where} takes {methods}, not {method}")
     raise Failure(404, "no_route", f"Not Found: this API has nothing at {where}; the vhost `/` is written %2F")

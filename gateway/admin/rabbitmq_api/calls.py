@@ -46,6 +46,8 @@ def decode(body: bytes, kind: type[T]) -> T:
 
 @dataclass(slots=True)
 class Call:
+    """One request to the management API, with its login and its body."""
+
     site: Site
     request: Request
     scope: Scope  # the vhost in the path is within it
@@ -79,7 +81,7 @@ class Call:
         return sorted(filter(self.scope.has_vhost, self.site.authenticator.vhosts))
 
     def user_names(self) -> list[str]:
-        """Likewise."""
+        """The user in the path, or else all that the caller sees."""
         if "user" not in self.path:
             return sorted(filter(self._sees_user, {*self.site.routes.users, *self.site.authenticator.stored.users}))
         if not self.site.authenticator.users.has(self.path["user"]) or not self._sees_user(self.path["user"]):
@@ -107,6 +109,8 @@ class Call:
 
 
 class Needs(Enum):
+    """What a user must have to call an endpoint."""
+
     LOGIN = "login"
     MONITOR = "monitor"
     ADMIN = "admin"
@@ -116,7 +120,9 @@ Handler = Callable[[Call], Awaitable[Response]]
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class Endpoint:
+    """One method and path of the management API, with its handler."""
+
     method: str
     segments: list[str]
     handler: Handler
@@ -133,10 +139,10 @@ class Entry:
 
 
 @dataclass(slots=True)
-class Table:
-    """FastAPI routes by the decoded path, in which the vhost `%2F` is lost."""
+class Endpoints:
+    """The endpoints of one module. FastAPI routes by the decoded path, in which the vhost `%2F` is lost."""
 
-    entries: list[Entry] = field(default_factory=list)
+    all: list[Endpoint] = field(default_factory=list)
 
     def on(
         self, *routes: str, needs: Needs | None = None, body_limit: Callable[[Site], int] = lambda _: MAX_BODY
@@ -147,7 +153,7 @@ class Table:
             for route in routes:
                 method, path = route.split()
                 role = needs or (Needs.MONITOR if method == "GET" else Needs.ADMIN)
-                self.entries.append(Entry(method, path.split("/"), handler, role, body_limit))
+                self.all.append(Endpoint(method, path.split("/"), handler, role, body_limit))
             return handler
 
         return add

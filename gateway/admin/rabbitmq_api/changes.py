@@ -86,7 +86,7 @@ def check_may_permit(site: Site, scope: Scope, user: str, vhost: str) -> None:
 
 
 class Changes:
-    """Each method that adds one returns whether the thing is new."""
+    """Declarations that take effect together. Each method that adds one returns whether the thing is new."""
 
     def __init__(self, site: Site, scope: Scope) -> None:
         self._site = site

@@ -6,16 +6,16 @@ from typing import Final
 from fastapi import Response
 
 from adapters.http.errors import shown
-from broker.inspect import views as inspection
+from broker.inspect import views
 from broker.inspect.views import ConnectionView
 from gateway.admin.rabbitmq_api import listing, shapes
-from gateway.admin.rabbitmq_api.calls import Call, Table, not_found
+from gateway.admin.rabbitmq_api.calls import Call, Endpoints, not_found
 
-table: Final = Table()
+endpoints: Final = Endpoints()
 _LONGEST_REASON: Final = 100
 
 
-@table.on("GET connections", "GET vhosts/{vhost}/connections", "GET connections/username/{user}")
+@endpoints.on("GET connections", "GET vhosts/{vhost}/connections", "GET connections/username/{user}")
 async def list_connections(call: Call) -> Response:
     return listing.many(
         call,
@@ -26,7 +26,7 @@ async def list_connections(call: Call) -> Response:
     )
 
 
-@table.on("GET connections/{name}")
+@endpoints.on("GET connections/{name}")
 async def show_connection(call: Call) -> Response:
     for view in _connections(call):
         if view.name == call.path["name"]:
@@ -34,15 +34,15 @@ async def show_connection(call: Call) -> Response:
     raise not_found(f"connection {shown(call.path['name'])}")
 
 
-@table.on("DELETE connections/{name}")
+@endpoints.on("DELETE connections/{name}")
 async def close_connection(call: Call) -> Response:
     is_seen = any(view.name == call.path["name"] for view in _connections(call))
-    if not is_seen or not inspection.close_connection(call.site.broker, call.path["name"], _reason(call)):
+    if not is_seen or not views.close_connection(call.site.broker, call.path["name"], _reason(call)):
         raise not_found(f"connection {shown(call.path['name'])}")
     return Response(status_code=204)
 
 
-@table.on("DELETE connections/username/{user}")
+@endpoints.on("DELETE connections/username/{user}")
 async def close_connections_of_user(call: Call) -> Response:
     for session in list(call.site.broker.sessions):
         is_named = session.identity.user == call.path["user"] and _sees(call, session.vhost_name, call.path["user"])
@@ -51,18 +51,20 @@ async def close_connections_of_user(call: Call) -> Response:
     return Response(status_code=204)
 
 
-@table.on("GET consumers", "GET consumers/{vhost}")
+@endpoints.on("GET consumers", "GET consumers/{vhost}")
 async def list_consumers(call: Call) -> Response:
     vhost = call.vhost.name if "vhost" in call.path else None
-    views = [*inspection.consumers(call.site.broker, vhost), *inspection.stream_readers(call.site.broker, vhost)]
-    views = [view for view in views if call.scope.has_queue(view.vhost, view.queue)]
-    views.sort(key=attrgetter("vhost", "queue", "tag"))
-    return listing.many(call, views, shapes.consumer, attrgetter("queue", "tag"))
+    listed = [*views.consumers(call.site.broker, vhost), *views.stream_readers(call.site.broker, vhost)]
+    listed = [view for view in listed if call.scope.has_queue(view.vhost, view.queue)]
+    listed.sort(key=attrgetter("vhost", "queue", "tag"))
+    return listing.many(call, listed, shapes.consumer, attrgetter("queue", "tag"))
 
 
 def _connections(call: Call) -> list[ConnectionView]:
-    views = inspection.connections(call.site.broker, call.vhost.name if "vhost" in call.path else None)
-    return [view for view in views if call.path.get("user") in (None, view.user) and _sees(call, view.vhost, view.user)]
+    listed = views.connections(call.site.broker, call.vhost.name if "vhost" in call.path else None)
+    return [
+        view for view in listed if call.path.get("user") in (None, view.user) and _sees(call, view.vhost, view.user)
+    ]
 
 
 def _sees(call: Call, vhost: str, user: str) -> bool:

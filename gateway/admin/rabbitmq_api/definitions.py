@@ -15,7 +15,14 @@ from broker.model.errors import Refused
 from broker.model.names import SITE_BUFFERS, STOMP_SUBSCRIPTIONS
 from broker.model.settings import BUILT_IN_EXCHANGES, QUORUM, Binding, ExchangeType
 from gateway.admin.rabbitmq_api import shapes
-from gateway.admin.rabbitmq_api.calls import Call, Json, Needs, Table, decode, reason_of
+from gateway.admin.rabbitmq_api.accounts import (
+    stored_permissions,
+    unsupported_in,
+    user_definition,
+    vhost_definition,
+    warn_if_open,
+)
+from gateway.admin.rabbitmq_api.calls import Call, Endpoints, Json, Needs, decode, reason_of
 from gateway.admin.rabbitmq_api.changes import RESERVED, Changes, hash_password
 from gateway.admin.rabbitmq_api.forms import (
     BindingForm,
@@ -27,9 +34,6 @@ from gateway.admin.rabbitmq_api.forms import (
     VhostForm,
 )
 from gateway.admin.rabbitmq_api.node import FOLLOWED_VERSION, NO_POLICIES, versions
-from gateway.admin.rabbitmq_api.permissions import stored_permissions
-from gateway.admin.rabbitmq_api.users import user_definition, warn_if_open
-from gateway.admin.rabbitmq_api.vhosts import unsupported_in, vhost_definition
 
 log = logging.getLogger("crossdock.management")
 
@@ -37,7 +41,7 @@ F = TypeVar("F")
 
 MAX_DEFINITIONS: Final = 32 << 20
 
-table: Final = Table()
+endpoints: Final = Endpoints()
 # Queues that only a session or a link has a use for. Anywhere else they would collect messages for nobody.
 _NOT_EXPORTED: Final = (RESERVED, SITE_BUFFERS, STOMP_SUBSCRIPTIONS)
 _NOT_IMPORTED: Final = (*_NOT_EXPORTED, "mqtt-subscription-", "mqtt-will-", "federation: ")
@@ -90,7 +94,7 @@ class _LeftOut(Struct):
     reason: str
 
 
-@table.on("GET definitions", "GET definitions/{vhost}", needs=Needs.ADMIN)
+@endpoints.on("GET definitions", "GET definitions/{vhost}", needs=Needs.ADMIN)
 async def export_definitions(call: Call) -> Response:
     site, scope, vhosts = call.site, call.scope, call.vhost_names()
     lists: dict[str, list[Json]] = {"parameters": [], "policies": [], "queues": [], "exchanges": [], "bindings": []}
@@ -134,7 +138,7 @@ async def export_definitions(call: Call) -> Response:
     return json_response(head | who | lists)
 
 
-@table.on("POST definitions", "POST definitions/{vhost}", body_limit=lambda _: MAX_DEFINITIONS)
+@endpoints.on("POST definitions", "POST definitions/{vhost}", body_limit=lambda _: MAX_DEFINITIONS)
 async def import_definitions(call: Call) -> Response:
     site, given, is_strict = call.site, decode(_uploaded(call), _Definitions), call.flag("strict")
     only = call.vhost.name if "vhost" in call.path else None

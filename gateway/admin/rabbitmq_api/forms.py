@@ -10,7 +10,7 @@ from adapters.http.errors import invalid
 from gateway.admin.rabbitmq_api.calls import Json
 
 # Erlang writes an empty table as an empty list.
-Table = dict[str, Any] | list[Any] | None
+FieldTable = dict[str, Any] | list[Any] | None
 Tags = str | list[str] | None
 
 
@@ -25,7 +25,7 @@ class VhostForm(VhostMetadata):
     metadata: VhostMetadata | None = None
     tracing: bool = False
     protected_from_deletion: bool = False
-    limits: Table = None
+    limits: FieldTable = None
 
 
 class UserForm(Struct):
@@ -33,7 +33,7 @@ class UserForm(Struct):
     password: str | None = None
     password_hash: str | None = None
     tags: Tags = None
-    limits: Table = None
+    limits: FieldTable = None
 
 
 class PermissionForm(Struct):
@@ -59,7 +59,7 @@ class ExchangeForm(Struct):
     durable: bool = False
     auto_delete: bool = False
     internal: bool = False
-    arguments: Table = None
+    arguments: FieldTable = None
 
 
 class QueueForm(Struct):
@@ -68,7 +68,7 @@ class QueueForm(Struct):
     type: str | None = None
     durable: bool = False
     auto_delete: bool = False
-    arguments: Table = None
+    arguments: FieldTable = None
 
 
 class BindingForm(Struct):
@@ -77,7 +77,7 @@ class BindingForm(Struct):
     destination: str = ""
     destination_type: str = "queue"
     routing_key: str | None = None
-    arguments: Table = None
+    arguments: FieldTable = None
 
 
 def tags_in(tags: Tags) -> tuple[str, ...]:
@@ -85,7 +85,7 @@ def tags_in(tags: Tags) -> tuple[str, ...]:
     return tuple(dict.fromkeys(filter(None, (word.strip() for word in words))))
 
 
-def table_in(given: Table, what: str) -> Json:
+def table_in(given: FieldTable, what: str) -> Json:
     """Only what an AMQP client could have sent too."""
     if not given:
         return {}

@@ -18,16 +18,15 @@ from broker.api import ConsumeOptions, Entry, Outcome, PublishResult, Session, S
 from broker.model.errors import Reason, Refused
 from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
-from gateway.admin.rabbitmq_api.calls import MAX_BODY, Call, Json, Needs, Table
-from gateway.admin.rabbitmq_api.forms import Table as GivenTable
-from gateway.admin.rabbitmq_api.forms import table_in
+from gateway.admin.rabbitmq_api.calls import MAX_BODY, Call, Endpoints, Json, Needs
+from gateway.admin.rabbitmq_api.forms import FieldTable, table_in
 from gateway.admin.rabbitmq_api.topology import exchange_name
 
 MAX_MESSAGES: Final = 1000
 _MOST_COST: Final = 16 << 20  # of one answer; the message that passes it is the last
 _ROOM_FOR_PROPERTIES: Final = 1 << 30
 
-table: Final = Table()
+endpoints: Final = Endpoints()
 _TEXTS: Final = {
     "content_type": content.CONTENT_TYPE,
     "content_encoding": content.CONTENT_ENCODING,
@@ -58,7 +57,7 @@ class _Publish(Struct):
     routing_key: str
     payload: str
     payload_encoding: Literal["string", "base64"] = "string"
-    properties: GivenTable = None
+    properties: FieldTable = None
 
 
 class _Get(Struct):
@@ -68,7 +67,7 @@ class _Get(Struct):
     truncate: Annotated[int, Meta(ge=0)] | None = None
 
 
-@table.on(
+@endpoints.on(
     "POST exchanges/{vhost}/{name}/publish", body_limit=lambda site: site.broker.limits.message_size * 3 // 2 + MAX_BODY
 )
 async def publish(call: Call) -> Response:
@@ -86,7 +85,7 @@ async def publish(call: Call) -> Response:
     return json_response({"routed": outcome is not PublishResult.UNROUTABLE})
 
 
-@table.on("POST queues/{vhost}/{name}/get", needs=Needs.MONITOR)
+@endpoints.on("POST queues/{vhost}/{name}/get", needs=Needs.MONITOR)
 async def get(call: Call) -> Response:
     form = call.read(_Get)
     if form.ackmode not in _SETTLEMENTS:

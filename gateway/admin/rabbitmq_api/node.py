@@ -1,17 +1,20 @@
-"""The site as a whole: the overview, and its one node."""
+"""The site as a whole: the overview, its one node, and the health checks."""
 
+from datetime import UTC, datetime, timedelta
 from functools import cache
 from importlib.metadata import version
 from typing import Final
 
 from fastapi import Response
 
-from adapters.http.errors import invalid, shown
+from adapters.http.errors import invalid, json_response, shown
+from broker.inspect import views
 from broker.model.settings import CLASSIC, ExchangeType
 from gateway.admin.rabbitmq_api import listing, shapes
-from gateway.admin.rabbitmq_api.calls import Call, Json, Table, not_found
+from gateway.admin.rabbitmq_api.calls import Call, Endpoints, Json, not_found
 from gateway.admin.site import Site
-from gateway.routes.model import Listener, Protocol
+from gateway.listeners.sockets import certificate_expiry
+from gateway.routes.model import Listener, Protocol, Serve
 
 # Clients choose by this number what they dare to ask.
 FOLLOWED_VERSION: Final = "4.2.0"
@@ -19,7 +22,15 @@ NO_POLICIES: Final = (
     "policies, shovels and federation are written in the route file; `crossdock import` makes one from definitions"
 )
 
-table: Final = Table()
+endpoints: Final = Endpoints()
+_DAYS: Final = {"days": 1, "weeks": 7, "months": 31, "years": 366}
+_SYNONYMS: Final = {
+    "amqp091": "amqp",
+    "amqp0-9-1": "amqp",
+    "amqps": "amqp/ssl",
+    "mqtts": "mqtt/ssl",
+    "stomps": "stomp/ssl",
+}
 
 
 @cache
@@ -27,7 +38,7 @@ def versions() -> Json:
     return {"product_name": "crossdock", "product_version": version("crossdock"), "rabbitmq_version": FOLLOWED_VERSION}
 
 
-@table.on("GET overview")
+@endpoints.on("GET overview")
 async def overview(call: Call) -> Response:
     site = call.site
     totals, node = call.scope.totals(), shapes.node_name(site)
@@ -69,32 +80,34 @@ async def overview(call: Call) -> Response:
     return listing.one(call, versions() | about)
 
 
-@table.on("GET cluster-name")
+@endpoints.on("GET cluster-name")
 async def cluster_name(call: Call) -> Response:
     return listing.one(call, {"name": call.site.broker.site})
 
 
-@table.on("GET nodes")
+@endpoints.on("GET nodes")
 async def list_nodes(call: Call) -> Response:
     return listing.rendered(call, [_node(call.site)])
 
 
-@table.on("GET nodes/{name}")
+@endpoints.on("GET nodes/{name}")
 async def show_node(call: Call) -> Response:
     if call.path["name"] != shapes.node_name(call.site):
         raise not_found(f"node {shown(call.path['name'])}")
     return listing.one(call, _node(call.site))
 
 
-@table.on("GET policies", "GET policies/{vhost}", "GET operator-policies", "GET operator-policies/{vhost}")
-@table.on("GET parameters", "GET parameters/{component}", "GET parameters/{component}/{vhost}", "GET global-parameters")
+@endpoints.on("GET policies", "GET policies/{vhost}", "GET operator-policies", "GET operator-policies/{vhost}")
+@endpoints.on(
+    "GET parameters", "GET parameters/{component}", "GET parameters/{component}/{vhost}", "GET global-parameters"
+)
 async def list_policies(call: Call) -> Response:
     """There can be none, and tools that take stock of a broker ask."""
     call.vhost_names()
     return listing.rendered(call, [])
 
 
-@table.on(
+@endpoints.on(
     "PUT policies/{vhost}/{name}", "PUT operator-policies/{vhost}/{name}", "PUT parameters/{component}/{vhost}/{name}"
 )
 async def refuse_policy(call: Call) -> Response:
@@ -119,3 +132,78 @@ def protocol_name(listener: Listener) -> str:
     if listener.tls is None:
         return listener.protocol.value
     return "https" if listener.protocol is Protocol.HTTP else f"{listener.protocol.value}/ssl"
+
+
+@endpoints.on("GET health/checks/alarms", "GET health/checks/local-alarms", "GET aliveness-test/{vhost}")
+async def check_alarms(call: Call) -> Response:
+    call.vhost_names()
+    blocked = call.site.broker.backpressure.shortage
+    return _verdict(_failure(call.site) or (blocked and f"publishers are blocked: {blocked}"))
+
+
+@endpoints.on("GET health/checks/virtual-hosts", "GET health/checks/is-in-service")
+async def check_service(call: Call) -> Response:
+    return _verdict(_failure(call.site))
+
+
+@endpoints.on("GET health/checks/ready-to-serve-clients", "GET health/checks/below-node-connection-limit")
+async def check_room(call: Call) -> Response:
+    most = call.site.broker.limits.connections
+    is_full = most is not None and views.totals(call.site.broker).connections >= most
+    return _verdict(_failure(call.site) or (f"the site has reached its limit of {most} connections" if is_full else ""))
+
+
+@endpoints.on("GET health/checks/port-listener/{port}")
+async def check_port(call: Call) -> Response:
+    ports, text = [each.port for each in call.site.routes.listeners], call.path["port"]
+    port = _whole(text, "the port")
+    if port in ports:
+        return _verdict("", port=port)
+    return _verdict("No active listener", missing=port, ports=ports)
+
+
+@endpoints.on("GET health/checks/protocol-listener/{protocols}")
+async def check_protocols(call: Call) -> Response:
+    listeners = call.site.routes.listeners
+    served = {protocol_name(each) for each in listeners}
+    for each in listeners:
+        if Serve.CLIENTS in each.serve:
+            served |= {f"{protocol_name(each)}/web-mqtt", f"{protocol_name(each)}/web-stomp"}
+    wanted = [_SYNONYMS.get(name, name) for name in call.path["protocols"].lower().split(",")]
+    if missing := [name for name in wanted if name not in served and f"http/{name}" not in served]:
+        return _verdict("No active listener", missing=missing, protocols=sorted(served))
+    return _verdict("", protocols=sorted(served))
+
+
+@endpoints.on("GET health/checks/certificate-expiration/{within}/{unit}")
+async def check_certificates(call: Call) -> Response:
+    if call.path["unit"] not in _DAYS:
+        raise invalid(f"the unit must be one of {', '.join(_DAYS)}")
+    soon = timedelta(days=_whole(call.path["within"], "the time") * _DAYS[call.path["unit"]])
+    expiring: list[Json] = []
+    for each in call.site.routes.listeners:
+        if each.tls is None:
+            continue
+        if (until := certificate_expiry(each)) is None:
+            return _verdict(f"the certificate of the listener on {each.address} cannot be read")
+        if until - datetime.now(UTC) < soon:
+            expiring.append(
+                {"protocol": protocol_name(each), "port": each.port, "certfile_expires_on": [until.isoformat()]}
+            )
+    return _verdict("Certificates expiring", expired=expiring) if expiring else _verdict("")
+
+
+def _whole(text: str, what: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) <= 5):
+        raise invalid(f"{what} must be a whole number of at most five digits, not {shown(text)}")
+    return int(text)
+
+
+def _failure(site: Site) -> str:
+    return "the store has failed, and the site is stopping" if site.broker.failure.done() else ""
+
+
+def _verdict(problem: str, **details: object) -> Response:
+    if problem:
+        return json_response({"status": "failed", "reason": problem, **details}, 503)
+    return json_response({"status": "ok", **details})

@@ -1,23 +1,28 @@
-"""Exchanges and queues."""
+"""Exchanges, queues and bindings, with the binding that the default exchange has to each queue."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import chain
 from operator import attrgetter
 from typing import Final
+from urllib.parse import quote
 
 from fastapi import Response
 
-from broker.inspect import views as inspection
-from broker.inspect.views import ExchangeView, QueueView
+from adapters.http.errors import shown
+from adapters.transport.text import bytes_text
+from broker.api import Vhost
+from broker.inspect import views
+from broker.inspect.views import BindingView, ExchangeView, QueueView
 from broker.model.identity import Right
+from broker.model.settings import Binding
 from gateway.admin.rabbitmq_api import listing, shapes
-from gateway.admin.rabbitmq_api.calls import Call, Table, describe, not_found, owned_by_file
+from gateway.admin.rabbitmq_api.calls import Call, Endpoints, describe, not_found, owned_by_file
 from gateway.admin.rabbitmq_api.changes import Changes
-from gateway.admin.rabbitmq_api.forms import ExchangeForm, QueueForm
+from gateway.admin.rabbitmq_api.forms import BindingForm, ExchangeForm, QueueForm
 
 DEFAULT_EXCHANGE: Final = "amq.default"
 
-table: Final = Table()
+endpoints: Final = Endpoints()
 _in_order: Final = attrgetter("vhost", "name")
 _QUEUE_KEYS: Final[dict[str, Callable[[QueueView], object]]] = {
     "name": attrgetter("name"),
@@ -30,6 +35,7 @@ _QUEUE_KEYS: Final[dict[str, Callable[[QueueView], object]]] = {
     "message_bytes": attrgetter("ready_bytes"),
     "oldest_age_ms": attrgetter("oldest_ms"),
 }
+_BETWEEN: Final = "bindings/{vhost}/e/{source}/{kind}/{destination}"
 
 
 def exchange_name(given: str) -> str:
@@ -39,7 +45,7 @@ def exchange_name(given: str) -> str:
 def exchange_in(call: Call, right: Right | None = None) -> ExchangeView:
     vhost, name = call.vhost.name, exchange_name(call.path["name"])
     call.scope.check_exchange(vhost, right, name)
-    found = next((view for view in inspection.exchanges(call.site.broker, vhost) if view.name == name), None)
+    found = next((view for view in views.exchanges(call.site.broker, vhost) if view.name == name), None)
     if found is None:
         raise not_found(describe("exchange", name, vhost))
     return found
@@ -48,26 +54,26 @@ def exchange_in(call: Call, right: Right | None = None) -> ExchangeView:
 def queue_in(call: Call, right: Right | None = None) -> QueueView:
     broker, vhost, name = call.site.broker, call.vhost.name, call.path["name"]
     call.scope.check_queue(vhost, right, name)
-    streams = (view for view in inspection.streams_as_queues(broker, vhost) if view.name == name)
-    found = inspection.queue(broker, vhost, name) or next(streams, None)
+    streams = (view for view in views.streams_as_queues(broker, vhost) if view.name == name)
+    found = views.queue(broker, vhost, name) or next(streams, None)
     if found is None:
         raise not_found(describe("queue", name, vhost))
     return found
 
 
-@table.on("GET exchanges", "GET exchanges/{vhost}")
+@endpoints.on("GET exchanges", "GET exchanges/{vhost}")
 async def list_exchanges(call: Call) -> Response:
-    views = (view for vhost in call.vhost_names() for view in inspection.exchanges(call.site.broker, vhost))
-    seen = (view for view in views if call.scope.has_exchange(view.vhost, view.name))
+    listed = (view for vhost in call.vhost_names() for view in views.exchanges(call.site.broker, vhost))
+    seen = (view for view in listed if call.scope.has_exchange(view.vhost, view.name))
     return listing.many(call, sorted(seen, key=_in_order), shapes.exchange, lambda view: (view.name,))
 
 
-@table.on("GET exchanges/{vhost}/{name}")
+@endpoints.on("GET exchanges/{vhost}/{name}")
 async def show_exchange(call: Call) -> Response:
     return listing.one(call, shapes.exchange(exchange_in(call)))
 
 
-@table.on("PUT exchanges/{vhost}/{name}")
+@endpoints.on("PUT exchanges/{vhost}/{name}")
 async def declare_exchange(call: Call) -> Response:
     form, changes = call.read(ExchangeForm), Changes(call.site, call.scope)
     form.vhost, form.name = call.path["vhost"], exchange_name(call.path["name"])
@@ -76,7 +82,7 @@ async def declare_exchange(call: Call) -> Response:
     return await call.done(is_new)
 
 
-@table.on("DELETE exchanges/{vhost}/{name}")
+@endpoints.on("DELETE exchanges/{vhost}/{name}")
 async def delete_exchange(call: Call) -> Response:
     view = exchange_in(call, Right.CONFIGURE)
     if view.is_from_file:
@@ -86,24 +92,24 @@ async def delete_exchange(call: Call) -> Response:
     return await call.done()
 
 
-@table.on("GET queues", "GET queues/detailed", "GET queues/{vhost}")
+@endpoints.on("GET queues", "GET queues/detailed", "GET queues/{vhost}")
 async def list_queues(call: Call) -> Response:
-    site, views = call.site, list[QueueView]()
+    site, listed = call.site, list[QueueView]()
     for vhost in call.vhost_names():
-        found = chain(inspection.queues(site.broker, vhost), inspection.streams_as_queues(site.broker, vhost))
-        views += sorted((view for view in found if call.scope.has_queue(vhost, view.name)), key=attrgetter("name"))
-    return listing.many(call, views, lambda view: shapes.queue(site, view), lambda view: (view.name,), _QUEUE_KEYS)
+        found = chain(views.queues(site.broker, vhost), views.streams_as_queues(site.broker, vhost))
+        listed += sorted((view for view in found if call.scope.has_queue(vhost, view.name)), key=attrgetter("name"))
+    return listing.many(call, listed, lambda view: shapes.queue(site, view), lambda view: (view.name,), _QUEUE_KEYS)
 
 
-@table.on("GET queues/{vhost}/{name}")
+@endpoints.on("GET queues/{vhost}/{name}")
 async def show_queue(call: Call) -> Response:
     view, broker = queue_in(call), call.site.broker
-    finders = (inspection.consumers, inspection.stream_readers)
+    finders = (views.consumers, views.stream_readers)
     consumers = [shapes.consumer(each) for find in finders for each in find(broker, view.vhost, view.name)]
     return listing.one(call, shapes.queue(call.site, view) | {"consumer_details": consumers})
 
 
-@table.on("PUT queues/{vhost}/{name}")
+@endpoints.on("PUT queues/{vhost}/{name}")
 async def declare_queue(call: Call) -> Response:
     form, changes = call.read(QueueForm), Changes(call.site, call.scope)
     form.vhost, form.name = call.path["vhost"], call.path["name"]
@@ -112,7 +118,7 @@ async def declare_queue(call: Call) -> Response:
     return await call.done(is_new)
 
 
-@table.on("DELETE queues/{vhost}/{name}")
+@endpoints.on("DELETE queues/{vhost}/{name}")
 async def delete_queue(call: Call) -> Response:
     view = queue_in(call, Right.CONFIGURE)
     if view.is_from_file or shapes.is_link_buffer(call.site, view.vhost, view.name):
@@ -122,8 +128,123 @@ async def delete_queue(call: Call) -> Response:
     return await call.done()
 
 
-@table.on("DELETE queues/{vhost}/{name}/contents")
+@endpoints.on("DELETE queues/{vhost}/{name}/contents")
 async def purge_queue(call: Call) -> Response:
     with call.as_operator() as session:
         session.purge_queue(queue_in(call, Right.READ).name)
     return await call.done()
+
+
+@endpoints.on("GET bindings", "GET bindings/{vhost}")
+async def list_bindings(call: Call) -> Response:
+    broker, listed = call.site.broker, list[BindingView]()
+    for name in call.vhost_names():
+        implicit = [] if call.flag("declared_only") else _implicit(broker.vhosts[name])
+        listed += chain(implicit, views.bindings(broker, name))
+    return _listed(call, listed)
+
+
+@endpoints.on("GET exchanges/{vhost}/{name}/bindings/source")
+async def list_from_exchange(call: Call) -> Response:
+    return _listed(call, _from(call.vhost, exchange_in(call).name))
+
+
+@endpoints.on("GET exchanges/{vhost}/{name}/bindings/destination")
+async def list_to_exchange(call: Call) -> Response:
+    return _listed(call, _to(call.vhost, exchange_in(call).name, True))
+
+
+@endpoints.on("GET queues/{vhost}/{name}/bindings")
+async def list_to_queue(call: Call) -> Response:
+    return _listed(call, _to(call.vhost, queue_in(call).name, False))
+
+
+@endpoints.on(f"GET {_BETWEEN}")
+async def list_between(call: Call) -> Response:
+    return _listed(call, _between(call))
+
+
+@endpoints.on(f"POST {_BETWEEN}")
+async def bind(call: Call) -> Response:
+    form, changes = call.read(BindingForm), Changes(call.site, call.scope)
+    form.source, form.destination, to_exchange = _ends(call)
+    form.vhost, form.destination_type = call.path["vhost"], "exchange" if to_exchange else "queue"
+    binding = changes.binding(form)
+    changes.apply()
+    location = f"{quote(form.destination, safe='')}/{quote(shapes.properties_key(binding), safe='')}"
+    return await call.done(True, {"Location": location})
+
+
+@endpoints.on(f"GET {_BETWEEN}/{{key}}")
+async def show_binding(call: Call) -> Response:
+    return listing.one(call, shapes.binding(call.site, _named(call)))
+
+
+@endpoints.on(f"DELETE {_BETWEEN}/{{key}}")
+async def unbind(call: Call) -> Response:
+    view = _named(call)
+    call.scope.check_binding(view.vhost, view.binding)
+    if shapes.is_files_binding(call.site, view):
+        raise owned_by_file(f"the binding from {shown(view.binding.source)} to {shown(view.binding.destination)}")
+    with call.as_operator() as session:
+        session.unbind(view.binding)
+    return await call.done()
+
+
+def _listed(call: Call, listed: Iterable[BindingView]) -> Response:
+    seen = (view for view in listed if call.scope.has_binding(view.vhost, view.binding))
+    ordered = sorted(
+        seen, key=lambda view: (view.vhost, view.binding.source, view.binding.destination, view.binding.key)
+    )
+    return listing.many(
+        call,
+        ordered,
+        lambda view: shapes.binding(call.site, view),
+        lambda view: (view.binding.source, view.binding.destination, bytes_text(view.binding.key)),
+    )
+
+
+def _implicit(vhost: Vhost, names: Iterable[str] | None = None) -> list[BindingView]:
+    names = chain(vhost.queues, vhost.streams) if names is None else names
+    return [BindingView(vhost.name, Binding("", name, name.encode()), False) for name in names]
+
+
+def _from(vhost: Vhost, source: str) -> list[BindingView]:
+    if not source:
+        return _implicit(vhost)
+    return [
+        BindingView(vhost.name, edge.binding, edge.is_from_file) for edge in vhost.exchanges[source].bindings.values()
+    ]
+
+
+def _to(vhost: Vhost, name: str, to_exchange: bool) -> list[BindingView]:
+    target = vhost.exchanges.get(name) if to_exchange else vhost.queues.get(name) or vhost.streams.get(name)
+    if target is None:
+        return []
+    listed = [BindingView(vhost.name, edge.binding, edge.is_from_file) for edge in vhost.edges_to(target)]
+    return listed if to_exchange else _implicit(vhost, [name]) + listed
+
+
+def _ends(call: Call) -> tuple[str, str, bool]:
+    kind, destination = call.path["kind"], call.path["destination"]
+    if kind not in ("q", "e"):
+        raise not_found(f"kind of destination {shown(kind)}; it is `q` or `e`")
+    return exchange_name(call.path["source"]), exchange_name(destination) if kind == "e" else destination, kind == "e"
+
+
+def _between(call: Call) -> list[BindingView]:
+    source, destination, to_exchange = _ends(call)
+    call.scope.check_exchange(call.vhost.name, None, source)
+    (call.scope.check_exchange if to_exchange else call.scope.check_queue)(call.vhost.name, None, destination)
+    return [view for view in _to(call.vhost, destination, to_exchange) if view.binding.source == source]
+
+
+def _named(call: Call) -> BindingView:
+    """Many clients give the routing key itself, where RabbitMQ decodes once more."""
+    key, listed = call.path["key"], _between(call)
+    by_properties = (view for view in listed if shapes.properties_key(view.binding) == key)
+    by_key = (view for view in listed if not view.binding.arguments and shapes.shown_key(view.binding) == key.encode())
+    found = next(chain(by_properties, by_key), None)
+    if found is None:
+        raise not_found(f"binding with the properties key {shown(key)}")
+    return found

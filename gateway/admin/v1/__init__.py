@@ -1,1 +1,1 @@
-"""The site's own API for operators, under /v1, with /metrics and the probes."""
+"""The site's own API for operators, under /v1, with /metrics."""

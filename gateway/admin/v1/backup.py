@@ -60,11 +60,11 @@ class _Download(StreamingResponse):
             self._backups.is_under_way = False
 
 
-def routes(site: Site, gate: AdminAuth) -> APIRouter:
+def routes(site: Site, auth: AdminAuth) -> APIRouter:
     router = APIRouter(tags=["backup"])
 
     @router.get("/v1/backup", summary="A snapshot of the store, in the form that `crossdock backup` reads")
-    async def back_up(who: Annotated[Identity, Depends(gate.admin)]) -> StreamingResponse:
+    async def back_up(who: Annotated[Identity, Depends(auth.admin)]) -> StreamingResponse:
         return _Download(site.broker, site.backups, who.user)
 
     return router

@@ -13,7 +13,7 @@ from broker.api import Queue, Vhost, check_vhost
 from broker.inspect.scope import Scope
 from broker.model.identity import Identity, Right
 from gateway.admin.auth import AdminAuth
-from gateway.admin.openapi import body_like, options
+from gateway.admin.docs import body_like, options
 from gateway.admin.site import Site
 from gateway.parking.inspect import Filter, case_of, entry_with, listed
 from gateway.parking.queues import Holding, holding_queues
@@ -44,9 +44,9 @@ _CHOICE: Final = body_like({"queue": "up.parked", "all": True, "dry_run": True})
 C = TypeVar("C", bound=Choice)
 
 
-def routes(site: Site, gate: AdminAuth) -> APIRouter:
+def routes(site: Site, auth: AdminAuth) -> APIRouter:
     router = APIRouter(tags=["parked messages"])
-    monitor, admin = Depends(gate.monitor_scope), Depends(gate.admin_scope)
+    monitor, admin = Depends(auth.monitor_scope), Depends(auth.admin_scope)
 
     @router.get("/v1/parked", summary="The parking and dead-letter queues")
     async def queues(scope: Annotated[Scope, monitor]) -> Response:

@@ -12,7 +12,7 @@ from msgspec import Struct
 from adapters.http.errors import Failure, decode_json
 from broker.model.identity import Identity
 from gateway.admin.auth import AdminAuth
-from gateway.admin.openapi import body_like
+from gateway.admin.docs import body_like
 from gateway.admin.site import Site
 from gateway.reload.plan import Plan
 from gateway.reload.prune import Leftover
@@ -47,11 +47,11 @@ class _Agreed(Struct):
     messages: int
 
 
-def routes(site: Site, gate: AdminAuth) -> APIRouter:
-    router, admins = APIRouter(tags=["route file"]), [Depends(gate.admin)]
+def routes(site: Site, auth: AdminAuth) -> APIRouter:
+    router, admins = APIRouter(tags=["route file"]), [Depends(auth.admin)]
 
     @router.get(
-        "/v1/routes", summary="The route file's errors, and what has left it", dependencies=[Depends(gate.monitor)]
+        "/v1/routes", summary="The route file's errors, and what has left it", dependencies=[Depends(auth.monitor)]
     )
     async def route_file() -> RouteFileState:
         file, warnings = site.applied.file, list(map(str, site.routes.warnings))
@@ -84,7 +84,7 @@ def routes(site: Site, gate: AdminAuth) -> APIRouter:
         description="The body lists them as /v1/routes gave them. One that has gained messages since is kept.",
         openapi_extra=body_like([{"vhost": "/", "kind": "queue", "name": "NAME", "messages": 0}]),
     )
-    async def prune(request: Request, who: Annotated[Identity, Depends(gate.admin)]) -> Pruned:
+    async def prune(request: Request, who: Annotated[Identity, Depends(auth.admin)]) -> Pruned:
         listed = await site.traffic.read(request, list[_Agreed], _MOST_BYTES)
         agreed = {(each.vhost, each.kind, each.name): each.messages for each in listed}
         leftovers, deleted = site.leftovers, []

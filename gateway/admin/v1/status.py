@@ -1,4 +1,4 @@
-"""`GET /v1/status`, acknowledging problems, pausing and resuming a link, and forgetting a site."""
+"""A site's status, acknowledging problems, pausing and resuming a link, and forgetting a site."""
 
 import asyncio
 import fnmatch
@@ -13,17 +13,20 @@ from adapters.http.errors import Failure, json_response, shown
 from broker.inspect.scope import Scope
 from broker.model.identity import Identity
 from gateway.admin.auth import AdminAuth
-from gateway.admin.openapi import body_like
+from gateway.admin.docs import body_like
 from gateway.admin.site import Site
-from gateway.admin.v1.limited_status import within
-from gateway.observe.health.links import link_view
-from gateway.observe.health.problem import Problem
+from gateway.links.peer_status import SiteStatus
+from gateway.links.status import LinkStatus
+from gateway.observe.health.overview import link_view
+from gateway.observe.health.problem import ERROR, Problem, Subject
 from gateway.routes.problems import did_you_mean
 
 log = logging.getLogger("crossdock.links")
 
 _COMMIT_SECONDS: Final = 10.0
 _MOST_BYTES: Final = 64 << 10
+# Fields of the status that tell whether the site works, and name nothing in a vhost. A limited admin sees these.
+_OF_THE_MACHINE: Final = ("site", "version", "uptime_seconds", "healthy", "store")
 
 
 class _Acknowledging(Struct, forbid_unknown_fields=True):
@@ -31,18 +34,31 @@ class _Acknowledging(Struct, forbid_unknown_fields=True):
     undo: bool = False
 
 
-def routes(site: Site, gate: AdminAuth) -> APIRouter:
+def routes(site: Site, auth: AdminAuth) -> APIRouter:
     router, health = APIRouter(tags=["status"]), site.health
+    broker, links, monitor = site.broker, site.links, [Depends(auth.monitor)]
+
+    @router.get("/v1/links", summary="The state of each link in the route file")
+    async def list_links(scope: Annotated[Scope, Depends(auth.monitor_scope)]) -> list[LinkStatus]:
+        return [each for each in links.statuses() if scope.has_all_of(links.by_name[each.name][0].shovel.vhost)]
+
+    @router.get("/v1/sites", summary="Every site that has linked in", dependencies=monitor)
+    async def list_sites() -> list[SiteStatus]:
+        return links.sites()
+
+    @router.get("/v1/drops", summary="Messages let go of since the start, by cause", dependencies=monitor)
+    async def count_drops() -> dict[str, int]:
+        return dict(broker.drops.by_cause)
 
     @router.get("/v1/status", summary="What is wrong, and all else of note")
-    async def status(scope: Annotated[Scope, Depends(gate.monitor_scope)]) -> Response:
-        verdict, known = health.judge(), health.acknowledgements.by_id
-        content = to_builtins(verdict.seen, enc_hook=str)
+    async def status(scope: Annotated[Scope, Depends(auth.monitor_scope)]) -> Response:
+        report, known = health.judge(), health.acknowledgements.by_id
+        content = to_builtins(report.seen, enc_hook=str)
         content["links"] = list(map(_with_from, content["links"]))
-        problems = [problem.described() for problem in verdict.problems]
-        acknowledged = [p.described() | {"by": known[p.id].user, "at": known[p.id].at} for p in verdict.acknowledged]
-        first = {"site": verdict.seen.site, "healthy": verdict.is_healthy, "problems": problems}
-        return json_response(within(scope, first | {"acknowledged": acknowledged} | content))
+        problems = [problem.described() for problem in report.problems]
+        acknowledged = [p.described() | {"by": known[p.id].user, "at": known[p.id].at} for p in report.acknowledged]
+        first = {"site": report.seen.site, "healthy": report.is_healthy, "problems": problems}
+        return json_response(_within(scope, first | {"acknowledged": acknowledged} | content))
 
     @router.post(
         "/v1/problems/acknowledge",
@@ -50,13 +66,13 @@ def routes(site: Site, gate: AdminAuth) -> APIRouter:
         description="Each of `ids` is a problem's `id`, or a glob. With `undo` they count again.",
         openapi_extra=body_like({"ids": ["link-down:NAME"], "undo": False}),
     )
-    async def acknowledge(request: Request, who: Annotated[Identity, Depends(gate.admin)]) -> Response:
-        wish = await site.traffic.read(request, _Acknowledging, _MOST_BYTES)
-        verdict = health.judge()
-        chosen = _chosen(wish.ids, verdict.acknowledged if wish.undo else verdict.problems + verdict.acknowledged)
-        action = "counts again" if wish.undo else "is acknowledged"
+    async def acknowledge(request: Request, who: Annotated[Identity, Depends(auth.admin)]) -> Response:
+        asked = await site.traffic.read(request, _Acknowledging, _MOST_BYTES)
+        report = health.judge()
+        chosen = _chosen(asked.ids, report.acknowledged if asked.undo else report.problems + report.acknowledged)
+        action = "counts again" if asked.undo else "is acknowledged"
         for problem in chosen:
-            if wish.undo:
+            if asked.undo:
                 health.acknowledgements.remove(problem.id)
             else:
                 health.acknowledge(problem, who.user)
@@ -65,15 +81,15 @@ def routes(site: Site, gate: AdminAuth) -> APIRouter:
         return json_response({"problems": [problem.described() for problem in chosen], "stored": await _stored(site)})
 
     @router.post("/v1/links/{name:path}/pause", summary="Stop a link's messages. Its backlog goes on collecting.")
-    async def pause(name: str, scope: Annotated[Scope, Depends(gate.admin_scope)]) -> Response:
+    async def pause(name: str, scope: Annotated[Scope, Depends(auth.admin_scope)]) -> Response:
         return await _set_paused(site, name, True, scope)
 
     @router.post("/v1/links/{name:path}/resume", summary="Let a paused link go on")
-    async def resume(name: str, scope: Annotated[Scope, Depends(gate.admin_scope)]) -> Response:
+    async def resume(name: str, scope: Annotated[Scope, Depends(auth.admin_scope)]) -> Response:
         return await _set_paused(site, name, False, scope)
 
     @router.post("/v1/sites/{name:path}/forget", summary="Stop waiting for a site that is gone for good")
-    async def forget(name: str, who: Annotated[Identity, Depends(gate.admin)]) -> Response:
+    async def forget(name: str, who: Annotated[Identity, Depends(auth.admin)]) -> Response:
         known = {other.name: other for other in site.links.sites()}
         if name not in known:
             raise Failure(404, "not_found", f"no site {shown(name)} has linked in{did_you_mean(name, known)}")
@@ -121,3 +137,44 @@ def _chosen(ids: list[str], problems: list[Problem]) -> list[Problem]:
 
 def _with_from(link: dict[str, Any]) -> dict[str, Any]:
     return {name.rstrip("_"): value for name, value in link.items()}
+
+
+def _within(scope: Scope, status: dict[str, Any]) -> dict[str, Any]:
+    """A site's status, cut down to what a limited admin may see."""
+    if scope.is_site_wide:
+        return status
+    status = to_builtins(status, enc_hook=str)
+    links, totals = [link for link in status["links"] if scope.has_all_of(link["vhost"])], scope.totals()
+    # A field that is not named below is emptied, so that a new one shows nothing by mistake.
+    emptied = {name: type(value)() if isinstance(value, list | dict) else None for name, value in status.items()}
+    return emptied | {
+        **{name: status[name] for name in _OF_THE_MACHINE},
+        "problems": _problems(scope, status["problems"], {link["name"] for link in links}),
+        "flow": status["flow"] | {"held_back": {}},
+        "links": links,
+        "streams": [each for each in status["streams"] if scope.has_queue(each["vhost"], each["name"])],
+        "dead_letters": [each for each in status["dead_letters"] if scope.has_queue(each["vhost"], each["queue"])],
+        "route_file": status["route_file"] | {"errors": []},
+        "totals": {
+            "connections": totals.connections,
+            "connection_limit": status["totals"]["connection_limit"],
+            "queues": totals.queues,
+            "consumers": totals.consumers,
+            "ready": totals.ready,
+            "unacked": totals.unacknowledged,
+        },
+    }
+
+
+def _problems(scope: Scope, every: list[dict[str, Any]], links: set[str]) -> list[dict[str, Any]]:
+    """The others are only counted, so that the site does not look healthy while something is wrong."""
+    own: list[dict[str, Any]] = []
+    others: list[dict[str, Any]] = []
+    for problem in every:
+        kind, name = problem["kind"], problem["name"]
+        is_own_queue = kind in ("parked", "stream") and scope.has_queue(problem["vhost"], name)
+        (own if is_own_queue or (kind == "link" and name in links) else others).append(problem)
+    if others:
+        text, advice = f"further problems: {len(others)}", "a monitor or an admin of the whole site can see them"
+        own.append(Problem(others[0]["severity"], "elsewhere", Subject("elsewhere"), text, advice).described())
+    return sorted(own, key=lambda problem: problem["severity"] != ERROR)

@@ -16,13 +16,13 @@ from broker.inspect.scope import OutOfScope, Scope
 from broker.inspect.trace_events import ANSWERED, Event, SiteTrace
 from broker.inspect.trace_scope import TraceScope
 from gateway.admin.auth import AdminAuth
-from gateway.admin.openapi import options
+from gateway.admin.docs import options
 from gateway.admin.site import Site
 
 _LONGEST_ID: Final = 4096
 
 
-def routes(site: Site, gate: AdminAuth) -> APIRouter:
+def routes(site: Site, auth: AdminAuth) -> APIRouter:
     router = APIRouter(tags=["trace"])
 
     @router.get(
@@ -30,7 +30,7 @@ def routes(site: Site, gate: AdminAuth) -> APIRouter:
         summary="What happened to a recent message, here and at linked sites",
         openapi_extra=options(timeout="Seconds to wait for other sites; 5 by default"),
     )
-    async def trace(id: str, request: Request, scope: Annotated[Scope, Depends(gate.monitor_scope)]) -> Response:
+    async def trace(id: str, request: Request, scope: Annotated[Scope, Depends(auth.monitor_scope)]) -> Response:
         seconds = Options(request, ("timeout",)).seconds("timeout", 5, 0.1, LONGEST_PATIENCE_MS / 1000)
         # As it was sent: `id` is decoded already, and has lost bytes that are not UTF-8.
         wanted = id_bytes(bytes_text(unquote_to_bytes(request.scope["raw_path"].removeprefix(b"/v1/trace/"))))
@@ -43,27 +43,27 @@ def routes(site: Site, gate: AdminAuth) -> APIRouter:
             own, others = await trace_queries.trace_here(wanted, TraceScope(vhosts), scope.who.user), []
         else:
             raise OutOfScope(f"a trace needs every right in a vhost, and the admin {scope.who.user!r} has fewer")
-        accounts = [own, *sorted(others, key=lambda account: (len(account.via), account.site))]
+        parts = [own, *sorted(others, key=lambda part: (len(part.via), part.site))]
         return json_response(
             {
                 "id": id_text(wanted),
-                "found": any(account.events for account in accounts),
-                "complete": all(account.state == ANSWERED for account in accounts),
-                "events": [_event(name, event) for name, event in _in_order(accounts)],
-                "sites": list(map(_site, accounts)),
+                "found": any(part.events for part in parts),
+                "complete": all(part.state == ANSWERED for part in parts),
+                "events": [_event(name, event) for name, event in _in_order(parts)],
+                "sites": list(map(_site, parts)),
             }
         )
 
     return router
 
 
-def _in_order(accounts: list[SiteTrace]) -> list[tuple[str, Event]]:
+def _in_order(parts: list[SiteTrace]) -> list[tuple[str, Event]]:
     """By time, keeping each site's own order. Within a millisecond, the site that had the message first goes first."""
 
-    def start(account: SiteTrace) -> tuple[int, bool]:
-        return account.events[0].at, bool(account.events[0].peer)
+    def start(part: SiteTrace) -> tuple[int, bool]:
+        return part.events[0].at, bool(part.events[0].peer)
 
-    told = sorted([account for account in accounts if account.events], key=start)
+    told = sorted([part for part in parts if part.events], key=start)
     return list(merge(*([(each.site, event) for event in each.events] for each in told), key=lambda item: item[1].at))
 
 
@@ -72,15 +72,15 @@ def _event(site: str, event: Event) -> dict[str, Any]:
     return {"at": None, "site": site} | fields | {"at": _time(event.at)}
 
 
-def _site(account: SiteTrace) -> dict[str, Any]:
+def _site(part: SiteTrace) -> dict[str, Any]:
     return {
-        "site": account.site,
-        "state": account.state,
-        "via": account.via,
-        "since": None if account.since is None else _time(account.since),
-        "aged_out": account.aged_out,
-        "waiting_in": account.waiting_in,
-        "note": account.note,
+        "site": part.site,
+        "state": part.state,
+        "via": part.via,
+        "since": None if part.since is None else _time(part.since),
+        "aged_out": part.aged_out,
+        "waiting_in": part.waiting_in,
+        "note": part.note,
     }
 
 

@@ -7,7 +7,7 @@ from typing import Final
 from msgspec import Struct, msgpack
 
 from broker.api import Broker
-from gateway.observe.health.problem import ERROR, WARNING, Problem
+from gateway.observe.health.problem import ERROR, WARNING, Problem, Severity, Subject
 from gateway.routes.units import counted, span
 
 _KIND: Final = "loss"
@@ -59,7 +59,10 @@ class Loss(Struct):
 
 
 class Losses:
-    """A loss is an error until it is acknowledged, also after a restart. A passing drop is a warning for an hour."""
+    """The drops that are problems.
+
+    A loss is an error until it is acknowledged, also after a restart. A passing drop is a warning for an hour.
+    """
 
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
@@ -88,10 +91,9 @@ class Losses:
             dropped = f"{counted(loss.count, 'message')} {'was' if loss.count == 1 else 'were'} dropped"
             text = f"{dropped}, the last {span(max(now - loss.at, 0) / 1000)} ago: {cause}{where}"
             advice = _PASSING.get(cause) or _ADVICE.get(cause, "mend the cause") + ", then acknowledge this"
-            yield Problem(
-                WARNING if cause in _PASSING else ERROR, "drops", "dropped", cause, text, advice, loss.count,
-                dismiss=partial(self._dismiss, cause),
-            )  # fmt: skip
+            severity: Severity = WARNING if cause in _PASSING else ERROR
+            subject, dismiss = Subject("drops", cause), partial(self._dismiss, cause)
+            yield Problem(severity, "dropped", subject, text, advice, messages=loss.count, dismiss=dismiss)
 
     def _dismiss(self, cause: str) -> None:
         del self._by_cause[cause]

@@ -14,15 +14,12 @@ from adapters.transport.connections import Connections
 from broker.api import Broker
 from broker.store import Store
 from gateway.links.manager import Links
-from gateway.observe.health import link_checks, message_checks, peer_checks, site_checks
-from gateway.observe.health.acknowledgements import Acknowledgements
-from gateway.observe.health.descriptors import Descriptors
-from gateway.observe.health.link_queues import LinkQueues
-from gateway.observe.health.links import link_view
+from gateway.observe.health import link_checks, peer_checks, queue_checks, site_checks
 from gateway.observe.health.losses import Losses
-from gateway.observe.health.overview import Overview, overview
-from gateway.observe.health.problem import ERROR, Problem
-from gateway.observe.health.unread_queues import UnreadQueues
+from gateway.observe.health.overview import Overview, link_view, overview
+from gateway.observe.health.problem import ERROR, Acknowledgements, Problem
+from gateway.observe.health.queue_checks import LinkQueues, UnreadQueues
+from gateway.observe.health.site_checks import Descriptors
 from gateway.reload.prune import Leftovers
 from gateway.routes.applied import AppliedRoutes
 
@@ -33,7 +30,9 @@ _STUCK_MS: Final = 60_000
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class HealthReport:
+    """A site's condition and its problems at one moment."""
+
     seen: Overview
     problems: list[Problem]  # errors first; within each severity, what may explain the rest comes first
     acknowledged: list[Problem]
@@ -44,7 +43,7 @@ class Verdict:
 
 
 class Health:
-    """Some problems leave no trace, so it keeps looking while nobody asks."""
+    """Finds the site's problems. Some problems leave no trace, so it keeps looking while nobody asks."""
 
     def __init__(
         self,
@@ -77,7 +76,7 @@ class Health:
             self._timer.cancel()
         self._losses.look()
 
-    def judge(self) -> Verdict:
+    def judge(self) -> HealthReport:
         self._look()
         self._link_queues.look()
         self._unread_queues.look()
@@ -85,10 +84,10 @@ class Health:
         found = sorted(self._find(seen), key=lambda problem: problem.severity != ERROR)
         self.acknowledgements.follow(found)
         known = self.acknowledgements.by_id
-        return Verdict(seen, [p for p in found if p.id not in known], [p for p in found if p.id in known])
+        return HealthReport(seen, [p for p in found if p.id not in known], [p for p in found if p.id in known])
 
     def acknowledge(self, problem: Problem, user: str) -> None:
-        """For one that `judge` has just found."""
+        """Acknowledges a problem that `judge` has just found."""
         if problem.dismiss is None:
             self.acknowledgements.add(problem, user)
         else:
@@ -97,7 +96,7 @@ class Health:
     def _find(self, seen: Overview) -> Iterator[Problem]:
         broker, links, server = self._broker, self._links, self._links.server
         now, waited_ms = broker.clock.wall() / 1000, broker.clock.now() - self._committed_at
-        yield from site_checks.of_room(seen)
+        yield from site_checks.of_capacity(seen)
         yield from self._descriptors.problems()
         yield from site_checks.of_files(seen, now)
         yield from site_checks.of_store(seen, waited_ms / 1000 if waited_ms > _STUCK_MS else 0)
@@ -108,16 +107,16 @@ class Health:
         yield from link_checks.of_former_names(links.renames)
         yield from peer_checks.of_refusals(server)
         for other in sorted(seen.sites, key=lambda other: -other.oldest_seconds_to):
-            yield from peer_checks.of_visitor(other, server, now)
+            yield from peer_checks.of_inbound_peer(other, server, now)
         yield from peer_checks.of_known_peers(server)
         yield from self._losses.problems()
         of_queues = [
-            *message_checks.of_leftovers(server.known_peers, self._leftovers.find()),
-            *message_checks.of_messages(broker, seen),
+            *queue_checks.of_leftovers(server.known_peers, self._leftovers.find()),
+            *queue_checks.of_messages(broker, seen),
             *self._link_queues.problems(),
         ]
         yield from of_queues
-        explained = {(problem.vhost, problem.name) for problem in of_queues}
+        explained = {(problem.subject.vhost, problem.subject.name) for problem in of_queues}
         sources = (shovel.source for shovel in links.roster.shovels if shovel.federating is None)
         explained |= {(end.vhost, end.queue) for end in sources if end.remote is None and end.queue is not None}
         explained |= {pulled for other in others for pulled in other.pulled.values()}
@@ -150,7 +149,7 @@ class Health:
         of_links = (problem for name in dropping for problem in link_checks.of_link(link_view(broker, links, name), ()))
         buffers = self._leftovers.buffers_of_other_sites() if links.server.visits else []
         notices = defaultdict(list)
-        for problem in (*message_checks.of_leftovers(known_peers, buffers), *of_links, *self._link_queues.problems()):
+        for problem in (*queue_checks.of_leftovers(known_peers, buffers), *of_links, *self._link_queues.problems()):
             if problem.tell is not None and problem.id not in self.acknowledgements.by_id:
                 notices[problem.tell[0]].append(Notice(problem.code, problem.tell[1][:1024]))
         known_peers.tell(notices)

@@ -4,7 +4,7 @@ import resource
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -12,22 +12,127 @@ from typing import Any, NamedTuple
 
 from broker.api import Broker, DedupWindow
 from broker.inspect import views
+from broker.model.names import PARKED_SUFFIX
 from broker.model.settings import QueueSettings
 from broker.model.stream_settings import ReaderInfo
 from broker.store import Store
 from broker.store.encryption.store import EncryptedStore
 from gateway.links.manager import Links
 from gateway.links.peer_status import SiteStatus
+from gateway.links.plan import merged
+from gateway.links.status import LinkStatus
 from gateway.listeners.sockets import certificate_expiry, describe
-from gateway.observe.health.links import LinkView, link_view
 from gateway.parking.queues import DEAD_LETTER, Holding, holding_queues
 from gateway.routes.applied import AppliedRoutes, RouteFile
-from gateway.routes.model import Routes
+from gateway.routes.model import Destination, Direction, Routes, Source
 
 
 @dataclass(frozen=True, slots=True)
-class Room:
-    """Publishers wait while messages take more than their limit, or the disk has less than its floor."""
+class EndView:
+    """A link's source or destination, as the status shows it."""
+
+    remote: str | None
+    kind: str  # local, or the remote's protocol
+    address: str | None
+    site: str | None  # None for another kind of broker, and for a site that has not been reached yet
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class LinkView(LinkStatus):
+    """A link's status, with what lies at its two ends."""
+
+    rate: float
+    failing_seconds: float | None
+    source_dropped: int  # the part of `dropped` that is due to the limits of its buffer or its source queue
+    overflowed: int  # the part of that since the link last kept up
+    unheard: int  # the latest messages in a row that were dropped since nobody listened
+    unheard_seconds: float
+    was_heard: bool  # ever, at its present destination
+    dedup_window_seconds: float | None
+    dedup_is_cut_short: bool
+    kind: str
+    vhost: str
+    direction: str
+    parking: str
+    from_: EndView
+    to: EndView
+
+
+def link_view(broker: Broker, links: Links, name: str) -> LinkView:
+    """Raises KeyError."""
+    flows, now = links.by_name[name], broker.clock.now()
+    status, shovel = merged(name, [flow.status() for flow in flows]), flows[0].shovel
+    outbound = [flow.shovel for flow in flows if flow.shovel.source.remote is None]
+    asked_for = [flow.shovel for flow in flows if not (flow.shovel.federating and flow.shovel.federating.only_replies)]
+    if shovel.federating is not None:
+        shovel = next((each for each in asked_for if each in outbound), asked_for[0])
+    direction = {
+        (False, False): "local",
+        (False, True): Direction.PUSH.value,
+        (True, False): Direction.PULL.value,
+        (True, True): "relay",
+    }[shovel.source.remote is not None, shovel.destination.remote is not None]
+    windows = [flow.link_state.dedup for flow in flows if flow.link_state.dedup is not None]
+    failing = [seconds for flow in flows if (seconds := flow.causes.failing_seconds()) is not None]
+    counters = flows[0].link_state.counters
+    unheard = counters.still_unheard()
+    return LinkView(
+        **{field.name: getattr(status, field.name) for field in fields(status)},
+        rate=round(sum(flow.meter.per_second(now) for flow in flows), 2),
+        failing_seconds=round(max(failing), 3) if failing else None,
+        source_dropped=status.dropped - sum(flow.link_state.counters.dropped for flow in flows),
+        overflowed=sum(flow.overflowed() for flow in flows),
+        unheard=unheard,
+        unheard_seconds=(now - counters.unheard_since) / 1000 if unheard else 0,
+        was_heard=counters.moved > counters.moved_elsewhere,
+        dedup_window_seconds=windows[0].settings.window_ms / 1000 if windows else None,
+        dedup_is_cut_short=any(window.is_cut_short for window in windows),
+        kind="shovel" if shovel.federating is None else "federation",
+        vhost=shovel.vhost,
+        direction=Direction.BOTH.value if shovel.federating is not None and len(asked_for) > 1 else direction,
+        parking=name + PARKED_SUFFIX,
+        from_=_end(broker, links, shovel.source),
+        to=_end(broker, links, shovel.destination),
+    )
+
+
+def _end(broker: Broker, links: Links, end: Source | Destination) -> EndView:
+    if (remote := end.remote) is None:
+        return EndView(None, "local", None, broker.site, _describe(end))
+    peer = links.peer_name(remote.name)
+    return EndView(remote.name, remote.kind, remote.urls[0].address, peer or None, _describe(end))
+
+
+def _describe(end: Source | Destination) -> str:
+    """A webhook's path is left out, as it may hold a token."""
+    if end.remote is not None and end.remote.kind == "http":
+        return "webhook"
+    if isinstance(end, Destination) and end.partition is not None:
+        return f"partitions by {end.partition.by}"
+    if end.stream is not None:
+        return f"stream {end.stream}"
+    if end.queue is not None:
+        return f"queue {end.queue}"
+    if isinstance(end, Source):
+        address, keys = end.destination, ", ".join(pattern.text for pattern in end.patterns)
+    else:
+        address = None if end.address is None else end.address.text
+        keys = "" if end.template.text == "{key}" else end.template.text
+    if address is not None:
+        return f"destination {address}"
+    if end.exchange == "amq.topic":
+        return f"topics {keys}".rstrip()
+    place = f"exchange {end.exchange}" if end.exchange else "the default exchange"
+    return f"{place} ({keys})" if keys else place
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    """The site's memory and disk, against their limits.
+
+    Publishers wait while messages take more than their limit, or the disk has less than its floor.
+    """
 
     blocked: str | None
     links_blocked: str | None
@@ -41,7 +146,9 @@ class Room:
 
 
 @dataclass(frozen=True, slots=True)
-class Totals:
+class SiteTotals:
+    """Counts over all vhosts."""
+
     connections: int
     connection_limit: int | None
     queues: int
@@ -69,14 +176,16 @@ class Certificate:
 
 @dataclass(frozen=True, slots=True)
 class Overview:
+    """The fields of `GET /v1/status`, apart from its problems."""
+
     site: str
     version: str
     uptime_seconds: float
     links: list[LinkView]
     sites: list[SiteStatus]
-    flow: Room
+    flow: Capacity
     store: dict[str, Any]
-    totals: Totals
+    totals: SiteTotals
     drops: dict[str, int]
     route_file: RouteFile
     streams: list[StreamView]
@@ -84,8 +193,8 @@ class Overview:
     certificates: list[Certificate]
 
 
-class Window(NamedTuple):
-    """A dedup window."""
+class DedupView(NamedTuple):
+    """A dedup window: how far back its ids reach, and how far they should."""
 
     kind: str  # link, exchange, queue or stream
     vhost: str
@@ -104,9 +213,9 @@ def overview(broker: Broker, store: Store, links: Links, applied: AppliedRoutes)
         uptime_seconds=(broker.clock.now() - broker.started_at) / 1000,
         links=[link_view(broker, links, name) for name in links.by_name],
         sites=links.sites(),
-        flow=_room(broker, store),
+        flow=_capacity(broker, store),
         store=asdict(standing) | {"replicated": standing.is_replicated, "encrypted": encrypted, "role": "active"},
-        totals=Totals(
+        totals=SiteTotals(
             counted.connections,
             broker.limits.connections,
             counted.queues,
@@ -122,14 +231,16 @@ def overview(broker: Broker, store: Store, links: Links, applied: AppliedRoutes)
     )
 
 
-def dedup_windows(broker: Broker, seen: Overview) -> Iterator[Window]:
-    def described(kind: str, vhost: str, name: str, window: DedupWindow) -> Window:
-        return Window(kind, vhost, name, window.held_ms() / 1000, window.settings.window_ms / 1000, window.is_cut_short)
+def dedup_windows(broker: Broker, seen: Overview) -> Iterator[DedupView]:
+    def described(kind: str, vhost: str, name: str, window: DedupWindow) -> DedupView:
+        return DedupView(
+            kind, vhost, name, window.held_ms() / 1000, window.settings.window_ms / 1000, window.is_cut_short
+        )
 
     for link in seen.links:
         if link.dedup_window_seconds is not None:
             held = link.dedup_held_seconds or 0
-            yield Window("link", link.vhost, link.name, held, link.dedup_window_seconds, link.dedup_is_cut_short)
+            yield DedupView("link", link.vhost, link.name, held, link.dedup_window_seconds, link.dedup_is_cut_short)
     for vhost in broker.vhosts.values():
         for kind, owners in (("exchange", vhost.exchanges), ("queue", vhost.queues), ("stream", vhost.streams)):
             for name, owner in owners.items():
@@ -137,9 +248,9 @@ def dedup_windows(broker: Broker, seen: Overview) -> Iterator[Window]:
                     yield described(kind, vhost.name, name, owner.dedup)
 
 
-def _room(broker: Broker, store: Store) -> Room:
+def _capacity(broker: Broker, store: Store) -> Capacity:
     flow, limits = broker.backpressure, broker.limits
-    return Room(
+    return Capacity(
         blocked=flow.blocked or None,
         links_blocked=flow.links_blocked or None,
         held_back=flow.held_back,

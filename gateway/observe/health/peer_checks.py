@@ -7,45 +7,45 @@ from typing import Final
 from adapters.site.server.server import SiteServer
 from gateway.links.peer_status import SiteStatus
 from gateway.observe.health.link_checks import BEHIND_SECONDS
-from gateway.observe.health.message_checks import STRANDED
-from gateway.observe.health.problem import ERROR, WARNING, Problem, waiting
+from gateway.observe.health.problem import ERROR, MOST_NAMED, WARNING, Problem, Subject, waiting
+from gateway.observe.health.queue_checks import STRANDED
 from gateway.routes.units import counted, span
 
 _CLOCK_SKEW_MS: Final = 15 * 60_000  # more than a frame waits on a slow line
-_MOST_NAMED: Final = 3
 
 
-def of_visitor(other: SiteStatus, server: SiteServer, now: float) -> Iterator[Problem]:
+def of_inbound_peer(other: SiteStatus, server: SiteServer, now: float) -> Iterator[Problem]:
     """Of a site that has linked in."""
     name, here = other.name, waiting(other.backlog_to, other.oldest_seconds_to)
     there = waiting(other.backlog_from, other.oldest_seconds_from)
-    problem = partial(Problem, kind="site", name=name, messages=other.backlog_to)
+    subject = Subject("site", name)
     if not other.connected:
         text = f"site {name} has been away for {span(max(now - other.last_seen.timestamp(), 0))}{here}"
         advice = "check its line; if it is gone for good, `crossdock forget` it"
-        yield problem(ERROR if other.backlog_to else WARNING, code="site-away", text=text, advice=advice)
+        yield Problem(
+            ERROR if other.backlog_to else WARNING, "site-away", subject, text, advice, messages=other.backlog_to
+        )
     elif other.oldest_seconds_to > BEHIND_SECONDS:
         text = f"site {name} is connected, but behind{here}"
-        yield problem(WARNING, code="site-behind", text=text, advice="see its own status")
+        yield Problem(WARNING, "site-behind", subject, text, "see its own status", messages=other.backlog_to)
     elif other.oldest_seconds_from > BEHIND_SECONDS:
         text = f"site {name} is connected, but behind with what it sends{there}"
-        yield problem(WARNING, code="site-behind", text=text, advice="see its own status", messages=other.backlog_from)
+        yield Problem(WARNING, "site-behind", subject, text, "see its own status", messages=other.backlog_from)
     if other.dropped_to and other.backlog_to and (not other.connected or other.oldest_seconds_to > BEHIND_SECONDS):
         text = f"site {name} has lost {counted(other.dropped_to, 'message')} to the bounds on what waits for it here"
         advice = "let it catch up, or raise its `buffer` and this site's `limits.buffer`"
-        yield problem(WARNING, code="site-overflow", text=text, advice=advice, messages=other.dropped_to)
+        yield Problem(WARNING, "site-overflow", subject, text, advice, messages=other.dropped_to)
     links = [link for visit in server.visits.get(name, {}).values() for link in visit.links.values() if link.refusal]
     if links:
-        causes = "; ".join(f"link {link.name}: {link.refusal}" for link in links[:_MOST_NAMED])
-        more = f" (and {len(links) - _MOST_NAMED} more)" if links[_MOST_NAMED:] else ""
+        causes = "; ".join(f"link {link.name}: {link.refusal}" for link in links[:MOST_NAMED])
+        more = f" (and {len(links) - MOST_NAMED} more)" if links[MOST_NAMED:] else ""
         is_pushed = any(link.is_pushed for link in links)
-        yield problem(
-            ERROR, code="site-held-up", text=f"site {name} is held up by this site: {causes}{more}{there * is_pushed}",
-            advice="mend that here, and it goes on by itself", messages=other.backlog_from * is_pushed,
-        )  # fmt: skip
+        text = f"site {name} is held up by this site: {causes}{more}{there * is_pushed}"
+        advice = "mend that here, and it goes on by itself"
+        yield Problem(ERROR, "site-held-up", subject, text, advice, messages=other.backlog_from * is_pushed)
     if other.parked:
         text, advice = f"site {name} has parked {counted(other.parked, 'message')}", "see `crossdock parked list` there"
-        yield problem(WARNING, code="site-parked", text=text, advice=advice, messages=other.parked, recurs=True)
+        yield Problem(WARNING, "site-parked", subject, text, advice, messages=other.parked, recurs=True)
 
 
 def of_refusals(server: SiteServer) -> Iterator[Problem]:
@@ -56,12 +56,12 @@ def of_refusals(server: SiteServer) -> Iterator[Problem]:
         told = f"site {refusal.site} is refused from {refusal.address}: {refusal.cause}"
         if refusal.site in known and known[refusal.site].has_dialled_in and refusal.site not in server.visits:
             backlog = sum(standing.backlog for standing in known[refusal.site].standings.values())
-            yield Problem(ERROR, "site", "site-refused", refusal.site, told, advice, backlog)
+            yield Problem(ERROR, "site-refused", Subject("site", refusal.site), told, advice, messages=backlog)
         else:
             others.append(told)
     if others:
-        more = f" (and {len(others) - _MOST_NAMED} more)" if others[_MOST_NAMED:] else ""
-        yield Problem(WARNING, "site", "site-refused", "", "; ".join(others[-_MOST_NAMED:]) + more, advice)
+        more = f" (and {len(others) - MOST_NAMED} more)" if others[MOST_NAMED:] else ""
+        yield Problem(WARNING, "site-refused", Subject("site"), "; ".join(others[-MOST_NAMED:]) + more, advice)
 
 
 def of_known_peers(server: SiteServer) -> Iterator[Problem]:
@@ -72,20 +72,20 @@ def of_known_peers(server: SiteServer) -> Iterator[Problem]:
         if text := "; ".join(filter(None, [seen_there, other.warning])):
             advice = "send again what is missing, then acknowledge this"
             dismiss = partial(known_peers.dismiss_warnings, other)
-            yield Problem(ERROR, "site", "store-restored", name, text, advice, dismiss=dismiss)
+            yield Problem(ERROR, "store-restored", Subject("site", name), text, advice, dismiss=dismiss)
     for name, channel in sorted({channel.site: channel for channel in known_peers.channels}.items()):
         if abs(ahead := channel.clock_ahead_ms) > _CLOCK_SKEW_MS:
             text = (
                 f"site {name} has a clock {span(abs(ahead) / 1000)} {'ahead of' if ahead > 0 else 'behind'} this one's"
             )
             advice = "set the wrong one, since certificates, timestamps and start times go by it"
-            yield Problem(WARNING, "site", "clock-skew", name, text, advice)
+            yield Problem(WARNING, "clock-skew", Subject("site", name), text, advice)
         stranded = [notice.text for notice in channel.heard if notice.code == STRANDED]
         if stranded:
-            text = f"site {name} reports that {'; '.join(stranded[:_MOST_NAMED])}"
+            text = f"site {name} reports that {'; '.join(stranded[:MOST_NAMED])}"
             advice = "if the link was renamed, give it `was` with its old name; else run `crossdock prune` there"
-            yield Problem(ERROR, "site", "stranded-there", name, text, advice, cause=text)
+            yield Problem(ERROR, "stranded-there", Subject("site", name), text, advice, cause=text)
         if others := [notice.text for notice in channel.heard if notice.code != STRANDED]:
-            text = f"site {name} reports that {'; '.join(others[:_MOST_NAMED])}"
+            text = f"site {name} reports that {'; '.join(others[:MOST_NAMED])}"
             advice = "check the link's ends for a typo, and their subscribers"
-            yield Problem(WARNING, "site", "site-notice", name, text, advice, cause=text)
+            yield Problem(WARNING, "site-notice", Subject("site", name), text, advice, cause=text)

@@ -1,25 +1,28 @@
-"""The problems of the site as a whole: its room, its files and its store."""
+"""The problems of the site as a whole: its memory and disk, its files, its store and its file descriptors."""
 
+import os
+import resource
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from functools import partial
 from typing import Final
 
+from adapters.transport.connections import Connections
 from gateway.observe.health.overview import Overview
-from gateway.observe.health.problem import ERROR, WARNING, Problem
-from gateway.routes.units import size, span
+from gateway.observe.health.problem import ERROR, MOST_NAMED, WARNING, Problem, Subject
+from gateway.routes.units import counted, size, span
 
 _CERTIFICATE_SECONDS: Final = 14 * 86400
-_MOST_NAMED: Final = 3
-_NEARLY: Final = 0.8
-_NEARLY_ALL_CONNECTIONS: Final = 0.9
+_NEARLY_FULL: Final = 0.8
+_NEARLY_ALL: Final = 0.9  # of the connections, or of the file descriptors
 _ADVICE: Final = {
     "disk": "free some disk space, or empty the largest queues",
     "memory": "let consumers acknowledge what they hold, or raise `limits.memory`",
 }
+_ERROR_MS: Final = 60_000  # after the last shortage of file descriptors, as is the next
+_WARNING_MS: Final = 3_600_000
 
 
-def of_room(seen: Overview) -> Iterator[Problem]:
+def of_capacity(seen: Overview) -> Iterator[Problem]:
     room, totals = seen.flow, seen.totals
     free = room.disk_free_bytes
     disk = f"{size(free or 0)} of disk is free, and `limits.disk_free` is {size(room.disk_floor_bytes)}"
@@ -28,45 +31,44 @@ def of_room(seen: Overview) -> Iterator[Problem]:
         kind, figures = ("memory", memory) if "memory" in room.blocked else ("disk", "" if free is None else disk)
         who = "publishers and links" if room.links_blocked else "publishers"
         text = "; ".join(filter(None, [f"{who} are blocked: {room.blocked}", figures]))
-        yield Problem(ERROR, kind, "blocked", "", text, _ADVICE[kind])
+        yield Problem(ERROR, "blocked", Subject(kind), text, _ADVICE[kind])
     elif room.held_back:
         places, cause = list(room.held_back), next(iter(room.held_back.values()))
         kind, figures = ("memory", memory) if "memory" in cause else ("disk", disk)
-        named = ", ".join(places[:_MOST_NAMED]) + (
-            f" and {len(places) - _MOST_NAMED} more" * (len(places) > _MOST_NAMED)
-        )
-        yield Problem(
-            ERROR, kind, "blocked", "", f"publishers into {named} are blocked: {cause}; {figures}", _ADVICE[kind]
-        )
+        named = ", ".join(places[:MOST_NAMED]) + (f" and {len(places) - MOST_NAMED} more" * (len(places) > MOST_NAMED))
+        text = f"publishers into {named} are blocked: {cause}; {figures}"
+        yield Problem(ERROR, "blocked", Subject(kind), text, _ADVICE[kind])
     else:
         if free is not None and free < 2 * room.disk_floor_bytes:
-            yield Problem(WARNING, "disk", "disk-low", "", f"publishers will soon be blocked: {disk}", _ADVICE["disk"])
-        if room.message_bytes > _NEARLY * room.message_limit_bytes:
+            text = f"publishers will soon be blocked: {disk}"
+            yield Problem(WARNING, "disk-low", Subject("disk"), text, _ADVICE["disk"])
+        if room.message_bytes > _NEARLY_FULL * room.message_limit_bytes:
             text = f"publishers will soon be blocked: {memory}"
-            yield Problem(WARNING, "memory", "memory-low", "", text, _ADVICE["memory"])
-    if (limit := totals.connection_limit) is not None and totals.connections > _NEARLY_ALL_CONNECTIONS * limit:
-        problem = partial(Problem, kind="connections", code="connections", name="", advice="raise `limits.connections`")
+            yield Problem(WARNING, "memory-low", Subject("memory"), text, _ADVICE["memory"])
+    if (limit := totals.connection_limit) is not None and totals.connections > _NEARLY_ALL * limit:
+        subject = Subject("connections")
         if totals.connections >= limit:
             text = f"new clients are refused: the site has reached its limit of {limit:,} connections"
-            yield problem(ERROR, text=text)
+            yield Problem(ERROR, "connections", subject, text, "raise `limits.connections`")
         else:
-            yield problem(WARNING, text=f"the site has {totals.connections:,} of the {limit:,} connections that it may")
+            text = f"the site has {totals.connections:,} of the {limit:,} connections that it may"
+            yield Problem(WARNING, "connections", subject, text, "raise `limits.connections`")
 
 
 def of_files(seen: Overview, now: float) -> Iterator[Problem]:
     if errors := seen.route_file.errors:
         more = f" (and {len(errors) - 1} more)" if errors[1:] else ""
         text = f"the route file was refused, and the earlier one still runs: {errors[0]}{more}"
-        yield Problem(ERROR, "routes", "routes-refused", seen.route_file.path.name, text, "correct it, and reload")
+        advice = "correct it, and reload"
+        yield Problem(ERROR, "routes-refused", Subject("routes", seen.route_file.path.name), text, advice)
     for certificate in seen.certificates:
         left, name = certificate.expires_at - now, certificate.listener
         if left < _CERTIFICATE_SECONDS:
             text = f"the certificate of {name} " + (
                 f"expires in {span(left)}" if left >= 0 else f"expired {span(-left)} ago"
             )
-            yield Problem(
-                ERROR if left < 0 else WARNING, "certificate", "certificate", name, text, "renew it, and reload"
-            )
+            advice = "renew it, and reload"
+            yield Problem(ERROR if left < 0 else WARNING, "certificate", Subject("certificate", name), text, advice)
 
 
 def of_store(seen: Overview, stuck_seconds: float) -> Iterator[Problem]:
@@ -74,15 +76,50 @@ def of_store(seen: Overview, stuck_seconds: float) -> Iterator[Problem]:
     store, kind = seen.store, seen.store["kind"]
     if store["problem"]:
         lacks_quorum = store["replicas"] < store["copies"] - 1  # so nothing is confirmed
-        yield Problem(
-            ERROR if lacks_quorum else WARNING, "store", "store", kind, store["problem"], "check the database"
-        )
+        advice = "check the database"
+        yield Problem(ERROR if lacks_quorum else WARNING, "store", Subject("store", kind), store["problem"], advice)
     elif store["went_back_at"] is not None:
         when = f"{datetime.fromtimestamp(store['went_back_at'], UTC):%Y-%m-%d %H:%M:%S} UTC"
         text = f"the store went backwards at {when}; messages may have been lost or repeated"
-        yield Problem(
-            WARNING, "store", "store-went-back", when, text, "send again what is missing, then acknowledge this"
-        )
+        advice = "send again what is missing, then acknowledge this"
+        yield Problem(WARNING, "store-went-back", Subject("store", when), text, advice)
     if stuck_seconds:
         text = f"the store has committed nothing for {span(stuck_seconds)}, so nothing is confirmed"
-        yield Problem(ERROR, "store", "store-stuck", kind, text, "check its disk or its database")
+        yield Problem(ERROR, "store-stuck", Subject("store", kind), text, "check its disk or its database")
+
+
+class Descriptors:
+    """Notices that the process runs out of file descriptors, which nobody can ask about while it lasts."""
+
+    def __init__(self, connections: Connections) -> None:
+        self._connections = connections
+        self._clock = connections.broker.clock
+        self._refused = 0
+        self._ran_out_at: int | None = None
+        self._is_near = False
+
+    def look(self) -> None:
+        """A new descriptor gets the lowest free number, so at least that many are in use."""
+        try:
+            lowest = os.open(os.devnull, os.O_RDONLY)
+            os.close(lowest)
+        except OSError:
+            lowest = -1
+        self._is_near = lowest > _NEARLY_ALL * _limit()
+        if lowest < 0 or self._refused != self._connections.lacked_descriptors:
+            self._refused, self._ran_out_at = self._connections.lacked_descriptors, self._clock.now()
+
+    def problems(self) -> Iterator[Problem]:
+        advice = "raise the limit on open files, as with `LimitNOFILE` or `ulimit -n`"
+        ago = _WARNING_MS if self._ran_out_at is None else self._clock.now() - self._ran_out_at
+        if ago < _WARNING_MS:
+            refused = f", and has refused {counted(self._refused, 'connection')}" if self._refused else ""
+            text = f"the site ran out of its {_limit():,} file descriptors {span(ago / 1000)} ago{refused}"
+            yield Problem(ERROR if ago < _ERROR_MS else WARNING, "descriptors", Subject("connections"), text, advice)
+        elif self._is_near:
+            text = f"the site uses over {_NEARLY_ALL:.0%} of its {_limit():,} file descriptors"
+            yield Problem(WARNING, "descriptors", Subject("connections"), text, advice)
+
+
+def _limit() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]

@@ -4,7 +4,7 @@ import asyncio
 from typing import Final
 
 from broker.api import Broker
-from broker.inspect import views as inspection
+from broker.inspect import views
 from broker.inspect.views import QueueView
 
 _QUEUES_IN_A_TURN: Final = 1000
@@ -24,12 +24,12 @@ class QueueCounts:
     async def read(self, broker: Broker) -> list[QueueView]:
         """Brings `sums` up to date, and returns every queue."""
         async with self._lock:
-            views, counted = [], {}
+            listed, counted = [], {}
             places = [(vhost.name, name) for vhost in broker.vhosts.values() for name in vhost.queues]
             gains = [0, 0, 0]
             for number, place in enumerate(places, 1):
-                if (view := inspection.queue(broker, *place)) is not None:
-                    views.append(view)
+                if (view := views.queue(broker, *place)) is not None:
+                    listed.append(view)
                     if any(now := (view.published, view.delivered, view.acknowledged)):
                         counted[place], before = now, self._counted.get(place, (0, 0, 0))
                         for index, count in enumerate(now):
@@ -37,4 +37,4 @@ class QueueCounts:
                 if not number % _QUEUES_IN_A_TURN:
                     await asyncio.sleep(0)
             self._counted, self.sums = counted, [sum(pair) for pair in zip(self.sums, gains, strict=True)]
-            return views
+            return listed

@@ -1,32 +1,100 @@
-"""One scrape of a running site."""
+"""One scrape of a running site: every metric, with its help text."""
 
 from collections import Counter
-from typing import Final
+from typing import Final, NamedTuple
 
 from broker.api import Broker
 from broker.inspect.views import QueueView
-from gateway.observe.health.monitor import Health, Verdict
-from gateway.observe.health.overview import Overview, dedup_windows
-from gateway.observe.health.problem import ERROR, WARNING
-from gateway.observe.metrics import columns
-from gateway.observe.metrics.columns import Reader
+from broker.model.stream_settings import ReaderInfo
+from gateway.links.peer_status import SiteStatus
+from gateway.links.status import State
+from gateway.observe.health.monitor import Health, HealthReport
+from gateway.observe.health.overview import DedupView, LinkView, Overview, StreamView, dedup_windows
+from gateway.observe.health.problem import ERROR, WARNING, Problem
 from gateway.observe.metrics.queue_counts import QueueCounts
-from gateway.observe.metrics.sheet import Sheet
+from gateway.observe.metrics.sheet import Column, Sheet
 from gateway.routes.model import Protocol
 
+PEER: Final[list[Column[SiteStatus]]] = [
+    Column("away", "1 while a site that has linked in is not connected.", lambda peer: not peer.connected),
+    Column("backlog_to_messages", "Messages that wait here for it.", lambda peer: peer.backlog_to),
+    Column("oldest_to_seconds", "The age of the oldest of those.", lambda peer: peer.oldest_seconds_to, max),
+    Column("backlog_from_messages", "Messages that wait there, as it last said.", lambda peer: peer.backlog_from),
+    Column("oldest_from_seconds", "The age of the oldest of those.", lambda peer: peer.oldest_seconds_from, max),
+    Column("parked_messages", "Messages parked there, as it last said.", lambda peer: peer.parked),
+    Column("dropped_total", "Messages that its buffers here let go of.", lambda peer: peer.dropped_to),
+]
+QUEUE: Final[list[Column[QueueView]]] = [
+    Column("ready_messages", "Messages that wait in it.", lambda queue: queue.ready),
+    Column("ready_bytes", "The size of those.", lambda queue: queue.ready_bytes),
+    Column("unacked_messages", "Messages that its consumers hold.", lambda queue: queue.unacknowledged),
+    Column("oldest_seconds", "The age of its oldest message.", lambda queue: queue.oldest_ms / 1000, max),
+    Column("consumers", "Its consumers.", lambda queue: queue.consumers),
+    Column("published_total", "Messages that it took.", lambda queue: queue.published),
+    Column("acked_total", "Messages that its consumers finished.", lambda queue: queue.acknowledged),
+    Column("dropped_total", "Messages that it let go of.", lambda queue: sum(queue.dropped.values())),
+]
+STREAM: Final[list[Column[StreamView]]] = [
+    Column("messages", "Messages that it holds.", lambda stream: stream.messages),
+    Column("bytes", "The size of those.", lambda stream: stream.bytes),
+    Column("readers", "Its readers.", lambda stream: len(stream.readers)),
+    Column("appended_total", "Its last sequence number.", lambda stream: stream.last),
+]
+DEDUP: Final[list[Column[DedupView]]] = [
+    Column("held_seconds", "How far back the remembered ids reach.", lambda each: each.held_seconds, min),
+    Column("window_seconds", "How far back they should reach.", lambda each: each.window_seconds, max),
+    Column("cut_short", "1 while max_ids makes it forget ids within the window.", lambda each: each.is_cut_short),
+]
+PROBLEM: Final[list[Column[Problem]]] = [
+    Column("active", "1 for each problem that `crossdock status` lists, unless it is acknowledged.", lambda _: 1),
+    Column("messages", "How many messages that problem is about.", lambda problem: problem.messages),
+]
 _MOST_CAUSES: Final = 64
 # Present from the start, or the first of them would not show as a rise.
 _LOSSES: Final = ("damaged", "expired", "maxlen")
 
 
+class StreamReaderView(NamedTuple):
+    """One reader of a stream."""
+
+    stream: StreamView
+    info: ReaderInfo
+
+
+def is_down(link: LinkView) -> bool:
+    return link.state not in (State.RUNNING, State.PAUSED)
+
+
+LINK: Final[list[Column[LinkView]]] = [
+    Column("down", "1 while it is retrying, stalled or starting.", is_down),
+    Column("stalled", "1 while it is connected but nothing moves.", lambda link: link.state is State.STALLED),
+    Column("paused", "1 while it is paused.", lambda link: link.state is State.PAUSED),
+    Column("backlog_messages", "Messages that wait for it, or are on their way.", lambda link: link.backlog),
+    Column("oldest_seconds", "The age of the oldest of those.", lambda link: link.oldest_seconds, max),
+    Column("parked_messages", "Messages in its parking queue now.", lambda link: link.in_parking),
+    Column("moved_total", "Messages that its destination took.", lambda link: link.moved),
+    Column("duplicates_total", "Messages that it held back as repeats.", lambda link: link.duplicates),
+    Column("parked_total", "Messages that it parked.", lambda link: link.parked),
+    Column("dropped_total", "Messages that it let go of.", lambda link: link.dropped - link.source_dropped),
+    Column(
+        "source_dropped_total", "Messages lost to its buffer's or queue's limits.", lambda link: link.source_dropped
+    ),
+]
+READER: Final[list[Column[StreamReaderView]]] = [
+    Column("lag_messages", "Messages of the stream that it has yet to be given.", lambda each: each.info.lag, max),
+    Column("unacked_messages", "Messages that it holds.", lambda each: each.info.unacknowledged),
+    Column("missed_total", "Messages that the stream removed before it got there.", lambda each: each.info.missed),
+]
+
+
 async def scrape(broker: Broker, health: Health, counts: QueueCounts) -> Sheet:
     sheet, queues = Sheet(broker.site), await counts.read(broker)
-    verdict = health.judge()
-    seen = verdict.seen
-    _add_problems(sheet, verdict)
+    report = health.judge()
+    seen = report.seen
+    _add_problems(sheet, report)
     _add_site(sheet, broker, seen)
     _add_traffic(sheet, broker, seen, counts)
-    _add_room(sheet, seen)
+    _add_capacity(sheet, seen)
     _add_things(sheet, seen, queues)
     sheet.add_kind(
         "dedup",
@@ -34,7 +102,7 @@ async def scrape(broker: Broker, health: Health, counts: QueueCounts) -> Sheet:
         ("kind", "vhost", "name"),
         lambda window: window[:3],
         lambda window: (not window.is_cut_short, window.kind != "link", window[:3]),
-        columns.DEDUP,
+        DEDUP,
     )
     return sheet
 
@@ -73,22 +141,22 @@ def _add_traffic(sheet: Sheet, broker: Broker, seen: Overview, counts: QueueCoun
     sheet.add_each("messages_dropped_total", "Messages let go of without a delivery.", "cause", drops)
 
 
-def _add_problems(sheet: Sheet, verdict: Verdict) -> None:
-    severities = Counter(problem.severity for problem in verdict.problems)
+def _add_problems(sheet: Sheet, report: HealthReport) -> None:
+    severities = Counter(problem.severity for problem in report.problems)
     counts = {severity: severities[severity] for severity in (ERROR, WARNING)}
     sheet.add_each("problems", "What `crossdock status` lists.", "severity", counts)
-    sheet.add("problems_acknowledged", "Problems that an operator has acknowledged.", len(verdict.acknowledged))
+    sheet.add("problems_acknowledged", "Problems that an operator has acknowledged.", len(report.acknowledged))
     sheet.add_kind(
         "problem",
-        verdict.problems,
+        report.problems,
         ("severity", "code", "vhost", "name"),
-        lambda problem: (problem.severity, problem.code, problem.vhost, problem.name),
+        lambda problem: (problem.severity, problem.code, problem.subject.vhost, problem.subject.name),
         lambda problem: problem.severity != ERROR,
-        columns.PROBLEM,
+        PROBLEM,
     )
 
 
-def _add_room(sheet: Sheet, seen: Overview) -> None:
+def _add_capacity(sheet: Sheet, seen: Overview) -> None:
     room = seen.flow
     sheet.add(
         "publishers_blocked",
@@ -110,8 +178,8 @@ def _add_things(sheet: Sheet, seen: Overview, queues: list[QueueView]) -> None:
         seen.links,
         ("link",),
         lambda link: (link.name,),
-        lambda link: (not columns.is_down(link), not link.in_parking, -(link.oldest_seconds // 60), link.name),
-        columns.LINK,
+        lambda link: (not is_down(link), not link.in_parking, -(link.oldest_seconds // 60), link.name),
+        LINK,
     )
     sheet.add_kind(
         "peer",
@@ -119,7 +187,7 @@ def _add_things(sheet: Sheet, seen: Overview, queues: list[QueueView]) -> None:
         ("peer",),
         lambda peer: (peer.name,),
         lambda peer: (-(peer.oldest_seconds_to // 60), peer.connected, peer.name),
-        columns.PEER,
+        PEER,
     )
     sheet.add_kind(
         "queue",
@@ -127,7 +195,7 @@ def _add_things(sheet: Sheet, seen: Overview, queues: list[QueueView]) -> None:
         ("vhost", "queue"),
         lambda queue: (queue.vhost, queue.name) if _lasts(queue) else None,
         lambda queue: (not queue.is_from_file, -(queue.oldest_ms // 60_000), not queue.ready, queue.name),
-        columns.QUEUE,
+        QUEUE,
     )
     sheet.add_kind(
         "stream",
@@ -135,15 +203,15 @@ def _add_things(sheet: Sheet, seen: Overview, queues: list[QueueView]) -> None:
         ("vhost", "stream"),
         lambda stream: (stream.vhost, stream.name),
         lambda stream: (-stream.bytes, stream.name),
-        columns.STREAM,
+        STREAM,
     )
     sheet.add_kind(
         "reader",
-        (Reader(stream, info) for stream in seen.streams for info in stream.readers),
+        (StreamReaderView(stream, info) for stream in seen.streams for info in stream.readers),
         ("vhost", "stream", "reader"),
         lambda each: (each.stream.vhost, each.stream.name, each.info.name if each.info.is_durable else ""),
         lambda each: (-each.info.lag, each.stream.name, each.info.name),
-        columns.READER,
+        READER,
     )
 
 

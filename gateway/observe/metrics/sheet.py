@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True)
 class Column(Generic[T]):
-    """A name that ends in `_total` is a counter's."""
+    """One metric of a kind of thing, such as a link. A name that ends in `_total` is a counter's."""
 
     name: str
     help: str
@@ -24,6 +24,8 @@ class Column(Generic[T]):
 
 
 class Sheet:
+    """Collects the metrics of one scrape."""
+
     def __init__(self, site: str) -> None:
         self._site = {"site": site}
         self._families: dict[str, Metric] = {}

@@ -3,7 +3,7 @@
 import pytest
 from typer.testing import CliRunner
 
-from gateway.admin.rabbitmq_api.api import _ENTRIES
+from gateway.admin.rabbitmq_api.api import _ENDPOINTS
 from gateway.cli.main import make_app
 from tests.gateway.admin.rabbitmq_api.support import ADMIN, EVERYTHING, Api
 from tests.gateway.auth.test_tokens import ALL, ISSUER, key_set, token
@@ -133,7 +133,7 @@ def test_what_lies_outside_is_refused(site, who, method, path, body):
 def test_no_list_shows_what_lies_outside(site, at, who):
     at(site, "amqp", "secret-user").call("basic_consume", "secret-made", print)
     paths = {"/v1/status", "/v1/links", "/v1/parked", "/v1/trace/m-1"}
-    for entry in (entry for entry in _ENTRIES if entry.method == "GET"):
+    for entry in (entry for entry in _ENDPOINTS if entry.method == "GET"):
         for vhost in ("%2F", "shop"):
             filled = {"{vhost}": vhost, "{name}": "own.jobs", "{user}": who}
             paths.add("/api/" + "/".join(filled.get(each, each.strip("{}")) for each in entry.segments))
