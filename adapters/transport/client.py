@@ -64,6 +64,11 @@ class Failover:
                 return connection
         raise LinkError("; ".join(causes))
 
+    def put_last(self, url: RemoteUrl) -> None:
+        """For a URL that connects but does not work."""
+        after = self._urls.index(url) + 1
+        self._urls = self._urls[after:] + self._urls[:after]
+
 
 class Goodbyes:
     """The connections to one remote that are still saying goodbye, for which a connector waits when it closes."""

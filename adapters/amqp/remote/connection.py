@@ -1,42 +1,69 @@
-"""One connection to a remote broker. aiormq logs in and runs channels and requests; messages pass it by, undecoded."""
+"""One connection to another AMQP broker. Messages and confirms stay raw, and aiormq runs the login and the requests."""
 
 import asyncio
-import logging
 import math
+import struct
+from codecs import getincrementaldecoder
 from collections.abc import Awaitable, Callable, Coroutine
-from contextvars import ContextVar, copy_context
+from dataclasses import dataclass, field
 from typing import Any, Final, Protocol, TypeVar
 from urllib.parse import quote
 
 import aiormq
-import aiormq.channel
 from aiormq.abc import AbstractChannel
-from aiormq.connection import TransportFactory
-from pamqp.base import Frame
 
-from adapters.amqp import frames
-from adapters.amqp.errors import AmqpError
+from adapters.amqp.errors import AmqpError, Code, malformed
+from adapters.amqp.frames import (
+    BODY,
+    END_BYTE,
+    HEADER,
+    HEADER_FIELDS_BYTES,
+    HEARTBEAT,
+    MAX_FRAME,
+    METHOD,
+    OVERHEAD,
+    START,
+)
 from adapters.amqp.methods import Method, decode_arguments, encode_method, method_of
-from adapters.amqp.remote.frames import CHANNEL, Batch, Sorter
+from adapters.amqp.remote.library import HEARTBEAT_FRAME, PipedConnection, Request
 from adapters.link.contract import LinkError
 from adapters.link.specs import Remote, RemoteUrl
-from adapters.transport.client import CONNECTION_LOST, cause_of, peer_text, tls_context
+from adapters.transport.client import CONNECTION_LOST, ClientConnection, Goodbyes, Owner, cause_of, peer_text
 from broker.model.rabbitmq_federation import site_name
 
 T = TypeVar("T")
 
+CHANNEL: Final = 1  # the one that carries messages; a delivery on another has its tag negated
 LAST_RESORT: Final = {"x-priority": -(1 << 31)}  # the arguments of a consumer that is served after all others
 
 _PROBE: Final = b"crossdock-probe"
-_CLOSE_SECONDS: Final = 1.0
 _LONGEST_HEARTBEAT: Final = 3600
-_HEARTBEAT: Final = frames.frame(frames.HEARTBEAT, 0, b"")
-_CODES: Final[dict[type, int]] = {kind: code for code, kind in aiormq.channel.EXCEPTION_MAPPING.items()}
+_CLOSE: Final = encode_method(0, Method.CONNECTION_CLOSE, 200, b"normally closed", 0)
+_CLOSE_OK: Final = encode_method(0, Method.CONNECTION_CLOSE_OK)
+_CODES: Final[dict[type, int]] = {
+    aiormq.ChannelAccessRefused: Code.ACCESS_REFUSED,
+    aiormq.ChannelNotFoundEntity: Code.NOT_FOUND,
+    aiormq.ChannelLockedResource: Code.RESOURCE_LOCKED,
+    aiormq.ChannelPreconditionFailed: Code.PRECONDITION_FAILED,
+}
+# Not `frame_max`: RabbitMQ delivers a larger content header if that is what a message has.
+_LARGEST_FRAME: Final = 16 << 20
+_DELIVER: Final = Method.BASIC_DELIVER.value
+_RETURN: Final = Method.BASIC_RETURN.value
+_ACK: Final = Method.BASIC_ACK.value
+_NACK: Final = Method.BASIC_NACK.value
+_NOTICES: Final = frozenset(
+    (Method.CONNECTION_CLOSE, Method.CONNECTION_CLOSE_OK, Method.CONNECTION_BLOCKED, Method.CONNECTION_UNBLOCKED)
+)
+_CHANNEL_NOTICES: Final = frozenset((Method.CHANNEL_CLOSE, Method.BASIC_CANCEL))
+# Where the broker's own words stand among the arguments.
+_TEXT_AT: Final[dict[int, int]] = {Method.CONNECTION_CLOSE: 1, Method.CHANNEL_CLOSE: 1, Method.CONNECTION_BLOCKED: 0}
+_NUMBER: Final = struct.Struct(">I")
+_TAG: Final = struct.Struct(">Q")
+_CONFIRM: Final = struct.Struct(">QB")
 
-# The library logs each failure, with a traceback, where the link's runner logs it once. Others' use of it still logs.
-_is_ours: Final = ContextVar("is_ours", default=False)
-for _logger in ("aiormq.connection", "aiormq.channel"):
-    logging.getLogger(_logger).addFilter(lambda _: not _is_ours.get())
+Content = tuple[int, bytes, bytes, bytes, bytes]  # delivery tag (0 if returned), exchange, key, properties, body
+Confirm = tuple[int, bool, bool]  # number, whether all before it are meant too, whether taken
 
 
 class Closed(LinkError):
@@ -47,127 +74,66 @@ class Closed(LinkError):
         self.code = code
 
 
-class Owner(Protocol):
-    def received(self, batch: Batch) -> None: ...
-    def lost(self, error: LinkError) -> None: ...
+class Incoming:
+    """What one read completed."""
+
+    def __init__(self) -> None:
+        self.contents: list[Content] = []
+        self.has_returns = False  # one of them was delivered before, and the broker keeps count
+        self.confirms: list[Confirm] = []
+        self.notices: list[bytes] = []  # the payloads of methods that can end or block the connection
+        self.others: list[bytes] = []  # whole frames, for aiormq
 
 
-class _Request(Frame):
-    """Encoded by our codec, since pamqp refuses many names that brokers allow, such as any beyond ASCII."""
-
-    synchronous = True
-
-    def __init__(self, method: Method, values: tuple[Any, ...]) -> None:
-        group, _, name = method.name.title().partition("_")
-        self._payload = encode_method(0, method, *values)[frames.START_BYTES + 4 : -1]
-        vars(self).update(index=method.value, valid_responses=[f"{group}.{name}Ok"])
-
-    def marshal(self) -> bytes:
-        return self._payload
+class AmqpOwner(Owner, Protocol):
+    def received(self, batch: Incoming) -> None: ...
 
 
-class _Client(aiormq.Connection):
-    # It does not see the frames that pass it by, so it cannot tell a silent broker from a busy one.
-    HEARTBEAT_GRACE_MULTIPLIER = 1 << 24
-
-
-class _Tap(asyncio.StreamReaderProtocol, TransportFactory):
-    """The library's socket, whose bytes come to us first."""
-
-    transport: asyncio.Transport | None = None
-
-    def __init__(
-        self, remote: Remote, url: RemoteUrl, on_data: Callable[[bytes], None], on_loss: Callable[[LinkError], None]
-    ) -> None:
-        self.reader = asyncio.StreamReader()
-        super().__init__(self.reader)
-        self._url, self._tls = url, tls_context(remote, url)
-        self._on_data, self._on_loss = on_data, on_loss
-
-    async def create(self, url: object, **_: Any) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        loop = asyncio.get_running_loop()
-        self.transport, _tap = await loop.create_connection(lambda: self, self._url.host, self._url.port, ssl=self._tls)
-        return self.reader, asyncio.StreamWriter(self.transport, self, self.reader, loop)
-
-    def data_received(self, data: bytes) -> None:
-        self._on_data(data)
-
-    def eof_received(self) -> bool:
-        return False
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._on_loss(LinkError(CONNECTION_LOST if exc is None else cause_of(exc)))
-        super().connection_lost(None)
-
-
-class AmqpClient:
-    """Tells its owner once that it is lost, and nothing after that or after `close`."""
+class AmqpClient(ClientConnection[AmqpOwner]):
+    """A connection with one channel for messages, and others for requests that the broker may refuse."""
 
     _main: AbstractChannel
 
-    def __init__(
-        self, remote: Remote, url: RemoteUrl, name: str, tasks: set[asyncio.Task[Any]], missing: set[str]
-    ) -> None:
-        self.url = url
-        self.owner: Owner | None = None
+    def __init__(self, remote: Remote, url: RemoteUrl, goodbyes: Goodbyes, name: str, missing: set[str]) -> None:
+        super().__init__(remote, url, goodbyes)
         self.cluster = remote.name  # until the broker gives a name of its own
         self.blocked = ""  # why the broker takes no messages now
-        self.frame_max = frames.MAX_FRAME
+        self.frame_max = MAX_FRAME
         self.is_rabbitmq_3 = False
         self.probe_channel = 0
         self.missing = missing  # queues that an earlier connection to the remote found absent, and could not make
         self.hidden: set[tuple[Method, str]] = set()  # the queues and exchanges that the user may not ask about
-        self.on_progress: Callable[[], None] | None = None  # a backlog of written bytes is getting through
-        self._remote = remote
         self._name = name
-        self._tasks = tasks
-        self._loop = asyncio.get_running_loop()
-        self._heartbeat = min(math.ceil(remote.heartbeat), _LONGEST_HEARTBEAT)
+        self._interval = min(math.ceil(remote.heartbeat), _LONGEST_HEARTBEAT)
         self._mechanism = "EXTERNAL" if url.user is None and url.is_secure and remote.tls.cert else "PLAIN"
-        self._sorter = Sorter()
-        self._tap = _Tap(remote, url, self._receive, self._lose)
-        self._client: _Client | None = None
+        self._sorter = FrameSorter()
         self._side: AbstractChannel | None = None
         self._side_lock = asyncio.Lock()
-        self._ended: asyncio.Future[LinkError] = self._loop.create_future()
-        self._heard_at = self._loop.time()
-        self._is_reading = True
-        self._unwritten = 0
-        self._timer: asyncio.TimerHandle | None = None
+        self._goodbye = _CLOSE
+        login = f"{quote(url.user or '', safe='')}:{quote(url.password or '', safe='')}"
+        address = f"amqp://{login}@remote/?heartbeat={self._interval}&auth={self._mechanism}"
+        self._library = PipedConnection(address, url.vhost, self.write, self._hang_up)
 
     @property
     def site(self) -> str:
         """Its name in federation, which is the same whatever each site calls the remote."""
         return site_name(self.cluster, self.url.vhost)
 
-    @property
-    def is_silent(self) -> bool:
-        return self._is_reading and self._loop.time() - self._heard_at > 2 * self._heartbeat
-
     def survives_refusal(self, name: str) -> bool:
         """RabbitMQ 3 closes the connection with an internal error when a refusal names something beyond Latin-1."""
         return not self.is_rabbitmq_3 or max(name + self.url.vhost, default="") <= "\xff"
 
-    async def open(self) -> None:
-        try:
-            await self._run(self._log_in())
-        except BaseException:
-            self._lose(LinkError(CONNECTION_LOST))
-            raise
-        self._beat()
-
     async def call(self, method: Method, *values: Any) -> Any:
         """A request on the channel that carries the messages. A refusal ends the connection."""
-        return await self._run(self._request(self._main, method, values))
+        return await self._request(self._main, method, *values)
 
     async def ask(self, method: Method, *values: Any) -> Any:
         """A request on a channel of its own. A refusal raises Closed, and harms nothing else."""
         async with self._side_lock:
             if self._side is None or self._side.is_closed:
-                assert self._client is not None
-                self._side = await self._run(self._client.channel(publisher_confirms=False))
+                self._side = await self._open_channel()
             try:
-                return await self._run(self._request(self._side, method, values))
+                return await self._request(self._side, method, *values)
             except Closed:
                 self._side = None
                 raise
@@ -177,93 +143,66 @@ class AmqpClient:
 
         That consumer may be sent one message, which is to be acknowledged on the channel `probe_channel`.
         """
-        assert self._client is not None
         if not self.survives_refusal(queue):
             return False
-        channel = await self._run(self._client.channel(publisher_confirms=False))
+        channel = await self._open_channel()
         self.probe_channel = channel.number
-        await self._run(self._request(channel, Method.BASIC_QOS, (0, 1, False)))
+        await self._request(channel, Method.BASIC_QOS, 0, 1, False)
         try:
-            values = (queue, _PROBE, False, False, True, False, LAST_RESORT)
-            await self._run(self._request(channel, Method.BASIC_CONSUME, values))
+            await self._request(channel, Method.BASIC_CONSUME, queue, _PROBE, False, False, True, False, LAST_RESORT)
         except Closed:
             return False
-        await self._run(self._request(channel, Method.BASIC_QOS, (0, 1, False)))  # lets that message come first
-        await self._run(self._request(channel, Method.BASIC_CANCEL, (_PROBE, False)))
+        await self._request(channel, Method.BASIC_QOS, 0, 1, False)  # lets that message come first
+        await self._request(channel, Method.BASIC_CANCEL, _PROBE, False)
         return True
 
-    def write(self, data: bytes) -> None:
-        """Whole frames. So are the library's writes, hence the two never mix."""
-        transport = self._tap.transport
-        if transport is not None and not transport.is_closing():
-            transport.write(data)
-            self._unwritten += len(data)
-
-    def set_reading(self, on: bool) -> None:
-        transport = self._tap.transport
-        if on != self._is_reading and transport is not None and not transport.is_closing():
-            self._is_reading, self._heard_at = on, self._loop.time()
-            (transport.resume_reading if on else transport.pause_reading)()
-
-    def close(self) -> None:
-        self.owner = None
-        self._lose(LinkError("closed"), politely=not self.is_silent and not self.blocked)
-
     async def _log_in(self) -> None:
-        url = self.url
-        login = f"{quote(url.user or '', safe='')}:{quote(url.password or '', safe='')}"
-        address = f"amqp://{login}@remote/?heartbeat={self._heartbeat}&auth={self._mechanism}"
-        client = self._client = _Client(address, transport_factory=self._tap)
-        client.vhost = url.vhost
-        await client.connect({"connection_name": self._name})
-        self.frame_max = client.connection_tune.frame_max or frames.MAX_FRAME
-        self._main = await client.channel(CHANNEL, publisher_confirms=False)
+        await self._run(self._library.connect({"connection_name": self._name}))
+        self.frame_max = self._library.connection_tune.frame_max or MAX_FRAME
+        interval = self._interval
+        dead_after = max(self.remote.timeout, 3 * interval)
+        self._heartbeat.start(beat_every=interval // 2 or 0.5, silent_after=2 * interval, dead_after=dead_after)
+        self._main = await self._open_channel(CHANNEL)
 
-    async def _request(self, channel: Any, method: Method, values: tuple[Any, ...]) -> Any:
-        return await channel.rpc(_Request(method, values))
+    async def _open_channel(self, number: int | None = None) -> AbstractChannel:
+        return await self._run(self._library.channel(number, publisher_confirms=False))
+
+    async def _request(self, channel: Any, method: Method, *values: Any) -> Any:
+        return await self._run(channel.rpc(Request(method, values)))
 
     async def _run(self, work: Coroutine[Any, Any, T]) -> T:
-        """In a task of its own, so that the CancelledError by which the library reports a loss stays there."""
-        task = self._spawn(work)
-        outcomes: list[asyncio.Future[Any]] = [task, self._ended]
-        try:
-            await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            task.cancel()
-        if self._ended.done():
-            raise self._ended.result()
-        if task.cancelled():
-            raise LinkError(CONNECTION_LOST)
-        if (error := task.exception()) is not None:
-            raise _explained(error)
-        return task.result()
+        """Awaits a call of aiormq's, and raises LinkError for whatever stops it.
 
-    def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        context = copy_context()
-        context.run(_is_ours.set, True)
-        task = self._loop.create_task(work, context=context)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda _: task.cancelled() or task.exception())
-        return task
+        The call has a task of its own, so that the CancelledError by which aiormq reports a loss stays there. That task
+        ends with its answer or with the connection: if it were cancelled, aiormq would close the channel and log that.
+        """
+        [outcome] = await self.wait_for(asyncio.gather(work, return_exceptions=True))
+        if isinstance(outcome, aiormq.ChannelClosed):
+            raise Closed(_CODES.get(type(outcome), 0), str(outcome.args[-1]))
+        if isinstance(outcome, BaseException):
+            raise LinkError(cause_of(outcome))
+        return outcome
 
-    def _receive(self, data: bytes) -> None:
-        self._heard_at = self._loop.time()
+    def _read(self, data: bytes) -> None:
         try:
             batch = self._sorter.feed(data)
-            if batch.others:
-                self._tap.reader.feed_data(b"".join(batch.others))
             ending = next(filter(None, map(self._notice, batch.notices)), None)
+            for frame in batch.others:
+                self._library.feed(frame)
         except AmqpError as error:
-            self._lose(LinkError(f"it does not speak AMQP 0-9-1: {error.text}"))
+            self.fail(LinkError(f"it does not speak AMQP 0-9-1: {error.text}"))
             return
         if self.owner is not None:
             self.owner.received(batch)
         if ending is not None:
-            self._lose(ending, politely=True)
+            self.fail(ending, politely=True)
 
     def _notice(self, payload: bytes) -> LinkError | None:
+        """Acts on a method that concerns the whole connection. Returns the error with which that ends, if it does."""
         method = method_of(payload)
+        if method is Method.CONNECTION_CLOSE_OK:
+            self._hang_up()
+            return None
         arguments = decode_arguments(method, payload)
         if method is Method.BASIC_CANCEL:
             return LinkError("the broker cancelled the consumer, as it does when the queue is deleted or unavailable")
@@ -281,52 +220,138 @@ class AmqpClient:
         elif method is Method.CONNECTION_UNBLOCKED:
             self.blocked = ""
         else:
+            if method is Method.CONNECTION_CLOSE:
+                self._goodbye = _CLOSE_OK
             return Closed(arguments[0], arguments[1].decode(errors="replace"))
         return None
 
     def _beat(self) -> None:
-        if self._ended.done() or self._tap.transport is None:
-            return
-        patience = max(self._remote.timeout, 3 * self._heartbeat)
-        if self._is_reading and self._loop.time() - self._heard_at > patience:
-            self._lose(LinkError(f"no heartbeat for {patience:g} s"))
-            return
-        unwritten = self._tap.transport.get_write_buffer_size()
-        if 0 < unwritten < self._unwritten and self.on_progress is not None:
-            self.on_progress()
-        self._unwritten = unwritten
-        if not unwritten and self._heartbeat == 1:  # the library sends one a second at most, which is too few then
-            self.write(_HEARTBEAT)
-        self._timer = self._loop.call_later(0.5, self._beat)
+        self.write(HEARTBEAT_FRAME)
 
-    def _lose(self, error: LinkError, politely: bool = False) -> None:
-        if self._ended.done():
-            return
-        self._ended.set_result(error)
-        if self._timer is not None:
-            self._timer.cancel()
-        self._spawn(self._hang_up(politely))
-        owner, self.owner = self.owner, None
-        if owner is not None:
-            owner.lost(error)
+    def _say_goodbye(self) -> None:
+        if self.blocked:  # the broker reads nothing
+            self._hang_up()
+        else:
+            self.write(self._goodbye)
 
-    async def _hang_up(self, politely: bool) -> None:
-        """The closing handshake makes sure that the last acknowledgements count."""
-        self.set_reading(True)
-        try:
-            if self._client is not None:
-                await asyncio.wait([self._spawn(self._client.close())], timeout=_CLOSE_SECONDS if politely else 0)
-        finally:
-            if self._tap.transport is not None:
-                self._tap.transport.abort()
+    def _on_end(self) -> None:
+        self._goodbyes.add(self._library.abandon())
+
+    def _explain_loss(self, cause: Exception | None) -> LinkError:
+        return LinkError(CONNECTION_LOST if cause is None else cause_of(cause))
 
 
 Dial = Callable[[str], Awaitable[AmqpClient]]  # gets what the connection is for, to show at the broker
 
 
-def _explained(error: BaseException) -> LinkError:
-    if isinstance(error, aiormq.exceptions.ChannelClosed):
-        return Closed(_CODES.get(type(error), 0), str(error.args[-1]))
-    if isinstance(error, aiormq.exceptions.ProtocolSyntaxError):
-        return LinkError("it does not speak AMQP 0-9-1: its answer was not the one expected")
-    return LinkError(cause_of(error))
+@dataclass(slots=True)
+class ReconnectState:
+    """What one link's ends keep from one attempt to the next."""
+
+    was_overfull: bool = False  # the source closed while it held all the bytes that it may
+    was_refused: bool = False  # the source asked to consume, and was not granted that
+    # A failed destination's connection, kept while the broker blocks it and owes it confirms, and why it failed.
+    blocked: AmqpClient | None = None
+    obstacle: str = ""
+    taken_late: set[int] = field(default_factory=set)  # confirmed on that connection
+    # The broker counts a federated queue's own consumer, that of the link's other direction, among the queue's.
+    has_consumer: bool = False  # or may have
+    consumers_started: int = 0
+
+
+class FrameSorter:
+    """Cuts a broker's bytes into frames, and joins those of each message without decoding it."""
+
+    def __init__(self) -> None:
+        self._unread: list[bytes] = []
+        self._needed = 0
+        self._start: tuple[int, bytes, bytes] | None = None
+        self._channel = CHANNEL  # of `_start`
+        self._is_redelivered = False
+        self._properties = b""
+        self._pieces: list[bytes] = []
+        self._missing = 0
+
+    def feed(self, data: bytes) -> Incoming:
+        """Raises AmqpError for what is not AMQP 0-9-1."""
+        batch = Incoming()
+        if self._unread:
+            self._unread.append(data)
+            self._needed -= len(data)
+            if self._needed > 0:
+                return batch
+            data, self._unread = b"".join(self._unread), []
+        try:
+            self._sort(data, batch)
+        except (IndexError, struct.error):
+            raise malformed("a frame is too short for its content") from None
+        return batch
+
+    def _sort(self, data: bytes, batch: Incoming) -> None:
+        at, length, end = 0, len(data), 0
+        while length - at >= OVERHEAD:
+            kind, channel, size = START.unpack_from(data, at)
+            end = at + size + OVERHEAD
+            if size > _LARGEST_FRAME or not METHOD <= kind <= HEARTBEAT:
+                raise malformed("it sent something other than a frame")
+            if end > length:
+                break
+            if data[end - 1] != END_BYTE:
+                raise malformed("a frame lacks its end mark")
+            if kind == METHOD:
+                self._method(data, at, end, channel, batch)
+            elif kind == HEADER or kind == BODY:  # noqa: SIM109 (the usual case, kept cheap)
+                if self._start is None or channel != self._channel or (kind == BODY) != (self._missing > 0):
+                    raise malformed("a content frame is out of place")
+                if kind == HEADER:
+                    self._missing = _TAG.unpack_from(data, at + 11)[0]
+                    self._properties = data[at + 7 + HEADER_FIELDS_BYTES : end - 1]
+                else:
+                    self._missing -= size
+                    self._pieces.append(data[at + 7 : end - 1])
+                if self._missing <= 0:
+                    batch.contents.append((*self._start, self._properties, b"".join(self._pieces)))
+                    self._start, self._pieces = None, []
+                    if self._is_redelivered and b"x-delivery-count" in self._properties:
+                        batch.has_returns = True
+            at = end
+        if at < length:
+            self._unread, self._needed = [data[at:]], end - length
+
+    def _method(self, data: bytes, at: int, end: int, channel: int, batch: Incoming) -> None:
+        method = _NUMBER.unpack_from(data, at + 7)[0]
+        if method == _DELIVER:
+            at += 12 + data[at + 11]
+            tag = _TAG.unpack_from(data, at)[0]
+            key_at = at + 10 + data[at + 9]
+            self._channel, self._is_redelivered = channel, data[at + 8] != 0
+            self._start = (tag if channel == CHANNEL else -tag, data[at + 10 : key_at], data[key_at + 1 : end - 1])
+        elif method == _ACK or method == _NACK:  # noqa: SIM109
+            number, flags = _CONFIRM.unpack_from(data, at + 11)
+            batch.confirms.append((number, bool(flags & 1), method == _ACK))
+        elif method == _RETURN:
+            at += 14 + data[at + 13]
+            key_at = at + 1 + data[at]
+            self._start = (0, data[at + 1 : key_at], data[key_at + 1 : end - 1])
+        else:
+            frame = _in_utf8(channel, data[at + 7 : end - 1]) if method in _TEXT_AT else data[at:end]
+            is_notice = method in _NOTICES or (channel == CHANNEL and method in _CHANNEL_NOTICES)
+            if is_notice or method == Method.CONNECTION_START:
+                batch.notices.append(frame[7:-1])
+            if not is_notice and method != Method.BASIC_CANCEL:
+                batch.others.append(frame)
+
+
+def _in_utf8(channel: int, payload: bytes) -> bytes:
+    """The method's frame, with its text as UTF-8. On any other text the library would drop the connection.
+
+    RabbitMQ 3 writes Latin-1, and any broker may cut a long text within a character.
+    """
+    method = method_of(payload)
+    arguments, at = decode_arguments(method, payload), _TEXT_AT[method]
+    try:
+        text = getincrementaldecoder("utf-8")().decode(arguments[at])
+    except UnicodeDecodeError:
+        text = arguments[at].decode("latin-1")
+    arguments[at] = text.encode()
+    return encode_method(channel, method, *arguments)

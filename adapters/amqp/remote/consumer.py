@@ -9,8 +9,7 @@ from typing import Any, Final
 
 from adapters.amqp import frames
 from adapters.amqp.methods import Method
-from adapters.amqp.remote.connection import AmqpClient, Dial
-from adapters.amqp.remote.frames import CHANNEL, Batch
+from adapters.amqp.remote.connection import CHANNEL, AmqpClient, Dial, Incoming, ReconnectState
 from adapters.link.checkpoints import LocalSite
 from adapters.link.contract import LinkError, SourceListener, failure_of, fresh_serials
 from adapters.link.local.queue import BYTES_IN_FLIGHT, buffer_name
@@ -23,17 +22,18 @@ MOST_BYTES: Final = 2 * BYTES_IN_FLIGHT
 _ACK: Final = struct.Struct(">BHIIQBB")
 
 
-class Consumer(ABC):
-    """The connection, its consumers, the deliveries that are not settled, and a bound on their bytes."""
+class AmqpConsumer(ABC):
+    """The base of the sources: a connection, its consumers, the unsettled deliveries, and a bound on their bytes."""
 
     _listener: SourceListener
     _connection: AmqpClient
 
-    def __init__(self, dial: Dial, remote: str, local_site: LocalSite, spec: SourceSpec) -> None:
+    def __init__(self, dial: Dial, remote: str, local_site: LocalSite, spec: SourceSpec, state: ReconnectState) -> None:
         self._dial = dial
         self._remote = remote
         self._local_site = local_site
         self._spec = spec
+        self._state = state
         self._queue = spec.queue or spec.stream or buffer_name(local_site.site, spec.lasting_name)
         self._loop = asyncio.get_running_loop()
         self._base = next(fresh_serials())  # plus a delivery tag gives a serial
@@ -58,8 +58,11 @@ class Consumer(ABC):
             self.close()
             self._listener.failed(error)
 
+    def progressed(self) -> None:  # noqa: B027
+        """It writes only acknowledgements, and nobody waits for those."""
+
     @abstractmethod
-    def received(self, batch: Batch) -> None: ...
+    def received(self, batch: Incoming) -> None: ...
 
     async def _connect(self, listener: SourceListener) -> None:
         self._listener = listener
@@ -76,7 +79,7 @@ class Consumer(ABC):
         self._tasks.add(task)
         task.add_done_callback(finished)
 
-    def _hold(self, batch: Batch) -> None:
+    def _hold(self, batch: Incoming) -> None:
         base = self._base
         sizes = {base + tag: len(properties) + len(body) for tag, _, _, properties, body in batch.contents}
         self._unsettled.update(sizes)
@@ -105,7 +108,7 @@ class Consumer(ABC):
         return b"".join(acks)
 
     async def _set_prefetch(self, prefetch: int) -> None:
-        """Of the next consumer."""
+        """It holds for the next consumer."""
         await self._connection.call(Method.BASIC_QOS, 0, prefetch, False)
 
     async def _start_consumer(self, number: int, arguments: dict[str, Any]) -> None:
@@ -116,7 +119,7 @@ class Consumer(ABC):
         await self._connection.call(Method.BASIC_CANCEL, consumer_tag(number), False)
 
     async def _find_whether_returns_count(self) -> bool:
-        """While it has a consumer. A queue that counts them is never auto-delete, so the consumer may then go."""
+        """Call it with a consumer. A queue that counts returns is never auto-delete, so the consumer may then go."""
         self.counts_returns = self.counts_returns or await self._connection.ignores_exclusive(self._queue)
         return self.counts_returns
 

@@ -3,7 +3,6 @@
 import asyncio
 import re
 from collections import deque
-from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Final
 
@@ -12,11 +11,9 @@ from adapters.amqp.content import MESSAGE_ID, split_properties
 from adapters.amqp.errors import Code
 from adapters.amqp.methods import Method, encode_method
 from adapters.amqp.remote import topology
-from adapters.amqp.remote.connection import AmqpClient, Closed, Dial
+from adapters.amqp.remote.connection import CHANNEL, AmqpClient, Closed, Dial, Incoming, ReconnectState
 from adapters.amqp.remote.convert import outgoing
-from adapters.amqp.remote.frames import CHANNEL, Batch
 from adapters.amqp.remote.headers import Target
-from adapters.amqp.remote.new_queue import NewQueue
 from adapters.amqp.tables import utf8
 from adapters.link.checkpoints import LocalSite
 from adapters.link.contract import (
@@ -45,25 +42,19 @@ _Name = tuple[bytes, bytes]
 _Flight = tuple[int, _Name, int]  # a serial, a name and the size of the body
 
 
-@dataclass(slots=True)
-class Leftovers:
-    """What one attempt leaves to the next."""
-
-    blocked: "AmqpDestination | None" = None
-    taken_late: set[int] = field(default_factory=set)  # confirmed on a blocked connection after its attempt had failed
-
-
 class AmqpDestination:
+    """Publishes over a connection of its own, and matches each confirm and return to its message."""
+
     _connection: AmqpClient
     _target: Target
 
     def __init__(
-        self, dial: Dial, remote: str, local_site: LocalSite, spec: DestinationSpec, leftovers: Leftovers
+        self, dial: Dial, remote: str, local_site: LocalSite, spec: DestinationSpec, state: ReconnectState
     ) -> None:
         self._dial = dial
         self._remote = remote
         self._spec = spec
-        self._leftovers = leftovers
+        self._state = state
         self._loop = asyncio.get_running_loop()
         self._listener: DestinationListener | None = None
         self._is_connected = False
@@ -73,7 +64,7 @@ class AmqpDestination:
         self._name = f"{'queue' if spec.queue else 'stream'} {queue!r}" if queue else f"exchange {self._exchange!r}"
         # Nothing need read a federated queue there, and a stream's readers cannot be seen.
         watched = None if spec.federating else spec.queue
-        self._new_queue = NewQueue(local_site, remote, spec.lasting_name, watched) if watched else None
+        self._new_queue = topology.NewQueue(local_site, remote, spec.lasting_name, watched) if watched else None
         self._watching: asyncio.Task[None] | None = None
         self._waiting: deque[Delivery] = deque()
         self._published = 0
@@ -84,15 +75,15 @@ class AmqpDestination:
         self._methods: dict[bytes, bytes] = {}  # by key, its publish frame
         self._routed: set[bytes] = set()  # keys that were seen to have a route
         self._largest_taken = _SMALL_BODY
-        self._is_alone = False  # what is flying must have its answer before another follows
+        self._is_alone = False  # what is in flight must have its answer before another follows
         self._pushback: Pushback | None = None
-        self._obstacle: LinkError | None = None  # reported once all that is flying has its answer
-        self._taken_late = leftovers.taken_late
+        self._obstacle: LinkError | None = None  # reported once all that is in flight has its answer
+        self._taken_late = state.taken_late
 
     async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
-        spec, blocked = self._spec, self._leftovers.blocked
-        if blocked is not None and blocked._is_connected:
-            raise LinkError(blocked._connection.blocked or str(blocked._obstacle))
+        spec, blocked = self._spec, self._state.blocked
+        if blocked is not None and blocked.error is None:
+            raise LinkError(blocked.blocked or self._state.obstacle)
         connection = self._connection = await self._dial(f"{spec.link} to")
         self._is_connected, user = True, utf8(connection.url.user or "guest")
         self._target = Target(user, self._exchange, self._queue, spec.stream is not None, connection.is_rabbitmq_3)
@@ -101,13 +92,13 @@ class AmqpDestination:
         else:
             arguments = topology.STREAM if spec.stream else {}
             if await topology.ensure_queue(connection, self._queue.decode(), arguments) and self._new_queue is not None:
-                self._new_queue.note_made()
+                self._new_queue.record_made()
         await connection.call(Method.CONFIRM_SELECT, False)
         if connection.blocked:
             raise LinkError(connection.blocked)
-        self._leftovers.blocked = None
+        self._state.blocked = None
         self._taken_late.intersection_update(unsettled)
-        self._listener, connection.owner, connection.on_progress = listener, self, self._progressed
+        self._listener, connection.owner = listener, self
         if self._new_queue is not None and self._new_queue.is_unused:
             self._watching = self._loop.create_task(self._new_queue.watch_readers(connection, listener.warned))
         return DestinationInfo(
@@ -131,17 +122,13 @@ class AmqpDestination:
         self._waiting.clear()
         if self._watching is not None:
             self._watching.cancel()
-        if self._leftovers.blocked is not self:
-            self.hang_up()
-
-    def hang_up(self) -> None:
-        if self._is_connected:
+        if self._is_connected and self._state.blocked is not self._connection:
             self._is_connected = False
             self._connection.close()
 
     # From the connection
 
-    def received(self, batch: Batch) -> None:
+    def received(self, batch: Incoming) -> None:
         taken: list[int] = []
         nacks: list[Nack] = []
         in_flight = self._in_flight
@@ -158,15 +145,19 @@ class AmqpDestination:
         if self._listener is None:
             self._taken_late.update(taken)
             if not in_flight:
-                self.hang_up()
+                self._connection.close()
             return
         if self._connection.blocked:
             self._obstacle = LinkError(self._connection.blocked)
         self._answer(taken, nacks + self._publish())
         if self._obstacle is not None and (self._connection.blocked or not in_flight):
             # A blocked broker still takes what was written once it can. Sent again, that would arrive twice.
-            self._leftovers.blocked = self if in_flight else None
+            self._state.blocked, self._state.obstacle = self._connection if in_flight else None, str(self._obstacle)
             self._fail(self._obstacle)
+
+    def progressed(self) -> None:
+        if self._listener is not None:
+            self._listener.progressed()
 
     def lost(self, error: LinkError) -> None:
         self._is_connected = False
@@ -185,10 +176,6 @@ class AmqpDestination:
     def _may_be_denied_alone(self) -> bool:
         """A topic permission can deny one key, and a reply goes to another exchange. Neither may hold up the rest."""
         return self._queue is None or self._last_reply in self._in_flight
-
-    def _progressed(self) -> None:
-        if self._listener is not None:
-            self._listener.progressed()
 
     def _publish(self) -> list[Nack]:
         """Sends what may go now, and returns those that never can."""

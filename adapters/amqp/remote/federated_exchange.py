@@ -12,7 +12,7 @@ from adapters.amqp.remote.connection import Closed
 from adapters.amqp.remote.convert import read_federation_header, received_entry, with_federation_header
 from adapters.amqp.remote.destination import AmqpDestination
 from adapters.amqp.remote.source import QueueSource
-from adapters.amqp.remote.topology import Binding
+from adapters.amqp.remote.topology import BufferBinding
 from adapters.amqp.tables import MAX_SHORT, encode_table
 from adapters.link.contract import (
     Delivery,
@@ -53,12 +53,14 @@ class BindingMirror:
     `inherited` are the bindings from before. They hold until they are told of again, or all has been told.
     """
 
-    def __init__(self, site: str, exchange: str, options: Federating, is_direct: bool, inherited: set[Binding]) -> None:
+    def __init__(
+        self, site: str, exchange: str, options: Federating, is_direct: bool, inherited: set[BufferBinding]
+    ) -> None:
         self._exchange = exchange
         self._options = options
         self._is_direct = is_direct
         self._inherited = inherited
-        self._told: dict[bytes, set[Binding]] = {}
+        self._told: dict[bytes, set[BufferBinding]] = {}
         self._unbindable: set[bytes] = set()
         self._everything = self._bindings(EVERYTHING, (InterestPath((site,)),))
 
@@ -71,7 +73,7 @@ class BindingMirror:
             " list its keys under `key`"
         )
 
-    def bindings(self) -> set[Binding]:
+    def bindings(self) -> set[BufferBinding]:
         bindings = self._inherited.union(*self._told.values())
         return self._everything if len(bindings) > MAX_BINDINGS and not self._is_direct else bindings
 
@@ -91,11 +93,11 @@ class BindingMirror:
     def end_grace(self) -> None:
         self._inherited = set()
 
-    def _bindings(self, selector: bytes, paths: InterestPaths) -> set[Binding]:
+    def _bindings(self, selector: bytes, paths: InterestPaths) -> set[BufferBinding]:
         by_headers = EVERYTHING if selector.startswith(TOPIC) else selector
         tables = [_table(by_headers, path, self._options.max_hops or MAX_HOPS) for path in paths]
         patterns = [part for part in self._patterns(selector) if not (self._is_direct and _has_wildcard(part))]
-        return {Binding(self._exchange, _as_key(pattern), table) for pattern in patterns for table in tables}
+        return {BufferBinding(self._exchange, _as_key(pattern), table) for pattern in patterns for table in tables}
 
     def _patterns(self, selector: bytes) -> Iterator[bytes]:
         """A headers exchange ignores the key, and the other types ignore the arguments."""
@@ -135,7 +137,7 @@ def _without_x(arguments: dict[str, Any]) -> dict[str, Any]:
     return {**kept, "x-match": "any" if mode in ("any", "any-with-x") else "all"} if kept else {}
 
 
-class ExchangeSource(QueueSource):
+class FederatedExchangeSource(QueueSource):
     """Takes from an exchange there, and keeps this site's interest as the bindings of its buffer."""
 
     _options: Federating
@@ -209,7 +211,7 @@ class ExchangeSource(QueueSource):
         return ""
 
 
-class ExchangeDestination(AmqpDestination):
+class FederatedExchangeDestination(AmqpDestination):
     """Publishes to an exchange there. Its bindings cannot be seen, so it asks for all that the link lets through."""
 
     async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:

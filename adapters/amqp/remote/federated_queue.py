@@ -2,15 +2,13 @@
 
 import asyncio
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Final
 
 from adapters.amqp.remote import topology
-from adapters.amqp.remote.connection import LAST_RESORT, Dial
-from adapters.amqp.remote.consumer import MAX_PREFETCH, POLL_SECONDS, Consumer
+from adapters.amqp.remote.connection import LAST_RESORT, Dial, Incoming, ReconnectState
+from adapters.amqp.remote.consumer import MAX_PREFETCH, POLL_SECONDS, AmqpConsumer
 from adapters.amqp.remote.convert import incoming, read_crossings
-from adapters.amqp.remote.destination import AmqpDestination, Leftovers
-from adapters.amqp.remote.frames import Batch
+from adapters.amqp.remote.destination import AmqpDestination
 from adapters.link.checkpoints import LocalSite
 from adapters.link.contract import Delivery, EndLocation, LinkError, SourceInfo, SourceListener, SourceReport
 from adapters.link.control import Control, Credit, Greeting
@@ -21,23 +19,14 @@ _SHORTEST_LOOK_SECONDS: Final = 0.01
 _LONGEST_LOOK_SECONDS: Final = 0.5
 
 
-@dataclass(slots=True)
-class OwnConsumer:
-    """The consumer of the link's other direction, which the broker counts among the queue's consumers."""
-
-    is_there: bool = False  # or may be
-    comings: int = 0
-
-
-class WorkSource(Consumer):
+class FederatedQueueSource(AmqpConsumer):
     """Takes work from the queue there, as far as this site's consumers have credit.
 
     Each acknowledgement is credit for another message, so a consumer with too much of it is cancelled first.
     """
 
-    def __init__(self, dial: Dial, remote: str, local_site: LocalSite, spec: SourceSpec, own: OwnConsumer) -> None:
-        super().__init__(dial, remote, local_site, spec)
-        self._own = own
+    def __init__(self, dial: Dial, remote: str, local_site: LocalSite, spec: SourceSpec, state: ReconnectState) -> None:
+        super().__init__(dial, remote, local_site, spec, state)
         self._window = self._credit = 0
         self._prefetch = 0  # of the consumer, while there is one
         self._acks: list[bytes] = []
@@ -77,10 +66,10 @@ class WorkSource(Consumer):
     def close(self) -> None:
         if self._is_open:
             self._acknowledge()
-            self._own.is_there = False
+            self._state.has_consumer = False
         super().close()
 
-    def received(self, batch: Batch) -> None:
+    def received(self, batch: Incoming) -> None:
         if not batch.contents:
             return
         self._hold(batch)
@@ -102,14 +91,14 @@ class WorkSource(Consumer):
                     await self._consume(wanted)
 
     async def _consume(self, prefetch: int) -> None:
-        self._prefetch, self._own.is_there = prefetch, True
-        self._own.comings += 1
+        self._prefetch, self._state.has_consumer = prefetch, True
+        self._state.consumers_started += 1
         await self._set_prefetch(prefetch)
-        await self._start_consumer(self._own.comings, LAST_RESORT)
+        await self._start_consumer(self._state.consumers_started, LAST_RESORT)
 
     async def _cancel(self) -> None:
-        await self._cancel_consumer(self._own.comings)
-        self._prefetch, self._own.is_there = 0, False
+        await self._cancel_consumer(self._state.consumers_started)
+        self._prefetch, self._state.has_consumer = 0, False
 
     def _acknowledge(self) -> None:
         acks, self._acks = self._acks, []
@@ -122,7 +111,7 @@ class WorkSource(Consumer):
             await asyncio.sleep(POLL_SECONDS)
 
 
-class WorkDestination(AmqpDestination):
+class FederatedQueueDestination(AmqpDestination):
     """Gives work to the queue there while it has a free consumer.
 
     AMQP shows no free prefetch. So it sends a batch, and another, twice as large, if none of that had to wait.
@@ -131,16 +120,9 @@ class WorkDestination(AmqpDestination):
     _looking: asyncio.Task[None] | None = None
 
     def __init__(
-        self,
-        dial: Dial,
-        remote: str,
-        local_site: LocalSite,
-        spec: DestinationSpec,
-        leftovers: Leftovers,
-        own: OwnConsumer,
+        self, dial: Dial, remote: str, local_site: LocalSite, spec: DestinationSpec, state: ReconnectState
     ) -> None:
-        super().__init__(dial, remote, local_site, spec, leftovers)
-        self._own = own
+        super().__init__(dial, remote, local_site, spec, state)
         self._credit = 0
         self._sent = 0  # since the last look
         self._drained = asyncio.Event()
@@ -155,7 +137,7 @@ class WorkDestination(AmqpDestination):
         self._tell_credit(0)  # ahead of the answer, or the source would spend the same credit again
         super().send(deliveries)
 
-    def received(self, batch: Batch) -> None:
+    def received(self, batch: Incoming) -> None:
         super().received(batch)
         if batch.confirms and not self._is_busy():
             self._drained.set()
@@ -189,15 +171,15 @@ class WorkDestination(AmqpDestination):
                     await self._drained.wait()
 
     async def _has_free_consumer(self) -> bool:
-        own = self._own
-        was_there, comings = own.is_there, own.comings
+        state = self._state
+        had_own, started = state.has_consumer, state.consumers_started
         counts = await topology.counts(self._connection, self._spec.queue or "")
         if counts is None:
             raise LinkError(
                 f"the user may not see whether {self._name} has consumers: give it `configure` on that queue"
             )
         waiting, consumers = counts
-        return not waiting and consumers > (was_there or own.comings != comings)
+        return not waiting and consumers > (had_own or state.consumers_started != started)
 
     def _tell_credit(self, credit: int) -> None:
         if self._listener is not None and (credit != self._credit or self._looking is None):

@@ -1,16 +1,13 @@
 """Taking messages from a queue at a remote broker, or from an exchange there through a buffer."""
 
 import asyncio
-from dataclasses import dataclass
 from typing import Final
 
 from adapters.amqp.methods import Method, encode_method
 from adapters.amqp.remote import topology
-from adapters.amqp.remote.connection import LAST_RESORT, Closed, Dial
-from adapters.amqp.remote.consumer import MAX_PREFETCH, MOST_BYTES, POLL_SECONDS, Consumer, consumer_tag
+from adapters.amqp.remote.connection import CHANNEL, LAST_RESORT, Closed, Dial, Incoming, ReconnectState
+from adapters.amqp.remote.consumer import MAX_PREFETCH, MOST_BYTES, POLL_SECONDS, AmqpConsumer, consumer_tag
 from adapters.amqp.remote.convert import incoming
-from adapters.amqp.remote.frames import CHANNEL, Batch
-from adapters.amqp.remote.new_queue import NewQueue
 from adapters.link.checkpoints import LocalSite
 from adapters.link.contract import Delivery, EndLocation, SourceInfo, SourceListener, SourceReport
 from adapters.link.control import Control
@@ -21,26 +18,18 @@ _POLLS_PER_REBINDING: Final = 10  # and one more for every few bindings
 _BINDINGS_PER_POLL: Final = 10
 
 
-@dataclass(slots=True)
-class Lessons:
-    """What one attempt leaves to the next."""
+class QueueSource(AmqpConsumer):
+    """Consumes from a queue there, which may be the link's own buffer on an exchange.
 
-    was_overfull: bool = False
-    was_refused: bool = False  # it asked to consume, and was not granted that
-
-
-class QueueSource(Consumer):
-    """Starts with a prefetch of one, and then fits it to the size of the messages.
-
-    Not reading would bound memory too, but RabbitMQ then drops the connection, and a quorum queue gives up on a
-    message that has come back twenty times.
+    It starts with a prefetch of one, and then fits that to the size of the messages. Not reading would bound memory
+    too, but RabbitMQ then drops the connection, and a quorum queue gives up on a message that has come back twenty
+    times.
     """
 
     buffer: topology.Buffer | None = None
 
-    def __init__(self, dial: Dial, remote: str, local_site: LocalSite, spec: SourceSpec, lessons: Lessons) -> None:
-        super().__init__(dial, remote, local_site, spec)
-        self._lessons = lessons
+    def __init__(self, dial: Dial, remote: str, local_site: LocalSite, spec: SourceSpec, state: ReconnectState) -> None:
+        super().__init__(dial, remote, local_site, spec, state)
         self._window = 0
         self._early: list[Delivery] = []  # came before the first `set_credit`
         self._prefetch = 0
@@ -51,18 +40,18 @@ class QueueSource(Consumer):
         self._is_replacing = self._is_suspending = False
         self._waiting = 0
         self._trouble = ""
-        self._new_queue = NewQueue(local_site, remote, spec.lasting_name, self._queue)
+        self._new_queue = topology.NewQueue(local_site, remote, spec.lasting_name, self._queue)
 
     async def open(self, listener: SourceListener) -> SourceInfo:
         await self._connect(listener)
         spec, connection, warning = self._spec, self._connection, ""
         if spec.exchange is None:
             if await topology.ensure_queue(connection, self._queue, {}):
-                self._new_queue.note_made()
+                self._new_queue.record_made()
         else:
             warning = await self._open_buffer(spec.exchange)
         self._waiting = await topology.depth(connection, self._queue)
-        if self._lessons.was_refused:  # or the link would seem to work again at each try
+        if self._state.was_refused:  # or the link would seem to work again at each try
             self._prefetch = 1
             await self._consume_first()
         self._in_background(self._poll())
@@ -94,13 +83,13 @@ class QueueSource(Consumer):
             self._stop_withholding()
             return not self._prefetch
 
-    def tell(self, note: Control) -> None:
+    def tell(self, control: Control) -> None:
         """A shovel has no use for any."""
 
     def settle(self, serials: list[int]) -> None:
         if not self._is_open or not serials:
             return
-        self._lessons.was_overfull = False
+        self._state.was_overfull = False
         self._fit_prefetch()
         acks = self._release(serials)
         if self._withheld is None:
@@ -115,11 +104,11 @@ class QueueSource(Consumer):
 
     def close(self) -> None:
         if self._is_open:
-            self._lessons.was_overfull |= self._bytes >= MOST_BYTES
+            self._state.was_overfull |= self._bytes >= MOST_BYTES
             self._stop_withholding()
         super().close()
 
-    def received(self, batch: Batch) -> None:
+    def received(self, batch: Incoming) -> None:
         if not batch.contents:
             return
         self._hold(batch)
@@ -129,7 +118,7 @@ class QueueSource(Consumer):
             for tag, exchange, key, properties, body in batch.contents
         ]
         self._last = max(self._last, deliveries[-1].serial)
-        self._new_queue.note_used()
+        self._new_queue.record_used()
         self._waiting = max(self._waiting - len(deliveries), 0)
         if not self._window:
             self._early += deliveries
@@ -152,16 +141,16 @@ class QueueSource(Consumer):
     async def _bind(self, buffer: topology.Buffer, exchange: str) -> str:
         """Returns a warning, if there is one."""
         keys = self._spec.keys
-        await buffer.set_bindings(topology.Binding(exchange, key) for key in keys or (b"#",))
+        await buffer.set_bindings(topology.BufferBinding(exchange, key) for key in keys or (b"#",))
         if not keys and await topology.is_direct(self._connection, exchange):
             return f"{exchange!r} is a direct exchange, which cannot be copied whole: list its keys under `key`"
         return ""
 
     async def _consume_first(self) -> None:
         async with self._changing:
-            self._lessons.was_refused = not self.counts_returns
+            self._state.was_refused = not self.counts_returns
             await self._consume()
-            self._lessons.was_refused = False
+            self._state.was_refused = False
 
     async def _consume(self) -> None:
         self._consumers += 1
@@ -176,7 +165,7 @@ class QueueSource(Consumer):
         if next(iter(self._unsettled)) < self._since:
             return
         fitting = max(min(BYTES_IN_FLIGHT * count // max(self._bytes, 1), self._window), 1)
-        if self._lessons.was_overfull:  # a small message must not open it wide for the large ones again
+        if self._state.was_overfull:  # a small message must not open it wide for the large ones again
             fitting = min(fitting, 2 * count)
         if fitting != count and (fitting == self._window or not count / 2 < fitting < count * 2):
             self._prefetch, self._since, self._withheld = fitting, self._last + 1, []
@@ -223,7 +212,7 @@ class QueueSource(Consumer):
             polls += 1
             self._waiting = await topology.depth(self._connection, self._queue)
             if self._waiting:
-                self._new_queue.note_used()
+                self._new_queue.record_used()
             if self.buffer is None:
                 continue
             if self._trouble or polls >= _POLLS_PER_REBINDING + self.buffer.size // _BINDINGS_PER_POLL:

@@ -11,11 +11,9 @@ from xxhash import xxh3_64_intdigest
 
 from adapters.amqp.methods import Method
 from adapters.amqp.remote import topology
-from adapters.amqp.remote.connection import AmqpClient, Dial
-from adapters.amqp.remote.consumer import MAX_PREFETCH, Consumer
+from adapters.amqp.remote.connection import AmqpClient, Content, Dial, Incoming, ReconnectState
+from adapters.amqp.remote.consumer import MAX_PREFETCH, AmqpConsumer
 from adapters.amqp.remote.convert import incoming, take_offset
-from adapters.amqp.remote.frames import Batch, Content
-from adapters.amqp.remote.new_queue import NewQueue
 from adapters.link.checkpoints import LocalSite
 from adapters.link.contract import Delivery, EndLocation, LinkError, SourceInfo, SourceListener, SourceReport
 from adapters.link.specs import SourceSpec, Start, StartAt
@@ -34,16 +32,16 @@ class _Position(Struct):
     missed: int = 0
 
 
-class StreamSource(Consumer):
+class StreamSource(AmqpConsumer):
     """Reads a stream there from its checkpoint, and counts what retention removed before it was read."""
 
     _position: _Position
     _checkpoint: str
 
-    def __init__(self, dial: Dial, remote: str, local_site: LocalSite, spec: SourceSpec) -> None:
-        super().__init__(dial, remote, local_site, spec)
+    def __init__(self, dial: Dial, remote: str, local_site: LocalSite, spec: SourceSpec, state: ReconnectState) -> None:
+        super().__init__(dial, remote, local_site, spec, state)
         self._stream = spec.stream or ""
-        self._new_queue = NewQueue(local_site, remote, spec.lasting_name, self._stream)
+        self._new_queue = topology.NewQueue(local_site, remote, spec.lasting_name, self._stream)
         self._offsets: dict[int, int] = {}  # by serial, of the unsettled
         self._next = 0
         self._harmless_gap = 0  # the broker's own records take offsets too, and gaps up to this are put down to them
@@ -60,7 +58,7 @@ class StreamSource(Consumer):
         start: Any
         if await topology.ensure_queue(connection, self._stream, topology.STREAM):
             self._position, start = _Position(_new_epoch()), _OLDEST
-            self._new_queue.note_made()
+            self._new_queue.record_made()
         elif stored is None:
             self._position = _first_position(self._spec.start)
             start = "next" if self._spec.start.at is StartAt.NEXT else _start_of(self._position)
@@ -88,11 +86,11 @@ class StreamSource(Consumer):
         missed, notice = self._position.missed, self._new_queue.unfilled()
         return SourceReport(len(self._unsettled), self._oldest_ms(), missed, "", self._connection.is_silent, notice)
 
-    def received(self, batch: Batch) -> None:
+    def received(self, batch: Incoming) -> None:
         if not batch.contents:
             return
         self._hold(batch)
-        self._new_queue.note_used()
+        self._new_queue.record_used()
         position = self._position
         for tag, exchange, key, properties, body in batch.contents:
             offset, properties = take_offset(properties)
@@ -177,9 +175,12 @@ class _OldestMessage:
             raise outcome
         return outcome
 
-    def received(self, batch: Batch) -> None:
+    def received(self, batch: Incoming) -> None:
         if batch.contents and not self._outcome.done():
             self._outcome.set_result(batch.contents[0])
+
+    def progressed(self) -> None:
+        """It writes only requests."""
 
     def lost(self, error: LinkError) -> None:
         if not self._outcome.done():

@@ -1,7 +1,9 @@
 """The queues, streams and bindings that a link needs at a remote broker."""
 
 import asyncio
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, Final
 
 from msgspec import Struct, msgpack
@@ -10,22 +12,26 @@ from adapters.amqp.errors import Code
 from adapters.amqp.methods import Method
 from adapters.amqp.remote.connection import AmqpClient, Closed
 from adapters.amqp.tables import MAX_SHORT, decode_table, utf8
-from adapters.link.checkpoints import Checkpoints
+from adapters.link.checkpoints import Checkpoints, LocalSite
 from adapters.link.contract import LinkError
 from broker.model.settings import Overflow, QueueSettings
 
 STREAM: Final = {"x-queue-type": "stream"}
 # In effect none. RabbitMQ 4 takes -1 for that, but RabbitMQ 3 would then discard a message at its first return.
 _NO_DELIVERY_LIMIT: Final = {"x-delivery-limit": (1 << 31) - 1}
+_GRACE_SECONDS: Final = 60.0  # before a new queue that nothing uses is reported
+_LOOK_SECONDS: Final = 2.0
 
 
-class Binding(Struct, array_like=True, frozen=True, order=True):
+class BufferBinding(Struct, array_like=True, frozen=True, order=True):
+    """One binding of a link's buffer to an exchange there."""
+
     exchange: str
     key: bytes
     table: bytes = b""  # its arguments, encoded
 
 
-_decode_bindings: Final = msgpack.Decoder(set[Binding]).decode
+_decode_bindings: Final = msgpack.Decoder(set[BufferBinding]).decode
 
 
 async def counts(connection: AmqpClient, queue: str) -> tuple[int, int] | None:
@@ -74,9 +80,9 @@ class Buffer:
         self._name = name
         self._checkpoints = checkpoints
         self._checkpoint = checkpoint
-        self._wanted: set[Binding] = set()
-        self._bound: set[Binding] = set()  # on this connection
-        self._mended: set[Binding] | None = None
+        self._wanted: set[BufferBinding] = set()
+        self._bound: set[BufferBinding] = set()  # on this connection
+        self._mended: set[BufferBinding] | None = None
         self._lock = asyncio.Lock()
 
     async def declare(self, settings: QueueSettings) -> str:
@@ -108,16 +114,16 @@ class Buffer:
     def size(self) -> int:
         return len(self._wanted)
 
-    def known(self) -> set[Binding]:
+    def known(self) -> set[BufferBinding]:
         """Those that may exist there."""
         stored = self._checkpoints.get(self._checkpoint)
         return _decode_bindings(stored) if stored else set()
 
-    def want(self, bindings: Iterable[Binding]) -> None:
+    def want(self, bindings: Iterable[BufferBinding]) -> None:
         """For the next `mend`."""
         self._wanted = set(bindings)
 
-    async def set_bindings(self, bindings: Iterable[Binding]) -> None:
+    async def set_bindings(self, bindings: Iterable[BufferBinding]) -> None:
         """At any time. New ones are made before stale ones go, so what matches both is never missed."""
         self.want(bindings)
         await self.mend()
@@ -150,14 +156,14 @@ class Buffer:
                 raise denial
             self._mended = wanted if wanted <= self._bound else None
 
-    async def _bind(self, binding: Binding) -> None:
+    async def _bind(self, binding: BufferBinding) -> None:
         if len(binding.key) > MAX_SHORT:
             raise LinkError(f"a pattern is longer than AMQP's {MAX_SHORT} bytes")
         exchange, arguments = _checked(binding.exchange), decode_table(binding.table)
         await self._connection.ask(Method.QUEUE_BIND, self._name, exchange, binding.key, False, arguments)
         self._bound.add(binding)
 
-    async def _unbind(self, binding: Binding) -> None:
+    async def _unbind(self, binding: BufferBinding) -> None:
         self._bound.discard(binding)
         try:
             arguments = decode_table(binding.table)
@@ -205,3 +211,50 @@ def _checked(name: str) -> str:
     if len(utf8(name)) > MAX_SHORT:
         raise LinkError(f"the name {name[:40]!r}... is longer than AMQP's {MAX_SHORT} bytes")
     return name
+
+
+class NewQueue:
+    """A queue that a link may have had to make there. While nothing else uses it, its name may be a typo.
+
+    A checkpoint says when the queue was made, until it is seen to be used.
+    """
+
+    def __init__(self, local_site: LocalSite, remote: str, link: str, queue: str) -> None:
+        self._local_site = local_site
+        self._queue = queue
+        self._what = f"the link had to make the queue {queue!r} at {remote}"
+        self._checkpoint = f"amqp made {remote} {link} {queue}"
+
+    @property
+    def is_unused(self) -> bool:
+        return self._local_site.checkpoints.get(self._checkpoint) is not None
+
+    def record_made(self) -> None:
+        self._local_site.checkpoints.set(self._checkpoint, b"%f" % time.time())
+
+    def record_used(self) -> None:
+        if self.is_unused:
+            self._local_site.checkpoints.set(self._checkpoint, None)
+
+    def unfilled(self) -> str:
+        """For a source: a warning, if one is due."""
+        return f"{self._what}, and no message has come into it: check its name" if self._is_overdue() else ""
+
+    async def watch_readers(self, connection: AmqpClient, warn: Callable[[str], None]) -> None:
+        """For a destination. Returns once the queue has a consumer or has shrunk, or cannot be seen."""
+        before = 0
+        with suppress(LinkError):  # the destination meets the same fault, and reports it
+            while (found := await counts(connection, self._queue)) is not None:
+                waiting, consumers = found
+                if consumers or waiting < before:
+                    self.record_used()
+                    warn("")
+                    return
+                if waiting and self._is_overdue():
+                    warn(f"{self._what}, and nothing reads it: check its name")
+                before = waiting
+                await asyncio.sleep(_LOOK_SECONDS)
+
+    def _is_overdue(self) -> bool:
+        made = self._local_site.checkpoints.get(self._checkpoint)
+        return made is not None and abs(time.time() - float(made)) > _GRACE_SECONDS

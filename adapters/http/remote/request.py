@@ -2,7 +2,7 @@
 
 import base64
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 from http import HTTPStatus
@@ -19,14 +19,16 @@ from adapters.transport.text import id_text
 from broker.model.message import Message
 
 # These speak of the login, the connection, the endpoint or the moment, whatever the message is.
-_OF_THE_WAY: Final = frozenset({401, 402, 403, 405, 406, 407, 408, 411, 417, 421, 423, 424, 425, 426, 428, 429, 499})
+_NOT_THE_MESSAGE: Final = frozenset(
+    {401, 402, 403, 405, 406, 407, 408, 411, 417, 421, 423, 424, 425, 426, 428, 429, 499}
+)
 _OF_THE_PATH: Final = (404, 410)
 _CONFLICT: Final = 409
 # A conflict passes once the endpoint has finished an earlier try. But some answer so to a repeat for ever.
 _CONFLICT_SECONDS: Final = 300.0
 _MOST_CONFLICTS: Final = 10_000
-# Common servers refuse a request whose head is larger, and not all of them say why.
 _LARGE_BODY: Final = 100_000  # the smallest limit that common servers have by default
+# Common servers refuse a request whose head is larger, and not all of them say why.
 _LARGE_HEAD: Final = 8_000
 _PHRASES: Final = {status.value: status.phrase for status in HTTPStatus}
 _LOGIN_ADVICE: Final = "check the remote's login and `headers`"
@@ -81,19 +83,20 @@ def is_too_large(status: int, retry_after: str, delivery: Delivery) -> bool:
     return status == 413 and not retry_after and len(delivery.message.body) > _LARGE_BODY
 
 
-class Verdicts:
-    """What one link makes of answers other than 2xx. It outlives a destination.
+class StatusPolicy:
+    """Tells of each answer other than 2xx whether it may be about the message. One serves all attempts of a link.
 
     None of them parks a message by itself, since a wrong deployment can give any of them to every message.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
         self._conflicts: dict[int, float] = {}  # by serial, when a message that gets 409 first did
 
     def taken(self, serial: int) -> None:
         self._conflicts.pop(serial, None)
 
-    def setback(
+    def error_for(
         self, url: RemoteUrl, status: int, retry_after: str, delivery: Delivery, path_varies: bool
     ) -> LinkError:
         cause = f"{url}: {describe(status)}"
@@ -114,7 +117,7 @@ class Verdicts:
 
     def _may_be_the_message(self, status: int, has_retry_after: bool, serial: int, path_varies: bool) -> bool:
         if status == _CONFLICT:
-            now = time.monotonic()
+            now = self._clock()
             if len(self._conflicts) > _MOST_CONFLICTS:  # those of parked messages are never taken
                 del self._conflicts[next(iter(self._conflicts))]
             return now - self._conflicts.setdefault(serial, now) >= _CONFLICT_SECONDS
@@ -122,7 +125,7 @@ class Verdicts:
             return path_varies
         if status == 413:
             return not has_retry_after
-        return 400 <= status <= 500 and status not in _OF_THE_WAY
+        return 400 <= status <= 500 and status not in _NOT_THE_MESSAGE
 
 
 def _seconds(retry_after: str) -> float:

@@ -1,14 +1,14 @@
-"""One connection to another MQTT broker: paho's client, fed from an asyncio transport.
+"""One connection to another MQTT broker, and how it is dialled in the best dialect that the broker takes.
 
-paho never sees a real socket, so nothing blocks, no thread runs, and a read or a write serves many packets. It writes
-the requests and reads their answers, but for PUBLISH and PUBACK: its decoders end the connection over a byte order mark
-in a property or a reason code that it does not expect, and would do so again at every redelivery.
+paho writes the requests and reads their answers, but for PUBLISH and PUBACK: its decoders end the connection over a
+byte order mark in a property or a reason code that it does not expect, and would do so again at every redelivery.
 """
 
 import asyncio
 import math
 import socket
 import ssl
+from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
 from typing import Any, Final, Protocol, cast
@@ -26,27 +26,36 @@ from adapters.mqtt import codes
 from adapters.mqtt.codec import Publish, TopicFilter, encode_ack, frame_at
 from adapters.mqtt.codes import ProtocolError
 from adapters.mqtt.remote.convert import read_publish
-from adapters.transport.client import CONNECTION_LOST, cause_of, peer_text
+from adapters.mqtt.remote.library import PackedProperties, Pipe, PipedClient
+from adapters.transport.client import CONNECTION_LOST, ClientConnection, Failover, Goodbyes, Owner, cause_of, peer_text
 
 _PINGREQ: Final = b"\xc0\x00"
 _VERSION_REFUSALS: Final = (b"\x01", bytes([codes.UNSUPPORTED_VERSION]))
-_GOODBYE_SECONDS: Final = 1.0
-# What the kernel holds unsent is hidden from us, and on a slow line would look like silence.
+# A ping or an acknowledgement cannot overtake what the kernel holds unsent, so that is kept short.
 _UNSENT_BYTES: Final = 128 << 10
+_FELL_BACK: Final = (
+    "the remote speaks only MQTT 3.1.1, which carries no ids or headers and reports no refusal;"
+    " `version: 3.1.1` accepts that"
+)
 # What these brokers' CONNACKs say by default.
 _MOSQUITTO_ALIASES: Final = 10
 _MOSQUITTO_WINDOW: Final = 20
 _ARTEMIS_LIMITS: Final = (0xFFFF, codes.MAX_VARINT)
 
 
-class Dialect(Enum):
+class MqttDialect(Enum):
+    """The versions of MQTT that we can speak, the best first."""
+
     V5 = "MQTT 5"
     BRIDGE = "MQTT 3.1.1 with the bridge flag"
     PLAIN = "MQTT 3.1.1"
 
 
+_DIALECTS: Final = {None: tuple(MqttDialect), "5": (MqttDialect.V5,), "3.1.1": (MqttDialect.BRIDGE, MqttDialect.PLAIN)}
+
+
 class DialectRefused(LinkError):
-    pass
+    """The broker said that it does not speak this version."""
 
 
 class HungUp(LinkError):
@@ -57,13 +66,13 @@ class HungUp(LinkError):
         self.code = code
 
 
-class ConnectionListener(Protocol):
+class MqttOwner(Owner, Protocol):
     def received(self, publishes: list[Publish], acks: list[tuple[int, int]]) -> None:
         """All of one read. Each ack is a packet id and a reason code."""
 
     def writable(self) -> None: ...
-    def ticked(self, has_progressed: bool) -> None: ...
-    def lost(self, error: LinkError) -> None: ...
+    def ticked(self) -> None:
+        """Called at each heartbeat."""
 
 
 def reason_text(code: int) -> str:
@@ -73,129 +82,73 @@ def reason_text(code: int) -> str:
     return f"reason code {code:#x}"
 
 
-class _Pipe:
-    """What paho takes for its socket."""
-
-    def __init__(self) -> None:
-        self.unread = b""
-        self.written: list[bytes | bytearray] = []
-        self.written_bytes = 0
-
-    def recv(self, buffer_size: int) -> bytes:
-        if not self.unread:
-            raise BlockingIOError
-        data, self.unread = self.unread[:buffer_size], self.unread[buffer_size:]
-        return data
-
-    def send(self, buffer: bytes | bytearray) -> int:
-        self.written.append(buffer)
-        self.written_bytes += len(buffer)
-        return len(buffer)
-
-    def close(self) -> None:
-        """The transport is not paho's to close."""
-
-    def fileno(self) -> int:
-        return -1
-
-    def setblocking(self, flag: bool) -> None:
-        """It never blocks."""
-
-
-class _PipedClient(Client):
-    pipe: _Pipe
-
-    def _create_socket(self) -> _Pipe:
-        return self.pipe
-
-
-class _Packed:
-    """Stands in for paho's Properties, which are slow to build and would put the user's in another order."""
-
-    def __init__(self, field: bytes) -> None:
-        self._field = field
-
-    def pack(self) -> bytes:
-        return self._field
-
-
-class MqttClient(asyncio.Protocol):
-    """Await `accepted`, then `start` it. Until then what follows the CONNACK stays unread.
+class MqttClient(ClientConnection[MqttOwner]):
+    """A connection in one dialect. Await `open`, then `start` it. Until then what follows the CONNACK stays unread.
 
     `window` is the Receive Maximum to ask for, or 0 to name none.
     """
 
-    _transport: asyncio.Transport
-
-    def __init__(self, remote: Remote, url: RemoteUrl, client_id: str, dialect: Dialect, window: int) -> None:
-        self.url = url
+    def __init__(
+        self, remote: Remote, url: RemoteUrl, goodbyes: Goodbyes, client_id: str, dialect: MqttDialect, window: int
+    ) -> None:
+        super().__init__(remote, url, goodbyes)
         self.dialect = dialect
-        self.is_v5 = dialect is Dialect.V5
-        self.has_session = False
+        self.is_v5 = dialect is MqttDialect.V5
+        self.has_sent_connect = self.has_session = False
         self.is_writable = True
         self.patience = max(remote.timeout, 3 * remote.heartbeat)
-        self.error: LinkError | None = None  # why it ended
-        self._loop = asyncio.get_running_loop()
         self._greeting: asyncio.Future[None] = self._loop.create_future()
-        self._gone = asyncio.Event()
-        self._told: Properties | None = None
+        self._connack: Properties | None = None
         self._window = window
-        self._heartbeat = remote.heartbeat
-        self._listener: ConnectionListener | None = None
         self._requests: dict[int, asyncio.Future[int]] = {}
         self._chunks: list[bytes] = []
         self._missing = 0  # bytes of the packet that the chunks begin
-        self._is_reading = True
         self._is_flush_due = False
-        self._heard_at = self._progressed_at = self._loop.time()
-        self._is_receiving = False  # messages or a part of one, since the last tick; answers may be behind them
-        self._unsent = self._sent = 0  # at the last tick
-        self._timer: asyncio.TimerHandle | None = None
-        self._verdict: LinkError | None = None  # paho's callbacks only note things, since they run inside its locks
-        self._pipe = _Pipe()
+        self._progressed_at = self._loop.time()
+        self._is_receiving = False  # messages or a part of one, since the last beat; answers may be behind them
+        self._verdict: LinkError | None = None  # paho's callbacks only record it, since they run inside its locks
+        self._pipe = Pipe()
         self._client = self._make_client(client_id)
 
-    def told(self, name: str, default: int) -> int:
+    def connack(self, name: str, default: int) -> int:
         """A property of the CONNACK, by paho's name."""
-        return int(getattr(self._told, name, default))
+        return int(getattr(self._connack, name, default))
 
-    def told_text(self, name: str) -> str:
-        return str(getattr(self._told, name, ""))
+    def connack_text(self, name: str) -> str:
+        return str(getattr(self._connack, name, ""))
+
+    @property
+    def warning(self) -> str:
+        """For the status of every link on this connection."""
+        return _FELL_BACK if self.remote.version is None and not self.is_v5 else ""
 
     @property
     def may_be_mosquitto(self) -> bool:
         """MQTT has no field for a broker's name. Few others know the bridge flag, or have the same defaults."""
         if not self.is_v5:
-            return self.dialect is Dialect.BRIDGE
-        aliases, window = self.told("TopicAliasMaximum", 0), self.told("ReceiveMaximum", 0)
+            return self.dialect is MqttDialect.BRIDGE
+        aliases, window = self.connack("TopicAliasMaximum", 0), self.connack("ReceiveMaximum", 0)
         return aliases == _MOSQUITTO_ALIASES or window == _MOSQUITTO_WINDOW
 
     @property
     def has_identifiers(self) -> bool:
         """Whether a message says which subscription it came by. Artemis names all that match, on each copy."""
-        is_artemis = (self.told("TopicAliasMaximum", 0), self.told("MaximumPacketSize", 0)) == _ARTEMIS_LIMITS
-        return self.is_v5 and bool(self.told("SubscriptionIdentifierAvailable", 1)) and not is_artemis
+        is_artemis = (self.connack("TopicAliasMaximum", 0), self.connack("MaximumPacketSize", 0)) == _ARTEMIS_LIMITS
+        return self.is_v5 and bool(self.connack("SubscriptionIdentifierAvailable", 1)) and not is_artemis
 
-    @property
-    def is_silent(self) -> bool:
-        return self._is_reading and self._loop.time() - self._heard_at > 2 * self._heartbeat
-
-    async def accepted(self) -> None:
-        await self._greeting
-        if self.error is not None:
-            raise self.error
-
-    def start(self, listener: ConnectionListener) -> None:
-        if self.error is not None:
-            raise self.error
-        self._listener = listener
+    def start(self, owner: MqttOwner) -> None:
+        self.check()
+        self.owner, interval = owner, self.remote.heartbeat
         self.set_reading(True)
-        self._timer = self._loop.call_later(self._tick_seconds(), self._tick)
-        self.data_received(b"")
+        beat_every = min(interval, self.connack("ServerKeepAlive", 0) / 2 or interval)
+        self._heartbeat.start(beat_every=beat_every, silent_after=2 * interval, dead_after=self.patience)
+        self._read(b"")
 
     def publish(self, topic: bytes, body: bytes, qos: int, retain: bool, properties: bytes) -> int:
         """Returns the packet id. `properties` has its length in front. Follow with `flush`."""
-        return self._client.publish(topic.decode(), body, qos, retain, cast(Properties, _Packed(properties))).mid
+        return self._client.publish(
+            topic.decode(), body, qos, retain, cast(Properties, PackedProperties(properties))
+        ).mid
 
     def acknowledge(self, packet_id: int, qos: int) -> None:
         self._pipe.send(encode_ack(codes.PUBACK if qos == 1 else codes.PUBREC, packet_id))
@@ -220,34 +173,11 @@ class MqttClient(asyncio.Protocol):
         self._is_flush_due = False
         self._client.drop_out_messages()  # sending again is the runner's job
         written, self._pipe.written = self._pipe.written, []
-        if written and self.error is None and not self._transport.is_closing():
-            self._transport.write(b"".join(written))
-
-    def set_reading(self, on: bool) -> None:
-        if on != self._is_reading and not self._transport.is_closing():
-            self._is_reading, self._heard_at = on, self._loop.time()
-            (self._transport.resume_reading if on else self._transport.pause_reading)()
-
-    def abort(self, error: LinkError) -> None:
-        self._transport.abort()
-        self._end(error)
-
-    def close(self, error: LinkError) -> None:
-        """The peer hangs up first: closing over unread bytes resets the connection, and may lose our last acks."""
         if self.error is None:
-            self._client.disconnect()
-            self.flush()
-            self.set_reading(True)
-            self._end(error)
-            self._timer = self._loop.call_later(_GOODBYE_SECONDS, self._transport.abort)
-
-    async def closed(self) -> None:
-        await self._gone.wait()
-
-    # From the transport
+            self.write(b"".join(written))
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
+        super().connection_made(transport)
         with suppress(AttributeError, OSError):
             transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         keep_alive = min(math.ceil(self.patience), 0xFFFF)
@@ -261,11 +191,14 @@ class MqttClient(asyncio.Protocol):
         else:
             self._client.connect(self.url.host, self.url.port, keep_alive)
         self.flush()
+        self.has_sent_connect = True
 
-    def data_received(self, data: bytes) -> None:
+    async def _log_in(self) -> None:
+        await self.wait_for(self._greeting)
+
+    def _read(self, data: bytes) -> None:
         if self.error is not None:
             return
-        self._heard_at = self._loop.time()
         self._chunks.append(data)
         self._missing -= len(data)
         if self._missing > 0:
@@ -274,36 +207,30 @@ class MqttClient(asyncio.Protocol):
         publishes: list[Publish] = []
         acks: list[tuple[int, int]] = []
         try:
-            self._read(b"".join(self._chunks), publishes, acks)
+            self._parse(b"".join(self._chunks), publishes, acks)
         except ProtocolError as error:
             self._verdict = LinkError(f"it does not speak MQTT properly: {error.text}")
         if publishes:
             self._is_receiving = True
-        if self._listener is not None and (publishes or acks):
-            self._listener.received(publishes, acks)
+        if self.owner is not None and (publishes or acks):
+            self.owner.received(publishes, acks)
         if self._verdict is not None:
-            self.abort(self._verdict)
-
-    def connection_lost(self, error: Exception | None) -> None:
-        self._end(LinkError(cause_of(error)) if isinstance(error, ssl.SSLError) else HungUp(CONNECTION_LOST))
-        if self._timer is not None:
-            self._timer.cancel()
-        self._gone.set()
+            self.fail(self._verdict)
 
     def pause_writing(self) -> None:
         self.is_writable = False
 
     def resume_writing(self) -> None:
         self.is_writable = True
-        if self._listener is not None:
-            self._listener.writable()
+        if self.owner is not None:
+            self.owner.writable()
 
-    def _read(self, data: bytes, publishes: list[Publish], acks: list[tuple[int, int]]) -> None:
+    def _parse(self, data: bytes, publishes: list[Publish], acks: list[tuple[int, int]]) -> None:
         at, size, missing = 0, len(data), 0
         while at < size and self._verdict is None:
             first, is_greeted = data[at], self._greeting.done()
             kind = first >> 4
-            if is_greeted and self._listener is None:
+            if is_greeted and self.owner is None:
                 self.set_reading(False)
                 break
             if not is_greeted and kind not in (codes.CONNACK, codes.DISCONNECT):
@@ -329,7 +256,7 @@ class MqttClient(asyncio.Protocol):
         self._chunks, self._missing = [data[at:]] if at < size else [], missing
 
     def _make_client(self, client_id: str) -> Client:
-        client = _PipedClient(
+        client = PipedClient(
             CallbackAPIVersion.VERSION2,
             client_id,
             None if self.is_v5 else False,
@@ -338,7 +265,7 @@ class MqttClient(asyncio.Protocol):
         )
         client.pipe = self._pipe
         client.max_inflight_messages = 0  # the outbox counts, by the broker's Receive Maximum
-        if self.dialect is Dialect.BRIDGE:
+        if self.dialect is MqttDialect.BRIDGE:
             client.enable_bridge_mode()
         if self.url.user is not None or self.url.password is not None:
             client.username_pw_set(self.url.user or "", self.url.password)
@@ -347,18 +274,18 @@ class MqttClient(asyncio.Protocol):
         client.on_subscribe = client.on_unsubscribe = self._on_answer
         return client
 
-    def _on_connect(self, _: Client, __: Any, flags: ConnectFlags, code: ReasonCode, told: Properties | None) -> None:
+    def _on_connect(self, _: Client, __: Any, flags: ConnectFlags, code: ReasonCode, given: Properties | None) -> None:
         if code.is_failure:
-            self._verdict = LinkError(f"the login was refused: {_explained(code, told)}")
+            self._verdict = LinkError(f"the login was refused: {_explained(code, given)}")
         elif not self._greeting.done():
-            self.has_session, self._told = flags.session_present, told
+            self.has_session, self._connack = flags.session_present, given
             self._greeting.set_result(None)
 
     def _on_disconnect(
-        self, _: Client, __: Any, flags: DisconnectFlags, code: ReasonCode, told: Properties | None
+        self, _: Client, __: Any, flags: DisconnectFlags, code: ReasonCode, given: Properties | None
     ) -> None:
         if flags.is_disconnect_packet_from_server:
-            self._verdict = HungUp(f"the remote closed the connection: {_explained(code, told)}", code.value)
+            self._verdict = HungUp(f"the remote closed the connection: {_explained(code, given)}", code.value)
 
     def _on_answer(self, _: Client, __: Any, packet_id: int, results: list[ReasonCode], ___: Any) -> None:
         future = self._requests.pop(packet_id, None)
@@ -380,51 +307,98 @@ class MqttClient(asyncio.Protocol):
             self._is_flush_due = True
             self._loop.call_soon(self.flush)
 
-    def _tick_seconds(self) -> float:
-        return min(self._heartbeat, self.told("ServerKeepAlive", 0) / 2 or self._heartbeat)
-
-    def _tick(self) -> None:
+    def _beat(self) -> None:
         """In place of paho's keep-alive, which gives up on a slow line when its ping waits behind a large message."""
-        now, unsent = self._loop.time(), self._transport.get_write_buffer_size()
-        sent = self._pipe.written_bytes - sum(map(len, self._pipe.written)) - unsent
-        is_sending = self._unsent > 0 and sent > self._sent
-        has_progressed = is_sending or self._is_receiving
-        if is_sending:
-            self._heard_at = now
-        if has_progressed or not self._is_reading:
+        now, is_receiving, self._is_receiving = self._loop.time(), self._is_receiving, False
+        if is_receiving or not self._heartbeat.is_listening:
             self._progressed_at = now
-        if self._is_reading and now - self._heard_at > self.patience:
-            self.abort(LinkError(f"no answer to heartbeats for {self.patience:g} s"))
-            return
         if self._requests and now - self._progressed_at > self.patience:
-            self.abort(LinkError(f"no answer to a subscription for {self.patience:g} s"))
+            self.fail(LinkError(f"no answer to a subscription for {self.patience:g} s"))
             return
-        self._is_receiving, self._unsent, self._sent = False, unsent, sent
-        self._timer = self._loop.call_later(self._tick_seconds(), self._tick)
-        if not unsent:
+        if self._transport is not None and not self._transport.get_write_buffer_size():
             self._pipe.send(_PINGREQ)
             self.flush()
-        if self._listener is not None:
-            self._listener.ticked(has_progressed)
+        if self.owner is not None and is_receiving:
+            self.owner.progressed()
+        if self.owner is not None:
+            self.owner.ticked()
 
-    def _end(self, error: LinkError) -> None:
-        if self.error is not None:
-            return
-        self.error, self._chunks = error, []
-        if self._timer is not None:
-            self._timer.cancel()
-        if not self._greeting.done():
-            self._greeting.set_result(None)
+    def _check_backlog(self) -> bool:
+        if is_draining := super()._check_backlog():
+            self._progressed_at = self._loop.time()
+        return is_draining
+
+    def _say_goodbye(self) -> None:
+        """The peer hangs up first: closing over unread bytes resets the connection, and may lose our last acks."""
+        self._client.disconnect()
+        self.write(b"".join(self._pipe.written))
+
+    def _on_end(self) -> None:
+        self._chunks = []
         for future in self._requests.values():
             if not future.done():
                 future.set_result(codes.FAILURE)
-        listener, self._listener = self._listener, None
-        if listener is not None:
-            listener.lost(error)
+
+    def _explain_loss(self, cause: Exception | None) -> LinkError:
+        return LinkError(cause_of(cause)) if isinstance(cause, ssl.SSLError) else HungUp(CONNECTION_LOST)
 
 
-def _explained(code: ReasonCode, told: Properties | None) -> str:
-    reason, elsewhere = getattr(told, "ReasonString", ""), getattr(told, "ServerReference", "")
+class Dialler:
+    """Connects to a remote in the best dialect that it takes.
+
+    `on_doubt` is called when a CONNECT got no answer, and so may have begun an empty session unseen.
+    """
+
+    def __init__(self, remote: Remote, goodbyes: Goodbyes, on_doubt: Callable[[], None]) -> None:
+        self._remote = remote
+        self._goodbyes = goodbyes
+        self._client_id = ""
+        self._window = 0
+        self._on_doubt = on_doubt
+        self._failover = Failover(remote)
+
+    async def dial(self, client_id: str, window: int) -> MqttClient:
+        """`window` is the Receive Maximum to ask for, or 0 to name none."""
+        self._client_id, self._window = client_id, window
+        return await self._failover.first_working(self._negotiate)
+
+    async def _negotiate(self, url: RemoteUrl) -> MqttClient:
+        first, is_guess = await self._first_taken(url)
+        if not is_guess:
+            return first
+        # Old brokers hang up on what they do not know, but so does a proxy while its broker starts. Ask once more.
+        first.fail(LinkError("closed"))
+        if not first.has_session:
+            self._on_doubt()
+        second, _ = await self._first_taken(url)
+        second.has_session &= first.has_session
+        return second
+
+    async def _first_taken(self, url: RemoteUrl) -> tuple[MqttClient, bool]:
+        """Also says whether a better dialect was given up without a clear refusal."""
+        *better, last = _DIALECTS[self._remote.version]
+        is_guess = False
+        for dialect in better:
+            try:
+                return await self._connect(url, dialect), is_guess
+            except DialectRefused:
+                pass
+            except HungUp:
+                is_guess = True
+        return await self._connect(url, last), is_guess
+
+    async def _connect(self, url: RemoteUrl, dialect: MqttDialect) -> MqttClient:
+        connection = MqttClient(self._remote, url, self._goodbyes, self._client_id, dialect, self._window)
+        try:
+            return await connection.open()
+        except (HungUp, asyncio.CancelledError):
+            if connection.has_sent_connect and dialect is not MqttDialect.V5:
+                self._on_doubt()
+            raise
+
+
+def _explained(code: ReasonCode, given: Properties | None) -> str:
+    reason, elsewhere = getattr(given, "ReasonString", ""), getattr(given, "ServerReference", "")
     if elsewhere:
         reason = f"{reason}; see {elsewhere}".removeprefix("; ")
     return str(code).lower() + (f" ({peer_text(reason)})" if reason else "")

@@ -2,12 +2,17 @@
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Final
+
+from msgspec.structs import replace
 
 from adapters.link.contract import (
     Delivery,
+    DestinationInfo,
     DestinationListener,
+    EndLocation,
     LinkError,
     Nack,
     NackReason,
@@ -35,10 +40,11 @@ _MAX_IN_FLIGHT: Final = 16_384  # well below the number of packet ids
 # A broker works in order, so the message that it hung up on is among the first that have no answer.
 _SUSPECTS: Final = 16
 _TURN_BYTES: Final = 256 << 10
+_NO_RETAIN: Final = "the remote keeps no retained messages, so they go without the flag"
 
 
-class Sender:
-    """One open destination."""
+class _Sender:
+    """What the outbox holds for one open destination."""
 
     def __init__(self, spec: DestinationSpec, listener: DestinationListener) -> None:
         self.qos = spec.qos
@@ -54,24 +60,26 @@ class Sender:
 
 
 class Outbox:
+    """Publishes for all destinations on one connection in turn, within the broker's window."""
+
     def __init__(self, connection: MqttClient, on_sent: Callable[[], None]) -> None:
-        self.in_flight: dict[int, tuple[Sender, Delivery]] = {}
+        self.in_flight: dict[int, tuple[_Sender, Delivery]] = {}
         self.is_held = False  # nothing more is sent
-        self.keeps_retain = bool(connection.told("RetainAvailable", 1))
-        self._connection = connection
+        self.keeps_retain = bool(connection.connack("RetainAvailable", 1))
+        self.connection = connection
         self._on_sent = on_sent
         self._loop = asyncio.get_running_loop()
-        self._senders: deque[Sender] = deque()
-        self._window = min(connection.told("ReceiveMaximum", _MAX_IN_FLIGHT), _MAX_IN_FLIGHT)
-        self._max_packet = connection.told("MaximumPacketSize", codes.MAX_VARINT)
+        self._senders: deque[_Sender] = deque()
+        self._window = min(connection.connack("ReceiveMaximum", _MAX_IN_FLIGHT), _MAX_IN_FLIGHT)
+        self._max_packet = connection.connack("MaximumPacketSize", codes.MAX_VARINT)
         self._is_exclusive = False
         self._is_pump_due = False
         self._progressed_at = 0.0
 
-    def add(self, sender: Sender) -> None:
+    def add(self, sender: _Sender) -> None:
         self._senders.append(sender)
 
-    def remove(self, sender: Sender) -> None:
+    def remove(self, sender: _Sender) -> None:
         if sender in self._senders:
             self._senders.remove(sender)
             sender.waiting.clear()
@@ -97,15 +105,16 @@ class Outbox:
         self._answer()
         self.pump_soon()
 
-    def watch(self, has_progressed: bool) -> None:
+    def progressed(self) -> None:
+        self._progressed_at = self._loop.time()
+        for sender in list(self._senders):
+            sender.listener.progressed()
+
+    def check_answers(self) -> None:
         """A broker that answers pings but not publishes would keep its window shut for good."""
-        now, patience = self._loop.time(), self._connection.patience
-        if has_progressed:
-            self._progressed_at = now
-            for sender in list(self._senders):
-                sender.listener.progressed()
-        elif self.in_flight and now - self._progressed_at > patience:
-            self._connection.abort(LinkError(f"no answer for {patience:g} s"))
+        patience = self.connection.patience
+        if self.in_flight and self._loop.time() - self._progressed_at > patience:
+            self.connection.fail(LinkError(f"no answer for {patience:g} s"))
 
     def fail(self, error: LinkError) -> None:
         flights, self.in_flight = list(self.in_flight.values()), {}
@@ -128,7 +137,7 @@ class Outbox:
 
     def _pump(self) -> None:
         self._is_pump_due = False
-        connection, senders = self._connection, self._senders
+        connection, senders = self.connection, self._senders
         if connection.error is not None or self.is_held or not connection.is_writable:
             return
         if not self.in_flight:
@@ -147,8 +156,8 @@ class Outbox:
         self._answer()
         self._on_sent()
 
-    def _publish(self, sender: Sender) -> None:
-        connection, waiting, in_flight, qos = self._connection, sender.waiting, self.in_flight, sender.qos
+    def _publish(self, sender: _Sender) -> None:
+        connection, waiting, in_flight, qos = self.connection, sender.waiting, self.in_flight, sender.qos
         budget = _TURN_BYTES
         while waiting and len(in_flight) < self._window and sender.error is None:
             if budget <= 0:
@@ -168,7 +177,7 @@ class Outbox:
             if not qos:
                 sender.taken.append(delivery.serial)
             elif packet_id in in_flight:
-                connection.abort(LinkError("a message got no answer while all other packet ids were used"))
+                connection.fail(LinkError("a message got no answer while all other packet ids were used"))
                 return
             else:
                 in_flight[packet_id] = sender, delivery
@@ -178,7 +187,7 @@ class Outbox:
     def _is_retained(self, message: Message) -> bool:
         return message.retain and self.keeps_retain
 
-    def _judge(self, sender: Sender, delivery: Delivery, code: int) -> None:
+    def _judge(self, sender: _Sender, delivery: Delivery, code: int) -> None:
         topic = topic_field(delivery.message.key)[2:]
         if code == codes.NO_MATCHING_SUBSCRIBERS and not self._is_retained(delivery.message):
             reason = f"unroutable: nobody at the remote subscribes to {shown(topic)}"
@@ -210,3 +219,41 @@ class Outbox:
                 self.remove(sender)
                 sender.error.pushback = sender.pushback if sender.qos else None
                 sender.listener.failed(sender.error)
+
+
+class MqttDestination:
+    """One link's destination, which hands its messages to the outbox."""
+
+    _outbox: Outbox
+
+    def __init__(self, connect: Callable[[], Awaitable[Outbox]], spec: DestinationSpec, place: EndLocation) -> None:
+        self._place = place
+        self._connect = connect
+        self._spec = spec
+        self._sender: _Sender | None = None
+
+    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
+        outbox = self._outbox = await self._connect()
+        if self._spec.qos and not outbox.connection.connack("MaximumQoS", 1):
+            raise LinkError("the remote takes only QoS 0, which confirms nothing; `qos: 0` accepts that")
+        self._sender = _Sender(self._spec, listener)
+        outbox.add(self._sender)
+        info = DestinationInfo(self._place, warning=outbox.connection.warning if outbox.keeps_retain else _NO_RETAIN)
+        if not self._spec.qos:  # nothing is ever refused, or in flight
+            return info
+        at_once = 1 if self._spec.waits_for_route else None
+        return replace(info, at_once=at_once, has_quota=True, send_alone=partial(self.send, is_alone=True))
+
+    def send(self, deliveries: list[Delivery], is_alone: bool = False) -> None:
+        if self._sender is not None:
+            self._sender.is_alone = is_alone
+            self._sender.waiting.extend(deliveries)
+            self._outbox.pump_soon()
+
+    def forget(self, serials: list[int]) -> None:
+        """It keeps no receipts."""
+
+    def close(self) -> None:
+        if self._sender is not None:
+            self._outbox.remove(self._sender)
+            self._sender = None

@@ -1,15 +1,24 @@
-"""What one connection to an MQTT remote has received and not yet acknowledged, shared out among its links."""
+"""Links from an MQTT remote: what their one connection has received and not yet acknowledged, shared among them."""
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Final
 
-from adapters.link.contract import Delivery, LinkError, SourceListener, SourceReport, fresh_serials
+from adapters.link.contract import (
+    Delivery,
+    EndLocation,
+    LinkError,
+    SourceInfo,
+    SourceListener,
+    SourceReport,
+    fresh_serials,
+)
+from adapters.link.specs import SourceSpec
 from adapters.mqtt.codec import Publish
-from adapters.mqtt.remote.connection import MqttClient
+from adapters.mqtt.remote.connection import MqttClient, MqttDialect
 from adapters.mqtt.remote.convert import incoming
-from adapters.mqtt.remote.gaps import OWN_TOPICS
+from adapters.mqtt.remote.gaps import OWN_TOPICS, GapWatch
 from adapters.mqtt.remote.subscriptions import Subscriptions
 from broker.model.drops import Drops
 from broker.model.memory_cost import memory_cost
@@ -19,9 +28,12 @@ from broker.model.message import Message
 MAX_HELD_BYTES: Final = 32 << 20
 _CACHED_ROUTES: Final = 10_000
 _CACHED_KEY_LENGTH: Final = 200
+_NO_BRIDGE: Final = "the remote knows no bridge flag, so it sends our own messages back and strips retain flags"
 
 
 class _Arrival:
+    """A received message, until every link that it is for has settled it."""
+
     __slots__ = ("at", "cost", "message", "owed", "packet_id", "qos")
 
     def __init__(self, message: Message, publish: Publish, owed: int, at: float) -> None:
@@ -33,8 +45,8 @@ class _Arrival:
         self.at = at
 
 
-class Lane:
-    """One link's share. It fills whether or not the link's source is open."""
+class InboxShare:
+    """One link's share of the inbox. It fills whether or not the link's source is open."""
 
     def __init__(self, link: str) -> None:
         self.link = link
@@ -49,25 +61,26 @@ class Lane:
 
 
 class Inbox:
-    """`on_settled` is called when there may be room again."""
+    """What one connection has received and not yet acknowledged. `on_settled` is called when there may be room."""
 
     def __init__(
         self,
         connection: MqttClient,
         subscriptions: Subscriptions,
-        lanes: Mapping[str, Lane],
+        gaps: GapWatch,
+        shares: Mapping[str, InboxShare],
         drops: Drops,
-        remote: str,
         on_settled: Callable[[], None],
     ) -> None:
         # Set when a message came that there was no room for, or after a gap. It and all after it stay with the broker,
         # unacknowledged, and only a new connection brings them again.
         self.has_skipped = False
-        self._connection = connection
+        self.connection = connection
         self._subscriptions = subscriptions
-        self._lanes = lanes  # by each link's lasting name
+        self._gaps = gaps
+        self.shares = shares  # by each link's lasting name
         self._drops = drops
-        self._place = f"remote {remote!r}"
+        self._place = f"remote {connection.remote.name!r}"
         self._on_settled = on_settled
         self._clock = asyncio.get_running_loop().time
         self._serials = fresh_serials()
@@ -75,7 +88,7 @@ class Inbox:
         self._cost = 0
         self._arrived_at = 0.0
         self._revision = 0
-        self._routes: dict[tuple[bytes, tuple[int, ...]], list[Lane]] = {}
+        self._routes: dict[tuple[bytes, tuple[int, ...]], list[InboxShare]] = {}
 
     @property
     def is_full(self) -> bool:
@@ -100,104 +113,148 @@ class Inbox:
                 self.has_skipped = True
                 continue
             message, identifiers = incoming(publish)
-            lanes = self._routes.get((message.key, identifiers))
-            if lanes is None:
-                lanes = self._route(message.key, identifiers)
-            if not lanes:
+            shares = self._routes.get((message.key, identifiers))
+            if shares is None:
+                shares = self._route(message.key, identifiers)
+            if not shares:
                 if publish.topic not in OWN_TOPICS:
                     self._drops.count("filtered" if self._subscriptions.is_surplus(publish.topic) else "unwanted")
             elif not publish.qos and self.is_half_full:
-                lanes = self._shed(lanes, has_no_room)
-            if lanes or publish.qos:
-                arrival = _Arrival(message, publish, len(lanes), now)
+                shares = self._shed(shares, has_no_room)
+            if shares or publish.qos:
+                arrival = _Arrival(message, publish, len(shares), now)
                 self._cost += arrival.cost
                 if publish.qos:
                     self._unacknowledged.append(arrival)
-                for lane in lanes:
-                    lane.waiting.append(arrival)
+                for share in shares:
+                    share.waiting.append(arrival)
         self._acknowledge()
-        for lane in self._lanes.values():
-            self._pass_on(lane)
+        for share in self.shares.values():
+            self._pass_on(share)
 
-    def set_credit(self, lane: Lane, window: int) -> None:
-        lane.window = window
-        self._pass_on(lane)
+    def set_credit(self, share: InboxShare, window: int) -> None:
+        share.window = window
+        self._pass_on(share)
 
-    def settle(self, lane: Lane, serials: list[int]) -> None:
+    def settle(self, share: InboxShare, serials: list[int]) -> None:
         for serial in serials:
-            arrival = lane.unsettled.pop(serial, None)
+            arrival = share.unsettled.pop(serial, None)
             if arrival is not None:
                 arrival.owed -= 1
                 if not (arrival.owed or arrival.qos):
                     self._cost -= arrival.cost
         self._acknowledge()
-        self._pass_on(lane)
+        self._pass_on(share)
         self._on_settled()
 
-    def release(self, lane: Lane) -> None:
+    def release(self, share: InboxShare) -> None:
         """The connection may outlive the source, and then the broker sends nothing again."""
-        lane.listener, lane.window = None, 0
-        lane.waiting.extendleft(reversed(lane.unsettled.values()))
-        lane.unsettled.clear()
+        share.listener, share.window = None, 0
+        share.waiting.extendleft(reversed(share.unsettled.values()))
+        share.unsettled.clear()
 
-    def report(self, lane: Lane, overdue: float) -> SourceReport:
-        now, oldest, trouble = self._clock(), lane.oldest(), ""
+    def report(self, link: str) -> SourceReport:
+        """Of what has arrived for the link with this lasting name. MQTT does not tell how much waits at the broker."""
+        share, subscriptions, overdue = self.shares[link], self._subscriptions, 2 * self.connection.remote.heartbeat
+        now, oldest, trouble = self._clock(), share.oldest(), ""
         if oldest is None and self._unacknowledged and now - self._arrived_at > overdue:
             first = self._unacknowledged[0]
-            for other in self._lanes.values():
+            for other in self.shares.values():
                 if not other.window and other.oldest() is not None and now - first.at > overdue:
                     trouble = f"messages may wait behind those for link {other.link!r}, which shares the MQTT session"
         age_ms = 0 if oldest is None else int((now - oldest.at) * 1000)
-        return SourceReport(
-            len(lane.waiting) + len(lane.unsettled), age_ms, lane.dropped, trouble, self._connection.is_silent
-        )
+        backlog, trouble = len(share.waiting) + len(share.unsettled), subscriptions.refusal(link) or trouble
+        notice = "; ".join(filter(None, [*subscriptions.warnings(link), self._gaps.notice]))
+        return SourceReport(backlog, age_ms, share.dropped, trouble, self.connection.is_silent, notice)
 
     def fail(self, error: LinkError) -> None:
         self._unacknowledged.clear()
-        listeners = [lane.listener for lane in self._lanes.values() if lane.listener is not None]
-        for lane in self._lanes.values():
-            self.release(lane)
-            if lost := sum(not arrival.qos for arrival in lane.waiting):
-                lane.dropped += lost
+        listeners = [share.listener for share in self.shares.values() if share.listener is not None]
+        for share in self.shares.values():
+            self.release(share)
+            if lost := sum(not arrival.qos for arrival in share.waiting):
+                share.dropped += lost
                 self._drops.count("QoS 0 on a lost connection", self._place, lost)
-            lane.waiting.clear()
+            share.waiting.clear()
         for listener in listeners:
             listener.failed(LinkError(str(error)))
 
-    def _route(self, key: bytes, identifiers: tuple[int, ...]) -> list[Lane]:
-        lanes = [self._lanes[link] for link in self._subscriptions.links_for(key, identifiers)]
+    def _route(self, key: bytes, identifiers: tuple[int, ...]) -> list[InboxShare]:
+        shares = [self.shares[link] for link in self._subscriptions.links_for(key, identifiers)]
         if len(key) <= _CACHED_KEY_LENGTH:
             if len(self._routes) >= _CACHED_ROUTES:
                 self._routes.clear()
-            self._routes[key, identifiers] = lanes
-        return lanes
+            self._routes[key, identifiers] = shares
+        return shares
 
-    def _shed(self, lanes: list[Lane], has_no_room: bool) -> list[Lane]:
+    def _shed(self, shares: list[InboxShare], has_no_room: bool) -> list[InboxShare]:
         """QoS 0 for a link whose buffer is full must not take the room of those that move."""
         kept = []
-        for lane in lanes:
-            if lane.window and not has_no_room:
-                kept.append(lane)
+        for share in shares:
+            if share.window and not has_no_room:
+                kept.append(share)
             else:
-                lane.dropped += 1
+                share.dropped += 1
                 self._drops.count("QoS 0 for a slow link", self._place)
         return kept
 
     def _acknowledge(self) -> None:
-        pending, acknowledge = self._unacknowledged, self._connection.acknowledge
+        pending, acknowledge = self._unacknowledged, self.connection.acknowledge
         while pending and not pending[0].owed:
             arrival = pending.popleft()
             self._cost -= arrival.cost
             acknowledge(arrival.packet_id, arrival.qos)
 
-    def _pass_on(self, lane: Lane) -> None:
-        count = min(len(lane.waiting), lane.window - len(lane.unsettled))
-        if count <= 0 or lane.listener is None:
+    def _pass_on(self, share: InboxShare) -> None:
+        count = min(len(share.waiting), share.window - len(share.unsettled))
+        if count <= 0 or share.listener is None:
             return
         now, deliveries = self._clock(), []
         for _ in range(count):
-            serial, arrival = next(self._serials), lane.waiting.popleft()
-            lane.unsettled[serial] = arrival
+            serial, arrival = next(self._serials), share.waiting.popleft()
+            share.unsettled[serial] = arrival
             age_ms = 0 if arrival.message.ttl_ms < 0 else int((now - arrival.at) * 1000)
             deliveries.append(Delivery(serial, arrival.message, age_ms))
-        lane.listener.arrived(deliveries)
+        share.listener.arrived(deliveries)
+
+
+class MqttSource:
+    """One link's source, which takes its share of the inbox.
+
+    It stays open when a subscription is refused, since what its other filters bring must be acknowledged.
+    """
+
+    _inbox: Inbox
+    _share: InboxShare
+
+    def __init__(self, connect: Callable[[], Awaitable[Inbox]], spec: SourceSpec, place: EndLocation) -> None:
+        self.place = place
+        self._connect = connect
+        self._link = spec.lasting_name
+        self._is_open = False
+
+    async def open(self, listener: SourceListener) -> SourceInfo:
+        inbox = self._inbox = await self._connect()
+        self._share, self._is_open = inbox.shares[self._link], True
+        self._share.listener = listener
+        warnings = [_NO_BRIDGE if inbox.connection.dialect is MqttDialect.PLAIN else "", inbox.connection.warning]
+        return SourceInfo(self.place, warning="; ".join(filter(None, warnings)))
+
+    def set_credit(self, window: int) -> None:
+        if self._is_live():
+            self._inbox.set_credit(self._share, window)
+
+    def settle(self, serials: list[int]) -> None:
+        if self._is_live():
+            self._inbox.settle(self._share, serials)
+
+    def report(self) -> SourceReport:
+        return self._inbox.report(self._link)
+
+    def close(self) -> None:
+        if self._is_live():
+            self._inbox.release(self._share)
+        self._is_open = False
+
+    def _is_live(self) -> bool:
+        return self._is_open and self._inbox.connection.error is None

@@ -150,10 +150,10 @@ class Subscriptions:
                 " does with `persistence true`"
             )
             record.held, record.former = {}, {}
-        record.assigned_id = connection.told_text("AssignedClientIdentifier") or record.assigned_id
+        record.assigned_id = connection.connack_text("AssignedClientIdentifier") or record.assigned_id
         record.takes_window = connection.may_be_mosquitto or not connection.is_v5
         self._save()
-        self._expiry = connection.told("SessionExpiryInterval", NEVER_EXPIRES)
+        self._expiry = connection.connack("SessionExpiryInterval", NEVER_EXPIRES)
         self._unsupported = {text: why for text in self._filters if (why := _why_unsupported(connection, text))}
         self._refusals = {}
         self._choose(connection)
@@ -269,11 +269,11 @@ async def _answers(requests: dict[bytes, asyncio.Future[int]]) -> dict[bytes, in
 
 def _why_unsupported(connection: MqttClient, text: bytes) -> str:
     """A broker may hang up on a SUBSCRIBE that its CONNACK ruled out, which would stop every link."""
-    if text.startswith(_SHARED) and not connection.told("SharedSubscriptionAvailable", 1):
+    if text.startswith(_SHARED) and not connection.connack("SharedSubscriptionAvailable", 1):
         return "the remote has no shared subscriptions; take `$share/GROUP/` off the `topic`"
-    if _has_wildcard(text) and not connection.told("WildcardSubscriptionAvailable", 1):
+    if _has_wildcard(text) and not connection.connack("WildcardSubscriptionAvailable", 1):
         return "the remote allows no wildcards; list each `topic`"
-    if len(text) + _SUBSCRIBE_OVERHEAD > (limit := connection.told("MaximumPacketSize", MAX_VARINT)):
+    if len(text) + _SUBSCRIBE_OVERHEAD > (limit := connection.connack("MaximumPacketSize", MAX_VARINT)):
         return f"the remote allows packets of only {limit} bytes"
     return ""
 

@@ -5,7 +5,7 @@ import pytest
 from adapters.amqp import frames
 from adapters.amqp.errors import AmqpError
 from adapters.amqp.methods import Method, encode_method
-from adapters.amqp.remote.frames import Sorter
+from adapters.amqp.remote.connection import FrameSorter
 
 PROPERTIES = b"\x10\x00\x02"
 HEARTBEAT = frames.frame(frames.HEARTBEAT, 0, b"")
@@ -24,7 +24,7 @@ def conversation():
 
 @pytest.mark.parametrize("step", [1, 2, 7, 8, 9, 31, 10_000])
 def test_the_outcome_does_not_depend_on_the_reads(step):
-    data, sorter = conversation() + HEARTBEAT[:3], Sorter()
+    data, sorter = conversation() + HEARTBEAT[:3], FrameSorter()
     batches = [sorter.feed(data[at : at + step]) for at in range(0, len(data), step)]
 
     def all_of(name):
@@ -35,7 +35,7 @@ def test_the_outcome_does_not_depend_on_the_reads(step):
         (0, b"", b"lost", PROPERTIES, b""),
     ]
     assert all_of("confirms") == [(3, True, True), (4, False, False)]
-    assert all_of("others") == [ELSEWHERE, CANCEL]
+    assert all_of("others") == [ELSEWHERE]
     assert all_of("notices") == [CANCEL[7:-1]]
 
 
@@ -44,7 +44,7 @@ def test_the_outcome_does_not_depend_on_the_reads(step):
     [("größe".encode("latin-1"), "größe"), ("größe".encode(), "größe"), ("aü€".encode()[:-1], "aü")],
 )
 def test_a_brokers_words_reach_the_library_as_utf8(written, read):
-    batch = Sorter().feed(encode_method(2, Method.CHANNEL_CLOSE, 404, written, 7))
+    batch = FrameSorter().feed(encode_method(2, Method.CHANNEL_CLOSE, 404, written, 7))
     assert batch.others == [encode_method(2, Method.CHANNEL_CLOSE, 404, read.encode(), 7)]
 
 
@@ -61,4 +61,4 @@ def test_a_brokers_words_reach_the_library_as_utf8(written, read):
 )
 def test_what_is_not_amqp_is_refused(data):
     with pytest.raises(AmqpError):
-        Sorter().feed(data)
+        FrameSorter().feed(data)

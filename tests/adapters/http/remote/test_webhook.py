@@ -8,12 +8,10 @@ import threading
 import time
 from collections import Counter
 from email.utils import formatdate
-from types import SimpleNamespace
 
 import pytest
 
-from adapters.http.remote import request as remote_request
-from adapters.http.remote.request import Verdicts
+from adapters.http.remote.request import StatusPolicy
 from adapters.link.contract import PoisonSuspected
 from adapters.link.specs import RemoteUrl
 from tests.adapters.link.listeners import delivery
@@ -142,12 +140,13 @@ def test_a_status_that_every_message_gets_parks_none(make_site, make_webhook, st
     assert taken == numbered(30)
 
 
-def test_a_conflict_that_lasts_may_be_about_the_message(monkeypatch):
-    verdicts, url = Verdicts(), RemoteUrl("http", "127.0.0.1", 80)
+def test_a_conflict_that_lasts_may_be_about_the_message():
+    times = []
+    statuses, url = StatusPolicy(clock=times.pop), RemoteUrl("http", "127.0.0.1", 80)
 
     def is_suspect(serial, at):
-        monkeypatch.setattr(remote_request, "time", SimpleNamespace(monotonic=lambda: at))
-        return isinstance(verdicts.setback(url, 409, "", delivery(serial, "key"), False), PoisonSuspected)
+        times.append(at)
+        return isinstance(statuses.error_for(url, 409, "", delivery(serial, "key"), False), PoisonSuspected)
 
     assert [is_suspect(1, 1000), is_suspect(1, 1299), is_suspect(1, 1300), is_suspect(2, 1300)] == [0, 0, 1, 0]
 
