@@ -6,6 +6,8 @@ from typing import Final
 
 from msgspec import Struct
 
+from adapters.transport.text import id_text
+
 V1_0: Final = "1.0"
 V1_1: Final = "1.1"
 V1_2: Final = "1.2"
@@ -18,6 +20,7 @@ MAX_HEAD: Final = 64 << 10  # the command and the headers
 _FROM_CLIENTS: Final = "CONNECT STOMP SEND SUBSCRIBE UNSUBSCRIBE ACK NACK BEGIN COMMIT ABORT DISCONNECT"
 _FROM_SERVERS: Final = "CONNECTED MESSAGE RECEIPT ERROR"
 _COMMANDS: Final = frozenset(f"{_FROM_CLIENTS} {_FROM_SERVERS}".split())
+_SERVER_COMMANDS: Final = frozenset(_FROM_SERVERS.split())
 _NEVER_ESCAPED: Final = ("CONNECT", "STOMP", "CONNECTED")
 _COMMAND_BYTES: Final = 16
 _MAX_DIGITS: Final = 18
@@ -25,6 +28,7 @@ _SHOWN: Final = 80
 
 _find_end_of_head: Final = re.compile(rb"\n\r?\n").search
 _find_frame: Final = re.compile(rb"[^\r\n]").search
+_find_binary: Final = re.compile("[\\x00\\udc80-\\udcff]").search
 _ESCAPE: Final = re.compile(r"\\.?", re.DOTALL)
 _UNESCAPED: Final = {"\\n": "\n", "\\r": "\r", "\\c": ":", "\\\\": "\\"}
 _has_special: Final = re.compile(r"[\n\r:\\]").search
@@ -98,13 +102,18 @@ def encode(frame: Frame, version: str) -> bytes:
 
 
 class Decoder:
-    """Keeps an unfinished body itself: one without a length would else be copied and searched again at each read."""
+    """Reads frames, and refuses whatever breaks the protocol.
+
+    It keeps an unfinished body itself: one without a length would else be copied and searched again at each read.
+    """
 
     def __init__(self, max_body: int, version: str = UNAGREED) -> None:
         self.max_body = max_body
         self.version = version
+        self.terminator = b"\0"  # of a body that has no `content-length`
         self.position = 0  # where the last call stopped; the bytes from there on must be offered again
         self.unfinished: Frame | None = None  # its head is read, and its body is not
+        self._max_head = MAX_HEAD
         self._searched = 0
         self._length = -1
         self._body = bytearray()
@@ -118,13 +127,14 @@ class Decoder:
                 return None
             start = self.position
         body = self._body
-        end = data.find(0, start) if self._length < 0 else start + self._length - len(body)
+        end = data.find(self.terminator, start) if self._length < 0 else start + self._length - len(body)
         is_whole = 0 <= end < len(data)
         if self._length < 0 and len(body) + (end if is_whole else len(data)) - start > self.max_body:
             raise StompError(f"the body is larger than the limit of {self.max_body} bytes")
         if not is_whole:
-            body += data[start:]
-            self.position = len(data)
+            # A NUL at the very end may begin a terminator of two bytes.
+            self.position = len(data) - 1 if self._length < 0 and data.endswith(b"\0", start) else len(data)
+            body += data[start : self.position]
             return None
         if data[end]:
             raise StompError(f"no NUL follows the {self._length} bytes of 'content-length'; count bytes, not letters")
@@ -143,50 +153,89 @@ class Decoder:
                 self.position = len(data)
                 return None
             start = first.start()
-        blank = _find_end_of_head(data, start + self._searched, start + MAX_HEAD)
+        blank = _find_end_of_head(data, start + self._searched, start + self._max_head)
         if blank is None:
             self._check_unfinished_head(data, start)
+            if len(data) - start >= self._max_head:
+                raise StompError(f"the headers are larger than the limit of {self._max_head} bytes")
             self.position, self._searched = start, max(len(data) - start - 2, 0)
             return None
         self.position, self._searched = blank.end(), 0
         frame = self.unfinished = self._parse_head(data[start : blank.start()])
-        length = frame.headers.pop("content-length", None)
-        if length is None:
-            self._length = -1
-        elif not is_number(length):
-            raise StompError(f"the header 'content-length' must be a whole number, not {shown(length)}")
-        else:
-            self._length = int(length)
-            if self._length > self.max_body:
-                raise StompError(f"the body of {length} bytes is larger than the limit of {self.max_body} bytes")
+        if self._length > self.max_body:
+            raise StompError(f"the body of {self._length} bytes is larger than the limit of {self.max_body} bytes")
         return frame
 
     def _check_unfinished_head(self, data: bytes, start: int) -> None:
-        command, newline, _ = data[start : start + _COMMAND_BYTES].partition(b"\n")
-        if newline or len(command) == _COMMAND_BYTES:
-            _check_command(command.removesuffix(b"\r").decode(errors="replace"))
+        _check_start(data, start, _COMMANDS)
         if data.find(0, start + self._searched, start + MAX_HEAD) >= 0:
             raise StompError("the frame ends before the empty line that must follow its headers")
-        if len(data) - start >= MAX_HEAD:
-            raise StompError(f"the headers are larger than the limit of {MAX_HEAD} bytes")
 
     def _parse_head(self, head: bytes) -> Frame:
+        """Also sets `_length`, to -1 for a body that ends at the terminator."""
         text, version = _text(head), self.version
         lines = text.split("\n")
         # Before 1.2 a carriage return is data, unless the peer plainly ends its lines with one.
         if "\r" in text and (version == V1_2 or lines[0].endswith("\r")):
             lines = [line.removesuffix("\r") for line in lines]
         command = lines[0]
-        _check_command(command)
+        _check_command(command, _COMMANDS)
         is_escaped = "\\" in text and version != V1_0 and command not in _NEVER_ESCAPED
         headers = _headers(lines[1:], is_escaped)
         if version == V1_0:
             headers = {name: value.lstrip(" ") for name, value in headers.items()}
+        length = headers.pop("content-length", None)
+        if length is not None and not is_number(length):
+            raise StompError(f"the header 'content-length' must be a whole number, not {shown(length)}")
+        self._length = -1 if length is None else int(length)
         return Frame(command, headers)
 
 
-def _check_command(command: str) -> None:
-    if command not in _COMMANDS:
+class LenientDecoder(Decoder):
+    """Reads another broker's frames, whatever their headers hold, and leaves `content-length` among them.
+
+    A broker may pass on what a server should refuse, such as a binary value. Refused, it would block its queue.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(512 << 20)
+        self._max_head = 4 << 20
+        self._rest = b""
+
+    def feed(self, data: bytes) -> list[Frame]:
+        """The frames that these bytes complete. Raises StompError."""
+        data, frames, self.position = self._rest + data, [], 0
+        while (frame := self.read(data, self.position)) is not None:
+            frames.append(frame)
+        self._rest = data[self.position :]
+        return frames
+
+    def _check_unfinished_head(self, data: bytes, start: int) -> None:
+        _check_start(data, start, _SERVER_COMMANDS)
+
+    def _parse_head(self, head: bytes) -> Frame:
+        text = head.decode(errors="surrogateescape")
+        lines = text.split("\n")
+        if lines[0].endswith("\r"):
+            lines = text.removesuffix("\r").split("\r\n")
+        _check_command(lines[0], _SERVER_COMMANDS)
+        headers = _headers(lines[1:], "\\" in text, is_lenient=True)
+        if _find_binary(text):
+            headers = {_as_text(name): _as_text(value) for name, value in headers.items()}
+        length = headers.get("content-length", "").strip()
+        self._length = int(length) if is_number(length) else -1
+        return Frame(lines[0], headers)
+
+
+def _check_start(data: bytes, start: int, commands: frozenset[str]) -> None:
+    """Checks the command of an unfinished head, once enough of it is there."""
+    command, newline, _ = data[start : start + _COMMAND_BYTES].partition(b"\n")
+    if newline or len(command) == _COMMAND_BYTES:
+        _check_command(command.removesuffix(b"\r").decode(errors="replace"), commands)
+
+
+def _check_command(command: str, commands: frozenset[str]) -> None:
+    if command not in commands:
         # Only its start: the rest may be a URL with a secret in it, sent to the wrong port.
         raise StompError(f"{shown(command[:12])} is not a STOMP command")
 
@@ -200,14 +249,17 @@ def _text(head: bytes) -> str:
         raise StompError("the command and the headers must be UTF-8") from None
 
 
-def _headers(lines: list[str], is_escaped: bool) -> dict[str, str]:
+def _headers(lines: list[str], is_escaped: bool, is_lenient: bool = False) -> dict[str, str]:
     headers: dict[str, str] = {}
     for line in lines:
         name, colon, value = line.partition(":")
         if not colon or not name:
+            if is_lenient:
+                continue
             raise StompError("a header line needs a name, a colon and a value")
         if is_escaped:
-            name, value = _ESCAPE.sub(_unescape, name), _ESCAPE.sub(_unescape, value)
+            unescape = _unescape_known if is_lenient else _unescape
+            name, value = _ESCAPE.sub(unescape, name), _ESCAPE.sub(unescape, value)
         if name not in headers:
             headers[name] = value
     return headers
@@ -217,3 +269,11 @@ def _unescape(escape: re.Match[str]) -> str:
     if escape[0] not in _UNESCAPED:
         raise StompError(f"a header holds the undefined escape {shown(escape[0])}; write a backslash twice")
     return _UNESCAPED[escape[0]]
+
+
+def _unescape_known(escape: re.Match[str]) -> str:
+    return _UNESCAPED.get(escape[0], escape[0])
+
+
+def _as_text(text: str) -> str:
+    return id_text(text.encode(errors="surrogateescape")) if _find_binary(text) else text

@@ -20,7 +20,6 @@ from adapters.mqtt.codes import ProtocolError
 from adapters.mqtt.remote import convert as to_mosquitto
 from adapters.nats import convert as nats
 from adapters.nats import subjects
-from adapters.nats.remote import subjects as remote_subjects
 from adapters.site import codec as site_codec
 from adapters.stomp import codec as stomp_codec
 from adapters.stomp import convert as stomp
@@ -102,7 +101,7 @@ def names(steps):
     subjects.to_pattern(name)
     subjects.to_key(name)
     assert not set(subjects.to_subject(name)) & set(b" \r\n\t"), "a key breaks out of a NATS line"
-    remote_subjects.subjects_for([name, other])
+    subjects.subjects_for([name, other])
     left, right = topics.steps_of(name[:255]), topics.steps_of(other[:255])
     assert topics.overlap(left, right) == topics.overlap(right, left)
     topics.covers(left, right)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from adapters.nats.jetstream import wire_format
 from adapters.nats.jetstream.errors import ApiError, Code, unsupported
 from adapters.nats.jetstream.wire_format import MILLISECOND, SECOND, Description, Limit, Nanoseconds
-from adapters.nats.remote.subjects import subjects_for
+from adapters.nats.subjects import subjects_for
 from broker.api import Stream
 from broker.model.settings import TOPIC_EXCHANGE, Binding, Conflict, DedupSettings
 from broker.model.stream_settings import StreamSettings

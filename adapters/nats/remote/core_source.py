@@ -9,33 +9,39 @@ from adapters.link.specs import SourceSpec
 from adapters.nats.codec import Publish
 from adapters.nats.convert import to_message
 from adapters.nats.remote.connection import INBOX_PREFIX
-from adapters.nats.remote.end import RESERVED_SUBJECTS, SERVER_RECORD, End, Server, is_delete_marker, without_commands
-from adapters.nats.remote.subjects import Matcher, subjects_for
-from adapters.nats.subjects import to_key
+from adapters.nats.remote.end import (
+    RESERVED_SUBJECTS,
+    SERVER_RECORD,
+    NatsEnd,
+    ReconnectState,
+    is_delete_marker,
+    without_commands,
+)
+from adapters.nats.subjects import Matcher, subjects_for, to_key
 from broker.model.drops import Drops
 from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 
-BACKLOG_BYTES: Final = 32 << 20
 # Else a link from `>` would copy what other links exchange with JetStream, and cause more of it.
 _MACHINERY: Final = (INBOX_PREFIX, *RESERVED_SUBJECTS)
 
 
-class Backlog:
+class UnstoredMessages:
     """What one link has received and could not store yet, as when the disk is full. It outlives a connection."""
 
-    def __init__(self, drops: Drops, link: str) -> None:
+    def __init__(self, drops: Drops, link: str, most_bytes: int) -> None:
         self.messages: deque[Message] = deque()
         self.dropped = 0
         self.notice = ""  # set once a connection has been lost
         self._cost = 0
+        self._most_bytes = most_bytes
         self._drops = drops
         self._place = f"link {link!r}"
 
     def add(self, message: Message) -> None:
         self.messages.append(message)
         self._cost += memory_cost(message)
-        while self._cost > BACKLOG_BYTES and len(self.messages) > 1:
+        while self._cost > self._most_bytes and len(self.messages) > 1:
             self.take()
             self.count_dropped("overflow", 1)
 
@@ -54,11 +60,13 @@ class Backlog:
             self._drops.count(cause, self._place, number)
 
 
-class CoreSource(End):
+class CoreSource(NatsEnd):
+    """A link's subscriptions to plain subjects."""
+
     _listener: SourceListener
 
-    def __init__(self, server: Server, spec: SourceSpec, backlog: Backlog) -> None:
-        super().__init__(server, spec.link, None)
+    def __init__(self, state: ReconnectState, spec: SourceSpec, backlog: UnstoredMessages) -> None:
+        super().__init__(state, spec.link, None)
         self._backlog = backlog
         self._subjects, is_exact = subjects_for(spec.keys)
         self._wanted = None if is_exact else Matcher(spec.keys)
@@ -120,12 +128,12 @@ class CoreSource(End):
         if self._overlaps is not None and 0 <= self._overlaps.first(to_key(publish.subject)) < position:
             return
         if is_delete_marker(publish):
-            self.server.local_site.drops.count(SERVER_RECORD)
+            self.state.local_site.drops.count(SERVER_RECORD)
             return
         if publish.reply.startswith(INBOX_PREFIX):
             publish.reply = b""
         publish.headers = without_commands(publish.headers)
         message = to_message(publish)
         if self._wanted is None or self._wanted.matches(message.key):
-            self.server.echoes.recognise(message)
+            self.state.echoes.recognise(message)
             self._backlog.add(message)

@@ -24,11 +24,11 @@ from adapters.link.specs import DestinationSpec
 from adapters.nats import headers
 from adapters.nats.codec import HEADER_VERSION, MAX_LINE, Publish
 from adapters.nats.convert import from_message
-from adapters.nats.remote.connection import Broken, publish_bytes
-from adapters.nats.remote.end import RESERVED_SUBJECTS, End, Server, without_commands
-from adapters.nats.remote.jetstream_api import Api, ApiError, decode_answer
-from adapters.nats.remote.subjects import Matcher
-from adapters.transport.client import peer_text
+from adapters.nats.remote.connection import publish_bytes
+from adapters.nats.remote.end import RESERVED_SUBJECTS, NatsEnd, ReconnectState, without_commands
+from adapters.nats.remote.jetstream_api import ApiError, JetStreamApi, decode_answer
+from adapters.nats.subjects import Matcher
+from adapters.transport.client import Broken, peer_text
 from adapters.transport.text import id_text
 
 _LINE_OVERHEAD: Final = 32  # the verb and the sizes
@@ -43,11 +43,13 @@ _ID_LINE: Final = re.compile(rb"\r\nNats-Msg-Id:[^\r\n]*")
 _LIKE_A_COMMAND: Final = re.compile(rb"(?<!\r\n)Nats-(?=[A-Za-z-]+:)")
 
 
-class _Publisher(End):
+class _Publisher(NatsEnd):
+    """What both destinations share: the checks before a publish, and answers that are gathered for each read."""
+
     _listener: DestinationListener
 
-    def __init__(self, server: Server, spec: DestinationSpec) -> None:
-        super().__init__(server, spec.link, spec.stream)
+    def __init__(self, state: ReconnectState, spec: DestinationSpec) -> None:
+        super().__init__(state, spec.link, spec.stream)
         self._unanswered: set[int] = set()
         self._taken: list[int] = []
         self._nacks: list[Nack] = []
@@ -93,8 +95,10 @@ def _harmless(block: bytes) -> bytes:
 
 
 class CoreDestination(_Publisher):
-    def __init__(self, server: Server, spec: DestinationSpec) -> None:
-        super().__init__(server, spec)
+    """Publishes to plain subjects. The PONG behind a batch confirms it."""
+
+    def __init__(self, state: ReconnectState, spec: DestinationSpec) -> None:
+        super().__init__(state, spec)
         self._batches: deque[list[tuple[int, bytes]]] = deque()  # each waits for its PONG
         self._denied: set[str] = set()
         self._denial: LinkError | None = None
@@ -108,7 +112,7 @@ class CoreDestination(_Publisher):
     def send(self, deliveries: list[Delivery]) -> None:
         if not self.is_open or self._denial is not None:
             return
-        parts, batch, may_return = [], [], self.server.has_sources
+        parts, batch, may_return = [], [], self.state.has_sources
         for delivery in deliveries:
             message = delivery.message
             publish = from_message(message)
@@ -117,7 +121,7 @@ class CoreDestination(_Publisher):
                 parts.append(data)
                 batch.append((delivery.serial, publish.subject))
                 if may_return:
-                    self.server.echoes.sent(message.id, message.key, message)
+                    self.state.echoes.sent(message.id, message.key, message)
         self._batches.append(batch)
         self.connection.write(b"".join(parts))
         self.connection.ping(self._confirm)
@@ -144,11 +148,13 @@ class CoreDestination(_Publisher):
 
 
 class StreamDestination(_Publisher):
-    _api: Api
+    """Publishes to a JetStream stream, which confirms each message."""
+
+    _api: JetStreamApi
     _subjects: Matcher
 
-    def __init__(self, server: Server, spec: DestinationSpec) -> None:
-        super().__init__(server, spec)
+    def __init__(self, state: ReconnectState, spec: DestinationSpec) -> None:
+        super().__init__(state, spec)
         assert spec.stream is not None
         self._stream = spec.stream
         self._lasting_name = spec.lasting_name
@@ -160,7 +166,7 @@ class StreamDestination(_Publisher):
     async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
         self._listener = listener
         await self.connect()
-        self._api = Api(self.connection, self._stream)
+        self._api = JetStreamApi(self.connection, self._stream)
         self.connection.subscribe(self.connection.inbox + b".*", self._take_answer)
         await self._inspect()
         self.opened(listener)
@@ -184,7 +190,7 @@ class StreamDestination(_Publisher):
     async def _watch(self) -> None:
         while True:
             with suppress(TimeoutError):
-                async with asyncio.timeout(self.server.remote.heartbeat):
+                async with asyncio.timeout(self.state.remote.heartbeat):
                     await self._doubt.wait()
             older = len(self._queue)
             await self._inspect()
@@ -223,15 +229,15 @@ class StreamDestination(_Publisher):
         block = _ID_LINE.sub(b"", _harmless(publish.headers)) or headers.EMPTY_BLOCK
         publish.headers = _STREAM_BLOCK % (id, self._stream.encode(), block[block.find(b"\r\n") :])
         publish.reply = b"%b.%d" % (self.connection.inbox, delivery.serial)
-        if self.server.has_sources:
-            self.server.echoes.sent(id, message.key, message)
+        if self.state.has_sources:
+            self.state.echoes.sent(id, message.key, message)
         return publish
 
     def _id_of(self, delivery: Delivery) -> bytes:
         """JetStream confirms and drops whatever repeats an id, so the publisher's alone is not safe."""
         message = delivery.message
         facts = (
-            self.server.local_site.site,
+            self.state.local_site.site,
             self._lasting_name,
             delivery.identity,
             message.origin,

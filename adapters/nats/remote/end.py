@@ -13,8 +13,9 @@ from adapters.link.loop_detection import LoopDetector
 from adapters.link.specs import Remote, RemoteUrl
 from adapters.nats.codec import Publish
 from adapters.nats.headers import EMPTY_BLOCK
-from adapters.nats.remote.connection import NatsClient, NoGreeting
-from adapters.transport.client import Failover
+from adapters.nats.remote.connection import NatsClient
+from adapters.nats.remote.library import NoGreeting
+from adapters.transport.client import Failover, Goodbyes
 from broker.model.settings import TOPIC_EXCHANGE
 
 # A publish to one of these is a command to the server, made with the link's rights.
@@ -26,14 +27,14 @@ _COMMAND_LINE: Final = re.compile(rb"\r\n[ \t]*(?!Nats-Msg-Id:)(?i:nats-)[^\r\n]
 
 
 @dataclass(frozen=True, slots=True)
-class Server:
-    """Outlives the ends."""
+class ReconnectState:
+    """What the ends on one NATS server share, and what lasts from one connection to the next."""
 
     remote: Remote
     local_site: LocalSite
     failover: Failover
     echoes: LoopDetector = field(default_factory=LoopDetector)
-    goodbyes: set[asyncio.Task[None]] = field(default_factory=set)
+    goodbyes: Goodbyes = field(default_factory=Goodbyes)
     tls_first: set[RemoteUrl] = field(default_factory=set)  # these greet only after the TLS handshake
 
     @property
@@ -53,15 +54,15 @@ def is_delete_marker(publish: Publish) -> bool:
     return not publish.body and b"\r\nNats-Marker-Reason:" in publish.headers
 
 
-class End:
-    """Each has a connection of its own, so that a refusal or a backlog touches one link only."""
+class NatsEnd:
+    """A source or a destination. Each has its own connection, so that a refusal or a backlog touches one link only."""
 
     connection: NatsClient
 
-    def __init__(self, server: Server, link: str, stream: str | None) -> None:
-        self.server = server
+    def __init__(self, state: ReconnectState, link: str, stream: str | None) -> None:
+        self.state = state
         self.link = link
-        self.place = EndLocation(server.remote.name, "", stream or TOPIC_EXCHANGE)
+        self.place = EndLocation(state.remote.name, "", stream or TOPIC_EXCHANGE)
         self._is_connected = False
         self._failure_listener: SourceListener | DestinationListener | None = None
         self._tasks: list[asyncio.Task[None]] = []
@@ -71,10 +72,10 @@ class End:
         return self._failure_listener is not None
 
     async def connect(self) -> None:
-        server, name = self.server, f"crossdock {self.server.local_site.site}/{self.link}"
+        state, name = self.state, f"crossdock {self.state.local_site.site}/{self.link}"
 
         async def dial(url: RemoteUrl) -> NatsClient:
-            return await NatsClient(server.remote, self, server.goodbyes).connect(url, name, server.tls_first)
+            return await NatsClient(state.remote, url, state.goodbyes, name, state.tls_first).open()
 
         async def dial_both_ways(url: RemoteUrl) -> NatsClient:
             try:
@@ -84,13 +85,13 @@ class End:
                     return await dial(url)
                 raise error
 
-        self.connection = await server.failover.first_working(dial_both_ways)
+        self.connection = await state.failover.first_working(dial_both_ways)
+        self.connection.owner = self
         self._is_connected = True
 
     def opened(self, listener: SourceListener | DestinationListener) -> None:
         """Up to here a failure is raised, and from here on it is reported."""
-        if self.connection.failure.done():
-            raise self.connection.failure.result()
+        self.connection.check()
         self._failure_listener = listener
 
     def keep_running(self, watch: Coroutine[None, None, None]) -> None:

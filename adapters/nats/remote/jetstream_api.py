@@ -28,8 +28,8 @@ class ApiError(Struct, frozen=True):
         return f"JetStream says: {peer_text(self.description)}"
 
 
-class Answer(Struct, frozen=True):
-    """To any call, or to a publish, which then has a `stream`."""
+class ApiAnswer(Struct, frozen=True):
+    """The answer to any call, or to a publish, which then has a `stream`."""
 
     error: ApiError | None = None
     stream: str = ""
@@ -41,8 +41,8 @@ class ApiRefusal(LinkError):
         self.error = error
 
 
-class Origin(Struct, frozen=True):
-    """Of a stream that copies another."""
+class StreamOrigin(Struct, frozen=True):
+    """Where a stream that copies another takes its messages from."""
 
     filter_subject: str = ""
     subject_transforms: list[Any] | None = None
@@ -59,8 +59,8 @@ class StreamConfig(Struct, frozen=True):
     max_msgs_per_subject: int = -1
     allow_rollup_hdrs: bool = False
     allow_msg_schedules: bool = False
-    mirror: Origin | None = None
-    sources: list[Origin] | None = None
+    mirror: StreamOrigin | None = None
+    sources: list[StreamOrigin] | None = None
     subject_transform: Any = None
 
     @property
@@ -83,26 +83,26 @@ class StreamInfo(Struct, frozen=True):
     created: str
 
 
-class Position(Struct, frozen=True):
+class SequencePair(Struct, frozen=True):
     consumer_seq: int = 0
     stream_seq: int = 0
 
 
 class ConsumerInfo(Struct, frozen=True):
     config: dict[str, Any]
-    delivered: Position = field(default_factory=Position)
-    ack_floor: Position = field(default_factory=Position)
+    delivered: SequencePair = field(default_factory=SequencePair)
+    ack_floor: SequencePair = field(default_factory=SequencePair)
     num_ack_pending: int = 0
     num_waiting: int = 0
     num_pending: int = 0
     paused: bool = False
 
 
-decode_answer: Final = json.Decoder(Answer).decode
+decode_answer: Final = json.Decoder(ApiAnswer).decode
 
 
-class Api:
-    """For one stream. Every call raises LinkError."""
+class JetStreamApi:
+    """JetStream's API for one stream. Every call raises LinkError."""
 
     def __init__(self, connection: NatsClient, stream: str) -> None:
         self.stream = stream
@@ -128,7 +128,7 @@ class Api:
         return await self._call(f"CONSUMER.DURABLE.CREATE.{self.stream}.{name}", request, ConsumerInfo)
 
     async def delete_consumer(self, name: str) -> None:
-        await self._call(f"CONSUMER.DELETE.{self.stream}.{name}", None, Answer)
+        await self._call(f"CONSUMER.DELETE.{self.stream}.{name}", None, ApiAnswer)
 
     async def _call(self, call: str, request: object, kind: type[T]) -> T:
         connection = self._connection
@@ -137,7 +137,7 @@ class Api:
         body = b"" if request is None else json.encode(request)
         connection.write(publish_bytes(f"$JS.API.{call}".encode(), reply, body=body))
         try:
-            await connection.wait_for(waiting)
+            await connection.wait_behind_messages(waiting)
         finally:
             del self._waiting[reply]
         answer: bytes = waiting.result()

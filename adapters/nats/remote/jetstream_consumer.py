@@ -6,10 +6,10 @@ from typing import Any, Final
 
 from adapters.link.contract import LinkError
 from adapters.link.specs import SourceSpec, Start, StartAt
-from adapters.nats.remote.end import Server
-from adapters.nats.remote.jetstream_api import TOO_MANY_PENDING, Api, ApiRefusal, ConsumerInfo, StreamInfo
-from adapters.nats.remote.jetstream_position import Progress
-from adapters.nats.remote.subjects import EVERYTHING, common_filter, subjects_for
+from adapters.nats.remote.end import ReconnectState
+from adapters.nats.remote.jetstream_api import TOO_MANY_PENDING, ApiRefusal, ConsumerInfo, JetStreamApi, StreamInfo
+from adapters.nats.remote.jetstream_position import StreamProgress
+from adapters.nats.subjects import EVERYTHING, common_filter, subjects_for
 
 _NANOSECONDS: Final = 10**9
 _HEARTBEATS_PER_ACK_WAIT: Final = 6
@@ -27,12 +27,14 @@ def consumer_name(site: str, link: str) -> str:
     return "_".join(["crossdock", *parts])
 
 
-class Consumer:
+class DurableConsumer:
+    """The JetStream consumer through which one link reads."""
+
     stream: StreamInfo
     _config: dict[str, Any]
 
-    def __init__(self, server: Server, spec: SourceSpec, api: Api, progress: Progress) -> None:
-        self.name = consumer_name(server.local_site.site, spec.lasting_name)
+    def __init__(self, state: ReconnectState, spec: SourceSpec, api: JetStreamApi, progress: StreamProgress) -> None:
+        self.name = consumer_name(state.local_site.site, spec.lasting_name)
         subjects, is_exact = subjects_for(spec.keys)
         self.is_exact = is_exact and len(subjects) == 1  # else it brings messages that the link does not want
         self.filter = b"" if (common := common_filter(subjects)) == EVERYTHING else common
@@ -43,7 +45,7 @@ class Consumer:
         self._spec = spec
         self._api = api
         self._progress = progress
-        self._ack_wait = server.remote.heartbeat * _HEARTBEATS_PER_ACK_WAIT
+        self._ack_wait = state.remote.heartbeat * _HEARTBEATS_PER_ACK_WAIT
 
     @property
     def keeps_schedules(self) -> bool:

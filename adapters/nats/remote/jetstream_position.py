@@ -14,7 +14,7 @@ from msgspec import Struct, msgpack
 from adapters.link.checkpoints import LocalSite
 from adapters.link.specs import SourceSpec
 from adapters.nats.remote.jetstream_api import StreamInfo
-from adapters.nats.remote.subjects import covers
+from adapters.nats.subjects import covers
 from broker.model.stream_settings import MISSED
 
 PERHAPS_MISSED: Final = "perhaps removed before it was read"
@@ -23,7 +23,7 @@ _NOTICE_SECONDS: Final = 3600
 _NEARLY_FULL: Final = 0.9
 
 
-class _Bookmark(Struct, array_like=True):
+class _Checkpoint(Struct, array_like=True):
     created: str  # tells the stream from an earlier one of its name
     done: int  # nothing up to this sequence number is still to be moved
     seen: int = -1  # all up to this one was received or accounted for; -1 if that is not known
@@ -34,7 +34,7 @@ class _Bookmark(Struct, array_like=True):
     holes_to: int = 0  # up to here the stream had holes before the link first came
 
 
-class Memory:
+class StreamReconnectState:
     """What a link keeps from one source to the next, and need not store."""
 
     def __init__(self) -> None:
@@ -44,10 +44,10 @@ class Memory:
         self.notice, self.noticed_at = "", 0.0
 
 
-class Progress:
-    """For one source. It goes on from the link's checkpoint in the store."""
+class StreamProgress:
+    """One source's position in its stream, and its count of missed messages. It goes on from the stored checkpoint."""
 
-    def __init__(self, local_site: LocalSite, remote: str, spec: SourceSpec, memory: Memory) -> None:
+    def __init__(self, local_site: LocalSite, remote: str, spec: SourceSpec, state: StreamReconnectState) -> None:
         self.sees_all = False  # the consumer gets every message of the stream
         self._local_site = local_site
         self._stream = spec.stream
@@ -57,10 +57,10 @@ class Progress:
         self._wants_all = False
         self._seen_at = 0
         self._saved: tuple[int, ...] = ()
-        self._memory = memory
+        self._state = state
         stored = local_site.checkpoints.get(self._name)
         self.is_known = stored is not None
-        self._mark = _Bookmark("", 0) if stored is None else msgpack.decode(stored, type=_Bookmark)
+        self._mark = _Checkpoint("", 0) if stored is None else msgpack.decode(stored, type=_Checkpoint)
 
     @property
     def missed(self) -> int:
@@ -71,7 +71,7 @@ class Progress:
         return self._mark.skipped > 0
 
     def notice(self) -> str:
-        return self._memory.notice if time.monotonic() - self._memory.noticed_at < _NOTICE_SECONDS else ""
+        return self._state.notice if time.monotonic() - self._state.noticed_at < _NOTICE_SECONDS else ""
 
     def next_in(self, stream: StreamInfo) -> int | None:
         """Where a new consumer goes on. None if this is not the stream that the link has read."""
@@ -81,7 +81,7 @@ class Progress:
     def go_on_after(self, stream: StreamInfo, done: int) -> None:
         """Before a consumer is deleted to be made anew."""
         self._mark.created, self._mark.done, self.is_known = stream.created, done, True
-        self._save()
+        self._store()
 
     def open(
         self, stream: StreamInfo, filter: bytes, wants_all: bool, is_new: bool, delivered: int, resent: Collection[int]
@@ -96,7 +96,7 @@ class Progress:
         if self.is_known and is_new and self.next_in(stream) is None:
             self._count(mark.held, MISSED)
             self._tell(f"the stream {self._stream!r} was made anew, and what the link had not read of the old is lost")
-            mark = self._mark = _Bookmark(stream.created, 0, 0, missed=mark.missed)
+            mark = self._mark = _Checkpoint(stream.created, 0, 0, missed=mark.missed)
         if mark.seen < 0:
             mark.seen = mark.done if self.is_known and self.sees_all else max(delivered, state.first_seq - 1)
             mark.holes_to, mark.since = state.last_seq if state.num_deleted else 0, time.time_ns()
@@ -133,17 +133,17 @@ class Progress:
     def caught_up(self) -> None:
         """Nothing waits and nothing is held."""
         if not self._mark.skipped:
-            self._memory.caught_up_at = time.time_ns()
+            self._state.caught_up_at = time.time_ns()
 
-    def note(self, done: int, held: int, oldest: int | None) -> None:
-        """`oldest` is when the stream stored the first of those held."""
+    def save(self, done: int, held: int, oldest: int | None) -> None:
+        """Moves the checkpoint. `oldest` is when the stream stored the first of those held."""
         mark = self._mark
         mark.done, mark.held = done, held
         if not mark.skipped:
-            mark.since = max(self._seen_at, self._memory.caught_up_at) if oldest is None else oldest
-        self._save()
+            mark.since = max(self._seen_at, self._state.caught_up_at) if oldest is None else oldest
+        self._store()
 
-    def _save(self) -> None:
+    def _store(self) -> None:
         mark = self._mark
         if (facts := (mark.done, mark.seen, mark.held, mark.skipped, mark.missed)) != self._saved:
             self._saved = facts
@@ -180,7 +180,7 @@ class Progress:
 
     def _is_at_a_limit(self, stream: StreamInfo) -> bool:
         config, state = stream.config, stream.state
-        if 0 < config.max_age < time.time_ns() - max(self._mark.since, self._memory.caught_up_at):
+        if 0 < config.max_age < time.time_ns() - max(self._mark.since, self._state.caught_up_at):
             return True
         fills = ((state.messages, config.max_msgs), (state.bytes, config.max_bytes))
         return config.discard == "old" and any(0 < limit * _NEARLY_FULL <= used for used, limit in fills)
@@ -191,4 +191,4 @@ class Progress:
             self._local_site.drops.count(cause, self._place, count)
 
     def _tell(self, notice: str) -> None:
-        self._memory.notice, self._memory.noticed_at = notice, time.monotonic()
+        self._state.notice, self._state.noticed_at = notice, time.monotonic()

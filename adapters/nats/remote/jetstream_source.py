@@ -17,11 +17,11 @@ from adapters.link.specs import SourceSpec
 from adapters.nats.codec import HEADER_VERSION, MAX_HEADER_BLOCK, Publish
 from adapters.nats.convert import to_message
 from adapters.nats.remote.connection import publish_bytes
-from adapters.nats.remote.end import SERVER_RECORD, End, Server, is_delete_marker, without_commands
-from adapters.nats.remote.jetstream_api import Api, ConsumerInfo
-from adapters.nats.remote.jetstream_consumer import Consumer
-from adapters.nats.remote.jetstream_position import Memory, Progress
-from adapters.nats.remote.subjects import Matcher
+from adapters.nats.remote.end import SERVER_RECORD, NatsEnd, ReconnectState, is_delete_marker, without_commands
+from adapters.nats.remote.jetstream_api import ConsumerInfo, JetStreamApi
+from adapters.nats.remote.jetstream_consumer import DurableConsumer
+from adapters.nats.remote.jetstream_position import StreamProgress, StreamReconnectState
+from adapters.nats.subjects import Matcher
 from adapters.transport.client import peer_text
 from broker.model.message import Message
 
@@ -37,30 +37,32 @@ _HEARTBEATS_PER_INSPECTION: Final = 12
 _EMPTY_PULL: Final = b'{"batch":1,"max_bytes":1,"expires":1000000}'  # no message is so small
 
 
-class _Delivery(Struct, gc=False):
+class _Held(Struct, gc=False):
     sequence: int
     stamp: int  # when the stream stored it, in nanoseconds
     reply: bytes
     message: Message
 
 
-class StreamSource(End):
-    _listener: SourceListener
-    _api: Api
-    _consumer: Consumer
+class StreamSource(NatsEnd):
+    """Pulls from a JetStream stream through the link's durable consumer."""
 
-    def __init__(self, server: Server, spec: SourceSpec, memory: Memory) -> None:
-        super().__init__(server, spec.link, spec.stream)
+    _listener: SourceListener
+    _api: JetStreamApi
+    _consumer: DurableConsumer
+
+    def __init__(self, state: ReconnectState, spec: SourceSpec, stream_state: StreamReconnectState) -> None:
+        super().__init__(state, spec.link, spec.stream)
         assert spec.stream is not None
         self._spec = spec
         self._stream = spec.stream
-        self._progress = Progress(server.local_site, server.remote.name, spec, memory)
-        self._settled = memory.settled
+        self._progress = StreamProgress(state.local_site, state.remote.name, spec, stream_state)
+        self._settled = stream_state.settled
         self._wanted = Matcher(spec.keys or (b"#",))
         self._serials = fresh_serials()
-        self._held: dict[int, _Delivery] = {}  # all that is unacknowledged, by sequence number
-        self._waiting: deque[_Delivery] = deque()
-        self._passed_on: dict[int, _Delivery] = {}  # by serial
+        self._held: dict[int, _Held] = {}  # all that is unacknowledged, by sequence number
+        self._waiting: deque[_Held] = deque()
+        self._passed_on: dict[int, _Held] = {}  # by serial
         self._out: list[bytes] = []
         self._window = 0
         self._newest = 0
@@ -82,8 +84,8 @@ class StreamSource(End):
         await self.connect()
         connection = self.connection
         self._pull_bytes = max(_PULL_BYTES, connection.max_payload + MAX_HEADER_BLOCK)
-        self._api = Api(connection, self._stream)
-        consumer = self._consumer = Consumer(self.server, self._spec, self._api, self._progress)
+        self._api = JetStreamApi(connection, self._stream)
+        consumer = self._consumer = DurableConsumer(self.state, self._spec, self._api, self._progress)
         connection.subscribe(connection.inbox + b".*", self._take)
         info = await self._outwait_old_requests(await consumer.prepare())
         if info.num_ack_pending:
@@ -97,7 +99,7 @@ class StreamSource(End):
         self._newest, self._undelivered = info.delivered.stream_seq, info.num_pending
         self._next_delivery = info.delivered.consumer_seq + 1
         self._is_paused = info.paused
-        self._note_done()
+        self._save_position()
         self.opened(listener)
         self.keep_running(self._watch())
         self.keep_running(self._check_doubts())
@@ -113,12 +115,12 @@ class StreamSource(End):
 
     def close(self) -> None:
         if self.is_open:
-            self._note_done()
+            self._save_position()
         super().close()
 
     def lost(self, error: LinkError) -> None:
         if self.is_open:
-            self._note_done()
+            self._save_position()
         super().lost(error)
 
     def set_credit(self, window: int) -> None:
@@ -136,7 +138,7 @@ class StreamSource(End):
                 self._out.append(publish_bytes(delivery.reply, body=_ACK))
         while len(settled) > self._spec.window + _SPARE_SETTLED:
             settled.popitem(last=False)
-        self._note_done()
+        self._save_position()
         self.read_ended()
 
     def report(self) -> SourceReport:
@@ -148,7 +150,7 @@ class StreamSource(End):
 
     def read_ended(self) -> None:
         if self.is_open and not self._pull_left and self._window > len(self._held):
-            self._pull(self._window - len(self._held), self.server.remote.heartbeat)
+            self._pull(self._window - len(self._held), self.state.remote.heartbeat)
         if not self._pull_left:
             self._is_behind = True
         self._flush()
@@ -160,7 +162,7 @@ class StreamSource(End):
 
     async def _outwait_old_requests(self, info: ConsumerInfo) -> ConsumerInfo:
         """Those of a connection that the server still thinks open would swallow messages, until they expire."""
-        remote, loop = self.server.remote, asyncio.get_running_loop()
+        remote, loop = self.state.remote, asyncio.get_running_loop()
         deadline = loop.time() + remote.heartbeat + remote.timeout
         while info.num_waiting:
             if loop.time() > deadline:
@@ -178,13 +180,13 @@ class StreamSource(End):
             self._flush()
             ended = loop.create_task(self._pull_ended.wait())
             try:
-                await self.connection.wait_for(ended)
+                await self.connection.wait_behind_messages(ended)
             finally:
                 ended.cancel()
             info = await self._consumer.info()
             if len(self._held) + len(self._schedules) > before or info.num_ack_pending - before < missing:
                 progressed_at = loop.time()
-            elif loop.time() - progressed_at > self.server.remote.timeout:
+            elif loop.time() - progressed_at > self.state.remote.timeout:
                 raise LinkError(f"the consumer {self._consumer.name} does not resend {missing} unacknowledged messages")
         return await self._consumer.resume()
 
@@ -193,7 +195,7 @@ class StreamSource(End):
         progress = self._progress
         for beat in itertools.count(1):
             pull = self._pulls, self._pull_left
-            await asyncio.sleep(self.server.remote.heartbeat)
+            await asyncio.sleep(self.state.remote.heartbeat)
             self._out += [publish_bytes(delivery.reply, body=_IN_PROGRESS) for delivery in self._held.values()]
             self._flush()
             is_due = not progress.sees_all and beat % _HEARTBEATS_PER_INSPECTION == 0
@@ -210,7 +212,7 @@ class StreamSource(End):
             if self._pull_left and pull == (self._pulls, self._pull_left) and not info.num_waiting:
                 self._pull_left = 0
                 self.read_ended()
-            self._note_done()
+            self._save_position()
 
     async def _check_doubts(self) -> None:
         """A publisher can send what looks like a schedule, or like a delivery of a consumer with `headers_only`."""
@@ -250,11 +252,11 @@ class StreamSource(End):
             self.connection.write(b"".join(self._out))
             self._out.clear()
 
-    def _note_done(self) -> None:
+    def _save_position(self) -> None:
         if (oldest := next(iter(self._held.values()), None)) is None:
-            self._progress.note(self._newest, 0, None)
+            self._progress.save(self._newest, 0, None)
         else:
-            self._progress.note(oldest.sequence - 1, len(self._held), oldest.stamp)
+            self._progress.save(oldest.sequence - 1, len(self._held), oldest.stamp)
 
     def _take(self, publish: Publish) -> None:
         reply = publish.reply
@@ -289,11 +291,11 @@ class StreamSource(End):
         if (sequence, stamp) in self._settled or not (self._consumer.is_exact or self._wanted.matches(message.key)):
             self._out.append(publish_bytes(reply, body=_ACK))
             return
-        self.server.echoes.recognise(message)
+        self.state.echoes.recognise(message)
         message.persistent = True
         if not message.id:  # with the time, since a stream that is made anew counts from 1 again
             message.id, message.amended = b"%b-%d-%x" % (self._stream.encode(), sequence, stamp), True
-        delivery = self._held[sequence] = _Delivery(sequence, stamp, reply, message)
+        delivery = self._held[sequence] = _Held(sequence, stamp, reply, message)
         if self._next_delivery is not None:
             self._waiting.append(delivery)
 
@@ -308,7 +310,7 @@ class StreamSource(End):
                 self._doubt.set()
             return False
         if tries == 1:
-            self.server.local_site.drops.count(SERVER_RECORD)
+            self.state.local_site.drops.count(SERVER_RECORD)
         if not (is_schedule and self._consumer.keeps_schedules):
             self._out.append(publish_bytes(publish.reply, body=_ACK))
         elif self._next_delivery is None:

@@ -17,8 +17,8 @@ _REPLIES: Final = "replies"
 _SETTLE_IT: Final = "set `destination_type` to `queue` or `topic`"
 
 
-class Management:
-    """Each answer is None where the broker has none, or where the login lacks the permission `manage`."""
+class ArtemisManagement:
+    """Questions to Artemis. An answer is None where it has none, or where the login lacks the permission `manage`."""
 
     def __init__(self, connection: StompClient, reply_address: str) -> None:
         self.is_available = False
@@ -89,7 +89,9 @@ def _result(body: bytes) -> object:
         return None
 
 
-class Lookup(NamedTuple):
+class AddressLookup(NamedTuple):
+    """What a bare name turned out to be."""
+
     type: DestinationType | None  # None to send to whatever is bound to the address
     is_guess: bool = False
 
@@ -102,11 +104,11 @@ def both_warning(name: str) -> str:
     return f"{name!r} has become a queue too at Artemis, and the link reads only the topic; {_SETTLE_IT}"
 
 
-async def is_also_queue(management: Management, topic: str) -> bool:
+async def is_also_queue(management: ArtemisManagement, topic: str) -> bool:
     return "ANYCAST" in (await management.attribute(f"address.{topic}", "routingTypes") or ())
 
 
-async def look_up(management: Management, name: str, *, is_source: bool) -> Lookup:
+async def look_up(management: ArtemisManagement, name: str, *, is_source: bool) -> AddressLookup:
     """What a bare name is. Raises LinkError where any choice could lose messages."""
     routing_types = await management.attribute(f"address.{name}", "routingTypes")
     bindings = await management.attribute(f"address.{name}", "bindingNames") or []
@@ -114,15 +116,15 @@ async def look_up(management: Management, name: str, *, is_source: bool) -> Look
     if not management.is_available:
         raise LinkError(f"Artemis does not tell this login whether {name!r} is a queue or a topic; {_SETTLE_IT}")
     if routing_types is None and queue is None:
-        return Lookup(DestinationType.QUEUE, is_guess=True)
+        return AddressLookup(DestinationType.QUEUE, is_guess=True)
     if is_source:
-        return Lookup(DestinationType.TOPIC if routing_types == ["MULTICAST"] else DestinationType.QUEUE)
+        return AddressLookup(DestinationType.TOPIC if routing_types == ["MULTICAST"] else DestinationType.QUEUE)
     if queue is not None and name not in bindings:
         raise LinkError(f"the queue {name!r} belongs to another address at Artemis; write `ADDRESS::{name}`")
     if bindings:
-        return Lookup(DestinationType.QUEUE if bindings == [name] and queue == "ANYCAST" else None)
+        return AddressLookup(DestinationType.QUEUE if bindings == [name] and queue == "ANYCAST" else None)
     if "ANYCAST" in routing_types:
-        return Lookup(DestinationType.QUEUE)
+        return AddressLookup(DestinationType.QUEUE)
     raise LinkError(f"{name!r} has no queue or subscriber at Artemis, which would drop what is sent; {_SETTLE_IT}")
 
 
@@ -130,7 +132,7 @@ def unknown_type(template: str) -> LinkError:
     return LinkError(f"at Artemis {template!r} could name queues or topics; {_SETTLE_IT}")
 
 
-async def queue_behind(management: Management, destination: str) -> str | None:
+async def queue_behind(management: ArtemisManagement, destination: str) -> str | None:
     """The name of the queue that a destination stands for. An acceptor may strip a prefix."""
     name = destination.rpartition("::")[2]
     for candidate in dict.fromkeys([name, name.split("/", 2)[-1], name.removeprefix("jms.queue.")]):
@@ -139,7 +141,7 @@ async def queue_behind(management: Management, destination: str) -> str | None:
     return None
 
 
-async def in_delivery(management: Management, queue: str, session: str) -> dict[str, int | None] | None:
+async def in_delivery(management: ArtemisManagement, queue: str, session: str) -> dict[str, int | None] | None:
     """The messages that this connection has yet to acknowledge, by number, each with its type if it has one."""
     listing = await management.call(f"queue.{queue}", "listDeliveringMessagesAsJSON")
     try:

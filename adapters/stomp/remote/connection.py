@@ -1,23 +1,15 @@
-"""One connection to a STOMP broker: stomp.py's protocol over a transport on our event loop.
-
-Its own transport blocks in `send` and `connect`, calls listeners on a thread, and on a full buffer never notices that
-heartbeats have stopped.
-"""
+"""One connection to a STOMP broker. stomp.py writes the frames, and our own decoder reads them."""
 
 import asyncio
 import re
 from collections.abc import Mapping
-from typing import Any, Final, Protocol
-
-from stomp.protocol import Protocol11, Protocol12  # type: ignore[import-untyped]
-from stomp.transport import BaseTransport  # type: ignore[import-untyped]
+from typing import Final, Protocol
 
 from adapters.link.contract import LinkError
 from adapters.link.specs import Remote, RemoteUrl
-from adapters.stomp.codec import HEARTBEAT, V1_1, V1_2, Frame, StompError, header_lines
+from adapters.stomp.codec import HEARTBEAT, V1_1, V1_2, Frame, LenientDecoder, StompError, header_lines
 from adapters.stomp.remote.dialects import ARTEMIS, CLASSIC
-from adapters.stomp.remote.frames import FrameReader
-from adapters.transport.client import Broken as Broken
+from adapters.stomp.remote.library import FrameBuffer
 from adapters.transport.client import ClientConnection, Goodbyes, Owner, peer_text
 
 _OWN_RECEIPT: Final = "crossdock"
@@ -41,17 +33,6 @@ def error_text(frame: Frame) -> str:
     return peer_text(summary if summary and (summary in detail or not detail) else f"{summary}: {detail}".strip(": "))
 
 
-class _Outbox(BaseTransport):  # type: ignore[misc]  # stomp.py has no types
-    def __init__(self, url: RemoteUrl) -> None:
-        super().__init__(auto_decode=False)
-        self.vhost = url.vhost
-        self.current_host_and_port = (url.host, url.port)
-        self.frames: list[bytes] = []
-
-    def send(self, encoded_frame: bytes) -> None:
-        self.frames.append(encoded_frame)
-
-
 class StompClient(ClientConnection[StompOwner]):
     """One connection to a STOMP broker. Frames are gathered until `flush`."""
 
@@ -62,9 +43,9 @@ class StompClient(ClientConnection[StompOwner]):
         self.server = ""  # its name and version
         self.session = ""  # the broker's name for this connection
         self._client_id = client_id
-        self._reader = FrameReader()
-        self._outbox = _Outbox(url)
-        self._stomp: Any = Protocol12(self._outbox)
+        self._decoder = LenientDecoder()
+        self._buffer = FrameBuffer(url)
+        self._stomp = self._buffer.writer(remote.version or f"{V1_1},{V1_2}")
         self._greeted: asyncio.Future[None] = self._loop.create_future()
         self._version = V1_2
         self._peer_beats = False
@@ -99,15 +80,14 @@ class StompClient(ClientConnection[StompOwner]):
     def send_text(self, destination: str, headers: dict[str, str], text: str) -> None:
         """Without a `content-length`, which makes it a text message."""
         lines = header_lines({"destination": destination, **headers}, self._version)
-        self._outbox.send(b"SEND\n%b\n%b\0" % (lines, text.encode()))
+        self._buffer.send(b"SEND\n%b\n%b\0" % (lines, text.encode()))
 
     def flush(self) -> None:
-        if frames := self._outbox.frames:
+        if frames := self._buffer.frames:
             self.write(b"".join(frames))
             frames.clear()
 
     async def _log_in(self) -> None:
-        self._stomp.version = self.remote.version or f"{V1_1},{V1_2}"
         # ActiveMQ allows us no lateness at all, and may itself skip one beat.
         milliseconds = max(round(self.remote.heartbeat * 1000), 2)
         headers = {"heart-beat": f"{2 * milliseconds},{milliseconds // 2}", "client-id": self._client_id}
@@ -117,7 +97,7 @@ class StompClient(ClientConnection[StompOwner]):
 
     def _read(self, data: bytes) -> None:
         try:
-            frames = self._reader.read(data)
+            frames = self._decoder.feed(data)
             if self.owner is not None:
                 self.owner.received(frames)
             elif self.error is not None:
@@ -139,9 +119,8 @@ class StompClient(ClientConnection[StompOwner]):
             return
         self.session = greeting.headers.get("session", "")
         if self.server.startswith(CLASSIC):  # its text messages have no `content-length`, and can hold a NUL
-            self._reader.terminator = b"\0\n"
-        if self._version == V1_1:
-            self._stomp = Protocol11(self._outbox)
+            self._decoder.terminator = b"\0\n"
+        self._stomp = self._buffer.writer(self._version)
         offered = _match_heartbeats(greeting.headers.get("heart-beat", ""))
         theirs, ours = int(offered[1]) / 1000 if offered else 0, self.remote.heartbeat
         self._peer_beats, slower = theirs > 0, max(ours, theirs)
@@ -150,7 +129,7 @@ class StompClient(ClientConnection[StompOwner]):
 
     def _beat(self) -> None:
         if self._peer_beats:
-            self._outbox.send(HEARTBEAT)
+            self._buffer.send(HEARTBEAT)
         else:  # the one harmless thing that every broker must answer
             self._stomp.begin(_OWN_RECEIPT)
             self._stomp.abort(_OWN_RECEIPT, receipt=_OWN_RECEIPT)

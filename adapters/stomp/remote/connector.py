@@ -1,30 +1,26 @@
 """Links to a STOMP broker."""
 
-import os
-
 from adapters.link.checkpoints import LocalSite
 from adapters.link.contract import Destination, Source
 from adapters.link.holding import HoldingSource
 from adapters.link.specs import DestinationSpec, Remote, SourceSpec
-from adapters.transport.client import Failover
-
-# Else importing stomp.py looks up this machine's name, which can take many seconds without DNS.
-os.environ.setdefault("STOMP_SKIP_HOSTNAME_SCAN", "1")
-
 from adapters.stomp.remote.destination import StompDestination
-from adapters.stomp.remote.end import Server
+from adapters.stomp.remote.end import ReconnectState, StompTiming
 from adapters.stomp.remote.source import StompSource
+from adapters.transport.client import Failover
 
 
 class StompConnector:
-    def __init__(self, remote: Remote, local_site: LocalSite) -> None:
-        self._server = Server(remote, local_site, Failover(remote))
+    """Makes the ends of links on one STOMP broker."""
+
+    def __init__(self, remote: Remote, local_site: LocalSite, timing: StompTiming | None = None) -> None:
+        self._state = ReconnectState(remote, local_site, Failover(remote), timing or StompTiming())
 
     def source(self, spec: SourceSpec) -> Source:
-        return HoldingSource(StompSource(self._server, spec), *self._server.local_site.store_of(spec.link), spec.link)
+        return HoldingSource(StompSource(self._state, spec), *self._state.local_site.store_of(spec.link), spec.link)
 
     def destination(self, spec: DestinationSpec) -> Destination:
-        return StompDestination(self._server, spec)
+        return StompDestination(self._state, spec)
 
     async def close(self) -> None:
-        await self._server.goodbyes.wait()
+        await self._state.goodbyes.wait()

@@ -18,16 +18,16 @@ from adapters.link.specs import DestinationSpec, DestinationType
 from adapters.stomp.codec import Frame
 from adapters.stomp.destinations import Kind
 from adapters.stomp.remote.artemis import ROUTING_TYPES, unknown_type
-from adapters.stomp.remote.connection import Broken, error_text
+from adapters.stomp.remote.connection import error_text
 from adapters.stomp.remote.dialects import key_of
-from adapters.stomp.remote.end import End, Server
+from adapters.stomp.remote.end import ReconnectState, StompEnd
 from adapters.stomp.remote.rabbitmq import queue_exists
+from adapters.transport.client import Broken
 from broker.model.memory_cost import memory_cost
 
 _RABBITMQ_FRAME: Final = 4 << 20  # its default limit
 _UNCHECKED: Final = "RabbitMQ confirms a STOMP message that reaches no queue; an amqp:// remote would notice"
-_RECHECK_SECONDS: Final = 300.0
-_FUMBLE: Final = "Processing error"  # all that RabbitMQ says of any crash in its STOMP plugin
+_PROCESSING_ERROR: Final = "Processing error"  # all that RabbitMQ says of any crash in its STOMP plugin
 _NO_CAUSE: Final = "Error sending message"
 
 # STOMP has no error codes. These are the words of RabbitMQ, ActiveMQ and crossdock.
@@ -42,11 +42,13 @@ _find_obstacle: Final = re.compile(
 _NAMES: Final = re.compile(r"'[^']*'|(?:queue|topic)://\S*")  # a key could hold any of those words
 
 
-class StompDestination(End):
+class StompDestination(StompEnd):
+    """Sends each message with a receipt, and works out from an ERROR whether a message was the cause."""
+
     _listener: DestinationListener
 
-    def __init__(self, server: Server, spec: DestinationSpec) -> None:
-        super().__init__(server, spec.lasting_name, spec.address, spec.destination_type)
+    def __init__(self, state: ReconnectState, spec: DestinationSpec) -> None:
+        super().__init__(state, spec.lasting_name, spec.address, spec.destination_type)
         self._unanswered: dict[str, int] = {}  # serials, by receipt
         self._varies = spec.address_varies
         self._last_cost = 0
@@ -60,7 +62,7 @@ class StompDestination(End):
     async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
         self._listener = listener
         await self.connect()
-        self._may_return = self.server.has_topic_sources(self.dialect)
+        self._may_return = self.state.has_topic_sources(self.dialect)
         self._prefix = self.dialect.prefix_for(self.destination, self.type)
         if self.dialect.is_artemis:
             await self._prepare_artemis()
@@ -83,7 +85,7 @@ class StompDestination(End):
             self._unanswered[receipt] = delivery.serial
             self.connection.send(address, headers, message.body)
             if self._may_return:
-                self.server.echoes.sent(message.id, key_of(address), message)
+                self.state.echoes.sent(message.id, key_of(address), message)
         self.connection.flush()
         if refused:
             self._listener.answered([], refused)
@@ -106,7 +108,7 @@ class StompDestination(End):
             if (receipt := frame.headers.get("receipt-id", "")) in self._unanswered:
                 taken.append(self._unanswered.pop(receipt))
         if taken:
-            self.server.fumbled.discard(self.name)
+            self.state.processing_errors.discard(self.name)
             self._unchecked += len(taken)
             if self._queue and self._recheck is None:
                 self._recheck = asyncio.get_running_loop().create_task(self._check_again())
@@ -123,7 +125,7 @@ class StompDestination(End):
 
     def failed(self, error: LinkError) -> None:
         if isinstance(error, Broken) and self._unanswered:
-            error = self._judge_silence(str(error))
+            error = self._judge_hang_up(str(error))
         self._listener.failed(error)
 
     async def _prepare_artemis(self) -> None:
@@ -143,7 +145,7 @@ class StompDestination(End):
         if self.type is not DestinationType.TOPIC and not self._varies:
             self._queue = self.destination.rpartition("/")[2]
         if self.destination.startswith((Kind.EXCHANGE.value, Kind.EXISTING_QUEUE.value)):
-            exists = await self.prepare(queue_exists(self.server, self._queue)) if self._queue else None
+            exists = await self.prepare(queue_exists(self.state, self._queue)) if self._queue else None
             if exists is None:
                 self._queue, self.warning = "", _UNCHECKED
             elif not exists:
@@ -151,14 +153,14 @@ class StompDestination(End):
 
     async def _check_again(self) -> None:
         """Or a queue that is deleted under the link would swallow messages for as long as the connection lasts."""
-        await asyncio.sleep(_RECHECK_SECONDS)
+        await asyncio.sleep(self.state.timing.queue_recheck)
         covered = self._unchecked
         try:
-            exists = await queue_exists(self.server, self._queue)
+            exists = await queue_exists(self.state, self._queue)
         except LinkError:
             exists, covered = True, 0
         if exists is False:
-            self.server.local_site.drops.count(
+            self.state.local_site.drops.count(
                 "perhaps sent to a deleted queue", f"queue {self._queue!r}", self._unchecked
             )
             self.connection.fail(LinkError(f"the queue {self._queue!r} has been deleted"))
@@ -166,7 +168,7 @@ class StompDestination(End):
             self._unchecked -= covered
             self._recheck = asyncio.get_running_loop().create_task(self._check_again()) if self._unchecked else None
 
-    def _judge_silence(self, cause: str) -> LinkError:
+    def _judge_hang_up(self, cause: str) -> LinkError:
         if len(self._unanswered) == 1 and self.dialect.is_rabbitmq and self._last_cost < _RABBITMQ_FRAME:
             return LinkError(f"{cause}; RabbitMQ also closes it when a queue is full")
         return HungUpOn(cause)
@@ -183,8 +185,8 @@ class StompDestination(End):
         if _find_too_large(words):
             return PoisonSuspected(cause) if serial is None else Nack(serial, NackReason.REFUSED, f"too large: {cause}")
         # It also comes, rarely, when the channel behind the connection closes. A message's fault would come again.
-        if text == _FUMBLE and self.name not in self.server.fumbled:
-            self.server.fumbled.add(self.name)
+        if text == _PROCESSING_ERROR and self.name not in self.state.processing_errors:
+            self.state.processing_errors.add(self.name)
             return LinkError(cause)
         is_misnamed = "destination" in words and not self._varies
         return LinkError(cause) if is_misnamed or _find_obstacle(words) else PoisonSuspected(cause, serial)

@@ -61,6 +61,8 @@ def key_of(destination: str) -> bytes:
 
 
 class Dialect:
+    """One broker's reading of STOMP, chosen by the name that it gives at the login."""
+
     def __init__(self, server: str) -> None:
         self.is_rabbitmq = server.startswith("RabbitMQ")
         self.is_classic = server.startswith(CLASSIC)

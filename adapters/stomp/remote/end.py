@@ -1,11 +1,14 @@
-"""What a source and a destination on a STOMP broker share."""
+"""What a source and a destination on a STOMP broker share, and what outlives their connections."""
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Awaitable
+from collections import Counter
+from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass, field
 from typing import Final, TypeVar
+
+from xxhash import xxh3_64_intdigest
 
 from adapters.link.checkpoints import LocalSite
 from adapters.link.contract import EndLocation, LinkError
@@ -14,28 +17,104 @@ from adapters.link.loop_detection import LoopDetector
 from adapters.link.specs import DestinationType, Remote
 from adapters.stomp.codec import Frame
 from adapters.stomp.destinations import type_in_name
-from adapters.stomp.remote.artemis import Management, guess_warning, look_up
-from adapters.stomp.remote.connection import StompClient
+from adapters.stomp.remote.artemis import ArtemisManagement, guess_warning, look_up
+from adapters.stomp.remote.connection import StompClient, StompOwner
 from adapters.stomp.remote.dialects import Dialect, exchange_of
-from adapters.stomp.remote.history import History
 from adapters.transport.client import Failover, Goodbyes
+from broker.model.message import Message
 
 T = TypeVar("T")
 
 _GUESSED: Final = b"queue"
+_REMEMBERED_SECONDS: Final = 300.0
+_MOST_REMEMBERED: Final = 100_000
+_RENEWAL_TRIES: Final = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Server:
-    """Outlives the ends."""
+class StompTiming:
+    """The long waits of STOMP's ends, in seconds."""
+
+    first_patience: float = 300.0  # a source stays away for the messages that it still holds
+    queue_recheck: float = 300.0  # between a destination's checks that its queue at RabbitMQ still exists
+
+
+class SourceReconnectState:
+    """What a source remembers from one connection to the next, so that it does not use up a broker's deliveries.
+
+    A broker counts each connection that ends with a message unacknowledged. Artemis gives up on a message after 10, and
+    a quorum queue of RabbitMQ after 20.
+    """
+
+    def __init__(self, first_patience: float) -> None:
+        self.was_refused = False  # its last subscription
+        self.is_strained = False  # the last message to arrive had been delivered before
+        self.room = 0  # prefetch that is set aside for unreadable messages
+        # Unreadable messages that have lost a delivery, each with the failed tries to give it back.
+        self.worn: dict[str, int] = {}
+        self.patience = first_patience  # how long a source may stay away for the messages that it still holds
+        self._first_patience = first_patience
+        self._settled: Counter[int] = Counter()
+        self._forget_at = float("inf")
+
+    def progressed(self) -> None:
+        self.patience = self._first_patience
+
+    def subscribed(self) -> None:
+        self._forget_at = min(self._forget_at, time.monotonic() + _REMEMBERED_SECONDS)
+
+    def settled_offline(self, broker_id: str, message: Message) -> None:
+        """The broker will send it again, and should then get its acknowledgement at once."""
+        if len(self._settled) < _MOST_REMEMBERED:
+            self._settled[_digest(broker_id, message)] += 1
+            self._forget_at = float("inf")
+
+    def was_settled(self, broker_id: str, message: Message) -> bool:
+        """True once for each that was, so that a message's identical twin still passes."""
+        if self._settled and time.monotonic() > self._forget_at:
+            self._settled.clear()
+        if not self._settled or (digest := _digest(broker_id, message)) not in self._settled:
+            return False
+        self._settled[digest] -= 1
+        if not self._settled[digest]:
+            del self._settled[digest]
+        return True
+
+    def wear(self, ids: Iterable[str]) -> None:
+        for id in ids:
+            self.worn.setdefault(id, 0)
+        while len(self.worn) > _MOST_REMEMBERED:
+            del self.worn[next(iter(self.worn))]
+
+    def is_renewable(self, id: str) -> bool:
+        return self.worn.get(id, _RENEWAL_TRIES) < _RENEWAL_TRIES
+
+
+def _digest(broker_id: str, message: Message) -> int:
+    name = broker_id.encode() or b"%d %b%b" % (len(message.key), message.key, message.properties)
+    return xxh3_64_intdigest(message.body, xxh3_64_intdigest(name))
+
+
+@dataclass(frozen=True, slots=True)
+class ReconnectState:
+    """What the ends on one STOMP broker share, and what lasts from one connection to the next."""
 
     remote: Remote
     local_site: LocalSite
     failover: Failover
+    timing: StompTiming
     echoes: LoopDetector = field(default_factory=LoopDetector)
     goodbyes: Goodbyes = field(default_factory=Goodbyes)
-    histories: dict[str, History] = field(default_factory=lambda: defaultdict(History))  # of sources, by link
-    fumbled: set[str] = field(default_factory=set)  # links whose last SEND met RabbitMQ's "Processing error"
+    sources: dict[str, SourceReconnectState] = field(default_factory=dict)  # by link
+    processing_errors: set[str] = field(default_factory=set)  # links whose last SEND met that error of RabbitMQ's
+
+    async def connect(self, owner: StompOwner, client_id: str | None = None) -> StompClient:
+        """Raises LinkError."""
+        connection = await self.failover.first_working(
+            lambda url: StompClient(self.remote, url, self.goodbyes, client_id).open()
+        )
+        connection.owner = owner
+        return connection
 
     def has_topic_sources(self, dialect: Dialect) -> bool:
         """At Artemis a bare name may turn out to be one."""
@@ -44,70 +123,58 @@ class Server:
         return DestinationType.TOPIC in types or (dialect.is_artemis and None in types)
 
 
-class End(ABC):
-    """Each has a connection of its own, since any ERROR ends one."""
+class StompEnd(ABC):
+    """A source or a destination. Each has a connection of its own, since any ERROR ends one."""
 
     connection: StompClient
     dialect: Dialect
-    management: Management  # it answers only at Artemis, once started
+    management: ArtemisManagement  # it answers only at Artemis, once started
 
-    def __init__(self, server: Server, link: str, destination: str, type: DestinationType | None) -> None:
-        self.server = server
-        self.name = buffer_name(server.local_site.site, link)
+    def __init__(self, state: ReconnectState, link: str, destination: str, type: DestinationType | None) -> None:
+        self.state = state
+        self.name = buffer_name(state.local_site.site, link)
         self.destination = destination
         self.type = type or type_in_name(destination)
         self.warning = ""
         self.is_open = False
         self._is_connected = False
-        self._loss: asyncio.Future[LinkError] = asyncio.get_running_loop().create_future()  # while it opens
 
     @property
     def place(self) -> EndLocation:
-        remote = self.server.remote
+        remote = self.state.remote
         return EndLocation(remote.name, remote.urls[0].vhost, exchange_of(self.destination, self.type))
 
     async def connect(self, client_id: str | None = None) -> None:
-        server = self.server
-        self.connection = await server.failover.first_working(
-            lambda url: StompClient(server.remote, url, server.goodbyes, client_id).open()
-        )
-        self.connection.owner = self
+        self.connection = await self.state.connect(self, client_id)
         self.dialect = Dialect(self.connection.server)
-        self.management = Management(self.connection, f"{self.name}.replies")
+        self.management = ArtemisManagement(self.connection, f"{self.name}.replies")
         self._is_connected = True
 
     async def prepare(self, step: Awaitable[T]) -> T:
         """A step of opening. Raises LinkError if the connection ends first, or the broker does not answer."""
-        task, timeout = asyncio.ensure_future(step), self.server.remote.timeout
-        either: list[asyncio.Future[T] | asyncio.Future[LinkError]] = [task, self._loss]
+        task = asyncio.ensure_future(step)
         try:
-            await asyncio.wait(either, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-            if self._loss.done():
-                raise self._loss.result()
-            if not task.done():
-                raise LinkError(f"no answer within {timeout:g} s")
-            return task.result()
+            return await self.connection.wait_for(task, self.state.remote.timeout)
         finally:
             task.cancel()
 
     async def start_management(self, client_id: str | None = None) -> None:
         """Where the login may not manage, it goes on with a new connection."""
         try:
-            await self.prepare(self.management.start(self.server.remote.timeout / 2))
+            await self.prepare(self.management.start(self.state.remote.timeout / 2))
         except LinkError:
             if not self.management.was_refused:
                 raise
         if self.management.was_refused:
             self.connection.close()
-            self._loss = asyncio.get_running_loop().create_future()
             await self.connect(client_id)
 
     async def find_type(self, *, is_source: bool) -> None:
-        """Of a bare name at Artemis. A guess is remembered, since afterwards the queue that we made would hide it."""
+        """Asks Artemis what a bare name is. A guess is remembered, since the queue that we make would hide it."""
         found = await self.prepare(look_up(self.management, self.destination, is_source=is_source))
         checkpoints, mark = (
-            self.server.local_site.checkpoints,
-            f"stomp guess {self.server.remote.name} {self.destination}",
+            self.state.local_site.checkpoints,
+            f"stomp guess {self.state.remote.name} {self.destination}",
         )
         if found.is_guess:
             checkpoints.set(mark, _GUESSED)
@@ -122,15 +189,13 @@ class End(ABC):
     # As the connection's owner
 
     def received(self, frames: list[Frame]) -> None:
-        if self._is_connected and self.dialect.is_artemis:
+        if self.dialect.is_artemis:
             frames = [frame for frame in frames if not self.management.takes(frame)]
         self.read(frames)
 
     def lost(self, error: LinkError) -> None:
-        if self.is_open:
+        if self.is_open:  # until then, `prepare` raises it
             self.failed(error)
-        elif not self._loss.done():
-            self._loss.set_result(error)
 
     @abstractmethod
     def progressed(self) -> None: ...

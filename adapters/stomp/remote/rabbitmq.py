@@ -8,7 +8,7 @@ from adapters.link.contract import LinkError
 from adapters.stomp.codec import Frame, is_number
 from adapters.stomp.destinations import Kind
 from adapters.stomp.remote.connection import error_text
-from adapters.stomp.remote.end import End, Server
+from adapters.stomp.remote.end import ReconnectState
 
 _OFFSET: Final = "x-stream-offset"
 # Only a stream accepts this offset, and gives it nothing old. So no queue loses a message to the subscription.
@@ -16,7 +16,10 @@ _TAKES_NOTHING: Final = {_OFFSET: "next", "prefetch-count": "1", "receipt": "che
 
 
 class StreamPosition:
-    """Or each connection would begin at the stream's end. A stream is known by the offsets in its messages."""
+    """How far a link has read a RabbitMQ stream. Without it, each connection would begin at the stream's end.
+
+    A stream is known by the offsets in its messages.
+    """
 
     def __init__(self, checkpoints: Checkpoints, name: str) -> None:
         self._checkpoints = checkpoints
@@ -46,43 +49,36 @@ class StreamPosition:
             self._checkpoints.set(self._name, None)
 
 
-async def queue_exists(server: Server, name: str) -> bool | None:
+async def queue_exists(state: ReconnectState, name: str) -> bool | None:
     """`name` is spelt as in a destination. None if the login may not ask. Raises LinkError."""
-    check = _QueueCheck(server, "", Kind.EXISTING_QUEUE.value + name, None)
+    check = _QueueCheck()
+    connection = await state.connect(check)
     try:
-        await check.connect()
-        check.connection.subscribe(check.destination, "check", _TAKES_NOTHING)
-        check.connection.flush()
-        await check.prepare(check.answered.wait())
-        return check.exists
+        connection.subscribe(Kind.EXISTING_QUEUE.value + name, "check", _TAKES_NOTHING)
+        connection.flush()
+        await connection.wait_for(check.exists, state.remote.timeout)
+    except LinkError:
+        if not check.exists.done():
+            raise
     finally:
-        check.close()
+        connection.close()
+    return check.exists.result()
 
 
-class _QueueCheck(End):
-    """On a connection of its own, which the answer ends."""
+class _QueueCheck:
+    """The owner of a connection that serves one question, since RabbitMQ ends it with most answers."""
 
-    exists: bool | None = None
+    def __init__(self) -> None:
+        self.exists: asyncio.Future[bool | None] = asyncio.get_running_loop().create_future()
 
-    async def connect(self, client_id: str | None = None) -> None:
-        self.answered = asyncio.Event()
-        await super().connect(client_id)
-
-    def read(self, frames: list[Frame]) -> None:
-        if frames and not self.answered.is_set():
+    def received(self, frames: list[Frame]) -> None:
+        if frames and not self.exists.done():
             text = error_text(frames[0]).lower() if frames[0].command == "ERROR" else ""
-            if text.startswith("not_found"):
-                self.exists = False
-            elif not text or text.startswith(("precondition_failed", "resource_locked")):
-                self.exists = True
-            self.answered.set()
-
-    def lost(self, error: LinkError) -> None:
-        if not self.answered.is_set():
-            super().lost(error)
+            is_there = not text or text.startswith(("precondition_failed", "resource_locked"))
+            self.exists.set_result(is_there or (False if text.startswith("not_found") else None))
 
     def progressed(self) -> None:
         """Nothing is timed."""
 
-    def failed(self, error: LinkError) -> None:
-        """It is never open."""
+    def lost(self, error: LinkError) -> None:
+        """The wait for the answer raises it."""

@@ -13,11 +13,11 @@ from adapters.link.specs import DestinationType, SourceSpec
 from adapters.stomp.codec import Frame
 from adapters.stomp.destinations import type_in_name
 from adapters.stomp.remote.artemis import ROUTING_TYPES, both_warning, is_also_queue, queue_behind
-from adapters.stomp.remote.connection import error_text
-from adapters.stomp.remote.end import End, Server
+from adapters.stomp.remote.connection import StompClient, error_text
+from adapters.stomp.remote.dialects import Dialect
+from adapters.stomp.remote.end import ReconnectState, SourceReconnectState, StompEnd
 from adapters.stomp.remote.rabbitmq import StreamPosition
-from adapters.stomp.remote.subscriptions import FIRST_FEW, SUBSCRIBED, Subscriptions, durable_headers
-from adapters.stomp.remote.unreadable import Screen, exclusion, notice, renew
+from adapters.stomp.remote.unreadable import BodyScreen, exclusion, notice, renew
 from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 
@@ -26,35 +26,109 @@ _WAITING_BYTES: Final = 8 << 20
 _MOST_ROOM: Final = 20_000
 _WORN_RETURNS: Final = 3  # from then on a small prefetch outlasts a restart, although it can cost the order
 _DECLARING: Final = "declaring"
+_SUBSCRIBED: Final = "subscribed"
+_FIRST_FEW: Final = 4
+_ARTEMIS_UNIT: Final = 512  # its prefetch counts bytes, and so many stand for one message
 
 
-class _Delivery(Struct, gc=False):
+class _Subscriptions:
+    """A source's subscriptions, and how much they let the broker send ahead.
+
+    STOMP cannot change a subscription's prefetch, so more is asked for by a further subscription to the same queue.
+    """
+
+    def __init__(
+        self, connection: StompClient, dialect: Dialect, destination: str, name: str, headers: dict[str, str]
+    ) -> None:
+        self.ids: list[str] = []
+        self.prefetch = 0  # for readable messages
+        self._connection = connection
+        self._dialect = dialect
+        self.destination = destination
+        self._name = name
+        self._headers = headers
+        self._window = 0
+        self._acknowledged = 0
+        self._spares = 0
+
+    def start(self, window: int, room: int, first: int) -> None:
+        """`room` comes on top of the window. The prefetch starts at `first` and doubles, so that a cut catches few."""
+        self._window, self.prefetch = window, min(window, first)
+        self._add(self.prefetch + room, {"receipt": _SUBSCRIBED})
+
+    def cost(self, frame: Frame) -> int:
+        """How much of the prefetch a message takes."""
+        if not self._dialect.is_artemis:
+            return 1
+        size = len(frame.body) + sum([len(name) + len(value) + 4 for name, value in frame.headers.items()])
+        return size // _ARTEMIS_UNIT + 1
+
+    def acknowledged(self, count: int) -> None:
+        self._acknowledged += count
+        if self._acknowledged >= self.prefetch and self.prefetch < self._window:
+            more = min(self.prefetch, self._window - self.prefetch)
+            self.prefetch += more
+            self._add(more, {})
+
+    def make_way(self, size: int) -> None:
+        """A large message takes all of a prefetch in bytes. If it is poison, only one behind it can show that."""
+        if size * _FIRST_FEW > self.prefetch * _ARTEMIS_UNIT and self._spares + 1 < min(self._window, _FIRST_FEW):
+            self._spares += 1
+            self._add(1, {})
+
+    def end(self) -> None:
+        """ActiveMQ then does not count what is unacknowledged as delivered."""
+        if self._dialect.is_activemq:
+            for id in self.ids:
+                self._connection.unsubscribe(id)
+        self.ids = []
+
+    def _add(self, prefetch: int, more: dict[str, str]) -> None:
+        if self._dialect.is_artemis:
+            limit = {"consumer-window-size": str(min(prefetch, 65_535) * _ARTEMIS_UNIT)}
+        else:  # each broker ignores the other's
+            limit = {"prefetch-count": str(min(prefetch, 65_535)), "activemq.prefetchSize": str(min(prefetch, 32_766))}
+        self.ids.append(f"{self._name}.{len(self.ids)}" if self.ids else self._name)
+        self._connection.subscribe(self.destination, self.ids[-1], self._headers | limit | more)
+        self._connection.flush()
+
+
+def _durable_headers(name: str) -> dict[str, str]:
+    """For a topic, so that an outage loses nothing. Each broker ignores the others'."""
+    for_rabbitmq = {"durable": "true", "auto-delete": "false", "x-queue-name": name}
+    return for_rabbitmq | {"activemq.subscriptionName": name, "durable-subscription-name": name}
+
+
+class _Held(Struct, gc=False):
     ack_id: str
     subscription: str
     broker_id: str
     message: Message
 
 
-class StompSource(End):
-    """When its connection ends, it first lets the link deliver what has arrived, and only then reports the failure.
+class StompSource(StompEnd):
+    """Reads a queue or a topic, and acknowledges each message by itself.
 
+    When its connection ends, it first lets the link deliver what has arrived, and only then reports the failure.
     So however often the line fails while a link stands still, the broker counts one delivery of each message.
     Against restarts of the site, which this cannot outlast, a `HoldingSource` stores what has come back.
     """
 
     _listener: SourceListener
-    _subscriptions: Subscriptions
-    _screen: Screen
+    _subscriptions: _Subscriptions
+    _screen: BodyScreen
 
-    def __init__(self, server: Server, spec: SourceSpec) -> None:
+    def __init__(self, state: ReconnectState, spec: SourceSpec) -> None:
         assert spec.destination is not None
-        super().__init__(server, spec.lasting_name, spec.destination, spec.destination_type)
+        super().__init__(state, spec.lasting_name, spec.destination, spec.destination_type)
         self._spec = spec
-        self._history = server.histories[spec.lasting_name]
-        mark = f"stomp offset {server.remote.name} {self.name} {self.destination}"
-        self._position = StreamPosition(server.local_site.checkpoints, mark)
+        self._remembered = state.sources.setdefault(
+            spec.lasting_name, SourceReconnectState(state.timing.first_patience)
+        )
+        mark = f"stomp offset {state.remote.name} {self.name} {self.destination}"
+        self._position = StreamPosition(state.local_site.checkpoints, mark)
         self._serials = fresh_serials()
-        self._deliveries: dict[int, _Delivery] = {}
+        self._deliveries: dict[int, _Held] = {}
         self._waiting: deque[Delivery] = deque()
         self._waiting_bytes = 0
         self._window = 0
@@ -67,8 +141,8 @@ class StompSource(End):
         self._is_passing = False
         self.counts_returns = False
         self.has_seen_returns = self.is_returning = False
-        self._worn_mark = f"stomp worn {server.remote.name} {self.name} {self.destination}"
-        self._is_worn = server.local_site.checkpoints.get(self._worn_mark) is not None
+        self._worn_mark = f"stomp worn {state.remote.name} {self.name} {self.destination}"
+        self._is_worn = state.local_site.checkpoints.get(self._worn_mark) is not None
         self._subscribed = asyncio.Event()
         self._error: LinkError | None = None  # why the connection has ended
         self._timer: asyncio.TimerHandle | None = None
@@ -80,12 +154,12 @@ class StompSource(End):
     @property
     def _topic_mark(self) -> str:
         """The checkpoint of the first topic that the link read."""
-        return f"stomp topic {self.server.remote.name} {self.name}"
+        return f"stomp topic {self.state.remote.name} {self.name}"
 
     async def open(self, listener: SourceListener) -> SourceInfo:
         self._listener = listener
         # A bare name that was found to be a topic stays one, or its subscription would be left behind.
-        if self.type is None and self.server.local_site.checkpoints.get(self._topic_mark) == self.destination.encode():
+        if self.type is None and self.state.local_site.checkpoints.get(self._topic_mark) == self.destination.encode():
             self.type = DestinationType.TOPIC
         await self._connect()
         if self.dialect.is_artemis and self.type is None and "::" not in self.destination:
@@ -100,15 +174,15 @@ class StompSource(End):
         elif self.dialect.is_artemis:
             await self._declare_queue()
         if self._queue is not None:
-            await self.prepare(renew(self.management, self._queue, self._history))
+            await self.prepare(renew(self.management, self._queue, self._remembered))
         # A queue is left to its other consumers until the link can move something. But a topic must collect from now
         # on, and a refusal must not look like a link that keeps recovering.
         checkpoints, mark = (
-            self.server.local_site.checkpoints,
-            f"stomp subscribed {self.server.remote.name} {self.name}",
+            self.state.local_site.checkpoints,
+            f"stomp subscribed {self.state.remote.name} {self.name}",
         )
         is_collecting = self.counts_returns and checkpoints.get(mark) == self.destination.encode()
-        if (self._is_topic and not is_collecting) or self._history.was_refused:
+        if (self._is_topic and not is_collecting) or self._remembered.was_refused:
             self._subscribe()
             await self.prepare(self._subscribed.wait())
             if self._is_topic:
@@ -133,7 +207,7 @@ class StompSource(End):
         if not self.is_open:
             return
         settled = [each for serial in serials if (each := self._deliveries.pop(serial, None)) is not None]
-        self._history.progressed()
+        self._remembered.progressed()
         self._position.settled(serials)
         if self._error is None:
             for delivery in settled:
@@ -142,7 +216,7 @@ class StompSource(End):
             self.connection.flush()
         else:
             for delivery in settled:
-                self._history.settled_offline(delivery.broker_id, delivery.message)
+                self._remembered.settled_offline(delivery.broker_id, delivery.message)
         self._pass_on()
 
     def report(self) -> SourceReport:
@@ -165,13 +239,13 @@ class StompSource(End):
     def read(self, frames: list[Frame]) -> None:
         for frame in frames:
             if frame.command == "ERROR":
-                self._history.was_refused = not self._subscribed.is_set()
+                self._remembered.was_refused = not self._subscribed.is_set()
                 self._position.refused(text := error_text(frame))
                 self.connection.fail(LinkError(f"the broker says: {text}"))
                 return
             # The receipt can be behind more messages than we will read.
-            if self._is_set_up and (frame.command == "MESSAGE" or frame.headers.get("receipt-id") == SUBSCRIBED):
-                self._history.was_refused = False
+            if self._is_set_up and (frame.command == "MESSAGE" or frame.headers.get("receipt-id") == _SUBSCRIBED):
+                self._remembered.was_refused = False
                 self._subscribed.set()
                 if frame.command == "MESSAGE":
                     self._screen.add(frame)
@@ -181,7 +255,7 @@ class StompSource(End):
         """Only acknowledgements go this way."""
 
     def failed(self, error: LinkError) -> None:
-        self._history.wear(self._unreadable)
+        self._remembered.wear(self._unreadable)
         self._drain(error)
 
     async def _connect(self) -> None:
@@ -194,28 +268,28 @@ class StompSource(End):
         """Under the old name, Artemis would go on reading a link's former topic, and Classic discard its backlog."""
         if not self.dialect.is_activemq:
             return self.name
-        checkpoints, mark = self.server.local_site.checkpoints, self._topic_mark
+        checkpoints, mark = self.state.local_site.checkpoints, self._topic_mark
         topic = (self.dialect.prefix_for(self.destination, self.type) + self.destination).encode()
         if checkpoints.get(mark) is None:
             checkpoints.set(mark, topic)
         return self.name if checkpoints.get(mark) == topic else f"{self.name}.{xxh32_hexdigest(topic)}"
 
     def _set_up(self, durable_name: str) -> None:
-        dialect, headers = self.dialect, durable_headers(durable_name) if durable_name else {}
+        dialect, headers = self.dialect, _durable_headers(durable_name) if durable_name else {}
         if dialect.is_artemis and self.type is not None:
             headers["subscription-type"] = ROUTING_TYPES[self.type]
         # A JMS consumer rejects what has been delivered too often. A topic's selector cannot change without a loss.
         if dialect.is_classic and not self._is_topic:
-            self._excluded, headers = exclusion(self._history.worn)
+            self._excluded, headers = exclusion(self._remembered.worn)
         headers |= self._position.headers()
         address = dialect.prefix_for(self.destination, self.type) + self.destination
-        self._subscriptions = Subscriptions(self.connection, dialect, address, self.name, headers)
-        self._screen = Screen(dialect, self._take, self._leave, self._pass_on)
+        self._subscriptions = _Subscriptions(self.connection, dialect, address, self.name, headers)
+        self._screen = BodyScreen(dialect, self._take, self._leave, self._pass_on)
         self._is_set_up = True
 
     async def _declare_queue(self) -> None:
         """Until the queue exists, Artemis drops what producers send to its name. This makes it, and takes nothing."""
-        headers = {"selector": "AMQPriority < -128", "receipt": SUBSCRIBED}
+        headers = {"selector": "AMQPriority < -128", "receipt": _SUBSCRIBED}
         kind = {"subscription-type": ROUTING_TYPES[self.type]} if self.type else {}
         self.connection.subscribe(self.destination, _DECLARING, headers | kind)
         self.connection.flush()
@@ -233,11 +307,11 @@ class StompSource(End):
                 self.warning = both_warning(self.destination)
 
     def _subscribe(self) -> None:
-        history = self._history
-        history.subscribed()
-        is_wary = self._is_worn or (history.is_strained and not self.dialect.is_classic)
-        first = FIRST_FEW if is_wary else self._spec.window
-        self._subscriptions.start(self._spec.window, history.room, 1 if self._window == 1 else first)
+        remembered = self._remembered
+        remembered.subscribed()
+        is_wary = self._is_worn or (remembered.is_strained and not self.dialect.is_classic)
+        first = _FIRST_FEW if is_wary else self._spec.window
+        self._subscriptions.start(self._spec.window, remembered.room, 1 if self._window == 1 else first)
         if self._queue is not None:
             self._screen.watch(self.management, self._queue, self.connection.session, self._known_ids)
 
@@ -245,47 +319,47 @@ class StompSource(End):
         return {delivery.broker_id for delivery in self._deliveries.values()}.union(self._unreadable)
 
     def _take(self, frame: Frame) -> None:
-        dialect, history, headers = self.dialect, self._history, frame.headers
+        dialect, remembered, headers = self.dialect, self._remembered, frame.headers
         ack_id, subscription = self.connection.ack_id(frame), headers.get("subscription", self.name)
-        broker_id, history.is_strained = dialect.broker_id(frame), headers.get("redelivered") == "true"
+        broker_id, remembered.is_strained = dialect.broker_id(frame), headers.get("redelivered") == "true"
         if dialect.is_artemis:
             self._unreadable.pop(broker_id, None)  # it was only late
             self._subscriptions.make_way(len(frame.body))
-        if history.is_strained or self.is_returning or self._is_worn:
-            self._note_returns(dialect.returns_of(frame) if history.is_strained else 0)
+        if remembered.is_strained or self.is_returning or self._is_worn:
+            self._count_returns(dialect.returns_of(frame) if remembered.is_strained else 0)
         message = dialect.to_message(frame, self.type)
-        if (broker_id or history.is_strained) and history.was_settled(broker_id, message):
+        if (broker_id or remembered.is_strained) and remembered.was_settled(broker_id, message):
             self.connection.ack(ack_id, subscription)
             self._subscriptions.acknowledged(1)
             return
         serial = next(self._serials)
         if self._is_topic:
-            self.server.echoes.recognise(message)
+            self.state.echoes.recognise(message)
         elif dialect.is_rabbitmq:
             self._position.arrived(serial, headers)
-        self._deliveries[serial] = _Delivery(ack_id, subscription, broker_id, message)
+        self._deliveries[serial] = _Held(ack_id, subscription, broker_id, message)
         self._waiting.append(Delivery(serial, message))
         self._waiting_bytes += memory_cost(message)
 
-    def _note_returns(self, returns: int) -> None:
+    def _count_returns(self, returns: int) -> None:
         self.is_returning = returns > 0
         if returns:
             self.counts_returns = self.has_seen_returns = True
         if self._is_worn != (returns >= _WORN_RETURNS):
             self._is_worn = not self._is_worn
-            self.server.local_site.checkpoints.set(self._worn_mark, b"worn" if self._is_worn else None)
+            self.state.local_site.checkpoints.set(self._worn_mark, b"worn" if self._is_worn else None)
 
     def _leave(self, id: str, frame: Frame | None) -> None:
         """An unreadable message takes prefetch for good, and at Artemis it must be renewed while nobody holds it."""
-        history = self._history
+        remembered = self._remembered
         self._unreadable[id] = cost = 0 if frame is None else self._subscriptions.cost(frame)
         self._unreadable_cost += cost
-        if self._unreadable_cost > history.room + self._subscriptions.prefetch // 2 and history.room < _MOST_ROOM:
-            history.room, self._must_reopen = min(4 * self._unreadable_cost, _MOST_ROOM), True
+        if self._unreadable_cost > remembered.room + self._subscriptions.prefetch // 2 and remembered.room < _MOST_ROOM:
+            remembered.room, self._must_reopen = min(4 * self._unreadable_cost, _MOST_ROOM), True
         if self._queue is not None:
             if frame is not None and frame.headers.get("redelivered") == "true":
-                history.wear([id])
-            self._must_reopen |= history.is_renewable(id)
+                remembered.wear([id])
+            self._must_reopen |= remembered.is_renewable(id)
 
     def _pass_on(self) -> None:
         if self._is_passing:  # the listener has called back, and later messages must not overtake those it is given
@@ -317,7 +391,7 @@ class StompSource(End):
             self._deliveries.clear()
             self._waiting.clear()
             if self.dialect.is_classic:
-                self._history.worn.clear()
+                self._remembered.worn.clear()
         elif not self._must_reopen:
             return
         self._subscriptions.end()
@@ -328,7 +402,7 @@ class StompSource(End):
         self._error = error
         self._screen.close()
         # The wait has an end, since only a later message can show that one which never passes is poison.
-        self._report_failure_in(self._history.patience)
+        self._report_failure_in(self._remembered.patience)
         self._pass_on()
 
     def _report_failure_in(self, seconds: float) -> None:
@@ -339,6 +413,6 @@ class StompSource(End):
     def _report_failure(self) -> None:
         assert self._error is not None
         if self._deliveries:
-            self._history.patience *= 4
+            self._remembered.patience *= 4
         self.is_open = False
         self._listener.failed(self._error)

@@ -69,7 +69,7 @@ class BareStomp(StompConnector):
     """Its sources store nothing, which would take a site."""
 
     def source(self, spec):
-        return StompSource(self._server, spec)
+        return StompSource(self._state, spec)
 
 
 class Bench:
@@ -107,6 +107,14 @@ def delivery(serial, key, body=b"x", id=None, headers=None, address="", **fields
     properties = encode_neutral(Properties(headers=headers)) if headers else b""
     message = Message("", key.encode(), body, 0, properties, id or b"%d" % serial, True, **fields)
     return Delivery(serial, message, 0, address.encode())
+
+
+async def watched_for(end, seconds):
+    """Returns once the heartbeat of the end's connection has counted that many more seconds, or has given up."""
+    heartbeat = end.connection._heartbeat
+    ticks = heartbeat._ticks + seconds / heartbeat._tick_seconds
+    while heartbeat._ticks < ticks and end.connection.error is None:
+        await asyncio.sleep(0.005)
 
 
 def make_certificate(folder):

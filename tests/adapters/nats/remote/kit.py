@@ -106,6 +106,14 @@ class JetStreamKit(_NatsKit):
         super().__init__(server)
         self._readers = {}
 
+    def outwait_ack(self, stream, nanoseconds):
+        """Returns once the server has found an acknowledgement that much overdue, at a consumer of the test's own."""
+        config = {"durable_name": "clock", "ack_policy": "explicit", "ack_wait": nanoseconds, "deliver_policy": "last"}
+        self.api(f"CONSUMER.DURABLE.CREATE.{stream}.clock", {"stream_name": stream, "config": config})
+        for _ in range(2):
+            self.run(self.client.request(f"$JS.API.CONSUMER.MSG.NEXT.{stream}.clock", b"1", 60, old_style=True))
+        self.api(f"CONSUMER.DELETE.{stream}.clock")
+
     def make_stream(self, name, **config):
         self.api(f"STREAM.CREATE.{name}", {"name": name, "subjects": [f"{name}.>"], **config})
 

@@ -3,14 +3,14 @@
 import asyncio
 import itertools
 import time
+from functools import partial
 
 import pytest
 
 from adapters.link.contract import LinkError, NackReason, PoisonSuspected
 from adapters.link.specs import DestinationSpec, RemoteTls, SourceSpec
-from adapters.nats.remote import core_source
 from adapters.nats.remote.connector import NatsConnector
-from adapters.nats.remote.subjects import Matcher, common_filter, subjects_for
+from adapters.nats.subjects import Matcher, common_filter, subjects_for
 from tests.adapters.link.kit import Letter
 from tests.adapters.link.listeners import Bench, delivery, make_certificate, serving
 from tests.adapters.link.rig import new_name
@@ -60,7 +60,8 @@ async def test_nothing_is_confirmed_before_the_server_has_it(kit, make_line):
         line.restore()
         assert "lost" in str(await ear.failure())
         end.send([delivery(50, f"{name}.ok")])
-        await asyncio.sleep(0.3)
+        await bench.connector.close()
+        await asyncio.to_thread(kit.flush)
         assert (ear.taken, kit.heard(name), line.connections) == ([], [], 1)
 
 
@@ -113,10 +114,12 @@ async def test_a_half_open_connection_with_a_full_buffer_is_noticed_and_closed(k
     await ear.until(lambda: len(asyncio.all_tasks()) == 1)
 
 
-async def test_a_dead_reader_is_noticed(kit):
+async def test_an_error_while_reading_ends_the_connection(kit):
+    name = new_name()
     async with bench_of(kit, heartbeat=600) as bench:
         end, ear = await bench.destination(OUT)
-        end.connection._client._reading_task.cancel()
+        end.connection.subscribe(name.encode(), lambda _: 1 / 0)
+        end.send([delivery(1, name)])
         assert "lost" in str(await ear.failure())
 
 
@@ -159,11 +162,10 @@ async def test_overlapping_patterns_bring_a_message_once(kit):
         assert ear.bodies == [b"a", b"a.b", b"c.b", b"a.b.c"]
 
 
-async def test_what_cannot_be_stored_outlives_a_connection_and_every_drop_is_counted(kit, monkeypatch):
-    monkeypatch.setattr(core_source, "BACKLOG_BYTES", 110_000)
+async def test_what_cannot_be_stored_outlives_a_connection_and_every_drop_is_counted(kit):
     name = new_name()
     spec = reading(f"{name}.ok", window=4)
-    async with bench_of(kit) as bench:
+    async with Bench(partial(NatsConnector, backlog_bytes=110_000), kit.url(kit.port)) as bench:
         end, ear = await bench.source(spec, set_credit=False)
         kit.put(name, [Letter(bytes([n]) * 10_000) for n in range(30)])
         await ear.until(lambda: end.report().dropped == 20)

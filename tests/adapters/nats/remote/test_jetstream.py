@@ -152,7 +152,7 @@ async def test_what_is_held_is_not_resent_and_not_repeated_if_it_is(stream):
         _, ear = await bench.source(stream.reading())
         await ear.expect(3)
         consumer = stream.consumer()
-        await asyncio.sleep(consumer["config"]["ack_wait"] / 1e9 + 0.5)
+        await asyncio.to_thread(stream.kit.outwait_ack, stream.name, consumer["config"]["ack_wait"] + 500_000_000)
         assert stream.consumer()["num_redelivered"] == 0
         request = {"stream_name": stream.name, "config": consumer["config"] | {"ack_wait": 20_000_000}}
         stream.kit.api(f"CONSUMER.DURABLE.CREATE.{stream.name}.{consumer['name']}", request)
@@ -181,8 +181,10 @@ async def test_large_messages_stay_in_the_stream_once_no_more_are_wanted(stream)
         end, ear = await bench.source(stream.reading())
         end.set_credit(0)
         await ear.until(lambda: stream.consumer()["num_ack_pending"])
-        await asyncio.sleep(0.5)
+        await ear.until(end._pull_ended.is_set)
+        await end.connection.flush()  # a further pull would have reached the server
         assert stream.consumer()["num_ack_pending"] <= 21 and not ear.deliveries
+        assert not stream.consumer()["num_waiting"]
         end.set_credit(100)
         await ear.expect(100)
 

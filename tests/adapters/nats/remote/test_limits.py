@@ -1,6 +1,5 @@
 """What a NATS server limits, removes or writes by itself, and what a link makes of it."""
 
-import asyncio
 import contextlib
 import itertools
 from datetime import UTC, datetime, timedelta
@@ -11,10 +10,10 @@ from adapters.link.contract import LinkError
 from adapters.link.specs import DestinationSpec, RemoteTls, SourceSpec
 from adapters.nats.remote.connector import NatsConnector
 from adapters.nats.remote.jetstream_position import PERHAPS_MISSED
-from adapters.nats.remote.subjects import Matcher, covers
+from adapters.nats.subjects import Matcher, covers
 from broker.model.stream_settings import MISSED
 from tests.adapters.link.kit import Letter
-from tests.adapters.link.listeners import Bench, make_certificate
+from tests.adapters.link.listeners import Bench, Ear, make_certificate
 from tests.adapters.nats.remote.kit import JetStreamKit
 from tests.adapters.nats.remote.test_jetstream import Stream
 from tests.gateway.links.pairs import link_of, saying
@@ -216,7 +215,10 @@ async def test_a_consumer_that_the_stream_deletes_when_inactive(newest):
             source_info = await end.open(None)
             assert "discards the link's backlog once the link is away for 1 s" in source_info.warning
             newest.put(numbered(3))
-            await asyncio.sleep(2.5)
+            for _ in range(2):  # the server deletes two idle consumers, one after the other
+                idle = {"stream_name": newest.name, "config": {"durable_name": "idle", "ack_policy": "explicit"}}
+                newest.kit.api(f"CONSUMER.DURABLE.CREATE.{newest.name}.idle", idle)
+                await Ear().until(lambda: state_of(newest)["consumer_count"] < 2)
             assert newest.consumer()["num_pending"] == 3
         end, ear = await bench.source(newest.reading())
         await drain(end, ear, 3)

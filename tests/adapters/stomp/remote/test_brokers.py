@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from functools import partial
 
 import pytest
 
@@ -9,8 +10,9 @@ from adapters.link.contract import Delivery, LinkError, NackReason, PoisonSuspec
 from adapters.link.specs import DestinationSpec, DestinationType, RemoteTls, SourceSpec
 from adapters.stomp.codec import Frame
 from adapters.stomp.convert import decode_properties, to_message
+from adapters.stomp.remote.end import StompTiming
 from tests.adapters.link.kit import Letter
-from tests.adapters.link.listeners import BareStomp, Bench, delivery, make_certificate, serving
+from tests.adapters.link.listeners import BareStomp, Bench, delivery, make_certificate, serving, watched_for
 from tests.adapters.link.rig import new_name
 from tests.adapters.stomp.remote.kit import ActiveMqKit, ArtemisKit, RabbitStompKit
 from tests.gateway.links.pairs import link_of, saying
@@ -112,11 +114,12 @@ async def test_only_the_window_is_taken_and_only_what_was_settled_leaves(server,
     put(kit, queue, numbered(20))
     async with bench_of(kit) as bench:
         end, before = await bench.source(reading(queue, window=5), set_credit=False)
-        await asyncio.sleep(0.2)
+        await round_trip(bench, f"{queue}.marker")
         assert end.report().backlog == 0
         end.set_credit(5)
         await before.expect(5)
-        await asyncio.sleep(0.2)
+        _, rest = await bench.source(reading(queue))
+        await rest.expect(15)
         assert end.report().backlog == 5
         end.settle(before.serials[2:4])
     async with bench_of(kit) as bench:
@@ -132,7 +135,7 @@ async def test_only_the_window_is_taken_and_only_what_was_settled_leaves(server,
 async def test_heartbeats_keep_an_idle_connection(kit, queue):
     async with bench_of(kit, heartbeat=0.7) as bench:
         end, ear = await bench.source(reading(queue))
-        await asyncio.sleep(4)
+        await watched_for(end, 4)
         assert ear.error is None and not end.report().is_silent
 
 
@@ -209,11 +212,10 @@ async def test_a_missing_exchange_is_waited_for_and_unchecked_routing_is_a_warni
 
 
 @on("rabbitmq")
-async def test_a_missing_queue_is_waited_for_and_a_deleted_one_is_noticed(kit, monkeypatch):
-    monkeypatch.setattr("adapters.stomp.remote.destination._RECHECK_SECONDS", 0.1)
+async def test_a_missing_queue_is_waited_for_and_a_deleted_one_is_noticed(kit):
     name = new_name()
     spec = DestinationSpec("out", address=f"/amq/queue/{name}")
-    async with bench_of(kit) as bench:
+    async with Bench(partial(BareStomp, timing=StompTiming(queue_recheck=0.1)), kit.url(kit.port)) as bench:
         with pytest.raises(LinkError, match="there is no queue"):
             await bench.destination(spec)
         with amqp.channel(kit.server) as channel:
@@ -255,12 +257,12 @@ async def test_what_does_not_fit_an_amqp_message_is_refused(kit, queue):
 
 
 @on("rabbitmq")
-def test_a_full_queue_is_waited_for(kit, make_site):
-    name = new_name()
+def test_a_full_queue_is_waited_for(kit, make_site, make_line):
+    name, line = new_name(), make_line(kit.port)
     with amqp.channel(kit.server) as channel:
         channel.queue_declare(name, durable=True, arguments={"x-max-length": 3, "x-overflow": "reject-publish"})
     site = make_site(f"""
-        remotes: {{far: {{url: "{kit.url(kit.port)}", heartbeat: 1s, timeout: 2s}}}}
+        remotes: {{far: {{url: "{kit.url(line.port)}", heartbeat: 1s, timeout: 2s}}}}
         shovels:
           move:
             from: {{queue: out}}
@@ -269,7 +271,8 @@ def test_a_full_queue_is_waited_for(kit, make_site):
     """)
     amqp.publish(site, "out", numbered(6))
     link_of(site, state="retrying", error=saying("queue is full"))
-    time.sleep(1)  # for more tries than `attempts`
+    enough = line.connections + 2 * 6  # more tries than `attempts`, each with a connection to check the queue
+    wait_until(lambda: line.connections >= enough)
     assert site.links()["move"]["parked"] == 0
     got = set()
 

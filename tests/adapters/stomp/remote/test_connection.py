@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from functools import partial
 
 import pytest
 from hypothesis import given
@@ -9,10 +10,10 @@ from hypothesis import strategies as st
 
 from adapters.link.contract import LinkError, PoisonSuspected
 from adapters.link.specs import DestinationSpec, SourceSpec
-from adapters.stomp.codec import V1_2, Frame, StompError, encode
+from adapters.stomp.codec import V1_2, Frame, LenientDecoder, StompError, encode
 from adapters.stomp.remote.dialects import Dialect
-from adapters.stomp.remote.frames import FrameReader
-from tests.adapters.link.listeners import BareStomp, Bench, delivery, serving
+from adapters.stomp.remote.end import StompTiming
+from tests.adapters.link.listeners import BareStomp, Bench, delivery, serving, watched_for
 
 IN = SourceSpec("in", destination="/queue/q", window=1000)
 OUT = DestinationSpec("out", address="/queue/q")
@@ -43,14 +44,14 @@ def to_queue(serial, body=b"x"):
     st.lists(st.tuples(st.binary(max_size=20), st.sampled_from([b"", b"\n", b"\n\n", b"\r\n\n"]))), st.integers(1, 99)
 )
 def test_frames_are_read_whatever_heartbeats_and_reads_part_them(items, step):
-    data, reader = b"".join(beats + message(n, body) for n, (body, beats) in enumerate(items)), FrameReader()
-    frames = [frame for start in range(0, len(data), step) for frame in reader.read(data[start : start + step])]
+    data, reader = b"".join(beats + message(n, body) for n, (body, beats) in enumerate(items)), LenientDecoder()
+    frames = [frame for start in range(0, len(data), step) for frame in reader.feed(data[start : start + step])]
     assert [(frame.headers["ack"], frame.body) for frame in frames] == [(str(n), b) for n, (b, _) in enumerate(items)]
 
 
 def test_no_header_keeps_a_message_from_being_read():
     head = b"MESSAGE\r\ndestination:/queue/a/b\r\nraw:\xff\0\r\npath:c\\d\r\npriority:high\r\nno colon\r\n\r\n"
-    [frame] = FrameReader().read(head + b"body\0")
+    [frame] = LenientDecoder().feed(head + b"body\0")
     read = Dialect("").to_message(frame)
     assert (read.key, read.body) == (b"a/b", b"body")
     assert read.properties == b"raw:base64\\c/wA=\npath:c\\\\d\nx-original-priority:high\n"
@@ -61,7 +62,16 @@ def test_no_header_keeps_a_message_from_being_read():
 )
 def test_what_is_no_frame_is_refused_at_once(data):
     with pytest.raises(StompError):
-        FrameReader().read(data)
+        LenientDecoder().feed(data)
+
+
+def test_a_terminator_of_two_bytes_is_found_however_reads_part_it():
+    data = b"MESSAGE\n\na\0b\0\0\nMESSAGE\n\n\0\n"
+    for step in range(1, len(data) + 1):
+        reader = LenientDecoder()
+        reader.terminator = b"\0\n"
+        frames = [frame for start in range(0, len(data), step) for frame in reader.feed(data[start : start + step])]
+        assert [frame.body for frame in frames] == [b"a\0b\0", b""], step
 
 
 async def test_a_frame_behind_two_heartbeats_arrives_and_each_is_acknowledged_alone():
@@ -167,14 +177,14 @@ async def test_a_text_of_classic_may_hold_a_nul():
     assert ear.bodies == [b"a\0b"]
 
 
-async def test_a_source_stays_away_for_what_it_holds_but_not_for_ever(monkeypatch):
-    monkeypatch.setattr("adapters.stomp.remote.history._FIRST_PATIENCE", 0.2)
+async def test_a_source_stays_away_for_what_it_holds_but_not_for_ever():
+    impatient = partial(BareStomp, timing=StompTiming(first_patience=0.2))
 
     async def script(reader, writer):
         await reader.readuntil(b"\0")
         writer.write(message(1))
 
-    async with scripted(script) as port, bench_at(port) as bench:
+    async with scripted(script) as port, Bench(impatient, f"stomp://127.0.0.1:{port}") as bench:
         end, ear = await bench.source(IN)
         assert "connection was lost" in str(await ear.failure())
         assert ear.bodies == [b"x"] and "connection was lost" in end.report().trouble
@@ -192,7 +202,7 @@ async def test_a_broker_that_ignores_the_prefetch_is_not_read_without_bound():
         end, ear = await bench.source(IN)
         end.set_credit(0)
         await ear.until(lambda: end.report().backlog >= 8)
-        await asyncio.sleep(1)  # longer than a silence may last
+        await watched_for(end, 1)  # longer than a silence may last
         assert end.report().backlog <= 10 and ear.error is None
         end.set_credit(1000)
         await ear.expect(100)
