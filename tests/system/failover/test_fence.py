@@ -130,11 +130,10 @@ def test_a_connection_that_goes_silent_is_replaced_within_the_lease(schema, post
     assert schema.rows() == {1: b"through"}
 
 
-def test_a_node_whose_event_loop_is_stuck_lets_the_lease_go(schema, monkeypatch):
-    monkeypatch.setattr(lease, "_LEAST_STALL_SECONDS", 0)
+def test_a_node_whose_event_loop_is_stuck_lets_the_lease_go(schema):
     store = schema.take(lease_ms=4000)
     store.check()
-    store._lease.pulse_at -= 10
+    store._lease.pulse_at -= 20
     wait_until(lambda: schema.query("SELECT expires < now() FROM $.lease") == [(True,)], PATIENCE)
     with pytest.raises(Deposed, match="has been stuck"):
         store.check()

@@ -77,12 +77,11 @@ def test_a_default_of_the_role(make_site, server, setting, is_pooled):
         stack.enter_context(changed(server, f"ALTER ROLE site SET {setting}", "ALTER ROLE site RESET ALL"))
         url, name = stack.enter_context(running(PgBouncer, server.port)).url if is_pooled else server.url, new_name()
         site = make_site(routes_for(name, url, "10m", QUEUES), PROTOCOLS, start=False).start(20)
-        time.sleep(0.3)  # longer than the timeouts, here and below
+        time.sleep(0.3)  # The stimulus: its connections are idle for longer than the timeouts.
         with psycopg.connect(f"postgresql://postgres@127.0.0.1:{server.port}/postgres") as obstacle:
             obstacle.execute(f"UPDATE crossdock_{name}.progress SET commits = commits")
             sending = in_background(send, site, "http", 1)
-            wait_until(lambda: server.query("SELECT pid FROM pg_locks WHERE NOT granted"), PATIENCE)
-            time.sleep(0.3)
+            wait_until(lambda: server.query("SELECT pid FROM pg_locks WHERE now() - waitstart > '300 ms'"), PATIENCE)
         assert sending.result(PATIENCE)
         assert store_status(site)["reconnects"] == 0
         site.stop()

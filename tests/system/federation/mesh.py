@@ -5,6 +5,7 @@ import secrets
 from tests.gateway.links.pairs import QUICK_RETRY, link_of
 from tests.support import amqp
 from tests.support.wait import wait_until
+from tests.system.trace.asking import states, trace
 
 PROTOCOLS = ("amqp", "mqtt", "stomp", "nats", "http")
 BOTH_WAYS = "exchange: amq.topic, direction: both"
@@ -42,6 +43,29 @@ class Mesh:
 
     def moved(self):
         return sum(self.link(pair)["moved"] for pair in self.pairs)
+
+    def round_trip(self):
+        """Returns once each site has committed, and each line has then carried all that was sent, both ways."""
+        for site in self.sites.values():
+            with amqp.channel(site) as channel:
+                channel.queue_declare("marker", durable=True)
+            amqp.publish(site, "marker", [b""])
+        for near, far in self.pairs:  # A trace is asked and answered in order with the links' frames.
+            assert states(trace(self.sites[near], "marker"))[far] == "answered"
+
+    def wait_until_quiet(self):
+        """Nothing crosses during two round trips: one for a message, and one for its answer."""
+
+        def crossed():
+            return [(link["moved"], link["duplicates"], link["dropped"]) for link in map(self.link, self.pairs)]
+
+        def is_quiet():
+            before = crossed()
+            self.round_trip()
+            self.round_trip()
+            return crossed() == before
+
+        wait_until(is_quiet)
 
 
 def wait_until_wanted(sender, receiver, exchange="amq.topic"):

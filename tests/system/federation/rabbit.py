@@ -7,8 +7,16 @@ from pika.exceptions import UnroutableError
 
 from tests.gateway.links.pairs import QUICK_RETRY, link_of
 from tests.support import amqp
+from tests.support.line import FROM_TARGET
 from tests.support.wait import wait_until
 from tests.system.federation.mesh import PROTOCOLS
+
+
+def wait_for_answers(line, count=3):
+    """A link to a federated queue keeps asking for its consumers. This returns once it has been answered anew."""
+    for _ in range(count):
+        before = line.bytes[FROM_TARGET]
+        wait_until(lambda before=before: line.bytes[FROM_TARGET] > before, what="an answer from RabbitMQ")
 
 
 class Bench:
@@ -79,6 +87,11 @@ class Bench:
             return [link for link in self.rabbit.api("GET", "/api/federation-links").json() if link["uri"] == uri]
 
         wait_until(lambda: any(link["status"] == "running" for link in links()), 40, "the plugin's link", show=links)
+
+    def consumers(self):
+        """Of this test's queue at RabbitMQ."""
+        with amqp.channel(self.rabbit) as channel:
+            return channel.queue_declare(self.name, passive=True).method.consumer_count
 
     def end_plugin(self):
         self.rabbit.api("DELETE", f"/api/policies/%2F/{self.name}")

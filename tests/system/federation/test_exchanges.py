@@ -1,7 +1,6 @@
 """Federated exchanges between real sites."""
 
 import os
-import time
 
 import pytest
 
@@ -17,13 +16,7 @@ INBOX = 'queues: {in: {bind: {topic: "t/#"}}}'
 def has_only(mesh, bodies):
     for site in mesh.sites.values():
         assert sorted(bodies_of(amqp.take(site, "in", len(bodies)))) == sorted(bodies)
-
-    def is_quiet():
-        before = sum(sum(line.bytes.values()) for line in mesh.lines.values())
-        time.sleep(0.3)
-        return before == sum(sum(line.bytes.values()) for line in mesh.lines.values())
-
-    wait_until(is_quiet)
+    mesh.wait_until_quiet()
     assert [amqp.depth(site, "in") for site in mesh.sites.values()] == [0] * len(mesh.sites)
 
 

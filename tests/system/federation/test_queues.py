@@ -1,7 +1,5 @@
 """Federated queues between real sites."""
 
-import time
-
 import pytest
 
 from tests.support import amqp
@@ -14,11 +12,11 @@ from tests.system.federation.workers import worker
 def test_work_moves_only_as_far_as_a_consumer_has_room(make_mesh, pairs, direction):
     mesh = make_mesh(pairs, f"queue: jobs, direction: {direction}")
     amqp.publish(mesh.a, "jobs", numbered(10))
-    time.sleep(0.3)
+    mesh.wait_until_quiet()
     assert amqp.depth(mesh.a, "jobs") == 10
     with worker(mesh.b, "jobs", 3) as far:
         assert far.wait_for(3) == numbered(3)
-        time.sleep(0.3)
+        mesh.wait_until_quiet()
         assert (amqp.depth(mesh.a, "jobs"), amqp.depth(mesh.b, "jobs")) == (7, 0)
         far.finish()
         assert far.wait_for(6) == numbered(6)
@@ -39,7 +37,7 @@ def test_work_rests_where_its_consumer_left_until_another_wants_it(make_mesh):
         with worker(site, "jobs", 1) as leaving:
             assert leaving.wait_for(1) == [b"job"]
         wait_until(lambda site=site, moves=moves: amqp.depth(site, "jobs") and mesh.moved() >= moves)
-        time.sleep(0.3)
+        mesh.wait_until_quiet()
         assert amqp.depth(site, "jobs") == 1
         assert mesh.moved() == moves
 

@@ -1,7 +1,6 @@
 """Our federation links to a real RabbitMQ."""
 
 import contextlib
-import time
 
 import pytest
 from pika import BasicProperties
@@ -11,7 +10,7 @@ from tests.support import amqp, mqtt
 from tests.support.amqp import bodies_of, numbered
 from tests.support.wait import wait_until
 from tests.system.federation.mesh import wait_until_wanted
-from tests.system.federation.rabbit import Bench
+from tests.system.federation.rabbit import Bench, wait_for_answers
 from tests.system.federation.workers import worker
 
 DIRECT_REPLY = "amq.rabbitmq.reply-to"
@@ -197,7 +196,7 @@ def test_pull_takes_work_only_for_free_room_and_after_the_consumers_there(bench,
     amqp.publish(rabbit, name, numbered(10))
     with worker(site, name, 3) as ours:
         assert ours.wait_for(3) == numbered(3)
-        time.sleep(0.3)
+        wait_until(lambda: bench.consumers() == 0, what="the link to stop consuming")
         assert (amqp.depth(rabbit, name), amqp.depth(site, name)) == (7, 0)
         assert ours.wait_for(10, finishing=True) == numbered(10)
         with worker(rabbit, name, 2) as theirs:
@@ -206,31 +205,31 @@ def test_pull_takes_work_only_for_free_room_and_after_the_consumers_there(bench,
             assert ours.wait_for(11)[10:] == [b"c"]
 
 
-def test_push_sends_work_only_while_a_consumer_there_keeps_up(bench):
-    name, rabbit = bench.name, bench.rabbit
-    site = bench.site(f"queue: {name}, direction: push")
+def test_push_sends_work_only_while_a_consumer_there_keeps_up(bench, make_line):
+    name, rabbit, line = bench.name, bench.rabbit, make_line(bench.rabbit.port())
+    site = bench.site(f"queue: {name}, direction: push", port=line.port)
     amqp.publish(site, name, numbered(40))
-    time.sleep(0.6)
+    wait_for_answers(line)
     assert amqp.depth(site, name) == 40
     with worker(rabbit, name, 2) as theirs:
         theirs.wait_for(2)
         wait_until(lambda: amqp.depth(rabbit, name))
-        time.sleep(0.6)
+        wait_for_answers(line)
         assert amqp.depth(rabbit, name) <= 2
         assert theirs.wait_for(40, finishing=True) == numbered(40)
 
 
-def test_work_does_not_bounce_and_is_no_repeat_when_it_crosses_again(bench):
-    name, rabbit = bench.name, bench.rabbit
-    site = bench.site(f"queue: {name}, direction: both")
+def test_work_does_not_bounce_and_is_no_repeat_when_it_crosses_again(bench, make_line):
+    name, rabbit, line = bench.name, bench.rabbit, make_line(bench.rabbit.port())
+    site = bench.site(f"queue: {name}, direction: both", port=line.port)
     amqp.publish(site, name, [b"job"], ids=["one"])
     for crossings, broker in enumerate((rabbit, site, rabbit, site), 1):
         with worker(broker, name, 5) as leaver:
             assert leaver.wait_for(1) == [b"job"]
             link_of(site, "link0", moved=crossings)
-            time.sleep(0.2)
+            wait_for_answers(line)
         wait_until(lambda broker=broker: amqp.depth(broker, name))
-        time.sleep(0.6)
+        wait_for_answers(line)
         assert amqp.depth(broker, name) == 1
     link_of(site, "link0", moved=4, duplicates=0)
 

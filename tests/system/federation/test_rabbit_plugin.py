@@ -1,13 +1,13 @@
 """RabbitMQ's federation plugin, with a site as its upstream."""
 
 import contextlib
-import time
 
 import pytest
 
 from tests.gateway.links.pairs import link_of
 from tests.support import amqp
 from tests.support.amqp import bodies_of, numbered
+from tests.support.wait import wait_until
 from tests.system.federation.rabbit import Bench
 from tests.system.federation.workers import worker
 
@@ -125,7 +125,5 @@ def test_the_plugin_takes_work_after_our_consumers_and_our_link_takes_none_for_i
             assert ours.wait_for(2) == numbered(2)
             assert theirs.wait_for(8) == numbered(8, 2)
             ours.finish()
-        time.sleep(0.3)
-        with amqp.channel(rabbit) as channel:
-            assert channel.queue_declare(name, passive=True).method.consumer_count == 1
+        wait_until(lambda: bench.consumers() == 1, what="our link to stop consuming")
     link_of(site, "link0", moved=0)

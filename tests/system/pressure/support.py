@@ -12,11 +12,18 @@ KIB, MIB = 1 << 10, 1 << 20
 SMALL = "limits: {memory: 128MiB}\n"  # publishers wait from 22 MiB on
 
 
+def wait_for_check(site):
+    """The site looks for a shortage at each tick, and then deletes the queues that have expired."""
+    with amqp.channel(site) as channel:
+        channel.queue_declare("marker", arguments={"x-expires": 1})
+    wait_until(lambda: amqp.depth(site, "marker") is None, what="the site's next tick")
+
+
 def assert_takes_messages(site):
-    """And goes on doing so for longer than the site takes to notice a shortage."""
+    """Also after it has looked for a shortage."""
     with amqp.channel(site) as channel:
         channel.queue_declare("probe", durable=True)
-    time.sleep(0.6)
+    wait_for_check(site)
     wait_until(lambda: site.http("POST", "/v1/queues/probe", b"x").status == 202, 15, "room", show=site.log)
 
 

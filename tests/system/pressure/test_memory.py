@@ -1,7 +1,6 @@
 """Messages that someone holds never use up the memory that publishers, or their own release, need."""
 
 import base64
-import time
 
 import pika
 import pytest
@@ -9,7 +8,17 @@ import pytest
 from tests.gateway.links.pairs import QUICK_RETRY, link_of, remote, saying
 from tests.support import amqp
 from tests.support.wait import wait_until
-from tests.system.pressure.support import KIB, MIB, SMALL, Device, assert_takes_messages, bodies, consume, post
+from tests.system.pressure.support import (
+    KIB,
+    MIB,
+    SMALL,
+    Device,
+    assert_takes_messages,
+    bodies,
+    consume,
+    post,
+    wait_for_check,
+)
 
 FULL = "queues: {in: {max_length: 1, overflow: reject}}\n"
 
@@ -180,7 +189,7 @@ def test_a_shovel_empties_a_queue_that_has_filled_the_memory_store(make_site):
     sent = []
     for body in bodies(200, 256 * KIB):
         if site.http("POST", "/v1/queues/out", body).status == 503:
-            time.sleep(0.6)
+            wait_for_check(site)
             if site.http("POST", "/v1/queues/out", body).status == 503:
                 break
         sent.append(body)
