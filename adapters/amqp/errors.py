@@ -50,6 +50,10 @@ def precondition_failed(text: str) -> AmqpError:
     return AmqpError(Code.PRECONDITION_FAILED, text)
 
 
+def not_for_streams(what: str, stream: str) -> AmqpError:
+    return AmqpError(Code.NOT_IMPLEMENTED, f"{what} not supported by stream queues: {stream}")
+
+
 def as_amqp_error(error: AmqpError | Refused) -> AmqpError:
     if isinstance(error, AmqpError):
         return error

@@ -3,11 +3,11 @@
 from typing import Any, Final
 
 from adapters.amqp10 import frames
-from adapters.amqp10.consuming import Consuming
-from adapters.amqp10.context import Link, SessionContext
+from adapters.amqp10.consuming import ConsumerLink
+from adapters.amqp10.context import AmqpLink, SessionContext
 from adapters.amqp10.frames import AmqpError
-from adapters.amqp10.publishing import Publishing
-from adapters.amqp10.terminus import check_target, make_own_queue, place_of, settlement_of, start_in
+from adapters.amqp10.publishing import PublisherLink
+from adapters.amqp10.terminus import check_target, make_own_queue, outcome_of, place_of, start_in
 from adapters.amqp10_format.addresses import queue_address
 from adapters.amqp10_format.decode import Malformed, Symbol, field, items, number
 from adapters.amqp10_format.encode import NULL, boolean, composite, encode, string, ubyte, uint, ulong
@@ -22,6 +22,8 @@ _PRIORITY: Final = Symbol("rabbitmq:priority")
 
 
 class Attach:
+    """One attach frame, and its answer."""
+
     def __init__(self, context: SessionContext, fields: list[Any], body: bytes) -> None:
         self._context = context
         self._session = context.client.session
@@ -33,14 +35,14 @@ class Attach:
         self._own_queue = ""
         self.handle = number(fields, 1)
 
-    async def link(self) -> Link:
+    async def link(self) -> AmqpLink:
         """One that is refused is answered without its terminus, and detached."""
         try:
             if field(self._fields, 7, dict):
                 raise AmqpError("not-implemented", "links cannot be resumed")
             link = await self._consumer() if self._is_consumer else self._publisher()
         except (AmqpError, Malformed, Refused) as error:
-            link = Link(self._context, self.handle)
+            link = AmqpLink(self._context, self.handle)
             link.own_queue = self._own_queue
             self._answer(NULL, 0)
             link.detach(error)
@@ -49,7 +51,7 @@ class Attach:
         link.refresh()
         return link
 
-    def _publisher(self) -> Link:
+    def _publisher(self) -> AmqpLink:
         code, target = frames.unpack(self._fields[6])
         if code not in (0, frames.TARGET):
             raise AmqpError("not-implemented", "transactions are not supported")
@@ -57,15 +59,15 @@ class Attach:
         place = place_of(address, "the target") if address else None
         if place is not None:
             check_target(self._session, *place)
-        link = Publishing(self._context, self.handle, place, number(self._fields, 9, 0))
+        link = PublisherLink(self._context, self.handle, place, number(self._fields, 9, 0))
         self._answer(self._terminus(frames.TARGET, address, target), link.max_size)
         return link
 
-    async def _consumer(self) -> Link:
+    async def _consumer(self) -> AmqpLink:
         source = frames.unpack(self._fields[5])[1]
         start = start_in(field(source, 7, dict, {}))
-        default = settlement_of(source[8] if len(source) > 8 else None)
-        link = Consuming(self._context, self.handle, self._mode == _SETTLED, number(self._fields, 10, 0, 64))
+        default = outcome_of(source[8] if len(source) > 8 else None)
+        link = ConsumerLink(self._context, self.handle, self._mode == _SETTLED, number(self._fields, 10, 0, 64))
         address = self._address(source)
         queue = self._queue_behind(address)
         if self._session.streams.has(queue):

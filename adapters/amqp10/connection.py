@@ -4,10 +4,10 @@ import logging
 from typing import Any, Final
 
 from adapters.amqp10 import frames
-from adapters.amqp10.channel import Channel
-from adapters.amqp10.context import Client
+from adapters.amqp10.context import ConnectionContext
 from adapters.amqp10.frames import START, AmqpError, encode_error, frame
 from adapters.amqp10.handshake import MAX_CHANNEL, Handshake
+from adapters.amqp10.session import AmqpSession
 from adapters.amqp10_format.decode import Malformed
 from adapters.amqp10_format.encode import composite
 from adapters.transport.connection import Connection
@@ -28,12 +28,14 @@ _CONDITIONS: Final = {
 
 
 class Amqp10Connection:
+    """The AMQP 1.0 side of one client's connection."""
+
     def __init__(self, broker: Broker, connection: Connection, vhost: str) -> None:
         self._connection = connection
         self._handshake = Handshake(broker, connection, vhost)
-        self._client: Client | None = None
-        self._channels: dict[int, Channel] = {}
-        self._touched: set[Channel] = set()
+        self._client: ConnectionContext | None = None
+        self._sessions: dict[int, AmqpSession] = {}
+        self._touched: set[AmqpSession] = set()
         self._is_closing = False
 
     def parse(self, data: bytes) -> int:
@@ -66,15 +68,15 @@ class Amqp10Connection:
 
     def closed(self) -> None:
         self._is_closing = True
-        while self._channels:
-            self._channels.popitem()[1].release()
+        while self._sessions:
+            self._sessions.popitem()[1].release()
         if self._client is not None:
             self._client.backpressure.watchers.discard(self._refresh)
             self._client.session.close()
 
     def _refresh(self) -> None:
-        for channel in list(self._channels.values()):
-            channel.refresh()
+        for session in list(self._sessions.values()):
+            session.refresh()
 
     def _parse_frames(self, data: bytes) -> int:
         at, handshake = 0, self._handshake
@@ -111,9 +113,9 @@ class Amqp10Connection:
             self._send_close(None)
             self._connection.close()
         elif code == frames.BEGIN:
-            if number in self._channels or number > MAX_CHANNEL:
+            if number in self._sessions or number > MAX_CHANNEL:
                 raise AmqpError("connection:framing-error", f"channel {number} is in use, or above {MAX_CHANNEL}")
-            self._channels[number] = Channel(self._client, number, fields)
+            self._sessions[number] = AmqpSession(self._client, number, fields)
         else:
             self._session_frame(number, code, fields, body, payload_at)
         return True
@@ -121,17 +123,17 @@ class Amqp10Connection:
     def _session_frame(self, number: int, code: int, fields: list[Any], body: bytes, payload_at: int) -> None:
         if not frames.ATTACH <= code <= frames.END:
             raise AmqpError("illegal-state", f"an unexpected performative, {code:#x}")
-        channel = self._channels.get(number)
-        if channel is None:
+        session = self._sessions.get(number)
+        if session is None:
             raise AmqpError("illegal-state", f"no session has begun on channel {number}")
         if code == frames.END:
-            self._channels.pop(number).end()
-        elif channel.context.is_open:
-            self._touched.add(channel)
+            self._sessions.pop(number).end()
+        elif session.context.is_open:
+            self._touched.add(session)
             try:
-                channel.take(code, fields, body, payload_at)
+                session.take(code, fields, body, payload_at)
             except AmqpError as error:
-                channel.end(error)
+                session.end(error)
 
     def _fail(self, error: Exception) -> None:
         """The socket stays open for the answer: closing it on unread input could reset it, and lose the error."""

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any, Final
 
-from adapters.amqp10.context import Link, SessionContext
+from adapters.amqp10.context import AmqpLink, SessionContext
 from adapters.amqp10.frames import SERIAL, AmqpError, ahead
 from adapters.amqp10_format.convert import from_message
 from adapters.amqp10_format.decode import field, number
@@ -33,7 +33,7 @@ _CONDITIONS: Final = {
 }
 
 
-class Consuming(Link):
+class ConsumerLink(AmqpLink):
     """A link on which the client receives, from a queue or a stream."""
 
     subscription: Subscription | StreamSubscription

@@ -16,8 +16,8 @@ WINDOW: Final = 4096  # frames; link credit, not this, holds a publisher back
 _TRANSFER_BYTES: Final = 48  # the most that a frame takes beside its payload
 
 
-class Client:
-    """An open connection."""
+class ConnectionContext:
+    """What the sessions of an open connection share."""
 
     def __init__(self, broker: Broker, connection: Connection, session: Session, frame_max: int) -> None:
         self.connection = connection
@@ -37,8 +37,8 @@ class Client:
         self._held += size
 
 
-class Link:
-    """As it stands, a link that was refused, and waits for the client's detach."""
+class AmqpLink:
+    """A link of a session. Without a subclass it is one that was refused, and waits for the client's detach."""
 
     def __init__(self, context: "SessionContext", handle: int) -> None:
         self.context = context
@@ -74,19 +74,19 @@ class Link:
 
 
 class SessionContext:
-    """A session's way to its client: its windows, and the deliveries that wait for room in the client's."""
+    """What a session's links share: its windows, and the deliveries that wait for room in the client's."""
 
-    def __init__(self, client: Client, channel: int, begin: list[Any]) -> None:
+    def __init__(self, client: ConnectionContext, channel: int, begin: list[Any]) -> None:
         self.client = client
         self.channel = channel
         self.is_open = True
-        self.unsettled: dict[int, tuple[Link, int]] = {}  # by delivery id, the link and its serial for the message
+        self.unsettled: dict[int, tuple[AmqpLink, int]] = {}  # by delivery id, the link and its serial for the message
         self._next_in = number(begin, 1)
         self._room = number(begin, 2)
         self._unannounced = 0
         self._next_out = 0
         self._next_delivery = 0
-        self._waiting: deque[tuple[Link, int, bytes, bool]] = deque()
+        self._waiting: deque[tuple[AmqpLink, int, bytes, bool]] = deque()
         self._offset = 0  # into the first that waits
 
     @property
@@ -115,7 +115,7 @@ class SessionContext:
     def take_flow(self, fields: list[Any]) -> None:
         self._room = number(fields, 1) - ahead(self._next_out, number(fields, 0, 0))
 
-    def add(self, link: Link, serial: int, payload: bytes, is_settled: bool) -> None:
+    def add(self, link: AmqpLink, serial: int, payload: bytes, is_settled: bool) -> None:
         self._waiting.append((link, serial, payload, is_settled))
         self.client.unwritten += len(payload)
 
@@ -139,7 +139,7 @@ class SessionContext:
         if parts:
             self.client.connection.send(b"".join(parts))
 
-    def forget(self, link: Link) -> None:
+    def forget(self, link: AmqpLink) -> None:
         if self._offset and self._waiting[0][0] is link:
             self._offset, self._next_delivery = 0, (self._next_delivery + 1) & SERIAL
         self.client.unwritten -= sum([len(each[2]) for each in self._waiting if each[0] is link])

@@ -3,12 +3,13 @@
 from typing import Any, Final
 
 from adapters.amqp10 import frames
-from adapters.amqp10.context import Client
+from adapters.amqp10.context import ConnectionContext
 from adapters.amqp10.frames import PLAIN_HEADER, SASL_HEADER, AmqpError, frame
 from adapters.amqp10_format.convert import name_of
 from adapters.amqp10_format.decode import Symbol, field, number
 from adapters.amqp10_format.encode import NULL, binary, composite, encode, string, symbols, ubyte, uint, ushort
 from adapters.transport.connection import Connection
+from adapters.transport.handshake import plain_credentials
 from broker.api import Broker
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Credentials, Identity
@@ -56,10 +57,8 @@ class Handshake:
         if mechanism == "PLAIN" and response is None:
             self._is_challenged = True
             self._connection.send(frame(0, composite(frames.SASL_CHALLENGE, binary(b"")), True))
-        elif mechanism == "PLAIN" and len(parts := response.split(b"\0", 2)) == 3:
-            self._connection.hold(
-                self._log_in(Credentials(parts[1].decode(errors="replace"), parts[2], address, certificate))
-            )
+        elif mechanism == "PLAIN" and (login := plain_credentials(response, self._connection)) is not None:
+            self._connection.hold(self._log_in(login))
         elif mechanism == "ANONYMOUS":
             self._connection.hold(self._log_in(Credentials(None, b"", address)))
         elif mechanism == "EXTERNAL" and certificate is not None:
@@ -68,7 +67,7 @@ class Handshake:
             self._send_outcome(_BAD_LOGIN)
             self._connection.close(f"it made no valid login with the SASL mechanism {mechanism[:40]!r}")
 
-    def open(self, fields: list[Any]) -> Client:
+    def open(self, fields: list[Any]) -> ConnectionContext:
         container, hostname = field(fields, 0, str, ""), field(fields, 1, str, "")
         frame_max, idle_ms = number(fields, 2, frames.MAX_FRAME), number(fields, 4, 0)
         told = {name_of(name): value for name, value in field(fields, 9, dict, {}).items() if isinstance(value, str)}
@@ -84,7 +83,7 @@ class Handshake:
         own_idle_ms = min(idle_ms or _IDLE_MS, _IDLE_MS)
         self._connection.established(idle_ms / 2000, own_idle_ms * 2.5 / 1000)
         self.send_open(own_idle_ms)
-        return Client(self._broker, self._connection, session, min(frame_max, frames.MAX_FRAME))
+        return ConnectionContext(self._broker, self._connection, session, min(frame_max, frames.MAX_FRAME))
 
     def send_open(self, idle_ms: int = _IDLE_MS) -> None:
         """Once. Even a refusal must come after it."""

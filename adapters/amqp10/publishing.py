@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any, Final
 
 from adapters.amqp10 import frames
-from adapters.amqp10.context import Link, SessionContext
+from adapters.amqp10.context import AmqpLink, SessionContext
 from adapters.amqp10.frames import SERIAL, AmqpError, ahead, encode_error
 from adapters.amqp10.terminus import place_of
 from adapters.amqp10_format.convert import read_message
@@ -25,7 +25,9 @@ _STATES: Final = {
 }
 
 
-class Publishing(Link):
+class PublisherLink(AmqpLink):
+    """A link on which the client sends."""
+
     def __init__(self, context: SessionContext, handle: int, place: tuple[str, bytes] | None, count: int) -> None:
         """Without a place, each message names its own."""
         super().__init__(context, handle)
@@ -127,12 +129,12 @@ class Publishing(Link):
         except Refused as error:
             self._refuse(delivery, error)
         else:
-            self._note(delivery, _STATES.get(outcome, _ACCEPTED))
+            self._add_outcome(delivery, _STATES.get(outcome, _ACCEPTED))
 
     def _publish_postponed(self, delivery: int, message: Message) -> None:
         self._postponed -= 1
         if self._session.is_closed:
-            self.context.client.drops.count("publisher left while blocked", "the site")
+            self.context.client.connection.count_abandoned()
             return
         self._publish(delivery, message)
         if not self._postponed:
@@ -142,9 +144,9 @@ class Publishing(Link):
         if delivery < 0:  # no outcome can tell the client
             self.detach(error)
         else:
-            self._note(delivery, composite(frames.REJECTED, encode_error(error)))
+            self._add_outcome(delivery, composite(frames.REJECTED, encode_error(error)))
 
-    def _note(self, delivery: int, state: bytes) -> None:
+    def _add_outcome(self, delivery: int, state: bytes) -> None:
         self._finished += 1
         outcomes = self._outcomes
         if delivery < 0:

@@ -14,7 +14,7 @@ from broker.model.stream_settings import Start, StartAt, at_offset, relative_sta
 
 _OFFSET_FILTER: Final = Symbol("rabbitmq:stream-offset-spec")
 _NOT_QUEUES: Final = (TOPIC_AS_QUEUE, DIRECT_REPLY.encode())
-_SETTLEMENTS: Final = {
+_OUTCOMES: Final = {
     0: None,
     frames.RECEIVED: None,
     frames.ACCEPTED: Outcome.ACCEPTED,
@@ -55,16 +55,16 @@ def start_in(filters: dict[Any, Any]) -> Start | None:
     return start
 
 
-def settlement_of(state: Any) -> Outcome | None:
+def outcome_of(state: Any) -> Outcome | None:
     """None for a state that is not an outcome."""
     code, fields = frames.unpack(state)
     if code == frames.MODIFIED:
         if field(fields, 1, bool):  # undeliverable here
             return Outcome.REJECTED
         return Outcome.MODIFIED if field(fields, 0, bool) else Outcome.RELEASED
-    if code not in _SETTLEMENTS:
+    if code not in _OUTCOMES:
         raise AmqpError("not-implemented", "transactions and other delivery states are not supported")
-    return _SETTLEMENTS[code]
+    return _OUTCOMES[code]
 
 
 def _start(value: Any) -> Start:

@@ -5,7 +5,7 @@ from typing import Final
 import msgspec
 from msgspec import Struct
 
-from adapters.nats.server.options import Connect
+from adapters.nats.options import Connect
 
 MAX_LINE: Final = 4096
 MAX_HEADER_BLOCK: Final = 128 << 10

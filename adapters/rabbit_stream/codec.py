@@ -72,7 +72,7 @@ class Frame(Struct, frozen=True):
     fields: list[Any]
 
 
-Entry = tuple[int, bytes | SubBatch]
+PublishEntry = tuple[int, bytes | SubBatch]  # a publishing id, and its message or messages
 
 
 def frame_size(data: bytes, position: int, limit: int) -> int:
@@ -183,7 +183,7 @@ class _Cursor:
         kind = OffsetType(number)
         return kind, 0 if kind < OffsetType.OFFSET else self.number("Q" if kind is OffsetType.OFFSET else "q")
 
-    def _entry(self, has_filter: bool) -> Entry:
+    def _entry(self, has_filter: bool) -> PublishEntry:
         if has_filter:
             number = self.number("Q")
             self._sized("h")

@@ -7,7 +7,7 @@ from typing import Any, Final
 
 from adapters.rabbit_stream.codec import Frame, array, encode, numbers, response, string
 from adapters.rabbit_stream.codes import RESPONSE, Code, Key, OffsetType, StreamError, code_of
-from adapters.rabbit_stream.delivering import Subscription, start_of
+from adapters.rabbit_stream.delivering import ChunkSubscription, start_of
 from adapters.rabbit_stream.publishing import Publishers
 from adapters.transport.connection import Connection
 from adapters.transport.log_limit import LimitedLog
@@ -31,10 +31,12 @@ _THIS_SITE: Final = 0  # as a broker's reference
 _NO_LEADER: Final = 0xFFFF
 _NUMBER: Final = re.compile("[0-9]{1,18}")
 
-Answer = Code | bytes  # bytes follow `OK`
+Response = Code | bytes  # bytes follow `OK`
 
 
 class Commands:
+    """Serves the commands of an open connection, and holds its publishers and subscriptions."""
+
     def __init__(
         self,
         broker: Broker,
@@ -54,9 +56,9 @@ class Commands:
         self._fail = fail
         self._refusals = refusals
         self._publishers = Publishers(broker, connection, session)
-        self._subscriptions: dict[int, Subscription] = {}
+        self._subscriptions: dict[int, ChunkSubscription] = {}
         self._watched: dict[Stream, Callable[[], None]] = {}
-        self._requests: dict[Key, Callable[..., Answer]] = {
+        self._requests: dict[Key, Callable[..., Response]] = {
             Key.CREATE: self._create,
             Key.DELETE: self._delete,
             Key.STREAM_STATS: self._stats,
@@ -105,24 +107,20 @@ class Commands:
         code, rest = (Code.OK, answer) if isinstance(answer, bytes) else (answer, _BLANKS.get(key, b""))
         frame = response(key, fields[0], code, rest)
         if key in _AFTER_COMMIT:
-            self._connection.hold(self._send_when_stored(frame))
+            self._connection.hold_until_stored(partial(self._connection.send, frame))
         else:
             self._connection.send(frame)
 
-    async def _send_when_stored(self, frame: bytes) -> None:
-        await self._broker.stored()
-        self._connection.send(frame)
-
     # Streams
 
-    def _create(self, name: str, arguments: dict[str, str]) -> Answer:
+    def _create(self, name: str, arguments: dict[str, str]) -> Response:
         if fault := name_fault(name):
             raise Refused(Reason.PRECONDITION, fault)
         existed = self._streams.has(name)
         self._streams.declare(name, _settings(arguments))
         return Code.STREAM_EXISTS if existed else Code.OK
 
-    def _delete(self, name: str) -> Answer:
+    def _delete(self, name: str) -> Response:
         existed = self._streams.has(name)
         self._streams.delete(name)
         return Code.OK if existed else Code.NO_STREAM
@@ -141,7 +139,7 @@ class Commands:
             return numbers("HH", code_of(refusal), _NO_LEADER if refusal.reason is Reason.NOT_FOUND else _THIS_SITE)
         return numbers("HH", Code.OK, _THIS_SITE)
 
-    def _stats(self, name: str) -> Answer:
+    def _stats(self, name: str) -> Response:
         stream = self._streams.open(name)
         stream.trim()
         first, last = (stream.first - 1, stream.committed - 1) if stream.first <= stream.committed else (-1, -1)
@@ -174,23 +172,23 @@ class Commands:
 
     # Publishers
 
-    def _declare_publisher(self, number: int, name: str, stream: str) -> Answer:
+    def _declare_publisher(self, number: int, name: str, stream: str) -> Response:
         self._watch(self._publishers.declare(number, name, stream))
         return Code.OK
 
-    def _delete_publisher(self, number: int) -> Answer:
+    def _delete_publisher(self, number: int) -> Response:
         existed = self._publishers.delete(number)
         self._leave_unused()
         return Code.OK if existed else Code.NO_PUBLISHER
 
-    def _query_sequence(self, name: str, stream: str) -> Answer:
+    def _query_sequence(self, name: str, stream: str) -> Response:
         return numbers("Q", self._streams.find(stream).producers.get(name) or 0)
 
     # Subscriptions
 
     def _subscribe(
         self, number: int, name: str, offset: tuple[OffsetType, int], credit: int, properties: dict[str, str]
-    ) -> Answer:
+    ) -> Response:
         stream = self._streams.open(name)
         if number in self._subscriptions:
             return Code.SUBSCRIPTION_EXISTS
@@ -198,7 +196,7 @@ class Commands:
             return Code.PRECONDITION_FAILED
         start, label = start_of(*offset, stream.last), (properties.get("name") or self._client)[:255]
         failed = partial(self._fail, StreamError(Code.INTERNAL_ERROR, f"the subscription {number} has failed"))
-        subscription = Subscription(
+        subscription = ChunkSubscription(
             self._connection, self._streams, number, name, start, label, self._frame_max, failed
         )
         self._subscriptions[number] = subscription
@@ -206,7 +204,7 @@ class Commands:
         self._watch(stream)
         return Code.OK
 
-    def _unsubscribe(self, number: int) -> Answer:
+    def _unsubscribe(self, number: int) -> Response:
         if number not in self._subscriptions:
             return Code.NO_SUBSCRIPTION
         self._subscriptions.pop(number).reader.close()
@@ -227,12 +225,12 @@ class Commands:
             if refusal.reason is not Reason.NOT_FOUND:  # a reader may not have heard yet that its stream has gone
                 raise StreamError(code_of(refusal), f"the offset was not stored: {refusal.text}") from None
 
-    def _query_offset(self, name: str, stream: str) -> Answer:
+    def _query_offset(self, name: str, stream: str) -> Response:
         offset = self._streams.open(stream).positions.get(name)
         return Code.NO_OFFSET if offset is None else numbers("Q", offset)
 
 
-def _command_versions(_theirs: object) -> Answer:
+def _command_versions(_theirs: object) -> Response:
     return array([numbers("HHH", key, 1, 1) for key in Key if key not in _FOR_SUPER_STREAMS])
 
 

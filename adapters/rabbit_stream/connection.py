@@ -17,6 +17,8 @@ _LONGEST_REASON: Final = 500
 
 
 class StreamConnection:
+    """The stream protocol's side of one client's connection."""
+
     def __init__(
         self, broker: Broker, connection: Connection, vhost: str, address: tuple[str, int], refusals: LimitedLog
     ) -> None:

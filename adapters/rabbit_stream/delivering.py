@@ -21,7 +21,9 @@ def start_of(kind: OffsetType, value: int, following: int) -> Start:
     return Start(StartAt.TIME, value * 1000) if kind is OffsetType.TIMESTAMP else Start(_STARTS[kind])
 
 
-class Subscription:
+class ChunkSubscription:
+    """A subscription to a stream, whose credit counts chunks and not messages."""
+
     def __init__(
         self,
         connection: Connection,

@@ -1,13 +1,12 @@
 """From the first frame to an open connection, and a newer secret for it."""
 
 from collections.abc import Callable
-from functools import cache
-from importlib import metadata
 from typing import Any, Final
 
 from adapters.rabbit_stream.codec import array, encode, numbers, response, string, string_map
 from adapters.rabbit_stream.codes import Code, Key, StreamError
 from adapters.transport.connection import Connection
+from adapters.transport.handshake import plain_credentials, product_version
 from broker.api import Broker, Session
 from broker.model.errors import Refused
 from broker.model.identity import Credentials, Identity
@@ -70,7 +69,12 @@ class Handshake:
 
     def _introduce(self, correlation: int, properties: dict[str, str]) -> None:
         self._properties, self._expected = dict(properties), (Key.SASL_HANDSHAKE, Key.SASL_AUTHENTICATE)
-        ours = {"product": "crossdock", "version": _version(), "platform": "Python", "cluster_name": self._broker.site}
+        ours = {
+            "product": "crossdock",
+            "version": product_version(),
+            "platform": "Python",
+            "cluster_name": self._broker.site,
+        }
         self._connection.send(response(Key.PEER_PROPERTIES, correlation, Code.OK, string_map(ours)))
 
     def _mechanisms(self) -> tuple[str, ...]:
@@ -93,12 +97,10 @@ class Handshake:
             self._connection.hold(self._log_in(correlation, login))
 
     def _read_login(self, mechanism: str, data: bytes) -> Credentials | None:
-        connection, parts = self._connection, data.split(b"\0", 2)
+        connection = self._connection
         if mechanism == "EXTERNAL":
             return Credentials(None, b"", connection.address, connection.certificate)
-        if len(parts) < 3:
-            return None
-        return Credentials(parts[1].decode(errors="replace"), parts[2], connection.address, connection.certificate)
+        return plain_credentials(data, connection)
 
     async def _log_in(self, correlation: int, login: Credentials) -> None:
         try:
@@ -133,11 +135,3 @@ class Handshake:
     def _refuse(self, key: Key, correlation: int, code: Code, problem: str) -> None:
         self._connection.send(response(key, correlation, code, array([]) if key is Key.OPEN else b""))
         self._connection.close(problem)
-
-
-@cache
-def _version() -> str:
-    try:
-        return metadata.version("crossdock")
-    except metadata.PackageNotFoundError:
-        return "0.0.0"

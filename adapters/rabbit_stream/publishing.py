@@ -6,7 +6,7 @@ from typing import Final
 
 from msgspec import Struct
 
-from adapters.rabbit_stream.codec import MAX_ENTRIES, Entry, SubBatch, confirms, publish_errors, unpack_batch
+from adapters.rabbit_stream.codec import MAX_ENTRIES, PublishEntry, SubBatch, confirms, publish_errors, unpack_batch
 from adapters.rabbit_stream.codes import Code, StreamError, code_of
 from adapters.rabbit_stream.convert import to_message
 from adapters.transport.connection import Connection
@@ -50,7 +50,7 @@ class Publishers:
     def leave(self, stream: Stream) -> None:
         self._by_id = {number: each for number, each in self._by_id.items() if each.stream is not stream}
 
-    def publish(self, number: int, entries: list[Entry], has_filters: bool, size: int) -> None:
+    def publish(self, number: int, entries: list[PublishEntry], has_filters: bool, size: int) -> None:
         publisher = self._by_id.get(number)
         if publisher is None:
             self._refuse_all(number, entries, Code.NO_PUBLISHER)
@@ -68,7 +68,7 @@ class Publishers:
     def _obstacle(self, stream: Stream) -> str:
         return self._broker.backpressure.rationing.obstacle([stream], False)
 
-    def _append(self, number: int, publisher: _Publisher, entries: list[Entry]) -> None:
+    def _append(self, number: int, publisher: _Publisher, entries: list[PublishEntry]) -> None:
         stream, name = publisher.stream, publisher.name
         if stream.is_deleted or self._by_id.get(number) is not publisher:
             self._refuse_all(number, entries, Code.NO_STREAM)
@@ -102,7 +102,7 @@ class Publishers:
             self._cost = 0
             self._connection.hold(asyncio.sleep(0))
 
-    def _refuse_all(self, number: int, entries: list[Entry], code: Code) -> None:
+    def _refuse_all(self, number: int, entries: list[PublishEntry], code: Code) -> None:
         errors = [(publishing_id, code) for publishing_id, _ in entries]
         self._answer(number, [], errors, sum([_count(content) for _, content in entries]))
 
@@ -131,7 +131,7 @@ def _count(content: bytes | SubBatch) -> int:
     return content.count if isinstance(content, SubBatch) else 1
 
 
-def _unpacked_cost(entries: list[Entry]) -> int:
+def _unpacked_cost(entries: list[PublishEntry]) -> int:
     cost = sum([each.size + each.count * _MESSAGE_COST for _, each in entries if isinstance(each, SubBatch)])
     # A frame that claims more is refused, and must not use up the room of other connections meanwhile.
     return min(cost, _UNPACKED_BYTES)

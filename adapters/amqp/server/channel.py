@@ -7,9 +7,9 @@ from typing import Any, Final
 from adapters.amqp.errors import AmqpError, Code
 from adapters.amqp.methods import Method, decode_arguments, encode_method, label
 from adapters.amqp.server.consuming import Consuming
-from adapters.amqp.server.context import ChannelContext, Client
+from adapters.amqp.server.context import ChannelContext, ConnectionContext
 from adapters.amqp.server.publishing import Publishing
-from adapters.amqp.server.topology import Topology
+from adapters.amqp.server.topology import TopologyMethods
 from adapters.amqp.server.unacked import Unacked
 from adapters.amqp.tables import utf8
 
@@ -20,10 +20,12 @@ _OVERTAKING: Final = frozenset((Method.BASIC_ACK, Method.BASIC_NACK, Method.BASI
 
 
 class Channel:
-    def __init__(self, client: Client, number: int, fail_connection: Callable[[AmqpError, int], None]) -> None:
+    def __init__(
+        self, client: ConnectionContext, number: int, fail_connection: Callable[[AmqpError, int], None]
+    ) -> None:
         self.context = context = ChannelContext(client, number, self._fail)
         self.unacked = unacked = Unacked()
-        topology = Topology(context)
+        topology = TopologyMethods(context)
         self.consuming = consuming = Consuming(context, topology, unacked)
         self.publishing = publishing = Publishing(context, consuming, unacked)
         self._fail_connection = fail_connection

@@ -10,7 +10,7 @@ from adapters.amqp.errors import AmqpError, Code, as_amqp_error, malformed
 from adapters.amqp.frames import BODY, END_BYTE, HEADER, METHOD, PROTOCOL_HEADER, START_BYTES
 from adapters.amqp.methods import Method, decode_arguments, encode_method, label, method_of
 from adapters.amqp.server.channel import Channel
-from adapters.amqp.server.context import Client, has_capability
+from adapters.amqp.server.context import ConnectionContext, has_capability
 from adapters.amqp.server.handshake import Handshake
 from adapters.amqp.tables import utf8
 from adapters.transport.connection import Connection
@@ -31,10 +31,12 @@ _GOODBYE: Final = re.compile(rb"\x01\0\0\0\0..\0\x0a\0([\x32\x33])", re.DOTALL)
 
 
 class AmqpConnection:
+    """The AMQP 0-9-1 side of one client's connection."""
+
     def __init__(self, broker: Broker, connection: Connection, vhost: str) -> None:
         self._connection = connection
         self._handshake = Handshake(broker, connection, vhost, self._fail)
-        self._client: Client | None = None
+        self._client: ConnectionContext | None = None
         self._channels: dict[int, Channel] = {}
         self._has_header = False
         self._is_closing = False

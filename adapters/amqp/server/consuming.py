@@ -2,18 +2,19 @@
 
 import secrets
 import struct
+from datetime import datetime
 from typing import Any, Final
 
 from adapters.amqp import frames
+from adapters.amqp.content import HEADERS, join_properties, split_properties
 from adapters.amqp.convert import from_message
-from adapters.amqp.errors import AmqpError, Code, precondition_failed
+from adapters.amqp.errors import AmqpError, Code, not_for_streams, precondition_failed
 from adapters.amqp.methods import Method
 from adapters.amqp.server import federation_upstream
 from adapters.amqp.server.context import ChannelContext
-from adapters.amqp.server.streams import not_for_streams, start_in, with_offset
-from adapters.amqp.server.topology import Topology
+from adapters.amqp.server.topology import TopologyMethods
 from adapters.amqp.server.unacked import Unacked
-from adapters.amqp.tables import MAX_SHORT, short, utf8
+from adapters.amqp.tables import MAX_SHORT, encode_value, join_table, short, split_table, utf8
 from broker.api import (
     ACK_TIMEOUT_MS,
     UNLIMITED,
@@ -29,11 +30,14 @@ from broker.model.errors import Refused
 from broker.model.message import Message
 from broker.model.properties import AMQP
 from broker.model.reply_addresses import DIRECT_REPLY
-from broker.model.stream_settings import StreamEntry
+from broker.model.stream_settings import Start, StartAt, StreamEntry, at_offset, relative_start
 from broker.model.x_arguments import STREAM_OFFSET, Arguments
 
 _DELIVER: Final = Method.BASIC_DELIVER.to_bytes(4)
 _TAG_AND_REDELIVERED: Final = struct.Struct(">Q?")
+_OFFSET: Final = STREAM_OFFSET.encode()
+_OFFSET_NAME: Final = short(_OFFSET)
+_ROOM_FOR_OFFSET: Final = 4 + len(_OFFSET_NAME) + 9  # with the length of a table that was not there
 
 
 class Consumer:
@@ -87,7 +91,7 @@ class Consumer:
         parts: list[bytes] = []
         for entry in entries:
             message = entry.message
-            key, properties = with_offset(message, entry.sequence - 1, room)
+            key, properties = _with_offset(message, entry.sequence - 1, room)
             if key != self._key or message.exchange != self._exchange:
                 self._address(message.exchange, key)
             tag += 1
@@ -118,7 +122,7 @@ class Consumer:
 class Consuming:
     """Serves a channel's methods for consuming."""
 
-    def __init__(self, context: ChannelContext, topology: Topology, unacked: Unacked) -> None:
+    def __init__(self, context: ChannelContext, topology: TopologyMethods, unacked: Unacked) -> None:
         self.replies: LiveSubscription | None = None
         self._context = context
         self._session = context.session
@@ -223,7 +227,7 @@ class Consuming:
         if self._asked[True]:
             raise not_for_streams("global qos", what)
         options = ConsumeOptions(prefetch, tag=tag)
-        return StreamSubscription(streams, name, consumer, options, start_in(table, what), "amqp")
+        return StreamSubscription(streams, name, consumer, options, _start_in(table, what), "amqp")
 
     async def _get(self, queue: str, no_ack: bool) -> None:
         context = self._context
@@ -273,3 +277,29 @@ class Consuming:
         if self.replies is not None:
             self.replies.close()
         self.replies, self._reply_tag = None, b""
+
+
+def _start_in(table: dict[str, Any], what: str) -> Start:
+    value = table.get(STREAM_OFFSET, "next")
+    if isinstance(value, datetime):
+        return Start(StartAt.TIME, int(value.timestamp()) * 1_000_000)
+    if isinstance(value, int) and not isinstance(value, bool):
+        return at_offset(value)
+    if isinstance(value, str) and (start := relative_start(value)) is not None:
+        return start
+    forms = "first, last, next, a number, a timestamp or an interval such as '10m'"
+    raise Arguments(table, what).invalid(STREAM_OFFSET, f"expected {forms}, not {value!r:.100}")
+
+
+def _with_offset(message: Message, offset: int, room: int) -> tuple[bytes, bytes]:
+    """As `from_message`. An offset that the message brought from another stream gives way."""
+    key, properties, room = message.key, message.properties, room - _ROOM_FOR_OFFSET
+    is_as_published = message.format == AMQP and not message.amended and not message.origin
+    if not is_as_published or len(key) > MAX_SHORT or not 0 < len(properties) <= room:
+        key, properties = from_message(message, room)
+    fields = split_properties(properties)
+    table = fields.get(HEADERS, b"")
+    if _OFFSET in table:
+        table = join_table([header for header in split_table(table) if header[0] != _OFFSET])
+    fields[HEADERS] = table + _OFFSET_NAME + encode_value(offset)
+    return key, join_properties(fields)

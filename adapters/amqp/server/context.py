@@ -1,4 +1,4 @@
-"""What the parts of one channel share."""
+"""What the channels of one connection, and the parts of one channel, share."""
 
 from collections.abc import Callable
 from typing import Any, Final
@@ -13,8 +13,8 @@ from broker.model.errors import Refused
 _LEAST_HELD_MESSAGES: Final = 2
 
 
-class Client:
-    """An open connection, and what was agreed on for it."""
+class ConnectionContext:
+    """What the channels of an open connection share: its session, and what was agreed on for it."""
 
     def __init__(
         self, broker: Broker, connection: Connection, session: Session, frame_max: int, properties: dict[str, Any]
@@ -53,9 +53,9 @@ class Client:
 
 
 class ChannelContext:
-    """A channel's way to its client."""
+    """What the parts of one channel share: how to send on it, and how to fail it."""
 
-    def __init__(self, client: Client, number: int, failed: Callable[[AmqpError, int], None]) -> None:
+    def __init__(self, client: ConnectionContext, number: int, failed: Callable[[AmqpError, int], None]) -> None:
         self.client = client
         self.connection = client.connection
         self.session = client.session
@@ -74,13 +74,7 @@ class ChannelContext:
             self.connection.send(b"".join(parts))
 
     def send_when_stored(self, method: Method, *values: Any) -> None:
-        """Nothing more is parsed meanwhile, so that answers keep their order."""
-
-        async def send() -> None:
-            await self.session.stored()
-            self.send(method, *values)
-
-        self.connection.hold(send())
+        self.connection.hold_until_stored(lambda: self.send(method, *values))
 
     def fail(self, error: AmqpError | Refused, method: int = 0) -> None:
         """Close the channel or the connection, whichever the error calls for."""

@@ -1,8 +1,6 @@
 """From the protocol header to an open connection."""
 
 from collections.abc import Callable
-from functools import cache
-from importlib import metadata
 from typing import Any, Final
 
 from msgspec.structs import replace
@@ -10,9 +8,10 @@ from msgspec.structs import replace
 from adapters.amqp import frames
 from adapters.amqp.errors import AmqpError, Code
 from adapters.amqp.methods import Method, encode_method, label
-from adapters.amqp.server.context import Client, has_capability
+from adapters.amqp.server.context import ConnectionContext, has_capability
 from adapters.amqp.tables import decode_table
 from adapters.transport.connection import Connection
+from adapters.transport.handshake import plain_credentials, product_version
 from broker.api import Broker, Session
 from broker.model.errors import Refused
 from broker.model.identity import Credentials, Identity
@@ -50,7 +49,7 @@ class Handshake:
     def start(self) -> None:
         properties = {
             "product": "crossdock",
-            "version": _version(),
+            "version": product_version(),
             "platform": "Python",
             "cluster_name": self._broker.site,
             "capabilities": dict.fromkeys(_CAPABILITIES, True),
@@ -58,8 +57,8 @@ class Handshake:
         mechanisms = b"PLAIN AMQPLAIN" if self._connection.certificate is None else b"PLAIN AMQPLAIN EXTERNAL"
         self._connection.send(encode_method(0, Method.CONNECTION_START, 0, 9, properties, mechanisms, b"en_US"))
 
-    def step(self, method: Method, arguments: list[Any]) -> Client | None:
-        """The client, once the connection is open."""
+    def step(self, method: Method, arguments: list[Any]) -> ConnectionContext | None:
+        """Takes the next method of the handshake. Returns the context once the connection is open."""
         if method is not self._expected:
             raise AmqpError(Code.COMMAND_INVALID, f"expected {label(self._expected)}, not {label(method)}")
         if method is Method.CONNECTION_START_OK:
@@ -106,7 +105,7 @@ class Handshake:
         self.channel_max, self.frame_max = channel_max or self.channel_max, frame_max or self.frame_max
         self._expected, self._heartbeat = Method.CONNECTION_OPEN, heartbeat
 
-    def _open(self, vhost: str) -> Client:
+    def _open(self, vhost: str) -> ConnectionContext:
         try:
             session = self._broker.connect(self._identity, vhost)
         except Refused as error:
@@ -116,7 +115,7 @@ class Handshake:
         # Clients that beat only once an interval have a little slack, as they do with RabbitMQ.
         self._connection.established(self._heartbeat / 2, self._heartbeat * 2.5)
         self._connection.send(encode_method(0, Method.CONNECTION_OPEN_OK, b""))
-        return Client(self._broker, self._connection, session, self.frame_max, self.client_properties)
+        return ConnectionContext(self._broker, self._connection, session, self.frame_max, self.client_properties)
 
 
 def _login(mechanism: bytes, response: bytes, connection: Connection) -> Credentials:
@@ -124,9 +123,8 @@ def _login(mechanism: bytes, response: bytes, connection: Connection) -> Credent
     if mechanism == b"EXTERNAL" and certificate is not None:
         return Credentials(None, b"", address, certificate)
     if mechanism == b"PLAIN":
-        parts = response.split(b"\0", 2)
-        if len(parts) == 3:
-            return Credentials(parts[1].decode(errors="replace"), parts[2], address, certificate)
+        if (login := plain_credentials(response, connection)) is not None:
+            return login
     elif mechanism == b"AMQPLAIN":
         table = decode_table(response)
         user, password = table.get("LOGIN"), table.get("PASSWORD")
@@ -137,11 +135,3 @@ def _login(mechanism: bytes, response: bytes, connection: Connection) -> Credent
             Code.COMMAND_INVALID, f"unknown authentication mechanism {mechanism.decode(errors='replace')!r}"
         )
     raise AmqpError(Code.SYNTAX_ERROR, f"the {mechanism.decode()} response lacks a user name or a password")
-
-
-@cache
-def _version() -> str:
-    try:
-        return metadata.version("crossdock")
-    except metadata.PackageNotFoundError:
-        return "unknown"

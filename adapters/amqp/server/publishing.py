@@ -25,6 +25,8 @@ _MOST_PARTS: Final = 4096
 
 
 class Publishing:
+    """Serves a channel's methods for publishing, and puts each message together from its frames."""
+
     def __init__(self, context: ChannelContext, consuming: Consuming, unacked: Unacked) -> None:
         self.awaited = 0  # the type of the content frame that must come next, if any
         self.postponed = 0  # publishes and commits that wait for the site to take messages again
@@ -76,7 +78,7 @@ class Publishing:
         if properties != self._properties:
             self._properties, self._fields = properties, split_properties(properties)
             if content.USER_ID in self._fields or content.REPLY_TO in self._fields:
-                self._vouch_for_properties()
+                self._check_properties()
         self._size = self._missing = size
         if size:
             self.awaited = frames.BODY
@@ -206,7 +208,7 @@ class Publishing:
     def _publish_postponed(self, message: Message, mandatory: bool) -> None:
         self.postponed -= 1
         if self._has_failed or self._session.is_closed:
-            self._context.client.drops.count("publisher left while blocked", "the site")
+            self._connection.count_abandoned()
             return
         try:
             self._publish(message, mandatory)
@@ -216,7 +218,7 @@ class Publishing:
         if not self.postponed:
             self.confirm_after_commit()
 
-    def _vouch_for_properties(self) -> None:
+    def _check_properties(self) -> None:
         fields = self._fields
         if fields.get(content.USER_ID, self._user) != self._user:
             claimed, user = fields[content.USER_ID].decode(errors="replace"), self._session.identity.user

@@ -2,11 +2,10 @@
 
 from typing import Any, Final
 
-from adapters.amqp.errors import AmqpError, Code, precondition_failed
+from adapters.amqp.errors import AmqpError, Code, not_for_streams, precondition_failed
 from adapters.amqp.methods import Method
 from adapters.amqp.server import federation_upstream
 from adapters.amqp.server.context import ChannelContext
-from adapters.amqp.server.streams import not_for_streams
 from broker.api import Stream
 from broker.model.errors import Inequivalent
 from broker.model.reply_addresses import DIRECT_REPLY
@@ -18,7 +17,9 @@ Table = dict[str, Any]
 _MOST_COUNTED: Final = (1 << 32) - 1
 
 
-class Topology:
+class TopologyMethods:
+    """Serves a channel's methods for exchanges, queues and bindings."""
+
     def __init__(self, context: ChannelContext) -> None:
         self._context = context
         self._session = context.session

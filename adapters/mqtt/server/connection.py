@@ -13,12 +13,12 @@ from adapters.mqtt.codes import MAX_STRING, MAX_VARINT, NEVER_EXPIRES, PROTOCOL_
 from adapters.mqtt.convert import to_message
 from adapters.mqtt.fields import Reader
 from adapters.mqtt.properties import MAX_PROPERTY_BYTES, PropertySet, decode_properties
-from adapters.mqtt.server.publishing import RECEIVE_MAXIMUM, RESERVED_TOPIC, Inbox
+from adapters.mqtt.server.publishing import RECEIVE_MAXIMUM, RESERVED_TOPIC, Publishing
 from adapters.mqtt.server.registry import SessionRegistry
-from adapters.mqtt.server.sessions import ClientSession, Standing, Will, session_name
-from adapters.mqtt.server.subscriptions import Subscriber
+from adapters.mqtt.server.sessions import ClientSession, Lifetime, Will, session_name
+from adapters.mqtt.server.subscriptions import Subscriptions
 from adapters.mqtt.server.sys_topics import SysTopics
-from adapters.mqtt.server.writer import MAX_ALIASES, ClientLimits, Writer
+from adapters.mqtt.server.writer import MAX_ALIASES, ClientLimits, PublishWriter
 from adapters.mqtt.topics import is_system, key_of
 from adapters.transport.connection import Connection
 from adapters.transport.connections import CloseReason
@@ -35,7 +35,7 @@ _UNANSWERED_BYTES: Final = 256 << 10
 _LAST_ANSWERS_SECONDS: Final = 5.0
 _NOT_FROM_CLIENTS: Final = (0, codes.CONNACK, codes.SUBACK, codes.UNSUBACK, codes.PINGRESP, codes.AUTH)
 _LOGIN_CODES: Final = {Reason.LOGIN: codes.BAD_LOGIN, Reason.BUSY: codes.UNAVAILABLE}
-_EXPULSION_CODES: Final = {
+_CLOSE_CODES: Final = {
     CloseReason.SILENT: codes.KEEP_ALIVE_TIMEOUT,
     CloseReason.EXPIRED: codes.NOT_AUTHORIZED,
     CloseReason.REVOKED: codes.NOT_AUTHORIZED,
@@ -44,14 +44,14 @@ _EXPULSION_CODES: Final = {
 }
 
 
-class _Admitted:
+class _AcceptedClient:
     """The parts of a connection whose CONNECT was accepted."""
 
     def __init__(
         self,
         connection: Connection,
         registry: SessionRegistry,
-        figures: SysTopics,
+        sys_topics: SysTopics,
         core: Session,
         session: ClientSession,
         limits: ClientLimits,
@@ -59,13 +59,15 @@ class _Admitted:
         self.registry = registry
         self.core = core
         self.session = session
-        self.writer = Writer(connection, registry, limits, session.name)
-        self.inbox = Inbox(connection, registry, core, session, limits)
-        self.subscriber = Subscriber(connection, registry, figures, core, session, self.writer)
-        self.outbox = self.subscriber.outbox
+        self.writer = PublishWriter(connection, registry, limits, session.name)
+        self.publishing = Publishing(connection, registry, core, session, limits)
+        self.subscriptions = Subscriptions(connection, registry, sys_topics, core, session, self.writer)
+        self.deliveries = self.subscriptions.deliveries
 
 
 class MqttConnection:
+    """The MQTT side of one client's connection."""
+
     def __init__(
         self,
         connection: Connection,
@@ -79,12 +81,12 @@ class MqttConnection:
         self._find = find
         self._level = V311
         self._limits: ClientLimits | None = None
-        self._client: _Admitted | None = None
+        self._client: _AcceptedClient | None = None
         self._is_greeted = False  # it has its CONNACK
         self._has_ended = False
         self._largest_publish = broker.limits.message_size + _PUBLISH_HEADROOM
 
-    # For the wire
+    # For the connection
 
     def parse(self, data: bytes) -> int:
         client = self._client
@@ -97,16 +99,16 @@ class MqttConnection:
         except Refused as refusal:
             self.end(codes.NOT_AUTHORIZED, refusal.text)
         else:
-            client.inbox.flush()
-            client.outbox.flush()
-            if client.inbox.gate.size + client.writer.gate.size > _UNANSWERED_BYTES:
+            client.publishing.flush()
+            client.deliveries.flush()
+            if client.publishing.pending.size + client.writer.pending.size > _UNANSWERED_BYTES:
                 self._connection.hold(self._broker.stored())
             return used
         return len(data)
 
     def congested(self, on: bool) -> None:
         if not on and self._client is not None:
-            self._client.subscriber.writable()
+            self._client.subscriptions.writable()
 
     def blocked(self, reason: str) -> None:
         """MQTT has no way to say so: the answers just come later."""
@@ -119,7 +121,7 @@ class MqttConnection:
         if not self._has_ended:
             self._leave(is_shutdown)
             if self._is_greeted:
-                self._say_goodbye(_EXPULSION_CODES[reason], self._connection.farewell)
+                self._say_goodbye(_CLOSE_CODES[reason], self._connection.farewell)
 
     def closed(self) -> None:
         self._leave(False)
@@ -130,9 +132,9 @@ class MqttConnection:
             return
         client = self._client
         self._leave(False)
-        if client is not None and client.inbox.gate.size:
+        if client is not None and client.publishing.pending.size:
             self._connection.set_deadline(_LAST_ANSWERS_SECONDS)
-            self._connection.hold(self._close_after_commit(code, reason))
+            self._connection.hold_until_stored(lambda: self._close(code, reason))
         else:
             self._close(code, reason)
 
@@ -192,10 +194,10 @@ class MqttConnection:
             expiry = connect.properties.numbers.get(properties.SESSION_EXPIRY, 0)
         else:
             expiry = 0 if connect.clean_start else NEVER_EXPIRES
-        registry, figures = self._find(core.vhost_name)
+        registry, sys_topics = self._find(core.vhost_name)
         had_session = name in registry.sessions
-        session, is_present = registry.admit(name, connect.clean_start, Standing(expiry, will), self)
-        client = self._client = _Admitted(self._connection, registry, figures, core, session, limits)
+        session, is_present = registry.admit(name, connect.clean_start, Lifetime(expiry, will), self)
+        client = self._client = _AcceptedClient(self._connection, registry, sys_topics, core, session, limits)
         if had_session or session.is_persistent:
             await core.stored()
         if self._has_ended:
@@ -211,13 +213,13 @@ class MqttConnection:
         self._connection.send(codec.encode_connack(connect.level, codes.SUCCESS, is_present, told))
         self._connection.established(dead_after=connect.keep_alive * 1.5)
         self._is_greeted = True
-        client.subscriber.resume()
+        client.subscriptions.resume()
         core.login.on_new_rights = lambda: regrant(core, session.queue) if session.queue else None
 
     # The packets after it
 
-    def _parse_packets(self, data: bytes, client: _Admitted) -> int:
-        connection, level, inbox, outbox = self._connection, self._level, client.inbox, client.outbox
+    def _parse_packets(self, data: bytes, client: _AcceptedClient) -> int:
+        connection, level, publishing, deliveries = self._connection, self._level, client.publishing, client.deliveries
         at, available = 0, len(data)
         while at < available and not connection.is_held:
             first = data[at]
@@ -229,33 +231,33 @@ class MqttConnection:
                 connection.wanted = max(end - at, 0)
                 break
             if is_publish:
-                inbox.receive(decode_publish(data, first, start, end, level))
+                publishing.receive(decode_publish(data, first, start, end, level))
             elif first == _PUBACK_FIRST:
                 packet_id, code = decode_ack(data, start, end, level)
-                outbox.acknowledged(packet_id, code)
+                deliveries.acknowledged(packet_id, code)
             elif not self._act(client, first, data, start, end):
                 break
             at = end
         return at
 
-    def _act(self, client: _Admitted, first: int, data: bytes, start: int, end: int) -> bool:
+    def _act(self, client: _AcceptedClient, first: int, data: bytes, start: int, end: int) -> bool:
         """False if the packet must be offered again."""
         kind, level = first >> 4, self._level
         if kind in _NOT_FROM_CLIENTS or kind == codes.CONNECT:
             raise ProtocolError(PROTOCOL_ERROR, f"a packet of type {kind} is out of place here")
         codec.check_flags(first, level)
         if kind == codes.PUBACK:
-            client.outbox.acknowledged(*decode_ack(data, start, end, level))
+            client.deliveries.acknowledged(*decode_ack(data, start, end, level))
         elif kind == codes.PUBREC:
-            client.outbox.recorded(*decode_ack(data, start, end, level))
+            client.deliveries.recorded(*decode_ack(data, start, end, level))
         elif kind == codes.PUBREL:
-            client.inbox.release(decode_ack(data, start, end, level)[0])
+            client.publishing.release(decode_ack(data, start, end, level)[0])
         elif kind == codes.PUBCOMP:
-            client.outbox.completed(decode_ack(data, start, end, level)[0])
+            client.deliveries.completed(decode_ack(data, start, end, level)[0])
         elif kind == codes.SUBSCRIBE:
-            client.subscriber.subscribe(codec.decode_subscribe(Reader(data, start, end), level))
+            client.subscriptions.subscribe(codec.decode_subscribe(Reader(data, start, end), level))
         elif kind == codes.UNSUBSCRIBE:
-            client.subscriber.unsubscribe(*codec.decode_unsubscribe(Reader(data, start, end), level))
+            client.subscriptions.unsubscribe(*codec.decode_unsubscribe(Reader(data, start, end), level))
         elif kind == codes.PINGREQ:
             Reader(data, start, end).finish("PINGREQ")
             self._connection.send(codec.PINGRESP_PACKET)
@@ -264,11 +266,11 @@ class MqttConnection:
         return True
 
     def _disconnect(self, session: ClientSession, code: int, expiry: int | None) -> bool:
-        standing = session.standing
-        if expiry and not standing.expiry:
+        lifetime = session.lifetime
+        if expiry and not lifetime.expiry:
             raise ProtocolError(PROTOCOL_ERROR, "a session without an expiry at CONNECT cannot be given one")
-        will = None if code == codes.SUCCESS else standing.will
-        session.set_standing(replace(standing, expiry=standing.expiry if expiry is None else expiry, will=will))
+        will = None if code == codes.SUCCESS else lifetime.will
+        session.set_lifetime(replace(lifetime, expiry=lifetime.expiry if expiry is None else expiry, will=will))
         if self._connection.wait_for_postponed():
             return False
         self.end(codes.SUCCESS, "")
@@ -279,14 +281,10 @@ class MqttConnection:
     def _leave(self, is_shutdown: bool) -> None:
         client, had_ended, self._has_ended = self._client, self._has_ended, True
         if client is not None and not had_ended:
-            client.inbox.close()
-            client.subscriber.close()
+            client.publishing.close()
+            client.subscriptions.close()
             client.core.close()
             client.registry.leave(client.session, is_shutdown)
-
-    async def _close_after_commit(self, code: int, reason: str) -> None:
-        await self._broker.stored()
-        self._close(code, reason)
 
     def _close(self, code: int, reason: str) -> None:
         if code != codes.SUCCESS:

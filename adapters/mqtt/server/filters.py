@@ -1,4 +1,4 @@
-"""A session's topic filters, and the terms on which they want a message."""
+"""A session's topic filters, and the options with which each gets a message."""
 
 from typing import Final
 
@@ -22,7 +22,7 @@ ADDRESSED: Final = "amq.mqtt."
 
 
 class Grant(Struct, frozen=True, gc=False):
-    """How one message goes to one client."""
+    """How one message goes to one client: the granted QoS, and the subscription's options."""
 
     qos: int
     keeps_retain: bool = False
@@ -34,8 +34,8 @@ class Grant(Struct, frozen=True, gc=False):
 UNMATCHED: Final = Grant(1)
 
 
-class Filter:
-    """Raises ProtocolError for what is no topic filter."""
+class SessionFilter:
+    """A topic filter that a session has subscribed to, with its options. Raises ProtocolError for an invalid one."""
 
     __slots__ = ("grant", "has_wildcards", "hides_dollar", "is_shared", "is_system", "no_local", "pattern", "text")
 
@@ -63,15 +63,17 @@ class Filter:
         return self.grant.qos > 0 and not (self.is_shared or self.is_system)
 
 
-class Filters:
+class SessionFilters:
+    """All of a session's topic filters."""
+
     __slots__ = ("_bytes", "_common", "_index", "_owner", "by_text")
 
     def __init__(self, owner: str) -> None:
-        self.by_text: dict[bytes, Filter] = {}
+        self.by_text: dict[bytes, SessionFilter] = {}
         self._owner = owner
         self._bytes = 0
         self._common: Grant | None = None  # if it does not matter which filter matched
-        self._index: TopicTrie[Filter] | None = None  # made when first needed, which for most devices is never
+        self._index: TopicTrie[SessionFilter] | None = None  # made when first needed, which for most devices is never
 
     def check_room(self, text: bytes) -> None:
         is_full = len(self.by_text) >= MAX_FILTERS or self._bytes + len(text) > MAX_FILTER_BYTES
@@ -79,7 +81,7 @@ class Filters:
             limits = f"{MAX_FILTERS} subscriptions, and {MAX_FILTER_BYTES} bytes of filters"
             raise ProtocolError(QUOTA_EXCEEDED, f"a session may have {limits}")
 
-    def add(self, new: Filter) -> None:
+    def add(self, new: SessionFilter) -> None:
         self.remove(new.text)
         self.by_text[new.text] = new
         self._bytes += len(new.text)
@@ -96,7 +98,7 @@ class Filters:
         if self._index is not None and not old.is_shared:
             self._index.remove(old.pattern, old)
 
-    def match(self, key: bytes) -> list[Filter]:
+    def match(self, key: bytes) -> list[SessionFilter]:
         """Leaving out the shared ones."""
         if self._index is None:
             self._index = TopicTrie()
@@ -127,7 +129,7 @@ class Filters:
                 self._common = grants[0]
 
 
-def merge(overlapping: list[Filter]) -> Grant:
+def merge(overlapping: list[SessionFilter]) -> Grant:
     """One copy serves them all, at the highest QoS."""
     if len(overlapping) == 1:
         return overlapping[0].grant
@@ -138,13 +140,13 @@ def merge(overlapping: list[Filter]) -> Grant:
 
 
 def addressed(message: Message, grant: Grant, ttl_ms: int) -> Message:
-    """A copy that carries its terms through the session's queue, for one that is due to one filter alone."""
+    """A copy that carries its grant through the session's queue, for one that is due to one filter alone."""
     numbers = (grant.qos, int(grant.keeps_retain), *grant.identifiers)
     return replace(message, exchange=ADDRESSED + ".".join([str(number) for number in numbers]), ttl_ms=ttl_ms)
 
 
 def grant_within(message: Message) -> Grant:
-    """The terms of a message made by `addressed`."""
+    """The grant of a message made by `addressed`."""
     qos, keeps_retain, *identifiers = [int(word) for word in message.exchange[len(ADDRESSED) :].split(".")]
     return Grant(qos, bool(keeps_retain), tuple(identifiers))
 

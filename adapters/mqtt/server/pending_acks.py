@@ -5,7 +5,7 @@ from broker.api import Broker
 
 
 class PendingAcks:
-    """Keeps their order, and asks for one callback a batch."""
+    """Packets that wait for a commit, and those behind them, in order. It asks for one callback a batch."""
 
     __slots__ = ("_broker", "_connection", "_open", "_sealed", "size")
 

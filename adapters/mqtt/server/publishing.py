@@ -25,7 +25,9 @@ RESERVED_TOPIC: Final = "only the site publishes under $SYS"
 _FULL: Final = "a queue that the message is bound for is full, or the room for retained messages is"
 
 
-class Inbox:
+class Publishing:
+    """Takes one connection's PUBLISH and PUBREL packets, and answers them."""
+
     def __init__(
         self,
         connection: Connection,
@@ -34,7 +36,7 @@ class Inbox:
         session: ClientSession,
         limits: ClientLimits,
     ) -> None:
-        self.gate = PendingAcks(connection, registry.broker)
+        self.pending = PendingAcks(connection, registry.broker)
         self._connection = connection
         self._registry = registry
         self._core = core
@@ -42,7 +44,7 @@ class Inbox:
         self._limits = limits
         self._is_v5 = limits.level == V5
         self._aliases: dict[int, bytes] = {}
-        self._flights_changed = False
+        self._in_flight_changed = False
 
     def receive(self, publish: Publish) -> None:
         """`flush` must follow before the loop's turn ends, as after `release`."""
@@ -65,15 +67,15 @@ class Inbox:
         received = self._session.received
         code = codes.PACKET_ID_NOT_FOUND if self._is_v5 and packet_id not in received else codes.SUCCESS
         received.discard(packet_id)
-        self._flights_changed = True
+        self._in_flight_changed = True
         # The client may use the id again once it has this, and a crash must not make that message look like a repeat.
-        self.gate.add(encode_ack(codes.PUBCOMP, packet_id, code))
+        self.pending.add(encode_ack(codes.PUBCOMP, packet_id, code))
 
     def flush(self) -> None:
-        if self._flights_changed:
-            self._flights_changed = False
-            self._session.save_flights()
-        self.gate.seal()
+        if self._in_flight_changed:
+            self._in_flight_changed = False
+            self._session.save_in_flight()
+        self.pending.seal()
 
     def close(self) -> None:
         self.flush()
@@ -88,14 +90,14 @@ class Inbox:
         return self._aliases[alias]
 
     def _publish_late(self, message: Message, qos: int, packet_id: int) -> None:
-        occupant = self._session.occupant
-        if self._core.is_closed or occupant is None:
-            self._registry.broker.drops.count("publisher left while blocked", "the site")
+        current = self._session.connection
+        if self._core.is_closed or current is None:
+            self._connection.count_abandoned()
             return
         try:
             self._publish(message, qos, packet_id)
         except ProtocolError as error:
-            occupant.end(error.code, error.text)
+            current.end(error.code, error.text)
         self.flush()
 
     def _publish(self, message: Message, qos: int, packet_id: int) -> None:
@@ -113,12 +115,14 @@ class Inbox:
             return
         kind = codes.PUBACK if qos == 1 else codes.PUBREC
         if outcome is ROUTED:
-            self.gate.add(encode_ack(kind, packet_id))
+            self.pending.add(encode_ack(kind, packet_id))
         elif outcome is PublishResult.REFUSED:
             self._refuse(qos, packet_id, codes.QUOTA_EXCEEDED, _FULL)
         else:
             is_unheard = self._is_v5 and outcome is PublishResult.UNROUTABLE
-            self.gate.add(encode_ack(kind, packet_id, codes.NO_MATCHING_SUBSCRIBERS if is_unheard else codes.SUCCESS))
+            self.pending.add(
+                encode_ack(kind, packet_id, codes.NO_MATCHING_SUBSCRIBERS if is_unheard else codes.SUCCESS)
+            )
 
     def _publish_once(self, message: Message, packet_id: int) -> PublishResult:
         received, broker = self._session.received, self._registry.broker
@@ -133,7 +137,7 @@ class Inbox:
             broker.drops.count(outcome.value)
         if outcome is not PublishResult.REFUSED:
             received.add(packet_id)
-            self._flights_changed = True
+            self._in_flight_changed = True
         return outcome
 
     def _deny(self, qos: int, packet_id: int, reason: str) -> None:
@@ -145,4 +149,4 @@ class Inbox:
         if not self._is_v5:  # any answer would mean success
             raise ProtocolError(code, reason)
         kind = codes.PUBACK if qos == 1 else codes.PUBREC
-        self.gate.add(encode_ack(kind, packet_id, code, self._limits.problem(reason)))
+        self.pending.add(encode_ack(kind, packet_id, code, self._limits.problem(reason)))

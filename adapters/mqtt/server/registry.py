@@ -9,16 +9,18 @@ from msgspec.structs import replace
 
 from adapters.mqtt.codes import NEVER_EXPIRES, QUOTA_EXCEEDED, TAKEN_OVER, ProtocolError
 from adapters.mqtt.server.session_queues import SessionQueues
-from adapters.mqtt.server.sessions import ClientSession, Occupant, Standing
+from adapters.mqtt.server.sessions import ClientSession, Lifetime, SessionConnection
 from broker.api import Broker, PublishResult
 from broker.model.errors import Refused
 
 
 class SessionRegistry:
+    """One vhost's MQTT sessions, by name."""
+
     def __init__(self, broker: Broker, vhost: str) -> None:
         self.broker = broker
         self.site = broker.connect_site(vhost)
-        self.backlogs = SessionQueues(broker, self.site)
+        self.queues = SessionQueues(broker, self.site)
         self.sessions: dict[str, ClientSession] = {}
         self.received = 0  # PUBLISH packets
         self.sent = 0
@@ -31,35 +33,37 @@ class SessionRegistry:
     def restore(self, session: ClientSession) -> None:
         self.sessions[session.name] = session
         self._stored += session.is_persistent
-        self.backlogs.restore(session)
+        self.queues.restore(session)
         # A client that was connected to the last could not have come back sooner, so its time starts now.
         self._mark_away(session)
         self._set_timer(session)
 
-    def admit(self, name: str, clean_start: bool, standing: Standing, occupant: Occupant) -> tuple[ClientSession, bool]:
+    def admit(
+        self, name: str, clean_start: bool, lifetime: Lifetime, connection: SessionConnection
+    ) -> tuple[ClientSession, bool]:
         """The client's session, and whether it is an earlier one."""
         session, most = self.sessions.get(name), self.broker.limits.mqtt_sessions
-        if standing.expiry and self._stored >= most and (session is None or not session.is_persistent):
+        if lifetime.expiry and self._stored >= most and (session is None or not session.is_persistent):
             raise ProtocolError(QUOTA_EXCEEDED, f"the site has reached its limit of {most} stored MQTT sessions")
         if session is not None:
-            if session.occupant is not None:
-                session.occupant.end(TAKEN_OVER, "another connection has taken over the session")
+            if session.connection is not None:
+                session.connection.end(TAKEN_OVER, "another connection has taken over the session")
             self._pass_time(session)
-            if clean_start or self.backlogs.is_lost(session):
+            if clean_start or self.queues.is_lost(session):
                 self._end(session)
         is_present = name in self.sessions
         if not is_present:
-            self.sessions[name] = ClientSession(self.broker, self.site.vhost_name, name, standing.expiry > 0)
-            self._stored += standing.expiry > 0
+            self.sessions[name] = ClientSession(self.broker, self.site.vhost_name, name, lifetime.expiry > 0)
+            self._stored += lifetime.expiry > 0
         session = self.sessions[name]
         self._cancel_timer(session)
-        session.occupant = occupant
-        session.set_standing(standing)
+        session.connection = connection
+        session.set_lifetime(lifetime)
         return session, is_present
 
     def leave(self, session: ClientSession, is_shutdown: bool) -> None:
         """A shutdown leaves the session as a crash would, for the next start to deal with."""
-        session.occupant = None
+        session.connection = None
         if not is_shutdown:
             self._mark_away(session)
             self._pass_time(session)
@@ -67,7 +71,7 @@ class SessionRegistry:
     def end_sessions(self, is_ended: Callable[[str], bool]) -> None:
         """Those of these users, whose clients have been disconnected."""
         for session in list(self.sessions.values()):
-            if session.occupant is None and is_ended(unquote(session.name.partition("/")[0])):
+            if session.connection is None and is_ended(unquote(session.name.partition("/")[0])):
                 self._end(session)
 
     def soon(self, work: Callable[[], None]) -> None:
@@ -84,7 +88,7 @@ class SessionRegistry:
     def _follow_limits(self) -> None:
         if self._buffer_limit != self.broker.limits.buffer:
             self._buffer_limit = self.broker.limits.buffer
-            self.backlogs.follow_limits(self.sessions.values())
+            self.queues.follow_limits(self.sessions.values())
 
     def _run_due(self) -> None:
         due, self._due = self._due, []
@@ -92,26 +96,26 @@ class SessionRegistry:
             work()
 
     def _mark_away(self, session: ClientSession) -> None:
-        standing = session.standing
-        if not standing.away_since and (standing.will is not None or standing.expiry != NEVER_EXPIRES):
-            session.set_standing(replace(standing, away_since=self.broker.clock.now()))
+        lifetime = session.lifetime
+        if not lifetime.away_since and (lifetime.will is not None or lifetime.expiry != NEVER_EXPIRES):
+            session.set_lifetime(replace(lifetime, away_since=self.broker.clock.now()))
 
     def _pass_time(self, session: ClientSession) -> None:
-        standing = session.standing
-        away_ms = self.broker.clock.now() - standing.away_since
-        if standing.expiry != NEVER_EXPIRES and away_ms >= standing.expiry * 1000:
+        lifetime = session.lifetime
+        away_ms = self.broker.clock.now() - lifetime.away_since
+        if lifetime.expiry != NEVER_EXPIRES and away_ms >= lifetime.expiry * 1000:
             self._end(session)
             return
-        if standing.will is not None and away_ms >= standing.will.delay * 1000:
+        if lifetime.will is not None and away_ms >= lifetime.will.delay * 1000:
             self._publish_will(session)
         self._set_timer(session)
 
     def _set_timer(self, session: ClientSession) -> None:
         self._cancel_timer(session)
-        standing = session.standing
-        seconds = standing.expiry if standing.will is None else min(standing.will.delay, standing.expiry)
+        lifetime = session.lifetime
+        seconds = lifetime.expiry if lifetime.will is None else min(lifetime.will.delay, lifetime.expiry)
         if seconds != NEVER_EXPIRES:
-            moment = standing.away_since + seconds * 1000
+            moment = lifetime.away_since + seconds * 1000
             session.timer = self.broker.clock.call_at(moment, partial(self._pass_time, session))
 
     def _cancel_timer(self, session: ClientSession) -> None:
@@ -125,15 +129,15 @@ class SessionRegistry:
         self._cancel_timer(session)
         del self.sessions[session.name]
         self._stored -= session.is_persistent
-        self.backlogs.discard(session)
+        self.queues.discard(session)
         self._publish_will(session)
         session.erase()
 
     def _publish_will(self, session: ClientSession) -> None:
-        will = session.standing.will
+        will = session.lifetime.will
         if will is None:
             return
-        session.set_standing(replace(session.standing, will=None))
+        session.set_lifetime(replace(session.lifetime, will=None))
         place = f"MQTT session {session.name!r}"
         try:
             if self.site.publish(self.site.retainable(will.message)) is PublishResult.REFUSED:

@@ -28,7 +28,7 @@ class MqttServer:
             self._find(session.vhost)[0].restore(session)
         for key in broker.recall(SHARE_RECORD):
             vhost, queue = msgpack.decode(key, type=tuple[str, str])
-            self._find(vhost)[0].backlogs.restore_share(queue)
+            self._find(vhost)[0].queues.restore_share(queue)
 
     def accept(self, connection: Connection, vhost: str) -> Handler:
         return MqttConnection(connection, self._broker, vhost, self._find)

@@ -8,7 +8,7 @@ from typing import Final
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from adapters.mqtt.server.filters import Filter
+from adapters.mqtt.server.filters import SessionFilter
 from adapters.mqtt.server.sessions import ClientSession
 from broker.api import Broker, LinkSession, Session
 from broker.model.settings import TOPIC_EXCHANGE, Binding, QueueSettings
@@ -16,16 +16,16 @@ from broker.model.settings import TOPIC_EXCHANGE, Binding, QueueSettings
 SHARE_RECORD: Final = "mqtt share"
 
 
-def share_queue(shared: Filter) -> str:
+def share_queue(shared: SessionFilter) -> str:
     return "amq.mqtt-share." + shared.text.decode().partition("/")[2]
 
 
-def binding_of(subscribed: Filter, queue: str) -> Binding:
+def binding_of(subscribed: SessionFilter, queue: str) -> Binding:
     return Binding(TOPIC_EXCHANGE, queue, subscribed.pattern)
 
 
 class SessionQueues:
-    """One vhost's."""
+    """Makes, limits and deletes the queues of one vhost's sessions and shared subscriptions."""
 
     def __init__(self, broker: Broker, site: LinkSession) -> None:
         self._broker = broker
@@ -72,7 +72,7 @@ class SessionQueues:
             if each.is_shared:
                 self.leave_share(each)
 
-    def open_share(self, shared: Filter, core: Session) -> str:
+    def open_share(self, shared: SessionFilter, core: Session) -> str:
         queue = share_queue(shared)
         if not self._site.has_queue(queue):
             self._site.set_buffer(queue, self._settings, [])
@@ -81,10 +81,10 @@ class SessionQueues:
         core.bind(binding_of(shared, queue))
         return queue
 
-    def join_share(self, shared: Filter) -> None:
+    def join_share(self, shared: SessionFilter) -> None:
         self._members[share_queue(shared)] += 1
 
-    def leave_share(self, shared: Filter) -> None:
+    def leave_share(self, shared: SessionFilter) -> None:
         queue = share_queue(shared)
         self._members[queue] -= 1
         if not self._members[queue]:

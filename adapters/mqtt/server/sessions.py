@@ -4,15 +4,15 @@ import asyncio
 from typing import Final, Protocol
 from urllib.parse import quote
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, field, msgpack
 
-from adapters.mqtt.server.filters import Filter, Filters
+from adapters.mqtt.server.filters import SessionFilter, SessionFilters
 from broker.api import Broker
 from broker.model.message import Message
 
 SESSION_RECORD: Final = "mqtt session"
 # Apart from the rest, as they change with every QoS 2 message.
-FLIGHTS_RECORD: Final = "mqtt flights"
+IN_FLIGHT_RECORD: Final = "mqtt flights"
 RELEASED: Final = 0
 
 _QUEUE_PREFIX: Final = "amq.mqtt."  # clients cannot declare such a name
@@ -23,8 +23,8 @@ class Will(Struct, frozen=True):
     delay: int = 0  # seconds
 
 
-class Standing(Struct, frozen=True, omit_defaults=True):
-    """What changes as the client comes and goes."""
+class Lifetime(Struct, frozen=True, omit_defaults=True):
+    """A session's expiry and will, which change as its client comes and goes."""
 
     expiry: int = 0  # seconds
     will: Will | None = None
@@ -40,24 +40,26 @@ class FilterRecord(Struct, array_like=True):
 
 
 class SessionRecord(Struct, omit_defaults=True):
-    standing: Standing
+    lifetime: Lifetime = field(name="standing")
     is_persistent: bool = False
     has_queue: bool = False
     filters: list[FilterRecord] = []
 
 
-class FlightsRecord(Struct, array_like=True):
+class InFlightRecord(Struct, array_like=True):
+    """The stored packet ids of a session's unfinished QoS 2 messages."""
+
     received: set[int]
-    exact: dict[int, int]
+    sent_qos_2: dict[int, int]
 
 
 _decode_key: Final = msgpack.Decoder(tuple[str, str]).decode
 _decode_session: Final = msgpack.Decoder(SessionRecord).decode
-_decode_flights: Final = msgpack.Decoder(FlightsRecord).decode
+_decode_in_flight: Final = msgpack.Decoder(InFlightRecord).decode
 
 
-class Occupant(Protocol):
-    """The connection, as its session sees it."""
+class SessionConnection(Protocol):
+    """The client's connection, as its session sees it."""
 
     def end(self, code: int, reason: str) -> None:
         """Leave the session at once, and close."""
@@ -69,22 +71,24 @@ def session_name(user: str, client_id: str) -> str:
 
 
 class ClientSession:
+    """An MQTT session: its filters, its queue and its unfinished messages, whether its client is connected or not."""
+
     __slots__ = (
-        "_broker", "_key", "exact", "filters", "has_ended", "is_persistent", "name", "occupant", "queue", "received",
-        "standing", "timer", "unacknowledged", "vhost",
+        "_broker", "_key", "connection", "filters", "has_ended", "is_persistent", "lifetime", "name", "queue",
+        "received", "sent_qos_2", "timer", "unacknowledged", "vhost",
     )  # fmt: skip
 
     def __init__(self, broker: Broker, vhost: str, name: str, is_persistent: bool) -> None:
         self.vhost = vhost
         self.name = name
         self.is_persistent = is_persistent  # it can outlive a connection
-        self.standing = Standing()
-        self.filters = Filters(name)
+        self.lifetime = Lifetime()
+        self.filters = SessionFilters(name)
         self.queue = ""  # made for the first subscription above QoS 0
         self.received: set[int] = set()  # the ids of the client's QoS 2 messages, until it releases them
-        self.exact: dict[int, int] = {}  # the ids of ours, each with its serial or RELEASED
+        self.sent_qos_2: dict[int, int] = {}  # the ids of ours, each with its serial or RELEASED
         self.unacknowledged: dict[int, int] = {}  # the id of each serial that was out at QoS 1 when the client left
-        self.occupant: Occupant | None = None
+        self.connection: SessionConnection | None = None
         self.timer: asyncio.TimerHandle | None = None
         self.has_ended = False
         self._broker = broker
@@ -93,58 +97,58 @@ class ClientSession:
     def durable_queue_name(self) -> str:
         return _QUEUE_PREFIX + self.name
 
-    def set_standing(self, standing: Standing) -> None:
-        before, self.standing = self.standing, standing
+    def set_lifetime(self, lifetime: Lifetime) -> None:
+        before, self.lifetime = self.lifetime, lifetime
         # Even a session that ends with its connection stores its will, or a crash would swallow it.
-        if standing != before and (self.is_persistent or standing.will is not None or before.will is not None):
+        if lifetime != before and (self.is_persistent or lifetime.will is not None or before.will is not None):
             self._broker.remember(SESSION_RECORD, self._key, self._encode)
 
     def save(self) -> None:
         if self.is_persistent:
             self._broker.remember(SESSION_RECORD, self._key, self._encode)
 
-    def save_flights(self) -> None:
+    def save_in_flight(self) -> None:
         if self.is_persistent:
-            self._broker.remember(FLIGHTS_RECORD, self._key, self._encode_flights)
+            self._broker.remember(IN_FLIGHT_RECORD, self._key, self._encode_in_flight)
 
     def erase(self) -> None:
         self.has_ended = True
-        self.set_standing(Standing())
+        self.set_lifetime(Lifetime())
         self.save()
-        self.save_flights()
+        self.save_in_flight()
 
     def _encode(self) -> bytes | None:
-        if self.has_ended or not (self.is_persistent or self.standing.will is not None):
+        if self.has_ended or not (self.is_persistent or self.lifetime.will is not None):
             return None
         if not self.is_persistent:
-            return msgpack.encode(SessionRecord(self.standing))
+            return msgpack.encode(SessionRecord(self.lifetime))
         filters = [
             FilterRecord(each.text, each.grant.qos, each.no_local, each.grant.keeps_retain, sum(each.grant.identifiers))
             for each in self.filters.by_text.values()
         ]
-        return msgpack.encode(SessionRecord(self.standing, True, bool(self.queue), filters))
+        return msgpack.encode(SessionRecord(self.lifetime, True, bool(self.queue), filters))
 
-    def _encode_flights(self) -> bytes | None:
-        if self.has_ended or not (self.received or self.exact):
+    def _encode_in_flight(self) -> bytes | None:
+        if self.has_ended or not (self.received or self.sent_qos_2):
             return None
-        return msgpack.encode(FlightsRecord(self.received, self.exact))
+        return msgpack.encode(InFlightRecord(self.received, self.sent_qos_2))
 
 
 def recall_sessions(broker: Broker) -> list[ClientSession]:
     sessions: list[ClientSession] = []
-    flights = broker.recall(FLIGHTS_RECORD)
+    records = broker.recall(IN_FLIGHT_RECORD)
     for key, value in broker.recall(SESSION_RECORD).items():
         (vhost, name), record = _decode_key(key), _decode_session(value)
         session = ClientSession(broker, vhost, name, record.is_persistent)
-        session.standing = record.standing
+        session.lifetime = record.lifetime
         session.queue = session.durable_queue_name() if record.has_queue else ""
         for each in record.filters:
-            session.filters.add(Filter(each.text, each.qos, each.no_local, each.keeps_retain, each.identifier))
-        if key in flights:
-            in_flight = _decode_flights(flights.pop(key))
-            session.received, session.exact = in_flight.received, in_flight.exact
+            session.filters.add(SessionFilter(each.text, each.qos, each.no_local, each.keeps_retain, each.identifier))
+        if key in records:
+            in_flight = _decode_in_flight(records.pop(key))
+            session.received, session.sent_qos_2 = in_flight.received, in_flight.sent_qos_2
         sessions.append(session)
     # Left by a damaged session record. A later session of that name would take new messages for repeats.
-    for key in flights:
-        broker.remember(FLIGHTS_RECORD, key, lambda: None)
+    for key in records:
+        broker.remember(IN_FLIGHT_RECORD, key, lambda: None)
     return sessions

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from adapters.mqtt import codes
 from adapters.mqtt.codec import Subscribe, TopicFilter, encode_suback, encode_unsuback
 from adapters.mqtt.codes import V5, ProtocolError
-from adapters.mqtt.server.delivery import Outbox
-from adapters.mqtt.server.filters import UNMATCHED, Filter, Grant, addressed, merge
+from adapters.mqtt.server.delivery import Deliveries
+from adapters.mqtt.server.filters import UNMATCHED, Grant, SessionFilter, addressed, merge
 from adapters.mqtt.server.registry import SessionRegistry
 from adapters.mqtt.server.session_queues import binding_of
 from adapters.mqtt.server.sessions import ClientSession
 from adapters.mqtt.server.sys_topics import SysTopics
-from adapters.mqtt.server.writer import Writer
+from adapters.mqtt.server.writer import PublishWriter
 from adapters.transport.connection import Connection
 from broker.api import LiveSubscription, Session, bind_granted, regrant, unbind_granted
 from broker.model.errors import Refused
@@ -32,20 +32,22 @@ _ALWAYS: Final = 0
 _IF_NEW: Final = 1
 
 
-class Subscriber:
+class Subscriptions:
+    """Serves one connection's SUBSCRIBE and UNSUBSCRIBE, and sends it live and retained messages."""
+
     def __init__(
         self,
         connection: Connection,
         registry: SessionRegistry,
-        figures: SysTopics,
+        sys_topics: SysTopics,
         core: Session,
         session: ClientSession,
-        writer: Writer,
+        writer: PublishWriter,
     ) -> None:
-        self.outbox = Outbox(connection, registry, core, session, writer)
+        self.deliveries = Deliveries(connection, registry, core, session, writer)
         self._connection = connection
         self._registry = registry
-        self._figures = figures
+        self._sys_topics = sys_topics
         self._core = core
         self._session = session
         self._filters = session.filters
@@ -61,14 +63,14 @@ class Subscriber:
         if session.queue:
             self._core.adopt(session.queue, TOPIC_EXCHANGE)
             regrant(self._core, session.queue)
-            self.outbox.open_own()
+            self.deliveries.open_own()
         for each in list(self._filters.by_text.values()):
             try:
                 self._check_right(each)
             except Refused as refusal:
                 log.warning("MQTT session %r lost a subscription: %s", session.name, refusal.text)
                 if each.is_shared:
-                    self._registry.backlogs.leave_share(each)
+                    self._registry.queues.leave_share(each)
                 self._filters.remove(each.text)
                 session.save()
             else:
@@ -77,7 +79,7 @@ class Subscriber:
     def subscribe(self, packet: Subscribe) -> None:
         limits = self._writer.limits
         results: list[int] = []
-        replays: list[Filter] = []
+        replays: list[SessionFilter] = []
         problem = ""
         for topic_filter in packet.topic_filters:
             is_new = topic_filter.text not in self._filters.by_text
@@ -108,23 +110,23 @@ class Subscriber:
         self._answer(encode_unsuback(self._writer.limits.level, packet_id, results))
 
     def writable(self) -> None:
-        self.outbox.wake()
+        self.deliveries.wake()
         self._send_retained()
 
     def close(self) -> None:
-        self._figures.unwatch(self._hear_figure)
-        self.outbox.close()
+        self._sys_topics.unwatch(self._hear_sys_topic)
+        self.deliveries.close()
         if self._retained:
             self._writer.drop("it left before its retained messages were sent", len(self._retained))
             self._retained.clear()
 
     def _answer(self, packet: bytes) -> None:
-        gate = self._writer.gate
-        (gate.add if self._session.is_persistent else gate.follow)(packet)
+        pending = self._writer.pending
+        (pending.add if self._session.is_persistent else pending.follow)(packet)
 
-    def _add(self, topic_filter: TopicFilter, identifier: int) -> Filter:
+    def _add(self, topic_filter: TopicFilter, identifier: int) -> SessionFilter:
         session, is_bridge = self._session, self._writer.limits.is_bridge
-        new = Filter(
+        new = SessionFilter(
             topic_filter.text,
             topic_filter.qos,
             topic_filter.no_local or is_bridge,
@@ -138,9 +140,9 @@ class Subscriber:
         self._check_right(new)
         self._filters.check_room(new.text)
         if not session.queue and (new.needs_binding() or (new.is_shared and topic_filter.qos == 2)):
-            self._registry.backlogs.open(session, self._core)
+            self._registry.queues.open(session, self._core)
             session.save()
-            self.outbox.open_own()
+            self.deliveries.open_own()
         old = self._filters.by_text.get(new.text)
         if new.needs_binding():
             bind_granted(self._core, binding_of(new, session.queue))
@@ -148,20 +150,20 @@ class Subscriber:
         if old is not None and old.needs_binding() and not new.needs_binding():
             unbind_granted(self._core, binding_of(old, session.queue))
         if old is None and new.is_shared:
-            self._registry.backlogs.join_share(new)
+            self._registry.queues.join_share(new)
         self._filters.add(new)
         session.save()
         return new
 
-    def _check_right(self, wanted: Filter) -> None:
+    def _check_right(self, wanted: SessionFilter) -> None:
         """As in Mosquitto, a wider filter gets what is granted. Members of a group share a queue, and so cannot."""
         self._core.check_subscribe(TOPIC_EXCHANGE, wanted.pattern, narrow=not wanted.is_shared)
 
-    def _listen(self, new: Filter) -> None:
+    def _listen(self, new: SessionFilter) -> None:
         if new.is_shared:
-            self.outbox.open_share(new, self._registry.backlogs.open_share(new, self._core))
+            self.deliveries.open_share(new, self._registry.queues.open_share(new, self._core))
         elif new.is_system:
-            self._figures.watch(self._hear_figure)
+            self._sys_topics.watch(self._hear_sys_topic)
         elif new.grant.qos:
             self._close_live_subscription(new.text)
         elif new.text not in self._live_subscriptions:
@@ -174,8 +176,8 @@ class Subscriber:
         if old is None:
             return codes.NO_SUBSCRIPTION_EXISTED
         if old.is_shared:
-            self.outbox.close_share(text)
-            self._registry.backlogs.leave_share(old)
+            self.deliveries.close_share(text)
+            self._registry.queues.leave_share(old)
         elif old.needs_binding():
             unbind_granted(self._core, binding_of(old, self._session.queue))
         self._close_live_subscription(text)
@@ -191,38 +193,38 @@ class Subscriber:
         """Where filters overlap, the queue delivers if any is above QoS 0, and otherwise one live subscription."""
         grant = self._filters.choose(message)
         if grant is UNMATCHED:  # routed by a further key
-            tapped = self._filters.by_text.get(text)
-            grant = None if tapped is None else tapped.grant
+            own = self._filters.by_text.get(text)
+            grant = None if own is None else own.grant
         if grant is not None and not grant.qos and grant.leader == text:
             if self._retained and message.key in self._retained:  # the older value must not arrive last
                 self._writer.send_at_most_once(*self._retained.pop(message.key))
             self._writer.send_at_most_once(message, grant)
         return True
 
-    def _hear_figure(self, message: Message) -> None:
+    def _hear_sys_topic(self, message: Message) -> None:
         found = [each for each in self._filters.match(message.key) if each.is_system]
         if found and self._core.may_hear(message):
             self._writer.send_at_most_once(message, merge(found))
 
-    def _replay_some(self, replays: list[Filter]) -> None:
+    def _replay_some(self, replays: list[SessionFilter]) -> None:
         while replays and self._searched <= _RETAINED_PER_TURN:
             self._replay(replays.pop())
 
-    async def _replay_slowly(self, replays: list[Filter]) -> None:
+    async def _replay_slowly(self, replays: list[SessionFilter]) -> None:
         """A search may visit every retained message, so other clients get turns between the searches."""
         while self._searched > _RETAINED_PER_TURN:
             await (self._core.stored() if self._session.queue else asyncio.sleep(0))
             self._searched = 0
-            if self._core.is_closed or self._registry.backlogs.is_lost(self._session):
+            if self._core.is_closed or self._registry.queues.is_lost(self._session):
                 return
             self._replay_some(replays)
 
-    def _replay(self, new: Filter) -> None:
+    def _replay(self, new: SessionFilter) -> None:
         grant = replace(new.grant, keeps_retain=True)
         if new.is_system:
-            for figure in self._figures.current():
-                if new in self._filters.match(figure.key) and self._core.may_hear(figure):
-                    self._writer.send_at_most_once(figure, grant)
+            for message in self._sys_topics.current():
+                if new in self._filters.match(message.key) and self._core.may_hear(message):
+                    self._writer.send_at_most_once(message, grant)
             return
         self._searched += self._core.retained_count() if new.has_wildcards else 1
         found = [message for message in self._core.retained(new.pattern) if new.shows(message.key)]
@@ -238,15 +240,15 @@ class Subscriber:
         """A part in each turn, and only while the client reads, so that none is lost however many there are."""
         if not self._retained or self._retained_allowance <= 0 or self._connection.is_congested:
             return
-        if self._writer.gate.size > _RETAINED_COST_PER_TURN:
+        if self._writer.pending.size > _RETAINED_COST_PER_TURN:
             self._retained_allowance = 0
-            self.outbox.flush()
+            self.deliveries.flush()
             self._core.after_commit(self._send_more_retained)
             return
         sent: list[bytes] = []
         for key, (message, grant) in self._retained.items():
             if packet := self._writer.encode(message, grant, 0, 0, message.ttl_ms):
-                self._writer.gate.follow(packet)
+                self._writer.pending.follow(packet)
             sent.append(key)
             self._retained_allowance -= memory_cost(message)
             if self._retained_allowance <= 0:

@@ -2,10 +2,10 @@
 
 import asyncio
 from collections.abc import Callable
-from functools import cache
 from typing import Final
 
 from adapters.mqtt.server.registry import SessionRegistry
+from adapters.transport.handshake import product_version
 from broker.model.message import Message
 from broker.model.settings import TOPIC_EXCHANGE
 
@@ -13,18 +13,8 @@ _EVERY_SECONDS: Final = 10
 _FRESH_MS: Final = 250
 
 
-@cache
-def _version() -> str:
-    from importlib import metadata
-
-    try:
-        return f"crossdock version {metadata.version('crossdock')}"
-    except metadata.PackageNotFoundError:
-        return "crossdock"
-
-
 class SysTopics:
-    """One vhost's, so that they tell nothing of another."""
+    """The `$SYS` topics of one vhost, which tell nothing of another."""
 
     def __init__(self, registry: SessionRegistry, started: int) -> None:
         self._registry = registry
@@ -42,7 +32,7 @@ class SysTopics:
         return self._latest
 
     def watch(self, watcher: Callable[[Message], None]) -> None:
-        """It is told the figures that have changed."""
+        """It is told the values that have changed."""
         self._watchers.add(watcher)
         if self._timer is None:
             self._told = self.current()
@@ -64,9 +54,9 @@ class SysTopics:
 
     def _measure(self, now: int) -> list[Message]:
         registry, sessions = self._registry, self._registry.sessions.values()
-        connected = sum([session.occupant is not None for session in sessions])
+        connected = sum([session.connection is not None for session in sessions])
         values = {
-            b"version": _version(),
+            b"version": f"crossdock version {product_version()}",
             b"uptime": f"{(now - self._started) // 1000} seconds",
             b"clients.connected": connected,
             b"clients.disconnected": len(sessions) - connected,

@@ -19,7 +19,7 @@ MAX_ALIASES: Final = 64
 
 _FIRST: Final = PUBLISH << 4
 _ALIASED_TOPIC: Final = b"\0\0"
-_GATED_BYTES: Final = 8 << 20
+_MOST_PENDING_BYTES: Final = 8 << 20
 _FRAMING_BYTES: Final = 16  # no packet needs more around its fields
 
 
@@ -44,12 +44,14 @@ class ClientLimits:
         return self.fitting(reason, other_bytes) if self._wants_problems else ""
 
 
-class Writer:
-    __slots__ = ("_aliases", "_connection", "_is_v5", "_name", "_packet_size", "_registry", "gate", "limits")
+class PublishWriter:
+    """Writes one client's PUBLISH packets, with its topic aliases."""
+
+    __slots__ = ("_aliases", "_connection", "_is_v5", "_name", "_packet_size", "_registry", "limits", "pending")
 
     def __init__(self, connection: Connection, registry: SessionRegistry, limits: ClientLimits, name: str) -> None:
         # Every PUBLISH passes here, as one that sets an alias must not be overtaken.
-        self.gate = PendingAcks(connection, registry.broker)
+        self.pending = PendingAcks(connection, registry.broker)
         self.limits = limits
         self._connection = connection
         self._registry = registry
@@ -59,10 +61,10 @@ class Writer:
         self._aliases: dict[bytes, int] = {}
 
     def send_at_most_once(self, message: Message, grant: Grant) -> None:
-        if self._connection.is_overflowing() or self.gate.size > _GATED_BYTES:
+        if self._connection.is_overflowing() or self.pending.size > _MOST_PENDING_BYTES:
             self.drop("it reads too slowly")
         elif packet := self.encode(message, grant, 0, 0, message.ttl_ms):
-            self.gate.follow(packet)
+            self.pending.follow(packet)
 
     def encode(self, message: Message, grant: Grant, flags: int, packet_id: int, ttl_ms: int) -> bytes:
         """Empty, and counted as dropped, if the client cannot take a packet so large. Any other must be sent."""

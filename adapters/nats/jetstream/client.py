@@ -15,7 +15,7 @@ from adapters.nats.jetstream.pulling import start_pull
 from adapters.nats.jetstream.pushing import Push
 from adapters.nats.jetstream.replies import MAX_WAITING_BYTES, Outbox, status
 from adapters.nats.jetstream.service import Service
-from adapters.nats.server.subscriptions import Subscriber, Subscription
+from adapters.nats.subscriptions import Subscription, Subscriptions
 from adapters.transport.connection import Connection
 from broker.api import ConsumerGroup, Session, Stream
 from broker.model.errors import Reason, Refused
@@ -41,14 +41,14 @@ class Client:
         service: Service,
         connection: Connection,
         session: Session,
-        subscriber: Subscriber,
+        subscriptions: Subscriptions,
         refuse: Callable[[Publish, Refused], None],
     ) -> None:
-        self.outbox = Outbox(connection, session, subscriber)
+        self.outbox = Outbox(connection, session, subscriptions)
         self._service = service
         self._connection = connection
         self._session = session
-        self._subscriber = subscriber
+        self._subscriptions = subscriptions
         self._refuse = refuse
         self._caller = Caller(service, session)
         self._in_turn: deque[tuple[Publish, Message]] | None = None  # behind a publish that waits for a look-up
@@ -142,7 +142,7 @@ class Client:
     def _pull(self, consumer: ConsumerGroup, reply: bytes, body: bytes) -> None:
         if reply:
             form, now = self._service.form_of(consumer), self._service.broker.clock.now()
-            start_pull(form, self.outbox, self._subscriber.matching(reply), reply, body, now)
+            start_pull(form, self.outbox, self._subscriptions.matching(reply), reply, body, now)
 
     def _settle(self, tokens: list[bytes], publish: Publish) -> None:
         is_whole = len(tokens) == _ACK_TOKENS and tokens[5].isdigit()

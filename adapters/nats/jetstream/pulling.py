@@ -10,7 +10,7 @@ from adapters.nats.jetstream.delivering import Form
 from adapters.nats.jetstream.errors import ApiError
 from adapters.nats.jetstream.replies import Outbox, status
 from adapters.nats.jetstream.wire_format import Count, Nanoseconds, milliseconds
-from adapters.nats.server.subscriptions import Subscription
+from adapters.nats.subscriptions import Subscription
 from broker.api import NEVER, GroupDelivery
 
 MAX_PULLS: Final = 10_000  # of one connection

@@ -6,7 +6,7 @@ from typing import Final
 from adapters.nats.jetstream.delivering import Form
 from adapters.nats.jetstream.replies import Outbox, status
 from adapters.nats.jetstream.wire_format import milliseconds
-from adapters.nats.server.subscriptions import Subscription
+from adapters.nats.subscriptions import Subscription
 from broker.api import BATCH, NEVER, GroupDelivery
 
 # A client is asked to answer after half a window, and gets no more after a whole one. Each answer doubles it.

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Final, Protocol
 
 from adapters.nats import codec
-from adapters.nats.server.subscriptions import Subscriber, Subscription
+from adapters.nats.subscriptions import Subscription, Subscriptions
 from adapters.transport.connection import Connection
 from broker.api import Session
 from broker.model.errors import Refused
@@ -20,24 +20,24 @@ class Dependant(Protocol):
 
 
 class Outbox:
-    def __init__(self, connection: Connection, session: Session, subscriber: Subscriber) -> None:
+    def __init__(self, connection: Connection, session: Session, subscriptions: Subscriptions) -> None:
         self.session = session
         self.waiting_bytes = 0
         self.pulls = 0  # that are open
         self.dependants: dict[Subscription, dict[Dependant, None]] = {}
         self._connection = connection
-        self._subscriber = subscriber
+        self._subscriptions = subscriptions
         self._gathered: list[bytes] = []
         self._wakes: dict[Callable[[], None], None] = {}
 
     def answer(self, reply: bytes, body: bytes, headers: bytes = b"") -> None:
         """Only the connection that asked hears it, so a reply subject cannot be used to write anywhere."""
-        for subscription in self._subscriber.matching(reply) if reply else ():
+        for subscription in self._subscriptions.matching(reply) if reply else ():
             self.send(subscription, reply, b"", headers, body, True)
 
     def send(self, to: Subscription, subject: bytes, reply: bytes, headers: bytes, body: bytes, waits: bool) -> None:
         """`waits` for the commit of all that was done in this turn of the loop."""
-        frame = self._subscriber.encode_for(to, subject, reply, headers, body)
+        frame = self._subscriptions.encode_for(to, subject, reply, headers, body)
         if not (waits or self.waiting_bytes):
             self._connection.send(frame)
         elif frame:

@@ -7,8 +7,8 @@ from typing import Final
 from adapters.nats.jetstream.delivering import Form
 from adapters.nats.jetstream.pushing import Push
 from adapters.nats.jetstream.replies import Outbox
-from adapters.nats.server.subscriptions import Subscription
 from adapters.nats.subjects import to_pattern
+from adapters.nats.subscriptions import Subscription
 from broker.api import Broker, ConsumerGroup
 
 KIND: Final = "jetstream"

@@ -9,9 +9,9 @@ from adapters.nats.codec import Command, Ping, Pong, ProtocolError, Publish, Sub
 from adapters.nats.convert import to_message
 from adapters.nats.jetstream.client import PREFIXES, Client
 from adapters.nats.jetstream.service import Service
-from adapters.nats.server.options import Connect
-from adapters.nats.server.subscriptions import Shared, Subscriber
+from adapters.nats.options import Connect
 from adapters.nats.subjects import is_literal, to_pattern
+from adapters.nats.subscriptions import ServerContext, Subscriptions
 from adapters.transport.connection import Connection
 from adapters.transport.connections import CloseReason
 from broker.api import Broker, PublishResult, Session, Streams
@@ -26,14 +26,18 @@ _UNROUTABLE: Final = PublishResult.UNROUTABLE
 
 
 class NatsConnection:
+    """The NATS side of one client's connection."""
+
     _session: Session
     _streams: Streams
-    _subscriber: Subscriber
+    _subscriptions: Subscriptions
     _jetstream: Client
 
-    def __init__(self, broker: Broker, shared: Shared, service: Service, connection: Connection, vhost: str) -> None:
+    def __init__(
+        self, broker: Broker, context: ServerContext, service: Service, connection: Connection, vhost: str
+    ) -> None:
         self._broker = broker
-        self._shared = shared
+        self._context = context
         self._service = service
         self._connection = connection
         self._vhost = vhost
@@ -59,7 +63,7 @@ class NatsConnection:
                 elif command is None:
                     connection.wanted = end - used
                     break
-                elif not self._obey(command):
+                elif not self._handle(command):
                     break
                 used = end
         except ProtocolError as error:
@@ -67,7 +71,7 @@ class NatsConnection:
         return used
 
     def congested(self, on: bool) -> None:
-        """Only streams wait for a NATS subscriber, and they look at the wire before each delivery."""
+        """Only streams wait for a NATS subscriber, and they look at the connection before each delivery."""
         if not on and self._is_logged_in:
             self._jetstream.outbox.wake()
 
@@ -80,18 +84,18 @@ class NatsConnection:
     def expelled(self, reason: CloseReason) -> None:
         # At shutdown an error would keep clients from reconnecting.
         if reason is CloseReason.SILENT:
-            self._complain("Stale Connection" if self._is_logged_in else "Authentication Timeout")
+            self._send_error("Stale Connection" if self._is_logged_in else "Authentication Timeout")
         elif reason is CloseReason.EXPIRED:
-            self._complain("User Authentication Expired")
+            self._send_error("User Authentication Expired")
         elif reason is CloseReason.REVOKED:
-            self._complain("User Authentication Revoked")
+            self._send_error("User Authentication Revoked")
 
     def closed(self) -> None:
         if self._is_logged_in:
-            self._subscriber.close()
+            self._subscriptions.close()
             self._session.close()
 
-    def _obey(self, command: Command) -> bool:
+    def _handle(self, command: Command) -> bool:
         """False leaves the command to be offered again."""
         if isinstance(command, Pong):
             return True
@@ -111,14 +115,14 @@ class NatsConnection:
         elif isinstance(command, Subscribe):
             self._subscribe(command)
         elif isinstance(command, Unsubscribe):
-            self._subscriber.unsubscribe(command.sid, command.after)
+            self._subscriptions.unsubscribe(command.sid, command.after)
             # A client that drains takes the next PONG to mean that nothing more is on its way.
             self._has_published = self._has_published or bool(self._jetstream.outbox.waiting_bytes)
             self._acknowledge()
         elif isinstance(command, Connect):
             self._options = command
             self._sender = "" if command.echo else f"nats:{secrets.token_urlsafe(9)}"
-            self._subscriber.takes_headers, self._subscriber.muted_sender = command.headers, self._sender
+            self._subscriptions.takes_headers, self._subscriptions.muted_sender = command.headers, self._sender
             self._acknowledge()
         return True
 
@@ -133,9 +137,9 @@ class NatsConnection:
             return
         self._connection.serve(self._session, "nats", connect.name)
         self._streams = self._session.streams
-        self._subscriber = Subscriber(self._shared, self._connection, self._session)
-        self._jetstream = Client(self._service, self._connection, self._session, self._subscriber, self._refuse)
-        self._subscriber.watcher = self._jetstream
+        self._subscriptions = Subscriptions(self._context, self._connection, self._session)
+        self._jetstream = Client(self._service, self._connection, self._session, self._subscriptions, self._refuse)
+        self._subscriptions.watcher = self._jetstream
         self._is_logged_in = True
         self._connection.established(PING_SECONDS, PING_SECONDS * (_UNANSWERED_PINGS + 1), beat_is_question=True)
 
@@ -148,11 +152,11 @@ class NatsConnection:
     def _publish(self, publish: Publish) -> None:
         options = self._options
         if options.pedantic and not is_literal(publish.subject):
-            self._shared.drops.count("invalid subject")
-            self._complain("Invalid Publish Subject")
+            self._context.drops.count("invalid subject")
+            self._send_error("Invalid Publish Subject")
             return
         if publish.reply:
-            self._shared.close_spent()  # or they would pass for responders
+            self._context.close_spent()  # or they would pass for responders
         self._has_published = True
         try:
             message = to_message(publish, self._sender)
@@ -167,10 +171,10 @@ class NatsConnection:
             self._refuse(publish, refusal)
             return
         if outcome is _UNROUTABLE and publish.reply and options.no_responders:
-            self._subscriber.tell_no_responders(publish.reply)
+            self._subscriptions.tell_no_responders(publish.reply)
 
     def _refuse(self, publish: Publish, refusal: Refused) -> None:
-        self._shared.drops.count("not authorized", f"the NATS client at {self._connection.address}")
+        self._context.drops.count("not authorized", f"the NATS client at {self._connection.address}")
         if refusal.reason is Reason.REPLY_ADDRESS:
             self._deny("Publish with Reply of", publish.reply)
         else:
@@ -179,16 +183,16 @@ class NatsConnection:
     def _subscribe(self, command: Subscribe) -> None:
         pattern = to_pattern(command.subject)
         if pattern is None:
-            self._complain("Invalid Subject")
+            self._send_error("Invalid Subject")
             return
         try:
-            if self._subscriber.subscribe(command.sid, pattern, command.group):
+            if self._subscriptions.subscribe(command.sid, pattern, command.group):
                 self._acknowledge()
             else:
-                self._complain("maximum subscriptions exceeded")
+                self._send_error("maximum subscriptions exceeded")
         except Refused as refusal:
             if refusal.reason is Reason.TOO_LARGE:
-                self._complain(f"Invalid Subject: {refusal.text}")
+                self._send_error(f"Invalid Subject: {refusal.text}")
             else:
                 self._deny("Subscription to", command.subject)
 
@@ -197,11 +201,11 @@ class NatsConnection:
             self._connection.send(codec.OK)
 
     def _deny(self, action: str, subject: bytes) -> None:
-        self._complain(f'Permissions Violation for {action} "{subject.decode(errors="replace")}"')
+        self._send_error(f'Permissions Violation for {action} "{subject.decode(errors="replace")}"')
 
-    def _complain(self, text: str) -> None:
+    def _send_error(self, text: str) -> None:
         self._connection.send(codec.encode_error(text))
 
     def _end(self, text: str, cause: str) -> None:
-        self._complain(text)
+        self._send_error(text)
         self._connection.close(f"NATS: {cause}")

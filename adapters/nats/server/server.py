@@ -7,7 +7,7 @@ from adapters.nats import codec
 from adapters.nats.convert import decode_properties
 from adapters.nats.jetstream.service import Service
 from adapters.nats.server.connection import NatsConnection
-from adapters.nats.server.subscriptions import Shared
+from adapters.nats.subscriptions import ServerContext
 from adapters.transport.connection import Connection, Handler
 from broker.api import Broker
 from broker.model import properties
@@ -21,7 +21,7 @@ class NatsServer:
         properties.register(properties.NATS, decode_properties)
         properties.register_reply_test(properties.NATS, lambda raw: raw.startswith(b" "))
         self._broker = broker
-        self._shared = Shared(broker.drops)
+        self._context = ServerContext(broker.drops)
         self._jetstream = Service(broker)
         self._id = secrets.token_hex(16).upper()
         self._clients = 0
@@ -31,7 +31,7 @@ class NatsServer:
         return self.accept_greeted(connection, vhost)
 
     def accept_greeted(self, connection: Connection, vhost: str) -> Handler:
-        return NatsConnection(self._broker, self._shared, self._jetstream, connection, vhost)
+        return NatsConnection(self._broker, self._context, self._jetstream, connection, vhost)
 
     def greeting(self, address: str, **more: bool) -> bytes:
         """Under TLS it is sent in the clear, before the handshake."""

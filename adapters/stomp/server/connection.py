@@ -1,27 +1,28 @@
-"""One STOMP client: its frames in order, its receipts after the commit, and its end."""
+"""One STOMP client: its login, its frames in order, its receipts after the commit, and its end."""
 
 import secrets
 from collections.abc import Callable
 from functools import partial
 from typing import Final
 
-from adapters.stomp.codec import HEARTBEAT, V1_0, VERSIONS, Decoder, Frame, StompError, encode, shown
+from adapters.stomp.codec import HEARTBEAT, V1_0, VERSIONS, Decoder, Frame, StompError, encode, is_number, shown
 from adapters.stomp.convert import to_message
 from adapters.stomp.destinations import TEMP_QUEUE, Destination, Kind, parse_destination
 from adapters.stomp.server.declarations import declare_named_queue
-from adapters.stomp.server.login import agree_on_heartbeats, agree_on_version, log_in
 from adapters.stomp.server.subscriptions import Subscriptions
 from adapters.stomp.server.transactions import Transaction, TransactionBudget, Transactions
 from adapters.transport.connection import Connection
 from adapters.transport.connections import CloseReason
 from broker.api import Broker, CancelReason, PublishResult, Session
-from broker.model.errors import Inequivalent, Refused
+from broker.model.errors import Inequivalent, Reason, Refused
+from broker.model.identity import Credentials
 from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 from broker.model.settings import TOPIC_EXCHANGE
 from broker.model.x_arguments import inequivalent
 
 _BODY_BEFORE_LOGIN: Final = 1024
+_FASTEST_BEAT_MS: Final = 1000
 _BEATS_MISSED: Final = 2
 _KNOWN_DESTINATIONS: Final = 256
 _KNOWN_DESTINATION_LENGTH: Final = 300
@@ -135,15 +136,15 @@ class StompConnection:
     def _connect(self, headers: dict[str, str]) -> None:
         if self._is_logged_in:
             raise StompError("this connection has already logged in")
-        self._decoder.version = agree_on_version(headers)
+        self._decoder.version = _agree_on_version(headers)
         if self._decoder.version == V1_0:
             headers = {name: value.lstrip(" ") for name, value in headers.items()}
-        self._connection.hold(self._log_in(headers, *agree_on_heartbeats(headers)))
+        self._connection.hold(self._log_in(headers, *_agree_on_heartbeats(headers)))
 
     async def _log_in(self, headers: dict[str, str], our_beat_ms: int, their_beat_ms: int) -> None:
         connection, version, session_id = self._connection, self._decoder.version, secrets.token_hex(8)
         try:
-            self._session = await log_in(self._broker, headers, connection, self._vhost)
+            self._session = await _open_session(self._broker, headers, connection, self._vhost)
         except Refused as refusal:
             self._fail(refusal.text, None)
             return
@@ -332,3 +333,35 @@ class StompConnection:
 
 def _cause(error: Exception) -> str:
     return str(inequivalent(error) if isinstance(error, Inequivalent) else error)
+
+
+def _agree_on_version(headers: dict[str, str]) -> str:
+    offered = headers.get("accept-version", V1_0)
+    common = [version for version in VERSIONS if version in offered.replace(" ", "").split(",")]
+    if not common:
+        raise StompError(f"none of the versions {shown(offered)} is supported; use one of {', '.join(VERSIONS)}")
+    return common[-1]
+
+
+def _agree_on_heartbeats(headers: dict[str, str]) -> tuple[int, int]:
+    """The milliseconds between our beats, and between the client's. 0 is never."""
+    text = headers.get("heart-beat", "0,0")
+    sends, _, expects = text.replace(" ", "").partition(",")
+    if not is_number(sends) or not is_number(expects):
+        raise StompError(f"the header 'heart-beat' must be two numbers, such as 10000,10000, not {shown(text)}")
+    return int(expects) and max(int(expects), _FASTEST_BEAT_MS), int(sends) and max(int(sends), _FASTEST_BEAT_MS)
+
+
+async def _open_session(broker: Broker, headers: dict[str, str], connection: Connection, default_vhost: str) -> Session:
+    login = Credentials(
+        headers.get("login"), headers.get("passcode", "").encode(), connection.address, connection.certificate
+    )
+    host = headers.get("host", "")
+    try:
+        return await broker.log_in(login, host or default_vhost)
+    except Refused as refusal:
+        # Many clients send the name that they dialled. Any other unknown name is more likely a mistyped vhost.
+        is_dialled_name = host in ("localhost", broker.site) or "." in host or ":" in host
+        if refusal.reason is not Reason.NO_VHOST or not is_dialled_name:
+            raise
+    return await broker.log_in(login, default_vhost)

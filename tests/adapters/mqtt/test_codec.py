@@ -10,7 +10,7 @@ from adapters.mqtt import codec, codes, convert, topics
 from adapters.mqtt.codes import ProtocolError
 from adapters.mqtt.fields import Reader
 from adapters.mqtt.properties import OF_MESSAGE, OF_PUBLISH, decode_properties, encode_properties
-from adapters.mqtt.server.filters import Filter
+from adapters.mqtt.server.filters import SessionFilter
 from broker.model.message import Message
 from broker.model.properties import MQTT, NEUTRAL, encode_neutral
 from broker.model.properties import Properties as Neutral
@@ -89,7 +89,7 @@ def decode(data, level):
                 found.append(codec.decode_connect(reader, *codec.decode_level(reader)))
             elif first >> 4 == codes.SUBSCRIBE:
                 found.append(subscribe := codec.decode_subscribe(reader, level))
-                Filter(subscribe.topic_filters[0].text, 0, False, False, 0)
+                SessionFilter(subscribe.topic_filters[0].text, 0, False, False, 0)
             elif first >> 4 == codes.UNSUBSCRIBE:
                 found.append(codec.decode_unsubscribe(reader, level))
             elif first >> 4 == codes.DISCONNECT:

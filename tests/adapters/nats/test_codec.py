@@ -11,7 +11,7 @@ import pytest
 from adapters.nats import codec, headers
 from adapters.nats.codec import Ping, Pong, ProtocolError, Publish, Subscribe, Unsubscribe
 from adapters.nats.convert import decode_properties, from_message, to_message
-from adapters.nats.server.options import Connect
+from adapters.nats.options import Connect
 from adapters.nats.subjects import is_literal, to_key, to_pattern, to_subject
 from broker.model.message import Message
 from broker.model.properties import NEUTRAL, Properties, encode_neutral

@@ -1,7 +1,7 @@
 """What a channel keeps and counts, where no client can see it."""
 
 from adapters.amqp.server.consuming import Consumer
-from adapters.amqp.server.context import ChannelContext, Client
+from adapters.amqp.server.context import ChannelContext, ConnectionContext
 from adapters.amqp.server.unacked import Unacked
 from broker.model.identity import Identity
 from broker.model.memory_cost import memory_cost
@@ -23,13 +23,13 @@ def test_a_transaction_keeps_nothing_for_settling_nothing():
     assert not unacked._uncommitted
 
 
-async def test_a_no_ack_delivery_to_a_wire_that_has_just_closed_is_counted():
+async def test_a_no_ack_delivery_to_a_connection_that_has_just_closed_is_counted():
     async with connected() as (notes, _, _):
         broker = notes.connection._connections.broker
         session = broker.connect(Identity("ann"), "/")
-        port = ChannelContext(Client(broker, notes.connection, session, 4096, {}), 1, print)
+        context = ChannelContext(ConnectionContext(broker, notes.connection, session, 4096, {}), 1, print)
         session.declare_queue("q", QueueSettings())
-        consumer = Consumer(port, Unacked(), b"tag", {})
+        consumer = Consumer(context, Unacked(), b"tag", {})
         consumer.subscription = session.subscribe("q", consumer, ConsumeOptions(auto_ack=True))
         session.publish(Message("", b"q", b""))
         notes.connection.close()

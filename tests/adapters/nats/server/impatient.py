@@ -2,7 +2,8 @@
 
 import runpy
 
-from adapters.nats.server import connection, subscriptions
+from adapters.nats import subscriptions
+from adapters.nats.server import connection
 from adapters.transport import connection as transport
 
 if __name__ == "__main__":

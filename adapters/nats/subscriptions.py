@@ -24,8 +24,8 @@ _NO_RESPONDERS: Final = codec.HEADER_VERSION + b" 503\r\n\r\n"
 _GROUP_PREFIX: Final = b"\0nats "
 
 
-class Shared:
-    """What the subscribers of one server have in common."""
+class ServerContext:
+    """What the connections of one server share."""
 
     def __init__(self, drops: Drops) -> None:
         self.drops = drops
@@ -46,6 +46,8 @@ class Shared:
 
 
 class Subscription:
+    """One SUB: its subject as a pattern, its queue group, and how many messages it may still get."""
+
     __slots__ = ("count", "group", "head", "key", "limit", "live_subscription", "pattern", "sid")
     live_subscription: LiveSubscription
 
@@ -59,18 +61,22 @@ class Subscription:
         self.key = self.head = b""
 
 
-class Watcher(Protocol):
+class SubscriptionWatcher(Protocol):
+    """Is told of each SUB and of its end. JetStream's push consumers start and stop by this."""
+
     def subscribed(self, subscription: Subscription) -> None: ...
     def unsubscribed(self, subscription: Subscription) -> None: ...
 
 
-class Subscriber:
-    watcher: Watcher
+class Subscriptions:
+    """A connection's subscriptions, by id and by subject."""
 
-    def __init__(self, shared: Shared, connection: Connection, session: Session) -> None:
+    watcher: SubscriptionWatcher
+
+    def __init__(self, context: ServerContext, connection: Connection, session: Session) -> None:
         self.takes_headers = False
         self.muted_sender = ""  # this connection's own, if it wants no echo
-        self._shared = shared
+        self._context = context
         self._connection = connection
         self._session = session
         self._by_sid: dict[bytes, Subscription] = {}
@@ -109,26 +115,26 @@ class Subscriber:
         if subscription.count == subscription.limit or (self.muted_sender and message.sender == self.muted_sender):
             return False
         if self._connection.is_overflowing():
-            self._fall_behind(subscription)
+            self._drop_for(subscription)
             return False
-        shared = self._shared
+        context = self._context
         if message.format == NATS and not message.properties and not message.amended:
             key, body = message.key, message.body
             if key != subscription.key or not subscription.head:
                 subscription.key, subscription.head = key, b"MSG %b %b " % (to_subject(key), subscription.sid)
             self._connection.send(b"%b%d\r\n%b\r\n" % (subscription.head, len(body), body))
         else:
-            if shared.message is not message:
-                shared.converted = from_message(message)
-                shared.message = message
-            out = shared.converted
+            if context.message is not message:
+                context.converted = from_message(message)
+                context.message = message
+            out = context.converted
             block = out.headers if self.takes_headers else b""
             self._connection.send(codec.encode_message(out.subject, subscription.sid, out.reply, block, out.body))
         self._has_had_room = True
         subscription.count += 1
         if subscription.count == subscription.limit:
             self._forget(subscription)
-            shared.close_later(subscription.live_subscription)
+            context.close_later(subscription.live_subscription)
         return True
 
     def matching(self, subject: bytes) -> list[Subscription]:
@@ -163,10 +169,10 @@ class Subscriber:
         self._by_pattern.remove(subscription.pattern, subscription)
         self.watcher.unsubscribed(subscription)
 
-    def _fall_behind(self, subscription: Subscription) -> None:
+    def _drop_for(self, subscription: Subscription) -> None:
         if not subscription.live_subscription.group:  # the core counts what no member of a group takes
             cause = "subscriber left" if self._connection.is_closed else "slow subscriber"
-            self._shared.drops.count(cause, f"the NATS client at {self._connection.address}")
+            self._context.drops.count(cause, f"the NATS client at {self._connection.address}")
         if self._stuck_check is None:
             self._has_had_room = False
             self._stuck_check = asyncio.get_running_loop().call_later(STUCK_SECONDS, self._close_if_stuck)

@@ -1,4 +1,4 @@
-"""What a client says in CONNECT."""
+"""What a client says in CONNECT. It is apart from the codec, since a compiled module cannot hold a decoded Struct."""
 
 import msgspec
 from msgspec import Struct

@@ -5,11 +5,11 @@ from typing import Any, Final
 
 from adapters.amqp10 import frames
 from adapters.amqp10.attaching import Attach
-from adapters.amqp10.consuming import Consuming
-from adapters.amqp10.context import WINDOW, Client, Link, SessionContext
+from adapters.amqp10.consuming import ConsumerLink
+from adapters.amqp10.context import WINDOW, AmqpLink, ConnectionContext, SessionContext
 from adapters.amqp10.frames import SERIAL, AmqpError, encode_error
-from adapters.amqp10.publishing import Publishing
-from adapters.amqp10.terminus import settlement_of
+from adapters.amqp10.publishing import PublisherLink
+from adapters.amqp10.terminus import outcome_of
 from adapters.amqp10_format.decode import field, items, number
 from adapters.amqp10_format.encode import FALSE, TRUE, uint, ushort
 
@@ -17,14 +17,14 @@ _MAX_HANDLE: Final = 1023
 _MOST_LINKS: Final = 4096  # of a connection
 
 
-class Channel:
-    """Our channel and handles are the client's own numbers, so they are within whatever limits it has."""
+class AmqpSession:
+    """An AMQP 1.0 session. Our channel and handles are the client's own numbers, so they are within its limits."""
 
-    def __init__(self, client: Client, channel: int, begin: list[Any]) -> None:
+    def __init__(self, client: ConnectionContext, channel: int, begin: list[Any]) -> None:
         self.context = SessionContext(client, channel, begin)
         self._client = client
-        self._links: dict[int, Link] = {}
-        self._published: set[Publishing] = set()
+        self._links: dict[int, AmqpLink] = {}
+        self._published: set[PublisherLink] = set()
         self.context.send(frames.BEGIN, ushort(channel), uint(0), uint(WINDOW), uint(SERIAL >> 1), uint(_MAX_HANDLE))
 
     def take(self, code: int, fields: list[Any], body: bytes, payload_at: int) -> None:
@@ -64,7 +64,7 @@ class Channel:
             if link.is_open:
                 link.release()
 
-    def _link(self, handle: int) -> Link:
+    def _link(self, handle: int) -> AmqpLink:
         if handle not in self._links:
             raise AmqpError("session:unattached-handle", f"no link has the handle {handle}")
         return self._links[handle]
@@ -95,7 +95,7 @@ class Channel:
                 self._client.drops.count("sent on a closed link", "an AMQP 1.0 publisher")
             return
         try:
-            if not isinstance(link, Publishing):
+            if not isinstance(link, PublisherLink):
                 raise AmqpError("illegal-state", "a transfer came on a link that the client receives from")
             self._published.add(link)
             link.take_transfer(fields, payload)
@@ -119,7 +119,7 @@ class Channel:
             return
         first, is_settled = number(fields, 1), field(fields, 3, bool, False)
         last = number(fields, 2, first)
-        how = settlement_of(fields[4] if len(fields) > 4 else None)
+        how = outcome_of(fields[4] if len(fields) > 4 else None)
         if how is None and not is_settled:
             return
         unsettled, span = self.context.unsettled, (last - first) & SERIAL
@@ -127,12 +127,12 @@ class Channel:
             named = [(first + step) & SERIAL for step in range(span + 1)]
         else:
             named = [delivery for delivery in unsettled if (delivery - first) & SERIAL <= span]
-        serials: dict[Link, list[int]] = {}
+        serials: dict[AmqpLink, list[int]] = {}
         for delivery in named:
             if (held := unsettled.pop(delivery, None)) is not None:
                 serials.setdefault(held[0], []).append(held[1])
         for link, some in serials.items():
-            if isinstance(link, Consuming) and link.is_open:
+            if isinstance(link, ConsumerLink) and link.is_open:
                 link.subscription.settle(some, how or link.default_outcome)
         if serials and not is_settled:
             answer = FALSE, uint(first), uint(last), TRUE, items(body)[4]
