@@ -1,4 +1,4 @@
-"""`crossdock check`."""
+"""`crossdock check` and `schema`: help with writing a route file."""
 
 import io
 import json
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gateway.cli.errors import plain_errors
 from gateway.cli.options import AsJson, SiteFiles
 from gateway.routes.problems import Diagnostic, Position, printable
 from gateway.routes.units import counted
@@ -100,3 +101,16 @@ def _describe(file: Path, report: "Report", strict: bool) -> dict[str, object]:
         "warnings": listed(report.warnings),
         "missing": [located(secret.place) | {"kind": secret.kind, "name": secret.name} for secret in report.missing],
     }
+
+
+def schema() -> None:
+    """Print the JSON Schema of the route file, for editors.
+
+    \b
+    crossdock schema > routes.schema.json
+    Then start the route file with: # yaml-language-server: $schema=routes.schema.json
+    """
+    from gateway.routes.schema.json_schema import route_file_schema
+
+    with plain_errors():
+        print(json.dumps(route_file_schema(), indent=2), flush=True)

@@ -1,4 +1,4 @@
-"""`crossdock status`."""
+"""`crossdock status` and `acknowledge`."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ from gateway.cli.client.admin import UNREACHABLE, Admin, admin_command
 from gateway.cli.errors import CommandError, Unreachable, plain_errors
 from gateway.cli.options import AsJson, seconds
 from gateway.cli.status_text import Line, lines_of
-from gateway.cli.terminal import clipped, fit_to_print, print_json
+from gateway.cli.terminal import clipped, fit_to_print, print_json, say
 
 UNHEALTHY: Final = 1
 NOT_TOLD: Final = 4  # the site was not found, or refused the login
@@ -103,3 +103,21 @@ def _show(lines: list[Line], before: str = "") -> None:
     has_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     texts = ((fit_to_print(line.text), line.colour if has_colour else "") for line in lines)
     print(before + "\n".join(typer.style(text, fg=colour) if colour else text for text, colour in texts), flush=True)
+
+
+@admin_command
+def acknowledge(
+    site: Admin,
+    ids: Annotated[
+        list[str], typer.Argument(metavar="PROBLEM...", help="As `crossdock status` shows it in brackets, or a glob.")
+    ],
+    undo: Annotated[bool, typer.Option("--undo", help="Let it count again.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Say that you know of a problem. It no longer counts, until it gets worse or comes anew."""
+    answer = site.post("/v1/problems/acknowledge", {"ids": ids, "undo": undo})
+    if as_json:
+        print_json(answer)
+        return
+    for problem in answer["problems"]:
+        say(f"{'counts again' if undo else 'acknowledged'}: {problem['text']}")

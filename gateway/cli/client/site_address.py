@@ -20,13 +20,15 @@ from gateway.routes.yaml.tree import MAX_FILE_BYTES, Table, parse_tree
 from gateway.routes.yaml.variables import Variables
 
 
-class Found(NamedTuple):
+class SiteAddress(NamedTuple):
+    """Where a command reaches the site, and the logins that its route file gives."""
+
     endpoint: AdminEndpoint
     passwords: dict[str, str]
     default_user: str
 
 
-def find_in_routes(file: Path, for_admin: bool) -> Found:
+def find_in_routes(file: Path, for_admin: bool) -> SiteAddress:
     """Secrets may be missing. An operator's command also gets past errors, since it may be wanted for just those."""
     findings, purpose = Findings(), Serve.ADMIN if for_admin else Serve.CLIENTS
     files = Files(file, os.environ, findings)
@@ -46,7 +48,7 @@ def find_in_routes(file: Path, for_admin: bool) -> Found:
             raise CommandError(f"cannot find the site from its route file: {min(findings.errors)}; give --url")
         users = routes.users if routes is not None else _written_users(file)
     passwords = {name: user.password for name, user in users.items() if user.password}
-    return Found(address, passwords, _first_admin(users) if for_admin else "")
+    return SiteAddress(address, passwords, _first_admin(users) if for_admin else "")
 
 
 def _first_admin(users: Mapping[str, User]) -> str:

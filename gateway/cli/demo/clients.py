@@ -14,7 +14,7 @@ from paho.mqtt.enums import CallbackAPIVersion
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
 
-from gateway.cli.demo.stage import LOOPBACK
+from gateway.cli.demo.sites import LOOPBACK
 
 _QUEUE: Final = "readings"
 _PAUSE_SECONDS: Final = 0.02
@@ -62,7 +62,7 @@ class Device(threading.Thread):
         return any(is_accepted)
 
 
-class Consumer:
+class CountingConsumer:
     """Counts every delivery as it comes, and filters nothing."""
 
     _connection: aiormq.abc.AbstractConnection

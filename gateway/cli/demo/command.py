@@ -20,14 +20,14 @@ def demo(
 
     from rich.console import Console
 
-    from gateway.cli.demo.stage import DemoError
-    from gateway.cli.demo.story import play
+    from gateway.cli.demo.scenario import run_demo
+    from gateway.cli.demo.sites import DemoError
 
     logging.disable()  # the client libraries would report each planned fault
     console = Console(stderr=as_json, highlight=False, soft_wrap=True)
     try:
         with tempfile.TemporaryDirectory(prefix="crossdock-demo-") as folder:
-            counts = asyncio.run(play(Path(folder), console, 0.25 if quick else 1))
+            counts = asyncio.run(run_demo(Path(folder), console, 0.25 if quick else 1))
     except DemoError as error:
         print(f"error: {error}", file=sys.stderr)
         raise typer.Exit(1) from None

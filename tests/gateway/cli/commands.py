@@ -6,10 +6,9 @@ from typing import NamedTuple
 import typer
 from typer.testing import CliRunner
 
-from gateway.cli.check import check
+from gateway.cli.check import check, schema
 from gateway.cli.explain.command import explain
 from gateway.cli.importing.command import import_
-from gateway.cli.schema import schema
 
 
 class Ran(NamedTuple):

@@ -13,8 +13,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from gateway.cli.demo.stage import LOOPBACK, Stage
-from gateway.cli.demo.story import Counts, count
+from gateway.cli.demo.scenario import Counts, count
+from gateway.cli.demo.sites import LOOPBACK, DemoSites
 from tests.support.build import PROJECT
 from tests.support.wait import wait_until
 
@@ -28,13 +28,13 @@ def test_the_counts_show_a_loss_and_a_repeat():
 
 
 async def test_a_port_stays_reserved_while_its_server_is_down(tmp_path):
-    stage = Stage(tmp_path, web=None)
+    sites = DemoSites(tmp_path, web=None)
     with socket.socket() as other:
         with pytest.raises(OSError, match="in use"):
-            other.bind((LOOPBACK, stage.mqtt_port))
+            other.bind((LOOPBACK, sites.mqtt_port))
         with pytest.raises(ConnectionRefusedError):
-            socket.create_connection((LOOPBACK, stage.mqtt_port))
-    await stage.close()
+            socket.create_connection((LOOPBACK, sites.mqtt_port))
+    await sites.close()
 
 
 @pytest.mark.slow

@@ -58,7 +58,7 @@ class SiteProcess:
         log = self._file.with_suffix(".log")
         with log.open("ab") as output:
             command = (sys.executable, "-P", "-m", "gateway", "run", self._file)
-            env = os.environ | {"TMPDIR": str(self._file.parent)}  # a killed site leaves its note for commands there
+            env = os.environ | {"TMPDIR": str(self._file.parent)}  # a killed site leaves its run file there
             self._process = await asyncio.create_subprocess_exec(*command, stdout=output, stderr=output, env=env)
         with suppress(TimeoutError):
             async with asyncio.timeout(_START_SECONDS):
@@ -83,7 +83,7 @@ class SiteProcess:
             return None
 
 
-class Line:
+class Relay:
     """A TCP relay that can be cut, losing whatever is on its way."""
 
     def __init__(self, port: int, target: int) -> None:
@@ -125,7 +125,9 @@ async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
     writer.transport.abort()
 
 
-class Stage:
+class DemoSites:
+    """The two sites and their line, on free ports."""
+
     def __init__(self, folder: Path, web: aiohttp.ClientSession) -> None:
         self._reservations = ExitStack()
         ports = {name: self._reserve_port() for name in ("mqtt", "amqp", "edge", "hq", "line")}
@@ -134,7 +136,7 @@ class Stage:
         password = secrets.token_hex(12)
         self.edge = SiteProcess(folder / "edge.yaml", _EDGE.format(password=password, **ports), ports["edge"], web)
         self.hq = SiteProcess(folder / "hq.yaml", _HQ.format(password=password, **ports), ports["hq"], web)
-        self.line = Line(ports["line"], ports["hq"])
+        self.line = Relay(ports["line"], ports["hq"])
         self.mqtt_port: int = ports["mqtt"]
         self.amqp_url = f"amqp://reader:{password}@{LOOPBACK}:{ports['amqp']}/"
 

@@ -1,4 +1,4 @@
-"""`crossdock pause` and `crossdock resume`."""
+"""`crossdock pause`, `resume` and `forget`: orders about links, and about sites that link in."""
 
 from typing import Annotated
 
@@ -6,8 +6,8 @@ import typer
 
 from gateway.cli.client.admin import Admin, admin_command, segment
 from gateway.cli.errors import note
-from gateway.cli.options import AsJson
-from gateway.cli.terminal import print_json, say
+from gateway.cli.options import AsJson, Yes
+from gateway.cli.terminal import confirm, print_json, say
 from gateway.routes.units import counted
 
 Name = Annotated[str, typer.Argument(metavar="LINK", help="A shovel or a federation, as `crossdock status` names it.")]
@@ -34,3 +34,15 @@ def _order(site: Admin, name: str, action: str, as_json: bool) -> None:
         say(f"link {link['name']} is {link['state']}, with {counted(link['backlog'], 'message')} waiting{cause}")
     if not link["stored"]:
         note("warning: the store has not committed this yet, so a restart would undo it; see `crossdock status`")
+
+
+@admin_command
+def forget(
+    site: Admin,
+    name: Annotated[str, typer.Argument(metavar="SITE", help="One that has linked in, and is away.")],
+    yes: Yes = False,
+) -> None:
+    """Stop waiting for a site that is gone for good. Its buffers keep their messages until `prune`."""
+    confirm(f"Collect no more messages for site {name}?", yes)
+    site.post(f"/v1/sites/{segment(name)}/forget")
+    say(f"site {name} is forgotten")
