@@ -19,12 +19,12 @@ from broker.routing.publish import ROUTED, PublishResult
 from broker.routing.vhost import Vhost, identity
 from broker.runtime.in_flight import InFlightShare
 from broker.runtime.token_bucket import TokenBucket
+from broker.session.admin_session import AdminSession
 from broker.session.declare import check_depth, check_not_default
 from broker.session.federation import Arrivals, Departures
 from broker.session.link_session import Depth, LinkSession
 from broker.session.login import EXPIRED, Login, Peer, check_vhost
 from broker.session.partial_bindings import bind_granted, regrant, unbind_granted
-from broker.session.renaming import merge, rename_claimant, rename_queue
 from broker.session.session import Session
 from broker.session.stream_consumers import MAX_CONSUMERS, ConsumerGroups
 from broker.session.stream_subscription import StreamSubscription
@@ -51,6 +51,7 @@ __all__ = [
     "ROUTED",
     "UNLIMITED",
     "Acks",
+    "AdminSession",
     "Arrivals",
     "Broker",
     "Browser",
@@ -95,10 +96,7 @@ __all__ = [
     "expanded",
     "identity",
     "matcher",
-    "merge",
     "regrant",
-    "rename_claimant",
-    "rename_queue",
     "size_of",
     "unbind_granted",
 ]

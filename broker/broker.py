@@ -16,8 +16,10 @@ from broker.restore import restore
 from broker.routing.exchange import Place
 from broker.routing.vhost import Vhost
 from broker.runtime.context import Context
+from broker.session.admin_session import AdminSession
 from broker.session.link_session import LinkSession
 from broker.session.login import Login, check_vhost
+from broker.session.renaming import merge
 from broker.session.session import Session
 from broker.session.stream_consumers import ConsumerGroups
 from broker.store import Store, StoreError
@@ -132,11 +134,19 @@ class Broker:
         return session
 
     def connect_site(self, vhost: str) -> LinkSession:
-        """A session for the site's own work, such as keeping what its absent clients left."""
+        """A session with every right, for the site's own links and for what it does in place of absent clients."""
         login = Login(self.clock, self._vhost(vhost), UserState(), Identity(""), "", False, set())
         session = LinkSession(self.context, self._vhost(vhost), login, self.sessions.discard)
         self.sessions.add(session)
         return session
+
+    def admin(self, vhost: str) -> AdminSession:
+        """The vhost is made if it is new, though it admits nobody until it is served."""
+        return AdminSession(self.context, self._vhost(vhost))
+
+    def admins(self) -> list[AdminSession]:
+        """One for each vhost, also for those that admit nobody."""
+        return [self.admin(name) for name in self.vhosts]
 
     async def log_in(self, login: Credentials, default_vhost: str, client: str = "") -> Session:
         """For a protocol with no field for the vhost, where the user name may be `vhost:user`."""
@@ -154,6 +164,16 @@ class Broker:
     def remember(self, kind: str, key: bytes, encode: Callable[[], bytes | None]) -> None:
         """Store what `encode` returns just before the next commit, as part of it. None deletes the record."""
         self.context.records.put_later(kind, key, encode)
+
+    async def merge_queues(self, pairs: Collection[tuple[str, str]]) -> None:
+        """In each vhost that has both of a pair, move the first queue's messages to the end of the second."""
+        found = [
+            (vhost.queues[source], vhost.queues[target])
+            for source, target in pairs
+            for vhost in self.vhosts.values()
+            if source in vhost.queues and target in vhost.queues
+        ]
+        await merge(self.context, found)
 
     def change_dedup(
         self, window: DedupWindow | None, owner: str, settings: DedupSettings | None

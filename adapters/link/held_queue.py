@@ -61,8 +61,8 @@ class HeldQueue:
         return is_light and not depth.waiting and depth.unsettled <= most and not self._passing
 
     def open(self) -> None:
-        # Pinned, so that no client's settings can make it lose a message.
-        self._session.pin_queue(self._name, QueueSettings(keep_all=True))
+        # As if the route file had it, so that no client's settings can make it lose a message.
+        self._broker.admin(self._session.vhost_name).declare_queue_from_file(self._name, QueueSettings(keep_all=True))
         if self._subscription is None:
             try:
                 self._subscription = self._session.subscribe(self._name, self, ConsumeOptions(prefetch=0))

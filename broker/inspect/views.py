@@ -11,6 +11,7 @@ from broker.model.stream_settings import STREAM
 from broker.queues.queue import Queue
 from broker.queues.subscription import ConsumeOptions
 from broker.routing.vhost import Vhost
+from broker.session.link_session import Depth
 from broker.session.session import Session
 from broker.streams.stream import Stream
 
@@ -136,6 +137,15 @@ def stream_readers(broker: Broker, vhost: str | None = None, name: str | None = 
         if name in (None, stream.name)
         for reader in stream.info().readers
     )
+
+
+def stream_backlogs(broker: Broker) -> Iterator[tuple[str, Depth]]:
+    """By claimant, what each link has yet to move from a stream."""
+    for vhost in broker.vhosts.values():
+        for cursor in vhost.cursors.all():
+            if cursor.stream is not None and cursor.stream is vhost.streams.get(cursor.stream_name):
+                count, oldest_ms = cursor.backlog_in(cursor.stream)
+                yield cursor.owner, Depth(count, 0, oldest_ms, cursor.missed)
 
 
 def exchanges(broker: Broker, vhost: str | None = None) -> Iterator[ExchangeView]:

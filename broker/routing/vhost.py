@@ -62,7 +62,7 @@ class Vhost:
         self.unstored: dict[str, int] = {}  # by name, how many changes to definitions wait for their commit
         self._context = context
         self._inbound: dict[Place | Exchange, dict[Edge, None]] = {}
-        self._pinned: dict[str, list[Binding]] = {}  # by source, which may come and go
+        self._file_bindings: dict[str, list[Binding]] = {}  # by source, which may come and go
         for exchange_name, kind in BUILT_IN_EXCHANGES.items():
             self.exchanges[exchange_name] = Exchange(exchange_name, ExchangeSettings(kind))
 
@@ -76,7 +76,7 @@ class Vhost:
         exchange.dedup = self._context.dedup.change(exchange.dedup, owner, settings.dedup)
         if save and settings.durable and name not in BUILT_IN_EXCHANGES:
             self._store(name, EXCHANGE_RECORD, name, msgpack.encode(settings))
-        for binding in self._pinned.get(name, ()):
+        for binding in self._file_bindings.get(name, ()):
             self.bind(binding, save=False).is_from_file = True
         self._changed()
         return exchange
@@ -201,16 +201,16 @@ class Vhost:
             self._store(target.name, BINDING_RECORD, key, b"")
         return edge
 
-    def pin_binding(self, binding: Binding) -> None:
+    def bind_from_file(self, binding: Binding) -> None:
         """Bind whenever the source exists. It is not stored, so it ends when the route file drops it."""
-        self._pinned.setdefault(binding.source, []).append(binding)
+        self._file_bindings.setdefault(binding.source, []).append(binding)
         if binding.source in self.exchanges:
             self.bind(binding, save=False).is_from_file = True
 
-    def unpin_all(self) -> list[Edge]:
-        """Returns the bindings that were pinned. They go on routing until they are unbound."""
+    def forget_file(self) -> list[Edge]:
+        """Nothing is the route file's now. Returns its bindings, which go on routing until they are unbound."""
         edges = [edge for inbound in self._inbound.values() for edge in inbound if edge.is_from_file]
-        self._pinned.clear()
+        self._file_bindings.clear()
         for edge in edges:
             edge.is_from_file = False
         for exchange in self.exchanges.values():

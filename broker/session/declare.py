@@ -30,7 +30,9 @@ class QueueInfo(Struct, frozen=True):
     settings: QueueSettings
 
 
-class Defining:
+class TopologySession:
+    """The calls on exchanges, bindings and queues that every kind of session has."""
+
     def __init__(self, context: Context, vhost: Vhost, authorizer: Authorizer) -> None:
         self.vhost_name = vhost.name
         self._context = context

@@ -1,19 +1,18 @@
-"""The session of a link, and of the site itself: what they need beyond a client's calls."""
+"""What a link needs beyond a client's calls: buffers, storing what arrives, federation and parking."""
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from broker.model.effective import in_route_file, is_lasting, within_limit
+from broker.model.effective import is_lasting
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Right
 from broker.model.message import Hop, Message
 from broker.model.names import SITE_BUFFERS
 from broker.model.properties import STOMP, may_want_reply, properties_of
-from broker.model.settings import Binding, ExchangeSettings, Federating, QueueSettings
+from broker.model.settings import Binding, Federating, QueueSettings
 from broker.routing.exchange import Exchange
 from broker.routing.publish import PublishResult
 from broker.routing.vhost import identity
@@ -23,6 +22,8 @@ from broker.session.session import Session
 
 
 class Depth(Struct, frozen=True):
+    """How much a queue holds, or how much a link has yet to move from a stream."""
+
     waiting: int = 0
     unsettled: int = 0
     oldest_ms: int = 0
@@ -30,37 +31,7 @@ class Depth(Struct, frozen=True):
 
 
 class LinkSession(Session):
-    @contextmanager
-    def repinning(self) -> Iterator[None]:
-        """What the block does not pin again is pinned no more, and of that, the bindings go. It must not wait."""
-        former = self._vhost.unpin_all()
-        yield
-        for edge in former:
-            source = self._exchanges.get(edge.binding.source)
-            if (
-                not edge.is_from_file
-                and not edge.is_stored
-                and source
-                and source.bindings.get(identity(edge.binding)) is edge
-            ):
-                self._vhost.unbind(edge)
-
-    def pin_exchange(self, name: str, settings: ExchangeSettings) -> None:
-        """Make it so, whatever it was before, and keep clients from deleting it. Likewise the next two."""
-        exchange = self._exchanges.get(name)
-        if exchange is None or exchange.settings != settings:
-            exchange = self._vhost.set_exchange(name, settings)
-        exchange.is_from_file = True
-
-    def pin_queue(self, name: str, settings: QueueSettings) -> None:
-        queue = self._vhost.queues.get(name)
-        settings = in_route_file(settings, None if queue is None else queue.settings)
-        if queue is None or queue.settings != settings:
-            queue = self._vhost.set_queue(name, settings)
-        queue.is_from_file = True
-
-    def pin_binding(self, binding: Binding) -> None:
-        self._vhost.pin_binding(binding)
+    """The session of the link ends that run at this site, for a link of its own or for another site's."""
 
     def ensure_queue(self, name: str) -> None:
         """Create it durable, or use it as it is."""
@@ -92,13 +63,6 @@ class LinkSession(Session):
                 self.bind(binding)
         self.unbind_buffer(name, bindings, keep_downstream=not bindings)
 
-    def cap_buffers(self, max_bytes: int | None) -> None:
-        """Those that are kept for other sites."""
-        for name in self.queues_named(SITE_BUFFERS):
-            settings = self._vhost.queues[name].settings
-            if (bounded := within_limit(settings, max_bytes)) != settings:
-                self._vhost.set_queue(name, bounded)
-
     def absorb_buffer(self, former: str, name: str) -> None:
         """In the background, move what a buffer that collects no more holds to the end of another, and delete it."""
         source, target = self._vhost.queues.get(former), self._vhost.queues.get(name)
@@ -118,13 +82,6 @@ class LinkSession(Session):
 
     def queues_named(self, prefix: str) -> list[str]:
         return [name for name in self._vhost.queues if name.startswith(prefix)]
-
-    def retainable(self, message: Message) -> Message:
-        """For one whose publisher cannot be told of a refusal: without room to be retained, it is only delivered."""
-        if not message.retain or self._vhost.retained.has_room(message):
-            return message
-        self._vhost.retained.pass_over(message)
-        return replace(message, retain=False)
 
     def publish_inbound(self, message: Message, queue: str | None) -> PublishResult:
         """Publish a link's message: stored whatever its mode, in all its queues or none, and unseen until then."""
@@ -166,12 +123,6 @@ class LinkSession(Session):
             self.adopt(buffer, exchange)
         return Departures(self._context, self._vhost, self._vhost.federation.open_downstream(buffer, exchange, options))
 
-    def close_downstream(self, buffer: str) -> None:
-        self._vhost.federation.close_downstream(buffer)
-
-    def federated_buffers(self) -> list[str]:
-        return list(self._vhost.federation.downstreams)
-
     def arrivals(self, exchange: str, way_back: str) -> Arrivals:
         check_federable(exchange)
         check = partial(self._let_in_linked, way_back)
@@ -210,18 +161,6 @@ class LinkSession(Session):
         stamp = queue.oldest_stamp()
         age = 0 if stamp is None else max(self._context.clock.now() - stamp, 0)
         return Depth(queue.backlog.count, queue.unsettled, age, queue.dropped.total())
-
-    def is_consumed(self, name: str) -> bool:
-        return name in self._vhost.queues and bool(self._vhost.queues[name].consumers.members)
-
-    def stream_backlogs(self) -> dict[str, Depth]:
-        """By claimant, what each link has yet to move from a stream."""
-        depths = {}
-        for cursor in self._vhost.cursors.all():
-            if cursor.stream is not None and cursor.stream is self._vhost.streams.get(cursor.stream_name):
-                count, oldest_ms = cursor.backlog_in(cursor.stream)
-                depths[cursor.owner] = Depth(count, 0, oldest_ms, cursor.missed)
-        return depths
 
     def release_claims(self, is_gone: Callable[[str, str], bool]) -> None:
         """Give back what claimants that will not return still hold. `is_gone` gets the queue and the claimant."""

@@ -18,7 +18,7 @@ from broker.routing.exchange import Exchange, Listener, LiveSubscription, Place
 from broker.routing.publish import ROUTED, PublishResult
 from broker.routing.vhost import Vhost
 from broker.runtime.context import Context
-from broker.session.declare import Defining, check_depth, check_not_default
+from broker.session.declare import TopologySession, check_depth, check_not_default
 from broker.session.delivery_filter import QueueFilter
 from broker.session.live_subscriptions import LiveSubscriptions
 from broker.session.login import Login
@@ -26,7 +26,9 @@ from broker.session.streams import Streams
 from broker.store.pages import Entry
 
 
-class Session(Defining):
+class Session(TopologySession):
+    """One client's use of one vhost: it declares, publishes and consumes with its user's rights."""
+
     def __init__(self, context: Context, vhost: Vhost, login: Login, closed: Callable[["Session"], None]) -> None:
         super().__init__(context, vhost, login.authorizer)
         self.login = login
@@ -145,6 +147,13 @@ class Session(Defining):
     def publish_whole(self, message: Message) -> PublishResult:
         """Stored whatever its mode, in all its queues or none, and unseen until the commit."""
         return self._pipeline.publish(self._let_in(message), message, True, True)
+
+    def retainable(self, message: Message) -> Message:
+        """For one whose publisher cannot be told of a refusal: without room to be retained, it is only delivered."""
+        if not message.retain or self._vhost.retained.has_room(message):
+            return message
+        self._vhost.retained.pass_over(message)
+        return structs.replace(message, retain=False)
 
     def vouch_for(self, message: Message) -> None:
         """Check, stamp and count against the rate a message that the site is to publish later, such as a will."""

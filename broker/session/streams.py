@@ -69,20 +69,12 @@ class Streams:
         return self.find(name) if self.has(name) else self.declare(name, StreamSettings())
 
     def update(self, name: str, settings: StreamSettings, config: bytes | None = None) -> Stream:
-        self._unpinned(name)
+        self._changeable(name)
         return self._vhost.set_stream(name, settings, None if config is None else _checked(config))
-
-    def pin(self, name: str, settings: StreamSettings) -> None:
-        """For the route file: make it so, whatever it was before, and keep clients from changing it."""
-        self._authorizer.check_queue(Right.CONFIGURE, name)
-        stream = self._vhost.streams.get(name)
-        if stream is None or stream.settings != settings or stream.config:
-            stream = self._vhost.set_stream(name, settings, b"")
-        stream.is_from_file = True
 
     def delete(self, name: str) -> int:
         self._authorizer.check_queue(Right.CONFIGURE, name)
-        return self._vhost.delete_stream(self._unpinned(name)) if self.has(name) else 0
+        return self._vhost.delete_stream(self._changeable(name)) if self.has(name) else 0
 
     def find(self, name: str) -> Stream:
         return self._stream(name, None)
@@ -251,7 +243,7 @@ class Streams:
             raise Refused(Reason.NOT_FOUND, f"no {self._describe(name)}{hint}")
         return stream
 
-    def _unpinned(self, name: str) -> Stream:
+    def _changeable(self, name: str) -> Stream:
         stream = self._stream(name, Right.CONFIGURE)
         if stream.is_from_file:
             raise Refused(Reason.DENIED, f"{self._describe(name)} is declared in the route file")

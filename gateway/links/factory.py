@@ -169,7 +169,8 @@ class EndFactory:
             return
         session = self._session_of(buffer_vhost(shovel))
         is_new = not session.has_queue(buffer)
-        session.pin_queue(buffer, shovel.buffer)
+        admin = self._broker.admin(session.vhost_name)
+        admin.declare_queue_from_file(buffer, shovel.buffer)
         if shovel.source.share is not None or is_spooled(shovel.source):
             return
         if shovel.federating is not None:
@@ -177,7 +178,7 @@ class EndFactory:
             return
         spec = source_spec(shovel)
         for binding in buffer_bindings(buffer, spec):
-            session.pin_binding(binding)
+            admin.bind_from_file(binding)
         if is_new:
             copy_retained(session, buffer, spec)
 

@@ -120,10 +120,11 @@ class Links:
         return [merged(name, [link.status() for link in links]) for name, links in self.by_name.items()]
 
     def sites(self) -> list[SiteStatus]:
-        return site_statuses(self.server, {vhost: self._session_of(vhost) for vhost in self._broker.vhosts})
+        return site_statuses(self.server, self._session_of)
 
     def forget(self, site: str) -> None:
-        self.server.forget(self._known_peers.by_site[site], map(self._session_of, self._broker.vhosts))
+        sessions = [self._session_of(admin.vhost_name) for admin in self._broker.admins()]
+        self.server.forget(self._known_peers.by_site[site], sessions)
 
     async def accept(self, socket: WebSocket) -> None:
         await websocket.accept(self.server, socket)
@@ -177,8 +178,8 @@ class Links:
             self.server.end_visits("its `limits.buffer` has changed")
 
     def _cap_buffers(self) -> None:
-        for vhost in self._broker.vhosts:
-            self._session_of(vhost).cap_buffers(self._buffer_limit)
+        for admin in self._broker.admins():
+            admin.cap_site_buffers(self._buffer_limit)
 
     def _standing(self, remote: str) -> Standing:
         def is_there(end: Source | Destination) -> bool:
@@ -193,10 +194,10 @@ class Links:
     def _close_former_downstreams(self, shovels: list[Shovel]) -> None:
         """Those of other sites are theirs to end."""
         kept = {(shovel.vhost, buffer_of(shovel)) for shovel in shovels if shovel.federating}
-        for vhost, session in self._sessions.items():
-            for buffer in session.federated_buffers():
-                if (vhost, buffer) not in kept and not buffer.startswith(BUFFER_PREFIX):
-                    session.close_downstream(buffer)
+        for admin in map(self._broker.admin, self._sessions):
+            for buffer in admin.federated_buffers():
+                if (admin.vhost_name, buffer) not in kept and not buffer.startswith(BUFFER_PREFIX):
+                    admin.close_downstream(buffer)
 
     def _release_former_claims(self, shovels: list[Shovel]) -> None:
         """A buffer keeps its claims, so that a link which returns repeats nothing, until another link empties it."""

@@ -1,7 +1,7 @@
 """What a hub knows of each site that has ever linked in."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -9,6 +9,7 @@ from adapters.link.contract import SourceReport
 from adapters.link.local.queue import BUFFER_PREFIX
 from adapters.site.server.server import SiteServer
 from broker.api import Depth, LinkSession
+from broker.inspect import views
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,10 +30,9 @@ class SiteStatus:
     rate_from: float
 
 
-def site_statuses(server: SiteServer, sessions: Mapping[str, LinkSession]) -> list[SiteStatus]:
-    """`sessions` has one for each vhost."""
+def site_statuses(server: SiteServer, session_of: Callable[[str], LinkSession]) -> list[SiteStatus]:
     waiting: dict[str, list[SourceReport]] = defaultdict(list)
-    for site, depth in _stored_backlogs(server, sessions):
+    for site, depth in _stored_backlogs(server, session_of):
         waiting[site].append(SourceReport(depth.waiting + depth.unsettled, depth.oldest_ms, depth.dropped))
     for site, visits in server.visits.items():
         waiting[site] += [report for visit in visits.values() for report in visit.queue_reports()]
@@ -60,15 +60,15 @@ def site_statuses(server: SiteServer, sessions: Mapping[str, LinkSession]) -> li
     return statuses
 
 
-def _stored_backlogs(server: SiteServer, sessions: Mapping[str, LinkSession]) -> Iterator[tuple[str, Depth]]:
+def _stored_backlogs(server: SiteServer, session_of: Callable[[str], LinkSession]) -> Iterator[tuple[str, Depth]]:
     """Each with its site. The queues and streams of one that is connected are reported by its links."""
-    for session in sessions.values():
+    for session in map(session_of, views.vhosts(server.broker)):
         for buffer in session.queues_named(BUFFER_PREFIX):
             yield buffer.removeprefix(BUFFER_PREFIX).partition(".")[0], session.depth(buffer)
-        for claimant, depth in session.stream_backlogs().items():
-            if (site := claimant.partition("/")[0]) not in server.visits:
-                yield site, depth
+    for claimant, depth in views.stream_backlogs(server.broker):
+        if (site := claimant.partition("/")[0]) not in server.visits:
+            yield site, depth
     for site, other in server.known_peers.by_site.items():
         for vhost, queue in () if site in server.visits else set(other.pulled.values()):
-            if vhost in sessions and not sessions[vhost].is_consumed(queue):
-                yield site, sessions[vhost].depth(queue)
+            if (view := views.queue(server.broker, vhost, queue)) is not None and not view.consumers:
+                yield site, session_of(vhost).depth(queue)

@@ -15,7 +15,7 @@ from adapters.link.local.federated import reply_link
 from adapters.link.local.queue import buffer_name, claimant_name
 from adapters.link.specs import DestinationType
 from adapters.site.frames import MOST_ABSORBED
-from broker.api import Broker, merge, rename_claimant, rename_queue
+from broker.api import Broker
 from broker.model.names import PARKED_SUFFIX, REPLAY_CLAIMANT
 from gateway.links.plan import LinkPlan, StoredNames, remotes_of
 from gateway.links.replays import REPLAY_SUFFIX
@@ -82,14 +82,8 @@ class Renames:
 
     async def prepare(self, roster: LinkPlan) -> None:
         """Where `was` comes late, both names may have queues. The links must stand still."""
-        pairs = [
-            (vhost.queues[new], vhost.queues[old])
-            for takeover in self.takeovers(roster)
-            for old, new in _queue_names(takeover)
-            for vhost in self._broker.vhosts.values()
-            if old in vhost.queues and new in vhost.queues
-        ]
-        await merge(self._broker.context, pairs)
+        pairs = [(new, old) for takeover in self.takeovers(roster) for old, new in _queue_names(takeover)]
+        await self._broker.merge_queues(pairs)
 
     def apply(self, roster: LinkPlan) -> list[Takeover]:
         """Before the links' queues are declared."""
@@ -136,7 +130,7 @@ class Renames:
             return True
         if any(name in (link.lasting_name, link.state_name, *link.absorbs) for link in self.known.values()):
             return False
-        has_buffer = any(buffer_name("", name) in vhost.queues for vhost in self._broker.vhosts.values())
+        has_buffer = any(admin.has_queue(buffer_name("", name)) for admin in self._broker.admins())
         return has_buffer or self.tallies.has(name)
 
     def _names(self, name: str) -> StoredNames:
@@ -145,16 +139,12 @@ class Renames:
 
     def _take_over(self, takeover: Takeover) -> None:
         old, new, is_late, keeps_own_name = takeover
-        for vhost in self._broker.vhosts.values():
+        for admin in self._broker.admins():
             for old_queue, new_queue in _queue_names(takeover):
-                if old_queue in vhost.queues and new_queue not in vhost.streams:
-                    if new_queue in vhost.queues:  # `prepare` has emptied it
-                        vhost.federation.close_downstream(new_queue)
-                        vhost.delete_queue(vhost.queues[new_queue])
-                    rename_queue(self._broker.context, vhost, old_queue, new_queue)
+                admin.rename_queue(old_queue, new_queue)  # `prepare` has emptied any queue of the new name
             for before, after in () if keeps_own_name else _flow_names(takeover):
                 for prefix in ("", REPLAY_CLAIMANT):
-                    rename_claimant(vhost, prefix + claimant_name("", before), prefix + claimant_name("", after))
+                    admin.rename_claimant(prefix + claimant_name("", before), prefix + claimant_name("", after))
         if is_late:
             self.tallies.move(self._names(old).dedup, self._names(new).dedup)
         self._set(old, None)

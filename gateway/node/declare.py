@@ -1,7 +1,7 @@
 """Applies a route file's exchanges, queues and bindings to the core."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 
 from broker.api import Broker
 from gateway.routes.model import Routes
@@ -9,23 +9,21 @@ from gateway.routes.model import Routes
 
 def declare(broker: Broker, routes: Routes) -> None:
     for vhost, declared in routes.vhosts.items():
-        session = broker.connect_site(vhost)
+        admin = broker.admin(vhost)
         for name, exchange in declared.exchanges.items():
-            session.pin_exchange(name, exchange)
+            admin.declare_exchange_from_file(name, exchange)
         for name, queue in declared.queues.items():
-            session.pin_queue(name, queue)
+            admin.declare_queue_from_file(name, queue)
         for name, stream in declared.streams.items():
-            session.streams.pin(name, stream)
+            admin.declare_stream_from_file(name, stream)
         for binding in declared.bindings:
-            session.pin_binding(binding)
-        session.close()
+            admin.bind_from_file(binding)
 
 
 @contextmanager
-def repinning(broker: Broker) -> Iterator[None]:
+def replacing_file(broker: Broker) -> Iterator[None]:
     """For a reload: in every vhost, what the block does not declare again is the route file's no more."""
     with ExitStack() as stack:
-        for vhost in list(broker.vhosts):
-            session = stack.enter_context(closing(broker.connect_site(vhost)))
-            stack.enter_context(session.repinning())
+        for admin in broker.admins():
+            stack.enter_context(admin.replacing_file())
         yield

@@ -17,7 +17,7 @@ from gateway.links.manager import Links
 from gateway.links.plan import LinkPlan
 from gateway.listeners.manager import Listeners
 from gateway.listeners.sockets import CannotListen
-from gateway.node.declare import declare, repinning
+from gateway.node.declare import declare, replacing_file
 from gateway.reload.plan import Plan, plan, taken_names
 from gateway.reload.prune import Leftovers
 from gateway.reload.snapshot import Outline, files_named, outline
@@ -157,7 +157,7 @@ class Reloader:
         self._applied.routes = routes
         if routes.limits != self._broker.limits:
             self._broker.set_limits(routes.limits)
-        with repinning(self._broker):
+        with replacing_file(self._broker):
             declare(self._broker, routes)
             self._links.take_on(roster, routes.vhosts)
         self._leftovers.follow(routes)

@@ -53,5 +53,5 @@ async def test_a_buffer_of_an_earlier_version_loses_only_the_bound_that_nobody_s
     async with Rig(None) as rig:
         rig.session.set_buffer("crossdock.plant.move", QueueSettings(keep_all=True, max_bytes=stored), [])
         await rig.restart()
-        rig.session.cap_buffers(limit)
+        rig.broker.admin("/").cap_site_buffers(limit)
         assert rig.session.inspect_queue("crossdock.plant.move").settings.max_bytes == bound

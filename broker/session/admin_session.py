@@ -1,0 +1,85 @@
+"""The site's own work in a vhost: applying the route file, renaming links, and what an operator orders."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from broker.access.authorizer import Authorizer
+from broker.access.user_state import UserState
+from broker.model.effective import in_route_file, within_limit
+from broker.model.identity import Identity
+from broker.model.names import SITE_BUFFERS
+from broker.model.settings import Binding, ExchangeSettings, QueueSettings
+from broker.model.stream_settings import StreamSettings
+from broker.routing.vhost import Vhost, identity
+from broker.runtime.context import Context
+from broker.session import renaming
+from broker.session.declare import TopologySession
+
+
+class AdminSession(TopologySession):
+    """The site's own session in one vhost. It has every right and holds no messages, so it is never closed."""
+
+    def __init__(self, context: Context, vhost: Vhost) -> None:
+        super().__init__(context, vhost, Authorizer(vhost, UserState(), Identity(""), "", False))
+
+    # The route file. Each call makes it so, whatever it was before, and keeps clients from changing or deleting it.
+
+    def declare_exchange_from_file(self, name: str, settings: ExchangeSettings) -> None:
+        exchange = self._exchanges.get(name)
+        if exchange is None or exchange.settings != settings:
+            exchange = self._vhost.set_exchange(name, settings)
+        exchange.is_from_file = True
+
+    def declare_queue_from_file(self, name: str, settings: QueueSettings) -> None:
+        queue = self._vhost.queues.get(name)
+        settings = in_route_file(settings, None if queue is None else queue.settings)
+        if queue is None or queue.settings != settings:
+            queue = self._vhost.set_queue(name, settings)
+        queue.is_from_file = True
+
+    def declare_stream_from_file(self, name: str, settings: StreamSettings) -> None:
+        stream = self._vhost.streams.get(name)
+        if stream is None or stream.settings != settings or stream.config:
+            stream = self._vhost.set_stream(name, settings, b"")
+        stream.is_from_file = True
+
+    def bind_from_file(self, binding: Binding) -> None:
+        self._vhost.bind_from_file(binding)
+
+    @contextmanager
+    def replacing_file(self) -> Iterator[None]:
+        """What the block does not declare again is the file's no more, and its bindings go. It must not wait."""
+        former = self._vhost.forget_file()
+        yield
+        for edge in former:
+            source = self._exchanges.get(edge.binding.source)
+            is_bound = source is not None and source.bindings.get(identity(edge.binding)) is edge
+            if is_bound and not edge.is_from_file and not edge.is_stored:
+                self._vhost.unbind(edge)
+
+    # What links keep here
+
+    def cap_site_buffers(self, max_bytes: int | None) -> None:
+        """Bound the buffers that are kept for other sites."""
+        for name, queue in list(self._vhost.queues.items()):
+            if name.startswith(SITE_BUFFERS) and (bounded := within_limit(queue.settings, max_bytes)) != queue.settings:
+                self._vhost.set_queue(name, bounded)
+
+    def federated_buffers(self) -> list[str]:
+        return list(self._vhost.federation.downstreams)
+
+    def close_downstream(self, buffer: str) -> None:
+        """The federated buffer collects no more, and keeps its messages."""
+        self._vhost.federation.close_downstream(buffer)
+
+    def rename_queue(self, old: str, new: str) -> None:
+        """If it exists, and no stream has the new name. A queue of that name is deleted, so merge it first."""
+        vhost = self._vhost
+        if old in vhost.queues and new not in vhost.streams:
+            if new in vhost.queues:
+                vhost.federation.close_downstream(new)
+                vhost.delete_queue(vhost.queues[new])
+            renaming.rename_queue(self._context, vhost, old, new)
+
+    def rename_claimant(self, old: str, new: str) -> None:
+        renaming.rename_claimant(self._vhost, old, new)
