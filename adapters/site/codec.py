@@ -56,6 +56,8 @@ def chunks(encoded: bytes) -> Iterator[bytes]:
 
 
 class Assembler:
+    """Puts frames together from their chunks."""
+
     def __init__(self) -> None:
         self.max_frame = GREETING_BYTES
         self.long_chunks = 0

@@ -18,8 +18,8 @@ _GOODBYE_SECONDS: Final = 0.5
 _UNSENT_FRAMES: Final = 200_000
 
 
-class Pipe(Protocol):
-    """A WebSocket. `send` and `receive` raise LinkError once it has ended."""
+class BinarySocket(Protocol):
+    """A WebSocket that carries bytes. `send` and `receive` raise LinkError once it has ended."""
 
     async def send(self, data: bytes) -> None: ...
     async def receive(self) -> bytes: ...
@@ -27,8 +27,10 @@ class Pipe(Protocol):
 
 
 class SiteConnection:
-    def __init__(self, pipe: Pipe) -> None:
-        self._pipe = pipe
+    """Sends and receives frames over one WebSocket, at either site."""
+
+    def __init__(self, socket: BinarySocket) -> None:
+        self._socket = socket
         self._loop = asyncio.get_running_loop()
         self._assembler = codec.Assembler()
         self._outbox: deque[bytes] = deque()
@@ -61,12 +63,12 @@ class SiteConnection:
 
     async def receive(self) -> Frame:
         while True:
-            chunk = await self._pipe.receive()
+            chunk = await self._socket.receive()
             self._heartbeat.has_heard = True
             try:
                 frame = self._assembler.feed(chunk)
             except codec.FrameError as error:
-                self.end(str(error), tell=True)
+                self.end(str(error), says_why=True)
                 raise LinkError(str(error)) from None
             if isinstance(frame, Goodbye):
                 raise LinkError(peer_text(frame.reason))
@@ -76,7 +78,7 @@ class SiteConnection:
     async def run(
         self, handle: Callable[[Frame], Awaitable[None]], message_size: int, heartbeat: float, timeout: float
     ) -> str:
-        """Returns why the line ended. `handle` must not wait for anything."""
+        """Returns why the connection ended. `handle` must not wait for anything."""
         self._assembler.max_frame = message_size + codec.FRAME_SLACK
         self._heartbeat.start(beat_every=heartbeat, silent_after=2 * heartbeat, dead_after=max(timeout, 3 * heartbeat))
         tasks = [self._loop.create_task(work) for work in (self._read_all(handle), self._write_all())]
@@ -95,10 +97,10 @@ class SiteConnection:
                 task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
         return self._ended.result()
 
-    def end(self, reason: str, tell: bool = False) -> None:
-        """From now on no frame is handled."""
+    def end(self, reason: str, says_why: bool = False) -> None:
+        """From now on no frame is handled. With `says_why`, the other site gets the reason in a goodbye."""
         if self.is_open:
-            self._farewell = reason if tell else ""
+            self._farewell = reason if says_why else ""
             self._ended.set_result(reason)
 
     async def drain(self) -> None:
@@ -114,7 +116,7 @@ class SiteConnection:
             async with asyncio.timeout(_GOODBYE_SECONDS):
                 if self._farewell and not self._outbox:  # else it could land in the middle of a frame
                     await self.send_now(Goodbye(self._farewell))
-        await self._pipe.close()
+        await self._socket.close()
 
     async def _read_all(self, handle: Callable[[Frame], Awaitable[None]]) -> None:
         while True:
@@ -122,7 +124,7 @@ class SiteConnection:
             if not self.is_open:
                 return
             await handle(frame)
-            # A pipe with frames waiting never yields, and commits and clients need their turns.
+            # A socket with frames waiting never yields, and commits and clients need their turns.
             await asyncio.sleep(0)
 
     async def _write_all(self) -> None:
@@ -135,4 +137,4 @@ class SiteConnection:
 
     async def _write(self, frame: bytes) -> None:
         for chunk in codec.chunks(frame):
-            await self._pipe.send(chunk)
+            await self._socket.send(chunk)

@@ -1,33 +1,41 @@
-"""What this site remembers of the others, by which it notices one whose store has gone backwards."""
+"""What this site knows of other sites: whether a store has gone backwards, and the notices that they exchange."""
 
 import logging
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Final
 
 from msgspec import Struct, msgpack
+from msgspec.structs import replace
 
 from adapters.site.connection import SiteConnection
-from adapters.site.frames import RUNS_NAMED, Card, Notice, Standing
-from adapters.site.notices import WENT_BACKWARDS, NoticeChannel
+from adapters.site.frames import MOST_NOTICES, NOTICE_VERSION, RUNS_NAMED, Card, Notice, Notices, Standing
 from adapters.site.trace import TraceQueries
+from adapters.transport.client import peer_text
 from broker.api import Broker
+from broker.model.clock import Clock
 
 log = logging.getLogger("crossdock.links")
 
 _KIND: Final = "site"
 _OWN_RUN: Final = "own run"
 _FIRST_COMMITS: Final = b"first commits"
+_WENT_BACKWARDS: Final = "store-restored"  # the code of a notice about the reader's own store
+_CLOCK_STEP_MS: Final = 60_000
 
 
-class LastStanding(Struct):
+class PeerBacklog(Struct):
+    """What another site last said that its links to this one hold."""
+
     backlog: int
     since_ms: int  # by our wall clock
     parked: int
 
 
 class KnownPeer(Struct):
+    """What this site has stored of another."""
+
     site: str
     store: str = ""
     run: str = ""
@@ -35,14 +43,56 @@ class KnownPeer(Struct):
     last_seen_ms: int = 0  # by the wall clock
     has_dialled_in: bool = False
     warning: str = ""  # that its store went backwards; stands until it is dismissed
-    standings: dict[str, LastStanding] = {}  # by its name for this site
+    standings: dict[str, PeerBacklog] = {}  # by its name for this site
     vhost: str = "/"  # in which it last linked in
     pulled: dict[str, tuple[str, str]] = {}  # by its link, the vhost and the queue that it moves messages from
     own_warning: str = ""  # likewise of this site's store, as the other saw it
     dismissed: list[str] = []  # the latest of either kind
 
 
+class NoticeChannel:
+    """Exchanges the time, and problems that the other site can act on, over one connection.
+
+    It sends only what has changed, so that an idle connection stays idle.
+    """
+
+    def __init__(
+        self, clock: Clock, connection: SiteConnection, site: str, version: int, restored: Callable[[str], None]
+    ) -> None:
+        self.site = site
+        self.heard: list[Notice] = []
+        self._clock = clock
+        self._connection = connection
+        self._is_understood = version >= NOTICE_VERSION
+        self._restored = restored
+        self._sent: list[Notice] | None = None
+        self._sent_lead = 0  # of our wall clock over our steady one
+        self._their_lead: int | None = None  # of their wall clock over our steady one
+
+    @property
+    def clock_ahead_ms(self) -> int:
+        """Of the other site."""
+        return 0 if self._their_lead is None else self._clock.now() + self._their_lead - self._clock.wall()
+
+    def send(self, notices: Sequence[Notice]) -> None:
+        wall, listed = self._clock.wall(), list(notices[:MOST_NOTICES])
+        lead = wall - self._clock.now()
+        if self._is_understood and (listed != self._sent or abs(lead - self._sent_lead) > _CLOCK_STEP_MS):
+            self._sent, self._sent_lead = listed, lead
+            self._connection.send(Notices(max(wall, 0), listed))
+
+    def handle(self, frame: Notices) -> None:
+        self._their_lead = frame.wall_ms - self._clock.now()
+        notices = [replace(notice, text=peer_text(notice.text)) for notice in frame.notices]
+        self.heard = [notice for notice in notices if notice.code != _WENT_BACKWARDS]
+        for notice in notices:
+            if notice.code == _WENT_BACKWARDS:
+                self._restored(notice.text)
+
+
 class KnownPeers:
+    """All the sites that this one has met, and how it introduces itself to them."""
+
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
         # A run's name lists the runs before it, so that a late greeting from one of them is known for what it is.
@@ -60,34 +110,36 @@ class KnownPeers:
             broker, lambda: [(other.site, other.vhost) for other in self.by_site.values() if other.has_dialled_in]
         )
 
-    def meet(self, card: Card) -> KnownPeer:
-        other = self.by_site.setdefault(card.site, KnownPeer(card.site))
-        if card.run.partition(" ")[0] not in other.run.split(" "):
+    def meet(self, info: Card) -> KnownPeer:
+        other = self.by_site.setdefault(info.site, KnownPeer(info.site))
+        if info.run.partition(" ")[0] not in other.run.split(" "):
             other.standings = {}
-            if card.store == other.store and (resumed := _resumed_at(card, other.run)) < other.commit:
+            if info.store == other.store and (resumed := _resumed_at(info, other.run)) < other.commit:
                 other.warning = (
-                    f"the store of site {card.site} went backwards, from commit {other.commit} to "
+                    f"the store of site {info.site} went backwards, from commit {other.commit} to "
                     f"{resumed}, as after a restored backup; messages may have been lost or repeated"
                 )
                 log.error("%s", other.warning)
-            other.store, other.run, other.commit = card.store, card.run, card.first_commit
+            other.store, other.run, other.commit = info.store, info.run, info.first_commit
         self.saw(other, other.commit)
         return other
 
-    def open_channel(self, other: KnownPeer, line: SiteConnection, version: int) -> NoticeChannel:
+    def open_channel(self, other: KnownPeer, connection: SiteConnection, version: int) -> NoticeChannel:
         """After the greeting. Take it out of `channels` when the connection ends."""
-        channel = NoticeChannel(self._broker.clock, line, other.site, version, partial(self.warned, other))
+        channel = NoticeChannel(
+            self._broker.clock, connection, other.site, version, partial(self.record_warning, other)
+        )
         self.channels.add(channel)
-        self._tell(channel)
+        self._send_notices(channel)
         return channel
 
     def tell(self, notices: Mapping[str, Sequence[Notice]]) -> None:
         """By site, all that it should know now."""
         self._notices = notices
         for channel in self.channels:
-            self._tell(channel)
+            self._send_notices(channel)
 
-    def warned(self, other: KnownPeer, text: str) -> None:
+    def record_warning(self, other: KnownPeer, text: str) -> None:
         """The other site has seen this one's store go backwards."""
         if text and text != other.own_warning and text not in other.dismissed:
             other.own_warning = text
@@ -98,8 +150,8 @@ class KnownPeers:
         other.warning = other.own_warning = ""
         self.save(other)
 
-    def heard(self, other: KnownPeer, remote: str, told: Standing) -> None:
-        other.standings[remote] = LastStanding(told.backlog, self._broker.clock.wall() - told.oldest_ms, told.parked)
+    def record_backlog(self, other: KnownPeer, remote: str, frame: Standing) -> None:
+        other.standings[remote] = PeerBacklog(frame.backlog, self._broker.clock.wall() - frame.oldest_ms, frame.parked)
 
     def saw(self, other: KnownPeer, commit: int = 0) -> None:
         """Only for frames that cause a commit anyway: on heartbeats, two idle sites would keep each other writing."""
@@ -109,16 +161,16 @@ class KnownPeers:
     def save(self, other: KnownPeer) -> None:
         self._broker.remember(_KIND, other.site.encode(), lambda: msgpack.encode(other))
 
-    def _tell(self, channel: NoticeChannel) -> None:
+    def _send_notices(self, channel: NoticeChannel) -> None:
         warning = self.by_site[channel.site].warning
-        channel.tell([*([Notice(WENT_BACKWARDS, warning)] if warning else []), *self._notices.get(channel.site, ())])
+        channel.send([*([Notice(_WENT_BACKWARDS, warning)] if warning else []), *self._notices.get(channel.site, ())])
 
 
-def _resumed_at(card: Card, known_runs: str) -> int:
+def _resumed_at(info: Card, known_runs: str) -> int:
     """The commit from which its store went on after the latest of its runs that we know.
 
     By its present count alone, a restored site that had been busy and restarted would pass for whole.
     """
-    known, firsts = known_runs.split(" "), [card.first_commit, *card.earlier_first_commits]
-    earlier_runs = card.run.split(" ")[1:]
+    known, firsts = known_runs.split(" "), [info.first_commit, *info.earlier_first_commits]
+    earlier_runs = info.run.split(" ")[1:]
     return next((first for first, before in zip(firsts, earlier_runs, strict=False) if before in known), firsts[-1])

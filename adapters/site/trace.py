@@ -22,7 +22,7 @@ from broker.model.trace_ids import names_for
 
 log = logging.getLogger("crossdock.links")
 
-_ASKS_AT_ONCE: Final = 16  # from one line
+_ASKS_AT_ONCE: Final = 16  # from one connection
 _TOKENS_KEPT: Final = 4096
 # Each site leaves the next this share of its time, so that the answer can name the very site that is silent.
 _SHARE_OF_TIME: Final = 0.8
@@ -31,13 +31,16 @@ _ANSWER_BYTES: Final = codec.FRAME_SLACK // 2
 Vhosts = frozenset[str]
 
 
-class Neighbour:
-    """The site at the other end of one line. A visitor has a `session`, and a site that was dialled is a `remote`."""
+class TracePeer:
+    """Asks and answers the site at the other end of one connection.
+
+    One that dialled in has a `session`, and one that was dialled is a `remote`.
+    """
 
     def __init__(
         self,
         trace_queries: "TraceQueries",
-        line: SiteConnection,
+        connection: SiteConnection,
         site: str,
         session: LinkSession | None,
         remote: str = "",
@@ -45,17 +48,17 @@ class Neighbour:
         self.site = site
         self.remote = remote
         self._trace_queries = trace_queries
-        self._line = line
+        self._connection = connection
         self._session = session
         self._numbers = count(1)
         self._awaited: dict[int, asyncio.Future[list[SiteTrace] | None]] = {}
         self._answering: set[asyncio.Task[None]] = set()
-        trace_queries.neighbours[self] = None
+        trace_queries.peers[self] = None
         if remote:
             trace_queries.site_behind[remote] = site
 
     def vhosts(self) -> Vhosts:
-        """Those here that the line's links use."""
+        """Those here that the connection's links use."""
         if self._session is not None:
             return frozenset([self._session.vhost_name])
         return self._trace_queries.dialled().get(self.remote, frozenset())
@@ -66,7 +69,7 @@ class Neighbour:
                 answer.set_result(frame.accounts)
         elif len(self._answering) >= _ASKS_AT_ONCE:
             busy = SiteTrace(self._trace_queries.site, BUSY, note="it is answering too many traces; try again")
-            self._line.send(Tell(frame.number, [busy]))
+            self._connection.send(Tell(frame.number, [busy]))
         else:
             task = asyncio.create_task(self._answer(frame))
             self._answering.add(task)
@@ -77,29 +80,29 @@ class Neighbour:
             return [SiteTrace(self.site, UNREACHABLE, note=f"it is more than {MOST_SITES_ON_THE_WAY} links away")]
         number, answer = next(self._numbers), asyncio.get_running_loop().create_future()
         self._awaited[number] = answer
-        self._line.send(replace(ask, number=number))
+        self._connection.send(replace(ask, number=number))
         try:
             await asyncio.wait([answer], timeout=seconds)
         finally:
             self._awaited.pop(number, None)
-        accounts: list[SiteTrace] | None = answer.result() if answer.done() else None
-        if accounts is None:
+        traces: list[SiteTrace] | None = answer.result() if answer.done() else None
+        if traces is None:
             why = "the connection ended" if answer.done() else f"it did not answer within {seconds:.2g} s"
             return [SiteTrace(self.site, UNREACHABLE, note=why)]
         return [
-            replace(account, via=[] if account.site == self.site else [self.site, *account.via])
-            for account in accounts
-            if account.site not in ask.way
+            replace(trace, via=[] if trace.site == self.site else [self.site, *trace.via])
+            for trace in traces
+            if trace.site not in ask.way
         ]
 
     def close(self) -> None:
-        self._trace_queries.neighbours.pop(self, None)
+        self._trace_queries.peers.pop(self, None)
         for task in self._answering:
             task.cancel()
         while self._awaited:
             self._awaited.popitem()[1].set_result(None)
 
-    def _view(self, is_monitor: bool) -> TraceScope:
+    def _scope(self, is_monitor: bool) -> TraceScope:
         session = self._session
         if session is None:
             return TraceScope(self.vhosts(), is_monitor)
@@ -109,109 +112,109 @@ class Neighbour:
         return TraceScope(self.vhosts(), False, None if who.grants is None else session.login.authorizer)
 
     async def _answer(self, ask: Ask) -> None:
-        way = ask.way if ask.way[-1:] == [self.site] else [*ask.way, self.site]
+        path = ask.way if ask.way[-1:] == [self.site] else [*ask.way, self.site]
         try:
-            accounts = await self._trace_queries.gather(replace(ask, way=way), self._view(ask.is_monitor))
+            traces = await self._trace_queries.gather(replace(ask, way=path), self._scope(ask.is_monitor))
         except Exception:
             log.exception("a trace for site %s failed with an internal error", self.site)
-            accounts = [
+            traces = [
                 SiteTrace(self._trace_queries.site, UNREACHABLE, note="an internal error; its log has the details")
             ]
-        self._line.send(Tell(ask.number, _fitting(accounts)))
+        self._connection.send(Tell(ask.number, _fitting(traces)))
 
 
 class TraceQueries:
-    def __init__(self, broker: Broker, visitors: Callable[[], Iterable[tuple[str, str]]]) -> None:
-        """`visitors` gives each site that has ever linked in, with its vhost."""
+    """Gathers a message's trace from this site and from those that it is linked with."""
+
+    def __init__(self, broker: Broker, inbound: Callable[[], Iterable[tuple[str, str]]]) -> None:
+        """`inbound` gives each site that has ever linked in, with its vhost."""
         self.site = broker.site
-        self.neighbours: dict[Neighbour, None] = {}
+        self.peers: dict[TracePeer, None] = {}
         self.site_behind: dict[str, str] = {}  # by remote, once it has been reached
         self.dialled: Callable[[], Mapping[str, Vhosts]] = dict  # by `crossdock` remote, the vhosts that link to it
         self._broker = broker
-        self._visitors = visitors
+        self._inbound = inbound
         self._answered: dict[tuple[bytes, TraceScope], None] = {}
         self._reading = asyncio.Lock()
 
-    async def trace(self, wanted: bytes, view: TraceScope, seconds: float) -> list[SiteTrace]:
-        """This site's account comes first."""
-        return await self.gather(Ask(0, secrets.token_bytes(12), wanted, [], True, int(seconds * 1000)), view)
+    async def trace(self, message_id: bytes, scope: TraceScope, seconds: float) -> list[SiteTrace]:
+        """This site's own comes first."""
+        return await self.gather(Ask(0, secrets.token_bytes(12), message_id, [], True, int(seconds * 1000)), scope)
 
-    async def trace_here(self, wanted: bytes, view: TraceScope, user: str) -> SiteTrace:
+    async def trace_here(self, message_id: bytes, scope: TraceScope, user: str) -> SiteTrace:
         """For an admin who is limited to some vhosts. Another site would answer for all that link to it."""
-        account = await self._read(wanted, view)
+        trace = await self._read(message_id, scope)
         note = f"it shows only the vhosts of user {user!r}, and asks no further site"
-        return replace(account, state=RESTRICTED, note="; ".join(filter(None, (note, account.note))))
+        return replace(trace, state=RESTRICTED, note="; ".join(filter(None, (note, trace.note))))
 
     def scope_of(self, who: Identity) -> Scope:
         return Scope(self._broker, who)
 
-    async def gather(self, ask: Ask, view: TraceScope) -> list[SiteTrace]:
-        if view.authorizer is not None:
-            return [await self._read(ask.id, view)]
-        # In a mesh the question comes by several ways, and one answer will do.
-        if (ask.token, view) in self._answered:
+    async def gather(self, ask: Ask, scope: TraceScope) -> list[SiteTrace]:
+        if scope.authorizer is not None:
+            return [await self._read(ask.id, scope)]
+        # In a mesh the question comes by several paths, and one answer will do.
+        if (ask.token, scope) in self._answered:
             return []
-        self._answered[ask.token, view] = None
+        self._answered[ask.token, scope] = None
         if len(self._answered) > _TOKENS_KEPT:
             del self._answered[next(iter(self._answered))]
-        way, patience_ms = [*ask.way, self.site], int(ask.patience_ms * _SHARE_OF_TIME)
-        onward = replace(ask, way=way, is_monitor=view.is_monitor, patience_ms=patience_ms)
-        asked = [each for each in self.neighbours if each.site not in way and any(map(view.has_vhost, each.vhosts()))]
-        absent = [account for account in self._absent(view) if account.site not in way]
-        answers = asyncio.gather(*(neighbour.ask(onward, ask.patience_ms / 1000) for neighbour in asked))
-        own, theirs = await asyncio.gather(self._read(ask.id, view), answers)
-        return [own, *_best([account for accounts in theirs for account in accounts] + absent)]
+        path, patience_ms = [*ask.way, self.site], int(ask.patience_ms * _SHARE_OF_TIME)
+        onward = replace(ask, way=path, is_monitor=scope.is_monitor, patience_ms=patience_ms)
+        asked = [each for each in self.peers if each.site not in path and any(map(scope.has_vhost, each.vhosts()))]
+        absent = [trace for trace in self._absent(scope) if trace.site not in path]
+        answers = asyncio.gather(*(peer.ask(onward, ask.patience_ms / 1000) for peer in asked))
+        own, theirs = await asyncio.gather(self._read(ask.id, scope), answers)
+        return [own, *_best([trace for traces in theirs for trace in traces] + absent)]
 
-    async def _read(self, wanted: bytes, view: TraceScope) -> SiteTrace:
-        story = MessageTrace(self.site, names_for(wanted, self._broker.store_id), view)
+    async def _read(self, message_id: bytes, scope: TraceScope) -> SiteTrace:
+        reader = MessageTrace(self.site, names_for(message_id, self._broker.store_id), scope)
         async with self._reading:
-            return await story.read(self._broker.context.trace, self._has_messages)
+            return await reader.read(self._broker.context.trace, self._has_messages)
 
     def _has_messages(self, vhost: str, name: str) -> bool:
         queue = self._broker.vhosts[vhost].queues.get(name)
         return queue is not None and bool(queue.backlog.count or queue.unsettled)
 
-    def _absent(self, view: TraceScope) -> list[SiteTrace]:
-        sites, remotes = {each.site for each in self.neighbours}, {each.remote for each in self.neighbours}
+    def _absent(self, scope: TraceScope) -> list[SiteTrace]:
+        sites, remotes = {each.site for each in self.peers}, {each.remote for each in self.peers}
         dialled = [
             SiteTrace(self.site_behind.get(remote, remote), UNREACHABLE, note=f"the remote {remote!r} is not connected")
             for remote, vhosts in self.dialled().items()
-            if remote not in remotes and any(map(view.has_vhost, vhosts))
+            if remote not in remotes and any(map(scope.has_vhost, vhosts))
         ]
-        visitors = [
+        inbound = [
             SiteTrace(site, UNREACHABLE, note=f"it is not linked in to {self.site} now")
-            for site, vhost in self._visitors()
-            if view.has_vhost(vhost)
+            for site, vhost in self._inbound()
+            if scope.has_vhost(vhost)
         ]
-        return [account for account in dialled + visitors if account.site not in sites]
+        return [trace for trace in dialled + inbound if trace.site not in sites]
 
 
-def _best(accounts: list[SiteTrace]) -> list[SiteTrace]:
-    """One for each site, which may have been asked by several ways."""
+def _best(traces: list[SiteTrace]) -> list[SiteTrace]:
+    """One for each site, which may have been asked by several paths."""
 
-    def rank(account: SiteTrace) -> tuple[int, int, int]:
-        state = BEST_FIRST.index(account.state) if account.state in BEST_FIRST else len(BEST_FIRST)
-        return state, -len(account.events), len(account.via)
+    def rank(trace: SiteTrace) -> tuple[int, int, int]:
+        state = BEST_FIRST.index(trace.state) if trace.state in BEST_FIRST else len(BEST_FIRST)
+        return state, -len(trace.events), len(trace.via)
 
     best: dict[str, SiteTrace] = {}
-    for account in sorted(accounts, key=rank):
-        best.setdefault(account.site, account)
+    for trace in sorted(traces, key=rank):
+        best.setdefault(trace.site, trace)
     return list(best.values())
 
 
-def _fitting(accounts: list[SiteTrace]) -> list[SiteTrace]:
+def _fitting(traces: list[SiteTrace]) -> list[SiteTrace]:
     """Within a frame that any site takes. The first, this site's own, says what is missing."""
     fitting: list[SiteTrace] = []
     room = _ANSWER_BYTES
-    for account in accounts[:MOST_ACCOUNTS]:
-        if len(codec.encode(account)) > room:
-            account = replace(account, state=BUSY, events=[], note="its events did not fit the answer; ask it directly")
-        room -= len(codec.encode(account))
+    for trace in traces[:MOST_ACCOUNTS]:
+        if len(codec.encode(trace)) > room:
+            trace = replace(trace, state=BUSY, events=[], note="its events did not fit the answer; ask it directly")
+        room -= len(codec.encode(trace))
         if room < 0 and fitting:
             break
-        fitting.append(account)
-    if len(fitting) < len(accounts):
-        fitting[0] = replace(
-            fitting[0], state=BUSY, note=f"{len(accounts) - len(fitting)} sites behind it are left out"
-        )
+        fitting.append(trace)
+    if len(fitting) < len(traces):
+        fitting[0] = replace(fitting[0], state=BUSY, note=f"{len(traces) - len(fitting)} sites behind it are left out")
     return fitting

@@ -1,4 +1,4 @@
-"""The WebSockets under a line: aiohttp's when this site dials, the HTTP listener's when it is dialled."""
+"""The WebSockets under a site connection: aiohttp's when this site dials, the HTTP listener's when it is dialled."""
 
 import asyncio
 from contextlib import suppress
@@ -9,7 +9,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from adapters.link.contract import LinkError
 from adapters.link.specs import Remote, RemoteUrl, join_address
 from adapters.site.codec import CHUNK_BYTES
-from adapters.site.connection import Pipe
+from adapters.site.connection import BinarySocket
 from adapters.site.frames import PATH
 from adapters.site.server.server import SiteServer
 from adapters.transport.client import CONNECTION_LOST, cause_of, tls_context
@@ -28,10 +28,10 @@ async def accept(server: SiteServer, socket: WebSocket) -> None:
     await socket.accept()
     address = join_address(*socket.client) if socket.client else "unknown"
     certificate = socket.scope.get("state", {}).get("certificate")
-    await server.serve(_Accepted(socket), address, certificate, socket.scope["scheme"] == "wss")
+    await server.serve(_AcceptedSocket(socket), address, certificate, socket.scope["scheme"] == "wss")
 
 
-async def dial(remote: Remote, url: RemoteUrl) -> Pipe:
+async def dial(remote: Remote, url: RemoteUrl) -> BinarySocket:
     import aiohttp
 
     tls = tls_context(remote, url)
@@ -41,7 +41,9 @@ async def dial(remote: Remote, url: RemoteUrl) -> Pipe:
     try:
         try:
             address = f"{'wss' if tls else 'ws'}://{url.address}{PATH}"
-            return _Dialled(session, await session.ws_connect(address, ssl=tls or True, max_msg_size=2 * CHUNK_BYTES))
+            return _DialledSocket(
+                session, await session.ws_connect(address, ssl=tls or True, max_msg_size=2 * CHUNK_BYTES)
+            )
         except aiohttp.WSServerHandshakeError as error:
             hint = "is this a site's `http` listener that serves `links`?"
             raise LinkError(f"HTTP {error.status} at {PATH}; {hint}") from None
@@ -61,7 +63,7 @@ async def _refuse_redirect(_session: object, _context: object, redirect: "aiohtt
     raise LinkError(f"HTTP {status} at {PATH}; redirects are not followed, so give the remote the site's own address")
 
 
-class _Accepted:
+class _AcceptedSocket:
     def __init__(self, socket: WebSocket) -> None:
         self._socket = socket
 
@@ -84,7 +86,7 @@ class _Accepted:
                 await self._socket.close()
 
 
-class _Dialled:
+class _DialledSocket:
     def __init__(self, session: "aiohttp.ClientSession", socket: "aiohttp.ClientWebSocketResponse") -> None:
         self._session = session
         self._socket = socket

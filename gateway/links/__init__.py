@@ -1,1 +1,1 @@
-"""Links: the one runner, its local ends, and what the route file makes of them."""
+"""Links: the one runner, what it stores, and what the route file makes of them."""

@@ -15,7 +15,7 @@ _ON_CONFLICT: Final = {Conflict.PARK: Stop(Action.PARK, CONFLICT_REASON), Confli
 
 
 class LinkDedup:
-    """For one transfer. `site` is that of its source."""
+    """Finds the repeats among one transfer's messages. `site` is that of its source."""
 
     def __init__(self, link_state: LinkState, window: DedupWindow, site: str) -> None:
         self._link_state = link_state
@@ -23,15 +23,14 @@ class LinkDedup:
         self._site = site
         self._conflict = window.settings.conflict
         self._id_bytes = 16 if self._conflict is Conflict.PASS else 8  # the start of a mark
-        self._followers: dict[
-            bytes, list[Delivery] | None
-        ] = {}  # by each id in flight, the repeats that await its fate
+        # By each id in flight, the repeats that await its answer.
+        self._followers: dict[bytes, list[Delivery] | None] = {}
 
     def mark(self, delivery: Delivery) -> bytes:
         return self._window.mark(delivery.message, delivery.message.origin or self._site)
 
     def holds_back(self, delivery: Delivery, mark: bytes) -> bool:
-        """True if its id is in flight. `landed` then hands it back."""
+        """True if its id is in flight. `answered` then hands it back."""
         name = mark[: self._id_bytes]
         if name not in self._followers:
             return False
@@ -48,7 +47,7 @@ class LinkDedup:
             return None
         return REPEAT if seen is Seen.REPEAT else _ON_CONFLICT.get(self._conflict)
 
-    def took_off(self, mark: bytes) -> None:
+    def sent(self, mark: bytes) -> None:
         self._followers[mark[: self._id_bytes]] = None
 
     def passed(self, marks: Iterable[bytes]) -> None:
@@ -57,7 +56,7 @@ class LinkDedup:
             if mark:
                 add(mark)
 
-    def landed(self, marks: Iterable[bytes]) -> list[Delivery]:
+    def answered(self, marks: Iterable[bytes]) -> list[Delivery]:
         """These have an answer, good or bad. Returns the repeats that waited for it."""
         pop, id_bytes = self._followers.pop, self._id_bytes
         return [late for mark in marks for late in pop(mark[:id_bytes], None) or ()]
@@ -65,17 +64,20 @@ class LinkDedup:
     def disconnect(self) -> None:
         self._followers.clear()
 
-    def doubt(self, marks: dict[int, bytes]) -> None:
+    def add_in_doubt(self, marks: dict[int, bytes]) -> None:
         """By serial, before they are sent."""
-        self._link_state.doubts.update(marks)
-        self._link_state.save_doubts()
+        self._link_state.in_doubt.update(marks)
+        self._link_state.save_in_doubt()
 
-    def resolve_doubts(self, taken: list[int], still_held: set[int]) -> None:
-        """Those of an earlier source. It will send the messages again, under new serials, and dedup must know them."""
+    def resolve_in_doubt(self, taken: list[int], still_held: set[int]) -> None:
+        """Settles what an earlier source left in doubt.
+
+        The source will send the messages again, under new serials, and dedup must know them.
+        """
         link_state = self._link_state
-        marks = [link_state.doubts[serial] for serial in taken if serial in link_state.doubts]
+        marks = [link_state.in_doubt[serial] for serial in taken if serial in link_state.in_doubt]
         self.passed(marks)
         link_state.counters.moved += len(marks)
-        link_state.doubts = {serial: mark for serial, mark in link_state.doubts.items() if serial in still_held}
-        link_state.save_doubts()
+        link_state.in_doubt = {serial: mark for serial, mark in link_state.in_doubt.items() if serial in still_held}
+        link_state.save_in_doubt()
         link_state.save_counters()

@@ -22,6 +22,8 @@ def gist_of(cause: str) -> str:
 
 
 class ErrorLog:
+    """Logs one link's failures and recoveries."""
+
     def __init__(self, link: str, label: str, now: Callable[[], float]) -> None:
         self._link = link
         self._label = label

@@ -1,4 +1,4 @@
-"""What becomes of the messages that a link does not get through, and what the trace is told of them all."""
+"""What becomes of the messages that a link does not get through, and what the trace records of them all."""
 
 from collections.abc import Container, Iterable
 from typing import Final
@@ -22,7 +22,10 @@ REPLY_MARK: Final = " reply"  # after the direction in `PARKED_BY`
 
 
 class FailureHandler:
-    """For one transfer. `replays` are the serials of messages that were parked before, and so must not be dropped."""
+    """Parks, drops and counts what one transfer cannot deliver, and records it in the trace.
+
+    `replays` are the serials of messages that were parked before, and so must not be dropped.
+    """
 
     def __init__(
         self, broker: Broker, shovel: Shovel, link_state: LinkState, source_info: SourceInfo, replays: Container[int]
@@ -46,18 +49,18 @@ class FailureHandler:
     def stop(self, delivery: Delivery, stop: Stop) -> None:
         if stop is REPEAT:
             self._link_state.count_duplicate()
-            self._note(trace_log.DUPLICATE, delivery)
+            self._trace_one(trace_log.DUPLICATE, delivery)
         elif stop.action is Action.PARK or delivery.serial in self._replays:
             self._park(delivery, stop.reason)
         else:
             self._link_state.drop(stop.reason, is_routine=stop.reason == "echo")
-            self._note(trace_log.DROPPED, delivery, stop.reason)
+            self._trace_one(trace_log.DROPPED, delivery, stop.reason)
 
-    def befell(self, delivery: Delivery, nack: Nack) -> None:
+    def nacked(self, delivery: Delivery, nack: Nack) -> None:
         to, reason = self._shovel.destination, nack.text or nack.reason.value
         if nack.reason is NackReason.DUPLICATE:
             self._link_state.counters.duplicates += 1
-            self._note(trace_log.DUPLICATE, delivery, peer=self.peer)
+            self._trace_one(trace_log.DUPLICATE, delivery, peer=self.peer)
         elif (
             nack.reason is NackReason.UNROUTABLE
             and to.unroutable is Unroutable.DROP
@@ -67,7 +70,7 @@ class FailureHandler:
             self._link_state.drop("unroutable", is_routine)
             if self._shovel.federating is None:
                 self._link_state.count_unheard()
-            self._note(trace_log.DROPPED, delivery, reason)
+            self._trace_one(trace_log.DROPPED, delivery, reason)
         else:
             self._park(delivery, reason)
 
@@ -86,6 +89,6 @@ class FailureHandler:
             message = replace(message, added={**(message.added or {}), PARKED_BY: direction})
         self._link_state.park(message, self._source_site, reason)
 
-    def _note(self, kind: int, delivery: Delivery, reason: str = "", peer: str = "") -> None:
+    def _trace_one(self, kind: int, delivery: Delivery, reason: str = "", peer: str = "") -> None:
         name = traced_id(delivery.message, delivery.serial, self._store)
         self._trace.note(kind, self._shovel.vhost, (name,), link=self._shovel.name, peer=peer, reason=reason)

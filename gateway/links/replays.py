@@ -27,7 +27,7 @@ def replay_queue(shovel: Shovel) -> str:
 
 
 class Replays:
-    """For one transfer. It claims what it passes on, as a link's local source does."""
+    """Feeds one transfer from its link's replay queue. It claims what it passes on, as a local source does."""
 
     def __init__(
         self,

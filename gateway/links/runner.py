@@ -32,7 +32,7 @@ class _Attempt:
 
     transfer: Transfer
     trusts_senders = True
-    warning: str | None = None  # in place of the inlet's
+    warning: str | None = None  # in place of the one that the destination opened with
 
     def __init__(self, on_failure: Callable[[LinkError], None], on_note: Callable[[Control], None]) -> None:
         self._on_note = on_note
@@ -69,13 +69,17 @@ class _Attempt:
             step(*arguments)
 
 
-class _Setback:
+class _Outcome:
+    """How an attempt ended."""
+
     def __init__(self, error: LinkError, was_healthy: bool) -> None:
         self.error = error
         self.was_healthy = was_healthy
 
 
 class Link:
+    """Runs one shovel, or one direction of a federation."""
+
     def __init__(
         self,
         broker: Broker,
@@ -129,7 +133,7 @@ class Link:
         self.set_paused(True)
         with suppress(TimeoutError):
             async with asyncio.timeout(patience):
-                while self._transfer is not None and self._transfer.flying:
+                while self._transfer is not None and self._transfer.in_flight:
                     await asyncio.sleep(0.01)
                 await self._broker.stored()
         if self._task is not None:
@@ -173,14 +177,14 @@ class Link:
         transfer = self._transfer
         if transfer is None or report.is_silent:
             return report.is_silent
-        if transfer.held and not transfer.flying:  # kept back by `rate`
+        if transfer.held and not transfer.in_flight:  # kept back by `rate`
             return False
-        if not transfer.flying and self.shovel.federating is not None and self.shovel.source.queue is not None:
+        if not transfer.in_flight and self.shovel.federating is not None and self.shovel.source.queue is not None:
             return False  # work waits for a free consumer
         now = self._broker.clock.now()
         waited_ms = max(report.oldest_ms, 0 if self._backlog_since is None else now - self._backlog_since)
         return now - transfer.progressed_at > self._stalled_after_ms and (
-            bool(transfer.flying) or (report.backlog > 0 and waited_ms > self._stalled_after_ms)
+            bool(transfer.in_flight) or (report.backlog > 0 and waited_ms > self._stalled_after_ms)
         )
 
     def _current_report(self) -> SourceReport:
@@ -194,7 +198,7 @@ class Link:
         last = self._report
         return SourceReport(last.backlog, last.oldest_ms + now - self._reported_at if last.backlog else 0, last.dropped)
 
-    async def _keep_trying(self, serve: Callable[[], Awaitable[_Setback]]) -> None:
+    async def _keep_trying(self, serve: Callable[[], Awaitable[_Outcome]]) -> None:
         retry = self.shovel.retry
         backoff = wait_random_exponential(multiplier=retry.first, min=retry.first, max=retry.max)
 
@@ -205,8 +209,8 @@ class Link:
         while True:
             # Tenacity's backoff never resets, hence a new one after each healthy run.
             retrying = AsyncRetrying(asyncio.sleep, wait=wait, retry=retry_if_result(lambda s: not s.was_healthy))
-            setback: _Setback = await retrying(serve)
-            await asyncio.sleep(self._plan_next_try(retry.first, setback.error))
+            outcome: _Outcome = await retrying(serve)
+            await asyncio.sleep(self._plan_next_try(retry.first, outcome.error))
 
     def _plan_next_try(self, backoff: float, error: LinkError) -> float:
         if isinstance(error, PoisonSuspected) and self._transfer is not None and self._transfer.poison.is_urgent:
@@ -215,7 +219,7 @@ class Link:
         self._next_try = self._loop.time() + delay
         return delay
 
-    async def _serve_source(self) -> _Setback:
+    async def _serve_source(self) -> _Outcome:
         source, began = self._make_source(), self._loop.time()
         attempt = _Attempt(lambda _: self._end_transfer(), self._tell_destination)
         attempt.trusts_senders = self.shovel.source.remote is None or self.shovel.source.remote.trust_user_id
@@ -234,7 +238,7 @@ class Link:
         finally:
             attempt.failed(LinkError("closed"))
             source.close()
-        return self._setback(error, transfer is not None and (transfer.finished > 0 or self._has_lasted(began)))
+        return self._failed(error, transfer is not None and (transfer.finished > 0 or self._has_lasted(began)))
 
     async def _deliver_until(self, failure: asyncio.Future[LinkError]) -> None:
         delivering = self._loop.create_task(self._keep_trying(self._serve_destination))
@@ -252,10 +256,10 @@ class Link:
             self._transfer.close()
             self._transfer = None
 
-    async def _serve_destination(self) -> _Setback:
+    async def _serve_destination(self) -> _Outcome:
         transfer = self._transfer
         if transfer is None:
-            return _Setback(LinkError("closed"), False)
+            return _Outcome(LinkError("closed"), False)
         destination, finished, began = self._make_destination(), transfer.finished, None
         self._destination = destination
 
@@ -284,7 +288,7 @@ class Link:
             destination.close()
             self._destination = None
         was_healthy = transfer.finished > finished or (began is not None and self._has_lasted(began))
-        return self._setback(error, was_healthy) if self._transfer is transfer else _Setback(error, False)
+        return self._failed(error, was_healthy) if self._transfer is transfer else _Outcome(error, False)
 
     async def _watch(self, attempt: _Attempt, finished: int) -> None:
         transfer, clock, dedup = attempt.transfer, self._broker.clock, self.link_state.dedup
@@ -303,7 +307,9 @@ class Link:
             self._backlog_since = (self._backlog_since or now) if report.backlog else None
             if not self.is_paused and (not report.backlog or 0 < report.oldest_ms < _LEVEL_MS):
                 self._dropped_when_level = report.dropped
-            if transfer.flying and now - transfer.progressed_at > max(self._timeout * 1000, 2 * self._stalled_after_ms):
+            if transfer.in_flight and now - transfer.progressed_at > max(
+                self._timeout * 1000, 2 * self._stalled_after_ms
+            ):
                 attempt.failed(LinkError(f"no answer for {(now - transfer.progressed_at) / 1000:.0f} s"))
             elif dedup is not None and not (self.is_paused or report.trouble or self._is_stalled(report)):
                 dedup.age(now - before)
@@ -320,7 +326,7 @@ class Link:
     def _has_lasted(self, began: float) -> bool:
         return self._loop.time() - began > _HEALTHY_SECONDS
 
-    def _setback(self, error: LinkError, was_healthy: bool) -> _Setback:
+    def _failed(self, error: LinkError, was_healthy: bool) -> _Outcome:
         self._error = str(error)
         self.causes.failed(self._error)
-        return _Setback(error, was_healthy)
+        return _Outcome(error, was_healthy)

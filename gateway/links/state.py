@@ -10,59 +10,60 @@ from adapters.link.receipts import ReceiptBook
 from broker.api import Broker, DedupWindow, LinkSession
 from broker.model.message import Message
 from broker.model.names import PARKED_SUFFIX
+from gateway.links.replays import direction_of
 from gateway.links.retry import Pacer
 from gateway.links.status import StoredCounters
 from gateway.routes.model import Shovel
 
-_DOUBTS: Final = "link doubts"
+_IN_DOUBT: Final = "link doubts"
+_PAUSE: Final = "link pause"
 
 
 def _key(shovel: Shovel, name: str = "") -> str:
     """The two directions of a federation have one name."""
     name = name or shovel.lasting_name
-    return name if shovel.federating is None else f"{name}\n{_direction(shovel)}"
-
-
-def _direction(shovel: Shovel) -> str:
-    return "out" if shovel.source.remote is None else "in"
+    return name if shovel.federating is None else f"{name}\n{direction_of(shovel)}"
 
 
 class LinkStates:
-    """Made before the broker starts."""
+    """The stored state of all of a site's links. Made before the broker starts."""
 
-    def __init__(self, broker: Broker, tallies: StoredCounters) -> None:
+    def __init__(self, broker: Broker, stored_counters: StoredCounters) -> None:
         self.broker = broker
         self.receipts = ReceiptBook(broker)
-        self.tallies = tallies
-        self.stored_doubts = broker.recall(_DOUBTS)
+        self.stored_counters = stored_counters
+        self.stored_in_doubt = broker.recall(_IN_DOUBT)
         self._open: dict[str, LinkState] = {}
 
     def open(self, shovel: Shovel, session: LinkSession) -> "LinkState":
-        """A link that a reload restarts goes on with its ids, its doubts and its pace."""
+        """A link that a reload restarts goes on with its ids, those in doubt too, and its pace."""
         key = _key(shovel, shovel.dedup_name)
         self._open[key] = LinkState(self, shovel, session, self._open.get(key))
         return self._open[key]
 
     def close_all_but(self, shovels: Iterable[Shovel]) -> None:
-        """As a restart would: their ids go, and their doubts wait for their return."""
+        """As a restart would: their ids go, and those in doubt wait for their return."""
         for key in self._open.keys() - {_key(shovel, shovel.dedup_name) for shovel in shovels}:
             link_state = self._open.pop(key)
             self.broker.change_dedup(link_state.dedup, "", None)
-            self.stored_doubts[key.encode()] = msgpack.encode(link_state.doubts)
+            self.stored_in_doubt[key.encode()] = msgpack.encode(link_state.in_doubt)
 
 
 class LinkState:
-    """Every change is part of the next commit, so all that one step does is stored whole or not at all."""
+    """The stored state of one link.
+
+    Every change is part of the next commit, so all that one step does is stored whole or not at all.
+    """
 
     def __init__(
         self, link_states: LinkStates, shovel: Shovel, session: LinkSession, former: "LinkState | None"
     ) -> None:
         self._broker = link_states.broker
         self._name, self._key = shovel.name, _key(shovel, shovel.dedup_name)
-        self.label = shovel.name if shovel.federating is None else f"{shovel.name} ({_direction(shovel)})"
+        self.label = shovel.name if shovel.federating is None else f"{shovel.name} ({direction_of(shovel)})"
         self._session = session
-        self._tallies = link_states.tallies
-        self.counters = link_states.tallies.of(self._key)
+        self._stored_counters = link_states.stored_counters
+        self.counters = link_states.stored_counters.of(self._key)
         to = shovel.destination
         self.counters.sends_to(repr((to.remote and to.remote.name, to.vhost, to.exchange, to.template.text)))
         self.receipts = link_states.receipts.of("", shovel.lasting_name)
@@ -70,10 +71,10 @@ class LinkState:
         self.dedup: DedupWindow | None = self._broker.change_dedup(window, f"link {self._key}", shovel.dedup)
         # Between a source without lasting serials and a destination with receipts: the dedup mark of each serial that
         # was sent and has no answer. After a cut, the receipts say which of those ids have passed.
-        stored = link_states.stored_doubts.pop(self._key.encode(), None)
-        self.doubts: dict[int, bytes] = msgpack.decode(stored, type=dict[int, bytes]) if stored else {}
+        stored = link_states.stored_in_doubt.pop(self._key.encode(), None)
+        self.in_doubt: dict[int, bytes] = msgpack.decode(stored, type=dict[int, bytes]) if stored else {}
         if former is not None:
-            self.doubts = former.doubts
+            self.in_doubt = former.in_doubt
         self.pacer: Pacer = Pacer(self._broker.clock.now) if former is None else former.pacer
 
     def park(self, message: Message, origin: str, reason: str) -> None:
@@ -96,21 +97,23 @@ class LinkState:
         return depth.waiting + depth.unsettled
 
     def save_counters(self) -> None:
-        self._tallies.save(self._key)
+        self._stored_counters.save(self._key)
 
-    def save_doubts(self) -> None:
-        self._broker.remember(_DOUBTS, self._key.encode(), lambda: msgpack.encode(self.doubts) if self.doubts else None)
-
-
-_KIND: Final = "link pause"
+    def save_in_doubt(self) -> None:
+        self._broker.remember(
+            _IN_DOUBT, self._key.encode(), lambda: msgpack.encode(self.in_doubt) if self.in_doubt else None
+        )
 
 
 class Pauses:
-    """The operator's word outlasts restarts and reloads, until the file agrees with it or drops the link."""
+    """Which links are paused.
+
+    The operator's word outlasts restarts and reloads, until the file agrees with it or drops the link.
+    """
 
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
-        self._ordered = {name.decode(): value == b"1" for name, value in broker.recall(_KIND).items()}
+        self._ordered = {name.decode(): value == b"1" for name, value in broker.recall(_PAUSE).items()}
         self._in_file: Mapping[str, bool] = {}
 
     def follow(self, in_file: Mapping[str, bool]) -> None:
@@ -135,8 +138,8 @@ class Pauses:
 
     def _set(self, name: str, on: bool) -> None:
         self._ordered[name] = on
-        self._broker.remember(_KIND, name.encode(), lambda: b"%d" % on)
+        self._broker.remember(_PAUSE, name.encode(), lambda: b"%d" % on)
 
     def _forget(self, name: str) -> None:
         if self._ordered.pop(name, None) is not None:
-            self._broker.remember(_KIND, name.encode(), lambda: None)
+            self._broker.remember(_PAUSE, name.encode(), lambda: None)

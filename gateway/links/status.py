@@ -21,6 +21,8 @@ class State(Enum):
 
 @dataclass(frozen=True, slots=True)
 class LinkStatus:
+    """One row of `GET /v1/links`."""
+
     name: str
     state: State
     backlog: int
@@ -36,7 +38,7 @@ class LinkStatus:
 
 
 class Counters(Struct):
-    """Stored in the commit that holds what it counts, so it is exact across crashes."""
+    """A link's counts. Stored in the commit that holds what it counts, so it is exact across crashes."""
 
     moved: int = 0
     duplicates: int = 0
@@ -65,6 +67,8 @@ class Counters(Struct):
 
 
 class StoredCounters:
+    """The counters of all links, also of those that have left the route file."""
+
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
         self._all = {
@@ -75,7 +79,7 @@ class StoredCounters:
         return self._all.setdefault(link, Counters())
 
     def has(self, name: str) -> bool:
-        """By a link's name. A federation has a tally for each direction, which follows a newline."""
+        """By a link's name. A federation has counters for each direction, whose key adds that after a newline."""
         return any(key.partition("\n")[0] == name for key in self._all)
 
     def move(self, name: str, to: str) -> None:

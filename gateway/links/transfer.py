@@ -40,6 +40,8 @@ _PAGED_OUT: Final = Message("", b"", b"")
 
 
 class Transfer:
+    """Moves one open source's messages through dedup and rewriting to the destination, and settles them."""
+
     _rewrite: Callable[[Delivery], Delivery | Stop]
 
     def __init__(
@@ -54,7 +56,7 @@ class Transfer:
         self.source = source
         self.source_info = source_info
         self.held: dict[int, Delivery] = {}  # as they came, in order
-        self.flying: dict[int, bytes] = {}  # sent and unanswered, each with its dedup mark
+        self.in_flight: dict[int, bytes] = {}  # sent and unanswered, each with its dedup mark
         self.finished = 0
         self.progressed_at = broker.clock.now()
         self._broker = broker
@@ -65,13 +67,13 @@ class Transfer:
         self._is_paused = False
         self._is_closed = False
         self._is_pumping = False
-        self._allowed = 0
+        self._credit = 0
         self._held_bytes = 0
         self._paged_out: set[int] = set()
         self._has_drawn = False  # since it last paged out
         self._timed: dict[int, int] = {}  # when each held message with a time to live arrived
         self._waiting: deque[Delivery] = deque()
-        self._repeats = (
+        self._dedup = (
             None if link_state.dedup is None else LinkDedup(link_state, link_state.dedup, source_info.place.site)
         )
         self._pacer = link_state.pacer
@@ -81,7 +83,7 @@ class Transfer:
         self._timer: asyncio.TimerHandle | None = None
         self._unforgotten = set(source_info.unsettled)  # what the source may yet send again
         self._taken_before: set[int] = set()
-        self._records_doubts = False
+        self._records_in_doubt = False
         self._local = source if isinstance(source, LocalSource | LocalStreamSource) else None
         self._is_local = self._local is not None
         self._keeps_receipts = bool(source_info.store) and not self._is_local
@@ -97,7 +99,7 @@ class Transfer:
     # From the runner
 
     def unsettled(self) -> list[int]:
-        return list(self._unforgotten.union(self._link_state.doubts))
+        return list(self._unforgotten.union(self._link_state.in_doubt))
 
     def connect(self, destination: Destination, destination_info: DestinationInfo) -> None:
         link_state = self._link_state
@@ -109,15 +111,15 @@ class Transfer:
             self._broker.site, self._shovel, self.source_info, destination_info, self._broker.store_id
         ).rewrite
         self._failures.peer = destination_info.place.site
-        self._records_doubts = destination_info.keeps_receipts and not self.source_info.store
+        self._records_in_doubt = destination_info.keeps_receipts and not self.source_info.store
         self._taken_before = self._unforgotten.intersection(destination_info.taken)
         # Of an earlier source, or forgotten by this one while the destination was opening.
         needless = [serial for serial in destination_info.taken if serial not in self._unforgotten]
-        if link_state.doubts and self._repeats is not None:
-            self._repeats.resolve_doubts(needless, self._taken_before)
-        elif link_state.doubts:  # the link has lost its dedup
-            link_state.doubts = {}
-            link_state.save_doubts()
+        if link_state.in_doubt and self._dedup is not None:
+            self._dedup.resolve_in_doubt(needless, self._taken_before)
+        elif link_state.in_doubt:  # the link has lost its dedup
+            link_state.in_doubt = {}
+            link_state.save_in_doubt()
         if needless:
             self._once_stored(destination, lambda: destination.forget(needless))
         self._waiting = deque([delivery for delivery in self.held.values() if delivery.serial not in self._paged_out])
@@ -128,12 +130,12 @@ class Transfer:
 
     def disconnect(self, error: LinkError) -> None:
         self._destination = None
-        flying, self.flying = self.flying, {}
-        if self._repeats is not None:
-            self._repeats.disconnect()
+        in_flight, self.in_flight = self.in_flight, {}
+        if self._dedup is not None:
+            self._dedup.disconnect()
         self._waiting.clear()
         self._pacer.failed(error)
-        if (suspects := self.poison.suspects(error, flying)) and isinstance(error, PoisonSuspected):
+        if (suspects := self.poison.suspects(error, in_flight)) and isinstance(error, PoisonSuspected):
             self._suspect(suspects, error)
         self._update_credit()
 
@@ -173,7 +175,7 @@ class Transfer:
             self._paged_out.difference_update([delivery.serial for delivery in deliveries])
             if was_awaited and probe is not None:
                 self._put_first(probe)
-        if not self.flying:
+        if not self.in_flight:
             self.progressed()
         self._pump()
 
@@ -191,19 +193,19 @@ class Transfer:
     # From the destination
 
     def answered(self, taken: list[int], nacks: Sequence[Nack] = ()) -> None:
-        flying, repeats = self.flying, self._repeats
-        done = [serial for serial in dict.fromkeys(taken) if serial in flying]
+        in_flight, dedup = self.in_flight, self._dedup
+        done = [serial for serial in dict.fromkeys(taken) if serial in in_flight]
         self._link_state.counters.moved += len(done)
-        marks = [flying.pop(serial) for serial in done]
-        if repeats is not None:
-            repeats.passed(marks)
+        marks = [in_flight.pop(serial) for serial in done]
+        if dedup is not None:
+            dedup.passed(marks)
         for nack in nacks:
-            if nack.serial in flying:
-                marks.append(flying.pop(nack.serial))
+            if nack.serial in in_flight:
+                marks.append(in_flight.pop(nack.serial))
                 done.append(nack.serial)
-                self._failures.befell(self.held[nack.serial], nack)
-        if repeats is not None:
-            self._waiting.extendleft(reversed(repeats.landed(marks)))
+                self._failures.nacked(self.held[nack.serial], nack)
+        if dedup is not None:
+            self._waiting.extendleft(reversed(dedup.answered(marks)))
         self.poison.answered(len(done))
         self._pacer.answered(len(done))
         self._finish(done)
@@ -230,23 +232,23 @@ class Transfer:
 
     def _next_batch(self, done: list[int]) -> list[Delivery]:
         """Takes from the waiting what may be sent now. Those that need not be go into `done`."""
-        waiting, flying, repeats, rewrite = self._waiting, self.flying, self._repeats, self._rewrite
-        limit = 1 if self.poison.alone else min(self._pacer.limit, len(flying) + _BATCH)
+        waiting, in_flight, dedup, rewrite = self._waiting, self.in_flight, self._dedup, self._rewrite
+        limit = 1 if self.poison.alone else min(self._pacer.limit, len(in_flight) + _BATCH)
         batch: list[Delivery] = []
         if self._paged_out and self.poison.probe in self._paged_out:
             return batch
-        while waiting and len(flying) < limit and not (self._buckets and self._must_wait()):
+        while waiting and len(in_flight) < limit and not (self._buckets and self._must_wait()):
             delivery = waiting.popleft()
             serial, message = delivery.serial, delivery.message
-            mark = b"" if repeats is None else repeats.mark(delivery)
+            mark = b"" if dedup is None else dedup.mark(delivery)
             if serial in self._taken_before:
                 self._count_as_taken(mark)
                 done.append(serial)
                 continue
-            if mark and repeats is not None:
-                if repeats.holds_back(delivery, mark):
+            if mark and dedup is not None:
+                if dedup.holds_back(delivery, mark):
                     continue
-                if (stop := repeats.stop_for(mark)) is not None:
+                if (stop := dedup.stop_for(mark)) is not None:
                     self._failures.stop(delivery, stop)
                     done.append(serial)
                     continue
@@ -257,9 +259,9 @@ class Transfer:
                 self._failures.stop(delivery, rewritten)
                 done.append(serial)
                 continue
-            flying[serial] = mark
-            if mark and repeats is not None:
-                repeats.took_off(mark)
+            in_flight[serial] = mark
+            if mark and dedup is not None:
+                dedup.sent(mark)
             for bucket in self._buckets:
                 bucket.spend(1, len(message.body))
             batch.append(rewritten)
@@ -267,8 +269,8 @@ class Transfer:
 
     def _send(self, destination: Destination, batch: list[Delivery]) -> None:
         self._failures.sent(batch)
-        if self._records_doubts and self._repeats is not None:
-            self._repeats.doubt({p.serial: mark for p in batch if (mark := self.flying[p.serial])})
+        if self._records_in_doubt and self._dedup is not None:
+            self._dedup.add_in_doubt({p.serial: mark for p in batch if (mark := self.in_flight[p.serial])})
             self._once_stored(destination, lambda: destination.send(batch))
         elif self._send_alone is not None and self.poison.alone:
             self._send_alone(batch)
@@ -285,13 +287,13 @@ class Transfer:
         if self._is_relay:  # else a queue here tells the trace
             self._failures.settled([self.held[serial] for serial in serials])
         self._held_bytes -= sum([len(pop(serial).message.body) for serial in serials])
-        if link_state.doubts:
-            link_state.save_doubts()
+        if link_state.in_doubt:
+            link_state.save_in_doubt()
         self.poison.finished(serials)
-        for notes in (self._timed, link_state.doubts):
-            if notes:
+        for by_serial in (self._timed, link_state.in_doubt):
+            if by_serial:
                 for serial in serials:
-                    notes.pop(serial, None)
+                    by_serial.pop(serial, None)
         self.finished += len(serials)
         self.progressed()
         link_state.save_counters()
@@ -311,15 +313,15 @@ class Transfer:
                 self.forgotten(serials)
 
     def _update_credit(self) -> None:
-        has_room = self._held_bytes < (BYTES_IN_FLIGHT * 2 if self._allowed else BYTES_IN_FLIGHT)
-        wanted = self._shovel.window if self._destination is not None and has_room and not self._is_paused else 0
-        if wanted != self._allowed and not self._is_closed:
-            self._allowed = wanted
-            self.source.set_credit(wanted)
-            self.replays.set_credit(wanted)
-        if wanted:
+        has_room = self._held_bytes < (BYTES_IN_FLIGHT * 2 if self._credit else BYTES_IN_FLIGHT)
+        credit = self._shovel.window if self._destination is not None and has_room and not self._is_paused else 0
+        if credit != self._credit and not self._is_closed:
+            self._credit = credit
+            self.source.set_credit(credit)
+            self.replays.set_credit(credit)
+        if credit:
             self._has_drawn = True
-        elif self._has_drawn and (self._destination is None or self._is_paused) and not self.flying:
+        elif self._has_drawn and (self._destination is None or self._is_paused) and not self.in_flight:
             self._page_out()
 
     def _page_out(self) -> None:
@@ -359,14 +361,14 @@ class Transfer:
 
     def _rested(self) -> None:
         self._timer = None
-        if not self.flying:
+        if not self.in_flight:
             self.progressed()
         self._pump()
 
     def _count_as_taken(self, mark: bytes) -> None:
         self._link_state.counters.moved += 1
-        if self._repeats is not None:
-            self._repeats.passed([mark])
+        if self._dedup is not None:
+            self._dedup.passed([mark])
 
     def _suspect(self, serials: list[int], error: PoisonSuspected) -> None:
         """Only a failure with one message in flight, or one that names its message, counts against that message."""

@@ -15,7 +15,7 @@ LINE_FAULTS = ("cut", "outage", "stall", "half-open", "black hole")
 
 
 class End:
-    """A `Pipe`."""
+    """A `BinarySocket`."""
 
     def __init__(self, network, process, latency):
         self.process = process

@@ -37,7 +37,7 @@ from adapters.site.frames import (
     Settle,
     Status,
 )
-from adapters.site.remote.client import Connection, SiteClient
+from adapters.site.remote.client import OutboundPeer, SiteClient
 from adapters.transport.client import peer_text
 from broker.api import Broker
 
@@ -45,28 +45,30 @@ _Reply = TypeVar("_Reply", Accepted, Granted)
 
 
 class SiteConnector:
-    def __init__(self, broker: Broker, dialler: SiteClient) -> None:
+    """Makes the ends of the links to one `crossdock` remote."""
+
+    def __init__(self, broker: Broker, client: SiteClient) -> None:
         self._broker = broker
-        self._dialler = dialler
+        self._client = client
 
     def source(self, spec: SourceSpec) -> "SiteSource":
-        return SiteSource(self._broker, self._dialler, spec)
+        return SiteSource(self._broker, self._client, spec)
 
     def destination(self, spec: DestinationSpec) -> "SiteDestination":
-        return SiteDestination(self._broker, self._dialler, spec)
+        return SiteDestination(self._broker, self._client, spec)
 
     async def close(self) -> None:
-        await self._dialler.close()
+        await self._client.close()
 
 
 class _SiteEnd:
-    _connection: Connection
+    _peer: OutboundPeer
     _spec: SourceSpec | DestinationSpec
     _fail: Callable[[LinkError], None]
 
-    def __init__(self, broker: Broker, dialler: SiteClient) -> None:
+    def __init__(self, broker: Broker, client: SiteClient) -> None:
         self._broker = broker
-        self._dialler = dialler
+        self._client = client
         self._channel = 0
         self._reply: asyncio.Future[OnChannel | LinkError] = asyncio.get_running_loop().create_future()
 
@@ -90,14 +92,14 @@ class _SiteEnd:
 
     def close(self) -> None:
         if self._channel:
-            self._connection.detach(self._channel)
+            self._peer.detach(self._channel)
             self._channel = 0
 
     async def _attach(self, first: Callable[[int], Frame], expected: type[_Reply]) -> _Reply:
-        self._connection = await self._dialler.connection()
-        self._channel = self._connection.attach(self)
+        self._peer = await self._client.peer()
+        self._channel = self._peer.attach(self)
         self._send(first(self._channel))
-        site, timeout = self._connection.card.site, self._dialler.remote.timeout
+        site, timeout = self._peer.info.site, self._client.remote.timeout
         await asyncio.wait([self._reply], timeout=timeout)
         reply = (
             self._reply.result() if self._reply.done() else LinkError(f"site {site}: no answer within {timeout:g} s")
@@ -107,20 +109,22 @@ class _SiteEnd:
         raise reply if isinstance(reply, LinkError) else LinkError(f"site {site} answered out of turn")
 
     def _place(self, exchange: str | None) -> EndLocation:
-        site, vhost, stream = self._connection.card.site, self._dialler.remote.urls[0].vhost, self._spec.stream
+        site, vhost, stream = self._peer.info.site, self._client.remote.urls[0].vhost, self._spec.stream
         return EndLocation(site, vhost, exchange) if stream is None else stream_place(site, vhost, stream)
 
     def _send(self, frame: Frame) -> None:
         if self._channel:
-            self._connection.line.send(frame)
+            self._peer.connection.send(frame)
 
 
 class SiteSource(_SiteEnd):
+    """Pulls from another site."""
+
     _listener: SourceListener
     _spec: SourceSpec
 
-    def __init__(self, broker: Broker, dialler: SiteClient, spec: SourceSpec) -> None:
-        super().__init__(broker, dialler)
+    def __init__(self, broker: Broker, client: SiteClient, spec: SourceSpec) -> None:
+        super().__init__(broker, client)
         self._spec = spec
         self._report, self._reported_at = SourceReport(), 0
 
@@ -142,9 +146,7 @@ class SiteSource(_SiteEnd):
             ),
             Granted,
         )
-        return SourceInfo(
-            self._place(spec.exchange), self._connection.card.store, granted.unsettled, self._connection.warning
-        )
+        return SourceInfo(self._place(spec.exchange), self._peer.info.store, granted.unsettled, self._peer.warning)
 
     def set_credit(self, window: int) -> None:
         self._send(Allow(self._channel, window))
@@ -155,7 +157,7 @@ class SiteSource(_SiteEnd):
     def report(self) -> SourceReport:
         report = self._report
         oldest_ms = report.oldest_ms + self._broker.clock.now() - self._reported_at if report.backlog else 0
-        return replace(report, oldest_ms=oldest_ms, is_silent=self._connection.line.is_silent)
+        return replace(report, oldest_ms=oldest_ms, is_silent=self._peer.connection.is_silent)
 
     def handle(self, frame: OnChannel) -> None:
         if isinstance(frame, Batch):
@@ -174,11 +176,13 @@ class SiteSource(_SiteEnd):
 
 
 class SiteDestination(_SiteEnd):
+    """Pushes to another site."""
+
     _listener: DestinationListener
     _spec: DestinationSpec
 
-    def __init__(self, broker: Broker, dialler: SiteClient, spec: DestinationSpec) -> None:
-        super().__init__(broker, dialler)
+    def __init__(self, broker: Broker, client: SiteClient, spec: DestinationSpec) -> None:
+        super().__init__(broker, client)
         self._spec = spec
 
     async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
@@ -197,10 +201,8 @@ class SiteDestination(_SiteEnd):
             ),
             Accepted,
         )
-        connection = self._connection
-        return DestinationInfo(
-            self._place(spec.exchange), connection.card.message_size, True, accepted.taken, connection.warning
-        )
+        peer = self._peer
+        return DestinationInfo(self._place(spec.exchange), peer.info.message_size, True, accepted.taken, peer.warning)
 
     def send(self, deliveries: list[Delivery]) -> None:
         for batch in codec.batches(deliveries):
@@ -225,11 +227,11 @@ class SiteDestination(_SiteEnd):
         if not self._channel:
             return
         encoded = codec.encode(Batch(self._channel, batch, self._broker.durable_commits))
-        if len(encoded) <= self._connection.card.message_size + codec.FRAME_SLACK:
-            self._connection.line.send_encoded(encoded)
+        if len(encoded) <= self._peer.info.message_size + codec.FRAME_SLACK:
+            self._peer.connection.send_encoded(encoded)
         elif len(batch) > 1:
             self._send_batch(batch[: len(batch) // 2])
             self._send_batch(batch[len(batch) // 2 :])
         else:
-            reason = f"too large: {len(encoded)} bytes with its headers, for site {self._connection.card.site}"
+            reason = f"too large: {len(encoded)} bytes with its headers, for site {self._peer.info.site}"
             self._listener.answered([], [Nack(batch[0].serial, NackReason.REFUSED, reason)])

@@ -1,4 +1,4 @@
-"""The ends that this site runs for links in a visiting site's route file."""
+"""The ends that this site runs for links in the route file of a site that has dialled in."""
 
 import asyncio
 from collections import deque
@@ -31,7 +31,7 @@ from adapters.site.frames import (
     Settle,
     Status,
 )
-from adapters.site.server.served_links import ServedLink
+from adapters.site.server.status import ServedLink
 from broker.api import Broker, LinkSession
 from broker.model.effective import NO_BOUND, within_limit
 from broker.model.errors import Refused
@@ -39,18 +39,18 @@ from broker.model.memory_cost import memory_cost
 from broker.model.settings import Overflow, QueueSettings
 
 _REPORT_SECONDS: Final = 0.5
-# Of what waits for the rate of the visitor's user. A sender keeps far less in flight.
+# Of what waits for the rate of the other site's user. A sender keeps far less in flight.
 _MOST_WAITING_BYTES: Final = 128 << 20
 
 
 class ServedDestination:
-    """Takes what the visitor pushes. Receipts share a commit with the messages, and every answer follows it."""
+    """Takes what the other site pushes. Receipts share a commit with the messages, and every answer follows it."""
 
     def __init__(
         self,
         broker: Broker,
         session: LinkSession,
-        line: SiteConnection,
+        connection: SiteConnection,
         offer: Offer,
         site: str,
         receipts: Receipts,
@@ -58,7 +58,7 @@ class ServedDestination:
     ) -> None:
         self._link = link
         self._broker = broker
-        self._line = line
+        self._connection = connection
         self._channel = offer.channel
         self._receipts = receipts
         spec = DestinationSpec(
@@ -86,7 +86,7 @@ class ServedDestination:
             self.failed(LinkError(str(error)))
         else:
             self._link.opened()
-            self._say(Accepted(self._channel, list(self._receipts.attach(offer.store, offer.unsettled))))
+            self._send_when_stored(Accepted(self._channel, list(self._receipts.attach(offer.store, offer.unsettled))))
 
     def handle(self, frame: OnChannel) -> None:
         if not self._is_open:
@@ -108,7 +108,7 @@ class ServedDestination:
 
     def close(self) -> None:
         self._is_open = False
-        self._waiting.clear()  # unanswered, so the visitor sends them again
+        self._waiting.clear()  # unanswered, so the other site sends them again
         self._destination.close()
 
     def answered(self, taken: list[int], nacks: Sequence[Nack] = ()) -> None:
@@ -117,10 +117,12 @@ class ServedDestination:
         # The destination's own dedup may have parked it as a conflict, which must not happen twice.
         self._receipts.add([nack.serial for nack in nacks if nack.reason is NackReason.DUPLICATE])
         broker = self._broker
-        broker.after_commit(lambda: self._line.send(Answer(self._channel, taken, list(nacks), broker.durable_commits)))
+        broker.after_commit(
+            lambda: self._connection.send(Answer(self._channel, taken, list(nacks), broker.durable_commits))
+        )
 
     def told(self, note: Control) -> None:
-        self._line.send(Aside(self._channel, note))
+        self._connection.send(Aside(self._channel, note))
 
     def warned(self, text: str) -> None:
         """A local destination has no warnings."""
@@ -131,7 +133,7 @@ class ServedDestination:
     def failed(self, error: LinkError) -> None:
         self._link.refused(str(error))
         self.close()
-        self._say(Detach(self._channel, str(error)))
+        self._send_when_stored(Detach(self._channel, str(error)))
 
     def _take_waiting(self) -> None:
         bucket, waiting = self._session.login.publishing, self._waiting
@@ -143,18 +145,18 @@ class ServedDestination:
         if waiting:
             bucket.when_ready(self._take_waiting)
 
-    def _say(self, frame: Frame) -> None:
-        self._broker.after_commit(lambda: self._line.send(frame))
+    def _send_when_stored(self, frame: Frame) -> None:
+        self._broker.after_commit(lambda: self._connection.send(frame))
 
 
 class ServedSource:
-    """Sends what the visitor pulls."""
+    """Sends what the other site pulls."""
 
     def __init__(
         self,
         broker: Broker,
         session: LinkSession,
-        line: SiteConnection,
+        connection: SiteConnection,
         request: Request,
         site: str,
         opened: Callable[[], None],
@@ -164,7 +166,7 @@ class ServedSource:
         self._broker = broker
         self._opened = opened
         self._name = f"{site}/{request.link}"
-        self._line = line
+        self._connection = connection
         self._channel = request.channel
         buffer = _bounded(request.buffer, broker.limits.buffer)
         spec = SourceSpec(
@@ -201,18 +203,18 @@ class ServedSource:
 
     def arrived(self, deliveries: list[Delivery]) -> None:
         for batch in codec.batches(deliveries):
-            self._line.send(Batch(self._channel, batch, self._broker.durable_commits))
+            self._connection.send(Batch(self._channel, batch, self._broker.durable_commits))
 
     def told(self, note: Control) -> None:
-        self._line.send(Aside(self._channel, note))
+        self._connection.send(Aside(self._channel, note))
 
     def forgotten(self, serials: list[int]) -> None:
-        self._line.send(Forget(self._channel, serials, self._broker.durable_commits))
+        self._connection.send(Forget(self._channel, serials, self._broker.durable_commits))
 
     def failed(self, error: LinkError) -> None:
         self._link.refused(str(error))
         self.close()
-        self._line.send(Detach(self._channel, str(error)))
+        self._connection.send(Detach(self._channel, str(error)))
 
     async def _serve(self) -> None:
         try:
@@ -220,30 +222,30 @@ class ServedSource:
             self._is_open = True
             self._opened()
             self._source.tell(Greeting(self._site))
-            self._line.send(Granted(self._channel, list(source_info.unsettled)))
+            self._connection.send(Granted(self._channel, list(source_info.unsettled)))
             await self._keep_reporting()
         except Exception as error:
             self.failed(as_link_error(error, self._name))
 
     async def _keep_reporting(self) -> None:
-        told: SourceReport | None = None
+        reported: SourceReport | None = None
         while True:
             report = self._source.report()
             self._link.refused(report.trouble)  # with no trouble, that clears it
-            # The visitor counts the age on by itself, so a link with nothing new to say is quiet.
-            if (ageless := replace(report, oldest_ms=0)) != told:
-                told = ageless
-                self._line.send(Status(self._channel, report))
+            # The other site counts the age on by itself, so a link with nothing new to say is quiet.
+            if (ageless := replace(report, oldest_ms=0)) != reported:
+                reported = ageless
+                self._connection.send(Status(self._channel, report))
             await asyncio.sleep(_REPORT_SECONDS)
 
 
-def _bounded(wanted: QueueSettings, limit: int | None) -> QueueSettings:
+def _bounded(asked: QueueSettings, limit: int | None) -> QueueSettings:
     """Only what a route file's `buffer` can say, and within what this site allows."""
     settings = QueueSettings(
         keep_all=True,
-        ttl_ms=wanted.ttl_ms if wanted.ttl_ms is None else min(max(wanted.ttl_ms, 0), 1 << 48),
-        max_length=wanted.max_length if wanted.max_length is None else max(wanted.max_length, 0),
-        link_max_bytes=NO_BOUND if wanted.max_bytes is None else max(wanted.max_bytes, 0),
-        overflow=Overflow.DROP_OLDEST if wanted.overflow is Overflow.DROP_OLDEST else Overflow.REJECT,
+        ttl_ms=asked.ttl_ms if asked.ttl_ms is None else min(max(asked.ttl_ms, 0), 1 << 48),
+        max_length=asked.max_length if asked.max_length is None else max(asked.max_length, 0),
+        link_max_bytes=NO_BOUND if asked.max_bytes is None else max(asked.max_bytes, 0),
+        overflow=Overflow.DROP_OLDEST if asked.overflow is Overflow.DROP_OLDEST else Overflow.REJECT,
     )
     return within_limit(settings, limit)

@@ -12,7 +12,7 @@ from adapters.link.contract import LinkError, SourceReport
 from adapters.link.local.queue import buffer_name, claimant_name
 from adapters.link.rate_meter import RateMeter
 from adapters.link.receipts import ReceiptBook
-from adapters.site.connection import Pipe, SiteConnection
+from adapters.site.connection import BinarySocket, SiteConnection
 from adapters.site.frames import (
     OLDEST_VERSION,
     VERSION,
@@ -33,12 +33,10 @@ from adapters.site.frames import (
     Welcome,
     too_old,
 )
-from adapters.site.notices import NoticeChannel
-from adapters.site.peers import KnownPeer, KnownPeers
+from adapters.site.peers import KnownPeer, KnownPeers, NoticeChannel
 from adapters.site.server.ends import ServedDestination, ServedSource
-from adapters.site.server.refusals import Refusals
-from adapters.site.server.served_links import ServedLink
-from adapters.site.trace import Neighbour
+from adapters.site.server.status import RefusedSites, ServedLink
+from adapters.site.trace import TracePeer
 from adapters.transport.log_limit import LimitedLog
 from broker.api import Broker, LinkSession, Peer
 from broker.model.errors import Refused
@@ -54,6 +52,8 @@ _End = ServedDestination | ServedSource
 
 
 class SiteServer:
+    """Serves the sites that dial in."""
+
     def __init__(self, broker: Broker, receipts: ReceiptBook, known_peers: KnownPeers) -> None:
         self.broker = broker
         self.receipts = receipts
@@ -62,24 +62,26 @@ class SiteServer:
         self.meters_to: dict[str, RateMeter] = defaultdict(RateMeter)  # by site, as is the next
         self.meters_from: dict[str, RateMeter] = defaultdict(RateMeter)
         self._is_closed = False
-        self.refusals = Refusals(broker.clock)
+        self.refusals = RefusedSites(broker.clock)
         self._refusal_log = LimitedLog(log, "links were refused", 100, 200)
 
-    async def serve(self, pipe: Pipe, address: str, certificate: str | None = None, is_tls: bool = False) -> None:
-        line, hello = SiteConnection(pipe), None
+    async def serve(
+        self, socket: BinarySocket, address: str, certificate: str | None = None, is_tls: bool = False
+    ) -> None:
+        connection, hello = SiteConnection(socket), None
         try:
-            hello = await _hello(line)
-            visit = await self._admit(line, hello, address, certificate, is_tls)
+            hello = await _hello(connection)
+            peer = await self._admit(connection, hello, address, certificate, is_tls)
         except (LinkError, Refused) as error:
             self._refusal_log.warn(address, f"refused a link from {address}: {error}")
             if hello is not None:
-                self.refusals.note(hello.card.site, address, str(error))
-            line.end(str(error), tell=True)
+                self.refusals.add(hello.card.site, address, str(error))
+            connection.end(str(error), says_why=True)
         else:
             self.refusals.clear(hello.card.site)
-            await visit.run(address)
+            await peer.run(address)
         finally:
-            await line.close()
+            await connection.close()
 
     def close(self) -> None:
         self._is_closed = True
@@ -87,8 +89,8 @@ class SiteServer:
 
     def end_visits(self, reason: str) -> None:
         for visits in list(self.visits.values()):
-            for visit in list(visits.values()):
-                visit.end(reason)
+            for peer in list(visits.values()):
+                peer.end(reason)
 
     def retire_links(self, other: KnownPeer, session: LinkSession, but: Collection[str]) -> None:
         """In the session's vhost, a link that left the other's route file collects no more, and holds up nobody."""
@@ -116,36 +118,36 @@ class SiteServer:
         self.known_peers.save(other)
 
     async def _admit(
-        self, line: SiteConnection, hello: Hello, address: str, certificate: str | None, is_tls: bool
+        self, connection: SiteConnection, hello: Hello, address: str, certificate: str | None, is_tls: bool
     ) -> "InboundPeer":
         if hello.version < OLDEST_VERSION:
             raise too_old(hello.card.site, hello.version)
-        card = hello.card
+        info = hello.card
         who = await self.broker.identify(Credentials(hello.user, hello.password.encode(), address, certificate))
-        if not any(fnmatchcase(card.site, allowed) for allowed in who.sites):
-            raise LinkError(f"user {who.user!r} may not link in as site {card.site}; see `sites` under `users`")
-        if card.site == self.broker.site:
-            raise LinkError(f"both sites are named {card.site}; each needs a name of its own")
+        if not any(fnmatchcase(info.site, allowed) for allowed in who.sites):
+            raise LinkError(f"user {who.user!r} may not link in as site {info.site}; see `sites` under `users`")
+        if info.site == self.broker.site:
+            raise LinkError(f"both sites are named {info.site}; each needs a name of its own")
         if self._is_closed:
             raise LinkError("the site is shutting down")
-        present = list(self.visits.get(card.site, {}).values())
-        if any(visit.hello.card.store != card.store for visit in present):
-            raise LinkError(f"another site named {card.site} is connected, with another store")
-        if any(card.run.partition(" ")[0] in visit.hello.card.run.split(" ")[1:] for visit in present):
+        present = list(self.visits.get(info.site, {}).values())
+        if any(peer.hello.card.store != info.store for peer in present):
+            raise LinkError(f"another site named {info.site} is connected, with another store")
+        if any(info.run.partition(" ")[0] in peer.hello.card.run.split(" ")[1:] for peer in present):
             # A node that was deposed. Its list of unsettled serials would wipe the receipts of its successor.
-            raise LinkError(f"a later run of site {card.site} is connected, and has taken over from this one")
-        session = self.broker.connect_link(who, hello.vhost, card.site)
-        session.login.introduce(Peer("link", address, is_tls, card.site, True))
-        for visit in present:
-            if visit.hello.remote == hello.remote or visit.hello.card.run != card.run:
-                visit.end("a newer connection from the same site replaced this one")
-        return InboundPeer(self, line, hello, session)
+            raise LinkError(f"a later run of site {info.site} is connected, and has taken over from this one")
+        session = self.broker.connect_link(who, hello.vhost, info.site)
+        session.login.introduce(Peer("link", address, is_tls, info.site, True))
+        for peer in present:
+            if peer.hello.remote == hello.remote or peer.hello.card.run != info.run:
+                peer.end("a newer connection from the same site replaced this one")
+        return InboundPeer(self, connection, hello, session)
 
 
-async def _hello(line: SiteConnection) -> Hello:
+async def _hello(connection: SiteConnection) -> Hello:
     try:
         async with asyncio.timeout(HELLO_SECONDS):
-            hello = await line.receive()
+            hello = await connection.receive()
     except TimeoutError:
         raise LinkError(f"no hello came within {HELLO_SECONDS:g} s") from None
     if not isinstance(hello, Hello):
@@ -154,14 +156,14 @@ async def _hello(line: SiteConnection) -> Hello:
 
 
 class InboundPeer:
-    """One connection from another site."""
+    """A site that has dialled in, for as long as its connection lasts."""
 
     _notices: NoticeChannel
 
-    def __init__(self, server: SiteServer, line: SiteConnection, hello: Hello, session: LinkSession) -> None:
+    def __init__(self, server: SiteServer, connection: SiteConnection, hello: Hello, session: LinkSession) -> None:
         self.hello = hello
         self._server = server
-        self._line = line
+        self._connection = connection
         self._session = session
         self._site = hello.card.site
         self._ends: dict[int, _End] = {}
@@ -169,19 +171,19 @@ class InboundPeer:
         self.links: dict[tuple[type, str], ServedLink] = {}  # likewise
         self._other = server.known_peers.meet(hello.card)
         self._other.has_dialled_in, self._other.vhost = True, hello.vhost
-        self._neighbour = Neighbour(server.known_peers.trace_queries, line, self._site, session)
+        self._trace_peer = TracePeer(server.known_peers.trace_queries, connection, self._site, session)
         server.visits.setdefault(self._site, {})[hello.remote] = self
         session.login.on_expiry = lambda: self.end(session.login.ending)
         self._retire_links_but(set(hello.links))
 
     async def run(self, address: str) -> None:
-        hello, card = self.hello, self._server.known_peers.own_card
+        hello, info = self.hello, self._server.known_peers.own_card
         log.info("site %s linked in from %s", self._site, address)
-        self._line.send(Welcome(min(hello.version, VERSION), card, self._other.warning))
-        self._notices = self._server.known_peers.open_channel(self._other, self._line, hello.version)
+        self._connection.send(Welcome(min(hello.version, VERSION), info, self._other.warning))
+        self._notices = self._server.known_peers.open_channel(self._other, self._connection, hello.version)
         heartbeat = max(hello.heartbeat_ms / 1000, _SHORTEST_HEARTBEAT)
         try:
-            reason = await self._line.run(self._handle, card.message_size, heartbeat, hello.timeout_ms / 1000)
+            reason = await self._connection.run(self._handle, info.message_size, heartbeat, hello.timeout_ms / 1000)
             log.info("site %s left: %s", self._site, reason)
         finally:
             self._server.known_peers.channels.discard(self._notices)
@@ -189,8 +191,8 @@ class InboundPeer:
 
     def end(self, reason: str) -> None:
         """At once: frames that are still on their way must not be acted on after a newer session has begun."""
-        self._line.end(reason, tell=True)
-        self._neighbour.close()
+        self._connection.end(reason, says_why=True)
+        self._trace_peer.close()
         if self._session.is_closed:
             return
         while self._ends:
@@ -203,7 +205,7 @@ class InboundPeer:
             del self._server.visits[self._site]
 
     def queue_reports(self) -> list[SourceReport]:
-        """Of the queues and streams that the visitor pulls from."""
+        """Of the queues and streams that the other site pulls from."""
         sources = (end for end in self._ends.values() if isinstance(end, ServedSource))
         return [report for source in sources if (report := source.queue_report())]
 
@@ -212,17 +214,17 @@ class InboundPeer:
             channel = self._channels.pop(role)
             if channel in self._ends:
                 self._ends.pop(channel).close()
-                self._line.send(Detach(channel, "a newer session of this link replaced this one"))
+                self._connection.send(Detach(channel, "a newer session of this link replaced this one"))
 
     async def _handle(self, frame: Frame) -> None:
         if isinstance(frame, Beat):
             self._other.last_seen_ms = self._server.broker.clock.wall()
         elif isinstance(frame, Standing):
-            self._server.known_peers.heard(self._other, self.hello.remote, frame)
+            self._server.known_peers.record_backlog(self._other, self.hello.remote, frame)
             if frame.links is not None:
                 self._retire_links_but(set(frame.links))
         elif isinstance(frame, Ask | Tell):
-            self._neighbour.handle(frame)
+            self._trace_peer.handle(frame)
         elif isinstance(frame, Notices):
             self._notices.handle(frame)
         elif not isinstance(frame, OnChannel):
@@ -243,18 +245,18 @@ class InboundPeer:
 
     async def _attach(self, frame: Offer | Request) -> None:
         server, role = self._server, (type(frame), frame.link)
-        for visit in server.visits[self._site].values():
-            visit.drop(role)
-            if visit is not self:
-                visit.links.pop(role, None)
+        for peer in server.visits[self._site].values():
+            peer.drop(role)
+            if peer is not self:
+                peer.links.pop(role, None)
         if frame.channel in self._ends or [frame.queue, frame.stream, frame.exchange].count(None) != 2:
             self.end("a link needs a new channel, and either a queue or an exchange or a stream")
         elif len(self._channels) >= MAX_LINKS:
-            self._line.send(Detach(frame.channel, f"one connection carries at most {MAX_LINKS} links"))
+            self._connection.send(Detach(frame.channel, f"one connection carries at most {MAX_LINKS} links"))
         elif isinstance(frame, Offer):
             receipts = server.receipts.of(self._site, frame.link)
             destination = ServedDestination(
-                server.broker, self._session, self._line, frame, self._site, receipts, self._link_of(frame)
+                server.broker, self._session, self._connection, frame, self._site, receipts, self._link_of(frame)
             )
             self._channels[role], self._ends[frame.channel] = frame.channel, destination
             await destination.start(frame)
@@ -262,7 +264,7 @@ class InboundPeer:
             self._leave_former_source(frame)
             opened = partial(self._source_opened, frame)
             source = ServedSource(
-                server.broker, self._session, self._line, frame, self._site, opened, self._link_of(frame)
+                server.broker, self._session, self._connection, frame, self._site, opened, self._link_of(frame)
             )
             self._channels[role], self._ends[frame.channel] = frame.channel, source
 
@@ -277,11 +279,11 @@ class InboundPeer:
         self._server.retire_links(self._other, self._session, links)
 
     def _source_opened(self, request: Request) -> None:
-        self._note_source(request)
+        self._record_source(request)
         for link in request.absorbs:
             self._session.absorb_buffer(buffer_name(self._site, link), buffer_name(self._site, request.link))
 
-    def _note_source(self, request: Request) -> None:
+    def _record_source(self, request: Request) -> None:
         """So that what waits for the site is known while it is away. A federated queue's work waits for nobody."""
         if request.queue is not None and request.federating is None:
             self._other.pulled[request.link] = self._session.vhost_name, request.queue
