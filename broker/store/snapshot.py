@@ -16,20 +16,23 @@ from broker.store.rows import LAST_ROW
 
 Slice = dict[int, bytes | None]  # None deletes a row of an earlier slice
 
-_SLICE_BYTES: Final = 1 << 20
 _ROW_COST: Final = 256  # so that a slice of small rows takes no longer than one of large rows
 _ROWS_PER_READ: Final = 500
 _MOST_CHANGED_ROWS: Final = 500_000
-_SPARE_BYTES: Final = 1 << 30
 
 
 class Snapshot:
     """Rows are given as they are stored, and so encrypted if the store is."""
 
-    def __init__(self, journal: Journal, largest_slice: int) -> None:
+    def __init__(
+        self, journal: Journal, largest_slice: int, usual_slice: int = 1 << 20, spare_bytes: int = 1 << 30
+    ) -> None:
+        """The copy gives up once it has read twice the store again, and `spare_bytes` more."""
+        self._usual_slice = usual_slice
+        self._spare_bytes = spare_bytes
         self._journal = journal
         self._store: Store = journal.store.inner if isinstance(journal.store, EncryptedStore) else journal.store
-        self._largest_slice = max(largest_slice, _SLICE_BYTES)
+        self._largest_slice = max(largest_slice, usual_slice)
         self._recent: dict[int, int] = {}  # the cost of each row that was written since the last slice
         self._stale: dict[int, int] = {}
         self._is_outrun = False
@@ -44,7 +47,7 @@ class Snapshot:
                 found, next_row = await self._journal.on_store_thread(work)
                 first_pass += sum(map(_cost, found.values()))
                 yield found
-            patience = 2 * first_pass + _SPARE_BYTES
+            patience = 2 * first_pass + self._spare_bytes
             while True:
                 rows = self._take_stale(self._plan(next_row))
                 is_last = not self._stale
@@ -72,7 +75,7 @@ class Snapshot:
             )
         recent, self._recent = self._recent, {}
         self._stale.update((row, cost) for row, cost in recent.items() if row < next_row)
-        return min(_SLICE_BYTES + 2 * sum(recent.values()), self._largest_slice)
+        return min(self._usual_slice + 2 * sum(recent.values()), self._largest_slice)
 
     def _take_stale(self, room: int) -> list[int]:
         rows = []

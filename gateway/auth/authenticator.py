@@ -12,7 +12,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Final
 
 from adapters.transport.log_limit import LimitedLog
-from broker.api import Broker
+from broker.api import Broker, Session
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Credentials, Identity
 from gateway.auth.errors import (
@@ -23,9 +23,8 @@ from gateway.auth.errors import (
     Unavailable,
     is_usable_name,
 )
-from gateway.auth.identity import Admitted, Way, unjudged
+from gateway.auth.identity import Admitted, LoginMethod, unjudged
 from gateway.auth.passwords import Passwords
-from gateway.auth.revocation import enforce
 from gateway.auth.stored_users import StoredUsers
 from gateway.auth.throttle import LoginThrottle, origin_of
 from gateway.auth.users import Users
@@ -51,17 +50,21 @@ _TOKEN: Final = re.compile(rb"ey[\w-]+\.[\w-]+\.[\w-]*")
 
 @dataclass(frozen=True, slots=True)
 class Prepared:
+    """The logins of a new route file, ready to take effect."""
+
     apply: Callable[[], None]  # it cannot fail
 
 
 class Authenticator:
-    def __init__(self, routes: Routes) -> None:
+    """Turns a client's credentials into an identity, by password, certificate, directory or token."""
+
+    def __init__(self, routes: Routes, throttle: LoginThrottle | None = None) -> None:
         """Raises BadSetting."""
         self.stored = StoredUsers()
         self.users = Users(routes, self.stored)
         self._passwords = Passwords()
         self._passwords.meet(self.users, routes.users)
-        self._throttle = LoginThrottle()
+        self._throttle = throttle or LoginThrottle()
         self._refusals = LimitedLog(log, "logins were refused")
         self._salt = secrets.token_bytes(32)
         self._ldap = _open_ldap(routes.auth)
@@ -86,10 +89,10 @@ class Authenticator:
         self._broker, self._end_stored_sessions, broker.review = broker, end_stored_sessions, self.review
         self.stored.read(broker)
         self._take(self.users.routes)
-        self._note_stored_users()
+        self._log_stored_users()
 
     def prepare(self, routes: Routes) -> Prepared:
-        """Raises BadSetting, and changes nothing."""
+        """Readies the logins of a new route file. Raises BadSetting, and changes nothing."""
         before = self.users.routes.auth
         ldap = self._ldap if routes.auth.ldap == before.ldap else _open_ldap(routes.auth)
         tokens = self._tokens if routes.auth.oauth2 == before.oauth2 else _open_tokens(routes.auth)
@@ -99,12 +102,12 @@ class Authenticator:
             self._ldap, self._tokens = ldap, tokens
             self._take(routes)
             if routes.is_open != earlier.is_open:
-                self._note_stored_users()
+                self._log_stored_users()
 
         return Prepared(apply)
 
     def enforce(self, users: Collection[str] | None = None) -> None:
-        """After a change to the stored users: to just these users, or else to anything."""
+        """Applies a change of the stored users to live sessions. Without `users`, anything may have changed."""
         routes = self.users.routes
         self.users = Users(routes, self.stored)
         self._passwords.meet(self.users, chain(routes.users, self.stored.users) if users is None else users)
@@ -115,26 +118,26 @@ class Authenticator:
             users = None  # others may log in with its rights
         for session in list(self._broker.sessions):
             if users is None or session.identity.user in users:
-                enforce(self.users, session)
+                _enforce_on(self.users, session)
 
     def remove_users(self, names: Collection[str]) -> None:
-        """Stored ones."""
+        """Removes stored users, and ends their sessions."""
         for name in names:
             self.stored.delete_user(name)
         self.enforce(names)
         self._end_stored_sessions(lambda _, user: user in names)
 
     def remove_vhost(self, name: str) -> None:
-        """A stored one. What was declared in it is left to the caller."""
+        """Removes a stored vhost. What was declared in it is left to the caller."""
         self.stored.delete_vhost(name)
         self.enforce()
         self._end_stored_sessions(lambda vhost, _: vhost == name)
 
     def reload(self) -> None:
         """Ask the directory and the source of keys again, in place of what they said before."""
-        for way in (self._ldap, self._tokens):
-            if way is not None:
-                way.forget()
+        for method in (self._ldap, self._tokens):
+            if method is not None:
+                method.forget()
 
     def review(self, who: Identity) -> Identity:
         """An earlier login with today's rights. Raises Refused if it would no longer be accepted."""
@@ -146,12 +149,12 @@ class Authenticator:
     async def identify(self, login: Credentials) -> Identity:
         auth = self.users.routes.auth
         if self.is_open and not self.users.has(login.user or ""):
-            return self.review(unjudged(login.user or "", Way.OPEN))
+            return self.review(unjudged(login.user or "", LoginMethod.OPEN))
         if not (login.user or login.password or (login.certificate and auth.certificate)):
             if auth.anonymous is None:
                 # Not logged: a browser always asks like this first.
                 raise Refused(Reason.LOGIN, "this site needs a user name and a password")
-            return self.review(unjudged(auth.anonymous, Way.ANONYMOUS))
+            return self.review(unjudged(auth.anonymous, LoginMethod.ANONYMOUS))
         try:
             who = await self._identify(login)
             assert isinstance(who, Admitted)
@@ -177,7 +180,7 @@ class Authenticator:
         if removed and not routes.is_open:  # at an open site every name is still good
             self._end_stored_sessions(lambda _, user: user in removed)
 
-    def _note_stored_users(self) -> None:
+    def _log_stored_users(self) -> None:
         if count := len(self.stored.users):
             if self.is_open:
                 log.warning("%s", OPEN_DESPITE_USERS)
@@ -193,7 +196,7 @@ class Authenticator:
             return self._by_certificate(login.certificate, name)
         has_password = bool(users.credentials(name))
         if name == auth.anonymous and not has_password:  # for clients that cannot leave the login out
-            return unjudged(name, Way.ANONYMOUS)
+            return unjudged(name, LoginMethod.ANONYMOUS)
         if self._tokens is not None and not has_password and _TOKEN.fullmatch(login.password):
             return await self._by_token(self._tokens, login.password, origin)
         if not name:
@@ -207,7 +210,7 @@ class Authenticator:
             raise Rejected("the user name is not the one in the certificate, and there is no password")
         if not self.users.has(name) and not is_usable_name(name):
             raise Rejected(NOT_A_USERS_CERTIFICATE)
-        return unjudged(name, Way.CERTIFICATE, self.users.has(name))
+        return unjudged(name, LoginMethod.CERTIFICATE, self.users.has(name))
 
     async def _by_token(self, tokens: "Tokens", token: bytes, origin: str) -> Identity:
         key = self._key("", token)
@@ -259,3 +262,40 @@ def _open_tokens(auth: Auth) -> "Tokens | None":
     from gateway.auth.tokens import Tokens
 
     return Tokens(auth.oauth2)
+
+
+def _enforce_on(users: Users, session: Session) -> None:
+    """Brings a live session in line with a change of users or vhosts."""
+    before, login = session.identity, session.login
+    if session.is_closed or not isinstance(before, Admitted):  # the site's own sessions have no login
+        return
+    if session.vhost_name not in users.vhosts:
+        login.dismiss(f"the vhost {session.vhost_name!r} has been removed")
+        return
+    try:
+        who = users.judge(before)
+    except Rejected as rejection:
+        login.dismiss(rejection.cause, is_revoked=True)
+        return
+    if who == before:
+        return
+    if login.authorizer.is_link and (who.grants, who.sites, who.publish_rate) != (
+        before.grants,
+        before.sites,
+        before.publish_rate,
+    ):
+        # What a link may carry is agreed when it attaches. It dials again, and loses nothing.
+        login.dismiss("the user's rights have changed")
+        return
+    publishing, delivery = login.publishing, login.delivery
+    try:
+        session.renew(who)
+        if login.on_new_rights is not None:
+            login.on_new_rights()
+    except Refused as refusal:
+        login.dismiss(f"the user's rights have changed: {refusal.text}", is_revoked=True)
+        return
+    if delivery is not None and delivery is not login.delivery:
+        delivery.wake_early()
+    if publishing is not None and publishing is not login.publishing and login.on_excess is not None:
+        login.on_excess(0)  # ends a wait under the old rate

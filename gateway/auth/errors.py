@@ -15,7 +15,7 @@ class BadSetting(Exception):
 
 
 class Rejected(Exception):
-    """`answer` is for the client, who is a stranger, and `cause` for the log."""
+    """A login is refused. `answer` is for the client, who is a stranger, and `cause` for the log."""
 
     def __init__(self, answer: str, cause: str = "") -> None:
         super().__init__(answer)

@@ -11,7 +11,9 @@ from broker.model.identity import Grants, Identity
 from gateway.routes.model import Role, User
 
 
-class Way(Enum):
+class LoginMethod(Enum):
+    """How a client proved who it is."""
+
     OPEN = "open"
     ANONYMOUS = "anonymous"
     PASSWORD = "password"
@@ -20,27 +22,31 @@ class Way(Enum):
     TOKEN = "token"
 
 
-class Basis(Struct, frozen=True):
-    way: Way
+class LoginBasis(Struct, frozen=True):
+    """The method of a login, and what it rests on."""
+
+    method: LoginMethod
     # What the login rests on: the password's hash, the directory's groups, the token's issuer and audience, or
     # for a certificate whether its name was a user's.
     proof: object = None
 
     def __repr__(self) -> str:
-        return f"Basis({self.way.value})"
+        return f"LoginBasis({self.method.value})"
 
 
 class Admitted(Identity, frozen=True):
-    basis: Basis = Basis(Way.OPEN)
+    """An identity that came from a login, and can be judged again."""
+
+    basis: LoginBasis = LoginBasis(LoginMethod.OPEN)
 
 
-def admitted(who: Identity, basis: Basis) -> Admitted:
+def admitted(who: Identity, basis: LoginBasis) -> Admitted:
     return Admitted(**{**structs.asdict(who), "basis": basis})
 
 
-def unjudged(name: str, way: Way, proof: object = None) -> Admitted:
-    """It has no rights until `Roster.judge` gives it its own."""
-    return Admitted(name, vhosts=(), sites=(), may_monitor=False, grants=(), basis=Basis(way, proof))
+def unjudged(name: str, method: LoginMethod, proof: object = None) -> Admitted:
+    """It has no rights until `Users.judge` gives it its own."""
+    return Admitted(name, vhosts=(), sites=(), may_monitor=False, grants=(), basis=LoginBasis(method, proof))
 
 
 EVERYTHING = Grants(configure=("*",), write=("*",), read=("*",))

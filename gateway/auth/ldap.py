@@ -13,8 +13,8 @@ from typing import Any, Final
 from adapters.link.specs import join_address
 from broker.model.identity import Identity
 from gateway.auth.errors import NO_GROUP, WRONG_PASSWORD, BadSetting, Rejected, Unavailable, is_usable_name
-from gateway.auth.identity import Way, unjudged
-from gateway.auth.pool import Pool
+from gateway.auth.identity import LoginMethod, unjudged
+from gateway.auth.pool import CheckPool
 from gateway.auth.tls import client_context, why_unreachable
 from gateway.routes.auth_settings import Directory, LdapAuth
 
@@ -61,11 +61,13 @@ class _Tls(ldap3.Tls):
 
 
 class Ldap:
+    """Checks passwords against the directories of `auth.ldap`."""
+
     def __init__(self, settings: LdapAuth) -> None:
         self._settings = settings
         self._context = client_context(settings.tls, "ldap")
         self._directories = settings.directories  # the one that answered last comes first
-        self._pool = Pool(_THREADS, settings.cache)
+        self._pool = CheckPool(_THREADS, settings.cache)
         self._skipped_groups: set[str] = set()  # each is logged once
 
     async def identify(self, name: str, password: bytes, key: bytes, origin: str) -> Identity:
@@ -134,7 +136,7 @@ class Ldap:
         groups = tuple(group for group in settings.groups if self._matches(connection, group, is_member))
         if not groups and settings.otherwise is None:  # refused here, so that it is not remembered
             raise Rejected(WRONG_PASSWORD, NO_GROUP)
-        return unjudged(name, Way.DIRECTORY, groups)
+        return unjudged(name, LoginMethod.DIRECTORY, groups)
 
     def _matches(self, connection: ldap3.Connection, group: str, is_member: str) -> bool:
         """A group that cannot be read gives no rights, and must not keep the other groups' members out."""

@@ -12,7 +12,6 @@ from typing import Final
 from broker.model.identity import Identity
 from gateway.auth.errors import Unavailable
 
-MOST_WAITING: Final = 1024
 LONGEST_WAIT_SECONDS: Final = 30.0
 _MOST_REMEMBERED: Final = 20_000
 
@@ -25,8 +24,11 @@ class _Check:
     since: float
 
 
-class Pool:
-    def __init__(self, threads: int, remember_seconds: float) -> None:
+class CheckPool:
+    """Runs slow login checks on threads, and remembers those that passed."""
+
+    def __init__(self, threads: int, remember_seconds: float, most_waiting: int = 1024) -> None:
+        self._most_waiting = most_waiting
         self._idle_threads = threads
         self._remember_seconds = remember_seconds
         self._passed: OrderedDict[bytes, tuple[Identity, float]] = OrderedDict()  # the longest unused first
@@ -41,7 +43,7 @@ class Pool:
             check = _Check(key, work, asyncio.get_running_loop().create_future(), time.monotonic())
             self._unfinished[key] = check
             self._waiting.setdefault(origin, deque()).append(check)
-            if len(self._unfinished) > MOST_WAITING:
+            if len(self._unfinished) > self._most_waiting:
                 self._shed_one(origin)
             self._start_next()
         outcome = await asyncio.shield(check.outcome)
@@ -64,7 +66,7 @@ class Pool:
         check = self._waiting[origin].pop()
         if not self._waiting[origin]:
             del self._waiting[origin]
-        self._settle(check, Unavailable(f"{MOST_WAITING} logins are waiting already"))
+        self._settle(check, Unavailable(f"{self._most_waiting} logins are waiting already"))
 
     def _start_next(self) -> None:
         while self._idle_threads and self._waiting:

@@ -28,7 +28,9 @@ _LEAST_RSA_BITS: Final = 2048
 _BY_CURVE: Final = {"secp256r1": ("ES256",), "secp384r1": ("ES384",), "secp521r1": ("ES512",)}
 
 
-class Key(NamedTuple):
+class SigningKey(NamedTuple):
+    """A public key, with the algorithms that it can verify."""
+
     public: Any
     algorithms: tuple[str, ...]
     id: str | None = None
@@ -39,6 +41,8 @@ class _Unusable(Exception):
 
 
 class SigningKeys:
+    """The issuer's current keys."""
+
     def __init__(self, settings: OAuth2, on_change: Callable[[], None]) -> None:
         """Raises BadSetting. A URL is not asked yet: a site must start while its issuer is down."""
         self._settings = settings
@@ -58,7 +62,7 @@ class SigningKeys:
         if time.monotonic() >= self._stale_at:
             self._begin_reading()
 
-    async def matching(self, key_id: object, algorithm: str) -> list[Key]:
+    async def matching(self, key_id: object, algorithm: str) -> list[SigningKey]:
         if not self._matching(key_id, algorithm):
             self._begin_reading()
             if self._reading is not None:
@@ -67,7 +71,7 @@ class SigningKeys:
             raise Unavailable("there are no keys yet to check a token with")
         return self._matching(key_id, algorithm)
 
-    def _matching(self, key_id: object, algorithm: str) -> list[Key]:
+    def _matching(self, key_id: object, algorithm: str) -> list[SigningKey]:
         return [
             key for key in self._keys if algorithm in key.algorithms and (key_id is None or key.id in (None, key_id))
         ]
@@ -112,7 +116,7 @@ class SigningKeys:
         return content
 
 
-def _read_files(paths: tuple[Path, ...]) -> list[Key]:
+def _read_files(paths: tuple[Path, ...]) -> list[SigningKey]:
     keys = []
     for path in paths:
         try:
@@ -123,7 +127,7 @@ def _read_files(paths: tuple[Path, ...]) -> list[Key]:
     return keys
 
 
-def _keys_in(content: bytes, source: str) -> list[Key]:
+def _keys_in(content: bytes, source: str) -> list[SigningKey]:
     if len(content) > MAX_SET_BYTES:
         raise _Unusable(f"{source} has more than {MAX_SET_BYTES} bytes")
     try:
@@ -135,7 +139,7 @@ def _keys_in(content: bytes, source: str) -> list[Key]:
             public = (
                 x509.load_pem_x509_certificate(content).public_key() if is_certificate else load_pem_public_key(content)
             )
-            keys = [Key(public, _algorithms_for(public))]
+            keys = [SigningKey(public, _algorithms_for(public))]
     except (ValueError, TypeError, KeyError, RecursionError, UnsupportedAlgorithm):
         raise _Unusable(f"{source} is neither a JSON key set nor a public key or certificate in PEM form") from None
     if not any(key.algorithms for key in keys):
@@ -145,14 +149,14 @@ def _keys_in(content: bytes, source: str) -> list[Key]:
     return keys
 
 
-def _from_jwk(entry: Any) -> Key | None:
+def _from_jwk(entry: Any) -> SigningKey | None:
     """A set may hold keys for other purposes, and of kinds to come."""
     try:
         public = jwt.PyJWK(entry).key
     except (jwt.PyJWTError, ValueError, TypeError, KeyError, AttributeError, NotImplementedError):
         return None
     algorithms = tuple(each for each in _algorithms_for(public) if entry.get("alg", each) == each)
-    return Key(public, algorithms, entry.get("kid")) if algorithms and entry.get("use", "sig") == "sig" else None
+    return SigningKey(public, algorithms, entry.get("kid")) if algorithms and entry.get("use", "sig") == "sig" else None
 
 
 def _algorithms_for(public: object) -> tuple[str, ...]:

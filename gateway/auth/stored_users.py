@@ -28,14 +28,17 @@ class StoredUser(Struct, frozen=True, omit_defaults=True):
 
 
 class StoredRights(Struct, frozen=True, omit_defaults=True):
-    """One user's in one vhost. Without `names` it may not enter."""
+    """One user's permissions in one vhost. Without `names` it may not enter."""
 
     names: Permission | None = None
     topics: tuple[TopicPermission, ...] = ()
 
 
 class StoredUsers:
-    """Checks nothing. A change goes into the next commit, and reaches live sessions by `Authenticator.enforce`."""
+    """The vhosts, users and permissions in the store.
+
+    It checks nothing. A change goes into the next commit, and reaches live sessions by `Authenticator.enforce`.
+    """
 
     _broker: Broker
 
@@ -78,8 +81,8 @@ class StoredUsers:
 
         They do once another user has set any, also after the last is taken away. What it gives itself limits nothing.
         """
-        noted = self.users[user].is_limited
-        return user in self.rights if noted is None else noted
+        stored = self.users[user].is_limited
+        return user in self.rights if stored is None else stored
 
     def set_vhost(self, name: str, vhost: StoredVhost) -> None:
         self.vhosts[name] = vhost

@@ -15,10 +15,6 @@ from gateway.auth.errors import Rejected
 K = TypeVar("K")
 V = TypeVar("V")
 
-# How many wrong guesses are free, and the seconds in which one more is earned.
-AT_ONE_USER: Final = (10, 2.0)
-AT_ANY_USER: Final = (100, 0.2)
-
 _LONGEST_WAIT_SECONDS: Final = 5.0
 _MOST_WAITING: Final = 1024
 _MOST_WAITING_EACH: Final = 64
@@ -53,9 +49,15 @@ class _Record:
 
 
 class LoginThrottle:
-    """The wait comes before the check. After it, a guesser would take a late answer for a no and not stay for it."""
+    """Makes an address wait after too many wrong passwords.
 
-    def __init__(self) -> None:
+    The wait comes before the check. After it, a guesser would take a late answer for a no and not stay for it.
+    """
+
+    def __init__(self, at_one_user: tuple[int, float] = (10, 2.0), at_any_user: tuple[int, float] = (100, 0.2)) -> None:
+        """Each limit says how many wrong guesses are free, and the seconds in which one more is earned."""
+        self._at_one_user = at_one_user
+        self._at_any_user = at_any_user
         self._by_user: OrderedDict[tuple[str, str], _Record] = OrderedDict()
         self._by_origin: OrderedDict[str, _Record] = OrderedDict()
         self._regulars: OrderedDict[tuple[str, str], None] = OrderedDict()  # who has logged in from where
@@ -84,7 +86,7 @@ class LoginThrottle:
         if login in logins:
             yield
             return
-        if len(logins) >= AT_ONE_USER[0]:
+        if len(logins) >= self._at_one_user[0]:
             raise Rejected(_TOO_MANY)
         logins.add(login)
         try:
@@ -99,12 +101,12 @@ class LoginThrottle:
 
     def failed(self, origin: str, user: str, login: bytes) -> bool:
         """False for the same mistake again. That is no guess: a device with an old password must not slow its fleet."""
-        record = _keep(self._by_user, (origin, user), _Record(*AT_ONE_USER))
+        record = _keep(self._by_user, (origin, user), _Record(*self._at_one_user))
         if login in record.mistakes:
             return False
         record.mistakes.append(login)
         record.charge(time.monotonic())
-        _keep(self._by_origin, origin, _Record(*AT_ANY_USER)).charge(time.monotonic())
+        _keep(self._by_origin, origin, _Record(*self._at_any_user)).charge(time.monotonic())
         return True
 
     def _obstacle(self, origin: str, user: str) -> _Record | None:

@@ -9,10 +9,10 @@ import jwt
 
 from broker.model.identity import Identity
 from gateway.auth.errors import Rejected, is_usable_name
-from gateway.auth.identity import Admitted, Basis, Way, own_site
-from gateway.auth.pool import Pool
+from gateway.auth.identity import Admitted, LoginBasis, LoginMethod, own_site
+from gateway.auth.pool import CheckPool
 from gateway.auth.scopes import ADMIN_SCOPE, MONITOR_TAGS, grants_in, names_rights
-from gateway.auth.signing_keys import Key, SigningKeys
+from gateway.auth.signing_keys import SigningKey, SigningKeys
 from gateway.routes.auth_settings import OAuth2
 
 MAX_SCOPES: Final = 256
@@ -27,9 +27,11 @@ _MALFORMED: Final = "the token is malformed"
 
 
 class Tokens:
+    """Checks access tokens, and turns their scopes into rights."""
+
     def __init__(self, settings: OAuth2) -> None:
         self._settings = settings
-        self._pool = Pool(threads=1, remember_seconds=settings.refresh)
+        self._pool = CheckPool(threads=1, remember_seconds=settings.refresh)
         self._keys = SigningKeys(settings, self._pool.forget)
 
     async def identify(self, token: bytes, key: bytes, origin: str) -> Identity:
@@ -50,7 +52,7 @@ class Tokens:
         self._keys.expire()
         self._keys.refresh_if_stale()
 
-    def _verify(self, token: bytes, algorithm: str, keys: list[Key]) -> Identity:
+    def _verify(self, token: bytes, algorithm: str, keys: list[SigningKey]) -> Identity:
         for key in keys:
             try:
                 claims = jwt.decode(
@@ -84,13 +86,13 @@ class Tokens:
         grants = grants_in(scopes, settings.user_claim)
         return Admitted(
             name,
-            vhosts=(),  # the roster knows which there are
+            vhosts=(),  # `Users` knows which there are
             sites=own_site(name),
             may_monitor=not MONITOR_TAGS.isdisjoint(scopes),
             may_administer=ADMIN_SCOPE in scopes,
             admin_limits=grants if ADMIN_SCOPE in scopes and names_rights(scopes) else None,
             grants=grants,
-            basis=Basis(Way.TOKEN, settings.addressing),
+            basis=LoginBasis(LoginMethod.TOKEN, settings.addressing),
             expires_ms=int(min(expiry, _LATEST_EXPIRY) * 1000),
         )
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from broker.api import RegexPermissions
 from broker.model.identity import Identity
 from gateway.auth.errors import NO_GROUP, NOT_A_USERS_CERTIFICATE, WRONG_PASSWORD, Rejected
-from gateway.auth.identity import EVERYTHING, Admitted, Way, admitted, identity_of, own_site
+from gateway.auth.identity import EVERYTHING, Admitted, LoginMethod, admitted, identity_of, own_site
 from gateway.auth.scopes import vhosts_in
 from gateway.auth.stored_users import StoredUsers
 from gateway.routes.model import Role, Routes, User
@@ -33,50 +33,53 @@ def digest(password: bytes) -> bytes:
 
 
 class Users:
-    """Remembers its answers, so each change needs a new one."""
+    """The users of the route file and the stored ones, with their rights.
 
-    def __init__(self, routes: Routes, register: StoredUsers) -> None:
+    It remembers its answers, so each change needs a new one.
+    """
+
+    def __init__(self, routes: Routes, stored_users: StoredUsers) -> None:
         self.routes = routes
-        self.vhosts = frozenset((*routes.vhosts, *register.vhosts))
-        self._register = register
+        self.vhosts = frozenset((*routes.vhosts, *stored_users.vhosts))
+        self._stored_users = stored_users
         self._identities: dict[str, Identity] = {}
         self._credentials: dict[str, tuple[Credential, ...]] = {}
 
     def has(self, name: str) -> bool:
-        return name in self.routes.users or name in self._register.users
+        return name in self.routes.users or name in self._stored_users.users
 
     def credentials(self, name: str) -> tuple[Credential, ...]:
         if name not in self._credentials:
             if (user := self.routes.users.get(name)) is not None:
                 self._credentials[name] = (digest(user.password.encode()),) if user.password else user.hashes
-            elif (stored := self._register.users.get(name)) is not None and stored.password_hash:
+            elif (stored := self._stored_users.users.get(name)) is not None and stored.password_hash:
                 self._credentials[name] = (read_hash(stored.password_hash),)
         return self._credentials.get(name, ())
 
     def permits(self, name: str) -> list[RegexPermissions]:
-        """The stored ones that count: only the route file gives its users rights in its vhosts."""
+        """The stored permissions that count: only the route file gives its users rights in its vhosts."""
         theirs = self.routes.vhosts if name in self.routes.users else ()
-        return [each for each in self._register.permits(name) if each.vhosts[0] not in theirs]
+        return [each for each in self._stored_users.permits(name) if each.vhosts[0] not in theirs]
 
     def is_admin(self, name: str) -> bool:
         if (user := self.routes.users.get(name)) is not None:
             return user.role is Role.ADMIN
-        return name in self._register.users and ADMIN_TAG in self._register.users[name].tags
+        return name in self._stored_users.users and ADMIN_TAG in self._stored_users.users[name].tags
 
     def judge(self, who: Admitted) -> Admitted:
         """With the rights that this login gives today. Raises Rejected if it would no longer be accepted."""
-        current = self._by_token(who) if who.basis.way is Way.TOKEN else self._rights(who)
+        current = self._by_token(who) if who.basis.method is LoginMethod.TOKEN else self._rights(who)
         return replace(admitted(current, who.basis), expires_ms=who.expires_ms)
 
     def _rights(self, who: Admitted) -> Identity:
-        name, way, proof, auth = who.user, who.basis.way, who.basis.proof, self.routes.auth
-        if way is Way.OPEN:
+        name, method, proof, auth = who.user, who.basis.method, who.basis.proof, self.routes.auth
+        if method is LoginMethod.OPEN:
             if not self.routes.is_open or self.has(name):
                 raise Rejected("this site now needs a user name and a password")
             return Identity(name, may_administer=True, trust_user_id=True)  # anyone may log in under any name
-        if way is Way.DIRECTORY:
+        if method is LoginMethod.DIRECTORY:
             return self._by_groups(name, cast(tuple[str, ...], proof))
-        if way is Way.CERTIFICATE:
+        if method is LoginMethod.CERTIFICATE:
             if auth.certificate is None:
                 raise Rejected(_NO_LONGER)
             if not proof and not self.has(name):
@@ -86,11 +89,11 @@ class Users:
                 return self._with_rights_of(name, [auth.certificate.otherwise])
         if not self.has(name):
             raise Rejected(_REMOVED)
-        if way is Way.CERTIFICATE:
+        if method is LoginMethod.CERTIFICATE:
             self._check_certificate_for(name)
-        if way is Way.ANONYMOUS and auth.anonymous != name:
+        if method is LoginMethod.ANONYMOUS and auth.anonymous != name:
             raise Rejected(_NO_LONGER)
-        if way is Way.PASSWORD and proof not in self.credentials(name):
+        if method is LoginMethod.PASSWORD and proof not in self.credentials(name):
             raise Rejected("the user's password has changed")
         if name not in self._identities:
             is_stored = name not in self.routes.users
@@ -105,7 +108,7 @@ class Users:
             obstacle = self.routes.auth.against_certificate(name, bool(self.credentials(name)), user.role is not None)
             cure = "set `certificate: true` on that user"
         else:
-            stored = self._register.users[name]
+            stored = self._stored_users.users[name]
             if _CERTIFICATE_TAG in stored.tags:
                 return
             has_role = ADMIN_TAG in stored.tags or MONITOR_TAG in stored.tags
@@ -145,10 +148,10 @@ class Users:
         )
 
     def _stored(self, name: str) -> Identity:
-        tags, is_admin = self._register.users[name].tags, self.is_admin(name)
+        tags, is_admin = self._stored_users.users[name].tags, self.is_admin(name)
         who = Identity(name, (), own_site(name), may_monitor=is_admin or MONITOR_TAG in tags, may_administer=is_admin)
         who, permits = replace(who, trust_user_id=_TRUST_TAG in tags), self.permits(name)
-        if is_admin and self._register.is_limited(name):
+        if is_admin and self._stored_users.is_limited(name):
             who = replace(who, admin_limits=tuple(permits))
         return _extended(who, permits)
 

@@ -21,12 +21,14 @@ Row = tuple[int, bytes]
 
 @dataclass(frozen=True, slots=True)
 class Copied:
+    """What a copy of a store held."""
+
     rows: int
     bytes: int
     sha256: str  # of every row's number, length and data
 
 
-class _Tally:
+class _Checksum:
     def __init__(self) -> None:
         self._rows = self._bytes = 0
         self._digest = hashlib.sha256()
@@ -57,7 +59,7 @@ def copy_into(source: Iterable[Row], target: Path | Database) -> Copied:
     with closing(hold(target, may_create=True)) as store:
         if _has_rows(store):
             raise StoreError(f"the store {target} has been used; copy only into a new folder or schema")
-        sent, found = _Tally(), _Tally()
+        sent, found = _Checksum(), _Checksum()
         store.replace(map(sent.add, source))
         for row in _all_rows(store):
             found.add(row)

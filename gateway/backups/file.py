@@ -15,6 +15,8 @@ from gateway.backups.stream_format import Reader
 
 
 class Contents(Struct, frozen=True):
+    """What a backup's rows add up to, by which it is verified."""
+
     rows: int
     bytes: int
     damaged: int  # rows that were so in the site's store
@@ -23,13 +25,15 @@ class Contents(Struct, frozen=True):
 
 
 class Manifest(Struct, frozen=True):
+    """Whose backup it is, when it was taken, and what it must hold."""
+
     site: str
     taken_at: str
     contents: Contents
 
 
 class Backup:
-    """Only reads, so the file may be on a medium that cannot be written."""
+    """An open backup file. It only reads, so the file may be on a medium that cannot be written."""
 
     def __init__(self, db: sqlite3.Connection, path: Path) -> None:
         self._db = db

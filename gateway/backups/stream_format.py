@@ -18,6 +18,8 @@ _CLOSING: Final = -1  # as a row
 
 
 class Closing(Struct):
+    """The last record of a backup stream."""
+
     site: str = ""
     taken_at: str = ""
     digest: str = ""  # of all that came before it
@@ -25,6 +27,8 @@ class Closing(Struct):
 
 
 class Writer:
+    """Encodes a backup stream at the site."""
+
     def __init__(self) -> None:
         self._digest = xxh3_64()
 
@@ -42,6 +46,8 @@ class Writer:
 
 
 class Reader:
+    """Decodes and checks a backup stream at the command."""
+
     def __init__(self, read: Callable[[int], bytes]) -> None:
         self.closing = Closing()
         self._read = read

@@ -23,7 +23,7 @@ _CAUSES: Final = {
 
 
 class CannotListen(Exception):
-    """The text is for the operator."""
+    """A listener's port cannot be bound. The text is for the operator."""
 
     def __init__(self, listener: Listener, error: OSError) -> None:
         super().__init__(f"cannot listen for {describe(listener)}: {_CAUSES.get(error.errno or 0, error.strerror)}")
@@ -42,21 +42,21 @@ def name_field(routes: Routes) -> NameField:
     return routes.auth.certificate.name if routes.auth.certificate else NameField.COMMON_NAME
 
 
-def open_door(listener: Listener, routes: Routes) -> TlsAcceptor:
+def tls_acceptor(listener: Listener, routes: Routes) -> TlsAcceptor:
     """Raises BadCertificate."""
     assert listener.tls is not None
     try:
-        door = TlsAcceptor(listener.tls, name_field(routes))
+        acceptor = TlsAcceptor(listener.tls, name_field(routes))
     except BadCertificate as error:
         raise BadCertificate(f"cannot use TLS for {describe(listener)}: {error}") from None
     _warn_if_expired(listener)
-    return door
+    return acceptor
 
 
-def reload_certificate(listener: Listener, door: TlsAcceptor) -> str:
+def reload_certificate(listener: Listener, acceptor: TlsAcceptor) -> str:
     """Returns what was wrong, if anything."""
     try:
-        door.reload()
+        acceptor.reload()
     except BadCertificate as error:
         return f"{describe(listener)} keeps its old certificate: {error}"
     log.info("%s has read its certificate again", describe(listener))

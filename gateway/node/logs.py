@@ -18,6 +18,8 @@ class LogFormat(StrEnum):
 
 
 class TextLines(logging.Formatter):
+    """Formats a record as a line for people."""
+
     def format(self, record: logging.LogRecord) -> str:
         lines = [f"{self.formatTime(record)} {record.levelname} {record.getMessage()}"]
         if record.exc_info:
@@ -27,6 +29,8 @@ class TextLines(logging.Formatter):
 
 
 class JsonLines(logging.Formatter):
+    """Formats a record as one JSON object."""
+
     def __init__(self, site: str) -> None:
         super().__init__()
         self._site = {"site": site} if site else {}

@@ -25,10 +25,10 @@ from gateway.links.manager import Links
 from gateway.links.renames import Renames
 from gateway.listeners.manager import Listeners, PendingListeners
 from gateway.listeners.protocols import make_servers
-from gateway.listeners.sockets import CannotListen, describe, open_door
+from gateway.listeners.sockets import CannotListen, describe, tls_acceptor
 from gateway.node.declare import declare
 from gateway.node.http_app import make_app
-from gateway.node.open_store import acquire, check_for_former_store, note_route_file
+from gateway.node.open_store import acquire, check_for_former_store, mark_owner
 from gateway.node.tuning import tune_process
 from gateway.observe.health.monitor import Health
 from gateway.observe.history import Sampler
@@ -48,6 +48,8 @@ class SiteError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Options:
+    """The arguments of `crossdock run`."""
+
     file: Path
     rename: bool = False
     watch: bool = False
@@ -56,6 +58,8 @@ class Options:
 
 
 class Node:
+    """One process of a site, which is either active or a standby."""
+
     def __init__(self, options: Options, routes: Routes, inputs: Inputs) -> None:
         self._options = options
         self._routes = routes
@@ -96,7 +100,7 @@ class Node:
             options.new_store,
             options.standby,
             stop,
-            pending.doors,
+            pending.acceptors,
             pending.sockets,
         )
         if store is None:
@@ -113,7 +117,7 @@ class Node:
             raise
         parts.push_async_callback(broker.close)
         if isinstance(routes.store, Path):
-            note_route_file(routes.store, options.file)
+            mark_owner(routes.store, options.file)
         site = await self._start(broker, store, authenticator, pending, parts)
         parts.callback(tune_process())
         listening = ", ".join(describe(each) + " with TLS" * bool(each.tls) for each in routes.listeners)
@@ -132,7 +136,7 @@ class Node:
     def _prepare(self, parts: AsyncExitStack) -> tuple[PendingListeners, Authenticator]:
         routes = self._routes
         pending = PendingListeners(
-            routes, doors={each: open_door(each, routes) for each in routes.listeners if each.tls}
+            routes, acceptors={each: tls_acceptor(each, routes) for each in routes.listeners if each.tls}
         )
         parts.callback(pending.abandon)
         return pending, Authenticator(routes)

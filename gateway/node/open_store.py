@@ -1,4 +1,4 @@
-"""Getting the site's store, and waiting for it as a standby while another node has it."""
+"""Getting the site's store without leaving a former one behind, and waiting for it as a standby."""
 
 import asyncio
 import logging
@@ -21,10 +21,13 @@ from gateway.node.standby import Ports, forget_earlier_routes
 from gateway.routes.model import Listener, Routes
 
 _OWNER: Final = "route-file"  # its path as seen from the store's folder, so that the two can move together
+log = logging.getLogger("crossdock.store")
+T = TypeVar("T")
+_POLL_SECONDS: Final = 0.2
 
 
 def check_for_former_store(routes: Routes, file: Path, rename: bool, new_store: bool) -> None:
-    """Before a store is opened. `new_store` is the operator's word that the former one may stay behind."""
+    """Raises StoreError if a start would leave the site's former store behind, unless `new_store` allows that."""
     folder = routes.store if isinstance(routes.store, Path) else None
     if folder is not None and os.path.exists(folder / DATABASE_NAME):
         return
@@ -49,8 +52,8 @@ def check_for_former_store(routes: Routes, file: Path, rename: bool, new_store: 
     )
 
 
-def note_route_file(folder: Path, file: Path) -> None:
-    """For a store that is open. A full disk must not stop the start."""
+def mark_owner(folder: Path, file: Path) -> None:
+    """Records which route file an open store belongs to. A full disk must not stop the start."""
     with suppress(OSError):
         if _read(folder / _OWNER) != (owner := _seen_from(folder, file)):
             (folder / _OWNER).write_bytes(owner)
@@ -61,7 +64,7 @@ def note_route_file(folder: Path, file: Path) -> None:
 
 
 def disown(folder: Path) -> None:
-    """No start need care for this store any more."""
+    """Marks a store as no route file's, so that no start minds leaving it behind."""
     with suppress(OSError):
         (folder / _OWNER).write_bytes(b"none")
 
@@ -74,7 +77,7 @@ def _former_stores(site: str, folder: Path | None, file: Path) -> Iterator[Path]
     for each in found:
         if owner := _read(each / _OWNER):
             is_ours = owner == _seen_from(each, file)
-        else:  # made by an earlier version
+        else:  # a store that names no route file is judged by its place
             is_ours = folder is not None and (folder.parent.name == "data" or each.name == site) and _is_idle(each)
         if is_ours:
             yield each
@@ -89,9 +92,9 @@ def _pointer_of(file: Path) -> Path:
     return file.with_name(f".{file.name}.store")
 
 
-def _read(note: Path) -> bytes:
+def _read(marker: Path) -> bytes:
     try:
-        return note.read_bytes()
+        return marker.read_bytes()
     except OSError:
         return b""
 
@@ -110,15 +113,8 @@ def _is_idle(folder: Path) -> bool:
     return holder == os.getpid() or not os.path.exists(f"/proc/{holder}")  # in a container, each run has the same pid
 
 
-log = logging.getLogger("crossdock.store")
-
-T = TypeVar("T")
-
-_POLL_SECONDS: Final = 0.2
-
-
 class Candidate(Protocol):
-    """A node's way to the store. Both calls raise `StoreInUse` or `Deposed` for as long as it should wait."""
+    """How a node gets the store. Both calls raise `StoreInUse` or `Deposed` for as long as it should wait."""
 
     def look(self) -> None:
         """Return if the store seems free."""
@@ -148,7 +144,7 @@ async def acquire(
     new_store: bool,
     standby: bool,
     stop: asyncio.Event,
-    doors: Mapping[Listener, TlsAcceptor],
+    acceptors: Mapping[Listener, TlsAcceptor],
     bound: dict[Listener, socket.socket],
 ) -> Store | None:
     """The store, unlocked, or None if `stop` was set first. Raises `StoreError` or `CannotListen`.
@@ -176,7 +172,7 @@ async def acquire(
     else:
         candidate = _FolderCandidate(routes.store)
     forget_earlier_routes()
-    ports, store = Ports(routes.listeners, doors, bound), None
+    ports, store = Ports(routes.listeners, acceptors, bound), None
     try:
         with closing(candidate):
             store = await _wait(routes.site, candidate, unlocked, ports, stop)

@@ -24,8 +24,9 @@ HERE, ELSEWHERE = "127.0.0.1:1", "127.0.0.2:1"
 
 
 def authenticator_for(folder, text):
+    """No guess is earned back while a test runs."""
     (folder / "routes.yaml").write_text(text)
-    return Authenticator(loader.load(folder / "routes.yaml"))
+    return Authenticator(loader.load(folder / "routes.yaml"), throttle.LoginThrottle((10, 3600), (100, 3600)))
 
 
 async def answer(authenticator, user, password, address=HERE):
@@ -33,13 +34,6 @@ async def answer(authenticator, user, password, address=HERE):
         return (await authenticator.identify(Credentials(user, password.encode(), address))).user
     except Refused as refusal:
         return refusal.text
-
-
-@pytest.fixture
-def unforgiving(monkeypatch):
-    """No guess is earned back while a test runs."""
-    monkeypatch.setattr(throttle, "AT_ONE_USER", (10, 3600))
-    monkeypatch.setattr(throttle, "AT_ANY_USER", (100, 3600))
 
 
 def test_guessing_is_slowed_and_logged_within_bounds(make_site):
@@ -56,7 +50,7 @@ def test_guessing_is_slowed_and_logged_within_bounds(make_site):
     assert "guess-" not in site.log()
 
 
-async def test_a_guesser_stops_only_that_name_from_that_address(tmp_path, unforgiving):
+async def test_a_guesser_stops_only_that_name_from_that_address(tmp_path):
     ask = partial(answer, authenticator_for(tmp_path, QUICK_USERS))
     answers = await asyncio.gather(*(ask("ann", f"guess-{number}") for number in range(50)))
     assert answers.count("wrong user name or password") == 10
@@ -64,7 +58,7 @@ async def test_a_guesser_stops_only_that_name_from_that_address(tmp_path, unforg
     assert (await ask("ann", "right", ELSEWHERE), await ask("bob", "right")) == ("ann", "bob")
 
 
-async def test_trying_many_names_does_not_stop_those_who_came_from_there_before(tmp_path, unforgiving):
+async def test_trying_many_names_does_not_stop_those_who_came_from_there_before(tmp_path):
     ask = partial(answer, authenticator_for(tmp_path, QUICK_USERS))
     assert await ask("ann", "right") == "ann"
     answers = [await ask(f"user-{number}", "guess") for number in range(150)]
@@ -72,13 +66,13 @@ async def test_trying_many_names_does_not_stop_those_who_came_from_there_before(
     assert await ask("ann", "right") == "ann"
 
 
-async def test_a_device_with_an_old_password_does_not_slow_its_fleet(tmp_path, unforgiving):
+async def test_a_device_with_an_old_password_does_not_slow_its_fleet(tmp_path):
     ask = partial(answer, authenticator_for(tmp_path, QUICK_USERS))
     assert set(await asyncio.gather(*(ask("ann", "old") for _ in range(200)))) == {"wrong user name or password"}
     assert await ask("ann", "right") == "ann"
 
 
-async def test_guesses_sent_at_once_do_not_all_reach_a_slow_hash(tmp_path, unforgiving):
+async def test_guesses_sent_at_once_do_not_all_reach_a_slow_hash(tmp_path):
     ask = partial(answer, authenticator_for(tmp_path, USERS))
     assert set(await asyncio.gather(*(ask("cy", "right") for _ in range(3000)))) == {"cy"}
     answers = await asyncio.gather(*(ask("cy", f"guess-{number}") for number in range(200)))
@@ -90,9 +84,8 @@ def test_one_ipv6_network_is_one_origin():
     assert first == second != other
 
 
-async def test_a_full_pool_sheds_the_crowding_origin_and_takes_origins_in_turn(monkeypatch):
-    monkeypatch.setattr(pool, "MOST_WAITING", 20)
-    checks, released, order = pool.Pool(1, 60), threading.Event(), []
+async def test_a_full_pool_sheds_the_crowding_origin_and_takes_origins_in_turn():
+    checks, released, order = pool.CheckPool(1, 60, most_waiting=20), threading.Event(), []
 
     def work(name):
         released.wait(30)

@@ -217,8 +217,7 @@ def test_a_backup_goes_from_memory_to_postgres_and_from_there_to_a_folder(crossd
 
 
 @pytest.mark.parametrize("on_disk", [False, True])
-async def test_the_slices_add_up_to_the_store_after_one_commit(tmp_path, monkeypatch, on_disk):
-    monkeypatch.setattr(snapshot, "_SLICE_BYTES", 2000)
+async def test_the_slices_add_up_to_the_store_after_one_commit(tmp_path, on_disk):
     store = SqliteStore(tmp_path) if on_disk else MemoryStore()
     journal, chance, model, states = Journal(store, Clock(), "a"), random.Random(1), {}, []
 
@@ -237,15 +236,14 @@ async def test_the_slices_add_up_to_the_store_after_one_commit(tmp_path, monkeyp
     changing = asyncio.create_task(keep_changing())
     for _ in range(5):
         copy, first = {}, len(states) - 2
-        async for changes in snapshot.Snapshot(journal, 20_000).slices():
+        async for changes in snapshot.Snapshot(journal, 20_000, usual_slice=2000).slices():
             copy |= changes
         assert len(states) > first + 4
         assert {row: rows.unseal(row, data) for row, data in copy.items() if data and row} in states[max(first, 0) :]
 
-    monkeypatch.setattr(snapshot, "_SPARE_BYTES", 0)
     changing.cancel()
     with pytest.raises(StoreError, match="changes faster than its copy"):
-        async for _ in snapshot.Snapshot(journal, 2000).slices():
+        async for _ in snapshot.Snapshot(journal, 2000, usual_slice=2000, spare_bytes=0).slices():
             await change(50)
     assert not journal.on_write
     await journal.close()

@@ -6,7 +6,7 @@ from broker.model.errors import Refused
 from broker.model.identity import Credentials
 from gateway.auth.authenticator import Authenticator
 from gateway.auth.errors import BadSetting
-from gateway.auth.identity import Way, unjudged
+from gateway.auth.identity import LoginMethod, unjudged
 from gateway.routes import loader
 from gateway.routes.password_hashes import PasswordHash, make_hash
 from tests.gateway.admin.rabbitmq_api.support import ADMIN, Api, rabbit_hash
@@ -150,7 +150,7 @@ def test_a_directorys_people_follow_their_groups_and_a_certificate_its_setting(t
         return loaded(tmp_path, f"{lenders}auth: {{{ldap}, certificate: {certificate}}}")
 
     authenticator = Authenticator(routes("'cn=ops': admin", "{otherwise: admin}"))
-    logins = [unjudged("ann", Way.DIRECTORY, ("cn=ops",)), unjudged("device", Way.CERTIFICATE, False)]
+    logins = [unjudged("ann", LoginMethod.DIRECTORY, ("cn=ops",)), unjudged("device", LoginMethod.CERTIFICATE, False)]
     assert [authenticator.review(who).may_administer for who in logins] == [True, True]
     authenticator.prepare(routes("'cn=ops': staff", "{otherwise: staff}")).apply()
     assert [authenticator.review(who).may_administer for who in logins] == [False, False]
