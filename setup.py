@@ -35,7 +35,7 @@ HOT = {
     "adapters/site": "codec",
     "adapters/stomp": "codec convert",
     "adapters/stomp/server": "connection subscriptions",
-    "adapters/transport": "connection websocket_ping",
+    "adapters/transport": "connection heartbeat websocket_ping",
     "gateway/links": "dedup failures rewrite transfer",
 }
 WISH = os.environ.get("CROSSDOCK_COMPILE", "")

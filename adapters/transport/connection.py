@@ -6,12 +6,14 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Final, Protocol
 
 from adapters.transport.connections import CloseReason, Connections
+from adapters.transport.heartbeat import Silence
 from broker.api import EXPIRED, Login, Peer, Session
 
 log = logging.getLogger("crossdock.clients")
 
 HANDSHAKE_SECONDS: Final = 10.0
 _CLOSE_SECONDS: Final = 5.0
+_STALL_SECONDS: Final = 0.5  # more than this between two sweeps is a stall of our own, and no silence of the peer
 _UNPARSED_BYTES: Final = 64 << 10  # read on this far while parsing is held, to notice a peer that has left
 _GATHERED_BYTES: Final = 256 << 10  # more than this is written without waiting for the end of the turn
 _BYTES_PER_TURN: Final = 128 << 10
@@ -22,7 +24,7 @@ _UNREAD_ANSWER_BYTES: Final = 16 << 20
 
 
 class Transport(Protocol):
-    """A TCP transport or a WebSocket. It calls `received`, `input_ended`, `lost` and `set_congested` on its wire."""
+    """A TCP transport or a WebSocket. It calls the `Connection`'s methods that are marked for it."""
 
     def write_all(self, parts: list[bytes]) -> None: ...
     def unsent(self) -> int: ...
@@ -52,13 +54,15 @@ class Handler(Protocol):
         """Send a heartbeat."""
 
     def expelled(self, reason: CloseReason) -> None:
-        """Say goodbye, if the protocol can. The wire closes next."""
+        """Say goodbye, if the protocol can. The connection closes next."""
 
     def closed(self) -> None:
         """The last call, made once, and after all work given to `hold` has ended: close the session."""
 
 
 class Connection:
+    """An inbound connection, between its `Transport` and its protocol's `Handler`."""
+
     __slots__ = (
         "_awaits_unblocking",
         "_beat_every",
@@ -69,8 +73,6 @@ class Connection:
         "_has_ended",
         "_has_input_ended",
         "_has_session",
-        "_heard",
-        "_heard_at",
         "_holds",
         "_input",
         "_input_bytes",
@@ -85,9 +87,11 @@ class Connection:
         "_reason",
         "_room",
         "_sent_while_congested",
+        "_silence",
         "_slow_until",
         "_spoke",
         "_spoke_at",
+        "_swept_at",
         "_transport",
         "_unsent",
         "address",
@@ -142,9 +146,10 @@ class Connection:
         self._is_gone = False  # nothing more can reach the peer
         self._has_ended = self._has_session = False
         self._beat_is_question = False
-        self._heard = self._spoke = False
-        self._heard_at = self._spoke_at = connections.now()
-        self._deadline = self._heard_at + HANDSHAKE_SECONDS
+        self._silence = Silence()
+        self._spoke = False
+        self._swept_at = self._spoke_at = connections.now()
+        self._deadline = self._swept_at + HANDSHAKE_SECONDS
         self._beat_every = self._dead_after = 0.0
         connections.all.add(self)
 
@@ -271,7 +276,7 @@ class Connection:
     # For the transport
 
     def received(self, data: bytes) -> None:
-        self._heard = True
+        self._silence.has_heard = True
         if self.is_closed or self._connections.is_closing:
             return
         self._input.append(data)
@@ -325,22 +330,23 @@ class Connection:
             self._parse()
 
     def sweep(self, now: float) -> None:
-        is_draining = True
-        if self.is_congested and not self._is_gone:
+        """Enforce the deadline and the heartbeat, and send a beat if one is due."""
+        is_draining, is_backed_up = False, self.is_congested and not self._is_gone
+        if is_backed_up:
             unsent = self._transport.unsent()
             is_draining = unsent < self._unsent
             self._count_unsent(unsent)
             self._update_reading()
-        # Silence proves nothing while we are not reading.
-        if self._heard or (not self._is_reading and is_draining):
-            self._heard, self._heard_at = False, now
+        seconds, self._swept_at = min(now - self._swept_at, _STALL_SECONDS), now
+        # A pause in our reading is no excuse for a peer that takes nothing of what we send.
+        if self._silence.advance(seconds, self._is_reading or is_backed_up, is_draining):
             self._spoke = self._spoke or self._beat_is_question
         if self._spoke:
             self._spoke, self._spoke_at = False, now
         if self.is_closed:
             if now > self._deadline:
                 self._transport.abort()
-        elif (0 < self._deadline < now and not self._holds) or 0 < self._dead_after < now - self._heard_at:
+        elif (0 < self._deadline < now and not self._holds) or 0 < self._dead_after < self._silence.seconds:
             self.expel(CloseReason.SILENT)
         elif 0 < self._beat_every <= now - self._spoke_at + self._connections.SWEEP_SECONDS * 2:
             self._spoke = self._beat_is_question

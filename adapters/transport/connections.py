@@ -19,6 +19,8 @@ _GOODBYE_SECONDS: Final = 1.0
 
 
 class CloseReason(Enum):
+    """Why the site ends a client's connection."""
+
     SILENT = "it sent nothing for too long"
     EXPIRED = "the login has expired"
     REVOKED = "the login is no longer valid"
@@ -27,6 +29,8 @@ class CloseReason(Enum):
 
 
 class Member(Protocol):
+    """A connection, as `Connections` sees it."""
+
     def flush(self) -> None: ...
     def backpressure_changed(self) -> None: ...
     def sweep(self, now: float) -> None: ...
@@ -35,6 +39,8 @@ class Member(Protocol):
 
 
 class Connections:
+    """All inbound connections of a site."""
+
     SWEEP_SECONDS: Final = 0.25
 
     def __init__(self, broker: Broker) -> None:

@@ -27,6 +27,8 @@ class Server(Protocol):
 
 
 class Accept(Protocol):
+    """A `Server`'s `accept`."""
+
     def __call__(self, connection: Connection, vhost: str) -> Handler: ...
 
 
@@ -63,7 +65,7 @@ async def serve(
 
 
 class TcpTransport(asyncio.Protocol):
-    """A transport with framing of its own overrides `_make_connection`, `_take` and `write_all`."""
+    """The socket under a `Connection`. One with framing overrides `_make_connection`, `_take` and `write_all`."""
 
     def __init__(self, connections: Connections, accept: Callable[[Connection], Handler]) -> None:
         self._connections = connections

@@ -19,8 +19,6 @@ from adapters.transport.log_limit import LimitedLog
 log = logging.getLogger("crossdock.tls")
 
 CERTIFICATE_NAME: Final = "certificate_name"  # for `get_extra_info`: the name in the client's verified certificate
-HANDSHAKE_SECONDS: Final = 10.0
-MOST_HANDSHAKES: Final = 2048
 
 _TURN_SECONDS: Final = 0.002  # of handshakes, before established connections have their turn
 _SLICE_BYTES: Final = 32 << 10  # OpenSSL's buffers keep the largest size that they ever had
@@ -41,14 +39,18 @@ def peer_address(transport: asyncio.BaseTransport) -> str:
 class TlsAcceptor:
     """One listener's certificate, and its unfinished handshakes."""
 
-    def __init__(self, settings: ListenerTls, name_field: NameField) -> None:
+    def __init__(
+        self, settings: ListenerTls, name_field: NameField, most_handshakes: int = 2048, handshake_seconds: float = 10.0
+    ) -> None:
         """Raises BadCertificate."""
         self.context = server_context(settings)
         self.name_field = name_field
         self.needs_certificate = settings.verify_client is VerifyClient.ALWAYS
         self.failures = LimitedLog(log, "TLS handshakes failed")
         self._settings = settings
-        self._unfinished: dict[_Connection, asyncio.TimerHandle] = {}  # the oldest first
+        self._most_handshakes = most_handshakes
+        self._handshake_seconds = handshake_seconds
+        self._unfinished: dict[_TlsTransport, asyncio.TimerHandle] = {}  # the oldest first
         self._steps: deque[Callable[[], None]] = deque()
 
     def reload(self) -> None:
@@ -59,16 +61,16 @@ class TlsAcceptor:
         self, make_protocol: Callable[[], asyncio.Protocol], greet: Callable[[str], bytes] | None = None
     ) -> asyncio.Protocol:
         """The protocol is made after the handshake. `greet` gives what to say to an address before it, in the clear."""
-        return _Connection(self, make_protocol, greet)
+        return _TlsTransport(self, make_protocol, greet)
 
-    def begin(self, connection: "_Connection") -> None:
-        if len(self._unfinished) >= MOST_HANDSHAKES:
-            next(iter(self._unfinished)).give_up(f"it was the oldest of {MOST_HANDSHAKES} unfinished ones")
+    def begin(self, connection: "_TlsTransport") -> None:
+        if len(self._unfinished) >= self._most_handshakes:
+            next(iter(self._unfinished)).give_up(f"it was the oldest of {self._most_handshakes} unfinished ones")
         self._unfinished[connection] = asyncio.get_running_loop().call_later(
-            HANDSHAKE_SECONDS, connection.give_up, f"it took longer than {HANDSHAKE_SECONDS:g} s"
+            self._handshake_seconds, connection.give_up, f"it took longer than {self._handshake_seconds:g} s"
         )
 
-    def end(self, connection: "_Connection") -> None:
+    def end(self, connection: "_TlsTransport") -> None:
         if timer := self._unfinished.pop(connection, None):
             timer.cancel()
 
@@ -91,17 +93,17 @@ class TlsAcceptor:
                 asyncio.get_running_loop().call_soon(self._take_steps)
 
 
-class _Connection(asyncio.Protocol, asyncio.Transport):
+class _TlsTransport(asyncio.Protocol, asyncio.Transport):
     """The socket's protocol, and the transport of the protocol above."""
 
     def __init__(
-        self, door: TlsAcceptor, make_protocol: Callable[[], asyncio.Protocol], greet: Callable[[str], bytes] | None
+        self, acceptor: TlsAcceptor, make_protocol: Callable[[], asyncio.Protocol], greet: Callable[[str], bytes] | None
     ) -> None:
-        self._door = door
+        self._acceptor = acceptor
         self._make_protocol = make_protocol
         self._greet = greet
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self._context = door.context
+        self._context = acceptor.context
         self._tls = self._context.wrap_bio(self._incoming, self._outgoing, server_side=True)
         self._above: asyncio.Protocol | None = None
         self._awaits_answer = False
@@ -114,7 +116,7 @@ class _Connection(asyncio.Protocol, asyncio.Transport):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._socket = cast(asyncio.Transport, transport)
         self._address = peer_address(transport)
-        self._door.begin(self)
+        self._acceptor.begin(self)
         if self._greet is not None:
             self._socket.write(self._greet(self._address))
 
@@ -126,7 +128,7 @@ class _Connection(asyncio.Protocol, asyncio.Transport):
         else:
             self._socket.pause_reading()
             # What answers us goes before new hellos, or in a storm all would begin and none would end in time.
-            self._door.in_turn(lambda: self._shake_hands(data), is_urgent=self._awaits_answer)
+            self._acceptor.in_turn(lambda: self._shake_hands(data), is_urgent=self._awaits_answer)
 
     def eof_received(self) -> bool:
         was_told, self._has_input_ended = self._has_input_ended, True
@@ -137,7 +139,7 @@ class _Connection(asyncio.Protocol, asyncio.Transport):
         return True
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._door.end(self)
+        self._acceptor.end(self)
         above, self._above = self._above, None
         if above is not None:
             above.connection_lost(exc)
@@ -179,7 +181,7 @@ class _Connection(asyncio.Protocol, asyncio.Transport):
         self._socket.close()
 
     def abort(self) -> None:
-        self._door.end(self)
+        self._acceptor.end(self)
         self._socket.abort()
 
     def is_closing(self) -> bool:
@@ -210,7 +212,7 @@ class _Connection(asyncio.Protocol, asyncio.Transport):
             return self._name
         return self._context if name == "sslcontext" else self._socket.get_extra_info(name, default)
 
-    # For the door
+    # For the acceptor
 
     def give_up(self, cause: str) -> None:
         self._report(cause)
@@ -234,8 +236,8 @@ class _Connection(asyncio.Protocol, asyncio.Transport):
             with suppress(OSError):
                 self.write_eof()
         else:
-            self._door.end(self)
-            self._name = name_in(self._tls.getpeercert(), self._door.name_field)
+            self._acceptor.end(self)
+            self._name = name_in(self._tls.getpeercert(), self._acceptor.name_field)
             self._send_pending()
             if not self._socket.is_closing():
                 self._above = self._make_protocol()
@@ -284,7 +286,7 @@ class _Connection(asyncio.Protocol, asyncio.Transport):
     def _report(self, cause: str) -> None:
         if not self._is_refused:
             self._is_refused = True
-            self._door.failures.warn(self._address, f"the TLS handshake with {self._address} failed: {cause}")
+            self._acceptor.failures.warn(self._address, f"the TLS handshake with {self._address} failed: {cause}")
 
 
 def _cause_of(error: ssl.SSLError) -> str:

@@ -98,7 +98,7 @@ class _WebSocketTransport(TcpTransport):
         frames, connection = self._frames, self._connection
         if frames.state is not State.OPEN:
             return
-        connection.note_life()
+        connection.mark_heard()
         frames.receive_data(data)
         answers = frames.data_to_send()
         is_open = frames.state is State.OPEN

@@ -8,15 +8,20 @@ from adapters.transport.connections import Connections
 _LONGEST_PING_SECONDS: Final = 25.0  # proxies cut a connection that has been idle for 30 s or a minute
 
 
-class Socket(Transport, Protocol):
+class PingingTransport(Transport, Protocol):
+    """A WebSocket, as its connection sees it."""
+
     def allow_messages(self) -> None: ...
     def ping(self) -> None: ...
 
 
 class PingingConnection(Connection):
-    """A browser slows the timers of a background tab, and so its heartbeats, but still answers pings at once."""
+    """A connection that pings a quiet peer.
 
-    def __init__(self, connections: Connections, transport: Socket, address: str) -> None:
+    A browser slows the timers of a background tab, and so its heartbeats, but still answers pings at once.
+    """
+
+    def __init__(self, connections: Connections, transport: PingingTransport, address: str) -> None:
         super().__init__(connections, transport, address)
         self._socket = transport
         self.is_websocket = True
@@ -27,11 +32,11 @@ class PingingConnection(Connection):
         self._ping_every = min(dead_after / 3 or _LONGEST_PING_SECONDS, _LONGEST_PING_SECONDS)
         self._socket.allow_messages()
 
-    def note_life(self) -> None:
-        self._heard = True
+    def mark_heard(self) -> None:
+        self._silence.has_heard = True
 
     def sweep(self, now: float) -> None:
         super().sweep(now)
-        if 0 < self._ping_every <= now - max(self._heard_at, self._pinged_at):
+        if 0 < self._ping_every <= min(self._silence.seconds, now - self._pinged_at):
             self._pinged_at = now
             self._socket.ping()

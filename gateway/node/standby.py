@@ -2,8 +2,9 @@
 
 import asyncio
 import functools
-import gc
 import socket
+import sys
+import typing
 from collections.abc import Iterable, Mapping
 
 from fastapi import FastAPI
@@ -72,9 +73,12 @@ class Ports:
 def forget_earlier_routes() -> None:
     """The caches of FastAPI and `typing` hold on to handlers, and so to all the memory of a run that was deposed."""
     cache_type = type(functools.cache(len))
-    for each in gc.get_objects():
-        if type(each) is cache_type and each.__module__.partition(".")[0] in ("fastapi", "typing"):
-            each.cache_clear()
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] == "fastapi":
+            for cache in [each for each in vars(module).values() if type(each) is cache_type]:
+                cache.cache_clear()
+    for clear in vars(typing)["_cleanups"]:  # it has no public way
+        clear()
 
 
 def _probes() -> FastAPI:

@@ -77,7 +77,7 @@ class StreamState(Struct, frozen=True):
     consumer_count: int = 0
 
 
-class StreamInfo(Struct, frozen=True):
+class JetStreamInfo(Struct, frozen=True):
     config: StreamConfig
     state: StreamState
     created: str
@@ -111,8 +111,8 @@ class JetStreamApi:
         self._waiting: dict[bytes, asyncio.Future[Any]] = {}
         connection.subscribe(connection.inbox + b".api.*", self._answered)
 
-    async def stream_info(self) -> StreamInfo:
-        return await self._call(f"STREAM.INFO.{self.stream}", None, StreamInfo)
+    async def stream_info(self) -> JetStreamInfo:
+        return await self._call(f"STREAM.INFO.{self.stream}", None, JetStreamInfo)
 
     async def consumer_info(self, name: str) -> ConsumerInfo | None:
         try:

@@ -7,7 +7,7 @@ from typing import Any, Final
 from adapters.link.contract import LinkError
 from adapters.link.specs import SourceSpec, Start, StartAt
 from adapters.nats.remote.end import ReconnectState
-from adapters.nats.remote.jetstream_api import TOO_MANY_PENDING, ApiRefusal, ConsumerInfo, JetStreamApi, StreamInfo
+from adapters.nats.remote.jetstream_api import TOO_MANY_PENDING, ApiRefusal, ConsumerInfo, JetStreamApi, JetStreamInfo
 from adapters.nats.remote.jetstream_position import StreamProgress
 from adapters.nats.subjects import EVERYTHING, common_filter, subjects_for
 
@@ -30,7 +30,7 @@ def consumer_name(site: str, link: str) -> str:
 class DurableConsumer:
     """The JetStream consumer through which one link reads."""
 
-    stream: StreamInfo
+    stream: JetStreamInfo
     _config: dict[str, Any]
 
     def __init__(self, state: ReconnectState, spec: SourceSpec, api: JetStreamApi, progress: StreamProgress) -> None:

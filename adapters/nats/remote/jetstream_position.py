@@ -13,7 +13,7 @@ from msgspec import Struct, msgpack
 
 from adapters.link.checkpoints import LocalSite
 from adapters.link.specs import SourceSpec
-from adapters.nats.remote.jetstream_api import StreamInfo
+from adapters.nats.remote.jetstream_api import JetStreamInfo
 from adapters.nats.subjects import covers
 from broker.model.stream_settings import MISSED
 
@@ -73,18 +73,24 @@ class StreamProgress:
     def notice(self) -> str:
         return self._state.notice if time.monotonic() - self._state.noticed_at < _NOTICE_SECONDS else ""
 
-    def next_in(self, stream: StreamInfo) -> int | None:
+    def next_in(self, stream: JetStreamInfo) -> int | None:
         """Where a new consumer goes on. None if this is not the stream that the link has read."""
         mark = self._mark
         return mark.done + 1 if mark.created == stream.created and mark.done <= stream.state.last_seq else None
 
-    def go_on_after(self, stream: StreamInfo, done: int) -> None:
+    def go_on_after(self, stream: JetStreamInfo, done: int) -> None:
         """Before a consumer is deleted to be made anew."""
         self._mark.created, self._mark.done, self.is_known = stream.created, done, True
         self._store()
 
     def open(
-        self, stream: StreamInfo, filter: bytes, wants_all: bool, is_new: bool, delivered: int, resent: Collection[int]
+        self,
+        stream: JetStreamInfo,
+        filter: bytes,
+        wants_all: bool,
+        is_new: bool,
+        delivered: int,
+        resent: Collection[int],
     ) -> None:
         """Counts what went while the link was away. `wants_all` is about what the consumer brings.
 
@@ -120,7 +126,7 @@ class StreamProgress:
                 mark.skipped += max(sequence - 1 - max(mark.seen, mark.holes_to), 0)
             mark.seen, self._seen_at = sequence, stamp
 
-    def inspect(self, stream: StreamInfo, was_behind: bool, is_caught_up: bool) -> None:
+    def inspect(self, stream: JetStreamInfo, was_behind: bool, is_caught_up: bool) -> None:
         """Only once all that the consumer had delivered by the time of `stream` has been received."""
         mark, state = self._mark, stream.state
         self._take_config(stream)  # with more subjects than before, skipping is normal
@@ -149,7 +155,7 @@ class StreamProgress:
             self._saved = facts
             self._local_site.checkpoints.set(self._name, msgpack.encode(mark))
 
-    def _take_config(self, stream: StreamInfo) -> None:
+    def _take_config(self, stream: JetStreamInfo) -> None:
         config = stream.config
         if config.mirror is not None:  # it keeps its origin's numbers, also where it leaves messages out
             self.sees_all = not (self._filter or config.mirror.filter_subject or config.mirror.subject_transforms)
@@ -159,7 +165,7 @@ class StreamProgress:
         else:
             self.sees_all = True
 
-    def _judge(self, stream: StreamInfo, count: int, has_lost_interest: bool = False) -> None:
+    def _judge(self, stream: JetStreamInfo, count: int, has_lost_interest: bool = False) -> None:
         """Some streams remove messages in their daily work: for a newer one, or when another consumer is done."""
         config = stream.config
         replaces = config.max_msgs_per_subject == 1 or config.allow_rollup_hdrs or config.allow_msg_schedules
@@ -178,7 +184,7 @@ class StreamProgress:
             " let it keep them for longer"
         )
 
-    def _is_at_a_limit(self, stream: StreamInfo) -> bool:
+    def _is_at_a_limit(self, stream: JetStreamInfo) -> bool:
         config, state = stream.config, stream.state
         if 0 < config.max_age < time.time_ns() - max(self._mark.since, self._state.caught_up_at):
             return True

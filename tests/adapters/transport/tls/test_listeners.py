@@ -16,8 +16,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from typer.testing import CliRunner
 
-from adapters.transport import tls as tls_module
 from adapters.transport.certificates import ListenerTls, NameField
+from adapters.transport.tls import TlsAcceptor
 from gateway.cli.main import make_app
 from tests.gateway.auth import clients
 from tests.gateway.auth.clients import (
@@ -189,11 +189,10 @@ def test_a_handshake_that_stalls_is_ended_and_holds_up_nobody(lenient, authority
         assert [connection.recv(1) for connection in stalled] == [b""] * len(stalled)
 
 
-async def test_past_the_limit_of_handshakes_the_oldest_ends(authority, monkeypatch):
-    monkeypatch.setattr(tls_module, "MOST_HANDSHAKES", 3)
-    monkeypatch.setattr(tls_module, "HANDSHAKE_SECONDS", 600)
-    door = tls_module.TlsAcceptor(ListenerTls(*authority.issue()), NameField.COMMON_NAME)
-    admit = partial(door.admit, asyncio.Protocol, lambda address: b"hi")
+async def test_past_the_limit_of_handshakes_the_oldest_ends(authority):
+    settings = ListenerTls(*authority.issue())
+    acceptor = TlsAcceptor(settings, NameField.COMMON_NAME, most_handshakes=3, handshake_seconds=600)
+    admit = partial(acceptor.admit, asyncio.Protocol, lambda address: b"hi")
     async with await asyncio.get_running_loop().create_server(admit, "127.0.0.1", 0) as server:
         streams = []
         for _ in range(4):
