@@ -16,7 +16,7 @@ from adapters.link.control import Control
 from adapters.link.held_queue import HeldQueue
 from broker.api import Broker, LinkSession
 
-PATIENCE_MS: Final = 1000  # how long a message may stay unacknowledged at the remote
+_PATIENCE_MS: Final = 1000  # how long a message may stay unacknowledged at the remote
 # A quorum queue with `x-expires` is deleted when nothing has consumed from it for that long.
 RENEWAL_SECONDS: Final = 300.0
 
@@ -41,8 +41,16 @@ class HoldingSource:
 
     _listener: SourceListener
 
-    def __init__(self, remote: SuspendableSource, broker: Broker, session: LinkSession, link: str) -> None:
+    def __init__(
+        self,
+        remote: SuspendableSource,
+        broker: Broker,
+        session: LinkSession,
+        link: str,
+        patience_ms: int = _PATIENCE_MS,
+    ) -> None:
         self._remote = remote
+        self._patience_ms = patience_ms
         self._link = link
         self._broker = broker
         self._loop = asyncio.get_running_loop()
@@ -161,7 +169,7 @@ class HoldingSource:
         if not self._unstored:
             return None
         is_stuck = self._remote.has_seen_returns and not self._has_moved  # Artemis may mark only the first as returned
-        patience = 0 if is_stuck or self._last_returned in self._unstored else PATIENCE_MS
+        patience = 0 if is_stuck or self._last_returned in self._unstored else self._patience_ms
         return max(next(iter(self._unstored.values()))[1] + patience - self._broker.clock.now(), 0)
 
     def _check(self) -> None:

@@ -46,12 +46,6 @@ def control(rabbitmq, *arguments):
     subprocess.run(command, env=env, check=True, capture_output=True, timeout=120)
 
 
-def patched(module, **constants):
-    """Options for a site in which these constants have other values."""
-    changes = "; ".join(f"m.{name} = {value!r}" for name, value in constants.items())
-    return {"launcher": ("-c", f"import {module} as m; {changes}; import gateway.__main__")}
-
-
 def new_vhost(rabbitmq, name, **settings):
     """Returns its URL."""
     assert rabbitmq.api("PUT", f"/api/vhosts/{name}", settings).status < 300

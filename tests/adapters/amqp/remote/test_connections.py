@@ -3,7 +3,6 @@
 import socket
 import ssl
 import subprocess
-import time
 from urllib.parse import quote
 
 import aio_pika
@@ -13,11 +12,12 @@ from adapters.amqp.methods import Method, decode_arguments, encode_method, metho
 from adapters.amqp.remote.connector import AmqpConnector
 from adapters.link.contract import LinkError
 from adapters.link.specs import DestinationSpec, Remote, RemoteUrl
-from tests.adapters.amqp.remote.rig import in_front_of, patched, routes, running, there
+from tests.adapters.amqp.remote.rig import in_front_of, routes, running, there
 from tests.adapters.link.rig import new_name
 from tests.gateway.links.pairs import link_of, saying
-from tests.support import amqp
+from tests.support import amqp, faults
 from tests.support.amqp import bodies_of, numbered
+from tests.support.wait import wait_until
 
 OUT = {"queue": "out"}
 
@@ -75,7 +75,7 @@ def test_a_login_of_any_characters_with_few_rights_in_another_vhost(rabbitmq, ma
 
 
 def test_a_user_who_may_not_ask_about_queues_and_exchanges_can_still_use_them(rabbitmq, make_site):
-    name, asked = new_name(), []
+    name, visible, asked = new_name(), new_name(), []
 
     def as_if_active(payload):
         """RabbitMQ 4.2.6 checks a passive declare as it does any other."""
@@ -83,6 +83,8 @@ def test_a_user_who_may_not_ask_about_queues_and_exchanges_can_still_use_them(ra
             return payload
         arguments = decode_arguments(method, payload)
         asked.append(arguments[0])
+        if arguments[0] == visible:
+            return payload
         arguments[1 if method is Method.QUEUE_DECLARE else 2] = False
         return encode_method(0, method, *arguments)[7:-1]
 
@@ -92,20 +94,21 @@ def test_a_user_who_may_not_ask_about_queues_and_exchanges_can_still_use_them(ra
         for queue, kind in ((name, "quorum"), (buffer, "classic"), (f"{name}.log", "stream")):
             channel.queue_declare(queue, durable=True, arguments={"x-queue-type": kind})
     rabbitmq.api("PUT", f"/api/users/{name}", {"password": name, "tags": ""})
-    rabbitmq.api("PUT", f"/api/permissions/%2F/{name}", {"configure": "^$", "write": ".*", "read": ".*"})
+    rabbitmq.api("PUT", f"/api/permissions/%2F/{name}", {"configure": visible, "write": ".*", "read": ".*"})
     shovels = {
         "to-queue": (OUT, there(queue=name)),
         "to-exchange": (there(queue=name), there(exchange=name)),
         name: (there(exchange=name), there(stream=f"{name}.log")),
         "back": (there(stream=f"{name}.log", start="first"), {"queue": "in"}),
+        visible: (there(queue=visible), OUT),  # asks at each poll, when the other sources would
     }
     with in_front_of(rabbitmq.port(), to_broker=as_if_active) as port:
         site = running(make_site(routes(f"amqp://{name}:{name}@127.0.0.1:{port}", shovels)))
         amqp.publish(site, "out", numbered(50))
         assert bodies_of(amqp.take(site, "in", 50)) == numbered(50)
         before = len(asked)
-        time.sleep(1.2)
-        assert len(asked) == before, "the broker logs each refusal"
+        wait_until(lambda: asked[before:].count(visible) >= 2)
+        assert set(asked[before:]) == {visible}, "the broker logs each refusal"
         assert "retrying" not in site.log()
         site.stop()
 
@@ -134,11 +137,12 @@ def test_nothing_rests_on_the_words_of_a_refusal(rabbitmq, make_site):
 def test_a_queue_that_the_link_had_to_make_is_named_until_something_uses_it(rabbitmq, make_site):
     source, destination = new_name(), new_name()
     shovels = {"move": (OUT, there(queue=destination)), "back": (there(queue=source), {"queue": "in"})}
-    quick = patched("adapters.amqp.remote.new_queue", GRACE_SECONDS=0, LOOK_SECONDS=0.05)
-    site = running(make_site(routes(rabbitmq.url, shovels), **quick))
+    site = running(make_site(routes(rabbitmq.url, shovels), launcher=faults.LAUNCHER))
     amqp.publish(site, "out", numbered(2))
-    link_of(site, moved=2)
-    site.restart()
+    link_of(site, moved=2, error=None)
+    site.stop()
+    faults.Faults(site).set_clock_offset(61)
+    site.start()
     link_of(site, state="running", error=saying(f"'{destination}' at rabbit, and nothing reads it"))
     link_of(site, "back", state="running", error=saying(f"'{source}' at rabbit, and no message has come"))
     amqp.take(rabbitmq, destination, 1)
@@ -166,7 +170,7 @@ def test_another_site_serves_as_an_amqp_remote(site, make_site):
 async def test_the_library_is_unchanged_for_its_other_users(site, make_line, caplog):
     line = make_line(site.port("amqp"))
     line.cut()
-    local_site = type("Home", (), {"site": "here"})
+    local_site = type("LocalSite", (), {"site": "here"})
     connector = AmqpConnector(Remote("r", (RemoteUrl("amqp", "127.0.0.1", line.port),)), local_site)
     with pytest.raises(LinkError, match="connection refused"):
         await connector.destination(DestinationSpec("link", "q")).open(None, "", [])

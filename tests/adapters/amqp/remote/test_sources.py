@@ -1,11 +1,12 @@
 """Links from RabbitMQ's queues, exchanges and streams."""
 
 import random
-import time
 
 import psutil
 import pytest
 
+from adapters.amqp.remote.consumer import MOST_BYTES
+from adapters.link.local.queue import BYTES_IN_FLIGHT
 from tests.adapters.amqp.remote.rig import routes, running, there
 from tests.adapters.link.kit import Letter
 from tests.adapters.link.rig import new_name
@@ -111,7 +112,9 @@ def test_large_bodies_wait_at_the_broker_while_the_destination_is_full(kit, line
     site.restart()
     for name in (steady, mixed):
         link_of(site, name, moved=2, error=saying("is full"))
-    time.sleep(1.5)
+    # A link that has stood still for a second tries an exclusive consumer, and by then it has asked for all it would.
+    wait_until(lambda: f"'{steady}' in vhost '/' in exclusive use" in kit.server.log(), 40)
+    wait_until(lambda: line.bytes[FROM_TARGET] > MOST_BYTES + BYTES_IN_FLIGHT // 2, 40, show=lambda: line.bytes)
     assert amqp.depth(kit.server, steady) >= 100
     assert psutil.Process(site.pid).memory_info().rss - idle < 110 << 20
     site.rewrite(routes(kit.url(line.port), {mixed: shovels[mixed][:2]}, queues={mixed: {}}))

@@ -1,9 +1,20 @@
 """A link that stands still uses up none of the deliveries that a quorum queue allows."""
 
+import contextlib
+
 import pytest
 
-from tests.adapters.amqp.remote.rig import control, new_vhost, patched, routes, running, there
+from adapters.amqp.remote.connection import ReconnectState
+from adapters.amqp.remote.connector import AmqpConnector
+from adapters.amqp.remote.source import QueueSource
+from adapters.link.checkpoints import Checkpoints, LocalSite
+from adapters.link.held_queue import HeldQueue
+from adapters.link.holding import RENEWAL_SECONDS, HoldingSource
+from adapters.link.specs import Remote, RemoteUrl, SourceSpec
+from tests.adapters.amqp.remote.rig import control, new_vhost, routes, running, there
+from tests.adapters.link.listeners import Ear
 from tests.adapters.link.rig import new_name
+from tests.broker.rig import Rig
 from tests.gateway.links.pairs import link_of, saying
 from tests.support import amqp, faults
 from tests.support.amqp import bodies_of, numbered
@@ -55,6 +66,35 @@ def drain(site, text, count):
     return bodies_of(amqp.take(site, "in", count))
 
 
+@contextlib.asynccontextmanager
+async def taking(rig, rabbitmq, name, window, **options):
+    """The link's source alone, on the broker of `rig`. That restarts afterwards."""
+    url = RemoteUrl("amqp", "127.0.0.1", rabbitmq.port(), "/", "admin", "admin")
+    local_site = LocalSite("here", rig.broker.drops, Checkpoints(rig.broker), {})
+    connector = AmqpConnector(Remote("rabbit", (url,), heartbeat=3600), local_site)
+    remote = QueueSource(connector.dial, "rabbit", local_site, SourceSpec("move", name), ReconnectState())
+    source, listener = HoldingSource(remote, rig.broker, rig.session, "move", **options), Ear()
+    with contextlib.closing(source):
+        await source.open(listener)
+        source.set_credit(window)
+        yield source, listener
+    assert listener.error is None
+    await connector.close()
+    await rig.restart()
+
+
+def held_by(rig):
+    return HeldQueue(rig.broker, rig.session, "move", None, None).count
+
+
+async def move(source, listener, count):
+    """Settles so many, one by one, and returns their bodies."""
+    for number in range(count):
+        await listener.expect(number + 1)
+        source.settle([listener.serials[number]])
+    return listener.bodies[:count]
+
+
 def test_a_full_destination_through_cuts_and_a_crash(kit, name, line, rabbitmq, make_site):
     shovels = {"move": (there(queue=name), IN, {"window": 30})}
     amqp.publish(rabbitmq, name, numbered(100))
@@ -70,8 +110,8 @@ def test_a_full_destination_through_cuts_and_a_crash(kit, name, line, rabbitmq, 
 
 def test_a_slow_link_and_a_paused_one_keep_the_order_and_leave_nothing_behind(name, rabbitmq, make_site):
     amqp.publish(rabbitmq, name, numbered(150), delivery_mode=1)
-    shovels = {"move": (there(queue=name), IN, {"window": 40, "rate": "50/s"})}
-    site = make_site(routes(rabbitmq.url, shovels), **patched("adapters.link.holding", PATIENCE_MS=100))
+    shovels = {"move": (there(queue=name), IN, {"window": 60, "rate": "30/s"})}  # each waits for two seconds
+    site = make_site(routes(rabbitmq.url, shovels))
     link_of(site, moved=lambda count: count > 10)
     assert site.http("POST", "/v1/links/move/pause").status < 300
     wait_until_let_go(site, rabbitmq, name)
@@ -81,21 +121,20 @@ def test_a_slow_link_and_a_paused_one_keep_the_order_and_leave_nothing_behind(na
     assert (stored(site), amqp.depth(site, "in")) == (0, 0)
 
 
-def test_restarts_keep_the_order_of_what_has_come_back(kit, rabbitmq, make_site):
+async def test_restarts_keep_the_order_of_what_has_come_back(kit, rabbitmq, tmp_path):
     """The queue would put what comes back a second time behind the rest of what came back the first time."""
     name = new_name()
     kit.declare(name, "quorum")
     amqp.publish(rabbitmq, name, numbered(40))
-    shovels = {"move": (there(queue=name), IN)}
-    patient = patched("adapters.link.holding", PATIENCE_MS=600_000)
-    site = make_site(routes(rabbitmq.url, shovels, queues=FULL), **patient)
-    link_of(site, moved=1, error=saying("is full"))
-    wait_until(lambda: not amqp.depth(rabbitmq, name))
-    site.rewrite(routes(rabbitmq.url, shovels, queues={"in": {"max_length": 3, "overflow": "reject"}}))
-    site.restart()
-    link_of(site, moved=3, error=saying("is full"))
-    wait_until_let_go(site, rabbitmq, name)
-    assert drain(site, routes(rabbitmq.url, shovels, queues={"in": {}}), 40) == numbered(40)
+    async with Rig(tmp_path) as rig:
+        async with taking(rig, rabbitmq, name, 100, patience_ms=600_000) as (source, listener):
+            moved = await move(source, listener, 1)
+            await listener.expect(40)
+        async with taking(rig, rabbitmq, name, 100, patience_ms=600_000) as (source, listener):
+            moved += await move(source, listener, 2)
+            await rig.until(lambda: source.report().backlog == held_by(rig) == 37)
+        async with taking(rig, rabbitmq, name, 100) as (source, listener):
+            assert moved + await move(source, listener, 37) == numbered(40)
 
 
 def test_a_webhook_that_is_down_for_many_consumer_timeouts(rabbitmq, make_site, make_webhook):
@@ -152,14 +191,14 @@ def test_a_slow_line_that_is_often_cut_is_sent_little_more_than_it_carries(kit, 
     assert sorted(bodies_of(amqp.take(site, "in", 150))) == sorted(bodies)
 
 
-def test_a_queue_that_could_expire_is_consumed_from_now_and_then(name, rabbitmq, make_site):
-    shovels = {"move": (there(queue=name), IN, {"window": 4})}
+async def test_a_queue_that_could_expire_is_consumed_from_now_and_then(name, rabbitmq, tmp_path):
     amqp.publish(rabbitmq, name, numbered(20))
-    often = patched("adapters.link.holding", PATIENCE_MS=100, RENEWAL_SECONDS=0.05, _RENEWAL_WAIT_SECONDS=0.05)
-    site = make_site(routes(rabbitmq.url, shovels, queues=FULL), **often)
-    wait_until(lambda: stored(site) == 19, 40, show=site.links)
-    assert [amqp.take(site, "in", 1)[0].body for _ in range(8)] == numbered(8)
-    assert drain(site, routes(rabbitmq.url, shovels, queues={"in": {}}), 12) == numbered(12, 8)
+    async with Rig(tmp_path) as rig:
+        async with taking(rig, rabbitmq, name, 4) as (source, listener):
+            await rig.until(lambda: source.report().backlog == held_by(rig) == 20, step=RENEWAL_SECONDS / 30)
+            assert await move(source, listener, 8) == numbered(8)
+        async with taking(rig, rabbitmq, name, 4) as (source, listener):
+            assert await move(source, listener, 12) == numbered(12, 8)
 
 
 def test_a_classic_queue_keeps_its_consumer_and_its_messages(kit, rabbitmq, make_site):
