@@ -1,24 +1,15 @@
 """What the route file says of a link's ends, and of the remote on which one lies."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
 from enum import Enum
 from pathlib import Path
-from typing import Final, Protocol
+from typing import Any, Protocol
 
 from adapters.link.contract import Destination, Source
+from adapters.link.keys import Address, Form, Options
 from broker.model.message import Message
 from broker.model.settings import DEFAULT_VHOST, Federating, QueueSettings, Rate
-
-# Each with the scheme of the same protocol in the clear.
-SECURE_SCHEMES: Final = {
-    "crossdocks": "crossdock",
-    "amqps": "amqp",
-    "mqtts": "mqtt",
-    "stomps": "stomp",
-    "tls": "nats",
-    "https": "http",
-}
 
 
 def join_address(host: str, port: int) -> str:
@@ -27,17 +18,16 @@ def join_address(host: str, port: int) -> str:
 
 @dataclass(frozen=True, slots=True)
 class RemoteUrl:
+    """One address of a remote, with the login for it."""
+
     scheme: str
     host: str  # an IPv6 address has no brackets
     port: int
     vhost: str = DEFAULT_VHOST
     user: str | None = None
     password: str | None = field(default=None, repr=False)
-    path: str = field(default="", repr=False)  # of a webhook, with its query; it may hold a token
-
-    @property
-    def is_secure(self) -> bool:
-        return self.scheme in SECURE_SCHEMES
+    path: str = field(default="", repr=False)  # where it names a resource, with its query; it may hold a token
+    is_secure: bool = False
 
     @property
     def address(self) -> str:
@@ -57,28 +47,16 @@ class RemoteTls:
 
 @dataclass(frozen=True, slots=True)
 class Remote:
+    """Another site, a broker or a service. `adapters.kinds.kind_of` gives the descriptor of its kind."""
+
     name: str
     urls: tuple[RemoteUrl, ...]  # at least one, all with the same vhost
     heartbeat: float = 5.0
     timeout: float = 30.0
     rate: Rate | None = None  # shared by its links
     tls: RemoteTls = RemoteTls()
-    headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # of each HTTP request
-    version: str | None = None  # of MQTT or STOMP; by default the newest that the remote takes
-    client_id: str | None = None  # for MQTT
+    options: Options = field(default_factory=Options)
     trust_user_id: bool = False  # the messages that come from it keep their `user_id` and stamps
-
-    @property
-    def kind(self) -> str:
-        """The scheme, in the clear."""
-        return SECURE_SCHEMES.get(self.urls[0].scheme, self.urls[0].scheme)
-
-
-class DestinationType(Enum):
-    """What a STOMP destination is, for a broker that cannot tell from its name."""
-
-    QUEUE = "queue"
-    TOPIC = "topic"
 
 
 class StartAt(Enum):
@@ -96,10 +74,36 @@ class Start:
     value: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class _EndSpec:
+@dataclass(frozen=True)
+class End:
+    """Where in its broker one end of a link is. The route file's model and the specs below both extend it.
+
+    At most one of `queue`, `exchange`, `stream` and `address` is set, except that the topics of a remote without
+    exchanges count as `amq.topic`, also beside a stream.
+    """
+
+    queue: str | None = None  # moved from, or delivered into
+    exchange: str | None = None  # copied from through a buffer, or published to
+    stream: str | None = field(default=None, kw_only=True)
+    options: Options = field(default_factory=Options, kw_only=True)
+
+    @property
+    def address(self) -> Address | None:
+        if found := self.options.written_as(Form.ADDRESS, Form.ADDRESS_TEMPLATE, Form.PATH_TEMPLATE):
+            name, text = found
+            return Address(text, self.options.declared()[name].form is Form.PATH_TEMPLATE, name)
+        return None
+
+    def end_fields(self) -> dict[str, Any]:
+        """The fields above, as the arguments for another subclass."""
+        return {each.name: getattr(self, each.name) for each in fields(End)}
+
+
+@dataclass(frozen=True)
+class _OfLink:
     link: str
     first_name: str = field(default="", kw_only=True)  # of a link that has been renamed
+    federating: Federating | None = field(default=None, kw_only=True)
 
     @property
     def lasting_name(self) -> str:
@@ -107,41 +111,30 @@ class _EndSpec:
         return self.first_name or self.link
 
 
-@dataclass(frozen=True, slots=True)
-class SourceSpec(_EndSpec):
-    queue: str | None = None  # moved from
-    exchange: str | None = None  # copied from, through a buffer
+@dataclass(frozen=True)
+class SourceSpec(End, _OfLink):
+    """All that a connector, or this site, needs to make a link's source."""
+
     keys: tuple[bytes, ...] = ()  # binding keys; without any, the whole exchange is copied
     buffer: QueueSettings = field(default_factory=QueueSettings)
     window: int = 1  # the most that `set_credit` will ask for
-    qos: int = 1
-    destination: str | None = None  # STOMP's
-    stream: str | None = None
     start: Start = Start()
-    federating: Federating | None = None
-    destination_type: DestinationType | None = None
     absorbs: tuple[str, ...] = ()  # at another site: links that have gone, whose buffers join this one's
 
 
-@dataclass(frozen=True, slots=True)
-class DestinationSpec(_EndSpec):
-    queue: str | None = None
-    exchange: str | None = None
+@dataclass(frozen=True)
+class DestinationSpec(End, _OfLink):
+    """All that a connector, or this site, needs to make a link's destination."""
+
     waits_for_route: bool = False  # an unroutable message fails the destination, which takes none after it
-    qos: int = 1
-    stream: str | None = None
-    parallel: int = 1  # requests to a webhook at a time
-    address: str = field(default="", repr=False)  # the `path` or STOMP `destination` template, as written
-    address_varies: bool = False  # it has a placeholder
+    address_varies: bool = False  # its address has a placeholder
     choose_queue: Callable[[Message], str] | None = None  # at this site, in place of `queue`
-    federating: Federating | None = None
-    destination_type: DestinationType | None = None
 
 
 class Connector(Protocol):
     """Makes the ends on one remote, a new one for each attempt. They may share a connection.
 
-    For another kind of broker it is made as `XConnector(remote, local_site)`, and does nothing until then.
+    The descriptor of the remote's kind makes it, and it does nothing until an end is opened.
     """
 
     def source(self, spec: SourceSpec) -> Source: ...

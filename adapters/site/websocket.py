@@ -11,6 +11,7 @@ from adapters.link.specs import Remote, RemoteUrl, join_address
 from adapters.site.codec import CHUNK_BYTES
 from adapters.site.connection import BinarySocket
 from adapters.site.frames import PATH
+from adapters.site.remote.descriptor import SiteOptions
 from adapters.site.server.server import SiteServer
 from adapters.transport.client import CONNECTION_LOST, cause_of, tls_context
 
@@ -37,7 +38,8 @@ async def dial(remote: Remote, url: RemoteUrl) -> BinarySocket:
     tls = tls_context(remote, url)
     trace = aiohttp.TraceConfig()
     trace.on_request_redirect.append(_refuse_redirect)
-    session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(), headers=remote.headers, trace_configs=[trace])
+    headers = SiteOptions.of(remote).headers
+    session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(), headers=headers, trace_configs=[trace])
     try:
         try:
             address = f"{'wss' if tls else 'ws'}://{url.address}{PATH}"

@@ -6,7 +6,6 @@ from typing import Final
 
 from msgspec import Struct
 
-from adapters.link.specs import DestinationType
 from adapters.stomp.codec import StompError, shown
 from broker.model.settings import TOPIC_EXCHANGE
 
@@ -14,6 +13,13 @@ _MAX_NAME: Final = 255  # what AMQP can name
 # Only what `escape` writes is read back, so any other percent sign stands for itself.
 _ESCAPED: Final = re.compile(rb"%(2[5F]|[0189A-F][0-9A-F])")
 _TO_ESCAPE: Final = re.compile("[%/\0-\x1f\udc80-\udcff]")
+
+
+class DestinationType(Enum):
+    """What a destination is, for a broker that cannot tell from its name."""
+
+    QUEUE = "queue"
+    TOPIC = "topic"
 
 
 class Kind(Enum):

@@ -53,10 +53,10 @@ def _locate(text: str) -> "tuple[Path | Database | PostgresServer, str | None]":
     """The store, and its site if a route file names it."""
     from gateway.routes import loader
     from gateway.routes.problems import BadValue
-    from gateway.routes.resolve import stores
+    from gateway.routes.schema.store import is_url, server_url
 
-    if stores.is_url(text):
-        return stores.server_url(text), None
+    if is_url(text):
+        return server_url(text), None
     path = Path(text)
     if not path.is_file() and path.suffix not in (".yaml", ".yml"):
         return path.resolve(), None
@@ -73,7 +73,7 @@ def _locate(text: str) -> "tuple[Path | Database | PostgresServer, str | None]":
 def _with_schema(place: "Path | Database | PostgresServer", site: str | None) -> "Path | Database":
     from broker.store.postgres.settings import Database, PostgresServer, schema_of
     from gateway.routes.problems import BadValue
-    from gateway.routes.resolve.stores import schema_name
+    from gateway.routes.schema.store import schema_name
 
     if not isinstance(place, PostgresServer):
         return place

@@ -1,12 +1,12 @@
 """From a shovel to what makes its two ends: this site, or the connector of a remote."""
 
 import asyncio
-import importlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import cast
 
+from adapters.kinds import kind_of
 from adapters.link.checkpoints import Checkpoints, LocalSite
 from adapters.link.contract import Destination, Source
 from adapters.link.local.federated import destination_here, source_here
@@ -22,7 +22,6 @@ from broker.model.errors import Refused
 from gateway.links.error_log import ErrorLog
 from gateway.links.partition import sorter
 from gateway.routes.model import Shovel, Unroutable
-from gateway.routes.resolve.shovels import is_spooled
 from gateway.routes.template import AddressRenderer
 
 
@@ -30,7 +29,7 @@ def buffer_of(shovel: Shovel) -> str | None:
     """The name of its buffer at this site, if it has one. That is in the vhost `buffer_vhost`."""
     end = shovel.source
     has_one = end.remote is None and (end.exchange is not None or end.share is not None)
-    return buffer_name("", shovel.name) if has_one or is_spooled(end) else None
+    return buffer_name("", shovel.name) if has_one or end.is_spooled else None
 
 
 def buffer_vhost(shovel: Shovel) -> str:
@@ -47,17 +46,12 @@ def source_spec(shovel: Shovel) -> SourceSpec:
     return SourceSpec(
         link=shovel.name,
         first_name=shovel.first_name,
-        queue=end.queue,
-        exchange=end.exchange,
+        **end.end_fields(),
         keys=tuple(pattern.binding_key for pattern in end.patterns),
         buffer=shovel.buffer,
         window=shovel.window,
-        qos=end.qos,
-        destination=end.destination,
-        stream=end.stream,
         start=end.start,
         absorbs=shovel.absorbs,
-        destination_type=end.destination_type,
         federating=shovel.federating,
     )
 
@@ -67,14 +61,8 @@ def destination_spec(shovel: Shovel) -> DestinationSpec:
     return DestinationSpec(
         link=shovel.name,
         first_name=shovel.first_name,
-        queue=end.queue,
-        exchange=end.exchange,
+        **end.end_fields(),
         waits_for_route=end.unroutable is Unroutable.WAIT,
-        qos=end.qos,
-        stream=end.stream,
-        parallel=end.parallel,
-        destination_type=end.destination_type,
-        address=end.address.text if end.address else "",
         address_varies=end.address is not None and AddressRenderer(end.address, shovel.source.patterns).varies,
         choose_queue=None if end.partition is None else sorter(end.partition, shovel.source.patterns),
         federating=shovel.federating,
@@ -104,7 +92,13 @@ class EndFactory:
         self._retired_spools: list[Spool] = []
         self.diallers: dict[str, SiteClient] = {}  # by remote
         self._local_site = LocalSite(
-            broker.site, broker.drops, Checkpoints(broker), self._sources, self._store_of, self._wake_spools
+            broker.site,
+            broker.drops,
+            Checkpoints(broker),
+            self._sources,
+            self._store_of,
+            self._wake_spools,
+            self._site_connector,
         )
 
     def prepare(
@@ -133,7 +127,7 @@ class EndFactory:
 
     def source(self, shovel: Shovel) -> Callable[[], Source]:
         end, spec = shovel.source, source_spec(shovel)
-        if end.remote is not None and not is_spooled(end):
+        if end.remote is not None and not end.is_spooled:
             return partial(self._connector(end.remote).source, spec)
         session, same_store = self._session_of(buffer_vhost(shovel)), shovel.destination.remote is None
         if end.remote is not None:
@@ -171,7 +165,7 @@ class EndFactory:
         is_new = not session.has_queue(buffer)
         admin = self._broker.admin(session.vhost_name)
         admin.declare_queue_from_file(buffer, shovel.buffer)
-        if shovel.source.share is not None or is_spooled(shovel.source):
+        if shovel.source.share is not None or shovel.source.is_spooled:
             return
         if shovel.federating is not None:
             session.departures(buffer, shovel.source.exchange or "", shovel.federating)
@@ -202,15 +196,10 @@ class EndFactory:
 
     def _connector(self, remote: Remote) -> Connector:
         if remote.name not in self._connectors:
-            self._connectors[remote.name] = self._new_connector(remote)
+            self._connectors[remote.name] = kind_of(remote).connector(remote, self._local_site)
         return self._connectors[remote.name]
 
-    def _new_connector(self, remote: Remote) -> Connector:
-        if remote.kind == "crossdock":
-            standing = partial(self._standing, remote.name)
-            self.diallers[remote.name] = SiteClient(remote, self._known_peers, self._names, self._dial, standing)
-            return SiteConnector(self._broker, self.diallers[remote.name])
-        # A client library costs time and memory, so only a site that has such a link loads it.
-        module = importlib.import_module(f"adapters.{remote.kind}.remote.connector")
-        make: Callable[[Remote, LocalSite], Connector] = getattr(module, f"{remote.kind.title()}Connector")
-        return make(remote, self._local_site)
+    def _site_connector(self, remote: Remote) -> Connector:
+        standing = partial(self._standing, remote.name)
+        self.diallers[remote.name] = SiteClient(remote, self._known_peers, self._names, self._dial, standing)
+        return SiteConnector(self._broker, self.diallers[remote.name])

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Final, NamedTuple
 
+from adapters.kinds import kind_of
 from adapters.link.local.federated import reply_link
 from adapters.link.specs import Remote, SourceSpec
 from broker.model.settings import Federating
@@ -24,7 +25,7 @@ def flows(federation: Federation) -> Iterator[Shovel]:
     for is_outbound, is_asked_for in directions.items():
         if is_asked_for:
             yield _flow(federation, is_outbound, Federating(patterns, federation.max_hops))
-        if federation.remote.kind != "crossdock" and not is_outbound:
+        if not kind_of(federation.remote).is_site and not is_outbound:
             continue
         if federation.queue is None and not is_asked_for:
             yield _flow(federation, is_outbound, Federating(only_replies=True))
@@ -97,9 +98,10 @@ class LinkPlan:
                 self.sources[shovel.source.remote.name].append(source_spec(shovel))
 
     def connection(self, name: str) -> tuple[Remote, dict[str, SourceSpec]]:
-        """All that goes into the connection to a remote. An MQTT session is made for all its subscriptions at once."""
+        """All that goes into the connection to a remote. A shared session is made for all its sources at once."""
         remote = self.remotes[name]
-        return remote, {spec.link: spec for spec in self.sources.get(name, ())} if remote.kind == "mqtt" else {}
+        shared = self.sources.get(name, ()) if kind_of(remote).shares_session else ()
+        return remote, {spec.link: spec for spec in shared}
 
     def lasting_remotes(self, new: "LinkPlan") -> set[str]:
         return {name for name in self.remotes.keys() & new.remotes if self.connection(name) == new.connection(name)}

@@ -10,17 +10,18 @@ from typing import Final, NamedTuple
 
 from msgspec import Struct, field, msgpack
 
+from adapters.kinds import kind_of
+from adapters.link.descriptor import RemoteKind
 from adapters.link.held_queue import held_name
 from adapters.link.local.federated import reply_link
 from adapters.link.local.queue import buffer_name, claimant_name
-from adapters.link.specs import DestinationType
 from adapters.site.frames import MOST_ABSORBED
 from broker.api import Broker
 from broker.model.names import PARKED_SUFFIX, REPLAY_CLAIMANT
 from gateway.links.plan import LinkPlan, StoredNames, remotes_of
 from gateway.links.replays import REPLAY_SUFFIX
 from gateway.links.status import StoredCounters
-from gateway.routes.model import Routes, Shovel
+from gateway.routes.model import Routes, Shovel, Source
 
 _KIND: Final = "link name"
 
@@ -168,14 +169,14 @@ def _described(shovel: Shovel) -> KnownLink:
     link = KnownLink(shovel.lasting_name, shovel.dedup_name or shovel.name, shovel.absorbs)
     if shovel.federating is not None:
         link.federates_with = remotes_of(shovel)[0].name
-    if source.remote is not None and _collects(shovel):
+    if source.remote is not None and _keeps_collecting(kind_of(source.remote), source):
         link.collects_at = source.remote.name
     if link.collects_at or source.stream is not None:
         ends = [
             (end.remote and end.remote.name, end.vhost, end.queue, end.exchange, end.stream) for end in (source, to)
         ]
         selection = (
-            source.destination,
+            source.address and source.address.text,
             [pattern.text for pattern in source.patterns],
             source.start.at,
             source.start.value,
@@ -190,23 +191,12 @@ def _can_do_without(flow: Shovel) -> bool:
     if source.queue is not None:
         return source.share is None
     is_reply_flow = flow.federating is not None and flow.federating.only_replies
-    return (
-        source.remote is not None and source.remote.kind == "crossdock" and source.stream is None and not is_reply_flow
-    )
+    return source.remote is not None and kind_of(source.remote).is_site and source.stream is None and not is_reply_flow
 
 
-def _collects(shovel: Shovel) -> bool:
-    """Another site stops collecting by itself, and says what is left. So does an MQTT session that goes on."""
-    source = shovel.source
-    match source.remote and source.remote.kind:
-        case "amqp":
-            return source.exchange is not None
-        case "nats":
-            return source.stream is not None
-        case "stomp":
-            is_named_so = (source.destination or "").startswith(("/topic/", "/exchange/"))
-            return is_named_so or source.destination_type is DestinationType.TOPIC
-    return False
+def _keeps_collecting(kind: RemoteKind, source: Source) -> bool:
+    """Another site stops collecting by itself, and says what is left. So does a shared session that goes on."""
+    return kind.collects(source) and not kind.is_site and not kind.shares_session
 
 
 def _flow_names(takeover: Takeover) -> list[tuple[str, str]]:

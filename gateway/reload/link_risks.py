@@ -3,12 +3,9 @@
 from collections.abc import Iterator
 
 from adapters.link.local.queue import claimant_name
-from adapters.link.specs import DestinationType
-from adapters.stomp.destinations import type_in_name
 from broker.api import Broker
 from broker.model.settings import Overflow
 from gateway.reload.snapshot import Part
-from gateway.routes.model import Routes
 from gateway.routes.units import counted
 
 
@@ -29,48 +26,40 @@ def of_added(broker: Broker, link: Part, gone_links: list[Part]) -> Iterator[str
             )
 
 
-def of_changed(routes: Routes, old: Part, new: Part, backlog: int) -> Iterator[str]:
+def of_changed(old: Part, new: Part, backlog: int) -> Iterator[str]:
     def differs(*keys: str) -> bool:
         return any(_text(old, key) != _text(new, key) for key in keys)
 
-    is_topic_still = _reads_stomp_topic(new) and not differs("from.destination")
-    if differs("from.remote", "from.vhost") or (_reads_stomp_topic(old) and not is_topic_still):
-        yield from _left_at_remote(routes, old)
+    leaves_address = old.address and old.collects and (old.address != new.address or not new.collects)
+    if differs("from.remote", "from.vhost") or leaves_address:
+        yield from _left_at_remote(old)
     elif _text(new, "from.stream") and differs("from.start") and not differs("from.stream"):
         yield f"link {new.name!r} keeps its position if it has one; `start` counts only under a new name"
     if backlog and differs("to.remote", "remote") and not _text(old, "to.partition_by"):
         yield f"link {new.name!r} changes its remote, so what is in flight may arrive twice; let it drain first"
     bounds = ("buffer.max_length", "buffer.max_bytes", "buffer.overflow")
-    remote = routes.remotes.get(_text(new, "from.remote"))
-    is_spooled = remote is not None and remote.kind in ("mqtt", "nats") and not _text(new, "from.stream")
-    is_buffered_there = (_text(new, "from.remote") and not is_spooled) or _text(new, "direction") in ("pull", "both")
+    is_buffered_there = (_text(new, "from.remote") and not new.is_spooled) or _text(new, "direction") in (
+        "pull",
+        "both",
+    )
     drops = _text(new, "buffer.overflow") in ("", Overflow.DROP_OLDEST.value)
     if backlog and is_buffered_there and drops and differs(*bounds):
         yield f"link {new.name!r} has a backlog, and its buffer at the remote drops the oldest past its new bounds"
 
 
-def of_removed(routes: Routes, link: Part, backlog: int) -> Iterator[str]:
+def of_removed(link: Part, backlog: int) -> Iterator[str]:
     has_buffer = "from.exchange" in link.settings or "exchange" in link.settings
     if backlog and has_buffer:
         yield f"link {link.name!r} leaves {counted(backlog, 'message')} in its buffer, which no other link takes over"
-    yield from _left_at_remote(routes, link)
+    yield from _left_at_remote(link)
 
 
-def _left_at_remote(routes: Routes, link: Part) -> Iterator[str]:
-    remote = routes.remotes.get(_text(link, "from.remote"))
-    if remote is None:
-        return
-    is_copying = "from.exchange" in link.settings or _reads_stomp_topic(link)
-    if is_copying and (remote.kind != "nats" or "from.stream" in link.settings):
+def _left_at_remote(link: Part) -> Iterator[str]:
+    if link.collects:
         yield (
-            f"what link {link.name!r} made at the remote {remote.name!r} stays there with its messages, "
-            "and may go on collecting"
+            f"what link {link.name!r} made at the remote {_text(link, 'from.remote')!r} stays there with its "
+            "messages, and may go on collecting"
         )
-
-
-def _reads_stomp_topic(link: Part) -> bool:
-    is_named_so = type_in_name(_text(link, "from.destination")) is DestinationType.TOPIC
-    return is_named_so or _text(link, "from.destination_type") == DestinationType.TOPIC.value
 
 
 def _text(part: Part, key: str) -> str:

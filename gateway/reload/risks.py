@@ -31,9 +31,9 @@ def warnings_for(
                 link_risks.of_added(broker, new, gone_links) if new.kind == "link" else _takeovers(broker, stored, new)
             )
         elif new.kind == "link":
-            yield from link_risks.of_changed(routes, old, new, backlog)
+            yield from link_risks.of_changed(old, new, backlog)
     elif old is not None:
-        yield from link_risks.of_removed(routes, old, backlog) if old.kind == "link" else _expiry(broker, old)
+        yield from link_risks.of_removed(old, backlog) if old.kind == "link" else _expiry(broker, old)
 
 
 def find_queue(broker: Broker, vhost: str | None, name: str) -> Queue | None:

@@ -11,11 +11,13 @@ from typing import Any, Final
 
 from msgspec import NODEFAULT, Struct, structs
 
-from adapters.link.specs import Remote, Start, StartAt
+from adapters.kinds import kind_of
+from adapters.link.keys import Options
+from adapters.link.specs import Remote, RemoteUrl, Start, StartAt
 from broker.model.settings import Binding, Overflow, Rate
 from gateway.links.factory import buffer_of, buffer_vhost
 from gateway.links.plan import LinkPlan, remotes_of
-from gateway.routes.model import Partition, Pattern, Routes, Template
+from gateway.routes.model import Partition, Pattern, Routes, Shovel, Source, Template
 from gateway.routes.units import duration
 
 # The model's names that differ from the route file's. An empty one is a level that the file does not have.
@@ -26,6 +28,7 @@ _FILE_NAMES: Final = {
     "template": "key",
     "hashes": "password_hash",
     "grants": "",
+    "options": "",
     "urls": "url",
     "dead_letter_exchange": "dead_letter.exchange",
     "dead_letter_key": "dead_letter.key",
@@ -49,6 +52,10 @@ class Part(Struct, frozen=True):
     vhost: str | None = None
     settings: dict[str, Setting] = {}
     connection: str = ""  # of a link: a digest of all that makes its remotes' connections
+    # Of a shovel's source at a remote:
+    is_spooled: bool = False
+    collects: bool = False  # it makes something there that gathers messages
+    address: str = ""  # a digest of its address, if it has one
 
 
 class Outline(Struct, frozen=True):
@@ -102,9 +109,17 @@ class _Outliner:
             for name, link in {**declared.shovels, **declared.federation}.items():
                 part = self._part("link", name, vhost, link)
                 del part.settings["vhost"]
+                part = self._with_source(part, link.source) if isinstance(link, Shovel) else part
                 yield structs.replace(part, connection=self._connection(roster, name))
         buffers = {(buffer, buffer_vhost(shovel)): None for shovel in roster.shovels if (buffer := buffer_of(shovel))}
         yield from (Part("buffer", name, vhost) for name, vhost in buffers)
+
+    def _with_source(self, part: Part, source: Source) -> Part:
+        if source.remote is None:
+            return part
+        collects = kind_of(source.remote).collects(source)
+        address = self._digest(source.address.text) if source.address else ""
+        return structs.replace(part, is_spooled=source.is_spooled, collects=collects, address=address)
 
     def _connection(self, roster: LinkPlan, link: str) -> str:
         remotes = remotes_of(roster.by_name[link][0])
@@ -127,11 +142,18 @@ class _Outliner:
         elif isinstance(value, tuple) and value and _has_members(value[0]):
             for index, item in enumerate(value):
                 yield from self._flatten(item, f"{path}.{index + 1}" if len(value) > 1 else path)
+        elif isinstance(value, Options):  # a kind's own keys, which have the file's names
+            for name, member, default, is_secret in _members(value):
+                text = self._digest(member) if is_secret else self._text(member)
+                if is_secret or member not in (None, ""):
+                    yield f"{path}.{name}".lstrip("."), Setting(text, is_secret, member == default)
         elif _has_members(value):
             for name, member, default, is_secret in _members(value):
+                if isinstance(value, RemoteUrl) and name == "is_secure":
+                    continue  # its scheme says so
                 if name not in _IMPLIED or (path and name == "name"):
                     below = ".".join(filter(None, (path, _FILE_NAMES.get(name, name).removesuffix("_ms"))))
-                    below = below.replace("buffer.ttl", "buffer.max_age").replace("from.to", "from.destination")
+                    below = below.replace("buffer.ttl", "buffer.max_age")
                     is_usual = is_default or member == default
                     # A section that comes or goes must show even if it holds only defaults.
                     if member is None and _has_members(default):

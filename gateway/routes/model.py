@@ -10,7 +10,8 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import Final
 
-from adapters.link.specs import DestinationType, Remote, Start, join_address
+from adapters.kinds import kind_of
+from adapters.link.specs import End, Remote, Start, join_address
 from adapters.transport.certificates import ListenerTls
 from broker.model.identity import Grants
 from broker.model.settings import (
@@ -35,7 +36,6 @@ DEFAULT_SITE: Final = "local"
 LOOPBACK: Final = "127.0.0.1"
 DEFAULT_WINDOW: Final = 8192
 MAX_WINDOW: Final = 65536
-MAX_PARALLEL: Final = 256
 MAX_NAME_BYTES: Final = 255  # of a queue, an exchange or a key: the most that AMQP can carry
 
 
@@ -66,6 +66,8 @@ DEFAULT_TLS_PORTS: Final[Mapping[Protocol, int]] = {
 
 
 class Serve(Enum):
+    """What an HTTP listener may serve."""
+
     CLIENTS = "clients"
     LINKS = "links"
     ADMIN = "admin"
@@ -134,6 +136,8 @@ class User:
 
 @dataclass(frozen=True, slots=True)
 class Pattern:
+    """A pattern as it is written, and as a binding key."""
+
     text: str
     syntax: TopicSyntax
     binding_key: bytes
@@ -141,20 +145,16 @@ class Pattern:
 
 @dataclass(frozen=True, slots=True)
 class Template:
+    """What gives a message its key at the destination."""
+
     text: str = "{key}"
     syntax: TopicSyntax = TopicSyntax.KEY
 
 
 @dataclass(frozen=True, slots=True)
-class Address:
-    """The template of a webhook's `path` or a STOMP `destination`."""
-
-    text: str = field(repr=False)  # a path may hold a token
-    is_path: bool
-
-
-@dataclass(frozen=True, slots=True)
 class Partition:
+    """How a shovel spreads its messages over several remotes."""
+
     by: str  # key, id, {N} or header:NAME
     buffers: Mapping[str, str]  # by remote
 
@@ -167,42 +167,33 @@ class Share:
     is_copy: bool  # the shovel copies, and does not move
 
 
-@dataclass(frozen=True, slots=True)
-class Source:
-    """An exchange without patterns is copied whole. The topics of an MQTT or NATS remote count as `amq.topic`.
-
-    One of `queue`, `exchange`, `stream` and `destination` is set, but a NATS stream has the exchange too.
-    """
-
-    remote: Remote | None = None
+@dataclass(frozen=True)
+class _AtBroker:
+    remote: Remote | None = None  # None for this site
     vhost: str = DEFAULT_VHOST  # at a remote, the one in its URL
-    queue: str | None = None
-    exchange: str | None = None
+
+
+@dataclass(frozen=True)
+class Source(End, _AtBroker):
+    """A shovel's `from`. An exchange without patterns is copied whole."""
+
     patterns: tuple[Pattern, ...] = ()
-    qos: int = 1
-    destination: str | None = None  # STOMP's
-    stream: str | None = None
     start: Start = field(default_factory=Start)
     share: Share | None = None  # then `queue` is its buffer, and the patterns are only there for the template
-    destination_type: DestinationType | None = None
+
+    @property
+    def is_spooled(self) -> bool:
+        """Whether its remote cannot hold a backlog, so that its buffer is at this site."""
+        return self.remote is not None and kind_of(self.remote).needs_spool(self)
 
 
-@dataclass(frozen=True, slots=True)
-class Destination:
-    """Set as in `Source`, with `address` for `destination`. Only an exchange has another template than the default."""
+@dataclass(frozen=True)
+class Destination(End, _AtBroker):
+    """A shovel's `to`."""
 
-    remote: Remote | None = None
-    vhost: str = DEFAULT_VHOST  # at a remote, the one in its URL
-    queue: str | None = None
-    exchange: str | None = None
     template: Template = field(default_factory=Template)
     unroutable: Unroutable = Unroutable.PARK
-    qos: int = 1
-    stream: str | None = None
-    address: Address | None = None  # a webhook without one is called at its URL
-    parallel: int = 1
     partition: Partition | None = None  # in place of all the others but `vhost`
-    destination_type: DestinationType | None = None
 
 
 @dataclass(frozen=True, slots=True)

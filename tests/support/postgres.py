@@ -15,7 +15,7 @@ import psycopg
 import pytest
 
 from broker.store.postgres.settings import Database
-from gateway.routes.resolve.stores import server_url
+from gateway.routes.schema.store import server_url
 from tests.support.install import UnavailableError, debian_program, newest_postgres_prefix
 from tests.support.ports import free_port, is_listening, release_port
 from tests.support.process import Process

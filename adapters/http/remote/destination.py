@@ -9,6 +9,7 @@ from typing import Final
 
 import aiohttp
 
+from adapters.http.remote.descriptor import WebhookEndOptions, WebhookOptions
 from adapters.http.remote.request import StatusPolicy, describe, fixed_headers, headers_of, is_too_large, target_of
 from adapters.link.contract import (
     Delivery,
@@ -51,7 +52,8 @@ class WebhookDestination:
         self._failover = state.failover
         self._statuses = state.statuses
         self._goodbyes = goodbyes
-        self._overridden = {name.lower() for name in remote.headers}
+        self._overridden = {name.lower() for name in WebhookOptions.of(remote).headers}
+        self._parallel = WebhookEndOptions.of(spec).parallel
         self._waiting: deque[Delivery] = deque()
         self._workers: set[asyncio.Task[None]] = set()
         self._working = 0
@@ -61,8 +63,8 @@ class WebhookDestination:
     async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
         self._url, tls = await self._failover.first_working(self._probe)
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=self._spec.parallel, ssl=tls or True),
-            headers=fixed_headers(self._url, self._remote.headers),
+            connector=aiohttp.TCPConnector(limit=self._parallel, ssl=tls or True),
+            headers=fixed_headers(self._url, WebhookOptions.of(self._remote).headers),
             timeout=aiohttp.ClientTimeout(),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
@@ -70,13 +72,13 @@ class WebhookDestination:
             max_field_size=_ANSWER_BYTES,
         )
         self._listener, self._is_open = listener, True
-        return DestinationInfo(EndLocation(self._remote.name, self._url.vhost, None), at_once=self._spec.parallel)
+        return DestinationInfo(EndLocation(self._remote.name, self._url.vhost, None), at_once=self._parallel)
 
     def send(self, deliveries: list[Delivery]) -> None:
         if not self._is_open or self._failures:
             return
         self._waiting.extend(deliveries)
-        for _ in range(min(len(self._waiting), self._spec.parallel - self._working)):
+        for _ in range(min(len(self._waiting), self._parallel - self._working)):
             self._working += 1
             worker = asyncio.create_task(self._work())
             self._workers.add(worker)

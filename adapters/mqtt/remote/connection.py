@@ -26,6 +26,7 @@ from adapters.mqtt import codes
 from adapters.mqtt.codec import Publish, TopicFilter, encode_ack, frame_at
 from adapters.mqtt.codes import ProtocolError
 from adapters.mqtt.remote.convert import read_publish
+from adapters.mqtt.remote.descriptor import MqttOptions
 from adapters.mqtt.remote.library import PackedProperties, Pipe, PipedClient
 from adapters.transport.client import CONNECTION_LOST, ClientConnection, Failover, Goodbyes, Owner, cause_of, peer_text
 
@@ -120,7 +121,7 @@ class MqttClient(ClientConnection[MqttOwner]):
     @property
     def warning(self) -> str:
         """For the status of every link on this connection."""
-        return _FELL_BACK if self.remote.version is None and not self.is_v5 else ""
+        return _FELL_BACK if MqttOptions.of(self.remote).version is None and not self.is_v5 else ""
 
     @property
     def may_be_mosquitto(self) -> bool:
@@ -376,7 +377,7 @@ class Dialler:
 
     async def _first_taken(self, url: RemoteUrl) -> tuple[MqttClient, bool]:
         """Also says whether a better dialect was given up without a clear refusal."""
-        *better, last = _DIALECTS[self._remote.version]
+        *better, last = _DIALECTS[MqttOptions.of(self._remote).version]
         is_guess = False
         for dialect in better:
             try:

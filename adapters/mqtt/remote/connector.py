@@ -9,6 +9,7 @@ from adapters.link.specs import DestinationSpec, Remote, SourceSpec
 from adapters.mqtt.codec import Publish
 from adapters.mqtt.convert import decode_neutral
 from adapters.mqtt.remote.connection import Dialler, MqttClient
+from adapters.mqtt.remote.descriptor import MqttOptions
 from adapters.mqtt.remote.destination import MqttDestination, Outbox
 from adapters.mqtt.remote.gaps import GapWatch
 from adapters.mqtt.remote.source import Inbox, InboxShare, MqttSource
@@ -26,7 +27,7 @@ class ReconnectState:
 
     def __init__(self, remote: Remote, local_site: LocalSite, goodbyes: Goodbyes) -> None:
         sources = local_site.sources.get(remote.name, ())
-        client_id = remote.client_id or f"crossdock.{local_site.site}.{remote.name}"
+        client_id = MqttOptions.of(remote).client_id or f"crossdock.{local_site.site}.{remote.name}"
         self.shares = {spec.lasting_name: InboxShare(spec.link) for spec in sources}
         self.subscriptions = Subscriptions(remote.name, client_id, sources, local_site.checkpoints)
         self.dialler = Dialler(remote, goodbyes, self.subscriptions.doubt)

@@ -25,6 +25,7 @@ from adapters.mqtt import codes
 from adapters.mqtt.fields import shown, varint
 from adapters.mqtt.remote.connection import HungUp, MqttClient, reason_text
 from adapters.mqtt.remote.convert import properties_field
+from adapters.mqtt.remote.descriptor import MqttEndOptions
 from adapters.mqtt.topics import topic_field
 from broker.model.message import Message
 
@@ -47,7 +48,7 @@ class _Sender:
     """What the outbox holds for one open destination."""
 
     def __init__(self, spec: DestinationSpec, listener: DestinationListener) -> None:
-        self.qos = spec.qos
+        self.qos = MqttEndOptions.of(spec).qos
         self.waits_for_route = spec.waits_for_route
         self.listener = listener
         self.waiting: deque[Delivery] = deque()
@@ -234,12 +235,13 @@ class MqttDestination:
 
     async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
         outbox = self._outbox = await self._connect()
-        if self._spec.qos and not outbox.connection.connack("MaximumQoS", 1):
+        qos = MqttEndOptions.of(self._spec).qos
+        if qos and not outbox.connection.connack("MaximumQoS", 1):
             raise LinkError("the remote takes only QoS 0, which confirms nothing; `qos: 0` accepts that")
         self._sender = _Sender(self._spec, listener)
         outbox.add(self._sender)
         info = DestinationInfo(self._place, warning=outbox.connection.warning if outbox.keeps_retain else _NO_RETAIN)
-        if not self._spec.qos:  # nothing is ever refused, or in flight
+        if not qos:  # nothing is ever refused, or in flight
             return info
         at_once = 1 if self._spec.waits_for_route else None
         return replace(info, at_once=at_once, has_quota=True, send_alone=partial(self.send, is_alone=True))

@@ -17,6 +17,7 @@ from adapters.mqtt.codec import TopicFilter
 from adapters.mqtt.codes import FAILURE, MAX_PACKET_ID, MAX_VARINT, NEVER_EXPIRES
 from adapters.mqtt.fields import shown
 from adapters.mqtt.remote.connection import MqttClient, reason_text
+from adapters.mqtt.remote.descriptor import MqttEndOptions
 from broker.model.topic_syntax import LITERAL, ONE, swap_separators
 from broker.model.topics import TopicTrie
 
@@ -74,7 +75,7 @@ class Subscriptions:
             for key in spec.keys:
                 text = _filter_of(key)
                 wanted = self._filters.setdefault(text, _Subscription(0, []))
-                wanted.qos = max(wanted.qos, spec.qos)
+                wanted.qos = max(wanted.qos, MqttEndOptions.of(spec).qos)
                 if link not in wanted.links:
                     wanted.links.append(link)
                 self._patterns.add(key.split(b".", 2)[-1] if text.startswith(_SHARED) else key, (link, text))

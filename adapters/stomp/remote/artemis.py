@@ -6,8 +6,8 @@ import secrets
 from typing import Any, Final, NamedTuple
 
 from adapters.link.contract import LinkError
-from adapters.link.specs import DestinationType
 from adapters.stomp.codec import Frame
+from adapters.stomp.destinations import DestinationType
 from adapters.stomp.remote.connection import StompClient
 
 ROUTING_TYPES: Final = {DestinationType.QUEUE: "ANYCAST", DestinationType.TOPIC: "MULTICAST"}

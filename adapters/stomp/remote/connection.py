@@ -8,6 +8,7 @@ from typing import Final, Protocol
 from adapters.link.contract import LinkError
 from adapters.link.specs import Remote, RemoteUrl
 from adapters.stomp.codec import HEARTBEAT, V1_1, V1_2, Frame, LenientDecoder, StompError, header_lines
+from adapters.stomp.remote.descriptor import StompOptions
 from adapters.stomp.remote.dialects import ARTEMIS, CLASSIC
 from adapters.stomp.remote.library import FrameBuffer
 from adapters.transport.client import ClientConnection, Goodbyes, Owner, peer_text
@@ -45,7 +46,7 @@ class StompClient(ClientConnection[StompOwner]):
         self._client_id = client_id
         self._decoder = LenientDecoder()
         self._buffer = FrameBuffer(url)
-        self._stomp = self._buffer.writer(remote.version or f"{V1_1},{V1_2}")
+        self._stomp = self._buffer.writer(StompOptions.of(remote).version or f"{V1_1},{V1_2}")
         self._greeted: asyncio.Future[None] = self._loop.create_future()
         self._version = V1_2
         self._peer_beats = False

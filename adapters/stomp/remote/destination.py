@@ -14,11 +14,12 @@ from adapters.link.contract import (
     NackReason,
     PoisonSuspected,
 )
-from adapters.link.specs import DestinationSpec, DestinationType
+from adapters.link.specs import DestinationSpec
 from adapters.stomp.codec import Frame
-from adapters.stomp.destinations import Kind
+from adapters.stomp.destinations import DestinationType, Kind
 from adapters.stomp.remote.artemis import ROUTING_TYPES, unknown_type
 from adapters.stomp.remote.connection import error_text
+from adapters.stomp.remote.descriptor import StompEndOptions
 from adapters.stomp.remote.dialects import key_of
 from adapters.stomp.remote.end import ReconnectState, StompEnd
 from adapters.stomp.remote.rabbitmq import queue_exists
@@ -48,7 +49,8 @@ class StompDestination(StompEnd):
     _listener: DestinationListener
 
     def __init__(self, state: ReconnectState, spec: DestinationSpec) -> None:
-        super().__init__(state, spec.lasting_name, spec.address, spec.destination_type)
+        options = StompEndOptions.of(spec)
+        super().__init__(state, spec.lasting_name, options.destination, options.destination_type)
         self._unanswered: dict[str, int] = {}  # serials, by receipt
         self._varies = spec.address_varies
         self._last_cost = 0

@@ -4,10 +4,9 @@ import re
 import time
 from typing import Final
 
-from adapters.link.specs import DestinationType
 from adapters.stomp.codec import Frame, StompError, is_number
 from adapters.stomp.convert import ID, message_headers, to_message
-from adapters.stomp.destinations import Kind, parse_destination, type_in_name
+from adapters.stomp.destinations import DestinationType, Kind, parse_destination, type_in_name
 from broker.model.message import MAX_KEY, MAX_TTL_MS, Message
 from broker.model.settings import TOPIC_EXCHANGE
 

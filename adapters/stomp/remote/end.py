@@ -14,11 +14,12 @@ from adapters.link.checkpoints import LocalSite
 from adapters.link.contract import EndLocation, LinkError
 from adapters.link.local.queue import buffer_name
 from adapters.link.loop_detection import LoopDetector
-from adapters.link.specs import DestinationType, Remote
+from adapters.link.specs import Remote
 from adapters.stomp.codec import Frame
-from adapters.stomp.destinations import type_in_name
+from adapters.stomp.destinations import DestinationType, type_in_name
 from adapters.stomp.remote.artemis import ArtemisManagement, guess_warning, look_up
 from adapters.stomp.remote.connection import StompClient, StompOwner
+from adapters.stomp.remote.descriptor import StompEndOptions
 from adapters.stomp.remote.dialects import Dialect, exchange_of
 from adapters.transport.client import Failover, Goodbyes
 from broker.model.message import Message
@@ -119,7 +120,7 @@ class ReconnectState:
     def has_topic_sources(self, dialect: Dialect) -> bool:
         """At Artemis a bare name may turn out to be one."""
         sources = self.local_site.sources.get(self.remote.name, ())
-        types = {source.destination_type or type_in_name(source.destination or "") for source in sources}
+        types = {StompEndOptions.of(source).known_type for source in sources}
         return DestinationType.TOPIC in types or (dialect.is_artemis and None in types)
 
 

@@ -9,11 +9,12 @@ from xxhash import xxh32_hexdigest
 
 from adapters.link.contract import Delivery, LinkError, SourceInfo, SourceListener, SourceReport, fresh_serials
 from adapters.link.control import Control
-from adapters.link.specs import DestinationType, SourceSpec
+from adapters.link.specs import SourceSpec
 from adapters.stomp.codec import Frame
-from adapters.stomp.destinations import type_in_name
+from adapters.stomp.destinations import DestinationType
 from adapters.stomp.remote.artemis import ROUTING_TYPES, both_warning, is_also_queue, queue_behind
 from adapters.stomp.remote.connection import StompClient, error_text
+from adapters.stomp.remote.descriptor import StompEndOptions
 from adapters.stomp.remote.dialects import Dialect
 from adapters.stomp.remote.end import ReconnectState, SourceReconnectState, StompEnd
 from adapters.stomp.remote.rabbitmq import StreamPosition
@@ -119,8 +120,8 @@ class StompSource(StompEnd):
     _screen: BodyScreen
 
     def __init__(self, state: ReconnectState, spec: SourceSpec) -> None:
-        assert spec.destination is not None
-        super().__init__(state, spec.lasting_name, spec.destination, spec.destination_type)
+        options = StompEndOptions.of(spec)
+        super().__init__(state, spec.lasting_name, options.destination, options.destination_type)
         self._spec = spec
         self._remembered = state.sources.setdefault(
             spec.lasting_name, SourceReconnectState(state.timing.first_patience)
@@ -303,7 +304,7 @@ class StompSource(StompEnd):
         self._queue = queue if self.management.is_available else None
         if await self.prepare(is_also_queue(self.management, self.destination)):
             self._subscriptions.destination = f"{self.destination}::{queue}"
-            if self._spec.destination_type is None and type_in_name(self.destination) is None:
+            if StompEndOptions.of(self._spec).known_type is None:
                 self.warning = both_warning(self.destination)
 
     def _subscribe(self) -> None:

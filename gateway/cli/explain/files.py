@@ -7,11 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Final
 
+from adapters.link.keys import Form
+from adapters.site.remote.descriptor import SITE
 from gateway.cli.explain.steps import CannotExplain
 from gateway.routes.model import Routes
 from gateway.routes.problems import Findings, Position, quote
 from gateway.routes.resolve.routes import resolve
-from gateway.routes.schema.sections import RouteFile
+from gateway.routes.schema.addresses import names_resource
+from gateway.routes.schema.sections import RemoteSection, RouteFile, ToSection
 from gateway.routes.yaml.includes import Files
 from gateway.routes.yaml.tree import Items, Node, Scalar, Table
 from gateway.routes.yaml.variables import Origin, Piece
@@ -20,8 +23,7 @@ UNKNOWN_WORD: Final = "unknown"
 
 _SECTIONS_WITHOUT_ROUTES: Final = ("store", "listen", "auth", "limits")
 _KEYS_WITHOUT_ROUTES: Final = re.compile(
-    r"password.*|rate|stamp|tls|heartbeat|timeout|version|client_id|retry|window|buffer|ttl|ack_timeout|overflow"
-    r"|max_(?!hops).*"
+    r"password.*|rate|stamp|tls|heartbeat|timeout|retry|window|buffer|ttl|ack_timeout|overflow|max_(?!hops).*"
 )
 
 
@@ -86,7 +88,9 @@ class _Filler:
             return url
         if key == "headers" or (section, key) == ("remotes", "user"):
             return _filled(node, UNKNOWN_WORD)
-        if path[2:] == ("to", "path"):
+        if section == "remotes" and key in RemoteSection.kinds_by_key():
+            return node
+        if key == "to" and _is_url_path(path[-1]):
             return _filled(node, "/")
         for secret in self._findings.missing:
             if secret.place == node.place:
@@ -96,7 +100,7 @@ class _Filler:
     def _url(self, node: Scalar, name: tuple[str, ...]) -> Scalar | None:
         if "://" not in node.text:
             return (
-                _filled(node, f"crossdock://{UNKNOWN_WORD}@{UNKNOWN_WORD}")
+                _filled(node, f"{SITE.schemes[0].name}://{UNKNOWN_WORD}@{UNKNOWN_WORD}")
                 if name[:1] and name[0] in self._sites
                 else None
             )
@@ -105,11 +109,16 @@ class _Filler:
             if piece.origin is Origin.UNKNOWN:
                 before = "".join(each.text for each in pieces).partition("://")[2]
                 is_login = any("@" in later.text for later in node.pieces[index:])
-                if not is_login and "/" in before.rpartition("@")[2] and not node.text.lower().startswith("http"):
+                if not is_login and "/" in before.rpartition("@")[2] and not names_resource(node.text):
                     return None  # the vhost
                 piece = Piece("1" if before.endswith(":") else UNKNOWN_WORD, Origin.FILLED)
             pieces.append(piece)
         return replace(node, pieces=tuple(pieces))
+
+
+def _is_url_path(key: str) -> bool:
+    kinds = ToSection.kinds_by_key().get(key, ())
+    return any(kind.destination_options.declared()[key].form is Form.PATH_TEMPLATE for kind in kinds)
 
 
 def _filled(node: Scalar, text: str) -> Scalar:

@@ -7,8 +7,10 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Final, TypeVar
 
+from adapters.kinds import kind_of
 from adapters.link.contract import Delivery, DestinationInfo, EndLocation, LinkError, Nack, SourceInfo
 from adapters.link.control import Control, Greeting, InterestChange
+from adapters.link.descriptor import Routing
 from adapters.link.local.federated import destination_here, source_here
 from adapters.link.local.queue import LocalDestination, LocalSource, buffer_name
 from adapters.link.local.stream import LocalStreamSource
@@ -26,7 +28,6 @@ from gateway.routes.model import Routes, Shovel
 
 _Spec = TypeVar("_Spec", SourceSpec, DestinationSpec)
 
-WITHOUT_ROUTING: Final = ("http", "stomp")
 _QUIET_TURNS: Final = 3  # a want takes one turn of the loop through each site
 
 
@@ -61,7 +62,7 @@ class Flow:
             DestinationInfo(_place_elsewhere(to.remote, None)) if to.remote else DestinationInfo(source_info.place)
         )
         try:
-            if self.goal.kind not in WITHOUT_ROUTING:
+            if self.goal.has_routing:
                 destination_info = await self._open_destination()
         except (Refused, LinkError) as error:
             self.obstacle = str(error)
@@ -92,7 +93,7 @@ class Flow:
         to = self.shovel.destination
         session, spec = self._session(self.goal, to), _fit(destination_spec(self.shovel), self.goal)
         if self.goal.routes is None:
-            if spec.federating and spec.exchange and self.goal.kind == "amqp":  # whose bindings cannot be seen
+            if spec.federating and spec.exchange and not self.goal.kind.is_site:  # whose bindings cannot be seen
                 self.told(InterestChange({EVERYTHING: (InterestPath((self.goal.name,)),)}, True))
             spec = replace(spec, federating=None, waits_for_route=False)
         session.check_writable(spec.queue or spec.stream, spec.exchange)
@@ -143,7 +144,7 @@ def _place_elsewhere(remote: Remote, exchange: str | None) -> EndLocation:
 
 
 def _fit(spec: _Spec, site: Site) -> _Spec:
-    """A stream of another broker is stood in for by a queue, or for NATS by its subjects."""
+    """A stream of another broker is stood in for by a queue, or by its topics where it has those."""
     if site.routes is not None or spec.stream is None:
         return spec
     return replace(spec, stream=None, queue=None if spec.exchange else spec.stream)
@@ -166,7 +167,7 @@ class Network:
         for routes in files:
             directions = (flow for federation in routes.federation.values() for flow in flows(federation))
             for shovel in (*routes.shovels.values(), *directions):
-                if not (shovel.federating and shovel.federating.only_replies) and not shovel.source.destination:
+                if not (shovel.federating and shovel.federating.only_replies) and not shovel.source.address:
                     await self._add(self.sites[routes.site], shovel)
         passed = -1
         while passed != (passed := sum(flow.notes_passed for flow in self.flows)):
@@ -188,11 +189,11 @@ class Network:
             return owner
         if match := self._matches.get((owner.name, remote.name)):
             return self.sites[match]
-        url = remote.urls[0]
-        is_shared = remote.kind not in WITHOUT_ROUTING and UNKNOWN_WORD not in url.host
-        identity = remote.kind, url.address if is_shared else f"{owner.name} {remote.name}"
+        url, kind = remote.urls[0], kind_of(remote)
+        is_shared = kind.routing is not Routing.ADDRESSES and UNKNOWN_WORD not in url.host
+        identity = kind.name, url.address if is_shared else f"{owner.name} {remote.name}"
         if identity not in self.others:
-            self.others[identity] = await Site.open(remote.name, None, remote.kind)
+            self.others[identity] = await Site.open(remote.name, None, kind)
         return self.others[identity]
 
 

@@ -8,7 +8,7 @@ from broker.model.errors import Refused
 from broker.model.message import Message
 from broker.model.properties import Properties, encode_neutral
 from broker.model.settings import DEFAULT_VHOST
-from gateway.cli.explain.network import WITHOUT_ROUTING, Network, network_of
+from gateway.cli.explain.network import Network, network_of
 from gateway.cli.explain.sites import Site
 from gateway.cli.explain.steps import CannotExplain, Kind, Result, Step
 from gateway.cli.explain.walk import follow
@@ -59,7 +59,7 @@ async def answer(files: Sequence[Routes], remotes: Mapping[str, str], question: 
 
 
 def _find_site(network: Network, name: str) -> Site:
-    sites = {site.name: site for site in network.others.values() if site.kind not in WITHOUT_ROUTING} | network.sites
+    sites = {site.name: site for site in network.others.values() if site.has_routing} | network.sites
     if name not in sites:
         raise CannotExplain(
             f"{quote(name)} is neither a file's site nor a broker that one links to; use {one_of(sites)}"
@@ -89,7 +89,7 @@ def _notes(network: Network, root: Step) -> list[str]:
     notes = [
         f"No file is known to be that of the remote {site.name}. Add it, or name its site: --remote {site.name}=SITE."
         for site in network.others.values()
-        if site.kind == "crossdock" and site.name in reached
+        if site.kind.is_site and site.name in reached
     ]
     if any(step.kind is Kind.EXCHANGE and not step.is_elsewhere for step in steps):
         notes.append("Subscriptions, and queues and bindings that clients make, are not in the files.")

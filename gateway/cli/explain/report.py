@@ -54,7 +54,7 @@ def _headline(step: Step) -> str:
     parent = step.parent
     what = f"{step.kind.value} {step.name}" if step.name else "default exchange"
     if step.kind is Kind.REMOTE:
-        what = f"destination {step.name}" if step.name else "webhook"
+        what = f"{step.noun} {step.name}".rstrip()
     if step.is_link and parent and parent.site != step.site:
         what += f" of {step.site}"
     elif parent is None or parent.is_link:

@@ -4,7 +4,10 @@ from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Self
 
+from adapters.kinds import kind_of
+from adapters.link.descriptor import RemoteKind, Routing
 from adapters.link.specs import Remote
+from adapters.site.remote.descriptor import SITE
 from broker.api import Broker, LinkSession, Vhost
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Credentials, Identity
@@ -26,20 +29,25 @@ class _NoLogins:
 class Site:
     """Without `routes`, it stands in for a broker or site that no file describes, and has only what links make."""
 
-    def __init__(self, name: str, routes: Routes | None, broker: Broker, kind: str) -> None:
+    def __init__(self, name: str, routes: Routes | None, broker: Broker, kind: RemoteKind) -> None:
         self.name = name
         self.routes = routes
         self.broker = broker
-        self.kind = kind  # as that of a remote
+        self.kind = kind
         self.assumed: set[tuple[str, str]] = set()  # exchanges that only a link names, each after its vhost
 
     @classmethod
-    async def open(cls, name: str, routes: Routes | None, kind: str = "crossdock") -> Self:
+    async def open(cls, name: str, routes: Routes | None, kind: RemoteKind = SITE) -> Self:
         limits, vhosts = (routes.limits, list(routes.vhosts)) if routes else (Limits(), [])
         broker = await Broker.open(MemoryStore(), name, limits, vhosts, _NoLogins())
         if routes:
             declare(broker, routes)
         return cls(name, routes, broker, kind)
+
+    @property
+    def has_routing(self) -> bool:
+        """Whether a message can be followed further inside it."""
+        return self.kind.routing is not Routing.ADDRESSES
 
     def vhost(self, name: str) -> Vhost:
         if name not in self.broker.vhosts:
@@ -83,7 +91,7 @@ def match_remotes(sites: Sequence[Routes], given: Mapping[str, str], notes: list
     """The site that each `crossdock` remote is, by the site that dials and its name for the remote."""
     names = [routes.site for routes in sites]
     remotes = [(routes.site, remote) for routes in sites for remote in routes.remotes.values()]
-    remotes = [(site, remote) for site, remote in remotes if remote.kind == "crossdock"]
+    remotes = [(site, remote) for site, remote in remotes if kind_of(remote).is_site]
     _check_given(given, names, [name for site, remote in remotes for name in (remote.name, f"{site}:{remote.name}")])
     matches = {}
     for site, remote in remotes:

@@ -18,7 +18,7 @@ class Kind(Enum):
     STREAM = "stream"
     SHOVEL = "shovel"
     FEDERATION = "federation"
-    REMOTE = "remote"  # a webhook or a STOMP broker
+    REMOTE = "remote"  # an address at a remote, beyond which no message can be followed
 
 
 class Result(Enum):
@@ -44,6 +44,7 @@ class Step:
     reason: str = ""
     condition: str = ""  # on which this step depends, and so all that follow it
     is_elsewhere: bool = False  # at a broker, or a site, that no file describes
+    noun: str = ""  # what the remote calls such an address
     notes: list[str] = field(default_factory=list)
     children: "list[Step]" = field(default_factory=list)
     parent: "Step | None" = None

@@ -9,7 +9,7 @@ from broker.api import Seen, Session
 from broker.model.errors import Refused
 from broker.model.message import Message
 from broker.model.settings import Conflict
-from gateway.cli.explain.network import WITHOUT_ROUTING, Flow, Network
+from gateway.cli.explain.network import Flow, Network
 from gateway.cli.explain.sites import Site
 from gateway.cli.explain.steps import CannotExplain, Kind, Result, Step, text_of
 from gateway.cli.explain.visit import Crossing, Visit
@@ -56,16 +56,15 @@ def _cross(network: Network, step: Step, flow: Flow, delivery: Delivery, *, has_
     if isinstance(copy, Stop):
         step.end(Result.STOPS, "a copy never goes back to where it has been, nor through one link twice")
         return []
-    if flow.dedup and mark and (to.partition is not None or flow.goal.kind in WITHOUT_ROUTING):
+    if flow.dedup and mark and (to.partition is not None or not flow.goal.has_routing):
         flow.dedup.add(mark)
     if to.partition is not None:
         return list(_shares(network, step, flow, copy, has_id))
-    if flow.goal.kind in WITHOUT_ROUTING:
-        # A webhook's path may hold a token.
-        address = text_of(copy.address) if flow.goal.kind == "stomp" else ""
-        last = Step(Kind.REMOTE, address, flow.goal.name, to.vhost, copy.message.key, is_elsewhere=True)
-        if (type := to.destination_type) is not None:
-            last.notes.append(f"a {type.value}, by its `destination_type`")
+    if not flow.goal.has_routing:
+        last = Step(Kind.REMOTE, "", flow.goal.name, to.vhost, copy.message.key, is_elsewhere=True)
+        last.noun, last.notes = flow.goal.kind.nameless_end, list(flow.goal.kind.remarks(to))
+        if to.address and not to.address.is_path:  # a path may hold a token
+            last.noun, last.name = to.address.key, text_of(copy.address) or to.address.text
         step.add(last).result = Result.ARRIVES
         return []
     visit = Visit(network, flow.goal, to.vhost, copy.message)

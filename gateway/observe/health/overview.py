@@ -10,6 +10,8 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from adapters.kinds import kind_of
+from adapters.link.descriptor import Routing
 from broker.api import Broker, DedupWindow
 from broker.inspect import views
 from broker.model.names import PARKED_SUFFIX
@@ -33,6 +35,7 @@ class EndView:
 
     remote: str | None
     kind: str  # local, or the remote's protocol
+    kind_label: str  # the same as people write it
     address: str | None
     site: str | None  # None for another kind of broker, and for a site that has not been reached yet
     text: str
@@ -99,15 +102,16 @@ def link_view(broker: Broker, links: Links, name: str) -> LinkView:
 
 def _end(broker: Broker, links: Links, end: Source | Destination) -> EndView:
     if (remote := end.remote) is None:
-        return EndView(None, "local", None, broker.site, _describe(end))
-    peer = links.peer_name(remote.name)
-    return EndView(remote.name, remote.kind, remote.urls[0].address, peer or None, _describe(end))
+        return EndView(None, "local", "local", None, broker.site, _describe(end))
+    peer, kind = links.peer_name(remote.name), kind_of(remote)
+    return EndView(remote.name, kind.name, kind.label, remote.urls[0].address, peer or None, _describe(end))
 
 
 def _describe(end: Source | Destination) -> str:
-    """A webhook's path is left out, as it may hold a token."""
-    if end.remote is not None and end.remote.kind == "http":
-        return "webhook"
+    """An address that is a URL's path is left out, as it may hold a token."""
+    if end.remote is not None and (kind := kind_of(end.remote)).routing is Routing.ADDRESSES:
+        address = end.address
+        return f"{address.key} {address.text}" if address and not address.is_path else kind.nameless_end
     if isinstance(end, Destination) and end.partition is not None:
         return f"partitions by {end.partition.by}"
     if end.stream is not None:
@@ -115,12 +119,9 @@ def _describe(end: Source | Destination) -> str:
     if end.queue is not None:
         return f"queue {end.queue}"
     if isinstance(end, Source):
-        address, keys = end.destination, ", ".join(pattern.text for pattern in end.patterns)
+        keys = ", ".join(pattern.text for pattern in end.patterns)
     else:
-        address = None if end.address is None else end.address.text
         keys = "" if end.template.text == "{key}" else end.template.text
-    if address is not None:
-        return f"destination {address}"
     if end.exchange == "amq.topic":
         return f"topics {keys}".rstrip()
     place = f"exchange {end.exchange}" if end.exchange else "the default exchange"

@@ -6,8 +6,7 @@ from gateway.routes.auth_settings import ALGORITHMS, Auth, CertificateAuth, Ldap
 from gateway.routes.model import is_loopback
 from gateway.routes.problems import BadValue, Findings
 from gateway.routes.resolve.remotes import existing_file, resolve_tls
-from gateway.routes.schema import login_values
-from gateway.routes.schema.auth import LdapSection, OAuth2Section
+from gateway.routes.schema.auth import LdapSection, OAuth2Section, ldap_name
 from gateway.routes.schema.fields import Section
 from gateway.routes.schema.sections import RouteFile
 from gateway.routes.yaml.tree import Scalar
@@ -80,7 +79,7 @@ class AuthResolver:
             findings.error(section.group_filter.place, "`group_filter` needs `{dn}` or `{user}`, or all are members")
         for group in section.groups:
             try:
-                login_values.ldap_name(group)
+                ldap_name(group)
             except BadValue as error:
                 findings.error(group.place, str(error))
         in_clear = [each for each in section.url if not each.is_secure and not section.starttls]
@@ -113,14 +112,14 @@ class AuthResolver:
         return OAuth2(
             issuer=_text(section.issuer) or "",
             audience=audience,
-            audience_claim=_text(section.audience_claim) or "aud",
+            audience_claim=section.audience_claim,
             jwks_url=section.jwks_url,
             key_files=tuple(existing_file(value, self._findings) for value in section.keys),
             tls=resolve_tls(section.tls, self._findings),
             algorithms=tuple(section.algorithms) or ALGORITHMS,
             refresh=section.refresh / 1000,
-            user_claim=_text(section.user_claim) or "sub",
-            scope_claims=tuple(claim.text for claim in section.scope_claim) or ("scope",),
+            user_claim=section.user_claim,
+            scope_claims=tuple(section.scope_claim),
             scope_prefix=section.scope_prefix.text if section.scope_prefix else f"{audience}.",
             limits_of=self._user(section.limits_of),
         )

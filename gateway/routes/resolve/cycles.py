@@ -17,7 +17,7 @@ from gateway.routes.template import KeyRenderer
 _Words = tuple[bytes, ...]  # a pattern
 
 
-class _Stop(NamedTuple):
+class _Node(NamedTuple):
     """A queue or an exchange, here or at a remote."""
 
     remote: str | None
@@ -29,10 +29,10 @@ class _Stop(NamedTuple):
 def find_cycles(site: str, vhosts: Mapping[str, VhostRoutes]) -> Iterator[list[str]]:
     """Each cycle as the names of its shovels, in the order a message takes. No shovel is listed twice."""
     shovels = [shovel for vhost in vhosts.values() for shovel in vhost.shovels.values()]
-    ways = _Ways(vhosts, shovels)
+    graph = _Graph(vhosts, shovels)
     feeders: dict[str, list[str]] = {shovel.name: [] for shovel in shovels}
     for shovel in shovels:
-        for fed in sorted({name for keys in _keys_sent(shovel, site) for name in ways.reached(shovel, keys)}):
+        for fed in sorted({name for keys in _keys_sent(shovel, site) for name in graph.reached(shovel, keys)}):
             feeders[fed].append(shovel.name)
     while True:
         try:
@@ -45,54 +45,55 @@ def find_cycles(site: str, vhosts: Mapping[str, VhostRoutes]) -> Iterator[list[s
             del feeders[name]
 
 
-class _Ways:
+class _Graph:
+    """The bindings between queues and exchanges, and the shovels that read each."""
+
     def __init__(self, vhosts: Mapping[str, VhostRoutes], shovels: list[Shovel]) -> None:
         self._vhosts = vhosts
-        self._onward: dict[_Stop, list[tuple[_Words, _Stop]]] = defaultdict(list)
-        self._readers: dict[_Stop, list[tuple[_Words, str]]] = defaultdict(list)
+        self._onward: dict[_Node, list[tuple[_Words, _Node]]] = defaultdict(list)
+        self._readers: dict[_Node, list[tuple[_Words, str]]] = defaultdict(list)
         for name, vhost in vhosts.items():
             for binding in vhost.bindings:
-                source = _Stop(None, name, False, binding.source)
-                target = _Stop(None, name, not binding.to_exchange, binding.destination)
+                source = _Node(None, name, False, binding.source)
+                target = _Node(None, name, not binding.to_exchange, binding.destination)
                 self._onward[source].append((self._selector(source, binding.key), target))
             for exchange, settings in vhost.exchanges.items():
                 if settings.alternate:
-                    target = _Stop(None, name, False, settings.alternate)
-                    self._onward[_Stop(None, name, False, exchange)].append(((REST,), target))
+                    target = _Node(None, name, False, settings.alternate)
+                    self._onward[_Node(None, name, False, exchange)].append(((REST,), target))
         for shovel in shovels:
-            source = _stop(shovel.source)
+            source = _node(shovel.source)
             for key in _keys_taken(shovel.source):
                 self._readers[source].append((self._selector(source, key), shovel.name))
             if source.is_queue:
                 default_exchange = source._replace(is_queue=False, name="")
                 self._onward[default_exchange].append((_words(source.name.encode()), source))
 
-    def _selector(self, stop: _Stop, key: bytes) -> _Words:
-        declared = self._vhosts[stop.vhost].exchanges.get(stop.name) if stop.remote is None else None
-        exchange_type = declared.type if declared else BUILT_IN_EXCHANGES.get(stop.name)
+    def _selector(self, node: _Node, key: bytes) -> _Words:
+        declared = self._vhosts[node.vhost].exchanges.get(node.name) if node.remote is None else None
+        exchange_type = declared.type if declared else BUILT_IN_EXCHANGES.get(node.name)
         return (REST,) if exchange_type in (ExchangeType.FANOUT, ExchangeType.HEADERS) else _words(key)
 
     def reached(self, shovel: Shovel, keys: _Words) -> Iterator[str]:
         """The shovels that may take what this one delivers with these keys."""
         to = shovel.destination
         buffers = () if to.partition is None else to.partition.buffers.values()
-        waiting = [_Stop(None, to.vhost, True, buffer) for buffer in buffers] or [_stop(to)]
+        waiting = [_Node(None, to.vhost, True, buffer) for buffer in buffers] or [_node(to)]
         seen = set(waiting)
         while waiting:
-            stop = waiting.pop()
-            yield from (name for wanted, name in self._readers.get(stop, ()) if overlap(keys, wanted))
-            for wanted, target in self._onward.get(stop, ()):
+            node = waiting.pop()
+            yield from (name for wanted, name in self._readers.get(node, ()) if overlap(keys, wanted))
+            for wanted, target in self._onward.get(node, ()):
                 if target not in seen and overlap(keys, wanted):
                     seen.add(target)
                     waiting.append(target)
 
 
-def _stop(end: Source | Destination) -> _Stop:
+def _node(end: Source | Destination) -> _Node:
     remote = end.remote.urls[0].address if end.remote else None
     if end.exchange is not None:
-        return _Stop(remote, end.vhost, False, end.exchange)
-    address = end.destination if isinstance(end, Source) else end.address and end.address.text
-    return _Stop(remote, end.vhost, True, end.queue or end.stream or address or "")
+        return _Node(remote, end.vhost, False, end.exchange)
+    return _Node(remote, end.vhost, True, end.queue or end.stream or (end.address.text if end.address else ""))
 
 
 def _words(key: bytes) -> _Words:

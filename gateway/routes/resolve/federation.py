@@ -3,16 +3,18 @@
 from collections.abc import Iterator, Mapping
 from typing import Final
 
+from adapters.kinds import KINDS, kind_of
+from adapters.link.descriptor import PATTERN_KEYS
 from adapters.link.specs import Remote
 from broker.model.settings import TOPIC_EXCHANGE, DedupSettings, ExchangeType
 from gateway.routes.model import Federation
+from gateway.routes.problems import one_of
 from gateway.routes.resolve.links import check_link_name, resolve_buffer, resolve_retry
 from gateway.routes.resolve.names import DeclaredVhost, Names, link_names
-from gateway.routes.resolve.topology import SYNTAXES, check_not_reserved, resolve_dedup, resolve_patterns
+from gateway.routes.resolve.topology import check_not_reserved, resolve_dedup, resolve_patterns
 from gateway.routes.schema.sections import FederationSection
 from gateway.routes.yaml.tree import Scalar
 
-_KINDS: Final = ("crossdock", "amqp")
 _FOR_AN_EXCHANGE: Final = ("remote_exchange", "max_hops", "buffer")
 
 
@@ -59,8 +61,9 @@ def _remotes(name: Scalar, section: FederationSection, remotes: Mapping[str, Rem
         names.check_remote(written)
         if (remote := remotes.get(written.text)) is None:
             continue
-        if remote.kind not in _KINDS:
-            cause = f"federation needs a `crossdock` or `amqp` remote; reach {written.shown} with a shovel"
+        if not kind_of(remote).can_federate:
+            able = one_of(kind.name for kind in KINDS if kind.can_federate)
+            cause = f"federation needs a {able} remote; reach {written.shown} with a shovel"
             names.findings.error(written.place, cause)
         elif remote.name in usable:
             names.findings.error(written.place, f"the remote {written.shown} is listed twice")
@@ -71,7 +74,7 @@ def _remotes(name: Scalar, section: FederationSection, remotes: Mapping[str, Rem
 
 def _queue(section: FederationSection, vhost: DeclaredVhost, names: Names) -> str | None:
     findings = names.findings
-    for key in filter(section.has, ("exchange", *SYNTAXES)):
+    for key in filter(section.has, ("exchange", *PATTERN_KEYS)):
         findings.error(section.place_of(key), f"`{key}` cannot stand beside `queue`; give one of them")
     for key in filter(section.has, _FOR_AN_EXCHANGE):
         advice = "write `remote_queue`" if key == "remote_exchange" else "leave it out"
@@ -89,7 +92,7 @@ def _queue(section: FederationSection, vhost: DeclaredVhost, names: Names) -> st
 
 
 def _exchange(name: Scalar, section: FederationSection, vhost: DeclaredVhost, names: Names) -> str | None:
-    if section.lacks("exchange", "queue", *SYNTAXES):
+    if section.lacks("exchange", "queue", *PATTERN_KEYS):
         cause = f"the federation {name.shown} needs a `queue`, an `exchange`, or a `key`, `topic` or `subject`"
         names.findings.error(name.place, cause)
     elif section.has("remote_queue"):
@@ -98,4 +101,4 @@ def _exchange(name: Scalar, section: FederationSection, vhost: DeclaredVhost, na
     if section.exchange:
         names.check_link_exchange(section.exchange, vhost, "federation")
         return section.exchange.text
-    return TOPIC_EXCHANGE if not section.has("exchange") and any(map(section.has, SYNTAXES)) else None
+    return TOPIC_EXCHANGE if not section.has("exchange") and any(map(section.has, PATTERN_KEYS)) else None

@@ -6,7 +6,6 @@ from typing import Final, TypeVar
 
 from broker.model.settings import BUILT_IN_EXCHANGES, DEFAULT_VHOST, ExchangeType
 from gateway.routes.problems import Findings, Position, quote
-from gateway.routes.resolve.partitions import share_name
 from gateway.routes.schema.sections import (
     ExchangeSection,
     FederationSection,
@@ -22,6 +21,11 @@ from gateway.routes.yaml.tree import Scalar, describe_earlier
 T = TypeVar("T")
 
 RESERVED_PREFIX: Final = "amq."
+
+
+def share_name(shovel: str, remote: str) -> str:
+    """A partitioned shovel's link to one of its remotes."""
+    return f"{shovel}.{remote}"
 
 
 def link_names(name: Scalar, section: FederationSection) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from adapters.kinds import kind_of
 from adapters.link.specs import Remote
 from adapters.transport.certificates import VerifyClient
 from broker.model.settings import Limits
@@ -32,7 +33,7 @@ def resolve(file: RouteFile, findings: Findings, *, is_complete: bool) -> Routes
     users = [resolve_user(name, section, names, logins.passwordless) for name, section in (file.users or {}).items()]
     resolved = (resolve_remote(name, section, findings) for name, section in (file.remotes or {}).items())
     remotes = {remote.name: remote for remote in resolved if remote}
-    if file.lacks("site") and is_complete and any(remote.kind == "crossdock" for remote in remotes.values()):
+    if file.lacks("site") and is_complete and any(kind_of(remote).is_site for remote in remotes.values()):
         cause = "a file with a `crossdock` remote needs `site`, the name by which the remote knows this site"
         findings.error(file.place_of("remotes"), cause)
     is_open = file.lacks("users", "auth") and is_complete
@@ -84,7 +85,7 @@ def _vhosts(site: str, remotes: dict[str, Remote], names: Names) -> dict[str, Vh
     }
     names.check_link_queues()
     for cycle in find_cycles(site, vhosts):
-        way = " -> ".join(map(quote, [*cycle, cycle[0]]))
-        cause = f"a cycle of shovels can bring messages back to where they were: {way}"
+        path = " -> ".join(map(quote, [*cycle, cycle[0]]))
+        cause = f"a cycle of shovels can bring messages back to where they were: {path}"
         names.findings.warn(names.place_of_link(cycle[0]), cause)
     return vhosts

@@ -1,24 +1,22 @@
 """Resolves shovels."""
 
-import re
-from collections.abc import Mapping
-from typing import Final
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
+from adapters.kinds import kind_of
+from adapters.link.descriptor import PATTERN_KEYS, Routing
+from adapters.link.local.queue import buffer_name
 from adapters.link.specs import Remote
 from broker.model.settings import DedupSettings
-from gateway.routes.model import Shovel, Source, Template
+from gateway.routes.model import Destination, Partition, Share, Shovel, Source, Template
 from gateway.routes.problems import BadValue
 from gateway.routes.resolve.ends import EndResolver
 from gateway.routes.resolve.links import check_link_name, resolve_buffer, resolve_retry
-from gateway.routes.resolve.names import Names
-from gateway.routes.resolve.partitions import partitioned, share_name
-from gateway.routes.resolve.topology import SYNTAXES, resolve_dedup
+from gateway.routes.resolve.names import Names, share_name
+from gateway.routes.resolve.topology import resolve_dedup
 from gateway.routes.schema.sections import FromSection, ShovelSection, ToSection
 from gateway.routes.template import KeyRenderer
 from gateway.routes.yaml.tree import Scalar
-
-# How other template languages spell a placeholder. Here it would give every message the same key.
-_DOUBLED_BRACES: Final = re.compile(r"(?<!\{)\{\{ *(?:key|site|[0-9]+) *\}\}")
 
 
 class ShovelResolver:
@@ -36,14 +34,13 @@ class ShovelResolver:
         check_link_name(name.text, name.place, self._site if is_pulled else None, self._names)
         source = self._ends.source(section.from_, vhost) if section.from_ else None
         to = section.to
-        found = [self._ends.destination(to, remote, vhost) for remote in to.remote or (None,)] if to else [None]
+        found = [self._ends.destination(to, each, vhost, section.from_) for each in to.remote or (None,)] if to else []
         destinations = [destination for destination in found if destination is not None]
         by = self._partition_by(name, section.from_, to) if to else None
         retry = resolve_retry(section.retry, self._findings)
         if section.buffer and source and not by and (reason := _why_no_buffer(source)):
             self._findings.warn(section.place_of("buffer"), f"`buffer` has no effect, since {reason}")
-        template_fits = section.from_ and section.to and self._check_template(section.from_, section.to)
-        if not source or len(destinations) < len(found) or not template_fits:
+        if not source or not found or None in found:
             return []
         destination = destinations[0]
         places = [(end.remote, end.vhost, end.stream) for end in (source, destination)]
@@ -62,7 +59,7 @@ class ShovelResolver:
             paused=section.paused,
             rate=section.rate,
         )
-        return [whole] if by is None else list(partitioned(whole, by, destinations))
+        return [whole] if by is None else list(_partitioned(whole, by, destinations))
 
     def _partition_by(self, name: Scalar, source: FromSection | None, to: ToSection) -> str | None:
         error, by = self._findings.error, to.partition_by
@@ -79,45 +76,36 @@ class ShovelResolver:
                 error(remote.place, f"the remote {remote.shown} is listed twice")
             listed.add(remote.text)
             check_link_name(share_name(name.text, remote.text), name.place, None, self._names)
-        if by.startswith("{") and source and (source.patterns or source.lacks(*SYNTAXES)):
+        if by.startswith("{") and source and (source.patterns or source.lacks(*PATTERN_KEYS)):
             try:
                 KeyRenderer(Template(by), [written.pattern for written in source.patterns])
             except BadValue as fault:
                 error(to.place_of("partition_by"), str(fault))
         return by
 
-    def _check_template(self, source: FromSection, destination: ToSection) -> bool:
-        """Whether the template can be rendered. This is judged even where an end's remote or vhost is not known."""
-        if address := destination.path or destination.destination:
-            template, place = Template(address.text), destination.place_of("path" if address.is_path else "destination")
-        elif destination.template:
-            template, place = destination.template, destination.place_of(destination.template.syntax.value)
-        else:
-            return True
-        if _DOUBLED_BRACES.search(template.text):
-            self._findings.warn(place, "doubled braces stand for themselves; a placeholder has one pair, as in `{key}`")
-        if not source.patterns and not source.lacks(*SYNTAXES):
-            return False
-        try:
-            KeyRenderer(template, [written.pattern for written in source.patterns])
-        except BadValue as error:
-            self._findings.error(place, str(error))
-            return False
-        return True
 
+def _partitioned(whole: Shovel, by: str, destinations: Sequence[Destination]) -> Iterator[Shovel]:
+    """One link that sorts messages into buffers, and one from each buffer to its remote.
 
-def is_spooled(source: Source) -> bool:
-    """Whether it is at an MQTT broker or on core NATS. These cannot hold a backlog, so its buffer is at this site."""
-    return source.remote is not None and source.remote.kind in ("mqtt", "nats") and source.stream is None
+    Dedup, headers and the rate are the sorting link's, so they hold for the shovel as a whole.
+    """
+    ends = {to.remote.name: to for to in destinations if to.remote is not None}
+    buffers = {remote: buffer_name("", share_name(whole.name, remote)) for remote in sorted(ends)}
+    yield replace(whole, destination=Destination(vhost=whole.vhost, partition=Partition(by, buffers)))
+    share = Share(whole.name, whole.source.exchange is not None or whole.source.stream is not None)
+    for remote, to in ends.items():
+        source = Source(vhost=whole.vhost, queue=buffers[remote], patterns=whole.source.patterns, share=share)
+        name = share_name(whole.name, remote)
+        yield replace(whole, name=name, source=source, destination=to, dedup=None, headers={}, rate=None)
 
 
 def _why_no_buffer(source: Source) -> str | None:
-    if is_spooled(source):
+    if source.is_spooled:
         return None
     if source.queue is not None:
         return "a shovel from a queue needs none; set limits on the queue"
     if source.stream is not None and source.remote is None:
         return "a shovel from a stream needs none; set the stream's retention"
-    if source.remote and (source.stream or source.remote.kind not in ("crossdock", "amqp")):
+    if source.remote and (source.stream or kind_of(source.remote).routing is not Routing.EXCHANGES):
         return "the messages wait at the remote; set limits there"
     return None

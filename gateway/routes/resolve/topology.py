@@ -1,8 +1,8 @@
 """Resolves one vhost's exchanges, queues, streams and bindings."""
 
 from collections.abc import Iterator
-from typing import Final
 
+from adapters.link.descriptor import PATTERN_KEYS
 from broker.model.settings import (
     BUILT_IN_EXCHANGES,
     TOPIC_EXCHANGE,
@@ -14,12 +14,12 @@ from broker.model.settings import (
     QueueSettings,
 )
 from broker.model.stream_settings import StreamSettings, name_fault
-from broker.model.topic_syntax import ONE, REST, TopicSyntax
+from broker.model.topic_syntax import ONE, REST
 from gateway.routes.model import Pattern, VhostRoutes
-from gateway.routes.patterns import WrittenPattern, has_wildcard_within_level
 from gateway.routes.problems import Findings
 from gateway.routes.resolve.names import RESERVED_PREFIX, DeclaredVhost, Names
 from gateway.routes.schema.fields import Section
+from gateway.routes.schema.patterns import WrittenPattern, has_wildcard_within_level
 from gateway.routes.schema.sections import (
     BindSection,
     DedupSection,
@@ -29,8 +29,6 @@ from gateway.routes.schema.sections import (
     StreamSection,
 )
 from gateway.routes.yaml.tree import Scalar, describe_earlier
-
-SYNTAXES: Final = tuple(syntax.value for syntax in TopicSyntax)
 
 
 def resolve_topology(vhost: DeclaredVhost, names: Names) -> VhostRoutes:
@@ -75,7 +73,7 @@ def check_stream_name(name: Scalar, findings: Findings) -> None:
 
 
 def check_one_syntax(section: Section, findings: Findings) -> None:
-    for extra in sorted(filter(section.has, SYNTAXES), key=section.place_of)[1:]:
+    for extra in sorted(filter(section.has, PATTERN_KEYS), key=section.place_of)[1:]:
         findings.error(section.place_of(extra), "give only one of `key`, `topic` and `subject`")
 
 
@@ -174,7 +172,7 @@ def _bindings(
     bind: BindSection, destination: str, vhost: DeclaredVhost, names: Names, *, to_exchange: bool
 ) -> Iterator[Binding]:
     findings = names.findings
-    if bind.lacks("exchange", *SYNTAXES):
+    if bind.lacks("exchange", *PATTERN_KEYS):
         findings.error(bind.place, "a `bind` item needs an `exchange`, or a `key`, `topic` or `subject`")
         return
     if bind.exchange:
@@ -182,7 +180,7 @@ def _bindings(
     source = bind.exchange.text if bind.exchange else TOPIC_EXCHANGE
     source_type = vhost.type_of(source) if bind.exchange or bind.lacks("exchange") else None
     keys = [pattern.binding_key for pattern in resolve_patterns(bind, source_type, findings)]
-    if source_type is ExchangeType.DIRECT and source and bind.lacks(*SYNTAXES):
+    if source_type is ExchangeType.DIRECT and source and bind.lacks(*PATTERN_KEYS):
         cause = 'without a `key`, a direct exchange passes only messages with an empty key; write `key: ""` for that'
         findings.warn(bind.place, cause)
     arguments = _header_arguments(bind, source_type, findings)

@@ -9,27 +9,17 @@ from ipaddress import IPv4Address, IPv6Address
 from typing import Final
 from urllib.parse import quote, unquote
 
-from adapters.link.specs import SECURE_SCHEMES, RemoteUrl, join_address
+from adapters.kinds import kinds_by_scheme
+from adapters.link.descriptor import RemoteKind, UrlPath
+from adapters.link.specs import RemoteUrl, join_address
 from broker.model.settings import DEFAULT_VHOST
-from gateway.routes.model import DEFAULT_PORTS, LOOPBACK, MAX_NAME_BYTES, Protocol
+from gateway.routes.model import LOOPBACK, MAX_NAME_BYTES
 from gateway.routes.problems import BadValue, Position, did_you_mean, one_of
 from gateway.routes.template import URL_CHARACTERS
 from gateway.routes.yaml.tree import Scalar
 from gateway.routes.yaml.variables import Origin
 
 _WEB_PORTS: Final = {"http": 80, "https": 443}
-_REMOTE_PORTS: Final = {
-    **dict.fromkeys(("crossdock", "crossdocks"), DEFAULT_PORTS[Protocol.HTTP]),
-    "amqp": DEFAULT_PORTS[Protocol.AMQP],
-    "amqps": 5671,
-    "mqtt": DEFAULT_PORTS[Protocol.MQTT],
-    "mqtts": 8883,
-    "stomp": DEFAULT_PORTS[Protocol.STOMP],
-    "stomps": 61614,
-    **dict.fromkeys(("nats", "tls"), DEFAULT_PORTS[Protocol.NATS]),
-    **_WEB_PORTS,
-}
-_WITHOUT_VHOSTS: Final = ("mqtt", "nats")
 SCHEME: Final = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 _HOST_NAME: Final = re.compile(r"(?:[a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}\.?")
 _STAND_IN: Final = "unknown"
@@ -41,12 +31,11 @@ class NotKnown(Exception):
 
 @dataclass(frozen=True, slots=True)
 class WrittenUrl:
-    place: Position
-    url: RemoteUrl
+    """One URL of a remote, and where the file has it."""
 
-    @property
-    def kind(self) -> str:
-        return SECURE_SCHEMES.get(self.url.scheme, self.url.scheme)
+    place: Position
+    kind: RemoteKind
+    urls: tuple[RemoteUrl, ...]  # one for each of its hosts
 
 
 def listener_address(value: Scalar) -> tuple[str, int]:
@@ -115,35 +104,47 @@ def remote_url(value: Scalar) -> WrittenUrl:
     text = protect_login(value).strip()
     if not (found := SCHEME.match(text)):
         raise BadValue("expected a URL such as `crossdock://user:password@host:15672`")
-    scheme = found[1].lower()
-    if scheme not in _REMOTE_PORTS:
-        hint = did_you_mean(scheme, _REMOTE_PORTS)
-        raise BadValue(f"the URL's scheme is not {one_of(_REMOTE_PORTS)}{hint}")
+    scheme, kinds = found[1].lower(), kinds_by_scheme()
+    if (kind := kinds.get(scheme)) is None:
+        raise BadValue(f"the URL's scheme is not {one_of(kinds)}{did_you_mean(scheme, kinds)}")
     rest, target = text[found.end() :], ""
-    if scheme in _WEB_PORTS:
+    if kind.url_path is UrlPath.RESOURCE:
         rest, target = _split_target(rest)
     login, at, location = rest.rpartition("@")
     if re.search(r"[?#]", location):
         raise BadValue("the URL cannot have a `?` or `#` part; settings go beside `url`")
     address, _, path = location.partition("/")
-    host, port = split_address(address)
+    hosts = list(map(split_address, address.split(",") if kind.has_host_list else [address]))
     user, colon, password = login.partition(":")
     if at and not user:
         raise BadValue("the URL's user is empty")
     if colon and not password:
         raise BadValue("the URL's password is empty")
-    if path and SECURE_SCHEMES.get(scheme, scheme) in _WITHOUT_VHOSTS:
+    if path and kind.url_path is UrlPath.NONE:
         raise BadValue(f"a `{scheme}://` URL has no path; a topic or a subject goes in the shovel")
     vhost = unescape(path.removesuffix("/")) or DEFAULT_VHOST
     if len(vhost.encode()) > MAX_NAME_BYTES or not vhost.isprintable():
         raise BadValue(f"the URL's path must be a vhost name of at most {MAX_NAME_BYTES} printable bytes")
-    number = _REMOTE_PORTS[scheme] if port is None else port_number(port)
-    url = RemoteUrl(scheme, host, number, vhost, unescape(user) or None, unescape(password) or None, target)
-    return WrittenUrl(value.place, url)
+    is_secure = any(scheme == each.tls_name for each in kind.schemes)
+    urls = []
+    for host, port in hosts:
+        number = kind.ports[scheme] if port is None else port_number(port)
+        urls.append(
+            RemoteUrl(
+                scheme, host, number, vhost, unescape(user) or None, unescape(password) or None, target, is_secure
+            )
+        )
+    return WrittenUrl(value.place, kind, tuple(urls))
+
+
+def names_resource(url: str) -> bool:
+    """Whether what follows the host is a path with a query, and not a vhost."""
+    kind = kinds_by_scheme().get(url.strip().partition("://")[0].lower())
+    return kind is not None and kind.url_path is UrlPath.RESOURCE
 
 
 def _split_target(text: str) -> tuple[str, str]:
-    """A webhook's login and address, and its path with the query, in which an `@` ends no login."""
+    """The login and address, and the path with the query, in which an `@` ends no login."""
     authority = re.split(r"[/?#]", text, maxsplit=1)[0]
     target = text[len(authority) :]
     if "#" in target:
@@ -157,7 +158,7 @@ def protect_login(value: Scalar) -> str:
     """The URL, with whatever was filled into its user or password escaped so that it stays as it is."""
     typed = [(n, piece.text) for n, piece in enumerate(value.pieces) if piece.origin is Origin.TYPED]
     typed_ats = [n for n, text in typed if "@" in text]
-    if re.match(r"(?i)\s*https?://", value.text):
+    if names_resource(value.text):
         authority = re.split(r"[/?#]", "".join(text for _, text in typed).partition("://")[2])[0]
         typed_ats = typed_ats[: authority.count("@")]
     login_ends = typed_ats[-1] if typed_ats else 0

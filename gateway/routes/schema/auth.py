@@ -1,33 +1,116 @@
-"""The keys under `auth`, and those of TLS."""
+"""The keys under `auth` and those of TLS, with the parsers of their values. No message shows a secret."""
 
 # ruff: noqa: RUF012  # pydantic copies a mutable default
 
-from typing import Annotated
+import re
+from typing import Annotated, Final
+from urllib.parse import urlsplit
 
 from adapters.transport.certificates import NameField, VerifyClient
 from gateway.routes.auth_settings import ALGORITHMS, Directory
-from gateway.routes.schema import login_values, values
-from gateway.routes.schema.fields import Parsed, Section
-from gateway.routes.schema.value_types import Many, Milliseconds, Name, Named, Secret, Switch, Text, choice
+from gateway.routes.model import is_loopback
+from gateway.routes.password_hashes import PasswordHash, read_hash
+from gateway.routes.problems import BadValue
+from gateway.routes.schema import values
+from gateway.routes.schema.fields import (
+    Many,
+    Milliseconds,
+    Name,
+    Named,
+    Parsed,
+    Secret,
+    Section,
+    Switch,
+    Text,
+    choice,
+    describe,
+)
 from gateway.routes.yaml.tree import Items, Scalar
 
-_LdapName = Annotated[Scalar, Parsed(login_values.ldap_name)]
-_LdapFilter = Annotated[Scalar, Parsed(login_values.ldap_filter)]
-_NAME_FIELDS = {"cn": NameField.COMMON_NAME, "dns": NameField.DNS, "email": NameField.EMAIL, "uri": NameField.URI}
-_VERIFY = {word: VerifyClient.ALWAYS if on else VerifyClient.NEVER for word, on in values.SWITCH.items()} | {
+_LDAP_PORTS: Final = {"ldap": 389, "ldaps": 636}
+_NAME_FIELDS: Final = {
+    "cn": NameField.COMMON_NAME,
+    "dns": NameField.DNS,
+    "email": NameField.EMAIL,
+    "uri": NameField.URI,
+}
+_VERIFY: Final = {word: VerifyClient.ALWAYS if on else VerifyClient.NEVER for word, on in values.SWITCH.items()} | {
     "optional": VerifyClient.OPTIONAL
 }
 
 
+def read_password_hash(value: Scalar) -> PasswordHash:
+    try:
+        return read_hash(value.text.strip())
+    except ValueError as error:
+        raise BadValue(str(error)) from None
+
+
+def _directory(value: Scalar) -> Directory:
+    try:
+        url = urlsplit(value.text.strip())
+        if url.scheme in _LDAP_PORTS and url.hostname and url.path in ("", "/") and not (url.query or url.username):
+            return Directory(url.hostname, url.port or _LDAP_PORTS[url.scheme], url.scheme == "ldaps")
+    except ValueError:
+        pass
+    raise BadValue("expected `ldaps://host:port` or `ldap://host:port`, without a login or a path")
+
+
+def _jwks_url(value: Scalar) -> str:
+    text = values.printable_text(value).text.strip()
+    try:
+        url = urlsplit(text)
+        if url.hostname and url.port != 0 and url.scheme in ("https", "http" if is_loopback(url.hostname) else "https"):
+            return text
+    except ValueError:
+        pass
+    raise BadValue("expected an `https://` URL; `http://` is only for loopback, since these keys decide who may log in")
+
+
+def ldap_name(value: Scalar) -> Scalar:
+    if not re.match(r"\s*[A-Za-z0-9.-]+\s*=.", values.printable_text(value).text):
+        raise BadValue(f"{value.shown} is not a distinguished name such as `ou=people,dc=example,dc=com`")
+    return value
+
+
+def _ldap_filter(value: Scalar) -> Scalar:
+    text = values.printable_text(value).text
+    if not re.fullmatch(r"\(.+=.*\)", text) or text.count("(") != text.count(")"):
+        raise BadValue(f"{value.shown} is not an LDAP filter such as `(objectClass=person)`")
+    return value
+
+
+def _ldap_attribute(value: Scalar) -> str:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9-]*", value.text):
+        raise BadValue(f"{value.shown} is not the name of an attribute, such as `uid`")
+    return value.text
+
+
+def _claim(value: Scalar) -> str:
+    return values.printable_text(value).text
+
+
+_Claim = Annotated[str, Parsed(_claim)]
+_LdapFilter = Annotated[Scalar, Parsed(_ldap_filter)]
+
+
 class RemoteTlsSection(Section):
-    ca: Text | None = None
-    cert: Text | None = None
-    key: Text | None = None
+    ca: Text | None = describe("A PEM file of the authority that signs the other side's certificate.")
+    cert: Text | None = describe("A PEM file of our own certificate.")
+    key: Text | None = describe("A PEM file of its key.", otherwise="In `cert`")
 
 
-class ListenerTlsSection(RemoteTlsSection):
-    verify_client: Annotated[VerifyClient, Parsed(values.choice(_VERIFY), {"type": ["boolean", "string"]})] = (
-        VerifyClient.NEVER
+class ListenerTlsSection(Section):
+    ca: Text | None = describe(
+        "A PEM file of the authorities that sign clients. The system's never count.",
+        otherwise="Required with `verify_client`",
+    )
+    cert: Text | None = describe("A PEM file of the certificate and its intermediates.", otherwise="Required")
+    key: Text | None = describe("A PEM file of its private key, without a passphrase.", otherwise="In `cert`")
+    verify_client: Annotated[VerifyClient, choice(_VERIFY)] = describe(
+        "`true` demands a client certificate that `ca` has signed, and `optional` checks one if given. "
+        "[`auth.certificate`](logins.md#certificates) makes it a login.",
+        VerifyClient.NEVER,
     )
 
 
@@ -35,9 +118,13 @@ class CertificateSection(Section):
     short_form = "enabled"
     may_be_blank = True
 
-    enabled: Switch = True
-    name: Annotated[NameField, choice(_NAME_FIELDS)] = NameField.COMMON_NAME
-    otherwise: Name | None = None
+    enabled: Switch = describe("The long form of `true` and `false`.", True)
+    name: Annotated[NameField, choice(_NAME_FIELDS)] = describe(
+        "Where the user's name is: `cn`, or the first `dns`, `email` or `uri` alternative name.", NameField.COMMON_NAME
+    )
+    otherwise: Name | None = describe(
+        "The user whose rights a name gets that is not under `users`. It keeps its own name.", otherwise="Refused"
+    )
 
     @classmethod
     def expand(cls, node: Scalar | Items) -> str:
@@ -47,41 +134,68 @@ class CertificateSection(Section):
 class LdapSection(Section):
     holds_secrets = True
 
-    url: Many[Annotated[Directory, Parsed(login_values.directory, {"type": "string"})]] = []
-    starttls: Switch = False
-    tls: RemoteTlsSection | None = None
-    timeout: Milliseconds = 5000
-    cache: Annotated[int, Parsed(values.duration(may_be_zero=True), {"type": "string"})] = 60_000
-    user_dn: Text | None = None
-    user_base: _LdapName | None = None
-    user_attribute: Annotated[str, Parsed(login_values.ldap_attribute)] = "uid"
-    user_filter: _LdapFilter | None = None
-    bind_dn: Text | None = None
-    bind_password: Secret | None = None
-    groups: Named[Name] = {}
-    group_filter: _LdapFilter | None = None
-    otherwise: Name | None = None
+    url: Many[Annotated[Directory, Parsed(_directory, {"type": "string"})]] = describe(
+        "`ldaps://host:port` or `ldap://host:port`, or several to try in turn.", [], otherwise="Required"
+    )
+    starttls: Switch = describe("Demands TLS on an `ldap://` connection.", False)
+    tls: RemoteTlsSection | None = describe(
+        "PEM files: the directory's `ca`, and our own `cert` and `key`.", otherwise="The system's authorities"
+    )
+    timeout: Milliseconds = describe("How long to wait for the connection, and for each answer.", 5000)
+    cache: Annotated[int, Parsed(values.duration(may_be_zero=True))] = describe(
+        "How long a login that passed is remembered. `SIGHUP` forgets it.", 60_000
+    )
+    user_dn: Text | None = describe("A person's DN, such as `uid={user},ou=people,dc=example,dc=com`.")
+    user_base: Annotated[Scalar, Parsed(ldap_name)] | None = describe(
+        "In place of `user_dn`: where to search for people."
+    )
+    user_attribute: Annotated[str, Parsed(_ldap_attribute)] = describe(
+        "For that search: the attribute that holds the login name.", "uid"
+    )
+    user_filter: _LdapFilter | None = describe("A filter that the person's entry must match too.")
+    bind_dn: Text | None = describe("The account that searches.", otherwise="Anonymous, then the person")
+    bind_password: Secret | None = describe("That account's password.")
+    groups: Named[Name] = describe("For each group's DN, the user whose rights its members get.", {})
+    group_filter: _LdapFilter | None = describe(
+        "A filter that a group matches if `{dn}` or `{user}` is a member.",
+        otherwise="`member`, `uniqueMember` or `memberUid`",
+    )
+    otherwise: Name | None = describe("The user whose rights someone in none of the groups gets.", otherwise="Refused")
 
 
 class OAuth2Section(Section):
     advice = {"resource_server_id": "did you mean `audience`?"}
 
-    issuer: Text | None = None
-    audience: Text | None = None
-    audience_claim: Text | None = None
-    jwks_url: Annotated[str, Parsed(login_values.jwks_url, {"type": "string"})] | None = None
-    keys: Many[Text] = []
-    tls: RemoteTlsSection | None = None
-    algorithms: Many[Annotated[str, choice({name.lower(): name for name in ALGORITHMS})]] = []
-    refresh: Milliseconds = 300_000
-    user_claim: Text | None = None
-    scope_claim: Many[Text] = []
-    scope_prefix: Annotated[Scalar, Parsed(values.printable_text, may_be_empty=True)] | None = None
-    limits_of: Name | None = None
+    issuer: Text | None = describe("What a token's `iss` must be.", otherwise="Required")
+    audience: Text | None = describe("What a token's audience must hold.", otherwise="Required")
+    audience_claim: _Claim = describe(
+        "The claim with the audience, such as `client_id` where tokens have no `aud`.", "aud"
+    )
+    jwks_url: Annotated[str, Parsed(_jwks_url, {"type": "string"})] | None = describe(
+        "Where the issuer publishes its key set: over `https` or on loopback, and without redirects."
+    )
+    keys: Many[Text] = describe("In place of `jwks_url`: files, each a key set or a PEM public key or certificate.", [])
+    tls: RemoteTlsSection | None = describe(
+        "PEM files for `jwks_url`: `ca`, `cert` and `key`.", otherwise="The system's authorities"
+    )
+    algorithms: Many[Annotated[str, choice({name.lower(): name for name in ALGORITHMS})]] = describe(
+        "The signatures that are accepted: any of `RS256`, `PS256` and `ES256`, the same with 384 or 512, and `EdDSA`.",
+        [],
+        otherwise="All",
+    )
+    refresh: Milliseconds = describe("The age at which the keys are read again.", 300_000)
+    user_claim: _Claim = describe("The claim with the user's name, which must not be under `users`.", "sub")
+    scope_claim: Many[_Claim] = describe("The claims with scopes. `realm_access.roles` names a nested one.", ["scope"])
+    scope_prefix: Annotated[Scalar, Parsed(values.printable_text, may_be_empty=True)] | None = describe(
+        "What this site's scopes start with. Others are ignored.", otherwise="The audience and a dot"
+    )
+    limits_of: Name | None = describe(
+        "The user whose `rate`, `stamp` and `trust_user_id` each token's user gets.", otherwise="None"
+    )
 
 
 class AuthSection(Section):
-    anonymous: Name | None = None
-    certificate: CertificateSection | None = None
-    ldap: LdapSection | None = None
-    oauth2: OAuth2Section | None = None
+    anonymous: Name | None = describe("The user that a client without a login becomes.")
+    certificate: CertificateSection | None = describe("Logs clients in by their verified certificates.")
+    ldap: LdapSection | None = describe("Checks names that are not under `users` with a directory.")
+    oauth2: OAuth2Section | None = describe("Accepts JSON Web Tokens as passwords.")

@@ -1,34 +1,38 @@
-"""Lets pydantic models read a `tree`.
+"""Lets pydantic models read a `tree`, and names the types of value that many of them share.
 
 A value that fails is reported where it stands and left at its default, and the model is still built. That way the
 checks between sections run too, and one run reports everything.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import Enum
 from functools import cache
-from typing import Any, ClassVar, NoReturn, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, NoReturn, Self, TypeVar
 
 from pydantic import (
     BaseModel,
     ConfigDict,
+    Field,
     GetCoreSchemaHandler,
     GetJsonSchemaHandler,
-    PrivateAttr,
     ValidationInfo,
     field_validator,
     model_validator,
 )
+from pydantic.fields import FieldInfo
 from pydantic_core import CoreSchema, PydanticUseDefault, core_schema
 
+from broker.model.settings import Rate
 from gateway.routes.problems import BadValue, Findings, Position, closest, one_of, quote
 from gateway.routes.schema import values
 from gateway.routes.schema.addresses import NotKnown
-from gateway.routes.schema.shapes import ANY_TEXT, JsonSchema, Shaped
+from gateway.routes.schema.shapes import ANY_TEXT, JsonSchema, Shaped, as_code
 from gateway.routes.yaml.syntax import FULL_WIDTH_CAUSE, FULL_WIDTH_COLON, IN_QUOTES
 from gateway.routes.yaml.tree import Items, Node, Scalar, Table, name_at
 
+T = TypeVar("T")
 Handler = Callable[[Any], Any]
 
 
@@ -70,9 +74,8 @@ class Parsed:
     """Annotates a single value."""
 
     parse: values.Parser[Any]
-    json_schema: Mapping[str, Any] = field(
-        default_factory=lambda: ANY_TEXT, hash=False
-    )  # unless the parser has a shape
+    # Counts unless the parser has a shape.
+    json_schema: Mapping[str, Any] = field(default_factory=lambda: ANY_TEXT, hash=False)
     may_be_empty: bool = False  # as `""`
     reads_unknown: bool = False  # can check a value that has an unset variable in it
 
@@ -161,10 +164,61 @@ class ByName:
             _refuse(name, info, f"this name {error}")
 
 
+def choice(choices: Mapping[str, Any]) -> Parsed:
+    return Parsed(values.choice(choices))
+
+
+def member(*members: Enum) -> Parsed:
+    return choice({member.value: member for member in members})
+
+
+Many = Annotated[list[T], OneOrMore()]
+AnyNumberOf = Annotated[list[T], OneOrMore(may_be_empty=True)]
+Named = Annotated[dict[Scalar, T], ByName()]
+
+Text = Annotated[Scalar, Parsed(values.printable_text)]
+Secret = Annotated[Scalar, Parsed(lambda value: value)]
+Name = Annotated[Scalar, Parsed(values.name)]
+ExchangeName = Annotated[Scalar, Parsed(values.name, may_be_empty=True)]
+Headers = Named[Annotated[Scalar, Parsed(lambda value: value, may_be_empty=True)]]
+Switch = Annotated[bool, choice(values.SWITCH)]
+Count = Annotated[int, Parsed(values.whole_number())]
+Size = Annotated[int, Parsed(values.size())]
+Milliseconds = Annotated[int, Parsed(values.duration())]
+PerSecond = Annotated[Rate, Parsed(values.rate)]
+
+
+def describe(description: str, default: object = None, *, otherwise: str = "", alias: str | None = None) -> Any:
+    """A field of a `Section`. The editor schema and the manual's tables are made from these.
+
+    The description is Markdown, with links that are relative to docs/. `otherwise` says in words what holds without
+    the key, where the default is no value that one could write.
+    """
+    return Field(default, description=description, alias=alias, json_schema_extra={"otherwise": otherwise})
+
+
+class KeyDescription(NamedTuple):
+    """What the editor schema and the manual say of a key, in Markdown."""
+
+    meaning: str
+    default: str
+
+
+def _description_of(info: FieldInfo) -> KeyDescription:
+    assert isinstance(info.json_schema_extra, dict)
+    default = str(info.json_schema_extra["otherwise"])
+    if not default and info.default not in (None, "", [], {}):
+        shaped = (each.parse for each in info.metadata if isinstance(each, Parsed) and isinstance(each.parse, Shaped))
+        spell = next((each.spell for each in shaped), as_code)
+        default = as_code(f"[{', '.join(info.default)}]") if isinstance(info.default, list) else spell(info.default)
+    return KeyDescription(info.description or "", default)
+
+
 @dataclass(frozen=True, slots=True)
 class _Written:
     place: Position
     keys: Mapping[str, Position]  # also those that a misspelling was close to
+    entries: Mapping[str, tuple[Scalar, Node]]  # each known key and its value, as they stand in the file
     is_unreadable: bool = False
 
 
@@ -176,17 +230,47 @@ class Section(BaseModel):
     short_form: ClassVar[str | None] = None  # the key that a bare value stands for
     may_be_blank: ClassVar[bool] = False
     holds_secrets: ClassVar[bool] = False
+    required: ClassVar[tuple[str, ...]] = ()  # for the editor schema; the loader asks for them as it resolves
     advice: ClassVar[Mapping[str, str]] = {}  # for keys that people bring along from other brokers
 
-    _written: _Written = PrivateAttr()
+    # One of pydantic's private attributes takes so long to read that it would slow a large file by a third.
+    __slots__ = ("_written",)
+    if TYPE_CHECKING:
+        _written: _Written
 
     @classmethod
     def read(cls, table: Table, findings: Findings) -> Self:
         return cls.model_validate(table, context=findings)
 
+    @classmethod
+    def descriptions(cls) -> dict[str, KeyDescription]:
+        found = {info.alias or name: _description_of(info) for name, info in cls.model_fields.items()}
+        return found | {name: found[name]._replace(default="Required") for name in cls.required}
+
+    @classmethod
+    def known_keys(cls) -> tuple[str, ...]:
+        """Those of its fields, and any that a subclass leaves to be read later."""
+        return _keys_of(cls)
+
+    def as_written(self, keys: Collection[str]) -> Table:
+        return Table(self.place, {text: entry for text, entry in self._written.entries.items() if text in keys})
+
+    def without(self, keys: Collection[str]) -> Self:
+        """As if those of its fields were not written."""
+        if not (hidden := [name for name in keys if name in _keys_of(type(self))]):
+            return self
+        copy = self.model_copy(update={name: type(self).model_fields[name].default for name in hidden})
+        places = {text: place for text, place in self._written.keys.items() if text not in hidden}
+        object.__setattr__(copy, "_written", replace(self._written, keys=places))
+        return copy
+
     @property
     def place(self) -> Position:
         return self._written.place
+
+    @property
+    def written_keys(self) -> Collection[str]:
+        return self._written.keys
 
     def place_of(self, key: str) -> Position:
         return self._written.keys.get(key, self.place)
@@ -209,16 +293,16 @@ class Section(BaseModel):
     def _read_section(cls, node: Node, handler: Callable[[Any], Self], info: ValidationInfo) -> Self:
         findings = _findings(info)
         table = cls._as_table(node, findings)
-        known = _keys_of(cls)
-        given: dict[str, Node] = {}
+        known = cls.known_keys()
+        entries: dict[str, tuple[Scalar, Node]] = {}
         places: dict[str, Position] = {}
         for text, (key, value) in table.entries.items() if table else ():
             if text in known:
-                given[text], places[text] = value, key.place
+                entries[text], places[text] = (key, value), key.place
             elif meant := cls._refuse_key(key, value, findings):
                 places.setdefault(meant, key.place)
-        section = handler(given)
-        section._written = _Written(node.place, places, is_unreadable=table is None)
+        section = handler({text: value for text, (_, value) in entries.items() if text in _keys_of(cls)})
+        object.__setattr__(section, "_written", _Written(node.place, places, entries, is_unreadable=table is None))
         return section
 
     @field_validator("*", mode="wrap")
@@ -238,13 +322,13 @@ class Section(BaseModel):
         if key := cls.expand(node):
             return Table(node.place, {key: (name_at(node.place, key), node)})
         if isinstance(node, Items) or node.is_known:
-            findings.error(node.place, _why_not_a_mapping(node, f"a mapping with {one_of(_keys_of(cls))}"))
+            findings.error(node.place, _why_not_a_mapping(node, f"a mapping with {one_of(cls.known_keys())}"))
         return None
 
     @classmethod
     def _refuse_key(cls, key: Scalar, value: Node, findings: Findings) -> str | None:
         """Report a key that cannot be used, and return the one that was meant."""
-        known = _keys_of(cls)
+        known = cls.known_keys()
         if advice := cls.advice.get(key.text):
             findings.error(key.place, f"unknown key {key.shown}; {advice}")
             return None

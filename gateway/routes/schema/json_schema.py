@@ -1,24 +1,20 @@
 """The JSON Schema of the route file, made from the loader's own sections and parsers."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, Final
 
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import core_schema
 
+from adapters.kinds import KINDS
 from gateway.routes.problems import Position
-from gateway.routes.schema.descriptions import describe
-from gateway.routes.schema.fields import Section
-from gateway.routes.schema.sections import FederationSection, RemoteSection, RouteFile, ShovelSection
+from gateway.routes.schema.fields import KeyDescription, Section
+from gateway.routes.schema.kind_keys import KindSection, section_of
+from gateway.routes.schema.sections import RouteFile
 from gateway.routes.schema.shapes import JsonSchema
 from gateway.routes.yaml.tree import Items, name_at
 
-# The loader asks for these as it resolves the sections.
-_REQUIRED: Final[dict[type, list[str]]] = {
-    ShovelSection: ["from", "to"],
-    FederationSection: ["remote"],
-    RemoteSection: ["url"],
-}
 _NOWHERE: Final = Position("")
 
 
@@ -46,18 +42,34 @@ class _Generator(GenerateJsonSchema):
         section = schema["cls"]
         assert issubclass(section, Section)
         keys = super().model_schema(schema)["properties"]
-        long_form = {
-            "type": "object",
-            "properties": {key: _described(section, key, value) for key, value in keys.items()},
-            "additionalProperties": False,
-        } | ({"required": _REQUIRED[section]} if section in _REQUIRED else {})
+        for value in keys.values():
+            del value["description"], value["otherwise"]
+        properties = {key: keys[key] | {"description": _plain(each)} for key, each in section.descriptions().items()}
+        if issubclass(section, KindSection):
+            _add_keys_of_kinds(section, properties)
+        long_form: JsonSchema = {"type": "object", "properties": properties, "additionalProperties": False}
+        if section.required:
+            long_form["required"] = list(section.required)
         short_forms = list(_short_forms(section, keys))
         return {"anyOf": [long_form, *short_forms]} if short_forms else long_form
 
 
-def _described(section: type[Section], key: str, value: JsonSchema) -> JsonSchema:
-    text = describe(section, key)
-    return value | {"description": text} if text else value
+def _plain(key: KeyDescription) -> str:
+    """A description with its default, and without the manual's links."""
+    text = f"{key.meaning} Default: {key.default}." if key.default else key.meaning
+    return re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", text).replace("Default: Required", "Required")
+
+
+def _add_keys_of_kinds(section: type[KindSection], properties: dict[str, JsonSchema]) -> None:
+    """An editor cannot tell a remote's kind, so a key that several have may take the form of any."""
+    for kind in KINDS:
+        own = section_of(section.options_of(kind))
+        for key, value in own.model_json_schema(schema_generator=_Generator)["properties"].items():
+            told = f"For {kind.noun}: {value.pop('description')}"
+            if (other := properties.get(key)) is not None:
+                told = f"{other.pop('description')} {told}"
+                value = value if value == other else {"anyOf": [other, value]}
+            properties[key] = value | {"description": told}
 
 
 def _short_forms(section: type[Section], keys: dict[str, JsonSchema]) -> Iterator[JsonSchema]:

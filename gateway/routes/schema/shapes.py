@@ -15,19 +15,24 @@ ANY_TEXT: Final[JsonSchema] = {"type": ["string", "number", "boolean"]}
 _VARIABLE: Final = r"\$\{"
 
 
+def as_code(value: object) -> str:
+    return f"`{value}`"
+
+
 @dataclass(frozen=True)
 class Shaped(Generic[T]):
-    """A parser that knows the shape of what it accepts."""
+    """A parser that knows the shape of what it accepts, and how the manual writes a value that it gave."""
 
     parse: Callable[[Scalar], T]
     shape: Mapping[str, Any] = field(hash=False)
+    spell: Callable[[Any], str] = as_code
 
     def __call__(self, value: Scalar) -> T:
         return self.parse(value)
 
 
-def shaped(shape: JsonSchema) -> Callable[[Callable[[Scalar], T]], Shaped[T]]:
-    return lambda parse: Shaped(parse, shape)
+def shaped(shape: JsonSchema, spell: Callable[[Any], str] = as_code) -> Callable[[Callable[[Scalar], T]], Shaped[T]]:
+    return lambda parse: Shaped(parse, shape, spell)
 
 
 def text_like(pattern: str, expected: str, *types: str) -> JsonSchema:

@@ -8,6 +8,7 @@ from typing import Final, TypeVar
 
 from adapters.link.specs import Start, StartAt
 from broker.model.settings import Rate
+from gateway.routes import units
 from gateway.routes.model import MAX_NAME_BYTES
 from gateway.routes.problems import BadValue, did_you_mean, one_of
 from gateway.routes.schema.shapes import Shaped, any_case, one_of_words, shaped, text_like
@@ -26,6 +27,8 @@ _BYTES: Final = {"": 1, "b": 1} | {
     for suffix, base in (("b", 1000), ("ib", 1024))
 }
 _LARGEST: Final = 1 << 53  # exact in JSON and in the store
+_PARTITION_FORMS: Final = rf"{any_case(['key', 'id'])}|\{{[1-9][0-9]?\}}|{any_case(['header'])}:\S.*"
+_PARTITION_EXPECTED: Final = '`key`, `id`, `header:NAME`, or what a wildcard matched, such as `"{1}"`'
 
 SWITCH: Final = {"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
 
@@ -33,7 +36,9 @@ SWITCH: Final = {"true": True, "false": False, "yes": True, "no": False, "on": T
 def duration(*, may_be_zero: bool = False) -> Parser[int]:
     """In milliseconds."""
 
-    @shaped(text_like(f"(?:{_NUMBER} ?(?:{any_case(_MILLISECONDS)}) ?)+", "a duration such as 500ms, 30s or 1h30m"))
+    shape = text_like(f"(?:{_NUMBER} ?(?:{any_case(_MILLISECONDS)}) ?)+", "a duration such as 500ms, 30s or 1h30m")
+
+    @shaped(shape, units.duration)
     def parse(value: Scalar) -> int:
         text = value.text.strip()
         if re.fullmatch(_NUMBER, text):
@@ -60,7 +65,7 @@ def size(least: int = 1, most: int = _LARGEST) -> Parser[int]:
     """In bytes."""
     shape = text_like(f"{_NUMBER} ?(?:{any_case(_BYTES)})", "a size such as 4096, 64KiB or 10MB", "integer")
 
-    @shaped(shape | {"minimum": least, "maximum": most})
+    @shaped(shape | {"minimum": least, "maximum": most}, _spell_size)
     def parse(value: Scalar) -> int:
         found = re.fullmatch(rf"({_NUMBER}) ?([a-z]*)", value.text.strip().lower())
         if not found or found[2] not in _BYTES or ("." in found[1] and _BYTES[found[2]] == 1):
@@ -83,7 +88,7 @@ def _spell_size(count: int) -> str:
 
 
 def whole_number(least: int = 1, most: int = _LARGEST) -> Parser[int]:
-    @shaped(text_like("-?[0-9]+", "a whole number", "integer") | {"minimum": least, "maximum": most})
+    @shaped(text_like("-?[0-9]+", "a whole number", "integer") | {"minimum": least, "maximum": most}, str)
     def parse(value: Scalar) -> int:
         if not re.fullmatch(r"-?[0-9]{1,30}", value.text.strip()):
             raise BadValue(f"{value.shown} is not a whole number; write digits only")
@@ -133,21 +138,20 @@ def _timestamp(value: Scalar) -> int:
     return round(moment.timestamp() * 1000)
 
 
-@shaped(one_of_words(("0", "1")))
-def qos(value: Scalar) -> int:
-    if value.text.strip() == "2":
-        raise BadValue("a link does not use QoS 2; write `1`, which loses nothing, and leave repeats to `dedup`")
-    return choice({"0": 0, "1": 1})(value)
+def choice(choices: Mapping[str, T], advice: Mapping[str, str] | None = None) -> Parser[T]:
+    """`advice` has the error for a word that people are likely to try."""
 
-
-def choice(choices: Mapping[str, T]) -> Parser[T]:
     def parse(value: Scalar) -> T:
         word = value.text.strip().lower()
+        if advice and word in advice:
+            raise BadValue(advice[word])
         if word not in choices:
             raise BadValue(f"{value.shown} is not one of {one_of(choices)}{did_you_mean(word, choices)}")
         return choices[word]
 
-    return Shaped(parse, one_of_words(choices))
+    return Shaped(
+        parse, one_of_words(choices), lambda meant: next(f"`{word}`" for word in choices if choices[word] == meant)
+    )
 
 
 def printable_text(value: Scalar) -> Scalar:
@@ -178,3 +182,12 @@ def dedup_part(value: Scalar) -> str:
         return kind.lower()
     choices = ("id", "key", "site", "header:NAME")
     raise BadValue(f"{value.shown} is not one of {one_of(choices)}{did_you_mean(kind, choices)}")
+
+
+@shaped(text_like(_PARTITION_FORMS, _PARTITION_EXPECTED))
+def partition_by(value: Scalar) -> str:
+    text = value.text.strip()
+    if not re.fullmatch(_PARTITION_FORMS, text):
+        raise BadValue(f"expected {_PARTITION_EXPECTED}, not {value.shown}")
+    kind, colon, header = text.partition(":")
+    return kind.lower() + colon + header

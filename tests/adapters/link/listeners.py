@@ -7,6 +7,7 @@ import subprocess
 import time
 from urllib.parse import urlsplit
 
+from adapters.kinds import KINDS
 from adapters.link.checkpoints import LocalSite
 from adapters.link.contract import Delivery
 from adapters.link.specs import Remote, RemoteUrl
@@ -75,7 +76,9 @@ class BareStomp(StompConnector):
 class Bench:
     def __init__(self, kind, url, **settings):
         parts = urlsplit(url)
-        address = RemoteUrl(parts.scheme, parts.hostname, parts.port, "/", parts.username, parts.password)
+        is_secure = any(parts.scheme == scheme.tls_name for each in KINDS for scheme in each.schemes)
+        login = parts.username, parts.password
+        address = RemoteUrl(parts.scheme, parts.hostname, parts.port, "/", *login, is_secure=is_secure)
         self.local_site = LocalSite("here", Drops(), Marks(), {})
         self.connector = kind(Remote("far", (address,), **settings), self.local_site)
         self._ends = []

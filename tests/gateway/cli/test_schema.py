@@ -7,6 +7,7 @@ import pytest
 import yaml
 from jsonschema import Draft202012Validator
 
+from gateway.routes.schema import kind_keys
 from gateway.routes.schema.fields import Section
 from gateway.routes.schema.sections import RouteFile
 from tests.gateway.cli.commands import crossdock
@@ -129,19 +130,28 @@ def test_typical_mistakes_fail_both_the_schema_and_the_loader(folder, faults):
 
 
 def test_every_key_of_the_loader_is_there_with_a_description(schema):
+    def mappings(value):
+        """Each `properties` in the schema."""
+        if isinstance(value, dict):
+            yield from [value["properties"]] if "properties" in value else ()
+        for each in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+            yield from mappings(each)
+
     def descendants(section):
         return [each for child in section.__subclasses__() for each in (child, *descendants(child))]
 
     described = {"RouteFile": schema} | schema["$defs"]
-    lacking = []
     for section in descendants(Section):
-        if section.__name__ not in described:
-            assert section.__subclasses__(), f"{section.__name__} is not in the schema"
-            continue
-        keys = described[section.__name__].get("anyOf", [described[section.__name__]])[0]["properties"]
-        assert list(keys) == [field.alias or name for name, field in section.model_fields.items()]
-        lacking += [f"{section.__name__}.{key}" for key, value in keys.items() if not value.get("description")]
-    assert lacking == [], "describe these in gateway/routes/schema/descriptions.py"
+        if section.__name__ in described:
+            assert tuple(next(mappings(described[section.__name__]))) == section.known_keys()
+        else:  # a base, or what reads the keys of one kind of remote
+            assert section.__subclasses__() or section.__module__ == kind_keys.__name__, section
+    assert [key for keys in mappings(schema) for key, value in keys.items() if not value.get("description")] == []
+
+
+def test_a_description_has_the_default_as_it_is_written_and_no_link(schema):
+    limits = schema["$defs"]["LimitsSection"]["properties"]
+    assert limits["memory"]["description"] == "The memory budget, at least 128MiB. Default: 512MiB."
 
 
 def test_choices_are_offered_for_completion(schema):

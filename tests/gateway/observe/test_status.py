@@ -91,6 +91,7 @@ def test_each_link_says_what_is_at_its_ends_and_no_secret(crossdock, edge, hub):
     assert links["up"]["from"] == {
         "remote": None,
         "kind": "local",
+        "kind_label": "local",
         "address": None,
         "site": "edge",
         "text": "topics sensors/#",
@@ -99,6 +100,7 @@ def test_each_link_says_what_is_at_its_ends_and_no_secret(crossdock, edge, hub):
     assert links["up"]["to"] == {
         "remote": "hq",
         "kind": "crossdock",
+        "kind_label": "site",
         "address": address,
         "site": "hub",
         "text": "queue in",

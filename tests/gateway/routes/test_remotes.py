@@ -2,11 +2,15 @@
 
 import pytest
 
+from adapters.http.remote.descriptor import WebhookEndOptions
+from adapters.kinds import kind_of
+from adapters.link.keys import Address
 from adapters.link.specs import RemoteTls, RemoteUrl, Start, StartAt
+from adapters.mqtt.remote.descriptor import MqttEndOptions, MqttOptions
 from broker.model.settings import Rate
 from broker.model.topic_syntax import TopicSyntax
 from gateway.links.factory import destination_spec, source_spec
-from gateway.routes.model import Address, Pattern, Unroutable
+from gateway.routes.model import Pattern, Unroutable
 from gateway.routes.template import AddressRenderer, climbs
 
 REMOTES = """
@@ -26,24 +30,28 @@ def remote(folder, text, **environment):
 @pytest.mark.parametrize(
     ("url", "kind", "expected"),
     [
-        ("crossdocks://h/v", "crossdock", RemoteUrl("crossdocks", "h", 15672, "v")),
+        ("crossdocks://h/v", "crossdock", RemoteUrl("crossdocks", "h", 15672, "v", is_secure=True)),
         ("amqp://u:p@h/%2F", "amqp", RemoteUrl("amqp", "h", 5672, "/", "u", "p")),
-        ("AMQPS://h/shop", "amqp", RemoteUrl("amqps", "h", 5671, "shop")),
+        ("AMQPS://h/shop", "amqp", RemoteUrl("amqps", "h", 5671, "shop", is_secure=True)),
         ("mqtt://h/", "mqtt", RemoteUrl("mqtt", "h", 1883)),
-        ("mqtts://h", "mqtt", RemoteUrl("mqtts", "h", 8883)),
+        ("mqtts://h", "mqtt", RemoteUrl("mqtts", "h", 8883, is_secure=True)),
         ("stomp://h/v", "stomp", RemoteUrl("stomp", "h", 61613, "v")),
-        ("stomps://h", "stomp", RemoteUrl("stomps", "h", 61614)),
+        ("stomps://h", "stomp", RemoteUrl("stomps", "h", 61614, is_secure=True)),
         ("nats://token@h", "nats", RemoteUrl("nats", "h", 4222, user="token")),
-        ("tls://[::1]:1", "nats", RemoteUrl("tls", "::1", 1)),
+        ("tls://[::1]:1", "nats", RemoteUrl("tls", "::1", 1, is_secure=True)),
         ("http://h?a=b", "http", RemoteUrl("http", "h", 80, path="?a=b")),
-        ("https://u:p@h/a@b/é %2F?q=@", "http", RemoteUrl("https", "h", 443, "/", "u", "p", "/a@b/%C3%A9%20%2F?q=@")),
-        ("https://u:${V}@h/${V}@x", "http", RemoteUrl("https", "h", 443, "/", "u", "a/@?", "/a/@?@x")),
-        ("https://h/${V}@x", "http", RemoteUrl("https", "h", 443, path="/a/@?@x")),
+        (
+            "https://u:p@h/a@b/é %2F?q=@",
+            "http",
+            RemoteUrl("https", "h", 443, "/", "u", "p", "/a@b/%C3%A9%20%2F?q=@", True),
+        ),
+        ("https://u:${V}@h/${V}@x", "http", RemoteUrl("https", "h", 443, "/", "u", "a/@?", "/a/@?@x", is_secure=True)),
+        ("https://h/${V}@x", "http", RemoteUrl("https", "h", 443, path="/a/@?@x", is_secure=True)),
     ],
 )
 def test_a_url(folder, url, kind, expected):
     found = remote(folder, f'"{url}"', V="a/@?")
-    assert (found.kind, found.urls) == (kind, (expected,))
+    assert (kind_of(found).name, found.urls) == (kind, (expected,))
 
 
 def test_a_site_name_is_needed_only_for_another_site(folder):
@@ -56,8 +64,8 @@ def test_the_keys_of_a_remote(folder):
     found = remote(
         folder, "{url: 'mqtts://h', version: 5.0, client_id: 007, tls: {ca: ca.pem, cert: c.pem, key: k.pem}}"
     )
-    assert (found.version, found.client_id, found.tls) == ("5", "007", RemoteTls(*files))
-    assert remote(folder, "{url: 'http://h', headers: {X-A: 1}}").headers == {"X-A": "1"}
+    assert (found.options, found.tls) == (MqttOptions("5", "007"), RemoteTls(*files))
+    assert remote(folder, "{url: 'http://h', headers: {X-A: 1}}").options.headers == {"X-A": "1"}
 
 
 @pytest.mark.parametrize(
@@ -135,8 +143,11 @@ def test_a_webhook_keeps_its_secrets_out_of_its_description(folder):
         ("remote: n, stream: S, start: 1h30m", {"start": Start(StartAt.AGO, 5_400_000), "keys": ()}),
         ("remote: n, stream: S, start: '1970-01-01T01:00:02+01:00'", {"start": Start(StartAt.TIME, 2000)}),
         ("remote: n, stream: S, topic: [a/#, +/b]", {"stream": "S", "keys": (b"a.#", b"*.b")}),
-        ("remote: m, subject: a.>", {"keys": (b"a.*.#",), "qos": 1}),
-        ("remote: s, destination: '/queue/{a}'", {"destination": "/queue/{a}", "queue": None, "exchange": None}),
+        ("remote: m, subject: a.>", {"keys": (b"a.*.#",), "options": MqttEndOptions(qos=1)}),
+        (
+            "remote: s, destination: '/queue/{a}'",
+            {"address": Address("/queue/{a}", False), "queue": None, "exchange": None},
+        ),
     ],
 )
 def test_a_source(folder, text, fields):
@@ -148,11 +159,14 @@ def test_a_source(folder, text, fields):
     ("text", "fields"),
     [
         ("remote: a, stream: s", {"stream": "s", "exchange": None}),
-        ("remote: m", {"qos": 1, "unroutable": Unroutable.DROP}),
+        ("remote: m", {"options": MqttEndOptions(qos=1), "unroutable": Unroutable.DROP}),
         ("remote: n, stream: S, subject: 'a.{key}'", {"stream": "S", "unroutable": Unroutable.PARK}),
         ("remote: s, destination: '/topic/{key}'", {"address": Address("/topic/{key}", False)}),
-        ("remote: h", {"address": None, "parallel": 1}),
-        ("remote: h, path: '?k={key}', parallel: 8", {"address": Address("?k={key}", True), "parallel": 8}),
+        ("remote: h", {"address": None, "options": WebhookEndOptions(parallel=1)}),
+        (
+            "remote: h, path: '?k={key}', parallel: 8",
+            {"address": Address("?k={key}", True), "options": WebhookEndOptions("?k={key}", 8)},
+        ),
     ],
 )
 def test_a_destination(folder, text, fields):

@@ -7,7 +7,7 @@ import pytest
 from broker.store import Deposed
 from broker.store.postgres.settings import Database
 from gateway.backups.copy_store import hold
-from gateway.routes.resolve.stores import server_url
+from gateway.routes.schema.store import server_url
 from tests.support.postgres import Postgres, running, url_for
 from tests.support.wait import wait_until
 from tests.system.failover.nodes import PATIENCE, Load, start_round_trip, store_status, wait_for_active, wait_for_role

@@ -11,7 +11,7 @@ from broker.store.postgres import lease
 from broker.store.postgres.election import PostgresCandidate
 from broker.store.postgres.replication import standbys_awaited
 from gateway.backups.copy_store import hold
-from gateway.routes.resolve.stores import server_url
+from gateway.routes.schema.store import server_url
 from tests.broker.rig import Rig
 from tests.support.line import FROM_TARGET, TO_TARGET
 from tests.support.postgres import url_for

@@ -8,7 +8,7 @@ import pytest
 
 from broker.store import Deposed, StoreFull
 from gateway.backups.copy_store import hold
-from gateway.routes.resolve.stores import server_url
+from gateway.routes.schema.store import server_url
 from tests.support.postgres import SMALL, PgBouncer, Postgres, new_name, running
 from tests.support.wait import wait_until
 from tests.system.failover.nodes import PATIENCE, routes_for, wait_for_active, wait_for_role

@@ -9,7 +9,7 @@ import pytest
 from broker.store import Deposed
 from broker.store.postgres.settings import Database
 from gateway.backups.copy_store import hold
-from gateway.routes.resolve.stores import server_url
+from gateway.routes.schema.store import server_url
 from tests.support.postgres import PASSWORD, PgBouncer, Postgres, new_name, running, url_for
 from tests.support.wait import wait_until
 from tests.system.failover.nodes import PATIENCE, routes_for, store_status

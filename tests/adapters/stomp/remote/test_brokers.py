@@ -7,9 +7,11 @@ from functools import partial
 import pytest
 
 from adapters.link.contract import Delivery, LinkError, NackReason, PoisonSuspected
-from adapters.link.specs import DestinationSpec, DestinationType, RemoteTls, SourceSpec
+from adapters.link.specs import DestinationSpec, RemoteTls, SourceSpec
 from adapters.stomp.codec import Frame
 from adapters.stomp.convert import decode_properties, to_message
+from adapters.stomp.destinations import DestinationType
+from adapters.stomp.remote.descriptor import StompEndOptions, StompOptions
 from adapters.stomp.remote.end import StompTiming
 from tests.adapters.link.kit import Letter
 from tests.adapters.link.listeners import BareStomp, Bench, delivery, make_certificate, serving, watched_for
@@ -49,7 +51,7 @@ def bench_of(kit, **settings):
 
 
 def reading(destination, window=100):
-    return SourceSpec(new_name(), destination=destination, window=window)
+    return SourceSpec(new_name(), options=StompEndOptions(destination), window=window)
 
 
 def put(kit, queue, bodies):
@@ -57,7 +59,7 @@ def put(kit, queue, bodies):
 
 
 async def round_trip(bench, queue, **options):
-    end, _ = await bench.destination(DestinationSpec("out", address=queue))
+    end, _ = await bench.destination(DestinationSpec("out", options=StompEndOptions(queue)))
     end.send([delivery(1, "k", address=queue, **options)])
     _, ear = await bench.source(reading(queue))
     await ear.expect(1)
@@ -68,7 +70,7 @@ async def round_trip(bench, queue, **options):
 @pytest.mark.parametrize("version", ["1.1", "1.2"])
 async def test_binary_bodies_and_awkward_header_names_survive(kit, queue, version):
     headers = {"a:b": "c:d", "two\nlines": "x\ny", "back\\slash": "\\n", "grüße": "°C"}
-    async with bench_of(kit, version=version) as bench:
+    async with bench_of(kit, options=StompOptions(version)) as bench:
         message = await round_trip(bench, queue, body=b"\xff\0\xfe\n\n", headers=headers, id=b"\xff\n")
     assert (message.body, message.id, properties_of(message).headers) == (b"\xff\0\xfe\n\n", b"\xff\n", headers)
 
@@ -93,7 +95,7 @@ async def test_a_publishers_headers_do_not_steer_the_broker(server, kit, queue):
 async def test_a_reply_address_passes_unless_the_broker_would_act_on_it(server, kit, queue, address):
     sent = to_message("", b"k", {"reply-to": address, "persistent": "false"}, b"x")
     async with bench_of(kit) as bench:
-        end, ear = await bench.destination(DestinationSpec("out", address=queue))
+        end, ear = await bench.destination(DestinationSpec("out", options=StompEndOptions(queue)))
         end.send([Delivery(1, sent, 0, queue.encode())])
         await ear.until(lambda: ear.taken)
     [frame] = wait_until(lambda: kit.frames(queue.removeprefix("/queue/")))
@@ -163,7 +165,7 @@ async def test_stomps(kit, queue, tmp_path):
 @on("activemq")
 async def test_a_missing_permission_is_waited_for(kit, queue):
     async with Bench(BareStomp, f"stomp://guest:guest@127.0.0.1:{kit.port}") as bench:
-        end, ear = await bench.destination(DestinationSpec("out", address=queue))
+        end, ear = await bench.destination(DestinationSpec("out", options=StompEndOptions(queue)))
         end.send([delivery(1, "k", address=queue)])
         error = await ear.failure()
         assert "not authorized" in str(error) and not isinstance(error, PoisonSuspected) and not ear.nacks
@@ -181,7 +183,7 @@ async def test_headers_too_long_are_refused_and_timestamps_change_their_unit(kit
         _, heard = await bench.source(reading(queue))
         await heard.expect(1)
         assert abs(properties_of(heard.deliveries[0].message).timestamp - time.time()) < 600
-        end, ear = await bench.destination(DestinationSpec("out", address=queue))
+        end, ear = await bench.destination(DestinationSpec("out", options=StompEndOptions(queue)))
         end.send([delivery(1, "k", address=queue, headers={"long": "x" * 11_000})])
         await ear.failure()
         assert [(nack.serial, nack.reason) for nack in ear.nacks] == [(1, NackReason.REFUSED)]
@@ -204,7 +206,7 @@ async def test_binary_headers_from_an_amqp_publisher_do_not_block_the_queue(kit)
 async def test_a_missing_exchange_is_waited_for_and_unchecked_routing_is_a_warning(kit):
     address = f"/exchange/{new_name()}/k"
     async with bench_of(kit) as bench:
-        end, ear = await bench.destination(DestinationSpec("out", address=address))
+        end, ear = await bench.destination(DestinationSpec("out", options=StompEndOptions(address)))
         assert "reaches no queue" in ear.destination_info.warning
         end.send([delivery(1, "k", address=address)])
         error = await ear.failure()
@@ -214,7 +216,7 @@ async def test_a_missing_exchange_is_waited_for_and_unchecked_routing_is_a_warni
 @on("rabbitmq")
 async def test_a_missing_queue_is_waited_for_and_a_deleted_one_is_noticed(kit):
     name = new_name()
-    spec = DestinationSpec("out", address=f"/amq/queue/{name}")
+    spec = DestinationSpec("out", options=StompEndOptions(f"/amq/queue/{name}"))
     async with Bench(partial(BareStomp, timing=StompTiming(queue_recheck=0.1)), kit.url(kit.port)) as bench:
         with pytest.raises(LinkError, match="there is no queue"):
             await bench.destination(spec)
@@ -225,7 +227,7 @@ async def test_a_missing_queue_is_waited_for_and_a_deleted_one_is_noticed(kit):
         [first] = amqp.take(kit.server, name, 1)
         assert not ear.destination_info.warning and not first.headers.get("x-delivery-count")
         kit.delete_source(name)
-        end.send([delivery(1, "k", address=spec.address)])
+        end.send([delivery(1, "k", address=spec.options.destination)])
         assert "has been deleted" in str(await ear.failure())
         assert bench.local_site.drops.by_cause == {"perhaps sent to a deleted queue": 1}
 
@@ -234,9 +236,9 @@ async def test_a_missing_queue_is_waited_for_and_a_deleted_one_is_noticed(kit):
 async def test_the_type_makes_a_bare_name_a_topic(kit):
     name = new_name()
     async with bench_of(kit) as bench:
-        _, ear = await bench.source(SourceSpec(name, destination=name, destination_type=DestinationType.TOPIC))
+        _, ear = await bench.source(SourceSpec(name, options=StompEndOptions(name, DestinationType.TOPIC)))
         _, other = await bench.source(reading(f"/topic/{name}"))
-        end, _ = await bench.destination(DestinationSpec("out", address=name, destination_type=DestinationType.TOPIC))
+        end, _ = await bench.destination(DestinationSpec("out", options=StompEndOptions(name, DestinationType.TOPIC)))
         end.send([delivery(1, "k", address=name)])
         await ear.expect(1)
         await other.expect(1)
@@ -245,7 +247,7 @@ async def test_the_type_makes_a_bare_name_a_topic(kit):
 @on("rabbitmq")
 async def test_what_does_not_fit_an_amqp_message_is_refused(kit, queue):
     async with bench_of(kit) as bench:
-        end, ear = await bench.destination(DestinationSpec("out", address=queue))
+        end, ear = await bench.destination(DestinationSpec("out", options=StompEndOptions(queue)))
         unfit = [
             delivery(1, "k", address=queue, id=b"x" * 256),
             delivery(2, "k", address=queue, headers={"ü" * 128: ""}),

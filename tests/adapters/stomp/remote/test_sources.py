@@ -9,6 +9,7 @@ from proton.utils import BlockingConnection
 
 from adapters.link.specs import SourceSpec
 from adapters.stomp.codec import Frame
+from adapters.stomp.remote.descriptor import StompEndOptions
 from tests.adapters.amqp.remote.rig import new_vhost
 from tests.adapters.link.listeners import BareStomp, Bench
 from tests.adapters.link.rig import new_name
@@ -202,7 +203,7 @@ def limited_queue(server, kit, name, count):
 async def test_a_line_that_passes_a_few_between_cuts_loses_none(server, kit, make_line):
     """Each connection ends after ten acknowledgements, with the rest of what the broker sent still unsettled."""
     line, got = make_line(kit.port), set()
-    spec = SourceSpec("in", destination=limited_queue(server, kit, new_name(), 150), window=1000)
+    spec = SourceSpec("in", options=StompEndOptions(limited_queue(server, kit, new_name(), 150)), window=1000)
     async with Bench(BareStomp, kit.url(line.port)) as bench:
         while len(got) < 150:
             end, ear = await bench.source(spec)

@@ -9,7 +9,6 @@ import {byState, linkState, siteState} from "./states.js";
 const MOST_LANES = 8; // on each side
 const LANES_IN_A_CROWD = 5; // the worst ones; each of the others is a tile
 const MOST_TILES = 600;
-const KINDS = {crossdock: "site", amqp: "AMQP", mqtt: "MQTT", stomp: "STOMP", nats: "NATS", http: "HTTP"};
 
 export function map(status) {
   const [visitors, moreVisitors] = split(status.sites.map(visitorLane));
@@ -44,7 +43,7 @@ function visitorLane(site) {
 function linkLane(link) {
   const ends = [link.from, link.to].filter(end => end.remote), far = ends.at(-1);
   const name = ends.map(end => end.remote).join(" → ");
-  const note = far && (ends.length > 1 ? "through this site" : [KINDS[far.kind], far.site !== far.remote && far.site].filter(Boolean).join(" "));
+  const note = far && (ends.length > 1 ? "through this site" : [far.kind_label, far.site !== far.remote && far.site].filter(Boolean).join(" "));
   return {
     name: link.name,
     title: link.name,

@@ -4,8 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Final
 
-from broker.model.topic_syntax import REST, TopicSyntax, to_key_pattern, wildcards
-from gateway.routes.model import MAX_NAME_BYTES, Address, Pattern, Template
+from adapters.link.keys import Address
+from broker.model.topic_syntax import TopicSyntax, to_key_pattern, wildcards
+from gateway.routes.model import MAX_NAME_BYTES, Pattern, Template
 from gateway.routes.problems import BadValue, quote
 from gateway.routes.schema import values
 from gateway.routes.template import check_address, check_template
@@ -63,26 +64,10 @@ def has_wildcard_within_level(pattern: Pattern) -> bool:
     return any(len(level) > 1 and "*" in level for level in pattern.text.split(_grammar(pattern.syntax)[0]))
 
 
-def fault_at(kind: str, key: bytes) -> str | None:
-    """Why a remote of this kind has no spelling for a binding key, or for the shape of a template."""
-    words = key.split(b".")
-    if kind not in ("mqtt", "nats"):
-        return None
-    if REST in words[:-1]:
-        one = "+" if kind == "mqtt" else "*"
-        return f"{kind.upper()} allows a wildcard for the rest only as the last level; write `{one}` for each level"
-    if kind == "mqtt" and any(word != REST and re.search(rb"[+#]", word) for word in words):
-        return "an MQTT topic cannot hold the characters `+` and `#`; write a level without them"
-    if kind == "nats" and (b"" in words or b" " in key):
-        return "a NATS subject cannot hold a space or an empty level; write one without, as in `subject: a.b`"
-    return None
-
-
-def address_template(*, is_path: bool) -> values.Parser[Address]:
-    def parse(value: Scalar) -> Address:
-        address = Address(values.printable_text(value).text, is_path)
-        check_address(address)
-        return address
+def address_template(*, is_path: bool) -> values.Parser[str]:
+    def parse(value: Scalar) -> str:
+        check_address(Address(values.printable_text(value).text, is_path))
+        return value.text
 
     return parse
 

@@ -1,0 +1,61 @@
+"""A webhook as a kind of remote."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Final
+
+from adapters.link.descriptor import Fault, Guarantee, RemoteKind, Routing, Scheme, UrlPath, Written
+from adapters.link.keys import Form, Number, Options, key
+from adapters.link.specs import Connector, Remote
+
+if TYPE_CHECKING:
+    from adapters.link.checkpoints import LocalSite
+
+_MOST_PARALLEL: Final = 256
+
+
+@dataclass(frozen=True)
+class WebhookOptions(Options):
+    headers: Mapping[str, str] = key(Form.HTTP_HEADERS, "HTTP headers of each request.")
+
+
+@dataclass(frozen=True)
+class WebhookEndOptions(Options):
+    path: str = key(Form.PATH_TEMPLATE, "A [template](route-file.md#templates) that is added to the URL.", "")
+    parallel: int = key(
+        Number(_MOST_PARALLEL), f"Requests at a time, at most {_MOST_PARALLEL}. More than 1 gives up the order.", 1
+    )
+
+
+class WebhookKind(RemoteKind):
+    name = "http"
+    label = "HTTP"
+    noun = "a webhook"
+    title = "Webhook"
+    guarantees = (Guarantee("Webhook", "", "At least once"),)
+    schemes = (Scheme("http", 80, "https", 443),)
+    url_path = UrlPath.RESOURCE
+    routing = Routing.ADDRESSES
+    source_keys = destination_keys = ()
+    remote_options = WebhookOptions
+    destination_options = WebhookEndOptions
+    why_no_source = "a webhook cannot be a source; let its callers post to this site's `http` listener"
+    nameless_end = "webhook"
+
+    def connector(self, remote: Remote, local_site: "LocalSite") -> Connector:
+        from adapters.http.remote.connector import HttpConnector
+
+        return HttpConnector(remote, local_site)
+
+    def check_remote(self, remote: Remote, written: Written) -> Iterator[Fault]:
+        users = [url.user for url in remote.urls if url.user]
+        if any(":" in user for user in users):
+            cause = "HTTP cannot log in a user whose name holds a `:`; use `headers` for a token"
+            yield Fault(cause, "url", at_value=True)
+        for name in WebhookOptions.of(remote).headers if users else ():
+            if name.lower() == "authorization":
+                cause = "the remote's `user` and `password` are sent in this header; give one of them"
+                yield Fault(cause, "headers", entry=name)
+
+
+WEBHOOK: Final = WebhookKind()

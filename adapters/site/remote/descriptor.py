@@ -1,0 +1,34 @@
+"""Another site as a kind of remote."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Final
+
+from adapters.link.descriptor import RemoteKind, Scheme
+from adapters.link.keys import Form, Options, key
+from adapters.link.specs import Connector, Remote
+
+if TYPE_CHECKING:
+    from adapters.link.checkpoints import LocalSite
+
+
+@dataclass(frozen=True)
+class SiteOptions(Options):
+    headers: Mapping[str, str] = key(Form.HTTP_HEADERS, "HTTP headers of the request that opens the connection.")
+
+
+class SiteKind(RemoteKind):
+    name = "crossdock"
+    label = "site"
+    noun = "another site"
+    title = "Another site's HTTP listener"
+    schemes = (Scheme("crossdock", 15672, "crossdocks", 15672),)
+    remote_options = SiteOptions
+    can_federate = True
+    is_site = True
+
+    def connector(self, remote: Remote, local_site: "LocalSite") -> Connector:
+        return local_site.site_connector(remote)
+
+
+SITE: Final = SiteKind()

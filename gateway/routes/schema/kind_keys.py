@@ -1,0 +1,152 @@
+"""The keys that kinds of remote bring along, in a remote and in the two ends of a shovel.
+
+What such a key means depends on the kind, which is known only once the remotes are resolved. So a section accepts the
+keys of every kind and keeps them as written, and `read_options` reads them later.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, ClassVar, Final
+
+from pydantic import create_model
+
+from adapters.kinds import KINDS
+from adapters.link.descriptor import Fault, RemoteKind
+from adapters.link.keys import Choice, Form, Key, Number, Options, Parser
+from broker.model.topic_syntax import TopicSyntax
+from gateway.routes.problems import BadValue, Findings, Position
+from gateway.routes.schema import values
+from gateway.routes.schema.fields import Headers, Many, Parsed, Section, Switch, describe
+from gateway.routes.schema.patterns import address_template, template_in
+from gateway.routes.yaml.tree import Scalar, Table
+
+_HEADER_NAME: Final = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+_OWN_HEADERS: Final = ("connection", "content-length", "expect", "idempotency-key", "transfer-encoding", "upgrade")
+_TEXT_PARSERS: Final[Mapping[Form, values.Parser[str]]] = {
+    Form.NAME: lambda value: values.name(value).text,
+    Form.ADDRESS: lambda value: values.printable_text(value).text,
+    Form.ADDRESS_TEMPLATE: address_template(is_path=False),
+    Form.PATH_TEMPLATE: address_template(is_path=True),
+    Form.KEY_TEMPLATE: lambda value: template_in(TopicSyntax.KEY)(value).text,
+}
+_sections: Final[dict[type[Options], type[Section]]] = {}  # made at first use
+
+
+class KindSection(Section):
+    """A section that also takes the keys of the kinds of remote."""
+
+    role: ClassVar[str]  # `remote`, `from` or `to`
+
+    @classmethod
+    def options_of(cls, kind: RemoteKind) -> type[Options]:
+        return {"remote": kind.remote_options, "from": kind.source_options, "to": kind.destination_options}[cls.role]
+
+    @classmethod
+    def kinds_by_key(cls) -> dict[str, list[RemoteKind]]:
+        """Each key that some kind brings along, with the kinds that do."""
+        found: dict[str, list[RemoteKind]] = {}
+        for kind in KINDS:
+            for name in cls.options_of(kind).declared():
+                found.setdefault(name, []).append(kind)
+        return found
+
+    @classmethod
+    def known_keys(cls) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*super().known_keys(), *cls.kinds_by_key())))
+
+    def read_options(self, kind: RemoteKind | None, findings: Findings) -> Options:
+        """Where the kind is not known, as when a URL is an unset variable, the keys are read if they tell it."""
+        if kind is None:
+            shared = type(self).model_fields
+            told = {
+                kind
+                for name, kinds in self.kinds_by_key().items()
+                if self.has(name) and name not in shared
+                for kind in kinds
+            }
+            if len(told) != 1:
+                return Options()
+            kind = told.pop()
+        options = self.options_of(kind)
+        if not (table := self.as_written(options.declared())).entries:
+            return options()
+        read = section_of(options).read(table, findings)
+        return options(**{name: _plain(getattr(read, name), findings) for name in table.entries})
+
+    def report(self, faults: Iterable[Fault], findings: Findings) -> bool:
+        """Report what a descriptor found. Returns whether none of it is an error."""
+        faults = list(faults)
+        for fault in faults:
+            (findings.warn if fault.is_warning else findings.error)(self._place_of_fault(fault), fault.cause)
+        return all(fault.is_warning for fault in faults)
+
+    def _place_of_fault(self, fault: Fault) -> Position:
+        for _, value in self.as_written([fault.key]).entries.values():
+            if isinstance(value, Table) and fault.entry in value.entries:
+                return value.entries[fault.entry][0].place
+            if fault.at_value:
+                return value.place
+        return self.place_of(fault.key)
+
+
+def section_of(options: type[Options]) -> type[Section]:
+    """The section that reads a kind's keys."""
+    if options not in _sections:
+        fields: dict[str, Any] = {
+            name: (_annotation(each), describe(each.description, each.default, otherwise=each.otherwise))
+            for name, each in options.declared().items()
+        }
+        _sections[options] = create_model(options.__name__, __base__=Section, **fields)
+    return _sections[options]
+
+
+def _annotation(declared: Key) -> object:
+    single: Any
+    match declared.form:
+        case Form.HTTP_HEADERS:
+            return Headers
+        case Form.SWITCH:
+            single = Switch
+        case Form() as form:
+            single = Annotated[str, Parsed(_TEXT_PARSERS[form])]
+        case Number(most):
+            single = Annotated[int, Parsed(values.whole_number(most=most))]
+        case Choice(words, advice):
+            single = Annotated[object, Parsed(values.choice(words, advice))]
+        case parser:
+            single = Annotated[object, Parsed(_reading(parser))]
+    return Many[single] if declared.is_list else single
+
+
+def _reading(parser: Parser) -> values.Parser[object]:
+    def parse(value: Scalar) -> object:
+        try:
+            return parser(value.text.strip())
+        except ValueError as error:
+            raise BadValue(str(error).replace("{value}", value.shown)) from None
+
+    return parse
+
+
+def _plain(value: object, findings: Findings) -> object:
+    """A value as an `Options` class holds it."""
+    if isinstance(value, dict):
+        return _http_headers(value, findings)
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _http_headers(headers: Mapping[Scalar, Scalar], findings: Findings) -> dict[str, str]:
+    """No message quotes a name that is not valid, since it may be a whole header line."""
+    seen = set()
+    for name, value in headers.items():
+        folded = name.text.lower()
+        if not _HEADER_NAME.fullmatch(name.text):
+            findings.error(name.place, "this is no header name; write `Name: value`, with a space after the colon")
+        elif folded in _OWN_HEADERS:
+            findings.error(name.place, f"the header {name.shown} is set by the link; leave it out")
+        elif folded in seen:
+            findings.error(name.place, f"the header {name.shown} is given twice; join its values with a comma")
+        if not value.text.replace("\t", "").isprintable():
+            findings.error(value.place, "a header cannot hold a line break or another control character")
+        seen.add(folded)
+    return {name.text: value.text for name, value in headers.items()}
