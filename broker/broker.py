@@ -110,6 +110,8 @@ class Broker:
         self.limits = self.context.limits = limits
         for session in self.sessions:
             session.max_message_size = limits.message_size
+        for vhost in self.vhosts.values():
+            vhost.reapply_settings()
         self.backpressure.set_limits(limits)
         self.backpressure.check()
         for watcher in list(self.limit_watchers):

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import Final
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from broker.model.dead_letter import is_parked
-from broker.model.effective import is_lasting
-from broker.model.names import is_parking
-from broker.model.settings import DEFAULT_VHOST, Binding, ExchangeSettings, QueueSettings
+from broker.model.effective import effective
+from broker.model.names import MQTT_QUEUES, SITE_BUFFERS, is_parking, recovered_name
+from broker.model.settings import DEFAULT_VHOST, Binding, ExchangeSettings, QueueSettings, Use
 from broker.model.stream_settings import StreamSettings
 from broker.queues.browser import Browser
 from broker.queues.queue import Queue
@@ -17,6 +18,7 @@ from broker.routing import retained
 from broker.routing.federate import restore_federation
 from broker.routing.vhost import BINDING_RECORD, EXCHANGE_RECORD, QUEUE_RECORD, QueueRecord, Vhost
 from broker.runtime.context import Context
+from broker.store.pages import Page
 from broker.store.recovery import recover_pages
 from broker.streams.link_cursors import CURSOR_RECORD, CursorRecord
 from broker.streams.log import ENDS_RECORD, LogBounds, forget_when_swept
@@ -24,6 +26,9 @@ from broker.streams.offsets import MARK_RECORD, PRODUCER, NamedOffset
 from broker.streams.stream import STREAM_RECORD, Stream, StreamRecord
 
 log = logging.getLogger("crossdock.store")
+
+_PEEKED: Final = 1024
+_RELEASED_BUFFER_BYTES: Final = 1 << 30  # the bound that release 0.1.0 gave each buffer for which nobody had set one
 
 
 async def restore_streams(context: Context, vhost_named: Callable[[str], Vhost]) -> None:
@@ -46,10 +51,10 @@ async def restore_streams(context: Context, vhost_named: Callable[[str], Vhost])
         if number in ends and (ends[number].is_deleted or number not in chunks):
             forget_when_swept(context, number, chunks.get(number, []))
             continue
-        vhost, name = vhost_named(DEFAULT_VHOST), f"crossdock.recovered.{number}"
+        vhost, name = vhost_named(DEFAULT_VHOST), recovered_name(number)
         stream = vhost.add_stream(name, StreamRecord(number, f"{number:x}", context.clock.wall_us(), StreamSettings()))
         stream.log.restore(chunks[number], ends.get(number))
-        vhost.set_stream(name, stream.settings)
+        vhost.set_stream(name, stream.given)
         log.error("the store has %d messages of no known stream; they are in %s", stream.count, stream.place)
 
 
@@ -63,9 +68,6 @@ def _restore_marks(context: Context, streams: dict[int, Stream]) -> None:
             (stream.producers if kind == PRODUCER else stream.positions).restore(name, mark)
 
 
-_PEEKED: Final = 1024
-
-
 async def restore(context: Context, vhost_named: Callable[[str], Vhost]) -> None:
     records, named = context.records, msgpack.Decoder(tuple[str, str]).decode
     keyed = msgpack.Decoder(tuple[str, bytes]).decode
@@ -73,17 +75,17 @@ async def restore(context: Context, vhost_named: Callable[[str], Vhost]) -> None
         vhost_name, name = named(key)
         vhost_named(vhost_name).set_exchange(name, msgpack.decode(value, type=ExchangeSettings), save=False)
     pages = await recover_pages(context.pages)
-    passing: list[tuple[Vhost, Queue]] = []
+    released: list[tuple[Vhost, Queue, list[Page]]] = []
     for key, value in records.take(QUEUE_RECORD).items():
         (vhost_name, name), record = named(key), msgpack.decode(value, type=QueueRecord)
-        queue = vhost_named(vhost_name).set_queue(name, record.settings, record.number)
+        queue = vhost_named(vhost_name).set_queue(name, record.settings, record.use, record.number)
         queue.claims.names = record.claimants
-        await queue.restore(pages.pop(record.number, []))
-        if is_parking(name) and not is_lasting(queue.settings) and await _has_parked(context, queue):
-            passing.append((vhost_named(vhost_name), queue))
+        await queue.restore(own := pages.pop(record.number, []))
+        if record.use is None:
+            released.append((vhost_named(vhost_name), queue, own))
     for number, orphans in pages.items():
         vhost = vhost_named(DEFAULT_VHOST)
-        queue = vhost.set_queue(f"crossdock.recovered.{number}", QueueSettings(), number)
+        queue = vhost.set_queue(recovered_name(number), QueueSettings(), number=number)
         await queue.restore(orphans)
         queue.claims.names = [""] * max(queue.claims.waiting, default=0)
         queue.release_claims(lambda *_: True)
@@ -102,12 +104,29 @@ async def restore(context: Context, vhost_named: Callable[[str], Vhost]) -> None
     restore_federation(records, lambda name: vhost_named(name).federation)
     for key, value in records.take(retained.RECORD_KIND).items():
         vhost_named(keyed(key)[0]).retained.restore(value)
-    for vhost, queue in passing:
-        vhost.make_lasting(queue)
+    for vhost, queue, own in released:
+        await _migrate(context, vhost, queue, own)
+
+
+async def _migrate(context: Context, vhost: Vhost, queue: Queue, pages: list[Page]) -> None:
+    """Release 0.1.0 did not record what the site uses a queue for. That is found out once, and stored."""
+    name, given = queue.name, queue.given
+    bound = given.max_bytes if given.link_max_bytes is None else given.link_max_bytes
+    if name.startswith(MQTT_QUEUES):  # its bound was the `limits.buffer` of the time
+        vhost.set_queue(name, replace(given, max_bytes=None), Use.BUFFER)
+    elif name.startswith(SITE_BUFFERS) and given.keep_all and given.declared is None and bound is not None:
+        is_unasked = bound < 0 or (bound == _RELEASED_BUFFER_BYTES and given.link_max_bytes is None)
+        vhost.set_queue(name, replace(given, max_bytes=None if is_unasked else bound, link_max_bytes=None), Use.BUFFER)
+    elif is_parking(name) and effective(given, Use.PARKING) != given:
+        # It parked in a client's queue under that one's limits. Otherwise such a name is the client's own affair.
+        if await _has_parked(context, queue):
+            for page in pages if given.ttl_ms is not None else ():
+                await page.clear_expiry()
+            vhost.ensure_queue(name)
+        vhost.save_queue(queue)
 
 
 async def _has_parked(context: Context, queue: Queue) -> bool:
-    """An earlier version parked in a client's queue as it was. Otherwise such a name is the client's own affair."""
     browser = Browser(context, queue.backlog)
     if queue.unsettled:  # a link has claimed some, which cannot be seen from here
         return True

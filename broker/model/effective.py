@@ -1,72 +1,69 @@
-"""What a queue does beyond what it was declared with, because of the route file or of what the site uses it for."""
+"""Declared and effective settings.
 
-from typing import Final
+A queue, a stream and an exchange each keep two sets. `given` is what a client, the route file or a link asked for. It
+is stored, and its `declared` is what the API returns. `settings` is what is done. That is never stored, and only
+`effective` makes it, so a further input is one more argument there. `Vhost.reapply_settings` brings a change of such an
+input to all that exists.
+"""
+
+from typing import TypeVar
 
 from msgspec.structs import replace
 
-from broker.model.settings import NO_DELIVERY_LIMIT, QUORUM, Overflow, QueueSettings
+from broker.model.settings import NO_DELIVERY_LIMIT, QUORUM, ExchangeSettings, Limits, Overflow, QueueSettings, Use
+from broker.model.stream_settings import StreamSettings
 from broker.model.x_arguments import declaration_of
 
-
-def in_route_file(written: QueueSettings, before: QueueSettings | None) -> QueueSettings:
-    """The file's queues lose nothing that the file does not say they may. `before` is the queue of that name so far."""
-    is_quorum, was_asked = written.kind == QUORUM, before is not None and before.asked_for_quorum
-    return replace(
-        written,
-        keep_all=written.keep_all or is_quorum or was_asked,
-        asked_for_quorum=was_asked,
-        max_deliveries=written.max_deliveries or (NO_DELIVERY_LIMIT if is_quorum else None),
-        at_least_once=written.dead_letter_exchange is not None,
-    )
+Settings = ExchangeSettings | QueueSettings | StreamSettings
+S = TypeVar("S", bound=Settings)
 
 
-def redeclared(current: QueueSettings, received: QueueSettings) -> QueueSettings:
+def effective(given: S, use: Use = Use.NONE, limits: Limits | None = None) -> S:
+    """Without `limits`, the result leaves out all that is site-wide. Nothing overrides a stream or an exchange."""
+    if not isinstance(given, QueueSettings):
+        return given
+    settings = given
+    is_quorum, has_dead_letters = given.kind == QUORUM, given.dead_letter_exchange is not None
+    if given.asked_for_quorum and not given.keep_all:
+        settings = replace(settings, keep_all=True)
+    if Use.ROUTE_FILE in use:  # it loses nothing that the file does not say it may
+        settings = replace(
+            settings,
+            keep_all=settings.keep_all or is_quorum,
+            max_deliveries=given.max_deliveries or (NO_DELIVERY_LIMIT if is_quorum else None),
+            at_least_once=has_dead_letters,
+        )
+    shown = settings
+    if use & (Use.DESTINATION | Use.PARKING):
+        settings = replace(settings, durable=True, exclusive=False, auto_delete=False, unused_ms=None)
+    if Use.PARKING in use:  # a message leaves it only if someone takes it out
+        settings = replace(
+            settings,
+            ttl_ms=None,
+            max_length=None,
+            max_bytes=None,
+            overflow=Overflow.DROP_OLDEST,
+            max_deliveries=NO_DELIVERY_LIMIT if is_quorum else None,
+            at_least_once=has_dead_letters,
+            dedup=None,
+        )
+    if settings != shown:  # its owner may still declare it as it was
+        settings = replace(settings, declared=declaration_of(shown))
+    bound = limits.buffer if limits is not None and Use.BUFFER in use else None
+    if bound is not None and (settings.max_bytes is None or bound < settings.max_bytes):
+        settings = replace(settings, max_bytes=bound)
+    return settings
+
+
+def redeclared(given: QueueSettings, received: QueueSettings) -> QueueSettings:
     """A declaration may be accepted although it asks for more safety than the queue has. The queue then gets that."""
-    if received.asked_for_quorum:
-        current = replace(current, keep_all=True, asked_for_quorum=True)
-    if received.at_least_once and current.dead_letter_exchange is not None:
-        current = replace(current, at_least_once=True)
-    return current
+    return replace(
+        given,
+        asked_for_quorum=given.asked_for_quorum or received.asked_for_quorum,
+        at_least_once=given.at_least_once or (received.at_least_once and given.dead_letter_exchange is not None),
+    )
 
 
 def is_lasting(settings: QueueSettings) -> bool:
+    """Whether it outlives the process and its clients."""
     return settings.durable and not (settings.exclusive or settings.auto_delete) and settings.unused_ms is None
-
-
-def lasting(settings: QueueSettings) -> QueueSettings:
-    """It outlives the process and its clients."""
-    if is_lasting(settings):
-        return settings
-    declared = declaration_of(settings)
-    return replace(settings, durable=True, exclusive=False, auto_delete=False, unused_ms=None, declared=declared)
-
-
-def for_parking(settings: QueueSettings) -> QueueSettings:
-    """A message leaves it only if someone takes it out."""
-    safe = replace(
-        lasting(settings),
-        ttl_ms=None,
-        max_length=None,
-        max_bytes=None,
-        overflow=Overflow.DROP_OLDEST,
-        max_deliveries=NO_DELIVERY_LIMIT if settings.kind == QUORUM else None,
-        at_least_once=settings.dead_letter_exchange is not None,
-        dedup=None,
-    )
-    return settings if safe == settings else replace(safe, declared=declaration_of(settings))
-
-
-NO_BOUND: Final = -1  # a value of `link_max_bytes`
-# Stores without `link_max_bytes` hold this bound for each buffer for which nobody had set one.
-_FORMER_DEFAULT: Final = 1 << 30
-
-
-def within_limit(settings: QueueSettings, limit: int | None) -> QueueSettings:
-    """For a buffer that is kept for another site: the lower of its link's bound and this site's, if either is set."""
-    asked = settings.link_max_bytes
-    if asked is None:
-        if not settings.keep_all or settings.max_bytes is None:  # no such buffer
-            return settings
-        asked = NO_BOUND if settings.max_bytes == _FORMER_DEFAULT else settings.max_bytes
-    bounds = [bound for bound in (asked, limit) if bound is not None and bound != NO_BOUND]
-    return replace(settings, max_bytes=min(bounds, default=None), link_max_bytes=asked)

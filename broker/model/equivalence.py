@@ -4,22 +4,22 @@ from typing import Final
 
 from msgspec import structs
 
+from broker.model.effective import Settings, effective
 from broker.model.errors import Inequivalent
-from broker.model.settings import ExchangeSettings, QueueSettings
-from broker.model.stream_settings import StreamSettings
+from broker.model.settings import QueueSettings, Use
 from broker.model.x_arguments import ONLY_COMPARED, queue_settings
-
-Settings = ExchangeSettings | QueueSettings | StreamSettings
 
 # No client can ask for dedup, and RabbitMQ does not compare the timeout. The last two repeat other fields.
 _NEVER_COMPARED: Final = ("dedup", "ack_timeout_ms", "asked_for_quorum", "declared")
 # A queue from the route file may be declared again whatever these say, as clients send them unasked.
-_FREE_WHEN_PINNED: Final = ("durable", "kind", "keep_all")
-# Where no declaration is recorded, as by an earlier version, nothing tells what was asked of these.
+_FREE_WHEN_FROM_FILE: Final = ("durable", "kind", "keep_all")
+# Where no declaration is recorded, nothing tells what was asked of these.
 _FREE_WHEN_UNRECORDED: Final = ("at_least_once", "keep_all")
 
 
-def check_equivalent(what: str, received: Settings, current: Settings, is_from_file: bool) -> None:
+def check_equivalent(what: str, received: Settings, given: Settings, is_from_file: bool, use: Use = Use.NONE) -> None:
+    """Raises Inequivalent unless it asks for what was given, or for the safer queue that the site's use made of it."""
+    current = effective(given, use)
     if received == current:
         return
     declared = current.declared
@@ -28,9 +28,8 @@ def check_equivalent(what: str, received: Settings, current: Settings, is_from_f
     except Inequivalent:
         if declared is None or not isinstance(current, QueueSettings):
             raise
-        # The site may have made the queue safer than it was declared.
-        given = queue_settings(what, declared.durable, declared.exclusive, declared.auto_delete, declared.arguments)
-        _compare(what, received, given, is_from_file)
+        asked = queue_settings(what, declared.durable, declared.exclusive, declared.auto_delete, declared.arguments)
+        _compare(what, received, asked, is_from_file)
     if declared is not None and received.declared is not None:
         ours, theirs = declared.arguments, received.declared.arguments
         for name in ONLY_COMPARED:
@@ -44,7 +43,7 @@ def _compare(what: str, received: Settings, current: Settings, is_from_file: boo
         ours, theirs = getattr(current, name), getattr(received, name)
         is_left_out = (
             name in _NEVER_COMPARED
-            or (is_from_file and (theirs == field.default or name in _FREE_WHEN_PINNED))
+            or (is_from_file and (theirs == field.default or name in _FREE_WHEN_FROM_FILE))
             or (current.declared is None and name in _FREE_WHEN_UNRECORDED)
         )
         if ours != theirs and not is_left_out:

@@ -27,3 +27,8 @@ def backlog_name(source: str) -> str:
 def source_of_backlog(queue: str) -> str | None:
     is_backlog = queue.startswith(DEAD_LETTER_BACKLOGS)
     return queue.removeprefix(DEAD_LETTER_BACKLOGS).removesuffix(_BACKLOG_SUFFIX) if is_backlog else None
+
+
+def recovered_name(number: int) -> str:
+    """For messages whose queue or stream the store has lost the record of."""
+    return f"{SITE_BUFFERS}recovered.{number}"

@@ -1,7 +1,7 @@
 """What can be declared. These are stored as they are, so a field may be added but never renamed or reordered."""
 
 from collections.abc import Mapping
-from enum import Enum
+from enum import Enum, Flag
 from typing import Annotated, Any, Final
 
 from msgspec import Meta, Struct
@@ -69,7 +69,7 @@ class DedupSettings(Struct, frozen=True, omit_defaults=True):
 
 
 class Declaration(Struct, frozen=True, omit_defaults=True):
-    """What a client gave, exactly. The settings around it say what is done, which may differ."""
+    """The arguments and flags that a client declared something with, exactly as it gave them."""
 
     arguments: dict[str, Any] = {}
     durable: bool = True
@@ -84,10 +84,12 @@ class ExchangeSettings(Struct, frozen=True, omit_defaults=True):
     internal: bool = False
     alternate: str | None = None
     dedup: DedupSettings | None = None
-    declared: Declaration | None = None  # None if no client made it, or an earlier version stored it
+    declared: Declaration | None = None  # None if no client made it, or release 0.1.0 stored it
 
 
 class QueueSettings(Struct, frozen=True, omit_defaults=True):
+    """What a queue is asked to do, or does; see broker.model.effective."""
+
     durable: bool = True
     exclusive: bool = False
     auto_delete: bool = False
@@ -107,10 +109,18 @@ class QueueSettings(Struct, frozen=True, omit_defaults=True):
     dedup: DedupSettings | None = None
     at_least_once: bool = False  # a dead letter that cannot go on waits until it can
     asked_for_quorum: bool = False  # by a client, so it keeps all whatever the route file says
-    declared: Declaration | None = None  # None if no client made it, or an earlier version stored it
-    link_max_bytes: int | None = (
-        None  # of a buffer for another site: what its link asked for; see broker.model.effective
-    )
+    declared: Declaration | None = None  # None if no client made it, or release 0.1.0 stored it
+    link_max_bytes: int | None = None  # only in older records, see broker.restore: what a buffer's link asked for
+
+
+class Use(Flag):
+    """What the site itself does with a queue. It is stored, and outlasts the link or the entry that it came from."""
+
+    NONE = 0
+    ROUTE_FILE = 1  # its settings were written there
+    DESTINATION = 2  # it holds the only copy of what a link has moved
+    PARKING = 4  # it holds parked messages, or replayed ones that wait for their link
+    BUFFER = 8  # it collects for another site or for an MQTT client
 
 
 class Binding(Struct, frozen=True, omit_defaults=True):

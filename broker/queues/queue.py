@@ -8,9 +8,10 @@ from typing import Final, Protocol
 
 from broker.model.clock import Timer
 from broker.model.dead_letter import DELIVERY_LIMIT, EXPIRED, REJECTED, TOO_LONG
+from broker.model.effective import effective
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
-from broker.model.settings import NO_DELIVERY_LIMIT, QUORUM, Overflow, QueueSettings
+from broker.model.settings import NO_DELIVERY_LIMIT, QUORUM, Overflow, QueueSettings, Use
 from broker.queues.backlog import Backlog
 from broker.queues.browser import PEEK_BYTES, Browser
 from broker.queues.in_doubt import InDoubtDeliveries, link_of
@@ -80,6 +81,7 @@ class Queue:
         "dedup",
         "delivered",
         "dropped",
+        "given",
         "is_deleted",
         "is_durable",
         "is_from_file",
@@ -93,10 +95,13 @@ class Queue:
         "redelivered",
         "settings",
         "unsettled",
+        "use",
         "watchers",
     )  # fmt: skip
 
-    def __init__(self, context: Context, host: QueueHost, name: str, number: int, settings: QueueSettings) -> None:
+    def __init__(
+        self, context: Context, host: QueueHost, name: str, number: int, given: QueueSettings, use: Use
+    ) -> None:
         self.name = name
         self.number = number  # never reused, so a deleted queue's pages cannot pass for its successor's
         self.place = f"queue {name!r}" if host.name == "/" else f"queue {name!r} in vhost {host.name!r}"
@@ -124,10 +129,11 @@ class Queue:
         self._dying: Dying | None = None
         self._overdraft: Overdraft | None = None
         self._timer = Timer(context.clock, self.wake)
-        self.configure(settings)
+        self.configure(given, use)
 
-    def configure(self, settings: QueueSettings) -> None:
-        self.settings = settings
+    def configure(self, given: QueueSettings, use: Use) -> None:
+        self.given, self.use = given, use
+        self.settings = settings = effective(given, use, self._context.limits)
         self.is_durable = settings.durable and not settings.exclusive
         is_limited = settings.max_length is not None or settings.max_bytes is not None
         self.may_refuse = is_limited and settings.overflow is not Overflow.DROP_OLDEST
@@ -202,6 +208,11 @@ class Queue:
     def tell_watchers(self) -> None:
         for watcher in self.watchers:
             watcher()
+
+    def count_drop(self, cause: str, number: int = 1) -> None:
+        """For messages that have left it and go nowhere."""
+        self.dropped[cause] += number
+        self._context.drops.count(cause, self.place, number)
 
     def purge(self, cause: str = "purged") -> int:
         count = self.backlog.count
@@ -526,8 +537,7 @@ class Queue:
         if entry.is_paged_out and reason == REJECTED and self.settings.dead_letter_exchange is None:
             discard(self._context, [entry])
             self._note(trace_log.DROPPED, [entry], "", reason)
-            self.dropped[reason] += 1
-            self._context.drops.count(reason, self.place)
+            self.count_drop(reason)
         elif entry.is_paged_out or (self._dying is not None and self._dying.waiting):
             self._dying = self._dying or Dying(self._context, self.place, self._die_late)
             self._dying.add(entry, reason)

@@ -6,7 +6,7 @@ from typing import Final
 
 from msgspec import Struct
 
-from broker.model.dead_letter import REJECTED, TOO_LONG, addressed, as_dead_letter, is_parked, queues_in_cycle
+from broker.model.dead_letter import TOO_LONG, addressed, as_dead_letter, queues_in_cycle
 from broker.model.message import Message
 from broker.model.names import MQTT_QUEUES, STOMP_SUBSCRIPTIONS, backlog_name, source_of_backlog
 from broker.model.settings import QueueSettings
@@ -87,7 +87,7 @@ class DeadLettering:
                 self._backlogs[source] = DeadLetterBacklog(self._context, self._vhost, queue)
         elif not is_restored and (held := self.held_for(queue.name)) is not None:
             settings = _holding(queue.settings)
-            if settings.dead_letter_exchange is not None and settings != held.settings:
+            if settings.dead_letter_exchange is not None and settings != held.given:
                 self._vhost.set_queue(held.name, settings)
 
     def queue_deleted(self, queue: Queue) -> None:
@@ -104,10 +104,6 @@ class DeadLettering:
 
     def _bury(self, queue: Queue, message: Message, keep: bool, reason: str) -> None:
         context, vhost, settings = self._context, self._vhost, queue.settings
-        if reason != REJECTED and not queue.is_from_file and message.ttl_ms < 0 and is_parked(queue.name, message):
-            # An earlier version parked it under a client's limits.
-            vhost.pipeline.enqueue(vhost.ensure_queue(queue.name), message, True, True, 0)
-            return
         cause = _cause_of_overflow(queue) if reason == TOO_LONG else reason
         if (name := settings.dead_letter_exchange) is not None:
             state = context.journal.state
@@ -124,8 +120,7 @@ class DeadLettering:
                     return
             cause = NOT_TAKEN
             context.trace.note_message(trace_log.DROPPED, vhost.name, message, queue=queue.name, reason=cause)
-        queue.dropped[cause] += 1
-        context.drops.count(cause, queue.place)
+        queue.count_drop(cause)
 
     def _send_or_hold(self, queue: Queue, letter: Message, keep: bool) -> None:
         backlog, obstacle = self._backlogs.get(queue.name), None

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from broker.federation.outbound import FederatedExchange
+from broker.model.effective import effective
 from broker.model.federation import selector_of
 from broker.model.header_match import headers_match
 from broker.model.message import Message
 from broker.model.properties import properties_of
 from broker.model.rabbitmq_federation import downstream_of
-from broker.model.settings import Binding, ExchangeSettings, ExchangeType
+from broker.model.settings import Binding, ExchangeSettings, ExchangeType, Limits
 from broker.model.topics import TopicTrie
 from broker.queues.queue import Queue
 from broker.store.dedup import DedupWindow
@@ -81,7 +82,7 @@ def takes_anything(place: Place) -> bool:
 class Exchange:
     def __init__(self, name: str, settings: ExchangeSettings) -> None:
         self.name = name
-        self.settings = settings
+        self.given = self.settings = settings
         self.dedup: DedupWindow | None = None
         self.federated: FederatedExchange | None = None
         self.is_from_file = False
@@ -94,7 +95,8 @@ class Exchange:
         self._by_key: dict[bytes, dict[Edge, None]] = {}
         self._trie: TopicTrie[Edge] = TopicTrie()
 
-    def configure(self, settings: ExchangeSettings) -> None:
+    def configure(self, given: ExchangeSettings, limits: Limits) -> None:
+        self.given, settings = given, effective(given, limits=limits)
         edges = list(self._edges) if settings.type is not self.settings.type else []
         for edge in edges:
             self.remove(edge)

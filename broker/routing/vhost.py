@@ -7,11 +7,11 @@ from typing import Final
 
 from msgspec import Struct, msgpack
 
-from broker.model.effective import for_parking, is_lasting, lasting
+from broker.model.effective import effective, redeclared
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
 from broker.model.names import is_parking
-from broker.model.settings import BUILT_IN_EXCHANGES, QUORUM, Binding, ExchangeSettings, QueueSettings
+from broker.model.settings import BUILT_IN_EXCHANGES, QUORUM, Binding, ExchangeSettings, QueueSettings, Use
 from broker.model.stream_settings import StreamSettings
 from broker.queues.queue import Queue
 from broker.routing.dead_lettering import DeadLettering
@@ -33,8 +33,9 @@ BINDING_RECORD: Final = "binding"
 
 class QueueRecord(Struct):
     number: int
-    settings: QueueSettings
+    settings: QueueSettings  # as they were given
     claimants: list[str]
+    use: Use | None = None  # None in a record of release 0.1.0
 
 
 def identity(binding: Binding) -> bytes:
@@ -66,16 +67,16 @@ class Vhost:
         for exchange_name, kind in BUILT_IN_EXCHANGES.items():
             self.exchanges[exchange_name] = Exchange(exchange_name, ExchangeSettings(kind))
 
-    def set_exchange(self, name: str, settings: ExchangeSettings, save: bool = True) -> Exchange:
+    def set_exchange(self, name: str, given: ExchangeSettings, save: bool = True) -> Exchange:
         exchange = self.exchanges.get(name)
         if exchange is None:
-            exchange = self.exchanges[name] = Exchange(name, settings)
+            exchange = self.exchanges[name] = Exchange(name, given)
             exchange.federated = self.federation.meshes.get(name)
-        exchange.configure(settings)
+        exchange.configure(given, self._context.limits)
         owner = f"exchange {len(self.name)} {self.name}{name}"
-        exchange.dedup = self._context.dedup.change(exchange.dedup, owner, settings.dedup)
-        if save and settings.durable and name not in BUILT_IN_EXCHANGES:
-            self._store(name, EXCHANGE_RECORD, name, msgpack.encode(settings))
+        exchange.dedup = self._context.dedup.change(exchange.dedup, owner, exchange.settings.dedup)
+        if save and given.durable and name not in BUILT_IN_EXCHANGES:
+            self._store(name, EXCHANGE_RECORD, name, msgpack.encode(given))
         for binding in self._file_bindings.get(name, ()):
             self.bind(binding, save=False).is_from_file = True
         self._changed()
@@ -96,17 +97,19 @@ class Vhost:
                 self._store(exchange.name, EXCHANGE_RECORD, exchange.name, None)
         self._changed()
 
-    def set_queue(self, name: str, settings: QueueSettings, number: int = 0) -> Queue:
-        """`number` is for a queue that is read back from the store."""
+    def set_queue(self, name: str, given: QueueSettings, use: Use | None = None, number: int = 0) -> Queue:
+        """Without `use`, a queue that exists keeps its own. `number` is for one that is read back from the store."""
         queue = self.queues.get(name)
         if queue is None:
             if name in self.streams:
                 raise Refused(Reason.PRECONDITION, f"{self.streams[name].place} exists, so no queue can have its name")
-            queue = Queue(self._context, self, name, number or self._context.journal.new_number(), settings)
+            queue = Queue(
+                self._context, self, name, number or self._context.journal.new_number(), given, use or Use.NONE
+            )
             self.queues[name] = queue
         else:
             was_durable = queue.is_durable
-            queue.configure(settings)
+            queue.configure(given, queue.use if use is None else use)
             queue.wake()
             if queue.is_durable and not was_durable:
                 queue.owner = None
@@ -114,6 +117,7 @@ class Vhost:
                     self.bind(edge.binding, save=not edge.is_from_file)
         if not number:
             self.save_queue(queue)
+        settings = queue.settings
         if settings.kind == QUORUM:
             self._context.journal.expect_replication(name)
         if settings.unused_ms is not None or settings.dedup is not None:
@@ -122,23 +126,46 @@ class Vhost:
         self.dead_letters.queue_set(queue, bool(number))
         return queue
 
+    def redeclare_queue(self, queue: Queue, received: QueueSettings) -> None:
+        """For a declaration that was found to be equivalent."""
+        if (given := redeclared(queue.given, received)) != queue.given:
+            self.set_queue(queue.name, given)
+
     def ensure_queue(self, name: str) -> Queue:
         """For the site's own use. A parking queue loses any setting by which a client could make it drop messages."""
         queue = self.queues.get(name) or self.set_queue(name, QueueSettings())
-        if not queue.is_from_file and is_parking(name) and (safe := for_parking(queue.settings)) is not queue.settings:
+        if not queue.is_from_file and is_parking(name) and self._add_use(queue, Use.PARKING):
             log.warning("%s holds parked messages, so it is now durable and has no limits", queue.place)
-            self.set_queue(name, safe)
         return queue
 
     def make_lasting(self, queue: Queue) -> None:
         """For a queue that holds the only copy of what the site itself put there, such as a link's destination."""
-        if not is_lasting(queue.settings):
+        if self._add_use(queue, Use.DESTINATION):
             log.warning("the site puts messages in %s, so it is now durable and never deletes itself", queue.place)
-            self.set_queue(queue.name, lasting(queue.settings))
+
+    def _add_use(self, queue: Queue, use: Use) -> bool:
+        """Says whether that changes what the queue does."""
+        before = queue.settings
+        if use not in queue.use:
+            self.set_queue(queue.name, queue.given, queue.use | use)
+        return queue.settings != before
+
+    def reapply_settings(self) -> None:
+        """After a change to a site-wide input of `effective`."""
+        limits = self._context.limits
+        for queue in list(self.queues.values()):
+            if effective(queue.given, queue.use, limits) != queue.settings:
+                self.set_queue(queue.name, queue.given)
+        for stream in list(self.streams.values()):
+            if effective(stream.given, limits=limits) != stream.settings:
+                self.set_stream(stream.name, stream.given)
+        for exchange in list(self.exchanges.values()):
+            if effective(exchange.given, limits=limits) != exchange.settings:
+                self.set_exchange(exchange.name, exchange.given)
 
     def save_queue(self, queue: Queue) -> None:
         if queue.is_durable:
-            record = QueueRecord(queue.number, queue.settings, queue.claims.names)
+            record = QueueRecord(queue.number, queue.given, queue.claims.names, queue.use)
             self._store(queue.name, QUEUE_RECORD, queue.name, msgpack.encode(record))
 
     def delete_queue(self, queue: Queue) -> int:
@@ -155,16 +182,16 @@ class Vhost:
         queue.end_subscriptions()
         return count
 
-    def set_stream(self, name: str, settings: StreamSettings, config: bytes | None = None) -> Stream:
+    def set_stream(self, name: str, given: StreamSettings, config: bytes | None = None) -> Stream:
         stream, context = self.streams.get(name), self._context
         if stream is None:
             if name in self.queues:
                 raise Refused(Reason.PRECONDITION, f"{self.queues[name].place} exists, so no stream can have its name")
-            record = StreamRecord(context.journal.new_number(), secrets.token_hex(8), context.clock.wall_us(), settings)
+            record = StreamRecord(context.journal.new_number(), secrets.token_hex(8), context.clock.wall_us(), given)
             stream = self.add_stream(name, record)
         if config is not None:
             stream.config = config
-        stream.configure(settings)
+        stream.configure(given)
         stream.trim()
         self._store(name, STREAM_RECORD, name, msgpack.encode(stream.record()))
         self._changed()

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from msgspec.structs import replace
+
 from broker.access.authorizer import Authorizer
 from broker.access.user_state import UserState
-from broker.model.effective import in_route_file, within_limit
 from broker.model.identity import Identity
-from broker.model.names import SITE_BUFFERS
-from broker.model.settings import Binding, ExchangeSettings, QueueSettings
+from broker.model.settings import Binding, ExchangeSettings, QueueSettings, Use
 from broker.model.stream_settings import StreamSettings
 from broker.routing.vhost import Vhost, identity
 from broker.runtime.context import Context
@@ -26,20 +26,21 @@ class AdminSession(TopologySession):
 
     def declare_exchange_from_file(self, name: str, settings: ExchangeSettings) -> None:
         exchange = self._exchanges.get(name)
-        if exchange is None or exchange.settings != settings:
+        if exchange is None or exchange.given != settings:
             exchange = self._vhost.set_exchange(name, settings)
         exchange.is_from_file = True
 
     def declare_queue_from_file(self, name: str, settings: QueueSettings) -> None:
+        """A client that has asked for a quorum queue still has that."""
         queue = self._vhost.queues.get(name)
-        settings = in_route_file(settings, None if queue is None else queue.settings)
-        if queue is None or queue.settings != settings:
-            queue = self._vhost.set_queue(name, settings)
+        given = replace(settings, asked_for_quorum=queue is not None and queue.given.asked_for_quorum)
+        if queue is None or (queue.given, queue.use) != (given, Use.ROUTE_FILE):
+            queue = self._vhost.set_queue(name, given, Use.ROUTE_FILE)
         queue.is_from_file = True
 
     def declare_stream_from_file(self, name: str, settings: StreamSettings) -> None:
         stream = self._vhost.streams.get(name)
-        if stream is None or stream.settings != settings or stream.config:
+        if stream is None or stream.given != settings or stream.config:
             stream = self._vhost.set_stream(name, settings, b"")
         stream.is_from_file = True
 
@@ -58,12 +59,6 @@ class AdminSession(TopologySession):
                 self._vhost.unbind(edge)
 
     # What links keep here
-
-    def cap_site_buffers(self, max_bytes: int | None) -> None:
-        """Bound the buffers that are kept for other sites."""
-        for name, queue in list(self._vhost.queues.items()):
-            if name.startswith(SITE_BUFFERS) and (bounded := within_limit(queue.settings, max_bytes)) != queue.settings:
-                self._vhost.set_queue(name, bounded)
 
     def federated_buffers(self) -> list[str]:
         return list(self._vhost.federation.downstreams)

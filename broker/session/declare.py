@@ -6,7 +6,6 @@ from typing import Final
 from msgspec import Struct
 
 from broker.access.authorizer import GENERATED, Authorizer
-from broker.model.effective import redeclared
 from broker.model.equivalence import check_equivalent
 from broker.model.errors import Inequivalent, Reason, Refused
 from broker.model.header_match import MATCH_MODES
@@ -54,7 +53,7 @@ class TopologySession:
             self._authorizer.check_alternate(name, settings)
             self._vhost.set_exchange(name, settings)
         else:
-            check_equivalent(self.describe("exchange", name), settings, exchange.settings, exchange.is_from_file)
+            check_equivalent(self.describe("exchange", name), settings, exchange.given, exchange.is_from_file)
 
     def inspect_exchange(self, name: str) -> ExchangeSettings:
         if name not in BUILT_IN_EXCHANGES:
@@ -122,9 +121,8 @@ class TopologySession:
             declared = queue.settings.declared
             if settings.exclusive != queue.settings.exclusive and not (declared is not None and declared.exclusive):
                 raise self._locked(name)
-            check_equivalent(self.describe("queue", name), settings, queue.settings, queue.is_from_file)
-            if (promised := redeclared(queue.settings, settings)) != queue.settings:
-                self._vhost.set_queue(name, promised)
+            check_equivalent(self.describe("queue", name), settings, queue.given, queue.is_from_file, queue.use)
+            self._vhost.redeclare_queue(queue, settings)
             return self.inspect_queue(name)
         if name in self._vhost.streams:
             raise Inequivalent(self.describe("queue", name), "kind", settings.kind, STREAM)

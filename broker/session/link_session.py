@@ -12,7 +12,7 @@ from broker.model.identity import Right
 from broker.model.message import Hop, Message
 from broker.model.names import SITE_BUFFERS
 from broker.model.properties import STOMP, may_want_reply, properties_of
-from broker.model.settings import Binding, Federating, QueueSettings
+from broker.model.settings import Binding, Federating, QueueSettings, Use
 from broker.routing.exchange import Exchange
 from broker.routing.publish import PublishResult
 from broker.routing.vhost import identity
@@ -45,7 +45,7 @@ class LinkSession(Session):
         self._queue(name)
 
     def set_buffer(self, name: str, settings: QueueSettings, bindings: list[Binding]) -> None:
-        """Keep a buffer for another site, with just these bindings, as far as their exchanges exist."""
+        """Keep a buffer within `limits.buffer`, with just these bindings, as far as their exchanges exist."""
         queue = self._vhost.queues.get(name)
         if queue is not None and queue.is_from_file:
             raise Refused(Reason.LOCKED, f"{self.describe('queue', name)} cannot serve as a link's buffer")
@@ -55,7 +55,7 @@ class LinkSession(Session):
             self.adopt(name, bindings[0].source if bindings else self._authorizer.source_of(name) or "")
         self._authorizer.check_queue(Right.CONFIGURE, name)
         was_a_clients = queue is not None and (queue.owner is not None or queue.settings.declared is not None)
-        queue = self._vhost.set_queue(name, settings)
+        queue = self._vhost.set_queue(name, settings, Use.BUFFER)
         if was_a_clients:  # its consumers would take what is meant for the other site
             queue.end_subscriptions()
         for binding in bindings:

@@ -56,7 +56,7 @@ class Streams:
     def declare(self, name: str, settings: StreamSettings, config: bytes = b"") -> Stream:
         self._authorizer.check_queue(Right.CONFIGURE, name)
         if (stream := self._vhost.streams.get(name)) is not None:
-            check_equivalent(self._describe(name), settings, stream.settings, stream.is_from_file)
+            check_equivalent(self._describe(name), settings, stream.given, stream.is_from_file)
             return stream
         if (queue := self._vhost.queues.get(name)) is not None:
             raise Inequivalent(f"queue {name!r} in vhost {self._vhost.name!r}", "kind", STREAM, queue.settings.kind)

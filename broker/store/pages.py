@@ -232,6 +232,16 @@ class Page:
         self._release(fields[1] >> INDEX_BITS, fields[2] + ENVELOPE_BYTES)
         self.touch()
 
+    async def clear_expiry(self) -> None:
+        """None of its entries expires any more. They must all be on disk only."""
+        packed = (await self._pages.read_entries([self])).get(self.number)
+        if packed is not None:
+            rest = PACKED.iter_unpack(packed[HEADER.size :])
+            packed = packed[: HEADER.size] + b"".join([PACKED.pack(*each[:4], 0, each[5]) for each in rest])
+            self._pages.journal.put(rows.PAGE_ENTRIES, self.number, packed)
+            self.packed, self.summary.expires = packed if self.packed else b"", 0
+            self.touch()
+
     def discard(self) -> None:
         """Settle every entry at once."""
         self.summary.live = self.cold = 0

@@ -8,6 +8,7 @@ from typing import Final
 
 from msgspec import Struct
 
+from broker.model.effective import effective
 from broker.model.message import Message
 from broker.model.stream_settings import (
     ReaderInfo,
@@ -68,8 +69,9 @@ class Stream:
         self._last_by_key: LastByKey | None = None  # kept from the first time that someone asks
         self.configure(record.settings)
 
-    def configure(self, settings: StreamSettings) -> None:
-        self.settings = settings
+    def configure(self, given: StreamSettings) -> None:
+        self.given = given
+        self.settings = settings = effective(given, limits=self._context.limits)
         is_limited = settings.max_length is not None or settings.max_bytes is not None
         self.may_refuse = (settings.discard_new and is_limited) or settings.max_message_size is not None
         self.dedup = self._context.dedup.change(self.dedup, f"stream {self.number}", settings.dedup)
@@ -77,7 +79,7 @@ class Stream:
             self.dedup.is_jetstreams = bool(self.config)
 
     def record(self) -> StreamRecord:
-        return StreamRecord(self.number, self.id, self.created_us, self.settings, self.config)
+        return StreamRecord(self.number, self.id, self.created_us, self.given, self.config)
 
     def destroy(self) -> int:
         count, self.is_deleted = self.log.count, True

@@ -58,7 +58,6 @@ class Links:
         self._known_peers.trace_queries.dialled = self._vhosts_by_site_remote
         self.take_on(self.roster, routes.vhosts)
         self._buffer_limit = broker.limits.buffer
-        self._cap_buffers()
         broker.limit_watchers |= {self._tell_message_size, self._follow_buffer_limit}
 
     def start(self) -> None:
@@ -174,12 +173,7 @@ class Links:
         """Only the other site knows how large it wants a buffer, so a higher limit needs its greeting."""
         if self._buffer_limit != self._broker.limits.buffer:
             self._buffer_limit = self._broker.limits.buffer
-            self._cap_buffers()
             self.server.end_visits("its `limits.buffer` has changed")
-
-    def _cap_buffers(self) -> None:
-        for admin in self._broker.admins():
-            admin.cap_site_buffers(self._buffer_limit)
 
     def _standing(self, remote: str) -> Standing:
         def is_there(end: Source | Destination) -> bool:

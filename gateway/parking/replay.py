@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from broker.api import ROUTED, Broker, Entry, PublishResult, Queue, Vhost
 from broker.inspect.scope import OutOfScope, Scope
-from broker.model.dead_letter import CONFLICT_REASON
 from broker.model.identity import Right
 from broker.model.message import FederationHeader, FederationKind, Message
 from broker.model.trace_ids import traced_id
@@ -110,8 +109,7 @@ class Work:
 
     def _drop(self, entries: list[Entry]) -> list[Entry]:
         if entries:
-            self._queue.dropped[DROP_CAUSE] += len(entries)
-            self._broker.drops.count(DROP_CAUSE, self._queue.place, len(entries))
+            self._queue.count_drop(DROP_CAUSE, len(entries))
             self._note(trace_log.DROPPED, entries, "on an operator's order")
         return entries
 
@@ -136,7 +134,7 @@ class Work:
     def _send_back(self, entry: Entry, choice: ReplayChoice) -> None:
         if blocked := self._broker.backpressure.links_blocked:
             raise Stays(f"the site takes no messages now: {blocked}")
-        cause = self._settled(cause_of(self._queue.name, entry.message))
+        cause = cause_of(self._queue.name, entry.message)
         message = self._as_it_was(entry, cause)
         if choice.change is not None:
             message = corrected(message, choice.change, self._user)
@@ -174,16 +172,6 @@ class Work:
         if outcome is not ROUTED:
             raise Stays(f"{cause.source} did not take it: {outcome.value}")
         self._note(trace_log.REPLAYED, [entry], f"into {cause.source}")
-
-    def _settled(self, cause: Cause) -> Cause:
-        """An earlier version did not say whether a link, a queue or an exchange had parked a conflict."""
-        if cause.kind == "link" and not self._links and cause.reason == CONFLICT_REASON:
-            queue, exchange = self._vhost.queues.get(cause.name), self._vhost.exchanges.get(cause.name)
-            if queue is not None and queue.dedup is not None:
-                return replace(cause, kind="queue")
-            if exchange is not None and exchange.dedup is not None:
-                return replace(cause, kind="exchange")
-        return cause
 
     def _as_it_was(self, entry: Entry, cause: Cause) -> Message:
         message = without_history(entry.message)

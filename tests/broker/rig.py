@@ -99,7 +99,8 @@ def place_for(request, kind):
 class Rig:
     """Time passes as usual, and also jumps ahead in `skip`. `folder` may be a `Database`, or None for memory."""
 
-    def __init__(self, folder, encryption=None):
+    def __init__(self, folder, encryption=None, site="here"):
+        self.site = site
         self.folder = folder
         self.encryption = encryption
         self.limits = Limits(disk_free=0)
@@ -132,8 +133,8 @@ class Rig:
         store = self.open_store()
         clock = Clock(lambda: time.time() + self._skipped + self.wall_offset)
         try:
-            self.store = WatchedStore(unlock(store, self.encryption, "here"))
-            self.broker = await Broker.open(self.store, "here", self.limits, ["/"], None, clock=clock)
+            self.store = WatchedStore(unlock(store, self.encryption, self.site))
+            self.broker = await Broker.open(self.store, self.site, self.limits, ["/"], None, clock=clock)
         except StoreError:
             store.close()
             raise

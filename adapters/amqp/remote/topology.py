@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, Final
 
 from msgspec import Struct, msgpack
+from msgspec.structs import replace
 
 from adapters.amqp.errors import Code
 from adapters.amqp.methods import Method
@@ -14,7 +15,8 @@ from adapters.amqp.remote.connection import AmqpClient, Closed
 from adapters.amqp.tables import MAX_SHORT, decode_table, utf8
 from adapters.link.checkpoints import Checkpoints, LocalSite
 from adapters.link.contract import LinkError
-from broker.model.settings import Overflow, QueueSettings
+from broker.model.settings import QueueSettings
+from broker.model.x_arguments import queue_arguments
 
 STREAM: Final = {"x-queue-type": "stream"}
 # In effect none. RabbitMQ 4 takes -1 for that, but RabbitMQ 3 would then discard a message at its first return.
@@ -87,15 +89,8 @@ class Buffer:
 
     async def declare(self, settings: QueueSettings) -> str:
         """Returns a warning, if there is one."""
-        arguments = {
-            # A connection that is dead, unknown to the broker, holds the oldest messages. The next waits for them.
-            "x-single-active-consumer": True,
-            "x-message-ttl": settings.ttl_ms,
-            "x-max-length": settings.max_length,
-            "x-max-length-bytes": settings.max_bytes,
-            "x-overflow": None if settings.overflow is Overflow.DROP_OLDEST else "reject-publish",
-        }
-        arguments = {name: value for name, value in arguments.items() if value is not None}
+        # A connection that is dead, unknown to the broker, holds the oldest messages. The next waits for them.
+        arguments = queue_arguments(replace(settings, single_consumer=True))
         # The vhost chooses the type. A quorum queue needs its limit lifted, and a classic one refuses the argument.
         choices = (arguments | _NO_DELIVERY_LIMIT, arguments)
         if not self._connection.survives_refusal(self._name):

@@ -27,8 +27,6 @@ class SessionRegistry:
         self._stored = 0  # sessions that can outlive a connection
         self._loop = asyncio.get_running_loop()
         self._due: list[Callable[[], None]] = []
-        self._buffer_limit = broker.limits.buffer
-        broker.limit_watchers.add(self._follow_limits)
 
     def restore(self, session: ClientSession) -> None:
         self.sessions[session.name] = session
@@ -81,14 +79,8 @@ class SessionRegistry:
         self._due.append(work)
 
     def close(self) -> None:
-        self.broker.limit_watchers.discard(self._follow_limits)
         for session in self.sessions.values():
             self._cancel_timer(session)
-
-    def _follow_limits(self) -> None:
-        if self._buffer_limit != self.broker.limits.buffer:
-            self._buffer_limit = self.broker.limits.buffer
-            self.queues.follow_limits(self.sessions.values())
 
     def _run_due(self) -> None:
         due, self._due = self._due, []

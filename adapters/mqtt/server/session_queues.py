@@ -2,11 +2,9 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Iterable
 from typing import Final
 
 from msgspec import msgpack
-from msgspec.structs import replace
 
 from adapters.mqtt.server.filters import SessionFilter
 from adapters.mqtt.server.sessions import ClientSession
@@ -32,38 +30,28 @@ class SessionQueues:
         self._site = site
         self._members: Counter[str] = Counter()  # the sessions, connected or not, that have each shared subscription
 
-    @property
-    def _settings(self) -> QueueSettings:
-        return QueueSettings(max_bytes=self._broker.limits.buffer)
-
     def open(self, session: ClientSession, core: Session) -> None:
         if session.is_persistent:
-            self._site.set_buffer(session.durable_queue_name(), self._settings, [])
+            self._site.set_buffer(session.durable_queue_name(), QueueSettings(), [])
             session.queue = session.durable_queue_name()
             core.adopt(session.queue, TOPIC_EXCHANGE)
         else:
             name = f"mqtt.{session.name}.{secrets.token_hex(4)}"
             core.adopt(name, TOPIC_EXCHANGE)
-            session.queue = core.declare_queue(name, replace(self._settings, durable=False, exclusive=True)).name
+            settings = QueueSettings(durable=False, exclusive=True, max_bytes=self._broker.limits.buffer)
+            session.queue = core.declare_queue(name, settings).name
 
     def is_lost(self, session: ClientSession) -> bool:
         """Someone has deleted the session's queue."""
         return bool(session.queue) and not self._site.has_queue(session.queue)
 
     def restore(self, session: ClientSession) -> None:
-        self._apply_limits(session.queue)
         self._members.update(share_queue(each) for each in session.filters.by_text.values() if each.is_shared)
 
     def restore_share(self, queue: str) -> None:
         """After all sessions."""
-        if self._members[queue]:
-            self._apply_limits(queue)
-        else:
+        if not self._members[queue]:
             self._delete_share(queue)
-
-    def follow_limits(self, sessions: Iterable[ClientSession]) -> None:
-        for queue in [*(session.queue for session in sessions if session.is_persistent), *self._members]:
-            self._apply_limits(queue)
 
     def discard(self, session: ClientSession) -> None:
         if session.is_persistent and session.queue:
@@ -75,7 +63,7 @@ class SessionQueues:
     def open_share(self, shared: SessionFilter, core: Session) -> str:
         queue = share_queue(shared)
         if not self._site.has_queue(queue):
-            self._site.set_buffer(queue, self._settings, [])
+            self._site.set_buffer(queue, QueueSettings(), [])
             self._broker.remember(SHARE_RECORD, self._key(queue), lambda: b"")
         core.adopt(queue, TOPIC_EXCHANGE)
         core.bind(binding_of(shared, queue))
@@ -94,10 +82,6 @@ class SessionQueues:
     def _delete_share(self, queue: str) -> None:
         self._site.delete_queue(queue)
         self._broker.remember(SHARE_RECORD, self._key(queue), lambda: None)
-
-    def _apply_limits(self, queue: str) -> None:
-        if self._site.has_queue(queue) and self._site.inspect_queue(queue).settings != self._settings:
-            self._site.set_buffer(queue, self._settings, self._site.bindings_to(queue))
 
     def _key(self, queue: str) -> bytes:
         return msgpack.encode((self._site.vhost_name, queue))

@@ -33,7 +33,6 @@ from adapters.site.frames import (
 )
 from adapters.site.server.status import ServedLink
 from broker.api import Broker, LinkSession
-from broker.model.effective import NO_BOUND, within_limit
 from broker.model.errors import Refused
 from broker.model.memory_cost import memory_cost
 from broker.model.settings import Overflow, QueueSettings
@@ -168,7 +167,7 @@ class ServedSource:
         self._name = f"{site}/{request.link}"
         self._connection = connection
         self._channel = request.channel
-        buffer = _bounded(request.buffer, broker.limits.buffer)
+        buffer = _bounded(request.buffer)
         spec = SourceSpec(
             request.link,
             request.queue,
@@ -239,13 +238,12 @@ class ServedSource:
             await asyncio.sleep(_REPORT_SECONDS)
 
 
-def _bounded(asked: QueueSettings, limit: int | None) -> QueueSettings:
-    """Only what a route file's `buffer` can say, and within what this site allows."""
-    settings = QueueSettings(
+def _bounded(asked: QueueSettings) -> QueueSettings:
+    """Only what a route file's `buffer` can say. The core applies this site's own limit."""
+    return QueueSettings(
         keep_all=True,
         ttl_ms=asked.ttl_ms if asked.ttl_ms is None else min(max(asked.ttl_ms, 0), 1 << 48),
         max_length=asked.max_length if asked.max_length is None else max(asked.max_length, 0),
-        link_max_bytes=NO_BOUND if asked.max_bytes is None else max(asked.max_bytes, 0),
+        max_bytes=asked.max_bytes if asked.max_bytes is None else max(asked.max_bytes, 0),
         overflow=Overflow.DROP_OLDEST if asked.overflow is Overflow.DROP_OLDEST else Overflow.REJECT,
     )
-    return within_limit(settings, limit)

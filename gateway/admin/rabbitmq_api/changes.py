@@ -29,7 +29,7 @@ from broker.model.equivalence import check_equivalent
 from broker.model.errors import Inequivalent, Reason, Refused
 from broker.model.header_match import MATCH_MODES
 from broker.model.identity import Right
-from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, ExchangeType, QueueSettings
+from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, ExchangeType, QueueSettings, Use
 from broker.model.stream_settings import STREAM, StreamSettings, name_fault
 from broker.model.x_arguments import exchange_settings, is_stream, queue_settings, stream_settings
 from gateway.admin.rabbitmq_api.calls import describe, owned_by_file, reason_of
@@ -114,7 +114,7 @@ class Changes:
         for (where, name), queue in self._queues.items():
             if isinstance(queue, StreamSettings):
                 vhosts[where].set_stream(name, queue)
-            elif name not in vhosts[where].queues or vhosts[where].queues[name].settings != queue:
+            elif name not in vhosts[where].queues or vhosts[where].queues[name].given != queue:
                 vhosts[where].set_queue(name, queue)
         for where, binding in self._bindings:
             vhosts[where].bind(binding)
@@ -211,9 +211,10 @@ class Changes:
         settings: _Settings = read(what, form.durable, False, form.auto_delete, arguments)
         self._scope.check_queue(form.vhost, Right.CONFIGURE, name)
         found = (vhost.queues.get(name) or vhost.streams.get(name)) if vhost else None
-        before = self._queues.get((form.vhost, name), None if found is None else found.settings)
+        before = self._queues.get((form.vhost, name), None if found is None else found.given)
         if before is not None:
-            _check_same(what, settings, before, found is not None and found.is_from_file)
+            use = vhost.queues[name].use if vhost and name in vhost.queues else Use.NONE
+            _check_same(what, settings, before, found is not None and found.is_from_file, use)
             if isinstance(before, QueueSettings) and isinstance(settings, QueueSettings):
                 self._queues[form.vhost, name] = redeclared(before, settings)
             return False
@@ -266,7 +267,7 @@ class Changes:
     def _exchange(self, where: str, name: str) -> ExchangeSettings | None:
         vhost = self._site.broker.vhosts.get(where)
         if vhost is not None and name in vhost.exchanges:
-            return vhost.exchanges[name].settings
+            return vhost.exchanges[name].given
         return (
             ExchangeSettings(BUILT_IN_EXCHANGES[name])
             if name in BUILT_IN_EXCHANGES
@@ -298,12 +299,16 @@ def _is_from_file(vhost: Vhost, binding: Binding) -> bool:
 
 
 def _check_same(
-    what: str, received: ExchangeSettings | _Settings, current: ExchangeSettings | _Settings, is_from_file: bool
+    what: str,
+    received: ExchangeSettings | _Settings,
+    current: ExchangeSettings | _Settings,
+    is_from_file: bool,
+    use: Use = Use.NONE,
 ) -> None:
     try:
         if type(received) is not type(current):
             raise Inequivalent(what, "kind", getattr(received, "kind", STREAM), getattr(current, "kind", STREAM))
-        check_equivalent(what, received, current, is_from_file)
+        check_equivalent(what, received, current, is_from_file, use)
     except Inequivalent as refused:
         if is_from_file:
             raise owned_by_file(f"{reason_of(refused)}; it") from None

@@ -14,6 +14,7 @@ from broker.inspect.scope import OutOfScope
 from broker.model.errors import Refused
 from broker.model.names import SITE_BUFFERS, STOMP_SUBSCRIPTIONS
 from broker.model.settings import BUILT_IN_EXCHANGES, QUORUM, Binding, ExchangeType
+from broker.model.x_arguments import EXCHANGE_ARGUMENTS, QUEUE_ARGUMENTS, STREAM_ARGUMENTS
 from gateway.admin.rabbitmq_api import shapes
 from gateway.admin.rabbitmq_api.accounts import (
     stored_permissions,
@@ -46,21 +47,7 @@ endpoints: Final = Endpoints()
 _NOT_EXPORTED: Final = (RESERVED, SITE_BUFFERS, STOMP_SUBSCRIPTIONS)
 _NOT_IMPORTED: Final = (*_NOT_EXPORTED, "mqtt-subscription-", "mqtt-will-", "federation: ")
 _EXCHANGE_TYPES: Final = frozenset(kind.value for kind in ExchangeType)
-_QUEUE_ARGUMENTS: Final = frozenset(
-    (
-        *(
-            "x-queue-type",
-            "x-message-ttl",
-            "x-expires",
-            "x-max-length",
-            "x-max-length-bytes",
-            "x-max-age",
-            "x-overflow",
-        ),
-        *("x-max-priority", "x-single-active-consumer", "x-delivery-limit", "x-consumer-timeout", "x-queue-mode"),
-        *("x-dead-letter-exchange", "x-dead-letter-routing-key", "x-dead-letter-strategy"),
-    )
-)
+_QUEUE_ARGUMENTS: Final = frozenset((*QUEUE_ARGUMENTS, *STREAM_ARGUMENTS, "x-queue-mode"))
 _BOOKKEEPING: Final = ("internal_cluster_id", "imported_definition_hash_value")
 _LOGGED: Final = 20
 
@@ -198,7 +185,7 @@ class _Import:
                 self._leave("exchange", vhost, name, "it is one of RabbitMQ's own")
             elif name:
                 self._try("exchange", vhost, name, self.changes.exchange, exchange)
-                self._name_arguments(exchange, frozenset({"alternate-exchange"}))
+                self._name_arguments(exchange, frozenset(EXCHANGE_ARGUMENTS))
         for queue in given.queues:
             if usual_types.get(queue.vhost) == QUORUM and queue.durable and not queue.auto_delete:
                 queue.type = queue.type or QUORUM  # as RabbitMQ would make it, unless its arguments say otherwise

@@ -11,12 +11,11 @@ from adapters.link.local.queue import buffer_name
 from adapters.transport.text import bytes_text, plain_value
 from broker.api import UNLIMITED
 from broker.inspect.views import BindingView, ConnectionView, ConsumerView, ExchangeView, QueueView
-from broker.model.settings import CLASSIC, Binding, Declaration, ExchangeSettings, QueueSettings
+from broker.model.settings import CLASSIC, Binding, ExchangeSettings, QueueSettings
 from broker.model.stream_settings import STREAM, StreamSettings
 from broker.model.x_arguments import declaration_of
 from gateway.admin.rabbitmq_api.calls import Json
 from gateway.admin.site import Site
-from gateway.routes.units import duration
 
 _BUFFER: Final = buffer_name("", "")
 _PROTOCOLS: Final = {"amqp": "AMQP 0-9-1", "amqp10": "AMQP 1-0", "link": "Site link"}
@@ -35,7 +34,7 @@ def is_link_buffer(site: Site, vhost: str, queue: str) -> bool:
 
 
 def queue_definition(vhost: str, name: str, settings: QueueSettings | StreamSettings) -> Json:
-    declared = declaration_of(settings) if isinstance(settings, QueueSettings) else _stream_declaration(settings)
+    declared = declaration_of(settings)
     return {
         "name": name,
         "vhost": vhost,
@@ -43,18 +42,6 @@ def queue_definition(vhost: str, name: str, settings: QueueSettings | StreamSett
         "auto_delete": declared.auto_delete,
         "arguments": {"x-queue-type": CLASSIC} | plain_value(declared.arguments),  # as RabbitMQ adds it
     }
-
-
-def _stream_declaration(settings: StreamSettings) -> Declaration:
-    """What it was declared with, or else what would declare it again."""
-    age = settings.max_age_ms
-    arguments = {
-        "x-max-length": settings.max_length,
-        "x-max-length-bytes": settings.max_bytes,
-        "x-max-age": age and duration(age).replace("d", "D"),
-        "x-queue-type": STREAM,
-    }
-    return settings.declared or Declaration({name: value for name, value in arguments.items() if value is not None})
 
 
 def queue(site: Site, view: QueueView) -> Json:
@@ -86,7 +73,6 @@ def message_stats(published: int, delivered: int, acknowledged: int) -> Json:
 
 
 def exchange_definition(vhost: str, name: str, settings: ExchangeSettings) -> Json:
-    implied = {} if settings.alternate is None else {"alternate-exchange": settings.alternate}
     return {
         "name": name,
         "vhost": vhost,
@@ -94,7 +80,7 @@ def exchange_definition(vhost: str, name: str, settings: ExchangeSettings) -> Js
         "durable": settings.durable,
         "auto_delete": settings.auto_delete,
         "internal": settings.internal,
-        "arguments": implied if settings.declared is None else plain_value(settings.declared.arguments),
+        "arguments": plain_value(declaration_of(settings).arguments),
     }
 
 

@@ -1,9 +1,5 @@
 """A buffer or a session's backlog has a bound only if someone set one."""
 
-import pytest
-
-from broker.model.settings import QueueSettings
-from tests.broker.rig import Rig
 from tests.gateway.links.pairs import link_of, remote
 from tests.support import amqp
 from tests.system.pressure.support import Device, consume
@@ -46,12 +42,3 @@ def test_a_limit_that_is_taken_out_of_the_file_ends_for_those_that_are_away(make
     device = Device(hub, "away")
     assert [device.receive() for _ in sent] == sent
     device.close()
-
-
-@pytest.mark.parametrize(("stored", "limit", "bound"), [(GIB, None, None), (GIB, GIB, GIB), (5000, None, 5000)])
-async def test_a_buffer_of_an_earlier_version_loses_only_the_bound_that_nobody_set(stored, limit, bound):
-    async with Rig(None) as rig:
-        rig.session.set_buffer("crossdock.plant.move", QueueSettings(keep_all=True, max_bytes=stored), [])
-        await rig.restart()
-        rig.broker.admin("/").cap_site_buffers(limit)
-        assert rig.session.inspect_queue("crossdock.plant.move").settings.max_bytes == bound

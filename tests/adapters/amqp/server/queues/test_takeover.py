@@ -2,10 +2,8 @@
 
 import pytest
 
-from broker.model.dead_letter import as_parked
 from tests.adapters.amqp.server.support import x_arguments
 from tests.adapters.stomp.server.clients import Client
-from tests.broker.rig import Rig, message
 from tests.gateway.admin.rabbitmq_api.support import Api
 from tests.gateway.links.pairs import link_of
 from tests.gateway.reload.operating import edit, reload
@@ -66,18 +64,6 @@ def test_a_clients_own_queue_of_such_a_name_keeps_its_settings(own):
 def test_no_stream_can_take_the_name(own, name):
     with own.refused(403, "for parked messages") as channel:
         channel.queue_declare(name, durable=True, arguments=x_arguments(queue_type="stream"))
-
-
-async def test_what_an_earlier_version_parked_in_such_a_queue_is_kept():
-    async with Rig(None) as rig:
-        for name in ("up.parked", "own.parked"):
-            rig.declare(name, ttl_ms=60_000, unused_ms=600_000)
-            await rig.publish([0], name)
-        for number in (1, 2):
-            rig.session.send_to_queue("up.parked", as_parked(message(number), "unroutable", number))
-        await rig.restart()
-        await rig.until(lambda: not rig.session.has_queue("own.parked"), 300)
-        assert await rig.drain("up.parked") == [1, 2]
 
 
 @pytest.mark.parametrize("trap", ["transient", "auto-delete", "exclusive"])
