@@ -38,8 +38,8 @@ class Here:
                 channel.basic_publish("amq.topic", f"{name}.{word}", letter.body, properties)
             channel.tx_commit()
 
-    def take(self, name):
-        count = amqp.depth(self._site, name)
+    def take(self, name, count=0):
+        count = count or amqp.depth(self._site, name)
         messages = amqp.take(self._site, name, count) if count else []
         return [Letter(m.body, m.properties.message_id, m.headers, m.properties.content_type) for m in messages]
 
@@ -162,9 +162,22 @@ class Rig:
     def both_ways(self, kits, **options):
         return self.inbound(kits, **options) + self.outbound(kits, **options)
 
-    def add(self, source, destination, *, shovel=None, remote=None, queue=None, urls=1, password=None, refusing=False):
+    def add(
+        self,
+        source,
+        destination,
+        *,
+        shovel=None,
+        remote=None,
+        queue=None,
+        urls=1,
+        password=None,
+        refusing=False,
+        suffix="",
+    ):
         """None where `refusing` is asked of a kit that cannot refuse."""
         leg = Leg(self.site, source, destination)
+        leg.name += suffix
         ends = {}
         for side, kit, name in (("to", destination, leg.to_name), ("from", source, leg.from_name)):
             if kit is self.here:

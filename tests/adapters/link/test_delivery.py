@@ -225,8 +225,10 @@ def test_a_wrong_password_is_named_and_not_shown(kits, make_rig):
         if not leg.is_inbound:
             leg.send(20)
         leg.link(state="retrying", error=lambda error, leg=leg: re.search(leg.kit.login_refused, error or ""))
-    time.sleep(1)  # for more tries than `attempts`
     for leg in rig.legs:
+        # More tries than `attempts`, except at the heavy brokers, which take seconds to refuse a login.
+        enough = leg.line.connections + (1 if leg.kit.is_heavy else 8)
+        wait_until(lambda leg=leg, enough=enough: leg.line.connections >= enough, 60)
         leg.link(backlog=len(leg.sent), moved=0, parked=0)
     assert "Wr0ngSecret" not in rig.site.log() + str(rig.site.links())
     rig.site.stop()
@@ -294,19 +296,23 @@ def test_rate_holds_a_link_back(kits, make_rig):
 @on_servers()
 def test_a_paused_link_moves_nothing_and_loses_nothing(kits, make_rig):
     rig = make_rig()
-    rig.both_ways(kits)
+    legs, twins = rig.both_ways(kits), rig.both_ways(kits, suffix="-twin")
     rig.start()
 
     def restart(paused):
         rig.site.stop()
-        for shovel in rig.routes["shovels"].values():
-            shovel["paused"] = paused
-        return rig.start(state="paused" if paused else "running")
+        for leg in legs:
+            rig.routes["shovels"][leg.name]["paused"] = paused
+        for leg in rig.start(state=lambda state: True):
+            leg.link(state="paused" if paused and leg in legs else "running")
+        return legs
 
     for leg in restart(paused=True):
         leg.send(30)
-    time.sleep(1)
-    for leg in rig.legs:
+    for twin in twins:
+        twin.send(30)
+        twin.expect_all()
+    for leg in legs:
         assert leg.collect() == [], leg.name
     for leg in restart(paused=False):
         leg.expect_promise()
@@ -321,12 +327,14 @@ def test_a_full_destination_leaves_the_backlog_at_the_source_or_in_the_buffer(ki
         leg.send(300, size)
     for leg in rig.legs:
         leg.link(state="retrying", moved=50)
-    time.sleep(1)
     for leg in rig.legs:
+        for moved in range(51, 56):  # each takes another try
+            leg.got += rig.here.take(leg.to_name, 1)
+            leg.link(moved=moved)
         if leg.source.holds_backlog:
             assert leg.line.bytes[leg.onward] < 150 * size, f"{leg.name} took in far more than its window"
         else:
-            leg.link(backlog=250, moved=50)
+            leg.link(backlog=245, moved=55)
         leg.expect_all()
 
 

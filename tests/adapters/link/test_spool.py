@@ -2,7 +2,6 @@
 
 import signal
 import socket
-import time
 
 import pytest
 
@@ -76,8 +75,7 @@ def test_the_buffers_bounds_and_a_messages_expiry_apply(linked):
     deliver(call, [b"expires"], properties=b"\x02\0\0\0\1")
     link_of(site, "in", backlog=0, dropped=1)
     deliver(call, numbered(5), properties=b"\x02\0\0\0\x3c")
-    link_of(site, "in", backlog=2, dropped=4)
-    time.sleep(0.1)
+    link_of(site, "in", backlog=2, dropped=4, oldest_seconds=lambda seconds: seconds > 0.1)
     resume(site, "in")
     got = amqp.take(site, "q", 2)
     assert bodies_of(got) == [b"3", b"4"] and 0 < int(got[0].properties.expiration) < 59_950

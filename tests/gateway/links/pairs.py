@@ -46,6 +46,11 @@ class Pair:
     def send(self, bodies, **options):
         amqp.publish(self.a, "out", bodies, **options)
 
+    def round_trip(self):
+        """Returns once each site has handled all that the other had sent. It needs no commit at either."""
+        found = self.owner.http("GET", "/v1/trace/none").json()
+        assert [site["state"] for site in found["sites"]] == ["answered", "answered"]
+
     def expect(self, bodies, queue="in"):
         """These come next, and nothing else before a marker that is sent after them."""
         got = amqp.take(self.b, queue, len(bodies)) if bodies else []

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import time
 
 from tests.gateway.links.pairs import link_of, saying
 from tests.support import amqp
@@ -117,7 +116,7 @@ def test_nothing_is_sent_before_its_commit(linked):
     with amqp.channel(pair.a) as channel:
         channel.basic_publish("", "out", b"unconfirmed", amqp.pika.BasicProperties(delivery_mode=2))
         faults.wait_for_held_commit()
-        time.sleep(0.3)
+        pair.round_trip()
         assert amqp.depth(pair.b, "in") == 0
         faults.release_commits()
     pair.expect([b"unconfirmed"])
@@ -129,11 +128,12 @@ def test_the_source_is_not_settled_before_the_receiver_has_committed(linked):
     faults.hold_commits(containing=b"payload")
     pair.send([b"payload"])
     faults.wait_for_held_commit()
-    time.sleep(0.3)
+    pair.round_trip()
+    amqp.publish(pair.a, "out", [b"later"])  # its commit would hold the settlement too
     pair.b.kill()
     faults.release_commits()
     pair.b.start()
-    pair.expect([b"payload"])
+    pair.expect([b"payload", b"later"])
 
 
 def test_a_receipt_stays_until_the_senders_settlement_is_committed(linked):
@@ -145,7 +145,7 @@ def test_a_receipt_stays_until_the_senders_settlement_is_committed(linked):
     faults.hold_commits()
     pair.line.release()
     faults.wait_for_held_commit()
-    time.sleep(0.3)
+    pair.round_trip()
     pair.a.kill()
     faults.release_commits()
     pair.a.start()

@@ -1,7 +1,6 @@
 """What a link does when the other site will not take a message."""
 
 import os
-import time
 
 import pytest
 
@@ -44,7 +43,7 @@ def test_an_oversized_message_is_parked_and_the_line_goes_quiet(linked):
     [parked] = amqp.take(pair.owner, "move.parked", 1)
     assert parked.body == large
     assert parked.headers["x-parked-reason"].startswith("too large")
-    time.sleep(1)
+    pair.expect([])
     assert sum(pair.line.bytes.values()) - before < 1000
     assert pair.line.connections == 1
 
@@ -145,8 +144,10 @@ def hub(make_module_site):
         ("branch-7", "plant:right-password@127.0.0.1:{http}", None),
     ],
 )
-def test_a_refused_link_says_why_and_keeps_its_messages(hub, make_site, name, url, cause):
-    url = url.format(**{protocol: hub.port(protocol) for protocol in ("http", "amqp", "clients")})
+def test_a_refused_link_says_why_and_keeps_its_messages(hub, make_site, make_line, name, url, cause):
+    listener = url[url.index("{") + 1 : url.index("}")]
+    line = make_line(hub.port(listener))
+    url = url.format(**{listener: line.port})
     edge = make_site(f"""
         site: {name}
         remotes: {{hub: "crossdock://{url}"}}
@@ -157,7 +158,8 @@ def test_a_refused_link_says_why_and_keeps_its_messages(hub, make_site, name, ur
         link_of(edge, state="running", moved=1)
         return
     link_of(edge, state="retrying", backlog=1, error=saying(cause))
-    time.sleep(0.2)
+    tries = line.connections
+    wait_until(lambda: line.connections >= tries + 5)
     assert edge.log().count("is retrying") == 1
     assert "-password" not in edge.log() + hub.log() + str(edge.links())
 

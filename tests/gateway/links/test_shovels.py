@@ -1,7 +1,5 @@
 """What the settings of a shovel do."""
 
-import time
-
 import pytest
 
 from tests.gateway.links.pairs import QUICK_RETRY, link_of, remote
@@ -213,7 +211,8 @@ def test_an_idle_link_writes_nothing(pulling):
     def stays_unwritten():
         files = [*pair.a.folder.glob("data/*/*"), *pair.b.folder.glob("data/*/*")]
         before = [file.stat().st_mtime_ns for file in files]
-        time.sleep(1)
+        for _ in range(20):  # heartbeats
+            wait_until(lambda heard=pair.line.bytes[pair.toward_a]: pair.line.bytes[pair.toward_a] > heard)
         return files and before == [file.stat().st_mtime_ns for file in files]
 
     wait_until(stays_unwritten, 10)
