@@ -48,7 +48,15 @@ def reasons(site, count, link="move"):
 
 def test_a_message_leaves_only_on_the_200_and_a_paused_link_asks_nothing(make_site, make_webhook):
     webhook = make_webhook(in_turn(503, then=(302, {"Location": "/elsewhere"})))
-    site = make_site(routes(url_of(webhook)))
+    witness = make_webhook(in_turn(then=503))
+    site = make_site(
+        f"""
+        remotes: {{hook: {url_of(webhook)}, witness: {url_of(witness)}}}
+        shovels:
+          move: {{from: {{queue: out}}, to: {{remote: hook}}, {RETRY}}}
+          witness: {{from: {{queue: witness}}, to: {{remote: witness}}, {RETRY}}}
+        """
+    )
     amqp.publish(site, "out", [b"first", b"second"])
     wait_until(lambda: len(webhook.calls) >= 3)
     link_of(site, state="retrying", backlog=2, moved=0, error=saying("HTTP 302 Found; redirects are not followed"))
@@ -66,7 +74,8 @@ def test_a_message_leaves_only_on_the_200_and_a_paused_link_asks_nothing(make_si
     assert site.http("POST", "/v1/links/move/pause").json()["state"] == "paused"
     webhook.answer, refused = in_turn(), len(webhook.calls)
     is_paused.set()
-    time.sleep(0.5)
+    amqp.publish(site, "witness", [b"refused"])
+    wait_until(lambda: len(witness.calls) >= 10)  # a link that is not paused has tried this often since
     link_of(site, state="paused", backlog=2)
     assert len(webhook.calls) == refused
 
@@ -330,20 +339,22 @@ def certificate(tmp_path):
     return cert, key
 
 
-def test_https_checks_the_server_and_shows_our_certificate(make_site, make_webhook, certificate):
+def test_https_checks_the_server_and_shows_our_certificate(make_site, make_webhook, make_line, certificate):
     cert, key = certificate
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=cert)
     context.load_cert_chain(cert, key)
     context.verify_mode = ssl.CERT_REQUIRED
     webhook = make_webhook(tls=context)
-    url = url_of(webhook, scheme="https")
+    line = make_line(webhook.port())
+    url = url_of(line, scheme="https")
     site = make_site(routes(url))
     link_of(site, state="retrying", error=saying("its certificate is not trusted"))
     amqp.publish(site, "out", numbered(3))
     site.rewrite(routes(url, remote=f"tls: {{ca: {cert}}}"))
     site.restart()
     link_of(site, state="retrying")
-    time.sleep(0.5)
+    before = line.connections
+    wait_until(lambda: line.connections > before + 20)  # more tries than would park a message
     link_of(site, backlog=3, parked=0)
     site.rewrite(routes(url, remote=f"tls: {{ca: {cert}, cert: {cert}, key: {key}}}"))
     site.restart()

@@ -116,16 +116,17 @@ def test_what_mosquitto_drops_while_the_site_is_down_is_counted(stock, make_site
 
 
 def test_what_expires_at_mosquitto_is_not_counted_as_lost(make_site, tmp_path):
-    with StockMosquitto(tmp_path, "sys_interval 1", "newest") as server, client_of(server) as there:
+    with StockMosquitto(tmp_path, "sys_interval 1\nlog_type all", "newest") as server, client_of(server) as there:
         site = running(make_site(routes(server.port(), {"in": pull("a", "q")})))
         site.stop()
         publish_all(there, "a", numbered(150))
         there.publish("a", b"expires", MessageExpiryInterval=1)
         there.publish("a", b"last")
-        time.sleep(2.1)
+        time.sleep(2.1)  # until it has expired
         link_of(site.start(), "in", moved=151)
-        time.sleep(2.5)  # for the counter, or else the warning
-        link_of(site, "in", moved=151, dropped=0, error=None)
+        wait_until(lambda: "'$SYS/broker/publish/messages/dropped'" in server.log())  # it has sent its counter
+        there.publish("a", b"behind the counter")
+        link_of(site, "in", moved=152, dropped=0, error=None)
 
 
 def expect_one_copy_for_each_link(site, port, name, login=None):
