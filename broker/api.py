@@ -2,6 +2,7 @@
 
 from broker.access.regex_permissions import Permission, RegexPermissions, TopicPermission, expanded, matcher
 from broker.broker import Broker
+from broker.inspect.trace_query import Tracer, TraceScope
 from broker.queues.browser import Browser
 from broker.queues.queue import Queue
 from broker.queues.subscription import (
@@ -88,6 +89,8 @@ __all__ = [
     "Subscription",
     "TokenBucket",
     "TopicPermission",
+    "TraceScope",
+    "Tracer",
     "Vhost",
     "bind_granted",
     "check_depth",

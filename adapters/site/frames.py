@@ -11,8 +11,8 @@ from msgspec import Meta, Struct
 from adapters.link.contract import Delivery, LinkError, Nack, SourceReport
 from adapters.link.control import Control
 from adapters.link.specs import StartAt
-from broker.inspect.trace_events import SiteTrace
 from broker.model.settings import Federating, QueueSettings
+from broker.model.trace_events import SiteTrace
 
 VERSION: Final = 3
 NOTICE_VERSION: Final = 3  # the first with `Notices`

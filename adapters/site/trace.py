@@ -12,13 +12,8 @@ from msgspec.structs import replace
 from adapters.site import codec
 from adapters.site.connection import SiteConnection
 from adapters.site.frames import MOST_ACCOUNTS, MOST_SITES_ON_THE_WAY, Ask, Tell
-from broker.api import Broker, LinkSession
-from broker.inspect.scope import Scope
-from broker.inspect.trace_events import BEST_FIRST, BUSY, RESTRICTED, UNREACHABLE, SiteTrace
-from broker.inspect.trace_query import MessageTrace
-from broker.inspect.trace_scope import TraceScope
-from broker.model.identity import Identity
-from broker.model.trace_ids import names_for
+from broker.api import Broker, LinkSession, Tracer, TraceScope
+from broker.model.trace_events import BEST_FIRST, BUSY, RESTRICTED, UNREACHABLE, SiteTrace
 
 log = logging.getLogger("crossdock.links")
 
@@ -103,13 +98,9 @@ class TracePeer:
             self._awaited.popitem()[1].set_result(None)
 
     def _scope(self, is_monitor: bool) -> TraceScope:
-        session = self._session
-        if session is None:
+        if self._session is None:
             return TraceScope(self.vhosts(), is_monitor)
-        who = session.identity
-        if who.may_monitor and is_monitor and self._trace_queries.scope_of(who).is_site_wide:
-            return TraceScope()
-        return TraceScope(self.vhosts(), False, None if who.grants is None else session.login.authorizer)
+        return self._trace_queries.tracer.scope_of(self._session, is_monitor)
 
     async def _answer(self, ask: Ask) -> None:
         path = ask.way if ask.way[-1:] == [self.site] else [*ask.way, self.site]
@@ -132,10 +123,9 @@ class TraceQueries:
         self.peers: dict[TracePeer, None] = {}
         self.site_behind: dict[str, str] = {}  # by remote, once it has been reached
         self.dialled: Callable[[], Mapping[str, Vhosts]] = dict  # by `crossdock` remote, the vhosts that link to it
-        self._broker = broker
+        self.tracer = Tracer(broker)
         self._inbound = inbound
         self._answered: dict[tuple[bytes, TraceScope], None] = {}
-        self._reading = asyncio.Lock()
 
     async def trace(self, message_id: bytes, scope: TraceScope, seconds: float) -> list[SiteTrace]:
         """This site's own comes first."""
@@ -143,16 +133,13 @@ class TraceQueries:
 
     async def trace_here(self, message_id: bytes, scope: TraceScope, user: str) -> SiteTrace:
         """For an admin who is limited to some vhosts. Another site would answer for all that link to it."""
-        trace = await self._read(message_id, scope)
+        trace = await self.tracer.read(message_id, scope)
         note = f"it shows only the vhosts of user {user!r}, and asks no further site"
         return replace(trace, state=RESTRICTED, note="; ".join(filter(None, (note, trace.note))))
 
-    def scope_of(self, who: Identity) -> Scope:
-        return Scope(self._broker, who)
-
     async def gather(self, ask: Ask, scope: TraceScope) -> list[SiteTrace]:
-        if scope.authorizer is not None:
-            return [await self._read(ask.id, scope)]
+        if scope.is_restricted:
+            return [await self.tracer.read(ask.id, scope)]
         # In a mesh the question comes by several paths, and one answer will do.
         if (ask.token, scope) in self._answered:
             return []
@@ -164,17 +151,8 @@ class TraceQueries:
         asked = [each for each in self.peers if each.site not in path and any(map(scope.has_vhost, each.vhosts()))]
         absent = [trace for trace in self._absent(scope) if trace.site not in path]
         answers = asyncio.gather(*(peer.ask(onward, ask.patience_ms / 1000) for peer in asked))
-        own, theirs = await asyncio.gather(self._read(ask.id, scope), answers)
+        own, theirs = await asyncio.gather(self.tracer.read(ask.id, scope), answers)
         return [own, *_best([trace for traces in theirs for trace in traces] + absent)]
-
-    async def _read(self, message_id: bytes, scope: TraceScope) -> SiteTrace:
-        reader = MessageTrace(self.site, names_for(message_id, self._broker.store_id), scope)
-        async with self._reading:
-            return await reader.read(self._broker.context.trace, self._has_messages)
-
-    def _has_messages(self, vhost: str, name: str) -> bool:
-        queue = self._broker.vhosts[vhost].queues.get(name)
-        return queue is not None and bool(queue.backlog.count or queue.unsettled)
 
     def _absent(self, scope: TraceScope) -> list[SiteTrace]:
         sites, remotes = {each.site for each in self.peers}, {each.remote for each in self.peers}

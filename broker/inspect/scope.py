@@ -12,16 +12,19 @@ from broker.inspect import views
 from broker.inspect.views import Totals
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity, Right
-from broker.model.settings import BUILT_IN_EXCHANGES, Binding
+from broker.model.message import Message
+from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, QueueSettings
 
 
 class OutOfScope(Refused):
+    """A limited admin has asked for something beyond its rights."""
+
     def __init__(self, text: str) -> None:
         super().__init__(Reason.DENIED, text)
 
 
 class Scope:
-    """For one request. Each `check` raises `OutOfScope`."""
+    """What one monitor or admin may see and do, for one request. Each `check` raises `OutOfScope`."""
 
     def __init__(self, broker: Broker, who: Identity) -> None:
         self.who = who
@@ -63,6 +66,15 @@ class Scope:
     def check_exchange(self, vhost: str, right: Right | None, name: str) -> None:
         if right is not None or name not in BUILT_IN_EXCHANGES:
             self.check(vhost, lambda authorizer: authorizer.check_exchange(right, name))
+
+    def check_message(self, vhost: str, message: Message) -> None:
+        self.check(vhost, lambda authorizer: authorizer.check_message(message))
+
+    def check_alternate(self, vhost: str, name: str, settings: ExchangeSettings) -> None:
+        self.check(vhost, lambda authorizer: authorizer.check_alternate(name, settings))
+
+    def check_dead_letters(self, vhost: str, name: str, settings: QueueSettings) -> None:
+        self.check(vhost, lambda authorizer: authorizer.check_dead_letters(name, settings))
 
     def check_binding(self, vhost: str, binding: Binding) -> None:
         self.check(vhost, lambda authorizer: authorizer.check_destination(binding))

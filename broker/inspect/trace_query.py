@@ -1,5 +1,6 @@
-"""From the rows of the record to what happened to one message at this site."""
+"""Reads from the trace log what happened to one message at this site, as far as the asker may see it."""
 
+import asyncio
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import Any, Final
@@ -7,12 +8,62 @@ from typing import Any, Final
 from msgspec import Struct
 from msgspec.structs import replace
 
-from broker.inspect.trace_events import ANSWERED, MOST_EVENTS, RESTRICTED, Event, SiteTrace
-from broker.inspect.trace_scope import TraceScope
+from broker.access.authorizer import Authorizer
+from broker.broker import Broker
+from broker.inspect.scope import Scope
 from broker.model.dead_letter import DELIVERY_LIMIT, EXPIRED, REJECTED, TOO_LONG
+from broker.model.errors import Refused
+from broker.model.identity import Right
+from broker.model.message import Message
+from broker.model.names import STOMP_SUBSCRIPTIONS
 from broker.model.properties import AMQP, MQTT, NATS, STOMP
-from broker.model.trace_ids import Name
+from broker.model.trace_events import ANSWERED, MOST_EVENTS, RESTRICTED, Event, SiteTrace
+from broker.model.trace_ids import Name, names_for
 from broker.runtime import trace_log
+from broker.session.session import Session
+
+_NAMED_FOR_CLIENTS: Final = ("amq.mqtt", STOMP_SUBSCRIPTIONS)
+
+
+class TraceScope(Struct, frozen=True):
+    """How much of the trace log one asker may see."""
+
+    vhosts: frozenset[str] | None = None  # None is all of them
+    is_monitor: bool = True  # it may learn who the consumers are
+    _authorizer: Authorizer | None = None  # of a linked site whose user has grants
+
+    @property
+    def is_restricted(self) -> bool:
+        return self._authorizer is not None
+
+    def has_vhost(self, vhost: str) -> bool:
+        return self.vhosts is None or vhost in self.vhosts
+
+    def has_site(self, site: str) -> bool:
+        return self._authorizer is None or site == self._authorizer.client
+
+    def has_message(self, exchange: str, key: bytes, sites: tuple[str, str]) -> bool:
+        """`sites` are where it was published, and where it last was."""
+        authorizer = self._authorizer
+        return (
+            authorizer is None
+            or authorizer.client in sites
+            or authorizer.may_hear(exchange, Message(exchange, key, b""))
+        )
+
+    def has_queue(self, queue: str, has_message: bool) -> bool:
+        """One that it may only fill shows what became of its own messages."""
+        if self._authorizer is not None:
+            try:
+                self._authorizer.check_queue(None if has_message else Right.READ, queue)
+            except Refused:
+                return False
+        return True
+
+    def shown(self, queue: str) -> str:
+        hidden = () if self.is_monitor else _NAMED_FOR_CLIENTS
+        return next((f"{prefix}..." for prefix in hidden if queue.startswith(prefix)), queue)
+
 
 _LONGEST_TEXT: Final = 300
 _QUEUES_IN_TEXT: Final = 5
@@ -34,6 +85,8 @@ _LEAVING: Final = (
 
 
 class TracedArrival(Struct):
+    """A row of the trace log for messages that were routed."""
+
     vhost: str
     names: list[Name]
     keys: list[bytes]
@@ -49,6 +102,8 @@ class TracedArrival(Struct):
 
 
 class TraceStep(Struct):
+    """Any other row of the trace log."""
+
     vhost: str
     names: list[Name]
     queue: str
@@ -59,15 +114,43 @@ class TraceStep(Struct):
     exchange: str = ""
 
 
+class Tracer:
+    """Answers what happened to a message at this site, one question at a time."""
+
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self._reading = asyncio.Lock()
+
+    def scope_of(self, session: Session, is_monitor: bool) -> TraceScope:
+        """What a site that has linked in with this session may see, when a monitor asks there or someone else."""
+        who = session.identity
+        if who.may_monitor and is_monitor and Scope(self._broker, who).is_site_wide:
+            return TraceScope()
+        authorizer = None if who.grants is None else session.login.authorizer
+        return TraceScope(frozenset([session.vhost_name]), False, authorizer)
+
+    async def read(self, message_id: bytes, scope: TraceScope) -> SiteTrace:
+        broker = self._broker
+        trace = MessageTrace(broker.site, names_for(message_id, broker.store_id), scope)
+        async with self._reading:
+            return await trace.read(broker.context.trace, self._has_messages)
+
+    def _has_messages(self, vhost: str, name: str) -> bool:
+        queue = self._broker.vhosts[vhost].queues.get(name)
+        return queue is not None and bool(queue.backlog.count or queue.unsettled)
+
+
 class MessageTrace:
-    def __init__(self, site: str, names: list[Name], view: TraceScope) -> None:
+    """Turns the rows that name one message into events."""
+
+    def __init__(self, site: str, names: list[Name], scope: TraceScope) -> None:
         self._site = site
         self._names = names
-        self._view = view
+        self._scope = scope
         self._first: list[Event] = []
         self._last: deque[Event] = deque(maxlen=MOST_EVENTS // 2)
         self._total = 0
-        self._is_visible = view.authorizer is None  # of the latest arrival
+        self._is_visible = not scope.is_restricted  # of the latest arrival
         # By vhost and queue: its copies there, and those of them that a consumer has.
         self._inside: Counter[tuple[str, str]] = Counter()
         self._held: Counter[tuple[str, str]] = Counter()
@@ -77,12 +160,12 @@ class MessageTrace:
         since, aged_out = source.since, source.has_aged_out
         await source.search(self._wanted, self._found)
         events, state, notes = [*self._first, *self._last], ANSWERED, []
-        if self._view.authorizer is not None:
+        if (authorizer := self._scope._authorizer) is not None:
             state = RESTRICTED
-            notes.append(f"it shows only what user {self._view.authorizer.user!r} may see, and asks no further site")
+            notes.append(f"it shows only what user {authorizer.user!r} may see, and asks no further site")
         if self._total > len(events):
             notes.append(f"{self._total - len(events)} events in the middle are left out")
-        waiting = [self._view.shown(queue) for vhost, queue in self._inside if has_messages(vhost, queue)]
+        waiting = [self._scope.shown(queue) for vhost, queue in self._inside if has_messages(vhost, queue)]
         waiting = waiting[: trace_log.QUEUES_NAMED]
         return SiteTrace(self._site, state, [], since, aged_out, waiting, "; ".join(notes), events)
 
@@ -91,7 +174,7 @@ class MessageTrace:
 
     def _found(self, at: int, row: list[Any]) -> None:
         kind, *fields = row
-        if not self._view.has_vhost(fields[0]):
+        if not self._scope.has_vhost(fields[0]):
             return
         if kind == trace_log.ARRIVED:
             arrival = TracedArrival(*fields)
@@ -102,9 +185,9 @@ class MessageTrace:
             self._stepped(at, kind, TraceStep(*fields))
 
     def _arrived(self, at: int, row: TracedArrival, key: bytes, count: int) -> None:
-        view = self._view
-        self._is_visible = view.has_message(row.exchange, key, (row.origin, row.last_site))
-        queues = [queue for queue in row.queues if view.has_queue(queue, self._is_visible)]
+        scope = self._scope
+        self._is_visible = scope.has_message(row.exchange, key, (row.origin, row.last_site))
+        queues = [queue for queue in row.queues if scope.has_queue(queue, self._is_visible)]
         if not (self._is_visible or queues):
             return
         shown_key = _cut(key.decode(errors="backslashreplace"))
@@ -113,13 +196,13 @@ class MessageTrace:
             self._add(self._accepted(base, row))
         for queue in queues:
             self._inside[row.vhost, queue] += count
-        queues, latest = [view.shown(queue) for queue in queues], (self._last or self._first or [base])[-1]
+        queues, latest = [scope.shown(queue) for queue in queues], (self._last or self._first or [base])[-1]
         if not row.flags and latest.event == "parked" and queues == [latest.queue]:
             return
         places = [repr(queue) for queue in queues[:_QUEUES_IN_TEXT]]
-        if view.authorizer is None and row.queue_count > len(places):
+        if not scope.is_restricted and row.queue_count > len(places):
             places.append(f"{row.queue_count - len(places)} more queues")
-        if view.authorizer is None and row.listeners:
+        if not scope.is_restricted and row.listeners:
             places.append(_counted(row.listeners, "subscriber"))
         if row.flags & trace_log.RETAINED:
             places.append("the retained values")
@@ -131,14 +214,14 @@ class MessageTrace:
                 f"no binding of exchange {base.exchange!r} matches the key" if row.exchange else "no queue is named"
             )
             self._add(replace(base, event="unroutable", text=f"as {lacking} {shown_key!r}"))
-        if view.authorizer is None and row.listeners:
+        if not scope.is_restricted and row.listeners:
             self._add(_heard(at, row.vhost, row.listeners * count))
 
     def _accepted(self, base: Event, row: TracedArrival) -> Event:
         peer, link = _cut(row.last_site or row.origin), _cut(row.link.partition("/")[2])
         if not peer:
             sender = f"over {_PROTOCOLS[row.format]}" if row.format in _PROTOCOLS else "from a client"
-        elif self._view.has_site(peer):
+        elif self._scope.has_site(peer):
             sender = f"from {peer}" + (f" by link {link!r}" if link else "")
         else:
             sender, peer, link = "from another site", "", ""
@@ -146,10 +229,10 @@ class MessageTrace:
         return replace(base, event="accepted", text=f"{sender}{place}, key {base.key!r}", peer=peer, link=link)
 
     def _stepped(self, at: int, kind: int, row: TraceStep) -> None:
-        view, place = self._view, (row.vhost, row.queue)
-        is_visible = view.has_queue(row.queue, self._is_visible) if row.queue else self._is_visible
+        scope, place = self._scope, (row.vhost, row.queue)
+        is_visible = scope.has_queue(row.queue, self._is_visible) if row.queue else self._is_visible
         owner, slash, link = row.link.partition("/")
-        if not is_visible or (row.link and not view.has_site(owner if slash else "")):
+        if not is_visible or (row.link and not scope.has_site(owner if slash else "")):
             return
         if kind == trace_log.PURGED:
             count = self._inside[place] - self._held[place]
@@ -161,9 +244,9 @@ class MessageTrace:
         if kind == trace_log.MISSED:
             self._take_back_delivery(count)
             return
-        event = Event(at, row.vhost, "", "", row.exchange or None, queue=view.shown(row.queue), count=count)
+        event = Event(at, row.vhost, "", "", row.exchange or None, queue=scope.shown(row.queue), count=count)
         event.link, event.peer = (link, owner) if slash else (row.link, _cut(row.peer))
-        event.user, event.reason = _cut(row.user) if view.is_monitor else "", _cut(row.reason)
+        event.user, event.reason = _cut(row.user) if scope.is_monitor else "", _cut(row.reason)
         if event.peer == self._site:
             event.peer = ""
         event.event, event.text = _words(kind, event)

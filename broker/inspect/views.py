@@ -7,19 +7,22 @@ from msgspec import Struct
 
 from broker.broker import Broker
 from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, QueueSettings
-from broker.model.stream_settings import STREAM
+from broker.model.stream_settings import STREAM, StreamInfo
 from broker.queues.queue import Queue
 from broker.queues.subscription import ConsumeOptions
+from broker.routing.dead_lettering import Waiting
+from broker.routing.exchange import Exchange
 from broker.routing.vhost import Vhost
 from broker.session.link_session import Depth
 from broker.session.session import Session
+from broker.store.dedup import DedupWindow
 from broker.streams.stream import Stream
 
 _OF_A_STREAM: Final = QueueSettings(kind=STREAM, keep_all=True)
 
 
 class Totals(Struct):
-    """The last three are sums over the queues that exist now."""
+    """The counts of a vhost or of the site. The last three are sums over the queues that exist now."""
 
     queues: int = 0
     exchanges: int = 0
@@ -34,6 +37,8 @@ class Totals(Struct):
 
 
 class QueueView(Struct, frozen=True, gc=False):
+    """A queue or a stream at one moment."""
+
     vhost: str
     name: str
     settings: QueueSettings
@@ -47,6 +52,14 @@ class QueueView(Struct, frozen=True, gc=False):
     delivered: int
     acknowledged: int
     dropped: dict[str, int]  # by cause
+    number: int = 0  # a later queue has a higher one
+    dead_letters: int = 0  # that died here, and wait to go on
+    is_federated: bool = False  # it collects for the other end of a federation
+    stream: StreamInfo | None = None  # if it is one
+
+    @property
+    def messages(self) -> int:
+        return self.ready + self.unacknowledged
 
 
 class ExchangeView(Struct, frozen=True):
@@ -55,7 +68,7 @@ class ExchangeView(Struct, frozen=True):
     settings: ExchangeSettings
     is_from_file: bool
     is_federated: bool
-    bindings: int
+    is_in_use: bool  # it has a binding, from it or to it, or a federation collects from it
 
 
 class BindingView(Struct, frozen=True):
@@ -113,14 +126,40 @@ def totals(broker: Broker, vhost: str | None = None) -> Totals:
     return total
 
 
-def queues(broker: Broker, vhost: str | None = None) -> Iterator[QueueView]:
+def queues(broker: Broker, vhost: str | None = None, prefix: str | tuple[str, ...] = "") -> Iterator[QueueView]:
     now = broker.clock.now()
-    return (_queue_view(each.name, found, now) for each in _chosen(broker, vhost) for found in each.queues.values())
+    return (
+        queue_view(each, found, now)
+        for each in _chosen(broker, vhost)
+        for name, found in each.queues.items()
+        if name.startswith(prefix)
+    )
+
+
+def queue_names(broker: Broker, vhost: str) -> list[str]:
+    return [name for each in _chosen(broker, vhost) for name in each.queues]
+
+
+def queues_since(broker: Broker, vhost: str, number: int) -> Iterator[tuple[str, int]]:
+    """The name and number of each queue that was made after the one with this number, newest first. 0 gives all."""
+    for name, found in reversed(broker.vhosts[vhost].queues.items()):
+        if found.number <= number:
+            return
+        yield name, found.number
 
 
 def queue(broker: Broker, vhost: str, name: str) -> QueueView | None:
-    found = broker.vhosts[vhost].queues.get(name) if vhost in broker.vhosts else None
-    return None if found is None else _queue_view(vhost, found, broker.clock.now())
+    each = broker.vhosts.get(vhost)
+    return queue_view(each, each.queues[name], broker.clock.now()) if each and name in each.queues else None
+
+
+def stream(broker: Broker, vhost: str, name: str) -> QueueView | None:
+    each = broker.vhosts.get(vhost)
+    return _stream_view(vhost, each.streams[name], broker.clock.wall()) if each and name in each.streams else None
+
+
+def queue_or_stream(broker: Broker, vhost: str, name: str) -> QueueView | None:
+    return queue(broker, vhost, name) or stream(broker, vhost, name)
 
 
 def streams_as_queues(broker: Broker, vhost: str | None = None) -> Iterator[QueueView]:
@@ -148,23 +187,48 @@ def stream_backlogs(broker: Broker) -> Iterator[tuple[str, Depth]]:
                 yield cursor.owner, Depth(count, 0, oldest_ms, cursor.missed)
 
 
+def link_position(broker: Broker, vhost: str, claimant: str, stream: str) -> int | None:
+    """The sequence number at which a link would go on, if it has read this stream before."""
+    cursors = (cursor for each in _chosen(broker, vhost) for cursor in each.cursors.all())
+    return next((cursor.next for cursor in cursors if (cursor.owner, cursor.stream_name) == (claimant, stream)), None)
+
+
+def waiting_dead_letters(broker: Broker) -> Iterator[Waiting]:
+    return (held for vhost in broker.vhosts.values() for held in vhost.dead_letters.waiting())
+
+
+def dedup_windows(broker: Broker) -> Iterator[tuple[str, str, str, DedupWindow]]:
+    """Each after the kind, the vhost and the name of what has it."""
+    for vhost in broker.vhosts.values():
+        for kind, owners in (("exchange", vhost.exchanges), ("queue", vhost.queues), ("stream", vhost.streams)):
+            for name, owner in owners.items():
+                if owner.dedup is not None:
+                    yield kind, vhost.name, name, owner.dedup
+
+
 def exchanges(broker: Broker, vhost: str | None = None) -> Iterator[ExchangeView]:
+    return (_exchange_view(each, found) for each in _chosen(broker, vhost) for found in each.exchanges.values())
+
+
+def exchange(broker: Broker, vhost: str, name: str) -> ExchangeView | None:
+    each = broker.vhosts.get(vhost)
+    return _exchange_view(each, each.exchanges[name]) if each and name in each.exchanges else None
+
+
+def bindings(broker: Broker, vhost: str, source: str | None = None) -> Iterator[BindingView]:
     return (
-        ExchangeView(
-            each.name, name, found.settings, found.is_from_file, found.federated is not None, len(found.bindings)
-        )
+        BindingView(vhost, edge.binding, edge.is_from_file)
         for each in _chosen(broker, vhost)
         for name, found in each.exchanges.items()
+        if source in (None, name)
+        for edge in found.bindings.values()
     )
 
 
-def bindings(broker: Broker, vhost: str | None = None) -> Iterator[BindingView]:
-    return (
-        BindingView(each.name, edge.binding, edge.is_from_file)
-        for each in _chosen(broker, vhost)
-        for exchange in each.exchanges.values()
-        for edge in exchange.bindings.values()
-    )
+def bindings_to(broker: Broker, vhost: str, name: str, to_exchange: bool = False) -> list[BindingView]:
+    each = broker.vhosts[vhost]
+    target = each.exchanges.get(name) if to_exchange else each.queues.get(name) or each.streams.get(name)
+    return [BindingView(vhost, edge.binding, edge.is_from_file) for edge in each.edges_to(target)] if target else []
 
 
 def consumers(broker: Broker, vhost: str | None = None, queue: str | None = None) -> Iterator[ConsumerView]:
@@ -203,10 +267,17 @@ def _sessions(broker: Broker, vhost: str | None) -> list[Session]:
     return [session for session in broker.sessions if vhost is None or session.vhost_name == vhost]
 
 
-def _queue_view(vhost: str, found: Queue, now: int) -> QueueView:
+def _exchange_view(vhost: Vhost, found: Exchange) -> ExchangeView:
+    federated = found.federated
+    is_in_use = bool(found.bindings or vhost.edges_to(found) or (federated and federated.downstreams))
+    return ExchangeView(vhost.name, found.name, found.settings, found.is_from_file, federated is not None, is_in_use)
+
+
+def queue_view(vhost: Vhost, found: Queue, now: int) -> QueueView:
     stamp = found.oldest_stamp() if found.backlog.count or found.unsettled else None
+    dead_letters = vhost.dead_letters.held_for(found.name)
     return QueueView(
-        vhost,
+        vhost.name,
         found.name,
         found.settings,
         found.backlog.count,
@@ -219,6 +290,9 @@ def _queue_view(vhost: str, found: Queue, now: int) -> QueueView:
         found.delivered,
         found.acknowledged,
         dict(found.dropped) if found.dropped else {},
+        found.number,
+        0 if dead_letters is None else dead_letters.backlog.count,
+        found.name in vhost.federation.downstreams,
     )
 
 
@@ -240,6 +314,7 @@ def _stream_view(vhost: str, stream: Stream, now: int) -> QueueView:
         0,
         0,
         {},
+        stream=info,
     )
 
 

@@ -18,7 +18,7 @@ from broker.model.message import Message
 from broker.model.trace_ids import Name
 from broker.store.pages import Entry
 
-# The kinds of row. The first is an `Arrival`, and the others are each a `Step`; see broker.inspect.trace_query.
+# The kinds of row. The first is a `TracedArrival`, the others each a `TraceStep`; see broker.inspect.trace_query.
 ARRIVED: Final = 0
 REFUSED: Final = 1
 DUPLICATE: Final = 2

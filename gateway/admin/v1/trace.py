@@ -12,9 +12,10 @@ from adapters.http.errors import invalid, json_response
 from adapters.http.urls import Options
 from adapters.site.frames import LONGEST_PATIENCE_MS
 from adapters.transport.text import bytes_text, id_bytes, id_text
+from broker.api import TraceScope
+from broker.inspect import views
 from broker.inspect.scope import OutOfScope, Scope
-from broker.inspect.trace_events import ANSWERED, Event, SiteTrace
-from broker.inspect.trace_scope import TraceScope
+from broker.model.trace_events import ANSWERED, Event, SiteTrace
 from gateway.admin.auth import AdminAuth
 from gateway.admin.docs import options
 from gateway.admin.site import Site
@@ -39,7 +40,7 @@ def routes(site: Site, auth: AdminAuth) -> APIRouter:
         trace_queries = site.links.server.known_peers.trace_queries
         if scope.is_site_wide:
             own, *others = await trace_queries.trace(wanted, TraceScope(), seconds)
-        elif vhosts := frozenset(filter(scope.has_all_of, site.broker.vhosts)):
+        elif vhosts := frozenset(filter(scope.has_all_of, views.vhosts(site.broker))):
             own, others = await trace_queries.trace_here(wanted, TraceScope(vhosts), scope.who.user), []
         else:
             raise OutOfScope(f"a trace needs every right in a vhost, and the admin {scope.who.user!r} has fewer")

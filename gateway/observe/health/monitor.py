@@ -12,13 +12,14 @@ from typing import Final
 from adapters.site.frames import Notice
 from adapters.transport.connections import Connections
 from broker.api import Broker
+from broker.inspect.queue_scans import IdleQueues
 from broker.store import Store
 from gateway.links.manager import Links
 from gateway.observe.health import link_checks, peer_checks, queue_checks, site_checks
 from gateway.observe.health.losses import Losses
 from gateway.observe.health.overview import Overview, link_view, overview
 from gateway.observe.health.problem import ERROR, Acknowledgements, Problem
-from gateway.observe.health.queue_checks import LinkQueues, UnreadQueues
+from gateway.observe.health.queue_checks import LinkQueues
 from gateway.observe.health.site_checks import Descriptors
 from gateway.reload.prune import Leftovers
 from gateway.routes.applied import AppliedRoutes
@@ -62,7 +63,7 @@ class Health:
         self._leftovers = leftovers
         self._losses = Losses(broker)
         self._link_queues = LinkQueues(broker, links)
-        self._unread_queues = UnreadQueues(broker)
+        self._idle_queues = IdleQueues(broker)
         self._descriptors = Descriptors(connections)
         self._commits, self._committed_at = -1, 0
         self._looks = 0
@@ -79,7 +80,7 @@ class Health:
     def judge(self) -> HealthReport:
         self._look()
         self._link_queues.look()
-        self._unread_queues.look()
+        self._idle_queues.look()
         seen = overview(self._broker, self._store, self._links, self._applied)
         found = sorted(self._find(seen), key=lambda problem: problem.severity != ERROR)
         self.acknowledgements.follow(found)
@@ -120,7 +121,8 @@ class Health:
         sources = (shovel.source for shovel in links.roster.shovels if shovel.federating is None)
         explained |= {(end.vhost, end.queue) for end in sources if end.remote is None and end.queue is not None}
         explained |= {pulled for other in others for pulled in other.pulled.values()}
-        yield from self._unread_queues.problems(explained)
+        yield from queue_checks.of_absent_sessions(self._broker)
+        yield from queue_checks.of_unread(self._idle_queues, explained)
 
     def _tick(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._tick)
@@ -132,7 +134,7 @@ class Health:
                 self.judge()
             self._tell_other_sites()
         if not self._looks % _LOOKS_PER_SWEEP:
-            self._unread_queues.look()
+            self._idle_queues.look()
 
     def _look(self) -> None:
         broker = self._broker

@@ -8,8 +8,11 @@ from msgspec import msgpack
 
 from adapters.link.local.queue import BUFFER_PREFIX
 from adapters.site.peers import KnownPeers
-from broker.api import Broker, Queue, Vhost
-from broker.model.names import MQTT_QUEUES, PARKED_SUFFIX, is_parking, source_of_backlog
+from broker.api import Broker
+from broker.inspect import views
+from broker.inspect.queue_scans import IdleQueues, absent_sessions
+from broker.inspect.views import QueueView
+from broker.model.names import PARKED_SUFFIX, source_of_backlog
 from gateway.links.manager import Links
 from gateway.observe.health.link_checks import SEE_PARKED
 from gateway.observe.health.overview import Overview, dedup_windows
@@ -59,7 +62,7 @@ def _dead_letters(broker: Broker, seen: Overview) -> Iterator[Problem]:
             text = f"queue {dead.queue} holds {counted(dead.messages, 'dead letter')}"
             subject = Subject("parked", dead.queue, dead.vhost)
             yield Problem(WARNING, "dead-letters", subject, text, SEE_PARKED, messages=dead.messages, recurs=True)
-    for held in (held for vhost in broker.vhosts.values() for held in vhost.dead_letters.waiting()):
+    for held in views.waiting_dead_letters(broker):
         if held.oldest_ms > _IN_PASSING_MS:
             text = f"queue {held.queue} has {counted(held.messages, 'dead letter')} that cannot go on: {held.reason}"
             advice = f"make room or a binding, or {SEE_PARKED}"
@@ -111,16 +114,13 @@ class _NearNames:
         self._by_stub: dict[str, list[str]] = defaultdict(list)
         self._newest = 0  # the number of the last queue that was looked at
 
-    def look(self, vhost: Vhost, names: set[str]) -> None:
+    def look(self, broker: Broker, vhost: str, names: set[str]) -> None:
         for name in names - self.found.keys():
             self.found[name], self._newest = set(), 0
             for stub in stubs_of(name):
                 self._by_stub[stub].append(name)
-        before = self._newest
-        for other, queue in reversed(vhost.queues.items()):
-            if before and queue.number <= before:
-                break
-            self._newest = max(self._newest, queue.number)
+        for other, number in views.queues_since(broker, vhost, self._newest):
+            self._newest = max(self._newest, number)
             for stub in () if other.startswith("amq.") else self._by_stub.keys() & stubs_of(other):
                 for name in self._by_stub[stub]:
                     if one_typo_from(name, (other,)):
@@ -142,35 +142,28 @@ class LinkQueues:
     def look(self) -> None:
         broker, used, unused = self._broker, set(), {}
         for end in self._ends():
-            vhost = broker.vhosts.get(end.vhost)
-            if end.side in self._used or vhost is None or (queue := vhost.queues.get(end.queue)) is None:
+            if end.side in self._used or (queue := views.queue(broker, end.vhost, end.queue)) is None:
                 continue
-            if _is_used(vhost, queue, end.is_filled):
+            if _is_used(broker, queue, end.is_filled):
                 used.add(end.side)
             elif not queue.is_from_file:
                 unused[end] = self._unused.get(end, broker.clock.now())
         self._unused = unused
         for name in {end.vhost for end in unused}:
             wanted = {end.queue for end in unused if end.vhost == name}
-            self._near.setdefault(name, _NearNames()).look(broker.vhosts[name], wanted)
+            self._near.setdefault(name, _NearNames()).look(broker, name, wanted)
         if used:
-            self._used = {
-                key for key in self._used if key[0] in broker.vhosts and key[1] in broker.vhosts[key[0]].queues
-            }
-            self._used |= used
+            self._used = used | {side for side in self._used if views.queue(broker, *side[:2])}
             broker.remember(_KIND, b"", lambda: msgpack.encode(self._used))
 
     def problems(self) -> Iterator[Problem]:
-        now, said = self._broker.clock.now(), set()
+        broker, now, said = self._broker, self._broker.clock.now(), set()
         for end, since in self._unused.items():
-            vhost = self._broker.vhosts[end.vhost]
-            queue, near = vhost.queues[end.queue], sorted(self._near[end.vhost].found[end.queue])
-            meant = next((name for name in near if name in vhost.queues and _is_in_use(vhost.queues[name])), None)
-            count = queue.backlog.count if end.is_filled else 0
-            if end.is_filled:
-                is_late = count > 0 and now - (queue.backlog.oldest_stamp() or now) > _READER_MS
-            else:
-                is_late = now - since > _WRITER_MS
+            queue, near = views.queue(broker, end.vhost, end.queue), sorted(self._near[end.vhost].found[end.queue])
+            assert queue is not None  # `look` has just found it
+            meant = next((name for name in near if _is_in_use(views.queue(broker, end.vhost, name))), None)
+            count = queue.ready if end.is_filled else 0
+            is_late = count > 0 and queue.oldest_ms > _READER_MS if end.is_filled else now - since > _WRITER_MS
             if not (meant or is_late) or end.side in said:
                 continue
             said.add(end.side)
@@ -197,60 +190,34 @@ class LinkQueues:
                         yield _End(visit.hello.vhost, link.queue, link.is_pushed, link.name, site)
 
 
-def _is_used(vhost: Vhost, queue: Queue, is_filled: bool) -> bool:
+def _is_used(broker: Broker, queue: QueueView, is_filled: bool) -> bool:
     if is_filled:
-        return bool(queue.consumers.members or queue.delivered)
-    return bool(queue.published or queue.backlog.count or queue.unsettled or vhost.edges_to(queue))
+        return bool(queue.consumers or queue.delivered)
+    return bool(queue.published or queue.messages or views.bindings_to(broker, queue.vhost, queue.name))
 
 
-def _is_in_use(queue: Queue) -> bool:
-    return bool(queue.is_from_file or queue.consumers.members or queue.backlog.count or queue.published)
+def _is_in_use(queue: QueueView | None) -> bool:
+    return queue is not None and bool(queue.is_from_file or queue.consumers or queue.ready or queue.published)
 
 
-class UnreadQueues:
-    """Finds the queues from which nothing has been taken for long, and the MQTT sessions that look abandoned."""
-
-    def __init__(self, broker: Broker) -> None:
-        self._broker = broker
-        # For each queue with a backlog, by vhost and name: its count of deliveries, and since when that has stood.
-        self._still: dict[tuple[str, str], tuple[int, int]] = {}
-        self._large_sessions: list[Queue] = []
-
-    def look(self) -> None:
-        before, self._still, now = self._still, {}, self._broker.clock.now()
-        self._large_sessions = []
-        for vhost in self._broker.vhosts.values():
-            for name, queue in vhost.queues.items():
-                if queue.backlog.size > _LARGE_SESSION_BYTES and name.startswith(MQTT_QUEUES):
-                    self._large_sessions += [] if queue.consumers.members else [queue]
-                elif queue.backlog.count and _expects_a_consumer(queue):
-                    delivered, since = before.get((vhost.name, name), (0, 0))
-                    self._still[vhost.name, name] = queue.delivered, since if delivered == queue.delivered else now
-
-    def problems(self, explained: Container[tuple[str, str]]) -> Iterator[Problem]:
-        """Just after `look`. `explained` are the queues that another problem is about."""
-        if sessions := self._large_sessions:
-            largest = max(sessions, key=lambda queue: queue.backlog.size)
-            more = f", and {counted(len(sessions) - 1, 'other')} hold much too" if sessions[1:] else ""
-            text = f"{largest.place} holds {size(largest.backlog.size)} for an MQTT client that is away{more}"
-            advice = "if it will not return, delete that queue; `limits.buffer` bounds every session"
-            subject = Subject("queue")
-            yield Problem(
-                WARNING, "session-backlog", subject, text, advice, messages=sum(q.backlog.count for q in sessions)
-            )
-        now = self._broker.clock.now()
-        for (vhost, name), (_, since) in self._still.items():
-            queue = self._broker.vhosts[vhost].queues[name]
-            idle_ms = now - max(since, queue.backlog.oldest_stamp() or now)
-            if idle_ms > _UNREAD_MS and (vhost, name) not in explained:
-                count, idle = queue.backlog.count, span(idle_ms / 1000)
-                text = f"queue {name} holds {counted(count, 'message')}, and nothing has been taken from it for {idle}"
-                advice = "see why its consumers take none" if queue.consumers.members else "start its consumer"
-                yield Problem(WARNING, "queue-unread", Subject("queue", name, vhost), text, advice, messages=count)
+def of_absent_sessions(broker: Broker) -> Iterator[Problem]:
+    """The MQTT sessions that look abandoned."""
+    if sessions := list(absent_sessions(broker, _LARGE_SESSION_BYTES)):
+        largest = max(sessions, key=lambda queue: queue.ready_bytes)
+        place = f"queue {largest.name!r}" + ("" if largest.vhost == "/" else f" in vhost {largest.vhost!r}")
+        more = f", and {counted(len(sessions) - 1, 'other')} hold much too" if sessions[1:] else ""
+        text = f"{place} holds {size(largest.ready_bytes)} for an MQTT client that is away{more}"
+        advice = "if it will not return, delete that queue; `limits.buffer` bounds every session"
+        count = sum(queue.ready for queue in sessions)
+        yield Problem(WARNING, "session-backlog", Subject("queue"), text, advice, messages=count)
 
 
-def _expects_a_consumer(queue: Queue) -> bool:
-    """Not one that its owner lets expire or overflow, nor a buffer or an absent device's session."""
-    name, settings = queue.name, queue.settings
-    is_the_sites = name.startswith(("amq.", BUFFER_PREFIX)) or name.endswith(".buffer") or is_parking(name)
-    return not is_the_sites and settings.ttl_ms is None and settings.unused_ms is None and not queue.dropped["maxlen"]
+def of_unread(idle: IdleQueues, explained: Container[tuple[str, str]]) -> Iterator[Problem]:
+    """The queues from which nothing has been taken for long. `explained` are those that another problem is about."""
+    for queue, idle_ms in idle.longer_than(_UNREAD_MS):
+        if (queue.vhost, queue.name) not in explained:
+            held, long = counted(queue.ready, "message"), span(idle_ms / 1000)
+            text = f"queue {queue.name} holds {held}, and nothing has been taken from it for {long}"
+            advice = "see why its consumers take none" if queue.consumers else "start its consumer"
+            subject = Subject("queue", queue.name, queue.vhost)
+            yield Problem(WARNING, "queue-unread", subject, text, advice, messages=queue.ready)

@@ -25,7 +25,7 @@ class QueueCounts:
         """Brings `sums` up to date, and returns every queue."""
         async with self._lock:
             listed, counted = [], {}
-            places = [(vhost.name, name) for vhost in broker.vhosts.values() for name in vhost.queues]
+            places = [(vhost, name) for vhost in views.vhosts(broker) for name in views.queue_names(broker, vhost)]
             gains = [0, 0, 0]
             for number, place in enumerate(places, 1):
                 if (view := views.queue(broker, *place)) is not None:

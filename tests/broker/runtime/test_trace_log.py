@@ -5,10 +5,9 @@ import secrets
 
 from msgspec.structs import replace
 
-from broker.inspect.trace_events import MOST_EVENTS
-from broker.inspect.trace_query import MessageTrace
-from broker.inspect.trace_scope import TraceScope
+from broker.inspect.trace_query import MessageTrace, TraceScope
 from broker.model.message import Message
+from broker.model.trace_events import MOST_EVENTS
 from broker.runtime import trace_log
 from tests.broker.rig import KIB, Rig
 

@@ -15,6 +15,8 @@ BEST_FIRST: Final = (ANSWERED, RESTRICTED, BUSY, UNREACHABLE)
 
 
 class Event(Struct, omit_defaults=True):
+    """One thing that happened to the message."""
+
     at: Moment
     vhost: str
     event: str
@@ -31,7 +33,7 @@ class Event(Struct, omit_defaults=True):
 
 
 class SiteTrace(Struct, omit_defaults=True):
-    """One site's."""
+    """What happened to the message at one site."""
 
     site: str
     state: str
