@@ -6,9 +6,10 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from adapters.link.contract import Delivery, LinkError, fresh_serials
-from adapters.link.local.queue import BYTES_IN_FLIGHT, buffer_name
+from adapters.link.local.queue import BYTES_IN_FLIGHT
 from broker.api import Broker, CancelReason, ConsumeOptions, Depth, Entry, LinkSession, Subscription
 from broker.model.errors import Refused
+from broker.model.names import buffer_name
 from broker.model.settings import QueueSettings
 
 

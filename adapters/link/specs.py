@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from enum import Enum
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Final, Protocol
 
 from adapters.link.contract import Destination, Source
 from adapters.link.keys import Address, Form, Options
@@ -14,6 +14,9 @@ from broker.model.settings import DEFAULT_VHOST, Federating, QueueSettings, Rate
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+MAX_WINDOW: Final = 65_536  # of messages that a link has sent and that are not settled
 
 
 @dataclass(frozen=True, slots=True)

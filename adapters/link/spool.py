@@ -16,11 +16,12 @@ from msgspec.structs import replace
 
 from adapters.link.contract import Delivery, EndLocation, LinkError, Source, SourceInfo, SourceListener, SourceReport
 from adapters.link.control import Control
-from adapters.link.local.queue import LocalSource, buffer_name
+from adapters.link.local.queue import LocalSource
 from adapters.link.specs import SourceSpec
 from broker.api import Broker, LinkSession, PublishResult
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
+from broker.model.names import buffer_name
 
 _WINDOW: Final = 16_384
 _ROOM_POLL_SECONDS: Final = 0.1

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from adapters.link.contract import Delivery, LinkError, Nack, SourceReport
 from adapters.link.control import Control
-from adapters.link.specs import StartAt
+from adapters.link.specs import MAX_WINDOW, StartAt
 from broker.model.settings import Federating, QueueSettings
 from broker.model.trace_events import SiteTrace
 
@@ -18,7 +18,6 @@ VERSION: Final = 3
 NOTICE_VERSION: Final = 3  # the first with `Notices`
 OLDEST_VERSION: Final = 2
 PATH: Final = "/link"
-MAX_WINDOW: Final = 65_536
 # A window in flight, one whose settlement is being committed, and as much again for a site that only relays.
 MAX_RECEIPTS: Final = 4 * MAX_WINDOW
 MOST_SITES_ON_THE_WAY: Final = 16

@@ -8,14 +8,14 @@ from typing import Final
 from msgspec import Struct
 
 from broker.model.message import Message
-from broker.model.names import PARKED_SUFFIX, is_parking
+from broker.model.names import PARKED_SUFFIX, RESERVED, SITE_BUFFERS, STOMP_SUBSCRIPTIONS, is_parking
 from broker.model.settings import Declaration, DedupSettings
 
 STREAM: Final = "stream"  # as a queue's type
 MISSED: Final = "removed before it was read"  # as the cause of a drop
 MAX_NAME_BYTES: Final = 255
 # The site makes queues of such names by itself, and a stream must not be in their way.
-_RESERVED: Final = ("amq.", "crossdock.", "stomp-subscription-")
+_RESERVED: Final = (RESERVED, SITE_BUFFERS, STOMP_SUBSCRIPTIONS)
 
 
 class StreamSettings(Struct, frozen=True, omit_defaults=True):

@@ -5,18 +5,13 @@ from functools import partial
 from typing import Final
 
 from broker.model.errors import Reason, Refused
-from broker.model.names import REPLAY_CLAIMANT
+from broker.model.names import link_of
 from broker.queues.paging import is_stored, store_transient
 from broker.queues.subscription import Subscription
 from broker.runtime.context import Context
 from broker.store.pages import MAX_CLAIMANTS, MAX_COUNT, SETTLED, Entry, Page
 
 _SLOT_BITS: Final = 16
-
-
-def link_of(claimant: str) -> str:
-    """A link claims as SITE/NAME, with no site if it is this site's. Any other claimant is no link."""
-    return claimant.removeprefix(REPLAY_CLAIMANT) if "/" in claimant else ""
 
 
 class _Left:

@@ -11,10 +11,11 @@ from broker.model.dead_letter import DELIVERY_LIMIT, EXPIRED, REJECTED, TOO_LONG
 from broker.model.effective import effective
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
+from broker.model.names import link_of
 from broker.model.settings import NO_DELIVERY_LIMIT, QUORUM, Overflow, QueueSettings, Use
 from broker.queues.backlog import Backlog
 from broker.queues.browser import PEEK_BYTES, Browser
-from broker.queues.in_doubt import InDoubtDeliveries, link_of
+from broker.queues.in_doubt import InDoubtDeliveries
 from broker.queues.overdraft import Overdraft, within_headroom
 from broker.queues.paged_fifo import PagedFifo
 from broker.queues.paging import discard

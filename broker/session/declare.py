@@ -10,6 +10,7 @@ from broker.model.equivalence import check_equivalent
 from broker.model.errors import Inequivalent, Reason, Refused
 from broker.model.header_match import MATCH_MODES
 from broker.model.identity import Right
+from broker.model.names import RESERVED
 from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, ExchangeType, QueueSettings
 from broker.model.stream_settings import STREAM
 from broker.queues.queue import Queue
@@ -18,7 +19,6 @@ from broker.routing.vhost import Vhost, identity
 from broker.runtime.context import Context
 from broker.streams.stream import Stream
 
-_RESERVED: Final = "amq."
 _MOST_LEVELS: Final = 201  # of a pattern, as in MQTT; each costs a node in its exchange's trie
 
 
@@ -62,7 +62,7 @@ class TopologySession:
 
     def delete_exchange(self, name: str, if_unused: bool = False) -> None:
         """Deleting what does not exist succeeds, here and for queues and bindings."""
-        if name in BUILT_IN_EXCHANGES or name.startswith(_RESERVED):
+        if name in BUILT_IN_EXCHANGES or name.startswith(RESERVED):
             raise Refused(Reason.DENIED, f"deletion of system {self.describe('exchange', name)} not allowed")
         self._authorizer.check_exchange(Right.CONFIGURE, name)
         exchange = self._exchanges.get(name)
@@ -196,7 +196,7 @@ class TopologySession:
         return self._vhost.delete_stream(stream)
 
     def _check_name(self, kind: str, name: str) -> None:
-        if name.startswith(_RESERVED):
+        if name.startswith(RESERVED):
             raise Refused(Reason.DENIED, f"{kind} name {name!r} contains reserved prefix 'amq.*'")
 
     def _exchange(self, name: str) -> Exchange:

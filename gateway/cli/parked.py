@@ -11,6 +11,7 @@ from typing import Annotated, Any, Final
 
 import typer
 
+from broker.model.names import PARKED_SUFFIX
 from gateway.cli.client.admin import Admin, admin_command
 from gateway.cli.errors import CommandError, note
 from gateway.cli.options import AsJson, Yes, seconds
@@ -191,7 +192,9 @@ def drop(
 
 def _place(site: Admin, name: str, vhost: str | None) -> dict[str, Any]:
     known = [each for each in site.get("/v1/parked") if vhost in (None, each["vhost"])]
-    found = [each for each in known if each["queue"] == name] or [e for e in known if e["queue"] == f"{name}.parked"]
+    found = [each for each in known if each["queue"] == name] or [
+        e for e in known if e["queue"] == name + PARKED_SUFFIX
+    ]
     if len(found) > 1:
         raise CommandError(f"{', '.join(each['vhost'] for each in found)} each have such a queue; choose with --vhost")
     return {"queue": found[0]["queue"], "vhost": found[0]["vhost"]} if found else {"queue": name, "vhost": vhost or "/"}

@@ -10,7 +10,7 @@ from adapters.kinds import kind_of
 from adapters.link.checkpoints import Checkpoints, LocalSite
 from adapters.link.contract import Destination, Source
 from adapters.link.local.federated import destination_here, source_here
-from adapters.link.local.queue import buffer_bindings, buffer_name, copy_retained
+from adapters.link.local.queue import buffer_bindings, copy_retained
 from adapters.link.specs import Connector, DestinationSpec, Remote, SourceSpec
 from adapters.link.spool import Spool, SpoolableSource, SpooledSource
 from adapters.site.frames import Standing
@@ -19,6 +19,7 @@ from adapters.site.remote.client import Dial, SiteClient
 from adapters.site.remote.ends import SiteConnector
 from broker.api import Broker, LinkSession
 from broker.model.errors import Refused
+from broker.model.names import buffer_name
 from gateway.links.error_log import ErrorLog
 from gateway.links.partition import sorter
 from gateway.routes.model import Shovel, Unroutable

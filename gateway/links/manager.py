@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from starlette.websockets import WebSocket
 
 from adapters.link.contract import SourceReport
-from adapters.link.local.queue import BUFFER_PREFIX, buffer_name, claimant_name
 from adapters.site import websocket
 from adapters.site.frames import Standing
 from adapters.site.peers import KnownPeers
 from adapters.site.remote.client import Dial
 from adapters.site.server.server import SiteServer
 from broker.api import Broker, LinkSession, TokenBucket
+from broker.model.names import SITE_BUFFERS, buffer_name, claimant_name
 from gateway.links.factory import EndFactory, buffer_of, buffer_vhost
 from gateway.links.peer_status import SiteStatus, site_statuses
 from gateway.links.plan import LinkPlan, merged, remotes_of
@@ -190,7 +190,7 @@ class Links:
         kept = {(shovel.vhost, buffer_of(shovel)) for shovel in shovels if shovel.federating}
         for admin in map(self._broker.admin, self._sessions):
             for buffer in admin.federated_buffers():
-                if (admin.vhost_name, buffer) not in kept and not buffer.startswith(BUFFER_PREFIX):
+                if (admin.vhost_name, buffer) not in kept and not buffer.startswith(SITE_BUFFERS):
                     admin.close_downstream(buffer)
 
     def _release_former_claims(self, shovels: list[Shovel]) -> None:

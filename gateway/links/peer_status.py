@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from adapters.link.contract import SourceReport
-from adapters.link.local.queue import BUFFER_PREFIX
 from adapters.site.server.server import SiteServer
 from broker.api import Depth, LinkSession
 from broker.inspect import views
+from broker.model.names import SITE_BUFFERS, site_of_buffer
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,8 +63,8 @@ def site_statuses(server: SiteServer, session_of: Callable[[str], LinkSession]) 
 def _stored_backlogs(server: SiteServer, session_of: Callable[[str], LinkSession]) -> Iterator[tuple[str, Depth]]:
     """Each with its site. The queues and streams of one that is connected are reported by its links."""
     for session in map(session_of, views.vhosts(server.broker)):
-        for buffer in session.queues_named(BUFFER_PREFIX):
-            yield buffer.removeprefix(BUFFER_PREFIX).partition(".")[0], session.depth(buffer)
+        for buffer in session.queues_named(SITE_BUFFERS):
+            yield site_of_buffer(buffer), session.depth(buffer)
     for claimant, depth in views.stream_backlogs(server.broker):
         if (site := claimant.partition("/")[0]) not in server.visits:
             yield site, depth

@@ -12,14 +12,11 @@ from msgspec import Struct, field, msgpack
 
 from adapters.kinds import kind_of
 from adapters.link.descriptor import RemoteKind
-from adapters.link.held_queue import held_name
 from adapters.link.local.federated import reply_link
-from adapters.link.local.queue import buffer_name, claimant_name
 from adapters.site.frames import MOST_ABSORBED
 from broker.api import Broker
-from broker.model.names import PARKED_SUFFIX, REPLAY_CLAIMANT
+from broker.model.names import PARKING_SUFFIXES, REPLAY_CLAIMANT, buffer_name, claimant_name, held_name
 from gateway.links.plan import LinkPlan, StoredNames, remotes_of
-from gateway.links.replays import REPLAY_SUFFIX
 from gateway.links.status import StoredCounters
 from gateway.routes.model import Routes, Shovel, Source
 
@@ -207,5 +204,5 @@ def _queue_names(takeover: Takeover) -> Iterator[tuple[str, str]]:
     for old, new in _flow_names(takeover):
         yield buffer_name("", old), buffer_name("", new)
         yield held_name(old), held_name(new)
-        for suffix in (PARKED_SUFFIX, REPLAY_SUFFIX, f"{REPLAY_SUFFIX}-in", f"{REPLAY_SUFFIX}-out"):
+        for suffix in PARKING_SUFFIXES:
             yield old + suffix, new + suffix

@@ -7,9 +7,8 @@ from msgspec import Struct
 
 from broker.api import Broker, Exchange, Queue, Vhost
 from broker.model.message import Message
-from broker.model.names import DEAD_LETTER_BACKLOGS, PARKED_SUFFIX
+from broker.model.names import DEAD_LETTER_BACKLOGS, PARKED_SUFFIX, REPLAY_SUFFIX
 from broker.model.settings import ExchangeType
-from gateway.links.replays import REPLAY_SUFFIX
 
 PARKING: Final = "parking"
 DEAD_LETTER: Final = "dead_letter"

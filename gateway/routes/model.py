@@ -35,7 +35,6 @@ from gateway.routes.problems import Diagnostic
 DEFAULT_SITE: Final = "local"
 LOOPBACK: Final = "127.0.0.1"
 DEFAULT_WINDOW: Final = 8192
-MAX_WINDOW: Final = 65536
 MAX_NAME_BYTES: Final = 255  # of a queue, an exchange or a key: the most that AMQP can carry
 
 

@@ -12,8 +12,9 @@ from adapters.amqp.methods import Method
 from adapters.amqp.remote.connection import CHANNEL, AmqpClient, Dial, Incoming, ReconnectState
 from adapters.link.checkpoints import LocalSite
 from adapters.link.contract import LinkError, SourceListener, failure_of, fresh_serials
-from adapters.link.local.queue import BYTES_IN_FLIGHT, buffer_name
+from adapters.link.local.queue import BYTES_IN_FLIGHT
 from adapters.link.specs import SourceSpec
+from broker.model.names import buffer_name
 
 MAX_PREFETCH: Final = 65_535
 POLL_SECONDS: Final = 1.0

@@ -16,13 +16,14 @@ from adapters.link.contract import (
 )
 from adapters.link.control import AskVersions, Control, Credit, Greeting, InterestChange, InterestComplete, Versions
 from adapters.link.local.partition import PartitionDestination
-from adapters.link.local.queue import LocalDestination, LocalSource, buffer_name
+from adapters.link.local.queue import LocalDestination, LocalSource
 from adapters.link.local.stream import LocalStreamDestination, LocalStreamSource
 from adapters.link.specs import DestinationSpec, SourceSpec
 from broker.api import LAST_RESORT, Arrivals, Broker, Departures, Entry, LinkSession, PublishResult
 from broker.model.errors import Refused
 from broker.model.federation import Changes
 from broker.model.message import FederationKind, Message
+from broker.model.names import buffer_name
 from broker.model.settings import Federating
 
 # After a start, what the site wanted before still holds this long, for its subscribers to come back.

@@ -18,12 +18,13 @@ from adapters.link.contract import (
     as_link_error,
 )
 from adapters.link.control import Control
-from adapters.link.local.queue import BYTES_IN_FLIGHT, LocalDestination, claimant_name
+from adapters.link.local.queue import BYTES_IN_FLIGHT, LocalDestination
 from adapters.link.specs import SourceSpec
 from broker.api import Broker, InFlightShare, LinkCursor, LinkSession, PublishResult, Stream
 from broker.model.errors import Reason, Refused
 from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
+from broker.model.names import claimant_name
 from broker.model.stream_settings import Start, StartAt, StreamEntry
 
 _PER_TURN: Final = 1024

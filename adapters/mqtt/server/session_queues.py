@@ -9,13 +9,14 @@ from msgspec import msgpack
 from adapters.mqtt.server.filters import SessionFilter
 from adapters.mqtt.server.sessions import ClientSession
 from broker.api import Broker, LinkSession, Session
+from broker.model.names import MQTT_SHARES
 from broker.model.settings import TOPIC_EXCHANGE, Binding, QueueSettings
 
 SHARE_RECORD: Final = "mqtt share"
 
 
 def share_queue(shared: SessionFilter) -> str:
-    return "amq.mqtt-share." + shared.text.decode().partition("/")[2]
+    return MQTT_SHARES + shared.text.decode().partition("/")[2]
 
 
 def binding_of(subscribed: SessionFilter, queue: str) -> Binding:

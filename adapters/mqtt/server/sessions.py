@@ -9,13 +9,12 @@ from msgspec import Struct, field, msgpack
 from adapters.mqtt.server.filters import SessionFilter, SessionFilters
 from broker.api import Broker
 from broker.model.message import Message
+from broker.model.names import MQTT_SESSIONS
 
 SESSION_RECORD: Final = "mqtt session"
 # Apart from the rest, as they change with every QoS 2 message.
 IN_FLIGHT_RECORD: Final = "mqtt flights"
 RELEASED: Final = 0
-
-_QUEUE_PREFIX: Final = "amq.mqtt."  # clients cannot declare such a name
 
 
 class Will(Struct, frozen=True):
@@ -95,7 +94,7 @@ class ClientSession:
         self._key = msgpack.encode((vhost, name))
 
     def durable_queue_name(self) -> str:
-        return _QUEUE_PREFIX + self.name
+        return MQTT_SESSIONS + self.name
 
     def set_lifetime(self, lifetime: Lifetime) -> None:
         before, self.lifetime = self.lifetime, lifetime

@@ -9,7 +9,6 @@ from functools import partial
 from typing import Final
 
 from adapters.link.contract import LinkError, SourceReport
-from adapters.link.local.queue import buffer_name, claimant_name
 from adapters.link.rate_meter import RateMeter
 from adapters.link.receipts import ReceiptBook
 from adapters.site.connection import BinarySocket, SiteConnection
@@ -41,6 +40,7 @@ from adapters.transport.log_limit import LimitedLog
 from broker.api import Broker, LinkSession, Peer
 from broker.model.errors import Refused
 from broker.model.identity import Credentials
+from broker.model.names import buffer_name, claimant_name
 
 log = logging.getLogger("crossdock.links")
 

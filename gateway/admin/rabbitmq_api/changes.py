@@ -6,7 +6,6 @@ Nothing may be awaited between the first of them and `apply`.
 import asyncio
 from collections.abc import Callable
 from functools import partial
-from typing import Final
 
 from msgspec.structs import replace
 
@@ -29,6 +28,7 @@ from broker.model.equivalence import check_equivalent
 from broker.model.errors import Inequivalent, Reason, Refused
 from broker.model.header_match import MATCH_MODES
 from broker.model.identity import Right
+from broker.model.names import RESERVED
 from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, ExchangeType, QueueSettings, Use
 from broker.model.stream_settings import STREAM, StreamSettings, name_fault
 from broker.model.x_arguments import exchange_settings, is_stream, queue_settings, stream_settings
@@ -50,8 +50,6 @@ from gateway.auth.errors import MAX_PASSWORD_BYTES, is_usable_name
 from gateway.auth.stored_users import StoredRights, StoredUser, StoredVhost
 from gateway.routes.model import MAX_NAME_BYTES
 from gateway.routes.password_hashes import make_hash, read_hash
-
-RESERVED: Final = "amq."
 
 _Settings = QueueSettings | StreamSettings
 

@@ -12,7 +12,7 @@ from adapters.http.errors import Failure, invalid, json_response, shown
 from broker.inspect import views
 from broker.inspect.scope import OutOfScope
 from broker.model.errors import Refused
-from broker.model.names import SITE_BUFFERS, STOMP_SUBSCRIPTIONS
+from broker.model.names import RESERVED, SITE_BUFFERS, STOMP_SUBSCRIPTIONS
 from broker.model.settings import BUILT_IN_EXCHANGES, QUORUM, Binding, ExchangeType
 from broker.model.x_arguments import EXCHANGE_ARGUMENTS, QUEUE_ARGUMENTS, STREAM_ARGUMENTS
 from gateway.admin.rabbitmq_api import shapes
@@ -24,7 +24,7 @@ from gateway.admin.rabbitmq_api.accounts import (
     warn_if_open,
 )
 from gateway.admin.rabbitmq_api.calls import Call, Endpoints, Json, Needs, decode, reason_of
-from gateway.admin.rabbitmq_api.changes import RESERVED, Changes, hash_password
+from gateway.admin.rabbitmq_api.changes import Changes, hash_password
 from gateway.admin.rabbitmq_api.forms import (
     BindingForm,
     ExchangeForm,

@@ -7,17 +7,16 @@ from urllib.parse import quote_plus
 
 from msgspec import msgpack
 
-from adapters.link.local.queue import buffer_name
 from adapters.transport.text import bytes_text, plain_value
 from broker.api import UNLIMITED
 from broker.inspect.views import BindingView, ConnectionView, ConsumerView, ExchangeView, QueueView
+from broker.model.names import BUFFER_SUFFIX
 from broker.model.settings import CLASSIC, Binding, ExchangeSettings, QueueSettings
 from broker.model.stream_settings import STREAM, StreamSettings
 from broker.model.x_arguments import declaration_of
 from gateway.admin.rabbitmq_api.calls import Json
 from gateway.admin.site import Site
 
-_BUFFER: Final = buffer_name("", "")
 _PROTOCOLS: Final = {"amqp": "AMQP 0-9-1", "amqp10": "AMQP 1-0", "link": "Site link"}
 
 
@@ -28,7 +27,7 @@ def node_name(site: Site) -> str:
 def is_link_buffer(site: Site, vhost: str, queue: str) -> bool:
     """Of a link in this site's route file."""
     declared, found = site.routes.vhosts.get(vhost), site.broker.vhosts[vhost].queues.get(queue)
-    if declared is None or found is None or not queue.endswith(_BUFFER) or queue in declared.queues:
+    if declared is None or found is None or not queue.endswith(BUFFER_SUFFIX) or queue in declared.queues:
         return False
     return found.is_from_file or queue in site.broker.vhosts[vhost].federation.downstreams
 

@@ -12,12 +12,13 @@ from adapters.link.contract import Delivery, DestinationInfo, EndLocation, LinkE
 from adapters.link.control import Control, Greeting, InterestChange
 from adapters.link.descriptor import Routing
 from adapters.link.local.federated import destination_here, source_here
-from adapters.link.local.queue import LocalDestination, LocalSource, buffer_name
+from adapters.link.local.queue import LocalDestination, LocalSource
 from adapters.link.local.stream import LocalStreamSource
 from adapters.link.specs import DestinationSpec, Remote, SourceSpec
 from broker.api import LinkSession
 from broker.model.errors import Refused
 from broker.model.federation import EVERYTHING, InterestPath
+from broker.model.names import buffer_name
 from gateway.cli.explain.files import UNKNOWN_WORD
 from gateway.cli.explain.sites import Site, match_remotes
 from gateway.links.factory import destination_spec, source_spec

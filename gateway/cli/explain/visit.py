@@ -14,6 +14,7 @@ from adapters.link.contract import Delivery
 from broker.api import Exchange, LiveSubscription, Queue
 from broker.model.federation import has_passed
 from broker.model.message import FederationHeader, Message
+from broker.model.names import SITE_BUFFERS
 from broker.model.settings import QUORUM, TOPIC_EXCHANGE, Binding, ExchangeType
 from gateway.cli.explain.misses import Candidate, matches, nearest, show_headers
 from gateway.cli.explain.network import Flow, Network
@@ -188,7 +189,7 @@ class Visit:
     def _why_not(self, exchange: Exchange, flows: list[Flow]) -> str:
         if not exchange.name:
             name = text_of(self._message.key)
-            queues = (queue for queue in self._vhost.queues if not queue.startswith("crossdock."))
+            queues = (queue for queue in self._vhost.queues if not queue.startswith(SITE_BUFFERS))
             return f"no file declares a queue of that name{did_you_mean(name, queues)}"
         return "no binding in the files matches" if exchange.bindings or flows else "the files bind nothing to it"
 

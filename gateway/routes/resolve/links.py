@@ -1,24 +1,25 @@
 """What shovels and federation have in common: the rules for a name, `was`, `retry` and `buffer`."""
 
+from broker.model.names import PARKED_SUFFIX, RESERVED, buffer_name
 from broker.model.settings import QueueSettings
 from gateway.routes.model import MAX_NAME_BYTES, Retry
 from gateway.routes.problems import Findings, Position, quote
-from gateway.routes.resolve.names import RESERVED_PREFIX, Names
+from gateway.routes.resolve.names import Names
 from gateway.routes.schema.sections import BufferSection, RetrySection
 from gateway.routes.yaml.tree import Scalar
 
 
 def check_link_name(name: str, place: Position, pulling_site: str | None, names: Names) -> None:
     """`pulling_site` is this site's name, if the link may have a buffer at a remote."""
-    if f"{name}.".startswith(RESERVED_PREFIX):
-        names.findings.error(place, f"this link's queues would start with `{RESERVED_PREFIX}`, which is reserved")
-    longest = f"crossdock.{pulling_site}.NAME" if pulling_site else "NAME.parked"
+    if f"{name}.".startswith(RESERVED):
+        names.findings.error(place, f"this link's queues would start with `{RESERVED}`, which is reserved")
+    longest = buffer_name(pulling_site, "NAME") if pulling_site else "NAME" + PARKED_SUFFIX
     room = MAX_NAME_BYTES - len(longest) + len("NAME")
     if len(name.encode()) > room:
         cause = f"this name may have {max(room, 0)} bytes, for the queue {quote(longest)} to fit in {MAX_NAME_BYTES}"
         names.findings.error(place, cause)
     for vhost in names.vhosts.values():
-        if declared := vhost.queues.get(f"{name}.buffer") or vhost.streams.get(f"{name}.buffer"):
+        if declared := vhost.queues.get(buffer_name("", name)) or vhost.streams.get(buffer_name("", name)):
             names.check_not_a_buffer(declared[0])
 
 

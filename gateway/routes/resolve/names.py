@@ -2,8 +2,9 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Final, TypeVar
+from typing import TypeVar
 
+from broker.model.names import RESERVED
 from broker.model.settings import BUILT_IN_EXCHANGES, DEFAULT_VHOST, ExchangeType
 from gateway.routes.problems import Findings, Position, quote
 from gateway.routes.schema.sections import (
@@ -19,8 +20,6 @@ from gateway.routes.typos import one_typo_from
 from gateway.routes.yaml.tree import Scalar, describe_earlier
 
 T = TypeVar("T")
-
-RESERVED_PREFIX: Final = "amq."
 
 
 def share_name(shovel: str, remote: str) -> str:
@@ -137,7 +136,7 @@ class Names:
     def check_link_exchange(self, name: Scalar, vhost: DeclaredVhost, kind: str) -> None:
         if not self.lacks_exchange(name, vhost):
             return
-        if name.text.startswith(RESERVED_PREFIX):  # no client can declare it either
+        if name.text.startswith(RESERVED):  # no client can declare it either
             self.check_exchange(name, vhost)
         else:
             consequence = f", so the {kind} waits until a client declares it"

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from adapters.kinds import kind_of
 from adapters.link.descriptor import PATTERN_KEYS, Routing
-from adapters.link.local.queue import buffer_name
 from adapters.link.specs import Remote
+from broker.model.names import buffer_name
 from broker.model.settings import DedupSettings
 from gateway.routes.model import Destination, Partition, Share, Shovel, Source, Template
 from gateway.routes.problems import BadValue

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from adapters.link.descriptor import PATTERN_KEYS
+from broker.model.names import RESERVED
 from broker.model.settings import (
     BUILT_IN_EXCHANGES,
     TOPIC_EXCHANGE,
@@ -17,7 +18,7 @@ from broker.model.stream_settings import StreamSettings, name_fault
 from broker.model.topic_syntax import ONE, REST
 from gateway.routes.model import Pattern, VhostRoutes
 from gateway.routes.problems import Findings
-from gateway.routes.resolve.names import RESERVED_PREFIX, DeclaredVhost, Names
+from gateway.routes.resolve.names import DeclaredVhost, Names
 from gateway.routes.schema.fields import Section
 from gateway.routes.schema.patterns import WrittenPattern, has_wildcard_within_level
 from gateway.routes.schema.sections import (
@@ -63,8 +64,8 @@ def resolve_dedup(section: DedupSection | None, default: DedupSettings | None = 
 
 
 def check_not_reserved(name: Scalar, findings: Findings) -> None:
-    if name.text.startswith(RESERVED_PREFIX):
-        findings.error(name.place, f"{name.shown}: names that start with `{RESERVED_PREFIX}` are reserved")
+    if name.text.startswith(RESERVED):
+        findings.error(name.place, f"{name.shown}: names that start with `{RESERVED}` are reserved")
 
 
 def check_stream_name(name: Scalar, findings: Findings) -> None:

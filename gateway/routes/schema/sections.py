@@ -6,7 +6,7 @@ Those under `auth` and `store` are in files of their own, and those of one kind 
 from typing import Annotated, Any
 
 from adapters.link.descriptor import RemoteKind
-from adapters.link.specs import Remote, Start
+from adapters.link.specs import MAX_WINDOW, Remote, Start
 from broker.model.federation import MAX_HOPS
 from broker.model.settings import CLASSIC, QUORUM, Compare, Conflict, DedupSettings, ExchangeType, Limits, Overflow
 from broker.model.topic_syntax import TopicSyntax
@@ -15,7 +15,6 @@ from gateway.routes.model import (
     DEFAULT_PORTS,
     DEFAULT_SITE,
     DEFAULT_WINDOW,
-    MAX_WINDOW,
     Direction,
     Protocol,
     Retry,

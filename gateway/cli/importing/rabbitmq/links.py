@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
+from adapters.link.specs import MAX_WINDOW
 from broker.model.settings import BUILT_IN_EXCHANGES, DEFAULT_VHOST
 from gateway.cli.importing.draft import NO_DEDUP, Draft, Entry, WithVariables, as_template, unused
 from gateway.cli.importing.rabbitmq.definitions import Definitions, Parameter, Table, as_number
 from gateway.cli.importing.rabbitmq.topology import Federated
-from gateway.routes.model import MAX_WINDOW, is_loopback
+from gateway.routes.model import is_loopback
 from gateway.routes.units import duration
 
 _TLS_FILES: Final = {"cacertfile": "ca", "certfile": "cert", "keyfile": "key"}
