@@ -6,7 +6,7 @@ from broker.broker import Broker
 from broker.inspect import views
 from broker.inspect.views import QueueView
 from broker.model.dead_letter import TOO_LONG
-from broker.model.names import MQTT_QUEUES, SITE_BUFFERS, is_parking
+from broker.model.names import BUFFER_SUFFIX, MQTT_QUEUES, SITE_BUFFERS, is_parking
 from broker.queues.queue import Queue
 
 
@@ -47,5 +47,5 @@ class IdleQueues:
 def _expects_a_consumer(queue: Queue) -> bool:
     """Not one that its owner lets expire or overflow, nor a buffer or an absent device's session."""
     name, settings = queue.name, queue.settings
-    is_the_sites = name.startswith(("amq.", SITE_BUFFERS)) or name.endswith(".buffer") or is_parking(name)
+    is_the_sites = name.startswith(("amq.", SITE_BUFFERS)) or name.endswith(BUFFER_SUFFIX) or is_parking(name)
     return not is_the_sites and settings.ttl_ms is None and settings.unused_ms is None and not queue.dropped[TOO_LONG]

@@ -15,14 +15,14 @@ from broker.model.dead_letter import DELIVERY_LIMIT, EXPIRED, REJECTED, TOO_LONG
 from broker.model.errors import Refused
 from broker.model.identity import Right
 from broker.model.message import Message
-from broker.model.names import STOMP_SUBSCRIPTIONS
+from broker.model.names import MQTT_QUEUES, STOMP_SUBSCRIPTIONS
 from broker.model.properties import AMQP, MQTT, NATS, STOMP
 from broker.model.trace_events import ANSWERED, MOST_EVENTS, RESTRICTED, Event, SiteTrace
 from broker.model.trace_ids import Name, names_for
 from broker.runtime import trace_log
 from broker.session.session import Session
 
-_NAMED_FOR_CLIENTS: Final = ("amq.mqtt", STOMP_SUBSCRIPTIONS)
+_NAMED_FOR_CLIENTS: Final = (MQTT_QUEUES, STOMP_SUBSCRIPTIONS)
 
 
 class TraceScope(Struct, frozen=True):

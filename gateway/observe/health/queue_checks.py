@@ -6,13 +6,12 @@ from typing import Final, NamedTuple
 
 from msgspec import msgpack
 
-from adapters.link.local.queue import BUFFER_PREFIX
 from adapters.site.peers import KnownPeers
 from broker.api import Broker
 from broker.inspect import views
 from broker.inspect.queue_scans import IdleQueues, absent_sessions
 from broker.inspect.views import QueueView
-from broker.model.names import PARKED_SUFFIX, source_of_backlog
+from broker.model.names import PARKED_SUFFIX, site_of_buffer, source_of_backlog
 from gateway.links.manager import Links
 from gateway.observe.health.link_checks import SEE_PARKED
 from gateway.observe.health.overview import Overview, dedup_windows
@@ -77,7 +76,7 @@ def of_leftovers(known_peers: KnownPeers, leftovers: Iterable[Leftover]) -> Iter
         if not left.messages or left.in_use or left.kind == "stream" or left.name.endswith(PARKED_SUFFIX):
             continue
         messages, advice = counted(left.messages, "message"), "read them"
-        other = left.name.removeprefix(BUFFER_PREFIX).partition(".")[0] if left.name.startswith(BUFFER_PREFIX) else ""
+        other = site_of_buffer(left.name)
         severity: Severity = WARNING
         if left.kind == "queue":
             text = f"queue {left.name} has left the route file with {messages}"
