@@ -4,14 +4,17 @@ from collections.abc import Iterable
 from typing import Final
 
 from adapters.link.contract import Delivery
+from adapters.link.steps import Stop, StopAction
 from broker.api import NEW, DedupWindow, Seen
 from broker.model.dead_letter import CONFLICT_REASON
 from broker.model.settings import Conflict
-from gateway.links.rewrite import Action, Stop
 from gateway.links.state import LinkState
 
-REPEAT: Final = Stop(Action.DROP, "duplicate")
-_ON_CONFLICT: Final = {Conflict.PARK: Stop(Action.PARK, CONFLICT_REASON), Conflict.DROP: Stop(Action.DROP, "conflict")}
+REPEAT: Final = Stop(StopAction.DROP, "duplicate")
+_ON_CONFLICT: Final = {
+    Conflict.PARK: Stop(StopAction.PARK, CONFLICT_REASON),
+    Conflict.DROP: Stop(StopAction.DROP, "conflict"),
+}
 
 
 class LinkDedup:

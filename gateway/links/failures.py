@@ -6,6 +6,7 @@ from typing import Final
 from msgspec.structs import replace
 
 from adapters.link.contract import Delivery, Nack, NackReason, SourceInfo
+from adapters.link.steps import Stop, StopAction
 from broker.api import Broker
 from broker.model.dead_letter import PARKED_BY
 from broker.model.message import FederationKind
@@ -14,7 +15,6 @@ from broker.model.trace_ids import traced_id
 from broker.runtime import trace_log
 from gateway.links.dedup import REPEAT
 from gateway.links.replays import direction_of
-from gateway.links.rewrite import Action, Stop
 from gateway.links.state import LinkState
 from gateway.routes.model import Shovel, Unroutable
 
@@ -50,10 +50,10 @@ class FailureHandler:
         if stop is REPEAT:
             self._link_state.count_duplicate()
             self._trace_one(trace_log.DUPLICATE, delivery)
-        elif stop.action is Action.PARK or delivery.serial in self._replays:
+        elif stop.action is StopAction.PARK or delivery.serial in self._replays:
             self._park(delivery, stop.reason)
         else:
-            self._link_state.drop(stop.reason, is_routine=stop.reason == "echo")
+            self._link_state.drop(stop.reason, stop.is_routine)
             self._trace_one(trace_log.DROPPED, delivery, stop.reason)
 
     def nacked(self, delivery: Delivery, nack: Nack) -> None:

@@ -1,12 +1,12 @@
 """What a message looks like on the far side of a link, and whether it may go there at all."""
 
-from enum import Enum
+from collections.abc import Sequence
 from typing import Final
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from adapters.link.contract import Delivery, DestinationInfo, SourceInfo
+from adapters.link.steps import Step, Stop, StopAction
 from broker.model.federation import MAX_HOPS
 from broker.model.message import MAX_KEY, FederationHeader, Hop, Message
 from broker.model.sender_headers import unverified
@@ -17,20 +17,10 @@ from gateway.routes.template import MAX_ADDRESS_BYTES, AddressRenderer, KeyRende
 _GRACE_MS: Final = 1000
 
 
-class Action(Enum):
-    PARK = "park"
-    DROP = "drop"
-
-
-class Stop(Struct, frozen=True):
-    action: Action
-    reason: str
-
-
-_ECHO: Final = Stop(Action.DROP, "echo")
-_EXPIRED: Final = Stop(Action.DROP, "expired")
-_LOOP: Final = Stop(Action.PARK, "loop: it has passed this link before")
-_CLIMBS: Final = Stop(Action.PARK, "invalid path: its key would make a `.` or `..` segment")
+_ECHO: Final = Stop(StopAction.DROP, "echo", is_routine=True)
+_EXPIRED: Final = Stop(StopAction.DROP, "expired")
+_LOOP: Final = Stop(StopAction.PARK, "loop: it has passed this link before")
+_CLIMBS: Final = Stop(StopAction.PARK, "invalid path: its key would make a `.` or `..` segment")
 
 
 def demote_senders(deliveries: list[Delivery]) -> None:
@@ -39,7 +29,34 @@ def demote_senders(deliveries: list[Delivery]) -> None:
         delivery.message = unverified(delivery.message)
 
 
+class KeyTemplate:
+    """The step that gives each message its key at the destination. `site` is that of the source."""
+
+    def __init__(self, renderer: KeyRenderer, site: str) -> None:
+        self._render = renderer.render
+        self._site = site
+
+    def apply(self, batch: list[Delivery]) -> Sequence[Delivery | Stop]:
+        render, site, changed = self._render, self._site, []
+        for delivery in batch:
+            message = delivery.message
+            key = render(message.key, message.origin or site)
+            changed.append(Delivery(delivery.serial, replace(message, key=key), delivery.age_ms))
+        return changed
+
+
+def steps_of(shovel: Shovel, source_info: SourceInfo) -> list[Step]:
+    """The steps that a link's settings ask for, in the order in which they run."""
+    steps: list[Step] = []
+    renderer = KeyRenderer(shovel.destination.template, shovel.source.patterns)
+    if not renderer.is_identity:
+        steps.append(KeyTemplate(renderer, source_info.place.site))
+    return steps
+
+
 class Rewriter:
+    """Makes the copy that one destination gets, with its path, id, headers and address, or stops the message."""
+
     def __init__(
         self, site: str, shovel: Shovel, source_info: SourceInfo, destination_info: DestinationInfo, own_store: str
     ) -> None:
@@ -53,8 +70,6 @@ class Rewriter:
         self._max_body = 1 << 62 if destination_info.max_body is None else destination_info.max_body
         self._minted = (source_info.store or own_store).encode() + b"-%x"
         self._headers = dict(shovel.headers) or None
-        renderer = KeyRenderer(shovel.destination.template, shovel.source.patterns)
-        self._render = None if renderer.is_identity else renderer.render
         address = shovel.destination.address
         self._address = None if address is None else AddressRenderer(address, shovel.source.patterns)
         self._is_path = address is not None and address.is_path
@@ -63,42 +78,37 @@ class Rewriter:
         self._is_federated = shovel.federating is not None
         self._hops: dict[str, tuple[Hop]] = {}
 
-    def rewrite(self, delivery: Delivery) -> Delivery | Stop:
-        message = delivery.message
-        origin = message.origin or self._from.site
-        key = message.key if self._render is None else self._render(message.key, origin)
+    def rewrite(self, delivery: Delivery, stepped: Delivery | Stop) -> Delivery | Stop:
+        """`stepped` is what the link's steps made of the delivery, or without steps the delivery itself."""
+        if isinstance(stepped, Stop):
+            return stepped
+        original, message = delivery.message, stepped.message
+        origin, key = message.origin or self._from.site, message.key
         if message.path and (stop := self._check_path(message.path, key)):
             return stop
         if len(message.body) > self._max_body:
-            return Stop(Action.PARK, f"too large: {len(message.body)} bytes, where {self._max_body} are allowed")
+            return Stop(StopAction.PARK, f"too large: {len(message.body)} bytes, where {self._max_body} are allowed")
         if len(key) > MAX_KEY:
-            return Stop(Action.PARK, f"too large: its new key has more than {MAX_KEY} bytes")
-        address = b"" if self._address is None else self._address.render(message.key, origin)
+            return Stop(StopAction.PARK, f"too large: its new key has more than {MAX_KEY} bytes")
+        address = b"" if self._address is None else self._address.render(original.key, origin)
         if address and (stop := self._check_address(address)):
             return stop
         # The client ids of one site mean nothing at another.
-        copy = replace(message, key=key, origin=origin, path=message.path + self._hop(message), sender="")
-        federation_header = message.federation_header
+        copy = replace(message, origin=origin, path=message.path + self._hop(original), sender="")
+        header = message.federation_header
         if self._is_federated and self._is_copy:
             copy.federation_header = (
                 FederationHeader("", 0, 1)
-                if federation_header is None
-                else FederationHeader(
-                    federation_header.store,
-                    federation_header.serial,
-                    federation_header.hops + 1,
-                    federation_header.kind,
-                )
+                if header is None
+                else FederationHeader(header.store, header.serial, header.hops + 1, header.kind)
             )
         else:
-            copy.more_keys, copy.federation_header, copy.version, federation_header = (), None, None, None
+            copy.more_keys, copy.federation_header, copy.version, header = (), None, None, None
             if self._is_federated:  # work may come back if its consumer leaves, and is then no repeat
                 copy.path, copy.attempt = message.path, message.attempt + 1
         if not copy.id:
             minted = (
-                self._minted % delivery.serial
-                if federation_header is None
-                else b"%b-%x" % (federation_header.store.encode(), federation_header.serial)
+                self._minted % delivery.serial if header is None else b"%b-%x" % (header.store.encode(), header.serial)
             )
             copy.id, copy.minted, copy.amended = copy.minted or minted, b"", True
         if self._headers is not None:
@@ -118,7 +128,7 @@ class Rewriter:
 
     def _check_address(self, address: bytes) -> Stop | None:
         if len(address) > MAX_ADDRESS_BYTES:
-            return Stop(Action.PARK, f"too large: its key makes an address of more than {MAX_ADDRESS_BYTES} bytes")
+            return Stop(StopAction.PARK, f"too large: its key makes an address of more than {MAX_ADDRESS_BYTES} bytes")
         return _CLIMBS if self._is_path and climbs(address) else None
 
     def _check_path(self, path: tuple[Hop, ...], key: bytes) -> Stop | None:
@@ -131,7 +141,7 @@ class Rewriter:
             # A link from an exchange to itself only changes keys, so there a new key is a new place.
             if is_back and (not self._returns or hop.key == key):
                 return _ECHO
-        return Stop(Action.PARK, f"loop: it has passed {MAX_HOPS} links") if len(path) >= MAX_HOPS else None
+        return Stop(StopAction.PARK, f"loop: it has passed {MAX_HOPS} links") if len(path) >= MAX_HOPS else None
 
     def _hop(self, message: Message) -> tuple[Hop, ...]:
         if self._is_share:

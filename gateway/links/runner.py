@@ -12,7 +12,7 @@ from adapters.link.control import Control, ControlReceiver, Greeting
 from adapters.link.rate_meter import RateMeter
 from broker.api import Broker, TokenBucket
 from gateway.links.error_log import ErrorLog
-from gateway.links.rewrite import demote_senders
+from gateway.links.rewrite import demote_senders, steps_of
 from gateway.links.state import LinkState
 from gateway.links.status import LinkStatus, State
 from gateway.links.transfer import Transfer
@@ -228,7 +228,10 @@ class Link:
             source_info = await source.open(attempt)
             if not attempt.failure.done():
                 began, self._warning = self._loop.time(), source_info.warning
-                transfer = Transfer(self._broker, self.shovel, self.link_state, self._buckets, source, source_info)
+                steps = steps_of(self.shovel, source_info)
+                transfer = Transfer(
+                    self._broker, self.shovel, self.link_state, self._buckets, source, source_info, steps
+                )
                 self._transfer = attempt.transfer = transfer
                 transfer.set_paused(self.is_paused)
                 await self._deliver_until(attempt.failure)

@@ -24,13 +24,14 @@ from adapters.link.contract import (
 )
 from adapters.link.local.queue import BYTES_IN_FLIGHT, LocalSource
 from adapters.link.local.stream import LocalStreamSource
+from adapters.link.steps import Step, Stop, StopAction, run_steps
 from broker.api import Broker, TokenBucket
 from broker.model.message import Message
 from gateway.links.dedup import LinkDedup
 from gateway.links.failures import FailureHandler
 from gateway.links.replays import Replays
 from gateway.links.retry import PoisonDetector
-from gateway.links.rewrite import Action, Rewriter, Stop
+from gateway.links.rewrite import Rewriter
 from gateway.links.state import LinkState
 from gateway.routes.model import Shovel
 
@@ -40,9 +41,9 @@ _PAGED_OUT: Final = Message("", b"", b"")
 
 
 class Transfer:
-    """Moves one open source's messages through dedup and rewriting to the destination, and settles them."""
+    """Moves one open source's messages through its steps and dedup to the destination, and settles them."""
 
-    _rewrite: Callable[[Delivery], Delivery | Stop]
+    _rewrite: Callable[[Delivery, Delivery | Stop], Delivery | Stop]
 
     def __init__(
         self,
@@ -52,6 +53,7 @@ class Transfer:
         buckets: Sequence[TokenBucket],
         source: Source,
         source_info: SourceInfo,
+        steps: Sequence[Step],
     ) -> None:
         self.source = source
         self.source_info = source_info
@@ -63,6 +65,8 @@ class Transfer:
         self._shovel = shovel
         self._link_state = link_state
         self._buckets = buckets
+        self._steps = list(steps)
+        self._stepped: dict[int, Delivery | Stop] = {}  # what the steps made of each held message
         self._destination: Destination | None = None
         self._is_paused = False
         self._is_closed = False
@@ -159,6 +163,8 @@ class Transfer:
             deliveries = [delivery for delivery in deliveries if delivery.serial not in self._finished_before]
             self._finished_before.difference_update(again)
             self._broker.after_commit(lambda: self._settle(again))
+        if self._steps:
+            self._stepped.update(run_steps(self._steps, deliveries))
         held, size = self.held, 0
         for delivery in deliveries:
             held[delivery.serial] = delivery
@@ -254,7 +260,7 @@ class Transfer:
                     continue
             if serial in self._timed:
                 delivery = Delivery(serial, message, delivery.age_ms + self._broker.clock.now() - self._timed[serial])
-            rewritten = rewrite(delivery)
+            rewritten = rewrite(delivery, self._stepped[serial] if self._steps else delivery)
             if isinstance(rewritten, Stop):
                 self._failures.stop(delivery, rewritten)
                 done.append(serial)
@@ -263,7 +269,7 @@ class Transfer:
             if mark and dedup is not None:
                 dedup.sent(mark)
             for bucket in self._buckets:
-                bucket.spend(1, len(message.body))
+                bucket.spend(1, len(rewritten.message.body))
             batch.append(rewritten)
         return batch
 
@@ -290,7 +296,7 @@ class Transfer:
         if link_state.in_doubt:
             link_state.save_in_doubt()
         self.poison.finished(serials)
-        for by_serial in (self._timed, link_state.in_doubt):
+        for by_serial in (self._timed, self._stepped, link_state.in_doubt):
             if by_serial:
                 for serial in serials:
                     by_serial.pop(serial, None)
@@ -331,6 +337,7 @@ class Transfer:
                 self._held_bytes -= len(delivery.message.body)
                 self.held[serial] = Delivery(serial, _PAGED_OUT)
                 self._paged_out.add(serial)
+                self._stepped.pop(serial, None)
         self._waiting = deque([delivery for delivery in self._waiting if delivery.serial not in self._paged_out])
         self.replays.page_out()
         if self._local is not None:
@@ -376,5 +383,5 @@ class Transfer:
         is_full = has_no_room or self._held_bytes >= BYTES_IN_FLIGHT or bool(report and report.backlog > len(self.held))
         is_replay, now = serials[0] in self.replays.held, self._broker.clock.now()
         if reason := self.poison.failed(error, serials, self.held, is_full, is_replay, now):
-            self._failures.stop(self.held[serials[0]], Stop(Action.PARK, reason))
+            self._failures.stop(self.held[serials[0]], Stop(StopAction.PARK, reason))
             self._finish(serials)

@@ -15,6 +15,7 @@ from adapters.link.local.federated import destination_here, source_here
 from adapters.link.local.queue import LocalDestination, LocalSource
 from adapters.link.local.stream import LocalStreamSource
 from adapters.link.specs import DestinationSpec, Remote, SourceSpec
+from adapters.link.steps import Step, Stop, run_steps
 from broker.api import LinkSession
 from broker.model.errors import Refused
 from broker.model.federation import EVERYTHING, InterestPath
@@ -23,7 +24,7 @@ from gateway.cli.explain.files import UNKNOWN_WORD
 from gateway.cli.explain.sites import Site, match_remotes
 from gateway.links.factory import destination_spec, source_spec
 from gateway.links.plan import flows
-from gateway.links.rewrite import Rewriter
+from gateway.links.rewrite import Rewriter, steps_of
 from gateway.routes import model
 from gateway.routes.model import Routes, Shovel
 
@@ -35,7 +36,8 @@ _QUIET_TURNS: Final = 3  # a want takes one turn of the loop through each site
 class Flow:
     """A shovel, or one direction of a federation. It listens to both of its ends."""
 
-    rewriter: Rewriter
+    _steps: list[Step]
+    _rewriter: Rewriter
 
     def __init__(self, shovel: Shovel, owner: Site, start: Site, goal: Site) -> None:
         self.shovel = shovel
@@ -71,9 +73,13 @@ class Flow:
             source_info = SourceInfo(_place_elsewhere(source.remote, source.exchange))
         if to.remote and self.goal.routes is None:
             destination_info = DestinationInfo(_place_elsewhere(to.remote, to.exchange))
-        self.rewriter = Rewriter(
+        self._steps = steps_of(self.shovel, source_info)
+        self._rewriter = Rewriter(
             self.owner.name, self.shovel, source_info, destination_info, self.owner.broker.store_id
         )
+
+    def rewrite(self, delivery: Delivery) -> Delivery | Stop:
+        return self._rewriter.rewrite(delivery, run_steps(self._steps, [delivery]).get(delivery.serial, delivery))
 
     def send(self, delivery: Delivery) -> Nack | None:
         """Sets `obstacle` if the destination fails."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Final
 
 from adapters.link.contract import Delivery, Nack, NackReason
+from adapters.link.steps import Stop, StopAction
 from broker.api import Seen, Session
 from broker.model.errors import Refused
 from broker.model.message import Message
@@ -14,7 +15,6 @@ from gateway.cli.explain.sites import Site
 from gateway.cli.explain.steps import CannotExplain, Kind, Result, Step, text_of
 from gateway.cli.explain.visit import Crossing, Visit
 from gateway.links.partition import sorter
-from gateway.links.rewrite import Action, Stop
 from gateway.routes.model import Unroutable
 
 MAX_CROSSINGS: Final = 10_000
@@ -49,8 +49,8 @@ def _cross(network: Network, step: Step, flow: Flow, delivery: Delivery, *, has_
     mark = flow.dedup.mark(delivery.message, delivery.message.origin or flow.start.name) if flow.dedup else b""
     if flow.dedup and mark and _is_repeat(step, flow, flow.dedup.check(mark)):
         return []
-    copy = flow.rewriter.rewrite(delivery)
-    if isinstance(copy, Stop) and copy.action is Action.PARK:
+    copy = flow.rewrite(delivery)
+    if isinstance(copy, Stop) and copy.action is StopAction.PARK:
         _park(step, flow, copy.reason)
         return []
     if isinstance(copy, Stop):

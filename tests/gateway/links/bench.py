@@ -20,12 +20,13 @@ shovels:
 class Bench:
     """It is both the source and the destination. A message's body is its serial."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, steps=()):
         (folder / "routes.yaml").write_text(ROUTES)
         self.routes = load(folder / "routes.yaml", {})
         self.shovel = self.routes.shovels["move"]
+        self.steps = steps
         self.seconds = 0
-        self.settled, self.in_flight, self.sent_alone = [], [], []
+        self.settled, self.in_flight, self.sent_alone, self.messages = [], [], [], []
 
     async def __aenter__(self):
         clock = Clock()
@@ -45,7 +46,7 @@ class Bench:
     def open_source(self):
         self.link_state = self.link_states.open(self.shovel, self.session)
         source_info = SourceInfo(EndLocation("far", "/", None))
-        self.transfer = Transfer(self.broker, self.shovel, self.link_state, [], self, source_info)
+        self.transfer = Transfer(self.broker, self.shovel, self.link_state, [], self, source_info, self.steps)
 
     def arrive(self, serials):
         self.transfer.arrived([Delivery(serial, Message("", b"key", b"%d" % serial)) for serial in serials])
@@ -65,6 +66,7 @@ class Bench:
         self.transfer.disconnect(error)
 
     def send(self, deliveries):
+        self.messages += [delivery.message for delivery in deliveries]
         self.in_flight += [delivery.serial for delivery in deliveries]
 
     def send_alone(self, deliveries):
