@@ -19,7 +19,7 @@ from broker.model.errors import Reason, Refused
 from broker.model.identity import Credentials, Identity
 from broker.store.memory import MemoryStore
 from gateway.links.manager import Links
-from gateway.node.declare import declare
+from gateway.reload.declare import declare
 from gateway.routes import loader
 from tests.support.line import Line
 from tests.support.site import Site

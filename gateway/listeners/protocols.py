@@ -19,26 +19,31 @@ _HEADER_BYTES: Final = 8
 
 
 class AmqpVersions:
+    """Serves AMQP 0-9-1 and 1.0 on one port, and tells them apart by the client's first bytes."""
+
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
-        self._older = AmqpServer(broker)
+        self._server_0_9_1 = AmqpServer(broker)
 
     def accept(self, connection: Connection, vhost: str) -> Handler:
         return _Undecided(self, connection, vhost)
 
     def close(self) -> None:
-        self._older.close()
+        self._server_0_9_1.close()
 
     def handler_for(self, header: bytes, connection: Connection, vhost: str) -> Handler:
         if header not in _HEADERS_OF_1_0:
-            return self._older.accept(connection, vhost)
+            return self._server_0_9_1.accept(connection, vhost)
         from adapters.amqp10.connection import Amqp10Connection
 
         return Amqp10Connection(self._broker, connection, vhost)
 
 
 class _Undecided:
-    """Puts the real handler in its own place, so it costs nothing after the header."""
+    """The handler of a connection until its header has arrived.
+
+    It puts the real handler in its own place, so it costs nothing after the header.
+    """
 
     def __init__(self, versions: AmqpVersions, connection: Connection, vhost: str) -> None:
         self._versions = versions
@@ -59,7 +64,7 @@ class _Undecided:
 
 
 def make_servers(broker: Broker) -> dict[Protocol, Server]:
-    """All of them, listened for or not: each decodes the messages and keeps the sessions that its clients left."""
+    """Every server, listened for or not: each decodes the messages and keeps the sessions that its clients left."""
     register_format()  # of AMQP 1.0 and the stream protocol
     return {
         Protocol.AMQP: AmqpVersions(broker),

@@ -26,18 +26,18 @@ from gateway.links.renames import Renames
 from gateway.listeners.manager import Listeners, PendingListeners
 from gateway.listeners.protocols import make_servers
 from gateway.listeners.sockets import CannotListen, describe, tls_acceptor
-from gateway.node.declare import declare
 from gateway.node.http_app import make_app
 from gateway.node.open_store import acquire, check_for_former_store, mark_owner
 from gateway.node.tuning import tune_process
 from gateway.observe.health.monitor import Health
 from gateway.observe.history import Sampler
+from gateway.reload.declare import declare
 from gateway.reload.prune import Leftovers
 from gateway.reload.reloader import Reloader
 from gateway.routes import loader
 from gateway.routes.applied import AppliedRoutes, RouteFile
+from gateway.routes.inputs import Inputs
 from gateway.routes.model import Protocol, Routes
-from gateway.routes.yaml.inputs import Inputs
 
 log = logging.getLogger("crossdock")
 

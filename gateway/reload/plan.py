@@ -30,6 +30,8 @@ _Key = tuple[str, str | None, str]
 
 @dataclass(frozen=True, slots=True)
 class Change:
+    """One thing that a reload adds, changes, removes or restarts."""
+
     action: Action
     kind: str
     vhost: str | None
@@ -44,6 +46,8 @@ class Change:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    """What a reload would do, or did."""
+
     changes: list[Change]
     warnings: list[str]
     errors: list[str]  # why a reload would be refused
@@ -73,7 +77,7 @@ def plan(broker: Broker, links: Links, stored: StoredUsers, routes: Routes, old:
         if action == "remove" and part.kind == "vhost" and part.name in stored.vhosts:
             detail = "stays, as it was also made through the management API"
         changes.append(Change(action, part.kind, part.vhost, part.name, detail, backlog))
-        warnings += warnings_for(broker, routes, stored, before.get(key), after.get(key), backlog or 0, gone)
+        warnings += warnings_for(broker, stored, before.get(key), after.get(key), backlog or 0, gone)
     errors = [
         f"`{change.kind}` changes ({change.detail}), which needs a restart{_FIXED[change.kind]}"
         for change in changes

@@ -26,6 +26,8 @@ _Mark = tuple[str, str, str, str]
 
 @dataclass(frozen=True, slots=True)
 class Leftover:
+    """A queue, a stream or an exchange that has left the route file and still exists."""
+
     vhost: str
     kind: str  # queue, buffer, parking, stream or exchange
     name: str
@@ -34,6 +36,8 @@ class Leftover:
 
 
 class Leftovers:
+    """Remembers what route files have declared, and finds and deletes what is left of that."""
+
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
         stored = broker.recall(_KIND).get(b"")
@@ -77,7 +81,7 @@ class Leftovers:
         ]
 
     def delete(self, leftovers: list[Leftover]) -> None:
-        """Of those that `find` has just returned."""
+        """Deletes some of those that `find` has just returned."""
         for leftover in leftovers:
             self._delete(leftover)
         # Or what a client later declares under such a name would count as the file's.
@@ -129,7 +133,7 @@ class Leftovers:
 
 
 def _marks(vhost: Vhost) -> Iterator[tuple[_Mark, bool]]:
-    """Each with whether it is pinned."""
+    """Everything in the vhost, each with whether the route file declares it."""
     for name, exchange in vhost.exchanges.items():
         if name not in BUILT_IN_EXCHANGES:
             yield (vhost.name, "exchange", name, ""), exchange.is_from_file

@@ -17,16 +17,16 @@ from gateway.links.manager import Links
 from gateway.links.plan import LinkPlan
 from gateway.listeners.manager import Listeners
 from gateway.listeners.sockets import CannotListen
-from gateway.node.declare import declare, replacing_file
+from gateway.reload.declare import declare, replacing_file
 from gateway.reload.plan import Plan, plan, taken_names
 from gateway.reload.prune import Leftovers
 from gateway.reload.snapshot import Outline, files_named, outline
 from gateway.routes import loader
 from gateway.routes.applied import AppliedRoutes
+from gateway.routes.inputs import Inputs
 from gateway.routes.model import Routes
 from gateway.routes.problems import printable
 from gateway.routes.units import counted
-from gateway.routes.yaml.inputs import Inputs
 
 log = logging.getLogger("crossdock.reload")
 
@@ -64,19 +64,19 @@ class Reloader:
             inputs.add(path)
 
     def request(self) -> "asyncio.Task[Plan]":
-        """All who ask during one reload share the next."""
+        """Starts a reload. All who ask during one reload share the next."""
         if self._next is None:
             self._next = asyncio.create_task(self._reload_in_turn())
         return self._next
 
     async def preview(self, other: Outline | None) -> Plan:
-        """Of the site's own file, unless another is given."""
+        """What a reload would do with the site's own file, or with the one given."""
         if other is not None:
             return await self._compare(other)
         return await self._plan(*await asyncio.to_thread(self._read))
 
     async def watch(self) -> None:
-        """Asks the files, since a file system sends no events for a network mount or for a link's target."""
+        """Reloads when the files change. It polls, since a network mount or a symlink's target sends no events."""
         seen = self.inputs.as_read
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
@@ -129,19 +129,19 @@ class Reloader:
 
     async def _apply(self, routes: Routes, new: Outline) -> list[str]:
         """Returns why nothing was changed. All that can fail comes first."""
-        roster = self._links.renames.roster(routes)
+        link_plan = self._links.renames.roster(routes)
         try:
             logins = self._authenticator.prepare(routes)
             pending = self._listeners.prepare(routes)
         except (BadCertificate, BadSetting, CannotListen) as error:
             return [str(error)]
         try:
-            await self._links.stop_changed(roster)
+            await self._links.stop_changed(link_plan)
             if errors := list(taken_names(self._broker, new)):  # by a client, while the links stopped
                 pending.abandon()
                 self._links.take_on(self._links.roster, self._applied.routes.vhosts)
             else:
-                self._take_on(routes, roster)
+                self._take_on(routes, link_plan)
                 logins.apply()
                 self._sessions.sweep()
                 await self._listeners.switch(pending)
@@ -152,14 +152,14 @@ class Reloader:
         self._listeners.dismiss_former()
         return errors
 
-    def _take_on(self, routes: Routes, roster: LinkPlan) -> None:
+    def _take_on(self, routes: Routes, link_plan: LinkPlan) -> None:
         """One step of the loop, so no message meets a mixture of the two files."""
         self._applied.routes = routes
         if routes.limits != self._broker.limits:
             self._broker.set_limits(routes.limits)
         with replacing_file(self._broker):
             declare(self._broker, routes)
-            self._links.take_on(roster, routes.vhosts)
+            self._links.take_on(link_plan, routes.vhosts)
         self._leftovers.follow(routes)
 
     def _record(self, outcome: Plan) -> None:

@@ -41,12 +41,16 @@ _IMPLIED: Final = frozenset({"name", "keep_all", "protocol", "share"})
 
 
 class Setting(Struct, array_like=True, frozen=True):
+    """One value of a part, as text."""
+
     text: str  # of a secret, a salted digest
     is_secret: bool = False
     is_default: bool = False
 
 
 class Part(Struct, frozen=True):
+    """One named thing in a route file, such as a queue, a user or a link."""
+
     kind: str
     name: str
     vhost: str | None = None
@@ -59,6 +63,8 @@ class Part(Struct, frozen=True):
 
 
 class Outline(Struct, frozen=True):
+    """All the parts of a route file."""
+
     salt: str
     is_open: bool
     parts: list[Part]
@@ -99,7 +105,7 @@ class _Outliner:
             yield Part("listener", f"{listener.protocol.value} on {listener.address}", None, settings)
         yield from (self._part("user", name, None, user) for name, user in routes.users.items())
         yield from (self._part("remote", name, None, remote) for name, remote in routes.remotes.items())
-        roster = LinkPlan(routes)
+        link_plan = LinkPlan(routes)
         for vhost, declared in routes.vhosts.items():
             yield Part("vhost", vhost)
             yield from (self._part("exchange", name, vhost, each) for name, each in declared.exchanges.items())
@@ -110,8 +116,10 @@ class _Outliner:
                 part = self._part("link", name, vhost, link)
                 del part.settings["vhost"]
                 part = self._with_source(part, link.source) if isinstance(link, Shovel) else part
-                yield structs.replace(part, connection=self._connection(roster, name))
-        buffers = {(buffer, buffer_vhost(shovel)): None for shovel in roster.shovels if (buffer := buffer_of(shovel))}
+                yield structs.replace(part, connection=self._connection(link_plan, name))
+        buffers = {
+            (buffer, buffer_vhost(shovel)): None for shovel in link_plan.shovels if (buffer := buffer_of(shovel))
+        }
         yield from (Part("buffer", name, vhost) for name, vhost in buffers)
 
     def _with_source(self, part: Part, source: Source) -> Part:
@@ -121,9 +129,9 @@ class _Outliner:
         address = self._digest(source.address.text) if source.address else ""
         return structs.replace(part, is_spooled=source.is_spooled, collects=collects, address=address)
 
-    def _connection(self, roster: LinkPlan, link: str) -> str:
-        remotes = remotes_of(roster.by_name[link][0])
-        return self._digest(tuple(roster.connection(remote.name) for remote in remotes))
+    def _connection(self, link_plan: LinkPlan, link: str) -> str:
+        remotes = remotes_of(link_plan.by_name[link][0])
+        return self._digest(tuple(link_plan.connection(remote.name) for remote in remotes))
 
     def _part(self, kind: str, name: str, vhost: str | None, value: object) -> Part:
         settings: dict[str, Setting] = {}

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gateway.routes.includes import Files
+from gateway.routes.inputs import Inputs
 from gateway.routes.model import Routes
 from gateway.routes.problems import Diagnostic, Findings, MissingSecret, RouteFileError
 from gateway.routes.resolve.routes import resolve
 from gateway.routes.schema.sections import RouteFile
-from gateway.routes.yaml.includes import Files
-from gateway.routes.yaml.inputs import Inputs
 
 
 @dataclass(frozen=True, slots=True)

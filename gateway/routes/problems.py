@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
 
-from gateway.routes.yaml.inputs import Inputs
+from gateway.routes.inputs import Inputs
 
 _LONGEST_QUOTE = 80
 # A hint compares a word with every name, which is too slow for thousands of errors among thousands of names.

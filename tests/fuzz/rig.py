@@ -14,7 +14,7 @@ from broker.store.memory import MemoryStore
 from gateway.auth.authenticator import Authenticator
 from gateway.links.manager import Links
 from gateway.listeners.protocols import make_servers
-from gateway.node.declare import declare
+from gateway.reload.declare import declare
 from gateway.routes import loader
 from gateway.routes.model import Protocol
 from tests.simulation.loop import VirtualLoop

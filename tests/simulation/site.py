@@ -12,7 +12,7 @@ from broker.queues.subscription import ConsumeOptions
 from broker.routing.publish import PublishResult
 from broker.store.memory import MemoryStore
 from gateway.links.manager import Links
-from gateway.node.declare import declare
+from gateway.reload.declare import declare
 from gateway.routes.loader import load
 from tests.simulation.loop import Process, check
 

@@ -2,37 +2,15 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Final
 
 from adapters.link.descriptor import PATTERN_KEYS, Fault, Guarantee, RemoteKind, Routing, Scheme, UrlPath, Written
-from adapters.link.keys import Choice, Form, Options, key
 from adapters.link.specs import Connector, End, Remote
+from adapters.mqtt.remote.options import MqttEndOptions, MqttOptions
 from broker.model.topic_syntax import REST
 
 if TYPE_CHECKING:
     from adapters.link.checkpoints import LocalSite
-
-_QOS: Final = Choice(
-    {"0": 0, "1": 1}, {"2": "a link does not use QoS 2; write `1`, which loses nothing, and leave repeats to `dedup`"}
-)
-
-
-def _version(text: str) -> str:
-    if text not in ("5", "5.0", "3.1.1"):
-        raise ValueError("{value} is not `5` or `3.1.1`")
-    return text.removesuffix(".0")
-
-
-@dataclass(frozen=True)
-class MqttOptions(Options):
-    version: str | None = key(_version, "The version of MQTT: `5` or `3.1.1`.", otherwise="The newest that works")
-    client_id: str | None = key(Form.NAME, "The name of our session.", otherwise="`crossdock.SITE.REMOTE`")
-
-
-@dataclass(frozen=True)
-class MqttEndOptions(Options):
-    qos: int = key(_QOS, "The quality of service: `1`, or `0` for at most once.", 1)
 
 
 class MqttKind(RemoteKind):

@@ -10,11 +10,11 @@ from typing import NamedTuple
 from gateway.auth.identity import is_limited
 from gateway.cli.errors import CommandError
 from gateway.listeners.run_file import AdminEndpoint, endpoint, look_up
+from gateway.routes.includes import Files
 from gateway.routes.model import Listener, Role, Routes, Serve, User
 from gateway.routes.problems import Findings, Position
 from gateway.routes.resolve.routes import resolve
 from gateway.routes.schema.sections import RouteFile
-from gateway.routes.yaml.includes import Files
 from gateway.routes.yaml.text import Unreadable, read_text
 from gateway.routes.yaml.tree import MAX_FILE_BYTES, Table, parse_tree
 from gateway.routes.yaml.variables import Variables

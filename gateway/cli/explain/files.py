@@ -10,12 +10,12 @@ from typing import Final
 from adapters.link.keys import Form
 from adapters.site.remote.descriptor import SITE
 from gateway.cli.explain.steps import CannotExplain
+from gateway.routes.includes import Files
 from gateway.routes.model import Routes
 from gateway.routes.problems import Findings, Position, quote
 from gateway.routes.resolve.routes import resolve
 from gateway.routes.schema.addresses import names_resource
 from gateway.routes.schema.sections import RemoteSection, RouteFile, ToSection
-from gateway.routes.yaml.includes import Files
 from gateway.routes.yaml.tree import Items, Node, Scalar, Table
 from gateway.routes.yaml.variables import Origin, Piece
 

@@ -16,7 +16,7 @@ from broker.store.memory import MemoryStore
 from gateway.auth.identity import identity_of
 from gateway.cli.explain.files import UNKNOWN_WORD
 from gateway.cli.explain.steps import CannotExplain
-from gateway.node.declare import declare
+from gateway.reload.declare import declare
 from gateway.routes.model import Protocol, Routes, is_loopback
 from gateway.routes.problems import did_you_mean, quote
 

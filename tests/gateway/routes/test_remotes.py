@@ -2,11 +2,11 @@
 
 import pytest
 
-from adapters.http.remote.descriptor import WebhookEndOptions
+from adapters.http.remote.options import WebhookEndOptions
 from adapters.kinds import kind_of
 from adapters.link.keys import Address
 from adapters.link.specs import RemoteTls, RemoteUrl, Start, StartAt
-from adapters.mqtt.remote.descriptor import MqttEndOptions, MqttOptions
+from adapters.mqtt.remote.options import MqttEndOptions, MqttOptions
 from broker.model.settings import Rate
 from broker.model.topic_syntax import TopicSyntax
 from gateway.links.factory import destination_spec, source_spec
