@@ -6,12 +6,12 @@ SOURCE := $(shell find broker adapters gateway -type f -not -name '*.pyc')
 INSTALLER ?= $(BIN)/pip
 PIP := $(INSTALLER) install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest -n 6 --dist loadgroup
-QUICK := tests/broker tests/gateway/routes tests/system/pairs tests/gateway/links/test_main_job.py tests/system/store/test_confirms.py tests/test_docs.py
+QUICK := tests/broker tests/gateway/routes tests/system/pairs tests/gateway/links/test_main_job.py tests/system/store/test_confirms.py tests/test_docs.py tests/manual/test_tables.py
 LINKS := tests/adapters/link tests/adapters/*/remote tests/system/federation
 # The tests start hundreds of processes, which must not each compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run build test quick peers lint bench soak fuzz
+.PHONY: run build test quick peers lint docs bench soak fuzz
 
 run: .venv/has-product build
 	PYTHONPATH="$(BUILD)" $(BIN)/crossdock run routes.yaml
@@ -36,6 +36,10 @@ lint: .venv/has-tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual's tables of keys and of kinds of remote, from their descriptions in the source.
+docs: .venv/has-product
+	$(BIN)/python -m tests.manual.tables
 
 bench: .venv/has-tools build
 	$(PIP) --editable '.[bench]'

@@ -103,7 +103,7 @@ class RemoteKind:
     # Of the keys that kinds share, those that its ends take.
     source_keys: tuple[str, ...] = (*TARGET_KEYS, "start")
     destination_keys: tuple[str, ...] = (*TARGET_KEYS, "unroutable")
-    # Its own keys. One with the name of a shared key replaces that.
+    # Its own keys. One with the name of a shared key replaces that, though its value must be fit for both.
     remote_options: type[Options] = Options
     source_options: type[Options] = Options
     destination_options: type[Options] = Options

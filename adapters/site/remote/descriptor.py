@@ -21,7 +21,7 @@ class SiteKind(RemoteKind):
     name = "crossdock"
     label = "site"
     noun = "another site"
-    title = "Another site's HTTP listener"
+    title = "Another site"
     schemes = (Scheme("crossdock", 15672, "crossdocks", 15672),)
     remote_options = SiteOptions
     can_federate = True

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Final, NamedTuple
 
-from adapters.kinds import kind_of
+from adapters.kinds import KINDS, kind_of
 from adapters.link.descriptor import PATTERN_KEYS, TARGET_KEYS, RemoteKind, Routing
 from adapters.link.keys import Form, Options
 from adapters.link.specs import End, Remote
@@ -37,6 +37,11 @@ class _Location(NamedTuple):
     vhost: str
 
 
+def _starts_only_in_streams(kind: RemoteKind | None) -> bool:
+    """One that is not known may be any."""
+    return all("stream" in each.source_keys for each in ([kind] if kind else KINDS) if "start" in each.source_keys)
+
+
 class EndResolver:
     """Each end is None if it is unusable, for a reason that is reported."""
 
@@ -65,7 +70,7 @@ class EndResolver:
         for each in end.patterns:
             if kind and each.pattern.text and (fault := kind.key_fault(each.pattern.binding_key)):
                 self._findings.error(each.value.place, f"{each.value.shown}: {fault}")
-        if end.has("start") and end.lacks("stream") and (kind is None or "stream" in kind.source_keys):
+        if end.has("start") and end.lacks("stream") and _starts_only_in_streams(kind):
             self._findings.error(end.place_of("start"), "`start` needs the `stream` in which to start")
         if kind and target and not written.report(kind.check_source(target, written), self._findings):
             return None

@@ -10,7 +10,6 @@ from broker.model.topic_syntax import TopicSyntax
 from gateway.routes import loader
 from gateway.routes.model import Destination, Pattern, Retry, Role, Source, Template, Unroutable
 from gateway.routes.schema import sections as schema
-from gateway.routes.schema.fields import Section
 from gateway.routes.template import KeyRenderer
 from tests.support.build import PROJECT
 
@@ -92,13 +91,6 @@ def test_an_example_in_the_manual_loads_without_a_warning(folder, example):
     environment = dict.fromkeys(re.findall(r"\$\{(\w+)\}", example), "secret")
     report = loader.check(folder.write(example), environment)
     assert (report.errors, report.warnings) == ((), ())
-
-
-def test_the_manual_names_every_key():
-    sections = [each for each in vars(schema).values() if isinstance(each, type) and issubclass(each, Section)]
-    keys = {field.alias or name for section in sections for name, field in section.model_fields.items()}
-    assert "dead_letter" in keys
-    assert {key for key in keys if f"`{key}`" not in MANUAL} == set()
 
 
 def test_the_json_schema_has_the_sections():

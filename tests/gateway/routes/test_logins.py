@@ -8,7 +8,6 @@ from broker.model.identity import Grants
 from broker.model.settings import Rate
 from broker.store.encryption.settings import Encryption
 from gateway.auth.identity import identity_of
-from gateway.routes.schema.auth import CertificateSection, LdapSection, OAuth2Section
 from tests.support.build import PROJECT
 
 DOCS = PROJECT / "docs"
@@ -120,9 +119,3 @@ def test_the_examples_in_the_manual_load_without_a_warning(folder, page):
         for name in re.findall(r"[\w-]+\.pem", example):
             folder.write("", name)
         folder.load(example, **dict.fromkeys(re.findall(r"\$\{(\w+)\}", example), KEY))
-
-
-def test_the_manual_names_every_key_of_auth():
-    manual = (DOCS / "logins.md").read_text()
-    keys = {key for section in (CertificateSection, LdapSection, OAuth2Section) for key in section.model_fields}
-    assert {key for key in keys if f"`{key}`" not in manual} == set()
