@@ -17,7 +17,7 @@ from broker.store.postgres.settings import Database
 from broker.store.sqlite.file import DATABASE_NAME
 from broker.store.sqlite.store import SqliteStore
 from gateway.listeners.sockets import CannotListen
-from gateway.node.standby import Ports, forget_earlier_routes
+from gateway.node.standby import StandbyPorts, forget_earlier_routes
 from gateway.routes.model import Listener, Routes
 
 _OWNER: Final = "route-file"  # its path as seen from the store's folder, so that the two can move together
@@ -172,7 +172,7 @@ async def acquire(
     else:
         candidate = _FolderCandidate(routes.store)
     forget_earlier_routes()
-    ports, store = Ports(routes.listeners, acceptors, bound), None
+    ports, store = StandbyPorts(routes.listeners, acceptors, bound), None
     try:
         with closing(candidate):
             store = await _wait(routes.site, candidate, unlocked, ports, stop)
@@ -184,7 +184,7 @@ async def acquire(
 
 
 async def _wait(
-    site: str, candidate: Candidate, unlocked: Callable[[Store], Store], ports: Ports, stop: asyncio.Event
+    site: str, candidate: Candidate, unlocked: Callable[[Store], Store], ports: StandbyPorts, stop: asyncio.Event
 ) -> Store | None:
     told = ""
     while not stop.is_set():
@@ -205,7 +205,7 @@ async def _wait(
     return None
 
 
-async def _answering_meanwhile(work: Callable[[], T], ports: Ports) -> T:
+async def _answering_meanwhile(work: Callable[[], T], ports: StandbyPorts) -> T:
     """A slow database or a change of key must not make the node look dead."""
     task = asyncio.create_task(asyncio.to_thread(work))
     if not (await asyncio.wait([task], timeout=_POLL_SECONDS))[0]:

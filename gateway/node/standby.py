@@ -16,15 +16,21 @@ from gateway.listeners.sockets import CannotListen, bind, describe
 from gateway.routes.model import Listener, Protocol
 
 
-class Ports:
-    """Binds into `bound`, from where the site takes the sockets, so that no other node can get a port in between."""
+class StandbyPorts:
+    """The ports of a node that waits for the store.
+
+    It binds into `bound`, from where the site takes the sockets, so that no other node can get a port in between.
+    """
 
     def __init__(
-        self, listeners: Iterable[Listener], doors: Mapping[Listener, TlsAcceptor], bound: dict[Listener, socket.socket]
+        self,
+        listeners: Iterable[Listener],
+        acceptors: Mapping[Listener, TlsAcceptor],
+        bound: dict[Listener, socket.socket],
     ) -> None:
         self._listeners = tuple(listeners)
         self._web = [listener for listener in self._listeners if listener.protocol is Protocol.HTTP]
-        self._doors = doors
+        self._acceptors = acceptors
         self._bound = bound
         self._servers: list[HttpServer] = []
 
@@ -41,7 +47,7 @@ class Ports:
         if self._servers or self._bind(self._web):
             return
         for listener in self._web:
-            self._servers.append(HttpServer(_probes(), self._doors.get(listener)))
+            self._servers.append(HttpServer(_probes(), self._acceptors.get(listener)))
             await self._servers[-1].start(self._bound[listener].dup())
 
     async def stop_answering(self) -> None:

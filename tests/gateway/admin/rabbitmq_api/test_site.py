@@ -71,3 +71,10 @@ def test_tls_shows_in_connections_and_checks(api, authority):
     api.get("health/checks/certificate-expiration/0/days")
     [expiring] = api.call("GET", "health/checks/certificate-expiration/1/weeks").json()["expired"]
     assert expiring["port"] == api.site.port("secure")
+
+
+def test_a_site_with_little_memory_takes_the_largest_definitions(make_site):
+    api = Api(make_site("limits: {memory: 128MiB}"))
+    padded = json.dumps({"queues": [{"name": "late", "vhost": "/"}]}).encode().ljust(32 << 20)
+    assert api.site.http("POST", "/api/definitions", padded).status == 204
+    assert api.site.http("GET", "/api/queues/%2F/late").status == 200
