@@ -21,7 +21,7 @@ PATTERN_KEYS: Final = tuple(syntax.value for syntax in TopicSyntax)
 TARGET_KEYS: Final = ("queue", "exchange", *PATTERN_KEYS, "stream")
 
 
-class Scheme(NamedTuple):
+class UrlScheme(NamedTuple):
     """A URL scheme in the clear and its counterpart with TLS, each with its default port."""
 
     name: str
@@ -95,7 +95,7 @@ class RemoteKind:
     guarantees: tuple[Guarantee, ...] = ()
     extra: Extra | None = None
 
-    schemes: tuple[Scheme, ...]
+    schemes: tuple[UrlScheme, ...]
     url_path: UrlPath = UrlPath.VHOST
     has_host_list: bool = False  # one URL may name several hosts, with commas between them
 

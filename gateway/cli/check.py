@@ -46,26 +46,13 @@ def check(
 
 
 def _with_faults_between(reports: "list[tuple[Path, Report]]") -> "list[tuple[Path, Report]]":
-    """Only for files that can be read as the sites of one network."""
     import asyncio
 
-    from gateway.cli.explain.cycles import cycles_between
-    from gateway.cli.explain.files import SiteFile, read_files
-    from gateway.cli.explain.network import network_of
-    from gateway.cli.explain.steps import CannotExplain
-    from gateway.cli.explain.typos import typos_between
+    from gateway.cli.explain.between_sites import warnings_between
 
-    async def find(sites: list[SiteFile]) -> list[tuple[SiteFile, Diagnostic]]:
-        async with network_of([site.routes for site in sites], {}) as network:
-            return [*cycles_between(network, sites), *typos_between(network, sites)]
-
-    try:
-        sites = read_files([file for file, report in reports if not report.errors])
-    except CannotExplain:
-        return reports
-    found = asyncio.run(find(sites)) if any(site.shovels for site in sites) else []
+    found = asyncio.run(warnings_between([file for file, report in reports if not report.errors]))
     return [
-        (file, replace(report, warnings=(*report.warnings, *(fault for site, fault in found if site.path == file))))
+        (file, replace(report, warnings=(*report.warnings, *(fault for path, fault in found if path == file))))
         for file, report in reports
     ]
 

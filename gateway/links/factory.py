@@ -71,16 +71,18 @@ def destination_spec(shovel: Shovel) -> DestinationSpec:
 
 
 class EndFactory:
+    """Makes the ends of links, and keeps the connectors and spools that outlive an attempt."""
+
     def __init__(
         self,
         broker: Broker,
         session_of: Callable[[str], LinkSession],
         known_peers: KnownPeers,
         dial: Dial,
-        standing: Callable[[str], Standing],
+        backlog_toward: Callable[[str], Standing],
     ) -> None:
         self._broker = broker
-        self._standing = standing
+        self._backlog_toward = backlog_toward
         self._session_of = session_of
         self._known_peers = known_peers
         self._dial = dial
@@ -91,7 +93,7 @@ class EndFactory:
         self._retired: list[Connector] = []
         self._spools: dict[str, tuple[Shovel, Spool]] = {}  # by link
         self._retired_spools: list[Spool] = []
-        self.diallers: dict[str, SiteClient] = {}  # by remote
+        self.site_clients: dict[str, SiteClient] = {}  # by remote
         self._local_site = LocalSite(
             broker.site,
             broker.drops,
@@ -112,11 +114,11 @@ class EndFactory:
         names = list(dict.fromkeys(shovel.lasting_name for shovel in shovels))
         if set(names) != set(self._names):
             self._names = names
-            for dialler in self.diallers.values():
-                dialler.rename_links(names)
+            for client in self.site_clients.values():
+                client.rename_links(names)
         for remote in self._connectors.keys() - lasting:
             self._retired.append(self._connectors.pop(remote))
-            self.diallers.pop(remote, None)
+            self.site_clients.pop(remote, None)
         settings = {shovel.name: _spool_settings(shovel) for shovel in shovels}
         for name, (former, spool) in list(self._spools.items()):
             is_connected = former.source.remote is not None and former.source.remote.name in lasting
@@ -201,6 +203,6 @@ class EndFactory:
         return self._connectors[remote.name]
 
     def _site_connector(self, remote: Remote) -> Connector:
-        standing = partial(self._standing, remote.name)
-        self.diallers[remote.name] = SiteClient(remote, self._known_peers, self._names, self._dial, standing)
-        return SiteConnector(self._broker, self.diallers[remote.name])
+        backlog_toward = partial(self._backlog_toward, remote.name)
+        self.site_clients[remote.name] = SiteClient(remote, self._known_peers, self._names, self._dial, backlog_toward)
+        return SiteConnector(self._broker, self.site_clients[remote.name])

@@ -47,8 +47,8 @@ class Links:
         self._known_peers = KnownPeers(broker)
         self.server = SiteServer(broker, self._link_states.receipts, self._known_peers)
         self._sessions: dict[str, LinkSession] = {}
-        self._ends = EndFactory(broker, self._session_of, self._known_peers, dial, self._standing)
-        self.diallers = self._ends.diallers
+        self._ends = EndFactory(broker, self._session_of, self._known_peers, dial, self._backlog_toward)
+        self._site_clients = self._ends.site_clients
         self.by_name: dict[str, list[Link]] = {}
         self.roster = self.renames.roster(routes)
         self._links: list[Link] = []
@@ -113,7 +113,7 @@ class Links:
 
     def peer_name(self, remote: str) -> str | None:
         """What a `crossdock` remote calls itself, once it has been reached."""
-        return self.diallers[remote].peer_name if remote in self.diallers else None
+        return self._site_clients[remote].peer_name if remote in self._site_clients else None
 
     def statuses(self) -> list[LinkStatus]:
         return [merged(name, [link.status() for link in links]) for name, links in self.by_name.items()]
@@ -147,7 +147,7 @@ class Links:
     def _vhosts_by_site_remote(self) -> dict[str, frozenset[str]]:
         """By `crossdock` remote, the vhosts here whose links use it."""
         uses = {(remote.name, shovel.vhost) for shovel in self.roster.shovels for remote in remotes_of(shovel)}
-        return {name: frozenset(vhost for remote, vhost in uses if remote == name) for name in self.diallers}
+        return {name: frozenset(vhost for remote, vhost in uses if remote == name) for name in self._site_clients}
 
     def _look_at_source(self, shovel: Shovel) -> SourceReport | None:
         queue = buffer_of(shovel) or (shovel.source.queue if shovel.source.remote is None else None)
@@ -175,7 +175,7 @@ class Links:
             self._buffer_limit = self._broker.limits.buffer
             self.server.end_visits("its `limits.buffer` has changed")
 
-    def _standing(self, remote: str) -> Standing:
+    def _backlog_toward(self, remote: str) -> Standing:
         def is_there(end: Source | Destination) -> bool:
             return end.remote is not None and end.remote.name == remote
 

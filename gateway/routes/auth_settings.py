@@ -20,6 +20,8 @@ class CertificateAuth:
 
 @dataclass(frozen=True, slots=True)
 class Directory:
+    """An LDAP server."""
+
     host: str
     port: int
     is_secure: bool

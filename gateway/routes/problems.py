@@ -14,6 +14,8 @@ _MOST_HINTS = 100
 
 @dataclass(frozen=True, slots=True, order=True)
 class Position:
+    """A place in a file, counted from 1."""
+
     file: str
     line: int = 1
     column: int = 1
@@ -24,6 +26,8 @@ class Position:
 
 @dataclass(frozen=True, slots=True, order=True)
 class Diagnostic:
+    """An error or a warning."""
+
     place: Position
     cause: str
     is_warning: bool = False
@@ -50,6 +54,8 @@ class BadValue(ValueError):
 
 @dataclass(frozen=True, slots=True, order=True)
 class MissingSecret:
+    """A variable that is unset or a file that is missing, which `check --no-secrets` allows."""
+
     place: Position
     kind: str  # "variable" or "file"
     name: str

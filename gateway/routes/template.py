@@ -21,7 +21,7 @@ MAX_ADDRESS_BYTES: Final = 8000  # common web servers refuse a longer request li
 _UNFIT_IN_DESTINATION: Final = re.compile("[/,?\0-\x1f\x7f\udc80-\udcff]")
 _has_dot_segment: Final = re.compile(rb"(?:\A|[/\\])\.\.?(?:[/\\;]|\Z)").search
 
-# Literal bytes in the `key` spelling, `_KEY`, `_SITE`, or the index of a wildcard.
+# Literal bytes in the `key` syntax, `_KEY`, `_SITE`, or the index of a wildcard.
 _Part = bytes | int
 
 
@@ -84,7 +84,7 @@ def climbs(path: bytes) -> bool:
 
 
 class KeyRenderer:
-    """Makes a message's key at the destination from its key at the source, both in the `key` spelling.
+    """Makes a message's key at the destination from its key at the source, both in the `key` syntax.
 
     The result may be longer than a key can be: the caller checks.
     """

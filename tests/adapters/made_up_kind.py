@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from adapters.kinds import KINDS
 from adapters.link.contract import Delivery, DestinationInfo, EndLocation, SourceInfo
-from adapters.link.descriptor import Extra, Fault, Guarantee, RemoteKind, Routing, Scheme, UrlPath
+from adapters.link.descriptor import Extra, Fault, Guarantee, RemoteKind, Routing, UrlPath, UrlScheme
 from adapters.link.keys import Choice, Form, Number, Options, key
 from broker.model.message import Message
 
@@ -41,7 +41,7 @@ class LogKind(RemoteKind):
     noun = "a log"
     guarantees = (Guarantee("Log", "At least once", "At least once"),)
     extra = Extra("json", "log")
-    schemes = (Scheme("log", 9000, "logs", 9001),)
+    schemes = (UrlScheme("log", 9000, "logs", 9001),)
     url_path = UrlPath.NONE
     has_host_list = True
     routing = Routing.ADDRESSES

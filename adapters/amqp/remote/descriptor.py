@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Final
 
-from adapters.link.descriptor import PATTERN_KEYS, Fault, Guarantee, RemoteKind, Scheme, Written
+from adapters.link.descriptor import PATTERN_KEYS, Fault, Guarantee, RemoteKind, UrlScheme, Written
 from adapters.link.specs import Connector, End, Remote
 from broker.model.settings import BUILT_IN_EXCHANGES, ExchangeType
 
@@ -17,7 +17,7 @@ class AmqpKind(RemoteKind):
     noun = "an AMQP remote"
     title = "AMQP 0-9-1"
     guarantees = (Guarantee("AMQP", "Once with a `message-id`, or from a stream; else at least once", "At least once"),)
-    schemes = (Scheme("amqp", 5672, "amqps", 5671),)
+    schemes = (UrlScheme("amqp", 5672, "amqps", 5671),)
     can_federate = True
 
     def connector(self, remote: Remote, local_site: "LocalSite") -> Connector:

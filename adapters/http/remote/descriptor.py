@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Final
 
 from adapters.http.remote.options import WebhookEndOptions, WebhookOptions
-from adapters.link.descriptor import Fault, Guarantee, RemoteKind, Routing, Scheme, UrlPath, Written
+from adapters.link.descriptor import Fault, Guarantee, RemoteKind, Routing, UrlPath, UrlScheme, Written
 from adapters.link.specs import Connector, Remote
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ class WebhookKind(RemoteKind):
     noun = "a webhook"
     title = "Webhook"
     guarantees = (Guarantee("Webhook", "", "At least once"),)
-    schemes = (Scheme("http", 80, "https", 443),)
+    schemes = (UrlScheme("http", 80, "https", 443),)
     url_path = UrlPath.RESOURCE
     routing = Routing.ADDRESSES
     source_keys = destination_keys = ()

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Final
 
-from adapters.link.descriptor import PATTERN_KEYS, Fault, Guarantee, RemoteKind, Routing, Scheme, UrlPath, Written
+from adapters.link.descriptor import PATTERN_KEYS, Fault, Guarantee, RemoteKind, Routing, UrlPath, UrlScheme, Written
 from adapters.link.specs import Connector, End, Remote
 from adapters.mqtt.remote.options import MqttEndOptions, MqttOptions
 from broker.model.topic_syntax import REST
@@ -22,7 +22,7 @@ class MqttKind(RemoteKind):
         Guarantee("MQTT 3.1.1", "At least once; no ids, headers or expiry", "Likewise"),
         Guarantee("MQTT at QoS 0", "At most once", "At most once"),
     )
-    schemes = (Scheme("mqtt", 1883, "mqtts", 8883),)
+    schemes = (UrlScheme("mqtt", 1883, "mqtts", 8883),)
     url_path = UrlPath.NONE
     routing = Routing.TOPICS
     source_keys = PATTERN_KEYS

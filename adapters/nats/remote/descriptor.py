@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Final
 
-from adapters.link.descriptor import PATTERN_KEYS, Fault, Guarantee, RemoteKind, Routing, Scheme, UrlPath, Written
+from adapters.link.descriptor import PATTERN_KEYS, Fault, Guarantee, RemoteKind, Routing, UrlPath, UrlScheme, Written
 from adapters.link.specs import Connector, End, Remote
 from broker.model.topic_syntax import REST
 
@@ -26,7 +26,7 @@ class NatsKind(RemoteKind):
             "Done when the server has read it, even if nobody listens. A cut can repeat some.",
         ),
     )
-    schemes = (Scheme("nats", 4222, "tls", 4222),)
+    schemes = (UrlScheme("nats", 4222, "tls", 4222),)
     url_path = UrlPath.NONE
     routing = Routing.TOPICS
     source_keys = (*PATTERN_KEYS, "stream", "start")

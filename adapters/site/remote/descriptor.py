@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Final
 
-from adapters.link.descriptor import RemoteKind, Scheme
+from adapters.link.descriptor import RemoteKind, UrlScheme
 from adapters.link.keys import Form, Options, key
 from adapters.link.specs import Connector, Remote
 
@@ -22,7 +22,7 @@ class SiteKind(RemoteKind):
     label = "site"
     noun = "another site"
     title = "Another site"
-    schemes = (Scheme("crossdock", 15672, "crossdocks", 15672),)
+    schemes = (UrlScheme("crossdock", 15672, "crossdocks", 15672),)
     remote_options = SiteOptions
     can_federate = True
     is_site = True

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Final
 
-from adapters.link.descriptor import Fault, Guarantee, RemoteKind, Routing, Scheme, Written
+from adapters.link.descriptor import Fault, Guarantee, RemoteKind, Routing, UrlScheme, Written
 from adapters.link.specs import Connector, End, Remote
 from adapters.stomp.destinations import DestinationType, type_in_name
 from adapters.stomp.remote.options import StompDestinationOptions, StompEndOptions, StompOptions
@@ -21,7 +21,7 @@ class StompKind(RemoteKind):
             "STOMP", "Once with an `amqp-message-id`, or from ActiveMQ Classic; else at least once", "At least once"
         ),
     )
-    schemes = (Scheme("stomp", 61613, "stomps", 61614),)
+    schemes = (UrlScheme("stomp", 61613, "stomps", 61614),)
     routing = Routing.ADDRESSES
     source_keys = destination_keys = ()
     remote_options = StompOptions

@@ -29,6 +29,8 @@ _KEYS_WITHOUT_ROUTES: Final = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class SiteFile:
+    """One site's routes, with the position of each shovel."""
+
     path: Path
     routes: Routes
     shovels: Mapping[str, Position]
@@ -61,7 +63,10 @@ def read_files(paths: Sequence[Path], named_remotes: Collection[str] = ()) -> li
 
 
 class _Filler:
-    """An unknown value would be read as if it were absent, and a binding without its key takes everything."""
+    """Puts stand-ins where a variable is unset and does not matter, and reports the others.
+
+    An unknown value would be read as if it were absent, and a binding without its key takes everything.
+    """
 
     def __init__(self, sites: Collection[str], findings: Findings) -> None:
         self.shovels: dict[str, Position] = {}

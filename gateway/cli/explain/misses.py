@@ -12,7 +12,9 @@ from broker.model.topics import TopicTrie, steps_of, words_of
 from gateway.cli.explain.steps import text_of
 
 
-class Candidate(NamedTuple):
+class MissedBinding(NamedTuple):
+    """A binding, or a link's pattern, that did not match."""
+
     owner: str
     key: bytes = b""
     is_pattern: bool = True
@@ -30,7 +32,7 @@ def show_headers(wanted: Mapping[str, Any]) -> str:
     return f"{wanted.get('x-match', 'all')} of {pairs}" if pairs else "any headers"
 
 
-def nearest(candidates: Iterable[Candidate], message: Message) -> str | None:
+def nearest(candidates: Iterable[MissedBinding], message: Message) -> str | None:
     headers = properties_of(message).headers
     judged = [
         _by_key(each, message.key) if each.headers is None else _by_headers(each.owner, each.headers, headers)
@@ -46,7 +48,7 @@ def _by_headers(owner: str, wanted: Mapping[str, Any], headers: dict[str, Any]) 
     return len(names) - len(wrong) - len(wrong) / 100, f"{owner} wants {show_headers(wanted)}, but {faults}"
 
 
-def _by_key(candidate: Candidate, key: bytes) -> tuple[float, str]:
+def _by_key(candidate: MissedBinding, key: bytes) -> tuple[float, str]:
     wanted = candidate.key
     said = f"{candidate.owner} wants {text_of(wanted) or 'the empty key'}, but"
     fits = matches if candidate.is_pattern else bytes.__eq__

@@ -21,7 +21,7 @@ from broker.model.errors import Refused
 from broker.model.federation import EVERYTHING, InterestPath
 from broker.model.names import buffer_name
 from gateway.cli.explain.files import UNKNOWN_WORD
-from gateway.cli.explain.sites import Site, match_remotes
+from gateway.cli.explain.sites import SimulatedSite, match_remotes
 from gateway.links.factory import destination_spec, source_spec
 from gateway.links.plan import flows
 from gateway.links.rewrite import Rewriter, steps_of
@@ -30,7 +30,7 @@ from gateway.routes.model import Routes, Shovel
 
 _Spec = TypeVar("_Spec", SourceSpec, DestinationSpec)
 
-_QUIET_TURNS: Final = 3  # a want takes one turn of the loop through each site
+_QUIET_TURNS: Final = 3  # a change of interest takes one turn of the loop through each site
 
 
 class Flow:
@@ -39,7 +39,7 @@ class Flow:
     _steps: list[Step]
     _rewriter: Rewriter
 
-    def __init__(self, shovel: Shovel, owner: Site, start: Site, goal: Site) -> None:
+    def __init__(self, shovel: Shovel, owner: SimulatedSite, start: SimulatedSite, goal: SimulatedSite) -> None:
         self.shovel = shovel
         self.owner = owner
         self.start = start
@@ -48,7 +48,7 @@ class Flow:
         self.refusal = ""  # why its source cannot be read
         self.obstacle = ""  # why its destination takes nothing
         self.doubts: list[str] = []
-        self.notes_passed = 0
+        self.changes_passed = 0
         self.dedup = owner.broker.change_dedup(None, f"link {shovel.name} {start.name}", shovel.dedup)
         self._source: LocalSource | LocalStreamSource | None = None
         self._destination: LocalDestination | None = None
@@ -109,7 +109,7 @@ class Flow:
         self._destination.tell(Greeting(self.start.name))
         return destination_info
 
-    def _session(self, site: Site, end: model.Source | model.Destination) -> LinkSession:
+    def _session(self, site: SimulatedSite, end: model.Source | model.Destination) -> LinkSession:
         if end.remote is None:
             session = site.broker.connect_site(end.vhost)
         else:
@@ -122,10 +122,10 @@ class Flow:
 
     # From the ends
 
-    def told(self, note: Control) -> None:
-        if isinstance(note, InterestChange) and self._source is not None:
-            self.notes_passed += 1
-            self._source.tell(note)
+    def told(self, control: Control) -> None:
+        if isinstance(control, InterestChange) and self._source is not None:
+            self.changes_passed += 1
+            self._source.tell(control)
 
     def answered(self, taken: list[int], nacks: Sequence[Nack] = ()) -> None:
         self._nack = next(iter(nacks), None)
@@ -150,7 +150,7 @@ def _place_elsewhere(remote: Remote, exchange: str | None) -> EndLocation:
     return EndLocation(remote.name, remote.urls[0].vhost, exchange)
 
 
-def _fit(spec: _Spec, site: Site) -> _Spec:
+def _fit(spec: _Spec, site: SimulatedSite) -> _Spec:
     """A stream of another broker is stood in for by a queue, or by its topics where it has those."""
     if site.routes is not None or spec.stream is None:
         return spec
@@ -158,30 +158,34 @@ def _fit(spec: _Spec, site: Site) -> _Spec:
 
 
 class Network:
+    """The simulated sites and brokers, and the flows between them."""
+
     def __init__(self) -> None:
-        self.sites: dict[str, Site] = {}  # those with a file
-        self.others: dict[tuple[str, str], Site] = {}  # by kind and address
+        self.sites: dict[str, SimulatedSite] = {}  # those with a file
+        self.others: dict[tuple[str, str], SimulatedSite] = {}  # by kind and address
         self.flows: list[Flow] = []
         self.notes: list[str] = []
-        self.copiers: dict[tuple[Site, str, str], list[Flow]] = defaultdict(list)  # by vhost and exchange
-        self.readers: dict[tuple[Site, str, str], list[Flow]] = defaultdict(list)  # by vhost and queue or stream
+        self.copiers: dict[tuple[SimulatedSite, str, str], list[Flow]] = defaultdict(list)  # by vhost and exchange
+        self.readers: dict[tuple[SimulatedSite, str, str], list[Flow]] = defaultdict(
+            list
+        )  # by vhost and queue or stream
         self._matches: dict[tuple[str, str], str] = {}
 
     async def build(self, files: Sequence[Routes], remotes: Mapping[str, str]) -> None:
         self._matches = match_remotes(files, remotes, self.notes)
         for routes in files:
-            self.sites[routes.site] = await Site.open(routes.site, routes)
+            self.sites[routes.site] = await SimulatedSite.open(routes.site, routes)
         for routes in files:
             directions = (flow for federation in routes.federation.values() for flow in flows(federation))
             for shovel in (*routes.shovels.values(), *directions):
                 if not (shovel.federating and shovel.federating.only_replies) and not shovel.source.address:
                     await self._add(self.sites[routes.site], shovel)
         passed = -1
-        while passed != (passed := sum(flow.notes_passed for flow in self.flows)):
+        while passed != (passed := sum(flow.changes_passed for flow in self.flows)):
             for _ in range(_QUIET_TURNS):
                 await asyncio.sleep(0)
 
-    async def _add(self, owner: Site, shovel: Shovel) -> None:
+    async def _add(self, owner: SimulatedSite, shovel: Shovel) -> None:
         source = shovel.source
         start, goal = await self._site_of(owner, source.remote), await self._site_of(owner, shovel.destination.remote)
         self.flows.append(flow := Flow(shovel, owner, start, goal))
@@ -191,7 +195,7 @@ class Network:
             self.readers[start, source.vhost, source.queue or source.stream or ""].append(flow)
         await flow.open()
 
-    async def _site_of(self, owner: Site, remote: Remote | None) -> Site:
+    async def _site_of(self, owner: SimulatedSite, remote: Remote | None) -> SimulatedSite:
         if remote is None:
             return owner
         if match := self._matches.get((owner.name, remote.name)):
@@ -200,7 +204,7 @@ class Network:
         is_shared = kind.routing is not Routing.ADDRESSES and UNKNOWN_WORD not in url.host
         identity = kind.name, url.address if is_shared else f"{owner.name} {remote.name}"
         if identity not in self.others:
-            self.others[identity] = await Site.open(remote.name, None, kind)
+            self.others[identity] = await SimulatedSite.open(remote.name, None, kind)
         return self.others[identity]
 
 

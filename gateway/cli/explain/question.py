@@ -9,8 +9,8 @@ from broker.model.message import Message
 from broker.model.properties import Properties, encode_neutral
 from broker.model.settings import DEFAULT_VHOST
 from gateway.cli.explain.network import Network, network_of
-from gateway.cli.explain.sites import Site
-from gateway.cli.explain.steps import CannotExplain, Kind, Result, Step
+from gateway.cli.explain.sites import SimulatedSite
+from gateway.cli.explain.steps import CannotExplain, PathStep, StepKind, StepResult
 from gateway.cli.explain.walk import follow
 from gateway.routes.model import Routes
 from gateway.routes.problems import did_you_mean, one_of, quote
@@ -18,6 +18,8 @@ from gateway.routes.problems import did_you_mean, one_of, quote
 
 @dataclass(frozen=True, slots=True)
 class Question:
+    """A message, and where and by whom it is published."""
+
     exchange: str
     key: bytes
     headers: Mapping[str, str] = field(default_factory=dict)
@@ -30,12 +32,14 @@ class Question:
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
-    root: Step
+class Explanation:
+    """Where the message goes, and what the files leave open."""
+
+    root: PathStep
     notes: list[str]
 
 
-async def answer(files: Sequence[Routes], remotes: Mapping[str, str], question: Question) -> Answer:
+async def answer(files: Sequence[Routes], remotes: Mapping[str, str], question: Question) -> Explanation:
     async with network_of(files, remotes) as network:
         site = _find_site(network, question.site or files[0].site)
         vhost = _find_vhost(network, site, question.vhost)
@@ -53,12 +57,12 @@ async def answer(files: Sequence[Routes], remotes: Mapping[str, str], question: 
         try:
             root = follow(network, site, _session(site, vhost, question), message)
         except Refused as refusal:
-            root = Step(Kind.EXCHANGE, question.exchange, site.name, vhost, question.key)
-            root.end(Result.REFUSED, refusal.text)
-        return Answer(root, network.notes + _notes(network, root))
+            root = PathStep(StepKind.EXCHANGE, question.exchange, site.name, vhost, question.key)
+            root.end(StepResult.REFUSED, refusal.text)
+        return Explanation(root, network.notes + _notes(network, root))
 
 
-def _find_site(network: Network, name: str) -> Site:
+def _find_site(network: Network, name: str) -> SimulatedSite:
     sites = {site.name: site for site in network.others.values() if site.has_routing} | network.sites
     if name not in sites:
         raise CannotExplain(
@@ -67,7 +71,7 @@ def _find_site(network: Network, name: str) -> Site:
     return sites[name]
 
 
-def _find_vhost(network: Network, site: Site, name: str | None) -> str:
+def _find_vhost(network: Network, site: SimulatedSite, name: str | None) -> str:
     if site.routes is None:
         return name or next((flow.shovel.source.vhost for flow in network.flows if flow.start is site), DEFAULT_VHOST)
     if name and name not in site.routes.vhosts:
@@ -75,7 +79,7 @@ def _find_vhost(network: Network, site: Site, name: str | None) -> str:
     return name or DEFAULT_VHOST
 
 
-def _session(site: Site, vhost: str, question: Question) -> Session:
+def _session(site: SimulatedSite, vhost: str, question: Question) -> Session:
     if question.user is None or site.routes is None:
         return site.broker.connect_site(vhost)
     if (who := site.identity(question.user)) is None:
@@ -83,7 +87,7 @@ def _session(site: Site, vhost: str, question: Question) -> Session:
     return site.broker.connect(who, vhost, question.client)
 
 
-def _notes(network: Network, root: Step) -> list[str]:
+def _notes(network: Network, root: PathStep) -> list[str]:
     steps = list(root.walk())
     reached = {step.site for step in steps if step.is_elsewhere}
     notes = [
@@ -91,6 +95,6 @@ def _notes(network: Network, root: Step) -> list[str]:
         for site in network.others.values()
         if site.kind.is_site and site.name in reached
     ]
-    if any(step.kind is Kind.EXCHANGE and not step.is_elsewhere for step in steps):
+    if any(step.kind is StepKind.EXCHANGE and not step.is_elsewhere for step in steps):
         notes.append("Subscriptions, and queues and bindings that clients make, are not in the files.")
     return notes

@@ -26,8 +26,11 @@ class _NoLogins:
         raise Refused(Reason.LOGIN, "nobody logs in here")
 
 
-class Site:
-    """Without `routes`, it stands in for a broker or site that no file describes, and has only what links make."""
+class SimulatedSite:
+    """A site as a core in memory.
+
+    Without `routes`, it stands in for a broker or site that no file describes, and has only what links make.
+    """
 
     def __init__(self, name: str, routes: Routes | None, broker: Broker, kind: RemoteKind) -> None:
         self.name = name
@@ -75,16 +78,16 @@ class Site:
             return None
         raise Refused(Reason.LOGIN, f"{self.name} has no user {quote(name)}{did_you_mean(name, routes.users)}")
 
-    def admit(self, visitor: str, remote: Remote) -> tuple[LinkSession, bool]:
+    def admit(self, peer: str, remote: Remote) -> tuple[LinkSession, bool]:
         """The session that a site which dials in would get, and whether its rights are known."""
         url = remote.urls[0]
         if self.routes is None:
             return self.broker.connect_site(url.vhost), True
         known = self.identity(url.user)
         who = known or Identity("")
-        if not any(fnmatchcase(visitor, allowed) for allowed in who.sites):
-            raise Refused(Reason.DENIED, f"user {who.user!r} may not link in as site {visitor}; see `sites`")
-        return self.broker.connect_link(who, url.vhost, visitor), known is not None
+        if not any(fnmatchcase(peer, allowed) for allowed in who.sites):
+            raise Refused(Reason.DENIED, f"user {who.user!r} may not link in as site {peer}; see `sites`")
+        return self.broker.connect_link(who, url.vhost, peer), known is not None
 
 
 def match_remotes(sites: Sequence[Routes], given: Mapping[str, str], notes: list[str]) -> dict[tuple[str, str], str]:

@@ -1,4 +1,4 @@
-"""The tree of a message's way."""
+"""The tree of a message's path."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,7 +12,9 @@ class CannotExplain(Exception):
     """The text is for the user."""
 
 
-class Kind(Enum):
+class StepKind(Enum):
+    """What a message passes at one step."""
+
     EXCHANGE = "exchange"
     QUEUE = "queue"
     STREAM = "stream"
@@ -21,7 +23,9 @@ class Kind(Enum):
     REMOTE = "remote"  # an address at a remote, beyond which no message can be followed
 
 
-class Result(Enum):
+class StepResult(Enum):
+    """What becomes of a message at one step."""
+
     PASSES = "passes"
     ARRIVES = "arrives"
     UNROUTED = "unrouted"
@@ -33,48 +37,50 @@ class Result(Enum):
 
 
 @dataclass(slots=True, eq=False)
-class Step:
-    kind: Kind
+class PathStep:
+    """An exchange, queue, stream or link on a message's path, with the steps that follow it."""
+
+    kind: StepKind
     name: str
     site: str  # of a link, the site whose file names it; at another broker, the remote's name
     vhost: str
     key: bytes
     via: str = ""  # the binding or pattern that leads here
-    result: Result = Result.PASSES
+    result: StepResult = StepResult.PASSES
     reason: str = ""
     condition: str = ""  # on which this step depends, and so all that follow it
     is_elsewhere: bool = False  # at a broker, or a site, that no file describes
     noun: str = ""  # what the remote calls such an address
     notes: list[str] = field(default_factory=list)
-    children: "list[Step]" = field(default_factory=list)
-    parent: "Step | None" = None
+    children: "list[PathStep]" = field(default_factory=list)
+    parent: "PathStep | None" = None
 
     @property
     def is_link(self) -> bool:
-        return self.kind in (Kind.SHOVEL, Kind.FEDERATION)
+        return self.kind in (StepKind.SHOVEL, StepKind.FEDERATION)
 
     @property
     def conditions(self) -> list[str]:
-        return list(dict.fromkeys(step.condition for step in self.way() if step.condition))
+        return list(dict.fromkeys(step.condition for step in self.path() if step.condition))
 
-    def add(self, child: "Step") -> "Step":
+    def add(self, child: "PathStep") -> "PathStep":
         child.parent = self
-        if len(child.way()) > MAX_DEPTH:
+        if len(child.path()) > MAX_DEPTH:
             raise CannotExplain(f"the message's way is longer than the limit of {MAX_DEPTH} steps")
         self.children.append(child)
         return child
 
-    def end(self, result: Result, reason: str) -> None:
+    def end(self, result: StepResult, reason: str) -> None:
         self.result, self.reason, self.children = result, reason, []
 
-    def way(self) -> "list[Step]":
+    def path(self) -> "list[PathStep]":
         """From the root to this step."""
         steps = [self]
         while (parent := steps[-1].parent) is not None:
             steps.append(parent)
         return steps[::-1]
 
-    def walk(self) -> "Iterator[Step]":
+    def walk(self) -> "Iterator[PathStep]":
         waiting = [self]
         while waiting:
             yield (step := waiting.pop())

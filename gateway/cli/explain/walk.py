@@ -11,27 +11,27 @@ from broker.model.errors import Refused
 from broker.model.message import Message
 from broker.model.settings import Conflict
 from gateway.cli.explain.network import Flow, Network
-from gateway.cli.explain.sites import Site
-from gateway.cli.explain.steps import CannotExplain, Kind, Result, Step, text_of
-from gateway.cli.explain.visit import Crossing, Visit
+from gateway.cli.explain.publication import Crossing, Publication
+from gateway.cli.explain.sites import SimulatedSite
+from gateway.cli.explain.steps import CannotExplain, PathStep, StepKind, StepResult, text_of
 from gateway.links.partition import sorter
 from gateway.routes.model import Unroutable
 
 MAX_CROSSINGS: Final = 10_000
 
 
-def follow(network: Network, site: Site, session: Session, message: Message) -> Step:
+def follow(network: Network, site: SimulatedSite, session: Session, message: Message) -> PathStep:
     """Nothing in here waits, so no queue runs and what it holds changes only by this message."""
-    visit = Visit(network, site, session.vhost_name, message)
-    root = visit.draw(message.exchange, None, None)
+    publication = Publication(network, site, session.vhost_name, message)
+    root = publication.draw(message.exchange, None, None)
     try:
         session.publish(message, keep=True)
     except Refused as refusal:
-        root.end(Result.REFUSED, refusal.text)
+        root.end(StepResult.REFUSED, refusal.text)
         return root
     certain: deque[Crossing] = deque()
     possible: deque[Crossing] = deque()  # these go last, so that none makes a repeat of what surely arrives
-    found = visit.conclude()
+    found = publication.conclude()
     for _ in range(MAX_CROSSINGS):
         for crossing in found:
             (possible if crossing.step.conditions else certain).append(crossing)
@@ -41,10 +41,10 @@ def follow(network: Network, site: Site, session: Session, message: Message) -> 
     raise CannotExplain(f"the message crosses links more often than the limit of {MAX_CROSSINGS:,} times")
 
 
-def _cross(network: Network, step: Step, flow: Flow, delivery: Delivery, *, has_id: bool) -> list[Crossing]:
+def _cross(network: Network, step: PathStep, flow: Flow, delivery: Delivery, *, has_id: bool) -> list[Crossing]:
     shovel, to = flow.shovel, flow.shovel.destination
     if shovel.paused or flow.obstacle:
-        step.end(Result.WAITS, flow.obstacle or "the link is paused")
+        step.end(StepResult.WAITS, flow.obstacle or "the link is paused")
         return []
     mark = flow.dedup.mark(delivery.message, delivery.message.origin or flow.start.name) if flow.dedup else b""
     if flow.dedup and mark and _is_repeat(step, flow, flow.dedup.check(mark)):
@@ -54,34 +54,34 @@ def _cross(network: Network, step: Step, flow: Flow, delivery: Delivery, *, has_
         _park(step, flow, copy.reason)
         return []
     if isinstance(copy, Stop):
-        step.end(Result.STOPS, "a copy never goes back to where it has been, nor through one link twice")
+        step.end(StepResult.STOPS, "a copy never goes back to where it has been, nor through one link twice")
         return []
     if flow.dedup and mark and (to.partition is not None or not flow.goal.has_routing):
         flow.dedup.add(mark)
     if to.partition is not None:
         return list(_shares(network, step, flow, copy, has_id))
     if not flow.goal.has_routing:
-        last = Step(Kind.REMOTE, "", flow.goal.name, to.vhost, copy.message.key, is_elsewhere=True)
+        last = PathStep(StepKind.REMOTE, "", flow.goal.name, to.vhost, copy.message.key, is_elsewhere=True)
         last.noun, last.notes = flow.goal.kind.nameless_end, list(flow.goal.kind.remarks(to))
         if to.address and not to.address.is_path:  # a path may hold a token
             last.noun, last.name = to.address.key, text_of(copy.address) or to.address.text
-        step.add(last).result = Result.ARRIVES
+        step.add(last).result = StepResult.ARRIVES
         return []
-    visit = Visit(network, flow.goal, to.vhost, copy.message)
-    first = visit.draw(to.exchange, to.queue or to.stream, step)
+    publication = Publication(network, flow.goal, to.vhost, copy.message)
+    first = publication.draw(to.exchange, to.queue or to.stream, step)
     nack = flow.send(copy)
     if flow.obstacle:
-        visit.conclude()
+        publication.conclude()
         first.children = []
-        step.result, step.reason, first.result = Result.WAITS, flow.obstacle, Result.REFUSED
+        step.result, step.reason, first.result = StepResult.WAITS, flow.obstacle, StepResult.REFUSED
         return []
     if flow.dedup and mark and nack is None:
         flow.dedup.add(mark)
-    crossings = visit.conclude()
+    crossings = publication.conclude()
     return crossings if nack is None or _goes_on(step, first, flow, nack) else []
 
 
-def _shares(network: Network, step: Step, flow: Flow, copy: Delivery, has_id: bool) -> Iterator[Crossing]:
+def _shares(network: Network, step: PathStep, flow: Flow, copy: Delivery, has_id: bool) -> Iterator[Crossing]:
     """The link to the remote that a partitioned shovel chooses. An id that is minted on the way could give any."""
     partition, message = flow.shovel.destination.partition, copy.message
     assert partition is not None
@@ -90,25 +90,29 @@ def _shares(network: Network, step: Step, flow: Flow, copy: Delivery, has_id: bo
     for remote, buffer in partition.buffers.items():
         if is_open or buffer == chosen:
             (share,) = network.readers[flow.owner, flow.shovel.vhost, buffer]
-            link = Step(Kind.SHOVEL, share.shovel.name, step.site, step.vhost, step.key, f"partition by {partition.by}")
+            link = PathStep(
+                StepKind.SHOVEL, share.shovel.name, step.site, step.vhost, step.key, f"partition by {partition.by}"
+            )
             link.condition = f"its id falls to {remote}" if is_open else ""
             yield Crossing(step.add(link), share, copy)
 
 
-def _is_repeat(step: Step, flow: Flow, seen: Seen) -> bool:
+def _is_repeat(step: PathStep, flow: Flow, seen: Seen) -> bool:
     assert flow.shovel.dedup is not None
     conflict = flow.shovel.dedup.conflict
     if seen is Seen.REPEAT or (seen is Seen.CONFLICT and conflict is Conflict.DROP):
-        step.end(Result.REPEAT, "this link has passed the same id")
+        step.end(StepResult.REPEAT, "this link has passed the same id")
     elif seen is Seen.CONFLICT and conflict is Conflict.PARK:
         _park(step, flow, "conflict: its id was already used at another site")
-    return step.result is not Result.PASSES
+    return step.result is not StepResult.PASSES
 
 
-def _goes_on(link: Step, first: Step, flow: Flow, nack: Nack) -> bool:
+def _goes_on(link: PathStep, first: PathStep, flow: Flow, nack: Nack) -> bool:
     if nack.reason is NackReason.DUPLICATE:
-        link.end(Result.REPEAT, f"it has reached the {first.kind.value} {first.name} at {first.site} by another way")
-        if link.conditions and link.kind is Kind.FEDERATION and link.parent:
+        link.end(
+            StepResult.REPEAT, f"it has reached the {first.kind.value} {first.name} at {first.site} by another way"
+        )
+        if link.conditions and link.kind is StepKind.FEDERATION and link.parent:
             link.parent.children.remove(link)
         return False
     if nack.reason is NackReason.REFUSED:
@@ -116,9 +120,12 @@ def _goes_on(link: Step, first: Step, flow: Flow, nack: Nack) -> bool:
         return False
     is_known = not first.is_elsewhere and (first.vhost, first.name) not in flow.goal.assumed
     if is_known and flow.shovel.destination.unroutable is Unroutable.PARK:
-        link.result, link.reason = Result.PARKED, f"in {flow.shovel.name}.parked at {flow.owner.name}, as unroutable"
+        link.result, link.reason = (
+            StepResult.PARKED,
+            f"in {flow.shovel.name}.parked at {flow.owner.name}, as unroutable",
+        )
     return True
 
 
-def _park(step: Step, flow: Flow, reason: str) -> None:
-    step.end(Result.PARKED, f"in {flow.shovel.name}.parked at {flow.owner.name}, for {reason}")
+def _park(step: PathStep, flow: Flow, reason: str) -> None:
+    step.end(StepResult.PARKED, f"in {flow.shovel.name}.parked at {flow.owner.name}, for {reason}")

@@ -1,6 +1,9 @@
 """Finds shovels that feed each other, as far as the file tells.
 
 Keys count: sending `sensors/#` to a remote and fetching `commands/#` from it is not a cycle.
+
+This compares patterns, and so covers every key. `crossdock check` finds cycles between sites by running their cores
+with sample keys instead. That is too slow for each start and reload, and misses a cycle that changes the key.
 """
 
 from collections import defaultdict

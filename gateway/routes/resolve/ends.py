@@ -43,7 +43,7 @@ def _starts_only_in_streams(kind: RemoteKind | None) -> bool:
 
 
 class EndResolver:
-    """Each end is None if it is unusable, for a reason that is reported."""
+    """Makes sources and destinations of `from` and `to`. An unusable one is None, for a reason that is reported."""
 
     def __init__(self, remotes: Mapping[str, Remote], names: Names) -> None:
         self._remotes = remotes

@@ -35,6 +35,8 @@ def link_names(name: Scalar, section: FederationSection) -> dict[str, str]:
 
 @dataclass(slots=True)
 class DeclaredVhost:
+    """What the file declares in one vhost, as it is written."""
+
     name: str
     exchanges: dict[str, tuple[Scalar, ExchangeSection]] = field(default_factory=dict)
     queues: dict[str, tuple[Scalar, QueueSection]] = field(default_factory=dict)
@@ -48,7 +50,10 @@ class DeclaredVhost:
 
 
 class Names:
-    """Where a file or a section could not be read, a name that might be in it is not reported as missing."""
+    """All that the file declares by name, and the checks of references to it.
+
+    Where a file or a section could not be read, a name that might be in it is not reported as missing.
+    """
 
     def __init__(self, file: RouteFile, is_complete: bool, findings: Findings) -> None:
         self.findings = findings

@@ -1,13 +1,16 @@
 """From the sections as written to `Routes`, with the checks that span sections."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from adapters.kinds import kind_of
 from adapters.link.specs import Remote
 from adapters.transport.certificates import VerifyClient
 from broker.model.settings import Limits
+from broker.store.encryption.settings import Encryption
+from broker.store.postgres.settings import Database, PostgresServer, schema_of
 from gateway.routes.model import DEFAULT_SITE, Federation, Routes, Shovel, VhostRoutes
-from gateway.routes.problems import Findings, quote
+from gateway.routes.problems import Findings, Position, quote
 from gateway.routes.resolve.auth import AuthResolver
 from gateway.routes.resolve.cycles import find_cycles
 from gateway.routes.resolve.federation import resolve_federation
@@ -16,10 +19,11 @@ from gateway.routes.resolve.listeners import resolve_listeners
 from gateway.routes.resolve.names import Names
 from gateway.routes.resolve.remotes import resolve_remote
 from gateway.routes.resolve.shovels import ShovelResolver
-from gateway.routes.resolve.stores import resolve_encryption, resolve_store
 from gateway.routes.resolve.topology import resolve_topology
 from gateway.routes.resolve.users import resolve_user
 from gateway.routes.schema.sections import LimitsSection, RouteFile
+from gateway.routes.schema.store import StoreSection
+from gateway.routes.yaml.variables import beside
 
 
 def resolve(file: RouteFile, findings: Findings, *, is_complete: bool) -> Routes:
@@ -44,15 +48,40 @@ def resolve(file: RouteFile, findings: Findings, *, is_complete: bool) -> Routes
     return Routes(
         site=site,
         listeners=listeners,
-        store=resolve_store(file.store, file.place, site, findings),
+        store=_store(file.store, file.place, site, findings),
         users={user.name: user for user in users},
         is_open=is_open,
         limits=_limits(file.limits),
         remotes=remotes,
         vhosts=_vhosts(site, remotes, names),
         auth=auth,
-        encryption=resolve_encryption(file.store, findings),
+        encryption=_encryption(file.store, findings),
     )
+
+
+def _store(section: StoreSection | None, file: Position, site: str, findings: Findings) -> Path | Database | None:
+    """None stands for memory."""
+    if section is not None:
+        if section.lacks("url", "encrypt"):
+            findings.error(section.place, "`store` needs a `url`: a folder, `memory` or a `postgresql://` URL")
+        if isinstance(section.url, PostgresServer):
+            return Database(section.url, section.db_schema or schema_of(site), section.lease)
+        for key in ("lease", "db_schema"):
+            if not section.lacks(key) and (section.url is not None or section.lacks("url")):
+                findings.error(section.place_of(key), f"`{key}` is only for a store with a `postgresql://` URL")
+        if section.url is not None:
+            return section.url if isinstance(section.url, Path) else None
+    return beside(file, f"data/{site}").absolute()
+
+
+def _encryption(store: StoreSection | None, findings: Findings) -> Encryption | None:
+    if store is None or (section := store.encrypt) is None:
+        return None
+    if store.url == "memory":
+        findings.error(store.place_of("encrypt"), "the `memory` store writes nothing to encrypt")
+    if section.lacks("key"):
+        findings.error(section.place, "`encrypt` needs a `key`")
+    return Encryption(section.key, tuple(section.old_keys), section.cipher) if section.key else None
 
 
 def _limits(section: LimitsSection | None) -> Limits:

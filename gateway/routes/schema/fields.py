@@ -28,7 +28,7 @@ from broker.model.settings import Rate
 from gateway.routes.problems import BadValue, Findings, Position, closest, one_of, quote
 from gateway.routes.schema import values
 from gateway.routes.schema.addresses import NotKnown
-from gateway.routes.schema.shapes import ANY_TEXT, JsonSchema, Shaped, as_code
+from gateway.routes.schema.values import ANY_TEXT, JsonSchema, Shaped, as_code
 from gateway.routes.yaml.syntax import FULL_WIDTH_CAUSE, FULL_WIDTH_COLON, IN_QUOTES
 from gateway.routes.yaml.tree import Items, Node, Scalar, Table, name_at
 

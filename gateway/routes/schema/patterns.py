@@ -1,4 +1,4 @@
-"""Patterns in their three spellings."""
+"""Patterns in their three syntaxes, and templates."""
 
 import re
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ _THE_REST: Final = ("#", ">")
 
 @dataclass(frozen=True, slots=True)
 class WrittenPattern:
+    """A pattern, with the value in the file that gives it."""
+
     value: Scalar
     pattern: Pattern
 
@@ -43,7 +45,7 @@ def _fault(text: str, syntax: TopicSyntax) -> str | None:
 
 
 def _offers(text: str, syntax: TopicSyntax) -> str:
-    """The pattern rewritten in this spelling, and the spelling in which it is right as it stands."""
+    """The pattern rewritten in this syntax, and the syntax in which it is right as it stands."""
     separator, one, rest = _grammar(syntax)
     levels = text.split("/" if "/" in text else ".")
     rewritten = separator.join(one if word in _ONE_LEVEL else rest if word in _THE_REST else word for word in levels)

@@ -12,7 +12,7 @@ from gateway.routes import units
 from gateway.routes.problems import BadValue, did_you_mean
 from gateway.routes.schema import addresses, values
 from gateway.routes.schema.fields import AnyNumberOf, Parsed, Section, choice, describe
-from gateway.routes.schema.shapes import shaped
+from gateway.routes.schema.values import shaped
 from gateway.routes.yaml.tree import Scalar
 from gateway.routes.yaml.variables import beside
 

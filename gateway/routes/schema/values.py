@@ -1,21 +1,29 @@
-"""Durations, sizes, numbers and choices from their text. Each parser raises `BadValue` for what it cannot use."""
+"""Durations, sizes, numbers and choices from their text. Each parser raises `BadValue` for what it cannot use.
+
+A parser may have a shape, which says in JSON Schema what its text looks like. That may allow more, but never less.
+"""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from datetime import datetime
 from fractions import Fraction
-from typing import Final, TypeVar
+from typing import Any, Final, Generic, TypeVar
 
 from adapters.link.specs import Start, StartAt
 from broker.model.settings import Rate
 from gateway.routes import units
 from gateway.routes.model import MAX_NAME_BYTES
 from gateway.routes.problems import BadValue, did_you_mean, one_of
-from gateway.routes.schema.shapes import Shaped, any_case, one_of_words, shaped, text_like
 from gateway.routes.yaml.tree import Scalar
 
 T = TypeVar("T")
 Parser = Callable[[Scalar], T]
+JsonSchema = dict[str, Any]
+
+# An editor takes `007` for a number and `no` for a switch, where the loader reads text.
+ANY_TEXT: Final[JsonSchema] = {"type": ["string", "number", "boolean"]}
+_VARIABLE: Final = r"\$\{"
 
 _NUMBER: Final = r"[0-9]{1,20}(?:\.[0-9]{1,9})?"
 _MILLISECONDS: Final = {"d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1000, "ms": 1}
@@ -27,10 +35,50 @@ _BYTES: Final = {"": 1, "b": 1} | {
     for suffix, base in (("b", 1000), ("ib", 1024))
 }
 _LARGEST: Final = 1 << 53  # exact in JSON and in the store
-_PARTITION_FORMS: Final = rf"{any_case(['key', 'id'])}|\{{[1-9][0-9]?\}}|{any_case(['header'])}:\S.*"
-_PARTITION_EXPECTED: Final = '`key`, `id`, `header:NAME`, or what a wildcard matched, such as `"{1}"`'
 
 SWITCH: Final = {"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
+
+
+def as_code(value: object) -> str:
+    return f"`{value}`"
+
+
+@dataclass(frozen=True)
+class Shaped(Generic[T]):
+    """A parser that knows the shape of what it accepts, and how the manual writes a value that it gave."""
+
+    parse: Callable[[Scalar], T]
+    shape: Mapping[str, Any] = field(hash=False)
+    spell: Callable[[Any], str] = as_code
+
+    def __call__(self, value: Scalar) -> T:
+        return self.parse(value)
+
+
+def shaped(shape: JsonSchema, spell: Callable[[Any], str] = as_code) -> Callable[[Callable[[Scalar], T]], Shaped[T]]:
+    return lambda parse: Shaped(parse, shape, spell)
+
+
+def text_like(pattern: str, expected: str, *types: str) -> JsonSchema:
+    """Text with a variable in it always fits. `patternErrorMessage` is what editors show instead of the pattern."""
+    either = rf"^\s*(?:{pattern})\s*$|{_VARIABLE}"
+    return {"type": ["string", *types], "pattern": either, "patternErrorMessage": f"Expected {expected}."}
+
+
+def any_case(words: Iterable[str]) -> str:
+    """JSON Schema's patterns have no flags."""
+
+    def spell(char: str) -> str:
+        return f"[{char.lower()}{char.upper()}]" if char.isalpha() else re.sub(r"[^\w-]", r"\\\g<0>", char)
+
+    return "|".join("".join(map(spell, word)) for word in words)
+
+
+def one_of_words(words: Iterable[str]) -> JsonSchema:
+    """The `enum` is for completion, and holds what an editor makes of `true` and `1`."""
+    words = list(words)
+    offered = [int(word) if word.isdigit() else {"true": True, "false": False}.get(word, word) for word in words]
+    return {"anyOf": [{"enum": offered}, text_like(any_case(words), f"one of {', '.join(words)}")]}
 
 
 def duration(*, may_be_zero: bool = False) -> Parser[int]:
@@ -182,6 +230,10 @@ def dedup_part(value: Scalar) -> str:
         return kind.lower()
     choices = ("id", "key", "site", "header:NAME")
     raise BadValue(f"{value.shown} is not one of {one_of(choices)}{did_you_mean(kind, choices)}")
+
+
+_PARTITION_FORMS: Final = rf"{any_case(['key', 'id'])}|\{{[1-9][0-9]?\}}|{any_case(['header'])}:\S.*"
+_PARTITION_EXPECTED: Final = '`key`, `id`, `header:NAME`, or what a wildcard matched, such as `"{1}"`'
 
 
 @shaped(text_like(_PARTITION_FORMS, _PARTITION_EXPECTED))

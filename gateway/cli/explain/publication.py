@@ -1,4 +1,4 @@
-"""A message's way through one vhost.
+"""A message's path through one vhost.
 
 The router's targets give the branches. The message is then really published, and what each queue got decides which of
 them hold.
@@ -16,39 +16,41 @@ from broker.model.federation import has_passed
 from broker.model.message import FederationHeader, Message
 from broker.model.names import SITE_BUFFERS
 from broker.model.settings import QUORUM, TOPIC_EXCHANGE, Binding, ExchangeType
-from gateway.cli.explain.misses import Candidate, matches, nearest, show_headers
+from gateway.cli.explain.misses import MissedBinding, matches, nearest, show_headers
 from gateway.cli.explain.network import Flow, Network
-from gateway.cli.explain.sites import Site
-from gateway.cli.explain.steps import Kind, Result, Step, text_of
+from gateway.cli.explain.sites import SimulatedSite
+from gateway.cli.explain.steps import PathStep, StepKind, StepResult, text_of
 from gateway.routes.problems import did_you_mean
 
 _serials: Final = count(1 << 40)  # beyond those that the sites give out
 
 
 class Crossing(NamedTuple):
-    step: Step
+    """A message that a link has yet to carry."""
+
+    step: PathStep
     flow: Flow
     delivery: Delivery
 
 
-class Visit:
-    """One publication in one vhost: `draw` before it, and `conclude` after it."""
+class Publication:
+    """One message that is published in one vhost. Call `draw` before the core gets it, and `conclude` after."""
 
-    def __init__(self, network: Network, site: Site, vhost: str, message: Message) -> None:
+    def __init__(self, network: Network, site: SimulatedSite, vhost: str, message: Message) -> None:
         self._network = network
         self._site = site
         self._vhost = site.vhost(vhost)
         self._message = message
         self._serial = next(_serials)
-        self._filled: dict[str, tuple[Step, int, Flow | None]] = {}  # by queue, with its length before
-        self._unwanted: list[tuple[Step, Flow]] = []
+        self._filled: dict[str, tuple[PathStep, int, Flow | None]] = {}  # by queue, with its length before
+        self._unwanted: list[tuple[PathStep, Flow]] = []
         self._is_retained = False
 
-    def draw(self, exchange: str | None, queue: str | None, parent: Step | None) -> Step:
-        adopt: Callable[[Step], Step] = parent.add if parent else lambda step: step
+    def draw(self, exchange: str | None, queue: str | None, parent: PathStep | None) -> PathStep:
+        adopt: Callable[[PathStep], PathStep] = parent.add if parent else lambda step: step
         if exchange is None:
             return adopt(self._queue_step(queue or "", ""))
-        root = adopt(self._step(Kind.EXCHANGE, exchange))
+        root = adopt(self._step(StepKind.EXCHANGE, exchange))
         if (start := self._vhost.exchanges.get(exchange)) is None:
             return root
         self._is_retained = self._message.retain and exchange == TOPIC_EXCHANGE
@@ -62,14 +64,14 @@ class Visit:
         crossings = [self._crossing(step, flow) for step, flow in self._unwanted]
         for name, (step, before, flow) in self._filled.items():
             if self._length(name) == before:
-                step.end(Result.REPEAT, "it has come here by another way")
+                step.end(StepResult.REPEAT, "it has come here by another way")
             elif flow:
                 crossings.append(self._crossing(step, flow))
             else:
                 crossings += self._leave(step)
         return crossings
 
-    def _branch(self, exchange: Exchange, steps: dict[Exchange, Step]) -> Iterator[Exchange]:
+    def _branch(self, exchange: Exchange, steps: dict[Exchange, PathStep]) -> Iterator[Exchange]:
         step, message = steps[exchange], self._message
         flows = self._network.copiers.get((self._site, self._vhost.name, exchange.name), [])
         by_buffer = {flow.buffer: flow for flow in flows}
@@ -82,7 +84,7 @@ class Visit:
             via = _show(bindings[target], exchange) if target in bindings else "alternate" if exchange.name else ""
             if isinstance(target, Exchange):
                 if target not in steps:
-                    steps[target] = step.add(self._step(Kind.EXCHANGE, target.name, via))
+                    steps[target] = step.add(self._step(StepKind.EXCHANGE, target.name, via))
                     yield target
             elif (flow := by_buffer.get(target.name)) and _is_known_echo(step, flow):
                 continue
@@ -94,77 +96,71 @@ class Visit:
             if flow.buffer not in self._filled and not _is_known_echo(step, flow):
                 self._pass_by(step, flow)
         if step.is_elsewhere and (exchange.name or not targets):
-            step.result, step.reason = Result.ARRIVES, "no file tells what else is bound there"
+            step.result, step.reason = StepResult.ARRIVES, "no file tells what else is bound there"
         elif (self._vhost.name, exchange.name) in self._site.assumed:
             step.condition = f"a client declares the exchange {exchange.name} at {step.site}"
         elif not targets:
-            step.result, step.reason = Result.UNROUTED, self._why_not(exchange, flows)
+            step.result, step.reason = StepResult.UNROUTED, self._why_not(exchange, flows)
             if exchange.name and (miss := nearest(self._candidates(exchange, flows), message)):
                 step.notes.append(f"nearest: {miss}")
 
-    def _pass_by(self, parent: Step, flow: Flow) -> None:
+    def _pass_by(self, parent: PathStep, flow: Flow) -> None:
         """A link that did not get it, but could have."""
         message, patterns = self._message, flow.shovel.source.patterns
         if patterns and not any(matches(pattern.binding_key, message.key) for pattern in patterns):
             return
         step, downstream = self._link_step(flow), self._vhost.federation.downstreams.get(flow.buffer)
         if flow.refusal or (downstream and flow.obstacle):
-            parent.add(step).end(Result.REFUSED, flow.refusal or flow.obstacle)
+            parent.add(step).end(StepResult.REFUSED, flow.refusal or flow.obstacle)
         elif downstream is None or has_passed(message, flow.goal.name):
             return
         elif not downstream.carries([message.key]):
-            parent.add(step).end(Result.REFUSED, "the key is not within the `subscribe` patterns of its user")
+            parent.add(step).end(StepResult.REFUSED, "the key is not within the `subscribe` patterns of its user")
         elif not downstream.may_take(message):
-            parent.add(step).end(Result.STOPS, f"`max_hops` is {downstream.record.options.max_hops}")
+            parent.add(step).end(StepResult.STOPS, f"`max_hops` is {downstream.record.options.max_hops}")
         else:
             who = "a client" if flow.goal.routes else "something"
             step.condition = f"{who} at {flow.goal.name}, or beyond, subscribes or binds to it"
             self._unwanted.append((parent.add(step), flow))
 
-    def _leave(self, step: Step) -> Iterator[Crossing]:
+    def _leave(self, step: PathStep) -> Iterator[Crossing]:
         flows = self._network.readers.get((self._site, self._vhost.name, step.name), [])
         movers = [flow for flow in flows if not (flow.refusal or flow.shovel.paused or flow.shovel.federating)]
-        if movers and step.kind is Kind.QUEUE:
-            step.result = Result.PASSES
+        if movers and step.kind is StepKind.QUEUE:
+            step.result = StepResult.PASSES
         for flow in flows:
             link = step.add(self._link_step(flow))
             if flow.refusal:
-                link.end(Result.REFUSED, flow.refusal)
+                link.end(StepResult.REFUSED, flow.refusal)
                 continue
             if not flow.shovel.federating:
-                if len(movers) > 1 and step.kind is Kind.QUEUE:
+                if len(movers) > 1 and step.kind is StepKind.QUEUE:
                     link.condition = f"{link.name} is first to take it from {step.name}"
-            elif any(each.kind is Kind.QUEUE and each.site == flow.goal.name for each in step.way()[-3:-2]):
+            elif any(each.kind is StepKind.QUEUE and each.site == flow.goal.name for each in step.path()[-3:-2]):
                 step.children.pop()
                 continue
             else:
                 link.condition = f"a consumer at {flow.goal.name} has room, and none at {step.site} has"
             yield self._crossing(link, flow)
 
-    def _crossing(self, step: Step, flow: Flow) -> Crossing:
-        message, federation_header = self._message, self._message.federation_header
-        if (
-            flow.shovel.federating
-            and flow.shovel.source.exchange
-            and (federation_header is None or not federation_header.store)
-        ):
-            message = replace(
-                message,
-                federation_header=FederationHeader(
-                    self._site.broker.store_id, self._serial, federation_header.hops if federation_header else 0
-                ),
-            )
-        if self._site.routes is None and not step.condition and any(each.is_link for each in step.way()[:-1]):
+    def _crossing(self, step: PathStep, flow: Flow) -> Crossing:
+        message, header = self._message, self._message.federation_header
+        if flow.shovel.federating and flow.shovel.source.exchange and (header is None or not header.store):
+            header = FederationHeader(self._site.broker.store_id, self._serial, header.hops if header else 0)
+            message = replace(message, federation_header=header)
+        if self._site.routes is None and not step.condition and any(each.is_link for each in step.path()[:-1]):
             step.condition = f"{self._site.name} passes it on"
         return Crossing(step, flow, Delivery(self._serial, message))
 
-    def _step(self, kind: Kind, name: str, via: str = "") -> Step:
+    def _step(self, kind: StepKind, name: str, via: str = "") -> PathStep:
         site = self._site
-        return Step(kind, name, site.name, self._vhost.name, self._message.key, via, is_elsewhere=site.routes is None)
+        return PathStep(
+            kind, name, site.name, self._vhost.name, self._message.key, via, is_elsewhere=site.routes is None
+        )
 
-    def _queue_step(self, name: str, via: str) -> Step:
-        step = self._step(Kind.STREAM if name in self._vhost.streams else Kind.QUEUE, name, via)
-        step.result = Result.ARRIVES
+    def _queue_step(self, name: str, via: str) -> PathStep:
+        step = self._step(StepKind.STREAM if name in self._vhost.streams else StepKind.QUEUE, name, via)
+        step.result = StepResult.ARRIVES
         self._filled[name] = step, self._length(name), None
         queue = self._vhost.queues.get(name)
         if queue is not None and queue.settings.kind == QUORUM:
@@ -175,12 +171,12 @@ class Visit:
             step.notes.append(f"if it expires or is rejected, it goes to {where}")
         return step
 
-    def _link_step(self, flow: Flow) -> Step:
+    def _link_step(self, flow: Flow) -> PathStep:
         shovel, key = flow.shovel, self._message.key
         fitting = (pattern for pattern in shovel.source.patterns if matches(pattern.binding_key, key))
         via = next((f"{pattern.syntax.value} {pattern.text}" for pattern in fitting), "")
-        kind = Kind.FEDERATION if shovel.federating else Kind.SHOVEL
-        return Step(kind, shovel.name, flow.owner.name, shovel.vhost, key, via, notes=list(flow.doubts))
+        kind = StepKind.FEDERATION if shovel.federating else StepKind.SHOVEL
+        return PathStep(kind, shovel.name, flow.owner.name, shovel.vhost, key, via, notes=list(flow.doubts))
 
     def _length(self, name: str) -> int:
         stream = self._vhost.streams.get(name)
@@ -193,28 +189,28 @@ class Visit:
             return f"no file declares a queue of that name{did_you_mean(name, queues)}"
         return "no binding in the files matches" if exchange.bindings or flows else "the files bind nothing to it"
 
-    def _candidates(self, exchange: Exchange, flows: list[Flow]) -> Iterator[Candidate]:
+    def _candidates(self, exchange: Exchange, flows: list[Flow]) -> Iterator[MissedBinding]:
         kind, buffers = exchange.settings.type, {flow.buffer for flow in flows}
         for binding in (edge.binding for edge in exchange.bindings.values()):
             if binding.destination not in buffers:
                 what = "stream" if binding.destination in self._vhost.streams else "queue"
                 owner = f"{'exchange' if binding.to_exchange else what} {binding.destination}"
                 headers = binding.arguments if kind is ExchangeType.HEADERS else None
-                yield Candidate(owner, binding.key, kind is ExchangeType.TOPIC, headers)
+                yield MissedBinding(owner, binding.key, kind is ExchangeType.TOPIC, headers)
         for flow in flows:
             is_pattern = flow.shovel.federating is not None or kind is ExchangeType.TOPIC
             keys = [pattern.binding_key for pattern in flow.shovel.source.patterns]
             if not (is_pattern and any(matches(key, self._message.key) for key in keys)):
                 owner = f"{'federation' if flow.shovel.federating else 'shovel'} {flow.shovel.name}"
-                yield from (Candidate(owner, key, is_pattern) for key in keys)
+                yield from (MissedBinding(owner, key, is_pattern) for key in keys)
 
 
-def _is_known_echo(step: Step, flow: Flow) -> bool:
+def _is_known_echo(step: PathStep, flow: Flow) -> bool:
     """At another broker, federation tells by `x-received-from` which sites a message has passed."""
     if not step.is_elsewhere or not flow.shovel.federating:
         return False
-    federation_header = takewhile(lambda each: each.kind is not Kind.SHOVEL, reversed(step.way()))
-    return any(each.site == flow.goal.name for each in federation_header)
+    since_shovel = takewhile(lambda each: each.kind is not StepKind.SHOVEL, reversed(step.path()))
+    return any(each.site == flow.goal.name for each in since_shovel)
 
 
 def _show(binding: Binding, exchange: Exchange) -> str:
