@@ -75,7 +75,7 @@ class Closed(LinkError):
 
 
 class Incoming:
-    """What one read completed."""
+    """What one read from the broker completed, sorted by who needs it."""
 
     def __init__(self) -> None:
         self.contents: list[Content] = []
@@ -86,6 +86,8 @@ class Incoming:
 
 
 class AmqpOwner(Owner, Protocol):
+    """The source or destination that uses a connection."""
+
     def received(self, batch: Incoming) -> None: ...
 
 

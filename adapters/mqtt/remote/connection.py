@@ -68,6 +68,8 @@ class HungUp(LinkError):
 
 
 class MqttOwner(Owner, Protocol):
+    """The session that uses a connection."""
+
     def received(self, publishes: list[Publish], acks: list[tuple[int, int]]) -> None:
         """All of one read. Each ack is a packet id and a reason code."""
 
@@ -147,9 +149,8 @@ class MqttClient(ClientConnection[MqttOwner]):
 
     def publish(self, topic: bytes, body: bytes, qos: int, retain: bool, properties: bytes) -> int:
         """Returns the packet id. `properties` has its length in front. Follow with `flush`."""
-        return self._client.publish(
-            topic.decode(), body, qos, retain, cast(Properties, PackedProperties(properties))
-        ).mid
+        packed = cast(Properties, PackedProperties(properties))
+        return self._client.publish(topic.decode(), body, qos, retain, packed).mid
 
     def acknowledge(self, packet_id: int, qos: int) -> None:
         self._pipe.send(encode_ack(codes.PUBACK if qos == 1 else codes.PUBREC, packet_id))
