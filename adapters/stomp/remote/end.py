@@ -49,10 +49,10 @@ class SourceReconnectState:
 
     def __init__(self, first_patience: float) -> None:
         self.was_refused = False  # its last subscription
-        self.is_strained = False  # the last message to arrive had been delivered before
+        self.last_was_redelivered = False
         self.room = 0  # prefetch that is set aside for unreadable messages
         # Unreadable messages that have lost a delivery, each with the failed tries to give it back.
-        self.worn: dict[str, int] = {}
+        self.returned: dict[str, int] = {}
         self.patience = first_patience  # how long a source may stay away for the messages that it still holds
         self._first_patience = first_patience
         self._settled: Counter[int] = Counter()
@@ -81,14 +81,14 @@ class SourceReconnectState:
             del self._settled[digest]
         return True
 
-    def wear(self, ids: Iterable[str]) -> None:
+    def mark_returned(self, ids: Iterable[str]) -> None:
         for id in ids:
-            self.worn.setdefault(id, 0)
-        while len(self.worn) > _MOST_REMEMBERED:
-            del self.worn[next(iter(self.worn))]
+            self.returned.setdefault(id, 0)
+        while len(self.returned) > _MOST_REMEMBERED:
+            del self.returned[next(iter(self.returned))]
 
     def is_renewable(self, id: str) -> bool:
-        return self.worn.get(id, _RENEWAL_TRIES) < _RENEWAL_TRIES
+        return self.returned.get(id, _RENEWAL_TRIES) < _RENEWAL_TRIES
 
 
 def _digest(broker_id: str, message: Message) -> int:

@@ -25,7 +25,7 @@ from broker.model.message import Message
 # A prefetch counts messages, and not every broker has one. Past this we stop reading.
 _WAITING_BYTES: Final = 8 << 20
 _MOST_ROOM: Final = 20_000
-_WORN_RETURNS: Final = 3  # from then on a small prefetch outlasts a restart, although it can cost the order
+_MANY_RETURNS: Final = 3  # from then on a small prefetch outlasts a restart, although it can cost the order
 _DECLARING: Final = "declaring"
 _SUBSCRIBED: Final = "subscribed"
 _FIRST_FEW: Final = 4
@@ -142,8 +142,8 @@ class StompSource(StompEnd):
         self._is_passing = False
         self.counts_returns = False
         self.has_seen_returns = self.is_returning = False
-        self._worn_mark = f"stomp worn {state.remote.name} {self.name} {self.destination}"
-        self._is_worn = state.local_site.checkpoints.get(self._worn_mark) is not None
+        self._often_returned_mark = f"stomp worn {state.remote.name} {self.name} {self.destination}"
+        self._is_often_returned = state.local_site.checkpoints.get(self._often_returned_mark) is not None
         self._subscribed = asyncio.Event()
         self._error: LinkError | None = None  # why the connection has ended
         self._timer: asyncio.TimerHandle | None = None
@@ -256,7 +256,7 @@ class StompSource(StompEnd):
         """Only acknowledgements go this way."""
 
     def failed(self, error: LinkError) -> None:
-        self._remembered.wear(self._unreadable)
+        self._remembered.mark_returned(self._unreadable)
         self._drain(error)
 
     async def _connect(self) -> None:
@@ -281,7 +281,7 @@ class StompSource(StompEnd):
             headers["subscription-type"] = ROUTING_TYPES[self.type]
         # A JMS consumer rejects what has been delivered too often. A topic's selector cannot change without a loss.
         if dialect.is_classic and not self._is_topic:
-            self._excluded, headers = exclusion(self._remembered.worn)
+            self._excluded, headers = exclusion(self._remembered.returned)
         headers |= self._position.headers()
         address = dialect.prefix_for(self.destination, self.type) + self.destination
         self._subscriptions = _Subscriptions(self.connection, dialect, address, self.name, headers)
@@ -310,7 +310,7 @@ class StompSource(StompEnd):
     def _subscribe(self) -> None:
         remembered = self._remembered
         remembered.subscribed()
-        is_wary = self._is_worn or (remembered.is_strained and not self.dialect.is_classic)
+        is_wary = self._is_often_returned or (remembered.last_was_redelivered and not self.dialect.is_classic)
         first = _FIRST_FEW if is_wary else self._spec.window
         self._subscriptions.start(self._spec.window, remembered.room, 1 if self._window == 1 else first)
         if self._queue is not None:
@@ -322,14 +322,14 @@ class StompSource(StompEnd):
     def _take(self, frame: Frame) -> None:
         dialect, remembered, headers = self.dialect, self._remembered, frame.headers
         ack_id, subscription = self.connection.ack_id(frame), headers.get("subscription", self.name)
-        broker_id, remembered.is_strained = dialect.broker_id(frame), headers.get("redelivered") == "true"
+        broker_id, remembered.last_was_redelivered = dialect.broker_id(frame), headers.get("redelivered") == "true"
         if dialect.is_artemis:
             self._unreadable.pop(broker_id, None)  # it was only late
             self._subscriptions.make_way(len(frame.body))
-        if remembered.is_strained or self.is_returning or self._is_worn:
-            self._count_returns(dialect.returns_of(frame) if remembered.is_strained else 0)
+        if remembered.last_was_redelivered or self.is_returning or self._is_often_returned:
+            self._count_returns(dialect.returns_of(frame) if remembered.last_was_redelivered else 0)
         message = dialect.to_message(frame, self.type)
-        if (broker_id or remembered.is_strained) and remembered.was_settled(broker_id, message):
+        if (broker_id or remembered.last_was_redelivered) and remembered.was_settled(broker_id, message):
             self.connection.ack(ack_id, subscription)
             self._subscriptions.acknowledged(1)
             return
@@ -346,9 +346,11 @@ class StompSource(StompEnd):
         self.is_returning = returns > 0
         if returns:
             self.counts_returns = self.has_seen_returns = True
-        if self._is_worn != (returns >= _WORN_RETURNS):
-            self._is_worn = not self._is_worn
-            self.state.local_site.checkpoints.set(self._worn_mark, b"worn" if self._is_worn else None)
+        if self._is_often_returned != (returns >= _MANY_RETURNS):
+            self._is_often_returned = not self._is_often_returned
+            self.state.local_site.checkpoints.set(
+                self._often_returned_mark, b"worn" if self._is_often_returned else None
+            )
 
     def _leave(self, id: str, frame: Frame | None) -> None:
         """An unreadable message takes prefetch for good, and at Artemis it must be renewed while nobody holds it."""
@@ -359,7 +361,7 @@ class StompSource(StompEnd):
             remembered.room, self._must_reopen = min(4 * self._unreadable_cost, _MOST_ROOM), True
         if self._queue is not None:
             if frame is not None and frame.headers.get("redelivered") == "true":
-                remembered.wear([id])
+                remembered.mark_returned([id])
             self._must_reopen |= remembered.is_renewable(id)
 
     def _pass_on(self) -> None:
@@ -392,7 +394,7 @@ class StompSource(StompEnd):
             self._deliveries.clear()
             self._waiting.clear()
             if self.dialect.is_classic:
-                self._remembered.worn.clear()
+                self._remembered.returned.clear()
         elif not self._must_reopen:
             return
         self._subscriptions.end()

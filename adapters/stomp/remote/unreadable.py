@@ -85,14 +85,14 @@ def exclusion(ids: Collection[str]) -> tuple[list[str], dict[str, str]]:
 
 
 async def renew(management: ArtemisManagement, queue: str, state: SourceReconnectState) -> None:
-    """Moves each worn message to the end of its own queue, where Artemis counts its deliveries from nought."""
-    ids = [id for id in state.worn if state.is_renewable(id) and id.isdecimal()]
+    """Moves each returned message to the end of its own queue, where Artemis counts its deliveries from nought."""
+    ids = [id for id in state.returned if state.is_renewable(id) and id.isdecimal()]
     moves = [management.call(f"queue.{queue}", "moveMessage", int(id), queue) for id in ids]
     for id, has_moved in zip(ids, await asyncio.gather(*moves), strict=True):
         if has_moved:
-            del state.worn[id]
+            del state.returned[id]
         elif has_moved is not None or management.is_available:  # it is gone, or a dead connection still holds it
-            state.worn[id] += 1
+            state.returned[id] += 1
 
 
 class BodyScreen:
