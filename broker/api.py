@@ -3,7 +3,6 @@
 from broker.access.regex_permissions import Permission, RegexPermissions, TopicPermission, expanded, matcher
 from broker.broker import Broker
 from broker.inspect.trace_query import Tracer, TraceScope
-from broker.queues.browser import Browser
 from broker.queues.queue import Queue
 from broker.queues.subscription import (
     ACK_TIMEOUT_MS,
@@ -27,7 +26,7 @@ from broker.session.link_session import Depth, LinkSession
 from broker.session.login import EXPIRED, Login, Peer, check_vhost
 from broker.session.partial_bindings import bind_granted, regrant, unbind_granted
 from broker.session.session import Session
-from broker.session.stream_consumers import MAX_CONSUMERS, ConsumerGroups
+from broker.session.stream_consumers import ConsumerGroups
 from broker.session.stream_subscription import StreamSubscription
 from broker.session.streams import Streams
 from broker.store.dedup import NEW, DedupWindow, Seen
@@ -45,7 +44,6 @@ __all__ = [
     "BATCH",
     "EXPIRED",
     "LAST_RESORT",
-    "MAX_CONSUMERS",
     "MAX_IN_FLIGHT",
     "NEVER",
     "NEW",
@@ -55,7 +53,6 @@ __all__ = [
     "AdminSession",
     "Arrivals",
     "Broker",
-    "Browser",
     "CancelReason",
     "ConsumeOptions",
     "ConsumerGroup",

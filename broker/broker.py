@@ -12,6 +12,7 @@ from broker.model.clock import Clock
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Credentials, Identity, IdentityProvider
 from broker.model.settings import DedupSettings, Limits
+from broker.model.stream_settings import StreamLimits
 from broker.restore import restore
 from broker.routing.exchange import Place
 from broker.routing.vhost import Vhost
@@ -54,7 +55,7 @@ class Broker:
         self.limit_watchers: set[Callable[[], None]] = set()  # called when `limits` is replaced
         self._connected: set[Login] = set()  # those that count toward `limits.connections`
         self._accounts: dict[str, UserState] = {}
-        self.backpressure.rationing.holders = self._places
+        self.backpressure.disk_shares.holders = self._places
 
     @classmethod
     async def open(
@@ -66,9 +67,10 @@ class Broker:
         authenticator: IdentityProvider,
         rename: bool = False,
         clock: Clock | None = None,
+        stream_limits: StreamLimits | None = None,
     ) -> Self:
         """Read the store. Once the route file is applied, call `start`."""
-        context = Context(store, site, limits, clock or Clock())
+        context = Context(store, site, limits, clock or Clock(), stream_limits or StreamLimits())
         state = context.journal.state
         if state.site != site and not rename:
             raise StoreError(

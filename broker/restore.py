@@ -12,7 +12,6 @@ from broker.model.effective import effective
 from broker.model.names import MQTT_QUEUES, SITE_BUFFERS, is_parking, recovered_name
 from broker.model.settings import DEFAULT_VHOST, Binding, ExchangeSettings, QueueSettings, Use
 from broker.model.stream_settings import StreamSettings
-from broker.queues.browser import Browser
 from broker.queues.queue import Queue
 from broker.routing import retained
 from broker.routing.federate import restore_federation
@@ -21,8 +20,8 @@ from broker.runtime.context import Context
 from broker.store.pages import Page
 from broker.store.recovery import recover_pages
 from broker.streams.link_cursors import CURSOR_RECORD, CursorRecord
-from broker.streams.log import ENDS_RECORD, LogBounds, forget_when_swept
-from broker.streams.offsets import MARK_RECORD, PRODUCER, NamedOffset
+from broker.streams.log import BOUNDS_RECORD, LogBounds, forget_when_swept
+from broker.streams.offsets import OFFSET_RECORD, PRODUCER, NamedOffset
 from broker.streams.stream import STREAM_RECORD, Stream, StreamRecord
 
 log = logging.getLogger("crossdock.store")
@@ -33,13 +32,15 @@ _RELEASED_BUFFER_BYTES: Final = 1 << 30  # the bound that release 0.1.0 gave eac
 
 async def restore_streams(context: Context, vhost_named: Callable[[str], Vhost]) -> None:
     chunks = await context.chunk_store.recover()
-    ends = {int(key): msgpack.decode(value, type=LogBounds) for key, value in context.records.take(ENDS_RECORD).items()}
+    bounds = {
+        int(key): msgpack.decode(value, type=LogBounds) for key, value in context.records.take(BOUNDS_RECORD).items()
+    }
     streams: dict[int, Stream] = {}
     for key, value in context.records.take(STREAM_RECORD).items():
         (vhost_name, name), record = msgpack.decode(key, type=tuple[str, str]), msgpack.decode(value, type=StreamRecord)
         stream = streams[record.number] = vhost_named(vhost_name).add_stream(name, record)
-        stream.log.restore(chunks.pop(record.number, []), ends.pop(record.number, None))
-    _restore_marks(context, streams)
+        stream.log.restore(chunks.pop(record.number, []), bounds.pop(record.number, None))
+    _restore_offsets(context, streams)
     for key, value in context.records.take(CURSOR_RECORD).items():
         (vhost_name, owner), stored = (
             msgpack.decode(key, type=tuple[str, str]),
@@ -47,25 +48,27 @@ async def restore_streams(context: Context, vhost_named: Callable[[str], Vhost])
         )
         vhost = vhost_named(vhost_name)
         vhost.cursors.of(owner, stored).show_in(vhost.streams.get(stored.stream))
-    for number in sorted({*chunks, *ends}):
-        if number in ends and (ends[number].is_deleted or number not in chunks):
+    for number in sorted({*chunks, *bounds}):
+        if number in bounds and (bounds[number].is_deleted or number not in chunks):
             forget_when_swept(context, number, chunks.get(number, []))
             continue
         vhost, name = vhost_named(DEFAULT_VHOST), recovered_name(number)
         stream = vhost.add_stream(name, StreamRecord(number, f"{number:x}", context.clock.wall_us(), StreamSettings()))
-        stream.log.restore(chunks[number], ends.get(number))
+        stream.log.restore(chunks[number], bounds.get(number))
         vhost.set_stream(name, stream.given)
         log.error("the store has %d messages of no known stream; they are in %s", stream.count, stream.place)
 
 
-def _restore_marks(context: Context, streams: dict[int, Stream]) -> None:
-    marks = [(key, msgpack.decode(value, type=NamedOffset)) for key, value in context.records.take(MARK_RECORD).items()]
-    for key, mark in sorted(marks, key=lambda pair: pair[1].turn):
+def _restore_offsets(context: Context, streams: dict[int, Stream]) -> None:
+    offsets = [
+        (key, msgpack.decode(value, type=NamedOffset)) for key, value in context.records.take(OFFSET_RECORD).items()
+    ]
+    for key, offset in sorted(offsets, key=lambda pair: pair[1].turn):
         number, kind, name = msgpack.decode(key, type=tuple[int, str, str])
         if (stream := streams.get(number)) is None:
-            context.records.put(MARK_RECORD, key, None)
+            context.records.put(OFFSET_RECORD, key, None)
         else:
-            (stream.producers if kind == PRODUCER else stream.positions).restore(name, mark)
+            (stream.producers if kind == PRODUCER else stream.positions).restore(name, offset)
 
 
 async def restore(context: Context, vhost_named: Callable[[str], Vhost]) -> None:
@@ -105,10 +108,10 @@ async def restore(context: Context, vhost_named: Callable[[str], Vhost]) -> None
     for key, value in records.take(retained.RECORD_KIND).items():
         vhost_named(keyed(key)[0]).retained.restore(value)
     for vhost, queue, own in released:
-        await _migrate(context, vhost, queue, own)
+        await _migrate(vhost, queue, own)
 
 
-async def _migrate(context: Context, vhost: Vhost, queue: Queue, pages: list[Page]) -> None:
+async def _migrate(vhost: Vhost, queue: Queue, pages: list[Page]) -> None:
     """Release 0.1.0 did not record what the site uses a queue for. That is found out once, and stored."""
     name, given = queue.name, queue.given
     bound = given.max_bytes if given.link_max_bytes is None else given.link_max_bytes
@@ -119,15 +122,15 @@ async def _migrate(context: Context, vhost: Vhost, queue: Queue, pages: list[Pag
         vhost.set_queue(name, replace(given, max_bytes=None if is_unasked else bound, link_max_bytes=None), Use.BUFFER)
     elif is_parking(name) and effective(given, Use.PARKING) != given:
         # It parked in a client's queue under that one's limits. Otherwise such a name is the client's own affair.
-        if await _has_parked(context, queue):
+        if await _has_parked(queue):
             for page in pages if given.ttl_ms is not None else ():
                 await page.clear_expiry()
             vhost.ensure_queue(name)
         vhost.save_queue(queue)
 
 
-async def _has_parked(context: Context, queue: Queue) -> bool:
-    browser = Browser(context, queue.backlog)
+async def _has_parked(queue: Queue) -> bool:
+    browser = queue.browse()
     if queue.unsettled:  # a link has claimed some, which cannot be seen from here
         return True
     entries = await browser.next(_PEEKED)

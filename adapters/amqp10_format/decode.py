@@ -20,7 +20,7 @@ _MAPS: Final = (0xC1, 0xD1)
 
 
 class Malformed(ValueError):
-    pass
+    """The bytes are not valid AMQP 1.0."""
 
 
 class Symbol(Struct, frozen=True):
@@ -118,6 +118,8 @@ def number(fields: list[Any], index: int, default: int | None = None, bits: int 
 
 
 class Decoder:
+    """Reads one value after another, within limits on their number and depth."""
+
     def __init__(self, data: bytes, at: int = 0) -> None:
         self.at = at
         self._data = data

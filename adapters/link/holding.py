@@ -56,7 +56,7 @@ class HoldingSource:
         self._loop = asyncio.get_running_loop()
         self._held = HeldQueue(broker, session, link, self._pass_on, self.failed)
         # The memory store is less safe than the remote, whatever that counts.
-        self._is_watching = broker.context.journal.store.standing().kind != "memory"
+        self._is_watching = broker.context.journal.store.status().kind != "memory"
         self._unstored: dict[int, tuple[Delivery, int]] = {}  # unsettled at the remote, each with when it arrived
         self._window = 0  # that the link allows
         self._stored_at_resume = 0

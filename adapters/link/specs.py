@@ -11,12 +11,11 @@ from adapters.link.keys import Address, Form, Options
 from broker.model.message import Message
 from broker.model.settings import DEFAULT_VHOST, Federating, QueueSettings, Rate
 
+MAX_WINDOW: Final = 65_536  # of messages that a link has sent and that are not settled
+
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-MAX_WINDOW: Final = 65_536  # of messages that a link has sent and that are not settled
 
 
 @dataclass(frozen=True, slots=True)

@@ -66,7 +66,7 @@ class Publishers:
             self._append(number, publisher, entries)
 
     def _obstacle(self, stream: Stream) -> str:
-        return self._broker.backpressure.rationing.obstacle([stream], False)
+        return self._broker.backpressure.disk_shares.obstacle([stream], False)
 
     def _append(self, number: int, publisher: _Publisher, entries: list[PublishEntry]) -> None:
         stream, name = publisher.stream, publisher.name

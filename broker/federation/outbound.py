@@ -6,7 +6,7 @@ from typing import Any, Final
 from msgspec import msgpack
 
 from broker.federation.interest import Interest
-from broker.federation.records import DOWNSTREAM_RECORD, WANT_RECORD, DownstreamRecord
+from broker.federation.records import DOWNSTREAM_RECORD, INTEREST_RECORD, DownstreamRecord
 from broker.federation.seen import SeenSet
 from broker.model.federation import (
     EVERYTHING,
@@ -26,20 +26,20 @@ from broker.model.topics import TopicTrie
 from broker.store.records import Records
 
 # Past this, a site is taken to want everything, which costs bytes on the line but loses nothing.
-MAX_WANTS: Final = 200_000
+MAX_SELECTORS: Final = 200_000
 _CACHE_BYTES: Final = 1 << 20
 _CACHED_KEY_BYTES: Final = 200
 
 
 class Downstream:
-    """The sending side of one link. `name` is that of its buffer."""
+    """The sending side of one federation link. `name` is that of its buffer."""
 
     def __init__(self, federated: "FederatedExchange", name: str, record: DownstreamRecord) -> None:
         self.federated = federated
         self.name = name
         self.record = record
-        self.wants: Changes = {}
-        self.limited_wants = 0  # those on whose way some link has `max_hops`
+        self.selectors: Changes = {}  # what the receiving site wants
+        self.limited_selectors = 0  # those on whose path some link has `max_hops`
         self.lacks_retained = False  # the buffer may have refused a retained value
         self._patterns: TopicTrie[bytes] = TopicTrie()
         for pattern in record.options.patterns:
@@ -50,18 +50,20 @@ class Downstream:
         return not options.only_replies and (not options.patterns or any(map(self._patterns.match, keys)))
 
     def may_take(self, message: Message) -> bool:
-        federation_header, max_hops = message.federation_header, self.record.options.max_hops
-        if federation_header is None or not federation_header.hops:
+        header, max_hops = message.federation_header, self.record.options.max_hops
+        if header is None or not header.hops:
             return True
-        if max_hops is not None and federation_header.hops >= max_hops:
+        if max_hops is not None and header.hops >= max_hops:
             return False
         # A site that was wiped needs even its own retained values back. Their versions keep them from circling.
-        if federation_header.kind is FederationKind.SNAPSHOT:
+        if header.kind is FederationKind.SNAPSHOT:
             return not message.path or message.path[-1].site != self.record.peer
         return not has_passed(message, self.record.peer)
 
 
 class FederatedExchange:
+    """An exchange that other sites take messages from, with an index of what each wants."""
+
     def __init__(self, records: Records, site: str, vhost: str, exchange: str) -> None:
         self.interest = Interest(site)
         self.seen = SeenSet(records, vhost, exchange)
@@ -76,7 +78,7 @@ class FederatedExchange:
     @property
     def counts_hops(self) -> bool:
         """Whether a copy with fewer hops might get further than one with more."""
-        return any(downstream.limited_wants for downstream in self.downstreams.values())
+        return any(downstream.limited_selectors for downstream in self.downstreams.values())
 
     def wanting(self, message: Message, is_retained: bool = False) -> list[Downstream]:
         if is_retained or self._by_headers or message.more_keys:
@@ -98,28 +100,28 @@ class FederatedExchange:
         )
 
     def remove(self, downstream: Downstream) -> None:
-        self.set_wants(downstream, dict.fromkeys(downstream.wants, ()))
+        self.set_interest(downstream, dict.fromkeys(downstream.selectors, ()))
         del self.downstreams[downstream.name]
         self._records.put(DOWNSTREAM_RECORD, msgpack.encode((self._vhost, downstream.name)), None)
 
-    def set_wants(self, downstream: Downstream, changes: Changes, save: bool = True) -> None:
-        for selector, ways in changes.items():
-            if ways and selector not in downstream.wants and len(downstream.wants) >= MAX_WANTS:
+    def set_interest(self, downstream: Downstream, changes: Changes, save: bool = True) -> None:
+        for selector, paths in changes.items():
+            if paths and selector not in downstream.selectors and len(downstream.selectors) >= MAX_SELECTORS:
                 selector = EVERYTHING
-            if ways != downstream.wants.get(selector, ()):
-                self._set_want(downstream, selector, ways)
+            if paths != downstream.selectors.get(selector, ()):
+                self._set_selector(downstream, selector, paths)
                 if save:
                     key = msgpack.encode((self._vhost, downstream.name, selector))
-                    self._records.put(WANT_RECORD, key, msgpack.encode(ways) if ways else None)
+                    self._records.put(INTEREST_RECORD, key, msgpack.encode(paths) if paths else None)
 
-    def _set_want(self, downstream: Downstream, selector: bytes, ways: tuple[InterestPath, ...]) -> None:
-        options, before = downstream.record.options, downstream.wants.pop(selector, ())
-        if ways:
-            downstream.wants[selector] = ways
-        if bool(ways) != bool(before):
-            self._index(downstream, selector, bool(ways))
-        downstream.limited_wants += _is_limited(ways, options) - _is_limited(before, options)
-        onward = [] if options.only_replies else [_one_hop_earlier(way, options.max_hops) for way in ways]
+    def _set_selector(self, downstream: Downstream, selector: bytes, paths: tuple[InterestPath, ...]) -> None:
+        options, before = downstream.record.options, downstream.selectors.pop(selector, ())
+        if paths:
+            downstream.selectors[selector] = paths
+        if bool(paths) != bool(before):
+            self._index(downstream, selector, bool(paths))
+        downstream.limited_selectors += _is_limited(paths, options) - _is_limited(before, options)
+        onward = [] if options.only_replies else [_one_hop_earlier(path, options.max_hops) for path in paths]
         for part in narrowed(selector, options.patterns):
             self.interest.learn(part, (downstream, selector), onward)
 
@@ -150,10 +152,10 @@ class FederatedExchange:
         self._cache, self._cache_bytes = {}, 0
 
 
-def _is_limited(ways: tuple[InterestPath, ...], options: Federating) -> bool:
-    return any(way.reach < UNLIMITED_REACH or options.max_hops is not None for way in ways)
+def _is_limited(paths: tuple[InterestPath, ...], options: Federating) -> bool:
+    return any(path.reach < UNLIMITED_REACH or options.max_hops is not None for path in paths)
 
 
-def _one_hop_earlier(way: InterestPath, max_hops: int | None) -> InterestPath:
-    reach = way.reach if max_hops is None else min(way.reach, max_hops)
-    return way if reach >= UNLIMITED_REACH else InterestPath(way.sites, max(reach - 1, 0))
+def _one_hop_earlier(path: InterestPath, max_hops: int | None) -> InterestPath:
+    reach = path.reach if max_hops is None else min(path.reach, max_hops)
+    return path if reach >= UNLIMITED_REACH else InterestPath(path.sites, max(reach - 1, 0))

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from broker.model.settings import Federating
 
 DOWNSTREAM_RECORD: Final = "feed"
-WANT_RECORD: Final = "want"
+INTEREST_RECORD: Final = "want"
 
 
 class DownstreamRecord(Struct):

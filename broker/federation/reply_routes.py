@@ -5,11 +5,12 @@ from typing import Final
 
 from msgspec import msgpack
 
+from broker.model.clock import Clock
 from broker.model.message import Message
 from broker.model.properties import may_want_reply, properties_of
 from broker.model.reply_addresses import TOPIC_AS_QUEUE, queue_behind, reply_as_queue
 from broker.model.settings import TOPIC_EXCHANGE
-from broker.runtime.context import Context
+from broker.store.records import Records
 
 RECORD_KIND: Final = "reply address"
 MAX_ADDRESSES: Final = 50_000
@@ -39,16 +40,19 @@ class ReplyRoutes:
     for each request, and are not.
     """
 
-    def __init__(self, context: Context, vhost: str, purpose: str, added: Callable[[Address], None]) -> None:
+    def __init__(
+        self, clock: Clock, records: Records, vhost: str, purpose: str, added: Callable[[Address], None]
+    ) -> None:
         self.links: dict[Address, dict[str, str]] = {}
-        self._context = context
+        self._clock = clock
+        self._records = records
         self._owner = (vhost, purpose)
         self._added = added
         self._noted_at: dict[Address, int] = {}  # oldest first
 
     def note(self, address: Address, slot: str, link: str) -> None:
         """A later link in the same slot replaces the earlier."""
-        now, links = self._context.clock.now(), self.links.get(address)
+        now, links = self._clock.now(), self.links.get(address)
         if links is None:
             links = self.links[address] = {}
             self._added(address)
@@ -84,4 +88,4 @@ class ReplyRoutes:
     def _save(self, address: Address, value: tuple[int, dict[str, str]] | None) -> None:
         if not address[0]:
             key = msgpack.encode((*self._owner, address[1]))
-            self._context.records.put(RECORD_KIND, key, None if value is None else msgpack.encode(value))
+            self._records.put(RECORD_KIND, key, None if value is None else msgpack.encode(value))

@@ -55,6 +55,8 @@ class _Origin:
 
 
 class SeenSet:
+    """The serials that one exchange has taken, by the store that they came from."""
+
     def __init__(self, records: Records, vhost: str, exchange: str) -> None:
         self.runs = 0
         self._records = records

@@ -13,6 +13,8 @@ LONGEST_DOWNTIME_MS: Final = 30 * 86_400_000
 
 
 class Clock:
+    """Site time in milliseconds, which goes on from where the last run left it."""
+
     def __init__(self, wall: Callable[[], float] | None = None) -> None:
         self._wall = wall or time.time
         self._loop = asyncio.get_running_loop()
@@ -42,6 +44,8 @@ class Clock:
 
 
 class Timer:
+    """Calls back once at a moment of site time."""
+
     __slots__ = ("_at", "_clock", "_ring", "_timer")
 
     def __init__(self, clock: Clock, ring: Callable[[], None]) -> None:

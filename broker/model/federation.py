@@ -18,7 +18,7 @@ HEADERS: Final = b"h"
 EVERYTHING: Final = TOPIC + REST
 MAX_SELECTOR_BYTES: Final = 4096
 MAX_HOPS: Final = 64
-MAX_WAYS: Final = 4  # with a limit on hops, and as many without
+MAX_PATHS: Final = 4  # with a limit on hops, and as many without
 UNLIMITED_REACH: Final = 1 << 16
 
 
@@ -55,12 +55,14 @@ def narrowed(selector: bytes, patterns: Sequence[bytes]) -> list[bytes]:
 
 
 class InterestPath(Struct, array_like=True, frozen=True):
+    """The sites through which one subscriber's interest came."""
+
     sites: Annotated[tuple[Annotated[str, Meta(max_length=255)], ...], Meta(max_length=MAX_HOPS)]  # the nearest first
     reach: Annotated[int, Meta(ge=0)] = UNLIMITED_REACH  # the most hops that a message may have made on arriving
 
 
-InterestPaths = Annotated[tuple[InterestPath, ...], Meta(max_length=2 * MAX_WAYS)]
-Changes = dict[bytes, InterestPaths]  # by selector; no ways means that it is no longer wanted
+InterestPaths = Annotated[tuple[InterestPath, ...], Meta(max_length=2 * MAX_PATHS)]
+Changes = dict[bytes, InterestPaths]  # by selector; no paths means that it is no longer wanted
 
 
 def has_passed(message: Message, site: str) -> bool:

@@ -9,6 +9,8 @@ from broker.model.settings import Rate
 
 
 class Credentials(Struct, frozen=True):
+    """What a client gives to log in."""
+
     user: str | None = None
     password: bytes = b""  # or a token
     address: str = ""  # of the peer, for the log
@@ -32,6 +34,8 @@ class Grants(Struct, frozen=True):
 
 
 class Identity(Struct, frozen=True):
+    """A user who has logged in, with all that they may do."""
+
     user: str
     vhosts: tuple[str, ...] | None = None  # None is all of them
     sites: tuple[str, ...] = ("*",)  # globs for the names under which it may link in
@@ -47,6 +51,8 @@ class Identity(Struct, frozen=True):
 
 
 class IdentityProvider(Protocol):
+    """Checks credentials for the core."""
+
     async def identify(self, login: Credentials) -> Identity:
         """Raises Refused with the reason LOGIN."""
 

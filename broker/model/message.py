@@ -23,6 +23,8 @@ class Hop(Struct, array_like=True, frozen=True, gc=False):
 
 
 class FederationKind(IntEnum):
+    """What a message that crosses a federation link is for."""
+
     PUBLISH = 0
     REPLY = 1  # it goes back the way that its request came, to the address in its own exchange and key
     SNAPSHOT = 2  # a retained value, for a site that has an older one
@@ -33,7 +35,7 @@ class FederationHeader(Struct, array_like=True, frozen=True, gc=False):
 
     store: Annotated[str, Meta(max_length=64)]  # where it set out; "" if that was another kind of broker
     serial: Annotated[int, Meta(ge=0)]
-    hops: Annotated[int, Meta(ge=0, le=255)] = 0  # so many of the last in `Message.path` are this tour's
+    hops: Annotated[int, Meta(ge=0, le=255)] = 0  # so many of the last in `Message.path` were made by federation
     kind: FederationKind = FederationKind.PUBLISH
 
 

@@ -32,9 +32,9 @@ def site_in(entry: Any) -> str:
 
 
 class RabbitDownstream(Struct, frozen=True):
-    """The broker behind one binding."""
+    """A RabbitMQ that federates from here, as one of its bindings describes it."""
 
-    way: InterestPath
+    path: InterestPath
     hops: int  # it takes only messages that list fewer brokers than this
 
     def may_take(self, message: Message) -> bool:
@@ -43,7 +43,7 @@ class RabbitDownstream(Struct, frozen=True):
         entries = properties_of(message).headers.get(RECEIVED_FROM)
         if not isinstance(entries, list):
             return True
-        return len(entries) < self.hops and self.way.sites[0] not in map(site_in, entries)
+        return len(entries) < self.hops and self.path.sites[0] not in map(site_in, entries)
 
     def selector(self, binding: Binding, kind: ExchangeType) -> bytes:
         arguments = {name: value for name, value in binding.arguments.items() if name != BOUND_FROM}

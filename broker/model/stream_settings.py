@@ -14,6 +14,7 @@ from broker.model.settings import Declaration, DedupSettings
 STREAM: Final = "stream"  # as a queue's type
 MISSED: Final = "removed before it was read"  # as the cause of a drop
 MAX_NAME_BYTES: Final = 255
+MAX_CONSUMERS: Final = 20_000
 # The site makes queues of such names by itself, and a stream must not be in their way.
 _RESERVED: Final = (RESERVED, SITE_BUFFERS, STOMP_SUBSCRIPTIONS)
 
@@ -28,6 +29,18 @@ class StreamSettings(Struct, frozen=True, omit_defaults=True):
     dedup: DedupSettings | None = None
     max_message_size: int | None = None  # a larger body is refused
     declared: Declaration | None = None  # None unless it was declared with RabbitMQ's arguments
+
+
+class StreamLimits(Struct, frozen=True):
+    """The sizes by which a site's streams work. No route file changes them."""
+
+    chunk_messages: int = 1024
+    cache_bytes: int = 4 << 20  # of the chunks' blocks, and as much again of their indexes
+    swept_per_commit: int = 256  # chunks; deleting gigabytes in one commit would hold up every confirm
+    key_table_bytes: int = 18 << 20  # for the newest message of each key, in one stream
+    consumers: int = MAX_CONSUMERS  # of one protocol, as are the next two
+    consumer_settings_bytes: int = 64 << 20
+    in_flight: int = 500_000  # past this, a consumer gets new messages only while it has few in flight itself
 
 
 class StartAt(Enum):

@@ -12,6 +12,8 @@ _SWAP_SEPARATORS: Final = bytes.maketrans(b"/.", b"./")
 
 
 class TopicSyntax(Enum):
+    """How a name is written: as an AMQP key, an MQTT topic or a NATS subject."""
+
     KEY = "key"
     TOPIC = "topic"
     SUBJECT = "subject"

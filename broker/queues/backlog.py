@@ -118,7 +118,7 @@ class Backlog:
     def _report_damage(self, count: int, size: int, serial: int) -> None:
         self.count -= count
         self.size -= size
-        report_damage(self._context, self._place, count, size, serial)
+        report_damage(self._context.drops, self._place, count, size, serial)
 
     def _fifo(self, priority: int) -> PagedFifo:
         fifo = self._by_priority.get(priority)

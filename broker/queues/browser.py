@@ -7,9 +7,8 @@ from msgspec import Struct
 
 from broker.queues.backlog import Backlog
 from broker.queues.paged_fifo import is_live
-from broker.runtime.context import Context
 from broker.store.blocks import ENVELOPE_BYTES, INDEX_BITS
-from broker.store.pages import Entry, Packed, Page
+from broker.store.pages import Entry, Packed, Page, Pages
 
 PEEK_BYTES: Final = 4 << 20
 _BLOCKS_AT_ONCE: Final = 8
@@ -27,8 +26,8 @@ class _Cold(Struct):
 class Browser:
     """Goes through what waited when it was made, in the order of delivery. What is settled meanwhile is left out."""
 
-    def __init__(self, context: Context, backlog: Backlog, start: int = 0) -> None:
-        self._context = context
+    def __init__(self, pages: Pages, backlog: Backlog, start: int = 0) -> None:
+        self._pages = pages
         self._ahead: deque[Entry | _Cold] = deque()
         for fifo in backlog.fifos:
             start = self._add([entry for _, entry in sorted(fifo.returned)] + list(fifo.head), start)
@@ -39,7 +38,7 @@ class Browser:
             start = self._add(list(fifo.tail), start)
 
     async def next(self, count: int, max_bytes: int = PEEK_BYTES) -> list[Entry]:
-        """None only at the end. It stops once the messages weigh `max_bytes`."""
+        """None only at the end. It stops once the messages have `max_bytes` together."""
         entries: list[Entry] = []
         while self._ahead and len(entries) < count and max_bytes > 0:
             part = self._ahead.popleft()
@@ -59,7 +58,7 @@ class Browser:
 
     async def _read_paged_out(self, entry: Entry) -> list[Entry]:
         """A copy, so that the FIFO's memory stays as it is."""
-        (message,), page = await self._context.pages.blocks.read([entry.address]), entry.page
+        (message,), page = await self._pages.blocks.read([entry.address]), entry.page
         if message is None or page is None or entry.settled:
             return []
         fields = (entry.serial, entry.address, entry.size, entry.stamp, entry.expires, entry.durable)
@@ -68,7 +67,7 @@ class Browser:
         return [copy]
 
     async def _read(self, part: _Cold, count: int, max_bytes: int) -> list[Entry]:
-        pages, page = self._context.pages, part.page
+        pages, page = self._pages, part.page
         packed = (await pages.read_entries([page])).get(page.number)
         if packed is None or page.summary.live <= 0:
             return []
@@ -77,7 +76,7 @@ class Browser:
         if part.to_skip + len(chosen) < len(slots):
             self._ahead.appendleft(_Cold(page, chosen[-1][0] + 1, part.end, 0))
         messages = await pages.blocks.read([fields[1] for _, fields in chosen])
-        crashed_at = self._context.journal.state.crashed_at_serial
+        crashed_at = pages.journal.state.crashed_at_serial
         return [
             page.revive(slot, fields, message, crashed_at)
             for (slot, fields), message in zip(chosen, messages, strict=True)

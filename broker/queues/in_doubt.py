@@ -31,6 +31,8 @@ class _Left:
 
 
 class InDoubtDeliveries:
+    """What one queue has handed to claimants, such as links, and they have not settled."""
+
     def __init__(self, context: Context, queue_id: int) -> None:
         self.names: list[str] = []  # an entry's `claimant` is a position here, counted from 1
         self.waiting: dict[int, _Left] = {}  # for each claimant that is away
@@ -98,8 +100,8 @@ class InDoubtDeliveries:
 
     def _page_out(self, left: _Left) -> None:
         context, entries = self._context, left.entries
-        if not all(is_stored(context, entry) for entry in entries):
-            store_transient(context, self._queue_id, entries)
+        if not all(is_stored(context.journal, entry) for entry in entries):
+            store_transient(context.pages, self._queue_id, entries)
             context.journal.after_commit(partial(self._page_out, left))
             return
         for entry in entries:

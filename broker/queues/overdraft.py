@@ -25,7 +25,7 @@ def within_headroom(settings: QueueSettings, count: int, size: int) -> bool:
 
 
 class Overdraft:
-    """For one buffer whose headroom is used up."""
+    """Lets a few more messages into one buffer whose headroom is used up."""
 
     def __init__(self, passed_on: int, now: int) -> None:
         self._passed_on = passed_on

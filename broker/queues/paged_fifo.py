@@ -29,6 +29,8 @@ DamageReport = Callable[[int, int, int], None]
 
 
 class PagedFifo:
+    """The waiting messages of one priority, in order, with the middle on disk."""
+
     def __init__(self, context: Context, queue_id: int, priority: int, allowance: Callable[[], int]) -> None:
         self.priority = priority
         self.returned: list[tuple[int, Entry]] = []
@@ -190,7 +192,7 @@ class PagedFifo:
         self._may_page_out = True
         self._context.backpressure.sheddable[self] = self._shed
         if damaged:
-            discard(self._context, damaged)
+            discard(self._context.backpressure, damaged)
             self._drop_settled()
             report_damage(len(damaged), sum([entry.size for entry in damaged]), damaged[0].serial)
 

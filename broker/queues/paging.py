@@ -5,20 +5,23 @@ from collections.abc import Container, Iterable
 from functools import partial
 from typing import Final
 
+from broker.model.drops import Drops
 from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
+from broker.runtime.backpressure import Backpressure
 from broker.runtime.bodies import HEAVY
 from broker.runtime.context import Context
 from broker.store.blocks import BLOCKS_PER_READ, INDEX_BITS
-from broker.store.pages import MAX_ENTRIES, Entry
+from broker.store.journal import Journal
+from broker.store.pages import MAX_ENTRIES, Entry, Pages
 
 log = logging.getLogger("crossdock.store")
 
 COST_PER_READ: Final = 1 << 20
 
 
-def is_stored(context: Context, entry: Entry) -> bool:
-    return entry.page is not None and entry.serial <= context.journal.committed_serial
+def is_stored(journal: Journal, entry: Entry) -> bool:
+    return entry.page is not None and entry.serial <= journal.committed_serial
 
 
 def page_out(context: Context, queue_id: int, entries: Iterable[Entry]) -> tuple[dict[int, Entry], bool]:
@@ -27,32 +30,31 @@ def page_out(context: Context, queue_id: int, entries: Iterable[Entry]) -> tuple
     They are new objects, so whoever is still working with an old one keeps its message.
     """
     heavy = [entry for entry in entries if entry.cost >= HEAVY and not entry.is_paged_out]
-    stored = [entry for entry in heavy if is_stored(context, entry)]
+    stored = [entry for entry in heavy if is_stored(context.journal, entry)]
     copies = {entry.serial: entry.without_message() for entry in stored}
     backpressure = context.backpressure
-    backpressure.resident += sum(
-        [backpressure.bodies.hold(copy) for copy in copies.values()]
-    ) - backpressure.bodies.release(stored)
+    backpressure.resident += sum([backpressure.bodies.hold(copy) for copy in copies.values()])
+    backpressure.resident -= backpressure.bodies.release(stored)
     if not context.journal.full:
-        store_transient(context, queue_id, heavy)
+        store_transient(context.pages, queue_id, heavy)
     return copies, len(stored) == len(heavy)
 
 
-def store_transient(context: Context, queue_id: int, entries: list[Entry]) -> None:
+def store_transient(pages: Pages, queue_id: int, entries: list[Entry]) -> None:
     """Write with the next commit those that no FIFO has written, since they were not expected to stay."""
     if unwritten := [entry for entry in entries if entry.page is None and not entry.durable]:
         # Last, when the FIFOs have written what is theirs.
-        context.journal.defer(partial(_write_aside, context, queue_id, unwritten), last=True)
+        pages.journal.defer(partial(_write_aside, pages, queue_id, unwritten), last=True)
 
 
-def _write_aside(context: Context, queue_id: int, entries: list[Entry]) -> None:
+def _write_aside(pages: Pages, queue_id: int, entries: list[Entry]) -> None:
     by_priority: dict[int, list[Entry]] = {}
     for entry in entries:
         if entry.page is None and not entry.settled:
             by_priority.setdefault(entry.priority, []).append(entry)
     for priority, own in by_priority.items():
         for start in range(0, len(own), MAX_ENTRIES):
-            page = context.pages.create(queue_id, priority)
+            page = pages.create(queue_id, priority)
             page.is_in_order = False
             page.extend(own[start : start + MAX_ENTRIES])
 
@@ -96,16 +98,16 @@ async def page_in(context: Context, entries: list[Entry], wanted: Container[int]
     return damaged
 
 
-def discard(context: Context, entries: list[Entry]) -> None:
+def discard(backpressure: Backpressure, entries: list[Entry]) -> None:
     """Settle entries that are in memory, in the store and in the accounts."""
     for entry in entries:
         entry.settled = True
         if entry.page is not None:
             entry.page.note(entry)
-    context.backpressure.resident -= context.backpressure.bodies.release(entries)
+    backpressure.resident -= backpressure.bodies.release(entries)
 
 
-def report_damage(context: Context, place: str, count: int, size: int, serial: int) -> None:
-    context.drops.count("damaged", number=count)
+def report_damage(drops: Drops, place: str, count: int, size: int, serial: int) -> None:
+    drops.count("damaged", number=count)
     start = f", from serial {serial} on" if serial else ""
     log.error("a damaged block in the store held %d messages (%d bytes) of %s%s", count, size, place, start)

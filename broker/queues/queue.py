@@ -192,9 +192,12 @@ class Queue:
         self.published += 1
         self.backlog.add(entry, self._allowance)
 
+    def browse(self, start: int = 0) -> Browser:
+        return Browser(self._context.pages, self.backlog, start)
+
     async def peek(self, start: int, count: int, max_bytes: int = PEEK_BYTES) -> list[Entry]:
         """Waiting messages from this position on, in the order of delivery. Nothing changes."""
-        return await Browser(self._context, self.backlog, start).next(count, max_bytes)
+        return await self.browse(start).next(count, max_bytes)
 
     def oldest_stamp(self) -> int | None:
         """When the oldest message that waits, or that a claimant holds, was queued."""
@@ -217,7 +220,7 @@ class Queue:
 
     def purge(self, cause: str = "purged") -> int:
         count = self.backlog.count
-        discard(self._context, self.backlog.clear())
+        discard(self._backpressure, self.backlog.clear())
         if count:
             self._context.drops.count(cause, number=count)
             self._context.trace.note(
@@ -308,12 +311,12 @@ class Queue:
         self.unsettled -= len(entries)
         self.tell_watchers()
         if how is Outcome.ACCEPTED:
-            discard(self._context, entries)
+            discard(self._backpressure, entries)
             self.acknowledged += len(entries)
             link = link_of(self.claims.names[entries[0].claimant - 1]) if entries and entries[0].claimant else ""
             self._note(trace_log.SETTLED if link else trace_log.ACKNOWLEDGED, entries, link)
         elif self.is_deleted:
-            discard(self._context, entries)
+            discard(self._backpressure, entries)
             self._context.drops.count("queue deleted", number=len(entries))
             self._note(trace_log.DROPPED, entries, reason="queue deleted")
         elif how is Outcome.REJECTED:
@@ -351,7 +354,7 @@ class Queue:
 
     def lose(self, entries: list[Entry]) -> None:
         self.unsettled -= len(entries)
-        discard(self._context, entries)
+        discard(self._backpressure, entries)
 
     def _offer_all(self) -> None:
         for member in self.consumers.members:
@@ -454,7 +457,7 @@ class Queue:
         if subscription.delivery_filter is not None:
             subscription.delivery_filter.spend(entries)
         if subscription.options.auto_ack:
-            discard(self._context, entries)
+            discard(self._backpressure, entries)
             return cost
         self.unsettled += len(entries)
         subscription.hold(entries, cost)
@@ -536,7 +539,7 @@ class Queue:
     def _die_in_turn(self, entry: Entry, reason: str) -> None:
         """For an entry that was delivered. If it is paged out, its dead letter must wait for the message."""
         if entry.is_paged_out and reason == REJECTED and self.settings.dead_letter_exchange is None:
-            discard(self._context, [entry])
+            discard(self._backpressure, [entry])
             self._note(trace_log.DROPPED, [entry], "", reason)
             self.count_drop(reason)
         elif entry.is_paged_out or (self._dying is not None and self._dying.waiting):
@@ -552,7 +555,7 @@ class Queue:
             self._die(entry, reason)
 
     def _die(self, entry: Entry, reason: str) -> None:
-        discard(self._context, [entry])
+        discard(self._backpressure, [entry])
         self._note(
             trace_log.DROPPED if self.settings.dead_letter_exchange is None else trace_log.DIED, [entry], "", reason
         )

@@ -6,7 +6,10 @@ from broker.queues.subscription import Subscription
 
 
 class RoundRobin:
-    """Holds only those that may have room, so a turn costs the same however many are busy."""
+    """Chooses the consumer for a queue's next message.
+
+    It goes round only those that may have room, so a turn costs the same however many are busy.
+    """
 
     def __init__(self) -> None:
         self.members: dict[Subscription, None] = {}  # oldest first

@@ -18,6 +18,8 @@ LAST_RESORT: Final = -(1 << 64)  # the priority of a federated link, below any t
 
 
 class Outcome(Enum):
+    """How a consumer settles a message."""
+
     ACCEPTED = "ack"
     RELEASED = "release"  # back to its place in the queue, as if never delivered
     MODIFIED = "retry"  # back to its place, flagged as redelivered and counted toward `max_deliveries`
@@ -25,12 +27,16 @@ class Outcome(Enum):
 
 
 class CancelReason(Enum):
+    """Why the core has cancelled a subscription."""
+
     QUEUE_DELETED = "the queue was deleted"  # what the consumer holds may still be settled
     ACK_TIMEOUT = "a delivery was not acknowledged in time"  # what it held is back in the queue
     FAILED = "a message could not be delivered"  # likewise
 
 
 class Consumer(Protocol):
+    """What an adapter gives the core to receive deliveries."""
+
     def deliver(self, entries: list[Entry]) -> None:
         """Only buffers: it may pause or resume its subscription and set its credit, but call nothing else."""
 
@@ -52,6 +58,8 @@ class SharedWindow:
 
 
 class ConsumeOptions(Struct, frozen=True):
+    """What a consumer asks for when it subscribes."""
+
     prefetch: int = UNLIMITED  # unsettled messages at a time
     auto_ack: bool = False
     priority: int = 0
@@ -87,6 +95,8 @@ class DeliveryFilter(Protocol):
 
 
 class Subscription:
+    """One consumer of one queue, with the messages that it has not settled."""
+
     def __init__(
         self,
         source: SubscribedQueue,

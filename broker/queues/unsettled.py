@@ -54,7 +54,7 @@ class Dying:
     async def _work(self) -> None:
         while self.waiting:
             entries = one_read(entry for entry, _ in self.waiting)
-            discard(self._context, await _read_back(self._context, self._place, entries, None))
+            discard(self._context.backpressure, await _read_back(self._context, self._place, entries, None))
             for _ in entries:
                 self._done(*self.waiting[0])
                 self.waiting.popleft()
@@ -67,5 +67,5 @@ async def _read_back(context: Context, place: str, entries: list[Entry], wanted:
         context.backpressure.make_room()
         damaged = await page_in(context, entries, wanted)
     if damaged:
-        report_damage(context, place, len(damaged), sum([entry.size for entry in damaged]), damaged[0].serial)
+        report_damage(context.drops, place, len(damaged), sum([entry.size for entry in damaged]), damaged[0].serial)
     return damaged

@@ -8,7 +8,6 @@ queue. When a change gives one of them a route, the work begins again from the f
 from typing import Final
 
 from broker.model.message import Message
-from broker.queues.browser import Browser
 from broker.queues.queue import Queue
 from broker.routing.dead_letter_route import DeadLetterHost, Full, Unrouted, send, targets
 from broker.routing.exchange import Exchange
@@ -163,7 +162,7 @@ class DeadLetterBacklog:
         began = context.clock.now()
         while self._has_work():
             starts, waited = self._starts, backlog.count
-            entries = await Browser(context, backlog, self._passed).next(count, _BYTES_PER_BATCH)
+            entries = await self.queue.browse(self._passed).next(count, _BYTES_PER_BATCH)
             await backlog.at_rest()
             self._review(False)
             if starts != self._starts:

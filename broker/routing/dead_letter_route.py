@@ -87,7 +87,7 @@ def targets(
     """Its route, and the queues, streams and federation buffers on it that it may enter. Nothing changes."""
     route = None if letter.more_keys else exchange.routes.get(letter.key)
     route = route or vhost.router.find(exchange, letter, lambda _: True)
-    buffers = vhost.federation.buffers_for(route.meshes, letter, False)
+    buffers = vhost.federation.buffers_for(route.federated_exchanges, letter, False)
     return route, [place for place in (*route.queues, *buffers) if place.name not in avoid]
 
 

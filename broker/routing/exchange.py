@@ -54,28 +54,30 @@ class Edge:
 class Route:
     """Where a message goes."""
 
-    __slots__ = ("groups", "is_plain", "is_unguarded", "live_subscriptions", "meshes", "queues")
+    __slots__ = ("federated_exchanges", "groups", "is_plain", "live_subscriptions", "queues", "takes_anything")
 
     def __init__(
         self,
         queues: list[Place],
         live_subscriptions: Iterable[LiveSubscription] = (),
-        meshes: Sequence[FederatedExchange] = (),
+        federated_exchanges: Sequence[FederatedExchange] = (),
     ) -> None:
         self.queues = queues  # and streams
-        self.meshes = meshes  # of the federated exchanges on the way
+        self.federated_exchanges = federated_exchanges  # those that it passes
         self.live_subscriptions: list[LiveSubscription] = []
         groups: dict[bytes, list[LiveSubscription]] = {}
         for live_subscription in live_subscriptions:
-            (
-                groups.setdefault(live_subscription.group, []) if live_subscription.group else self.live_subscriptions
-            ).append(live_subscription)
+            if live_subscription.group:
+                groups.setdefault(live_subscription.group, []).append(live_subscription)
+            else:
+                self.live_subscriptions.append(live_subscription)
         self.groups = list(groups.values())
-        self.is_unguarded = all(map(takes_anything, queues))
-        self.is_plain = self.is_unguarded and not meshes
+        self.takes_anything = all(map(takes_anything, queues))  # no queue has dedup or may refuse
+        self.is_plain = self.takes_anything and not federated_exchanges
 
 
 def takes_anything(place: Place) -> bool:
+    """Whether a message can be put there without asking."""
     return not place.may_refuse and place.dedup is None
 
 
@@ -155,7 +157,7 @@ class Exchange:
     def _count_interest(self, edge: Edge, change: int) -> None:
         if self.federated is not None and (downstream := edge.downstream) is not None:
             selector = downstream.selector(edge.binding, self._kind_of(edge))
-            self.federated.interest.learn(selector, edge, [downstream.way] if change > 0 else [])
+            self.federated.interest.learn(selector, edge, [downstream.path] if change > 0 else [])
         elif self.federated is not None:
             self.federated.interest.count_local(selector_of(edge.binding, self._kind_of(edge)), change)
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from broker.federation import reply_routes, seen
 from broker.federation.outbound import Downstream, FederatedExchange
-from broker.federation.records import DOWNSTREAM_RECORD, WANT_RECORD, DownstreamRecord
+from broker.federation.records import DOWNSTREAM_RECORD, INTEREST_RECORD, DownstreamRecord
 from broker.federation.reply_routes import Address, ReplyRoutes, reply_address
 from broker.model.federation import InterestPaths, has_passed
 from broker.model.message import FederationHeader, FederationKind, Message
@@ -25,6 +25,8 @@ _ASKED: Final = "asked"
 
 
 class Arrival(Enum):
+    """Whether a message from another site has been here before."""
+
     NEW = "new"
     REPEAT = "repeat"
     SHORTER = "shorter"  # a repeat with fewer hops, which may get further than the first
@@ -32,11 +34,17 @@ class Arrival(Enum):
 
 
 class VhostFederation:
+    """The federated exchanges of one vhost, with their downstreams and the routes back for replies."""
+
     def __init__(self, context: Context, vhost: str, router: Router, retained: Retained) -> None:
-        self.meshes: dict[str, FederatedExchange] = {}  # by exchange, which may come and go
+        self.federated_exchanges: dict[str, FederatedExchange] = {}  # by exchange, which may come and go
         self.downstreams: dict[str, Downstream] = {}  # by buffer
-        self.returns = ReplyRoutes(context, vhost, _RETURNS, router.uncache)  # with the feed to each origin
-        self.asked = ReplyRoutes(context, vhost, _ASKED, lambda _: None)  # with the feeds that carried a request
+        self.returns = ReplyRoutes(
+            context.clock, context.records, vhost, _RETURNS, router.uncache
+        )  # with the buffer to each origin
+        self.asked = ReplyRoutes(
+            context.clock, context.records, vhost, _ASKED, lambda _: None
+        )  # with the buffers that carried a request
         self._context = context
         self._state = context.journal.state
         self.vhost = vhost
@@ -45,24 +53,26 @@ class VhostFederation:
         router.return_addresses = self.returns.links
 
     def federated(self, exchange: str) -> FederatedExchange:
-        if exchange not in self.meshes:
-            self.meshes[exchange] = FederatedExchange(self._context.records, self._context.site, self.vhost, exchange)
+        if exchange not in self.federated_exchanges:
+            self.federated_exchanges[exchange] = FederatedExchange(
+                self._context.records, self._context.site, self.vhost, exchange
+            )
             self._retained.keeps_tombstones |= exchange == TOPIC_EXCHANGE
             if exchange in self._router.exchanges:
-                self._router.exchanges[exchange].federate(self.meshes[exchange])
+                self._router.exchanges[exchange].federate(self.federated_exchanges[exchange])
                 self._router.changed()
-        return self.meshes[exchange]
+        return self.federated_exchanges[exchange]
 
     def open_downstream(self, buffer: str, exchange: str, options: Federating) -> Downstream:
         """What its receiver was last known to want still holds."""
         downstream = self.downstreams.get(buffer)
         if downstream is not None and (downstream.record.exchange, downstream.record.options) == (exchange, options):
             return downstream
-        wants, peer = ({}, "") if downstream is None else (dict(downstream.wants), downstream.record.peer)
+        selectors, peer = ({}, "") if downstream is None else (dict(downstream.selectors), downstream.record.peer)
         self.close_downstream(buffer)
         downstream = self.add_downstream(buffer, DownstreamRecord(exchange, options, peer))
         downstream.federated.save(downstream)
-        downstream.federated.set_wants(downstream, wants)
+        downstream.federated.set_interest(downstream, selectors)
         return downstream
 
     def add_downstream(self, buffer: str, record: DownstreamRecord) -> Downstream:
@@ -74,11 +84,13 @@ class VhostFederation:
         if (downstream := self.downstreams.pop(buffer, None)) is not None:
             downstream.federated.remove(downstream)
 
-    def buffers_for(self, meshes: Sequence[FederatedExchange], message: Message, is_retained: bool) -> list[Queue]:
+    def buffers_for(
+        self, federated_exchanges: Sequence[FederatedExchange], message: Message, is_retained: bool
+    ) -> list[Queue]:
         queues = self._router.queues
         return [
             queues[downstream.name]
-            for federated in meshes
+            for federated in federated_exchanges
             for downstream in federated.wanting(message, is_retained)
             if downstream.may_take(message) and downstream.name in queues
         ]
@@ -88,38 +100,42 @@ class VhostFederation:
         downstreams = (self.downstreams.get(name) for name in dict.fromkeys(self.returns.links[address].values()))
         queues = self._router.queues
         return [
-            queues[f.name] for f in downstreams if f and f.name in queues and not has_passed(message, f.record.peer)
+            queues[each.name]
+            for each in downstreams
+            if each and each.name in queues and not has_passed(message, each.record.peer)
         ]
 
     def stamped(self, message: Message) -> Message:
         """With the serial that it is about to get, so that an origin's serials form runs."""
-        federation_header = message.federation_header
-        if federation_header is not None and federation_header.store:
+        header = message.federation_header
+        if header is not None and header.store:
             return message
         return replace(
             message,
             federation_header=FederationHeader(
-                self._state.store_id, self._state.last_serial + 1, federation_header.hops if federation_header else 0
+                self._state.store_id, self._state.last_serial + 1, header.hops if header else 0
             ),
         )
 
-    def note_retained(self, meshes: Sequence[FederatedExchange], message: Message, was_refused: bool) -> None:
+    def note_retained(
+        self, federated_exchanges: Sequence[FederatedExchange], message: Message, was_refused: bool
+    ) -> None:
         """The value keeps its serial for a later snapshot, also if no queue has used that up."""
-        state, federation_header = self._state, message.federation_header
-        if federation_header is not None and (federation_header.store, federation_header.serial) == (
+        state, header = self._state, message.federation_header
+        if header is not None and (header.store, header.serial) == (
             state.store_id,
             state.last_serial + 1,
         ):
             state.last_serial += 1
-        for buffer in self.buffers_for(meshes, message, True) if was_refused else ():
+        for buffer in self.buffers_for(federated_exchanges, message, True) if was_refused else ():
             self.downstreams[buffer.name].lacks_retained |= buffer.may_refuse
 
     def judge(self, federated: FederatedExchange, message: Message) -> Arrival:
-        federation_header = message.federation_header
-        if federation_header is None or not federation_header.store:
+        header = message.federation_header
+        if header is None or not header.store:
             return Arrival.NEW
-        hops = federated.seen.hops_of(federation_header.store, federation_header.serial)
-        if federation_header.kind is FederationKind.SNAPSHOT:
+        hops = federated.seen.hops_of(header.store, header.serial)
+        if header.kind is FederationKind.SNAPSHOT:
             # A value that finds no room stays news, and would be delivered at each connection and round each ring.
             is_new = self._retained.is_news(message) and (hops == seen.UNSEEN or self._retained.has_room(message))
             return Arrival.NEW if is_new else Arrival.REPEAT
@@ -127,14 +143,14 @@ class VhostFederation:
             return Arrival.NEW
         if hops == seen.FORGOTTEN:
             return Arrival.UNKNOWN
-        # A retained value crosses unasked, so no want tells of the limits ahead of it.
-        may_get_further = federation_header.hops < hops and (message.version is not None or federated.counts_hops)
+        # A retained value crosses unasked, so no interest tells of the limits ahead of it.
+        may_get_further = header.hops < hops and (message.version is not None or federated.counts_hops)
         return Arrival.SHORTER if may_get_further else Arrival.REPEAT
 
     def remember(self, federated: FederatedExchange, message: Message) -> None:
-        federation_header = message.federation_header
-        if federation_header is not None and federation_header.store and federation_header.hops:
-            federated.seen.add(federation_header.store, federation_header.serial, federation_header.hops)
+        header = message.federation_header
+        if header is not None and header.store and header.hops:
+            federated.seen.add(header.store, header.serial, header.hops)
 
     def note_leaving(self, message: Message, buffer: str) -> None:
         if (address := reply_address(message)) is not None:
@@ -153,11 +169,11 @@ def restore_federation(records: Records, federation_of: Callable[[str], VhostFed
     for key, value in records.take(DOWNSTREAM_RECORD).items():
         vhost, buffer = msgpack.decode(key, type=tuple[str, str])
         federation_of(vhost).add_downstream(buffer, msgpack.decode(value, type=DownstreamRecord))
-    want_key, ways = msgpack.Decoder(tuple[str, str, bytes]).decode, msgpack.Decoder(InterestPaths).decode
-    for key, value in records.take(WANT_RECORD).items():
-        vhost, buffer, selector = want_key(key)
+    interest_key, paths = msgpack.Decoder(tuple[str, str, bytes]).decode, msgpack.Decoder(InterestPaths).decode
+    for key, value in records.take(INTEREST_RECORD).items():
+        vhost, buffer, selector = interest_key(key)
         if (downstream := federation_of(vhost).downstreams.get(buffer)) is not None:
-            downstream.federated.set_wants(downstream, {selector: ways(value)}, save=False)
+            downstream.federated.set_interest(downstream, {selector: paths(value)}, save=False)
     for key, value in records.take(seen.RECORD_KIND).items():
         vhost, exchange, store, number = msgpack.decode(key, type=tuple[str, str, str, int])
         federation_of(vhost).federated(exchange).seen.restore(store, number, value)

@@ -31,7 +31,7 @@ log = logging.getLogger("crossdock.broker")
 
 
 class PublishResult(Enum):
-    """Known at once, but told to the publisher only after the commit."""
+    """What became of a published message. It is known at once, but told to the publisher only after the commit."""
 
     ROUTED = "routed"
     UNROUTABLE = "unroutable"  # nobody wanted it
@@ -70,6 +70,8 @@ class _Screening:
 
 
 class PublishPipeline:
+    """Takes a published message through routing, dedup and length limits into its queues."""
+
     def __init__(
         self,
         context: Context,
@@ -93,9 +95,13 @@ class PublishPipeline:
     def publish(self, exchange: Exchange, message: Message, keep: bool, linked: bool) -> PublishResult:
         """`keep` stores a transient message too. `linked` also means all queues or none, and none before the commit."""
         route = exchange.routes.get(message.key)
-        if route is None or not route.is_unguarded or message.retain or message.more_keys:
+        if route is None or not route.takes_anything or message.retain or message.more_keys:
             return self._publish_with_care(exchange, message, keep, linked, ())
-        buffers = self._federation.buffers_for(route.meshes, message, False) if route.meshes else None
+        buffers = (
+            self._federation.buffers_for(route.federated_exchanges, message, False)
+            if route.federated_exchanges
+            else None
+        )
         if not buffers:
             return self._put(route.queues, route, message, keep, linked, FRESH)
         queues = route.queues.copy()
@@ -122,7 +128,7 @@ class PublishPipeline:
         route = route or self._router.find(exchange, message, lambda _: True)
         retains, address = message.retain and exchange.name == TOPIC_EXCHANGE, (exchange.name, message.key)
         back = federation.buffers_back(address, message) if address in federation.returns.links else []
-        return [*route.queues, *federation.buffers_for(route.meshes, message, retains), *back]
+        return [*route.queues, *federation.buffers_for(route.federated_exchanges, message, retains), *back]
 
     def forward_again(self, federated: FederatedExchange, message: Message) -> PublishResult:
         """To other sites only. It is a new attempt, or the dedup of their links would stop it."""
@@ -174,8 +180,12 @@ class PublishPipeline:
             return PublishResult.REFUSED
         if retains:
             message = self._retained.versioned(message)
-        buffers = self._federation.buffers_for(route.meshes, message, retains) if route.meshes else []
-        if buffers or (retains and route.meshes):
+        buffers = (
+            self._federation.buffers_for(route.federated_exchanges, message, retains)
+            if route.federated_exchanges
+            else []
+        )
+        if buffers or (retains and route.federated_exchanges):
             message = self._federation.stamped(message)
         queues = [*route.queues, *buffers] if buffers else route.queues
         may_go_back = (exchange.name, message.key) in self._federation.returns.links
@@ -186,7 +196,7 @@ class PublishPipeline:
         # Unless it is all or none, the queues with room have the value, and other sites will retain it.
         if retains and not (is_refused and (linked or screening.marks)):
             (self._retained.set if has_room else self._retained.pass_over)(message)
-            self._federation.note_retained(route.meshes, message, is_refused)
+            self._federation.note_retained(route.federated_exchanges, message, is_refused)
         if is_refused:
             return outcome
         for federated in entered:

@@ -31,11 +31,13 @@ class _Node:
         self.expires = 0
 
 
-def _weigh(message: Message) -> int:
+def _cost(message: Message) -> int:
     return memory_cost(message) + _NODE_COST * (message.key.count(b".") + 1)
 
 
 class Retained:
+    """One vhost's retained messages, in a tree by the words of their keys."""
+
     def __init__(self, context: Context, vhost: str) -> None:
         self._context = context
         self._vhost = vhost
@@ -65,8 +67,8 @@ class Retained:
 
     def has_room(self, message: Message) -> bool:
         node = self._by_key.get(message.key)
-        freed = _weigh(node.message) if node is not None and node.message is not None else 0
-        fits = _weigh(message) - freed <= max(self._context.backpressure.retained_room, 0)
+        freed = _cost(node.message) if node is not None and node.message is not None else 0
+        fits = _cost(message) - freed <= max(self._context.backpressure.retained_room, 0)
         return fits or not message.body or not self.is_news(message)
 
     def pass_over(self, message: Message) -> None:
@@ -81,7 +83,7 @@ class Retained:
         ttl_ms = message.ttl_ms
         if not message.body:
             self._clear(message.key)
-            if not self.keeps_tombstones or _weigh(message) > self._context.backpressure.retained_room:
+            if not self.keeps_tombstones or _cost(message) > self._context.backpressure.retained_room:
                 return
             message, ttl_ms = replace(message, ttl_ms=-1), TOMBSTONE_MS
         expires = self._context.clock.now() + ttl_ms if ttl_ms >= 0 else 0
@@ -137,7 +139,7 @@ class Retained:
             if word not in node.children:
                 node.children[word] = _Node()
             node = node.children[word]
-        self._context.backpressure.retained += _weigh(message) - (0 if node.message is None else _weigh(node.message))
+        self._context.backpressure.retained += _cost(message) - (0 if node.message is None else _cost(node.message))
         self._tombstones += (not message.body) - (node.message is not None and not node.message.body)
         node.message, node.expires = message, expires
         self._by_key[message.key] = node
@@ -155,7 +157,7 @@ class Retained:
         node = self._by_key.pop(key, None)
         if node is None or node.message is None:
             return
-        self._context.backpressure.retained -= _weigh(node.message)
+        self._context.backpressure.retained -= _cost(node.message)
         self._context.records.put(RECORD_KIND, msgpack.encode((self._vhost, key)), None)
         self._tombstones -= not node.message.body
         node.message = None

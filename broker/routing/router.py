@@ -15,6 +15,8 @@ _ROUTE_BYTES: Final = 400
 
 
 class Router:
+    """Follows bindings from an exchange to queues and live subscriptions, and caches the routes."""
+
     def __init__(self) -> None:
         self.exchanges: dict[str, Exchange] = {}
         self.queues: dict[str, Queue] = {}
@@ -39,18 +41,18 @@ class Router:
         live_subscriptions: dict[LiveSubscription, None] = {}
         seen, waiting = {start}, [start]
         depends_on_key_alone = not message.more_keys and (start.name, message.key) not in self.return_addresses
-        meshes = []
+        federated_exchanges = []
         for exchange in waiting:  # grows as it goes
             federated, settings = exchange.federated, exchange.settings
-            is_guarded = exchange.dedup is not None or (federated is not None and exchange is not start)
-            if is_guarded or settings.type is ExchangeType.HEADERS or (federated is not None and settings.alternate):
+            is_screened = exchange.dedup is not None or (federated is not None and exchange is not start)
+            if is_screened or settings.type is ExchangeType.HEADERS or (federated is not None and settings.alternate):
                 depends_on_key_alone = False
             if exchange.downstream_edges:
                 depends_on_key_alone = False
-            if is_guarded and not admits(exchange):
+            if is_screened and not admits(exchange):
                 continue
             if federated is not None:
-                meshes.append(federated)
+                federated_exchanges.append(federated)
             for target in self.targets(exchange, message):
                 if isinstance(target, (Queue, Stream)):
                     queues[target] = None
@@ -59,7 +61,7 @@ class Router:
                 elif target not in seen:
                     seen.add(target)
                     waiting.append(target)
-        route = Route(list(queues), live_subscriptions, meshes)
+        route = Route(list(queues), live_subscriptions, federated_exchanges)
         if depends_on_key_alone:
             if self._cache_bytes > _CACHE_BYTES:
                 self.changed()

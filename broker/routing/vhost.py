@@ -43,7 +43,7 @@ def identity(binding: Binding) -> bytes:
 
 
 class Vhost:
-    """Checks nothing: the session decides what is allowed."""
+    """One vhost's topology. It checks nothing: the session decides what is allowed."""
 
     def __init__(self, context: Context, name: str) -> None:
         self.name = name
@@ -71,7 +71,7 @@ class Vhost:
         exchange = self.exchanges.get(name)
         if exchange is None:
             exchange = self.exchanges[name] = Exchange(name, given)
-            exchange.federated = self.federation.meshes.get(name)
+            exchange.federated = self.federation.federated_exchanges.get(name)
         exchange.configure(given, self._context.limits)
         owner = f"exchange {len(self.name)} {self.name}{name}"
         exchange.dedup = self._context.dedup.change(exchange.dedup, owner, exchange.settings.dedup)

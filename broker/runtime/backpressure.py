@@ -26,6 +26,8 @@ _LOW_ON_MEMORY: Final = "low on memory"
 
 
 class Backpressure:
+    """Keeps the accounts of memory and disk, and says who must wait."""
+
     def __init__(self, limits: Limits, journal: Journal) -> None:
         self._journal = journal
         self.resident = 0  # the cost of the messages in memory
@@ -33,7 +35,7 @@ class Backpressure:
         self.in_transactions = 0  # the cost of what AMQP's open transactions are to publish
         self.bodies = Bodies()
         self.in_flight = InFlight()
-        self.rationing = DiskShares()
+        self.disk_shares = DiskShares()
         self.shortage = ""  # what the site lacks, whoever has to wait for it
         self.blocked = ""  # why all publishers must wait
         self.links_blocked = ""  # why all links must wait too
@@ -108,7 +110,7 @@ class Backpressure:
         self._judge()
         self._log(before[1])
         # A queue can come within its share at any time.
-        if self.rationing.cause or before != (self.shortage, self.blocked, self.links_blocked):
+        if self.disk_shares.cause or before != (self.shortage, self.blocked, self.links_blocked):
             for watcher in list(self.watchers):
                 watcher()
 
@@ -132,9 +134,9 @@ class Backpressure:
             if stored:
                 rationed, for_links = shortage, left
         if rationed:
-            self.rationing.begin(rationed, for_publishers, for_links)
+            self.disk_shares.begin(rationed, for_publishers, for_links)
         elif not links_blocked:
-            self.rationing.end()
+            self.disk_shares.end()
         self.shortage, self.blocked, self.links_blocked = shortage, blocked, links_blocked
 
     def _log(self, was_blocked: str) -> None:
@@ -142,7 +144,7 @@ class Backpressure:
             log.warning("publishers are blocked: %s", self.blocked)
         elif was_blocked and not self.blocked:
             log.info("publishers are no longer blocked")
-        holders = self.rationing.held_back() if self.shortage and not self.blocked else []
+        holders = self.disk_shares.held_back() if self.shortage and not self.blocked else []
         held_back = {holder.place: self.shortage for holder in holders}
         if held_back and not self.held_back:
             others = f" and {len(held_back) - 1} more" if len(held_back) > 1 else ""

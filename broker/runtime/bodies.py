@@ -20,7 +20,7 @@ class _Body:
 
 
 class Bodies:
-    """The heavy messages in memory, by serial. `hold` and `release` return the change for `Flow.resident`."""
+    """The heavy messages in memory, by serial. `hold` and `release` return the change for `Backpressure.resident`."""
 
     def __init__(self) -> None:
         self._by_serial: dict[int, _Body] = {}

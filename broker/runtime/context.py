@@ -8,6 +8,7 @@ from typing import Any, Final
 from broker.model.clock import Clock
 from broker.model.drops import Drops
 from broker.model.settings import Limits
+from broker.model.stream_settings import StreamLimits
 from broker.runtime.backpressure import Backpressure
 from broker.runtime.fair_share import FairShare
 from broker.runtime.trace_log import TraceLog
@@ -22,9 +23,12 @@ _LOADS_AT_ONCE: Final = 4
 
 
 class Context:
-    def __init__(self, store: Store, site: str, limits: Limits, clock: Clock) -> None:
+    """The store, clock, budgets and scheduling that all queues and streams of one broker share."""
+
+    def __init__(self, store: Store, site: str, limits: Limits, clock: Clock, stream_limits: StreamLimits) -> None:
         self.site = site
         self.limits = limits
+        self.stream_limits = stream_limits
         self.clock = clock
         self.journal = Journal(store, clock, site)
         self.records = Records(self.journal)
@@ -34,7 +38,7 @@ class Context:
         self.drops = Drops()
         self.resumed = FairShare(sys.maxsize)  # the subscriptions whose pause has just ended
         self.loads = asyncio.Semaphore(_LOADS_AT_ONCE)
-        self.chunk_store = ChunkStore(self.journal, self.loads)
+        self.chunk_store = ChunkStore(self.journal, self.loads, stream_limits)
         self._loop = asyncio.get_running_loop()
         self._due: list[Callable[[], None]] = []
         self._tasks: set[asyncio.Task[None]] = set()

@@ -21,6 +21,8 @@ class Holder(Protocol):
 
 
 class DiskShares:
+    """Shares the last of the store's room among the queues and streams."""
+
     def __init__(self) -> None:
         self.holders: Callable[[], Iterable[Holder]] = tuple
         self.cause = ""  # "" while there is room for all

@@ -13,6 +13,8 @@ _ALWAYS_FITS: Final = 64 << 10
 
 
 class InFlight:
+    """The budget for all that links have in flight."""
+
     def __init__(self) -> None:
         self.limit = 0
         self.cost = 0
@@ -54,7 +56,7 @@ class InFlight:
 
 
 class InFlightShare:
-    """One link's part."""
+    """One link's part of that budget."""
 
     def __init__(self, whole: InFlight, resume: Callable[[], None]) -> None:
         self.cost = 0

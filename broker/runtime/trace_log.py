@@ -64,6 +64,8 @@ class Named(Protocol):
 
 
 class TraceLog:
+    """Writes and searches the record of recent messages."""
+
     def __init__(self, clock: Clock, soon: Callable[[Callable[[], None]], None], limit: Callable[[], int]) -> None:
         self.since = clock.wall()  # nothing later has been let go
         self.has_aged_out = False

@@ -11,7 +11,7 @@ from broker.access.authorizer import Authorizer
 from broker.federation.interest import Audience
 from broker.federation.outbound import Downstream
 from broker.model.errors import Reason, Refused
-from broker.model.federation import MAX_WAYS, TOPIC, Changes, has_passed
+from broker.model.federation import MAX_PATHS, TOPIC, Changes, has_passed
 from broker.model.identity import Right
 from broker.model.message import FederationHeader, FederationKind, Message, Version
 from broker.model.settings import TOPIC_EXCHANGE
@@ -54,11 +54,11 @@ class Departures:
             self._downstream.record.peer = site
             self._downstream.federated.save(self._downstream)
 
-    def set_wants(self, changes: Changes) -> None:
-        self._downstream.federated.set_wants(self._downstream, changes)
+    def set_interest(self, changes: Changes) -> None:
+        self._downstream.federated.set_interest(self._downstream, changes)
 
     def wanted(self) -> Changes:
-        return dict(self._downstream.wants)
+        return dict(self._downstream.selectors)
 
     def has_missed_retained(self) -> bool:
         """Since this was last asked."""
@@ -127,7 +127,7 @@ class Arrivals:
             message.exchange = self._exchange
         elif self._way_back in federation.asked.links.get((message.exchange, message.key), ()):
             message.federation_header, message.retain = replace(federation_header, kind=FederationKind.PUBLISH), False
-            federated = federation.meshes.get(message.exchange, federated)
+            federated = federation.federated_exchanges.get(message.exchange, federated)
         else:  # or the other site could write to any queue here
             return PublishResult.UNROUTABLE
         exchange = self._check(message)
@@ -235,5 +235,5 @@ class GuardedArrivals(Arrivals):
                 if not wants:
                     del self._behind[TOPIC + part]
                 every_way = dict.fromkeys(way for each in wants.values() for way in each)
-                told[TOPIC + part] = tuple(sorted(every_way, key=lambda way: (-way.reach, len(way.sites)))[:MAX_WAYS])
+                told[TOPIC + part] = tuple(sorted(every_way, key=lambda way: (-way.reach, len(way.sites)))[:MAX_PATHS])
         return told

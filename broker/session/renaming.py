@@ -30,11 +30,11 @@ def rename_queue(context: Context, vhost: Vhost, old: str, new: str) -> None:
             vhost.bind(replace(edge.binding, destination=new))
             vhost.unbind(edge)
     if (downstream := federation.downstreams.get(old)) is not None:
-        wants = dict(downstream.wants)
+        wants = dict(downstream.selectors)
         federation.close_downstream(new)
         downstream = federation.add_downstream(new, downstream.record)
         downstream.federated.save(downstream)
-        downstream.federated.set_wants(downstream, wants)
+        downstream.federated.set_interest(downstream, wants)
         federation.close_downstream(old)
     for addresses in (federation.returns, federation.asked):
         addresses.rename(old, new)

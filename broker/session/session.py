@@ -104,7 +104,7 @@ class Session(TopologySession):
 
     def obstacle(self, message: Message, is_link: bool = False) -> str:
         """While the store's room is rationed, why the message must wait for it, or "". Nothing changes."""
-        if not self._context.backpressure.rationing.cause:
+        if not self._context.backpressure.disk_shares.cause:
             return ""
         return self._obstacle(self._pipeline.places_of(message), message, is_link)
 
@@ -114,12 +114,12 @@ class Session(TopologySession):
     def obstacle_at(self, name: str, is_link: bool = False) -> str:
         """Likewise for any message to this queue or stream."""
         place = self._vhost.queues.get(name) or self._vhost.streams.get(name)
-        if place is None or not self._context.backpressure.rationing.cause:
+        if place is None or not self._context.backpressure.disk_shares.cause:
             return ""
         return self._obstacle([place], Message("", name.encode(), b""), is_link)
 
     def _obstacle(self, places: list[Place], message: Message, is_link: bool) -> str:
-        return self._context.backpressure.rationing.obstacle(
+        return self._context.backpressure.disk_shares.obstacle(
             places, is_link, self._vhost.dead_letters.onward(places, message)
         )
 

@@ -10,19 +10,15 @@ from msgspec import msgpack
 from broker.model.errors import Reason, Refused
 from broker.routing.vhost import Vhost
 from broker.runtime.context import Context
-from broker.streams.consumers import saving
-from broker.streams.consumers.consumer import ConsumerGroup
+from broker.streams.consumers.consumer import DEFINITION, PICKS, PROGRESS, ConsumerGroup, Definition, Saver, recall
 from broker.streams.consumers.cursor import Cursor
 from broker.streams.consumers.model import ConsumerSettings
-from broker.streams.consumers.pending import Total
-from broker.streams.consumers.saving import Definition, Saver
+from broker.streams.consumers.pending import PendingTotal
 from broker.streams.stream import Stream
 
 log = logging.getLogger("crossdock.store")
 
-MAX_CONSUMERS: Final = 20_000
 MAX_PICKS: Final = 1_000_000  # of all consumers together
-MAX_SETTINGS_BYTES: Final = 64 << 20  # likewise
 
 
 class ConsumerGroups:
@@ -30,11 +26,11 @@ class ConsumerGroups:
         """Brings back the durable ones."""
         self._context = context
         self._kind = kind
-        self._total = Total()
+        self._total = PendingTotal()
         self._by_stream: dict[Stream, dict[str, ConsumerGroup]] = {}
         self._count = 0
         self._settings_bytes = 0
-        for (stream_id, name), parts in saving.recall(context.records, kind).items():
+        for (stream_id, name), parts in recall(context.records, kind).items():
             if not self._restore(vhosts, stream_id, parts):
                 for part in parts:
                     Saver(context.records, kind, stream_id, name).save(part, lambda: None)
@@ -51,11 +47,11 @@ class ConsumerGroups:
         """It begins with the sequence numbers in `picks`, which are before `start`. The name must be free."""
         if stream.is_deleted:
             raise Refused(Reason.NOT_FOUND, f"the stream {stream.name!r} was deleted")
-        if self._count >= MAX_CONSUMERS:
-            raise Refused(Reason.BUSY, f"the site has reached its limit of {MAX_CONSUMERS} consumers")
+        if self._count >= (most := self._context.stream_limits.consumers):
+            raise Refused(Reason.BUSY, f"the site has reached its limit of {most} consumers")
         if picks and len(picks) + sum(len(consumer.cursor.picks) for consumer in self) > MAX_PICKS:
             raise Refused(Reason.BUSY, f"consumers already wait for the last messages of {MAX_PICKS} keys")
-        self._check_room(settings.weigh())
+        self._check_room(settings.memory_cost())
         clock = self._context.clock
         start = min(max(start, stream.first), stream.last + 1)
         cursor = Cursor(stream, clock, picks[0] if picks else start, picks, start if picks else 0)
@@ -64,7 +60,7 @@ class ConsumerGroups:
         return consumer
 
     def configure(self, consumer: ConsumerGroup, settings: ConsumerSettings) -> None:
-        growth = settings.weigh() - consumer.settings.weigh()
+        growth = settings.memory_cost() - consumer.settings.memory_cost()
         self._check_room(growth)
         self._settings_bytes += growth
         consumer.configure(settings)
@@ -74,15 +70,16 @@ class ConsumerGroups:
             consumer.close()
 
     def _check_room(self, growth: int) -> None:
-        if growth > 0 and self._settings_bytes + growth > MAX_SETTINGS_BYTES:
-            most = MAX_SETTINGS_BYTES >> 20
+        room = self._context.stream_limits.consumer_settings_bytes
+        if growth > 0 and self._settings_bytes + growth > room:
+            most = room >> 20
             raise Refused(Reason.BUSY, f"the filters and settings of the site's consumers would take over {most} MiB")
 
     def _add(self, stream: Stream, definition: Definition, cursor: Cursor) -> ConsumerGroup:
         consumer = ConsumerGroup(self._context, self._kind, self._total, stream, definition, cursor)
         self._by_stream.setdefault(stream, {})[consumer.name] = consumer
         self._count += 1
-        self._settings_bytes += consumer.settings.weigh()
+        self._settings_bytes += consumer.settings.memory_cost()
         consumer.on_delete.append(partial(self._forget, consumer))
         return consumer
 
@@ -90,25 +87,25 @@ class ConsumerGroups:
         named = self._by_stream[consumer.stream]
         del named[consumer.name]
         self._count -= 1
-        self._settings_bytes -= consumer.settings.weigh()
+        self._settings_bytes -= consumer.settings.memory_cost()
         if not named:
             del self._by_stream[consumer.stream]
 
     def _restore(self, vhosts: Mapping[str, Vhost], stream_id: str, parts: dict[int, bytes]) -> bool:
-        if saving.DEFINITION not in parts:
+        if DEFINITION not in parts:
             return False
-        definition = msgpack.decode(parts[saving.DEFINITION], type=Definition)
+        definition = msgpack.decode(parts[DEFINITION], type=Definition)
         vhost = vhosts.get(definition.vhost)
         stream = None if vhost is None else vhost.streams.get(definition.stream)
         if stream is None or stream.id != stream_id:
             return False
         runs = {part: value for part, value in parts.items() if part >= 0}
-        if saving.PROGRESS not in parts:
+        if PROGRESS not in parts:
             log.error("the position of consumer %r of stream %r is lost; it starts anew", definition.name, stream.name)
             for run in runs:
                 Saver(self._context.records, self._kind, stream_id, definition.name).save(run, lambda: None)
             runs = {}
-        progress, picked = parts.get(saving.PROGRESS), parts.get(saving.PICKS)
+        progress, picked = parts.get(PROGRESS), parts.get(PICKS)
         position, deliveries = msgpack.decode(progress, type=tuple[int, int]) if progress else (stream.first, 0)
         picks, picks_end = msgpack.decode(picked, type=tuple[list[int], int]) if picked else ([], 0)
         cursor = Cursor(stream, self._context.clock, min(position, stream.last + 1), picks, picks_end)

@@ -21,7 +21,7 @@ from broker.runtime.trace_log import CONSUMED
 from broker.session.login import Login
 from broker.store.dedup import Seen
 from broker.streams.key_index import KeyFilter
-from broker.streams.offsets import MAX_MARK_NAME_BYTES
+from broker.streams.offsets import MAX_OFFSET_NAME_BYTES
 from broker.streams.reader import StreamConsumer, StreamReader
 from broker.streams.stream import Stream
 
@@ -100,7 +100,7 @@ class Streams:
     def is_sole_receiver(self, message: Message) -> bool:
         """Whether publishing it would reach nothing but streams."""
         route = self._route(message)
-        if route.live_subscriptions or route.groups or route.meshes:
+        if route.live_subscriptions or route.groups or route.federated_exchanges:
             return False
         return all(isinstance(place, Stream) for place in route.queues)
 
@@ -271,8 +271,8 @@ def _receipt(outcome: PublishResult, stream: Stream, before: int, original: int)
 
 
 def _check_mark_name(name: str) -> None:
-    if len(name.encode()) > MAX_MARK_NAME_BYTES:
-        raise Refused(Reason.PRECONDITION, f"the name of a producer or reader may have {MAX_MARK_NAME_BYTES} bytes")
+    if len(name.encode()) > MAX_OFFSET_NAME_BYTES:
+        raise Refused(Reason.PRECONDITION, f"the name of a producer or reader may have {MAX_OFFSET_NAME_BYTES} bytes")
 
 
 def _checked(config: bytes) -> bytes:

@@ -46,7 +46,7 @@ class StoreStatus:
 
 
 class Store(Protocol):
-    """`check`, `standing`, `memory_bytes` and `free_bytes` never wait, and are called on the event loop. The others are
+    """`check`, `status`, `memory_bytes` and `free_bytes` never wait, and are called on the event loop. The others are
     called from one thread at a time.
     """
 
@@ -76,6 +76,6 @@ class Store(Protocol):
     def check(self) -> None:
         """Raise `Deposed` if another node may have the store. It also shows the store that the event loop runs."""
 
-    def standing(self) -> StoreStatus: ...
+    def status(self) -> StoreStatus: ...
 
     def close(self) -> None: ...

@@ -28,6 +28,8 @@ _split: Final = msgpack.Decoder(list[Raw]).decode
 
 
 class Block:
+    """What is known in memory of one block."""
+
     __slots__ = ("live", "pages", "size")
 
     def __init__(self) -> None:
@@ -37,6 +39,8 @@ class Block:
 
 
 class Blocks:
+    """Writes, reads and frees the blocks of all queues."""
+
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self.known: dict[int, Block] = {}
@@ -46,8 +50,7 @@ class Blocks:
         self._open = Block()
         self._open_messages: list[Message] = []
         self._placed: dict[int, int] = {}  # serial to address, within the commit being gathered
-        self._cache: dict[int, tuple[list[Raw], int]] = {}
-        self._cache_bytes = 0
+        self._cache: rows.RowCache[list[Raw]] = rows.RowCache(_CACHE_BYTES)
 
     def restore_sparse(self) -> None:
         """Once every page holds its blocks."""
@@ -99,8 +102,8 @@ class Blocks:
         for number, inside in by_block.items():
             if number == self._open_number:
                 found.update({address: self._open_messages[address & INDEX_MASK] for address in inside})
-            elif number in self._cache:
-                _pick(self._cache[number][0], inside, found)
+            elif (cached := self._cache.get(number)) is not None:
+                _pick(cached, inside, found)
             else:
                 wanted.append(number)
         for start in range(0, len(wanted), BLOCKS_PER_READ):
@@ -140,17 +143,10 @@ class Blocks:
     def _remember(self, number: int, payload: bytes) -> list[Raw]:
         messages = _split(payload)
         block = self.known.get(number)
-        if block is not None and number not in self._cache:
+        if block is not None:
             block.size = block.size or len(payload)
-            self._cache[number] = messages, len(payload)
-            self._cache_bytes += len(payload)
-        while self._cache_bytes > _CACHE_BYTES:
-            self._uncache(next(iter(self._cache)))
+            self._cache.put(number, messages, len(payload))
         return messages
-
-    def _uncache(self, number: int) -> None:
-        if number in self._cache:
-            self._cache_bytes -= self._cache.pop(number)[1]
 
     def _delete_if_dead(self, number: int) -> None:
         block = self.known.get(number)
@@ -158,7 +154,7 @@ class Blocks:
             return
         del self.known[number]
         self._forget_sparse(number)
-        self._uncache(number)
+        self._cache.remove(number)
         if number == self._open_number:
             self._open_number, self._open_messages = 0, []
         # A damaged row stays: most of what it held can still be picked out by hand.

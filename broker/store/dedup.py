@@ -73,6 +73,8 @@ _GROWTH: Final = 16
 
 
 class Seen(Enum):
+    """What a dedup window says of a message."""
+
     NEW = "new"
     REPEAT = "repeat"
     CONFLICT = "conflict"  # the same id with other content, or from another site
@@ -82,6 +84,8 @@ NEW: Final = Seen.NEW
 
 
 class Generation:
+    """A run of ids that is stored as one row and forgotten together."""
+
     def __init__(self, number: int, first: int, time: int) -> None:
         self.number = number
         self.first = first  # the ordinal of its first id
@@ -90,6 +94,8 @@ class Generation:
 
 
 class DedupWindow:
+    """The ids that have lately passed one exchange, queue, stream or link."""
+
     def __init__(self, journal: Journal, owner: str, settings: DedupSettings) -> None:
         self.settings = settings
         # A JetStream publisher knows that its id alone decides. Any other may reuse one, and must lose nothing by it.

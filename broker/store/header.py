@@ -9,6 +9,8 @@ _SERIAL_JUMP_BITS: Final = 36
 
 
 class StoreHeader(Struct):
+    """The store's id, its site, its counters and its clock."""
+
     store_id: str
     site: str
     now: int  # site time at the last commit

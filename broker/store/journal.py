@@ -117,9 +117,9 @@ class Journal:
         await done
 
     def expect_replication(self, queue: str) -> None:
-        if not self._has_warned_of_one_copy and not (standing := self.store.standing()).is_replicated:
+        if not self._has_warned_of_one_copy and not (status := self.store.status()).is_replicated:
             self._has_warned_of_one_copy = True
-            log.warning("%r is a quorum queue, but the store is not replicated: %s", queue, standing.text)
+            log.warning("%r is a quorum queue, but the store is not replicated: %s", queue, status.text)
 
     def fail(self, error: Exception) -> None:
         if not self.failure.done():

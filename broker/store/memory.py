@@ -40,7 +40,7 @@ class MemoryStore:
     def check(self) -> None:
         """No other process can have it."""
 
-    def standing(self) -> StoreStatus:
+    def status(self) -> StoreStatus:
         return StoreStatus("memory", "nothing outlasts the process, confirmed or not", copies=0)
 
     def close(self) -> None:

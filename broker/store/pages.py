@@ -98,7 +98,7 @@ class Entry:
 
 
 class Pages:
-    """What all pages share."""
+    """The pages of all queues, with their blocks."""
 
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
@@ -118,6 +118,8 @@ class Pages:
 
 
 class Page:
+    """A run of one FIFO's entries in the store."""
+
     __slots__ = (
         "_changed", "_dirty", "_grown", "_pages", "cold", "cursor", "end", "is_in_order", "marks", "number", "packed",
         "skip", "summary",

@@ -1,6 +1,6 @@
-"""How rows are numbered and checksummed."""
+"""How rows are numbered, checksummed and cached."""
 
-from typing import Final
+from typing import Final, Generic, TypeVar
 
 from xxhash import xxh3_64_digest
 
@@ -23,6 +23,8 @@ PLAIN: Final = 0
 ENCRYPTED: Final = 1
 PREFIX_BYTES: Final = 9
 
+T = TypeVar("T")
+
 
 def seal(row: int, payload: bytes, protection: int = PLAIN) -> bytes:
     return _prefix(row, payload, protection) + payload
@@ -43,3 +45,29 @@ def protection_of(row: int, data: bytes) -> int | None:
 def _prefix(row: int, payload: bytes | memoryview, protection: int) -> bytes:
     """The seed makes a row count as damaged if it is found under another id, or with another first byte."""
     return bytes((protection,)) + xxh3_64_digest(payload, row ^ protection << 56)
+
+
+class RowCache(Generic[T]):
+    """The decoded rows that were used last, by number, up to a total cost."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._rows: dict[int, tuple[T, int]] = {}  # the one used longest ago first
+        self._room = most_bytes
+
+    def get(self, number: int) -> T | None:
+        found = self._rows.pop(number, None)
+        if found is None:
+            return None
+        self._rows[number] = found
+        return found[0]
+
+    def put(self, number: int, value: T, cost: int) -> None:
+        self.remove(number)
+        self._rows[number] = value, cost
+        self._room -= cost
+        while self._room < 0:
+            self.remove(next(iter(self._rows)))
+
+    def remove(self, number: int) -> None:
+        if number in self._rows:
+            self._room += self._rows.pop(number)[1]

@@ -12,6 +12,7 @@ from typing import Final, Generic, TypeVar
 
 from msgspec import Raw, Struct, msgpack
 
+from broker.model.stream_settings import StreamLimits
 from broker.store import rows
 from broker.store.journal import Journal
 
@@ -20,13 +21,12 @@ log = logging.getLogger("crossdock.store")
 T = TypeVar("T")
 
 ERASED: Final = Raw(b"\xc0")
-_CACHE_BYTES: Final = 4 << 20
 _ITEM_BYTES: Final = 100  # the objects around one decoded message or key
-# Deleting gigabytes in one commit would hold up every confirm.
-_SWEPT_PER_COMMIT: Final = 256
 
 
 class Chunk(Struct, array_like=True, gc=False):
+    """The summary of one chunk."""
+
     number: int
     stream: int
     first: int  # the sequence number of its first place, whether or not that message is still there
@@ -52,8 +52,8 @@ class Chunk(Struct, array_like=True, gc=False):
         return self.first + (~mask & (mask + 1)).bit_length() - 1
 
 
-class Index(Struct, array_like=True, gc=False):
-    """It has all that is needed to make a damaged summary anew."""
+class ChunkIndex(Struct, array_like=True, gc=False):
+    """The keys, sizes and times of one chunk's messages, from which a damaged summary is made anew."""
 
     stream: int
     first: int
@@ -64,68 +64,55 @@ class Index(Struct, array_like=True, gc=False):
     delays: list[int] = []  # microseconds after `base_us`
 
 
-class Rows(Generic[T]):
+class ChunkRows(Generic[T]):
     """The rows of one kind, with those that were used last kept decoded."""
 
-    def __init__(self, journal: Journal, loads: asyncio.Semaphore, kind: int, decode: Callable[[bytes], T]) -> None:
+    def __init__(
+        self, journal: Journal, loads: asyncio.Semaphore, kind: int, decode: Callable[[bytes], T], cache_bytes: int
+    ) -> None:
         self._journal = journal
         self._loads = loads
         self._kind = kind
         self._decode = decode
-        self._cache: dict[int, tuple[T, int]] = {}
-        self._cache_bytes = 0
-
-    def peek(self, number: int) -> T | None:
-        found = self._cache.pop(number, None)
-        if found is None:
-            return None
-        self._cache[number] = found
-        return found[0]
+        self.cache: rows.RowCache[T] = rows.RowCache(cache_bytes)
 
     async def load(self, chunks: list[Chunk]) -> dict[int, T]:
         """By number, leaving out the damaged. It does not suspend if all are in memory."""
-        found = {chunk.number: value for chunk in chunks if (value := self.peek(chunk.number)) is not None}
+        found = {chunk.number: value for chunk in chunks if (value := self.cache.get(chunk.number)) is not None}
         if wanted := [chunk for chunk in chunks if chunk.number not in found]:
             async with self._loads:
                 payloads = await self._journal.read(self._kind, [chunk.number for chunk in wanted])
             for chunk in wanted:
                 if (payload := payloads.get(chunk.number)) is not None:
                     found[chunk.number] = value = self._decode(payload)
-                    self._keep(chunk, value, len(payload))
+                    self.cache.put(chunk.number, value, len(payload) + _ITEM_BYTES * chunk.span)
         return found
 
     def put(self, chunk: Chunk, value: T, is_final: bool = True) -> None:
         payload = msgpack.encode(value)
         self._journal.put(self._kind, chunk.number, payload)
         if is_final:
-            self._keep(chunk, value, len(payload))
+            self.cache.put(chunk.number, value, len(payload) + _ITEM_BYTES * chunk.span)
 
     def delete(self, number: int) -> None:
         self._journal.put(self._kind, number, None)
-        self._forget(number)
-
-    def _keep(self, chunk: Chunk, value: T, size: int) -> None:
-        self._forget(chunk.number)
-        size += _ITEM_BYTES * chunk.span
-        self._cache[chunk.number] = value, size
-        self._cache_bytes += size
-        while self._cache_bytes > _CACHE_BYTES:
-            self._forget(next(iter(self._cache)))
-
-    def _forget(self, number: int) -> None:
-        if number in self._cache:
-            self._cache_bytes -= self._cache.pop(number)[1]
+        self.cache.remove(number)
 
 
 class ChunkStore:
-    """What the chunks of all streams share."""
+    """Stores and deletes the chunks of all streams."""
 
-    def __init__(self, journal: Journal, loads: asyncio.Semaphore) -> None:
-        self.blocks: Rows[list[Raw]] = Rows(journal, loads, rows.BLOCK, msgpack.Decoder(list[Raw]).decode)
-        self.indexes: Rows[Index] = Rows(journal, loads, rows.CHUNK_INDEX, msgpack.Decoder(Index).decode)
+    def __init__(self, journal: Journal, loads: asyncio.Semaphore, limits: StreamLimits) -> None:
+        self.blocks: ChunkRows[list[Raw]] = ChunkRows(
+            journal, loads, rows.BLOCK, msgpack.Decoder(list[Raw]).decode, limits.cache_bytes
+        )
+        self.indexes: ChunkRows[ChunkIndex] = ChunkRows(
+            journal, loads, rows.CHUNK_INDEX, msgpack.Decoder(ChunkIndex).decode, limits.cache_bytes
+        )
         self._journal = journal
         self._garbage: deque[int | Callable[[], None]] = deque()
         self._is_sweeping = False
+        self._swept_per_commit = limits.swept_per_commit
 
     def save(self, chunk: Chunk) -> None:
         self._journal.put(rows.CHUNK_SUMMARY, chunk.number, msgpack.encode(chunk))
@@ -167,7 +154,7 @@ class ChunkStore:
             log.error("the summary and the index of a stream's chunk %d in the store are damaged", number)
             self.delete(number, keep_block=True)
             return None
-        index = msgpack.decode(payload, type=Index)
+        index = msgpack.decode(payload, type=ChunkIndex)
         chunk = Chunk(number, index.stream, index.first, index.skew_us, index.base_us, index.base_us + index.delays[-1])
         chunk.span = chunk.live = len(index.keys)
         chunk.size = sum(index.sizes)
@@ -178,7 +165,7 @@ class ChunkStore:
         return chunk
 
     def _sweep_some(self) -> None:
-        for _ in range(min(len(self._garbage), _SWEPT_PER_COMMIT)):
+        for _ in range(min(len(self._garbage), self._swept_per_commit)):
             item = self._garbage.popleft()
             if isinstance(item, int):
                 self.delete(item)
@@ -189,7 +176,7 @@ class ChunkStore:
             self._journal.after_commit(lambda: self._journal.defer(self._sweep_some))
 
 
-def strike(chunk: Chunk, index: Index, places: list[int]) -> None:
+def strike(chunk: Chunk, index: ChunkIndex, places: list[int]) -> None:
     """Mark these places as empty. Each must hold a message."""
     mask = int.from_bytes(chunk.dead, "little")
     for at in places:

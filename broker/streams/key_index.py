@@ -5,27 +5,25 @@ from typing import Final
 
 from broker.model.errors import Reason, Refused
 from broker.model.topics import TopicTrie
-from broker.store.stream_chunks import Chunk, Index
+from broker.store.stream_chunks import Chunk, ChunkIndex
 from broker.streams.log import Log
 
 MOST_KEYS: Final = 100_000
 _KEY_BYTES: Final = 100  # the objects around a key in a dict
 _VERDICT_BYTES: Final = 8 << 20
 _TALLY_BYTES: Final = 32 << 20
-# Looking back fills the table up to the first, and appends up to the second, where it begins anew.
-_FILLED_BYTES: Final = 12 << 20
-_TABLE_BYTES: Final = 18 << 20
 
 
-class _Verdicts:
-    """What the filters remember of keys. They share one allowance, as a site may have thousands of them."""
+class MatchCache:
+    """What key filters remember of keys. They share one allowance, as a site may have thousands of them."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes = most_bytes
         self._tables: list[dict[bytes, bool]] = []  # those that are not empty
         self._bytes = 0
 
     def keep(self, table: dict[bytes, bool], key: bytes, verdict: bool) -> None:
-        if self._bytes > _VERDICT_BYTES:
+        if self._bytes > self._most_bytes:
             while self._tables:
                 self._tables.pop().clear()
             self._bytes = 0
@@ -36,13 +34,14 @@ class _Verdicts:
         self._bytes += len(key) + _KEY_BYTES
 
 
-_verdicts: Final = _Verdicts()
+_SHARED_CACHE: Final = MatchCache(_VERDICT_BYTES)
 
 
 class KeyFilter:
     """Matches a key that any of its topic patterns does."""
 
-    def __init__(self, patterns: Sequence[bytes]) -> None:
+    def __init__(self, patterns: Sequence[bytes], cache: MatchCache = _SHARED_CACHE) -> None:
+        self._cache = cache
         self.patterns = tuple(patterns)
         self._trie: TopicTrie[bool] = TopicTrie()
         self._known: dict[bytes, bool] = {}
@@ -53,11 +52,11 @@ class KeyFilter:
         verdict = self._known.get(key)
         if verdict is None:
             verdict = bool(self._trie.match(key))
-            _verdicts.keep(self._known, key, verdict)
+            self._cache.keep(self._known, key, verdict)
         return verdict
 
 
-def matching(keys: KeyFilter | None, index: Index, places: list[int]) -> list[int]:
+def matching(keys: KeyFilter | None, index: ChunkIndex, places: list[int]) -> list[int]:
     if keys is None:
         return places
     wanted = {key for key in set(index.keys) if keys.matches(key)}
@@ -67,7 +66,7 @@ def matching(keys: KeyFilter | None, index: Index, places: list[int]) -> list[in
 async def count_matching(log: Log, keys: KeyFilter, first: int, last: int) -> int:
     counts = [0]
 
-    def count(_: Chunk, index: Index, places: list[int]) -> bool:
+    def count(_: Chunk, index: ChunkIndex, places: list[int]) -> bool:
         counts[0] += len(matching(keys, index, places))
         return True
 
@@ -79,7 +78,7 @@ async def nth_newest(log: Log, keys: KeyFilter | None, nth: int, last: int) -> i
     """The sequence number of the `nth` matching message, counting back from `last` and from 1. 0 if there are fewer."""
     left, found = [nth], [0]
 
-    def look(chunk: Chunk, index: Index, places: list[int]) -> bool:
+    def look(chunk: Chunk, index: ChunkIndex, places: list[int]) -> bool:
         places = matching(keys, index, places)
         if len(places) >= left[0]:
             found[0] = chunk.first + places[-left[0]]
@@ -95,7 +94,7 @@ async def tally(log: Log, keys: KeyFilter | None) -> dict[bytes, tuple[int, int]
     found: dict[bytes, tuple[int, int]] = {}
     cost = [0]
 
-    def note(chunk: Chunk, index: Index, places: list[int]) -> bool:
+    def note(chunk: Chunk, index: ChunkIndex, places: list[int]) -> bool:
         for at in matching(keys, index, places):
             key = index.keys[at]
             before = found.get(key)
@@ -115,22 +114,24 @@ async def tally(log: Log, keys: KeyFilter | None) -> dict[bytes, tuple[int, int]
 class LastByKey:
     """The newest message of each key, as far back as a bounded table reaches. Beyond that it searches."""
 
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: Log, table_bytes: int) -> None:
         self._log = log
+        # Looking back fills the table up to the first, and appends up to the second, where it begins anew.
+        self._filled_bytes, self._table_bytes = table_bytes * 2 // 3, table_bytes
         self._known: dict[bytes, int] = {}
         self._bytes = 0
         self._since = log.last + 1  # every key that came from here on is known
 
     def note(self, key: bytes, sequence: int) -> None:
         if key not in self._known:
-            if self._bytes > _TABLE_BYTES:
+            if self._bytes > self._table_bytes:
                 self._known, self._bytes, self._since = {}, 0, sequence
             self._bytes += len(key) + _KEY_BYTES
         self._known[key] = sequence
 
     async def find(self, key: bytes) -> int:
         log = self._log
-        while key not in self._known and self._since > log.first and self._bytes < _FILLED_BYTES:
+        while key not in self._known and self._since > log.first and self._bytes < self._filled_bytes:
             await self._look_further_back(key)
         sequence = self._known.get(key, 0)
         if log.holds(sequence):
@@ -145,7 +146,7 @@ class LastByKey:
         def is_undisturbed() -> bool:
             return self._known is known and self._since == since[0]
 
-        def learn(chunk: Chunk, index: Index, places: list[int]) -> bool:
+        def learn(chunk: Chunk, index: ChunkIndex, places: list[int]) -> bool:
             if not is_undisturbed():
                 return False
             for at in reversed(places):
@@ -153,17 +154,17 @@ class LastByKey:
                     known[index.keys[at]] = chunk.first + at
                     self._bytes += len(index.keys[at]) + _KEY_BYTES
             self._since = since[0] = chunk.first
-            return wanted not in known and self._bytes < _FILLED_BYTES
+            return wanted not in known and self._bytes < self._filled_bytes
 
         await self._log.visit(self._log.first, self._since - 1, learn, backwards=True)
-        if is_undisturbed() and wanted not in known and self._bytes < _FILLED_BYTES:
+        if is_undisturbed() and wanted not in known and self._bytes < self._filled_bytes:
             self._since = 0
 
     async def _search(self, key: bytes) -> int:
         """It catches up with what is appended meanwhile, which is in memory and so takes no further wait."""
         log, found, searched = self._log, [0], 0
 
-        def look(chunk: Chunk, index: Index, places: list[int]) -> bool:
+        def look(chunk: Chunk, index: ChunkIndex, places: list[int]) -> bool:
             places = [at for at in places if index.keys[at] == key] if key in index.keys else []
             if places:
                 found[0] = chunk.first + places[-1]

@@ -26,7 +26,7 @@ class CursorRecord(Struct):
 
 
 class LinkCursor:
-    """As in a queue, what a link sends is claimed first, and is sent again until it is settled."""
+    """One link's place in a stream. What it sends is claimed first, and is sent again until it is settled."""
 
     def __init__(self, context: Context, vhost: str, owner: str, record: CursorRecord) -> None:
         self.owner = owner

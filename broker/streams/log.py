@@ -11,17 +11,16 @@ from broker.model.errors import Reason, Refused
 from broker.model.message import Message
 from broker.runtime.context import Context
 from broker.store import StoreError
-from broker.store.stream_chunks import ERASED, Chunk, Index, Rows, strike
+from broker.store.stream_chunks import ERASED, Chunk, ChunkIndex, ChunkRows, strike
 
 log = logging.getLogger("crossdock.store")
 
 T = TypeVar("T")
 
-ENDS_RECORD: Final = "stream ends"
+BOUNDS_RECORD: Final = "stream ends"
 
 # Reading one message means reading its chunk. A message of this size or more has a chunk to itself.
 _MAX_BYTES: Final = 128 << 10
-_MAX_SPAN: Final = 1024
 # A smaller chunk is rewritten with the next commit's messages, or a trickle would leave three rows for each message.
 _MIN_BYTES: Final = 32 << 10
 _CLOCK_STEP_US: Final = 1_000_000
@@ -32,11 +31,11 @@ _encode: Final = msgpack.Encoder().encode
 _decode: Final = msgpack.Decoder(Message | None).decode
 
 # Is given a chunk, its index and the places in range that hold a message. False ends the visit.
-Visitor = Callable[[Chunk, Index, list[int]], bool]
+Visitor = Callable[[Chunk, ChunkIndex, list[int]], bool]
 
 
 class LogBounds(Struct, array_like=True):
-    """Stored with every change, so that no removal and no damaged chunk lets a sequence number be used again."""
+    """A log's ends, stored with every change so that no removal or damage lets a sequence number be used again."""
 
     first: int = 1
     last: int = 0
@@ -51,6 +50,8 @@ def size_of(message: Message) -> int:
 
 
 class Log:
+    """The messages of one stream, as a list of chunks."""
+
     def __init__(self, context: Context, number: int, place: str, changed: Callable[[], None]) -> None:
         self.chunks: list[Chunk] = []  # none of them empty
         self.first = 1
@@ -63,11 +64,12 @@ class Log:
         self.damaged = 0
         self._context = context
         self._chunk_store = context.chunk_store
+        self._max_span = context.stream_limits.chunk_messages
         self._number = number
         self._place = place
         self._changed = changed  # called after each commit that changed it
         self._open: Chunk | None = None
-        self._index = Index(0, 0, 0, 0)  # these three are the open chunk's
+        self._index = ChunkIndex(0, 0, 0, 0)  # these three are the open chunk's
         self._block: list[Raw] = []
         self._block_bytes = 0
         self._is_open_unsaved = False
@@ -79,8 +81,8 @@ class Log:
         self._is_deleted = False
         self._written = 0
 
-    def restore(self, chunks: list[Chunk], ends: LogBounds | None) -> None:
-        stored = ends or LogBounds()
+    def restore(self, chunks: list[Chunk], bounds: LogBounds | None) -> None:
+        stored = bounds or LogBounds()
         gone = [chunk for chunk in chunks if not chunk.live or chunk.first + chunk.span <= stored.first]
         self._chunk_store.sweep(gone)
         self.chunks = [chunk for chunk in chunks if chunk.live and chunk.first + chunk.span > stored.first]
@@ -109,7 +111,7 @@ class Log:
 
     def append(self, message: Message) -> None:
         encoded, size, chunk = _encode(message), size_of(message), self._open
-        if chunk is None or self._block_bytes + len(encoded) > _MAX_BYTES or chunk.span >= _MAX_SPAN:
+        if chunk is None or self._block_bytes + len(encoded) > _MAX_BYTES or chunk.span >= self._max_span:
             chunk = self._open_next()
         self.last_us = chunk.newest_us = self._next_us
         self._next_us += 1  # so that a time names one message
@@ -169,10 +171,10 @@ class Log:
         for chunk in self.chunks:
             reach_us = chunk.reach_us = max(reach_us, chunk.newest_us)
 
-    def index_in_memory(self, chunk: Chunk) -> Index | None:
-        return self._index if chunk is self._open else self._chunk_store.indexes.peek(chunk.number)
+    def index_in_memory(self, chunk: Chunk) -> ChunkIndex | None:
+        return self._index if chunk is self._open else self._chunk_store.indexes.cache.get(chunk.number)
 
-    async def indexes(self, chunks: list[Chunk]) -> dict[int, Index]:
+    async def indexes(self, chunks: list[Chunk]) -> dict[int, ChunkIndex]:
         """By number, for all that still hold a message afterwards. Likewise `blocks`."""
         found = {chunk.number: self._index for chunk in chunks if chunk is self._open}
         found |= await self._load(self._chunk_store.indexes, [chunk for chunk in chunks if chunk.number not in found])
@@ -210,7 +212,7 @@ class Log:
             first, last = (first, chunks[-1].first - 1) if backwards else (chunks[-1].first + chunks[-1].span, last)
             most = min(most * 4, _INDEXES_PER_READ)
 
-    async def _load(self, rows: Rows[T], chunks: list[Chunk]) -> dict[int, T]:
+    async def _load(self, rows: ChunkRows[T], chunks: list[Chunk]) -> dict[int, T]:
         """A read can be the first to find that the store is lost. The site then stops serving, whoever asked."""
         try:
             return await rows.load(chunks)
@@ -232,7 +234,7 @@ class Log:
         self._find_first()
         self._touch()
 
-    def remove(self, chunk: Chunk, index: Index, places: list[int]) -> None:
+    def remove(self, chunk: Chunk, index: ChunkIndex, places: list[int]) -> None:
         before = chunk.size
         strike(chunk, index, places)
         self.count -= len(places)
@@ -281,7 +283,7 @@ class Log:
         number, time_us = self._context.journal.new_number(), self._next_us
         chunk = self._open = Chunk(number, self._number, self.last + 1, self._skew_us, time_us, time_us)
         chunk.reach_us = self.chunks[-1].reach_us if self.chunks else 0
-        self._index = Index(self._number, chunk.first, chunk.skew_us, time_us)
+        self._index = ChunkIndex(self._number, chunk.first, chunk.skew_us, time_us)
         self.chunks.append(chunk)
         return chunk
 
@@ -292,9 +294,9 @@ class Log:
         return True
 
     def _close(self) -> None:
-        self._open, self._index, self._block, self._block_bytes = None, Index(0, 0, 0, 0), [], 0
+        self._open, self._index, self._block, self._block_bytes = None, ChunkIndex(0, 0, 0, 0), [], 0
         self._is_open_unsaved = False
-        self._weigh()
+        self._count_memory()
 
     def _write_open(self, is_final: bool) -> None:
         assert self._open is not None
@@ -303,7 +305,7 @@ class Log:
         self._chunk_store.save(self._open)
         self._is_open_unsaved = False
 
-    def _weigh(self) -> None:
+    def _count_memory(self) -> None:
         backpressure, resident = self._context.backpressure, self._block_bytes + _PLACE_BYTES * len(self._block)
         backpressure.resident += resident - self._resident
         self._resident = resident
@@ -324,12 +326,12 @@ class Log:
             self._seal()
         elif self._is_open_unsaved:
             self._write_open(False)
-            self._weigh()
+            self._count_memory()
         for chunk in self._unsaved.values():
             self._chunk_store.save(chunk)
         self._unsaved.clear()
-        ends = LogBounds(self.first, self.last, self.count, self.last_us, self.last_id, self._is_deleted)
-        self._context.records.put(ENDS_RECORD, b"%d" % self._number, msgpack.encode(ends))
+        bounds = LogBounds(self.first, self.last, self.count, self.last_us, self.last_id, self._is_deleted)
+        self._context.records.put(BOUNDS_RECORD, b"%d" % self._number, msgpack.encode(bounds))
 
     def _committed(self) -> None:
         self.committed = self._written
@@ -338,10 +340,10 @@ class Log:
 
     # Damage
 
-    def _rebuild_index(self, chunk: Chunk, block: list[Raw]) -> Index:
+    def _rebuild_index(self, chunk: Chunk, block: list[Raw]) -> ChunkIndex:
         """The exact times are lost, so they are spread evenly."""
         messages = [_decode(raw) for raw in block]
-        index = Index(self._number, chunk.first, chunk.skew_us, chunk.oldest_us)
+        index = ChunkIndex(self._number, chunk.first, chunk.skew_us, chunk.oldest_us)
         index.keys = [b"" if message is None else message.key for message in messages]
         index.sizes = [0 if message is None else size_of(message) for message in messages]
         lasted_us = chunk.newest_us - chunk.oldest_us
@@ -359,4 +361,4 @@ class Log:
 
 def forget_when_swept(context: Context, number: int, chunks: list[Chunk]) -> None:
     """For a deleted stream."""
-    context.chunk_store.sweep(chunks, lambda: context.records.put(ENDS_RECORD, b"%d" % number, None))
+    context.chunk_store.sweep(chunks, lambda: context.records.put(BOUNDS_RECORD, b"%d" % number, None))

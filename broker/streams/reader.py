@@ -38,10 +38,12 @@ class ReaderHost(Protocol):
 
 
 class StreamReader:
+    """Hands a stream's messages to one client, in order and without acknowledgements."""
+
     def __init__(
         self,
         context: Context,
-        door: ReaderHost,
+        host: ReaderHost,
         stream: Stream,
         consumer: StreamConsumer,
         start: Start,
@@ -62,7 +64,7 @@ class StreamReader:
         self.is_open = True
         self._per_turn = _PER_TURN
         self._drops = context.drops
-        self._door = door
+        self._host = host
         self._consumer = consumer
         self._keys = keys
         self._kind = kind
@@ -93,7 +95,7 @@ class StreamReader:
             self.is_open = False
             self.stream.watchers.discard(self._woken.set)
             self.stream.readers.discard(self._describe)
-            self._door.forget(self)
+            self._host.forget(self)
             self._end_turn()
             self._woken.set()
 
@@ -107,7 +109,7 @@ class StreamReader:
             if stream.is_deleted:
                 self._end(CancelReason.QUEUE_DELETED)
             elif self.position <= stream.committed and self._room():
-                async with self._door.turn:
+                async with self._host.turn:
                     if room := self._room():
                         await self._read(room)
                 await asyncio.sleep(0)  # what is in memory is read without a wait, and must starve nobody
@@ -117,21 +119,21 @@ class StreamReader:
 
     def _take_turn(self) -> None:
         """Reading takes time, in which a queue may fill the socket again. So one reader keeps its turn past a pause."""
-        if self.is_open and not self._is_paused and self._door.next_reader is None:
-            self._door.next_reader = self
+        if self.is_open and not self._is_paused and self._host.next_reader is None:
+            self._host.next_reader = self
         self._woken.set()
 
     def _end_turn(self) -> None:
-        if self._door.next_reader is self:
-            self._door.next_reader = None
+        if self._host.next_reader is self:
+            self._host.next_reader = None
 
     def _must_wait(self) -> bool:
-        return self._is_paused and self._door.next_reader is not self
+        return self._is_paused and self._host.next_reader is not self
 
     def _room(self) -> int:
         if self._must_wait() or self.credit <= 0 or not self.is_open:
             return 0
-        return min(self.credit, self._door.room(self._woken.set), self._per_turn)
+        return min(self.credit, self._host.room(self._woken.set), self._per_turn)
 
     async def _read(self, room: int) -> None:
         batch = await self.stream.read(self.position, room, self._keys, _BYTES_PER_TURN)
@@ -151,7 +153,7 @@ class StreamReader:
             entries = self._fitted(batch.entries)
             if self.credit < UNLIMITED:
                 self.credit -= len(entries)
-            self._door.given(entries, self.stream.name)
+            self._host.given(entries, self.stream.name)
             self._consumer.deliver(entries)
         except Exception:
             log.exception("a delivery failed")

@@ -7,7 +7,7 @@ from msgspec import msgpack
 
 from broker.model.message import Message
 from broker.model.stream_settings import StreamBatch, StreamEntry
-from broker.store.stream_chunks import Chunk, Index
+from broker.store.stream_chunks import Chunk, ChunkIndex
 from broker.streams.key_index import KeyFilter, matching
 from broker.streams.log import Log
 
@@ -84,7 +84,7 @@ async def first_since(log: Log, time_us: int, is_site_time: bool) -> int:
             position = bisect_left(log.chunks, time_us, key=lambda chunk: chunk.reach_us)
     found = [log.last + 1]
 
-    def look(chunk: Chunk, index: Index, _: list[int]) -> bool:
+    def look(chunk: Chunk, index: ChunkIndex, _: list[int]) -> bool:
         at = bisect_left(index.delays, time_us + (chunk.skew_us if is_site_time else 0) - index.base_us)
         places = chunk.places(chunk.first + at, found[0] - 1)
         if places:

@@ -22,8 +22,8 @@ from broker.model.stream_settings import (
 from broker.runtime.context import Context
 from broker.runtime.disk_shares import STORED_OVERHEAD
 from broker.store.dedup import DedupWindow
-from broker.store.stream_chunks import Chunk, Index
-from broker.streams import key_index as by_key
+from broker.store.stream_chunks import Chunk, ChunkIndex
+from broker.streams import key_index
 from broker.streams.key_index import KeyFilter, LastByKey
 from broker.streams.log import Log, size_of
 from broker.streams.offsets import PRODUCER, READER, NamedOffsets
@@ -52,10 +52,9 @@ class Stream:
         self.place = f"stream {name!r}" if vhost == "/" else f"stream {name!r} in vhost {vhost!r}"
         self.log = Log(context, record.number, self.place, self._tell_watchers)
         self.dedup: DedupWindow | None = None
-        self.producers = NamedOffsets(
-            context, record.number, PRODUCER, self.place
-        )  # the highest number that each has sent
-        self.positions = NamedOffsets(context, record.number, READER, self.place)  # as readers have stored them
+        # The highest number that each producer has sent, and the positions that readers have stored.
+        self.producers = NamedOffsets(context.records, context.drops, record.number, PRODUCER, self.place)
+        self.positions = NamedOffsets(context.records, context.drops, record.number, READER, self.place)
         self.is_durable = True
         self.is_from_file = False  # the route file wants it
         self.is_deleted = False
@@ -185,7 +184,7 @@ class Stream:
         log.append(message)
         self._journal.pending_bytes += cost
         if self.dedup is not None:
-            self.dedup.number_next(log.last)  # the intake adds its id next
+            self.dedup.number_next(log.last)  # the pipeline adds its id next
         if self._last_by_key is not None:
             self._last_by_key.note(message.key, log.last)
 
@@ -204,7 +203,7 @@ class Stream:
     async def newest_before(self, sequence: int) -> int:
         """The number of the newest stored message before that one; 0 if there is none."""
         await self.settled()
-        return await by_key.nth_newest(self.log, None, 1, min(sequence - 1, self.log.committed))
+        return await key_index.nth_newest(self.log, None, 1, min(sequence - 1, self.log.committed))
 
     async def resolve(self, start: Start, keys: KeyFilter | None = None) -> int:
         log, following = self.log, self.log.last + 1
@@ -216,29 +215,29 @@ class Stream:
         if start.at is StartAt.FIRST:
             return log.first
         if start.at is StartAt.LAST:
-            return await by_key.nth_newest(log, keys, 1, following - 1) or following
+            return await key_index.nth_newest(log, keys, 1, following - 1) or following
         if start.at is StartAt.TIME:
             return await first_since(log, start.value, False)
         return await first_since(log, (self._context.clock.now() - start.value) * 1000, True)
 
     async def last_of(self, key: bytes) -> int:
         if self._last_by_key is None:
-            self._last_by_key = LastByKey(self.log)
+            self._last_by_key = LastByKey(self.log, self._context.stream_limits.key_table_bytes)
         return await self._last_by_key.find(key)
 
     async def last_per_key(self, keys: KeyFilter | None = None) -> list[int]:
         await self.settled()
-        return sorted([last for _, last in (await by_key.tally(self.log, keys)).values()])
+        return sorted([last for _, last in (await key_index.tally(self.log, keys)).values()])
 
     async def key_counts(self, keys: KeyFilter | None = None) -> dict[bytes, int]:
         await self.settled()
-        return {key: count for key, (count, _) in (await by_key.tally(self.log, keys)).items()}
+        return {key: count for key, (count, _) in (await key_index.tally(self.log, keys)).items()}
 
     async def count_matching(self, keys: KeyFilter | None, first: int, last: int) -> int:
         last = min(last, self.log.committed)
         if keys is None:
             return self.log.count_between(first, last)
-        return await by_key.count_matching(self.log, keys, first, last)
+        return await key_index.count_matching(self.log, keys, first, last)
 
     # Removing
 
@@ -246,7 +245,7 @@ class Stream:
         log = self.log
         end = log.last + 1 if before is None else min(before, log.last + 1)
         if keep:
-            end = min(end, await by_key.nth_newest(log, keys, keep, log.last))
+            end = min(end, await key_index.nth_newest(log, keys, keep, log.last))
         count = log.count
         if keys is None and (whole := log.position_of(end)):
             log.drop_oldest(whole)
@@ -261,8 +260,8 @@ class Stream:
         touched: list[Chunk] = []
         counts = [0]
 
-        def remove(chunk: Chunk, index: Index, places: list[int]) -> bool:
-            if places := by_key.matching(keys, index, places):
+        def remove(chunk: Chunk, index: ChunkIndex, places: list[int]) -> bool:
+            if places := key_index.matching(keys, index, places):
                 self.log.remove(chunk, index, places)
                 self._note_removed(cause, len(places))
                 counts[0] += len(places)
@@ -287,7 +286,7 @@ class Stream:
         if self._trimming is not None:
             await asyncio.shield(self._trimming)
 
-    def trim(self, loaded: tuple[Chunk, Index] | None = None) -> None:
+    def trim(self, loaded: tuple[Chunk, ChunkIndex] | None = None) -> None:
         """Apply retention. Where that ends within a chunk whose index is on disk, the rest follows when it is read."""
         log, causes, now_us = self.log, list[str](), self._context.clock.now() * 1000
         count, size = log.count, log.size
@@ -311,7 +310,7 @@ class Stream:
                 return
             self._trim_within(chunk, index, now_us)
 
-    def _trim_within(self, chunk: Chunk, index: Index, now_us: int) -> None:
+    def _trim_within(self, chunk: Chunk, index: ChunkIndex, now_us: int) -> None:
         count, size, places = self.log.count, self.log.size, list[int]()
         for at in range(self.log.first - chunk.first, chunk.span):
             if chunk.holds(at):

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Final
 from msgspec import Meta, Struct
 
 from adapters.transport.text import bytes_text, id_text
-from broker.api import Broker, Browser, Entry, Queue
+from broker.api import Broker, Entry, Queue
 from broker.model.dead_letter import DELIVERY_LIMIT, PARKED_BY, PARKED_REASON, TOO_LONG, deaths_of
 from broker.model.message import Message
 from broker.model.names import PARKED_SUFFIX
@@ -94,9 +94,9 @@ def case_of(broker: Broker, queue: Queue, entry: Entry) -> Case:
     )
 
 
-async def batches(broker: Broker, queue: Queue, start: int = 0) -> AsyncIterator[list[Entry]]:
+async def batches(queue: Queue, start: int = 0) -> AsyncIterator[list[Entry]]:
     """Of what waits now. What arrives later, such as a replay that fails again, is not among them."""
-    browser = Browser(broker.context, queue.backlog, start)
+    browser = queue.browse(start)
     while entries := await browser.next(_BATCH):
         yield entries
         await asyncio.sleep(0)
@@ -105,7 +105,7 @@ async def batches(broker: Broker, queue: Queue, start: int = 0) -> AsyncIterator
 async def listed(broker: Broker, queue: Queue, wanted: Filter, offset: int, count: int) -> list[Case]:
     start, offset = (offset, 0) if wanted.is_empty else (0, offset)
     cases: list[Case] = []
-    async for entries in batches(broker, queue, start):
+    async for entries in batches(queue, start):
         found = [case for entry in entries if wanted.matches(case := case_of(broker, queue, entry))]
         cases += found[offset:]
         offset = max(offset - len(found), 0)
@@ -115,7 +115,7 @@ async def listed(broker: Broker, queue: Queue, wanted: Filter, offset: int, coun
 
 
 async def entry_with(broker: Broker, queue: Queue, serial: int) -> Entry | None:
-    async for entries in batches(broker, queue):
+    async for entries in batches(queue):
         for entry in entries:
             if entry.serial == serial:
                 return entry

@@ -88,7 +88,7 @@ class Work:
             case = case_of(broker, queue, entry)
             return entry.serial <= up_to and bool(case.source) and choice.matches(case)
 
-        async for entries in batches(broker, queue):
+        async for entries in batches(queue):
             chosen = list(filter(is_chosen, entries))
             if chosen and not choice.dry_run:
                 await queue.backlog.at_rest()

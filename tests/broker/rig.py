@@ -8,6 +8,7 @@ from broker.broker import Broker
 from broker.model.clock import Clock
 from broker.model.message import Message
 from broker.model.settings import Binding, Limits, QueueSettings
+from broker.model.stream_settings import StreamLimits
 from broker.queues.subscription import ConsumeOptions
 from broker.store import StoreError, StoreFull, rows
 from broker.store.encryption.settings import Encryption
@@ -104,6 +105,7 @@ class Rig:
         self.folder = folder
         self.encryption = encryption
         self.limits = Limits(disk_free=0)
+        self.stream_limits = StreamLimits()
         self.wall_offset = 0
         self.broker = None
         self._memory = MemoryStore()
@@ -134,7 +136,9 @@ class Rig:
         clock = Clock(lambda: time.time() + self._skipped + self.wall_offset)
         try:
             self.store = WatchedStore(unlock(store, self.encryption, self.site))
-            self.broker = await Broker.open(self.store, self.site, self.limits, ["/"], None, clock=clock)
+            self.broker = await Broker.open(
+                self.store, self.site, self.limits, ["/"], None, clock=clock, stream_limits=self.stream_limits
+            )
         except StoreError:
             store.close()
             raise

@@ -86,7 +86,7 @@ class Exchanges:
         await world.check_rest()
         await self._check_nothing_unwanted_crosses()
         for site in self.sites:
-            runs = sum(federated.seen.runs for federated in site.vhost.federation.meshes.values())
+            runs = sum(federated.seen.runs for federated in site.vhost.federation.federated_exchanges.values())
             most = seen.MAX_RUNS + _RUNS_PER_CHUNK * len(self.sites)
             check(runs <= most, "leak", f"{site.name} remembers {runs} runs of serials")
 
@@ -211,9 +211,9 @@ class Exchanges:
         world.log(world.network.disturb("cut"))
         await world.outlast_grace()
         for site in self.sites:
-            for federated in site.vhost.federation.meshes.values():
+            for federated in site.vhost.federation.federated_exchanges.values():
                 left = [
-                    downstream.wants for downstream in federated.downstreams.values() if downstream.wants
+                    downstream.selectors for downstream in federated.downstreams.values() if downstream.selectors
                 ] or federated.interest._learned
                 check(not left, "stale want", f"{site.name} still believes in {left}")
 

@@ -212,7 +212,7 @@ def interest_carries_no_path(patch):
 
 @omission("exchanges", 1, "loss")
 def interest_is_not_stored(patch):
-    _never_store(patch, outbound.WANT_RECORD)
+    _never_store(patch, outbound.INTEREST_RECORD)
 
 
 @omission("exchanges", 1, "stale want")

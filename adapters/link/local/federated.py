@@ -84,10 +84,10 @@ class _ExchangeSource(LocalSource):
                 self._until_comparing = super().report().backlog
             for selector in note.changes:
                 self._unconfirmed.pop(selector, None)
-            departures.set_wants(note.changes)
+            departures.set_interest(note.changes)
             self._compare_if_due()
         elif isinstance(note, InterestComplete):
-            departures.set_wants(dict.fromkeys(self._unconfirmed, ()))
+            departures.set_interest(dict.fromkeys(self._unconfirmed, ()))
             self._unconfirmed = {}
         elif isinstance(note, Versions):
             departures.send_newer_retained(note.known)

@@ -212,7 +212,7 @@ class LocalDestination:
     def _take(self, deliveries: list[Delivery], taken: list[int], nacks: list[Nack]) -> str:
         """Returns what stopped it, if anything did."""
         publish_inbound, is_queue = self._publish_inbound, self._spec.exchange is None
-        is_rationed = bool(self._broker.backpressure.rationing.cause)
+        is_rationed = bool(self._broker.backpressure.disk_shares.cause)
         for delivery in deliveries:
             if is_rationed and (obstacle := self._obstacle(delivery.message)):
                 return obstacle

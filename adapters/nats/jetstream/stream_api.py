@@ -13,11 +13,11 @@ from adapters.nats.jetstream.errors import ApiError, Code
 from adapters.nats.jetstream.stream_config import StreamConfig, config_of, read_extras, subjects_of
 from adapters.nats.jetstream.wire_format import Answer, Count
 from adapters.nats.subjects import to_subject
-from broker.api import MAX_CONSUMERS, MAX_IN_FLIGHT, KeyFilter, Stream
+from broker.api import MAX_IN_FLIGHT, KeyFilter, Stream
 from broker.model.errors import Inequivalent
 from broker.model.identity import Right
 from broker.model.settings import TOPIC_EXCHANGE, Binding
-from broker.model.stream_settings import Start, StartAt, StreamEntry
+from broker.model.stream_settings import MAX_CONSUMERS, Start, StartAt, StreamEntry
 from broker.model.topics import TopicTrie, overlap, steps_of
 
 _NAMES_PER_PAGE: Final = 1024

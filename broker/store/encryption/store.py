@@ -51,8 +51,8 @@ class EncryptedStore:
     def check(self) -> None:
         self.inner.check()
 
-    def standing(self) -> StoreStatus:
-        return self.inner.standing()
+    def status(self) -> StoreStatus:
+        return self.inner.status()
 
     def close(self) -> None:
         self.inner.close()

@@ -39,7 +39,7 @@ def node_name() -> str:
 
 
 class PostgresCandidate:
-    """`look` and `take` raise `StoreInUse` or `Deposed` if it is worth trying again."""
+    """A node that waits to take the store. `look` and `take` raise `StoreInUse` or `Deposed` if it may try again."""
 
     def __init__(
         self,

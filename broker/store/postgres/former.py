@@ -14,7 +14,7 @@ from broker.store.postgres import tables
 from broker.store.postgres.connection import PostgresConnection
 from broker.store.postgres.settings import SCHEMA_PREFIX, Database, digest_of
 
-# An earlier version left no note. Those of its stores that have a default name may be this file's.
+# Release 0.1.0 left no note. Those of its stores that have a default name may be this file's.
 _SUSPECTS: Final = """
 SELECT nspname FROM pg_namespace
     JOIN pg_class AS fence ON fence.relnamespace = pg_namespace.oid AND fence.relname = 'fence'

@@ -38,6 +38,8 @@ NOTE_GOING_BACK: Final = "UPDATE lease SET went_back_at = now()"
 
 @dataclass(frozen=True, slots=True)
 class Claim:
+    """What a node wrote in the lease when it won it."""
+
     node: str
     epoch: int
     token: int  # random, as a database that went backwards can give out an epoch twice
@@ -45,6 +47,8 @@ class Claim:
 
 
 class Lease:
+    """This node's right to be the active one, which a thread renews."""
+
     def __init__(self, database: Database, claim: Claim, connection: PostgresConnection) -> None:
         self.claim = claim
         self.seconds = database.lease_ms / 1000
@@ -89,7 +93,7 @@ class Lease:
             report_going_back(self.confirmed, commits)
         return self.lose("the database went backwards")
 
-    def standing(self) -> StoreStatus:
+    def status(self) -> StoreStatus:
         survey, problem = self._survey, self._survey.problem
         if self._trouble:
             problem = f"PostgreSQL cannot be reached: {self._trouble}"

@@ -20,6 +20,8 @@ FROM pg_stat_activity WHERE datname = current_database()
 
 @dataclass(frozen=True, slots=True)
 class Survey:
+    """The state of replication at one moment."""
+
     synchronous: int = 0  # how many standbys each commit waits for
     has_fsync: bool = True
     replicas: int = 0

@@ -136,8 +136,8 @@ class PostgresStore:
         self._lease.check()
         self._lease.pulse_at = time.monotonic()
 
-    def standing(self) -> StoreStatus:
-        return self._lease.standing()
+    def status(self) -> StoreStatus:
+        return self._lease.status()
 
     def close(self) -> None:
         self._disconnect()

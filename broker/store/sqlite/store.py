@@ -138,7 +138,7 @@ class SqliteStore:
     def check(self) -> None:
         """The lock lasts as long as the process."""
 
-    def standing(self) -> StoreStatus:
+    def status(self) -> StoreStatus:
         return StoreStatus(
             "sqlite", "a confirmed message is on this machine's disk, and on no other", str(self._folder)
         )

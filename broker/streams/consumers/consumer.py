@@ -8,39 +8,82 @@ from functools import partial
 from itertools import islice
 from typing import Final
 
-from msgspec import msgpack
+from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from broker.model.dead_letter import DELIVERY_LIMIT, REJECTED
 from broker.model.stream_settings import MISSED, ReaderInfo, StreamEntry
 from broker.runtime.context import Context
 from broker.runtime.token_bucket import TokenBucket
-from broker.streams.consumers import saving
+from broker.store.records import Records
 from broker.streams.consumers.cursor import BATCH, Cursor, read_some
 from broker.streams.consumers.model import NEVER, Acks, ConsumerSettings, GroupDelivery, GroupMember
-from broker.streams.consumers.pending import Flight, Pending, Total, wait_of
-from broker.streams.consumers.saving import Definition, Saver
+from broker.streams.consumers.pending import PendingDeliveries, PendingDelivery, PendingTotal, wait_of
 from broker.streams.stream import Stream
 
 log = logging.getLogger("crossdock.broker")
 
-# Past this many on the whole site, a consumer gets new messages only while it has few in flight itself.
-SITE_IN_FLIGHT: Final = 500_000
 _REMOVED: Final = "removed from the stream before its acknowledgement"
 _FEW_IN_FLIGHT: Final = 16
 _IDLE_COUNT_MS: Final = 1000
 _SHORTEST_SWEEP_MS: Final = 10
 _SWEPT_PER_MS: Final = 100  # a sweep looks at every flight, so with many it must come less often
 
+# The parts of a durable consumer, each a record since each changes at its own rate. Any other is a run of deliveries.
+DEFINITION: Final = -1
+PROGRESS: Final = -2
+PICKS: Final = -3
+
+
+class Definition(Struct, frozen=True):
+    """What a consumer was made with, and by whom."""
+
+    vhost: str
+    stream: str
+    name: str
+    creator: str
+    created_us: int
+    settings: ConsumerSettings
+
+
+class Saver:
+    """Writes the records of one durable consumer."""
+
+    def __init__(self, records: Records, kind: str, stream_id: str, name: str) -> None:
+        self._records = records
+        self._kind = _record_kind(kind)
+        self._owner = stream_id, name
+
+    def save(self, part: int, encode: Callable[[], bytes | None]) -> None:
+        self._records.put_later(self._kind, msgpack.encode((*self._owner, part)), encode)
+
+
+def recall(records: Records, kind: str) -> dict[tuple[str, str], dict[int, bytes]]:
+    """The parts of each consumer, by its stream's id and its name."""
+    found: dict[tuple[str, str], dict[int, bytes]] = {}
+    decode = msgpack.Decoder(tuple[str, str, int]).decode
+    for key, value in records.take(_record_kind(kind)).items():
+        stream_id, name, part = decode(key)
+        found.setdefault((stream_id, name), {})[part] = value
+    return found
+
+
+def _record_kind(kind: str) -> str:
+    return f"{kind} consumer"
+
 
 class ConsumerGroup:
-    def __init__(self, context: Context, kind: str, total: Total, stream: Stream, what: Definition, at: Cursor) -> None:
+    """A named position in a stream, whose members share its messages and acknowledge each."""
+
+    def __init__(
+        self, context: Context, kind: str, total: PendingTotal, stream: Stream, what: Definition, at: Cursor
+    ) -> None:
         self.stream = stream
         self.name = what.name
         self.definition = what
         self.settings = what.settings
         self.cursor = at
-        self.pending = Pending(total, self._save_run)
+        self.pending = PendingDeliveries(total, self._save_run)
         self.members: deque[GroupMember] = deque()
         self.deliveries = 0
         self.is_closed = False
@@ -50,6 +93,7 @@ class ConsumerGroup:
         self._clock = context.clock
         self._kind = kind
         self._total = total
+        self._site_in_flight = context.stream_limits.in_flight
         self._saver = Saver(context.records, kind, stream.id, what.name) if what.settings.is_durable else None
         self._bucket: TokenBucket | None = None
         self._task: asyncio.Task[None] | None = None
@@ -73,7 +117,7 @@ class ConsumerGroup:
 
     def save(self) -> None:
         if self._saver is not None:
-            self._saver.save(saving.DEFINITION, lambda: msgpack.encode(self.definition))
+            self._saver.save(DEFINITION, lambda: msgpack.encode(self.definition))
             self._save_picks()
             self._save_progress()
 
@@ -88,7 +132,7 @@ class ConsumerGroup:
         self.close()
         self.pending.remove_all(self.pending.flights)
         if self._saver is not None:
-            for part in (saving.DEFINITION, saving.PROGRESS, saving.PICKS):
+            for part in (DEFINITION, PROGRESS, PICKS):
                 self._saver.save(part, lambda: None)
         for member in list(self.members):
             member.ended()
@@ -212,7 +256,7 @@ class ConsumerGroup:
         if self.settings.acks is Acks.NONE:
             return BATCH
         most = self.settings.max_in_flight
-        if self._total.flights >= SITE_IN_FLIGHT:
+        if self._total.flights >= self._site_in_flight:
             most = min(most, _FEW_IN_FLIGHT)
         return most - len(self.pending.flights)
 
@@ -230,7 +274,7 @@ class ConsumerGroup:
                 break
             cursor.pass_over(entry.sequence)
             if settings.acks is not Acks.NONE:
-                self.pending.add(Flight(entry.sequence, self.deliveries, 1, now))
+                self.pending.add(PendingDelivery(entry.sequence, self.deliveries, 1, now))
             if settings.keeps_intervals:
                 self._replayed = entry.time_us // 1000, now
         else:
@@ -323,7 +367,7 @@ class ConsumerGroup:
     def _unused_at(self) -> int:
         return NEVER if self.members or self.settings.unused_ms is None else self._used_at + self.settings.unused_ms
 
-    def _expire(self, flight: Flight) -> None:
+    def _expire(self, flight: PendingDelivery) -> None:
         most = self.settings.max_deliveries
         if most is not None and flight.count >= most:
             self.pending.remove(flight.sequence)
@@ -380,12 +424,12 @@ class ConsumerGroup:
 
     def _save_progress(self) -> None:
         if self._saver is not None:
-            self._saver.save(saving.PROGRESS, lambda: msgpack.encode((self.cursor.position, self.deliveries)))
+            self._saver.save(PROGRESS, lambda: msgpack.encode((self.cursor.position, self.deliveries)))
 
     def _save_picks(self) -> None:
         cursor = self.cursor
         if self._saver is not None:
-            self._saver.save(saving.PICKS, lambda: msgpack.encode((cursor.picks, cursor.picks_end)))
+            self._saver.save(PICKS, lambda: msgpack.encode((cursor.picks, cursor.picks_end)))
 
     def _save_run(self, run: int) -> None:
         if self._saver is not None:

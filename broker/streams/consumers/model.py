@@ -33,12 +33,14 @@ class ConsumerSettings(Struct, frozen=True, omit_defaults=True):
     unused_ms: int | None = None  # it ends after this long without a member or an acknowledgement
     config: bytes = b""  # its protocol's own
 
-    def weigh(self) -> int:
+    def memory_cost(self) -> int:
         """About the memory that these settings take. The protocol holds its own part decoded too."""
         return 2 * len(self.config) + _WORD_BYTES * sum([pattern.count(b".") + 1 for pattern in self.patterns])
 
 
 class GroupDelivery(Struct, gc=False):
+    """One message as it is handed to a member."""
+
     entry: StreamEntry
     count: int  # 1 the first time
     number: int  # counts all deliveries of the consumer

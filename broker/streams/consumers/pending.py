@@ -13,44 +13,48 @@ from broker.streams.consumers.model import NEVER
 _RUN_BITS: Final = 8
 
 
-class Flight(Struct, array_like=True, gc=False):
+class PendingDelivery(Struct, array_like=True, gc=False):
+    """A delivered message that waits for its acknowledgement."""
+
     sequence: int
     number: int  # of its first delivery
     count: int
     since: int  # its wait runs from here
 
 
-_decode_run: Final = msgpack.Decoder(list[Flight]).decode
+_decode_run: Final = msgpack.Decoder(list[PendingDelivery]).decode
 
 
-class Total:
-    """Of all consumers together."""
+class PendingTotal:
+    """How many deliveries are pending, of all consumers together."""
 
     def __init__(self) -> None:
         self.flights = 0
 
 
-class Pending:
-    def __init__(self, total: Total, changed: Callable[[int], None]) -> None:
+class PendingDeliveries:
+    """Those of one consumer, stored in runs."""
+
+    def __init__(self, total: PendingTotal, changed: Callable[[int], None]) -> None:
         """`changed` is told of a run once, until that is encoded."""
-        self.flights: OrderedDict[int, Flight] = OrderedDict()  # by sequence number, in order
+        self.flights: OrderedDict[int, PendingDelivery] = OrderedDict()  # by sequence number, in order
         self.overdue: OrderedDict[int, None] = OrderedDict()  # those to deliver again
         self.redelivered = 0  # how many of the flights are not first deliveries
         self._total = total
         self._changed = changed
         self._dirty: set[int] = set()
 
-    def add(self, flight: Flight) -> None:
+    def add(self, flight: PendingDelivery) -> None:
         self.flights[flight.sequence] = flight
         self._total.flights += 1
         self._touch(flight.sequence)
 
-    def deliver_again(self, flight: Flight, now: int) -> None:
+    def deliver_again(self, flight: PendingDelivery, now: int) -> None:
         flight.count += 1
         self.redelivered += flight.count == 2
         self.wait_from(flight, now)
 
-    def wait_from(self, flight: Flight, since: int) -> None:
+    def wait_from(self, flight: PendingDelivery, since: int) -> None:
         flight.since = since
         self.overdue.pop(flight.sequence, None)
         self._touch(flight.sequence)
@@ -71,10 +75,10 @@ class Pending:
     def remove_before(self, end: int) -> int:
         return self.remove_all(takewhile(lambda sequence: sequence < end, self.flights))
 
-    def oldest(self) -> Flight | None:
+    def oldest(self) -> PendingDelivery | None:
         return next(iter(self.flights.values()), None)
 
-    def expired(self, now: int, waits_ms: tuple[int, ...]) -> tuple[list[Flight], int]:
+    def expired(self, now: int, waits_ms: tuple[int, ...]) -> tuple[list[PendingDelivery], int]:
         """Those whose wait is newly over, and when the next one's will be."""
         found, soonest = [], NEVER
         for flight in self.flights.values():
@@ -105,5 +109,5 @@ class Pending:
             self._changed(run)
 
 
-def wait_of(flight: Flight, waits_ms: tuple[int, ...]) -> int:
+def wait_of(flight: PendingDelivery, waits_ms: tuple[int, ...]) -> int:
     return waits_ms[min(flight.count, len(waits_ms)) - 1]

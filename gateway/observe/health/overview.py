@@ -206,7 +206,7 @@ class DedupView(NamedTuple):
 
 
 def overview(broker: Broker, store: Store, links: Links, applied: AppliedRoutes) -> Overview:
-    standing, counted = store.standing(), views.totals(broker)
+    standing, counted = store.status(), views.totals(broker)
     encrypted = isinstance(store, EncryptedStore)
     return Overview(
         site=broker.site,

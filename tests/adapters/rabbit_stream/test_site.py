@@ -7,7 +7,7 @@ import time
 import pytest
 from rstream import AMQPMessage, OffsetType, amqp_decoder, schema
 
-from broker.streams.offsets import MAX_MARKS
+from broker.streams.offsets import MAX_OFFSETS
 from tests.adapters.rabbit_stream.clients import (
     NO_STREAM,
     OK,
@@ -168,9 +168,9 @@ def test_a_refused_id_is_stored_however_many_were_refused_since(client, crossdoc
 
 
 def test_the_names_of_a_stream_are_bounded(client, name):
-    order = [*range(MAX_MARKS), 0, MAX_MARKS]
+    order = [*range(MAX_OFFSETS), 0, MAX_OFFSETS]
     client.send(b"".join(frame(10, text(str(n)) + text(name) + bytes(8)) for n in order))
-    assert [client.code(schema.QueryOffset, str(n), name) for n in (0, 1, 2, MAX_MARKS)] == [OK, 19, OK, OK]
+    assert [client.code(schema.QueryOffset, str(n), name) for n in (0, 1, 2, MAX_OFFSETS)] == [OK, 19, OK, OK]
     client.call(schema.Delete, name)
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.broker.streams.rig import StreamRig
+from tests.broker.streams.rig import SMALL_CHUNKS, StreamRig
 
 
 @pytest.fixture
@@ -9,7 +9,5 @@ def rig(tmp_path):
 
 
 @pytest.fixture
-def small_chunks(monkeypatch):
-    """Ten messages fill a chunk, so that a few hundred cross many edges. None stays in memory once it is full."""
-    monkeypatch.setattr("broker.streams.log._MAX_SPAN", 10)
-    monkeypatch.setattr("broker.store.stream_chunks._CACHE_BYTES", 0)
+def small_chunks(rig):
+    rig.stream_limits = SMALL_CHUNKS

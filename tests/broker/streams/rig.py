@@ -1,7 +1,10 @@
 """The core's rig, with a stream named `s`."""
 
-from broker.model.stream_settings import StreamSettings
+from broker.model.stream_settings import StreamLimits, StreamSettings
 from tests.broker.rig import Rig, message, number_of
+
+# Ten messages fill a chunk, so that a few hundred cross many edges. None stays in memory once it is full.
+SMALL_CHUNKS = StreamLimits(chunk_messages=10, cache_bytes=0)
 
 
 class StreamRig(Rig):

@@ -6,8 +6,9 @@ from contextlib import closing
 import pytest
 
 from broker.model.errors import Refused
+from broker.model.stream_settings import StreamLimits
 from broker.streams.consumers.model import NEVER, ConsumerSettings
-from broker.streams.key_index import KeyFilter
+from broker.streams.key_index import KeyFilter, MatchCache
 from tests.broker.streams.rig import span
 
 
@@ -33,8 +34,8 @@ def create(consumers, rig, name, **settings):
     return consumers.create(rig.stream, "/", name, "", ConsumerSettings(is_durable=True, **settings), 1, [])
 
 
-async def test_the_number_of_consumers_is_limited_also_after_a_restart(rig, monkeypatch):
-    monkeypatch.setattr("broker.session.stream_consumers.MAX_CONSUMERS", 3)
+async def test_the_number_of_consumers_is_limited_also_after_a_restart(rig):
+    rig.stream_limits = StreamLimits(consumers=3)
     async with rig:
         rig.make()
         with closing(rig.broker.consumer_groups("test")) as consumers:
@@ -49,8 +50,8 @@ async def test_the_number_of_consumers_is_limited_also_after_a_restart(rig, monk
             assert sorted(consumers.of(rig.stream)) == ["b", "c", "d"]
 
 
-async def test_long_filters_are_refused_once_they_fill_their_room(rig, monkeypatch):
-    monkeypatch.setattr("broker.session.stream_consumers.MAX_SETTINGS_BYTES", 1 << 20)
+async def test_long_filters_are_refused_once_they_fill_their_room(rig):
+    rig.stream_limits = StreamLimits(consumer_settings_bytes=1 << 20)
     long = tuple(b"%d" % number + b".a" * 100 for number in range(20))
     async with rig:
         rig.make()
@@ -67,8 +68,8 @@ async def test_long_filters_are_refused_once_they_fill_their_room(rig, monkeypat
                 create(consumers, rig, "third", patterns=long)
 
 
-async def test_past_the_sites_limit_of_pending_messages_each_consumer_still_gets_a_few(rig, monkeypatch):
-    monkeypatch.setattr("broker.streams.consumers.consumer.SITE_IN_FLIGHT", 50)
+async def test_past_the_sites_limit_of_pending_messages_each_consumer_still_gets_a_few(rig):
+    rig.stream_limits = StreamLimits(in_flight=50)
     async with rig:
         rig.make()
         await rig.fill(1, 60)
@@ -85,10 +86,10 @@ async def test_past_the_sites_limit_of_pending_messages_each_consumer_still_gets
             await rig.until(lambda: few.sequences == span(1, 60))
 
 
-def test_filters_share_the_room_for_what_they_remember(monkeypatch):
-    monkeypatch.setattr("broker.streams.key_index._VERDICT_BYTES", 50_000)
+def test_filters_share_the_room_for_what_they_remember():
+    cache = MatchCache(50_000)
     keys = [b"%d.t" % number for number in range(300)]
-    filters = [KeyFilter([b"%d.*" % number]) for number in range(30)]
+    filters = [KeyFilter([b"%d.*" % number], cache) for number in range(30)]
     tracemalloc.start()
     try:
         assert [[key for key in keys if each.matches(key)] for each in filters] == [[key] for key in keys[:30]]

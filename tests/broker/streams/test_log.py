@@ -4,6 +4,7 @@ import asyncio
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from broker.model.errors import Inequivalent, Refused
 from broker.model.settings import Binding, Conflict, DedupSettings, Overflow, QueueSettings
@@ -13,15 +14,14 @@ from broker.session.streams import Receipt
 from broker.store import rows
 from broker.streams.key_index import KeyFilter
 from tests.broker.rig import DAY, ENCRYPTED, KIB, MIB, Collector, message
-from tests.broker.streams.rig import StreamRig, span
+from tests.broker.streams.rig import SMALL_CHUNKS, StreamRig, span
 
 STREAM_ROWS = (rows.CHUNK_SUMMARY, rows.CHUNK_INDEX, rows.BLOCK)
 KEYS = ("a.x", "a.y", "b.x")
 
 
 @pytest.mark.parametrize("store", ["memory", "disk", "encrypted"])
-async def test_reading_removes_nothing_and_a_crash_loses_nothing_confirmed(tmp_path, monkeypatch, store):
-    monkeypatch.setattr("broker.store.encryption.cipher._SCRYPT_COST", 16)
+async def test_reading_removes_nothing_and_a_crash_loses_nothing_confirmed(tmp_path, store):
     async with StreamRig(None if store == "memory" else tmp_path, ENCRYPTED if store == "encrypted" else None) as rig:
         rig.make()
         await rig.fill(1, 1500, 256)
@@ -186,8 +186,8 @@ async def test_the_space_of_what_is_removed_returns_to_the_disk(rig):
 
 
 @pytest.mark.parametrize("how", ["purge", "delete"])
-async def test_a_crash_in_a_long_removal_leaves_no_row_and_brings_nothing_back(rig, small_chunks, monkeypatch, how):
-    monkeypatch.setattr("broker.store.stream_chunks._SWEPT_PER_COMMIT", 2)
+async def test_a_crash_in_a_long_removal_leaves_no_row_and_brings_nothing_back(rig, how):
+    rig.stream_limits = replace(SMALL_CHUNKS, swept_per_commit=2)
     async with rig:
         rig.make()
         await rig.fill(1, 200)
@@ -263,10 +263,8 @@ async def test_a_repeat_is_told_the_sequence_number_of_its_original_also_after_a
         assert publish(5, b"a") == Receipt(PublishResult.ROUTED, 5)
 
 
-async def test_the_last_of_a_key_is_true_on_return_though_publishing_never_stops(rig, small_chunks, monkeypatch):
-    monkeypatch.setattr("broker.store.stream_chunks._CACHE_BYTES", 20 * KIB)
-    monkeypatch.setattr("broker.streams.key_index._FILLED_BYTES", 1000)
-    monkeypatch.setattr("broker.streams.key_index._TABLE_BYTES", 2000)
+async def test_the_last_of_a_key_is_true_on_return_though_publishing_never_stops(rig):
+    rig.stream_limits = replace(SMALL_CHUNKS, cache_bytes=20 * KIB, key_table_bytes=1500)
     async with rig:
         stream, truth = rig.make(), {}
 
@@ -287,14 +285,16 @@ async def test_the_last_of_a_key_is_true_on_return_though_publishing_never_stops
 
 
 @pytest.mark.parametrize("seed", range(3))
-async def test_any_mix_of_appends_removals_and_crashes_matches_a_list(small_chunks, seed):
+async def test_any_mix_of_appends_removals_and_crashes_matches_a_list(seed):
     chance, kept, last = random.Random(seed), [], 0
     wanted = KeyFilter([b"*.x"])
 
     def matching(numbers):
         return [number for number in numbers if KEYS[number % 3].endswith("x")]
 
-    async with StreamRig(None) as rig:
+    rig = StreamRig(None)
+    rig.stream_limits = SMALL_CHUNKS
+    async with rig:
         rig.make(max_length=120)
         for _ in range(60):
             streams, step, point = rig.session.streams, chance.random(), chance.randint(max(last - 130, 1), last + 2)

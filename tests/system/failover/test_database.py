@@ -48,10 +48,10 @@ def test_only_a_synchronous_standby_makes_a_commit_safe(server, make_line, caplo
     with running(Postgres, line.port) as replica:
         database = Database(server_url(url_for(replica.port, server.port)), "one", lease_ms=600_000)
         with contextlib.closing(hold(database, may_create=True)) as store:
-            assert not store.standing().is_replicated
+            assert not store.status().is_replicated
             server.configure("synchronous_standby_names", "*")
-            wait_until(lambda: store.standing().is_replicated, PATIENCE)
-            assert "on 2 machines" in store.standing().text
+            wait_until(lambda: store.status().is_replicated, PATIENCE)
+            assert "on 2 machines" in store.status().text
 
             line.cut()
             committing = in_background(store.commit, {1: b"safe"})
@@ -63,7 +63,7 @@ def test_only_a_synchronous_standby_makes_a_commit_safe(server, make_line, caplo
                 if end_the_wait:
                     server.query(f"SELECT {end_the_wait}({pid})")
                     cancelled.append((pid,))
-            wait_until(lambda: "nothing is confirmed" in store.standing().problem, PATIENCE)
+            wait_until(lambda: "nothing is confirmed" in store.status().problem, PATIENCE)
             assert server.query("SELECT data FROM one.rows") == [(b"safe",)]
             assert not committing.done()
             line.restore()

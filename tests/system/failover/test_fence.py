@@ -119,7 +119,7 @@ def test_a_commit_that_is_cut_off_is_resolved(schema, postgres, make_line, lost)
     committing.result(PATIENCE)
     store.commit({3: b"next"})
     assert schema.rows() == {2: b"once", 3: b"next"}
-    assert store.standing().reconnects == 1
+    assert store.status().reconnects == 1
 
 
 def test_a_connection_that_goes_silent_is_replaced_within_the_lease(schema, postgres, make_line):
@@ -155,7 +155,7 @@ def test_a_database_that_went_backwards_is_noticed_and_remembered(schema, caplog
     assert caplog.text.count("the database went backwards, from commit 6 to 3") == 2
     assert 9 not in schema.rows()
     store.close()
-    assert schema.take().standing().went_back_at is not None
+    assert schema.take().status().went_back_at is not None
 
 
 def test_a_full_disk_changes_nothing_and_the_commit_can_be_made_again(schema):

@@ -81,7 +81,7 @@ def test_the_store_and_other_clients_of_the_pool_leave_each_other_alone(take, po
             )
             change()
     assert list(store.scan(0, 9)) == [(1, b"a!")]
-    assert store.standing().reconnects == 0
+    assert store.status().reconnects == 0
 
 
 def test_a_deposed_node_cannot_write(take):
@@ -105,7 +105,7 @@ def test_a_full_disk_changes_nothing_and_the_commit_can_be_made_again(take):
     take.query("DROP TRIGGER no_room ON $.rows")
     store.commit({2: b"b" * (4 << 20)})
     assert store.read([1, 2]) == {2: b"b" * (4 << 20)}
-    assert store.standing().reconnects == 0
+    assert store.status().reconnects == 0
 
 
 def test_a_cancelled_wait_for_the_standbys_confirms_nothing():
@@ -114,11 +114,11 @@ def test_a_cancelled_wait_for_the_standbys_confirms_nothing():
         database = replace(server.database(lease_ms=600_000), server=server_url(pooler.url))
         with contextlib.closing(hold(database, may_create=True)) as store:
             server.configure("synchronous_standby_names", "absent")
-            wait_until(lambda: "nothing is confirmed" in store.standing().problem, PATIENCE)
+            wait_until(lambda: "nothing is confirmed" in store.status().problem, PATIENCE)
             committing = in_background(store.commit, {1: b"a"})
             ((pid,),) = wait_until(lambda: server.query(waiting), PATIENCE)
             server.query(f"SELECT pg_cancel_backend({pid})")
-            wait_until(lambda: store.standing().reconnects and server.query(waiting), PATIENCE)
+            wait_until(lambda: store.status().reconnects and server.query(waiting), PATIENCE)
             assert not committing.done()
             server.configure("synchronous_standby_names", "")
             committing.result(PATIENCE)
