@@ -45,6 +45,15 @@ def plain_install(tmp_path):
     )
 
 
+@pytest.mark.parametrize("words", ["check", "run", "copy-store data postgresql://db/x --site a"])
+def test_a_postgresql_store_names_the_extra_that_it_needs(plain_install, tmp_path, words):
+    (tmp_path / "routes.yaml").write_text("site: a\nstore: postgresql://db/x?sslmode=require\n")
+    result = plain_install(*words.split())
+    assert result.returncode in (1, 2)
+    assert "pip install 'crossdock[postgres]'" in result.stdout + result.stderr
+    assert "Traceback" not in result.stderr
+
+
 @pytest.mark.slow
 def test_the_demo_and_its_sites_need_no_extra(plain_install):
     result = plain_install("demo", "--quick")
