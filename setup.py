@@ -27,7 +27,7 @@ HOT = {
     "adapters/amqp": "content convert frames",
     "adapters/amqp/server": "connection consuming publishing unacked",
     "adapters/link": "spool",
-    "adapters/link/local": "federated in_doubt partition queue stream",
+    "adapters/link/local": "federated in_doubt queue stream",
     "adapters/mqtt": "codec convert topics",
     "adapters/mqtt/server": "connection delivery filters pending_acks publishing writer",
     "adapters/nats": "codec convert subjects subscriptions",

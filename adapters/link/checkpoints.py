@@ -12,7 +12,7 @@ _KIND: Final = "link bookmark"
 
 
 class Checkpoints:
-    """For what a remote does not remember for us, such as a position in a stream. A change joins the next commit."""
+    """Stores what a remote does not remember for us, such as a stream position. A change joins the next commit."""
 
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
@@ -39,6 +39,8 @@ def _no_site(remote: Remote) -> Connector:
 
 @dataclass(frozen=True, slots=True)
 class LocalSite:
+    """This site, as an end at another kind of broker sees it."""
+
     site: str
     drops: Drops
     checkpoints: Checkpoints
@@ -46,7 +48,7 @@ class LocalSite:
     sources: Mapping[str, Sequence[SourceSpec]]
     # By a link's name, the broker and the site's session in that link's vhost: for a source that stores messages here.
     store_of: Callable[[str], tuple[Broker, LinkSession]] = _no_store
-    # Told a remote's name when a shared session has connected, so that all its sources open at once.
+    # Called with a remote's name when a shared session has connected, so that all its sources open at once.
     connected: Callable[[str], None] = lambda remote: None
     # For a remote that is another site, whose connection shares much more with this one than the above.
     site_connector: Callable[[Remote], Connector] = _no_site

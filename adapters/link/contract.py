@@ -84,6 +84,8 @@ def failure_of(task: asyncio.Task[Any], link: str) -> LinkError | None:
 
 
 class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
+    """A message on its way through a link."""
+
     serial: Annotated[int, Meta(ge=0)]  # names the message to its source, which never uses it for another
     message: Message
     age_ms: Annotated[int, Meta(ge=0)] = 0  # how much of the message's time to live has passed
@@ -98,6 +100,8 @@ class NackReason(Enum):
 
 
 class Nack(Struct, array_like=True, gc=False):
+    """A destination's answer for a message that it has not taken."""
+
     serial: int
     reason: NackReason
     text: str = ""
@@ -112,7 +116,7 @@ class EndLocation(Struct, frozen=True):
 
 
 class SourceInfo(Struct, frozen=True):
-    """An open source."""
+    """What a source says of itself when it has opened."""
 
     place: EndLocation
     # A source whose serials outlive a connection names its store, and lists what it sent but has not durably settled.
@@ -123,7 +127,7 @@ class SourceInfo(Struct, frozen=True):
 
 
 class DestinationInfo(Struct, frozen=True):
-    """An open destination."""
+    """What a destination says of itself when it has opened."""
 
     place: EndLocation
     max_body: int | None = None  # larger messages are parked without a try
@@ -137,6 +141,8 @@ class DestinationInfo(Struct, frozen=True):
 
 
 class SourceReport(Struct, frozen=True, array_like=True):
+    """How much waits at a source, and what is wrong there."""
+
     backlog: int = 0  # waiting at the source, or sent and unsettled
     oldest_ms: int = 0
     dropped: int = 0  # by the source's own limits
@@ -146,15 +152,19 @@ class SourceReport(Struct, frozen=True, array_like=True):
 
 
 class SourceListener(Protocol):
+    """What a source reports to."""
+
     def arrived(self, deliveries: list[Delivery]) -> None:
         """In the source's order. It may call `settle` or `set_credit` before it returns."""
 
     def forgotten(self, serials: list[int]) -> None: ...
-    def told(self, note: Control) -> None: ...
+    def send_control(self, control: Control) -> None: ...
     def failed(self, error: LinkError) -> None: ...
 
 
 class Source(Protocol):
+    """The end that a link takes messages from."""
+
     async def open(self, listener: SourceListener) -> SourceInfo:
         """Raises LinkError. Nothing arrives before the first `set_credit`."""
 
@@ -172,14 +182,16 @@ class Source(Protocol):
 
 
 class DestinationListener(Protocol):
+    """What a destination reports to."""
+
     def answered(self, taken: list[int], nacks: Sequence[Nack] = ()) -> None:
         """`taken` are safe at the destination."""
 
-    def told(self, note: Control) -> None:
+    def send_control(self, control: Control) -> None:
         """Only on a federated link."""
 
     def warned(self, text: str) -> None:
-        """Replaces the inlet's warning. "" ends it."""
+        """Replaces the warning in its `DestinationInfo`. "" ends it."""
 
     def progressed(self) -> None:
         """No answer yet, but bytes are getting through."""
@@ -189,6 +201,8 @@ class DestinationListener(Protocol):
 
 
 class Destination(Protocol):
+    """The end that a link sends messages to."""
+
     async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
         """Raises LinkError. One that keeps receipts drops all that it has for `store` but the `unsettled`."""
 

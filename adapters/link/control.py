@@ -21,10 +21,10 @@ class Greeting(_Control, tag=1):
 
 
 class InterestChange(_Control, tag=2):
-    """To the source. A selector without ways is no longer wanted."""
+    """To the source. A selector without paths is no longer wanted."""
 
     changes: dict[Selector, InterestPaths]
-    is_first: bool = False  # of this destination, which begins by telling all that it wants
+    is_first: bool = False  # of this destination, which begins with all of its interest
 
 
 class InterestComplete(_Control, tag=3):
@@ -51,6 +51,6 @@ Control = Greeting | InterestChange | InterestComplete | AskVersions | Versions 
 
 
 class ControlReceiver(Protocol):
-    """An end whose spec has `federating`. It speaks through its listener's `told`, and ignores what it cannot use."""
+    """An end whose spec has `federating`. It ignores what it cannot use, and speaks through its listener."""
 
-    def tell(self, note: Control) -> None: ...
+    def receive_control(self, control: Control) -> None: ...

@@ -6,15 +6,27 @@ rest of the backlog stays at the remote, and a later connection does not ask for
 """
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, Final, Protocol
 
 from msgspec.structs import replace
 
-from adapters.link.contract import Delivery, LinkError, Source, SourceInfo, SourceListener, SourceReport, failure_of
+from adapters.link.contract import (
+    Delivery,
+    LinkError,
+    Source,
+    SourceInfo,
+    SourceListener,
+    SourceReport,
+    failure_of,
+    fresh_serials,
+)
 from adapters.link.control import Control
-from adapters.link.held_queue import HeldQueue
-from broker.api import Broker, LinkSession
+from adapters.link.local.queue import BYTES_IN_FLIGHT
+from broker.api import Broker, CancelReason, ConsumeOptions, Depth, Entry, LinkSession, Subscription
+from broker.model.errors import Refused
+from broker.model.names import buffer_name
+from broker.model.settings import QueueSettings
 
 _PATIENCE_MS: Final = 1000  # how long a message may stay unacknowledged at the remote
 # A quorum queue with `x-expires` is deleted when nothing has consumed from it for that long.
@@ -25,7 +37,140 @@ _FIRST_ALLOWANCE: Final = 8
 _GROWTH: Final = 4
 
 
+def held_name(link: str) -> str:
+    return buffer_name("", f"{link}.held")
+
+
+class HeldQueue:
+    """The queue at this site in which a link that stands still keeps what it has taken from a remote.
+
+    It is made when it is first needed. `changed` gets what the link does not have yet, which may be nothing.
+    """
+
+    def __init__(
+        self,
+        broker: Broker,
+        session: LinkSession,
+        link: str,
+        changed: Callable[[list[Delivery]], None],
+        failed: Callable[[LinkError], None],
+    ) -> None:
+        self._broker = broker
+        self._session = session
+        self._name = held_name(link)
+        self._changed = changed
+        self._failed = failed
+        self._base = next(fresh_serials())  # plus an entry's serial gives that of a delivery
+        self._subscription: Subscription | None = None
+        self._entries: dict[int, int] = {}  # by the serial of a delivery that the link has, that of its entry
+        self._expected: set[int] = set()  # entries that the link has, and that the queue is yet to deliver
+        self._settled_early: set[int] = set()  # of those
+        self._passing = 0  # deliveries on their way to the link
+
+    @property
+    def is_open(self) -> bool:
+        return self._subscription is not None
+
+    @property
+    def count(self) -> int:
+        depth = self._depth()
+        return depth.waiting + depth.unsettled
+
+    @property
+    def oldest_ms(self) -> int:
+        if self._subscription is None or not self._subscription.held:
+            return self._depth().oldest_ms
+        return max(self._broker.clock.now() - next(iter(self._subscription.held.values())).stamp, 0)
+
+    def has_room(self, most: int) -> bool:
+        """Whether the link has all that is stored, and that is no more than `most`."""
+        depth, subscription = self._depth(), self._subscription
+        is_light = subscription is None or subscription.cost < BYTES_IN_FLIGHT
+        return is_light and not depth.waiting and depth.unsettled <= most and not self._passing
+
+    def open(self) -> None:
+        # As if the route file had it, so that no client's settings can make it lose a message.
+        self._broker.admin(self._session.vhost_name).declare_queue_from_file(self._name, QueueSettings(keep_all=True))
+        if self._subscription is None:
+            try:
+                self._subscription = self._session.subscribe(self._name, self, ConsumeOptions(prefetch=0))
+            except Refused as refusal:
+                raise LinkError(refusal.text) from None
+
+    def put(self, arrivals: list[tuple[Delivery, int]], is_passed_on: bool) -> None:
+        self.open()
+        now, state = self._broker.clock.now(), self._broker.context.journal.state
+        for delivery, arrived_at in arrivals:
+            message = delivery.message
+            if message.ttl_ms > 0:
+                message = replace(message, ttl_ms=max(message.ttl_ms - (now - arrived_at), 0), amended=True)
+            self._session.send_to_queue(self._name, message)
+            if is_passed_on:
+                self._entries[delivery.serial] = state.last_serial
+                self._expected.add(state.last_serial)
+
+    def set_credit(self, window: int) -> None:
+        if (subscription := self._subscription) is None:
+            return
+        if self._expected and not self._depth().waiting:  # they have expired
+            self._expected, self._settled_early = set(), set()
+        if self._expected:
+            subscription.set_prefetch(len(subscription.held) + len(self._expected))
+        else:
+            subscription.set_prefetch(window)
+        if self._expected or subscription.cost < BYTES_IN_FLIGHT:
+            subscription.resume()
+
+    def settle(self, serials: list[int]) -> list[int]:
+        """Returns those that are not stored here."""
+        assert self._subscription is not None
+        others = [serial for serial in serials if serial not in self._entries]
+        if len(others) < len(serials):
+            entries = [self._entries.pop(serial) for serial in serials if serial in self._entries]
+            self._settled_early |= self._expected.intersection(entries)
+            self._subscription.settle(entries)
+        return others
+
+    def close(self) -> None:
+        if self._subscription is not None:
+            self._subscription.close()
+            self._subscription = None
+
+    def _depth(self) -> Depth:
+        return self._session.depth(self._name)
+
+    # As the queue's consumer
+
+    def deliver(self, entries: list[Entry]) -> None:
+        assert self._subscription is not None
+        now, base = self._broker.clock.now(), self._base
+        new = [
+            Delivery(base + e.serial, e.message, max(now - e.stamp, 0))
+            for e in entries
+            if e.serial not in self._expected
+        ]
+        self._expected.difference_update([entry.serial for entry in entries])
+        if not self._expected and self._subscription.cost >= BYTES_IN_FLIGHT:
+            self._subscription.pause()
+        self._passing += 1
+        asyncio.get_running_loop().call_soon(self._pass_on, new)
+
+    def ended(self, why: CancelReason) -> None:
+        self._failed(LinkError(f"queue {self._name!r}: {why.value}"))
+
+    def _pass_on(self, deliveries: list[Delivery]) -> None:
+        self._passing -= 1
+        if self._subscription is None:
+            return
+        self._subscription.settle(self._settled_early - self._expected)
+        self._settled_early &= self._expected
+        self._entries.update({delivery.serial: delivery.serial - self._base for delivery in deliveries})
+        self._changed(deliveries)
+
+
 class SuspendableSource(Source, Protocol):
+    """A source at a remote that can stop consuming without giving back what it holds."""
+
     counts_returns: bool  # the broker is known to
     has_seen_returns: bool  # a message has come with a count of its earlier deliveries
     is_returning: bool  # the latest arrivals had one
@@ -33,7 +178,7 @@ class SuspendableSource(Source, Protocol):
     async def suspend(self) -> bool:
         """If the broker counts returns, stops all arrivals until the next `set_credit` above 0. Says whether it did."""
 
-    def tell(self, note: Control) -> None: ...
+    def receive_control(self, control: Control) -> None: ...
 
 
 class HoldingSource:
@@ -77,7 +222,7 @@ class HoldingSource:
         source_info = await self._remote.open(self)
         if self._is_open and self._held.count:
             self._held.open()
-            self._note_suspended()
+            self._set_suspended()
         return source_info
 
     def set_credit(self, window: int) -> None:
@@ -99,8 +244,8 @@ class HoldingSource:
         report, held = self._remote.report() or SourceReport(), self._held
         return replace(report, backlog=report.backlog + held.count, oldest_ms=max(report.oldest_ms, held.oldest_ms))
 
-    def tell(self, note: Control) -> None:
-        self._remote.tell(note)
+    def receive_control(self, control: Control) -> None:
+        self._remote.receive_control(control)
 
     def close(self) -> None:
         self._is_open = False
@@ -129,8 +274,8 @@ class HoldingSource:
     def forgotten(self, serials: list[int]) -> None:
         """Its serials last for one connection only."""
 
-    def told(self, note: Control) -> None:
-        self._listener.told(note)
+    def send_control(self, control: Control) -> None:
+        self._listener.send_control(control)
 
     def failed(self, error: LinkError) -> None:
         if self._is_open:
@@ -205,7 +350,7 @@ class HoldingSource:
             self._unstored.clear()
             return
         self._received_at_resume = self._received
-        self._note_suspended()
+        self._set_suspended()
         if self._ms_left() == 0 or (self._is_renewing and self._unstored):
             unstored, self._unstored = self._unstored, {}
             self._held.put(list(unstored.values()), is_passed_on=not self._is_renewing)
@@ -213,7 +358,7 @@ class HoldingSource:
             await self._broker.stored()
             self._remote.settle(list(unstored))
 
-    def _note_suspended(self) -> None:
+    def _set_suspended(self) -> None:
         self._is_suspended = True
         if self._renewal is not None:
             self._renewal.cancel()
@@ -223,7 +368,7 @@ class HoldingSource:
         if self._task is None and not self._broker.backpressure.blocked:
             self._start(self._renew())
         else:
-            self._note_suspended()
+            self._set_suspended()
 
     async def _renew(self) -> None:
         """Consumes for a moment. The one message that this brings goes straight to the store."""

@@ -7,7 +7,7 @@ _SECONDS: Final = 10
 
 
 class RateMeter:
-    """It is told of batches, and needs no timer. Times are the broker's, in milliseconds."""
+    """Counts batches over the last ten seconds, without a timer. Times are the broker's, in milliseconds."""
 
     def __init__(self) -> None:
         self._seconds: deque[list[int]] = deque(maxlen=_SECONDS + 1)  # each a second, and its count

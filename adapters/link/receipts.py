@@ -15,7 +15,7 @@ _decode: Final = msgpack.Decoder(dict[str, set[int]]).decode
 
 
 class Receipts:
-    """For one link. Each change is part of the next commit, and so shares it with the messages that it is about."""
+    """One link's receipts. Each change is part of the next commit, with the messages that it is about."""
 
     def __init__(self, broker: Broker, key: bytes, by_store: dict[str, set[int]]) -> None:
         self._broker = broker
@@ -52,6 +52,8 @@ class Receipts:
 
 
 class ReceiptBook:
+    """The receipts of all links at this site."""
+
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
         self._all = {key: Receipts(broker, key, _decode(value)) for key, value in broker.recall(_KIND).items()}

@@ -129,7 +129,7 @@ class Spool:
     def forgotten(self, serials: list[int]) -> None:
         """Its serials last for one connection only."""
 
-    def told(self, note: Control) -> None:
+    def send_control(self, control: Control) -> None:
         """A shovel has no use for any."""
 
     def failed(self, error: LinkError) -> None:

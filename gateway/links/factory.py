@@ -9,7 +9,7 @@ from typing import cast
 from adapters.kinds import kind_of
 from adapters.link.checkpoints import Checkpoints, LocalSite
 from adapters.link.contract import Destination, Source
-from adapters.link.local.federated import destination_here, source_here
+from adapters.link.local.factory import destination_here, source_here
 from adapters.link.local.queue import buffer_bindings, copy_retained
 from adapters.link.specs import Connector, DestinationSpec, Remote, SourceSpec
 from adapters.link.spool import Spool, SpoolableSource, SpooledSource

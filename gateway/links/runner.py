@@ -34,8 +34,8 @@ class _Attempt:
     trusts_senders = True
     warning: str | None = None  # in place of the one that the destination opened with
 
-    def __init__(self, on_failure: Callable[[LinkError], None], on_note: Callable[[Control], None]) -> None:
-        self._on_note = on_note
+    def __init__(self, on_failure: Callable[[LinkError], None], on_control: Callable[[Control], None]) -> None:
+        self._on_control = on_control
         self.failure: asyncio.Future[LinkError] = asyncio.get_running_loop().create_future()
         self._on_failure = on_failure
 
@@ -50,8 +50,8 @@ class _Attempt:
     def answered(self, taken: list[int], nacks: Sequence[Nack] = ()) -> None:
         self._guarded(self.transfer.answered, taken, nacks)
 
-    def told(self, note: Control) -> None:
-        self._guarded(self._on_note, note)
+    def send_control(self, control: Control) -> None:
+        self._guarded(self._on_control, control)
 
     def warned(self, text: str) -> None:
         self.warning = text
@@ -221,7 +221,7 @@ class Link:
 
     async def _serve_source(self) -> _Outcome:
         source, began = self._make_source(), self._loop.time()
-        attempt = _Attempt(lambda _: self._end_transfer(), self._tell_destination)
+        attempt = _Attempt(lambda _: self._end_transfer(), self._pass_control_to_destination)
         attempt.trusts_senders = self.shovel.source.remote is None or self.shovel.source.remote.trust_user_id
         transfer: Transfer | None = None
         try:
@@ -270,7 +270,7 @@ class Link:
             self._sending = None
             transfer.disconnect(error)
 
-        attempt = _Attempt(disconnect, lambda note: self._tell(transfer.source, note))
+        attempt = _Attempt(disconnect, lambda control: self._pass_control(transfer.source, control))
         attempt.transfer = transfer
         try:
             destination_info = await destination.open(
@@ -279,9 +279,9 @@ class Link:
             if not attempt.failure.done() and self._transfer is transfer:
                 began, self._sending = self._loop.time(), attempt
                 attempt.warning = destination_info.warning if attempt.warning is None else attempt.warning
-                self._tell(transfer.source, Greeting(destination_info.place.site))
+                self._pass_control(transfer.source, Greeting(destination_info.place.site))
                 transfer.connect(destination, destination_info)
-                self._tell(destination, Greeting(transfer.source_info.place.site))
+                self._pass_control(destination, Greeting(transfer.source_info.place.site))
                 await self._watch(attempt, finished)
             error = await attempt.failure
         except Exception as caught:
@@ -318,13 +318,13 @@ class Link:
                 dedup.age(now - before)
             before = now
 
-    def _tell_destination(self, note: Control) -> None:
+    def _pass_control_to_destination(self, control: Control) -> None:
         if self._destination is not None:
-            self._tell(self._destination, note)
+            self._pass_control(self._destination, control)
 
-    def _tell(self, end: Source | Destination, note: Control) -> None:
+    def _pass_control(self, end: Source | Destination, control: Control) -> None:
         if self.shovel.federating is not None:
-            cast(ControlReceiver, end).tell(note)
+            cast(ControlReceiver, end).receive_control(control)
 
     def _has_lasted(self, began: float) -> bool:
         return self._loop.time() - began > _HEALTHY_SECONDS

@@ -7,7 +7,7 @@ from typing import Final
 
 from msgspec import msgpack
 
-from adapters.link.held_queue import held_name
+from adapters.link.holding import held_name
 from adapters.link.local.queue import BUFFER_PREFIX, buffer_name
 from broker.api import Broker, Place, Queue, Vhost
 from broker.model.names import PARKED_SUFFIX

@@ -217,7 +217,7 @@ def interest_is_not_stored(patch):
 
 @omission("exchanges", 1, "stale want")
 def stored_interest_is_never_withdrawn(patch):
-    patch.setattr(federated._ExchangeDestination, "_end_grace", lambda _: None)
+    patch.setattr(federated.FederatedExchangeDestination, "_end_grace", lambda _: None)
 
 
 @omission("retained", 1, "divergence", "repeat")

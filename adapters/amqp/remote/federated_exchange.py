@@ -150,7 +150,7 @@ class FederatedExchangeSource(QueueSource):
         source_info = await super().open(listener)
         return replace(source_info, place=replace(source_info.place, site=self._connection.site))
 
-    def tell(self, control: Control) -> None:
+    def receive_control(self, control: Control) -> None:
         if isinstance(control, InterestChange):
             self._mirror.take(control)
         elif isinstance(control, InterestComplete):
@@ -218,12 +218,12 @@ class FederatedExchangeDestination(AmqpDestination):
         destination_info = await super().open(listener, store, unsettled)
         return replace(destination_info, place=replace(destination_info.place, site=self._connection.site))
 
-    def tell(self, control: Control) -> None:
+    def receive_control(self, control: Control) -> None:
         if isinstance(control, Greeting) and self._listener is not None:
             only_replies = (self._spec.federating or Federating()).only_replies
             paths = (InterestPath((self._connection.site,)),)
-            self._listener.told(InterestChange({} if only_replies else {EVERYTHING: paths}, True))
-            self._listener.told(InterestComplete())
+            self._listener.send_control(InterestChange({} if only_replies else {EVERYTHING: paths}, True))
+            self._listener.send_control(InterestComplete())
 
     def send(self, deliveries: list[Delivery]) -> None:
         snapshots = [delivery.serial for delivery in deliveries if _kind(delivery.message) is FederationKind.SNAPSHOT]

@@ -50,7 +50,7 @@ class FederatedQueueSource(AmqpConsumer):
                 await self._cancel()
             return not self._prefetch
 
-    def tell(self, control: Control) -> None:
+    def receive_control(self, control: Control) -> None:
         if isinstance(control, Credit):
             self._credit = control.messages
             self._changed.set()
@@ -127,7 +127,7 @@ class FederatedQueueDestination(AmqpDestination):
         self._sent = 0  # since the last look
         self._drained = asyncio.Event()
 
-    def tell(self, control: Control) -> None:
+    def receive_control(self, control: Control) -> None:
         if isinstance(control, Greeting) and self._listener is not None and self._looking is None:
             self._tell_credit(0)
             self._looking = self._loop.create_task(self._keep_looking())
@@ -184,4 +184,4 @@ class FederatedQueueDestination(AmqpDestination):
     def _tell_credit(self, credit: int) -> None:
         if self._listener is not None and (credit != self._credit or self._looking is None):
             self._credit = credit
-            self._listener.told(Credit(credit))
+            self._listener.send_control(Credit(credit))

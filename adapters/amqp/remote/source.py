@@ -83,7 +83,7 @@ class QueueSource(AmqpConsumer):
             self._stop_withholding()
             return not self._prefetch
 
-    def tell(self, control: Control) -> None:
+    def receive_control(self, control: Control) -> None:
         """A shovel has no use for any."""
 
     def settle(self, serials: list[int]) -> None:

@@ -15,21 +15,18 @@ from adapters.link.contract import (
     SourceReport,
 )
 from adapters.link.control import AskVersions, Control, Credit, Greeting, InterestChange, InterestComplete, Versions
-from adapters.link.local.partition import PartitionDestination
 from adapters.link.local.queue import LocalDestination, LocalSource
-from adapters.link.local.stream import LocalStreamDestination, LocalStreamSource
-from adapters.link.specs import DestinationSpec, SourceSpec
-from broker.api import LAST_RESORT, Arrivals, Broker, Departures, Entry, LinkSession, PublishResult
+from broker.api import LAST_RESORT, Arrivals, Departures, Entry, PublishResult
 from broker.model.errors import Refused
 from broker.model.federation import Changes
 from broker.model.message import FederationKind, Message
 from broker.model.names import buffer_name
 from broker.model.settings import Federating
 
-# After a start, what the site wanted before still holds this long, for its subscribers to come back.
+# After a start, the site's earlier interest still holds this long, for its subscribers to come back.
 GRACE_MS: Final = 60_000
-_SELECTORS_PER_NOTE: Final = 500
-_MOST_ROOM: Final = 65_536
+_SELECTORS_PER_CHANGE: Final = 500
+_MOST_CREDIT: Final = 65_536
 
 
 def reply_link(link: str) -> str:
@@ -37,25 +34,9 @@ def reply_link(link: str) -> str:
     return f"{link}.replies"
 
 
-def source_here(
-    broker: Broker, session: LinkSession, spec: SourceSpec, site: str = "", same_store: bool = False
-) -> LocalSource | LocalStreamSource:
-    if spec.stream is not None:
-        return LocalStreamSource(broker, session, spec, site, same_store)
-    kind = LocalSource if spec.federating is None else _QueueSource if spec.queue else _ExchangeSource
-    return kind(broker, session, spec, site, same_store)
+class FederatedExchangeSource(LocalSource):
+    """Reads the buffer in which an exchange puts what the other site is interested in."""
 
-
-def destination_here(broker: Broker, session: LinkSession, spec: DestinationSpec, site: str = "") -> LocalDestination:
-    if spec.stream is not None:
-        return LocalStreamDestination(broker, session, spec, site)
-    if spec.choose_queue is not None:
-        return PartitionDestination(broker, session, spec, site)
-    kind = LocalDestination if spec.federating is None else _QueueDestination if spec.queue else _ExchangeDestination
-    return kind(broker, session, spec, site)
-
-
-class _ExchangeSource(LocalSource):
     _departures: Departures
     _unconfirmed: Changes
     # Retained values are compared once the backlog of that moment has passed, since it may hold the newer ones.
@@ -74,23 +55,23 @@ class _ExchangeSource(LocalSource):
             raise LinkError(refusal.text) from None
         return await super().open(listener)
 
-    def tell(self, note: Control) -> None:
+    def receive_control(self, control: Control) -> None:
         departures = self._departures
-        if isinstance(note, Greeting):
-            departures.set_peer(note.site)
-        elif isinstance(note, InterestChange):
-            if note.is_first:
+        if isinstance(control, Greeting):
+            departures.set_peer(control.site)
+        elif isinstance(control, InterestChange):
+            if control.is_first:
                 self._unconfirmed = departures.wanted()
                 self._until_comparing = super().report().backlog
-            for selector in note.changes:
+            for selector in control.changes:
                 self._unconfirmed.pop(selector, None)
-            departures.set_interest(note.changes)
+            departures.set_interest(control.changes)
             self._compare_if_due()
-        elif isinstance(note, InterestComplete):
+        elif isinstance(control, InterestComplete):
             departures.set_interest(dict.fromkeys(self._unconfirmed, ()))
             self._unconfirmed = {}
-        elif isinstance(note, Versions):
-            departures.send_newer_retained(note.known)
+        elif isinstance(control, Versions):
+            departures.send_newer_retained(control.known)
 
     def settle(self, serials: list[int]) -> None:
         super().settle(serials)
@@ -117,13 +98,15 @@ class _ExchangeSource(LocalSource):
         if self._is_open and self._until_comparing is not None and self._until_comparing <= 0:
             self._until_comparing = None
             if self._departures.has_retained:
-                self._listener.told(AskVersions())
+                self._listener.send_control(AskVersions())
 
     def _keep_buffer(self) -> None:
         """It has no bindings to keep."""
 
 
-class _ExchangeDestination(LocalDestination):
+class FederatedExchangeDestination(LocalDestination):
+    """Publishes to a federated exchange, and sends this site's interest to the source."""
+
     _arrivals: Arrivals | None = None
     _grace: asyncio.TimerHandle | None = None
 
@@ -135,17 +118,20 @@ class _ExchangeDestination(LocalDestination):
             raise LinkError(refusal.text) from None
         return destination_info
 
-    def tell(self, note: Control) -> None:
+    def receive_control(self, control: Control) -> None:
         options = self._spec.federating or Federating()
         if self._arrivals is None or not self._is_open:
             return
-        if isinstance(note, Greeting):
-            self._want(
-                {} if options.only_replies else self._arrivals.watch(note.site, options.patterns, self._want), True
+        if isinstance(control, Greeting):
+            self._send_interest(
+                {}
+                if options.only_replies
+                else self._arrivals.watch(control.site, options.patterns, self._send_interest),
+                True,
             )
             self._grace = self._broker.clock.call_at(self._broker.started_at + GRACE_MS, self._end_grace)
-        elif isinstance(note, AskVersions) and (known := self._arrivals.versions(options.patterns)) is not None:
-            self._listener.told(Versions(known))
+        elif isinstance(control, AskVersions) and (known := self._arrivals.versions(options.patterns)) is not None:
+            self._listener.send_control(Versions(known))
 
     def close(self) -> None:
         super().close()
@@ -155,9 +141,8 @@ class _ExchangeDestination(LocalDestination):
             self._grace.cancel()
 
     def _obstacle(self, message: Message) -> str:
-        if (
-            message.federation_header is not None and message.federation_header.kind is FederationKind.REPLY
-        ):  # it keeps its own exchange
+        header = message.federation_header
+        if header is not None and header.kind is FederationKind.REPLY:  # it keeps its own exchange
             return self._session.obstacle(message, True)
         return super()._obstacle(message)
 
@@ -165,53 +150,55 @@ class _ExchangeDestination(LocalDestination):
         assert self._arrivals is not None
         return self._arrivals.take(message)
 
-    def _want(self, changes: Changes, is_first: bool = False) -> None:
+    def _send_interest(self, changes: Changes, is_first: bool = False) -> None:
         rest = iter(changes.items())
-        while (part := dict(islice(rest, _SELECTORS_PER_NOTE))) or is_first:
-            self._listener.told(InterestChange(part, is_first))
+        while (part := dict(islice(rest, _SELECTORS_PER_CHANGE))) or is_first:
+            self._listener.send_control(InterestChange(part, is_first))
             is_first = False
 
     def _end_grace(self) -> None:
-        self._listener.told(InterestComplete())
+        self._listener.send_control(InterestComplete())
 
 
-class _QueueSource(LocalSource):
-    """Served only when no consumer here has room, and only as far as one over there has."""
+class FederatedQueueSource(LocalSource):
+    """Takes from a federated queue when no consumer here has credit, and only as far as one over there has."""
 
     _priority = LAST_RESORT
     _window = 0
-    _room = 0
+    _credit = 0
 
     def set_credit(self, window: int) -> None:
         self._window = window
         super().set_credit(window)
-        self._claimant.subscription.set_prefetch(min(window, self._room))
+        self._claimant.subscription.set_prefetch(min(window, self._credit))
 
-    def tell(self, note: Control) -> None:
-        if isinstance(note, Credit):
-            self._room = note.messages
-            self._claimant.subscription.set_prefetch(min(self._window, self._room))
+    def receive_control(self, control: Control) -> None:
+        if isinstance(control, Credit):
+            self._credit = control.messages
+            self._claimant.subscription.set_prefetch(min(self._window, self._credit))
 
     def _pass_on(self, entries: list[Entry]) -> None:
-        way = buffer_name(self._site, reply_link(self._spec.link))
-        self._session.note_leaving([entry.message for entry in entries], way)
+        replies = buffer_name(self._site, reply_link(self._spec.link))
+        self._session.note_leaving([entry.message for entry in entries], replies)
         super()._pass_on(entries)
 
 
-class _QueueDestination(LocalDestination):
+class FederatedQueueDestination(LocalDestination):
+    """Fills a federated queue, and gives the source as much credit as its consumers have."""
+
     _end_watch: Callable[[], None] | None = None
-    _told_room = -1
+    _sent_credit = -1
     _is_due = False
 
-    def tell(self, note: Control) -> None:
-        if isinstance(note, Greeting) and self._is_open and self._end_watch is None:
-            self._end_watch = self._session.watch_room(self._spec.queue or "", self._room_changed)
-            self._tell_room()
+    def receive_control(self, control: Control) -> None:
+        if isinstance(control, Greeting) and self._is_open and self._end_watch is None:
+            self._end_watch = self._session.watch_room(self._spec.queue or "", self._credit_changed)
+            self._send_credit()
 
     def send(self, deliveries: list[Delivery]) -> None:
         super().send(deliveries)
         # Ahead of the answer, which waits for a commit: else the source would fill the same room again.
-        self._tell_room()
+        self._send_credit()
 
     def close(self) -> None:
         super().close()
@@ -225,21 +212,21 @@ class _QueueDestination(LocalDestination):
             self._session.note_arriving(message, buffer_name(self._site, reply_link(self._spec.link)))
         return outcome
 
-    def _room_changed(self) -> None:
+    def _credit_changed(self) -> None:
         if not self._is_due:
             self._is_due = True
-            asyncio.get_running_loop().call_soon(self._tell_room)
+            asyncio.get_running_loop().call_soon(self._send_credit)
 
-    def _tell_room(self) -> None:
+    def _send_credit(self) -> None:
         self._is_due = False
         if not self._is_open:
             return
         try:
-            room = min(self._session.free_room(self._spec.queue or ""), _MOST_ROOM)
+            room = min(self._session.free_room(self._spec.queue or ""), _MOST_CREDIT)
         except Refused as refusal:
             self._is_open = False
             self._listener.failed(LinkError(refusal.text))
             return
-        if room != self._told_room:
-            self._told_room = room
-            self._listener.told(Credit(room))
+        if room != self._sent_credit:
+            self._sent_credit = room
+            self._listener.send_control(Credit(room))

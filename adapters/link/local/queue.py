@@ -1,4 +1,4 @@
-"""A link's ends at this site, whichever site's route file names the link."""
+"""A link's ends in a queue or exchange at this site, whichever site's route file names the link."""
 
 import asyncio
 from typing import Final
@@ -50,7 +50,11 @@ def copy_retained(session: LinkSession, buffer: str, spec: SourceSpec) -> None:
 
 
 class LocalSource:
-    """Claims what it sends. `same_store` says that the destination shares its commits, so that none is waited for."""
+    """Reads a queue, or a link's buffer.
+
+    It claims what it sends. `same_store` says that the destination shares its commits, so that none is
+    waited for.
+    """
 
     _listener: SourceListener
     _priority = 0
@@ -118,7 +122,7 @@ class LocalSource:
         held = len(self._claimant.subscription.held)
         return SourceReport(depth.waiting + held, depth.oldest_ms, depth.dropped, trouble)
 
-    def tell(self, note: Control) -> None:
+    def receive_control(self, control: Control) -> None:
         """A shovel has no use for any."""
 
     def close(self) -> None:
@@ -149,7 +153,10 @@ class LocalSource:
 
 
 class LocalDestination:
-    """Answers within `send`, so that what the listener records shares a commit with the messages."""
+    """Publishes to a queue or an exchange.
+
+    It answers within `send`, so that what the listener records shares a commit with the messages.
+    """
 
     _listener: DestinationListener
 
@@ -190,7 +197,7 @@ class LocalDestination:
     def forget(self, serials: list[int]) -> None:
         """It keeps no receipts."""
 
-    def tell(self, note: Control) -> None:
+    def receive_control(self, control: Control) -> None:
         """A shovel has no use for any."""
 
     def close(self) -> None:
@@ -210,7 +217,7 @@ class LocalDestination:
         return self._session.obstacle(message, True)
 
     def _take(self, deliveries: list[Delivery], taken: list[int], nacks: list[Nack]) -> str:
-        """Returns what stopped it, if anything did."""
+        """Publishes each in turn, and stops at the first that must wait. Returns why it must, or nothing."""
         publish_inbound, is_queue = self._publish_inbound, self._spec.exchange is None
         is_rationed = bool(self._broker.backpressure.disk_shares.cause)
         for delivery in deliveries:
@@ -236,3 +243,26 @@ class LocalDestination:
                     return reason
                 nacks.append(Nack(delivery.serial, NackReason.UNROUTABLE, reason))
         return ""
+
+
+class PartitionDestination(LocalDestination):
+    """Sorts a partitioned shovel's messages into one buffer for each remote."""
+
+    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
+        self._listener, self._is_open = listener, True
+        return DestinationInfo(
+            EndLocation(self._broker.site, self._session.vhost_name, None), self._session.max_message_size
+        )
+
+    def _obstacle(self, message: Message) -> str:
+        assert self._spec.choose_queue is not None
+        return self._session.obstacle_at(self._spec.choose_queue(message), True)
+
+    def _publish_inbound(self, message: Message) -> PublishResult:
+        assert self._spec.choose_queue is not None
+        queue = self._spec.choose_queue(message)
+        message.exchange, message.federation_header, message.version = "", None, None
+        outcome = self._session.publish_inbound(message, queue)
+        if outcome is PublishResult.REFUSED:
+            self._name = f"buffer {queue!r}"
+        return outcome

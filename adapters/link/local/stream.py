@@ -46,7 +46,7 @@ def _core_start(start: specs.Start) -> Start:
 
 
 class LocalStreamSource:
-    """Claims what it sends, as a `LocalSource` does. It stays open while the stream is missing, and waits for one."""
+    """Reads a stream. It claims what it sends, as a `LocalSource` does, and stays open while the stream is missing."""
 
     _cursor: LinkCursor
     _listener: SourceListener
@@ -129,7 +129,7 @@ class LocalStreamSource:
         backlog, oldest_ms = cursor.backlog_in(stream)
         return SourceReport(backlog, oldest_ms, cursor.missed, notice=cursor.notice())
 
-    def tell(self, note: Control) -> None:
+    def receive_control(self, control: Control) -> None:
         """A shovel has no use for any."""
 
     def close(self) -> None:
@@ -225,6 +225,8 @@ class LocalStreamSource:
 
 
 class LocalStreamDestination(LocalDestination):
+    """Appends to a stream."""
+
     async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
         name = self._spec.stream or ""
         try:

@@ -86,9 +86,9 @@ class _SiteEnd:
         else:
             self._reply.set_result(error)
 
-    def tell(self, note: Control) -> None:
-        if not isinstance(note, Greeting):  # the other site knows us from the login
-            self._send(Aside(self._channel, note))
+    def receive_control(self, control: Control) -> None:
+        if not isinstance(control, Greeting):  # the other site knows us from the login
+            self._send(Aside(self._channel, control))
 
     def close(self) -> None:
         if self._channel:
@@ -170,7 +170,7 @@ class SiteSource(_SiteEnd):
             )
             self._reported_at = self._broker.clock.now()
         elif isinstance(frame, Aside):
-            self._listener.told(frame.note)
+            self._listener.send_control(frame.note)
         else:
             super().handle(frame)
 
@@ -216,7 +216,7 @@ class SiteDestination(_SiteEnd):
             nacks = [replace(nack, text=peer_text(nack.text)) for nack in frame.nacks]
             self._listener.answered(frame.taken, nacks)
         elif isinstance(frame, Aside):
-            self._listener.told(frame.note)
+            self._listener.send_control(frame.note)
         else:
             super().handle(frame)
 

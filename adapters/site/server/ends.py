@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from adapters.link.contract import Delivery, LinkError, Nack, NackReason, SourceReport, as_link_error
 from adapters.link.control import Control, Greeting
-from adapters.link.local.federated import destination_here, source_here
+from adapters.link.local.factory import destination_here, source_here
 from adapters.link.receipts import Receipts
 from adapters.link.specs import DestinationSpec, SourceSpec, Start
 from adapters.site import codec
@@ -80,7 +80,7 @@ class ServedDestination:
             if offer.federating is None or not offer.federating.only_replies or offer.queue is not None:
                 self._session.check_writable(offer.queue or offer.stream, offer.exchange)
             await self._destination.open(self, offer.store, offer.unsettled)
-            self._destination.tell(Greeting(self._site))
+            self._destination.receive_control(Greeting(self._site))
         except (LinkError, Refused) as error:
             self.failed(LinkError(str(error)))
         else:
@@ -93,7 +93,7 @@ class ServedDestination:
         if isinstance(frame, Forget):
             self._receipts.forget(frame.serials)
         elif isinstance(frame, Aside) and not isinstance(frame.note, Greeting):
-            self._destination.tell(frame.note)
+            self._destination.receive_control(frame.note)
         elif len(self._receipts) > MAX_RECEIPTS:
             self.failed(LinkError(f"more than {MAX_RECEIPTS} messages are unsettled"))
         elif isinstance(frame, Batch) and self._session.login.publishing is None:
@@ -120,8 +120,8 @@ class ServedDestination:
             lambda: self._connection.send(Answer(self._channel, taken, list(nacks), broker.durable_commits))
         )
 
-    def told(self, note: Control) -> None:
-        self._connection.send(Aside(self._channel, note))
+    def send_control(self, control: Control) -> None:
+        self._connection.send(Aside(self._channel, control))
 
     def warned(self, text: str) -> None:
         """A local destination has no warnings."""
@@ -190,7 +190,7 @@ class ServedSource:
         elif self._is_open and isinstance(frame, Settle):
             self._source.settle(frame.serials)
         elif self._is_open and isinstance(frame, Aside) and not isinstance(frame.note, Greeting):
-            self._source.tell(frame.note)
+            self._source.receive_control(frame.note)
 
     def queue_report(self) -> SourceReport | None:
         return self._source.report() if self._is_open and self._is_from_queue else None
@@ -204,8 +204,8 @@ class ServedSource:
         for batch in codec.batches(deliveries):
             self._connection.send(Batch(self._channel, batch, self._broker.durable_commits))
 
-    def told(self, note: Control) -> None:
-        self._connection.send(Aside(self._channel, note))
+    def send_control(self, control: Control) -> None:
+        self._connection.send(Aside(self._channel, control))
 
     def forgotten(self, serials: list[int]) -> None:
         self._connection.send(Forget(self._channel, serials, self._broker.durable_commits))
@@ -220,7 +220,7 @@ class ServedSource:
             source_info = await self._source.open(self)
             self._is_open = True
             self._opened()
-            self._source.tell(Greeting(self._site))
+            self._source.receive_control(Greeting(self._site))
             self._connection.send(Granted(self._channel, list(source_info.unsettled)))
             await self._keep_reporting()
         except Exception as error:

@@ -201,7 +201,7 @@ class StompSource(StompEnd):
         """The subscription stays, since no message can be acknowledged without it. What it brings meanwhile waits."""
         return self.counts_returns
 
-    def tell(self, note: Control) -> None:
+    def receive_control(self, control: Control) -> None:
         """A shovel has no use for any."""
 
     def settle(self, serials: list[int]) -> None:

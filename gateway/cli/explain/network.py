@@ -11,7 +11,7 @@ from adapters.kinds import kind_of
 from adapters.link.contract import Delivery, DestinationInfo, EndLocation, LinkError, Nack, SourceInfo
 from adapters.link.control import Control, Greeting, InterestChange
 from adapters.link.descriptor import Routing
-from adapters.link.local.federated import destination_here, source_here
+from adapters.link.local.factory import destination_here, source_here
 from adapters.link.local.queue import LocalDestination, LocalSource
 from adapters.link.local.stream import LocalStreamSource
 from adapters.link.specs import DestinationSpec, Remote, SourceSpec
@@ -93,7 +93,7 @@ class Flow:
         spec = _fit(source_spec(self.shovel), self.start)
         self._source = source_here(self.start.broker, session, spec, self.owner.name)
         source_info = await self._source.open(self)
-        self._source.tell(Greeting(self.goal.name))
+        self._source.receive_control(Greeting(self.goal.name))
         return source_info
 
     async def _open_destination(self) -> DestinationInfo:
@@ -101,12 +101,12 @@ class Flow:
         session, spec = self._session(self.goal, to), _fit(destination_spec(self.shovel), self.goal)
         if self.goal.routes is None:
             if spec.federating and spec.exchange and not self.goal.kind.is_site:  # whose bindings cannot be seen
-                self.told(InterestChange({EVERYTHING: (InterestPath((self.goal.name,)),)}, True))
+                self.send_control(InterestChange({EVERYTHING: (InterestPath((self.goal.name,)),)}, True))
             spec = replace(spec, federating=None, waits_for_route=False)
         session.check_writable(spec.queue or spec.stream, spec.exchange)
         self._destination = destination_here(self.goal.broker, session, spec, self.owner.name)
         destination_info = await self._destination.open(self, "", [])
-        self._destination.tell(Greeting(self.start.name))
+        self._destination.receive_control(Greeting(self.start.name))
         return destination_info
 
     def _session(self, site: SimulatedSite, end: model.Source | model.Destination) -> LinkSession:
@@ -122,10 +122,10 @@ class Flow:
 
     # From the ends
 
-    def told(self, control: Control) -> None:
+    def send_control(self, control: Control) -> None:
         if isinstance(control, InterestChange) and self._source is not None:
             self.changes_passed += 1
-            self._source.tell(control)
+            self._source.receive_control(control)
 
     def answered(self, taken: list[int], nacks: Sequence[Nack] = ()) -> None:
         self._nack = next(iter(nacks), None)

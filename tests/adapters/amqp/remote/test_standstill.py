@@ -8,8 +8,7 @@ from adapters.amqp.remote.connection import ReconnectState
 from adapters.amqp.remote.connector import AmqpConnector
 from adapters.amqp.remote.source import QueueSource
 from adapters.link.checkpoints import Checkpoints, LocalSite
-from adapters.link.held_queue import HeldQueue
-from adapters.link.holding import RENEWAL_SECONDS, HoldingSource
+from adapters.link.holding import RENEWAL_SECONDS, HeldQueue, HoldingSource
 from adapters.link.specs import Remote, RemoteUrl, SourceSpec
 from tests.adapters.amqp.remote.rig import control, new_vhost, routes, running, there
 from tests.adapters.link.listeners import Ear
