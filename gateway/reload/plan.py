@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Final, Literal
 
 from broker.api import Broker
+from broker.model.names import BUFFER_SUFFIX
 from broker.model.settings import DEFAULT_VHOST
 from gateway.auth.stored_users import StoredUsers
 from gateway.links.manager import Links
@@ -64,7 +65,7 @@ def plan(broker: Broker, links: Links, stored: StoredUsers, routes: Routes, old:
     changes: list[Change] = []
     warnings: list[str] = []
     for key, part in (before | after).items():
-        heir = heirs.get(part.name.removesuffix(".buffer") if part.kind == "buffer" else part.name)
+        heir = heirs.get(part.name.removesuffix(BUFFER_SUFFIX) if part.kind == "buffer" else part.name)
         if heir is not None and part.kind in ("link", "buffer") and key not in after:
             if part.kind == "link":
                 detail = f"{heir} takes its place, with all that it keeps"

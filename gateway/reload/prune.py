@@ -1,6 +1,5 @@
 """What has left the route file and still exists. Only `prune` deletes it."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Final
@@ -8,17 +7,14 @@ from typing import Final
 from msgspec import msgpack
 
 from adapters.link.holding import held_name
-from adapters.link.local.queue import BUFFER_PREFIX, buffer_name
 from broker.api import Broker, Place, Queue, Vhost
-from broker.model.names import PARKED_SUFFIX
+from broker.model.names import BUFFER_SUFFIX, PARKED_SUFFIX, SITE_BUFFERS, buffer_name, is_parking
 from broker.model.settings import BUILT_IN_EXCHANGES
 from gateway.links.plan import LinkPlan
 from gateway.links.replays import replay_queue
 from gateway.routes.model import Routes
 
 _KIND: Final = "declared"
-_PARKING: Final = re.compile(re.escape(PARKED_SUFFIX) + r"(\.replay(-in|-out)?)?\Z")
-_BUFFER_SUFFIX: Final = buffer_name("", "")
 
 # A vhost, a kind, a name, and what tells it from a later one of that name.
 _Mark = tuple[str, str, str, str]
@@ -59,9 +55,7 @@ class Leftovers:
         declared |= {(vhost, "parking", name, "") for vhost, name in self._parking}
         # A queue of the file with such a name looks like one once it has left.
         declared |= {
-            (vhost, "parking", name, "")
-            for vhost, kind, name, _ in declared
-            if kind == "queue" and _PARKING.search(name)
+            (vhost, "parking", name, "") for vhost, kind, name, _ in declared if kind == "queue" and is_parking(name)
         }
         self._keep(declared)
 
@@ -75,7 +69,7 @@ class Leftovers:
             Leftover(vhost.name, "buffer", name, queue.backlog.count + queue.unsettled, "")
             for vhost in self._broker.vhosts.values()
             for name, queue in vhost.queues.items()
-            if name.startswith(BUFFER_PREFIX)
+            if name.startswith(SITE_BUFFERS)
             and (vhost.name, name) not in self._needed
             and _is_idle_buffer(vhost, queue)
         ]
@@ -140,10 +134,10 @@ def _marks(vhost: Vhost) -> Iterator[tuple[_Mark, bool]]:
     for name, stream in vhost.streams.items():
         yield (vhost.name, "stream", name, stream.id), stream.is_from_file
     for name, queue in vhost.queues.items():
-        if _PARKING.search(name) and not queue.is_from_file:
+        if is_parking(name) and not queue.is_from_file:
             yield (vhost.name, "parking", name, ""), False
         else:
-            is_buffer = queue.settings.keep_all and (name.endswith(_BUFFER_SUFFIX) or name.startswith(BUFFER_PREFIX))
+            is_buffer = queue.settings.keep_all and (name.endswith(BUFFER_SUFFIX) or name.startswith(SITE_BUFFERS))
             yield (vhost.name, "buffer" if is_buffer else "queue", name, str(queue.number)), queue.is_from_file
 
 

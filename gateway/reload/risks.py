@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from adapters.link.local.queue import BUFFER_PREFIX, buffer_name, claimant_name
 from broker.api import Broker, Queue
-from broker.model.names import MQTT_QUEUES
+from broker.model.names import MQTT_QUEUES, SITE_BUFFERS, buffer_name, claimant_name
 from broker.model.settings import Overflow
 from gateway.auth.stored_users import StoredUsers
 from gateway.reload.snapshot import Part
@@ -72,7 +71,7 @@ def _losses_of_other_sites(broker: Broker, limits: Part) -> Iterator[str]:
     limit = int(limits.settings["buffer"].text)
     for vhost in broker.vhosts.values():
         for name, queue in vhost.queues.items():
-            drops = name.startswith((BUFFER_PREFIX, MQTT_QUEUES)) and queue.settings.overflow is Overflow.DROP_OLDEST
+            drops = name.startswith((SITE_BUFFERS, MQTT_QUEUES)) and queue.settings.overflow is Overflow.DROP_OLDEST
             if drops and (size := queue.backlog.size) > limit:
                 yield f"buffer {name!r} holds {size} bytes, more than `limits.buffer`, so the oldest are dropped"
 

@@ -21,19 +21,10 @@ from adapters.link.specs import DestinationSpec, SourceSpec
 from broker.api import ROUTED, Broker, CancelReason, ConsumeOptions, Entry, LinkSession, PublishResult
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
+from broker.model.names import buffer_name, claimant_name
 from broker.model.settings import TOPIC_EXCHANGE, Binding
 
 BYTES_IN_FLIGHT: Final = 16 << 20
-BUFFER_PREFIX: Final = "crossdock."
-
-
-def buffer_name(site: str, link: str) -> str:
-    """`site` is the one whose route file names the link, and "" for this one. Likewise below."""
-    return f"{BUFFER_PREFIX}{site}.{link}" if site else f"{link}.buffer"
-
-
-def claimant_name(site: str, link: str) -> str:
-    return f"{site}/{link}"
 
 
 def buffer_bindings(buffer: str, spec: SourceSpec) -> list[Binding]:

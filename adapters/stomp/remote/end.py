@@ -12,7 +12,6 @@ from xxhash import xxh3_64_intdigest
 
 from adapters.link.checkpoints import LocalSite
 from adapters.link.contract import EndLocation, LinkError
-from adapters.link.local.queue import buffer_name
 from adapters.link.loop_detection import LoopDetector
 from adapters.link.specs import Remote
 from adapters.stomp.codec import Frame
@@ -23,6 +22,7 @@ from adapters.stomp.remote.dialects import Dialect, exchange_of
 from adapters.stomp.remote.options import StompEndOptions
 from adapters.transport.client import Failover, Goodbyes
 from broker.model.message import Message
+from broker.model.names import buffer_name
 
 T = TypeVar("T")
 

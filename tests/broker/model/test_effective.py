@@ -7,6 +7,7 @@ from broker.model.effective import effective, is_lasting
 from broker.model.errors import Inequivalent
 from broker.model.settings import NO_DELIVERY_LIMIT, QUORUM, Limits, QueueSettings, Use
 from broker.model.x_arguments import declaration_of, queue_settings
+from tests.adapters.amqp.server.support import x_arguments
 from tests.broker.rig import Rig, message
 
 LOSSY = {"x-message-ttl": 60_000, "x-expires": 600_000, "x-max-length": 1, "x-unknown": [1]}
@@ -93,3 +94,20 @@ async def test_the_route_file_takes_back_what_parking_had_lifted():
         rig.session.park("up", message(1), "unroutable")
         await rig.until(lambda: rig.depth("up.parked") == 1)
         assert await rig.drain("up.parked") == [1]
+
+
+async def test_a_queue_with_none_recorded_is_declared_again_as_before_and_gains_what_is_asked():
+    given = x_arguments(queue_type="quorum", dead_letter_exchange="dead")
+    async with Rig(None) as rig:
+
+        def declare(**more):
+            return rig.session.declare_queue("q", queue_settings("q", True, False, False, given | x_arguments(**more)))
+
+        rig.declare("q", kind="quorum", keep_all=True, dead_letter_exchange="dead")
+        await rig.restart()
+        assert declaration_of(declare(quorum_initial_group_size=3).settings).arguments == given
+        assert declare(dead_letter_strategy="at-least-once").settings.at_least_once
+        await rig.restart()
+        assert declare().settings.at_least_once
+        with pytest.raises(Inequivalent):
+            declare(max_length=1)

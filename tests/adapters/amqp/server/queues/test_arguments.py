@@ -5,10 +5,7 @@ from decimal import Decimal
 
 import pytest
 
-from broker.model.errors import Inequivalent
-from broker.model.x_arguments import declaration_of, queue_settings
 from tests.adapters.amqp.server.support import unique, x_arguments
-from tests.broker.rig import Rig
 from tests.gateway.admin.rabbitmq_api.support import Api
 
 OWN = {"team": "billing", "labels": {"tier": [1, 2.5, True, None]}}
@@ -75,20 +72,3 @@ def test_a_declaration_with_another_value_is_refused(channel, kind, name, first,
     channel.queue_declare(queue, durable=True, arguments=arguments | {"team": "another"})
     with channel.refused(406, f"inequivalent arg '{name}'") as other:
         other.queue_declare(queue, durable=True, arguments=arguments | {name: second})
-
-
-async def test_a_queue_with_none_recorded_is_declared_again_as_before_and_gains_what_is_asked():
-    given = x_arguments(queue_type="quorum", dead_letter_exchange="dead")
-    async with Rig(None) as rig:
-
-        def declare(**more):
-            return rig.session.declare_queue("q", queue_settings("q", True, False, False, given | x_arguments(**more)))
-
-        rig.declare("q", kind="quorum", keep_all=True, dead_letter_exchange="dead")
-        await rig.restart()
-        assert declaration_of(declare(quorum_initial_group_size=3).settings).arguments == given
-        assert declare(dead_letter_strategy="at-least-once").settings.at_least_once
-        await rig.restart()
-        assert declare().settings.at_least_once
-        with pytest.raises(Inequivalent):
-            declare(max_length=1)
