@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gateway.cli.client.admin import Admin, admin_command
-from gateway.cli.errors import CommandError, note, plain_errors
+from gateway.cli.client.admin import AdminClient, admin_command
 from gateway.cli.options import AsJson, Yes
-from gateway.cli.terminal import confirm, print_json, say
+from gateway.cli.terminal import CommandError, confirm, note, plain_errors, print_json, say
 from gateway.routes.units import counted, size
 
 if TYPE_CHECKING:
@@ -21,7 +20,7 @@ File = Annotated[Path, typer.Argument(metavar="FILE", readable=False, help="The 
 
 
 @admin_command
-def backup(site: Admin, file: File, yes: Yes = False, as_json: AsJson = False) -> None:
+def backup(site: AdminClient, file: File, yes: Yes = False, as_json: AsJson = False) -> None:
     """Save a running site's store to a file. It holds all that the site had confirmed, as at one moment."""
     from gateway.backups.file import save
     from gateway.backups.stream_format import Reader

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gateway.cli.errors import plain_errors
 from gateway.cli.options import AsJson, SiteFiles
+from gateway.cli.terminal import plain_errors
 from gateway.routes.problems import Diagnostic, Position, printable
 from gateway.routes.units import counted
 

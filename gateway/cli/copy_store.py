@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Final
 
 import typer
 
-from gateway.cli.errors import note
 from gateway.cli.options import AsJson
+from gateway.cli.terminal import note
 
 if TYPE_CHECKING:
     from broker.store.postgres.settings import Database, PostgresServer

@@ -4,7 +4,7 @@ import getpass
 import re
 import sys
 
-from gateway.cli.errors import CommandError, plain_errors
+from gateway.cli.terminal import CommandError, plain_errors
 
 
 def hash_password() -> None:

@@ -4,28 +4,27 @@ from typing import Annotated
 
 import typer
 
-from gateway.cli.client.admin import Admin, admin_command, segment
-from gateway.cli.errors import note
+from gateway.cli.client.admin import AdminClient, admin_command, segment
 from gateway.cli.options import AsJson, Yes
-from gateway.cli.terminal import confirm, print_json, say
+from gateway.cli.terminal import confirm, note, print_json, say
 from gateway.routes.units import counted
 
 Name = Annotated[str, typer.Argument(metavar="LINK", help="A shovel or a federation, as `crossdock status` names it.")]
 
 
 @admin_command
-def pause(site: Admin, link: Name, as_json: AsJson = False) -> None:
+def pause(site: AdminClient, link: Name, as_json: AsJson = False) -> None:
     """Stop a link's messages, also past a restart. They wait at its source."""
     _order(site, link, "pause", as_json)
 
 
 @admin_command
-def resume(site: Admin, link: Name, as_json: AsJson = False) -> None:
+def resume(site: AdminClient, link: Name, as_json: AsJson = False) -> None:
     """Let a paused link go on."""
     _order(site, link, "resume", as_json)
 
 
-def _order(site: Admin, name: str, action: str, as_json: bool) -> None:
+def _order(site: AdminClient, name: str, action: str, as_json: bool) -> None:
     link = site.post(f"/v1/links/{segment(name)}/{action}")
     if as_json:
         print_json(link)
@@ -38,7 +37,7 @@ def _order(site: Admin, name: str, action: str, as_json: bool) -> None:
 
 @admin_command
 def forget(
-    site: Admin,
+    site: AdminClient,
     name: Annotated[str, typer.Argument(metavar="SITE", help="One that has linked in, and is away.")],
     yes: Yes = False,
 ) -> None:

@@ -12,10 +12,9 @@ from typing import Annotated, Any, Final
 import typer
 
 from broker.model.names import PARKED_SUFFIX
-from gateway.cli.client.admin import Admin, admin_command
-from gateway.cli.errors import CommandError, note
+from gateway.cli.client.admin import AdminClient, admin_command
 from gateway.cli.options import AsJson, Yes, seconds
-from gateway.cli.terminal import confirm, print_json, say, table
+from gateway.cli.terminal import CommandError, confirm, note, print_json, say, table
 from gateway.routes.units import counted, size, span
 
 # A search or a replay reads through the queue, however deep it is.
@@ -41,7 +40,7 @@ OlderThan = Annotated[
 @parked.command("list")
 @admin_command
 def list_(
-    site: Admin,
+    site: AdminClient,
     name: Annotated[str | None, typer.Argument(metavar="QUEUE", help=_QUEUE_HELP)] = None,
     message_id: Id = None,
     reason: Reason = None,
@@ -81,7 +80,7 @@ def list_(
 @parked.command()
 @admin_command
 def show(
-    site: Admin,
+    site: AdminClient,
     name: Name,
     serial: Annotated[int | None, typer.Argument(metavar="SERIAL", help="As `parked list QUEUE` shows it.")] = None,
     message_id: Annotated[str | None, typer.Option("--id", metavar="ID", help="The one with this id.")] = None,
@@ -111,7 +110,7 @@ def show(
 @parked.command()
 @admin_command
 def replay(
-    site: Admin,
+    site: AdminClient,
     name: Name,
     serials: Serials = None,
     every: All = False,
@@ -162,7 +161,7 @@ def replay(
 @parked.command()
 @admin_command
 def drop(
-    site: Admin,
+    site: AdminClient,
     name: Name,
     serials: Serials = None,
     every: All = False,
@@ -190,7 +189,7 @@ def drop(
     _report(result, "Dropped", result["done"], as_json)
 
 
-def _place(site: Admin, name: str, vhost: str | None) -> dict[str, Any]:
+def _place(site: AdminClient, name: str, vhost: str | None) -> dict[str, Any]:
     known = [each for each in site.get("/v1/parked") if vhost in (None, each["vhost"])]
     found = [each for each in known if each["queue"] == name] or [
         e for e in known if e["queue"] == name + PARKED_SUFFIX
@@ -200,7 +199,7 @@ def _place(site: Admin, name: str, vhost: str | None) -> dict[str, Any]:
     return {"queue": found[0]["queue"], "vhost": found[0]["vhost"]} if found else {"queue": name, "vhost": vhost or "/"}
 
 
-def _only_one(site: Admin, place: dict[str, Any], wanted: dict[str, Any]) -> int:
+def _only_one(site: AdminClient, place: dict[str, Any], wanted: dict[str, Any]) -> int:
     found = site.get("/v1/parked/messages", place | wanted | {"limit": 1}, _WAIT_SECONDS)
     if not found["messages"]:
         raise CommandError(f"no such message waits in {place['queue']}")

@@ -12,9 +12,9 @@ from typing import Annotated, Any, Final, cast
 
 import typer
 
-from gateway.cli.client.http import Client, TlsFiles, find_site, path_to
-from gateway.cli.errors import CommandError, note, plain_errors
+from gateway.cli.client.http import HttpClient, TlsFiles, find_site, path_to
 from gateway.cli.options import RoutesFile, TlsCa, TlsCert, TlsKey, Url, User, Vhost, seconds
+from gateway.cli.terminal import CommandError, note, plain_errors
 from gateway.routes.problems import printable
 
 _BATCH_LINES: Final = 1000
@@ -99,7 +99,7 @@ def pub(
         raise typer.BadParameter("ids, headers and other properties must be UTF-8") from None
     is_single = count == 1 and not lines and len(texts) + len(sources) == 1
     with plain_errors():
-        run = _Run(find_site(url, routes, user, vhost, TlsFiles(tls_ca, tls_cert, tls_key)), path, key, as_json)
+        run = _Publisher(find_site(url, routes, user, vhost, TlsFiles(tls_ca, tls_cert, tls_key)), path, key, as_json)
         if Path("-") in sources and sys.stdin.isatty():
             note("reading standard input; end it with Ctrl-D")
         try:
@@ -154,10 +154,10 @@ def _split(text: bytes) -> list[bytes]:
     return [body for line in text.split(b"\n") if (body := line.removesuffix(b"\r"))]
 
 
-class _Run:
+class _Publisher:
     """Sends whole messages in batches, as JSON carries any header, and counts the answers."""
 
-    def __init__(self, client: Client, path: str, key: str | None, as_json: bool) -> None:
+    def __init__(self, client: HttpClient, path: str, key: str | None, as_json: bool) -> None:
         self.total = self.confirmed = self.unrouted = 0
         self._client = client
         self._path = path

@@ -8,10 +8,9 @@ from typing import Annotated, Any, Final
 
 import typer
 
-from gateway.cli.client.admin import Admin, admin_command
-from gateway.cli.errors import CommandError, note
+from gateway.cli.client.admin import AdminClient, admin_command
 from gateway.cli.options import AsJson, Yes
-from gateway.cli.terminal import confirm, print_json, say, table
+from gateway.cli.terminal import CommandError, confirm, note, print_json, say, table
 from gateway.routes.units import counted
 
 _LOADING_SECONDS: Final = 120  # a file of thousands of queues takes a while to read
@@ -21,7 +20,7 @@ _SIGNS: Final = {"add": "+", "change": "~", "remove": "-", "restart": "!"}
 
 @admin_command
 def plan(
-    site: Admin,
+    site: AdminClient,
     file: Annotated[
         Path | None,
         typer.Argument(metavar="FILE", help="By default the site's own file, as it is on disk now.", readable=False),
@@ -58,7 +57,7 @@ def _show(outcome: dict[str, Any], as_json: bool, if_none: str) -> None:
         note(error)
 
 
-def _plan_for(site: Admin, file: Path) -> dict[str, Any]:
+def _plan_for(site: AdminClient, file: Path) -> dict[str, Any]:
     from msgspec import json
 
     from gateway.reload.snapshot import outline
@@ -81,7 +80,7 @@ def _is_same(file: Path, sites_own: str) -> bool:
 
 
 @admin_command
-def reload(site: Admin, as_json: AsJson = False) -> None:
+def reload(site: AdminClient, as_json: AsJson = False) -> None:
     """Have a running site apply its route file. It does so whole or not at all."""
     try:
         outcome = site.post("/v1/reload", wait=_LOADING_SECONDS)
@@ -94,7 +93,7 @@ def reload(site: Admin, as_json: AsJson = False) -> None:
 
 @admin_command
 def prune(
-    site: Admin,
+    site: AdminClient,
     names: Annotated[list[str] | None, typer.Argument(metavar="NAME", help="By default all of them.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list them.")] = False,
     yes: Yes = False,

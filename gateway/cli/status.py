@@ -10,11 +10,10 @@ from typing import Annotated, Any, Final
 
 import typer
 
-from gateway.cli.client.admin import UNREACHABLE, Admin, admin_command
-from gateway.cli.errors import CommandError, Unreachable, plain_errors
+from gateway.cli.client.admin import UNREACHABLE, AdminClient, admin_command
 from gateway.cli.options import AsJson, seconds
-from gateway.cli.status_text import Line, lines_of
-from gateway.cli.terminal import clipped, fit_to_print, print_json, say
+from gateway.cli.status_text import StatusLine, lines_of
+from gateway.cli.terminal import CommandError, Unreachable, clipped, fit_to_print, plain_errors, print_json, say
 
 UNHEALTHY: Final = 1
 NOT_TOLD: Final = 4  # the site was not found, or refused the login
@@ -25,7 +24,7 @@ _HOME_AND_CLEAR: Final = "\x1b[H\x1b[J"
 
 @admin_command
 def status(
-    site: Admin,
+    site: AdminClient,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Show it again and again, until Ctrl-C.")] = False,
     interval: Annotated[
         float | None, typer.Option(parser=seconds, metavar="DURATION", help="With --watch. Default: 2s.")
@@ -55,14 +54,14 @@ def status(
         raise typer.Exit(UNHEALTHY)
 
 
-def _ask(site: Admin) -> dict[str, Any]:
+def _ask(site: AdminClient) -> dict[str, Any]:
     seen = site.get("/v1/status")
     if not isinstance(seen, dict) or "healthy" not in seen:
         raise site.client.stranger("a site's status")
     return seen
 
 
-def _watch(site: Admin, interval: float, show_all: bool, as_json: bool) -> None:
+def _watch(site: AdminClient, interval: float, show_all: bool, as_json: bool) -> None:
     """It outlasts a restart of the site. A refused login ends it, as more tries would lock the user out."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
@@ -73,18 +72,18 @@ def _watch(site: Admin, interval: float, show_all: bool, as_json: bool) -> None:
             except CommandError as error:
                 if not isinstance(error, Unreachable) and error.status < 500:
                     raise
-                seen, lines = {"healthy": False, "error": str(error)}, [Line(f"UNREACHABLE  {error}", "red")]
+                seen, lines = {"healthy": False, "error": str(error)}, [StatusLine(f"UNREACHABLE  {error}", "red")]
                 site.look_again()
             if as_json:
                 print_json(seen)
             else:
-                _show_frame([Line(time.strftime("%Y-%m-%d %H:%M:%S")), *lines])
+                _show_frame([StatusLine(time.strftime("%Y-%m-%d %H:%M:%S")), *lines])
             time.sleep(interval)
 
 
-def _show_frame(lines: list[Line]) -> None:
+def _show_frame(lines: list[StatusLine]) -> None:
     if not sys.stdout.isatty():
-        _show([*lines, Line()])
+        _show([*lines, StatusLine()])
         return
     # The problems stand at the top, and must not scroll away.
     width, height = shutil.get_terminal_size()
@@ -93,13 +92,13 @@ def _show_frame(lines: list[Line]) -> None:
         text = fit_to_print(line.text)
         room -= 1 if line.is_row else -(-len(text) // width) or 1
         if room < 0:
-            kept.append(Line("(more does not fit)"))
+            kept.append(StatusLine("(more does not fit)"))
             break
         kept.append(line._replace(text=clipped(text, width) if line.is_row else text))
     _show(kept, _HOME_AND_CLEAR)
 
 
-def _show(lines: list[Line], before: str = "") -> None:
+def _show(lines: list[StatusLine], before: str = "") -> None:
     has_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     texts = ((fit_to_print(line.text), line.colour if has_colour else "") for line in lines)
     print(before + "\n".join(typer.style(text, fg=colour) if colour else text for text, colour in texts), flush=True)
@@ -107,7 +106,7 @@ def _show(lines: list[Line], before: str = "") -> None:
 
 @admin_command
 def acknowledge(
-    site: Admin,
+    site: AdminClient,
     ids: Annotated[
         list[str], typer.Argument(metavar="PROBLEM...", help="As `crossdock status` shows it in brackets, or a glob.")
     ],

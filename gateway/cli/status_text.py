@@ -17,13 +17,15 @@ _COLOUR_OF_STATE: Final = {"retrying": "red", "stalled": "red", "starting": "yel
 _NONE: Final = "-"
 
 
-class Line(NamedTuple):
+class StatusLine(NamedTuple):
+    """One line of `crossdock status`."""
+
     text: str = ""
     colour: str = ""
     is_row: bool = False
 
 
-def lines_of(seen: Json, show_all: bool) -> list[Line]:
+def lines_of(seen: Json, show_all: bool) -> list[StatusLine]:
     most = None if show_all else _MOST_ROWS
     parts = [
         list(_verdict(seen, most)),
@@ -32,10 +34,10 @@ def lines_of(seen: Json, show_all: bool) -> list[Line]:
         _streams(seen["streams"], most),
         list(_summary(seen, most)),
     ]
-    return [line for part in parts if part for line in (*part, Line())][:-1]
+    return [line for part in parts if part for line in (*part, StatusLine())][:-1]
 
 
-def _verdict(seen: Json, most: int | None) -> Iterator[Line]:
+def _verdict(seen: Json, most: int | None) -> Iterator[StatusLine]:
     problems = seen["problems"]
     errors = sum(problem["severity"] == "error" for problem in problems)
     counts = [counted(count, noun) for count, noun in ((errors, "error"), (len(problems) - errors, "warning")) if count]
@@ -43,14 +45,18 @@ def _verdict(seen: Json, most: int | None) -> Iterator[Line]:
     counts += [f"{len(known):,} acknowledged"] if known else []
     verdict = ("healthy" if seen["healthy"] else "UNHEALTHY") + (f": {', '.join(counts)}" if counts else "")
     about = f"crossdock {seen['version']}, up {span(seen['uptime_seconds'])}"
-    yield Line(f"site {seen['site']} is {verdict} ({about})", "red" if errors else "yellow" if problems else "green")
+    yield StatusLine(
+        f"site {seen['site']} is {verdict} ({about})", "red" if errors else "yellow" if problems else "green"
+    )
     for problem in problems[:most]:
         is_error = problem["severity"] == "error"
-        yield Line(f"  {'ERROR  ' if is_error else 'warning'}  {_sentence(problem)}", "red" if is_error else "yellow")
+        yield StatusLine(
+            f"  {'ERROR  ' if is_error else 'warning'}  {_sentence(problem)}", "red" if is_error else "yellow"
+        )
         if problem["kind"] == "routes":
-            yield from (Line(f"{'':11}{error}", "red") for error in seen["route_file"]["errors"][1:most])
+            yield from (StatusLine(f"{'':11}{error}", "red") for error in seen["route_file"]["errors"][1:most])
     yield from _rest(len(problems), most)
-    yield from (Line(f"  known    {_sentence(problem)}") for problem in known[:most])
+    yield from (StatusLine(f"  known    {_sentence(problem)}") for problem in known[:most])
     yield from _rest(len(known), most)
 
 
@@ -58,7 +64,7 @@ def _sentence(problem: Json) -> str:
     return f"{problem['text']}; {problem['advice']} [{problem['id']}]"
 
 
-def _links(links: list[Json], most: int | None) -> list[Line]:
+def _links(links: list[Json], most: int | None) -> list[StatusLine]:
     def row(link: Json) -> Row:
         cells = (
             link["name"],
@@ -88,7 +94,7 @@ def _way(link: Json) -> str:
     return ways.get(link["direction"], f"{source} to {destination}")
 
 
-def _sites(sites: list[Json], most: int | None) -> list[Line]:
+def _sites(sites: list[Json], most: int | None) -> list[StatusLine]:
     def row(site: Json) -> Row:
         away = span(max(time.time() - datetime.fromisoformat(site["last_seen"]).timestamp(), 0))
         cells = [site["name"], "connected" if site["connected"] else f"away {away}"]
@@ -102,7 +108,7 @@ def _sites(sites: list[Json], most: int | None) -> list[Line]:
     return _table(headings, list(map(row, ordered)), range(2, 9), most)
 
 
-def _streams(streams: list[Json], most: int | None) -> list[Line]:
+def _streams(streams: list[Json], most: int | None) -> list[StatusLine]:
     pairs = [(stream, reader) for stream in streams for reader in stream["readers"] or [{}]]
     rows: list[Row] = []
     for stream, reader in sorted(pairs, key=lambda pair: (-pair[1].get("lag", 0), pair[0]["name"])):
@@ -114,40 +120,45 @@ def _streams(streams: list[Json], most: int | None) -> list[Line]:
     return _table(("STREAM", "MESSAGES", "SIZE", "READER", "LAG", "UNACKED", "MISSED"), rows, (1, 2, 4, 5, 6), most)
 
 
-def _summary(seen: Json, most: int | None) -> Iterator[Line]:
+def _summary(seen: Json, most: int | None) -> Iterator[StatusLine]:
     room, store, totals, file = seen["flow"], seen["store"], seen["totals"], seen["route_file"]
     blocked = f"publishers are BLOCKED: {room['blocked']}" if room["blocked"] else "publishers are not blocked"
     if room["held_back"]:
         blocked = f"publishers into {counted(len(room['held_back']), 'queue')} are BLOCKED"
     clients = f"{counted(totals['connections'], 'connection')}, {counted(totals['consumers'], 'consumer')}"
-    yield Line(f"clients  {clients}; {blocked}", "red" if "BLOCKED" in blocked else "")
-    yield Line(
+    yield StatusLine(f"clients  {clients}; {blocked}", "red" if "BLOCKED" in blocked else "")
+    yield StatusLine(
         f"queues   {totals['queues']:,}, with {totals['ready']:,} ready and {totals['unacked']:,} unacknowledged"
     )
     messages = f"messages take {size(room['message_bytes'])} of {size(room['message_limit_bytes'])}"
-    yield Line(f"memory   {size(room['memory_bytes'])} of {size(room['memory_limit_bytes'])}; {messages}")
+    yield StatusLine(f"memory   {size(room['memory_bytes'])} of {size(room['memory_limit_bytes'])}; {messages}")
     if (free := room["disk_free_bytes"]) is not None:
-        yield Line(f"disk     {size(free)} free; publishers wait below {size(room['disk_floor_bytes'])}")
+        yield StatusLine(f"disk     {size(free)} free; publishers wait below {size(room['disk_floor_bytes'])}")
     traits = [store["kind"], "replicated" if store["replicated"] else "not replicated"]
-    yield Line(f"store    {', '.join(traits + ['encrypted'] * store['encrypted'])}: {store['text']}")
+    yield StatusLine(f"store    {', '.join(traits + ['encrypted'] * store['encrypted'])}: {store['text']}")
     if store["node"]:
-        yield Line(f"nodes    {store['node']} is active; standing by: {', '.join(store['standby_nodes']) or 'none'}")
+        yield StatusLine(
+            f"nodes    {store['node']} is active; standing by: {', '.join(store['standby_nodes']) or 'none'}"
+        )
     drops = [f"{count:,} {cause}" for cause, count in seen["drops"].items()]
-    yield Line(f"drops    {', '.join(drops[:most]) or 'none'} since the start")
+    yield StatusLine(f"drops    {', '.join(drops[:most]) or 'none'} since the start")
     applied = f"applied {span(max(time.time() - file['applied_at'], 0))} ago"
-    yield Line(f"routes   {file['path']}, {applied}{'; a later one was REFUSED' if file['errors'] else ''}")
+    yield StatusLine(f"routes   {file['path']}, {applied}{'; a later one was REFUSED' if file['errors'] else ''}")
 
 
-def _table(headings: Sequence[str], rows: list[Row], numeric: Collection[int], most: int | None) -> list[Line]:
+def _table(headings: Sequence[str], rows: list[Row], numeric: Collection[int], most: int | None) -> list[StatusLine]:
     if not rows:
         return []
     texts = table(headings, (cells for cells, _ in rows[:most]), numeric)
     colours = ["", *(colour for _, colour in rows[:most])]
-    return [*(Line(text, colour, True) for text, colour in zip(texts, colours, strict=True)), *_rest(len(rows), most)]
+    return [
+        *(StatusLine(text, colour, True) for text, colour in zip(texts, colours, strict=True)),
+        *_rest(len(rows), most),
+    ]
 
 
-def _rest(count: int, most: int | None) -> list[Line]:
-    return [Line(f"  and {count - most:,} more; --all shows them")] if most is not None and count > most else []
+def _rest(count: int, most: int | None) -> list[StatusLine]:
+    return [StatusLine(f"  and {count - most:,} more; --all shows them")] if most is not None and count > most else []
 
 
 def _rate(per_second: float) -> str:

@@ -12,9 +12,9 @@ from typing import Annotated, Any, Final
 
 import typer
 
-from gateway.cli.client.http import ANSWER_SECONDS, Client, TlsFiles, find_site, path_to
-from gateway.cli.errors import CommandError, Unreachable, note, plain_errors
+from gateway.cli.client.http import ANSWER_SECONDS, HttpClient, TlsFiles, find_site, path_to
 from gateway.cli.options import RoutesFile, TlsCa, TlsCert, TlsKey, Url, User, Vhost, seconds
+from gateway.cli.terminal import CommandError, Unreachable, note, plain_errors
 from gateway.routes.problems import printable
 
 _PULL_MESSAGES: Final = 100
@@ -127,7 +127,7 @@ class _Output:
 
 
 def _events(
-    client: Client, path: str, query: dict[str, str | None], greeting: str, output: _Output
+    client: HttpClient, path: str, query: dict[str, str | None], greeting: str, output: _Output
 ) -> Iterator[dict[str, str]]:
     """The fields of each whole Server-Sent Event, for as long as `output` wants more."""
     with closing(client.connect(ANSWER_SECONDS)) as connection:
@@ -170,12 +170,12 @@ def _show_event(fields: dict[str, str], output: _Output, why_dropped: str) -> No
         raise CommandError(data["error"])
 
 
-def _listen(client: Client, path: str, key: str | None, what: str, output: _Output) -> None:
+def _listen(client: HttpClient, path: str, key: str | None, what: str, output: _Output) -> None:
     for fields in _events(client, path, {"key": key}, f"listening to {what} at {client.url}", output):
         _show_event(fields, output, "dropped, as they were read too slowly")
 
 
-def _follow(client: Client, name: str, start: str | None, output: _Output) -> None:
+def _follow(client: HttpClient, name: str, start: str | None, output: _Output) -> None:
     """Once it has begun, it outlasts a lost connection, and goes on after the last message that it wrote."""
     query, greeting = {"start": start, "after": None}, f"reading stream {name} at {client.url}"
     has_begun = False
@@ -195,7 +195,7 @@ def _follow(client: Client, name: str, start: str | None, output: _Output) -> No
         time.sleep(min(_RECONNECT_SECONDS, output.seconds_left()))
 
 
-def _consume(client: Client, path: str, what: str, output: _Output) -> None:
+def _consume(client: HttpClient, path: str, what: str, output: _Output) -> None:
     is_first = True
     while output.wanted() and (is_first or output.seconds_left()):
         wait = 0 if is_first else min(output.seconds_left(), _PULL_SECONDS)
@@ -213,7 +213,7 @@ def _consume(client: Client, path: str, what: str, output: _Output) -> None:
             _settle(client, f"{path}/nack", messages[output.shown - before :])
 
 
-def _settle(client: Client, path: str, messages: list[dict[str, Any]]) -> None:
+def _settle(client: HttpClient, path: str, messages: list[dict[str, Any]]) -> None:
     if not messages:
         return
     try:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Final
 
 import typer
 
-from gateway.cli.client.admin import Admin, admin_command, segment
+from gateway.cli.client.admin import AdminClient, admin_command, segment
 from gateway.cli.options import AsJson, seconds
 from gateway.cli.terminal import print_json, say, table
 from gateway.routes.units import span
@@ -17,7 +17,7 @@ _STATES: Final = {"unreachable": "could not be reached", "busy": "did not answer
 
 @admin_command
 def trace(
-    site: Admin,
+    site: AdminClient,
     message_id: Annotated[str, typer.Argument(metavar="ID", help="The publisher's id, or one that a site gave it.")],
     timeout: Annotated[
         float, typer.Option(parser=seconds, metavar="DURATION", help="How long to wait for other sites.")

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, Final
 from urllib.parse import quote
 
-from gateway.cli.client.http import ANSWER_SECONDS, DEFAULT_FILE, Client, TlsFiles, find_site
-from gateway.cli.errors import CommandError, plain_errors
+from gateway.cli.client.http import ANSWER_SECONDS, DEFAULT_FILE, HttpClient, TlsFiles, find_site
 from gateway.cli.options import RoutesFile, TlsCa, TlsCert, TlsKey, Url, User
+from gateway.cli.terminal import CommandError, plain_errors
 
 UNREACHABLE: Final = 3
 _OPTIONS: Final = {
@@ -29,8 +29,8 @@ Query = Mapping[str, object]
 
 
 @dataclass
-class Admin:
-    """The site is looked for at the first request."""
+class AdminClient:
+    """Makes JSON requests to a site's admin listener, which it looks for at the first request."""
 
     url: str | None
     routes: Path | None
@@ -46,7 +46,7 @@ class Admin:
             self.routes = file
 
     @cached_property
-    def client(self) -> Client:
+    def client(self) -> HttpClient:
         tls = TlsFiles(self.tls_ca, self.tls_cert, self.tls_key)
         return find_site(self.url, self.routes, self.user, None, tls, for_admin=True)
 
@@ -79,11 +79,11 @@ class Admin:
 
 
 def admin_command(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the options that name a site and a login. They reach the command as its first argument, an `Admin`."""
+    """Adds the options that name a site and a login. They reach the command as its first argument, an `AdminClient`."""
 
     @wraps(command)
     def with_site(**given: Any) -> None:
-        site = Admin(**{name: given.pop(name) for name in _OPTIONS})
+        site = AdminClient(**{name: given.pop(name) for name in _OPTIONS})
         with plain_errors(unreachable_code=UNREACHABLE):
             command(site, **given)
 

@@ -13,7 +13,7 @@ from typing import Any, Final, NamedTuple
 from urllib.parse import quote, unquote, urlencode, urlsplit
 
 from adapters.transport.client import client_context
-from gateway.cli.errors import CommandError, Unreachable
+from gateway.cli.terminal import CommandError, Unreachable
 
 ANSWER_SECONDS: Final = 45.0
 DEFAULT_FILE: Final = Path("routes.yaml")
@@ -31,7 +31,9 @@ class TlsFiles(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Client:
+class HttpClient:
+    """Makes a command's requests to one site, and words their failures."""
+
     url: str  # without a login
     login: bytes = field(repr=False)
     vhost: str | None
@@ -118,7 +120,7 @@ class Client:
 
 def find_site(
     url: str | None, routes: Path | None, user: str | None, vhost: str | None, tls: TlsFiles, for_admin: bool = False
-) -> Client:
+) -> HttpClient:
     """`routes` goes before `url`, which may only have come from the environment."""
     passwords: Mapping[str, str] = {}
     own_certificate, served = None, ""
@@ -147,7 +149,7 @@ def find_site(
         password = os.environ.get("CROSSDOCK_PASSWORD") or passwords.get(name, "")
     address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
     context = _tls_context(tls, own_certificate, served) if parts.scheme == "https" else None
-    return Client(address, os.fsencode(f"{name}:{password}") if name else b"", vhost, context)
+    return HttpClient(address, os.fsencode(f"{name}:{password}") if name else b"", vhost, context)
 
 
 def _tls_context(files: TlsFiles, own_certificate: Path | None, served: str) -> ssl.SSLContext:

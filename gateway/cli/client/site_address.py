@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gateway.auth.identity import is_limited
-from gateway.cli.errors import CommandError
+from gateway.cli.terminal import CommandError
 from gateway.listeners.run_file import AdminEndpoint, endpoint, look_up
 from gateway.routes.includes import Files
 from gateway.routes.model import Listener, Role, Routes, Serve, User

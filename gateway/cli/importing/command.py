@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gateway.cli.errors import CommandError, note, plain_errors
+from gateway.cli.terminal import CommandError, note, plain_errors
 
 if TYPE_CHECKING:
     from gateway.cli.importing.draft import Draft

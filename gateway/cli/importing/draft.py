@@ -22,6 +22,10 @@ class CannotImport(Exception):
     """The text is for the user, and holds no secret."""
 
 
+class LeftOut(Exception):
+    """One entry cannot be carried over. The text says why, and holds no secret."""
+
+
 class WithVariables(str):
     """Text whose `${...}` is meant. In any other, it is escaped."""
 
@@ -33,6 +37,8 @@ class Omission(NamedTuple):
 
 @dataclass(slots=True)
 class Draft:
+    """A route file as plain dicts, with the variables that it needs and what was left out of it."""
+
     document: Entry = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)  # each with what to set it to
     omissions: dict[Omission, None] = field(default_factory=dict)
@@ -42,14 +48,14 @@ class Draft:
         self.omissions[Omission(what, why)] = None
 
     def section(self, name: str, vhost: str = DEFAULT_VHOST) -> Entry:
-        home = self.document if vhost == DEFAULT_VHOST else self.section("vhosts").setdefault(vhost, {})
-        found: Entry = home.setdefault(name, {})
+        parent = self.document if vhost == DEFAULT_VHOST else self.section("vhosts").setdefault(vhost, {})
+        found: Entry = parent.setdefault(name, {})
         return found
 
-    def variable(self, wish: str, meaning: str) -> WithVariables:
+    def variable(self, wanted: str, meaning: str) -> WithVariables:
         name = next((name for name, known in self.variables.items() if known == meaning), None)
         if name is None:
-            plain = re.sub(r"[^A-Z0-9]+", "_", wish.upper()).strip("_")
+            plain = re.sub(r"[^A-Z0-9]+", "_", wanted.upper()).strip("_")
             name = unused(f"_{plain}" if plain[:1].isdigit() else plain, self.variables, "_")
             self.variables[name] = meaning
         return WithVariables(f"${{{name}}}")
@@ -62,10 +68,10 @@ class Draft:
         return WithVariables(f"{scheme}://{login}{'@' * bool(login)}{address}")
 
 
-def unused(wish: str, taken: Container[str], joint: str = "-") -> str:
-    name, number = wish, 1
+def unused(wanted: str, taken: Container[str], joint: str = "-") -> str:
+    name, number = wanted, 1
     while name in taken:
-        name = f"{wish}{joint}{(number := number + 1)}"
+        name = f"{wanted}{joint}{(number := number + 1)}"
     return name
 
 

@@ -9,8 +9,8 @@ import typer
 from typer.testing import CliRunner
 
 from gateway.cli.client.http import TlsFiles, find_site
-from gateway.cli.errors import CommandError
 from gateway.cli.main import make_app
+from gateway.cli.terminal import CommandError
 from gateway.routes import loader
 from tests.support.build import PROJECT
 

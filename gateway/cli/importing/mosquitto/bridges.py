@@ -7,15 +7,15 @@ from typing import Final, NamedTuple
 from broker.model.topic_syntax import TopicSyntax, to_key_pattern
 from broker.model.topics import covers, overlap, steps_of
 from gateway.cli.importing.draft import NO_DEDUP, Draft, Entry, as_template, unused
-from gateway.cli.importing.mosquitto.conf import Block, Line
+from gateway.cli.importing.mosquitto.conf import ConfLine, OptionBlock
 from gateway.routes.units import duration
 
 _VERSIONS: Final = {"mqttv50": "5", "mqttv311": "3.1.1"}
 _SYSTEM_AUTHORITIES: Final = "/etc/ssl/certs"
 
 
-class _Way(NamedTuple):
-    line: Line
+class _BridgeTopic(NamedTuple):
+    line: ConfLine
     direction: str  # "in" or "out"
     pattern: str
     old_prefix: str
@@ -35,7 +35,7 @@ class _Way(NamedTuple):
         )
 
 
-def add_bridge(bridge: Block, draft: Draft) -> None:
+def add_bridge(bridge: OptionBlock, draft: Draft) -> None:
     head = bridge.take("connection")
     assert head is not None
     name, what = unused(head.value, draft.section("remotes")), f"bridge {head.value}"
@@ -61,7 +61,7 @@ def add_bridge(bridge: Block, draft: Draft) -> None:
         draft.omit(str(line), "a link is always connected")
 
 
-def _remote(name: str, head: Line, bridge: Block, draft: Draft) -> Entry | list[str]:
+def _remote(name: str, head: ConfLine, bridge: OptionBlock, draft: Draft) -> Entry | list[str]:
     files = {
         key: bridge.take(f"bridge_{option}file") for key, option in (("ca", "ca"), ("cert", "cert"), ("key", "key"))
     }
@@ -103,14 +103,14 @@ def _remote(name: str, head: Line, bridge: Block, draft: Draft) -> Entry | list[
     return entry if len(entry) > 1 else urls
 
 
-def _retry(bridge: Block) -> Entry:
+def _retry(bridge: OptionBlock) -> Entry:
     if (line := bridge.take("restart_timeout")) is None:
         return {}
     seconds = [max(line._replace(value=word).as_number(), 1) for word in line.value.split()[:2]]
     return {"retry": {"first": duration(min(seconds) * 1000), "max": duration(max(seconds) * 1000)}}
 
 
-def _ways(line: Line, draft: Draft) -> list[_Way]:
+def _ways(line: ConfLine, draft: Draft) -> list[_BridgeTopic]:
     words = ["" if word == '""' else word for word in re.findall(r'""|"[^"]+"|\S+', line.value)]
     words = [word[1:-1] if re.fullmatch(r'".+"', word) else word for word in words]
     pattern, direction, qos, local, remote = (*words, *("", "out", "0", "", "")[len(words) :])[:5]
@@ -123,13 +123,16 @@ def _ways(line: Line, draft: Draft) -> list[_Way]:
         return []
     if qos == "2":
         draft.omit(f"{line}, QoS 2", "a link uses QoS 1, so the remote may get a repeat after a lost connection")
-    ways = {"out": _Way(line, "out", pattern, local, remote), "in": _Way(line, "in", pattern, remote, local)}
+    ways = {
+        "out": _BridgeTopic(line, "out", pattern, local, remote),
+        "in": _BridgeTopic(line, "in", pattern, remote, local),
+    }
     return [way for name, way in ways.items() if direction.lower() in (name, "both")]
 
 
-def _distinct(ways: list[_Way], draft: Draft) -> list[_Way]:
+def _distinct(ways: list[_BridgeTopic], draft: Draft) -> list[_BridgeTopic]:
     """A bridge sends a message once however many of its lines match, but each shovel would send it."""
-    kept: list[_Way] = []
+    kept: list[_BridgeTopic] = []
     for way in ways:
         alike = [each for each in kept if (each.direction, *each[3:]) == (way.direction, *way[3:])]
         if not any(covers(each.steps, way.steps) for each in alike):

@@ -38,7 +38,9 @@ _GUARDS: Final = (
 _SLIP: Final = 0.87  # how alike a word must be
 
 
-class Line(NamedTuple):
+class ConfLine(NamedTuple):
+    """One option of a Mosquitto file, and where it stands."""
+
     file: Path
     number: int
     option: str
@@ -58,17 +60,17 @@ class Line(NamedTuple):
 
 
 @dataclass(slots=True)
-class Block:
-    """Each option is taken once. Those that nothing takes are listed."""
+class OptionBlock:
+    """The options of a listener, a bridge or the whole broker. Each is taken once; the rest are listed."""
 
-    lines: list[Line] = field(default_factory=list)
+    lines: list[ConfLine] = field(default_factory=list)
 
-    def take_all(self, *options: str) -> list[Line]:
+    def take_all(self, *options: str) -> list[ConfLine]:
         taken = [line for line in self.lines if line.option in options]
         self.lines = [line for line in self.lines if line.option not in options]
         return taken
 
-    def take(self, *options: str) -> Line | None:
+    def take(self, *options: str) -> ConfLine | None:
         taken = self.take_all(*options)
         if len({line.value for line in taken}) > 1:
             raise taken[-1].error(f"`{taken[-1].option}` is given twice, with different values; see {taken[0]}")
@@ -83,15 +85,15 @@ class Block:
 
 
 @dataclass(slots=True)
-class ListenerBlock(Block):
-    logins: Block = field(default_factory=Block)
+class ListenerBlock(OptionBlock):
+    logins: OptionBlock = field(default_factory=OptionBlock)
 
 
 @dataclass(slots=True)
 class Configuration:
-    general: Block = field(default_factory=Block)
+    general: OptionBlock = field(default_factory=OptionBlock)
     listeners: list[ListenerBlock] = field(default_factory=lambda: [ListenerBlock()])  # the first is that of `port`
-    bridges: list[Block] = field(default_factory=list)
+    bridges: list[OptionBlock] = field(default_factory=list)
 
 
 def lines_of(path: Path, text: str) -> Iterator[tuple[int, str]]:
@@ -113,7 +115,7 @@ def read_configuration(path: Path, text: str, draft: Draft) -> Configuration:
         if line.option == "listener":
             configuration.listeners.append(ListenerBlock())
         elif line.option == "connection":
-            configuration.bridges.append(Block())
+            configuration.bridges.append(OptionBlock())
         block = configuration.general
         if line.option == "connection" or _OF_A_BRIDGE.fullmatch(line.option):
             if not configuration.bridges:
@@ -127,10 +129,10 @@ def read_configuration(path: Path, text: str, draft: Draft) -> Configuration:
     return configuration
 
 
-def options_in(path: Path, text: str) -> Iterator[Line]:
+def options_in(path: Path, text: str) -> Iterator[ConfLine]:
     for number, line in lines_of(path, text):
         option, _, value = line.replace("\t", " ").partition(" ")
-        found = Line(path, number, option.lower(), value.strip())
+        found = ConfLine(path, number, option.lower(), value.strip())
         if not re.fullmatch(r"[a-z][a-z0-9_.]*", found.option) or found.value.startswith(("= ", ": ")):
             raise found.error("expected an option of Mosquitto's, a space and its value")
         if re.search(f"(?:^| )[{CURLY_QUOTES}]", found.value) and "password" not in found.option:
@@ -142,7 +144,7 @@ def options_in(path: Path, text: str) -> Iterator[Line]:
         yield found
 
 
-def _with_includes(path: Path, text: str, draft: Draft) -> Iterator[Line]:
+def _with_includes(path: Path, text: str, draft: Draft) -> Iterator[ConfLine]:
     for line in options_in(path, text):
         if line.option != "include_dir":
             yield line
@@ -155,7 +157,7 @@ def _with_includes(path: Path, text: str, draft: Draft) -> Iterator[Line]:
             yield from options_in(file, read_input(file))
 
 
-def find(line: Line, draft: Draft) -> Path:
+def find(line: ConfLine, draft: Draft) -> Path:
     """What a line names. In a copy of another machine's folder, it is looked for beside the line's file."""
     path = line.file.parent / line.value
     try:

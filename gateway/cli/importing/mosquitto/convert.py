@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Final, NamedTuple
 
 from adapters.link.specs import join_address
-from gateway.cli.importing.draft import CannotImport, Draft, Entry, size
+from gateway.cli.importing.draft import CannotImport, Draft, Entry, LeftOut, size
 from gateway.cli.importing.mosquitto.bridges import add_bridge
-from gateway.cli.importing.mosquitto.conf import Block, Configuration, Line, ListenerBlock, read_configuration
-from gateway.cli.importing.mosquitto.users import Logins, add_users
+from gateway.cli.importing.mosquitto.conf import Configuration, ConfLine, ListenerBlock, OptionBlock, read_configuration
+from gateway.cli.importing.mosquitto.users import ListenerLogins, add_users
 from gateway.routes.model import LOOPBACK, is_loopback
 
 _WHY_NOT: Final = {
@@ -21,14 +21,10 @@ _WHY_NOT: Final = {
 _UNENFORCEABLE: Final = ("mount_point", "psk_hint", "crlfile", "bind_interface", "use_subject_as_username")
 
 
-class _LeftOut(Exception):
-    """The reason."""
-
-
 class _Listener(NamedTuple):
     what: str
     host: str
-    logins: Logins
+    logins: ListenerLogins
     protocol: str
     entry: Entry
 
@@ -66,10 +62,12 @@ def _add_listeners(configuration: Configuration, draft: Draft) -> None:
         host, port = _address(head, listener, is_local_only)
         # Options that come before the first listener are the first one's.
         own = listener.logins.lines + (default.logins.lines if listener is listeners[0] is not default else [])
-        logins = Logins.read(Block([*(own if is_per_listener else shared), *prefixes]), listener, is_local_only)
+        logins = ListenerLogins.read(
+            OptionBlock([*(own if is_per_listener else shared), *prefixes]), listener, is_local_only
+        )
         try:
             usable.append(_Listener(what, host, logins, *_listener(listener, host, port, logins, draft, what)))
-        except _LeftOut as reason:
+        except LeftOut as reason:
             draft.omit(what, f"left out: {reason}")
             listener.lines.clear()
     if usable:
@@ -94,7 +92,7 @@ def _add_those_that_agree(listeners: list[_Listener], draft: Draft) -> None:
     add_users(logins, all(is_loopback(each.host) for each in kept), draft)
 
 
-def _address(head: Line | None, listener: ListenerBlock, is_local_only: bool) -> tuple[str, int]:
+def _address(head: ConfLine | None, listener: ListenerBlock, is_local_only: bool) -> tuple[str, int]:
     port, _, host = (head.value if head else "1883").partition(" ")
     if head and (not re.fullmatch(r"[0-9]{1,5}", port) or " " in host.strip()):
         raise head.error(f"`{head.option}` needs a port, and then at most an address")
@@ -104,11 +102,13 @@ def _address(head: Line | None, listener: ListenerBlock, is_local_only: bool) ->
     return host.strip() or (bound.value if bound else LOOPBACK if is_local_only else everywhere), int(port)
 
 
-def _listener(block: Block, host: str, port: int, logins: Logins, draft: Draft, what: str) -> tuple[str, Entry]:
+def _listener(
+    block: OptionBlock, host: str, port: int, logins: ListenerLogins, draft: Draft, what: str
+) -> tuple[str, Entry]:
     if not port:
-        raise _LeftOut("a site does not listen on a Unix socket")
+        raise LeftOut("a site does not listen on a Unix socket")
     if lines := [line for line in block.take_all(*_UNENFORCEABLE) if line.value.lower() != "false"]:
-        raise _LeftOut(f"there is no {lines[0].option}, and without it the listener would allow more")
+        raise LeftOut(f"there is no {lines[0].option}, and without it the listener would allow more")
     entry: Entry = {"address": port if host == LOOPBACK else join_address(host, port)}
     files = {ours: block.take(theirs) for ours, theirs in (("cert", "certfile"), ("key", "keyfile"), ("ca", "cafile"))}
     tls: Entry = {key: str((line.file.parent / line.value).absolute()) for key, line in files.items() if line}

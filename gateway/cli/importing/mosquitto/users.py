@@ -9,7 +9,7 @@ from typing import Final, NamedTuple, Self
 from broker.model.topic_syntax import TopicSyntax, to_key_pattern
 from broker.model.topics import overlap, steps_of
 from gateway.cli.importing.draft import CannotImport, Draft, Entry, read_input, unused
-from gateway.cli.importing.mosquitto.conf import Block, Line, find, lines_of, options_in
+from gateway.cli.importing.mosquitto.conf import ConfLine, OptionBlock, find, lines_of, options_in
 from gateway.routes.password_hashes import read_hash
 
 _ACCESS: Final = {
@@ -21,7 +21,7 @@ _ACCESS: Final = {
 
 
 @dataclass(frozen=True, slots=True)
-class Logins:
+class ListenerLogins:
     """Who gets in through one listener, and with which rights."""
 
     allows_anonymous: bool
@@ -29,12 +29,12 @@ class Logins:
     is_by_certificate: bool
     client_is_user: bool
     paths: tuple[str | None, ...]  # of the next two
-    passwords: Line | None = field(compare=False)
-    acl: Line | None = field(compare=False)
-    unenforceable: tuple[Line, ...]
+    passwords: ConfLine | None = field(compare=False)
+    acl: ConfLine | None = field(compare=False)
+    unenforceable: tuple[ConfLine, ...]
 
     @classmethod
-    def read(cls, options: Block, listener: Block, is_local_only: bool) -> Self:
+    def read(cls, options: OptionBlock, listener: OptionBlock, is_local_only: bool) -> Self:
         passwords, acl = options.take("password_file"), options.take("acl_file")
         needs_certificate = listener.switch("require_certificate")
         return cls(
@@ -48,7 +48,7 @@ class Logins:
             unenforceable=tuple(options.lines),
         )
 
-    def admit_all_of(self, site: "Logins") -> bool:
+    def admit_all_of(self, site: "ListenerLogins") -> bool:
         """Whether a listener with these loses nothing of its protection on a site that has those."""
         is_lenient = self.allows_anonymous >= site.allows_anonymous and self.client_is_user <= site.client_is_user
         # A site logs in by certificate on every listener that asks for one.
@@ -62,12 +62,12 @@ class Logins:
 
 
 class _Rule(NamedTuple):
-    line: Line
+    line: ConfLine
     access: str
     topic: str  # with our placeholders
 
 
-def add_users(logins: Logins, is_loopback: bool, draft: Draft) -> None:
+def add_users(logins: ListenerLogins, is_loopback: bool, draft: Draft) -> None:
     for line in logins.unenforceable:
         draft.omit(str(line), "it may refuse clients or topics, and cannot be read, so no user was carried over")
     if logins.unenforceable:
@@ -98,7 +98,7 @@ def add_users(logins: Logins, is_loopback: bool, draft: Draft) -> None:
         draft.omit("use_username_as_clientid", "a client keeps its id, but no user can take another's session")
 
 
-def _passwords(line: Line, draft: Draft) -> Iterator[tuple[str, Entry]]:
+def _passwords(line: ConfLine, draft: Draft) -> Iterator[tuple[str, Entry]]:
     path, seen = find(line, draft), set()
     for number, text in lines_of(path, read_input(path)):
         name, colon, secret = (part.strip() for part in text.partition(":"))
@@ -117,7 +117,7 @@ def _passwords(line: Line, draft: Draft) -> Iterator[tuple[str, Entry]]:
 
 
 class _Acl:
-    def __init__(self, logins: Logins, draft: Draft) -> None:
+    def __init__(self, logins: ListenerLogins, draft: Draft) -> None:
         self.by_user: dict[str | None, list[_Rule]] = defaultdict(list)  # None is a client without a name
         self._patterns: list[_Rule] = []
         self._draft = draft
@@ -161,7 +161,7 @@ class _Acl:
         return {grant: {"topic": list(topics)} if topics else [] for grant, topics in granted.items()}
 
 
-def _rule(line: Line) -> _Rule:
+def _rule(line: ConfLine) -> _Rule:
     access, _, topic = line.value.partition(" ")
     if not topic:
         return _Rule(line, "readwrite", access)

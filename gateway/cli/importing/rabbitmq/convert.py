@@ -6,8 +6,8 @@ from pathlib import Path
 from broker.model.settings import DEFAULT_VHOST
 from gateway.cli.importing.draft import Draft
 from gateway.cli.importing.rabbitmq.definitions import read_definitions
-from gateway.cli.importing.rabbitmq.links import Links
-from gateway.cli.importing.rabbitmq.topology import Topology
+from gateway.cli.importing.rabbitmq.links import LinkImporter
+from gateway.cli.importing.rabbitmq.topology import TopologyImporter
 from gateway.cli.importing.rabbitmq.users import add_users
 
 _READ_ELSEWHERE = ("shovel", "federation-upstream", "federation-upstream-set", "operator_policy")
@@ -31,9 +31,9 @@ def from_rabbitmq(path: Path, text: str) -> Draft:
             draft.omit(f"vhost {vhost.name}, limits", "a vhost has none of its own; see `limits`")
         if vhost.metadata.get("default_queue_type") == "quorum":
             draft.omit(f"vhost {vhost.name}, default_queue_type", "queues that clients declare are classic by default")
-    topology = Topology(definitions, draft)
+    topology = TopologyImporter(definitions, draft)
     topology.add_all()
-    Links(definitions, draft).add_all(topology.federated)
+    LinkImporter(definitions, draft).add_all(topology.federated)
     add_users(definitions, draft)
     draft.omit("listeners and TLS", "definitions hold none; until you add `listen`, the site serves loopback only")
     return draft

@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 from adapters.link.specs import MAX_WINDOW
 from broker.model.settings import BUILT_IN_EXCHANGES, DEFAULT_VHOST
-from gateway.cli.importing.draft import NO_DEDUP, Draft, Entry, WithVariables, as_template, unused
+from gateway.cli.importing.draft import NO_DEDUP, Draft, Entry, LeftOut, WithVariables, as_template, unused
 from gateway.cli.importing.rabbitmq.definitions import Definitions, Parameter, Table, as_number
 from gateway.cli.importing.rabbitmq.topology import Federated
 from gateway.routes.model import is_loopback
@@ -31,10 +31,6 @@ _WHY_NOT: Final = {
 }
 
 
-class _LeftOut(Exception):
-    """The reason, without any of a URI."""
-
-
 class _Server(NamedTuple):
     scheme: str
     host: str  # empty for the broker itself
@@ -44,7 +40,9 @@ class _Server(NamedTuple):
     options: tuple[tuple[str, str], ...]
 
 
-class Links:
+class LinkImporter:
+    """Turns RabbitMQ's shovels and federation upstreams into remotes and links."""
+
     def __init__(self, definitions: Definitions, draft: Draft) -> None:
         self._parameters = definitions.parameters
         self._draft = draft
@@ -59,14 +57,14 @@ class Links:
             what = shovel.called("shovel", shovel.name)
             try:
                 self._add_shovel(shovel, what)
-            except _LeftOut as reason:
+            except LeftOut as reason:
                 self._draft.omit(what, f"left out: {reason}")
         for each in federated:
             for upstream, overrides in self._upstreams_of(each):
                 what = upstream.called("federation upstream", upstream.name)
                 try:
                     self._add_federation(each, upstream, _table(upstream.value) | overrides, what)
-                except _LeftOut as reason:
+                except LeftOut as reason:
                     self._draft.omit(f"{what}, for the {each.kind} {each.name}", f"left out: {reason}")
         for parameter in (*self._upstreams.values(), *self._sets.values()):
             if id(parameter) not in self._used:
@@ -76,17 +74,17 @@ class Links:
     def _of(self, component: str) -> list[Parameter]:
         return [each for each in self._parameters if each.component == component]
 
-    def _name(self, wish: str) -> str:
-        self._names.add(name := unused(re.sub(r"^amq\.", "amq-", wish), self._names))
+    def _name(self, wanted: str) -> str:
+        self._names.add(name := unused(re.sub(r"^amq\.", "amq-", wanted), self._names))
         return name
 
     def _add_shovel(self, shovel: Parameter, what: str) -> None:
         settings = _table(shovel.value)
         for side in ("src", "dest"):
             if settings.pop(f"{side}-protocol", "amqp091") not in ("amqp091", "local"):
-                raise _LeftOut("there are no links by AMQP 1.0")
+                raise LeftOut("there are no links by AMQP 1.0")
         if settings.get("src-delete-after", settings.get("delete-after", "never")) != "never":
-            raise _LeftOut("it deletes itself when it is done, and one in the file would go on")
+            raise LeftOut("it deletes itself when it is done, and one in the file would go on")
         origin, goal = _servers(settings.pop("src-uri", None)), _servers(settings.pop("dest-uri", None))
         source = self._source(settings, origin[0])
         to = self._destination(settings, goal[0], source.get("exchange"))
@@ -110,7 +108,7 @@ class Links:
                 del settings["src-consumer-args"]
             return {"stream": queue} | ({"start": start} if start in ("first", "last") else {})
         if not exchange:
-            raise _LeftOut("it has neither `src-queue` nor `src-exchange`")
+            raise LeftOut("it has neither `src-queue` nor `src-exchange`")
         kind = self._type_of(server, exchange)
         if kind in ("fanout", "headers") or (kind is None and not key):
             return {"exchange": exchange}
@@ -122,7 +120,7 @@ class Links:
         if queue := queue or (key if exchange == "" else None):
             return {"stream" if self._is_stream(server, queue) else "queue": queue}
         if (exchange := source_exchange if exchange is None else exchange) is None:
-            raise _LeftOut("it publishes each message to the exchange that it came by, and a link has one destination")
+            raise LeftOut("it publishes each message to the exchange that it came by, and a link has one destination")
         return {"exchange": exchange} | ({} if key is None else {"key": as_template(key)})
 
     def _is_stream(self, server: _Server, name: str) -> bool:
@@ -159,9 +157,9 @@ class Links:
     def _add_federation(self, federated: Federated, upstream: Parameter, settings: Table, what: str) -> None:
         servers, kind = _servers(settings.pop("uri", None)), federated.kind
         if not servers[0].host:
-            raise _LeftOut("its upstream is this broker; write a shovel between the two vhosts")
+            raise LeftOut("its upstream is this broker; write a shovel between the two vhosts")
         if federated.name in self._draft.section("streams", upstream.vhost) and kind == "queue":
-            raise _LeftOut("a stream cannot be federated; write a shovel from it")
+            raise LeftOut("a stream cannot be federated; write a shovel from it")
         entry: Entry = {"remote": self._remote(servers, upstream.name, what), kind: federated.name}
         names = {each: _text(settings, each) for each in ("exchange", "queue")}
         if names[kind] and names[kind] != federated.name:
@@ -173,13 +171,15 @@ class Links:
         self._draft.section("federation", upstream.vhost)[name] = entry | _pace(settings) | NO_DEDUP
         self._list_rest(settings, what)
 
-    def _remote(self, servers: tuple[_Server, ...], wish: str, what: str) -> str:
+    def _remote(self, servers: tuple[_Server, ...], wanted: str, what: str) -> str:
         draft = self._draft
         options = dict(pair for server in servers for pair in server.options)
         if (name := self._remotes.get(servers)) is None:
-            wish = wish if re.fullmatch(r"[0-9.]+", wish) or wish != servers[0].host else wish.partition(".")[0]
+            wanted = (
+                wanted if re.fullmatch(r"[0-9.]+", wanted) or wanted != servers[0].host else wanted.partition(".")[0]
+            )
             name = self._remotes[servers] = unused(
-                re.sub(r"^(?=[0-9.]+$)", "rabbitmq-", wish), draft.section("remotes")
+                re.sub(r"^(?=[0-9.]+$)", "rabbitmq-", wanted), draft.section("remotes")
             )
             urls = []
             for server in servers:
@@ -207,7 +207,7 @@ class Links:
 
 def _table(value: Any) -> Table:
     if not isinstance(value, dict):
-        raise _LeftOut("its value is not an object")
+        raise LeftOut("its value is not an object")
     return dict(value)
 
 
@@ -218,7 +218,7 @@ def _is_text(table: Any) -> bool:
 def _text(settings: Table, name: str) -> str | None:
     value = settings.pop(name, None)
     if value is not None and not isinstance(value, str):
-        raise _LeftOut(f"`{name}` is not text")
+        raise LeftOut(f"`{name}` is not text")
     return value
 
 
@@ -241,10 +241,10 @@ def _pace(settings: Table) -> Entry:
 def _servers(uris: Any) -> tuple[_Server, ...]:
     uris = uris if isinstance(uris, list) else [uris]
     if not uris or not all(isinstance(uri, str) for uri in uris):
-        raise _LeftOut("it lacks a URI")
+        raise LeftOut("it lacks a URI")
     servers = tuple(map(_server, uris))
     if len({bool(server.host) for server in servers}) > 1:
-        raise _LeftOut("its URIs name both this broker and another")
+        raise LeftOut("its URIs name both this broker and another")
     return servers
 
 
@@ -253,10 +253,10 @@ def _server(uri: str) -> _Server:
         url = urlsplit(uri.strip())
         host, port = url.hostname or "", url.port
     except ValueError:
-        raise _LeftOut("its URI cannot be read; percent-encode the password") from None
+        raise LeftOut("its URI cannot be read; percent-encode the password") from None
     # With a `/`, `?` or `#` in the password, a part of that would be taken for the vhost or an option.
     if url.scheme not in ("amqp", "amqps") or uri.count("@") > url.netloc.count("@"):
-        raise _LeftOut("its URI is not amqp:// or amqps:// with a percent-encoded login")
+        raise LeftOut("its URI is not amqp:// or amqps:// with a percent-encoded login")
     if is_loopback(host) and port in (None, 5672 if url.scheme == "amqp" else 5671):
         host = ""
     options = tuple(parse_qsl(url.query))

@@ -39,7 +39,9 @@ class Federated(NamedTuple):
     name: str
 
 
-class Topology:
+class TopologyImporter:
+    """Turns RabbitMQ's exchanges, queues and bindings, with their policies, into those of a route file."""
+
     def __init__(self, definitions: Definitions, draft: Draft) -> None:
         self.federated: list[Federated] = []
         self._definitions = definitions
