@@ -210,7 +210,8 @@ class Destination(Protocol):
         """Never blocks. Each gets one answer, now or later, unless the destination fails first."""
 
     def forget(self, serials: list[int]) -> None:
-        """The source will never send these again, so their receipts may go."""
+        """The source will never send these again, so their receipts may go. Most keep none, and inherit this."""
+        return
 
     def close(self) -> None: ...
 

@@ -31,7 +31,8 @@ class Owner(Protocol):
     """Whoever uses a `ClientConnection`. Each protocol adds the calls that hand over what was read."""
 
     def progressed(self) -> None:
-        """A backlog of written bytes is getting through."""
+        """A backlog of written bytes is getting through. An owner that does not care inherits this."""
+        return
 
     def lost(self, error: LinkError) -> None:
         """The last call. It is made once, and never after `close`."""

@@ -2,16 +2,17 @@
 
 import asyncio
 import struct
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Coroutine
+from dataclasses import dataclass, field
 from typing import Any, Final
 
 from adapters.amqp import frames
 from adapters.amqp.methods import Method
-from adapters.amqp.remote.connection import CHANNEL, AmqpClient, Dial, Incoming, ReconnectState
+from adapters.amqp.remote.connection import CHANNEL, AmqpClient, AmqpOwner, Content, Dial, Incoming, ReconnectState
 from adapters.link.checkpoints import LocalSite
-from adapters.link.contract import LinkError, SourceListener, failure_of, fresh_serials
+from adapters.link.contract import LinkError, SourceListener, SourceReport, failure_of, fresh_serials
 from adapters.link.local.queue import BYTES_IN_FLIGHT
 from adapters.link.specs import SourceSpec
 from broker.model.names import buffer_name
@@ -23,23 +24,27 @@ MOST_BYTES: Final = 2 * BYTES_IN_FLIGHT
 _ACK: Final = struct.Struct(">BHIIQBB")
 
 
-class AmqpConsumer(ABC):
+@dataclass(eq=False, repr=False)
+class AmqpConsumer(AmqpOwner):
     """The base of the sources: a connection, its consumers, the unsettled deliveries, and a bound on their bytes."""
 
-    _listener: SourceListener
-    _connection: AmqpClient
+    _dial: Dial
+    _remote: str
+    _local_site: LocalSite
+    _spec: SourceSpec
+    _state: ReconnectState
+    _listener: SourceListener = field(init=False)
+    _connection: AmqpClient = field(init=False)
 
-    def __init__(self, dial: Dial, remote: str, local_site: LocalSite, spec: SourceSpec, state: ReconnectState) -> None:
-        self._dial = dial
-        self._remote = remote
-        self._local_site = local_site
-        self._spec = spec
-        self._state = state
-        self._queue = spec.queue or spec.stream or buffer_name(local_site.site, spec.lasting_name)
+    def __post_init__(self) -> None:
+        spec = self._spec
+        self._queue = spec.queue or spec.stream or buffer_name(self._local_site.site, spec.lasting_name)
         self._loop = asyncio.get_running_loop()
         self._base = next(fresh_serials())  # plus a delivery tag gives a serial
         self._unsettled: dict[int, int] = {}  # by serial and in order, the size of each
         self._bytes = 0
+        self._waiting = 0  # at the broker, as far as is known
+        self._acks: list[bytes] = []  # not yet written
         self._arrivals: deque[tuple[int, float]] = deque()  # the last serial of each read, and its time
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_open = False
@@ -50,6 +55,7 @@ class AmqpConsumer(ABC):
     def close(self) -> None:
         if self._is_open:
             self._is_open = False
+            self._acknowledge()
             self._connection.close()
             for task in self._tasks:
                 task.cancel()
@@ -59,11 +65,19 @@ class AmqpConsumer(ABC):
             self.close()
             self._listener.failed(error)
 
-    def progressed(self) -> None:  # noqa: B027
-        """It writes only acknowledgements, and nobody waits for those."""
+    def received(self, batch: Incoming) -> None:
+        if batch.contents:
+            self._hold(batch)
+            self._waiting = max(self._waiting - len(batch.contents), 0)
+            self._take(batch.contents)
+
+    def report(self) -> SourceReport:
+        oldest_ms = int((self._loop.time() - self._arrivals[0][1]) * 1000) if self._arrivals else 0
+        return SourceReport(self._waiting + len(self._unsettled), oldest_ms, is_silent=self._connection.is_silent)
 
     @abstractmethod
-    def received(self, batch: Incoming) -> None: ...
+    def _take(self, contents: list[Content]) -> None:
+        """Passes on the deliveries of one read, which already count as unsettled."""
 
     async def _connect(self, listener: SourceListener) -> None:
         self._listener = listener
@@ -92,8 +106,8 @@ class AmqpConsumer(ABC):
         if self._bytes >= MOST_BYTES:  # a prefetch counts only messages
             self._connection.set_reading(False)
 
-    def _release(self, serials: list[int]) -> bytes:
-        """Returns the frames that acknowledge them."""
+    def _release(self, serials: list[int]) -> None:
+        """Lets go of these deliveries. The next `_acknowledge` tells the broker."""
         unsettled, base = self._unsettled, self._base
         self._bytes -= sum([unsettled.pop(serial) for serial in serials])
         if self._bytes < MOST_BYTES:
@@ -101,12 +115,16 @@ class AmqpConsumer(ABC):
         first = next(filter(base.__lt__, unsettled), 1 << 64)
         while self._arrivals and self._arrivals[0][0] < first:
             self._arrivals.popleft()
-        acks = [_ack(CHANNEL, serial - base, False) for serial in serials if serial > first]
+        acks = self._acks
+        acks += [_ack(CHANNEL, serial - base, False) for serial in serials if serial > first]
         if (last := max([serial for serial in serials if serial < first], default=base)) > base:
             acks.append(_ack(CHANNEL, last - base, True))
         if probe := self._connection.probe_channel:
             acks += [_ack(probe, base - serial, False) for serial in serials if serial < base]
-        return b"".join(acks)
+
+    def _acknowledge(self) -> None:
+        acks, self._acks = self._acks, []
+        self._connection.write(b"".join(acks))
 
     async def _set_prefetch(self, prefetch: int) -> None:
         """It holds for the next consumer."""
@@ -123,9 +141,6 @@ class AmqpConsumer(ABC):
         """Call it with a consumer. A queue that counts returns is never auto-delete, so the consumer may then go."""
         self.counts_returns = self.counts_returns or await self._connection.ignores_exclusive(self._queue)
         return self.counts_returns
-
-    def _oldest_ms(self) -> int:
-        return int((self._loop.time() - self._arrivals[0][1]) * 1000) if self._arrivals else 0
 
 
 def consumer_tag(number: int) -> bytes:

@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections import deque
+from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Final
 
@@ -18,6 +19,7 @@ from adapters.amqp.tables import utf8
 from adapters.link.checkpoints import LocalSite
 from adapters.link.contract import (
     Delivery,
+    Destination,
     DestinationInfo,
     DestinationListener,
     EndLocation,
@@ -42,19 +44,20 @@ _Name = tuple[bytes, bytes]
 _Flight = tuple[int, _Name, int]  # a serial, a name and the size of the body
 
 
-class AmqpDestination:
+@dataclass(eq=False, repr=False)
+class AmqpDestination(Destination):
     """Publishes over a connection of its own, and matches each confirm and return to its message."""
 
-    _connection: AmqpClient
-    _target: Target
+    _dial: Dial
+    _remote: str
+    _local_site: LocalSite
+    _spec: DestinationSpec
+    _state: ReconnectState
+    _connection: AmqpClient = field(init=False)
+    _target: Target = field(init=False)
 
-    def __init__(
-        self, dial: Dial, remote: str, local_site: LocalSite, spec: DestinationSpec, state: ReconnectState
-    ) -> None:
-        self._dial = dial
-        self._remote = remote
-        self._spec = spec
-        self._state = state
+    def __post_init__(self) -> None:
+        spec = self._spec
         self._loop = asyncio.get_running_loop()
         self._listener: DestinationListener | None = None
         self._is_connected = False
@@ -64,7 +67,9 @@ class AmqpDestination:
         self._name = f"{'queue' if spec.queue else 'stream'} {queue!r}" if queue else f"exchange {self._exchange!r}"
         # Nothing need read a federated queue there, and a stream's readers cannot be seen.
         watched = None if spec.federating else spec.queue
-        self._new_queue = topology.NewQueue(local_site, remote, spec.lasting_name, watched) if watched else None
+        self._new_queue = (
+            topology.NewQueue(self._local_site, self._remote, spec.lasting_name, watched) if watched else None
+        )
         self._watching: asyncio.Task[None] | None = None
         self._waiting: deque[Delivery] = deque()
         self._published = 0
@@ -78,7 +83,7 @@ class AmqpDestination:
         self._is_alone = False  # what is in flight must have its answer before another follows
         self._pushback: Pushback | None = None
         self._obstacle: LinkError | None = None  # reported once all that is in flight has its answer
-        self._taken_late = state.taken_late
+        self._taken_late = self._state.taken_late
 
     async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
         spec, blocked = self._spec, self._state.blocked
@@ -113,9 +118,6 @@ class AmqpDestination:
             self._taken_late.difference_update(taken)
         self._waiting.extend(deliveries)
         self._answer(taken, self._publish())
-
-    def forget(self, serials: list[int]) -> None:
-        """It keeps no receipts."""
 
     def close(self) -> None:
         self._listener = None

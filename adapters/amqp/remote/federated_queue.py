@@ -5,14 +5,12 @@ from contextlib import suppress
 from typing import Final
 
 from adapters.amqp.remote import topology
-from adapters.amqp.remote.connection import LAST_RESORT, Dial, Incoming, ReconnectState
+from adapters.amqp.remote.connection import LAST_RESORT, Content, Incoming
 from adapters.amqp.remote.consumer import MAX_PREFETCH, POLL_SECONDS, AmqpConsumer
 from adapters.amqp.remote.convert import incoming, read_crossings
 from adapters.amqp.remote.destination import AmqpDestination
-from adapters.link.checkpoints import LocalSite
-from adapters.link.contract import Delivery, EndLocation, LinkError, SourceInfo, SourceListener, SourceReport
+from adapters.link.contract import Delivery, EndLocation, LinkError, SourceInfo, SourceListener
 from adapters.link.control import Control, Credit, Greeting
-from adapters.link.specs import DestinationSpec, SourceSpec
 
 _LARGEST_BATCH: Final = 32
 _SHORTEST_LOOK_SECONDS: Final = 0.01
@@ -25,13 +23,11 @@ class FederatedQueueSource(AmqpConsumer):
     Each acknowledgement is credit for another message, so a consumer with too much of it is cancelled first.
     """
 
-    def __init__(self, dial: Dial, remote: str, local_site: LocalSite, spec: SourceSpec, state: ReconnectState) -> None:
-        super().__init__(dial, remote, local_site, spec, state)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._window = self._credit = 0
         self._prefetch = 0  # of the consumer, while there is one
-        self._acks: list[bytes] = []
         self._changed = asyncio.Event()
-        self._waiting = 0
 
     async def open(self, listener: SourceListener) -> SourceInfo:
         await self._connect(listener)
@@ -57,26 +53,18 @@ class FederatedQueueSource(AmqpConsumer):
 
     def settle(self, serials: list[int]) -> None:
         if self._is_open and serials:
-            self._acks.append(self._release(serials))
+            self._release(serials)
             self._changed.set()
-
-    def report(self) -> SourceReport:
-        return SourceReport(self._waiting + len(self._unsettled), self._oldest_ms(), 0, "", self._connection.is_silent)
 
     def close(self) -> None:
         if self._is_open:
-            self._acknowledge()
             self._state.has_consumer = False
         super().close()
 
-    def received(self, batch: Incoming) -> None:
-        if not batch.contents:
-            return
-        self._hold(batch)
-        deliveries = [Delivery(self._base + tag, incoming(*content)) for tag, *content in batch.contents]
+    def _take(self, contents: list[Content]) -> None:
+        deliveries = [Delivery(self._base + tag, incoming(*content)) for tag, *content in contents]
         for delivery in deliveries:
             read_crossings(delivery.message)
-        self._waiting = max(self._waiting - len(deliveries), 0)
         self._listener.arrived(deliveries)
 
     async def _steer(self) -> None:
@@ -100,11 +88,6 @@ class FederatedQueueSource(AmqpConsumer):
         await self._cancel_consumer(self._state.consumers_started)
         self._prefetch, self._state.has_consumer = 0, False
 
-    def _acknowledge(self) -> None:
-        acks, self._acks = self._acks, []
-        if acks:
-            self._connection.write(b"".join(acks))
-
     async def _poll(self) -> None:
         while True:
             self._waiting = await topology.depth(self._connection, self._queue)
@@ -119,10 +102,8 @@ class FederatedQueueDestination(AmqpDestination):
 
     _looking: asyncio.Task[None] | None = None
 
-    def __init__(
-        self, dial: Dial, remote: str, local_site: LocalSite, spec: DestinationSpec, state: ReconnectState
-    ) -> None:
-        super().__init__(dial, remote, local_site, spec, state)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._credit = 0
         self._sent = 0  # since the last look
         self._drained = asyncio.Event()

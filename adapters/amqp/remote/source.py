@@ -3,16 +3,16 @@
 import asyncio
 from typing import Final
 
+from msgspec.structs import replace
+
 from adapters.amqp.methods import Method, encode_method
 from adapters.amqp.remote import topology
-from adapters.amqp.remote.connection import CHANNEL, LAST_RESORT, Closed, Dial, Incoming, ReconnectState
+from adapters.amqp.remote.connection import CHANNEL, LAST_RESORT, Closed, Content
 from adapters.amqp.remote.consumer import MAX_PREFETCH, MOST_BYTES, POLL_SECONDS, AmqpConsumer, consumer_tag
 from adapters.amqp.remote.convert import incoming
-from adapters.link.checkpoints import LocalSite
 from adapters.link.contract import Delivery, EndLocation, SourceInfo, SourceListener, SourceReport
 from adapters.link.control import Control
 from adapters.link.local.queue import BYTES_IN_FLIGHT
-from adapters.link.specs import SourceSpec
 
 _POLLS_PER_REBINDING: Final = 10  # and one more for every few bindings
 _BINDINGS_PER_POLL: Final = 10
@@ -28,19 +28,18 @@ class QueueSource(AmqpConsumer):
 
     buffer: topology.Buffer | None = None
 
-    def __init__(self, dial: Dial, remote: str, local_site: LocalSite, spec: SourceSpec, state: ReconnectState) -> None:
-        super().__init__(dial, remote, local_site, spec, state)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._window = 0
         self._early: list[Delivery] = []  # came before the first `set_credit`
         self._prefetch = 0
         self._consumers = 0
         self._since = 0  # the first serial of the current consumer
         self._last = 0
-        self._withheld: list[bytes] | None = None  # acknowledgements, while the consumer is being replaced
+        self._is_withholding = False  # acknowledgements, while the consumer is being replaced
         self._is_replacing = self._is_suspending = False
-        self._waiting = 0
         self._trouble = ""
-        self._new_queue = topology.NewQueue(local_site, remote, spec.lasting_name, self._queue)
+        self._new_queue = topology.NewQueue(self._local_site, self._remote, self._spec.lasting_name, self._queue)
 
     async def open(self, listener: SourceListener) -> SourceInfo:
         await self._connect(listener)
@@ -72,7 +71,7 @@ class QueueSource(AmqpConsumer):
     async def suspend(self) -> bool:
         self._is_suspending = True
         async with self._changing:
-            self._withheld = []
+            self._is_withholding = True
             # A delivery that is under way at the cancel would be returned. So the last credit is spent first.
             self._waiting = await topology.depth(self._connection, self._queue)
             await self._set_prefetch(1)
@@ -91,35 +90,26 @@ class QueueSource(AmqpConsumer):
             return
         self._state.was_overfull = False
         self._fit_prefetch()
-        acks = self._release(serials)
-        if self._withheld is None:
-            self._connection.write(acks)
-        else:
-            self._withheld.append(acks)
+        self._release(serials)
+        if not self._is_withholding:
+            self._acknowledge()
 
     def report(self) -> SourceReport:
-        backlog = self._waiting + len(self._unsettled)
-        notice = self._new_queue.unfilled()
-        return SourceReport(backlog, self._oldest_ms(), 0, self._trouble, self._connection.is_silent, notice)
+        return replace(super().report(), trouble=self._trouble, notice=self._new_queue.unfilled())
 
     def close(self) -> None:
         if self._is_open:
             self._state.was_overfull |= self._bytes >= MOST_BYTES
-            self._stop_withholding()
         super().close()
 
-    def received(self, batch: Incoming) -> None:
-        if not batch.contents:
-            return
-        self._hold(batch)
+    def _take(self, contents: list[Content]) -> None:
         base = self._base
         deliveries = [
             Delivery(base + tag, incoming(exchange, key, properties, body))
-            for tag, exchange, key, properties, body in batch.contents
+            for tag, exchange, key, properties, body in contents
         ]
         self._last = max(self._last, deliveries[-1].serial)
         self._new_queue.record_used()
-        self._waiting = max(self._waiting - len(deliveries), 0)
         if not self._window:
             self._early += deliveries
             return
@@ -168,8 +158,8 @@ class QueueSource(AmqpConsumer):
         if self._state.was_overfull:  # a small message must not open it wide for the large ones again
             fitting = min(fitting, 2 * count)
         if fitting != count and (fitting == self._window or not count / 2 < fitting < count * 2):
-            self._prefetch, self._since, self._withheld = fitting, self._last + 1, []
-            self._is_replacing = True
+            self._prefetch, self._since = fitting, self._last + 1
+            self._is_replacing = self._is_withholding = True
             self._in_background(self._replace_consumer())
 
     async def _replace_consumer(self) -> None:
@@ -201,9 +191,8 @@ class QueueSource(AmqpConsumer):
         await self._cancel_consumer(0)
 
     def _stop_withholding(self) -> None:
-        acks, self._withheld = self._withheld, None
-        if acks:
-            self._connection.write(b"".join(acks))
+        self._is_withholding = False
+        self._acknowledge()
 
     async def _poll(self) -> None:
         polls = 0

@@ -7,16 +7,16 @@ from datetime import UTC, datetime
 from typing import Any, Final
 
 from msgspec import Struct, msgpack
+from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from adapters.amqp.methods import Method
 from adapters.amqp.remote import topology
-from adapters.amqp.remote.connection import AmqpClient, Content, Dial, Incoming, ReconnectState
+from adapters.amqp.remote.connection import AmqpClient, AmqpOwner, Content, Dial, Incoming
 from adapters.amqp.remote.consumer import MAX_PREFETCH, AmqpConsumer
 from adapters.amqp.remote.convert import incoming, take_offset
-from adapters.link.checkpoints import LocalSite
 from adapters.link.contract import Delivery, EndLocation, LinkError, SourceInfo, SourceListener, SourceReport
-from adapters.link.specs import SourceSpec, Start, StartAt
+from adapters.link.specs import Start, StartAt
 from broker.model.stream_settings import MISSED
 
 _OLDEST: Final = "first"
@@ -38,25 +38,24 @@ class StreamSource(AmqpConsumer):
     _position: _Position
     _checkpoint: str
 
-    def __init__(self, dial: Dial, remote: str, local_site: LocalSite, spec: SourceSpec, state: ReconnectState) -> None:
-        super().__init__(dial, remote, local_site, spec, state)
-        self._stream = spec.stream or ""
-        self._new_queue = topology.NewQueue(local_site, remote, spec.lasting_name, self._stream)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._new_queue = topology.NewQueue(self._local_site, self._remote, self._spec.lasting_name, self._queue)
         self._offsets: dict[int, int] = {}  # by serial, of the unsettled
         self._next = 0
         self._harmless_gap = 0  # the broker's own records take offsets too, and gaps up to this are put down to them
         self._checking = asyncio.Lock()
-        self._waiting: list[Delivery] = []
+        self._early: list[Delivery] = []  # came without credit, or before the stream was recognised
         self._has_credit = False
         self._is_recognised = False
 
     async def open(self, listener: SourceListener) -> SourceInfo:
         await self._connect(listener)
         connection = self._connection
-        self._checkpoint = f"amqp stream {self._remote} {connection.url.vhost} {self._spec.lasting_name} {self._stream}"
+        self._checkpoint = f"amqp stream {self._remote} {connection.url.vhost} {self._spec.lasting_name} {self._queue}"
         stored = self._local_site.checkpoints.get(self._checkpoint)
         start: Any
-        if await topology.ensure_queue(connection, self._stream, topology.STREAM):
+        if await topology.ensure_queue(connection, self._queue, topology.STREAM):
             self._position, start = _Position(_new_epoch()), _OLDEST
             self._new_queue.record_made()
         elif stored is None:
@@ -65,7 +64,7 @@ class StreamSource(AmqpConsumer):
         else:
             self._position = msgpack.decode(stored, type=_Position)
             start = _start_of(self._position)
-        await _consume(connection, self._stream, start, min(self._spec.window, MAX_PREFETCH))
+        await _consume(connection, self._queue, start, min(self._spec.window, MAX_PREFETCH))
         self._save()
         self._in_background(self._recognise())
         return SourceInfo(EndLocation(self._remote, connection.url.vhost, None))
@@ -76,26 +75,23 @@ class StreamSource(AmqpConsumer):
 
     def settle(self, serials: list[int]) -> None:
         if self._is_open and serials:
-            self._connection.write(self._release(serials))
+            self._release(serials)
+            self._acknowledge()
             for serial in serials:
                 del self._offsets[serial]
             self._position.offset = next(iter(self._offsets.values()), self._next)
             self._save()
 
     def report(self) -> SourceReport:
-        missed, notice = self._position.missed, self._new_queue.unfilled()
-        return SourceReport(len(self._unsettled), self._oldest_ms(), missed, "", self._connection.is_silent, notice)
+        return replace(super().report(), dropped=self._position.missed, notice=self._new_queue.unfilled())
 
-    def received(self, batch: Incoming) -> None:
-        if not batch.contents:
-            return
-        self._hold(batch)
+    def _take(self, contents: list[Content]) -> None:
         self._new_queue.record_used()
         position = self._position
-        for tag, exchange, key, properties, body in batch.contents:
+        for tag, exchange, key, properties, body in contents:
             offset, properties = take_offset(properties)
             if offset is None:
-                self.lost(LinkError(f"{self._stream!r} is not a stream: take from it with `queue`"))
+                self.lost(LinkError(f"{self._queue!r} is not a stream: take from it with `queue`"))
                 return
             if position.offset is None:
                 position.offset = offset
@@ -106,13 +102,13 @@ class StreamSource(AmqpConsumer):
             if not message.id:
                 message.id, message.amended = b"%b-%d" % (position.epoch, offset), True
             self._offsets[self._base + tag], self._next = offset, offset + 1
-            self._waiting.append(Delivery(self._base + tag, message))
+            self._early.append(Delivery(self._base + tag, message))
         self._pass_on()
 
     def _pass_on(self) -> None:
-        if self._waiting and self._has_credit and self._is_recognised and self._is_open:
-            waiting, self._waiting = self._waiting, []
-            self._listener.arrived(waiting)
+        if self._early and self._has_credit and self._is_recognised and self._is_open:
+            early, self._early = self._early, []
+            self._listener.arrived(early)
 
     async def _recognise(self) -> None:
         """A stream that was made anew counts from 0 again, and the broker would skip all up to our old position."""
@@ -120,7 +116,7 @@ class StreamSource(AmqpConsumer):
         if position.oldest is not None and oldest != position.oldest and oldest[0] <= position.oldest[0]:
             self._position = _Position(_new_epoch())
             self._save()
-            raise LinkError(f"the stream {self._stream!r} was made anew, and will be read from its beginning")
+            raise LinkError(f"the stream {self._queue!r} was made anew, and will be read from its beginning")
         if position.oldest is not None and position.offset is not None and oldest[0] > position.offset:
             # At most so many: the broker's own records take offsets too.
             missed = next(iter(self._offsets.values()), oldest[0]) - position.offset
@@ -142,13 +138,13 @@ class StreamSource(AmqpConsumer):
 
     async def _oldest(self) -> tuple[int, int]:
         """The offset and a hash of the stream's oldest message."""
-        _, _, _, properties, body = await _OldestMessage().fetch(self._dial, self._spec.link, self._stream)
+        _, _, _, properties, body = await _OldestMessage().fetch(self._dial, self._spec.link, self._queue)
         offset, properties = take_offset(properties)
         return offset or 0, xxh3_64_intdigest(properties + body)
 
     def _count_missed(self, missed: int) -> None:
         if missed > 0:
-            self._local_site.drops.count(MISSED, f"stream {self._stream!r} at {self._remote}", missed)
+            self._local_site.drops.count(MISSED, f"stream {self._queue!r} at {self._remote}", missed)
             self._position.missed += missed
             self._save()
 
@@ -156,7 +152,7 @@ class StreamSource(AmqpConsumer):
         self._local_site.checkpoints.set(self._checkpoint, msgpack.encode(self._position))
 
 
-class _OldestMessage:
+class _OldestMessage(AmqpOwner):
     """Fetches the first message of a stream, over a connection of its own."""
 
     def __init__(self) -> None:
@@ -178,9 +174,6 @@ class _OldestMessage:
     def received(self, batch: Incoming) -> None:
         if batch.contents and not self._outcome.done():
             self._outcome.set_result(batch.contents[0])
-
-    def progressed(self) -> None:
-        """It writes only requests."""
 
     def lost(self, error: LinkError) -> None:
         if not self._outcome.done():

@@ -13,6 +13,7 @@ from adapters.http.remote.options import WebhookEndOptions, WebhookOptions
 from adapters.http.remote.request import StatusPolicy, describe, fixed_headers, headers_of, is_too_large, target_of
 from adapters.link.contract import (
     Delivery,
+    Destination,
     DestinationInfo,
     DestinationListener,
     EndLocation,
@@ -39,7 +40,7 @@ class ReconnectState:
         self.statuses = StatusPolicy()
 
 
-class WebhookDestination:
+class WebhookDestination(Destination):
     """Posts messages, up to `parallel` at a time, and counts each as taken at a 2xx."""
 
     _listener: DestinationListener
@@ -83,9 +84,6 @@ class WebhookDestination:
             worker = asyncio.create_task(self._work())
             self._workers.add(worker)
             worker.add_done_callback(self._workers.discard)
-
-    def forget(self, serials: list[int]) -> None:
-        """It keeps no receipts."""
 
     def close(self) -> None:
         if self._is_open:

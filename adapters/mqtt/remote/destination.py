@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from adapters.link.contract import (
     Delivery,
+    Destination,
     DestinationInfo,
     DestinationListener,
     EndLocation,
@@ -44,47 +45,22 @@ _TURN_BYTES: Final = 256 << 10
 _NO_RETAIN: Final = "the remote keeps no retained messages, so they go without the flag"
 
 
-class _Sender:
-    """What the outbox holds for one open destination."""
-
-    def __init__(self, spec: DestinationSpec, listener: DestinationListener) -> None:
-        self.qos = MqttEndOptions.of(spec).qos
-        self.waits_for_route = spec.waits_for_route
-        self.listener = listener
-        self.waiting: deque[Delivery] = deque()
-        self.in_flight = 0
-        self.is_alone = False  # what waits must have the connection to itself
-        self.pushback: Pushback | None = None
-        self.taken: list[int] = []
-        self.nacks: list[Nack] = []
-        self.error: LinkError | None = None  # it sends no more, and fails once all that is in flight has an answer
-
-
 class Outbox:
     """Publishes for all destinations on one connection in turn, within the broker's window."""
 
     def __init__(self, connection: MqttClient, on_sent: Callable[[], None]) -> None:
-        self.in_flight: dict[int, tuple[_Sender, Delivery]] = {}
+        self.in_flight: dict[int, tuple[MqttDestination, Delivery]] = {}
         self.is_held = False  # nothing more is sent
         self.keeps_retain = bool(connection.connack("RetainAvailable", 1))
         self.connection = connection
         self._on_sent = on_sent
         self._loop = asyncio.get_running_loop()
-        self._senders: deque[_Sender] = deque()
+        self.senders: deque[MqttDestination] = deque()
         self._window = min(connection.connack("ReceiveMaximum", _MAX_IN_FLIGHT), _MAX_IN_FLIGHT)
         self._max_packet = connection.connack("MaximumPacketSize", codes.MAX_VARINT)
         self._is_exclusive = False
         self._is_pump_due = False
         self._progressed_at = 0.0
-
-    def add(self, sender: _Sender) -> None:
-        self._senders.append(sender)
-
-    def remove(self, sender: _Sender) -> None:
-        if sender in self._senders:
-            self._senders.remove(sender)
-            sender.waiting.clear()
-            self.pump_soon()
 
     def pump_soon(self) -> None:
         if not self._is_pump_due:
@@ -108,7 +84,7 @@ class Outbox:
 
     def progressed(self) -> None:
         self._progressed_at = self._loop.time()
-        for sender in list(self._senders):
+        for sender in list(self.senders):
             sender.listener.progressed()
 
     def check_answers(self) -> None:
@@ -120,7 +96,7 @@ class Outbox:
     def fail(self, error: LinkError) -> None:
         flights, self.in_flight = list(self.in_flight.values()), {}
         if isinstance(error, HungUp) and error.code in _OVERLOADS:
-            for sender in self._senders:
+            for sender in self.senders:
                 sender.pushback = Pushback.TOO_FAST
         elif isinstance(error, HungUp) and error.code in _SUSPICIOUS_ENDINGS:
             if len(flights) == 1:
@@ -132,13 +108,13 @@ class Outbox:
             else:
                 for sender, count in Counter(sender for sender, _ in flights[:_SUSPECTS]).items():
                     sender.error = sender.error or SeveralSuspected(str(error), count)
-        for sender in self._senders:
+        for sender in self.senders:
             sender.error, sender.in_flight = sender.error or LinkError(str(error)), 0
         self._answer()
 
     def _pump(self) -> None:
         self._is_pump_due = False
-        connection, senders = self.connection, self._senders
+        connection, senders = self.connection, self.senders
         if connection.error is not None or self.is_held or not connection.is_writable:
             return
         if not self.in_flight:
@@ -157,7 +133,7 @@ class Outbox:
         self._answer()
         self._on_sent()
 
-    def _publish(self, sender: _Sender) -> None:
+    def _publish(self, sender: "MqttDestination") -> None:
         connection, waiting, in_flight, qos = self.connection, sender.waiting, self.in_flight, sender.qos
         budget = _TURN_BYTES
         while waiting and len(in_flight) < self._window and sender.error is None:
@@ -188,7 +164,7 @@ class Outbox:
     def _is_retained(self, message: Message) -> bool:
         return message.retain and self.keeps_retain
 
-    def _judge(self, sender: _Sender, delivery: Delivery, code: int) -> None:
+    def _judge(self, sender: "MqttDestination", delivery: Delivery, code: int) -> None:
         topic = topic_field(delivery.message.key)[2:]
         if code == codes.NO_MATCHING_SUBSCRIBERS and not self._is_retained(delivery.message):
             reason = f"unroutable: nobody at the remote subscribes to {shown(topic)}"
@@ -211,51 +187,57 @@ class Outbox:
             sender.error = PoisonSuspected(reason, delivery.serial) if code in _UNSPECIFIED else LinkError(reason)
 
     def _answer(self) -> None:
-        for sender in list(self._senders):
+        for sender in list(self.senders):
             taken, nacks = sender.taken, sender.nacks
             if taken or nacks:
                 sender.taken, sender.nacks = [], []
                 sender.listener.answered(taken, nacks)
-            if sender.error is not None and not sender.in_flight and sender in self._senders:
-                self.remove(sender)
+            if sender.error is not None and not sender.in_flight and sender in self.senders:
+                sender.close()
                 sender.error.pushback = sender.pushback if sender.qos else None
                 sender.listener.failed(sender.error)
 
 
-class MqttDestination:
-    """One link's destination, which hands its messages to the outbox."""
+class MqttDestination(Destination):
+    """One link's destination. The outbox takes its waiting messages, and fills in their answers."""
 
-    _outbox: Outbox
+    listener: DestinationListener
+    _outbox: Outbox | None = None  # while it is open
 
     def __init__(self, connect: Callable[[], Awaitable[Outbox]], spec: DestinationSpec, place: EndLocation) -> None:
+        self.qos = MqttEndOptions.of(spec).qos
+        self.waits_for_route = spec.waits_for_route
+        self.waiting: deque[Delivery] = deque()
+        self.in_flight = 0
+        self.is_alone = False  # what waits must have the connection to itself
+        self.pushback: Pushback | None = None
+        self.taken: list[int] = []
+        self.nacks: list[Nack] = []
+        self.error: LinkError | None = None  # it sends no more, and fails once all that is in flight has an answer
         self._place = place
         self._connect = connect
-        self._spec = spec
-        self._sender: _Sender | None = None
 
     async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
-        outbox = self._outbox = await self._connect()
-        qos = MqttEndOptions.of(self._spec).qos
-        if qos and not outbox.connection.connack("MaximumQoS", 1):
+        outbox = await self._connect()
+        if self.qos and not outbox.connection.connack("MaximumQoS", 1):
             raise LinkError("the remote takes only QoS 0, which confirms nothing; `qos: 0` accepts that")
-        self._sender = _Sender(self._spec, listener)
-        outbox.add(self._sender)
+        self.listener, self._outbox = listener, outbox
+        outbox.senders.append(self)
         info = DestinationInfo(self._place, warning=outbox.connection.warning if outbox.keeps_retain else _NO_RETAIN)
-        if not qos:  # nothing is ever refused, or in flight
+        if not self.qos:  # nothing is ever refused, or in flight
             return info
-        at_once = 1 if self._spec.waits_for_route else None
+        at_once = 1 if self.waits_for_route else None
         return replace(info, at_once=at_once, has_quota=True, send_alone=partial(self.send, is_alone=True))
 
     def send(self, deliveries: list[Delivery], is_alone: bool = False) -> None:
-        if self._sender is not None:
-            self._sender.is_alone = is_alone
-            self._sender.waiting.extend(deliveries)
+        if self._outbox is not None:
+            self.is_alone = is_alone
+            self.waiting.extend(deliveries)
             self._outbox.pump_soon()
 
-    def forget(self, serials: list[int]) -> None:
-        """It keeps no receipts."""
-
     def close(self) -> None:
-        if self._sender is not None:
-            self._outbox.remove(self._sender)
-            self._sender = None
+        if self._outbox is not None:
+            self._outbox.senders.remove(self)
+            self._outbox.pump_soon()
+            self._outbox = None
+            self.waiting.clear()

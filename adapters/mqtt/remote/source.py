@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 from typing import Final
 
 from adapters.link.contract import (
@@ -31,18 +32,16 @@ _CACHED_KEY_LENGTH: Final = 200
 _NO_BRIDGE: Final = "the remote knows no bridge flag, so it sends our own messages back and strips retain flags"
 
 
+@dataclass(slots=True, eq=False)
 class _Arrival:
     """A received message, until every link that it is for has settled it."""
 
-    __slots__ = ("at", "cost", "message", "owed", "packet_id", "qos")
-
-    def __init__(self, message: Message, publish: Publish, owed: int, at: float) -> None:
-        self.message = message
-        self.packet_id = publish.packet_id
-        self.qos = publish.qos
-        self.cost = memory_cost(message)
-        self.owed = owed  # how many links have yet to settle it
-        self.at = at
+    message: Message
+    packet_id: int
+    qos: int
+    cost: int
+    owed: int  # how many links have yet to settle it
+    at: float
 
 
 class InboxShare:
@@ -122,7 +121,7 @@ class Inbox:
             elif not publish.qos and self.is_half_full:
                 shares = self._shed(shares, has_no_room)
             if shares or publish.qos:
-                arrival = _Arrival(message, publish, len(shares), now)
+                arrival = _Arrival(message, publish.packet_id, publish.qos, memory_cost(message), len(shares), now)
                 self._cost += arrival.cost
                 if publish.qos:
                     self._unacknowledged.append(arrival)
