@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final
 
-from adapters.link.specs import Connector, Remote, SourceSpec
+from adapters.link.specs import SourceSpec
 from broker.api import Broker, LinkSession
 from broker.model.drops import Drops
 
@@ -33,10 +33,6 @@ def _no_store(link: str) -> tuple[Broker, LinkSession]:
     raise LookupError(f"link {link!r} runs outside a site")
 
 
-def _no_site(remote: Remote) -> Connector:
-    raise LookupError(f"the remote {remote.name!r} is reached only from a site")
-
-
 @dataclass(frozen=True, slots=True)
 class LocalSite:
     """This site, as an end at another kind of broker sees it."""
@@ -50,5 +46,3 @@ class LocalSite:
     store_of: Callable[[str], tuple[Broker, LinkSession]] = _no_store
     # Called with a remote's name when a shared session has connected, so that all its sources open at once.
     connected: Callable[[str], None] = lambda remote: None
-    # For a remote that is another site, whose connection shares much more with this one than the above.
-    site_connector: Callable[[Remote], Connector] = _no_site

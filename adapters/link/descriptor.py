@@ -1,21 +1,18 @@
 """What the rest of the product knows of a kind of remote.
 
 Each kind subclasses `RemoteKind` in its `remote/descriptor.py`, and is listed in `adapters/kinds.py`. Reading a route
-file loads every descriptor, so one imports its connector, and with that its client library, only in `connector`.
+file loads every descriptor, so one only names its connector, and imports neither that nor a client library.
 """
 
 from collections.abc import Iterable, Mapping
 from enum import Enum, auto
 from functools import cached_property
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Final, NamedTuple, Protocol
+from typing import Final, NamedTuple, Protocol
 
 from adapters.link.keys import Options
-from adapters.link.specs import Connector, End, Remote
+from adapters.link.specs import End, Remote
 from broker.model.topic_syntax import TopicSyntax
-
-if TYPE_CHECKING:  # it would load the core
-    from adapters.link.checkpoints import LocalSite
 
 PATTERN_KEYS: Final = tuple(syntax.value for syntax in TopicSyntax)
 TARGET_KEYS: Final = ("queue", "exchange", *PATTERN_KEYS, "stream")
@@ -108,14 +105,15 @@ class RemoteKind:
     source_options: type[Options] = Options
     destination_options: type[Options] = Options
 
+    # The class that makes its ends, as `module:Class`. It is loaded when a link needs it, and made as
+    # `Class(remote, local_site)`. Another site has none here, since its connection is built into the gateway.
+    connector: str
+
     why_no_source: str = ""  # the error for a shovel from it, if there can be none
     nameless_end: str = "remote"  # what `explain` and the status call an end whose address cannot be shown
     can_federate: bool = False
     is_site: bool = False  # it runs this product: it knows our name, sends replies back, and tidies up after a link
     shares_session: bool = False  # one session holds all its sources, so a change to one makes the connection anew
-
-    def connector(self, remote: Remote, local_site: "LocalSite") -> Connector:
-        raise NotImplementedError
 
     def check_remote(self, remote: Remote, written: Written) -> Iterable[Fault]:
         return ()

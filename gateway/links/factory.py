@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from pkgutil import resolve_name
 from typing import cast
 
 from adapters.kinds import kind_of
@@ -95,13 +96,7 @@ class EndFactory:
         self._retired_spools: list[Spool] = []
         self.site_clients: dict[str, SiteClient] = {}  # by remote
         self._local_site = LocalSite(
-            broker.site,
-            broker.drops,
-            Checkpoints(broker),
-            self._sources,
-            self._store_of,
-            self._wake_spools,
-            self._site_connector,
+            broker.site, broker.drops, Checkpoints(broker), self._sources, self._store_of, self._wake_spools
         )
 
     def prepare(
@@ -199,10 +194,14 @@ class EndFactory:
 
     def _connector(self, remote: Remote) -> Connector:
         if remote.name not in self._connectors:
-            self._connectors[remote.name] = kind_of(remote).connector(remote, self._local_site)
+            self._connectors[remote.name] = self._new_connector(remote)
         return self._connectors[remote.name]
 
-    def _site_connector(self, remote: Remote) -> Connector:
+    def _new_connector(self, remote: Remote) -> Connector:
+        if not (kind := kind_of(remote)).is_site:
+            # A client library costs time and memory, so only a site that has such a link loads it.
+            make: Callable[[Remote, LocalSite], Connector] = resolve_name(kind.connector)
+            return make(remote, self._local_site)
         backlog_toward = partial(self._backlog_toward, remote.name)
         self.site_clients[remote.name] = SiteClient(remote, self._known_peers, self._names, self._dial, backlog_toward)
         return SiteConnector(self._broker, self.site_clients[remote.name])

@@ -50,9 +50,7 @@ class LogKind(RemoteKind):
     remote_options = LogOptions
     source_options = LogSourceOptions
     destination_options = LogDestinationOptions
-
-    def connector(self, remote, local_site):
-        return LogConnector(remote)
+    connector = f"{__name__}:LogConnector"
 
     def check_remote(self, remote, written):
         if LogOptions.of(remote).sasl == "scram" and written.lacks("token"):
@@ -63,7 +61,7 @@ class LogKind(RemoteKind):
 
 
 class LogConnector:
-    def __init__(self, remote):
+    def __init__(self, remote, local_site):
         self.remote = remote
 
     def source(self, spec):

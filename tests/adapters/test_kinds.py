@@ -1,8 +1,10 @@
 """A kind of remote is its descriptor and one entry in the list of kinds."""
 
+import inspect
 import json
 import subprocess
 import sys
+from pkgutil import resolve_name
 
 import pytest
 import yaml
@@ -135,6 +137,12 @@ def test_links_run_from_it_and_to_it_and_plan_names_its_keys(make_site, tmp_path
     ):
         assert told in plan
     assert "n3w" not in plan
+
+
+def test_each_kind_names_a_connector_that_takes_a_remote_and_this_site():
+    for kind in KINDS:
+        if not kind.is_site:
+            inspect.signature(resolve_name(kind.connector)).bind("remote", "local_site")
 
 
 def test_reading_a_route_file_loads_no_connector_no_client_library_and_no_core(tmp_path):

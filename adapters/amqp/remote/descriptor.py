@@ -1,14 +1,11 @@
 """An AMQP 0-9-1 broker as a kind of remote."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 from adapters.link.descriptor import PATTERN_KEYS, Fault, Guarantee, RemoteKind, UrlScheme, Written
-from adapters.link.specs import Connector, End, Remote
+from adapters.link.specs import End
 from broker.model.settings import BUILT_IN_EXCHANGES, ExchangeType
-
-if TYPE_CHECKING:
-    from adapters.link.checkpoints import LocalSite
 
 
 class AmqpKind(RemoteKind):
@@ -19,11 +16,7 @@ class AmqpKind(RemoteKind):
     guarantees = (Guarantee("AMQP", "Once with a `message-id`, or from a stream; else at least once", "At least once"),)
     schemes = (UrlScheme("amqp", 5672, "amqps", 5671),)
     can_federate = True
-
-    def connector(self, remote: Remote, local_site: "LocalSite") -> Connector:
-        from adapters.amqp.remote.connector import AmqpConnector
-
-        return AmqpConnector(remote, local_site)
+    connector = "adapters.amqp.remote.connector:AmqpConnector"
 
     def check_source(self, end: End, written: Written) -> Iterator[Fault]:
         is_direct = end.exchange is not None and BUILT_IN_EXCHANGES.get(end.exchange) is ExchangeType.DIRECT

@@ -1,14 +1,11 @@
 """A webhook as a kind of remote."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 from adapters.http.remote.options import WebhookEndOptions, WebhookOptions
 from adapters.link.descriptor import Fault, Guarantee, RemoteKind, Routing, UrlPath, UrlScheme, Written
-from adapters.link.specs import Connector, Remote
-
-if TYPE_CHECKING:
-    from adapters.link.checkpoints import LocalSite
+from adapters.link.specs import Remote
 
 
 class WebhookKind(RemoteKind):
@@ -25,11 +22,7 @@ class WebhookKind(RemoteKind):
     destination_options = WebhookEndOptions
     why_no_source = "a webhook cannot be a source; let its callers post to this site's `http` listener"
     nameless_end = "webhook"
-
-    def connector(self, remote: Remote, local_site: "LocalSite") -> Connector:
-        from adapters.http.remote.connector import HttpConnector
-
-        return HttpConnector(remote, local_site)
+    connector = "adapters.http.remote.connector:HttpConnector"
 
     def check_remote(self, remote: Remote, written: Written) -> Iterator[Fault]:
         users = [url.user for url in remote.urls if url.user]

@@ -2,15 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 from adapters.link.descriptor import PATTERN_KEYS, Fault, Guarantee, RemoteKind, Routing, UrlPath, UrlScheme, Written
-from adapters.link.specs import Connector, End, Remote
+from adapters.link.specs import End
 from adapters.mqtt.remote.options import MqttEndOptions, MqttOptions
 from broker.model.topic_syntax import REST
-
-if TYPE_CHECKING:
-    from adapters.link.checkpoints import LocalSite
 
 
 class MqttKind(RemoteKind):
@@ -30,11 +27,7 @@ class MqttKind(RemoteKind):
     remote_options = MqttOptions
     source_options = destination_options = MqttEndOptions
     shares_session = True
-
-    def connector(self, remote: Remote, local_site: "LocalSite") -> Connector:
-        from adapters.mqtt.remote.connector import MqttConnector
-
-        return MqttConnector(remote, local_site)
+    connector = "adapters.mqtt.remote.connector:MqttConnector"
 
     def check_source(self, end: End, written: Written) -> Iterator[Fault]:
         if written.lacks(*PATTERN_KEYS):

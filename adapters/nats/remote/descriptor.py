@@ -2,14 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 from adapters.link.descriptor import PATTERN_KEYS, Fault, Guarantee, RemoteKind, Routing, UrlPath, UrlScheme, Written
-from adapters.link.specs import Connector, End, Remote
+from adapters.link.specs import End
 from broker.model.topic_syntax import REST
-
-if TYPE_CHECKING:
-    from adapters.link.checkpoints import LocalSite
 
 _UNFIT_IN_STREAM_NAME: Final = re.compile(r"[\s.*>/\\]")
 
@@ -31,11 +28,7 @@ class NatsKind(RemoteKind):
     routing = Routing.TOPICS
     source_keys = (*PATTERN_KEYS, "stream", "start")
     destination_keys = (*PATTERN_KEYS, "stream", "unroutable")
-
-    def connector(self, remote: Remote, local_site: "LocalSite") -> Connector:
-        from adapters.nats.remote.connector import NatsConnector
-
-        return NatsConnector(remote, local_site)
+    connector = "adapters.nats.remote.connector:NatsConnector"
 
     def check_source(self, end: End, written: Written) -> Iterator[Fault]:
         if written.lacks("stream", *PATTERN_KEYS):

@@ -2,14 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 from adapters.link.descriptor import RemoteKind, UrlScheme
 from adapters.link.keys import Form, Options, key
-from adapters.link.specs import Connector, Remote
-
-if TYPE_CHECKING:
-    from adapters.link.checkpoints import LocalSite
 
 
 @dataclass(frozen=True)
@@ -26,9 +22,6 @@ class SiteKind(RemoteKind):
     remote_options = SiteOptions
     can_federate = True
     is_site = True
-
-    def connector(self, remote: Remote, local_site: "LocalSite") -> Connector:
-        return local_site.site_connector(remote)
 
 
 SITE: Final = SiteKind()

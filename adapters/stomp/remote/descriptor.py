@@ -1,15 +1,12 @@
 """A STOMP broker as a kind of remote."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 from adapters.link.descriptor import Fault, Guarantee, RemoteKind, Routing, UrlScheme, Written
-from adapters.link.specs import Connector, End, Remote
+from adapters.link.specs import End
 from adapters.stomp.destinations import DestinationType, type_in_name
 from adapters.stomp.remote.options import StompDestinationOptions, StompEndOptions, StompOptions
-
-if TYPE_CHECKING:
-    from adapters.link.checkpoints import LocalSite
 
 
 class StompKind(RemoteKind):
@@ -27,11 +24,7 @@ class StompKind(RemoteKind):
     remote_options = StompOptions
     source_options = StompEndOptions
     destination_options = StompDestinationOptions
-
-    def connector(self, remote: Remote, local_site: "LocalSite") -> Connector:
-        from adapters.stomp.remote.connector import StompConnector
-
-        return StompConnector(remote, local_site)
+    connector = "adapters.stomp.remote.connector:StompConnector"
 
     def check_source(self, end: End, written: Written) -> Iterator[Fault]:
         return _check_end("from", end, written)

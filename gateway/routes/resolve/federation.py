@@ -6,12 +6,12 @@ from typing import Final
 from adapters.kinds import KINDS, kind_of
 from adapters.link.descriptor import PATTERN_KEYS
 from adapters.link.specs import Remote
-from broker.model.settings import TOPIC_EXCHANGE, DedupSettings, ExchangeType
+from broker.model.settings import TOPIC_EXCHANGE, ExchangeType
 from gateway.routes.model import Federation
 from gateway.routes.problems import one_of
-from gateway.routes.resolve.links import check_link_name, resolve_buffer, resolve_retry
+from gateway.routes.resolve.links import check_link_name, link_settings
 from gateway.routes.resolve.names import DeclaredVhost, Names, link_names
-from gateway.routes.resolve.topology import check_not_reserved, resolve_dedup, resolve_patterns
+from gateway.routes.resolve.topology import check_not_reserved, resolve_patterns
 from gateway.routes.schema.sections import FederationSection
 from gateway.routes.yaml.tree import Scalar
 
@@ -29,7 +29,7 @@ def resolve_federation(site: str, remotes: Mapping[str, Remote], names: Names) -
         queue = _queue(section, names.vhosts[vhost], names) if section.has("queue") else None
         exchange = None if section.has("queue") else _exchange(name, section, names.vhosts[vhost], names)
         patterns = () if section.has("queue") else tuple(resolve_patterns(section, ExchangeType.TOPIC, findings))
-        retry = resolve_retry(section.retry, findings)
+        settings = link_settings(section, findings)
         if not (own_name := queue or exchange):
             continue
         other_name = section.remote_queue or section.remote_exchange
@@ -44,12 +44,7 @@ def resolve_federation(site: str, remotes: Mapping[str, Remote], names: Names) -
                 remote_name=other_name.text if other_name else own_name,
                 patterns=patterns,
                 max_hops=section.max_hops,
-                retry=retry,
-                dedup=resolve_dedup(section.dedup, DedupSettings()),
-                buffer=resolve_buffer(section.buffer),
-                window=section.window,
-                rate=section.rate,
-                paused=section.paused,
+                **settings,
             )
 
 

@@ -1,11 +1,14 @@
-"""What shovels and federation have in common: the rules for a name, `was`, `retry` and `buffer`."""
+"""What shovels and federation have in common: the rules for a name, `was`, and their shared settings."""
+
+from typing import Any
 
 from broker.model.names import PARKED_SUFFIX, RESERVED, buffer_name
-from broker.model.settings import QueueSettings
+from broker.model.settings import DedupSettings, QueueSettings
 from gateway.routes.model import MAX_NAME_BYTES, Retry
 from gateway.routes.problems import Findings, Position, quote
 from gateway.routes.resolve.names import Names
-from gateway.routes.schema.sections import BufferSection, RetrySection
+from gateway.routes.resolve.topology import resolve_dedup
+from gateway.routes.schema.sections import BufferSection, LinkSection, RetrySection
 from gateway.routes.yaml.tree import Scalar
 
 
@@ -23,7 +26,19 @@ def check_link_name(name: str, place: Position, pulling_site: str | None, names:
             names.check_not_a_buffer(declared[0])
 
 
-def resolve_retry(section: RetrySection | None, findings: Findings) -> Retry:
+def link_settings(section: LinkSection, findings: Findings) -> dict[str, Any]:
+    """The fields that a `Shovel` and a `Federation` both have."""
+    return {
+        "retry": _retry(section.retry, findings),
+        "dedup": resolve_dedup(section.dedup, DedupSettings()),
+        "buffer": _buffer(section.buffer),
+        "window": section.window,
+        "paused": section.paused,
+        "rate": section.rate,
+    }
+
+
+def _retry(section: RetrySection | None, findings: Findings) -> Retry:
     default = Retry()
     if section is None:
         return default
@@ -35,7 +50,7 @@ def resolve_retry(section: RetrySection | None, findings: Findings) -> Retry:
     return Retry(first or min(default.first, longest), longest, section.attempts)
 
 
-def resolve_buffer(section: BufferSection | None) -> QueueSettings:
+def _buffer(section: BufferSection | None) -> QueueSettings:
     if section is None:
         return QueueSettings(keep_all=True)
     return QueueSettings(

@@ -21,7 +21,7 @@ from gateway.routes.resolve.remotes import resolve_remote
 from gateway.routes.resolve.shovels import ShovelResolver
 from gateway.routes.resolve.topology import resolve_topology
 from gateway.routes.resolve.users import resolve_user
-from gateway.routes.schema.sections import LimitsSection, RouteFile
+from gateway.routes.schema.sections import RouteFile
 from gateway.routes.schema.store import StoreSection
 from gateway.routes.yaml.variables import beside
 
@@ -51,7 +51,7 @@ def resolve(file: RouteFile, findings: Findings, *, is_complete: bool) -> Routes
         store=_store(file.store, file.place, site, findings),
         users={user.name: user for user in users},
         is_open=is_open,
-        limits=_limits(file.limits),
+        limits=Limits(**dict(file.limits or ())),
         remotes=remotes,
         vhosts=_vhosts(site, remotes, names),
         auth=auth,
@@ -82,20 +82,6 @@ def _encryption(store: StoreSection | None, findings: Findings) -> Encryption | 
     if section.lacks("key"):
         findings.error(section.place, "`encrypt` needs a `key`")
     return Encryption(section.key, tuple(section.old_keys), section.cipher) if section.key else None
-
-
-def _limits(section: LimitsSection | None) -> Limits:
-    if section is None:
-        return Limits()
-    return Limits(
-        message_size=section.message_size,
-        memory=section.memory,
-        disk_free=section.disk_free,
-        buffer=section.buffer,
-        connections=section.connections,
-        mqtt_sessions=section.mqtt_sessions,
-        trace=section.trace,
-    )
 
 
 def _vhosts(site: str, remotes: dict[str, Remote], names: Names) -> dict[str, VhostRoutes]:

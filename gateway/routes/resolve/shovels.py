@@ -7,13 +7,11 @@ from adapters.kinds import kind_of
 from adapters.link.descriptor import PATTERN_KEYS, Routing
 from adapters.link.specs import Remote
 from broker.model.names import buffer_name
-from broker.model.settings import DedupSettings
 from gateway.routes.model import Destination, Partition, Share, Shovel, Source, Template
 from gateway.routes.problems import BadValue
 from gateway.routes.resolve.ends import EndResolver
-from gateway.routes.resolve.links import check_link_name, resolve_buffer, resolve_retry
+from gateway.routes.resolve.links import check_link_name, link_settings
 from gateway.routes.resolve.names import Names, share_name
-from gateway.routes.resolve.topology import resolve_dedup
 from gateway.routes.schema.sections import FromSection, ShovelSection, ToSection
 from gateway.routes.template import KeyRenderer
 from gateway.routes.yaml.tree import Scalar
@@ -37,7 +35,7 @@ class ShovelResolver:
         found = [self._ends.destination(to, each, vhost, section.from_) for each in to.remote or (None,)] if to else []
         destinations = [destination for destination in found if destination is not None]
         by = self._partition_by(name, section.from_, to) if to else None
-        retry = resolve_retry(section.retry, self._findings)
+        settings = link_settings(section, self._findings)
         if section.buffer and source and not by and (reason := _why_no_buffer(source)):
             self._findings.warn(section.place_of("buffer"), f"`buffer` has no effect, since {reason}")
         if not source or not found or None in found:
@@ -46,19 +44,8 @@ class ShovelResolver:
         places = [(end.remote, end.vhost, end.stream) for end in (source, destination)]
         if source.stream is not None and source.exchange is None and places[0] == places[1]:
             self._findings.error(name.place, f"the shovel {name.shown} would copy a stream into itself")
-        whole = Shovel(
-            name=name.text,
-            vhost=vhost,
-            source=source,
-            destination=destination,
-            retry=retry,
-            dedup=resolve_dedup(section.dedup, DedupSettings()),
-            buffer=resolve_buffer(section.buffer),
-            window=section.window,
-            headers={header.text: value.text for header, value in section.headers.items()},
-            paused=section.paused,
-            rate=section.rate,
-        )
+        headers = {header.text: value.text for header, value in section.headers.items()}
+        whole = Shovel(name.text, vhost, source, destination, headers=headers, **settings)
         return [whole] if by is None else list(_partitioned(whole, by, destinations))
 
     def _partition_by(self, name: Scalar, source: FromSection | None, to: ToSection) -> str | None:

@@ -86,11 +86,7 @@ def _ldap_attribute(value: Scalar) -> str:
     return value.text
 
 
-def _claim(value: Scalar) -> str:
-    return values.printable_text(value).text
-
-
-_Claim = Annotated[str, Parsed(_claim)]
+_Claim = Annotated[str, Parsed(lambda value: values.printable_text(value).text)]
 _LdapFilter = Annotated[Scalar, Parsed(_ldap_filter)]
 
 

@@ -66,6 +66,7 @@ _ALWAYS_KEPT = dict.fromkeys(
 _Address = Annotated[tuple[str, int], Parsed(addresses.listener_address)]
 _DropOrReject = Annotated[Overflow, member(Overflow.DROP_OLDEST, Overflow.REJECT)]
 _KeyPattern = Annotated[WrittenPattern, Parsed(pattern_in(TopicSyntax.KEY))]
+_BindingKey = Annotated[WrittenPattern, Parsed(pattern_in(TopicSyntax.KEY), may_be_empty=True)]
 _TopicPattern = Annotated[WrittenPattern, Parsed(pattern_in(TopicSyntax.TOPIC))]
 _SubjectPattern = Annotated[WrittenPattern, Parsed(pattern_in(TopicSyntax.SUBJECT))]
 _KEYS = "[Patterns](route-file.md#patterns) with `.` between levels, `*` for one level and `#` for any number."
@@ -270,9 +271,7 @@ class Selection(Section):
     exchange: ExchangeName | None = describe(
         "The exchange whose messages are taken.", otherwise="With a pattern, `amq.topic`"
     )
-    key: Many[Annotated[WrittenPattern, Parsed(pattern_in(TopicSyntax.KEY), may_be_empty=True)]] = describe(
-        _KEYS, [], otherwise="Every key"
-    )
+    key: Many[_BindingKey] = describe(_KEYS, [], otherwise="Every key")
     topic: Many[_TopicPattern] = describe(_TOPICS, [])
     subject: Many[_SubjectPattern] = describe(_SUBJECTS, [])
 
@@ -282,9 +281,7 @@ class Selection(Section):
 
 
 class BindSection(Selection):
-    key: Many[Annotated[WrittenPattern, Parsed(pattern_in(TopicSyntax.KEY), may_be_empty=True)]] = describe(
-        _KEYS, [], otherwise="`#` on a topic exchange, the empty key on a direct one"
-    )
+    key: Many[_BindingKey] = describe(_KEYS, [], otherwise="`#` on a topic exchange, the empty key on a direct one")
     headers: Headers = describe("For a headers exchange: names, and the text that each must hold.", {})
     match: Annotated[str, choice({"all": "all", "any": "any"})] = describe(
         "Whether `all` or `any` of `headers` must match.", "all"
