@@ -51,3 +51,9 @@ def kits(server, make_kit):
 def make_rig(make_kit, make_line, make_site):
     """Asks for the kits and the lines first, so that they outlast the site."""
     return lambda **sections: Rig(make_site, make_line, sections)
+
+
+@pytest.fixture
+def in_process():
+    with contextlib.closing(InProcess()) as running:
+        yield running

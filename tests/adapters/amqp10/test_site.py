@@ -4,15 +4,20 @@ import contextlib
 import secrets
 
 import pytest
+from adapters.amqp10.server import Amqp10Server
 from proton import Delivery, Described, SSLDomain, Terminus, symbol
 from proton.reactor import Copy, Filter, Selector
 from proton.utils import LinkDetached
 
+from adapters.amqp.server.server import AmqpServer
 from adapters.amqp10 import frames
 from adapters.amqp10_format.decode import Symbol
 from adapters.amqp10_format.encode import FALSE, NULL, TRUE, composite, descriptor, encode, uint
 from adapters.amqp10_format.sections import ANNOTATIONS, APPLICATION, split
+from broker.model.stream_settings import StreamSettings
+from broker.session.streams import MAX_UNSETTLED
 from tests.adapters.amqp10.clients import Raw, Setting, connected, data, send, take
+from tests.broker.rig import message
 from tests.support import amqp, faults
 from tests.support.certificates import Authority
 from tests.support.wait import wait_until
@@ -24,17 +29,12 @@ BARE = (
     b"\0\x53\x75\xb0\0\0\0\x01x\0\x53\x75\xa0\x01y\0\x53\x78\xc1\x01\0"
 )
 DURABLE = composite(0x70, TRUE)
-ROUTES = "limits: {message_size: 64KiB}\nstreams: {log: {}, long: {}}\n"
-FEW_UNSETTLED = (
-    "-c",
-    "import runpy; from broker.session import streams; streams.MAX_UNSETTLED = 5; "
-    "runpy.run_module('tests.support.faults', run_name='__main__')",
-)
+ROUTES = "limits: {message_size: 64KiB}\nstreams: {log: {}}\n"
 
 
 @pytest.fixture(scope="module")
 def here(make_module_site):
-    return make_module_site(ROUTES, launcher=FEW_UNSETTLED)
+    return make_module_site(ROUTES, launcher=faults.LAUNCHER)
 
 
 @pytest.fixture
@@ -209,11 +209,17 @@ def test_a_stream_is_drained(here):
         assert take(receiver).body == b"a"
 
 
-def test_the_unsettled_of_all_a_connections_stream_readers_are_limited(here, raw):
-    client = raw()
+def test_the_unsettled_of_all_a_connections_stream_readers_are_limited(in_process, raw):
+    rig = in_process.rig
+    in_process.serve(lambda broker: Amqp10Server(broker, AmqpServer(broker)))
+    in_process.call(rig.session.streams.declare, "long", StreamSettings())
+    client = raw(in_process)
     for handle in range(3):
         client.attach(handle, "/queues/long", receives=True)
-    amqp.publish(here, "long", amqp.numbered(3))
+    (session,) = rig.broker.sessions - {rig.session}
+    in_process.call(session.streams.count_unsettled, MAX_UNSETTLED - 5)  # as if a further reader held these
+    in_process.call(lambda: [rig.session.publish(message(number, "long")) for number in range(3)])
+    wait_until(lambda: rig.session.streams.find("long").committed == 3)
 
     def drained(handle, count):
         client.flow(handle=handle, credit=3, drain=True)

@@ -83,7 +83,8 @@ def test_a_cycle_without_a_consumer_ends(channel):
     witness = channel.bound_queue(exchange)
     channel.publish(queue)
     assert history(channel.take(witness)) == [(queue, "expired", 1)]
-    channel.connection.sleep(0.2)
+    channel.publish(queue, b"marker")  # it expires after the first would have, had that gone round
+    assert channel.take(witness).body == b"marker"
     assert (channel.count(queue), channel.count(witness)) == (0, 0)
 
 

@@ -5,7 +5,14 @@ import socket
 import time
 
 import pytest
+from fastapi import FastAPI
 
+from adapters.http.api.routes import client_routes
+from adapters.http.server.connection import UNREAD_SECONDS
+from adapters.http.server.dispatch import Dispatcher
+from adapters.http.server.limits import Traffic
+from adapters.http.server.logins import Logins
+from adapters.http.server.server import HttpServer
 from tests.adapters.http.api.clients import (
     NDJSON,
     Events,
@@ -22,8 +29,6 @@ from tests.adapters.http.api.clients import (
 )
 from tests.support import faults
 from tests.support.wait import wait_until
-
-IMPATIENT = "import adapters.http.server.connection as c; c.UNREAD_SECONDS = 0.5; import gateway.__main__"
 
 
 @pytest.mark.slow
@@ -92,11 +97,18 @@ def test_pipelined_requests_are_served_in_order(web, queue):
     assert bodies(drain(web, queue)) == [f"{number:02}" for number in range(30)]
 
 
-def test_a_reader_that_never_reads_is_dropped(make_site):
-    site = make_site("store: memory", ["http"], launcher=("-c", IMPATIENT))
-    with Events(site, "/v1/topics/a", small_buffer=True):
-        publish(site, "/v1/topics/a", b"x" * (12 << 20))
-        wait_until(lambda: not publish(site, "/v1/topics/a")["routed"])
+def test_a_reader_that_never_reads_is_dropped(in_process):
+    logins = Logins(in_process.rig.broker, "/", is_prefix=lambda _: False, is_open=lambda: True)
+    routes = client_routes(in_process.call(Traffic, in_process.connections), logins)
+    in_process.serve_http(HttpServer(Dispatcher(FastAPI(), routes)))
+
+    def is_dropped():
+        in_process.skip(UNREAD_SECONDS / 4)
+        return not publish(in_process, "/v1/topics/a")["routed"]
+
+    with Events(in_process, "/v1/topics/a", small_buffer=True):
+        assert publish(in_process, "/v1/topics/a", b"x" * (12 << 20))["routed"]
+        wait_until(is_dropped)
 
 
 def test_a_stop_ends_every_request_and_loses_nothing(make_site):

@@ -192,7 +192,7 @@ def test_the_answer_waits_for_the_commit(web, queue):
         sock = connect(web, head(f"/v1/queues/{queue}", "Content-Length: 9") + b"held-body")
         faults.wait_for_held_commit()
         assert web.http("GET", "/healthz").status == 200
-        assert not select.select([sock], [], [], 0.1)[0]
+        assert not select.select([sock], [], [], 0)[0]
     with sock:
         assert read_answer(sock)[0] == 202
 

@@ -1,5 +1,7 @@
 """Pulling under a lease."""
 
+import json
+import select
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -111,13 +113,14 @@ def test_a_rejected_message_is_dead_lettered(web, make_queue, queue):
 def test_an_ack_is_answered_after_its_commit(web, queue):
     fill(web, queue, 1)
     messages = pull(web, queue)["messages"]
-    with ThreadPoolExecutor() as pool:
-        with Faults(web).commits_held() as faults:
-            answer = pool.submit(settle, web, queue, "ack", messages)
-            faults.wait_for_held_commit()
-            with pytest.raises(TimeoutError):
-                answer.result(0.2)
-        assert answer.result().status == 200
+    body = json.dumps({"receipts": [message["receipt"] for message in messages]}).encode()
+    with Faults(web).commits_held() as faults:
+        sock = connect(web, head(f"/v1/queues/{queue}/ack", f"Content-Length: {len(body)}") + body)
+        faults.wait_for_held_commit()
+        assert web.http("GET", "/healthz").status == 200
+        assert not select.select([sock], [], [], 0)[0]
+    with sock:
+        assert read_answer(sock) == (200, {"settled": 1})
 
 
 def test_competing_pullers_get_each_message_once(web, queue):

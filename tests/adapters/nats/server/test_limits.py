@@ -6,17 +6,15 @@ import select
 import nats
 import pytest
 
+from adapters.nats.server.connection import PING_SECONDS
+from adapters.nats.server.server import NatsServer
+from adapters.nats.subscriptions import MAX_SUBSCRIPTIONS, STUCK_SECONDS
 from tests.adapters.nats.server.raw import CONNECT
 from tests.support import faults
 from tests.support.wait import wait_until
 
 REFUSAL = b"-ERR 'Authorization Violation'\r\n"
 BODY = bytes(100_000)
-
-
-@pytest.fixture(scope="module")
-def impatient(make_module_site):
-    return make_module_site("", ("nats",), launcher=("-m", "tests.adapters.nats.server.impatient"), plain=True)
 
 
 @pytest.fixture(scope="module")
@@ -54,10 +52,12 @@ def test_the_user_name_picks_the_vhost(closed, raw):
     assert default.ask() == b""
 
 
-def test_silent_clients_are_dropped_but_not_one_that_only_answers(impatient, raw, name):
-    port, subject = impatient.port("nats"), name.encode()
+def test_silent_clients_are_dropped_but_not_one_that_only_answers(in_process, raw, name):
+    in_process.serve(NatsServer)
+    port, subject = in_process.port(), name.encode()
     mute, halting, stale = raw(port, b""), raw(port, b'CONNECT {"verb'), raw(port)
     listener, publisher = raw(port), raw(port)
+    stale.ask()
     listener.ask(b"SUB %b 1\r\n" % subject)
     pings = 0
     while pings < 6:  # it is asked although messages flow to it
@@ -67,29 +67,31 @@ def test_silent_clients_are_dropped_but_not_one_that_only_answers(impatient, raw
             if line == b"PING\r\n":
                 listener.send(b"PONG\r\n")
                 pings += 1
-        select.select([listener.socket], [], [], 0.02)
+        in_process.skip(PING_SECONDS / 6)
     assert mute.last_words() == halting.last_words() == b"-ERR 'Authentication Timeout'\r\n"
     assert re.fullmatch(rb"(PING\r\n)+-ERR 'Stale Connection'\r\n", stale.last_words())
     assert listener.ask() == b""
 
 
-def test_subscriptions_are_limited(impatient, raw):
-    client = raw(impatient.port("nats"))
-    assert client.ask(b"SUB a 1\r\nSUB a 2\r\nSUB a 3\r\nSUB a 4\r\n") == b"-ERR 'maximum subscriptions exceeded'\r\n"
-    assert client.ask(b"UNSUB 1\r\nSUB a 4\r\n") == b""
+def test_subscriptions_are_limited(nats_site, raw):
+    client = raw(nats_site.port("nats"))
+    assert client.ask(b"".join(b"SUB %d %d\r\n" % (sid, sid) for sid in range(MAX_SUBSCRIPTIONS))) == b""
+    assert client.ask(b"SUB a more\r\n") == b"-ERR 'maximum subscriptions exceeded'\r\n"
+    assert client.ask(b"UNSUB 1\r\nSUB a more\r\n") == b""
 
 
-def test_a_client_that_never_reads_is_closed(impatient, raw, name):
-    port, subject = impatient.port("nats"), name.encode()
+def test_a_client_that_never_reads_is_closed(in_process, raw, name, caplog):
+    in_process.serve(NatsServer)
+    port, subject = in_process.port(), name.encode()
     stuck, reader, publisher = raw(port, receive_buffer=4096), raw(port), raw(port)
     for client in (stuck, reader):
         client.ask(b"SUB %b 1\r\n" % subject)
-    offset = impatient.log_size()
 
     def is_closed():
         stuck.send(b"PONG\r\n")
         flood(publisher, reader, subject, 10)
-        return "slow consumer" in impatient.log(offset)
+        in_process.skip(STUCK_SECONDS)
+        return "slow consumer" in caplog.text
 
     wait_until(is_closed, 60)
     assert stuck.last_words().endswith(b"\r\n-ERR 'Slow Consumer'\r\n")
@@ -129,8 +131,8 @@ def test_a_blocked_site_keeps_publishes_in_order_and_withholds_the_pong(make_sit
     faults.Faults(site).set_free_space(0)
     wait_until(lambda: "publishers are blocked" in site.log())
     publisher.send(b"PUB a 1\r\n1\r\nPUB a 1\r\n2\r\nSUB a 1\r\nPUB a 1\r\n3\r\nPING\r\n")
-    assert not select.select([publisher.socket], [], [], 0.3)[0]
-    assert subscriber.ask() == b""
+    assert subscriber.ask() == subscriber.ask() == b""  # by the second answer, the site has read the publishes
+    assert not select.select([publisher.socket], [], [], 0)[0]
     faults.Faults(site).set_free_space(None)
     assert [publisher.file.readline() for _ in range(3)] == [b"MSG a 1 1\r\n", b"3\r\n", b"PONG\r\n"]
     assert subscriber.ask() == b"".join(b"MSG a 1 1\r\n%d\r\n" % number for number in (1, 2, 3))

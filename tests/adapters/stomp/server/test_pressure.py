@@ -17,8 +17,10 @@ def faulty(make_module_site):
     return make_module_site("", ("stomp", "http"), launcher=faults.LAUNCHER)
 
 
-def has_input(client):
-    return bool(select.select([client.socket], [], [], 0.2)[0])
+def has_input(site, client):
+    """After a round trip by another connection, which the site serves no sooner than what this one has sent."""
+    assert site.http("GET", "/healthz").status == 200
+    return bool(select.select([client.socket], [], [], 0)[0])
 
 
 @pytest.mark.parametrize("in_transaction", [False, True])
@@ -31,7 +33,7 @@ def test_a_receipt_waits_for_the_commit(faulty, opened, in_transaction):
     with faults.Faults(faulty).commits_held(body.encode()) as fault:
         client.write(frames)
         fault.wait_for_held_commit()
-        assert not has_input(client)
+        assert not has_input(faulty, client)
     assert client.expect("RECEIPT").headers["receipt-id"] == "r"
 
 
@@ -73,7 +75,7 @@ def test_a_blocked_site_takes_acknowledgements_and_keeps_the_order(faulty, opene
             f"{last}\nreceipt:4\n\n\0"
         )
         assert client.expect("MESSAGE").body == b"second"
-        assert not has_input(client)
+        assert not has_input(faulty, client)
         assert reader.messages.empty()
     finally:
         fault.set_free_space(None)
