@@ -156,17 +156,17 @@ def to_delivery(message: Message) -> Delivery:
         bytes_text(message.key),
         topic=bytes_text(swap_separators(message.key)) if message.exchange == TOPIC_EXCHANGE else None,
         id=id_text(message.id) or None,
-        content_type=_sound(properties.content_type),
-        content_encoding=_sound(properties.content_encoding),
-        headers={_sound(name): _sound(header_text(value)) for name, value in properties.headers.items()},
-        reply_to=_sound(reply_as_queue(properties)),
+        content_type=_valid_text(properties.content_type),
+        content_encoding=_valid_text(properties.content_encoding),
+        headers={_valid_text(name): _valid_text(header_text(value)) for name, value in properties.headers.items()},
+        reply_to=_valid_text(reply_as_queue(properties)),
         correlation_id=id_text(properties.correlation_id),
         expiration=None if message.ttl_ms < 0 else message.ttl_ms,
         priority=message.priority,
         timestamp=properties.timestamp,
-        type=_sound(properties.type),
-        app_id=_sound(properties.app_id),
-        user_id=_sound(properties.user_id),
+        type=_valid_text(properties.type),
+        app_id=_valid_text(properties.app_id),
+        user_id=_valid_text(properties.user_id),
     )
     try:
         delivery.body = message.body.decode()
@@ -175,7 +175,7 @@ def to_delivery(message: Message) -> Delivery:
     return delivery
 
 
-def _sound(text: str) -> str:
+def _valid_text(text: str) -> str:
     """Another protocol's decoder may keep bytes that are not UTF-8 as lone surrogates, which JSON cannot carry."""
     return text if text.isascii() else bytes_text(text.encode(errors="surrogateescape"))
 

@@ -53,7 +53,7 @@ def _check_topic(topic: str) -> None:
         raise invalid("a topic cannot hold a NUL character")
 
 
-class Options:
+class QueryOptions:
     """The query string. A misspelt option is refused, since ignoring it could send a message to the wrong place."""
 
     def __init__(self, request: Request, known: Collection[str]) -> None:

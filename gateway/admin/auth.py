@@ -3,7 +3,7 @@
 from fastapi import Request
 
 from adapters.http.errors import Failure
-from adapters.http.server.logins import Logins
+from adapters.http.server.logins import HttpLogins
 from broker.api import Broker
 from broker.inspect.scope import Scope
 from broker.model.errors import Reason, Refused
@@ -28,7 +28,7 @@ class AdminAuth:
     for a scope, and keeps to it.
     """
 
-    def __init__(self, broker: Broker, sessions: DashboardSessions, logins: Logins) -> None:
+    def __init__(self, broker: Broker, sessions: DashboardSessions, logins: HttpLogins) -> None:
         self._broker = broker
         self._sessions = sessions
         self._logins = logins

@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import dataclass, field
 
-from adapters.http.server.limits import Traffic
+from adapters.http.server.limits import RequestLimits
 from broker.api import Broker
 from gateway.auth.authenticator import Authenticator
 from gateway.auth.dashboard_sessions import DashboardSessions
@@ -46,7 +46,7 @@ class Site:
     leftovers: Leftovers
     health: Health
     sampler: Sampler
-    traffic: Traffic
+    request_limits: RequestLimits
     management: ManagementState = field(default_factory=ManagementState)
     backups: BackupState = field(default_factory=BackupState)
     queue_counts: QueueCounts = field(default_factory=QueueCounts)

@@ -11,7 +11,7 @@ from typing import Final
 
 from starlette.types import ASGIApp
 
-from adapters.http.server.limits import Traffic
+from adapters.http.server.limits import RequestLimits
 from adapters.http.server.server import HttpServer
 from adapters.nats.server.server import NatsServer
 from adapters.rabbit_stream.server import StreamServer
@@ -25,7 +25,8 @@ from gateway.routes.model import Listener, Protocol, Routes
 
 _FAREWELL: Final = "a reload has changed or removed this listener"
 
-MakeApp = Callable[[Listener, Mapping[Protocol, tcp.Accept], Traffic], ASGIApp]  # builds what an HTTP listener serves
+# Builds what an HTTP listener serves.
+MakeApp = Callable[[Listener, Mapping[Protocol, tcp.Accept], RequestLimits], ASGIApp]
 
 
 @dataclass(slots=True)
@@ -56,7 +57,7 @@ class _OpenListener:
         self.acceptor = acceptor
         self._connections = connections
         self._plain: asyncio.Server | None = None
-        self._web: tuple[HttpServer, Traffic] | None = None
+        self._web: tuple[HttpServer, RequestLimits] | None = None
         self.certificate = ""
         self._remember_certificate()
 
@@ -70,9 +71,9 @@ class _OpenListener:
     async def start(self, servers: Mapping[Protocol, tcp.Server], make_app: MakeApp) -> None:
         listener, acceptor = self.listener, self.acceptor
         if listener.protocol is Protocol.HTTP:
-            traffic = Traffic(self._connections)
+            request_limits = RequestLimits(self._connections)
             accepts = {protocol: partial(self._mark, server.accept) for protocol, server in servers.items()}
-            self._web = HttpServer(make_app(listener, accepts, traffic), acceptor), traffic
+            self._web = HttpServer(make_app(listener, accepts, request_limits), acceptor), request_limits
             await self._web[0].start(self.socket.dup())
             return
         server, greet = servers[listener.protocol], None

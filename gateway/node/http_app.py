@@ -11,9 +11,9 @@ from starlette.types import ASGIApp
 from adapters.http.api.routes import client_routes
 from adapters.http.errors import answer_errors_as_json
 from adapters.http.server.dispatch import Dispatcher
-from adapters.http.server.limits import Traffic
-from adapters.http.server.logins import Logins
-from adapters.http.server.origins import OriginGuard, OriginPolicy
+from adapters.http.server.limits import RequestLimits
+from adapters.http.server.logins import HttpLogins
+from adapters.http.server.origins import OriginMiddleware, OriginPolicy
 from adapters.transport.tcp import Accept
 from adapters.transport.websocket import WebSocketApp
 from broker.api import Broker
@@ -24,13 +24,15 @@ from gateway.admin.site import Site
 from gateway.routes.model import Listener, Protocol, Serve
 
 # Probes and other sites arrive under any name. `/link` has its own login, and refuses browsers itself.
-_UNGUARDED: Final = frozenset({"/healthz", "/readyz", "/link"})
+_OPEN_PATHS: Final = frozenset({"/healthz", "/readyz", "/link"})
 
 
-def make_app(site: Site, listener: Listener, accepts: Mapping[Protocol, Accept], traffic: Traffic) -> ASGIApp:
+def make_app(
+    site: Site, listener: Listener, accepts: Mapping[Protocol, Accept], request_limits: RequestLimits
+) -> ASGIApp:
     app = FastAPI(title="crossdock", docs_url=None, redoc_url=None, openapi_url=None, redirect_slashes=False)
     answer_errors_as_json(app)
-    logins = Logins(
+    logins = HttpLogins(
         site.broker,
         listener.vhost,
         site.authenticator.names_vhost,
@@ -40,9 +42,11 @@ def make_app(site: Site, listener: Listener, accepts: Mapping[Protocol, Accept],
         LazyRoutes(app, site, AdminAuth(site.broker, site.sessions, logins)) if Serve.ADMIN in listener.serve else app
     )
     if Serve.CLIENTS in listener.serve:
-        websockets = WebSocketApp(traffic.connections, listener.vhost, accepts[Protocol.STOMP], accepts[Protocol.MQTT])
+        websockets = WebSocketApp(
+            request_limits.connections, listener.vhost, accepts[Protocol.STOMP], accepts[Protocol.MQTT]
+        )
         app.router.routes.append(WebSocketRoute("/ws", websockets))
-        clients = client_routes(traffic, logins)
+        clients = client_routes(request_limits, logins)
         app.include_router(clients)
         front = Dispatcher(front, clients)
     if Serve.LINKS in listener.serve:
@@ -55,7 +59,7 @@ def make_app(site: Site, listener: Listener, accepts: Mapping[Protocol, Accept],
         return site.routes.is_open or site.routes.auth.anonymous is not None
 
     policy = OriginPolicy(listener.origins, listener.is_loopback, needs_no_login)
-    return OriginGuard(_with_cors(front, listener.origins), policy, _UNGUARDED)
+    return OriginMiddleware(_with_cors(front, listener.origins), policy, _OPEN_PATHS)
 
 
 def _probe_routes(broker: Broker) -> APIRouter:

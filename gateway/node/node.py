@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from adapters.http.server.limits import Traffic
+from adapters.http.server.limits import RequestLimits
 from adapters.mqtt.server.server import MqttServer
 from adapters.transport.certificates import BadCertificate
 from adapters.transport.connections import Connections
@@ -183,9 +183,9 @@ class Node:
         listeners = Listeners(connections, servers, lambda *given: make_app(site, *given), options.file)
         reloader = Reloader(applied, self._inputs, broker, authenticator, sessions, links, listeners, leftovers)
         health = Health(broker, store, connections, links, applied, leftovers)
-        sampler, traffic = Sampler(broker, links, applied), Traffic(connections)
+        sampler, request_limits = Sampler(broker, links, applied), RequestLimits(connections)
         site: Site = Site(
-            applied, broker, authenticator, sessions, links, reloader, leftovers, health, sampler, traffic
+            applied, broker, authenticator, sessions, links, reloader, leftovers, health, sampler, request_limits
         )
         parts.callback(health.stop)  # after the links, whose ends may count drops as they close
         parts.push_async_callback(listeners.close)

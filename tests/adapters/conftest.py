@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from tests.adapters.in_process import InProcess
 from tests.adapters.link.kit import kits_by_server
 from tests.adapters.link.rig import Rig
 from tests.support.install import UnavailableError

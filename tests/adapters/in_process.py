@@ -3,29 +3,39 @@
 import asyncio
 import contextlib
 import threading
+import time
 from functools import partial
 
 from adapters.transport import tcp
 from adapters.transport.connections import Connections
-from tests.broker.rig import Rig
+from broker.broker import Broker
+from broker.model.identity import Identity
+from broker.model.settings import Limits
+from broker.store.memory import MemoryStore
 from tests.support.web import request
+
+
+class _Anyone:
+    async def identify(self, login):
+        return Identity("guest")
 
 
 class InProcess:
     """Its loop has a thread of its own, so that a test can use clients that block. `skip` moves its clock."""
 
     def __init__(self):
-        self.rig = Rig(None)
+        self._skipped = 0
         self._listening = tcp.bind("127.0.0.1", 0)
         self._cleanup = contextlib.AsyncExitStack()
         self._loop = asyncio.new_event_loop()
+        self._loop.time = lambda: time.monotonic() + self._skipped
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         self._run(self._start())
 
     def serve(self, make_server):
         """`make_server` is given the broker, and returns a protocol's server."""
-        accept = partial(self.call(make_server, self.rig.broker).accept, vhost="/")
+        accept = partial(self.call(make_server, self.broker).accept, vhost="/")
         self._cleanup.callback(self._run(tcp.serve(self._listening, self.connections, accept)).close)
 
     def serve_http(self, server):
@@ -47,7 +57,10 @@ class InProcess:
         return self._run(call())
 
     def skip(self, seconds):
-        self._run(self.rig.skip(seconds))
+        """Jump ahead, and let what falls due run."""
+        self._skipped += seconds
+        for _ in range(3):
+            self._run(asyncio.sleep(0))
 
     def close(self):
         self._run(self._cleanup.aclose())
@@ -56,8 +69,10 @@ class InProcess:
         self._loop.close()
 
     async def _start(self):
-        await self._cleanup.enter_async_context(self.rig)
-        self.connections = Connections(self.rig.broker)
+        self.broker = await Broker.open(MemoryStore(), "here", Limits(disk_free=0), ["/"], _Anyone())
+        self.broker.start()
+        self._cleanup.push_async_callback(self.broker.close)
+        self.connections = Connections(self.broker)
         self._cleanup.push_async_callback(self.connections.close)
 
     def _run(self, work):

@@ -11,7 +11,7 @@ from random import Random
 from uvicorn.server import ServerState
 
 from adapters.http.server.connection import HttpConnection
-from adapters.http.server.limits import Traffic
+from adapters.http.server.limits import RequestLimits
 from adapters.http.server.server import HttpServer
 from gateway.admin.site import Site
 from gateway.auth.dashboard_sessions import DashboardSessions
@@ -167,7 +167,7 @@ class _Web:
         listener = next(each for each in site.routes.listeners if each.protocol is Protocol.HTTP)
         accepts = {protocol: server.accept for protocol, server in site.servers.items()}
         self._config = HttpServer(
-            make_app(_for_admin(site), listener, accepts, Traffic(site.connections))
+            make_app(_for_admin(site), listener, accepts, RequestLimits(site.connections))
         )._server.config
 
     async def _visit(self, steps, host):
@@ -191,5 +191,14 @@ def _for_admin(site):
     health = Health(broker, site.store, site.connections, links, applied, leftovers)
     sessions, sampler = DashboardSessions(broker, authenticator.review), Sampler(broker, links, applied)
     return Site(
-        applied, broker, authenticator, sessions, links, None, leftovers, health, sampler, Traffic(site.connections)
+        applied,
+        broker,
+        authenticator,
+        sessions,
+        links,
+        None,
+        leftovers,
+        health,
+        sampler,
+        RequestLimits(site.connections),
     )

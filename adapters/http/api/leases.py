@@ -13,6 +13,8 @@ _LEASE_COST: Final = 3000
 
 
 class Lease:
+    """The messages of one pull, held for its client."""
+
     def __init__(self, session: Session, queue: str, subscription: Subscription) -> None:
         self.name = secrets.token_hex(12)
         self.session = session
@@ -26,6 +28,8 @@ class Lease:
 
 
 class Leases:
+    """A listener's leases by name, and the memory that those of each queue take."""
+
     def __init__(self) -> None:
         self._by_name: dict[str, Lease] = {}
         self._costs: Counter[tuple[str, str]] = Counter()
@@ -38,7 +42,7 @@ class Leases:
         session.login.detach()
         lease = Lease(session, queue, subscription)
         self._by_name[lease.name] = lease
-        self._reweigh(lease, subscription.cost + _LEASE_COST)
+        self._set_cost(lease, subscription.cost + _LEASE_COST)
         self.extend(lease, seconds)
         return lease
 
@@ -56,7 +60,7 @@ class Leases:
     def settle(self, lease: Lease, serials: Iterable[int], how: Outcome) -> None:
         lease.subscription.settle(serials, how)
         if lease.subscription.held:
-            self._reweigh(lease, lease.subscription.cost + _LEASE_COST)
+            self._set_cost(lease, lease.subscription.cost + _LEASE_COST)
         else:
             self._end(lease)
 
@@ -64,10 +68,10 @@ class Leases:
         if lease.timer is not None:
             lease.timer.cancel()
         del self._by_name[lease.name]
-        self._reweigh(lease, 0)
+        self._set_cost(lease, 0)
         lease.session.close()
 
-    def _reweigh(self, lease: Lease, cost: int) -> None:
+    def _set_cost(self, lease: Lease, cost: int) -> None:
         self._costs[lease.place] += cost - lease.cost
         lease.cost = cost
         if not self._costs[lease.place]:

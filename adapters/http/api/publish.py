@@ -11,9 +11,9 @@ from msgspec import Struct
 from adapters.http.api.batches import MAX_LINES, MESSAGES, OFF, batch_form, read_batch
 from adapters.http.convert import read_headers, to_message
 from adapters.http.errors import Failure, from_refusal, json_response, shown
-from adapters.http.server.limits import Traffic, blocked
-from adapters.http.server.logins import Logins
-from adapters.http.urls import Options, name_in, topic_key
+from adapters.http.server.limits import RequestLimits, blocked
+from adapters.http.server.logins import HttpLogins
+from adapters.http.urls import QueryOptions, name_in, topic_key
 from adapters.transport.text import id_text, text_bytes
 from broker.api import PublishResult, Session
 from broker.model.errors import Reason, Refused
@@ -40,31 +40,33 @@ class AcceptedBatch(Struct):
 
 
 class Publishing:
-    def __init__(self, traffic: Traffic, logins: Logins) -> None:
-        self._traffic = traffic
+    """The handlers of the routes that publish."""
+
+    def __init__(self, limits: RequestLimits, logins: HttpLogins) -> None:
+        self._limits = limits
         self._logins = logins
 
     async def to_topic(self, request: Request) -> Response:
-        options = Options(request, (*_OPTIONS, "retain"))
+        options = QueryOptions(request, (*_OPTIONS, "retain"))
         return await self._publish(request, options, TOPIC_EXCHANGE, topic_key(name_in(request, "topic")))
 
     async def to_exchange(self, request: Request) -> Response:
-        options = Options(request, ("key", *_OPTIONS))
+        options = QueryOptions(request, ("key", *_OPTIONS))
         return await self._publish(
             request, options, name_in(request, "exchange"), text_bytes(options.text("key") or "")
         )
 
     async def to_queue(self, request: Request) -> Response:
-        return await self._publish(request, Options(request, _OPTIONS), "", name_in(request, "queue").encode())
+        return await self._publish(request, QueryOptions(request, _OPTIONS), "", name_in(request, "queue").encode())
 
     async def to_stream(self, request: Request) -> Response:
         name = name_in(request, "stream")
-        return await self._publish(request, Options(request, _OPTIONS), "", name.encode(), name)
+        return await self._publish(request, QueryOptions(request, _OPTIONS), "", name.encode(), name)
 
     async def _publish(
-        self, request: Request, options: Options, exchange: str, key: bytes, stream: str = ""
+        self, request: Request, options: QueryOptions, exchange: str, key: bytes, stream: str = ""
     ) -> Response:
-        traffic = self._traffic
+        limits = self._limits
         with closing(await self._logins.connect(request, options.text("vhost"))) as session:
             draft = read_headers(request.scope["headers"])
             draft.priority, draft.retain = options.number("priority", 0, 0, 255), options.flag("retain", False)
@@ -76,11 +78,11 @@ class Publishing:
                 session.streams.find(stream)
             else:
                 _check_destination(session, exchange, key)
-            traffic.check_unblocked()
+            limits.check_unblocked()
             size = session.max_message_size
-            limit, what = (size, "the message") if form == OFF else (traffic.batch_size, "the batch")
-            async with traffic.body(request, limit, what) as body:
-                traffic.check_unblocked()
+            limit, what = (size, "the message") if form == OFF else (limits.batch_size, "the batch")
+            async with limits.body(request, limit, what) as body:
+                limits.check_unblocked()
                 if form == OFF:
                     messages = [to_message(draft, exchange, key, body)]
                 else:
@@ -88,7 +90,7 @@ class Publishing:
                 if form == MESSAGES:
                     _check_lines(session, messages, body)
                 accepted, failure = await _route(session, messages, stream)
-                await traffic.stored()
+                await limits.stored()
         if failure is None:
             return json_response(accepted[0] if form == OFF else AcceptedBatch(accepted), 202)
         if form != OFF:

@@ -11,9 +11,9 @@ from msgspec import Struct
 from adapters.http.api.leases import Lease, Leases
 from adapters.http.convert import Delivery, to_delivery
 from adapters.http.errors import Failure, invalid, json_response, shown
-from adapters.http.server.limits import Traffic
-from adapters.http.server.logins import Logins
-from adapters.http.urls import Options, name_in
+from adapters.http.server.limits import RequestLimits
+from adapters.http.server.logins import HttpLogins
+from adapters.http.urls import QueryOptions, name_in
 from broker.api import CancelReason, ConsumeOptions, Entry, Outcome, Session, Subscription
 from broker.model.errors import Reason, Refused
 
@@ -58,17 +58,19 @@ class Settled(Struct):
 
 
 class Pulling:
-    def __init__(self, traffic: Traffic, logins: Logins) -> None:
-        self._traffic = traffic
+    """The handlers of the routes that pull and settle."""
+
+    def __init__(self, limits: RequestLimits, logins: HttpLogins) -> None:
+        self._limits = limits
         self._logins = logins
         self._leases = Leases()
 
     async def pull(self, request: Request) -> Response:
-        queue, options = name_in(request, "queue"), Options(request, ("max", "wait", "lease", "vhost"))
+        queue, options = name_in(request, "queue"), QueryOptions(request, ("max", "wait", "lease", "vhost"))
         with ExitStack() as unless_leased:
             session = await self._logins.connect(request, options.text("vhost"))
             unless_leased.callback(session.close)
-            given = await self._traffic.read(request, dict[str, str | int | float], _MAX_REQUEST, b"{}")
+            given = await self._limits.read(request, dict[str, str | int | float], _MAX_REQUEST, b"{}")
             for name, value in given.items():
                 if name == "vhost":
                     raise invalid("`vhost` belongs in the query")
@@ -78,13 +80,13 @@ class Pulling:
             self._check_room(session, queue)
             poll = _Poll(session, queue, most)
             session.login.on_expiry = poll.wake.set
-            with self._traffic.watch(request.receive, poll.wake) as has_left:
-                subscription = await poll.run(wait, lambda: has_left() or self._traffic.is_stopping)
-                if subscription is not None and (has_left() or self._traffic.is_stopping):
+            with self._limits.watch(request.receive, poll.wake) as has_left:
+                subscription = await poll.run(wait, lambda: has_left() or self._limits.is_stopping)
+                if subscription is not None and (has_left() or self._limits.is_stopping):
                     subscription.settle(list(subscription.held), Outcome.RELEASED)
             session.login.check_current()
             if subscription is None or not subscription.held:
-                self._traffic.check_running()
+                self._limits.check_running()
                 return json_response(Pulled(None, []))
             lease = self._leases.grant(session, queue, subscription, seconds)
             entries = [entry for entry in poll.entries if entry.serial in subscription.held]
@@ -93,30 +95,30 @@ class Pulling:
 
     async def ack(self, request: Request) -> Response:
         with closing(await self._connect(request)) as session:
-            ack = await self._traffic.read(request, Ack, _MAX_REQUEST)
+            ack = await self._limits.read(request, Ack, _MAX_REQUEST)
             return await self._settle(session, name_in(request, "queue"), ack, Outcome.ACCEPTED)
 
     async def nack(self, request: Request) -> Response:
         with closing(await self._connect(request)) as session:
-            nack = await self._traffic.read(request, Nack, _MAX_REQUEST)
+            nack = await self._limits.read(request, Nack, _MAX_REQUEST)
             how = Outcome.MODIFIED if nack.requeue else Outcome.REJECTED
             return await self._settle(session, name_in(request, "queue"), nack, how)
 
     async def extend(self, request: Request) -> Response:
         with closing(await self._connect(request)) as session:
-            extension = await self._traffic.read(request, Extension, _MAX_REQUEST)
+            extension = await self._limits.read(request, Extension, _MAX_REQUEST)
             if not _MIN_LEASE_SECONDS <= extension.seconds <= MAX_LEASE_SECONDS:
                 raise invalid(f"`seconds` must be from {_MIN_LEASE_SECONDS} to {MAX_LEASE_SECONDS}")
             self._leases.extend(self._lease(extension.lease, session, name_in(request, "queue")), extension.seconds)
         return json_response(extension)
 
     async def _connect(self, request: Request) -> Session:
-        return await self._logins.connect(request, Options(request, ("vhost",)).text("vhost"))
+        return await self._logins.connect(request, QueryOptions(request, ("vhost",)).text("vhost"))
 
     def _check_room(self, session: Session, queue: str) -> None:
         """All who pull from one queue may hold as much as one consumer, or they could fill the memory."""
-        self._traffic.check_running()
-        if self._leases.cost(session, queue) >= self._traffic.broker.backpressure.consumer_allowance():
+        self._limits.check_running()
+        if self._leases.cost(session, queue) >= self._limits.broker.backpressure.consumer_allowance():
             raise Failure(429, "leased", f"too much of queue {shown(queue)} is leased; ack or nack some of it first")
 
     def _lease(self, name: str, session: Session, queue: str) -> Lease:
@@ -144,7 +146,7 @@ class Pulling:
                 gone.append(receipt)
         for lease, serials in found.items():
             self._leases.settle(lease, serials, how)
-        await self._traffic.stored()
+        await self._limits.stored()
         settled = sum(map(len, found.values()))
         if gone:
             cause = "the receipts in `gone` ran out or were settled already; a message whose lease ran out comes again"

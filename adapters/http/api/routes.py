@@ -10,10 +10,10 @@ from adapters.http.api import pull
 from adapters.http.api.batches import BODIES, MAX_LINES, MESSAGES, OFF
 from adapters.http.api.events import Subscribing
 from adapters.http.api.publish import Accepted, AcceptedBatch, Publishing
-from adapters.http.api.streams import MAX_RANGE_MESSAGES, RANGE_MESSAGES, Range, Reading
+from adapters.http.api.streams import MAX_RANGE_MESSAGES, RANGE_MESSAGES, Range, StreamReading
 from adapters.http.convert import JSON_TYPE, Delivery, Draft
-from adapters.http.server.limits import Traffic
-from adapters.http.server.logins import Logins
+from adapters.http.server.limits import RequestLimits
+from adapters.http.server.logins import HttpLogins
 from adapters.http.urls import EXCHANGES, QUEUES, STREAMS, TOPICS
 
 Json = dict[str, Any]
@@ -126,12 +126,12 @@ _PULL_PARAMETERS: Final = (
 )
 
 
-def client_routes(traffic: Traffic, logins: Logins) -> APIRouter:
+def client_routes(limits: RequestLimits, logins: HttpLogins) -> APIRouter:
     router = APIRouter()
     publishing, subscribing, pulling = (
-        Publishing(traffic, logins),
-        Subscribing(traffic, logins),
-        pull.Pulling(traffic, logins),
+        Publishing(limits, logins),
+        Subscribing(limits, logins),
+        pull.Pulling(limits, logins),
     )
 
     def add(
@@ -189,7 +189,7 @@ def client_routes(traffic: Traffic, logins: Logins) -> APIRouter:
     about = {"requestBody": _takes(pull.Extension, {"lease": "", "seconds": 30}), "responses": extended}
     add("settle", queue + "/extend", pulling.extend, "Keep a lease for longer", about, _QUEUE)
 
-    reading = Reading(traffic, logins)
+    reading = StreamReading(limits, logins)
     add("read", stream, reading.follow, "Follow a stream", _FOLLOW, _STREAM, *_FOLLOW_PARAMETERS)
     about = {"responses": {"200": _content(_ref(Range), "What is there now, which may be nothing")}}
     add("read", stream + "/messages", reading.range, "Read a range of a stream", about, _STREAM, *_RANGE_PARAMETERS)

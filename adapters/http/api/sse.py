@@ -9,7 +9,7 @@ from fastapi import Response
 from msgspec import json
 from starlette.types import Receive, Scope, Send
 
-from adapters.http.server.limits import Traffic
+from adapters.http.server.limits import RequestLimits
 from adapters.link.specs import join_address
 from adapters.transport.connections import CloseReason
 from broker.api import Peer, Session
@@ -33,12 +33,12 @@ def address_of(scope: Scope) -> str:
 
 
 class EventResponse(Response):
-    """It closes its session. A member of `Wires`, to share its sweep."""
+    """A response that sends events, and then closes its session. It is a member of `Connections`, for the sweep."""
 
-    def __init__(self, traffic: Traffic, session: Session) -> None:
+    def __init__(self, limits: RequestLimits, session: Session) -> None:
         super().__init__()
-        self._traffic = traffic
-        self._connections = traffic.connections
+        self._limits = limits
+        self._connections = limits.connections
         self._session = session
         self._wake = asyncio.Event()
         self._opening = b""  # fields that go out with the headers
@@ -66,12 +66,12 @@ class EventResponse(Response):
         login = self._session.login
         login.introduce(Peer("http", address_of(scope), scope["scheme"] == "https"))
         try:
-            with closing(self._session), self._traffic.watch(receive, self._wake) as has_left:
+            with closing(self._session), self._limits.watch(receive, self._wake) as has_left:
                 await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
                 await _write(send, b"retry: 1000\n%b\n" % self._opening)
                 while not has_left():
                     self._wake.clear()
-                    is_last = self._traffic.is_stopping or self._is_finished
+                    is_last = self._limits.is_stopping or self._is_finished
                     if login.has_expired:
                         error = event({"error": login.ending, "code": "login"}, b"error")
                         await send({"type": "http.response.body", "body": error})
@@ -90,7 +90,7 @@ class EventResponse(Response):
             self._connections.all.discard(self)
             self._ended()
 
-    # For `Wires`
+    # For `Connections`
 
     def sweep(self, now: float) -> None:
         if self._spoke:
@@ -100,7 +100,7 @@ class EventResponse(Response):
             self._wake.set()
 
     def expel(self, reason: CloseReason) -> None:
-        """`Traffic` ends the response. The shutdown need not wait here for a reader that may be stuck."""
+        """`RequestLimits` ends the response. The shutdown need not wait here for a reader that may be stuck."""
         self._connections.all.discard(self)
 
     def wind_down(self) -> None: ...

@@ -1,6 +1,6 @@
 """Reading a stream: following it as Server-Sent Events, or a range of it as JSON.
 
-The client keeps its place, `STREAM-ID:SEQUENCE` of the last message that it has, and the site keeps nothing.
+The client keeps its cursor, `STREAM-ID:SEQUENCE` of the last message that it has, and the site keeps nothing.
 """
 
 import re
@@ -15,16 +15,16 @@ from msgspec import Struct
 from adapters.http.api.sse import EventResponse, address_of, event
 from adapters.http.convert import Delivery, to_delivery
 from adapters.http.errors import invalid, json_response, shown
-from adapters.http.server.limits import Traffic
-from adapters.http.server.logins import Logins
-from adapters.http.urls import Options, name_in
+from adapters.http.server.limits import RequestLimits
+from adapters.http.server.logins import HttpLogins
+from adapters.http.urls import QueryOptions, name_in
 from broker.api import CancelReason, Session, Stream, size_of
 from broker.model.stream_settings import MISSED, Start, StartAt, StreamEntry, parse_start
 
 RANGE_MESSAGES: Final = 100
 MAX_RANGE_MESSAGES: Final = 1000
 _RANGE_BYTES: Final = 1 << 20
-_PLACE: Final = re.compile(r"([0-9A-Za-z_.-]{1,64}):([0-9]{1,18})")
+_CURSOR: Final = re.compile(r"([0-9A-Za-z_.-]{1,64}):([0-9]{1,18})")
 _EPOCH: Final = datetime.fromtimestamp(0, UTC)
 
 
@@ -39,30 +39,32 @@ class Range(Struct):
     reset: bool
 
 
-class Reading:
-    def __init__(self, traffic: Traffic, logins: Logins) -> None:
-        self._traffic = traffic
+class StreamReading:
+    """The handlers of the routes that read a stream."""
+
+    def __init__(self, limits: RequestLimits, logins: HttpLogins) -> None:
+        self._limits = limits
         self._logins = logins
 
     async def follow(self, request: Request) -> Response:
         """A site that is stopping answers too, and ends the events at once: after a 503, EventSource would give up."""
-        options, name = Options(request, ("start", "after", "vhost")), name_in(request, "stream")
+        options, name = QueryOptions(request, ("start", "after", "vhost")), name_in(request, "stream")
         start, after = _point(options, "start", "next"), request.headers.get("last-event-id") or options.text("after")
         session = await self._logins.connect(request, options.text("vhost"))
         try:
             stream = session.streams.open(name)
             position, is_reset = await _begin(stream, start, after)
-            return _Following(self._traffic, session, stream, position, is_reset, address_of(request.scope))
+            return _StreamEvents(self._limits, session, stream, position, is_reset, address_of(request.scope))
         except BaseException:
             session.close()
             raise
 
     async def range(self, request: Request) -> Response:
-        options, name = Options(request, ("start", "end", "after", "max", "vhost")), name_in(request, "stream")
+        options, name = QueryOptions(request, ("start", "end", "after", "max", "vhost")), name_in(request, "stream")
         start, end = _point(options, "start", "first"), _point(options, "end", "next")
         limit = options.number("max", RANGE_MESSAGES, 1, MAX_RANGE_MESSAGES)
         with closing(await self._logins.connect(request, options.text("vhost"))) as session:
-            self._traffic.check_running()
+            self._limits.check_running()
             stream = session.streams.open(name)
             position, is_reset = await _begin(stream, start, options.text("after"))
             names_a_message = end.at in (StartAt.FIRST, StartAt.LAST, StartAt.SEQUENCE)
@@ -80,23 +82,23 @@ class Reading:
             session.streams.open(name)  # the login or the right may have ended meanwhile
             session.streams.given(entries, name)
         if missed:
-            self._traffic.broker.drops.count(MISSED, f"a reader of {stream.place}", missed)
+            self._limits.broker.drops.count(MISSED, f"a reader of {stream.place}", missed)
         messages = [_delivery(entry) for entry in entries]
-        return json_response(Range(messages, _place_before(stream, following), following < stop, missed, is_reset))
+        return json_response(Range(messages, _cursor_before(stream, following), following < stop, missed, is_reset))
 
 
-class _Following(EventResponse):
-    """It holds one batch, and the reader is paused until that is written."""
+class _StreamEvents(EventResponse):
+    """The events of a stream. It holds one batch, and the reader is paused until that is written."""
 
     def __init__(
-        self, traffic: Traffic, session: Session, stream: Stream, position: int, is_reset: bool, address: str
+        self, limits: RequestLimits, session: Session, stream: Stream, position: int, is_reset: bool, address: str
     ) -> None:
-        super().__init__(traffic, session)
+        super().__init__(limits, session)
         self._id = stream.id.encode()
         self._events: list[bytes] = []
         # With an id from the outset, a client that is cut off before its first message comes back to the same place.
-        place = _place_before(stream, position)
-        id_field = b"" if place is None else b"id: %b\n" % place.encode()
+        cursor = _cursor_before(stream, position)
+        id_field = b"" if cursor is None else b"id: %b\n" % cursor.encode()
         if is_reset:
             self._events.append(id_field + event({}, b"reset"))
         else:
@@ -134,7 +136,7 @@ class _Following(EventResponse):
             self._reader.resume()
 
 
-def _point(options: Options, name: str, default: str) -> Start:
+def _point(options: QueryOptions, name: str, default: str) -> Start:
     text = options.text(name)
     try:
         # A `+` in a query arrives as a space.
@@ -144,20 +146,20 @@ def _point(options: Options, name: str, default: str) -> Start:
 
 
 async def _begin(stream: Stream, start: Start, after: str | None) -> tuple[int, bool]:
-    """The first sequence number to read, and whether `after` is no place in this stream."""
+    """The first sequence number to read, and whether `after` is no cursor of this stream."""
     if after is None:
         position = await stream.resolve(start)
         await stream.settled()
         if start.at is not StartAt.SEQUENCE:
             position = min(position, stream.committed + 1)  # a number that is not committed may yet go to another
         return max(position, min(stream.first, stream.committed + 1)), False
-    place = _PLACE.fullmatch(after)
-    if place is None:
+    cursor = _CURSOR.fullmatch(after)
+    if cursor is None:
         raise invalid(f"Last-Event-ID or `after` must be an event's id or a range's `after`, not {shown(after)}")
-    # A place beyond the end is from before the store was restored from a backup.
-    if place[1] != stream.id or int(place[2]) > stream.committed:
+    # A cursor beyond the end is from before the store was restored from a backup.
+    if cursor[1] != stream.id or int(cursor[2]) > stream.committed:
         return 1, True
-    return int(place[2]) + 1, False
+    return int(cursor[2]) + 1, False
 
 
 async def _read(stream: Stream, position: int, stop: int, limit: int) -> tuple[list[StreamEntry], int, int]:
@@ -173,7 +175,7 @@ async def _read(stream: Stream, position: int, stop: int, limit: int) -> tuple[l
     return entries, position, missed
 
 
-def _place_before(stream: Stream, position: int) -> str | None:
+def _cursor_before(stream: Stream, position: int) -> str | None:
     return f"{stream.id}:{position - 1}" if position - 1 <= stream.committed else None
 
 

@@ -1,1 +1,1 @@
-"""The HTTP server, with its limits, logins and errors."""
+"""The HTTP server, with its limits, logins and allowed origins."""

@@ -65,7 +65,7 @@ class HttpConnection(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
         while data and self._reading is not _Reading.REFUSED:
-            data = self._feed(data)
+            data = self._parse(data)
 
     def resume_writing(self) -> None:
         self._unsent = 0
@@ -132,7 +132,7 @@ class HttpConnection(HttpToolsProtocol):
         self._running = cycle
         super()._start_asgi_task(cycle, app)
 
-    def _feed(self, data: bytes) -> bytes:
+    def _parse(self, data: bytes) -> bytes:
         """Returns what is still to be parsed."""
         self._framing_bytes += len(data)
         try:

@@ -10,7 +10,7 @@ from broker.model.errors import Refused
 
 
 class Dispatcher:
-    """`app` has the same routes, for OpenAPI and to answer a wrong method, and serves all other paths."""
+    """Serves the clients' routes itself. `app` has them too, for OpenAPI and wrong methods, and serves the rest."""
 
     def __init__(self, app: ASGIApp, router: APIRouter) -> None:
         self._app = app

@@ -24,8 +24,8 @@ def blocked(reason: str, what: str = "a queue or stream on the message's way") -
     return Failure(503, "blocked", f"{what} takes no messages for now: {reason}")
 
 
-class Traffic:
-    """A member of `Connections`, only to hear of the shutdown."""
+class RequestLimits:
+    """Bounds the bodies of requests and their waits. It is a member of `Connections` only to hear of the shutdown."""
 
     def __init__(self, connections: Connections) -> None:
         self.connections = connections
@@ -123,9 +123,6 @@ class Traffic:
         for wake in self._sleepers:
             wake.set()
         asyncio.get_running_loop().call_later(_LAST_COMMIT_SECONDS, self._abandon_commits)
-
-    def unsent(self) -> int:
-        return 0
 
     def wind_down(self) -> None: ...
     def flush(self) -> None: ...

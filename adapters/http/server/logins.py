@@ -10,7 +10,9 @@ from broker.api import Broker, Session
 from broker.model.identity import Credentials, Identity
 
 
-class Logins:
+class HttpLogins:
+    """Turns a request's Authorization header or client certificate into an identity or a session."""
+
     def __init__(
         self, broker: Broker, default_vhost: str, is_prefix: Callable[[str], bool], is_open: Callable[[], bool]
     ) -> None:

@@ -13,6 +13,8 @@ _SHOWN: Final = 100
 
 
 class OriginPolicy:
+    """Decides by a request's Host and Origin whether a web page may make it."""
+
     def __init__(self, origins: Collection[str], is_loopback: bool, is_open: Callable[[], bool]) -> None:
         self._origins = frozenset(origins)
         self._names = frozenset(_name_in(origin) for origin in origins)
@@ -60,15 +62,17 @@ def _is_loopback(name: str) -> bool:
         return False
 
 
-class OriginGuard:
-    def __init__(self, app: ASGIApp, policy: OriginPolicy, unguarded: Collection[str]) -> None:
+class OriginMiddleware:
+    """Answers 403 to what the policy refuses, except on the open paths."""
+
+    def __init__(self, app: ASGIApp, policy: OriginPolicy, open_paths: Collection[str]) -> None:
         self._app = app
         self._policy = policy
-        self._unguarded = unguarded
+        self._open_paths = open_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_socket = scope["type"] == "websocket"
-        cause = "" if scope["path"] in self._unguarded else self._policy.refusal(scope["headers"], is_socket)
+        cause = "" if scope["path"] in self._open_paths else self._policy.refusal(scope["headers"], is_socket)
         if not cause:
             await self._app(scope, receive, send)
         elif is_socket:

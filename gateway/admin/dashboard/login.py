@@ -78,7 +78,7 @@ def _check_sender(request: Request) -> None:
 
 async def _identify(site: Site, request: Request) -> Identity:
     try:
-        given = await site.traffic.read(request, _Credentials, _MOST_BYTES)
+        given = await site.request_limits.read(request, _Credentials, _MOST_BYTES)
     except Failure as failure:  # its own text could quote the password
         raise Failure(failure.status, failure.code, _TOO_LARGE if failure.status == 413 else _MALFORMED) from None
     host, port = request.client or ("unknown", 0)

@@ -40,7 +40,7 @@ class _AnyText(PathConvertor):
 
 def routes(site: Site, auth: AdminAuth) -> APIRouter:
     register_url_convertor("any_text", _AnyText())
-    router, traffic = APIRouter(), site.traffic
+    router, request_limits = APIRouter(), site.request_limits
     auth_by_need = {Needs.LOGIN: auth.login_scope, Needs.MONITOR: auth.monitor_scope, Needs.ADMIN: auth.admin_scope}
 
     async def serve(request: Request) -> Response:
@@ -49,8 +49,8 @@ def routes(site: Site, auth: AdminAuth) -> APIRouter:
             scope = await auth_by_need[endpoint.needs](request)
         except Refused as refused:
             raise from_refusal(refused) from None  # with the headers that ask for a login
-        traffic.check_running()
-        async with traffic.body(request, endpoint.body_limit(site)) as body:
+        request_limits.check_running()
+        async with request_limits.body(request, endpoint.body_limit(site)) as body:
             # A body can be sent slowly, and the user removed meanwhile.
             if body and site.authenticator.review(scope.who) != scope.who:
                 scope = await auth_by_need[endpoint.needs](request)

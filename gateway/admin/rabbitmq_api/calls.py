@@ -104,7 +104,7 @@ class Call:
 
     async def done(self, is_new: bool = False, headers: Mapping[str, str] | None = None) -> Response:
         """The answer to a change, once it is durable."""
-        await self.site.traffic.stored()
+        await self.site.request_limits.stored()
         return Response(status_code=201 if is_new else 204, headers=headers)
 
 

@@ -145,7 +145,7 @@ async def import_definitions(call: Call) -> Response:
     if not left_out:
         return await call.done()
     log.warning("an import of definitions by user %r left out %s", call.who.user, _summary(left_out))
-    await call.site.traffic.stored()
+    await call.site.request_limits.stored()
     return json_response({"not_imported": left_out})
 
 

@@ -75,11 +75,11 @@ async def publish(call: Call) -> Response:
     with closing(call.site.broker.connect(call.who, call.path["vhost"])) as session:
         if session.login.publishing is not None:
             await session.login.publishing.ready()
-        call.site.traffic.check_unblocked()
+        call.site.request_limits.check_unblocked()
         if obstacle := session.obstacle(message):
             raise blocked(obstacle)
         outcome = session.publish(message)
-    await call.site.traffic.stored()
+    await call.site.request_limits.stored()
     if outcome is PublishResult.REFUSED:
         raise invalid("Unable to publish message: a queue on its way is full")
     return json_response({"routed": outcome is not PublishResult.UNROUTABLE})
@@ -104,7 +104,7 @@ async def get(call: Call) -> Response:
             for subscription in held:
                 subscription.settle(list(subscription.held), how)
     if how is not Outcome.RELEASED:
-        await call.site.traffic.stored()
+        await call.site.request_limits.stored()
     return response
 
 

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from adapters.http.convert import to_delivery
 from adapters.http.errors import Failure, invalid, json_response, shown
-from adapters.http.urls import Options, whole_number
+from adapters.http.urls import QueryOptions, whole_number
 from broker.api import Queue, Vhost, check_vhost
 from broker.inspect.scope import Scope
 from broker.model.identity import Identity, Right
@@ -58,7 +58,7 @@ def routes(site: Site, auth: AdminAuth) -> APIRouter:
         openapi_extra=_LIST_OPTIONS,
     )
     async def messages(request: Request, scope: Annotated[Scope, monitor]) -> Response:
-        options = Options(request, ("queue", "vhost", "offset", "limit", "older_than", *_TEXT_FILTERS))
+        options = QueryOptions(request, ("queue", "vhost", "offset", "limit", "older_than", *_TEXT_FILTERS))
         _, queue = _find(site, scope, options.text("vhost"), options.text("queue"))
         wanted = Filter(older_than=options.seconds("older_than", 0, 0, 1e9) or None)
         wanted = structs.replace(wanted, **{name: options.text(name) or None for name in _TEXT_FILTERS})
@@ -72,7 +72,7 @@ def routes(site: Site, auth: AdminAuth) -> APIRouter:
         openapi_extra=options(**_QUEUE),
     )
     async def message(serial: str, request: Request, scope: Annotated[Scope, admin]) -> Response:
-        options = Options(request, ("queue", "vhost"))
+        options = QueryOptions(request, ("queue", "vhost"))
         _, queue = _enter(site, scope, options.text("vhost"), options.text("queue"))
         entry = await entry_with(site.broker, queue, whole_number(serial, "the serial", 0, _LARGEST))
         if entry is None:
@@ -145,7 +145,7 @@ def _find(
 
 
 async def _read(site: Site, request: Request, kind: type[C]) -> C:
-    choice = await site.traffic.read(request, kind, 2 * site.broker.limits.message_size + _BESIDE_THE_BODY)
+    choice = await site.request_limits.read(request, kind, 2 * site.broker.limits.message_size + _BESIDE_THE_BODY)
     if [choice.serials is not None, not choice.is_empty, choice.all].count(True) != 1:
         raise invalid("choose the messages in one way: by `serials`, by a filter, or with `all`")
     return choice

@@ -74,7 +74,7 @@ def routes(site: Site, auth: AdminAuth) -> APIRouter:
         dependencies=admins,
     )
     async def preview(request: Request) -> Plan:
-        async with site.traffic.body(request, _MOST_BYTES) as body:
+        async with site.request_limits.body(request, _MOST_BYTES) as body:
             other = decode_json(body, Outline) if body else None
         return await site.reloader.preview(other)
 
@@ -85,7 +85,7 @@ def routes(site: Site, auth: AdminAuth) -> APIRouter:
         openapi_extra=body_like([{"vhost": "/", "kind": "queue", "name": "NAME", "messages": 0}]),
     )
     async def prune(request: Request, who: Annotated[Identity, Depends(auth.admin)]) -> Pruned:
-        listed = await site.traffic.read(request, list[_Agreed], _MOST_BYTES)
+        listed = await site.request_limits.read(request, list[_Agreed], _MOST_BYTES)
         agreed = {(each.vhost, each.kind, each.name): each.messages for each in listed}
         leftovers, deleted = site.leftovers, []
         # Deleting a queue can free the exchange that it was bound to.

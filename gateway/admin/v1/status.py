@@ -67,7 +67,7 @@ def routes(site: Site, auth: AdminAuth) -> APIRouter:
         openapi_extra=body_like({"ids": ["link-down:NAME"], "undo": False}),
     )
     async def acknowledge(request: Request, who: Annotated[Identity, Depends(auth.admin)]) -> Response:
-        asked = await site.traffic.read(request, _Acknowledging, _MOST_BYTES)
+        asked = await site.request_limits.read(request, _Acknowledging, _MOST_BYTES)
         report = health.judge()
         chosen = _chosen(asked.ids, report.acknowledged if asked.undo else report.problems + report.acknowledged)
         action = "counts again" if asked.undo else "is acknowledged"

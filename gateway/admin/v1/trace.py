@@ -9,7 +9,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from msgspec import to_builtins
 
 from adapters.http.errors import invalid, json_response
-from adapters.http.urls import Options
+from adapters.http.urls import QueryOptions
 from adapters.site.frames import LONGEST_PATIENCE_MS
 from adapters.transport.text import bytes_text, id_bytes, id_text
 from broker.api import TraceScope
@@ -32,7 +32,7 @@ def routes(site: Site, auth: AdminAuth) -> APIRouter:
         openapi_extra=options(timeout="Seconds to wait for other sites; 5 by default"),
     )
     async def trace(id: str, request: Request, scope: Annotated[Scope, Depends(auth.monitor_scope)]) -> Response:
-        seconds = Options(request, ("timeout",)).seconds("timeout", 5, 0.1, LONGEST_PATIENCE_MS / 1000)
+        seconds = QueryOptions(request, ("timeout",)).seconds("timeout", 5, 0.1, LONGEST_PATIENCE_MS / 1000)
         # As it was sent: `id` is decoded already, and has lost bytes that are not UTF-8.
         wanted = id_bytes(bytes_text(unquote_to_bytes(request.scope["raw_path"].removeprefix(b"/v1/trace/"))))
         if not 0 < len(wanted) <= _LONGEST_ID:

@@ -4,16 +4,17 @@ import contextlib
 import secrets
 
 import pytest
-from adapters.amqp10.server import Amqp10Server
 from proton import Delivery, Described, SSLDomain, Terminus, symbol
 from proton.reactor import Copy, Filter, Selector
 from proton.utils import LinkDetached
 
 from adapters.amqp.server.server import AmqpServer
 from adapters.amqp10 import frames
+from adapters.amqp10.server import Amqp10Server
 from adapters.amqp10_format.decode import Symbol
 from adapters.amqp10_format.encode import FALSE, NULL, TRUE, composite, descriptor, encode, uint
 from adapters.amqp10_format.sections import ANNOTATIONS, APPLICATION, split
+from broker.model.identity import Identity
 from broker.model.stream_settings import StreamSettings
 from broker.session.streams import MAX_UNSETTLED
 from tests.adapters.amqp10.clients import Raw, Setting, connected, data, send, take
@@ -210,16 +211,16 @@ def test_a_stream_is_drained(here):
 
 
 def test_the_unsettled_of_all_a_connections_stream_readers_are_limited(in_process, raw):
-    rig = in_process.rig
+    own = in_process.call(in_process.broker.connect, Identity("test"), "/")
     in_process.serve(lambda broker: Amqp10Server(broker, AmqpServer(broker)))
-    in_process.call(rig.session.streams.declare, "long", StreamSettings())
+    in_process.call(own.streams.declare, "long", StreamSettings())
     client = raw(in_process)
     for handle in range(3):
         client.attach(handle, "/queues/long", receives=True)
-    (session,) = rig.broker.sessions - {rig.session}
+    (session,) = in_process.broker.sessions - {own}
     in_process.call(session.streams.count_unsettled, MAX_UNSETTLED - 5)  # as if a further reader held these
-    in_process.call(lambda: [rig.session.publish(message(number, "long")) for number in range(3)])
-    wait_until(lambda: rig.session.streams.find("long").committed == 3)
+    in_process.call(lambda: [own.publish(message(number, "long")) for number in range(3)])
+    wait_until(lambda: own.streams.find("long").committed == 3)
 
     def drained(handle, count):
         client.flow(handle=handle, credit=3, drain=True)

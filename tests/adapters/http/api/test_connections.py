@@ -10,8 +10,8 @@ from fastapi import FastAPI
 from adapters.http.api.routes import client_routes
 from adapters.http.server.connection import UNREAD_SECONDS
 from adapters.http.server.dispatch import Dispatcher
-from adapters.http.server.limits import Traffic
-from adapters.http.server.logins import Logins
+from adapters.http.server.limits import RequestLimits
+from adapters.http.server.logins import HttpLogins
 from adapters.http.server.server import HttpServer
 from tests.adapters.http.api.clients import (
     NDJSON,
@@ -98,8 +98,8 @@ def test_pipelined_requests_are_served_in_order(web, queue):
 
 
 def test_a_reader_that_never_reads_is_dropped(in_process):
-    logins = Logins(in_process.rig.broker, "/", is_prefix=lambda _: False, is_open=lambda: True)
-    routes = client_routes(in_process.call(Traffic, in_process.connections), logins)
+    logins = HttpLogins(in_process.broker, "/", is_prefix=lambda _: False, is_open=lambda: True)
+    routes = client_routes(in_process.call(RequestLimits, in_process.connections), logins)
     in_process.serve_http(HttpServer(Dispatcher(FastAPI(), routes)))
 
     def is_dropped():
