@@ -349,7 +349,8 @@ class Connection:
         elif (0 < self._deadline < now and not self._holds) or 0 < self._dead_after < self._silence.seconds:
             self.expel(CloseReason.SILENT)
         elif 0 < self._beat_every <= now - self._spoke_at + self._connections.SWEEP_SECONDS * 2:
-            self._spoke = self._beat_is_question
+            if self._beat_is_question:  # it is asked once an interval, however long the answer takes
+                self._spoke_at = now
             self._guarded(self.handler.beat)
 
     def wind_down(self) -> None:

@@ -69,7 +69,7 @@ def test_silent_clients_are_dropped_but_not_one_that_only_answers(in_process, ra
                 pings += 1
         in_process.skip(PING_SECONDS / 6)
     assert mute.last_words() == halting.last_words() == b"-ERR 'Authentication Timeout'\r\n"
-    assert re.fullmatch(rb"(PING\r\n)+-ERR 'Stale Connection'\r\n", stale.last_words())
+    assert re.fullmatch(rb"(PING\r\n){2,3}-ERR 'Stale Connection'\r\n", stale.last_words())
     assert listener.ask() == b""
 
 
