@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import threading
 import time
 from functools import partial
@@ -57,10 +58,7 @@ class InProcess:
         return self._run(call())
 
     def skip(self, seconds):
-        """Jump ahead, and let what falls due run."""
-        self._skipped += seconds
-        for _ in range(3):
-            self._run(asyncio.sleep(0))
+        self._run(self._skip(seconds))
 
     def close(self):
         self._run(self._cleanup.aclose())
@@ -74,6 +72,13 @@ class InProcess:
         self._cleanup.push_async_callback(self.broker.close)
         self.connections = Connections(self.broker)
         self._cleanup.push_async_callback(self.connections.close)
+
+    async def _skip(self, seconds):
+        """One sweep at a time, since a jump would be taken for a stall of the loop, which counts as no silence."""
+        for _ in range(math.ceil(seconds / Connections.SWEEP_SECONDS)):
+            self._skipped += Connections.SWEEP_SECONDS
+            for _ in range(3):  # a timer fires, its task runs, and what that sent is written
+                await asyncio.sleep(0)
 
     def _run(self, work):
         return asyncio.run_coroutine_threadsafe(work, self._loop).result(60)
