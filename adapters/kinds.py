@@ -7,12 +7,12 @@ from adapters.link.descriptor import RemoteKind
 from adapters.link.specs import Remote
 
 KINDS: Final[list[RemoteKind]] = [
-    resolve_name("adapters.site.remote.descriptor:SITE"),
-    resolve_name("adapters.amqp.remote.descriptor:AMQP"),
-    resolve_name("adapters.mqtt.remote.descriptor:MQTT"),
-    resolve_name("adapters.stomp.remote.descriptor:STOMP"),
-    resolve_name("adapters.nats.remote.descriptor:NATS"),
-    resolve_name("adapters.http.remote.descriptor:WEBHOOK"),
+    resolve_name("adapters.site.remote.descriptor:SiteKind")(),
+    resolve_name("adapters.amqp.remote.descriptor:AmqpKind")(),
+    resolve_name("adapters.mqtt.remote.descriptor:MqttKind")(),
+    resolve_name("adapters.stomp.remote.descriptor:StompKind")(),
+    resolve_name("adapters.nats.remote.descriptor:NatsKind")(),
+    resolve_name("adapters.http.remote.descriptor:WebhookKind")(),
 ]
 
 

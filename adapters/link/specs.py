@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from enum import Enum
 from pathlib import Path
 from typing import Any, Final, Protocol
 
@@ -10,6 +9,7 @@ from adapters.link.contract import Destination, Source
 from adapters.link.keys import Address, Form, Options
 from broker.model.message import Message
 from broker.model.settings import DEFAULT_VHOST, Federating, QueueSettings, Rate
+from broker.model.stream_settings import Start
 
 MAX_WINDOW: Final = 65_536  # of messages that a link has sent and that are not settled
 
@@ -61,21 +61,6 @@ class Remote:
     trust_user_id: bool = False  # the messages that come from it keep their `user_id` and stamps
 
 
-class StartAt(Enum):
-    FIRST = "first"
-    LAST = "last"
-    NEXT = "next"
-    SEQUENCE = "sequence"
-    TIME = "time"  # milliseconds since 1970
-    AGO = "ago"  # milliseconds before the link first reaches the stream
-
-
-@dataclass(frozen=True, slots=True)
-class Start:
-    at: StartAt = StartAt.NEXT
-    value: int = 0
-
-
 @dataclass(frozen=True)
 class End:
     """Where in its broker one end of a link is. The route file's model and the specs below both extend it.
@@ -120,7 +105,7 @@ class SourceSpec(End, _OfLink):
     keys: tuple[bytes, ...] = ()  # binding keys; without any, the whole exchange is copied
     buffer: QueueSettings = field(default_factory=QueueSettings)
     window: int = 1  # the most that `set_credit` will ask for
-    start: Start = Start()
+    start: Start = field(default_factory=Start)
     absorbs: tuple[str, ...] = ()  # at another site: links that have gone, whose buffers join this one's
 
 

@@ -10,8 +10,9 @@ from msgspec import Meta, Struct
 
 from adapters.link.contract import Delivery, LinkError, Nack, SourceReport
 from adapters.link.control import Control
-from adapters.link.specs import MAX_WINDOW, StartAt
+from adapters.link.specs import MAX_WINDOW
 from broker.model.settings import Federating, QueueSettings
+from broker.model.stream_settings import StartAt
 from broker.model.trace_events import SiteTrace
 
 VERSION: Final = 3

@@ -56,6 +56,16 @@ class Start(Struct, frozen=True):
     at: StartAt = StartAt.NEXT
     value: int = 0
 
+    @classmethod
+    def from_ms(cls, at: StartAt, value: int) -> "Start":
+        """With a time in milliseconds, as the route file and the site protocol count it."""
+        return cls(at, value * 1000 if at is StartAt.TIME else value)
+
+    @property
+    def value_ms(self) -> int:
+        """The value as `from_ms` takes it."""
+        return self.value // 1000 if self.at is StartAt.TIME else self.value
+
 
 class StreamEntry(Struct, gc=False):
     sequence: int

@@ -176,7 +176,7 @@ def _described(shovel: Shovel) -> KnownLink:
             source.address and source.address.text,
             [pattern.text for pattern in source.patterns],
             source.start.at,
-            source.start.value,
+            source.start.value_ms,
         )
         link.route = repr((ends, selection))
     return link

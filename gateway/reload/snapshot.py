@@ -13,8 +13,9 @@ from msgspec import NODEFAULT, Struct, structs
 
 from adapters.kinds import kind_of
 from adapters.link.keys import Options
-from adapters.link.specs import Remote, RemoteUrl, Start, StartAt
+from adapters.link.specs import Remote, RemoteUrl
 from broker.model.settings import Binding, Overflow, Rate
+from broker.model.stream_settings import Start, StartAt
 from gateway.links.factory import buffer_of, buffer_vhost
 from gateway.links.plan import LinkPlan, remotes_of
 from gateway.routes.model import Partition, Pattern, Routes, Shovel, Source, Template
@@ -223,7 +224,7 @@ class _Outliner:
 
 def _start_text(start: Start) -> str:
     if start.at is StartAt.TIME:
-        return datetime.fromtimestamp(start.value / 1000, UTC).isoformat().replace("+00:00", "Z")
+        return datetime.fromtimestamp(start.value_ms / 1000, UTC).isoformat().replace("+00:00", "Z")
     if start.at is StartAt.AGO:
         return duration(start.value)
     return str(start.value) if start.at is StartAt.SEQUENCE else start.at.value

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Final
 
 from adapters.kinds import kind_of
-from adapters.link.specs import End, Remote, Start, join_address
+from adapters.link.specs import End, Remote, join_address
 from adapters.transport.certificates import ListenerTls
 from broker.model.identity import Grants
 from broker.model.settings import (
@@ -24,7 +24,7 @@ from broker.model.settings import (
     QueueSettings,
     Rate,
 )
-from broker.model.stream_settings import StreamSettings
+from broker.model.stream_settings import Start, StreamSettings
 from broker.model.topic_syntax import TopicSyntax
 from broker.store.encryption.settings import Encryption
 from broker.store.postgres.settings import Database

@@ -150,5 +150,5 @@ def test_reading_a_route_file_loads_no_connector_no_client_library_and_no_core(t
     (file := tmp_path / "routes.yaml").write_text(yaml.dump({"site": "here", "remotes": remotes}))
     script = f"import sys; from gateway.routes import loader; loader.load({str(file)!r}); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=PROJECT, text=True).split()
-    assert {name.rpartition(".")[2] for name in loaded if ".remote." in name} == {"descriptor", "options"}
+    assert {name.rpartition(".")[2] for name in loaded if ".remote." in name} == {"descriptor"}
     assert not {"aio_pika", "aiormq", "aiohttp", "nats", "paho", "stomp", "broker.api", "broker.broker"} & set(loaded)

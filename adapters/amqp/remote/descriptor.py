@@ -1,7 +1,6 @@
 """An AMQP 0-9-1 broker as a kind of remote."""
 
 from collections.abc import Iterator
-from typing import Final
 
 from adapters.link.descriptor import PATTERN_KEYS, Fault, Guarantee, RemoteKind, UrlScheme, Written
 from adapters.link.specs import End
@@ -22,6 +21,3 @@ class AmqpKind(RemoteKind):
         is_direct = end.exchange is not None and BUILT_IN_EXCHANGES.get(end.exchange) is ExchangeType.DIRECT
         if is_direct and written.lacks(*PATTERN_KEYS):
             yield Fault("an AMQP remote cannot copy all of a direct exchange; list each `key`")
-
-
-AMQP: Final = AmqpKind()

@@ -16,8 +16,7 @@ from adapters.amqp.remote.connection import AmqpClient, AmqpOwner, Content, Dial
 from adapters.amqp.remote.consumer import MAX_PREFETCH, AmqpConsumer
 from adapters.amqp.remote.convert import incoming, take_offset
 from adapters.link.contract import Delivery, EndLocation, LinkError, SourceInfo, SourceListener, SourceReport
-from adapters.link.specs import Start, StartAt
-from broker.model.stream_settings import MISSED
+from broker.model.stream_settings import MISSED, Start, StartAt
 
 _OLDEST: Final = "first"
 
@@ -191,7 +190,7 @@ def _first_position(start: Start) -> _Position:
     if start.at is StartAt.SEQUENCE:
         return _Position(_new_epoch(), offset=start.value)
     if start.at is StartAt.TIME:
-        return _Position(_new_epoch(), max(start.value // 1000, 0))
+        return _Position(_new_epoch(), max(start.value_ms // 1000, 0))
     if start.at in (StartAt.NEXT, StartAt.AGO):
         return _Position(_new_epoch(), max(int(time.time() - start.value / 1000), 0))
     return _Position(_new_epoch(), start.at.value)

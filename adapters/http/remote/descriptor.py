@@ -1,11 +1,27 @@
 """A webhook as a kind of remote."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Final
 
-from adapters.http.remote.options import WebhookEndOptions, WebhookOptions
 from adapters.link.descriptor import Fault, Guarantee, RemoteKind, Routing, UrlPath, UrlScheme, Written
+from adapters.link.keys import Form, Number, Options, key
 from adapters.link.specs import Remote
+
+_MOST_PARALLEL: Final = 256
+
+
+@dataclass(frozen=True)
+class WebhookOptions(Options):
+    headers: Mapping[str, str] = key(Form.HTTP_HEADERS, "HTTP headers of each request.")
+
+
+@dataclass(frozen=True)
+class WebhookEndOptions(Options):
+    path: str = key(Form.PATH_TEMPLATE, "A [template](route-file.md#templates) that is added to the URL.", "")
+    parallel: int = key(
+        Number(_MOST_PARALLEL), f"Requests at a time, at most {_MOST_PARALLEL}. More than 1 gives up the order.", 1
+    )
 
 
 class WebhookKind(RemoteKind):
@@ -33,6 +49,3 @@ class WebhookKind(RemoteKind):
             if name.lower() == "authorization":
                 cause = "the remote's `user` and `password` are sent in this header; give one of them"
                 yield Fault(cause, "headers", entry=name)
-
-
-WEBHOOK: Final = WebhookKind()

@@ -9,7 +9,7 @@ from typing import Final
 
 import aiohttp
 
-from adapters.http.remote.options import WebhookEndOptions, WebhookOptions
+from adapters.http.remote.descriptor import WebhookEndOptions, WebhookOptions
 from adapters.http.remote.request import StatusPolicy, describe, fixed_headers, headers_of, is_too_large, target_of
 from adapters.link.contract import (
     Delivery,

@@ -5,7 +5,6 @@ from collections import deque
 from contextlib import suppress
 from typing import Final
 
-from adapters.link import specs
 from adapters.link.contract import (
     Delivery,
     DestinationInfo,
@@ -25,7 +24,7 @@ from broker.model.errors import Reason, Refused
 from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 from broker.model.names import claimant_name
-from broker.model.stream_settings import Start, StartAt, StreamEntry
+from broker.model.stream_settings import StreamEntry
 
 _PER_TURN: Final = 1024
 _LOOK_AGAIN_SECONDS: Final = 0.25
@@ -39,10 +38,6 @@ def stream_place(site: str, vhost: str, stream: str) -> EndLocation:
 def _first_serial(stream: Stream) -> int:
     """A message's serial is this plus its sequence number: far from any queue's, and from any other stream's."""
     return 1 << 61 | int(stream.id, 16) % (1 << 60)
-
-
-def _core_start(start: specs.Start) -> Start:
-    return Start(StartAt(start.at.value), start.value * (1000 if start.at is specs.StartAt.TIME else 1))
 
 
 class LocalStreamSource:
@@ -78,7 +73,7 @@ class LocalStreamSource:
             stream = self._find()
             self._cursor = self._session.streams.cursors.of(claimant_name(self._site, self._spec.link))
             if self._cursor.stream_name != self._name:
-                sequence = 1 if stream is None else await stream.resolve(_core_start(self._spec.start))
+                sequence = 1 if stream is None else await stream.resolve(self._spec.start)
                 self._cursor.begin(self._name, stream, sequence)
             self._follow()
         except Refused as refusal:

@@ -26,8 +26,8 @@ from adapters.mqtt import codes
 from adapters.mqtt.codec import Publish, TopicFilter, encode_ack, frame_at
 from adapters.mqtt.codes import ProtocolError
 from adapters.mqtt.remote.convert import read_publish
+from adapters.mqtt.remote.descriptor import MqttOptions
 from adapters.mqtt.remote.library import PackedProperties, Pipe, PipedClient
-from adapters.mqtt.remote.options import MqttOptions
 from adapters.transport.client import CONNECTION_LOST, ClientConnection, Failover, Goodbyes, Owner, cause_of, peer_text
 
 _PINGREQ: Final = b"\xc0\x00"

@@ -9,9 +9,9 @@ from adapters.link.specs import DestinationSpec, Remote, SourceSpec
 from adapters.mqtt.codec import Publish
 from adapters.mqtt.convert import decode_neutral
 from adapters.mqtt.remote.connection import Dialler, MqttClient
+from adapters.mqtt.remote.descriptor import MqttOptions
 from adapters.mqtt.remote.destination import MqttDestination, Outbox
 from adapters.mqtt.remote.gaps import GapWatch
-from adapters.mqtt.remote.options import MqttOptions
 from adapters.mqtt.remote.source import Inbox, InboxShare, MqttSource
 from adapters.mqtt.remote.subscriptions import Subscriptions
 from adapters.transport.client import Goodbyes

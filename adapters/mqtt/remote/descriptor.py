@@ -2,12 +2,34 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Final
 
 from adapters.link.descriptor import PATTERN_KEYS, Fault, Guarantee, RemoteKind, Routing, UrlPath, UrlScheme, Written
+from adapters.link.keys import Choice, Form, Options, key
 from adapters.link.specs import End
-from adapters.mqtt.remote.options import MqttEndOptions, MqttOptions
 from broker.model.topic_syntax import REST
+
+_QOS: Final = Choice(
+    {"0": 0, "1": 1}, {"2": "a link does not use QoS 2; write `1`, which loses nothing, and leave repeats to `dedup`"}
+)
+
+
+def _version(text: str) -> str:
+    if text not in ("5", "5.0", "3.1.1"):
+        raise ValueError("{value} is not `5` or `3.1.1`")
+    return text.removesuffix(".0")
+
+
+@dataclass(frozen=True)
+class MqttOptions(Options):
+    version: str | None = key(_version, "The version of MQTT: `5` or `3.1.1`.", otherwise="The newest that works")
+    client_id: str | None = key(Form.NAME, "The name of our session.", otherwise="`crossdock.SITE.REMOTE`")
+
+
+@dataclass(frozen=True)
+class MqttEndOptions(Options):
+    qos: int = key(_QOS, "The quality of service: `1`, or `0` for at most once.", 1)
 
 
 class MqttKind(RemoteKind):
@@ -49,6 +71,3 @@ class MqttKind(RemoteKind):
 
     def needs_spool(self, source: End) -> bool:
         return True
-
-
-MQTT: Final = MqttKind()

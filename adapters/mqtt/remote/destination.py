@@ -26,7 +26,7 @@ from adapters.mqtt import codes
 from adapters.mqtt.fields import shown, varint
 from adapters.mqtt.remote.connection import HungUp, MqttClient, reason_text
 from adapters.mqtt.remote.convert import properties_field
-from adapters.mqtt.remote.options import MqttEndOptions
+from adapters.mqtt.remote.descriptor import MqttEndOptions
 from adapters.mqtt.topics import topic_field
 from broker.model.message import Message
 

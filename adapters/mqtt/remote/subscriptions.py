@@ -17,7 +17,7 @@ from adapters.mqtt.codec import TopicFilter
 from adapters.mqtt.codes import FAILURE, MAX_PACKET_ID, MAX_VARINT, NEVER_EXPIRES
 from adapters.mqtt.fields import shown
 from adapters.mqtt.remote.connection import MqttClient, reason_text
-from adapters.mqtt.remote.options import MqttEndOptions
+from adapters.mqtt.remote.descriptor import MqttEndOptions
 from broker.model.topic_syntax import LITERAL, ONE, swap_separators
 from broker.model.topics import TopicTrie
 

@@ -63,6 +63,3 @@ def _check_stream(end: End, written: Written) -> Iterator[Fault]:
         yield Fault(cause, "stream", at_value=True)
     if written.lacks("stream"):
         yield Fault("core NATS is at most once: an outage loses messages; a `stream` keeps them", is_warning=True)
-
-
-NATS: Final = NatsKind()

@@ -5,11 +5,12 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, Final
 
 from adapters.link.contract import LinkError
-from adapters.link.specs import SourceSpec, Start, StartAt
+from adapters.link.specs import SourceSpec
 from adapters.nats.remote.end import ReconnectState
 from adapters.nats.remote.jetstream_api import TOO_MANY_PENDING, ApiRefusal, ConsumerInfo, JetStreamApi, JetStreamInfo
 from adapters.nats.remote.jetstream_position import StreamProgress
 from adapters.nats.subjects import EVERYTHING, common_filter, subjects_for
+from broker.model.stream_settings import Start, StartAt
 
 _NANOSECONDS: Final = 10**9
 _HEARTBEATS_PER_ACK_WAIT: Final = 6
@@ -132,7 +133,7 @@ def _position(start: Start) -> dict[str, Any]:
     if start.at is StartAt.SEQUENCE:
         return {"deliver_policy": "by_start_sequence", "opt_start_seq": max(start.value, 1)}
     if start.at in (StartAt.TIME, StartAt.AGO):
-        span = timedelta(milliseconds=start.value)
+        span = timedelta(milliseconds=start.value_ms)
         time = _EPOCH + span if start.at is StartAt.TIME else max(datetime.now(UTC) - span, _EPOCH)
         return {"deliver_policy": "by_start_time", "opt_start_time": time.isoformat()}
     return {"deliver_policy": {StartAt.FIRST: "all", StartAt.LAST: "last", StartAt.NEXT: "new"}[start.at]}

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Final
 
 from adapters.link.descriptor import RemoteKind, UrlScheme
 from adapters.link.keys import Form, Options, key
@@ -22,6 +21,3 @@ class SiteKind(RemoteKind):
     remote_options = SiteOptions
     can_federate = True
     is_site = True
-
-
-SITE: Final = SiteKind()

@@ -141,7 +141,7 @@ class SiteSource(_SiteEnd):
                 spec.federating,
                 spec.stream,
                 spec.start.at,
-                spec.start.value,
+                spec.start.value_ms,
                 spec.absorbs,
             ),
             Granted,

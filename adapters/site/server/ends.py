@@ -11,7 +11,7 @@ from adapters.link.contract import Delivery, LinkError, Nack, NackReason, Source
 from adapters.link.control import Control, Greeting
 from adapters.link.local.factory import destination_here, source_here
 from adapters.link.receipts import Receipts
-from adapters.link.specs import DestinationSpec, SourceSpec, Start
+from adapters.link.specs import DestinationSpec, SourceSpec
 from adapters.site import codec
 from adapters.site.connection import SiteConnection
 from adapters.site.frames import (
@@ -36,6 +36,7 @@ from broker.api import Broker, LinkSession
 from broker.model.errors import Refused
 from broker.model.memory_cost import memory_cost
 from broker.model.settings import Overflow, QueueSettings
+from broker.model.stream_settings import Start
 
 _REPORT_SECONDS: Final = 0.5
 # Of what waits for the rate of the other site's user. A sender keeps far less in flight.
@@ -175,7 +176,7 @@ class ServedSource:
             tuple(request.keys),
             buffer,
             stream=request.stream,
-            start=Start(request.start_at, request.start),
+            start=Start.from_ms(request.start_at, request.start),
             federating=request.federating,
         )
         self._source = source_here(broker, session, spec, site)

@@ -8,9 +8,9 @@ from typing import Final, Protocol
 from adapters.link.contract import LinkError
 from adapters.link.specs import Remote, RemoteUrl
 from adapters.stomp.codec import HEARTBEAT, V1_1, V1_2, Frame, LenientDecoder, StompError, header_lines
+from adapters.stomp.remote.descriptor import StompOptions
 from adapters.stomp.remote.dialects import ARTEMIS, CLASSIC
 from adapters.stomp.remote.library import FrameBuffer
-from adapters.stomp.remote.options import StompOptions
 from adapters.transport.client import ClientConnection, Goodbyes, Owner, peer_text
 
 _OWN_RECEIPT: Final = "crossdock"

@@ -19,9 +19,9 @@ from adapters.stomp.codec import Frame
 from adapters.stomp.destinations import DestinationType, Kind
 from adapters.stomp.remote.artemis import ROUTING_TYPES, unknown_type
 from adapters.stomp.remote.connection import error_text
+from adapters.stomp.remote.descriptor import StompEndOptions
 from adapters.stomp.remote.dialects import key_of
 from adapters.stomp.remote.end import ReconnectState, StompEnd
-from adapters.stomp.remote.options import StompEndOptions
 from adapters.stomp.remote.rabbitmq import queue_exists
 from adapters.transport.client import Broken
 from broker.model.memory_cost import memory_cost

@@ -18,8 +18,8 @@ from adapters.stomp.codec import Frame
 from adapters.stomp.destinations import DestinationType, type_in_name
 from adapters.stomp.remote.artemis import ArtemisManagement, guess_warning, look_up
 from adapters.stomp.remote.connection import StompClient, StompOwner
+from adapters.stomp.remote.descriptor import StompEndOptions
 from adapters.stomp.remote.dialects import Dialect, exchange_of
-from adapters.stomp.remote.options import StompEndOptions
 from adapters.transport.client import Failover, Goodbyes
 from broker.model.message import Message
 from broker.model.names import buffer_name

@@ -14,9 +14,9 @@ from adapters.stomp.codec import Frame
 from adapters.stomp.destinations import DestinationType
 from adapters.stomp.remote.artemis import ROUTING_TYPES, both_warning, is_also_queue, queue_behind
 from adapters.stomp.remote.connection import StompClient, error_text
+from adapters.stomp.remote.descriptor import StompEndOptions
 from adapters.stomp.remote.dialects import Dialect
 from adapters.stomp.remote.end import ReconnectState, SourceReconnectState, StompEnd
-from adapters.stomp.remote.options import StompEndOptions
 from adapters.stomp.remote.rabbitmq import StreamPosition
 from adapters.stomp.remote.unreadable import BodyScreen, exclusion, notice, renew
 from broker.model.memory_cost import memory_cost

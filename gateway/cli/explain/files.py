@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Final
 
 from adapters.link.keys import Form
-from adapters.site.remote.descriptor import SITE
+from adapters.site.remote.descriptor import SiteKind
 from gateway.cli.explain.steps import CannotExplain
 from gateway.routes.includes import Files
 from gateway.routes.model import Routes
@@ -105,7 +105,7 @@ class _Filler:
     def _url(self, node: Scalar, name: tuple[str, ...]) -> Scalar | None:
         if "://" not in node.text:
             return (
-                _filled(node, f"{SITE.schemes[0].name}://{UNKNOWN_WORD}@{UNKNOWN_WORD}")
+                _filled(node, f"{SiteKind.schemes[0].name}://{UNKNOWN_WORD}@{UNKNOWN_WORD}")
                 if name[:1] and name[0] in self._sites
                 else None
             )

@@ -7,7 +7,7 @@ from typing import Self
 from adapters.kinds import kind_of
 from adapters.link.descriptor import RemoteKind, Routing
 from adapters.link.specs import Remote
-from adapters.site.remote.descriptor import SITE
+from adapters.site.remote.descriptor import SiteKind
 from broker.api import Broker, LinkSession, Vhost
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Credentials, Identity
@@ -40,12 +40,12 @@ class SimulatedSite:
         self.assumed: set[tuple[str, str]] = set()  # exchanges that only a link names, each after its vhost
 
     @classmethod
-    async def open(cls, name: str, routes: Routes | None, kind: RemoteKind = SITE) -> Self:
+    async def open(cls, name: str, routes: Routes | None, kind: RemoteKind | None = None) -> Self:
         limits, vhosts = (routes.limits, list(routes.vhosts)) if routes else (Limits(), [])
         broker = await Broker.open(MemoryStore(), name, limits, vhosts, _NoLogins())
         if routes:
             declare(broker, routes)
-        return cls(name, routes, broker, kind)
+        return cls(name, routes, broker, kind or SiteKind())
 
     @property
     def has_routing(self) -> bool:

@@ -6,9 +6,10 @@ Those under `auth` and `store` are in files of their own, and those of one kind 
 from typing import Annotated, Any
 
 from adapters.link.descriptor import RemoteKind
-from adapters.link.specs import MAX_WINDOW, Remote, Start
+from adapters.link.specs import MAX_WINDOW, Remote
 from broker.model.federation import MAX_HOPS
 from broker.model.settings import CLASSIC, QUORUM, Compare, Conflict, DedupSettings, ExchangeType, Limits, Overflow
+from broker.model.stream_settings import Start
 from broker.model.topic_syntax import TopicSyntax
 from gateway.routes import units
 from gateway.routes.model import (

@@ -10,8 +10,8 @@ from datetime import datetime
 from fractions import Fraction
 from typing import Any, Final, Generic, TypeVar
 
-from adapters.link.specs import Start, StartAt
 from broker.model.settings import Rate
+from broker.model.stream_settings import Start, StartAt
 from gateway.routes import units
 from gateway.routes.model import MAX_NAME_BYTES
 from gateway.routes.problems import BadValue, did_you_mean, one_of
@@ -165,7 +165,7 @@ def start(value: Scalar) -> Start:
     if re.fullmatch(r"[0-9]+", text):
         return Start(StartAt.SEQUENCE, whole_number(least=0)(value))
     if re.match(r"[0-9]{4}-", text):
-        return Start(StartAt.TIME, _timestamp(value))
+        return Start.from_ms(StartAt.TIME, _timestamp(value))
     if _DURATION_PART.match(text.lower()):
         return Start(StartAt.AGO, duration()(value))
     raise BadValue(

@@ -2,12 +2,13 @@
 
 import pytest
 
-from adapters.http.remote.options import WebhookEndOptions
+from adapters.http.remote.descriptor import WebhookEndOptions
 from adapters.kinds import kind_of
 from adapters.link.keys import Address
-from adapters.link.specs import RemoteTls, RemoteUrl, Start, StartAt
-from adapters.mqtt.remote.options import MqttEndOptions, MqttOptions
+from adapters.link.specs import RemoteTls, RemoteUrl
+from adapters.mqtt.remote.descriptor import MqttEndOptions, MqttOptions
 from broker.model.settings import Rate
+from broker.model.stream_settings import Start, StartAt
 from broker.model.topic_syntax import TopicSyntax
 from gateway.links.factory import destination_spec, source_spec
 from gateway.routes.model import Pattern, Unroutable
@@ -141,7 +142,7 @@ def test_a_webhook_keeps_its_secrets_out_of_its_description(folder):
         ("remote: a, stream: s, start: First", {"start": Start(StartAt.FIRST)}),
         ("remote: a, stream: s, start: 0", {"start": Start(StartAt.SEQUENCE, 0)}),
         ("remote: n, stream: S, start: 1h30m", {"start": Start(StartAt.AGO, 5_400_000), "keys": ()}),
-        ("remote: n, stream: S, start: '1970-01-01T01:00:02+01:00'", {"start": Start(StartAt.TIME, 2000)}),
+        ("remote: n, stream: S, start: '1970-01-01T01:00:02+01:00'", {"start": Start(StartAt.TIME, 2_000_000)}),
         ("remote: n, stream: S, topic: [a/#, +/b]", {"stream": "S", "keys": (b"a.#", b"*.b")}),
         ("remote: m, subject: a.>", {"keys": (b"a.*.#",), "options": MqttEndOptions(qos=1)}),
         (

@@ -8,10 +8,11 @@ import time
 import pytest
 
 from adapters.link.contract import LinkError, NackReason, PoisonSuspected
-from adapters.link.specs import DestinationSpec, SourceSpec, Start, StartAt
+from adapters.link.specs import DestinationSpec, SourceSpec
 from adapters.nats.convert import from_message
 from adapters.nats.remote.connection import publish_bytes
 from adapters.nats.remote.connector import NatsConnector
+from broker.model.stream_settings import Start, StartAt
 from tests.adapters.link.kit import Letter
 from tests.adapters.link.listeners import Bench, delivery
 from tests.adapters.link.rig import new_name
@@ -68,7 +69,7 @@ async def test_each_kind_of_start(stream):
     stream.make()
     stream.put([b"1", b"2"])
     time.sleep(0.01)
-    between = time.time_ns() // 1_000_000
+    between = time.time_ns() // 1000
     stream.put([b"3", b"4"])
     starts = [
         (StartAt.FIRST, 0, b"12345"),

@@ -11,8 +11,8 @@ from adapters.link.specs import DestinationSpec, RemoteTls, SourceSpec
 from adapters.stomp.codec import Frame
 from adapters.stomp.convert import decode_properties, to_message
 from adapters.stomp.destinations import DestinationType
+from adapters.stomp.remote.descriptor import StompEndOptions, StompOptions
 from adapters.stomp.remote.end import StompTiming
-from adapters.stomp.remote.options import StompEndOptions, StompOptions
 from tests.adapters.link.kit import Letter
 from tests.adapters.link.listeners import BareStomp, Bench, delivery, make_certificate, serving, watched_for
 from tests.adapters.link.rig import new_name

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from adapters.link.contract import LinkError, PoisonSuspected
 from adapters.link.specs import DestinationSpec, SourceSpec
 from adapters.stomp.codec import V1_2, Frame, LenientDecoder, StompError, encode
+from adapters.stomp.remote.descriptor import StompEndOptions
 from adapters.stomp.remote.dialects import Dialect
 from adapters.stomp.remote.end import StompTiming
-from adapters.stomp.remote.options import StompEndOptions
 from tests.adapters.link.listeners import BareStomp, Bench, delivery, serving, watched_for
 
 IN = SourceSpec("in", options=StompEndOptions("/queue/q"), window=1000)

@@ -9,7 +9,7 @@ from proton.utils import BlockingConnection
 
 from adapters.link.specs import SourceSpec
 from adapters.stomp.codec import Frame
-from adapters.stomp.remote.options import StompEndOptions
+from adapters.stomp.remote.descriptor import StompEndOptions
 from tests.adapters.amqp.remote.rig import new_vhost
 from tests.adapters.link.listeners import BareStomp, Bench
 from tests.adapters.link.rig import new_name
