@@ -1,8 +1,11 @@
 """Who may use the operator's routes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from fastapi import Request
 
-from adapters.http.errors import Failure
+from adapters.http.errors import Failure, from_refusal
 from adapters.http.server.logins import HttpLogins
 from broker.api import Broker
 from broker.inspect.scope import Scope
@@ -11,12 +14,17 @@ from broker.model.identity import Identity
 from gateway.auth.dashboard_sessions import PROOF_HEADER, DashboardSessions
 
 
-class NoLogin(Failure):
-    """A 401 for the dashboard. With the usual `Basic` challenge, the browser would ask for a password itself."""
-
-    def __init__(self, text: str) -> None:
-        super().__init__(401, "login", text)
-        self.headers = {"WWW-Authenticate": 'Bearer realm="crossdock"'}
+@contextmanager
+def without_password_prompt() -> Iterator[None]:
+    """Words a refused login for the dashboard. With the usual `Basic` challenge, the browser would ask by itself."""
+    try:
+        yield
+    except Refused as refused:
+        if refused.reason is not Reason.LOGIN:
+            raise
+        failure = from_refusal(refused)
+        failure.headers = {"WWW-Authenticate": 'Bearer realm="crossdock"'}
+        raise failure from None
 
 
 class AdminAuth:
@@ -36,12 +44,8 @@ class AdminAuth:
     async def identify(self, request: Request) -> Identity:
         if PROOF_HEADER not in request.headers:
             return await self._logins.identify(request)
-        try:
+        with without_password_prompt():
             return self._sessions.find(request) or await self._logins.identify(request)
-        except Refused as refused:
-            if refused.reason is Reason.LOGIN:
-                raise NoLogin(refused.text) from None
-            raise
 
     async def monitor(self, request: Request) -> Identity:
         return _site_wide(await self.monitor_scope(request))

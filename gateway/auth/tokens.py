@@ -1,20 +1,36 @@
-"""Logins by OAuth2 access tokens that are signed JWTs."""
+"""Logins by OAuth2 access tokens that are signed JWTs, and the public keys that sign them."""
 
+import asyncio
+import json
+import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Final
+from pathlib import Path
+from typing import Any, Final, NamedTuple
 
 import jwt
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric import ec, ed448, ed25519, rsa
+from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
 from broker.model.identity import Identity
-from gateway.auth.errors import Rejected, is_usable_name
+from gateway.auth.errors import BadSetting, Rejected, Unavailable, is_usable_name
 from gateway.auth.identity import Admitted, LoginBasis, LoginMethod, own_site
 from gateway.auth.pool import CheckPool
 from gateway.auth.scopes import ADMIN_SCOPE, MONITOR_TAGS, grants_in, names_rights
-from gateway.auth.signing_keys import SigningKey, SigningKeys
+from gateway.auth.tls import client_context, why_unreachable
 from gateway.routes.auth_settings import OAuth2
 
+log = logging.getLogger("crossdock.auth")
+
+RETRY_SECONDS: Final = 5.0  # between reads, however many tokens name a key that we lack
+FETCH_SECONDS: Final = 5.0
+MAX_SET_BYTES: Final = 1 << 20
+MAX_KEYS: Final = 100
+_LEAST_RSA_BITS: Final = 2048
+_BY_CURVE: Final = {"secp256r1": ("ES256",), "secp384r1": ("ES384",), "secp521r1": ("ES512",)}
 MAX_SCOPES: Final = 256
 _CLOCK_SKEW_SECONDS: Final = 60  # by which the issuer may be ahead of us; expiry has no grace
 _LATEST_EXPIRY: Final = 1 << 40
@@ -24,6 +40,145 @@ _CAUSES: Final[Mapping[type[Exception], str]] = {
     jwt.InvalidIssuerError: "the token is from another issuer",
 }
 _MALFORMED: Final = "the token is malformed"
+
+
+class SigningKey(NamedTuple):
+    """A public key, with the algorithms that it can verify."""
+
+    public: Any
+    algorithms: tuple[str, ...]
+    id: str | None = None
+
+
+class _Unusable(Exception):
+    """The text completes a sentence that starts with the source."""
+
+
+class SigningKeys:
+    """The issuer's keys, from files or from a JWKS URL. They are read again as the issuer rotates them."""
+
+    def __init__(self, settings: OAuth2, on_change: Callable[[], None]) -> None:
+        """Raises BadSetting. A URL is not asked yet: a site must start while its issuer is down."""
+        self._settings = settings
+        self._on_change = on_change
+        self._context = client_context(settings.tls, "oauth2") if settings.jwks_url else None
+        self._reading: asyncio.Task[None] | None = None
+        self._retry_at = self._stale_at = 0.0
+        try:
+            self._keys = _read_files(settings.key_files)
+        except _Unusable as error:
+            raise BadSetting(f"the keys for tokens cannot be used: {error}") from None
+
+    def expire(self) -> None:
+        self._retry_at = self._stale_at = 0.0
+
+    def refresh_if_stale(self) -> None:
+        if time.monotonic() >= self._stale_at:
+            self._begin_reading()
+
+    async def matching(self, key_id: object, algorithm: str) -> list[SigningKey]:
+        if not self._matching(key_id, algorithm):
+            self._begin_reading()
+            if self._reading is not None:
+                await asyncio.shield(self._reading)
+        if not self._keys:
+            raise Unavailable("there are no keys yet to check a token with")
+        return self._matching(key_id, algorithm)
+
+    def _matching(self, key_id: object, algorithm: str) -> list[SigningKey]:
+        return [
+            key for key in self._keys if algorithm in key.algorithms and (key_id is None or key.id in (None, key_id))
+        ]
+
+    def _begin_reading(self) -> None:
+        if self._reading is None and time.monotonic() >= self._retry_at:
+            self._reading = asyncio.create_task(self._read())
+
+    async def _read(self) -> None:
+        settings = self._settings
+        try:
+            if settings.jwks_url is None:
+                keys = await asyncio.to_thread(_read_files, settings.key_files)
+            else:
+                keys = _keys_in(await self._fetch(settings.jwks_url), "`jwks_url`")
+        except _Unusable as error:
+            log.warning("the keys for tokens stay as they were: %s", error)
+        else:
+            self._stale_at = time.monotonic() + settings.refresh
+            if keys != self._keys:
+                self._keys = keys
+                self._on_change()
+        finally:
+            self._reading, self._retry_at = None, time.monotonic() + min(RETRY_SECONDS, settings.refresh)
+
+    async def _fetch(self, url: str) -> bytes:
+        import aiohttp
+
+        content = b""
+        try:
+            async with (
+                asyncio.timeout(FETCH_SECONDS),
+                aiohttp.ClientSession() as session,
+                session.get(url, ssl=self._context or True, allow_redirects=False) as response,
+            ):
+                if response.status != 200:
+                    raise _Unusable(f"`jwks_url` answers HTTP {response.status}")
+                while len(content) <= MAX_SET_BYTES and (more := await response.content.read(MAX_SET_BYTES)):
+                    content += more
+        except (aiohttp.ClientError, OSError) as error:
+            raise _Unusable(f"`jwks_url` cannot be reached: {why_unreachable(error)}") from None
+        return content
+
+
+def _read_files(paths: tuple[Path, ...]) -> list[SigningKey]:
+    keys = []
+    for path in paths:
+        try:
+            with path.open("rb") as file:
+                keys += _keys_in(file.read(MAX_SET_BYTES + 1), str(path))
+        except OSError as error:
+            raise _Unusable(f"{path} cannot be read: {error.strerror}") from None
+    return keys
+
+
+def _keys_in(content: bytes, source: str) -> list[SigningKey]:
+    if len(content) > MAX_SET_BYTES:
+        raise _Unusable(f"{source} has more than {MAX_SET_BYTES} bytes")
+    try:
+        if content.lstrip().startswith(b"{"):
+            document = json.loads(content)
+            keys = [key for entry in document.get("keys", [document])[:MAX_KEYS] if (key := _from_jwk(entry))]
+        else:
+            is_certificate = b"BEGIN CERTIFICATE" in content
+            public = (
+                x509.load_pem_x509_certificate(content).public_key() if is_certificate else load_pem_public_key(content)
+            )
+            keys = [SigningKey(public, _algorithms_for(public))]
+    except (ValueError, TypeError, KeyError, RecursionError, UnsupportedAlgorithm):
+        raise _Unusable(f"{source} is neither a JSON key set nor a public key or certificate in PEM form") from None
+    if not any(key.algorithms for key in keys):
+        raise _Unusable(
+            f"{source} has no public key for signatures: RSA of {_LEAST_RSA_BITS} bits or more, EC or EdDSA"
+        )
+    return keys
+
+
+def _from_jwk(entry: Any) -> SigningKey | None:
+    """A set may hold keys for other purposes, and of kinds to come."""
+    try:
+        public = jwt.PyJWK(entry).key
+    except (jwt.PyJWTError, ValueError, TypeError, KeyError, AttributeError, NotImplementedError):
+        return None
+    algorithms = tuple(each for each in _algorithms_for(public) if entry.get("alg", each) == each)
+    return SigningKey(public, algorithms, entry.get("kid")) if algorithms and entry.get("use", "sig") == "sig" else None
+
+
+def _algorithms_for(public: object) -> tuple[str, ...]:
+    if isinstance(public, rsa.RSAPublicKey) and public.key_size >= _LEAST_RSA_BITS:
+        return ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512")
+    if isinstance(public, ec.EllipticCurvePublicKey):
+        return _BY_CURVE.get(public.curve.name, ())
+    return ("EdDSA",) if isinstance(public, ed25519.Ed25519PublicKey | ed448.Ed448PublicKey) else ()
 
 
 class Tokens:

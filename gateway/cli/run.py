@@ -37,7 +37,8 @@ def run(
     """Run a site until SIGTERM or Ctrl-C. SIGHUP reloads its route file."""
     import uvloop
 
-    from gateway.node.node import Node, Options, SiteError
+    from gateway.node.node import Node, SiteError
+    from gateway.node.open_store import RunOptions
     from gateway.routes import loader
 
     report = loader.check(file)
@@ -56,7 +57,7 @@ def run(
             tell(logging.ERROR, "name a route file, or write one; the line `site: local` is enough", "error: ")
         raise typer.Exit(1)
     try:
-        uvloop.run(Node(Options(file, rename_site, watch, standby, new_store), report.routes, report.inputs).run())
+        uvloop.run(Node(RunOptions(file, rename_site, watch, standby, new_store), report.routes, report.inputs).run())
     except SiteError as error:
         tell(logging.ERROR, error, "error: ")
         raise typer.Exit(1) from None

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from socket import socket
@@ -20,30 +19,13 @@ from adapters.transport.connection import Connection, Handler
 from adapters.transport.connections import CloseReason, Connections
 from adapters.transport.tls import TlsAcceptor
 from gateway.listeners.run_file import RunFile, first_certificate
-from gateway.listeners.sockets import bind, name_field, reload_certificate, tls_acceptor
+from gateway.listeners.sockets import PendingListeners, bind, name_field, reload_certificate, tls_acceptor
 from gateway.routes.model import Listener, Protocol, Routes
 
 _FAREWELL: Final = "a reload has changed or removed this listener"
 
 # Builds what an HTTP listener serves.
 MakeApp = Callable[[Listener, Mapping[Protocol, tcp.Accept], RequestLimits], ASGIApp]
-
-
-@dataclass(slots=True)
-class PendingListeners:
-    """New listeners, bound but not yet served."""
-
-    routes: Routes
-    sockets: dict[Listener, socket] = field(default_factory=dict)
-    acceptors: dict[Listener, TlsAcceptor] = field(default_factory=dict)
-
-    def bind_all(self) -> None:
-        for listener in self.routes.listeners:
-            self.sockets[listener] = bind(listener)
-
-    def abandon(self) -> None:
-        while self.sockets:
-            self.sockets.popitem()[1].close()
 
 
 class _OpenListener:

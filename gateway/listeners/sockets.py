@@ -4,6 +4,7 @@ import errno
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from socket import socket
 from typing import Final
@@ -83,3 +84,20 @@ def _warn_if_expired(listener: Listener) -> None:
 
 def describe(listener: Listener) -> str:
     return f"{listener.protocol.value} on {listener.address}"
+
+
+@dataclass(slots=True)
+class PendingListeners:
+    """New listeners, bound but not yet served."""
+
+    routes: Routes
+    sockets: dict[Listener, socket] = field(default_factory=dict)
+    acceptors: dict[Listener, TlsAcceptor] = field(default_factory=dict)
+
+    def bind_all(self) -> None:
+        for listener in self.routes.listeners:
+            self.sockets[listener] = bind(listener)
+
+    def abandon(self) -> None:
+        while self.sockets:
+            self.sockets.popitem()[1].close()

@@ -5,9 +5,9 @@ import logging
 import signal
 import time
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Final, cast
 
 from adapters.http.server.limits import RequestLimits
 from adapters.mqtt.server.server import MqttServer
@@ -23,11 +23,11 @@ from gateway.auth.dashboard_sessions import DashboardSessions
 from gateway.auth.errors import BadSetting
 from gateway.links.manager import Links
 from gateway.links.renames import Renames
-from gateway.listeners.manager import Listeners, PendingListeners
+from gateway.listeners.manager import Listeners
 from gateway.listeners.protocols import make_servers
-from gateway.listeners.sockets import CannotListen, describe, tls_acceptor
+from gateway.listeners.sockets import CannotListen, PendingListeners, describe, tls_acceptor
 from gateway.node.http_app import make_app
-from gateway.node.open_store import acquire, check_for_former_store, mark_owner
+from gateway.node.open_store import RunOptions, acquire, mark_owner
 from gateway.node.tuning import tune_process
 from gateway.observe.health.monitor import Health
 from gateway.observe.history import Sampler
@@ -41,26 +41,17 @@ from gateway.routes.model import Protocol, Routes
 
 log = logging.getLogger("crossdock")
 
+_fixed: Final = attrgetter("site", "store", "encryption")  # what only a restart may change
+
 
 class SiteError(Exception):
     """The site cannot start, or cannot go on. The text is for the operator."""
 
 
-@dataclass(frozen=True, slots=True)
-class Options:
-    """The arguments of `crossdock run`."""
-
-    file: Path
-    rename: bool = False
-    watch: bool = False
-    standby: bool = False
-    new_store: bool = False
-
-
 class Node:
     """One process of a site, which is either active or a standby."""
 
-    def __init__(self, options: Options, routes: Routes, inputs: Inputs) -> None:
+    def __init__(self, options: RunOptions, routes: Routes, inputs: Inputs) -> None:
         self._options = options
         self._routes = routes
         self._inputs = inputs
@@ -92,17 +83,7 @@ class Node:
         pending, authenticator = self._prepare(parts)
         if not options.standby and not isinstance(self._routes.store, Database):
             pending.bind_all()  # a taken port is the likelier mistake, and no store should be made for it
-        check_for_former_store(self._routes, options.file, options.rename, options.new_store)
-        store = await acquire(
-            self._routes,
-            options.file,
-            options.rename,
-            options.new_store,
-            options.standby,
-            stop,
-            pending.acceptors,
-            pending.sockets,
-        )
+        store = await acquire(pending, options, stop)
         if store is None:
             return
         try:
@@ -147,12 +128,7 @@ class Node:
             return False
         old, report = self._routes, loader.check(self._options.file)
         new = report.routes
-        is_same_site = new is not None and (new.site, new.store, new.encryption) == (
-            old.site,
-            old.store,
-            old.encryption,
-        )
-        if new is None or not is_same_site or (new.is_open and not old.is_open):
+        if new is None or _fixed(new) != _fixed(old) or (new.is_open and not old.is_open):
             self._owes_reload = True  # which will say what is wrong
             return False
         self._routes, self._inputs = new, report.inputs

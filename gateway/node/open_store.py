@@ -3,22 +3,21 @@
 import asyncio
 import logging
 import os
-import socket
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Final, Protocol, TypeVar
 
-from adapters.transport.tls import TlsAcceptor
 from broker.store import Deposed, Store, StoreError, StoreInUse
 from broker.store.encryption.store import unlock
 from broker.store.memory import MemoryStore
 from broker.store.postgres.settings import Database
 from broker.store.sqlite.file import DATABASE_NAME
 from broker.store.sqlite.store import SqliteStore
-from gateway.listeners.sockets import CannotListen
+from gateway.listeners.sockets import CannotListen, PendingListeners
 from gateway.node.standby import StandbyPorts, forget_earlier_routes
-from gateway.routes.model import Listener, Routes
+from gateway.routes.model import Routes
 
 _OWNER: Final = "route-file"  # its path as seen from the store's folder, so that the two can move together
 log = logging.getLogger("crossdock.store")
@@ -26,16 +25,28 @@ T = TypeVar("T")
 _POLL_SECONDS: Final = 0.2
 
 
-def check_for_former_store(routes: Routes, file: Path, rename: bool, new_store: bool) -> None:
+@dataclass(frozen=True, slots=True)
+class RunOptions:
+    """The arguments of `crossdock run`."""
+
+    file: Path
+    rename: bool = False
+    watch: bool = False
+    standby: bool = False
+    new_store: bool = False
+
+
+def _check_for_former_store(routes: Routes, options: RunOptions) -> None:
     """Raises StoreError if a start would leave the site's former store behind, unless `new_store` allows that."""
+    file = options.file
     folder = routes.store if isinstance(routes.store, Path) else None
     if folder is not None and os.path.exists(folder / DATABASE_NAME):
         return
     former = list(dict.fromkeys(_former_stores(routes.site, folder, file)))
-    if new_store:
+    if options.new_store:
         for each in former:
             disown(each)
-    if new_store or not former:
+    if options.new_store or not former:
         return
     shown = " or ".join(map(str, former[:5]))
     if folder is None:
@@ -43,7 +54,7 @@ def check_for_former_store(routes: Routes, file: Path, rename: bool, new_store: 
             f"{file.name} now names another kind of store, and would leave the one in {shown} behind. Copy it to a "
             "database with `crossdock copy-store`, or to go on without it, run once with --new-store"
         )
-    if rename:
+    if options.rename:
         raise StoreError(f"{folder} holds no store to rename; first move the site's own there from {shown}")
     raise StoreError(
         f"site {routes.site} would start with an empty store, and leave the one in {shown} behind. To keep it, move "
@@ -137,24 +148,17 @@ class _FolderCandidate:
         """It keeps nothing open."""
 
 
-async def acquire(
-    routes: Routes,
-    file: Path,
-    rename: bool,
-    new_store: bool,
-    standby: bool,
-    stop: asyncio.Event,
-    acceptors: Mapping[Listener, TlsAcceptor],
-    bound: dict[Listener, socket.socket],
-) -> Store | None:
+async def acquire(pending: PendingListeners, options: RunOptions, stop: asyncio.Event) -> Store | None:
     """The store, unlocked, or None if `stop` was set first. Raises `StoreError` or `CannotListen`.
 
-    A node that may have to wait binds its ports before it takes the store, and leaves the sockets in `bound`.
+    A node that may have to wait binds its ports before it takes the store, and leaves the sockets in `pending`.
     """
+    routes = pending.routes
+    _check_for_former_store(routes, options)
 
     def unlocked(store: Store) -> Store:
         try:
-            return unlock(store, routes.encryption, None if rename else routes.site)
+            return unlock(store, routes.encryption, None if options.rename else routes.site)
         except BaseException:
             store.close()
             raise
@@ -164,23 +168,22 @@ async def acquire(
         from broker.store.postgres.election import PostgresCandidate, node_name
         from broker.store.postgres.former import Ownership
 
-        candidate = PostgresCandidate(routes.store, node_name(), stop.is_set, ownership=Ownership(file, new_store))
-    elif not standby:
+        candidate = PostgresCandidate(
+            routes.store, node_name(), stop.is_set, ownership=Ownership(options.file, options.new_store)
+        )
+    elif not options.standby:
         return unlocked(MemoryStore() if routes.store is None else SqliteStore(routes.store))
     elif routes.store is None:
         raise StoreError("a standby needs a store that it can share, and the `memory` store ends with its process")
     else:
         candidate = _FolderCandidate(routes.store)
     forget_earlier_routes()
-    ports, store = StandbyPorts(routes.listeners, acceptors, bound), None
+    ports = StandbyPorts(pending)
     try:
         with closing(candidate):
-            store = await _wait(routes.site, candidate, unlocked, ports, stop)
+            return await _wait(routes.site, candidate, unlocked, ports, stop)
     finally:
         await ports.stop_answering()
-        if store is None:
-            ports.release()
-    return store
 
 
 async def _wait(

@@ -2,36 +2,29 @@
 
 import asyncio
 import functools
-import socket
 import sys
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from fastapi import FastAPI
 from fastapi.responses import JSONResponse
 
 from adapters.http.server.server import HttpServer
-from adapters.transport.tls import TlsAcceptor
-from gateway.listeners.sockets import CannotListen, bind, describe
+from gateway.listeners.sockets import CannotListen, PendingListeners, bind, describe
 from gateway.routes.model import Listener, Protocol
 
 
 class StandbyPorts:
     """The ports of a node that waits for the store.
 
-    It binds into `bound`, from where the site takes the sockets, so that no other node can get a port in between.
+    It binds into `pending`, from where the site takes the sockets, so that no other node can get a port in between.
     """
 
-    def __init__(
-        self,
-        listeners: Iterable[Listener],
-        acceptors: Mapping[Listener, TlsAcceptor],
-        bound: dict[Listener, socket.socket],
-    ) -> None:
-        self._listeners = tuple(listeners)
+    def __init__(self, pending: PendingListeners) -> None:
+        self._listeners = pending.routes.listeners
         self._web = [listener for listener in self._listeners if listener.protocol is Protocol.HTTP]
-        self._acceptors = acceptors
-        self._bound = bound
+        self._acceptors = pending.acceptors
+        self._bound = pending.sockets
         self._servers: list[HttpServer] = []
 
     def take_all(self) -> str:
@@ -53,9 +46,6 @@ class StandbyPorts:
     async def stop_answering(self) -> None:
         servers, self._servers = self._servers, []
         await asyncio.gather(*(server.close() for server in servers))
-
-    def release(self) -> None:
-        self._unbind(self._listeners)
 
     def _bind(self, listeners: Iterable[Listener]) -> str:
         """All or none, or two nodes on one machine could each keep a port that the other needs."""

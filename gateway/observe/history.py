@@ -2,6 +2,7 @@
 
 import asyncio
 from array import array
+from collections import deque
 from typing import Final
 
 from msgspec import Struct
@@ -31,21 +32,13 @@ class Series(Struct):
     series: dict[str, list[float]]
 
 
-class _Ring:
-    def __init__(self, step_seconds: int) -> None:
-        self.step_seconds = step_seconds
-        self.rows: list[array[float]] = []  # each the time, and then a figure for each name
-
-    def add(self, row: list[float]) -> None:
-        self.rows.append(array("d", row))
-        del self.rows[:-POINTS]
-
-
 class Timeline:
     """Turns readings into points. A coarse point has the mean of its samples' rates, and the peak of their levels."""
 
     def __init__(self) -> None:
-        self._fine, self._coarse = _Ring(SAMPLE_SECONDS), _Ring(COARSE_SECONDS)
+        # Each row is the time, and then a figure for each name.
+        self._fine: deque[array[float]] = deque(maxlen=POINTS)
+        self._coarse: deque[array[float]] = deque(maxlen=POINTS)
         self._gathered: list[list[float]] = []
         self._before: tuple[float, dict[str, float]] | None = None
 
@@ -57,19 +50,19 @@ class Timeline:
         # A count falls when its queue or link goes.
         rates = [max(reading[name] - before[1][name], 0) / (now - before[0]) for name in _COUNTS]
         row = [now, *rates, *(reading[name] for name in _NAMES[len(_COUNTS) :])]
-        self._fine.add(row)
+        self._fine.append(array("d", row))
         self._gathered.append(row)
         if len(self._gathered) * SAMPLE_SECONDS >= COARSE_SECONDS:
-            self._coarse.add(_summary(self._gathered))
+            self._coarse.append(array("d", _summary(self._gathered)))
             self._gathered = []
 
     def past(self, seconds: int, now: float, wall: float) -> Series:
         """Times are told by the wall clock as it stands, so one that was set meanwhile bends no chart."""
-        is_fine = seconds <= SAMPLE_SECONDS * POINTS or len(self._fine.rows) < POINTS
-        ring = self._fine if is_fine else self._coarse
-        rows = [row for row in ring.rows if row[0] >= now - seconds]
+        is_fine = seconds <= SAMPLE_SECONDS * POINTS or len(self._fine) < POINTS
+        ring, step_seconds = (self._fine, SAMPLE_SECONDS) if is_fine else (self._coarse, COARSE_SECONDS)
+        rows = [row for row in ring if row[0] >= now - seconds]
         series = {name: [round(row[column], 2) for row in rows] for column, name in enumerate(_NAMES, 1)}
-        return Series(ring.step_seconds, [round(row[0] - now + wall, 1) for row in rows], series)
+        return Series(step_seconds, [round(row[0] - now + wall, 1) for row in rows], series)
 
 
 class Sampler:

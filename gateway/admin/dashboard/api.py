@@ -5,14 +5,16 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Final
 
+import msgspec
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 
-from adapters.http.errors import json_response
+from adapters.http.errors import Failure, invalid, json_response
 from broker.inspect.scope import Scope
-from gateway.admin.auth import AdminAuth
-from gateway.admin.dashboard.login import login_routes
+from broker.model.identity import Credentials, Identity
+from gateway.admin.auth import AdminAuth, check_monitor, without_password_prompt
 from gateway.admin.dashboard.peek import peek_queue, peek_stream
 from gateway.admin.site import Site
+from gateway.auth.dashboard_sessions import LIFETIME_SECONDS, PROOF_HEADER
 from gateway.observe.history import COARSE_SECONDS, POINTS
 
 _FOLDER: Final = Path(__file__).with_name("static")
@@ -22,12 +24,17 @@ _POLICY: Final = (
     "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
 )
 _HEADERS: Final = {"Content-Security-Policy": _POLICY, "X-Content-Type-Options": "nosniff", "Cache-Control": "no-cache"}
+_SESSION_ROUTE: Final = "/dashboard/session"
+_MOST_BYTES: Final = 64 << 10
+_TOO_LARGE: Final = f"a login may have at most {_MOST_BYTES} bytes"
+_MALFORMED: Final = 'a login must be JSON: {"user": "…", "password": "…"}'
+_PRIVATE: Final = {"Cache-Control": "no-store"}
 
 
 def routes(site: Site, auth: AdminAuth) -> APIRouter:
     router = APIRouter(include_in_schema=False)
     router.include_router(_file_routes())
-    router.include_router(login_routes(site, auth))
+    router.include_router(_login_routes(site, auth))
 
     @router.get("/dashboard/history", dependencies=[Depends(auth.monitor)])
     async def history(seconds: Annotated[int, Query(ge=1, le=COARSE_SECONDS * POINTS)]) -> Response:
@@ -87,3 +94,71 @@ def _files() -> dict[str, tuple[bytes, str]]:
     paths = [path for path in _FOLDER.rglob("*") if path.suffix in _TYPES]
     contents = {path.relative_to(_FOLDER).as_posix(): path.read_bytes() for path in paths}
     return {name: (content, f'"{hashlib.sha256(content).hexdigest()[:16]}"') for name, content in contents.items()}
+
+
+class _Credentials(msgspec.Struct):
+    user: str
+    password: str
+
+
+def _login_routes(site: Site, auth: AdminAuth) -> APIRouter:
+    """Logging in to the dashboard and out of it."""
+    router = APIRouter()
+    sessions = site.sessions
+
+    @router.get(_SESSION_ROUTE)
+    async def describe(request: Request) -> Response:
+        try:
+            scope = await auth.monitor_scope(request)
+        except Failure:
+            scope = None
+        who = scope.who if scope else None
+        description = {
+            "user": who and who.user,
+            "role": who and ("admin" if who.may_administer else "monitor"),
+            "is_limited": scope is not None and not scope.is_site_wide,
+            "is_open": site.authenticator.is_open,
+            "has_logged_in": sessions.find(request) is not None,
+        }
+        return json_response(description, headers=_PRIVATE)
+
+    @router.post(_SESSION_ROUTE)
+    async def log_in(request: Request) -> Response:
+        _check_sender(request)
+        if site.authenticator.is_open:
+            raise invalid("this site needs no login")
+        who = check_monitor(await _identify(site, request))
+        sessions.end(request)
+        cookie, proof = sessions.open(who)
+        response = json_response({"proof": proof}, headers=_PRIVATE)
+        # Behind a proxy that ends TLS, only the origin tells that the browser speaks it.
+        is_secure = request.url.scheme == "https" or request.headers.get("origin", "").startswith("https:")
+        response.set_cookie(
+            sessions.cookie_name(request), cookie, LIFETIME_SECONDS, secure=is_secure, httponly=True, samesite="strict"
+        )
+        return response
+
+    @router.delete(_SESSION_ROUTE)
+    async def log_out(request: Request) -> Response:
+        _check_sender(request)
+        sessions.end(request)
+        response = json_response({}, headers=_PRIVATE)
+        response.delete_cookie(sessions.cookie_name(request))
+        return response
+
+    return router
+
+
+def _check_sender(request: Request) -> None:
+    if PROOF_HEADER not in request.headers:
+        raise Failure(403, "denied", f"this is for the dashboard, which sends the header {PROOF_HEADER}")
+
+
+async def _identify(site: Site, request: Request) -> Identity:
+    try:
+        given = await site.request_limits.read(request, _Credentials, _MOST_BYTES)
+    except Failure as failure:  # its own text could quote the password
+        raise Failure(failure.status, failure.code, _TOO_LARGE if failure.status == 413 else _MALFORMED) from None
+    host, port = request.client or ("unknown", 0)
+    with without_password_prompt():
+        return await site.broker.identify(Credentials(given.user or None, given.password.encode(), f"{host}:{port}"))

@@ -14,7 +14,7 @@ from broker.model.settings import BUILT_IN_EXCHANGES, CLASSIC, TOPIC_EXCHANGE
 from broker.model.topic_syntax import REST
 from gateway.admin.rabbitmq_api import listing, shapes
 from gateway.admin.rabbitmq_api.calls import Call, Endpoints, Json, Needs, describe, not_found, owned_by_file
-from gateway.admin.rabbitmq_api.changes import Changes, check_may_permit, file_gives_rights, hash_password
+from gateway.admin.rabbitmq_api.changes import Changes, apply_one, check_may_permit, file_gives_rights, hash_password
 from gateway.admin.rabbitmq_api.forms import PermissionForm, TopicPermissionForm, UserForm, VhostForm
 from gateway.admin.site import Site
 from gateway.auth.authenticator import OPEN_DESPITE_USERS
@@ -59,8 +59,7 @@ async def show_vhost(call: Call) -> Response:
 
 @endpoints.on("PUT vhosts/{vhost}")
 async def set_vhost(call: Call) -> Response:
-    form, changes = call.read(VhostForm), Changes(call.site, call.scope)
-    form.name = call.path["vhost"]
+    form, changes = call.read(VhostForm, name=call.path["vhost"]), Changes(call.site, call.scope)
     if unsupported := unsupported_in(form):
         raise invalid(f"a vhost here has no setting `{unsupported[0]}`")
     is_new = changes.vhost(form)
@@ -101,9 +100,7 @@ def _vhost(call: Call, name: str) -> Json:
         "tracing": False,
         "protected_from_deletion": name in site.routes.vhosts,
         "cluster_state": {shapes.node_name(site): "running"},
-        "messages": totals.ready + totals.unacknowledged,
-        "messages_ready": totals.ready,
-        "messages_unacknowledged": totals.unacknowledged,
+        **shapes.message_counts(totals),
         "route_file": name in site.routes.vhosts,
     }
 
@@ -162,8 +159,7 @@ async def show_user(call: Call) -> Response:
 @endpoints.on("PUT users/{user}")
 async def set_user(call: Call) -> Response:
     call.scope.check_site()  # before the costly hash
-    form = call.read(UserForm)
-    form.name = call.path["user"]
+    form = call.read(UserForm, name=call.path["user"])
     if form.limits:
         raise invalid("a user here has no `limits`")
     await hash_password(call.site, form)
@@ -227,11 +223,7 @@ async def show_permission(call: Call) -> Response:
 
 @endpoints.on("PUT permissions/{vhost}/{user}")
 async def set_permission(call: Call) -> Response:
-    form, changes = call.read(PermissionForm), Changes(call.site, call.scope)
-    form.user, form.vhost = call.path["user"], call.path["vhost"]
-    is_new = changes.permission(form)
-    changes.apply()
-    return await call.done(is_new)
+    return await apply_one(call, Changes.permission, call.read(PermissionForm, **call.path))
 
 
 @endpoints.on("DELETE permissions/{vhost}/{user}")
@@ -253,11 +245,7 @@ async def show_topic_permissions(call: Call) -> Response:
 
 @endpoints.on("PUT topic-permissions/{vhost}/{user}")
 async def set_topic_permission(call: Call) -> Response:
-    form, changes = call.read(TopicPermissionForm), Changes(call.site, call.scope)
-    form.user, form.vhost = call.path["user"], call.path["vhost"]
-    is_new = changes.topic_permission(form)
-    changes.apply()
-    return await call.done(is_new)
+    return await apply_one(call, Changes.topic_permission, call.read(TopicPermissionForm, **call.path))
 
 
 @endpoints.on("DELETE topic-permissions/{vhost}/{user}", "DELETE topic-permissions/{vhost}/{user}/{exchange}")

@@ -7,6 +7,7 @@ from enum import Enum
 from typing import Any, Final, TypeVar
 
 from fastapi import Request, Response
+from msgspec import Struct, structs
 
 from adapters.http.errors import Failure, decode_json, invalid, shown
 from broker.api import LinkSession, Vhost
@@ -17,6 +18,7 @@ from broker.model.x_arguments import inequivalent
 from gateway.admin.site import Site
 
 T = TypeVar("T")
+S = TypeVar("S", bound=Struct)
 Json = dict[str, Any]
 
 MAX_BODY: Final = 1 << 20
@@ -58,8 +60,9 @@ class Call:
     def who(self) -> Identity:
         return self.scope.who
 
-    def read(self, kind: type[T]) -> T:
-        return decode(self.body, kind)
+    def read(self, kind: type[S], **names: str) -> S:
+        """The body, with the names that the path gives in place of its own."""
+        return structs.replace(decode(self.body, kind), **names)
 
     def flag(self, name: str) -> bool:
         value = self.request.query_params.get(name, "false").lower()

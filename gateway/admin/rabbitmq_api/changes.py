@@ -6,7 +6,9 @@ Nothing may be awaited between the first of them and `apply`.
 import asyncio
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
+from fastapi import Response
 from msgspec.structs import replace
 
 from adapters.http.errors import invalid, shown
@@ -32,18 +34,8 @@ from broker.model.names import RESERVED
 from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, ExchangeType, QueueSettings, Use
 from broker.model.stream_settings import STREAM, StreamSettings, name_fault
 from broker.model.x_arguments import exchange_settings, is_stream, queue_settings, stream_settings
-from gateway.admin.rabbitmq_api.calls import describe, owned_by_file, reason_of
-from gateway.admin.rabbitmq_api.forms import (
-    BindingForm,
-    ExchangeForm,
-    PermissionForm,
-    QueueForm,
-    TopicPermissionForm,
-    UserForm,
-    VhostForm,
-    table_in,
-    tags_in,
-)
+from gateway.admin.rabbitmq_api import forms
+from gateway.admin.rabbitmq_api.calls import Call, describe, owned_by_file, reason_of
 from gateway.admin.rabbitmq_api.shapes import shown_key
 from gateway.admin.site import Site
 from gateway.auth.errors import MAX_PASSWORD_BYTES, is_usable_name
@@ -51,10 +43,11 @@ from gateway.auth.stored_users import StoredRights, StoredUser, StoredVhost
 from gateway.routes.model import MAX_NAME_BYTES
 from gateway.routes.password_hashes import make_hash, read_hash
 
+F = TypeVar("F")
 _Settings = QueueSettings | StreamSettings
 
 
-async def hash_password(site: Site, form: UserForm) -> None:
+async def hash_password(site: Site, form: forms.UserForm) -> None:
     """Puts a hash in place of the form's password: the stored one if it still fits, so that nobody is disconnected."""
     if form.password is None:
         return
@@ -124,13 +117,13 @@ class Changes:
 
     # Who may enter
 
-    def vhost(self, form: VhostForm) -> bool:
+    def vhost(self, form: forms.VhostForm) -> bool:
         name, before = form.name, self._stored.vhosts.get(form.name, StoredVhost())
         self._scope.check_site()
         _check_name("vhost", name)
         given = [each for each in (form, form.metadata) if each is not None]
         description = next((each.description for each in given if each.description is not None), before.description)
-        tags = next((tags_in(each.tags) for each in given if each.tags is not None), before.tags)
+        tags = next((forms.tags_in(each.tags) for each in given if each.tags is not None), before.tags)
         if name not in self._site.routes.vhosts:
             self._vhosts[name] = StoredVhost(description, tags)
         elif StoredVhost(description, tags) != before:
@@ -142,9 +135,9 @@ class Changes:
 
     def admit_maker(self, vhost: str) -> None:
         if self._site.authenticator.users.has(user := self._scope.who.user):
-            self.permission(PermissionForm(".*", ".*", ".*", user, vhost))
+            self.permission(forms.PermissionForm(".*", ".*", ".*", user, vhost))
 
-    def user(self, form: UserForm) -> bool:
+    def user(self, form: forms.UserForm) -> bool:
         """After `hash_password`. What the form leaves out stays as it is."""
         name, before = form.name, self._stored.users.get(form.name, StoredUser())
         self._scope.check_site()  # a user's name holds on the whole site
@@ -158,18 +151,18 @@ class Changes:
             raise invalid(f"the `password_hash` of the user {shown(name)} cannot be used: {error}") from None
         password_hash = before.password_hash if form.password_hash is None else form.password_hash
         self._users[name] = replace(
-            before, password_hash=password_hash, tags=before.tags if form.tags is None else tags_in(form.tags)
+            before, password_hash=password_hash, tags=before.tags if form.tags is None else forms.tags_in(form.tags)
         )
         return name not in self._stored.users
 
-    def permission(self, form: PermissionForm) -> bool:
+    def permission(self, form: forms.PermissionForm) -> bool:
         before = self._rights_before(form.user, form.vhost)
         for right in ("configure", "write", "read"):
             _check_expression(right, form.user, getattr(form, right))
         self._rights[form.user, form.vhost] = replace(before, names=Permission(form.configure, form.write, form.read))
         return before.names is None
 
-    def topic_permission(self, form: TopicPermissionForm) -> bool:
+    def topic_permission(self, form: forms.TopicPermissionForm) -> bool:
         before = self._rights_before(form.user, form.vhost)
         _check_name("exchange", form.exchange)
         for right in ("write", "read"):
@@ -183,9 +176,9 @@ class Changes:
 
     # What routes and holds messages
 
-    def exchange(self, form: ExchangeForm) -> bool:
+    def exchange(self, form: forms.ExchangeForm) -> bool:
         name, what, vhost = form.name, describe("exchange", form.name, form.vhost), self._existing(form.vhost)
-        arguments = table_in(form.arguments, f"the arguments of {what}")
+        arguments = forms.table_in(form.arguments, f"the arguments of {what}")
         settings = exchange_settings(what, form.type, form.durable, form.auto_delete, form.internal, arguments)
         if not name:
             raise Refused(Reason.DENIED, "operation not permitted on the default exchange")
@@ -200,9 +193,9 @@ class Changes:
         self._exchanges[form.vhost, name] = settings
         return True
 
-    def queue(self, form: QueueForm) -> bool:
+    def queue(self, form: forms.QueueForm) -> bool:
         name, what, vhost = form.name, describe("queue", form.name, form.vhost), self._existing(form.vhost)
-        arguments = ({"x-queue-type": form.type} if form.type else {}) | table_in(
+        arguments = ({"x-queue-type": form.type} if form.type else {}) | forms.table_in(
             form.arguments, f"the arguments of {what}"
         )
         read = stream_settings if is_stream(arguments) else queue_settings
@@ -224,9 +217,9 @@ class Changes:
         self._queues[form.vhost, name] = settings
         return True
 
-    def binding(self, form: BindingForm) -> Binding:
+    def binding(self, form: forms.BindingForm) -> Binding:
         where, vhost, key = form.vhost, self._existing(form.vhost), text_bytes(form.routing_key or "")
-        arguments = table_in(form.arguments, "the arguments of a binding")
+        arguments = forms.table_in(form.arguments, "the arguments of a binding")
         binding = Binding(form.source, form.destination, key, form.destination_type == "exchange", arguments)
         if form.destination_type not in ("queue", "exchange"):
             raise invalid(f"`destination_type` must be queue or exchange, not {shown(form.destination_type)}")
@@ -283,6 +276,14 @@ class Changes:
                 )
             return True
         return (where, name) in self._queues or (vhost is not None and name in vhost.streams)
+
+
+async def apply_one(call: Call, add: Callable[[Changes, F], bool], form: F) -> Response:
+    """Answers a PUT of one thing. `add` is the method of `Changes` for its form."""
+    changes = Changes(call.site, call.scope)
+    is_new = add(changes, form)
+    changes.apply()
+    return await call.done(is_new)
 
 
 def _is_from_file(vhost: Vhost, binding: Binding) -> bool:

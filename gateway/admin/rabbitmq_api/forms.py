@@ -52,23 +52,21 @@ class TopicPermissionForm(Struct):
     vhost: str = ""
 
 
-class ExchangeForm(Struct):
+class _Declared(Struct):
     name: str = ""
     vhost: str = ""
+    durable: bool = False
+    auto_delete: bool = False
+    arguments: FieldTable = None
+
+
+class ExchangeForm(_Declared):
     type: str = "direct"
-    durable: bool = False
-    auto_delete: bool = False
     internal: bool = False
-    arguments: FieldTable = None
 
 
-class QueueForm(Struct):
-    name: str = ""
-    vhost: str = ""
+class QueueForm(_Declared):
     type: str | None = None
-    durable: bool = False
-    auto_delete: bool = False
-    arguments: FieldTable = None
 
 
 class BindingForm(Struct):

@@ -64,12 +64,8 @@ async def overview(call: Call) -> Response:
         "exchange_types": [{"name": kind.value, "enabled": True} for kind in ExchangeType],
         "listeners": listeners,
         "contexts": [],
-        "message_stats": shapes.message_stats(totals.published, totals.delivered, totals.acknowledged),
-        "queue_totals": {
-            "messages": totals.ready + totals.unacknowledged,
-            "messages_ready": totals.ready,
-            "messages_unacknowledged": totals.unacknowledged,
-        },
+        "message_stats": shapes.message_stats(totals),
+        "queue_totals": shapes.message_counts(totals),
         "object_totals": {
             "connections": totals.connections,
             "consumers": totals.consumers,

@@ -9,7 +9,7 @@ from msgspec import msgpack
 
 from adapters.transport.text import bytes_text, plain_value
 from broker.api import UNLIMITED
-from broker.inspect.views import BindingView, ConnectionView, ConsumerView, ExchangeView, QueueView
+from broker.inspect.views import BindingView, ConnectionView, ConsumerView, ExchangeView, QueueView, Totals
 from broker.model.names import BUFFER_SUFFIX
 from broker.model.settings import CLASSIC, Binding, ExchangeSettings, QueueSettings
 from broker.model.stream_settings import STREAM, StreamSettings
@@ -54,12 +54,10 @@ def queue(site: Site, view: QueueView) -> Json:
         "state": "running",
         "policy": None,
         "consumers": view.consumers,
-        "messages": view.ready + view.unacknowledged,
-        "messages_ready": view.ready,
-        "messages_unacknowledged": view.unacknowledged,
+        **message_counts(view),
         "message_bytes": view.ready_bytes,
         "message_bytes_ready": view.ready_bytes,
-        "message_stats": message_stats(view.published, view.delivered, view.acknowledged),
+        "message_stats": message_stats(view),
         "oldest_age_ms": view.oldest_ms,
         "dropped": view.dropped,
         "messages_dlx": 0 if dead_letters is None else dead_letters.backlog.count,
@@ -67,8 +65,16 @@ def queue(site: Site, view: QueueView) -> Json:
     }
 
 
-def message_stats(published: int, delivered: int, acknowledged: int) -> Json:
-    return {"publish": published, "deliver_get": delivered, "ack": acknowledged}
+def message_counts(of: QueueView | Totals) -> Json:
+    return {
+        "messages": of.ready + of.unacknowledged,
+        "messages_ready": of.ready,
+        "messages_unacknowledged": of.unacknowledged,
+    }
+
+
+def message_stats(of: QueueView | Totals) -> Json:
+    return {"publish": of.published, "deliver_get": of.delivered, "ack": of.acknowledged}
 
 
 def exchange_definition(vhost: str, name: str, settings: ExchangeSettings) -> Json:

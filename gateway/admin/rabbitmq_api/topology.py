@@ -17,7 +17,7 @@ from broker.model.identity import Right
 from broker.model.settings import Binding
 from gateway.admin.rabbitmq_api import listing, shapes
 from gateway.admin.rabbitmq_api.calls import Call, Endpoints, describe, not_found, owned_by_file
-from gateway.admin.rabbitmq_api.changes import Changes
+from gateway.admin.rabbitmq_api.changes import Changes, apply_one
 from gateway.admin.rabbitmq_api.forms import BindingForm, ExchangeForm, QueueForm
 
 DEFAULT_EXCHANGE: Final = "amq.default"
@@ -75,11 +75,8 @@ async def show_exchange(call: Call) -> Response:
 
 @endpoints.on("PUT exchanges/{vhost}/{name}")
 async def declare_exchange(call: Call) -> Response:
-    form, changes = call.read(ExchangeForm), Changes(call.site, call.scope)
-    form.vhost, form.name = call.path["vhost"], exchange_name(call.path["name"])
-    is_new = changes.exchange(form)
-    changes.apply()
-    return await call.done(is_new)
+    form = call.read(ExchangeForm, vhost=call.path["vhost"], name=exchange_name(call.path["name"]))
+    return await apply_one(call, Changes.exchange, form)
 
 
 @endpoints.on("DELETE exchanges/{vhost}/{name}")
@@ -111,11 +108,7 @@ async def show_queue(call: Call) -> Response:
 
 @endpoints.on("PUT queues/{vhost}/{name}")
 async def declare_queue(call: Call) -> Response:
-    form, changes = call.read(QueueForm), Changes(call.site, call.scope)
-    form.vhost, form.name = call.path["vhost"], call.path["name"]
-    is_new = changes.queue(form)
-    changes.apply()
-    return await call.done(is_new)
+    return await apply_one(call, Changes.queue, call.read(QueueForm, **call.path))
 
 
 @endpoints.on("DELETE queues/{vhost}/{name}")
