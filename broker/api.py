@@ -14,7 +14,7 @@ from broker.queues.subscription import (
     SharedWindow,
     Subscription,
 )
-from broker.routing.exchange import Exchange, LiveSubscription, Place
+from broker.routing.exchange import Exchange, LiveSubscription
 from broker.routing.publish import ROUTED, PublishResult
 from broker.routing.vhost import Vhost, identity
 from broker.runtime.in_flight import InFlightShare
@@ -24,6 +24,7 @@ from broker.session.declare import check_depth, check_not_default
 from broker.session.federation import Arrivals, Departures
 from broker.session.link_session import Depth, LinkSession
 from broker.session.login import EXPIRED, Login, Peer, check_vhost
+from broker.session.parking import Parking, ParkingResult, ReplayLink, ReplayOptions, Selection
 from broker.session.partial_bindings import bind_granted, regrant, unbind_granted
 from broker.session.session import Session
 from broker.session.stream_consumers import ConsumerGroups
@@ -71,13 +72,17 @@ __all__ = [
     "LiveSubscription",
     "Login",
     "Outcome",
+    "Parking",
+    "ParkingResult",
     "Peer",
     "Permission",
-    "Place",
     "PublishResult",
     "Queue",
     "RegexPermissions",
+    "ReplayLink",
+    "ReplayOptions",
     "Seen",
+    "Selection",
     "Session",
     "SharedWindow",
     "Stream",

@@ -17,6 +17,7 @@ from broker.restore import restore
 from broker.routing.exchange import Place
 from broker.routing.vhost import Vhost
 from broker.runtime.context import Context
+from broker.runtime.trace_log import LinkTrace
 from broker.session.admin_session import AdminSession
 from broker.session.link_session import LinkSession
 from broker.session.login import Login, check_vhost
@@ -26,15 +27,19 @@ from broker.session.stream_consumers import ConsumerGroups
 from broker.store import Store, StoreError
 from broker.store.compaction import keep_store_small
 from broker.store.dedup import DedupWindow
+from broker.store.snapshot import Snapshot
 
 log = logging.getLogger("crossdock.broker")
 
 _TICK_SECONDS: Final = 0.25
 _TICKS_PER_REPORT: Final = 40
 _CLOCK_STEP_MS: Final = 5000
+_COMMITS_IN_A_SLICE: Final = 4  # of a snapshot
 
 
 class Broker:
+    """One site's core: its vhosts, its store and its sessions."""
+
     def __init__(self, context: Context, vhosts: Collection[str], authenticator: IdentityProvider) -> None:
         self.site = context.site
         self.limits = context.limits
@@ -45,6 +50,7 @@ class Broker:
         self.store_id = context.journal.state.store_id
         # Resolves when the store can no longer be trusted. Nothing more is confirmed then, and the process must end.
         self.failure = context.journal.failure
+        self.is_stored = context.journal.store.status().kind != "memory"  # what it confirms outlasts the process
         self.context = context
         self._authenticator = authenticator
         # A client may hold its identity between login and admission, across a change of users.
@@ -101,6 +107,14 @@ class Broker:
             session.close()
         self.drops.report()
         await self.context.close()
+
+    def fail(self, error: Exception) -> None:
+        """For an error that leaves the core in doubt. It resolves `failure`."""
+        self.context.journal.fail(error)
+
+    def snapshot(self) -> Snapshot:
+        """For a backup."""
+        return Snapshot(self.context.journal, _COMMITS_IN_A_SLICE * self.backpressure.commit_bytes)
 
     def serve(self, vhosts: Collection[str]) -> None:
         """From now on only these admit clients."""
@@ -183,6 +197,9 @@ class Broker:
         self, window: DedupWindow | None, owner: str, settings: DedupSettings | None
     ) -> DedupWindow | None:
         return self.context.dedup.change(window, owner, settings)
+
+    def link_trace(self, vhost: str, link: str) -> LinkTrace:
+        return LinkTrace(self.context.trace, vhost, link)
 
     def consumer_groups(self, kind: str) -> ConsumerGroups:
         """One protocol's consumers of streams, with the durable ones of the last run. Call it once for a kind."""

@@ -99,15 +99,15 @@ class HeldQueue:
 
     def put(self, arrivals: list[tuple[Delivery, int]], is_passed_on: bool) -> None:
         self.open()
-        now, state = self._broker.clock.now(), self._broker.context.journal.state
+        now = self._broker.clock.now()
         for delivery, arrived_at in arrivals:
             message = delivery.message
             if message.ttl_ms > 0:
                 message = replace(message, ttl_ms=max(message.ttl_ms - (now - arrived_at), 0), amended=True)
-            self._session.send_to_queue(self._name, message)
+            serial = self._session.hold(self._name, message)
             if is_passed_on:
-                self._entries[delivery.serial] = state.last_serial
-                self._expected.add(state.last_serial)
+                self._entries[delivery.serial] = serial
+                self._expected.add(serial)
 
     def set_credit(self, window: int) -> None:
         if (subscription := self._subscription) is None:
@@ -201,7 +201,7 @@ class HoldingSource:
         self._loop = asyncio.get_running_loop()
         self._held = HeldQueue(broker, session, link, self._pass_on, self.failed)
         # The memory store is less safe than the remote, whatever that counts.
-        self._is_watching = broker.context.journal.store.status().kind != "memory"
+        self._is_watching = broker.is_stored
         self._unstored: dict[int, tuple[Delivery, int]] = {}  # unsettled at the remote, each with when it arrived
         self._window = 0  # that the link allows
         self._stored_at_resume = 0

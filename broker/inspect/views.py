@@ -16,6 +16,7 @@ from broker.routing.vhost import Vhost
 from broker.session.link_session import Depth
 from broker.session.session import Session
 from broker.store.dedup import DedupWindow
+from broker.store.pages import Entry
 from broker.streams.stream import Stream
 
 _OF_A_STREAM: Final = QueueSettings(kind=STREAM, keep_all=True)
@@ -160,6 +161,11 @@ def stream(broker: Broker, vhost: str, name: str) -> QueueView | None:
 
 def queue_or_stream(broker: Broker, vhost: str, name: str) -> QueueView | None:
     return queue(broker, vhost, name) or stream(broker, vhost, name)
+
+
+async def peek(broker: Broker, queue: QueueView, start: int, count: int) -> list[Entry]:
+    """Its waiting messages from this position on, in the order of delivery."""
+    return await broker.vhosts[queue.vhost].queues[queue.name].peek(start, count)
 
 
 def streams_as_queues(broker: Broker, vhost: str | None = None) -> Iterator[QueueView]:

@@ -183,3 +183,24 @@ def _encodable(value: Any) -> Any:
     if isinstance(value, str):
         return value.encode(errors="backslashreplace").decode()
     return [_encodable(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+class LinkTrace:
+    """Records in the trace log what one of this site's links does with messages."""
+
+    def __init__(self, log: TraceLog, vhost: str, link: str) -> None:
+        self._log = log
+        self._vhost = vhost
+        self._link = link
+
+    def sent(self, names: Sequence[Name], peer: str) -> None:
+        self._log.note(SENT, self._vhost, names, link=self._link, peer=peer)
+
+    def settled(self, names: Sequence[Name]) -> None:
+        self._log.note(SETTLED, self._vhost, names, link=self._link)
+
+    def duplicate(self, name: Name, peer: str = "") -> None:
+        self._log.note(DUPLICATE, self._vhost, (name,), link=self._link, peer=peer)
+
+    def dropped(self, name: Name, reason: str) -> None:
+        self._log.note(DROPPED, self._vhost, (name,), link=self._link, reason=reason)

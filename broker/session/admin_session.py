@@ -8,12 +8,15 @@ from msgspec.structs import replace
 from broker.access.authorizer import Authorizer
 from broker.access.user_state import UserState
 from broker.model.identity import Identity
-from broker.model.settings import Binding, ExchangeSettings, QueueSettings, Use
+from broker.model.message import Message
+from broker.model.settings import BUILT_IN_EXCHANGES, TOPIC_EXCHANGE, Binding, ExchangeSettings, QueueSettings, Use
 from broker.model.stream_settings import StreamSettings
+from broker.model.topic_syntax import REST
 from broker.routing.vhost import Vhost, identity
 from broker.runtime.context import Context
 from broker.session import renaming
 from broker.session.declare import TopologySession
+from broker.session.parking import Parking
 
 
 class AdminSession(TopologySession):
@@ -57,6 +60,41 @@ class AdminSession(TopologySession):
             is_bound = source is not None and source.bindings.get(identity(edge.binding)) is edge
             if is_bound and not edge.is_from_file and not edge.is_stored:
                 self._vhost.unbind(edge)
+
+    # An operator's orders
+
+    def parking(self, queue: str, user: str) -> Parking:
+        """For a queue that exists. The trace names `user` for what is replayed or dropped."""
+        return Parking(self._context, self._vhost, self._vhost.queues[queue], user)
+
+    def prune(self, name: str, is_exchange: bool) -> None:
+        """Delete what has left the route file. A queue's dead letters that still wait go on without it."""
+        vhost = self._vhost
+        if is_exchange:
+            if name in vhost.exchanges:  # else it was auto-deleted with a queue
+                vhost.delete_exchange(vhost.exchanges[name])
+        elif name in vhost.streams:
+            vhost.delete_stream(vhost.streams[name])
+        else:
+            vhost.delete_queue(vhost.queues[name])
+
+    def clear(self) -> int:
+        """Delete all that the vhost holds, since it is deleted itself. Returns how many messages that was."""
+        vhost = self._vhost
+        for buffer in self.federated_buffers():
+            self.close_downstream(buffer)
+        count = sum(vhost.delete_queue(queue) for queue in list(vhost.queues.values()) if not queue.is_deleted)
+        count += sum(vhost.delete_stream(stream) for stream in list(vhost.streams.values()))
+        for exchange in list(vhost.exchanges.values()):
+            for edge in list(exchange.bindings.values()):
+                vhost.unbind(edge)
+            if exchange.name not in BUILT_IN_EXCHANGES:
+                vhost.delete_exchange(exchange)
+        for retained in vhost.retained.match(REST):
+            vhost.retained.set(vhost.retained.versioned(Message(TOPIC_EXCHANGE, retained.key, b"", retain=True)))
+            self._context.drops.count("vhost deleted")
+            count += 1
+        return count
 
     # What links keep here
 

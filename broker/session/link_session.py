@@ -107,6 +107,11 @@ class LinkSession(Session):
             _displace_reply_exchange(message)
         return self.streams.append(stream, message, is_sent_again=True).outcome
 
+    def hold(self, queue: str, message: Message) -> int:
+        """Keep a message that the link has taken from a remote. Returns its serial in the queue."""
+        self.send_to_queue(queue, message)
+        return self._context.journal.state.last_serial
+
     def check_writable(self, queue: str | None, exchange: str | None) -> None:
         """So that a link which could deliver nothing says so before its first message."""
         if queue is not None:

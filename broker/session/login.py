@@ -49,6 +49,7 @@ class Login:
     ) -> None:
         self.authorizer = Authorizer(vhost, account, who, client, is_link)
         self.account = account
+        self.is_link = is_link
         self.has_expired = False  # or it was dismissed
         self.ending = EXPIRED  # why, for the client
         self.is_revoked = False  # the login would not be accepted again

@@ -99,6 +99,12 @@ class Session(TopologySession):
     def check_rights(self, message: Message) -> None:
         self._authorizer.check_message(message)
 
+    def check_queue(self, right: Right, name: str) -> None:
+        self._authorizer.check_queue(right, name)
+
+    def check_reply_address(self, message: Message) -> None:
+        self._authorizer.check_reply_address(message)
+
     def check_address(self, exchange: str, key: bytes) -> None:
         self._authorizer.check_address(exchange, key)
 

@@ -283,7 +283,7 @@ def _enforce_on(users: Users, session: Session) -> None:
         return
     if who == before:
         return
-    if login.authorizer.is_link and (who.grants, who.sites, who.publish_rate) != (
+    if login.is_link and (who.grants, who.sites, who.publish_rate) != (
         before.grants,
         before.sites,
         before.publish_rate,

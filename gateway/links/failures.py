@@ -1,7 +1,6 @@
 """What becomes of the messages that a link does not get through, and what the trace records of them all."""
 
 from collections.abc import Container, Iterable
-from typing import Final
 
 from msgspec.structs import replace
 
@@ -10,15 +9,13 @@ from adapters.link.steps import Stop, StopAction
 from broker.api import Broker
 from broker.model.dead_letter import PARKED_BY
 from broker.model.message import FederationKind
+from broker.model.parking import REPLY_MARK
 from broker.model.settings import TOPIC_EXCHANGE
 from broker.model.trace_ids import traced_id
-from broker.runtime import trace_log
 from gateway.links.dedup import REPEAT
 from gateway.links.replays import direction_of
 from gateway.links.state import LinkState
 from gateway.routes.model import Shovel, Unroutable
-
-REPLY_MARK: Final = " reply"  # after the direction in `PARKED_BY`
 
 
 class FailureHandler:
@@ -31,7 +28,7 @@ class FailureHandler:
         self, broker: Broker, shovel: Shovel, link_state: LinkState, source_info: SourceInfo, replays: Container[int]
     ) -> None:
         self.peer = ""  # where the destination is
-        self._trace = broker.context.trace
+        self._trace = broker.link_trace(shovel.vhost, shovel.name)
         self._shovel = shovel
         self._link_state = link_state
         self._source_site = source_info.place.site
@@ -39,28 +36,26 @@ class FailureHandler:
         self._replays = replays
 
     def sent(self, rewritten: list[Delivery]) -> None:
-        names = [delivery.message.id for delivery in rewritten]
-        self._trace.note(trace_log.SENT, self._shovel.vhost, names, link=self._shovel.name, peer=self.peer)
+        self._trace.sent([delivery.message.id for delivery in rewritten], self.peer)
 
     def settled(self, deliveries: Iterable[Delivery]) -> None:
-        names = [traced_id(delivery.message, delivery.serial, self._store) for delivery in deliveries]
-        self._trace.note(trace_log.SETTLED, self._shovel.vhost, names, link=self._shovel.name)
+        self._trace.settled([traced_id(delivery.message, delivery.serial, self._store) for delivery in deliveries])
 
     def stop(self, delivery: Delivery, stop: Stop) -> None:
         if stop is REPEAT:
             self._link_state.count_duplicate()
-            self._trace_one(trace_log.DUPLICATE, delivery)
+            self._trace.duplicate(self._name(delivery))
         elif stop.action is StopAction.PARK or delivery.serial in self._replays:
             self._park(delivery, stop.reason)
         else:
             self._link_state.drop(stop.reason, stop.is_routine)
-            self._trace_one(trace_log.DROPPED, delivery, stop.reason)
+            self._trace.dropped(self._name(delivery), stop.reason)
 
     def nacked(self, delivery: Delivery, nack: Nack) -> None:
         to, reason = self._shovel.destination, nack.text or nack.reason.value
         if nack.reason is NackReason.DUPLICATE:
             self._link_state.counters.duplicates += 1
-            self._trace_one(trace_log.DUPLICATE, delivery, peer=self.peer)
+            self._trace.duplicate(self._name(delivery), self.peer)
         elif (
             nack.reason is NackReason.UNROUTABLE
             and to.unroutable is Unroutable.DROP
@@ -70,14 +65,14 @@ class FailureHandler:
             self._link_state.drop("unroutable", is_routine)
             if self._shovel.federating is None:
                 self._link_state.count_unheard()
-            self._trace_one(trace_log.DROPPED, delivery, reason)
+            self._trace.dropped(self._name(delivery), reason)
         else:
             self._park(delivery, reason)
 
     def _park(self, delivery: Delivery, reason: str) -> None:
         message = delivery.message
         if not message.id:  # it keeps the id that it has had, or would have had, beyond this link
-            message = replace(message, minted=traced_id(message, delivery.serial, self._store))
+            message = replace(message, minted=self._name(delivery))
         direction = direction_of(self._shovel)
         if (
             direction
@@ -89,6 +84,5 @@ class FailureHandler:
             message = replace(message, added={**(message.added or {}), PARKED_BY: direction})
         self._link_state.park(message, self._source_site, reason)
 
-    def _trace_one(self, kind: int, delivery: Delivery, reason: str = "", peer: str = "") -> None:
-        name = traced_id(delivery.message, delivery.serial, self._store)
-        self._trace.note(kind, self._shovel.vhost, (name,), link=self._shovel.name, peer=peer, reason=reason)
+    def _name(self, delivery: Delivery) -> bytes:
+        return traced_id(delivery.message, delivery.serial, self._store)

@@ -48,10 +48,10 @@ class Replays:
 
     def open(self) -> None:
         """Unless its queue is yet to be made, or is being read already."""
-        queue, vhost = replay_queue(self._shovel), self._broker.vhosts.get(self._shovel.vhost)
-        if self._claimant is not None or vhost is None or queue not in vhost.queues:
+        queue, vhost = replay_queue(self._shovel), self._shovel.vhost
+        if self._claimant is not None or not self._broker.admin(vhost).has_queue(queue):
             return
-        self._session = self._session or self._broker.connect_site(vhost.name)
+        self._session = self._session or self._broker.connect_site(vhost)
         claimant = QueueClaim(
             self._broker, BYTES_IN_FLIGHT, self._broker.after_commit, self._pass_on, self._lost, self._ended
         )

@@ -1,4 +1,4 @@
-"""What a parked message or dead letter looks like when it sets out again."""
+"""Correcting a parked message or dead letter as it is replayed."""
 
 from typing import Annotated, Any, Final
 
@@ -8,20 +8,20 @@ from msgspec.structs import replace
 from adapters.http.convert import MAX_PROPERTIES
 from adapters.http.errors import Failure, invalid, shown
 from adapters.transport.text import text_bytes
-from broker.model.dead_letter import PARKED_BY, PARKED_REASON
 from broker.model.message import MAX_KEY, Message
+from broker.model.parking import HISTORY_HEADERS
 from broker.model.properties import NEUTRAL, encode_neutral, properties_of
 from broker.model.sender_headers import USER_HEADER, demote_user_id, set_stamp
 
-# With its history, a message that died again could be taken for one in a cycle, and be dropped.
-_HISTORY: Final = ("x-death", "x-first-death-", "x-last-death-", PARKED_REASON, PARKED_BY)
-_SITES_OWN: Final = (*_HISTORY, "x-crossdock-")
+_SITES_OWN: Final = (*HISTORY_HEADERS, "x-crossdock-")
 _LONGEST_NAME: Final = 255
 
 Number = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 
 
 class Change(Struct, forbid_unknown_fields=True):
+    """An operator's correction."""
+
     body: str | None = None
     body_base64: bytes | None = None
     key: str | None = None
@@ -45,11 +45,6 @@ class Change(Struct, forbid_unknown_fields=True):
                 raise invalid(f"a header's name must have from 1 to {_LONGEST_NAME} bytes")
             if name.strip().lower().startswith(_SITES_OWN):
                 raise invalid(f"the header {shown(name)} is the site's own, and cannot be changed")
-
-
-def without_history(message: Message) -> Message:
-    added = {name: value for name, value in (message.added or {}).items() if not name.startswith(_HISTORY)}
-    return replace(message, added=added or None, path=(), federation_header=None)
 
 
 def corrected(message: Message, change: Change, user: str) -> Message:

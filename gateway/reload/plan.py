@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Final, Literal
 
 from broker.api import Broker
+from broker.inspect import views
 from broker.model.names import BUFFER_SUFFIX
 from broker.model.settings import DEFAULT_VHOST
 from gateway.auth.stored_users import StoredUsers
 from gateway.links.manager import Links
-from gateway.reload.risks import find_queue, warnings_for
+from gateway.reload.risks import view_of, warnings_for
 from gateway.reload.snapshot import Outline, Part, Setting
 from gateway.routes.model import Routes
 
@@ -94,15 +95,15 @@ def plan(broker: Broker, links: Links, stored: StoredUsers, routes: Routes, old:
 def taken_names(broker: Broker, new: Outline) -> Iterator[str]:
     """A name that is in use for something else cannot be taken over without losing what it holds."""
     for part in new.parts:
-        vhost = broker.vhosts.get(part.vhost or "")
-        if vhost is None or part.kind not in ("queue", "buffer", "stream"):
+        found = views.queue_or_stream(broker, part.vhost or "", part.name)
+        if found is None or part.kind not in ("queue", "buffer", "stream"):
             continue
-        queue, what = vhost.queues.get(part.name), f"{part.kind} {part.name!r} in vhost {vhost.name!r}"
-        if part.kind == "stream" and queue is not None:
+        what = f"{part.kind} {part.name!r} in vhost {found.vhost!r}"
+        if part.kind == "stream" and not found.stream:
             yield f"{what}: a queue has that name; delete or prune it first"
-        elif part.kind != "stream" and part.name in vhost.streams:
+        elif part.kind != "stream" and found.stream:
             yield f"{what}: a stream has that name; delete or prune it first"
-        elif queue is not None and not queue.is_durable:
+        elif not found.settings.durable or found.settings.exclusive:
             yield f"{what}: a client has a queue of that name which is not durable; delete it first"
 
 
@@ -131,8 +132,5 @@ def _edits(old: Mapping[str, Setting], new: Mapping[str, Setting]) -> Iterator[s
 
 
 def _depth(broker: Broker, part: Part) -> int | None:
-    vhost = broker.vhosts.get(part.vhost or "")
-    if part.kind == "stream" and vhost is not None and part.name in vhost.streams:
-        return vhost.streams[part.name].count
-    queue = find_queue(broker, part.vhost, part.name) if part.kind in ("queue", "buffer") else None
-    return None if queue is None else queue.backlog.count + queue.unsettled
+    queue = view_of(broker, part)
+    return None if queue is None else queue.messages

@@ -147,7 +147,7 @@ class Reloader:
                 await self._listeners.switch(pending)
             await self._links.start_changed()
         except Exception as error:  # the site now follows neither file, and a restart mends that
-            self._broker.context.journal.fail(error)
+            self._broker.fail(error)
             return ["internal error; the site stops"]
         self._listeners.dismiss_former()
         return errors

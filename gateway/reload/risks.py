@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
-from broker.api import Broker, Queue
+from broker.api import Broker
+from broker.inspect import views
+from broker.inspect.views import QueueView
 from broker.model.names import MQTT_QUEUES, SITE_BUFFERS, buffer_name, claimant_name
 from broker.model.settings import Overflow
 from gateway.auth.stored_users import StoredUsers
@@ -27,18 +29,20 @@ def warnings_for(
         yield from _of_removed_link(old, backlog) if old.kind == "link" else _expiry(broker, old)
 
 
-def find_queue(broker: Broker, vhost: str | None, name: str) -> Queue | None:
-    found = broker.vhosts.get(vhost or "")
-    return None if found is None else found.queues.get(name)
+def view_of(broker: Broker, part: Part) -> QueueView | None:
+    """The queue or stream that the part stands for, if it exists as that."""
+    if part.kind == "stream":
+        return views.stream(broker, part.vhost or "", part.name)
+    return views.queue(broker, part.vhost or "", part.name) if part.kind in ("queue", "buffer") else None
 
 
 def _takeovers(broker: Broker, stored: StoredUsers, part: Part) -> Iterator[str]:
     """What is new to the file may be in use already."""
     if part.kind == "user" and part.name in stored.users:
         yield f"user {part.name!r} replaces the one that was made through the management API"
-    vhost = broker.vhosts.get(part.vhost or "")
-    if part.kind == "exchange" and vhost is not None and part.name in vhost.exchanges and "type" in part.settings:
-        now, then = vhost.exchanges[part.name].settings.type.value, part.settings["type"].text
+    exchange = views.exchange(broker, part.vhost or "", part.name) if part.kind == "exchange" else None
+    if exchange is not None and "type" in part.settings:
+        now, then = exchange.settings.type.value, part.settings["type"].text
         if now != then:
             yield f"exchange {part.name!r} exists with the type `{now}`, and its bindings will match as `{then}`"
 
@@ -46,22 +50,17 @@ def _takeovers(broker: Broker, stored: StoredUsers, part: Part) -> Iterator[str]
 def _losses(broker: Broker, part: Part) -> Iterator[str]:
     """New limits hold for what waits already."""
     prefix, name = ("buffer.", buffer_name("", part.name)) if part.kind == "link" else ("", part.name)
-    vhost, queue = broker.vhosts.get(part.vhost or ""), find_queue(broker, part.vhost, name)
-    if part.kind == "stream" and vhost is not None and name in vhost.streams:
-        stream = vhost.streams[name]
-        count, size, has_new_age = stream.count, stream.size, "max_age" in part.settings
-    elif part.kind in ("queue", "link") and queue is not None:
-        count, size, has_new_age = queue.backlog.count, queue.backlog.size, False
-    else:
+    queue = views.queue(broker, part.vhost or "", name) if prefix else view_of(broker, part)
+    if queue is None or part.kind == "buffer":  # a buffer's limits are its link's
         return
     what = f"{'buffer' if prefix else part.kind} {name!r}"
     overflow = part.settings.get(f"{prefix}overflow")
     if overflow is None or overflow.text == Overflow.DROP_OLDEST.value:
-        for key, held, unit in (("max_length", count, "messages"), ("max_bytes", size, "bytes")):
+        for key, held, unit in (("max_length", queue.ready, "messages"), ("max_bytes", queue.ready_bytes, "bytes")):
             limit = part.settings.get(prefix + key)
             if limit is not None and limit.text.isdecimal() and held > int(limit.text):
                 yield f"{what} holds {held} {unit}, more than its `{key}` of {limit.text}, so the oldest are dropped"
-    if has_new_age and count:
+    if queue.stream and queue.ready and "max_age" in part.settings:
         yield f"{what} drops the messages that are older than its `max_age` of {part.settings['max_age'].text}"
 
 
@@ -69,27 +68,20 @@ def _losses_of_other_sites(broker: Broker, limits: Part) -> Iterator[str]:
     if "buffer" not in limits.settings or not limits.settings["buffer"].text.isdecimal():
         return
     limit = int(limits.settings["buffer"].text)
-    for vhost in broker.vhosts.values():
-        for name, queue in vhost.queues.items():
-            drops = name.startswith((SITE_BUFFERS, MQTT_QUEUES)) and queue.settings.overflow is Overflow.DROP_OLDEST
-            if drops and (size := queue.backlog.size) > limit:
-                yield f"buffer {name!r} holds {size} bytes, more than `limits.buffer`, so the oldest are dropped"
+    for queue in views.queues(broker, prefix=(SITE_BUFFERS, MQTT_QUEUES)):
+        if queue.settings.overflow is Overflow.DROP_OLDEST and (size := queue.ready_bytes) > limit:
+            yield f"buffer {queue.name!r} holds {size} bytes, more than `limits.buffer`, so the oldest are dropped"
 
 
 def _expiry(broker: Broker, part: Part) -> Iterator[str]:
     """Of what leaves the file, and is said to keep its messages."""
-    vhost, queue = broker.vhosts.get(part.vhost or ""), find_queue(broker, part.vhost, part.name)
-    if part.kind == "stream" and vhost is not None and (stream := vhost.streams.get(part.name)):
-        count, age_ms, fate = stream.count, stream.settings.max_age_ms, ""
-    elif part.kind in ("queue", "buffer") and queue is not None:
-        count, age_ms = queue.backlog.count, queue.settings.ttl_ms
-        fate = (
-            "" if queue.settings.dead_letter_exchange is None else "; a dead letter that no binding takes waits for one"
-        )
-    else:
+    if (queue := view_of(broker, part)) is None:
         return
-    if count and age_ms is not None:
-        what = f"{part.kind} {part.name!r} leaves the file with {counted(count, 'message')}"
+    age_ms = queue.stream.settings.max_age_ms if queue.stream else queue.settings.ttl_ms
+    if queue.ready and age_ms is not None:
+        what = f"{part.kind} {part.name!r} leaves the file with {counted(queue.ready, 'message')}"
+        is_kept = queue.settings.dead_letter_exchange is not None
+        fate = "; a dead letter that no binding takes waits for one" if is_kept else ""
         yield f"{what}, and each still expires after {duration(age_ms)}{fate}"
 
 
@@ -97,11 +89,10 @@ def _of_added_link(broker: Broker, link: Part, gone_links: list[Part]) -> Iterat
     if not (stream := _text(link, "from.stream")):
         return
     start, is_local = _text(link, "from.start"), not _text(link, "from.remote")
-    vhost = broker.vhosts.get(_text(link, "from.vhost"))
-    for cursor in vhost.cursors.all() if is_local and vhost is not None else ():
-        if (cursor.owner, cursor.stream_name) == (claimant_name("", link.name), stream):
-            yield f"link {link.name!r} has read the stream {stream!r} before, and goes on at {cursor.next}"
-            return
+    position = views.link_position(broker, _text(link, "from.vhost"), claimant_name("", link.name), stream)
+    if is_local and position is not None:
+        yield f"link {link.name!r} has read the stream {stream!r} before, and goes on at {position}"
+        return
     for gone in () if start.isdecimal() else gone_links:
         if _text(gone, "from.stream") == stream and is_local == (not _text(gone, "from.remote")):
             yield (

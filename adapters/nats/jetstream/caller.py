@@ -26,7 +26,7 @@ class Caller:
         return self.session.streams.open(self.stream_name(shown))
 
     def check(self, right: Right, stream: str) -> None:
-        self.session.login.authorizer.check_queue(right, stream)
+        self.session.check_queue(right, stream)
 
     def consumer(self, stream: Stream, name: str) -> ConsumerGroup:
         consumer = self.service.consumers.of(stream).get(name)

@@ -103,7 +103,7 @@ def _name_of(config: ConsumerConfig, names: list[str]) -> str:
 def _check_deliver_subject(caller: Caller, stream: Stream, subject: bytes) -> None:
     """It is judged as a reply subject: the user's own, or one to which it may publish."""
     probe = to_message(Publish(subject, subject, b"", b""))
-    caller.session.login.authorizer.check_reply_address(probe)
+    caller.session.check_reply_address(probe)
     if stream.config and stream in caller.session.streams.receivers(probe):
         raise ApiError(Code.DELIVER_CYCLE, "consumer deliver subject forms a cycle")
 

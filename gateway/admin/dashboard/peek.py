@@ -10,6 +10,7 @@ from adapters.http.convert import Delivery, to_delivery
 from adapters.http.errors import Failure, shown
 from adapters.transport.text import id_text
 from broker.api import Broker, Entry
+from broker.inspect import views
 from broker.model.identity import Identity, Right
 from broker.model.message import Message
 from broker.model.trace_ids import traced_id
@@ -39,12 +40,12 @@ class StreamPeek(Struct):
 
 async def peek_queue(broker: Broker, who: Identity, vhost: str, name: str, offset: int, count: int) -> Peek:
     with closing(broker.connect(who, vhost)) as session:
-        session.login.authorizer.check_queue(Right.READ, name)
-    queue = broker.vhosts[vhost].queues.get(name)
+        session.check_queue(Right.READ, name)
+    queue = views.queue(broker, vhost, name)
     if queue is None:
         raise Failure(404, "not_found", f"no queue {shown(name)} in vhost {shown(vhost)}")
-    entries = await queue.peek(offset, count)
-    return Peek(queue.backlog.count, [_waiting(broker, entry) for entry in entries])
+    entries = await views.peek(broker, queue, offset, count)
+    return Peek(queue.ready, [_waiting(broker, entry) for entry in entries])
 
 
 async def peek_stream(

@@ -4,7 +4,7 @@ import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from datetime import UTC, datetime
-from typing import Annotated, Final
+from typing import Annotated
 
 from fastapi import APIRouter, Depends
 from fastapi.responses import StreamingResponse
@@ -14,20 +14,17 @@ from adapters.http.errors import Failure
 from broker.api import Broker
 from broker.model.identity import Identity
 from broker.store import StoreError
-from broker.store.snapshot import Snapshot
 from gateway.admin.auth import AdminAuth
 from gateway.admin.site import BackupState, Site
 from gateway.backups import stream_format
 
 log = logging.getLogger("crossdock.backup")
 
-_COMMITS_IN_A_SLICE: Final = 4
-
 
 async def _stream(broker: Broker, backups: BackupState, user: str) -> AsyncGenerator[bytes]:
     writer, error = stream_format.Writer(), ""
     yield stream_format.OPENING
-    snapshot = Snapshot(broker.context.journal, _COMMITS_IN_A_SLICE * broker.backpressure.commit_bytes)
+    snapshot = broker.snapshot()
     try:
         async with aclosing(snapshot.slices()) as slices:
             async for changes in slices:

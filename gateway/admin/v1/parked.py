@@ -9,15 +9,16 @@ from msgspec import structs
 from adapters.http.convert import to_delivery
 from adapters.http.errors import Failure, invalid, json_response, shown
 from adapters.http.urls import QueryOptions, whole_number
-from broker.api import Queue, Vhost, check_vhost
+from broker.api import Parking, ParkingResult, check_vhost
+from broker.inspect import views
+from broker.inspect.queue_scans import Holding, holding_queues
 from broker.inspect.scope import Scope
 from broker.model.identity import Identity, Right
 from gateway.admin.auth import AdminAuth
 from gateway.admin.docs import body_like, options
 from gateway.admin.site import Site
-from gateway.parking.inspect import Filter, case_of, entry_with, listed
-from gateway.parking.queues import Holding, holding_queues
-from gateway.parking.replay import Choice, ReplayChoice, Result, Work
+from gateway.parking.inspect import Filter, case_of, listed
+from gateway.parking.replay import Choice, ReplayChoice
 from gateway.routes.problems import did_you_mean
 
 log = logging.getLogger("crossdock.links")
@@ -59,7 +60,7 @@ def routes(site: Site, auth: AdminAuth) -> APIRouter:
     )
     async def messages(request: Request, scope: Annotated[Scope, monitor]) -> Response:
         options = QueryOptions(request, ("queue", "vhost", "offset", "limit", "older_than", *_TEXT_FILTERS))
-        _, queue = _find(site, scope, options.text("vhost"), options.text("queue"))
+        queue = _find(site, scope, options.text("vhost"), options.text("queue"))
         wanted = Filter(older_than=options.seconds("older_than", 0, 0, 1e9) or None)
         wanted = structs.replace(wanted, **{name: options.text(name) or None for name in _TEXT_FILTERS})
         offset, limit = options.number("offset", 0, 0, _LARGEST), options.number("limit", 100, 1, _MOST_LISTED)
@@ -73,8 +74,8 @@ def routes(site: Site, auth: AdminAuth) -> APIRouter:
     )
     async def message(serial: str, request: Request, scope: Annotated[Scope, admin]) -> Response:
         options = QueryOptions(request, ("queue", "vhost"))
-        _, queue = _enter(site, scope, options.text("vhost"), options.text("queue"))
-        entry = await entry_with(site.broker, queue, whole_number(serial, "the serial", 0, _LARGEST))
+        queue = _enter(site, scope, options.text("vhost"), options.text("queue"))
+        entry = await queue.find(whole_number(serial, "the serial", 0, _LARGEST))
         if entry is None:
             raise Failure(404, "not_found", f"no message {serial} waits in {queue.place}")
         case = structs.asdict(case_of(site.broker, queue, entry))
@@ -88,29 +89,22 @@ def routes(site: Site, auth: AdminAuth) -> APIRouter:
     )
     async def replay(request: Request, scope: Annotated[Scope, admin]) -> Response:
         choice = await _read(site, request, ReplayChoice)
-        vhost, queue = _enter(site, scope, choice.vhost, choice.queue)
+        queue = _enter(site, scope, choice.vhost, choice.queue)
         if choice.to_queue is not None:
             _find(site, scope, choice.vhost, choice.to_queue, Right.WRITE)
         if choice.change is not None:
-            scope.check_all_of(vhost.name)  # a new key or header could lead anywhere
+            scope.check_all_of(choice.vhost or "/")  # a new key or header could lead anywhere
             choice.change.check(site.broker.limits.message_size)
             if choice.change.new_body is not None and len(choice.serials or ()) != 1:
                 raise invalid("a new body is for one message, so name exactly one serial")
-        return _answer(
-            await Work(site.broker, site.links, vhost, queue, scope).replay(choice),
-            choice,
-            queue,
-            "replayed",
-            scope.who,
-        )
+        result = await queue.replay(choice.selection(site.broker, queue), choice.options(site.links, scope))
+        return _answer(result, choice, queue, "replayed", scope.who)
 
     @router.post("/v1/parked/drop", summary="Delete messages for good", description=_CHOOSING, openapi_extra=_CHOICE)
     async def drop(request: Request, scope: Annotated[Scope, admin]) -> Response:
         choice = await _read(site, request, Choice)
-        vhost, queue = _enter(site, scope, choice.vhost, choice.queue)
-        return _answer(
-            await Work(site.broker, site.links, vhost, queue, scope).drop(choice), choice, queue, "dropped", scope.who
-        )
+        queue = _enter(site, scope, choice.vhost, choice.queue)
+        return _answer(await queue.drop(choice.selection(site.broker, queue)), choice, queue, "dropped", scope.who)
 
     return router
 
@@ -119,29 +113,26 @@ def _holdings(site: Site, scope: Scope) -> list[Holding]:
     return [each for each in holding_queues(site.broker) if scope.has_queue(each.vhost, each.queue)]
 
 
-def _enter(site: Site, scope: Scope, vhost_name: str | None, name: str | None) -> tuple[Vhost, Queue]:
+def _enter(site: Site, scope: Scope, vhost_name: str | None, name: str | None) -> Parking:
     """To see or move messages, even an admin of the whole site must be one of the vhost's users."""
     check_vhost(scope.who, vhost_name or "/")
     return _find(site, scope, vhost_name, name)
 
 
-def _find(
-    site: Site, scope: Scope, vhost_name: str | None, name: str | None, right: Right = Right.READ
-) -> tuple[Vhost, Queue]:
+def _find(site: Site, scope: Scope, vhost_name: str | None, name: str | None, right: Right = Right.READ) -> Parking:
     vhost_name = vhost_name or "/"
     scope.check_vhost(vhost_name)
     if not name:
         raise invalid("name a `queue`; /v1/parked lists them")
-    vhost = site.broker.vhosts.get(vhost_name)
-    if vhost is None:
+    if vhost_name not in views.vhosts(site.broker):
         raise Failure(404, "no_vhost", f"vhost {shown(vhost_name)} not found")
     scope.check_queue(vhost_name, right, name)
-    if name in vhost.streams:
+    if views.stream(site.broker, vhost_name, name):
         raise Failure(404, "not_found", f"{shown(name)} is a stream, not a queue")
-    if name not in vhost.queues:
+    if views.queue(site.broker, vhost_name, name) is None:
         known = [holding.queue for holding in _holdings(site, scope) if holding.vhost == vhost_name]
         raise Failure(404, "not_found", f"no queue {shown(name)} in vhost {vhost_name!r}{did_you_mean(name, known)}")
-    return vhost, vhost.queues[name]
+    return site.broker.admin(vhost_name).parking(name, scope.who.user)
 
 
 async def _read(site: Site, request: Request, kind: type[C]) -> C:
@@ -151,7 +142,7 @@ async def _read(site: Site, request: Request, kind: type[C]) -> C:
     return choice
 
 
-def _answer(result: Result, choice: Choice, queue: Queue, action: str, who: Identity) -> Response:
+def _answer(result: ParkingResult, choice: Choice, queue: Parking, action: str, who: Identity) -> Response:
     if choice.serials is not None and not result.matched:
         raise Failure(404, "not_found", f"no such message waits in {queue.place}")
     if result.done:

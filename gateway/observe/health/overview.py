@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 from adapters.kinds import kind_of
 from adapters.link.descriptor import Routing
-from broker.api import Broker, DedupWindow
+from broker.api import Broker
 from broker.inspect import views
+from broker.inspect.queue_scans import DEAD_LETTER, Holding, holding_queues
 from broker.model.names import PARKED_SUFFIX
 from broker.model.settings import QueueSettings
 from broker.model.stream_settings import ReaderInfo
@@ -24,7 +25,6 @@ from gateway.links.peer_status import SiteStatus
 from gateway.links.plan import merged
 from gateway.links.status import LinkStatus
 from gateway.listeners.sockets import certificate_expiry, describe
-from gateway.parking.queues import DEAD_LETTER, Holding, holding_queues
 from gateway.routes.applied import AppliedRoutes, RouteFile
 from gateway.routes.model import Destination, Direction, Routes, Source
 
@@ -233,20 +233,12 @@ def overview(broker: Broker, store: Store, links: Links, applied: AppliedRoutes)
 
 
 def dedup_windows(broker: Broker, seen: Overview) -> Iterator[DedupView]:
-    def described(kind: str, vhost: str, name: str, window: DedupWindow) -> DedupView:
-        return DedupView(
-            kind, vhost, name, window.held_ms() / 1000, window.settings.window_ms / 1000, window.is_cut_short
-        )
-
     for link in seen.links:
         if link.dedup_window_seconds is not None:
             held = link.dedup_held_seconds or 0
             yield DedupView("link", link.vhost, link.name, held, link.dedup_window_seconds, link.dedup_is_cut_short)
-    for vhost in broker.vhosts.values():
-        for kind, owners in (("exchange", vhost.exchanges), ("queue", vhost.queues), ("stream", vhost.streams)):
-            for name, owner in owners.items():
-                if owner.dedup is not None:
-                    yield described(kind, vhost.name, name, owner.dedup)
+    for kind, vhost, name, ids in views.dedup_windows(broker):
+        yield DedupView(kind, vhost, name, ids.held_ms() / 1000, ids.settings.window_ms / 1000, ids.is_cut_short)
 
 
 def _capacity(broker: Broker, store: Store) -> Capacity:
@@ -266,9 +258,9 @@ def _capacity(broker: Broker, store: Store) -> Capacity:
 
 def _streams(broker: Broker) -> list[StreamView]:
     return [
-        StreamView(info.name, vhost.name, info.messages, info.bytes, info.first, info.last, info.readers)
-        for vhost in broker.vhosts.values()
-        for info in (stream.info() for stream in vhost.streams.values())
+        StreamView(info.name, view.vhost, info.messages, info.bytes, info.first, info.last, info.readers)
+        for view in views.streams_as_queues(broker)
+        if (info := view.stream) is not None
     ]
 
 
@@ -278,7 +270,7 @@ def _dead_letters(broker: Broker) -> list[Holding]:
         held
         for held in holding_queues(broker)
         if held.kind == DEAD_LETTER and held.messages and not held.consumers
-        if not _passes_on(broker.vhosts[held.vhost].queues[held.queue].settings)
+        if (queue := views.queue(broker, held.vhost, held.queue)) and not _passes_on(queue.settings)
     ]
 
 

@@ -9,14 +9,13 @@ from msgspec import msgpack
 from adapters.site.peers import KnownPeers
 from broker.api import Broker
 from broker.inspect import views
-from broker.inspect.queue_scans import IdleQueues, absent_sessions
+from broker.inspect.queue_scans import PARKING, IdleQueues, absent_sessions, holding_queues
 from broker.inspect.views import QueueView
 from broker.model.names import PARKED_SUFFIX, site_of_buffer, source_of_backlog
 from gateway.links.manager import Links
 from gateway.observe.health.link_checks import SEE_PARKED
 from gateway.observe.health.overview import Overview, dedup_windows
 from gateway.observe.health.problem import ERROR, WARNING, Problem, Severity, Subject
-from gateway.parking.queues import PARKING, holding_queues
 from gateway.reload.prune import Leftover
 from gateway.routes.typos import one_typo_from, stubs_of
 from gateway.routes.units import counted, size, span
