@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Final
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, field, msgpack
 from msgspec.structs import replace
 
 from adapters.site.connection import SiteConnection
@@ -43,7 +43,7 @@ class KnownPeer(Struct):
     last_seen_ms: int = 0  # by the wall clock
     has_dialled_in: bool = False
     warning: str = ""  # that its store went backwards; stands until it is dismissed
-    standings: dict[str, PeerBacklog] = {}  # by its name for this site
+    backlogs: dict[str, PeerBacklog] = field(default_factory=dict, name="standings")  # by its name for this site
     vhost: str = "/"  # in which it last linked in
     pulled: dict[str, tuple[str, str]] = {}  # by its link, the vhost and the queue that it moves messages from
     own_warning: str = ""  # likewise of this site's store, as the other saw it
@@ -60,7 +60,7 @@ class NoticeChannel:
         self, clock: Clock, connection: SiteConnection, site: str, version: int, restored: Callable[[str], None]
     ) -> None:
         self.site = site
-        self.heard: list[Notice] = []
+        self.received: list[Notice] = []
         self._clock = clock
         self._connection = connection
         self._is_understood = version >= NOTICE_VERSION
@@ -84,7 +84,7 @@ class NoticeChannel:
     def handle(self, frame: Notices) -> None:
         self._their_lead = frame.wall_ms - self._clock.now()
         notices = [replace(notice, text=peer_text(notice.text)) for notice in frame.notices]
-        self.heard = [notice for notice in notices if notice.code != _WENT_BACKWARDS]
+        self.received = [notice for notice in notices if notice.code != _WENT_BACKWARDS]
         for notice in notices:
             if notice.code == _WENT_BACKWARDS:
                 self._restored(notice.text)
@@ -101,7 +101,7 @@ class KnownPeers:
         earlier = [int(first) for first in stored.get(_FIRST_COMMITS, b"").split()][: RUNS_NAMED - 1]
         broker.remember(_OWN_RUN, b"", run.encode)
         broker.remember(_OWN_RUN, _FIRST_COMMITS, " ".join(map(str, [commits, *earlier])).encode)
-        self.own_card = Card(broker.site, broker.store_id, run, commits, broker.limits.message_size, earlier)
+        self.own_info = Card(broker.site, broker.store_id, run, commits, broker.limits.message_size, earlier)
         self.channels: set[NoticeChannel] = set()  # one for each open connection
         self._notices: Mapping[str, Sequence[Notice]] = {}
         known = (msgpack.decode(record, type=KnownPeer) for record in broker.recall(_KIND).values())
@@ -113,7 +113,7 @@ class KnownPeers:
     def meet(self, info: Card) -> KnownPeer:
         other = self.by_site.setdefault(info.site, KnownPeer(info.site))
         if info.run.partition(" ")[0] not in other.run.split(" "):
-            other.standings = {}
+            other.backlogs = {}
             if info.store == other.store and (resumed := _resumed_at(info, other.run)) < other.commit:
                 other.warning = (
                     f"the store of site {info.site} went backwards, from commit {other.commit} to "
@@ -133,7 +133,7 @@ class KnownPeers:
         self._send_notices(channel)
         return channel
 
-    def tell(self, notices: Mapping[str, Sequence[Notice]]) -> None:
+    def send_notices(self, notices: Mapping[str, Sequence[Notice]]) -> None:
         """By site, all that it should know now."""
         self._notices = notices
         for channel in self.channels:
@@ -151,7 +151,7 @@ class KnownPeers:
         self.save(other)
 
     def record_backlog(self, other: KnownPeer, remote: str, frame: Standing) -> None:
-        other.standings[remote] = PeerBacklog(frame.backlog, self._broker.clock.wall() - frame.oldest_ms, frame.parked)
+        other.backlogs[remote] = PeerBacklog(frame.backlog, self._broker.clock.wall() - frame.oldest_ms, frame.parked)
 
     def saw(self, other: KnownPeer, commit: int = 0) -> None:
         """Only for frames that cause a commit anyway: on heartbeats, two idle sites would keep each other writing."""

@@ -30,7 +30,9 @@ _BURST_SECONDS: Final = 0.05  # short, since a `rate` protects a line or a slow 
 
 
 class Links:
-    """Made before the broker starts, so that each buffer collects from the first message on.
+    """Starts, stops and reloads a site's links.
+
+    It is made before the broker starts, so that each buffer collects from the first message on.
 
     A reload calls `stop_changed`, then `take_on` in the step that changes the topology, then `start_changed`. Buffers
     collect throughout.
@@ -42,7 +44,7 @@ class Links:
         """A route file that may rename a link needs `renames`, prepared for it."""
         self._broker = broker
         self.renames = renames or Renames(broker)
-        self._link_states = LinkStates(broker, self.renames.tallies)
+        self._link_states = LinkStates(broker, self.renames.stored_counters)
         self._pauses = Pauses(broker)
         self._known_peers = KnownPeers(broker)
         self.server = SiteServer(broker, self._link_states.receipts, self._known_peers)
@@ -50,15 +52,15 @@ class Links:
         self._ends = EndFactory(broker, self._session_of, self._known_peers, dial, self._backlog_toward)
         self._site_clients = self._ends.site_clients
         self.by_name: dict[str, list[Link]] = {}
-        self.roster = self.renames.roster(routes)
+        self.plan = self.renames.plan(routes)
         self._links: list[Link] = []
         self._buckets: dict[str, TokenBucket] = {}
         self._stopped: set[str] = set()
         self._unstarted: list[Link] = []
         self._known_peers.trace_queries.dialled = self._vhosts_by_site_remote
-        self.take_on(self.roster, routes.vhosts)
+        self.take_on(self.plan, routes.vhosts)
         self._buffer_limit = broker.limits.buffer
-        broker.limit_watchers |= {self._tell_message_size, self._follow_buffer_limit}
+        broker.limit_watchers |= {self._announce_message_size, self._follow_buffer_limit}
 
     def start(self) -> None:
         for link in self._unstarted:
@@ -67,14 +69,14 @@ class Links:
 
     async def stop_changed(self, new: LinkPlan) -> None:
         heirs = {takeover.new for takeover in self.renames.takeovers(new)}
-        self._stopped = self.by_name.keys() - (self.roster.lasting_links(new) - heirs)
+        self._stopped = self.by_name.keys() - (self.plan.lasting_links(new) - heirs)
         await asyncio.gather(*(link.stop(_STOP_SECONDS) for name in self._stopped for link in self.by_name[name]))
         await self.renames.prepare(new)
 
     def take_on(self, new: LinkPlan, vhosts: Iterable[str]) -> None:
-        lasting = self.roster.lasting_remotes(new)
+        lasting = self.plan.lasting_remotes(new)
         running = {name: links for name, links in self.by_name.items() if name not in self._stopped}
-        self.roster, self._stopped = new, set()
+        self.plan, self._stopped = new, set()
         for vhost in vhosts:
             self._session_of(vhost)
         for takeover in self.renames.apply(new):
@@ -146,7 +148,7 @@ class Links:
 
     def _vhosts_by_site_remote(self) -> dict[str, frozenset[str]]:
         """By `crossdock` remote, the vhosts here whose links use it."""
-        uses = {(remote.name, shovel.vhost) for shovel in self.roster.shovels for remote in remotes_of(shovel)}
+        uses = {(remote.name, shovel.vhost) for shovel in self.plan.shovels for remote in remotes_of(shovel)}
         return {name: frozenset(vhost for remote, vhost in uses if remote == name) for name in self._site_clients}
 
     def _look_at_source(self, shovel: Shovel) -> SourceReport | None:
@@ -162,18 +164,18 @@ class Links:
             if link.is_paused != on:
                 link.set_paused(on)
 
-    def _tell_message_size(self) -> None:
+    def _announce_message_size(self) -> None:
         """Other sites learn it from the greeting, and would go on parking what now fits."""
-        card, size = self._known_peers.own_card, self._broker.limits.message_size
-        if card.message_size != size:
-            self._known_peers.own_card = replace(card, message_size=size)
-            self.server.end_visits("its `limits.message_size` has changed")
+        info, size = self._known_peers.own_info, self._broker.limits.message_size
+        if info.message_size != size:
+            self._known_peers.own_info = replace(info, message_size=size)
+            self.server.disconnect_all("its `limits.message_size` has changed")
 
     def _follow_buffer_limit(self) -> None:
         """Only the other site knows how large it wants a buffer, so a higher limit needs its greeting."""
         if self._buffer_limit != self._broker.limits.buffer:
             self._buffer_limit = self._broker.limits.buffer
-            self.server.end_visits("its `limits.buffer` has changed")
+            self.server.disconnect_all("its `limits.buffer` has changed")
 
     def _backlog_toward(self, remote: str) -> Standing:
         def is_there(end: Source | Destination) -> bool:

@@ -19,7 +19,10 @@ _WORST_FIRST: Final = (State.PAUSED, State.RETRYING, State.STALLED, State.STARTI
 
 
 def flows(federation: Federation) -> Iterator[Shovel]:
-    """A request needs a way back for its reply. Another kind of broker can take replies, but cannot send them."""
+    """A federation as one shovel for each direction, and those that carry its replies back.
+
+    Another kind of broker can take replies, but cannot send them.
+    """
     directions = {True: federation.direction is not Direction.PULL, False: federation.direction is not Direction.PUSH}
     patterns = tuple(pattern.binding_key for pattern in federation.patterns)
     for is_outbound, is_asked_for in directions.items():
@@ -77,7 +80,7 @@ def merged(name: str, statuses: Sequence[LinkStatus]) -> LinkStatus:
 
 
 class StoredNames(NamedTuple):
-    """Those of a link that has been renamed. See `Shovel`."""
+    """The names in the store of a link that has been renamed. See `Shovel`."""
 
     first: str
     dedup: str
@@ -85,6 +88,8 @@ class StoredNames(NamedTuple):
 
 
 class LinkPlan:
+    """The links of one route file, each as one shovel or as the flows of a federation."""
+
     def __init__(self, routes: Routes, stored: Mapping[str, StoredNames] | None = None) -> None:
         self.by_name = {name: [shovel] for name, shovel in routes.shovels.items()}
         self.by_name |= {name: list(flows(federation)) for name, federation in routes.federation.items()}

@@ -24,6 +24,8 @@ _KIND: Final = "link name"
 
 
 class KnownLink(Struct):
+    """What is stored of a link under its name in the route file."""
+
     lasting_name: str  # at remotes
     state_name: str = field(name="ledger_name")  # of its counts and dedup ids. It differs only where `was` came late.
     absorbs: tuple[str, ...] = ()  # see `Shovel`
@@ -36,6 +38,8 @@ class KnownLink(Struct):
 
 
 class Takeover(NamedTuple):
+    """One link's change of name."""
+
     old: str
     new: str
     is_late: bool  # it has run under the new name
@@ -43,15 +47,18 @@ class Takeover(NamedTuple):
 
 
 class Renames:
-    """Call `roster` for a route file, await `prepare`, and in the same step of the loop call `apply`."""
+    """Carries a link's queues and state over to its new name.
+
+    Call `plan` for a route file, await `prepare`, and in the same step of the loop call `apply`.
+    """
 
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
-        self.tallies = StoredCounters(broker)
+        self.stored_counters = StoredCounters(broker)
         stored = broker.recall(_KIND).items()
         self.known = {name.decode(): msgpack.decode(value, type=KnownLink) for name, value in stored}
 
-    def roster(self, routes: Routes) -> LinkPlan:
+    def plan(self, routes: Routes) -> LinkPlan:
         plain = LinkPlan(routes)
         stored = {name: self._names(name) for name in plain.by_name if name in self.known}
         for old, new, is_late, keeps_own_name in self.takeovers(plain):
@@ -67,10 +74,10 @@ class Renames:
             stored[name] = StoredNames(free, free, ())
         return LinkPlan(routes, {name: names for name, names in stored.items() if names != (name, name, ())})
 
-    def takeovers(self, roster: LinkPlan) -> list[Takeover]:
+    def takeovers(self, plan: LinkPlan) -> list[Takeover]:
         found = []
-        for name, flows in roster.by_name.items():
-            old = next((old for old in self._former_names(name, flows[0]) if old not in roster.by_name), None)
+        for name, flows in plan.by_name.items():
+            old = next((old for old in self._former_names(name, flows[0]) if old not in plan.by_name), None)
             if old is None or (name in self.known and self.known[name].took_over == old and old not in self.known):
                 continue
             has_run = self._has_run(name)
@@ -78,18 +85,18 @@ class Renames:
                 found.append(Takeover(old, name, has_run, has_run and any(map(_can_do_without, flows))))
         return found
 
-    async def prepare(self, roster: LinkPlan) -> None:
+    async def prepare(self, plan: LinkPlan) -> None:
         """Where `was` comes late, both names may have queues. The links must stand still."""
-        pairs = [(new, old) for takeover in self.takeovers(roster) for old, new in _queue_names(takeover)]
+        pairs = [(new, old) for takeover in self.takeovers(plan) for old, new in _queue_names(takeover)]
         await self._broker.merge_queues(pairs)
 
-    def apply(self, roster: LinkPlan) -> list[Takeover]:
+    def apply(self, plan: LinkPlan) -> list[Takeover]:
         """Before the links' queues are declared."""
-        takeovers = self.takeovers(roster)
+        takeovers = self.takeovers(plan)
         by_name = {takeover.new: takeover for takeover in takeovers}
         for takeover in takeovers:
             self._take_over(takeover)
-        for name, (shovel, *_) in roster.by_name.items():
+        for name, (shovel, *_) in plan.by_name.items():
             link, before = _described(shovel), self.known.get(name)
             if before is not None:
                 link.took_over, link.abandoned = before.took_over, before.abandoned
@@ -99,7 +106,7 @@ class Renames:
                     link.abandoned = self._names(name).first
             self._set(name, link)
         for name, link in self.known.items():
-            if name not in roster.by_name and not link.is_gone:
+            if name not in plan.by_name and not link.is_gone:
                 link.is_gone = True
                 self._save(name)
         return takeovers
@@ -129,7 +136,7 @@ class Renames:
         if any(name in (link.lasting_name, link.state_name, *link.absorbs) for link in self.known.values()):
             return False
         has_buffer = any(admin.has_queue(buffer_name("", name)) for admin in self._broker.admins())
-        return has_buffer or self.tallies.has(name)
+        return has_buffer or self.stored_counters.has(name)
 
     def _names(self, name: str) -> StoredNames:
         link = self.known.get(name) or KnownLink(name, name)
@@ -144,7 +151,7 @@ class Renames:
                 for prefix in ("", REPLAY_CLAIMANT):
                     admin.rename_claimant(prefix + claimant_name("", before), prefix + claimant_name("", after))
         if is_late:
-            self.tallies.move(self._names(old).dedup, self._names(new).dedup)
+            self.stored_counters.move(self._names(old).dedup, self._names(new).dedup)
         self._set(old, None)
 
     def _set(self, name: str, link: KnownLink | None) -> None:

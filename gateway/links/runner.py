@@ -108,7 +108,7 @@ class Link:
         self._destination: Destination | None = None  # also while it opens
         self._error = ""  # stands until the link is seen to work again
         self._warning = ""
-        self.causes = ErrorLog(self.name, link_state.label, self._loop.time)
+        self.error_log = ErrorLog(self.name, link_state.label, self._loop.time)
         self.meter, self._metered = RateMeter(), link_state.counters.moved
         self._next_try = 0.0
         self._report, self._reported_at = SourceReport(), 0
@@ -237,7 +237,7 @@ class Link:
                 await self._deliver_until(attempt.failure)
             error = attempt.failure.result()
         except Exception as caught:
-            error = caught if isinstance(caught, LinkError) else self.causes.crashed(caught)
+            error = caught if isinstance(caught, LinkError) else self.error_log.crashed(caught)
         finally:
             attempt.failed(LinkError("closed"))
             source.close()
@@ -285,7 +285,7 @@ class Link:
                 await self._watch(attempt, finished)
             error = await attempt.failure
         except Exception as caught:
-            error = caught if isinstance(caught, LinkError) else self.causes.crashed(caught)
+            error = caught if isinstance(caught, LinkError) else self.error_log.crashed(caught)
         finally:
             attempt.failed(LinkError("closed"))
             destination.close()
@@ -302,7 +302,7 @@ class Link:
             if self._error and (not must_prove or transfer.finished > finished):
                 self._error = ""
             if not self._error:
-                self.causes.works()
+                self.error_log.works()
             await asyncio.wait([attempt.failure], timeout=_TICK_SECONDS)
             now, moved = clock.now(), self.link_state.counters.moved
             self.meter.add(now, moved - self._metered)
@@ -331,5 +331,5 @@ class Link:
 
     def _failed(self, error: LinkError, was_healthy: bool) -> _Outcome:
         self._error = str(error)
-        self.causes.failed(self._error)
+        self.error_log.failed(self._error)
         return _Outcome(error, was_healthy)

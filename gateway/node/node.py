@@ -145,7 +145,7 @@ class Node:
         routes, options = self._routes, self._options
         declare(broker, routes)
         renames = Renames(broker)
-        await renames.prepare(renames.roster(routes))
+        await renames.prepare(renames.plan(routes))
         links = Links(broker, routes, renames=renames)
         servers = make_servers(broker)
         authenticator.attach(broker, cast(MqttServer, servers[Protocol.MQTT]).end_sessions)

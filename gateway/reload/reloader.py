@@ -129,7 +129,7 @@ class Reloader:
 
     async def _apply(self, routes: Routes, new: Outline) -> list[str]:
         """Returns why nothing was changed. All that can fail comes first."""
-        link_plan = self._links.renames.roster(routes)
+        link_plan = self._links.renames.plan(routes)
         try:
             logins = self._authenticator.prepare(routes)
             pending = self._listeners.prepare(routes)
@@ -139,7 +139,7 @@ class Reloader:
             await self._links.stop_changed(link_plan)
             if errors := list(taken_names(self._broker, new)):  # by a client, while the links stopped
                 pending.abandon()
-                self._links.take_on(self._links.roster, self._applied.routes.vhosts)
+                self._links.take_on(self._links.plan, self._applied.routes.vhosts)
             else:
                 self._take_on(routes, link_plan)
                 logins.apply()

@@ -130,13 +130,13 @@ def an_old_session_lives_on_beside_the_new(patch):
     patch.setattr(InboundPeer, "drop", lambda *_: None)
 
     @_around(patch, InboundPeer, "end")
-    def _(end, visit, reason):
+    def _(end, peer, reason):
         if not reason.startswith("a newer connection"):
-            return end(visit, reason)
-        visits = visit._server.visits[visit._site]
-        del visits[visit.hello.remote]
-        visit.hello.remote = f"former {id(visit)}"
-        visits[visit.hello.remote] = visit
+            return end(peer, reason)
+        peers = peer._server.inbound[peer._site]
+        del peers[peer.hello.remote]
+        peer.hello.remote = f"former {id(peer)}"
+        peers[peer.hello.remote] = peer
         return None
 
 

@@ -193,7 +193,7 @@ class SiteClient:
 
     async def _greet(self, url: RemoteUrl) -> OutboundPeer:
         connection = SiteConnection(await self._dial(self.remote, url))
-        remote, info = self.remote, self._known_peers.own_card
+        remote, info = self.remote, self._known_peers.own_info
         login = (url.user, url.password or "", url.vhost)
         timing = (max(round(remote.heartbeat * 1000), 1), max(round(remote.timeout * 1000), 1))
         links = self._links

@@ -58,7 +58,7 @@ class SiteServer:
         self.broker = broker
         self.receipts = receipts
         self.known_peers = known_peers
-        self.visits: dict[str, dict[str, InboundPeer]] = {}  # by site, and by its name for us
+        self.inbound: dict[str, dict[str, InboundPeer]] = {}  # by site, and by its name for us
         self.meters_to: dict[str, RateMeter] = defaultdict(RateMeter)  # by site, as is the next
         self.meters_from: dict[str, RateMeter] = defaultdict(RateMeter)
         self._is_closed = False
@@ -85,11 +85,11 @@ class SiteServer:
 
     def close(self) -> None:
         self._is_closed = True
-        self.end_visits("the site is shutting down")
+        self.disconnect_all("the site is shutting down")
 
-    def end_visits(self, reason: str) -> None:
-        for visits in list(self.visits.values()):
-            for peer in list(visits.values()):
+    def disconnect_all(self, reason: str) -> None:
+        for peers in list(self.inbound.values()):
+            for peer in list(peers.values()):
                 peer.end(reason)
 
     def retire_links(self, other: KnownPeer, session: LinkSession, but: Collection[str]) -> None:
@@ -114,7 +114,7 @@ class SiteServer:
         """Of a site that is away. Its receipts stay, so that what it sent does not arrive twice if it returns."""
         for session in sessions:
             self.retire_links(other, session, ())
-        other.has_dialled_in, other.standings = False, {}
+        other.has_dialled_in, other.backlogs = False, {}
         self.known_peers.save(other)
 
     async def _admit(
@@ -130,7 +130,7 @@ class SiteServer:
             raise LinkError(f"both sites are named {info.site}; each needs a name of its own")
         if self._is_closed:
             raise LinkError("the site is shutting down")
-        present = list(self.visits.get(info.site, {}).values())
+        present = list(self.inbound.get(info.site, {}).values())
         if any(peer.hello.card.store != info.store for peer in present):
             raise LinkError(f"another site named {info.site} is connected, with another store")
         if any(info.run.partition(" ")[0] in peer.hello.card.run.split(" ")[1:] for peer in present):
@@ -172,12 +172,12 @@ class InboundPeer:
         self._other = server.known_peers.meet(hello.card)
         self._other.has_dialled_in, self._other.vhost = True, hello.vhost
         self._trace_peer = TracePeer(server.known_peers.trace_queries, connection, self._site, session)
-        server.visits.setdefault(self._site, {})[hello.remote] = self
+        server.inbound.setdefault(self._site, {})[hello.remote] = self
         session.login.on_expiry = lambda: self.end(session.login.ending)
         self._retire_links_but(set(hello.links))
 
     async def run(self, address: str) -> None:
-        hello, info = self.hello, self._server.known_peers.own_card
+        hello, info = self.hello, self._server.known_peers.own_info
         log.info("site %s linked in from %s", self._site, address)
         self._connection.send(Welcome(min(hello.version, VERSION), info, self._other.warning))
         self._notices = self._server.known_peers.open_channel(self._other, self._connection, hello.version)
@@ -199,10 +199,10 @@ class InboundPeer:
             self._ends.popitem()[1].close()
         self._session.close()
         self._server.known_peers.saw(self._other)
-        visits = self._server.visits[self._site]
-        del visits[self.hello.remote]
-        if not visits:
-            del self._server.visits[self._site]
+        peers = self._server.inbound[self._site]
+        del peers[self.hello.remote]
+        if not peers:
+            del self._server.inbound[self._site]
 
     def queue_reports(self) -> list[SourceReport]:
         """Of the queues and streams that the other site pulls from."""
@@ -245,7 +245,7 @@ class InboundPeer:
 
     async def _attach(self, frame: Offer | Request) -> None:
         server, role = self._server, (type(frame), frame.link)
-        for peer in server.visits[self._site].values():
+        for peer in server.inbound[self._site].values():
             peer.drop(role)
             if peer is not self:
                 peer.links.pop(role, None)

@@ -118,7 +118,7 @@ class Health:
         ]
         yield from of_queues
         explained = {(problem.subject.vhost, problem.subject.name) for problem in of_queues}
-        sources = (shovel.source for shovel in links.roster.shovels if shovel.federating is None)
+        sources = (shovel.source for shovel in links.plan.shovels if shovel.federating is None)
         explained |= {(end.vhost, end.queue) for end in sources if end.remote is None and end.queue is not None}
         explained |= {pulled for other in others for pulled in other.pulled.values()}
         yield from queue_checks.of_absent_sessions(self._broker)
@@ -149,9 +149,9 @@ class Health:
             return
         dropping = (name for name, flows in links.by_name.items() if flows[0].link_state.counters.still_unheard())
         of_links = (problem for name in dropping for problem in link_checks.of_link(link_view(broker, links, name), ()))
-        buffers = self._leftovers.buffers_of_other_sites() if links.server.visits else []
+        buffers = self._leftovers.buffers_of_other_sites() if links.server.inbound else []
         notices = defaultdict(list)
         for problem in (*queue_checks.of_leftovers(known_peers, buffers), *of_links, *self._link_queues.problems()):
             if problem.tell is not None and problem.id not in self.acknowledgements.by_id:
                 notices[problem.tell[0]].append(Notice(problem.code, problem.tell[1][:1024]))
-        known_peers.tell(notices)
+        known_peers.send_notices(notices)

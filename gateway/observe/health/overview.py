@@ -77,7 +77,7 @@ def link_view(broker: Broker, links: Links, name: str) -> LinkView:
         (True, True): "relay",
     }[shovel.source.remote is not None, shovel.destination.remote is not None]
     windows = [flow.link_state.dedup for flow in flows if flow.link_state.dedup is not None]
-    failing = [seconds for flow in flows if (seconds := flow.causes.failing_seconds()) is not None]
+    failing = [seconds for flow in flows if (seconds := flow.error_log.failing_seconds()) is not None]
     counters = flows[0].link_state.counters
     unheard = counters.still_unheard()
     return LinkView(

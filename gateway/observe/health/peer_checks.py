@@ -35,7 +35,7 @@ def of_inbound_peer(other: SiteStatus, server: SiteServer, now: float) -> Iterat
         text = f"site {name} has lost {counted(other.dropped_to, 'message')} to the bounds on what waits for it here"
         advice = "let it catch up, or raise its `buffer` and this site's `limits.buffer`"
         yield Problem(WARNING, "site-overflow", subject, text, advice, messages=other.dropped_to)
-    links = [link for visit in server.visits.get(name, {}).values() for link in visit.links.values() if link.refusal]
+    links = [link for peer in server.inbound.get(name, {}).values() for link in peer.links.values() if link.refusal]
     if links:
         causes = "; ".join(f"link {link.name}: {link.refusal}" for link in links[:MOST_NAMED])
         more = f" (and {len(links) - MOST_NAMED} more)" if links[MOST_NAMED:] else ""
@@ -54,8 +54,8 @@ def of_refusals(server: SiteServer) -> Iterator[Problem]:
     advice = "check its login, and `users` here"
     for refusal in server.refusals.recent():
         told = f"site {refusal.site} is refused from {refusal.address}: {refusal.cause}"
-        if refusal.site in known and known[refusal.site].has_dialled_in and refusal.site not in server.visits:
-            backlog = sum(standing.backlog for standing in known[refusal.site].standings.values())
+        if refusal.site in known and known[refusal.site].has_dialled_in and refusal.site not in server.inbound:
+            backlog = sum(each.backlog for each in known[refusal.site].backlogs.values())
             yield Problem(ERROR, "site-refused", Subject("site", refusal.site), told, advice, messages=backlog)
         else:
             others.append(told)
@@ -80,12 +80,12 @@ def of_known_peers(server: SiteServer) -> Iterator[Problem]:
             )
             advice = "set the wrong one, since certificates, timestamps and start times go by it"
             yield Problem(WARNING, "clock-skew", Subject("site", name), text, advice)
-        stranded = [notice.text for notice in channel.heard if notice.code == STRANDED]
+        stranded = [notice.text for notice in channel.received if notice.code == STRANDED]
         if stranded:
             text = f"site {name} reports that {'; '.join(stranded[:MOST_NAMED])}"
             advice = "if the link was renamed, give it `was` with its old name; else run `crossdock prune` there"
             yield Problem(ERROR, "stranded-there", Subject("site", name), text, advice, cause=text)
-        if others := [notice.text for notice in channel.heard if notice.code != STRANDED]:
+        if others := [notice.text for notice in channel.received if notice.code != STRANDED]:
             text = f"site {name} reports that {'; '.join(others[:MOST_NAMED])}"
             advice = "check the link's ends for a typo, and their subscribers"
             yield Problem(WARNING, "site-notice", Subject("site", name), text, advice, cause=text)

@@ -177,15 +177,15 @@ class LinkQueues:
 
     def _ends(self) -> Iterator[_End]:
         links = self._links
-        for shovel in links.roster.shovels:
+        for shovel in links.plan.shovels:
             for end in (shovel.source, shovel.destination):
                 if end.remote is None and end.queue is not None and shovel.federating is None:
                     yield _End(end.vhost, end.queue, end is shovel.destination, shovel.name, "")
-        for site, visits in links.server.visits.items():
-            for visit in visits.values():
-                for link in visit.links.values():
+        for site, peers in links.server.inbound.items():
+            for peer in peers.values():
+                for link in peer.links.values():
                     if link.queue is not None:
-                        yield _End(visit.hello.vhost, link.queue, link.is_pushed, link.name, site)
+                        yield _End(peer.hello.vhost, link.queue, link.is_pushed, link.name, site)
 
 
 def _is_used(broker: Broker, queue: QueueView, is_filled: bool) -> bool:
