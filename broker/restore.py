@@ -18,6 +18,7 @@ from broker.routing.federate import restore_federation
 from broker.routing.vhost import BINDING_RECORD, EXCHANGE_RECORD, QUEUE_RECORD, QueueRecord, Vhost
 from broker.runtime.context import Context
 from broker.store.pages import Page
+from broker.store.records import Records
 from broker.store.recovery import recover_pages
 from broker.streams.link_cursors import CURSOR_RECORD, CursorRecord
 from broker.streams.log import BOUNDS_RECORD, LogBounds, forget_when_swept
@@ -30,57 +31,13 @@ _PEEKED: Final = 1024
 _RELEASED_BUFFER_BYTES: Final = 1 << 30  # the bound that release 0.1.0 gave each buffer for which nobody had set one
 
 
-async def restore_streams(context: Context, vhost_named: Callable[[str], Vhost]) -> None:
-    chunks = await context.chunk_store.recover()
-    bounds = {
-        int(key): msgpack.decode(value, type=LogBounds) for key, value in context.records.take(BOUNDS_RECORD).items()
-    }
-    streams: dict[int, Stream] = {}
-    for key, value in context.records.take(STREAM_RECORD).items():
-        (vhost_name, name), record = msgpack.decode(key, type=tuple[str, str]), msgpack.decode(value, type=StreamRecord)
-        stream = streams[record.number] = vhost_named(vhost_name).add_stream(name, record)
-        stream.log.restore(chunks.pop(record.number, []), bounds.pop(record.number, None))
-    _restore_offsets(context, streams)
-    for key, value in context.records.take(CURSOR_RECORD).items():
-        (vhost_name, owner), stored = (
-            msgpack.decode(key, type=tuple[str, str]),
-            msgpack.decode(value, type=CursorRecord),
-        )
-        vhost = vhost_named(vhost_name)
-        vhost.cursors.of(owner, stored).show_in(vhost.streams.get(stored.stream))
-    for number in sorted({*chunks, *bounds}):
-        if number in bounds and (bounds[number].is_deleted or number not in chunks):
-            forget_when_swept(context, number, chunks.get(number, []))
-            continue
-        vhost, name = vhost_named(DEFAULT_VHOST), recovered_name(number)
-        stream = vhost.add_stream(name, StreamRecord(number, f"{number:x}", context.clock.wall_us(), StreamSettings()))
-        stream.log.restore(chunks[number], bounds.get(number))
-        vhost.set_stream(name, stream.given)
-        log.error("the store has %d messages of no known stream; they are in %s", stream.count, stream.place)
-
-
-def _restore_offsets(context: Context, streams: dict[int, Stream]) -> None:
-    offsets = [
-        (key, msgpack.decode(value, type=NamedOffset)) for key, value in context.records.take(OFFSET_RECORD).items()
-    ]
-    for key, offset in sorted(offsets, key=lambda pair: pair[1].turn):
-        number, kind, name = msgpack.decode(key, type=tuple[int, str, str])
-        if (stream := streams.get(number)) is None:
-            context.records.put(OFFSET_RECORD, key, None)
-        else:
-            (stream.producers if kind == PRODUCER else stream.positions).restore(name, offset)
-
-
 async def restore(context: Context, vhost_named: Callable[[str], Vhost]) -> None:
-    records, named = context.records, msgpack.Decoder(tuple[str, str]).decode
-    keyed = msgpack.Decoder(tuple[str, bytes]).decode
-    for key, value in records.take(EXCHANGE_RECORD).items():
-        vhost_name, name = named(key)
-        vhost_named(vhost_name).set_exchange(name, msgpack.decode(value, type=ExchangeSettings), save=False)
+    records, keyed = context.records, msgpack.Decoder(tuple[str, bytes]).decode
+    for (vhost_name, name), settings in records.take_decoded(EXCHANGE_RECORD, tuple[str, str], ExchangeSettings):
+        vhost_named(vhost_name).set_exchange(name, settings, save=False)
     pages = await recover_pages(context.pages)
     released: list[tuple[Vhost, Queue, list[Page]]] = []
-    for key, value in records.take(QUEUE_RECORD).items():
-        (vhost_name, name), record = named(key), msgpack.decode(value, type=QueueRecord)
+    for (vhost_name, name), record in records.take_decoded(QUEUE_RECORD, tuple[str, str], QueueRecord):
         queue = vhost_named(vhost_name).set_queue(name, record.settings, record.use, record.number)
         queue.claims.names = record.claimants
         await queue.restore(own := pages.pop(record.number, []))
@@ -94,7 +51,7 @@ async def restore(context: Context, vhost_named: Callable[[str], Vhost]) -> None
         queue.release_claims(lambda *_: True)
         vhost.save_queue(queue)
         log.error("the store has %d messages of no known queue; they are in %s", queue.backlog.count, queue.place)
-    await restore_streams(context, vhost_named)
+    await _restore_streams(context, vhost_named)
     for key in records.take(BINDING_RECORD):
         vhost_name, encoded = keyed(key)
         vhost, binding = vhost_named(vhost_name), msgpack.decode(encoded, type=Binding)
@@ -109,6 +66,37 @@ async def restore(context: Context, vhost_named: Callable[[str], Vhost]) -> None
         vhost_named(keyed(key)[0]).retained.restore(value)
     for vhost, queue, own in released:
         await _migrate(vhost, queue, own)
+
+
+async def _restore_streams(context: Context, vhost_named: Callable[[str], Vhost]) -> None:
+    records, chunks = context.records, await context.chunk_store.recover()
+    bounds = {int(key): msgpack.decode(value, type=LogBounds) for key, value in records.take(BOUNDS_RECORD).items()}
+    streams: dict[int, Stream] = {}
+    for (vhost_name, name), record in records.take_decoded(STREAM_RECORD, tuple[str, str], StreamRecord):
+        stream = streams[record.number] = vhost_named(vhost_name).add_stream(name, record)
+        stream.log.restore(chunks.pop(record.number, []), bounds.pop(record.number, None))
+    _restore_offsets(records, streams)
+    for (vhost_name, owner), stored in records.take_decoded(CURSOR_RECORD, tuple[str, str], CursorRecord):
+        vhost = vhost_named(vhost_name)
+        vhost.cursors.of(owner, stored).show_in(vhost.streams.get(stored.stream))
+    for number in sorted({*chunks, *bounds}):
+        if number in bounds and (bounds[number].is_deleted or number not in chunks):
+            forget_when_swept(context, number, chunks.get(number, []))
+            continue
+        vhost, name = vhost_named(DEFAULT_VHOST), recovered_name(number)
+        stream = vhost.add_stream(name, StreamRecord(number, f"{number:x}", context.clock.wall_us(), StreamSettings()))
+        stream.log.restore(chunks[number], bounds.get(number))
+        vhost.set_stream(name, stream.given)
+        log.error("the store has %d messages of no known stream; they are in %s", stream.count, stream.place)
+
+
+def _restore_offsets(records: Records, streams: dict[int, Stream]) -> None:
+    offsets = records.take_decoded(OFFSET_RECORD, tuple[int, str, str], NamedOffset)
+    for (number, kind, name), offset in sorted(offsets, key=lambda pair: pair[1].turn):
+        if (stream := streams.get(number)) is None:
+            records.put(OFFSET_RECORD, msgpack.encode((number, kind, name)), None)
+        else:
+            (stream.producers if kind == PRODUCER else stream.positions).restore(name, offset)
 
 
 async def _migrate(vhost: Vhost, queue: Queue, pages: list[Page]) -> None:

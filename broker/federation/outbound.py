@@ -6,13 +6,13 @@ from typing import Any, Final
 from msgspec import msgpack
 
 from broker.federation.interest import Interest
-from broker.federation.records import DOWNSTREAM_RECORD, INTEREST_RECORD, DownstreamRecord
 from broker.federation.seen import SeenSet
 from broker.model.federation import (
     EVERYTHING,
     TOPIC,
     UNLIMITED_REACH,
     Changes,
+    DownstreamRecord,
     InterestPath,
     arguments_in,
     has_passed,
@@ -25,6 +25,8 @@ from broker.model.settings import Federating
 from broker.model.topics import TopicTrie
 from broker.store.records import Records
 
+DOWNSTREAM_RECORD: Final = "feed"
+INTEREST_RECORD: Final = "want"
 # Past this, a site is taken to want everything, which costs bytes on the line but loses nothing.
 MAX_SELECTORS: Final = 200_000
 _CACHE_BYTES: Final = 1 << 20

@@ -77,8 +77,8 @@ class ReplyRoutes:
         while self._noted_at and now - next(iter(self._noted_at.values())) > KEPT_MS:
             self._forget_oldest(1)
 
-    def restore(self, queue: bytes, record: bytes) -> None:
-        self._noted_at["", queue], self.links["", queue] = msgpack.decode(record, type=tuple[int, dict[str, str]])
+    def restore(self, queue: bytes, noted_at: int, links: dict[str, str]) -> None:
+        self._noted_at["", queue], self.links["", queue] = noted_at, links
 
     def _forget_oldest(self, count: int) -> None:
         for address in [address for address, _ in zip(self._noted_at, range(count), strict=False)]:

@@ -6,10 +6,10 @@ A selector is `t` and a topic pattern, or `h` and the arguments of a headers bin
 from collections.abc import Sequence
 from typing import Annotated, Any, Final
 
-from msgspec import Meta, MsgspecError, Struct, msgpack
+from msgspec import Meta, MsgspecError, Struct, field, msgpack
 
 from broker.model.message import Message
-from broker.model.settings import Binding, ExchangeType
+from broker.model.settings import Binding, ExchangeType, Federating
 from broker.model.topic_syntax import LITERAL, ONE, REST
 from broker.model.topics import covers, overlap, steps_of, words_of
 
@@ -63,6 +63,14 @@ class InterestPath(Struct, array_like=True, frozen=True):
 
 InterestPaths = Annotated[tuple[InterestPath, ...], Meta(max_length=2 * MAX_PATHS)]
 Changes = dict[bytes, InterestPaths]  # by selector; no paths means that it is no longer wanted
+
+
+class DownstreamRecord(Struct):
+    """What the store keeps of the sending side of a federation link."""
+
+    exchange: str
+    options: Federating = field(name="terms")  # as it is stored
+    peer: str = ""  # the receiving site, once it has been reached
 
 
 def has_passed(message: Message, site: str) -> bool:

@@ -40,17 +40,6 @@ ONLY_COMPARED: Final = (
 
 _LARGEST: Final = (1 << 63) - 1
 _LONGEST_DEAD_LETTER_KEY: Final = 255
-_NOT_FOR_STREAMS: Final = (
-    "x-message-ttl",
-    "x-expires",
-    "x-overflow",
-    "x-max-priority",
-    "x-queue-mode",
-    "x-single-active-consumer",
-    "x-delivery-limit",
-    "x-dead-letter-exchange",
-    "x-dead-letter-routing-key",
-)
 
 
 class Arguments:
@@ -154,6 +143,8 @@ STREAM_ARGUMENTS: Final = {
     "x-max-age": Argument("max_age_ms", str, read=parse_span, write=span_text),
 }
 _ALL_ARGUMENTS: Final = STREAM_ARGUMENTS | QUEUE_ARGUMENTS | EXCHANGE_ARGUMENTS
+# Any other argument that only a queue has is refused for a stream.
+_IGNORED_FOR_STREAMS: Final = (QUEUE_TYPE, "x-dead-letter-strategy", "x-consumer-timeout")
 # Fields that have no argument of their own, with the one that they follow from.
 _IMPLIED_BY: Final = {"keep_all": QUEUE_TYPE, "discard_new": "x-overflow"}
 
@@ -197,8 +188,8 @@ def stream_settings(
 ) -> StreamSettings:
     arguments = Arguments(table, what)
     _check_lasting(what, durable, exclusive, auto_delete)
-    for name in _NOT_FOR_STREAMS:
-        if name in table:
+    for name in (*QUEUE_ARGUMENTS, "x-queue-mode"):
+        if name in table and name not in STREAM_ARGUMENTS and name not in _IGNORED_FOR_STREAMS:
             raise arguments.invalid(name, "it is not for a stream")
     if (age := arguments.text("x-max-age")) is not None and not parse_span(age):
         raise arguments.invalid("x-max-age", f"expected a number and Y, M, D, h, m or s, as in '7D', not {age!r:.100}")

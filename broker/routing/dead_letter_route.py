@@ -85,8 +85,7 @@ def targets(
     vhost: DeadLetterHost, exchange: Exchange, letter: Message, avoid: Collection[str]
 ) -> tuple[Route, list[Place]]:
     """Its route, and the queues, streams and federation buffers on it that it may enter. Nothing changes."""
-    route = None if letter.more_keys else exchange.routes.get(letter.key)
-    route = route or vhost.router.find(exchange, letter, lambda _: True)
+    route = vhost.router.route_of(exchange, letter)
     buffers = vhost.federation.buffers_for(route.federated_exchanges, letter, False)
     return route, [place for place in (*route.queues, *buffers) if place.name not in avoid]
 

@@ -8,10 +8,9 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from broker.federation import reply_routes, seen
-from broker.federation.outbound import Downstream, FederatedExchange
-from broker.federation.records import DOWNSTREAM_RECORD, INTEREST_RECORD, DownstreamRecord
+from broker.federation.outbound import DOWNSTREAM_RECORD, INTEREST_RECORD, Downstream, FederatedExchange
 from broker.federation.reply_routes import Address, ReplyRoutes, reply_address
-from broker.model.federation import InterestPaths, has_passed
+from broker.model.federation import DownstreamRecord, InterestPath, has_passed
 from broker.model.message import FederationHeader, FederationKind, Message
 from broker.model.settings import TOPIC_EXCHANGE, Federating
 from broker.queues.queue import Queue
@@ -166,21 +165,17 @@ class VhostFederation:
 
 
 def restore_federation(records: Records, federation_of: Callable[[str], VhostFederation]) -> None:
-    for key, value in records.take(DOWNSTREAM_RECORD).items():
-        vhost, buffer = msgpack.decode(key, type=tuple[str, str])
-        federation_of(vhost).add_downstream(buffer, msgpack.decode(value, type=DownstreamRecord))
-    interest_key, paths = msgpack.Decoder(tuple[str, str, bytes]).decode, msgpack.Decoder(InterestPaths).decode
-    for key, value in records.take(INTEREST_RECORD).items():
-        vhost, buffer, selector = interest_key(key)
+    for (vhost, buffer), record in records.take_decoded(DOWNSTREAM_RECORD, tuple[str, str], DownstreamRecord):
+        federation_of(vhost).add_downstream(buffer, record)
+    interest = records.take_decoded(INTEREST_RECORD, tuple[str, str, bytes], tuple[InterestPath, ...])
+    for (vhost, buffer, selector), paths in interest:
         if (downstream := federation_of(vhost).downstreams.get(buffer)) is not None:
-            downstream.federated.set_interest(downstream, {selector: paths(value)}, save=False)
+            downstream.federated.set_interest(downstream, {selector: paths}, save=False)
     for key, value in records.take(seen.RECORD_KIND).items():
         vhost, exchange, store, number = msgpack.decode(key, type=tuple[str, str, str, int])
         federation_of(vhost).federated(exchange).seen.restore(store, number, value)
+    routes = records.take_decoded(reply_routes.RECORD_KIND, tuple[str, str, bytes], tuple[int, dict[str, str]])
     # By the time in each, so that the oldest is forgotten first.
-    for key, value in sorted(
-        records.take(reply_routes.RECORD_KIND).items(), key=lambda item: msgpack.decode(item[1])[0]
-    ):
-        vhost, purpose, queue = msgpack.decode(key, type=tuple[str, str, bytes])
+    for (vhost, purpose, queue), (noted_at, links) in sorted(routes, key=lambda route: route[1][0]):
         federation = federation_of(vhost)
-        (federation.returns if purpose == _RETURNS else federation.asked).restore(queue, value)
+        (federation.returns if purpose == _RETURNS else federation.asked).restore(queue, noted_at, links)

@@ -124,8 +124,7 @@ class PublishPipeline:
         exchange = self._router.exchanges.get(message.exchange)
         if exchange is None:
             return []
-        route = None if message.more_keys else exchange.routes.get(message.key)
-        route = route or self._router.find(exchange, message, lambda _: True)
+        route = self._router.route_of(exchange, message)
         retains, address = message.retain and exchange.name == TOPIC_EXCHANGE, (exchange.name, message.key)
         back = federation.buffers_back(address, message) if address in federation.returns.links else []
         return [*route.queues, *federation.buffers_for(route.federated_exchanges, message, retains), *back]

@@ -35,6 +35,11 @@ class Router:
     def uncache(self, address: tuple[str, bytes]) -> None:
         self.exchanges[address[0]].routes.pop(address[1], None)
 
+    def route_of(self, exchange: Exchange, message: Message) -> Route:
+        """Where it would go if dedup let it pass."""
+        cached = None if message.more_keys else exchange.routes.get(message.key)
+        return cached or self.find(exchange, message, lambda _: True)
+
     def find(self, start: Exchange, message: Message, admits: Callable[[Exchange], bool]) -> Route:
         """`admits` is asked about each exchange on the way that has dedup, or is federated and not the first."""
         queues: dict[Place, None] = {}

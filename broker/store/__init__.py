@@ -23,6 +23,14 @@ class Deposed(StoreError):
     """This node must serve no longer. The store is sound, so the node may wait for it again and load it anew."""
 
 
+def check_format(version: int, where: object) -> None:
+    if version > FORMAT_VERSION:
+        raise StoreError(
+            f"the store {where} has format {version}, newer than format {FORMAT_VERSION} that this crossdock reads; "
+            "upgrade crossdock"
+        )
+
+
 @dataclass(frozen=True, slots=True)
 class StoreStatus:
     """What a store is, and what its commit means."""
@@ -66,15 +74,19 @@ class Store(Protocol):
 
     def shrink(self, spare_bytes: int) -> bool:
         """Give some of the freed space beyond `spare_bytes` back to the system. True if there is more to give."""
+        return False
 
     def free_bytes(self) -> int | None:
         """The room left to grow, if that is known. At 0 there may still be room to settle messages."""
+        return None
 
     def memory_bytes(self) -> int:
         """How much of this process's memory the rows take."""
+        return 0
 
     def check(self) -> None:
         """Raise `Deposed` if another node may have the store. It also shows the store that the event loop runs."""
+        return
 
     def status(self) -> StoreStatus: ...
 

@@ -15,16 +15,16 @@ INDEX_MASK: Final = (1 << INDEX_BITS) - 1
 ENVELOPE_BYTES: Final = 64
 
 # Reading one message means reading its block. A message of this size or more has a block to itself.
-_MAX_BYTES: Final = 128 << 10
+MAX_BLOCK_BYTES: Final = 128 << 10
 # A smaller block is rewritten with the next commit's messages, or a trickle would leave one row for each message.
-_MIN_BYTES: Final = 32 << 10
+MIN_BLOCK_BYTES: Final = 32 << 10
 _SPARSE_MIN_BYTES: Final = 2 << 10
 _CACHE_BYTES: Final = 4 << 20
 BLOCKS_PER_READ: Final = 32
-_DEAD: Final = Raw(b"\xc0")
+ERASED: Final = Raw(b"\xc0")
 
-_decode: Final = msgpack.Decoder(Message | None).decode
-_split: Final = msgpack.Decoder(list[Raw]).decode
+decode_message: Final = msgpack.Decoder(Message | None).decode
+split_block: Final = msgpack.Decoder(list[Raw]).decode
 
 
 class Block:
@@ -68,7 +68,7 @@ class Blocks:
         if not placed:
             self._journal.defer(self._write, last=True)
         size = body_size + len(message.properties) + len(message.key) + ENVELOPE_BYTES
-        if not self._open_number or self._open.size + size > _MAX_BYTES:
+        if not self._open_number or self._open.size + size > MAX_BLOCK_BYTES:
             self._open_next()
         address = placed[serial] = self._open_number << INDEX_BITS | len(self._open_messages)
         self._open_messages.append(message)
@@ -123,7 +123,9 @@ class Blocks:
         if block is None:
             return
         if payload is not None and live_indexes is not None:
-            kept = msgpack.encode([raw if at in live_indexes else _DEAD for at, raw in enumerate(_split(payload))])
+            kept = msgpack.encode(
+                [raw if at in live_indexes else ERASED for at, raw in enumerate(split_block(payload))]
+            )
             if len(kept) * 2 <= len(payload):
                 self._journal.put(rows.BLOCK, number, kept)
         block.size = block.live
@@ -141,7 +143,7 @@ class Blocks:
             self._journal.put(rows.SPARSE, number, None)
 
     def _remember(self, number: int, payload: bytes) -> list[Raw]:
-        messages = _split(payload)
+        messages = split_block(payload)
         block = self.known.get(number)
         if block is not None:
             block.size = block.size or len(payload)
@@ -166,7 +168,7 @@ class Blocks:
     def _write(self) -> None:
         self._placed.clear()
         if self._open_number:
-            self._write_open(self._open.size >= _MIN_BYTES)
+            self._write_open(self._open.size >= MIN_BLOCK_BYTES)
 
     def _open_next(self) -> None:
         if self._open_number:
@@ -184,6 +186,6 @@ def _pick(block: list[Raw], addresses: list[int], found: dict[int, Message | Non
     """Only what is asked for is decoded, as the rest of a block may belong to a thousand other queues."""
     for address in addresses:
         try:
-            found[address] = _decode(block[address & INDEX_MASK])
+            found[address] = decode_message(block[address & INDEX_MASK])
         except (DecodeError, IndexError):
             found[address] = None

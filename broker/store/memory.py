@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 
-from broker.store import StoreStatus
+from broker.store import Store, StoreStatus
 
 
-class MemoryStore:
+class MemoryStore(Store):
     waits_for_disk = False
 
     def __init__(self) -> None:
@@ -28,17 +28,8 @@ class MemoryStore:
     def rewrite(self, convert: Callable[[int, bytes], bytes]) -> None:
         self.commit({row: convert(row, data) for row, data in self._rows.items()})
 
-    def shrink(self, spare_bytes: int) -> bool:
-        return False
-
-    def free_bytes(self) -> int | None:
-        return None
-
     def memory_bytes(self) -> int:
         return self._bytes
-
-    def check(self) -> None:
-        """No other process can have it."""
 
     def status(self) -> StoreStatus:
         return StoreStatus("memory", "nothing outlasts the process, confirmed or not", copies=0)

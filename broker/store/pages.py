@@ -44,24 +44,8 @@ class Entry:
     """
 
     __slots__ = (
-        "address",
-        "claimant",
-        "cost",
-        "count",
-        "durable",
-        "expires",
-        "gated",
-        "is_paged_out",
-        "message",
-        "message_id",
-        "page",
-        "priority",
-        "redelivered",
-        "serial",
-        "settled",
-        "size",
-        "slot",
-        "stamp",
+        "address", "claimant", "cost", "count", "durable", "expires", "gated", "is_paged_out", "message", "message_id",
+        "page", "priority", "redelivered", "serial", "settled", "size", "slot", "stamp",
     )  # fmt: skip
     __deletable__ = ("message",)  # for mypyc
 

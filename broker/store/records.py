@@ -1,7 +1,8 @@
 """Small named values: definitions, link receipts, retained messages and adapters' state."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from msgspec import msgpack
 
@@ -9,6 +10,9 @@ from broker.store import rows
 from broker.store.journal import Journal
 
 log = logging.getLogger("crossdock.store")
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 class Records:
@@ -30,6 +34,11 @@ class Records:
     def take(self, kind: str) -> dict[bytes, bytes]:
         """What an earlier run stored. It is handed out once: from then on its owner holds the truth."""
         return self._loaded.pop(kind, {})
+
+    def take_decoded(self, kind: str, key_type: type[K], value_type: type[V]) -> Iterator[tuple[K, V]]:
+        """Likewise, where keys and values are MessagePack."""
+        decode_key, decode_value = msgpack.Decoder(key_type).decode, msgpack.Decoder(value_type).decode
+        return ((decode_key(key), decode_value(value)) for key, value in self.take(kind).items())
 
     def put(self, kind: str, key: bytes, value: bytes | None) -> None:
         self.put_later(kind, key, lambda: value)

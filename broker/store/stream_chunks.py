@@ -14,13 +14,13 @@ from msgspec import Raw, Struct, msgpack
 
 from broker.model.stream_settings import StreamLimits
 from broker.store import rows
+from broker.store.blocks import ERASED, split_block
 from broker.store.journal import Journal
 
 log = logging.getLogger("crossdock.store")
 
 T = TypeVar("T")
 
-ERASED: Final = Raw(b"\xc0")
 _ITEM_BYTES: Final = 100  # the objects around one decoded message or key
 
 
@@ -103,9 +103,7 @@ class ChunkStore:
     """Stores and deletes the chunks of all streams."""
 
     def __init__(self, journal: Journal, loads: asyncio.Semaphore, limits: StreamLimits) -> None:
-        self.blocks: ChunkRows[list[Raw]] = ChunkRows(
-            journal, loads, rows.BLOCK, msgpack.Decoder(list[Raw]).decode, limits.cache_bytes
-        )
+        self.blocks: ChunkRows[list[Raw]] = ChunkRows(journal, loads, rows.BLOCK, split_block, limits.cache_bytes)
         self.indexes: ChunkRows[ChunkIndex] = ChunkRows(
             journal, loads, rows.CHUNK_INDEX, msgpack.Decoder(ChunkIndex).decode, limits.cache_bytes
         )

@@ -11,7 +11,8 @@ from broker.model.errors import Reason, Refused
 from broker.model.message import Message
 from broker.runtime.context import Context
 from broker.store import StoreError
-from broker.store.stream_chunks import ERASED, Chunk, ChunkIndex, ChunkRows, strike
+from broker.store.blocks import ERASED, MAX_BLOCK_BYTES, MIN_BLOCK_BYTES, decode_message
+from broker.store.stream_chunks import Chunk, ChunkIndex, ChunkRows, strike
 
 log = logging.getLogger("crossdock.store")
 
@@ -19,16 +20,11 @@ T = TypeVar("T")
 
 BOUNDS_RECORD: Final = "stream ends"
 
-# Reading one message means reading its chunk. A message of this size or more has a chunk to itself.
-_MAX_BYTES: Final = 128 << 10
-# A smaller chunk is rewritten with the next commit's messages, or a trickle would leave three rows for each message.
-_MIN_BYTES: Final = 32 << 10
 _CLOCK_STEP_US: Final = 1_000_000
 _INDEXES_PER_READ: Final = 32
 _PLACE_BYTES: Final = 200  # the objects around one message of the open chunk
 
 _encode: Final = msgpack.Encoder().encode
-_decode: Final = msgpack.Decoder(Message | None).decode
 
 # Is given a chunk, its index and the places in range that hold a message. False ends the visit.
 Visitor = Callable[[Chunk, ChunkIndex, list[int]], bool]
@@ -111,7 +107,7 @@ class Log:
 
     def append(self, message: Message) -> None:
         encoded, size, chunk = _encode(message), size_of(message), self._open
-        if chunk is None or self._block_bytes + len(encoded) > _MAX_BYTES or chunk.span >= self._max_span:
+        if chunk is None or self._block_bytes + len(encoded) > MAX_BLOCK_BYTES or chunk.span >= self._max_span:
             chunk = self._open_next()
         self.last_us = chunk.newest_us = self._next_us
         self._next_us += 1  # so that a time names one message
@@ -322,7 +318,7 @@ class Log:
         if not self._is_dirty:
             return
         self._is_dirty, self._written = False, self.last
-        if self._block_bytes >= _MIN_BYTES:
+        if self._block_bytes >= MIN_BLOCK_BYTES:
             self._seal()
         elif self._is_open_unsaved:
             self._write_open(False)
@@ -342,7 +338,7 @@ class Log:
 
     def _rebuild_index(self, chunk: Chunk, block: list[Raw]) -> ChunkIndex:
         """The exact times are lost, so they are spread evenly."""
-        messages = [_decode(raw) for raw in block]
+        messages = [decode_message(raw) for raw in block]
         index = ChunkIndex(self._number, chunk.first, chunk.skew_us, chunk.oldest_us)
         index.keys = [b"" if message is None else message.key for message in messages]
         index.sizes = [0 if message is None else size_of(message) for message in messages]

@@ -3,18 +3,14 @@
 from bisect import bisect_left
 from typing import Final
 
-from msgspec import msgpack
-
-from broker.model.message import Message
 from broker.model.stream_settings import StreamBatch, StreamEntry
+from broker.store.blocks import decode_message
 from broker.store.stream_chunks import Chunk, ChunkIndex
 from broker.streams.key_index import KeyFilter, matching
 from broker.streams.log import Log
 
 _CHUNKS_PER_READ: Final = 32
 _BLOCK_BYTES_PER_READ: Final = 2 << 20
-
-_decode: Final = msgpack.Decoder(Message | None).decode
 
 
 async def read_batch(log: Log, sequence: int, limit: int, keys: KeyFilter | None, max_bytes: int) -> StreamBatch:
@@ -49,7 +45,7 @@ async def read_batch(log: Log, sequence: int, limit: int, keys: KeyFilter | None
         if chunk.live:
             block, first, index = blocks[chunk.number], chunk.first, indexes[chunk.number]
             for at in places if chunk.live == chunk.span else [at for at in places if chunk.holds(at)]:
-                if (message := _decode(block[at])) is not None:
+                if (message := decode_message(block[at])) is not None:
                     entries.append(StreamEntry(first + at, index.base_us + index.delays[at], message))
     oldest = min(log.first, committed + 1)
     return StreamBatch(entries, max(end, oldest, sequence), max(oldest - sequence, 0))

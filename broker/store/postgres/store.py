@@ -8,7 +8,7 @@ from typing import Final, TypeVar
 import psycopg
 from psycopg import errors
 
-from broker.store import StoreError, StoreFull, StoreStatus
+from broker.store import Store, StoreError, StoreFull, StoreStatus
 from broker.store.postgres import tables
 from broker.store.postgres.connection import PostgresConnection, Silent, cause_of, connect, is_gone, is_passing, name_of
 from broker.store.postgres.lease import Lease
@@ -70,7 +70,9 @@ class _WaitCancelled(psycopg.OperationalError):
     """The server says that it committed, but the standbys may not have the commit."""
 
 
-class PostgresStore:
+class PostgresStore(Store):
+    """It never shrinks itself: that is autovacuum's job."""
+
     waits_for_disk = True
 
     def __init__(self, database: Database, lease: Lease, commits: int, is_stopping: Callable[[], bool]) -> None:
@@ -121,16 +123,6 @@ class PostgresStore:
                 raise self._lease.lose(text) from None  # only the header can tell whether it was done
             raise StoreError(text) from None
         self.commit({})
-
-    def shrink(self, spare_bytes: int) -> bool:
-        """That is autovacuum's job."""
-        return False
-
-    def free_bytes(self) -> int | None:
-        return None
-
-    def memory_bytes(self) -> int:
-        return 0
 
     def check(self) -> None:
         self._lease.check()

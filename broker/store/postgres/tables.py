@@ -6,7 +6,7 @@ from typing import Final
 
 from psycopg import errors, sql
 
-from broker.store import FORMAT_VERSION, StoreError
+from broker.store import FORMAT_VERSION, StoreError, check_format
 from broker.store.postgres.connection import PostgresConnection
 from broker.store.postgres.settings import Database, digest_of
 
@@ -57,11 +57,7 @@ def prepare(
     elif not found >= _NAMES:
         raise StoreError(f"{database} has tables, but is not a crossdock store; name another with `store.db_schema`")
     for (version,) in connection.execute("SELECT format FROM fence"):
-        if version > FORMAT_VERSION:
-            raise StoreError(
-                f"the store {database} has format {version}, newer than format {FORMAT_VERSION} that this crossdock "
-                "reads; upgrade crossdock"
-            )
+        check_format(version, database)
 
 
 def give_identity(connection: PostgresConnection, *names: str) -> None:

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Final
 
-from broker.store import FORMAT_VERSION, StoreError, StoreInUse
+from broker.store import FORMAT_VERSION, StoreError, StoreInUse, check_format
 
 DATABASE_NAME: Final = "store.db"
 DAMAGED_NAME: Final = "damaged.db"
@@ -131,9 +131,4 @@ def sync_folder(folder: Path) -> None:
 def _check_format(db: sqlite3.Connection, path: Path) -> None:
     if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
         raise StoreError(f"{path} is a database, but not a crossdock store")
-    (version,) = db.execute("PRAGMA user_version").fetchone()
-    if version > FORMAT_VERSION:
-        raise StoreError(
-            f"the store {path} has format {version}, newer than format {FORMAT_VERSION} that this crossdock reads; "
-            "upgrade crossdock"
-        )
+    check_format(db.execute("PRAGMA user_version").fetchone()[0], path)

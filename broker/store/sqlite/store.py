@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
-from broker.store import StoreError, StoreFull, StoreStatus
+from broker.store import Store, StoreError, StoreFull, StoreStatus
 from broker.store.rows import LAST_ROW, RECORD, STATE
 from broker.store.sqlite.file import (
     DAMAGED_NAME,
@@ -36,7 +36,7 @@ _SHRINK_PAGES: Final = 256
 _UNLIMITED_PAGES: Final = 0xFFFF_FFFE
 
 
-class SqliteStore:
+class SqliteStore(Store):
     waits_for_disk = True
 
     def __init__(self, folder: Path) -> None:
@@ -131,12 +131,6 @@ class SqliteStore:
 
     def free_bytes(self) -> int | None:
         return 0 if self._reserve.is_spent else self._free_on_disk()
-
-    def memory_bytes(self) -> int:
-        return 0
-
-    def check(self) -> None:
-        """The lock lasts as long as the process."""
 
     def status(self) -> StoreStatus:
         return StoreStatus(

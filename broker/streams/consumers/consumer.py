@@ -11,6 +11,7 @@ from typing import Final
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
+from broker.model.clock import Timer
 from broker.model.dead_letter import DELIVERY_LIMIT, REJECTED
 from broker.model.stream_settings import MISSED, ReaderInfo, StreamEntry
 from broker.runtime.context import Context
@@ -99,8 +100,8 @@ class ConsumerGroup:
         self._task: asyncio.Task[None] | None = None
         self._turn = asyncio.Lock()  # for the cursor
         self._is_woken = False
-        self._timer: asyncio.TimerHandle | None = None
-        self._timer_at = self._sweep_at = NEVER
+        self._timer = Timer(context.clock, self._pass_time)
+        self._sweep_at = NEVER
         self._used_at = self._clock.now()
         self._first, self._gone = stream.first, stream.last - stream.count
         self._replay_end = stream.last
@@ -144,9 +145,9 @@ class ConsumerGroup:
         self.is_closed = True
         self.stream.watchers.discard(self._stream_changed)
         self.stream.readers.discard(self._describe)
-        for work in (self._timer, self._task):
-            if work is not None:
-                work.cancel()
+        self._timer.cancel()
+        if self._task is not None:
+            self._task.cancel()
 
     async def count_lag(self, seconds: float) -> int:
         """Exact, unless counting what matches the filter takes longer than this."""
@@ -177,10 +178,8 @@ class ConsumerGroup:
 
     def call_at(self, moment: int) -> None:
         """The consumer's one timer serves all its messages and members."""
-        if moment < self._timer_at and not self.is_closed:
-            if self._timer is not None:
-                self._timer.cancel()
-            self._timer_at, self._timer = moment, self._clock.call_at(moment, self._pass_time)
+        if moment < NEVER and not self.is_closed:
+            self._timer.set(moment)
 
     def acknowledge(self, sequence: int) -> None:
         if self.settings.acks is Acks.ALL:
@@ -346,7 +345,7 @@ class ConsumerGroup:
     # Time
 
     def _pass_time(self) -> None:
-        self._timer, self._timer_at, now = None, NEVER, self._clock.now()
+        now = self._clock.now()
         if now >= self._unused_at():
             self.delete()
             return
