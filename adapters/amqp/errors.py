@@ -3,7 +3,8 @@
 from enum import IntEnum
 from typing import Final
 
-from broker.model.errors import Reason, Refused
+from broker.model.errors import Inequivalent, Reason, Refused
+from broker.model.x_arguments import inequivalent
 
 
 class Code(IntEnum):
@@ -57,4 +58,6 @@ def not_for_streams(what: str, stream: str) -> AmqpError:
 def as_amqp_error(error: AmqpError | Refused) -> AmqpError:
     if isinstance(error, AmqpError):
         return error
+    if isinstance(error, Inequivalent):
+        error = inequivalent(error)
     return AmqpError(_CODES.get(error.reason, Code.PRECONDITION_FAILED), error.text)

@@ -10,127 +10,86 @@ from adapters.amqp.tables import LENGTH, decode_table, encode_table, long, short
 
 
 class Method(IntEnum):
-    """The class in the upper 16 bits, and the method in the lower."""
+    """A method: its class, its number and the layout of its arguments. As a number, the class is the upper 16 bits.
 
-    CONNECTION_START = 10 << 16 | 10
-    CONNECTION_START_OK = 10 << 16 | 11
-    CONNECTION_SECURE = 10 << 16 | 20
-    CONNECTION_SECURE_OK = 10 << 16 | 21
-    CONNECTION_TUNE = 10 << 16 | 30
-    CONNECTION_TUNE_OK = 10 << 16 | 31
-    CONNECTION_OPEN = 10 << 16 | 40
-    CONNECTION_OPEN_OK = 10 << 16 | 41
-    CONNECTION_CLOSE = 10 << 16 | 50
-    CONNECTION_CLOSE_OK = 10 << 16 | 51
-    CONNECTION_BLOCKED = 10 << 16 | 60
-    CONNECTION_UNBLOCKED = 10 << 16 | 61
-    CONNECTION_UPDATE_SECRET = 10 << 16 | 70
-    CONNECTION_UPDATE_SECRET_OK = 10 << 16 | 71
-    CHANNEL_OPEN = 20 << 16 | 10
-    CHANNEL_OPEN_OK = 20 << 16 | 11
-    CHANNEL_FLOW = 20 << 16 | 20
-    CHANNEL_FLOW_OK = 20 << 16 | 21
-    CHANNEL_CLOSE = 20 << 16 | 40
-    CHANNEL_CLOSE_OK = 20 << 16 | 41
-    ACCESS_REQUEST = 30 << 16 | 10
-    ACCESS_REQUEST_OK = 30 << 16 | 11
-    EXCHANGE_DECLARE = 40 << 16 | 10
-    EXCHANGE_DECLARE_OK = 40 << 16 | 11
-    EXCHANGE_DELETE = 40 << 16 | 20
-    EXCHANGE_DELETE_OK = 40 << 16 | 21
-    EXCHANGE_BIND = 40 << 16 | 30
-    EXCHANGE_BIND_OK = 40 << 16 | 31
-    EXCHANGE_UNBIND = 40 << 16 | 40
-    EXCHANGE_UNBIND_OK = 40 << 16 | 51
-    QUEUE_DECLARE = 50 << 16 | 10
-    QUEUE_DECLARE_OK = 50 << 16 | 11
-    QUEUE_BIND = 50 << 16 | 20
-    QUEUE_BIND_OK = 50 << 16 | 21
-    QUEUE_PURGE = 50 << 16 | 30
-    QUEUE_PURGE_OK = 50 << 16 | 31
-    QUEUE_DELETE = 50 << 16 | 40
-    QUEUE_DELETE_OK = 50 << 16 | 41
-    QUEUE_UNBIND = 50 << 16 | 50
-    QUEUE_UNBIND_OK = 50 << 16 | 51
-    BASIC_QOS = 60 << 16 | 10
-    BASIC_QOS_OK = 60 << 16 | 11
-    BASIC_CONSUME = 60 << 16 | 20
-    BASIC_CONSUME_OK = 60 << 16 | 21
-    BASIC_CANCEL = 60 << 16 | 30
-    BASIC_CANCEL_OK = 60 << 16 | 31
-    BASIC_PUBLISH = 60 << 16 | 40
-    BASIC_RETURN = 60 << 16 | 50
-    BASIC_DELIVER = 60 << 16 | 60
-    BASIC_GET = 60 << 16 | 70
-    BASIC_GET_OK = 60 << 16 | 71
-    BASIC_GET_EMPTY = 60 << 16 | 72
-    BASIC_ACK = 60 << 16 | 80
-    BASIC_REJECT = 60 << 16 | 90
-    BASIC_RECOVER_ASYNC = 60 << 16 | 100
-    BASIC_RECOVER = 60 << 16 | 110
-    BASIC_RECOVER_OK = 60 << 16 | 111
-    BASIC_NACK = 60 << 16 | 120
-    CONFIRM_SELECT = 85 << 16 | 10
-    CONFIRM_SELECT_OK = 85 << 16 | 11
-    TX_SELECT = 90 << 16 | 10
-    TX_SELECT_OK = 90 << 16 | 11
-    TX_COMMIT = 90 << 16 | 20
-    TX_COMMIT_OK = 90 << 16 | 21
-    TX_ROLLBACK = 90 << 16 | 30
-    TX_ROLLBACK_OK = 90 << 16 | 31
+    In a layout, B, H, I and Q are unsigned numbers, and ? is a bit. s and S are short and long strings, as bytes, and n
+    is a short string that is a name, as str. F is a table, and _ a reserved H that is neither given nor returned.
+    """
 
+    layout: str
 
-# B, H, I, Q: unsigned numbers. ?: a bit. s, S: short and long strings, as bytes. n: a short string that is a name, as
-# str. F: a table. _: a reserved H that is neither given nor returned. A method that is not listed has no arguments.
-LAYOUTS: Final = {
-    Method.CONNECTION_START: "BBFSS",
-    Method.CONNECTION_START_OK: "FsSs",
-    Method.CONNECTION_SECURE: "S",
-    Method.CONNECTION_SECURE_OK: "S",
-    Method.CONNECTION_TUNE: "HIH",
-    Method.CONNECTION_TUNE_OK: "HIH",
-    Method.CONNECTION_OPEN: "ns?",
-    Method.CONNECTION_OPEN_OK: "s",
-    Method.CONNECTION_CLOSE: "HsI",
-    Method.CONNECTION_BLOCKED: "s",
-    Method.CONNECTION_UPDATE_SECRET: "Ss",
-    Method.CHANNEL_OPEN: "s",
-    Method.CHANNEL_OPEN_OK: "S",
-    Method.CHANNEL_FLOW: "?",
-    Method.CHANNEL_FLOW_OK: "?",
-    Method.CHANNEL_CLOSE: "HsI",
-    Method.ACCESS_REQUEST: "s?????",
-    Method.ACCESS_REQUEST_OK: "H",
-    Method.EXCHANGE_DECLARE: "_nn?????F",
-    Method.EXCHANGE_DELETE: "_n??",
-    Method.EXCHANGE_BIND: "_nns?F",
-    Method.EXCHANGE_UNBIND: "_nns?F",
-    Method.QUEUE_DECLARE: "_n?????F",
-    Method.QUEUE_DECLARE_OK: "nII",
-    Method.QUEUE_BIND: "_nns?F",
-    Method.QUEUE_PURGE: "_n?",
-    Method.QUEUE_PURGE_OK: "I",
-    Method.QUEUE_DELETE: "_n???",
-    Method.QUEUE_DELETE_OK: "I",
-    Method.QUEUE_UNBIND: "_nnsF",
-    Method.BASIC_QOS: "IH?",
-    Method.BASIC_CONSUME: "_ns????F",
-    Method.BASIC_CONSUME_OK: "s",
-    Method.BASIC_CANCEL: "s?",
-    Method.BASIC_CANCEL_OK: "s",
-    Method.BASIC_PUBLISH: "_ns??",
-    Method.BASIC_RETURN: "Hsns",
-    Method.BASIC_DELIVER: "sQ?ns",
-    Method.BASIC_GET: "_n?",
-    Method.BASIC_GET_OK: "Q?nsI",
-    Method.BASIC_GET_EMPTY: "s",
-    Method.BASIC_ACK: "Q?",
-    Method.BASIC_REJECT: "Q?",
-    Method.BASIC_RECOVER_ASYNC: "?",
-    Method.BASIC_RECOVER: "?",
-    Method.BASIC_NACK: "Q??",
-    Method.CONFIRM_SELECT: "?",
-}
+    def __new__(cls, class_id: int, method_id: int, layout: str = "") -> "Method":
+        method = int.__new__(cls, class_id << 16 | method_id)
+        method._value_, method.layout = int(method), layout
+        return method
+
+    CONNECTION_START = 10, 10, "BBFSS"
+    CONNECTION_START_OK = 10, 11, "FsSs"
+    CONNECTION_SECURE = 10, 20, "S"
+    CONNECTION_SECURE_OK = 10, 21, "S"
+    CONNECTION_TUNE = 10, 30, "HIH"
+    CONNECTION_TUNE_OK = 10, 31, "HIH"
+    CONNECTION_OPEN = 10, 40, "ns?"
+    CONNECTION_OPEN_OK = 10, 41, "s"
+    CONNECTION_CLOSE = 10, 50, "HsI"
+    CONNECTION_CLOSE_OK = 10, 51
+    CONNECTION_BLOCKED = 10, 60, "s"
+    CONNECTION_UNBLOCKED = 10, 61
+    CONNECTION_UPDATE_SECRET = 10, 70, "Ss"
+    CONNECTION_UPDATE_SECRET_OK = 10, 71
+    CHANNEL_OPEN = 20, 10, "s"
+    CHANNEL_OPEN_OK = 20, 11, "S"
+    CHANNEL_FLOW = 20, 20, "?"
+    CHANNEL_FLOW_OK = 20, 21, "?"
+    CHANNEL_CLOSE = 20, 40, "HsI"
+    CHANNEL_CLOSE_OK = 20, 41
+    ACCESS_REQUEST = 30, 10, "s?????"
+    ACCESS_REQUEST_OK = 30, 11, "H"
+    EXCHANGE_DECLARE = 40, 10, "_nn?????F"
+    EXCHANGE_DECLARE_OK = 40, 11
+    EXCHANGE_DELETE = 40, 20, "_n??"
+    EXCHANGE_DELETE_OK = 40, 21
+    EXCHANGE_BIND = 40, 30, "_nns?F"
+    EXCHANGE_BIND_OK = 40, 31
+    EXCHANGE_UNBIND = 40, 40, "_nns?F"
+    EXCHANGE_UNBIND_OK = 40, 51
+    QUEUE_DECLARE = 50, 10, "_n?????F"
+    QUEUE_DECLARE_OK = 50, 11, "nII"
+    QUEUE_BIND = 50, 20, "_nns?F"
+    QUEUE_BIND_OK = 50, 21
+    QUEUE_PURGE = 50, 30, "_n?"
+    QUEUE_PURGE_OK = 50, 31, "I"
+    QUEUE_DELETE = 50, 40, "_n???"
+    QUEUE_DELETE_OK = 50, 41, "I"
+    QUEUE_UNBIND = 50, 50, "_nnsF"
+    QUEUE_UNBIND_OK = 50, 51
+    BASIC_QOS = 60, 10, "IH?"
+    BASIC_QOS_OK = 60, 11
+    BASIC_CONSUME = 60, 20, "_ns????F"
+    BASIC_CONSUME_OK = 60, 21, "s"
+    BASIC_CANCEL = 60, 30, "s?"
+    BASIC_CANCEL_OK = 60, 31, "s"
+    BASIC_PUBLISH = 60, 40, "_ns??"
+    BASIC_RETURN = 60, 50, "Hsns"
+    BASIC_DELIVER = 60, 60, "sQ?ns"
+    BASIC_GET = 60, 70, "_n?"
+    BASIC_GET_OK = 60, 71, "Q?nsI"
+    BASIC_GET_EMPTY = 60, 72, "s"
+    BASIC_ACK = 60, 80, "Q?"
+    BASIC_REJECT = 60, 90, "Q?"
+    BASIC_RECOVER_ASYNC = 60, 100, "?"
+    BASIC_RECOVER = 60, 110, "?"
+    BASIC_RECOVER_OK = 60, 111
+    BASIC_NACK = 60, 120, "Q??"
+    CONFIRM_SELECT = 85, 10, "?"
+    CONFIRM_SELECT_OK = 85, 11
+    TX_SELECT = 90, 10
+    TX_SELECT_OK = 90, 11
+    TX_COMMIT = 90, 20
+    TX_COMMIT_OK = 90, 21
+    TX_ROLLBACK = 90, 30
+    TX_ROLLBACK_OK = 90, 31
+
 
 _BY_NUMBER: Final = {method.value: method for method in Method}
 _NUMBERS: Final = {letter: struct.Struct(f">{letter}") for letter in "BHIQ"}
@@ -155,7 +114,7 @@ def decode_arguments(method: Method, payload: bytes) -> list[Any]:
     values: list[Any] = []
     at, bit = 4, 8
     try:
-        for letter in LAYOUTS.get(method, ""):
+        for letter in method.layout:
             if letter == "?":
                 if bit == 8:
                     at, bit = at + 1, 0
@@ -192,7 +151,7 @@ def encode_method(channel: int, method: Method, *values: Any) -> bytes:
     """The whole frame."""
     payload = bytearray(method.to_bytes(4))
     remaining, bit = iter(values), 8
-    for letter in LAYOUTS.get(method, ""):
+    for letter in method.layout:
         value: Any = 0 if letter == "_" else next(remaining)
         if letter == "?":
             if bit == 8:

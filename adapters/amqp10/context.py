@@ -82,7 +82,7 @@ class SessionContext:
         self.is_open = True
         self.unsettled: dict[int, tuple[AmqpLink, int]] = {}  # by delivery id, the link and its serial for the message
         self._next_in = number(begin, 1)
-        self._room = number(begin, 2)
+        self.room = number(begin, 2)  # the frames that the client's window still takes
         self._unannounced = 0
         self._next_out = 0
         self._next_delivery = 0
@@ -91,12 +91,7 @@ class SessionContext:
 
     @property
     def is_full(self) -> bool:
-        return self._room <= 0 or self.client.connection.is_congested
-
-    @property
-    def room(self) -> int:
-        """The frames that the client's window still takes."""
-        return self._room
+        return self.room <= 0 or self.client.connection.is_congested
 
     def send(self, code: int, *fields: bytes) -> None:
         if self.is_open:
@@ -113,7 +108,7 @@ class SessionContext:
             self.send_flow()
 
     def take_flow(self, fields: list[Any]) -> None:
-        self._room = number(fields, 1) - ahead(self._next_out, number(fields, 0, 0))
+        self.room = number(fields, 1) - ahead(self._next_out, number(fields, 0, 0))
 
     def add(self, link: AmqpLink, serial: int, payload: bytes, is_settled: bool) -> None:
         self._waiting.append((link, serial, payload, is_settled))
@@ -123,14 +118,14 @@ class SessionContext:
         """As much of what waits as the client's window takes."""
         parts: list[bytes] = []
         most = self.client.frame_max - _TRANSFER_BYTES
-        while self._waiting and self._room > 0:
+        while self._waiting and self.room > 0:
             link, serial, payload, is_settled = self._waiting[0]
             delivery, end = self._next_delivery, self._offset + most
             more = end < len(payload)
             fields = uint(link.handle), uint(delivery), binary(delivery.to_bytes(4)), uint(0), boolean(is_settled)
             start = composite(frames.TRANSFER, *fields, TRUE if more else FALSE)
             parts.append(frame(self.channel, start + payload[self._offset : end]))
-            self._room, self._next_out, self._offset = self._room - 1, (self._next_out + 1) & SERIAL, end
+            self.room, self._next_out, self._offset = self.room - 1, (self._next_out + 1) & SERIAL, end
             if not more:
                 self._waiting.popleft()
                 self._offset, self._next_delivery = 0, (delivery + 1) & SERIAL

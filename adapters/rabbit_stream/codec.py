@@ -14,36 +14,10 @@ MAX_ENTRIES: Final = 100_000  # in a publish, and likewise the messages in all i
 CHUNK_OVERHEAD: Final = 57  # of a frame that delivers a chunk
 ENTRY_OVERHEAD: Final = 4
 
-# B, H, I, Q and q are numbers, as in `struct`. s is a string, b bytes, l a list of strings, m a map of strings,
-# v a list of command versions, o an offset specification, and e the entries of a publish.
-LAYOUTS: Final[Mapping[int, str]] = {
-    Key.DECLARE_PUBLISHER: "IBss",
-    Key.PUBLISH: "Be",
-    Key.QUERY_SEQUENCE: "Iss",
-    Key.DELETE_PUBLISHER: "IB",
-    Key.SUBSCRIBE: "IBsoHm",
-    Key.CREDIT: "BH",
-    Key.STORE_OFFSET: "ssQ",
-    Key.QUERY_OFFSET: "Iss",
-    Key.UNSUBSCRIBE: "IB",
-    Key.CREATE: "Ism",
-    Key.DELETE: "Is",
-    Key.METADATA: "Il",
-    Key.PEER_PROPERTIES: "Im",
-    Key.SASL_HANDSHAKE: "I",
-    Key.SASL_AUTHENTICATE: "Isb",
-    Key.TUNE: "II",
-    Key.OPEN: "Is",
-    Key.CLOSE: "IHs",
-    Key.HEARTBEAT: "",
-    Key.ROUTE: "Iss",
-    Key.PARTITIONS: "Is",
-    Key.COMMAND_VERSIONS: "Iv",
-    Key.STREAM_STATS: "Is",
-    Key.CREATE_SUPER_STREAM: "Isllm",
-    Key.DELETE_SUPER_STREAM: "Is",
+# Clients differ on whether their TUNE is an answer.
+_FROM_CLIENTS: Final = {int(key): key for key in Key if key.layout or key is Key.HEARTBEAT} | {
+    Key.TUNE | RESPONSE: Key.TUNE
 }
-
 _NUMBERS: Final = {letter: struct.Struct(">" + letter) for letter in "BHIQqhi"}
 _SIZE: Final = _NUMBERS["I"]
 _HEAD: Final = struct.Struct(">IHH")
@@ -88,15 +62,14 @@ def frame_size(data: bytes, position: int, limit: int) -> int:
 def decode(data: bytes, start: int, end: int) -> Frame:
     """A client's frame, which `frame_size` has measured."""
     cursor = _Cursor(data, start + _SIZE.size, end)
-    key, version = cursor.number("H"), cursor.number("H")
-    if key == Key.TUNE | RESPONSE:  # clients differ on whether theirs is an answer
-        key = Key.TUNE
-    if key not in LAYOUTS or (version != 1 and (key, version) != (Key.PUBLISH, _WITH_FILTER)):
-        raise StreamError(Code.UNKNOWN_FRAME, f"unknown command {key:#06x} of version {version}")
-    fields = [cursor.field(letter, version) for letter in LAYOUTS[key]]
+    number, version = cursor.number("H"), cursor.number("H")
+    key = _FROM_CLIENTS.get(number)
+    if key is None or (version != 1 and (key, version) != (Key.PUBLISH, _WITH_FILTER)):
+        raise StreamError(Code.UNKNOWN_FRAME, f"unknown command {key or number:#06x} of version {version}")
+    fields = [cursor.field(letter, version) for letter in key.layout]
     if cursor.position != end:
-        raise _malformed(f"{end - cursor.position} bytes follow the last field of {Key(key).name}")
-    return Frame(Key(key), version, fields)
+        raise _malformed(f"{end - cursor.position} bytes follow the last field of {key.name}")
+    return Frame(key, version, fields)
 
 
 def unpack_batch(batch: SubBatch, most_bytes: int, most_messages: int) -> list[bytes]:

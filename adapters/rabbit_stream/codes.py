@@ -9,35 +9,48 @@ RESPONSE: Final = 0x8000  # set in the key of an answer
 
 
 class Key(IntEnum):
-    DECLARE_PUBLISHER = 1
-    PUBLISH = 2
+    """A command: its number and, if clients send it, the layout of its fields.
+
+    In a layout, B, H, I, Q and q are numbers, as in `struct`. s is a string, b bytes, l a list of strings, m a map of
+    strings, v a list of command versions, o an offset specification, and e the entries of a publish.
+    """
+
+    layout: str
+
+    def __new__(cls, number: int, layout: str = "") -> "Key":
+        key = int.__new__(cls, number)
+        key._value_, key.layout = number, layout
+        return key
+
+    DECLARE_PUBLISHER = 1, "IBss"
+    PUBLISH = 2, "Be"
     PUBLISH_CONFIRM = 3
     PUBLISH_ERROR = 4
-    QUERY_SEQUENCE = 5
-    DELETE_PUBLISHER = 6
-    SUBSCRIBE = 7
+    QUERY_SEQUENCE = 5, "Iss"
+    DELETE_PUBLISHER = 6, "IB"
+    SUBSCRIBE = 7, "IBsoHm"
     DELIVER = 8
-    CREDIT = 9
-    STORE_OFFSET = 10
-    QUERY_OFFSET = 11
-    UNSUBSCRIBE = 12
-    CREATE = 13
-    DELETE = 14
-    METADATA = 15
+    CREDIT = 9, "BH"
+    STORE_OFFSET = 10, "ssQ"
+    QUERY_OFFSET = 11, "Iss"
+    UNSUBSCRIBE = 12, "IB"
+    CREATE = 13, "Ism"
+    DELETE = 14, "Is"
+    METADATA = 15, "Il"
     METADATA_UPDATE = 16
-    PEER_PROPERTIES = 17
-    SASL_HANDSHAKE = 18
-    SASL_AUTHENTICATE = 19
-    TUNE = 20
-    OPEN = 21
-    CLOSE = 22
+    PEER_PROPERTIES = 17, "Im"
+    SASL_HANDSHAKE = 18, "I"
+    SASL_AUTHENTICATE = 19, "Isb"
+    TUNE = 20, "II"
+    OPEN = 21, "Is"
+    CLOSE = 22, "IHs"
     HEARTBEAT = 23
-    ROUTE = 24
-    PARTITIONS = 25
-    COMMAND_VERSIONS = 27
-    STREAM_STATS = 28
-    CREATE_SUPER_STREAM = 29
-    DELETE_SUPER_STREAM = 30
+    ROUTE = 24, "Iss"
+    PARTITIONS = 25, "Is"
+    COMMAND_VERSIONS = 27, "Iv"
+    STREAM_STATS = 28, "Is"
+    CREATE_SUPER_STREAM = 29, "Isllm"
+    DELETE_SUPER_STREAM = 30, "Is"
 
 
 class Code(IntEnum):

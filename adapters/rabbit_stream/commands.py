@@ -8,6 +8,7 @@ from typing import Any, Final
 from adapters.rabbit_stream.codec import Frame, array, encode, numbers, response, string
 from adapters.rabbit_stream.codes import RESPONSE, Code, Key, OffsetType, StreamError, code_of
 from adapters.rabbit_stream.delivering import ChunkSubscription, start_of
+from adapters.rabbit_stream.handshake import Handshake
 from adapters.rabbit_stream.publishing import Publishers
 from adapters.transport.connection import Connection
 from adapters.transport.log_limit import LimitedLog
@@ -42,17 +43,16 @@ class Commands:
         broker: Broker,
         connection: Connection,
         session: Session,
-        frame_max: int,
-        address: tuple[str, int],
+        handshake: Handshake,
         fail: Callable[[StreamError], None],
         refusals: LimitedLog,
     ) -> None:
-        self._broker = broker
+        self.session = session
         self._connection = connection
         self._streams = session.streams
         self._client = session.login.peer.client if session.login.peer else ""
-        self._frame_max = frame_max
-        self._address = address
+        self._frame_max = handshake.frame_max
+        self._address = handshake.address
         self._fail = fail
         self._refusals = refusals
         self._publishers = Publishers(broker, connection, session)
@@ -95,6 +95,7 @@ class Commands:
     def close(self) -> None:
         for stream in list(self._watched):
             self._leave(stream)
+        self.session.close()
 
     def _request(self, key: Key, fields: list[Any]) -> None:
         try:

@@ -9,7 +9,7 @@ from adapters.rabbit_stream.handshake import Handshake
 from adapters.transport.connection import Connection
 from adapters.transport.connections import CloseReason
 from adapters.transport.log_limit import LimitedLog
-from broker.api import Broker, Session
+from broker.api import Broker
 
 _HEARTBEAT: Final = encode(Key.HEARTBEAT)
 _AFTER_PUBLISHES: Final = (Key.CLOSE, Key.DELETE_PUBLISHER, Key.QUERY_SEQUENCE, Key.STORE_OFFSET)
@@ -25,9 +25,7 @@ class StreamConnection:
         self._broker = broker
         self._refusals = refusals
         self._connection = connection
-        self._address = address
         self._handshake = Handshake(broker, connection, vhost, address)
-        self._session: Session | None = None
         self._commands: Commands | None = None
 
     def parse(self, data: bytes) -> int:
@@ -66,8 +64,6 @@ class StreamConnection:
     def closed(self) -> None:
         if self._commands is not None:
             self._commands.close()
-        if self._session is not None:
-            self._session.close()
 
     def _act(self, frame: Frame, size: int) -> None:
         key, handshake = frame.key, self._handshake
@@ -75,20 +71,13 @@ class StreamConnection:
             return
         if key is Key.CLOSE:
             self._end(response(Key.CLOSE, frame.fields[0], Code.OK), "")
-        elif self._session is None or self._commands is None:
+        elif self._commands is None:
             if (session := handshake.step(key, frame.fields)) is not None:
-                self._session = session
                 self._commands = Commands(
-                    self._broker,
-                    self._connection,
-                    session,
-                    handshake.frame_max,
-                    self._address,
-                    self._fail,
-                    self._refusals,
+                    self._broker, self._connection, session, handshake, self._fail, self._refusals
                 )
         elif key is Key.SASL_AUTHENTICATE:
-            self._connection.hold(handshake.renew(self._session, *frame.fields))
+            self._connection.hold(handshake.renew(self._commands.session, *frame.fields))
         else:
             self._commands.act(frame, size)
 
@@ -101,7 +90,7 @@ class StreamConnection:
 
     async def _close_when_stored(self, goodbye: bytes, problem: str) -> None:
         """The confirms that are owed go out first, so the client knows just what to send again."""
-        if self._session is not None:
+        if self._commands is not None:
             await self._broker.stored()
         self._connection.send(goodbye)
         self._connection.close(problem)

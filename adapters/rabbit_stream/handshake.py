@@ -25,7 +25,7 @@ class Handshake:
         self._broker = broker
         self._connection = connection
         self._vhost = vhost
-        self._address = address
+        self.address = address  # the host and port that the client is told to dial
         self._expected: tuple[Key, ...] = (Key.PEER_PROPERTIES,)
         self._properties: dict[str, Any] = {}
         self._identity = Identity("", ())
@@ -119,7 +119,7 @@ class Handshake:
         self._expected, self._heartbeat = (Key.OPEN,), heartbeat
 
     def _open(self, correlation: int, vhost: str) -> Session | None:
-        connection, (host, port) = self._connection, self._address
+        connection, (host, port) = self._connection, self.address
         try:
             session = self._broker.connect(self._identity, vhost or self._vhost)
         except Refused as refusal:

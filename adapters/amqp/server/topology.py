@@ -7,10 +7,9 @@ from adapters.amqp.methods import Method
 from adapters.amqp.server import federation_upstream
 from adapters.amqp.server.context import ChannelContext
 from broker.api import Stream
-from broker.model.errors import Inequivalent
 from broker.model.reply_addresses import DIRECT_REPLY
 from broker.model.settings import QUORUM, Binding
-from broker.model.x_arguments import exchange_settings, inequivalent, is_stream, queue_settings, stream_settings
+from broker.model.x_arguments import exchange_settings, is_stream, queue_settings, stream_settings
 
 Table = dict[str, Any]
 
@@ -49,15 +48,8 @@ class TopologyMethods:
             self._session.inspect_exchange(name)
         else:
             what = self._session.describe("exchange", name)
-            try:
-                self._session.declare_exchange(
-                    name,
-                    exchange_settings(
-                        what, federation_upstream.exchange_type(kind), durable, auto_delete, internal, table
-                    ),
-                )
-            except Inequivalent as error:
-                raise inequivalent(error) from None
+            kind = federation_upstream.exchange_type(kind)
+            self._session.declare_exchange(name, exchange_settings(what, kind, durable, auto_delete, internal, table))
         self._answer(name, no_wait, Method.EXCHANGE_DECLARE_OK)
 
     def delete_exchange(self, name: str, if_unused: bool, no_wait: bool) -> None:
@@ -83,25 +75,22 @@ class TopologyMethods:
             return
         name, session = _one_line(name), self._session
         what = session.describe("queue", name)
-        try:
-            if passive and session.streams.has(name):
-                counts = _counts(session.streams.find(name))
-            elif passive:
-                info = session.inspect_queue(name)
-                counts = info.messages, info.consumers
-            elif is_stream(table):
-                if not name:
-                    raise precondition_failed("a stream cannot be server-named")
-                limits = stream_settings(what, durable, exclusive, auto_delete, table)
-                counts = _counts(session.streams.declare(name, limits))
-            else:
-                settings = queue_settings(what, durable, exclusive, auto_delete, table)
-                if settings.kind == QUORUM and not name:
-                    raise precondition_failed("a quorum queue cannot be server-named")
-                info = session.declare_queue(name, settings)
-                name, counts = info.name, (info.messages, info.consumers)
-        except Inequivalent as error:
-            raise inequivalent(error) from None
+        if passive and session.streams.has(name):
+            counts = _counts(session.streams.find(name))
+        elif passive:
+            info = session.inspect_queue(name)
+            counts = info.messages, info.consumers
+        elif is_stream(table):
+            if not name:
+                raise precondition_failed("a stream cannot be server-named")
+            limits = stream_settings(what, durable, exclusive, auto_delete, table)
+            counts = _counts(session.streams.declare(name, limits))
+        else:
+            settings = queue_settings(what, durable, exclusive, auto_delete, table)
+            if settings.kind == QUORUM and not name:
+                raise precondition_failed("a quorum queue cannot be server-named")
+            info = session.declare_queue(name, settings)
+            name, counts = info.name, (info.messages, info.consumers)
         self._last_queue = name
         self._answer(name, no_wait, Method.QUEUE_DECLARE_OK, name, *counts)
 

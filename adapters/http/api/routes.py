@@ -128,11 +128,8 @@ _PULL_PARAMETERS: Final = (
 
 def client_routes(limits: RequestLimits, logins: HttpLogins) -> APIRouter:
     router = APIRouter()
-    publishing, subscribing, pulling = (
-        Publishing(limits, logins),
-        Subscribing(limits, logins),
-        pull.Pulling(limits, logins),
-    )
+    publishing, subscribing = Publishing(limits, logins), Subscribing(limits, logins)
+    pulling, reading = pull.Pulling(limits, logins), StreamReading(limits, logins)
 
     def add(
         tag: str, path: str, handler: Callable[[Request], Awaitable[Response]], summary: str, about: Json, *given: Json
@@ -189,7 +186,6 @@ def client_routes(limits: RequestLimits, logins: HttpLogins) -> APIRouter:
     about = {"requestBody": _takes(pull.Extension, {"lease": "", "seconds": 30}), "responses": extended}
     add("settle", queue + "/extend", pulling.extend, "Keep a lease for longer", about, _QUEUE)
 
-    reading = StreamReading(limits, logins)
     add("read", stream, reading.follow, "Follow a stream", _FOLLOW, _STREAM, *_FOLLOW_PARAMETERS)
     about = {"responses": {"200": _content(_ref(Range), "What is there now, which may be nothing")}}
     add("read", stream + "/messages", reading.range, "Read a range of a stream", about, _STREAM, *_RANGE_PARAMETERS)

@@ -94,10 +94,8 @@ class MqttConnection:
             if client is None:
                 return self._parse_connect(data)
             used = self._parse_packets(data, client)
-        except ProtocolError as error:
-            self.end(error.code, error.text)
-        except Refused as refusal:
-            self.end(codes.NOT_AUTHORIZED, refusal.text)
+        except (ProtocolError, Refused) as error:
+            self.end(error.code if isinstance(error, ProtocolError) else codes.NOT_AUTHORIZED, error.text)
         else:
             client.publishing.flush()
             client.deliveries.flush()
@@ -169,10 +167,8 @@ class MqttConnection:
             if not self._connection.is_closed:
                 self._connection.serve(core, "mqtt", client_id.decode())
                 await self._open_session(connect, limits, core, client_id)
-        except ProtocolError as error:
-            self.end(error.code, error.text)
-        except Refused as refusal:
-            self.end(codes.NOT_AUTHORIZED, refusal.text)
+        except (ProtocolError, Refused) as error:
+            self.end(error.code if isinstance(error, ProtocolError) else codes.NOT_AUTHORIZED, error.text)
         finally:
             if self._client is None:
                 core.close()
@@ -281,7 +277,7 @@ class MqttConnection:
     def _leave(self, is_shutdown: bool) -> None:
         client, had_ended, self._has_ended = self._client, self._has_ended, True
         if client is not None and not had_ended:
-            client.publishing.close()
+            client.publishing.flush()
             client.subscriptions.close()
             client.core.close()
             client.registry.leave(client.session, is_shutdown)

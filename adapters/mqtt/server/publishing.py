@@ -77,9 +77,6 @@ class Publishing:
             self._session.save_in_flight()
         self.pending.seal()
 
-    def close(self) -> None:
-        self.flush()
-
     def _resolve(self, alias: int, topic: bytes) -> bytes:
         if alias > MAX_ALIASES:
             raise ProtocolError(codes.INVALID_TOPIC_ALIAS, f"the topic alias {alias} is above {MAX_ALIASES}")

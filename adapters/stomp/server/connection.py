@@ -150,7 +150,7 @@ class StompConnection:
             return
         connection.serve(self._session, "stomp", headers.get("client-id", ""))
         self._subscriptions = Subscriptions(
-            connection, self._session, session_id, version, self._subscription_ended, self._count_lost
+            connection, self._session, session_id, version, self._subscription_ended, self._broker.drops
         )
         self._is_logged_in = True
         self._decoder.max_body = self._session.max_message_size
@@ -299,9 +299,6 @@ class StompConnection:
 
     def _subscription_ended(self, name: str, why: CancelReason) -> None:
         self._fail(f"the subscription {shown(name)} has ended: {why.value}", None, name)
-
-    def _count_lost(self, count: int) -> None:
-        self._broker.drops.count("subscriber left", number=count)
 
     def _fail(self, problem: str, receipt: str | None, subscription: str | None = None) -> None:
         def report() -> None:

@@ -22,6 +22,7 @@ from broker.api import (
     StreamSubscription,
     Subscription,
 )
+from broker.model.drops import Drops
 from broker.model.message import Message
 from broker.model.settings import QueueSettings
 from broker.model.stream_settings import Start, StartAt, StreamEntry, at_offset, parse_start
@@ -116,12 +117,12 @@ class Subscriptions:
         session_id: str,
         version: str,
         ended: Callable[[str, CancelReason], None],
-        lost: Callable[[int], None],
+        drops: Drops,
     ) -> None:
         self.connection = connection
         self.version = version
         self.ended = ended
-        self._lost = lost
+        self._drops = drops
         self._session = session
         self._tag_prefix = f"{session_id}."
         self._made = 0
@@ -213,7 +214,7 @@ class Subscriptions:
     def delivered(self, consumer: Consumer, count: int) -> None:
         connection = self.connection
         if connection.is_closed and consumer.is_auto:
-            self._lost(count)
+            self._drops.count("subscriber left", number=count)
         connection.flush_burst()
         if connection.is_congested and self._by_name.get(consumer.name) is consumer:
             self._by_name[consumer.name] = self._by_name.pop(

@@ -13,7 +13,7 @@ from adapters.amqp import content, frames
 from adapters.amqp.content import join_properties, split_properties
 from adapters.amqp.convert import decode_properties, from_message, to_message
 from adapters.amqp.errors import AmqpError
-from adapters.amqp.methods import LAYOUTS, Method, decode_arguments, encode_method, method_of
+from adapters.amqp.methods import Method, decode_arguments, encode_method, method_of
 from adapters.amqp.tables import decode_table, encode_table, join_table, split_table
 from tests.adapters.amqp.server.support import Bare, publish_frames, unique
 
@@ -54,7 +54,7 @@ def some_arguments(rng, method):
         "n": lambda: some_text(rng),
         "F": lambda: some_table(rng),
     }
-    return [makers[letter]() for letter in LAYOUTS.get(method, "") if letter != "_"]
+    return [makers[letter]() for letter in method.layout if letter != "_"]
 
 
 def some_fields(rng):
