@@ -25,7 +25,7 @@ from adapters.link.control import Control
 from adapters.link.local.queue import BYTES_IN_FLIGHT
 from broker.api import Broker, CancelReason, ConsumeOptions, Depth, Entry, LinkSession, Subscription
 from broker.model.errors import Refused
-from broker.model.names import buffer_name
+from broker.model.names import held_name
 from broker.model.settings import QueueSettings
 
 _PATIENCE_MS: Final = 1000  # how long a message may stay unacknowledged at the remote
@@ -35,10 +35,6 @@ RENEWAL_SECONDS: Final = 300.0
 _RENEWAL_WAIT_SECONDS: Final = 1.0
 _FIRST_ALLOWANCE: Final = 8
 _GROWTH: Final = 4
-
-
-def held_name(link: str) -> str:
-    return buffer_name("", f"{link}.held")
 
 
 class HeldQueue:

@@ -6,7 +6,7 @@ from typing import Final
 from msgspec import Struct
 
 from broker.access.authorizer import GENERATED, Authorizer
-from broker.model.equivalence import check_equivalent
+from broker.model.effective import check_equivalent
 from broker.model.errors import Inequivalent, Reason, Refused
 from broker.model.header_match import MATCH_MODES
 from broker.model.identity import Right

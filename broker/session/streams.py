@@ -6,7 +6,7 @@ from typing import Final
 
 from msgspec import Struct
 
-from broker.model.equivalence import check_equivalent
+from broker.model.effective import check_equivalent
 from broker.model.errors import Inequivalent, Reason, Refused
 from broker.model.identity import Right
 from broker.model.message import Message

@@ -8,10 +8,9 @@ from adapters.link.local.in_doubt import QueueClaim
 from adapters.link.local.queue import BYTES_IN_FLIGHT
 from broker.api import Broker, CancelReason, ConsumeOptions, Entry, LinkSession
 from broker.model.errors import Refused
-from broker.model.names import PARKED_SUFFIX, REPLAY_CLAIMANT
+from broker.model.names import REPLAY_CLAIMANT, REPLAY_SUFFIX
 from gateway.routes.model import Shovel
 
-REPLAY_SUFFIX: Final = f"{PARKED_SUFFIX}.replay"
 # Added to a serial of this store, it gives one that no source uses, so the destination's receipts serve for both.
 _OFFSET: Final = 3 << 61
 

@@ -6,12 +6,11 @@ from typing import Final
 
 from msgspec import msgpack
 
-from adapters.link.holding import held_name
 from broker.api import Broker
 from broker.inspect import views
 from broker.inspect.queue_scans import Mark, marks
 from broker.inspect.views import QueueView
-from broker.model.names import PARKED_SUFFIX, SITE_BUFFERS, buffer_name, is_parking
+from broker.model.names import PARKED_SUFFIX, SITE_BUFFERS, buffer_name, held_name, is_parking
 from gateway.links.plan import LinkPlan
 from gateway.links.replays import replay_queue
 from gateway.routes.model import Routes

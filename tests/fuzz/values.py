@@ -147,9 +147,15 @@ def _each(*shapes):
 _NEUTRAL = {"content_type": "a/b", "headers": talks.HEADERS, "correlation_id": b"c", "reply_queue": "q", "timestamp": 5}
 _LINES = {"content-type": "a/b", "reply-to": "/queue/a", "timestamp": 5, "priority": 1, "expiration": 5, "a": "\\c"}
 _AMQP = _each(*map(talks.amqp_properties, (talks.table(talks.HEADERS), talks.RARE_FIELDS)))
+_REPLY_TO_Q = b"\0Ss\xc0\x0a\x05\x40\xa0\1u\x40\x40\xa1\1q"
 _STORED = {
     "neutral": (properties.NEUTRAL, None, _each(document("msgpack", _NEUTRAL | {"reply_key": b"a.b", "user_id": "u"}))),
     "amqp": (properties.AMQP, amqp.decode_properties, _AMQP),
+    "amqp10": (
+        properties.AMQP10,
+        inbound.decode_properties,
+        _each(document("msgpack", [b"", b"", _REPLY_TO_Q, b"\0St\xc1\x06\x02\xa1\1a\x54\1", b"\0Su\xa0\2", b"", 2])),
+    ),
     "mqtt": (
         properties.MQTT,
         mqtt.decode_neutral,

@@ -25,8 +25,7 @@ from broker.api import (
     matcher,
 )
 from broker.inspect.scope import Scope
-from broker.model.effective import redeclared
-from broker.model.equivalence import check_equivalent
+from broker.model.effective import check_equivalent, redeclared
 from broker.model.errors import Inequivalent, Reason, Refused
 from broker.model.header_match import MATCH_MODES
 from broker.model.identity import Right

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from broker.model.equivalence import check_equivalent
+from broker.model.effective import check_equivalent
 from broker.model.errors import Inequivalent, Refused
 from broker.model.x_arguments import (
     QUEUE_ARGUMENTS,
