@@ -9,7 +9,6 @@ import re
 import secrets
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Final
@@ -52,13 +51,6 @@ Ended = Callable[[str, str], bool]  # whether what a user left in a vhost is to 
 _TOKEN: Final = re.compile(rb"ey[\w-]+\.[\w-]+\.[\w-]*")
 
 
-@dataclass(frozen=True, slots=True)
-class Prepared:
-    """The logins of a new route file, ready to take effect."""
-
-    apply: Callable[[], None]  # it cannot fail
-
-
 class Authenticator:
     """Turns a client's credentials into an identity, by password, certificate, directory or token."""
 
@@ -95,8 +87,8 @@ class Authenticator:
         self._take(self.users.routes)
         self._log_stored_users()
 
-    def prepare(self, routes: Routes) -> Prepared:
-        """Readies the logins of a new route file. Raises BadSetting, and changes nothing."""
+    def prepare(self, routes: Routes) -> Callable[[], None]:
+        """Returns what applies a new route file's logins, and cannot fail. Raises BadSetting, and changes nothing."""
         before = self.users.routes.auth
         ldap = self._ldap if routes.auth.ldap == before.ldap else _open_ldap(routes.auth)
         tokens = self._tokens if routes.auth.oauth2 == before.oauth2 else _open_tokens(routes.auth)
@@ -108,7 +100,7 @@ class Authenticator:
             if routes.is_open != earlier.is_open:
                 self._log_stored_users()
 
-        return Prepared(apply)
+        return apply
 
     def enforce(self, users: Collection[str] | None = None) -> None:
         """Applies a change of the stored users to live sessions. Without `users`, anything may have changed."""

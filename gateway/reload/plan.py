@@ -6,13 +6,14 @@ from typing import Final, Literal
 
 from broker.api import Broker
 from broker.inspect import views
-from broker.model.names import BUFFER_SUFFIX
-from broker.model.settings import DEFAULT_VHOST
+from broker.inspect.views import QueueView
+from broker.model.names import BUFFER_SUFFIX, MQTT_QUEUES, SITE_BUFFERS, buffer_name, claimant_name
+from broker.model.settings import DEFAULT_VHOST, Overflow
 from gateway.auth.stored_users import StoredUsers
 from gateway.links.manager import Links
-from gateway.reload.risks import view_of, warnings_for
 from gateway.reload.snapshot import Outline, Part, Setting
 from gateway.routes.model import Routes
+from gateway.routes.units import counted, duration
 
 _KEEPS: Final = "keeps its messages until `crossdock prune`"
 _ON_REMOVAL: Final = {
@@ -79,7 +80,7 @@ def plan(broker: Broker, links: Links, stored: StoredUsers, routes: Routes, old:
         if action == "remove" and part.kind == "vhost" and part.name in stored.vhosts:
             detail = "stays, as it was also made through the management API"
         changes.append(Change(action, part.kind, part.vhost, part.name, detail, backlog))
-        warnings += warnings_for(broker, stored, before.get(key), after.get(key), backlog or 0, gone)
+        warnings += _warnings_for(broker, stored, before.get(key), after.get(key), backlog or 0, gone)
     errors = [
         f"`{change.kind}` changes ({change.detail}), which needs a restart{_FIXED[change.kind]}"
         for change in changes
@@ -134,3 +135,135 @@ def _edits(old: Mapping[str, Setting], new: Mapping[str, Setting]) -> Iterator[s
 def _depth(broker: Broker, part: Part) -> int | None:
     queue = view_of(broker, part)
     return None if queue is None else queue.messages
+
+
+def _warnings_for(
+    broker: Broker, stored: StoredUsers, old: Part | None, new: Part | None, backlog: int, gone_links: list[Part]
+) -> Iterator[str]:
+    """What a change would cost in messages, or take over, beyond what it says."""
+    if new is not None:
+        yield from _losses(broker, new)
+        if new.kind == "limits":
+            yield from _losses_of_other_sites(broker, new)
+        elif old is None:
+            yield from (
+                _of_added_link(broker, new, gone_links) if new.kind == "link" else _takeovers(broker, stored, new)
+            )
+        elif new.kind == "link":
+            yield from _of_changed_link(old, new, backlog)
+    elif old is not None:
+        yield from _of_removed_link(old, backlog) if old.kind == "link" else _expiry(broker, old)
+
+
+def view_of(broker: Broker, part: Part) -> QueueView | None:
+    """The queue or stream that the part stands for, if it exists as that."""
+    if part.kind == "stream":
+        return views.stream(broker, part.vhost or "", part.name)
+    return views.queue(broker, part.vhost or "", part.name) if part.kind in ("queue", "buffer") else None
+
+
+def _takeovers(broker: Broker, stored: StoredUsers, part: Part) -> Iterator[str]:
+    """What is new to the file may be in use already."""
+    if part.kind == "user" and part.name in stored.users:
+        yield f"user {part.name!r} replaces the one that was made through the management API"
+    exchange = views.exchange(broker, part.vhost or "", part.name) if part.kind == "exchange" else None
+    if exchange is not None and "type" in part.settings:
+        now, then = exchange.settings.type.value, part.settings["type"].text
+        if now != then:
+            yield f"exchange {part.name!r} exists with the type `{now}`, and its bindings will match as `{then}`"
+
+
+def _losses(broker: Broker, part: Part) -> Iterator[str]:
+    """New limits hold for what waits already."""
+    prefix, name = ("buffer.", buffer_name("", part.name)) if part.kind == "link" else ("", part.name)
+    queue = views.queue(broker, part.vhost or "", name) if prefix else view_of(broker, part)
+    if queue is None or part.kind == "buffer":  # a buffer's limits are its link's
+        return
+    what = f"{'buffer' if prefix else part.kind} {name!r}"
+    overflow = part.settings.get(f"{prefix}overflow")
+    if overflow is None or overflow.text == Overflow.DROP_OLDEST.value:
+        for key, held, unit in (("max_length", queue.ready, "messages"), ("max_bytes", queue.ready_bytes, "bytes")):
+            limit = part.settings.get(prefix + key)
+            if limit is not None and limit.text.isdecimal() and held > int(limit.text):
+                yield f"{what} holds {held} {unit}, more than its `{key}` of {limit.text}, so the oldest are dropped"
+    if queue.stream and queue.ready and "max_age" in part.settings:
+        yield f"{what} drops the messages that are older than its `max_age` of {part.settings['max_age'].text}"
+
+
+def _losses_of_other_sites(broker: Broker, limits: Part) -> Iterator[str]:
+    if "buffer" not in limits.settings or not limits.settings["buffer"].text.isdecimal():
+        return
+    limit = int(limits.settings["buffer"].text)
+    for queue in views.queues(broker, prefix=(SITE_BUFFERS, MQTT_QUEUES)):
+        if queue.settings.overflow is Overflow.DROP_OLDEST and (size := queue.ready_bytes) > limit:
+            yield f"buffer {queue.name!r} holds {size} bytes, more than `limits.buffer`, so the oldest are dropped"
+
+
+def _expiry(broker: Broker, part: Part) -> Iterator[str]:
+    """Of what leaves the file, and is said to keep its messages."""
+    if (queue := view_of(broker, part)) is None:
+        return
+    age_ms = queue.stream.settings.max_age_ms if queue.stream else queue.settings.ttl_ms
+    if queue.ready and age_ms is not None:
+        what = f"{part.kind} {part.name!r} leaves the file with {counted(queue.ready, 'message')}"
+        is_kept = queue.settings.dead_letter_exchange is not None
+        fate = "; a dead letter that no binding takes waits for one" if is_kept else ""
+        yield f"{what}, and each still expires after {duration(age_ms)}{fate}"
+
+
+def _of_added_link(broker: Broker, link: Part, gone_links: list[Part]) -> Iterator[str]:
+    if not (stream := _text(link, "from.stream")):
+        return
+    start, is_local = _text(link, "from.start"), not _text(link, "from.remote")
+    position = views.link_position(broker, _text(link, "from.vhost"), claimant_name("", link.name), stream)
+    if is_local and position is not None:
+        yield f"link {link.name!r} has read the stream {stream!r} before, and goes on at {position}"
+        return
+    for gone in () if start.isdecimal() else gone_links:
+        if _text(gone, "from.stream") == stream and is_local == (not _text(gone, "from.remote")):
+            yield (
+                f"link {link.name!r} does not take over the position of {gone.name!r} in the stream {stream!r}, "
+                "so it may skip or repeat messages; `start` can say where it begins"
+            )
+
+
+def _of_changed_link(old: Part, new: Part, backlog: int) -> Iterator[str]:
+    """Where the link would leave messages behind, skip them or repeat them. What it keeps goes by its name."""
+
+    def differs(*keys: str) -> bool:
+        return any(_text(old, key) != _text(new, key) for key in keys)
+
+    leaves_address = old.address and old.collects and (old.address != new.address or not new.collects)
+    if differs("from.remote", "from.vhost") or leaves_address:
+        yield from _left_at_remote(old)
+    elif _text(new, "from.stream") and differs("from.start") and not differs("from.stream"):
+        yield f"link {new.name!r} keeps its position if it has one; `start` counts only under a new name"
+    if backlog and differs("to.remote", "remote") and not _text(old, "to.partition_by"):
+        yield f"link {new.name!r} changes its remote, so what is in flight may arrive twice; let it drain first"
+    bounds = ("buffer.max_length", "buffer.max_bytes", "buffer.overflow")
+    is_buffered_there = (_text(new, "from.remote") and not new.is_spooled) or _text(new, "direction") in (
+        "pull",
+        "both",
+    )
+    drops = _text(new, "buffer.overflow") in ("", Overflow.DROP_OLDEST.value)
+    if backlog and is_buffered_there and drops and differs(*bounds):
+        yield f"link {new.name!r} has a backlog, and its buffer at the remote drops the oldest past its new bounds"
+
+
+def _of_removed_link(link: Part, backlog: int) -> Iterator[str]:
+    has_buffer = "from.exchange" in link.settings or "exchange" in link.settings
+    if backlog and has_buffer:
+        yield f"link {link.name!r} leaves {counted(backlog, 'message')} in its buffer, which no other link takes over"
+    yield from _left_at_remote(link)
+
+
+def _left_at_remote(link: Part) -> Iterator[str]:
+    if link.collects:
+        yield (
+            f"what link {link.name!r} made at the remote {_text(link, 'from.remote')!r} stays there with its "
+            "messages, and may go on collecting"
+        )
+
+
+def _text(part: Part, key: str) -> str:
+    return part.settings[key].text if key in part.settings else ""

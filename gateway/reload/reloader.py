@@ -5,7 +5,7 @@ import logging
 import secrets
 import time
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Final
 
 from adapters.transport.certificates import BadCertificate
@@ -34,34 +34,26 @@ _CHANGES_IN_LOG: Final = 50
 _WATCH_SECONDS: Final = 0.25
 
 
+@dataclass(eq=False)
 class Reloader:
     """Plans and applies reloads, one at a time."""
 
-    def __init__(
-        self,
-        applied: AppliedRoutes,
-        inputs: Inputs,
-        broker: Broker,
-        authenticator: Authenticator,
-        sessions: DashboardSessions,
-        links: Links,
-        listeners: Listeners,
-        leftovers: Leftovers,
-    ) -> None:
-        self._applied = applied
-        self._broker = broker
-        self._authenticator = authenticator
-        self._sessions = sessions
-        self._links = links
-        self._listeners = listeners
-        self._leftovers = leftovers
-        self.inputs = inputs
+    _applied: AppliedRoutes
+    inputs: Inputs
+    _broker: Broker
+    _authenticator: Authenticator
+    _sessions: DashboardSessions
+    _links: Links
+    _listeners: Listeners
+    _leftovers: Leftovers
+
+    def __post_init__(self) -> None:
         self._turn = asyncio.Lock()
         self._next: asyncio.Task[Plan] | None = None  # one that has not yet read the file
         self._is_closed = False
-        leftovers.follow(applied.routes)
-        for path in files_named(applied.routes):
-            inputs.add(path)
+        self._leftovers.follow(self._applied.routes)
+        for path in files_named(self._applied.routes):
+            self.inputs.add(path)
 
     def request(self) -> "asyncio.Task[Plan]":
         """Starts a reload. All who ask during one reload share the next."""
@@ -131,7 +123,7 @@ class Reloader:
         """Returns why nothing was changed. All that can fail comes first."""
         link_plan = self._links.renames.plan(routes)
         try:
-            logins = self._authenticator.prepare(routes)
+            apply_logins = self._authenticator.prepare(routes)
             pending = self._listeners.prepare(routes)
         except (BadCertificate, BadSetting, CannotListen) as error:
             return [str(error)]
@@ -142,7 +134,7 @@ class Reloader:
                 self._links.take_on(self._links.plan, self._applied.routes.vhosts)
             else:
                 self._take_on(routes, link_plan)
-                logins.apply()
+                apply_logins()
                 self._sessions.sweep()
                 await self._listeners.switch(pending)
             await self._links.start_changed()

@@ -10,6 +10,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from msgspec import Struct, to_builtins
 
 from adapters.http.errors import Failure, json_response, shown
+from broker.api import Broker
 from broker.inspect.scope import Scope
 from broker.model.identity import Identity
 from gateway.admin.auth import AdminAuth
@@ -17,7 +18,7 @@ from gateway.admin.docs import body_like
 from gateway.admin.site import Site
 from gateway.links.peer_status import SiteStatus
 from gateway.links.status import LinkStatus
-from gateway.observe.health.overview import link_view
+from gateway.observe.health.overview import link_view, site_totals
 from gateway.observe.health.problem import ERROR, Problem, Subject
 from gateway.routes.problems import did_you_mean
 
@@ -58,7 +59,7 @@ def routes(site: Site, auth: AdminAuth) -> APIRouter:
         problems = [problem.described() for problem in report.problems]
         acknowledged = [p.described() | {"by": known[p.id].user, "at": known[p.id].at} for p in report.acknowledged]
         first = {"site": report.seen.site, "healthy": report.is_healthy, "problems": problems}
-        return json_response(_within(scope, first | {"acknowledged": acknowledged} | content))
+        return json_response(_within(broker, scope, first | {"acknowledged": acknowledged} | content))
 
     @router.post(
         "/v1/problems/acknowledge",
@@ -139,12 +140,12 @@ def _with_from(link: dict[str, Any]) -> dict[str, Any]:
     return {name.rstrip("_"): value for name, value in link.items()}
 
 
-def _within(scope: Scope, status: dict[str, Any]) -> dict[str, Any]:
+def _within(broker: Broker, scope: Scope, status: dict[str, Any]) -> dict[str, Any]:
     """A site's status, cut down to what a limited admin may see."""
     if scope.is_site_wide:
         return status
     status = to_builtins(status, enc_hook=str)
-    links, totals = [link for link in status["links"] if scope.has_all_of(link["vhost"])], scope.totals()
+    links = [link for link in status["links"] if scope.has_all_of(link["vhost"])]
     # A field that is not named below is emptied, so that a new one shows nothing by mistake.
     emptied = {name: type(value)() if isinstance(value, list | dict) else None for name, value in status.items()}
     return emptied | {
@@ -155,14 +156,7 @@ def _within(scope: Scope, status: dict[str, Any]) -> dict[str, Any]:
         "streams": [each for each in status["streams"] if scope.has_queue(each["vhost"], each["name"])],
         "dead_letters": [each for each in status["dead_letters"] if scope.has_queue(each["vhost"], each["queue"])],
         "route_file": status["route_file"] | {"errors": []},
-        "totals": {
-            "connections": totals.connections,
-            "connection_limit": status["totals"]["connection_limit"],
-            "queues": totals.queues,
-            "consumers": totals.consumers,
-            "ready": totals.ready,
-            "unacked": totals.unacknowledged,
-        },
+        "totals": site_totals(broker, scope.totals()),
     }
 
 

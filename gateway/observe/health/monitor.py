@@ -15,7 +15,7 @@ from broker.api import Broker
 from broker.inspect.queue_scans import IdleQueues
 from broker.store import Store
 from gateway.links.manager import Links
-from gateway.observe.health import link_checks, peer_checks, queue_checks, site_checks
+from gateway.observe.health import link_checks, queue_checks, site_checks
 from gateway.observe.health.losses import Losses
 from gateway.observe.health.overview import Overview, link_view, overview
 from gateway.observe.health.problem import ERROR, Acknowledgements, Problem
@@ -43,28 +43,23 @@ class HealthReport:
         return all(problem.severity != ERROR for problem in self.problems)
 
 
+@dataclass(eq=False)
 class Health:
     """Finds the site's problems. Some problems leave no trace, so it keeps looking while nobody asks."""
 
-    def __init__(
-        self,
-        broker: Broker,
-        store: Store,
-        connections: Connections,
-        links: Links,
-        applied: AppliedRoutes,
-        leftovers: Leftovers,
-    ) -> None:
-        self.acknowledgements = Acknowledgements(broker)
-        self._broker = broker
-        self._store = store
-        self._links = links
-        self._applied = applied
-        self._leftovers = leftovers
-        self._losses = Losses(broker)
-        self._link_queues = LinkQueues(broker, links)
-        self._idle_queues = IdleQueues(broker)
-        self._descriptors = Descriptors(connections)
+    _broker: Broker
+    _store: Store
+    _connections: Connections
+    _links: Links
+    _applied: AppliedRoutes
+    _leftovers: Leftovers
+
+    def __post_init__(self) -> None:
+        self.acknowledgements = Acknowledgements(self._broker)
+        self._losses = Losses(self._broker)
+        self._link_queues = LinkQueues(self._broker, self._links)
+        self._idle_queues = IdleQueues(self._broker)
+        self._descriptors = Descriptors(self._connections)
         self._commits, self._committed_at = -1, 0
         self._looks = 0
         self._timer: asyncio.Handle | None = None
@@ -106,10 +101,10 @@ class Health:
         for link in sorted(seen.links, key=lambda link: -link.oldest_seconds):
             yield from link_checks.of_link(link, warnings)
         yield from link_checks.of_former_names(links.renames)
-        yield from peer_checks.of_refusals(server)
+        yield from link_checks.of_refusals(server)
         for other in sorted(seen.sites, key=lambda other: -other.oldest_seconds_to):
-            yield from peer_checks.of_inbound_peer(other, server, now)
-        yield from peer_checks.of_known_peers(server)
+            yield from link_checks.of_inbound_peer(other, server, now)
+        yield from link_checks.of_known_peers(server)
         yield from self._losses.problems()
         of_queues = [
             *queue_checks.of_leftovers(server.known_peers, self._leftovers.find()),
@@ -147,7 +142,7 @@ class Health:
         broker, links, known_peers = self._broker, self._links, self._links.server.known_peers
         if not known_peers.channels:
             return
-        dropping = (name for name, flows in links.by_name.items() if flows[0].link_state.counters.still_unheard())
+        dropping = (name for name, runners in links.by_name.items() if runners[0].link_state.counters.still_unheard())
         of_links = (problem for name in dropping for problem in link_checks.of_link(link_view(broker, links, name), ()))
         buffers = self._leftovers.buffers_of_other_sites() if links.server.inbound else []
         notices = defaultdict(list)

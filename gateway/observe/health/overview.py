@@ -64,10 +64,12 @@ class LinkView(LinkStatus):
 
 def link_view(broker: Broker, links: Links, name: str) -> LinkView:
     """Raises KeyError."""
-    flows, now = links.by_name[name], broker.clock.now()
-    status, shovel = merged(name, [flow.status() for flow in flows]), flows[0].shovel
-    outbound = [flow.shovel for flow in flows if flow.shovel.source.remote is None]
-    asked_for = [flow.shovel for flow in flows if not (flow.shovel.federating and flow.shovel.federating.only_replies)]
+    runners, now = links.by_name[name], broker.clock.now()
+    status, shovel = merged(name, [each.status() for each in runners]), runners[0].shovel
+    outbound = [each.shovel for each in runners if each.shovel.source.remote is None]
+    asked_for = [
+        each.shovel for each in runners if not (each.shovel.federating and each.shovel.federating.only_replies)
+    ]
     if shovel.federating is not None:
         shovel = next((each for each in asked_for if each in outbound), asked_for[0])
     direction = {
@@ -76,16 +78,16 @@ def link_view(broker: Broker, links: Links, name: str) -> LinkView:
         (True, False): Direction.PULL.value,
         (True, True): "relay",
     }[shovel.source.remote is not None, shovel.destination.remote is not None]
-    windows = [flow.link_state.dedup for flow in flows if flow.link_state.dedup is not None]
-    failing = [seconds for flow in flows if (seconds := flow.error_log.failing_seconds()) is not None]
-    counters = flows[0].link_state.counters
+    windows = [each.link_state.dedup for each in runners if each.link_state.dedup is not None]
+    failing = [seconds for each in runners if (seconds := each.error_log.failing_seconds()) is not None]
+    counters = runners[0].link_state.counters
     unheard = counters.still_unheard()
     return LinkView(
         **{field.name: getattr(status, field.name) for field in fields(status)},
-        rate=round(sum(flow.meter.per_second(now) for flow in flows), 2),
+        rate=round(sum(each.meter.per_second(now) for each in runners), 2),
         failing_seconds=round(max(failing), 3) if failing else None,
-        source_dropped=status.dropped - sum(flow.link_state.counters.dropped for flow in flows),
-        overflowed=sum(flow.overflowed() for flow in flows),
+        source_dropped=status.dropped - sum(each.link_state.counters.dropped for each in runners),
+        overflowed=sum(each.overflowed() for each in runners),
         unheard=unheard,
         unheard_seconds=(now - counters.unheard_since) / 1000 if unheard else 0,
         was_heard=counters.moved > counters.moved_elsewhere,
@@ -206,7 +208,7 @@ class DedupView(NamedTuple):
 
 
 def overview(broker: Broker, store: Store, links: Links, applied: AppliedRoutes) -> Overview:
-    standing, counted = store.status(), views.totals(broker)
+    status = store.status()
     encrypted = isinstance(store, EncryptedStore)
     return Overview(
         site=broker.site,
@@ -215,20 +217,20 @@ def overview(broker: Broker, store: Store, links: Links, applied: AppliedRoutes)
         links=[link_view(broker, links, name) for name in links.by_name],
         sites=links.sites(),
         flow=_capacity(broker, store),
-        store=asdict(standing) | {"replicated": standing.is_replicated, "encrypted": encrypted, "role": "active"},
-        totals=SiteTotals(
-            counted.connections,
-            broker.limits.connections,
-            counted.queues,
-            counted.consumers,
-            counted.ready,
-            counted.unacknowledged,
-        ),
+        store=asdict(status) | {"replicated": status.is_replicated, "encrypted": encrypted, "role": "active"},
+        totals=site_totals(broker, views.totals(broker)),
         drops=dict(broker.drops.by_cause.most_common()),
         route_file=applied.file,
         streams=_streams(broker),
         dead_letters=_dead_letters(broker),
         certificates=_certificates(applied.routes),
+    )
+
+
+def site_totals(broker: Broker, counted: views.Totals) -> SiteTotals:
+    limit = broker.limits.connections
+    return SiteTotals(
+        counted.connections, limit, counted.queues, counted.consumers, counted.ready, counted.unacknowledged
     )
 
 

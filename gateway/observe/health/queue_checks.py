@@ -13,14 +13,13 @@ from broker.inspect.queue_scans import PARKING, IdleQueues, absent_sessions, hol
 from broker.inspect.views import QueueView
 from broker.model.names import PARKED_SUFFIX, site_of_buffer, source_of_backlog
 from gateway.links.manager import Links
-from gateway.observe.health.link_checks import SEE_PARKED
+from gateway.observe.health.link_checks import SEE_PARKED, STRANDED
 from gateway.observe.health.overview import Overview, dedup_windows
 from gateway.observe.health.problem import ERROR, WARNING, Problem, Severity, Subject
 from gateway.reload.prune import Leftover
 from gateway.routes.typos import one_typo_from, stubs_of
 from gateway.routes.units import counted, size, span
 
-STRANDED: Final = "stranded"
 _IN_PASSING_MS: Final = 1000  # dead letters wait that long for a small queue that is being read
 _KIND: Final = "used link queues"
 # Unless its name looks like a typo, a queue's other side has this long to turn up.

@@ -152,9 +152,9 @@ def test_a_directorys_people_follow_their_groups_and_a_certificate_its_setting(t
     authenticator = Authenticator(routes("'cn=ops': admin", "{otherwise: admin}"))
     logins = [unjudged("ann", LoginMethod.DIRECTORY, ("cn=ops",)), unjudged("device", LoginMethod.CERTIFICATE, False)]
     assert [authenticator.review(who).may_administer for who in logins] == [True, True]
-    authenticator.prepare(routes("'cn=ops': staff", "{otherwise: staff}")).apply()
+    authenticator.prepare(routes("'cn=ops': staff", "{otherwise: staff}"))()
     assert [authenticator.review(who).may_administer for who in logins] == [False, False]
-    authenticator.prepare(routes("'cn=others': staff", "true")).apply()
+    authenticator.prepare(routes("'cn=others': staff", "true"))()
     for who in logins:
         with pytest.raises(Refused):
             authenticator.review(who)
@@ -219,12 +219,12 @@ async def test_only_a_changed_password_is_checked_again(tmp_path, monkeypatch):
     both = f"[{slow}, '{rabbit_hash('new')}']"
     authenticator.prepare(
         loaded(tmp_path, f"users: {{ann: {{password_hash: {slow}, role: admin}}, bob: {{password: b}}}}")
-    ).apply()
+    )()
     assert (await authenticator.identify(Credentials("ann", b"old"))).may_administer
     assert checks == [b"old"]
-    authenticator.prepare(loaded(tmp_path, f"users: {{ann: {{password_hash: {both}}}}}")).apply()
+    authenticator.prepare(loaded(tmp_path, f"users: {{ann: {{password_hash: {both}}}}}"))()
     assert authenticator.review(who) == who
-    authenticator.prepare(loaded(tmp_path, f"users: {{ann: {{password_hash: '{rabbit_hash('new')}'}}}}")).apply()
+    authenticator.prepare(loaded(tmp_path, f"users: {{ann: {{password_hash: '{rabbit_hash('new')}'}}}}"))()
     with pytest.raises(Refused, match="password has changed"):
         authenticator.review(who)
     with pytest.raises(Refused, match="wrong user name or password"):
@@ -244,9 +244,9 @@ async def test_a_token_follows_its_settings_and_a_bad_setting_changes_nothing(tm
         authenticator.prepare(routes(audience="another", keys="bad.pem"))
     prepared = authenticator.prepare(routes("vhosts: {v: }"))
     assert authenticator.review(who) == who
-    prepared.apply()
+    prepared()
     assert authenticator.review(who).vhosts == ("/", "v")
     for changed in (routes(audience="another"), routes("users: {app: {password: p}}")):
-        authenticator.prepare(changed).apply()
+        authenticator.prepare(changed)()
         with pytest.raises(Refused):
             authenticator.review(who)
