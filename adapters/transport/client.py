@@ -158,7 +158,7 @@ class ClientConnection(asyncio.Protocol, ABC, Generic[OwnerT]):
         """
         if self.error is not None:
             return
-        politely = politely and self._is_logged_in and not self.is_silent and not self._gone.done()
+        politely = politely and self._is_logged_in and not self._gone.done()
         owner, self.owner, self.error = self.owner, None, error
         self.ended.set_result(None)
         self._heartbeat.stop()

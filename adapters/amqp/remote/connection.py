@@ -231,7 +231,7 @@ class AmqpClient(ClientConnection[AmqpOwner]):
         self.write(HEARTBEAT_FRAME)
 
     def _say_goodbye(self) -> None:
-        if self.blocked:  # the broker reads nothing
+        if self.blocked or self.is_silent:  # the broker reads nothing
             self._hang_up()
         else:
             self.write(self._goodbye)

@@ -20,11 +20,16 @@ from adapters.transport.client import Broken, ClientConnection, Goodbyes, Owner,
 
 INBOX_PREFIX: Final = b"_INBOX.crossdock."
 _LONGEST_LINE: Final = 1 << 20  # a server's own limit can be raised, and an INFO lists its whole cluster
+_BEYOND_MAX_PAYLOAD: Final = 512 << 20  # a stream can hold messages from when the server allowed more
 _LEAST_BYTES_A_SECOND: Final = 1024  # below this, arriving messages are no excuse for a late answer
 _match_message: Final = re.compile(
     rb"(H)?MSG[ \t]+([^ \t\r\n]+)[ \t]+(\d{1,18})[ \t]+(?:([^ \t\r\n]+)[ \t]+)?(?(1)(\d{1,18})[ \t]+)(\d{1,18})\r\n"
 ).match
 _find_denied: Final = re.compile(r'permissions violation for (?:publish|subscription) to "(.*)"', re.DOTALL).search
+
+
+class _NotNats(Exception):
+    """The server sent what the protocol does not allow."""
 
 
 class NatsOwner(Owner, Protocol):
@@ -87,9 +92,9 @@ class NatsClient(ClientConnection[NatsOwner]):
                 if self.error is not None or self._received_bytes - before < _LEAST_BYTES_A_SECOND * timeout:
                     raise
 
-    def fail(self, error: LinkError, *, politely: bool = True) -> None:
+    def fail(self, error: LinkError, *, politely: bool = False) -> None:
         """Politely as a rule, since most failures are an end's own verdict on a connection that still works."""
-        super().fail(error, politely=politely and not isinstance(error, Broken))
+        super().fail(error, politely=politely or not (isinstance(error, Broken) or self.is_silent))
 
     def _tls_at_start(self) -> None:
         """A NATS server greets in the clear, as a rule."""
@@ -130,7 +135,11 @@ class NatsClient(ClientConnection[NatsOwner]):
         self._missing -= len(data)
         if self._missing <= 0:
             data = b"".join(self._chunks)
-            used, needed = self._parse(data)
+            try:
+                used, needed = self._parse(data)
+            except _NotNats:
+                used = needed = len(data)
+                self.fail(LinkError("the server broke the protocol"))
             self._chunks, self._missing = [data[used:]] if used < len(data) else [], needed - len(data)
         if self.owner is not None:
             self.owner.read_ended()
@@ -144,7 +153,11 @@ class NatsClient(ClientConnection[NatsOwner]):
                 start = found.end()
                 body, end, number = start + int(header_size or 0), start + int(total), int(sid)
                 if end + 2 > size:
+                    if end - start > self.max_payload + _BEYOND_MAX_PAYLOAD:
+                        raise _NotNats
                     return at, end + 2
+                if body > end or data[end] != 13:  # a size is wrong
+                    raise _NotNats
                 if number < len(handlers) and self.error is None:
                     handlers[number](Publish(subject, reply, data[start:body], data[body:end]))
                 at = end + 2
@@ -152,14 +165,13 @@ class NatsClient(ClientConnection[NatsOwner]):
             end = data.find(b"\r\n", at)
             if end < 0 and size - at <= _LONGEST_LINE:
                 break
-            if end < 0 or not self._take_line(data[at:end]):
-                self.fail(LinkError("the server broke the protocol"))
-                return size, 0
+            if end < 0:
+                raise _NotNats
+            self._take_line(data[at:end])
             at = end + 2
         return at, 0
 
-    def _take_line(self, line: bytes) -> bool:
-        """False for a line that is not NATS."""
+    def _take_line(self, line: bytes) -> None:
         verb, _, rest = line.partition(b" ")
         if verb == b"PING":
             self.write(PONG)
@@ -168,10 +180,13 @@ class NatsClient(ClientConnection[NatsOwner]):
                 then()
         elif verb == b"-ERR":
             self._take_error(rest.decode(errors="replace").strip().lower())
-        return verb in (b"PING", b"PONG", b"-ERR", b"+OK", b"INFO")
+        elif verb not in (b"+OK", b"INFO"):
+            raise _NotNats
 
     def _take_error(self, text: str) -> None:
-        cause = "the server says: " + peer_text(text.strip("'").replace(self.inbox.decode(), "_INBOX.crossdock"))
+        cause = "the server says: " + peer_text(
+            text.strip("'").replace(self.inbox.decode().lower(), "_INBOX.crossdock")
+        )
         if denied := _find_denied(text):
             if self.owner is not None:
                 self.owner.denied(denied[1], LinkError(cause))

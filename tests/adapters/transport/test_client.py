@@ -106,6 +106,13 @@ async def test_closing_says_goodbye_after_what_was_written_and_tells_the_owner_n
         assert await reader.read() == b"" and not owner.losses
 
 
+async def test_a_peer_whose_heartbeats_are_overdue_still_gets_the_goodbye():
+    async with connected(BEAT) as (client, _, reader, _):
+        await until(lambda: client.is_silent)
+        client.close()
+        assert (await reader.read()).endswith(b"goodbye\n")
+
+
 async def test_a_login_that_gets_no_answer_is_closed_and_the_next_url_is_tried():
     async with listening(b"") as (mute, peers), listening() as (good, others):
         remote = Remote("far", (mute, good), NEVER, timeout=0.5)

@@ -134,6 +134,14 @@ async def test_a_peer_that_takes_a_backlog_slowly_is_alive_until_it_stops():
         await until(lambda: "expelled" in recorder.events)
 
 
+async def test_what_we_go_on_sending_does_not_keep_a_peer_alive_that_takes_nothing():
+    async with connected() as (recorder, _, writer):
+        recorder.connection.established(dead_after=1)
+        writer.write(b"12000000\n")
+        await until(lambda: recorder.connection.send(bytes(100)) or "expelled" in recorder.events)
+        assert recorder.events[:3] == ["12000000", "congested True", "expelled"]
+
+
 async def test_a_reader_that_never_catches_up_is_still_heard():
     async with connected() as (recorder, reader, writer):
         recorder.connection.established()

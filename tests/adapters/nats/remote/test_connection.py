@@ -1,6 +1,7 @@
 """Reading a NATS server's lines, against a scripted server."""
 
 import contextlib
+from unittest.mock import Mock
 
 import pytest
 
@@ -47,8 +48,29 @@ async def test_messages_are_read_whole_however_reads_part_them():
             heard.clear()
 
 
-@pytest.mark.parametrize("data", [b"HELLO\r\n", b"MSG a 0 many\r\n", b"x" * (2 << 20)], ids=["verb", "size", "endless"])
+NOT_NATS = {
+    "verb": b"HELLO\r\n",
+    "size": b"MSG a 0 many\r\n",
+    "endless line": b"x" * (2 << 20),
+    "endless body": b"MSG a 0 999999999999\r\n",
+    "headers beyond the message": b"HMSG a 0 20 2\r\nab\r\nMSG other 0 1\r\nx\r\n",
+    "body beyond its size": b"MSG a 0 1\r\nabcPING\r\n",
+}
+
+
+@pytest.mark.parametrize("data", NOT_NATS.values(), ids=NOT_NATS)
 async def test_what_is_not_nats_ends_the_connection(data):
     async with connected() as client:
+        heard = []
+        client.subscribe(b">", heard.append)
         client.data_received(data)
-        assert str(client.error) == "the server broke the protocol"
+        assert str(client.error) == "the server broke the protocol" and not heard
+
+
+async def test_a_denied_inbox_reads_the_same_on_every_connection():
+    """Or a failing link would log each try."""
+    async with connected() as client:
+        errors = []
+        client.owner = Mock(denied=lambda _, error: errors.append(str(error)))
+        client.data_received(b"-ERR 'Permissions Violation for Subscription to \"%b.api.*\"'\r\n" % client.inbox)
+        assert errors == ['the server says: permissions violation for subscription to "_INBOX.crossdock.api.*"']
