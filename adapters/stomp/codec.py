@@ -1,7 +1,7 @@
 """STOMP frames to and from bytes, for either side of a connection."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Final
 
 from msgspec import Struct
@@ -195,10 +195,12 @@ class LenientDecoder(Decoder):
     """Reads another broker's frames, whatever their headers hold, and leaves `content-length` among them.
 
     A broker may pass on what a server should refuse, such as a binary value. Refused, it would block its queue.
+    `parse_headers` is stomp.py's, which a site without STOMP links must not import.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, parse_headers: Callable[[list[str]], dict[str, str]]) -> None:
         super().__init__(512 << 20)
+        self._parse_headers = parse_headers
         self._max_head = 4 << 20
         self._rest = b""
 
@@ -219,7 +221,7 @@ class LenientDecoder(Decoder):
         if lines[0].endswith("\r"):
             lines = text.removesuffix("\r").split("\r\n")
         _check_command(lines[0], _SERVER_COMMANDS)
-        headers = _headers(lines[1:], "\\" in text, is_lenient=True)
+        headers = self._parse_headers(lines[1:])
         if _find_binary(text):
             headers = {_as_text(name): _as_text(value) for name, value in headers.items()}
         length = headers.get("content-length", "").strip()
@@ -249,17 +251,14 @@ def _text(head: bytes) -> str:
         raise StompError("the command and the headers must be UTF-8") from None
 
 
-def _headers(lines: list[str], is_escaped: bool, is_lenient: bool = False) -> dict[str, str]:
+def _headers(lines: list[str], is_escaped: bool) -> dict[str, str]:
     headers: dict[str, str] = {}
     for line in lines:
         name, colon, value = line.partition(":")
         if not colon or not name:
-            if is_lenient:
-                continue
             raise StompError("a header line needs a name, a colon and a value")
         if is_escaped:
-            unescape = _unescape_known if is_lenient else _unescape
-            name, value = _ESCAPE.sub(unescape, name), _ESCAPE.sub(unescape, value)
+            name, value = _ESCAPE.sub(_unescape, name), _ESCAPE.sub(_unescape, value)
         if name not in headers:
             headers[name] = value
     return headers
@@ -269,10 +268,6 @@ def _unescape(escape: re.Match[str]) -> str:
     if escape[0] not in _UNESCAPED:
         raise StompError(f"a header holds the undefined escape {shown(escape[0])}; write a backslash twice")
     return _UNESCAPED[escape[0]]
-
-
-def _unescape_known(escape: re.Match[str]) -> str:
-    return _UNESCAPED.get(escape[0], escape[0])
 
 
 def _as_text(text: str) -> str:

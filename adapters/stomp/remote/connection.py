@@ -7,10 +7,10 @@ from typing import Final, Protocol
 
 from adapters.link.contract import LinkError
 from adapters.link.specs import Remote, RemoteUrl
-from adapters.stomp.codec import HEARTBEAT, V1_1, V1_2, Frame, LenientDecoder, StompError, header_lines
+from adapters.stomp.codec import HEARTBEAT, V1_1, V1_2, Frame, StompError, header_lines
 from adapters.stomp.remote.descriptor import StompOptions
 from adapters.stomp.remote.dialects import ARTEMIS, CLASSIC
-from adapters.stomp.remote.library import FrameBuffer
+from adapters.stomp.remote.library import FrameBuffer, frame_decoder
 from adapters.transport.client import ClientConnection, Goodbyes, Owner, peer_text
 
 _OWN_RECEIPT: Final = "crossdock"
@@ -44,7 +44,7 @@ class StompClient(ClientConnection[StompOwner]):
         self.server = ""  # its name and version
         self.session = ""  # the broker's name for this connection
         self._client_id = client_id
-        self._decoder = LenientDecoder()
+        self._decoder = frame_decoder()
         self._buffer = FrameBuffer(url)
         self._stomp = self._buffer.writer(StompOptions.of(remote).version or f"{V1_1},{V1_2}")
         self._greeted: asyncio.Future[None] = self._loop.create_future()

@@ -1,4 +1,4 @@
-"""Writing frames with stomp.py, without its sockets. This is the only file that reaches inside that library.
+"""stomp.py without its sockets: it writes frames and reads headers. This is the only file that reaches inside it.
 
 Its own transport blocks in `send` and `connect`, calls listeners on a thread, loses a frame that follows two
 heartbeats, and on a full buffer never notices that heartbeats have stopped.
@@ -8,7 +8,7 @@ import os
 from typing import Any, Final
 
 from adapters.link.specs import RemoteUrl
-from adapters.stomp.codec import V1_1
+from adapters.stomp.codec import V1_1, LenientDecoder
 
 # Without this, importing stomp.py looks up this machine's name, which can take many seconds without DNS.
 _SKIP_LOOKUP: Final = "STOMP_SKIP_HOSTNAME_SCAN"
@@ -17,9 +17,14 @@ os.environ.setdefault(_SKIP_LOOKUP, "1")
 try:
     from stomp.protocol import Protocol11, Protocol12  # type: ignore[import-untyped]
     from stomp.transport import BaseTransport  # type: ignore[import-untyped]
+    from stomp.utils import parse_headers  # type: ignore[import-untyped]
 finally:
     if not _was_set:
         del os.environ[_SKIP_LOOKUP]
+
+
+def frame_decoder() -> LenientDecoder:
+    return LenientDecoder(parse_headers)
 
 
 class FrameBuffer(BaseTransport):  # type: ignore[misc]  # stomp.py has no types

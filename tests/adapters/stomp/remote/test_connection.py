@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 
 from adapters.link.contract import LinkError, PoisonSuspected
 from adapters.link.specs import DestinationSpec, SourceSpec
-from adapters.stomp.codec import V1_2, Frame, LenientDecoder, StompError, encode
+from adapters.stomp.codec import V1_2, Frame, StompError, encode
 from adapters.stomp.remote.descriptor import StompEndOptions
 from adapters.stomp.remote.dialects import Dialect
 from adapters.stomp.remote.end import StompTiming
+from adapters.stomp.remote.library import frame_decoder
 from tests.adapters.link.listeners import BareStomp, Bench, delivery, serving, watched_for
 
 IN = SourceSpec("in", options=StompEndOptions("/queue/q"), window=1000)
@@ -45,14 +46,14 @@ def to_queue(serial, body=b"x"):
     st.lists(st.tuples(st.binary(max_size=20), st.sampled_from([b"", b"\n", b"\n\n", b"\r\n\n"]))), st.integers(1, 99)
 )
 def test_frames_are_read_whatever_heartbeats_and_reads_part_them(items, step):
-    data, reader = b"".join(beats + message(n, body) for n, (body, beats) in enumerate(items)), LenientDecoder()
+    data, reader = b"".join(beats + message(n, body) for n, (body, beats) in enumerate(items)), frame_decoder()
     frames = [frame for start in range(0, len(data), step) for frame in reader.feed(data[start : start + step])]
     assert [(frame.headers["ack"], frame.body) for frame in frames] == [(str(n), b) for n, (b, _) in enumerate(items)]
 
 
 def test_no_header_keeps_a_message_from_being_read():
     head = b"MESSAGE\r\ndestination:/queue/a/b\r\nraw:\xff\0\r\npath:c\\d\r\npriority:high\r\nno colon\r\n\r\n"
-    [frame] = LenientDecoder().feed(head + b"body\0")
+    [frame] = frame_decoder().feed(head + b"body\0")
     read = Dialect("").to_message(frame)
     assert (read.key, read.body) == (b"a/b", b"body")
     assert read.properties == b"raw:base64\\c/wA=\npath:c\\\\d\nx-original-priority:high\n"
@@ -63,13 +64,13 @@ def test_no_header_keeps_a_message_from_being_read():
 )
 def test_what_is_no_frame_is_refused_at_once(data):
     with pytest.raises(StompError):
-        LenientDecoder().feed(data)
+        frame_decoder().feed(data)
 
 
 def test_a_terminator_of_two_bytes_is_found_however_reads_part_it():
     data = b"MESSAGE\n\na\0b\0\0\nMESSAGE\n\n\0\n"
     for step in range(1, len(data) + 1):
-        reader = LenientDecoder()
+        reader = frame_decoder()
         reader.terminator = b"\0\n"
         frames = [frame for start in range(0, len(data), step) for frame in reader.feed(data[start : start + step])]
         assert [frame.body for frame in frames] == [b"a\0b\0", b""], step
