@@ -4,6 +4,8 @@ import base64
 import json
 import math
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 from decimal import Decimal
 from typing import Any, Final
@@ -18,11 +20,6 @@ def header_text(value: Any) -> str:
     return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False, separators=(",", ":"))
 
 
-def plain_value(value: Any) -> Any:
-    """With only the types that JSON has."""
-    return _plain(value, _MAX_DEPTH)
-
-
 def bytes_text(value: bytes) -> str:
     """For an id or a header value: the text if it is UTF-8, else `base64:` and the bytes in that encoding."""
     try:
@@ -33,17 +30,11 @@ def bytes_text(value: bytes) -> str:
 
 def text_bytes(text: str) -> bytes:
     """The inverse of `bytes_text`, so that a correlation id comes back as it went out."""
-    if text.startswith(_BASE64):
-        try:
-            value = base64.b64decode(text[len(_BASE64) :], validate=True)
-        except ValueError:
-            return text.encode()
-        if bytes_text(value) == text:
-            return value
-    return text.encode()
+    return _from_base64(text, bytes_text) if text.startswith(_BASE64) else text.encode()
 
 
-def _plain(value: Any, depth: int) -> Any:
+def plain_value(value: Any, depth: int = _MAX_DEPTH) -> Any:
+    """With only the types that JSON has."""
     if isinstance(value, bytes | bytearray):
         return bytes_text(bytes(value))
     if isinstance(value, datetime):
@@ -51,9 +42,9 @@ def _plain(value: Any, depth: int) -> Any:
     if isinstance(value, Decimal) or (isinstance(value, float) and not math.isfinite(value)):
         return str(value)
     if isinstance(value, dict):
-        return {str(name): _plain(item, depth - 1) for name, item in value.items()} if depth else "{...}"
+        return {str(name): plain_value(item, depth - 1) for name, item in value.items()} if depth else "{...}"
     if isinstance(value, list | tuple):
-        return [_plain(item, depth - 1) for item in value] if depth else "[...]"
+        return [plain_value(item, depth - 1) for item in value] if depth else "[...]"
     return value
 
 
@@ -67,11 +58,12 @@ def id_text(value: bytes) -> str:
 
 def id_bytes(text: str) -> bytes:
     """The inverse of `id_text`. Text that it would not have written stands for itself."""
-    if text.startswith(_BASE64):
-        try:
-            value = base64.b64decode(text.removeprefix(_BASE64), validate=True)
-        except ValueError:
-            return text.encode()
-        if id_text(value) == text:
+    return _from_base64(text, id_text) if text.startswith(_BASE64) else text.encode()
+
+
+def _from_base64(text: str, to_text: Callable[[bytes], str]) -> bytes:
+    with suppress(ValueError):
+        value = base64.b64decode(text.removeprefix(_BASE64), validate=True)
+        if to_text(value) == text:
             return value
     return text.encode()

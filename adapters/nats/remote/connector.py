@@ -10,7 +10,6 @@ from adapters.nats.remote.destination import CoreDestination, StreamDestination
 from adapters.nats.remote.end import ReconnectState
 from adapters.nats.remote.jetstream_position import StreamReconnectState
 from adapters.nats.remote.jetstream_source import StreamSource
-from adapters.transport.client import Failover
 
 
 class NatsConnector:
@@ -18,7 +17,7 @@ class NatsConnector:
 
     def __init__(self, remote: Remote, local_site: LocalSite, backlog_bytes: int = 32 << 20) -> None:
         self._backlog_bytes = backlog_bytes
-        self._state = ReconnectState(remote, local_site, Failover(remote))
+        self._state = ReconnectState(remote, local_site)
         self._backlogs: dict[str, UnstoredMessages] = {}
         self._streams: defaultdict[tuple[str, str], StreamReconnectState] = defaultdict(StreamReconnectState)
 

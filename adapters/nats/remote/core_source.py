@@ -66,7 +66,7 @@ class CoreSource(NatsEnd):
     _listener: SourceListener
 
     def __init__(self, state: ReconnectState, spec: SourceSpec, backlog: UnstoredMessages) -> None:
-        super().__init__(state, spec.link, None)
+        super().__init__(state, spec)
         self._backlog = backlog
         self._subjects, is_exact = subjects_for(spec.keys)
         self._wanted = None if is_exact else Matcher(spec.keys)
@@ -76,7 +76,6 @@ class CoreSource(NatsEnd):
         self._window = 0
 
     async def open(self, listener: SourceListener) -> SourceInfo:
-        self._listener = listener
         await self.connect()
         for position, subject in enumerate(self._subjects):
             self.connection.subscribe(subject, partial(self._take, position))

@@ -49,7 +49,7 @@ class _Publisher(NatsEnd):
     _listener: DestinationListener
 
     def __init__(self, state: ReconnectState, spec: DestinationSpec) -> None:
-        super().__init__(state, spec.link, spec.stream)
+        super().__init__(state, spec)
         self._unanswered: set[int] = set()
         self._taken: list[int] = []
         self._nacks: list[Nack] = []
@@ -104,7 +104,6 @@ class CoreDestination(_Publisher):
         self._denial: LinkError | None = None
 
     async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
-        self._listener = listener
         await self.connect()
         self.opened(listener)
         return DestinationInfo(self.place, self.connection.max_payload)
@@ -155,8 +154,6 @@ class StreamDestination(_Publisher):
 
     def __init__(self, state: ReconnectState, spec: DestinationSpec) -> None:
         super().__init__(state, spec)
-        assert spec.stream is not None
-        self._stream = spec.stream
         self._lasting_name = spec.lasting_name
         self._waits_for_route = spec.waits_for_route
         self._queue: deque[Delivery] = deque()
@@ -164,13 +161,12 @@ class StreamDestination(_Publisher):
         self._refusal: LinkError | None = None  # reported once all that is in flight has its answer
 
     async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
-        self._listener = listener
         await self.connect()
         self._api = JetStreamApi(self.connection, self._stream)
         self.connection.subscribe(self.connection.inbox + b".*", self._take_answer)
         await self._inspect()
         self.opened(listener)
-        self.keep_running(self._watch())
+        self.in_background(self._watch())
         return DestinationInfo(self.place, self.connection.max_payload)
 
     def send(self, deliveries: list[Delivery]) -> None:

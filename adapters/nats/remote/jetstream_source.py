@@ -52,10 +52,8 @@ class StreamSource(NatsEnd):
     _consumer: DurableConsumer
 
     def __init__(self, state: ReconnectState, spec: SourceSpec, stream_state: StreamReconnectState) -> None:
-        super().__init__(state, spec.link, spec.stream)
-        assert spec.stream is not None
+        super().__init__(state, spec)
         self._spec = spec
-        self._stream = spec.stream
         self._progress = StreamProgress(state.local_site, state.remote.name, spec, stream_state)
         self._settled = stream_state.settled
         self._wanted = Matcher(spec.keys or (b"#",))
@@ -80,7 +78,6 @@ class StreamSource(NatsEnd):
         self._doubt = asyncio.Event()  # one such is held, and nothing is passed on until they are checked
 
     async def open(self, listener: SourceListener) -> SourceInfo:
-        self._listener = listener
         await self.connect()
         connection = self.connection
         self._pull_bytes = max(_PULL_BYTES, connection.max_payload + MAX_HEADER_BLOCK)
@@ -101,10 +98,10 @@ class StreamSource(NatsEnd):
         self._is_paused = info.paused
         self._save_position()
         self.opened(listener)
-        self.keep_running(self._watch())
-        self.keep_running(self._check_doubts())
+        self.in_background(self._watch())
+        self.in_background(self._check_doubts())
         if consumer.inactive_seconds:
-            self.keep_running(self._keep_active())
+            self.in_background(self._keep_active())
         if not consumer.inactive_seconds or stream.config.retention != "interest":
             return SourceInfo(self.place)
         warning = (

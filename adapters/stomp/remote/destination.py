@@ -19,7 +19,6 @@ from adapters.stomp.codec import Frame
 from adapters.stomp.destinations import DestinationType, Kind
 from adapters.stomp.remote.artemis import ROUTING_TYPES, unknown_type
 from adapters.stomp.remote.connection import error_text
-from adapters.stomp.remote.descriptor import StompEndOptions
 from adapters.stomp.remote.dialects import key_of
 from adapters.stomp.remote.end import ReconnectState, StompEnd
 from adapters.stomp.remote.rabbitmq import queue_exists
@@ -49,8 +48,7 @@ class StompDestination(StompEnd):
     _listener: DestinationListener
 
     def __init__(self, state: ReconnectState, spec: DestinationSpec) -> None:
-        options = StompEndOptions.of(spec)
-        super().__init__(state, spec.lasting_name, options.destination, options.destination_type)
+        super().__init__(state, spec)
         self._unanswered: dict[str, int] = {}  # serials, by receipt
         self._varies = spec.address_varies
         self._last_cost = 0
@@ -59,10 +57,9 @@ class StompDestination(StompEnd):
         self._routing: dict[str, str] = {}
         self._queue = ""  # at RabbitMQ, if it can be checked
         self._unchecked = 0  # receipts since the queue was last seen
-        self._recheck: asyncio.Task[None] | None = None
+        self._is_rechecking = False
 
     async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
-        self._listener = listener
         await self.connect()
         self._may_return = self.state.has_topic_sources(self.dialect)
         self._prefix = self.dialect.prefix_for(self.destination, self.type)
@@ -70,7 +67,7 @@ class StompDestination(StompEnd):
             await self._prepare_artemis()
         elif self.dialect.is_rabbitmq:
             await self._prepare_rabbitmq()
-        self.is_open = True
+        self.opened(listener)
         return DestinationInfo(self.place, warning=self.warning)
 
     def send(self, deliveries: list[Delivery]) -> None:
@@ -95,11 +92,6 @@ class StompDestination(StompEnd):
     def forget(self, serials: list[int]) -> None:
         """It keeps no receipts."""
 
-    def close(self) -> None:
-        if self._recheck is not None:
-            self._recheck.cancel()
-        super().close()
-
     def read(self, frames: list[Frame]) -> None:
         taken: list[int] = []
         error = None
@@ -112,8 +104,9 @@ class StompDestination(StompEnd):
         if taken:
             self.state.processing_errors.discard(self.name)
             self._unchecked += len(taken)
-            if self._queue and self._recheck is None:
-                self._recheck = asyncio.get_running_loop().create_task(self._check_again())
+            if self._queue and not self._is_rechecking:
+                self._is_rechecking = True
+                self.in_background(self._check_again())
         # Judged before the listener can send more, which cannot be the cause.
         verdict = None if error is None else self._judge(error)
         if taken or isinstance(verdict, Nack):
@@ -125,10 +118,10 @@ class StompDestination(StompEnd):
         if self.is_open:
             self._listener.progressed()
 
-    def failed(self, error: LinkError) -> None:
+    def lost(self, error: LinkError) -> None:
         if isinstance(error, Broken) and self._unanswered:
             error = self._judge_hang_up(str(error))
-        self._listener.failed(error)
+        super().lost(error)
 
     async def _prepare_artemis(self) -> None:
         """Unless told otherwise, it takes a new name for a topic, and drops what is sent there."""
@@ -155,20 +148,21 @@ class StompDestination(StompEnd):
 
     async def _check_again(self) -> None:
         """Or a queue that is deleted under the link would swallow messages for as long as the connection lasts."""
-        await asyncio.sleep(self.state.timing.queue_recheck)
-        covered = self._unchecked
-        try:
-            exists = await queue_exists(self.state, self._queue)
-        except LinkError:
-            exists, covered = True, 0
-        if exists is False:
-            self.state.local_site.drops.count(
-                "perhaps sent to a deleted queue", f"queue {self._queue!r}", self._unchecked
-            )
-            self.connection.fail(LinkError(f"the queue {self._queue!r} has been deleted"))
-        elif exists:
+        while self._unchecked:
+            await asyncio.sleep(self.state.timing.queue_recheck)
+            covered = self._unchecked
+            try:
+                exists = await queue_exists(self.state, self._queue)
+            except LinkError:
+                continue
+            if exists is None:  # the login may not ask, now or later
+                return
+            if not exists:
+                drops = self.state.local_site.drops
+                drops.count("perhaps sent to a deleted queue", f"queue {self._queue!r}", self._unchecked)
+                raise LinkError(f"the queue {self._queue!r} has been deleted")
             self._unchecked -= covered
-            self._recheck = asyncio.get_running_loop().create_task(self._check_again()) if self._unchecked else None
+        self._is_rechecking = False
 
     def _judge_hang_up(self, cause: str) -> LinkError:
         if len(self._unanswered) == 1 and self.dialect.is_rabbitmq and self._last_cost < _RABBITMQ_FRAME:

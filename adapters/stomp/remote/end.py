@@ -3,24 +3,23 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Final, TypeVar
 
 from xxhash import xxh3_64_intdigest
 
 from adapters.link.checkpoints import LocalSite
 from adapters.link.contract import EndLocation, LinkError
-from adapters.link.loop_detection import LoopDetector
-from adapters.link.specs import Remote
+from adapters.link.specs import DestinationSpec, Remote, SourceSpec
 from adapters.stomp.codec import Frame
-from adapters.stomp.destinations import DestinationType, type_in_name
+from adapters.stomp.destinations import DestinationType
 from adapters.stomp.remote.artemis import ArtemisManagement, guess_warning, look_up
-from adapters.stomp.remote.connection import StompClient, StompOwner
+from adapters.stomp.remote.connection import StompClient
 from adapters.stomp.remote.descriptor import StompEndOptions
 from adapters.stomp.remote.dialects import Dialect, exchange_of
-from adapters.transport.client import Failover, Goodbyes
+from adapters.transport.client_end import ClientEnd, RemoteState
 from broker.model.message import Message
 from broker.model.names import buffer_name
 
@@ -96,26 +95,19 @@ def _digest(broker_id: str, message: Message) -> int:
     return xxh3_64_intdigest(message.body, xxh3_64_intdigest(name))
 
 
-@dataclass(frozen=True, slots=True)
-class ReconnectState:
-    """What the ends on one STOMP broker share, and what lasts from one connection to the next."""
+class ReconnectState(RemoteState):
+    """What the ends on one STOMP broker share, and how they connect to it."""
 
-    remote: Remote
-    local_site: LocalSite
-    failover: Failover
-    timing: StompTiming
-    echoes: LoopDetector = field(default_factory=LoopDetector)
-    goodbyes: Goodbyes = field(default_factory=Goodbyes)
-    sources: dict[str, SourceReconnectState] = field(default_factory=dict)  # by link
-    processing_errors: set[str] = field(default_factory=set)  # links whose last SEND met that error of RabbitMQ's
+    def __init__(self, remote: Remote, local_site: LocalSite, timing: StompTiming) -> None:
+        super().__init__(remote, local_site)
+        self.timing = timing
+        self.sources = defaultdict[str, SourceReconnectState](lambda: SourceReconnectState(timing.first_patience))
+        self.processing_errors: set[str] = set()  # links whose last SEND met that error of RabbitMQ's
 
-    async def connect(self, owner: StompOwner, client_id: str | None = None) -> StompClient:
+    async def connect(self, client_id: str | None = None) -> StompClient:
         """Raises LinkError."""
-        connection = await self.failover.first_working(
-            lambda url: StompClient(self.remote, url, self.goodbyes, client_id).open()
-        )
-        connection.owner = owner
-        return connection
+        remote, goodbyes = self.remote, self.goodbyes
+        return await self.failover.first_working(lambda url: StompClient(remote, url, goodbyes, client_id).open())
 
     def has_topic_sources(self, dialect: Dialect) -> bool:
         """At Artemis a bare name may turn out to be one."""
@@ -124,21 +116,21 @@ class ReconnectState:
         return DestinationType.TOPIC in types or (dialect.is_artemis and None in types)
 
 
-class StompEnd(ABC):
+class StompEnd(ClientEnd[StompClient], ABC):
     """A source or a destination. Each has a connection of its own, since any ERROR ends one."""
 
-    connection: StompClient
     dialect: Dialect
     management: ArtemisManagement  # it answers only at Artemis, once started
 
-    def __init__(self, state: ReconnectState, link: str, destination: str, type: DestinationType | None) -> None:
+    def __init__(self, state: ReconnectState, spec: SourceSpec | DestinationSpec) -> None:
+        super().__init__(spec.link)
+        options = StompEndOptions.of(spec)
         self.state = state
-        self.name = buffer_name(state.local_site.site, link)
-        self.destination = destination
-        self.type = type or type_in_name(destination)
+        self.checkpoints = state.local_site.checkpoints
+        self.name = buffer_name(state.local_site.site, spec.lasting_name)
+        self.destination = options.destination
+        self.type = options.known_type
         self.warning = ""
-        self.is_open = False
-        self._is_connected = False
 
     @property
     def place(self) -> EndLocation:
@@ -146,10 +138,9 @@ class StompEnd(ABC):
         return EndLocation(remote.name, remote.urls[0].vhost, exchange_of(self.destination, self.type))
 
     async def connect(self, client_id: str | None = None) -> None:
-        self.connection = await self.state.connect(self, client_id)
+        self.own(await self.state.connect(client_id))
         self.dialect = Dialect(self.connection.server)
         self.management = ArtemisManagement(self.connection, f"{self.name}.replies")
-        self._is_connected = True
 
     async def prepare(self, step: Awaitable[T]) -> T:
         """A step of opening. Raises LinkError if the connection ends first, or the broker does not answer."""
@@ -172,38 +163,17 @@ class StompEnd(ABC):
 
     async def find_type(self, *, is_source: bool) -> None:
         """Asks Artemis what a bare name is. A guess is remembered, since the queue that we make would hide it."""
-        found = await self.prepare(look_up(self.management, self.destination, is_source=is_source))
-        checkpoints, mark = (
-            self.state.local_site.checkpoints,
-            f"stomp guess {self.state.remote.name} {self.destination}",
-        )
-        if found.is_guess:
-            checkpoints.set(mark, _GUESSED)
-        self.type = found.type
-        self.warning = guess_warning(self.destination) if checkpoints.get(mark) else ""
-
-    def close(self) -> None:
-        self.is_open = False
-        if self._is_connected:
-            self.connection.close()
-
-    # As the connection's owner
+        mark = f"stomp guess {self.state.remote.name} {self.destination}"
+        self.type, is_guess = await self.prepare(look_up(self.management, self.destination, is_source=is_source))
+        if is_guess:
+            self.checkpoints.set(mark, _GUESSED)
+        self.warning = guess_warning(self.destination) if self.checkpoints.get(mark) else ""
 
     def received(self, frames: list[Frame]) -> None:
         if self.dialect.is_artemis:
             frames = [frame for frame in frames if not self.management.takes(frame)]
         self.read(frames)
 
-    def lost(self, error: LinkError) -> None:
-        if self.is_open:  # until then, `prepare` raises it
-            self.failed(error)
-
     @abstractmethod
-    def progressed(self) -> None: ...
-
-    @abstractmethod
-    def read(self, frames: list[Frame]) -> None: ...
-
-    @abstractmethod
-    def failed(self, error: LinkError) -> None:
-        """The connection of an open end has ended."""
+    def read(self, frames: list[Frame]) -> None:
+        """The frames of one read, without the answers of Artemis's management."""

@@ -7,7 +7,7 @@ from adapters.link.checkpoints import Checkpoints
 from adapters.link.contract import LinkError
 from adapters.stomp.codec import Frame, is_number
 from adapters.stomp.destinations import Kind
-from adapters.stomp.remote.connection import error_text
+from adapters.stomp.remote.connection import StompOwner, error_text
 from adapters.stomp.remote.end import ReconnectState
 
 _OFFSET: Final = "x-stream-offset"
@@ -51,8 +51,8 @@ class StreamPosition:
 
 async def queue_exists(state: ReconnectState, name: str) -> bool | None:
     """`name` is spelt as in a destination. None if the login may not ask. Raises LinkError."""
-    check = _QueueCheck()
-    connection = await state.connect(check)
+    connection = await state.connect()
+    check = connection.owner = _QueueCheck()
     try:
         connection.subscribe(Kind.EXISTING_QUEUE.value + name, "check", _TAKES_NOTHING)
         connection.flush()
@@ -65,7 +65,7 @@ async def queue_exists(state: ReconnectState, name: str) -> bool | None:
     return check.exists.result()
 
 
-class _QueueCheck:
+class _QueueCheck(StompOwner):
     """The owner of a connection that serves one question, since RabbitMQ ends it with most answers."""
 
     def __init__(self) -> None:
@@ -76,9 +76,6 @@ class _QueueCheck:
             text = error_text(frames[0]).lower() if frames[0].command == "ERROR" else ""
             is_there = not text or text.startswith(("precondition_failed", "resource_locked"))
             self.exists.set_result(is_there or (False if text.startswith("not_found") else None))
-
-    def progressed(self) -> None:
-        """Nothing is timed."""
 
     def lost(self, error: LinkError) -> None:
         """The wait for the answer raises it."""

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from dataclasses import dataclass, field
 from typing import Final
 
 from msgspec import Struct
@@ -16,7 +17,7 @@ from adapters.stomp.remote.artemis import ROUTING_TYPES, both_warning, is_also_q
 from adapters.stomp.remote.connection import StompClient, error_text
 from adapters.stomp.remote.descriptor import StompEndOptions
 from adapters.stomp.remote.dialects import Dialect
-from adapters.stomp.remote.end import ReconnectState, SourceReconnectState, StompEnd
+from adapters.stomp.remote.end import ReconnectState, StompEnd
 from adapters.stomp.remote.rabbitmq import StreamPosition
 from adapters.stomp.remote.unreadable import BodyScreen, exclusion, notice, renew
 from broker.model.memory_cost import memory_cost
@@ -32,25 +33,23 @@ _FIRST_FEW: Final = 4
 _ARTEMIS_UNIT: Final = 512  # its prefetch counts bytes, and so many stand for one message
 
 
+@dataclass
 class _Subscriptions:
     """A source's subscriptions, and how much they let the broker send ahead.
 
     STOMP cannot change a subscription's prefetch, so more is asked for by a further subscription to the same queue.
     """
 
-    def __init__(
-        self, connection: StompClient, dialect: Dialect, destination: str, name: str, headers: dict[str, str]
-    ) -> None:
-        self.ids: list[str] = []
-        self.prefetch = 0  # for readable messages
-        self._connection = connection
-        self._dialect = dialect
-        self.destination = destination
-        self._name = name
-        self._headers = headers
-        self._window = 0
-        self._acknowledged = 0
-        self._spares = 0
+    _connection: StompClient
+    _dialect: Dialect
+    destination: str
+    _name: str
+    _headers: dict[str, str]
+    ids: list[str] = field(default_factory=list)
+    prefetch: int = 0  # for readable messages
+    _window: int = 0
+    _acknowledged: int = 0
+    _spares: int = 0
 
     def start(self, window: int, room: int, first: int) -> None:
         """`room` comes on top of the window. The prefetch starts at `first` and doubles, so that a cut catches few."""
@@ -120,14 +119,11 @@ class StompSource(StompEnd):
     _screen: BodyScreen
 
     def __init__(self, state: ReconnectState, spec: SourceSpec) -> None:
-        options = StompEndOptions.of(spec)
-        super().__init__(state, spec.lasting_name, options.destination, options.destination_type)
+        super().__init__(state, spec)
         self._spec = spec
-        self._remembered = state.sources.setdefault(
-            spec.lasting_name, SourceReconnectState(state.timing.first_patience)
-        )
+        self._remembered = state.sources[spec.lasting_name]
         mark = f"stomp offset {state.remote.name} {self.name} {self.destination}"
-        self._position = StreamPosition(state.local_site.checkpoints, mark)
+        self._position = StreamPosition(self.checkpoints, mark)
         self._serials = fresh_serials()
         self._deliveries: dict[int, _Held] = {}
         self._waiting: deque[Delivery] = deque()
@@ -143,7 +139,8 @@ class StompSource(StompEnd):
         self.counts_returns = False
         self.has_seen_returns = self.is_returning = False
         self._often_returned_mark = f"stomp worn {state.remote.name} {self.name} {self.destination}"
-        self._is_often_returned = state.local_site.checkpoints.get(self._often_returned_mark) is not None
+        self._is_often_returned = self.checkpoints.get(self._often_returned_mark) is not None
+        self._topic_mark = f"stomp topic {state.remote.name} {self.name}"  # names the first topic that the link read
         self._subscribed = asyncio.Event()
         self._error: LinkError | None = None  # why the connection has ended
         self._timer: asyncio.TimerHandle | None = None
@@ -152,15 +149,9 @@ class StompSource(StompEnd):
     def _is_topic(self) -> bool:
         return self.type is DestinationType.TOPIC
 
-    @property
-    def _topic_mark(self) -> str:
-        """The checkpoint of the first topic that the link read."""
-        return f"stomp topic {self.state.remote.name} {self.name}"
-
     async def open(self, listener: SourceListener) -> SourceInfo:
-        self._listener = listener
         # A bare name that was found to be a topic stays one, or its subscription would be left behind.
-        if self.type is None and self.state.local_site.checkpoints.get(self._topic_mark) == self.destination.encode():
+        if self.type is None and self.checkpoints.get(self._topic_mark) == self.destination.encode():
             self.type = DestinationType.TOPIC
         await self._connect()
         if self.dialect.is_artemis and self.type is None and "::" not in self.destination:
@@ -178,17 +169,14 @@ class StompSource(StompEnd):
             await self.prepare(renew(self.management, self._queue, self._remembered))
         # A queue is left to its other consumers until the link can move something. But a topic must collect from now
         # on, and a refusal must not look like a link that keeps recovering.
-        checkpoints, mark = (
-            self.state.local_site.checkpoints,
-            f"stomp subscribed {self.state.remote.name} {self.name}",
-        )
+        checkpoints, mark = self.checkpoints, f"stomp subscribed {self.state.remote.name} {self.name}"
         is_collecting = self.counts_returns and checkpoints.get(mark) == self.destination.encode()
         if (self._is_topic and not is_collecting) or self._remembered.was_refused:
             self._subscribe()
             await self.prepare(self._subscribed.wait())
             if self._is_topic:
                 checkpoints.set(mark, self.destination.encode())
-        self.is_open = True
+        self.opened(listener)
         return SourceInfo(self.place, warning=self.warning)
 
     def set_credit(self, window: int) -> None:
@@ -252,12 +240,10 @@ class StompSource(StompEnd):
                     self._screen.add(frame)
         self._pass_on()
 
-    def progressed(self) -> None:
-        """Only acknowledgements go this way."""
-
-    def failed(self, error: LinkError) -> None:
-        self._remembered.mark_returned(self._unreadable)
-        self._drain(error)
+    def lost(self, error: LinkError) -> None:
+        if self.is_open:
+            self._remembered.mark_returned(self._unreadable)
+            self._drain(error)
 
     async def _connect(self) -> None:
         client_id = self.name if self._is_topic else None
@@ -269,7 +255,7 @@ class StompSource(StompEnd):
         """Under the old name, Artemis would go on reading a link's former topic, and Classic discard its backlog."""
         if not self.dialect.is_activemq:
             return self.name
-        checkpoints, mark = self.state.local_site.checkpoints, self._topic_mark
+        checkpoints, mark = self.checkpoints, self._topic_mark
         topic = (self.dialect.prefix_for(self.destination, self.type) + self.destination).encode()
         if checkpoints.get(mark) is None:
             checkpoints.set(mark, topic)
@@ -314,7 +300,8 @@ class StompSource(StompEnd):
         first = _FIRST_FEW if is_wary else self._spec.window
         self._subscriptions.start(self._spec.window, remembered.room, 1 if self._window == 1 else first)
         if self._queue is not None:
-            self._screen.watch(self.management, self._queue, self.connection.session, self._known_ids)
+            asking = self._screen.keep_asking(self.management, self._queue, self.connection.session, self._known_ids)
+            self._screen.asking = self.in_background(asking)
 
     def _known_ids(self) -> set[str]:
         return {delivery.broker_id for delivery in self._deliveries.values()}.union(self._unreadable)
@@ -348,9 +335,7 @@ class StompSource(StompEnd):
             self.counts_returns = self.has_seen_returns = True
         if self._is_often_returned != (returns >= _MANY_RETURNS):
             self._is_often_returned = not self._is_often_returned
-            self.state.local_site.checkpoints.set(
-                self._often_returned_mark, b"worn" if self._is_often_returned else None
-            )
+            self.checkpoints.set(self._often_returned_mark, b"worn" if self._is_often_returned else None)
 
     def _leave(self, id: str, frame: Frame | None) -> None:
         """An unreadable message takes prefetch for good, and at Artemis it must be renewed while nobody holds it."""
@@ -417,5 +402,4 @@ class StompSource(StompEnd):
         assert self._error is not None
         if self._deliveries:
             self._remembered.patience *= 4
-        self.is_open = False
-        self._listener.failed(self._error)
+        super().lost(self._error)

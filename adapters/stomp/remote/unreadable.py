@@ -10,6 +10,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Final
 
@@ -95,31 +96,21 @@ async def renew(management: ArtemisManagement, queue: str, state: SourceReconnec
             state.returned[id] += 1
 
 
+@dataclass
 class BodyScreen:
     """Sorts a connection's messages into `whole` and `unreadable`, in their order.
 
     `unreadable` gets a message's id, and its frame if one came. `sorted_late` follows what was sorted outside `add`.
     """
 
-    def __init__(
-        self,
-        dialect: Dialect,
-        whole: Callable[[Frame], None],
-        unreadable: Callable[[str, Frame | None], None],
-        sorted_late: Callable[[], None],
-    ) -> None:
-        self.unsorted: deque[Frame] = deque()  # the first waits for Artemis to tell its type
-        self._dialect = dialect
-        self._whole = whole
-        self._unreadable = unreadable
-        self._sorted_late = sorted_late
-        self._types: dict[str, int | None] = {}
-        self._in_doubt = asyncio.Event()
-        self._task: asyncio.Task[None] | None = None
-
-    def watch(self, management: ArtemisManagement, queue: str, session: str, known: Callable[[], set[str]]) -> None:
-        """`known` gives the ids that have been sorted and not acknowledged."""
-        self._task = asyncio.get_running_loop().create_task(self._keep_asking(management, queue, session, known))
+    _dialect: Dialect
+    _whole: Callable[[Frame], None]
+    _unreadable: Callable[[str, Frame | None], None]
+    _sorted_late: Callable[[], None]
+    unsorted: deque[Frame] = field(default_factory=deque)  # the first waits for Artemis to tell its type
+    asking: asyncio.Task[None] | None = None  # runs `keep_asking`, where Artemis answers
+    _types: dict[str, int | None] = field(default_factory=dict)
+    _in_doubt: asyncio.Event = field(default_factory=asyncio.Event)
 
     def add(self, frame: Frame) -> None:
         self.unsorted.append(frame)
@@ -127,8 +118,8 @@ class BodyScreen:
 
     def close(self) -> None:
         self.unsorted.clear()
-        if self._task is not None:
-            self._task.cancel()
+        if self.asking is not None:
+            self.asking.cancel()
 
     def _sort(self) -> None:
         dialect, unsorted = self._dialect, self.unsorted
@@ -139,17 +130,20 @@ class BodyScreen:
             else:
                 is_whole = not dialect.is_classic or _is_whole_at_classic(frame)
             if is_whole is None:
-                if self._task is not None and dialect.broker_id(frame) not in self._types:
+                if self.asking is not None and dialect.broker_id(frame) not in self._types:
                     self._in_doubt.set()
                     return
                 is_whole = _is_whole_by_type(frame, self._types.get(dialect.broker_id(frame)))
             unsorted.popleft()
             self._whole(frame) if is_whole else self._unreadable(dialect.broker_id(frame), frame)
 
-    async def _keep_asking(
+    async def keep_asking(
         self, management: ArtemisManagement, queue: str, session: str, known: Callable[[], set[str]]
     ) -> None:
-        """Also finds the messages that Artemis failed to write a frame for, and yet counts as delivered."""
+        """Also finds the messages that Artemis failed to write a frame for, and yet counts as delivered.
+
+        `known` gives the ids that have been sorted and not acknowledged.
+        """
         unseen: set[str] = set()
         pause = _FIRST_LOOK_SECONDS
         while True:
