@@ -67,4 +67,7 @@ class ClientEnd(Owner, Generic[ClientT]):
     def _task_ended(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         if (error := failure_of(task, self.link)) is not None:
-            self.connection.fail(error)
+            self._task_failed(error)
+
+    def _task_failed(self, error: LinkError) -> None:
+        self.connection.fail(error)

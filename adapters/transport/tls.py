@@ -187,9 +187,6 @@ class _TlsTransport(asyncio.Protocol, asyncio.Transport):
     def is_closing(self) -> bool:
         return self._socket.is_closing()
 
-    def is_reading(self) -> bool:
-        return self._socket.is_reading()
-
     def pause_reading(self) -> None:
         if not self._socket.is_closing():
             self._socket.pause_reading()

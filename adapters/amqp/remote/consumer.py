@@ -4,7 +4,6 @@ import asyncio
 import struct
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from typing import Any, Final
 
@@ -12,9 +11,10 @@ from adapters.amqp import frames
 from adapters.amqp.methods import Method
 from adapters.amqp.remote.connection import CHANNEL, AmqpClient, AmqpOwner, Content, Dial, Incoming, ReconnectState
 from adapters.link.checkpoints import LocalSite
-from adapters.link.contract import LinkError, SourceListener, SourceReport, failure_of, fresh_serials
+from adapters.link.contract import LinkError, SourceListener, SourceReport, fresh_serials
 from adapters.link.local.queue import BYTES_IN_FLIGHT
 from adapters.link.specs import SourceSpec
+from adapters.transport.client_end import ClientEnd
 from broker.model.names import buffer_name
 
 MAX_PREFETCH: Final = 65_535
@@ -25,7 +25,7 @@ _ACK: Final = struct.Struct(">BHIIQBB")
 
 
 @dataclass(eq=False, repr=False)
-class AmqpConsumer(AmqpOwner):
+class AmqpConsumer(ClientEnd[AmqpClient], AmqpOwner):
     """The base of the sources: a connection, its consumers, the unsettled deliveries, and a bound on their bytes."""
 
     _dial: Dial
@@ -34,10 +34,10 @@ class AmqpConsumer(AmqpOwner):
     _spec: SourceSpec
     _state: ReconnectState
     _listener: SourceListener = field(init=False)
-    _connection: AmqpClient = field(init=False)
 
     def __post_init__(self) -> None:
         spec = self._spec
+        super().__init__(spec.link)
         self._queue = spec.queue or spec.stream or buffer_name(self._local_site.site, spec.lasting_name)
         self._loop = asyncio.get_running_loop()
         self._base = next(fresh_serials())  # plus a delivery tag gives a serial
@@ -46,22 +46,17 @@ class AmqpConsumer(AmqpOwner):
         self._waiting = 0  # at the broker, as far as is known
         self._acks: list[bytes] = []  # not yet written
         self._arrivals: deque[tuple[int, float]] = deque()  # the last serial of each read, and its time
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._is_open = False
         self._changing = asyncio.Lock()  # for starting and cancelling consumers
         self.counts_returns = False
         self.has_seen_returns = self.is_returning = False
 
     def close(self) -> None:
-        if self._is_open:
-            self._is_open = False
+        if self.is_open:
             self._acknowledge()
-            self._connection.close()
-            for task in self._tasks:
-                task.cancel()
+        super().close()
 
     def lost(self, error: LinkError) -> None:
-        if self._is_open:
+        if self.is_open:
             self.close()
             self._listener.failed(error)
 
@@ -73,26 +68,19 @@ class AmqpConsumer(AmqpOwner):
 
     def report(self) -> SourceReport:
         oldest_ms = int((self._loop.time() - self._arrivals[0][1]) * 1000) if self._arrivals else 0
-        return SourceReport(self._waiting + len(self._unsettled), oldest_ms, is_silent=self._connection.is_silent)
+        return SourceReport(self._waiting + len(self._unsettled), oldest_ms, is_silent=self.connection.is_silent)
 
     @abstractmethod
     def _take(self, contents: list[Content]) -> None:
         """Passes on the deliveries of one read, which already count as unsettled."""
 
     async def _connect(self, listener: SourceListener) -> None:
-        self._listener = listener
-        self._connection = await self._dial(f"{self._spec.link} from")
-        self._connection.owner, self._is_open = self, True
+        self.own(await self._dial(f"{self.link} from"))
+        self.opened(listener)
 
-    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
-        def finished(task: asyncio.Task[None]) -> None:
-            self._tasks.discard(task)
-            if (error := failure_of(task, self._spec.link)) is not None:
-                self.lost(error)
-
-        task = self._loop.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(finished)
+    def _task_failed(self, error: LinkError) -> None:
+        """The connection still works, so the last acknowledgements can go out."""
+        self.lost(error)
 
     def _hold(self, batch: Incoming) -> None:
         base = self._base
@@ -104,14 +92,14 @@ class AmqpConsumer(AmqpOwner):
         self._bytes += sum(sizes.values())
         self._arrivals.append((base + batch.contents[-1][0], self._loop.time()))
         if self._bytes >= MOST_BYTES:  # a prefetch counts only messages
-            self._connection.set_reading(False)
+            self.connection.set_reading(False)
 
     def _release(self, serials: list[int]) -> None:
         """Lets go of these deliveries. The next `_acknowledge` tells the broker."""
         unsettled, base = self._unsettled, self._base
         self._bytes -= sum([unsettled.pop(serial) for serial in serials])
         if self._bytes < MOST_BYTES:
-            self._connection.set_reading(True)
+            self.connection.set_reading(True)
         first = next(filter(base.__lt__, unsettled), 1 << 64)
         while self._arrivals and self._arrivals[0][0] < first:
             self._arrivals.popleft()
@@ -119,27 +107,27 @@ class AmqpConsumer(AmqpOwner):
         acks += [_ack(CHANNEL, serial - base, False) for serial in serials if serial > first]
         if (last := max([serial for serial in serials if serial < first], default=base)) > base:
             acks.append(_ack(CHANNEL, last - base, True))
-        if probe := self._connection.probe_channel:
+        if probe := self.connection.probe_channel:
             acks += [_ack(probe, base - serial, False) for serial in serials if serial < base]
 
     def _acknowledge(self) -> None:
         acks, self._acks = self._acks, []
-        self._connection.write(b"".join(acks))
+        self.connection.write(b"".join(acks))
 
     async def _set_prefetch(self, prefetch: int) -> None:
         """It holds for the next consumer."""
-        await self._connection.call(Method.BASIC_QOS, 0, prefetch, False)
+        await self.connection.call(Method.BASIC_QOS, 0, prefetch, False)
 
     async def _start_consumer(self, number: int, arguments: dict[str, Any]) -> None:
         name = consumer_tag(number)
-        await self._connection.call(Method.BASIC_CONSUME, self._queue, name, False, False, False, False, arguments)
+        await self.connection.call(Method.BASIC_CONSUME, self._queue, name, False, False, False, False, arguments)
 
     async def _cancel_consumer(self, number: int) -> None:
-        await self._connection.call(Method.BASIC_CANCEL, consumer_tag(number), False)
+        await self.connection.call(Method.BASIC_CANCEL, consumer_tag(number), False)
 
     async def _find_whether_returns_count(self) -> bool:
         """Call it with a consumer. A queue that counts returns is never auto-delete, so the consumer may then go."""
-        self.counts_returns = self.counts_returns or await self._connection.ignores_exclusive(self._queue)
+        self.counts_returns = self.counts_returns or await self.connection.ignores_exclusive(self._queue)
         return self.counts_returns
 
 

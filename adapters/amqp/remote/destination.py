@@ -89,7 +89,7 @@ class AmqpDestination(Destination):
         spec, blocked = self._spec, self._state.blocked
         if blocked is not None and blocked.error is None:
             raise LinkError(blocked.blocked or self._state.obstacle)
-        connection = self._connection = await self._dial(f"{spec.link} to")
+        connection = self.connection = await self._dial(f"{spec.link} to")
         self._is_connected, user = True, utf8(connection.url.user or "guest")
         self._target = Target(user, self._exchange, self._queue, spec.stream is not None, connection.is_rabbitmq_3)
         if self._queue is None:
@@ -124,9 +124,9 @@ class AmqpDestination(Destination):
         self._waiting.clear()
         if self._watching is not None:
             self._watching.cancel()
-        if self._is_connected and self._state.blocked is not self._connection:
+        if self._is_connected and self._state.blocked is not self.connection:
             self._is_connected = False
-            self._connection.close()
+            self.connection.close()
 
     # From the connection
 
@@ -147,14 +147,14 @@ class AmqpDestination(Destination):
         if self._listener is None:
             self._taken_late.update(taken)
             if not in_flight:
-                self._connection.close()
+                self.connection.close()
             return
-        if self._connection.blocked:
-            self._obstacle = LinkError(self._connection.blocked)
+        if self.connection.blocked:
+            self._obstacle = LinkError(self.connection.blocked)
         self._answer(taken, nacks + self._publish())
-        if self._obstacle is not None and (self._connection.blocked or not in_flight):
+        if self._obstacle is not None and (self.connection.blocked or not in_flight):
             # A blocked broker still takes what was written once it can. Sent again, that would arrive twice.
-            self._state.blocked, self._state.obstacle = self._connection if in_flight else None, str(self._obstacle)
+            self._state.blocked, self._state.obstacle = self.connection if in_flight else None, str(self._obstacle)
             self._fail(self._obstacle)
 
     def progressed(self) -> None:
@@ -184,7 +184,7 @@ class AmqpDestination(Destination):
         waiting, in_flight, names, methods = self._waiting, self._in_flight, self._names, self._methods
         if self._obstacle is not None or not self._is_connected or (self._is_alone and in_flight):
             return []
-        frame_max = self._connection.frame_max
+        frame_max = self.connection.frame_max
         room, needs_route = frames.room_for_properties(frame_max), self._spec.waits_for_route
         nacks: list[Nack] = []
         parts: list[bytes] = []
@@ -212,7 +212,7 @@ class AmqpDestination(Destination):
             frames.add_content(parts, CHANNEL, properties, message.body, frame_max)
             self._is_alone = needs_route and key not in self._routed
         if parts:
-            self._connection.write(b"".join(parts))
+            self.connection.write(b"".join(parts))
         return nacks
 
     def _outgoing(self, message: Message) -> tuple[bytes, bytes, bytes]:

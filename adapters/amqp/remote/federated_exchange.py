@@ -148,7 +148,7 @@ class FederatedExchangeSource(QueueSource):
 
     async def open(self, listener: SourceListener) -> SourceInfo:
         source_info = await super().open(listener)
-        return replace(source_info, place=replace(source_info.place, site=self._connection.site))
+        return replace(source_info, place=replace(source_info.place, site=self.connection.site))
 
     def receive_control(self, control: Control) -> None:
         if isinstance(control, InterestChange):
@@ -162,7 +162,7 @@ class FederatedExchangeSource(QueueSource):
         return replace(report, trouble=report.trouble or self._mirror.warning)
 
     async def _bind(self, buffer: topology.Buffer, exchange: str) -> str:
-        connection, url = self._connection, self._connection.url
+        connection, url = self.connection, self.connection.url
         self._options = self._spec.federating or Federating()
         self._patterns, self._changed = TopicTrie(), asyncio.Event()
         for pattern in self._options.patterns:
@@ -171,7 +171,7 @@ class FederatedExchangeSource(QueueSource):
         is_direct = await topology.is_direct(connection, exchange)
         self._mirror = BindingMirror(self._local_site.site, exchange, self._options, is_direct, buffer.known())
         buffer.want(self._mirror.bindings())
-        self._in_background(self._follow_interest(buffer))
+        self.in_background(self._follow_interest(buffer))
         return ""
 
     async def _follow_interest(self, buffer: topology.Buffer) -> None:
@@ -216,12 +216,12 @@ class FederatedExchangeDestination(AmqpDestination):
 
     async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
         destination_info = await super().open(listener, store, unsettled)
-        return replace(destination_info, place=replace(destination_info.place, site=self._connection.site))
+        return replace(destination_info, place=replace(destination_info.place, site=self.connection.site))
 
     def receive_control(self, control: Control) -> None:
         if isinstance(control, Greeting) and self._listener is not None:
             only_replies = (self._spec.federating or Federating()).only_replies
-            paths = (InterestPath((self._connection.site,)),)
+            paths = (InterestPath((self.connection.site,)),)
             self._listener.send_control(InterestChange({} if only_replies else {EVERYTHING: paths}, True))
             self._listener.send_control(InterestComplete())
 

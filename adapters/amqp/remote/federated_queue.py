@@ -31,10 +31,10 @@ class FederatedQueueSource(AmqpConsumer):
 
     async def open(self, listener: SourceListener) -> SourceInfo:
         await self._connect(listener)
-        await topology.ensure_queue(self._connection, self._queue, {})
-        self._in_background(self._steer())
-        self._in_background(self._poll())
-        return SourceInfo(EndLocation(self._remote, self._connection.url.vhost, None))
+        await topology.ensure_queue(self.connection, self._queue, {})
+        self.in_background(self._steer())
+        self.in_background(self._poll())
+        return SourceInfo(EndLocation(self._remote, self.connection.url.vhost, None))
 
     def set_credit(self, window: int) -> None:
         self._window = min(window, MAX_PREFETCH)
@@ -52,12 +52,12 @@ class FederatedQueueSource(AmqpConsumer):
             self._changed.set()
 
     def settle(self, serials: list[int]) -> None:
-        if self._is_open and serials:
+        if self.is_open and serials:
             self._release(serials)
             self._changed.set()
 
     def close(self) -> None:
-        if self._is_open:
+        if self.is_open:
             self._state.has_consumer = False
         super().close()
 
@@ -90,7 +90,7 @@ class FederatedQueueSource(AmqpConsumer):
 
     async def _poll(self) -> None:
         while True:
-            self._waiting = await topology.depth(self._connection, self._queue)
+            self._waiting = await topology.depth(self.connection, self._queue)
             await asyncio.sleep(POLL_SECONDS)
 
 
@@ -154,7 +154,7 @@ class FederatedQueueDestination(AmqpDestination):
     async def _has_free_consumer(self) -> bool:
         state = self._state
         had_own, started = state.has_consumer, state.consumers_started
-        counts = await topology.counts(self._connection, self._spec.queue or "")
+        counts = await topology.counts(self.connection, self._spec.queue or "")
         if counts is None:
             raise LinkError(
                 f"the user may not see whether {self._name} has consumers: give it `configure` on that queue"

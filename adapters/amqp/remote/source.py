@@ -43,7 +43,7 @@ class QueueSource(AmqpConsumer):
 
     async def open(self, listener: SourceListener) -> SourceInfo:
         await self._connect(listener)
-        spec, connection, warning = self._spec, self._connection, ""
+        spec, connection, warning = self._spec, self.connection, ""
         if spec.exchange is None:
             if await topology.ensure_queue(connection, self._queue, {}):
                 self._new_queue.record_made()
@@ -53,17 +53,17 @@ class QueueSource(AmqpConsumer):
         if self._state.was_refused:  # or the link would seem to work again at each try
             self._prefetch = 1
             await self._consume_first()
-        self._in_background(self._poll())
+        self.in_background(self._poll())
         return SourceInfo(EndLocation(self._remote, connection.url.vhost, spec.exchange), warning=warning)
 
     def set_credit(self, window: int) -> None:
         """A consumer stays through a 0: cancelling it would delete an auto-delete queue."""
-        if not window or not self._is_open:
+        if not window or not self.is_open:
             return
         self._window = min(window, MAX_PREFETCH)
         if not self._prefetch:
             self._prefetch, self._since = 1, self._last + 1
-            self._in_background(self._consume_first())
+            self.in_background(self._consume_first())
         elif self._early:
             early, self._early = self._early, []
             self._hand_over(early)
@@ -73,7 +73,7 @@ class QueueSource(AmqpConsumer):
         async with self._changing:
             self._is_withholding = True
             # A delivery that is under way at the cancel would be returned. So the last credit is spent first.
-            self._waiting = await topology.depth(self._connection, self._queue)
+            self._waiting = await topology.depth(self.connection, self._queue)
             await self._set_prefetch(1)
             if self._prefetch and await self._find_whether_returns_count():
                 await self._cancel_consumer(self._consumers)
@@ -86,7 +86,7 @@ class QueueSource(AmqpConsumer):
         """A shovel has no use for any."""
 
     def settle(self, serials: list[int]) -> None:
-        if not self._is_open or not serials:
+        if not self.is_open or not serials:
             return
         self._state.was_overfull = False
         self._fit_prefetch()
@@ -98,7 +98,7 @@ class QueueSource(AmqpConsumer):
         return replace(super().report(), trouble=self._trouble, notice=self._new_queue.unfilled())
 
     def close(self) -> None:
-        if self._is_open:
+        if self.is_open:
             self._state.was_overfull |= self._bytes >= MOST_BYTES
         super().close()
 
@@ -114,14 +114,14 @@ class QueueSource(AmqpConsumer):
             self._early += deliveries
             return
         self._hand_over(deliveries)  # which may narrow the window
-        if self._is_open:
+        if self.is_open:
             self._fit_prefetch()
 
     def _hand_over(self, deliveries: list[Delivery]) -> None:
         self._listener.arrived(deliveries)
 
     async def _open_buffer(self, exchange: str) -> str:
-        spec, connection = self._spec, self._connection
+        spec, connection = self._spec, self.connection
         await topology.require_exchange(connection, exchange)
         checkpoint = f"amqp bindings {self._remote} {connection.url.vhost} {self._queue}"
         self.buffer = topology.Buffer(connection, self._queue, self._local_site.checkpoints, checkpoint)
@@ -132,7 +132,7 @@ class QueueSource(AmqpConsumer):
         """Returns a warning, if there is one."""
         keys = self._spec.keys
         await buffer.set_bindings(topology.BufferBinding(exchange, key) for key in keys or (b"#",))
-        if not keys and await topology.is_direct(self._connection, exchange):
+        if not keys and await topology.is_direct(self.connection, exchange):
             return f"{exchange!r} is a direct exchange, which cannot be copied whole: list its keys under `key`"
         return ""
 
@@ -160,7 +160,7 @@ class QueueSource(AmqpConsumer):
         if fitting != count and (fitting == self._window or not count / 2 < fitting < count * 2):
             self._prefetch, self._since = fitting, self._last + 1
             self._is_replacing = self._is_withholding = True
-            self._in_background(self._replace_consumer())
+            self.in_background(self._replace_consumer())
 
     async def _replace_consumer(self) -> None:
         async with self._changing:
@@ -186,7 +186,7 @@ class QueueSource(AmqpConsumer):
         if self._last >= self._since:
             await self._cancel_consumer(old)
             return
-        self._connection.write(encode_method(CHANNEL, Method.BASIC_CANCEL, consumer_tag(old), True))
+        self.connection.write(encode_method(CHANNEL, Method.BASIC_CANCEL, consumer_tag(old), True))
         await self._start_consumer(0, LAST_RESORT)
         await self._cancel_consumer(0)
 
@@ -199,7 +199,7 @@ class QueueSource(AmqpConsumer):
         while True:
             await asyncio.sleep(POLL_SECONDS)
             polls += 1
-            self._waiting = await topology.depth(self._connection, self._queue)
+            self._waiting = await topology.depth(self.connection, self._queue)
             if self._waiting:
                 self._new_queue.record_used()
             if self.buffer is None:
@@ -208,7 +208,7 @@ class QueueSource(AmqpConsumer):
                 polls = 0
                 self.buffer.doubt()
             try:
-                await topology.require_exchange(self._connection, self._spec.exchange or "")
+                await topology.require_exchange(self.connection, self._spec.exchange or "")
                 await self.buffer.mend()
             except Closed as refusal:
                 self._trouble = str(refusal)

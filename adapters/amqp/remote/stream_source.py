@@ -50,7 +50,7 @@ class StreamSource(AmqpConsumer):
 
     async def open(self, listener: SourceListener) -> SourceInfo:
         await self._connect(listener)
-        connection = self._connection
+        connection = self.connection
         self._checkpoint = f"amqp stream {self._remote} {connection.url.vhost} {self._spec.lasting_name} {self._queue}"
         stored = self._local_site.checkpoints.get(self._checkpoint)
         start: Any
@@ -65,7 +65,7 @@ class StreamSource(AmqpConsumer):
             start = _start_of(self._position)
         await _consume(connection, self._queue, start, min(self._spec.window, MAX_PREFETCH))
         self._save()
-        self._in_background(self._recognise())
+        self.in_background(self._recognise())
         return SourceInfo(EndLocation(self._remote, connection.url.vhost, None))
 
     def set_credit(self, window: int) -> None:
@@ -73,7 +73,7 @@ class StreamSource(AmqpConsumer):
         self._pass_on()
 
     def settle(self, serials: list[int]) -> None:
-        if self._is_open and serials:
+        if self.is_open and serials:
             self._release(serials)
             self._acknowledge()
             for serial in serials:
@@ -96,7 +96,7 @@ class StreamSource(AmqpConsumer):
                 position.offset = offset
                 self._save()
             if self._next and offset - self._next > self._harmless_gap:
-                self._in_background(self._check_gap(self._next, offset))
+                self.in_background(self._check_gap(self._next, offset))
             message = incoming(exchange, key, properties, body)
             if not message.id:
                 message.id, message.amended = b"%b-%d" % (position.epoch, offset), True
@@ -105,7 +105,7 @@ class StreamSource(AmqpConsumer):
         self._pass_on()
 
     def _pass_on(self) -> None:
-        if self._early and self._has_credit and self._is_recognised and self._is_open:
+        if self._early and self._has_credit and self._is_recognised and self.is_open:
             early, self._early = self._early, []
             self._listener.arrived(early)
 

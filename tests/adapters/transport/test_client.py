@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import socket
 import time
+from unittest.mock import Mock
 
 import pytest
 
 from adapters.link.contract import LinkError
 from adapters.link.specs import Remote, RemoteUrl
 from adapters.transport.client import Broken, ClientConnection, Failover, Goodbyes
+from adapters.transport.client_end import ClientEnd
 from adapters.transport.heartbeat import Heartbeat
 from tests.adapters.transport.test_connection import until
 
@@ -158,3 +160,18 @@ async def test_a_stall_of_our_own_loop_is_not_silence():
     time.sleep(10 * BEAT)
     await until(lambda: causes)
     assert len(beats) == 2
+
+
+async def test_a_bug_in_an_ends_task_fails_the_end_once_and_closing_ends_its_other_tasks():
+    async def faulty():
+        raise KeyError("a secret")
+
+    async with connected(NEVER) as (client, _, _, _):
+        end, errors = ClientEnd("out"), []
+        end.own(client)
+        end.opened(Mock(failed=errors.append))
+        waiting = end.in_background(asyncio.sleep(NEVER))
+        await asyncio.wait([end.in_background(faulty()), end.in_background(faulty())])
+        assert [str(error) for error in errors] == ["internal error: KeyError"] and client.error is errors[0]
+        end.close()
+        await until(waiting.cancelled)
