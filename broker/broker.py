@@ -20,7 +20,7 @@ from broker.runtime.context import Context
 from broker.runtime.trace_log import LinkTrace
 from broker.session.admin_session import AdminSession
 from broker.session.link_session import LinkSession
-from broker.session.login import Login, check_vhost
+from broker.session.login import Login
 from broker.session.renaming import merge
 from broker.session.session import Session
 from broker.session.stream_consumers import ConsumerGroups
@@ -51,12 +51,12 @@ class Broker:
         # Resolves when the store can no longer be trusted. Nothing more is confirmed then, and the process must end.
         self.failure = context.journal.failure
         self.is_stored = context.journal.store.status().kind != "memory"  # what it confirms outlasts the process
-        self.context = context
+        self._context = context  # like `_vhosts`, it is read by broker.inspect, and by nothing outside the core
         self._authenticator = authenticator
         # A client may hold its identity between login and admission, across a change of users.
         self.review: Callable[[Identity], Identity] = lambda who: who
         self.served = set(vhosts)  # a vhost that left the route file keeps its messages, but admits nobody
-        self.vhosts: dict[str, Vhost] = {}
+        self._vhosts: dict[str, Vhost] = {}
         self.sessions: set[Session] = set()
         self.limit_watchers: set[Callable[[], None]] = set()  # called when `limits` is replaced
         self._connected: set[Login] = set()  # those that count toward `limits.connections`
@@ -91,10 +91,10 @@ class Broker:
         return broker
 
     def start(self) -> None:
-        context = self.context
+        context = self._context
         context.dedup.drop_unopened()
         context.journal.save_state()
-        for vhost in self.vhosts.values():
+        for vhost in self._vhosts.values():
             for queue in vhost.queues.values():
                 if queue.backlog.count:
                     queue.wake()
@@ -106,15 +106,15 @@ class Broker:
         for session in list(self.sessions):
             session.close()
         self.drops.report()
-        await self.context.close()
+        await self._context.close()
 
     def fail(self, error: Exception) -> None:
         """For an error that leaves the core in doubt. It resolves `failure`."""
-        self.context.journal.fail(error)
+        self._context.journal.fail(error)
 
     def snapshot(self) -> Snapshot:
         """For a backup."""
-        return Snapshot(self.context.journal, _COMMITS_IN_A_SLICE * self.backpressure.commit_bytes)
+        return Snapshot(self._context.journal, _COMMITS_IN_A_SLICE * self.backpressure.commit_bytes)
 
     def serve(self, vhosts: Collection[str]) -> None:
         """From now on only these admit clients."""
@@ -123,10 +123,10 @@ class Broker:
             self._vhost(name)
 
     def set_limits(self, limits: Limits) -> None:
-        self.limits = self.context.limits = limits
+        self.limits = self._context.limits = limits
         for session in self.sessions:
             session.max_message_size = limits.message_size
-        for vhost in self.vhosts.values():
+        for vhost in self._vhosts.values():
             vhost.reapply_settings()
         self.backpressure.set_limits(limits)
         self.backpressure.check()
@@ -141,30 +141,30 @@ class Broker:
     def connect(self, who: Identity, vhost: str, client: str = "") -> Session:
         """`client` is what `{client}` stands for in the user's grants."""
         login = self._admit(who, vhost, client, False)
-        session = Session(self.context, self._vhost(vhost), login, self.sessions.discard)
+        session = Session(self._context, self._vhost(vhost), login, self.sessions.discard)
         self.sessions.add(session)
         return session
 
     def connect_link(self, who: Identity, vhost: str, site: str) -> LinkSession:
         login = self._admit(who, vhost, site, True)
-        session = LinkSession(self.context, self._vhost(vhost), login, self.sessions.discard)
+        session = LinkSession(self._context, self._vhost(vhost), login, self.sessions.discard)
         self.sessions.add(session)
         return session
 
     def connect_site(self, vhost: str) -> LinkSession:
         """A session with every right, for the site's own links and for what it does in place of absent clients."""
         login = Login(self.clock, self._vhost(vhost), UserState(), Identity(""), "", False, set())
-        session = LinkSession(self.context, self._vhost(vhost), login, self.sessions.discard)
+        session = LinkSession(self._context, self._vhost(vhost), login, self.sessions.discard)
         self.sessions.add(session)
         return session
 
     def admin(self, vhost: str) -> AdminSession:
         """The vhost is made if it is new, though it admits nobody until it is served."""
-        return AdminSession(self.context, self._vhost(vhost))
+        return AdminSession(self._context, self._vhost(vhost))
 
     def admins(self) -> list[AdminSession]:
         """One for each vhost, also for those that admit nobody."""
-        return [self.admin(name) for name in self.vhosts]
+        return [self.admin(name) for name in self._vhosts]
 
     async def log_in(self, login: Credentials, default_vhost: str, client: str = "") -> Session:
         """For a protocol with no field for the vhost, where the user name may be `vhost:user`."""
@@ -177,55 +177,55 @@ class Broker:
 
     def recall(self, kind: str) -> dict[bytes, bytes]:
         """What an earlier run remembered. It is handed out once."""
-        return self.context.records.take(kind)
+        return self._context.records.take(kind)
 
     def remember(self, kind: str, key: bytes, encode: Callable[[], bytes | None]) -> None:
         """Store what `encode` returns just before the next commit, as part of it. None deletes the record."""
-        self.context.records.put_later(kind, key, encode)
+        self._context.records.put_later(kind, key, encode)
 
     async def merge_queues(self, pairs: Collection[tuple[str, str]]) -> None:
         """In each vhost that has both of a pair, move the first queue's messages to the end of the second."""
         found = [
             (vhost.queues[source], vhost.queues[target])
             for source, target in pairs
-            for vhost in self.vhosts.values()
+            for vhost in self._vhosts.values()
             if source in vhost.queues and target in vhost.queues
         ]
-        await merge(self.context, found)
+        await merge(self._context, found)
 
     def change_dedup(
         self, window: DedupWindow | None, owner: str, settings: DedupSettings | None
     ) -> DedupWindow | None:
-        return self.context.dedup.change(window, owner, settings)
+        return self._context.dedup.change(window, owner, settings)
 
     def link_trace(self, vhost: str, link: str) -> LinkTrace:
-        return LinkTrace(self.context.trace, vhost, link)
+        return LinkTrace(self._context.trace, vhost, link)
 
     def consumer_groups(self, kind: str) -> ConsumerGroups:
         """One protocol's consumers of streams, with the durable ones of the last run. Call it once for a kind."""
-        return ConsumerGroups(self.context, self.vhosts, kind)
+        return ConsumerGroups(self._context, self._vhosts, kind)
 
     def after_commit(self, callback: Callable[[], None]) -> None:
-        self.context.journal.after_commit(callback)
+        self._context.journal.after_commit(callback)
 
     async def stored(self) -> None:
-        await self.context.journal.committed()
+        await self._context.journal.committed()
 
     @property
     def uncommitted(self) -> int:
         """The cost of what waits for a commit. Past `backpressure.commit_bytes`, publishers should wait for it."""
-        return self.context.journal.pending_bytes
+        return self._context.journal.pending_bytes
 
     @property
     def durable_commits(self) -> int:
         """How many commits the store has ever made. A peer that knew of more has seen it go backwards."""
-        return self.context.journal.durable_commits
+        return self._context.journal.durable_commits
 
     def _admit(self, who: Identity, vhost: str, client: str, is_link: bool) -> Login:
         who = self.review(who)
         if vhost not in self.served:
             raise Refused(Reason.NO_VHOST, f"vhost {vhost!r} not found")
-        check_vhost(who, vhost)
+        who.check_vhost(vhost)
         most = self.limits.connections
         if most is not None and len(self._connected) >= most:
             raise Refused(Reason.BUSY, f"the site has reached its limit of {most} connections")
@@ -235,13 +235,13 @@ class Broker:
         return Login(self.clock, self._vhost(vhost), account, who, client, is_link, self._connected)
 
     def _vhost(self, name: str) -> Vhost:
-        if name not in self.vhosts:
-            self.vhosts[name] = Vhost(self.context, name)
-        return self.vhosts[name]
+        if name not in self._vhosts:
+            self._vhosts[name] = Vhost(self._context, name)
+        return self._vhosts[name]
 
     def _places(self) -> list[Place]:
         places: list[Place] = []
-        for vhost in self.vhosts.values():
+        for vhost in self._vhosts.values():
             places += vhost.queues.values()
             places += vhost.streams.values()
         return places
@@ -251,21 +251,21 @@ class Broker:
         before, lead = clock.now(), clock.wall() - clock.now()
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            self.context.journal.store.check()
+            self._context.journal.store.check()
             now, ticks = clock.now(), ticks + 1
             self.backpressure.check()
-            for vhost in list(self.vhosts.values()):
+            for vhost in list(self._vhosts.values()):
                 vhost.pass_time(now, now - before)
             before = now
             if abs(clock.wall() - now - lead) > _CLOCK_STEP_MS:
                 # Stored now, or the next start would take the step for downtime.
                 lead = clock.wall() - now
-                self.context.journal.save_state()
+                self._context.journal.save_state()
             if not ticks % 4:
                 for session in list(self.sessions):
                     session.check_ack_timeouts(now)
             if not ticks % _TICKS_PER_REPORT:
                 self.drops.report()
                 self._accounts = {user: each for user, each in self._accounts.items() if not each.can_be_forgotten()}
-                for vhost in self.vhosts.values():
+                for vhost in self._vhosts.values():
                     vhost.retained.drop_expired()

@@ -7,7 +7,7 @@ from typing import Any, Final, Protocol
 
 from adapters.transport.connections import CloseReason, Connections
 from adapters.transport.heartbeat import Silence
-from broker.api import EXPIRED, Login, Peer, Session
+from broker.api import Login, Peer, Session
 
 log = logging.getLogger("crossdock.clients")
 
@@ -365,7 +365,7 @@ class Connection:
             self.close("" if reason is CloseReason.SHUTDOWN else self.farewell)
 
     def _dismiss(self, login: Login) -> None:
-        if login.ending == EXPIRED:
+        if not login.is_dismissed:
             self.expel(CloseReason.EXPIRED)
         else:
             self.expel(CloseReason.REVOKED if login.is_revoked else CloseReason.DISMISSED, login.ending)

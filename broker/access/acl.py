@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Final
 
-from broker.access.regex_permissions import RegexPermissions, expanded, matcher, matches_everything
 from broker.model.identity import Grants, Right
+from broker.model.regex_permissions import RegexPermissions, expanded, matcher, matches_everything
 from broker.model.settings import TOPIC_EXCHANGE
 from broker.model.topic_syntax import LITERAL, ONE, REST
 from broker.model.topics import common_part, covers, steps_of, words_of

@@ -47,7 +47,7 @@ class Holding(Struct, frozen=True):
 
 def holding_queues(broker: Broker) -> list[Holding]:
     now, found = broker.clock.now(), []
-    for vhost in broker.vhosts.values():
+    for vhost in broker._vhosts.values():
         kinds = dict.fromkeys(_dead_letter_queues(vhost), DEAD_LETTER)
         replaying: Counter[str] = Counter()
         for name, queue in vhost.queues.items():
@@ -92,7 +92,7 @@ def _targets(vhost: Vhost, exchange: Exchange, key: bytes | None) -> list[object
 
 def marks(broker: Broker) -> Iterator[tuple[Mark, bool]]:
     """Every exchange, stream and queue, each with whether the route file declares it."""
-    for where, vhost in broker.vhosts.items():
+    for where, vhost in broker._vhosts.items():
         for name, exchange in vhost.exchanges.items():
             if name not in BUILT_IN_EXCHANGES:
                 yield (where, "exchange", name, ""), exchange.is_from_file
@@ -108,7 +108,7 @@ def marks(broker: Broker) -> Iterator[tuple[Mark, bool]]:
 
 def absent_sessions(broker: Broker, larger_than: int) -> Iterator[QueueView]:
     """The queues of MQTT clients that are away, and for which more than so many bytes wait."""
-    for vhost in broker.vhosts.values():
+    for vhost in broker._vhosts.values():
         for name, queue in vhost.queues.items():
             if queue.backlog.size > larger_than and name.startswith(MQTT_QUEUES) and not queue.consumers.members:
                 yield views.queue_view(vhost, queue, broker.clock.now())
@@ -124,7 +124,7 @@ class IdleQueues:
 
     def look(self) -> None:
         before, self._still, now = self._still, {}, self._broker.clock.now()
-        for vhost in self._broker.vhosts.values():
+        for vhost in self._broker._vhosts.values():
             for name, queue in vhost.queues.items():
                 if queue.backlog.count and _expects_a_consumer(queue):
                     delivered, since = before.get((vhost.name, name), (0, 0))
@@ -134,7 +134,7 @@ class IdleQueues:
         """Each with how long it has been idle. Call it just after `look`."""
         now = self._broker.clock.now()
         for (where, name), (_, since) in self._still.items():
-            vhost = self._broker.vhosts[where]
+            vhost = self._broker._vhosts[where]
             idle_ms = now - max(since, vhost.queues[name].backlog.oldest_stamp() or now)
             if idle_ms > least_ms:
                 yield views.queue_view(vhost, vhost.queues[name], now), idle_ms

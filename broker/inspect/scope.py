@@ -51,7 +51,7 @@ class Scope:
         if not self.has_all_of(vhost):
             raise OutOfScope(f"this needs every right in vhost {vhost!r}, and the admin {self.who.user!r} has fewer")
 
-    def check(self, vhost: str, ask: Callable[[Authorizer], object]) -> None:
+    def _check(self, vhost: str, ask: Callable[[Authorizer], object]) -> None:
         """`ask` makes the checks that a client's session would. It is not called where the admin has every right."""
         authorizer = self._authorizer(vhost)
         try:
@@ -61,24 +61,24 @@ class Scope:
             raise OutOfScope(refused.text) from None
 
     def check_queue(self, vhost: str, right: Right | None, name: str) -> None:
-        self.check(vhost, lambda authorizer: authorizer.check_queue(right, name))
+        self._check(vhost, lambda authorizer: authorizer.check_queue(right, name))
 
     def check_exchange(self, vhost: str, right: Right | None, name: str) -> None:
         if right is not None or name not in BUILT_IN_EXCHANGES:
-            self.check(vhost, lambda authorizer: authorizer.check_exchange(right, name))
+            self._check(vhost, lambda authorizer: authorizer.check_exchange(right, name))
 
     def check_message(self, vhost: str, message: Message) -> None:
-        self.check(vhost, lambda authorizer: authorizer.check_message(message))
+        self._check(vhost, lambda authorizer: authorizer.check_message(message))
 
     def check_alternate(self, vhost: str, name: str, settings: ExchangeSettings) -> None:
-        self.check(vhost, lambda authorizer: authorizer.check_alternate(name, settings))
+        self._check(vhost, lambda authorizer: authorizer.check_alternate(name, settings))
 
     def check_dead_letters(self, vhost: str, name: str, settings: QueueSettings) -> None:
-        self.check(vhost, lambda authorizer: authorizer.check_dead_letters(name, settings))
+        self._check(vhost, lambda authorizer: authorizer.check_dead_letters(name, settings))
 
     def check_binding(self, vhost: str, binding: Binding) -> None:
-        self.check(vhost, lambda authorizer: authorizer.check_destination(binding))
-        self.check(vhost, lambda authorizer: authorizer.check_source(binding))
+        self._check(vhost, lambda authorizer: authorizer.check_destination(binding))
+        self._check(vhost, lambda authorizer: authorizer.check_source(binding))
 
     # Seeing
 
@@ -105,13 +105,13 @@ class Scope:
         if self.is_site_wide or (vhost is not None and self.has_all_of(vhost)):
             return views.totals(self._broker, vhost)
         if vhost is None:
-            parts = (structs.astuple(self.totals(name)) for name in self._broker.vhosts if self.has_vhost(name))
+            parts = (structs.astuple(self.totals(name)) for name in self._broker._vhosts if self.has_vhost(name))
             return Totals(*map(sum, zip(*parts, strict=True)))
         queues = [view for view in views.queues(self._broker, vhost) if self.has_queue(vhost, view.name)]
         summed = ("consumers", "ready", "ready_bytes", "unacknowledged", "published", "delivered", "acknowledged")
         return Totals(
             queues=len(queues),
-            exchanges=sum(self.has_exchange(vhost, name) for name in self._broker.vhosts[vhost].exchanges),
+            exchanges=sum(self.has_exchange(vhost, name) for name in self._broker._vhosts[vhost].exchanges),
             connections=sum(view.user == self.who.user for view in views.connections(self._broker, vhost)),
             **{name: sum(getattr(view, name) for view in queues) for name in summed},
         )
@@ -122,7 +122,7 @@ class Scope:
             limited = structs.replace(self.who, grants=self.who.admin_limits)
             is_free = self.has_all_of(vhost)
             self._authorizers[vhost] = (
-                None if is_free else Authorizer(self._broker.vhosts[vhost], UserState(), limited, "", False)
+                None if is_free else Authorizer(self._broker._vhosts[vhost], UserState(), limited, "", False)
             )
         return self._authorizers[vhost]
 

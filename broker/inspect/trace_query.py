@@ -126,17 +126,17 @@ class Tracer:
         who = session.identity
         if who.may_monitor and is_monitor and Scope(self._broker, who).is_site_wide:
             return TraceScope()
-        authorizer = None if who.grants is None else session.login.authorizer
+        authorizer = None if who.grants is None else session.login._authorizer
         return TraceScope(frozenset([session.vhost_name]), False, authorizer)
 
     async def read(self, message_id: bytes, scope: TraceScope) -> SiteTrace:
         broker = self._broker
         trace = MessageTrace(broker.site, names_for(message_id, broker.store_id), scope)
         async with self._reading:
-            return await trace.read(broker.context.trace, self._has_messages)
+            return await trace.read(broker._context.trace, self._has_messages)
 
     def _has_messages(self, vhost: str, name: str) -> bool:
-        queue = self._broker.vhosts[vhost].queues.get(name)
+        queue = self._broker._vhosts[vhost].queues.get(name)
         return queue is not None and bool(queue.backlog.count or queue.unsettled)
 
 

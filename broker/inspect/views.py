@@ -6,13 +6,13 @@ from typing import Any, Final
 from msgspec import Struct
 
 from broker.broker import Broker
-from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, QueueSettings
-from broker.model.stream_settings import STREAM, StreamInfo
+from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, QueueSettings, Use
+from broker.model.stream_settings import STREAM, StreamInfo, StreamSettings
 from broker.queues.queue import Queue
 from broker.queues.subscription import ConsumeOptions
 from broker.routing.dead_lettering import Waiting
 from broker.routing.exchange import Exchange
-from broker.routing.vhost import Vhost
+from broker.routing.vhost import Vhost, identity
 from broker.session.link_session import Depth
 from broker.session.session import Session
 from broker.store.dedup import DedupWindow
@@ -42,7 +42,8 @@ class QueueView(Struct, frozen=True, gc=False):
 
     vhost: str
     name: str
-    settings: QueueSettings
+    settings: QueueSettings  # in effect
+    given: QueueSettings | StreamSettings  # by a client or the route file
     ready: int
     unacknowledged: int
     ready_bytes: int
@@ -53,6 +54,7 @@ class QueueView(Struct, frozen=True, gc=False):
     delivered: int
     acknowledged: int
     dropped: dict[str, int]  # by cause
+    use: Use = Use.NONE
     number: int = 0  # a later queue has a higher one
     dead_letters: int = 0  # that died here, and wait to go on
     is_federated: bool = False  # it collects for the other end of a federation
@@ -67,6 +69,7 @@ class ExchangeView(Struct, frozen=True):
     vhost: str
     name: str
     settings: ExchangeSettings
+    given: ExchangeSettings
     is_from_file: bool
     is_federated: bool
     is_in_use: bool  # it has a binding, from it or to it, or a federation collects from it
@@ -106,7 +109,7 @@ def vhosts(broker: Broker) -> list[str]:
     """Those that admit clients, or still hold something."""
     return sorted(
         name
-        for name, vhost in broker.vhosts.items()
+        for name, vhost in broker._vhosts.items()
         if name in broker.served or vhost.queues or vhost.streams or len(vhost.exchanges) > len(BUILT_IN_EXCHANGES)
     )
 
@@ -143,19 +146,19 @@ def queue_names(broker: Broker, vhost: str) -> list[str]:
 
 def queues_since(broker: Broker, vhost: str, number: int) -> Iterator[tuple[str, int]]:
     """The name and number of each queue that was made after the one with this number, newest first. 0 gives all."""
-    for name, found in reversed(broker.vhosts[vhost].queues.items()):
+    for name, found in reversed(broker._vhosts[vhost].queues.items()):
         if found.number <= number:
             return
         yield name, found.number
 
 
 def queue(broker: Broker, vhost: str, name: str) -> QueueView | None:
-    each = broker.vhosts.get(vhost)
+    each = broker._vhosts.get(vhost)
     return queue_view(each, each.queues[name], broker.clock.now()) if each and name in each.queues else None
 
 
 def stream(broker: Broker, vhost: str, name: str) -> QueueView | None:
-    each = broker.vhosts.get(vhost)
+    each = broker._vhosts.get(vhost)
     return _stream_view(vhost, each.streams[name], broker.clock.wall()) if each and name in each.streams else None
 
 
@@ -165,7 +168,7 @@ def queue_or_stream(broker: Broker, vhost: str, name: str) -> QueueView | None:
 
 async def peek(broker: Broker, queue: QueueView, start: int, count: int) -> list[Entry]:
     """Its waiting messages from this position on, in the order of delivery."""
-    return await broker.vhosts[queue.vhost].queues[queue.name].peek(start, count)
+    return await broker._vhosts[queue.vhost].queues[queue.name].peek(start, count)
 
 
 def streams_as_queues(broker: Broker, vhost: str | None = None) -> Iterator[QueueView]:
@@ -186,7 +189,7 @@ def stream_readers(broker: Broker, vhost: str | None = None, name: str | None = 
 
 def stream_backlogs(broker: Broker) -> Iterator[tuple[str, Depth]]:
     """By claimant, what each link has yet to move from a stream."""
-    for vhost in broker.vhosts.values():
+    for vhost in broker._vhosts.values():
         for cursor in vhost.cursors.all():
             if cursor.stream is not None and cursor.stream is vhost.streams.get(cursor.stream_name):
                 count, oldest_ms = cursor.backlog_in(cursor.stream)
@@ -200,12 +203,12 @@ def link_position(broker: Broker, vhost: str, claimant: str, stream: str) -> int
 
 
 def waiting_dead_letters(broker: Broker) -> Iterator[Waiting]:
-    return (held for vhost in broker.vhosts.values() for held in vhost.dead_letters.waiting())
+    return (held for vhost in broker._vhosts.values() for held in vhost.dead_letters.waiting())
 
 
 def dedup_windows(broker: Broker) -> Iterator[tuple[str, str, str, DedupWindow]]:
     """Each after the kind, the vhost and the name of what has it."""
-    for vhost in broker.vhosts.values():
+    for vhost in broker._vhosts.values():
         for kind, owners in (("exchange", vhost.exchanges), ("queue", vhost.queues), ("stream", vhost.streams)):
             for name, owner in owners.items():
                 if owner.dedup is not None:
@@ -217,7 +220,7 @@ def exchanges(broker: Broker, vhost: str | None = None) -> Iterator[ExchangeView
 
 
 def exchange(broker: Broker, vhost: str, name: str) -> ExchangeView | None:
-    each = broker.vhosts.get(vhost)
+    each = broker._vhosts.get(vhost)
     return _exchange_view(each, each.exchanges[name]) if each and name in each.exchanges else None
 
 
@@ -231,8 +234,14 @@ def bindings(broker: Broker, vhost: str, source: str | None = None) -> Iterator[
     )
 
 
+def is_bound_by_file(broker: Broker, vhost: str, binding: Binding) -> bool:
+    source = broker._vhosts[vhost].exchanges.get(binding.source) if vhost in broker._vhosts else None
+    edge = None if source is None else source.bindings.get(identity(binding))
+    return edge is not None and edge.is_from_file
+
+
 def bindings_to(broker: Broker, vhost: str, name: str, to_exchange: bool = False) -> list[BindingView]:
-    each = broker.vhosts[vhost]
+    each = broker._vhosts[vhost]
     target = each.exchanges.get(name) if to_exchange else each.queues.get(name) or each.streams.get(name)
     return [BindingView(vhost, edge.binding, edge.is_from_file) for edge in each.edges_to(target)] if target else []
 
@@ -246,8 +255,8 @@ def consumers(broker: Broker, vhost: str | None = None, queue: str | None = None
         ]
         connection = _connection_view(session) if held else None
         for subscription, name in held:
-            options, round_robin = subscription.options, broker.vhosts[session.vhost_name].queues[name].consumers
-            tag = options.tag or options.claimant or session.login.authorizer.client
+            options, round_robin = subscription.options, broker._vhosts[session.vhost_name].queues[name].consumers
+            tag = options.tag or options.claimant or session.login._authorizer.client
             is_active = round_robin.may_serve(subscription)
             yield ConsumerView(session.vhost_name, name, tag, options, len(subscription.held), is_active, connection)
 
@@ -266,7 +275,7 @@ def close_connection(broker: Broker, name: str, reason: str) -> bool:
 
 
 def _chosen(broker: Broker, vhost: str | None) -> list[Vhost]:
-    return [broker.vhosts[name] for name in (vhosts(broker) if vhost is None else [vhost]) if name in broker.vhosts]
+    return [broker._vhosts[name] for name in (vhosts(broker) if vhost is None else [vhost]) if name in broker._vhosts]
 
 
 def _sessions(broker: Broker, vhost: str | None) -> list[Session]:
@@ -276,7 +285,9 @@ def _sessions(broker: Broker, vhost: str | None) -> list[Session]:
 def _exchange_view(vhost: Vhost, found: Exchange) -> ExchangeView:
     federated = found.federated
     is_in_use = bool(found.bindings or vhost.edges_to(found) or (federated and federated.downstreams))
-    return ExchangeView(vhost.name, found.name, found.settings, found.is_from_file, federated is not None, is_in_use)
+    return ExchangeView(
+        vhost.name, found.name, found.settings, found.given, found.is_from_file, federated is not None, is_in_use
+    )
 
 
 def queue_view(vhost: Vhost, found: Queue, now: int) -> QueueView:
@@ -286,6 +297,7 @@ def queue_view(vhost: Vhost, found: Queue, now: int) -> QueueView:
         vhost.name,
         found.name,
         found.settings,
+        found.given,
         found.backlog.count,
         found.unsettled,
         found.backlog.size,
@@ -296,6 +308,7 @@ def queue_view(vhost: Vhost, found: Queue, now: int) -> QueueView:
         found.delivered,
         found.acknowledged,
         dict(found.dropped) if found.dropped else {},
+        found.use,
         found.number,
         0 if dead_letters is None else dead_letters.backlog.count,
         found.name in vhost.federation.downstreams,
@@ -310,6 +323,7 @@ def _stream_view(vhost: str, stream: Stream, now: int) -> QueueView:
         vhost,
         info.name,
         _OF_A_STREAM,
+        stream.given,
         info.messages,
         0,
         info.bytes,

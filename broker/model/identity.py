@@ -5,6 +5,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from broker.model.errors import Reason, Refused
 from broker.model.settings import Rate
 
 
@@ -48,6 +49,10 @@ class Identity(Struct, frozen=True):
     stamp: bool = False
     trust_user_id: bool = False  # as a linked site, it may name the senders of the messages that it brings
     expires_ms: int | None = None  # by the wall clock; its sessions end then, unless the login is renewed
+
+    def check_vhost(self, vhost: str) -> None:
+        if self.vhosts is not None and vhost not in self.vhosts:
+            raise Refused(Reason.DENIED, f"access to vhost {vhost!r} refused for user {self.user!r}")
 
 
 class IdentityProvider(Protocol):

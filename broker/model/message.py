@@ -68,3 +68,8 @@ class Message(Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 Version = tuple[int, str]
+
+
+def size_of(message: Message) -> int:
+    """What it counts toward a stream's bytes."""
+    return len(message.body) + len(message.key) + len(message.properties)

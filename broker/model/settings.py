@@ -6,7 +6,10 @@ from typing import Annotated, Any, Final
 
 from msgspec import Meta, Struct
 
+from broker.model.errors import Reason, Refused
+
 DEFAULT_VHOST: Final = "/"
+_MOST_LEVELS: Final = 201  # of a pattern, as in MQTT; each costs a node in its exchange's trie
 TOPIC_EXCHANGE: Final = "amq.topic"
 # Values of `QueueSettings.kind`.
 CLASSIC: Final = "classic"
@@ -86,6 +89,10 @@ class ExchangeSettings(Struct, frozen=True, omit_defaults=True):
     dedup: DedupSettings | None = None
     declared: Declaration | None = None  # None if no client made it, or release 0.1.0 stored it
 
+    def check_depth(self, pattern: bytes) -> None:
+        if self.type is ExchangeType.TOPIC and pattern.count(b".") >= _MOST_LEVELS:
+            raise Refused(Reason.TOO_LARGE, f"the pattern has more than {_MOST_LEVELS} levels")
+
 
 class QueueSettings(Struct, frozen=True, omit_defaults=True):
     """What a queue is asked to do, or does; see broker.model.effective."""
@@ -131,6 +138,10 @@ class Binding(Struct, frozen=True, omit_defaults=True):
     arguments: dict[str, Any] = {}  # for a headers exchange: the headers to match, and `x-match`
     every: bool = False  # matches every message, whatever the exchange's type
     by_topic: bool = False  # the key is a topic pattern, whatever the exchange's type
+
+    def check_not_default(self) -> None:
+        if not self.source or (self.to_exchange and not self.destination):
+            raise Refused(Reason.DENIED, "operation not permitted on the default exchange")
 
 
 class Limits(Struct, frozen=True):

@@ -7,14 +7,13 @@ from typing import Final, Protocol
 from msgspec import Struct
 
 from broker.model.dead_letter import addressed, queues_in_cycle
-from broker.model.message import Message
+from broker.model.message import Message, size_of
 from broker.model.settings import QueueSettings
 from broker.queues.queue import Queue
 from broker.routing.exchange import Exchange, Place, Route
 from broker.routing.federate import VhostFederation
 from broker.routing.publish import PublishPipeline, PublishResult
 from broker.routing.router import Router
-from broker.streams.log import size_of
 from broker.streams.stream import Stream
 
 _SHOWN_BYTES: Final = 100

@@ -63,6 +63,16 @@ class AdminSession(TopologySession):
 
     # An operator's orders
 
+    def define(self, name: str, settings: ExchangeSettings | QueueSettings | StreamSettings) -> None:
+        """Declare without a check, so that a set of declarations which were all checked first cannot fail halfway."""
+        vhost = self._vhost
+        if isinstance(settings, ExchangeSettings):
+            vhost.set_exchange(name, settings)
+        elif isinstance(settings, StreamSettings):
+            vhost.set_stream(name, settings)
+        elif name not in vhost.queues or vhost.queues[name].given != settings:
+            vhost.set_queue(name, settings)
+
     def parking(self, queue: str, user: str) -> Parking:
         """For a queue that exists. The trace names `user` for what is replayed or dropped."""
         return Parking(self._context, self._vhost, self._vhost.queues[queue], user)

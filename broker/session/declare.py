@@ -1,9 +1,11 @@
 """The part of a session that declares, inspects and deletes exchanges, bindings and queues."""
 
 import secrets
+from contextlib import suppress
 from typing import Final
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from broker.access.authorizer import GENERATED, Authorizer
 from broker.model.effective import check_equivalent
@@ -11,7 +13,14 @@ from broker.model.errors import Inequivalent, Reason, Refused
 from broker.model.header_match import MATCH_MODES
 from broker.model.identity import Right
 from broker.model.names import RESERVED
-from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, ExchangeType, QueueSettings
+from broker.model.settings import (
+    BUILT_IN_EXCHANGES,
+    TOPIC_EXCHANGE,
+    Binding,
+    ExchangeSettings,
+    ExchangeType,
+    QueueSettings,
+)
 from broker.model.stream_settings import STREAM
 from broker.queues.queue import Queue
 from broker.routing.exchange import Exchange, Place
@@ -19,7 +28,7 @@ from broker.routing.vhost import Vhost, identity
 from broker.runtime.context import Context
 from broker.streams.stream import Stream
 
-_MOST_LEVELS: Final = 201  # of a pattern, as in MQTT; each costs a node in its exchange's trie
+_ASKED: Final = "x-narrowed-from"  # the argument by which a partial binding remembers the pattern that was asked for
 
 
 class QueueInfo(Struct, frozen=True):
@@ -75,11 +84,11 @@ class TopologySession:
         self._vhost.delete_exchange(exchange)
 
     def bind(self, binding: Binding) -> None:
-        check_not_default(binding)
+        binding.check_not_default()
         self._authorizer.check_destination(binding)
         self._authorizer.check_source(binding)
         source = self._exchange(binding.source)
-        check_depth(source, binding.key)
+        source.settings.check_depth(binding.key)
         if binding.to_exchange:
             self._exchange(binding.destination)
         else:
@@ -90,7 +99,7 @@ class TopologySession:
         self._vhost.bind(binding)
 
     def unbind(self, binding: Binding) -> None:
-        check_not_default(binding)
+        binding.check_not_default()
         self._authorizer.check_destination(binding)
         if binding.to_exchange or not self._authorizer.owns(binding.destination):
             self._authorizer.check_source(binding)
@@ -107,6 +116,38 @@ class TopologySession:
     def bindings_to(self, queue: str) -> list[Binding]:
         self._authorizer.check_queue(None, queue)
         return [edge.binding for edge in self._vhost.edges_to(self._place(queue))]
+
+    # Partial bindings: for just the granted part of a pattern, where a protocol's users expect that and not a refusal
+
+    def bind_granted(self, binding: Binding) -> None:
+        for part in self._granted_parts(binding):
+            self.bind(part)
+
+    def unbind_granted(self, binding: Binding) -> None:
+        for part in self._granted_parts(binding):
+            self.unbind(part)
+
+    def regrant(self, queue: str) -> None:
+        """Fit what an earlier session bound to the rights of this one, which may be fewer or more."""
+        for binding in self.bindings_to(queue):
+            if binding.source != TOPIC_EXCHANGE:
+                continue
+            asked = binding.arguments.get(_ASKED)
+            whole = Binding(binding.source, queue, asked) if isinstance(asked, bytes) else binding
+            parts: list[Binding] = []
+            with suppress(Refused):
+                parts = self._granted_parts(whole)
+            if parts != [binding]:
+                for part in parts:
+                    self.bind(part)
+                if binding not in parts:
+                    self.unbind(binding)
+
+    def _granted_parts(self, binding: Binding) -> list[Binding]:
+        parts = self._authorizer.readable(binding.source, binding.key, True)
+        if parts == [binding.key]:
+            return [binding]
+        return [replace(binding, key=part, arguments={_ASKED: binding.key}) for part in parts]
 
     # Queues
 
@@ -220,13 +261,3 @@ class TopologySession:
 
     def _locked(self, name: str) -> Refused:
         return Refused(Reason.LOCKED, f"cannot obtain exclusive access to locked {self.describe('queue', name)}")
-
-
-def check_not_default(binding: Binding) -> None:
-    if not binding.source or (binding.to_exchange and not binding.destination):
-        raise Refused(Reason.DENIED, "operation not permitted on the default exchange")
-
-
-def check_depth(source: Exchange | None, pattern: bytes) -> None:
-    if pattern.count(b".") >= _MOST_LEVELS and source is not None and source.settings.type is ExchangeType.TOPIC:
-        raise Refused(Reason.TOO_LARGE, f"the pattern has more than {_MOST_LEVELS} levels")

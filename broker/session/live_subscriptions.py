@@ -51,7 +51,7 @@ class LiveSubscriptions:
         self._fit(live_subscription, opened)
         self._open[live_subscription] = opened
         self._vhost.router.reply_live_subscriptions[live_subscription.name] = live_subscription
-        self._login.authorizer.reply_queues.add(live_subscription.name)
+        self._login._authorizer.reply_queues.add(live_subscription.name)
         return live_subscription
 
     def renew(self) -> None:
@@ -70,13 +70,13 @@ class LiveSubscriptions:
     def _fit(self, live_subscription: LiveSubscription, opened: _Opened) -> None:
         login, source = self._login, opened.source
         if source is not None:
-            parts = login.authorizer.readable(source.name, opened.pattern, opened.narrow)
+            parts = login._authorizer.readable(source.name, opened.pattern, opened.narrow)
             if parts != [edge.binding.key for edge in opened.edges]:
                 for edge in opened.edges:
                     self._vhost.remove_live_subscription(source, edge)
                 opened.edges = [self._vhost.add_live_subscription(source, part, live_subscription) for part in parts]
-        if self._delivery_filter is None and (login.authorizer.is_restricted or login.delivery is not None):
-            self._delivery_filter = LiveFilter(login.authorizer, login.account, login.delivery, self._drops)
+        if self._delivery_filter is None and (login._authorizer.is_restricted or login.delivery is not None):
+            self._delivery_filter = LiveFilter(login._authorizer, login.account, login.delivery, self._drops)
         if self._delivery_filter is not None:
             is_open: Callable[[], bool] = partial(self._open.__contains__, live_subscription)
             live_subscription.listener = partial(
@@ -89,7 +89,7 @@ class LiveSubscriptions:
             return
         if opened.source is None:
             del self._vhost.router.reply_live_subscriptions[live_subscription.name]
-            self._login.authorizer.reply_queues.discard(live_subscription.name)
+            self._login._authorizer.reply_queues.discard(live_subscription.name)
             self._vhost.router.changed()
         else:
             for edge in opened.edges:

@@ -16,7 +16,7 @@ from broker.model.message import Message
 from broker.model.sender_headers import clear_forgery, demote_user_id, set_stamp
 from broker.routing.vhost import Vhost
 
-EXPIRED: Final = "the login has expired"
+_EXPIRED: Final = "the login has expired"
 # The wall clock is read again this often, in case it was set.
 _LONGEST_SLEEP_MS: Final = 60_000
 _numbers: Final = count(1)
@@ -47,11 +47,11 @@ class Login:
         is_link: bool,
         connected: set["Login"],
     ) -> None:
-        self.authorizer = Authorizer(vhost, account, who, client, is_link)
+        self._authorizer = Authorizer(vhost, account, who, client, is_link)  # the parts of its session share it
         self.account = account
         self.is_link = is_link
         self.has_expired = False  # or it was dismissed
-        self.ending = EXPIRED  # why, for the client
+        self.ending = _EXPIRED  # why, for the client
         self.is_revoked = False  # the login would not be accepted again
         self.peer: Peer | None = None
         self.number = 0  # of the connection, as is the next
@@ -65,6 +65,11 @@ class Login:
         self._connected = connected
         self._timer: asyncio.TimerHandle | None = None
         self._assume(who)
+
+    @property
+    def is_dismissed(self) -> bool:
+        """It was ended by an operator or by a change of users, and not by its time."""
+        return self.ending != _EXPIRED
 
     def begin(self, close: Callable[[], None]) -> None:
         self._close = close
@@ -89,9 +94,9 @@ class Login:
         self.check_current()
         if who.user != self.identity.user:
             raise Refused(Reason.DENIED, f"the new secret is for user {who.user!r}, not {self.identity.user!r}")
-        check_vhost(who, self._vhost_name)
+        who.check_vhost(self._vhost_name)
         self._assume(who)
-        self.authorizer.assume(who)
+        self._authorizer.assume(who)
         self._set_timer()
 
     def detach(self) -> None:
@@ -121,7 +126,7 @@ class Login:
                 self.on_excess(seconds)
 
     def stamp(self, message: Message) -> None:
-        who, authorizer = self.identity, self.authorizer
+        who, authorizer = self.identity, self._authorizer
         # A client's `user_id` is checked by its protocol's server, but a site brings properties of any protocol.
         if authorizer.is_link and not who.trust_user_id:
             message.origin = message.origin or authorizer.client  # so that no server passes its properties on unread
@@ -133,7 +138,7 @@ class Login:
 
     def _assume(self, who: Identity) -> None:
         if who.expires_ms is not None and who.expires_ms <= self._clock.wall():
-            raise Refused(Reason.LOGIN, EXPIRED)
+            raise Refused(Reason.LOGIN, _EXPIRED)
         self.identity = who
         self.publishing = self.account.bucket(True, who.publish_rate)
         self.delivery = self.account.bucket(False, who.delivery_rate)
@@ -150,9 +155,4 @@ class Login:
         if self._clock.wall() < (self.identity.expires_ms or 0):
             self._set_timer()
         else:
-            self.dismiss(EXPIRED)
-
-
-def check_vhost(who: Identity, vhost: str) -> None:
-    if who.vhosts is not None and vhost not in who.vhosts:
-        raise Refused(Reason.DENIED, f"access to vhost {vhost!r} refused for user {who.user!r}")
+            self.dismiss(_EXPIRED)

@@ -18,7 +18,7 @@ from broker.routing.exchange import Exchange, Listener, LiveSubscription, Place
 from broker.routing.publish import ROUTED, PublishResult
 from broker.routing.vhost import Vhost
 from broker.runtime.context import Context
-from broker.session.declare import TopologySession, check_depth, check_not_default
+from broker.session.declare import TopologySession
 from broker.session.delivery_filter import QueueFilter
 from broker.session.live_subscriptions import LiveSubscriptions
 from broker.session.login import Login
@@ -30,7 +30,7 @@ class Session(TopologySession):
     """One client's use of one vhost: it declares, publishes and consumes with its user's rights."""
 
     def __init__(self, context: Context, vhost: Vhost, login: Login, closed: Callable[["Session"], None]) -> None:
-        super().__init__(context, vhost, login.authorizer)
+        super().__init__(context, vhost, login._authorizer)
         self.login = login
         self.max_message_size = context.limits.message_size
         self.is_closed = False
@@ -94,7 +94,8 @@ class Session(TopologySession):
     def check_subscribe(self, exchange: str, pattern: bytes, narrow: bool = False) -> None:
         """For those who would otherwise make a queue in vain."""
         self._authorizer.readable(exchange, pattern, narrow)
-        check_depth(self._exchanges.get(exchange), pattern)
+        if exchange in self._exchanges:
+            self._exchanges[exchange].settings.check_depth(pattern)
 
     def check_rights(self, message: Message) -> None:
         self._authorizer.check_message(message)
@@ -221,7 +222,7 @@ class Session(TopologySession):
         self, exchange: str, pattern: bytes, listener: Listener, group: bytes = b"", narrow: bool = False
     ) -> LiveSubscription:
         """Hear what a binding with this key would get, with no queue between."""
-        check_not_default(Binding(exchange, ""))
+        Binding(exchange, "").check_not_default()
         self.login.check_current()
         self.check_subscribe(exchange, pattern, narrow)
         return self._live_subscriptions.open(self._exchange(exchange), pattern, listener, group, narrow)

@@ -44,7 +44,7 @@ class Streams:
         self._context = context
         self._vhost = vhost
         self._login = login
-        self._authorizer = login.authorizer
+        self._authorizer = login._authorizer
         self._let_in = let_in
         self._readers: dict[StreamReader, StreamConsumer] = {}
 

@@ -8,7 +8,7 @@ from typing import Final, TypeVar
 from msgspec import Raw, Struct, msgpack
 
 from broker.model.errors import Reason, Refused
-from broker.model.message import Message
+from broker.model.message import Message, size_of
 from broker.runtime.context import Context
 from broker.store import StoreError
 from broker.store.blocks import ERASED, MAX_BLOCK_BYTES, MIN_BLOCK_BYTES, decode_message
@@ -39,10 +39,6 @@ class LogBounds(Struct, array_like=True):
     last_us: int = 0
     last_id: bytes = b""
     is_deleted: bool = False  # it stays until the last chunk is swept
-
-
-def size_of(message: Message) -> int:
-    return len(message.body) + len(message.key) + len(message.properties)
 
 
 class Log:

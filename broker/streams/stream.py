@@ -9,7 +9,7 @@ from typing import Final
 from msgspec import Struct
 
 from broker.model.effective import effective
-from broker.model.message import Message
+from broker.model.message import Message, size_of
 from broker.model.stream_settings import (
     ReaderInfo,
     Start,
@@ -25,7 +25,7 @@ from broker.store.dedup import DedupWindow
 from broker.store.stream_chunks import Chunk, ChunkIndex
 from broker.streams import key_index
 from broker.streams.key_index import KeyFilter, LastByKey
-from broker.streams.log import Log, size_of
+from broker.streams.log import Log
 from broker.streams.offsets import PRODUCER, READER, NamedOffsets
 from broker.streams.seek import first_since, read_batch
 

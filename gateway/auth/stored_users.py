@@ -5,7 +5,8 @@ from typing import Final
 
 from msgspec import Struct, msgpack, structs
 
-from broker.api import Broker, Permission, RegexPermissions, TopicPermission
+from broker.api import Broker
+from broker.model.regex_permissions import Permission, RegexPermissions, TopicPermission
 
 _VHOST: Final = "api vhost"
 _USER: Final = "api user"

@@ -6,8 +6,8 @@ from typing import Final, cast
 
 from msgspec.structs import replace
 
-from broker.api import RegexPermissions
 from broker.model.identity import Identity
+from broker.model.regex_permissions import RegexPermissions
 from gateway.auth.errors import NO_GROUP, NOT_A_USERS_CERTIFICATE, WRONG_PASSWORD, Rejected
 from gateway.auth.identity import EVERYTHING, Admitted, LoginMethod, admitted, identity_of, own_site
 from gateway.auth.scopes import vhosts_in

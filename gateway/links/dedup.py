@@ -5,12 +5,13 @@ from typing import Final
 
 from adapters.link.contract import Delivery
 from adapters.link.steps import Stop, StopAction
-from broker.api import NEW, DedupWindow, Seen
+from broker.api import DedupWindow, Seen
 from broker.model.dead_letter import CONFLICT_REASON
 from broker.model.settings import Conflict
 from gateway.links.state import LinkState
 
 REPEAT: Final = Stop(StopAction.DROP, "duplicate")
+_NEW: Final = Seen.NEW  # quicker to look up, for each message
 _ON_CONFLICT: Final = {
     Conflict.PARK: Stop(StopAction.PARK, CONFLICT_REASON),
     Conflict.DROP: Stop(StopAction.DROP, "conflict"),
@@ -46,7 +47,7 @@ class LinkDedup:
 
     def stop_for(self, mark: bytes) -> Stop | None:
         seen = self._window.check(mark)
-        if seen is NEW:
+        if seen is _NEW:
             return None
         return REPEAT if seen is Seen.REPEAT else _ON_CONFLICT.get(self._conflict)
 

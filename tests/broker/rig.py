@@ -209,7 +209,7 @@ class Rig:
 
     async def rows(self, kind):
         """The committed rows of one kind."""
-        return await self.broker.context.journal.on_store_thread(
+        return await self.broker._context.journal.on_store_thread(
             lambda: dict(self.store.inner.scan(kind, kind + rows.LAST_NUMBER))
         )
 

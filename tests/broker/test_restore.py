@@ -27,7 +27,7 @@ def rig(tmp_path):
 
 
 def queues(rig):
-    return rig.broker.vhosts["/"].queues
+    return rig.broker._vhosts["/"].queues
 
 
 @pytest.mark.parametrize("crashes", [False, True])

@@ -92,7 +92,7 @@ class Site:
 
     @property
     def vhost(self):
-        return self.broker.vhosts["/"]
+        return self.broker._vhosts["/"]
 
     def start(self):
         if self._routes is None:

@@ -18,7 +18,8 @@ from adapters.http.errors import invalid, json_response, shown
 from adapters.http.server.limits import RequestLimits
 from adapters.http.server.logins import HttpLogins
 from adapters.http.urls import QueryOptions, name_in
-from broker.api import CancelReason, Session, Stream, size_of
+from broker.api import CancelReason, Session, Stream
+from broker.model.message import size_of
 from broker.model.stream_settings import MISSED, Start, StartAt, StreamEntry, parse_start
 
 RANGE_MESSAGES: Final = 100

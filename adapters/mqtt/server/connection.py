@@ -22,7 +22,7 @@ from adapters.mqtt.server.writer import MAX_ALIASES, ClientLimits, PublishWriter
 from adapters.mqtt.topics import is_system, key_of
 from adapters.transport.connection import Connection
 from adapters.transport.connections import CloseReason
-from broker.api import Broker, Session, regrant
+from broker.api import Broker, Session
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Credentials
 
@@ -210,7 +210,7 @@ class MqttConnection:
         self._connection.established(dead_after=connect.keep_alive * 1.5)
         self._is_greeted = True
         client.subscriptions.resume()
-        core.login.on_new_rights = lambda: regrant(core, session.queue) if session.queue else None
+        core.login.on_new_rights = lambda: core.regrant(session.queue) if session.queue else None
 
     # The packets after it
 

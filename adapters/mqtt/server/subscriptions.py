@@ -18,7 +18,7 @@ from adapters.mqtt.server.sessions import ClientSession
 from adapters.mqtt.server.sys_topics import SysTopics
 from adapters.mqtt.server.writer import PublishWriter
 from adapters.transport.connection import Connection
-from broker.api import LiveSubscription, Session, bind_granted, regrant, unbind_granted
+from broker.api import LiveSubscription, Session
 from broker.model.errors import Refused
 from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
@@ -62,7 +62,7 @@ class Subscriptions:
         session = self._session
         if session.queue:
             self._core.adopt(session.queue, TOPIC_EXCHANGE)
-            regrant(self._core, session.queue)
+            self._core.regrant(session.queue)
             self.deliveries.open_own()
         for each in list(self._filters.by_text.values()):
             try:
@@ -145,10 +145,10 @@ class Subscriptions:
             self.deliveries.open_own()
         old = self._filters.by_text.get(new.text)
         if new.needs_binding():
-            bind_granted(self._core, binding_of(new, session.queue))
+            self._core.bind_granted(binding_of(new, session.queue))
         self._listen(new)
         if old is not None and old.needs_binding() and not new.needs_binding():
-            unbind_granted(self._core, binding_of(old, session.queue))
+            self._core.unbind_granted(binding_of(old, session.queue))
         if old is None and new.is_shared:
             self._registry.queues.join_share(new)
         self._filters.add(new)
@@ -179,7 +179,7 @@ class Subscriptions:
             self.deliveries.close_share(text)
             self._registry.queues.leave_share(old)
         elif old.needs_binding():
-            unbind_granted(self._core, binding_of(old, self._session.queue))
+            self._core.unbind_granted(binding_of(old, self._session.queue))
         self._close_live_subscription(text)
         self._filters.remove(text)
         self._session.save()

@@ -9,9 +9,7 @@ from fastapi import Response
 from msgspec import Struct, structs
 
 from adapters.http.errors import Failure, invalid, shown
-from broker.model.message import Message
-from broker.model.settings import BUILT_IN_EXCHANGES, CLASSIC, TOPIC_EXCHANGE
-from broker.model.topic_syntax import REST
+from broker.model.settings import CLASSIC
 from gateway.admin.rabbitmq_api import listing, shapes
 from gateway.admin.rabbitmq_api.calls import Call, Endpoints, Json, Needs, describe, not_found, owned_by_file
 from gateway.admin.rabbitmq_api.changes import Changes, apply_one, check_may_permit, file_gives_rights, hash_password
@@ -54,7 +52,7 @@ async def list_vhosts(call: Call) -> Response:
 
 @endpoints.on("GET vhosts/{vhost}")
 async def show_vhost(call: Call) -> Response:
-    return listing.one(call, _vhost(call, call.vhost.name))
+    return listing.one(call, _vhost(call, call.vhost))
 
 
 @endpoints.on("PUT vhosts/{vhost}")
@@ -73,23 +71,11 @@ async def set_vhost(call: Call) -> Response:
 async def delete_vhost(call: Call) -> Response:
     call.scope.check_site()
     vhost = call.vhost
-    if vhost.name in call.site.routes.vhosts:
-        raise owned_by_file(f"the vhost {shown(vhost.name)}")
-    call.site.authenticator.remove_vhost(vhost.name)
-    for buffer in list(vhost.federation.downstreams):
-        vhost.federation.close_downstream(buffer)
-    count = sum(vhost.delete_queue(queue) for queue in list(vhost.queues.values()) if not queue.is_deleted)
-    count += sum(vhost.delete_stream(stream) for stream in list(vhost.streams.values()))
-    for exchange in list(vhost.exchanges.values()):
-        for edge in list(exchange.bindings.values()):
-            vhost.unbind(edge)
-        if exchange.name not in BUILT_IN_EXCHANGES:
-            vhost.delete_exchange(exchange)
-    for retained in vhost.retained.match(REST):
-        vhost.retained.set(vhost.retained.versioned(Message(TOPIC_EXCHANGE, retained.key, b"", retain=True)))
-        call.site.broker.drops.count("vhost deleted")
-        count += 1
-    log.warning("user %r deleted the vhost %r; messages in it: %d", call.who.user, vhost.name, count)
+    if vhost in call.site.routes.vhosts:
+        raise owned_by_file(f"the vhost {shown(vhost)}")
+    call.site.authenticator.remove_vhost(vhost)
+    count = call.site.broker.admin(vhost).clear()
+    log.warning("user %r deleted the vhost %r; messages in it: %d", call.who.user, vhost, count)
     return await call.done()
 
 
@@ -259,7 +245,7 @@ async def delete_topic_permissions(call: Call) -> Response:
 
 async def _take_away(call: Call, change: Callable[[StoredRights], StoredRights]) -> Response:
     check_may_permit(call.site, call.scope, call.path["user"], call.path["vhost"])
-    user, vhost, authenticator = call.user_names()[0], call.vhost.name, call.site.authenticator
+    user, vhost, authenticator = call.user_names()[0], call.vhost, call.site.authenticator
     if file_gives_rights(call.site, user, vhost):
         raise owned_by_file(f"what the {describe('user', user, vhost)} may do")
     before = authenticator.stored.rights_in(user, vhost)

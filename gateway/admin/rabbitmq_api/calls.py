@@ -1,7 +1,6 @@
 """One request to the API, and the table that finds its handler."""
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Final, TypeVar
@@ -10,7 +9,7 @@ from fastapi import Request, Response
 from msgspec import Struct, structs
 
 from adapters.http.errors import Failure, decode_json, invalid, shown
-from broker.api import LinkSession, Vhost
+from broker.api import AdminSession
 from broker.inspect.scope import Scope
 from broker.model.errors import Inequivalent, Refused
 from broker.model.identity import Identity
@@ -71,16 +70,16 @@ class Call:
         return value == "true"
 
     @property
-    def vhost(self) -> Vhost:
+    def vhost(self) -> str:
         name = self.path["vhost"]
         if name not in self.site.authenticator.vhosts:
             raise not_found(f"vhost {shown(name)}")
-        return self.site.broker.vhosts[name]
+        return name
 
     def vhost_names(self) -> list[str]:
         """The one in the path, or else all that the user sees."""
         if "vhost" in self.path:
-            return [self.vhost.name]
+            return [self.vhost]
         return sorted(filter(self.scope.has_vhost, self.site.authenticator.vhosts))
 
     def user_names(self) -> list[str]:
@@ -99,11 +98,10 @@ class Call:
         stored = self.site.authenticator.stored.rights.get(name, ())
         return any(map(self.scope.has_all_of, (*(declared.vhosts if declared else ()), *stored)))
 
-    @contextmanager
-    def as_operator(self) -> Iterator[LinkSession]:
-        """It has every right, so ask the scope first."""
-        with closing(self.site.broker.connect_site(self.vhost.name)) as session:
-            yield session
+    @property
+    def admin(self) -> AdminSession:
+        """It has every right in the vhost, so ask the scope first."""
+        return self.site.broker.admin(self.vhost)
 
     async def done(self, is_new: bool = False, headers: Mapping[str, str] | None = None) -> Response:
         """The answer to a change, once it is durable."""

@@ -13,23 +13,14 @@ from msgspec.structs import replace
 
 from adapters.http.errors import invalid, shown
 from adapters.transport.text import text_bytes
-from broker.api import (
-    Exchange,
-    Permission,
-    TopicPermission,
-    Vhost,
-    check_depth,
-    check_not_default,
-    expanded,
-    identity,
-    matcher,
-)
+from broker.inspect import views
 from broker.inspect.scope import Scope
 from broker.model.effective import check_equivalent, redeclared
 from broker.model.errors import Inequivalent, Reason, Refused
 from broker.model.header_match import MATCH_MODES
 from broker.model.identity import Right
 from broker.model.names import RESERVED
+from broker.model.regex_permissions import Permission, TopicPermission, expanded, matcher
 from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, ExchangeType, QueueSettings, Use
 from broker.model.stream_settings import STREAM, StreamSettings, name_fault
 from broker.model.x_arguments import exchange_settings, is_stream, queue_settings, stream_settings
@@ -80,6 +71,7 @@ class Changes:
 
     def __init__(self, site: Site, scope: Scope) -> None:
         self._site = site
+        self._broker = site.broker
         self._scope = scope
         self._stored = site.authenticator.stored
         self._vhosts: dict[str, StoredVhost] = {}
@@ -97,17 +89,11 @@ class Changes:
         for (name, where), rights in self._rights.items():
             self._stored.set_rights(name, where, rights, self._scope.who.user)
         if self._vhosts:
-            self._site.broker.serve({*self._site.authenticator.vhosts, *self._vhosts})
-        vhosts = self._site.broker.vhosts
-        for (where, name), exchange in self._exchanges.items():
-            vhosts[where].set_exchange(name, exchange)
-        for (where, name), queue in self._queues.items():
-            if isinstance(queue, StreamSettings):
-                vhosts[where].set_stream(name, queue)
-            elif name not in vhosts[where].queues or vhosts[where].queues[name].given != queue:
-                vhosts[where].set_queue(name, queue)
+            self._broker.serve({*self._site.authenticator.vhosts, *self._vhosts})
+        for (where, name), settings in (*self._exchanges.items(), *self._queues.items()):
+            self._broker.admin(where).define(name, settings)
         for where, binding in self._bindings:
-            vhosts[where].bind(binding)
+            self._broker.admin(where).bind(binding)
         # Last, since the end of a session can take an auto-delete queue or exchange with it.
         if self._vhosts:
             self._site.authenticator.enforce()
@@ -176,7 +162,8 @@ class Changes:
     # What routes and holds messages
 
     def exchange(self, form: forms.ExchangeForm) -> bool:
-        name, what, vhost = form.name, describe("exchange", form.name, form.vhost), self._existing(form.vhost)
+        self._check_vhost(form.vhost)
+        name, what = form.name, describe("exchange", form.name, form.vhost)
         arguments = forms.table_in(form.arguments, f"the arguments of {what}")
         settings = exchange_settings(what, form.type, form.durable, form.auto_delete, form.internal, arguments)
         if not name:
@@ -184,26 +171,27 @@ class Changes:
         self._scope.check_exchange(form.vhost, Right.CONFIGURE, name)
         before = self._exchange(form.vhost, name)
         if before is not None:
-            found = vhost.exchanges.get(name) if vhost else None
+            found = views.exchange(self._broker, form.vhost, name)
             _check_same(what, settings, before, found is not None and found.is_from_file)
             return False
         _check_new_name("exchange", name)
-        self._scope.check(form.vhost, lambda authorizer: authorizer.check_alternate(name, settings))
+        self._scope.check_alternate(form.vhost, name, settings)
         self._exchanges[form.vhost, name] = settings
         return True
 
     def queue(self, form: forms.QueueForm) -> bool:
-        name, what, vhost = form.name, describe("queue", form.name, form.vhost), self._existing(form.vhost)
+        self._check_vhost(form.vhost)
+        name, what = form.name, describe("queue", form.name, form.vhost)
         arguments = ({"x-queue-type": form.type} if form.type else {}) | forms.table_in(
             form.arguments, f"the arguments of {what}"
         )
         read = stream_settings if is_stream(arguments) else queue_settings
         settings: _Settings = read(what, form.durable, False, form.auto_delete, arguments)
         self._scope.check_queue(form.vhost, Right.CONFIGURE, name)
-        found = (vhost.queues.get(name) or vhost.streams.get(name)) if vhost else None
+        found = views.queue_or_stream(self._broker, form.vhost, name)
         before = self._queues.get((form.vhost, name), None if found is None else found.given)
         if before is not None:
-            use = vhost.queues[name].use if vhost and name in vhost.queues else Use.NONE
+            use = Use.NONE if found is None else found.use
             _check_same(what, settings, before, found is not None and found.is_from_file, use)
             if isinstance(before, QueueSettings) and isinstance(settings, QueueSettings):
                 self._queues[form.vhost, name] = redeclared(before, settings)
@@ -212,17 +200,18 @@ class Changes:
         if isinstance(settings, StreamSettings) and (fault := name_fault(name)):
             raise invalid(f"cannot declare {what}: {fault}")
         if isinstance(settings, QueueSettings):
-            self._scope.check(form.vhost, lambda authorizer: authorizer.check_dead_letters(name, settings))
+            self._scope.check_dead_letters(form.vhost, name, settings)
         self._queues[form.vhost, name] = settings
         return True
 
     def binding(self, form: forms.BindingForm) -> Binding:
-        where, vhost, key = form.vhost, self._existing(form.vhost), text_bytes(form.routing_key or "")
+        self._check_vhost(form.vhost)
+        where, key = form.vhost, text_bytes(form.routing_key or "")
         arguments = forms.table_in(form.arguments, "the arguments of a binding")
         binding = Binding(form.source, form.destination, key, form.destination_type == "exchange", arguments)
         if form.destination_type not in ("queue", "exchange"):
             raise invalid(f"`destination_type` must be queue or exchange, not {shown(form.destination_type)}")
-        check_not_default(binding)
+        binding.check_not_default()
         self._scope.check_binding(where, binding)
         if len(key) > MAX_NAME_BYTES:
             raise invalid(f"the routing key {shown(form.routing_key or '')} is longer than {MAX_NAME_BYTES} bytes")
@@ -231,10 +220,10 @@ class Changes:
             raise Refused(Reason.NOT_FOUND, f"no {describe('exchange', form.source, where)}")
         if not self._has_destination(where, binding):
             raise Refused(Reason.NOT_FOUND, f"no {describe(form.destination_type, form.destination, where)}")
-        check_depth(Exchange(form.source, source), key)
+        source.check_depth(key)
         if source.type is ExchangeType.HEADERS and (mode := arguments.get("x-match", "all")) not in MATCH_MODES:
             raise invalid(f"invalid x-match {shown(str(mode))}; expected one of {', '.join(MATCH_MODES)}")
-        if vhost is None or not _is_from_file(vhost, binding):
+        if not self._is_from_file(where, binding):
             self._bindings.append((where, binding))
         return binding
 
@@ -248,16 +237,14 @@ class Changes:
             raise owned_by_file(f"what the {describe('user', user, vhost)} may do")
         return self._rights.get((user, vhost)) or self._stored.rights_in(user, vhost)
 
-    def _existing(self, vhost: str) -> Vhost | None:
+    def _check_vhost(self, vhost: str) -> None:
         self._scope.check_vhost(vhost)
         if vhost not in self._vhosts and vhost not in self._site.authenticator.vhosts:
             raise Refused(Reason.NO_VHOST, f"vhost_not_found: no vhost {shown(vhost)}")
-        return self._site.broker.vhosts.get(vhost)
 
     def _exchange(self, where: str, name: str) -> ExchangeSettings | None:
-        vhost = self._site.broker.vhosts.get(where)
-        if vhost is not None and name in vhost.exchanges:
-            return vhost.exchanges[name].given
+        if (found := views.exchange(self._broker, where, name)) is not None:
+            return found.given
         return (
             ExchangeSettings(BUILT_IN_EXCHANGES[name])
             if name in BUILT_IN_EXCHANGES
@@ -265,16 +252,20 @@ class Changes:
         )
 
     def _has_destination(self, where: str, binding: Binding) -> bool:
-        name, vhost = binding.destination, self._site.broker.vhosts.get(where)
+        name = binding.destination
         if binding.to_exchange:
             return self._exchange(where, name) is not None
-        if vhost is not None and (queue := vhost.queues.get(name)) is not None:
-            if queue.owner is not None:
-                raise Refused(
-                    Reason.LOCKED, f"cannot obtain exclusive access to locked {describe('queue', name, where)}"
-                )
-            return True
-        return (where, name) in self._queues or (vhost is not None and name in vhost.streams)
+        found = views.queue_or_stream(self._broker, where, name)
+        if found is not None and found.settings.exclusive:
+            raise Refused(Reason.LOCKED, f"cannot obtain exclusive access to locked {describe('queue', name, where)}")
+        return found is not None or (where, name) in self._queues
+
+    def _is_from_file(self, where: str, binding: Binding) -> bool:
+        """Also as an export shows it, which has no way to say that a binding matches every message."""
+        syntaxes = [binding, replace(binding, by_topic=True)]
+        if binding.key == shown_key(everything := replace(binding, key=b"", every=True)):
+            syntaxes.append(everything)
+        return any(views.is_bound_by_file(self._broker, where, each) for each in syntaxes)
 
 
 async def apply_one(call: Call, add: Callable[[Changes, F], bool], form: F) -> Response:
@@ -283,17 +274,6 @@ async def apply_one(call: Call, add: Callable[[Changes, F], bool], form: F) -> R
     is_new = add(changes, form)
     changes.apply()
     return await call.done(is_new)
-
-
-def _is_from_file(vhost: Vhost, binding: Binding) -> bool:
-    """Also as an export shows it, which has no way to say that a binding matches every message."""
-    source = vhost.exchanges.get(binding.source)
-    syntaxes = [binding, replace(binding, by_topic=True)]
-    if binding.key == shown_key(everything := replace(binding, key=b"", every=True)):
-        syntaxes.append(everything)
-    return source is not None and any(
-        (edge := source.bindings.get(identity(each))) and edge.is_from_file for each in syntaxes
-    )
 
 
 def _check_same(

@@ -53,7 +53,7 @@ async def close_connections_of_user(call: Call) -> Response:
 
 @endpoints.on("GET consumers", "GET consumers/{vhost}")
 async def list_consumers(call: Call) -> Response:
-    vhost = call.vhost.name if "vhost" in call.path else None
+    vhost = call.vhost if "vhost" in call.path else None
     listed = [*views.consumers(call.site.broker, vhost), *views.stream_readers(call.site.broker, vhost)]
     listed = [view for view in listed if call.scope.has_queue(view.vhost, view.queue)]
     listed.sort(key=attrgetter("vhost", "queue", "tag"))
@@ -61,7 +61,7 @@ async def list_consumers(call: Call) -> Response:
 
 
 def _connections(call: Call) -> list[ConnectionView]:
-    listed = views.connections(call.site.broker, call.vhost.name if "vhost" in call.path else None)
+    listed = views.connections(call.site.broker, call.vhost if "vhost" in call.path else None)
     return [
         view for view in listed if call.path.get("user") in (None, view.user) and _sees(call, view.vhost, view.user)
     ]

@@ -77,19 +77,17 @@ async def export_definitions(call: Call) -> Response:
     site, scope, vhosts = call.site, call.scope, call.vhost_names()
     lists: dict[str, list[Json]] = {"parameters": [], "policies": [], "queues": [], "exchanges": [], "bindings": []}
     for name in vhosts:
-        vhost = site.broker.vhosts[name]
-        queues = (each for each in vhost.queues.values() if not each.settings.exclusive)
         kept = {
-            place
-            for place in (*(each.name for each in queues), *vhost.streams)
-            if scope.has_queue(name, place)
-            and not (place.startswith(_NOT_EXPORTED) or shapes.is_link_buffer(site, name, place))
+            view.name: view
+            for view in (*views.queues(site.broker, name), *views.streams_as_queues(site.broker, name))
+            if scope.has_queue(name, view.name) and not view.settings.exclusive
+            if not (view.name.startswith(_NOT_EXPORTED) or shapes.is_link_buffer(site, name, view.name))
         }
-        lists["queues"] += [shapes.queue_definition(name, each, vhost.place(each).settings) for each in sorted(kept)]
+        lists["queues"] += [shapes.queue_definition(kept[each]) for each in sorted(kept)]
         lists["exchanges"] += [
-            shapes.exchange_definition(name, exchange, vhost.exchanges[exchange].settings)
-            for exchange in sorted(vhost.exchanges.keys() - BUILT_IN_EXCHANGES.keys())
-            if scope.has_exchange(name, exchange)
+            shapes.exchange_definition(name, view.name, view.settings)
+            for view in sorted(views.exchanges(site.broker, name), key=lambda view: view.name)
+            if view.name not in BUILT_IN_EXCHANGES and scope.has_exchange(name, view.name)
         ]
         bindings: list[Binding] = [view.binding for view in views.bindings(site.broker, name)]
         lists["bindings"] += [
@@ -119,7 +117,7 @@ async def export_definitions(call: Call) -> Response:
 @endpoints.on("POST definitions", "POST definitions/{vhost}", body_limit=lambda _: MAX_DEFINITIONS)
 async def import_definitions(call: Call) -> Response:
     site, given, is_strict = call.site, decode(_uploaded(call), _Definitions), call.flag("strict")
-    only = call.vhost.name if "vhost" in call.path else None
+    only = call.vhost if "vhost" in call.path else None
     for user in given.users if only is None else ():
         call.scope.check_site()  # before the costly hash
         if user.name not in site.routes.users:

@@ -6,7 +6,7 @@ from typing import Any, Final, TypeVar
 from fastapi import Response
 
 from adapters.http.errors import invalid, json_response, shown
-from broker.api import matcher
+from broker.model.regex_permissions import matcher
 from gateway.admin.rabbitmq_api.calls import Call, Json
 
 T = TypeVar("T")

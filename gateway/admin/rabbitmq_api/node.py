@@ -42,9 +42,7 @@ def versions() -> Json:
 async def overview(call: Call) -> Response:
     site = call.site
     totals, node = call.scope.totals(), shapes.node_name(site)
-    streams = sum(
-        call.scope.has_queue(vhost.name, name) for vhost in site.broker.vhosts.values() for name in vhost.streams
-    )
+    streams = sum(call.scope.has_queue(view.vhost, view.name) for view in views.streams_as_queues(site.broker))
     listeners = [
         {
             "node": node,

@@ -9,10 +9,10 @@ from msgspec import msgpack
 
 from adapters.transport.text import bytes_text, plain_value
 from broker.api import UNLIMITED
+from broker.inspect import views
 from broker.inspect.views import BindingView, ConnectionView, ConsumerView, ExchangeView, QueueView, Totals
 from broker.model.names import BUFFER_SUFFIX
-from broker.model.settings import CLASSIC, Binding, ExchangeSettings, QueueSettings
-from broker.model.stream_settings import STREAM, StreamSettings
+from broker.model.settings import CLASSIC, Binding, ExchangeSettings
 from broker.model.x_arguments import declaration_of
 from gateway.admin.rabbitmq_api.calls import Json
 from gateway.admin.site import Site
@@ -26,17 +26,18 @@ def node_name(site: Site) -> str:
 
 def is_link_buffer(site: Site, vhost: str, queue: str) -> bool:
     """Of a link in this site's route file."""
-    declared, found = site.routes.vhosts.get(vhost), site.broker.vhosts[vhost].queues.get(queue)
-    if declared is None or found is None or not queue.endswith(BUFFER_SUFFIX) or queue in declared.queues:
+    declared = site.routes.vhosts.get(vhost)
+    if declared is None or not queue.endswith(BUFFER_SUFFIX) or queue in declared.queues:
         return False
-    return found.is_from_file or queue in site.broker.vhosts[vhost].federation.downstreams
+    found = views.queue(site.broker, vhost, queue)
+    return found is not None and (found.is_from_file or found.is_federated)
 
 
-def queue_definition(vhost: str, name: str, settings: QueueSettings | StreamSettings) -> Json:
-    declared = declaration_of(settings)
+def queue_definition(view: QueueView) -> Json:
+    declared = declaration_of(view.stream.settings if view.stream else view.settings)
     return {
-        "name": name,
-        "vhost": vhost,
+        "name": view.name,
+        "vhost": view.vhost,
         "durable": declared.durable,
         "auto_delete": declared.auto_delete,
         "arguments": {"x-queue-type": CLASSIC} | plain_value(declared.arguments),  # as RabbitMQ adds it
@@ -44,10 +45,7 @@ def queue_definition(vhost: str, name: str, settings: QueueSettings | StreamSett
 
 
 def queue(site: Site, view: QueueView) -> Json:
-    is_stream = view.settings.kind == STREAM
-    dead_letters = site.broker.vhosts[view.vhost].dead_letters.held_for(view.name)
-    settings = site.broker.vhosts[view.vhost].streams[view.name].settings if is_stream else view.settings
-    return queue_definition(view.vhost, view.name, settings) | {
+    return queue_definition(view) | {
         "type": view.settings.kind,
         "exclusive": view.settings.exclusive,
         "node": node_name(site),
@@ -60,7 +58,7 @@ def queue(site: Site, view: QueueView) -> Json:
         "message_stats": message_stats(view),
         "oldest_age_ms": view.oldest_ms,
         "dropped": view.dropped,
-        "messages_dlx": 0 if dead_letters is None else dead_letters.backlog.count,
+        "messages_dlx": view.dead_letters,
         "route_file": view.is_from_file or is_link_buffer(site, view.vhost, view.name),
     }
 

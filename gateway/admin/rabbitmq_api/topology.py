@@ -10,7 +10,7 @@ from fastapi import Response
 
 from adapters.http.errors import shown
 from adapters.transport.text import bytes_text
-from broker.api import Vhost
+from broker.api import Broker
 from broker.inspect import views
 from broker.inspect.views import BindingView, ExchangeView, QueueView
 from broker.model.identity import Right
@@ -43,19 +43,18 @@ def exchange_name(given: str) -> str:
 
 
 def exchange_in(call: Call, right: Right | None = None) -> ExchangeView:
-    vhost, name = call.vhost.name, exchange_name(call.path["name"])
+    vhost, name = call.vhost, exchange_name(call.path["name"])
     call.scope.check_exchange(vhost, right, name)
-    found = next((view for view in views.exchanges(call.site.broker, vhost) if view.name == name), None)
+    found = views.exchange(call.site.broker, vhost, name)
     if found is None:
         raise not_found(describe("exchange", name, vhost))
     return found
 
 
 def queue_in(call: Call, right: Right | None = None) -> QueueView:
-    broker, vhost, name = call.site.broker, call.vhost.name, call.path["name"]
+    broker, vhost, name = call.site.broker, call.vhost, call.path["name"]
     call.scope.check_queue(vhost, right, name)
-    streams = (view for view in views.streams_as_queues(broker, vhost) if view.name == name)
-    found = views.queue(broker, vhost, name) or next(streams, None)
+    found = views.queue_or_stream(broker, vhost, name)
     if found is None:
         raise not_found(describe("queue", name, vhost))
     return found
@@ -84,8 +83,7 @@ async def delete_exchange(call: Call) -> Response:
     view = exchange_in(call, Right.CONFIGURE)
     if view.is_from_file:
         raise owned_by_file(describe("exchange", view.name, view.vhost))
-    with call.as_operator() as session:
-        session.delete_exchange(view.name, call.flag("if-unused"))
+    call.admin.delete_exchange(view.name, call.flag("if-unused"))
     return await call.done()
 
 
@@ -116,15 +114,13 @@ async def delete_queue(call: Call) -> Response:
     view = queue_in(call, Right.CONFIGURE)
     if view.is_from_file or shapes.is_link_buffer(call.site, view.vhost, view.name):
         raise owned_by_file(describe("queue", view.name, view.vhost))
-    with call.as_operator() as session:
-        session.delete_queue(view.name, call.flag("if-unused"), call.flag("if-empty"))
+    call.admin.delete_queue(view.name, call.flag("if-unused"), call.flag("if-empty"))
     return await call.done()
 
 
 @endpoints.on("DELETE queues/{vhost}/{name}/contents")
 async def purge_queue(call: Call) -> Response:
-    with call.as_operator() as session:
-        session.purge_queue(queue_in(call, Right.READ).name)
+    call.admin.purge_queue(queue_in(call, Right.READ).name)
     return await call.done()
 
 
@@ -132,24 +128,25 @@ async def purge_queue(call: Call) -> Response:
 async def list_bindings(call: Call) -> Response:
     broker, listed = call.site.broker, list[BindingView]()
     for name in call.vhost_names():
-        implicit = [] if call.flag("declared_only") else _implicit(broker.vhosts[name])
+        implicit = [] if call.flag("declared_only") else _implicit(broker, name)
         listed += chain(implicit, views.bindings(broker, name))
     return _listed(call, listed)
 
 
 @endpoints.on("GET exchanges/{vhost}/{name}/bindings/source")
 async def list_from_exchange(call: Call) -> Response:
-    return _listed(call, _from(call.vhost, exchange_in(call).name))
+    broker, vhost, source = call.site.broker, call.vhost, exchange_in(call).name
+    return _listed(call, views.bindings(broker, vhost, source) if source else _implicit(broker, vhost))
 
 
 @endpoints.on("GET exchanges/{vhost}/{name}/bindings/destination")
 async def list_to_exchange(call: Call) -> Response:
-    return _listed(call, _to(call.vhost, exchange_in(call).name, True))
+    return _listed(call, _to(call, exchange_in(call).name, True))
 
 
 @endpoints.on("GET queues/{vhost}/{name}/bindings")
 async def list_to_queue(call: Call) -> Response:
-    return _listed(call, _to(call.vhost, queue_in(call).name, False))
+    return _listed(call, _to(call, queue_in(call).name, False))
 
 
 @endpoints.on(f"GET {_BETWEEN}")
@@ -179,8 +176,7 @@ async def unbind(call: Call) -> Response:
     call.scope.check_binding(view.vhost, view.binding)
     if shapes.is_files_binding(call.site, view):
         raise owned_by_file(f"the binding from {shown(view.binding.source)} to {shown(view.binding.destination)}")
-    with call.as_operator() as session:
-        session.unbind(view.binding)
+    call.admin.unbind(view.binding)
     return await call.done()
 
 
@@ -197,25 +193,19 @@ def _listed(call: Call, listed: Iterable[BindingView]) -> Response:
     )
 
 
-def _implicit(vhost: Vhost, names: Iterable[str] | None = None) -> list[BindingView]:
-    names = chain(vhost.queues, vhost.streams) if names is None else names
-    return [BindingView(vhost.name, Binding("", name, name.encode()), False) for name in names]
+def _implicit(broker: Broker, vhost: str) -> list[BindingView]:
+    names = chain(views.queue_names(broker, vhost), (view.name for view in views.streams_as_queues(broker, vhost)))
+    return [_by_name(vhost, name) for name in names]
 
 
-def _from(vhost: Vhost, source: str) -> list[BindingView]:
-    if not source:
-        return _implicit(vhost)
-    return [
-        BindingView(vhost.name, edge.binding, edge.is_from_file) for edge in vhost.exchanges[source].bindings.values()
-    ]
+def _by_name(vhost: str, queue: str) -> BindingView:
+    return BindingView(vhost, Binding("", queue, queue.encode()), False)
 
 
-def _to(vhost: Vhost, name: str, to_exchange: bool) -> list[BindingView]:
-    target = vhost.exchanges.get(name) if to_exchange else vhost.queues.get(name) or vhost.streams.get(name)
-    if target is None:
-        return []
-    listed = [BindingView(vhost.name, edge.binding, edge.is_from_file) for edge in vhost.edges_to(target)]
-    return listed if to_exchange else _implicit(vhost, [name]) + listed
+def _to(call: Call, name: str, to_exchange: bool) -> list[BindingView]:
+    listed = views.bindings_to(call.site.broker, call.vhost, name, to_exchange)
+    is_queue = not to_exchange and views.queue_or_stream(call.site.broker, call.vhost, name) is not None
+    return [_by_name(call.vhost, name), *listed] if is_queue else listed
 
 
 def _ends(call: Call) -> tuple[str, str, bool]:
@@ -227,9 +217,9 @@ def _ends(call: Call) -> tuple[str, str, bool]:
 
 def _between(call: Call) -> list[BindingView]:
     source, destination, to_exchange = _ends(call)
-    call.scope.check_exchange(call.vhost.name, None, source)
-    (call.scope.check_exchange if to_exchange else call.scope.check_queue)(call.vhost.name, None, destination)
-    return [view for view in _to(call.vhost, destination, to_exchange) if view.binding.source == source]
+    call.scope.check_exchange(call.vhost, None, source)
+    (call.scope.check_exchange if to_exchange else call.scope.check_queue)(call.vhost, None, destination)
+    return [view for view in _to(call, destination, to_exchange) if view.binding.source == source]
 
 
 def _named(call: Call) -> BindingView:

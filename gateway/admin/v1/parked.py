@@ -9,7 +9,7 @@ from msgspec import structs
 from adapters.http.convert import to_delivery
 from adapters.http.errors import Failure, invalid, json_response, shown
 from adapters.http.urls import QueryOptions, whole_number
-from broker.api import Parking, ParkingResult, check_vhost
+from broker.api import Parking, ParkingResult
 from broker.inspect import views
 from broker.inspect.queue_scans import Holding, holding_queues
 from broker.inspect.scope import Scope
@@ -115,7 +115,7 @@ def _holdings(site: Site, scope: Scope) -> list[Holding]:
 
 def _enter(site: Site, scope: Scope, vhost_name: str | None, name: str | None) -> Parking:
     """To see or move messages, even an admin of the whole site must be one of the vhost's users."""
-    check_vhost(scope.who, vhost_name or "/")
+    scope.who.check_vhost(vhost_name or "/")
     return _find(site, scope, vhost_name, name)
 
 

@@ -11,7 +11,8 @@ from typing import Final, NamedTuple
 from msgspec.structs import replace
 
 from adapters.link.contract import Delivery
-from broker.api import Exchange, LiveSubscription, Queue
+from broker.inspect import routing, views
+from broker.inspect.views import ExchangeView
 from broker.model.federation import has_passed
 from broker.model.message import FederationHeader, Message
 from broker.model.names import SITE_BUFFERS
@@ -39,7 +40,8 @@ class Publication:
     def __init__(self, network: Network, site: SimulatedSite, vhost: str, message: Message) -> None:
         self._network = network
         self._site = site
-        self._vhost = site.vhost(vhost)
+        self._broker = site.broker
+        self._vhost = vhost
         self._message = message
         self._serial = next(_serials)
         self._filled: dict[str, tuple[PathStep, int, Flow | None]] = {}  # by queue, with its length before
@@ -51,10 +53,10 @@ class Publication:
         if exchange is None:
             return adopt(self._queue_step(queue or "", ""))
         root = adopt(self._step(StepKind.EXCHANGE, exchange))
-        if (start := self._vhost.exchanges.get(exchange)) is None:
+        if (start := views.exchange(self._broker, self._vhost, exchange)) is None:
             return root
         self._is_retained = self._message.retain and exchange == TOPIC_EXCHANGE
-        steps = {start: root}
+        steps = {exchange: root}
         waiting = [start]
         for current in waiting:  # grows as it goes
             waiting += self._branch(current, steps)
@@ -71,21 +73,17 @@ class Publication:
                 crossings += self._leave(step)
         return crossings
 
-    def _branch(self, exchange: Exchange, steps: dict[Exchange, PathStep]) -> Iterator[Exchange]:
-        step, message = steps[exchange], self._message
-        flows = self._network.copiers.get((self._site, self._vhost.name, exchange.name), [])
+    def _branch(self, exchange: ExchangeView, steps: dict[str, PathStep]) -> Iterator[ExchangeView]:
+        step, message = steps[exchange.name], self._message
+        flows = self._network.copiers.get((self._site, self._vhost, exchange.name), [])
         by_buffer = {flow.buffer: flow for flow in flows}
-        bindings = {edge.target: edge.binding for edge in exchange.match(message)}
-        targets = list(dict.fromkeys(self._vhost.router.targets(exchange, message)))
-        if exchange.federated:
-            targets += self._vhost.federation.buffers_for([exchange.federated], message, self._is_retained)
+        targets = routing.branches(self._broker, self._vhost, exchange.name, message, self._is_retained)
         for target in targets:
-            assert not isinstance(target, LiveSubscription)
-            via = _show(bindings[target], exchange) if target in bindings else "alternate" if exchange.name else ""
-            if isinstance(target, Exchange):
-                if target not in steps:
-                    steps[target] = step.add(self._step(StepKind.EXCHANGE, target.name, via))
-                    yield target
+            via = _show(target.binding, exchange) if target.binding else "alternate" if exchange.name else ""
+            if target.is_exchange:
+                if target.name not in steps and (found := views.exchange(self._broker, self._vhost, target.name)):
+                    steps[target.name] = step.add(self._step(StepKind.EXCHANGE, target.name, via))
+                    yield found
             elif (flow := by_buffer.get(target.name)) and _is_known_echo(step, flow):
                 continue
             elif flow:
@@ -97,7 +95,7 @@ class Publication:
                 self._pass_by(step, flow)
         if step.is_elsewhere and (exchange.name or not targets):
             step.result, step.reason = StepResult.ARRIVES, "no file tells what else is bound there"
-        elif (self._vhost.name, exchange.name) in self._site.assumed:
+        elif (self._vhost, exchange.name) in self._site.assumed:
             step.condition = f"a client declares the exchange {exchange.name} at {step.site}"
         elif not targets:
             step.result, step.reason = StepResult.UNROUTED, self._why_not(exchange, flows)
@@ -109,22 +107,23 @@ class Publication:
         message, patterns = self._message, flow.shovel.source.patterns
         if patterns and not any(matches(pattern.binding_key, message.key) for pattern in patterns):
             return
-        step, downstream = self._link_step(flow), self._vhost.federation.downstreams.get(flow.buffer)
+        step = self._link_step(flow)
+        downstream = routing.downstream_verdict(self._broker, self._vhost, flow.buffer, message)
         if flow.refusal or (downstream and flow.obstacle):
             parent.add(step).end(StepResult.REFUSED, flow.refusal or flow.obstacle)
         elif downstream is None or has_passed(message, flow.goal.name):
             return
-        elif not downstream.carries([message.key]):
+        elif not downstream.carries_key:
             parent.add(step).end(StepResult.REFUSED, "the key is not within the `subscribe` patterns of its user")
-        elif not downstream.may_take(message):
-            parent.add(step).end(StepResult.STOPS, f"`max_hops` is {downstream.record.options.max_hops}")
+        elif not downstream.is_within_hops:
+            parent.add(step).end(StepResult.STOPS, f"`max_hops` is {downstream.max_hops}")
         else:
             who = "a client" if flow.goal.routes else "something"
             step.condition = f"{who} at {flow.goal.name}, or beyond, subscribes or binds to it"
             self._unwanted.append((parent.add(step), flow))
 
     def _leave(self, step: PathStep) -> Iterator[Crossing]:
-        flows = self._network.readers.get((self._site, self._vhost.name, step.name), [])
+        flows = self._network.readers.get((self._site, self._vhost, step.name), [])
         movers = [flow for flow in flows if not (flow.refusal or flow.shovel.paused or flow.shovel.federating)]
         if movers and step.kind is StepKind.QUEUE:
             step.result = StepResult.PASSES
@@ -154,18 +153,16 @@ class Publication:
 
     def _step(self, kind: StepKind, name: str, via: str = "") -> PathStep:
         site = self._site
-        return PathStep(
-            kind, name, site.name, self._vhost.name, self._message.key, via, is_elsewhere=site.routes is None
-        )
+        return PathStep(kind, name, site.name, self._vhost, self._message.key, via, is_elsewhere=site.routes is None)
 
     def _queue_step(self, name: str, via: str) -> PathStep:
-        step = self._step(StepKind.STREAM if name in self._vhost.streams else StepKind.QUEUE, name, via)
+        queue = views.queue_or_stream(self._broker, self._vhost, name)
+        step = self._step(StepKind.STREAM if queue and queue.stream else StepKind.QUEUE, name, via)
         step.result = StepResult.ARRIVES
         self._filled[name] = step, self._length(name), None
-        queue = self._vhost.queues.get(name)
         if queue is not None and queue.settings.kind == QUORUM:
             step.notes.append("it is a quorum queue, so it stores transient messages too")
-        if isinstance(queue, Queue) and (exchange := queue.settings.dead_letter_exchange) is not None:
+        if queue is not None and (exchange := queue.settings.dead_letter_exchange) is not None:
             key = text_of(queue.settings.dead_letter_key or self._message.key)
             where = f"the exchange {exchange} with the key {key}" if exchange else f"the queue {key}"
             step.notes.append(f"if it expires or is rejected, it goes to {where}")
@@ -179,21 +176,25 @@ class Publication:
         return PathStep(kind, shovel.name, flow.owner.name, shovel.vhost, key, via, notes=list(flow.doubts))
 
     def _length(self, name: str) -> int:
-        stream = self._vhost.streams.get(name)
-        return stream.last if stream else self._vhost.queues[name].backlog.count
+        found = views.queue_or_stream(self._broker, self._vhost, name)
+        assert found is not None
+        return found.stream.last if found.stream else found.ready
 
-    def _why_not(self, exchange: Exchange, flows: list[Flow]) -> str:
+    def _why_not(self, exchange: ExchangeView, flows: list[Flow]) -> str:
         if not exchange.name:
             name = text_of(self._message.key)
-            queues = (queue for queue in self._vhost.queues if not queue.startswith(SITE_BUFFERS))
+            queues = (
+                queue for queue in views.queue_names(self._broker, self._vhost) if not queue.startswith(SITE_BUFFERS)
+            )
             return f"no file declares a queue of that name{did_you_mean(name, queues)}"
-        return "no binding in the files matches" if exchange.bindings or flows else "the files bind nothing to it"
+        is_bound = any(views.bindings(self._broker, self._vhost, exchange.name))
+        return "no binding in the files matches" if is_bound or flows else "the files bind nothing to it"
 
-    def _candidates(self, exchange: Exchange, flows: list[Flow]) -> Iterator[MissedBinding]:
+    def _candidates(self, exchange: ExchangeView, flows: list[Flow]) -> Iterator[MissedBinding]:
         kind, buffers = exchange.settings.type, {flow.buffer for flow in flows}
-        for binding in (edge.binding for edge in exchange.bindings.values()):
+        for binding in (view.binding for view in views.bindings(self._broker, self._vhost, exchange.name)):
             if binding.destination not in buffers:
-                what = "stream" if binding.destination in self._vhost.streams else "queue"
+                what = "stream" if views.stream(self._broker, self._vhost, binding.destination) else "queue"
                 owner = f"{'exchange' if binding.to_exchange else what} {binding.destination}"
                 headers = binding.arguments if kind is ExchangeType.HEADERS else None
                 yield MissedBinding(owner, binding.key, kind is ExchangeType.TOPIC, headers)
@@ -213,7 +214,7 @@ def _is_known_echo(step: PathStep, flow: Flow) -> bool:
     return any(each.site == flow.goal.name for each in since_shovel)
 
 
-def _show(binding: Binding, exchange: Exchange) -> str:
+def _show(binding: Binding, exchange: ExchangeView) -> str:
     if exchange.settings.type is ExchangeType.HEADERS:
         return show_headers(binding.arguments)
     return "" if exchange.settings.type is ExchangeType.FANOUT else f"key {text_of(binding.key) or '(empty)'}"

@@ -43,7 +43,7 @@ async def answer(files: Sequence[Routes], remotes: Mapping[str, str], question: 
     async with network_of(files, remotes) as network:
         site = _find_site(network, question.site or files[0].site)
         vhost = _find_vhost(network, site, question.vhost)
-        exchanges = site.vhost(vhost).exchanges
+        exchanges = site.exchanges(vhost)
         if site.routes is None:
             site.assume_exchange(vhost, question.exchange)
         elif question.exchange not in exchanges:

@@ -8,7 +8,8 @@ from adapters.kinds import kind_of
 from adapters.link.descriptor import RemoteKind, Routing
 from adapters.link.specs import Remote
 from adapters.site.remote.descriptor import SiteKind
-from broker.api import Broker, LinkSession, Vhost
+from broker.api import Broker, LinkSession
+from broker.inspect import views
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Credentials, Identity
 from broker.model.settings import ExchangeSettings, ExchangeType, Limits
@@ -52,14 +53,13 @@ class SimulatedSite:
         """Whether a message can be followed further inside it."""
         return self.kind.routing is not Routing.ADDRESSES
 
-    def vhost(self, name: str) -> Vhost:
-        if name not in self.broker.vhosts:
-            self.broker.connect_site(name).close()  # which makes it
-        return self.broker.vhosts[name]
+    def exchanges(self, vhost: str) -> list[str]:
+        self.broker.admin(vhost)  # which makes the vhost, with its built-in exchanges
+        return [view.name for view in views.exchanges(self.broker, vhost)]
 
     def assume_exchange(self, vhost: str, name: str) -> None:
-        if name not in self.vhost(vhost).exchanges:
-            self.vhost(vhost).set_exchange(name, ExchangeSettings(ExchangeType.TOPIC))
+        if name not in self.exchanges(vhost):
+            self.broker.admin(vhost).define(name, ExchangeSettings(ExchangeType.TOPIC))
             self.assumed.add((vhost, name))
 
     def identity(self, user: str | None) -> Identity | None:

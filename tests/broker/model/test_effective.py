@@ -18,7 +18,7 @@ def declared(arguments, durable=True, auto_delete=False):
 
 
 def queue_of(rig, name="q"):
-    return rig.broker.vhosts["/"].queues[name]
+    return rig.broker._vhosts["/"].queues[name]
 
 
 def test_a_clients_queue_does_what_it_was_given():

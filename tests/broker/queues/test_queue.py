@@ -105,7 +105,7 @@ async def test_a_message_that_no_consumer_takes_dies_with_its_reason(rig, settin
             await rig.until(lambda: subscription.held)
             subscription.settle(list(subscription.held), outcome)
         assert len(collector.entries) == deliveries
-        (letter,) = await rig.broker.vhosts["/"].queues["dead"].peek(0, 2)
+        (letter,) = await rig.broker._vhosts["/"].queues["dead"].peek(0, 2)
         assert [(each["queue"], each["reason"]) for each in deaths_of(letter.message)] == [("q", reason)]
 
 

@@ -63,7 +63,7 @@ async def test_a_paged_out_message_can_be_given_back_looked_at_and_taken(rig):
     async with rig:
         for number, subscription in enumerate(await paged_out(rig, 10)):
             subscription.close()
-            (seen,) = await rig.broker.vhosts["/"].queues[f"q{number}"].peek(0, 1)
+            (seen,) = await rig.broker._vhosts["/"].queues[f"q{number}"].peek(0, 1)
             assert (number_of(seen), seen.redelivered) == (number, True)
             assert await rig.drain(f"q{number}") == [number]
         await rig.assert_empty()
@@ -149,7 +149,7 @@ async def test_a_message_that_is_given_back_paged_out_and_withdrawn_within_one_c
     async with rig:
         rig.declare()
         await rig.publish(range(3), size=2 * KIB)
-        queue = rig.broker.vhosts["/"].queues["q"]
+        queue = rig.broker._vhosts["/"].queues["q"]
         subscription, seen, _ = await rig.session.get("q", ConsumeOptions(), 1)
         await queue.backlog.at_rest()
         subscription.close()

@@ -30,7 +30,7 @@ async def kill(rig, numbers, key, **options):
 
 
 def waiting(rig):
-    return [(each.messages, each.reason) for each in rig.broker.vhosts["/"].dead_letters.waiting()]
+    return [(each.messages, each.reason) for each in rig.broker._vhosts["/"].dead_letters.waiting()]
 
 
 async def arrivals(rig, queue, count):
@@ -53,7 +53,7 @@ async def test_the_reason_follows_what_is_missing():
         rig.session.bind(Binding("graveyard", "dead", b"k"))
         await rig.until(lambda: waiting(rig) == [(2, "queue 'dead' is full")], 0.3)
         assert await arrivals(rig, "dead", 5) == list(range(5))
-        await rig.until(lambda: set(rig.broker.vhosts["/"].queues) == {"work", "dead"}, 0.3)
+        await rig.until(lambda: set(rig.broker._vhosts["/"].queues) == {"work", "dead"}, 0.3)
         await rig.assert_empty()
 
 

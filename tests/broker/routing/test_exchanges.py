@@ -25,7 +25,7 @@ def bind(rig, source, queue, key="", **fields):
 
 def reached(rig, source, key, **fields):
     """The queues that got one more message. None may get two."""
-    queues = rig.broker.vhosts["/"].queues
+    queues = rig.broker._vhosts["/"].queues
     before = {name: queue.published for name, queue in queues.items()}
     result = rig.session.publish(message(0, key, exchange=source, **fields))
     names = sorted(name for name, queue in queues.items() for _ in range(queue.published - before[name]))
@@ -102,7 +102,7 @@ async def test_auto_delete_exchanges_go_with_their_last_binding_one_after_anothe
         assert reached(rig, "outer", "") == ["b"]
         rig.session.delete_queue("b")
         await rig.restart()
-        assert {"outer", "inner", "never bound"} & rig.broker.vhosts["/"].exchanges.keys() == {"never bound"}
+        assert {"outer", "inner", "never bound"} & rig.broker._vhosts["/"].exchanges.keys() == {"never bound"}
 
 
 async def test_a_binding_outlasts_a_crash_only_between_durable_ends(rig):

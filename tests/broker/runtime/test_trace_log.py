@@ -13,14 +13,14 @@ from tests.broker.rig import KIB, Rig
 
 
 async def account_of(rig, name):
-    return await MessageTrace("here", [name], TraceScope()).read(rig.broker.context.trace, lambda *_: True)
+    return await MessageTrace("here", [name], TraceScope()).read(rig.broker._context.trace, lambda *_: True)
 
 
 async def test_the_record_keeps_to_its_limit_and_says_what_aged_out():
     rig = Rig(None)
     rig.limits = replace(rig.limits, trace=128 * KIB)
     async with rig:
-        trace, ids = rig.broker.context.trace, [secrets.token_hex(16).encode() for _ in range(10_000)]
+        trace, ids = rig.broker._context.trace, [secrets.token_hex(16).encode() for _ in range(10_000)]
         for start in range(0, len(ids), 100):
             for message_id in ids[start : start + 100]:
                 rig.session.publish(Message("amq.direct", b"key", b"a body that is not kept", id=message_id))
@@ -40,7 +40,7 @@ async def test_a_wide_fan_out_is_told_in_part():
             rig.declare(f"q{number}", fanout=True)
         rig.session.publish(Message("amq.fanout", b"", b"0000000.", id=b"wide"))
         for number in range(300):
-            rig.broker.context.trace.note(
+            rig.broker._context.trace.note(
                 trace_log.CONSUMED, "/", [b"wide"], queue=f"q{number}", user="not UTF-8: \udcff"
             )
         account = await account_of(rig, b"wide")

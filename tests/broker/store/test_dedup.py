@@ -83,7 +83,7 @@ async def test_a_small_window_lets_go_of_old_ids_and_keeps_the_rest(rig):
             assert {send(rig, number) for number in range(end - 300, end)} == {ROUTED}
             await rig.stored()
             assert {send(rig, number) for number in range(end - 300, end)} == {DUPLICATE}
-        assert sum(map(len, rig.broker.vhosts["/"].queues["q"].dedup._buckets)) < 2000 * 24
+        assert sum(map(len, rig.broker._vhosts["/"].queues["q"].dedup._buckets)) < 2000 * 24
 
 
 @pytest.mark.parametrize("change", [{"size": 32}, {"origin": "elsewhere"}])

@@ -40,7 +40,7 @@ class StreamRig(Rig):
 
     async def swept(self):
         """Until a commit has passed that changed nothing."""
-        journal, written = self.broker.context.journal, -1
+        journal, written = self.broker._context.journal, -1
         while written != journal.rows_written:
             written = journal.rows_written
             await self.stored()

@@ -9,7 +9,7 @@ from tests.broker.rig import KIB, Collector, Rig, number_of
 
 
 def queue_of(rig):
-    return rig.broker.vhosts["/"].queues["q"]
+    return rig.broker._vhosts["/"].queues["q"]
 
 
 async def peeked(rig, start, count, **options):

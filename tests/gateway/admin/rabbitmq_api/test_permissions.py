@@ -2,7 +2,7 @@
 
 import pytest
 
-from broker.access.regex_permissions import expanded, matcher
+from broker.model.regex_permissions import expanded, matcher
 from tests.system.access.actors import TOPICS, Denied
 
 PROTOCOLS = ["amqp", "mqtt", "mqtt-qos0", "stomp", "nats", "http", "link"]

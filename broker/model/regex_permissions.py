@@ -24,7 +24,7 @@ Matcher = Callable[[bytes], bool]
 
 
 class Permission(Struct, frozen=True):
-    """Stored as it is, like the next."""
+    """The expressions for the names that a user may configure, write and read. It is stored as it is."""
 
     configure: str
     write: str
@@ -35,6 +35,8 @@ class Permission(Struct, frozen=True):
 
 
 class TopicPermission(Struct, frozen=True):
+    """The expressions for the keys that a user may write and read on one topic exchange. It is stored as it is."""
+
     exchange: str
     write: str
     read: str
