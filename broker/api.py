@@ -1,4 +1,7 @@
-"""The door into the core. With `broker.model`, this is all that an adapter may import of it."""
+"""The core's public surface: the broker, its sessions, the handles that they give out, and those handles' options.
+
+An adapter imports only this and `broker.model`. The gateway may also read `broker.inspect` and open stores.
+"""
 
 from broker.broker import Broker
 from broker.inspect.trace_query import Tracer, TraceScope
@@ -33,49 +36,56 @@ from broker.streams.key_index import KeyFilter
 from broker.streams.link_cursors import LinkCursor
 from broker.streams.stream import Stream
 
-__all__ = [
-    "ACK_TIMEOUT_MS",
-    "BATCH",
-    "LAST_RESORT",
-    "MAX_IN_FLIGHT",
-    "NEVER",
-    "ROUTED",
-    "UNLIMITED",
-    "Acks",
-    "AdminSession",
-    "Arrivals",
+__all__ = [  # noqa: RUF022
+    # The broker and its sessions
     "Broker",
-    "CancelReason",
-    "ConsumeOptions",
-    "ConsumerGroup",
-    "ConsumerSettings",
-    "DedupWindow",
-    "Departures",
-    "Depth",
-    "Entry",
-    "GroupDelivery",
-    "InFlightShare",
-    "KeyFilter",
-    "LinkCursor",
-    "LinkSession",
-    "LiveSubscription",
-    "Login",
-    "Outcome",
-    "Parking",
-    "ParkingResult",
-    "Peer",
-    "PublishResult",
-    "ReplayLink",
-    "ReplayOptions",
-    "Seen",
-    "Selection",
     "Session",
+    "LinkSession",
+    "AdminSession",
+    "Login",
+    "Peer",
+    # Publishing
+    "PublishResult",
+    "ROUTED",
+    # Consuming from queues and exchanges
+    "Subscription",
+    "LiveSubscription",
+    "ConsumeOptions",
     "SharedWindow",
+    "Entry",
+    "Outcome",
+    "CancelReason",
+    "ACK_TIMEOUT_MS",
+    "LAST_RESORT",
+    "UNLIMITED",
+    # Streams
+    "Streams",
     "Stream",
     "StreamSubscription",
-    "Streams",
-    "Subscription",
+    "KeyFilter",
+    # Streams' consumer groups
+    "ConsumerGroup",
+    "ConsumerSettings",
+    "Acks",
+    "GroupDelivery",
+    "BATCH",
+    "MAX_IN_FLIGHT",
+    "NEVER",
+    # Links
+    "Arrivals",
+    "Departures",
+    "Depth",
+    "LinkCursor",
+    "InFlightShare",
+    "DedupWindow",
+    "Seen",
     "TokenBucket",
-    "TraceScope",
+    # Parked messages and the trace
+    "Parking",
+    "Selection",
+    "ReplayOptions",
+    "ReplayLink",
+    "ParkingResult",
     "Tracer",
+    "TraceScope",
 ]

@@ -40,6 +40,7 @@ class StoreStatus:
     location: str = ""  # without a login
     copies: int = 1  # how many machines have a commit when it returns
     problem: str = ""
+    encrypted: bool = False
     # The rest is for PostgreSQL.
     node: str = ""
     epoch: int = 0  # rises each time a node takes the store

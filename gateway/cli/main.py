@@ -41,9 +41,9 @@ def _print_version(is_wanted: bool) -> None:
     if is_wanted:
         from importlib.metadata import version
 
-        from broker.store import pages
+        from broker.model import memory_cost
 
-        build = "plain Python" if pages.__file__.endswith(".py") else "compiled with mypyc"
+        build = "plain Python" if memory_cost.__file__.endswith(".py") else "compiled with mypyc"
         print(f"crossdock {version('crossdock')} ({build})")
         raise typer.Exit
 

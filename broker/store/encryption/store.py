@@ -1,5 +1,6 @@
 """Encryption at rest, around any kind of store. All rows of a store have one key, which its header row names."""
 
+import dataclasses
 import logging
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Final
@@ -52,7 +53,7 @@ class EncryptedStore:
         self.inner.check()
 
     def status(self) -> StoreStatus:
-        return self.inner.status()
+        return dataclasses.replace(self.inner.status(), encrypted=True)
 
     def close(self) -> None:
         self.inner.close()

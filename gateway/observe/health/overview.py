@@ -19,7 +19,6 @@ from broker.model.names import PARKED_SUFFIX
 from broker.model.settings import QueueSettings
 from broker.model.stream_settings import ReaderInfo
 from broker.store import Store
-from broker.store.encryption.store import EncryptedStore
 from gateway.links.manager import Links
 from gateway.links.peer_status import SiteStatus
 from gateway.links.plan import merged
@@ -209,7 +208,6 @@ class DedupView(NamedTuple):
 
 def overview(broker: Broker, store: Store, links: Links, applied: AppliedRoutes) -> Overview:
     status = store.status()
-    encrypted = isinstance(store, EncryptedStore)
     return Overview(
         site=broker.site,
         version=_version(),
@@ -217,7 +215,7 @@ def overview(broker: Broker, store: Store, links: Links, applied: AppliedRoutes)
         links=[link_view(broker, links, name) for name in links.by_name],
         sites=links.sites(),
         flow=_capacity(broker, store),
-        store=asdict(status) | {"replicated": status.is_replicated, "encrypted": encrypted, "role": "active"},
+        store=asdict(status) | {"replicated": status.is_replicated, "role": "active"},
         totals=site_totals(broker, views.totals(broker)),
         drops=dict(broker.drops.by_cause.most_common()),
         route_file=applied.file,
