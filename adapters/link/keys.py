@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any, Protocol, Self
 
 
-class Form(Enum):
+class ValueType(Enum):
     """A type of value that the loader knows. All but a switch and headers give text."""
 
     NAME = auto()
@@ -31,7 +31,7 @@ class Number:
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
+class OneOf:
     """One of some words in lower case, each with the value that it stands for."""
 
     words: Mapping[str, object]
@@ -43,10 +43,10 @@ Parser = Callable[[str], object]
 
 
 @dataclass(frozen=True, slots=True)
-class Key:
+class KeySpec:
     """One key's type and description."""
 
-    form: Form | Number | Choice | Parser
+    form: ValueType | Number | OneOf | Parser
     description: str
     default: object
     otherwise: str
@@ -54,7 +54,7 @@ class Key:
 
 
 def key(
-    form: Form | Number | Choice | Parser,
+    form: ValueType | Number | OneOf | Parser,
     description: str,
     default: object = None,
     *,
@@ -67,10 +67,12 @@ def key(
     `otherwise` says in words what holds without the key, where no value does. With `is_list` the key takes one value
     or several, and gives a tuple. A secret is kept out of logs and out of `plan`.
     """
-    if form is Form.HTTP_HEADERS:
-        return field(default_factory=dict, repr=False, metadata={Key: Key(form, description, {}, otherwise, False)})
-    metadata = {Key: Key(form, description, default, otherwise, is_list)}
-    return field(default=default, repr=not is_secret and form is not Form.PATH_TEMPLATE, metadata=metadata)
+    if form is ValueType.HTTP_HEADERS:
+        return field(
+            default_factory=dict, repr=False, metadata={KeySpec: KeySpec(form, description, {}, otherwise, False)}
+        )
+    metadata = {KeySpec: KeySpec(form, description, default, otherwise, is_list)}
+    return field(default=default, repr=not is_secret and form is not ValueType.PATH_TEMPLATE, metadata=metadata)
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,15 +95,15 @@ class Options:
 
     @classmethod
     @cache
-    def declared(cls) -> dict[str, Key]:
-        return {each.name: each.metadata[Key] for each in fields(cls)}
+    def declared(cls) -> dict[str, KeySpec]:
+        return {each.name: each.metadata[KeySpec] for each in fields(cls)}
 
     @classmethod
     def of(cls, holder: _HasOptions) -> Self:
         """Those of a remote or an end, or the defaults if it was made without any."""
         return holder.options if isinstance(holder.options, cls) else cls()
 
-    def written_as(self, *forms: Form) -> tuple[str, str] | None:
+    def written_as(self, *forms: ValueType) -> tuple[str, str] | None:
         """The first key of one of these forms that has a value, and its text."""
         for name, each in self.declared().items():
             if each.form in forms and (value := getattr(self, name)):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Final, Protocol
 
 from adapters.link.contract import Destination, Source
-from adapters.link.keys import Address, Form, Options
+from adapters.link.keys import Address, Options, ValueType
 from broker.model.message import Message
 from broker.model.settings import DEFAULT_VHOST, Federating, QueueSettings, Rate
 from broker.model.stream_settings import Start
@@ -76,9 +76,9 @@ class End:
 
     @property
     def address(self) -> Address | None:
-        if found := self.options.written_as(Form.ADDRESS, Form.ADDRESS_TEMPLATE, Form.PATH_TEMPLATE):
+        if found := self.options.written_as(ValueType.ADDRESS, ValueType.ADDRESS_TEMPLATE, ValueType.PATH_TEMPLATE):
             name, text = found
-            return Address(text, self.options.declared()[name].form is Form.PATH_TEMPLATE, name)
+            return Address(text, self.options.declared()[name].form is ValueType.PATH_TEMPLATE, name)
         return None
 
     def end_fields(self) -> dict[str, Any]:

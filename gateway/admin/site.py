@@ -13,8 +13,7 @@ from gateway.observe.history import Sampler
 from gateway.observe.metrics.queue_counts import QueueCounts
 from gateway.reload.prune import Leftovers
 from gateway.reload.reloader import Reloader
-from gateway.routes.applied import AppliedRoutes
-from gateway.routes.model import Routes
+from gateway.routes.model import AppliedRoutes, Routes
 
 
 @dataclass(slots=True)

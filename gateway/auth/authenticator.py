@@ -30,8 +30,7 @@ from gateway.auth.pool import CheckPool
 from gateway.auth.stored_users import StoredUsers
 from gateway.auth.throttle import LoginThrottle, origin_of
 from gateway.auth.users import Users, digest
-from gateway.routes.auth_settings import Auth
-from gateway.routes.model import Routes
+from gateway.routes.model import Auth, Routes
 from gateway.routes.password_hashes import PasswordHash
 
 if TYPE_CHECKING:

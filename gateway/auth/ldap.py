@@ -16,7 +16,7 @@ from gateway.auth.errors import NO_GROUP, WRONG_PASSWORD, BadSetting, Rejected, 
 from gateway.auth.identity import LoginMethod, unjudged
 from gateway.auth.pool import CheckPool
 from gateway.auth.tls import client_context, why_unreachable
-from gateway.routes.auth_settings import Directory, LdapAuth
+from gateway.routes.model import Directory, LdapAuth
 
 with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of names that it imports from pyasn1
     import ldap3

@@ -21,7 +21,7 @@ from gateway.auth.identity import Admitted, LoginBasis, LoginMethod, own_site
 from gateway.auth.pool import CheckPool
 from gateway.auth.scopes import ADMIN_SCOPE, MONITOR_TAGS, grants_in, names_rights
 from gateway.auth.tls import client_context, why_unreachable
-from gateway.routes.auth_settings import OAuth2
+from gateway.routes.model import OAuth2
 
 log = logging.getLogger("crossdock.auth")
 

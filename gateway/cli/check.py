@@ -1,7 +1,9 @@
-"""`crossdock check` and `schema`: help with writing a route file."""
+"""`crossdock check`, `schema` and `hash-password`: help with writing a route file."""
 
+import getpass
 import io
 import json
+import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -10,12 +12,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gateway.cli.options import AsJson, SiteFiles
-from gateway.cli.terminal import plain_errors
+from gateway.cli.terminal import CommandError, plain_errors
 from gateway.routes.problems import Diagnostic, Position, printable
 from gateway.routes.units import counted
 
 if TYPE_CHECKING:
-    from gateway.routes.loader import Report
+    from gateway.routes.loader import CheckResult
 
 
 def check(
@@ -45,7 +47,7 @@ def check(
         raise typer.Exit(1)
 
 
-def _with_faults_between(reports: "list[tuple[Path, Report]]") -> "list[tuple[Path, Report]]":
+def _with_faults_between(reports: "list[tuple[Path, CheckResult]]") -> "list[tuple[Path, CheckResult]]":
     import asyncio
 
     from gateway.cli.explain.between_sites import warnings_between
@@ -57,11 +59,11 @@ def _with_faults_between(reports: "list[tuple[Path, Report]]") -> "list[tuple[Pa
     ]
 
 
-def _passes(report: "Report", strict: bool) -> bool:
+def _passes(report: "CheckResult", strict: bool) -> bool:
     return not report.errors and not (strict and report.warnings)
 
 
-def _print(file: Path, report: "Report", strict: bool) -> None:
+def _print(file: Path, report: "CheckResult", strict: bool) -> None:
     for problem in sorted(report.errors + report.warnings):
         print(problem, file=sys.stderr)
     for secret in report.missing:
@@ -74,7 +76,7 @@ def _print(file: Path, report: "Report", strict: bool) -> None:
         print(f"{printable(str(file))}: failed{counts}", file=sys.stderr)
 
 
-def _describe(file: Path, report: "Report", strict: bool) -> dict[str, object]:
+def _describe(file: Path, report: "CheckResult", strict: bool) -> dict[str, object]:
     def located(place: Position) -> dict[str, object]:
         return {"file": place.file, "line": place.line, "column": place.column}
 
@@ -101,3 +103,31 @@ def schema() -> None:
 
     with plain_errors():
         print(json.dumps(route_file_schema(), indent=2), flush=True)
+
+
+def hash_password() -> None:
+    """Print a `password_hash` for the route file.
+
+    It asks for the password, or reads it from standard input. An argument would show in the list of processes.
+    """
+    from gateway.routes.password_hashes import make_hash
+
+    with plain_errors():
+        print(make_hash(_password()))
+
+
+def _password() -> bytes:
+    from gateway.auth.errors import MAX_PASSWORD_BYTES
+
+    if sys.stdin.isatty():
+        typed = getpass.getpass()
+        if typed != getpass.getpass("Again: "):
+            raise CommandError("the two passwords differ")
+        password = typed.encode(errors="surrogateescape")
+    else:
+        password = re.sub(rb"\r?\n\Z", b"", sys.stdin.buffer.read(MAX_PASSWORD_BYTES + 3))
+    if not password:
+        raise CommandError("the password is empty")
+    if b"\n" in password or len(password) > MAX_PASSWORD_BYTES:
+        raise CommandError(f"give one password, on one line of at most {MAX_PASSWORD_BYTES} bytes")
+    return password

@@ -32,7 +32,7 @@ _COMMANDS: Final = {
     "copy-store": "copy_store.copy_store",
     "import": "importing.command.import_",
     "schema": "check.schema",
-    "hash-password": "hash_password.hash_password",
+    "hash-password": "check.hash_password",
     "demo": "demo.command.demo",
 }
 

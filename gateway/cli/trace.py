@@ -32,7 +32,7 @@ def trace(
     if as_json:
         print_json(found)
     else:
-        for line in (*_events(found), "", *_run_file(found), *_reach(found), *_gaps(found["sites"])):
+        for line in (*_events(found), "", *_whereabouts(found), *_reach(found), *_gaps(found["sites"])):
             say(line)
     if not found["found"]:
         raise typer.Exit(1)
@@ -54,7 +54,7 @@ def _events(found: dict[str, Any]) -> list[str]:
     return table(("TIME", "SITE", "EVENT", ""), rows)
 
 
-def _run_file(found: dict[str, Any]) -> list[str]:
+def _whereabouts(found: dict[str, Any]) -> list[str]:
     return [
         f"It is now in queue {queue!r} at {each['site']}." for each in found["sites"] for queue in each["waiting_in"]
     ]

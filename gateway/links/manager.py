@@ -23,7 +23,7 @@ from gateway.links.renames import Renames
 from gateway.links.runner import Link
 from gateway.links.state import LinkStates, Pauses
 from gateway.links.status import LinkStatus
-from gateway.routes.model import Destination, Routes, Shovel, Source
+from gateway.routes.model import Routes, Shovel, ShovelDestination, ShovelSource
 
 _STOP_SECONDS: Final = 2.0
 _BURST_SECONDS: Final = 0.05  # short, since a `rate` protects a line or a slow destination
@@ -178,7 +178,7 @@ class Links:
             self.server.disconnect_all("its `limits.buffer` has changed")
 
     def _backlog_toward(self, remote: str) -> Standing:
-        def is_there(end: Source | Destination) -> bool:
+        def is_there(end: ShovelSource | ShovelDestination) -> bool:
             return end.remote is not None and end.remote.name == remote
 
         toward = [link.status() for link in self._links if is_there(link.shovel.destination)]

@@ -11,7 +11,7 @@ from adapters.link.specs import Remote, SourceSpec
 from broker.model.settings import Federating
 from gateway.links.factory import source_spec
 from gateway.links.status import LinkStatus, State
-from gateway.routes.model import Destination, Direction, Federation, Routes, Shovel, Source, Unroutable
+from gateway.routes.model import Direction, Federation, Routes, Shovel, ShovelDestination, ShovelSource, Unroutable
 
 # Replies keep their own exchange. This one is on every site, and so can lend its name to their flow.
 _REPLY_EXCHANGE: Final = "amq.direct"
@@ -40,15 +40,15 @@ def flows(federation: Federation) -> Iterator[Shovel]:
 
 def _flow(federation: Federation, is_outbound: bool, options: Federating) -> Shovel:
     remote, is_queue, name = federation.remote, federation.queue is not None, federation.remote_name
-    here = Source(None, federation.vhost, federation.queue, federation.exchange)
-    there = Source(remote, remote.urls[0].vhost, name if is_queue else None, None if is_queue else name)
+    here = ShovelSource(None, federation.vhost, federation.queue, federation.exchange)
+    there = ShovelSource(remote, remote.urls[0].vhost, name if is_queue else None, None if is_queue else name)
     source, to = (here, there) if is_outbound else (there, here)
     return Shovel(
         name=federation.name,
         vhost=federation.vhost,
         source=replace(source, patterns=federation.patterns),
         # Unroutable here means that a binding went while the message was on its way.
-        destination=Destination(to.remote, to.vhost, to.queue, to.exchange, unroutable=Unroutable.DROP),
+        destination=ShovelDestination(to.remote, to.vhost, to.queue, to.exchange, unroutable=Unroutable.DROP),
         retry=federation.retry,
         dedup=None if options.only_replies else federation.dedup,
         buffer=federation.buffer,

@@ -18,7 +18,7 @@ from broker.api import Broker
 from broker.model.names import PARKING_SUFFIXES, REPLAY_CLAIMANT, buffer_name, claimant_name, held_name
 from gateway.links.plan import LinkPlan, StoredNames, remotes_of
 from gateway.links.status import StoredCounters
-from gateway.routes.model import Routes, Shovel, Source
+from gateway.routes.model import Routes, Shovel, ShovelSource
 
 _KIND: Final = "link name"
 
@@ -198,7 +198,7 @@ def _can_do_without(flow: Shovel) -> bool:
     return source.remote is not None and kind_of(source.remote).is_site and source.stream is None and not is_reply_flow
 
 
-def _keeps_collecting(kind: RemoteKind, source: Source) -> bool:
+def _keeps_collecting(kind: RemoteKind, source: ShovelSource) -> bool:
     """Another site stops collecting by itself, and says what is left. So does a shared session that goes on."""
     return kind.collects(source) and not kind.is_site and not kind.shares_session
 

@@ -35,9 +35,8 @@ from gateway.reload.declare import declare
 from gateway.reload.prune import Leftovers
 from gateway.reload.reloader import Reloader
 from gateway.routes import loader
-from gateway.routes.applied import AppliedRoutes, RouteFile
 from gateway.routes.inputs import Inputs
-from gateway.routes.model import Protocol, Routes
+from gateway.routes.model import AppliedRoutes, Protocol, RouteFileStatus, Routes
 
 log = logging.getLogger("crossdock")
 
@@ -153,7 +152,7 @@ class Node:
         for server in servers.values():
             parts.callback(server.close)
         connections = Connections(broker)
-        applied, leftovers = AppliedRoutes(routes, RouteFile(options.file, time.time())), Leftovers(broker)
+        applied, leftovers = AppliedRoutes(routes, RouteFileStatus(options.file, time.time())), Leftovers(broker)
         sessions = DashboardSessions(broker, authenticator.review)
         # A reload may open a listener that serves reloads, so listeners build their apps later, from `site` below.
         listeners = Listeners(connections, servers, lambda *given: make_app(site, *given), options.file)

@@ -10,8 +10,7 @@ from msgspec import Struct
 from broker.api import Broker
 from broker.inspect.views import totals
 from gateway.links.manager import Links
-from gateway.routes.applied import AppliedRoutes
-from gateway.routes.model import Serve
+from gateway.routes.model import AppliedRoutes, Serve
 
 SAMPLE_SECONDS: Final = 5
 COARSE_SECONDS: Final = 120

@@ -22,9 +22,8 @@ from gateway.reload.plan import Plan, plan, taken_names
 from gateway.reload.prune import Leftovers
 from gateway.reload.snapshot import Outline, files_named, outline
 from gateway.routes import loader
-from gateway.routes.applied import AppliedRoutes
 from gateway.routes.inputs import Inputs
-from gateway.routes.model import Routes
+from gateway.routes.model import AppliedRoutes, Routes
 from gateway.routes.problems import printable
 from gateway.routes.units import counted
 
@@ -105,7 +104,7 @@ class Reloader:
         self._authenticator.reload()
         return replace(outcome, warnings=outcome.warnings + stale)
 
-    def _read(self) -> tuple[loader.Report, Outline | None]:
+    def _read(self) -> tuple[loader.CheckResult, Outline | None]:
         path = self._applied.file.path
         report = loader.check(path)
         return report, None if report.routes is None else outline(report.routes, path.parent, secrets.token_hex(16))
@@ -115,7 +114,7 @@ class Reloader:
         old = await asyncio.to_thread(outline, routes, self._applied.file.path.parent, new.salt)
         return plan(self._broker, self._links, self._authenticator.stored, self._applied.routes, old, new)
 
-    async def _plan(self, report: loader.Report, new: Outline | None) -> Plan:
+    async def _plan(self, report: loader.CheckResult, new: Outline | None) -> Plan:
         found = Plan([], [], list(map(str, report.errors))) if new is None else await self._compare(new)
         return replace(found, warnings=[*map(str, report.warnings), *found.warnings])
 

@@ -18,7 +18,7 @@ from broker.model.settings import Binding, Overflow, Rate
 from broker.model.stream_settings import Start, StartAt
 from gateway.links.factory import buffer_of, buffer_vhost
 from gateway.links.plan import LinkPlan, remotes_of
-from gateway.routes.model import Partition, Pattern, Routes, Shovel, Source, Template
+from gateway.routes.model import Partition, Pattern, Routes, Shovel, ShovelSource, Template
 from gateway.routes.units import duration
 
 # The model's names that differ from the route file's. An empty one is a level that the file does not have.
@@ -123,7 +123,7 @@ class _Outliner:
         }
         yield from (Part("buffer", name, vhost) for name, vhost in buffers)
 
-    def _with_source(self, part: Part, source: Source) -> Part:
+    def _with_source(self, part: Part, source: ShovelSource) -> Part:
         if source.remote is None:
             return part
         collects = kind_of(source.remote).collects(source)

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Final
 
 from adapters.kinds import kind_of
-from adapters.link.specs import End, Remote, join_address
-from adapters.transport.certificates import ListenerTls
+from adapters.link.specs import End, Remote, RemoteTls, join_address
+from adapters.transport.certificates import ListenerTls, NameField
 from broker.model.identity import Grants
 from broker.model.settings import (
     DEFAULT_VHOST,
@@ -28,9 +28,11 @@ from broker.model.stream_settings import Start, StreamSettings
 from broker.model.topic_syntax import TopicSyntax
 from broker.store.encryption.settings import Encryption
 from broker.store.postgres.settings import Database
-from gateway.routes.auth_settings import Auth
 from gateway.routes.password_hashes import PasswordHash
 from gateway.routes.problems import Diagnostic
+
+# No HMAC: whoever can check such a token can make one, and a public key must never pass for its secret.
+ALGORITHMS: Final = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
 
 DEFAULT_SITE: Final = "local"
 LOOPBACK: Final = "127.0.0.1"
@@ -134,6 +136,82 @@ class User:
 
 
 @dataclass(frozen=True, slots=True)
+class CertificateAuth:
+    name: NameField = NameField.COMMON_NAME
+    otherwise: str | None = None  # for a name that is not under `users`
+
+
+@dataclass(frozen=True, slots=True)
+class Directory:
+    """An LDAP server."""
+
+    host: str
+    port: int
+    is_secure: bool
+
+
+@dataclass(frozen=True, slots=True)
+class LdapAuth:
+    directories: tuple[Directory, ...]
+    starttls: bool
+    tls: RemoteTls
+    timeout: float
+    cache: float
+    user_dn: str | None  # a template; without it the user is searched for
+    user_base: str | None
+    user_attribute: str
+    user_filter: str
+    bind_dn: str | None
+    bind_password: str = field(repr=False)
+    groups: Mapping[str, str]  # by the group's DN
+    group_filter: str
+    otherwise: str | None  # for someone in none of the groups
+
+
+@dataclass(frozen=True, slots=True)
+class OAuth2:
+    issuer: str
+    audience: str
+    audience_claim: str
+    jwks_url: str | None = field(repr=False)
+    key_files: tuple[Path, ...]
+    tls: RemoteTls
+    algorithms: tuple[str, ...]
+    refresh: float
+    user_claim: str
+    scope_claims: tuple[str, ...]
+    scope_prefix: str
+    limits_of: str | None  # gives `rate`, `stamp` and `trust_user_id`, since scopes cannot
+
+    @property
+    def addressing(self) -> tuple[str, str, str]:
+        """What makes a token one for this site. A login ends when this changes."""
+        return self.issuer, self.audience, self.audience_claim
+
+
+@dataclass(frozen=True, slots=True)
+class Auth:
+    """The `auth` section. A user that it names is the entry of `users` that gives the rights."""
+
+    anonymous: str | None = None
+    certificate: CertificateAuth | None = None
+    ldap: LdapAuth | None = None
+    oauth2: OAuth2 | None = None
+
+    def lends_rights_of(self, user: str) -> bool:
+        """To people in the directory, or to the holders of tokens."""
+        by_directory = self.ldap is not None and user in (*self.ldap.groups.values(), self.ldap.otherwise)
+        return by_directory or (self.oauth2 is not None and user == self.oauth2.limits_of)
+
+    def against_certificate(self, user: str, has_password: bool, has_role: bool) -> str:
+        """Why a certificate stands for this user only if the user says so. Empty if nothing speaks against it."""
+        if has_role or has_password:
+            return "has a role" if has_role else "has a password"
+        is_for_certificates = self.certificate is not None and self.certificate.otherwise == user
+        return "lends its rights to other logins" if self.lends_rights_of(user) and not is_for_certificates else ""
+
+
+@dataclass(frozen=True, slots=True)
 class Pattern:
     """A pattern as it is written, and as a binding key."""
 
@@ -173,7 +251,7 @@ class _AtBroker:
 
 
 @dataclass(frozen=True)
-class Source(End, _AtBroker):
+class ShovelSource(End, _AtBroker):
     """A shovel's `from`. An exchange without patterns is copied whole."""
 
     patterns: tuple[Pattern, ...] = ()
@@ -187,7 +265,7 @@ class Source(End, _AtBroker):
 
 
 @dataclass(frozen=True)
-class Destination(End, _AtBroker):
+class ShovelDestination(End, _AtBroker):
     """A shovel's `to`."""
 
     template: Template = field(default_factory=Template)
@@ -206,8 +284,8 @@ class Retry:
 class Shovel:
     name: str  # unique in the site
     vhost: str  # where it is declared
-    source: Source
-    destination: Destination
+    source: ShovelSource
+    destination: ShovelDestination
     retry: Retry = field(default_factory=Retry)
     dedup: DedupSettings | None = field(default_factory=DedupSettings)
     buffer: QueueSettings = field(default_factory=lambda: QueueSettings(keep_all=True))
@@ -282,3 +360,22 @@ class Routes:
     def federation(self) -> dict[str, Federation]:
         """That of every vhost, by name."""
         return {name: link for vhost in self.vhosts.values() for name, link in vhost.federation.items()}
+
+
+@dataclass(slots=True)
+class RouteFileStatus:
+    """The route file of a running site, as its status shows it."""
+
+    path: Path
+    applied_at: float  # seconds since 1970
+    errors: tuple[str, ...] = ()  # why the last reload was refused; the routes from `applied_at` still run
+    applied: int = 0  # reloads since the start, as is the next
+    refused: int = 0
+
+
+@dataclass(slots=True)
+class AppliedRoutes:
+    """The routes in force. A reload replaces `routes`, so a part that outlasts one keeps this and not them."""
+
+    routes: Routes
+    file: RouteFileStatus

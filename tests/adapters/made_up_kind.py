@@ -10,29 +10,29 @@ from dataclasses import dataclass
 from adapters.kinds import KINDS
 from adapters.link.contract import Delivery, DestinationInfo, EndLocation, SourceInfo
 from adapters.link.descriptor import Extra, Fault, Guarantee, RemoteKind, Routing, UrlPath, UrlScheme
-from adapters.link.keys import Choice, Form, Number, Options, key
+from adapters.link.keys import Number, OneOf, Options, ValueType, key
 from broker.model.message import Message
 
 
 @dataclass(frozen=True)
 class LogOptions(Options):
     file: str = key(str, "Where the records go.", "")
-    sasl: str = key(Choice({"plain": "plain", "scram": "scram"}), "How to log in.", "plain")
-    token: str | None = key(Form.NAME, "A secret.", is_secret=True)
+    sasl: str = key(OneOf({"plain": "plain", "scram": "scram"}), "How to log in.", "plain")
+    token: str | None = key(ValueType.NAME, "A secret.", is_secret=True)
 
 
 @dataclass(frozen=True)
 class LogSourceOptions(Options):
-    topic: tuple[str, ...] = key(Form.ADDRESS, "The log's topics.", (), is_list=True)
-    group: str = key(Form.NAME, "The readers that share them.", "crossdock")
+    topic: tuple[str, ...] = key(ValueType.ADDRESS, "The log's topics.", (), is_list=True)
+    group: str = key(ValueType.NAME, "The readers that share them.", "crossdock")
 
 
 @dataclass(frozen=True)
 class LogDestinationOptions(Options):
-    topic: str = key(Form.ADDRESS_TEMPLATE, "The log's topic.", "")
-    record_key: str = key(Form.KEY_TEMPLATE, "The record's key.", "")
+    topic: str = key(ValueType.ADDRESS_TEMPLATE, "The log's topic.", "")
+    record_key: str = key(ValueType.KEY_TEMPLATE, "The record's key.", "")
     copies: int = key(Number(5), "How often a record is stored.", 1)
-    compress: bool = key(Form.SWITCH, "Packs the records.", False)
+    compress: bool = key(ValueType.SWITCH, "Packs the records.", False)
 
 
 class LogKind(RemoteKind):

@@ -11,10 +11,9 @@ import yaml
 
 from broker.store import StoreError
 from gateway.backups import file, stream_format
-from gateway.cli.importing.draft import CannotImport, read_input
+from gateway.cli.importing.draft import CannotImport, finish, read_input
 from gateway.cli.importing.mosquitto.convert import from_mosquitto
 from gateway.cli.importing.rabbitmq.convert import from_rabbitmq
-from gateway.cli.importing.writer import finish
 from gateway.routes import loader
 from tests.fuzz import rig
 from tests.fuzz.engine import Target

@@ -19,8 +19,7 @@ from gateway.node.http_app import make_app
 from gateway.observe.health.monitor import Health
 from gateway.observe.history import Sampler
 from gateway.reload.prune import Leftovers
-from gateway.routes.applied import AppliedRoutes, RouteFile
-from gateway.routes.model import Protocol
+from gateway.routes.model import AppliedRoutes, Protocol, RouteFileStatus
 from tests.fuzz import rig, talks
 from tests.fuzz.engine import Target
 from tests.fuzz.shapes import as_json, counted, document, encode, number, sized
@@ -187,7 +186,7 @@ TARGETS = {name: Target(partial(_Web.visit, _Web()), seeds) for name, seeds in _
 def _for_admin(site):
     """It has no reloader, since a reload would open real ports."""
     broker, links, authenticator = site.broker, site.links, site.authenticator
-    applied, leftovers = AppliedRoutes(site.routes, RouteFile(Path("routes.yaml"), 0)), Leftovers(broker)
+    applied, leftovers = AppliedRoutes(site.routes, RouteFileStatus(Path("routes.yaml"), 0)), Leftovers(broker)
     health = Health(broker, site.store, site.connections, links, applied, leftovers)
     sessions, sampler = DashboardSessions(broker, authenticator.review), Sampler(broker, links, applied)
     return Site(

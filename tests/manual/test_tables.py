@@ -8,7 +8,7 @@ WITHOUT_A_TABLE = {
     "AuthSection",
     "DeadLetterSection",
     "ListenSection",
-    "Patterns",
+    "PatternsSection",
     "RemoteTlsSection",
     "UserRateSection",
 }

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from adapters.link.descriptor import Fault, Guarantee, RemoteKind, Routing, UrlPath, UrlScheme, Written
-from adapters.link.keys import Form, Number, Options, key
+from adapters.link.keys import Number, Options, ValueType, key
 from adapters.link.specs import Remote
 
 _MOST_PARALLEL: Final = 256
@@ -13,12 +13,12 @@ _MOST_PARALLEL: Final = 256
 
 @dataclass(frozen=True)
 class WebhookOptions(Options):
-    headers: Mapping[str, str] = key(Form.HTTP_HEADERS, "HTTP headers of each request.")
+    headers: Mapping[str, str] = key(ValueType.HTTP_HEADERS, "HTTP headers of each request.")
 
 
 @dataclass(frozen=True)
 class WebhookEndOptions(Options):
-    path: str = key(Form.PATH_TEMPLATE, "A [template](route-file.md#templates) that is added to the URL.", "")
+    path: str = key(ValueType.PATH_TEMPLATE, "A [template](route-file.md#templates) that is added to the URL.", "")
     parallel: int = key(
         Number(_MOST_PARALLEL), f"Requests at a time, at most {_MOST_PARALLEL}. More than 1 gives up the order.", 1
     )

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Final
 
 from adapters.link.descriptor import PATTERN_KEYS, Fault, Guarantee, RemoteKind, Routing, UrlPath, UrlScheme, Written
-from adapters.link.keys import Choice, Form, Options, key
+from adapters.link.keys import OneOf, Options, ValueType, key
 from adapters.link.specs import End
 from broker.model.topic_syntax import REST
 
-_QOS: Final = Choice(
+_QOS: Final = OneOf(
     {"0": 0, "1": 1}, {"2": "a link does not use QoS 2; write `1`, which loses nothing, and leave repeats to `dedup`"}
 )
 
@@ -24,7 +24,7 @@ def _version(text: str) -> str:
 @dataclass(frozen=True)
 class MqttOptions(Options):
     version: str | None = key(_version, "The version of MQTT: `5` or `3.1.1`.", otherwise="The newest that works")
-    client_id: str | None = key(Form.NAME, "The name of our session.", otherwise="`crossdock.SITE.REMOTE`")
+    client_id: str | None = key(ValueType.NAME, "The name of our session.", otherwise="`crossdock.SITE.REMOTE`")
 
 
 @dataclass(frozen=True)

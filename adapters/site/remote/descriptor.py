@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from adapters.link.descriptor import RemoteKind, UrlScheme
-from adapters.link.keys import Form, Options, key
+from adapters.link.keys import Options, ValueType, key
 
 
 @dataclass(frozen=True)
 class SiteOptions(Options):
-    headers: Mapping[str, str] = key(Form.HTTP_HEADERS, "HTTP headers of the request that opens the connection.")
+    headers: Mapping[str, str] = key(ValueType.HTTP_HEADERS, "HTTP headers of the request that opens the connection.")
 
 
 class SiteKind(RemoteKind):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from adapters.link.descriptor import Fault, Guarantee, RemoteKind, Routing, UrlScheme, Written
-from adapters.link.keys import Choice, Form, Options, key
+from adapters.link.keys import OneOf, Options, ValueType, key
 from adapters.link.specs import End
 from adapters.stomp.destinations import DestinationType, type_in_name
 
@@ -22,9 +22,11 @@ class StompOptions(Options):
 
 @dataclass(frozen=True)
 class StompEndOptions(Options):
-    destination: str = key(Form.ADDRESS, "What to subscribe to, such as `/queue/orders`.", "", otherwise="Required")
+    destination: str = key(
+        ValueType.ADDRESS, "What to subscribe to, such as `/queue/orders`.", "", otherwise="Required"
+    )
     destination_type: DestinationType | None = key(
-        Choice({each.value: each for each in DestinationType}),
+        OneOf({each.value: each for each in DestinationType}),
         "Whether a [`destination` without a prefix](other-brokers.md#stomp) is a `queue` or a `topic`, "
         "for a broker that cannot tell.",
     )
@@ -38,7 +40,7 @@ class StompEndOptions(Options):
 @dataclass(frozen=True)
 class StompDestinationOptions(StompEndOptions):
     destination: str = key(
-        Form.ADDRESS_TEMPLATE, "Where to send, as a [template](route-file.md#templates).", "", otherwise="Required"
+        ValueType.ADDRESS_TEMPLATE, "Where to send, as a [template](route-file.md#templates).", "", otherwise="Required"
     )
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gateway.auth.identity import is_limited
 from gateway.cli.terminal import CommandError
 from gateway.listeners.run_file import AdminEndpoint, endpoint, look_up
-from gateway.routes.includes import Files
+from gateway.routes.loader import Files
 from gateway.routes.model import Listener, Role, Routes, Serve, User
 from gateway.routes.problems import Findings, Position
 from gateway.routes.resolve.routes import resolve

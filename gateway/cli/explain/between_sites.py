@@ -16,8 +16,7 @@ from gateway.cli.explain.files import SiteFile, read_files
 from gateway.cli.explain.network import Flow, Network, network_of
 from gateway.cli.explain.steps import CannotExplain, PathStep, StepResult, text_of
 from gateway.cli.explain.walk import follow
-from gateway.routes.problems import Diagnostic, printable, quote
-from gateway.routes.typos import one_typo_from
+from gateway.routes.problems import Diagnostic, one_typo_from, printable, quote
 
 _KEYS_TRIED: Final = 16  # for each shovel
 

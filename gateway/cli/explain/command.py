@@ -60,8 +60,8 @@ def explain(
 
     from gateway.cli.explain import report
     from gateway.cli.explain.files import read_files
-    from gateway.cli.explain.question import Question, answer
     from gateway.cli.explain.steps import CannotExplain
+    from gateway.cli.explain.walk import Question, answer
 
     address = _address(topic, subject, key, exchange, queue)
     question = Question(*address, _pairs("--header", headers), site, vhost, user, client, message_id, retain)

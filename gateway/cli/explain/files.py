@@ -7,17 +7,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Final
 
-from adapters.link.keys import Form
+from adapters.link.keys import ValueType
 from adapters.site.remote.descriptor import SiteKind
 from gateway.cli.explain.steps import CannotExplain
-from gateway.routes.includes import Files
+from gateway.routes.loader import Files
 from gateway.routes.model import Routes
 from gateway.routes.problems import Findings, Position, quote
 from gateway.routes.resolve.routes import resolve
 from gateway.routes.schema.addresses import names_resource
 from gateway.routes.schema.sections import RemoteSection, RouteFile, ToSection
 from gateway.routes.yaml.tree import Items, Node, Scalar, Table
-from gateway.routes.yaml.variables import Origin, Piece
+from gateway.routes.yaml.variables import Piece, PieceOrigin
 
 UNKNOWN_WORD: Final = "unknown"
 
@@ -111,21 +111,23 @@ class _Filler:
             )
         pieces: list[Piece] = []
         for index, piece in enumerate(node.pieces):
-            if piece.origin is Origin.UNKNOWN:
+            if piece.origin is PieceOrigin.UNKNOWN:
                 before = "".join(each.text for each in pieces).partition("://")[2]
                 is_login = any("@" in later.text for later in node.pieces[index:])
                 if not is_login and "/" in before.rpartition("@")[2] and not names_resource(node.text):
                     return None  # the vhost
-                piece = Piece("1" if before.endswith(":") else UNKNOWN_WORD, Origin.FILLED)
+                piece = Piece("1" if before.endswith(":") else UNKNOWN_WORD, PieceOrigin.FILLED)
             pieces.append(piece)
         return replace(node, pieces=tuple(pieces))
 
 
 def _is_url_path(key: str) -> bool:
     kinds = ToSection.kinds_by_key().get(key, ())
-    return any(kind.destination_options.declared()[key].form is Form.PATH_TEMPLATE for kind in kinds)
+    return any(kind.destination_options.declared()[key].form is ValueType.PATH_TEMPLATE for kind in kinds)
 
 
 def _filled(node: Scalar, text: str) -> Scalar:
-    stand_in = Piece(text, Origin.FILLED)
-    return replace(node, pieces=tuple(stand_in if piece.origin is Origin.UNKNOWN else piece for piece in node.pieces))
+    stand_in = Piece(text, PieceOrigin.FILLED)
+    return replace(
+        node, pieces=tuple(stand_in if piece.origin is PieceOrigin.UNKNOWN else piece for piece in node.pieces)
+    )

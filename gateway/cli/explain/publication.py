@@ -4,9 +4,10 @@ The router's targets give the branches. The message is then really published, an
 them hold.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from difflib import SequenceMatcher
 from itertools import count, takewhile
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from msgspec.structs import replace
 
@@ -14,12 +15,14 @@ from adapters.link.contract import Delivery
 from broker.inspect import routing, views
 from broker.inspect.views import ExchangeView
 from broker.model.federation import has_passed
+from broker.model.header_match import headers_match
 from broker.model.message import FederationHeader, Message
 from broker.model.names import SITE_BUFFERS
+from broker.model.properties import properties_of
 from broker.model.settings import QUORUM, TOPIC_EXCHANGE, Binding, ExchangeType
-from gateway.cli.explain.misses import MissedBinding, matches, nearest, show_headers
-from gateway.cli.explain.network import Flow, Network
-from gateway.cli.explain.sites import SimulatedSite
+from broker.model.topic_syntax import ONE, REST, swap_separators
+from broker.model.topics import TopicTrie, steps_of, words_of
+from gateway.cli.explain.network import Flow, Network, SimulatedSite
 from gateway.cli.explain.steps import PathStep, StepKind, StepResult, text_of
 from gateway.routes.problems import did_you_mean
 
@@ -32,6 +35,15 @@ class Crossing(NamedTuple):
     step: PathStep
     flow: Flow
     delivery: Delivery
+
+
+class MissedBinding(NamedTuple):
+    """A binding, or a link's pattern, that did not match."""
+
+    owner: str
+    key: bytes = b""
+    is_pattern: bool = True
+    headers: Mapping[str, Any] | None = None
 
 
 class Publication:
@@ -99,13 +111,13 @@ class Publication:
             step.condition = f"a client declares the exchange {exchange.name} at {step.site}"
         elif not targets:
             step.result, step.reason = StepResult.UNROUTED, self._why_not(exchange, flows)
-            if exchange.name and (miss := nearest(self._candidates(exchange, flows), message)):
+            if exchange.name and (miss := _nearest(self._candidates(exchange, flows), message)):
                 step.notes.append(f"nearest: {miss}")
 
     def _pass_by(self, parent: PathStep, flow: Flow) -> None:
         """A link that did not get it, but could have."""
         message, patterns = self._message, flow.shovel.source.patterns
-        if patterns and not any(matches(pattern.binding_key, message.key) for pattern in patterns):
+        if patterns and not any(_matches(pattern.binding_key, message.key) for pattern in patterns):
             return
         step = self._link_step(flow)
         downstream = routing.downstream_verdict(self._broker, self._vhost, flow.buffer, message)
@@ -170,7 +182,7 @@ class Publication:
 
     def _link_step(self, flow: Flow) -> PathStep:
         shovel, key = flow.shovel, self._message.key
-        fitting = (pattern for pattern in shovel.source.patterns if matches(pattern.binding_key, key))
+        fitting = (pattern for pattern in shovel.source.patterns if _matches(pattern.binding_key, key))
         via = next((f"{pattern.syntax.value} {pattern.text}" for pattern in fitting), "")
         kind = StepKind.FEDERATION if shovel.federating else StepKind.SHOVEL
         return PathStep(kind, shovel.name, flow.owner.name, shovel.vhost, key, via, notes=list(flow.doubts))
@@ -201,7 +213,7 @@ class Publication:
         for flow in flows:
             is_pattern = flow.shovel.federating is not None or kind is ExchangeType.TOPIC
             keys = [pattern.binding_key for pattern in flow.shovel.source.patterns]
-            if not (is_pattern and any(matches(key, self._message.key) for key in keys)):
+            if not (is_pattern and any(_matches(key, self._message.key) for key in keys)):
                 owner = f"{'federation' if flow.shovel.federating else 'shovel'} {flow.shovel.name}"
                 yield from (MissedBinding(owner, key, is_pattern) for key in keys)
 
@@ -216,5 +228,57 @@ def _is_known_echo(step: PathStep, flow: Flow) -> bool:
 
 def _show(binding: Binding, exchange: ExchangeView) -> str:
     if exchange.settings.type is ExchangeType.HEADERS:
-        return show_headers(binding.arguments)
+        return _show_headers(binding.arguments)
     return "" if exchange.settings.type is ExchangeType.FANOUT else f"key {text_of(binding.key) or '(empty)'}"
+
+
+def _matches(pattern: bytes, key: bytes) -> bool:
+    trie: TopicTrie[bytes] = TopicTrie()
+    trie.add(pattern, pattern)
+    return bool(trie.match(key))
+
+
+def _show_headers(wanted: Mapping[str, Any]) -> str:
+    pairs = ", ".join(f"{name}={value}" for name, value in wanted.items() if name != "x-match")
+    return f"{wanted.get('x-match', 'all')} of {pairs}" if pairs else "any headers"
+
+
+def _nearest(candidates: Iterable[MissedBinding], message: Message) -> str | None:
+    headers = properties_of(message).headers
+    judged = [
+        _by_key(each, message.key) if each.headers is None else _by_headers(each.owner, each.headers, headers)
+        for each in candidates
+    ]
+    return max(judged, key=lambda pair: pair[0])[1] if judged else None
+
+
+def _by_headers(owner: str, wanted: Mapping[str, Any], headers: dict[str, Any]) -> tuple[float, str]:
+    names = [name for name in wanted if name != "x-match"]
+    wrong = [name for name in names if not headers_match({name: wanted[name]}, headers)]
+    faults = " and ".join(f"{name} is {headers.get(name, 'missing')}" for name in wrong)
+    return len(names) - len(wrong) - len(wrong) / 100, f"{owner} wants {_show_headers(wanted)}, but {faults}"
+
+
+def _by_key(candidate: MissedBinding, key: bytes) -> tuple[float, str]:
+    wanted = candidate.key
+    said = f"{candidate.owner} wants {text_of(wanted) or 'the empty key'}, but"
+    fits = _matches if candidate.is_pattern else bytes.__eq__
+    if fits(wanted.lower(), key.lower()):
+        return 1003, f"{said} the letter case differs"
+    if fits(wanted, swap_separators(key)) or fits(wanted.replace(b"/", b"."), key.replace(b"/", b".")):
+        return 1002, f"{said} the separators differ: a topic has / between its levels, and a key or subject has ."
+    if not candidate.is_pattern and _matches(wanted, key):
+        return 1001, f"{said} a direct exchange has no wildcards"
+    steps, words = steps_of(wanted) if candidate.is_pattern else words_of(wanted), words_of(key)
+    likeness = SequenceMatcher(None, wanted, key[:255]).ratio()
+    agreed = sum(step == word for step, word in zip(steps, words, strict=False))
+    return agreed + 2 * likeness, f"{said} {_difference(steps, words, candidate.is_pattern)}"
+
+
+def _difference(steps: Sequence[bytes], words: Sequence[bytes], is_pattern: bool) -> str:
+    for level, (step, word) in enumerate(zip(steps, words, strict=False), start=1):
+        if is_pattern and step == REST:
+            return f"the key has nothing that fits {text_of(b'.'.join(steps[level:]))} after the #"
+        if step != word and not (is_pattern and step == ONE):
+            return f"level {level} is {text_of(word) or 'empty'}, not {text_of(step) or 'empty'}"
+    return f"the key has too {'many' if len(words) > len(steps) else 'few'} levels"

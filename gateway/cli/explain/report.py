@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Final
 
 from broker.model.settings import DEFAULT_VHOST
-from gateway.cli.explain.question import Explanation
 from gateway.cli.explain.steps import PathStep, StepKind, StepResult, text_of
+from gateway.cli.explain.walk import Explanation
 
 # For a branch and the lines under it, and likewise for the last branch.
 BOX_LINES: Final = ("├─ ", "│  ", "└─ ", "   ")

@@ -56,10 +56,9 @@ def import_(
 
 
 def _convert(file: Path, site: str | None) -> "tuple[str, Draft]":
-    from gateway.cli.importing.draft import CannotImport, read_input
+    from gateway.cli.importing.draft import CannotImport, finish, read_input
     from gateway.cli.importing.mosquitto.convert import from_mosquitto
     from gateway.cli.importing.rabbitmq.convert import from_rabbitmq
-    from gateway.cli.importing.writer import finish
 
     try:
         text = read_input(file)

@@ -22,7 +22,7 @@ from gateway.observe.health.problem import ERROR, Acknowledgements, Problem
 from gateway.observe.health.queue_checks import LinkQueues
 from gateway.observe.health.site_checks import Descriptors
 from gateway.reload.prune import Leftovers
-from gateway.routes.applied import AppliedRoutes
+from gateway.routes.model import AppliedRoutes
 
 _LOOK_SECONDS: Final = 1.0
 _LOOKS_PER_ROUND: Final = 5  # for what costs more

@@ -24,8 +24,7 @@ from gateway.links.peer_status import SiteStatus
 from gateway.links.plan import merged
 from gateway.links.status import LinkStatus
 from gateway.listeners.sockets import certificate_expiry, describe
-from gateway.routes.applied import AppliedRoutes, RouteFile
-from gateway.routes.model import Destination, Direction, Routes, Source
+from gateway.routes.model import AppliedRoutes, Direction, RouteFileStatus, Routes, ShovelDestination, ShovelSource
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,25 +100,25 @@ def link_view(broker: Broker, links: Links, name: str) -> LinkView:
     )
 
 
-def _end(broker: Broker, links: Links, end: Source | Destination) -> EndView:
+def _end(broker: Broker, links: Links, end: ShovelSource | ShovelDestination) -> EndView:
     if (remote := end.remote) is None:
         return EndView(None, "local", "local", None, broker.site, _describe(end))
     peer, kind = links.peer_name(remote.name), kind_of(remote)
     return EndView(remote.name, kind.name, kind.label, remote.urls[0].address, peer or None, _describe(end))
 
 
-def _describe(end: Source | Destination) -> str:
+def _describe(end: ShovelSource | ShovelDestination) -> str:
     """An address that is a URL's path is left out, as it may hold a token."""
     if end.remote is not None and (kind := kind_of(end.remote)).routing is Routing.ADDRESSES:
         address = end.address
         return f"{address.key} {address.text}" if address and not address.is_path else kind.nameless_end
-    if isinstance(end, Destination) and end.partition is not None:
+    if isinstance(end, ShovelDestination) and end.partition is not None:
         return f"partitions by {end.partition.by}"
     if end.stream is not None:
         return f"stream {end.stream}"
     if end.queue is not None:
         return f"queue {end.queue}"
-    if isinstance(end, Source):
+    if isinstance(end, ShovelSource):
         keys = ", ".join(pattern.text for pattern in end.patterns)
     else:
         keys = "" if end.template.text == "{key}" else end.template.text
@@ -189,7 +188,7 @@ class Overview:
     store: dict[str, Any]
     totals: SiteTotals
     drops: dict[str, int]
-    route_file: RouteFile
+    route_file: RouteFileStatus
     streams: list[StreamView]
     dead_letters: list[Holding]
     certificates: list[Certificate]

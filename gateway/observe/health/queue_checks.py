@@ -17,7 +17,7 @@ from gateway.observe.health.link_checks import SEE_PARKED, STRANDED
 from gateway.observe.health.overview import Overview, dedup_windows
 from gateway.observe.health.problem import ERROR, WARNING, Problem, Severity, Subject
 from gateway.reload.prune import Leftover
-from gateway.routes.typos import one_typo_from, stubs_of
+from gateway.routes.problems import one_typo_from, stubs_of
 from gateway.routes.units import counted, size, span
 
 _IN_PASSING_MS: Final = 1000  # dead letters wait that long for a small queue that is being read

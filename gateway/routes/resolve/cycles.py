@@ -14,7 +14,7 @@ from typing import NamedTuple
 from broker.model.settings import BUILT_IN_EXCHANGES, ExchangeType
 from broker.model.topic_syntax import LITERAL, ONE, REST
 from broker.model.topics import overlap
-from gateway.routes.model import Destination, Shovel, Source, VhostRoutes
+from gateway.routes.model import Shovel, ShovelDestination, ShovelSource, VhostRoutes
 from gateway.routes.template import KeyRenderer
 
 _Words = tuple[bytes, ...]  # a pattern
@@ -92,7 +92,7 @@ class _Graph:
                     waiting.append(target)
 
 
-def _node(end: Source | Destination) -> _Node:
+def _node(end: ShovelSource | ShovelDestination) -> _Node:
     remote = end.remote.urls[0].address if end.remote else None
     if end.exchange is not None:
         return _Node(remote, end.vhost, False, end.exchange)
@@ -103,7 +103,7 @@ def _words(key: bytes) -> _Words:
     return tuple(key.split(b"."))
 
 
-def _keys_taken(source: Source) -> list[bytes]:
+def _keys_taken(source: ShovelSource) -> list[bytes]:
     return [pattern.binding_key for pattern in source.patterns] or [REST]
 
 

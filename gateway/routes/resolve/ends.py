@@ -6,10 +6,10 @@ from typing import Final, NamedTuple
 
 from adapters.kinds import KINDS, kind_of
 from adapters.link.descriptor import PATTERN_KEYS, TARGET_KEYS, RemoteKind, Routing
-from adapters.link.keys import Form, Options
+from adapters.link.keys import Options, ValueType
 from adapters.link.specs import End, Remote
 from broker.model.settings import BUILT_IN_EXCHANGES, TOPIC_EXCHANGE, ExchangeType
-from gateway.routes.model import Destination, Source, Template, Unroutable
+from gateway.routes.model import ShovelDestination, ShovelSource, Template, Unroutable
 from gateway.routes.problems import BadValue, Position, one_of
 from gateway.routes.resolve.names import Names
 from gateway.routes.resolve.topology import check_not_reserved, check_one_syntax, check_stream_name, resolve_patterns
@@ -50,7 +50,7 @@ class EndResolver:
         self._names = names
         self._findings = names.findings
 
-    def source(self, written: FromSection, home: str) -> Source | None:
+    def source(self, written: FromSection, home: str) -> ShovelSource | None:
         location = self._locate(written, written.remote, home)
         kind = self._kind(written, written.remote)
         if kind and kind.why_no_source:
@@ -76,11 +76,11 @@ class EndResolver:
             return None
         if not location or not target or (not patterns and not end.lacks(*PATTERN_KEYS)):
             return None
-        return Source(*location, **target.end_fields(), patterns=tuple(patterns), start=end.start)
+        return ShovelSource(*location, **target.end_fields(), patterns=tuple(patterns), start=end.start)
 
     def destination(
         self, written: ToSection, remote: Scalar | None, home: str, source: FromSection | None
-    ) -> Destination | None:
+    ) -> ShovelDestination | None:
         """At one of its remotes."""
         location = self._locate(written, remote, home)
         kind = self._kind(written, remote)
@@ -91,13 +91,13 @@ class EndResolver:
         target = self._target(end, kind, options)
         check_one_syntax(end, self._findings)
         templates = {end.template.syntax.value: end.template} if end.template else {}  # by key
-        if own := options.written_as(Form.KEY_TEMPLATE):
+        if own := options.written_as(ValueType.KEY_TEMPLATE):
             templates[own[0]] = Template(own[1])
         template = next(iter(templates.values()), None)
         for key, each in templates.items():
             if kind and (fault := kind.key_fault(shape_of(each))):
                 self._findings.error(written.place_of(key), fault)
-        if own := options.written_as(Form.ADDRESS_TEMPLATE, Form.PATH_TEMPLATE):
+        if own := options.written_as(ValueType.ADDRESS_TEMPLATE, ValueType.PATH_TEMPLATE):
             templates[own[0]] = Template(own[1])
         fit = [source and self._can_fill(each, written.place_of(key), source) for key, each in templates.items()]
         if kind and target and not written.report(kind.check_destination(target, written), self._findings):
@@ -105,7 +105,7 @@ class EndResolver:
         if not location or not target or not all(fit) or (not template and not end.lacks(*PATTERN_KEYS)):
             return None
         nobody_listens = target.exchange == TOPIC_EXCHANGE and target.stream is None
-        return Destination(
+        return ShovelDestination(
             *location,
             **target.end_fields(),
             template=template or Template(),

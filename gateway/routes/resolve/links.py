@@ -1,18 +1,207 @@
-"""What shovels and federation have in common: the rules for a name, `was`, and their shared settings."""
+"""Resolves shovels and federation."""
 
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Final
 
+from adapters.kinds import KINDS, kind_of
+from adapters.link.descriptor import PATTERN_KEYS, Routing
+from adapters.link.specs import Remote
 from broker.model.names import PARKED_SUFFIX, RESERVED, buffer_name
-from broker.model.settings import DedupSettings, QueueSettings
-from gateway.routes.model import MAX_NAME_BYTES, Retry
-from gateway.routes.problems import Findings, Position, quote
-from gateway.routes.resolve.names import Names
-from gateway.routes.resolve.topology import resolve_dedup
-from gateway.routes.schema.sections import BufferSection, LinkSection, RetrySection
+from broker.model.settings import TOPIC_EXCHANGE, DedupSettings, ExchangeType, QueueSettings
+from gateway.routes.model import (
+    MAX_NAME_BYTES,
+    Federation,
+    Partition,
+    Retry,
+    Share,
+    Shovel,
+    ShovelDestination,
+    ShovelSource,
+    Template,
+)
+from gateway.routes.problems import BadValue, Findings, Position, one_of, quote
+from gateway.routes.resolve.ends import EndResolver
+from gateway.routes.resolve.names import DeclaredVhost, Names, link_names, share_name
+from gateway.routes.resolve.topology import check_not_reserved, resolve_dedup, resolve_patterns
+from gateway.routes.schema.sections import (
+    BufferSection,
+    FederationSection,
+    FromSection,
+    LinkSection,
+    RetrySection,
+    ShovelSection,
+    ToSection,
+)
+from gateway.routes.template import KeyRenderer
 from gateway.routes.yaml.tree import Scalar
 
+_FOR_AN_EXCHANGE: Final = ("remote_exchange", "max_hops", "buffer")
 
-def check_link_name(name: str, place: Position, pulling_site: str | None, names: Names) -> None:
+
+class ShovelResolver:
+    def __init__(self, site: str, remotes: Mapping[str, Remote], names: Names) -> None:
+        self._site = site
+        self._ends = EndResolver(remotes, names)
+        self._names = names
+        self._findings = names.findings
+
+    def resolve(self, name: Scalar, section: ShovelSection, vhost: str) -> list[Shovel]:
+        """Several if it is partitioned, and none if an end is unusable, for a reason that is reported."""
+        for end in filter(section.lacks, ("from", "to")):
+            self._findings.error(name.place, f"the shovel {name.shown} needs `{end}`")
+        is_pulled = section.from_ is not None and section.from_.has("remote")
+        _check_link_name(name.text, name.place, self._site if is_pulled else None, self._names)
+        source = self._ends.source(section.from_, vhost) if section.from_ else None
+        to = section.to
+        found = [self._ends.destination(to, each, vhost, section.from_) for each in to.remote or (None,)] if to else []
+        destinations = [destination for destination in found if destination is not None]
+        by = self._partition_by(name, section.from_, to) if to else None
+        settings = _link_settings(section, self._findings)
+        if section.buffer and source and not by and (reason := _why_no_buffer(source)):
+            self._findings.warn(section.place_of("buffer"), f"`buffer` has no effect, since {reason}")
+        if not source or not found or None in found:
+            return []
+        destination = destinations[0]
+        places = [(end.remote, end.vhost, end.stream) for end in (source, destination)]
+        if source.stream is not None and source.exchange is None and places[0] == places[1]:
+            self._findings.error(name.place, f"the shovel {name.shown} would copy a stream into itself")
+        headers = {header.text: value.text for header, value in section.headers.items()}
+        whole = Shovel(name.text, vhost, source, destination, headers=headers, **settings)
+        return [whole] if by is None else list(_partitioned(whole, by, destinations))
+
+    def _partition_by(self, name: Scalar, source: FromSection | None, to: ToSection) -> str | None:
+        error, by = self._findings.error, to.partition_by
+        if len(to.remote) > 1 and to.lacks("partition_by"):
+            cause = "several remotes need `partition_by`; to send everything to each, write a shovel for each"
+            error(to.place_of("remote"), cause)
+        elif to.has("partition_by") and to.lacks("remote"):
+            error(to.place_of("partition_by"), "`partition_by` needs `remote` to list the places to spread over")
+        if by is None:
+            return None
+        listed: set[str] = set()
+        for remote in to.remote:
+            if remote.text in listed:
+                error(remote.place, f"the remote {remote.shown} is listed twice")
+            listed.add(remote.text)
+            _check_link_name(share_name(name.text, remote.text), name.place, None, self._names)
+        if by.startswith("{") and source and (source.patterns or source.lacks(*PATTERN_KEYS)):
+            try:
+                KeyRenderer(Template(by), [written.pattern for written in source.patterns])
+            except BadValue as fault:
+                error(to.place_of("partition_by"), str(fault))
+        return by
+
+
+def _partitioned(whole: Shovel, by: str, destinations: Sequence[ShovelDestination]) -> Iterator[Shovel]:
+    """One link that sorts messages into buffers, and one from each buffer to its remote.
+
+    Dedup, headers and the rate are the sorting link's, so they hold for the shovel as a whole.
+    """
+    ends = {to.remote.name: to for to in destinations if to.remote is not None}
+    buffers = {remote: buffer_name("", share_name(whole.name, remote)) for remote in sorted(ends)}
+    yield replace(whole, destination=ShovelDestination(vhost=whole.vhost, partition=Partition(by, buffers)))
+    share = Share(whole.name, whole.source.exchange is not None or whole.source.stream is not None)
+    for remote, to in ends.items():
+        source = ShovelSource(vhost=whole.vhost, queue=buffers[remote], patterns=whole.source.patterns, share=share)
+        name = share_name(whole.name, remote)
+        yield replace(whole, name=name, source=source, destination=to, dedup=None, headers={}, rate=None)
+
+
+def _why_no_buffer(source: ShovelSource) -> str | None:
+    if source.is_spooled:
+        return None
+    if source.queue is not None:
+        return "a shovel from a queue needs none; set limits on the queue"
+    if source.stream is not None and source.remote is None:
+        return "a shovel from a stream needs none; set the stream's retention"
+    if source.remote and (source.stream or kind_of(source.remote).routing is not Routing.EXCHANGES):
+        return "the messages wait at the remote; set limits there"
+    return None
+
+
+def resolve_federation(site: str, remotes: Mapping[str, Remote], names: Names) -> Iterator[Federation]:
+    """Leaves out what is unusable, for a reason that is reported."""
+    findings = names.findings
+    for name, section, vhost in names.federation:
+        links = link_names(name, section)
+        for link in links.values():
+            _check_link_name(link, name.place, site, names)
+        usable = _remotes(name, section, remotes, names)
+        queue = _queue(section, names.vhosts[vhost], names) if section.has("queue") else None
+        exchange = None if section.has("queue") else _exchange(name, section, names.vhosts[vhost], names)
+        patterns = () if section.has("queue") else tuple(resolve_patterns(section, ExchangeType.TOPIC, findings))
+        settings = _link_settings(section, findings)
+        if not (own_name := queue or exchange):
+            continue
+        other_name = section.remote_queue or section.remote_exchange
+        for remote in usable:
+            yield Federation(
+                name=links[remote.name],
+                vhost=vhost,
+                remote=remote,
+                direction=section.direction,
+                exchange=exchange,
+                queue=queue,
+                remote_name=other_name.text if other_name else own_name,
+                patterns=patterns,
+                max_hops=section.max_hops,
+                **settings,
+            )
+
+
+def _remotes(name: Scalar, section: FederationSection, remotes: Mapping[str, Remote], names: Names) -> list[Remote]:
+    if section.lacks("remote"):
+        names.findings.error(name.place, f"the federation {name.shown} needs a `remote`")
+    usable: dict[str, Remote] = {}
+    for written in section.remote:
+        names.check_remote(written)
+        if (remote := remotes.get(written.text)) is None:
+            continue
+        if not kind_of(remote).can_federate:
+            able = one_of(kind.name for kind in KINDS if kind.can_federate)
+            cause = f"federation needs a {able} remote; reach {written.shown} with a shovel"
+            names.findings.error(written.place, cause)
+        elif remote.name in usable:
+            names.findings.error(written.place, f"the remote {written.shown} is listed twice")
+        else:
+            usable[remote.name] = remote
+    return list(usable.values())
+
+
+def _queue(section: FederationSection, vhost: DeclaredVhost, names: Names) -> str | None:
+    findings = names.findings
+    for key in filter(section.has, ("exchange", *PATTERN_KEYS)):
+        findings.error(section.place_of(key), f"`{key}` cannot stand beside `queue`; give one of them")
+    for key in filter(section.has, _FOR_AN_EXCHANGE):
+        advice = "write `remote_queue`" if key == "remote_exchange" else "leave it out"
+        findings.error(section.place_of(key), f"`{key}` is only for a federated exchange; {advice}")
+    if section.remote_queue:
+        check_not_reserved(section.remote_queue, findings)
+    if (queue := section.queue) is None:
+        return None
+    check_not_reserved(queue, findings)
+    names.check_not_a_buffer(queue)
+    if queue.text in vhost.queues and vhost.queues[queue.text][1].single_consumer:
+        cause = f"the queue {queue.shown} has `single_consumer`, which cannot hold across sites; use a shovel"
+        findings.error(queue.place, cause)
+    return queue.text
+
+
+def _exchange(name: Scalar, section: FederationSection, vhost: DeclaredVhost, names: Names) -> str | None:
+    if section.lacks("exchange", "queue", *PATTERN_KEYS):
+        cause = f"the federation {name.shown} needs a `queue`, an `exchange`, or a `key`, `topic` or `subject`"
+        names.findings.error(name.place, cause)
+    elif section.has("remote_queue"):
+        cause = "`remote_queue` is only for a federated queue; write `remote_exchange`"
+        names.findings.error(section.place_of("remote_queue"), cause)
+    if section.exchange:
+        names.check_link_exchange(section.exchange, vhost, "federation")
+        return section.exchange.text
+    return TOPIC_EXCHANGE if not section.has("exchange") and any(map(section.has, PATTERN_KEYS)) else None
+
+
+def _check_link_name(name: str, place: Position, pulling_site: str | None, names: Names) -> None:
     """`pulling_site` is this site's name, if the link may have a buffer at a remote."""
     if f"{name}.".startswith(RESERVED):
         names.findings.error(place, f"this link's queues would start with `{RESERVED}`, which is reserved")
@@ -26,7 +215,7 @@ def check_link_name(name: str, place: Position, pulling_site: str | None, names:
             names.check_not_a_buffer(declared[0])
 
 
-def link_settings(section: LinkSection, findings: Findings) -> dict[str, Any]:
+def _link_settings(section: LinkSection, findings: Findings) -> dict[str, Any]:
     """The fields that a `Shovel` and a `Federation` both have."""
     return {
         "retry": _retry(section.retry, findings),

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from broker.model.names import RESERVED
 from broker.model.settings import BUILT_IN_EXCHANGES, DEFAULT_VHOST, ExchangeType
-from gateway.routes.problems import Findings, Position, quote
+from gateway.routes.problems import Findings, Position, one_typo_from, quote
 from gateway.routes.schema.sections import (
     ExchangeSection,
     FederationSection,
@@ -16,7 +16,6 @@ from gateway.routes.schema.sections import (
     StreamSection,
     VhostSection,
 )
-from gateway.routes.typos import one_typo_from
 from gateway.routes.yaml.tree import Scalar, describe_earlier
 
 T = TypeVar("T")

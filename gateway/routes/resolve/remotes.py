@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from adapters.link.descriptor import RemoteKind
-from adapters.link.keys import Form
+from adapters.link.keys import ValueType
 from adapters.link.specs import Remote, RemoteTls, RemoteUrl
 from gateway.routes.problems import Findings, MissingSecret, one_of
 from gateway.routes.schema.auth import RemoteTlsSection
@@ -42,7 +42,7 @@ def _refuse_keys_of_others(kind: RemoteKind, section: RemoteSection, findings: F
     for key, kinds in section.kinds_by_key().items():
         if section.has(key) and kind not in kinds:
             cause = f"`{key}` is only for a remote of the kind {one_of(each.name for each in kinds)}"
-            is_headers = kinds[0].remote_options.declared()[key].form is Form.HTTP_HEADERS
+            is_headers = kinds[0].remote_options.declared()[key].form is ValueType.HTTP_HEADERS
             advice = "to set headers on messages, move it to the shovel" if is_headers else "leave it out"
             findings.error(section.place_of(key), f"{cause}; {advice}")
 

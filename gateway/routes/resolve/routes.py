@@ -11,16 +11,13 @@ from broker.store.encryption.settings import Encryption
 from broker.store.postgres.settings import Database, PostgresServer, schema_of
 from gateway.routes.model import DEFAULT_SITE, Federation, Routes, Shovel, VhostRoutes
 from gateway.routes.problems import Findings, Position, quote
-from gateway.routes.resolve.auth import AuthResolver
+from gateway.routes.resolve.auth import AuthResolver, resolve_user
 from gateway.routes.resolve.cycles import find_cycles
-from gateway.routes.resolve.federation import resolve_federation
-from gateway.routes.resolve.links import former_names
+from gateway.routes.resolve.links import ShovelResolver, former_names, resolve_federation
 from gateway.routes.resolve.listeners import resolve_listeners
 from gateway.routes.resolve.names import Names
 from gateway.routes.resolve.remotes import resolve_remote
-from gateway.routes.resolve.shovels import ShovelResolver
 from gateway.routes.resolve.topology import resolve_topology
-from gateway.routes.resolve.users import resolve_user
 from gateway.routes.schema.sections import RouteFile
 from gateway.routes.schema.store import StoreSection
 from gateway.routes.yaml.variables import beside

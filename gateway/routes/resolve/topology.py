@@ -20,15 +20,15 @@ from gateway.routes.model import Pattern, VhostRoutes
 from gateway.routes.problems import Findings
 from gateway.routes.resolve.names import DeclaredVhost, Names
 from gateway.routes.schema.fields import Section
-from gateway.routes.schema.patterns import WrittenPattern, has_wildcard_within_level
 from gateway.routes.schema.sections import (
     BindSection,
     DedupSection,
     ExchangeSection,
     QueueSection,
-    Selection,
+    SelectionSection,
     StreamSection,
 )
+from gateway.routes.schema.values import WrittenPattern, has_wildcard_within_level
 from gateway.routes.yaml.tree import Scalar, describe_earlier
 
 
@@ -78,7 +78,9 @@ def check_one_syntax(section: Section, findings: Findings) -> None:
         findings.error(section.place_of(extra), "give only one of `key`, `topic` and `subject`")
 
 
-def resolve_patterns(selection: Selection, exchange_type: ExchangeType | None, findings: Findings) -> list[Pattern]:
+def resolve_patterns(
+    selection: SelectionSection, exchange_type: ExchangeType | None, findings: Findings
+) -> list[Pattern]:
     """`exchange_type` is None where the file does not tell."""
     check_one_syntax(selection, findings)
     if selection.exchange and not selection.exchange.text:

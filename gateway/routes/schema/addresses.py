@@ -17,7 +17,7 @@ from gateway.routes.model import LOOPBACK, MAX_NAME_BYTES
 from gateway.routes.problems import BadValue, Position, did_you_mean, one_of
 from gateway.routes.template import URL_CHARACTERS
 from gateway.routes.yaml.tree import Scalar
-from gateway.routes.yaml.variables import Origin
+from gateway.routes.yaml.variables import PieceOrigin
 
 _WEB_PORTS: Final = {"http": 80, "https": 443}
 SCHEME: Final = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
@@ -156,7 +156,7 @@ def _split_target(text: str) -> tuple[str, str]:
 
 def protect_login(value: Scalar) -> str:
     """The URL, with whatever was filled into its user or password escaped so that it stays as it is."""
-    typed = [(n, piece.text) for n, piece in enumerate(value.pieces) if piece.origin is Origin.TYPED]
+    typed = [(n, piece.text) for n, piece in enumerate(value.pieces) if piece.origin is PieceOrigin.TYPED]
     typed_ats = [n for n, text in typed if "@" in text]
     if names_resource(value.text):
         authority = re.split(r"[/?#]", "".join(text for _, text in typed).partition("://")[2])[0]
@@ -165,12 +165,12 @@ def protect_login(value: Scalar) -> str:
     text = ""
     for index, piece in enumerate(value.pieces):
         in_login = index < login_ends and "://" in text
-        if piece.origin is Origin.UNKNOWN and not in_login:
+        if piece.origin is PieceOrigin.UNKNOWN and not in_login:
             raise NotKnown
-        if piece.origin is Origin.TYPED or not in_login:
+        if piece.origin is PieceOrigin.TYPED or not in_login:
             text += piece.text
         else:
-            literal = _STAND_IN if piece.origin is Origin.UNKNOWN else piece.text
+            literal = _STAND_IN if piece.origin is PieceOrigin.UNKNOWN else piece.text
             text += "".join(f"%{byte:02X}" for byte in literal.encode())
     return text
 

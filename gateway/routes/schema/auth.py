@@ -7,8 +7,7 @@ from typing import Annotated, Final
 from urllib.parse import urlsplit
 
 from adapters.transport.certificates import NameField, VerifyClient
-from gateway.routes.auth_settings import ALGORITHMS, Directory
-from gateway.routes.model import is_loopback
+from gateway.routes.model import ALGORITHMS, Directory, is_loopback
 from gateway.routes.password_hashes import PasswordHash, read_hash
 from gateway.routes.problems import BadValue
 from gateway.routes.schema import values

@@ -12,22 +12,22 @@ from pydantic import create_model
 
 from adapters.kinds import KINDS
 from adapters.link.descriptor import Fault, RemoteKind
-from adapters.link.keys import Choice, Form, Key, Number, Options, Parser
+from adapters.link.keys import KeySpec, Number, OneOf, Options, Parser, ValueType
 from broker.model.topic_syntax import TopicSyntax
 from gateway.routes.problems import BadValue, Findings, Position
 from gateway.routes.schema import values
 from gateway.routes.schema.fields import Headers, Many, Parsed, Section, Switch, describe
-from gateway.routes.schema.patterns import address_template, template_in
+from gateway.routes.schema.values import address_template, template_in
 from gateway.routes.yaml.tree import Scalar, Table
 
 _HEADER_NAME: Final = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _OWN_HEADERS: Final = ("connection", "content-length", "expect", "idempotency-key", "transfer-encoding", "upgrade")
-_TEXT_PARSERS: Final[Mapping[Form, values.Parser[str]]] = {
-    Form.NAME: lambda value: values.name(value).text,
-    Form.ADDRESS: lambda value: values.printable_text(value).text,
-    Form.ADDRESS_TEMPLATE: address_template(is_path=False),
-    Form.PATH_TEMPLATE: address_template(is_path=True),
-    Form.KEY_TEMPLATE: lambda value: template_in(TopicSyntax.KEY)(value).text,
+_TEXT_PARSERS: Final[Mapping[ValueType, values.Parser[str]]] = {
+    ValueType.NAME: lambda value: values.name(value).text,
+    ValueType.ADDRESS: lambda value: values.printable_text(value).text,
+    ValueType.ADDRESS_TEMPLATE: address_template(is_path=False),
+    ValueType.PATH_TEMPLATE: address_template(is_path=True),
+    ValueType.KEY_TEMPLATE: lambda value: template_in(TopicSyntax.KEY)(value).text,
 }
 _sections: Final[dict[type[Options], type[Section]]] = {}  # made at first use
 
@@ -100,18 +100,18 @@ def section_of(options: type[Options]) -> type[Section]:
     return _sections[options]
 
 
-def _annotation(declared: Key) -> object:
+def _annotation(declared: KeySpec) -> object:
     single: Any
     match declared.form:
-        case Form.HTTP_HEADERS:
+        case ValueType.HTTP_HEADERS:
             return Headers
-        case Form.SWITCH:
+        case ValueType.SWITCH:
             single = Switch
-        case Form() as form:
+        case ValueType() as form:
             single = Annotated[str, Parsed(_TEXT_PARSERS[form])]
         case Number(most):
             single = Annotated[int, Parsed(values.whole_number(most=most))]
-        case Choice(words, advice):
+        case OneOf(words, advice):
             single = Annotated[object, Parsed(values.choice(words, advice))]
         case parser:
             single = Annotated[object, Parsed(_reading(parser))]

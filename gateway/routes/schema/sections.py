@@ -49,8 +49,8 @@ from gateway.routes.schema.fields import (
     member,
 )
 from gateway.routes.schema.kind_keys import KindSection
-from gateway.routes.schema.patterns import WrittenPattern, pattern_in, template_in
 from gateway.routes.schema.store import StoreSection
+from gateway.routes.schema.values import WrittenPattern, pattern_in, template_in
 from gateway.routes.yaml.tree import Items, Scalar
 
 _DEDUP = DedupSettings()
@@ -122,7 +122,7 @@ class ListenSection(Section):
     stream: Many[ListenerSection] = _listeners(Protocol.STREAM, "RabbitMQ's stream protocol, which is off unless named")
 
 
-class Patterns(Section):
+class PatternsSection(Section):
     """What a user may publish or subscribe to."""
 
     key: AnyNumberOf[_KeyPattern] = describe(_KEYS, [])
@@ -177,11 +177,11 @@ class UserSection(Section):
     read_: AnyNumberOf[ExchangeName] = describe(
         "Globs for the exchanges, queues and streams that it may subscribe to and consume from.", [], alias="read"
     )
-    publish: Patterns | None = describe(
+    publish: PatternsSection | None = describe(
         "[Patterns](route-file.md#patterns) of the topics that it may publish to. They may hold `{user}` and "
         "`{client}`."
     )
-    subscribe: Patterns | None = describe(
+    subscribe: PatternsSection | None = describe(
         "Patterns of the topics that it may subscribe to. They may hold `{user}` and `{client}`."
     )
     rate: UserRateSection | None = describe(
@@ -266,7 +266,7 @@ class DedupSection(Section):
         return "enabled" if isinstance(node, Scalar) and node.text.strip().lower() in values.SWITCH else "window"
 
 
-class Selection(Section):
+class SelectionSection(Section):
     """Some of an exchange's messages."""
 
     exchange: ExchangeName | None = describe(
@@ -281,7 +281,7 @@ class Selection(Section):
         return [*self.key, *self.topic, *self.subject]
 
 
-class BindSection(Selection):
+class BindSection(SelectionSection):
     key: Many[_BindingKey] = describe(_KEYS, [], otherwise="`#` on a topic exchange, the empty key on a direct one")
     headers: Headers = describe("For a headers exchange: names, and the text that each must hold.", {})
     match: Annotated[str, choice({"all": "all", "any": "any"})] = describe(
@@ -367,7 +367,7 @@ class StreamSection(Section):
     dedup: DedupSection | None = describe(_DROPS_REPEATS, otherwise="Off")
 
 
-class FromSection(Selection, KindSection):
+class FromSection(SelectionSection, KindSection):
     role = "from"
 
     remote: Name | None = describe("A name under `remotes`.", otherwise="This site")
@@ -472,7 +472,7 @@ class ShovelSection(LinkSection):
     headers: Headers = describe("Headers to set on each message.", {})
 
 
-class FederationSection(LinkSection, Selection):
+class FederationSection(LinkSection, SelectionSection):
     required = ("remote",)
     advice = dict.fromkeys(
         ("from", "to"), "that is for a shovel; write `remote`, `direction`, and `exchange` or `queue`"

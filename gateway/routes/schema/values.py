@@ -1,6 +1,7 @@
-"""Durations, sizes, numbers and choices from their text. Each parser raises `BadValue` for what it cannot use.
+"""Durations, sizes, numbers, choices, patterns and templates from their text.
 
-A parser may have a shape, which says in JSON Schema what its text looks like. That may allow more, but never less.
+Each parser raises `BadValue` for what it cannot use. A parser may have a shape, which says in JSON Schema what its text
+looks like. That may allow more, but never less.
 """
 
 import re
@@ -10,11 +11,14 @@ from datetime import datetime
 from fractions import Fraction
 from typing import Any, Final, Generic, TypeVar
 
+from adapters.link.keys import Address
 from broker.model.settings import Rate
 from broker.model.stream_settings import Start, StartAt
+from broker.model.topic_syntax import TopicSyntax, to_key_pattern, wildcards
 from gateway.routes import units
-from gateway.routes.model import MAX_NAME_BYTES
-from gateway.routes.problems import BadValue, did_you_mean, one_of
+from gateway.routes.model import MAX_NAME_BYTES, Pattern, Template
+from gateway.routes.problems import BadValue, did_you_mean, one_of, quote
+from gateway.routes.template import check_address, check_template
 from gateway.routes.yaml.tree import Scalar
 
 T = TypeVar("T")
@@ -35,6 +39,8 @@ _BYTES: Final = {"": 1, "b": 1} | {
     for suffix, base in (("b", 1000), ("ib", 1024))
 }
 _LARGEST: Final = 1 << 53  # exact in JSON and in the store
+_ONE_LEVEL: Final = ("*", "+")
+_THE_REST: Final = ("#", ">")
 
 SWITCH: Final = {"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
 
@@ -243,3 +249,83 @@ def partition_by(value: Scalar) -> str:
         raise BadValue(f"expected {_PARTITION_EXPECTED}, not {value.shown}")
     kind, colon, header = text.partition(":")
     return kind.lower() + colon + header
+
+
+@dataclass(frozen=True, slots=True)
+class WrittenPattern:
+    """A pattern, with the value in the file that gives it."""
+
+    value: Scalar
+    pattern: Pattern
+
+
+def _grammar(syntax: TopicSyntax) -> tuple[str, str, str]:
+    """The separator, and the wildcards for one level and for the rest."""
+    one, rest = wildcards(syntax)
+    return "/" if syntax is TopicSyntax.TOPIC else ".", one.decode(), rest.decode()
+
+
+def _fault(text: str, syntax: TopicSyntax) -> str | None:
+    separator, one, rest = _grammar(syntax)
+    levels = text.split(separator)
+    if any(level not in (one, rest) and {*_ONE_LEVEL, *_THE_REST} & {*re.split("[./]", level)} for level in levels):
+        return f"has a wildcard in another spelling (a {syntax.value} uses `{separator}`, `{one}` and `{rest}`)"
+    if syntax is not TopicSyntax.KEY and rest in levels[:-1]:
+        return f"has `{rest}` before its last level, which only a `key` allows, as `#`"
+    if syntax is TopicSyntax.TOPIC and any(len(level) > 1 and re.search("[+#]", level) for level in levels):
+        return "has a wildcard that is not a whole level"
+    if syntax is TopicSyntax.SUBJECT and ("" in levels or " " in text):
+        return "has a space or an empty level"
+    return None
+
+
+def _offers(text: str, syntax: TopicSyntax) -> str:
+    """The pattern rewritten in this syntax, and the syntax in which it is right as it stands."""
+    separator, one, rest = _grammar(syntax)
+    levels = text.split("/" if "/" in text else ".")
+    rewritten = separator.join(one if word in _ONE_LEVEL else rest if word in _THE_REST else word for word in levels)
+    offers = [] if _fault(rewritten, syntax) else [f"{syntax.value}: {rewritten}"]
+    offers += [
+        f"{other.value}: {text}" for other in TopicSyntax if not _fault(text, other) and _has_wildcard(text, other)
+    ][:1]
+    return f"; did you mean {' or '.join(map(quote, offers))}?" if offers else ""
+
+
+def _has_wildcard(text: str, syntax: TopicSyntax) -> bool:
+    separator, one, rest = _grammar(syntax)
+    return not {one, rest}.isdisjoint(text.split(separator))
+
+
+def has_wildcard_within_level(pattern: Pattern) -> bool:
+    """As in `sensor*`, which looks like a glob but matches only itself."""
+    return any(len(level) > 1 and "*" in level for level in pattern.text.split(_grammar(pattern.syntax)[0]))
+
+
+def address_template(*, is_path: bool) -> Parser[str]:
+    def parse(value: Scalar) -> str:
+        check_address(Address(printable_text(value).text, is_path))
+        return value.text
+
+    return parse
+
+
+def pattern_in(syntax: TopicSyntax) -> Parser[WrittenPattern]:
+    def parse(value: Scalar) -> WrittenPattern:
+        text = name(value).text
+        if fault := _fault(text, syntax):
+            raise BadValue(f"{value.shown} {fault}{_offers(text, syntax) if text == value.typed else ''}")
+        binding_key = to_key_pattern(text.encode(), syntax)
+        if len(binding_key) > MAX_NAME_BYTES:
+            raise BadValue(f"as a key, the pattern is longer than the limit of {MAX_NAME_BYTES} bytes")
+        return WrittenPattern(value, Pattern(text, syntax, binding_key))
+
+    return parse
+
+
+def template_in(syntax: TopicSyntax) -> Parser[Template]:
+    def parse(value: Scalar) -> Template:
+        template = Template(printable_text(value).text, syntax)
+        check_template(template, may_quote=template.text == value.typed)
+        return template
+
+    return parse

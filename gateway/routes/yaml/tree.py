@@ -10,7 +10,7 @@ import yaml
 from gateway.routes.problems import Findings, Position, quote
 from gateway.routes.yaml import syntax
 from gateway.routes.yaml.text import Unreadable, read_text
-from gateway.routes.yaml.variables import UNKNOWN, Origin, Piece, Variables
+from gateway.routes.yaml.variables import UNKNOWN, Piece, PieceOrigin, Variables
 
 MAX_FILE_BYTES: Final = 2 << 20
 
@@ -39,7 +39,7 @@ class Scalar:
 
     @property
     def is_known(self) -> bool:
-        return all(piece.origin is not Origin.UNKNOWN for piece in self.pieces)
+        return all(piece.origin is not PieceOrigin.UNKNOWN for piece in self.pieces)
 
     @property
     def is_blank(self) -> bool:
@@ -67,7 +67,7 @@ Node = Scalar | Items | Table
 
 
 def name_at(place: Position, text: str) -> Scalar:
-    return Scalar(place, text, (Piece(text, Origin.TYPED),))
+    return Scalar(place, text, (Piece(text, PieceOrigin.TYPED),))
 
 
 def describe_earlier(earlier: Position, here: Position) -> str:

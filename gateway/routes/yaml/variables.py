@@ -17,7 +17,7 @@ _VARIABLE: Final = re.compile(r"(?s)(?P<name>[A-Za-z_][A-Za-z0-9_]*)(?::-(?P<def
 _LITERAL_HINT: Final = "write `$${` for the characters themselves"
 
 
-class Origin(Enum):
+class PieceOrigin(Enum):
     TYPED = auto()
     FILLED = auto()
     UNKNOWN = auto()  # could not be filled in, and the reason is reported
@@ -25,10 +25,10 @@ class Origin(Enum):
 
 class Piece(NamedTuple):
     text: str
-    origin: Origin
+    origin: PieceOrigin
 
 
-UNKNOWN: Final = Piece("", Origin.UNKNOWN)
+UNKNOWN: Final = Piece("", PieceOrigin.UNKNOWN)
 
 
 def beside(place: Position, path: str) -> Path:
@@ -46,10 +46,10 @@ class Variables:
         pieces = []
         position = 0
         for found in _REFERENCE.finditer(text):
-            pieces.append(Piece(text[position : found.start()], Origin.TYPED))
-            pieces.append(Piece("${", Origin.TYPED) if found["body"] is None else self._look_up(found, place))
+            pieces.append(Piece(text[position : found.start()], PieceOrigin.TYPED))
+            pieces.append(Piece("${", PieceOrigin.TYPED) if found["body"] is None else self._look_up(found, place))
             position = found.end()
-        return (*pieces, Piece(text[position:], Origin.TYPED))
+        return (*pieces, Piece(text[position:], PieceOrigin.TYPED))
 
     def _look_up(self, found: re.Match[str], place: Position) -> Piece:
         body = found["body"]
@@ -71,7 +71,7 @@ class Variables:
         if not value and default is not None:
             value = default
         if value is not None:
-            return Piece(value, Origin.FILLED)
+            return Piece(value, PieceOrigin.FILLED)
         self._findings.missing.add(MissingSecret(place, "variable", name, f"the variable {quote(name)} is not set"))
         return UNKNOWN
 
@@ -85,5 +85,5 @@ class Variables:
         except Unreadable as error:
             self._findings.error(place, f"the file `{path}` {error.cause}")
         else:
-            return Piece(re.sub(r"\r?\n\Z", "", content), Origin.FILLED)
+            return Piece(re.sub(r"\r?\n\Z", "", content), PieceOrigin.FILLED)
         return UNKNOWN

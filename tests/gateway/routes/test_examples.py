@@ -8,7 +8,7 @@ from adapters.link.specs import RemoteUrl
 from broker.model.settings import Binding, DedupSettings, ExchangeSettings, ExchangeType, QueueSettings
 from broker.model.topic_syntax import TopicSyntax
 from gateway.routes import loader
-from gateway.routes.model import Destination, Pattern, Retry, Role, Source, Template, Unroutable
+from gateway.routes.model import Pattern, Retry, Role, ShovelDestination, ShovelSource, Template, Unroutable
 from gateway.routes.schema import sections as schema
 from gateway.routes.template import KeyRenderer
 from tests.support.build import PROJECT
@@ -59,10 +59,12 @@ def test_the_edge(folder):
     hq = routes.remotes["hq"]
     assert hq.urls == (RemoteUrl("crossdock", "127.0.0.1", 25672, "/", "plant-1", "p@ss/word"),)
     shovel = routes.shovels["telemetry"]
-    assert shovel.source == Source(
+    assert shovel.source == ShovelSource(
         exchange="amq.topic", patterns=(Pattern("sensors/#", TopicSyntax.TOPIC, b"sensors.#"),)
     )
-    assert shovel.destination == Destination(hq, "/", None, "telemetry", Template("{site}.{key}"), Unroutable.PARK)
+    assert shovel.destination == ShovelDestination(
+        hq, "/", None, "telemetry", Template("{site}.{key}"), Unroutable.PARK
+    )
     assert shovel.retry == Retry(first=0.2, max=30, attempts=5)
     assert shovel.dedup == DedupSettings(3_600_000, ("id", "key"), 1_000_000)
     assert shovel.buffer == QueueSettings(keep_all=True)

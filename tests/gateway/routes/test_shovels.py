@@ -3,7 +3,7 @@
 import pytest
 
 from broker.model.settings import DedupSettings, Overflow, QueueSettings
-from gateway.routes.model import Destination, Retry, Source, Unroutable
+from gateway.routes.model import Retry, ShovelDestination, ShovelSource, Unroutable
 
 SITE = """\
 site: a
@@ -29,11 +29,11 @@ def copying(folder, settings):
 def test_ends(folder):
     shovel = one(folder, "from: {remote: hq, queue: a}, to: {vhost: other, queue: b}")
     assert (shovel.source.remote.name, shovel.source.vhost, shovel.source.queue) == ("hq", "shop", "a")
-    assert shovel.destination == Destination(vhost="other", queue="b")
+    assert shovel.destination == ShovelDestination(vhost="other", queue="b")
 
 
 def test_an_exchange_without_a_pattern_is_copied_whole(folder):
-    assert copying(folder, "").source == Source(exchange="events")
+    assert copying(folder, "").source == ShovelSource(exchange="events")
 
 
 def test_an_end_is_in_the_vhost_of_its_shovel(folder):

@@ -1,6 +1,6 @@
 import pytest
 
-from gateway.routes.typos import one_typo_from
+from gateway.routes.problems import one_typo_from
 
 
 @pytest.mark.parametrize("name", ["ordres", "order", "orderss", "orfers", "Orders", "rders", "roders"])

@@ -15,7 +15,7 @@ from gateway.cli.importing.rabbitmq.regexes import matcher
 from gateway.routes.problems import did_you_mean, quote
 from gateway.routes.yaml.syntax import CURLY_QUOTES, unseen_space_cause
 
-Table = dict[str, Any]
+JsonObject = dict[str, Any]
 
 
 class InVhost(Struct, kw_only=True):
@@ -25,13 +25,13 @@ class InVhost(Struct, kw_only=True):
         return f"{noun} {name}" + ("" if self.vhost == DEFAULT_VHOST else f" in vhost {self.vhost}")
 
 
-class Vhost(Struct):
+class RabbitVhost(Struct):
     name: str
     limits: Any = None
-    metadata: Table = {}
+    metadata: JsonObject = {}
 
 
-class User(Struct):
+class RabbitUser(Struct):
     name: str
     password_hash: str | None = None
     password: str | None = None
@@ -40,49 +40,49 @@ class User(Struct):
     limits: Any = None
 
 
-class Permission(InVhost):
+class RabbitPermission(InVhost):
     user: str
     configure: str
     write: str
     read: str
 
 
-class TopicPermission(InVhost):
+class RabbitTopicPermission(InVhost):
     user: str
     exchange: str
     write: str
     read: str
 
 
-class Exchange(InVhost):
+class RabbitExchange(InVhost):
     name: str
     type: str
     durable: bool = True
     auto_delete: bool = False
     internal: bool = False
-    arguments: Table = {}
+    arguments: JsonObject = {}
 
 
-class Queue(InVhost):
+class RabbitQueue(InVhost):
     name: str
     type: str = ""
     durable: bool = True
     auto_delete: bool = False
-    arguments: Table = {}
+    arguments: JsonObject = {}
 
 
-class Binding(InVhost):
+class RabbitBinding(InVhost):
     source: str
     destination: str
     destination_type: str
     routing_key: str = ""
-    arguments: Table = {}
+    arguments: JsonObject = {}
 
 
 class Policy(InVhost):
     name: str
     pattern: str
-    definition: Table
+    definition: JsonObject
     apply_to: str = field(default="all", name="apply-to")
     priority: int = 0
 
@@ -94,13 +94,13 @@ class Parameter(InVhost):
 
 
 class Definitions(Struct):
-    vhosts: list[Vhost] = []
-    users: list[User] = []
-    permissions: list[Permission] = []
-    topic_permissions: list[TopicPermission] = []
-    exchanges: list[Exchange] = []
-    queues: list[Queue] = []
-    bindings: list[Binding] = []
+    vhosts: list[RabbitVhost] = []
+    users: list[RabbitUser] = []
+    permissions: list[RabbitPermission] = []
+    topic_permissions: list[RabbitTopicPermission] = []
+    exchanges: list[RabbitExchange] = []
+    queues: list[RabbitQueue] = []
+    bindings: list[RabbitBinding] = []
     policies: list[Policy] = []
     parameters: list[Parameter] = []
     global_parameters: list[Parameter] = []
@@ -141,8 +141,8 @@ def as_number(value: Any) -> Any:
     return int(value) if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,18}", value) else value
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> Table:
-    table: Table = {}
+def _without_repeats(pairs: list[tuple[str, Any]]) -> JsonObject:
+    table: JsonObject = {}
     for key, value in pairs:
         if key in table:
             raise CannotImport(f"the key {quote(key)} stands twice in one object")
@@ -167,7 +167,7 @@ def _why_not_json(error: json.JSONDecodeError) -> str:
     return f"this is not valid JSON: {error.msg[0].lower()}{error.msg[1:].removesuffix(' at')}"
 
 
-def _list_unknown(raw: Table, definitions: Definitions, draft: Draft) -> None:
+def _list_unknown(raw: JsonObject, definitions: Definitions, draft: Draft) -> None:
     sections = Definitions.__struct_fields__
     for section, items in raw.items():
         if section in sections:

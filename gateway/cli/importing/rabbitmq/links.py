@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 from adapters.link.specs import MAX_WINDOW
 from broker.model.settings import BUILT_IN_EXCHANGES, DEFAULT_VHOST
 from gateway.cli.importing.draft import NO_DEDUP, Draft, Entry, LeftOut, WithVariables, as_template, unused
-from gateway.cli.importing.rabbitmq.definitions import Definitions, Parameter, Table, as_number
+from gateway.cli.importing.rabbitmq.definitions import Definitions, JsonObject, Parameter, as_number
 from gateway.cli.importing.rabbitmq.topology import Federated
 from gateway.routes.model import is_loopback
 from gateway.routes.units import duration
@@ -96,7 +96,7 @@ class LinkImporter:
         self._draft.section("shovels", shovel.vhost)[self._name(shovel.name)] = entry
         self._list_rest(settings, what)
 
-    def _source(self, settings: Table, server: _Server) -> Entry:
+    def _source(self, settings: JsonObject, server: _Server) -> Entry:
         queue, exchange = _text(settings, "src-queue"), _text(settings, "src-exchange")
         key = _text(settings, "src-exchange-key") or ""
         if queue:
@@ -114,7 +114,7 @@ class LinkImporter:
             return {"exchange": exchange}
         return {"exchange": exchange, "key": key}
 
-    def _destination(self, settings: Table, server: _Server, source_exchange: str | None) -> Entry:
+    def _destination(self, settings: JsonObject, server: _Server, source_exchange: str | None) -> Entry:
         queue, exchange = _text(settings, "dest-queue"), _text(settings, "dest-exchange")
         key = _text(settings, "dest-exchange-key")
         if queue := queue or (key if exchange == "" else None):
@@ -138,7 +138,7 @@ class LinkImporter:
         self._list_rest(dict(servers[0].options), what)
         return {} if servers[0].vhost == shovel.vhost else {"vhost": servers[0].vhost}
 
-    def _upstreams_of(self, federated: Federated) -> list[tuple[Parameter, Table]]:
+    def _upstreams_of(self, federated: Federated) -> list[tuple[Parameter, JsonObject]]:
         policy = federated.policy
         name, members = policy.definition.get("federation-upstream-set"), []
         if name is None:
@@ -154,7 +154,7 @@ class LinkImporter:
         self._used |= {id(upstream) for upstream, _ in upstreams}
         return [(upstream, overrides) for upstream, overrides in upstreams if upstream]
 
-    def _add_federation(self, federated: Federated, upstream: Parameter, settings: Table, what: str) -> None:
+    def _add_federation(self, federated: Federated, upstream: Parameter, settings: JsonObject, what: str) -> None:
         servers, kind = _servers(settings.pop("uri", None)), federated.kind
         if not servers[0].host:
             raise LeftOut("its upstream is this broker; write a shovel between the two vhosts")
@@ -196,7 +196,7 @@ class LinkImporter:
             self._list_rest(options, f"{what}, URI")
         return name
 
-    def _list_rest(self, settings: Table, what: str) -> None:
+    def _list_rest(self, settings: JsonObject, what: str) -> None:
         for name, value in settings.items():
             is_idle = _AS_HERE[name] == value if name in _AS_HERE else value is False or value in (None, "", {}, [])
             if not is_idle:
@@ -205,7 +205,7 @@ class LinkImporter:
                 )
 
 
-def _table(value: Any) -> Table:
+def _table(value: Any) -> JsonObject:
     if not isinstance(value, dict):
         raise LeftOut("its value is not an object")
     return dict(value)
@@ -215,14 +215,14 @@ def _is_text(table: Any) -> bool:
     return isinstance(table, dict) and all(isinstance(value, str) for value in table.values())
 
 
-def _text(settings: Table, name: str) -> str | None:
+def _text(settings: JsonObject, name: str) -> str | None:
     value = settings.pop(name, None)
     if value is not None and not isinstance(value, str):
         raise LeftOut(f"`{name}` is not text")
     return value
 
 
-def _number(settings: Table, name: str) -> int | None:
+def _number(settings: JsonObject, name: str) -> int | None:
     """One that is unusable stays, to be listed."""
     number = as_number(settings.get(name))
     if type(number) is not int or number <= 0:
@@ -231,7 +231,7 @@ def _number(settings: Table, name: str) -> int | None:
     return number
 
 
-def _pace(settings: Table) -> Entry:
+def _pace(settings: JsonObject) -> Entry:
     window = _number(settings, "src-prefetch-count") or _number(settings, "prefetch-count")
     delay = _number(settings, "reconnect-delay")
     entry: Entry = {"window": min(window, MAX_WINDOW)} if window else {}

@@ -9,12 +9,12 @@ from broker.model.settings import BUILT_IN_EXCHANGES, NO_DELIVERY_LIMIT, Exchang
 from broker.model.x_arguments import QUEUE_ARGUMENTS
 from gateway.cli.importing.draft import Draft, Entry, size
 from gateway.cli.importing.rabbitmq.definitions import (
-    Binding,
     Definitions,
-    Exchange,
+    JsonObject,
     Policy,
-    Queue,
-    Table,
+    RabbitBinding,
+    RabbitExchange,
+    RabbitQueue,
     as_number,
     winning,
 )
@@ -55,7 +55,7 @@ class TopologyImporter:
         self._read_operator_policies()
         listed = {(exchange.vhost, exchange.name) for exchange in definitions.exchanges}
         built_in = (
-            Exchange(name, kind.value, vhost=vhost)
+            RabbitExchange(name, kind.value, vhost=vhost)
             for vhost in dict.fromkeys(policy.vhost for policy in definitions.policies)
             for name, kind in BUILT_IN_EXCHANGES.items()
             if name and (vhost, name) not in listed
@@ -83,18 +83,18 @@ class TopologyImporter:
         for parameter in (each for each in self._definitions.parameters if each.component == "operator_policy"):
             try:
                 # RabbitMQ writes the value, and the definition in it, as pairs or as an object.
-                value: Table = dict(parameter.value) | {"name": parameter.name, "vhost": parameter.vhost}
+                value: JsonObject = dict(parameter.value) | {"name": parameter.name, "vhost": parameter.vhost}
                 policy = msgspec.convert(value | {"definition": dict(value["definition"])}, Policy)
             except (TypeError, ValueError, KeyError, msgspec.ValidationError):
                 self._draft.omit(parameter.called("operator policy", parameter.name), "left out: it cannot be read")
             else:
                 self._operator_policies.append(policy)
 
-    def _settings(self, item: Exchange | Queue, kinds: tuple[str, ...]) -> Table:
+    def _settings(self, item: RabbitExchange | RabbitQueue, kinds: tuple[str, ...]) -> JsonObject:
         """By the names that policies use."""
         settings = {name.removeprefix("x-"): value for name, value in item.arguments.items()}
         settings |= {name: as_number(settings[name]) for name in (*_LIMITS, "max-priority") if name in settings}
-        kind = "queue" if isinstance(item, Queue) else "exchange"
+        kind = "queue" if isinstance(item, RabbitQueue) else "exchange"
         for policies in (self._definitions.policies, self._operator_policies if kind == "queue" else ()):
             if policy := winning(policies, item.vhost, item.name, kinds):
                 self._applied.add(id(policy))
@@ -107,7 +107,7 @@ class TopologyImporter:
                         settings[name] = min(own, value) if min(own, value) >= 0 else max(own, value)
         return {name: value for name, value in sorted(settings.items()) if name not in FEDERATING}
 
-    def _add_exchange(self, exchange: Exchange) -> None:
+    def _add_exchange(self, exchange: RabbitExchange) -> None:
         what, omit = exchange.called("exchange", exchange.name), self._draft.omit
         if "x-internal-purpose" in exchange.arguments:
             omit(what, "left out: it belongs to a federation link, which makes it again")
@@ -130,7 +130,7 @@ class TopologyImporter:
             if exchange.internal:
                 omit(f"{what}, internal", "a user who may write to it, and so bind to it, may now also publish to it")
 
-    def _add_queue(self, queue: Queue) -> Entry | None:
+    def _add_queue(self, queue: RabbitQueue) -> Entry | None:
         what, omit = queue.called("queue", queue.name), self._draft.omit
         if "x-internal-purpose" in queue.arguments or queue.name.startswith("mqtt-subscription-"):
             omit(what, "left out: it belongs to a federation link or an MQTT session, which makes it again")
@@ -158,7 +158,7 @@ class TopologyImporter:
         self._draft.section("streams" if kind == "stream" else "queues", queue.vhost)[queue.name] = entry
         return entry
 
-    def _check_dead_letters(self, queue: Queue, entry: Entry) -> None:
+    def _check_dead_letters(self, queue: RabbitQueue, entry: Entry) -> None:
         if (dead_letter := entry.get("dead_letter")) is not None:
             exchange, key = dead_letter.get("exchange"), dead_letter.get("key")
             is_in_file = any(key in self._draft.section(kind, queue.vhost) for kind in ("queues", "streams"))
@@ -176,7 +176,7 @@ class TopologyImporter:
         kind: str | None = self._draft.section("exchanges", vhost).get(exchange, {}).get("type")
         return kind
 
-    def _add_binding(self, binding: Binding) -> None:
+    def _add_binding(self, binding: RabbitBinding) -> None:
         if not binding.source:  # every queue has this one
             return
         draft, vhost, name = self._draft, binding.vhost, binding.destination
@@ -203,7 +203,7 @@ class TopologyImporter:
             entry.setdefault("bind", []).append({"exchange": binding.source} | wanted)
 
 
-def _headers(arguments: Table) -> Entry | None:
+def _headers(arguments: JsonObject) -> Entry | None:
     mode = str(arguments.get("x-match", "all"))
     wanted = {
         name: value

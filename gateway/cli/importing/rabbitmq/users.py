@@ -8,7 +8,7 @@ from typing import Final, NamedTuple
 
 from broker.model.settings import BUILT_IN_EXCHANGES, DEFAULT_VHOST, TOPIC_EXCHANGE
 from gateway.cli.importing.draft import Draft, Entry
-from gateway.cli.importing.rabbitmq.definitions import Definitions, Permission, TopicPermission, User
+from gateway.cli.importing.rabbitmq.definitions import Definitions, RabbitPermission, RabbitTopicPermission, RabbitUser
 from gateway.cli.importing.rabbitmq.regexes import matcher, to_globs, to_key_patterns
 from gateway.routes.password_hashes import read_hash
 
@@ -73,7 +73,7 @@ def add_users(definitions: Definitions, draft: Draft) -> None:
         draft.omit(f"permissions of {name}", "left out: the file has no such user")
 
 
-def _login(user: User, draft: Draft) -> Entry | None:
+def _login(user: RabbitUser, draft: Draft) -> Entry | None:
     what = f"user {user.name}"
     if not user.password_hash and not user.password:
         draft.omit(what, "left out: it has no password; if it logs in by certificate, LDAP or token, see `auth`")
@@ -93,7 +93,7 @@ def _login(user: User, draft: Draft) -> Entry | None:
     return {"password": draft.variable(f"{user.name}_password", f"the password of the user {user.name}")}
 
 
-def _role(user: User, draft: Draft) -> Entry:
+def _role(user: RabbitUser, draft: Draft) -> Entry:
     tags = user.tags.replace(",", " ").split() if isinstance(user.tags, str) else user.tags
     trust: Entry = {"trust_user_id": True} if "impersonator" in tags else {}
     if "administrator" in tags:
@@ -106,7 +106,7 @@ def _role(user: User, draft: Draft) -> Entry:
     return trust | ({"role": "monitor"} if "monitoring" in tags else {})
 
 
-def _grants(user: User, by_vhost: dict[str, _Rights], role: Entry, draft: Draft) -> Entry:
+def _grants(user: RabbitUser, by_vhost: dict[str, _Rights], role: Entry, draft: Draft) -> Entry:
     """A user has the same grants in all of its vhosts: those of one, which as many others as possible include."""
     by_vhost = {vhost: rights for vhost, rights in by_vhost.items() if any(rights)}
     if not by_vhost:
@@ -127,12 +127,12 @@ def _grants(user: User, by_vhost: dict[str, _Rights], role: Entry, draft: Draft)
 
 
 class _Translation:
-    def __init__(self, permission: Permission, names: _Names, draft: Draft) -> None:
+    def __init__(self, permission: RabbitPermission, names: _Names, draft: Draft) -> None:
         self._permission = permission
         self._names = names
         self._draft = draft
 
-    def of(self, topics: Sequence[TopicPermission]) -> _Rights:
+    def of(self, topics: Sequence[RabbitTopicPermission]) -> _Rights:
         configure, write, read = map(self._globs, ("configure", "write", "read"))
         bindable, write = write, self._without_new_ways_in(configure, write, read)
         read = self._without_new_ways_out(configure, bindable, read)
