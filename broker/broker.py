@@ -261,6 +261,8 @@ class Broker:
                 # Stored now, or the next start would take the step for downtime.
                 lead = clock.wall() - now
                 self._context.journal.save_state()
+                for session in self.sessions:
+                    session.login.follow_clock()
             if not ticks % 4:
                 for session in list(self.sessions):
                     session.check_ack_timeouts(now)

@@ -17,8 +17,6 @@ from broker.model.sender_headers import clear_forgery, demote_user_id, set_stamp
 from broker.routing.vhost import Vhost
 
 _EXPIRED: Final = "the login has expired"
-# The wall clock is read again this often, in case it was set.
-_LONGEST_SLEEP_MS: Final = 60_000
 _numbers: Final = count(1)
 
 
@@ -99,6 +97,11 @@ class Login:
         self._authorizer.assume(who)
         self._set_timer()
 
+    def follow_clock(self) -> None:
+        """After the wall clock, by which a login expires, has been set."""
+        if self in self._connected:
+            self._set_timer()
+
     def detach(self) -> None:
         """The client has gone, and the session only holds what it was given. It takes no place, and never expires."""
         self._connected.discard(self)
@@ -148,7 +151,7 @@ class Login:
         if self._timer is not None:
             self._timer.cancel()
         if self.identity.expires_ms is not None:
-            left = min(self.identity.expires_ms - self._clock.wall(), _LONGEST_SLEEP_MS)
+            left = self.identity.expires_ms - self._clock.wall()
             self._timer = self._clock.call_at(self._clock.now() + left, self._expire_if_due)
 
     def _expire_if_due(self) -> None:

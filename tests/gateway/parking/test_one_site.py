@@ -1,4 +1,7 @@
-"""Listing, showing, correcting, replaying and dropping, by the command and by its routes."""
+"""Listing, showing, correcting, replaying and dropping, by the command and by its routes.
+
+The rules of a replay are tested in tests/broker/session.
+"""
 
 import json
 import os
@@ -20,15 +23,13 @@ users:
   admin: {password: secret, role: admin}
   watcher: {password: secret, role: monitor}
   signer: {password: secret, stamp: true}
-exchanges: {events: topic, graves: fanout, once: {type: fanout, dedup: 1h}}
+exchanges: {events: topic, graves: fanout}
 queues:
   good: {bind: {exchange: events, key: "good.#"}}
   bystander: {bind: {exchange: amq.topic, key: "#"}}
   work: {dead_letter: {exchange: "", key: dead}, dedup: 1h, bind: {exchange: amq.direct, key: job}}
-  colleague: {bind: {exchange: amq.direct, key: job}}
   small: {max_length: 2, dead_letter: {exchange: graves}}
   brief: {ttl: 1ms, dead_letter: {exchange: "", key: late}}
-  single: {bind: {exchange: once}}
   pushed-out: {bind: {exchange: graves}}
   dead:
   late:
@@ -47,7 +48,7 @@ def shared(make_module_site):
 @pytest.fixture
 def here(shared):
     with amqp.channel(shared) as channel:
-        for queue in ("bystander", "dead", "late", "colleague", *["move.parked"] * bool(listed(shared, "move.parked"))):
+        for queue in ("bystander", "dead", "late", *["move.parked"] * bool(listed(shared, "move.parked"))):
             channel.queue_purge(queue)
     return shared
 
@@ -145,30 +146,17 @@ def test_a_corrected_message_is_no_longer_its_publishers(here):
     assert amqp.take(here, "good", 1)[0].headers["x-crossdock-user"] == "admin"
 
 
-def test_a_dead_letter_returns_to_its_own_queue_past_dedup(here):
+def test_a_dead_letter_is_listed_with_its_cause_and_goes_to_the_queue_that_is_named(here):
     amqp.publish(here, "job", [b"x"], "amq.direct", ["job-1"])
-    amqp.publish(here, "dead", [b"only published here"])
-    for _ in range(2):
-        reject(here)
-        case = waiting(here, "dead", 2)[1]
-        assert (case["reason"], case["source"], case["id"]) == ("rejected", "queue 'work'", "job-1")
-        assert order(here, "replay", "dead", all=True)["done"] == 1
-    [got] = amqp.take(here, "work", 1)
-    assert (got.key, got.headers, amqp.depth(here, "colleague")) == ("job", {}, 1)
-    [stray] = listed(here, "dead")
-    assert "neither parked nor" in order(here, "replay", "dead", serials=[stray["serial"]])["left"][0]["reason"]
-    order(here, "replay", "dead", serials=[stray["serial"]], to_queue="spare")
-    assert bodies_of(amqp.take(here, "spare", 1)) == [b"only published here"]
+    reject(here)
+    [case] = waiting(here, "dead", 1)
+    assert (case["reason"], case["source"], case["id"]) == ("rejected", "queue 'work'", "job-1")
+    assert order(here, "replay", "dead", reason="rejected", to_queue="spare")["done"] == 1
+    [got] = amqp.take(here, "spare", 1)
+    assert (got.body, got.key, got.headers) == (b"x", "job", {})
 
 
-def test_a_dead_letter_that_dies_again_is_kept(here):
-    amqp.publish(here, "brief", [b"x"])
-    [first] = waiting(here, "late", 1)
-    assert order(here, "replay", "late", reason="expired")["done"] == 1
-    assert waiting(here, "late", 1)[0]["serial"] > first["serial"]
-
-
-def test_a_replay_pushes_nothing_out_of_a_full_queue(here):
+def test_the_command_fails_if_it_leaves_a_message_and_says_why(here):
     amqp.publish(here, "small", numbered(5))
     waiting(here, "pushed-out", 3)
     amqp.take(here, "small", 2)
@@ -176,16 +164,6 @@ def test_a_replay_pushes_nothing_out_of_a_full_queue(here):
     assert (ran.exit_code, ran.stdout) == (1, "Replayed 2 messages.\n")
     assert "1 message left: queue 'small' is full" in ran.stderr
     assert bodies_of(amqp.take(here, "small", 2) + amqp.take(here, "pushed-out", 1)) == numbered(3)
-
-
-@pytest.mark.parametrize(
-    ("exchange", "key", "parking", "queue"), [("once", "", "once", "single"), ("", "work", "work", "work")]
-)
-def test_a_conflict_passes_as_a_new_attempt(here, exchange, key, parking, queue):
-    amqp.publish(here, key, [b"first", b"second"], exchange, ["reused"] * 2)
-    assert waiting(here, f"{parking}.parked", 1)[0]["source"] == f"{'exchange' if exchange else 'queue'} {parking!r}"
-    assert order(here, "replay", f"{parking}.parked", all=True)["done"] == 1
-    assert bodies_of(amqp.take(here, queue, 2)) == [b"first", b"second"]
 
 
 def test_a_replay_waits_for_a_paused_link(here):

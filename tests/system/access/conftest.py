@@ -19,14 +19,14 @@ USERS = {
     "maker": 'configure: "{user}.*", write: ["{user}.*", events], read: "{user}.*", publish: {key: "up.#"}',
     "asker": 'publish: {key: "rpc.#"}, subscribe: {key: ["replies.{user}.#", "news.#"]}',
     "responder": 'subscribe: {key: "rpc.#"}',
-    "worker": 'write: [jobs, mortal], read: "*", publish: {key: "up.#"}',
+    "worker": 'write: jobs, read: "*", publish: {key: "up.#"}',
     "stamped": "stamp: true",
     "tenant": "vhosts: other",
 }
 
 TOPOLOGY = """
 exchanges: {events: topic, fan: fanout, closed: topic, fed: {type: topic, bind: {exchange: closed, key: never}}}
-queues: {jobs: {}, payroll: {}, mortal: {dead_letter: {exchange: amq.topic}}}
+queues: {jobs: {}, payroll: {}}
 vhosts:
   other:
     queues: {jobs: {}}

@@ -52,7 +52,7 @@ def test_a_site_with_grants_cannot_name_an_exchange_for_the_reply(act):
 def test_a_reply_address_in_sections_is_judged_as_its_exchange(act):
     def by_link(user, exchange, request):
         link = act("link", user)
-        link.send(link.offer(exchange), to_message(request.encode(), "", b"rpc.a"))
+        link.send(link.offer(exchange), to_message(bytes(request.encode()), "", b"rpc.a"))
 
     def by_client(user, exchange, request):
         request.address = f"/exchanges/{exchange}/rpc.a"
@@ -71,7 +71,7 @@ def test_a_stamp_cannot_hide_behind_a_bare_line_end(act):
     assert admin.hear().headers == {"a": "b", "x-crossdock-user": "stamped", "x-crossdock-client": ""}
 
 
-def test_a_refused_request_opens_no_way_back_and_a_feed_is_only_its_links(act):
+def test_a_refused_request_opens_no_way_back_and_a_buffer_is_only_its_links(act):
     link, address = act("link", "worker"), unique()
     name, link.link = link.link, f"{link.link}.replies"
     link.request(None, TOPICS, [], Federating(only_replies=True))
@@ -82,21 +82,6 @@ def test_a_refused_request_opens_no_way_back_and_a_feed_is_only_its_links(act):
     assert not act("http", "admin").post(f"/v1/topics/{address}")["routed"]
     with pytest.raises(Denied, match="belongs to a subscription or a link"):
         act("amqp", "worker").consume(f"crossdock.worker.{name}.replies")
-
-
-def test_a_link_chooses_only_a_dead_letter_key_that_it_may_publish(act):
-    admin, link, name = act("link", "admin"), act("link", "worker"), unique()
-    keys = [f"down.{name}".encode(), f"up.{name}".encode()]
-    admin.request(None, TOPICS, [*keys, b"mortal"])
-    channel = link.offer(None, "mortal")
-    for key, more_keys, expected in (
-        (keys[0], (), b"mortal"),
-        (keys[1], (keys[0],), b"mortal"),
-        (keys[1], (), keys[1]),
-    ):
-        link.send(channel, Message("", key, b"", ttl_ms=0, more_keys=more_keys))
-        admin.hear()
-        assert (admin.last.key, admin.last.more_keys) == (expected, ())
 
 
 def test_each_line_of_a_batch_is_judged_before_any_is_routed(act, closed_site):

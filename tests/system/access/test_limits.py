@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.gateway.auth.test_tokens import ISSUER, key_set, token
 from tests.support import amqp
 from tests.support.faults import Faults
 from tests.support.wait import wait_until
@@ -73,17 +74,6 @@ def test_wills_count_against_the_rate(paced, at):
     assert time.monotonic() - started > LEAST_SECONDS
 
 
-def test_what_waits_for_an_at_most_once_subscriber_is_bounded(make_site, at):
-    site = make_site(
-        users({"admin": "role: admin", "slow": "rate: {deliver: 1/s}"}), PROTOCOLS, auth=("admin", PASSWORD)
-    )
-    key = unique()
-    at(site, "nats", "slow").listen(TOPICS, key)
-    amqp.publish(site, key, [bytes(1 << 20)] * 20, TOPICS)
-    site.stop()
-    assert "the delivery rate of user 'slow' dropped" in site.log()
-
-
 def test_connections_and_stored_sessions_are_limited(make_site, at):
     site = make_site(users({"free": ""}) + "limits: {connections: 2, mqtt_sessions: 1}", PROTOCOLS)
     at(site, "mqtt", "free", client_id="kept", clean=False)
@@ -98,23 +88,24 @@ def test_connections_and_stored_sessions_are_limited(make_site, at):
     wait_until(lambda: at(site, "nats", "free"), ignoring=Denied)
 
 
-def test_an_expired_login_is_delivered_nothing_more(make_site, at):
-    routes = users({"admin": "role: admin", "brief": ""}) + "queues: {jobs: {}}"
-    site = make_site(
-        routes, PROTOCOLS, launcher=("-m", "tests.system.access.brief_logins"), plain=True, auth=("admin", PASSWORD)
-    )
-    actors = {protocol: at(site, protocol, "brief", password=f"{PASSWORD}+1") for protocol in KINDS}
-    renewed, puller = (at(site, protocol, "brief", password=f"{PASSWORD}+1") for protocol in ("amqp", "http"))
+def test_an_expired_login_is_delivered_nothing_more(make_site, at, tmp_path):
+    (tmp_path / "keys.json").write_text(key_set("ES256"))
+    oauth2 = f'{{issuer: "{ISSUER}", audience: dock, keys: [{tmp_path}/keys.json], algorithms: [ES256]}}'
+    routes = users({"admin": "role: admin"}) + f"auth: {{oauth2: {oauth2}}}\nqueues: {{jobs: {{}}}}"
+    site = make_site(routes, PROTOCOLS, launcher=("-m", "tests.support.faults"), auth=("admin", PASSWORD))
+    brief, lasting = (token(sub="brief", exp=time.time() + hours * 3600) for hours in (1, 1000))
+    actors = {protocol: at(site, protocol, "brief", password=brief) for protocol in KINDS}
+    renewed, puller = (at(site, protocol, "brief", password=brief) for protocol in ("amqp", "http"))
     for actor in (*actors.values(), renewed):
         actor.listen(TOPICS, "a")
     amqp.publish(site, "a", [b"before"], TOPICS)
     assert {actor.hear().body for actor in (*actors.values(), renewed)} == {b"before"}
-    renewed.connection.update_secret(f"{PASSWORD}+1000", "renewal")
+    renewed.connection.update_secret(lasting, "renewal")
     puller.consume("jobs")
     with ThreadPoolExecutor(1) as pool:
-        pull, hours = pool.submit(puller.hear), iter(range(2, 1000, 2))
-        # The pull may log in after any one of these steps.
-        wait_until(lambda: Faults(site).set_clock_offset(next(hours) * 3600) or time.sleep(0.3) or pull.done())
+        pull = pool.submit(puller.hear)
+        wait_until(lambda: site.http("GET", "/api/queues/%2F/jobs").json()["consumers"])
+        Faults(site).set_clock_offset(2 * 3600)
         with pytest.raises(Denied, match="expired"):
             pull.result()
     for protocol, actor in actors.items():

@@ -79,7 +79,7 @@ def test_a_plant_sends_telemetry_and_reads_only_its_own_commands(make_site, at):
     assert first_commands() <= {b"for 1"}
 
 
-def test_retained_values_and_wants_are_narrowed_to_subscribe(act):
+def test_retained_values_and_interest_are_narrowed_to_subscribe(act):
     admin, link, name = act("mqtt", "admin"), act("link", "device"), unique()
     for owner in ("another", "device"):
         admin.publish(TOPICS, f"own.{owner}.{name}", f"retained for {owner}", retain=True)
@@ -94,7 +94,7 @@ def test_retained_values_and_wants_are_narrowed_to_subscribe(act):
         admin.publish(TOPICS, f"own.{owner}.{name}", retain=True)
 
 
-def test_a_site_is_told_only_of_wants_that_it_could_serve(act):
+def test_a_site_is_told_only_of_interest_that_it_could_serve(act):
     admin, link = act("amqp", "admin"), act("link", "narrow")
     link.offer("events", federating=Federating())
     for pattern in ("secret.plan", "*.wanted"):

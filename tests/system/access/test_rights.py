@@ -1,4 +1,4 @@
-"""Each right, granted and denied, on every protocol and on site links."""
+"""Every protocol and the site link ask for each right, and refuse in their own way. The rules are in tests/broker."""
 
 from contextlib import closing
 
@@ -9,43 +9,20 @@ from tests.system.access.actors import EVERY, PASSWORD, TOPICS, WITH_QUEUES, Den
 
 # User, exchange, key, and whether it is granted.
 WRITES = [
-    ("free", TOPICS, "any.thing", True),
-    ("nobody", TOPICS, "any.thing", False),
-    ("wide", TOPICS, "any.thing", True),
-    ("writer", TOPICS, "any.thing", False),
     ("narrow", TOPICS, "up.a", True),
     ("narrow", TOPICS, "down.a", False),
     ("device", TOPICS, "own.device.a", True),
-    ("device", TOPICS, "own.another.a", False),
-    ("writer", "events", "any.thing", True),
-    ("writer", "closed", "any.thing", False),
-    ("reader", "events", "any.thing", False),
     ("narrow", "events", "up.a", True),
-    ("narrow", "events", "down.a", False),
-    ("narrow", "fan", "down.a", True),
-    ("device", "events", "own.device.a", False),
+    ("writer", "closed", "any.thing", False),
     ("writer", "", "jobs", True),
     ("writer", "", "payroll", False),
-    ("reader", "", "jobs", False),
-    ("narrow", "", "jobs", False),
 ]
 # User, exchange, pattern, and a key within it if it is granted.
 READS = [
-    ("free", TOPICS, "any.#", "any.thing"),
-    ("nobody", TOPICS, "any.#", None),
-    ("wide", TOPICS, "any.#", "any.thing"),
-    ("reader", TOPICS, "any.#", None),
     ("narrow", TOPICS, "down.*.b", "down.a.b"),
-    ("narrow", TOPICS, "up.#", None),
-    ("device", TOPICS, "own.device.#", "own.device.a"),
     ("device", TOPICS, "own.another.#", None),
-    ("reader", "events", "#", "any.thing"),
-    ("reader", "closed", "#", None),
-    ("writer", "events", "#", None),
     ("narrow", "events", "down.#", "down.a"),
-    ("narrow", "events", "#", None),
-    ("narrow", "fan", "#", "up.a"),
-    ("device", "events", "own.device.#", None),
+    ("reader", "closed", "#", None),
 ]
 
 
@@ -93,10 +70,7 @@ def test_subscribing(act, protocol, user, exchange, pattern, key):
 
 
 @pytest.mark.parametrize("protocol", WITH_QUEUES)
-@pytest.mark.parametrize(
-    ("user", "queue", "is_granted"),
-    [("reader", "jobs", True), ("reader", "payroll", False), ("writer", "jobs", False), ("nobody", "missing", False)],
-)
+@pytest.mark.parametrize(("user", "queue", "is_granted"), [("reader", "jobs", True), ("reader", "payroll", False)])
 def test_consuming(act, protocol, user, queue, is_granted):
     admin, actor = act("amqp", "admin"), act(protocol, user)
     admin.call("queue_purge", "jobs")
@@ -140,40 +114,22 @@ def alternate(exchange):
     [
         ("maker", ("exchange_declare", ("maker.NEW",), {}), True),
         ("maker", ("exchange_declare", ("NEW",), {}), False),
-        ("maker", ("exchange_delete", ("maker.NEW",), {}), True),
         ("writer", ("exchange_delete", ("events",), {}), False),
-        ("maker", ("queue_delete", ("maker.NEW",), {}), True),
         ("reader", ("queue_delete", ("NEW",), {}), False),
         ("reader", ("queue_declare", ("jobs",), {"durable": True}), False),
         ("reader", ("queue_declare", ("jobs",), {"passive": True}), True),
         ("reader", ("queue_declare", ("payroll",), {"passive": True}), False),
         ("writer", ("exchange_declare", ("events",), {"passive": True}), True),
         ("writer", ("exchange_declare", ("closed",), {"passive": True}), False),
-        ("nobody", ("queue_declare", ("",), {"exclusive": True}), True),
-        ("nobody", ("queue_declare", ("",), {}), False),
-        ("nobody", ("queue_declare", ("NEW",), {"exclusive": True}), False),
-        ("reader", ("queue_purge", ("jobs",), {}), True),
         ("writer", ("queue_purge", ("jobs",), {}), False),
         ("writer", ("basic_get", ("jobs",), {}), False),
-        ("maker", ("queue_bind", ("maker.q", "maker.x", "k"), {}), True),
         ("maker", ("queue_bind", ("maker.q", "events", "k"), {}), False),
-        ("maker", ("queue_bind", ("payroll", "maker.x", "k"), {}), False),
         ("maker", ("queue_unbind", ("payroll", "maker.x", "k"), {}), False),
         ("maker", ("exchange_bind", ("maker.y", "maker.x", "k"), {}), True),
         ("maker", ("exchange_bind", ("maker.x", "events", "k"), {}), False),
-        ("maker", ("exchange_bind", ("events", "maker.x", "up.a"), {}), False),
-        ("narrow", ("exchange_bind", ("fan", "events", "#"), {}), False),
-        ("maker", dead_letters("maker.x"), True),
-        ("maker", dead_letters("closed"), False),
         ("maker", dead_letters("events", "up.dead"), True),
         ("maker", dead_letters("events", "down.dead"), False),
-        ("maker", dead_letters("events"), False),
-        ("maker", dead_letters("", "maker.q"), True),
-        ("maker", dead_letters("", "payroll"), False),
-        ("maker", dead_letters(""), False),
-        ("maker", alternate("maker.x"), True),
         ("maker", alternate("events"), False),
-        ("maker", alternate(""), False),
     ],
 )
 def test_amqp_methods(act, user, call, is_granted):
@@ -237,7 +193,7 @@ def test_a_responder_may_answer_what_it_was_given_and_no_more(act, protocol):
 
 
 @pytest.mark.parametrize("protocol", EVERY)
-@pytest.mark.parametrize("address", ["news.today", "replies.another.a", "$reply." + b"payroll".hex()])
+@pytest.mark.parametrize("address", ["replies.another.a", "$reply." + b"payroll".hex()])
 def test_a_requester_cannot_aim_the_answer_where_it_may_not_write(act, protocol, address):
     with pytest.raises(Denied, match=r"reply address|with Reply|0x87"):
         act(protocol, "asker").publish(TOPICS, "rpc.a", reply=address)

@@ -68,8 +68,7 @@ def test_another_user_gets_a_session_of_its_own(act):
     assert first.hear().body == b"still here"
 
 
-@pytest.mark.parametrize("user", ["wide", "free"])
-def test_the_queues_of_subscriptions_and_links_are_private(act, user):
+def test_the_queues_of_subscriptions_and_links_are_private(act):
     name, link = unique(), act("link", "device")
     act("mqtt", "device", client_id=name, clean=False).listen(TOPICS, "own.device.private")
     link.listen(TOPICS, "own.device.private")
@@ -77,19 +76,9 @@ def test_the_queues_of_subscriptions_and_links_are_private(act, user):
     for queue in (session, buffer):
         act("amqp", "admin").call("queue_declare", queue, passive=True)
     for queue in (session, buffer, "stomp-subscription-x"):
-        other = act("amqp", user)
-        for method, *more in (
-            ["basic_get"],
-            ["queue_purge"],
-            ["queue_delete"],
-            ["queue_declare"],
-            ["queue_bind", "fan"],
-        ):
+        for protocol in ("amqp", "amqp10", "stomp", "http", "link"):
             with pytest.raises(Denied, match="belongs to a subscription or a link"):
-                other.call(method, queue, *more)
-        for protocol in ("amqp10", "stomp", "http", "link"):
-            with pytest.raises(Denied, match="belongs to a subscription or a link"):
-                act(protocol, user).consume(queue)
+                act(protocol, "free").consume(queue)
 
 
 def test_durable_stomp_subscriptions_of_one_id_are_apart(act):

@@ -26,8 +26,8 @@ async def test_a_peek_shows_any_range_and_changes_nothing():
         await rig.publish([3000], priority=1)
         await rig.publish(range(3001, 3010))
         queue, order = queue_of(rig), [3000, *range(1, 3000), *range(3001, 3010)]
-        lane, resident = queue.backlog.fifos[1], rig.broker.backpressure.resident
-        assert lane.returned and lane.head and lane.cold and lane.tail
+        fifo, resident = queue.backlog.fifos[1], rig.broker.backpressure.resident
+        assert fifo.returned and fifo.head and fifo.cold and fifo.tail
         for start, count in ((0, 5), (50, 200), (990, 30), (2500, 1), (2990, 100), (0, 5000), (4000, 5)):
             assert await peeked(rig, start, count) == order[start : start + count]
         assert await peeked(rig, 2000, 100, max_bytes=1) == [2000]
