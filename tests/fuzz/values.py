@@ -26,6 +26,7 @@ from adapters.stomp import convert as stomp
 from adapters.stomp import destinations
 from broker.model import properties, stream_settings, topics
 from broker.model.message import Message
+from broker.model.sender_headers import unverified
 from gateway.auth import scopes
 from gateway.cli.importing.rabbitmq import regexes
 from gateway.routes import password_hashes
@@ -57,7 +58,10 @@ def stored_properties(format, decoder, steps):
         properties.register(format, decoder)
     for added in (None, {"x-added": [1]}):
         message = Message("amq.topic", b"a.b", b"hi", format, steps[0], b"id", amended=bool(added), added=added)
+        message.origin = "far"  # as every link sets it
+        properties.may_want_reply(message)
         read = _convert_for_all(message)
+    _convert_for_all(unverified(message))
     return read
 
 
