@@ -13,7 +13,7 @@ from typing import Any
 from fastapi import FastAPI, Response
 from fastapi.responses import HTMLResponse
 
-from adapters.http.api.routes import Json, schemas
+from adapters.http.api.routes import Json, parameter, schemas
 from adapters.http.errors import json_response
 
 
@@ -104,13 +104,13 @@ def _operation(method: str, path: str, about: Json) -> str:
     )
 
 
-def _field(parameter: Json, value: str = "") -> str:
-    name, place, schema = escape(parameter["name"]), escape(parameter["in"]), parameter["schema"]
+def _field(given: Json, value: str = "") -> str:
+    name, place, schema = escape(given["name"]), escape(given["in"]), given["schema"]
     hint = escape(json.dumps(schema["default"]) if "default" in schema else " | ".join(schema.get("enum", ())))
     return (
         f'<tr><th>{name} <small>{place}</small><td><input name="{name}" aria-label="{name}" data-in="{place}" '
-        f'value="{escape(value)}" placeholder="{hint}"{" required" * bool(parameter.get("required"))}>'
-        f"<td>{escape(parameter.get('description', ''))}"
+        f'value="{escape(value)}" placeholder="{hint}"{" required" * bool(given.get("required"))}>'
+        f"<td>{escape(given.get('description', ''))}"
     )
 
 
@@ -139,12 +139,7 @@ def _type(schema: Json) -> str:
 
 def options(**descriptions: str) -> dict[str, Any]:
     """Describes a route's query options, as its `openapi_extra`."""
-    return {
-        "parameters": [
-            {"in": "query", "name": name, "description": text, "required": False, "schema": {"type": "string"}}
-            for name, text in descriptions.items()
-        ]
-    }
+    return {"parameters": [parameter("query", name, text) for name, text in descriptions.items()]}
 
 
 def body_like(example: dict[str, Any] | list[Any]) -> dict[str, Any]:

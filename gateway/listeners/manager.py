@@ -1,6 +1,7 @@
 """A site's open listeners, which a reload can add, change and take away."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -15,12 +16,15 @@ from adapters.http.server.server import HttpServer
 from adapters.nats.server.server import NatsServer
 from adapters.rabbit_stream.server import StreamServer
 from adapters.transport import tcp
+from adapters.transport.certificates import BadCertificate
 from adapters.transport.connection import Connection, Handler
 from adapters.transport.connections import CloseReason, Connections
 from adapters.transport.tls import TlsAcceptor
 from gateway.listeners.run_file import RunFile, first_certificate
-from gateway.listeners.sockets import PendingListeners, bind, name_field, reload_certificate, tls_acceptor
+from gateway.listeners.sockets import PendingListeners, bind, describe, name_field, tls_acceptor, warn_if_expired
 from gateway.routes.model import Listener, Protocol, Routes
+
+log = logging.getLogger("crossdock.tls")
 
 _FAREWELL: Final = "a reload has changed or removed this listener"
 
@@ -45,10 +49,16 @@ class _OpenListener:
 
     def reload_certificate(self) -> str:
         """Returns what was wrong, if anything."""
-        fault = "" if self.acceptor is None else reload_certificate(self.listener, self.acceptor)
-        if not fault:
-            self._remember_certificate()
-        return fault
+        if self.acceptor is None:
+            return ""
+        try:
+            self.acceptor.reload()
+        except BadCertificate as error:
+            return f"{describe(self.listener)} keeps its old certificate: {error}"
+        log.info("%s has read its certificate again", describe(self.listener))
+        warn_if_expired(self.listener)
+        self._remember_certificate()
+        return ""
 
     async def start(self, servers: Mapping[Protocol, tcp.Server], make_app: MakeApp) -> None:
         listener, acceptor = self.listener, self.acceptor

@@ -50,19 +50,8 @@ def tls_acceptor(listener: Listener, routes: Routes) -> TlsAcceptor:
         acceptor = TlsAcceptor(listener.tls, name_field(routes))
     except BadCertificate as error:
         raise BadCertificate(f"cannot use TLS for {describe(listener)}: {error}") from None
-    _warn_if_expired(listener)
+    warn_if_expired(listener)
     return acceptor
-
-
-def reload_certificate(listener: Listener, acceptor: TlsAcceptor) -> str:
-    """Returns what was wrong, if anything."""
-    try:
-        acceptor.reload()
-    except BadCertificate as error:
-        return f"{describe(listener)} keeps its old certificate: {error}"
-    log.info("%s has read its certificate again", describe(listener))
-    _warn_if_expired(listener)
-    return ""
 
 
 def certificate_expiry(listener: Listener) -> datetime | None:
@@ -76,7 +65,7 @@ def certificate_expiry(listener: Listener) -> datetime | None:
     return None
 
 
-def _warn_if_expired(listener: Listener) -> None:
+def warn_if_expired(listener: Listener) -> None:
     """It is no error: the site's other listeners and its links must run while the certificate is renewed."""
     if (until := certificate_expiry(listener)) and until < datetime.now(UTC):
         log.warning("the certificate of %s expired at %s, so clients will refuse it", describe(listener), until)

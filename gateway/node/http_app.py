@@ -1,30 +1,39 @@
 """Puts together what one HTTP listener serves."""
 
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Final
 
 from fastapi import APIRouter, FastAPI, Response
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import WebSocketRoute
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from adapters.http.api.routes import client_routes
+from adapters.http.api.routes import Dispatcher, client_routes
 from adapters.http.errors import answer_errors_as_json
-from adapters.http.server.dispatch import Dispatcher
 from adapters.http.server.limits import RequestLimits
 from adapters.http.server.logins import HttpLogins
-from adapters.http.server.origins import OriginMiddleware, OriginPolicy
+from adapters.http.server.origins import OriginMiddleware
 from adapters.transport.tcp import Accept
 from adapters.transport.websocket import WebSocketApp
 from broker.api import Broker
 from gateway.admin.auth import AdminAuth
 from gateway.admin.docs import add_docs
-from gateway.admin.lazy_routes import LazyRoutes
 from gateway.admin.site import Site
 from gateway.routes.model import Listener, Protocol, Serve
 
-# Probes and other sites arrive under any name. `/link` has its own login, and refuses browsers itself.
-_OPEN_PATHS: Final = frozenset({"/healthz", "/readyz", "/link"})
+# By module of `gateway.admin`, the paths under which its `routes(site, auth)` serves.
+_ADMIN_PATHS: Final = {
+    "v1.status": ("/v1/status", "/v1/problems", "/v1/links", "/v1/sites", "/v1/drops"),
+    "v1.reloading": ("/v1/routes", "/v1/reload", "/v1/plan", "/v1/prune"),
+    "v1.trace": ("/v1/trace",),
+    "v1.parked": ("/v1/parked",),
+    "v1.backup": ("/v1/backup",),
+    "v1.metrics": ("/metrics",),
+    "rabbitmq_api.api": ("/api",),
+    "dashboard.api": ("/dashboard",),
+}
+_DESCRIPTIONS: Final = ("/docs", "/openapi.json")
 
 
 def make_app(
@@ -32,12 +41,7 @@ def make_app(
 ) -> ASGIApp:
     app = FastAPI(title="crossdock", docs_url=None, redoc_url=None, openapi_url=None, redirect_slashes=False)
     answer_errors_as_json(app)
-    logins = HttpLogins(
-        site.broker,
-        listener.vhost,
-        site.authenticator.names_vhost,
-        lambda: site.routes.is_open,
-    )
+    logins = HttpLogins(site.broker, listener.vhost, site.authenticator.names_vhost, lambda: site.routes.is_open)
     front: ASGIApp = (
         LazyRoutes(app, site, AdminAuth(site.broker, site.sessions, logins)) if Serve.ADMIN in listener.serve else app
     )
@@ -58,8 +62,7 @@ def make_app(
     def needs_no_login() -> bool:
         return site.routes.is_open or site.routes.auth.anonymous is not None
 
-    policy = OriginPolicy(listener.origins, listener.is_loopback, needs_no_login)
-    return OriginMiddleware(_with_cors(front, listener.origins), policy, _OPEN_PATHS)
+    return OriginMiddleware(_with_cors(front, listener.origins), listener.origins, listener.is_loopback, needs_no_login)
 
 
 def _probe_routes(broker: Broker) -> APIRouter:
@@ -93,3 +96,21 @@ def _with_cors(app: ASGIApp, origins: tuple[str, ...]) -> ASGIApp:
         allow_private_network=True,
         expose_headers=["Retry-After"],
     )
+
+
+class LazyRoutes:
+    """Gives `app` each group of admin routes at its first request, since building them all would slow every start."""
+
+    def __init__(self, app: FastAPI, site: Site, auth: AdminAuth) -> None:
+        self._app = app
+        self._site = site
+        self._auth = auth
+        self._missing = dict(_ADMIN_PATHS)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = "/dashboard" if scope["path"] == "/" else scope["path"]
+        for name, prefixes in list(self._missing.items()):
+            if path.startswith(prefixes) or path in _DESCRIPTIONS:
+                self._app.include_router(import_module(f"gateway.admin.{name}").routes(self._site, self._auth))
+                del self._missing[name]
+        await self._app(scope, receive, send)

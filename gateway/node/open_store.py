@@ -1,23 +1,29 @@
 """Getting the site's store without leaving a former one behind, and waiting for it as a standby."""
 
 import asyncio
+import functools
 import logging
 import os
-from collections.abc import Callable, Iterator
+import sys
+import typing
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Final, Protocol, TypeVar
+from typing import Final, TypeVar
 
+from fastapi import FastAPI
+from fastapi.responses import JSONResponse
+
+from adapters.http.server.server import HttpServer
 from broker.store import Deposed, Store, StoreError, StoreInUse
 from broker.store.encryption.store import unlock
 from broker.store.memory import MemoryStore
 from broker.store.postgres.settings import Database
 from broker.store.sqlite.file import DATABASE_NAME
 from broker.store.sqlite.store import SqliteStore
-from gateway.listeners.sockets import CannotListen, PendingListeners
-from gateway.node.standby import StandbyPorts, forget_earlier_routes
-from gateway.routes.model import Routes
+from gateway.listeners.sockets import CannotListen, PendingListeners, bind, describe
+from gateway.routes.model import Listener, Protocol, Routes
 
 _OWNER: Final = "route-file"  # its path as seen from the store's folder, so that the two can move together
 log = logging.getLogger("crossdock.store")
@@ -124,30 +130,6 @@ def _is_idle(folder: Path) -> bool:
     return holder == os.getpid() or not os.path.exists(f"/proc/{holder}")  # in a container, each run has the same pid
 
 
-class Candidate(Protocol):
-    """How a node gets the store. Both calls raise `StoreInUse` or `Deposed` for as long as it should wait."""
-
-    def look(self) -> None:
-        """Return if the store seems free."""
-
-    def take(self) -> Store: ...
-    def close(self) -> None: ...
-
-
-class _FolderCandidate:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    def look(self) -> None:
-        """Only taking the lock shows whether it is free."""
-
-    def take(self) -> Store:
-        return SqliteStore(self._folder)
-
-    def close(self) -> None:
-        """It keeps nothing open."""
-
-
 async def acquire(pending: PendingListeners, options: RunOptions, stop: asyncio.Event) -> Store | None:
     """The store, unlocked, or None if `stop` was set first. Raises `StoreError` or `CannotListen`.
 
@@ -163,55 +145,134 @@ async def acquire(pending: PendingListeners, options: RunOptions, stop: asyncio.
             store.close()
             raise
 
-    candidate: Candidate
     if isinstance(routes.store, Database):
         from broker.store.postgres.election import PostgresCandidate, node_name
         from broker.store.postgres.former import Ownership
 
-        candidate = PostgresCandidate(
-            routes.store, node_name(), stop.is_set, ownership=Ownership(options.file, options.new_store)
-        )
-    elif not options.standby:
-        return unlocked(MemoryStore() if routes.store is None else SqliteStore(routes.store))
-    elif routes.store is None:
+        ownership = Ownership(options.file, options.new_store)
+        with closing(PostgresCandidate(routes.store, node_name(), stop.is_set, ownership=ownership)) as candidate:
+            return await _wait(pending, stop, lambda: unlocked(candidate.take()), candidate.look)
+    folder = routes.store
+    if not options.standby:
+        return unlocked(MemoryStore() if folder is None else SqliteStore(folder))
+    if folder is None:
         raise StoreError("a standby needs a store that it can share, and the `memory` store ends with its process")
-    else:
-        candidate = _FolderCandidate(routes.store)
-    forget_earlier_routes()
-    ports = StandbyPorts(pending)
-    try:
-        with closing(candidate):
-            return await _wait(routes.site, candidate, unlocked, ports, stop)
-    finally:
-        await ports.stop_answering()
+    # Only taking a folder's lock shows whether it is free, so there is nothing to look at first.
+    return await _wait(pending, stop, lambda: unlocked(SqliteStore(folder)), lambda: None)
 
 
 async def _wait(
-    site: str, candidate: Candidate, unlocked: Callable[[Store], Store], ports: StandbyPorts, stop: asyncio.Event
+    pending: PendingListeners, stop: asyncio.Event, take: Callable[[], Store], look: Callable[[], None]
 ) -> Store | None:
-    told = ""
-    while not stop.is_set():
-        try:
-            await _answering_meanwhile(candidate.look, ports)
-            # A node that could not serve leaves the store to one that can.
-            if taken := ports.take_all():
-                raise StoreInUse(f"another process holds the port for {taken}")
-            return await _answering_meanwhile(lambda: unlocked(candidate.take()), ports)
-        except (StoreInUse, Deposed) as reason:
-            await ports.stand_by()
-            if str(reason) != told and not stop.is_set():
-                told = str(reason)
-                log.info("this node of site %s stands by: %s", site, told)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_POLL_SECONDS):
-                await stop.wait()
+    """Stands by until `take` gives the store. `look` returns if it seems free. Both raise while the node must wait."""
+    forget_earlier_routes()
+    ports, told = StandbyPorts(pending), ""
+    try:
+        while not stop.is_set():
+            try:
+                await ports.answering_during(look)
+                # A node that could not serve leaves the store to one that can.
+                if taken := ports.take_all():
+                    raise StoreInUse(f"another process holds the port for {taken}")
+                return await ports.answering_during(take)
+            except (StoreInUse, Deposed) as reason:
+                await ports.stand_by()
+                if str(reason) != told and not stop.is_set():
+                    told = str(reason)
+                    log.info("this node of site %s stands by: %s", pending.routes.site, told)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_SECONDS):
+                    await stop.wait()
+    finally:
+        await ports.stop_answering()
     return None
 
 
-async def _answering_meanwhile(work: Callable[[], T], ports: StandbyPorts) -> T:
-    """A slow database or a change of key must not make the node look dead."""
-    task = asyncio.create_task(asyncio.to_thread(work))
-    if not (await asyncio.wait([task], timeout=_POLL_SECONDS))[0]:
-        with suppress(CannotListen):  # it is reported by the next step
-            await ports.answer_probes()
-    return await task
+class StandbyPorts:
+    """The ports of a node that waits for the store. They answer the probes, and nothing else.
+
+    It binds into `pending`, from where the site takes the sockets, so that no other node can get a port in between.
+    """
+
+    def __init__(self, pending: PendingListeners) -> None:
+        self._listeners = pending.routes.listeners
+        self._web = [listener for listener in self._listeners if listener.protocol is Protocol.HTTP]
+        self._acceptors = pending.acceptors
+        self._bound = pending.sockets
+        self._servers: list[HttpServer] = []
+
+    def take_all(self) -> str:
+        """Which port another process holds, if any."""
+        return self._bind(self._listeners)
+
+    async def stand_by(self) -> None:
+        """Clients are refused at once, so that they try their next address."""
+        self._unbind(listener for listener in self._listeners if listener not in self._web)
+        await self._answer_probes()
+
+    async def answering_during(self, work: Callable[[], T]) -> T:
+        """A slow database or a change of key must not make the node look dead."""
+        task = asyncio.create_task(asyncio.to_thread(work))
+        if not (await asyncio.wait([task], timeout=_POLL_SECONDS))[0]:
+            with suppress(CannotListen):  # it is reported by the next step
+                await self._answer_probes()
+        return await task
+
+    async def _answer_probes(self) -> None:
+        if self._servers or self._bind(self._web):
+            return
+        for listener in self._web:
+            self._servers.append(HttpServer(_probes(), self._acceptors.get(listener)))
+            await self._servers[-1].start(self._bound[listener].dup())
+
+    async def stop_answering(self) -> None:
+        servers, self._servers = self._servers, []
+        await asyncio.gather(*(server.close() for server in servers))
+
+    def _bind(self, listeners: Iterable[Listener]) -> str:
+        """All or none, or two nodes on one machine could each keep a port that the other needs."""
+        new = [listener for listener in listeners if listener not in self._bound]
+        for listener in new:
+            try:
+                self._bound[listener] = bind(listener)
+            except CannotListen as error:
+                self._unbind(new)
+                if not error.is_taken:  # no wait would help
+                    raise
+                return describe(listener)
+        return ""
+
+    def _unbind(self, listeners: Iterable[Listener]) -> None:
+        for listener in listeners:
+            if listener in self._bound:
+                self._bound.pop(listener).close()
+
+
+def forget_earlier_routes() -> None:
+    """The caches of FastAPI and `typing` hold on to handlers, and so to all the memory of a run that was deposed."""
+    cache_type = type(functools.cache(len))
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] == "fastapi":
+            for cache in [each for each in vars(module).values() if type(each) is cache_type]:
+                cache.cache_clear()
+    for clear in vars(typing)["_cleanups"]:  # it has no public way
+        clear()
+
+
+def _probes() -> FastAPI:
+    app = FastAPI(docs_url=None, redoc_url=None, openapi_url=None)
+
+    @app.get("/healthz")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/readyz")
+    async def readiness() -> JSONResponse:
+        return JSONResponse({"status": "standby"}, 503)
+
+    @app.exception_handler(404)
+    async def refuse(*_: object) -> JSONResponse:
+        body = {"error": "this node is a standby; the site's active node serves", "code": "standby"}
+        return JSONResponse(body, 503, {"Retry-After": "1", "Connection": "close"})
+
+    return app

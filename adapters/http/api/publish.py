@@ -1,4 +1,4 @@
-"""Publishing one message or a batch."""
+"""Publishing one message or an NDJSON batch. The whole batch is checked before any of it is published."""
 
 import asyncio
 from codecs import BOM_UTF8
@@ -6,11 +6,11 @@ from contextlib import closing
 from typing import Final
 
 from fastapi import Request, Response
-from msgspec import Struct
+from msgspec import DecodeError, Raw, Struct, json
+from msgspec.structs import replace
 
-from adapters.http.api.batches import MAX_LINES, MESSAGES, OFF, batch_form, read_batch
-from adapters.http.convert import read_headers, to_message
-from adapters.http.errors import Failure, from_refusal, json_response, shown
+from adapters.http.convert import JSON_TYPE, MAX_PROPERTIES, Draft, line_to_message, read_headers, to_message
+from adapters.http.errors import Failure, from_refusal, invalid, json_response, shown
 from adapters.http.server.limits import RequestLimits, blocked
 from adapters.http.server.logins import HttpLogins
 from adapters.http.urls import QueryOptions, name_in, topic_key
@@ -18,13 +18,30 @@ from adapters.transport.text import id_text, text_bytes
 from broker.api import PublishResult, Session
 from broker.model.errors import Reason, Refused
 from broker.model.memory_cost import memory_cost
-from broker.model.message import Message
+from broker.model.message import MAX_KEY, Message
 from broker.model.reply_addresses import TOPIC_AS_QUEUE
 from broker.model.settings import TOPIC_EXCHANGE
 
 _OPTIONS: Final = ("batch", "priority", "vhost")
 # Of a batch, this much is routed before subscribers and other clients get a turn.
 _COST_PER_TURN: Final = 256 << 10
+MAX_LINES: Final = 10_000
+BODIES: Final = "bodies"  # each line is one message's body
+MESSAGES: Final = "messages"  # each line describes a message
+OFF: Final = "off"
+_TYPES: Final = ("application/x-ndjson", "application/ndjson", "application/jsonl")
+
+_check_json: Final = json.Decoder(Raw).decode
+_decode_draft: Final = json.Decoder(Draft).decode
+
+
+class _Outline(Draft):
+    """Leaves the headers unparsed, so that their size is known before they become objects many times as large."""
+
+    headers: Raw = Raw()  # type: ignore[assignment]
+
+
+_decode_outline: Final = json.Decoder(_Outline).decode
 
 
 class Accepted(Struct, omit_defaults=True):
@@ -70,7 +87,7 @@ class Publishing:
         with closing(await self._logins.connect(request, options.text("vhost"))) as session:
             draft = read_headers(request.scope["headers"])
             draft.priority, draft.retain = options.number("priority", 0, 0, 255), options.flag("retain", False)
-            form = batch_form(options.text("batch"), draft)
+            form = _batch_form(options.text("batch"), draft)
             if form == MESSAGES and exchange:  # each line may have its own key
                 session.inspect_exchange(exchange)
             elif stream:
@@ -86,7 +103,7 @@ class Publishing:
                 if form == OFF:
                     messages = [to_message(draft, exchange, key, body)]
                 else:
-                    messages = read_batch(body, form, draft, exchange, key, size, limit)
+                    messages = _read_batch(body, form, draft, exchange, key, size, limit)
                 if form == MESSAGES:
                     _check_lines(session, messages, body)
                 accepted, failure = await _route(session, messages, stream)
@@ -116,8 +133,11 @@ def _check_lines(session: Session, messages: list[Message], body: bytes) -> None
         except Refused as refused:
             lines = body.removeprefix(BOM_UTF8).split(b"\n", MAX_LINES)
             number = [number for number, line in enumerate(lines, 1) if line.strip()][index]
-            failure = from_refusal(refused)
-            raise Failure(failure.status, failure.code, f"line {number}: {failure.text}", line=number) from None
+            raise _in_line(number, from_refusal(refused)) from None
+
+
+def _in_line(number: int, failure: Failure) -> Failure:
+    return Failure(failure.status, failure.code, f"line {number}: {failure.text}", line=number)
 
 
 async def _route(session: Session, messages: list[Message], stream: str) -> tuple[list[Accepted], Failure | None]:
@@ -148,3 +168,57 @@ async def _route(session: Session, messages: list[Message], stream: str) -> tupl
         )
         cost += memory_cost(message)
     return accepted, None
+
+
+def _batch_form(asked: str | None, shared: Draft) -> str:
+    if asked not in (None, BODIES, MESSAGES, OFF):
+        raise invalid(f"`batch` must be {BODIES}, {MESSAGES} or {OFF}, not {shown(asked or '')}")
+    form = asked or (BODIES if shared.content_type.partition(";")[0].strip().lower() in _TYPES else OFF)
+    if form != OFF and shared.content_encoding.lower() not in ("", "identity"):
+        raise Failure(415, "encoding", f"a batch cannot be sent in the encoding {shown(shared.content_encoding)}")
+    return form
+
+
+def _read_batch(
+    text: bytes, form: str, shared: Draft, exchange: str, key: bytes, message_size: int, batch_size: int
+) -> list[Message]:
+    lines = text.removeprefix(BOM_UTF8).split(b"\n", MAX_LINES)
+    if len(lines) > MAX_LINES and lines.pop().strip():
+        raise Failure(413, "too_large", f"the batch has more than the limit of {MAX_LINES} lines")
+    messages, total = [], 0
+    for number, line in enumerate(lines, 1):
+        if not line or line.isspace():
+            continue
+        # A batch that is sent again gets the same ids.
+        defaults = replace(
+            shared, id=shared.id and f"{shared.id}:{number}", content_type=JSON_TYPE, content_encoding=""
+        )
+        try:
+            message = _read_line(line.removesuffix(b"\r"), form, defaults, exchange, key)
+            for what, size, limit in (("body", len(message.body), message_size), ("key", len(message.key), MAX_KEY)):
+                if size > limit:
+                    raise Failure(413, "too_large", f"the {what} is larger than the limit of {limit} bytes")
+        except Failure as failure:
+            raise _in_line(number, failure) from None
+        # The request's headers and key are stored with every line, so a small request can stand for a great deal.
+        total += len(message.body) + len(message.properties) + len(message.key)
+        if total > 2 * batch_size:
+            raise Failure(
+                413, "too_large", f"with their headers, the messages pass the limit of {2 * batch_size} bytes"
+            )
+        messages.append(message)
+    return messages
+
+
+def _read_line(line: bytes, form: str, defaults: Draft, exchange: str, key: bytes) -> Message:
+    try:
+        if form == BODIES:
+            _check_json(line)
+            return to_message(defaults, exchange, key, line)
+        if len(line) > MAX_PROPERTIES and len(_decode_outline(line).headers) > MAX_PROPERTIES:
+            raise Failure(413, "too_large", f"the headers are larger than the limit of {MAX_PROPERTIES} bytes")
+        return line_to_message(_decode_draft(line), defaults, exchange, key)
+    except (DecodeError, UnicodeDecodeError) as error:
+        raise invalid(str(error)[:200]) from None
+    except RecursionError:
+        raise invalid("the JSON is nested too deeply") from None

@@ -1,20 +1,23 @@
-"""The routes for clients, and how OpenAPI describes them. Each handler takes only the request: see `dispatch`."""
+"""The routes for clients, and how OpenAPI describes them. Each handler takes only the request: see `Dispatcher`."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any, Final
 
 from fastapi import APIRouter, Request, Response
+from fastapi.routing import APIRoute
 from msgspec import Struct, json
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adapters.http.api import pull
-from adapters.http.api.batches import BODIES, MAX_LINES, MESSAGES, OFF
 from adapters.http.api.events import Subscribing
-from adapters.http.api.publish import Accepted, AcceptedBatch, Publishing
+from adapters.http.api.publish import BODIES, MAX_LINES, MESSAGES, OFF, Accepted, AcceptedBatch, Publishing
 from adapters.http.api.streams import MAX_RANGE_MESSAGES, RANGE_MESSAGES, Range, StreamReading
 from adapters.http.convert import JSON_TYPE, Delivery, Draft
+from adapters.http.errors import Failure, answer
 from adapters.http.server.limits import RequestLimits
 from adapters.http.server.logins import HttpLogins
 from adapters.http.urls import EXCHANGES, QUEUES, STREAMS, TOPICS
+from broker.model.errors import Refused
 
 Json = dict[str, Any]
 
@@ -44,7 +47,7 @@ def _content(schema: Json, description: str, media_type: str = JSON_TYPE) -> Jso
     return {"description": description, "content": {media_type: {"schema": schema}}}
 
 
-def _parameter(place: str, name: str, description: str, kind: str = "string", **schema: object) -> Json:
+def parameter(place: str, name: str, description: str, kind: str = "string", **schema: object) -> Json:
     required = place == "path"
     return {
         "in": place,
@@ -70,16 +73,16 @@ _ERRORS: Final = {
     429: "A queue is full, or too much of it is leased; see Retry-After",
     503: "The site is blocked, busy or stopping; see Retry-After",
 }
-_VHOST: Final = _parameter("query", "vhost", "By default the listener's")
-_EXCHANGE: Final = _parameter("path", "exchange", "The exchange's name")
-_QUEUE: Final = _parameter("path", "queue", "The queue's name")
+_VHOST: Final = parameter("query", "vhost", "By default the listener's")
+_EXCHANGE: Final = parameter("path", "exchange", "The exchange's name")
+_QUEUE: Final = parameter("path", "queue", "The queue's name")
 _PUBLISH_PARAMETERS: Final = (
-    _parameter("header", "Idempotency-Key", "The message's id; without it, the site makes one"),
-    _parameter("header", "Reply-To", f"A queue's name, or {TOPICS} and a topic"),
-    _parameter("header", "Correlation-Id", "Ties a reply to its request"),
-    _parameter("header", "Expiration", "Milliseconds for which it may wait in a queue", "integer", minimum=0),
-    _parameter("query", "priority", "For a queue with max_priority", "integer", minimum=0, maximum=255),
-    _parameter("query", "batch", "What the lines of the body are", enum=[BODIES, MESSAGES, OFF]),
+    parameter("header", "Idempotency-Key", "The message's id; without it, the site makes one"),
+    parameter("header", "Reply-To", f"A queue's name, or {TOPICS} and a topic"),
+    parameter("header", "Correlation-Id", "Ties a reply to its request"),
+    parameter("header", "Expiration", "Milliseconds for which it may wait in a queue", "integer", minimum=0),
+    parameter("query", "priority", "For a queue with max_priority", "integer", minimum=0, maximum=255),
+    parameter("query", "batch", "What the lines of the body are", enum=[BODIES, MESSAGES, OFF]),
 )
 _PUBLISH: Final = {
     "description": "The body is the message, and each header X-Header-NAME becomes its header NAME. As "
@@ -98,9 +101,9 @@ _SUBSCRIBE: Final = {
     "the messages that a slow reader missed.",
     "responses": {"200": _content(_ref(Delivery), "Subscribed", "text/event-stream")},
 }
-_STREAM: Final = _parameter("path", "stream", "The stream's name")
+_STREAM: Final = parameter("path", "stream", "The stream's name")
 _POINTS: Final = "first, last, next, a sequence number, a time such as 2030-01-31T08:00:00Z or a span such as 10m"
-_AFTER: Final = _parameter("query", "after", "Go on after an event's id or a range's `after`, whatever `start` says")
+_AFTER: Final = parameter("query", "after", "Go on after an event's id or a range's `after`, whatever `start` says")
 _FOLLOW: Final = {
     "description": "Server-Sent Events, each with one Delivery as its data and an id to resume by. An event of the "
     "type `dropped` counts the messages that were removed before they were read, `reset` says that the stream was "
@@ -108,21 +111,21 @@ _FOLLOW: Final = {
     "responses": {"200": _content(_ref(Delivery), "Reading", "text/event-stream")},
 }
 _FOLLOW_PARAMETERS: Final = (
-    _parameter("query", "start", _POINTS, default="next"),
+    parameter("query", "start", _POINTS, default="next"),
     _AFTER,
-    _parameter("header", "Last-Event-ID", "As `after`, and goes before it; EventSource sends it when it reconnects"),
+    parameter("header", "Last-Event-ID", "As `after`, and goes before it; EventSource sends it when it reconnects"),
 )
 _RANGE_PARAMETERS: Final = (
-    _parameter("query", "start", _POINTS, default="first"),
-    _parameter("query", "end", "In the same forms: up to and with that message, or up to that time"),
+    parameter("query", "start", _POINTS, default="first"),
+    parameter("query", "end", "In the same forms: up to and with that message, or up to that time"),
     _AFTER,
-    _parameter("query", "max", "At most this many", "integer", default=RANGE_MESSAGES, maximum=MAX_RANGE_MESSAGES),
+    parameter("query", "max", "At most this many", "integer", default=RANGE_MESSAGES, maximum=MAX_RANGE_MESSAGES),
 )
 _SETTLED: Final = {"200": _content(_ref(pull.Settled), "Committed to the store")}
 _PULL_PARAMETERS: Final = (
-    _parameter("query", "max", "At most this many messages", "integer", default=1, maximum=pull.MAX_MESSAGES),
-    _parameter("query", "wait", "Seconds to wait for the first", "number", default=0, maximum=pull.MAX_WAIT_SECONDS),
-    _parameter("query", "lease", "Seconds until what is unsettled goes back", "number", default=pull.LEASE_SECONDS),
+    parameter("query", "max", "At most this many messages", "integer", default=1, maximum=pull.MAX_MESSAGES),
+    parameter("query", "wait", "Seconds to wait for the first", "number", default=0, maximum=pull.MAX_WAIT_SECONDS),
+    parameter("query", "lease", "Seconds until what is unsettled goes back", "number", default=pull.LEASE_SECONDS),
 )
 
 
@@ -152,10 +155,10 @@ def client_routes(limits: RequestLimits, logins: HttpLogins) -> APIRouter:
         )
 
     topic, exchange, queue = TOPICS + "{topic:path}", EXCHANGES + "{exchange}", QUEUES + "{queue}"
-    name = _parameter("path", "topic", "Levels divided by slashes, such as sensors/a/temp")
-    retain = _parameter("query", "retain", "Keep it for later subscribers; an empty body clears", "boolean")
+    name = parameter("path", "topic", "Levels divided by slashes, such as sensors/a/temp")
+    retain = parameter("query", "retain", "Keep it for later subscribers; an empty body clears", "boolean")
     add("publish", topic, publishing.to_topic, "Publish to a topic", _PUBLISH, name, retain, *_PUBLISH_PARAMETERS)
-    key = _parameter("query", "key", "The routing key")
+    key = parameter("query", "key", "The routing key")
     add(
         "publish",
         exchange,
@@ -170,10 +173,10 @@ def client_routes(limits: RequestLimits, logins: HttpLogins) -> APIRouter:
     stream = STREAMS + "{stream}"
     add("publish", stream, publishing.to_stream, "Append to a stream", _PUBLISH, _STREAM, *_PUBLISH_PARAMETERS)
 
-    pattern = _parameter("path", "topic", "A pattern: + is one level, and # (%23 in a URL) the rest")
-    retained = _parameter("query", "retained", "Send the retained messages first", "boolean", default=True)
+    pattern = parameter("path", "topic", "A pattern: + is one level, and # (%23 in a URL) the rest")
+    retained = parameter("query", "retained", "Send the retained messages first", "boolean", default=True)
     add("subscribe", topic, subscribing.to_topics, "Listen to topics", _SUBSCRIBE, pattern, retained)
-    key = _parameter("query", "key", "A binding key; by default everything")
+    key = parameter("query", "key", "A binding key; by default everything")
     add("subscribe", exchange, subscribing.to_exchange, "Listen to an exchange", _SUBSCRIBE, _EXCHANGE, key)
 
     about: Json = {"responses": {"200": _content(_ref(pull.Pulled), "What came in time, which may be nothing")}}
@@ -190,3 +193,36 @@ def client_routes(limits: RequestLimits, logins: HttpLogins) -> APIRouter:
     about = {"responses": {"200": _content(_ref(Range), "What is there now, which may be nothing")}}
     add("read", stream + "/messages", reading.range, "Read a range of a stream", about, _STREAM, *_RANGE_PARAMETERS)
     return router
+
+
+class Dispatcher:
+    """Calls the handlers of the clients' routes directly, since FastAPI's own layers would be a third of a publish.
+
+    `app` has those routes too, for OpenAPI and wrong methods, and serves the rest.
+    """
+
+    def __init__(self, app: ASGIApp, router: APIRouter) -> None:
+        self._app = app
+        self._routes = [route for route in router.routes if isinstance(route, APIRoute)]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and scope["path"].startswith((TOPICS, EXCHANGES, QUEUES, STREAMS)):
+            # The path as it was sent, or publishing to the queue `a%2Fpull` would pull from the queue `a`.
+            scope["path"] = scope["raw_path"].decode("latin-1")
+            for route in self._routes:
+                if scope["method"] in (route.methods or ()) and (match := route.path_regex.match(scope["path"])):
+                    scope["path_params"] = match.groupdict()
+                    await _serve(route, Request(scope, receive), send)
+                    return
+        await self._app(scope, receive, send)
+
+
+async def _serve(route: APIRoute, request: Request, send: Send) -> None:
+    try:
+        response = await route.endpoint(request)
+    except Exception as error:
+        response = await answer(request, error)
+        if not isinstance(error, Failure | Refused):
+            await response(request.scope, request.receive, send)
+            raise  # for the log
+    await response(request.scope, request.receive, send)

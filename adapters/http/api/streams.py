@@ -12,7 +12,7 @@ from typing import Final
 from fastapi import Request, Response
 from msgspec import Struct
 
-from adapters.http.api.sse import EventResponse, address_of, event
+from adapters.http.api.events import EventResponse, address_of, event
 from adapters.http.convert import Delivery, to_delivery
 from adapters.http.errors import invalid, json_response, shown
 from adapters.http.server.limits import RequestLimits

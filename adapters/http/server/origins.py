@@ -10,19 +10,32 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from adapters.http.errors import Failure
 
 _SHOWN: Final = 100
+# Probes and other sites arrive under any name. `/link` has its own login, and refuses browsers itself.
+_OPEN_PATHS: Final = frozenset({"/healthz", "/readyz", "/link"})
 
 
-class OriginPolicy:
-    """Decides by a request's Host and Origin whether a web page may make it."""
+class OriginMiddleware:
+    """Answers 403 to a request that a web page may not make, judged by its Host and Origin. Open paths take any."""
 
-    def __init__(self, origins: Collection[str], is_loopback: bool, is_open: Callable[[], bool]) -> None:
+    def __init__(self, app: ASGIApp, origins: Collection[str], is_loopback: bool, is_open: Callable[[], bool]) -> None:
+        self._app = app
         self._origins = frozenset(origins)
         self._names = frozenset(_name_in(origin) for origin in origins)
         self._admits_loopback_sockets = is_loopback and not origins
         # Where a login is needed, a page gains nothing by pointing its own name at us, and a proxy may send any Host.
         self._checks_host = is_open
 
-    def refusal(self, headers: Iterable[tuple[bytes, bytes]], websocket: bool = False) -> str:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_socket = scope["type"] == "websocket"
+        cause = "" if scope["path"] in _OPEN_PATHS else self._refusal(scope["headers"], is_socket)
+        if not cause:
+            await self._app(scope, receive, send)
+        elif is_socket:
+            await send({"type": "websocket.close"})  # before the handshake, this is a 403
+        else:
+            await Failure(403, "origin", cause).response()(scope, receive, send)
+
+    def _refusal(self, headers: Iterable[tuple[bytes, bytes]], websocket: bool) -> str:
         """Why the request with these headers, their names in lower case, must get 403. "" if it may go on."""
         found = dict(headers)
         host = found.get(b"host", b"").decode("latin-1").lower()
@@ -60,22 +73,3 @@ def _is_loopback(name: str) -> bool:
         return ip_address(name).is_loopback
     except ValueError:
         return False
-
-
-class OriginMiddleware:
-    """Answers 403 to what the policy refuses, except on the open paths."""
-
-    def __init__(self, app: ASGIApp, policy: OriginPolicy, open_paths: Collection[str]) -> None:
-        self._app = app
-        self._policy = policy
-        self._open_paths = open_paths
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_socket = scope["type"] == "websocket"
-        cause = "" if scope["path"] in self._open_paths else self._policy.refusal(scope["headers"], is_socket)
-        if not cause:
-            await self._app(scope, receive, send)
-        elif is_socket:
-            await send({"type": "websocket.close"})  # before the handshake, this is a 403
-        else:
-            await Failure(403, "origin", cause).response()(scope, receive, send)

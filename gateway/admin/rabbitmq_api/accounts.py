@@ -10,10 +10,20 @@ from msgspec import Struct, structs
 
 from adapters.http.errors import Failure, invalid, shown
 from broker.model.settings import CLASSIC
-from gateway.admin.rabbitmq_api import listing, shapes
-from gateway.admin.rabbitmq_api.calls import Call, Endpoints, Json, Needs, describe, not_found, owned_by_file
-from gateway.admin.rabbitmq_api.changes import Changes, apply_one, check_may_permit, file_gives_rights, hash_password
-from gateway.admin.rabbitmq_api.forms import PermissionForm, TopicPermissionForm, UserForm, VhostForm
+from gateway.admin.auth import AdminAuth
+from gateway.admin.rabbitmq_api import shapes
+from gateway.admin.rabbitmq_api.calls import Call, Endpoints, Json, describe, not_found, owned_by_file
+from gateway.admin.rabbitmq_api.changes import (
+    Changes,
+    PermissionForm,
+    TopicPermissionForm,
+    UserForm,
+    VhostForm,
+    apply_one,
+    check_may_permit,
+    file_gives_rights,
+    hash_password,
+)
 from gateway.admin.site import Site
 from gateway.auth.authenticator import OPEN_DESPITE_USERS
 from gateway.auth.identity import EVERYTHING
@@ -47,12 +57,12 @@ def unsupported_in(form: VhostForm) -> list[str]:
 
 @endpoints.on("GET vhosts")
 async def list_vhosts(call: Call) -> Response:
-    return listing.many(call, call.vhost_names(), lambda name: _vhost(call, name), lambda name: (name,))
+    return call.many(call.vhost_names(), lambda name: _vhost(call, name), lambda name: (name,))
 
 
 @endpoints.on("GET vhosts/{vhost}")
 async def show_vhost(call: Call) -> Response:
-    return listing.one(call, _vhost(call, call.vhost))
+    return call.one(_vhost(call, call.vhost))
 
 
 @endpoints.on("PUT vhosts/{vhost}")
@@ -117,29 +127,29 @@ def warn_if_open(site: Site) -> None:
         log.warning("%s", OPEN_DESPITE_USERS)
 
 
-@endpoints.on("GET whoami", needs=Needs.LOGIN)
+@endpoints.on("GET whoami", needs=AdminAuth.login_scope)
 async def who_am_i(call: Call) -> Response:
     who, authenticator = call.who, call.site.authenticator
     role = Role.ADMIN if who.may_administer else Role.MONITOR if who.may_monitor else None
     stored = authenticator.stored.users.get(who.user)
     tags = _TAGS[role] if stored is None else stored.tags
-    return listing.one(call, {"name": who.user, "tags": tags, "is_internal_user": authenticator.users.has(who.user)})
+    return call.one({"name": who.user, "tags": tags, "is_internal_user": authenticator.users.has(who.user)})
 
 
 @endpoints.on("GET users")
 async def list_users(call: Call) -> Response:
-    return listing.many(call, call.user_names(), lambda name: _user(call, name), lambda name: (name,))
+    return call.many(call.user_names(), lambda name: _user(call, name), lambda name: (name,))
 
 
 @endpoints.on("GET users/without-permissions")
 async def list_users_without_permissions(call: Call) -> Response:
     permitted = {each["user"] for each in permissions_of(call)}
-    return listing.rendered(call, (_user(call, name) for name in call.user_names() if name not in permitted))
+    return call.rendered(_user(call, name) for name in call.user_names() if name not in permitted)
 
 
 @endpoints.on("GET users/{user}")
 async def show_user(call: Call) -> Response:
-    return listing.one(call, _user(call, call.user_names()[0]))
+    return call.one(_user(call, call.user_names()[0]))
 
 
 @endpoints.on("PUT users/{user}")
@@ -197,14 +207,14 @@ def stored_permissions(site: Site, users: Sequence[str], vhosts: Sequence[str], 
 
 @endpoints.on("GET permissions", "GET users/{user}/permissions", "GET vhosts/{vhost}/permissions")
 async def list_permissions(call: Call) -> Response:
-    return listing.rendered(call, permissions_of(call), "user")
+    return call.rendered(permissions_of(call), "user")
 
 
 @endpoints.on("GET permissions/{vhost}/{user}")
 async def show_permission(call: Call) -> Response:
     if not (found := permissions_of(call)):
         raise _no_permission(call)
-    return listing.one(call, found[0])
+    return call.one(found[0])
 
 
 @endpoints.on("PUT permissions/{vhost}/{user}")
@@ -219,14 +229,14 @@ async def delete_permission(call: Call) -> Response:
 
 @endpoints.on("GET topic-permissions", "GET users/{user}/topic-permissions", "GET vhosts/{vhost}/topic-permissions")
 async def list_topic_permissions(call: Call) -> Response:
-    return listing.rendered(call, _topic_permissions(call), "user")
+    return call.rendered(_topic_permissions(call), "user")
 
 
 @endpoints.on("GET topic-permissions/{vhost}/{user}")
 async def show_topic_permissions(call: Call) -> Response:
     if not (found := _topic_permissions(call)):
         raise _no_permission(call)
-    return listing.rendered(call, found, "exchange")
+    return call.rendered(found, "exchange")
 
 
 @endpoints.on("PUT topic-permissions/{vhost}/{user}")

@@ -9,12 +9,12 @@ from starlette.convertors import PathConvertor, register_url_convertor
 from adapters.http.errors import Failure, from_refusal, invalid, json_response, shown
 from broker.model.errors import Reason, Refused
 from gateway.admin.auth import AdminAuth
-from gateway.admin.rabbitmq_api import accounts, clients, definitions, messages, node, topology
-from gateway.admin.rabbitmq_api.calls import Call, Endpoint, Needs, reason_of
+from gateway.admin.rabbitmq_api import accounts, definitions, messages, monitoring, topology
+from gateway.admin.rabbitmq_api.calls import Call, Endpoint, reason_of
 from gateway.admin.site import Site
 
 _ENDPOINTS: Final = [
-    endpoint for part in (node, accounts, topology, clients, messages, definitions) for endpoint in part.endpoints.all
+    each for part in (monitoring, accounts, topology, messages, definitions) for each in part.endpoints.all
 ]
 # RabbitMQ's `error`. It spells "not_authorized" for a failed login, and "not_authorised" for a missing right.
 _BY_STATUS: Final = {
@@ -41,19 +41,18 @@ class _AnyText(PathConvertor):
 def routes(site: Site, auth: AdminAuth) -> APIRouter:
     register_url_convertor("any_text", _AnyText())
     router, request_limits = APIRouter(), site.request_limits
-    auth_by_need = {Needs.LOGIN: auth.login_scope, Needs.MONITOR: auth.monitor_scope, Needs.ADMIN: auth.admin_scope}
 
     async def serve(request: Request) -> Response:
         endpoint, path = _find(request)
         try:
-            scope = await auth_by_need[endpoint.needs](request)
+            scope = await endpoint.needs(auth, request)
         except Refused as refused:
             raise from_refusal(refused) from None  # with the headers that ask for a login
         request_limits.check_running()
         async with request_limits.body(request, endpoint.body_limit(site)) as body:
             # A body can be sent slowly, and the user removed meanwhile.
             if body and site.authenticator.review(scope.who) != scope.who:
-                scope = await auth_by_need[endpoint.needs](request)
+                scope = await endpoint.needs(auth, request)
             if "vhost" in path:
                 scope.check_vhost(path["vhost"])
             return await endpoint.handler(Call(site, request, scope, path, body))

@@ -1,26 +1,32 @@
-"""One request to the API, and the table that finds its handler."""
+"""One request to the API with its ways to answer, and the table that finds its handler."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from enum import Enum
 from typing import Any, Final, TypeVar
 
 from fastapi import Request, Response
 from msgspec import Struct, structs
 
-from adapters.http.errors import Failure, decode_json, invalid, shown
+from adapters.http.errors import Failure, decode_json, invalid, json_response, shown
 from broker.api import AdminSession
 from broker.inspect.scope import Scope
 from broker.model.errors import Inequivalent, Refused
 from broker.model.identity import Identity
+from broker.model.regex_permissions import matcher
 from broker.model.x_arguments import inequivalent
+from gateway.admin.auth import AdminAuth
 from gateway.admin.site import Site
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Struct)
 Json = dict[str, Any]
+Columns = dict[str, "Columns | None"]  # None takes the whole value
 
 MAX_BODY: Final = 1 << 20
+MAX_PAGE_SIZE: Final = 500
+_PAGE_SIZE: Final = 100
+_LONGEST_FILTER: Final = 255
+_LONGEST_COLUMNS: Final = 2048
 
 
 def not_found(what: str) -> Failure:
@@ -108,16 +114,50 @@ class Call:
         await self.site.request_limits.stored()
         return Response(status_code=201 if is_new else 204, headers=headers)
 
+    def one(self, item: Json) -> Response:
+        """Answers with the `columns` of one item."""
+        return json_response(_picked(item, _columns(self.request)))
 
-class Needs(Enum):
-    """What a user must have to call an endpoint."""
+    def many(
+        self,
+        items: Iterable[T],
+        render: Callable[[T], Json],
+        names: Callable[[T], Iterable[str]],
+        keys: Mapping[str, Callable[[T], Any]] | None = None,
+    ) -> Response:
+        """Answers with a list that is filtered, sorted and paged. Only what is sent is rendered, so a page is cheap.
 
-    LOGIN = "login"
-    MONITOR = "monitor"
-    ADMIN = "admin"
+        `items` are in their usual order. The filter looks at `names`, and `keys` sort without rendering.
+        """
+        query, columns, chosen = self.request.query_params, _columns(self.request), list(items)
+        total = len(chosen)
+        if query.get("name"):
+            is_wanted = _filter(query["name"], self.flag("use_regex"))
+            chosen = [item for item in chosen if any(map(is_wanted, names(item)))]
+        if sort := query.get("sort"):
+            chosen.sort(key=(keys or {}).get(sort) or (lambda item: _rank(render(item), sort)))
+        if self.flag("sort_reverse"):
+            chosen.reverse()
+        if "page" not in query:
+            return json_response([_picked(render(item), columns) for item in chosen])
+        page, size = _whole(query["page"]), _whole(query.get("page_size", str(_PAGE_SIZE)))
+        if page < 1 or not 1 <= size <= MAX_PAGE_SIZE:
+            reason = f"`page` counts from 1, and `page_size` is from 1 to {MAX_PAGE_SIZE}"
+            raise invalid(f"Invalid pagination parameters: {reason}", error="invalid_pagination_parameters")
+        pages = -(-len(chosen) // size)
+        if (page - 1) * size > len(chosen):  # as on RabbitMQ, a full last page is followed by an empty one
+            reason = f"Page out of range, page: {page} page size: {size}, len: {len(chosen)}"
+            raise invalid(reason, error="page_out_of_range")
+        sent = [_picked(render(item), columns) for item in chosen[(page - 1) * size : page * size]]
+        counts = {"total_count": total, "filtered_count": len(chosen), "item_count": len(sent)}
+        return json_response({**counts, "page": page, "page_size": size, "page_count": pages, "items": sent})
+
+    def rendered(self, items: Iterable[Json], name: str = "name") -> Response:
+        return self.many(items, lambda item: item, lambda item: (item[name],))
 
 
 Handler = Callable[[Call], Awaitable[Response]]
+Needs = Callable[[AdminAuth, Request], Awaitable[Scope]]  # the method that checks the login and the role
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,8 +193,59 @@ class Endpoints:
         def add(handler: Handler) -> Handler:
             for route in routes:
                 method, path = route.split()
-                role = needs or (Needs.MONITOR if method == "GET" else Needs.ADMIN)
+                role = needs or (AdminAuth.monitor_scope if method == "GET" else AdminAuth.admin_scope)
                 self.all.append(Endpoint(method, path.split("/"), handler, role, body_limit))
             return handler
 
         return add
+
+
+def _whole(text: str) -> int:
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 12 else 0
+
+
+def _filter(text: str, is_regex: bool) -> Callable[[str], bool]:
+    if len(text) > _LONGEST_FILTER:
+        raise invalid(f"`name` is longer than {_LONGEST_FILTER} characters")
+    if not is_regex:
+        folded = text.casefold()
+        return lambda name: folded in name.casefold()
+    try:
+        matches = matcher(f"(?i){text}")
+    except ValueError as error:
+        raise invalid(f"`name` is not a usable regular expression, {shown(text)}: {error}") from None
+    return lambda name: matches(name.encode())
+
+
+def _rank(value: Any, path: str) -> tuple[int, float, str]:
+    """Orders values of any types."""
+    for step in path.split("."):
+        value = value.get(step) if isinstance(value, dict) else None
+    if isinstance(value, int | float):
+        return 1, value, ""
+    return (0, 0, "") if value is None else (2, 0, str(value))
+
+
+def _columns(request: Request) -> Columns | None:
+    text = request.query_params.get("columns")
+    if not text:
+        return None
+    if len(text) > _LONGEST_COLUMNS:
+        raise invalid(f"`columns` is longer than {_LONGEST_COLUMNS} characters")
+    tree: Columns = {}
+    for column in text.split(","):
+        *parents, last = column.strip().split(".")
+        level: Columns | None = tree
+        for step in parents:
+            level = None if level is None else level.setdefault(step, {})
+        if level is not None:
+            level[last] = None
+    return tree
+
+
+def _picked(value: Any, columns: Columns | None) -> Any:
+    if columns is None or not isinstance(value, dict | list):
+        return value
+    if isinstance(value, list):
+        return [_picked(each, columns) for each in value]
+    return {name: _picked(each, columns[name]) for name, each in value.items() if name in columns}

@@ -1,16 +1,19 @@
-"""A set of declarations, each checked as it is added. `apply` cannot fail, so they happen all together or not at all.
+"""The forms that clients send, and the changes that those ask for.
 
-Nothing may be awaited between the first of them and `apply`.
+A single PUT and an entry of a definitions file have the same form, but for the names.
 """
 
 import asyncio
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fastapi import Response
+from msgspec import Struct
 from msgspec.structs import replace
 
+from adapters.amqp.errors import AmqpError
+from adapters.amqp.tables import MAX_DEPTH, decode_table, encode_table
 from adapters.http.errors import invalid, shown
 from adapters.transport.text import text_bytes
 from broker.inspect import views
@@ -24,8 +27,7 @@ from broker.model.regex_permissions import Permission, TopicPermission, expanded
 from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, ExchangeType, QueueSettings, Use
 from broker.model.stream_settings import STREAM, StreamSettings, name_fault
 from broker.model.x_arguments import exchange_settings, is_stream, queue_settings, stream_settings
-from gateway.admin.rabbitmq_api import forms
-from gateway.admin.rabbitmq_api.calls import Call, describe, owned_by_file, reason_of
+from gateway.admin.rabbitmq_api.calls import Call, Json, describe, owned_by_file, reason_of
 from gateway.admin.rabbitmq_api.shapes import shown_key
 from gateway.admin.site import Site
 from gateway.auth.errors import MAX_PASSWORD_BYTES, is_usable_name
@@ -35,9 +37,94 @@ from gateway.routes.password_hashes import make_hash, read_hash
 
 F = TypeVar("F")
 _Settings = QueueSettings | StreamSettings
+# Erlang writes an empty table as an empty list.
+FieldTable = dict[str, Any] | list[Any] | None
+Tags = str | list[str] | None
 
 
-async def hash_password(site: Site, form: forms.UserForm) -> None:
+class VhostMetadata(Struct):
+    description: str | None = None
+    tags: Tags = None
+    default_queue_type: str | None = None
+
+
+class VhostForm(VhostMetadata):
+    name: str = ""
+    metadata: VhostMetadata | None = None
+    tracing: bool = False
+    protected_from_deletion: bool = False
+    limits: FieldTable = None
+
+
+class UserForm(Struct):
+    name: str = ""
+    password: str | None = None
+    password_hash: str | None = None
+    tags: Tags = None
+    limits: FieldTable = None
+
+
+class PermissionForm(Struct):
+    configure: str
+    write: str
+    read: str
+    user: str = ""
+    vhost: str = ""
+
+
+class TopicPermissionForm(Struct):
+    exchange: str
+    write: str
+    read: str
+    user: str = ""
+    vhost: str = ""
+
+
+class _Declared(Struct):
+    name: str = ""
+    vhost: str = ""
+    durable: bool = False
+    auto_delete: bool = False
+    arguments: FieldTable = None
+
+
+class ExchangeForm(_Declared):
+    type: str = "direct"
+    internal: bool = False
+
+
+class QueueForm(_Declared):
+    type: str | None = None
+
+
+class BindingForm(Struct):
+    vhost: str = ""
+    source: str = ""
+    destination: str = ""
+    destination_type: str = "queue"
+    routing_key: str | None = None
+    arguments: FieldTable = None
+
+
+def tags_in(tags: Tags) -> tuple[str, ...]:
+    words = tags.split(",") if isinstance(tags, str) else tags or ()
+    return tuple(dict.fromkeys(filter(None, (word.strip() for word in words))))
+
+
+def table_in(given: FieldTable, what: str) -> Json:
+    """Only what an AMQP client could have sent too."""
+    if not given:
+        return {}
+    try:
+        if isinstance(given, dict) and decode_table(encode_table(given)) == given:
+            return given
+    except (AmqpError, ValueError):
+        pass
+    limits = f"names of at most 255 bytes, whole numbers of at most 64 bits, and at most {MAX_DEPTH} levels"
+    raise invalid(f"{what} must be an object with {limits}")
+
+
+async def hash_password(site: Site, form: UserForm) -> None:
     """Puts a hash in place of the form's password: the stored one if it still fits, so that nobody is disconnected."""
     if form.password is None:
         return
@@ -67,7 +154,10 @@ def check_may_permit(site: Site, scope: Scope, user: str, vhost: str) -> None:
 
 
 class Changes:
-    """Declarations that take effect together. Each method that adds one returns whether the thing is new."""
+    """Declarations that take effect together. Each method that adds one checks it, and returns whether it is new.
+
+    `apply` cannot fail, so all of them happen or none. Nothing may be awaited between the first of them and `apply`.
+    """
 
     def __init__(self, site: Site, scope: Scope) -> None:
         self._site = site
@@ -102,13 +192,13 @@ class Changes:
 
     # Who may enter
 
-    def vhost(self, form: forms.VhostForm) -> bool:
+    def vhost(self, form: VhostForm) -> bool:
         name, before = form.name, self._stored.vhosts.get(form.name, StoredVhost())
         self._scope.check_site()
         _check_name("vhost", name)
         given = [each for each in (form, form.metadata) if each is not None]
         description = next((each.description for each in given if each.description is not None), before.description)
-        tags = next((forms.tags_in(each.tags) for each in given if each.tags is not None), before.tags)
+        tags = next((tags_in(each.tags) for each in given if each.tags is not None), before.tags)
         if name not in self._site.routes.vhosts:
             self._vhosts[name] = StoredVhost(description, tags)
         elif StoredVhost(description, tags) != before:
@@ -120,9 +210,9 @@ class Changes:
 
     def admit_maker(self, vhost: str) -> None:
         if self._site.authenticator.users.has(user := self._scope.who.user):
-            self.permission(forms.PermissionForm(".*", ".*", ".*", user, vhost))
+            self.permission(PermissionForm(".*", ".*", ".*", user, vhost))
 
-    def user(self, form: forms.UserForm) -> bool:
+    def user(self, form: UserForm) -> bool:
         """After `hash_password`. What the form leaves out stays as it is."""
         name, before = form.name, self._stored.users.get(form.name, StoredUser())
         self._scope.check_site()  # a user's name holds on the whole site
@@ -136,18 +226,18 @@ class Changes:
             raise invalid(f"the `password_hash` of the user {shown(name)} cannot be used: {error}") from None
         password_hash = before.password_hash if form.password_hash is None else form.password_hash
         self._users[name] = replace(
-            before, password_hash=password_hash, tags=before.tags if form.tags is None else forms.tags_in(form.tags)
+            before, password_hash=password_hash, tags=before.tags if form.tags is None else tags_in(form.tags)
         )
         return name not in self._stored.users
 
-    def permission(self, form: forms.PermissionForm) -> bool:
+    def permission(self, form: PermissionForm) -> bool:
         before = self._rights_before(form.user, form.vhost)
         for right in ("configure", "write", "read"):
             _check_expression(right, form.user, getattr(form, right))
         self._rights[form.user, form.vhost] = replace(before, names=Permission(form.configure, form.write, form.read))
         return before.names is None
 
-    def topic_permission(self, form: forms.TopicPermissionForm) -> bool:
+    def topic_permission(self, form: TopicPermissionForm) -> bool:
         before = self._rights_before(form.user, form.vhost)
         _check_name("exchange", form.exchange)
         for right in ("write", "read"):
@@ -161,10 +251,10 @@ class Changes:
 
     # What routes and holds messages
 
-    def exchange(self, form: forms.ExchangeForm) -> bool:
+    def exchange(self, form: ExchangeForm) -> bool:
         self._check_vhost(form.vhost)
         name, what = form.name, describe("exchange", form.name, form.vhost)
-        arguments = forms.table_in(form.arguments, f"the arguments of {what}")
+        arguments = table_in(form.arguments, f"the arguments of {what}")
         settings = exchange_settings(what, form.type, form.durable, form.auto_delete, form.internal, arguments)
         if not name:
             raise Refused(Reason.DENIED, "operation not permitted on the default exchange")
@@ -179,10 +269,10 @@ class Changes:
         self._exchanges[form.vhost, name] = settings
         return True
 
-    def queue(self, form: forms.QueueForm) -> bool:
+    def queue(self, form: QueueForm) -> bool:
         self._check_vhost(form.vhost)
         name, what = form.name, describe("queue", form.name, form.vhost)
-        arguments = ({"x-queue-type": form.type} if form.type else {}) | forms.table_in(
+        arguments = ({"x-queue-type": form.type} if form.type else {}) | table_in(
             form.arguments, f"the arguments of {what}"
         )
         read = stream_settings if is_stream(arguments) else queue_settings
@@ -204,10 +294,10 @@ class Changes:
         self._queues[form.vhost, name] = settings
         return True
 
-    def binding(self, form: forms.BindingForm) -> Binding:
+    def binding(self, form: BindingForm) -> Binding:
         self._check_vhost(form.vhost)
         where, key = form.vhost, text_bytes(form.routing_key or "")
-        arguments = forms.table_in(form.arguments, "the arguments of a binding")
+        arguments = table_in(form.arguments, "the arguments of a binding")
         binding = Binding(form.source, form.destination, key, form.destination_type == "exchange", arguments)
         if form.destination_type not in ("queue", "exchange"):
             raise invalid(f"`destination_type` must be queue or exchange, not {shown(form.destination_type)}")

@@ -15,7 +15,8 @@ from broker.model.errors import Refused
 from broker.model.names import RESERVED, SITE_BUFFERS, STOMP_SUBSCRIPTIONS
 from broker.model.settings import BUILT_IN_EXCHANGES, QUORUM, Binding, ExchangeType
 from broker.model.x_arguments import EXCHANGE_ARGUMENTS, QUEUE_ARGUMENTS, STREAM_ARGUMENTS
-from gateway.admin.rabbitmq_api import forms, shapes
+from gateway.admin.auth import AdminAuth
+from gateway.admin.rabbitmq_api import shapes
 from gateway.admin.rabbitmq_api.accounts import (
     stored_permissions,
     unsupported_in,
@@ -23,9 +24,19 @@ from gateway.admin.rabbitmq_api.accounts import (
     vhost_definition,
     warn_if_open,
 )
-from gateway.admin.rabbitmq_api.calls import Call, Endpoints, Json, Needs, decode, reason_of
-from gateway.admin.rabbitmq_api.changes import Changes, hash_password
-from gateway.admin.rabbitmq_api.node import FOLLOWED_VERSION, NO_POLICIES, versions
+from gateway.admin.rabbitmq_api.calls import Call, Endpoints, Json, decode, reason_of
+from gateway.admin.rabbitmq_api.changes import (
+    BindingForm,
+    Changes,
+    ExchangeForm,
+    PermissionForm,
+    QueueForm,
+    TopicPermissionForm,
+    UserForm,
+    VhostForm,
+    hash_password,
+)
+from gateway.admin.rabbitmq_api.monitoring import FOLLOWED_VERSION, NO_POLICIES, versions
 
 log = logging.getLogger("crossdock.management")
 
@@ -53,13 +64,13 @@ class _Other(Struct):
 
 
 class _Definitions(Struct):
-    vhosts: list[forms.VhostForm] = []
-    users: list[forms.UserForm] = []
-    permissions: list[forms.PermissionForm] = []
-    topic_permissions: list[forms.TopicPermissionForm] = []
-    exchanges: list[forms.ExchangeForm] = []
-    queues: list[forms.QueueForm] = []
-    bindings: list[forms.BindingForm] = []
+    vhosts: list[VhostForm] = []
+    users: list[UserForm] = []
+    permissions: list[PermissionForm] = []
+    topic_permissions: list[TopicPermissionForm] = []
+    exchanges: list[ExchangeForm] = []
+    queues: list[QueueForm] = []
+    bindings: list[BindingForm] = []
     policies: list[_Other] = []
     parameters: list[_Other] = []
     global_parameters: list[_Other] = []
@@ -72,7 +83,7 @@ class _LeftOut(Struct):
     reason: str
 
 
-@endpoints.on("GET definitions", "GET definitions/{vhost}", needs=Needs.ADMIN)
+@endpoints.on("GET definitions", "GET definitions/{vhost}", needs=AdminAuth.admin_scope)
 async def export_definitions(call: Call) -> Response:
     site, scope, vhosts = call.site, call.scope, call.vhost_names()
     lists: dict[str, list[Json]] = {"parameters": [], "policies": [], "queues": [], "exchanges": [], "bindings": []}
@@ -205,11 +216,11 @@ class _Import:
             if each.value and each.name not in _BOOKKEEPING:
                 self._leave("global_parameter", "", each.name, "there is no such parameter here")
 
-    def _place(self, form: forms.ExchangeForm | forms.QueueForm | forms.BindingForm | _Other) -> str:
+    def _place(self, form: ExchangeForm | QueueForm | BindingForm | _Other) -> str:
         form.vhost = self._only or form.vhost
         return form.vhost
 
-    def _name_arguments(self, form: forms.ExchangeForm | forms.QueueForm, known: frozenset[str]) -> None:
+    def _name_arguments(self, form: ExchangeForm | QueueForm, known: frozenset[str]) -> None:
         for name in form.arguments or ():
             if name not in known:
                 self._leave("argument", form.vhost, form.name, f"{shown(name)} is kept, but has no effect here")

@@ -18,8 +18,9 @@ from broker.api import ConsumeOptions, Entry, Outcome, PublishResult, Session, S
 from broker.model.errors import Reason, Refused
 from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
-from gateway.admin.rabbitmq_api.calls import MAX_BODY, Call, Endpoints, Json, Needs
-from gateway.admin.rabbitmq_api.forms import FieldTable, table_in
+from gateway.admin.auth import AdminAuth
+from gateway.admin.rabbitmq_api.calls import MAX_BODY, Call, Endpoints, Json
+from gateway.admin.rabbitmq_api.changes import FieldTable, table_in
 from gateway.admin.rabbitmq_api.topology import exchange_name
 
 MAX_MESSAGES: Final = 1000
@@ -85,7 +86,7 @@ async def publish(call: Call) -> Response:
     return json_response({"routed": outcome is not PublishResult.UNROUTABLE})
 
 
-@endpoints.on("POST queues/{vhost}/{name}/get", needs=Needs.MONITOR)
+@endpoints.on("POST queues/{vhost}/{name}/get", needs=AdminAuth.monitor_scope)
 async def get(call: Call) -> Response:
     form = call.read(_Get)
     if form.ackmode not in _SETTLEMENTS:

@@ -15,10 +15,9 @@ from broker.inspect import views
 from broker.inspect.views import BindingView, ExchangeView, QueueView
 from broker.model.identity import Right
 from broker.model.settings import Binding
-from gateway.admin.rabbitmq_api import listing, shapes
+from gateway.admin.rabbitmq_api import shapes
 from gateway.admin.rabbitmq_api.calls import Call, Endpoints, describe, not_found, owned_by_file
-from gateway.admin.rabbitmq_api.changes import Changes, apply_one
-from gateway.admin.rabbitmq_api.forms import BindingForm, ExchangeForm, QueueForm
+from gateway.admin.rabbitmq_api.changes import BindingForm, Changes, ExchangeForm, QueueForm, apply_one
 
 DEFAULT_EXCHANGE: Final = "amq.default"
 
@@ -64,12 +63,12 @@ def queue_in(call: Call, right: Right | None = None) -> QueueView:
 async def list_exchanges(call: Call) -> Response:
     listed = (view for vhost in call.vhost_names() for view in views.exchanges(call.site.broker, vhost))
     seen = (view for view in listed if call.scope.has_exchange(view.vhost, view.name))
-    return listing.many(call, sorted(seen, key=_in_order), shapes.exchange, lambda view: (view.name,))
+    return call.many(sorted(seen, key=_in_order), shapes.exchange, lambda view: (view.name,))
 
 
 @endpoints.on("GET exchanges/{vhost}/{name}")
 async def show_exchange(call: Call) -> Response:
-    return listing.one(call, shapes.exchange(exchange_in(call)))
+    return call.one(shapes.exchange(exchange_in(call)))
 
 
 @endpoints.on("PUT exchanges/{vhost}/{name}")
@@ -93,7 +92,7 @@ async def list_queues(call: Call) -> Response:
     for vhost in call.vhost_names():
         found = chain(views.queues(site.broker, vhost), views.streams_as_queues(site.broker, vhost))
         listed += sorted((view for view in found if call.scope.has_queue(vhost, view.name)), key=attrgetter("name"))
-    return listing.many(call, listed, lambda view: shapes.queue(site, view), lambda view: (view.name,), _QUEUE_KEYS)
+    return call.many(listed, lambda view: shapes.queue(site, view), lambda view: (view.name,), _QUEUE_KEYS)
 
 
 @endpoints.on("GET queues/{vhost}/{name}")
@@ -101,7 +100,7 @@ async def show_queue(call: Call) -> Response:
     view, broker = queue_in(call), call.site.broker
     finders = (views.consumers, views.stream_readers)
     consumers = [shapes.consumer(each) for find in finders for each in find(broker, view.vhost, view.name)]
-    return listing.one(call, shapes.queue(call.site, view) | {"consumer_details": consumers})
+    return call.one(shapes.queue(call.site, view) | {"consumer_details": consumers})
 
 
 @endpoints.on("PUT queues/{vhost}/{name}")
@@ -167,7 +166,7 @@ async def bind(call: Call) -> Response:
 
 @endpoints.on(f"GET {_BETWEEN}/{{key}}")
 async def show_binding(call: Call) -> Response:
-    return listing.one(call, shapes.binding(call.site, _named(call)))
+    return call.one(shapes.binding(call.site, _named(call)))
 
 
 @endpoints.on(f"DELETE {_BETWEEN}/{{key}}")
@@ -185,8 +184,7 @@ def _listed(call: Call, listed: Iterable[BindingView]) -> Response:
     ordered = sorted(
         seen, key=lambda view: (view.vhost, view.binding.source, view.binding.destination, view.binding.key)
     )
-    return listing.many(
-        call,
+    return call.many(
         ordered,
         lambda view: shapes.binding(call.site, view),
         lambda view: (view.binding.source, view.binding.destination, bytes_text(view.binding.key)),

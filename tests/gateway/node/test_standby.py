@@ -6,7 +6,7 @@ from typing import Annotated
 
 from fastapi import Depends, FastAPI
 
-from gateway.node.standby import forget_earlier_routes
+from gateway.node.open_store import forget_earlier_routes
 
 
 def test_no_library_cache_keeps_what_earlier_routes_held():

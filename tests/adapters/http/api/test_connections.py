@@ -7,9 +7,8 @@ import time
 import pytest
 from fastapi import FastAPI
 
-from adapters.http.api.routes import client_routes
+from adapters.http.api.routes import Dispatcher, client_routes
 from adapters.http.server.connection import UNREAD_SECONDS
-from adapters.http.server.dispatch import Dispatcher
 from adapters.http.server.limits import RequestLimits
 from adapters.http.server.logins import HttpLogins
 from adapters.http.server.server import HttpServer
