@@ -25,8 +25,7 @@ from broker.session.link_session import Depth, LinkSession
 from broker.session.login import Login, Peer
 from broker.session.parking import Parking, ParkingResult, ReplayLink, ReplayOptions, Selection
 from broker.session.session import Session
-from broker.session.stream_subscription import StreamSubscription
-from broker.session.streams import Streams
+from broker.session.streams import Streams, StreamSubscription
 from broker.store.dedup import DedupWindow, Seen
 from broker.store.pages import Entry
 from broker.streams.consumers.consumer import ConsumerGroup

@@ -3,11 +3,11 @@
 import asyncio
 import logging
 from collections.abc import Callable, Collection
-from typing import Final, Self
+from typing import Final, Self, TypeVar
 
 from msgspec.structs import replace
 
-from broker.access.user_state import UserState
+from broker.access.authorizer import UserState
 from broker.model.clock import Clock
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Credentials, Identity, IdentityProvider
@@ -21,7 +21,7 @@ from broker.runtime.trace_log import LinkTrace
 from broker.session.admin_session import AdminSession
 from broker.session.link_session import LinkSession
 from broker.session.login import Login
-from broker.session.renaming import merge
+from broker.session.merging import merge
 from broker.session.session import Session
 from broker.session.stream_consumers import ConsumerGroups
 from broker.store import Store, StoreError
@@ -35,6 +35,8 @@ _TICK_SECONDS: Final = 0.25
 _TICKS_PER_REPORT: Final = 40
 _CLOCK_STEP_MS: Final = 5000
 _COMMITS_IN_A_SLICE: Final = 4  # of a snapshot
+
+_S = TypeVar("_S", bound=Session)
 
 
 class Broker:
@@ -60,7 +62,7 @@ class Broker:
         self.sessions: set[Session] = set()
         self.limit_watchers: set[Callable[[], None]] = set()  # called when `limits` is replaced
         self._connected: set[Login] = set()  # those that count toward `limits.connections`
-        self._accounts: dict[str, UserState] = {}
+        self._user_states: dict[str, UserState] = {}
         self.backpressure.disk_shares.holders = self._places
 
     @classmethod
@@ -135,28 +137,20 @@ class Broker:
 
     # Sessions
 
-    async def identify(self, login: Credentials) -> Identity:
-        return await self._authenticator.identify(login)
+    async def identify(self, credentials: Credentials) -> Identity:
+        return await self._authenticator.identify(credentials)
 
     def connect(self, who: Identity, vhost: str, client: str = "") -> Session:
         """`client` is what `{client}` stands for in the user's grants."""
-        login = self._admit(who, vhost, client, False)
-        session = Session(self._context, self._vhost(vhost), login, self.sessions.discard)
-        self.sessions.add(session)
-        return session
+        return self._open(Session, vhost, self._admit(who, vhost, client, False))
 
     def connect_link(self, who: Identity, vhost: str, site: str) -> LinkSession:
-        login = self._admit(who, vhost, site, True)
-        session = LinkSession(self._context, self._vhost(vhost), login, self.sessions.discard)
-        self.sessions.add(session)
-        return session
+        return self._open(LinkSession, vhost, self._admit(who, vhost, site, True))
 
     def connect_site(self, vhost: str) -> LinkSession:
         """A session with every right, for the site's own links and for what it does in place of absent clients."""
         login = Login(self.clock, self._vhost(vhost), UserState(), Identity(""), "", False, set())
-        session = LinkSession(self._context, self._vhost(vhost), login, self.sessions.discard)
-        self.sessions.add(session)
-        return session
+        return self._open(LinkSession, vhost, login)
 
     def admin(self, vhost: str) -> AdminSession:
         """The vhost is made if it is new, though it admits nobody until it is served."""
@@ -166,12 +160,12 @@ class Broker:
         """One for each vhost, also for those that admit nobody."""
         return [self.admin(name) for name in self._vhosts]
 
-    async def log_in(self, login: Credentials, default_vhost: str, client: str = "") -> Session:
+    async def log_in(self, credentials: Credentials, default_vhost: str, client: str = "") -> Session:
         """For a protocol with no field for the vhost, where the user name may be `vhost:user`."""
-        vhost, colon, user = (login.user or "").rpartition(":")
+        vhost, colon, user = (credentials.user or "").rpartition(":")
         if colon and vhost in self.served:
-            return self.connect(await self.identify(replace(login, user=user)), vhost, client)
-        return self.connect(await self.identify(login), default_vhost, client)
+            return self.connect(await self.identify(replace(credentials, user=user)), vhost, client)
+        return self.connect(await self.identify(credentials), default_vhost, client)
 
     # What adapters and links keep in the store
 
@@ -221,6 +215,11 @@ class Broker:
         """How many commits the store has ever made. A peer that knew of more has seen it go backwards."""
         return self._context.journal.durable_commits
 
+    def _open(self, kind: type[_S], vhost: str, login: Login) -> _S:
+        session = kind(self._context, self._vhost(vhost), login, self.sessions.discard)
+        self.sessions.add(session)
+        return session
+
     def _admit(self, who: Identity, vhost: str, client: str, is_link: bool) -> Login:
         who = self.review(who)
         if vhost not in self.served:
@@ -229,10 +228,10 @@ class Broker:
         most = self.limits.connections
         if most is not None and len(self._connected) >= most:
             raise Refused(Reason.BUSY, f"the site has reached its limit of {most} connections")
-        if who.user not in self._accounts:
-            self._accounts[who.user] = UserState()
-        account = self._accounts[who.user]
-        return Login(self.clock, self._vhost(vhost), account, who, client, is_link, self._connected)
+        if who.user not in self._user_states:
+            self._user_states[who.user] = UserState()
+        user_state = self._user_states[who.user]
+        return Login(self.clock, self._vhost(vhost), user_state, who, client, is_link, self._connected)
 
     def _vhost(self, name: str) -> Vhost:
         if name not in self._vhosts:
@@ -268,6 +267,8 @@ class Broker:
                     session.check_ack_timeouts(now)
             if not ticks % _TICKS_PER_REPORT:
                 self.drops.report()
-                self._accounts = {user: each for user, each in self._accounts.items() if not each.can_be_forgotten()}
+                self._user_states = {
+                    user: each for user, each in self._user_states.items() if not each.can_be_forgotten()
+                }
                 for vhost in self._vhosts.values():
                     vhost.retained.drop_expired()

@@ -1,4 +1,4 @@
-"""What one user's grants allow in one vhost. These are pure questions; `Guard` asks them and refuses."""
+"""What one user's grants allow in one vhost. These are pure questions; the `Authorizer` asks them and refuses."""
 
 import fnmatch
 import glob
@@ -27,7 +27,7 @@ _CACHED_KEY_BYTES: Final = 256
 _CACHED_RIGHTS: Final = 1024
 
 
-class _Grant:
+class _GlobGrant:
     def __init__(self, grants: Grants, user: str, client: str) -> None:
         names = {"{user}": user, "{client}": client}
         self.grants_topics = not grants.only_narrows
@@ -47,13 +47,13 @@ class _Grant:
         return "*" in self.globs[right] and (keys is None or EVERY_KEY in keys)
 
 
-class _Permit:
-    def __init__(self, permit: RegexPermissions, user: str, client: str) -> None:
-        names = permit.names
+class _RegexGrant:
+    def __init__(self, grant: RegexPermissions, user: str, client: str) -> None:
+        names = grant.names
         self._names = {Right.CONFIGURE: names.configure, Right.WRITE: names.write, Right.READ: names.read}
         self.narrowing = {
-            (right, each.exchange): expanded(expression, user, permit.vhosts[0], client)
-            for each in permit.topics
+            (right, each.exchange): expanded(expression, user, grant.vhosts[0], client)
+            for each in grant.topics
             for right, expression in ((Right.WRITE, each.write), (Right.READ, each.read))
             if not matches_everything(expression)
         }
@@ -71,51 +71,53 @@ class _Permit:
 
 
 class Acl:
+    """One user's grants in one vhost, with its name and its client's filled in."""
+
     def __init__(self, grants: tuple[Grants, ...], vhost: str, user: str, client: str) -> None:
         globbed = [each for each in grants if not isinstance(each, RegexPermissions)]
         here = [each for each in globbed if any(fnmatch.fnmatchcase(vhost, name) for name in _globs(each.vhosts, {}))]
-        self._grants = [_Grant(each, user, client) for each in here]
-        self._permits = [
-            _Permit(each, user, client)
+        self._grants = [_GlobGrant(each, user, client) for each in here]
+        self._regex_grants = [
+            _RegexGrant(each, user, client)
             for each in grants
             if isinstance(each, RegexPermissions) and vhost in each.vhosts
         ]
 
     def allows(self, right: Right, name: str) -> bool:
-        return any(grant.allows(right, name) for grant in self._grants) or self._permitted(right, name)
+        return any(grant.allows(right, name) for grant in self._grants) or self._matches_name(right, name)
 
     def has_vhost(self) -> bool:
-        return bool(self._grants or self._permits)
+        return bool(self._grants or self._regex_grants)
 
     def is_everything(self) -> bool:
         """Whether every name and every key is granted, for each right."""
-        return any(permit.is_everything for permit in self._permits) or all(
+        return any(grant.is_everything for grant in self._regex_grants) or all(
             any(grant.allows_everything(right) for grant in self._grants) for right in Right
         )
 
     def allows_every_name(self, right: Right) -> bool:
         """By way of the default exchange."""
-        return any("*" in grant.globs[right] for grant in self._grants) or self._permitted(right, _DEFAULT_EXCHANGE)
+        return any("*" in grant.globs[right] for grant in self._grants) or self._matches_name(right, _DEFAULT_EXCHANGE)
 
     def allows_sending_to(self, queue: str) -> bool:
-        """A permit grants the default exchange whole or not at all, as on RabbitMQ."""
+        """A regular-expression permission grants the default exchange whole or not at all, as on RabbitMQ."""
         return any(grant.allows(Right.WRITE, queue) for grant in self._grants) or self.allows_every_name(Right.WRITE)
 
     def matches_key(self, right: Right, exchange: str, key: bytes) -> bool:
         """Whether a topic permission matches the key, or the text of a binding key."""
-        return any(permit.matches_key(right, exchange, key) for permit in self._permits)
+        return any(grant.matches_key(right, exchange, key) for grant in self._regex_grants)
 
     def matches_a_pattern_for(self, exchange: str, key: bytes) -> bool:
         """A topic permission may name just the binding key, such as `a.#`, and must then let `a.b` be heard."""
-        if not any((Right.READ, exchange) in permit.narrowing for permit in self._permits):
+        if not any((Right.READ, exchange) in grant.narrowing for grant in self._regex_grants):
             return False
         words = key.split(b".", _DEEPEST_WILDCARD)
         patterns = [[*words[:at], REST] for at in range(len(words) + 1)]
         patterns += [[*words[:at], ONE, *words[at + 1 :]] for at in range(min(len(words), _DEEPEST_WILDCARD))]
         return any(self.matches_key(Right.READ, exchange, b".".join(pattern)) for pattern in patterns)
 
-    def _permitted(self, right: Right, name: str) -> bool:
-        return any(permit.allows(right, name) for permit in self._permits)
+    def _matches_name(self, right: Right, name: str) -> bool:
+        return any(grant.allows(right, name) for grant in self._regex_grants)
 
     def patterns(self, right: Right, exchange: str, is_topic: bool) -> list[Steps]:
         """The keys that it may write to this exchange, or read from it."""
@@ -125,9 +127,9 @@ class Acl:
             is_by_pattern = exchange == TOPIC_EXCHANGE and narrowing is not None and grant.grants_topics
             if is_by_pattern or grant.allows(right, exchange):
                 found += [EVERY_KEY] if narrowing is None else narrowing
-        for permit in self._permits:
-            if permit.allows(right, exchange):
-                found.append(_SOME_KEYS if is_topic and (right, exchange) in permit.narrowing else EVERY_KEY)
+        for regexes in self._regex_grants:
+            if regexes.allows(right, exchange):
+                found.append(_SOME_KEYS if is_topic and (right, exchange) in regexes.narrowing else EVERY_KEY)
         return found
 
     def allows_key(self, right: Right, exchange: str, is_topic: bool, key: bytes) -> bool:

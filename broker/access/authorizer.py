@@ -1,21 +1,23 @@
 """Where access is decided. A session asks its authorizer before every act, and each `check_` raises `Refused`."""
 
+import asyncio
+from collections import OrderedDict
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Final
 from urllib.parse import unquote, unquote_to_bytes
 
 from broker.access.acl import EVERY_KEY, Steps, rights_of, within
-from broker.access.user_state import UserState
 from broker.federation.reply_routes import Address, reply_address
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity, Right
 from broker.model.message import FederationHeader, FederationKind, Message
 from broker.model.names import DEAD_LETTER_BACKLOGS, MQTT_QUEUES, SITE_BUFFERS, STOMP_SUBSCRIPTIONS
 from broker.model.reply_addresses import DIRECT_REPLY, QUEUE_AS_TOPIC, TOPIC_AS_QUEUE, queue_behind
-from broker.model.settings import TOPIC_EXCHANGE, Binding, ExchangeSettings, ExchangeType, QueueSettings
+from broker.model.settings import TOPIC_EXCHANGE, Binding, ExchangeSettings, ExchangeType, QueueSettings, Rate
 from broker.model.topic_syntax import REST
 from broker.routing.vhost import Vhost
+from broker.runtime.token_bucket import TokenBucket
 
 GENERATED: Final = "amq.gen-"
 
@@ -28,16 +30,53 @@ _REPLY_PREFIXES: Final = (QUEUE_AS_TOPIC, TOPIC_AS_QUEUE)
 _EXCHANGE_ADDRESS: Final = b"/exchanges/"  # passes for a queue's name, but AMQP 1.0 answers to that exchange
 _SHOWN_BYTES: Final = 100
 _MOST_OWN: Final = 16_000  # they need no `configure`; it is noticed when the list is next cleared out
+INVITATION_SECONDS: Final = 1800.0
+MAX_INVITATIONS: Final = 20_000
+
+
+class UserState:
+    """What all of one user's sessions share: its rates, and the reply addresses that it was given."""
+
+    def __init__(self) -> None:
+        self.sessions = 0
+        self.held_back = 0  # the cost of at-most-once messages that wait for the delivery rate
+        self._now = asyncio.get_running_loop().time
+        self._buckets: dict[tuple[bool, Rate], TokenBucket] = {}
+        self._invitations: OrderedDict[tuple[str, Address], float] = OrderedDict()  # each with its end, soonest first
+
+    def bucket(self, is_for_publishing: bool, rate: Rate | None) -> TokenBucket | None:
+        if rate is None:
+            return None
+        if (is_for_publishing, rate) not in self._buckets:
+            self._buckets[is_for_publishing, rate] = TokenBucket(rate)
+        return self._buckets[is_for_publishing, rate]
+
+    def invite(self, vhost: str, address: Address) -> None:
+        self._invitations[vhost, address] = self._now() + INVITATION_SECONDS
+        self._invitations.move_to_end((vhost, address))
+        if len(self._invitations) > MAX_INVITATIONS:
+            self._invitations.popitem(last=False)
+
+    def is_invited(self, vhost: str, address: Address) -> bool:
+        return self._invitations.get((vhost, address), 0.0) > self._now()
+
+    def can_be_forgotten(self) -> bool:
+        invitations, now = self._invitations, self._now()
+        while invitations and next(iter(invitations.values())) <= now:
+            invitations.popitem(last=False)
+        return not (self.sessions or invitations) and all(bucket.is_full() for bucket in self._buckets.values())
 
 
 class Authorizer:
-    def __init__(self, vhost: Vhost, account: UserState, who: Identity, client: str, is_link: bool) -> None:
+    """Decides what one session may do, by its user's grants and by what the session itself has made or been given."""
+
+    def __init__(self, vhost: Vhost, user_state: UserState, who: Identity, client: str, is_link: bool) -> None:
         """`client` is the MQTT client id or the name of the linked site."""
         self.client = client
         self.is_link = is_link
         self.reply_queues: set[str] = set()  # the session's direct reply addresses
         self._vhost = vhost
-        self._account = account
+        self._user_state = user_state
         self._own: dict[str, str | None] = {}  # by queue, the exchange that it is to be fed from
         self._own_room = 0
         self.assume(who)
@@ -140,7 +179,7 @@ class Authorizer:
     def note_given(self, message: Message) -> None:
         """Whoever is given a request may answer it."""
         if self._rights is not None and (address := reply_address(message)) is not None:
-            self._account.invite(self._vhost.name, address)
+            self._user_state.invite(self._vhost.name, address)
 
     # Writing
 
@@ -224,7 +263,7 @@ class Authorizer:
         return bool(self._vhost.edges_to(last)) or any(has_alternate)
 
     def _is_invited(self, exchange: str, key: bytes) -> bool:
-        return self._account.is_invited(self._vhost.name, (exchange, key))
+        return self._user_state.is_invited(self._vhost.name, (exchange, key))
 
     def _is_own_address(self, exchange: str, key: bytes) -> bool:
         assert self._rights is not None

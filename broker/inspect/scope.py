@@ -5,8 +5,7 @@ from collections.abc import Callable
 from msgspec import structs
 
 from broker.access.acl import Acl, rights_of
-from broker.access.authorizer import Authorizer
-from broker.access.user_state import UserState
+from broker.access.authorizer import Authorizer, UserState
 from broker.broker import Broker
 from broker.inspect import views
 from broker.inspect.views import Totals

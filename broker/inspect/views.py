@@ -44,16 +44,16 @@ class QueueView(Struct, frozen=True, gc=False):
     name: str
     settings: QueueSettings  # in effect
     given: QueueSettings | StreamSettings  # by a client or the route file
+    is_from_file: bool
     ready: int
-    unacknowledged: int
     ready_bytes: int
     oldest_ms: int  # 0 while it is empty
     consumers: int
-    is_from_file: bool
     published: int  # since the site started, as are the next three
-    delivered: int
-    acknowledged: int
-    dropped: dict[str, int]  # by cause
+    delivered: int = 0
+    acknowledged: int = 0
+    dropped: dict[str, int] = {}  # by cause
+    unacknowledged: int = 0
     use: Use = Use.NONE
     number: int = 0  # a later queue has a higher one
     dead_letters: int = 0  # that died here, and wait to go on
@@ -66,6 +66,8 @@ class QueueView(Struct, frozen=True, gc=False):
 
 
 class ExchangeView(Struct, frozen=True):
+    """An exchange at one moment."""
+
     vhost: str
     name: str
     settings: ExchangeSettings
@@ -76,12 +78,16 @@ class ExchangeView(Struct, frozen=True):
 
 
 class BindingView(Struct, frozen=True):
+    """A binding, and whether the route file declares it."""
+
     vhost: str
     binding: Binding
     is_from_file: bool
 
 
 class ConnectionView(Struct, frozen=True):
+    """A lasting connection of a client or of another site."""
+
     name: str
     protocol: str
     user: str
@@ -96,6 +102,8 @@ class ConnectionView(Struct, frozen=True):
 
 
 class ConsumerView(Struct, frozen=True):
+    """A subscription to a queue, or a stream's reader."""
+
     vhost: str
     queue: str
     tag: str
@@ -298,16 +306,16 @@ def queue_view(vhost: Vhost, found: Queue, now: int) -> QueueView:
         found.name,
         found.settings,
         found.given,
+        found.is_from_file,
         found.backlog.count,
-        found.unsettled,
         found.backlog.size,
         0 if stamp is None else max(now - stamp, 0),
         len(found.consumers.members),
-        found.is_from_file,
         found.published,
         found.delivered,
         found.acknowledged,
         dict(found.dropped) if found.dropped else {},
+        found.unsettled,
         found.use,
         found.number,
         0 if dead_letters is None else dead_letters.backlog.count,
@@ -318,24 +326,8 @@ def queue_view(vhost: Vhost, found: Queue, now: int) -> QueueView:
 def _stream_view(vhost: str, stream: Stream, now: int) -> QueueView:
     info = stream.info()
     age = max(now - info.first_time_us // 1000, 0) if info.messages else 0
-    readers = len(info.readers)
-    return QueueView(
-        vhost,
-        info.name,
-        _OF_A_STREAM,
-        stream.given,
-        info.messages,
-        0,
-        info.bytes,
-        age,
-        readers,
-        info.is_from_file,
-        info.last,
-        0,
-        0,
-        {},
-        stream=info,
-    )
+    counts = info.messages, info.bytes, age, len(info.readers), info.last
+    return QueueView(vhost, info.name, _OF_A_STREAM, stream.given, info.is_from_file, *counts, stream=info)
 
 
 def _connection_name(session: Session) -> str:

@@ -1,1 +1,1 @@
-"""The door into the core: the calls that clients, links and operators make."""
+"""Sessions: the calls that clients, links and operators make."""

@@ -3,18 +3,17 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from msgspec import msgpack
 from msgspec.structs import replace
 
-from broker.access.authorizer import Authorizer
-from broker.access.user_state import UserState
+from broker.access.authorizer import Authorizer, UserState
 from broker.model.identity import Identity
 from broker.model.message import Message
 from broker.model.settings import BUILT_IN_EXCHANGES, TOPIC_EXCHANGE, Binding, ExchangeSettings, QueueSettings, Use
 from broker.model.stream_settings import StreamSettings
 from broker.model.topic_syntax import REST
-from broker.routing.vhost import Vhost, identity
+from broker.routing.vhost import QUEUE_RECORD, Vhost, identity
 from broker.runtime.context import Context
-from broker.session import renaming
 from broker.session.declare import TopologySession
 from broker.session.parking import Parking
 
@@ -116,13 +115,41 @@ class AdminSession(TopologySession):
         self._vhost.federation.close_downstream(buffer)
 
     def rename_queue(self, old: str, new: str) -> None:
-        """If it exists, and no stream has the new name. A queue of that name is deleted, so merge it first."""
-        vhost = self._vhost
-        if old in vhost.queues and new not in vhost.streams:
-            if new in vhost.queues:
-                vhost.federation.close_downstream(new)
-                vhost.delete_queue(vhost.queues[new])
-            renaming.rename_queue(self._context, vhost, old, new)
+        """With its messages, its stored bindings and another site's interest, if it exists and no stream is in the way.
+
+        A queue that has the new name is deleted, so merge it first.
+        """
+        vhost, federation = self._vhost, self._vhost.federation
+        if old not in vhost.queues or new in vhost.streams:
+            return
+        if new in vhost.queues:
+            federation.close_downstream(new)
+            vhost.delete_queue(vhost.queues[new])
+        queue = vhost.queues[new] = vhost.queues.pop(old)
+        queue.name, queue.place = new, queue.place.replace(repr(old), repr(new), 1)
+        self._context.records.put(QUEUE_RECORD, msgpack.encode((vhost.name, old)), None)
+        vhost.save_queue(queue)
+        for edge in vhost.edges_to(queue):
+            if edge.is_stored:  # the route file's are declared anew
+                vhost.bind(replace(edge.binding, destination=new))
+                vhost.unbind(edge)
+        if (downstream := federation.downstreams.get(old)) is not None:
+            interest = dict(downstream.selectors)
+            federation.close_downstream(new)
+            downstream = federation.add_downstream(new, downstream.record)
+            downstream.federated.save(downstream)
+            downstream.federated.set_interest(downstream, interest)
+            federation.close_downstream(old)
+        for addresses in (federation.returns, federation.asked):
+            addresses.rename(old, new)
+        vhost.router.changed()
 
     def rename_claimant(self, old: str, new: str) -> None:
-        renaming.rename_claimant(self._vhost, old, new)
+        """For claimants that are away."""
+        for queue in self._vhost.queues.values():
+            names = queue.claims.names
+            if old in names:
+                # The two change places, since an entry knows its claimant by that one's position.
+                names[:] = [new if name == old else old if name == new else name for name in names]
+                self._vhost.save_queue(queue)
+        self._vhost.cursors.rename(old, new)

@@ -32,6 +32,8 @@ _ASKED: Final = "x-narrowed-from"  # the argument by which a partial binding rem
 
 
 class QueueInfo(Struct, frozen=True):
+    """What a client is told of a queue that it declares."""
+
     name: str
     messages: int  # waiting
     consumers: int

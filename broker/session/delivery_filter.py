@@ -4,8 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Final
 
-from broker.access.authorizer import Authorizer
-from broker.access.user_state import UserState
+from broker.access.authorizer import Authorizer, UserState
 from broker.model.drops import Drops
 from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
@@ -17,7 +16,7 @@ HELD_BACK_BYTES: Final = 16 << 20
 
 
 class QueueFilter:
-    """For one subscription."""
+    """Applies a user's rights and delivery rate to one subscription to a queue."""
 
     def __init__(self, authorizer: Authorizer, bucket: TokenBucket | None, queue: str, drops: Drops) -> None:
         self._authorizer = authorizer
@@ -45,11 +44,11 @@ class QueueFilter:
 
 
 class LiveFilter:
-    """For all of a session's live subscriptions, which keeps their messages in order while they wait for the rate."""
+    """Applies them to all of a session's live subscriptions, and keeps their messages in order while they wait."""
 
-    def __init__(self, authorizer: Authorizer, account: UserState, bucket: TokenBucket | None, drops: Drops) -> None:
+    def __init__(self, authorizer: Authorizer, user_state: UserState, bucket: TokenBucket | None, drops: Drops) -> None:
         self._authorizer = authorizer
-        self._account = account
+        self._user_state = user_state
         self._bucket = bucket
         self._drops = drops
         self._waiting: deque[tuple[Listener, Callable[[], bool], Message]] = deque()
@@ -58,11 +57,11 @@ class LiveFilter:
         bucket = self._bucket
         if bucket is None or (not self._waiting and bucket.share(self._release)):
             return self._tell(listener, message)
-        if self._account.held_back >= HELD_BACK_BYTES:
+        if self._user_state.held_back >= HELD_BACK_BYTES:
             if not is_in_group:  # the core counts what no member of a group takes
                 self._drops.count("slow subscriber", f"the delivery rate of user {self._authorizer.user!r}")
             return False
-        self._account.held_back += memory_cost(message)
+        self._user_state.held_back += memory_cost(message)
         self._waiting.append((listener, is_open, message))
         return True
 
@@ -73,7 +72,7 @@ class LiveFilter:
     def close(self) -> None:
         if self._waiting:
             self._drops.count("subscriber left", number=len(self._waiting))
-            self._account.held_back -= sum([memory_cost(message) for _, _, message in self._waiting])
+            self._user_state.held_back -= sum([memory_cost(message) for _, _, message in self._waiting])
             self._waiting.clear()
 
     def _tell(self, listener: Listener, message: Message) -> bool:
@@ -88,7 +87,7 @@ class LiveFilter:
         bucket = self._bucket
         while self._waiting and (bucket is None or bucket.share(self._release)):
             listener, is_open, message = self._waiting.popleft()
-            self._account.held_back -= memory_cost(message)
+            self._user_state.held_back -= memory_cost(message)
             if is_open():
                 self._tell(listener, message)
             else:

@@ -33,7 +33,7 @@ Versions = dict[int, Version]  # by a digest of the key
 
 
 class Departures:
-    """The sending side."""
+    """The sending end of a federated link: what the other site has interest in, and the retained values it lacks."""
 
     def __init__(self, context: Context, vhost: Vhost, downstream: Downstream) -> None:
         self._context = context
@@ -66,7 +66,7 @@ class Departures:
         return missed
 
     def send_newer_retained(self, theirs: Versions) -> None:
-        if not self.has_retained:  # the other site can send its versions unasked, on a feed that has no right to any
+        if not self.has_retained:  # the other site can send its versions unasked, on a link with no right to any
             return
         vhost, downstream, state = self._vhost, self._downstream, self._context.journal.state
         buffer, options = vhost.queues.get(downstream.name), downstream.record.options
@@ -92,10 +92,10 @@ class Departures:
 
 
 class Arrivals:
-    """The receiving side. `way_back` is the buffer of the same link's other direction."""
+    """The receiving end of a federated link. `reply_buffer` is the buffer of the same link's other direction."""
 
     def __init__(
-        self, context: Context, vhost: Vhost, exchange: str, way_back: str, check: Callable[[Message], Exchange]
+        self, context: Context, vhost: Vhost, exchange: str, reply_buffer: str, check: Callable[[Message], Exchange]
     ) -> None:
         self.note_arriving: Callable[[Message, str], None] = vhost.federation.note_arriving
         self._context = context
@@ -103,7 +103,7 @@ class Arrivals:
         self._federation = vhost.federation
         self._exchange = exchange
         self._federated = vhost.federation.federated(exchange)
-        self._way_back = way_back
+        self._reply_buffer = reply_buffer
         self._check = check
         self._audience: Audience | None = None
 
@@ -125,7 +125,7 @@ class Arrivals:
         federation, federation_header, federated = self._federation, message.federation_header, self._federated
         if federation_header is None or federation_header.kind is not FederationKind.REPLY:
             message.exchange = self._exchange
-        elif self._way_back in federation.asked.links.get((message.exchange, message.key), ()):
+        elif self._reply_buffer in federation.asked.links.get((message.exchange, message.key), ()):
             message.federation_header, message.retain = replace(federation_header, kind=FederationKind.PUBLISH), False
             federated = federation.federated_exchanges.get(message.exchange, federated)
         else:  # or the other site could write to any queue here
@@ -155,7 +155,7 @@ class Arrivals:
             # An unroutable one too: sent again after a cut, it could find a new binding, behind later messages.
             federation.remember(federated, message)
         if outcome is ROUTED or outcome is PublishResult.DUPLICATE:
-            self.note_arriving(message, self._way_back)
+            self.note_arriving(message, self._reply_buffer)
         return outcome
 
     def close(self) -> None:
@@ -184,22 +184,22 @@ def federable(authorizer: Authorizer, right: Right, exchange: str, patterns: Seq
     return parts
 
 
-class GuardedArrivals(Arrivals):
-    """The site learns only of those wants and retained values that it could serve."""
+class RestrictedArrivals(Arrivals):
+    """For a site whose user has grants. It learns only of the interest and the retained values that it could serve."""
 
     def __init__(
         self,
         context: Context,
         vhost: Vhost,
         exchange: str,
-        way_back: str,
+        reply_buffer: str,
         check: Callable[[Message], Exchange],
         authorizer: Authorizer,
     ) -> None:
-        super().__init__(context, vhost, exchange, way_back, check)
+        super().__init__(context, vhost, exchange, reply_buffer, check)
         self._authorizer = authorizer
         self._is_watching = False
-        self._behind: dict[bytes, Changes] = {}  # by the selector that is told, the wants that it stands for
+        self._behind: dict[bytes, Changes] = {}  # by the selector that is told, the interest that it stands for
 
     def watch(self, site: str, patterns: Sequence[bytes], tell: Callable[[Changes], None]) -> Changes:
         patterns = federable(self._authorizer, Right.WRITE, self._exchange, patterns)
@@ -226,14 +226,15 @@ class GuardedArrivals(Arrivals):
         if EVERY_KEY in granted:
             return changes
         told: Changes = {}
-        for selector, ways in changes.items():
+        for selector, paths in changes.items():
             for part in within(selector[1:] if selector.startswith(TOPIC) else REST, granted):
-                wants = self._behind.setdefault(TOPIC + part, {})
-                wants[selector] = ways
-                if not ways:
-                    del wants[selector]
-                if not wants:
+                interest = self._behind.setdefault(TOPIC + part, {})
+                interest[selector] = paths
+                if not paths:
+                    del interest[selector]
+                if not interest:
                     del self._behind[TOPIC + part]
-                every_way = dict.fromkeys(way for each in wants.values() for way in each)
-                told[TOPIC + part] = tuple(sorted(every_way, key=lambda way: (-way.reach, len(way.sites)))[:MAX_PATHS])
+                every_path = dict.fromkeys(path for each in interest.values() for path in each)
+                best = sorted(every_path, key=lambda path: (-path.reach, len(path.sites)))
+                told[TOPIC + part] = tuple(best[:MAX_PATHS])
         return told

@@ -16,8 +16,8 @@ from broker.model.settings import Binding, Federating, QueueSettings, Use
 from broker.routing.exchange import Exchange
 from broker.routing.publish import PublishResult
 from broker.routing.vhost import identity
-from broker.session.federation import Arrivals, Departures, GuardedArrivals, check_federable, federable
-from broker.session.renaming import absorb
+from broker.session.federation import Arrivals, Departures, RestrictedArrivals, check_federable, federable
+from broker.session.merging import absorb
 from broker.session.session import Session
 
 
@@ -120,7 +120,7 @@ class LinkSession(Session):
             self._authorizer.granted(Right.WRITE, exchange or "")
 
     def departures(self, buffer: str, exchange: str, options: Federating) -> Departures:
-        """From now on, also across restarts, the buffer collects what its receiver wants, until it is unbound."""
+        """From now on, also across restarts, the buffer collects what its receiver asks for, until it is unbound."""
         check_federable(exchange)
         if not options.only_replies:
             options = replace(options, patterns=federable(self._authorizer, Right.READ, exchange, options.patterns))
@@ -128,24 +128,24 @@ class LinkSession(Session):
             self.adopt(buffer, exchange)
         return Departures(self._context, self._vhost, self._vhost.federation.open_downstream(buffer, exchange, options))
 
-    def arrivals(self, exchange: str, way_back: str) -> Arrivals:
+    def arrivals(self, exchange: str, reply_buffer: str) -> Arrivals:
         check_federable(exchange)
-        check = partial(self._let_in_linked, way_back)
+        check = partial(self._let_in_linked, reply_buffer)
         if self._authorizer.is_restricted:
-            guarded = GuardedArrivals(self._context, self._vhost, exchange, way_back, check, self._authorizer)
-            guarded.note_arriving = self.note_arriving
-            return guarded
-        return Arrivals(self._context, self._vhost, exchange, way_back, check)
+            restricted = RestrictedArrivals(self._context, self._vhost, exchange, reply_buffer, check, self._authorizer)
+            restricted.note_arriving = self.note_arriving
+            return restricted
+        return Arrivals(self._context, self._vhost, exchange, reply_buffer, check)
 
     def note_leaving(self, messages: list[Message], buffer: str) -> None:
         """Replies to these are let in from the link that has this buffer."""
         for message in messages:
             self._vhost.federation.note_leaving(message, buffer)
 
-    def note_arriving(self, message: Message, way_back: str) -> None:
-        """Replies to it go into the buffer `way_back`, if the site may hear them: a buffer can outlast its link."""
+    def note_arriving(self, message: Message, reply_buffer: str) -> None:
+        """Replies to it go into the buffer `reply_buffer`, if the site may hear them: a buffer can outlast its link."""
         if self._authorizer.may_hear_answer(message):
-            self._vhost.federation.note_arriving(message, way_back)
+            self._vhost.federation.note_arriving(message, reply_buffer)
 
     def watch_room(self, name: str, changed: Callable[[], None]) -> Callable[[], None]:
         """`changed` may only take note. Returns what ends the watch."""
@@ -176,11 +176,11 @@ class LinkSession(Session):
     def _is_own_buffer(self, name: str) -> bool:
         return self._authorizer.is_link and name.startswith(f"{SITE_BUFFERS}{self._authorizer.client}.")
 
-    def _let_in_linked(self, way_back: str, message: Message) -> Exchange:
-        """An answer to a request that left by `way_back` needs no right."""
+    def _let_in_linked(self, reply_buffer: str, message: Message) -> Exchange:
+        """An answer to a request that left by `reply_buffer` needs no right."""
         authorizer = self._authorizer
         if authorizer.is_restricted:
-            is_asked = way_back in self._vhost.federation.asked.links.get((message.exchange, message.key), ())
+            is_asked = reply_buffer in self._vhost.federation.asked.links.get((message.exchange, message.key), ())
             if is_asked and not (message.more_keys or message.retain):
                 authorizer.check_reply_address(message)
             else:

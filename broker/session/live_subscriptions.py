@@ -23,6 +23,8 @@ class _Opened(Struct):
 
 
 class LiveSubscriptions:
+    """One session's subscriptions without a queue."""
+
     __slots__ = ("_delivery_filter", "_drops", "_login", "_open", "_vhost")
 
     def __init__(self, vhost: Vhost, login: Login, drops: Drops) -> None:
@@ -35,61 +37,54 @@ class LiveSubscriptions:
     def open(
         self, source: Exchange, pattern: bytes, listener: Listener, group: bytes, narrow: bool
     ) -> LiveSubscription:
-        live_subscription, opened = (
-            LiveSubscription(listener, group, self._close),
-            _Opened(listener, source, pattern, narrow),
-        )
-        self._fit(live_subscription, opened)
-        self._open[live_subscription] = opened
-        return live_subscription
+        return self._add(LiveSubscription(listener, group, self._close), _Opened(listener, source, pattern, narrow))
 
     def open_reply(self, listener: Listener) -> LiveSubscription:
-        live_subscription, opened = (
-            LiveSubscription(listener, b"", self._close, f"{DIRECT_REPLY}.{secrets.token_urlsafe(16)}"),
-            _Opened(listener),
-        )
-        self._fit(live_subscription, opened)
-        self._open[live_subscription] = opened
-        self._vhost.router.reply_live_subscriptions[live_subscription.name] = live_subscription
-        self._login._authorizer.reply_queues.add(live_subscription.name)
-        return live_subscription
+        name = f"{DIRECT_REPLY}.{secrets.token_urlsafe(16)}"
+        live = self._add(LiveSubscription(listener, b"", self._close, name), _Opened(listener))
+        self._vhost.router.reply_live_subscriptions[name] = live
+        self._login._authorizer.reply_queues.add(name)
+        return live
 
     def renew(self) -> None:
         """Raises Refused if one of them is no longer allowed."""
         if self._delivery_filter is not None:
             self._delivery_filter.set_bucket(self._login.delivery)
-        for live_subscription, opened in self._open.items():
-            self._fit(live_subscription, opened)
+        for live, opened in self._open.items():
+            self._fit(live, opened)
 
     def close(self) -> None:
-        for live_subscription in list(self._open):
-            self._close(live_subscription)
+        for live in list(self._open):
+            self._close(live)
         if self._delivery_filter is not None:
             self._delivery_filter.close()
 
-    def _fit(self, live_subscription: LiveSubscription, opened: _Opened) -> None:
+    def _add(self, live: LiveSubscription, opened: _Opened) -> LiveSubscription:
+        self._fit(live, opened)
+        self._open[live] = opened
+        return live
+
+    def _fit(self, live: LiveSubscription, opened: _Opened) -> None:
         login, source = self._login, opened.source
         if source is not None:
             parts = login._authorizer.readable(source.name, opened.pattern, opened.narrow)
             if parts != [edge.binding.key for edge in opened.edges]:
                 for edge in opened.edges:
                     self._vhost.remove_live_subscription(source, edge)
-                opened.edges = [self._vhost.add_live_subscription(source, part, live_subscription) for part in parts]
+                opened.edges = [self._vhost.add_live_subscription(source, part, live) for part in parts]
         if self._delivery_filter is None and (login._authorizer.is_restricted or login.delivery is not None):
-            self._delivery_filter = LiveFilter(login._authorizer, login.account, login.delivery, self._drops)
+            self._delivery_filter = LiveFilter(login._authorizer, login.user_state, login.delivery, self._drops)
         if self._delivery_filter is not None:
-            is_open: Callable[[], bool] = partial(self._open.__contains__, live_subscription)
-            live_subscription.listener = partial(
-                self._delivery_filter.hear, opened.listener, is_open, bool(live_subscription.group)
-            )
+            is_open: Callable[[], bool] = partial(self._open.__contains__, live)
+            live.listener = partial(self._delivery_filter.hear, opened.listener, is_open, bool(live.group))
 
-    def _close(self, live_subscription: LiveSubscription) -> None:
-        opened = self._open.pop(live_subscription, None)
+    def _close(self, live: LiveSubscription) -> None:
+        opened = self._open.pop(live, None)
         if opened is None:
             return
         if opened.source is None:
-            del self._vhost.router.reply_live_subscriptions[live_subscription.name]
-            self._login._authorizer.reply_queues.discard(live_subscription.name)
+            del self._vhost.router.reply_live_subscriptions[live.name]
+            self._login._authorizer.reply_queues.discard(live.name)
             self._vhost.router.changed()
         else:
             for edge in opened.edges:

@@ -7,8 +7,7 @@ from typing import Any, Final
 
 from msgspec import Struct
 
-from broker.access.authorizer import Authorizer
-from broker.access.user_state import UserState
+from broker.access.authorizer import Authorizer, UserState
 from broker.model.clock import Clock
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity
@@ -32,6 +31,8 @@ class Peer(Struct, frozen=True):
 
 
 class Login:
+    """Who a session is logged in as, and for how long."""
+
     __deletable__ = ("_close",)  # for mypyc
     _close: Callable[[], None]
 
@@ -39,14 +40,14 @@ class Login:
         self,
         clock: Clock,
         vhost: Vhost,
-        account: UserState,
+        user_state: UserState,
         who: Identity,
         client: str,
         is_link: bool,
         connected: set["Login"],
     ) -> None:
-        self._authorizer = Authorizer(vhost, account, who, client, is_link)  # the parts of its session share it
-        self.account = account
+        self._authorizer = Authorizer(vhost, user_state, who, client, is_link)  # the parts of its session share it
+        self.user_state = user_state
         self.is_link = is_link
         self.has_expired = False  # or it was dismissed
         self.ending = _EXPIRED  # why, for the client
@@ -72,7 +73,7 @@ class Login:
     def begin(self, close: Callable[[], None]) -> None:
         self._close = close
         self._connected.add(self)
-        self.account.sessions += 1
+        self.user_state.sessions += 1
         self._set_timer()
 
     def introduce(self, peer: Peer) -> None:
@@ -111,7 +112,7 @@ class Login:
 
     def end(self) -> None:
         self.detach()
-        self.account.sessions -= 1
+        self.user_state.sessions -= 1
         del self._close
 
     def check_current(self) -> None:
@@ -143,8 +144,8 @@ class Login:
         if who.expires_ms is not None and who.expires_ms <= self._clock.wall():
             raise Refused(Reason.LOGIN, _EXPIRED)
         self.identity = who
-        self.publishing = self.account.bucket(True, who.publish_rate)
-        self.delivery = self.account.bucket(False, who.delivery_rate)
+        self.publishing = self.user_state.bucket(True, who.publish_rate)
+        self.delivery = self.user_state.bucket(False, who.delivery_rate)
         self.is_plain = who.grants is None and who.publish_rate is None and not who.stamp
 
     def _set_timer(self) -> None:

@@ -53,6 +53,8 @@ class ReplayLink(NamedTuple):
 
 
 class ReplayOptions(Struct, frozen=True):
+    """Who replays, where the messages go, and how they are corrected."""
+
     rights: AdminRights
     links: Callable[[], list[ReplayLink]] = list  # those that park here; a reload may change them between batches
     to_queue: str | None = None  # in place of where each came from
@@ -60,6 +62,8 @@ class ReplayOptions(Struct, frozen=True):
 
 
 class LeftBehind(Struct):
+    """How many messages stayed for one reason."""
+
     reason: str
     count: int
 

@@ -1,4 +1,4 @@
-"""The one door into the core. Adapters and the local ends of links use a session and nothing else.
+"""The session through which an adapter or the local end of a link uses the core.
 
 Every call takes effect at once and raises `Refused` where it may not. None is durable until `after_commit` calls back
 or `stored` returns, so only then may a client be told that it succeeded.

@@ -22,6 +22,8 @@ MAX_PICKS: Final = 1_000_000  # of all consumers together
 
 
 class ConsumerGroups:
+    """Makes, limits and restores one protocol's consumer groups."""
+
     def __init__(self, context: Context, vhosts: Mapping[str, Vhost], kind: str) -> None:
         """Brings back the durable ones."""
         self._context = context

@@ -1,8 +1,8 @@
 """A session's calls on streams. The rights to a stream are those to a queue of its name."""
 
 import asyncio
-from collections.abc import Callable
-from typing import Final
+from collections.abc import Callable, Iterable
+from typing import Final, Protocol
 
 from msgspec import Struct
 
@@ -12,7 +12,7 @@ from broker.model.identity import Right
 from broker.model.message import Message
 from broker.model.settings import Conflict
 from broker.model.stream_settings import MAX_NAME_BYTES, STREAM, Start, StreamEntry, StreamSettings, name_fault
-from broker.queues.subscription import UNLIMITED
+from broker.queues.subscription import UNLIMITED, CancelReason, ConsumeOptions, Outcome
 from broker.routing.exchange import Exchange, Route
 from broker.routing.publish import ROUTED, PublishResult
 from broker.routing.vhost import Vhost
@@ -31,11 +31,15 @@ MAX_UNSETTLED: Final = 100_000
 
 
 class Receipt(Struct, frozen=True):
+    """What a stream did with a message."""
+
     outcome: PublishResult
     sequence: int = 0  # for a duplicate, the original's
 
 
 class Streams:
+    """One session's calls on streams, and its readers."""
+
     def __init__(self, context: Context, vhost: Vhost, login: Login, let_in: Callable[[Message], Exchange]) -> None:
         self.cursors = vhost.cursors  # for links
         self.turn = asyncio.Lock()  # its readers read one at a time, so that together they hold one batch
@@ -279,3 +283,80 @@ def _checked(config: bytes) -> bytes:
     if len(config) > MAX_CONFIG_BYTES:
         raise Refused(Reason.TOO_LARGE, f"a stream's configuration may have {MAX_CONFIG_BYTES} bytes")
     return config
+
+
+class StreamSubscriber(Protocol):
+    """A consumer that can be served by a stream. The same object may also be a queue's `Consumer`."""
+
+    def deliver_from_stream(self, entries: list[StreamEntry]) -> None: ...
+    def ended(self, why: CancelReason) -> None: ...
+
+
+class StreamSubscription:
+    """A stream reader under a prefetch and a credit. Its serials are sequence numbers, and it keeps no message.
+
+    Settling removes nothing from the stream, and only makes room under the prefetch.
+    """
+
+    def __init__(
+        self, streams: Streams, name: str, consumer: StreamSubscriber, options: ConsumeOptions, start: Start, kind: str
+    ) -> None:
+        self.options = options  # only `prefetch` and `tag` have an effect
+        self.held: dict[int, None] = {}  # unsettled, in order of delivery
+        self.credit = UNLIMITED
+        self.counts_deliveries = False
+        self.ack_timeout_ms: int | None = None
+        self._streams = streams
+        self._consumer = consumer
+        self.reader = streams.read(name, start, self, kind, options.tag, credit=options.prefetch)
+
+    @property
+    def is_active(self) -> bool:
+        return self.reader.is_open
+
+    def settle(self, serials: Iterable[int], how: Outcome = Outcome.ACCEPTED) -> None:
+        """However it is settled, a message does not come again. Serials that are not held are ignored."""
+        held, before = self.held, len(self.held)
+        for serial in serials:
+            held.pop(serial, None)
+        self.reader.unacknowledged = len(held)
+        self._streams.count_unsettled(len(held) - before)
+        self.set_credit(self.credit)
+
+    def set_credit(self, credit: int) -> None:
+        self.credit, self.reader.credit = credit, 0
+        self.reader.grant(min(credit, self.options.prefetch - len(self.held)))
+
+    def pause(self) -> None:
+        self.reader.pause()
+
+    def resume(self) -> None:
+        self.reader.resume()
+
+    def cancel(self) -> None:
+        """Deliver no more. What is held may still be settled."""
+        self.reader.close()
+
+    def close(self) -> None:
+        """Cancel, and forget what is held."""
+        self.cancel()
+        self.settle(list(self.held))
+
+    # For the reader
+
+    def deliver(self, entries: list[StreamEntry]) -> None:
+        held = self.held
+        for entry in entries:
+            held[entry.sequence] = None
+        if self.credit < UNLIMITED:
+            self.credit -= len(entries)
+        self.reader.unacknowledged = len(held)
+        self._streams.count_unsettled(len(entries))
+        try:
+            self._consumer.deliver_from_stream(entries)
+        except Exception:
+            self.settle([entry.sequence for entry in entries])
+            raise
+
+    def ended(self, why: CancelReason) -> None:
+        self._consumer.ended(why)

@@ -1,20 +1,19 @@
-"""JetStream's side of one NATS connection."""
+"""JetStream's side of one NATS connection: which subject is which call, acknowledgements and publishes."""
 
 import re
 from collections import deque
-from collections.abc import Callable
-from typing import Final
+from collections.abc import Awaitable, Callable
+from typing import Final, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from adapters.nats.codec import Publish
-from adapters.nats.jetstream import api, publishing, wire_format
-from adapters.nats.jetstream.caller import Caller
-from adapters.nats.jetstream.errors import ApiError, Code
-from adapters.nats.jetstream.pulling import start_pull
-from adapters.nats.jetstream.pushing import Push
-from adapters.nats.jetstream.replies import MAX_WAITING_BYTES, Outbox, status
-from adapters.nats.jetstream.service import Service
+from adapters.nats.jetstream import consumer_api, publishing, stream_api, wire_format
+from adapters.nats.jetstream.delivery import Push, start_pull
+from adapters.nats.jetstream.errors import ApiError, Code, unsupported
+from adapters.nats.jetstream.replies import MAX_WAITING_BYTES, ReplyWriter, status
+from adapters.nats.jetstream.service import Caller, JetStreamService
+from adapters.nats.jetstream.wire_format import Answer
 from adapters.nats.subscriptions import Subscription, Subscriptions
 from adapters.transport.connection import Connection
 from broker.api import ConsumerGroup, Session, Stream
@@ -29,22 +28,75 @@ PREFIXES: Final = (_API, _ACK, b"$JS.FC.")
 _ACK_TOKENS: Final = 9  # $JS.ACK.stream.consumer.count.sequence.delivery.time.lag
 _UNITS_MS: Final = {b"ms": 1, b"s": 1000, b"m": 60_000, b"h": 3_600_000}
 _match_duration: Final = re.compile(rb"(\d{1,9}(?:\.\d{1,9})?)(ms|s|m|h)").fullmatch
+_ANY: Final = 1 << 16
+
+
+class _Call(NamedTuple):
+    serve: Callable[[Caller, list[str], bytes], Awaitable[Answer]]
+    kind: str  # of its answer
+    fewest_names: int
+    most_names: int
+
+
+_CALLS: Final = {
+    "INFO": _Call(stream_api.account, "account_info", 0, 0),
+    "STREAM.CREATE": _Call(stream_api.create, "stream_create", 1, 1),
+    "STREAM.UPDATE": _Call(stream_api.update, "stream_update", 1, 1),
+    "STREAM.DELETE": _Call(stream_api.delete, "stream_delete", 1, 1),
+    "STREAM.INFO": _Call(stream_api.info, "stream_info", 1, 1),
+    "STREAM.NAMES": _Call(stream_api.names, "stream_names", 0, 0),
+    "STREAM.LIST": _Call(stream_api.infos, "stream_list", 0, 0),
+    "STREAM.PURGE": _Call(stream_api.purge, "stream_purge", 1, 1),
+    "STREAM.MSG.GET": _Call(stream_api.get_message, "stream_msg_get", 1, 1),
+    "STREAM.MSG.DELETE": _Call(stream_api.delete_message, "stream_msg_delete", 1, 1),
+    "CONSUMER.CREATE": _Call(consumer_api.create, "consumer_create", 1, _ANY),
+    "CONSUMER.DURABLE.CREATE": _Call(consumer_api.create, "consumer_create", 2, 2),
+    "CONSUMER.INFO": _Call(consumer_api.info, "consumer_info", 2, 2),
+    "CONSUMER.DELETE": _Call(consumer_api.delete, "consumer_delete", 2, 2),
+    "CONSUMER.NAMES": _Call(consumer_api.names, "consumer_names", 1, 1),
+    "CONSUMER.LIST": _Call(consumer_api.infos, "consumer_list", 1, 1),
+}
+
+
+async def _answer(caller: Caller, subject: str, body: bytes) -> bytes:
+    """`subject` is what follows `$JS.API.`."""
+    calls, shown = caller.service.calls[caller.session.vhost_name], {}
+    try:
+        call, names = _find(subject)
+        shown["type"] = f"io.nats.jetstream.api.v1.{call.kind}_response"
+        return json.encode(shown | await call.serve(caller, names, body))
+    except (ApiError, Refused) as error:
+        calls["errors"] += 1
+        return json.encode(shown | {"error": (error if isinstance(error, ApiError) else ApiError.of(error)).shown()})
+    finally:
+        calls["total"] += 1
+
+
+def _find(subject: str) -> tuple[_Call, list[str]]:
+    tokens = subject.split(".")
+    for length in (1, 2, 3):
+        call, names = _CALLS.get(".".join(tokens[:length])), tokens[length:]
+        if call is not None and call.fewest_names <= len(names) <= call.most_names:
+            return call, names
+    raise unsupported(Code.BAD_REQUEST, f"the call $JS.API.{subject[:200]}")
 
 
 class _Nak(Struct):
     delay: wire_format.Nanoseconds = 0
 
 
-class Client:
+class JetStreamClient:
+    """Serves what one connection publishes to `$JS.` subjects, and to subjects that a stream takes."""
+
     def __init__(
         self,
-        service: Service,
+        service: JetStreamService,
         connection: Connection,
         session: Session,
         subscriptions: Subscriptions,
         refuse: Callable[[Publish, Refused], None],
     ) -> None:
-        self.outbox = Outbox(connection, session, subscriptions)
+        self.replies = ReplyWriter(connection, session, subscriptions)
         self._service = service
         self._connection = connection
         self._session = session
@@ -54,10 +106,10 @@ class Client:
         self._in_turn: deque[tuple[Publish, Message]] | None = None  # behind a publish that waits for a look-up
 
     def subscribed(self, subscription: Subscription) -> None:
-        self._service.subscribed(subscription, self.outbox)
+        self._service.subscribed(subscription, self.replies)
 
     def unsubscribed(self, subscription: Subscription) -> None:
-        self._service.unsubscribed(subscription, self.outbox)
+        self._service.unsubscribed(subscription, self.replies)
 
     def obey(self, publish: Publish) -> None:
         """A publish to one of `PREFIXES`. It is routed nowhere, and the rights to the stream decide on it."""
@@ -76,15 +128,15 @@ class Client:
                     if isinstance(member, Push) and member.question == subject:
                         member.answered()
         except ApiError as error:
-            self.outbox.answer(publish.reply, b"", status(f"400 Bad Request - {error.description}"))
+            self.replies.answer(publish.reply, b"", status(f"400 Bad Request - {error.description}"))
         except Refused as refusal:
             if refusal.reason is Reason.NOT_FOUND:
-                self.outbox.answer(publish.reply, b"", status("503"))
+                self.replies.answer(publish.reply, b"", status("503"))
             elif publish.reply:
-                self.outbox.answer(publish.reply, b"", status(f"403 Permissions Violation: {refusal.text}"))
+                self.replies.answer(publish.reply, b"", status(f"403 Permissions Violation: {refusal.text}"))
             else:
                 self._refuse(publish, refusal)
-        self._keep_outbox_small()
+        self._keep_replies_few()
 
     def store(self, publish: Publish, message: Message, streams: list[Stream]) -> bool:
         """False if it is an ordinary publish after all. Raises Refused."""
@@ -97,8 +149,8 @@ class Client:
             self._connection.hold(self._store_in_turn(self._in_turn))
         elif commands or publish.reply:
             stream = publishing.choose(streams, commands)
-            publishing.store(self.outbox, self._service.broker.drops, publish, message, stream, commands, 0)
-            self._keep_outbox_small()
+            publishing.store(self.replies, self._service.broker.drops, publish, message, stream, commands, 0)
+            self._keep_replies_few()
         else:
             return False
         return True
@@ -113,23 +165,23 @@ class Client:
                     stream = publishing.choose(streams, commands)
                     last = await stream.last_of(message.key) if publishing.LAST_OF_SUBJECT in commands else 0
                     if stream in session.streams.receivers(message):
-                        publishing.store(self.outbox, drops, publish, message, stream, commands, last)
+                        publishing.store(self.replies, drops, publish, message, stream, commands, last)
                         continue
                 drops.count("unroutable")
-                self.outbox.answer(publish.reply, b"", status("503"))
+                self.replies.answer(publish.reply, b"", status("503"))
             except Refused as refusal:
                 self._refuse(publish, refusal)
         self._in_turn = None
-        self._keep_outbox_small()
+        self._keep_replies_few()
 
     async def _call(self, publish: Publish) -> None:
-        if self.outbox.waiting_bytes:  # so it sees what this client was told, or is about to be
+        if self.replies.waiting_bytes:  # so it sees what this client was told, or is about to be
             await self._session.stored()
         subject = publish.subject[len(_API) :].decode(errors="replace")
-        self.outbox.answer(publish.reply, await api.answer(self._caller, subject, publish.body))
+        self.replies.answer(publish.reply, await _answer(self._caller, subject, publish.body))
 
-    def _keep_outbox_small(self) -> None:
-        if self.outbox.waiting_bytes > MAX_WAITING_BYTES and not self._connection.is_held:
+    def _keep_replies_few(self) -> None:
+        if self.replies.waiting_bytes > MAX_WAITING_BYTES and not self._connection.is_held:
             self._connection.hold(self._session.stored())
 
     def _consumer(self, names: list[bytes]) -> ConsumerGroup:
@@ -141,8 +193,8 @@ class Client:
 
     def _pull(self, consumer: ConsumerGroup, reply: bytes, body: bytes) -> None:
         if reply:
-            form, now = self._service.form_of(consumer), self._service.broker.clock.now()
-            start_pull(form, self.outbox, self._subscriptions.matching(reply), reply, body, now)
+            encoder, now = self._service.encoder_of(consumer), self._service.broker.clock.now()
+            start_pull(encoder, self.replies, self._subscriptions.matching(reply), reply, body, now)
 
     def _settle(self, tokens: list[bytes], publish: Publish) -> None:
         is_whole = len(tokens) == _ACK_TOKENS and tokens[5].isdigit()
@@ -161,7 +213,7 @@ class Client:
         if verb == b"+NXT":
             self._pull(consumer, publish.reply, rest)
         elif publish.reply:
-            self.outbox.answer(publish.reply, b"")
+            self.replies.answer(publish.reply, b"")
 
 
 def _delay_ms(text: bytes) -> int:

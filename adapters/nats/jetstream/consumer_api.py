@@ -9,16 +9,14 @@ from msgspec.structs import replace
 from adapters.nats.codec import Publish
 from adapters.nats.convert import to_message
 from adapters.nats.jetstream import consumer_config, wire_format
-from adapters.nats.jetstream.caller import Caller
 from adapters.nats.jetstream.consumer_config import LAST_PER_SUBJECT, ConsumerConfig, stored_config
 from adapters.nats.jetstream.errors import ApiError, Code
+from adapters.nats.jetstream.service import Caller
 from adapters.nats.jetstream.stream_config import read_extras
 from adapters.nats.jetstream.wire_format import Answer, Count
 from broker.api import ConsumerGroup, KeyFilter, Stream
 from broker.model.errors import Reason, Refused
 
-_NAMES_PER_PAGE: Final = 1024
-_INFOS_PER_PAGE: Final = 256
 _COUNTING_SECONDS: Final = 1.0  # clients wait 5 for an answer
 
 
@@ -79,12 +77,12 @@ async def delete(caller: Caller, names: list[str], body: bytes) -> Answer:
 
 
 async def names(caller: Caller, names: list[str], body: bytes) -> Answer:
-    paging, consumers = _listed(caller, names[0], body, _NAMES_PER_PAGE)
+    paging, consumers = _listed(caller, names[0], body, wire_format.NAMES_PER_PAGE)
     return paging | {"consumers": [consumer.name for consumer in consumers]}
 
 
 async def infos(caller: Caller, names: list[str], body: bytes) -> Answer:
-    paging, consumers = _listed(caller, names[0], body, _INFOS_PER_PAGE)
+    paging, consumers = _listed(caller, names[0], body, wire_format.INFOS_PER_PAGE)
     seconds = _COUNTING_SECONDS / max(len(consumers), 1)
     return paging | {"consumers": [await _describe(caller, consumer, seconds) for consumer in consumers]}
 

@@ -5,10 +5,10 @@ from functools import lru_cache
 from typing import Annotated, Any, Final
 
 from msgspec import Meta, Struct, json
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from adapters.nats.jetstream import wire_format
-from adapters.nats.jetstream.errors import ApiError, Code, unsupported
+from adapters.nats.jetstream.errors import ApiError, Code
 from adapters.nats.jetstream.wire_format import (
     MILLISECOND,
     SECOND,
@@ -47,6 +47,8 @@ _FIXED: Final = (
 
 
 class ConsumerConfig(Struct, frozen=True):
+    """A consumer's configuration, with JetStream's own names."""
+
     name: str = ""
     durable_name: str = ""
     description: Description = ""
@@ -85,11 +87,7 @@ class ConsumerConfig(Struct, frozen=True):
 
 def read_config(given: dict[str, Any]) -> ConsumerConfig:
     config = wire_format.read_fields(given, ConsumerConfig, Code.BAD_REQUEST, {"priority_policy": "none"})
-    for setting, built in _BUILT.items():
-        if getattr(config, setting) not in built:
-            raise unsupported(Code.BAD_REQUEST, f"{setting} {getattr(config, setting)[:100]!r}")
-    if config.num_replicas not in (0, 1):
-        raise unsupported(Code.REPLICAS, f"num_replicas {config.num_replicas}")
+    wire_format.check_supported(config, _BUILT, config.num_replicas, Code.BAD_REQUEST)
     if config.filter_subject and config.filter_subjects:
         raise ApiError(Code.BAD_REQUEST, "filter_subject and filter_subjects exclude each other")
     if config.max_ack_pending > MAX_IN_FLIGHT:
@@ -144,8 +142,7 @@ def stored_config(stored: bytes) -> ConsumerConfig:
 
 
 def shown(config: ConsumerConfig) -> dict[str, Any]:
-    fields = {name: getattr(config, name) for name in ConsumerConfig.__struct_fields__}
-    return {name: value for name, value in fields.items() if value or name == "num_replicas"}
+    return {name: value for name, value in asdict(config).items() if value or name == "num_replicas"}
 
 
 def _check_start(config: ConsumerConfig) -> None:

@@ -51,14 +51,12 @@ class Code(Enum):
     CONSUMER_DOES_NOT_EXIST = 400, 10149
 
 
-_BY_REASON: Final = {
-    Reason.DENIED: Code.DENIED,
-    Reason.LOGIN: Code.DENIED,
-    Reason.REPLY_ADDRESS: Code.DENIED,
-}
+_DENIALS: Final = (Reason.DENIED, Reason.LOGIN, Reason.REPLY_ADDRESS)
 
 
 class ApiError(Exception):
+    """A refusal, as JetStream answers it."""
+
     def __init__(self, code: Code, description: str) -> None:
         super().__init__(description)
         self.code = code
@@ -68,7 +66,7 @@ class ApiError(Exception):
     def of(cls, refusal: Refused) -> "ApiError":
         if refusal.reason is Reason.NOT_FOUND:
             return cls(Code.STREAM_NOT_FOUND, "stream not found")
-        return cls(_BY_REASON.get(refusal.reason, Code.BAD_REQUEST), refusal.text)
+        return cls(Code.DENIED if refusal.reason in _DENIALS else Code.BAD_REQUEST, refusal.text)
 
     def shown(self) -> dict[str, object]:
         status, number = self.code.value

@@ -10,7 +10,7 @@ from adapters.nats import headers
 from adapters.nats.codec import Publish
 from adapters.nats.convert import without_reply
 from adapters.nats.jetstream.errors import ApiError, Code, unsupported
-from adapters.nats.jetstream.replies import Outbox
+from adapters.nats.jetstream.replies import ReplyWriter
 from adapters.nats.jetstream.stream_config import read_extras
 from adapters.nats.jetstream.wire_format import shown_name
 from adapters.transport.text import id_text
@@ -44,15 +44,21 @@ def choose(streams: list[Stream], commands: Commands) -> Stream:
 
 
 def store(
-    outbox: Outbox, drops: Drops, publish: Publish, message: Message, stream: Stream, commands: Commands, last: int
+    replies: ReplyWriter,
+    drops: Drops,
+    publish: Publish,
+    message: Message,
+    stream: Stream,
+    commands: Commands,
+    last: int,
 ) -> None:
     """`last` is the sequence number of the last message on its subject, if that is asked about. Raises Refused."""
-    session = outbox.session
+    session = replies.session
     reply = b"" if read_extras(stream.config).no_ack else publish.reply
     if reply and session.streams.is_sole_receiver(message):
         message.properties = without_reply(message.properties)  # nobody else is to answer
     try:
-        sequence = _check(outbox, message, stream, commands, last) if commands else 0
+        sequence = _check(replies, message, stream, commands, last) if commands else 0
         is_new = False
         if sequence:
             drops.count("duplicate")
@@ -64,29 +70,29 @@ def store(
     except ApiError as error:
         if error.code not in (Code.NOT_STORED, Code.MESSAGE_TOO_LARGE):  # the core has counted those
             drops.count("refused for its JetStream headers", "" if reply else f"stream {stream.name!r}")
-        outbox.answer(reply, json.encode({"error": error.shown(), "stream": shown_name(stream.name), "seq": 0}))
+        replies.answer(reply, json.encode({"error": error.shown(), "stream": shown_name(stream.name), "seq": 0}))
         return
     if reply:
         mark = b"" if is_new else b',"duplicate":true'
-        outbox.answer(reply, b'{"stream":%b,"seq":%d%b}' % (_quoted(stream.name), sequence, mark))
+        replies.answer(reply, b'{"stream":%b,"seq":%d%b}' % (_quoted(stream.name), sequence, mark))
 
 
-def _check(outbox: Outbox, message: Message, stream: Stream, commands: Commands, last_of_subject: int) -> int:
+def _check(replies: ReplyWriter, message: Message, stream: Stream, commands: Commands, last_of_subject: int) -> int:
     """The sequence number of the original if this is a retry, whose conditions were met at that time; else 0."""
-    outbox.session.check_publish(message)  # the answers tell of the stream
+    replies.session.check_publish(message)  # the answers tell of the stream
     for name in commands.keys() - _BUILT:
         raise unsupported(Code.ROLLUP if name == b"Nats-Rollup" else Code.BAD_REQUEST, f"the header {name.decode()}")
     if _STREAM in commands and commands[_STREAM] != _token(stream.name):
         raise ApiError(Code.WRONG_STREAM, "expected stream does not match")
     if len(commands) == (_STREAM in commands):
         return 0
-    if original := outbox.session.streams.repeats(message, stream):
+    if original := replies.session.streams.repeats(message, stream):
         return original
     for name, actual in ((LAST_OF_SUBJECT, last_of_subject), (_LAST_SEQUENCE, stream.last)):
         if name in commands and commands[name] != b"%d" % actual:
             raise ApiError(Code.WRONG_LAST_SEQUENCE, f"wrong last sequence: {actual}")
     if _LAST_ID in commands and headers.id_of(commands[_LAST_ID]) != stream.last_id:
-        told = f": {id_text(stream.last_id)}" if outbox.may_read(stream.name) else ""
+        told = f": {id_text(stream.last_id)}" if replies.may_read(stream.name) else ""
         raise ApiError(Code.WRONG_LAST_ID, f"wrong last msg ID{told}")
     return 0
 

@@ -15,16 +15,20 @@ from broker.model.errors import Refused
 MAX_WAITING_BYTES: Final = 1 << 20
 
 
-class Dependant(Protocol):
+class Receiver(Protocol):
+    """A pull request or a push member, which ends with the subscriptions that it delivers to."""
+
     def lost(self, subscription: Subscription) -> None: ...
 
 
-class Outbox:
+class ReplyWriter:
+    """Sends JetStream's answers and deliveries to one connection."""
+
     def __init__(self, connection: Connection, session: Session, subscriptions: Subscriptions) -> None:
         self.session = session
         self.waiting_bytes = 0
         self.pulls = 0  # that are open
-        self.dependants: dict[Subscription, dict[Dependant, None]] = {}
+        self.receivers: dict[Subscription, dict[Receiver, None]] = {}
         self._connection = connection
         self._subscriptions = subscriptions
         self._gathered: list[bytes] = []
@@ -69,11 +73,11 @@ class Outbox:
             return False
         return True
 
-    def depend(self, subscription: Subscription, dependant: Dependant) -> None:
-        self.dependants.setdefault(subscription, {})[dependant] = None
+    def depend(self, subscription: Subscription, receiver: Receiver) -> None:
+        self.receivers.setdefault(subscription, {})[receiver] = None
 
-    def release(self, subscription: Subscription, dependant: Dependant) -> None:
-        self.dependants.get(subscription, {}).pop(dependant, None)
+    def release(self, subscription: Subscription, receiver: Receiver) -> None:
+        self.receivers.get(subscription, {}).pop(receiver, None)
 
     def wake(self) -> None:
         wakes, self._wakes = self._wakes, {}

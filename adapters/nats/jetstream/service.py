@@ -1,76 +1,80 @@
-"""What JetStream's clients share on one site: the consumers, and who listens on which deliver subject."""
+"""What JetStream's clients share on one site, and what each caller may reach of it."""
 
 from collections import Counter, defaultdict
 from functools import partial
 from typing import Final
 
-from adapters.nats.jetstream.delivering import Form
-from adapters.nats.jetstream.pushing import Push
-from adapters.nats.jetstream.replies import Outbox
+from adapters.nats.jetstream import wire_format
+from adapters.nats.jetstream.delivery import DeliveryEncoder, Push
+from adapters.nats.jetstream.errors import ApiError, Code
+from adapters.nats.jetstream.replies import ReplyWriter
 from adapters.nats.subjects import to_pattern
 from adapters.nats.subscriptions import Subscription
-from broker.api import Broker, ConsumerGroup
+from broker.api import Broker, ConsumerGroup, Session, Stream
+from broker.model.identity import Right
 
 KIND: Final = "jetstream"
 
 _Address = tuple[str, bytes, bytes]  # a vhost, a pattern and a queue group
 
 
-class Service:
+class JetStreamService:
+    """The site's JetStream consumers, and who listens on which deliver subject."""
+
     def __init__(self, broker: Broker) -> None:
         self.broker = broker
         self.consumers = broker.consumer_groups(KIND)
         self.calls: defaultdict[str, Counter[str]] = defaultdict(Counter)  # by vhost
-        self._forms: dict[ConsumerGroup, Form] = {}
-        self._listeners: dict[_Address, dict[Subscription, Outbox]] = {}
+        self._encoders: dict[ConsumerGroup, DeliveryEncoder] = {}
+        self._listeners: dict[_Address, dict[Subscription, ReplyWriter]] = {}
         self._pushers: dict[_Address, dict[ConsumerGroup, None]] = {}
         self._addresses: dict[ConsumerGroup, _Address] = {}
         for consumer in self.consumers:
             self.connect(consumer)
 
-    def form_of(self, consumer: ConsumerGroup) -> Form:
-        if consumer not in self._forms:
-            self._forms[consumer] = Form(consumer)
+    def encoder_of(self, consumer: ConsumerGroup) -> DeliveryEncoder:
+        if consumer not in self._encoders:
+            self._encoders[consumer] = DeliveryEncoder(consumer)
             consumer.on_delete.append(partial(self._forget, consumer))
-        return self._forms[consumer]
+        return self._encoders[consumer]
 
     def connect(self, consumer: ConsumerGroup) -> None:
         """Once it is made, and after each change."""
         if consumer.is_closed:
             return
-        form = self.form_of(consumer)
-        form.refresh()
-        config = form.config
+        encoder = self.encoder_of(consumer)
+        encoder.refresh()
+        config = encoder.config
         pattern = to_pattern(config.deliver_subject.encode()) or b""
         address = consumer.definition.vhost, pattern, config.deliver_group.encode()
         if pattern and self._addresses.get(consumer) != address:
             self._stop_pushing(consumer)
             self._addresses[consumer] = address
             self._pushers.setdefault(address, {})[consumer] = None
-            for subscription, outbox in list(self._listeners.get(address, {}).items()):
-                self._attach(consumer, subscription, outbox)
+            for subscription, replies in list(self._listeners.get(address, {}).items()):
+                self._attach(consumer, subscription, replies)
 
-    def subscribed(self, subscription: Subscription, outbox: Outbox) -> None:
-        address = outbox.session.vhost_name, subscription.pattern, subscription.group
-        self._listeners.setdefault(address, {})[subscription] = outbox
+    def subscribed(self, subscription: Subscription, replies: ReplyWriter) -> None:
+        address = replies.session.vhost_name, subscription.pattern, subscription.group
+        self._listeners.setdefault(address, {})[subscription] = replies
         for consumer in self._pushers.get(address, ()):
-            self._attach(consumer, subscription, outbox)
+            self._attach(consumer, subscription, replies)
 
-    def unsubscribed(self, subscription: Subscription, outbox: Outbox) -> None:
-        address = outbox.session.vhost_name, subscription.pattern, subscription.group
+    def unsubscribed(self, subscription: Subscription, replies: ReplyWriter) -> None:
+        address = replies.session.vhost_name, subscription.pattern, subscription.group
         del self._listeners[address][subscription]
         if not self._listeners[address]:
             del self._listeners[address]
-        for dependant in outbox.dependants.pop(subscription, ()):
-            dependant.lost(subscription)
+        for receiver in replies.receivers.pop(subscription, ()):
+            receiver.lost(subscription)
 
-    def _attach(self, consumer: ConsumerGroup, subscription: Subscription, outbox: Outbox) -> None:
+    def _attach(self, consumer: ConsumerGroup, subscription: Subscription, replies: ReplyWriter) -> None:
         """Subscribing to the deliver subject is not enough: the subscriber's own user must be a reader."""
-        if not outbox.may_read(consumer.stream.name):
+        if not replies.may_read(consumer.stream.name):
             return
         shared = consumer.members[0] if consumer.members and not subscription.group else None
-        push = shared if isinstance(shared, Push) else Push(self.form_of(consumer), self.broker.clock.now())
-        push.add(subscription, outbox)
+        push = shared if isinstance(shared, Push) else Push(self.encoder_of(consumer), self.broker.clock.now())
+        push.add(subscription, replies)
 
     def _stop_pushing(self, consumer: ConsumerGroup) -> None:
         if (address := self._addresses.pop(consumer, None)) is not None:
@@ -80,4 +84,36 @@ class Service:
 
     def _forget(self, consumer: ConsumerGroup) -> None:
         self._stop_pushing(consumer)
-        del self._forms[consumer]
+        del self._encoders[consumer]
+
+
+class Caller:
+    """Who makes a call to the API, and what it may reach."""
+
+    __slots__ = ("service", "session")
+
+    def __init__(self, service: JetStreamService, session: Session) -> None:
+        self.service = service
+        self.session = session
+
+    def stream_name(self, shown: str) -> str:
+        return shown if "%" not in shown or self.session.streams.has(shown) else wire_format.unescaped_name(shown)
+
+    def find(self, shown: str) -> Stream:
+        """With any right to it."""
+        return self.session.streams.find(self.stream_name(shown))
+
+    def open(self, shown: str) -> Stream:
+        """With the right to read it."""
+        return self.session.streams.open(self.stream_name(shown))
+
+    def consumer(self, stream: Stream, name: str) -> ConsumerGroup:
+        consumer = self.service.consumers.of(stream).get(name)
+        if consumer is None:
+            raise ApiError(Code.CONSUMER_NOT_FOUND, "consumer not found")
+        return consumer
+
+    def check_may_change(self, consumer: ConsumerGroup) -> None:
+        """Readers of a stream do not get to delete or redirect each other's consumers."""
+        is_own = consumer.definition.creator == self.session.identity.user
+        self.session.check_queue(Right.READ if is_own else Right.CONFIGURE, consumer.stream.name)

@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from adapters.nats.convert import from_message
 from adapters.nats.jetstream import stream_config, wire_format
-from adapters.nats.jetstream.caller import Caller
 from adapters.nats.jetstream.errors import ApiError, Code
+from adapters.nats.jetstream.service import Caller
 from adapters.nats.jetstream.stream_config import StreamConfig, config_of, read_extras, subjects_of
 from adapters.nats.jetstream.wire_format import Answer, Count
 from adapters.nats.subjects import to_subject
@@ -20,8 +20,6 @@ from broker.model.settings import TOPIC_EXCHANGE, Binding
 from broker.model.stream_settings import MAX_CONSUMERS, Start, StartAt, StreamEntry
 from broker.model.topics import TopicTrie, overlap, steps_of
 
-_NAMES_PER_PAGE: Final = 1024
-_INFOS_PER_PAGE: Final = 256
 _SUBJECTS_PER_PAGE: Final = 100_000
 _MOST_DELETED_SHOWN: Final = 100_000
 _WILDCARDS: Final = frozenset({b"*", b"#"})
@@ -71,13 +69,10 @@ async def account(caller: Caller, names: list[str], body: bytes) -> Answer:
 
 
 async def create(caller: Caller, names: list[str], body: bytes) -> Answer:
-    asked, name, streams = (
-        stream_config.read_config(body, names[0]),
-        caller.stream_name(names[0]),
-        caller.session.streams,
-    )
+    asked = stream_config.read_config(body, names[0])
+    name, streams = caller.stream_name(names[0]), caller.session.streams
     config = stream_config.completed(asked)
-    caller.check(Right.CONFIGURE, name)
+    caller.session.check_queue(Right.CONFIGURE, name)
     if streams.has(name):
         stream = streams.find(name)
         current = config_of(stream, caller.session.bindings_to(name))
@@ -137,18 +132,18 @@ async def info(caller: Caller, names: list[str], body: bytes) -> Answer:
 
 
 async def names(caller: Caller, names: list[str], body: bytes) -> Answer:
-    paging, streams = _listed(caller, body, _NAMES_PER_PAGE)
+    paging, streams = _listed(caller, body, wire_format.NAMES_PER_PAGE)
     return paging | {"streams": [wire_format.shown_name(stream.name) for stream in streams]}
 
 
 async def infos(caller: Caller, names: list[str], body: bytes) -> Answer:
-    paging, streams = _listed(caller, body, _INFOS_PER_PAGE)
+    paging, streams = _listed(caller, body, wire_format.INFOS_PER_PAGE)
     return paging | {"streams": [_describe(caller, stream) for stream in streams]}
 
 
 async def purge(caller: Caller, names: list[str], body: bytes) -> Answer:
     request, stream = wire_format.read_request(body, _Purge), caller.find(names[0])
-    caller.check(Right.CONFIGURE, stream.name)
+    caller.session.check_queue(Right.CONFIGURE, stream.name)
     if request.seq and request.keep:
         raise ApiError(Code.BAD_REQUEST, "bad request: seq and keep exclude each other")
     if read_extras(stream.config).deny_purge:
@@ -176,7 +171,7 @@ async def get_message(caller: Caller, names: list[str], body: bytes) -> Answer:
 
 async def delete_message(caller: Caller, names: list[str], body: bytes) -> Answer:
     request, stream = wire_format.read_request(body, _Removal), caller.find(names[0])
-    caller.check(Right.CONFIGURE, stream.name)
+    caller.session.check_queue(Right.CONFIGURE, stream.name)
     if read_extras(stream.config).deny_delete:
         raise ApiError(Code.MESSAGE_DELETE, "message delete not permitted")
     if not await caller.session.streams.remove(stream.name, request.seq):
@@ -187,7 +182,7 @@ async def delete_message(caller: Caller, names: list[str], body: bytes) -> Answe
 
 def _changeable(caller: Caller, shown: str) -> Stream:
     stream = caller.find(shown)
-    caller.check(Right.CONFIGURE, stream.name)
+    caller.session.check_queue(Right.CONFIGURE, stream.name)
     if stream.is_from_file:
         raise ApiError(Code.DENIED, f"the stream {shown!r} is declared in the route file, and is changed only there")
     return stream
@@ -205,7 +200,7 @@ def _plan_bindings(
     ]
     added = [Binding(TOPIC_EXCHANGE, name, pattern) for pattern in patterns]
     for binding in added + removed:
-        caller.check(Right.WRITE, name)
+        caller.session.check_queue(Right.WRITE, name)
         caller.session.check_subscribe(TOPIC_EXCHANGE, stream_config.pattern_of(binding) or b"")
     if added and _overlaps(patterns, _taken_patterns(caller, name)):
         raise ApiError(Code.SUBJECTS_OVERLAP, "subjects overlap with an existing stream")

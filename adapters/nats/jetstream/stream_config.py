@@ -4,10 +4,10 @@ from functools import lru_cache
 from typing import Annotated, Any, Final
 
 from msgspec import Meta, Struct, json
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from adapters.nats.jetstream import wire_format
-from adapters.nats.jetstream.errors import ApiError, Code, unsupported
+from adapters.nats.jetstream.errors import ApiError, Code
 from adapters.nats.jetstream.wire_format import MILLISECOND, SECOND, Description, Limit, Nanoseconds
 from adapters.nats.subjects import subjects_for
 from broker.api import Stream
@@ -19,6 +19,7 @@ FROM_THE_FILE: Final = "Declared in the route file, and changed only there."
 
 _DUPLICATE_WINDOW: Final = 120 * SECOND
 _SHORTEST_AGE: Final = 100 * MILLISECOND
+_BUILT: Final = {"retention": ("limits",), "storage": ("file",), "discard": ("old", "new")}
 _OFF: Final = {"max_msgs_per_subject": -1, "compression": "none", "persist_mode": "default"}
 # Clients expect these in an answer.
 _ALWAYS: Final = {"max_msgs_per_subject": -1} | dict.fromkeys(
@@ -38,6 +39,8 @@ class Extras(Struct, frozen=True, kw_only=True):
 
 
 class StreamConfig(Extras, frozen=True, kw_only=True):
+    """A stream's configuration, with JetStream's own names."""
+
     name: str = ""
     subjects: Annotated[list[str], Meta(max_length=1000)] = []
     retention: str = "limits"
@@ -57,11 +60,7 @@ def read_config(body: bytes, name: str) -> StreamConfig:
     if config.name != name:
         raise ApiError(Code.STREAM_NAME_MISMATCH, "stream name in subject does not match request")
     wire_format.check_name(name, "stream", Code.STREAM_CONFIG)
-    for setting, built in (("retention", ("limits",)), ("storage", ("file",)), ("discard", ("old", "new"))):
-        if getattr(config, setting) not in built:
-            raise unsupported(Code.STREAM_CONFIG, f"{setting} {getattr(config, setting)[:100]!r}")
-    if config.num_replicas not in (0, 1):
-        raise unsupported(Code.REPLICAS, f"num_replicas {config.num_replicas}")
+    wire_format.check_supported(config, _BUILT, config.num_replicas, Code.STREAM_CONFIG)
     if 0 < config.max_age < _SHORTEST_AGE:
         raise ApiError(Code.STREAM_CONFIG, "max age needs to be >= 100ms")
     if 0 < config.max_age < config.duplicate_window:
@@ -131,14 +130,13 @@ def config_of(stream: Stream, bindings: list[Binding]) -> StreamConfig:
         max_msg_size=settings.max_message_size or -1,
         max_age=(settings.max_age_ms or 0) * MILLISECOND,
         duplicate_window=0 if settings.dedup is None else settings.dedup.window_ms * MILLISECOND,
-        **{name: getattr(extras, name) for name in Extras.__struct_fields__},
+        **asdict(extras),
     )
     return replace(config, description=FROM_THE_FILE) if stream.is_from_file else config
 
 
 def shown(config: StreamConfig) -> dict[str, Any]:
-    fields = {name: getattr(config, name) for name in StreamConfig.__struct_fields__}
-    return {name: value for name, value in fields.items() if value not in ("", {})} | _ALWAYS
+    return {name: value for name, value in asdict(config).items() if value not in ("", {})} | _ALWAYS
 
 
 def pattern_of(binding: Binding) -> bytes | None:

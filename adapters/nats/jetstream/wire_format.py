@@ -1,7 +1,7 @@
 """How JetStream writes requests, names, subjects and times."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any, Final, TypeVar
 from urllib.parse import unquote
@@ -20,6 +20,8 @@ Nanoseconds = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 Description = Annotated[str, Meta(max_length=4096)]
 
 MAX_REQUEST_BYTES: Final = 64 << 10
+NAMES_PER_PAGE: Final = 1024
+INFOS_PER_PAGE: Final = 256
 MILLISECOND: Final = 1_000_000
 SECOND: Final = 1000 * MILLISECOND
 
@@ -49,6 +51,15 @@ def read_fields(given: dict[str, Any], kind: type[Request], code: Code, off: Map
         return msgspec.convert({name: value for name, value in given.items() if value not in (None, "")}, kind)
     except msgspec.ValidationError as error:
         raise ApiError(Code.INVALID_JSON, f"invalid JSON: {error}") from None
+
+
+def check_supported(config: Struct, built: Mapping[str, Container[str]], replicas: int, code: Code) -> None:
+    """`built` has the values that each of some settings may have here."""
+    for setting, values in built.items():
+        if getattr(config, setting) not in values:
+            raise unsupported(code, f"{setting} {getattr(config, setting)[:100]!r}")
+    if replicas not in (0, 1):
+        raise unsupported(Code.REPLICAS, f"num_replicas {replicas}")
 
 
 def read_request(body: bytes, kind: type[Request]) -> Request:

@@ -7,8 +7,8 @@ from typing import Final
 from adapters.nats import codec
 from adapters.nats.codec import Command, Ping, Pong, ProtocolError, Publish, Subscribe, Unsubscribe
 from adapters.nats.convert import to_message
-from adapters.nats.jetstream.client import PREFIXES, Client
-from adapters.nats.jetstream.service import Service
+from adapters.nats.jetstream.client import PREFIXES, JetStreamClient
+from adapters.nats.jetstream.service import JetStreamService
 from adapters.nats.options import Connect
 from adapters.nats.subjects import is_literal, to_pattern
 from adapters.nats.subscriptions import ServerContext, Subscriptions
@@ -31,10 +31,10 @@ class NatsConnection:
     _session: Session
     _streams: Streams
     _subscriptions: Subscriptions
-    _jetstream: Client
+    _jetstream: JetStreamClient
 
     def __init__(
-        self, broker: Broker, context: ServerContext, service: Service, connection: Connection, vhost: str
+        self, broker: Broker, context: ServerContext, service: JetStreamService, connection: Connection, vhost: str
     ) -> None:
         self._broker = broker
         self._context = context
@@ -73,7 +73,7 @@ class NatsConnection:
     def congested(self, on: bool) -> None:
         """Only streams wait for a NATS subscriber, and they look at the connection before each delivery."""
         if not on and self._is_logged_in:
-            self._jetstream.outbox.wake()
+            self._jetstream.replies.wake()
 
     def blocked(self, reason: str) -> None:
         """NATS has no way to say so."""
@@ -117,7 +117,7 @@ class NatsConnection:
         elif isinstance(command, Unsubscribe):
             self._subscriptions.unsubscribe(command.sid, command.after)
             # A client that drains takes the next PONG to mean that nothing more is on its way.
-            self._has_published = self._has_published or bool(self._jetstream.outbox.waiting_bytes)
+            self._has_published = self._has_published or bool(self._jetstream.replies.waiting_bytes)
             self._acknowledge()
         elif isinstance(command, Connect):
             self._options = command
@@ -138,7 +138,9 @@ class NatsConnection:
         self._connection.serve(self._session, "nats", connect.name)
         self._streams = self._session.streams
         self._subscriptions = Subscriptions(self._context, self._connection, self._session)
-        self._jetstream = Client(self._service, self._connection, self._session, self._subscriptions, self._refuse)
+        self._jetstream = JetStreamClient(
+            self._service, self._connection, self._session, self._subscriptions, self._refuse
+        )
         self._subscriptions.watcher = self._jetstream
         self._is_logged_in = True
         self._connection.established(PING_SECONDS, PING_SECONDS * (_UNANSWERED_PINGS + 1), beat_is_question=True)

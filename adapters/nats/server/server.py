@@ -5,7 +5,7 @@ from typing import Final
 
 from adapters.nats import codec
 from adapters.nats.convert import decode_properties
-from adapters.nats.jetstream.service import Service
+from adapters.nats.jetstream.service import JetStreamService
 from adapters.nats.server.connection import NatsConnection
 from adapters.nats.subscriptions import ServerContext
 from adapters.transport.connection import Connection, Handler
@@ -22,7 +22,7 @@ class NatsServer:
         properties.register_reply_test(properties.NATS, lambda raw: raw.startswith(b" "))
         self._broker = broker
         self._context = ServerContext(broker.drops)
-        self._jetstream = Service(broker)
+        self._jetstream = JetStreamService(broker)
         self._id = secrets.token_hex(16).upper()
         self._clients = 0
 

@@ -6,7 +6,7 @@ from broker.model.identity import Grants, Identity
 from broker.model.settings import TOPIC_EXCHANGE, Binding
 from broker.model.stream_settings import Start, StartAt, StreamSettings
 from broker.queues.subscription import UNLIMITED, ConsumeOptions, Outcome
-from broker.session.stream_subscription import StreamSubscription
+from broker.session.streams import StreamSubscription
 from tests.broker.rig import Collector
 
 

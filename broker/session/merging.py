@@ -1,55 +1,20 @@
-"""Gives what the core keeps for a link another name, and joins two queues into one."""
+"""Joins two queues into one, for a link that was renamed after it had run under both names."""
 
 import asyncio
 from collections.abc import Sequence
 from typing import Final
 
-from msgspec import msgpack
 from msgspec.structs import replace
 
 from broker.model.trace_ids import traced_id
 from broker.queues.queue import Queue
 from broker.queues.subscription import CancelReason, ConsumeOptions
-from broker.routing.vhost import QUEUE_RECORD, Vhost
+from broker.routing.vhost import Vhost
 from broker.runtime.context import Context
 from broker.store.pages import Entry
 
 _CLAIMANT: Final = "merge"
 _PAUSE_SECONDS: Final = 0.001
-
-
-def rename_queue(context: Context, vhost: Vhost, old: str, new: str) -> None:
-    """With its messages, its stored bindings and what another site wants of it. No queue may have the new name."""
-    queue, federation = vhost.queues[old], vhost.federation
-    vhost.queues[new] = vhost.queues.pop(old)
-    queue.name, queue.place = new, queue.place.replace(repr(old), repr(new), 1)
-    context.records.put(QUEUE_RECORD, msgpack.encode((vhost.name, old)), None)
-    vhost.save_queue(queue)
-    for edge in vhost.edges_to(queue):
-        if edge.is_stored:  # the route file's are declared anew
-            vhost.bind(replace(edge.binding, destination=new))
-            vhost.unbind(edge)
-    if (downstream := federation.downstreams.get(old)) is not None:
-        wants = dict(downstream.selectors)
-        federation.close_downstream(new)
-        downstream = federation.add_downstream(new, downstream.record)
-        downstream.federated.save(downstream)
-        downstream.federated.set_interest(downstream, wants)
-        federation.close_downstream(old)
-    for addresses in (federation.returns, federation.asked):
-        addresses.rename(old, new)
-    vhost.router.changed()
-
-
-def rename_claimant(vhost: Vhost, old: str, new: str) -> None:
-    """For claimants that are away."""
-    for queue in vhost.queues.values():
-        names = queue.claims.names
-        if old in names:
-            # The two change places, since an entry knows its claimant by that one's position.
-            names[:] = [new if name == old else old if name == new else name for name in names]
-            vhost.save_queue(queue)
-    vhost.cursors.rename(old, new)
 
 
 async def merge(context: Context, pairs: Sequence[tuple[Queue, Queue]]) -> None:
