@@ -27,7 +27,7 @@ HOT = {
     "adapters/amqp": "content convert frames",
     "adapters/amqp/server": "connection consuming publishing unacked",
     "adapters/link": "spool",
-    "adapters/link/local": "federated in_doubt queue stream",
+    "adapters/link/local": "federated queue stream",
     "adapters/mqtt": "codec convert topics",
     "adapters/mqtt/server": "connection delivery filters pending_acks publishing writer",
     "adapters/nats": "codec convert subjects subscriptions",
@@ -36,7 +36,7 @@ HOT = {
     "adapters/stomp": "codec convert",
     "adapters/stomp/server": "connection subscriptions",
     "adapters/transport": "connection heartbeat websocket_ping",
-    "gateway/links": "dedup failures rewrite transfer",
+    "gateway/links": "dedup rewrite transfer",
 }
 WISH = os.environ.get("CROSSDOCK_COMPILE", "")
 

@@ -18,6 +18,7 @@ from typing import Annotated, Any, Protocol
 from msgspec import Meta, Struct
 
 from adapters.link.control import Control
+from broker.model.errors import Refused
 from broker.model.message import Message
 
 log = logging.getLogger("crossdock.links")
@@ -70,9 +71,11 @@ def internal_error(error: BaseException) -> LinkError:
 
 
 def as_link_error(error: BaseException, link: str) -> LinkError:
-    """What an end reports when its work raises. Anything but a LinkError is logged with its traceback."""
+    """What an end reports when its work raises. Anything unexpected is logged with its traceback."""
     if isinstance(error, LinkError):
         return error
+    if isinstance(error, Refused):
+        return LinkError(error.text)
     log.error("link %s failed with an internal error", link, exc_info=error)
     return internal_error(error)
 
@@ -166,7 +169,7 @@ class Source(Protocol):
     """The end that a link takes messages from."""
 
     async def open(self, listener: SourceListener) -> SourceInfo:
-        """Raises LinkError. Nothing arrives before the first `set_credit`."""
+        """Raises LinkError, or at this site the core's Refused. Nothing arrives before the first `set_credit`."""
 
     def set_credit(self, window: int) -> None:
         """How many may be unsettled at a time. 0 asks for no more, as far as the protocol can; what is held stays."""
@@ -204,7 +207,7 @@ class Destination(Protocol):
     """The end that a link sends messages to."""
 
     async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
-        """Raises LinkError. One that keeps receipts drops all that it has for `store` but the `unsettled`."""
+        """Raises as a source does. One that keeps receipts drops all that it has for `store` but the `unsettled`."""
 
     def send(self, deliveries: list[Delivery]) -> None:
         """Never blocks. Each gets one answer, now or later, unless the destination fails first."""

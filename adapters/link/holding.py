@@ -7,6 +7,7 @@ rest of the backlog stays at the remote, and a later connection does not ask for
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
 from typing import Any, Final, Protocol
 
 from msgspec.structs import replace
@@ -24,7 +25,6 @@ from adapters.link.contract import (
 from adapters.link.control import Control
 from adapters.link.local.queue import BYTES_IN_FLIGHT
 from broker.api import Broker, CancelReason, ConsumeOptions, Depth, Entry, LinkSession, Subscription
-from broker.model.errors import Refused
 from broker.model.names import held_name
 from broker.model.settings import QueueSettings
 
@@ -37,25 +37,21 @@ _FIRST_ALLOWANCE: Final = 8
 _GROWTH: Final = 4
 
 
+@dataclass(eq=False, repr=False)
 class HeldQueue:
     """The queue at this site in which a link that stands still keeps what it has taken from a remote.
 
-    It is made when it is first needed. `changed` gets what the link does not have yet, which may be nothing.
+    It is made when it is first needed.
     """
 
-    def __init__(
-        self,
-        broker: Broker,
-        session: LinkSession,
-        link: str,
-        changed: Callable[[list[Delivery]], None],
-        failed: Callable[[LinkError], None],
-    ) -> None:
-        self._broker = broker
-        self._session = session
-        self._name = held_name(link)
-        self._changed = changed
-        self._failed = failed
+    _broker: Broker
+    _session: LinkSession
+    _link: str
+    _changed: Callable[[list[Delivery]], None]  # gets what the link does not have yet, which may be nothing
+    _failed: Callable[[LinkError], None]
+
+    def __post_init__(self) -> None:
+        self._name = held_name(self._link)
         self._base = next(fresh_serials())  # plus an entry's serial gives that of a delivery
         self._subscription: Subscription | None = None
         self._entries: dict[int, int] = {}  # by the serial of a delivery that the link has, that of its entry
@@ -88,10 +84,7 @@ class HeldQueue:
         # As if the route file had it, so that no client's settings can make it lose a message.
         self._broker.admin(self._session.vhost_name).declare_queue_from_file(self._name, QueueSettings(keep_all=True))
         if self._subscription is None:
-            try:
-                self._subscription = self._session.subscribe(self._name, self, ConsumeOptions(prefetch=0))
-            except Refused as refusal:
-                raise LinkError(refusal.text) from None
+            self._subscription = self._session.subscribe(self._name, self, ConsumeOptions(prefetch=0))
 
     def put(self, arrivals: list[tuple[Delivery, int]], is_passed_on: bool) -> None:
         self.open()

@@ -39,7 +39,7 @@ class SpoolableSource(Source, Protocol):
 
 class FailureLog(Protocol):
     def failed(self, cause: str) -> None: ...
-    def crashed(self, error: Exception) -> LinkError: ...
+    def as_link_error(self, error: Exception) -> LinkError: ...
     def works(self) -> None: ...
 
 
@@ -144,10 +144,8 @@ class Spool:
             began, self._has_received = self._loop.time(), False
             try:
                 await self._serve()
-            except LinkError as error:
-                self._error = str(error)
             except Exception as error:
-                self._error = str(self._log.crashed(error))
+                self._error = str(self._log.as_link_error(error))
             else:
                 if self._has_received or self._loop.time() - began > _HEALTHY_SECONDS:
                     ceiling = first

@@ -3,6 +3,7 @@
 import logging
 import secrets
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Final
 
@@ -50,24 +51,22 @@ class KnownPeer(Struct):
     dismissed: list[str] = []  # the latest of either kind
 
 
+@dataclass(eq=False, repr=False)
 class NoticeChannel:
     """Exchanges the time, and problems that the other site can act on, over one connection.
 
     It sends only what has changed, so that an idle connection stays idle.
     """
 
-    def __init__(
-        self, clock: Clock, connection: SiteConnection, site: str, version: int, restored: Callable[[str], None]
-    ) -> None:
-        self.site = site
-        self.received: list[Notice] = []
-        self._clock = clock
-        self._connection = connection
-        self._is_understood = version >= NOTICE_VERSION
-        self._restored = restored
-        self._sent: list[Notice] | None = None
-        self._sent_lead = 0  # of our wall clock over our steady one
-        self._their_lead: int | None = None  # of their wall clock over our steady one
+    _clock: Clock
+    _connection: SiteConnection
+    site: str
+    _version: int
+    _restored: Callable[[str], None]
+    received: Sequence[Notice] = ()
+    _sent: list[Notice] | None = None
+    _sent_lead: int = 0  # of our wall clock over our steady one
+    _their_lead: int | None = None  # of their wall clock over our steady one
 
     @property
     def clock_ahead_ms(self) -> int:
@@ -77,7 +76,7 @@ class NoticeChannel:
     def send(self, notices: Sequence[Notice]) -> None:
         wall, listed = self._clock.wall(), list(notices[:MOST_NOTICES])
         lead = wall - self._clock.now()
-        if self._is_understood and (listed != self._sent or abs(lead - self._sent_lead) > _CLOCK_STEP_MS):
+        if self._version >= NOTICE_VERSION and (listed != self._sent or abs(lead - self._sent_lead) > _CLOCK_STEP_MS):
             self._sent, self._sent_lead = listed, lead
             self._connection.send(Notices(max(wall, 0), listed))
 

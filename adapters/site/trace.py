@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from itertools import count
 from typing import Final
 
@@ -26,31 +27,23 @@ _ANSWER_BYTES: Final = codec.FRAME_SLACK // 2
 Vhosts = frozenset[str]
 
 
+@dataclass(eq=False, repr=False)
 class TracePeer:
-    """Asks and answers the site at the other end of one connection.
+    """Asks and answers the site at the other end of one connection."""
 
-    One that dialled in has a `session`, and one that was dialled is a `remote`.
-    """
+    _trace_queries: "TraceQueries"
+    _connection: SiteConnection
+    site: str
+    _session: LinkSession | None  # of a site that dialled in
+    remote: str = ""  # of a site that was dialled
 
-    def __init__(
-        self,
-        trace_queries: "TraceQueries",
-        connection: SiteConnection,
-        site: str,
-        session: LinkSession | None,
-        remote: str = "",
-    ) -> None:
-        self.site = site
-        self.remote = remote
-        self._trace_queries = trace_queries
-        self._connection = connection
-        self._session = session
+    def __post_init__(self) -> None:
         self._numbers = count(1)
         self._awaited: dict[int, asyncio.Future[list[SiteTrace] | None]] = {}
         self._answering: set[asyncio.Task[None]] = set()
-        trace_queries.peers[self] = None
-        if remote:
-            trace_queries.site_behind[remote] = site
+        self._trace_queries.peers[self] = None
+        if self.remote:
+            self._trace_queries.site_behind[self.remote] = self.site
 
     def vhosts(self) -> Vhosts:
         """Those here that the connection's links use."""

@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Final
 
-from adapters.link.contract import LinkError, internal_error
+from adapters.link.contract import LinkError, as_link_error, internal_error
+from broker.model.errors import Refused
 
 log = logging.getLogger("crossdock.links")
 
@@ -50,8 +51,10 @@ class ErrorLog:
             log.warning(line, self._label, cause, STEADY_SECONDS, extra=fields)
         self._is_said_to_be_down = True
 
-    def crashed(self, error: Exception) -> LinkError:
-        """Logs a bug's traceback, and returns the error that the link shows for it."""
+    def as_link_error(self, error: Exception) -> LinkError:
+        """What the link shows for something that an end raised. A bug's traceback is logged, once for an outage."""
+        if isinstance(error, LinkError | Refused):
+            return as_link_error(error, self._link)
         if self._is_new(f"traceback of {type(error).__name__}"):
             log.error("link %s failed with an internal error", self._label, exc_info=error, extra={"link": self._link})
         return internal_error(error)

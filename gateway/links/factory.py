@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pkgutil import resolve_name
 from typing import cast
@@ -16,8 +17,7 @@ from adapters.link.specs import Connector, DestinationSpec, Remote, SourceSpec
 from adapters.link.spool import Spool, SpoolableSource, SpooledSource
 from adapters.site.frames import Standing
 from adapters.site.peers import KnownPeers
-from adapters.site.remote.client import Dial, SiteClient
-from adapters.site.remote.ends import SiteConnector
+from adapters.site.remote.client import Dial, SiteConnector
 from broker.api import Broker, LinkSession
 from broker.model.errors import Refused
 from broker.model.names import buffer_name
@@ -71,22 +71,18 @@ def destination_spec(shovel: Shovel) -> DestinationSpec:
     )
 
 
+@dataclass(eq=False, repr=False)
 class EndFactory:
     """Makes the ends of links, and keeps the connectors and spools that outlive an attempt."""
 
-    def __init__(
-        self,
-        broker: Broker,
-        session_of: Callable[[str], LinkSession],
-        known_peers: KnownPeers,
-        dial: Dial,
-        backlog_toward: Callable[[str], Standing],
-    ) -> None:
-        self._broker = broker
-        self._backlog_toward = backlog_toward
-        self._session_of = session_of
-        self._known_peers = known_peers
-        self._dial = dial
+    _broker: Broker
+    _session_of: Callable[[str], LinkSession]
+    _known_peers: KnownPeers
+    _dial: Dial
+    _backlog_toward: Callable[[str], Standing]
+
+    def __post_init__(self) -> None:
+        broker = self._broker
         self._names: list[str] = []
         self._vhosts: dict[str, str] = {}  # by link
         self._sources: dict[str, Sequence[SourceSpec]] = {}
@@ -94,7 +90,7 @@ class EndFactory:
         self._retired: list[Connector] = []
         self._spools: dict[str, tuple[Shovel, Spool]] = {}  # by link
         self._retired_spools: list[Spool] = []
-        self.site_clients: dict[str, SiteClient] = {}  # by remote
+        self.site_clients: dict[str, SiteConnector] = {}  # by remote
         self._local_site = LocalSite(
             broker.site, broker.drops, Checkpoints(broker), self._sources, self._store_of, self._wake_spools
         )
@@ -203,5 +199,6 @@ class EndFactory:
             make: Callable[[Remote, LocalSite], Connector] = resolve_name(kind.connector)
             return make(remote, self._local_site)
         backlog_toward = partial(self._backlog_toward, remote.name)
-        self.site_clients[remote.name] = SiteClient(remote, self._known_peers, self._names, self._dial, backlog_toward)
-        return SiteConnector(self._broker, self.site_clients[remote.name])
+        connector = SiteConnector(self._broker, remote, self._known_peers, self._names, self._dial, backlog_toward)
+        self.site_clients[remote.name] = connector
+        return connector

@@ -1,11 +1,11 @@
 """Parked messages on their way back through their link: a second source, which is always a queue at this site."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Final
 
 from adapters.link.contract import Delivery
-from adapters.link.local.in_doubt import QueueClaim
-from adapters.link.local.queue import BYTES_IN_FLIGHT
+from adapters.link.local.queue import QueueClaim
 from broker.api import Broker, CancelReason, ConsumeOptions, Entry, LinkSession
 from broker.model.errors import Refused
 from broker.model.names import REPLAY_CLAIMANT, REPLAY_SUFFIX
@@ -25,21 +25,17 @@ def replay_queue(shovel: Shovel) -> str:
     return f"{shovel.name}{REPLAY_SUFFIX}{'-' if direction else ''}{direction}"
 
 
+@dataclass(eq=False, repr=False)
 class Replays:
     """Feeds one transfer from its link's replay queue. It claims what it passes on, as a local source does."""
 
-    def __init__(
-        self,
-        broker: Broker,
-        shovel: Shovel,
-        arrived: Callable[[list[Delivery]], None],
-        forgotten: Callable[[list[int]], None],
-    ) -> None:
+    _broker: Broker
+    _shovel: Shovel
+    _arrived: Callable[[list[Delivery]], None]
+    _forgotten: Callable[[list[int]], None]
+
+    def __post_init__(self) -> None:
         self.held: set[int] = set()  # by the serials of their deliveries
-        self._broker = broker
-        self._shovel = shovel
-        self._arrived = arrived
-        self._forgotten = forgotten
         self._session: LinkSession | None = None
         self._claimant: QueueClaim | None = None
         self._claimants: list[QueueClaim] = []  # with those of queues that were deleted while they held something
@@ -51,13 +47,10 @@ class Replays:
         if self._claimant is not None or not self._broker.admin(vhost).has_queue(queue):
             return
         self._session = self._session or self._broker.connect_site(vhost)
-        claimant = QueueClaim(
-            self._broker, BYTES_IN_FLIGHT, self._broker.after_commit, self._pass_on, self._lost, self._ended
-        )
+        claimant = QueueClaim(self._broker, self._broker.after_commit, self._pass_on, self._lost, self._ended)
+        options = ConsumeOptions(0, claimant=f"{REPLAY_CLAIMANT}/{self._shovel.name}")
         try:
-            claimant.open(
-                self._session, queue, ConsumeOptions(0, claimant=f"{REPLAY_CLAIMANT}/{self._shovel.name}"), True
-            )
+            claimant.open(self._session, queue, options, keeps_messages=True)
         except Refused:  # a client has it to itself; the next replay tries again
             return
         self._claimant = claimant

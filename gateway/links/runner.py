@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import Any, Final, cast
+from dataclasses import dataclass
+from typing import Any, Final, NamedTuple, cast
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_result, wait_random_exponential
 
@@ -69,35 +70,28 @@ class _Attempt:
             step(*arguments)
 
 
-class _Outcome:
+class _Outcome(NamedTuple):
     """How an attempt ended."""
 
-    def __init__(self, error: LinkError, was_healthy: bool) -> None:
-        self.error = error
-        self.was_healthy = was_healthy
+    error: LinkError
+    was_healthy: bool
 
 
+@dataclass(eq=False, repr=False)
 class Link:
     """Runs one shovel, or one direction of a federation."""
 
-    def __init__(
-        self,
-        broker: Broker,
-        shovel: Shovel,
-        link_state: LinkState,
-        buckets: Sequence[TokenBucket],
-        make_source: Callable[[], Source],
-        make_destination: Callable[[], Destination],
-        look_at_source: Callable[[], SourceReport | None],
-    ) -> None:
+    _broker: Broker
+    shovel: Shovel
+    link_state: LinkState
+    _buckets: Sequence[TokenBucket]
+    _make_source: Callable[[], Source]
+    _make_destination: Callable[[], Destination]
+    _look_at_source: Callable[[], SourceReport | None]  # without opening it
+
+    def __post_init__(self) -> None:
+        shovel, link_state = self.shovel, self.link_state
         self.name = shovel.name
-        self._broker = broker
-        self.shovel = shovel
-        self.link_state = link_state
-        self._buckets = buckets
-        self._make_source = make_source
-        self._make_destination = make_destination
-        self._look_at_source = look_at_source  # without opening it
         self._loop = asyncio.get_running_loop()
         remotes = [end.remote for end in (shovel.source, shovel.destination) if end.remote is not None]
         self._stalled_after_ms = 2000 * max((remote.heartbeat for remote in remotes), default=_HEARTBEAT)
@@ -237,7 +231,7 @@ class Link:
                 await self._deliver_until(attempt.failure)
             error = attempt.failure.result()
         except Exception as caught:
-            error = caught if isinstance(caught, LinkError) else self.error_log.crashed(caught)
+            error = self.error_log.as_link_error(caught)
         finally:
             attempt.failed(LinkError("closed"))
             source.close()
@@ -285,7 +279,7 @@ class Link:
                 await self._watch(attempt, finished)
             error = await attempt.failure
         except Exception as caught:
-            error = caught if isinstance(caught, LinkError) else self.error_log.crashed(caught)
+            error = self.error_log.as_link_error(caught)
         finally:
             attempt.failed(LinkError("closed"))
             destination.close()

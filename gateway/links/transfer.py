@@ -9,8 +9,10 @@ While nothing can be sent, what came from this site's store is paged out. It sta
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Final
+
+from msgspec.structs import replace
 
 from adapters.link.contract import (
     Delivery,
@@ -18,6 +20,7 @@ from adapters.link.contract import (
     DestinationInfo,
     LinkError,
     Nack,
+    NackReason,
     PoisonSuspected,
     Source,
     SourceInfo,
@@ -26,14 +29,17 @@ from adapters.link.local.queue import BYTES_IN_FLIGHT, LocalSource
 from adapters.link.local.stream import LocalStreamSource
 from adapters.link.steps import Step, Stop, StopAction, run_steps
 from broker.api import Broker, TokenBucket
-from broker.model.message import Message
-from gateway.links.dedup import LinkDedup
-from gateway.links.failures import FailureHandler
-from gateway.links.replays import Replays
+from broker.model.dead_letter import PARKED_BY
+from broker.model.message import FederationKind, Message
+from broker.model.parking import REPLY_MARK
+from broker.model.settings import TOPIC_EXCHANGE
+from broker.model.trace_ids import traced_id
+from gateway.links.dedup import REPEAT, LinkDedup
+from gateway.links.replays import Replays, direction_of
 from gateway.links.retry import PoisonDetector
 from gateway.links.rewrite import Rewriter
 from gateway.links.state import LinkState
-from gateway.routes.model import Shovel
+from gateway.routes.model import Shovel, Unroutable
 
 # So few stay in the processor's cache from dedup to encoding.
 _BATCH: Final = 256
@@ -276,7 +282,7 @@ class Transfer:
     def _send(self, destination: Destination, batch: list[Delivery]) -> None:
         self._failures.sent(batch)
         if self._records_in_doubt and self._dedup is not None:
-            self._dedup.add_in_doubt({p.serial: mark for p in batch if (mark := self.in_flight[p.serial])})
+            self._dedup.add_in_doubt({each.serial: mark for each in batch if (mark := self.in_flight[each.serial])})
             self._once_stored(destination, lambda: destination.send(batch))
         elif self._send_alone is not None and self.poison.alone:
             self._send_alone(batch)
@@ -385,3 +391,73 @@ class Transfer:
         if reason := self.poison.failed(error, serials, self.held, is_full, is_replay, now):
             self._failures.stop(self.held[serials[0]], Stop(StopAction.PARK, reason))
             self._finish(serials)
+
+
+class FailureHandler:
+    """Parks, drops and counts what one transfer cannot deliver, and records it in the trace.
+
+    `replays` are the serials of messages that were parked before, and so must not be dropped.
+    """
+
+    def __init__(
+        self, broker: Broker, shovel: Shovel, link_state: LinkState, source_info: SourceInfo, replays: Container[int]
+    ) -> None:
+        self.peer = ""  # where the destination is
+        self._trace = broker.link_trace(shovel.vhost, shovel.name)
+        self._shovel = shovel
+        self._link_state = link_state
+        self._source_site = source_info.place.site
+        self._store = source_info.store or broker.store_id
+        self._replays = replays
+
+    def sent(self, rewritten: list[Delivery]) -> None:
+        self._trace.sent([delivery.message.id for delivery in rewritten], self.peer)
+
+    def settled(self, deliveries: Iterable[Delivery]) -> None:
+        self._trace.settled([traced_id(delivery.message, delivery.serial, self._store) for delivery in deliveries])
+
+    def stop(self, delivery: Delivery, stop: Stop) -> None:
+        if stop is REPEAT:
+            self._link_state.count_duplicate()
+            self._trace.duplicate(self._name(delivery))
+        elif stop.action is StopAction.PARK or delivery.serial in self._replays:
+            self._park(delivery, stop.reason)
+        else:
+            self._link_state.drop(stop.reason, stop.is_routine)
+            self._trace.dropped(self._name(delivery), stop.reason)
+
+    def nacked(self, delivery: Delivery, nack: Nack) -> None:
+        to, reason = self._shovel.destination, nack.text or nack.reason.value
+        if nack.reason is NackReason.DUPLICATE:
+            self._link_state.counters.duplicates += 1
+            self._trace.duplicate(self._name(delivery), self.peer)
+        elif (
+            nack.reason is NackReason.UNROUTABLE
+            and to.unroutable is Unroutable.DROP
+            and delivery.serial not in self._replays
+        ):
+            is_routine = to.exchange == TOPIC_EXCHANGE or self._shovel.federating is not None
+            self._link_state.drop("unroutable", is_routine)
+            if self._shovel.federating is None:
+                self._link_state.count_unheard()
+            self._trace.dropped(self._name(delivery), reason)
+        else:
+            self._park(delivery, reason)
+
+    def _park(self, delivery: Delivery, reason: str) -> None:
+        message = delivery.message
+        if not message.id:  # it keeps the id that it has had, or would have had, beyond this link
+            message = replace(message, minted=self._name(delivery))
+        direction = direction_of(self._shovel)
+        if (
+            direction
+            and message.federation_header is not None
+            and message.federation_header.kind is FederationKind.REPLY
+        ):
+            direction += REPLY_MARK
+        if direction or PARKED_BY in (message.added or ()):
+            message = replace(message, added={**(message.added or {}), PARKED_BY: direction})
+        self._link_state.park(message, self._source_site, reason)
+
+    def _name(self, delivery: Delivery) -> bytes:
+        return traced_id(delivery.message, delivery.serial, self._store)

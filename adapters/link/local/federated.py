@@ -45,14 +45,9 @@ class FederatedExchangeSource(LocalSource):
 
     async def open(self, listener: SourceListener) -> SourceInfo:
         spec, self._unconfirmed = self._spec, {}
-        try:
-            if self._site:
-                self._session.set_buffer(self._queue, spec.buffer, [])
-            self._departures = self._session.departures(
-                self._queue, spec.exchange or "", spec.federating or Federating()
-            )
-        except Refused as refusal:
-            raise LinkError(refusal.text) from None
+        if self._site:
+            self._session.set_buffer(self._queue, spec.buffer, [])
+        self._departures = self._session.departures(self._queue, spec.exchange or "", spec.federating or Federating())
         return await super().open(listener)
 
     def receive_control(self, control: Control) -> None:
@@ -112,10 +107,7 @@ class FederatedExchangeDestination(LocalDestination):
 
     async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
         destination_info = await super().open(listener, store, unsettled)
-        try:
-            self._arrivals = self._session.arrivals(self._spec.exchange or "", buffer_name(self._site, self._spec.link))
-        except Refused as refusal:
-            raise LinkError(refusal.text) from None
+        self._arrivals = self._session.arrivals(self._spec.exchange or "", buffer_name(self._site, self._spec.link))
         return destination_info
 
     def receive_control(self, control: Control) -> None:
@@ -123,12 +115,9 @@ class FederatedExchangeDestination(LocalDestination):
         if self._arrivals is None or not self._is_open:
             return
         if isinstance(control, Greeting):
-            self._send_interest(
-                {}
-                if options.only_replies
-                else self._arrivals.watch(control.site, options.patterns, self._send_interest),
-                True,
-            )
+            watch = self._arrivals.watch
+            interest = {} if options.only_replies else watch(control.site, options.patterns, self._send_interest)
+            self._send_interest(interest, is_first=True)
             self._grace = self._broker.clock.call_at(self._broker.started_at + GRACE_MS, self._end_grace)
         elif isinstance(control, AskVersions) and (known := self._arrivals.versions(options.patterns)) is not None:
             self._listener.send_control(Versions(known))

@@ -1,6 +1,7 @@
 """A link's ends in a queue or exchange at this site, whichever site's route file names the link."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Final
 
 from adapters.link.contract import (
@@ -16,9 +17,19 @@ from adapters.link.contract import (
     SourceReport,
 )
 from adapters.link.control import Control
-from adapters.link.local.in_doubt import QueueClaim
 from adapters.link.specs import DestinationSpec, SourceSpec
-from broker.api import ROUTED, Broker, CancelReason, ConsumeOptions, Entry, LinkSession, PublishResult
+from broker.api import (
+    ROUTED,
+    Broker,
+    CancelReason,
+    ConsumeOptions,
+    Entry,
+    InFlightShare,
+    LinkSession,
+    PublishResult,
+    Session,
+    Subscription,
+)
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
 from broker.model.names import buffer_name, claimant_name
@@ -40,42 +51,157 @@ def copy_retained(session: LinkSession, buffer: str, spec: SourceSpec) -> None:
             session.send_to_queue(buffer, message)
 
 
-class LocalSource:
-    """Reads a queue, or a link's buffer.
+class QueueClaim:
+    """Claims messages and passes them on, within the link's part of the memory. What it inherits comes first.
 
-    It claims what it sends. `same_store` says that the destination shares its commits, so that none is
-    waited for.
+    `later` runs a step once the claims may be acted on. `lost` gets the serials of what could not be read back.
+    """
+
+    subscription: Subscription
+
+    def __init__(
+        self,
+        broker: Broker,
+        later: Callable[[Callable[[], None]], object],
+        pass_on: Callable[[list[Entry]], None],
+        lost: Callable[[list[int]], None],
+        ended: Callable[[CancelReason], None],
+    ) -> None:
+        self._broker = broker
+        self._later = later
+        self._pass_on = pass_on
+        self._lost = lost
+        self._ended = ended
+        self._share = InFlightShare(broker.backpressure.in_flight, self._adjust)
+        self._is_drawing = False
+        self._urgent = 0  # the serial of one that the link can do nothing without
+        self._round = 0  # what an earlier one left on its way is not passed on
+        self._gathered: list[Entry] = []
+
+    def open(self, session: Session, queue: str, options: ConsumeOptions, keeps_messages: bool) -> None:
+        """Raises Refused. `keeps_messages` says that whoever gets them holds them in this process."""
+        self.subscription = session.subscribe(queue, self, options)
+        self.subscription.keeps_messages, self.subscription.on_lost = keeps_messages, self._lose
+        self.subscription.pause()
+
+    def set_credit(self, window: int) -> None:
+        if window:
+            self._is_drawing = True
+        elif not self.subscription.keeps_messages:  # the other site has them, and may hold them for long
+            self._is_drawing = False
+            self._share.close()
+            self.subscription.pause()
+        self.subscription.set_prefetch(window)
+        self._adjust()
+
+    def settle(self, serials: list[int]) -> None:
+        subscription, share = self.subscription, self._share
+        before = subscription.cost
+        subscription.settle(serials)
+        freed = before - subscription.cost
+        # A destination at this site has copies of them in memory until then.
+        self._broker.after_commit(lambda: share.release(freed))
+        self._adjust()
+
+    def page_out(self) -> None:
+        """The link has let go of all that it holds, and gets it again after the next `set_credit`."""
+        self._stop()
+        self.subscription.redeliver(list(self.subscription.held))
+        self._share = InFlightShare(self._broker.backpressure.in_flight, self._adjust)
+
+    def put_first(self, serial: int) -> None:
+        if serial in self.subscription.owed:
+            self._urgent = serial
+            self.subscription.redeliver([serial])
+
+    def close(self) -> None:
+        self._stop()
+        self.subscription.close()
+
+    # As the queue's consumer
+
+    def deliver(self, entries: list[Entry]) -> None:
+        count = self._share.take([entry.cost for entry in entries], entries[0].serial == self._urgent)
+        if self._share.is_waiting or self.subscription.cost >= BYTES_IN_FLIGHT:
+            self.subscription.pause()
+        if count < len(entries):
+            self.subscription.redeliver([entry.serial for entry in entries[count:]])
+        if count:
+            taken, number = entries[:count], self._round
+            self._later(lambda: self._gather(taken) if number == self._round else None)
+
+    def ended(self, why: CancelReason) -> None:
+        self._ended(why)
+
+    def _lose(self, serials: list[int]) -> None:
+        self._share.stop_waiting()
+        self._lost(serials)
+
+    def _stop(self) -> None:
+        self._is_drawing, self._gathered = False, []
+        self._round += 1
+        self._share.close()
+        self.subscription.pause()
+
+    def _adjust(self) -> None:
+        if self._is_drawing and not self._share.is_waiting and self.subscription.cost < BYTES_IN_FLIGHT:
+            self.subscription.resume()
+
+    def _gather(self, entries: list[Entry]) -> None:
+        """One commit frees the deliveries of many turns, and each batch costs a frame and its answers."""
+        if not self._gathered:
+            asyncio.get_running_loop().call_soon(self._pass_on_gathered)
+        self._gathered += entries
+
+    def _pass_on_gathered(self) -> None:
+        entries, self._gathered = self._gathered, []
+        if entries:
+            self._pass_on(entries)
+
+
+class ClaimingSource:
+    """What the sources at this site share. They claim what they send.
+
+    `site` is the other site, if it pulls. `same_store` says that the destination shares the source's commits, so that
+    none is waited for.
     """
 
     _listener: SourceListener
-    _priority = 0
 
-    def __init__(
-        self, broker: Broker, session: LinkSession, spec: SourceSpec, site: str = "", same_store: bool = False
-    ) -> None:
+    def __init__(self, broker: Broker, session: LinkSession, spec: SourceSpec, site: str, same_store: bool) -> None:
         self._broker = broker
         self._session = session
         self._spec = spec
         self._site = site
-        self._queue = spec.queue or buffer_name(site, spec.link)
         self._later = asyncio.get_running_loop().call_soon if same_store else broker.after_commit
-        self._claimant = QueueClaim(
-            broker, BYTES_IN_FLIGHT, lambda step: self._later(step), self._pass_on, self._forget, self._ended
-        )
         self._is_open = False
+
+    def receive_control(self, control: Control) -> None:
+        """A shovel has no use for any."""
+
+    def _forget(self, serials: list[int]) -> None:
+        self._broker.after_commit(lambda: self._listener.forgotten(serials) if self._is_open else None)
+
+
+class LocalSource(ClaimingSource):
+    """Reads a queue, or a link's buffer."""
+
+    _priority = 0
+
+    def __init__(self, broker: Broker, session: LinkSession, spec: SourceSpec, site: str, same_store: bool) -> None:
+        super().__init__(broker, session, spec, site, same_store)
+        self._queue = spec.queue or buffer_name(site, spec.link)
+        self._claimant = QueueClaim(broker, lambda step: self._later(step), self._pass_on, self._forget, self._ended)
 
     async def open(self, listener: SourceListener) -> SourceInfo:
         options = ConsumeOptions(
             prefetch=0, priority=self._priority, claimant=claimant_name(self._site, self._spec.link)
         )
-        try:
-            if self._spec.queue is not None:
-                self._session.ensure_queue(self._queue)
-            elif self._site:
-                self._keep_buffer()
-            self._claimant.open(self._session, self._queue, options, not self._site)
-        except Refused as refusal:
-            raise LinkError(refusal.text) from None
+        if self._spec.queue is not None:
+            self._session.ensure_queue(self._queue)
+        elif self._site:
+            self._keep_buffer()
+        self._claimant.open(self._session, self._queue, options, not self._site)
         self._listener, self._is_open = listener, True
         inherited = list(self._claimant.subscription.held)
         # Until its commit, an earlier settlement could still be undone, and so its receipt must stay.
@@ -113,16 +239,10 @@ class LocalSource:
         held = len(self._claimant.subscription.held)
         return SourceReport(depth.waiting + held, depth.oldest_ms, depth.dropped, trouble)
 
-    def receive_control(self, control: Control) -> None:
-        """A shovel has no use for any."""
-
     def close(self) -> None:
         if self._is_open:
             self._is_open = False
             self._claimant.close()
-
-    def _forget(self, serials: list[int]) -> None:
-        self._broker.after_commit(lambda: self._listener.forgotten(serials) if self._is_open else None)
 
     def _ended(self, why: CancelReason) -> None:
         if self._is_open:
@@ -161,15 +281,8 @@ class LocalDestination:
         self._name = f"{kind} {spec.stream or spec.queue or spec.exchange!r}"
 
     async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
-        try:
-            if self._spec.queue is not None:
-                self._session.ensure_queue(self._spec.queue)
-            else:
-                self._session.inspect_exchange(self._spec.exchange or "")
-        except Refused as refusal:
-            raise LinkError(refusal.text) from None
+        place = self._prepare()
         self._listener, self._is_open = listener, True
-        place = EndLocation(self._broker.site, self._session.vhost_name, self._spec.exchange)
         return DestinationInfo(place, self._session.max_message_size)
 
     def send(self, deliveries: list[Delivery]) -> None:
@@ -193,6 +306,14 @@ class LocalDestination:
 
     def close(self) -> None:
         self._is_open = False
+
+    def _prepare(self) -> EndLocation:
+        """Makes or checks what the messages go to. Raises Refused."""
+        if self._spec.queue is not None:
+            self._session.ensure_queue(self._spec.queue)
+        else:
+            self._session.inspect_exchange(self._spec.exchange or "")
+        return EndLocation(self._broker.site, self._session.vhost_name, self._spec.exchange)
 
     def _publish_inbound(self, message: Message) -> PublishResult:
         message.exchange = self._spec.exchange or ""  # it is the link's own copy
@@ -239,11 +360,8 @@ class LocalDestination:
 class PartitionDestination(LocalDestination):
     """Sorts a partitioned shovel's messages into one buffer for each remote."""
 
-    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
-        self._listener, self._is_open = listener, True
-        return DestinationInfo(
-            EndLocation(self._broker.site, self._session.vhost_name, None), self._session.max_message_size
-        )
+    def _prepare(self) -> EndLocation:
+        return EndLocation(self._broker.site, self._session.vhost_name, None)
 
     def _obstacle(self, message: Message) -> str:
         assert self._spec.choose_queue is not None

@@ -7,17 +7,13 @@ from typing import Final
 
 from adapters.link.contract import (
     Delivery,
-    DestinationInfo,
-    DestinationListener,
     EndLocation,
-    LinkError,
     SourceInfo,
     SourceListener,
     SourceReport,
     as_link_error,
 )
-from adapters.link.control import Control
-from adapters.link.local.queue import BYTES_IN_FLIGHT, LocalDestination
+from adapters.link.local.queue import BYTES_IN_FLIGHT, ClaimingSource, LocalDestination
 from adapters.link.specs import SourceSpec
 from broker.api import Broker, InFlightShare, LinkCursor, LinkSession, PublishResult, Stream
 from broker.model.errors import Reason, Refused
@@ -40,21 +36,14 @@ def _first_serial(stream: Stream) -> int:
     return 1 << 61 | int(stream.id, 16) % (1 << 60)
 
 
-class LocalStreamSource:
-    """Reads a stream. It claims what it sends, as a `LocalSource` does, and stays open while the stream is missing."""
+class LocalStreamSource(ClaimingSource):
+    """Reads a stream, and stays open while the stream is missing."""
 
     _cursor: LinkCursor
-    _listener: SourceListener
 
-    def __init__(
-        self, broker: Broker, session: LinkSession, spec: SourceSpec, site: str = "", same_store: bool = False
-    ) -> None:
-        self._broker = broker
-        self._session = session
-        self._spec = spec
-        self._site = site
+    def __init__(self, broker: Broker, session: LinkSession, spec: SourceSpec, site: str, same_store: bool) -> None:
+        super().__init__(broker, session, spec, site, same_store)
         self._name = spec.stream or ""
-        self._later = asyncio.get_running_loop().call_soon if same_store else broker.after_commit
         self._stream: Stream | None = None
         self._inherited: deque[int] = deque()  # the sequence numbers that an earlier source claimed
         self._sent: dict[int, int] = {}  # by serial, the cost of each that is not settled
@@ -66,18 +55,14 @@ class LocalStreamSource:
         self._urgent = 0  # the sequence number of one that the link can do nothing without
         self._round = 0  # what an earlier one left on its way is not passed on
         self._task: asyncio.Task[None] | None = None
-        self._is_open = False
 
     async def open(self, listener: SourceListener) -> SourceInfo:
-        try:
-            stream = self._find()
-            self._cursor = self._session.streams.cursors.of(claimant_name(self._site, self._spec.link))
-            if self._cursor.stream_name != self._name:
-                sequence = 1 if stream is None else await stream.resolve(self._spec.start)
-                self._cursor.begin(self._name, stream, sequence)
-            self._follow()
-        except Refused as refusal:
-            raise LinkError(refusal.text) from None
+        stream = self._find()
+        self._cursor = self._session.streams.cursors.of(claimant_name(self._site, self._spec.link))
+        if self._cursor.stream_name != self._name:
+            sequence = 1 if stream is None else await stream.resolve(self._spec.start)
+            self._cursor.begin(self._name, stream, sequence)
+        self._follow()
         self._listener, self._is_open = listener, True
         self._inherited = deque(self._cursor.claimed)
         unsettled = [self._base + sequence for sequence in self._inherited]
@@ -113,7 +98,7 @@ class LocalStreamSource:
         self._cost -= freed
         self._broker.after_commit(lambda: self._share.release(freed))
         self._cursor.settle([serial - self._base for serial in known])
-        self._forget_when_stored(serials)
+        self._forget(serials)
         self._woken.set()
 
     def report(self) -> SourceReport:
@@ -123,9 +108,6 @@ class LocalStreamSource:
             return SourceReport(len(self._sent), 0, cursor.missed, trouble)
         backlog, oldest_ms = cursor.backlog_in(stream)
         return SourceReport(backlog, oldest_ms, cursor.missed, notice=cursor.notice())
-
-    def receive_control(self, control: Control) -> None:
-        """A shovel has no use for any."""
 
     def close(self) -> None:
         self._is_open = False
@@ -150,12 +132,9 @@ class LocalStreamSource:
                     if not self._share.is_waiting:
                         self._share.stop_waiting()
                     await self._woken.wait()
-        except Refused as refusal:
-            error = LinkError(refusal.text)
-        except Exception as caught:
-            error = as_link_error(caught, self._spec.link)
-        self.close()
-        self._listener.failed(error)
+        except Exception as error:
+            self.close()
+            self._listener.failed(as_link_error(error, self._spec.link))
 
     def _find(self) -> Stream | None:
         try:
@@ -168,7 +147,7 @@ class LocalStreamSource:
     def _follow(self) -> Stream | None:
         stream = self._find()
         if not self._cursor.follow(stream) and self._inherited:
-            self._forget_when_stored([self._base + sequence for sequence in self._inherited])
+            self._forget([self._base + sequence for sequence in self._inherited])
             self._inherited.clear()
             self._urgent = 0
         if stream is not None and stream is not self._stream:
@@ -198,7 +177,7 @@ class LocalStreamSource:
         entries = [entry for entry in batch.entries if entry.sequence in wanted]
         if gone := list(wanted.difference([entry.sequence for entry in entries])):
             self._cursor.give_up(gone)
-            self._forget_when_stored([self._base + sequence for sequence in gone])
+            self._forget([self._base + sequence for sequence in gone])
         self._send(entries)
 
     def _send(self, entries: list[StreamEntry]) -> None:
@@ -215,23 +194,14 @@ class LocalStreamSource:
         self._cost += sum(costs[:count])
         self._later(lambda: self._listener.arrived(deliveries) if self._is_open and number == self._round else None)
 
-    def _forget_when_stored(self, serials: list[int]) -> None:
-        self._broker.after_commit(lambda: self._listener.forgotten(serials) if self._is_open else None)
-
 
 class LocalStreamDestination(LocalDestination):
     """Appends to a stream."""
 
-    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
+    def _prepare(self) -> EndLocation:
         name = self._spec.stream or ""
-        try:
-            self._session.streams.ensure(name)
-        except Refused as refusal:
-            raise LinkError(refusal.text) from None
-        self._listener, self._is_open = listener, True
-        return DestinationInfo(
-            stream_place(self._broker.site, self._session.vhost_name, name), self._session.max_message_size
-        )
+        self._session.streams.ensure(name)
+        return stream_place(self._broker.site, self._session.vhost_name, name)
 
     def _publish_inbound(self, message: Message) -> PublishResult:
         """It keeps its exchange, so that a mirror's readers see what the original's do."""

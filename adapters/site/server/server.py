@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Final
@@ -11,33 +12,14 @@ from typing import Final
 from adapters.link.contract import LinkError, SourceReport
 from adapters.link.rate_meter import RateMeter
 from adapters.link.receipts import ReceiptBook
+from adapters.site import frames
 from adapters.site.connection import BinarySocket, SiteConnection
-from adapters.site.frames import (
-    OLDEST_VERSION,
-    VERSION,
-    Ask,
-    Batch,
-    Beat,
-    Detach,
-    Forget,
-    Frame,
-    Hello,
-    Notices,
-    Offer,
-    OnChannel,
-    Request,
-    Settle,
-    Standing,
-    Tell,
-    Welcome,
-    too_old,
-)
-from adapters.site.peers import KnownPeer, KnownPeers, NoticeChannel
-from adapters.site.server.ends import ServedDestination, ServedSource
-from adapters.site.server.status import RefusedSites, ServedLink
+from adapters.site.peers import KnownPeer, KnownPeers
+from adapters.site.server.ends import ServedDestination, ServedLink, ServedSource
 from adapters.site.trace import TracePeer
 from adapters.transport.log_limit import LimitedLog
 from broker.api import Broker, LinkSession, Peer
+from broker.model.clock import Clock
 from broker.model.errors import Refused
 from broker.model.identity import Credentials
 from broker.model.names import buffer_name, claimant_name
@@ -47,8 +29,38 @@ log = logging.getLogger("crossdock.links")
 HELLO_SECONDS: Final = 10.0
 MAX_LINKS: Final = 4096
 _SHORTEST_HEARTBEAT: Final = 0.05
+_MOST_REFUSED: Final = 256
+_KEPT_MS: Final = 15 * 60_000  # far longer than a link waits between tries by default
 
-_End = ServedDestination | ServedSource
+
+@dataclass(frozen=True, slots=True)
+class RefusedSite:
+    """A site that was not let in. Its name is only what it claimed."""
+
+    site: str
+    address: str
+    cause: str
+    at: int
+
+
+class RefusedSites:
+    """The sites that this one has lately refused to let in."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._by_site: dict[str, RefusedSite] = {}
+
+    def add(self, site: str, address: str, cause: str) -> None:
+        self.clear(site)
+        self._by_site[site] = RefusedSite(site, address, cause, self._clock.now())
+        if len(self._by_site) > _MOST_REFUSED:
+            del self._by_site[next(iter(self._by_site))]
+
+    def clear(self, site: str) -> None:
+        self._by_site.pop(site, None)
+
+    def recent(self) -> list[RefusedSite]:
+        return [refusal for refusal in self._by_site.values() if self._clock.now() - refusal.at < _KEPT_MS]
 
 
 class SiteServer:
@@ -118,10 +130,10 @@ class SiteServer:
         self.known_peers.save(other)
 
     async def _admit(
-        self, connection: SiteConnection, hello: Hello, address: str, certificate: str | None, is_tls: bool
+        self, connection: SiteConnection, hello: frames.Hello, address: str, certificate: str | None, is_tls: bool
     ) -> "InboundPeer":
-        if hello.version < OLDEST_VERSION:
-            raise too_old(hello.card.site, hello.version)
+        if hello.version < frames.OLDEST_VERSION:
+            raise frames.too_old(hello.card.site, hello.version)
         info = hello.card
         who = await self.broker.identify(Credentials(hello.user, hello.password.encode(), address, certificate))
         if not any(fnmatchcase(info.site, allowed) for allowed in who.sites):
@@ -144,13 +156,13 @@ class SiteServer:
         return InboundPeer(self, connection, hello, session)
 
 
-async def _hello(connection: SiteConnection) -> Hello:
+async def _hello(connection: SiteConnection) -> frames.Hello:
     try:
         async with asyncio.timeout(HELLO_SECONDS):
             hello = await connection.receive()
     except TimeoutError:
         raise LinkError(f"no hello came within {HELLO_SECONDS:g} s") from None
-    if not isinstance(hello, Hello):
+    if not isinstance(hello, frames.Hello):
         raise LinkError("the first frame must be a hello")
     return hello
 
@@ -158,15 +170,15 @@ async def _hello(connection: SiteConnection) -> Hello:
 class InboundPeer:
     """A site that has dialled in, for as long as its connection lasts."""
 
-    _notices: NoticeChannel
-
-    def __init__(self, server: SiteServer, connection: SiteConnection, hello: Hello, session: LinkSession) -> None:
+    def __init__(
+        self, server: SiteServer, connection: SiteConnection, hello: frames.Hello, session: LinkSession
+    ) -> None:
         self.hello = hello
         self._server = server
         self._connection = connection
         self._session = session
         self._site = hello.card.site
-        self._ends: dict[int, _End] = {}
+        self._ends: dict[int, ServedDestination | ServedSource] = {}
         self._channels: dict[tuple[type, str], int] = {}  # by direction and link
         self.links: dict[tuple[type, str], ServedLink] = {}  # likewise
         self._other = server.known_peers.meet(hello.card)
@@ -179,7 +191,7 @@ class InboundPeer:
     async def run(self, address: str) -> None:
         hello, info = self.hello, self._server.known_peers.own_info
         log.info("site %s linked in from %s", self._site, address)
-        self._connection.send(Welcome(min(hello.version, VERSION), info, self._other.warning))
+        self._connection.send(frames.Welcome(min(hello.version, frames.VERSION), info, self._other.warning))
         self._notices = self._server.known_peers.open_channel(self._other, self._connection, hello.version)
         heartbeat = max(hello.heartbeat_ms / 1000, _SHORTEST_HEARTBEAT)
         try:
@@ -210,80 +222,74 @@ class InboundPeer:
         return [report for source in sources if (report := source.queue_report())]
 
     def drop(self, role: tuple[type, str]) -> None:
-        if role in self._channels:
-            channel = self._channels.pop(role)
-            if channel in self._ends:
-                self._ends.pop(channel).close()
-                self._connection.send(Detach(channel, "a newer session of this link replaced this one"))
+        if (channel := self._channels.pop(role, None)) in self._ends:
+            self._ends.pop(channel).close()
+            self._connection.send(frames.Detach(channel, "a newer session of this link replaced this one"))
 
-    async def _handle(self, frame: Frame) -> None:
-        if isinstance(frame, Beat):
+    async def _handle(self, frame: frames.Frame) -> None:
+        if isinstance(frame, frames.Beat):
             self._other.last_seen_ms = self._server.broker.clock.wall()
-        elif isinstance(frame, Standing):
+        elif isinstance(frame, frames.Standing):
             self._server.known_peers.record_backlog(self._other, self.hello.remote, frame)
             if frame.links is not None:
                 self._retire_links_but(set(frame.links))
-        elif isinstance(frame, Ask | Tell):
+        elif isinstance(frame, frames.Ask | frames.Tell):
             self._trace_peer.handle(frame)
-        elif isinstance(frame, Notices):
+        elif isinstance(frame, frames.Notices):
             self._notices.handle(frame)
-        elif not isinstance(frame, OnChannel):
+        elif not isinstance(frame, frames.OnChannel):
             self.end("a greeting came after the start")
-        elif isinstance(frame, Offer | Request):
+        elif isinstance(frame, frames.Offer | frames.Request):
             await self._attach(frame)
-        elif isinstance(frame, Detach):
+        elif isinstance(frame, frames.Detach):
             if frame.channel in self._ends:
                 self._ends.pop(frame.channel).close()
         elif frame.channel in self._ends:
-            if isinstance(frame, Batch | Forget | Settle):
+            if isinstance(frame, frames.Batch | frames.Forget | frames.Settle):
                 self._server.known_peers.saw(self._other, frame.commit)
-            if isinstance(frame, Batch):
+            if isinstance(frame, frames.Batch):
                 self._server.meters_from[self._site].add(self._server.broker.clock.now(), len(frame.deliveries))
-            elif isinstance(frame, Settle):
+            elif isinstance(frame, frames.Settle):
                 self._server.meters_to[self._site].add(self._server.broker.clock.now(), len(frame.serials))
             self._ends[frame.channel].handle(frame)
 
-    async def _attach(self, frame: Offer | Request) -> None:
-        server, role = self._server, (type(frame), frame.link)
-        for peer in server.inbound[self._site].values():
+    async def _attach(self, frame: frames.Offer | frames.Request) -> None:
+        role = type(frame), frame.link
+        for peer in self._server.inbound[self._site].values():
             peer.drop(role)
             if peer is not self:
                 peer.links.pop(role, None)
         if frame.channel in self._ends or [frame.queue, frame.stream, frame.exchange].count(None) != 2:
             self.end("a link needs a new channel, and either a queue or an exchange or a stream")
         elif len(self._channels) >= MAX_LINKS:
-            self._connection.send(Detach(frame.channel, f"one connection carries at most {MAX_LINKS} links"))
-        elif isinstance(frame, Offer):
-            receipts = server.receipts.of(self._site, frame.link)
-            destination = ServedDestination(
-                server.broker, self._session, self._connection, frame, self._site, receipts, self._link_of(frame)
-            )
-            self._channels[role], self._ends[frame.channel] = frame.channel, destination
+            self._connection.send(frames.Detach(frame.channel, f"one connection carries at most {MAX_LINKS} links"))
+        else:
+            await self._serve_link(frame)
+
+    async def _serve_link(self, frame: frames.Offer | frames.Request) -> None:
+        broker, role = self._server.broker, (type(frame), frame.link)
+        link = self.links.setdefault(role, ServedLink(broker.clock, frame.link, isinstance(frame, frames.Offer)))
+        link.queue = frame.queue if frame.federating is None else None
+        shared = broker, self._session, self._connection, frame.channel, self._site, link
+        self._channels[role] = frame.channel
+        if isinstance(frame, frames.Offer):
+            receipts = self._server.receipts.of(self._site, frame.link)
+            destination = self._ends[frame.channel] = ServedDestination(*shared, receipts, frame)
             await destination.start(frame)
         else:
             self._leave_former_source(frame)
-            opened = partial(self._source_opened, frame)
-            source = ServedSource(
-                server.broker, self._session, self._connection, frame, self._site, opened, self._link_of(frame)
-            )
-            self._channels[role], self._ends[frame.channel] = frame.channel, source
-
-    def _link_of(self, frame: Offer | Request) -> ServedLink:
-        new = ServedLink(self._server.broker.clock, frame.link, isinstance(frame, Offer))
-        link = self.links.setdefault((type(frame), frame.link), new)
-        link.queue = frame.queue if frame.federating is None else None
-        return link
+            self._ends[frame.channel] = ServedSource(*shared, frame, partial(self._source_opened, frame))
 
     def _retire_links_but(self, links: set[str]) -> None:
         self.links = {role: link for role, link in self.links.items() if link.name in links}
         self._server.retire_links(self._other, self._session, links)
 
-    def _source_opened(self, request: Request) -> None:
+    def _source_opened(self, request: frames.Request) -> None:
         self._record_source(request)
         for link in request.absorbs:
             self._session.absorb_buffer(buffer_name(self._site, link), buffer_name(self._site, request.link))
 
-    def _record_source(self, request: Request) -> None:
+    def _record_source(self, request: frames.Request) -> None:
         """So that what waits for the site is known while it is away. A federated queue's work waits for nobody."""
         if request.queue is not None and request.federating is None:
             self._other.pulled[request.link] = self._session.vhost_name, request.queue
@@ -291,7 +297,7 @@ class InboundPeer:
             self._other.pulled.pop(request.link, None)
         self._server.known_peers.save(self._other)
 
-    def _leave_former_source(self, request: Request) -> None:
+    def _leave_former_source(self, request: frames.Request) -> None:
         buffer, own = buffer_name(self._site, request.link), claimant_name(self._site, request.link)
         if request.exchange is None:
             self._session.unbind_buffer(buffer)

@@ -60,7 +60,7 @@ def test_a_cause_that_varies_or_a_link_that_flaps_does_not_fill_the_log(caplog):
     causes = ErrorLog("up", "up", lambda: now)
     for number in range(1, 200):
         causes.failed(f"10.0.0.{number}:{40000 + number} reset the connection after {number * 1.5} s (id 3f{number:x})")
-        causes.crashed(KeyError(number))
+        causes.as_link_error(KeyError(number))
     assert len(caplog.messages) == 2
     caplog.clear()
 
