@@ -22,7 +22,7 @@ HOT = {
     "broker/queues": "backlog paged_fifo paging queue round_robin subscription",
     "broker/routing": "exchange federate publish",
     "broker/runtime": "bodies fair_share in_flight trace_log",
-    "broker/session": "declare federation link_session login session",
+    "broker/session": "admin_session declare federation link_session login session",
     "broker/store": "blocks dedup pages",
     "adapters/amqp": "content convert frames",
     "adapters/amqp/server": "connection consuming publishing unacked",
