@@ -46,7 +46,7 @@ Parser = Callable[[str], object]
 class KeySpec:
     """One key's type and description."""
 
-    form: ValueType | Number | OneOf | Parser
+    type: ValueType | Number | OneOf | Parser
     description: str
     default: object
     otherwise: str
@@ -54,7 +54,7 @@ class KeySpec:
 
 
 def key(
-    form: ValueType | Number | OneOf | Parser,
+    value_type: ValueType | Number | OneOf | Parser,
     description: str,
     default: object = None,
     *,
@@ -67,12 +67,12 @@ def key(
     `otherwise` says in words what holds without the key, where no value does. With `is_list` the key takes one value
     or several, and gives a tuple. A secret is kept out of logs and out of `plan`.
     """
-    if form is ValueType.HTTP_HEADERS:
+    if value_type is ValueType.HTTP_HEADERS:
         return field(
-            default_factory=dict, repr=False, metadata={KeySpec: KeySpec(form, description, {}, otherwise, False)}
+            default_factory=dict, repr=False, metadata={KeySpec: KeySpec(value_type, description, {}, otherwise, False)}
         )
-    metadata = {KeySpec: KeySpec(form, description, default, otherwise, is_list)}
-    return field(default=default, repr=not is_secret and form is not ValueType.PATH_TEMPLATE, metadata=metadata)
+    metadata = {KeySpec: KeySpec(value_type, description, default, otherwise, is_list)}
+    return field(default=default, repr=not is_secret and value_type is not ValueType.PATH_TEMPLATE, metadata=metadata)
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,9 +103,9 @@ class Options:
         """Those of a remote or an end, or the defaults if it was made without any."""
         return holder.options if isinstance(holder.options, cls) else cls()
 
-    def written_as(self, *forms: ValueType) -> tuple[str, str] | None:
-        """The first key of one of these forms that has a value, and its text."""
+    def written_as(self, *types: ValueType) -> tuple[str, str] | None:
+        """The first key of one of these types that has a value, and its text."""
         for name, each in self.declared().items():
-            if each.form in forms and (value := getattr(self, name)):
+            if each.type in types and (value := getattr(self, name)):
                 return name, ", ".join(value) if each.is_list else value
         return None

@@ -78,7 +78,7 @@ class End:
     def address(self) -> Address | None:
         if found := self.options.written_as(ValueType.ADDRESS, ValueType.ADDRESS_TEMPLATE, ValueType.PATH_TEMPLATE):
             name, text = found
-            return Address(text, self.options.declared()[name].form is ValueType.PATH_TEMPLATE, name)
+            return Address(text, self.options.declared()[name].type is ValueType.PATH_TEMPLATE, name)
         return None
 
     def end_fields(self) -> dict[str, Any]:

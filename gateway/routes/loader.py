@@ -13,7 +13,7 @@ from gateway.routes.inputs import Inputs
 from gateway.routes.model import Routes
 from gateway.routes.problems import Diagnostic, Findings, MissingSecret, RouteFileError
 from gateway.routes.resolve.routes import resolve
-from gateway.routes.schema.sections import FileHeader, RouteFile
+from gateway.routes.schema.sections import FileHeader
 from gateway.routes.yaml.tree import Items, Scalar, Table, describe_earlier, read_tree
 from gateway.routes.yaml.variables import Variables, beside
 
@@ -28,7 +28,7 @@ _MERGED_LEVELS: Final = {"site": 0, "store": 0, "vhosts": 3}
 
 @dataclass(frozen=True, slots=True)
 class CheckResult:
-    """Each part is in the order of the files."""
+    """What a check of a route file found. Each part is in the order of the files."""
 
     routes: Routes | None  # None if there is an error or a missing secret
     errors: tuple[Diagnostic, ...]
@@ -41,16 +41,14 @@ def load(path: str | Path, environment: Mapping[str, str] | None = None) -> Rout
     """The routes, with their warnings. Raises `RouteFileError` with every error in the file."""
     report = check(path, environment)
     if report.routes is None:
-        raise RouteFileError(report.errors, report.warnings)
+        raise RouteFileError("\n".join(map(str, report.errors)))
     return report.routes
 
 
 def check(path: str | Path, environment: Mapping[str, str] | None = None, *, needs_secrets: bool = True) -> CheckResult:
     findings = Findings()
     files = Files(Path(path), os.environ if environment is None else environment, findings)
-    routes = None
-    if files.tree is not None:
-        routes = resolve(RouteFile.read(files.tree, findings), findings, is_complete=files.is_complete)
+    routes = resolve(files.tree, findings, is_complete=files.is_complete) if files.tree else None
     if needs_secrets:
         for secret in findings.missing:
             findings.error(secret.place, secret.cause)
@@ -58,12 +56,13 @@ def check(path: str | Path, environment: Mapping[str, str] | None = None, *, nee
     warnings = tuple(sorted(findings.warnings))
     if routes is not None:
         routes = None if findings.errors or findings.missing else replace(routes, warnings=warnings)
-    return CheckResult(
-        routes, tuple(sorted(findings.errors)), warnings, tuple(sorted(findings.missing)), findings.inputs
-    )
+    errors, missing = tuple(sorted(findings.errors)), tuple(sorted(findings.missing))
+    return CheckResult(routes, errors, warnings, missing, findings.inputs)
 
 
 class Files:
+    """A route file and all that it includes, as one tree."""
+
     def __init__(self, path: Path, environment: Mapping[str, str], findings: Findings) -> None:
         self._variables = Variables(environment, findings)
         self._findings = findings
@@ -84,7 +83,7 @@ class Files:
         if header.version > VERSION:
             # Its other keys may mean anything, so they are not judged.
             cause = f"`version: {header.version}` needs a newer crossdock; this one reads version {VERSION}"
-            self._findings.error(header.place_of("version"), cause)
+            header.error(cause, "version")
             self.is_complete = False
             return None
         if "include" in own:

@@ -44,14 +44,6 @@ class Diagnostic:
 class RouteFileError(Exception):
     """A route file that cannot be used. Its text is every error, one a line."""
 
-    def __init__(self, errors: tuple[Diagnostic, ...], warnings: tuple[Diagnostic, ...] = ()) -> None:
-        super().__init__(errors, warnings)
-        self.errors = errors
-        self.warnings = warnings
-
-    def __str__(self) -> str:
-        return "\n".join(map(str, self.errors))
-
 
 class BadValue(ValueError):
     """A value that cannot be used. The text names the cause, and the caller knows the place."""

@@ -3,7 +3,7 @@
 from typing import Final
 
 _SIZES: Final = ("B", "KiB", "MiB", "GiB", "TiB")
-_UNITS_MS: Final = (("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1000), ("ms", 1))
+MILLISECONDS: Final = {"d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1000, "ms": 1}
 
 
 def span(seconds: float) -> str:
@@ -21,12 +21,18 @@ def span(seconds: float) -> str:
 
 def duration(milliseconds: int) -> str:
     """Exact, as a route file has it."""
-    return next(f"{milliseconds // each}{unit}" for unit, each in _UNITS_MS if not milliseconds % each)
+    return next(f"{milliseconds // each}{unit}" for unit, each in MILLISECONDS.items() if not milliseconds % each)
 
 
 def size(count: int) -> str:
     power = min(max(count.bit_length() - 1, 0) // 10, len(_SIZES) - 1)
     return f"{count / 1024**power:.1f} {_SIZES[power]}" if power else f"{count} B"
+
+
+def exact_size(count: int) -> str:
+    """As a route file has it."""
+    power = max(power for power in range(len(_SIZES)) if not count % 1024**power)
+    return f"{count // 1024**power}{_SIZES[power]}"
 
 
 def counted(count: int, noun: str) -> str:

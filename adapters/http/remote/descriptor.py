@@ -20,7 +20,7 @@ class WebhookOptions(Options):
 class WebhookEndOptions(Options):
     path: str = key(ValueType.PATH_TEMPLATE, "A [template](route-file.md#templates) that is added to the URL.", "")
     parallel: int = key(
-        Number(_MOST_PARALLEL), f"Requests at a time, at most {_MOST_PARALLEL}. More than 1 gives up the order.", 1
+        Number(_MOST_PARALLEL), f"Requests at a time, from 1 to {_MOST_PARALLEL}. More than 1 gives up the order.", 1
     )
 
 

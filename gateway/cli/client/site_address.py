@@ -11,10 +11,9 @@ from gateway.auth.identity import is_limited
 from gateway.cli.terminal import CommandError
 from gateway.listeners.run_file import AdminEndpoint, endpoint, look_up
 from gateway.routes.loader import Files
-from gateway.routes.model import Listener, Role, Routes, Serve, User
+from gateway.routes.model import Listener, Role, Serve, User
 from gateway.routes.problems import Findings, Position
 from gateway.routes.resolve.routes import resolve
-from gateway.routes.schema.sections import RouteFile
 from gateway.routes.yaml.text import Unreadable, read_text
 from gateway.routes.yaml.tree import MAX_FILE_BYTES, Table, parse_tree
 from gateway.routes.yaml.variables import Variables
@@ -32,7 +31,7 @@ def find_in_routes(file: Path, for_admin: bool) -> SiteAddress:
     """Secrets may be missing. An operator's command also gets past errors, since it may be wanted for just those."""
     findings, purpose = Findings(), Serve.ADMIN if for_admin else Serve.CLIENTS
     files = Files(file, os.environ, findings)
-    routes = _resolve(files.tree, findings, files.is_complete)
+    routes = resolve(files.tree, findings, is_complete=files.is_complete) if files.tree else None
     address = look_up(file) if for_admin else None
     if routes is not None and not findings.errors:
         address, users = address or endpoint(routes.listeners, purpose), routes.users
@@ -59,10 +58,6 @@ def _first_admin(users: Mapping[str, User]) -> str:
     return next((user.name for user in admins if user.password), "")
 
 
-def _resolve(tree: Table | None, findings: Findings, is_complete: bool = False) -> Routes | None:
-    return None if tree is None else resolve(RouteFile.read(tree, findings), findings, is_complete=is_complete)
-
-
 def _written_listeners(file: Path, tree: Table | None) -> tuple[Listener, ...]:
     """Those of the `listen` section, if that is sound by itself.
 
@@ -73,13 +68,13 @@ def _written_listeners(file: Path, tree: Table | None) -> tuple[Listener, ...]:
         tree = _section_alone(file, "listen", findings)
     if tree is None or "listen" not in tree.entries:
         return ()
-    routes = _resolve(Table(Position(str(file)), {"listen": tree.entries["listen"]}), findings)
-    return () if routes is None or findings.errors else routes.listeners
+    routes = resolve(Table(Position(str(file)), {"listen": tree.entries["listen"]}), findings)
+    return () if findings.errors else routes.listeners
 
 
 def _written_users(file: Path) -> Mapping[str, User]:
-    routes = _resolve(_section_alone(file, "users", Findings()), Findings())
-    return {} if routes is None else routes.users
+    tree = _section_alone(file, "users", Findings())
+    return resolve(tree, Findings()).users if tree else {}
 
 
 def _section_alone(file: Path, name: str, findings: Findings) -> Table | None:

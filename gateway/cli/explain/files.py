@@ -15,7 +15,7 @@ from gateway.routes.model import Routes
 from gateway.routes.problems import Findings, Position, quote
 from gateway.routes.resolve.routes import resolve
 from gateway.routes.schema.addresses import names_resource
-from gateway.routes.schema.sections import RemoteSection, RouteFile, ToSection
+from gateway.routes.schema.sections import RemoteSection, ToSection
 from gateway.routes.yaml.tree import Items, Node, Scalar, Table
 from gateway.routes.yaml.variables import Piece, PieceOrigin
 
@@ -50,7 +50,7 @@ def read_files(paths: Sequence[Path], named_remotes: Collection[str] = ()) -> li
         if files.tree is not None:
             filler = _Filler(sites, findings)
             tree = filler.table(files.tree, ())
-            routes = resolve(RouteFile.read(tree, findings), findings, is_complete=files.is_complete)
+            routes = resolve(tree, findings, is_complete=files.is_complete)
             file = SiteFile(path, routes, filler.shovels)
             if (first := found.setdefault(routes.site, file)) is not file and not findings.errors:
                 findings.error(
@@ -123,7 +123,7 @@ class _Filler:
 
 def _is_url_path(key: str) -> bool:
     kinds = ToSection.kinds_by_key().get(key, ())
-    return any(kind.destination_options.declared()[key].form is ValueType.PATH_TEMPLATE for kind in kinds)
+    return any(kind.destination_options.declared()[key].type is ValueType.PATH_TEMPLATE for kind in kinds)
 
 
 def _filled(node: Scalar, text: str) -> Scalar:

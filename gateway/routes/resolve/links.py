@@ -1,6 +1,6 @@
 """Resolves shovels and federation."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Final
 
@@ -20,8 +20,8 @@ from gateway.routes.model import (
     ShovelSource,
     Template,
 )
-from gateway.routes.problems import BadValue, Findings, Position, one_of, quote
-from gateway.routes.resolve.ends import EndResolver
+from gateway.routes.problems import BadValue, Position, one_of, quote
+from gateway.routes.resolve.ends import resolve_destination, resolve_source
 from gateway.routes.resolve.names import DeclaredVhost, Names, link_names, share_name
 from gateway.routes.resolve.topology import check_not_reserved, resolve_dedup, resolve_patterns
 from gateway.routes.schema.sections import (
@@ -39,58 +39,61 @@ from gateway.routes.yaml.tree import Scalar
 _FOR_AN_EXCHANGE: Final = ("remote_exchange", "max_hops", "buffer")
 
 
-class ShovelResolver:
-    def __init__(self, site: str, remotes: Mapping[str, Remote], names: Names) -> None:
-        self._site = site
-        self._ends = EndResolver(remotes, names)
-        self._names = names
-        self._findings = names.findings
+def resolve_links(names: Names) -> list[Shovel | Federation]:
+    """Leaves out what is unusable, for a reason that is reported."""
+    links: list[Shovel | Federation] = []
+    for text, (name, section) in names.shovels.items():
+        links += _shovels(name, section, names.vhost_of_shovel[text], names)
+    for entry in names.federation:
+        links += _federation(*entry, names)
+    former = _former_names(names)
+    return [replace(link, was=former.get(link.name)) for link in links]
 
-    def resolve(self, name: Scalar, section: ShovelSection, vhost: str) -> list[Shovel]:
-        """Several if it is partitioned, and none if an end is unusable, for a reason that is reported."""
-        for end in filter(section.lacks, ("from", "to")):
-            self._findings.error(name.place, f"the shovel {name.shown} needs `{end}`")
-        is_pulled = section.from_ is not None and section.from_.has("remote")
-        _check_link_name(name.text, name.place, self._site if is_pulled else None, self._names)
-        source = self._ends.source(section.from_, vhost) if section.from_ else None
-        to = section.to
-        found = [self._ends.destination(to, each, vhost, section.from_) for each in to.remote or (None,)] if to else []
-        destinations = [destination for destination in found if destination is not None]
-        by = self._partition_by(name, section.from_, to) if to else None
-        settings = _link_settings(section, self._findings)
-        if section.buffer and source and not by and (reason := _why_no_buffer(source)):
-            self._findings.warn(section.place_of("buffer"), f"`buffer` has no effect, since {reason}")
-        if not source or not found or None in found:
-            return []
-        destination = destinations[0]
-        places = [(end.remote, end.vhost, end.stream) for end in (source, destination)]
-        if source.stream is not None and source.exchange is None and places[0] == places[1]:
-            self._findings.error(name.place, f"the shovel {name.shown} would copy a stream into itself")
-        headers = {header.text: value.text for header, value in section.headers.items()}
-        whole = Shovel(name.text, vhost, source, destination, headers=headers, **settings)
-        return [whole] if by is None else list(_partitioned(whole, by, destinations))
 
-    def _partition_by(self, name: Scalar, source: FromSection | None, to: ToSection) -> str | None:
-        error, by = self._findings.error, to.partition_by
-        if len(to.remote) > 1 and to.lacks("partition_by"):
-            cause = "several remotes need `partition_by`; to send everything to each, write a shovel for each"
-            error(to.place_of("remote"), cause)
-        elif to.has("partition_by") and to.lacks("remote"):
-            error(to.place_of("partition_by"), "`partition_by` needs `remote` to list the places to spread over")
-        if by is None:
-            return None
-        listed: set[str] = set()
-        for remote in to.remote:
-            if remote.text in listed:
-                error(remote.place, f"the remote {remote.shown} is listed twice")
-            listed.add(remote.text)
-            _check_link_name(share_name(name.text, remote.text), name.place, None, self._names)
-        if by.startswith("{") and source and (source.patterns or source.lacks(*PATTERN_KEYS)):
-            try:
-                KeyRenderer(Template(by), [written.pattern for written in source.patterns])
-            except BadValue as fault:
-                error(to.place_of("partition_by"), str(fault))
-        return by
+def _shovels(name: Scalar, section: ShovelSection, vhost: str, names: Names) -> list[Shovel]:
+    """Several if it is partitioned, and none if an end is unusable."""
+    for end in filter(section.lacks, ("from", "to")):
+        names.findings.error(name.place, f"the shovel {name.shown} needs `{end}`")
+    is_pulled = section.from_ is not None and section.from_.has("remote")
+    _check_link_name(name.text, name.place, names, is_pulled=is_pulled)
+    source = resolve_source(section.from_, vhost, names) if section.from_ else None
+    to = section.to
+    found = [resolve_destination(to, at, vhost, section.from_, names) for at in to.remote or (None,)] if to else []
+    destinations = [destination for destination in found if destination is not None]
+    by = _partition_by(name, section.from_, to, names) if to else None
+    settings = _link_settings(section)
+    if section.buffer and source and not by and (reason := _why_no_buffer(source)):
+        section.warn(f"`buffer` has no effect, since {reason}", "buffer")
+    if not source or not found or None in found:
+        return []
+    destination = destinations[0]
+    places = [(end.remote, end.vhost, end.stream) for end in (source, destination)]
+    if source.stream is not None and source.exchange is None and places[0] == places[1]:
+        names.findings.error(name.place, f"the shovel {name.shown} would copy a stream into itself")
+    headers = {header.text: value.text for header, value in section.headers.items()}
+    whole = Shovel(name.text, vhost, source, destination, headers=headers, **settings)
+    return [whole] if by is None else list(_partitioned(whole, by, destinations))
+
+
+def _partition_by(name: Scalar, source: FromSection | None, to: ToSection, names: Names) -> str | None:
+    if len(to.remote) > 1 and to.lacks("partition_by"):
+        to.error("several remotes need `partition_by`; to send everything to each, write a shovel for each", "remote")
+    elif to.has("partition_by") and to.lacks("remote"):
+        to.error("`partition_by` needs `remote` to list the places to spread over", "partition_by")
+    if (by := to.partition_by) is None:
+        return None
+    listed: set[str] = set()
+    for remote in to.remote:
+        if remote.text in listed:
+            names.findings.error(remote.place, f"the remote {remote.shown} is listed twice")
+        listed.add(remote.text)
+        _check_link_name(share_name(name.text, remote.text), name.place, names, is_pulled=False)
+    if by.startswith("{") and source and (source.patterns or source.lacks(*PATTERN_KEYS)):
+        try:
+            KeyRenderer(Template(by), [written.pattern for written in source.patterns])
+        except BadValue as fault:
+            to.error(str(fault), "partition_by")
+    return by
 
 
 def _partitioned(whole: Shovel, by: str, destinations: Sequence[ShovelDestination]) -> Iterator[Shovel]:
@@ -120,43 +123,40 @@ def _why_no_buffer(source: ShovelSource) -> str | None:
     return None
 
 
-def resolve_federation(site: str, remotes: Mapping[str, Remote], names: Names) -> Iterator[Federation]:
-    """Leaves out what is unusable, for a reason that is reported."""
-    findings = names.findings
-    for name, section, vhost in names.federation:
-        links = link_names(name, section)
-        for link in links.values():
-            _check_link_name(link, name.place, site, names)
-        usable = _remotes(name, section, remotes, names)
-        queue = _queue(section, names.vhosts[vhost], names) if section.has("queue") else None
-        exchange = None if section.has("queue") else _exchange(name, section, names.vhosts[vhost], names)
-        patterns = () if section.has("queue") else tuple(resolve_patterns(section, ExchangeType.TOPIC, findings))
-        settings = _link_settings(section, findings)
-        if not (own_name := queue or exchange):
-            continue
-        other_name = section.remote_queue or section.remote_exchange
-        for remote in usable:
-            yield Federation(
-                name=links[remote.name],
-                vhost=vhost,
-                remote=remote,
-                direction=section.direction,
-                exchange=exchange,
-                queue=queue,
-                remote_name=other_name.text if other_name else own_name,
-                patterns=patterns,
-                max_hops=section.max_hops,
-                **settings,
-            )
+def _federation(name: Scalar, section: FederationSection, vhost: str, names: Names) -> Iterator[Federation]:
+    """One for each of its remotes."""
+    links = link_names(name, section)
+    for link in links.values():
+        _check_link_name(link, name.place, names, is_pulled=True)
+    usable = _remotes(name, section, names)
+    queue = _queue(section, names.vhosts[vhost], names) if section.has("queue") else None
+    exchange = None if section.has("queue") else _exchange(name, section, names.vhosts[vhost], names)
+    patterns = () if section.has("queue") else tuple(resolve_patterns(section, ExchangeType.TOPIC))
+    settings = _link_settings(section)
+    other_name = section.remote_queue or section.remote_exchange
+    if not (own_name := queue or exchange):
+        return
+    for remote in usable:
+        yield Federation(
+            name=links[remote.name],
+            vhost=vhost,
+            remote=remote,
+            direction=section.direction,
+            exchange=exchange,
+            queue=queue,
+            remote_name=other_name.text if other_name else own_name,
+            patterns=patterns,
+            max_hops=section.max_hops,
+            **settings,
+        )
 
 
-def _remotes(name: Scalar, section: FederationSection, remotes: Mapping[str, Remote], names: Names) -> list[Remote]:
+def _remotes(name: Scalar, section: FederationSection, names: Names) -> list[Remote]:
     if section.lacks("remote"):
         names.findings.error(name.place, f"the federation {name.shown} needs a `remote`")
     usable: dict[str, Remote] = {}
     for written in section.remote:
-        names.check_remote(written)
-        if (remote := remotes.get(written.text)) is None:
+        if (remote := names.remote(written)) is None:
             continue
         if not kind_of(remote).can_federate:
             able = one_of(kind.name for kind in KINDS if kind.can_federate)
@@ -172,10 +172,10 @@ def _remotes(name: Scalar, section: FederationSection, remotes: Mapping[str, Rem
 def _queue(section: FederationSection, vhost: DeclaredVhost, names: Names) -> str | None:
     findings = names.findings
     for key in filter(section.has, ("exchange", *PATTERN_KEYS)):
-        findings.error(section.place_of(key), f"`{key}` cannot stand beside `queue`; give one of them")
+        section.error(f"`{key}` cannot stand beside `queue`; give one of them", key)
     for key in filter(section.has, _FOR_AN_EXCHANGE):
         advice = "write `remote_queue`" if key == "remote_exchange" else "leave it out"
-        findings.error(section.place_of(key), f"`{key}` is only for a federated exchange; {advice}")
+        section.error(f"`{key}` is only for a federated exchange; {advice}", key)
     if section.remote_queue:
         check_not_reserved(section.remote_queue, findings)
     if (queue := section.queue) is None:
@@ -193,19 +193,18 @@ def _exchange(name: Scalar, section: FederationSection, vhost: DeclaredVhost, na
         cause = f"the federation {name.shown} needs a `queue`, an `exchange`, or a `key`, `topic` or `subject`"
         names.findings.error(name.place, cause)
     elif section.has("remote_queue"):
-        cause = "`remote_queue` is only for a federated queue; write `remote_exchange`"
-        names.findings.error(section.place_of("remote_queue"), cause)
+        section.error("`remote_queue` is only for a federated queue; write `remote_exchange`", "remote_queue")
     if section.exchange:
         names.check_link_exchange(section.exchange, vhost, "federation")
         return section.exchange.text
     return TOPIC_EXCHANGE if not section.has("exchange") and any(map(section.has, PATTERN_KEYS)) else None
 
 
-def _check_link_name(name: str, place: Position, pulling_site: str | None, names: Names) -> None:
-    """`pulling_site` is this site's name, if the link may have a buffer at a remote."""
+def _check_link_name(name: str, place: Position, names: Names, *, is_pulled: bool) -> None:
+    """A link that pulls may have a buffer at a remote, whose name holds this site's too."""
     if f"{name}.".startswith(RESERVED):
         names.findings.error(place, f"this link's queues would start with `{RESERVED}`, which is reserved")
-    longest = buffer_name(pulling_site, "NAME") if pulling_site else "NAME" + PARKED_SUFFIX
+    longest = buffer_name(names.site, "NAME") if is_pulled else "NAME" + PARKED_SUFFIX
     room = MAX_NAME_BYTES - len(longest) + len("NAME")
     if len(name.encode()) > room:
         cause = f"this name may have {max(room, 0)} bytes, for the queue {quote(longest)} to fit in {MAX_NAME_BYTES}"
@@ -215,10 +214,10 @@ def _check_link_name(name: str, place: Position, pulling_site: str | None, names
             names.check_not_a_buffer(declared[0])
 
 
-def _link_settings(section: LinkSection, findings: Findings) -> dict[str, Any]:
+def _link_settings(section: LinkSection) -> dict[str, Any]:
     """The fields that a `Shovel` and a `Federation` both have."""
     return {
-        "retry": _retry(section.retry, findings),
+        "retry": _retry(section.retry),
         "dedup": resolve_dedup(section.dedup, DedupSettings()),
         "buffer": _buffer(section.buffer),
         "window": section.window,
@@ -227,7 +226,7 @@ def _link_settings(section: LinkSection, findings: Findings) -> dict[str, Any]:
     }
 
 
-def _retry(section: RetrySection | None, findings: Findings) -> Retry:
+def _retry(section: RetrySection | None) -> Retry:
     default = Retry()
     if section is None:
         return default
@@ -235,7 +234,7 @@ def _retry(section: RetrySection | None, findings: Findings) -> Retry:
     first = section.first / 1000 if section.first else None
     longest = section.max / 1000 if section.max else max(default.max, first or 0)
     if first and first > longest:
-        findings.error(section.place_of("first"), "`first` cannot be longer than `max`")
+        section.error("`first` cannot be longer than `max`", "first")
     return Retry(first or min(default.first, longest), longest, section.attempts)
 
 
@@ -251,8 +250,8 @@ def _buffer(section: BufferSection | None) -> QueueSettings:
     )
 
 
-def former_names(names: Names) -> dict[str, str]:
-    """By link."""
+def _former_names(names: Names) -> dict[str, str]:
+    """By link, the name under its `was`."""
     links = names.entries_of_links()
     entries = [(name, shovel.was) for name, shovel in names.shovels.values()]
     entries += [(name, federation.was) for name, federation, _ in names.federation]

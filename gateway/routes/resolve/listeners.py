@@ -5,9 +5,9 @@ from typing import Final
 from adapters.transport.certificates import ListenerTls, VerifyClient
 from broker.model.settings import DEFAULT_VHOST
 from gateway.routes.model import DEFAULT_PORTS, DEFAULT_TLS_PORTS, LOOPBACK, Listener, Protocol, Serve, is_loopback
-from gateway.routes.problems import Findings, Position
+from gateway.routes.problems import Position
 from gateway.routes.resolve.names import Names
-from gateway.routes.resolve.remotes import existing_file
+from gateway.routes.resolve.remotes import tls_files
 from gateway.routes.schema.auth import ListenerTlsSection
 from gateway.routes.schema.sections import ListenerSection, ListenSection
 from gateway.routes.yaml.tree import describe_earlier
@@ -48,12 +48,12 @@ def _listener(protocol: Protocol, section: ListenerSection, names: Names) -> Lis
         names.check_vhost(section.vhost)
     if protocol is not Protocol.HTTP:
         for key in filter(section.has, ("serve", "origins")):
-            names.findings.error(section.place_of(key), f"`{key}` is only for an `http` listener")
+            section.error(f"`{key}` is only for an `http` listener", key)
     if section.advertise and protocol is not Protocol.STREAM:
-        names.findings.error(section.place_of("advertise"), "`advertise` is only for a `stream` listener")
+        section.error("`advertise` is only for a `stream` listener", "advertise")
     elif section.advertise and section.advertise[0] in (_EVERY_IPV4, _EVERY_IPV6):
-        names.findings.error(section.place_of("advertise"), "`advertise` needs a host that clients can dial")
-    tls = _tls(section.tls, names.findings) if section.tls else None
+        section.error("`advertise` needs a host that clients can dial", "advertise")
+    tls = _tls(section.tls) if section.tls else None
     if not section.address and not section.lacks("address"):
         return None
     host, port = section.address or (LOOPBACK, (DEFAULT_TLS_PORTS if section.has("tls") else DEFAULT_PORTS)[protocol])
@@ -62,17 +62,15 @@ def _listener(protocol: Protocol, section: ListenerSection, names: Names) -> Lis
     return Listener(protocol, host, port, vhost, serve, tuple(dict.fromkeys(section.origins)), tls, section.advertise)
 
 
-def _tls(section: ListenerTlsSection, findings: Findings) -> ListenerTls | None:
+def _tls(section: ListenerTlsSection) -> ListenerTls | None:
     if section.lacks("cert"):
-        findings.error(section.place, "`tls` needs a `cert`")
+        section.error("`tls` needs a `cert`")
     if section.verify_client is not VerifyClient.NEVER and section.lacks("ca"):
-        findings.error(section.place_of("verify_client"), "`verify_client` needs the `ca` that signs the clients")
+        section.error("`verify_client` needs the `ca` that signs the clients", "verify_client")
     if section.has("ca") and section.lacks("verify_client"):
-        findings.warn(section.place_of("ca"), "without `verify_client`, `ca` has no effect and no client is checked")
-    cert, key, ca = (
-        existing_file(file, findings) if file else None for file in (section.cert, section.key, section.ca)
-    )
-    return ListenerTls(cert, key, ca, section.verify_client) if cert else None
+        section.warn("without `verify_client`, `ca` has no effect and no client is checked", "ca")
+    files = tls_files(section)
+    return ListenerTls(files.cert, files.key, files.ca, section.verify_client) if files.cert else None
 
 
 def _default_serve(protocol: Protocol, host: str) -> frozenset[Serve]:

@@ -4,9 +4,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from adapters.link.specs import Remote
 from broker.model.names import RESERVED
 from broker.model.settings import BUILT_IN_EXCHANGES, DEFAULT_VHOST, ExchangeType
-from gateway.routes.problems import Findings, Position, one_typo_from, quote
+from gateway.routes.model import DEFAULT_SITE
+from gateway.routes.problems import Position, one_typo_from, quote
+from gateway.routes.resolve.remotes import resolve_remotes
 from gateway.routes.schema.sections import (
     ExchangeSection,
     FederationSection,
@@ -54,17 +57,19 @@ class Names:
     Where a file or a section could not be read, a name that might be in it is not reported as missing.
     """
 
-    def __init__(self, file: RouteFile, is_complete: bool, findings: Findings) -> None:
-        self.findings = findings
+    def __init__(self, file: RouteFile, is_complete: bool) -> None:
+        self.findings = file.findings
         self.is_complete = is_complete
+        self.site = file.site.text if file.site else DEFAULT_SITE
+        self.remotes = resolve_remotes(file)  # those that are usable
         self.vhosts: dict[str, DeclaredVhost] = {}
         self.shovels: dict[str, tuple[Scalar, ShovelSection]] = {}
         self.vhost_of_shovel: dict[str, str] = {}
         self.federation: list[tuple[Scalar, FederationSection, str]] = []  # each with its vhost
         self._links: dict[str, tuple[Scalar, str]] = {}  # each with the name of its entry, and what that is
+        self._file = file
         self._remotes = {name.text for name in file.remotes or ()}
-        self._knows_all_remotes = is_complete and (file.remotes is not None or file.lacks("remotes"))
-        self._knows_all_vhosts = is_complete and (file.vhosts is not None or file.lacks("vhosts"))
+        self._users = {name.text for name in file.users or ()}
         self._add(DEFAULT_VHOST, file)
         for name, section in (file.vhosts or {}).items():
             self._add(name.text, section)
@@ -73,7 +78,7 @@ class Names:
 
     def _add(self, name: str, section: VhostSection) -> None:
         vhost = self.vhosts.setdefault(name, DeclaredVhost(name))
-        vhost.knows_all_exchanges &= self.is_complete and (section.exchanges is not None or section.lacks("exchanges"))
+        vhost.knows_all_exchanges &= self._knows_all(section, "exchanges")
         self._collect("exchange", section.exchanges, vhost.exchanges)
         self._collect("queue", section.queues, vhost.queues)
         self._collect("stream", section.streams, vhost.streams)
@@ -81,6 +86,9 @@ class Names:
         for shovel in section.shovels or ():
             self.vhost_of_shovel.setdefault(shovel.text, name)
         self.federation += ((link, entry, name) for link, entry in (section.federation or {}).items())
+
+    def _knows_all(self, section: VhostSection, key: str) -> bool:
+        return self.is_complete and (getattr(section, key) is not None or section.lacks(key))
 
     def _name_links(self) -> None:
         self._links = {text: (name, "shovel") for text, (name, _) in self.shovels.items()}
@@ -146,12 +154,19 @@ class Names:
             consequence = f", so the {kind} waits until a client declares it"
             self.findings.warn(name.place, self.missing_exchange(name, vhost, consequence))
 
-    def check_remote(self, name: Scalar) -> None:
-        if name.text not in self._remotes and self._knows_all_remotes:
+    def remote(self, name: Scalar) -> Remote | None:
+        """None if it is unusable or not declared."""
+        if name.text not in self._remotes and self._knows_all(self._file, "remotes"):
             self.findings.error(name.place, self._missing("remote", name, self._remotes))
+        return self.remotes.get(name.text)
+
+    def user(self, name: Scalar | None) -> str | None:
+        if name and name.text not in self._users and self._knows_all(self._file, "users"):
+            self.findings.error(name.place, self._missing("user", name, self._users, " under `users`"))
+        return name.text if name else None
 
     def check_vhost(self, name: Scalar) -> None:
-        if name.text not in self.vhosts and self._knows_all_vhosts:
+        if name.text not in self.vhosts and self._knows_all(self._file, "vhosts"):
             self.findings.error(name.place, self._missing("vhost", name, self.vhosts))
 
     def check_exchange(self, name: Scalar, vhost: DeclaredVhost) -> None:

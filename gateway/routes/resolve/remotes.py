@@ -8,43 +8,48 @@ from adapters.link.descriptor import RemoteKind
 from adapters.link.keys import ValueType
 from adapters.link.specs import Remote, RemoteTls, RemoteUrl
 from gateway.routes.problems import Findings, MissingSecret, one_of
-from gateway.routes.schema.auth import RemoteTlsSection
-from gateway.routes.schema.sections import RemoteSection
+from gateway.routes.schema.auth import ListenerTlsSection, RemoteTlsSection
+from gateway.routes.schema.sections import RemoteSection, RouteFile
 from gateway.routes.yaml.tree import Scalar
 from gateway.routes.yaml.variables import beside
 
 
-def resolve_remote(name: Scalar, section: RemoteSection, findings: Findings) -> Remote | None:
+def resolve_remotes(file: RouteFile) -> dict[str, Remote]:
+    resolved = (_remote(name, section, file.findings) for name, section in (file.remotes or {}).items())
+    return {remote.name: remote for remote in resolved if remote}
+
+
+def _remote(name: Scalar, section: RemoteSection, findings: Findings) -> Remote | None:
     if section.lacks("url"):
         findings.error(name.place, f"the remote {name.shown} needs a `url`")
     kind = section.url[0].kind if section.url else None
-    options = section.read_options(kind, findings)
+    options = section.read_options(kind)
     if kind is None:
         return None
     if kind.extra and (cause := kind.extra.fault(kind.noun)):
         findings.error(section.url[0].place, cause)
-    _refuse_keys_of_others(kind, section, findings)
+    _refuse_keys_of_others(kind, section)
     remote = Remote(
         name.text,
         _urls(section, findings),
         heartbeat=section.heartbeat / 1000,
         timeout=section.timeout / 1000,
         rate=section.rate,
-        tls=resolve_tls(section.tls, findings),
+        tls=resolve_tls(section.tls),
         options=options,
         trust_user_id=section.trust_user_id,
     )
-    section.report(kind.check_remote(remote, section), findings)
+    section.report(kind.check_remote(remote, section))
     return remote
 
 
-def _refuse_keys_of_others(kind: RemoteKind, section: RemoteSection, findings: Findings) -> None:
+def _refuse_keys_of_others(kind: RemoteKind, section: RemoteSection) -> None:
     for key, kinds in section.kinds_by_key().items():
         if section.has(key) and kind not in kinds:
             cause = f"`{key}` is only for a remote of the kind {one_of(each.name for each in kinds)}"
-            is_headers = kinds[0].remote_options.declared()[key].form is ValueType.HTTP_HEADERS
+            is_headers = kinds[0].remote_options.declared()[key].type is ValueType.HTTP_HEADERS
             advice = "to set headers on messages, move it to the shovel" if is_headers else "leave it out"
-            findings.error(section.place_of(key), f"{cause}; {advice}")
+            section.error(f"{cause}; {advice}", key)
 
 
 def _urls(section: RemoteSection, findings: Findings) -> tuple[RemoteUrl, ...]:
@@ -53,9 +58,9 @@ def _urls(section: RemoteSection, findings: Findings) -> tuple[RemoteUrl, ...]:
         url, first = written.urls[0], section.url[0]
         for key, in_url in (("user", url.user), ("password", url.password)):
             if in_url and section.has(key):
-                findings.error(section.place_of(key), f"`{key}` is in the URL too; give it once")
+                section.error(f"`{key}` is in the URL too; give it once", key)
         if section.has("password") and not url.user and section.lacks("user"):
-            findings.error(section.place_of("password"), "`password` needs a `user`, beside it or in the URL")
+            section.error("`password` needs a `user`, beside it or in the URL", "password")
         if written.kind is not first.kind:
             findings.error(written.place, "all URLs of a remote must be for one protocol; declare a remote for each")
         elif url.vhost != first.urls[0].vhost:
@@ -69,12 +74,16 @@ def _urls(section: RemoteSection, findings: Findings) -> tuple[RemoteUrl, ...]:
     return tuple(urls)
 
 
-def resolve_tls(tls: RemoteTlsSection | None, findings: Findings) -> RemoteTls:
+def resolve_tls(tls: RemoteTlsSection | None) -> RemoteTls:
     if tls is None:
         return RemoteTls()
     if tls.has("key") and tls.lacks("cert"):
-        findings.error(tls.place_of("key"), "`key` needs the `cert` that it belongs to")
-    return RemoteTls(*(existing_file(value, findings) if value else None for value in (tls.ca, tls.cert, tls.key)))
+        tls.error("`key` needs the `cert` that it belongs to", "key")
+    return tls_files(tls)
+
+
+def tls_files(tls: RemoteTlsSection | ListenerTlsSection) -> RemoteTls:
+    return RemoteTls(*(existing_file(value, tls.findings) if value else None for value in (tls.ca, tls.cert, tls.key)))
 
 
 def existing_file(value: Scalar, findings: Findings) -> Path:

@@ -33,23 +33,14 @@ from gateway.routes.yaml.tree import Scalar, describe_earlier
 
 
 def resolve_topology(vhost: DeclaredVhost, names: Names) -> VhostRoutes:
-    exchanges = {}
-    queues = {}
+    exchanges = {text: found for text, entry in vhost.exchanges.items() if (found := _exchange(*entry, vhost, names))}
+    queues = {text: _queue(*entry, vhost, names) for text, entry in vhost.queues.items()}
+    streams = {text: _stream(*entry, vhost, names.findings) for text, entry in vhost.streams.items()}
     bindings: list[Binding] = []
-    for text, (name, exchange) in vhost.exchanges.items():
-        if settings := _exchange(name, exchange, vhost, names):
-            exchanges[text] = settings
-        for bind in exchange.bind:
-            bindings += _bindings(bind, text, vhost, names, to_exchange=True)
-    for text, (name, queue) in vhost.queues.items():
-        queues[text] = _queue(name, queue, vhost, names)
-        for bind in queue.bind:
-            bindings += _bindings(bind, text, vhost, names, to_exchange=False)
-    streams = {}
-    for text, (name, stream) in vhost.streams.items():
-        streams[text] = _stream(name, stream, vhost, names.findings)
-        for bind in stream.bind:
-            bindings += _bindings(bind, text, vhost, names, to_exchange=False)
+    for declared in (vhost.exchanges, vhost.queues, vhost.streams):
+        for text, (_, section) in declared.items():
+            for bind in section.bind:
+                bindings += _bindings(bind, text, vhost, names, to_exchange=declared is vhost.exchanges)
     distinct = {(b.source, b.destination, b.key, b.to_exchange, frozenset(b.arguments.items())): b for b in bindings}
     return VhostRoutes(exchanges, queues, tuple(distinct.values()), streams=streams)
 
@@ -73,19 +64,17 @@ def check_stream_name(name: Scalar, findings: Findings) -> None:
         findings.error(name.place, f"{name.shown}: {fault}")
 
 
-def check_one_syntax(section: Section, findings: Findings) -> None:
+def check_one_syntax(section: Section) -> None:
     for extra in sorted(filter(section.has, PATTERN_KEYS), key=section.place_of)[1:]:
-        findings.error(section.place_of(extra), "give only one of `key`, `topic` and `subject`")
+        section.error("give only one of `key`, `topic` and `subject`", extra)
 
 
-def resolve_patterns(
-    selection: SelectionSection, exchange_type: ExchangeType | None, findings: Findings
-) -> list[Pattern]:
+def resolve_patterns(selection: SelectionSection, exchange_type: ExchangeType | None) -> list[Pattern]:
     """`exchange_type` is None where the file does not tell."""
-    check_one_syntax(selection, findings)
+    check_one_syntax(selection)
     if selection.exchange and not selection.exchange.text:
-        findings.error(selection.exchange.place, 'nothing can be bound to the default exchange `""`')
-    return distinct_patterns(selection.patterns, exchange_type, findings)
+        selection.findings.error(selection.exchange.place, 'nothing can be bound to the default exchange `""`')
+    return distinct_patterns(selection.patterns, exchange_type, selection.findings)
 
 
 def distinct_patterns(
@@ -112,7 +101,7 @@ def _exchange(name: Scalar, section: ExchangeSection, vhost: DeclaredVhost, name
         if section.lacks("type"):
             findings.error(name.place, f"the exchange {name.shown} needs a `type`")
     elif section.type not in (None, built_in):
-        findings.error(section.place_of("type"), f"{name.shown} is built in, and its type is `{built_in.value}`")
+        section.error(f"{name.shown} is built in, and its type is `{built_in.value}`", "type")
     if alternate := section.alternate:
         names.check_exchange(alternate, vhost)
         if alternate.text == name.text:
@@ -132,15 +121,14 @@ def _queue(name: Scalar, section: QueueSection, vhost: DeclaredVhost, names: Nam
         if exchange:
             names.check_exchange(exchange, vhost)
         elif dead_letter.lacks("exchange"):
-            cause = '`dead_letter` needs an `exchange`; with `exchange: ""`, `key` names a queue'
-            names.findings.error(dead_letter.place, cause)
+            dead_letter.error('`dead_letter` needs an `exchange`; with `exchange: ""`, `key` names a queue')
         is_declared = key is not None and (key.text in vhost.queues or key.text in vhost.streams)
         if exchange and key and not exchange.text and not is_declared and names.is_complete:
             cause = f"the queue {key.shown} is not declared{names.findings.hint(key.text, vhost.queues)}"
             names.findings.error(key.place, cause)
     if section.overflow is Overflow.REJECT_AND_DEAD_LETTER and section.lacks("dead_letter"):
         cause = "`reject-and-dead-letter` needs a `dead_letter` beside it; without one, write `reject`"
-        names.findings.error(section.place_of("overflow"), cause)
+        section.error(cause, "overflow")
     return QueueSettings(
         kind=section.type,
         ttl_ms=section.ttl,
@@ -174,32 +162,30 @@ def _stream(name: Scalar, section: StreamSection, vhost: DeclaredVhost, findings
 def _bindings(
     bind: BindSection, destination: str, vhost: DeclaredVhost, names: Names, *, to_exchange: bool
 ) -> Iterator[Binding]:
-    findings = names.findings
     if bind.lacks("exchange", *PATTERN_KEYS):
-        findings.error(bind.place, "a `bind` item needs an `exchange`, or a `key`, `topic` or `subject`")
+        bind.error("a `bind` item needs an `exchange`, or a `key`, `topic` or `subject`")
         return
     if bind.exchange:
         names.check_exchange(bind.exchange, vhost)
     source = bind.exchange.text if bind.exchange else TOPIC_EXCHANGE
     source_type = vhost.type_of(source) if bind.exchange or bind.lacks("exchange") else None
-    keys = [pattern.binding_key for pattern in resolve_patterns(bind, source_type, findings)]
+    keys = [pattern.binding_key for pattern in resolve_patterns(bind, source_type)]
     if source_type is ExchangeType.DIRECT and source and bind.lacks(*PATTERN_KEYS):
-        cause = 'without a `key`, a direct exchange passes only messages with an empty key; write `key: ""` for that'
-        findings.warn(bind.place, cause)
-    arguments = _header_arguments(bind, source_type, findings)
+        bind.warn('without a `key`, a direct exchange passes only messages with an empty key; write `key: ""` for that')
+    arguments = _header_arguments(bind, source_type)
     for key in keys or [REST if source_type is ExchangeType.TOPIC else b""]:
         yield Binding(source, destination, key, to_exchange, arguments)
 
 
-def _header_arguments(bind: BindSection, source_type: ExchangeType | None, findings: Findings) -> dict[str, str]:
+def _header_arguments(bind: BindSection, source_type: ExchangeType | None) -> dict[str, str]:
     if source_type is not ExchangeType.HEADERS:
         for key in filter(bind.has, ("headers", "match") if source_type else ()):
-            findings.error(bind.place_of(key), f"`{key}` needs an exchange of the type `headers`")
+            bind.error(f"`{key}` needs an exchange of the type `headers`", key)
         return {}
     if bind.lacks("headers") and bind.match == "any":
-        findings.error(bind.place_of("match"), "`match: any` without `headers` matches nothing")
+        bind.error("`match: any` without `headers` matches nothing", "match")
     for header in bind.headers:
         if header.text.startswith("x-"):
             hint = "; use `match` beside `headers`" if header.text == "x-match" else ""
-            findings.error(header.place, f"a headers exchange does not compare names that start with `x-`{hint}")
+            bind.findings.error(header.place, f"a headers exchange does not compare names that start with `x-`{hint}")
     return {"x-match": bind.match} | {header.text: value.text for header, value in bind.headers.items()}

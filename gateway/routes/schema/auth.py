@@ -11,19 +11,8 @@ from gateway.routes.model import ALGORITHMS, Directory, is_loopback
 from gateway.routes.password_hashes import PasswordHash, read_hash
 from gateway.routes.problems import BadValue
 from gateway.routes.schema import values
-from gateway.routes.schema.fields import (
-    Many,
-    Milliseconds,
-    Name,
-    Named,
-    Parsed,
-    Secret,
-    Section,
-    Switch,
-    Text,
-    choice,
-    describe,
-)
+from gateway.routes.schema.fields import Many, Named, Parsed, Section, describe, printable_text
+from gateway.routes.schema.values import Milliseconds, Name, PlainText, Secret, Switch, Text, choice
 from gateway.routes.yaml.tree import Items, Scalar
 
 _LDAP_PORTS: Final = {"ldap": 389, "ldaps": 636}
@@ -56,7 +45,7 @@ def _directory(value: Scalar) -> Directory:
 
 
 def _jwks_url(value: Scalar) -> str:
-    text = values.printable_text(value).text.strip()
+    text = printable_text(value).text.strip()
     try:
         url = urlsplit(text)
         if url.hostname and url.port != 0 and url.scheme in ("https", "http" if is_loopback(url.hostname) else "https"):
@@ -67,13 +56,13 @@ def _jwks_url(value: Scalar) -> str:
 
 
 def ldap_name(value: Scalar) -> Scalar:
-    if not re.match(r"\s*[A-Za-z0-9.-]+\s*=.", values.printable_text(value).text):
+    if not re.match(r"\s*[A-Za-z0-9.-]+\s*=.", printable_text(value).text):
         raise BadValue(f"{value.shown} is not a distinguished name such as `ou=people,dc=example,dc=com`")
     return value
 
 
 def _ldap_filter(value: Scalar) -> Scalar:
-    text = values.printable_text(value).text
+    text = printable_text(value).text
     if not re.fullmatch(r"\(.+=.*\)", text) or text.count("(") != text.count(")"):
         raise BadValue(f"{value.shown} is not an LDAP filter such as `(objectClass=person)`")
     return value
@@ -85,7 +74,6 @@ def _ldap_attribute(value: Scalar) -> str:
     return value.text
 
 
-_Claim = Annotated[str, Parsed(lambda value: values.printable_text(value).text)]
 _LdapFilter = Annotated[Scalar, Parsed(_ldap_filter)]
 
 
@@ -137,7 +125,7 @@ class LdapSection(Section):
         "PEM files: the directory's `ca`, and our own `cert` and `key`.", otherwise="The system's authorities"
     )
     timeout: Milliseconds = describe("How long to wait for the connection, and for each answer.", 5000)
-    cache: Annotated[int, Parsed(values.duration(may_be_zero=True))] = describe(
+    cache: Annotated[int, values.duration(may_be_zero=True)] = describe(
         "How long a login that passed is remembered. `SIGHUP` forgets it.", 60_000
     )
     user_dn: Text | None = describe("A person's DN, such as `uid={user},ou=people,dc=example,dc=com`.")
@@ -163,7 +151,7 @@ class OAuth2Section(Section):
 
     issuer: Text | None = describe("What a token's `iss` must be.", otherwise="Required")
     audience: Text | None = describe("What a token's audience must hold.", otherwise="Required")
-    audience_claim: _Claim = describe(
+    audience_claim: PlainText = describe(
         "The claim with the audience, such as `client_id` where tokens have no `aud`.", "aud"
     )
     jwks_url: Annotated[str, Parsed(_jwks_url, {"type": "string"})] | None = describe(
@@ -179,9 +167,11 @@ class OAuth2Section(Section):
         otherwise="All",
     )
     refresh: Milliseconds = describe("The age at which the keys are read again.", 300_000)
-    user_claim: _Claim = describe("The claim with the user's name, which must not be under `users`.", "sub")
-    scope_claim: Many[_Claim] = describe("The claims with scopes. `realm_access.roles` names a nested one.", ["scope"])
-    scope_prefix: Annotated[Scalar, Parsed(values.printable_text, may_be_empty=True)] | None = describe(
+    user_claim: PlainText = describe("The claim with the user's name, which must not be under `users`.", "sub")
+    scope_claim: Many[PlainText] = describe(
+        "The claims with scopes. `realm_access.roles` names a nested one.", ["scope"]
+    )
+    scope_prefix: Annotated[Scalar, Parsed(printable_text, may_be_empty=True)] | None = describe(
         "What this site's scopes start with. Others are ignored.", otherwise="The audience and a dot"
     )
     limits_of: Name | None = describe(

@@ -1,15 +1,15 @@
-"""Lets pydantic models read a `tree`, and names the types of value that many of them share.
+"""Lets pydantic models read a `tree`.
 
 A value that fails is reported where it stands and left at its default, and the model is still built. That way the
 checks between sections run too, and one run reports everything.
 """
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from enum import Enum
 from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, NoReturn, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Final, Generic, NamedTuple, NoReturn, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -24,16 +24,19 @@ from pydantic import (
 from pydantic.fields import FieldInfo
 from pydantic_core import CoreSchema, PydanticUseDefault, core_schema
 
-from broker.model.settings import Rate
+from gateway.routes.model import MAX_NAME_BYTES
 from gateway.routes.problems import BadValue, Findings, Position, closest, one_of, quote
-from gateway.routes.schema import values
 from gateway.routes.schema.addresses import NotKnown
-from gateway.routes.schema.values import ANY_TEXT, JsonSchema, Shaped, as_code
 from gateway.routes.yaml.syntax import FULL_WIDTH_CAUSE, FULL_WIDTH_COLON, IN_QUOTES
 from gateway.routes.yaml.tree import Items, Node, Scalar, Table, name_at
 
 T = TypeVar("T")
 Handler = Callable[[Any], Any]
+Parser = Callable[[Scalar], T]
+JsonSchema = dict[str, Any]
+
+# An editor takes `007` for a number and `no` for a switch, where the loader reads text.
+_ANY_TEXT: Final[JsonSchema] = {"type": ["string", "number", "boolean"]}
 
 
 class _Skipped(Exception):
@@ -69,13 +72,30 @@ def _why_not_a_mapping(node: Node, expected: str) -> str:
     return f"expected {expected}" + ("; a colon needs a space after it" if ":" in node.typed.replace("://", "") else "")
 
 
-@dataclass(frozen=True)
-class Parsed:
-    """Annotates a single value."""
+def printable_text(value: Scalar) -> Scalar:
+    if re.search(r"[\x00-\x1f\x7f-\x9f]", value.text):
+        raise BadValue("cannot hold a line break, a tab or another control character")
+    return value
 
-    parse: values.Parser[Any]
-    # Counts unless the parser has a shape.
-    json_schema: Mapping[str, Any] = field(default_factory=lambda: ANY_TEXT, hash=False)
+
+def valid_name(value: Scalar) -> Scalar:
+    if (length := len(printable_text(value).text.encode())) > MAX_NAME_BYTES:
+        raise BadValue(f"is {length} bytes long, and the limit is {MAX_NAME_BYTES}")
+    return value
+
+
+def as_code(value: object) -> str:
+    return f"`{value}`"
+
+
+@dataclass(frozen=True)
+class Parsed(Generic[T]):
+    """Annotates a single value with its parser, which raises `BadValue` for what it cannot use."""
+
+    parse: Parser[T]
+    # What its text looks like, in JSON Schema. That may allow more than the parser does, but never less.
+    shape: Mapping[str, Any] = field(default_factory=lambda: _ANY_TEXT, hash=False)
+    spell: Callable[[Any], str] = as_code  # how the manual writes a value that it gave
     may_be_empty: bool = False  # as `""`
     reads_unknown: bool = False  # can check a value that has an unset variable in it
 
@@ -83,7 +103,7 @@ class Parsed:
         return core_schema.with_info_plain_validator_function(self._read)
 
     def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> JsonSchema:
-        return deepcopy(dict(self.parse.shape if isinstance(self.parse, Shaped) else self.json_schema))
+        return deepcopy(dict(self.shape))
 
     def _read(self, node: Node, info: ValidationInfo) -> Any:
         if isinstance(node, Table):
@@ -159,33 +179,14 @@ class ByName:
         if not name.text:
             _refuse(name, info, "a name cannot be empty")
         try:
-            values.name(name)
+            valid_name(name)
         except BadValue as error:
             _refuse(name, info, f"this name {error}")
-
-
-def choice(choices: Mapping[str, Any]) -> Parsed:
-    return Parsed(values.choice(choices))
-
-
-def member(*members: Enum) -> Parsed:
-    return choice({member.value: member for member in members})
 
 
 Many = Annotated[list[T], OneOrMore()]
 AnyNumberOf = Annotated[list[T], OneOrMore(may_be_empty=True)]
 Named = Annotated[dict[Scalar, T], ByName()]
-
-Text = Annotated[Scalar, Parsed(values.printable_text)]
-Secret = Annotated[Scalar, Parsed(lambda value: value)]
-Name = Annotated[Scalar, Parsed(values.name)]
-ExchangeName = Annotated[Scalar, Parsed(values.name, may_be_empty=True)]
-Headers = Named[Annotated[Scalar, Parsed(lambda value: value, may_be_empty=True)]]
-Switch = Annotated[bool, choice(values.SWITCH)]
-Count = Annotated[int, Parsed(values.whole_number())]
-Size = Annotated[int, Parsed(values.size())]
-Milliseconds = Annotated[int, Parsed(values.duration())]
-PerSecond = Annotated[Rate, Parsed(values.rate)]
 
 
 def describe(description: str, default: object = None, *, otherwise: str = "", alias: str | None = None) -> Any:
@@ -208,8 +209,7 @@ def _description_of(info: FieldInfo) -> KeyDescription:
     assert isinstance(info.json_schema_extra, dict)
     default = str(info.json_schema_extra["otherwise"])
     if not default and info.default not in (None, "", [], {}):
-        shaped = (each.parse for each in info.metadata if isinstance(each, Parsed) and isinstance(each.parse, Shaped))
-        spell = next((each.spell for each in shaped), as_code)
+        spell = next((each.spell for each in info.metadata if isinstance(each, Parsed)), as_code)
         default = as_code(f"[{', '.join(info.default)}]") if isinstance(info.default, list) else spell(info.default)
     return KeyDescription(info.description or "", default)
 
@@ -217,6 +217,7 @@ def _description_of(info: FieldInfo) -> KeyDescription:
 @dataclass(frozen=True, slots=True)
 class _Written:
     place: Position
+    findings: Findings
     keys: Mapping[str, Position]  # also those that a misspelling was close to
     entries: Mapping[str, tuple[Scalar, Node]]  # each known key and its value, as they stand in the file
     is_unreadable: bool = False
@@ -269,11 +270,22 @@ class Section(BaseModel):
         return self._written.place
 
     @property
+    def findings(self) -> Findings:
+        return self._written.findings
+
+    @property
     def written_keys(self) -> Collection[str]:
         return self._written.keys
 
     def place_of(self, key: str) -> Position:
         return self._written.keys.get(key, self.place)
+
+    def error(self, cause: str, key: str = "") -> None:
+        """Report it at this key, or else at the section."""
+        self._written.findings.error(self.place_of(key), cause)
+
+    def warn(self, cause: str, key: str = "") -> None:
+        self._written.findings.warn(self.place_of(key), cause)
 
     def has(self, key: str) -> bool:
         """Whether the key is written, though its value may be unusable."""
@@ -302,7 +314,7 @@ class Section(BaseModel):
             elif meant := cls._refuse_key(key, value, findings):
                 places.setdefault(meant, key.place)
         section = handler({text: value for text, (_, value) in entries.items() if text in _keys_of(cls)})
-        object.__setattr__(section, "_written", _Written(node.place, places, entries, is_unreadable=table is None))
+        object.__setattr__(section, "_written", _Written(node.place, findings, places, entries, table is None))
         return section
 
     @field_validator("*", mode="wrap")

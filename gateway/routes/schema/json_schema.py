@@ -9,10 +9,9 @@ from pydantic_core import core_schema
 
 from adapters.kinds import KINDS
 from gateway.routes.problems import Position
-from gateway.routes.schema.fields import KeyDescription, Section
+from gateway.routes.schema.fields import JsonSchema, KeyDescription, Section
 from gateway.routes.schema.kind_keys import KindSection, section_of
 from gateway.routes.schema.sections import RouteFile
-from gateway.routes.schema.values import JsonSchema
 from gateway.routes.yaml.tree import Items, name_at
 
 _NOWHERE: Final = Position("")

@@ -6,6 +6,7 @@ keys of every kind and keeps them as written, and `read_options` reads them late
 
 import re
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Annotated, Any, ClassVar, Final
 
 from pydantic import create_model
@@ -16,18 +17,20 @@ from adapters.link.keys import KeySpec, Number, OneOf, Options, Parser, ValueTyp
 from broker.model.topic_syntax import TopicSyntax
 from gateway.routes.problems import BadValue, Findings, Position
 from gateway.routes.schema import values
-from gateway.routes.schema.fields import Headers, Many, Parsed, Section, Switch, describe
-from gateway.routes.schema.values import address_template, template_in
+from gateway.routes.schema.fields import Many, Parsed, Section, describe, valid_name
+from gateway.routes.schema.values import Headers, PlainText, Switch, address_template, template_in
 from gateway.routes.yaml.tree import Scalar, Table
 
 _HEADER_NAME: Final = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _OWN_HEADERS: Final = ("connection", "content-length", "expect", "idempotency-key", "transfer-encoding", "upgrade")
-_TEXT_PARSERS: Final[Mapping[ValueType, values.Parser[str]]] = {
-    ValueType.NAME: lambda value: values.name(value).text,
-    ValueType.ADDRESS: lambda value: values.printable_text(value).text,
-    ValueType.ADDRESS_TEMPLATE: address_template(is_path=False),
-    ValueType.PATH_TEMPLATE: address_template(is_path=True),
-    ValueType.KEY_TEMPLATE: lambda value: template_in(TopicSyntax.KEY)(value).text,
+_ANNOTATIONS: Final[Mapping[ValueType, object]] = {
+    ValueType.NAME: Annotated[str, Parsed(lambda value: valid_name(value).text)],
+    ValueType.SWITCH: Switch,
+    ValueType.HTTP_HEADERS: Headers,
+    ValueType.ADDRESS: PlainText,
+    ValueType.ADDRESS_TEMPLATE: Annotated[str, Parsed(lambda value: address_template(value, is_path=False))],
+    ValueType.PATH_TEMPLATE: Annotated[str, Parsed(lambda value: address_template(value, is_path=True))],
+    ValueType.KEY_TEMPLATE: Annotated[str, Parsed(lambda value: template_in(TopicSyntax.KEY)(value).text)],
 }
 _sections: Final[dict[type[Options], type[Section]]] = {}  # made at first use
 
@@ -54,30 +57,26 @@ class KindSection(Section):
     def known_keys(cls) -> tuple[str, ...]:
         return tuple(dict.fromkeys((*super().known_keys(), *cls.kinds_by_key())))
 
-    def read_options(self, kind: RemoteKind | None, findings: Findings) -> Options:
+    def read_options(self, kind: RemoteKind | None) -> Options:
         """Where the kind is not known, as when a URL is an unset variable, the keys are read if they tell it."""
         if kind is None:
-            shared = type(self).model_fields
-            told = {
-                kind
-                for name, kinds in self.kinds_by_key().items()
-                if self.has(name) and name not in shared
-                for kind in kinds
-            }
+            by_key, shared = self.kinds_by_key(), type(self).model_fields
+            told = {kind for name in self.written_keys if name not in shared for kind in by_key.get(name, ())}
             if len(told) != 1:
                 return Options()
             kind = told.pop()
         options = self.options_of(kind)
         if not (table := self.as_written(options.declared())).entries:
             return options()
-        read = section_of(options).read(table, findings)
-        return options(**{name: _plain(getattr(read, name), findings) for name in table.entries})
+        read = section_of(options).read(table, self.findings)
+        return options(**{name: _plain(getattr(read, name), self.findings) for name in table.entries})
 
-    def report(self, faults: Iterable[Fault], findings: Findings) -> bool:
+    def report(self, faults: Iterable[Fault]) -> bool:
         """Report what a descriptor found. Returns whether none of it is an error."""
         faults = list(faults)
         for fault in faults:
-            (findings.warn if fault.is_warning else findings.error)(self._place_of_fault(fault), fault.cause)
+            tell = self.findings.warn if fault.is_warning else self.findings.error
+            tell(self._place_of_fault(fault), fault.cause)
         return all(fault.is_warning for fault in faults)
 
     def _place_of_fault(self, fault: Fault) -> Position:
@@ -102,30 +101,23 @@ def section_of(options: type[Options]) -> type[Section]:
 
 def _annotation(declared: KeySpec) -> object:
     single: Any
-    match declared.form:
-        case ValueType.HTTP_HEADERS:
-            return Headers
-        case ValueType.SWITCH:
-            single = Switch
-        case ValueType() as form:
-            single = Annotated[str, Parsed(_TEXT_PARSERS[form])]
+    match declared.type:
+        case ValueType() as known:
+            single = _ANNOTATIONS[known]
         case Number(most):
-            single = Annotated[int, Parsed(values.whole_number(most=most))]
+            single = Annotated[int, values.whole_number(most=most)]
         case OneOf(words, advice):
-            single = Annotated[object, Parsed(values.choice(words, advice))]
+            single = Annotated[object, values.choice(words, advice)]
         case parser:
-            single = Annotated[object, Parsed(_reading(parser))]
+            single = Annotated[object, Parsed(partial(_parse_with, parser))]
     return Many[single] if declared.is_list else single
 
 
-def _reading(parser: Parser) -> values.Parser[object]:
-    def parse(value: Scalar) -> object:
-        try:
-            return parser(value.text.strip())
-        except ValueError as error:
-            raise BadValue(str(error).replace("{value}", value.shown)) from None
-
-    return parse
+def _parse_with(parser: Parser, value: Scalar) -> object:
+    try:
+        return parser(value.text.strip())
+    except ValueError as error:
+        raise BadValue(str(error).replace("{value}", value.shown)) from None
 
 
 def _plain(value: object, findings: Findings) -> object:

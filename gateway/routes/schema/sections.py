@@ -28,29 +28,26 @@ from gateway.routes.password_hashes import PasswordHash
 from gateway.routes.schema import addresses, values
 from gateway.routes.schema.addresses import WrittenUrl
 from gateway.routes.schema.auth import AuthSection, ListenerTlsSection, RemoteTlsSection, read_password_hash
-from gateway.routes.schema.fields import (
-    AnyNumberOf,
+from gateway.routes.schema.fields import AnyNumberOf, Many, Named, Parsed, Section, describe
+from gateway.routes.schema.kind_keys import KindSection
+from gateway.routes.schema.store import StoreSection
+from gateway.routes.schema.values import (
     Count,
     ExchangeName,
     Headers,
-    Many,
     Milliseconds,
     Name,
-    Named,
-    Parsed,
     PerSecond,
     Secret,
-    Section,
     Size,
     Switch,
     Text,
+    WrittenPattern,
     choice,
-    describe,
     member,
+    pattern_in,
+    template_in,
 )
-from gateway.routes.schema.kind_keys import KindSection
-from gateway.routes.schema.store import StoreSection
-from gateway.routes.schema.values import WrittenPattern, pattern_in, template_in
 from gateway.routes.yaml.tree import Items, Scalar
 
 _DEDUP = DedupSettings()
@@ -195,15 +192,13 @@ class UserSection(Section):
 
 
 class LimitsSection(Section):
-    message_size: Annotated[int, Parsed(values.size(most=512 << 20))] = describe(
+    message_size: Annotated[int, values.size(most=512 << 20)] = describe(
         "The largest message, at most 512MiB.", _LIMITS.message_size
     )
-    memory: Annotated[int, Parsed(values.size(least=128 << 20))] = describe(
+    memory: Annotated[int, values.size(least=128 << 20)] = describe(
         "The [memory budget](storage.md#limits-and-back-pressure), at least 128MiB.", _LIMITS.memory
     )
-    disk_free: Annotated[int, Parsed(values.size(least=0))] = describe(
-        "The disk space to leave free.", _LIMITS.disk_free
-    )
+    disk_free: Annotated[int, values.size(least=0)] = describe("The disk space to leave free.", _LIMITS.disk_free)
     buffer: Size | None = describe(
         "The bytes in each buffer held for another site, and in each MQTT session's backlog.", otherwise=_NO_BOUND
     )
@@ -214,7 +209,7 @@ class LimitsSection(Section):
     mqtt_sessions: Count = describe(
         "The most stored MQTT sessions in each vhost. Further ones are refused.", _LIMITS.mqtt_sessions
     )
-    trace: Annotated[int, Parsed(values.size(least=128 << 10))] = describe(
+    trace: Annotated[int, values.size(least=128 << 10)] = describe(
         "The memory for the [record of recent messages](trace.md), beside `memory`.", _LIMITS.trace
     )
 
@@ -248,7 +243,7 @@ class DedupSection(Section):
 
     enabled: Switch = describe("The long form of `on` and `off`.", True, otherwise="`on`")
     window: Milliseconds = describe("How long an id is remembered.", _DEDUP.window_ms)
-    by: Many[Annotated[str, Parsed(values.dedup_part)]] = describe(
+    by: Many[Annotated[str, values.dedup_part]] = describe(
         "What identifies a message: any of `id`, `key`, `site` and `header:NAME`.", list(_DEDUP.by)
     )
     max_ids: Count = describe("The most ids remembered. The oldest go first.", _DEDUP.max_ids)
@@ -329,7 +324,7 @@ class QueueSection(Section):
     max_deliveries: Count | None = describe(
         "Deliveries after which a returned message is dead-lettered.", otherwise=_NO_BOUND
     )
-    ttl: Annotated[int, Parsed(values.duration(may_be_zero=True))] | None = describe(
+    ttl: Annotated[int, values.duration(may_be_zero=True)] | None = describe(
         "How long a message may wait.", otherwise=_NO_BOUND
     )
     max_length: Count | None = describe("The most messages that wait.", otherwise=_NO_BOUND)
@@ -337,7 +332,7 @@ class QueueSection(Section):
     overflow: Annotated[Overflow, member(*Overflow)] = describe(
         "What happens at a bound: `drop-oldest`, `reject` or `reject-and-dead-letter`.", Overflow.DROP_OLDEST
     )
-    max_priority: Annotated[int, Parsed(values.whole_number(most=255))] | None = describe(
+    max_priority: Annotated[int, values.whole_number(most=255)] | None = describe(
         "The highest priority, from 1 to 255.", otherwise="No priorities"
     )
     single_consumer: Switch = describe("Delivers to one consumer at a time. Such a queue cannot be federated.", False)
@@ -393,7 +388,7 @@ class ToSection(KindSection):
     remote: Many[Name] = describe(
         "A name under `remotes`, or a list of them with `partition_by`.", [], otherwise="This site"
     )
-    partition_by: Annotated[str, Parsed(values.partition_by)] | None = describe(
+    partition_by: Annotated[str, values.partition_by] | None = describe(
         "[What decides the remote](partitioning.md): `key`, `id`, `header:NAME`, or what a wildcard matched, "
         'as `"{1}"`.'
     )
@@ -457,7 +452,7 @@ class LinkSection(Section):
     buffer: BufferSection | None = describe(
         "Bounds on what waits for a link from an exchange, MQTT or core NATS.", otherwise=_NO_BOUND
     )
-    window: Annotated[int, Parsed(values.whole_number(most=MAX_WINDOW))] = describe(
+    window: Annotated[int, values.whole_number(most=MAX_WINDOW)] = describe(
         f"Messages in flight, at most {MAX_WINDOW}.", DEFAULT_WINDOW
     )
     paused: Switch = describe("Moves nothing while `true`.", False)
@@ -484,10 +479,11 @@ class FederationSection(LinkSection, SelectionSection):
     direction: Annotated[Direction, member(*Direction)] = describe(
         "Which way messages cross: `pull`, `push` or `both`.", Direction.PULL
     )
+    exchange: ExchangeName | None = describe("The exchange that is federated.", otherwise="With a pattern, `amq.topic`")
     queue: Name | None = describe("In place of `exchange`: the queue whose work is shared.")
     remote_exchange: Name | None = describe("The exchange's name at the remote.", otherwise="The same")
     remote_queue: Name | None = describe("The queue's name at the remote.", otherwise="The same")
-    max_hops: Annotated[int, Parsed(values.whole_number(most=MAX_HOPS))] | None = describe(
+    max_hops: Annotated[int, values.whole_number(most=MAX_HOPS)] | None = describe(
         f"For an exchange: only messages that have crossed fewer links cross this one. From 1 to {MAX_HOPS}.",
         otherwise=_NO_BOUND,
     )
@@ -521,7 +517,7 @@ class FileHeader(Section):
 class RouteFile(VhostSection, FileHeader):
     may_be_blank = False
 
-    site: Annotated[Scalar, Parsed(values.site_name)] | None = describe(
+    site: Annotated[Scalar, values.site_name] | None = describe(
         "This site's name, of ASCII letters, digits, `-` and `_`. Required with a `crossdock` remote.",
         otherwise=f"`{DEFAULT_SITE}`",
     )

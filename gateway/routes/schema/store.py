@@ -11,8 +11,8 @@ from broker.store.postgres.settings import DEFAULT_LEASE_MS, MAX_SCHEMA_BYTES, P
 from gateway.routes import units
 from gateway.routes.problems import BadValue, did_you_mean
 from gateway.routes.schema import addresses, values
-from gateway.routes.schema.fields import AnyNumberOf, Parsed, Section, choice, describe
-from gateway.routes.schema.values import shaped
+from gateway.routes.schema.fields import AnyNumberOf, Parsed, Section, describe, printable_text
+from gateway.routes.schema.values import choice, shaped
 from gateway.routes.yaml.tree import Scalar
 from gateway.routes.yaml.variables import beside
 
@@ -29,7 +29,7 @@ _OWN_OPTIONS: Final = {
 
 
 def store_location(value: Scalar) -> Path | PostgresServer | Literal["memory"]:
-    text = values.printable_text(value).text
+    text = printable_text(value).text
     if value.is_known and value.is_null:
         raise BadValue(f"{value.shown} is an empty value in YAML; name a folder, or leave `store` out for the default")
     if is_url(text):
@@ -109,7 +109,7 @@ def schema_name(text: str) -> str:
 
 @shaped({"type": "string"}, units.duration)
 def _lease(value: Scalar) -> int:
-    if not _LEAST_LEASE_MS <= (milliseconds := values.duration()(value)) <= _MOST_LEASE_MS:
+    if not _LEAST_LEASE_MS <= (milliseconds := values.duration().parse(value)) <= _MOST_LEASE_MS:
         raise BadValue("must be from 1s to 1h")
     return milliseconds
 
@@ -144,7 +144,7 @@ class StoreSection(Section):
         "A folder, `memory`, or a `postgresql://` URL for [failover](failover.md).", otherwise="`data/SITE`"
     )
     encrypt: EncryptSection | None = describe("[Encrypts the store](storage.md#encryption).", otherwise="Off")
-    lease: Annotated[int, Parsed(_lease)] = describe(
+    lease: Annotated[int, _lease] = describe(
         "For PostgreSQL: how long the active node may be silent before a standby takes over, from 1s to 1h.",
         DEFAULT_LEASE_MS,
     )

@@ -1,15 +1,12 @@
-"""Durations, sizes, numbers, choices, patterns and templates from their text.
-
-Each parser raises `BadValue` for what it cannot use. A parser may have a shape, which says in JSON Schema what its text
-looks like. That may allow more, but never less.
-"""
+"""The types of value that many keys share: durations, sizes, numbers, choices, patterns and templates."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
+from enum import Enum
 from fractions import Fraction
-from typing import Any, Final, Generic, TypeVar
+from typing import Annotated, Any, Final, TypeVar
 
 from adapters.link.keys import Address
 from broker.model.settings import Rate
@@ -18,19 +15,16 @@ from broker.model.topic_syntax import TopicSyntax, to_key_pattern, wildcards
 from gateway.routes import units
 from gateway.routes.model import MAX_NAME_BYTES, Pattern, Template
 from gateway.routes.problems import BadValue, did_you_mean, one_of, quote
+from gateway.routes.schema.fields import JsonSchema, Named, Parsed, Parser, as_code, printable_text, valid_name
 from gateway.routes.template import check_address, check_template
+from gateway.routes.units import MILLISECONDS, exact_size
 from gateway.routes.yaml.tree import Scalar
 
 T = TypeVar("T")
-Parser = Callable[[Scalar], T]
-JsonSchema = dict[str, Any]
 
-# An editor takes `007` for a number and `no` for a switch, where the loader reads text.
-ANY_TEXT: Final[JsonSchema] = {"type": ["string", "number", "boolean"]}
 _VARIABLE: Final = r"\$\{"
 
 _NUMBER: Final = r"[0-9]{1,20}(?:\.[0-9]{1,9})?"
-_MILLISECONDS: Final = {"d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1000, "ms": 1}
 _DURATION_PART: Final = re.compile(rf"({_NUMBER}) ?(ms|[dhms]) ?")
 _MOST_DAYS: Final = 36_500
 _BYTES: Final = {"": 1, "b": 1} | {
@@ -45,24 +39,8 @@ _THE_REST: Final = ("#", ">")
 SWITCH: Final = {"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
 
 
-def as_code(value: object) -> str:
-    return f"`{value}`"
-
-
-@dataclass(frozen=True)
-class Shaped(Generic[T]):
-    """A parser that knows the shape of what it accepts, and how the manual writes a value that it gave."""
-
-    parse: Callable[[Scalar], T]
-    shape: Mapping[str, Any] = field(hash=False)
-    spell: Callable[[Any], str] = as_code
-
-    def __call__(self, value: Scalar) -> T:
-        return self.parse(value)
-
-
-def shaped(shape: JsonSchema, spell: Callable[[Any], str] = as_code) -> Callable[[Callable[[Scalar], T]], Shaped[T]]:
-    return lambda parse: Shaped(parse, shape, spell)
+def shaped(shape: JsonSchema, spell: Callable[[Any], str] = as_code) -> Callable[[Parser[T]], Parsed[T]]:
+    return lambda parse: Parsed(parse, shape, spell)
 
 
 def text_like(pattern: str, expected: str, *types: str) -> JsonSchema:
@@ -87,10 +65,10 @@ def one_of_words(words: Iterable[str]) -> JsonSchema:
     return {"anyOf": [{"enum": offered}, text_like(any_case(words), f"one of {', '.join(words)}")]}
 
 
-def duration(*, may_be_zero: bool = False) -> Parser[int]:
+def duration(*, may_be_zero: bool = False) -> Parsed[int]:
     """In milliseconds."""
 
-    shape = text_like(f"(?:{_NUMBER} ?(?:{any_case(_MILLISECONDS)}) ?)+", "a duration such as 500ms, 30s or 1h30m")
+    shape = text_like(f"(?:{_NUMBER} ?(?:{any_case(MILLISECONDS)}) ?)+", "a duration such as 500ms, 30s or 1h30m")
 
     @shaped(shape, units.duration)
     def parse(value: Scalar) -> int:
@@ -100,48 +78,41 @@ def duration(*, may_be_zero: bool = False) -> Parser[int]:
         if re.search(r"M(?![sS])", text):
             raise BadValue(f"`M` in {value.shown} could be minutes or months; write `m` for minutes")
         parts = _DURATION_PART.findall(text.lower())
-        units = [_MILLISECONDS[unit] for _, unit in parts]
-        if not parts or _DURATION_PART.sub("", text.lower()) or units != sorted(set(units), reverse=True):
+        scales = [MILLISECONDS[unit] for _, unit in parts]
+        if not parts or _DURATION_PART.sub("", text.lower()) or scales != sorted(set(scales), reverse=True):
             raise BadValue(f"{value.shown} is not a duration such as `500ms`, `30s`, `5m`, `1h30m` or `7d`")
-        total = sum(Fraction(number) * _MILLISECONDS[unit] for number, unit in parts)
+        total = sum(Fraction(number) * MILLISECONDS[unit] for number, unit in parts)
         if total != int(total):
             raise BadValue(f"{value.shown} is not a whole number of milliseconds")
         if total == 0 and not may_be_zero:
             raise BadValue("must be longer than zero")
-        if total > _MOST_DAYS * _MILLISECONDS["d"]:
+        if total > _MOST_DAYS * MILLISECONDS["d"]:
             raise BadValue(f"must be at most {_MOST_DAYS}d")
         return int(total)
 
     return parse
 
 
-def size(least: int = 1, most: int = _LARGEST) -> Parser[int]:
+def size(least: int = 1, most: int = _LARGEST) -> Parsed[int]:
     """In bytes."""
     shape = text_like(f"{_NUMBER} ?(?:{any_case(_BYTES)})", "a size such as 4096, 64KiB or 10MB", "integer")
 
-    @shaped(shape | {"minimum": least, "maximum": most}, _spell_size)
+    @shaped(shape | {"minimum": least, "maximum": most}, exact_size)
     def parse(value: Scalar) -> int:
         found = re.fullmatch(rf"({_NUMBER}) ?([a-z]*)", value.text.strip().lower())
         if not found or found[2] not in _BYTES or ("." in found[1] and _BYTES[found[2]] == 1):
             raise BadValue(f"{value.shown} is not a size such as `4096`, `64KiB`, `10MB` or `1GiB`")
         total = int(Fraction(found[1]) * _BYTES[found[2]])
         if total < least:
-            raise BadValue(f"must be at least {_spell_size(least)}")
+            raise BadValue(f"must be at least {exact_size(least)}")
         if total > most:
-            raise BadValue(f"must be at most {_spell_size(most)}")
+            raise BadValue(f"must be at most {exact_size(most)}")
         return total
 
     return parse
 
 
-def _spell_size(count: int) -> str:
-    for unit in ("TiB", "GiB", "MiB", "KiB"):
-        if count % _BYTES[unit.lower()] == 0:
-            return f"{count // _BYTES[unit.lower()]}{unit}"
-    return f"{count}B"
-
-
-def whole_number(least: int = 1, most: int = _LARGEST) -> Parser[int]:
+def whole_number(least: int = 1, most: int = _LARGEST) -> Parsed[int]:
     @shaped(text_like("-?[0-9]+", "a whole number", "integer") | {"minimum": least, "maximum": most}, str)
     def parse(value: Scalar) -> int:
         if not re.fullmatch(r"-?[0-9]{1,30}", value.text.strip()):
@@ -161,7 +132,7 @@ def rate(value: Scalar) -> Rate:
         raise BadValue(f"{value.shown} is not a rate such as `500/s`, `20/m` or `64KiB/s`")
     if not (amount := Fraction(found[1]) * _BYTES[found[2]]):
         raise BadValue("must be more than zero; to move nothing, write `paused: true` in the shovel")
-    return Rate(float(amount * 1000 / _MILLISECONDS[found[3]]), counts_bytes=bool(found[2]))
+    return Rate(float(amount * 1000 / MILLISECONDS[found[3]]), counts_bytes=bool(found[2]))
 
 
 def start(value: Scalar) -> Start:
@@ -169,11 +140,11 @@ def start(value: Scalar) -> Start:
     if text.lower() in ("first", "last", "next"):
         return Start(StartAt(text.lower()))
     if re.fullmatch(r"[0-9]+", text):
-        return Start(StartAt.SEQUENCE, whole_number(least=0)(value))
+        return Start(StartAt.SEQUENCE, whole_number(least=0).parse(value))
     if re.match(r"[0-9]{4}-", text):
         return Start.from_ms(StartAt.TIME, _timestamp(value))
     if _DURATION_PART.match(text.lower()):
-        return Start(StartAt.AGO, duration()(value))
+        return Start(StartAt.AGO, duration().parse(value))
     raise BadValue(
         f"{value.shown} is not `first`, `last`, `next`, a sequence number, a time such as `2030-01-31T08:00:00Z` "
         f"or a duration such as `2h`{did_you_mean(text, ('first', 'last', 'next'))}"
@@ -192,7 +163,7 @@ def _timestamp(value: Scalar) -> int:
     return round(moment.timestamp() * 1000)
 
 
-def choice(choices: Mapping[str, T], advice: Mapping[str, str] | None = None) -> Parser[T]:
+def choice(choices: Mapping[str, T], advice: Mapping[str, str] | None = None) -> Parsed[T]:
     """`advice` has the error for a word that people are likely to try."""
 
     def parse(value: Scalar) -> T:
@@ -203,28 +174,20 @@ def choice(choices: Mapping[str, T], advice: Mapping[str, str] | None = None) ->
             raise BadValue(f"{value.shown} is not one of {one_of(choices)}{did_you_mean(word, choices)}")
         return choices[word]
 
-    return Shaped(
+    return Parsed(
         parse, one_of_words(choices), lambda meant: next(f"`{word}`" for word in choices if choices[word] == meant)
     )
 
 
-def printable_text(value: Scalar) -> Scalar:
-    if re.search(r"[\x00-\x1f\x7f-\x9f]", value.text):
-        raise BadValue("cannot hold a line break, a tab or another control character")
-    return value
-
-
-def name(value: Scalar) -> Scalar:
-    if (length := len(printable_text(value).text.encode())) > MAX_NAME_BYTES:
-        raise BadValue(f"is {length} bytes long, and the limit is {MAX_NAME_BYTES}")
-    return value
+def member(*members: Enum) -> Parsed[Enum]:
+    return choice({member.value: member for member in members})
 
 
 @shaped(text_like("[A-Za-z0-9_-]+", "letters, digits, - and _", "number", "boolean"))
 def site_name(value: Scalar) -> Scalar:
     if not re.fullmatch(r"[A-Za-z0-9_-]+", value.text):
         raise BadValue(f"{value.shown} may hold only ASCII letters, digits, `-` and `_`")
-    return name(value)
+    return valid_name(value)
 
 
 @shaped(text_like(f"{any_case(('id', 'key', 'site'))}|{any_case(['header'])}:.+", "id, key, site or header:NAME"))
@@ -301,17 +264,14 @@ def has_wildcard_within_level(pattern: Pattern) -> bool:
     return any(len(level) > 1 and "*" in level for level in pattern.text.split(_grammar(pattern.syntax)[0]))
 
 
-def address_template(*, is_path: bool) -> Parser[str]:
-    def parse(value: Scalar) -> str:
-        check_address(Address(printable_text(value).text, is_path))
-        return value.text
-
-    return parse
+def address_template(value: Scalar, *, is_path: bool) -> str:
+    check_address(Address(printable_text(value).text, is_path))
+    return value.text
 
 
 def pattern_in(syntax: TopicSyntax) -> Parser[WrittenPattern]:
     def parse(value: Scalar) -> WrittenPattern:
-        text = name(value).text
+        text = valid_name(value).text
         if fault := _fault(text, syntax):
             raise BadValue(f"{value.shown} {fault}{_offers(text, syntax) if text == value.typed else ''}")
         binding_key = to_key_pattern(text.encode(), syntax)
@@ -329,3 +289,16 @@ def template_in(syntax: TopicSyntax) -> Parser[Template]:
         return template
 
     return parse
+
+
+Text = Annotated[Scalar, Parsed(printable_text)]
+PlainText = Annotated[str, Parsed(lambda value: printable_text(value).text)]
+Secret = Annotated[Scalar, Parsed(lambda value: value)]
+Name = Annotated[Scalar, Parsed(valid_name)]
+ExchangeName = Annotated[Scalar, Parsed(valid_name, may_be_empty=True)]
+Headers = Named[Annotated[Scalar, Parsed(lambda value: value, may_be_empty=True)]]
+Switch = Annotated[bool, choice(SWITCH)]
+Count = Annotated[int, whole_number()]
+Size = Annotated[int, size()]
+Milliseconds = Annotated[int, duration()]
+PerSecond = Annotated[Rate, rate]

@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+from gateway.routes.units import exact_size
+
 
 class Unreadable(Exception):
     """`cause` completes a sentence that starts with the file, and holds none of its content."""
@@ -31,8 +33,7 @@ def read_text(path: Path, most_bytes: int) -> str:
     except UnicodeEncodeError:
         raise Absent("has a name that this locale cannot spell; use a UTF-8 locale") from None
     if len(content) > most_bytes:
-        limit = f"{most_bytes >> 20}MiB" if most_bytes >= 1 << 20 else f"{most_bytes >> 10}KiB"
-        raise Unreadable(f"is larger than the limit of {limit}")
+        raise Unreadable(f"is larger than the limit of {exact_size(most_bytes)}")
     try:
         return content.decode(json.detect_encoding(content))  # JSON and YAML allow the same encodings
     except UnicodeDecodeError as error:
