@@ -9,9 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from broker.store import StoreError, rows
-from broker.store.postgres.settings import Database
+from broker.store.postgres.settings import Database, PostgresServer, schema_of
 from broker.store.sqlite.file import DATABASE_NAME
 from broker.store.sqlite.store import SqliteStore
+from gateway.routes import loader
+from gateway.routes.problems import BadValue
+from gateway.routes.schema.store import is_url, schema_name, server_url
 
 if TYPE_CHECKING:
     from broker.store.postgres.store import PostgresStore
@@ -42,6 +45,34 @@ class _Checksum:
 
     def total(self) -> Copied:
         return Copied(self._rows, self._bytes, self._digest.hexdigest())
+
+
+def locate(source: str, target: str, site: str | None) -> tuple[Path | Database, Path | Database]:
+    """The stores that a route file, a folder or a URL each names."""
+    (source_place, source_site), (target_place, target_site) = _locate(source), _locate(target)
+    site = site or source_site or target_site
+    return _with_schema(source_place, site), _with_schema(target_place, site)
+
+
+def _locate(text: str) -> tuple[Path | Database | PostgresServer, str | None]:
+    """The store, and its site if a route file names it."""
+    if is_url(text):
+        return server_url(text), None
+    path = Path(text)
+    if not path.is_file() and path.suffix not in (".yaml", ".yml"):
+        return path.resolve(), None
+    routes = loader.load(path)
+    if routes.store is None:
+        raise BadValue(f"{path} has the `memory` store, which ends with its process")
+    return routes.store, routes.site
+
+
+def _with_schema(place: Path | Database | PostgresServer, site: str | None) -> Path | Database:
+    if not isinstance(place, PostgresServer):
+        return place
+    if site is None:
+        raise BadValue("each site has a schema of its own in PostgreSQL; name the site with --site")
+    return Database(place, schema_name(schema_of(site)))
 
 
 def copy_store(source: Path | Database, target: Path | Database) -> Copied:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gateway.cli.client.admin import AdminClient, admin_command
+from gateway.cli.client.http import AdminClient, admin_command
 from gateway.cli.options import AsJson, Yes
 from gateway.cli.terminal import CommandError, confirm, note, plain_errors, print_json, say
 from gateway.routes.units import counted, size
@@ -29,7 +29,7 @@ def backup(site: AdminClient, file: File, yes: Yes = False, as_json: AsJson = Fa
     client = site.client
     with _store_errors(), closing(client.connect(site.patience)) as connection:
         with client.talking():
-            response = client.request(connection, "GET", "/v1/backup", {}, b"")
+            response = client.request(connection, "GET", "/v1/backup", {})
 
         def read(count: int) -> bytes:
             with client.talking():

@@ -1,7 +1,6 @@
 """`crossdock check`, `schema` and `hash-password`: help with writing a route file."""
 
 import getpass
-import io
 import json
 import re
 import sys
@@ -12,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gateway.cli.options import AsJson, SiteFiles
-from gateway.cli.terminal import CommandError, plain_errors
-from gateway.routes.problems import Diagnostic, Position, printable
+from gateway.cli.terminal import CommandError, note, plain_errors, say
+from gateway.routes.problems import Diagnostic, Position
 from gateway.routes.units import counted
 
 if TYPE_CHECKING:
@@ -31,8 +30,6 @@ def check(
     """Check route files without opening a store or a socket."""
     from gateway.routes import loader
 
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # as on stderr: a name may be beyond the locale
     reports = [(file, loader.check(file, needs_secrets=not no_secrets)) for file in files or [Path("routes.yaml")]]
     if len(reports) > 1 and any(report.routes is None or report.routes.remotes for _, report in reports):
         reports = _with_faults_between(reports)
@@ -64,16 +61,14 @@ def _passes(report: "CheckResult", strict: bool) -> bool:
 
 
 def _print(file: Path, report: "CheckResult", strict: bool) -> None:
-    for problem in sorted(report.errors + report.warnings):
-        print(problem, file=sys.stderr)
-    for secret in report.missing:
-        print(secret)
+    note(*sorted(report.errors + report.warnings))
+    say(*report.missing)
     parts = (("error", report.errors), ("warning", report.warnings), ("missing secret", report.missing))
     counts = "".join(f", {counted(len(found), noun)}" for noun, found in parts if found)
     if _passes(report, strict):
-        print(f"{printable(str(file))}: ok{counts}", flush=True)
+        say(f"{file}: ok{counts}")
     else:
-        print(f"{printable(str(file))}: failed{counts}", file=sys.stderr)
+        note(f"{file}: failed{counts}")
 
 
 def _describe(file: Path, report: "CheckResult", strict: bool) -> dict[str, object]:

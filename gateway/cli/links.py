@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from gateway.cli.client.admin import AdminClient, admin_command, segment
+from gateway.cli.client.http import AdminClient, admin_command, path_to
 from gateway.cli.options import AsJson, Yes
 from gateway.cli.terminal import confirm, note, print_json, say
 from gateway.routes.units import counted
@@ -25,7 +25,7 @@ def resume(site: AdminClient, link: Name, as_json: AsJson = False) -> None:
 
 
 def _order(site: AdminClient, name: str, action: str, as_json: bool) -> None:
-    link = site.post(f"/v1/links/{segment(name)}/{action}")
+    link = site.post(f"{path_to('links', name)}/{action}")
     if as_json:
         print_json(link)
     else:
@@ -43,5 +43,5 @@ def forget(
 ) -> None:
     """Stop waiting for a site that is gone for good. Its buffers keep their messages until `prune`."""
     confirm(f"Collect no more messages for site {name}?", yes)
-    site.post(f"/v1/sites/{segment(name)}/forget")
+    site.post(f"{path_to('sites', name)}/forget")
     say(f"site {name} is forgotten")

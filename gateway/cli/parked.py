@@ -6,13 +6,14 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Final
 
 import typer
 
 from broker.model.names import PARKED_SUFFIX
-from gateway.cli.client.admin import AdminClient, admin_command
+from gateway.cli.client.http import AdminClient, admin_command
 from gateway.cli.options import AsJson, Yes, seconds
 from gateway.cli.terminal import CommandError, confirm, note, print_json, say, table
 from gateway.routes.units import counted, size, span
@@ -28,13 +29,24 @@ Name = Annotated[str, typer.Argument(metavar="QUEUE", help=_QUEUE_HELP)]
 Serials = Annotated[list[int] | None, typer.Argument(metavar="SERIAL", help="As `parked list QUEUE` shows them.")]
 Vhost = Annotated[str | None, typer.Option("--vhost", metavar="NAME", help="Needed if several have such a queue.")]
 All = Annotated[bool, typer.Option("--all", help="Every parked message or dead letter in the queue.")]
-Id = Annotated[str | None, typer.Option("--id", metavar="ID", help="Only those with this id.")]
-Reason = Annotated[str | None, typer.Option(metavar="TEXT", help="Only those whose reason has this text.")]
-Key = Annotated[str | None, typer.Option(metavar="GLOB", help="Only those whose key matches, as in 'orders.*'.")]
-Origin = Annotated[str | None, typer.Option(metavar="SITE", help="Only those that were published there.")]
-OlderThan = Annotated[
-    float | None, typer.Option(parser=seconds, metavar="DURATION", help="Only those that have waited so long.")
-]
+
+
+@dataclass
+class Criteria:
+    """The options that choose messages."""
+
+    id: Annotated[str | None, typer.Option("--id", metavar="ID", help="Only those with this id.")] = None
+    reason: Annotated[str | None, typer.Option(metavar="TEXT", help="Only those whose reason has this text.")] = None
+    key: Annotated[str | None, typer.Option(metavar="GLOB", help="Only those whose key matches, as in 'orders.*'.")] = (
+        None
+    )
+    origin: Annotated[str | None, typer.Option(metavar="SITE", help="Only those that were published there.")] = None
+    older_than: Annotated[
+        float | None, typer.Option(parser=seconds, metavar="DURATION", help="Only those that have waited so long.")
+    ] = None
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
 
 
 @parked.command("list")
@@ -42,17 +54,14 @@ OlderThan = Annotated[
 def list_(
     site: AdminClient,
     name: Annotated[str | None, typer.Argument(metavar="QUEUE", help=_QUEUE_HELP)] = None,
-    message_id: Id = None,
-    reason: Reason = None,
-    key: Key = None,
-    origin: Origin = None,
-    older_than: OlderThan = None,
+    *,
+    criteria: Criteria,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="Show at most so many.")] = 50,
     vhost: Vhost = None,
     as_json: AsJson = False,
 ) -> None:
     """List the parking and dead-letter queues, or the messages in one."""
-    wanted = _filter(message_id, reason, key, origin, older_than)
+    wanted = criteria.given()
     if name is None:
         if wanted:
             raise CommandError("a filter needs a queue; `crossdock parked list` shows them")
@@ -71,8 +80,7 @@ def list_(
         for c in cases
     ]
     lines = table(("SERIAL", "AGE", "ID", "ORIGIN", "KEY", "SIZE", "REASON"), rows, {0, 1, 5})
-    for line in lines if rows else [f"No {'such ' if wanted else ''}message waits in {query['queue']}."]:
-        say(line)
+    say(*(lines if rows else [f"No {'such ' if wanted else ''}message waits in {query['queue']}."]))
     if more:
         note("there are more; narrow the list with a filter, or raise --limit")
 
@@ -100,11 +108,10 @@ def show(
     elif only_body and not sys.stdout.isatty():
         sys.stdout.buffer.write(_body_of(message))
     else:
-        for line in [] if only_body else _description(found):
-            say(line)
+        if not only_body:
+            say(*_description(found))
         binary = f"(binary, {size(found['size'])}; --body > FILE saves it)"
-        for line in message.get("body", binary).splitlines():
-            say(line)
+        say(*message.get("body", binary).splitlines())
 
 
 @parked.command()
@@ -114,11 +121,8 @@ def replay(
     name: Name,
     serials: Serials = None,
     every: All = False,
-    message_id: Id = None,
-    reason: Reason = None,
-    key: Key = None,
-    origin: Origin = None,
-    older_than: OlderThan = None,
+    *,
+    criteria: Criteria,
     body_file: Annotated[str | None, typer.Option(metavar="FILE", help="A new body; - is standard input.")] = None,
     edit: Annotated[bool, typer.Option("--edit", help="Correct the body in $VISUAL or $EDITOR.")] = False,
     set_key: Annotated[str | None, typer.Option(metavar="KEY", help="A new key.")] = None,
@@ -130,7 +134,7 @@ def replay(
     as_json: AsJson = False,
 ) -> None:
     """Send messages again. They go through the link that parked them, or to the queue in which they died."""
-    choice = _choice(serials, every, _filter(message_id, reason, key, origin, older_than))
+    choice = _choice(serials, every, criteria.given())
     change: dict[str, Any] = {} if set_key is None else {"key": set_key}
     if set_header or remove_header:
         change["headers"] = dict.fromkeys(remove_header or ()) | dict(map(_header, set_header or ()))
@@ -165,17 +169,14 @@ def drop(
     name: Name,
     serials: Serials = None,
     every: All = False,
-    message_id: Id = None,
-    reason: Reason = None,
-    key: Key = None,
-    origin: Origin = None,
-    older_than: OlderThan = None,
+    *,
+    criteria: Criteria,
     yes: Yes = False,
     vhost: Vhost = None,
     as_json: AsJson = False,
 ) -> None:
     """Delete messages for good. It asks first."""
-    choice = _choice(serials, every, _filter(message_id, reason, key, origin, older_than))
+    choice = _choice(serials, every, criteria.given())
     order = _place(site, name, vhost) | choice
     if not yes:
         preview = site.post("/v1/parked/drop", order | {"dry_run": True}, wait=_WAIT_SECONDS)
@@ -191,9 +192,8 @@ def drop(
 
 def _place(site: AdminClient, name: str, vhost: str | None) -> dict[str, Any]:
     known = [each for each in site.get("/v1/parked") if vhost in (None, each["vhost"])]
-    found = [each for each in known if each["queue"] == name] or [
-        e for e in known if e["queue"] == name + PARKED_SUFFIX
-    ]
+    queue = name if any(each["queue"] == name for each in known) else name + PARKED_SUFFIX
+    found = [each for each in known if each["queue"] == queue]
     if len(found) > 1:
         raise CommandError(f"{', '.join(each['vhost'] for each in found)} each have such a queue; choose with --vhost")
     return {"queue": found[0]["queue"], "vhost": found[0]["vhost"]} if found else {"queue": name, "vhost": vhost or "/"}
@@ -206,13 +206,6 @@ def _only_one(site: AdminClient, place: dict[str, Any], wanted: dict[str, Any]) 
     if found["more"]:
         raise CommandError(f"several messages in {place['queue']} match; name one by its serial")
     return int(found["messages"][0]["serial"])
-
-
-def _filter(
-    message_id: str | None, reason: str | None, key: str | None, origin: str | None, older_than: float | None
-) -> dict[str, Any]:
-    given = {"id": message_id, "reason": reason, "key": key, "origin": origin, "older_than": older_than}
-    return {name: value for name, value in given.items() if value is not None}
 
 
 def _choice(serials: list[int] | None, every: bool, wanted: dict[str, Any]) -> dict[str, Any]:
@@ -242,9 +235,8 @@ def _edited(message: dict[str, Any]) -> Path:
         path.write_bytes(after := after.removesuffix(b"\n"))
     if code or after == before:
         path.unlink()
-        raise CommandError(
-            f"{f'the editor exited with {code}' if code else 'the body is unchanged'}; nothing was replayed"
-        )
+        cause = f"the editor exited with {code}" if code else "the body is unchanged"
+        raise CommandError(f"{cause}; nothing was replayed")
     return path
 
 
@@ -258,8 +250,7 @@ def _list_queues(queues: list[dict[str, Any]], as_json: bool) -> None:
         if q["messages"] or q["replaying"]
     ]
     lines = table(("QUEUE", "VHOST", "KIND", "MESSAGES", "OLDEST", "REPLAYING"), rows, {3, 4, 5})
-    for line in lines if rows else ["Nothing is parked, and no dead letter waits."]:
-        say(line)
+    say(*(lines if rows else ["Nothing is parked, and no dead letter waits."]))
 
 
 def _description(found: dict[str, Any]) -> list[str]:

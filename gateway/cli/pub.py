@@ -12,8 +12,8 @@ from typing import Annotated, Any, Final, cast
 
 import typer
 
-from gateway.cli.client.http import HttpClient, TlsFiles, find_site, path_to
-from gateway.cli.options import RoutesFile, TlsCa, TlsCert, TlsKey, Url, User, Vhost, seconds
+from gateway.cli.client.http import HttpClient, SiteLocator, path_to
+from gateway.cli.options import Vhost, seconds, with_option_groups
 from gateway.cli.terminal import CommandError, note, plain_errors
 from gateway.routes.problems import printable
 
@@ -21,7 +21,9 @@ _BATCH_LINES: Final = 1000
 _BATCH_BYTES: Final = 1 << 20
 
 
+@with_option_groups
 def pub(
+    site: SiteLocator,
     words: Annotated[
         list[str] | None,
         typer.Argument(
@@ -54,13 +56,7 @@ def pub(
     priority: Annotated[int, typer.Option(min=0, max=255, metavar="N", help="For a queue with max_priority.")] = 0,
     retain: Annotated[bool, typer.Option("--retain", help="Keep it for the topic's later subscribers.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help='Print {"id", "routed"} for each message.')] = False,
-    url: Url = None,
-    routes: RoutesFile = None,
-    user: User = None,
     vhost: Vhost = None,
-    tls_ca: TlsCa = None,
-    tls_cert: TlsCert = None,
-    tls_key: TlsKey = None,
 ) -> None:
     """Publish messages to a running site. Without a MESSAGE or --file, standard input is sent.
 
@@ -99,7 +95,7 @@ def pub(
         raise typer.BadParameter("ids, headers and other properties must be UTF-8") from None
     is_single = count == 1 and not lines and len(texts) + len(sources) == 1
     with plain_errors():
-        run = _Publisher(find_site(url, routes, user, vhost, TlsFiles(tls_ca, tls_cert, tls_key)), path, key, as_json)
+        run = _Publisher(site.find(vhost), path, key, as_json)
         if Path("-") in sources and sys.stdin.isatty():
             note("reading standard input; end it with Ctrl-D")
         try:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Final
 
 import typer
 
-from gateway.cli.client.admin import AdminClient, admin_command
+from gateway.cli.client.http import AdminClient, admin_command
 from gateway.cli.options import AsJson, Yes
 from gateway.cli.terminal import CommandError, confirm, note, print_json, say, table
 from gateway.routes.units import counted
@@ -53,8 +53,7 @@ def _show(outcome: dict[str, Any], as_json: bool, if_none: str) -> None:
         say(if_none)
     for warning in outcome["warnings"]:
         note(warning if "warning: " in warning else f"warning: {warning}")
-    for error in outcome["errors"]:
-        note(error)
+    note(*outcome["errors"])
 
 
 def _plan_for(site: AdminClient, file: Path) -> dict[str, Any]:
@@ -121,10 +120,9 @@ def prune(
             say(f"kept {each['kind']} {each['name']}: {each['in_use'] or 'it has gained messages meanwhile'}")
 
 
-def _list(leftovers: list[dict[str, Any]], write: Callable[[str], None]) -> None:
+def _list(leftovers: list[dict[str, Any]], write: Callable[..., None]) -> None:
     rows = ([each[key] for key in ("vhost", "kind", "name", "messages", "in_use")] for each in leftovers)
-    for line in table(("VHOST", "KIND", "NAME", "MESSAGES", "KEPT WHILE"), rows, numeric={3}):
-        write(line)
+    write(*table(("VHOST", "KIND", "NAME", "MESSAGES", "KEPT WHILE"), rows, numeric={3}))
 
 
 def _count(leftovers: list[dict[str, Any]]) -> str:

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Final, NamedTuple
 
 import typer
 
-from gateway.cli.client.admin import UNREACHABLE, AdminClient, admin_command
+from gateway.cli.client.http import UNREACHABLE, AdminClient, admin_command
 from gateway.cli.options import AsJson, seconds
 from gateway.cli.terminal import CommandError, Unreachable, clipped, fit_to_print, plain_errors, print_json, say, table
 from gateway.routes.units import counted, size, span

@@ -12,8 +12,8 @@ from typing import Annotated, Any, Final
 
 import typer
 
-from gateway.cli.client.http import ANSWER_SECONDS, HttpClient, TlsFiles, find_site, path_to
-from gateway.cli.options import RoutesFile, TlsCa, TlsCert, TlsKey, Url, User, Vhost, seconds
+from gateway.cli.client.http import ANSWER_SECONDS, HttpClient, SiteLocator, path_to
+from gateway.cli.options import Vhost, seconds, with_option_groups
 from gateway.cli.terminal import CommandError, Unreachable, note, plain_errors
 from gateway.routes.problems import printable
 
@@ -22,7 +22,9 @@ _PULL_SECONDS: Final = 20
 _RECONNECT_SECONDS: Final = 0.5
 
 
+@with_option_groups
 def sub(
+    site: SiteLocator,
     topic: Annotated[
         str | None, typer.Argument(metavar="TOPIC", help="+ stands for one level and # for the rest. Default: #")
     ] = None,
@@ -54,13 +56,7 @@ def sub(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print each whole message as a line of JSON.")] = False,
     raw: Annotated[bool, typer.Option("--raw", help="Write only the bodies, byte for byte.")] = False,
-    url: Url = None,
-    routes: RoutesFile = None,
-    user: User = None,
     vhost: Vhost = None,
-    tls_ca: TlsCa = None,
-    tls_cert: TlsCert = None,
-    tls_key: TlsKey = None,
 ) -> None:
     """Print messages from a running site, until Ctrl-C.
 
@@ -83,7 +79,7 @@ def sub(
         note("warning: in a topic only + and # are wildcards, and / divides the levels")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with plain_errors(), suppress(KeyboardInterrupt):
-        client = find_site(url, routes, user, vhost, TlsFiles(tls_ca, tls_cert, tls_key))
+        client = site.find(vhost)
         output = _Output(count, timeout, as_json, raw)
         if queue:
             _consume(client, path_to("queues", queue), f"queue {queue}", output)
@@ -133,7 +129,7 @@ def _events(
     with closing(client.connect(ANSWER_SECONDS)) as connection:
         sock = connection.sock
         with client.talking():
-            events = client.request(connection, "GET", path, query, b"")
+            events = client.request(connection, "GET", path, query)
         if greeting:
             note(greeting)
         fields: dict[str, str] = {}

@@ -41,12 +41,13 @@ def plain_errors(code: int = 1, unreachable_code: int = 1) -> Iterator[None]:
         raise typer.Exit(code) from None
 
 
-def note(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+def note(*lines: object) -> None:
+    for line in lines:
+        print(printable(str(line)), file=sys.stderr, flush=True)
 
 
-def say(text: str = "") -> None:
-    print(fit_to_print(text))
+def say(*lines: object) -> None:
+    print("".join(f"{fit_to_print(str(line))}\n" for line in lines), end="", flush=True)
 
 
 def fit_to_print(text: str) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Final
 
 import typer
 
-from gateway.cli.client.admin import AdminClient, admin_command, segment
+from gateway.cli.client.http import AdminClient, admin_command, path_to
 from gateway.cli.options import AsJson, seconds
 from gateway.cli.terminal import print_json, say, table
 from gateway.routes.units import span
@@ -28,12 +28,11 @@ def trace(
 
     It asks this site and those linked to it, and exits with 1 if none has a record of the message.
     """
-    found = site.get(f"/v1/trace/{segment(message_id)}", {"timeout": f"{timeout:.3f}"}, wait=timeout)
+    found = site.get(path_to("trace", message_id), {"timeout": f"{timeout:.3f}"}, wait=timeout)
     if as_json:
         print_json(found)
     else:
-        for line in (*_events(found), "", *_whereabouts(found), *_reach(found), *_gaps(found["sites"])):
-            say(line)
+        say(*_events(found), "", *_whereabouts(found), *_reach(found), *_gaps(found["sites"]))
     if not found["found"]:
         raise typer.Exit(1)
 

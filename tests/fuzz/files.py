@@ -11,9 +11,10 @@ import yaml
 
 from broker.store import StoreError
 from gateway.backups import file, stream_format
-from gateway.cli.importing.draft import CannotImport, finish, read_input
+from gateway.cli.importing.draft import finish, read_input
 from gateway.cli.importing.mosquitto.convert import from_mosquitto
 from gateway.cli.importing.rabbitmq.convert import from_rabbitmq
+from gateway.cli.terminal import CommandError
 from gateway.routes import loader
 from tests.fuzz import rig
 from tests.fuzz.engine import Target
@@ -40,7 +41,7 @@ def _documented_files():
 
 
 def _import(convert, name):
-    with suppress(CannotImport):
+    with suppress(CommandError):
         return finish(convert(Path(name), read_input(Path(name))), name).encode()
 
 

@@ -1,6 +1,5 @@
 """`crossdock explain`."""
 
-import io
 import json
 import os
 import re
@@ -14,7 +13,7 @@ from broker.model.message import MAX_KEY
 from broker.model.settings import TOPIC_EXCHANGE
 from broker.model.topic_syntax import swap_separators
 from gateway.cli.options import AsJson, SiteFiles
-from gateway.routes.problems import printable
+from gateway.cli.terminal import note, say
 
 
 def explain(
@@ -70,18 +69,15 @@ def explain(
         sites = read_files(files or [Path("routes.yaml")], [name.rpartition(":")[2] for name in named])
         found = asyncio.run(answer([each.routes for each in sites], named, question))
     except CannotExplain as error:
-        print("\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        note(*str(error).split("\n"))
         raise typer.Exit(1) from None
     failures = list(report.unmet(found.root, expect or [], expect_exchange or [], exact))
     if as_json:
         print(json.dumps({"ok": not failures, "failures": failures} | report.as_json(found), indent=2))
     else:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="backslashreplace")
         lines = report.BOX_LINES if "utf" in (sys.stdout.encoding or "").lower() else report.ASCII_LINES
-        print("\n".join(map(printable, report.as_lines(found, lines))), flush=True)
-    for failure in failures:
-        print(printable(failure), file=sys.stderr)
+        say(*report.as_lines(found, lines))
+    note(*failures)
     if failures:
         raise typer.Exit(1)
 

@@ -53,9 +53,8 @@ def read_files(paths: Sequence[Path], named_remotes: Collection[str] = ()) -> li
             routes = resolve(tree, findings, is_complete=files.is_complete)
             file = SiteFile(path, routes, filler.shovels)
             if (first := found.setdefault(routes.site, file)) is not file and not findings.errors:
-                findings.error(
-                    Position(str(path)), f"{first.path} is the site {quote(routes.site)} too; give each a name"
-                )
+                cause = f"{first.path} is the site {quote(routes.site)} too; give each a name"
+                findings.error(Position(str(path)), cause)
         errors += map(str, sorted(findings.errors))
     if errors:
         raise CannotExplain("\n".join(errors))
@@ -104,11 +103,8 @@ class _Filler:
 
     def _url(self, node: Scalar, name: tuple[str, ...]) -> Scalar | None:
         if "://" not in node.text:
-            return (
-                _filled(node, f"{SiteKind.schemes[0].name}://{UNKNOWN_WORD}@{UNKNOWN_WORD}")
-                if name[:1] and name[0] in self._sites
-                else None
-            )
+            is_site = name and name[0] in self._sites
+            return _filled(node, f"{SiteKind.schemes[0].name}://{UNKNOWN_WORD}@{UNKNOWN_WORD}") if is_site else None
         pieces: list[Piece] = []
         for index, piece in enumerate(node.pieces):
             if piece.origin is PieceOrigin.UNKNOWN:

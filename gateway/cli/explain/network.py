@@ -4,8 +4,9 @@ import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from itertools import product
 from typing import Final, Self, TypeVar
 
 from adapters.kinds import kind_of
@@ -33,8 +34,7 @@ from gateway.links.factory import destination_spec, source_spec
 from gateway.links.plan import flows
 from gateway.links.rewrite import Rewriter, steps_of
 from gateway.reload.declare import declare
-from gateway.routes import model
-from gateway.routes.model import Protocol, Routes, Shovel, is_loopback
+from gateway.routes.model import Protocol, Routes, Shovel, ShovelDestination, ShovelSource, is_loopback
 from gateway.routes.problems import did_you_mean, quote
 
 _Spec = TypeVar("_Spec", SourceSpec, DestinationSpec)
@@ -46,18 +46,18 @@ class _NoLogins:
         raise Refused(Reason.LOGIN, "nobody logs in here")
 
 
+@dataclass(eq=False)
 class SimulatedSite:
     """A site as a core in memory.
 
     Without `routes`, it stands in for a broker or site that no file describes, and has only what links make.
     """
 
-    def __init__(self, name: str, routes: Routes | None, broker: Broker, kind: RemoteKind) -> None:
-        self.name = name
-        self.routes = routes
-        self.broker = broker
-        self.kind = kind
-        self.assumed: set[tuple[str, str]] = set()  # exchanges that only a link names, each after its vhost
+    name: str
+    routes: Routes | None
+    broker: Broker
+    kind: RemoteKind
+    assumed: set[tuple[str, str]] = field(default_factory=set)  # the vhost and name of exchanges that only a link names
 
     @classmethod
     async def open(cls, name: str, routes: Routes | None, kind: RemoteKind | None = None) -> Self:
@@ -109,7 +109,7 @@ class SimulatedSite:
         return self.broker.connect_link(who, url.vhost, peer), known is not None
 
 
-def match_remotes(sites: Sequence[Routes], given: Mapping[str, str], notes: list[str]) -> dict[tuple[str, str], str]:
+def _match_remotes(sites: Sequence[Routes], given: Mapping[str, str], notes: list[str]) -> dict[tuple[str, str], str]:
     """The site that each `crossdock` remote is, by the site that dials and its name for the remote."""
     names = [routes.site for routes in sites]
     remotes = [(routes.site, remote) for routes in sites for remote in routes.remotes.values()]
@@ -139,13 +139,9 @@ def _check_given(given: Mapping[str, str], sites: Collection[str], remotes: Coll
 def _guess(remote: Remote, sites: Sequence[Routes]) -> tuple[str, str] | None:
     def by_address(routes: Routes) -> bool:
         return any(
-            listener.protocol is Protocol.HTTP
-            and listener.port == url.port
-            and (
-                listener.host == url.host or (is_loopback(url.host) and listener.host in ("0.0.0.0", "::", "127.0.0.1"))
-            )
-            for listener in routes.listeners
-            for url in remote.urls
+            each.host == url.host or (is_loopback(url.host) and each.host in ("0.0.0.0", "::", "127.0.0.1"))
+            for each, url in product(routes.listeners, remote.urls)
+            if each.protocol is Protocol.HTTP and each.port == url.port
         )
 
     hosts = {url.host.partition(".")[0] for url in remote.urls}
@@ -235,7 +231,7 @@ class Flow:
         self._destination.receive_control(Greeting(self.start.name))
         return destination_info
 
-    def _session(self, site: SimulatedSite, end: model.ShovelSource | model.ShovelDestination) -> LinkSession:
+    def _session(self, site: SimulatedSite, end: ShovelSource | ShovelDestination) -> LinkSession:
         if end.remote is None:
             session = site.broker.connect_site(end.vhost)
         else:
@@ -283,6 +279,9 @@ def _fit(spec: _Spec, site: SimulatedSite) -> _Spec:
     return replace(spec, stream=None, queue=None if spec.exchange else spec.stream)
 
 
+_FlowsFrom = dict[tuple[SimulatedSite, str, str], list[Flow]]  # by site, vhost and name
+
+
 class Network:
     """The simulated sites and brokers, and the flows between them."""
 
@@ -291,14 +290,12 @@ class Network:
         self.others: dict[tuple[str, str], SimulatedSite] = {}  # by kind and address
         self.flows: list[Flow] = []
         self.notes: list[str] = []
-        self.copiers: dict[tuple[SimulatedSite, str, str], list[Flow]] = defaultdict(list)  # by vhost and exchange
-        self.readers: dict[tuple[SimulatedSite, str, str], list[Flow]] = defaultdict(
-            list
-        )  # by vhost and queue or stream
+        self.copiers: _FlowsFrom = defaultdict(list)  # from exchanges
+        self.readers: _FlowsFrom = defaultdict(list)  # from queues and streams
         self._matches: dict[tuple[str, str], str] = {}
 
     async def build(self, files: Sequence[Routes], remotes: Mapping[str, str]) -> None:
-        self._matches = match_remotes(files, remotes, self.notes)
+        self._matches = _match_remotes(files, remotes, self.notes)
         for routes in files:
             self.sites[routes.site] = await SimulatedSite.open(routes.site, routes)
         for routes in files:

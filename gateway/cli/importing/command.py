@@ -6,14 +6,11 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from gateway.cli.terminal import CommandError, note, plain_errors
-
-if TYPE_CHECKING:
-    from gateway.cli.importing.draft import Draft
 
 
 def import_(
@@ -34,10 +31,19 @@ def import_(
     crossdock import definitions.json -o routes.yaml
     crossdock import /etc/mosquitto/mosquitto.conf --site plant-1 -o routes.yaml
     """
+    from gateway.cli.importing.draft import finish, read_input
+    from gateway.cli.importing.mosquitto.convert import from_mosquitto
+    from gateway.cli.importing.rabbitmq.convert import from_rabbitmq
+
     if site is not None and not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", site):
         raise typer.BadParameter("--site may hold up to 64 ASCII letters, digits, - and _")
     with plain_errors():
-        routes, draft = _convert(file, site)
+        text = read_input(file)
+        is_json = file.suffix.lower() == ".json" or text.lstrip().startswith(("{", "[", "```json"))
+        draft = (from_rabbitmq if is_json else from_mosquitto)(file, text)
+        if site is not None:
+            draft.document["site"] = site
+        routes = finish(draft, file.name)
         if output is not None:
             _write(output, routes, force)
         if as_json:
@@ -48,27 +54,8 @@ def import_(
             if isinstance(sys.stdout, io.TextIOWrapper):
                 sys.stdout.reconfigure(encoding="utf-8")  # a route file, whatever the locale
             print(routes, end="", flush=True)
-        for title, items in (("Set these variables:", draft.variables.items()), ("Not carried over:", draft.omissions)):
-            if items:
-                note(title)
-            for name, text in items:
-                note(f"  {name}: {text}")
-
-
-def _convert(file: Path, site: str | None) -> "tuple[str, Draft]":
-    from gateway.cli.importing.draft import CannotImport, finish, read_input
-    from gateway.cli.importing.mosquitto.convert import from_mosquitto
-    from gateway.cli.importing.rabbitmq.convert import from_rabbitmq
-
-    try:
-        text = read_input(file)
-        is_json = file.suffix.lower() == ".json" or text.lstrip().startswith(("{", "[", "```json"))
-        draft = (from_rabbitmq if is_json else from_mosquitto)(file, text)
-        if site is not None:
-            draft.document["site"] = site
-        return finish(draft, file.name), draft
-    except CannotImport as error:
-        raise CommandError(str(error)) from None
+        for title, items in draft.remarks():
+            note(title, *(f"  {item}" for item in items))
 
 
 def _open_privately(path: str, flags: int) -> int:

@@ -13,7 +13,8 @@ from urllib.parse import quote
 import yaml
 
 from adapters.link.specs import join_address
-from broker.model.settings import DEFAULT_VHOST
+from broker.model.settings import BUILT_IN_EXCHANGES, DEFAULT_VHOST
+from gateway.cli.terminal import CommandError
 from gateway.routes import loader
 from gateway.routes.problems import printable
 from gateway.routes.yaml.text import Unreadable, read_text
@@ -32,10 +33,6 @@ _PLAIN: Final = re.compile(
 _TOPOLOGY: Final = ("exchanges", "queues", "streams")
 _NOUNS: Final = {"listen": "listener for", "federation": "federation", "auth": "auth", "limits": "limit"}
 _WIDTH: Final = 120
-
-
-class CannotImport(Exception):
-    """The text is for the user, and holds no secret."""
 
 
 class LeftOut(Exception):
@@ -62,6 +59,18 @@ class Draft:
 
     def omit(self, what: str, why: str) -> None:
         self.omissions[Omission(what, why)] = None
+
+    def remarks(self) -> Iterator[tuple[str, list[str]]]:
+        """What the user has yet to see to, under headings."""
+        for title, items in (("Set these variables:", self.variables.items()), ("Not carried over:", self.omissions)):
+            if items:
+                yield title, [f"{name}: {text}" for name, text in items]
+
+    def exchange_type(self, vhost: str, name: str) -> str | None:
+        if name in BUILT_IN_EXCHANGES:
+            return BUILT_IN_EXCHANGES[name].value
+        entry = self.section("exchanges", vhost).get(name)
+        return entry["type"] if isinstance(entry, dict) else entry
 
     def section(self, name: str, vhost: str = DEFAULT_VHOST) -> Entry:
         parent = self.document if vhost == DEFAULT_VHOST else self.section("vhosts").setdefault(vhost, {})
@@ -96,7 +105,7 @@ def read_input(path: Path) -> str:
         return read_text(path, MAX_INPUT_BYTES)
     except Unreadable as error:
         where = f"{path}:{error.line}" if error.line > 1 else path
-        raise CannotImport(f"{where}: the file {error.cause}") from None
+        raise CommandError(f"{where}: the file {error.cause}") from None
 
 
 def size(count: int) -> str | int:
@@ -132,12 +141,10 @@ def finish(draft: Draft, source: str) -> str:
 
 def _preface(draft: Draft, source: str) -> Iterator[str]:
     yield f"# Imported from {printable(source)}.\n"
-    for title, items in (("Set these variables:", draft.variables.items()), ("Not carried over:", draft.omissions)):
-        if items:
-            yield f"#\n# {title}\n"
-        for name, text in items:
-            said = printable(f"{name}: {text}")
-            yield textwrap.fill(said, _WIDTH, initial_indent="# - ", subsequent_indent="#   ") + "\n"
+    for title, items in draft.remarks():
+        yield f"#\n# {title}\n"
+        for item in items:
+            yield textwrap.fill(printable(item), _WIDTH, initial_indent="# - ", subsequent_indent="#   ") + "\n"
 
 
 def _take_out(draft: Draft, errors: list[tuple[_Path, str]]) -> None:
@@ -146,7 +153,7 @@ def _take_out(draft: Draft, errors: list[tuple[_Path, str]]) -> None:
         home = path[:2] if path[:1] == ("vhosts",) and len(path) > 2 else ()
         inner = path[len(home) :]
         if len(inner) < 2:
-            raise CannotImport(f"the route file cannot be made: {cause}")
+            raise CommandError(f"the route file cannot be made: {cause}")
         # A binding or a setting can go by itself. A user, listener or link without one of its keys would allow more.
         is_part = (inner[0] in _TOPOLOGY and inner[2:3] != ("type",)) or inner[0] == "listen"
         path = (*home, *(inner if is_part else inner[:2]))

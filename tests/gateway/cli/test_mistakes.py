@@ -8,7 +8,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from gateway.cli.client.http import TlsFiles, find_site
+from gateway.cli.client.http import SiteLocator
 from gateway.cli.main import make_app
 from gateway.cli.terminal import CommandError
 from gateway.routes import loader
@@ -49,7 +49,7 @@ def test_a_file_without_an_http_listener_is_told_what_to_add(tmp_path):
 @pytest.mark.parametrize("url", ["15672", "http://15672"])
 def test_a_bare_port_is_not_taken_for_an_address(url):
     with pytest.raises(CommandError, match=r"as in http://127\.0\.0\.1:15672"):
-        find_site(url, None, None, None, TlsFiles())
+        SiteLocator(url).find()
 
 
 def test_mistakes_with_a_running_site_are_explained(make_site):

@@ -7,7 +7,8 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Final, NamedTuple
 
-from gateway.cli.importing.draft import CannotImport, Draft, read_input
+from gateway.cli.importing.draft import Draft, Entry, read_input
+from gateway.cli.terminal import CommandError
 from gateway.routes.yaml.syntax import CURLY_QUOTES, unseen_space_cause
 
 MAX_INCLUDED_FILES: Final = 1000
@@ -50,8 +51,8 @@ class ConfLine(NamedTuple):
         """Without the value, which may be a password."""
         return f"{self.file.name}:{self.number}, {self.option}"
 
-    def error(self, cause: str) -> CannotImport:
-        return CannotImport(f"{self.file}:{self.number}: {cause}")
+    def error(self, cause: str) -> CommandError:
+        return CommandError(f"{self.file}:{self.number}: {cause}")
 
     def as_number(self) -> int:
         if not re.fullmatch(r"-?[0-9]{1,15}", self.value):
@@ -75,6 +76,11 @@ class OptionBlock:
         if len({line.value for line in taken}) > 1:
             raise taken[-1].error(f"`{taken[-1].option}` is given twice, with different values; see {taken[0]}")
         return taken[0] if taken else None
+
+    def take_paths(self, **options: str) -> Entry:
+        """The files that these options name, each under our key for it."""
+        lines = {key: self.take(option) for key, option in options.items()}
+        return {key: str((line.file.parent / line.value).absolute()) for key, line in lines.items() if line}
 
     def switch(self, option: str, default: bool = False) -> bool:
         if (line := self.take(option)) is None:
@@ -103,9 +109,9 @@ def lines_of(path: Path, text: str) -> Iterator[tuple[int, str]]:
         if not line or line.startswith("#"):
             continue
         if unseen := unseen_space_cause(line):
-            raise CannotImport(f"{path}:{number}: {unseen.replace(' in YAML', '')}")
+            raise CommandError(f"{path}:{number}: {unseen.replace(' in YAML', '')}")
         if not line.replace("\t", " ").isprintable():
-            raise CannotImport(f"{path}:{number}: the line holds a control character; the file may be cut off")
+            raise CommandError(f"{path}:{number}: the line holds a control character; the file may be cut off")
         yield number, line
 
 

@@ -8,9 +8,10 @@ from typing import Final, NamedTuple
 from adapters.link.specs import join_address
 from broker.model.topic_syntax import TopicSyntax, to_key_pattern
 from broker.model.topics import covers, overlap, steps_of
-from gateway.cli.importing.draft import NO_DEDUP, CannotImport, Draft, Entry, LeftOut, as_template, size, unused
+from gateway.cli.importing.draft import NO_DEDUP, Draft, Entry, LeftOut, as_template, size, unused
 from gateway.cli.importing.mosquitto.conf import Configuration, ConfLine, ListenerBlock, OptionBlock, read_configuration
 from gateway.cli.importing.mosquitto.users import ListenerLogins, add_users
+from gateway.cli.terminal import CommandError
 from gateway.routes.model import LOOPBACK, is_loopback
 from gateway.routes.units import duration
 
@@ -41,7 +42,7 @@ def from_mosquitto(path: Path, text: str) -> Draft:
     general = configuration.general
     blocks = [general, *configuration.listeners, *configuration.bridges]
     if not any(block.lines for block in (*blocks, configuration.listeners[0].logins)):
-        raise CannotImport(f"{path}: the file has no options")
+        raise CommandError(f"{path}: the file has no options")
     _add_listeners(configuration, draft)
     for bridge in configuration.bridges:
         _add_bridge(bridge, draft)
@@ -55,8 +56,9 @@ def from_mosquitto(path: Path, text: str) -> Draft:
 
 def _add_listeners(configuration: Configuration, draft: Draft) -> None:
     default, *listeners = configuration.listeners
-    is_local_only = not listeners and not any(line.option in ("port", "bind_address") for line in default.lines)
-    if not listeners or any(line.option in ("port", "bind_address") for line in default.lines):
+    names_default = any(line.option in ("port", "bind_address") for line in default.lines)
+    is_local_only = not listeners and not names_default
+    if not listeners or names_default:
         listeners.insert(0, default)
     is_per_listener = configuration.general.switch("per_listener_settings")
     shared = [line for each in configuration.listeners for line in each.logins.lines]
@@ -116,8 +118,7 @@ def _listener(
     if lines := [line for line in block.take_all(*_UNENFORCEABLE) if line.value.lower() != "false"]:
         raise LeftOut(f"there is no {lines[0].option}, and without it the listener would allow more")
     entry: Entry = {"address": port if host == LOOPBACK else join_address(host, port)}
-    files = {ours: block.take(theirs) for ours, theirs in (("cert", "certfile"), ("key", "keyfile"), ("ca", "cafile"))}
-    tls: Entry = {key: str((line.file.parent / line.value).absolute()) for key, line in files.items() if line}
+    tls = block.take_paths(cert="certfile", key="keyfile", ca="cafile")
     if logins.needs_certificate:
         tls["verify_client"] = True
     else:
@@ -180,10 +181,7 @@ def _add_bridge(bridge: OptionBlock, draft: Draft) -> None:
 
 
 def _remote(name: str, head: ConfLine, bridge: OptionBlock, draft: Draft) -> Entry | list[str]:
-    files = {
-        key: bridge.take(f"bridge_{option}file") for key, option in (("ca", "ca"), ("cert", "cert"), ("key", "key"))
-    }
-    tls: Entry = {key: str((line.file.parent / line.value).absolute()) for key, line in files.items() if line}
+    tls = bridge.take_paths(ca="bridge_cafile", cert="bridge_certfile", key="bridge_keyfile")
     folder, trusts_system = bridge.take("bridge_capath"), bridge.switch("bridge_tls_use_os_certs")
     if folder and "ca" not in tls and folder.value.rstrip("/") != _SYSTEM_AUTHORITIES:
         tls["ca"] = draft.variable(f"{name}_ca", f"one PEM file with the certificates in {folder.value}")

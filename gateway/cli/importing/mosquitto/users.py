@@ -8,8 +8,9 @@ from typing import Final, NamedTuple, Self
 
 from broker.model.topic_syntax import TopicSyntax, to_key_pattern
 from broker.model.topics import overlap, steps_of
-from gateway.cli.importing.draft import CannotImport, Draft, Entry, read_input, unused
+from gateway.cli.importing.draft import Draft, Entry, read_input, unused
 from gateway.cli.importing.mosquitto.conf import ConfLine, OptionBlock, find, lines_of, options_in
+from gateway.cli.terminal import CommandError
 from gateway.routes.password_hashes import read_hash
 
 _ACCESS: Final = {
@@ -103,9 +104,9 @@ def _passwords(line: ConfLine, draft: Draft) -> Iterator[tuple[str, Entry]]:
     for number, text in lines_of(path, read_input(path)):
         name, colon, secret = (part.strip() for part in text.partition(":"))
         if not colon or not name:
-            raise CannotImport(f"{path}:{number}: expected a user's name, a colon and a hash")
+            raise CommandError(f"{path}:{number}: expected a user's name, a colon and a hash")
         if name in seen:
-            raise CannotImport(f"{path}:{number}: this user is listed twice")
+            raise CommandError(f"{path}:{number}: this user is listed twice")
         seen.add(name)
         try:
             read_hash(secret if secret.startswith("$") else "")

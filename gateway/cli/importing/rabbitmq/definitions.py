@@ -10,8 +10,9 @@ import msgspec
 from msgspec import Struct, field
 
 from broker.model.settings import DEFAULT_VHOST
-from gateway.cli.importing.draft import CannotImport, Draft
+from gateway.cli.importing.draft import Draft
 from gateway.cli.importing.rabbitmq.regexes import matcher
+from gateway.cli.terminal import CommandError
 from gateway.routes.problems import did_you_mean, quote
 from gateway.routes.yaml.syntax import CURLY_QUOTES, unseen_space_cause
 
@@ -115,18 +116,18 @@ def read_definitions(path: Path, text: str, draft: Draft) -> Definitions:
     try:
         raw = json.loads(text, object_pairs_hook=_without_repeats, parse_float=_whole_if_so)
         if not isinstance(raw, dict) or not raw.keys() & set(Definitions.__struct_fields__):
-            raise CannotImport("expected RabbitMQ's definitions, with keys such as `queues` and `exchanges`")
+            raise CommandError("expected RabbitMQ's definitions, with keys such as `queues` and `exchanges`")
         for item in (item for items in raw.values() if isinstance(items, list) for item in items):
             # Old versions write an empty table as an empty list.
             if isinstance(item, dict) and item.get("arguments", {}) in ([], None):
                 item["arguments"] = {}
         definitions = msgspec.convert(raw, Definitions, strict=False)
     except json.JSONDecodeError as error:
-        raise CannotImport(f"{path}:{error.lineno}:{error.colno}: {_why_not_json(error)}") from None
+        raise CommandError(f"{path}:{error.lineno}:{error.colno}: {_why_not_json(error)}") from None
     except RecursionError:
-        raise CannotImport(f"{path}: the nesting is too deep") from None
-    except (CannotImport, msgspec.ValidationError, ValueError) as error:
-        raise CannotImport(f"{path}: {error}") from None
+        raise CommandError(f"{path}: the nesting is too deep") from None
+    except (CommandError, msgspec.ValidationError, ValueError) as error:
+        raise CommandError(f"{path}: {error}") from None
     _list_unknown(raw, definitions, draft)
     return definitions
 
@@ -145,7 +146,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> JsonObject:
     table: JsonObject = {}
     for key, value in pairs:
         if key in table:
-            raise CannotImport(f"the key {quote(key)} stands twice in one object")
+            raise CommandError(f"the key {quote(key)} stands twice in one object")
         table[key] = value
     return table
 
@@ -175,7 +176,7 @@ def _list_unknown(raw: JsonObject, definitions: Definitions, draft: Draft) -> No
                 known = (*item.__struct_encode_fields__, *_IDLE_FIELDS)
                 for key in (key for key in written if key not in known):
                     if key.strip().lower() in known:  # its default could put a permission in another vhost
-                        raise CannotImport(f"unknown field {quote(key)} under `{section}`{did_you_mean(key, known)}")
+                        raise CommandError(f"unknown field {quote(key)} under `{section}`{did_you_mean(key, known)}")
                     draft.omit(f"{section}, field {key}", "unknown")
         elif items and not _ABOUT_THE_EXPORT.fullmatch(section) and section not in (*_IDLE_FIELDS, "metadata"):
             draft.omit(f"section {section}", f"unknown{did_you_mean(section, sections)}")

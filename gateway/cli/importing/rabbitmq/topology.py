@@ -163,18 +163,12 @@ class TopologyImporter:
             exchange, key = dead_letter.get("exchange"), dead_letter.get("key")
             is_in_file = any(key in self._draft.section(kind, queue.vhost) for kind in ("queues", "streams"))
             is_lost = exchange == "" and key is not None and not is_in_file
-            if is_lost or exchange is None or self._type_of(queue.vhost, exchange) is None:
+            if is_lost or exchange is None or self._draft.exchange_type(queue.vhost, exchange) is None:
                 what = queue.called("queue", queue.name)
                 self._draft.omit(f"{what}, dead-letter-exchange", "what it leads to is not in the file")
                 del entry["dead_letter"]
         if entry.get("overflow") == "reject-and-dead-letter" and "dead_letter" not in entry:
             entry["overflow"] = "reject"
-
-    def _type_of(self, vhost: str, exchange: str) -> str | None:
-        if exchange in BUILT_IN_EXCHANGES:
-            return BUILT_IN_EXCHANGES[exchange].value
-        kind: str | None = self._draft.section("exchanges", vhost).get(exchange, {}).get("type")
-        return kind
 
     def _add_binding(self, binding: RabbitBinding) -> None:
         if not binding.source:  # every queue has this one
@@ -187,7 +181,7 @@ class TopologyImporter:
             entry = draft.section("exchanges", vhost).setdefault(name, {"type": BUILT_IN_EXCHANGES[name].value})
         else:
             entry = draft.section("exchanges", vhost).get(name)
-        kind = self._type_of(vhost, binding.source)
+        kind = self._draft.exchange_type(vhost, binding.source)
         if entry is None or kind is None:
             draft.omit(what, f"left out: {binding.source if kind is None else name} is not in the file")
         elif kind == "topic" and not binding.routing_key:
