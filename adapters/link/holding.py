@@ -28,7 +28,6 @@ from broker.api import Broker, CancelReason, ConsumeOptions, Depth, Entry, LinkS
 from broker.model.names import held_name
 from broker.model.settings import QueueSettings
 
-_PATIENCE_MS: Final = 1000  # how long a message may stay unacknowledged at the remote
 # A quorum queue with `x-expires` is deleted when nothing has consumed from it for that long.
 RENEWAL_SECONDS: Final = 300.0
 
@@ -170,27 +169,21 @@ class SuspendableSource(Source, Protocol):
     def receive_control(self, control: Control) -> None: ...
 
 
+@dataclass(eq=False, repr=False)
 class HoldingSource:
     """Stands between such a source and the link, which goes on knowing each message by its first serial."""
 
-    _listener: SourceListener
+    _remote: SuspendableSource
+    _broker: Broker
+    _session: LinkSession
+    _link: str
+    patience_ms: int = 1000  # how long a message may stay unacknowledged at the remote
 
-    def __init__(
-        self,
-        remote: SuspendableSource,
-        broker: Broker,
-        session: LinkSession,
-        link: str,
-        patience_ms: int = _PATIENCE_MS,
-    ) -> None:
-        self._remote = remote
-        self._patience_ms = patience_ms
-        self._link = link
-        self._broker = broker
+    def __post_init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._held = HeldQueue(broker, session, link, self._pass_on, self.failed)
+        self._held = HeldQueue(self._broker, self._session, self._link, self._pass_on, self.failed)
         # The memory store is less safe than the remote, whatever that counts.
-        self._is_watching = broker.is_stored
+        self._is_watching = self._broker.is_stored
         self._unstored: dict[int, tuple[Delivery, int]] = {}  # unsettled at the remote, each with when it arrived
         self._window = 0  # that the link allows
         self._stored_at_resume = 0
@@ -303,7 +296,7 @@ class HoldingSource:
         if not self._unstored:
             return None
         is_stuck = self._remote.has_seen_returns and not self._has_moved  # Artemis may mark only the first as returned
-        patience = 0 if is_stuck or self._last_returned in self._unstored else self._patience_ms
+        patience = 0 if is_stuck or self._last_returned in self._unstored else self.patience_ms
         return max(next(iter(self._unstored.values()))[1] + patience - self._broker.clock.now(), 0)
 
     def _check(self) -> None:

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from adapters.link.contract import Delivery, EndLocation, LinkError, Source, SourceInfo, SourceListener, SourceReport
 from adapters.link.control import Control
+from adapters.link.error_log import ErrorLog
 from adapters.link.local.queue import LocalSource
 from adapters.link.specs import SourceSpec
 from broker.api import Broker, LinkSession, PublishResult
@@ -37,12 +38,6 @@ class SpoolableSource(Source, Protocol):
     place: EndLocation
 
 
-class FailureLog(Protocol):
-    def failed(self, cause: str) -> None: ...
-    def as_link_error(self, error: Exception) -> LinkError: ...
-    def works(self) -> None: ...
-
-
 class Spool:
     """Keeps a remote source open, and listens to it. `backoff` is the shortest and the longest wait between tries."""
 
@@ -53,15 +48,14 @@ class Spool:
         link: str,
         make_source: Callable[[], SpoolableSource],
         backoff: tuple[float, float],
-        log: FailureLog,
     ) -> None:
         self._broker = broker
         self._session = session
         self._buffer = buffer_name("", link)
         self._make_source = make_source
         self._backoff = backoff
-        self._log = log
         self._loop = asyncio.get_running_loop()
+        self._log = ErrorLog(link, link, self._loop.time)
         self._source = make_source()
         self.place = self._source.place
         self._is_taking = False

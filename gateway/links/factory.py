@@ -21,7 +21,6 @@ from adapters.site.remote.client import Dial, SiteConnector
 from broker.api import Broker, LinkSession
 from broker.model.errors import Refused
 from broker.model.names import buffer_name
-from gateway.links.error_log import ErrorLog
 from gateway.links.partition import sorter
 from gateway.routes.model import Shovel, Unroutable
 from gateway.routes.template import AddressRenderer
@@ -179,8 +178,7 @@ class EndFactory:
             make = cast(Callable[[], SpoolableSource], partial(self._connector(remote).source, source_spec(shovel)))
             # The remote may be losing messages while we wait.
             backoff = retry.first, max(retry.first, min(retry.max, remote.heartbeat))
-            log = ErrorLog(name, name, asyncio.get_running_loop().time)
-            self._spools[name] = shovel, Spool(self._broker, self._session_of(shovel.vhost), name, make, backoff, log)
+            self._spools[name] = shovel, Spool(self._broker, self._session_of(shovel.vhost), name, make, backoff)
         return self._spools[name][1]
 
     def _wake_spools(self, remote: str) -> None:

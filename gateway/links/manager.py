@@ -17,12 +17,11 @@ from adapters.site.server.server import SiteServer
 from broker.api import Broker, LinkSession, TokenBucket
 from broker.model.names import SITE_BUFFERS, buffer_name, claimant_name
 from gateway.links.factory import EndFactory, buffer_of, buffer_vhost
-from gateway.links.peer_status import SiteStatus, site_statuses
-from gateway.links.plan import LinkPlan, merged, remotes_of
+from gateway.links.plan import LinkPlan, remotes_of
 from gateway.links.renames import Renames
 from gateway.links.runner import Link
 from gateway.links.state import LinkStates, Pauses
-from gateway.links.status import LinkStatus
+from gateway.links.status import LinkStatus, SiteStatus, merged, site_statuses
 from gateway.routes.model import Routes, Shovel, ShovelDestination, ShovelSource
 
 _STOP_SECONDS: Final = 2.0

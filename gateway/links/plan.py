@@ -1,7 +1,7 @@
 """The links that a route file asks for, and which of them another file leaves as they are."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Final, NamedTuple
 
@@ -10,12 +10,10 @@ from adapters.link.local.federated import reply_link
 from adapters.link.specs import Remote, SourceSpec
 from broker.model.settings import Federating
 from gateway.links.factory import source_spec
-from gateway.links.status import LinkStatus, State
 from gateway.routes.model import Direction, Federation, Routes, Shovel, ShovelDestination, ShovelSource, Unroutable
 
 # Replies keep their own exchange. This one is on every site, and so can lend its name to their flow.
 _REPLY_EXCHANGE: Final = "amq.direct"
-_WORST_FIRST: Final = (State.PAUSED, State.RETRYING, State.STALLED, State.STARTING, State.RUNNING)
 
 
 def flows(federation: Federation) -> Iterator[Shovel]:
@@ -57,25 +55,6 @@ def _flow(federation: Federation, is_outbound: bool, options: Federating) -> Sho
         rate=federation.rate,
         federating=options,
         was=federation.was,
-    )
-
-
-def merged(name: str, statuses: Sequence[LinkStatus]) -> LinkStatus:
-    tries = [status.next_try_seconds for status in statuses if status.next_try_seconds is not None]
-    held = [status.dedup_held_seconds for status in statuses if status.dedup_held_seconds is not None]
-    return LinkStatus(
-        name=name,
-        state=min((status.state for status in statuses), key=_WORST_FIRST.index),
-        backlog=sum(status.backlog for status in statuses),
-        oldest_seconds=max(status.oldest_seconds for status in statuses),
-        moved=sum(status.moved for status in statuses),
-        duplicates=sum(status.duplicates for status in statuses),
-        parked=sum(status.parked for status in statuses),
-        error=next((status.error for status in statuses if status.error), None),
-        dropped=sum(status.dropped for status in statuses),
-        in_parking=sum({status.name: status.in_parking for status in statuses}.values()),
-        next_try_seconds=min(tries, default=None),
-        dedup_held_seconds=max(held, default=None),
     )
 
 

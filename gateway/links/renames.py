@@ -17,7 +17,7 @@ from adapters.site.frames import MOST_ABSORBED
 from broker.api import Broker
 from broker.model.names import PARKING_SUFFIXES, REPLAY_CLAIMANT, buffer_name, claimant_name, held_name
 from gateway.links.plan import LinkPlan, StoredNames, remotes_of
-from gateway.links.status import StoredCounters
+from gateway.links.state import StoredCounters
 from gateway.routes.model import Routes, Shovel, ShovelSource
 
 _KIND: Final = "link name"

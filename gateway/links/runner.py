@@ -10,9 +10,9 @@ from tenacity import AsyncRetrying, RetryCallState, retry_if_result, wait_random
 
 from adapters.link.contract import Delivery, Destination, LinkError, Nack, PoisonSuspected, Source, SourceReport
 from adapters.link.control import Control, ControlReceiver, Greeting
+from adapters.link.error_log import ErrorLog
 from adapters.link.rate_meter import RateMeter
 from broker.api import Broker, TokenBucket
-from gateway.links.error_log import ErrorLog
 from gateway.links.rewrite import demote_senders, steps_of
 from gateway.links.state import LinkState
 from gateway.links.status import LinkStatus, State

@@ -16,8 +16,7 @@ from broker.model.identity import Identity
 from gateway.admin.auth import AdminAuth
 from gateway.admin.docs import body_like
 from gateway.admin.site import Site
-from gateway.links.peer_status import SiteStatus
-from gateway.links.status import LinkStatus
+from gateway.links.status import LinkStatus, SiteStatus
 from gateway.observe.health.overview import link_view, site_totals
 from gateway.observe.health.problem import ERROR, Problem, Subject
 from gateway.routes.problems import did_you_mean

@@ -4,11 +4,10 @@ from collections.abc import Container, Iterator
 from functools import partial
 from typing import Final
 
+from adapters.link.error_log import gist_of
 from adapters.site.server.server import SiteServer
-from gateway.links.error_log import gist_of
-from gateway.links.peer_status import SiteStatus
 from gateway.links.renames import Renames
-from gateway.links.status import State
+from gateway.links.status import SiteStatus, State
 from gateway.observe.health.overview import LinkView
 from gateway.observe.health.problem import ERROR, MOST_NAMED, WARNING, Problem, Severity, Subject, waiting
 from gateway.routes.units import counted, span

@@ -20,9 +20,7 @@ from broker.model.settings import QueueSettings
 from broker.model.stream_settings import ReaderInfo
 from broker.store import Store
 from gateway.links.manager import Links
-from gateway.links.peer_status import SiteStatus
-from gateway.links.plan import merged
-from gateway.links.status import LinkStatus
+from gateway.links.status import LinkStatus, SiteStatus, merged
 from gateway.listeners.sockets import certificate_expiry, describe
 from gateway.routes.model import AppliedRoutes, Direction, RouteFileStatus, Routes, ShovelDestination, ShovelSource
 

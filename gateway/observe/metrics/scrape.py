@@ -11,8 +11,7 @@ from prometheus_client.core import Metric
 from broker.api import Broker
 from broker.inspect.views import QueueView
 from broker.model.stream_settings import ReaderInfo
-from gateway.links.peer_status import SiteStatus
-from gateway.links.status import State
+from gateway.links.status import SiteStatus, State
 from gateway.observe.health.monitor import Health, HealthReport
 from gateway.observe.health.overview import DedupView, LinkView, Overview, StreamView, dedup_windows
 from gateway.observe.health.problem import ERROR, WARNING, Problem

@@ -5,8 +5,7 @@ from broker.broker import Broker
 from broker.model.clock import Clock
 from broker.model.message import Message
 from broker.store.memory import MemoryStore
-from gateway.links.state import LinkStates
-from gateway.links.status import StoredCounters
+from gateway.links.state import LinkStates, StoredCounters
 from gateway.links.transfer import Transfer
 from gateway.routes.loader import load
 

@@ -6,7 +6,7 @@ import logging
 import sys
 from datetime import datetime
 
-from gateway.links.error_log import STEADY_SECONDS, ErrorLog
+from adapters.link.error_log import STEADY_SECONDS, ErrorLog
 from gateway.node.logs import JsonLines, TextLines
 from tests.adapters.http.remote.webhook import Webhook
 from tests.gateway.links.pairs import link_of

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Final
 
 from adapters.link.contract import LinkError, as_link_error, internal_error
@@ -22,18 +23,18 @@ def gist_of(cause: str) -> str:
     return _VARYING.sub(lambda found: found[1] or "#", cause)
 
 
+@dataclass(eq=False)
 class ErrorLog:
     """Logs one link's failures and recoveries."""
 
-    def __init__(self, link: str, label: str, now: Callable[[], float]) -> None:
-        self._link = link
-        self._label = label
-        self._now = now
-        self._failing_since: float | None = None
-        self._logged: set[str] = set()
-        self._is_said_to_be_down = False
-        self._is_flapping = False
-        self._working_since: float | None = None
+    _link: str
+    _label: str
+    _now: Callable[[], float]
+    _failing_since: float | None = None
+    _logged: set[str] = field(default_factory=set)
+    _is_said_to_be_down: bool = False
+    _is_flapping: bool = False
+    _working_since: float | None = None
 
     def failing_seconds(self) -> float | None:
         return None if self._failing_since is None else self._now() - self._failing_since
