@@ -51,7 +51,7 @@ def resolve_source(written: FromSection, home: str, names: Names) -> ShovelSourc
         return None
     if kind and not _has_only_keys_of(kind, written):
         return None
-    options = written.read_options(kind)
+    options = written.read_options(kind) if kind else Options()
     end = written.without(options.declared())
     target = _target(end, kind, options)
     exchange_type: ExchangeType | None = None
@@ -79,7 +79,7 @@ def resolve_destination(
     location, kind = _locate(written, remote, home, names), _kind(written, remote, names)
     if kind and not _has_only_keys_of(kind, written):
         return None
-    options = written.read_options(kind)
+    options = written.read_options(kind) if kind else Options()
     end = written.without(options.declared())
     target = _target(end, kind, options)
     check_one_syntax(end)
@@ -123,11 +123,13 @@ def _can_fill(template: Template, place: Position, source: FromSection, names: N
 
 
 def _kind(end: _EndSection, written: Scalar | None, names: Names) -> RemoteKind | None:
-    """None where the remote is not known, as when its URL is an unset variable."""
+    """None where the remote is not known, as when its URL is an unset variable, and the keys do not tell."""
     if not end.has("remote"):
         return _HERE
-    remote = names.remotes.get(written.text) if written else None
-    return kind_of(remote) if remote else None
+    if written and (remote := names.remotes.get(written.text)):
+        return kind_of(remote)
+    kinds = end.implied_kinds()
+    return kinds[0] if len(kinds) == 1 else None
 
 
 def _locate(end: _EndSection, written: Scalar | None, home: str, names: Names) -> _Location | None:

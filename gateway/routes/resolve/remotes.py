@@ -22,10 +22,13 @@ def resolve_remotes(file: RouteFile) -> dict[str, Remote]:
 def _remote(name: Scalar, section: RemoteSection, findings: Findings) -> Remote | None:
     if section.lacks("url"):
         findings.error(name.place, f"the remote {name.shown} needs a `url`")
-    kind = section.url[0].kind if section.url else None
-    options = section.read_options(kind)
-    if kind is None:
+    if not section.url:
+        kinds = section.implied_kinds()
+        types = [_types_at(kind, section) for kind in kinds]
+        if kinds and all(each == types[0] for each in types):  # they would all read its keys alike
+            section.read_options(kinds[0])
         return None
+    kind = section.url[0].kind
     if kind.extra and (cause := kind.extra.fault(kind.noun)):
         findings.error(section.url[0].place, cause)
     _refuse_keys_of_others(kind, section)
@@ -36,11 +39,15 @@ def _remote(name: Scalar, section: RemoteSection, findings: Findings) -> Remote 
         timeout=section.timeout / 1000,
         rate=section.rate,
         tls=resolve_tls(section.tls),
-        options=options,
+        options=section.read_options(kind),
         trust_user_id=section.trust_user_id,
     )
     section.report(kind.check_remote(remote, section))
     return remote
+
+
+def _types_at(kind: RemoteKind, section: RemoteSection) -> dict[str, object]:
+    return {key: each.type for key, each in kind.remote_options.declared().items() if section.has(key)}
 
 
 def _refuse_keys_of_others(kind: RemoteKind, section: RemoteSection) -> None:

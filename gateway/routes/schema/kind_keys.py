@@ -57,14 +57,12 @@ class KindSection(Section):
     def known_keys(cls) -> tuple[str, ...]:
         return tuple(dict.fromkeys((*super().known_keys(), *cls.kinds_by_key())))
 
-    def read_options(self, kind: RemoteKind | None) -> Options:
-        """Where the kind is not known, as when a URL is an unset variable, the keys are read if they tell it."""
-        if kind is None:
-            by_key, shared = self.kinds_by_key(), type(self).model_fields
-            told = {kind for name in self.written_keys if name not in shared for kind in by_key.get(name, ())}
-            if len(told) != 1:
-                return Options()
-            kind = told.pop()
+    def implied_kinds(self) -> list[RemoteKind]:
+        """Those that its own keys point to. This serves where the kind is not known, as with an unset variable."""
+        by_key, shared = self.kinds_by_key(), type(self).model_fields
+        return list({kind: None for name in self.written_keys if name not in shared for kind in by_key.get(name, ())})
+
+    def read_options(self, kind: RemoteKind) -> Options:
         options = self.options_of(kind)
         if not (table := self.as_written(options.declared())).entries:
             return options()

@@ -11,6 +11,7 @@ from broker.model.settings import Rate
 from broker.model.stream_settings import Start, StartAt
 from broker.model.topic_syntax import TopicSyntax
 from gateway.links.factory import destination_spec, source_spec
+from gateway.reload.snapshot import outline
 from gateway.routes.model import Pattern, Unroutable
 from gateway.routes.template import AddressRenderer, climbs
 
@@ -124,6 +125,33 @@ def test_without_secrets_the_ends_of_an_unknown_remote_pass(folder):
         needs_secrets=False,
     )
     assert (report.errors, [secret.name for secret in report.missing]) == ((), ["URL", "ca.pem"])
+
+
+@pytest.mark.parametrize(
+    ("keys", "to", "error"),
+    [
+        ("headers: x", "queue: q", "`headers`: expected entries that each start with `name:`"),
+        ("", "destination: /queue/x, destination_type: topic", "`destination` names a queue by its prefix"),
+        ("", "path: x", "`path`: must start with `/` or `?`"),
+    ],
+)
+def test_the_keys_of_a_kind_are_checked_without_the_url(folder, keys, to, error):
+    remotes = f"remotes: {{r: {{url: '${{URL}}', {keys}}}}}"
+    text = f"{remotes}\nshovels: {{x: {{from: {{queue: q}}, to: {{remote: r, {to}}}}}}}"
+    (found,) = folder.check(text, needs_secrets=False).errors
+    assert found.cause.startswith(error)
+
+
+def test_plan_sees_a_change_of_a_webhooks_path_or_headers_and_shows_neither(folder):
+    def shown(url="s3cret", header="s3cret", path="s3cret"):
+        routes = folder.load(f"""
+            remotes: {{h: {{url: "https://h/{url}?{url}", headers: {{X-{header}: {header}}}}}}}
+            shovels: {{x: {{from: {{queue: q}}, to: {{remote: h, path: /{path}}}}}}}
+            """)
+        return repr(outline(routes, folder.path, "salt"))
+
+    outlines = {shown(), shown(url="s3cret2"), shown(header="s3cret2"), shown(path="s3cret2")}
+    assert len(outlines) == 4 and not any("s3cret" in each for each in outlines)
 
 
 def test_a_webhook_keeps_its_secrets_out_of_its_description(folder):
