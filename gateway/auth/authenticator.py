@@ -11,6 +11,7 @@ import unicodedata
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from itertools import chain
+from operator import attrgetter
 from typing import TYPE_CHECKING, Final
 
 from adapters.transport.log_limit import LimitedLog
@@ -47,6 +48,7 @@ OPEN_DESPITE_USERS: Final = (
 
 Ended = Callable[[str, str], bool]  # whether what a user left in a vhost is to end; it is given the vhost first
 
+_link_rights: Final = attrgetter("grants", "sites", "publish_rate")
 _TOKEN: Final = re.compile(rb"ey[\w-]+\.[\w-]+\.[\w-]*")
 
 
@@ -274,11 +276,7 @@ def _enforce_on(users: Users, session: Session) -> None:
         return
     if who == before:
         return
-    if login.is_link and (who.grants, who.sites, who.publish_rate) != (
-        before.grants,
-        before.sites,
-        before.publish_rate,
-    ):
+    if login.is_link and _link_rights(who) != _link_rights(before):
         # What a link may carry is agreed when it attaches. It dials again, and loses nothing.
         login.dismiss("the user's rights have changed")
         return

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import socket
 import ssl
 import warnings
 from collections.abc import Iterator
@@ -102,10 +101,10 @@ class Ldap:
             connect_timeout=settings.timeout,
         )
         # A referral would take the password to a host that the route file does not name.
-        connection = ldap3.Connection(server, auto_referrals=False, read_only=True, check_names=False)
+        connection: Any = ldap3.Connection(server, auto_referrals=False, read_only=True, check_names=False)
         try:
             connection.open(read_server_info=False)
-            _socket_of(connection).settimeout(settings.timeout)
+            connection.socket.settimeout(settings.timeout)
             if settings.starttls and not directory.is_secure and not connection.start_tls(read_server_info=False):
                 raise _Trouble("it does not offer StartTLS")
             yield connection
@@ -117,7 +116,7 @@ class Ldap:
             with suppress(LDAPException, OSError):
                 connection.unbind()
             if connection.socket is not None:
-                _socket_of(connection).close()
+                connection.socket.close()
 
     def _ask(self, connection: ldap3.Connection, name: str, password: bytes) -> Identity:
         settings = self._settings
@@ -199,11 +198,6 @@ def _answer_to(request: str, connection: ldap3.Connection) -> str:
 def _escaped(text: str) -> str:
     """Every byte in hex, which means that byte and nothing more, both in a DN and in a filter."""
     return str(escape_bytes(text.encode()))
-
-
-def _socket_of(connection: Any) -> socket.socket:
-    found: socket.socket = connection.socket
-    return found
 
 
 def _describe(error: Exception) -> str:

@@ -69,8 +69,9 @@ class SigningKeys:
         except _Unusable as error:
             raise BadSetting(f"the keys for tokens cannot be used: {error}") from None
 
-    def expire(self) -> None:
+    def refresh(self) -> None:
         self._retry_at = self._stale_at = 0.0
+        self._begin_reading()
 
     def refresh_if_stale(self) -> None:
         if time.monotonic() >= self._stale_at:
@@ -204,8 +205,7 @@ class Tokens:
         return await self._pool.check(key, origin, partial(self._verify, token, algorithm, keys))
 
     def forget(self) -> None:
-        self._keys.expire()
-        self._keys.refresh_if_stale()
+        self._keys.refresh()
 
     def _verify(self, token: bytes, algorithm: str, keys: list[SigningKey]) -> Identity:
         for key in keys:

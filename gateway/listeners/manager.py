@@ -1,4 +1,4 @@
-"""A site's open listeners, which a reload can add, change and take away."""
+"""A site's open listeners, which a reload can add, change and take away, and the protocols' servers behind them."""
 
 import asyncio
 import logging
@@ -11,15 +11,20 @@ from typing import Final
 
 from starlette.types import ASGIApp
 
+from adapters.amqp.server.server import AmqpServer
+from adapters.amqp10.server import Amqp10Server
 from adapters.http.server.limits import RequestLimits
 from adapters.http.server.server import HttpServer
+from adapters.mqtt.server.server import MqttServer
 from adapters.nats.server.server import NatsServer
 from adapters.rabbit_stream.server import StreamServer
+from adapters.stomp.server.server import StompServer
 from adapters.transport import tcp
 from adapters.transport.certificates import BadCertificate
 from adapters.transport.connection import Connection, Handler
 from adapters.transport.connections import CloseReason, Connections
 from adapters.transport.tls import TlsAcceptor
+from broker.api import Broker
 from gateway.listeners.run_file import RunFile, first_certificate
 from gateway.listeners.sockets import PendingListeners, bind, describe, name_field, tls_acceptor, warn_if_expired
 from gateway.routes.model import Listener, Protocol, Routes
@@ -30,6 +35,17 @@ _FAREWELL: Final = "a reload has changed or removed this listener"
 
 # Builds what an HTTP listener serves.
 MakeApp = Callable[[Listener, Mapping[Protocol, tcp.Accept], RequestLimits], ASGIApp]
+
+
+def make_servers(broker: Broker) -> dict[Protocol, tcp.Server]:
+    """Every server, listened for or not: each decodes the messages and keeps the sessions that its clients left."""
+    return {
+        Protocol.AMQP: Amqp10Server(broker, AmqpServer(broker)),
+        Protocol.MQTT: MqttServer(broker),
+        Protocol.STOMP: StompServer(broker),
+        Protocol.NATS: NatsServer(broker),
+        Protocol.STREAM: StreamServer(broker),
+    }
 
 
 class _OpenListener:

@@ -23,8 +23,7 @@ from gateway.auth.dashboard_sessions import DashboardSessions
 from gateway.auth.errors import BadSetting
 from gateway.links.manager import Links
 from gateway.links.renames import Renames
-from gateway.listeners.manager import Listeners
-from gateway.listeners.protocols import make_servers
+from gateway.listeners.manager import Listeners, make_servers
 from gateway.listeners.sockets import CannotListen, PendingListeners, describe, tls_acceptor
 from gateway.node.http_app import make_app
 from gateway.node.open_store import RunOptions, acquire, mark_owner

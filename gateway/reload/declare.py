@@ -1,8 +1,5 @@
 """Applies a route file's exchanges, queues and bindings to the core."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-
 from broker.api import Broker
 from gateway.routes.model import Routes
 
@@ -18,12 +15,3 @@ def declare(broker: Broker, routes: Routes) -> None:
             admin.declare_stream_from_file(name, stream)
         for binding in declared.bindings:
             admin.bind_from_file(binding)
-
-
-@contextmanager
-def replacing_file(broker: Broker) -> Iterator[None]:
-    """For a reload: in every vhost, what the block does not declare again is the route file's no more."""
-    with ExitStack() as stack:
-        for admin in broker.admins():
-            stack.enter_context(admin.replacing_file())
-        yield

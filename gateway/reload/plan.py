@@ -75,7 +75,8 @@ def plan(broker: Broker, links: Links, stored: StoredUsers, routes: Routes, old:
             continue
         if (difference := _difference(before.get(key), after.get(key))) is None:
             continue
-        backlog = backlogs.get(part.name) if part.kind == "link" else _depth(broker, part)
+        queue = _view_of(broker, part)
+        backlog = backlogs.get(part.name) if part.kind == "link" else queue.messages if queue else None
         action, detail = difference
         if action == "remove" and part.kind == "vhost" and part.name in stored.vhosts:
             detail = "stays, as it was also made through the management API"
@@ -132,11 +133,6 @@ def _edits(old: Mapping[str, Setting], new: Mapping[str, Setting]) -> Iterator[s
             yield f"{name} changes" if setting.is_secret else f"{name}: {before} -> {after}"
 
 
-def _depth(broker: Broker, part: Part) -> int | None:
-    queue = view_of(broker, part)
-    return None if queue is None else queue.messages
-
-
 def _warnings_for(
     broker: Broker, stored: StoredUsers, old: Part | None, new: Part | None, backlog: int, gone_links: list[Part]
 ) -> Iterator[str]:
@@ -155,7 +151,7 @@ def _warnings_for(
         yield from _of_removed_link(old, backlog) if old.kind == "link" else _expiry(broker, old)
 
 
-def view_of(broker: Broker, part: Part) -> QueueView | None:
+def _view_of(broker: Broker, part: Part) -> QueueView | None:
     """The queue or stream that the part stands for, if it exists as that."""
     if part.kind == "stream":
         return views.stream(broker, part.vhost or "", part.name)
@@ -176,7 +172,7 @@ def _takeovers(broker: Broker, stored: StoredUsers, part: Part) -> Iterator[str]
 def _losses(broker: Broker, part: Part) -> Iterator[str]:
     """New limits hold for what waits already."""
     prefix, name = ("buffer.", buffer_name("", part.name)) if part.kind == "link" else ("", part.name)
-    queue = views.queue(broker, part.vhost or "", name) if prefix else view_of(broker, part)
+    queue = views.queue(broker, part.vhost or "", name) if prefix else _view_of(broker, part)
     if queue is None or part.kind == "buffer":  # a buffer's limits are its link's
         return
     what = f"{'buffer' if prefix else part.kind} {name!r}"
@@ -201,7 +197,7 @@ def _losses_of_other_sites(broker: Broker, limits: Part) -> Iterator[str]:
 
 def _expiry(broker: Broker, part: Part) -> Iterator[str]:
     """Of what leaves the file, and is said to keep its messages."""
-    if (queue := view_of(broker, part)) is None:
+    if (queue := _view_of(broker, part)) is None:
         return
     age_ms = queue.stream.settings.max_age_ms if queue.stream else queue.settings.ttl_ms
     if queue.ready and age_ms is not None:

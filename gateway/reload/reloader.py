@@ -5,6 +5,7 @@ import logging
 import secrets
 import time
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Final
 
@@ -17,7 +18,7 @@ from gateway.links.manager import Links
 from gateway.links.plan import LinkPlan
 from gateway.listeners.manager import Listeners
 from gateway.listeners.sockets import CannotListen
-from gateway.reload.declare import declare, replacing_file
+from gateway.reload.declare import declare
 from gateway.reload.plan import Plan, plan, taken_names
 from gateway.reload.prune import Leftovers
 from gateway.reload.snapshot import Outline, files_named, outline
@@ -148,7 +149,9 @@ class Reloader:
         self._applied.routes = routes
         if routes.limits != self._broker.limits:
             self._broker.set_limits(routes.limits)
-        with replacing_file(self._broker):
+        with ExitStack() as stack:  # what is not declared again in here is the route file's no more
+            for admin in self._broker.admins():
+                stack.enter_context(admin.replacing_file())
             declare(self._broker, routes)
             self._links.take_on(link_plan, routes.vhosts)
         self._leftovers.follow(routes)

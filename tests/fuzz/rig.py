@@ -13,7 +13,7 @@ from broker.broker import Broker
 from broker.store.memory import MemoryStore
 from gateway.auth.authenticator import Authenticator
 from gateway.links.manager import Links
-from gateway.listeners.protocols import make_servers
+from gateway.listeners.manager import make_servers
 from gateway.reload.declare import declare
 from gateway.routes import loader
 from gateway.routes.model import Protocol

@@ -10,9 +10,8 @@ from random import Random
 
 from uvicorn.server import ServerState
 
-from adapters.http.server.connection import HttpConnection
 from adapters.http.server.limits import RequestLimits
-from adapters.http.server.server import HttpServer
+from adapters.http.server.server import HttpConnection, HttpServer
 from gateway.admin.site import Site
 from gateway.auth.dashboard_sessions import DashboardSessions
 from gateway.node.http_app import make_app

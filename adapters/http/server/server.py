@@ -1,22 +1,223 @@
-"""Runs an ASGI app on uvicorn, in the site's own event loop."""
+"""Runs an ASGI app on uvicorn, in the site's own event loop. All that reaches into uvicorn is here."""
 
 import asyncio
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import contextmanager, suppress
+from enum import Enum
 from functools import partial
 from typing import Any, Final, cast
 
+import httptools
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.flow_control import FlowControl
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
-from adapters.http.server.connection import HttpConnection
+from adapters.http.errors import Failure, invalid
 from adapters.transport.tls import CERTIFICATE_NAME, TlsAcceptor
 from adapters.transport.websocket import HANDOVER
 
-_GOODBYE_SECONDS: Final = 1
+HEAD_BYTES: Final = 64 << 10
+HEAD_SECONDS: Final = 10.0
+BODY_PAUSE_SECONDS: Final = 15.0
+BODY_BYTES_PER_SECOND: Final = 100
+IDLE_SECONDS: Final = 75  # longer than proxies keep a connection, so that they close it and not we
+UNREAD_SECONDS: Final = 60.0
+_LINGER_SECONDS: Final = 2.0
+_CHECK_SECONDS: Final = 1.0
+_GOODBYE_SECONDS: Final = 0.7  # before uvicorn cancels what still runs
+_SHUTDOWN_SECONDS: Final = 1
 _ASGI_MESSAGE_BYTES: Final = 2 << 20  # for WebSockets that are not handed over
+_NEVER: Final = float("inf")
+
+
+class _Reading(Enum):
+    NOTHING = "nothing"
+    HEAD = "head"
+    BODY = "body"
+    UPGRADE = "upgrade"  # a head that offers another protocol
+    REFUSED = "refused"
+
+
+class _Flow(FlowControl):
+    """Reads no more while pipelined requests wait. uvicorn would read on after each answer, and queue without end."""
+
+    def __init__(self, transport: asyncio.Transport, pipeline: Sized) -> None:
+        super().__init__(transport)
+        self._pipeline = pipeline
+
+    def resume_reading(self) -> None:
+        if not self._pipeline:
+            super().resume_reading()
+
+
+class HttpConnection(HttpToolsProtocol):
+    """uvicorn's HTTP/1.1 connection, with the limits of time and size that it lacks."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.flow = _Flow(transport, self.pipeline)
+        self.timeout_keep_alive = IDLE_SECONDS
+        self._reading = _Reading.NOTHING
+        self._running: RequestResponseCycle | None = None
+        self._closes_after_body = False
+        self._framing_bytes = 0  # read since the parser last gave us anything of use
+        self._unsent, self._unsent_since = 0, self.loop.time()
+        self._expires = self.loop.time() + HEAD_SECONDS
+        self._timer = self.loop.call_later(_CHECK_SECONDS, self._check)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        self._unset_keepalive_if_required()
+        self._abandon_request()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        while data and self._reading is not _Reading.REFUSED:
+            data = self._parse(data)
+
+    def resume_writing(self) -> None:
+        self._unsent = 0
+        super().resume_writing()
+
+    def shutdown(self) -> None:
+        self._timer.cancel()
+        if self.flow.write_paused or self._reading is _Reading.BODY:
+            self.transport.abort()
+        else:
+            super().shutdown()
+            self._timer = self.loop.call_later(_GOODBYE_SECONDS, self.transport.abort)
+
+    # The parser's calls
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._reading, self._expires = _Reading.HEAD, self.loop.time() + HEAD_SECONDS
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._reading is _Reading.HEAD:  # a trailer must not pass for a header
+            super().on_header(name, value)
+
+    def on_headers_complete(self) -> None:
+        if len(self.url) + sum([len(name) + len(value) + 4 for name, value in self.headers]) > HEAD_BYTES:
+            raise _head_too_large()
+        if self.parser.should_upgrade():
+            self._reading = _Reading.UPGRADE
+            if self._should_upgrade():
+                super().on_headers_complete()
+            return
+        super().on_headers_complete()
+        self._reading, self._expires, self._framing_bytes = _Reading.BODY, self.loop.time() + BODY_PAUSE_SECONDS, 0
+        # Closing on a client that still sends would reset the connection, and it would never see our early refusal.
+        self._closes_after_body, self.cycle.keep_alive = not self.cycle.keep_alive, True
+
+    def on_body(self, body: bytes) -> None:
+        self._framing_bytes = 0
+        if not self.cycle.response_complete:
+            earned = self._expires + len(body) / BODY_BYTES_PER_SECOND
+            self._expires = min(earned, self.loop.time() + BODY_PAUSE_SECONDS)
+            super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._framing_bytes = 0
+        if self._reading is _Reading.UPGRADE:
+            return
+        super().on_message_complete()
+        self._reading = _Reading.NOTHING
+        self._expires = self.loop.time() + IDLE_SECONDS if self.cycle.response_complete else _NEVER
+        if self._closes_after_body:
+            self.cycle.keep_alive = False
+            if self.cycle.response_complete:
+                self.transport.close()
+
+    def on_response_complete(self) -> None:
+        if self._reading is _Reading.NOTHING and not self.pipeline:
+            self._expires = self.loop.time() + IDLE_SECONDS
+        super().on_response_complete()
+        if self.cycle.response_complete:  # or an idle connection would keep its last request's body
+            self.cycle.body = bytearray()
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._running = cycle
+        super()._start_asgi_task(cycle, app)
+
+    def _parse(self, data: bytes) -> bytes:
+        """Returns what is still to be parsed."""
+        self._framing_bytes += len(data)
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            return self._upgrade(data[cast(int, upgrade.args[0]) :])
+        except httptools.HttpParserError as error:
+            cause = error.__context__
+            self._refuse(cause if isinstance(cause, Failure) else invalid(f"this is not valid HTTP: {cause or error}"))
+        else:
+            if self._framing_bytes > HEAD_BYTES:
+                self._refuse(_head_too_large())
+        return b""
+
+    def _upgrade(self, rest: bytes) -> bytes:
+        method = self.parser.get_method()
+        if method == b"CONNECT" or (self._should_upgrade() and self._is_answering()):
+            self._refuse(invalid("this connection cannot change its protocol"))
+            return b""
+        if self._should_upgrade():
+            self._timer.cancel()
+            self.handle_websocket_upgrade()
+            return b""
+        # Java's client and `curl --http2` offer h2c. The parser then skips the body, and we would publish an empty
+        # message, so the request is parsed again without the offer.
+        head = [b"%b %b HTTP/%b" % (method, self.url, self.parser.get_http_version().encode())]
+        head += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+        return b"\r\n".join([*head, b"", rest])
+
+    def _check(self) -> None:
+        self._timer = self.loop.call_later(_CHECK_SECONDS, self._check)
+        now, unsent = self.loop.time(), self.transport.get_write_buffer_size()
+        if not unsent or unsent != self._unsent:
+            self._unsent, self._unsent_since = unsent, now
+        if now - self._unsent_since > UNREAD_SECONDS:
+            self.transport.abort()
+        elif self.flow.read_paused and self._reading is not _Reading.REFUSED:
+            self._expires = max(self._expires, now + HEAD_SECONDS)  # silence proves nothing while we do not read
+        elif now > self._expires:
+            if self._reading in (_Reading.HEAD, _Reading.BODY):
+                self._refuse(Failure(408, "timeout", f"the request's {self._reading.value} did not arrive in time"))
+            else:
+                self.transport.close()
+
+    def _refuse(self, failure: Failure) -> None:
+        """Answer if no other answer is in the way. Then close, once the client has had time to read it."""
+        if self.transport.is_closing():
+            return
+        is_this_request = self._reading is _Reading.BODY and self._running is self.cycle
+        if not (self.cycle.response_started if is_this_request else self._is_answering()):
+            response = failure.response({"connection": "close"})
+            headers = [b"%b: %b\r\n" % header for header in response.raw_headers]
+            self.transport.write(b"".join([STATUS_LINE[failure.status], *headers, b"\r\n", response.body]))
+        self._abandon_request()
+        self._reading, self._expires = _Reading.REFUSED, self.loop.time() + _LINGER_SECONDS
+        if self.transport.can_write_eof():
+            self.transport.write_eof()
+
+    def _is_answering(self) -> bool:
+        return self._running is not None and not self._running.response_complete
+
+    def _abandon_request(self) -> None:
+        """uvicorn tells only the last request that it parsed, which after pipelining is not the one that runs."""
+        self.pipeline.clear()
+        if self._running is not None and not self._running.response_complete:
+            self._running.disconnected = True
+            self._running.message_event.set()
+
+
+def _head_too_large() -> Failure:
+    return Failure(431, "too_large", f"the URL and headers are larger than the limit of {HEAD_BYTES} bytes")
 
 
 class _Uvicorn(uvicorn.Server):
@@ -95,7 +296,7 @@ class HttpServer:
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            timeout_graceful_shutdown=_GOODBYE_SECONDS,
+            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         )
         self._server = _Uvicorn(config)
         self._serving: asyncio.Task[None] | None = None

@@ -96,7 +96,7 @@ async def export_definitions(call: Call) -> Response:
         }
         lists["queues"] += [shapes.queue_definition(kept[each]) for each in sorted(kept)]
         lists["exchanges"] += [
-            shapes.exchange_definition(name, view.name, view.settings)
+            shapes.exchange_definition(view)
             for view in sorted(views.exchanges(site.broker, name), key=lambda view: view.name)
             if view.name not in BUILT_IN_EXCHANGES and scope.has_exchange(name, view.name)
         ]

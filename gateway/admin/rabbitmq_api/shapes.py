@@ -12,7 +12,7 @@ from broker.api import UNLIMITED
 from broker.inspect import views
 from broker.inspect.views import BindingView, ConnectionView, ConsumerView, ExchangeView, QueueView, Totals
 from broker.model.names import BUFFER_SUFFIX
-from broker.model.settings import CLASSIC, Binding, ExchangeSettings
+from broker.model.settings import CLASSIC, Binding
 from broker.model.x_arguments import declaration_of
 from gateway.admin.rabbitmq_api.calls import Json
 from gateway.admin.site import Site
@@ -75,10 +75,11 @@ def message_stats(of: QueueView | Totals) -> Json:
     return {"publish": of.published, "deliver_get": of.delivered, "ack": of.acknowledged}
 
 
-def exchange_definition(vhost: str, name: str, settings: ExchangeSettings) -> Json:
+def exchange_definition(view: ExchangeView) -> Json:
+    settings = view.settings
     return {
-        "name": name,
-        "vhost": vhost,
+        "name": view.name,
+        "vhost": view.vhost,
         "type": settings.type.value,
         "durable": settings.durable,
         "auto_delete": settings.auto_delete,
@@ -88,8 +89,7 @@ def exchange_definition(vhost: str, name: str, settings: ExchangeSettings) -> Js
 
 
 def exchange(view: ExchangeView) -> Json:
-    added = {"route_file": view.is_from_file, "federated": view.is_federated}
-    return exchange_definition(view.vhost, view.name, view.settings) | added
+    return exchange_definition(view) | {"route_file": view.is_from_file, "federated": view.is_federated}
 
 
 def shown_key(binding: Binding) -> bytes:

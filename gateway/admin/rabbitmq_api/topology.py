@@ -41,7 +41,7 @@ def exchange_name(given: str) -> str:
     return "" if given == DEFAULT_EXCHANGE else given
 
 
-def exchange_in(call: Call, right: Right | None = None) -> ExchangeView:
+def _exchange_in(call: Call, right: Right | None = None) -> ExchangeView:
     vhost, name = call.vhost, exchange_name(call.path["name"])
     call.scope.check_exchange(vhost, right, name)
     found = views.exchange(call.site.broker, vhost, name)
@@ -50,7 +50,7 @@ def exchange_in(call: Call, right: Right | None = None) -> ExchangeView:
     return found
 
 
-def queue_in(call: Call, right: Right | None = None) -> QueueView:
+def _queue_in(call: Call, right: Right | None = None) -> QueueView:
     broker, vhost, name = call.site.broker, call.vhost, call.path["name"]
     call.scope.check_queue(vhost, right, name)
     found = views.queue_or_stream(broker, vhost, name)
@@ -68,7 +68,7 @@ async def list_exchanges(call: Call) -> Response:
 
 @endpoints.on("GET exchanges/{vhost}/{name}")
 async def show_exchange(call: Call) -> Response:
-    return call.one(shapes.exchange(exchange_in(call)))
+    return call.one(shapes.exchange(_exchange_in(call)))
 
 
 @endpoints.on("PUT exchanges/{vhost}/{name}")
@@ -79,7 +79,7 @@ async def declare_exchange(call: Call) -> Response:
 
 @endpoints.on("DELETE exchanges/{vhost}/{name}")
 async def delete_exchange(call: Call) -> Response:
-    view = exchange_in(call, Right.CONFIGURE)
+    view = _exchange_in(call, Right.CONFIGURE)
     if view.is_from_file:
         raise owned_by_file(describe("exchange", view.name, view.vhost))
     call.admin.delete_exchange(view.name, call.flag("if-unused"))
@@ -97,7 +97,7 @@ async def list_queues(call: Call) -> Response:
 
 @endpoints.on("GET queues/{vhost}/{name}")
 async def show_queue(call: Call) -> Response:
-    view, broker = queue_in(call), call.site.broker
+    view, broker = _queue_in(call), call.site.broker
     finders = (views.consumers, views.stream_readers)
     consumers = [shapes.consumer(each) for find in finders for each in find(broker, view.vhost, view.name)]
     return call.one(shapes.queue(call.site, view) | {"consumer_details": consumers})
@@ -110,7 +110,7 @@ async def declare_queue(call: Call) -> Response:
 
 @endpoints.on("DELETE queues/{vhost}/{name}")
 async def delete_queue(call: Call) -> Response:
-    view = queue_in(call, Right.CONFIGURE)
+    view = _queue_in(call, Right.CONFIGURE)
     if view.is_from_file or shapes.is_link_buffer(call.site, view.vhost, view.name):
         raise owned_by_file(describe("queue", view.name, view.vhost))
     call.admin.delete_queue(view.name, call.flag("if-unused"), call.flag("if-empty"))
@@ -119,7 +119,7 @@ async def delete_queue(call: Call) -> Response:
 
 @endpoints.on("DELETE queues/{vhost}/{name}/contents")
 async def purge_queue(call: Call) -> Response:
-    call.admin.purge_queue(queue_in(call, Right.READ).name)
+    call.admin.purge_queue(_queue_in(call, Right.READ).name)
     return await call.done()
 
 
@@ -134,18 +134,18 @@ async def list_bindings(call: Call) -> Response:
 
 @endpoints.on("GET exchanges/{vhost}/{name}/bindings/source")
 async def list_from_exchange(call: Call) -> Response:
-    broker, vhost, source = call.site.broker, call.vhost, exchange_in(call).name
+    broker, vhost, source = call.site.broker, call.vhost, _exchange_in(call).name
     return _listed(call, views.bindings(broker, vhost, source) if source else _implicit(broker, vhost))
 
 
 @endpoints.on("GET exchanges/{vhost}/{name}/bindings/destination")
 async def list_to_exchange(call: Call) -> Response:
-    return _listed(call, _to(call, exchange_in(call).name, True))
+    return _listed(call, _to(call, _exchange_in(call).name, True))
 
 
 @endpoints.on("GET queues/{vhost}/{name}/bindings")
 async def list_to_queue(call: Call) -> Response:
-    return _listed(call, _to(call, queue_in(call).name, False))
+    return _listed(call, _to(call, _queue_in(call).name, False))
 
 
 @endpoints.on(f"GET {_BETWEEN}")

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Final
 from urllib.parse import unquote_to_bytes
 
 from fastapi import APIRouter, Depends, Request, Response
-from msgspec import to_builtins
+from msgspec import structs, to_builtins
 
 from adapters.http.errors import invalid, json_response
 from adapters.http.urls import QueryOptions
@@ -74,15 +74,9 @@ def _event(site: str, event: Event) -> dict[str, Any]:
 
 
 def _site(part: SiteTrace) -> dict[str, Any]:
-    return {
-        "site": part.site,
-        "state": part.state,
-        "via": part.via,
-        "since": None if part.since is None else _time(part.since),
-        "aged_out": part.aged_out,
-        "waiting_in": part.waiting_in,
-        "note": part.note,
-    }
+    fields = structs.asdict(part) | {"since": None if part.since is None else _time(part.since)}
+    del fields["events"]
+    return fields
 
 
 def _time(ms: int) -> str:

@@ -16,11 +16,10 @@ from broker.inspect.queue_scans import IdleQueues
 from broker.store import Store
 from gateway.links.manager import Links
 from gateway.observe.health import link_checks, queue_checks, site_checks
-from gateway.observe.health.losses import Losses
 from gateway.observe.health.overview import Overview, link_view, overview
 from gateway.observe.health.problem import ERROR, Acknowledgements, Problem
 from gateway.observe.health.queue_checks import LinkQueues
-from gateway.observe.health.site_checks import Descriptors
+from gateway.observe.health.site_checks import Descriptors, Losses
 from gateway.reload.prune import Leftovers
 from gateway.routes.model import AppliedRoutes
 

@@ -8,10 +8,9 @@ import pytest
 from fastapi import FastAPI
 
 from adapters.http.api.routes import Dispatcher, client_routes
-from adapters.http.server.connection import UNREAD_SECONDS
 from adapters.http.server.limits import RequestLimits
 from adapters.http.server.logins import HttpLogins
-from adapters.http.server.server import HttpServer
+from adapters.http.server.server import UNREAD_SECONDS, HttpServer
 from tests.adapters.http.api.clients import (
     NDJSON,
     Events,
