@@ -9,7 +9,6 @@ from adapters.amqp import convert as amqp
 from adapters.amqp import tables
 from adapters.amqp.errors import AmqpError
 from adapters.amqp.remote import convert as to_rabbit
-from adapters.amqp.remote import headers
 from adapters.amqp10_format import convert as inbound
 from adapters.amqp10_format import convert as outbound
 from adapters.amqp10_format.decode import Malformed
@@ -73,10 +72,10 @@ def sections(steps):
 
 def _convert_for_all(message):
     amqp.from_message(message, 4000, 1)
-    exchange = headers.Target(b"u", "e", None, False, True)
+    exchange = to_rabbit.Target(b"u", "e", None, False, True)
     to_rabbit.with_federation_header(message, to_rabbit.outgoing(message, exchange)[2])
     for is_stream in (False, True):
-        to_rabbit.outgoing(message, headers.Target(b"u", "", b"q", is_stream, False))
+        to_rabbit.outgoing(message, to_rabbit.Target(b"u", "", b"q", is_stream, False))
     mqtt.properties_for(message)
     to_mosquitto.properties_field(message)
     nats.from_message(message)

@@ -4,7 +4,8 @@ import asyncio
 import math
 import struct
 from codecs import getincrementaldecoder
-from collections.abc import Awaitable, Callable, Coroutine
+from collections import defaultdict
+from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from typing import Any, Final, Protocol, TypeVar
 from urllib.parse import quote
@@ -26,9 +27,11 @@ from adapters.amqp.frames import (
 )
 from adapters.amqp.methods import Method, decode_arguments, encode_method, method_of
 from adapters.amqp.remote.library import HEARTBEAT_FRAME, PipedConnection, Request
+from adapters.link.checkpoints import LocalSite
 from adapters.link.contract import LinkError
 from adapters.link.specs import Remote, RemoteUrl
 from adapters.transport.client import CONNECTION_LOST, ClientConnection, Goodbyes, Owner, cause_of, peer_text
+from adapters.transport.client_end import RemoteState
 from broker.model.rabbitmq_federation import site_name
 
 T = TypeVar("T")
@@ -243,11 +246,8 @@ class AmqpClient(ClientConnection[AmqpOwner]):
         return LinkError(CONNECTION_LOST if cause is None else cause_of(cause))
 
 
-Dial = Callable[[str], Awaitable[AmqpClient]]  # gets what the connection is for, to show at the broker
-
-
 @dataclass(slots=True)
-class ReconnectState:
+class LinkState:
     """What one link's ends keep from one attempt to the next."""
 
     was_overfull: bool = False  # the source closed while it held all the bytes that it may
@@ -259,6 +259,22 @@ class ReconnectState:
     # The broker counts a federated queue's own consumer, that of the link's other direction, among the queue's.
     has_consumer: bool = False  # or may have
     consumers_started: int = 0
+
+
+class ReconnectState(RemoteState):
+    """What the ends on one AMQP broker share, and how they connect to it."""
+
+    def __init__(self, remote: Remote, local_site: LocalSite) -> None:
+        super().__init__(remote, local_site)
+        self.links = defaultdict[str, LinkState](LinkState)
+        self._missing: set[str] = set()
+
+    async def connect(self, purpose: str) -> AmqpClient:
+        """A new connection, which the broker shows with its `purpose`. Raises LinkError."""
+        name = f"crossdock {self.local_site.site}: {purpose}"
+        return await self.failover.first_working(
+            lambda url: AmqpClient(self.remote, url, self.goodbyes, name, self._missing).open()
+        )
 
 
 class FrameSorter:

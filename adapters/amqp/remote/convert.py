@@ -1,10 +1,12 @@
 """What a message gains and loses on its way to and from another AMQP broker. Most pass as they are."""
 
+from collections.abc import Container
 from contextlib import suppress
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any, Final
 
-from msgspec import ValidationError, convert
+from msgspec import Struct, ValidationError, convert
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
@@ -13,13 +15,14 @@ from adapters.amqp.content import (
     HEADERS,
     MESSAGE_ID,
     PERSISTENT,
+    REPLY_TO,
+    USER_ID,
     Fields,
     join_properties,
     split_properties,
 )
 from adapters.amqp.convert import from_message, to_message
 from adapters.amqp.errors import AmqpError
-from adapters.amqp.remote.headers import DEATHS, Target, disarmed, latest_death, may_steer
 from adapters.amqp.server.federation_upstream import FEDERATION_HEADER_HEADER, PATH_HEADER, path_value
 from adapters.amqp.tables import MAX_SHORT, check_table, decode_value, encode_value, join_table, long, split_table
 from adapters.transport.text import bytes_text
@@ -27,6 +30,7 @@ from broker.model.federation import MAX_HOPS
 from broker.model.message import FederationHeader, Hop, Message
 from broker.model.properties import AMQP
 from broker.model.rabbitmq_federation import CLUSTER, RECEIVED_FROM, site_in
+from broker.model.reply_addresses import DIRECT_REPLY
 
 _PATH: Final = PATH_HEADER.encode()
 _KEY: Final = b"x-routing-key"
@@ -39,8 +43,28 @@ _ARRAY_START: Final = 5
 _OFFSET: Final = b"x-stream-offset"
 _ANY_ROOM: Final = 1 << 32
 _LONGEST_PATH: Final = 64 << 10
+_DEATHS: Final = b"x-death"
+_DISPLACED: Final = b"x-original-"
+# The broker would route further copies by these, or close the channel.
+_RENAMED: Final = {b"CC": b"x-cc", b"BCC": b"x-bcc"}
+# By these, LavinMQ and RabbitMQ's plugins hold a message back, or confirm and discard it.
+_COMMANDS: Final = frozenset((b"x-delay", b"x-deduplication-header"))
+# A stream keeps its own routing under these names.
+_OF_A_STREAM: Final = frozenset((b"x-exchange", b"x-routing-key", b"x-cc"))
+_FILTER: Final = b"x-stream-filter-value"
+_DIRECT_REPLY: Final = DIRECT_REPLY.encode()
 
 _Path = tuple[str, tuple[Hop, ...]]  # the origin, and the hops since
+
+
+class Target(Struct, frozen=True):
+    """Where a link publishes."""
+
+    user: bytes  # the link's login
+    exchange: str
+    queue: bytes | None
+    is_stream: bool
+    reads_deaths: bool  # the broker believes a publisher's `x-death`
 
 
 def incoming(exchange: bytes, key: bytes, properties: bytes, body: bytes) -> Message:
@@ -55,7 +79,7 @@ def incoming(exchange: bytes, key: bytes, properties: bytes, body: bytes) -> Mes
         is_persistent = fields.get(DELIVERY_MODE) == PERSISTENT
         return Message(name, key, body, AMQP, properties, fields.get(MESSAGE_ID, b""), is_persistent, amended=True)
     table = fields.get(HEADERS)
-    if table and (b"x-crossdock-" in table or DEATHS in table):
+    if table and (b"x-crossdock-" in table or _DEATHS in table):
         _read_history(message)
     return message
 
@@ -87,7 +111,7 @@ def outgoing(message: Message, target: Target) -> tuple[bytes, bytes, bytes]:
         key, properties = from_message(message, _ANY_ROOM)
         if len(message_id) > MAX_SHORT or not message_id.isascii() or b"\0" in message_id:
             message_id = split_properties(properties).get(MESSAGE_ID, b"")
-    if extra or not message.persistent or may_steer(properties, target):
+    if extra or not message.persistent or _may_steer(properties, target):
         try:
             fields = _checked_fields(properties)
         except AmqpError:  # another site's are taken unchecked
@@ -96,10 +120,10 @@ def outgoing(message: Message, target: Target) -> tuple[bytes, bytes, bytes]:
             return outgoing(replace(message, amended=True), target)
         # The source lets go of it at the confirm, which for a transient message does not outlast a restart.
         fields[DELIVERY_MODE] = PERSISTENT
-        headers = disarmed(fields, extra, target, message.added or ())
-        if queue is None and (deaths := dict(headers).get(DEATHS)):
+        headers = _disarmed(fields, extra, target, message.added or ())
+        if queue is None and (deaths := dict(headers).get(_DEATHS)):
             headers = [header for header in headers if header[0] != _SENT_DEAD]
-            headers.append((_SENT_DEAD, encode_value([_digest(latest_death(deaths)), target.exchange, key])))
+            headers.append((_SENT_DEAD, encode_value([_digest(_latest_death(deaths)), target.exchange, key])))
         properties = _with_headers(fields, headers)
     return queue or key, message_id, properties
 
@@ -125,13 +149,13 @@ def _read_history(message: Message) -> None:
     named, spent = dict(headers), {_ATTEMPT, _SENT_DEAD}
     # A dead letter is a new attempt and not a repeat. RabbitMQ 4 starts `x-death` anew at each publish, and two deaths
     # in one second read alike, so the attempt that was sent there counts too.
-    if history := named.get(_ATTEMPT, b"") + named.get(DEATHS, b""):
+    if history := named.get(_ATTEMPT, b"") + named.get(_DEATHS, b""):
         message.attempt = xxh3_64_intdigest(history) >> 1
     if _PATH in named and len(named[_PATH]) <= _LONGEST_PATH and (path := _decode_path(named[_PATH])):
         spent.add(_PATH)
         message.origin, hops = path
         # RabbitMQ's plugin, whose hop names no link, takes a message without recording its deaths.
-        if DEATHS in named and hops and hops[-1].link and _has_died_there(message, named):
+        if _DEATHS in named and hops and hops[-1].link and _has_died_there(message, named):
             spent |= {_FEDERATION_HEADER, _RECEIVED_FROM}  # it sets out anew, as our own dead letters do
         else:
             message.path = hops
@@ -141,7 +165,7 @@ def _read_history(message: Message) -> None:
 
 def _has_died_there(message: Message, headers: dict[bytes, bytes]) -> bool:
     """Whether it died since a link sent it. If an earlier death passed for that, the message could echo for ever."""
-    death = latest_death(headers[DEATHS])
+    death = _latest_death(headers[_DEATHS])
     match decode_value(headers.get(_SENT_DEAD, b"V")):
         case [digest, exchange, key] if digest == _digest(death):
             return bool(death.get("exchange") == exchange and (message.exchange, message.key) != (exchange, key))
@@ -165,6 +189,68 @@ def _decode_path(value: bytes) -> _Path | None:
     except ValidationError:
         return None
     return path
+
+
+# The headers and properties that another broker would take as commands, or lose. Each goes under another name
+
+
+def _may_steer(properties: bytes, target: Target) -> bool:
+    """A quick look, which clears most messages."""
+    flags = USER_ID | REPLY_TO | HEADERS if target.is_stream else USER_ID | REPLY_TO
+    if len(properties) < 2 or (properties[0] << 8 | properties[1]) & flags:
+        return True
+    return b"CC" in properties or b"x-de" in properties
+
+
+def _disarmed(
+    fields: Fields, extra: dict[bytes, bytes], target: Target, own: Container[str]
+) -> list[tuple[bytes, bytes]]:
+    """The headers to send, with `extra` and what it takes out of `fields`. A link has set the `own`, and means them."""
+    if fields.get(USER_ID, target.user) != target.user:  # the broker takes only that of the login
+        extra[b"x-user-id"] = encode_value(bytes_text(fields.pop(USER_ID)))
+    if fields.get(REPLY_TO) == _DIRECT_REPLY:  # and this only from a channel that consumes from it
+        extra[b"x-reply-to"] = encode_value(bytes_text(fields.pop(REPLY_TO)))
+    headers = []
+    for name, value in split_table(fields.get(HEADERS, b"")):
+        if (name in _COMMANDS and name.decode() not in own) or (name == _DEATHS and _may_end_a_cycle(value, target)):
+            headers.append((_DISPLACED + name, value))
+        elif name not in extra:
+            headers.append((_RENAMED.get(name, name), value))
+    headers += extra.items()
+    return [_for_stream(name, value) for name, value in headers] if target.is_stream else headers
+
+
+def _latest_death(deaths: bytes) -> dict[str, Any]:
+    """The first entry in an encoded `x-death`, or an empty one."""
+    match decode_value(deaths):
+        case [dict(death), *_]:
+            return death
+    return {}
+
+
+def _may_end_a_cycle(deaths: bytes, target: Target) -> bool:
+    """RabbitMQ 3 discards a dead letter on its way to a queue in `x-death`, unless a consumer has rejected it since."""
+    return target.reads_deaths and _latest_death(deaths).get("reason") != "rejected"
+
+
+def _for_stream(name: bytes, value: bytes) -> tuple[bytes, bytes]:
+    """RabbitMQ's streams keep a list or table only under an `x-` name, and close the connection on a decimal."""
+    is_nested = value.startswith((b"A", b"F"))
+    if is_nested or value.startswith(b"D"):
+        decoded = decode_value(value)
+        if (plain := _without_decimals(decoded)) != decoded:
+            value = encode_value(plain)
+    is_lost = name in _OF_A_STREAM or (is_nested and not name.startswith(b"x-"))
+    is_refused = name == _FILTER and not value.startswith(b"S")
+    return _DISPLACED + name if is_lost or is_refused else name, value
+
+
+def _without_decimals(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_decimals(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_without_decimals(item) for item in value]
+    return str(value) if isinstance(value, Decimal) else value
 
 
 # Where a federated message has been, as it is written for another AMQP broker and read back from one

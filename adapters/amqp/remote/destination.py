@@ -1,9 +1,7 @@
 """Publishing to a queue, stream or exchange at a remote broker, with confirms."""
 
-import asyncio
 import re
 from collections import deque
-from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Final
 
@@ -12,11 +10,9 @@ from adapters.amqp.content import MESSAGE_ID, split_properties
 from adapters.amqp.errors import Code
 from adapters.amqp.methods import Method, encode_method
 from adapters.amqp.remote import topology
-from adapters.amqp.remote.connection import CHANNEL, AmqpClient, Closed, Dial, Incoming, ReconnectState
-from adapters.amqp.remote.convert import outgoing
-from adapters.amqp.remote.headers import Target
+from adapters.amqp.remote.connection import CHANNEL, AmqpClient, AmqpOwner, Closed, Incoming, ReconnectState
+from adapters.amqp.remote.convert import Target, outgoing
 from adapters.amqp.tables import utf8
-from adapters.link.checkpoints import LocalSite
 from adapters.link.contract import (
     Delivery,
     Destination,
@@ -30,6 +26,7 @@ from adapters.link.contract import (
     Pushback,
 )
 from adapters.link.specs import DestinationSpec
+from adapters.transport.client_end import ClientEnd
 from broker.model.message import FederationKind, Message
 
 _SMALL_BODY: Final = 4096
@@ -44,33 +41,24 @@ _Name = tuple[bytes, bytes]
 _Flight = tuple[int, _Name, int]  # a serial, a name and the size of the body
 
 
-@dataclass(eq=False, repr=False)
-class AmqpDestination(Destination):
+class AmqpDestination(ClientEnd[AmqpClient], AmqpOwner, Destination):
     """Publishes over a connection of its own, and matches each confirm and return to its message."""
 
-    _dial: Dial
-    _remote: str
-    _local_site: LocalSite
-    _spec: DestinationSpec
-    _state: ReconnectState
-    _connection: AmqpClient = field(init=False)
-    _target: Target = field(init=False)
+    _listener: DestinationListener
+    _target: Target
 
-    def __post_init__(self) -> None:
-        spec = self._spec
-        self._loop = asyncio.get_running_loop()
-        self._listener: DestinationListener | None = None
-        self._is_connected = False
+    def __init__(self, state: ReconnectState, spec: DestinationSpec) -> None:
+        super().__init__(spec.link)
+        self._state = state
+        self._spec = spec
+        self._link_state = state.links[spec.link]
         queue = spec.queue or spec.stream
         self._queue = None if queue is None else utf8(queue)
         self._exchange = "" if queue else spec.exchange or ""
         self._name = f"{'queue' if spec.queue else 'stream'} {queue!r}" if queue else f"exchange {self._exchange!r}"
         # Nothing need read a federated queue there, and a stream's readers cannot be seen.
         watched = None if spec.federating else spec.queue
-        self._new_queue = (
-            topology.NewQueue(self._local_site, self._remote, spec.lasting_name, watched) if watched else None
-        )
-        self._watching: asyncio.Task[None] | None = None
+        self._new_queue = topology.NewQueue(state, spec.lasting_name, watched) if watched else None
         self._waiting: deque[Delivery] = deque()
         self._published = 0
         self._last_reply = 0
@@ -83,14 +71,14 @@ class AmqpDestination(Destination):
         self._is_alone = False  # what is in flight must have its answer before another follows
         self._pushback: Pushback | None = None
         self._obstacle: LinkError | None = None  # reported once all that is in flight has its answer
-        self._taken_late = self._state.taken_late
+        self._taken_late = self._link_state.taken_late
 
     async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
-        spec, blocked = self._spec, self._state.blocked
+        spec, blocked = self._spec, self._link_state.blocked
         if blocked is not None and blocked.error is None:
-            raise LinkError(blocked.blocked or self._state.obstacle)
-        connection = self.connection = await self._dial(f"{spec.link} to")
-        self._is_connected, user = True, utf8(connection.url.user or "guest")
+            raise LinkError(blocked.blocked or self._link_state.obstacle)
+        self.own(await self._state.connect(f"{spec.link} to"))
+        connection, user = self.connection, utf8(self.connection.url.user or "guest")
         self._target = Target(user, self._exchange, self._queue, spec.stream is not None, connection.is_rabbitmq_3)
         if self._queue is None:
             await topology.require_exchange(connection, self._exchange)
@@ -101,14 +89,12 @@ class AmqpDestination(Destination):
         await connection.call(Method.CONFIRM_SELECT, False)
         if connection.blocked:
             raise LinkError(connection.blocked)
-        self._state.blocked = None
+        self._link_state.blocked = None
         self._taken_late.intersection_update(unsettled)
-        self._listener, connection.owner = listener, self
+        self.opened(listener)
         if self._new_queue is not None and self._new_queue.is_unused:
-            self._watching = self._loop.create_task(self._new_queue.watch_readers(connection, listener.warned))
-        return DestinationInfo(
-            EndLocation(self._remote, connection.url.vhost, self._exchange if self._queue is None else None)
-        )
+            self.in_background(self._new_queue.watch_readers(connection, listener.warned))
+        return DestinationInfo(self._location())
 
     def send(self, deliveries: list[Delivery]) -> None:
         taken: list[int] = []
@@ -120,13 +106,8 @@ class AmqpDestination(Destination):
         self._answer(taken, self._publish())
 
     def close(self) -> None:
-        self._listener = None
         self._waiting.clear()
-        if self._watching is not None:
-            self._watching.cancel()
-        if self._is_connected and self._state.blocked is not self.connection:
-            self._is_connected = False
-            self.connection.close()
+        super().close()
 
     # From the connection
 
@@ -144,25 +125,25 @@ class AmqpDestination(Destination):
                 self._confirm(flights, taken, nacks)
             else:
                 self._refuse(f"{self._name} refused a message, as it does when a queue is full")
-        if self._listener is None:
+        if not self.is_open:
             self._taken_late.update(taken)
-            if not in_flight:
+            if self._link_state.blocked is self.connection and not in_flight:
                 self.connection.close()
             return
         if self.connection.blocked:
             self._obstacle = LinkError(self.connection.blocked)
         self._answer(taken, nacks + self._publish())
         if self._obstacle is not None and (self.connection.blocked or not in_flight):
-            # A blocked broker still takes what was written once it can. Sent again, that would arrive twice.
-            self._state.blocked, self._state.obstacle = self.connection if in_flight else None, str(self._obstacle)
+            if in_flight:  # a blocked broker still takes these once it can. Sent again, they would arrive twice
+                self._link_state.blocked, self._link_state.obstacle = self.connection, str(self._obstacle)
+                self._is_connected = False  # so `close` leaves the connection open
             self._fail(self._obstacle)
 
     def progressed(self) -> None:
-        if self._listener is not None:
+        if self.is_open:
             self._listener.progressed()
 
     def lost(self, error: LinkError) -> None:
-        self._is_connected = False
         if isinstance(error, Closed) and error.code not in _NOT_THE_MESSAGE:
             found = _TOO_LARGE.search(str(error))
             large = [flight for flight in self._in_flight.values() if flight[2] > int(found[1])] if found else []
@@ -175,6 +156,10 @@ class AmqpDestination(Destination):
             error = PoisonSuspected(str(error))
         self._fail(error)
 
+    def _location(self) -> EndLocation:
+        exchange = self._exchange if self._queue is None else None
+        return EndLocation(self._state.remote.name, self.connection.url.vhost, exchange)
+
     def _may_be_denied_alone(self) -> bool:
         """A topic permission can deny one key, and a reply goes to another exchange. Neither may hold up the rest."""
         return self._queue is None or self._last_reply in self._in_flight
@@ -182,7 +167,7 @@ class AmqpDestination(Destination):
     def _publish(self) -> list[Nack]:
         """Sends what may go now, and returns those that never can."""
         waiting, in_flight, names, methods = self._waiting, self._in_flight, self._names, self._methods
-        if self._obstacle is not None or not self._is_connected or (self._is_alone and in_flight):
+        if self._obstacle is not None or self.connection.error is not None or (self._is_alone and in_flight):
             return []
         frame_max = self.connection.frame_max
         room, needs_route = frames.room_for_properties(frame_max), self._spec.waits_for_route
@@ -251,11 +236,15 @@ class AmqpDestination(Destination):
         self._obstacle = self._obstacle or LinkError(cause)
 
     def _answer(self, taken: list[int], nacks: list[Nack]) -> None:
-        if self._listener is not None and (taken or nacks):
+        if self.is_open and (taken or nacks):
             self._listener.answered(taken, nacks)
 
     def _fail(self, error: LinkError) -> None:
-        listener, error.pushback = self._listener, self._pushback
-        self.close()
-        if listener is not None:
-            listener.failed(error)
+        if self.is_open:
+            error.pushback = self._pushback
+            self.close()
+            self._listener.failed(error)
+
+    def _task_failed(self, error: LinkError) -> None:
+        """No message is to blame for that, as one may be for a lost connection."""
+        self._fail(error)

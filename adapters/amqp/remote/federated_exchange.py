@@ -14,16 +14,7 @@ from adapters.amqp.remote.destination import AmqpDestination
 from adapters.amqp.remote.source import QueueSource
 from adapters.amqp.remote.topology import BufferBinding
 from adapters.amqp.tables import MAX_SHORT, encode_table
-from adapters.link.contract import (
-    Delivery,
-    DestinationInfo,
-    DestinationListener,
-    Nack,
-    NackReason,
-    SourceInfo,
-    SourceListener,
-    SourceReport,
-)
+from adapters.link.contract import Delivery, EndLocation, Nack, NackReason, SourceReport
 from adapters.link.control import Control, Greeting, InterestChange, InterestComplete
 from broker.model.federation import (
     EVERYTHING,
@@ -146,10 +137,6 @@ class FederatedExchangeSource(QueueSource):
     _changed: asyncio.Event
     _entry: bytes
 
-    async def open(self, listener: SourceListener) -> SourceInfo:
-        source_info = await super().open(listener)
-        return replace(source_info, place=replace(source_info.place, site=self.connection.site))
-
     def receive_control(self, control: Control) -> None:
         if isinstance(control, InterestChange):
             self._mirror.take(control)
@@ -161,6 +148,9 @@ class FederatedExchangeSource(QueueSource):
         report = super().report()
         return replace(report, trouble=report.trouble or self._mirror.warning)
 
+    def _location(self) -> EndLocation:
+        return replace(super()._location(), site=self.connection.site)
+
     async def _bind(self, buffer: topology.Buffer, exchange: str) -> str:
         connection, url = self.connection, self.connection.url
         self._options = self._spec.federating or Federating()
@@ -169,7 +159,7 @@ class FederatedExchangeSource(QueueSource):
             self._patterns.add(pattern, pattern)
         self._entry = received_entry(str(url), connection.cluster, url.vhost, exchange)
         is_direct = await topology.is_direct(connection, exchange)
-        self._mirror = BindingMirror(self._local_site.site, exchange, self._options, is_direct, buffer.known())
+        self._mirror = BindingMirror(self._state.local_site.site, exchange, self._options, is_direct, buffer.known())
         buffer.want(self._mirror.bindings())
         self.in_background(self._follow_interest(buffer))
         return ""
@@ -189,12 +179,12 @@ class FederatedExchangeSource(QueueSource):
             message = delivery.message
             read_federation_header(message, self._entry)
             if cause := self._reason_to_drop(message):
-                self._local_site.drops.count(cause)
+                self._state.local_site.drops.count(cause)
                 stopped.append(delivery.serial)
                 continue
             header = message.federation_header
             if not message.id and header is not None and not header.store:  # no serial names it
-                message.minted = b"%b-%x" % (self._local_site.site.encode(), delivery.serial)
+                message.minted = b"%b-%x" % (self._state.local_site.site.encode(), delivery.serial)
             passing.append(delivery)
         if passing:
             super()._hand_over(passing)
@@ -202,7 +192,7 @@ class FederatedExchangeSource(QueueSource):
 
     def _reason_to_drop(self, message: Message) -> str:
         options, header = self._options, message.federation_header
-        if has_passed(message, self._local_site.site):
+        if has_passed(message, self._state.local_site.site):
             return "echo"
         if header is not None and options.max_hops is not None and header.hops >= options.max_hops:
             return "max_hops"
@@ -214,12 +204,8 @@ class FederatedExchangeSource(QueueSource):
 class FederatedExchangeDestination(AmqpDestination):
     """Publishes to an exchange there. Its bindings cannot be seen, so it asks for all that the link lets through."""
 
-    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
-        destination_info = await super().open(listener, store, unsettled)
-        return replace(destination_info, place=replace(destination_info.place, site=self.connection.site))
-
     def receive_control(self, control: Control) -> None:
-        if isinstance(control, Greeting) and self._listener is not None:
+        if isinstance(control, Greeting) and self.is_open:
             only_replies = (self._spec.federating or Federating()).only_replies
             paths = (InterestPath((self.connection.site,)),)
             self._listener.send_control(InterestChange({} if only_replies else {EVERYTHING: paths}, True))
@@ -229,6 +215,9 @@ class FederatedExchangeDestination(AmqpDestination):
         snapshots = [delivery.serial for delivery in deliveries if _kind(delivery.message) is FederationKind.SNAPSHOT]
         super().send([delivery for delivery in deliveries if _kind(delivery.message) is not FederationKind.SNAPSHOT])
         self._answer([], [Nack(serial, NackReason.UNROUTABLE, _SNAPSHOT_REASON) for serial in snapshots])
+
+    def _location(self) -> EndLocation:
+        return replace(super()._location(), site=self.connection.site)
 
     def _outgoing(self, message: Message) -> tuple[bytes, bytes, bytes]:
         key, message_id, properties = super()._outgoing(message)

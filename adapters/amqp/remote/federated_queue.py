@@ -5,12 +5,13 @@ from contextlib import suppress
 from typing import Final
 
 from adapters.amqp.remote import topology
-from adapters.amqp.remote.connection import LAST_RESORT, Content, Incoming
-from adapters.amqp.remote.consumer import MAX_PREFETCH, POLL_SECONDS, AmqpConsumer
+from adapters.amqp.remote.connection import LAST_RESORT, Content, Incoming, ReconnectState
 from adapters.amqp.remote.convert import incoming, read_crossings
 from adapters.amqp.remote.destination import AmqpDestination
-from adapters.link.contract import Delivery, EndLocation, LinkError, SourceInfo, SourceListener
+from adapters.amqp.remote.source import MAX_PREFETCH, POLL_SECONDS, AmqpConsumer
+from adapters.link.contract import Delivery, LinkError, SourceInfo, SourceListener
 from adapters.link.control import Control, Credit, Greeting
+from adapters.link.specs import DestinationSpec, SourceSpec
 
 _LARGEST_BATCH: Final = 32
 _SHORTEST_LOOK_SECONDS: Final = 0.01
@@ -23,8 +24,8 @@ class FederatedQueueSource(AmqpConsumer):
     Each acknowledgement is credit for another message, so a consumer with too much of it is cancelled first.
     """
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def __init__(self, state: ReconnectState, spec: SourceSpec) -> None:
+        super().__init__(state, spec)
         self._window = self._credit = 0
         self._prefetch = 0  # of the consumer, while there is one
         self._changed = asyncio.Event()
@@ -34,7 +35,7 @@ class FederatedQueueSource(AmqpConsumer):
         await topology.ensure_queue(self.connection, self._queue, {})
         self.in_background(self._steer())
         self.in_background(self._poll())
-        return SourceInfo(EndLocation(self._remote, self.connection.url.vhost, None))
+        return SourceInfo(self._location())
 
     def set_credit(self, window: int) -> None:
         self._window = min(window, MAX_PREFETCH)
@@ -58,7 +59,7 @@ class FederatedQueueSource(AmqpConsumer):
 
     def close(self) -> None:
         if self.is_open:
-            self._state.has_consumer = False
+            self._link_state.has_consumer = False
         super().close()
 
     def _take(self, contents: list[Content]) -> None:
@@ -79,14 +80,14 @@ class FederatedQueueSource(AmqpConsumer):
                     await self._consume(wanted)
 
     async def _consume(self, prefetch: int) -> None:
-        self._prefetch, self._state.has_consumer = prefetch, True
-        self._state.consumers_started += 1
+        self._prefetch, self._link_state.has_consumer = prefetch, True
+        self._link_state.consumers_started += 1
         await self._set_prefetch(prefetch)
-        await self._start_consumer(self._state.consumers_started, LAST_RESORT)
+        await self._start_consumer(self._link_state.consumers_started, LAST_RESORT)
 
     async def _cancel(self) -> None:
-        await self._cancel_consumer(self._state.consumers_started)
-        self._prefetch, self._state.has_consumer = 0, False
+        await self._cancel_consumer(self._link_state.consumers_started)
+        self._prefetch, self._link_state.has_consumer = 0, False
 
     async def _poll(self) -> None:
         while True:
@@ -100,18 +101,18 @@ class FederatedQueueDestination(AmqpDestination):
     AMQP shows no free prefetch. So it sends a batch, and another, twice as large, if none of that had to wait.
     """
 
-    _looking: asyncio.Task[None] | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def __init__(self, state: ReconnectState, spec: DestinationSpec) -> None:
+        super().__init__(state, spec)
+        self._is_looking = False
         self._credit = 0
         self._sent = 0  # since the last look
         self._drained = asyncio.Event()
 
     def receive_control(self, control: Control) -> None:
-        if isinstance(control, Greeting) and self._listener is not None and self._looking is None:
+        if isinstance(control, Greeting) and self.is_open and not self._is_looking:
             self._tell_credit(0)
-            self._looking = self._loop.create_task(self._keep_looking())
+            self._is_looking = True
+            self.in_background(self._keep_looking())
 
     def send(self, deliveries: list[Delivery]) -> None:
         self._sent += len(deliveries)
@@ -124,8 +125,6 @@ class FederatedQueueDestination(AmqpDestination):
             self._drained.set()
 
     def close(self) -> None:
-        if self._looking is not None:
-            self._looking.cancel()
         self._tell_credit(0)
         super().close()
 
@@ -138,11 +137,7 @@ class FederatedQueueDestination(AmqpDestination):
             self._drained.clear()
             if not self._is_busy():
                 sent, self._sent = self._sent, 0
-                try:
-                    is_free = await self._has_free_consumer()
-                except LinkError as error:
-                    self._fail(error)
-                    return
+                is_free = await self._has_free_consumer()
                 if not self._sent:  # else what was seen is out of date
                     batch = min(2 * sent, _LARGEST_BATCH) if is_free and sent else 1
                     self._tell_credit(batch if is_free else 0)
@@ -152,7 +147,7 @@ class FederatedQueueDestination(AmqpDestination):
                     await self._drained.wait()
 
     async def _has_free_consumer(self) -> bool:
-        state = self._state
+        state = self._link_state
         had_own, started = state.has_consumer, state.consumers_started
         counts = await topology.counts(self.connection, self._spec.queue or "")
         if counts is None:
@@ -163,6 +158,6 @@ class FederatedQueueDestination(AmqpDestination):
         return not waiting and consumers > (had_own or state.consumers_started != started)
 
     def _tell_credit(self, credit: int) -> None:
-        if self._listener is not None and (credit != self._credit or self._looking is None):
+        if self.is_open and (credit != self._credit or not self._is_looking):
             self._credit = credit
             self._listener.send_control(Credit(credit))

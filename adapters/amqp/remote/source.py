@@ -1,21 +1,155 @@
 """Taking messages from a queue at a remote broker, or from an exchange there through a buffer."""
 
 import asyncio
-from typing import Final
+import struct
+from abc import abstractmethod
+from collections import deque
+from typing import Any, Final
 
-from msgspec.structs import replace
-
+from adapters.amqp import frames
 from adapters.amqp.methods import Method, encode_method
 from adapters.amqp.remote import topology
-from adapters.amqp.remote.connection import CHANNEL, LAST_RESORT, Closed, Content
-from adapters.amqp.remote.consumer import MAX_PREFETCH, MOST_BYTES, POLL_SECONDS, AmqpConsumer, consumer_tag
+from adapters.amqp.remote.connection import (
+    CHANNEL,
+    LAST_RESORT,
+    AmqpClient,
+    AmqpOwner,
+    Closed,
+    Content,
+    Incoming,
+    ReconnectState,
+)
 from adapters.amqp.remote.convert import incoming
-from adapters.link.contract import Delivery, EndLocation, SourceInfo, SourceListener, SourceReport
+from adapters.link.contract import (
+    Delivery,
+    EndLocation,
+    LinkError,
+    SourceInfo,
+    SourceListener,
+    SourceReport,
+    fresh_serials,
+)
 from adapters.link.control import Control
 from adapters.link.local.queue import BYTES_IN_FLIGHT
+from adapters.link.specs import SourceSpec
+from adapters.transport.client_end import ClientEnd
+from broker.model.names import buffer_name
 
+MAX_PREFETCH: Final = 65_535
+POLL_SECONDS: Final = 1.0
+MOST_BYTES: Final = 2 * BYTES_IN_FLIGHT
+
+_ACK: Final = struct.Struct(">BHIIQBB")
 _POLLS_PER_REBINDING: Final = 10  # and one more for every few bindings
 _BINDINGS_PER_POLL: Final = 10
+
+
+class AmqpConsumer(ClientEnd[AmqpClient], AmqpOwner):
+    """The base of the sources: a connection, its consumers, the unsettled deliveries, and a bound on their bytes."""
+
+    _listener: SourceListener
+
+    def __init__(self, state: ReconnectState, spec: SourceSpec) -> None:
+        super().__init__(spec.link)
+        self._state = state
+        self._spec = spec
+        self._link_state = state.links[spec.link]
+        self._queue = spec.queue or spec.stream or buffer_name(state.local_site.site, spec.lasting_name)
+        self._new_queue = topology.NewQueue(state, spec.lasting_name, self._queue)
+        self._loop = asyncio.get_running_loop()
+        self._base = next(fresh_serials())  # plus a delivery tag gives a serial
+        self._unsettled: dict[int, int] = {}  # by serial and in order, the size of each
+        self._bytes = 0
+        self._waiting = 0  # at the broker, as far as is known
+        self._trouble = ""
+        self._acks: list[bytes] = []  # not yet written
+        self._arrivals: deque[tuple[int, float]] = deque()  # the last serial of each read, and its time
+        self._changing = asyncio.Lock()  # for starting and cancelling consumers
+        self.counts_returns = False
+        self.has_seen_returns = self.is_returning = False
+
+    def close(self) -> None:
+        if self.is_open:
+            self._acknowledge()
+        super().close()
+
+    def lost(self, error: LinkError) -> None:
+        if self.is_open:
+            self.close()
+            self._listener.failed(error)
+
+    def received(self, batch: Incoming) -> None:
+        if not batch.contents:
+            return
+        base = self._base
+        sizes = {base + tag: len(properties) + len(body) for tag, _, _, properties, body in batch.contents}
+        self._unsettled.update(sizes)
+        self.is_returning = batch.has_returns
+        if batch.has_returns:
+            self.counts_returns = self.has_seen_returns = True
+        self._bytes += sum(sizes.values())
+        self._arrivals.append((base + batch.contents[-1][0], self._loop.time()))
+        if self._bytes >= MOST_BYTES:  # a prefetch counts only messages
+            self.connection.set_reading(False)
+        self._waiting = max(self._waiting - len(batch.contents), 0)
+        self._new_queue.record_used()
+        self._take(batch.contents)
+
+    def report(self) -> SourceReport:
+        oldest_ms = int((self._loop.time() - self._arrivals[0][1]) * 1000) if self._arrivals else 0
+        backlog, notice = self._waiting + len(self._unsettled), self._new_queue.unfilled()
+        return SourceReport(backlog, oldest_ms, 0, self._trouble, self.connection.is_silent, notice)
+
+    @abstractmethod
+    def _take(self, contents: list[Content]) -> None:
+        """Passes on the deliveries of one read, which already count as unsettled."""
+
+    def _location(self) -> EndLocation:
+        return EndLocation(self._state.remote.name, self.connection.url.vhost, self._spec.exchange)
+
+    async def _connect(self, listener: SourceListener) -> None:
+        self.own(await self._state.connect(f"{self.link} from"))
+        self.opened(listener)
+
+    def _task_failed(self, error: LinkError) -> None:
+        """The connection still works, so the last acknowledgements can go out."""
+        self.lost(error)
+
+    def _release(self, serials: list[int]) -> None:
+        """Lets go of these deliveries. The next `_acknowledge` tells the broker."""
+        unsettled, base = self._unsettled, self._base
+        self._bytes -= sum([unsettled.pop(serial) for serial in serials])
+        if self._bytes < MOST_BYTES:
+            self.connection.set_reading(True)
+        first = next(filter(base.__lt__, unsettled), 1 << 64)
+        while self._arrivals and self._arrivals[0][0] < first:
+            self._arrivals.popleft()
+        acks = self._acks
+        acks += [_ack(CHANNEL, serial - base, False) for serial in serials if serial > first]
+        if (last := max([serial for serial in serials if serial < first], default=base)) > base:
+            acks.append(_ack(CHANNEL, last - base, True))
+        if probe := self.connection.probe_channel:
+            acks += [_ack(probe, base - serial, False) for serial in serials if serial < base]
+
+    def _acknowledge(self) -> None:
+        acks, self._acks = self._acks, []
+        self.connection.write(b"".join(acks))
+
+    async def _set_prefetch(self, prefetch: int) -> None:
+        """It holds for the next consumer."""
+        await self.connection.call(Method.BASIC_QOS, 0, prefetch, False)
+
+    async def _start_consumer(self, number: int, arguments: dict[str, Any]) -> None:
+        name = consumer_tag(number)
+        await self.connection.call(Method.BASIC_CONSUME, self._queue, name, False, False, False, False, arguments)
+
+    async def _cancel_consumer(self, number: int) -> None:
+        await self.connection.call(Method.BASIC_CANCEL, consumer_tag(number), False)
+
+    async def _find_whether_returns_count(self) -> bool:
+        """Call it with a consumer. A queue that counts returns is never auto-delete, so the consumer may then go."""
+        self.counts_returns = self.counts_returns or await self.connection.ignores_exclusive(self._queue)
+        return self.counts_returns
 
 
 class QueueSource(AmqpConsumer):
@@ -28,18 +162,15 @@ class QueueSource(AmqpConsumer):
 
     buffer: topology.Buffer | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def __init__(self, state: ReconnectState, spec: SourceSpec) -> None:
+        super().__init__(state, spec)
         self._window = 0
         self._early: list[Delivery] = []  # came before the first `set_credit`
         self._prefetch = 0
         self._consumers = 0
         self._since = 0  # the first serial of the current consumer
         self._last = 0
-        self._is_withholding = False  # acknowledgements, while the consumer is being replaced
-        self._is_replacing = self._is_suspending = False
-        self._trouble = ""
-        self._new_queue = topology.NewQueue(self._local_site, self._remote, self._spec.lasting_name, self._queue)
+        self._is_replacing = self._is_suspending = False  # either withholds the acknowledgements
 
     async def open(self, listener: SourceListener) -> SourceInfo:
         await self._connect(listener)
@@ -50,11 +181,11 @@ class QueueSource(AmqpConsumer):
         else:
             warning = await self._open_buffer(spec.exchange)
         self._waiting = await topology.depth(connection, self._queue)
-        if self._state.was_refused:  # or the link would seem to work again at each try
+        if self._link_state.was_refused:  # or the link would seem to work again at each try
             self._prefetch = 1
             await self._consume_first()
         self.in_background(self._poll())
-        return SourceInfo(EndLocation(self._remote, connection.url.vhost, spec.exchange), warning=warning)
+        return SourceInfo(self._location(), warning=warning)
 
     def set_credit(self, window: int) -> None:
         """A consumer stays through a 0: cancelling it would delete an auto-delete queue."""
@@ -71,7 +202,6 @@ class QueueSource(AmqpConsumer):
     async def suspend(self) -> bool:
         self._is_suspending = True
         async with self._changing:
-            self._is_withholding = True
             # A delivery that is under way at the cancel would be returned. So the last credit is spent first.
             self._waiting = await topology.depth(self.connection, self._queue)
             await self._set_prefetch(1)
@@ -79,7 +209,7 @@ class QueueSource(AmqpConsumer):
                 await self._cancel_consumer(self._consumers)
                 self._prefetch, self._is_replacing = 0, False
             self._is_suspending = False
-            self._stop_withholding()
+            self._acknowledge_if_steady()
             return not self._prefetch
 
     def receive_control(self, control: Control) -> None:
@@ -88,18 +218,14 @@ class QueueSource(AmqpConsumer):
     def settle(self, serials: list[int]) -> None:
         if not self.is_open or not serials:
             return
-        self._state.was_overfull = False
+        self._link_state.was_overfull = False
         self._fit_prefetch()
         self._release(serials)
-        if not self._is_withholding:
-            self._acknowledge()
-
-    def report(self) -> SourceReport:
-        return replace(super().report(), trouble=self._trouble, notice=self._new_queue.unfilled())
+        self._acknowledge_if_steady()
 
     def close(self) -> None:
         if self.is_open:
-            self._state.was_overfull |= self._bytes >= MOST_BYTES
+            self._link_state.was_overfull |= self._bytes >= MOST_BYTES
         super().close()
 
     def _take(self, contents: list[Content]) -> None:
@@ -109,7 +235,6 @@ class QueueSource(AmqpConsumer):
             for tag, exchange, key, properties, body in contents
         ]
         self._last = max(self._last, deliveries[-1].serial)
-        self._new_queue.record_used()
         if not self._window:
             self._early += deliveries
             return
@@ -123,8 +248,8 @@ class QueueSource(AmqpConsumer):
     async def _open_buffer(self, exchange: str) -> str:
         spec, connection = self._spec, self.connection
         await topology.require_exchange(connection, exchange)
-        checkpoint = f"amqp bindings {self._remote} {connection.url.vhost} {self._queue}"
-        self.buffer = topology.Buffer(connection, self._queue, self._local_site.checkpoints, checkpoint)
+        checkpoint = f"amqp bindings {self._state.remote.name} {connection.url.vhost} {self._queue}"
+        self.buffer = topology.Buffer(connection, self._queue, self._state.local_site.checkpoints, checkpoint)
         warning = await self.buffer.declare(spec.buffer)
         return await self._bind(self.buffer, exchange) or warning
 
@@ -138,9 +263,9 @@ class QueueSource(AmqpConsumer):
 
     async def _consume_first(self) -> None:
         async with self._changing:
-            self._state.was_refused = not self.counts_returns
+            self._link_state.was_refused = not self.counts_returns
             await self._consume()
-            self._state.was_refused = False
+            self._link_state.was_refused = False
 
     async def _consume(self) -> None:
         self._consumers += 1
@@ -155,11 +280,11 @@ class QueueSource(AmqpConsumer):
         if next(iter(self._unsettled)) < self._since:
             return
         fitting = max(min(BYTES_IN_FLIGHT * count // max(self._bytes, 1), self._window), 1)
-        if self._state.was_overfull:  # a small message must not open it wide for the large ones again
+        if self._link_state.was_overfull:  # a small message must not open it wide for the large ones again
             fitting = min(fitting, 2 * count)
         if fitting != count and (fitting == self._window or not count / 2 < fitting < count * 2):
             self._prefetch, self._since = fitting, self._last + 1
-            self._is_replacing = self._is_withholding = True
+            self._is_replacing = True
             self.in_background(self._replace_consumer())
 
     async def _replace_consumer(self) -> None:
@@ -174,7 +299,7 @@ class QueueSource(AmqpConsumer):
                 await self._consume()
                 await self._hand_on(old)
             self._is_replacing = False
-            self._stop_withholding()
+            self._acknowledge_if_steady()
 
     async def _hand_on(self, old: int) -> None:
         """A new consumer that has got nothing may be waiting behind the old one, as the single active consumer.
@@ -190,9 +315,10 @@ class QueueSource(AmqpConsumer):
         await self._start_consumer(0, LAST_RESORT)
         await self._cancel_consumer(0)
 
-    def _stop_withholding(self) -> None:
-        self._is_withholding = False
-        self._acknowledge()
+    def _acknowledge_if_steady(self) -> None:
+        """An acknowledgement is credit, which a consumer that is about to go must not get."""
+        if not self._is_replacing and not self._is_suspending:
+            self._acknowledge()
 
     async def _poll(self) -> None:
         polls = 0
@@ -214,3 +340,11 @@ class QueueSource(AmqpConsumer):
                 self._trouble = str(refusal)
             else:
                 self._trouble = ""
+
+
+def consumer_tag(number: int) -> bytes:
+    return b"crossdock-%d" % number
+
+
+def _ack(channel: int, tag: int, multiple: bool) -> bytes:
+    return _ACK.pack(frames.METHOD, channel, 13, Method.BASIC_ACK, tag, multiple, frames.END_BYTE)

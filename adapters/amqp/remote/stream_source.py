@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import time
+from contextlib import closing
 from datetime import UTC, datetime
 from typing import Any, Final
 
@@ -12,10 +13,11 @@ from xxhash import xxh3_64_intdigest
 
 from adapters.amqp.methods import Method
 from adapters.amqp.remote import topology
-from adapters.amqp.remote.connection import AmqpClient, AmqpOwner, Content, Dial, Incoming
-from adapters.amqp.remote.consumer import MAX_PREFETCH, AmqpConsumer
+from adapters.amqp.remote.connection import AmqpClient, AmqpOwner, Content, Incoming, ReconnectState
 from adapters.amqp.remote.convert import incoming, take_offset
-from adapters.link.contract import Delivery, EndLocation, LinkError, SourceInfo, SourceListener, SourceReport
+from adapters.amqp.remote.source import MAX_PREFETCH, AmqpConsumer
+from adapters.link.contract import Delivery, LinkError, SourceInfo, SourceListener, SourceReport
+from adapters.link.specs import SourceSpec
 from broker.model.stream_settings import MISSED, Start, StartAt
 
 _OLDEST: Final = "first"
@@ -37,9 +39,9 @@ class StreamSource(AmqpConsumer):
     _position: _Position
     _checkpoint: str
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._new_queue = topology.NewQueue(self._local_site, self._remote, self._spec.lasting_name, self._queue)
+    def __init__(self, state: ReconnectState, spec: SourceSpec) -> None:
+        super().__init__(state, spec)
+        self._checkpoints = state.local_site.checkpoints
         self._offsets: dict[int, int] = {}  # by serial, of the unsettled
         self._next = 0
         self._harmless_gap = 0  # the broker's own records take offsets too, and gaps up to this are put down to them
@@ -50,9 +52,9 @@ class StreamSource(AmqpConsumer):
 
     async def open(self, listener: SourceListener) -> SourceInfo:
         await self._connect(listener)
-        connection = self.connection
-        self._checkpoint = f"amqp stream {self._remote} {connection.url.vhost} {self._spec.lasting_name} {self._queue}"
-        stored = self._local_site.checkpoints.get(self._checkpoint)
+        connection, remote = self.connection, self._state.remote.name
+        self._checkpoint = f"amqp stream {remote} {connection.url.vhost} {self._spec.lasting_name} {self._queue}"
+        stored = self._checkpoints.get(self._checkpoint)
         start: Any
         if await topology.ensure_queue(connection, self._queue, topology.STREAM):
             self._position, start = _Position(_new_epoch()), _OLDEST
@@ -66,7 +68,7 @@ class StreamSource(AmqpConsumer):
         await _consume(connection, self._queue, start, min(self._spec.window, MAX_PREFETCH))
         self._save()
         self.in_background(self._recognise())
-        return SourceInfo(EndLocation(self._remote, connection.url.vhost, None))
+        return SourceInfo(self._location())
 
     def set_credit(self, window: int) -> None:
         self._has_credit = window > 0
@@ -82,10 +84,9 @@ class StreamSource(AmqpConsumer):
             self._save()
 
     def report(self) -> SourceReport:
-        return replace(super().report(), dropped=self._position.missed, notice=self._new_queue.unfilled())
+        return replace(super().report(), dropped=self._position.missed)
 
     def _take(self, contents: list[Content]) -> None:
-        self._new_queue.record_used()
         position = self._position
         for tag, exchange, key, properties, body in contents:
             offset, properties = take_offset(properties)
@@ -136,47 +137,36 @@ class StreamSource(AmqpConsumer):
                 self._harmless_gap = 2 * (end - first)
 
     async def _oldest(self) -> tuple[int, int]:
-        """The offset and a hash of the stream's oldest message."""
-        _, _, _, properties, body = await _OldestMessage().fetch(self._dial, self._spec.link, self._queue)
+        """The offset and a hash of the stream's oldest message. It waits for as long as the stream is empty."""
+        with closing(await self._state.connect(f"{self.link} check")) as connection:
+            first = connection.owner = _FirstDelivery()
+            await _consume(connection, self._queue, _OLDEST, 1)
+            _, _, _, properties, body = await connection.wait_for(first.content)
         offset, properties = take_offset(properties)
         return offset or 0, xxh3_64_intdigest(properties + body)
 
     def _count_missed(self, missed: int) -> None:
         if missed > 0:
-            self._local_site.drops.count(MISSED, f"stream {self._queue!r} at {self._remote}", missed)
+            self._state.local_site.drops.count(MISSED, f"stream {self._queue!r} at {self._state.remote.name}", missed)
             self._position.missed += missed
             self._save()
 
     def _save(self) -> None:
-        self._local_site.checkpoints.set(self._checkpoint, msgpack.encode(self._position))
+        self._checkpoints.set(self._checkpoint, msgpack.encode(self._position))
 
 
-class _OldestMessage(AmqpOwner):
-    """Fetches the first message of a stream, over a connection of its own."""
+class _FirstDelivery(AmqpOwner):
+    """Owns a connection of which only one message is wanted."""
 
     def __init__(self) -> None:
-        self._outcome: asyncio.Future[Content | LinkError] = asyncio.get_running_loop().create_future()
-
-    async def fetch(self, dial: Dial, link: str, stream: str) -> Content:
-        """Waits for as long as the stream is empty."""
-        connection = await dial(f"{link} check")
-        connection.owner = self
-        try:
-            await _consume(connection, stream, _OLDEST, 1)
-            outcome = await self._outcome
-        finally:
-            connection.close()
-        if isinstance(outcome, LinkError):
-            raise outcome
-        return outcome
+        self.content: asyncio.Future[Content] = asyncio.get_running_loop().create_future()
 
     def received(self, batch: Incoming) -> None:
-        if batch.contents and not self._outcome.done():
-            self._outcome.set_result(batch.contents[0])
+        if batch.contents and not self.content.done():
+            self.content.set_result(batch.contents[0])
 
     def lost(self, error: LinkError) -> None:
-        if not self._outcome.done():
-            self._outcome.set_result(error)
+        """The connection's `wait_for` raises it."""
 
 
 async def _consume(connection: AmqpClient, stream: str, start: Any, prefetch: int) -> None:

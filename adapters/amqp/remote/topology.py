@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from adapters.amqp.errors import Code
 from adapters.amqp.methods import Method
-from adapters.amqp.remote.connection import AmqpClient, Closed
+from adapters.amqp.remote.connection import AmqpClient, Closed, ReconnectState
 from adapters.amqp.tables import MAX_SHORT, decode_table, utf8
-from adapters.link.checkpoints import Checkpoints, LocalSite
+from adapters.link.checkpoints import Checkpoints
 from adapters.link.contract import LinkError
 from broker.model.settings import QueueSettings
 from broker.model.x_arguments import queue_arguments
@@ -214,22 +214,22 @@ class NewQueue:
     A checkpoint says when the queue was made, until it is seen to be used.
     """
 
-    def __init__(self, local_site: LocalSite, remote: str, link: str, queue: str) -> None:
-        self._local_site = local_site
+    def __init__(self, state: ReconnectState, link: str, queue: str) -> None:
+        self._checkpoints = state.local_site.checkpoints
         self._queue = queue
-        self._what = f"the link had to make the queue {queue!r} at {remote}"
-        self._checkpoint = f"amqp made {remote} {link} {queue}"
+        self._what = f"the link had to make the queue {queue!r} at {state.remote.name}"
+        self._checkpoint = f"amqp made {state.remote.name} {link} {queue}"
 
     @property
     def is_unused(self) -> bool:
-        return self._local_site.checkpoints.get(self._checkpoint) is not None
+        return self._checkpoints.get(self._checkpoint) is not None
 
     def record_made(self) -> None:
-        self._local_site.checkpoints.set(self._checkpoint, b"%f" % time.time())
+        self._checkpoints.set(self._checkpoint, b"%f" % time.time())
 
     def record_used(self) -> None:
         if self.is_unused:
-            self._local_site.checkpoints.set(self._checkpoint, None)
+            self._checkpoints.set(self._checkpoint, None)
 
     def unfilled(self) -> str:
         """For a source: a warning, if one is due."""
@@ -251,5 +251,5 @@ class NewQueue:
                 await asyncio.sleep(_LOOK_SECONDS)
 
     def _is_overdue(self) -> bool:
-        made = self._local_site.checkpoints.get(self._checkpoint)
+        made = self._checkpoints.get(self._checkpoint)
         return made is not None and abs(time.time() - float(made)) > _GRACE_SECONDS

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import gc
+import itertools
 import logging
 import time
 
@@ -34,6 +36,7 @@ class PlayedBroker:
     def __init__(self):
         self.methods, self.heartbeats = {}, 0  # the payload of each method's latest frame
         self.is_asked = asyncio.Event()
+        self.writer = None
 
     async def serve(self, reader, writer):
         self.writer = writer
@@ -125,6 +128,34 @@ async def test_what_does_not_end_the_connection_is_not_logged_either(caplog):
         broker.writer.write(encode_method(2, Method.BASIC_CANCEL, b"tag", True) + encode_method(9, Method.BASIC_QOS_OK))
         await client.call(*DECLARE_QUEUE)
         assert client.blocked == "the broker blocks publishers: low on memory"
+
+
+@pytest.mark.parametrize("how", ["cancelled", "cut"])
+async def test_a_login_that_ends_at_any_step_leaves_nothing_behind(caplog, how):
+    others = asyncio.all_tasks()
+    for turns in itertools.count():
+        broker, goodbyes = PlayedBroker(), Goodbyes()
+        async with serving(broker.serve) as port:
+            url = RemoteUrl("amqp", "127.0.0.1", port)
+            client = AmqpClient(Remote("far", (url,)), url, goodbyes, "test", set())
+            opening = asyncio.create_task(client.open())
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            was_open = opening.done()
+            if how == "cancelled":
+                opening.cancel()
+            elif broker.writer is not None:
+                broker.writer.transport.abort()
+            with contextlib.suppress(asyncio.CancelledError, LinkError):
+                await opening
+            client.close()
+            await goodbyes.wait()
+        if left := asyncio.all_tasks() - others:
+            assert not (await asyncio.wait(left, timeout=10))[1], turns
+        if was_open:
+            break
+    gc.collect()  # an exception that nobody took is logged only now
+    assert not caplog.records
 
 
 def test_its_loggers_are_left_alone():

@@ -5,7 +5,7 @@ import random
 import psutil
 import pytest
 
-from adapters.amqp.remote.consumer import MOST_BYTES
+from adapters.amqp.remote.source import MOST_BYTES
 from adapters.link.local.queue import BYTES_IN_FLIGHT
 from tests.adapters.amqp.remote.rig import routes, running, there
 from tests.adapters.link.kit import Letter

@@ -5,7 +5,6 @@ import contextlib
 import pytest
 
 from adapters.amqp.remote.connection import ReconnectState
-from adapters.amqp.remote.connector import AmqpConnector
 from adapters.amqp.remote.source import QueueSource
 from adapters.link.checkpoints import Checkpoints, LocalSite
 from adapters.link.holding import RENEWAL_SECONDS, HeldQueue, HoldingSource
@@ -70,15 +69,15 @@ async def taking(rig, rabbitmq, name, window, **options):
     """The link's source alone, on the broker of `rig`. That restarts afterwards."""
     url = RemoteUrl("amqp", "127.0.0.1", rabbitmq.port(), "/", "admin", "admin")
     local_site = LocalSite("here", rig.broker.drops, Checkpoints(rig.broker), {})
-    connector = AmqpConnector(Remote("rabbit", (url,), heartbeat=3600), local_site)
-    remote = QueueSource(connector.dial, "rabbit", local_site, SourceSpec("move", name), ReconnectState())
+    state = ReconnectState(Remote("rabbit", (url,), heartbeat=3600), local_site)
+    remote = QueueSource(state, SourceSpec("move", name))
     source, listener = HoldingSource(remote, rig.broker, rig.session, "move", **options), Ear()
     with contextlib.closing(source):
         await source.open(listener)
         source.set_credit(window)
         yield source, listener
     assert listener.error is None
-    await connector.close()
+    await state.goodbyes.wait()
     await rig.restart()
 
 
