@@ -57,7 +57,6 @@ class WebhookDestination(Destination):
         self._parallel = WebhookEndOptions.of(spec).parallel
         self._waiting: deque[Delivery] = deque()
         self._workers: set[asyncio.Task[None]] = set()
-        self._working = 0
         self._failures: list[LinkError] = []
         self._is_open = False
 
@@ -79,11 +78,8 @@ class WebhookDestination(Destination):
         if not self._is_open or self._failures:
             return
         self._waiting.extend(deliveries)
-        for _ in range(min(len(self._waiting), self._parallel - self._working)):
-            self._working += 1
-            worker = asyncio.create_task(self._work())
-            self._workers.add(worker)
-            worker.add_done_callback(self._workers.discard)
+        for _ in range(min(len(self._waiting), self._parallel - len(self._workers))):
+            self._workers.add(asyncio.create_task(self._work()))
 
     def close(self) -> None:
         if self._is_open:
@@ -104,9 +100,9 @@ class WebhookDestination(Destination):
                 await self._deliver(self._waiting.popleft())
         except Exception as error:
             self._failures.append(as_link_error(error, self._spec.link))
-        self._working -= 1
+        self._workers.discard(asyncio.current_task())
         # Requests under way are heard out first, or each would be sent twice.
-        if self._failures and not self._working and self._is_open:
+        if self._failures and not self._workers and self._is_open:
             worst = max(
                 self._failures, key=lambda failure: (not isinstance(failure, PoisonSuspected), failure.retry_after)
             )

@@ -1,4 +1,4 @@
-"""One connection to another MQTT broker, and how it is dialled in the best dialect that the broker takes.
+"""One connection to another MQTT broker.
 
 paho writes the requests and reads their answers, but for PUBLISH and PUBACK: its decoders end the connection over a
 byte order mark in a property or a reason code that it does not expect, and would do so again at every redelivery.
@@ -8,7 +8,6 @@ import asyncio
 import math
 import socket
 import ssl
-from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
 from typing import Any, Final, Protocol, cast
@@ -28,7 +27,7 @@ from adapters.mqtt.codes import ProtocolError
 from adapters.mqtt.remote.convert import read_publish
 from adapters.mqtt.remote.descriptor import MqttOptions
 from adapters.mqtt.remote.library import PackedProperties, Pipe, PipedClient
-from adapters.transport.client import CONNECTION_LOST, ClientConnection, Failover, Goodbyes, Owner, cause_of, peer_text
+from adapters.transport.client import CONNECTION_LOST, ClientConnection, Goodbyes, Owner, cause_of, peer_text
 
 _PINGREQ: Final = b"\xc0\x00"
 _VERSION_REFUSALS: Final = (b"\x01", bytes([codes.UNSUPPORTED_VERSION]))
@@ -50,9 +49,6 @@ class MqttDialect(Enum):
     V5 = "MQTT 5"
     BRIDGE = "MQTT 3.1.1 with the bridge flag"
     PLAIN = "MQTT 3.1.1"
-
-
-_DIALECTS: Final = {None: tuple(MqttDialect), "5": (MqttDialect.V5,), "3.1.1": (MqttDialect.BRIDGE, MqttDialect.PLAIN)}
 
 
 class DialectRefused(LinkError):
@@ -343,60 +339,6 @@ class MqttClient(ClientConnection[MqttOwner]):
 
     def _explain_loss(self, cause: Exception | None) -> LinkError:
         return LinkError(cause_of(cause)) if isinstance(cause, ssl.SSLError) else HungUp(CONNECTION_LOST)
-
-
-class Dialler:
-    """Connects to a remote in the best dialect that it takes.
-
-    `on_doubt` is called when a CONNECT got no answer, and so may have begun an empty session unseen.
-    """
-
-    def __init__(self, remote: Remote, goodbyes: Goodbyes, on_doubt: Callable[[], None]) -> None:
-        self._remote = remote
-        self._goodbyes = goodbyes
-        self._client_id = ""
-        self._window = 0
-        self._on_doubt = on_doubt
-        self._failover = Failover(remote)
-
-    async def dial(self, client_id: str, window: int) -> MqttClient:
-        """`window` is the Receive Maximum to ask for, or 0 to name none."""
-        self._client_id, self._window = client_id, window
-        return await self._failover.first_working(self._negotiate)
-
-    async def _negotiate(self, url: RemoteUrl) -> MqttClient:
-        first, is_guess = await self._first_taken(url)
-        if not is_guess:
-            return first
-        # Old brokers hang up on what they do not know, but so does a proxy while its broker starts. Ask once more.
-        first.fail(LinkError("closed"))
-        if not first.has_session:
-            self._on_doubt()
-        second, _ = await self._first_taken(url)
-        second.has_session &= first.has_session
-        return second
-
-    async def _first_taken(self, url: RemoteUrl) -> tuple[MqttClient, bool]:
-        """Also says whether a better dialect was given up without a clear refusal."""
-        *better, last = _DIALECTS[MqttOptions.of(self._remote).version]
-        is_guess = False
-        for dialect in better:
-            try:
-                return await self._connect(url, dialect), is_guess
-            except DialectRefused:
-                pass
-            except HungUp:
-                is_guess = True
-        return await self._connect(url, last), is_guess
-
-    async def _connect(self, url: RemoteUrl, dialect: MqttDialect) -> MqttClient:
-        connection = MqttClient(self._remote, url, self._goodbyes, self._client_id, dialect, self._window)
-        try:
-            return await connection.open()
-        except (HungUp, asyncio.CancelledError):
-            if connection.has_sent_connect and dialect is not MqttDialect.V5:
-                self._on_doubt()
-            raise
 
 
 def _explained(code: ReasonCode, given: Properties | None) -> str:

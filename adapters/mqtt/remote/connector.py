@@ -1,42 +1,78 @@
 """A link's ends on another MQTT broker. All on one remote share a connection, so that none hears another's messages."""
 
 import asyncio
+from functools import cached_property
 from typing import Final
 
 from adapters.link.checkpoints import LocalSite
 from adapters.link.contract import EndLocation, LinkError
-from adapters.link.specs import DestinationSpec, Remote, SourceSpec
+from adapters.link.specs import DestinationSpec, Remote, RemoteUrl, SourceSpec
 from adapters.mqtt.codec import Publish
 from adapters.mqtt.convert import decode_neutral
-from adapters.mqtt.remote.connection import Dialler, MqttClient
+from adapters.mqtt.remote.connection import DialectRefused, HungUp, MqttClient, MqttDialect
 from adapters.mqtt.remote.descriptor import MqttOptions
 from adapters.mqtt.remote.destination import MqttDestination, Outbox
 from adapters.mqtt.remote.gaps import GapWatch
 from adapters.mqtt.remote.source import Inbox, InboxShare, MqttSource
 from adapters.mqtt.remote.subscriptions import Subscriptions
-from adapters.transport.client import Goodbyes
+from adapters.transport.client_end import RemoteState
 from broker.model import properties
-from broker.model.drops import Drops
 
 _LOOK_SECONDS: Final = 3.0  # time enough to commit a full inbox
 _LOOKS: Final = 5
+_DIALECTS: Final = {None: tuple(MqttDialect), "5": (MqttDialect.V5,), "3.1.1": (MqttDialect.BRIDGE, MqttDialect.PLAIN)}
 
 
-class ReconnectState:
-    """What the links on one remote keep from one connection to the next."""
+class ReconnectState(RemoteState):
+    """What the links on one remote keep from one connection to the next, and how they connect to it."""
 
-    def __init__(self, remote: Remote, local_site: LocalSite, goodbyes: Goodbyes) -> None:
+    def __init__(self, remote: Remote, local_site: LocalSite) -> None:
+        super().__init__(remote, local_site)
         sources = local_site.sources.get(remote.name, ())
         client_id = MqttOptions.of(remote).client_id or f"crossdock.{local_site.site}.{remote.name}"
         self.shares = {spec.lasting_name: InboxShare(spec.link) for spec in sources}
         self.subscriptions = Subscriptions(remote.name, client_id, sources, local_site.checkpoints)
-        self.dialler = Dialler(remote, goodbyes, self.subscriptions.doubt)
         self.gaps = GapWatch(self._count_dropped)
-        self._drops, self._place = local_site.drops, f"remote {remote.name!r}"
+
+    async def negotiate(self, url: RemoteUrl) -> MqttClient:
+        """Connects in the best dialect that the broker takes."""
+        first, is_guess = await self._first_taken(url)
+        if not is_guess:
+            return first
+        # Old brokers hang up on what they do not know, but so does a proxy while its broker starts. Ask once more.
+        first.fail(LinkError("closed"))
+        if not first.has_session:
+            self.subscriptions.doubt()
+        second, _ = await self._first_taken(url)
+        second.has_session &= first.has_session
+        return second
+
+    async def _first_taken(self, url: RemoteUrl) -> tuple[MqttClient, bool]:
+        """Also says whether a better dialect was given up without a clear refusal."""
+        *better, last = _DIALECTS[MqttOptions.of(self.remote).version]
+        is_guess = False
+        for dialect in better:
+            try:
+                return await self._try(url, dialect), is_guess
+            except DialectRefused:
+                pass
+            except HungUp:
+                is_guess = True
+        return await self._try(url, last), is_guess
+
+    async def _try(self, url: RemoteUrl, dialect: MqttDialect) -> MqttClient:
+        client_id, window = self.subscriptions.client_id, self.subscriptions.window
+        connection = MqttClient(self.remote, url, self.goodbyes, client_id, dialect, window)
+        try:
+            return await connection.open()
+        except (HungUp, asyncio.CancelledError):
+            if connection.has_sent_connect and dialect is not MqttDialect.V5:
+                self.subscriptions.doubt()  # a CONNECT without an answer may have begun an empty session
+            raise
 
     def _count_dropped(self, number: int) -> None:
         """Counts what the remote dropped. With several links, nobody can tell whose messages they were."""
-        self._drops.count("dropped by the remote", self._place, number)
+        self.local_site.drops.count("dropped by the remote", f"remote {self.remote.name!r}", number)
         if len(self.shares) == 1:
             next(iter(self.shares.values())).dropped += number
 
@@ -44,11 +80,13 @@ class ReconnectState:
 class _Session:
     """One connection, with what it carries in each direction."""
 
-    def __init__(self, connection: MqttClient, state: ReconnectState, drops: Drops) -> None:
+    def __init__(self, connection: MqttClient, state: ReconnectState) -> None:
         self.gaps = state.gaps
         self.connection = connection
         self.subscriptions = state.subscriptions
-        self.inbox = Inbox(connection, state.subscriptions, state.gaps, state.shares, drops, self._regulate)
+        self.inbox = Inbox(
+            connection, state.subscriptions, state.gaps, state.shares, state.local_site.drops, self._regulate
+        )
         self.outbox = Outbox(connection, self._regulate)
         self._ready = asyncio.Event()
         self._must_read_on = False
@@ -151,8 +189,11 @@ class MqttConnector:
         self._place = EndLocation(remote.name, remote.urls[0].vhost)
         self._session: _Session | None = None
         self._opening: asyncio.Task[_Session | LinkError] | None = None
-        self._state: ReconnectState | None = None
-        self._goodbyes = Goodbyes()
+
+    @cached_property
+    def _state(self) -> ReconnectState:
+        """It is made for the first connection, when the site knows all its sources."""
+        return ReconnectState(self._remote, self._local_site)
 
     def source(self, spec: SourceSpec) -> MqttSource:
         return MqttSource(self._inbox, spec, self._place)
@@ -161,12 +202,13 @@ class MqttConnector:
         return MqttDestination(self._outbox, spec, self._place)
 
     async def close(self) -> None:
-        if self._opening is not None:
-            self._opening.cancel()
-            await asyncio.wait([self._opening])
+        if self._opening is None:
+            return
+        self._opening.cancel()
+        await asyncio.wait([self._opening])
         if self._session is not None:
             self._session.connection.fail(LinkError("closed"), politely=True)  # `close` would not tell the inbox
-        await self._goodbyes.wait()
+        await self._state.goodbyes.wait()
 
     async def _inbox(self) -> Inbox:
         return (await self._connect()).inbox
@@ -189,11 +231,10 @@ class MqttConnector:
         return outcome
 
     async def _open(self) -> _Session | LinkError:
-        state = self._state = self._state or ReconnectState(self._remote, self._local_site, self._goodbyes)
-        await self._goodbyes.wait()  # the last connection's acks come first
+        state = self._state
+        await state.goodbyes.wait()  # the last connection's acks come first
         try:
-            connection = await state.dialler.dial(state.subscriptions.client_id, state.subscriptions.window)
-            self._session = _Session(connection, state, self._local_site.drops)
+            self._session = _Session(await state.failover.first_working(state.negotiate), state)
             await self._session.begin()
         except LinkError as error:
             return error

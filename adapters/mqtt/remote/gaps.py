@@ -115,7 +115,7 @@ class GapWatch:
         self._in_sequence = 0
         if not self._is_watching_counter:
             self._is_watching_counter = True
-            self._connection.subscribe(TopicFilter(_COUNTER, 0, False, False, 0))
+            self._connection.subscribe(TopicFilter(_COUNTER, 0))
         return True
 
     def _confirm(self, total: int) -> None:
@@ -138,7 +138,7 @@ class GapWatch:
             return
         is_quiet = self._loop.time() - self._arrived_at > _QUIET_SECONDS / 2 and not self._is_busy()
         if is_quiet and self._unprobed >= _PROBE_AFTER:
-            self._unprobed, self._probe = 0, connection.subscribe(TopicFilter(_PROBE, 1, False, False, 0))
+            self._unprobed, self._probe = 0, connection.subscribe(TopicFilter(_PROBE, 1))
             connection.unsubscribe(_PROBE)
         elif self._probe is not None and self._probe.done():
             # Either this login may not read it, or the window is full of messages that were never sent.

@@ -59,28 +59,22 @@ class InboxShare:
         return next(iter(self.unsettled.values() or self.waiting), None)
 
 
+@dataclass(eq=False, repr=False)
 class Inbox:
-    """What one connection has received and not yet acknowledged. `on_settled` is called when there may be room."""
+    """What one connection has received and not yet acknowledged."""
 
-    def __init__(
-        self,
-        connection: MqttClient,
-        subscriptions: Subscriptions,
-        gaps: GapWatch,
-        shares: Mapping[str, InboxShare],
-        drops: Drops,
-        on_settled: Callable[[], None],
-    ) -> None:
+    connection: MqttClient
+    _subscriptions: Subscriptions
+    _gaps: GapWatch
+    shares: Mapping[str, InboxShare]  # by each link's lasting name
+    _drops: Drops
+    _on_settled: Callable[[], None]  # called when there may be room
+
+    def __post_init__(self) -> None:
         # Set when a message came that there was no room for, or after a gap. It and all after it stay with the broker,
         # unacknowledged, and only a new connection brings them again.
         self.has_skipped = False
-        self.connection = connection
-        self._subscriptions = subscriptions
-        self._gaps = gaps
-        self.shares = shares  # by each link's lasting name
-        self._drops = drops
-        self._place = f"remote {connection.remote.name!r}"
-        self._on_settled = on_settled
+        self._place = f"remote {self.connection.remote.name!r}"
         self._clock = asyncio.get_running_loop().time
         self._serials = fresh_serials()
         self._unacknowledged: deque[_Arrival] = deque()  # MQTT wants its acknowledgements in this order
@@ -129,11 +123,19 @@ class Inbox:
                     share.waiting.append(arrival)
         self._acknowledge()
         for share in self.shares.values():
-            self._pass_on(share)
+            self.pass_on(share)
 
-    def set_credit(self, share: InboxShare, window: int) -> None:
-        share.window = window
-        self._pass_on(share)
+    def pass_on(self, share: InboxShare) -> None:
+        count = min(len(share.waiting), share.window - len(share.unsettled))
+        if count <= 0 or share.listener is None:
+            return
+        now, deliveries = self._clock(), []
+        for _ in range(count):
+            serial, arrival = next(self._serials), share.waiting.popleft()
+            share.unsettled[serial] = arrival
+            age_ms = 0 if arrival.message.ttl_ms < 0 else int((now - arrival.at) * 1000)
+            deliveries.append(Delivery(serial, arrival.message, age_ms))
+        share.listener.arrived(deliveries)
 
     def settle(self, share: InboxShare, serials: list[int]) -> None:
         for serial in serials:
@@ -143,7 +145,7 @@ class Inbox:
                 if not (arrival.owed or arrival.qos):
                     self._cost -= arrival.cost
         self._acknowledge()
-        self._pass_on(share)
+        self.pass_on(share)
         self._on_settled()
 
     def release(self, share: InboxShare) -> None:
@@ -204,18 +206,6 @@ class Inbox:
             self._cost -= arrival.cost
             acknowledge(arrival.packet_id, arrival.qos)
 
-    def _pass_on(self, share: InboxShare) -> None:
-        count = min(len(share.waiting), share.window - len(share.unsettled))
-        if count <= 0 or share.listener is None:
-            return
-        now, deliveries = self._clock(), []
-        for _ in range(count):
-            serial, arrival = next(self._serials), share.waiting.popleft()
-            share.unsettled[serial] = arrival
-            age_ms = 0 if arrival.message.ttl_ms < 0 else int((now - arrival.at) * 1000)
-            deliveries.append(Delivery(serial, arrival.message, age_ms))
-        share.listener.arrived(deliveries)
-
 
 class MqttSource:
     """One link's source, which takes its share of the inbox.
@@ -241,7 +231,8 @@ class MqttSource:
 
     def set_credit(self, window: int) -> None:
         if self._is_live():
-            self._inbox.set_credit(self._share, window)
+            self._share.window = window
+            self._inbox.pass_on(self._share)
 
     def settle(self, serials: list[int]) -> None:
         if self._is_live():

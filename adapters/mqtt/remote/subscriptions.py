@@ -93,7 +93,6 @@ class Subscriptions:
         self._loss = ""  # of the session, when that last happened
         self._lock = asyncio.Lock()
         self._ages: dict[bytes, int] = {}
-        self._downgraded: dict[bytes, list[str]] = {}  # by filter, its links
         self.revision = 0  # changes when `links_for` may answer differently
 
     @property
@@ -209,8 +208,8 @@ class Subscriptions:
                 f"the remote keeps this site's session for only {self._expiry} s, so a longer outage loses what waits"
                 " there; raise its limit on session expiry"
             )
-        for text, links in self._downgraded.items():
-            if link in links:
+        for text, held in self._record.held.items():
+            if held.granted < held.qos and link in held.links:
                 return [*found, f"the remote grants only QoS 0 for {shown(text)}, so messages can be lost"]
         return found
 
@@ -239,9 +238,7 @@ class Subscriptions:
         self._rank()
 
     def _rank(self) -> None:
-        held = self._record.held
-        self._ages = {text: age for age, text in enumerate({**held, **self._filters})}
-        self._downgraded = {text: each.links for text, each in held.items() if each.granted < each.qos}
+        self._ages = {text: age for age, text in enumerate({**self._record.held, **self._filters})}
         self.revision += 1
 
     def _is_missing(self, text: bytes) -> bool:
