@@ -28,8 +28,8 @@ from adapters.amqp.frames import (
 from adapters.amqp.methods import Method, decode_arguments, encode_method, method_of
 from adapters.amqp.remote.library import HEARTBEAT_FRAME, PipedConnection, Request
 from adapters.link.checkpoints import LocalSite
-from adapters.link.contract import LinkError
-from adapters.link.specs import Remote, RemoteUrl
+from adapters.link.contract import EndLocation, LinkError
+from adapters.link.specs import DestinationSpec, Remote, RemoteUrl, SourceSpec
 from adapters.transport.client import CONNECTION_LOST, ClientConnection, Goodbyes, Owner, cause_of, peer_text
 from adapters.transport.client_end import RemoteState
 from broker.model.rabbitmq_federation import site_name
@@ -123,6 +123,13 @@ class AmqpClient(ClientConnection[AmqpOwner]):
     def site(self) -> str:
         """Its name in federation, which is the same whatever each site calls the remote."""
         return site_name(self.cluster, self.url.vhost)
+
+    def location_of(self, end: SourceSpec | DestinationSpec) -> EndLocation:
+        if end.queue or end.stream:
+            return EndLocation(self.remote.name, self.url.vhost, None)
+        return EndLocation(
+            self.remote.name if end.federating is None else self.site, self.url.vhost, end.exchange or ""
+        )
 
     def survives_refusal(self, name: str) -> bool:
         """RabbitMQ 3 closes the connection with an internal error when a refusal names something beyond Latin-1."""

@@ -18,7 +18,6 @@ from adapters.link.contract import (
     Destination,
     DestinationInfo,
     DestinationListener,
-    EndLocation,
     LinkError,
     Nack,
     NackReason,
@@ -94,7 +93,7 @@ class AmqpDestination(ClientEnd[AmqpClient], AmqpOwner, Destination):
         self.opened(listener)
         if self._new_queue is not None and self._new_queue.is_unused:
             self.in_background(self._new_queue.watch_readers(connection, listener.warned))
-        return DestinationInfo(self._location())
+        return DestinationInfo(connection.location_of(spec))
 
     def send(self, deliveries: list[Delivery]) -> None:
         taken: list[int] = []
@@ -155,10 +154,6 @@ class AmqpDestination(ClientEnd[AmqpClient], AmqpOwner, Destination):
         elif isinstance(error, Closed) and error.code == Code.ACCESS_REFUSED and self._may_be_denied_alone():
             error = PoisonSuspected(str(error))
         self._fail(error)
-
-    def _location(self) -> EndLocation:
-        exchange = self._exchange if self._queue is None else None
-        return EndLocation(self._state.remote.name, self.connection.url.vhost, exchange)
 
     def _may_be_denied_alone(self) -> bool:
         """A topic permission can deny one key, and a reply goes to another exchange. Neither may hold up the rest."""

@@ -14,7 +14,7 @@ from adapters.amqp.remote.destination import AmqpDestination
 from adapters.amqp.remote.source import QueueSource
 from adapters.amqp.remote.topology import BufferBinding
 from adapters.amqp.tables import MAX_SHORT, encode_table
-from adapters.link.contract import Delivery, EndLocation, Nack, NackReason, SourceReport
+from adapters.link.contract import Delivery, Nack, NackReason, SourceReport
 from adapters.link.control import Control, Greeting, InterestChange, InterestComplete
 from broker.model.federation import (
     EVERYTHING,
@@ -148,9 +148,6 @@ class FederatedExchangeSource(QueueSource):
         report = super().report()
         return replace(report, trouble=report.trouble or self._mirror.warning)
 
-    def _location(self) -> EndLocation:
-        return replace(super()._location(), site=self.connection.site)
-
     async def _bind(self, buffer: topology.Buffer, exchange: str) -> str:
         connection, url = self.connection, self.connection.url
         self._options = self._spec.federating or Federating()
@@ -215,9 +212,6 @@ class FederatedExchangeDestination(AmqpDestination):
         snapshots = [delivery.serial for delivery in deliveries if _kind(delivery.message) is FederationKind.SNAPSHOT]
         super().send([delivery for delivery in deliveries if _kind(delivery.message) is not FederationKind.SNAPSHOT])
         self._answer([], [Nack(serial, NackReason.UNROUTABLE, _SNAPSHOT_REASON) for serial in snapshots])
-
-    def _location(self) -> EndLocation:
-        return replace(super()._location(), site=self.connection.site)
 
     def _outgoing(self, message: Message) -> tuple[bytes, bytes, bytes]:
         key, message_id, properties = super()._outgoing(message)

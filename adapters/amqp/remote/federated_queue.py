@@ -35,7 +35,7 @@ class FederatedQueueSource(AmqpConsumer):
         await topology.ensure_queue(self.connection, self._queue, {})
         self.in_background(self._steer())
         self.in_background(self._poll())
-        return SourceInfo(self._location())
+        return SourceInfo(self.connection.location_of(self._spec))
 
     def set_credit(self, window: int) -> None:
         self._window = min(window, MAX_PREFETCH)

@@ -22,7 +22,6 @@ from adapters.amqp.remote.connection import (
 from adapters.amqp.remote.convert import incoming
 from adapters.link.contract import (
     Delivery,
-    EndLocation,
     LinkError,
     SourceInfo,
     SourceListener,
@@ -104,9 +103,6 @@ class AmqpConsumer(ClientEnd[AmqpClient], AmqpOwner):
     def _take(self, contents: list[Content]) -> None:
         """Passes on the deliveries of one read, which already count as unsettled."""
 
-    def _location(self) -> EndLocation:
-        return EndLocation(self._state.remote.name, self.connection.url.vhost, self._spec.exchange)
-
     async def _connect(self, listener: SourceListener) -> None:
         self.own(await self._state.connect(f"{self.link} from"))
         self.opened(listener)
@@ -185,7 +181,7 @@ class QueueSource(AmqpConsumer):
             self._prefetch = 1
             await self._consume_first()
         self.in_background(self._poll())
-        return SourceInfo(self._location(), warning=warning)
+        return SourceInfo(connection.location_of(spec), warning=warning)
 
     def set_credit(self, window: int) -> None:
         """A consumer stays through a 0: cancelling it would delete an auto-delete queue."""

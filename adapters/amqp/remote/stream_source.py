@@ -68,7 +68,7 @@ class StreamSource(AmqpConsumer):
         await _consume(connection, self._queue, start, min(self._spec.window, MAX_PREFETCH))
         self._save()
         self.in_background(self._recognise())
-        return SourceInfo(self._location())
+        return SourceInfo(connection.location_of(self._spec))
 
     def set_credit(self, window: int) -> None:
         self._has_credit = window > 0

@@ -10,9 +10,12 @@ import pytest
 
 from adapters.amqp.methods import Method, decode_arguments, encode_method, method_of
 from adapters.amqp.remote.connector import AmqpConnector
+from adapters.link.checkpoints import LocalSite
 from adapters.link.contract import LinkError
 from adapters.link.specs import DestinationSpec, Remote, RemoteUrl
+from broker.model.drops import Drops
 from tests.adapters.amqp.remote.rig import in_front_of, routes, running, there
+from tests.adapters.link.listeners import Marks
 from tests.adapters.link.rig import new_name
 from tests.gateway.links.pairs import link_of, saying
 from tests.support import amqp, faults
@@ -170,7 +173,7 @@ def test_another_site_serves_as_an_amqp_remote(site, make_site):
 async def test_the_library_is_unchanged_for_its_other_users(site, make_line, caplog):
     line = make_line(site.port("amqp"))
     line.cut()
-    local_site = type("LocalSite", (), {"site": "here"})
+    local_site = LocalSite("here", Drops(), Marks(), {})
     connector = AmqpConnector(Remote("r", (RemoteUrl("amqp", "127.0.0.1", line.port),)), local_site)
     with pytest.raises(LinkError, match="connection refused"):
         await connector.destination(DestinationSpec("link", "q")).open(None, "", [])
