@@ -68,9 +68,8 @@ def key(
     or several, and gives a tuple. A secret is kept out of logs and out of `plan`.
     """
     if value_type is ValueType.HTTP_HEADERS:
-        return field(
-            default_factory=dict, repr=False, metadata={KeySpec: KeySpec(value_type, description, {}, otherwise, False)}
-        )
+        spec = KeySpec(value_type, description, {}, otherwise, False)
+        return field(default_factory=dict, repr=False, metadata={KeySpec: spec})
     metadata = {KeySpec: KeySpec(value_type, description, default, otherwise, is_list)}
     return field(default=default, repr=not is_secret and value_type is not ValueType.PATH_TEMPLATE, metadata=metadata)
 

@@ -1,1 +1,1 @@
-"""The route file. `model` is what it resolves to, and `loader.load` reads it."""
+"""The route file. `model` is what it resolves to, and `loader` reads it."""

@@ -364,7 +364,7 @@ class Routes:
 
 @dataclass(slots=True)
 class RouteFileStatus:
-    """The route file of a running site, as its status shows it."""
+    """The route file of a running site, and how its reloads went."""
 
     path: Path
     applied_at: float  # seconds since 1970

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Final
 
+from gateway.routes.problems import BadValue
+
 _OUR_COST: Final = (15, 8, 1)  # scrypt's log2(N), r and p: 32 MiB
 _MOST_SCRYPT_BYTES: Final = 128 << 20
 _MOST_SCRYPT_PASSES: Final = 16
@@ -58,25 +60,25 @@ def make_hash(password: bytes) -> str:
 
 
 def read_hash(text: str) -> PasswordHash:
-    """Raises ValueError, with a text that shows nothing of the hash."""
+    """Raises `BadValue`, with a text that shows nothing of the hash."""
     if found := re.fullmatch(r"scrypt\$([1-9][0-9]?)\$([1-9][0-9]?)\$([1-9][0-9]?)" + _SALT_AND_DIGEST, text):
         size, block, passes = cost = tuple(map(int, found.groups()[:3]))
         if 128 * block << size > _MOST_SCRYPT_BYTES or passes > _MOST_SCRYPT_PASSES or size >= 16 * block:
-            raise ValueError(f"this hash needs more than {_MOST_SCRYPT_BYTES >> 20}MiB or {_MOST_SCRYPT_PASSES} passes")
+            raise BadValue(f"this hash needs more than {_MOST_SCRYPT_BYTES >> 20}MiB or {_MOST_SCRYPT_PASSES} passes")
         return PasswordHash(Scheme.SCRYPT, _decode(found[4]), _decode(found[5], 32), cost)
     if found := re.fullmatch(r"\$7\$([1-9][0-9]{0,9})" + _SALT_AND_DIGEST, text):
         if int(found[1]) > _MOST_ROUNDS:
-            raise ValueError(f"this hash has more than {_MOST_ROUNDS} rounds")
+            raise BadValue(f"this hash has more than {_MOST_ROUNDS} rounds")
         return PasswordHash(Scheme.MOSQUITTO_PBKDF2, _decode(found[2]), _decode(found[3], 64), (int(found[1]),))
     if found := re.fullmatch(r"\$6" + _SALT_AND_DIGEST, text):
         return PasswordHash(Scheme.MOSQUITTO_SHA512, _decode(found[1]), _decode(found[2], 64))
     if re.search(r":\$[67]\$", text):
-        raise ValueError("give only what follows the user's name and the colon in Mosquitto's file")
+        raise BadValue("give only what follows the user's name and the colon in Mosquitto's file")
     if text.startswith(("$argon2", "$2")):
-        raise ValueError("Argon2 and bcrypt hashes are not supported; make a new one with `crossdock hash-password`")
+        raise BadValue("Argon2 and bcrypt hashes are not supported; make a new one with `crossdock hash-password`")
     raw = _decode(text)
     if len(raw) - _RABBITMQ_SALT_BYTES not in RABBITMQ_DIGESTS:
-        raise ValueError(_UNKNOWN)
+        raise BadValue(_UNKNOWN)
     return PasswordHash(Scheme.RABBITMQ, raw[:_RABBITMQ_SALT_BYTES], raw[_RABBITMQ_SALT_BYTES:])
 
 
@@ -89,7 +91,7 @@ def _decode(text: str, length: int | None = None) -> bytes:
     try:
         raw = base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
     except ValueError:
-        raise ValueError(_UNKNOWN) from None
+        raise BadValue(_UNKNOWN) from None
     if length not in (None, len(raw)):
-        raise ValueError(_UNKNOWN)
+        raise BadValue(_UNKNOWN)
     return raw

@@ -57,9 +57,8 @@ def explain(
     """
     import asyncio
 
-    from gateway.cli.explain import report
     from gateway.cli.explain.files import read_files
-    from gateway.cli.explain.steps import CannotExplain
+    from gateway.cli.explain.steps import ASCII_LINES, BOX_LINES, CannotExplain, as_lines, to_json, unmet
     from gateway.cli.explain.walk import Question, answer
 
     address = _address(topic, subject, key, exchange, queue)
@@ -71,12 +70,12 @@ def explain(
     except CannotExplain as error:
         note(*str(error).split("\n"))
         raise typer.Exit(1) from None
-    failures = list(report.unmet(found.root, expect or [], expect_exchange or [], exact))
+    failures = list(unmet(found.root, expect or [], expect_exchange or [], exact))
     if as_json:
-        print(json.dumps({"ok": not failures, "failures": failures} | report.as_json(found), indent=2))
+        print(json.dumps({"ok": not failures, "failures": failures} | to_json(found), indent=2))
     else:
-        lines = report.BOX_LINES if "utf" in (sys.stdout.encoding or "").lower() else report.ASCII_LINES
-        say(*report.as_lines(found, lines))
+        lines = BOX_LINES if "utf" in (sys.stdout.encoding or "").lower() else ASCII_LINES
+        say(*as_lines(found, lines))
     note(*failures)
     if failures:
         raise typer.Exit(1)

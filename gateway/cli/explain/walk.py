@@ -14,7 +14,7 @@ from broker.model.properties import Properties, encode_neutral
 from broker.model.settings import DEFAULT_VHOST, Conflict
 from gateway.cli.explain.network import Flow, Network, SimulatedSite, network_of
 from gateway.cli.explain.publication import Crossing, Publication
-from gateway.cli.explain.steps import CannotExplain, PathStep, StepKind, StepResult, text_of
+from gateway.cli.explain.steps import CannotExplain, Explanation, PathStep, StepKind, StepResult, text_of
 from gateway.links.partition import sorter
 from gateway.routes.model import Routes, Unroutable
 from gateway.routes.problems import did_you_mean, one_of, quote
@@ -35,14 +35,6 @@ class Question:
     client: str = ""
     id: str = ""
     retain: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class Explanation:
-    """Where the message goes, and what the files leave open."""
-
-    root: PathStep
-    notes: list[str]
 
 
 async def answer(files: Sequence[Routes], remotes: Mapping[str, str], question: Question) -> Explanation:

@@ -27,13 +27,6 @@ _VERIFY: Final = {word: VerifyClient.ALWAYS if on else VerifyClient.NEVER for wo
 }
 
 
-def read_password_hash(value: Scalar) -> PasswordHash:
-    try:
-        return read_hash(value.text.strip())
-    except ValueError as error:
-        raise BadValue(str(error)) from None
-
-
 def _directory(value: Scalar) -> Directory:
     try:
         url = urlsplit(value.text.strip())
@@ -74,6 +67,7 @@ def _ldap_attribute(value: Scalar) -> str:
     return value.text
 
 
+Hash = Annotated[PasswordHash, Parsed(lambda value: read_hash(value.text.strip()), {"type": "string"})]
 _LdapFilter = Annotated[Scalar, Parsed(_ldap_filter)]
 
 

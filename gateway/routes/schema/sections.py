@@ -27,7 +27,7 @@ from gateway.routes.model import (
 from gateway.routes.password_hashes import PasswordHash
 from gateway.routes.schema import addresses, values
 from gateway.routes.schema.addresses import WrittenUrl
-from gateway.routes.schema.auth import AuthSection, ListenerTlsSection, RemoteTlsSection, read_password_hash
+from gateway.routes.schema.auth import AuthSection, Hash, ListenerTlsSection, RemoteTlsSection
 from gateway.routes.schema.fields import AnyNumberOf, Many, Named, Parsed, Section, describe
 from gateway.routes.schema.kind_keys import KindSection
 from gateway.routes.schema.store import StoreSection
@@ -160,7 +160,7 @@ class UserSection(Section):
     sites: AnyNumberOf[Name] = describe(
         "Globs for the sites that may link in as this user, besides the one of its own name.", [], otherwise="None"
     )
-    password_hash: Many[Annotated[PasswordHash, Parsed(read_password_hash, {"type": "string"})]] = describe(
+    password_hash: Many[Hash] = describe(
         "In place of `password`: a [hash](logins.md#passwords-and-hashes) from `crossdock hash-password`, RabbitMQ or "
         "Mosquitto, or a list while rotating.",
         [],

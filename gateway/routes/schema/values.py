@@ -17,7 +17,7 @@ from gateway.routes.model import MAX_NAME_BYTES, Pattern, Template
 from gateway.routes.problems import BadValue, did_you_mean, one_of, quote
 from gateway.routes.schema.fields import JsonSchema, Named, Parsed, Parser, as_code, printable_text, valid_name
 from gateway.routes.template import check_address, check_template
-from gateway.routes.units import MILLISECONDS, exact_size
+from gateway.routes.units import MILLISECONDS
 from gateway.routes.yaml.tree import Scalar
 
 T = TypeVar("T")
@@ -97,16 +97,16 @@ def size(least: int = 1, most: int = _LARGEST) -> Parsed[int]:
     """In bytes."""
     shape = text_like(f"{_NUMBER} ?(?:{any_case(_BYTES)})", "a size such as 4096, 64KiB or 10MB", "integer")
 
-    @shaped(shape | {"minimum": least, "maximum": most}, exact_size)
+    @shaped(shape | {"minimum": least, "maximum": most}, units.exact_size)
     def parse(value: Scalar) -> int:
         found = re.fullmatch(rf"({_NUMBER}) ?([a-z]*)", value.text.strip().lower())
         if not found or found[2] not in _BYTES or ("." in found[1] and _BYTES[found[2]] == 1):
             raise BadValue(f"{value.shown} is not a size such as `4096`, `64KiB`, `10MB` or `1GiB`")
         total = int(Fraction(found[1]) * _BYTES[found[2]])
         if total < least:
-            raise BadValue(f"must be at least {exact_size(least)}")
+            raise BadValue(f"must be at least {units.exact_size(least)}")
         if total > most:
-            raise BadValue(f"must be at most {exact_size(most)}")
+            raise BadValue(f"must be at most {units.exact_size(most)}")
         return total
 
     return parse

@@ -18,6 +18,8 @@ _LITERAL_HINT: Final = "write `$${` for the characters themselves"
 
 
 class PieceOrigin(Enum):
+    """Where a piece of a value comes from."""
+
     TYPED = auto()
     FILLED = auto()
     UNKNOWN = auto()  # could not be filled in, and the reason is reported
