@@ -24,7 +24,7 @@ class ValueType(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Number:
+class WholeNumber:
     """A whole number from 1 to `most`."""
 
     most: int
@@ -39,14 +39,14 @@ class OneOf:
 
 
 # For any other type. It raises a ValueError that names the cause, in which `{value}` stands for what was typed.
-Parser = Callable[[str], object]
+TextParser = Callable[[str], object]
 
 
 @dataclass(frozen=True, slots=True)
 class KeySpec:
     """One key's type and description."""
 
-    type: ValueType | Number | OneOf | Parser
+    type: ValueType | WholeNumber | OneOf | TextParser
     description: str
     default: object
     otherwise: str
@@ -54,7 +54,7 @@ class KeySpec:
 
 
 def key(
-    value_type: ValueType | Number | OneOf | Parser,
+    value_type: ValueType | WholeNumber | OneOf | TextParser,
     description: str,
     default: object = None,
     *,

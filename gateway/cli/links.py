@@ -9,17 +9,19 @@ from gateway.cli.options import AsJson, Yes
 from gateway.cli.terminal import confirm, note, print_json, say
 from gateway.routes.units import counted
 
-Name = Annotated[str, typer.Argument(metavar="LINK", help="A shovel or a federation, as `crossdock status` names it.")]
+LinkName = Annotated[
+    str, typer.Argument(metavar="LINK", help="A shovel or a federation, as `crossdock status` names it.")
+]
 
 
 @admin_command
-def pause(site: AdminClient, link: Name, as_json: AsJson = False) -> None:
+def pause(site: AdminClient, link: LinkName, as_json: AsJson = False) -> None:
     """Stop a link's messages, also past a restart. They wait at its source."""
     _order(site, link, "pause", as_json)
 
 
 @admin_command
-def resume(site: AdminClient, link: Name, as_json: AsJson = False) -> None:
+def resume(site: AdminClient, link: LinkName, as_json: AsJson = False) -> None:
     """Let a paused link go on."""
     _order(site, link, "resume", as_json)
 

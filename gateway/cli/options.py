@@ -16,7 +16,7 @@ SiteFiles = Annotated[
     list[Path] | None,
     typer.Argument(metavar="FILE", help="Route files, one per site. The default is routes.yaml.", readable=False),
 ]
-Vhost = Annotated[str | None, typer.Option("--vhost", metavar="NAME", help="By default the listener's.")]
+VhostName = Annotated[str | None, typer.Option("--vhost", metavar="NAME", help="By default the listener's.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 

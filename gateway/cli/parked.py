@@ -25,9 +25,9 @@ _PAGE: Final = 1000
 parked = typer.Typer(no_args_is_help=True, help="Look at, replay and drop parked messages and dead letters.")
 
 _QUEUE_HELP: Final = "A parking or dead-letter queue, or the name of a link."
-Name = Annotated[str, typer.Argument(metavar="QUEUE", help=_QUEUE_HELP)]
+QueueName = Annotated[str, typer.Argument(metavar="QUEUE", help=_QUEUE_HELP)]
 Serials = Annotated[list[int] | None, typer.Argument(metavar="SERIAL", help="As `parked list QUEUE` shows them.")]
-Vhost = Annotated[str | None, typer.Option("--vhost", metavar="NAME", help="Needed if several have such a queue.")]
+QueueVhost = Annotated[str | None, typer.Option("--vhost", metavar="NAME", help="Needed if several have such a queue.")]
 All = Annotated[bool, typer.Option("--all", help="Every parked message or dead letter in the queue.")]
 
 
@@ -57,7 +57,7 @@ def list_(
     *,
     criteria: Criteria,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="Show at most so many.")] = 50,
-    vhost: Vhost = None,
+    vhost: QueueVhost = None,
     as_json: AsJson = False,
 ) -> None:
     """List the parking and dead-letter queues, or the messages in one."""
@@ -89,11 +89,11 @@ def list_(
 @admin_command
 def show(
     site: AdminClient,
-    name: Name,
+    name: QueueName,
     serial: Annotated[int | None, typer.Argument(metavar="SERIAL", help="As `parked list QUEUE` shows it.")] = None,
     message_id: Annotated[str | None, typer.Option("--id", metavar="ID", help="The one with this id.")] = None,
     only_body: Annotated[bool, typer.Option("--body", help="Write only the body, byte for byte.")] = False,
-    vhost: Vhost = None,
+    vhost: QueueVhost = None,
     as_json: AsJson = False,
 ) -> None:
     """Show one message, with its headers and body."""
@@ -118,7 +118,7 @@ def show(
 @admin_command
 def replay(
     site: AdminClient,
-    name: Name,
+    name: QueueName,
     serials: Serials = None,
     every: All = False,
     *,
@@ -130,7 +130,7 @@ def replay(
     remove_header: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Remove one.")] = None,
     to_queue: Annotated[str | None, typer.Option(metavar="QUEUE", help="Send them here, not back.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count them.")] = False,
-    vhost: Vhost = None,
+    vhost: QueueVhost = None,
     as_json: AsJson = False,
 ) -> None:
     """Send messages again. They go through the link that parked them, or to the queue in which they died."""
@@ -166,13 +166,13 @@ def replay(
 @admin_command
 def drop(
     site: AdminClient,
-    name: Name,
+    name: QueueName,
     serials: Serials = None,
     every: All = False,
     *,
     criteria: Criteria,
     yes: Yes = False,
-    vhost: Vhost = None,
+    vhost: QueueVhost = None,
     as_json: AsJson = False,
 ) -> None:
     """Delete messages for good. It asks first."""

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Final, cast
 import typer
 
 from gateway.cli.client.http import HttpClient, SiteLocator, path_to
-from gateway.cli.options import Vhost, seconds, with_option_groups
+from gateway.cli.options import VhostName, seconds, with_option_groups
 from gateway.cli.terminal import CommandError, note, plain_errors
 from gateway.routes.problems import printable
 
@@ -56,7 +56,7 @@ def pub(
     priority: Annotated[int, typer.Option(min=0, max=255, metavar="N", help="For a queue with max_priority.")] = 0,
     retain: Annotated[bool, typer.Option("--retain", help="Keep it for the topic's later subscribers.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help='Print {"id", "routed"} for each message.')] = False,
-    vhost: Vhost = None,
+    vhost: VhostName = None,
 ) -> None:
     """Publish messages to a running site. Without a MESSAGE or --file, standard input is sent.
 

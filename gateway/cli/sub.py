@@ -13,7 +13,7 @@ from typing import Annotated, Any, Final
 import typer
 
 from gateway.cli.client.http import ANSWER_SECONDS, HttpClient, SiteLocator, path_to
-from gateway.cli.options import Vhost, seconds, with_option_groups
+from gateway.cli.options import VhostName, seconds, with_option_groups
 from gateway.cli.terminal import CommandError, Unreachable, note, plain_errors
 from gateway.routes.problems import printable
 
@@ -56,7 +56,7 @@ def sub(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print each whole message as a line of JSON.")] = False,
     raw: Annotated[bool, typer.Option("--raw", help="Write only the bodies, byte for byte.")] = False,
-    vhost: Vhost = None,
+    vhost: VhostName = None,
 ) -> None:
     """Print messages from a running site, until Ctrl-C.
 

@@ -14,7 +14,7 @@ from gateway.routes.model import Routes
 from gateway.routes.problems import Diagnostic, Findings, MissingSecret, RouteFileError
 from gateway.routes.resolve.routes import resolve
 from gateway.routes.schema.sections import FileHeader
-from gateway.routes.yaml.tree import Items, Scalar, Table, describe_earlier, read_tree
+from gateway.routes.yaml.tree import Scalar, YamlList, YamlMap, describe_earlier, read_tree
 from gateway.routes.yaml.variables import Variables, beside
 
 VERSION: Final = 1
@@ -70,7 +70,7 @@ class Files:
         self.is_complete = True  # false if a file could not be read, so that any name may be declared in it
         self.tree = self._read(path, ())
 
-    def _read(self, path: Path, includers: tuple[str, ...]) -> Table | None:
+    def _read(self, path: Path, includers: tuple[str, ...]) -> YamlMap | None:
         identity = os.path.realpath(path)
         self._seen.add(identity)
         self._findings.inputs.add(path)
@@ -79,7 +79,7 @@ class Files:
             return None
         entries = dict(whole.entries)
         own = {key: entries.pop(key) for key in FileHeader.model_fields if key in entries}
-        header = FileHeader.read(Table(whole.place, own), self._findings)
+        header = FileHeader.read(YamlMap(whole.place, own), self._findings)
         if header.version > VERSION:
             # Its other keys may mean anything, so they are not judged.
             cause = f"`version: {header.version}` needs a newer crossdock; this one reads version {VERSION}"
@@ -88,8 +88,8 @@ class Files:
             return None
         if "include" in own:
             written = own["include"][1]
-            self.is_complete &= len(header.include) == (len(written.items) if isinstance(written, Items) else 1)
-        tree = Table(whole.place, entries)
+            self.is_complete &= len(header.include) == (len(written.items) if isinstance(written, YamlList) else 1)
+        tree = YamlMap(whole.place, entries)
         chain = (*includers, identity)
         for pattern in header.include:
             for included in self._find(pattern):
@@ -141,7 +141,7 @@ class Files:
         self._findings.error(pattern.place, f"`include`: {pattern.shown} {cause}")
         self.is_complete = False
 
-    def _merge(self, first: Table, second: Table, levels: int | None) -> Table:
+    def _merge(self, first: YamlMap, second: YamlMap, levels: int | None) -> YamlMap:
         """`levels` is how many more levels are merged, or None at the top of the file."""
         entries = dict(first.entries)
         for text, (key, value) in second.entries.items():
@@ -151,14 +151,14 @@ class Files:
             earlier_key, earlier = entries[text]
             below = _MERGED_LEVELS.get(text, 1) if levels is None else levels - 1
             is_vhost = levels == _MERGED_LEVELS["vhosts"]
-            if below and isinstance(earlier, Table) and isinstance(value, Table):
+            if below and isinstance(earlier, YamlMap) and isinstance(value, YamlMap):
                 entries[text] = earlier_key, self._merge(earlier, value, below)
             elif is_vhost and isinstance(earlier, Scalar) and earlier.is_blank:
                 entries[text] = key, value
             elif not (is_vhost and isinstance(value, Scalar) and value.is_blank):
                 where = describe_earlier(earlier_key.place, key.place)
                 cause = "must be a mapping, to be merged with the one" if below else "is given twice; the first is"
-                if below and not isinstance(earlier, Table):
+                if below and not isinstance(earlier, YamlMap):
                     cause = "cannot be merged, since it is not a mapping"
                 self._findings.error(key.place, f"{key.shown} {cause} {where}")
-        return Table(first.place, entries)
+        return YamlMap(first.place, entries)

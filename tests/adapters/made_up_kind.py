@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from adapters.kinds import KINDS
 from adapters.link.contract import Delivery, DestinationInfo, EndLocation, SourceInfo
 from adapters.link.descriptor import Extra, Fault, Guarantee, RemoteKind, Routing, UrlPath, UrlScheme
-from adapters.link.keys import Number, OneOf, Options, ValueType, key
+from adapters.link.keys import OneOf, Options, ValueType, WholeNumber, key
 from broker.model.message import Message
 
 
@@ -31,7 +31,7 @@ class LogSourceOptions(Options):
 class LogDestinationOptions(Options):
     topic: str = key(ValueType.ADDRESS_TEMPLATE, "The log's topic.", "")
     record_key: str = key(ValueType.KEY_TEMPLATE, "The record's key.", "")
-    copies: int = key(Number(5), "How often a record is stored.", 1)
+    copies: int = key(WholeNumber(5), "How often a record is stored.", 1)
     compress: bool = key(ValueType.SWITCH, "Packs the records.", False)
 
 

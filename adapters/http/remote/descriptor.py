@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from adapters.link.descriptor import Fault, Guarantee, RemoteKind, Routing, UrlPath, UrlScheme, Written
-from adapters.link.keys import Number, Options, ValueType, key
+from adapters.link.keys import Options, ValueType, WholeNumber, key
 from adapters.link.specs import Remote
 
 _MOST_PARALLEL: Final = 256
@@ -20,7 +20,9 @@ class WebhookOptions(Options):
 class WebhookEndOptions(Options):
     path: str = key(ValueType.PATH_TEMPLATE, "A [template](route-file.md#templates) that is added to the URL.", "")
     parallel: int = key(
-        Number(_MOST_PARALLEL), f"Requests at a time, from 1 to {_MOST_PARALLEL}. More than 1 gives up the order.", 1
+        WholeNumber(_MOST_PARALLEL),
+        f"Requests at a time, from 1 to {_MOST_PARALLEL}. More than 1 gives up the order.",
+        1,
     )
 
 

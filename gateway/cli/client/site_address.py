@@ -15,7 +15,7 @@ from gateway.routes.model import Listener, Role, Serve, User
 from gateway.routes.problems import Findings, Position
 from gateway.routes.resolve.routes import resolve
 from gateway.routes.yaml.text import Unreadable, read_text
-from gateway.routes.yaml.tree import MAX_FILE_BYTES, Table, parse_tree
+from gateway.routes.yaml.tree import MAX_FILE_BYTES, YamlMap, parse_tree
 from gateway.routes.yaml.variables import Variables
 
 
@@ -58,7 +58,7 @@ def _first_admin(users: Mapping[str, User]) -> str:
     return next((user.name for user in admins if user.password), "")
 
 
-def _written_listeners(file: Path, tree: Table | None) -> tuple[Listener, ...]:
+def _written_listeners(file: Path, tree: YamlMap | None) -> tuple[Listener, ...]:
     """Those of the `listen` section, if that is sound by itself.
 
     A command that runs as another user or in another container cannot see the site's run file.
@@ -68,7 +68,7 @@ def _written_listeners(file: Path, tree: Table | None) -> tuple[Listener, ...]:
         tree = _section_alone(file, "listen", findings)
     if tree is None or "listen" not in tree.entries:
         return ()
-    routes = resolve(Table(Position(str(file)), {"listen": tree.entries["listen"]}), findings)
+    routes = resolve(YamlMap(Position(str(file)), {"listen": tree.entries["listen"]}), findings)
     return () if findings.errors else routes.listeners
 
 
@@ -77,7 +77,7 @@ def _written_users(file: Path) -> Mapping[str, User]:
     return resolve(tree, Findings()).users if tree else {}
 
 
-def _section_alone(file: Path, name: str, findings: Findings) -> Table | None:
+def _section_alone(file: Path, name: str, findings: Findings) -> YamlMap | None:
     """One section of a file that is not YAML as a whole: from its key to the next line that starts with a word."""
     with suppress(Unreadable):
         text = re.sub(r"\r\n?", "\n", read_text(file, MAX_FILE_BYTES))

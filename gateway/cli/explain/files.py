@@ -16,7 +16,7 @@ from gateway.routes.problems import Findings, Position, quote
 from gateway.routes.resolve.routes import resolve
 from gateway.routes.schema.addresses import names_resource
 from gateway.routes.schema.sections import RemoteSection, ToSection
-from gateway.routes.yaml.tree import Items, Node, Scalar, Table
+from gateway.routes.yaml.tree import Scalar, TreeNode, YamlList, YamlMap
 from gateway.routes.yaml.variables import Piece, PieceOrigin
 
 UNKNOWN_WORD: Final = "unknown"
@@ -72,19 +72,19 @@ class _Filler:
         self._sites = sites
         self._findings = findings
 
-    def table(self, table: Table, path: tuple[str, ...]) -> Table:
+    def table(self, table: YamlMap, path: tuple[str, ...]) -> YamlMap:
         if path[:1] == ("vhosts",) and len(path) == 2:
             path = ()
         if path == ("shovels",):
             self.shovels |= {text: key.place for text, (key, _) in table.entries.items()}
         entries = {text: (key, self._node(value, (*path, text))) for text, (key, value) in table.entries.items()}
-        return Table(table.place, entries)
+        return YamlMap(table.place, entries)
 
-    def _node(self, node: Node, path: tuple[str, ...]) -> Node:
-        if isinstance(node, Table):
+    def _node(self, node: TreeNode, path: tuple[str, ...]) -> TreeNode:
+        if isinstance(node, YamlMap):
             return self.table(node, path)
-        if isinstance(node, Items):
-            return Items(node.place, [self._node(item, path) for item in node.items])
+        if isinstance(node, YamlList):
+            return YamlList(node.place, [self._node(item, path) for item in node.items])
         section, key = path[0], path[2] if len(path) > 2 else ""
         if node.is_known or section in _SECTIONS_WITHOUT_ROUTES or _KEYS_WITHOUT_ROUTES.fullmatch(key):
             return node

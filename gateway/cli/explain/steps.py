@@ -1,11 +1,10 @@
 """The tree of a message's path, how it is shown as text or JSON, and whether it is the expected one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Final
-from collections.abc import Iterator, Sequence
 from typing import Any, Final
+
 from broker.model.settings import DEFAULT_VHOST
 
 MAX_DEPTH: Final = 250

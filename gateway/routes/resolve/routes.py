@@ -18,11 +18,11 @@ from gateway.routes.resolve.names import Names
 from gateway.routes.resolve.topology import resolve_topology
 from gateway.routes.schema.sections import RouteFile
 from gateway.routes.schema.store import StoreSection
-from gateway.routes.yaml.tree import Table
+from gateway.routes.yaml.tree import YamlMap
 from gateway.routes.yaml.variables import beside
 
 
-def resolve(tree: Table, findings: Findings, *, is_complete: bool = False) -> Routes:
+def resolve(tree: YamlMap, findings: Findings, *, is_complete: bool = False) -> Routes:
     """The result leaves out whatever is unusable, so it may be run only if nothing was found wrong or missing."""
     file = RouteFile.read(tree, findings)
     names = Names(file, is_complete)

@@ -13,7 +13,7 @@ from gateway.routes.problems import BadValue
 from gateway.routes.schema import values
 from gateway.routes.schema.fields import Many, Named, Parsed, Section, describe, printable_text
 from gateway.routes.schema.values import Milliseconds, Name, PlainText, Secret, Switch, Text, choice
-from gateway.routes.yaml.tree import Items, Scalar
+from gateway.routes.yaml.tree import Scalar, YamlList
 
 _LDAP_PORTS: Final = {"ldap": 389, "ldaps": 636}
 _NAME_FIELDS: Final = {
@@ -104,7 +104,7 @@ class CertificateSection(Section):
     )
 
     @classmethod
-    def expand(cls, node: Scalar | Items) -> str:
+    def expand(cls, node: Scalar | YamlList) -> str:
         return "name" if isinstance(node, Scalar) and node.text.strip().lower() in _NAME_FIELDS else "enabled"
 
 

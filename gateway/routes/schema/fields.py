@@ -28,7 +28,7 @@ from gateway.routes.model import MAX_NAME_BYTES
 from gateway.routes.problems import BadValue, Findings, Position, closest, one_of, quote
 from gateway.routes.schema.addresses import NotKnown
 from gateway.routes.yaml.syntax import FULL_WIDTH_CAUSE, FULL_WIDTH_COLON, IN_QUOTES
-from gateway.routes.yaml.tree import Items, Node, Scalar, Table, name_at
+from gateway.routes.yaml.tree import Scalar, TreeNode, YamlList, YamlMap, name_at
 
 T = TypeVar("T")
 Handler = Callable[[Any], Any]
@@ -48,7 +48,7 @@ def _findings(info: ValidationInfo) -> Findings:
     return info.context
 
 
-def _refuse(node: Node, info: ValidationInfo, cause: str) -> NoReturn:
+def _refuse(node: TreeNode, info: ValidationInfo, cause: str) -> NoReturn:
     _findings(info).error(node.place, f"`{(info.field_name or '').rstrip('_')}`: {cause}")
     raise _Skipped
 
@@ -61,8 +61,8 @@ def _why_empty(value: Scalar) -> str:
     return "the value is empty"
 
 
-def _why_not_a_mapping(node: Node, expected: str) -> str:
-    if isinstance(node, Items):
+def _why_not_a_mapping(node: TreeNode, expected: str) -> str:
+    if isinstance(node, YamlList):
         return f"expected {expected}, not a list"
     assert isinstance(node, Scalar)
     if not node.text:
@@ -105,10 +105,10 @@ class Parsed(Generic[T]):
     def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> JsonSchema:
         return deepcopy(dict(self.shape))
 
-    def _read(self, node: Node, info: ValidationInfo) -> Any:
-        if isinstance(node, Table):
+    def _read(self, node: TreeNode, info: ValidationInfo) -> Any:
+        if isinstance(node, YamlMap):
             _refuse(node, info, f"expected one value, not a mapping; if it starts with `{{`, {IN_QUOTES}")
-        if isinstance(node, Items):
+        if isinstance(node, YamlList):
             _refuse(node, info, f"expected one value, not a list; if it starts with `[`, {IN_QUOTES}")
         if not node.is_known and not self.reads_unknown:
             raise _Skipped
@@ -140,8 +140,8 @@ class OneOrMore:
         as_list = handler(schema)
         return {"anyOf": [as_list["items"], as_list if self.may_be_empty else as_list | {"minItems": 1}]}
 
-    def _read(self, node: Node, handler: Handler, info: ValidationInfo) -> list[Any]:
-        items = node.items if isinstance(node, Items) else [node]
+    def _read(self, node: TreeNode, handler: Handler, info: ValidationInfo) -> list[Any]:
+        items = node.items if isinstance(node, YamlList) else [node]
         if not items and not self.may_be_empty:
             _refuse(node, info, "the list is empty")
         parsed = []
@@ -161,10 +161,10 @@ class ByName:
         entries = core_schema.dict_schema(core_schema.any_schema(), handler.generate_schema(source.__args__[1]))
         return core_schema.with_info_wrap_validator_function(self._read, entries)
 
-    def _read(self, node: Node, handler: Handler, info: ValidationInfo) -> dict[Scalar, Any]:
+    def _read(self, node: TreeNode, handler: Handler, info: ValidationInfo) -> dict[Scalar, Any]:
         if isinstance(node, Scalar) and not node.is_known:
             raise _Skipped
-        if not isinstance(node, Table):
+        if not isinstance(node, YamlMap):
             _refuse(node, info, _why_not_a_mapping(node, "entries that each start with `name:`"))
         parsed: dict[Scalar, Any] = {}
         for name, value in node.entries.values():
@@ -219,7 +219,7 @@ class _Written:
     place: Position
     findings: Findings
     keys: Mapping[str, Position]  # also those that a misspelling was close to
-    entries: Mapping[str, tuple[Scalar, Node]]  # each known key and its value, as they stand in the file
+    entries: Mapping[str, tuple[Scalar, TreeNode]]  # each known key and its value, as they stand in the file
     is_unreadable: bool = False
 
 
@@ -240,7 +240,7 @@ class Section(BaseModel):
         _written: _Written
 
     @classmethod
-    def read(cls, table: Table, findings: Findings) -> Self:
+    def read(cls, table: YamlMap, findings: Findings) -> Self:
         return cls.model_validate(table, context=findings)
 
     @classmethod
@@ -253,8 +253,8 @@ class Section(BaseModel):
         """Those of its fields, and any that a subclass leaves to be read later."""
         return _keys_of(cls)
 
-    def as_written(self, keys: Collection[str]) -> Table:
-        return Table(self.place, {text: entry for text, entry in self._written.entries.items() if text in keys})
+    def as_written(self, keys: Collection[str]) -> YamlMap:
+        return YamlMap(self.place, {text: entry for text, entry in self._written.entries.items() if text in keys})
 
     def without(self, keys: Collection[str]) -> Self:
         """As if those of its fields were not written."""
@@ -296,17 +296,17 @@ class Section(BaseModel):
         return not self._written.is_unreadable and not any(map(self.has, keys))
 
     @classmethod
-    def expand(cls, node: Scalar | Items) -> str | None:
+    def expand(cls, node: Scalar | YamlList) -> str | None:
         """The key that this bare value stands for."""
         return cls.short_form
 
     @model_validator(mode="wrap")
     @classmethod
-    def _read_section(cls, node: Node, handler: Callable[[Any], Self], info: ValidationInfo) -> Self:
+    def _read_section(cls, node: TreeNode, handler: Callable[[Any], Self], info: ValidationInfo) -> Self:
         findings = _findings(info)
         table = cls._as_table(node, findings)
         known = cls.known_keys()
-        entries: dict[str, tuple[Scalar, Node]] = {}
+        entries: dict[str, tuple[Scalar, TreeNode]] = {}
         places: dict[str, Position] = {}
         for text, (key, value) in table.entries.items() if table else ():
             if text in known:
@@ -319,26 +319,26 @@ class Section(BaseModel):
 
     @field_validator("*", mode="wrap")
     @classmethod
-    def _read_field(cls, node: Node, handler: Handler) -> Any:
+    def _read_field(cls, node: TreeNode, handler: Handler) -> Any:
         try:
             return handler(node)
         except _Skipped:
             raise PydanticUseDefault from None
 
     @classmethod
-    def _as_table(cls, node: Node, findings: Findings) -> Table | None:
-        if isinstance(node, Table):
+    def _as_table(cls, node: TreeNode, findings: Findings) -> YamlMap | None:
+        if isinstance(node, YamlMap):
             return node
         if isinstance(node, Scalar) and cls.may_be_blank and (node.is_blank or node.is_null):
-            return Table(node.place, {})
+            return YamlMap(node.place, {})
         if key := cls.expand(node):
-            return Table(node.place, {key: (name_at(node.place, key), node)})
-        if isinstance(node, Items) or node.is_known:
+            return YamlMap(node.place, {key: (name_at(node.place, key), node)})
+        if isinstance(node, YamlList) or node.is_known:
             findings.error(node.place, _why_not_a_mapping(node, f"a mapping with {one_of(cls.known_keys())}"))
         return None
 
     @classmethod
-    def _refuse_key(cls, key: Scalar, value: Node, findings: Findings) -> str | None:
+    def _refuse_key(cls, key: Scalar, value: TreeNode, findings: Findings) -> str | None:
         """Report a key that cannot be used, and return the one that was meant."""
         known = cls.known_keys()
         if advice := cls.advice.get(key.text):

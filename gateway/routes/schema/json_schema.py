@@ -12,7 +12,7 @@ from gateway.routes.problems import Position
 from gateway.routes.schema.fields import JsonSchema, KeyDescription, Section
 from gateway.routes.schema.kind_keys import KindSection, section_of
 from gateway.routes.schema.sections import RouteFile
-from gateway.routes.yaml.tree import Items, name_at
+from gateway.routes.yaml.tree import YamlList, name_at
 
 _NOWHERE: Final = Position("")
 
@@ -76,7 +76,7 @@ def _short_forms(section: type[Section], keys: dict[str, JsonSchema]) -> Iterato
     words = ["", *(str(word).lower() for value in keys.values() for word in _choices(value))]
     meant = [key for key in dict.fromkeys(section.expand(name_at(_NOWHERE, word)) for word in words) if key]
     yield from (keys[key] for key in meant)
-    if section.expand(Items(_NOWHERE, [])) not in (None, *meant):
+    if section.expand(YamlList(_NOWHERE, [])) not in (None, *meant):
         yield {"type": "array", "maxItems": 0}
     if section.may_be_blank:
         yield {"type": "null"}

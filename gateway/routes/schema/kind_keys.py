@@ -13,13 +13,13 @@ from pydantic import create_model
 
 from adapters.kinds import KINDS
 from adapters.link.descriptor import Fault, RemoteKind
-from adapters.link.keys import KeySpec, Number, OneOf, Options, Parser, ValueType
+from adapters.link.keys import KeySpec, OneOf, Options, TextParser, ValueType, WholeNumber
 from broker.model.topic_syntax import TopicSyntax
 from gateway.routes.problems import BadValue, Findings, Position
 from gateway.routes.schema import values
 from gateway.routes.schema.fields import Many, Parsed, Section, describe, valid_name
 from gateway.routes.schema.values import Headers, PlainText, Switch, address_template, template_in
-from gateway.routes.yaml.tree import Scalar, Table
+from gateway.routes.yaml.tree import Scalar, YamlMap
 
 _HEADER_NAME: Final = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _OWN_HEADERS: Final = ("connection", "content-length", "expect", "idempotency-key", "transfer-encoding", "upgrade")
@@ -79,7 +79,7 @@ class KindSection(Section):
 
     def _place_of_fault(self, fault: Fault) -> Position:
         for _, value in self.as_written([fault.key]).entries.values():
-            if isinstance(value, Table) and fault.entry in value.entries:
+            if isinstance(value, YamlMap) and fault.entry in value.entries:
                 return value.entries[fault.entry][0].place
             if fault.at_value:
                 return value.place
@@ -102,7 +102,7 @@ def _annotation(declared: KeySpec) -> object:
     match declared.type:
         case ValueType() as known:
             single = _ANNOTATIONS[known]
-        case Number(most):
+        case WholeNumber(most):
             single = Annotated[int, values.whole_number(most=most)]
         case OneOf(words, advice):
             single = Annotated[object, values.choice(words, advice)]
@@ -111,7 +111,7 @@ def _annotation(declared: KeySpec) -> object:
     return Many[single] if declared.is_list else single
 
 
-def _parse_with(parser: Parser, value: Scalar) -> object:
+def _parse_with(parser: TextParser, value: Scalar) -> object:
     try:
         return parser(value.text.strip())
     except ValueError as error:

@@ -24,7 +24,6 @@ from gateway.routes.model import (
     Template,
     Unroutable,
 )
-from gateway.routes.password_hashes import PasswordHash
 from gateway.routes.schema import addresses, values
 from gateway.routes.schema.addresses import WrittenUrl
 from gateway.routes.schema.auth import AuthSection, Hash, ListenerTlsSection, RemoteTlsSection
@@ -48,7 +47,7 @@ from gateway.routes.schema.values import (
     pattern_in,
     template_in,
 )
-from gateway.routes.yaml.tree import Items, Scalar
+from gateway.routes.yaml.tree import Scalar, YamlList
 
 _DEDUP = DedupSettings()
 _LIMITS = Limits()
@@ -131,9 +130,9 @@ class PatternsSection(Section):
         return [*self.key, *self.topic, *self.subject]
 
     @classmethod
-    def expand(cls, node: Scalar | Items) -> str | None:
+    def expand(cls, node: Scalar | YamlList) -> str | None:
         """An empty list needs no syntax."""
-        return "key" if isinstance(node, Items) and not node.items else None
+        return "key" if isinstance(node, YamlList) and not node.items else None
 
 
 class UserRateSection(Section):
@@ -257,7 +256,7 @@ class DedupSection(Section):
     )
 
     @classmethod
-    def expand(cls, node: Scalar | Items) -> str:
+    def expand(cls, node: Scalar | YamlList) -> str:
         return "enabled" if isinstance(node, Scalar) and node.text.strip().lower() in values.SWITCH else "window"
 
 

@@ -52,18 +52,18 @@ class Scalar:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Items:
+class YamlList:
     place: Position
-    items: "list[Node]"
+    items: "list[TreeNode]"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Table:
+class YamlMap:
     place: Position
-    entries: "dict[str, tuple[Scalar, Node]]"  # by the key's text: the key and its value
+    entries: "dict[str, tuple[Scalar, TreeNode]]"  # by the key's text: the key and its value
 
 
-Node = Scalar | Items | Table
+TreeNode = Scalar | YamlList | YamlMap
 
 
 def name_at(place: Position, text: str) -> Scalar:
@@ -74,7 +74,7 @@ def describe_earlier(earlier: Position, here: Position) -> str:
     return f"on line {earlier.line}" if earlier.file == here.file else f"at {earlier}"
 
 
-def read_tree(path: Path, variables: Variables, findings: Findings) -> Table | None:
+def read_tree(path: Path, variables: Variables, findings: Findings) -> YamlMap | None:
     """The file's sections, or None once the reason is reported."""
     file = str(path)
     try:
@@ -85,7 +85,7 @@ def read_tree(path: Path, variables: Variables, findings: Findings) -> Table | N
     return parse_tree(text, file, variables, findings)
 
 
-def parse_tree(text: str, file: str, variables: Variables, findings: Findings) -> Table | None:
+def parse_tree(text: str, file: str, variables: Variables, findings: Findings) -> YamlMap | None:
     text = re.sub(r"\r\n?", "\n", text)
     if (document := syntax.compose(text, file, findings)) is None:
         return None
@@ -102,11 +102,11 @@ class _Builder:
         self._text = text
         self._variables = variables
         self._findings = findings
-        self._built: dict[yaml.Node, Node] = {}
+        self._built: dict[yaml.Node, TreeNode] = {}
 
-    def table(self, node: yaml.MappingNode) -> Table:
-        merged: dict[str, tuple[Scalar, Node]] = {}
-        own: dict[str, tuple[Scalar, Node]] = {}
+    def table(self, node: yaml.MappingNode) -> YamlMap:
+        merged: dict[str, tuple[Scalar, TreeNode]] = {}
+        own: dict[str, tuple[Scalar, TreeNode]] = {}
         has_merged = False
         for key_node, value_node in node.value:
             if (key := self._key(key_node)) is None:
@@ -121,13 +121,13 @@ class _Builder:
                 self._findings.error(key.place, f"duplicate key {key.shown}; the first is {earlier}")
             else:
                 own[key.typed] = key, self._value(value_node)
-        return Table(self._place(node), merged | own)
+        return YamlMap(self._place(node), merged | own)
 
-    def _to_merge(self, node: yaml.Node, place: Position) -> dict[str, tuple[Scalar, Node]]:
+    def _to_merge(self, node: yaml.Node, place: Position) -> dict[str, tuple[Scalar, TreeNode]]:
         value = self._value(node)
-        entries: dict[str, tuple[Scalar, Node]] = {}
-        for source in reversed(value.items) if isinstance(value, Items) else [value]:
-            if isinstance(source, Table):
+        entries: dict[str, tuple[Scalar, TreeNode]] = {}
+        for source in reversed(value.items) if isinstance(value, YamlList) else [value]:
+            if isinstance(source, YamlMap):
                 entries |= source.entries
             else:
                 self._findings.error(place, "`<<` needs a mapping, or a list of mappings, as in `<<: *name`")
@@ -145,12 +145,12 @@ class _Builder:
             return None
         return name_at(self._place(node), node.value)
 
-    def _value(self, node: yaml.Node) -> Node:
+    def _value(self, node: yaml.Node) -> TreeNode:
         if node not in self._built:
             self._built[node] = self._build(node)
         return self._built[node]
 
-    def _build(self, node: yaml.Node) -> Node:
+    def _build(self, node: yaml.Node) -> TreeNode:
         place = self._place(node)
         if cause := self._fault(node):
             self._findings.error(place, cause)
@@ -158,7 +158,7 @@ class _Builder:
         if isinstance(node, yaml.MappingNode):
             return self.table(node)
         if isinstance(node, yaml.SequenceNode):
-            return Items(place, [self._value(item) for item in node.value])
+            return YamlList(place, [self._value(item) for item in node.value])
         assert isinstance(node, yaml.ScalarNode)
         pieces = self._variables.fill(node.value, place)
         if any(_SURROGATE.search(piece.text) for piece in pieces):
