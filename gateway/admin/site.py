@@ -9,8 +9,7 @@ from gateway.auth.authenticator import Authenticator
 from gateway.auth.dashboard_sessions import DashboardSessions
 from gateway.links.manager import Links
 from gateway.observe.health.monitor import Health
-from gateway.observe.history import Sampler
-from gateway.observe.metrics.queue_counts import QueueCounts
+from gateway.observe.history import QueueCounts, Sampler
 from gateway.reload.prune import Leftovers
 from gateway.reload.reloader import Reloader
 from gateway.routes.model import AppliedRoutes, Routes

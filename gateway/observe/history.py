@@ -1,4 +1,4 @@
-"""The recent past of a site's figures, so that charts are not empty on arrival."""
+"""What a site keeps of its figures: the recent past, so that charts are not empty on arrival, and running sums."""
 
 import asyncio
 from array import array
@@ -8,7 +8,8 @@ from typing import Final
 from msgspec import Struct
 
 from broker.api import Broker
-from broker.inspect.views import totals
+from broker.inspect import views
+from broker.inspect.views import QueueView
 from gateway.links.manager import Links
 from gateway.routes.model import AppliedRoutes, Serve
 
@@ -16,6 +17,7 @@ SAMPLE_SECONDS: Final = 5
 COARSE_SECONDS: Final = 120
 POINTS: Final = 720  # an hour of samples, and a day of coarse points
 _QUICK_SAMPLES: Final = 5  # a second apart, so that a site which has just started has something to show
+_QUEUES_IN_A_TURN: Final = 1000
 
 _COUNTS: Final = ("queued", "delivered", "moved", "dropped")  # read as running counts, and kept as rates
 _RATES: Final = (*_COUNTS, "visitors_rate")
@@ -95,7 +97,7 @@ class Sampler:
 
 
 def _read(broker: Broker, site_links: Links) -> dict[str, float]:
-    total, links, sites = totals(broker), site_links.statuses(), site_links.sites()
+    total, links, sites = views.totals(broker), site_links.statuses(), site_links.sites()
     ages = [link.oldest_seconds for link in links] + [other.oldest_seconds_to for other in sites]
     return {
         "queued": total.published,
@@ -117,3 +119,34 @@ def _summary(rows: list[list[float]]) -> list[float]:
     times, *columns = zip(*rows, strict=True)
     rates, levels = columns[: len(_RATES)], columns[len(_RATES) :]
     return [times[-1], *(sum(column) / len(rows) for column in rates), *(max(column) for column in levels)]
+
+
+class QueueCounts:
+    """The messages that all queues took, delivered and had acknowledged.
+
+    A sum over the queues would fall when one is deleted, so the sums grow by what each has gained.
+    It is not in `metrics.py`, so that a site loads Prometheus's client only when it is scraped.
+    """
+
+    def __init__(self) -> None:
+        self.sums = [0, 0, 0]
+        self._counted: dict[tuple[str, str], tuple[int, int, int]] = {}
+        self._lock = asyncio.Lock()
+
+    async def read(self, broker: Broker) -> list[QueueView]:
+        """Brings `sums` up to date, and returns every queue."""
+        async with self._lock:
+            listed, counted = [], {}
+            places = [(vhost, name) for vhost in views.vhosts(broker) for name in views.queue_names(broker, vhost)]
+            gains = [0, 0, 0]
+            for number, place in enumerate(places, 1):
+                if (view := views.queue(broker, *place)) is not None:
+                    listed.append(view)
+                    if any(now := (view.published, view.delivered, view.acknowledged)):
+                        counted[place], before = now, self._counted.get(place, (0, 0, 0))
+                        for index, count in enumerate(now):
+                            gains[index] += count - before[index] if count >= before[index] else count
+                if not number % _QUEUES_IN_A_TURN:
+                    await asyncio.sleep(0)
+            self._counted, self.sums = counted, [sum(pair) for pair in zip(self.sums, gains, strict=True)]
+            return listed

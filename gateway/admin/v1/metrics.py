@@ -6,7 +6,7 @@ from fastapi import APIRouter, Depends, Response
 
 from gateway.admin.auth import AdminAuth
 from gateway.admin.site import Site
-from gateway.observe.metrics.scrape import scrape
+from gateway.observe.metrics import scrape
 
 _TEXT_FORMAT: Final = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 import yaml
 
-from gateway.observe.metrics.scrape import MOST_NAMED
+from gateway.observe.metrics import MOST_NAMED
 from tests.gateway.links.pairs import link_of, remote
 from tests.gateway.observe.support import PROJECT, Scrape, leave_a_reader_behind, problems_of, status_of
 from tests.support import amqp

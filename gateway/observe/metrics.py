@@ -1,4 +1,7 @@
-"""One scrape of a running site: every metric, in a number of series that has a bound whatever the site holds."""
+"""Every metric for Prometheus, in a number of series that has a bound whatever the site holds.
+
+It is all gathered at the scrape, so no message pays for it.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,7 +18,7 @@ from gateway.links.status import SiteStatus, State
 from gateway.observe.health.monitor import Health, HealthReport
 from gateway.observe.health.overview import DedupView, LinkView, Overview, StreamView, dedup_windows
 from gateway.observe.health.problem import ERROR, WARNING, Problem
-from gateway.observe.metrics.queue_counts import QueueCounts
+from gateway.observe.history import QueueCounts
 from gateway.routes.model import Protocol
 
 MOST_NAMED: Final = 200  # of each kind: links, linked sites, queues and so on

@@ -1,1 +1,0 @@
-"""What Prometheus is told. It is all gathered at the scrape, so no message pays for it."""
