@@ -11,10 +11,18 @@ from typing import Any, Final
 
 from adapters.link.specs import join_address
 from broker.model.identity import Identity
-from gateway.auth.errors import NO_GROUP, WRONG_PASSWORD, BadSetting, Rejected, Unavailable, is_usable_name
+from gateway.auth.errors import (
+    NO_GROUP,
+    WRONG_PASSWORD,
+    BadSetting,
+    Rejected,
+    Unavailable,
+    client_context,
+    is_usable_name,
+    why_unreachable,
+)
 from gateway.auth.identity import LoginMethod, unjudged
 from gateway.auth.pool import CheckPool
-from gateway.auth.tls import client_context, why_unreachable
 from gateway.routes.model import Directory, LdapAuth
 
 with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of names that it imports from pyasn1

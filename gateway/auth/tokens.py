@@ -16,11 +16,18 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed448, ed25519, rsa
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
 from broker.model.identity import Identity
-from gateway.auth.errors import BadSetting, Rejected, Unavailable, is_usable_name
-from gateway.auth.identity import Admitted, LoginBasis, LoginMethod, own_site
+from gateway.auth.errors import BadSetting, Rejected, Unavailable, client_context, is_usable_name, why_unreachable
+from gateway.auth.identity import (
+    ADMIN_SCOPE,
+    MONITOR_TAGS,
+    Admitted,
+    LoginBasis,
+    LoginMethod,
+    grants_in,
+    names_rights,
+    own_site,
+)
 from gateway.auth.pool import CheckPool
-from gateway.auth.scopes import ADMIN_SCOPE, MONITOR_TAGS, grants_in, names_rights
-from gateway.auth.tls import client_context, why_unreachable
 from gateway.routes.model import OAuth2
 
 log = logging.getLogger("crossdock.auth")

@@ -9,8 +9,7 @@ from msgspec.structs import replace
 from broker.model.identity import Identity
 from broker.model.regex_permissions import RegexPermissions
 from gateway.auth.errors import NO_GROUP, NOT_A_USERS_CERTIFICATE, WRONG_PASSWORD, Rejected
-from gateway.auth.identity import EVERYTHING, Admitted, LoginMethod, admitted, identity_of, own_site
-from gateway.auth.scopes import vhosts_in
+from gateway.auth.identity import EVERYTHING, Admitted, LoginMethod, admitted, identity_of, own_site, vhosts_in
 from gateway.auth.stored_users import StoredUsers
 from gateway.routes.model import Role, Routes, User
 from gateway.routes.password_hashes import PasswordHash, read_hash

@@ -13,7 +13,7 @@ from broker.store.encryption.store import unlock
 from broker.store.memory import MemoryStore
 from broker.store.sqlite.file import DATABASE_NAME, connect, lock_folder, sync_folder
 from gateway.backups.copy_store import copy_into
-from gateway.backups.file import Backup
+from gateway.backups.formats import Backup
 from gateway.routes.model import Routes
 
 

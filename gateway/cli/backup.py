@@ -14,7 +14,7 @@ from gateway.cli.terminal import CommandError, confirm, note, plain_errors, prin
 from gateway.routes.units import counted, size
 
 if TYPE_CHECKING:
-    from gateway.backups.file import Manifest
+    from gateway.backups.formats import Manifest
 
 File = Annotated[Path, typer.Argument(metavar="FILE", readable=False, help="The backup.")]
 
@@ -22,8 +22,7 @@ File = Annotated[Path, typer.Argument(metavar="FILE", readable=False, help="The 
 @admin_command
 def backup(site: AdminClient, file: File, yes: Yes = False, as_json: AsJson = False) -> None:
     """Save a running site's store to a file. It holds all that the site had confirmed, as at one moment."""
-    from gateway.backups.file import save
-    from gateway.backups.stream_format import Reader
+    from gateway.backups.formats import Reader, save
 
     _check_target(file, yes)
     client = site.client
@@ -51,7 +50,7 @@ def restore(
 ) -> None:
     """Put a backup in the place of a stopped site's store. What is there now is set aside."""
     from gateway.backups import restoring
-    from gateway.backups.file import opened
+    from gateway.backups.formats import opened
     from gateway.routes import loader
 
     with plain_errors(), _store_errors(), opened(file) as found:
@@ -79,7 +78,7 @@ def restore(
 
 def _check_target(file: Path, is_agreed: bool) -> None:
     from broker.store import StoreError
-    from gateway.backups.file import opened
+    from gateway.backups.formats import opened
 
     if not file.parent.is_dir():
         raise CommandError(f"there is no folder {file.parent}")

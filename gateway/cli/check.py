@@ -112,7 +112,7 @@ def hash_password() -> None:
 
 
 def _password() -> bytes:
-    from gateway.auth.errors import MAX_PASSWORD_BYTES
+    from gateway.routes.password_hashes import MAX_PASSWORD_BYTES
 
     if sys.stdin.isatty():
         typed = getpass.getpass()

@@ -141,13 +141,16 @@ def acknowledge(
 
 def _lines_of(seen: Json, show_all: bool) -> list[StatusLine]:
     most = None if show_all else _MOST_ROWS
-    parts = [
-        list(_verdict(seen, most)),
-        _links(seen["links"], most),
-        _sites(seen["sites"], most),
-        _streams(seen["streams"], most),
-        list(_summary(seen, most)),
-    ]
+    try:
+        parts = [
+            list(_verdict(seen, most)),
+            _links(seen["links"], most),
+            _sites(seen["sites"], most),
+            _streams(seen["streams"], most),
+            list(_summary(seen, most)),
+        ]
+    except KeyError as missing:
+        raise CommandError(f"the site's status has no {missing}; use the site's own version of crossdock") from None
     return [line for part in parts if part for line in (*part, StatusLine())][:-1]
 
 

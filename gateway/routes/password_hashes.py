@@ -11,6 +11,7 @@ from typing import Final
 
 from gateway.routes.problems import BadValue
 
+MAX_PASSWORD_BYTES: Final = 64 << 10
 _OUR_COST: Final = (15, 8, 1)  # scrypt's log2(N), r and p: 32 MiB
 _MOST_SCRYPT_BYTES: Final = 128 << 20
 _MOST_SCRYPT_PASSES: Final = 16

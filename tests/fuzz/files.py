@@ -10,7 +10,7 @@ from pathlib import Path
 import yaml
 
 from broker.store import StoreError
-from gateway.backups import file, stream_format
+from gateway.backups import formats
 from gateway.cli.importing.draft import finish, read_input
 from gateway.cli.importing.mosquitto.convert import from_mosquitto
 from gateway.cli.importing.rabbitmq.convert import from_rabbitmq
@@ -59,7 +59,7 @@ def definitions(steps):
 
 def backup_stream(steps):
     with suppress(StoreError):
-        return list(stream_format.Reader(io.BufferedReader(io.BytesIO(b"".join(steps))).read).changes())
+        return list(formats.Reader(io.BufferedReader(io.BytesIO(b"".join(steps))).read).changes())
 
 
 @cache
@@ -69,9 +69,9 @@ def _sound_backup():
         return dict(site.store.scan(0, 1 << 63))
 
     with rig.fresh_loop() as loop:
-        writer = stream_format.Writer()
-        stream = stream_format.OPENING + writer.rows(loop.run_until_complete(rows())) + writer.close("hub", "now", "")
-    file.save(stream_format.Reader(io.BytesIO(stream).read), Path("sound"))
+        writer = formats.Writer()
+        stream = formats.OPENING + writer.rows(loop.run_until_complete(rows())) + writer.close("hub", "now", "")
+    formats.save(formats.Reader(io.BytesIO(stream).read), Path("sound"))
     return Path("sound").read_bytes()
 
 
@@ -83,7 +83,7 @@ def backup_file(steps):
         at = used[int.from_bytes(step[:2]) % len(used)]
         data[at : at + len(step[2:])] = step[2:]
     Path("backup").write_bytes(data)
-    with suppress(StoreError), file.opened(Path("backup")) as backup:
+    with suppress(StoreError), formats.opened(Path("backup")) as backup:
         backup.verify()
         return backup.manifest
 
@@ -95,7 +95,7 @@ TARGETS = {
     "mosquitto-conf": Target(mosquitto, [[each.read_text().splitlines(keepends=True) for each in _MOSQUITTO]]),
     "definitions": Target(definitions, [[as_json(json.loads((_SAMPLES / "definitions.json").read_text()))]]),
     "backup-stream": Target(
-        backup_stream, [[stream_format.OPENING, [number(8, 1), sized(4, "a")], [number(8, -1), sized(4, _CLOSING)]]]
+        backup_stream, [[formats.OPENING, [number(8, 1), sized(4, "a")], [number(8, -1), sized(4, _CLOSING)]]]
     ),
     "backup-file": Target(backup_file, [[[number(2, at), b"a"]] for at in range(0, 1000, 29)] + [[b""]]),
 }

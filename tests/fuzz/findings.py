@@ -1,6 +1,6 @@
 """Inputs that once broke a target, cut down to what matters. Each is a list of steps."""
 
-from gateway.backups.stream_format import OPENING
+from gateway.backups.formats import OPENING
 from tests.fuzz.shapes import encode, number, sized
 from tests.fuzz.web import request, websocket_opening
 

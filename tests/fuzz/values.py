@@ -26,7 +26,7 @@ from adapters.stomp import destinations
 from broker.model import properties, stream_settings, topics
 from broker.model.message import Message
 from broker.model.sender_headers import unverified
-from gateway.auth import scopes
+from gateway.auth.identity import grants_in, vhosts_in
 from gateway.cli.importing.rabbitmq import regexes
 from gateway.routes import password_hashes
 from tests.fuzz import files, talks, talks10
@@ -129,7 +129,7 @@ def password_hash(steps):
 
 
 def scope(steps):
-    return scopes.vhosts_in(scopes.grants_in(map(_text, steps), "sub"), ["/", "a"])
+    return vhosts_in(grants_in(map(_text, steps), "sub"), ["/", "a"])
 
 
 def stream_start(steps):

@@ -30,10 +30,10 @@ from broker.model.x_arguments import exchange_settings, is_stream, queue_setting
 from gateway.admin.rabbitmq_api.calls import Call, Json, describe, owned_by_file, reason_of
 from gateway.admin.rabbitmq_api.shapes import shown_key
 from gateway.admin.site import Site
-from gateway.auth.errors import MAX_PASSWORD_BYTES, is_usable_name
+from gateway.auth.errors import is_usable_name
 from gateway.auth.stored_users import StoredRights, StoredUser, StoredVhost
 from gateway.routes.model import MAX_NAME_BYTES
-from gateway.routes.password_hashes import make_hash, read_hash
+from gateway.routes.password_hashes import MAX_PASSWORD_BYTES, make_hash, read_hash
 
 F = TypeVar("F")
 _Settings = QueueSettings | StreamSettings

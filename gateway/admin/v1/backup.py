@@ -16,14 +16,14 @@ from broker.model.identity import Identity
 from broker.store import StoreError
 from gateway.admin.auth import AdminAuth
 from gateway.admin.site import BackupState, Site
-from gateway.backups import stream_format
+from gateway.backups import formats
 
 log = logging.getLogger("crossdock.backup")
 
 
 async def _stream(broker: Broker, backups: BackupState, user: str) -> AsyncGenerator[bytes]:
-    writer, error = stream_format.Writer(), ""
-    yield stream_format.OPENING
+    writer, error = formats.Writer(), ""
+    yield formats.OPENING
     snapshot = broker.snapshot()
     try:
         async with aclosing(snapshot.slices()) as slices:
@@ -43,7 +43,7 @@ class _Download(StreamingResponse):
     def __init__(self, broker: Broker, backups: BackupState, user: str) -> None:
         self._backups = backups
         self._stream = _stream(broker, backups, user)
-        super().__init__(self._stream, media_type=stream_format.MEDIA_TYPE, headers={"Cache-Control": "no-store"})
+        super().__init__(self._stream, media_type=formats.MEDIA_TYPE, headers={"Cache-Control": "no-store"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._backups.is_under_way:

@@ -6,6 +6,8 @@ import pty
 import re
 import signal
 import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -150,6 +152,19 @@ def test_a_site_that_is_not_there_has_its_own_exit_code(crossdock, closed_port):
         result = crossdock(*command, "--url", f"127.0.0.1:{closed_port}")
         assert (result.exit_code, "cannot reach a site" in result.stderr) == (3, True)
     assert crossdock("status").exit_code == 4
+
+
+@pytest.mark.parametrize("flags", [[], ["--watch"]])
+def test_the_status_of_another_version_ends_in_one_line(crossdock, flags):
+    class OtherVersion(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.wfile.write(b'HTTP/1.0 200 OK\r\n\r\n{"site": "old", "healthy": true, "problems": []}')
+
+    with HTTPServer(("127.0.0.1", 0), OtherVersion) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        result = crossdock("status", *flags, "--url", f"127.0.0.1:{server.server_port}")
+    assert (result.exit_code, result.stdout) == (4, "")
+    assert result.stderr == "error: the site's status has no 'acknowledged'; use the site's own version of crossdock\n"
 
 
 def test_a_pause_outlasts_a_crash_and_watch_outlasts_it_too(crossdock, make_site):

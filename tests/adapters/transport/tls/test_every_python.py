@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from adapters.link.specs import RemoteTls
-from gateway.auth.tls import client_context
+from gateway.auth.errors import client_context
 from tests.adapters.transport.tls.conftest import USERS
 from tests.adapters.transport.tls.strict_python import LAUNCHER
 from tests.adapters.transport.tls.test_remotes import KINDS, send
