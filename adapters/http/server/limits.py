@@ -51,7 +51,10 @@ class RequestLimits:
 
     @asynccontextmanager
     async def body(self, request: Request, limit: int, what: str = "the request") -> AsyncIterator[bytes]:
-        """The request's body, which takes up room until the block ends."""
+        """The request's body, which takes up room until the block ends.
+
+        A route that allows only small bodies takes none, so that a stranger's login cannot crowd out others' requests.
+        """
         announced = int(request.headers.get("content-length", 0))
         self._check_size(announced, announced, limit, what)
         received, taken, has_more = bytearray(), 0, True
@@ -61,10 +64,11 @@ class RequestLimits:
                 if event["type"] != "http.request":
                     raise Failure(400, "invalid", "the request ended before its body did")
                 chunk, has_more = event["body"], event["more_body"]
-                self._check_size(taken + len(chunk), len(chunk), limit, what)
+                self._check_size(len(received) + len(chunk), len(chunk), limit, what)
                 received += chunk
-                taken += len(chunk)
-                self._taken += len(chunk)
+                if limit > _ALWAYS_FITS:
+                    taken += len(chunk)
+                    self._taken += len(chunk)
             whole = bytes(received)
             del received
             yield whole

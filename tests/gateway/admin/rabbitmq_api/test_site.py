@@ -3,10 +3,12 @@
 import http.client
 import json
 import select
+import socket
 from contextlib import closing
 
 import pytest
 
+from gateway.auth.dashboard_sessions import PROOF_HEADER
 from tests.gateway.admin.rabbitmq_api.support import EVERYTHING, Api, rabbit_hash
 from tests.support.certificates import Authority
 from tests.support.faults import LAUNCHER, Faults
@@ -78,3 +80,13 @@ def test_a_site_with_little_memory_takes_the_largest_definitions(make_site):
     padded = json.dumps({"queues": [{"name": "late", "vhost": "/"}]}).encode().ljust(32 << 20)
     assert api.site.http("POST", "/api/definitions", padded).status == 204
     assert api.site.http("GET", "/api/queues/%2F/late").status == 200
+
+
+def test_a_strangers_unfinished_login_takes_no_room_from_an_import(make_site):
+    site = make_site("limits: {memory: 128MiB}\nusers: {ann: {password: p, role: admin}}", auth=("ann", "p"))
+    head = f"POST /dashboard/session HTTP/1.1\r\nHost: localhost\r\n{PROOF_HEADER}: x\r\nContent-Length: 60000\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", site.port("http"))) as stranger:
+        stranger.sendall(head.encode() + b" " * 59_999)
+        assert site.http("GET", "/").status == 200  # By this answer, the site has read the other request.
+        assert site.http("POST", "/api/definitions", b"{}".ljust(32 << 20)).status == 204
+        assert select.select([stranger], [], [], 0)[0] == []
