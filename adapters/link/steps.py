@@ -39,7 +39,7 @@ def run_steps(steps: Sequence[Step], batch: list[Delivery]) -> dict[int, Deliver
     """What the steps make of each delivery, by serial and in order. It is empty if there are no steps."""
     outcomes: dict[int, Delivery | Stop] = {}
     for step in steps:
-        results = step.apply(batch)
-        outcomes.update(zip([delivery.serial for delivery in batch], results, strict=True))
-        batch = [result for result in results if isinstance(result, Delivery)]
+        if outcomes:
+            batch = [outcome for outcome in outcomes.values() if isinstance(outcome, Delivery)]
+        outcomes.update(zip([delivery.serial for delivery in batch], step.apply(batch), strict=True))
     return outcomes

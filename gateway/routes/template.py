@@ -1,7 +1,8 @@
 """Templates for keys and addresses: `{key}`, `{site}` and `{1}`, `{2}`... for what the source's wildcards matched."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Final
 from urllib.parse import quote_from_bytes, unquote_to_bytes
 
@@ -10,6 +11,7 @@ from broker.model.topic_syntax import LITERAL, ONE, REST, TopicSyntax, respell, 
 from gateway.routes.model import MAX_NAME_BYTES, Pattern, Template
 from gateway.routes.problems import BadValue, did_you_mean, quote
 
+# As indexes, these pick the last two of the values that `KeyRenderer.render` fills in.
 _KEY: Final = -1
 _SITE: Final = -2
 _TOKEN: Final = re.compile(r"\{\{|\}\}|\{[^{}]*\}|[{}]|[^{}]+")
@@ -89,7 +91,7 @@ class KeyRenderer:
     The result may be longer than a key can be: the caller checks.
     """
 
-    __slots__ = ("_matchers", "_parts", "_unmatched", "is_identity")
+    __slots__ = ("_around_key", "_format", "_matchers", "_parts", "_pick", "_unmatched", "is_identity")
 
     def __init__(self, template: Template, patterns: Sequence[Pattern] = ()) -> None:
         self._parts = _parse(template)
@@ -102,16 +104,24 @@ class KeyRenderer:
         self._matchers = [_Matcher(pattern) for pattern in patterns] if needed else []
         self._unmatched: list[bytes | None] = [None] * needed
         self.is_identity: bool = self._parts == [_KEY]  # the key stays as it is, so `render` can be skipped
+        self._format = b"".join(part.replace(b"%", b"%%") if isinstance(part, bytes) else b"%b" for part in self._parts)
+        placeholders = [part for part in self._parts if isinstance(part, int)] or [_KEY]
+        self._pick: Callable[[Sequence[object]], object] = itemgetter(*placeholders)
+        self._around_key = _split_at_key(self._parts) if set(placeholders) == {_KEY} else None  # quicker still
 
     def render(self, key: bytes, site: str) -> bytes:
         """Wildcards come from the first pattern that matches. If none does, each counts as having matched no word."""
-        pieces = self._pieces(key, site)
-        if None in pieces:
-            return _join_without_gaps(pieces)
-        return b"".join(pieces)  # type: ignore[arg-type]  # no None is left
+        if self._around_key is not None:
+            return key.join(self._around_key)
+        if not self._matchers:
+            return self._format % self._pick((site.encode(), key))
+        captures = self._captures(key)
+        if None not in captures:
+            return self._format % self._pick((*captures, site.encode(), key))
+        pieces = self._pieces(captures, key, site)
+        return _join_without_gaps(pieces) if None in pieces else b"".join(filter(None, pieces))
 
-    def _pieces(self, key: bytes, site: str) -> list[bytes | None]:
-        captures = self._captures(key) if self._matchers else self._unmatched
+    def _pieces(self, captures: list[bytes | None], key: bytes, site: str) -> list[bytes | None]:
         pieces: list[bytes | None] = []
         for part in self._parts:
             if isinstance(part, bytes):
@@ -147,13 +157,25 @@ class AddressRenderer(KeyRenderer):
             ]
 
     def render(self, key: bytes, site: str) -> bytes:
+        captures = self._captures(key) if self._matchers else self._unmatched
         pieces = [
             piece if piece is None or isinstance(part, bytes) else self._escape(piece)
-            for part, piece in zip(self._parts, self._pieces(key, site), strict=True)
+            for part, piece in zip(self._parts, self._pieces(captures, key, site), strict=True)
         ]
         if None in pieces and not self._is_path:
             return _join_without_gaps(pieces)
         return b"".join(filter(None, pieces))
+
+
+def _split_at_key(parts: list[_Part]) -> list[bytes]:
+    """The text before, between and after each `{key}`."""
+    texts = [b""]
+    for part in parts:
+        if isinstance(part, bytes):
+            texts[-1] += part
+        else:
+            texts.append(b"")
+    return texts
 
 
 def _escape_for_path(value: bytes) -> bytes:
@@ -187,7 +209,7 @@ def _count_wildcards(pattern: Pattern) -> int:
 class _Matcher:
     """Finds what each wildcard of one pattern matched. An earlier `#` takes as few words as it can."""
 
-    __slots__ = ("_ends_in_more", "_runs")
+    __slots__ = ("_ends_in_more", "_first_ones", "_runs")
 
     def __init__(self, pattern: Pattern) -> None:
         # The stretches between `#`s, with None for `*`. Each has a fixed length, so taking its first fit is never
@@ -198,6 +220,7 @@ class _Matcher:
                 self._runs.append([])
             else:
                 self._runs[-1].append(None if word == ONE else word.removeprefix(LITERAL))
+        self._first_ones = [index for index, word in enumerate(self._runs[0]) if word is None]
         # `>` is bound as `*.#` but is one wildcard.
         self._ends_in_more = pattern.syntax is TopicSyntax.SUBJECT and len(self._runs) > 1
 
@@ -206,7 +229,7 @@ class _Matcher:
         runs = self._runs
         if not _fits(runs[0], words, 0):
             return None
-        found: list[bytes | None] = [word for word, wanted in zip(words, runs[0], strict=False) if wanted is None]
+        found: list[bytes | None] = [words[index] for index in self._first_ones]
         position = len(runs[0])
         last = len(runs) - 1
         for index in range(1, last + 1):
