@@ -34,8 +34,6 @@ class Pushback(Enum):
 class LinkError(Exception):
     """Nothing can pass now. The text goes to the log and the link's status, so it holds no secret."""
 
-    pushback: Pushback | None = None  # what the destination met before it failed, whatever it then failed of
-
     def __init__(self, cause: str, retry_after: float = 0) -> None:
         super().__init__(cause)
         self.retry_after = retry_after
@@ -192,6 +190,9 @@ class DestinationListener(Protocol):
 
     def send_control(self, control: Control) -> None:
         """Only on a federated link."""
+
+    def pushed_back(self, pushback: Pushback) -> None:
+        """At once, since the attempt may end in some other way before the destination has failed over it."""
 
     def warned(self, text: str) -> None:
         """Replaces the warning in its `DestinationInfo`. "" ends it."""

@@ -49,10 +49,12 @@ class Pacer:
                 self._flowing_since = self._now()
             self._set_limit()
 
-    def failed(self, error: LinkError) -> None:
+    def pushed_back(self, pushback: Pushback) -> None:
+        self._pushback, self._pushed_back_at = pushback, self._now()
+        self.limit = self._most = 1  # what this destination still takes does not show that it has room again
+
+    def failed(self) -> None:
         self._has_failed = True
-        if error.pushback is not None:
-            self._pushback, self._pushed_back_at = error.pushback, self._now()
 
     def _set_limit(self) -> None:
         self.limit = min(self._flight, self._most)

@@ -8,7 +8,16 @@ from typing import Any, Final, NamedTuple, cast
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_result, wait_random_exponential
 
-from adapters.link.contract import Delivery, Destination, LinkError, Nack, PoisonSuspected, Source, SourceReport
+from adapters.link.contract import (
+    Delivery,
+    Destination,
+    LinkError,
+    Nack,
+    PoisonSuspected,
+    Pushback,
+    Source,
+    SourceReport,
+)
 from adapters.link.control import Control, ControlReceiver, Greeting
 from adapters.link.error_log import ErrorLog
 from adapters.link.rate_meter import RateMeter
@@ -53,6 +62,9 @@ class _Attempt:
 
     def send_control(self, control: Control) -> None:
         self._guarded(self._on_control, control)
+
+    def pushed_back(self, pushback: Pushback) -> None:
+        self._guarded(self.transfer.pushed_back, pushback)
 
     def warned(self, text: str) -> None:
         self.warning = text

@@ -22,6 +22,7 @@ from adapters.link.contract import (
     Nack,
     NackReason,
     PoisonSuspected,
+    Pushback,
     Source,
     SourceInfo,
 )
@@ -144,7 +145,7 @@ class Transfer:
         if self._dedup is not None:
             self._dedup.disconnect()
         self._waiting.clear()
-        self._pacer.failed(error)
+        self._pacer.failed()
         if (suspects := self.poison.suspects(error, in_flight)) and isinstance(error, PoisonSuspected):
             self._suspect(suspects, error)
         self._update_credit()
@@ -222,6 +223,9 @@ class Transfer:
         self._pacer.answered(len(done))
         self._finish(done)
         self._pump()
+
+    def pushed_back(self, pushback: Pushback) -> None:
+        self._pacer.pushed_back(pushback)
 
     def progressed(self) -> None:
         self.progressed_at = self._broker.clock.now()

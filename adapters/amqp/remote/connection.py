@@ -263,6 +263,7 @@ class LinkState:
     blocked: AmqpClient | None = None
     obstacle: str = ""
     taken_late: set[int] = field(default_factory=set)  # confirmed on that connection
+    has_late_refusal: bool = False  # on that connection
     # The broker counts a federated queue's own consumer, that of the link's other direction, among the queue's.
     has_consumer: bool = False  # or may have
     consumers_started: int = 0

@@ -68,7 +68,6 @@ class AmqpDestination(ClientEnd[AmqpClient], AmqpOwner, Destination):
         self._routed: set[bytes] = set()  # keys that were seen to have a route
         self._largest_taken = _SMALL_BODY
         self._is_alone = False  # what is in flight must have its answer before another follows
-        self._pushback: Pushback | None = None
         self._obstacle: LinkError | None = None  # reported once all that is in flight has its answer
         self._taken_late = self._link_state.taken_late
 
@@ -91,6 +90,9 @@ class AmqpDestination(ClientEnd[AmqpClient], AmqpOwner, Destination):
         self._link_state.blocked = None
         self._taken_late.intersection_update(unsettled)
         self.opened(listener)
+        if self._link_state.has_late_refusal:
+            self._link_state.has_late_refusal = False
+            listener.pushed_back(Pushback.NO_ROOM)
         if self._new_queue is not None and self._new_queue.is_unused:
             self.in_background(self._new_queue.watch_readers(connection, listener.warned))
         return DestinationInfo(connection.location_of(spec))
@@ -227,7 +229,10 @@ class AmqpDestination(ClientEnd[AmqpClient], AmqpOwner, Destination):
                 nacks.append(Nack(serial, NackReason.UNROUTABLE, reason))
 
     def _refuse(self, cause: str) -> None:
-        self._pushback = Pushback.NO_ROOM
+        if self.is_open:
+            self._listener.pushed_back(Pushback.NO_ROOM)
+        else:
+            self._link_state.has_late_refusal = True
         self._obstacle = self._obstacle or LinkError(cause)
 
     def _answer(self, taken: list[int], nacks: list[Nack]) -> None:
@@ -236,7 +241,6 @@ class AmqpDestination(ClientEnd[AmqpClient], AmqpOwner, Destination):
 
     def _fail(self, error: LinkError) -> None:
         if self.is_open:
-            error.pushback = self._pushback
             self.close()
             self._listener.failed(error)
 

@@ -97,7 +97,7 @@ class Outbox:
         flights, self.in_flight = list(self.in_flight.values()), {}
         if isinstance(error, HungUp) and error.code in _OVERLOADS:
             for sender in self.senders:
-                sender.pushback = Pushback.TOO_FAST
+                sender.was_too_fast()
         elif isinstance(error, HungUp) and error.code in _SUSPICIOUS_ENDINGS:
             if len(flights) == 1:
                 sender, delivery = flights[0]
@@ -182,7 +182,7 @@ class Outbox:
             sender.nacks.append(Nack(delivery.serial, NackReason.REFUSED, reason))
             return
         if code in _OVERLOADS or code == _IMPLEMENTATION_SPECIFIC:
-            sender.pushback = Pushback.TOO_FAST
+            sender.was_too_fast()
         if sender.error is None:
             sender.error = PoisonSuspected(reason, delivery.serial) if code in _UNSPECIFIED else LinkError(reason)
 
@@ -194,7 +194,6 @@ class Outbox:
                 sender.listener.answered(taken, nacks)
             if sender.error is not None and not sender.in_flight and sender in self.senders:
                 sender.close()
-                sender.error.pushback = sender.pushback if sender.qos else None
                 sender.listener.failed(sender.error)
 
 
@@ -210,7 +209,6 @@ class MqttDestination(Destination):
         self.waiting: deque[Delivery] = deque()
         self.in_flight = 0
         self.is_alone = False  # what waits must have the connection to itself
-        self.pushback: Pushback | None = None
         self.taken: list[int] = []
         self.nacks: list[Nack] = []
         self.error: LinkError | None = None  # it sends no more, and fails once all that is in flight has an answer
@@ -234,6 +232,10 @@ class MqttDestination(Destination):
             self.is_alone = is_alone
             self.waiting.extend(deliveries)
             self._outbox.pump_soon()
+
+    def was_too_fast(self) -> None:
+        if self.qos and self._outbox is not None:
+            self.listener.pushed_back(Pushback.TOO_FAST)
 
     def close(self) -> None:
         if self._outbox is not None:

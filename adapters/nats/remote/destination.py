@@ -53,7 +53,6 @@ class _Publisher(NatsEnd):
         self._unanswered: set[int] = set()
         self._taken: list[int] = []
         self._nacks: list[Nack] = []
-        self._pushback: Pushback | None = None
 
     def forget(self, serials: list[int]) -> None:
         """It keeps no receipts."""
@@ -70,7 +69,6 @@ class _Publisher(NatsEnd):
     def lost(self, error: LinkError) -> None:
         if isinstance(error, Broken) and self._unanswered:
             error = HungUpOn(str(error))
-        error.pushback = self._pushback
         self.read_ended()
         super().lost(error)
 
@@ -273,5 +271,6 @@ class StreamDestination(_Publisher):
         elif self._refusal is None:
             is_passing = error.code >= 500 or error.code == 429 or error.err_code in _NOT_NOW
             self._refusal = LinkError(error.cause) if is_passing else PoisonSuspected(error.cause, serial)
-            self._pushback = Pushback.NO_ROOM
+            if self.is_open:
+                self._listener.pushed_back(Pushback.NO_ROOM)
             asyncio.get_running_loop().call_later(_LAST_ANSWERS_SECONDS, self.connection.fail, self._refusal)

@@ -8,7 +8,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from adapters.link.contract import Delivery, LinkError, Nack, NackReason, SourceReport, as_link_error
+from adapters.link.contract import Delivery, LinkError, Nack, NackReason, Pushback, SourceReport, as_link_error
 from adapters.link.control import Control, Greeting
 from adapters.link.local.factory import destination_here, source_here
 from adapters.link.receipts import Receipts
@@ -138,6 +138,9 @@ class ServedDestination(_ServedEnd):
         broker.after_commit(
             lambda: self._connection.send(frames.Answer(self._channel, taken, list(nacks), broker.durable_commits))
         )
+
+    def pushed_back(self, pushback: Pushback) -> None:
+        """A local destination takes nothing after a refusal."""
 
     def warned(self, text: str) -> None:
         """A local destination has no warnings."""

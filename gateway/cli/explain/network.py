@@ -10,7 +10,7 @@ from itertools import product
 from typing import Final, Self, TypeVar
 
 from adapters.kinds import kind_of
-from adapters.link.contract import Delivery, DestinationInfo, EndLocation, LinkError, Nack, SourceInfo
+from adapters.link.contract import Delivery, DestinationInfo, EndLocation, LinkError, Nack, Pushback, SourceInfo
 from adapters.link.control import Control, Greeting, InterestChange
 from adapters.link.descriptor import RemoteKind, Routing
 from adapters.link.local.factory import destination_here, source_here
@@ -260,6 +260,9 @@ class Flow:
 
     def forgotten(self, serials: list[int]) -> None:
         """Nothing is settled."""
+
+    def pushed_back(self, pushback: Pushback) -> None:
+        """A local destination takes nothing after a refusal."""
 
     def warned(self, text: str) -> None:
         """A local destination has no warnings."""

@@ -26,7 +26,7 @@ class Ear:
     """The listener of a source or a destination."""
 
     def __init__(self):
-        self.deliveries, self.taken, self.nacks = [], [], []
+        self.deliveries, self.taken, self.nacks, self.pushbacks = [], [], [], []
         self.error = None
 
     @property
@@ -43,6 +43,9 @@ class Ear:
     def answered(self, taken, nacks=()):
         self.taken += taken
         self.nacks += nacks
+
+    def pushed_back(self, pushback):
+        self.pushbacks.append(pushback)
 
     def progressed(self):
         pass

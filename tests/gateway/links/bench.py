@@ -61,7 +61,9 @@ class Bench:
         return len(taken)
 
     def fail(self, error, pushback=None):
-        error.pushback, self.in_flight = pushback, []
+        if pushback is not None:
+            self.transfer.pushed_back(pushback)
+        self.in_flight = []
         self.transfer.disconnect(error)
 
     def send(self, deliveries):

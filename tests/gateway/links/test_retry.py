@@ -47,6 +47,20 @@ async def test_a_cut_or_a_new_source_does_not_end_the_care(tmp_path):
         assert [link.take(after=2) for _ in range(5)] == [1, 1, 1, 1, 96]
 
 
+async def test_a_refusal_counts_also_if_the_source_fails_while_the_last_answers_come_in(tmp_path):
+    async with busy_link(tmp_path) as link:
+        link.transfer.pushed_back(Pushback.NO_ROOM)
+        for serial in range(1, 10):
+            link.seconds += 1
+            link.transfer.answered([serial])
+        link.fail(LinkError("closed"))
+        link.transfer.close()
+        link.open_source()
+        link.connect()
+        link.arrive(range(1000, 1100))
+        assert link.in_flight == [1000]
+
+
 async def test_after_a_spent_quota_twice_as_many_go_after_each_ten_seconds(tmp_path):
     async with busy_link(tmp_path) as link:
         link.fail(LinkError("quota"), Pushback.TOO_FAST)

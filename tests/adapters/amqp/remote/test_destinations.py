@@ -1,15 +1,21 @@
 """Links to RabbitMQ: what it returns, refuses and blocks, and what must reach it unchanged."""
 
+import asyncio
 import struct
 import time
+from contextlib import suppress
 from decimal import Decimal
 
 import pytest
 
 from adapters.amqp import content
+from adapters.amqp.remote.connector import AmqpConnector
 from adapters.amqp.tables import encode_value, join_table, long
+from adapters.link.contract import LinkError, Pushback
+from adapters.link.specs import DestinationSpec
 from tests.adapters.amqp.remote.rig import RawClient, control, routes, running, there
 from tests.adapters.link.kit import Letter
+from tests.adapters.link.listeners import Bench, delivery
 from tests.adapters.link.rig import new_name
 from tests.gateway.links.pairs import link_of, saying
 from tests.support import amqp
@@ -251,6 +257,27 @@ def test_a_memory_alarm_is_named_stops_no_source_and_repeats_nothing(kit, name, 
     assert line.connections == 3
     assert amqp.depth(rabbitmq, name) == 100
     assert bodies_of(amqp.take(rabbitmq, name, 100)) == numbered(100)
+
+
+async def test_a_refusal_that_comes_after_a_memory_alarm_is_told_to_the_next_attempt(kit, rabbitmq):
+    name = new_name()
+    kit.declare(name, max_length=1, overflow="reject-publish")
+    spec = DestinationSpec("move", name)
+    async with Bench(AmqpConnector, rabbitmq.url) as bench:
+        await asyncio.to_thread(control, rabbitmq, "set_vm_memory_high_watermark", "0")
+        try:
+            end, first = await bench.destination(spec)
+            end.send([delivery(serial, "key", b"x" * 4000) for serial in range(100)])
+            assert "blocks publishers" in str(await first.failure())
+        finally:
+            await asyncio.to_thread(control, rabbitmq, "set_vm_memory_high_watermark", "0.6")
+        second = None
+        async with asyncio.timeout(60):
+            while second is None:
+                await asyncio.sleep(0.05)
+                with suppress(LinkError):  # until the blocked connection has its answers
+                    _, second = await bench.destination(spec)
+        assert second.pushbacks == [Pushback.NO_ROOM]
 
 
 def test_two_shovels_between_the_same_exchanges_do_not_echo(kit, rabbitmq, make_site):

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from adapters.link.contract import LinkError, NackReason, PoisonSuspected
+from adapters.link.contract import LinkError, NackReason, PoisonSuspected, Pushback
 from adapters.link.specs import DestinationSpec, SourceSpec
 from adapters.nats.convert import from_message
 from adapters.nats.remote.connection import publish_bytes
@@ -369,6 +369,7 @@ async def test_a_full_sealed_or_deleted_stream_is_waited_for(stream):
             error = await ear.failure()
             assert cause in str(error) and not isinstance(error, PoisonSuspected)
             assert (ear.taken, ear.nacks) == ([], [])
+            assert ear.pushbacks == ([] if cause == "does not" else [Pushback.NO_ROOM])
 
 
 def test_what_is_taken_behind_a_refusal_is_reported_and_then_nothing_overtakes(stream, make_site):
