@@ -1,1 +1,1 @@
-"""The wire protocols. Each enters the core through `broker.session.session.Session`."""
+"""The wire protocols. Each enters the core through `broker.api`."""
