@@ -120,10 +120,10 @@ def number(fields: list[Any], index: int, default: int | None = None, bits: int 
 class Decoder:
     """Reads one value after another, within limits on their number and depth."""
 
-    def __init__(self, data: bytes, at: int = 0) -> None:
+    def __init__(self, data: bytes, at: int = 0, most_values: int = MAX_VALUES) -> None:
         self.at = at
         self._data = data
-        self._room = MAX_VALUES
+        self._room = most_values
         self._sizeless = 0
 
     def value(self, depth: int = 0) -> Any:

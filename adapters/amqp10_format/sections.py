@@ -5,7 +5,7 @@ from typing import Any, Final
 
 from msgspec import Struct
 
-from adapters.amqp10_format.decode import COMPOUND_KEY, Decoder, Malformed, Symbol, extent, skip
+from adapters.amqp10_format.decode import COMPOUND_KEY, MAX_VALUES, Decoder, Malformed, Symbol, extent, skip
 
 HEADER: Final = 0x70
 DELIVERY: Final = 0x71
@@ -19,7 +19,7 @@ FOOTER: Final = 0x78
 
 MAX_METADATA: Final = 128 << 10  # all sections but the body
 _MAX_SECTIONS: Final = 4096
-_LONGEST_CACHED: Final = 256
+_LONGEST_CACHED: Final = 256  # in bytes, and in values
 _NAMES: Final = (
     "header:list", "delivery-annotations:map", "message-annotations:map", "properties:list",
     "application-properties:map", "data:binary", "amqp-sequence:list", "amqp-value:*", "footer:map",
@@ -87,11 +87,16 @@ def value_of(code: int, section: bytes) -> Any:
     """What a section other than the body holds. Do not change it: the short ones, which tend to repeat, are cached."""
     if not section:
         return None
-    return (_cached_value if len(section) <= _LONGEST_CACHED else _value)(code, section)
+    if len(section) <= _LONGEST_CACHED:
+        try:
+            return _cached_value(code, section, _LONGEST_CACHED)
+        except Malformed:  # it may only have too many values: a short array can stand for thousands
+            pass
+    return _value(code, section, MAX_VALUES)
 
 
-def _value(code: int, section: bytes) -> Any:
-    decoder, name = Decoder(section), _NAMES[code - HEADER]
+def _value(code: int, section: bytes, most_values: int) -> Any:
+    decoder, name = Decoder(section, 0, most_values), _NAMES[code - HEADER]
     if _section_code(section, decoder) != code:
         raise Malformed(f"another section stands in the place of {name}")
     at, value = decoder.at, decoder.value()

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from adapters.amqp10_format.convert import from_message, register_format, to_message
 from adapters.amqp10_format.encode import NULL, composite, descriptor, encode, mapping, string, symbol, ulong
-from adapters.amqp10_format.sections import APPLICATION, PROPERTIES, Sections, split
+from adapters.amqp10_format.sections import APPLICATION, PROPERTIES, Sections, split, value_of
 from adapters.rabbit_stream.convert import to_bytes
 from broker.model.message import Message
 from broker.model.properties import AMQP10, NEUTRAL, may_want_reply, properties_of
@@ -84,3 +84,12 @@ def test_another_site_cannot_hide_a_reply_address_from_the_authorizer(format, hi
     message = Message("", b"", b"", format, msgpack.encode(hidden), origin="far")
     assert not properties_of(message).reply_queue
     assert PROPERTIES not in split(from_message(message))[1]
+
+
+def test_a_short_section_that_stands_for_thousands_of_values_is_read_but_not_cached():
+    content = (200).to_bytes(4) + b"\0\x40" * 10 + b"\x40"  # an array of nulls, each described ten times
+    swollen = descriptor(APPLICATION) + mapping([string("a"), b"\xf0" + len(content).to_bytes(4) + content])
+    usual = descriptor(APPLICATION) + mapping([string("a"), string("b")])
+    assert len(value_of(APPLICATION, swollen)["a"]) == 200
+    assert value_of(APPLICATION, swollen) is not value_of(APPLICATION, swollen)
+    assert value_of(APPLICATION, usual) is value_of(APPLICATION, usual)
