@@ -23,7 +23,7 @@ from adapters.amqp.content import (
 )
 from adapters.amqp.convert import from_message, to_message
 from adapters.amqp.errors import AmqpError
-from adapters.amqp.server.federation_upstream import FEDERATION_HEADER_HEADER, PATH_HEADER, path_value
+from adapters.amqp.server.federation_upstream import PATH_HEADER, TOUR_HEADER, path_value
 from adapters.amqp.tables import MAX_SHORT, check_table, decode_value, encode_value, join_table, long, split_table
 from adapters.transport.text import bytes_text
 from broker.model.federation import MAX_HOPS
@@ -37,7 +37,7 @@ _KEY: Final = b"x-routing-key"
 _ATTEMPT: Final = b"x-crossdock-attempt"
 _SENT_DEAD: Final = b"x-crossdock-death"  # of a dead letter: its latest death, and the exchange and key that it went to
 _RECEIVED_FROM: Final = RECEIVED_FROM.encode()
-_FEDERATION_HEADER: Final = FEDERATION_HEADER_HEADER.encode()
+_TOUR: Final = TOUR_HEADER.encode()
 _ARRAY: Final = b"A"
 _ARRAY_START: Final = 5
 _OFFSET: Final = b"x-stream-offset"
@@ -156,7 +156,7 @@ def _read_history(message: Message) -> None:
         message.origin, hops = path
         # RabbitMQ's plugin, whose hop names no link, takes a message without recording its deaths.
         if _DEATHS in named and hops and hops[-1].link and _has_died_there(message, named):
-            spent |= {_FEDERATION_HEADER, _RECEIVED_FROM}  # it sets out anew, as our own dead letters do
+            spent |= {_TOUR, _RECEIVED_FROM}  # it sets out anew, as our own dead letters do
         else:
             message.path = hops
     if not spent.isdisjoint(named):
@@ -288,7 +288,7 @@ def with_federation_header(message: Message, properties: bytes) -> bytes:
     hops = [hop for hop in reversed(_federated_hops(message.path, header)) if hop.site not in listed]
     entries = [received_entry(f"crossdock://{hop.site}", hop.site, hop.vhost, hop.exchange) for hop in hops]
     headers.prepend_received_from(b"".join(entries))
-    headers.values[_FEDERATION_HEADER] = encode_value([header.store, header.serial, header.hops])
+    headers.values[_TOUR] = encode_value([header.store, header.serial, header.hops])
     return headers.properties()
 
 
@@ -297,7 +297,7 @@ def read_federation_header(message: Message, own_entry: bytes) -> None:
     if message.amended:  # its properties cannot be read
         return
     headers = _Headers(message.properties)
-    header = _federation_header_in(headers.values.pop(_FEDERATION_HEADER, b""), len(message.path))
+    header = _federation_header_in(headers.values.pop(_TOUR, b""), len(message.path))
     known = {hop.site for hop in _federated_hops(message.path, header)}
     more = [
         Hop(site, str(entry.get("vhost", "")), str(entry.get("exchange", "")), "")

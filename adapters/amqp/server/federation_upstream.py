@@ -9,7 +9,7 @@ from broker.model.message import FederationHeader, Hop, Message
 
 # They ride along through the other broker, so that a site which gets the message from there knows it again.
 PATH_HEADER: Final = "x-crossdock-path"
-FEDERATION_HEADER_HEADER: Final = "x-crossdock-tour"
+TOUR_HEADER: Final = "x-crossdock-tour"  # a `FederationHeader`
 
 _UPSTREAM_TYPE: Final = "x-federation-upstream"
 _BUFFER_PREFIX: Final = "federation: "
@@ -41,6 +41,6 @@ def leaving(message: Message, site: str, vhost: str) -> Message:
     added = {
         **(message.added or {}),
         PATH_HEADER: path_value(message.origin or site, path),
-        FEDERATION_HEADER_HEADER: [federation_header.store, federation_header.serial, federation_header.hops + 1],
+        TOUR_HEADER: [federation_header.store, federation_header.serial, federation_header.hops + 1],
     }
     return replace(message, added=added, amended=True)
