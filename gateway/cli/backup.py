@@ -6,17 +6,15 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
 from gateway.cli.client.http import AdminClient, admin_command
-from gateway.cli.options import AsJson, Yes
+from gateway.cli.options import AsJson, Yes, argument, option
 from gateway.cli.terminal import CommandError, confirm, note, plain_errors, print_json, say
 from gateway.routes.units import counted, size
 
 if TYPE_CHECKING:
     from gateway.backups.formats import Manifest
 
-File = Annotated[Path, typer.Argument(metavar="FILE", readable=False, help="The backup.")]
+File = Annotated[Path, argument("FILE", "The backup.")]
 
 
 @admin_command
@@ -40,11 +38,9 @@ def backup(site: AdminClient, file: File, yes: Yes = False, as_json: AsJson = Fa
 
 def restore(
     file: File,
-    routes_file: Annotated[
-        Path, typer.Option("--routes", metavar="FILE", readable=False, help="The route file that names the store.")
-    ] = Path("routes.yaml"),
-    check: Annotated[bool, typer.Option("--check", help="Only verify the backup. It needs no route file.")] = False,
-    rename_site: Annotated[bool, typer.Option("--rename-site", help="Take a backup of another site name.")] = False,
+    routes_file: Annotated[Path, option("--routes FILE", "The route file that names the store.")] = Path("routes.yaml"),
+    check: Annotated[bool, option("--check", "Only verify the backup. It needs no route file.")] = False,
+    rename_site: Annotated[bool, option("--rename-site", "Take a backup of another site name.")] = False,
     yes: Yes = False,
     as_json: AsJson = False,
 ) -> None:

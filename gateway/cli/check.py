@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gateway.cli.options import AsJson, SiteFiles
+from gateway.cli.options import AsJson, SiteFiles, option
 from gateway.cli.terminal import CommandError, note, plain_errors, say
 from gateway.routes.problems import Diagnostic, Position
 from gateway.routes.units import counted
@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 def check(
     files: SiteFiles = None,
     no_secrets: Annotated[
-        bool, typer.Option("--no-secrets", help="List unset variables and missing secret files, and check the rest.")
+        bool, option("--no-secrets", "List unset variables and missing secret files, and check the rest.")
     ] = False,
-    strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
+    strict: Annotated[bool, option("--strict", "Fail on warnings too.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Check route files without opening a store or a socket."""

@@ -7,18 +7,17 @@ from typing import Annotated, Final
 
 import typer
 
-from gateway.cli.options import AsJson
+from gateway.cli.options import AsJson, argument, option
 from gateway.cli.terminal import note
 
 _PLACE: Final = "A route file, a store's folder, or a postgresql:// URL."
 
 
 def copy_store(
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help=_PLACE)],
-    target: Annotated[str, typer.Argument(metavar="TARGET", help=f"{_PLACE} Its store must be new.")],
+    source: Annotated[str, argument("SOURCE", _PLACE)],
+    target: Annotated[str, argument("TARGET", f"{_PLACE} Its store must be new.")],
     site: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="The site whose schema a URL means, if neither side is a route file."),
+        str | None, option("--site NAME", "The site whose schema a URL means, if neither side is a route file.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -2,16 +2,12 @@
 
 from typing import Annotated
 
-import typer
-
 from gateway.cli.client.http import AdminClient, admin_command, path_to
-from gateway.cli.options import AsJson, Yes
+from gateway.cli.options import AsJson, Yes, argument
 from gateway.cli.terminal import confirm, note, print_json, say
 from gateway.routes.units import counted
 
-LinkName = Annotated[
-    str, typer.Argument(metavar="LINK", help="A shovel or a federation, as `crossdock status` names it.")
-]
+LinkName = Annotated[str, argument("LINK", "A shovel or a federation, as `crossdock status` names it.")]
 
 
 @admin_command
@@ -40,7 +36,7 @@ def _order(site: AdminClient, name: str, action: str, as_json: bool) -> None:
 @admin_command
 def forget(
     site: AdminClient,
-    name: Annotated[str, typer.Argument(metavar="SITE", help="One that has linked in, and is away.")],
+    name: Annotated[str, argument("SITE", "One that has linked in, and is away.")],
     yes: Yes = False,
 ) -> None:
     """Stop waiting for a site that is gone for good. Its buffers keep their messages until `prune`."""

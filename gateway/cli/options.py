@@ -12,20 +12,30 @@ import typer
 
 from gateway.routes.units import MILLISECONDS
 
-SiteFiles = Annotated[
-    list[Path] | None,
-    typer.Argument(metavar="FILE", help="Route files, one per site. The default is routes.yaml.", readable=False),
-]
-VhostName = Annotated[str | None, typer.Option("--vhost", metavar="NAME", help="By default the listener's.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
-
 
 def seconds(text: str) -> float:
     parts = re.findall(r"([0-9]{1,9}(?:\.[0-9]+)?)(ms|[smhd])", text)
     if not parts or "".join(map("".join, parts)) != text:
         raise typer.BadParameter(f"{text!r} is not a duration such as 500ms, 30s or 5m")
     return sum(float(number) * MILLISECONDS[unit] for number, unit in parts) / 1000
+
+
+def option(usage: str, help: str, **more: Any) -> Any:
+    """`usage` is its flags and then the name of its value, as in `--queue -q NAME`. A DURATION is read as seconds."""
+    flags = usage.split()
+    metavar = None if flags[-1].startswith("-") else flags.pop()
+    usual: dict[str, Any] = {"readable": False, "parser": seconds if metavar == "DURATION" else None}
+    return typer.Option(*flags, metavar=metavar, help=help, **usual | more)
+
+
+def argument(metavar: str, help: str) -> Any:
+    return typer.Argument(metavar=metavar, help=help, readable=False)
+
+
+SiteFiles = Annotated[list[Path] | None, argument("FILE", "Route files, one per site. The default is routes.yaml.")]
+VhostName = Annotated[str | None, option("--vhost NAME", "By default the listener's.")]
+AsJson = Annotated[bool, option("--json", "Print JSON.")]
+Yes = Annotated[bool, option("--yes -y", "Do not ask first.")]
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:

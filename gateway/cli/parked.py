@@ -14,7 +14,7 @@ import typer
 
 from broker.model.names import PARKED_SUFFIX
 from gateway.cli.client.http import AdminClient, admin_command
-from gateway.cli.options import AsJson, Yes, seconds
+from gateway.cli.options import AsJson, Yes, argument, option
 from gateway.cli.terminal import CommandError, confirm, note, print_json, say, table
 from gateway.routes.units import counted, size, span
 
@@ -25,25 +25,21 @@ _PAGE: Final = 1000
 parked = typer.Typer(no_args_is_help=True, help="Look at, replay and drop parked messages and dead letters.")
 
 _QUEUE_HELP: Final = "A parking or dead-letter queue, or the name of a link."
-QueueName = Annotated[str, typer.Argument(metavar="QUEUE", help=_QUEUE_HELP)]
-Serials = Annotated[list[int] | None, typer.Argument(metavar="SERIAL", help="As `parked list QUEUE` shows them.")]
-QueueVhost = Annotated[str | None, typer.Option("--vhost", metavar="NAME", help="Needed if several have such a queue.")]
-All = Annotated[bool, typer.Option("--all", help="Every parked message or dead letter in the queue.")]
+QueueName = Annotated[str, argument("QUEUE", _QUEUE_HELP)]
+Serials = Annotated[list[int] | None, argument("SERIAL", "As `parked list QUEUE` shows them.")]
+QueueVhost = Annotated[str | None, option("--vhost NAME", "Needed if several have such a queue.")]
+All = Annotated[bool, option("--all", "Every parked message or dead letter in the queue.")]
 
 
 @dataclass
 class Criteria:
     """The options that choose messages."""
 
-    id: Annotated[str | None, typer.Option("--id", metavar="ID", help="Only those with this id.")] = None
-    reason: Annotated[str | None, typer.Option(metavar="TEXT", help="Only those whose reason has this text.")] = None
-    key: Annotated[str | None, typer.Option(metavar="GLOB", help="Only those whose key matches, as in 'orders.*'.")] = (
-        None
-    )
-    origin: Annotated[str | None, typer.Option(metavar="SITE", help="Only those that were published there.")] = None
-    older_than: Annotated[
-        float | None, typer.Option(parser=seconds, metavar="DURATION", help="Only those that have waited so long.")
-    ] = None
+    id: Annotated[str | None, option("--id ID", "Only those with this id.")] = None
+    reason: Annotated[str | None, option("--reason TEXT", "Only those whose reason has this text.")] = None
+    key: Annotated[str | None, option("--key GLOB", "Only those whose key matches, as in 'orders.*'.")] = None
+    origin: Annotated[str | None, option("--origin SITE", "Only those that were published there.")] = None
+    older_than: Annotated[float | None, option("--older-than DURATION", "Only those that have waited so long.")] = None
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}
@@ -53,10 +49,10 @@ class Criteria:
 @admin_command
 def list_(
     site: AdminClient,
-    name: Annotated[str | None, typer.Argument(metavar="QUEUE", help=_QUEUE_HELP)] = None,
+    name: Annotated[str | None, argument("QUEUE", _QUEUE_HELP)] = None,
     *,
     criteria: Criteria,
-    limit: Annotated[int, typer.Option(min=1, metavar="N", help="Show at most so many.")] = 50,
+    limit: Annotated[int, option("--limit N", "Show at most so many.", min=1)] = 50,
     vhost: QueueVhost = None,
     as_json: AsJson = False,
 ) -> None:
@@ -90,9 +86,9 @@ def list_(
 def show(
     site: AdminClient,
     name: QueueName,
-    serial: Annotated[int | None, typer.Argument(metavar="SERIAL", help="As `parked list QUEUE` shows it.")] = None,
-    message_id: Annotated[str | None, typer.Option("--id", metavar="ID", help="The one with this id.")] = None,
-    only_body: Annotated[bool, typer.Option("--body", help="Write only the body, byte for byte.")] = False,
+    serial: Annotated[int | None, argument("SERIAL", "As `parked list QUEUE` shows it.")] = None,
+    message_id: Annotated[str | None, option("--id ID", "The one with this id.")] = None,
+    only_body: Annotated[bool, option("--body", "Write only the body, byte for byte.")] = False,
     vhost: QueueVhost = None,
     as_json: AsJson = False,
 ) -> None:
@@ -123,13 +119,13 @@ def replay(
     every: All = False,
     *,
     criteria: Criteria,
-    body_file: Annotated[str | None, typer.Option(metavar="FILE", help="A new body; - is standard input.")] = None,
-    edit: Annotated[bool, typer.Option("--edit", help="Correct the body in $VISUAL or $EDITOR.")] = False,
-    set_key: Annotated[str | None, typer.Option(metavar="KEY", help="A new key.")] = None,
-    set_header: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Add or replace one.")] = None,
-    remove_header: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Remove one.")] = None,
-    to_queue: Annotated[str | None, typer.Option(metavar="QUEUE", help="Send them here, not back.")] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count them.")] = False,
+    body_file: Annotated[str | None, option("--body-file FILE", "A new body; - is standard input.")] = None,
+    edit: Annotated[bool, option("--edit", "Correct the body in $VISUAL or $EDITOR.")] = False,
+    set_key: Annotated[str | None, option("--set-key KEY", "A new key.")] = None,
+    set_header: Annotated[list[str] | None, option("--set-header NAME=VALUE", "Add or replace one.")] = None,
+    remove_header: Annotated[list[str] | None, option("--remove-header NAME", "Remove one.")] = None,
+    to_queue: Annotated[str | None, option("--to-queue QUEUE", "Send them here, not back.")] = None,
+    dry_run: Annotated[bool, option("--dry-run", "Only count them.")] = False,
     vhost: QueueVhost = None,
     as_json: AsJson = False,
 ) -> None:

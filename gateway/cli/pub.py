@@ -13,7 +13,7 @@ from typing import Annotated, Any, Final, cast
 import typer
 
 from gateway.cli.client.http import HttpClient, SiteLocator, path_to
-from gateway.cli.options import VhostName, seconds, with_option_groups
+from gateway.cli.options import VhostName, argument, option, with_option_groups
 from gateway.cli.terminal import CommandError, note, plain_errors
 from gateway.routes.problems import printable
 
@@ -26,36 +26,26 @@ def pub(
     site: SiteLocator,
     words: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="TOPIC MESSAGE",
-            help="No TOPIC with --queue or --exchange. Put -- before a MESSAGE that starts with a dash.",
+        argument(
+            "TOPIC MESSAGE", "No TOPIC with --queue or --exchange. Put -- before a MESSAGE that starts with a dash."
         ),
     ] = None,
-    queue: Annotated[str | None, typer.Option("--queue", "-q", metavar="NAME", help="Publish to a queue.")] = None,
-    exchange: Annotated[
-        str | None, typer.Option("--exchange", "-e", metavar="NAME", help="Publish to an exchange.")
-    ] = None,
-    key: Annotated[str | None, typer.Option("--key", "-k", metavar="KEY", help="The key, with --exchange.")] = None,
-    files: Annotated[
-        list[Path] | None,
-        typer.Option("--file", "-f", metavar="FILE", readable=False, help="Send a file; - is standard input."),
-    ] = None,
-    lines: Annotated[bool, typer.Option("--lines", "-l", help="Each line of the input is one message.")] = False,
-    count: Annotated[int, typer.Option("--count", "-n", min=1, metavar="N", help="Send each message N times.")] = 1,
-    message_id: Annotated[
-        str, typer.Option("--id", metavar="ID", help="The message's id. Several messages get ID:1, ID:2 and so on.")
-    ] = "",
-    headers: Annotated[list[str] | None, typer.Option("--header", "-H", metavar="NAME=VALUE", help="A header.")] = None,
-    content_type: Annotated[str, typer.Option(metavar="TYPE", help="Such as application/json.")] = "",
-    reply_to: Annotated[str, typer.Option(metavar="QUEUE", help="Ask for replies in this queue.")] = "",
-    reply_topic: Annotated[str, typer.Option(metavar="TOPIC", help="Ask for replies on this topic.")] = "",
-    correlation_id: Annotated[str, typer.Option(metavar="ID", help="Ties a reply to its request.")] = "",
-    expiration: Annotated[
-        float | None, typer.Option(parser=seconds, metavar="DURATION", help="How long it may wait in a queue.")
-    ] = None,
-    priority: Annotated[int, typer.Option(min=0, max=255, metavar="N", help="For a queue with max_priority.")] = 0,
-    retain: Annotated[bool, typer.Option("--retain", help="Keep it for the topic's later subscribers.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help='Print {"id", "routed"} for each message.')] = False,
+    queue: Annotated[str | None, option("--queue -q NAME", "Publish to a queue.")] = None,
+    exchange: Annotated[str | None, option("--exchange -e NAME", "Publish to an exchange.")] = None,
+    key: Annotated[str | None, option("--key -k KEY", "The key, with --exchange.")] = None,
+    files: Annotated[list[Path] | None, option("--file -f FILE", "Send a file; - is standard input.")] = None,
+    lines: Annotated[bool, option("--lines -l", "Each line of the input is one message.")] = False,
+    count: Annotated[int, option("--count -n N", "Send each message N times.", min=1)] = 1,
+    message_id: Annotated[str, option("--id ID", "The message's id. Several messages get ID:1, ID:2 and so on.")] = "",
+    headers: Annotated[list[str] | None, option("--header -H NAME=VALUE", "A header.")] = None,
+    content_type: Annotated[str, option("--content-type TYPE", "Such as application/json.")] = "",
+    reply_to: Annotated[str, option("--reply-to QUEUE", "Ask for replies in this queue.")] = "",
+    reply_topic: Annotated[str, option("--reply-topic TOPIC", "Ask for replies on this topic.")] = "",
+    correlation_id: Annotated[str, option("--correlation-id ID", "Ties a reply to its request.")] = "",
+    expiration: Annotated[float | None, option("--expiration DURATION", "How long it may wait in a queue.")] = None,
+    priority: Annotated[int, option("--priority N", "For a queue with max_priority.", min=0, max=255)] = 0,
+    retain: Annotated[bool, option("--retain", "Keep it for the topic's later subscribers.")] = False,
+    as_json: Annotated[bool, option("--json", 'Print {"id", "routed"} for each message.')] = False,
     vhost: VhostName = None,
 ) -> None:
     """Publish messages to a running site. Without a MESSAGE or --file, standard input is sent.

@@ -6,10 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Final
 
-import typer
-
 from gateway.cli.client.http import AdminClient, admin_command
-from gateway.cli.options import AsJson, Yes
+from gateway.cli.options import AsJson, Yes, argument, option
 from gateway.cli.terminal import CommandError, confirm, note, print_json, say, table
 from gateway.routes.units import counted
 
@@ -21,10 +19,7 @@ _SIGNS: Final = {"add": "+", "change": "~", "remove": "-", "restart": "!"}
 @admin_command
 def plan(
     site: AdminClient,
-    file: Annotated[
-        Path | None,
-        typer.Argument(metavar="FILE", help="By default the site's own file, as it is on disk now.", readable=False),
-    ] = None,
+    file: Annotated[Path | None, argument("FILE", "By default the site's own file, as it is on disk now.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show what a route file would change on a running site. It changes nothing."""
@@ -93,8 +88,8 @@ def reload(site: AdminClient, as_json: AsJson = False) -> None:
 @admin_command
 def prune(
     site: AdminClient,
-    names: Annotated[list[str] | None, typer.Argument(metavar="NAME", help="By default all of them.")] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list them.")] = False,
+    names: Annotated[list[str] | None, argument("NAME", "By default all of them.")] = None,
+    dry_run: Annotated[bool, option("--dry-run", "Only list them.")] = False,
     yes: Yes = False,
     as_json: AsJson = False,
 ) -> None:

@@ -8,30 +8,25 @@ from typing import Annotated
 
 import typer
 
+from gateway.cli.options import argument, option
 from gateway.node.logs import LogFormat, configure
 
 
 def run(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="The site's route file.", readable=False)] = Path(
-        "routes.yaml"
-    ),
-    rename_site: Annotated[
-        bool, typer.Option("--rename-site", help="Open a store that another site name was used with.")
-    ] = False,
+    file: Annotated[Path, argument("FILE", "The site's route file.")] = Path("routes.yaml"),
+    rename_site: Annotated[bool, option("--rename-site", "Open a store that another site name was used with.")] = False,
     new_store: Annotated[
-        bool, typer.Option("--new-store", help="Start with an empty store, and leave this file's former one behind.")
+        bool, option("--new-store", "Start with an empty store, and leave this file's former one behind.")
     ] = False,
     watch: Annotated[
-        bool, typer.Option("--watch", help="Reload when the file, or one that it names, is saved or replaced.")
+        bool, option("--watch", "Reload when the file, or one that it names, is saved or replaced.")
     ] = False,
     standby: Annotated[
-        bool, typer.Option("--standby", help="If another process has the store, wait and take over from it.")
+        bool, option("--standby", "If another process has the store, wait and take over from it.")
     ] = False,
     log_format: Annotated[
         LogFormat,
-        typer.Option(
-            "--log-format", envvar="CROSSDOCK_LOG_FORMAT", case_sensitive=False, help="json is one object a line."
-        ),
+        option("--log-format", "json is one object a line.", envvar="CROSSDOCK_LOG_FORMAT", case_sensitive=False),
     ] = LogFormat.TEXT,
 ) -> None:
     """Run a site until SIGTERM or Ctrl-C. SIGHUP reloads its route file."""

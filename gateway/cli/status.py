@@ -13,7 +13,7 @@ from typing import Annotated, Any, Final, NamedTuple
 import typer
 
 from gateway.cli.client.http import UNREACHABLE, AdminClient, admin_command
-from gateway.cli.options import AsJson, seconds
+from gateway.cli.options import AsJson, argument, option
 from gateway.cli.terminal import CommandError, Unreachable, clipped, fit_to_print, plain_errors, print_json, say, table
 from gateway.routes.units import counted, size, span
 
@@ -42,12 +42,10 @@ class StatusLine(NamedTuple):
 @admin_command
 def status(
     site: AdminClient,
-    watch: Annotated[bool, typer.Option("--watch", "-w", help="Show it again and again, until Ctrl-C.")] = False,
-    interval: Annotated[
-        float | None, typer.Option(parser=seconds, metavar="DURATION", help="With --watch. Default: 2s.")
-    ] = None,
-    show_all: Annotated[bool, typer.Option("--all", help="Every row of long tables, not only the worst.")] = False,
-    strict: Annotated[bool, typer.Option("--strict", help="Count warnings as unhealthy too.")] = False,
+    watch: Annotated[bool, option("--watch -w", "Show it again and again, until Ctrl-C.")] = False,
+    interval: Annotated[float | None, option("--interval DURATION", "With --watch. Default: 2s.")] = None,
+    show_all: Annotated[bool, option("--all", "Every row of long tables, not only the worst.")] = False,
+    strict: Annotated[bool, option("--strict", "Count warnings as unhealthy too.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Show a running site's problems, links and resources.
@@ -124,10 +122,8 @@ def _show(lines: list[StatusLine], before: str = "") -> None:
 @admin_command
 def acknowledge(
     site: AdminClient,
-    ids: Annotated[
-        list[str], typer.Argument(metavar="PROBLEM...", help="As `crossdock status` shows it in brackets, or a glob.")
-    ],
-    undo: Annotated[bool, typer.Option("--undo", help="Let it count again.")] = False,
+    ids: Annotated[list[str], argument("PROBLEM...", "As `crossdock status` shows it in brackets, or a glob.")],
+    undo: Annotated[bool, option("--undo", "Let it count again.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Say that you know of a problem. It no longer counts, until it gets worse or comes anew."""

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Final
 import typer
 
 from gateway.cli.client.http import ANSWER_SECONDS, HttpClient, SiteLocator, path_to
-from gateway.cli.options import VhostName, seconds, with_option_groups
+from gateway.cli.options import VhostName, argument, option, with_option_groups
 from gateway.cli.terminal import CommandError, Unreachable, note, plain_errors
 from gateway.routes.problems import printable
 
@@ -25,37 +25,24 @@ _RECONNECT_SECONDS: Final = 0.5
 @with_option_groups
 def sub(
     site: SiteLocator,
-    topic: Annotated[
-        str | None, typer.Argument(metavar="TOPIC", help="+ stands for one level and # for the rest. Default: #")
-    ] = None,
-    queue: Annotated[
-        str | None, typer.Option("--queue", "-q", metavar="NAME", help="Take messages out of a queue.")
-    ] = None,
-    exchange: Annotated[
-        str | None, typer.Option("--exchange", "-e", metavar="NAME", help="Listen to an exchange.")
-    ] = None,
-    key: Annotated[
-        str | None, typer.Option("--key", "-k", metavar="KEY", help="A binding key, with --exchange.")
-    ] = None,
-    stream: Annotated[
-        str | None, typer.Option("--stream", "-s", metavar="NAME", help="Read a stream, which removes nothing.")
-    ] = None,
+    topic: Annotated[str | None, argument("TOPIC", "+ stands for one level and # for the rest. Default: #")] = None,
+    queue: Annotated[str | None, option("--queue -q NAME", "Take messages out of a queue.")] = None,
+    exchange: Annotated[str | None, option("--exchange -e NAME", "Listen to an exchange.")] = None,
+    key: Annotated[str | None, option("--key -k KEY", "A binding key, with --exchange.")] = None,
+    stream: Annotated[str | None, option("--stream -s NAME", "Read a stream, which removes nothing.")] = None,
     start: Annotated[
         str | None,
-        typer.Option(
-            metavar="POINT",
-            help="With --stream: first, last, next (the default), a sequence number, a time or a span such as 10m.",
+        option(
+            "--start POINT",
+            "With --stream: first, last, next (the default), a sequence number, a time or a span such as 10m.",
         ),
     ] = None,
-    count: Annotated[
-        int | None, typer.Option("--count", "-n", min=1, metavar="N", help="End after N messages.")
-    ] = None,
+    count: Annotated[int | None, option("--count -n N", "End after N messages.", min=1)] = None,
     timeout: Annotated[
-        float | None,
-        typer.Option(parser=seconds, metavar="DURATION", help="End after this long; a failure if --count is not met."),
+        float | None, option("--timeout DURATION", "End after this long; a failure if --count is not met.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print each whole message as a line of JSON.")] = False,
-    raw: Annotated[bool, typer.Option("--raw", help="Write only the bodies, byte for byte.")] = False,
+    as_json: Annotated[bool, option("--json", "Print each whole message as a line of JSON.")] = False,
+    raw: Annotated[bool, option("--raw", "Write only the bodies, byte for byte.")] = False,
     vhost: VhostName = None,
 ) -> None:
     """Print messages from a running site, until Ctrl-C.

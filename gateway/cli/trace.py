@@ -7,7 +7,7 @@ from typing import Annotated, Any, Final
 import typer
 
 from gateway.cli.client.http import AdminClient, admin_command, path_to
-from gateway.cli.options import AsJson, seconds
+from gateway.cli.options import AsJson, argument, option
 from gateway.cli.terminal import print_json, say, table
 from gateway.routes.units import span
 
@@ -18,10 +18,8 @@ _STATES: Final = {"unreachable": "could not be reached", "busy": "did not answer
 @admin_command
 def trace(
     site: AdminClient,
-    message_id: Annotated[str, typer.Argument(metavar="ID", help="The publisher's id, or one that a site gave it.")],
-    timeout: Annotated[
-        float, typer.Option(parser=seconds, metavar="DURATION", help="How long to wait for other sites.")
-    ] = "5s",  # type: ignore[assignment]  # typer parses the default too
+    message_id: Annotated[str, argument("ID", "The publisher's id, or one that a site gave it.")],
+    timeout: Annotated[float, option("--timeout DURATION", "How long to wait for other sites.")] = "5s",  # type: ignore[assignment]  # typer parses the default too
     as_json: AsJson = False,
 ) -> None:
     """Show what happened to a recent message.

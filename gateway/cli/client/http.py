@@ -16,7 +16,7 @@ from urllib.parse import quote, unquote, urlencode, urlsplit
 import typer
 
 from adapters.transport.client import client_context
-from gateway.cli.options import with_option_groups
+from gateway.cli.options import option, with_option_groups
 from gateway.cli.terminal import CommandError, Unreachable, plain_errors
 
 ANSWER_SECONDS: Final = 45.0
@@ -126,22 +126,14 @@ def _pem_file(name: str, help: str) -> Any:
 class SiteLocator:
     """Finds a site by the options that name it and a login."""
 
-    url: Annotated[
-        str | None,
-        typer.Option("--url", envvar="CROSSDOCK_URL", metavar="URL", help="The site, as http[s]://HOST:PORT."),
-    ] = None
-    routes: Annotated[
-        Path | None,
-        typer.Option("--routes", metavar="FILE", readable=False, help="Find the site from this file, not routes.yaml."),
-    ] = None
+    url: Annotated[str | None, option("--url URL", "The site, as http[s]://HOST:PORT.", envvar="CROSSDOCK_URL")] = None
+    routes: Annotated[Path | None, option("--routes FILE", "Find the site from this file, not routes.yaml.")] = None
     user: Annotated[
         str | None,
-        typer.Option(
-            "--user",
-            "-u",
+        option(
+            "--user -u NAME[:PASSWORD]",
+            "Without a password here, it comes from CROSSDOCK_PASSWORD or the route file.",
             envvar="CROSSDOCK_USER",
-            metavar="NAME[:PASSWORD]",
-            help="Without a password here, it comes from CROSSDOCK_PASSWORD or the route file.",
         ),
     ] = None
     tls_ca: Annotated[Path | None, _pem_file("ca", "The authority that signed the site's certificate.")] = None
@@ -225,12 +217,12 @@ class AdminClient(SiteLocator):
             self.client = known
 
     def get(self, path: str, query: Query | None = None, wait: float = 0) -> Any:
-        return self.call("GET", path, None, query, wait)
+        return self._call("GET", path, None, query, wait)
 
-    def post(self, path: str, body: object = None, query: Query | None = None, wait: float = 0) -> Any:
-        return self.call("POST", path, body, query, wait)
+    def post(self, path: str, body: object = None, wait: float = 0) -> Any:
+        return self._call("POST", path, body, None, wait)
 
-    def call(self, method: str, path: str, body: object = None, query: Query | None = None, wait: float = 0) -> Any:
+    def _call(self, method: str, path: str, body: object, query: Query | None, wait: float) -> Any:
         """Bytes are sent as they are, and any other body as JSON."""
         client, is_raw = self.client, body is None or isinstance(body, bytes)
         content = body if isinstance(body, bytes) else b"" if is_raw else json.dumps(body).encode()

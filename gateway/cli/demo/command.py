@@ -10,10 +10,12 @@ from typing import Annotated
 
 import typer
 
+from gateway.cli.options import option
+
 
 def demo(
-    quick: Annotated[bool, typer.Option("--quick", help="Shorten the pauses.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the counts as JSON, and the rest to stderr.")] = False,
+    quick: Annotated[bool, option("--quick", "Shorten the pauses.")] = False,
+    as_json: Annotated[bool, option("--json", "Print the counts as JSON, and the rest to stderr.")] = False,
 ) -> None:
     """Run two sites through a cut line and two crashes. Then count the readings that arrived."""
     import asyncio

@@ -12,41 +12,34 @@ import typer
 from broker.model.message import MAX_KEY
 from broker.model.settings import TOPIC_EXCHANGE
 from broker.model.topic_syntax import swap_separators
-from gateway.cli.options import AsJson, SiteFiles
+from gateway.cli.options import AsJson, SiteFiles, option
 from gateway.cli.terminal import note, say
 
 
 def explain(
     files: SiteFiles = None,
-    topic: Annotated[str | None, typer.Option("--topic", "-t", metavar="A/B", help="An MQTT topic.")] = None,
-    subject: Annotated[str | None, typer.Option("--subject", metavar="A.B", help="A NATS subject.")] = None,
-    key: Annotated[str | None, typer.Option("--key", "-k", metavar="A.B", help="A routing key.")] = None,
+    topic: Annotated[str | None, option("--topic -t A/B", "An MQTT topic.")] = None,
+    subject: Annotated[str | None, option("--subject A.B", "A NATS subject.")] = None,
+    key: Annotated[str | None, option("--key -k A.B", "A routing key.")] = None,
     exchange: Annotated[
-        str | None,
-        typer.Option("--exchange", "-e", metavar="NAME", help="Where it is published; by default amq.topic."),
+        str | None, option("--exchange -e NAME", "Where it is published; by default amq.topic.")
     ] = None,
-    queue: Annotated[str | None, typer.Option("--queue", "-q", metavar="NAME", help="Publish to a queue.")] = None,
-    headers: Annotated[list[str] | None, typer.Option("--header", "-H", metavar="NAME=VALUE", help="A header.")] = None,
-    message_id: Annotated[str, typer.Option("--id", metavar="ID", help="The publisher's id for it, for dedup.")] = "",
-    retain: Annotated[bool, typer.Option("--retain", help="It is a retained message.")] = False,
-    site: Annotated[
-        str | None, typer.Option("--site", metavar="NAME", help="The site or remote; by default the first file's site.")
-    ] = None,
-    vhost: Annotated[str | None, typer.Option("--vhost", metavar="NAME", help="By default /.")] = None,
-    user: Annotated[str | None, typer.Option("--user", "-u", metavar="NAME", help="Apply this user's grants.")] = None,
-    client: Annotated[str, typer.Option("--client", metavar="ID", help="What {client} is in those grants.")] = "",
-    remotes: Annotated[
-        list[str] | None, typer.Option("--remote", metavar="NAME=SITE", help="Which site a remote is.")
-    ] = None,
+    queue: Annotated[str | None, option("--queue -q NAME", "Publish to a queue.")] = None,
+    headers: Annotated[list[str] | None, option("--header -H NAME=VALUE", "A header.")] = None,
+    message_id: Annotated[str, option("--id ID", "The publisher's id for it, for dedup.")] = "",
+    retain: Annotated[bool, option("--retain", "It is a retained message.")] = False,
+    site: Annotated[str | None, option("--site NAME", "The site or remote; by default the first file's site.")] = None,
+    vhost: Annotated[str | None, option("--vhost NAME", "By default /.")] = None,
+    user: Annotated[str | None, option("--user -u NAME", "Apply this user's grants.")] = None,
+    client: Annotated[str, option("--client ID", "What {client} is in those grants.")] = "",
+    remotes: Annotated[list[str] | None, option("--remote NAME=SITE", "Which site a remote is.")] = None,
     expect: Annotated[
-        list[str] | None,
-        typer.Option("--expect", metavar="[SITE:]NAME[=KEY]", help="Fail unless it arrives in this queue or stream."),
+        list[str] | None, option("--expect [SITE:]NAME[=KEY]", "Fail unless it arrives in this queue or stream.")
     ] = None,
     expect_exchange: Annotated[
-        list[str] | None,
-        typer.Option("--expect-exchange", metavar="[SITE:]NAME[=KEY]", help="Fail unless a subscriber there gets it."),
+        list[str] | None, option("--expect-exchange [SITE:]NAME[=KEY]", "Fail unless a subscriber there gets it.")
     ] = None,
-    exact: Annotated[bool, typer.Option("--exact", help="Also fail if it arrives anywhere else, or twice.")] = False,
+    exact: Annotated[bool, option("--exact", "Also fail if it arrives anywhere else, or twice.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Show where a message would go, from route files alone. No site runs and no secret is needed.

@@ -10,19 +10,18 @@ from typing import Annotated
 
 import typer
 
+from gateway.cli.options import argument, option
 from gateway.cli.terminal import CommandError, note, plain_errors
 
 
 def import_(
-    file: Annotated[
-        Path, typer.Argument(metavar="FILE", readable=False, help="RabbitMQ's definitions, or a mosquitto.conf.")
-    ],
+    file: Annotated[Path, argument("FILE", "RabbitMQ's definitions, or a mosquitto.conf.")],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the route file here, not to stdout.")
+        Path | None, option("--output -o FILE", "Write the route file here, not to stdout.", readable=True)
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace the file that --output names.")] = False,
-    site: Annotated[str | None, typer.Option("--site", metavar="NAME", help="The new site's name.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print {routes, variables, not_carried_over}.")] = False,
+    force: Annotated[bool, option("--force", "Replace the file that --output names.")] = False,
+    site: Annotated[str | None, option("--site NAME", "The new site's name.")] = None,
+    as_json: Annotated[bool, option("--json", "Print {routes, variables, not_carried_over}.")] = False,
 ) -> None:
     """Make a route file from RabbitMQ's or Mosquitto's settings. It lists what does not carry over.
 
