@@ -13,7 +13,7 @@ from adapters.link.control import Control
 from adapters.link.specs import MAX_WINDOW
 from broker.model.settings import Federating, QueueSettings
 from broker.model.stream_settings import StartAt
-from broker.model.trace_events import SiteTrace
+from broker.model.trace import SiteTrace
 
 VERSION: Final = 3
 NOTICE_VERSION: Final = 3  # the first with `Notices`

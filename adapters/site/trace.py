@@ -14,7 +14,7 @@ from adapters.site import codec
 from adapters.site.connection import SiteConnection
 from adapters.site.frames import MOST_ACCOUNTS, MOST_SITES_ON_THE_WAY, Ask, Tell
 from broker.api import Broker, LinkSession, Tracer, TraceScope
-from broker.model.trace_events import BEST_FIRST, BUSY, RESTRICTED, UNREACHABLE, SiteTrace
+from broker.model.trace import BEST_FIRST, BUSY, RESTRICTED, UNREACHABLE, SiteTrace
 
 log = logging.getLogger("crossdock.links")
 

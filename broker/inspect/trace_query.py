@@ -17,8 +17,7 @@ from broker.model.identity import Right
 from broker.model.message import Message
 from broker.model.names import MQTT_QUEUES, STOMP_SUBSCRIPTIONS
 from broker.model.properties import AMQP, MQTT, NATS, STOMP
-from broker.model.trace_events import ANSWERED, MOST_EVENTS, RESTRICTED, Event, SiteTrace
-from broker.model.trace_ids import Name, names_for
+from broker.model.trace import ANSWERED, MOST_EVENTS, RESTRICTED, Event, Name, SiteTrace, names_for
 from broker.runtime import trace_log
 from broker.session.session import Session
 

@@ -11,8 +11,7 @@ from broker.model.message import Message
 from broker.model.names import MQTT_QUEUES, STOMP_SUBSCRIPTIONS, backlog_name, source_of_backlog
 from broker.model.settings import QueueSettings
 from broker.queues.queue import Queue
-from broker.routing.dead_letter_backlog import DeadLetterBacklog
-from broker.routing.dead_letter_route import DeadLetterHost, send
+from broker.routing.dead_letter_backlog import DeadLetterBacklog, DeadLetterHost, send
 from broker.routing.exchange import Place
 from broker.routing.publish import ROUTED, PublishResult
 from broker.runtime import trace_log

@@ -15,7 +15,7 @@ from msgspec import msgpack
 
 from broker.model.clock import Clock
 from broker.model.message import Message
-from broker.model.trace_ids import Name
+from broker.model.trace import Name
 from broker.store.pages import Entry
 
 # The kinds of row. The first is a `TracedArrival`, the others each a `TraceStep`; see broker.inspect.trace_query.

@@ -6,7 +6,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from broker.model.trace_ids import traced_id
+from broker.model.trace import traced_id
 from broker.queues.queue import Queue
 from broker.queues.subscription import CancelReason, ConsumeOptions
 from broker.routing.vhost import Vhost

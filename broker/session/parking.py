@@ -10,11 +10,11 @@ from typing import Final, NamedTuple, Protocol
 
 from msgspec import Struct
 
+from broker.model.dead_letter import REPLY_MARK, Cause, cause_of, without_history
 from broker.model.errors import Refused
 from broker.model.identity import Right
 from broker.model.message import FederationHeader, FederationKind, Message
-from broker.model.parking import REPLY_MARK, Cause, cause_of, without_history
-from broker.model.trace_ids import traced_id
+from broker.model.trace import traced_id
 from broker.queues.queue import Queue
 from broker.routing.publish import ROUTED, PublishResult
 from broker.routing.vhost import Vhost

@@ -19,8 +19,7 @@ from broker.routing.publish import ROUTED, PublishResult
 from broker.routing.vhost import Vhost
 from broker.runtime.context import Context
 from broker.session.declare import TopologySession
-from broker.session.delivery_filter import QueueFilter
-from broker.session.live_subscriptions import LiveSubscriptions
+from broker.session.delivery import LiveSubscriptions, QueueFilter
 from broker.session.login import Login
 from broker.session.streams import Streams
 from broker.store.pages import Entry

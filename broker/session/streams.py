@@ -20,9 +20,9 @@ from broker.runtime.context import Context
 from broker.runtime.trace_log import CONSUMED
 from broker.session.login import Login
 from broker.store.dedup import Seen
-from broker.streams.key_index import KeyFilter
 from broker.streams.offsets import MAX_OFFSET_NAME_BYTES
 from broker.streams.reader import StreamConsumer, StreamReader
+from broker.streams.search import KeyFilter
 from broker.streams.stream import Stream
 
 MAX_CONFIG_BYTES: Final = 1 << 20

@@ -9,7 +9,7 @@ from broker.model.stream_settings import MISSED, ReaderInfo, Start, StartAt, Str
 from broker.queues.subscription import UNLIMITED, CancelReason
 from broker.runtime.context import Context
 from broker.runtime.fair_share import moment
-from broker.streams.key_index import KeyFilter
+from broker.streams.search import KeyFilter
 from broker.streams.stream import Stream
 
 log = logging.getLogger("crossdock.broker")

@@ -23,11 +23,18 @@ from broker.runtime.context import Context
 from broker.runtime.disk_shares import STORED_OVERHEAD
 from broker.store.dedup import DedupWindow
 from broker.store.stream_chunks import Chunk, ChunkIndex
-from broker.streams import key_index
-from broker.streams.key_index import KeyFilter, LastByKey
 from broker.streams.log import Log
 from broker.streams.offsets import PRODUCER, READER, NamedOffsets
-from broker.streams.seek import first_since, read_batch
+from broker.streams.search import (
+    KeyFilter,
+    LastByKey,
+    count_matching,
+    first_since,
+    matching,
+    nth_newest,
+    read_batch,
+    tally,
+)
 
 logger = logging.getLogger("crossdock.broker")
 
@@ -203,7 +210,7 @@ class Stream:
     async def newest_before(self, sequence: int) -> int:
         """The number of the newest stored message before that one; 0 if there is none."""
         await self.settled()
-        return await key_index.nth_newest(self.log, None, 1, min(sequence - 1, self.log.committed))
+        return await nth_newest(self.log, None, 1, min(sequence - 1, self.log.committed))
 
     async def resolve(self, start: Start, keys: KeyFilter | None = None) -> int:
         log, following = self.log, self.log.last + 1
@@ -215,7 +222,7 @@ class Stream:
         if start.at is StartAt.FIRST:
             return log.first
         if start.at is StartAt.LAST:
-            return await key_index.nth_newest(log, keys, 1, following - 1) or following
+            return await nth_newest(log, keys, 1, following - 1) or following
         if start.at is StartAt.TIME:
             return await first_since(log, start.value, False)
         return await first_since(log, (self._context.clock.now() - start.value) * 1000, True)
@@ -227,17 +234,17 @@ class Stream:
 
     async def last_per_key(self, keys: KeyFilter | None = None) -> list[int]:
         await self.settled()
-        return sorted([last for _, last in (await key_index.tally(self.log, keys)).values()])
+        return sorted([last for _, last in (await tally(self.log, keys)).values()])
 
     async def key_counts(self, keys: KeyFilter | None = None) -> dict[bytes, int]:
         await self.settled()
-        return {key: count for key, (count, _) in (await key_index.tally(self.log, keys)).items()}
+        return {key: count for key, (count, _) in (await tally(self.log, keys)).items()}
 
     async def count_matching(self, keys: KeyFilter | None, first: int, last: int) -> int:
         last = min(last, self.log.committed)
         if keys is None:
             return self.log.count_between(first, last)
-        return await key_index.count_matching(self.log, keys, first, last)
+        return await count_matching(self.log, keys, first, last)
 
     # Removing
 
@@ -245,7 +252,7 @@ class Stream:
         log = self.log
         end = log.last + 1 if before is None else min(before, log.last + 1)
         if keep:
-            end = min(end, await key_index.nth_newest(log, keys, keep, log.last))
+            end = min(end, await nth_newest(log, keys, keep, log.last))
         count = log.count
         if keys is None and (whole := log.position_of(end)):
             log.drop_oldest(whole)
@@ -261,7 +268,7 @@ class Stream:
         counts = [0]
 
         def remove(chunk: Chunk, index: ChunkIndex, places: list[int]) -> bool:
-            if places := key_index.matching(keys, index, places):
+            if places := matching(keys, index, places):
                 self.log.remove(chunk, index, places)
                 self._note_removed(cause, len(places))
                 counts[0] += len(places)

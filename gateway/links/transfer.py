@@ -30,11 +30,10 @@ from adapters.link.local.queue import BYTES_IN_FLIGHT, LocalSource
 from adapters.link.local.stream import LocalStreamSource
 from adapters.link.steps import Step, Stop, StopAction, run_steps
 from broker.api import Broker, TokenBucket
-from broker.model.dead_letter import PARKED_BY
+from broker.model.dead_letter import PARKED_BY, REPLY_MARK
 from broker.model.message import FederationKind, Message
-from broker.model.parking import REPLY_MARK
 from broker.model.settings import TOPIC_EXCHANGE
-from broker.model.trace_ids import traced_id
+from broker.model.trace import traced_id
 from gateway.links.dedup import REPEAT, LinkDedup
 from gateway.links.replays import Replays, direction_of
 from gateway.links.retry import PoisonDetector

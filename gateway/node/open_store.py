@@ -146,8 +146,7 @@ async def acquire(pending: PendingListeners, options: RunOptions, stop: asyncio.
             raise
 
     if isinstance(routes.store, Database):
-        from broker.store.postgres.election import PostgresCandidate, node_name
-        from broker.store.postgres.former import Ownership
+        from broker.store.postgres.election import Ownership, PostgresCandidate, node_name
 
         ownership = Ownership(options.file, options.new_store)
         with closing(PostgresCandidate(routes.store, node_name(), stop.is_set, ownership=ownership)) as candidate:

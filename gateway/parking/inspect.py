@@ -7,8 +7,8 @@ from msgspec import Meta, Struct
 
 from adapters.transport.text import bytes_text, id_text
 from broker.api import Broker, Entry, Parking
-from broker.model.parking import cause_of
-from broker.model.trace_ids import traced_id
+from broker.model.dead_letter import cause_of
+from broker.model.trace import traced_id
 
 Text = Annotated[str, Meta(min_length=1, max_length=1000)]
 

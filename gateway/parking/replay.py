@@ -11,8 +11,8 @@ from adapters.http.errors import Failure, invalid, shown
 from adapters.transport.text import text_bytes
 from broker.api import Broker, Parking, ReplayLink, ReplayOptions, Selection
 from broker.inspect.scope import Scope
+from broker.model.dead_letter import HISTORY_HEADERS
 from broker.model.message import MAX_KEY, Message
-from broker.model.parking import HISTORY_HEADERS
 from broker.model.properties import NEUTRAL, encode_neutral, properties_of
 from broker.model.sender_headers import USER_HEADER, demote_user_id, set_stamp
 from gateway.links.manager import Links

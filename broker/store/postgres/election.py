@@ -1,4 +1,4 @@
-"""Waiting for the lease, and taking the store over."""
+"""Waiting for the lease, and taking the store over, or making it if that leaves no former one behind."""
 
 import os
 import platform
@@ -7,18 +7,31 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Final
 
 import psycopg
+from psycopg import sql
 
 from broker.store import Deposed, StoreError, StoreInUse
 from broker.store.postgres import tables
 from broker.store.postgres.connection import PostgresConnection, cause_of, is_gone, is_passing, name_of
-from broker.store.postgres.former import Ownership
 from broker.store.postgres.lease import NOTE_GOING_BACK, Claim, Lease, connect_for_lease, report_going_back
-from broker.store.postgres.settings import Database
+from broker.store.postgres.settings import SCHEMA_PREFIX, Database, digest_of
 from broker.store.postgres.store import END_OTHER_WRITERS, PostgresStore
 
+# Release 0.1.0 left no note. Those of its stores that have a default name may be this file's.
+_SUSPECTS: Final = """
+SELECT nspname FROM pg_namespace
+    JOIN pg_class AS fence ON fence.relnamespace = pg_namespace.oid AND fence.relname = 'fence'
+    JOIN pg_class AS lease ON lease.relnamespace = pg_namespace.oid AND lease.relname = 'lease'
+WHERE has_schema_privilege(pg_namespace.oid, 'USAGE') AND has_table_privilege(lease.oid, 'SELECT')
+    AND coalesce(obj_description(fence.oid, 'pg_class') = %s, starts_with(nspname, %s))
+ORDER BY nspname
+"""
+_LEASE: Final = "SELECT epoch > 0, expires < clock_timestamp(), expires::text FROM {}.lease"
+_NOTE: Final = "SELECT obj_description('fence'::regclass, 'pg_class')"
 # A failed connection has no error code. A server in another language is waited for, with its answer in the log.
 _REFUSED: Final = re.compile(
     r'authentication failed|no password supplied|pg_hba\.conf|permission denied|(role|database) ".*" does not exist|'
@@ -32,6 +45,46 @@ WHERE expires < clock_timestamp() RETURNING epoch
 """
 # It waits for the commit under way, which holds the row `FOR SHARE`. Every later one finds the new epoch.
 _RAISE_FENCE: Final = "UPDATE fence SET epoch = %(epoch)s, token = %(token)s WHERE epoch < %(epoch)s"
+
+
+@dataclass(slots=True)
+class Ownership:
+    """Refuses to make an empty store while the database holds the one that the route file ran before.
+
+    Several sites may share a database, so each store notes which route file runs it, in a comment on its table `fence`.
+    """
+
+    file: Path
+    may_be_new: bool  # the operator's word that a former store may stay behind
+    _first_seen: dict[str, str] = field(default_factory=dict)  # by schema, when its lease was to end
+
+    def check_before_creating(self, connection: PostgresConnection, database: Database) -> None:
+        """Raises `StoreInUse` while it cannot tell whether the holder of a lease still runs."""
+        suspects = connection.execute(_SUSPECTS, (self._note, SCHEMA_PREFIX)).fetchall()
+        idle = [schema for (schema,) in suspects if self._is_idle(connection, schema)]
+        if idle and not self.may_be_new:
+            raise StoreError(
+                f"the site would start with an empty store in {database}, and leave the one in the schema "
+                f"{' or '.join(idle[:5])} behind. To keep it, set `store.db_schema` to that schema, and for a new site "
+                "name run once with --rename-site. To start empty, run once with --new-store"
+            )
+        for schema in idle:
+            tables.note_owner(connection, schema, tables.NO_OWNER)
+
+    def note(self, connection: PostgresConnection, database: Database) -> None:
+        if connection.execute(_NOTE).fetchone() != (self._note,):
+            tables.note_owner(connection, database.schema, self._note)
+
+    @property
+    def _note(self) -> str:
+        return f"route file {digest_of(ascii(str(self.file.absolute())))}"
+
+    def _is_idle(self, connection: PostgresConnection, schema: str) -> bool:
+        statement = sql.SQL(_LEASE).format(sql.Identifier(schema))
+        ((was_run, is_free, expires),) = connection.execute(statement, prepare=False)
+        if not is_free and self._first_seen.setdefault(schema, expires) == expires:
+            raise StoreInUse(f"it waits to see whether a node still runs the store in the schema {schema}")
+        return bool(was_run and is_free)
 
 
 def node_name() -> str:

@@ -4,21 +4,30 @@ No stored message depends on its timing: the fence, which each commit checks, se
 """
 
 import logging
+import re
 import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Final
+from typing import Final, Self
 
 import psycopg
 
 from broker.store import Deposed, StoreStatus
 from broker.store.postgres.connection import PostgresConnection, cause_of, connect, is_gone, name_of, patient_for
-from broker.store.postgres.replication import Survey
 from broker.store.postgres.settings import Database
 
 log = logging.getLogger("crossdock.store")
 
+# None of this needs a special right.
+_SURVEY: Final = """
+SELECT current_setting('synchronous_standby_names'), current_setting('fsync')::boolean,
+    (SELECT count(*) FROM pg_stat_get_wal_senders()),
+    array_agg(coalesce(wait_event, '')) FILTER (WHERE starts_with(application_name, %(store)s)),
+    array_agg(substr(application_name, length(%(standby)s) + 1))
+        FILTER (WHERE starts_with(application_name, %(standby)s))
+FROM pg_stat_activity WHERE datname = current_database()
+"""
 _RENEWALS_PER_LEASE: Final = 10
 _LONGEST_PAUSE_SECONDS: Final = 1.0  # each renewal also looks at the standbys, for `status`
 _TRUSTED_SHARE: Final = 0.9  # this node stops before the others may start
@@ -34,6 +43,48 @@ SELECT EXISTS (SELECT FROM renewed), epoch, commits, extract(epoch FROM went_bac
 """
 _RELEASE: Final = "UPDATE lease SET expires = '-infinity' WHERE token = %s"
 NOTE_GOING_BACK: Final = "UPDATE lease SET went_back_at = now()"
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    """What the primary says, at each renewal, of its standbys and of this site's connections."""
+
+    synchronous: int = 0  # how many standbys each commit waits for
+    has_fsync: bool = True
+    replicas: int = 0
+    is_working: bool = False  # the server has a statement of the store's in hand
+    standby_nodes: tuple[str, ...] = ()
+
+    @classmethod
+    def take(cls, connection: PostgresConnection, database: Database) -> Self:
+        prefixes = {purpose: name_of(database, purpose) for purpose in ("store", "standby")}
+        ((names, has_fsync, replicas, waits, nodes),) = connection.execute(_SURVEY, prefixes)
+        is_working = any(wait not in ("ClientRead", "ClientWrite") for wait in waits or ())
+        standby_nodes = tuple(sorted(set(nodes or ())))
+        return cls(standbys_awaited(names), has_fsync, replicas, is_working, standby_nodes)
+
+    @property
+    def meaning(self) -> str:
+        if self.synchronous:
+            standbys = "a synchronous standby" if self.synchronous == 1 else f"{self.synchronous} synchronous standbys"
+            return f"a confirmed message is on {1 + self.synchronous} machines: PostgreSQL's primary and {standbys}"
+        return "a confirmed message is only sure to be on PostgreSQL's primary, which has no synchronous standby"
+
+    @property
+    def problem(self) -> str:
+        if self.replicas < self.synchronous:
+            return (
+                f"each commit waits for {self.synchronous} of PostgreSQL's standbys, and {self.replicas} are "
+                "connected, so nothing is confirmed"
+            )
+        return "" if self.has_fsync else "PostgreSQL runs with `fsync` off, so a power cut can lose confirmed messages"
+
+
+def standbys_awaited(names: str) -> int:
+    """From `synchronous_standby_names`: `ANY 2 (a, b, c)`, `FIRST 2 (…)`, `2 (…)`, or a bare list, which means one."""
+    if counted := re.match(r"(?i)\s*(?:(?:any|first)\s+)?([0-9]+)\s*\(", names):
+        return int(counted[1])
+    return 1 if names.strip() else 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
-"""Locking, creating and opening the SQLite file."""
+"""The SQLite file: locking, creating and opening it, and salvaging one whose own structure is damaged."""
 
 import fcntl
+import logging
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator
@@ -8,7 +9,9 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Final
 
-from broker.store import FORMAT_VERSION, StoreError, StoreInUse, check_format
+from broker.store import FORMAT_VERSION, StoreError, StoreInUse, check_format, rows
+
+log = logging.getLogger("crossdock.store")
 
 DATABASE_NAME: Final = "store.db"
 DAMAGED_NAME: Final = "damaged.db"
@@ -29,6 +32,8 @@ CREATE TEMP TRIGGER apply INSTEAD OF INSERT ON changes BEGIN
     INSERT OR REPLACE INTO rows SELECT NEW.id, NEW.data WHERE NEW.data IS NOT NULL;
 END;
 """
+
+Row = tuple[int, bytes]
 
 
 def code_of(error: sqlite3.Error) -> int:
@@ -132,3 +137,74 @@ def _check_format(db: sqlite3.Connection, path: Path) -> None:
     if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
         raise StoreError(f"{path} is a database, but not a crossdock store")
     check_format(db.execute("PRAGMA user_version").fetchone()[0], path)
+
+
+def salvage(db: sqlite3.Connection, path: Path) -> sqlite3.Connection:
+    """A damaged file takes no more writes, so replace it in one step by a copy. Returns the connection to that."""
+    draft, kept = path.with_name(SALVAGE_DRAFT_NAME), path.with_name(DAMAGED_NAME)
+    log.error("%s is damaged; copying what can be read to a new file", path)
+    try:
+        with drafting(draft) as copy:
+            _copy(db, copy)
+        # Nothing may be left in either log, as only the files themselves change places.
+        db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        db.close()
+        with suppress(OSError):  # not every file system has links
+            kept.unlink(missing_ok=True)
+            os.link(path, kept)
+        draft.replace(path)
+        sync_folder(path.parent)
+    except (OSError, sqlite3.Error) as error:
+        with suppress(OSError):
+            remove_database(draft)
+        raise StoreError(f"the store {path} is damaged, and copying what is left of it failed: {error}") from error
+    log.error("the copy is in use, and each loss is reported as it is found; %s may be deleted", kept)
+    return connect(path)
+
+
+def _copy(db: sqlite3.Connection, copy: sqlite3.Connection) -> None:
+    copy.executemany("INSERT INTO rows VALUES (?, ?)", _sound_rows(db))
+    # A summary that is damaged is rebuilt from its entries, whereas one that is missing would never be missed.
+    copy.executemany(
+        "INSERT OR IGNORE INTO rows SELECT id - ?1 + ?2, x'' FROM rows WHERE id BETWEEN ?1 AND ?1 + ?3",
+        [
+            (rows.PAGE_ENTRIES, rows.PAGE_SUMMARY, rows.LAST_NUMBER),
+            (rows.CHUNK_INDEX, rows.CHUNK_SUMMARY, rows.LAST_NUMBER),
+        ],
+    )
+
+
+def _sound_rows(db: sqlite3.Connection) -> Iterator[Row]:
+    start = 0
+    while start < rows.LAST_ROW:
+        found = _first_from(db, start)
+        if found is None:
+            start = _end_of_damage(db, start)
+        elif not found:
+            return
+        else:
+            yield found[0]
+            start = found[0][0] + 1
+
+
+def _first_from(db: sqlite3.Connection, start: int) -> list[Row] | None:
+    """The next row if there is one, or None if the way to it is damaged."""
+    try:
+        found: list[Row] = db.execute(f"{SELECT_ROWS} >= ? ORDER BY id LIMIT 1", (start,)).fetchall()
+    except sqlite3.Error as error:
+        if code_of(error) != sqlite3.SQLITE_CORRUPT:
+            raise
+        return None
+    return found if all(row >= start and rows.protection_of(row, data) is not None for row, data in found) else None
+
+
+def _end_of_damage(db: sqlite3.Connection, bad: int) -> int:
+    """Row numbers lie far apart, so leap ahead to one that can be reached, then close in."""
+    step = 1
+    while bad + step < rows.LAST_ROW and _first_from(db, bad + step) is None:
+        bad, step = bad + step, step * 2
+    good = min(bad + step, rows.LAST_ROW)
+    while good - bad > 1:
+        middle = (bad + good) // 2
+        bad, good = (middle, good) if _first_from(db, middle) is None else (bad, middle)
+    return good

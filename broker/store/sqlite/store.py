@@ -24,10 +24,10 @@ from broker.store.sqlite.file import (
     lock_folder,
     make_private,
     remove_database,
+    salvage,
     sync_folder,
 )
 from broker.store.sqlite.reserve import RESERVE_NAME, Reserve
-from broker.store.sqlite.salvage import salvage
 
 log = logging.getLogger("crossdock.store")
 

@@ -6,7 +6,7 @@ from typing import Final
 
 from broker.model.clock import Clock
 from broker.model.stream_settings import StreamEntry
-from broker.streams.key_index import KeyFilter
+from broker.streams.search import KeyFilter
 from broker.streams.stream import Stream
 
 BATCH: Final = 512

@@ -18,7 +18,7 @@ from broker.inspect import views
 from broker.inspect.scope import Scope
 from broker.model.identity import Credentials, Identity, Right
 from broker.model.message import Message
-from broker.model.trace_ids import traced_id
+from broker.model.trace import traced_id
 from gateway.admin.auth import AdminAuth, check_monitor, without_password_prompt
 from gateway.admin.site import Site
 from gateway.auth.dashboard_sessions import LIFETIME_SECONDS, PROOF_HEADER

@@ -15,7 +15,7 @@ from adapters.transport.text import bytes_text, id_bytes, id_text
 from broker.api import TraceScope
 from broker.inspect import views
 from broker.inspect.scope import OutOfScope, Scope
-from broker.model.trace_events import ANSWERED, Event, SiteTrace
+from broker.model.trace import ANSWERED, Event, SiteTrace
 from gateway.admin.auth import AdminAuth
 from gateway.admin.docs import options
 from gateway.admin.site import Site

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from broker.inspect.trace_query import MessageTrace, TraceScope
 from broker.model.message import Message
-from broker.model.trace_events import MOST_EVENTS
+from broker.model.trace import MOST_EVENTS
 from broker.runtime import trace_log
 from tests.broker.rig import KIB, Rig
 

@@ -4,8 +4,8 @@ import pytest
 
 from broker.api import ConsumeOptions, Outcome, ReplayLink, ReplayOptions, Selection
 from broker.inspect.scope import Scope
+from broker.model.dead_letter import cause_of
 from broker.model.identity import Grants, Identity
-from broker.model.parking import cause_of
 from broker.model.settings import Binding, DedupSettings, ExchangeSettings, ExchangeType
 from tests.broker.rig import Rig, message
 

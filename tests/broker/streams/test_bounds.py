@@ -8,7 +8,7 @@ import pytest
 from broker.model.errors import Refused
 from broker.model.stream_settings import StreamLimits
 from broker.streams.consumers.model import NEVER, ConsumerSettings
-from broker.streams.key_index import KeyFilter, MatchCache
+from broker.streams.search import KeyFilter, MatchCache
 from tests.broker.streams.rig import span
 
 

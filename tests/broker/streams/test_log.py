@@ -12,7 +12,7 @@ from broker.model.stream_settings import Start, StartAt, StreamSettings, parse_s
 from broker.routing.publish import PublishResult
 from broker.session.streams import Receipt
 from broker.store import rows
-from broker.streams.key_index import KeyFilter
+from broker.streams.search import KeyFilter
 from tests.broker.rig import DAY, ENCRYPTED, KIB, MIB, Collector, message
 from tests.broker.streams.rig import SMALL_CHUNKS, StreamRig, span
 

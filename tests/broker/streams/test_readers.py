@@ -7,7 +7,7 @@ from broker.model.identity import Grants, Identity
 from broker.model.settings import Rate
 from broker.model.stream_settings import MISSED, ReaderInfo, Start, StartAt, StreamSettings
 from broker.queues.subscription import CancelReason
-from broker.streams.key_index import KeyFilter
+from broker.streams.search import KeyFilter
 from tests.broker.rig import Collector, message
 from tests.broker.streams.rig import span
 

@@ -9,7 +9,7 @@ import pytest
 from broker.store import Deposed, StoreError, StoreFull
 from broker.store.postgres import lease
 from broker.store.postgres.election import PostgresCandidate
-from broker.store.postgres.replication import standbys_awaited
+from broker.store.postgres.lease import standbys_awaited
 from gateway.backups.copy_store import hold
 from gateway.routes.schema.store import server_url
 from tests.broker.rig import Rig
