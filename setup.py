@@ -29,7 +29,7 @@ HOT = {
     "adapters/link": "spool",
     "adapters/link/local": "federated queue stream",
     "adapters/mqtt": "codec convert topics",
-    "adapters/mqtt/server": "connection delivery filters pending_acks publishing writer",
+    "adapters/mqtt/server": "connection delivery filters publishing writer",
     "adapters/nats": "codec convert subjects subscriptions",
     "adapters/nats/server": "connection",
     "adapters/site": "codec",

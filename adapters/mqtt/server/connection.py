@@ -17,7 +17,6 @@ from adapters.mqtt.server.publishing import RECEIVE_MAXIMUM, RESERVED_TOPIC, Pub
 from adapters.mqtt.server.registry import SessionRegistry
 from adapters.mqtt.server.sessions import ClientSession, Lifetime, Will, session_name
 from adapters.mqtt.server.subscriptions import Subscriptions
-from adapters.mqtt.server.sys_topics import SysTopics
 from adapters.mqtt.server.writer import MAX_ALIASES, ClientLimits, PublishWriter
 from adapters.mqtt.topics import is_system, key_of
 from adapters.transport.connection import Connection
@@ -47,21 +46,12 @@ _CLOSE_CODES: Final = {
 class _AcceptedClient:
     """The parts of a connection whose CONNECT was accepted."""
 
-    def __init__(
-        self,
-        connection: Connection,
-        registry: SessionRegistry,
-        sys_topics: SysTopics,
-        core: Session,
-        session: ClientSession,
-        limits: ClientLimits,
-    ) -> None:
-        self.registry = registry
+    def __init__(self, core: Session, session: ClientSession, writer: PublishWriter) -> None:
         self.core = core
         self.session = session
-        self.writer = PublishWriter(connection, registry, limits, session.name)
-        self.publishing = Publishing(connection, registry, core, session, limits)
-        self.subscriptions = Subscriptions(connection, registry, sys_topics, core, session, self.writer)
+        self.writer = writer
+        self.publishing = Publishing(core, session, writer)
+        self.subscriptions = Subscriptions(core, session, writer)
         self.deliveries = self.subscriptions.deliveries
 
 
@@ -69,11 +59,7 @@ class MqttConnection:
     """The MQTT side of one client's connection."""
 
     def __init__(
-        self,
-        connection: Connection,
-        broker: Broker,
-        vhost: str,
-        find: Callable[[str], tuple[SessionRegistry, SysTopics]],
+        self, connection: Connection, broker: Broker, vhost: str, find: Callable[[str], SessionRegistry]
     ) -> None:
         self._connection = connection
         self._broker = broker
@@ -190,10 +176,10 @@ class MqttConnection:
             expiry = connect.properties.numbers.get(properties.SESSION_EXPIRY, 0)
         else:
             expiry = 0 if connect.clean_start else NEVER_EXPIRES
-        registry, sys_topics = self._find(core.vhost_name)
+        registry = self._find(core.vhost_name)
         had_session = name in registry.sessions
         session, is_present = registry.admit(name, connect.clean_start, Lifetime(expiry, will), self)
-        client = self._client = _AcceptedClient(self._connection, registry, sys_topics, core, session, limits)
+        client = self._client = _AcceptedClient(core, session, PublishWriter(self._connection, registry, limits, name))
         if had_session or session.is_persistent:
             await core.stored()
         if self._has_ended:
@@ -280,7 +266,7 @@ class MqttConnection:
             client.publishing.flush()
             client.subscriptions.close()
             client.core.close()
-            client.registry.leave(client.session, is_shutdown)
+            client.writer.registry.leave(client.session, is_shutdown)
 
     def _close(self, code: int, reason: str) -> None:
         if code != codes.SUCCESS:

@@ -8,10 +8,8 @@ from adapters.mqtt.codec import encode_ack
 from adapters.mqtt.codes import MAX_PACKET_ID, PROTOCOL_ERROR, V5, ProtocolError
 from adapters.mqtt.convert import qos_of
 from adapters.mqtt.server.filters import ADDRESSED, UNMATCHED, Grant, SessionFilter, addressed, grant_within
-from adapters.mqtt.server.registry import SessionRegistry
 from adapters.mqtt.server.sessions import RELEASED, ClientSession
 from adapters.mqtt.server.writer import PublishWriter
-from adapters.transport.connection import Connection
 from broker.api import CancelReason, ConsumeOptions, Entry, Outcome, Session, Subscription
 
 log = logging.getLogger("crossdock.clients")
@@ -99,16 +97,9 @@ class Deliveries:
         "_writer",
     )  # fmt: skip
 
-    def __init__(
-        self,
-        connection: Connection,
-        registry: SessionRegistry,
-        core: Session,
-        session: ClientSession,
-        writer: PublishWriter,
-    ) -> None:
-        self._connection = connection
-        self._registry = registry
+    def __init__(self, core: Session, session: ClientSession, writer: PublishWriter) -> None:
+        self._connection = writer.connection
+        self._registry = writer.registry
         self._core = core
         self._session = session
         self._writer = writer

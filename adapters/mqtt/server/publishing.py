@@ -8,12 +8,9 @@ from adapters.mqtt.codec import Publish, encode_ack
 from adapters.mqtt.codes import V5, ProtocolError
 from adapters.mqtt.convert import to_message
 from adapters.mqtt.properties import decode_properties
-from adapters.mqtt.server.pending_acks import PendingAcks
-from adapters.mqtt.server.registry import SessionRegistry
 from adapters.mqtt.server.sessions import ClientSession
-from adapters.mqtt.server.writer import MAX_ALIASES, ClientLimits
+from adapters.mqtt.server.writer import MAX_ALIASES, PendingAcks, PublishWriter
 from adapters.mqtt.topics import is_system, key_of
-from adapters.transport.connection import Connection
 from broker.api import ROUTED, PublishResult, Session
 from broker.model.errors import Reason, Refused
 from broker.model.memory_cost import memory_cost
@@ -28,21 +25,14 @@ _FULL: Final = "a queue that the message is bound for is full, or the room for r
 class Publishing:
     """Takes one connection's PUBLISH and PUBREL packets, and answers them."""
 
-    def __init__(
-        self,
-        connection: Connection,
-        registry: SessionRegistry,
-        core: Session,
-        session: ClientSession,
-        limits: ClientLimits,
-    ) -> None:
-        self.pending = PendingAcks(connection, registry.broker)
-        self._connection = connection
-        self._registry = registry
+    def __init__(self, core: Session, session: ClientSession, writer: PublishWriter) -> None:
+        self.pending = PendingAcks(writer.connection, writer.registry.broker)
+        self._connection = writer.connection
+        self._registry = writer.registry
         self._core = core
         self._session = session
-        self._limits = limits
-        self._is_v5 = limits.level == V5
+        self._limits = writer.limits
+        self._is_v5 = writer.limits.level == V5
         self._aliases: dict[int, bytes] = {}
         self._in_flight_changed = False
 

@@ -9,9 +9,7 @@ from adapters.mqtt.convert import decode_neutral
 from adapters.mqtt.properties import RESPONSE_TOPIC
 from adapters.mqtt.server.connection import MqttConnection
 from adapters.mqtt.server.registry import SessionRegistry
-from adapters.mqtt.server.session_queues import SHARE_RECORD
-from adapters.mqtt.server.sessions import recall_sessions
-from adapters.mqtt.server.sys_topics import SysTopics
+from adapters.mqtt.server.sessions import SHARE_RECORD, recall_sessions
 from adapters.transport.connection import Connection, Handler
 from broker.api import Broker
 from broker.model import properties
@@ -23,27 +21,26 @@ class MqttServer:
         properties.register_reply_test(properties.MQTT, lambda raw: RESPONSE_TOPIC in raw)
         self._broker = broker
         self._started = broker.clock.now()
-        self._registries: dict[str, tuple[SessionRegistry, SysTopics]] = {}
+        self._registries: dict[str, SessionRegistry] = {}
         for session in recall_sessions(broker):
-            self._find(session.vhost)[0].restore(session)
+            self._find(session.vhost).restore(session)
         for key in broker.recall(SHARE_RECORD):
             vhost, queue = msgpack.decode(key, type=tuple[str, str])
-            self._find(vhost)[0].queues.restore_share(queue)
+            self._find(vhost).queues.restore_share(queue)
 
     def accept(self, connection: Connection, vhost: str) -> Handler:
         return MqttConnection(connection, self._broker, vhost, self._find)
 
     def end_sessions(self, is_ended: Callable[[str, str], bool]) -> None:
         """`is_ended` is given the vhost and the user of each."""
-        for vhost, (registry, _) in self._registries.items():
+        for vhost, registry in self._registries.items():
             registry.end_sessions(partial(is_ended, vhost))
 
     def close(self) -> None:
-        for registry, _ in self._registries.values():
+        for registry in self._registries.values():
             registry.close()
 
-    def _find(self, vhost: str) -> tuple[SessionRegistry, SysTopics]:
+    def _find(self, vhost: str) -> SessionRegistry:
         if vhost not in self._registries:
-            registry = SessionRegistry(self._broker, vhost)
-            self._registries[vhost] = registry, SysTopics(registry, self._started)
+            self._registries[vhost] = SessionRegistry(self._broker, vhost, self._started)
         return self._registries[vhost]

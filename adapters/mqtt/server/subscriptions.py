@@ -12,12 +12,8 @@ from adapters.mqtt.codec import Subscribe, TopicFilter, encode_suback, encode_un
 from adapters.mqtt.codes import V5, ProtocolError
 from adapters.mqtt.server.delivery import Deliveries
 from adapters.mqtt.server.filters import UNMATCHED, Grant, SessionFilter, addressed, merge
-from adapters.mqtt.server.registry import SessionRegistry
-from adapters.mqtt.server.session_queues import binding_of
-from adapters.mqtt.server.sessions import ClientSession
-from adapters.mqtt.server.sys_topics import SysTopics
+from adapters.mqtt.server.sessions import ClientSession, binding_of
 from adapters.mqtt.server.writer import PublishWriter
-from adapters.transport.connection import Connection
 from broker.api import LiveSubscription, Session
 from broker.model.errors import Refused
 from broker.model.memory_cost import memory_cost
@@ -35,19 +31,10 @@ _IF_NEW: Final = 1
 class Subscriptions:
     """Serves one connection's SUBSCRIBE and UNSUBSCRIBE, and sends it live and retained messages."""
 
-    def __init__(
-        self,
-        connection: Connection,
-        registry: SessionRegistry,
-        sys_topics: SysTopics,
-        core: Session,
-        session: ClientSession,
-        writer: PublishWriter,
-    ) -> None:
-        self.deliveries = Deliveries(connection, registry, core, session, writer)
-        self._connection = connection
-        self._registry = registry
-        self._sys_topics = sys_topics
+    def __init__(self, core: Session, session: ClientSession, writer: PublishWriter) -> None:
+        self.deliveries = Deliveries(core, session, writer)
+        self._connection = writer.connection
+        self._registry = writer.registry
         self._core = core
         self._session = session
         self._filters = session.filters
@@ -114,7 +101,7 @@ class Subscriptions:
         self._send_retained()
 
     def close(self) -> None:
-        self._sys_topics.unwatch(self._hear_sys_topic)
+        self._registry.sys_topics.unwatch(self._hear_sys_topic)
         self.deliveries.close()
         if self._retained:
             self._writer.drop("it left before its retained messages were sent", len(self._retained))
@@ -163,7 +150,7 @@ class Subscriptions:
         if new.is_shared:
             self.deliveries.open_share(new, self._registry.queues.open_share(new, self._core))
         elif new.is_system:
-            self._sys_topics.watch(self._hear_sys_topic)
+            self._registry.sys_topics.watch(self._hear_sys_topic)
         elif new.grant.qos:
             self._close_live_subscription(new.text)
         elif new.text not in self._live_subscriptions:
@@ -222,7 +209,7 @@ class Subscriptions:
     def _replay(self, new: SessionFilter) -> None:
         grant = replace(new.grant, keeps_retain=True)
         if new.is_system:
-            for message in self._sys_topics.current():
+            for message in self._registry.sys_topics.current():
                 if new in self._filters.match(message.key) and self._core.may_hear(message):
                     self._writer.send_at_most_once(message, grant)
             return

@@ -1,4 +1,4 @@
-"""Turning messages into PUBLISH packets for one client, within the limits that it has set."""
+"""What one client is sent: PUBLISH packets within the limits that it has set, and packets that wait for a commit."""
 
 from typing import Final
 
@@ -9,10 +9,10 @@ from adapters.mqtt.convert import properties_for
 from adapters.mqtt.fields import varint
 from adapters.mqtt.properties import encode_number
 from adapters.mqtt.server.filters import Grant
-from adapters.mqtt.server.pending_acks import PendingAcks
 from adapters.mqtt.server.registry import SessionRegistry
 from adapters.mqtt.topics import topic_field
 from adapters.transport.connection import Connection
+from broker.api import Broker
 from broker.model.message import Message
 
 MAX_ALIASES: Final = 64
@@ -21,6 +21,43 @@ _FIRST: Final = PUBLISH << 4
 _ALIASED_TOPIC: Final = b"\0\0"
 _MOST_PENDING_BYTES: Final = 8 << 20
 _FRAMING_BYTES: Final = 16  # no packet needs more around its fields
+
+
+class PendingAcks:
+    """Packets that wait for a commit, and those behind them, in order. It asks for one callback a batch."""
+
+    __slots__ = ("_broker", "_connection", "_open", "_sealed", "size")
+
+    def __init__(self, connection: Connection, broker: Broker) -> None:
+        self.size = 0  # of all that waits
+        self._connection = connection
+        self._broker = broker
+        self._open: list[bytes] = []
+        self._sealed: list[list[bytes]] = []
+
+    def add(self, packet: bytes) -> None:
+        """Send once all that is done before the next `seal` is durable."""
+        self._open.append(packet)
+        self.size += len(packet)
+
+    def follow(self, packet: bytes) -> None:
+        """Send as soon as the earlier packets have gone."""
+        if self.size:
+            (self._open or self._sealed[-1]).append(packet)
+            self.size += len(packet)
+        else:
+            self._connection.send(packet)
+
+    def seal(self) -> None:
+        if self._open:
+            self._sealed.append(self._open)
+            self._open = []
+            self._broker.after_commit(self._release)
+
+    def _release(self) -> None:
+        data = b"".join(self._sealed.pop(0))
+        self.size -= len(data)
+        self._connection.send(data)
 
 
 class ClientLimits:
@@ -47,21 +84,21 @@ class ClientLimits:
 class PublishWriter:
     """Writes one client's PUBLISH packets, with its topic aliases."""
 
-    __slots__ = ("_aliases", "_connection", "_is_v5", "_name", "_packet_size", "_registry", "limits", "pending")
+    __slots__ = ("_aliases", "_is_v5", "_name", "_packet_size", "connection", "limits", "pending", "registry")
 
     def __init__(self, connection: Connection, registry: SessionRegistry, limits: ClientLimits, name: str) -> None:
         # Every PUBLISH passes here, as one that sets an alias must not be overtaken.
         self.pending = PendingAcks(connection, registry.broker)
         self.limits = limits
-        self._connection = connection
-        self._registry = registry
+        self.connection = connection
+        self.registry = registry
         self._name = name
         self._is_v5 = limits.level == V5
         self._packet_size = limits.packet_size
         self._aliases: dict[bytes, int] = {}
 
     def send_at_most_once(self, message: Message, grant: Grant) -> None:
-        if self._connection.is_overflowing() or self.pending.size > _MOST_PENDING_BYTES:
+        if self.connection.is_overflowing() or self.pending.size > _MOST_PENDING_BYTES:
             self.drop("it reads too slowly")
         elif packet := self.encode(message, grant, 0, 0, message.ttl_ms):
             self.pending.follow(packet)
@@ -92,11 +129,11 @@ class PublishWriter:
             return b""
         if new_alias:
             self._aliases[key] = new_alias
-        self._registry.sent += 1
+        self.registry.sent += 1
         return packet
 
     def drop(self, cause: str, number: int = 1) -> None:
-        self._registry.broker.drops.count(cause, f"MQTT session {self._name!r}", number)
+        self.registry.broker.drops.count(cause, f"MQTT session {self._name!r}", number)
 
     def _has_room_for_alias(self, topic: bytes, raw: bytes, message: Message) -> bool:
         return len(topic) + len(raw) + len(message.body) + _FRAMING_BYTES <= self._packet_size
