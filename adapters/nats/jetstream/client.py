@@ -3,20 +3,24 @@
 import re
 from collections import deque
 from collections.abc import Awaitable, Callable
+from functools import lru_cache
 from typing import Final, NamedTuple
 
 from msgspec import Struct, json
 
+from adapters.nats import headers
 from adapters.nats.codec import Publish
-from adapters.nats.jetstream import consumer_api, publishing, stream_api, wire_format
+from adapters.nats.convert import without_reply
+from adapters.nats.jetstream import consumer_api, stream_api, wire_format
 from adapters.nats.jetstream.delivery import Push, start_pull
-from adapters.nats.jetstream.errors import ApiError, Code, unsupported
 from adapters.nats.jetstream.replies import MAX_WAITING_BYTES, ReplyWriter, status
-from adapters.nats.jetstream.service import Caller, JetStreamService
-from adapters.nats.jetstream.wire_format import Answer
+from adapters.nats.jetstream.service import Caller
+from adapters.nats.jetstream.stream_config import read_extras
+from adapters.nats.jetstream.wire_format import Answer, ApiError, Code, shown_name, unsupported
 from adapters.nats.subscriptions import Subscription, Subscriptions
 from adapters.transport.connection import Connection
-from broker.api import ConsumerGroup, Session, Stream
+from adapters.transport.text import id_text
+from broker.api import ROUTED, ConsumerGroup, PublishResult, Stream
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
 
@@ -29,6 +33,17 @@ _ACK_TOKENS: Final = 9  # $JS.ACK.stream.consumer.count.sequence.delivery.time.l
 _UNITS_MS: Final = {b"ms": 1, b"s": 1000, b"m": 60_000, b"h": 3_600_000}
 _match_duration: Final = re.compile(rb"(\d{1,9}(?:\.\d{1,9})?)(ms|s|m|h)").fullmatch
 _ANY: Final = 1 << 16
+_LAST_OF_SUBJECT: Final = b"Nats-Expected-Last-Subject-Sequence"
+
+_STREAM: Final = b"Nats-Expected-Stream"
+_LAST_SEQUENCE: Final = b"Nats-Expected-Last-Sequence"
+_LAST_ID: Final = b"Nats-Expected-Last-Msg-Id"
+_BUILT: Final = frozenset({_STREAM, _LAST_SEQUENCE, _LAST_ID, _LAST_OF_SUBJECT})
+_find_commands: Final = re.compile(
+    rb"\r\n(Nats-(?:Expected-[\w-]+|Rollup|TTL|Incr|Batch-[\w-]+|Schedule(?:-[\w-]+)?)):[ \t]*([^\r\n]*?)[ \t]*(?=\r\n)"
+).findall
+
+Commands = dict[bytes, bytes]
 
 
 class _Call(NamedTuple):
@@ -90,19 +105,17 @@ class JetStreamClient:
 
     def __init__(
         self,
-        service: JetStreamService,
+        caller: Caller,
         connection: Connection,
-        session: Session,
         subscriptions: Subscriptions,
         refuse: Callable[[Publish, Refused], None],
     ) -> None:
-        self.replies = ReplyWriter(connection, session, subscriptions)
-        self._service = service
+        self.replies = ReplyWriter(connection, caller.session, subscriptions)
+        self._service = caller.service
         self._connection = connection
-        self._session = session
-        self._subscriptions = subscriptions
+        self._session = caller.session
         self._refuse = refuse
-        self._caller = Caller(service, session)
+        self._caller = caller
         self._in_turn: deque[tuple[Publish, Message]] | None = None  # behind a publish that waits for a look-up
 
     def subscribed(self, subscription: Subscription) -> None:
@@ -140,16 +153,16 @@ class JetStreamClient:
 
     def store(self, publish: Publish, message: Message, streams: list[Stream]) -> bool:
         """False if it is an ordinary publish after all. Raises Refused."""
-        commands = publishing.commands_in(publish.headers)
+        commands = _commands_in(publish.headers)
         if self._in_turn is not None:  # only when postponed publishes are let go together
             self._in_turn.append((publish, message))
-        elif publishing.LAST_OF_SUBJECT in commands:
+        elif _LAST_OF_SUBJECT in commands:
             self._session.check_publish(message)
             self._in_turn = deque([(publish, message)])
             self._connection.hold(self._store_in_turn(self._in_turn))
         elif commands or publish.reply:
-            stream = publishing.choose(streams, commands)
-            publishing.store(self.replies, self._service.broker.drops, publish, message, stream, commands, 0)
+            stream = _choose(streams, commands)
+            self._append(publish, message, stream, commands, 0)
             self._keep_replies_few()
         else:
             return False
@@ -159,13 +172,13 @@ class JetStreamClient:
         session, drops = self._session, self._service.broker.drops
         while waiting:
             publish, message = waiting.popleft()
-            commands = publishing.commands_in(publish.headers)
+            commands = _commands_in(publish.headers)
             try:
                 if streams := session.streams.receivers(message):
-                    stream = publishing.choose(streams, commands)
-                    last = await stream.last_of(message.key) if publishing.LAST_OF_SUBJECT in commands else 0
+                    stream = _choose(streams, commands)
+                    last = await stream.last_of(message.key) if _LAST_OF_SUBJECT in commands else 0
                     if stream in session.streams.receivers(message):
-                        publishing.store(self.replies, drops, publish, message, stream, commands, last)
+                        self._append(publish, message, stream, commands, last)
                         continue
                 drops.count("unroutable")
                 self.replies.answer(publish.reply, b"", status("503"))
@@ -173,6 +186,31 @@ class JetStreamClient:
                 self._refuse(publish, refusal)
         self._in_turn = None
         self._keep_replies_few()
+
+    def _append(self, publish: Publish, message: Message, stream: Stream, commands: Commands, last: int) -> None:
+        """`last` is the sequence number of the last message on its subject, if that is asked about. Raises Refused."""
+        session, replies, drops = self._session, self.replies, self._service.broker.drops
+        reply = b"" if read_extras(stream.config).no_ack else publish.reply
+        if reply and session.streams.is_sole_receiver(message):
+            message.properties = without_reply(message.properties)  # nobody else is to answer
+        try:
+            sequence = _check(replies, message, stream, commands, last) if commands else 0
+            is_new = False
+            if sequence:
+                drops.count("duplicate")
+            else:
+                receipt = session.streams.publish(message, stream)
+                sequence, is_new = receipt.sequence, receipt.outcome is ROUTED
+                if not is_new and receipt.outcome is not PublishResult.DUPLICATE:
+                    raise _why_refused(message, stream)
+        except ApiError as error:
+            if error.code not in (Code.NOT_STORED, Code.MESSAGE_TOO_LARGE):  # the core has counted those
+                drops.count("refused for its JetStream headers", "" if reply else f"stream {stream.name!r}")
+            replies.answer(reply, json.encode({"error": error.shown(), "stream": shown_name(stream.name), "seq": 0}))
+            return
+        if reply:
+            mark = b"" if is_new else b',"duplicate":true'
+            replies.answer(reply, b'{"stream":%b,"seq":%d%b}' % (_quoted(stream.name), sequence, mark))
 
     async def _call(self, publish: Publish) -> None:
         if self.replies.waiting_bytes:  # so it sees what this client was told, or is about to be
@@ -193,8 +231,7 @@ class JetStreamClient:
 
     def _pull(self, consumer: ConsumerGroup, reply: bytes, body: bytes) -> None:
         if reply:
-            encoder, now = self._service.encoder_of(consumer), self._service.broker.clock.now()
-            start_pull(encoder, self.replies, self._subscriptions.matching(reply), reply, body, now)
+            start_pull(self._service.encoder_of(consumer), self.replies, reply, body, self._service.broker.clock.now())
 
     def _settle(self, tokens: list[bytes], publish: Publish) -> None:
         is_whole = len(tokens) == _ACK_TOKENS and tokens[5].isdigit()
@@ -220,3 +257,55 @@ def _delay_ms(text: bytes) -> int:
     if duration := _match_duration(text):
         return int(float(duration[1]) * _UNITS_MS[duration[2]])
     return wire_format.milliseconds(wire_format.read_request(text, _Nak).delay) if text else 0
+
+
+def _commands_in(block: bytes) -> Commands:
+    return {name: value for name, value in _find_commands(block) if value} if block else {}
+
+
+def _choose(streams: list[Stream], commands: Commands) -> Stream:
+    """The one that answers. Only those that were declared elsewhere can share a subject with another."""
+    if len(streams) == 1:
+        return streams[0]
+    expected = commands.get(_STREAM)
+    return min(streams, key=lambda each: (_token(each.name) != expected, not each.config, each.name))
+
+
+def _check(replies: ReplyWriter, message: Message, stream: Stream, commands: Commands, last_of_subject: int) -> int:
+    """The sequence number of the original if this is a retry, whose conditions were met at that time; else 0."""
+    replies.session.check_publish(message)  # the answers tell of the stream
+    for name in commands.keys() - _BUILT:
+        raise unsupported(Code.ROLLUP if name == b"Nats-Rollup" else Code.BAD_REQUEST, f"the header {name.decode()}")
+    if _STREAM in commands and commands[_STREAM] != _token(stream.name):
+        raise ApiError(Code.WRONG_STREAM, "expected stream does not match")
+    if len(commands) == (_STREAM in commands):
+        return 0
+    if original := replies.session.streams.repeats(message, stream):
+        return original
+    for name, actual in ((_LAST_OF_SUBJECT, last_of_subject), (_LAST_SEQUENCE, stream.last)):
+        if name in commands and commands[name] != b"%d" % actual:
+            raise ApiError(Code.WRONG_LAST_SEQUENCE, f"wrong last sequence: {actual}")
+    if _LAST_ID in commands and headers.id_of(commands[_LAST_ID]) != stream.last_id:
+        told = f": {id_text(stream.last_id)}" if replies.may_read(stream.name) else ""
+        raise ApiError(Code.WRONG_LAST_ID, f"wrong last msg ID{told}")
+    return 0
+
+
+def _why_refused(message: Message, stream: Stream) -> ApiError:
+    settings = stream.settings
+    if settings.max_message_size is not None and len(message.body) > settings.max_message_size:
+        return ApiError(Code.MESSAGE_TOO_LARGE, "message size exceeds maximum allowed")
+    if stream.has_room(message):
+        return ApiError(Code.NOT_STORED, "another queue or stream that takes the subject is full")
+    is_too_long = settings.discard_new and settings.max_length is not None and stream.count >= settings.max_length
+    return ApiError(Code.NOT_STORED, f"maximum {'messages' if is_too_long else 'bytes'} exceeded")
+
+
+@lru_cache(1024)
+def _token(name: str) -> bytes:
+    return shown_name(name).encode()
+
+
+@lru_cache(1024)
+def _quoted(name: str) -> bytes:
+    return json.encode(shown_name(name))

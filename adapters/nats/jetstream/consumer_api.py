@@ -10,10 +10,9 @@ from adapters.nats.codec import Publish
 from adapters.nats.convert import to_message
 from adapters.nats.jetstream import consumer_config, wire_format
 from adapters.nats.jetstream.consumer_config import LAST_PER_SUBJECT, ConsumerConfig, stored_config
-from adapters.nats.jetstream.errors import ApiError, Code
 from adapters.nats.jetstream.service import Caller
 from adapters.nats.jetstream.stream_config import read_extras
-from adapters.nats.jetstream.wire_format import Answer, Count
+from adapters.nats.jetstream.wire_format import Answer, ApiError, Code, Count
 from broker.api import ConsumerGroup, KeyFilter, Stream
 from broker.model.errors import Reason, Refused
 

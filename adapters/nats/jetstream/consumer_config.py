@@ -8,10 +8,11 @@ from msgspec import Meta, Struct, json
 from msgspec.structs import asdict, replace
 
 from adapters.nats.jetstream import wire_format
-from adapters.nats.jetstream.errors import ApiError, Code
 from adapters.nats.jetstream.wire_format import (
     MILLISECOND,
     SECOND,
+    ApiError,
+    Code,
     Count,
     Description,
     Limit,

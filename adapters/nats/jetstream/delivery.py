@@ -10,7 +10,6 @@ from adapters.nats.codec import Publish
 from adapters.nats.convert import from_message
 from adapters.nats.jetstream import wire_format
 from adapters.nats.jetstream.consumer_config import SHORTEST_HEARTBEAT, stored_config
-from adapters.nats.jetstream.errors import ApiError
 from adapters.nats.jetstream.replies import ReplyWriter, status
 from adapters.nats.jetstream.wire_format import Count, Nanoseconds, milliseconds, shown_name
 from adapters.nats.subscriptions import Subscription
@@ -43,9 +42,8 @@ class DeliveryEncoder:
         out.reply = b"$JS.ACK.%b.%d.%d.%d.%d000.%d" % (
             self.tokens, delivery.count, entry.sequence, delivery.number, entry.time_us, delivery.lag,
         )  # fmt: skip
-        if (
-            out.headers and out.headers[8] != _CARRIAGE_RETURN
-        ):  # or clients would take a publisher's status line for the server's
+        # Clients would take a publisher's status line for the server's.
+        if out.headers and out.headers[8] != _CARRIAGE_RETURN:
             out.headers = headers.without_status(out.headers)
         if self.config.headers_only:
             out.headers, out.body = headers.extend(out.headers, [(b"Nats-Msg-Size", b"%d" % len(out.body))]), b""
@@ -65,18 +63,12 @@ class _Request(Struct):
     no_wait: bool = False
 
 
-def start_pull(
-    encoder: DeliveryEncoder, replies: ReplyWriter, to: list[Subscription], reply: bytes, body: bytes, now: int
-) -> None:
-    try:
-        body = b'{"batch":%b}' % body if body.strip().isdigit() else body
-        request = wire_format.read_request(body, _Request)
-    except ApiError as error:
-        replies.answer(reply, b"", status(f"400 Bad Request - {error.description}"))
-        return
+def start_pull(encoder: DeliveryEncoder, replies: ReplyWriter, reply: bytes, body: bytes, now: int) -> None:
+    """Raises ApiError for a request that cannot be read."""
+    request = wire_format.read_request(b'{"batch":%b}' % body if body.strip().isdigit() else body, _Request)
     if objection := _objection(encoder, replies, request):
         replies.answer(reply, b"", status(objection))
-    elif to:
+    elif to := replies.subscriptions.matching(reply):
         encoder.consumer.join(Pull(encoder, replies, to, reply, request, now))
 
 

@@ -30,18 +30,18 @@ class ReplyWriter:
         self.pulls = 0  # that are open
         self.receivers: dict[Subscription, dict[Receiver, None]] = {}
         self._connection = connection
-        self._subscriptions = subscriptions
+        self.subscriptions = subscriptions
         self._gathered: list[bytes] = []
         self._wakes: dict[Callable[[], None], None] = {}
 
     def answer(self, reply: bytes, body: bytes, headers: bytes = b"") -> None:
         """Only the connection that asked hears it, so a reply subject cannot be used to write anywhere."""
-        for subscription in self._subscriptions.matching(reply) if reply else ():
+        for subscription in self.subscriptions.matching(reply) if reply else ():
             self.send(subscription, reply, b"", headers, body, True)
 
     def send(self, to: Subscription, subject: bytes, reply: bytes, headers: bytes, body: bytes, waits: bool) -> None:
         """`waits` for the commit of all that was done in this turn of the loop."""
-        frame = self._subscriptions.encode_for(to, subject, reply, headers, body)
+        frame = self.subscriptions.encode_for(to, subject, reply, headers, body)
         if not (waits or self.waiting_bytes):
             self._connection.send(frame)
         elif frame:

@@ -4,10 +4,12 @@ from collections import Counter, defaultdict
 from functools import partial
 from typing import Final
 
+from msgspec import Struct
+
 from adapters.nats.jetstream import wire_format
 from adapters.nats.jetstream.delivery import DeliveryEncoder, Push
-from adapters.nats.jetstream.errors import ApiError, Code
 from adapters.nats.jetstream.replies import ReplyWriter
+from adapters.nats.jetstream.wire_format import ApiError, Code
 from adapters.nats.subjects import to_pattern
 from adapters.nats.subscriptions import Subscription
 from broker.api import Broker, ConsumerGroup, Session, Stream
@@ -87,14 +89,11 @@ class JetStreamService:
         del self._encoders[consumer]
 
 
-class Caller:
+class Caller(Struct, frozen=True):
     """Who makes a call to the API, and what it may reach."""
 
-    __slots__ = ("service", "session")
-
-    def __init__(self, service: JetStreamService, session: Session) -> None:
-        self.service = service
-        self.session = session
+    service: JetStreamService
+    session: Session
 
     def stream_name(self, shown: str) -> str:
         return shown if "%" not in shown or self.session.streams.has(shown) else wire_format.unescaped_name(shown)

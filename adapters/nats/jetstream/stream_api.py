@@ -8,10 +8,9 @@ from msgspec import Struct
 
 from adapters.nats.convert import from_message
 from adapters.nats.jetstream import stream_config, wire_format
-from adapters.nats.jetstream.errors import ApiError, Code
 from adapters.nats.jetstream.service import Caller
 from adapters.nats.jetstream.stream_config import StreamConfig, config_of, read_extras, subjects_of
-from adapters.nats.jetstream.wire_format import Answer, Count
+from adapters.nats.jetstream.wire_format import Answer, ApiError, Code, Count
 from adapters.nats.subjects import to_subject
 from broker.api import MAX_IN_FLIGHT, KeyFilter, Stream
 from broker.model.errors import Inequivalent

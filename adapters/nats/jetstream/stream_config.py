@@ -7,8 +7,7 @@ from msgspec import Meta, Struct, json
 from msgspec.structs import asdict, replace
 
 from adapters.nats.jetstream import wire_format
-from adapters.nats.jetstream.errors import ApiError, Code
-from adapters.nats.jetstream.wire_format import MILLISECOND, SECOND, Description, Limit, Nanoseconds
+from adapters.nats.jetstream.wire_format import MILLISECOND, SECOND, ApiError, Code, Description, Limit, Nanoseconds
 from adapters.nats.subjects import subjects_for
 from broker.api import Stream
 from broker.model.settings import TOPIC_EXCHANGE, Binding, Conflict, DedupSettings

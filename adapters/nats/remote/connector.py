@@ -8,7 +8,7 @@ from adapters.link.specs import DestinationSpec, Remote, SourceSpec
 from adapters.nats.remote.core_source import CoreSource, UnstoredMessages
 from adapters.nats.remote.destination import CoreDestination, StreamDestination
 from adapters.nats.remote.end import ReconnectState
-from adapters.nats.remote.jetstream_position import StreamReconnectState
+from adapters.nats.remote.jetstream_consumer import StreamReconnectState
 from adapters.nats.remote.jetstream_source import StreamSource
 
 

@@ -11,6 +11,7 @@ from xxhash import xxh3_128
 
 from adapters.link.contract import (
     Delivery,
+    Destination,
     DestinationInfo,
     DestinationListener,
     HungUpOn,
@@ -43,7 +44,7 @@ _ID_LINE: Final = re.compile(rb"\r\nNats-Msg-Id:[^\r\n]*")
 _LIKE_A_COMMAND: Final = re.compile(rb"(?<!\r\n)Nats-(?=[A-Za-z-]+:)")
 
 
-class _Publisher(NatsEnd):
+class _Publisher(NatsEnd, Destination):
     """What both destinations share: the checks before a publish, and answers that are gathered for each read."""
 
     _listener: DestinationListener
@@ -53,9 +54,6 @@ class _Publisher(NatsEnd):
         self._unanswered: set[int] = set()
         self._taken: list[int] = []
         self._nacks: list[Nack] = []
-
-    def forget(self, serials: list[int]) -> None:
-        """It keeps no receipts."""
 
     def progressed(self) -> None:
         if self.is_open:

@@ -19,8 +19,7 @@ from adapters.nats.convert import to_message
 from adapters.nats.remote.connection import publish_bytes
 from adapters.nats.remote.end import SERVER_RECORD, NatsEnd, ReconnectState, is_delete_marker, without_commands
 from adapters.nats.remote.jetstream_api import ConsumerInfo, JetStreamApi
-from adapters.nats.remote.jetstream_consumer import DurableConsumer
-from adapters.nats.remote.jetstream_position import StreamProgress, StreamReconnectState
+from adapters.nats.remote.jetstream_consumer import DurableConsumer, StreamProgress, StreamReconnectState
 from adapters.nats.subjects import Matcher
 from adapters.transport.client import peer_text
 from broker.model.message import Message
@@ -88,9 +87,7 @@ class StreamSource(NatsEnd):
         if info.num_ack_pending:
             info = await self._gather(info)
         stream = await self._api.stream_info()
-        self._progress.open(
-            stream, consumer.filter, consumer.is_exact, consumer.is_new, info.delivered.stream_seq, self._held
-        )
+        self._progress.open(stream, consumer, info.delivered.stream_seq, self._held)
         self._held = dict(sorted(self._held.items()))
         self._waiting.extend(self._held.values())
         self._newest, self._undelivered = info.delivered.stream_seq, info.num_pending

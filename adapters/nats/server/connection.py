@@ -8,7 +8,7 @@ from adapters.nats import codec
 from adapters.nats.codec import Command, Ping, Pong, ProtocolError, Publish, Subscribe, Unsubscribe
 from adapters.nats.convert import to_message
 from adapters.nats.jetstream.client import PREFIXES, JetStreamClient
-from adapters.nats.jetstream.service import JetStreamService
+from adapters.nats.jetstream.service import Caller, JetStreamService
 from adapters.nats.options import Connect
 from adapters.nats.subjects import is_literal, to_pattern
 from adapters.nats.subscriptions import ServerContext, Subscriptions
@@ -138,9 +138,8 @@ class NatsConnection:
         self._connection.serve(self._session, "nats", connect.name)
         self._streams = self._session.streams
         self._subscriptions = Subscriptions(self._context, self._connection, self._session)
-        self._jetstream = JetStreamClient(
-            self._service, self._connection, self._session, self._subscriptions, self._refuse
-        )
+        caller = Caller(self._service, self._session)
+        self._jetstream = JetStreamClient(caller, self._connection, self._subscriptions, self._refuse)
         self._subscriptions.watcher = self._jetstream
         self._is_logged_in = True
         self._connection.established(PING_SECONDS, PING_SECONDS * (_UNANSWERED_PINGS + 1), beat_is_question=True)

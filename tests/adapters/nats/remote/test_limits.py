@@ -9,7 +9,7 @@ import pytest
 from adapters.link.contract import LinkError
 from adapters.link.specs import DestinationSpec, RemoteTls, SourceSpec
 from adapters.nats.remote.connector import NatsConnector
-from adapters.nats.remote.jetstream_position import PERHAPS_MISSED
+from adapters.nats.remote.jetstream_consumer import PERHAPS_MISSED
 from adapters.nats.subjects import Matcher, covers
 from broker.model.stream_settings import MISSED
 from tests.adapters.link.kit import Letter
