@@ -31,14 +31,14 @@ _find_frame: Final = re.compile(rb"[^\r\n]").search
 _find_binary: Final = re.compile("[\\x00\\udc80-\\udcff]").search
 _ESCAPE: Final = re.compile(r"\\.?", re.DOTALL)
 _UNESCAPED: Final = {"\\n": "\n", "\\r": "\r", "\\c": ":", "\\\\": "\\"}
-_has_special: Final = re.compile(r"[\n\r:\\]").search
+has_special: Final = re.compile(r"[\n\r:\\]").search
 _VALUE_ESCAPES: Final = {
     # 1.0 has no escapes, but a line break must not start a new header.
     V1_0: str.maketrans({"\n": "\\n", "\r": "\\r"}),
     V1_1: str.maketrans({"\n": "\\n", ":": "\\c", "\\": "\\\\"}),
     V1_2: str.maketrans({"\n": "\\n", ":": "\\c", "\\": "\\\\", "\r": "\\r"}),
 }
-_NAME_ESCAPES: Final = {version: {**table, ord(":"): "\\c"} for version, table in _VALUE_ESCAPES.items()}
+NAME_ESCAPES: Final = {version: {**table, ord(":"): "\\c"} for version, table in _VALUE_ESCAPES.items()}
 
 
 class StompError(ValueError):
@@ -80,9 +80,9 @@ def signed_number(name: str, text: str) -> int:
 
 def header_lines(headers: Mapping[str, str], version: str) -> bytes:
     """No name or value may hold a NUL, which STOMP cannot escape."""
-    names, values = _NAME_ESCAPES[version], _VALUE_ESCAPES[version]
+    names, values = NAME_ESCAPES[version], _VALUE_ESCAPES[version]
     lines = [
-        f"{name.translate(names)}:{value.translate(values)}\n" if _has_special(name + value) else f"{name}:{value}\n"
+        f"{name.translate(names)}:{value.translate(values)}\n" if has_special(name + value) else f"{name}:{value}\n"
         for name, value in headers.items()
     ]
     return "".join(lines).encode(errors="replace")

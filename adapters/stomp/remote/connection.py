@@ -7,7 +7,7 @@ from typing import Final, Protocol
 
 from adapters.link.contract import LinkError
 from adapters.link.specs import Remote, RemoteUrl
-from adapters.stomp.codec import HEARTBEAT, V1_1, V1_2, Frame, StompError, header_lines
+from adapters.stomp.codec import HEARTBEAT, NAME_ESCAPES, V1_1, V1_2, Frame, StompError, has_special, header_lines
 from adapters.stomp.remote.descriptor import StompOptions
 from adapters.stomp.remote.dialects import ARTEMIS, CLASSIC
 from adapters.stomp.remote.library import FrameBuffer, frame_decoder
@@ -18,9 +18,7 @@ _GOODBYE_RECEIPT: Final = "crossdock-goodbye"
 _match_heartbeats: Final = re.compile(r"\s*([0-9]{1,9})\s*,\s*([0-9]{1,9})\s*").fullmatch
 _find_line_break: Final = re.compile(r"[\r\n\0]").search
 _find_login: Final = re.compile(r"password|login|credential|access refused|authenticat", re.IGNORECASE).search
-_has_special: Final = re.compile(r"[\n\r:\\]").search
 _QUOTED_MESSAGE: Final = re.compile(r"\w+Message\[.*", re.DOTALL)
-_NAME_ESCAPES: Final = str.maketrans({"\n": "\\n", ":": "\\c", "\\": "\\\\", "\r": "\\r"})
 
 
 class StompOwner(Owner, Protocol):
@@ -72,9 +70,8 @@ class StompClient(ClientConnection[StompOwner]):
 
     def send(self, destination: str, headers: dict[str, str], body: bytes) -> None:
         """As a bytes message."""
-        if _has_special("".join(headers)):  # stomp.py escapes only values
-            escapes = _NAME_ESCAPES if self._version == V1_2 else {**_NAME_ESCAPES, ord("\r"): "\r"}
-            headers = {name.translate(escapes): value for name, value in headers.items()}
+        if has_special("".join(headers)):  # stomp.py escapes only values
+            headers = {name.translate(NAME_ESCAPES[self._version]): value for name, value in headers.items()}
         headers["content-length"] = str(len(body))  # also for none, or ActiveMQ would make it a text message
         self._stomp.send(destination, body, headers=headers)
 

@@ -6,6 +6,7 @@ from typing import Final
 
 from adapters.link.contract import (
     Delivery,
+    Destination,
     DestinationInfo,
     DestinationListener,
     HungUpOn,
@@ -26,6 +27,7 @@ from adapters.transport.client import Broken
 from broker.model.memory_cost import memory_cost
 
 _RABBITMQ_FRAME: Final = 4 << 20  # its default limit
+_RECHECK_SECONDS: Final = 300.0  # between checks that a queue at RabbitMQ still exists
 _UNCHECKED: Final = "RabbitMQ confirms a STOMP message that reaches no queue; an amqp:// remote would notice"
 _PROCESSING_ERROR: Final = "Processing error"  # all that RabbitMQ says of any crash in its STOMP plugin
 _NO_CAUSE: Final = "Error sending message"
@@ -42,7 +44,7 @@ _find_obstacle: Final = re.compile(
 _NAMES: Final = re.compile(r"'[^']*'|(?:queue|topic)://\S*")  # a key could hold any of those words
 
 
-class StompDestination(StompEnd):
+class StompDestination(StompEnd, Destination):
     """Sends each message with a receipt, and works out from an ERROR whether a message was the cause."""
 
     _listener: DestinationListener
@@ -88,9 +90,6 @@ class StompDestination(StompEnd):
         self.connection.flush()
         if refused:
             self._listener.answered([], refused)
-
-    def forget(self, serials: list[int]) -> None:
-        """It keeps no receipts."""
 
     def read(self, frames: list[Frame]) -> None:
         taken: list[int] = []
@@ -149,7 +148,7 @@ class StompDestination(StompEnd):
     async def _check_again(self) -> None:
         """Or a queue that is deleted under the link would swallow messages for as long as the connection lasts."""
         while self._unchecked:
-            await asyncio.sleep(self.state.timing.queue_recheck)
+            await asyncio.sleep(_RECHECK_SECONDS)
             covered = self._unchecked
             try:
                 exists = await queue_exists(self.state, self._queue)

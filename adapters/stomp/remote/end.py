@@ -5,7 +5,6 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Iterable
-from dataclasses import dataclass
 from typing import Final, TypeVar
 
 from xxhash import xxh3_64_intdigest
@@ -29,14 +28,7 @@ _GUESSED: Final = b"queue"
 _REMEMBERED_SECONDS: Final = 300.0
 _MOST_REMEMBERED: Final = 100_000
 _RENEWAL_TRIES: Final = 3
-
-
-@dataclass(frozen=True, slots=True)
-class StompTiming:
-    """The long waits of STOMP's ends, in seconds."""
-
-    first_patience: float = 300.0  # a source stays away for the messages that it still holds
-    queue_recheck: float = 300.0  # between a destination's checks that its queue at RabbitMQ still exists
+_FIRST_PATIENCE_SECONDS: Final = 300.0
 
 
 class SourceReconnectState:
@@ -46,19 +38,18 @@ class SourceReconnectState:
     a quorum queue of RabbitMQ after 20.
     """
 
-    def __init__(self, first_patience: float) -> None:
+    def __init__(self) -> None:
         self.was_refused = False  # its last subscription
         self.last_was_redelivered = False
         self.room = 0  # prefetch that is set aside for unreadable messages
         # Unreadable messages that have lost a delivery, each with the failed tries to give it back.
         self.returned: dict[str, int] = {}
-        self.patience = first_patience  # how long a source may stay away for the messages that it still holds
-        self._first_patience = first_patience
+        self.patience = _FIRST_PATIENCE_SECONDS  # how long a source may stay away for the messages that it still holds
         self._settled: Counter[int] = Counter()
         self._forget_at = float("inf")
 
     def progressed(self) -> None:
-        self.patience = self._first_patience
+        self.patience = _FIRST_PATIENCE_SECONDS
 
     def subscribed(self) -> None:
         self._forget_at = min(self._forget_at, time.monotonic() + _REMEMBERED_SECONDS)
@@ -98,10 +89,9 @@ def _digest(broker_id: str, message: Message) -> int:
 class ReconnectState(RemoteState):
     """What the ends on one STOMP broker share, and how they connect to it."""
 
-    def __init__(self, remote: Remote, local_site: LocalSite, timing: StompTiming) -> None:
+    def __init__(self, remote: Remote, local_site: LocalSite) -> None:
         super().__init__(remote, local_site)
-        self.timing = timing
-        self.sources = defaultdict[str, SourceReconnectState](lambda: SourceReconnectState(timing.first_patience))
+        self.sources = defaultdict[str, SourceReconnectState](SourceReconnectState)
         self.processing_errors: set[str] = set()  # links whose last SEND met that error of RabbitMQ's
 
     async def connect(self, client_id: str | None = None) -> StompClient:

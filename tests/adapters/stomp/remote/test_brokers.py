@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from functools import partial
 
 import pytest
 
@@ -12,7 +11,6 @@ from adapters.stomp.codec import Frame
 from adapters.stomp.convert import decode_properties, to_message
 from adapters.stomp.destinations import DestinationType
 from adapters.stomp.remote.descriptor import StompEndOptions, StompOptions
-from adapters.stomp.remote.end import StompTiming
 from tests.adapters.link.kit import Letter
 from tests.adapters.link.listeners import BareStomp, Bench, delivery, make_certificate, serving, watched_for
 from tests.adapters.link.rig import new_name
@@ -214,10 +212,11 @@ async def test_a_missing_exchange_is_waited_for_and_unchecked_routing_is_a_warni
 
 
 @on("rabbitmq")
-async def test_a_missing_queue_is_waited_for_and_a_deleted_one_is_noticed(kit):
+async def test_a_missing_queue_is_waited_for_and_a_deleted_one_is_noticed(kit, monkeypatch):
+    monkeypatch.setattr("adapters.stomp.remote.destination._RECHECK_SECONDS", 0.1)
     name = new_name()
     spec = DestinationSpec("out", options=StompEndOptions(f"/amq/queue/{name}"))
-    async with Bench(partial(BareStomp, timing=StompTiming(queue_recheck=0.1)), kit.url(kit.port)) as bench:
+    async with Bench(BareStomp, kit.url(kit.port)) as bench:
         with pytest.raises(LinkError, match="there is no queue"):
             await bench.destination(spec)
         with amqp.channel(kit.server) as channel:

@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-from functools import partial
 
 import pytest
 from hypothesis import given
@@ -13,7 +12,6 @@ from adapters.link.specs import DestinationSpec, SourceSpec
 from adapters.stomp.codec import V1_2, Frame, StompError, encode
 from adapters.stomp.remote.descriptor import StompEndOptions
 from adapters.stomp.remote.dialects import Dialect
-from adapters.stomp.remote.end import StompTiming
 from adapters.stomp.remote.library import frame_decoder
 from tests.adapters.link.listeners import BareStomp, Bench, delivery, serving, watched_for
 
@@ -179,14 +177,14 @@ async def test_a_text_of_classic_may_hold_a_nul():
     assert ear.bodies == [b"a\0b"]
 
 
-async def test_a_source_stays_away_for_what_it_holds_but_not_for_ever():
-    impatient = partial(BareStomp, timing=StompTiming(first_patience=0.2))
+async def test_a_source_stays_away_for_what_it_holds_but_not_for_ever(monkeypatch):
+    monkeypatch.setattr("adapters.stomp.remote.end._FIRST_PATIENCE_SECONDS", 0.2)
 
     async def script(reader, writer):
         await reader.readuntil(b"\0")
         writer.write(message(1))
 
-    async with scripted(script) as port, Bench(impatient, f"stomp://127.0.0.1:{port}") as bench:
+    async with scripted(script) as port, Bench(BareStomp, f"stomp://127.0.0.1:{port}") as bench:
         end, ear = await bench.source(IN)
         assert "connection was lost" in str(await ear.failure())
         assert ear.bodies == [b"x"] and "connection was lost" in end.report().trouble
