@@ -1,24 +1,28 @@
-"""Answering an attach: finds or makes the node, and makes the link."""
+"""Answering an attach: reads its source or target, finds or makes the node, and makes the link."""
 
 from typing import Any, Final
 
 from adapters.amqp10 import frames
-from adapters.amqp10.consuming import ConsumerLink
+from adapters.amqp10.consuming import ConsumerLink, outcome_of
 from adapters.amqp10.context import AmqpLink, SessionContext
 from adapters.amqp10.frames import AmqpError
-from adapters.amqp10.publishing import PublisherLink
-from adapters.amqp10.terminus import check_target, make_own_queue, outcome_of, place_of, start_in
+from adapters.amqp10.publishing import PublisherLink, place_of
 from adapters.amqp10_format.addresses import queue_address
-from adapters.amqp10_format.decode import Malformed, Symbol, field, items, number
+from adapters.amqp10_format.decode import Described, Malformed, Symbol, Timestamp, field, items, number
 from adapters.amqp10_format.encode import NULL, boolean, composite, encode, string, ubyte, uint, ulong
+from broker.api import Session
 from broker.model.errors import Refused
-from broker.model.settings import Binding
-from broker.model.stream_settings import Start, StartAt
+from broker.model.message import Message
+from broker.model.reply_addresses import DIRECT_REPLY, TOPIC_AS_QUEUE
+from broker.model.settings import Binding, QueueSettings
+from broker.model.stream_settings import Start, StartAt, at_offset, relative_start
 
 _SETTLED: Final = 1
 _MIXED: Final = 2
 _MAX_LABEL: Final = 255  # of a link's name, as the site keeps it to show to operators
 _PRIORITY: Final = Symbol("rabbitmq:priority")
+_OFFSET_FILTER: Final = Symbol("rabbitmq:stream-offset-spec")
+_NOT_QUEUES: Final = (TOPIC_AS_QUEUE, DIRECT_REPLY.encode())
 
 
 class Attach:
@@ -58,14 +62,14 @@ class Attach:
         address = self._address(target)
         place = place_of(address, "the target") if address else None
         if place is not None:
-            check_target(self._session, *place)
+            _check_target(self._session, *place)
         link = PublisherLink(self._context, self.handle, place, number(self._fields, 9, 0))
         self._answer(self._terminus(frames.TARGET, address, target), link.max_size)
         return link
 
     async def _consumer(self) -> AmqpLink:
         source = frames.unpack(self._fields[5])[1]
-        start = start_in(field(source, 7, dict, {}))
+        start = _start_in(field(source, 7, dict, {}))
         default = outcome_of(source[8] if len(source) > 8 else None)
         link = ConsumerLink(self._context, self.handle, self._mode == _SETTLED, number(self._fields, 10, 0, 64))
         address = self._address(source)
@@ -90,7 +94,7 @@ class Attach:
     def _address(self, terminus: list[Any]) -> str:
         if not field(terminus, 4, bool):
             return str(field(terminus, 0, str, ""))
-        self._own_queue = make_own_queue(self._session)
+        self._own_queue = _make_own_queue(self._session)
         return queue_address(self._own_queue)
 
     def _queue_behind(self, address: str) -> str:
@@ -98,7 +102,7 @@ class Attach:
         if not exchange:
             return key.decode()
         self._session.check_subscribe(exchange, key)
-        self._own_queue = make_own_queue(self._session)
+        self._own_queue = _make_own_queue(self._session)
         self._session.adopt(self._own_queue, exchange)
         self._session.bind(Binding(exchange, self._own_queue, key))
         return self._own_queue
@@ -115,3 +119,39 @@ class Attach:
             ends = self._raw[5], terminus, NULL, NULL, NULL
         start = string(self._name), uint(self.handle), boolean(not self._is_consumer)
         self._context.send(frames.ATTACH, *start, *modes, *ends, ulong(max_size) if max_size else NULL)
+
+
+def _check_target(session: Session, exchange: str, key: bytes) -> None:
+    session.check_publish(Message(exchange, key, b""))
+    if exchange or key.startswith(_NOT_QUEUES) or session.leads_to_another_site(key):
+        return
+    if not session.has_queue(key.decode()):
+        raise AmqpError("not-found", f"no {session.describe('queue', key.decode())}")
+
+
+def _make_own_queue(session: Session) -> str:
+    return session.declare_queue("", QueueSettings(durable=False, exclusive=True)).name
+
+
+def _start_in(filters: dict[Any, Any]) -> Start | None:
+    """Any other filter is refused: left out silently, it would deliver what the client did not ask for."""
+    start = None
+    for name, value in filters.items():
+        kind = value.descriptor if isinstance(value, Described) else name
+        if _OFFSET_FILTER not in (kind, name):
+            raise AmqpError("not-implemented", "the only filter is rabbitmq:stream-offset-spec")
+        start = _start(value.value if isinstance(value, Described) else value)
+    return start
+
+
+def _start(value: Any) -> Start:
+    if isinstance(value, Symbol):
+        value = value.name
+    if isinstance(value, Timestamp):
+        return Start(StartAt.TIME, value.ms * 1000)
+    if type(value) is int:
+        return at_offset(value)
+    if isinstance(value, str) and (start := relative_start(value)) is not None:
+        return start
+    forms = "first, last, next, a number, a timestamp or an interval such as '10m'"
+    raise AmqpError("invalid-field", f"rabbitmq:stream-offset-spec must be {forms}")

@@ -3,6 +3,7 @@
 import asyncio
 from typing import Any, Final
 
+from adapters.amqp10 import frames
 from adapters.amqp10.context import AmqpLink, SessionContext
 from adapters.amqp10.frames import SERIAL, AmqpError, ahead
 from adapters.amqp10_format.convert import from_message
@@ -26,6 +27,13 @@ _DRAIN_SECONDS: Final = 0.02
 # Messages may wait that this link will not get soon, such as those of another, single active consumer.
 _DRAIN_TRIES: Final = 50
 _MOST_UNWRITTEN: Final = 16 << 20
+_OUTCOMES: Final = {
+    0: None,
+    frames.RECEIVED: None,
+    frames.ACCEPTED: Outcome.ACCEPTED,
+    frames.REJECTED: Outcome.REJECTED,
+    frames.RELEASED: Outcome.RELEASED,
+}
 _CONDITIONS: Final = {
     CancelReason.QUEUE_DELETED: "resource-deleted",
     CancelReason.ACK_TIMEOUT: "precondition-failed",
@@ -183,3 +191,15 @@ class ConsumerLink(AmqpLink):
 
 def _route(message: Message) -> dict[str, Any]:
     return {"x-exchange": message.exchange, "x-routing-key": bytes_text(message.key)}
+
+
+def outcome_of(state: Any) -> Outcome | None:
+    """None for a state that is not an outcome."""
+    code, fields = frames.unpack(state)
+    if code == frames.MODIFIED:
+        if field(fields, 1, bool):  # undeliverable here
+            return Outcome.REJECTED
+        return Outcome.MODIFIED if field(fields, 0, bool) else Outcome.RELEASED
+    if code not in _OUTCOMES:
+        raise AmqpError("not-implemented", "transactions and other delivery states are not supported")
+    return _OUTCOMES[code]

@@ -60,21 +60,16 @@ class AmqpError(Exception):
     def __init__(self, condition: str, text: str) -> None:
         super().__init__(text)
         self.condition = condition
-        self.text = text
-
-
-def as_error(error: Exception) -> AmqpError:
-    if isinstance(error, Refused):
-        return AmqpError(_CONDITIONS.get(error.reason, "unauthorized-access"), error.text)
-    return error if isinstance(error, AmqpError) else AmqpError("decode-error", str(error))
 
 
 def encode_error(error: Exception | None) -> bytes:
     if error is None:
         return NULL
-    known = as_error(error)
-    text = known.text.encode(errors="replace")[:_MAX_DESCRIPTION].decode(errors="ignore")
-    return composite(ERROR, symbol(f"amqp:{known.condition}"), string(text))
+    condition = error.condition if isinstance(error, AmqpError) else "decode-error"
+    if isinstance(error, Refused):
+        condition = _CONDITIONS.get(error.reason, "unauthorized-access")
+    text = str(error).encode(errors="replace")[:_MAX_DESCRIPTION].decode(errors="ignore")
+    return composite(ERROR, symbol(f"amqp:{condition}"), string(text))
 
 
 def frame(channel: int, body: bytes, is_sasl: bool = False) -> bytes:

@@ -6,7 +6,7 @@ from typing import Any, Final
 from adapters.amqp10 import frames
 from adapters.amqp10.context import AmqpLink, SessionContext
 from adapters.amqp10.frames import SERIAL, AmqpError, ahead, encode_error
-from adapters.amqp10.terminus import place_of
+from adapters.amqp10_format.addresses import parse_address
 from adapters.amqp10_format.convert import read_message
 from adapters.amqp10_format.decode import Malformed, field, number
 from adapters.amqp10_format.encode import TRUE, composite, uint
@@ -161,3 +161,12 @@ class PublisherLink(AmqpLink):
             self.context.send(frames.DISPOSITION, TRUE, uint(first), uint(last), TRUE, state)
         self._uncommitted -= finished
         self.refresh()
+
+
+def place_of(address: str, what: str) -> tuple[str, bytes]:
+    if address == "/management":
+        raise AmqpError("not-implemented", "there is no management node; declare in the route file or over HTTP")
+    place = parse_address(address)
+    if place is None:
+        raise AmqpError("invalid-field", f"{what} must be /queues/NAME or /exchanges/NAME/KEY, not {address[:100]!r}")
+    return place

@@ -5,11 +5,10 @@ from typing import Any, Final
 
 from adapters.amqp10 import frames
 from adapters.amqp10.attaching import Attach
-from adapters.amqp10.consuming import ConsumerLink
+from adapters.amqp10.consuming import ConsumerLink, outcome_of
 from adapters.amqp10.context import WINDOW, AmqpLink, ConnectionContext, SessionContext
 from adapters.amqp10.frames import SERIAL, AmqpError, encode_error
 from adapters.amqp10.publishing import PublisherLink
-from adapters.amqp10.terminus import outcome_of
 from adapters.amqp10_format.decode import field, items, number
 from adapters.amqp10_format.encode import FALSE, TRUE, uint, ushort
 

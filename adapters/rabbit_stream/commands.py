@@ -10,9 +10,8 @@ from adapters.rabbit_stream.codes import RESPONSE, Code, Key, OffsetType, Stream
 from adapters.rabbit_stream.delivering import ChunkSubscription, start_of
 from adapters.rabbit_stream.handshake import Handshake
 from adapters.rabbit_stream.publishing import Publishers
-from adapters.transport.connection import Connection
 from adapters.transport.log_limit import LimitedLog
-from broker.api import Broker, Session, Stream
+from broker.api import Session, Stream
 from broker.model.errors import Reason, Refused
 from broker.model.settings import Declaration
 from broker.model.stream_settings import STREAM, StreamSettings, name_fault, parse_span
@@ -39,23 +38,17 @@ class Commands:
     """Serves the commands of an open connection, and holds its publishers and subscriptions."""
 
     def __init__(
-        self,
-        broker: Broker,
-        connection: Connection,
-        session: Session,
-        handshake: Handshake,
-        fail: Callable[[StreamError], None],
-        refusals: LimitedLog,
+        self, handshake: Handshake, session: Session, fail: Callable[[StreamError], None], refusals: LimitedLog
     ) -> None:
         self.session = session
-        self._connection = connection
+        self._connection = handshake.connection
         self._streams = session.streams
         self._client = session.login.peer.client if session.login.peer else ""
         self._frame_max = handshake.frame_max
         self._address = handshake.address
         self._fail = fail
         self._refusals = refusals
-        self._publishers = Publishers(broker, connection, session)
+        self._publishers = Publishers(handshake.broker, handshake.connection, session)
         self._subscriptions: dict[int, ChunkSubscription] = {}
         self._watched: dict[Stream, Callable[[], None]] = {}
         self._requests: dict[Key, Callable[..., Response]] = {
@@ -197,9 +190,8 @@ class Commands:
             return Code.PRECONDITION_FAILED
         start, label = start_of(*offset, stream.last), (properties.get("name") or self._client)[:255]
         failed = partial(self._fail, StreamError(Code.INTERNAL_ERROR, f"the subscription {number} has failed"))
-        subscription = ChunkSubscription(
-            self._connection, self._streams, number, name, start, label, self._frame_max, failed
-        )
+        subscription = ChunkSubscription(self._connection, number, self._frame_max, failed)
+        subscription.read(self._streams, name, start, label)
         self._subscriptions[number] = subscription
         subscription.grant(credit)
         self._watch(stream)

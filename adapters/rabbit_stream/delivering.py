@@ -24,23 +24,15 @@ def start_of(kind: OffsetType, value: int, following: int) -> Start:
 class ChunkSubscription:
     """A subscription to a stream, whose credit counts chunks and not messages."""
 
-    def __init__(
-        self,
-        connection: Connection,
-        streams: Streams,
-        number: int,
-        stream: str,
-        start: Start,
-        label: str,
-        frame_max: int,
-        failed: Callable[[], None],
-    ) -> None:
+    def __init__(self, connection: Connection, number: int, frame_max: int, failed: Callable[[], None]) -> None:
         self._connection = connection
         self._number = number
         self._room = frame_max - CHUNK_OVERHEAD
         self._failed = failed
         self._credit = 0
         self._chunks: list[bytes] = []  # between `_fit` and `deliver`
+
+    def read(self, streams: Streams, stream: str, start: Start, label: str) -> None:
         self.reader = streams.read(stream, start, self, "stream", label)
         self.reader.fit = self._fit
 

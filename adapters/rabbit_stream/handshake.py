@@ -22,8 +22,8 @@ _LARGEST_FRAME: Final = (1 << 31) - 1
 class Handshake:
     def __init__(self, broker: Broker, connection: Connection, vhost: str, address: tuple[str, int]) -> None:
         self.frame_max = _FRAME_BEFORE_OPEN
-        self._broker = broker
-        self._connection = connection
+        self.broker = broker
+        self.connection = connection
         self._vhost = vhost
         self.address = address  # the host and port that the client is told to dial
         self._expected: tuple[Key, ...] = (Key.PEER_PROPERTIES,)
@@ -56,7 +56,7 @@ class Handshake:
                 code, problem = Code.CANNOT_CHANGE_MECHANISM, "it comes by another SASL mechanism"
             elif login is None:
                 code, problem = Code.SASL_ERROR, "it lacks a user name or a password"
-            elif (who := await self._broker.identify(login)).user != self._identity.user:
+            elif (who := await self.broker.identify(login)).user != self._identity.user:
                 code, problem = Code.CANNOT_CHANGE_USER, "it is another user's"
             elif not session.is_closed:
                 session.renew(who)
@@ -65,7 +65,7 @@ class Handshake:
         if problem:
             self._refuse(Key.SASL_AUTHENTICATE, correlation, code, f"the new secret was refused: {problem}")
         else:
-            self._connection.send(response(Key.SASL_AUTHENTICATE, correlation, Code.OK))
+            self.connection.send(response(Key.SASL_AUTHENTICATE, correlation, Code.OK))
 
     def _introduce(self, correlation: int, properties: dict[str, str]) -> None:
         self._properties, self._expected = dict(properties), (Key.SASL_HANDSHAKE, Key.SASL_AUTHENTICATE)
@@ -73,17 +73,17 @@ class Handshake:
             "product": "crossdock",
             "version": product_version(),
             "platform": "Python",
-            "cluster_name": self._broker.site,
+            "cluster_name": self.broker.site,
         }
-        self._connection.send(response(Key.PEER_PROPERTIES, correlation, Code.OK, string_map(ours)))
+        self.connection.send(response(Key.PEER_PROPERTIES, correlation, Code.OK, string_map(ours)))
 
     def _mechanisms(self) -> tuple[str, ...]:
-        return ("PLAIN",) if self._connection.certificate is None else ("PLAIN", "EXTERNAL")
+        return ("PLAIN",) if self.connection.certificate is None else ("PLAIN", "EXTERNAL")
 
     def _offer_mechanisms(self, correlation: int) -> None:
         self._expected = (Key.SASL_AUTHENTICATE,)
         offer = array([string(name) for name in self._mechanisms()])
-        self._connection.send(response(Key.SASL_HANDSHAKE, correlation, Code.OK, offer))
+        self.connection.send(response(Key.SASL_HANDSHAKE, correlation, Code.OK, offer))
 
     def _authenticate(self, correlation: int, mechanism: str, data: bytes) -> None:
         self._mechanism = mechanism
@@ -94,23 +94,23 @@ class Handshake:
             problem = "the PLAIN response lacks a user name or a password"
             self._refuse(Key.SASL_AUTHENTICATE, correlation, Code.SASL_ERROR, problem)
         else:
-            self._connection.hold(self._log_in(correlation, login))
+            self.connection.hold(self._log_in(correlation, login))
 
     def _read_login(self, mechanism: str, data: bytes) -> Credentials | None:
-        connection = self._connection
+        connection = self.connection
         if mechanism == "EXTERNAL":
             return Credentials(None, b"", connection.address, connection.certificate)
         return plain_credentials(data, connection)
 
     async def _log_in(self, correlation: int, login: Credentials) -> None:
         try:
-            self._identity = await self._broker.identify(login)
+            self._identity = await self.broker.identify(login)
         except Refused as refusal:
             self._refuse(Key.SASL_AUTHENTICATE, correlation, Code.AUTHENTICATION_FAILURE, refusal.text)
             return
         self._expected = (Key.TUNE,)
-        self._connection.send(response(Key.SASL_AUTHENTICATE, correlation, Code.OK))
-        self._connection.send(encode(Key.TUNE, numbers("II", self._agreed_frame, _HEARTBEAT_SECONDS)))
+        self.connection.send(response(Key.SASL_AUTHENTICATE, correlation, Code.OK))
+        self.connection.send(encode(Key.TUNE, numbers("II", self._agreed_frame, _HEARTBEAT_SECONDS)))
 
     def _tune(self, frame_max: int, heartbeat: int) -> None:
         if 0 < frame_max < _LEAST_FRAME:
@@ -119,9 +119,9 @@ class Handshake:
         self._expected, self._heartbeat = (Key.OPEN,), heartbeat
 
     def _open(self, correlation: int, vhost: str) -> Session | None:
-        connection, (host, port) = self._connection, self.address
+        connection, (host, port) = self.connection, self.address
         try:
-            session = self._broker.connect(self._identity, vhost or self._vhost)
+            session = self.broker.connect(self._identity, vhost or self._vhost)
         except Refused as refusal:
             self._refuse(Key.OPEN, correlation, Code.VHOST_ACCESS_FAILURE, refusal.text[:500])
             return None
@@ -133,5 +133,5 @@ class Handshake:
         return session
 
     def _refuse(self, key: Key, correlation: int, code: Code, problem: str) -> None:
-        self._connection.send(response(key, correlation, code, array([]) if key is Key.OPEN else b""))
-        self._connection.close(problem)
+        self.connection.send(response(key, correlation, code, array([]) if key is Key.OPEN else b""))
+        self.connection.close(problem)

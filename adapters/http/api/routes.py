@@ -155,23 +155,17 @@ def client_routes(limits: RequestLimits, logins: HttpLogins) -> APIRouter:
         )
 
     topic, exchange, queue = TOPICS + "{topic:path}", EXCHANGES + "{exchange}", QUEUES + "{queue}"
+    stream = STREAMS + "{stream}"
     name = parameter("path", "topic", "Levels divided by slashes, such as sensors/a/temp")
     retain = parameter("query", "retain", "Keep it for later subscribers; an empty body clears", "boolean")
-    add("publish", topic, publishing.to_topic, "Publish to a topic", _PUBLISH, name, retain, *_PUBLISH_PARAMETERS)
     key = parameter("query", "key", "The routing key")
-    add(
-        "publish",
-        exchange,
-        publishing.to_exchange,
-        "Publish to an exchange",
-        _PUBLISH,
-        _EXCHANGE,
-        key,
-        *_PUBLISH_PARAMETERS,
-    )
-    add("publish", queue, publishing.to_queue, "Publish to a queue", _PUBLISH, _QUEUE, *_PUBLISH_PARAMETERS)
-    stream = STREAMS + "{stream}"
-    add("publish", stream, publishing.to_stream, "Append to a stream", _PUBLISH, _STREAM, *_PUBLISH_PARAMETERS)
+    for path, handler, summary, own in (
+        (topic, publishing.to_topic, "Publish to a topic", [name, retain]),
+        (exchange, publishing.to_exchange, "Publish to an exchange", [_EXCHANGE, key]),
+        (queue, publishing.to_queue, "Publish to a queue", [_QUEUE]),
+        (stream, publishing.to_stream, "Append to a stream", [_STREAM]),
+    ):
+        add("publish", path, handler, summary, _PUBLISH, *own, *_PUBLISH_PARAMETERS)
 
     pattern = parameter("path", "topic", "A pattern: + is one level, and # (%23 in a URL) the rest")
     retained = parameter("query", "retained", "Send the retained messages first", "boolean", default=True)

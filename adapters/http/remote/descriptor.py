@@ -40,7 +40,7 @@ class WebhookKind(RemoteKind):
     destination_options = WebhookEndOptions
     why_no_source = "a webhook cannot be a source; let its callers post to this site's `http` listener"
     nameless_end = "webhook"
-    connector = "adapters.http.remote.connector:HttpConnector"
+    connector = "adapters.http.remote.destination:HttpConnector"
 
     def check_remote(self, remote: Remote, written: Written) -> Iterator[Fault]:
         users = [url.user for url in remote.urls if url.user]

@@ -2,7 +2,7 @@
 
 import asyncio
 import ssl
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Final
@@ -11,6 +11,7 @@ import aiohttp
 
 from adapters.http.remote.descriptor import WebhookEndOptions, WebhookOptions
 from adapters.http.remote.request import StatusPolicy, describe, fixed_headers, headers_of, is_too_large, target_of
+from adapters.link.checkpoints import LocalSite
 from adapters.link.contract import (
     Delivery,
     Destination,
@@ -21,9 +22,10 @@ from adapters.link.contract import (
     Nack,
     NackReason,
     PoisonSuspected,
+    Source,
     as_link_error,
 )
-from adapters.link.specs import DestinationSpec, Remote, RemoteUrl
+from adapters.link.specs import DestinationSpec, Remote, RemoteUrl, SourceSpec
 from adapters.transport.client import Failover, Goodbyes, cause_of, open_transport, tls_context
 
 _CHUNK_BYTES: Final = 64 << 10
@@ -175,3 +177,21 @@ async def _skip_body(response: aiohttp.ClientResponse) -> None:
             room = _ANSWER_BYTES
             while room > 0 and (chunk := await response.content.readany()):
                 room -= len(chunk)
+
+
+class HttpConnector:
+    """Makes the destinations of all links to one webhook."""
+
+    def __init__(self, remote: Remote, local_site: LocalSite) -> None:
+        self._remote = remote
+        self._states: defaultdict[str, ReconnectState] = defaultdict(lambda: ReconnectState(remote))  # by link
+        self._goodbyes = Goodbyes()
+
+    def source(self, spec: SourceSpec) -> Source:
+        raise TypeError("a webhook is no source")
+
+    def destination(self, spec: DestinationSpec) -> WebhookDestination:
+        return WebhookDestination(self._remote, spec, self._states[spec.link], self._goodbyes)
+
+    async def close(self) -> None:
+        await self._goodbyes.wait()
