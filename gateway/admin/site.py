@@ -16,22 +16,6 @@ from gateway.routes.model import AppliedRoutes, Routes
 
 
 @dataclass(slots=True)
-class BackupState:
-    """Whether a backup is being sent. One goes at a time, as each takes memory and the store's time."""
-
-    is_under_way: bool = False
-    last_sent_at: float | None = None  # in seconds since 1970
-
-
-@dataclass(slots=True)
-class ManagementState:
-    """What the requests to RabbitMQ's management API share."""
-
-    hashing: asyncio.Lock = field(default_factory=asyncio.Lock)  # each password hash takes a core and 32 MiB
-    has_warned_of_openness: bool = False
-
-
-@dataclass(frozen=True, slots=True)
 class Site:
     """A running site, as the admin routes see it."""
 
@@ -45,9 +29,11 @@ class Site:
     health: Health
     sampler: Sampler
     request_limits: RequestLimits
-    management: ManagementState = field(default_factory=ManagementState)
-    backups: BackupState = field(default_factory=BackupState)
     queue_counts: QueueCounts = field(default_factory=QueueCounts)
+    hashing: asyncio.Lock = field(default_factory=asyncio.Lock)  # each password hash takes a core and 32 MiB
+    has_warned_of_openness: bool = False
+    is_backing_up: bool = False  # one backup goes at a time, as each takes memory and the store's time
+    last_backup_at: float | None = None  # in seconds since 1970
 
     @property
     def routes(self) -> Routes:

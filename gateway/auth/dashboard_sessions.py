@@ -50,10 +50,8 @@ class DashboardSessions:
         """The cookie and the proof."""
         self.sweep()
         own = [key for key, session in self._open.items() if session.who.user == who.user]
-        if len(own) >= MOST_FOR_A_USER:
-            self._end_least_used(own)
-        elif len(self._open) >= self._most:
-            self._end_least_used(list(self._open))
+        if (has_too_many := len(own) >= MOST_FOR_A_USER) or len(self._open) >= self._most:
+            del self._open[min(own if has_too_many else self._open, key=lambda key: self._open[key].used_ms)]
         cookie, proof, now = secrets.token_urlsafe(32), secrets.token_urlsafe(32), self._broker.clock.wall()
         ends_ms = min(now + LIFETIME_SECONDS * 1000, who.expires_ms or math.inf)
         self._open[_key(cookie, proof)] = _Session(who, ends_ms, now)
@@ -85,9 +83,6 @@ class DashboardSessions:
             return self._review(session.who) == session.who
         except Refused:
             return False
-
-    def _end_least_used(self, keys: list[bytes]) -> None:
-        del self._open[min(keys, key=lambda key: self._open[key].used_ms)]
 
 
 def _key(cookie: str, proof: str) -> bytes:

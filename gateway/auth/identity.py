@@ -1,4 +1,4 @@
-"""Identities, with rights from the entries of `users` or from a token's scopes.
+"""Identities, with rights from the entries of `users`.
 
 Each remembers how it logged in, to be judged again when the users change.
 """
@@ -8,18 +8,14 @@ from collections.abc import Collection, Iterable, Sequence
 from enum import Enum
 from fnmatch import fnmatchcase
 from typing import Final
-from urllib.parse import unquote
 
-from msgspec import Struct, structs
+from msgspec import Struct
 from msgspec.structs import replace
 
 from broker.model.identity import Grants, Identity
-from broker.model.topic_syntax import LITERAL, ONE, REST
 from gateway.routes.model import Role, User
 
 EVERYTHING: Final = Grants(configure=("*",), write=("*",), read=("*",))
-ADMIN_SCOPE: Final = "tag:administrator"
-MONITOR_TAGS: Final = frozenset({ADMIN_SCOPE, "tag:monitoring"})
 
 
 class LoginMethod(Enum):
@@ -49,10 +45,6 @@ class Admitted(Identity, frozen=True):
     """An identity that came from a login, and can be judged again."""
 
     basis: LoginBasis = LoginBasis(LoginMethod.OPEN)
-
-
-def admitted(who: Identity, basis: LoginBasis) -> Admitted:
-    return Admitted(**{**structs.asdict(who), "basis": basis})
 
 
 def unjudged(name: str, method: LoginMethod, proof: object = None) -> Admitted:
@@ -99,44 +91,6 @@ def own_site(name: str) -> tuple[str, ...]:
     return (glob.escape(name),)
 
 
-def grants_in(scopes: Iterable[str], user_claim: str) -> tuple[Grants, ...]:
-    """From scopes in RabbitMQ's form: `read:VHOST/NAME`, `write:VHOST/NAME/KEY` and `configure:VHOST/NAME`.
-
-    One that has no exact counterpart grants less than on RabbitMQ, never more.
-    """
-    return tuple(grants for scope in scopes if (grants := _grants(scope.replace(f"{{{user_claim}}}", "{user}"))))
-
-
-def names_rights(scopes: Iterable[str]) -> bool:
-    """Also by a scope that grants nothing here."""
-    return any(scope.startswith(("configure:", "write:", "read:")) for scope in scopes)
-
-
 def vhosts_in(grants: Iterable[Grants], served: Collection[str]) -> tuple[str, ...]:
     globs = {glob.replace("[", "[[]") for each in grants for glob in each.vhosts}
     return tuple(vhost for vhost in served if any(fnmatchcase(vhost, glob) for glob in globs))
-
-
-def _grants(scope: str) -> Grants | None:
-    right, _, where = scope.partition(":")
-    parts = [unquote(part) for part in where.split("/")]
-    # A glob cannot say that `?` or `*` stands for itself.
-    if len(parts) not in (2, 3) or "%2a" in where.lower() or "?" in parts[0] + parts[1]:
-        return None
-    vhosts, names = (parts[0],), (parts[1],)
-    keys = None if parts[2:] in ([], ["*"]) else (_binding_key(parts[2]),)
-    if right == "configure":
-        return Grants(configure=names, vhosts=vhosts)
-    if right == "write":
-        return Grants(write=names, publish=keys, vhosts=vhosts, only_narrows=True)
-    return Grants(read=names, subscribe=keys, vhosts=vhosts, only_narrows=True) if right == "read" else None
-
-
-def _binding_key(pattern: str) -> bytes:
-    """There `*` is any text. Here it is one level, or one and more at either end, and within a level only itself."""
-    words = [LITERAL + word if word == REST else word for word in pattern.encode(errors="replace").split(b".")]
-    if words[-1] == ONE:
-        words.append(REST)
-    if words[0] == ONE:
-        words.insert(0, REST)
-    return b".".join(words)

@@ -4,10 +4,11 @@ import asyncio
 import json
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Final, NamedTuple
+from urllib.parse import unquote
 
 import jwt
 from cryptography import x509
@@ -15,18 +16,10 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec, ed448, ed25519, rsa
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
-from broker.model.identity import Identity
+from broker.model.identity import Grants, Identity
+from broker.model.topic_syntax import LITERAL, ONE, REST
 from gateway.auth.errors import BadSetting, Rejected, Unavailable, client_context, is_usable_name, why_unreachable
-from gateway.auth.identity import (
-    ADMIN_SCOPE,
-    MONITOR_TAGS,
-    Admitted,
-    LoginBasis,
-    LoginMethod,
-    grants_in,
-    names_rights,
-    own_site,
-)
+from gateway.auth.identity import Admitted, LoginBasis, LoginMethod, own_site
 from gateway.auth.pool import CheckPool
 from gateway.routes.model import OAuth2
 
@@ -39,6 +32,8 @@ MAX_KEYS: Final = 100
 _LEAST_RSA_BITS: Final = 2048
 _BY_CURVE: Final = {"secp256r1": ("ES256",), "secp384r1": ("ES384",), "secp521r1": ("ES512",)}
 MAX_SCOPES: Final = 256
+ADMIN_SCOPE: Final = "tag:administrator"
+MONITOR_TAGS: Final = frozenset({ADMIN_SCOPE, "tag:monitoring"})
 _CLOCK_SKEW_SECONDS: Final = 60  # by which the issuer may be ahead of us; expiry has no grace
 _LATEST_EXPIRY: Final = 1 << 40
 _CAUSES: Final[Mapping[type[Exception], str]] = {
@@ -246,13 +241,15 @@ class Tokens:
             raise Rejected(f"the token has no usable name in `{settings.user_claim}`")
         scopes = self._scopes(claims)
         grants = grants_in(scopes, settings.user_claim)
+        # Also by a scope that grants nothing here.
+        names_rights = any(scope.startswith(("configure:", "write:", "read:")) for scope in scopes)
         return Admitted(
             name,
             vhosts=(),  # `Users` knows which there are
             sites=own_site(name),
             may_monitor=not MONITOR_TAGS.isdisjoint(scopes),
             may_administer=ADMIN_SCOPE in scopes,
-            admin_limits=grants if ADMIN_SCOPE in scopes and names_rights(scopes) else None,
+            admin_limits=grants if ADMIN_SCOPE in scopes and names_rights else None,
             grants=grants,
             basis=LoginBasis(LoginMethod.TOKEN, settings.addressing),
             expires_ms=int(min(expiry, _LATEST_EXPIRY) * 1000),
@@ -285,3 +282,36 @@ def _claim(claims: dict[str, Any], name: str) -> object:
     for step in name.split("."):
         value = value.get(step) if isinstance(value, dict) else None
     return value
+
+
+def grants_in(scopes: Iterable[str], user_claim: str) -> tuple[Grants, ...]:
+    """From scopes in RabbitMQ's form: `read:VHOST/NAME`, `write:VHOST/NAME/KEY` and `configure:VHOST/NAME`.
+
+    One that has no exact counterpart grants less than on RabbitMQ, never more.
+    """
+    return tuple(grants for scope in scopes if (grants := _grants(scope.replace(f"{{{user_claim}}}", "{user}"))))
+
+
+def _grants(scope: str) -> Grants | None:
+    right, _, where = scope.partition(":")
+    parts = [unquote(part) for part in where.split("/")]
+    # A glob cannot say that `?` or `*` stands for itself.
+    if len(parts) not in (2, 3) or "%2a" in where.lower() or "?" in parts[0] + parts[1]:
+        return None
+    vhosts, names = (parts[0],), (parts[1],)
+    keys = None if parts[2:] in ([], ["*"]) else (_binding_key(parts[2]),)
+    if right == "configure":
+        return Grants(configure=names, vhosts=vhosts)
+    if right == "write":
+        return Grants(write=names, publish=keys, vhosts=vhosts, only_narrows=True)
+    return Grants(read=names, subscribe=keys, vhosts=vhosts, only_narrows=True) if right == "read" else None
+
+
+def _binding_key(pattern: str) -> bytes:
+    """There `*` is any text. Here it is one level, or one and more at either end, and within a level only itself."""
+    words = [LITERAL + word if word == REST else word for word in pattern.encode(errors="replace").split(b".")]
+    if words[-1] == ONE:
+        words.append(REST)
+    if words[0] == ONE:
+        words.insert(0, REST)
+    return b".".join(words)

@@ -4,12 +4,12 @@ import hashlib
 from collections.abc import Sequence
 from typing import Final, cast
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from broker.model.identity import Identity
 from broker.model.regex_permissions import RegexPermissions
 from gateway.auth.errors import NO_GROUP, NOT_A_USERS_CERTIFICATE, WRONG_PASSWORD, Rejected
-from gateway.auth.identity import EVERYTHING, Admitted, LoginMethod, admitted, identity_of, own_site, vhosts_in
+from gateway.auth.identity import EVERYTHING, Admitted, LoginMethod, identity_of, own_site, vhosts_in
 from gateway.auth.stored_users import StoredUsers
 from gateway.routes.model import Role, Routes, User
 from gateway.routes.password_hashes import PasswordHash, read_hash
@@ -68,7 +68,7 @@ class Users:
     def judge(self, who: Admitted) -> Admitted:
         """With the rights that this login gives today. Raises Rejected if it would no longer be accepted."""
         current = self._by_token(who) if who.basis.method is LoginMethod.TOKEN else self._rights(who)
-        return replace(admitted(current, who.basis), expires_ms=who.expires_ms)
+        return Admitted(**{**asdict(current), "basis": who.basis, "expires_ms": who.expires_ms})
 
     def _rights(self, who: Admitted) -> Identity:
         name, method, proof, auth = who.user, who.basis.method, who.basis.proof, self.routes.auth

@@ -24,12 +24,11 @@ from gateway.routes.model import Listener, Protocol, Serve
 
 # By module of `gateway.admin`, the paths under which its `routes(site, auth)` serves.
 _ADMIN_PATHS: Final = {
-    "v1.status": ("/v1/status", "/v1/problems", "/v1/links", "/v1/sites", "/v1/drops"),
+    "v1.status": ("/v1/status", "/v1/problems", "/v1/links", "/v1/sites", "/v1/drops", "/metrics"),
     "v1.reloading": ("/v1/routes", "/v1/reload", "/v1/plan", "/v1/prune"),
     "v1.trace": ("/v1/trace",),
     "v1.parked": ("/v1/parked",),
     "v1.backup": ("/v1/backup",),
-    "v1.metrics": ("/metrics",),
     "rabbitmq_api.api": ("/api",),
     "dashboard.api": ("/dashboard",),
 }
@@ -42,9 +41,9 @@ def make_app(
     app = FastAPI(title="crossdock", docs_url=None, redoc_url=None, openapi_url=None, redirect_slashes=False)
     answer_errors_as_json(app)
     logins = HttpLogins(site.broker, listener.vhost, site.authenticator.names_vhost, lambda: site.routes.is_open)
-    front: ASGIApp = (
-        LazyRoutes(app, site, AdminAuth(site.broker, site.sessions, logins)) if Serve.ADMIN in listener.serve else app
-    )
+    front: ASGIApp = app
+    if Serve.ADMIN in listener.serve:
+        front = _with_admin_routes(app, site, AdminAuth(site.broker, site.sessions, logins))
     if Serve.CLIENTS in listener.serve:
         websockets = WebSocketApp(
             request_limits.connections, listener.vhost, accepts[Protocol.STOMP], accepts[Protocol.MQTT]
@@ -98,19 +97,16 @@ def _with_cors(app: ASGIApp, origins: tuple[str, ...]) -> ASGIApp:
     )
 
 
-class LazyRoutes:
+def _with_admin_routes(app: FastAPI, site: Site, auth: AdminAuth) -> ASGIApp:
     """Gives `app` each group of admin routes at its first request, since building them all would slow every start."""
+    missing = dict(_ADMIN_PATHS)
 
-    def __init__(self, app: FastAPI, site: Site, auth: AdminAuth) -> None:
-        self._app = app
-        self._site = site
-        self._auth = auth
-        self._missing = dict(_ADMIN_PATHS)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         path = "/dashboard" if scope["path"] == "/" else scope["path"]
-        for name, prefixes in list(self._missing.items()):
+        for name, prefixes in list(missing.items()):
             if path.startswith(prefixes) or path in _DESCRIPTIONS:
-                self._app.include_router(import_module(f"gateway.admin.{name}").routes(self._site, self._auth))
-                del self._missing[name]
-        await self._app(scope, receive, send)
+                app.include_router(import_module(f"gateway.admin.{name}").routes(site, auth))
+                del missing[name]
+        await app(scope, receive, send)
+
+    return serve

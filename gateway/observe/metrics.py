@@ -93,9 +93,6 @@ class Sheet:
             family.samples = [sample._replace(labels=self._site) for sample in family.samples]
             yield family
 
-    def text(self) -> bytes:
-        return generate_latest(self)
-
     def _family(self, name: str, help: str) -> Metric:
         if name not in self._families:
             kind = "counter" if name.endswith("_total") else "gauge"
@@ -177,7 +174,7 @@ READER: Final[list[Column[StreamReaderView]]] = [
 ]
 
 
-async def scrape(broker: Broker, health: Health, counts: QueueCounts) -> Sheet:
+async def scrape(broker: Broker, health: Health, counts: QueueCounts, backup_at: float | None) -> bytes:
     sheet, queues = Sheet(broker.site), await counts.read(broker)
     report = health.judge()
     seen = report.seen
@@ -194,7 +191,8 @@ async def scrape(broker: Broker, health: Health, counts: QueueCounts) -> Sheet:
         lambda window: (not window.is_cut_short, window.kind != "link", window[:3]),
         DEDUP,
     )
-    return sheet
+    sheet.add("backup_timestamp_seconds", "When a whole backup was last sent, if one was since the start.", backup_at)
+    return generate_latest(sheet)
 
 
 def _add_site(sheet: Sheet, broker: Broker, seen: Overview) -> None:

@@ -26,7 +26,8 @@ from adapters.stomp import destinations
 from broker.model import properties, stream_settings, topics
 from broker.model.message import Message
 from broker.model.sender_headers import unverified
-from gateway.auth.identity import grants_in, vhosts_in
+from gateway.auth.identity import vhosts_in
+from gateway.auth.tokens import grants_in
 from gateway.cli.importing.rabbitmq import regexes
 from gateway.routes import password_hashes
 from tests.fuzz import files, talks, talks10

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Final
 
 from fastapi import Response
@@ -21,27 +21,19 @@ from gateway.admin.rabbitmq_api.changes import (
     VhostForm,
     apply_one,
     check_may_permit,
-    file_gives_rights,
     hash_password,
 )
 from gateway.admin.site import Site
 from gateway.auth.authenticator import OPEN_DESPITE_USERS
 from gateway.auth.identity import EVERYTHING
-from gateway.auth.stored_users import StoredRights, StoredUser, StoredVhost
+from gateway.auth.stored_users import StoredRights, StoredUser
 from gateway.auth.users import ADMIN_TAG, MONITOR_TAG
 from gateway.routes.model import Role, User
-from gateway.routes.password_hashes import RABBITMQ_DIGESTS, Scheme, read_hash
 
 log = logging.getLogger("crossdock.management")
 
 endpoints: Final = Endpoints()
 _TAGS: Final = {None: [], Role.ADMIN: [ADMIN_TAG], Role.MONITOR: [MONITOR_TAG]}
-
-
-def vhost_definition(site: Site, name: str) -> Json:
-    stored = site.authenticator.stored.vhosts.get(name, StoredVhost())
-    about = {"description": stored.description, "tags": stored.tags}
-    return {"name": name, **about, "metadata": {**about, "default_queue_type": CLASSIC}}
 
 
 def unsupported_in(form: VhostForm) -> list[str]:
@@ -91,7 +83,7 @@ async def delete_vhost(call: Call) -> Response:
 
 def _vhost(call: Call, name: str) -> Json:
     site, totals = call.site, call.scope.totals(name)
-    return vhost_definition(site, name) | {
+    return shapes.vhost_definition(site, name) | {
         "default_queue_type": CLASSIC,
         "tracing": False,
         "protected_from_deletion": name in site.routes.vhosts,
@@ -105,25 +97,10 @@ class _Names(Struct):
     users: list[str]
 
 
-def user_definition(name: str, user: StoredUser) -> Json:
-    algorithm = "rabbit_password_hashing_sha256"
-    if user.password_hash:
-        read = read_hash(user.password_hash)
-        is_rabbits = read.scheme is Scheme.RABBITMQ
-        algorithm = f"rabbit_password_hashing_{RABBITMQ_DIGESTS[len(read.digest)]}" if is_rabbits else "crossdock"
-    return {
-        "name": name,
-        "password_hash": user.password_hash,
-        "hashing_algorithm": algorithm,
-        "tags": user.tags,
-        "limits": {},
-    }
-
-
 def warn_if_open(site: Site) -> None:
     """Once, when an open site gets its first users."""
-    if site.authenticator.is_open and site.authenticator.stored.users and not site.management.has_warned_of_openness:
-        site.management.has_warned_of_openness = True
+    if site.authenticator.is_open and site.authenticator.stored.users and not site.has_warned_of_openness:
+        site.has_warned_of_openness = True
         log.warning("%s", OPEN_DESPITE_USERS)
 
 
@@ -190,19 +167,10 @@ async def _delete_users(call: Call, names: Sequence[str]) -> Response:
 def _user(call: Call, name: str) -> Json:
     """No hash from the route file is ever shown, and a stored one only to those who could export it."""
     if (declared := call.site.routes.users.get(name)) is not None:
-        return user_definition(name, StoredUser("", tuple(_TAGS[declared.role]))) | {"route_file": True}
+        return shapes.user_definition(name, StoredUser("", tuple(_TAGS[declared.role]))) | {"route_file": True}
     stored = call.site.authenticator.stored.users[name]
     visible = stored if call.who.may_administer and call.scope.is_site_wide else StoredUser("", stored.tags)
-    return user_definition(name, visible) | {"route_file": False}
-
-
-def stored_permissions(site: Site, users: Sequence[str], vhosts: Sequence[str], topics: bool) -> Iterator[Json]:
-    wanted = set(vhosts)
-    for user in users:
-        for vhost, rights in sorted(site.authenticator.stored.rights.get(user, {}).items()):
-            if vhost in wanted and not file_gives_rights(site, user, vhost):
-                found: Sequence[Struct] = rights.topics if topics else [rights.names] if rights.names else []
-                yield from ({"user": user, "vhost": vhost, **structs.asdict(each)} for each in found)
+    return shapes.user_definition(name, visible) | {"route_file": False}
 
 
 @endpoints.on("GET permissions", "GET users/{user}/permissions", "GET vhosts/{vhost}/permissions")
@@ -256,7 +224,7 @@ async def delete_topic_permissions(call: Call) -> Response:
 async def _take_away(call: Call, change: Callable[[StoredRights], StoredRights]) -> Response:
     check_may_permit(call.site, call.scope, call.path["user"], call.path["vhost"])
     user, vhost, authenticator = call.user_names()[0], call.vhost, call.site.authenticator
-    if file_gives_rights(call.site, user, vhost):
+    if shapes.file_gives_rights(call.site, user, vhost):
         raise owned_by_file(f"what the {describe('user', user, vhost)} may do")
     before = authenticator.stored.rights_in(user, vhost)
     if (after := change(before)) == before:
@@ -274,12 +242,12 @@ def permissions_of(call: Call) -> list[Json]:
     site, users, vhosts = call.site, call.user_names(), call.vhost_names()
     declared = [site.routes.users[name] for name in users if name in site.routes.users]
     found = [each for user in declared for each in _declared_permissions(user) if each["vhost"] in vhosts]
-    found += [each | {"route_file": False} for each in stored_permissions(site, users, vhosts, False)]
+    found += [each | {"route_file": False} for each in shapes.stored_permissions(site, users, vhosts, False)]
     return sorted(_visible(call, found), key=lambda each: (each["user"], each["vhost"]))
 
 
 def _topic_permissions(call: Call) -> list[Json]:
-    return _visible(call, stored_permissions(call.site, call.user_names(), call.vhost_names(), True))
+    return _visible(call, shapes.stored_permissions(call.site, call.user_names(), call.vhost_names(), True))
 
 
 def _visible(call: Call, found: Iterable[Json]) -> list[Json]:

@@ -28,7 +28,7 @@ from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings,
 from broker.model.stream_settings import STREAM, StreamSettings, name_fault
 from broker.model.x_arguments import exchange_settings, is_stream, queue_settings, stream_settings
 from gateway.admin.rabbitmq_api.calls import Call, Json, describe, owned_by_file, reason_of
-from gateway.admin.rabbitmq_api.shapes import shown_key
+from gateway.admin.rabbitmq_api.shapes import file_gives_rights, shown_key
 from gateway.admin.site import Site
 from gateway.auth.errors import is_usable_name
 from gateway.auth.stored_users import StoredRights, StoredUser, StoredVhost
@@ -138,12 +138,8 @@ async def hash_password(site: Site, form: UserForm) -> None:
     def work() -> str:
         return before if before and read_hash(before).matches(password) else make_hash(password)
 
-    async with site.management.hashing:
+    async with site.hashing:
         form.password_hash = await asyncio.to_thread(work) if password else ""
-
-
-def file_gives_rights(site: Site, user: str, vhost: str) -> bool:
-    return user in site.routes.users and vhost in site.routes.vhosts
 
 
 def check_may_permit(site: Site, scope: Scope, user: str, vhost: str) -> None:
@@ -335,11 +331,9 @@ class Changes:
     def _exchange(self, where: str, name: str) -> ExchangeSettings | None:
         if (found := views.exchange(self._broker, where, name)) is not None:
             return found.given
-        return (
-            ExchangeSettings(BUILT_IN_EXCHANGES[name])
-            if name in BUILT_IN_EXCHANGES
-            else self._exchanges.get((where, name))
-        )
+        if name in BUILT_IN_EXCHANGES:
+            return ExchangeSettings(BUILT_IN_EXCHANGES[name])
+        return self._exchanges.get((where, name))
 
     def _has_destination(self, where: str, binding: Binding) -> bool:
         name = binding.destination

@@ -17,13 +17,7 @@ from broker.model.settings import BUILT_IN_EXCHANGES, QUORUM, Binding, ExchangeT
 from broker.model.x_arguments import EXCHANGE_ARGUMENTS, QUEUE_ARGUMENTS, STREAM_ARGUMENTS
 from gateway.admin.auth import AdminAuth
 from gateway.admin.rabbitmq_api import shapes
-from gateway.admin.rabbitmq_api.accounts import (
-    stored_permissions,
-    unsupported_in,
-    user_definition,
-    vhost_definition,
-    warn_if_open,
-)
+from gateway.admin.rabbitmq_api.accounts import unsupported_in, warn_if_open
 from gateway.admin.rabbitmq_api.calls import Call, Endpoints, Json, decode, reason_of
 from gateway.admin.rabbitmq_api.changes import (
     BindingForm,
@@ -116,10 +110,10 @@ async def export_definitions(call: Call) -> Response:
     stored = site.authenticator.stored
     users = sorted(stored.users)  # those of the route file stay there, with their secrets
     who = {
-        "vhosts": [vhost_definition(site, name) for name in vhosts],
-        "users": [user_definition(name, stored.users[name]) for name in users],
-        "permissions": list(stored_permissions(site, users, vhosts, False)),
-        "topic_permissions": list(stored_permissions(site, users, vhosts, True)),
+        "vhosts": [shapes.vhost_definition(site, name) for name in vhosts],
+        "users": [shapes.user_definition(name, stored.users[name]) for name in users],
+        "permissions": list(shapes.stored_permissions(site, users, vhosts, False)),
+        "topic_permissions": list(shapes.stored_permissions(site, users, vhosts, True)),
         "global_parameters": [],
     }
     return json_response(head | who | lists)

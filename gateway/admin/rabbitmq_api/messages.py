@@ -1,7 +1,7 @@
 """Publishing and getting messages, under the user's own rights in the vhost."""
 
 import base64
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Annotated, Any, Final, Literal
 
 from fastapi import Response
@@ -181,9 +181,7 @@ def _shown(entry: Entry, left: int, form: _Get) -> Json:
 
 
 def _payload(body: bytes, prefers_text: bool) -> tuple[str, str]:
-    try:
-        if prefers_text:
+    if prefers_text:
+        with suppress(UnicodeDecodeError):
             return body.decode(), "string"
-    except UnicodeDecodeError:
-        pass
     return base64.b64encode(body).decode(), "base64"

@@ -1,11 +1,12 @@
-"""The core's views as RabbitMQ's JSON."""
+"""The core's views and the site's accounts as RabbitMQ's JSON."""
 
 import base64
 import hashlib
+from collections.abc import Iterator, Sequence
 from typing import Any, Final
 from urllib.parse import quote_plus
 
-from msgspec import msgpack
+from msgspec import Struct, msgpack, structs
 
 from adapters.transport.text import bytes_text, plain_value
 from broker.api import UNLIMITED
@@ -16,6 +17,8 @@ from broker.model.settings import CLASSIC, Binding
 from broker.model.x_arguments import declaration_of
 from gateway.admin.rabbitmq_api.calls import Json
 from gateway.admin.site import Site
+from gateway.auth.stored_users import StoredUser, StoredVhost
+from gateway.routes.password_hashes import RABBITMQ_DIGESTS, Scheme, read_hash
 
 _PROTOCOLS: Final = {"amqp": "AMQP 0-9-1", "amqp10": "AMQP 1-0", "link": "Site link"}
 
@@ -165,3 +168,37 @@ def consumer(view: ConsumerView) -> Json:
 def _peer(view: ConnectionView) -> dict[str, Any]:
     host, _, port = view.address.rpartition(":")
     return {"peer_host": host.strip("[]"), "peer_port": int(port) if port.isdecimal() else 0}
+
+
+def vhost_definition(site: Site, name: str) -> Json:
+    stored = site.authenticator.stored.vhosts.get(name, StoredVhost())
+    about = {"description": stored.description, "tags": stored.tags}
+    return {"name": name, **about, "metadata": {**about, "default_queue_type": CLASSIC}}
+
+
+def user_definition(name: str, user: StoredUser) -> Json:
+    algorithm = "rabbit_password_hashing_sha256"
+    if user.password_hash:
+        read = read_hash(user.password_hash)
+        is_rabbits = read.scheme is Scheme.RABBITMQ
+        algorithm = f"rabbit_password_hashing_{RABBITMQ_DIGESTS[len(read.digest)]}" if is_rabbits else "crossdock"
+    return {
+        "name": name,
+        "password_hash": user.password_hash,
+        "hashing_algorithm": algorithm,
+        "tags": user.tags,
+        "limits": {},
+    }
+
+
+def file_gives_rights(site: Site, user: str, vhost: str) -> bool:
+    return user in site.routes.users and vhost in site.routes.vhosts
+
+
+def stored_permissions(site: Site, users: Sequence[str], vhosts: Sequence[str], topics: bool) -> Iterator[Json]:
+    wanted = set(vhosts)
+    for user in users:
+        for vhost, rights in sorted(site.authenticator.stored.rights.get(user, {}).items()):
+            if vhost in wanted and not file_gives_rights(site, user, vhost):
+                found: Sequence[Struct] = rights.topics if topics else [rights.names] if rights.names else []
+                yield from ({"user": user, "vhost": vhost, **structs.asdict(each)} for each in found)

@@ -1,4 +1,4 @@
-"""A site's status, acknowledging problems, pausing and resuming a link, and forgetting a site."""
+"""A site's status and metrics, acknowledging problems, pausing and resuming a link, and forgetting a site."""
 
 import asyncio
 import fnmatch
@@ -24,6 +24,7 @@ from gateway.routes.problems import did_you_mean
 log = logging.getLogger("crossdock.links")
 
 _COMMIT_SECONDS: Final = 10.0
+_METRICS_TYPE: Final = "text/plain; version=0.0.4; charset=utf-8"
 _MOST_BYTES: Final = 64 << 10
 # Fields of the status that tell whether the site works, and name nothing in a vhost. A limited admin sees these.
 _OF_THE_MACHINE: Final = ("site", "version", "uptime_seconds", "healthy", "store")
@@ -99,6 +100,12 @@ def routes(site: Site, auth: AdminAuth) -> APIRouter:
         log.info("site %s was forgotten%s", name, f" by the user {who.user!r}" if who.user else "")
         await site.broker.stored()
         return json_response({"name": name})
+
+    @router.get("/metrics", summary="Metrics in Prometheus's text format", dependencies=monitor)
+    async def metrics() -> Response:
+        from gateway.observe.metrics import scrape  # only a site that is scraped loads Prometheus's client
+
+        return Response(await scrape(broker, health, site.queue_counts, site.last_backup_at), media_type=_METRICS_TYPE)
 
     return router
 

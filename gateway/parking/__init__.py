@@ -1,1 +1,0 @@
-"""Parked messages and dead letters: finding, correcting, replaying and dropping them."""
