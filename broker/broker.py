@@ -239,11 +239,7 @@ class Broker:
         return self._vhosts[name]
 
     def _places(self) -> list[Place]:
-        places: list[Place] = []
-        for vhost in self._vhosts.values():
-            places += vhost.queues.values()
-            places += vhost.streams.values()
-        return places
+        return [place for vhost in self._vhosts.values() for place in vhost.places()]
 
     async def _keep_time(self) -> None:
         clock, ticks = self.clock, 0

@@ -118,10 +118,10 @@ async def _migrate(vhost: Vhost, queue: Queue, pages: list[Page]) -> None:
 
 
 async def _has_parked(queue: Queue) -> bool:
-    browser = queue.browse()
     if queue.unsettled:  # a link has claimed some, which cannot be seen from here
         return True
-    entries = await browser.next(_PEEKED)
-    while entries and not any(is_parked(queue.name, entry.message) for entry in entries):
-        entries = await browser.next(_PEEKED)
-    return bool(entries)
+    browser = queue.browse()
+    while entries := await browser.next(_PEEKED):
+        if any(is_parked(queue.name, entry.message) for entry in entries):
+            return True
+    return False

@@ -11,7 +11,7 @@ from broker.model.identity import Grants, Right
 from broker.model.regex_permissions import RegexPermissions, expanded, matcher, matches_everything
 from broker.model.settings import TOPIC_EXCHANGE
 from broker.model.topic_syntax import LITERAL, ONE, REST
-from broker.model.topics import common_part, covers, steps_of, words_of
+from broker.model.topics import common_part, covers, literal_steps, steps_of
 
 Steps = list[bytes]
 
@@ -141,7 +141,7 @@ class Acl:
 
     def is_personal(self, key: bytes) -> bool:
         """Whether `subscribe` grants the key by a pattern with this user's or client's name in it."""
-        words = _literal_words(key)
+        words = literal_steps(key)
         is_named = any(covers(steps, words) for grant in self._grants for steps in grant.personal)
         return is_named and self.allows_key(Right.READ, TOPIC_EXCHANGE, True, key)
 
@@ -151,7 +151,7 @@ def _judge(rights: Acl, writes: bool, exchange: str, is_topic: bool, key: bytes)
     if not exchange:
         queue = key.decode(errors="surrogateescape")
         return rights.allows_sending_to(queue) if writes else rights.allows(right, queue)
-    words = _literal_words(key)
+    words = literal_steps(key)
     if any(steps is not _SOME_KEYS and covers(steps, words) for steps in rights.patterns(right, exchange, is_topic)):
         return True
     return rights.matches_key(right, exchange, key) or (not writes and rights.matches_a_pattern_for(exchange, key))
@@ -169,10 +169,6 @@ def within(pattern: bytes, granted: Sequence[Steps]) -> list[bytes]:
         return [pattern]
     parts = (common_part(wanted, steps) for steps in granted if steps is not _SOME_KEYS)
     return list(dict.fromkeys(b".".join(part) for part in parts if part is not None))
-
-
-def _literal_words(key: bytes) -> Steps:
-    return [LITERAL + word if word in (ONE, REST) else word for word in words_of(key)]
 
 
 def _globs(globs: Iterable[str], names: dict[str, str]) -> list[str]:

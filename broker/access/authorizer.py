@@ -13,7 +13,7 @@ from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity, Right
 from broker.model.message import FederationHeader, FederationKind, Message
 from broker.model.names import DEAD_LETTER_BACKLOGS, MQTT_QUEUES, SITE_BUFFERS, STOMP_SUBSCRIPTIONS
-from broker.model.reply_addresses import DIRECT_REPLY, QUEUE_AS_TOPIC, TOPIC_AS_QUEUE, queue_behind
+from broker.model.reply_addresses import DIRECT_REPLY, real_address
 from broker.model.settings import TOPIC_EXCHANGE, Binding, ExchangeSettings, ExchangeType, QueueSettings, Rate
 from broker.model.topic_syntax import REST
 from broker.routing.vhost import Vhost
@@ -26,7 +26,6 @@ _PRIVATE: Final = (MQTT_QUEUES, STOMP_SUBSCRIPTIONS, SITE_BUFFERS, DEAD_LETTER_B
 _PRIVATE_KEYS: Final = tuple(prefix.encode() for prefix in _PRIVATE)
 _UNGUESSABLE: Final = (GENERATED.encode(), DIRECT_REPLY.encode())
 _INBOXES: Final = b"_INBOX."
-_REPLY_PREFIXES: Final = (QUEUE_AS_TOPIC, TOPIC_AS_QUEUE)
 _EXCHANGE_ADDRESS: Final = b"/exchanges/"  # passes for a queue's name, but AMQP 1.0 answers to that exchange
 _SHOWN_BYTES: Final = 100
 _MOST_OWN: Final = 16_000  # they need no `configure`; it is noticed when the list is next cleared out
@@ -116,6 +115,13 @@ class Authorizer:
         if not self._allows(right, name):
             raise self._denial(right, "queue", name)
 
+    def may_use_queue(self, right: Right | None, name: str) -> bool:
+        try:
+            self.check_queue(right, name)
+        except Refused:
+            return False
+        return True
+
     def check_exchange(self, right: Right | None, name: str) -> None:
         if not self._allows(right, name):
             raise self._denial(right, "exchange", name)
@@ -186,7 +192,7 @@ class Authorizer:
     def check_message(self, message: Message) -> None:
         if self._rights is None:
             return
-        exchange, key = _resolved(message.exchange, message.key)
+        exchange, key = real_address(message.exchange, message.key)
         if not self._may_write(exchange, key) and (message.retain or not self._is_invited(exchange, key)):
             raise self._write_denial(exchange, key)
         for further in message.more_keys:
@@ -195,10 +201,10 @@ class Authorizer:
         self.check_reply_address(message)
 
     def may_publish(self, exchange: str, key: bytes) -> bool:
-        return self._may_write(*_resolved(exchange, key))
+        return self._may_write(*real_address(exchange, key))
 
     def check_address(self, exchange: str, key: bytes) -> None:
-        exchange, key = _resolved(exchange, key)
+        exchange, key = real_address(exchange, key)
         if not self._may_write(exchange, key) and not self._is_invited(exchange, key):
             raise self._write_denial(exchange, key)
 
@@ -206,11 +212,11 @@ class Authorizer:
         """Or a responder could be made to write where the requester may not."""
         if self._rights is None or (address := reply_address(message, any_length=True)) is None:
             return
-        exchange, key = _resolved(*address)
+        exchange, key = real_address(*address)
         names_exchange = not exchange and key.startswith(_EXCHANGE_ADDRESS)
         if names_exchange:
             name, _, rest = key.removeprefix(_EXCHANGE_ADDRESS).partition(b"/")
-            exchange, key = _resolved(unquote(name), unquote_to_bytes(rest))
+            exchange, key = real_address(unquote(name), unquote_to_bytes(rest))
         if not self._may_write(exchange, key) and (names_exchange or not self._is_own_address(exchange, key)):
             cause = self._write_denial(exchange, key).text
             raise Refused(Reason.REPLY_ADDRESS, f"the reply address is not the sender's own, and {cause}")
@@ -224,8 +230,8 @@ class Authorizer:
             self._check_any_key(exchange, "dead-lettering without a key")
             if exchange == TOPIC_EXCHANGE:  # where a key can stand for a queue
                 self._check_any_key("", "dead-lettering to amq.topic without a key")
-        elif not self._may_write(*_resolved(exchange, key)):
-            raise self._write_denial(*_resolved(exchange, key))
+        elif not self._may_write(*real_address(exchange, key)):
+            raise self._write_denial(*real_address(exchange, key))
 
     def check_alternate(self, exchange: str, settings: ExchangeSettings) -> None:
         if self._rights is None or settings.alternate is None:
@@ -312,16 +318,6 @@ class Authorizer:
         access = "access" if right is None else f"{right.value} access"
         text = f"{access} to {kind} {name!r} in vhost {self._vhost.name!r} refused for user {self.user!r}"
         return Refused(Reason.DENIED, f"{text}: {why}" if why else text)
-
-
-def _resolved(exchange: str, key: bytes) -> Address:
-    """Where it really goes, since a topic can stand for a queue and a queue for a topic."""
-    if key.startswith(_REPLY_PREFIXES):
-        if exchange == TOPIC_EXCHANGE and (name := queue_behind(key)):
-            return "", name.encode()
-        if not exchange and key.startswith(TOPIC_AS_QUEUE):
-            return TOPIC_EXCHANGE, key[len(TOPIC_AS_QUEUE) :]
-    return exchange, key
 
 
 def _text(key: bytes) -> str:

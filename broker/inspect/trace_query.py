@@ -12,7 +12,6 @@ from broker.access.authorizer import Authorizer
 from broker.broker import Broker
 from broker.inspect.scope import Scope
 from broker.model.dead_letter import DELIVERY_LIMIT, EXPIRED, REJECTED, TOO_LONG
-from broker.model.errors import Refused
 from broker.model.identity import Right
 from broker.model.message import Message
 from broker.model.names import MQTT_QUEUES, STOMP_SUBSCRIPTIONS
@@ -52,12 +51,7 @@ class TraceScope(Struct, frozen=True):
 
     def has_queue(self, queue: str, has_message: bool) -> bool:
         """One that it may only fill shows what became of its own messages."""
-        if self._authorizer is not None:
-            try:
-                self._authorizer.check_queue(None if has_message else Right.READ, queue)
-            except Refused:
-                return False
-        return True
+        return self._authorizer is None or self._authorizer.may_use_queue(None if has_message else Right.READ, queue)
 
     def shown(self, queue: str) -> str:
         hidden = () if self.is_monitor else _NAMED_FOR_CLIENTS
@@ -202,7 +196,7 @@ class MessageTrace:
         if not scope.is_restricted and row.queue_count > len(places):
             places.append(f"{row.queue_count - len(places)} more queues")
         if not scope.is_restricted and row.listeners:
-            places.append(_counted(row.listeners, "subscriber"))
+            places.append(f"{row.listeners} subscriber{'' if row.listeners == 1 else 's'}")
         if row.flags & trace_log.RETAINED:
             places.append("the retained values")
         if places or row.queue_count or row.listeners:
@@ -269,11 +263,11 @@ class MessageTrace:
                 event = events[index]
                 if event.event == "delivered" and not event.queue:
                     missed = Event(event.at, event.vhost, "dropped", "for a subscriber that did not take it")
-                    events[index] = (
-                        _heard(event.at, event.vhost, event.count - count) if event.count > count else missed
-                    )
                     if event.count > count:
+                        events[index] = _heard(event.at, event.vhost, event.count - count)
                         self._add(missed)
+                    else:
+                        events[index] = missed
                     return
 
     def _add(self, event: Event) -> None:
@@ -316,10 +310,6 @@ def _words(kind: int, event: Event) -> tuple[str, str]:
 
 def _heard(at: int, vhost: str, count: int) -> Event:
     return Event(at, vhost, "delivered", "to a subscriber without a queue", count=count)
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def _listed(parts: list[str]) -> str:

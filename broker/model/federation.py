@@ -10,8 +10,8 @@ from msgspec import Meta, MsgspecError, Struct, field, msgpack
 
 from broker.model.message import Message
 from broker.model.settings import Binding, ExchangeType, Federating
-from broker.model.topic_syntax import LITERAL, ONE, REST
-from broker.model.topics import covers, overlap, steps_of, words_of
+from broker.model.topic_syntax import REST
+from broker.model.topics import covers, literal_steps, overlap, steps_of
 
 TOPIC: Final = b"t"
 HEADERS: Final = b"h"
@@ -27,7 +27,7 @@ def selector_of(binding: Binding, kind: ExchangeType) -> bytes:
     if kind is ExchangeType.TOPIC:
         selector = TOPIC + b".".join(steps_of(binding.key))
     elif kind is ExchangeType.DIRECT:
-        selector = TOPIC + b".".join(LITERAL + word if word in (ONE, REST) else word for word in words_of(binding.key))
+        selector = TOPIC + b".".join(literal_steps(binding.key))
     elif kind is ExchangeType.HEADERS:
         selector = HEADERS + msgpack.encode(binding.arguments, order="deterministic")
     else:

@@ -3,6 +3,7 @@
 from typing import Final
 
 from broker.model.properties import Properties
+from broker.model.settings import TOPIC_EXCHANGE
 
 # Publishing to a queue whose name starts so reaches one connection directly, with no queue between.
 DIRECT_REPLY: Final = "amq.rabbitmq.reply-to"
@@ -10,6 +11,7 @@ DIRECT_REPLY: Final = "amq.rabbitmq.reply-to"
 TOPIC_AS_QUEUE: Final = b"amq.topic.reply-to."
 # A key on amq.topic that stands for a queue. The name is in hex, since a topic cannot hold every character.
 QUEUE_AS_TOPIC: Final = b"$reply."
+REPLY_PREFIXES: Final = (QUEUE_AS_TOPIC, TOPIC_AS_QUEUE)
 
 
 def reply_as_queue(properties: Properties) -> str:
@@ -25,6 +27,16 @@ def reply_as_key(properties: Properties) -> bytes:
         return properties.reply_key
     name = properties.reply_queue.encode()
     return name[len(TOPIC_AS_QUEUE) :] if name.startswith(TOPIC_AS_QUEUE) else QUEUE_AS_TOPIC + name.hex().encode()
+
+
+def real_address(exchange: str, key: bytes) -> tuple[str, bytes]:
+    """Where it really goes, since a topic can stand for a queue and a queue for a topic."""
+    if key.startswith(REPLY_PREFIXES):
+        if exchange == TOPIC_EXCHANGE and (name := queue_behind(key)):
+            return "", name.encode()
+        if not exchange and key.startswith(TOPIC_AS_QUEUE):
+            return TOPIC_EXCHANGE, key[len(TOPIC_AS_QUEUE) :]
+    return exchange, key
 
 
 def queue_behind(key: bytes) -> str:

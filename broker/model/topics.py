@@ -24,6 +24,11 @@ def steps_of(pattern: bytes) -> list[bytes]:
     return steps
 
 
+def literal_steps(key: bytes) -> list[bytes]:
+    """The steps of the pattern that matches only this key."""
+    return [LITERAL + word if word in (ONE, REST) else word for word in words_of(key)]
+
+
 def overlap(left: Sequence[bytes], right: Sequence[bytes]) -> bool:
     """Whether some key matches both patterns."""
     for ours, theirs in zip(left, right, strict=False):  # most pairs part at a literal word near the start

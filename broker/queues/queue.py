@@ -339,7 +339,9 @@ class Queue:
 
     def wake(self) -> None:
         if not self._woken_at:
-            self._wake(self._context.clock.now())
+            self._woken_at = self._context.clock.now()
+            self._allowance = self.backlog.allowance()
+            self._context.soon(self._run_woken)
 
     def run(self) -> None:
         """Do now what is due, so that the counts are current."""
@@ -364,11 +366,6 @@ class Queue:
             self.tell_watchers()
         for subscription in failed:
             subscription.end(CancelReason.FAILED)
-
-    def _wake(self, now: int) -> None:
-        self._woken_at = now
-        self._allowance = self.backlog.allowance()
-        self._context.soon(self._run_woken)
 
     def _run_woken(self) -> None:
         woken_at, self._woken_at = self._woken_at, 0

@@ -259,7 +259,7 @@ class Subscription:
         for entry in entries:
             del self.owed[entry.serial]
             self.cost += entry.cost
-        if not self._call_consumer(entries, False):
+        if not self.deliver(entries, is_screened=True):
             self.end(CancelReason.FAILED)
 
     def lose(self, entries: list[Entry]) -> None:
@@ -276,14 +276,11 @@ class Subscription:
         else:
             self.on_lost([entry.serial for entry in entries])
 
-    def deliver(self, entries: list[Entry]) -> bool:
-        return self._call_consumer(entries, self.delivery_filter is not None)
-
-    def _call_consumer(self, entries: list[Entry], must_screen: bool) -> bool:
+    def deliver(self, entries: list[Entry], is_screened: bool = False) -> bool:
         assert self._consumer is not None
         self._served_at = moment()
         try:
-            if must_screen:
+            if self.delivery_filter is not None and not is_screened:
                 entries = self.screen(entries)
             if entries:
                 self._consumer.deliver(entries)

@@ -45,7 +45,6 @@ class DeadLetterHost(Protocol):
     pipeline: PublishPipeline
 
     def set_queue(self, name: str, settings: QueueSettings) -> Queue: ...
-    def ensure_queue(self, name: str) -> Queue: ...
     def delete_queue(self, queue: Queue) -> int: ...
 
 
@@ -190,9 +189,8 @@ class DeadLetterBacklog:
 
     def _review(self, with_other_sites: bool) -> None:
         """Take in what others have changed. What other sites want changes without a new version of the vhost."""
-        if self._counts != self._count() or self._settings is not self.queue.settings:
-            self._start_over()  # an operator has taken some out, or given them another address
-        elif self._exchange is not self._find_exchange():
+        is_readdressed = self._settings is not self.queue.settings or self._exchange is not self._find_exchange()
+        if is_readdressed or self._counts != self._count():  # an operator may have taken some out
             self._start_over()
         elif self._version != self._vhost.version:
             self._version = self._vhost.version

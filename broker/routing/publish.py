@@ -14,7 +14,7 @@ from broker.model.dead_letter import CONFLICT_REASON, PARKED_BY, TOO_LONG, as_pa
 from broker.model.memory_cost import memory_cost
 from broker.model.message import FederationKind, Message
 from broker.model.names import PARKED_SUFFIX
-from broker.model.reply_addresses import QUEUE_AS_TOPIC, TOPIC_AS_QUEUE, queue_behind
+from broker.model.reply_addresses import REPLY_PREFIXES, real_address
 from broker.model.settings import TOPIC_EXCHANGE, Conflict, Overflow
 from broker.queues.queue import Queue
 from broker.routing.exchange import Exchange, LiveSubscription, Place, Route, takes_anything
@@ -159,7 +159,7 @@ class PublishPipeline:
     def _publish_with_care(
         self, exchange: Exchange, message: Message, keep: bool, linked: bool, avoid: Collection[str]
     ) -> PublishResult:
-        if message.key.startswith((QUEUE_AS_TOPIC, TOPIC_AS_QUEUE)):
+        if message.key.startswith(REPLY_PREFIXES):
             message = _readdress_reply(message)
             exchange = self._router.exchanges[message.exchange]
         screening = _Screening(message, self._context.site)
@@ -260,25 +260,23 @@ class PublishPipeline:
                 self._note_full(full, message)
                 return PublishResult.REFUSED
             queues = [queue for queue in queues if queue not in full]
-        if full or screening.drops or screening.conflicts:
+        has_repeats = bool(screening.drops or screening.conflicts)
+        if full or has_repeats:
             flags |= EXPLAINED
         outcome = self._put(queues, route, message, keep or bool(screening.marks), is_whole, flags)
         if outcome is ROUTED:
             for place, (window, mark) in screening.marks.items():
                 if place not in full:
                     window.add(mark)
-        if screening.drops or screening.conflicts:
+        if has_repeats:
             self._stop_repeats(screening, message)
-        if full:
-            self._note_full(full, message)
+        if not full:
+            return PublishResult.DUPLICATE if has_repeats and outcome is not ROUTED else outcome
+        self._note_full(full, message)
         for queue in full:
             if isinstance(queue, Queue) and queue.settings.overflow is Overflow.REJECT_AND_DEAD_LETTER:
                 self._dead_letter(queue, message, keep or message.persistent, TOO_LONG)
-        if full:
-            return PublishResult.REFUSED
-        return (
-            PublishResult.DUPLICATE if outcome is not ROUTED and (screening.drops or screening.conflicts) else outcome
-        )
+        return PublishResult.REFUSED
 
     def _stop_repeats(self, screening: _Screening, message: Message) -> None:
         for cause, place in screening.drops:
@@ -352,8 +350,7 @@ def _hears(live_subscription: LiveSubscription, message: Message) -> bool:
 
 
 def _readdress_reply(message: Message) -> Message:
-    if message.exchange == TOPIC_EXCHANGE and (name := queue_behind(message.key)):
-        return replace(message, exchange="", key=name.encode(), retain=False)
-    if not message.exchange and message.key.startswith(TOPIC_AS_QUEUE):
-        return replace(message, exchange=TOPIC_EXCHANGE, key=message.key[len(TOPIC_AS_QUEUE) :])
-    return message
+    exchange, key = real_address(message.exchange, message.key)
+    if exchange == message.exchange:
+        return message
+    return replace(message, exchange=exchange, key=key, retain=message.retain and exchange == TOPIC_EXCHANGE)

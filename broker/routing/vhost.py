@@ -213,6 +213,9 @@ class Vhost:
     def place(self, name: str) -> Place:
         return self.queues.get(name) or self.streams[name]
 
+    def places(self) -> list[Place]:
+        return [*self.queues.values(), *self.streams.values()]
+
     def bind(self, binding: Binding, save: bool = True) -> Edge:
         source, key = self.exchanges[binding.source], identity(binding)
         target = self.exchanges[binding.destination] if binding.to_exchange else self.place(binding.destination)
@@ -242,10 +245,8 @@ class Vhost:
             edge.is_from_file = False
         for exchange in self.exchanges.values():
             exchange.is_from_file = False
-        for queue in self.queues.values():
-            queue.is_from_file = False
-        for stream in self.streams.values():
-            stream.is_from_file = False
+        for place in self.places():
+            place.is_from_file = False
         return edges
 
     def unbind(self, edge: Edge) -> None:

@@ -26,7 +26,6 @@ from broker.queues.queue import Queue
 from broker.routing.exchange import Exchange, Place
 from broker.routing.vhost import Vhost, identity
 from broker.runtime.context import Context
-from broker.streams.stream import Stream
 
 _ASKED: Final = "x-narrowed-from"  # the argument by which a partial binding remembers the pattern that was asked for
 
@@ -77,13 +76,9 @@ class TopologySession:
             raise Refused(Reason.DENIED, f"deletion of system {self.describe('exchange', name)} not allowed")
         self._authorizer.check_exchange(Right.CONFIGURE, name)
         exchange = self._exchanges.get(name)
-        if exchange is None:
-            return
-        if exchange.is_from_file:
-            raise Refused(Reason.DENIED, f"{self.describe('exchange', name)} is declared in the route file")
-        if if_unused and exchange.bindings:
-            raise Refused(Reason.PRECONDITION, f"{self.describe('exchange', name)} in use")
-        self._vhost.delete_exchange(exchange)
+        if exchange is not None:
+            self._check_deletable("exchange", exchange, if_unused and bool(exchange.bindings), False)
+            self._vhost.delete_exchange(exchange)
 
     def bind(self, binding: Binding) -> None:
         binding.check_not_default()
@@ -209,18 +204,15 @@ class TopologySession:
     def delete_queue(self, name: str, if_unused: bool = False, if_empty: bool = False) -> int:
         self._authorizer.check_queue(Right.CONFIGURE, name)
         if (stream := self._vhost.streams.get(name)) is not None:
-            return self._delete_stream(stream, if_unused, if_empty)
+            self._check_deletable("stream", stream, if_unused and bool(stream.readers), if_empty and stream.count > 0)
+            return self._vhost.delete_stream(stream)
         if name not in self._vhost.queues:
             return 0
-        queue, what = self._queue(name), self.describe("queue", name)
-        if queue.is_from_file:
-            raise Refused(Reason.DENIED, f"{what} is declared in the route file")
+        queue = self._queue(name)
         queue.run()
-        if if_unused and queue.consumers.members:
-            raise Refused(Reason.PRECONDITION, f"{what} in use")
         dead_letters = self._vhost.dead_letters.held_for(name)
-        if if_empty and (queue.backlog.count or (dead_letters is not None and dead_letters.backlog.count)):
-            raise Refused(Reason.PRECONDITION, f"{what} not empty")
+        waiting = queue.backlog.count + (0 if dead_letters is None else dead_letters.backlog.count)
+        self._check_deletable("queue", queue, if_unused and bool(queue.consumers.members), if_empty and waiting > 0)
         if dead_letters is not None:
             self._vhost.delete_queue(dead_letters)
         return 0 if queue.is_deleted else self._vhost.delete_queue(queue)
@@ -228,15 +220,14 @@ class TopologySession:
     def describe(self, kind: str, name: str) -> str:
         return f"{kind} {name!r} in vhost {self.vhost_name!r}"
 
-    def _delete_stream(self, stream: Stream, if_unused: bool, if_empty: bool) -> int:
-        what = self.describe("stream", stream.name)
-        if stream.is_from_file:
+    def _check_deletable(self, kind: str, found: Exchange | Place, is_in_use: bool, has_messages: bool) -> None:
+        what = self.describe(kind, found.name)
+        if found.is_from_file:
             raise Refused(Reason.DENIED, f"{what} is declared in the route file")
-        if if_unused and stream.readers:
+        if is_in_use:
             raise Refused(Reason.PRECONDITION, f"{what} in use")
-        if if_empty and stream.count:
+        if has_messages:
             raise Refused(Reason.PRECONDITION, f"{what} not empty")
-        return self._vhost.delete_stream(stream)
 
     def _check_name(self, kind: str, name: str) -> None:
         if name.startswith(RESERVED):

@@ -4,7 +4,7 @@ Every call takes effect at once and raises `Refused` where it may not. None is d
 or `stored` returns, so only then may a client be told that it succeeded.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from msgspec import structs
 
@@ -34,12 +34,12 @@ class Session(TopologySession):
         self.max_message_size = context.limits.message_size
         self.is_closed = False
         self.got_cost = 0  # of what `get` handed out; each call's share counts until all of it is settled
+        self.subscriptions: dict[Subscription, str] = {}  # each with its queue
         self._got: dict[Subscription, int] = {}
         self._pipeline = vhost.pipeline
         self._closed = closed
         self._is_plain = login.is_plain
         self._honest_properties = b""  # the last that held no stamp; a publisher tends to repeat them
-        self._subscriptions: dict[Subscription, str] = {}  # each with its queue
         self._has_timeouts = False
         self._live_subscriptions = LiveSubscriptions(vhost, login, context.drops)
         self._streams: Streams | None = None
@@ -50,11 +50,6 @@ class Session(TopologySession):
         if self._streams is None:
             self._streams = Streams(self._context, self._vhost, self.login, self._let_in)
         return self._streams
-
-    @property
-    def subscriptions(self) -> Mapping[Subscription, str]:
-        """Each with its queue."""
-        return self._subscriptions
 
     # The user
 
@@ -71,11 +66,11 @@ class Session(TopologySession):
         """Go on under a newer login. After a refusal the session must be closed."""
         self.login.renew(who)
         self._is_plain = self.login.is_plain
-        for subscription, queue in self._subscriptions.items():
+        for subscription, queue in self.subscriptions.items():
             if subscription.is_active:
                 self._authorizer.check_queue(Right.READ, queue)
                 subscription.delivery_filter = self._delivery_filter(queue)
-        read = (name for each, name in self._subscriptions.items() if each.is_active and self._authorizer.owns(name))
+        read = (name for each, name in self.subscriptions.items() if each.is_active and self._authorizer.owns(name))
         self._live_subscriptions.renew()
         for owned in (*self._exclusive, *(self._vhost.queues[name] for name in read)):
             for edge in self._vhost.edges_to(owned):
@@ -257,7 +252,7 @@ class Session(TopologySession):
             return
         self.is_closed = True
         self._live_subscriptions.close()
-        for subscription in list(self._subscriptions):
+        for subscription in list(self.subscriptions):
             subscription.close()
         if self._streams is not None:
             self._streams.close()
@@ -271,15 +266,15 @@ class Session(TopologySession):
     def check_ack_timeouts(self, now: int) -> None:
         if not self._has_timeouts:
             return
-        for subscription in list(self._subscriptions):
+        for subscription in list(self.subscriptions):
             subscription.check_ack_timeout(now)
 
     def _keep(self, subscription: Subscription, queue: str) -> None:
-        self._subscriptions[subscription] = queue
+        self.subscriptions[subscription] = queue
         self._has_timeouts = self._has_timeouts or subscription.ack_timeout_ms is not None
 
     def _forget(self, subscription: Subscription) -> None:
-        self._subscriptions.pop(subscription, None)
+        self.subscriptions.pop(subscription, None)
         self.got_cost -= self._got.pop(subscription, 0)
 
     def _check_reading(self, queue: str) -> None:

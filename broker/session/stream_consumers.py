@@ -10,7 +10,7 @@ from msgspec import msgpack
 from broker.model.errors import Reason, Refused
 from broker.routing.vhost import Vhost
 from broker.runtime.context import Context
-from broker.streams.consumers.consumer import DEFINITION, PICKS, PROGRESS, ConsumerGroup, Definition, Saver, recall
+from broker.streams.consumers.consumer import DEFINITION, PICKS, PROGRESS, ConsumerGroup, Definition, recall, save_part
 from broker.streams.consumers.cursor import Cursor
 from broker.streams.consumers.model import ConsumerSettings
 from broker.streams.consumers.pending import PendingTotal
@@ -35,7 +35,7 @@ class ConsumerGroups:
         for (stream_id, name), parts in recall(context.records, kind).items():
             if not self._restore(vhosts, stream_id, parts):
                 for part in parts:
-                    Saver(context.records, kind, stream_id, name).save(part, lambda: None)
+                    save_part(context.records, kind, (stream_id, name), part, lambda: None)
 
     def __iter__(self) -> Iterator[ConsumerGroup]:
         return iter([consumer for named in self._by_stream.values() for consumer in named.values()])
@@ -105,7 +105,7 @@ class ConsumerGroups:
         if PROGRESS not in parts:
             log.error("the position of consumer %r of stream %r is lost; it starts anew", definition.name, stream.name)
             for run in runs:
-                Saver(self._context.records, self._kind, stream_id, definition.name).save(run, lambda: None)
+                save_part(self._context.records, self._kind, (stream_id, definition.name), run, lambda: None)
             runs = {}
         progress, picked = parts.get(PROGRESS), parts.get(PICKS)
         position, deliveries = msgpack.decode(progress, type=tuple[int, int]) if progress else (stream.first, 0)

@@ -84,7 +84,9 @@ class Streams:
         return self._stream(name, None)
 
     def all(self) -> list[Stream]:
-        return [stream for name, stream in sorted(self._vhost.streams.items()) if self._may(None, name)]
+        return [
+            stream for name, stream in sorted(self._vhost.streams.items()) if self._authorizer.may_use_queue(None, name)
+        ]
 
     # Removing. Reading a queue empties it, but a stream is shared, so here the right to read is not enough.
 
@@ -159,7 +161,7 @@ class Streams:
 
     def note_refused(self, stream: Stream, producer: str, number: int) -> None:
         """So that a second try is not taken for a repeat."""
-        if producer and self._may(Right.WRITE, stream.name):
+        if producer and self._authorizer.may_use_queue(Right.WRITE, stream.name):
             stream.producers.note_refused(producer, number)
 
     def _let_into(self, stream: Stream, message: Message) -> None:
@@ -178,18 +180,11 @@ class Streams:
         return self._stream(name, Right.READ)
 
     def read(
-        self,
-        name: str,
-        start: Start,
-        consumer: StreamConsumer,
-        kind: str,
-        label: str = "",
-        keys: KeyFilter | None = None,
-        credit: int = UNLIMITED,
+        self, name: str, start: Start, consumer: StreamConsumer, kind: str, label: str = "", credit: int = UNLIMITED
     ) -> StreamReader:
         """Deliveries start in a later step of the loop, never within this call."""
         label = label or self._authorizer.client or self._authorizer.user
-        reader = StreamReader(self._context, self, self.open(name), consumer, start, keys, credit, kind, label)
+        reader = StreamReader(self._context, self, self.open(name), consumer, start, credit, kind, label)
         self._readers[reader] = consumer
         return reader
 
@@ -234,10 +229,7 @@ class Streams:
 
     def _route(self, message: Message) -> Route:
         exchange = self._vhost.exchanges.get(message.exchange)
-        if exchange is None:
-            return Route([])
-        route = None if message.more_keys else exchange.routes.get(message.key)
-        return route or self._vhost.router.find(exchange, message, lambda _: True)
+        return Route([]) if exchange is None else self._vhost.router.route_of(exchange, message)
 
     def _stream(self, name: str, right: Right | None) -> Stream:
         self._authorizer.check_queue(right, name)
@@ -252,13 +244,6 @@ class Streams:
         if stream.is_from_file:
             raise Refused(Reason.DENIED, f"{self._describe(name)} is declared in the route file")
         return stream
-
-    def _may(self, right: Right | None, name: str) -> bool:
-        try:
-            self._authorizer.check_queue(right, name)
-        except Refused:
-            return False
-        return True
 
     def _describe(self, name: str) -> str:
         return f"stream {name!r} in vhost {self._vhost.name!r}"

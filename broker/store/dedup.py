@@ -279,19 +279,16 @@ class DedupWindows:
                 owner, time, records = decode(payload)
                 self._stored.setdefault(owner, []).append((number, time, records))
 
-    def open(self, owner: str, settings: DedupSettings) -> DedupWindow:
-        window = DedupWindow(self._journal, owner, settings)
-        for generation in self._stored.pop(owner, []):
-            window.restore(*generation)
-        return window
-
     def change(self, window: DedupWindow | None, owner: str, settings: DedupSettings | None) -> DedupWindow | None:
         """The window to use from now on, keeping its ids where dedup stays on."""
-        if window is None:
-            return None if settings is None else self.open(owner, settings)
         if settings is None:
-            window.forget_all()
+            if window is not None:
+                window.forget_all()
             return None
+        if window is None:
+            window = DedupWindow(self._journal, owner, settings)
+            for generation in self._stored.pop(owner, []):
+                window.restore(*generation)
         window.settings = settings
         return window
 

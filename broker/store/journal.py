@@ -52,7 +52,7 @@ class Journal:
         self.full = False  # the last commit found no space, and is being tried again
         self.is_short_of_disk = False
         self.rows_written = 0
-        self.on_room_changed: Callback = _nothing  # the disk is full, or `bytes_per_look` more have been written
+        self.on_room_changed: Callback = lambda: None  # the disk is full, or `bytes_per_look` more have been written
         self.bytes_per_look = 1 << 20
         self._bytes_since_look = 0
         self.on_write: set[Callable[[dict[int, bytes | None]], None]] = set()  # told of each commit before it is made
@@ -166,7 +166,7 @@ class Journal:
 
     def _let_go(self) -> None:
         """Entries lead here unseen by the collector, so what leads back would keep a deposed broker in memory."""
-        self.on_room_changed = _nothing
+        self.on_room_changed = lambda: None
         for held in (self.on_write, self._writers, self._last_writers, self._waiting):
             held.clear()
         self._changes, self._writing, self._committing = {}, {}, None
@@ -238,7 +238,3 @@ class Journal:
         self.rows_written += len(changes)
         self._bytes_since_look += sum([len(data) for data in changes.values() if data])
         return True
-
-
-def _nothing() -> None:
-    pass

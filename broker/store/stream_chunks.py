@@ -133,17 +133,12 @@ class ChunkStore:
     async def recover(self) -> dict[int, list[Chunk]]:
         """Every stream's chunks in order, by the stream's number."""
         decode = msgpack.Decoder(Chunk).decode
+        scanned = self._journal.scan(rows.CHUNK_SUMMARY)
+        summaries = {number: None if payload is None else decode(payload) for number, payload in scanned}
         by_stream: dict[int, list[Chunk]] = {}
-        damaged = []
-        for number, payload in self._journal.scan(rows.CHUNK_SUMMARY):
-            if payload is None:
-                damaged.append(number)
-            else:
-                chunk = decode(payload)
+        for number, summary in summaries.items():
+            if (chunk := summary or await self._rebuild(number)) is not None:
                 by_stream.setdefault(chunk.stream, []).append(chunk)
-        for number in damaged:
-            if (rebuilt := await self._rebuild(number)) is not None:
-                by_stream.setdefault(rebuilt.stream, []).append(rebuilt)
         return {stream: sorted(chunks, key=lambda chunk: chunk.first) for stream, chunks in by_stream.items()}
 
     async def _rebuild(self, number: int) -> Chunk | None:

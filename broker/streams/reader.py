@@ -9,7 +9,6 @@ from broker.model.stream_settings import MISSED, ReaderInfo, Start, StartAt, Str
 from broker.queues.subscription import UNLIMITED, CancelReason
 from broker.runtime.context import Context
 from broker.runtime.fair_share import moment
-from broker.streams.search import KeyFilter
 from broker.streams.stream import Stream
 
 log = logging.getLogger("crossdock.broker")
@@ -47,7 +46,6 @@ class StreamReader:
         stream: Stream,
         consumer: StreamConsumer,
         start: Start,
-        keys: KeyFilter | None,
         credit: int,
         kind: str,
         label: str,
@@ -66,7 +64,6 @@ class StreamReader:
         self._drops = context.drops
         self._host = host
         self._consumer = consumer
-        self._keys = keys
         self._kind = kind
         self._label = label
         self._is_paused = False
@@ -102,7 +99,7 @@ class StreamReader:
     async def _follow(self, start: Start) -> None:
         stream = self.stream
         if start.at is not StartAt.NEXT:
-            position = await stream.resolve(start, self._keys)
+            position = await stream.resolve(start)
             self.position = position if self.on_missed else max(position, stream.first)
         while self.is_open:
             self._woken.clear()
@@ -136,7 +133,7 @@ class StreamReader:
         return min(self.credit, self._host.room(self._woken.set), self._per_turn)
 
     async def _read(self, room: int) -> None:
-        batch = await self.stream.read(self.position, room, self._keys, _BYTES_PER_TURN)
+        batch = await self.stream.read(self.position, room, max_bytes=_BYTES_PER_TURN)
         if not self.is_open or self.stream.is_deleted or self._must_wait() or self.credit < len(batch.entries):
             return
         self._end_turn()

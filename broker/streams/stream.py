@@ -23,18 +23,10 @@ from broker.runtime.context import Context
 from broker.runtime.disk_shares import STORED_OVERHEAD
 from broker.store.dedup import DedupWindow
 from broker.store.stream_chunks import Chunk, ChunkIndex
+from broker.streams import search
 from broker.streams.log import Log
 from broker.streams.offsets import PRODUCER, READER, NamedOffsets
-from broker.streams.search import (
-    KeyFilter,
-    LastByKey,
-    count_matching,
-    first_since,
-    matching,
-    nth_newest,
-    read_batch,
-    tally,
-)
+from broker.streams.search import KeyFilter, LastByKey
 
 logger = logging.getLogger("crossdock.broker")
 
@@ -201,7 +193,7 @@ class Stream:
         self, sequence: int, limit: int = 1024, keys: KeyFilter | None = None, max_bytes: int = 1 << 20
     ) -> StreamBatch:
         await self.settled()
-        return await read_batch(self.log, max(sequence, 1), max(limit, 1), keys, max(max_bytes, 1))
+        return await search.read_batch(self.log, max(sequence, 1), max(limit, 1), keys, max(max_bytes, 1))
 
     async def get(self, sequence: int) -> StreamEntry | None:
         entries = (await self.read(sequence, 1)).entries if self.log.holds(sequence) else []
@@ -210,7 +202,7 @@ class Stream:
     async def newest_before(self, sequence: int) -> int:
         """The number of the newest stored message before that one; 0 if there is none."""
         await self.settled()
-        return await nth_newest(self.log, None, 1, min(sequence - 1, self.log.committed))
+        return await search.nth_newest(self.log, None, 1, min(sequence - 1, self.log.committed))
 
     async def resolve(self, start: Start, keys: KeyFilter | None = None) -> int:
         log, following = self.log, self.log.last + 1
@@ -222,10 +214,10 @@ class Stream:
         if start.at is StartAt.FIRST:
             return log.first
         if start.at is StartAt.LAST:
-            return await nth_newest(log, keys, 1, following - 1) or following
+            return await search.nth_newest(log, keys, 1, following - 1) or following
         if start.at is StartAt.TIME:
-            return await first_since(log, start.value, False)
-        return await first_since(log, (self._context.clock.now() - start.value) * 1000, True)
+            return await search.first_since(log, start.value, False)
+        return await search.first_since(log, (self._context.clock.now() - start.value) * 1000, True)
 
     async def last_of(self, key: bytes) -> int:
         if self._last_by_key is None:
@@ -234,17 +226,17 @@ class Stream:
 
     async def last_per_key(self, keys: KeyFilter | None = None) -> list[int]:
         await self.settled()
-        return sorted([last for _, last in (await tally(self.log, keys)).values()])
+        return sorted([last for _, last in (await search.tally(self.log, keys)).values()])
 
     async def key_counts(self, keys: KeyFilter | None = None) -> dict[bytes, int]:
         await self.settled()
-        return {key: count for key, (count, _) in (await tally(self.log, keys)).items()}
+        return {key: count for key, (count, _) in (await search.tally(self.log, keys)).items()}
 
     async def count_matching(self, keys: KeyFilter | None, first: int, last: int) -> int:
         last = min(last, self.log.committed)
         if keys is None:
             return self.log.count_between(first, last)
-        return await count_matching(self.log, keys, first, last)
+        return await search.count_matching(self.log, keys, first, last)
 
     # Removing
 
@@ -252,7 +244,7 @@ class Stream:
         log = self.log
         end = log.last + 1 if before is None else min(before, log.last + 1)
         if keep:
-            end = min(end, await nth_newest(log, keys, keep, log.last))
+            end = min(end, await search.nth_newest(log, keys, keep, log.last))
         count = log.count
         if keys is None and (whole := log.position_of(end)):
             log.drop_oldest(whole)
@@ -268,7 +260,7 @@ class Stream:
         counts = [0]
 
         def remove(chunk: Chunk, index: ChunkIndex, places: list[int]) -> bool:
-            if places := matching(keys, index, places):
+            if places := search.matching(keys, index, places):
                 self.log.remove(chunk, index, places)
                 self._note_removed(cause, len(places))
                 counts[0] += len(places)

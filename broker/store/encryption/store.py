@@ -81,7 +81,10 @@ def unlock(store: Store, wanted: Encryption | None, site: str | None = None) -> 
     if state is None or site not in (None, msgpack.decode(state, type=StoreHeader).site):
         return _through(store, cipher)
     if has_old_key or wanted.cipher != (NO_CIPHER if cipher is None else cipher.name):
-        cipher = _rewrite(store, cipher, _new_cipher(wanted))
+        old, cipher = cipher, _new_cipher(wanted)
+        purpose = "encrypt it" if old is None else "decrypt it" if cipher is None else "change its key or cipher"
+        log.info("rewriting the store to %s; the site starts when that is done", purpose)
+        store.rewrite(lambda row, data: _recode(row, data, old, cipher))
     if cipher is None:
         log.warning("the store is not encrypted, as its `cipher` is none; `store.encrypt` can be removed")
     else:
@@ -117,13 +120,6 @@ def _find_cipher(header: bytes, wanted: Encryption) -> tuple["Cipher", bool]:
         "the store is encrypted with a key that is neither `store.encrypt.key` nor among its `old_keys`; "
         "to change keys, keep the last one in `old_keys` for one start"
     )
-
-
-def _rewrite(store: Store, old: "Cipher | None", new: "Cipher | None") -> "Cipher | None":
-    purpose = "encrypt it" if old is None else "decrypt it" if new is None else "change its key or cipher"
-    log.info("rewriting the store to %s; the site starts when that is done", purpose)
-    store.rewrite(lambda row, data: _recode(row, data, old, new))
-    return new
 
 
 def _recode(row: int, data: bytes, old: "Cipher | None", new: "Cipher | None") -> bytes:

@@ -47,16 +47,11 @@ class Definition(Struct, frozen=True):
     settings: ConsumerSettings
 
 
-class Saver:
-    """Writes the records of one durable consumer."""
-
-    def __init__(self, records: Records, kind: str, stream_id: str, name: str) -> None:
-        self._records = records
-        self._kind = _record_kind(kind)
-        self._owner = stream_id, name
-
-    def save(self, part: int, encode: Callable[[], bytes | None]) -> None:
-        self._records.put_later(self._kind, msgpack.encode((*self._owner, part)), encode)
+def save_part(
+    records: Records, kind: str, owner: tuple[str, str], part: int, encode: Callable[[], bytes | None]
+) -> None:
+    """`owner` is the id of the consumer's stream, and its name."""
+    records.put_later(_record_kind(kind), msgpack.encode((*owner, part)), encode)
 
 
 def recall(records: Records, kind: str) -> dict[tuple[str, str], dict[int, bytes]]:
@@ -84,7 +79,7 @@ class ConsumerGroup:
         self.definition = what
         self.settings = what.settings
         self.cursor = at
-        self.pending = PendingDeliveries(total, self._save_run)
+        self.pending = PendingDeliveries(total, lambda run: self._save(run, partial(self.pending.encode, run)))
         self.members: deque[GroupMember] = deque()
         self.deliveries = 0
         self.is_closed = False
@@ -95,7 +90,7 @@ class ConsumerGroup:
         self._kind = kind
         self._total = total
         self._site_in_flight = context.stream_limits.in_flight
-        self._saver = Saver(context.records, kind, stream.id, what.name) if what.settings.is_durable else None
+        self._records = context.records if what.settings.is_durable else None
         self._bucket: TokenBucket | None = None
         self._task: asyncio.Task[None] | None = None
         self._turn = asyncio.Lock()  # for the cursor
@@ -117,10 +112,9 @@ class ConsumerGroup:
         self.save()
 
     def save(self) -> None:
-        if self._saver is not None:
-            self._saver.save(DEFINITION, lambda: msgpack.encode(self.definition))
-            self._save_picks()
-            self._save_progress()
+        self._save(DEFINITION, lambda: msgpack.encode(self.definition))
+        self._save_picks()
+        self._save_progress()
 
     def restore(self, deliveries: int, runs: dict[int, bytes]) -> None:
         self.deliveries = deliveries
@@ -132,9 +126,8 @@ class ConsumerGroup:
             return
         self.close()
         self.pending.remove_all(self.pending.flights)
-        if self._saver is not None:
-            for part in (DEFINITION, PROGRESS, PICKS):
-                self._saver.save(part, lambda: None)
+        for part in (DEFINITION, PROGRESS, PICKS):
+            self._save(part, lambda: None)
         for member in list(self.members):
             member.ended()
         for callback in self.on_delete:
@@ -422,14 +415,11 @@ class ConsumerGroup:
         return ReaderInfo(self.name, self._kind, cursor.position, cursor.lag(), flights, is_durable, cursor.missed)
 
     def _save_progress(self) -> None:
-        if self._saver is not None:
-            self._saver.save(PROGRESS, lambda: msgpack.encode((self.cursor.position, self.deliveries)))
+        self._save(PROGRESS, lambda: msgpack.encode((self.cursor.position, self.deliveries)))
 
     def _save_picks(self) -> None:
-        cursor = self.cursor
-        if self._saver is not None:
-            self._saver.save(PICKS, lambda: msgpack.encode((cursor.picks, cursor.picks_end)))
+        self._save(PICKS, lambda: msgpack.encode((self.cursor.picks, self.cursor.picks_end)))
 
-    def _save_run(self, run: int) -> None:
-        if self._saver is not None:
-            self._saver.save(run, partial(self.pending.encode, run))
+    def _save(self, part: int, encode: Callable[[], bytes | None]) -> None:
+        if self._records is not None:
+            save_part(self._records, self._kind, (self.stream.id, self.name), part, encode)

@@ -7,7 +7,6 @@ from broker.model.identity import Grants, Identity
 from broker.model.settings import Rate
 from broker.model.stream_settings import MISSED, ReaderInfo, Start, StartAt, StreamSettings
 from broker.queues.subscription import CancelReason
-from broker.streams.search import KeyFilter
 from tests.broker.rig import Collector, message
 from tests.broker.streams.rig import span
 
@@ -18,15 +17,14 @@ async def test_a_reader_goes_as_far_as_its_credit_and_its_lag_shows(rig):
     async with rig:
         rig.make(max_length=50)
         await rig.fill(1, 20)
-        slow, live, picky = Collector(), Collector(), Collector()
+        slow, live = Collector(), Collector()
         reader = rig.session.streams.read("s", FIRST, slow, "test", "slow", credit=5)
         rig.session.streams.read("s", Start(), live, "test", "tail")
-        rig.session.streams.read("s", FIRST, picky, "test", "with keys", KeyFilter([b"even"]))
         await rig.until(lambda: slow.entries)
-        await rig.fill(21, 60, keys=("even", "odd"))
-        await rig.until(lambda: live.numbers == span(21, 60) and picky.numbers == span(21, 60)[1::2])
+        await rig.fill(21, 60)
+        await rig.until(lambda: live.numbers == span(21, 60))
         assert slow.numbers == span(1, 5)
-        assert rig.stream.info().readers[:2] == [ReaderInfo("slow", "test", 6, 50), ReaderInfo("tail", "test", 61, 0)]
+        assert rig.stream.info().readers == [ReaderInfo("slow", "test", 6, 50), ReaderInfo("tail", "test", 61, 0)]
         reader.pause()
         reader.grant(3)
         await rig.stored()
