@@ -2,7 +2,7 @@
 
 import logging
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from typing import Final, TypeVar
 
 from msgspec import Raw, Struct, msgpack
@@ -26,8 +26,8 @@ _PLACE_BYTES: Final = 200  # the objects around one message of the open chunk
 
 _encode: Final = msgpack.Encoder().encode
 
-# Is given a chunk, its index and the places in range that hold a message. False ends the visit.
-Visitor = Callable[[Chunk, ChunkIndex, list[int]], bool]
+# A chunk, its index, and the places in a range that hold a message.
+Visited = tuple[Chunk, ChunkIndex, list[int]]
 
 
 class LogBounds(Struct, array_like=True):
@@ -187,8 +187,8 @@ class Log:
                 self._drop(chunk, keep_block=True)
         return found
 
-    async def visit(self, first: int, last: int, visitor: Visitor, backwards: bool = False) -> None:
-        """Go through the indexes of a range of sequence numbers. No body is read."""
+    async def visit(self, first: int, last: int, backwards: bool = False) -> AsyncGenerator[Visited]:
+        """Go through the indexes of a range of sequence numbers. No body is read. To stop early, use `aclosing`."""
         most = 1  # many visits end at the first chunk
         while first <= last:
             start, end = self.position_of(first), self.position_of(last) + 1
@@ -199,8 +199,8 @@ class Log:
             chunks = chunks[::-1] if backwards else chunks[: end - start]
             indexes = await self.indexes(chunks)
             for chunk in chunks:
-                if chunk.live and not visitor(chunk, indexes[chunk.number], chunk.places(first, last)):
-                    return
+                if chunk.live:
+                    yield chunk, indexes[chunk.number], chunk.places(first, last)
             first, last = (first, chunks[-1].first - 1) if backwards else (chunks[-1].first + chunks[-1].span, last)
             most = min(most * 4, _INDEXES_PER_READ)
 

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from contextlib import aclosing
 from typing import Final
 
 from broker.model.errors import Reason, Refused
@@ -68,51 +69,32 @@ def matching(keys: KeyFilter | None, index: ChunkIndex, places: list[int]) -> li
     return [at for at in places if index.keys[at] in wanted] if wanted else []
 
 
-async def count_matching(log: Log, keys: KeyFilter, first: int, last: int) -> int:
-    counts = [0]
-
-    def count(_: Chunk, index: ChunkIndex, places: list[int]) -> bool:
-        counts[0] += len(matching(keys, index, places))
-        return True
-
-    await log.visit(first, last, count)
-    return counts[0]
-
-
 async def nth_newest(log: Log, keys: KeyFilter | None, nth: int, last: int) -> int:
     """The sequence number of the `nth` matching message, counting back from `last` and from 1. 0 if there are fewer."""
-    left, found = [nth], [0]
-
-    def look(chunk: Chunk, index: ChunkIndex, places: list[int]) -> bool:
-        places = matching(keys, index, places)
-        if len(places) >= left[0]:
-            found[0] = chunk.first + places[-left[0]]
-        left[0] -= len(places)
-        return not found[0]
-
-    await log.visit(log.first, last, look, backwards=True)
-    return found[0]
+    async with aclosing(log.visit(log.first, last, backwards=True)) as visited:
+        async for chunk, index, places in visited:
+            places = matching(keys, index, places)
+            if len(places) >= nth:
+                return chunk.first + places[-nth]
+            nth -= len(places)
+    return 0
 
 
 async def tally(log: Log, keys: KeyFilter | None) -> dict[bytes, tuple[int, int]]:
     """By key, how many committed messages have it, and the sequence number of the last."""
     found: dict[bytes, tuple[int, int]] = {}
-    cost = [0]
-
-    def note(chunk: Chunk, index: ChunkIndex, places: list[int]) -> bool:
+    cost = 0
+    async for chunk, index, places in log.visit(log.first, log.committed):
         for at in matching(keys, index, places):
             key = index.keys[at]
             before = found.get(key)
             if before is None:
-                cost[0] += len(key) + _KEY_BYTES
+                cost += len(key) + _KEY_BYTES
             found[key] = (1 if before is None else before[0] + 1), chunk.first + at
-        if len(found) > MOST_KEYS or cost[0] > _TALLY_BYTES:
+        if len(found) > MOST_KEYS or cost > _TALLY_BYTES:
             raise Refused(
                 Reason.TOO_LARGE, f"more than {MOST_KEYS:,} keys, or 32 MiB of them, match; narrow the filter"
             )
-        return True
-
-    await log.visit(log.first, log.committed, note)
     return found
 
 
@@ -146,41 +128,34 @@ class LastByKey:
         return await self._search(key)
 
     async def _look_further_back(self, wanted: bytes) -> None:
-        known, since = self._known, [self._since]
-
-        def is_undisturbed() -> bool:
-            return self._known is known and self._since == since[0]
-
-        def learn(chunk: Chunk, index: ChunkIndex, places: list[int]) -> bool:
-            if not is_undisturbed():
-                return False
-            for at in reversed(places):
-                if index.keys[at] not in known:
-                    known[index.keys[at]] = chunk.first + at
-                    self._bytes += len(index.keys[at]) + _KEY_BYTES
-            self._since = since[0] = chunk.first
-            return wanted not in known and self._bytes < self._filled_bytes
-
-        await self._log.visit(self._log.first, self._since - 1, learn, backwards=True)
-        if is_undisturbed() and wanted not in known and self._bytes < self._filled_bytes:
+        known, since = self._known, self._since
+        async with aclosing(self._log.visit(self._log.first, since - 1, backwards=True)) as visited:
+            async for chunk, index, places in visited:
+                if self._known is not known or self._since != since:  # it began anew, or another has looked back
+                    return
+                for at in reversed(places):
+                    if index.keys[at] not in known:
+                        known[index.keys[at]] = chunk.first + at
+                        self._bytes += len(index.keys[at]) + _KEY_BYTES
+                self._since = since = chunk.first
+                if wanted in known or self._bytes >= self._filled_bytes:
+                    return
+        if self._known is known and self._since == since and wanted not in known and self._bytes < self._filled_bytes:
             self._since = 0
 
     async def _search(self, key: bytes) -> int:
         """It catches up with what is appended meanwhile, which is in memory and so takes no further wait."""
-        log, found, searched = self._log, [0], 0
-
-        def look(chunk: Chunk, index: ChunkIndex, places: list[int]) -> bool:
-            places = [at for at in places if index.keys[at] == key] if key in index.keys else []
-            if places:
-                found[0] = chunk.first + places[-1]
-            return not places
-
+        log, found, searched = self._log, 0, 0
         while searched < log.last:
             first, searched = searched + 1, log.last
-            await log.visit(first, searched, look, backwards=True)
-            if found[0] and not log.holds(found[0]):
-                found[0] = searched = 0
-        return found[0]
+            async with aclosing(log.visit(first, searched, backwards=True)) as visited:
+                async for chunk, index, places in visited:
+                    if key in index.keys and (places := [at for at in places if index.keys[at] == key]):
+                        found = chunk.first + places[-1]
+                        break
+            if found and not log.holds(found):
+                found = searched = 0
+        return found
 
 
 async def read_batch(log: Log, sequence: int, limit: int, keys: KeyFilter | None, max_bytes: int) -> StreamBatch:
@@ -248,15 +223,11 @@ async def first_since(log: Log, time_us: int, is_site_time: bool) -> int:
         if position < len(log.chunks) and log.chunks[position].newest_us < time_us:
             log.measure_reach()  # what was written while the clock ran ahead has since been removed
             position = bisect_left(log.chunks, time_us, key=lambda chunk: chunk.reach_us)
-    found = [log.last + 1]
-
-    def look(chunk: Chunk, index: ChunkIndex, _: list[int]) -> bool:
-        at = bisect_left(index.delays, time_us + (chunk.skew_us if is_site_time else 0) - index.base_us)
-        places = chunk.places(chunk.first + at, found[0] - 1)
-        if places:
-            found[0] = chunk.first + places[0]
-        return not places
-
+    last = log.last
     if position < len(log.chunks):
-        await log.visit(log.chunks[position].first, log.last, look)
-    return found[0]
+        async with aclosing(log.visit(log.chunks[position].first, last)) as visited:
+            async for chunk, index, _ in visited:
+                at = bisect_left(index.delays, time_us + (chunk.skew_us if is_site_time else 0) - index.base_us)
+                if places := chunk.places(chunk.first + at, last):
+                    return chunk.first + places[0]
+    return last + 1

@@ -236,7 +236,8 @@ class Stream:
         last = min(last, self.log.committed)
         if keys is None:
             return self.log.count_between(first, last)
-        return await search.count_matching(self.log, keys, first, last)
+        visited = self.log.visit(first, last)
+        return sum([len(search.matching(keys, index, places)) async for _, index, places in visited])
 
     # Removing
 
@@ -257,20 +258,16 @@ class Stream:
 
     async def _remove(self, first: int, last: int, keys: KeyFilter | None, cause: str) -> int:
         touched: list[Chunk] = []
-        counts = [0]
-
-        def remove(chunk: Chunk, index: ChunkIndex, places: list[int]) -> bool:
+        count = 0
+        async for chunk, index, places in self.log.visit(first, last):
             if places := search.matching(keys, index, places):
                 self.log.remove(chunk, index, places)
                 self._note_removed(cause, len(places))
-                counts[0] += len(places)
+                count += len(places)
                 touched.append(chunk)
-            return True
-
-        await self.log.visit(first, last, remove)
         for chunk in touched:
             await self.log.erase(chunk)
-        return counts[0]
+        return count
 
     def _note_removed(self, cause: str, count: int) -> None:
         if count:
