@@ -10,7 +10,7 @@ from gateway.auth.dashboard_sessions import DashboardSessions
 from gateway.links.manager import Links
 from gateway.observe.health.monitor import Health
 from gateway.observe.history import QueueCounts, Sampler
-from gateway.reload.prune import Leftovers
+from gateway.reload.declare import Leftovers
 from gateway.reload.reloader import Reloader
 from gateway.routes.model import AppliedRoutes, Routes
 

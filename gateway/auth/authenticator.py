@@ -21,9 +21,8 @@ from broker.model.identity import Credentials, Identity
 from gateway.auth.errors import NOT_A_USERS_CERTIFICATE, WRONG_PASSWORD, Rejected, Unavailable, is_usable_name
 from gateway.auth.identity import Admitted, LoginMethod, unjudged
 from gateway.auth.pool import CheckPool
-from gateway.auth.stored_users import StoredUsers
 from gateway.auth.throttle import LoginThrottle, origin_of
-from gateway.auth.users import Users, digest
+from gateway.auth.users import StoredUsers, Users, digest
 from gateway.routes.model import Auth, Routes
 from gateway.routes.password_hashes import MAX_PASSWORD_BYTES, PasswordHash
 

@@ -1,18 +1,28 @@
-"""Copying a stopped site's rows into an empty store of either kind. They go as they are, so no key is needed."""
+"""Copying rows into a stopped site's store of either kind, from another store or from a backup.
+
+Rows go as they are, so a copy needs no key.
+"""
 
 import hashlib
+import os
+import shutil
 import struct
-from collections.abc import Iterable, Iterator
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from broker.store import StoreError, rows
+from broker.store import StoreError, StoreInUse, rows
+from broker.store.encryption.store import unlock
+from broker.store.memory import MemoryStore
 from broker.store.postgres.settings import Database, PostgresServer, schema_of
-from broker.store.sqlite.file import DATABASE_NAME
+from broker.store.sqlite.file import DATABASE_NAME, connect, lock_folder, sync_folder
 from broker.store.sqlite.store import SqliteStore
+from gateway.backups.formats import Backup
 from gateway.routes import loader
+from gateway.routes.model import Routes
 from gateway.routes.problems import BadValue
 from gateway.routes.schema.store import is_url, schema_name, server_url
 
@@ -22,29 +32,19 @@ if TYPE_CHECKING:
 Row = tuple[int, bytes]
 
 
-@dataclass(frozen=True, slots=True)
-class Copied:
-    """What a copy of a store held."""
+class Checksum:
+    """What a copy of a store holds."""
 
-    rows: int
-    bytes: int
-    sha256: str  # of every row's number, length and data
-
-
-class _Checksum:
     def __init__(self) -> None:
-        self._rows = self._bytes = 0
-        self._digest = hashlib.sha256()
+        self.rows = self.bytes = 0
+        self.sha256 = hashlib.sha256()  # of every row's number, length and data
 
     def add(self, row: Row) -> Row:
         number, data = row
-        self._rows, self._bytes = self._rows + 1, self._bytes + len(data)
-        self._digest.update(struct.pack(">qq", number, len(data)))
-        self._digest.update(data)
+        self.rows, self.bytes = self.rows + 1, self.bytes + len(data)
+        self.sha256.update(struct.pack(">qq", number, len(data)))
+        self.sha256.update(data)
         return row
-
-    def total(self) -> Copied:
-        return Copied(self._rows, self._bytes, self._digest.hexdigest())
 
 
 def locate(source: str, target: str, site: str | None) -> tuple[Path | Database, Path | Database]:
@@ -75,30 +75,30 @@ def _with_schema(place: Path | Database | PostgresServer, site: str | None) -> P
     return Database(place, schema_name(schema_of(site)))
 
 
-def copy_store(source: Path | Database, target: Path | Database) -> Copied:
+def copy_store(source: Path | Database, target: Path | Database) -> Checksum:
     """Both are held meanwhile, so no node can start on either."""
     if source == target:
         raise StoreError("the source and the target are the same store")
     with closing(hold(source, may_create=False)) as store:
-        if not _has_rows(store):
+        if not any(_all_rows(store)):
             raise StoreError(f"the store {source} is empty")
         return copy_into(_all_rows(store), target)
 
 
-def copy_into(source: Iterable[Row], target: Path | Database) -> Copied:
+def copy_into(source: Iterable[Row], target: Path | Database) -> Checksum:
     """All of the rows, which come in order, or none. They are read back and compared."""
     with closing(hold(target, may_create=True)) as store:
-        if _has_rows(store):
+        if any(_all_rows(store)):
             raise StoreError(f"the store {target} has been used; copy only into a new folder or schema")
-        sent, found = _Checksum(), _Checksum()
+        sent, found = Checksum(), Checksum()
         store.replace(map(sent.add, source))
         for row in _all_rows(store):
             found.add(row)
-        if found.total() != sent.total():
+        if found.sha256.digest() != sent.sha256.digest():
             with suppress(StoreError):
                 store.replace(())
             raise StoreError(f"what was read back from {target} differs from the source; do not use that copy")
-        return sent.total()
+        return sent
 
 
 def hold(place: Path | Database, may_create: bool) -> "SqliteStore | PostgresStore":
@@ -118,5 +118,63 @@ def _all_rows(store: "SqliteStore | PostgresStore") -> Iterator[Row]:
     return store.scan(rows.STATE, rows.LAST_ROW)
 
 
-def _has_rows(store: "SqliteStore | PostgresStore") -> bool:
-    return any(True for _ in _all_rows(store))
+def restore(backup: Backup, routes: Routes, agree_to_replace: Callable[[], None]) -> Path | None:
+    """Returns the folder that the former store was moved to, if there was one. Raises StoreError."""
+    if routes.store is None:
+        raise StoreError("the route file has the `memory` store, which starts empty; give it a folder or a database")
+    backup.verify()
+    _check_key(backup, routes)
+    if not isinstance(routes.store, Path):
+        copy_into(backup.scan(), routes.store)
+        return None
+    folder, draft = routes.store, routes.store / "restoring"
+    try:
+        lock = lock_folder(folder)
+    except StoreInUse as error:
+        raise StoreError(f"{error}; stop the site first") from None
+    try:
+        if has_store := (folder / DATABASE_NAME).exists():
+            agree_to_replace()
+        shutil.rmtree(draft, ignore_errors=True)  # left by a crash
+        copy_into(backup.scan(), draft)
+        aside = _set_aside(folder) if has_store else None
+        # A log that has lost its file must not meet the new one.
+        (folder / f"{DATABASE_NAME}-wal").unlink(missing_ok=True)
+        (draft / DATABASE_NAME).replace(folder / DATABASE_NAME)
+        _give_to_owner_of(folder)
+        sync_folder(folder)
+        return aside
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+        os.close(lock)
+
+
+def _check_key(backup: Backup, routes: Routes) -> None:
+    """As the start will, but on the header alone."""
+    header = MemoryStore()
+    header.commit(dict(backup.scan(rows.STATE, rows.STATE)))
+    unlock(header, routes.encryption)
+
+
+def _set_aside(folder: Path) -> Path:
+    """The file keeps its name too, until the new one takes it: after a crash in between, the site would start empty."""
+    aside = Path(tempfile.mkdtemp(prefix=time.strftime("replaced-%Y%m%d-%H%M%S-"), dir=folder))
+    with suppress(StoreError):  # it may be damaged
+        connect(folder / DATABASE_NAME).close()  # takes in its log
+    for name in (DATABASE_NAME, f"{DATABASE_NAME}-wal"):
+        if (folder / name).exists():
+            try:
+                os.link(folder / name, aside / name)
+            except OSError:
+                shutil.copy2(folder / name, aside / name)
+    sync_folder(aside)
+    return aside
+
+
+def _give_to_owner_of(folder: Path) -> None:
+    """Root restores, but the site runs as a user of its own."""
+    if os.geteuid() == 0:
+        owner = folder.stat()
+        for name in (DATABASE_NAME, "lock"):
+            with suppress(OSError):
+                os.chown(folder / name, owner.st_uid, owner.st_gid, follow_symlinks=False)

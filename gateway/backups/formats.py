@@ -75,10 +75,8 @@ class Reader:
             digest.update(head)
             digest.update(data)
             yield row, None if length == _DELETED else data
-        try:
+        with suppress(DecodeError, UnicodeDecodeError, RecursionError):  # then it has no digest
             self.closing = json.decode(data, type=Closing)
-        except (DecodeError, UnicodeDecodeError, RecursionError):
-            self.closing = Closing()
         if self.closing.error or self.closing.digest != digest.hexdigest():
             raise StoreError(self.closing.error or "the backup was changed on its way")
 

@@ -1,10 +1,12 @@
-"""`crossdock backup` and `crossdock restore`."""
+"""`crossdock backup`, `restore` and `copy-store`."""
 
 import signal
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Final
+
+import typer
 
 from gateway.cli.client.http import AdminClient, admin_command
 from gateway.cli.options import AsJson, Yes, argument, option
@@ -14,6 +16,7 @@ from gateway.routes.units import counted, size
 if TYPE_CHECKING:
     from gateway.backups.formats import Manifest
 
+_PLACE: Final = "A route file, a store's folder, or a postgresql:// URL."
 File = Annotated[Path, argument("FILE", "The backup.")]
 
 
@@ -45,7 +48,7 @@ def restore(
     as_json: AsJson = False,
 ) -> None:
     """Put a backup in the place of a stopped site's store. What is there now is set aside."""
-    from gateway.backups import restoring
+    from gateway.backups import copy_store as copying
     from gateway.backups.formats import opened
     from gateway.routes import loader
 
@@ -64,12 +67,46 @@ def restore(
                 "give --rename-site, here and to its first `run`"
             )
         question = f"Replace the store in {routes.store} with its state at {manifest.taken_at}?"
-        aside = restoring.restore(found, routes, lambda: confirm(question, yes))
+        aside = copying.restore(found, routes, lambda: confirm(question, yes))
         more = {"store": str(routes.store), "set_aside": None if aside is None else str(aside)}
         _report(manifest, file, as_json, more, f"is restored to {routes.store}")
         if aside is not None:
             note(f"the former store is in {aside}; delete it once the site runs well")
         note("the store has gone backwards: what came since is lost, and what left since will be sent again")
+
+
+def copy_store(
+    source: Annotated[str, argument("SOURCE", _PLACE)],
+    target: Annotated[str, argument("TARGET", f"{_PLACE} Its store must be new.")],
+    site: Annotated[
+        str | None, option("--site NAME", "The site whose schema a URL means, if neither side is a route file.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Copy a stopped site's store. Either side may be SQLite or PostgreSQL."""
+    from broker.store import StoreError, StoreInUse
+    from gateway.backups import copy_store as copying
+    from gateway.node.open_store import disown
+    from gateway.routes.problems import BadValue, RouteFileError
+
+    try:
+        places = copying.locate(source, target, site)
+        copied = copying.copy_store(*places)
+    except RouteFileError as error:
+        note(*str(error).split("\n"))
+        raise typer.Exit(1) from None
+    except (StoreError, BadValue, OSError) as error:
+        hint = "; stop every node of the site first, the standbys too" * isinstance(error, StoreInUse)
+        note(f"error: {error}{hint}")
+        raise typer.Exit(1) from None
+    if isinstance(places[0], Path):
+        disown(places[0])
+    if as_json:
+        figures = {"rows": copied.rows, "bytes": copied.bytes, "sha256": copied.sha256.hexdigest()}
+        print_json({"source": str(places[0]), "target": str(places[1]), **figures})
+    else:
+        print(f"Copied and verified {copied.rows:,} rows ({copied.bytes:,} bytes) from {places[0]} to {places[1]}.")
+        print("Start the site on the copy only: the source would deliver the same messages again.")
 
 
 def _check_target(file: Path, is_agreed: bool) -> None:

@@ -105,24 +105,22 @@ def hash_password() -> None:
 
     It asks for the password, or reads it from standard input. An argument would show in the list of processes.
     """
-    from gateway.routes.password_hashes import make_hash
+    from gateway.routes.password_hashes import MAX_PASSWORD_BYTES, make_hash
 
     with plain_errors():
-        print(make_hash(_password()))
+        print(make_hash(_password(MAX_PASSWORD_BYTES)))
 
 
-def _password() -> bytes:
-    from gateway.routes.password_hashes import MAX_PASSWORD_BYTES
-
+def _password(most_bytes: int) -> bytes:
     if sys.stdin.isatty():
         typed = getpass.getpass()
         if typed != getpass.getpass("Again: "):
             raise CommandError("the two passwords differ")
         password = typed.encode(errors="surrogateescape")
     else:
-        password = re.sub(rb"\r?\n\Z", b"", sys.stdin.buffer.read(MAX_PASSWORD_BYTES + 3))
+        password = re.sub(rb"\r?\n\Z", b"", sys.stdin.buffer.read(most_bytes + 3))
     if not password:
         raise CommandError("the password is empty")
-    if b"\n" in password or len(password) > MAX_PASSWORD_BYTES:
-        raise CommandError(f"give one password, on one line of at most {MAX_PASSWORD_BYTES} bytes")
+    if b"\n" in password or len(password) > most_bytes:
+        raise CommandError(f"give one password, on one line of at most {most_bytes} bytes")
     return password

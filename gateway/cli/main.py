@@ -29,7 +29,7 @@ _COMMANDS: Final = {
     "sub": "sub.sub",
     "backup": "backup.backup",
     "restore": "backup.restore",
-    "copy-store": "copy_store.copy_store",
+    "copy-store": "backup.copy_store",
     "import": "importing.command.import_",
     "schema": "check.schema",
     "hash-password": "check.hash_password",

@@ -2,7 +2,6 @@
 
 import os
 import secrets
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Final
 
@@ -99,7 +98,8 @@ def prune(
         raise CommandError(f"{min(unknown)!r} is not among what has left the route file; --dry-run lists that")
     outcome = {"deleted": [], "kept": found}
     if found and not (as_json and (yes or dry_run)):
-        _list(found, note if as_json else say)
+        rows = ([each[key] for key in ("vhost", "kind", "name", "messages", "in_use")] for each in found)
+        (note if as_json else say)(*table(("VHOST", "KIND", "NAME", "MESSAGES", "KEPT WHILE"), rows, numeric={3}))
     if found and not dry_run:
         confirm(f"Delete {_count(found)}, for good?", yes)
         outcome = site.post("/v1/prune", found)
@@ -113,11 +113,6 @@ def prune(
         say(f"deleted {_count(outcome['deleted'])}")
         for each in kept:
             say(f"kept {each['kind']} {each['name']}: {each['in_use'] or 'it has gained messages meanwhile'}")
-
-
-def _list(leftovers: list[dict[str, Any]], write: Callable[..., None]) -> None:
-    rows = ([each[key] for key in ("vhost", "kind", "name", "messages", "in_use")] for each in leftovers)
-    write(*table(("VHOST", "KIND", "NAME", "MESSAGES", "KEPT WHILE"), rows, numeric={3}))
 
 
 def _count(leftovers: list[dict[str, Any]]) -> str:

@@ -30,8 +30,7 @@ from gateway.node.open_store import RunOptions, acquire, mark_owner
 from gateway.node.tuning import tune_process
 from gateway.observe.health.monitor import Health
 from gateway.observe.history import Sampler
-from gateway.reload.declare import declare
-from gateway.reload.prune import Leftovers
+from gateway.reload.declare import Leftovers, declare
 from gateway.reload.reloader import Reloader
 from gateway.routes import loader
 from gateway.routes.inputs import Inputs

@@ -9,7 +9,7 @@ from broker.inspect import views
 from broker.inspect.views import QueueView
 from broker.model.names import BUFFER_SUFFIX, MQTT_QUEUES, SITE_BUFFERS, buffer_name, claimant_name
 from broker.model.settings import DEFAULT_VHOST, Overflow
-from gateway.auth.stored_users import StoredUsers
+from gateway.auth.users import StoredUsers
 from gateway.links.manager import Links
 from gateway.reload.snapshot import Outline, Part, Setting
 from gateway.routes.model import Routes
@@ -176,22 +176,19 @@ def _losses(broker: Broker, part: Part) -> Iterator[str]:
     if queue is None or part.kind == "buffer":  # a buffer's limits are its link's
         return
     what = f"{'buffer' if prefix else part.kind} {name!r}"
-    overflow = part.settings.get(f"{prefix}overflow")
-    if overflow is None or overflow.text == Overflow.DROP_OLDEST.value:
+    if _text(part, f"{prefix}overflow") in ("", Overflow.DROP_OLDEST.value):
         for key, held, unit in (("max_length", queue.ready, "messages"), ("max_bytes", queue.ready_bytes, "bytes")):
-            limit = part.settings.get(prefix + key)
-            if limit is not None and limit.text.isdecimal() and held > int(limit.text):
-                yield f"{what} holds {held} {unit}, more than its `{key}` of {limit.text}, so the oldest are dropped"
+            if (limit := _text(part, prefix + key)).isdecimal() and held > int(limit):
+                yield f"{what} holds {held} {unit}, more than its `{key}` of {limit}, so the oldest are dropped"
     if queue.stream and queue.ready and "max_age" in part.settings:
         yield f"{what} drops the messages that are older than its `max_age` of {part.settings['max_age'].text}"
 
 
 def _losses_of_other_sites(broker: Broker, limits: Part) -> Iterator[str]:
-    if "buffer" not in limits.settings or not limits.settings["buffer"].text.isdecimal():
+    if not (limit := _text(limits, "buffer")).isdecimal():
         return
-    limit = int(limits.settings["buffer"].text)
     for queue in views.queues(broker, prefix=(SITE_BUFFERS, MQTT_QUEUES)):
-        if queue.settings.overflow is Overflow.DROP_OLDEST and (size := queue.ready_bytes) > limit:
+        if queue.settings.overflow is Overflow.DROP_OLDEST and (size := queue.ready_bytes) > int(limit):
             yield f"buffer {queue.name!r} holds {size} bytes, more than `limits.buffer`, so the oldest are dropped"
 
 
@@ -237,10 +234,8 @@ def _of_changed_link(old: Part, new: Part, backlog: int) -> Iterator[str]:
     if backlog and differs("to.remote", "remote") and not _text(old, "to.partition_by"):
         yield f"link {new.name!r} changes its remote, so what is in flight may arrive twice; let it drain first"
     bounds = ("buffer.max_length", "buffer.max_bytes", "buffer.overflow")
-    is_buffered_there = (_text(new, "from.remote") and not new.is_spooled) or _text(new, "direction") in (
-        "pull",
-        "both",
-    )
+    is_pulled = _text(new, "direction") in ("pull", "both")
+    is_buffered_there = is_pulled or (_text(new, "from.remote") and not new.is_spooled)
     drops = _text(new, "buffer.overflow") in ("", Overflow.DROP_OLDEST.value)
     if backlog and is_buffered_there and drops and differs(*bounds):
         yield f"link {new.name!r} has a backlog, and its buffer at the remote drops the oldest past its new bounds"

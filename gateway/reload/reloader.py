@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Final
@@ -18,9 +18,8 @@ from gateway.links.manager import Links
 from gateway.links.plan import LinkPlan
 from gateway.listeners.manager import Listeners
 from gateway.listeners.sockets import CannotListen
-from gateway.reload.declare import declare
+from gateway.reload.declare import Leftovers, declare
 from gateway.reload.plan import Plan, plan, taken_names
-from gateway.reload.prune import Leftovers
 from gateway.reload.snapshot import Outline, files_named, outline
 from gateway.routes import loader
 from gateway.routes.inputs import Inputs
@@ -166,13 +165,12 @@ class Reloader:
             return
         file.applied, file.applied_at = file.applied + 1, time.time()
         _log_some(logging.WARNING, outcome.warnings)
-        _log_some(logging.INFO, (str(change) for change in outcome.changes))
+        _log_some(logging.INFO, outcome.changes)
         log.info("the route file is applied: %s", counted(len(outcome.changes), "change"))
 
 
-def _log_some(level: int, lines: Iterable[str]) -> None:
-    whole = list(lines)
-    for line in whole[:_CHANGES_IN_LOG]:
-        log.log(level, "%s", printable(line))
-    if len(whole) > _CHANGES_IN_LOG:
-        log.log(level, "and %d more", len(whole) - _CHANGES_IN_LOG)
+def _log_some(level: int, lines: Sequence[object]) -> None:
+    for line in lines[:_CHANGES_IN_LOG]:
+        log.log(level, "%s", printable(str(line)))
+    if len(lines) > _CHANGES_IN_LOG:
+        log.log(level, "and %d more", len(lines) - _CHANGES_IN_LOG)

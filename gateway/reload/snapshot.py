@@ -117,7 +117,8 @@ class _Outliner:
                 part = self._part("link", name, vhost, link)
                 del part.settings["vhost"]
                 part = self._with_source(part, link.source) if isinstance(link, Shovel) else part
-                yield structs.replace(part, connection=self._connection(link_plan, name))
+                connections = tuple(link_plan.connection(each.name) for each in remotes_of(link_plan.by_name[name][0]))
+                yield structs.replace(part, connection=self._digest(connections))
         buffers = {
             (buffer, buffer_vhost(shovel)): None for shovel in link_plan.shovels if (buffer := buffer_of(shovel))
         }
@@ -129,10 +130,6 @@ class _Outliner:
         collects = kind_of(source.remote).collects(source)
         address = self._digest(source.address.text) if source.address else ""
         return structs.replace(part, is_spooled=source.is_spooled, collects=collects, address=address)
-
-    def _connection(self, link_plan: LinkPlan, link: str) -> str:
-        remotes = remotes_of(link_plan.by_name[link][0])
-        return self._digest(tuple(link_plan.connection(remote.name) for remote in remotes))
 
     def _part(self, kind: str, name: str, vhost: str | None, value: object) -> Part:
         settings: dict[str, Setting] = {}

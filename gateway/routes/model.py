@@ -49,20 +49,13 @@ class Protocol(Enum):
     STREAM = "stream"
 
 
-DEFAULT_PORTS: Final[Mapping[Protocol, int]] = {
-    Protocol.AMQP: 5672,
-    Protocol.MQTT: 1883,
-    Protocol.STOMP: 61613,
-    Protocol.NATS: 4222,
-    Protocol.HTTP: 15672,
-    Protocol.STREAM: 5552,
-}
-DEFAULT_TLS_PORTS: Final[Mapping[Protocol, int]] = {
-    **DEFAULT_PORTS,
-    Protocol.AMQP: 5671,
-    Protocol.MQTT: 8883,
-    Protocol.STOMP: 61614,
-    Protocol.STREAM: 5551,
+DEFAULT_PORTS: Final[Mapping[Protocol, tuple[int, int]]] = {  # plain, and with TLS
+    Protocol.AMQP: (5672, 5671),
+    Protocol.MQTT: (1883, 8883),
+    Protocol.STOMP: (61613, 61614),
+    Protocol.NATS: (4222, 4222),
+    Protocol.HTTP: (15672, 15672),
+    Protocol.STREAM: (5552, 5551),
 }
 
 

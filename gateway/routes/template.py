@@ -122,15 +122,8 @@ class KeyRenderer:
         return _join_without_gaps(pieces) if None in pieces else b"".join(filter(None, pieces))
 
     def _pieces(self, captures: list[bytes | None], key: bytes, site: str) -> list[bytes | None]:
-        pieces: list[bytes | None] = []
-        for part in self._parts:
-            if isinstance(part, bytes):
-                pieces.append(part)
-            elif part >= 0:
-                pieces.append(captures[part])
-            else:
-                pieces.append(key if part == _KEY else site.encode())
-        return pieces
+        values = (*captures, site.encode(), key)
+        return [part if isinstance(part, bytes) else values[part] for part in self._parts]
 
     def _captures(self, key: bytes) -> list[bytes | None]:
         words = key.split(b".") if key else []

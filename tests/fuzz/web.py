@@ -17,7 +17,7 @@ from gateway.auth.dashboard_sessions import DashboardSessions
 from gateway.node.http_app import make_app
 from gateway.observe.health.monitor import Health
 from gateway.observe.history import Sampler
-from gateway.reload.prune import Leftovers
+from gateway.reload.declare import Leftovers
 from gateway.routes.model import AppliedRoutes, Protocol, RouteFileStatus
 from tests.fuzz import rig, talks
 from tests.fuzz.engine import Target

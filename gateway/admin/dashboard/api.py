@@ -13,7 +13,6 @@ from msgspec.structs import replace
 from adapters.http.convert import Delivery, to_delivery
 from adapters.http.errors import Failure, invalid, json_response, shown
 from adapters.transport.text import id_text
-from broker.api import Broker, Entry
 from broker.inspect import views
 from broker.inspect.scope import Scope
 from broker.model.identity import Credentials, Identity, Right
@@ -110,7 +109,9 @@ def routes(site: Site, auth: AdminAuth) -> APIRouter:
         if view is None:
             raise Failure(404, "not_found", f"no queue {shown(queue)} in vhost {shown(vhost)}")
         entries = await views.peek(broker, view, offset, count)
-        return json_response({"waiting": view.ready, "messages": [_waiting(broker, entry) for entry in entries]})
+        now, store = broker.clock.now(), broker.store_id
+        messages = [_describe(e.message, traced_id(e.message, e.serial, store), now - e.stamp) for e in entries]
+        return json_response({"waiting": view.ready, "messages": messages})
 
     @router.get("/dashboard/peek-stream")
     async def peek_at_stream(
@@ -183,11 +184,6 @@ class Peeked(Struct):
     is_cut: bool  # the message has only the start of its body
     age_seconds: float
     message: Delivery
-
-
-def _waiting(broker: Broker, entry: Entry) -> Peeked:
-    name = traced_id(entry.message, entry.serial, broker.store_id)
-    return _describe(entry.message, name, broker.clock.now() - entry.stamp)
 
 
 def _describe(whole: Message, name: bytes, age_ms: int) -> Peeked:

@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Final
 
 from fastapi import Response
@@ -26,8 +27,7 @@ from gateway.admin.rabbitmq_api.changes import (
 from gateway.admin.site import Site
 from gateway.auth.authenticator import OPEN_DESPITE_USERS
 from gateway.auth.identity import EVERYTHING
-from gateway.auth.stored_users import StoredRights, StoredUser
-from gateway.auth.users import ADMIN_TAG, MONITOR_TAG
+from gateway.auth.users import ADMIN_TAG, MONITOR_TAG, StoredRights, StoredUser
 from gateway.routes.model import Role, User
 
 log = logging.getLogger("crossdock.management")
@@ -143,19 +143,10 @@ async def set_user(call: Call) -> Response:
     return await call.done(is_new)
 
 
-@endpoints.on("DELETE users/{user}")
-async def delete_user(call: Call) -> Response:
-    call.scope.check_site()
-    return await _delete_users(call, call.user_names())
-
-
-@endpoints.on("POST users/bulk-delete")
+@endpoints.on("DELETE users/{user}", "POST users/bulk-delete")
 async def delete_users(call: Call) -> Response:
     call.scope.check_site()
-    return await _delete_users(call, call.read(_Names).users)
-
-
-async def _delete_users(call: Call, names: Sequence[str]) -> Response:
+    names = call.user_names() if "user" in call.path else call.read(_Names).users
     authenticator = call.site.authenticator
     for name in names:
         if name in call.site.routes.users:
@@ -243,15 +234,12 @@ def permissions_of(call: Call) -> list[Json]:
     declared = [site.routes.users[name] for name in users if name in site.routes.users]
     found = [each for user in declared for each in _declared_permissions(user) if each["vhost"] in vhosts]
     found += [each | {"route_file": False} for each in shapes.stored_permissions(site, users, vhosts, False)]
-    return sorted(_visible(call, found), key=lambda each: (each["user"], each["vhost"]))
+    return sorted((each for each in found if call.sees(each["user"], each["vhost"])), key=itemgetter("user", "vhost"))
 
 
 def _topic_permissions(call: Call) -> list[Json]:
-    return _visible(call, shapes.stored_permissions(call.site, call.user_names(), call.vhost_names(), True))
-
-
-def _visible(call: Call, found: Iterable[Json]) -> list[Json]:
-    return [each for each in found if each["user"] == call.who.user or call.scope.has_all_of(each["vhost"])]
+    found = shapes.stored_permissions(call.site, call.user_names(), call.vhost_names(), True)
+    return [each for each in found if call.sees(each["user"], each["vhost"])]
 
 
 def _declared_permissions(user: User) -> list[Json]:

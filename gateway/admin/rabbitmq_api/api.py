@@ -14,7 +14,7 @@ from gateway.admin.rabbitmq_api.calls import Call, Endpoint, reason_of
 from gateway.admin.site import Site
 
 _ENDPOINTS: Final = [
-    each for part in (monitoring, accounts, topology, messages, definitions) for each in part.endpoints.all
+    each for part in (monitoring, accounts, topology, messages, definitions) for each in part.endpoints
 ]
 # RabbitMQ's `error`. It spells "not_authorized" for a failed login, and "not_authorised" for a missing right.
 _BY_STATUS: Final = {

@@ -1,7 +1,7 @@
 """One request to the API with its ways to answer, and the table that finds its handler."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Final, TypeVar
 
 from fastapi import Request, Response
@@ -96,6 +96,10 @@ class Call:
             raise not_found(f"user {shown(self.path['user'])}")
         return [self.path["user"]]
 
+    def sees(self, user: str, vhost: str) -> bool:
+        """Whether the caller sees this user's permissions and connections in the vhost."""
+        return user == self.who.user or self.scope.has_all_of(vhost)
+
     def _sees_user(self, name: str) -> bool:
         """A limited admin sees itself, and the users of the vhosts in which it has every right."""
         if self.scope.is_site_wide or name == self.who.user:
@@ -179,11 +183,8 @@ class Endpoint:
         return {ours[1:-1]: theirs for ours, theirs in pairs if ours.startswith("{")}
 
 
-@dataclass(slots=True)
-class Endpoints:
+class Endpoints(list[Endpoint]):
     """The endpoints of one module. FastAPI routes by the decoded path, in which the vhost `%2F` is lost."""
-
-    all: list[Endpoint] = field(default_factory=list)
 
     def on(
         self, *routes: str, needs: Needs | None = None, body_limit: Callable[[Site], int] = lambda _: MAX_BODY
@@ -194,7 +195,7 @@ class Endpoints:
             for route in routes:
                 method, path = route.split()
                 role = needs or (AdminAuth.monitor_scope if method == "GET" else AdminAuth.admin_scope)
-                self.all.append(Endpoint(method, path.split("/"), handler, role, body_limit))
+                self.append(Endpoint(method, path.split("/"), handler, role, body_limit))
             return handler
 
         return add

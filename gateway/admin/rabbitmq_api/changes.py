@@ -31,7 +31,7 @@ from gateway.admin.rabbitmq_api.calls import Call, Json, describe, owned_by_file
 from gateway.admin.rabbitmq_api.shapes import file_gives_rights, shown_key
 from gateway.admin.site import Site
 from gateway.auth.errors import is_usable_name
-from gateway.auth.stored_users import StoredRights, StoredUser, StoredVhost
+from gateway.auth.users import StoredRights, StoredUser, StoredVhost
 from gateway.routes.model import MAX_NAME_BYTES
 from gateway.routes.password_hashes import MAX_PASSWORD_BYTES, make_hash, read_hash
 

@@ -235,7 +235,7 @@ async def close_connection(call: Call) -> Response:
 @endpoints.on("DELETE connections/username/{user}")
 async def close_connections_of_user(call: Call) -> Response:
     for session in list(call.site.broker.sessions):
-        is_named = session.identity.user == call.path["user"] and _sees(call, session.vhost_name, call.path["user"])
+        is_named = session.identity.user == call.path["user"] and call.sees(call.path["user"], session.vhost_name)
         if session.login.peer is not None and is_named and not session.is_closed:
             session.login.dismiss(_reason(call))
     return Response(status_code=204)
@@ -252,13 +252,7 @@ async def list_consumers(call: Call) -> Response:
 
 def _connections(call: Call) -> list[ConnectionView]:
     listed = views.connections(call.site.broker, call.vhost if "vhost" in call.path else None)
-    return [
-        view for view in listed if call.path.get("user") in (None, view.user) and _sees(call, view.vhost, view.user)
-    ]
-
-
-def _sees(call: Call, vhost: str, user: str) -> bool:
-    return user == call.who.user or call.scope.has_all_of(vhost)
+    return [view for view in listed if call.path.get("user") in (None, view.user) and call.sees(view.user, view.vhost)]
 
 
 def _reason(call: Call) -> str:

@@ -17,7 +17,7 @@ from broker.model.settings import CLASSIC, Binding
 from broker.model.x_arguments import declaration_of
 from gateway.admin.rabbitmq_api.calls import Json
 from gateway.admin.site import Site
-from gateway.auth.stored_users import StoredUser, StoredVhost
+from gateway.auth.users import StoredUser, StoredVhost
 from gateway.routes.password_hashes import RABBITMQ_DIGESTS, Scheme, read_hash
 
 _PROTOCOLS: Final = {"amqp": "AMQP 0-9-1", "amqp10": "AMQP 1-0", "link": "Site link"}

@@ -14,8 +14,8 @@ from broker.model.identity import Identity
 from gateway.admin.auth import AdminAuth
 from gateway.admin.docs import body_like
 from gateway.admin.site import Site
+from gateway.reload.declare import Leftover
 from gateway.reload.plan import Plan
-from gateway.reload.prune import Leftover
 from gateway.reload.snapshot import Outline
 
 log = logging.getLogger("crossdock.reload")

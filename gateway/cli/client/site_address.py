@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from gateway.auth.identity import is_limited
 from gateway.cli.terminal import CommandError
@@ -19,16 +18,11 @@ from gateway.routes.yaml.tree import MAX_FILE_BYTES, YamlMap, parse_tree
 from gateway.routes.yaml.variables import Variables
 
 
-class SiteAddress(NamedTuple):
-    """Where a command reaches the site, and the logins that its route file gives."""
+def find_in_routes(file: Path, for_admin: bool) -> tuple[AdminEndpoint, dict[str, str], str]:
+    """Where the site is reached, the passwords by user, and the user to log in as by default.
 
-    endpoint: AdminEndpoint
-    passwords: dict[str, str]
-    default_user: str
-
-
-def find_in_routes(file: Path, for_admin: bool) -> SiteAddress:
-    """Secrets may be missing. An operator's command also gets past errors, since it may be wanted for just those."""
+    Secrets may be missing. An operator's command also gets past errors, since it may be wanted for just those.
+    """
     findings, purpose = Findings(), Serve.ADMIN if for_admin else Serve.CLIENTS
     files = Files(file, os.environ, findings)
     routes = resolve(files.tree, findings, is_complete=files.is_complete) if files.tree else None
@@ -47,7 +41,7 @@ def find_in_routes(file: Path, for_admin: bool) -> SiteAddress:
             raise CommandError(f"cannot find the site from its route file: {min(findings.errors)}; give --url")
         users = routes.users if routes is not None else _written_users(file)
     passwords = {name: user.password for name, user in users.items() if user.password}
-    return SiteAddress(address, passwords, _first_admin(users) if for_admin else "")
+    return address, passwords, _first_admin(users) if for_admin else ""
 
 
 def _first_admin(users: Mapping[str, User]) -> str:

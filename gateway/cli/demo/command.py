@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from gateway.cli.options import option
+from gateway.cli.terminal import CommandError
 
 
 def demo(
@@ -23,14 +24,13 @@ def demo(
     from rich.console import Console
 
     from gateway.cli.demo.scenario import run_demo
-    from gateway.cli.demo.sites import DemoError
 
     logging.disable()  # the client libraries would report each planned fault
     console = Console(stderr=as_json, highlight=False, soft_wrap=True)
     try:
         with tempfile.TemporaryDirectory(prefix="crossdock-demo-") as folder:
             counts = asyncio.run(run_demo(Path(folder), console, 0.25 if quick else 1))
-    except DemoError as error:
+    except CommandError as error:
         print(f"error: {error}", file=sys.stderr)
         raise typer.Exit(1) from None
     except (KeyboardInterrupt, asyncio.CancelledError):

@@ -59,16 +59,16 @@ def explain(
     named = _pairs("--remote", remotes)
     try:
         sites = read_files(files or [Path("routes.yaml")], [name.rpartition(":")[2] for name in named])
-        found = asyncio.run(answer([each.routes for each in sites], named, question))
+        root, notes = asyncio.run(answer([each.routes for each in sites], named, question))
     except CannotExplain as error:
         note(*str(error).split("\n"))
         raise typer.Exit(1) from None
-    failures = list(unmet(found.root, expect or [], expect_exchange or [], exact))
+    failures = list(unmet(root, expect or [], expect_exchange or [], exact))
     if as_json:
-        print(json.dumps({"ok": not failures, "failures": failures} | to_json(found), indent=2))
+        print(json.dumps({"ok": not failures, "failures": failures} | to_json(root, notes), indent=2))
     else:
         lines = BOX_LINES if "utf" in (sys.stdout.encoding or "").lower() else ASCII_LINES
-        say(*as_lines(found, lines))
+        say(*as_lines(root, notes, lines))
     note(*failures)
     if failures:
         raise typer.Exit(1)

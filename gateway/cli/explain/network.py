@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -114,7 +114,12 @@ def _match_remotes(sites: Sequence[Routes], given: Mapping[str, str], notes: lis
     names = [routes.site for routes in sites]
     remotes = [(routes.site, remote) for routes in sites for remote in routes.remotes.values()]
     remotes = [(site, remote) for site, remote in remotes if kind_of(remote).is_site]
-    _check_given(given, names, [name for site, remote in remotes for name in (remote.name, f"{site}:{remote.name}")])
+    known = [name for site, remote in remotes for name in (remote.name, f"{site}:{remote.name}")]
+    for name, meant in given.items():
+        if name not in known:
+            raise CannotExplain(f"no file has a `crossdock` remote {quote(name)}{did_you_mean(name, known)}")
+        if meant and meant not in names:
+            raise CannotExplain(f"no file is for the site {quote(meant)}{did_you_mean(meant, names)}")
     matches = {}
     for site, remote in remotes:
         others = [routes for routes in sites if routes.site != site]
@@ -126,14 +131,6 @@ def _match_remotes(sites: Sequence[Routes], given: Mapping[str, str], notes: lis
         if match and match != site:
             matches[site, remote.name] = match
     return matches
-
-
-def _check_given(given: Mapping[str, str], sites: Collection[str], remotes: Collection[str]) -> None:
-    for remote, site in given.items():
-        if remote not in remotes:
-            raise CannotExplain(f"no file has a `crossdock` remote {quote(remote)}{did_you_mean(remote, remotes)}")
-        if site and site not in sites:
-            raise CannotExplain(f"no file is for the site {quote(site)}{did_you_mean(site, sites)}")
 
 
 def _guess(remote: Remote, sites: Sequence[Routes]) -> tuple[str, str] | None:

@@ -41,14 +41,8 @@ class StepResult(Enum):
     REFUSED = "refused"
 
 
-_VERDICTS: Final = {
-    StepResult.UNROUTED: "not routed",
-    StepResult.REPEAT: "dropped as a repeat",
-    StepResult.STOPS: "stops",
-    StepResult.PARKED: "parked",
-    StepResult.WAITS: "waits",
-    StepResult.REFUSED: "refused",
-}
+# The words of those that the text does not call by their value.
+_VERDICTS: Final = {StepResult.UNROUTED: "not routed", StepResult.REPEAT: "dropped as a repeat"}
 
 
 @dataclass(slots=True, eq=False)
@@ -102,14 +96,6 @@ class PathStep:
             waiting += reversed(step.children)
 
 
-@dataclass(frozen=True, slots=True)
-class Explanation:
-    """Where the message goes, and what the files leave open."""
-
-    root: PathStep
-    notes: list[str]
-
-
 def text_of(key: bytes) -> str:
     return key.replace(b"\0", b"").decode(errors="backslashreplace")
 
@@ -125,8 +111,8 @@ def _label(step: PathStep) -> str:
     return ":".join(filter(None, (step.site, vhost, step.name)))
 
 
-def as_lines(answer: Explanation, lines: Sequence[str]) -> Iterator[str]:
-    waiting = [(answer.root, "", "")]
+def as_lines(root: PathStep, notes: list[str], lines: Sequence[str]) -> Iterator[str]:
+    waiting = [(root, "", "")]
     while waiting:
         step, lead, indent = waiting.pop()
         yield lead + _headline(step)
@@ -136,13 +122,13 @@ def as_lines(answer: Explanation, lines: Sequence[str]) -> Iterator[str]:
             branch, under = lines[2:] if child is step.children[-1] else lines[:2]
             waiting.append((child, indent + branch, indent + under))
     yield ""
-    found = _arrivals(answer.root)
+    found = _arrivals(root)
     sure = [_label(step) for step in found if not step.conditions]
     counted = [name + f" ({sure.count(name)} times)" * (sure.count(name) > 1) for name in dict.fromkeys(sure)]
     yield f"It arrives in {', '.join(counted)}." if sure else "By the files alone, it arrives nowhere."
     if possible := dict.fromkeys(_label(step) for step in found if step.conditions):
         yield f"It may arrive in {', '.join(possible)}."
-    yield from answer.notes
+    yield from notes
 
 
 def _headline(step: PathStep) -> str:
@@ -163,13 +149,14 @@ def _remarks(step: PathStep) -> Iterator[str]:
     if step.condition:
         yield f"only if {step.condition}"
     if step.reason:
-        yield f"{_VERDICTS[step.result]}: {step.reason}" if step.result in _VERDICTS else step.reason
+        goes_well = step.result in (StepResult.PASSES, StepResult.ARRIVES)
+        yield step.reason if goes_well else f"{_VERDICTS.get(step.result, step.result.value)}: {step.reason}"
     yield from step.notes
 
 
-def to_json(answer: Explanation) -> dict[str, Any]:
-    found = [_place(step) | {"only_if": step.conditions} for step in _arrivals(answer.root)]
-    return {"arrivals": found, "tree": _tree(answer.root), "notes": answer.notes}
+def to_json(root: PathStep, notes: list[str]) -> dict[str, Any]:
+    found = [_place(step) | {"only_if": step.conditions} for step in _arrivals(root)]
+    return {"arrivals": found, "tree": _tree(root), "notes": notes}
 
 
 def _place(step: PathStep) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from broker.model.properties import Properties, encode_neutral
 from broker.model.settings import DEFAULT_VHOST, Conflict
 from gateway.cli.explain.network import Flow, Network, SimulatedSite, network_of
 from gateway.cli.explain.publication import Crossing, Publication
-from gateway.cli.explain.steps import CannotExplain, Explanation, PathStep, StepKind, StepResult, text_of
+from gateway.cli.explain.steps import CannotExplain, PathStep, StepKind, StepResult, text_of
 from gateway.links.partition import sorter
 from gateway.routes.model import Routes, Unroutable
 from gateway.routes.problems import did_you_mean, one_of, quote
@@ -37,7 +37,8 @@ class Question:
     retain: bool = False
 
 
-async def answer(files: Sequence[Routes], remotes: Mapping[str, str], question: Question) -> Explanation:
+async def answer(files: Sequence[Routes], remotes: Mapping[str, str], question: Question) -> tuple[PathStep, list[str]]:
+    """Where the message goes, and notes on what the files leave open."""
     async with network_of(files, remotes) as network:
         site = _find_site(network, question.site or files[0].site)
         vhost = _find_vhost(network, site, question.vhost)
@@ -57,7 +58,7 @@ async def answer(files: Sequence[Routes], remotes: Mapping[str, str], question: 
         except Refused as refusal:
             root = PathStep(StepKind.EXCHANGE, question.exchange, site.name, vhost, question.key)
             root.end(StepResult.REFUSED, refusal.text)
-        return Explanation(root, network.notes + _notes(network, root))
+        return root, network.notes + _notes(network, root)
 
 
 def _find_site(network: Network, name: str) -> SimulatedSite:

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -57,14 +58,10 @@ def import_(
             note(title, *(f"  {item}" for item in items))
 
 
-def _open_privately(path: str, flags: int) -> int:
-    """The file holds password hashes."""
-    return os.open(path, flags, 0o600)
-
-
 def _write(path: Path, routes: str, may_replace: bool) -> None:
+    """Only for its owner, as the file holds password hashes."""
     try:
-        with open(path, "w" if may_replace else "x", encoding="utf-8", opener=_open_privately) as out:
+        with open(path, "w" if may_replace else "x", encoding="utf-8", opener=partial(os.open, mode=0o600)) as out:
             out.write(routes)
     except FileExistsError:
         raise CommandError(f"{path} exists; name another file, or add --force") from None

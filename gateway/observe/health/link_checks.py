@@ -43,15 +43,12 @@ def of_former_names(renames: Renames) -> Iterator[Problem]:
         subject, dismiss = Subject("link", name), partial(renames.dismiss, name)
         advice = "delete what it made there, then acknowledge this" if link.collects_at else "acknowledge this"
         left = f"its messages go on collecting at {link.collects_at}" if link.collects_at else "its place in its stream"
-        if link.is_gone and link.route in heirs:
-            heir = heirs[link.route]
+        if heir := heirs.get(link.route) if link.is_gone else None:
             left = left if link.collects_at else f"{heir} has not taken over {left}, so it may have skipped messages"
             advice = f"if {heir} is its new name, give that `was: {name}`; else {advice}"
+        if link.is_gone and (heir or link.collects_at):
             text = f"link {name} has left the route file, and {left}"
-            yield Problem(ERROR, "link-removed", subject, text, advice, dismiss=dismiss)
-        elif link.is_gone and link.collects_at:
-            text = f"link {name} has left the route file, and {left}"
-            yield Problem(WARNING, "link-removed", subject, text, advice, dismiss=dismiss)
+            yield Problem(ERROR if heir else WARNING, "link-removed", subject, text, advice, dismiss=dismiss)
         elif link.abandoned:
             text = f"link {name} ran as {link.abandoned} before it had `was`, and under that name {left} too"
             yield Problem(WARNING, "link-removed", subject, text, advice, dismiss=dismiss)

@@ -20,7 +20,7 @@ from gateway.observe.health.overview import Overview, link_view, overview
 from gateway.observe.health.problem import ERROR, Acknowledgements, Problem
 from gateway.observe.health.queue_checks import LinkQueues
 from gateway.observe.health.site_checks import Descriptors, Losses
-from gateway.reload.prune import Leftovers
+from gateway.reload.declare import Leftovers
 from gateway.routes.model import AppliedRoutes
 
 _LOOK_SECONDS: Final = 1.0

@@ -16,7 +16,6 @@ from broker.api import Broker
 from broker.inspect import views
 from broker.inspect.queue_scans import DEAD_LETTER, Holding, holding_queues
 from broker.model.names import PARKED_SUFFIX
-from broker.model.settings import QueueSettings
 from broker.model.stream_settings import ReaderInfo
 from broker.store import Store
 from gateway.links.manager import Links
@@ -267,12 +266,9 @@ def _dead_letters(broker: Broker) -> list[Holding]:
         held
         for held in holding_queues(broker)
         if held.kind == DEAD_LETTER and held.messages and not held.consumers
-        if (queue := views.queue(broker, held.vhost, held.queue)) and not _passes_on(queue.settings)
+        if (queue := views.queue(broker, held.vhost, held.queue))
+        if queue.settings.ttl_ms is None or queue.settings.dead_letter_exchange is None
     ]
-
-
-def _passes_on(settings: QueueSettings) -> bool:
-    return settings.ttl_ms is not None and settings.dead_letter_exchange is not None
 
 
 def _certificates(routes: Routes) -> list[Certificate]:

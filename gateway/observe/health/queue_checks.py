@@ -16,7 +16,7 @@ from gateway.links.manager import Links
 from gateway.observe.health.link_checks import SEE_PARKED, STRANDED
 from gateway.observe.health.overview import Overview, dedup_windows
 from gateway.observe.health.problem import ERROR, WARNING, Problem, Severity, Subject
-from gateway.reload.prune import Leftover
+from gateway.reload.declare import Leftover
 from gateway.routes.problems import one_typo_from, stubs_of
 from gateway.routes.units import counted, size, span
 

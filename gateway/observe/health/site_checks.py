@@ -90,13 +90,11 @@ def of_capacity(seen: Overview) -> Iterator[Problem]:
             text = f"publishers will soon be blocked: {memory}"
             yield Problem(WARNING, "memory-low", Subject("memory"), text, _ADVICE["memory"])
     if (limit := totals.connection_limit) is not None and totals.connections > _NEARLY_ALL * limit:
-        subject = Subject("connections")
+        severity: Severity = WARNING
+        text = f"the site has {totals.connections:,} of the {limit:,} connections that it may"
         if totals.connections >= limit:
-            text = f"new clients are refused: the site has reached its limit of {limit:,} connections"
-            yield Problem(ERROR, "connections", subject, text, "raise `limits.connections`")
-        else:
-            text = f"the site has {totals.connections:,} of the {limit:,} connections that it may"
-            yield Problem(WARNING, "connections", subject, text, "raise `limits.connections`")
+            severity, text = ERROR, f"new clients are refused: the site has reached its limit of {limit:,} connections"
+        yield Problem(severity, "connections", Subject("connections"), text, "raise `limits.connections`")
 
 
 def of_files(seen: Overview, now: float) -> Iterator[Problem]:

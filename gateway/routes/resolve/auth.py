@@ -35,8 +35,7 @@ def resolve_auth(section: AuthSection | None, names: Names) -> Auth:
 
 def _ldap(section: LdapSection, names: Names) -> LdapAuth:
     findings = names.findings
-    _require(section, "ldap", "url")
-    _require_one(section, "ldap", "user_dn", "user_base")
+    _require(section, "ldap", "url", either=("user_dn", "user_base"))
     if section.lacks("groups", "otherwise"):
         section.error("`ldap` needs `groups` or `otherwise`, to say which rights its people get")
     for key, other in (("bind_dn", "bind_password"), ("bind_password", "bind_dn")):
@@ -77,8 +76,7 @@ def _ldap(section: LdapSection, names: Names) -> LdapAuth:
 
 
 def _oauth2(section: OAuth2Section, names: Names) -> OAuth2:
-    _require(section, "oauth2", "issuer", "audience")
-    _require_one(section, "oauth2", "jwks_url", "keys")
+    _require(section, "oauth2", "issuer", "audience", either=("jwks_url", "keys"))
     audience = _text(section.audience) or ""
     return OAuth2(
         issuer=_text(section.issuer) or "",
@@ -96,14 +94,11 @@ def _oauth2(section: OAuth2Section, names: Names) -> OAuth2:
     )
 
 
-def _require(section: Section, name: str, *keys: str) -> None:
+def _require(section: Section, name: str, *keys: str, either: tuple[str, str]) -> None:
     for key in filter(section.lacks, keys):
         section.error(f"`{name}` needs `{key}`")
-
-
-def _require_one(section: Section, name: str, first: str, second: str) -> None:
-    if section.lacks(first, second) or (section.has(first) and section.has(second)):
-        section.error(f"`{name}` needs exactly one of `{first}` and `{second}`", second)
+    if section.lacks(*either) or all(map(section.has, either)):
+        section.error(f"`{name}` needs exactly one of `{either[0]}` and `{either[1]}`", either[1])
 
 
 def _text(value: Scalar | None) -> str | None:

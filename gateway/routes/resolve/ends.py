@@ -146,7 +146,7 @@ def _locate(end: _EndSection, written: Scalar | None, home: str, names: Names) -
     if vhost is None or (end.has("vhost") and not end.vhost):
         return None
     if end.exchange:
-        names.check_link_exchange(end.exchange, vhost, "shovel")
+        names.check_exchange(end.exchange, vhost, "shovel")
     if end.queue and end.queue.text in vhost.streams:
         names.findings.error(end.queue.place, f"{end.queue.shown} is a stream; write `stream` in place of `queue`")
     if end.stream and end.stream.text in vhost.queues:

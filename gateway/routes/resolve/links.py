@@ -195,7 +195,7 @@ def _exchange(name: Scalar, section: FederationSection, vhost: DeclaredVhost, na
     elif section.has("remote_queue"):
         section.error("`remote_queue` is only for a federated queue; write `remote_exchange`", "remote_queue")
     if section.exchange:
-        names.check_link_exchange(section.exchange, vhost, "federation")
+        names.check_exchange(section.exchange, vhost, "federation")
         return section.exchange.text
     return TOPIC_EXCHANGE if not section.has("exchange") and any(map(section.has, PATTERN_KEYS)) else None
 
@@ -252,7 +252,8 @@ def _buffer(section: BufferSection | None) -> QueueSettings:
 
 def _former_names(names: Names) -> dict[str, str]:
     """By link, the name under its `was`."""
-    links = names.entries_of_links()
+    # The name of a link to one of several remotes is longer than that of its entry.
+    links = {link: entry.text for link, (entry, _) in names.links.items()}
     entries = [(name, shovel.was) for name, shovel in names.shovels.values()]
     entries += [(name, federation.was) for name, federation, _ in names.federation]
     present = {*links, *(name.text for name, _ in entries)}

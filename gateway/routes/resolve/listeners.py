@@ -4,7 +4,7 @@ from typing import Final
 
 from adapters.transport.certificates import ListenerTls, VerifyClient
 from broker.model.settings import DEFAULT_VHOST
-from gateway.routes.model import DEFAULT_PORTS, DEFAULT_TLS_PORTS, LOOPBACK, Listener, Protocol, Serve, is_loopback
+from gateway.routes.model import DEFAULT_PORTS, LOOPBACK, Listener, Protocol, Serve, is_loopback
 from gateway.routes.problems import Position
 from gateway.routes.resolve.names import Names
 from gateway.routes.resolve.remotes import tls_files
@@ -20,7 +20,7 @@ def resolve_listeners(section: ListenSection | None, names: Names, *, is_open: b
     if section is None:
         return tuple(
             Listener(protocol, LOOPBACK, port, serve=_default_serve(protocol, LOOPBACK))
-            for protocol, port in DEFAULT_PORTS.items()
+            for protocol, (port, _) in DEFAULT_PORTS.items()
             if protocol is not Protocol.STREAM
         )
     placed: list[tuple[Listener, Position]] = []
@@ -56,7 +56,8 @@ def _listener(protocol: Protocol, section: ListenerSection, names: Names) -> Lis
     tls = _tls(section.tls) if section.tls else None
     if not section.address and not section.lacks("address"):
         return None
-    host, port = section.address or (LOOPBACK, (DEFAULT_TLS_PORTS if section.has("tls") else DEFAULT_PORTS)[protocol])
+    plain, secure = DEFAULT_PORTS[protocol]
+    host, port = section.address or (LOOPBACK, secure if section.has("tls") else plain)
     serve = _default_serve(protocol, host) if section.serve is None else frozenset(section.serve)
     vhost = section.vhost.text if section.vhost else DEFAULT_VHOST
     return Listener(protocol, host, port, vhost, serve, tuple(dict.fromkeys(section.origins)), tls, section.advertise)

@@ -8,7 +8,7 @@ from adapters.link.specs import Remote
 from broker.model.names import RESERVED
 from broker.model.settings import BUILT_IN_EXCHANGES, DEFAULT_VHOST, ExchangeType
 from gateway.routes.model import DEFAULT_SITE
-from gateway.routes.problems import Position, one_typo_from, quote
+from gateway.routes.problems import one_typo_from, quote
 from gateway.routes.resolve.remotes import resolve_remotes
 from gateway.routes.schema.sections import (
     ExchangeSection,
@@ -66,7 +66,7 @@ class Names:
         self.shovels: dict[str, tuple[Scalar, ShovelSection]] = {}
         self.vhost_of_shovel: dict[str, str] = {}
         self.federation: list[tuple[Scalar, FederationSection, str]] = []  # each with its vhost
-        self._links: dict[str, tuple[Scalar, str]] = {}  # each with the name of its entry, and what that is
+        self.links: dict[str, tuple[Scalar, str]] = {}  # each with the name of its entry, and what that is
         self._file = file
         self._remotes = {name.text for name in file.remotes or ()}
         self._users = {name.text for name in file.users or ()}
@@ -91,7 +91,7 @@ class Names:
         return self.is_complete and (getattr(section, key) is not None or section.lacks(key))
 
     def _name_links(self) -> None:
-        self._links = {text: (name, "shovel") for text, (name, _) in self.shovels.items()}
+        self.links = {text: (name, "shovel") for text, (name, _) in self.shovels.items()}
         more = [(name, "federation", link_names(name, section).values()) for name, section, _ in self.federation]
         for name, shovel in self.shovels.values():
             if shovel.to is not None and shovel.to.partition_by is not None:
@@ -99,23 +99,16 @@ class Names:
                 more.append((name, "shovel", shares.values()))
         for name, own_kind, links in more:
             for link in links:
-                other, kind = self._links.setdefault(link, (name, own_kind))
+                other, kind = self.links.setdefault(link, (name, own_kind))
                 if other is not name:
                     earlier = describe_earlier(other.place, name.place)
                     self.findings.error(name.place, f"the link name {quote(link)} is taken by the {kind} {earlier}")
 
     def _check_held_names(self) -> None:
         """A link from a quorum queue may make the queue `NAME.held.buffer`."""
-        for link, (name, _) in self._links.items():
-            if link.endswith(".held") and (other := link.removesuffix(".held")) in self._links:
+        for link, (name, _) in self.links.items():
+            if link.endswith(".held") and (other := link.removesuffix(".held")) in self.links:
                 self.findings.error(name.place, f"this link's buffer would have a name that {quote(other)} needs")
-
-    def entries_of_links(self) -> dict[str, str]:
-        """By each link's name, that of its entry. A link to one of several remotes has the longer one."""
-        return {link: name.text for link, (name, _) in self._links.items()}
-
-    def place_of_link(self, link: str) -> Position:
-        return self._links[link][0].place
 
     def _collect(self, kind: str, entries: dict[Scalar, T] | None, into: dict[str, tuple[Scalar, T]]) -> None:
         for name, section in (entries or {}).items():
@@ -127,9 +120,9 @@ class Names:
 
     def check_not_a_buffer(self, queue: Scalar) -> None:
         link, _, suffix = queue.text.rpartition(".")
-        link = link if link in self._links else link.removesuffix(".held")
-        if suffix == "buffer" and link in self._links:
-            owner = f"the {self._links[link][1]} {quote(link)}"
+        link = link if link in self.links else link.removesuffix(".held")
+        if suffix == "buffer" and link in self.links:
+            owner = f"the {self.links[link][1]} {quote(link)}"
             self.findings.error(queue.place, f"{queue.shown} is kept for the buffer of {owner}")
 
     def check_link_queues(self) -> None:
@@ -144,15 +137,6 @@ class Names:
             if queue and queue.text not in declared and (meant := one_typo_from(queue.text, declared)):
                 cause = f"the queue {queue.shown} is not declared, so the link makes it; did you mean {quote(meant)}?"
                 self.findings.warn(queue.place, cause)
-
-    def check_link_exchange(self, name: Scalar, vhost: DeclaredVhost, kind: str) -> None:
-        if not self.lacks_exchange(name, vhost):
-            return
-        if name.text.startswith(RESERVED):  # no client can declare it either
-            self.check_exchange(name, vhost)
-        else:
-            consequence = f", so the {kind} waits until a client declares it"
-            self.findings.warn(name.place, self.missing_exchange(name, vhost, consequence))
 
     def remote(self, name: Scalar) -> Remote | None:
         """None if it is unusable or not declared."""
@@ -169,16 +153,14 @@ class Names:
         if name.text not in self.vhosts and self._knows_all(self._file, "vhosts"):
             self.findings.error(name.place, self._missing("vhost", name, self.vhosts))
 
-    def check_exchange(self, name: Scalar, vhost: DeclaredVhost) -> None:
-        if self.lacks_exchange(name, vhost):
-            self.findings.error(name.place, self.missing_exchange(name, vhost))
-
-    def lacks_exchange(self, name: Scalar, vhost: DeclaredVhost) -> bool:
-        return name.text not in vhost.exchanges and name.text not in BUILT_IN_EXCHANGES and vhost.knows_all_exchanges
-
-    def missing_exchange(self, name: Scalar, vhost: DeclaredVhost, consequence: str = "") -> str:
-        where = "" if len(self.vhosts) == 1 else f" in the vhost {quote(vhost.name)}"
-        return self._missing("exchange", name, [*vhost.exchanges, *BUILT_IN_EXCHANGES], where + consequence)
+    def check_exchange(self, name: Scalar, vhost: DeclaredVhost, link_kind: str = "") -> None:
+        """For a link it is only a warning, if a client could declare the exchange."""
+        if name.text in vhost.exchanges or name.text in BUILT_IN_EXCHANGES or not vhost.knows_all_exchanges:
+            return
+        tell, more = self.findings.error, "" if len(self.vhosts) == 1 else f" in the vhost {quote(vhost.name)}"
+        if link_kind and not name.text.startswith(RESERVED):
+            tell, more = self.findings.warn, f"{more}, so the {link_kind} waits until a client declares it"
+        tell(name.place, self._missing("exchange", name, [*vhost.exchanges, *BUILT_IN_EXCHANGES], more))
 
     def _missing(self, kind: str, name: Scalar, choices: Collection[str], more: str = "") -> str:
         return f"the {kind} {name.shown} is not declared{more}{self.findings.hint(name.text, choices)}"

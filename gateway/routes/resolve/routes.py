@@ -93,5 +93,5 @@ def _vhosts(names: Names) -> dict[str, VhostRoutes]:
     for cycle in find_cycles(names.site, vhosts):
         path = " -> ".join(map(quote, [*cycle, cycle[0]]))
         cause = f"a cycle of shovels can bring messages back to where they were: {path}"
-        names.findings.warn(names.place_of_link(cycle[0]), cause)
+        names.findings.warn(names.links[cycle[0]][0].place, cause)
     return vhosts

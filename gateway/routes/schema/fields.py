@@ -6,6 +6,7 @@ checks between sections run too, and one run reports everything.
 
 import re
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -146,10 +147,8 @@ class OneOrMore:
             _refuse(node, info, "the list is empty")
         parsed = []
         for item in items:
-            try:
+            with suppress(_Skipped):
                 parsed += handler([item])
-            except _Skipped:
-                continue
         return parsed
 
 
@@ -168,11 +167,9 @@ class ByName:
             _refuse(node, info, _why_not_a_mapping(node, "entries that each start with `name:`"))
         parsed: dict[Scalar, Any] = {}
         for name, value in node.entries.values():
-            try:
+            with suppress(_Skipped):
                 self._check_name(name, info)
                 parsed |= handler({name: value})
-            except _Skipped:
-                continue
         return parsed
 
     def _check_name(self, name: Scalar, info: ValidationInfo) -> None:

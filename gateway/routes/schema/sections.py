@@ -104,7 +104,7 @@ class ListenerSection(Section):
 
 def _listeners(protocol: Protocol, served: str) -> Any:
     forms = "a port (on loopback), `host:port`, a mapping or a list"
-    return describe(f"Listeners for {served}: {forms}. The usual port is {DEFAULT_PORTS[protocol]}.", [])
+    return describe(f"Listeners for {served}: {forms}. The usual port is {DEFAULT_PORTS[protocol][0]}.", [])
 
 
 class ListenSection(Section):

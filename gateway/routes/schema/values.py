@@ -70,7 +70,6 @@ def duration(*, may_be_zero: bool = False) -> Parsed[int]:
 
     shape = text_like(f"(?:{_NUMBER} ?(?:{any_case(MILLISECONDS)}) ?)+", "a duration such as 500ms, 30s or 1h30m")
 
-    @shaped(shape, units.duration)
     def parse(value: Scalar) -> int:
         text = value.text.strip()
         if re.fullmatch(_NUMBER, text):
@@ -90,14 +89,13 @@ def duration(*, may_be_zero: bool = False) -> Parsed[int]:
             raise BadValue(f"must be at most {_MOST_DAYS}d")
         return int(total)
 
-    return parse
+    return Parsed(parse, shape, units.duration)
 
 
 def size(least: int = 1, most: int = _LARGEST) -> Parsed[int]:
     """In bytes."""
     shape = text_like(f"{_NUMBER} ?(?:{any_case(_BYTES)})", "a size such as 4096, 64KiB or 10MB", "integer")
 
-    @shaped(shape | {"minimum": least, "maximum": most}, units.exact_size)
     def parse(value: Scalar) -> int:
         found = re.fullmatch(rf"({_NUMBER}) ?([a-z]*)", value.text.strip().lower())
         if not found or found[2] not in _BYTES or ("." in found[1] and _BYTES[found[2]] == 1):
@@ -109,7 +107,7 @@ def size(least: int = 1, most: int = _LARGEST) -> Parsed[int]:
             raise BadValue(f"must be at most {units.exact_size(most)}")
         return total
 
-    return parse
+    return Parsed(parse, shape | {"minimum": least, "maximum": most}, units.exact_size)
 
 
 def whole_number(least: int = 1, most: int = _LARGEST) -> Parsed[int]:

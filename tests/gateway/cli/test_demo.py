@@ -13,8 +13,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from gateway.cli.demo.scenario import Counts, count
-from gateway.cli.demo.sites import LOOPBACK, DemoSites
+from gateway.cli.demo.scenario import LOOPBACK, Counts, DemoSites, count
 from tests.support.build import PROJECT
 from tests.support.wait import wait_until
 

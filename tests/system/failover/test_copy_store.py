@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from broker.store import StoreError
 from broker.store.sqlite.store import SqliteStore
 from gateway.backups import copy_store as copying
-from gateway.cli.copy_store import copy_store
+from gateway.cli.backup import copy_store
 from tests.support.postgres import PASSWORD, new_name
 from tests.system.store.clients import Client, drain, send
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,6 @@ from msgspec import Struct, field
 
 from broker.model.settings import DEFAULT_VHOST
 from gateway.cli.importing.draft import Draft
-from gateway.cli.importing.rabbitmq.regexes import matcher
 from gateway.cli.terminal import CommandError
 from gateway.routes.problems import did_you_mean, quote
 from gateway.routes.yaml.syntax import CURLY_QUOTES, unseen_space_cause
@@ -180,16 +178,3 @@ def _list_unknown(raw: JsonObject, definitions: Definitions, draft: Draft) -> No
                     draft.omit(f"{section}, field {key}", "unknown")
         elif items and not _ABOUT_THE_EXPORT.fullmatch(section) and section not in (*_IDLE_FIELDS, "metadata"):
             draft.omit(f"section {section}", f"unknown{did_you_mean(section, sections)}")
-
-
-def winning(policies: Iterable[Policy], vhost: str, name: str, kinds: tuple[str, ...]) -> Policy | None:
-    """Only the one with the highest priority applies."""
-    fitting = (
-        policy
-        for policy in policies
-        if policy.vhost == vhost
-        and policy.apply_to in ("all", *kinds)
-        and (matches := matcher(policy.pattern))
-        and matches(name)
-    )
-    return max(fitting, key=lambda policy: policy.priority, default=None)

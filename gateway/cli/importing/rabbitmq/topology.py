@@ -1,6 +1,7 @@
 """RabbitMQ's exchanges, queues, streams and bindings, with the policies that apply to them."""
 
 import re
+from collections.abc import Iterable
 from typing import Any, Final, NamedTuple
 
 import msgspec
@@ -16,7 +17,6 @@ from gateway.cli.importing.rabbitmq.definitions import (
     RabbitExchange,
     RabbitQueue,
     as_number,
-    winning,
 )
 from gateway.cli.importing.rabbitmq.regexes import matcher
 from gateway.routes.units import duration
@@ -96,7 +96,7 @@ class TopologyImporter:
         settings |= {name: as_number(settings[name]) for name in (*_LIMITS, "max-priority") if name in settings}
         kind = "queue" if isinstance(item, RabbitQueue) else "exchange"
         for policies in (self._definitions.policies, self._operator_policies if kind == "queue" else ()):
-            if policy := winning(policies, item.vhost, item.name, kinds):
+            if policy := _winning(policies, item.vhost, item.name, kinds):
                 self._applied.add(id(policy))
                 if any(key in policy.definition for key in FEDERATING):
                     self.federated.append(Federated(policy, kind, item.name))
@@ -195,6 +195,19 @@ class TopologyImporter:
             draft.omit(what, "left out: the file compares only text, in headers that do not start with x-")
         else:
             entry.setdefault("bind", []).append({"exchange": binding.source} | wanted)
+
+
+def _winning(policies: Iterable[Policy], vhost: str, name: str, kinds: tuple[str, ...]) -> Policy | None:
+    """Only the one with the highest priority applies."""
+    fitting = (
+        policy
+        for policy in policies
+        if policy.vhost == vhost
+        and policy.apply_to in ("all", *kinds)
+        and (matches := matcher(policy.pattern))
+        and matches(name)
+    )
+    return max(fitting, key=lambda policy: policy.priority, default=None)
 
 
 def _headers(arguments: JsonObject) -> Entry | None:
