@@ -17,9 +17,8 @@ from broker.routing import retained
 from broker.routing.federate import restore_federation
 from broker.routing.vhost import BINDING_RECORD, EXCHANGE_RECORD, QUEUE_RECORD, QueueRecord, Vhost
 from broker.runtime.context import Context
-from broker.store.pages import Page
+from broker.store.pages import Page, recover_pages
 from broker.store.records import Records
-from broker.store.recovery import recover_pages
 from broker.streams.link_cursors import CURSOR_RECORD, CursorRecord
 from broker.streams.log import BOUNDS_RECORD, LogBounds, forget_when_swept
 from broker.streams.offsets import OFFSET_RECORD, PRODUCER, NamedOffset

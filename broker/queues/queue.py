@@ -13,12 +13,11 @@ from broker.model.errors import Reason, Refused
 from broker.model.message import Message
 from broker.model.names import link_of
 from broker.model.settings import NO_DELIVERY_LIMIT, QUORUM, Overflow, QueueSettings, Use
-from broker.queues.backlog import Backlog
-from broker.queues.browser import PEEK_BYTES, Browser
+from broker.queues.backlog import PEEK_BYTES, Backlog, Browser
 from broker.queues.in_doubt import InDoubtDeliveries
 from broker.queues.overdraft import Overdraft, within_headroom
 from broker.queues.paged_fifo import PagedFifo
-from broker.queues.paging import discard
+from broker.queues.paging import Dying, deliver_owed, discard, page_out_held
 from broker.queues.round_robin import RoundRobin
 from broker.queues.subscription import (
     LAST_RESORT,
@@ -29,11 +28,10 @@ from broker.queues.subscription import (
     Outcome,
     Subscription,
 )
-from broker.queues.unsettled import Dying, deliver_owed, page_out_held
 from broker.runtime import trace_log
+from broker.runtime.backpressure import STORED_OVERHEAD
 from broker.runtime.bodies import HEAVY
 from broker.runtime.context import Context
-from broker.runtime.disk_shares import STORED_OVERHEAD
 from broker.store.dedup import DedupWindow
 from broker.store.pages import Entry, Page
 

@@ -19,8 +19,8 @@ from broker.model.stream_settings import (
     StreamInfo,
     StreamSettings,
 )
+from broker.runtime.backpressure import STORED_OVERHEAD
 from broker.runtime.context import Context
-from broker.runtime.disk_shares import STORED_OVERHEAD
 from broker.store.dedup import DedupWindow
 from broker.store.stream_chunks import Chunk, ChunkIndex
 from broker.streams import search
