@@ -258,14 +258,11 @@ class Vhost:
     def edges_to(self, target: Place | Exchange) -> list[Edge]:
         return list(self._inbound.get(target, ()))
 
-    def add_live_subscription(self, exchange: Exchange, pattern: bytes, live_subscription: LiveSubscription) -> Edge:
-        edge = Edge(Binding(exchange.name, "", pattern), live_subscription)
-        exchange.add(edge)
-        self.router.changed()
-        return edge
-
-    def remove_live_subscription(self, exchange: Exchange, edge: Edge) -> None:
-        exchange.remove(edge)
+    def replace_live_edges(self, exchange: Exchange, old: list[Edge], new: list[Edge]) -> None:
+        for edge in old:
+            exchange.remove(edge)
+        for edge in new:
+            exchange.add(edge)
         self.router.changed()
 
     def dead_letter(self, queue: Queue, message: Message, keep: bool, reason: str) -> None:

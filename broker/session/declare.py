@@ -54,8 +54,7 @@ class TopologySession:
     # Exchanges and bindings
 
     def declare_exchange(self, name: str, settings: ExchangeSettings) -> None:
-        if not name:
-            raise Refused(Reason.DENIED, "operation not permitted on the default exchange")
+        Binding(name, "").check_not_default()
         self._authorizer.check_exchange(Right.CONFIGURE, name)
         exchange = self._exchanges.get(name)
         if exchange is None:

@@ -13,6 +13,7 @@ from broker.model.drops import Drops
 from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 from broker.model.reply_addresses import DIRECT_REPLY
+from broker.model.settings import Binding
 from broker.routing.exchange import Edge, Exchange, Listener, LiveSubscription
 from broker.routing.vhost import Vhost
 from broker.runtime.token_bucket import TokenBucket
@@ -156,9 +157,8 @@ class LiveSubscriptions:
         if source is not None:
             parts = login._authorizer.readable(source.name, opened.pattern, opened.narrow)
             if parts != [edge.binding.key for edge in opened.edges]:
-                for edge in opened.edges:
-                    self._vhost.remove_live_subscription(source, edge)
-                opened.edges = [self._vhost.add_live_subscription(source, part, live) for part in parts]
+                old, opened.edges = opened.edges, [Edge(Binding(source.name, "", part), live) for part in parts]
+                self._vhost.replace_live_edges(source, old, opened.edges)
         if self._delivery_filter is None and (login._authorizer.is_restricted or login.delivery is not None):
             self._delivery_filter = LiveFilter(login._authorizer, login.user_state, login.delivery, self._drops)
         if self._delivery_filter is not None:
@@ -174,5 +174,4 @@ class LiveSubscriptions:
             self._login._authorizer.reply_queues.discard(live.name)
             self._vhost.router.changed()
         else:
-            for edge in opened.edges:
-                self._vhost.remove_live_subscription(opened.source, edge)
+            self._vhost.replace_live_edges(opened.source, opened.edges, [])

@@ -85,8 +85,7 @@ class Stream:
         self.producers.clear()
         self.positions.clear()
         self.dedup = self._context.dedup.change(self.dedup, "", None)
-        if count:
-            self._context.drops.count("stream deleted", number=count)
+        self._context.drops.count("stream deleted", number=count)
         self._tell_watchers()
         return count
 
