@@ -5,10 +5,10 @@ Each key has one valid subject, which leads back to it; most are spelt alike.
 
 import re
 from collections.abc import Iterable
-from itertools import zip_longest
 from typing import Final
 from urllib.parse import unquote_to_bytes
 
+from broker.model import topics
 from broker.model.topic_syntax import LITERAL, ONE, REST
 from broker.model.topics import TopicTrie, steps_of
 
@@ -95,12 +95,7 @@ def subjects_for(keys: Iterable[bytes]) -> tuple[list[bytes], bool]:
 
 def covers(filter: bytes, subject: bytes) -> bool:
     """Whether the filter matches all that `subject` does. Both may hold wildcards."""
-    for ours, theirs in zip_longest(filter.split(b"."), subject.split(b".")):
-        if ours == b">" and theirs is not None:
-            return True
-        if theirs in (None, b">") or ours not in (b"*", theirs):
-            return False
-    return True
+    return topics.covers(steps_of(to_pattern(filter) or b""), steps_of(to_pattern(subject) or b""))
 
 
 def common_filter(subjects: list[bytes]) -> bytes:

@@ -126,7 +126,7 @@ class _Session:
         self.outbox.progressed()
 
     def ticked(self) -> None:
-        if self.subscriptions.has_refusals and self._subscribing.done():
+        if self.subscriptions.refusals and self._subscribing.done():
             self._subscribing = asyncio.create_task(self._subscribe())
         self.outbox.check_answers()
 

@@ -87,7 +87,7 @@ class Subscriptions:
                 self._record.former[_identifier(text)] = held.links
         self._record.former = dict(list(self._record.former.items())[-_FORMER_KEPT:])
         self._unsure: set[bytes] = set()
-        self._refusals: dict[bytes, int] = {}  # by filter, the code of its SUBACK
+        self.refusals: dict[bytes, int] = {}  # by filter, the code of its SUBACK
         self._unsupported: dict[bytes, str] = {}  # by filter, the limit in the CONNACK that rules it out
         self._expiry = NEVER_EXPIRES
         self._loss = ""  # of the session, when that last happened
@@ -107,10 +107,6 @@ class Subscriptions:
         dead connections against it, and stops for good.
         """
         return MAX_PACKET_ID if self._record.takes_window else 0
-
-    @property
-    def has_refusals(self) -> bool:
-        return bool(self._refusals)
 
     @property
     def can_watch_gaps(self) -> bool:
@@ -155,7 +151,7 @@ class Subscriptions:
         self._save()
         self._expiry = connection.connack("SessionExpiryInterval", NEVER_EXPIRES)
         self._unsupported = {text: why for text in self._filters if (why := _why_unsupported(connection, text))}
-        self._refusals = {}
+        self.refusals = {}
         self._choose(connection)
         # Before MQTT 5, subscribing again brings all retained messages again, so it is done only when in doubt.
         is_sure = not connection.is_v5 and record.confirmed_by == _address_and_dialect(connection)
@@ -193,7 +189,7 @@ class Subscriptions:
         for text, why in self._unsupported.items():
             if link in self._filters[text].links:
                 return f"the subscription to {shown(text)} is not possible: {why}"
-        for text, code in self._refusals.items():
+        for text, code in self.refusals.items():
             if text in self._filters and link in self._filters[text].links:
                 return f"the subscription to {shown(text)} was refused: {reason_text(code)}"
         return ""
@@ -220,7 +216,7 @@ class Subscriptions:
             self._wanted, self._widened = filters, []
             return
         self._wanted = {}
-        for cover, parts in disjoint(filters, self._refusals).items():
+        for cover, parts in disjoint(filters, self.refusals).items():
             links = list(dict.fromkeys(link for part in parts for link in filters[part].links))
             self._wanted[cover] = _Subscription(max(filters[part].qos for part in parts), links, 0, parts)
         self._widened = [text for text in self._wanted if text not in filters]
@@ -230,10 +226,10 @@ class Subscriptions:
         for text, code in codes.items():
             self._unsure.discard(text)
             if code >= FAILURE:
-                self._refusals[text] = code
+                self.refusals[text] = code
                 held.pop(text, None)
             else:
-                self._refusals.pop(text, None)
+                self.refusals.pop(text, None)
                 held[text] = replace(self._wanted[text], granted=code)
         self._rank()
 

@@ -13,10 +13,9 @@ from adapters.nats.remote.jetstream_source import StreamSource
 
 
 class NatsConnector:
-    """Makes the ends of links on one NATS server. `backlog_bytes` bounds each core source's `UnstoredMessages`."""
+    """Makes the ends of links on one NATS server."""
 
-    def __init__(self, remote: Remote, local_site: LocalSite, backlog_bytes: int = 32 << 20) -> None:
-        self._backlog_bytes = backlog_bytes
+    def __init__(self, remote: Remote, local_site: LocalSite) -> None:
         self._state = ReconnectState(remote, local_site)
         self._backlogs: dict[str, UnstoredMessages] = {}
         self._streams: defaultdict[tuple[str, str], StreamReconnectState] = defaultdict(StreamReconnectState)
@@ -24,9 +23,7 @@ class NatsConnector:
     def source(self, spec: SourceSpec) -> Source:
         if spec.stream is not None:
             return StreamSource(self._state, spec, self._streams[spec.link, spec.stream])
-        backlog = self._backlogs.setdefault(
-            spec.link, UnstoredMessages(self._state.local_site.drops, spec.link, self._backlog_bytes)
-        )
+        backlog = self._backlogs.setdefault(spec.link, UnstoredMessages(self._state.local_site.drops, spec.link))
         return CoreSource(self._state, spec, backlog)
 
     def destination(self, spec: DestinationSpec) -> Destination:

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from functools import partial
 from typing import Final
 
 from adapters.link.checkpoints import LocalSite
@@ -37,15 +38,13 @@ class ReconnectState(RemoteState):
         """Raises LinkError."""
         name = f"crossdock {self.local_site.site}/{link}"
 
-        async def dial(url: RemoteUrl) -> NatsClient:
-            return await NatsClient(self.remote, url, self.goodbyes, name, self._tls_first).open()
-
         async def dial_both_ways(url: RemoteUrl) -> NatsClient:
+            client = partial(NatsClient, self.remote, url, self.goodbyes, name, self._tls_first)
             try:
-                return await dial(url)
+                return await client().open()
             except NoGreeting as error:
                 with suppress(NoGreeting):
-                    return await dial(url)
+                    return await client().open()
                 raise error
 
         return await self.failover.first_working(dial_both_ways)

@@ -14,7 +14,7 @@ ROUTING_TYPES: Final = {DestinationType.QUEUE: "ANYCAST", DestinationType.TOPIC:
 
 _ADDRESS: Final = "activemq.management"
 _REPLIES: Final = "replies"
-_SETTLE_IT: Final = "set `destination_type` to `queue` or `topic`"
+SETTLE_IT: Final = "set `destination_type` to `queue` or `topic`"
 
 
 class ArtemisManagement:
@@ -96,25 +96,13 @@ class AddressLookup(NamedTuple):
     is_guess: bool = False
 
 
-def guess_warning(name: str) -> str:
-    return f"Artemis had no {name!r}, and a bare name could be a topic too, so the link made a queue; {_SETTLE_IT}"
-
-
-def both_warning(name: str) -> str:
-    return f"{name!r} has become a queue too at Artemis, and the link reads only the topic; {_SETTLE_IT}"
-
-
-async def is_also_queue(management: ArtemisManagement, topic: str) -> bool:
-    return "ANYCAST" in (await management.attribute(f"address.{topic}", "routingTypes") or ())
-
-
 async def look_up(management: ArtemisManagement, name: str, *, is_source: bool) -> AddressLookup:
     """What a bare name is. Raises LinkError where any choice could lose messages."""
     routing_types = await management.attribute(f"address.{name}", "routingTypes")
     bindings = await management.attribute(f"address.{name}", "bindingNames") or []
     queue = await management.attribute(f"queue.{name}", "routingType")
     if not management.is_available:
-        raise LinkError(f"Artemis does not tell this login whether {name!r} is a queue or a topic; {_SETTLE_IT}")
+        raise LinkError(f"Artemis does not tell this login whether {name!r} is a queue or a topic; {SETTLE_IT}")
     if routing_types is None and queue is None:
         return AddressLookup(DestinationType.QUEUE, is_guess=True)
     if is_source:
@@ -125,11 +113,7 @@ async def look_up(management: ArtemisManagement, name: str, *, is_source: bool) 
         return AddressLookup(DestinationType.QUEUE if bindings == [name] and queue == "ANYCAST" else None)
     if "ANYCAST" in routing_types:
         return AddressLookup(DestinationType.QUEUE)
-    raise LinkError(f"{name!r} has no queue or subscriber at Artemis, which would drop what is sent; {_SETTLE_IT}")
-
-
-def unknown_type(template: str) -> LinkError:
-    return LinkError(f"at Artemis {template!r} could name queues or topics; {_SETTLE_IT}")
+    raise LinkError(f"{name!r} has no queue or subscriber at Artemis, which would drop what is sent; {SETTLE_IT}")
 
 
 async def queue_behind(management: ArtemisManagement, destination: str) -> str | None:

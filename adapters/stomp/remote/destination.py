@@ -18,7 +18,7 @@ from adapters.link.contract import (
 from adapters.link.specs import DestinationSpec
 from adapters.stomp.codec import Frame
 from adapters.stomp.destinations import DestinationType, Kind
-from adapters.stomp.remote.artemis import ROUTING_TYPES, unknown_type
+from adapters.stomp.remote.artemis import ROUTING_TYPES, SETTLE_IT
 from adapters.stomp.remote.connection import error_text
 from adapters.stomp.remote.dialects import key_of
 from adapters.stomp.remote.end import ReconnectState, StompEnd
@@ -126,7 +126,7 @@ class StompDestination(StompEnd, Destination):
         """Unless told otherwise, it takes a new name for a topic, and drops what is sent there."""
         if self.type is None and "::" not in self.destination:
             if self._varies:
-                raise unknown_type(self.destination)
+                raise LinkError(f"at Artemis {self.destination!r} could name queues or topics; {SETTLE_IT}")
             await self.start_management()
             await self.find_type(is_source=False)
         if self.type is not None:

@@ -14,7 +14,7 @@ from adapters.link.contract import EndLocation, LinkError
 from adapters.link.specs import DestinationSpec, Remote, SourceSpec
 from adapters.stomp.codec import Frame
 from adapters.stomp.destinations import DestinationType
-from adapters.stomp.remote.artemis import ArtemisManagement, guess_warning, look_up
+from adapters.stomp.remote.artemis import SETTLE_IT, ArtemisManagement, look_up
 from adapters.stomp.remote.connection import StompClient
 from adapters.stomp.remote.descriptor import StompEndOptions
 from adapters.stomp.remote.dialects import Dialect, exchange_of
@@ -157,7 +157,8 @@ class StompEnd(ClientEnd[StompClient], ABC):
         self.type, is_guess = await self.prepare(look_up(self.management, self.destination, is_source=is_source))
         if is_guess:
             self.checkpoints.set(mark, _GUESSED)
-        self.warning = guess_warning(self.destination) if self.checkpoints.get(mark) else ""
+        guess = f"Artemis had no {self.destination!r}, and a bare name could be a topic too, so the link made a queue"
+        self.warning = f"{guess}; {SETTLE_IT}" if self.checkpoints.get(mark) else ""
 
     def received(self, frames: list[Frame]) -> None:
         if self.dialect.is_artemis:

@@ -13,7 +13,7 @@ from adapters.link.control import Control
 from adapters.link.specs import SourceSpec
 from adapters.stomp.codec import Frame
 from adapters.stomp.destinations import DestinationType
-from adapters.stomp.remote.artemis import ROUTING_TYPES, both_warning, is_also_queue, queue_behind
+from adapters.stomp.remote.artemis import ROUTING_TYPES, SETTLE_IT, queue_behind
 from adapters.stomp.remote.connection import StompClient, error_text
 from adapters.stomp.remote.descriptor import StompEndOptions
 from adapters.stomp.remote.dialects import Dialect
@@ -288,10 +288,12 @@ class StompSource(StompEnd):
     async def _find_subscription(self, queue: str) -> None:
         """Of a name that is a queue too, Artemis would read that queue, unless the subscription's is named."""
         self._queue = queue if self.management.is_available else None
-        if await self.prepare(is_also_queue(self.management, self.destination)):
+        routing_types = await self.prepare(self.management.attribute(f"address.{self.destination}", "routingTypes"))
+        if "ANYCAST" in (routing_types or ()):
             self._subscriptions.destination = f"{self.destination}::{queue}"
             if StompEndOptions.of(self._spec).known_type is None:
-                self.warning = both_warning(self.destination)
+                both = f"{self.destination!r} has become a queue too at Artemis, and the link reads only the topic"
+                self.warning = f"{both}; {SETTLE_IT}"
 
     def _subscribe(self) -> None:
         remembered = self._remembered

@@ -217,9 +217,8 @@ class Subscriptions:
             self._drops.count("subscriber left", number=count)
         connection.flush_burst()
         if connection.is_congested and self._by_name.get(consumer.name) is consumer:
-            self._by_name[consumer.name] = self._by_name.pop(
-                consumer.name
-            )  # it resumes last, so a backlog starves no other
+            # It resumes last, so a backlog starves no other.
+            self._by_name[consumer.name] = self._by_name.pop(consumer.name)
 
     def set_paused(self, on: bool) -> None:
         for consumer in self._by_name.values():
