@@ -90,6 +90,13 @@ def decode_properties(properties: bytes) -> Properties:
     )
 
 
+def checked_fields(properties: bytes) -> Fields:
+    """Raises AmqpError unless the headers are well formed too."""
+    fields = split_properties(properties)
+    check_table(fields.get(HEADERS, b""))
+    return fields
+
+
 def has_user_id(properties: bytes) -> bool:
     return len(properties) > 1 and properties[1] & content.USER_ID != 0
 
@@ -152,8 +159,7 @@ def _own_fields(message: Message) -> tuple[Fields, Headers] | None:
     if message.format != AMQP:
         return None
     try:
-        fields = split_properties(message.properties or _NO_PROPERTIES)
-        check_table(fields.get(HEADERS, b""))
+        fields = checked_fields(message.properties or _NO_PROPERTIES)
     except AmqpError:
         return None
     return fields, split_table(fields.get(HEADERS, b""))

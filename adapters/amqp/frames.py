@@ -19,6 +19,7 @@ OVERHEAD: Final = 8
 HEADER_FIELDS_BYTES: Final = 12  # of a content header, before its properties
 BASIC_CLASS: Final = 60
 
+HEARTBEAT_FRAME: Final = b"\x08\0\0\0\0\0\0\xce"
 MIN_FRAME: Final = 4096
 MAX_FRAME: Final = 131_072
 MAX_CHANNELS: Final = 2047

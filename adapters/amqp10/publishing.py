@@ -6,8 +6,7 @@ from typing import Any, Final
 from adapters.amqp10 import frames
 from adapters.amqp10.context import AmqpLink, SessionContext
 from adapters.amqp10.frames import SERIAL, AmqpError, ahead, encode_error
-from adapters.amqp10_format.addresses import parse_address
-from adapters.amqp10_format.convert import read_message
+from adapters.amqp10_format.convert import parse_address, read_message
 from adapters.amqp10_format.decode import Malformed, field, number
 from adapters.amqp10_format.encode import TRUE, composite, uint
 from adapters.amqp10_format.sections import MAX_METADATA
@@ -80,7 +79,8 @@ class PublisherLink(AmqpLink):
         delivery = -1 if self._is_settled else self._delivery
         self._finish()
         try:
-            message = self._read(payload)
+            message, to = read_message(payload, "", b"", self._session.identity.user)
+            message.exchange, message.key = self._place or place_of(to, "the message's `to`")
         except (AmqpError, Malformed, Refused) as error:
             self._refuse(delivery, error)
             return
@@ -117,11 +117,6 @@ class PublisherLink(AmqpLink):
         if self._partial:
             self.context.client.hold(-len(self._partial))
             self._partial = bytearray()
-
-    def _read(self, payload: bytes) -> Message:
-        message, to = read_message(payload, "", b"", self._session.identity.user)
-        message.exchange, message.key = self._place or place_of(to, "the message's `to`")
-        return message
 
     def _publish(self, delivery: int, message: Message) -> None:
         try:

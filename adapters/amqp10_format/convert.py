@@ -3,12 +3,12 @@
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any, Final
+from urllib.parse import quote, unquote, unquote_to_bytes
 from uuid import UUID
 
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
-from adapters.amqp10_format.addresses import exchange_address, parse_address, queue_address
 from adapters.amqp10_format.decode import Described, Encoded, Malformed, Symbol, Timestamp, decode, field, items, number
 from adapters.amqp10_format.encode import (
     NULL,
@@ -339,3 +339,26 @@ def _id(value: bytes) -> bytes:
 
 def _data_lead(body: bytes) -> bytes:
     return descriptor(DATA) + sized(0xA0, len(body))
+
+
+# RabbitMQ's addresses: `/queues/NAME` and `/exchanges/NAME/KEY`, with percent-encoded parts
+
+
+def parse_address(address: str) -> tuple[str, bytes] | None:
+    """The exchange and the key. A queue is a key on the exchange "", and may be given by its bare name."""
+    if not address.startswith("/"):
+        return ("", address.encode()) if address else None
+    parts = address.split("/", 4)[1:]
+    if len(parts) == 2 and parts[0] == "queues" and parts[1]:
+        return "", unquote(parts[1]).encode()
+    if len(parts) in (2, 3) and parts[0] == "exchanges" and parts[1]:
+        return unquote(parts[1]), unquote_to_bytes(parts[2]) if len(parts) == 3 else b""
+    return None
+
+
+def queue_address(name: str) -> str:
+    return "/queues/" + quote(name, safe="", errors="replace")
+
+
+def exchange_address(name: str, key: bytes) -> str:
+    return f"/exchanges/{quote(name, safe='')}/{quote(key, safe='')}"

@@ -77,10 +77,6 @@ class Delivery(Struct, omit_defaults=True):
     body_base64: bytes | None = None
 
 
-def mint_id() -> bytes:
-    return secrets.token_hex(16).encode()
-
-
 def read_headers(raw: Iterable[tuple[bytes, bytes]]) -> Draft:
     single: dict[str, str] = {}
     own: list[tuple[str, str]] = []
@@ -120,7 +116,7 @@ def to_message(draft: Draft, exchange: str, key: bytes, body: bytes) -> Message:
         body,
         properties=encoded,
         id=_short(id_bytes(draft.id), "the id"),
-        minted=b"" if draft.id else mint_id(),
+        minted=b"" if draft.id else secrets.token_hex(16).encode(),
         persistent=True,
         retain=bool(draft.retain),
         priority=draft.priority or 0,

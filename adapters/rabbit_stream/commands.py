@@ -1,21 +1,43 @@
-"""What an open connection may ask, and the answers."""
+"""What an open connection may ask, the answers, and the chunks that its subscriptions are sent."""
 
 import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Final
 
-from adapters.rabbit_stream.codec import Frame, array, encode, numbers, response, string
+from adapters.rabbit_stream.codec import (
+    CHUNK_OVERHEAD,
+    ENTRY_OVERHEAD,
+    Frame,
+    array,
+    chunk,
+    encode,
+    numbers,
+    response,
+    string,
+)
 from adapters.rabbit_stream.codes import RESPONSE, Code, Key, OffsetType, StreamError, code_of
-from adapters.rabbit_stream.delivering import ChunkSubscription, start_of
+from adapters.rabbit_stream.convert import to_bytes
 from adapters.rabbit_stream.handshake import Handshake
 from adapters.rabbit_stream.publishing import Publishers
+from adapters.transport.connection import Connection
 from adapters.transport.log_limit import LimitedLog
-from broker.api import Session, Stream
+from broker.api import CancelReason, Session, Stream, Streams
 from broker.model.errors import Reason, Refused
 from broker.model.settings import Declaration
-from broker.model.stream_settings import STREAM, StreamSettings, name_fault, parse_span
+from broker.model.stream_settings import (
+    STREAM,
+    Start,
+    StartAt,
+    StreamEntry,
+    StreamSettings,
+    at_offset,
+    name_fault,
+    parse_span,
+)
 
+_CHUNK_SPAN_US: Final = 100_000  # a chunk has one time for all its messages
+_STARTS: Final = {OffsetType.FIRST: StartAt.FIRST, OffsetType.LAST: StartAt.LAST, OffsetType.NEXT: StartAt.NEXT}
 # What follows the code in an answer that has nothing to tell.
 _BLANKS: Final = {
     Key.QUERY_SEQUENCE: numbers("Q", 0),
@@ -32,6 +54,70 @@ _NO_LEADER: Final = 0xFFFF
 _NUMBER: Final = re.compile("[0-9]{1,18}")
 
 Response = Code | bytes  # bytes follow `OK`
+
+
+def _start_of(kind: OffsetType, value: int, following: int) -> Start:
+    """`following` is the offset of the next message to arrive."""
+    if kind is OffsetType.OFFSET:
+        return at_offset(min(value, following))
+    return Start(StartAt.TIME, value * 1000) if kind is OffsetType.TIMESTAMP else Start(_STARTS[kind])
+
+
+class ChunkSubscription:
+    """A subscription to a stream, whose credit counts chunks and not messages."""
+
+    def __init__(self, connection: Connection, number: int, frame_max: int, failed: Callable[[], None]) -> None:
+        self._connection = connection
+        self._number = number
+        self._room = frame_max - CHUNK_OVERHEAD
+        self._failed = failed
+        self._credit = 0
+        self._chunks: list[bytes] = []  # between `_fit` and `deliver`
+
+    def read(self, streams: Streams, stream: str, start: Start, label: str) -> None:
+        self.reader = streams.read(stream, start, self, "stream", label)
+        self.reader.fit = self._fit
+
+    def grant(self, credit: int) -> None:
+        self._credit += credit
+        self.regulate()
+
+    def regulate(self) -> None:
+        if self._credit and not self._connection.is_congested:
+            self.reader.resume()
+        else:
+            self.reader.pause()
+
+    def deliver(self, entries: list[StreamEntry]) -> None:
+        chunks, self._chunks = self._chunks, []
+        self._credit -= len(chunks)
+        for each in chunks:
+            self._connection.send(each)
+        self._connection.flush()  # so that a full socket stops the connection's next reader
+        self.regulate()
+
+    def ended(self, why: CancelReason) -> None:
+        """The connection hears of a deleted stream by itself."""
+        if why is not CancelReason.QUEUE_DELETED:
+            self._failed()
+
+    def _fit(self, entries: list[StreamEntry]) -> int:
+        """Make as many chunks as there is credit for. Each holds a run of offsets without a hole."""
+        taken = 0
+        while taken < len(entries) and len(self._chunks) < self._credit:
+            first, room, messages = entries[taken], self._room, list[bytes]()
+            while taken < len(entries):
+                entry = entries[taken]
+                if entry.sequence != first.sequence + len(messages) or entry.time_us - first.time_us > _CHUNK_SPAN_US:
+                    break
+                data = to_bytes(entry.message)
+                room -= len(data) + ENTRY_OVERHEAD
+                if room < 0 and messages:
+                    break
+                messages.append(data)
+                taken += 1
+            self._chunks.append(chunk(self._number, first.sequence - 1, first.time_us // 1000, messages))
+        return taken
 
 
 class Commands:
@@ -188,7 +274,7 @@ class Commands:
             return Code.SUBSCRIPTION_EXISTS
         if _asks_for_what_is_not_built(properties):
             return Code.PRECONDITION_FAILED
-        start, label = start_of(*offset, stream.last), (properties.get("name") or self._client)[:255]
+        start, label = _start_of(*offset, stream.last), (properties.get("name") or self._client)[:255]
         failed = partial(self._fail, StreamError(Code.INTERNAL_ERROR, f"the subscription {number} has failed"))
         subscription = ChunkSubscription(self._connection, number, self._frame_max, failed)
         subscription.read(self._streams, name, start, label)

@@ -20,13 +20,10 @@ _LONGEST_REASON: Final = 500
 class StreamConnection:
     """The stream protocol's side of one client's connection."""
 
-    def __init__(
-        self, broker: Broker, connection: Connection, vhost: str, address: tuple[str, int], refusals: LimitedLog
-    ) -> None:
-        self._broker = broker
+    def __init__(self, handshake: Handshake, refusals: LimitedLog) -> None:
         self._refusals = refusals
-        self._connection = connection
-        self._handshake = Handshake(broker, connection, vhost, address)
+        self._connection = handshake.connection
+        self._handshake = handshake
         self._commands: Commands | None = None
 
     def parse(self, data: bytes) -> int:
@@ -90,7 +87,7 @@ class StreamConnection:
     async def _close_when_stored(self, goodbye: bytes, problem: str) -> None:
         """The confirms that are owed go out first, so the client knows just what to send again."""
         if self._commands is not None:
-            await self._broker.stored()
+            await self._handshake.broker.stored()
         self._connection.send(goodbye)
         self._connection.close(problem)
 
@@ -106,7 +103,8 @@ class StreamServer:
 
     def accept(self, connection: Connection, vhost: str, advertised: tuple[str, int] | None = None) -> Handler:
         """Clients dial the address that they are told. By default it is the one by which this client came."""
-        return StreamConnection(self._broker, connection, vhost, advertised or connection.own_address, self._refusals)
+        handshake = Handshake(self._broker, connection, vhost, advertised or connection.own_address)
+        return StreamConnection(handshake, self._refusals)
 
     def close(self) -> None:
         """Nothing outlives a connection but what the core keeps with the streams."""

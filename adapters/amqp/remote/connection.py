@@ -20,13 +20,14 @@ from adapters.amqp.frames import (
     HEADER,
     HEADER_FIELDS_BYTES,
     HEARTBEAT,
+    HEARTBEAT_FRAME,
     MAX_FRAME,
     METHOD,
     OVERHEAD,
     START,
 )
 from adapters.amqp.methods import Method, decode_arguments, encode_method, method_of
-from adapters.amqp.remote.library import HEARTBEAT_FRAME, PipedConnection, Request
+from adapters.amqp.remote.library import PipedConnection, Request
 from adapters.link.checkpoints import LocalSite
 from adapters.link.contract import EndLocation, LinkError
 from adapters.link.specs import DestinationSpec, Remote, RemoteUrl, SourceSpec

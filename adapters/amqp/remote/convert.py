@@ -21,10 +21,10 @@ from adapters.amqp.content import (
     join_properties,
     split_properties,
 )
-from adapters.amqp.convert import from_message, to_message
+from adapters.amqp.convert import checked_fields, from_message, to_message
 from adapters.amqp.errors import AmqpError
 from adapters.amqp.server.federation_upstream import PATH_HEADER, TOUR_HEADER, path_value
-from adapters.amqp.tables import MAX_SHORT, check_table, decode_value, encode_value, join_table, long, split_table
+from adapters.amqp.tables import MAX_SHORT, decode_value, encode_value, join_table, long, split_table
 from adapters.transport.text import bytes_text
 from broker.model.federation import MAX_HOPS
 from broker.model.message import FederationHeader, Hop, Message
@@ -87,7 +87,7 @@ def incoming(exchange: bytes, key: bytes, properties: bytes, body: bytes) -> Mes
 def take_offset(properties: bytes) -> tuple[int | None, bytes]:
     """A message's place in its stream, and its properties as they were published."""
     with suppress(AmqpError):
-        fields = _checked_fields(properties)
+        fields = checked_fields(properties)
         headers = split_table(fields.get(HEADERS, b""))
         offset = decode_value(dict(headers).get(_OFFSET, b"V"))
         if isinstance(offset, int):
@@ -113,7 +113,7 @@ def outgoing(message: Message, target: Target) -> tuple[bytes, bytes, bytes]:
             message_id = split_properties(properties).get(MESSAGE_ID, b"")
     if extra or not message.persistent or _may_steer(properties, target):
         try:
-            fields = _checked_fields(properties)
+            fields = checked_fields(properties)
         except AmqpError:  # another site's are taken unchecked
             if message.amended:
                 raise
@@ -126,13 +126,6 @@ def outgoing(message: Message, target: Target) -> tuple[bytes, bytes, bytes]:
             headers.append((_SENT_DEAD, encode_value([_digest(_latest_death(deaths)), target.exchange, key])))
         properties = _with_headers(fields, headers)
     return queue or key, message_id, properties
-
-
-def _checked_fields(properties: bytes) -> Fields:
-    """Raises AmqpError unless the headers are well formed too."""
-    fields = split_properties(properties)
-    check_table(fields.get(HEADERS, b""))
-    return fields
 
 
 def _with_headers(fields: Fields, headers: list[tuple[bytes, bytes]]) -> bytes:
@@ -260,7 +253,7 @@ class _Headers:
     """The headers of well-formed properties, each as it was written."""
 
     def __init__(self, properties: bytes) -> None:
-        self._fields = _checked_fields(properties)
+        self._fields = checked_fields(properties)
         self.values = dict(split_table(self._fields.get(HEADERS, b"")))
 
     def received_from(self) -> list[Any]:

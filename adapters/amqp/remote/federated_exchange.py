@@ -157,7 +157,7 @@ class FederatedExchangeSource(QueueSource):
         self._entry = received_entry(str(url), connection.cluster, url.vhost, exchange)
         is_direct = await topology.is_direct(connection, exchange)
         self._mirror = BindingMirror(self._state.local_site.site, exchange, self._options, is_direct, buffer.known())
-        buffer.want(self._mirror.bindings())
+        buffer.wanted = set(self._mirror.bindings())
         self.in_background(self._follow_interest(buffer))
         return ""
 

@@ -7,7 +7,7 @@ it would log with a traceback where the link's runner logs it once.
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, Final, cast
+from typing import Any, cast
 
 import aiormq
 import pamqp.frame
@@ -17,8 +17,6 @@ from pamqp.exceptions import PAMQPException
 from adapters.amqp import frames
 from adapters.amqp.errors import malformed
 from adapters.amqp.methods import Method, encode_method
-
-HEARTBEAT_FRAME: Final = frames.frame(frames.HEARTBEAT, 0, b"")
 
 
 class Request(Frame):
@@ -49,7 +47,7 @@ class _Pipe(aiormq.TransportFactory):
         return self.reader, cast(asyncio.StreamWriter, self)
 
     def write(self, data: bytes) -> None:
-        if not self.is_closed and data != HEARTBEAT_FRAME:  # the connection sends its own
+        if not self.is_closed and data != frames.HEARTBEAT_FRAME:  # the connection sends its own
             self._write(data)
 
     def close(self) -> None:

@@ -326,7 +326,7 @@ class QueueSource(AmqpConsumer):
                 self._new_queue.record_used()
             if self.buffer is None:
                 continue
-            if self._trouble or polls >= _POLLS_PER_REBINDING + self.buffer.size // _BINDINGS_PER_POLL:
+            if self._trouble or polls >= _POLLS_PER_REBINDING + len(self.buffer.wanted) // _BINDINGS_PER_POLL:
                 polls = 0
                 self.buffer.doubt()
             try:

@@ -82,7 +82,7 @@ class Buffer:
         self._name = name
         self._checkpoints = checkpoints
         self._checkpoint = checkpoint
-        self._wanted: set[BufferBinding] = set()
+        self.wanted: set[BufferBinding] = set()  # for the next `mend`; replace it to change it
         self._bound: set[BufferBinding] = set()  # on this connection
         self._mended: set[BufferBinding] | None = None
         self._lock = asyncio.Lock()
@@ -105,22 +105,14 @@ class Buffer:
                     raise
         return ""
 
-    @property
-    def size(self) -> int:
-        return len(self._wanted)
-
     def known(self) -> set[BufferBinding]:
         """Those that may exist there."""
         stored = self._checkpoints.get(self._checkpoint)
         return _decode_bindings(stored) if stored else set()
 
-    def want(self, bindings: Iterable[BufferBinding]) -> None:
-        """For the next `mend`."""
-        self._wanted = set(bindings)
-
     async def set_bindings(self, bindings: Iterable[BufferBinding]) -> None:
         """At any time. New ones are made before stale ones go, so what matches both is never missed."""
-        self.want(bindings)
+        self.wanted = set(bindings)
         await self.mend()
 
     def doubt(self) -> None:
@@ -130,7 +122,7 @@ class Buffer:
     async def mend(self) -> None:
         """A binding that the user may not make holds up no other. Its refusal is raised at the end."""
         async with self._lock:
-            wanted = self._wanted
+            wanted = self.wanted
             if wanted is self._mended:
                 return
             known, denial = self.known(), None

@@ -13,7 +13,7 @@ from adapters.amqp.methods import Method
 from adapters.amqp.server import federation_upstream
 from adapters.amqp.server.context import ChannelContext
 from adapters.amqp.server.topology import TopologyMethods
-from adapters.amqp.server.unacked import Unacked
+from adapters.amqp.server.unacked import Holder, Unacked
 from adapters.amqp.tables import MAX_SHORT, encode_value, join_table, short, split_table, utf8
 from broker.api import (
     ACK_TIMEOUT_MS,
@@ -24,7 +24,6 @@ from broker.api import (
     LiveSubscription,
     SharedWindow,
     StreamSubscription,
-    Subscription,
 )
 from broker.model.errors import Refused
 from broker.model.message import Message
@@ -43,15 +42,9 @@ _ROOM_FOR_OFFSET: Final = 4 + len(_OFFSET_NAME) + 9  # with the length of a tabl
 class Consumer:
     """Writes the deliveries of one subscription, to a queue or to a stream."""
 
-    subscription: Subscription | StreamSubscription
+    subscription: Holder
 
-    def __init__(
-        self,
-        context: ChannelContext,
-        unacked: Unacked,
-        tag: bytes,
-        active: dict[bytes, Subscription | StreamSubscription],
-    ) -> None:
+    def __init__(self, context: ChannelContext, unacked: Unacked, tag: bytes, active: dict[bytes, Holder]) -> None:
         self.is_federation_link = False  # it is RabbitMQ's federation plugin, reading one of its buffers
         self._context = context
         self._unacked = unacked
@@ -128,7 +121,7 @@ class Consuming:
         self._session = context.session
         self._topology = topology
         self._unacked = unacked
-        self._active: dict[bytes, Subscription | StreamSubscription] = {}
+        self._active: dict[bytes, Holder] = {}
         self._reply_tag = b""
         self._prefetch = UNLIMITED
         self._window = SharedWindow()

@@ -3,7 +3,8 @@
 from adapters.amqp.errors import precondition_failed
 from broker.api import Entry, Outcome, StreamSubscription, Subscription
 
-Delivery = tuple[Subscription | StreamSubscription, int]  # with the entry's serial, or its sequence number in a stream
+Holder = Subscription | StreamSubscription
+Delivery = tuple[Holder, int]  # with the entry's serial, or its sequence number in a stream
 
 
 class Unacked:
@@ -17,14 +18,14 @@ class Unacked:
         self._acked: list[Delivery] = []
         self._uncommitted: list[tuple[dict[int, Delivery], Outcome]] = []
 
-    def add(self, subscription: Subscription | StreamSubscription, entries: list[Entry]) -> None:
+    def add(self, subscription: Holder, entries: list[Entry]) -> None:
         """Give the entries the next tags."""
         if subscription.options.auto_ack:
             self.last_tag += len(entries)
         else:
             self.add_serials(subscription, [entry.serial for entry in entries])
 
-    def add_serials(self, holder: Subscription | StreamSubscription, serials: list[int]) -> None:
+    def add_serials(self, holder: Holder, serials: list[int]) -> None:
         by_tag, tag = self._by_tag, self.last_tag
         if not by_tag:
             self._lowest = tag + 1
@@ -87,7 +88,7 @@ class Unacked:
 
 
 def _settle(deliveries: list[Delivery], how: Outcome) -> None:
-    serials: dict[Subscription | StreamSubscription, list[int]] = {}
+    serials: dict[Holder, list[int]] = {}
     for subscription, serial in deliveries:
         if subscription in serials:
             serials[subscription].append(serial)

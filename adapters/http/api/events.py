@@ -154,7 +154,8 @@ class Subscribing:
                 raise invalid(f"the pattern is longer than the limit of {MAX_PATTERN} bytes")
             session.check_subscribe(exchange, pattern)
             retained = session.retained(pattern) if wants_retained else []
-            stream = _LiveEvents(self._limits, session, self._encoder, hidden, retained)
+            stream = _LiveEvents(self._limits, session, self._encoder, hidden)
+            stream.retained = [message for message in reversed(retained) if not message.key.startswith(hidden)]
             session.subscribe_live(exchange, pattern, stream.hear)
         except BaseException:
             session.close()
@@ -181,18 +182,11 @@ class _Encoder:
 class _LiveEvents(EventResponse):
     """The events of a live subscription. It shares the limit of `Connections` on what all slow readers may cost."""
 
-    def __init__(
-        self,
-        limits: RequestLimits,
-        session: Session,
-        encoder: _Encoder,
-        hidden: tuple[bytes, ...],
-        retained: list[Message],
-    ) -> None:
+    def __init__(self, limits: RequestLimits, session: Session, encoder: _Encoder, hidden: tuple[bytes, ...]) -> None:
         super().__init__(limits, session)
         self._encoder = encoder
         self._hidden = hidden
-        self._retained = [message for message in reversed(retained) if not message.key.startswith(hidden)]
+        self.retained: list[Message] = []  # they go ahead of the live ones, from the end
         self._events: list[bytes] = []
         self._waiting_bytes = self._sending_bytes = 0
         self._dropped = 0
@@ -217,10 +211,10 @@ class _LiveEvents(EventResponse):
             self._limits.broker.drops.count("subscriber left", number=len(self._events))
 
     def _chunks(self) -> Iterator[bytes]:
-        while self._retained and not (self._limits.is_stopping or self._session.is_closed):
+        while self.retained and not (self._limits.is_stopping or self._session.is_closed):
             chunk = bytearray()
-            while self._retained and len(chunk) < BYTES_PER_WRITE:
-                delivery = to_delivery(self._retained.pop())
+            while self.retained and len(chunk) < BYTES_PER_WRITE:
+                delivery = to_delivery(self.retained.pop())
                 delivery.retained = True
                 chunk += event(delivery)
             yield bytes(chunk)

@@ -12,8 +12,7 @@ from adapters.nats import headers
 from adapters.nats.codec import Publish
 from adapters.nats.convert import without_reply
 from adapters.nats.jetstream import consumer_api, stream_api, wire_format
-from adapters.nats.jetstream.delivery import Push, start_pull
-from adapters.nats.jetstream.replies import MAX_WAITING_BYTES, ReplyWriter, status
+from adapters.nats.jetstream.delivery import MAX_WAITING_BYTES, Push, ReplyWriter, start_pull, status
 from adapters.nats.jetstream.service import Caller
 from adapters.nats.jetstream.stream_config import read_extras
 from adapters.nats.jetstream.wire_format import Answer, ApiError, Code, shown_name, unsupported

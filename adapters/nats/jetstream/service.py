@@ -7,8 +7,7 @@ from typing import Final
 from msgspec import Struct
 
 from adapters.nats.jetstream import wire_format
-from adapters.nats.jetstream.delivery import DeliveryEncoder, Push
-from adapters.nats.jetstream.replies import ReplyWriter
+from adapters.nats.jetstream.delivery import DeliveryEncoder, Push, ReplyWriter
 from adapters.nats.jetstream.wire_format import ApiError, Code
 from adapters.nats.subjects import to_pattern
 from adapters.nats.subscriptions import Subscription

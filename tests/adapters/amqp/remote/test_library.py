@@ -10,9 +10,9 @@ import time
 import pytest
 
 from adapters.amqp import frames
+from adapters.amqp.frames import HEARTBEAT_FRAME
 from adapters.amqp.methods import Method, decode_arguments, encode_method, method_of
 from adapters.amqp.remote.connection import AmqpClient, Closed
-from adapters.amqp.remote.library import HEARTBEAT_FRAME
 from adapters.link.contract import LinkError
 from adapters.link.specs import Remote, RemoteUrl
 from adapters.transport.client import Goodbyes

@@ -11,7 +11,7 @@ from email.utils import formatdate
 
 import pytest
 
-from adapters.http.remote.request import StatusPolicy
+from adapters.http.remote.destination import StatusPolicy
 from adapters.link.contract import PoisonSuspected
 from adapters.link.specs import RemoteUrl
 from tests.adapters.link.listeners import delivery
