@@ -31,6 +31,13 @@ class WholeNumber:
 
 
 @dataclass(frozen=True, slots=True)
+class Duration:
+    """A time from zero to `most`. Both it and `most` are in seconds."""
+
+    most: int
+
+
+@dataclass(frozen=True, slots=True)
 class OneOf:
     """One of some words in lower case, each with the value that it stands for."""
 
@@ -46,7 +53,7 @@ TextParser = Callable[[str], object]
 class KeySpec:
     """One key's type and description."""
 
-    type: ValueType | WholeNumber | OneOf | TextParser
+    type: ValueType | WholeNumber | Duration | OneOf | TextParser
     description: str
     default: object
     otherwise: str
@@ -54,7 +61,7 @@ class KeySpec:
 
 
 def key(
-    value_type: ValueType | WholeNumber | OneOf | TextParser,
+    value_type: ValueType | WholeNumber | Duration | OneOf | TextParser,
     description: str,
     default: object = None,
     *,

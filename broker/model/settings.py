@@ -71,6 +71,13 @@ class DedupSettings(Struct, frozen=True, omit_defaults=True):
     compare: Compare = Compare.MESSAGE
 
 
+class KeepDelivered(Struct, frozen=True, array_like=True):
+    """Bounds on what a link's sender keeps after delivery, to refill a site that was restored."""
+
+    max_age_ms: Annotated[int, Meta(ge=0, le=1 << 48)] = 86_400_000
+    max_bytes: Annotated[int, Meta(ge=0, le=1 << 60)] = 256 << 20
+
+
 class Declaration(Struct, frozen=True, omit_defaults=True):
     """The arguments and flags that a client declared something with, exactly as it gave them."""
 

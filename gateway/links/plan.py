@@ -51,6 +51,8 @@ def _flow(federation: Federation, is_outbound: bool, options: Federating) -> Sho
         dedup=None if options.only_replies else federation.dedup,
         buffer=federation.buffer,
         window=federation.window,
+        priority=federation.priority,
+        keep_delivered=federation.keep_delivered,
         paused=federation.paused,
         rate=federation.rate,
         federating=options,

@@ -167,7 +167,7 @@ class _Outliner:
                     elif (
                         _has_members(member)
                         and not isinstance(member, Remote | Partition)
-                        and (default is None or name == "dedup")
+                        and (default is None or name in ("dedup", "keep_delivered"))
                     ):
                         yield below or name, Setting("on", is_default=default is not None)
                     if is_secret:

@@ -20,6 +20,7 @@ from broker.model.settings import (
     DedupSettings,
     ExchangeSettings,
     Federating,
+    KeepDelivered,
     Limits,
     QueueSettings,
     Rate,
@@ -37,6 +38,7 @@ ALGORITHMS: Final = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES25
 DEFAULT_SITE: Final = "local"
 LOOPBACK: Final = "127.0.0.1"
 DEFAULT_WINDOW: Final = 8192
+DEFAULT_PRIORITY: Final = 5
 MAX_NAME_BYTES: Final = 255  # of a queue, an exchange or a key: the most that AMQP can carry
 
 
@@ -283,6 +285,8 @@ class Shovel:
     dedup: DedupSettings | None = field(default_factory=DedupSettings)
     buffer: QueueSettings = field(default_factory=lambda: QueueSettings(keep_all=True))
     window: int = DEFAULT_WINDOW
+    priority: int = DEFAULT_PRIORITY
+    keep_delivered: KeepDelivered | None = field(default_factory=KeepDelivered)
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # may carry a token
     paused: bool = False
     rate: Rate | None = None
@@ -315,6 +319,8 @@ class Federation:
     dedup: DedupSettings | None = field(default_factory=DedupSettings)
     buffer: QueueSettings = field(default_factory=lambda: QueueSettings(keep_all=True))
     window: int = DEFAULT_WINDOW
+    priority: int = DEFAULT_PRIORITY
+    keep_delivered: KeepDelivered | None = field(default_factory=KeepDelivered)
     rate: Rate | None = None
     paused: bool = False
     was: str | None = field(default=None, compare=False)  # its former name

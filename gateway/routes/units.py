@@ -21,6 +21,8 @@ def span(seconds: float) -> str:
 
 def duration(milliseconds: int) -> str:
     """Exact, as a route file has it."""
+    if not milliseconds:
+        return "0s"
     return next(f"{milliseconds // each}{unit}" for unit, each in MILLISECONDS.items() if not milliseconds % each)
 
 

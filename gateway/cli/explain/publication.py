@@ -11,7 +11,9 @@ from typing import Any, Final, NamedTuple
 
 from msgspec.structs import replace
 
+from adapters.kinds import kind_of
 from adapters.link.contract import Delivery
+from adapters.site.remote.descriptor import SiteOptions
 from broker.inspect import routing, views
 from broker.inspect.views import ExchangeView
 from broker.model.federation import has_passed
@@ -19,12 +21,15 @@ from broker.model.header_match import headers_match
 from broker.model.message import FederationHeader, Message
 from broker.model.names import SITE_BUFFERS
 from broker.model.properties import properties_of
-from broker.model.settings import QUORUM, TOPIC_EXCHANGE, Binding, ExchangeType
+from broker.model.settings import QUORUM, TOPIC_EXCHANGE, Binding, ExchangeType, KeepDelivered
 from broker.model.topic_syntax import ONE, REST, swap_separators
 from broker.model.topics import TopicTrie, steps_of, words_of
 from gateway.cli.explain.network import Flow, Network, SimulatedSite
 from gateway.cli.explain.steps import PathStep, StepKind, StepResult, text_of
+from gateway.links.plan import remotes_of
+from gateway.routes.model import DEFAULT_PRIORITY, Shovel
 from gateway.routes.problems import did_you_mean
+from gateway.routes.units import duration, exact_size
 
 _serials: Final = count(1 << 40)  # beyond those that the sites give out
 
@@ -185,7 +190,8 @@ class Publication:
         fitting = (pattern for pattern in shovel.source.patterns if _matches(pattern.binding_key, key))
         via = next((f"{pattern.syntax.value} {pattern.text}" for pattern in fitting), "")
         kind = StepKind.FEDERATION if shovel.federating else StepKind.SHOVEL
-        return PathStep(kind, shovel.name, flow.owner.name, shovel.vhost, key, via, notes=list(flow.doubts))
+        notes = [*flow.doubts, *_site_settings(shovel)]
+        return PathStep(kind, shovel.name, flow.owner.name, shovel.vhost, key, via, notes=notes)
 
     def _length(self, name: str) -> int:
         found = views.queue_or_stream(self._broker, self._vhost, name)
@@ -216,6 +222,19 @@ class Publication:
             if not (is_pattern and any(_matches(key, self._message.key) for key in keys)):
                 owner = f"{'federation' if flow.shovel.federating else 'shovel'} {flow.shovel.name}"
                 yield from (MissedBinding(owner, key, is_pattern) for key in keys)
+
+
+def _site_settings(shovel: Shovel) -> Iterator[str]:
+    """Those that act only on a link with another site, where they differ from the default."""
+    if not (sites := [remote for remote in remotes_of(shovel) if kind_of(remote).is_site]):
+        return
+    if shovel.priority != DEFAULT_PRIORITY:
+        yield f"priority: {shovel.priority}"
+    if (kept := shovel.keep_delivered) != KeepDelivered():
+        yield f"keep_delivered: {f'{duration(kept.max_age_ms)}, {exact_size(kept.max_bytes)}' if kept else 'off'}"
+    for remote in sites:
+        if linger := SiteOptions.of(remote).linger:
+            yield f"linger of the remote {remote.name}: {duration(round(linger * 1000))}"
 
 
 def _is_known_echo(step: PathStep, flow: Flow) -> bool:

@@ -8,7 +8,7 @@ from adapters.kinds import KINDS, kind_of
 from adapters.link.descriptor import PATTERN_KEYS, Routing
 from adapters.link.specs import Remote
 from broker.model.names import PARKED_SUFFIX, RESERVED, buffer_name
-from broker.model.settings import TOPIC_EXCHANGE, DedupSettings, ExchangeType, QueueSettings
+from broker.model.settings import TOPIC_EXCHANGE, DedupSettings, ExchangeType, KeepDelivered, QueueSettings
 from gateway.routes.model import (
     MAX_NAME_BYTES,
     Federation,
@@ -28,6 +28,7 @@ from gateway.routes.schema.sections import (
     BufferSection,
     FederationSection,
     FromSection,
+    KeepDeliveredSection,
     LinkSection,
     RetrySection,
     ShovelSection,
@@ -66,6 +67,7 @@ def _shovels(name: Scalar, section: ShovelSection, vhost: str, names: Names) -> 
         section.warn(f"`buffer` has no effect, since {reason}", "buffer")
     if not source or not found or None in found:
         return []
+    _warn_without_site(section, [source.remote, *(end.remote for end in destinations)])
     destination = destinations[0]
     places = [(end.remote, end.vhost, end.stream) for end in (source, destination)]
     if source.stream is not None and source.exchange is None and places[0] == places[1]:
@@ -129,6 +131,8 @@ def _federation(name: Scalar, section: FederationSection, vhost: str, names: Nam
     for link in links.values():
         _check_link_name(link, name.place, names, is_pulled=True)
     usable = _remotes(name, section, names)
+    if usable and len(usable) == len(section.remote):
+        _warn_without_site(section, usable)
     queue = _queue(section, names.vhosts[vhost], names) if section.has("queue") else None
     exchange = None if section.has("queue") else _exchange(name, section, names.vhosts[vhost], names)
     patterns = () if section.has("queue") else tuple(resolve_patterns(section, ExchangeType.TOPIC))
@@ -221,9 +225,23 @@ def _link_settings(section: LinkSection) -> dict[str, Any]:
         "dedup": resolve_dedup(section.dedup, DedupSettings()),
         "buffer": _buffer(section.buffer),
         "window": section.window,
+        "priority": section.priority,
+        "keep_delivered": _keep_delivered(section.keep_delivered),
         "paused": section.paused,
         "rate": section.rate,
     }
+
+
+def _warn_without_site(section: LinkSection, remotes: Sequence[Remote | None]) -> None:
+    if not any(remote and kind_of(remote).is_site for remote in remotes):
+        for key in filter(section.has, ("priority", "keep_delivered")):
+            section.warn(f"`{key}` has no effect, since neither end of this link is a `crossdock://` remote", key)
+
+
+def _keep_delivered(section: KeepDeliveredSection | None) -> KeepDelivered | None:
+    if section is None:
+        return KeepDelivered()
+    return KeepDelivered(section.max_age, section.max_bytes) if section.enabled else None
 
 
 def _retry(section: RetrySection | None) -> Retry:

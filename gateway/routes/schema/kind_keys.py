@@ -13,7 +13,7 @@ from pydantic import create_model
 
 from adapters.kinds import KINDS
 from adapters.link.descriptor import Fault, RemoteKind
-from adapters.link.keys import KeySpec, OneOf, Options, TextParser, ValueType, WholeNumber
+from adapters.link.keys import Duration, KeySpec, OneOf, Options, TextParser, ValueType, WholeNumber
 from broker.model.topic_syntax import TopicSyntax
 from gateway.routes.problems import BadValue, Findings, Position
 from gateway.routes.schema import values
@@ -104,6 +104,8 @@ def _annotation(declared: KeySpec) -> object:
             single = _ANNOTATIONS[known]
         case WholeNumber(most):
             single = Annotated[int, values.whole_number(most=most)]
+        case Duration(most):
+            single = Annotated[float, values.seconds(most)]
         case OneOf(words, advice):
             single = Annotated[object, values.choice(words, advice)]
         case parser:

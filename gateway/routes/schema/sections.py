@@ -8,12 +8,23 @@ from typing import Annotated, Any
 from adapters.link.descriptor import RemoteKind
 from adapters.link.specs import MAX_WINDOW, Remote
 from broker.model.federation import MAX_HOPS
-from broker.model.settings import CLASSIC, QUORUM, Compare, Conflict, DedupSettings, ExchangeType, Limits, Overflow
+from broker.model.settings import (
+    CLASSIC,
+    QUORUM,
+    Compare,
+    Conflict,
+    DedupSettings,
+    ExchangeType,
+    KeepDelivered,
+    Limits,
+    Overflow,
+)
 from broker.model.stream_settings import Start
 from broker.model.topic_syntax import TopicSyntax
 from gateway.routes import units
 from gateway.routes.model import (
     DEFAULT_PORTS,
+    DEFAULT_PRIORITY,
     DEFAULT_SITE,
     DEFAULT_WINDOW,
     Direction,
@@ -50,6 +61,7 @@ from gateway.routes.schema.values import (
 from gateway.routes.yaml.tree import Scalar, YamlList
 
 _DEDUP = DedupSettings()
+_KEPT = KeepDelivered()
 _LIMITS = Limits()
 _REMOTE = Remote("", ())
 _RETRY = Retry()
@@ -437,6 +449,16 @@ class BufferSection(Section):
     overflow: _DropOrReject = describe("What happens at a bound: `drop-oldest` or `reject`.", Overflow.DROP_OLDEST)
 
 
+class KeepDeliveredSection(Section):
+    enabled: Switch = describe("The long form of `on` and `off`.", True, otherwise="`on`")
+    max_age: Milliseconds = describe("How long a delivered message is kept.", _KEPT.max_age_ms)
+    max_bytes: Size = describe("The most bytes kept.", _KEPT.max_bytes)
+
+    @classmethod
+    def expand(cls, node: Scalar | YamlList) -> str | None:
+        return "enabled" if isinstance(node, Scalar) and node.text.strip().lower() in values.SWITCH else None
+
+
 class LinkSection(Section):
     """What shovels and federation have in common."""
 
@@ -453,6 +475,14 @@ class LinkSection(Section):
     )
     window: Annotated[int, values.whole_number(most=MAX_WINDOW)] = describe(
         f"Messages in flight, at most {MAX_WINDOW}.", DEFAULT_WINDOW
+    )
+    priority: Annotated[int, values.whole_number(least=0, most=9)] = describe(
+        "For a link with another site: 0 to 9. On one remote, a higher number goes first.", DEFAULT_PRIORITY
+    )
+    keep_delivered: KeepDeliveredSection | None = describe(
+        "For a link with another site: what the sender keeps after delivery, to refill a site that was restored. "
+        "`{max_age, max_bytes}` or `off`.",
+        otherwise=f"{units.duration(_KEPT.max_age_ms)}, {units.exact_size(_KEPT.max_bytes)}",
     )
     paused: Switch = describe("Moves nothing while `true`.", False)
     rate: PerSecond | None = describe(f"The most that it moves, {_A_RATE}.", otherwise=_NO_BOUND)

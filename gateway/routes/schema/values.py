@@ -26,7 +26,7 @@ _VARIABLE: Final = r"\$\{"
 
 _NUMBER: Final = r"[0-9]{1,20}(?:\.[0-9]{1,9})?"
 _DURATION_PART: Final = re.compile(rf"({_NUMBER}) ?(ms|[dhms]) ?")
-_MOST_DAYS: Final = 36_500
+_LONGEST_MS: Final = 36_500 * MILLISECONDS["d"]
 _BYTES: Final = {"": 1, "b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", start=1)
@@ -65,7 +65,7 @@ def one_of_words(words: Iterable[str]) -> JsonSchema:
     return {"anyOf": [{"enum": offered}, text_like(any_case(words), f"one of {', '.join(words)}")]}
 
 
-def duration(*, may_be_zero: bool = False) -> Parsed[int]:
+def duration(*, may_be_zero: bool = False, most: int = _LONGEST_MS) -> Parsed[int]:
     """In milliseconds."""
 
     shape = text_like(f"(?:{_NUMBER} ?(?:{any_case(MILLISECONDS)}) ?)+", "a duration such as 500ms, 30s or 1h30m")
@@ -85,11 +85,17 @@ def duration(*, may_be_zero: bool = False) -> Parsed[int]:
             raise BadValue(f"{value.shown} is not a whole number of milliseconds")
         if total == 0 and not may_be_zero:
             raise BadValue("must be longer than zero")
-        if total > _MOST_DAYS * MILLISECONDS["d"]:
-            raise BadValue(f"must be at most {_MOST_DAYS}d")
+        if total > most:
+            raise BadValue(f"must be at most {units.duration(most)}")
         return int(total)
 
     return Parsed(parse, shape, units.duration)
+
+
+def seconds(most: int) -> Parsed[float]:
+    """A duration that may be zero, in seconds."""
+    exact = duration(may_be_zero=True, most=most * 1000)
+    return Parsed(lambda value: exact.parse(value) / 1000, exact.shape, lambda time: exact.spell(round(time * 1000)))
 
 
 def size(least: int = 1, most: int = _LARGEST) -> Parsed[int]:

@@ -36,6 +36,8 @@ ACCEPTED = [
     *(LINK % each for each in ("dedup: off", "dedup: true", "dedup: 24h", "dedup: {by: 'header:x', conflict: pass}")),
     LINK % "retry: {first: 200ms, max: 30s, attempts: 5}, buffer: {max_bytes: 10GiB, max_age: 7d, overflow: reject}",
     "site: a\nremotes: {e: 'crossdock://e', w: 'amqp://w'}\nfederation: {jobs: {remote: [e, w], queue: render}}",
+    "site: a\nremotes: {e: {url: 'crossdock://e', linger: 10s}}",
+    *(LINK % each for each in ("priority: 0", "keep_delivered: off", "keep_delivered: {max_age: 1h, max_bytes: 1MB}")),
 ]
 MISTAKES = [
     "{}",
@@ -68,6 +70,8 @@ MISTAKES = [
     "shovels: {s: {from: {queue: a}}}",
     "federation: {f: {exchange: amq.topic}}",
     *(LINK % each for each in ("dedup: 24", "dedup: {by: body}", "retry: 5", "window: 100000", "direction: both")),
+    *(LINK % each for each in ("priority: 10", "keep_delivered: 1h", "keep_delivered: {max_length: 1}")),
+    "site: a\nremotes: {e: {url: 'crossdock://e', linger: 10}}",
     "remotes: {r: 'mqtt://h'}\nshovels: {s: {from: {remote: r, topic: a, qos: 2}, to: {queue: q}}}",
 ]
 
