@@ -5,6 +5,7 @@ An adapter imports only this and `broker.model`. The gateway may also read `brok
 
 from broker.broker import Broker
 from broker.inspect.trace_query import Tracer, TraceScope
+from broker.queues.delivered import IN_ITS_STREAM, LOST_IN_RESTORE, DeliveredLog, Owed
 from broker.queues.subscription import (
     ACK_TIMEOUT_MS,
     LAST_RESORT,
@@ -28,6 +29,7 @@ from broker.session.session import Session
 from broker.session.streams import Streams, StreamSubscription
 from broker.store.dedup import DedupWindow, Seen
 from broker.store.pages import Entry
+from broker.store.runs import MOST_RUNS, History, Span
 from broker.streams.consumers.consumer import ConsumerGroup
 from broker.streams.consumers.cursor import BATCH
 from broker.streams.consumers.model import MAX_IN_FLIGHT, NEVER, Acks, ConsumerSettings, GroupDelivery

@@ -12,6 +12,7 @@ from broker.model.effective import effective
 from broker.model.names import MQTT_QUEUES, SITE_BUFFERS, is_parking, recovered_name
 from broker.model.settings import DEFAULT_VHOST, Binding, ExchangeSettings, QueueSettings, Use
 from broker.model.stream_settings import StreamSettings
+from broker.queues.delivered import DELIVERED_RECORD, DeliveredRecord
 from broker.queues.queue import Queue
 from broker.routing import retained
 from broker.routing.federate import restore_federation
@@ -42,6 +43,8 @@ async def restore(context: Context, vhost_named: Callable[[str], Vhost]) -> None
         await queue.restore(own := pages.pop(record.number, []))
         if record.use is None:
             released.append((vhost_named(vhost_name), queue, own))
+    for (vhost_name, owner), kept in records.take_decoded(DELIVERED_RECORD, tuple[str, str], DeliveredRecord):
+        vhost_named(vhost_name).delivered.restore(owner, kept, pages.pop(kept.number, []))
     for number, orphans in pages.items():
         vhost = vhost_named(DEFAULT_VHOST)
         queue = vhost.set_queue(recovered_name(number), QueueSettings(), number=number)
@@ -74,6 +77,7 @@ async def _restore_streams(context: Context, vhost_named: Callable[[str], Vhost]
     for (vhost_name, name), record in records.take_decoded(STREAM_RECORD, tuple[str, str], StreamRecord):
         stream = streams[record.number] = vhost_named(vhost_name).add_stream(name, record)
         stream.log.restore(chunks.pop(record.number, []), bounds.pop(record.number, None))
+        stream.resume()
     _restore_offsets(records, streams)
     for (vhost_name, owner), stored in records.take_decoded(CURSOR_RECORD, tuple[str, str], CursorRecord):
         vhost = vhost_named(vhost_name)

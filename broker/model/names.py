@@ -22,6 +22,10 @@ def buffer_name(site: str, link: str) -> str:
     return f"{SITE_BUFFERS}{site}.{link}" if site else link + BUFFER_SUFFIX
 
 
+def is_buffer(queue: str) -> bool:
+    return queue.startswith(SITE_BUFFERS) or queue.endswith(BUFFER_SUFFIX)
+
+
 def site_of_buffer(queue: str) -> str:
     """The other site that it is kept for, or ""."""
     return queue.removeprefix(SITE_BUFFERS).partition(".")[0] if queue.startswith(SITE_BUFFERS) else ""

@@ -45,6 +45,7 @@ class PagedFifo:
         self._unwritten: list[Entry] = []
         self._open_page: Page | None = None
         self._purges = 0
+        self._passed = 0  # all that is only on disk has a higher serial
         self._loading: list[Page] = []
         self._is_paging_in = False
         self._may_page_out = False  # some returned entry may have its message in memory
@@ -105,6 +106,7 @@ class PagedFifo:
         """Remove the oldest entries, stopping short of one that has expired, awaits its commit or is on disk."""
         taken: list[Entry] = []
         head, returned = self.head, self.returned
+        is_in_order = not returned
         for _ in range(limit):
             entry = head[0] if head and not returned else self._first()
             if entry is None or cost <= 0 or entry.is_paged_out or 0 < entry.expires < now:
@@ -117,7 +119,19 @@ class PagedFifo:
                 self.head_cost -= head.popleft().cost
             taken.append(entry)
             cost -= entry.cost
+        if taken and is_in_order:
+            self._passed = taken[-1].serial
         return taken
+
+    def floor(self, most: int) -> int:
+        """A serial up to which nothing waits here. It is not above `most`."""
+        if self.returned:
+            most = min(most, self.returned[0][0] - 1)
+        if self.head:
+            return min(most, self.head[0].serial - 1)
+        if self.cold:
+            return min(most, self._passed)
+        return min(most, self.tail[0].serial - 1) if self.tail else most
 
     def oldest_stamp(self) -> int | None:
         entry = self._first()

@@ -168,6 +168,15 @@ class Queue:
         stamps, waiting = self.claims.oldest_stamps(), self.backlog.oldest_stamp()
         return min(stamps if waiting is None else [*stamps, waiting], default=None)
 
+    def floor(self, reader: Subscription) -> int:
+        """A serial up to which all messages have left for good. It is 0 while another than `reader` holds any."""
+        if self.unsettled != len(reader.held):
+            return 0
+        floor = min(reader.held) - 1 if reader.held else self._context.journal.state.last_serial
+        for fifo in self.backlog.fifos:
+            floor = fifo.floor(floor)
+        return floor
+
     def free_room(self) -> int:
         """How many more messages this site's own consumers would take at once."""
         room = sum(member.room() for member in self.consumers.members if member.options.priority > LAST_RESORT)

@@ -13,7 +13,7 @@ from broker.federation.outbound import FederatedExchange
 from broker.model.dead_letter import CONFLICT_REASON, PARKED_BY, TOO_LONG, as_parked
 from broker.model.memory_cost import memory_cost
 from broker.model.message import FederationKind, Message
-from broker.model.names import PARKED_SUFFIX
+from broker.model.names import PARKED_SUFFIX, is_buffer
 from broker.model.reply_addresses import REPLY_PREFIXES, real_address
 from broker.model.settings import TOPIC_EXCHANGE, Conflict, Overflow
 from broker.queues.queue import Queue
@@ -194,7 +194,10 @@ class PublishPipeline:
         is_refused = outcome is PublishResult.REFUSED
         # Unless it is all or none, the queues with room have the value, and other sites will retain it.
         if retains and not (is_refused and (linked or screening.marks)):
-            (self._retained.set if has_room else self._retained.pass_over)(message)
+            if has_room:
+                self._retained.set(message, not message.body and any(is_buffer(queue.name) for queue in queues))
+            else:
+                self._retained.pass_over(message)
             self._federation.note_retained(route.federated_exchanges, message, is_refused)
         if is_refused:
             return outcome

@@ -76,14 +76,14 @@ class Retained:
         self._clear(message.key)
         self._context.drops.count("not retained", "the full room for retained messages")
 
-    def set(self, message: Message) -> None:
-        """An empty body clears the key."""
+    def set(self, message: Message, is_shovelled: bool = False) -> None:
+        """An empty body clears the key. A clear that a shovel copies stays too, for a site that may lose it."""
         if not self.is_news(message):
             return
         ttl_ms = message.ttl_ms
         if not message.body:
             self._clear(message.key)
-            if not self.keeps_tombstones or _cost(message) > self._context.backpressure.retained_room:
+            if not (self.keeps_tombstones or is_shovelled) or _cost(message) > self._context.backpressure.retained_room:
                 return
             message, ttl_ms = replace(message, ttl_ms=-1), TOMBSTONE_MS
         expires = self._context.clock.now() + ttl_ms if ttl_ms >= 0 else 0

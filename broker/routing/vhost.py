@@ -13,6 +13,7 @@ from broker.model.message import Message
 from broker.model.names import is_parking
 from broker.model.settings import BUILT_IN_EXCHANGES, QUORUM, Binding, ExchangeSettings, QueueSettings, Use
 from broker.model.stream_settings import StreamSettings
+from broker.queues.delivered import DeliveredLogs
 from broker.queues.queue import Queue
 from broker.routing.dead_lettering import DeadLettering
 from broker.routing.exchange import Edge, Exchange, LiveSubscription, Place
@@ -53,6 +54,7 @@ class Vhost:
         self.queues = self.router.queues
         self.streams = self.router.streams
         self.cursors = LinkCursors(context, name)
+        self.delivered = DeliveredLogs(context, name)
         self.retained = Retained(context, name)
         self.federation = VhostFederation(context, name, self.router, self.retained)
         self.pipeline = PublishPipeline(
@@ -271,6 +273,7 @@ class Vhost:
     def pass_time(self, now: int, elapsed_ms: int) -> None:
         self.federation.pass_time(now)
         self.dead_letters.pass_time()
+        self.delivered.trim()
         for exchange in self.exchanges.values():
             if exchange.dedup is not None:
                 exchange.dedup.age(elapsed_ms)

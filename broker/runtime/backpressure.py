@@ -101,6 +101,7 @@ class Backpressure:
         self.in_flight = InFlight()
         self.disk_shares = DiskShares()
         self.shortage = ""  # what the site lacks, whoever has to wait for it
+        self.is_disk_tight = False  # it will soon be low, so nothing is kept that need not be
         self.blocked = ""  # why all publishers must wait
         self.links_blocked = ""  # why all links must wait too
         self.held_back: dict[str, str] = {}  # while others go on: the places whose publishers wait, each with why
@@ -189,7 +190,8 @@ class Backpressure:
             for_links = free - (self._limits.disk_free - self._reserve)
             for_publishers = for_links - self._reserve // 4
             blocked, links_blocked = "" if for_publishers > 0 else shortage, "" if for_links > 0 else shortage
-        self._journal.is_short_of_disk = bool(shortage)
+        self.is_disk_tight = bool(shortage) or (free is not None and free < self._limits.disk_free + self._reserve)
+        self._journal.is_short_of_disk = self.is_disk_tight
         if not links_blocked and self.is_short_of_memory():
             shortage = blocked = _LOW_ON_MEMORY
             # What links have in flight leaves memory only by their going on.

@@ -17,6 +17,7 @@ from broker.store.dedup import DedupWindows
 from broker.store.journal import Journal
 from broker.store.pages import Pages
 from broker.store.records import Records
+from broker.store.runs import record_run
 from broker.store.stream_chunks import ChunkStore
 
 _LOADS_AT_ONCE: Final = 4
@@ -32,6 +33,7 @@ class Context:
         self.clock = clock
         self.journal = Journal(store, clock, site)
         self.records = Records(self.journal)
+        self.runs = record_run(self.journal, self.records)
         self.pages = Pages(self.journal)
         self.dedup = DedupWindows(self.journal)
         self.backpressure = Backpressure(limits, self.journal)

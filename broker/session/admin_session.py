@@ -92,6 +92,7 @@ class AdminSession(TopologySession):
         vhost = self._vhost
         for buffer in self.federated_buffers():
             self.close_downstream(buffer)
+        vhost.delivered.clear()
         count = sum(vhost.delete_queue(queue) for queue in list(vhost.queues.values()) if not queue.is_deleted)
         count += sum(vhost.delete_stream(stream) for stream in list(vhost.streams.values()))
         for exchange in list(vhost.exchanges.values()):

@@ -13,12 +13,15 @@ from broker.model.message import Hop, Message
 from broker.model.names import SITE_BUFFERS
 from broker.model.properties import STOMP, may_want_reply, properties_of
 from broker.model.settings import Binding, Federating, QueueSettings, Use
+from broker.queues.delivered import DeliveredLog
+from broker.queues.subscription import Subscription
 from broker.routing.exchange import Exchange
 from broker.routing.publish import PublishResult
 from broker.routing.vhost import identity
 from broker.session.federation import Arrivals, Departures, RestrictedArrivals, check_federable, federable
 from broker.session.merging import absorb
 from broker.session.session import Session
+from broker.store.runs import History
 
 
 class Depth(Struct, frozen=True):
@@ -172,6 +175,23 @@ class LinkSession(Session):
         for queue in list(self._vhost.queues.values()):
             queue.release_claims(is_gone)
         self._vhost.cursors.retire(is_gone)
+
+    def delivered(self, owner: str) -> DeliveredLog:
+        """`owner` is the link's name as a claimant."""
+        return self._vhost.delivered.of(owner)
+
+    def retire_delivered(self, is_gone: Callable[[str], bool]) -> None:
+        self._vhost.delivered.retire(is_gone)
+
+    def history(self, name: str, reader: Subscription) -> History:
+        """Of the queue that `reader` reads."""
+        queue, runs = self._queue(name), self._context.runs
+        floor = queue.floor(reader)
+        return History(str(queue.number), runs, [(first, min(last, floor)) for first, last in runs if first <= floor])
+
+    def send_again(self, queue: str, message: Message) -> None:
+        """As a new attempt, which no dedup stops."""
+        self.send_to_queue(queue, replace(message, attempt=self._context.journal.state.last_serial + 1))
 
     def _is_own_buffer(self, name: str) -> bool:
         return self._authorizer.is_link and name.startswith(f"{SITE_BUFFERS}{self._authorizer.client}.")

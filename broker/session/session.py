@@ -225,9 +225,10 @@ class Session(TopologySession):
         """Hear what is published to the queue name in the live subscription's `name`."""
         return self._live_subscriptions.open_reply(listener)
 
-    def retained(self, pattern: bytes) -> list[Message]:
+    def retained(self, pattern: bytes, with_clears: bool = False) -> list[Message]:
         """Those that the user may read."""
-        found = self._vhost.retained.match(pattern)
+        retained = self._vhost.retained
+        found = retained.with_clears([pattern]) if with_clears else retained.match(pattern)
         if self._authorizer.is_restricted:
             found = [
                 message

@@ -30,11 +30,12 @@ split_block: Final = msgpack.Decoder(list[Raw]).decode
 class Block:
     """What is known in memory of one block."""
 
-    __slots__ = ("live", "pages", "size")
+    __slots__ = ("holds", "live", "pages", "size")
 
     def __init__(self) -> None:
         self.size = 0  # roughly; 0 from a start until the block is read
         self.live = 0  # counted once for each entry, so it can exceed `size`
+        self.holds = 0  # how often it has gained entries
         self.pages: list[int] = []  # every page that ever pointed here
 
 
@@ -80,6 +81,7 @@ class Blocks:
         if block is None:
             block = self.known[number] = Block()
         block.live += size
+        block.holds += 1
         if not block.pages or block.pages[-1] != page:
             block.pages.append(page)
 

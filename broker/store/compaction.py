@@ -31,7 +31,10 @@ async def keep_store_small(pages: Pages) -> None:
         # A block that is being drained is sparse for a moment too, so wait until one stands still for a round.
         for number, live in seen.items():
             if number in blocks.sparse and blocks.known[number].live == live and not journal.full:
-                await blocks.rewrite(number, await _live_indexes(pages, number))
+                block, holds = blocks.known[number], blocks.known[number].holds
+                indexes = await _live_indexes(pages, number)
+                if block.holds == holds:  # else a message may have moved to a page that was read before
+                    await blocks.rewrite(number, indexes)
         seen = {number: blocks.known[number].live for number in islice(blocks.sparse, _REWRITES_PER_ROUND)}
         written = journal.rows_written
         await asyncio.sleep(_ROUND_SECONDS)

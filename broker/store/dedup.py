@@ -191,6 +191,32 @@ class DedupWindow:
         for start in range(0, len(records), _RECORD_BYTES):
             self._index(records[start : start + _RECORD_BYTES])
 
+    def forget(self, count: int, newer: int) -> None:
+        """So many ids, which were added just before the `newer` newest."""
+        self._write()
+        self._open, end = [], self._next - newer
+        generations, start = list(self._generations), end - count
+        ends = [generation.first for generation in generations[1:]] + [self._next]
+        hit = [each for at, each in enumerate(generations) if each.first < end and ends[at] > start]
+        if not hit:
+            return
+        first, last = hit[0].first, ends[generations.index(hit[-1])]
+        spared: dict[int, bytes] = {}  # by ordinal, the others of those generations
+        for place, bucket in enumerate(self._buckets):
+            kept: list[bytes] = []
+            for at in range(0, len(bucket), _RECORD_BYTES):
+                ordinal: int = _ORDINAL.unpack_from(bucket, at + 16)[0]
+                if not start <= ordinal < end:
+                    kept.append(bucket[at : at + _RECORD_BYTES])
+                    if first <= ordinal < last:
+                        spared[ordinal] = kept[-1]
+            self._buckets[place] = b"".join(kept)
+        for at, each in enumerate(generations):
+            if first <= each.first < last:
+                records = b"".join([spared[ordinal] for ordinal in sorted(spared) if each.first <= ordinal < ends[at]])
+                row = msgpack.encode((self._owner, each.time, records)) if records else None
+                self._journal.put(rows.DEDUP, each.number, row)
+
     def forget_all(self) -> None:
         while self._generations:
             self._drop_oldest()

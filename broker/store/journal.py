@@ -70,6 +70,7 @@ class Journal:
         self._state_changed = False
         self._has_warned_of_one_copy = False
         self.state = self._load_state(site)
+        self.serial_before_run = self.state.last_serial
         self.state.begin_run()
         self.committed_serial = self.state.last_serial
         self.durable_commits = self.state.commits

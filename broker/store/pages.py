@@ -160,11 +160,40 @@ class Page:
         summary.has_durable = summary.has_durable or durable > 0
         summary.has_transient = summary.has_transient or durable < len(entries)
         self._hold(block, held)
+        self._grow(parts)
+
+    def adopt(self, serials: list[int], addresses: list[int], sizes: list[int], stamps: list[int]) -> None:
+        """Point at messages that are stored already. Their entries are numbered on from `summary.expires`."""
+        summary, pack, parts = self.summary, PACKED.pack, [self.packed]
+        first, block, held = summary.expires + summary.count, 0, 0
+        for at in range(len(serials)):
+            address = addresses[at]
+            if address >> INDEX_BITS != block:
+                self._hold(block, held)
+                block, held = address >> INDEX_BITS, 0
+            parts.append(pack(serials[at], address, sizes[at], stamps[at], first + at, True))
+            held += sizes[at] + ENVELOPE_BYTES
+        self._hold(block, held)
+        summary.has_durable = True
+        self._grow(parts)
+
+    def mark_from(self, start: int, mark: int) -> int:
+        """Gives it to the entries from this slot on that have none. Returns how many those are."""
+        slots = [slot for slot in range(start, self.summary.count) if self.marks is None or not self.marks[slot]]
+        for slot in slots:
+            self._own_marks()[slot] = mark
+        if slots:
+            self.touch()
+        return len(slots)
+
+    def _grow(self, parts: list[bytes]) -> None:
+        """`parts` are the packed entries so far, and then each new one."""
+        summary, count = self.summary, len(parts) - 1
         if self.marks is not None:
-            self.marks.extend([0] * len(entries))
-        summary.count = slot
-        summary.live += len(entries)
-        summary.live_bytes -= ENVELOPE_BYTES * len(entries)
+            self.marks.extend([0] * count)
+        summary.count += count
+        summary.live += count
+        summary.live_bytes -= ENVELOPE_BYTES * count
         self.packed = b"".join(parts)
         self._grown = True
         self.touch()

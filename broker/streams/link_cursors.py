@@ -8,6 +8,7 @@ from msgspec import Struct, msgpack
 
 from broker.model.stream_settings import MISSED, ReaderInfo
 from broker.runtime.context import Context
+from broker.store.runs import History
 from broker.streams.stream import Stream
 
 log = logging.getLogger("crossdock.links")
@@ -23,6 +24,7 @@ class CursorRecord(Struct):
     claimed: list[tuple[int, int]] = []  # runs of sequence numbers that were sent and are not settled
     missed: int = 0
     is_retired: bool = False  # its link has left the route file; it may come back
+    began: int = 0  # where it started in that stream
 
 
 class LinkCursor:
@@ -35,6 +37,7 @@ class LinkCursor:
         self.next = record.next
         self.claimed: dict[int, None] = {at: None for first, last in record.claimed for at in range(first, last + 1)}
         self.missed = record.missed
+        self._began = record.began
         self._id = record.id
         self._is_retired = record.is_retired
         self._context = context
@@ -45,7 +48,7 @@ class LinkCursor:
         """In a stream that it has not read. One that is yet to be made will be read from its beginning."""
         self._leave()
         self.stream_name, self._id = name, "" if stream is None else stream.id
-        self.next, self.claimed = sequence, {}
+        self.next, self._began, self.claimed = sequence, sequence, {}
         self._save()
 
     def follow(self, stream: Stream | None) -> bool:
@@ -107,6 +110,10 @@ class LinkCursor:
         count = stream.count_from(self.next) + len(self.claimed)
         return count, stream.age_ms(next(iter(self.claimed), self.next)) if count else 0
 
+    def history_in(self, stream: Stream) -> History:
+        done = min(self.claimed, default=self.next) - 1
+        return History(f"{stream.id} {self._began}", stream.spans(stream.last), stream.spans(done))
+
     def notice(self) -> str:
         return self._notice if self._context.clock.now() - self._noticed_at < _NOTICE_MS else ""
 
@@ -137,7 +144,8 @@ class LinkCursor:
 
     def _encode(self) -> bytes:
         runs = _runs(list(self.claimed))
-        return msgpack.encode(CursorRecord(self.stream_name, self._id, self.next, runs, self.missed, self._is_retired))
+        record = CursorRecord(self.stream_name, self._id, self.next, runs, self.missed, self._is_retired, self._began)
+        return msgpack.encode(record)
 
 
 def _runs(rising: list[int]) -> list[tuple[int, int]]:

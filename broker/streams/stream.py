@@ -2,11 +2,14 @@
 
 import asyncio
 import logging
+import secrets
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Final
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from broker.model.effective import effective
 from broker.model.message import Message, size_of
@@ -22,6 +25,7 @@ from broker.model.stream_settings import (
 from broker.runtime.backpressure import STORED_OVERHEAD
 from broker.runtime.context import Context
 from broker.store.dedup import DedupWindow
+from broker.store.runs import MOST_RUNS, Span
 from broker.store.stream_chunks import Chunk, ChunkIndex
 from broker.streams import search
 from broker.streams.log import Log
@@ -32,6 +36,9 @@ logger = logging.getLogger("crossdock.broker")
 
 STREAM_RECORD: Final = "stream"
 
+_SEQUENCE_BITS: Final = 42
+_SALT_BITS: Final = 18
+
 
 class StreamRecord(Struct):
     number: int  # never reused, so a deleted stream's chunks cannot pass for its successor's
@@ -39,6 +46,7 @@ class StreamRecord(Struct):
     created_us: int
     settings: StreamSettings
     config: bytes = b""  # an adapter's own
+    runs: list[tuple[int, int]] = []  # for each later run that has appended, its first sequence number and a salt
 
 
 class Stream:
@@ -48,6 +56,10 @@ class Stream:
         self.id = record.id
         self.created_us = record.created_us
         self.config = record.config
+        self._runs = record.runs
+        self._is_run_new = False
+        self._key = msgpack.encode((vhost, name))
+        self._base = 1 << 61 | int(self.id, 16) % (1 << 60)
         self.place = f"stream {name!r}" if vhost == "/" else f"stream {name!r} in vhost {vhost!r}"
         self.log = Log(context, record.number, self.place, self._tell_watchers)
         self.dedup: DedupWindow | None = None
@@ -77,7 +89,26 @@ class Stream:
             self.dedup.is_jetstreams = bool(self.config)
 
     def record(self) -> StreamRecord:
-        return StreamRecord(self.number, self.id, self.created_us, self.given, self.config)
+        return StreamRecord(self.number, self.id, self.created_us, self.given, self.config, self._runs)
+
+    def resume(self) -> None:
+        """After a start. If the store was restored, the next sequence numbers have been other messages'."""
+        self._is_run_new = True
+        del self._runs[: max(bisect_right(self._runs, self.log.first, key=itemgetter(0)) - 1, 0)]
+
+    def serial_of(self, sequence: int) -> int:
+        """What names the message to a link: far from any queue's serials, and from any other stream's."""
+        at = bisect_right(self._runs, sequence, key=itemgetter(0))
+        return self._base + sequence + (self._runs[at - 1][1] << _SEQUENCE_BITS if at else 0)
+
+    def sequence_of(self, serial: int) -> int:
+        return (serial - self._base) % (1 << _SEQUENCE_BITS)
+
+    def spans(self, last: int) -> list[Span]:
+        """The serials up to this sequence number, in the latest runs."""
+        firsts = [first for first in dict.fromkeys([1, *[first for first, _ in self._runs]]) if first <= last]
+        pairs = list(zip(firsts, [*firsts[1:], last + 1], strict=False))[-MOST_RUNS:]
+        return [(self.serial_of(first), self.serial_of(end - 1)) for first, end in pairs]
 
     def destroy(self) -> int:
         count, self.is_deleted = self.log.count, True
@@ -178,6 +209,10 @@ class Stream:
         if not self._is_woken:
             self._is_woken = True
             log.read_clock()
+            if self._is_run_new:
+                self._is_run_new = False
+                self._runs.append((log.last + 1, 1 + secrets.randbits(_SALT_BITS)))
+                self._context.records.put(STREAM_RECORD, self._key, msgpack.encode(self.record()))
             self._context.soon(self._end_turn)
         log.append(message)
         self._journal.pending_bytes += cost
