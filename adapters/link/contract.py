@@ -18,10 +18,13 @@ from typing import Annotated, Any, Protocol
 from msgspec import Meta, Struct
 
 from adapters.link.control import Control
+from broker.api import History
 from broker.model.errors import Refused
 from broker.model.message import Message
 
 log = logging.getLogger("crossdock.links")
+
+Name = Annotated[str, Meta(min_length=1, max_length=1024)]
 
 
 class Pushback(Enum):
@@ -37,6 +40,14 @@ class LinkError(Exception):
     def __init__(self, cause: str, retry_after: float = 0) -> None:
         super().__init__(cause)
         self.retry_after = retry_after
+
+
+class LineDown(LinkError):
+    """The connection that the links to a site share has ended, or cannot be made. `back` is set once there is one."""
+
+    def __init__(self, cause: str, back: asyncio.Event) -> None:
+        super().__init__(cause)
+        self.back = back
 
 
 class PoisonSuspected(LinkError):
@@ -84,20 +95,22 @@ def failure_of(task: asyncio.Task[Any], link: str) -> LinkError | None:
     return None if error is None else as_link_error(error, link)
 
 
-class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
+class Delivery(Struct, gc=False):
     """A message on its way through a link."""
 
-    serial: Annotated[int, Meta(ge=0)]  # names the message to its source, which never uses it for another
+    serial: int  # names the message to its source, which never uses it for another
     message: Message
-    age_ms: Annotated[int, Meta(ge=0)] = 0  # how much of the message's time to live has passed
+    age_ms: int = 0  # how much of the message's time to live has passed
     address: bytes = b""  # for a destination with a `path` or `destination` template: what that gave
     identity: bytes = b""  # for a stream: the same on every try, and no other message's
+    stored_at: int = 0  # its address in this site's store, while it is as the source had it
 
 
 class NackReason(Enum):
     UNROUTABLE = "unroutable"
     REFUSED = "refused"  # it will never be taken, so it is parked
     DUPLICATE = "duplicate"  # the destination had it already
+    EXPIRED = "expired"  # while it waited for the line
 
 
 class Nack(Struct, array_like=True, gc=False):
@@ -108,7 +121,7 @@ class Nack(Struct, array_like=True, gc=False):
     text: str = ""
 
 
-class EndLocation(Struct, frozen=True):
+class EndLocation(Struct, frozen=True, array_like=True):
     """Where an end is, so that a copy is never sent back there. Both ends on one broker must spell it alike."""
 
     site: str  # for another kind of broker, the remote's name
@@ -116,15 +129,67 @@ class EndLocation(Struct, frozen=True):
     exchange: str | None = ""  # None for a queue
 
 
+class Stamp(Struct, frozen=True, array_like=True):
+    """What all of a link's messages have in common. Another site is told it once, and applies it itself."""
+
+    link: Name  # SITE/NAME
+    place: EndLocation  # of the source
+    store: Name  # whose serials the minted ids are made from
+    headers: dict[str, str] = {}
+    is_copy: bool = False
+    is_federated: bool = False
+    adds_hop: bool = True
+
+
 class SourceInfo(Struct, frozen=True):
     """What a source says of itself when it has opened."""
 
     place: EndLocation
     # A source whose serials outlive a connection names its store, and lists what it sent but has not durably settled.
-    # It sends those again, first, and reports each serial as `forgotten` once its settlement is durable.
+    # It sends those again, first. It is settled in the step that finishes a message, and so in the same commit.
     store: str = ""
     unsettled: Sequence[int] = ()
     warning: str = ""  # shown in the link's status
+
+
+class Feeder(Protocol):
+    """What gives messages to the sender of a link between sites: a runner's transfer, or a source that is pulled."""
+
+    def set_window(self, window: int) -> None:
+        """How many unanswered messages suit the line."""
+
+    def oldest_ms(self) -> int:
+        """For how long the oldest unsettled message has waited at the source."""
+
+    def refill_wait(self, size: int) -> float:
+        """The seconds until a kept message may be sent again. With 0, it counts as sent."""
+
+    def refill_refused(self, delivery: Delivery, nack: Nack) -> None: ...
+    def receiver_lost(self, lost: int, newer: int) -> None:
+        """It has lost so many for good. `newer` were delivered after those, and will be again."""
+
+
+class SiteSender(Protocol):
+    """What a destination at another site does beyond any other. It takes messages unstamped."""
+
+    def start(self, feeder: Feeder, stamp: Stamp, source: "LocalHistory | None", unsettled: list[int]) -> None: ...
+    def hurry(self) -> None:
+        """Nothing more will be sent until there are answers."""
+
+    def set_paused(self, on: bool) -> None: ...
+    def forget(self, serials: list[int]) -> None:
+        """The source has lost these, and will not send them."""
+
+    def close(self) -> None:
+        """It stores what it is answered, so it must end in the step in which its feeder stops listening."""
+
+
+class LocalHistory(Protocol):
+    """What a source at this site knows beyond any other."""
+
+    def history(self) -> History | None: ...
+    def send_retained(self, with_clears: bool) -> None: ...
+    async def read_again(self, serial: int) -> Message | None: ...
 
 
 class DestinationInfo(Struct, frozen=True):
@@ -132,8 +197,8 @@ class DestinationInfo(Struct, frozen=True):
 
     place: EndLocation
     max_body: int | None = None  # larger messages are parked without a try
-    keeps_receipts: bool = False
-    taken: Sequence[int] = ()  # those of the unsettled serials that it has a receipt for
+    site: SiteSender | None = None
+    taken: Sequence[int] = ()  # serials that another site has a receipt for
     warning: str = ""
     at_once: int | None = None  # the most that it works on; the rest waits with the runner, which can hold it back
     has_quota: bool = False  # it may refuse the rest of any burst, or just the first of it
@@ -150,6 +215,7 @@ class SourceReport(Struct, frozen=True, array_like=True):
     trouble: str = ""  # why nothing new will come, although the source is open
     is_silent: bool = False  # its heartbeats are overdue
     notice: str = ""  # shown in the link's status, though it runs
+    is_moving: bool = False  # bytes are coming in over its line
 
 
 class SourceListener(Protocol):
@@ -158,7 +224,9 @@ class SourceListener(Protocol):
     def arrived(self, deliveries: list[Delivery]) -> None:
         """In the source's order. It may call `settle` or `set_credit` before it returns."""
 
-    def forgotten(self, serials: list[int]) -> None: ...
+    def lost(self, serials: list[int]) -> None:
+        """These were unsettled, and will not arrive again. The source has counted that."""
+
     def send_control(self, control: Control) -> None: ...
     def failed(self, error: LinkError) -> None: ...
 
@@ -208,14 +276,10 @@ class Destination(Protocol):
     """The end that a link sends messages to."""
 
     async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
-        """Raises as a source does. One that keeps receipts drops all that it has for `store` but the `unsettled`."""
+        """Raises as a source does. The `unsettled` are serials of `store` that may have been sent before."""
 
     def send(self, deliveries: list[Delivery]) -> None:
         """Never blocks. Each gets one answer, now or later, unless the destination fails first."""
-
-    def forget(self, serials: list[int]) -> None:
-        """The source will never send these again, so their receipts may go. Most keep none, and inherit this."""
-        return
 
     def close(self) -> None: ...
 

@@ -253,7 +253,7 @@ class HoldingSource:
         if not self._is_renewing:
             self._listener.arrived(deliveries)
 
-    def forgotten(self, serials: list[int]) -> None:
+    def lost(self, serials: list[int]) -> None:
         """Its serials last for one connection only."""
 
     def send_control(self, control: Control) -> None:

@@ -8,10 +8,13 @@ from typing import Any, Final, Protocol
 from adapters.link.contract import Destination, Source
 from adapters.link.keys import Address, Options, ValueType
 from broker.model.message import Message
-from broker.model.settings import DEFAULT_VHOST, Federating, QueueSettings, Rate
+from broker.model.settings import DEFAULT_VHOST, Federating, KeepDelivered, QueueSettings, Rate
 from broker.model.stream_settings import Start
 
 MAX_WINDOW: Final = 65_536  # of messages that a link has sent and that are not settled
+# Added to a serial of this store, it gives one that no source uses, so a receiver's receipts serve for replays too.
+REPLAY_SERIALS: Final = 3 << 61
+USUAL_PRIORITY: Final = 5  # a link above it does not linger
 
 
 def join_address(host: str, port: int) -> str:
@@ -91,6 +94,10 @@ class _OfLink:
     link: str
     first_name: str = field(default="", kw_only=True)  # of a link that has been renamed
     federating: Federating | None = field(default=None, kw_only=True)
+    # These three count between sites.
+    priority: int = field(default=USUAL_PRIORITY, kw_only=True)
+    keep_delivered: KeepDelivered | None = field(default=None, kw_only=True)
+    is_patient: bool = field(default=False, kw_only=True)  # answers may wait, since its source is at a site
 
     @property
     def lasting_name(self) -> str:
@@ -114,6 +121,9 @@ class DestinationSpec(End, _OfLink):
     """All that a connector, or this site, needs to make a link's destination."""
 
     waits_for_route: bool = False  # an unroutable message fails the destination, which takes none after it
+    drops_unroutable: bool = False
+    vhost: str = DEFAULT_VHOST  # the link's own, at this site
+    window: int = MAX_WINDOW
     address_varies: bool = False  # its address has a placeholder
     choose_queue: Callable[[Message], str] | None = None  # at this site, in place of `queue`
 

@@ -120,7 +120,7 @@ class Spool:
         self._waiting.extend([(delivery, now) for delivery in deliveries])
         self._store_waiting()
 
-    def forgotten(self, serials: list[int]) -> None:
+    def lost(self, serials: list[int]) -> None:
         """Its serials last for one connection only."""
 
     def send_control(self, control: Control) -> None:

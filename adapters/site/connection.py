@@ -1,21 +1,48 @@
-"""One connection between two sites: frames in order, and heartbeats. It is always read; credit does the throttling."""
+"""One connection between two sites: the greeting, packets, and signs of life.
+
+It is always read. Credit throttles each link, and the congestion window all of them together.
+"""
 
 import asyncio
-from collections import deque
-from collections.abc import Awaitable, Callable
+import math
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from typing import Any, Final, Protocol
 
 from adapters.link.contract import LinkError
+from adapters.link.specs import USUAL_PRIORITY
 from adapters.site import codec
-from adapters.site.frames import Beat, Frame, Goodbye
+from adapters.site.channel import MOST_STREAMS, Channel, Outbox
+from adapters.site.congestion import CongestionWindow
+from adapters.site.frames import Frame, Goodbye, Greeting, Welcome
 from adapters.transport.client import peer_text
 from adapters.transport.heartbeat import Heartbeat
+from broker.api import TokenBucket
+from broker.model.settings import Rate
+
+MAX_LINKS: Final = 4096
+FIRST_LINK_CHANNEL: Final = 2  # after the connection's own, and that of traces
+
+# What a packet asks of its reader: nothing, to confirm it within a heartbeat, or at once.
+_NO_HURRY: Final = 0
+_SOON: Final = 1
+_NOW: Final = 2
+# In heartbeats
+_DELAY: Final = 0.75  # of what can wait. A tick adds up to a quarter.
+_PROBE_AFTER: Final = 1.5
+_IDLE_DIALLER: Final = 10
+_IDLE_LISTENER: Final = 12  # so that on a working line only the dialler pings
+_PROMPT_EVERY: Final = 2
+_PROMPT_BURST: Final = 8
 
 _DRAIN_SECONDS: Final = 0.2
 _GOODBYE_SECONDS: Final = 0.5
-# Credit bounds the batches. This bounds the answers to a peer that sends but never reads.
-_UNSENT_FRAMES: Final = 200_000
+_SPARE_BYTES: Final = 2 << 10
+# Credit bounds the batches. These bound what a peer costs that sends but never reads, or never ends its frames.
+_MOST_UNSENT: Final = 200_000
+_MOST_UNFINISHED: Final = 64 << 20
+
+Step = Callable[[], None]
 
 
 class BinarySocket(Protocol):
@@ -26,18 +53,49 @@ class BinarySocket(Protocol):
     async def close(self) -> None: ...
 
 
-class SiteConnection:
-    """Sends and receives frames over one WebSocket, at either site."""
+class Farewell(LinkError):
+    """The other site has said goodbye."""
 
-    def __init__(self, socket: BinarySocket) -> None:
+    def __init__(self, goodbye: Goodbye) -> None:
+        super().__init__(peer_text(goodbye.reason))
+        self.code = goodbye.code
+
+
+class SiteConnection:
+    """Sends and receives the frames of many channels over one WebSocket, at either site."""
+
+    _prompt: TokenBucket
+
+    def __init__(self, socket: BinarySocket, is_dialler: bool) -> None:
+        self.window = CongestionWindow()
+        self.farewell_code = ""  # of the other site's goodbye
+        self.heartbeat_seconds = 1.0
+        self.awaiting: set[object] = set()  # whoever expects something from the other site, and so needs probes
+        self.watchers: dict[Step, None] = {}  # called a few times a heartbeat, unless the line is overdue
+        self.heard_at = asyncio.get_running_loop().time()
+        self.packets_confirmed = 0
         self._socket = socket
+        self._is_dialler = is_dialler
         self._loop = asyncio.get_running_loop()
-        self._assembler = codec.Assembler()
-        self._outbox: deque[bytes] = deque()
         self._has_output = asyncio.Event()
+        self._outbox = Outbox(self._has_output.set, self._forget)
+        self.own = Channel(self._outbox, 0, 10)
+        self.traces = Channel(self._outbox, 1, USUAL_PRIORITY)
+        self._channels = {channel.number: channel for channel in (self.own, self.traces)}
         self._ended: asyncio.Future[str] = self._loop.create_future()
-        self._farewell = ""
-        self._heartbeat = Heartbeat(lambda: self.send(Beat(self._assembler.long_chunks)), self.end)
+        self._goodbye: Goodbye | None = None
+        self._is_greeted = False
+        self._heartbeat = Heartbeat(self._tick, self.end)
+        self._packets_sent = self._last_asked = 0
+        self._ask = _NO_HURRY  # at least, in the next packet
+        self._is_due = False  # a packet must go, even without pieces
+        self._due_at = math.inf
+        self._probed_at = self._piece_at = -math.inf
+        self._along: dict[Step, None] = {}
+        self._received = 0  # since the last packet that said so
+        self._began = self._loop.time()
+        self._reported_arrival_ms = self._their_arrival_ms = 0
+        self._max_frame = self._unfinished = self._streams_in = 0
 
     @property
     def is_open(self) -> bool:
@@ -47,46 +105,67 @@ class SiteConnection:
     def is_silent(self) -> bool:
         return self._heartbeat.is_silent
 
+    @property
+    def is_receiving(self) -> bool:
+        """Whether frames, or pieces of them, have come in lately."""
+        return self._loop.time() - self._piece_at < self.heartbeat_seconds
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether the line works, and has frames to carry in either direction."""
+        return self.is_receiving or (bool(self._outbox) and self._heartbeat.seconds < self.heartbeat_seconds)
+
+    def open_channel(self, number: int, priority: int) -> Channel:
+        channel = self._channels[number] = Channel(self._outbox, number, priority, self._is_dialler)
+        return channel
+
     def send(self, frame: Frame) -> None:
-        self.send_encoded(codec.encode(frame))
+        self.own.send(frame)
 
-    def send_encoded(self, frame: bytes) -> None:
-        if len(self._outbox) >= _UNSENT_FRAMES:
-            self.end("the other site reads nothing")
-        if self.is_open:
-            self._outbox.append(frame)
-            self._has_output.set()
+    def along(self, step: Step) -> None:
+        """Run it just before the next packet, so that what it sends costs none of its own."""
+        self._along[step] = None
 
-    async def send_now(self, frame: Frame) -> None:
-        """Only while `run` is not running."""
-        await self._write(codec.encode(frame))
+    def soon(self, step: Step) -> None:
+        """Run it now if that is seldom asked for, and else within a heartbeat."""
+        if self._prompt.wait():
+            self._along[step] = None
+            self._plan_packet()
+        else:
+            self._prompt.spend(1, 0)
+            step()
 
-    async def receive(self) -> Frame:
-        while True:
-            chunk = await self._socket.receive()
-            self._heartbeat.has_heard = True
-            try:
-                frame = self._assembler.feed(chunk)
-            except codec.FrameError as error:
-                self.end(str(error), says_why=True)
-                raise LinkError(str(error)) from None
-            if isinstance(frame, Goodbye):
-                raise LinkError(peer_text(frame.reason))
-            if frame is not None:
-                return frame
+    async def greet(self, frame: Greeting) -> None:
+        self._is_greeted |= isinstance(frame, Welcome)
+        await self._socket.send(codec.encode_greeting(frame))
+
+    async def greeting(self) -> Greeting:
+        try:
+            frame = codec.decode_greeting(await self._socket.receive())
+        except codec.FrameError as error:
+            self.end(str(error), says_why=True)
+            raise LinkError(str(error)) from None
+        if isinstance(frame, Goodbye):
+            raise Farewell(frame)
+        self._is_greeted |= self._is_dialler
+        return frame
 
     async def run(
-        self, handle: Callable[[Frame], Awaitable[None]], message_size: int, heartbeat: float, timeout: float
+        self, handle: Callable[[Channel, Frame], Awaitable[None]], message_size: int, heartbeat: float, timeout: float
     ) -> str:
         """Returns why the connection ended. `handle` must not wait for anything."""
-        self._assembler.max_frame = message_size + codec.FRAME_SLACK
-        self._heartbeat.start(beat_every=heartbeat, silent_after=2 * heartbeat, dead_after=max(timeout, 3 * heartbeat))
+        self._max_frame, self.heartbeat_seconds = message_size + codec.FRAME_SLACK, heartbeat
+        self._prompt = TokenBucket(Rate(1 / (_PROMPT_EVERY * heartbeat)), _PROMPT_BURST * _PROMPT_EVERY * heartbeat)
+        self.heard_at, dead_after = self._loop.time(), max(timeout, 3 * heartbeat)
+        self._heartbeat.start(beat_every=min(heartbeat / 4, 0.5), silent_after=2 * heartbeat, dead_after=dead_after)
         tasks = [self._loop.create_task(work) for work in (self._read_all(handle), self._write_all())]
         endings: list[asyncio.Future[Any]] = [*tasks, self._ended]
         try:
             done, _ = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
                 task.result()
+        except codec.FrameError as error:
+            self.end(str(error), says_why=True)
         except LinkError as error:
             self.end(str(error))
         finally:
@@ -97,14 +176,15 @@ class SiteConnection:
                 task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
         return self._ended.result()
 
-    def end(self, reason: str, says_why: bool = False) -> None:
+    def end(self, reason: str, says_why: bool = False, code: str = "") -> None:
         """From now on no frame is handled. With `says_why`, the other site gets the reason in a goodbye."""
         if self.is_open:
-            self._farewell = reason if says_why else ""
+            self._goodbye = Goodbye(reason, code) if says_why else None
             self._ended.set_result(reason)
 
     async def drain(self) -> None:
         """Give what waits to be sent a moment to leave."""
+        self._send_along()
         with suppress(TimeoutError):
             async with asyncio.timeout(_DRAIN_SECONDS):
                 while self._outbox and self.is_open:
@@ -114,27 +194,130 @@ class SiteConnection:
         self.end("the connection was closed")
         with suppress(LinkError, TimeoutError):
             async with asyncio.timeout(_GOODBYE_SECONDS):
-                if self._farewell and not self._outbox:  # else it could land in the middle of a frame
-                    await self.send_now(Goodbye(self._farewell))
+                if self._goodbye is not None and not self._is_greeted:
+                    await self.greet(self._goodbye)
+                elif self._goodbye is not None and not self.own.is_in_frame:
+                    await self._socket.send(codec.encode_packet(_NO_HURRY, [(codec.RAW, codec.encode(self._goodbye))]))
         await self._socket.close()
 
-    async def _read_all(self, handle: Callable[[Frame], Awaitable[None]]) -> None:
+    async def _read_all(self, handle: Callable[[Channel, Frame], Awaitable[None]]) -> None:
         while True:
-            frame = await self.receive()
-            if not self.is_open:
-                return
-            await handle(frame)
-            # A socket with frames waiting never yields, and commits and clients need their turns.
+            for channel, frame in self._frames_in(await self._socket.receive()):
+                if not self.is_open:
+                    return
+                if isinstance(frame, Goodbye):
+                    self.farewell_code = frame.code
+                    raise Farewell(frame)
+                await handle(channel, frame)
+                # A socket with frames waiting never yields, and commits and clients need their turns.
+                await asyncio.sleep(0)
             await asyncio.sleep(0)
+
+    def _frames_in(self, message: bytes) -> Iterator[tuple[Channel, Frame]]:
+        packet, now = codec.decode_packet(message), self._loop.time()
+        self._heartbeat.has_heard, self.heard_at = True, now
+        self._received += 1
+        if packet.received:
+            self._their_arrival_ms += packet.arrival_ms
+            self.window.confirmed(packet.received, self._their_arrival_ms / 1000, now)
+            self.packets_confirmed += packet.received
+            if self._outbox:
+                self._has_output.set()
+        if packet.ask == _NOW:
+            self._make_due()
+        elif packet.ask == _SOON:
+            self._plan_packet()
+        for header, piece in packet.pieces:
+            number, self._piece_at = header >> codec.CHANNEL_SHIFT, now
+            if header & codec.OPENS:
+                self._admit(number)
+            # One that is unknown has been closed here, and the other site is yet to learn of that.
+            channel = self._channels.get(number)
+            if channel is not None and (frame := self._assemble(channel.assembler, header, piece)) is not None:
+                yield channel, frame
+
+    def _admit(self, number: int) -> None:
+        if self._is_dialler or number in self._channels:
+            raise codec.FrameError("a link needs a new channel, which only the dialler can open")
+        if len(self._channels) > 2 * MAX_LINKS:
+            raise codec.FrameError("too many channels are open")
+        self.open_channel(number, USUAL_PRIORITY)
+
+    def _assemble(self, assembler: codec.Assembler, flags: int, piece: memoryview) -> Frame | None:
+        unfinished, had_stream = len(assembler.unfinished), assembler.stream is not None
+        frame = assembler.feed(flags, piece, self._max_frame)
+        self._unfinished += len(assembler.unfinished) - unfinished
+        self._streams_in += assembler.stream is not None and not had_stream
+        # The other site may have closed a channel, and begun another's stream, before we learn of the first.
+        if self._streams_in > 2 * MOST_STREAMS or self._unfinished > self._max_frame + _MOST_UNFINISHED:
+            raise codec.FrameError("too many frames or compressed streams are unfinished")
+        return frame
+
+    def _forget(self, channel: Channel) -> None:
+        if self._channels.pop(channel.number, None) is not None:
+            self._unfinished -= len(channel.assembler.unfinished)
+            self._streams_in -= channel.assembler.stream is not None
+            channel.assembler = codec.Assembler()
 
     async def _write_all(self) -> None:
         while True:
             await self._has_output.wait()
+            while (packet := self._next_packet()) is not None:
+                await self._socket.send(packet)
+                if self._outbox:
+                    await asyncio.sleep(0)
             self._has_output.clear()
-            while self._outbox:
-                await self._write(self._outbox[0])
-                self._outbox.popleft()
 
-    async def _write(self, frame: bytes) -> None:
-        for chunk in codec.chunks(frame):
-            await self._socket.send(chunk)
+    def _next_packet(self) -> bytes | None:
+        window, outbox, now = self.window, self._outbox, self._loop.time()
+        if not (outbox or self._is_due) or not self.is_open:
+            return None
+        room = window.room(now)
+        if self._along and (room > 0 or self._is_due):
+            self._send_along()
+        pieces = outbox.take(self._packets_sent + 1, room, max(window.limit // 2, _SPARE_BYTES), window.piece)
+        ask = _NOW if window.should_ask(sum([len(piece[1]) for piece in pieces])) else self._ask
+        if not (pieces or self._is_due or (outbox and ask == _NOW)):
+            return None
+        if pieces and outbox.is_awaited:
+            ask, outbox.is_awaited = max(ask, _SOON), False
+        arrival_ms = int((self.heard_at - self._began) * 1000) if self._received else self._reported_arrival_ms
+        packet = codec.encode_packet(ask, pieces, self._received, arrival_ms - self._reported_arrival_ms)
+        self._received, self._reported_arrival_ms, self._ask, self._is_due = 0, arrival_ms, _NO_HURRY, False
+        if not self._along:
+            self._due_at = math.inf
+        window.sent(len(packet), ask == _NOW, now)
+        self._packets_sent += 1
+        if ask:
+            self._last_asked = self._packets_sent
+        return packet
+
+    def _send_along(self) -> None:
+        steps, self._along = self._along, {}
+        for step in steps:
+            step()
+
+    def _plan_packet(self) -> None:
+        if self._due_at == math.inf:
+            self._due_at = self._loop.time() + _DELAY * self.heartbeat_seconds
+
+    def _make_due(self) -> None:
+        self._is_due = True
+        self._has_output.set()
+
+    def _tick(self) -> None:
+        heartbeat, now, beat = self._heartbeat, self._loop.time(), self.heartbeat_seconds
+        if self._outbox.unsent + len(self.window.packets) > _MOST_UNSENT:
+            self.end("the other site reads nothing")
+        heartbeat.is_listening = self._last_asked > self.packets_confirmed or bool(self.awaiting)
+        if heartbeat.is_listening:
+            must_probe = heartbeat.seconds >= _PROBE_AFTER * beat and self._probed_at <= self.heard_at
+        else:
+            must_probe = now - self.heard_at >= (_IDLE_DIALLER if self._is_dialler else _IDLE_LISTENER) * beat
+        if must_probe:
+            self._ask, self._probed_at = _NOW, now
+        if must_probe or now >= self._due_at:
+            self._make_due()
+        if heartbeat.seconds < beat:
+            for step in list(self.watchers):
+                step()

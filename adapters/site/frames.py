@@ -1,4 +1,4 @@
-"""The frames of the site protocol, each a MessagePack array that starts with its tag.
+"""The frames of the site protocol, each a MessagePack array that starts with its tag. docs/site-protocol.md has more.
 
 A field may be added at the end with a default, since a reader skips what it does not know. A new frame needs a new
 version. `commit` is the sender's count of durable commits, by which its store is seen to go backwards.
@@ -8,19 +8,22 @@ from typing import Annotated, Final
 
 from msgspec import Meta, Struct
 
-from adapters.link.contract import Delivery, LinkError, Nack, SourceReport
+from adapters.link.contract import LinkError, Nack, SourceReport, Stamp
 from adapters.link.control import Control
-from adapters.link.specs import MAX_WINDOW
-from broker.model.settings import Federating, QueueSettings
+from adapters.link.specs import MAX_WINDOW, USUAL_PRIORITY
+from broker.api import MOST_RUNS
+from broker.model.message import MAX_TTL_MS, Message
+from broker.model.settings import Federating, KeepDelivered, QueueSettings
 from broker.model.stream_settings import StartAt
 from broker.model.trace import SiteTrace
 
-VERSION: Final = 3
-NOTICE_VERSION: Final = 3  # the first with `Notices`
-OLDEST_VERSION: Final = 2
+VERSION: Final = 4
 PATH: Final = "/link"
 # A window in flight, one whose settlement is being committed, and as much again for a site that only relays.
 MAX_RECEIPTS: Final = 4 * MAX_WINDOW
+MOST_IN_BATCH: Final = 1024
+MOST_PIECES: Final = 1024
+MOST_REFUSED: Final = 256
 MOST_SITES_ON_THE_WAY: Final = 16
 MOST_ACCOUNTS: Final = 20_000
 LONGEST_PATIENCE_MS: Final = 60_000
@@ -28,18 +31,34 @@ MOST_NOTICES: Final = 64
 MOST_ABSORBED: Final = 8
 RUNS_NAMED: Final = 8
 
+# The codes of a goodbye
+STOPS: Final = "stops"
+COPIED: Final = "store-copied"
+
 SiteName = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,255}\Z")]
 Name = Annotated[str, Meta(min_length=1, max_length=255)]
-Serials = Annotated[list[int], Meta(max_length=MAX_RECEIPTS)]
 Count = Annotated[int, Meta(ge=0, le=1 << 50)]
 Milliseconds = Annotated[int, Meta(ge=1, le=1 << 40)]
+Priority = Annotated[int, Meta(ge=0, le=9)]
+Number = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
+Serials = Annotated[list[Number], Meta(max_length=MAX_RECEIPTS)]  # each less the one before it
+Spans = Annotated[list[tuple[Number, Number]], Meta(max_length=MOST_RUNS)]
 
 
-def too_old(site: str, version: int) -> LinkError:
+def other_version(site: str, version: int, own_site: str) -> LinkError:
     return LinkError(
-        f"site {site} speaks version {version} of the site protocol, and {OLDEST_VERSION} is the oldest that is still"
-        " spoken; upgrade its crossdock"
+        f"site {site} speaks version {version} of the site protocol, and site {own_site} version {VERSION};"
+        f" upgrade the crossdock of site {site if version < VERSION else own_site}"
     )
+
+
+class Packet(Struct, array_like=True, gc=False):
+    """One WebSocket message after the greeting. Fields that it does not need are left off its end."""
+
+    ask: Annotated[int, Meta(ge=0, le=2)]  # whether it wants confirming: no, within a heartbeat, or at once
+    pieces: Annotated[list[tuple[Count, memoryview]], Meta(max_length=MOST_PIECES)] = []  # see codec.py
+    received: Count = 0  # how many more of the reader's packets have come in
+    arrival_ms: Count = 0  # of the last of those, after the one that was reported before
 
 
 class Card(Struct, array_like=True, frozen=True):
@@ -47,7 +66,7 @@ class Card(Struct, array_like=True, frozen=True):
 
     site: SiteName
     store: Name
-    run: Name  # new at each start
+    run: Name  # new at each start, and followed by those of the runs before it
     first_commit: int  # of this run
     message_size: Annotated[int, Meta(ge=0, le=1 << 30)]
     earlier_first_commits: Annotated[list[int], Meta(max_length=RUNS_NAMED)] = []  # of the runs that `run` names next
@@ -57,8 +76,11 @@ class _Frame(Struct, array_like=True):
     pass
 
 
+# The greeting. It has this form in every version, so that any two sites can tell each other what is wrong.
+
+
 class Hello(_Frame, tag=1):
-    version: int  # the newest that the dialler speaks
+    version: int
     card: Card
     user: str | None
     password: str
@@ -70,17 +92,25 @@ class Hello(_Frame, tag=1):
 
 
 class Welcome(_Frame, tag=2):
-    version: int  # the one to use
+    version: int
     card: Card
     warning: str = ""
 
 
 class Goodbye(_Frame, tag=3):
     reason: str
+    code: str = ""
 
 
-class Beat(_Frame, tag=4):
-    chunks: int  # how many chunks of long frames have come in, which shows that a slow line is moving
+# About the connection
+
+
+class Probe(_Frame, tag=4):
+    """To the dialler, when another site claims its name."""
+
+
+class Alive(_Frame, tag=16):
+    """The answer to a probe, after a commit. A node that has been deposed can make none."""
 
 
 class Standing(_Frame, tag=7):
@@ -122,8 +152,11 @@ class Notices(_Frame, tag=15):
     notices: Annotated[list[Notice], Meta(max_length=MOST_NOTICES)]
 
 
+# About one link, on its channel
+
+
 class OnChannel(_Frame):
-    channel: int  # chosen by the dialler, and never reused on one connection
+    pass
 
 
 class Detach(OnChannel, tag=5):
@@ -132,6 +165,44 @@ class Detach(OnChannel, tag=5):
 
 class Aside(OnChannel, tag=6):
     note: Control
+
+
+class Floors(Struct, array_like=True, frozen=True):
+    """From the start of each of the sender's runs, the serials that it has durably finished with."""
+
+    source: Annotated[str, Meta(max_length=255)] = ""  # the queue or stream that they are about
+    spans: Spans = []
+
+
+class Partial(Struct, array_like=True, frozen=True):
+    """The beginning of a large body, which the receiver has kept."""
+
+    size: Count  # of the whole
+    length: Count
+    digest: bytes  # SHA-256
+
+
+class Position(Struct, array_like=True, frozen=True):
+    """What a receiver has durably got from one store over one link."""
+
+    count: Count = 0  # of messages. A message's position is this count when it was taken.
+    settled: Count = 0  # the highest count that the sender has said to be durably settled
+    # For the rest, the serials at consecutive positions, each list with the position before its first.
+    receipts: Annotated[list[tuple[Count, Serials]], Meta(max_length=MAX_RECEIPTS)] = []
+    floors: Floors = Floors()
+    refused: Annotated[list[Number], Meta(max_length=MOST_REFUSED)] = []  # the latest, which no floor vouches for
+    doubtful: tuple[Number, Number] | None = None  # the span of those before them
+    partial: Partial | None = None
+
+
+class Sending(Struct, array_like=True, frozen=True):
+    """What the route file says of how a link's messages are sent."""
+
+    priority: Priority = USUAL_PRIORITY
+    window: Annotated[int, Meta(ge=1, le=MAX_WINDOW)] = MAX_WINDOW
+    is_patient: bool = False  # answers may wait
+    linger_ms: Annotated[int, Meta(ge=0, le=3_600_000)] = 0
+    keep_delivered: KeepDelivered | None = None
 
 
 # The dialler pushes.
@@ -143,33 +214,18 @@ class Offer(OnChannel, tag=10):
     exchange: Annotated[str, Meta(max_length=255)] | None
     waits_for_route: bool
     store: Name  # whose serials these are
-    unsettled: Serials
     federating: Federating | None = None
     stream: Name | None = None
+    priority: Priority = USUAL_PRIORITY
+    drops_unroutable: bool = False
 
 
 class Accepted(OnChannel, tag=11):
-    taken: Serials
+    position: Position
 
 
-class Batch(OnChannel, tag=12):
-    """Also sent by a site that is pulled from."""
-
-    deliveries: Annotated[list[Delivery], Meta(max_length=MAX_WINDOW)]
-    commit: int
-
-
-class Answer(OnChannel, tag=13):
-    taken: Serials
-    nacks: list[Nack]
-    commit: int
-
-
-class Forget(OnChannel, tag=14):
-    """The sender's settlement is durable. Also sent by a site that is pulled from."""
-
-    serials: Serials
-    commit: int
+class Begin(OnChannel, tag=17):
+    stamp: Stamp
 
 
 # The dialler pulls.
@@ -186,26 +242,69 @@ class Request(OnChannel, tag=20):
     start_at: StartAt = StartAt.NEXT  # these two count only the first time that the link reads the stream
     start: Annotated[int, Meta(ge=0, le=1 << 53)] = 0
     absorbs: Annotated[tuple[Name, ...], Meta(max_length=MOST_ABSORBED)] = ()  # links whose buffers join this one's
+    sending: Sending = Sending()
+    position: Position = Position()
 
 
 class Granted(OnChannel, tag=21):
-    unsettled: Serials
+    unsettled: Serials  # that were sent before, and will be sent again
 
 
 class Allow(OnChannel, tag=22):
     window: Annotated[int, Meta(ge=0, le=MAX_WINDOW)]
 
 
-class Settle(OnChannel, tag=23):
+class Lost(OnChannel, tag=23):
+    """These unsettled ones will not be sent again after all."""
+
     serials: Serials
-    commit: int
 
 
 class Status(OnChannel, tag=24):
     report: SourceReport
 
 
+# Between sender and receiver, whichever has dialled. Serials go on from the last that was sent on the channel.
+
+
+class Batch(OnChannel, tag=12):
+    commit: Count
+    serials: Annotated[list[Number], Meta(max_length=MOST_IN_BATCH)]
+    messages: Annotated[list[Message], Meta(max_length=MOST_IN_BATCH)]
+    is_urgent: bool = False  # all that has been sent so far wants its answer without delay
+    ages_ms: Annotated[list[Annotated[int, Meta(ge=0, le=2 * MAX_TTL_MS)]], Meta(max_length=MOST_IN_BATCH)] = []
+    has_parts: bool = False  # its only message gets the body that came in parts
+
+
+class Part(OnChannel, tag=18):
+    size: Count  # of the whole body
+    offset: Count
+    data: bytes
+
+
+class Answer(OnChannel, tag=13):
+    commit: Count
+    # Those that the receiver has counted, in that order: so many of the first unanswered, or else these.
+    counted: Count | Serials
+    nacks: Annotated[list[Nack], Meta(max_length=MAX_RECEIPTS)] = []  # only a duplicate is counted too
+
+
+class Settled(OnChannel, tag=14):
+    """The sender has durably settled all up to this position, so their receipts can go."""
+
+    commit: Count
+    count: Count
+    floors: Floors | None = None  # those that have changed
+
+
+class Skip(OnChannel, tag=19):
+    """The messages up to this position were lost in a restore, and the sender no longer has them."""
+
+    count: Count
+
+
+Greeting = Hello | Welcome | Goodbye
 Frame = (
-    Hello | Welcome | Goodbye | Beat | Detach | Offer | Accepted | Batch | Answer | Forget
-    | Request | Granted | Allow | Settle | Status | Aside | Standing | Ask | Tell | Notices
+    Goodbye | Probe | Alive | Standing | Ask | Tell | Notices | Detach | Aside | Offer | Accepted | Begin
+    | Request | Granted | Allow | Lost | Status | Batch | Part | Answer | Settled | Skip
 )  # fmt: skip

@@ -11,7 +11,9 @@ from msgspec import Struct, field, msgpack
 from msgspec.structs import replace
 
 from adapters.site.connection import SiteConnection
-from adapters.site.frames import MOST_NOTICES, NOTICE_VERSION, RUNS_NAMED, Card, Notice, Notices, Standing
+from adapters.site.frames import MOST_NOTICES, RUNS_NAMED, Card, Notice, Notices, Standing
+from adapters.site.parts import KeptParts
+from adapters.site.receipts import ReceiptBook
 from adapters.site.trace import TraceQueries
 from adapters.transport.client import peer_text
 from broker.api import Broker
@@ -49,6 +51,12 @@ class KnownPeer(Struct):
     pulled: dict[str, tuple[str, str]] = {}  # by its link, the vhost and the queue that it moves messages from
     own_warning: str = ""  # likewise of this site's store, as the other saw it
     dismissed: list[str] = []  # the latest of either kind
+    lost_here: int = 0  # of its messages, in a restore of this site. These two stand until they are dismissed.
+    lost_there: int = 0
+    holder: str = ""  # the run that last linked in
+    left_ms: int = 0  # when that said goodbye, by the wall clock
+    copies: list[str] = []  # the runs of other live copies of its store
+    copy_address: str = ""  # of the latest
 
 
 @dataclass(eq=False, repr=False)
@@ -61,7 +69,6 @@ class NoticeChannel:
     _clock: Clock
     _connection: SiteConnection
     site: str
-    _version: int
     _restored: Callable[[str], None]
     received: Sequence[Notice] = ()
     _sent: list[Notice] | None = None
@@ -76,7 +83,7 @@ class NoticeChannel:
     def send(self, notices: Sequence[Notice]) -> None:
         wall, listed = self._clock.wall(), list(notices[:MOST_NOTICES])
         lead = wall - self._clock.now()
-        if self._version >= NOTICE_VERSION and (listed != self._sent or abs(lead - self._sent_lead) > _CLOCK_STEP_MS):
+        if listed != self._sent or abs(lead - self._sent_lead) > _CLOCK_STEP_MS:
             self._sent, self._sent_lead = listed, lead
             self._connection.send(Notices(max(wall, 0), listed))
 
@@ -102,6 +109,10 @@ class KnownPeers:
         broker.remember(_OWN_RUN, _FIRST_COMMITS, " ".join(map(str, [commits, *earlier])).encode)
         self.own_info = Card(broker.site, broker.store_id, run, commits, broker.limits.message_size, earlier)
         self.channels: set[NoticeChannel] = set()  # one for each open connection
+        self.receipts = ReceiptBook(broker)
+        self.parts = KeptParts(lambda: broker.limits.memory // 8)
+        self.windows: dict[str, int] = {}  # by site, what its line carried when the last connection ended
+        self.refused_as_copy: dict[str, str] = {}  # by remote, its words
         self._notices: Mapping[str, Sequence[Notice]] = {}
         known = (msgpack.decode(record, type=KnownPeer) for record in broker.recall(_KIND).values())
         self.by_site = {other.site: other for other in known}
@@ -116,18 +127,16 @@ class KnownPeers:
             if info.store == other.store and (resumed := _resumed_at(info, other.run)) < other.commit:
                 other.warning = (
                     f"the store of site {info.site} went backwards, from commit {other.commit} to "
-                    f"{resumed}, as after a restored backup; messages may have been lost or repeated"
+                    f"{resumed}, as after a restored backup"
                 )
                 log.error("%s", other.warning)
             other.store, other.run, other.commit = info.store, info.run, info.first_commit
         self.saw(other, other.commit)
         return other
 
-    def open_channel(self, other: KnownPeer, connection: SiteConnection, version: int) -> NoticeChannel:
+    def open_channel(self, other: KnownPeer, connection: SiteConnection) -> NoticeChannel:
         """After the greeting. Take it out of `channels` when the connection ends."""
-        channel = NoticeChannel(
-            self._broker.clock, connection, other.site, version, partial(self.record_warning, other)
-        )
+        channel = NoticeChannel(self._broker.clock, connection, other.site, partial(self.record_warning, other))
         self.channels.add(channel)
         self._send_notices(channel)
         return channel
@@ -147,6 +156,23 @@ class KnownPeers:
     def dismiss_warnings(self, other: KnownPeer) -> None:
         other.dismissed = [*filter(None, (other.warning, other.own_warning)), *other.dismissed][:4]
         other.warning = other.own_warning = ""
+        self.save(other)
+
+    def record_loss(self, other: KnownPeer, count: int, is_here: bool) -> None:
+        if is_here:
+            other.lost_here += count
+        else:
+            other.lost_there += count
+        restored = self._broker.site if is_here else other.site
+        log.error("the restore of site %s has lost %d messages that their sender no longer keeps", restored, count)
+        self.save(other)
+
+    def dismiss_losses(self, other: KnownPeer) -> None:
+        other.lost_here = other.lost_there = 0
+        self.save(other)
+
+    def dismiss_copies(self, other: KnownPeer) -> None:
+        other.copies = []
         self.save(other)
 
     def record_backlog(self, other: KnownPeer, remote: str, frame: Standing) -> None:

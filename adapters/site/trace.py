@@ -11,7 +11,7 @@ from typing import Final
 from msgspec.structs import replace
 
 from adapters.site import codec
-from adapters.site.connection import SiteConnection
+from adapters.site.channel import Channel
 from adapters.site.frames import MOST_ACCOUNTS, MOST_SITES_ON_THE_WAY, Ask, Tell
 from broker.api import Broker, LinkSession, Tracer, TraceScope
 from broker.model.trace import BEST_FIRST, BUSY, RESTRICTED, UNREACHABLE, SiteTrace
@@ -32,7 +32,7 @@ class TracePeer:
     """Asks and answers the site at the other end of one connection."""
 
     _trace_queries: "TraceQueries"
-    _connection: SiteConnection
+    _channel: Channel
     site: str
     _session: LinkSession | None  # of a site that dialled in
     remote: str = ""  # of a site that was dialled
@@ -57,7 +57,7 @@ class TracePeer:
                 answer.set_result(frame.accounts)
         elif len(self._answering) >= _ASKS_AT_ONCE:
             busy = SiteTrace(self._trace_queries.site, BUSY, note="it is answering too many traces; try again")
-            self._connection.send(Tell(frame.number, [busy]))
+            self._channel.send(Tell(frame.number, [busy]))
         else:
             task = asyncio.create_task(self._answer(frame))
             self._answering.add(task)
@@ -68,7 +68,7 @@ class TracePeer:
             return [SiteTrace(self.site, UNREACHABLE, note=f"it is more than {MOST_SITES_ON_THE_WAY} links away")]
         number, answer = next(self._numbers), asyncio.get_running_loop().create_future()
         self._awaited[number] = answer
-        self._connection.send(replace(ask, number=number))
+        self._channel.send(replace(ask, number=number))
         try:
             await asyncio.wait([answer], timeout=seconds)
         finally:
@@ -104,7 +104,7 @@ class TracePeer:
             traces = [
                 SiteTrace(self._trace_queries.site, UNREACHABLE, note="an internal error; its log has the details")
             ]
-        self._connection.send(Tell(ask.number, _fitting(traces)))
+        self._channel.send(Tell(ask.number, _fitting(traces)))
 
 
 class TraceQueries:

@@ -8,7 +8,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from adapters.link.contract import LinkError
 from adapters.link.specs import Remote, RemoteUrl, join_address
-from adapters.site.codec import CHUNK_BYTES
+from adapters.site.codec import PACKET_BYTES
 from adapters.site.connection import BinarySocket
 from adapters.site.frames import PATH
 from adapters.site.remote.descriptor import SiteOptions
@@ -44,7 +44,7 @@ async def dial(remote: Remote, url: RemoteUrl) -> BinarySocket:
         try:
             address = f"{'wss' if tls else 'ws'}://{url.address}{PATH}"
             return _DialledSocket(
-                session, await session.ws_connect(address, ssl=tls or True, max_msg_size=2 * CHUNK_BYTES)
+                session, await session.ws_connect(address, ssl=tls or True, max_msg_size=PACKET_BYTES)
             )
         except aiohttp.WSServerHandshakeError as error:
             hint = "is this a site's `http` listener that serves `links`?"

@@ -55,10 +55,22 @@ class LinkDedup:
         self._followers[mark[: self._id_bytes]] = None
 
     def passed(self, marks: Iterable[bytes]) -> None:
-        add = self._window.add
+        window, is_whole = self._window, True
         for mark in marks:
             if mark:
-                add(mark)
+                window.add(mark)
+            else:
+                is_whole = False
+        if not is_whole:
+            self._link_state.counters.moved_unmarked = self._link_state.counters.moved
+
+    def forget(self, lost: int, newer: int) -> None:
+        """The destination has lost these, so their ids must pass again. If in doubt, those of the newer go too."""
+        counters = self._link_state.counters
+        if counters.moved - counters.moved_unmarked >= lost + newer:
+            self._window.forget(lost, newer)
+        else:
+            self._window.forget(lost + newer, 0)
 
     def answered(self, marks: Iterable[bytes]) -> list[Delivery]:
         """These have an answer, good or bad. Returns the repeats that waited for it."""

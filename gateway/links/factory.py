@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pkgutil import resolve_name
-from typing import cast
+from typing import Any, cast
 
 from adapters.kinds import kind_of
 from adapters.link.checkpoints import Checkpoints, LocalSite
@@ -42,6 +42,18 @@ def _spool_settings(shovel: Shovel) -> tuple[object, ...]:
     return shovel.source, shovel.vhost, shovel.retry
 
 
+def _shared_fields(shovel: Shovel) -> dict[str, Any]:
+    source = shovel.source
+    is_work = shovel.federating is not None and source.queue is not None  # its next job waits for the answer
+    is_stored = source.remote is None or source.is_spooled or kind_of(source.remote).is_site
+    return {
+        "federating": shovel.federating,
+        "priority": shovel.priority,
+        "keep_delivered": shovel.keep_delivered,
+        "is_patient": is_stored and not is_work,
+    }
+
+
 def source_spec(shovel: Shovel) -> SourceSpec:
     end = shovel.source
     return SourceSpec(
@@ -53,7 +65,7 @@ def source_spec(shovel: Shovel) -> SourceSpec:
         window=shovel.window,
         start=end.start,
         absorbs=shovel.absorbs,
-        federating=shovel.federating,
+        **_shared_fields(shovel),
     )
 
 
@@ -66,7 +78,10 @@ def destination_spec(shovel: Shovel) -> DestinationSpec:
         waits_for_route=end.unroutable is Unroutable.WAIT,
         address_varies=end.address is not None and AddressRenderer(end.address, shovel.source.patterns).varies,
         choose_queue=None if end.partition is None else sorter(end.partition, shovel.source.patterns),
-        federating=shovel.federating,
+        drops_unroutable=end.unroutable is Unroutable.DROP,
+        vhost=shovel.vhost,
+        window=shovel.window,
+        **_shared_fields(shovel),
     )
 
 
@@ -197,6 +212,8 @@ class EndFactory:
             make: Callable[[Remote, LocalSite], Connector] = resolve_name(kind.connector)
             return make(remote, self._local_site)
         backlog_toward = partial(self._backlog_toward, remote.name)
-        connector = SiteConnector(self._broker, remote, self._known_peers, self._names, self._dial, backlog_toward)
+        connector = SiteConnector(
+            self._broker, remote, self._known_peers, self._names, self._dial, backlog_toward, self._session_of
+        )
         self.site_clients[remote.name] = connector
         return connector

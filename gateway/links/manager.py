@@ -46,7 +46,7 @@ class Links:
         self._link_states = LinkStates(broker, self.renames.stored_counters)
         self._pauses = Pauses(broker)
         self._known_peers = KnownPeers(broker)
-        self.server = SiteServer(broker, self._link_states.receipts, self._known_peers)
+        self.server = SiteServer(broker, self._known_peers)
         self._sessions: dict[str, LinkSession] = {}
         self._ends = EndFactory(broker, self._session_of, self._known_peers, dial, self._backlog_toward)
         self._site_clients = self._ends.site_clients
@@ -202,6 +202,7 @@ class Links:
             if shovel.source.remote is None
         }
         own, names = claimant_name("", ""), {shovel.name for shovel in shovels}
+        lasting = {shovel.lasting_name for shovel in shovels}
         emptied = {source[:2] for source in sources}
 
         def is_gone(vhost: str, queue: str, claimant: str) -> bool:
@@ -211,3 +212,4 @@ class Links:
 
         for vhost, session in self._sessions.items():
             session.release_claims(partial(is_gone, vhost))
+            session.retire_delivered(lambda owner: owner.startswith(own) and owner.removeprefix(own) not in lasting)

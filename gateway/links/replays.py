@@ -2,17 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Final
 
 from adapters.link.contract import Delivery
 from adapters.link.local.queue import QueueClaim
+from adapters.link.specs import REPLAY_SERIALS
 from broker.api import Broker, CancelReason, ConsumeOptions, Entry, LinkSession
 from broker.model.errors import Refused
 from broker.model.names import REPLAY_CLAIMANT, REPLAY_SUFFIX
 from gateway.routes.model import Shovel
-
-# Added to a serial of this store, it gives one that no source uses, so the destination's receipts serve for both.
-_OFFSET: Final = 3 << 61
 
 
 def direction_of(shovel: Shovel) -> str:
@@ -32,7 +29,7 @@ class Replays:
     _broker: Broker
     _shovel: Shovel
     _arrived: Callable[[list[Delivery]], None]
-    _forgotten: Callable[[list[int]], None]
+    _gone: Callable[[list[int]], None]
 
     def __post_init__(self) -> None:
         self.held: set[int] = set()  # by the serials of their deliveries
@@ -55,7 +52,7 @@ class Replays:
             return
         self._claimant = claimant
         self._claimants.append(claimant)
-        self.held.update([serial + _OFFSET for serial in claimant.subscription.held])
+        self.held.update([serial + REPLAY_SERIALS for serial in claimant.subscription.held])
         claimant.set_credit(self._window)
 
     def set_credit(self, window: int) -> None:
@@ -70,7 +67,7 @@ class Replays:
 
     def put_first(self, serial: int) -> None:
         for claimant in self._claimants:
-            claimant.put_first(serial - _OFFSET)
+            claimant.put_first(serial - REPLAY_SERIALS)
 
     def settle(self, serials: list[int]) -> list[int]:
         """Returns those that are not replays."""
@@ -80,9 +77,8 @@ class Replays:
         others = [serial for serial in serials if serial not in self.held]
         self.held.difference_update(own)
         for claimant in self._claimants:
-            claimant.settle([serial - _OFFSET for serial in own])
+            claimant.settle([serial - REPLAY_SERIALS for serial in own])
         self._claimants = [each for each in self._claimants if each is self._claimant or each.subscription.held]
-        self._forget_when_stored(own)
         return others
 
     def close(self) -> None:
@@ -93,7 +89,7 @@ class Replays:
         self._session, self._claimant, self._claimants = None, None, []
 
     def _pass_on(self, entries: list[Entry]) -> None:
-        deliveries = [Delivery(entry.serial + _OFFSET, entry.message) for entry in entries]
+        deliveries = [Delivery(entry.serial + REPLAY_SERIALS, entry.message) for entry in entries]
         self.held.update([delivery.serial for delivery in deliveries])
         self._arrived(deliveries)
 
@@ -101,9 +97,6 @@ class Replays:
         self._claimant = None
 
     def _lost(self, serials: list[int]) -> None:
-        own = [serial + _OFFSET for serial in serials]
+        own = [serial + REPLAY_SERIALS for serial in serials]
         self.held.difference_update(own)
-        self._forget_when_stored(own)
-
-    def _forget_when_stored(self, own: list[int]) -> None:
-        self._broker.after_commit(lambda: self._forgotten(own) if self._session is not None else None)
+        self._broker.after_commit(lambda: self._gone(own) if self._session is not None else None)

@@ -5,20 +5,17 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from adapters.link.contract import Delivery, DestinationInfo, SourceInfo
+from adapters.link.contract import Delivery, DestinationInfo, SourceInfo, Stamp
+from adapters.link.stamp import Stamper, has_expired
 from adapters.link.steps import Step, Stop, StopAction
 from broker.model.federation import MAX_HOPS
-from broker.model.message import MAX_KEY, FederationHeader, Hop, Message
+from broker.model.message import MAX_KEY, Hop
 from broker.model.sender_headers import unverified
 from gateway.routes.model import Shovel
 from gateway.routes.template import MAX_ADDRESS_BYTES, AddressRenderer, KeyRenderer, climbs
 
-# A time to live of 0 means "only if it can be delivered at once", and the link's own commit takes a moment.
-_GRACE_MS: Final = 1000
-
-
+EXPIRED: Final = Stop(StopAction.DROP, "expired")
 _ECHO: Final = Stop(StopAction.DROP, "echo", is_routine=True)
-_EXPIRED: Final = Stop(StopAction.DROP, "expired")
 _LOOP: Final = Stop(StopAction.PARK, "loop: it has passed this link before")
 _CLIMBS: Final = Stop(StopAction.PARK, "invalid path: its key would make a `.` or `..` segment")
 
@@ -55,75 +52,69 @@ def steps_of(shovel: Shovel, source_info: SourceInfo) -> list[Step]:
 
 
 class Rewriter:
-    """Makes the copy that one destination gets, with its path, id, headers and address, or stops the message."""
+    """Makes the copy that one destination gets, with its path, id, headers and address, or stops the message.
+
+    Another site gets the message as it is, and the stamp.
+    """
 
     def __init__(
         self, site: str, shovel: Shovel, source_info: SourceInfo, destination_info: DestinationInfo, own_store: str
     ) -> None:
+        share = shovel.source.share  # if there is one, its shovel has added the hop
         self._link = f"{site}/{shovel.name}"
         self._from, self._to = source_info.place, destination_info.place
         self._is_copy = self._from.exchange is not None or shovel.source.stream is not None
-        self._is_share = shovel.source.share is not None  # its shovel has added the hop
-        if shovel.source.share is not None:
-            self._is_copy = shovel.source.share.is_copy
+        if share is not None:
+            self._is_copy = share.is_copy
+        self._is_federated = shovel.federating is not None
+        store, headers = source_info.store or own_store, dict(shovel.headers)
         self._returns = self._from == self._to and self._from.exchange is not None
+        self._is_for_site = destination_info.site is not None
+        # The stamp cannot know a message's former key, which the hop of a link that leads back must have.
+        self._adds_hop = self._returns and self._is_for_site and share is None
+        adds_hop = share is None and not self._adds_hop
+        self.stamp = Stamp(self._link, self._from, store, headers, self._is_copy, self._is_federated, adds_hop)
+        self._stamper = Stamper(self.stamp)
         self._max_body = 1 << 62 if destination_info.max_body is None else destination_info.max_body
-        self._minted = (source_info.store or own_store).encode() + b"-%x"
-        self._headers = dict(shovel.headers) or None
         address = shovel.destination.address
         self._address = None if address is None else AddressRenderer(address, shovel.source.patterns)
         self._is_path = address is not None and address.is_path
         self._to_stream = shovel.destination.stream is not None
         self._serials_last = bool(source_info.store)
-        self._is_federated = shovel.federating is not None
-        self._hops: dict[str, tuple[Hop]] = {}
 
     def rewrite(self, delivery: Delivery, stepped: Delivery | Stop) -> Delivery | Stop:
         """`stepped` is what the link's steps made of the delivery, or without steps the delivery itself."""
         if isinstance(stepped, Stop):
             return stepped
-        original, message = delivery.message, stepped.message
-        origin, key = message.origin or self._from.site, message.key
-        if message.path and (stop := self._check_path(message.path, key)):
+        message, age_ms = stepped.message, delivery.age_ms
+        if message.path and (stop := self._check_path(message.path, message.key)):
             return stop
         if len(message.body) > self._max_body:
             return Stop(StopAction.PARK, f"too large: {len(message.body)} bytes, where {self._max_body} are allowed")
-        if len(key) > MAX_KEY:
+        if len(message.key) > MAX_KEY:
             return Stop(StopAction.PARK, f"too large: its new key has more than {MAX_KEY} bytes")
-        address = b"" if self._address is None else self._address.render(original.key, origin)
-        if address and (stop := self._check_address(address)):
-            return stop
-        # The client ids of one site mean nothing at another.
-        copy = replace(message, origin=origin, path=message.path + self._hop(original), sender="")
-        header = message.federation_header
-        if self._is_federated and self._is_copy:
-            copy.federation_header = (
-                FederationHeader("", 0, 1)
-                if header is None
-                else FederationHeader(header.store, header.serial, header.hops + 1, header.kind)
-            )
-        else:
-            copy.more_keys, copy.federation_header, copy.version, header = (), None, None, None
-            if self._is_federated:  # work may come back if its consumer leaves, and is then no repeat
-                copy.path, copy.attempt = message.path, message.attempt + 1
-        if not copy.id:
-            minted = (
-                self._minted % delivery.serial if header is None else b"%b-%x" % (header.store.encode(), header.serial)
-            )
-            copy.id, copy.minted, copy.amended = copy.minted or minted, b"", True
-        if self._headers is not None:
-            copy.added, copy.amended = {**(copy.added or {}), **self._headers}, True
-        if delivery.age_ms and copy.ttl_ms >= 0:
-            if delivery.age_ms > copy.ttl_ms + _GRACE_MS:
-                return _EXPIRED
-            copy.ttl_ms, copy.amended = max(copy.ttl_ms - delivery.age_ms, 0), True
+        address = b""
+        if self._address is not None:
+            address = self._address.render(delivery.message.key, message.origin or self._from.site)
+            if stop := self._check_address(address):
+                return stop
+        if age_ms and has_expired(message, age_ms):
+            return EXPIRED
+        hop_key = delivery.message.key if self._returns else b""
+        if self._is_for_site:
+            if self._adds_hop:
+                hop = Hop(self._from.site, self._from.vhost, self._from.exchange or "", self._link, hop_key)
+                return Delivery(delivery.serial, replace(message, path=(*message.path, hop)), age_ms)
+            return delivery if stepped is delivery else replace(stepped, age_ms=age_ms)
+        copy = replace(message)
+        self._stamper.apply(copy, delivery.serial, age_ms, hop_key)
         return Delivery(delivery.serial, copy, 0, address, self._identity(delivery) if self._to_stream else b"")
 
     def _identity(self, delivery: Delivery) -> bytes:
         """A serial that outlives a connection names the message best. Without one, its id and key must."""
         message = delivery.message
         if self._serials_last or not message.id:
-            return self._minted % delivery.serial
+            return self._stamper.minted(delivery.serial)
         return b"%d %d %b%b" % (message.attempt, len(message.id), message.id, message.key)
 
     def _check_address(self, address: bytes) -> Stop | None:
@@ -142,15 +133,3 @@ class Rewriter:
             if is_back and (not self._returns or hop.key == key):
                 return _ECHO
         return Stop(StopAction.PARK, f"loop: it has passed {MAX_HOPS} links") if len(path) >= MAX_HOPS else None
-
-    def _hop(self, message: Message) -> tuple[Hop, ...]:
-        if self._is_share:
-            return ()
-        place = self._from
-        exchange = message.exchange if place.exchange is None else place.exchange
-        if self._returns:
-            return (Hop(place.site, place.vhost, exchange, self._link, message.key),)
-        hop = self._hops.get(exchange)
-        if hop is None:
-            self._hops = {exchange: (hop := (Hop(place.site, place.vhost, exchange, self._link),))}
-        return hop

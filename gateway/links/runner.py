@@ -11,6 +11,7 @@ from tenacity import AsyncRetrying, RetryCallState, retry_if_result, wait_random
 from adapters.link.contract import (
     Delivery,
     Destination,
+    LineDown,
     LinkError,
     Nack,
     PoisonSuspected,
@@ -21,6 +22,7 @@ from adapters.link.contract import (
 from adapters.link.control import Control, ControlReceiver, Greeting
 from adapters.link.error_log import ErrorLog
 from adapters.link.rate_meter import RateMeter
+from adapters.transport.waiting import is_set_within
 from broker.api import Broker, TokenBucket
 from gateway.links.rewrite import demote_senders, steps_of
 from gateway.links.state import LinkState
@@ -54,8 +56,8 @@ class _Attempt:
             demote_senders(deliveries)
         self._guarded(self.transfer.arrived, deliveries)
 
-    def forgotten(self, serials: list[int]) -> None:
-        self._guarded(self.transfer.forgotten, serials)
+    def lost(self, serials: list[int]) -> None:
+        self._guarded(self.transfer.lost, serials)
 
     def answered(self, taken: list[int], nacks: Sequence[Nack] = ()) -> None:
         self._guarded(self.transfer.answered, taken, nacks)
@@ -87,6 +89,7 @@ class _Outcome(NamedTuple):
 
     error: LinkError
     was_healthy: bool
+    lasted: float = 0  # the seconds for which the end was open
 
 
 @dataclass(eq=False, repr=False)
@@ -117,6 +120,7 @@ class Link:
         self.error_log = ErrorLog(self.name, link_state.label, self._loop.time)
         self.meter, self._metered = RateMeter(), link_state.counters.moved
         self._next_try = 0.0
+        self._failure: LinkError | None = None  # that the next try follows
         self._report, self._reported_at = SourceReport(), 0
         self._backlog_since: int | None = None  # for a source that cannot tell the age of what waits
         self._dropped_when_level = 0  # by the source, when the link last kept up with it
@@ -212,17 +216,27 @@ class Link:
             assert state.outcome is not None
             return self._plan_next_try(backoff(state), state.outcome.result().error)
 
+        async def sleep(seconds: float) -> None:
+            """Another link may bring the connection back sooner."""
+            if isinstance(self._failure, LineDown):
+                await is_set_within(self._failure.back, seconds)
+                self._next_try = 0
+            else:
+                await asyncio.sleep(seconds)
+
         while True:
             # Tenacity's backoff never resets, hence a new one after each healthy run.
-            retrying = AsyncRetrying(asyncio.sleep, wait=wait, retry=retry_if_result(lambda s: not s.was_healthy))
+            retrying = AsyncRetrying(sleep, wait=wait, retry=retry_if_result(lambda s: not s.was_healthy))
             outcome: _Outcome = await retrying(serve)
-            await asyncio.sleep(self._plan_next_try(retry.first, outcome.error))
+            # A line that is cut every few seconds must not stand idle for the rest of them.
+            waited = outcome.lasted if isinstance(outcome.error, LineDown) else 0
+            await sleep(self._plan_next_try(max(retry.first - waited, 0), outcome.error))
 
     def _plan_next_try(self, backoff: float, error: LinkError) -> float:
         if isinstance(error, PoisonSuspected) and self._transfer is not None and self._transfer.poison.is_urgent:
             backoff = 0
         delay = max(backoff, min(error.retry_after, _LONGEST_RETRY_AFTER))
-        self._next_try = self._loop.time() + delay
+        self._next_try, self._failure = self._loop.time() + delay, error
         return delay
 
     async def _serve_source(self) -> _Outcome:
@@ -247,7 +261,7 @@ class Link:
         finally:
             attempt.failed(LinkError("closed"))
             source.close()
-        return self._failed(error, transfer is not None and (transfer.finished > 0 or self._has_lasted(began)))
+        return self._failed(error, None if transfer is None else began, transfer is not None and transfer.finished > 0)
 
     async def _deliver_until(self, failure: asyncio.Future[LinkError]) -> None:
         delivering = self._loop.create_task(self._keep_trying(self._serve_destination))
@@ -296,8 +310,9 @@ class Link:
             attempt.failed(LinkError("closed"))
             destination.close()
             self._destination = None
-        was_healthy = transfer.finished > finished or (began is not None and self._has_lasted(began))
-        return self._failed(error, was_healthy) if self._transfer is transfer else _Outcome(error, False)
+        if self._transfer is not transfer:
+            return _Outcome(error, False)
+        return self._failed(error, began, transfer.finished > finished)
 
     async def _watch(self, attempt: _Attempt, finished: int) -> None:
         transfer, clock, dedup = attempt.transfer, self._broker.clock, self.link_state.dedup
@@ -313,6 +328,8 @@ class Link:
             now, moved = clock.now(), self.link_state.counters.moved
             self.meter.add(now, moved - self._metered)
             self._metered, report = moved, self._current_report()
+            if report.is_moving and not transfer.in_flight:
+                transfer.progressed()
             self._backlog_since = (self._backlog_since or now) if report.backlog else None
             if not self.is_paused and (not report.backlog or 0 < report.oldest_ms < _LEVEL_MS):
                 self._dropped_when_level = report.dropped
@@ -332,10 +349,9 @@ class Link:
         if self.shovel.federating is not None:
             cast(ControlReceiver, end).receive_control(control)
 
-    def _has_lasted(self, began: float) -> bool:
-        return self._loop.time() - began > _HEALTHY_SECONDS
-
-    def _failed(self, error: LinkError, was_healthy: bool) -> _Outcome:
+    def _failed(self, error: LinkError, opened_at: float | None, has_moved: bool) -> _Outcome:
         self._error = str(error)
         self.error_log.failed(self._error)
-        return _Outcome(error, was_healthy)
+        lasted = 0 if opened_at is None else self._loop.time() - opened_at
+        was_cut = isinstance(error, LineDown) and opened_at is not None
+        return _Outcome(error, has_moved or was_cut or lasted > _HEALTHY_SECONDS, lasted)

@@ -1,4 +1,4 @@
-"""What links keep in the store: dedup ids, receipts, ids in doubt, parked messages, counts and pauses."""
+"""What links keep in the store: dedup ids, ids in doubt, parked messages, counts and pauses."""
 
 from collections.abc import Iterable, Mapping
 from typing import Final
@@ -6,7 +6,6 @@ from typing import Final
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
-from adapters.link.receipts import ReceiptBook
 from broker.api import Broker, DedupWindow, LinkSession
 from broker.model.message import Message
 from broker.model.names import PARKED_SUFFIX
@@ -38,6 +37,7 @@ class Counters(Struct):
     unheard: int = 0
     unheard_since: int = 0
     unheard_after: int = 0
+    moved_unmarked: int = 0  # `moved` when the destination last took a message that left no id in the link's dedup
 
     def sends_to(self, destination: str) -> None:
         if self.destination not in ("", destination):
@@ -90,7 +90,6 @@ class LinkStates:
 
     def __init__(self, broker: Broker, stored_counters: StoredCounters) -> None:
         self.broker = broker
-        self.receipts = ReceiptBook(broker)
         self.stored_counters = stored_counters
         self.stored_in_doubt = broker.recall(_IN_DOUBT)
         self._open: dict[str, LinkState] = {}
@@ -126,7 +125,6 @@ class LinkState:
         self.counters = link_states.stored_counters.of(self._key)
         to = shovel.destination
         self.counters.sends_to(repr((to.remote and to.remote.name, to.vhost, to.exchange, to.template.text)))
-        self.receipts = link_states.receipts.of("", shovel.lasting_name)
         window = None if former is None else former.dedup
         self.dedup: DedupWindow | None = self._broker.change_dedup(window, f"link {self._key}", shovel.dedup)
         # Between a source without lasting serials and a destination with receipts: the dedup mark of each serial that

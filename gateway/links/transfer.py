@@ -9,7 +9,7 @@ While nothing can be sent, what came from this site's store is paged out. It sta
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Final
 
 from msgspec.structs import replace
@@ -20,9 +20,9 @@ from adapters.link.contract import (
     DestinationInfo,
     LinkError,
     Nack,
-    NackReason,
     PoisonSuspected,
     Pushback,
+    SiteSender,
     Source,
     SourceInfo,
 )
@@ -30,16 +30,14 @@ from adapters.link.local.queue import BYTES_IN_FLIGHT, LocalSource
 from adapters.link.local.stream import LocalStreamSource
 from adapters.link.steps import Step, Stop, StopAction, run_steps
 from broker.api import Broker, TokenBucket
-from broker.model.dead_letter import PARKED_BY, REPLY_MARK
-from broker.model.message import FederationKind, Message
-from broker.model.settings import TOPIC_EXCHANGE
-from broker.model.trace import traced_id
-from gateway.links.dedup import REPEAT, LinkDedup
-from gateway.links.replays import Replays, direction_of
+from broker.model.message import Message
+from gateway.links.dedup import LinkDedup
+from gateway.links.failures import FailureHandler
+from gateway.links.replays import Replays
 from gateway.links.retry import PoisonDetector
 from gateway.links.rewrite import Rewriter
 from gateway.links.state import LinkState
-from gateway.routes.model import Shovel, Unroutable
+from gateway.routes.model import Shovel
 
 # So few stay in the processor's cache from dedup to encoding.
 _BATCH: Final = 256
@@ -49,7 +47,7 @@ _PAGED_OUT: Final = Message("", b"", b"")
 class Transfer:
     """Moves one open source's messages through its steps and dedup to the destination, and settles them."""
 
-    _rewrite: Callable[[Delivery, Delivery | Stop], Delivery | Stop]
+    _rewriter: Rewriter
 
     def __init__(
         self,
@@ -91,55 +89,53 @@ class Transfer:
         self._send_alone: Callable[[list[Delivery]], None] | None = None
         self.poison = PoisonDetector(shovel.retry.attempts)
         self._timer: asyncio.TimerHandle | None = None
-        self._unforgotten = set(source_info.unsettled)  # what the source may yet send again
+        self._expected = set(source_info.unsettled)  # what the source has yet to send again
+        self._site: SiteSender | None = None
+        self._window = shovel.window  # or less, to suit a line
         self._taken_before: set[int] = set()
         self._records_in_doubt = False
         self._local = source if isinstance(source, LocalSource | LocalStreamSource) else None
         self._is_local = self._local is not None
-        self._keeps_receipts = bool(source_info.store) and not self._is_local
-        self._finished_before = (
-            link_state.receipts.attach(source_info.store, source_info.unsettled) if self._keeps_receipts else set()
-        )
-        self.replays = Replays(broker, shovel, self.arrived, self.forgotten)
+        self.replays = Replays(broker, shovel, self.arrived, self.lost)
         self.replays.open()
-        self._unforgotten |= self.replays.held
         self._failures = FailureHandler(broker, shovel, link_state, source_info, self.replays.held)
         self._is_relay = not self._is_local and shovel.destination.remote is not None
 
     # From the runner
 
     def unsettled(self) -> list[int]:
-        return list(self._unforgotten.union(self._link_state.in_doubt))
+        return list(self._expected.union(self.held, self.replays.held))
 
     def connect(self, destination: Destination, destination_info: DestinationInfo) -> None:
         link_state = self._link_state
         self._destination, self._send_alone = destination, destination_info.send_alone
-        window = self._shovel.window
+        self._site = site = destination_info.site
+        self._window = window = self._shovel.window
         self._pacer.connected(min(destination_info.at_once or window, window), destination_info.has_quota)
         self.poison.connected(destination_info.has_quota)
-        self._rewrite = Rewriter(
+        self._rewriter = Rewriter(
             self._broker.site, self._shovel, self.source_info, destination_info, self._broker.store_id
-        ).rewrite
+        )
         self._failures.peer = destination_info.place.site
-        self._records_in_doubt = destination_info.keeps_receipts and not self.source_info.store
-        self._taken_before = self._unforgotten.intersection(destination_info.taken)
-        # Of an earlier source, or forgotten by this one while the destination was opening.
-        needless = [serial for serial in destination_info.taken if serial not in self._unforgotten]
+        self._records_in_doubt = site is not None and not self.source_info.store
+        self._taken_before = set(destination_info.taken).intersection(self.unsettled())
         if link_state.in_doubt and self._dedup is not None:
-            self._dedup.resolve_in_doubt(needless, self._taken_before)
+            earlier = [serial for serial in destination_info.taken if serial not in self._taken_before]
+            self._dedup.resolve_in_doubt(earlier, self._taken_before)
         elif link_state.in_doubt:  # the link has lost its dedup
             link_state.in_doubt = {}
             link_state.save_in_doubt()
-        if needless:
-            self._once_stored(destination, lambda: destination.forget(needless))
         self._waiting = deque([delivery for delivery in self.held.values() if delivery.serial not in self._paged_out])
         if (probe := self.poison.probe) is not None:
             self._put_first(probe)
+        if site is not None:
+            site.set_paused(self._is_paused)
+            site.start(self, self._rewriter.stamp, self._local, self.unsettled())
         self.progressed()
         self._pump()
 
     def disconnect(self, error: LinkError) -> None:
-        self._destination = None
+        self._leave_destination()
         in_flight, self.in_flight = self.in_flight, {}
         if self._dedup is not None:
             self._dedup.disconnect()
@@ -151,12 +147,14 @@ class Transfer:
 
     def set_paused(self, on: bool) -> None:
         self._is_paused = on
+        if self._site is not None:
+            self._site.set_paused(on)
         self.progressed()
         self._pump()
 
     def close(self) -> None:
         self._is_closed = True
-        self._destination = None
+        self._leave_destination()
         self.replays.close()
         if self._timer is not None:
             self._timer.cancel()
@@ -164,11 +162,6 @@ class Transfer:
     # From the source
 
     def arrived(self, deliveries: list[Delivery]) -> None:
-        if self._finished_before:
-            again = [delivery.serial for delivery in deliveries if delivery.serial in self._finished_before]
-            deliveries = [delivery for delivery in deliveries if delivery.serial not in self._finished_before]
-            self._finished_before.difference_update(again)
-            self._broker.after_commit(lambda: self._settle(again))
         if self._steps:
             self._stepped.update(run_steps(self._steps, deliveries))
         held, size = self.held, 0
@@ -178,7 +171,8 @@ class Transfer:
             if delivery.message.ttl_ms >= 0:
                 self._timed[delivery.serial] = self._broker.clock.now()
         self._held_bytes += size
-        self._unforgotten.update([delivery.serial for delivery in deliveries])
+        if self._expected:
+            self._expected.difference_update([delivery.serial for delivery in deliveries])
         if self._destination is not None:
             self._waiting.extend(deliveries)
         if self._paged_out:
@@ -191,24 +185,25 @@ class Transfer:
             self.progressed()
         self._pump()
 
-    def forgotten(self, serials: list[int]) -> None:
-        self._unforgotten.difference_update(serials)
+    def lost(self, serials: list[int]) -> None:
+        self._expected.difference_update(serials)
         if self._paged_out and (gone := list(self._paged_out.intersection(serials))):
             self._give_up(gone)
-        if self._taken_before:
-            self._taken_before.difference_update(serials)
-        if self._keeps_receipts:
-            self._link_state.receipts.forget(serials)
-        if self._destination is not None:
-            self._destination.forget(serials)
+        self._taken_before.difference_update(serials)
+        if self._site is not None:
+            self._site.forget(serials)
 
     # From the destination
 
     def answered(self, taken: list[int], nacks: Sequence[Nack] = ()) -> None:
         in_flight, dedup = self.in_flight, self._dedup
-        done = [serial for serial in dict.fromkeys(taken) if serial in in_flight]
+        done: list[int] = []
+        marks: list[bytes] = []
+        for serial in taken:
+            if (mark := in_flight.pop(serial, None)) is not None:
+                done.append(serial)
+                marks.append(mark)
         self._link_state.counters.moved += len(done)
-        marks = [in_flight.pop(serial) for serial in done]
         if dedup is not None:
             dedup.passed(marks)
         for nack in nacks:
@@ -229,6 +224,34 @@ class Transfer:
     def progressed(self) -> None:
         self.progressed_at = self._broker.clock.now()
 
+    # From another site's sender
+
+    def set_window(self, window: int) -> None:
+        self._window = min(window, self._shovel.window)
+        self._update_credit()
+
+    def oldest_ms(self) -> int:
+        return 0 if (report := self.source.report()) is None else report.oldest_ms
+
+    def refill_wait(self, size: int) -> float:
+        delay = max([bucket.wait() for bucket in self._buckets], default=0.0)
+        for bucket in () if delay else self._buckets:
+            bucket.spend(1, size)
+        return delay
+
+    def refill_refused(self, delivery: Delivery, nack: Nack) -> None:
+        self._failures.nacked(delivery, nack)
+        self._link_state.save_counters()
+
+    def receiver_lost(self, lost: int, newer: int) -> None:
+        if self._dedup is not None:
+            self._dedup.forget(lost, newer)
+
+    def _leave_destination(self) -> None:
+        site, self._site, self._destination = self._site, None, None
+        if site is not None:
+            site.close()
+
     def _pump(self) -> None:
         if self._is_pumping or self._is_closed:
             return
@@ -243,23 +266,28 @@ class Transfer:
                 self._send(destination, batch)
         finally:
             self._is_pumping = False
+        if self._site is not None and self._waiting and (self.poison.alone or len(self.in_flight) >= self._pacer.limit):
+            self._site.hurry()
         self._update_credit()
 
     def _next_batch(self, done: list[int]) -> list[Delivery]:
         """Takes from the waiting what may be sent now. Those that need not be go into `done`."""
-        waiting, in_flight, dedup, rewrite = self._waiting, self.in_flight, self._dedup, self._rewrite
+        waiting, in_flight, dedup, rewriter = self._waiting, self.in_flight, self._dedup, self._rewriter
         limit = 1 if self.poison.alone else min(self._pacer.limit, len(in_flight) + _BATCH)
         batch: list[Delivery] = []
         if self._paged_out and self.poison.probe in self._paged_out:
             return batch
         while waiting and len(in_flight) < limit and not (self._buckets and self._must_wait()):
             delivery = waiting.popleft()
-            serial, message = delivery.serial, delivery.message
+            serial = delivery.serial
             mark = b"" if dedup is None else dedup.mark(delivery)
-            if serial in self._taken_before:
-                self._count_as_taken(mark)
-                done.append(serial)
-                continue
+            if self._taken_before and serial in self._taken_before:
+                # Nothing may stop it now. The sender answers it without sending, and keeps it as delivered.
+                self._taken_before.remove(serial)
+                stepped = self._stepped.get(serial)
+                in_flight[serial] = mark
+                batch.append(stepped if isinstance(stepped, Delivery) else delivery)
+                break
             if mark and dedup is not None:
                 if dedup.holds_back(delivery, mark):
                     continue
@@ -267,9 +295,9 @@ class Transfer:
                     self._failures.stop(delivery, stop)
                     done.append(serial)
                     continue
-            if serial in self._timed:
-                delivery = Delivery(serial, message, delivery.age_ms + self._broker.clock.now() - self._timed[serial])
-            rewritten = rewrite(delivery, self._stepped[serial] if self._steps else delivery)
+            if self._timed and serial in self._timed:
+                delivery = replace(delivery, age_ms=delivery.age_ms + self._broker.clock.now() - self._timed[serial])
+            rewritten = rewriter.rewrite(delivery, self._stepped[serial] if self._steps else delivery)
             if isinstance(rewritten, Stop):
                 self._failures.stop(delivery, rewritten)
                 done.append(serial)
@@ -314,22 +342,14 @@ class Transfer:
         link_state.save_counters()
         if self.replays.held and not (serials := self.replays.settle(serials)):
             return
-        if self._is_local:
+        if self.source_info.store:
             self.source.settle(serials)
-            return
-        if self._keeps_receipts:
-            link_state.receipts.add(serials)
-        self._broker.after_commit(lambda: self._settle(serials))
-
-    def _settle(self, serials: list[int]) -> None:
-        if serials and not self._is_closed:
-            self.source.settle(serials)
-            if not self.source_info.store:
-                self.forgotten(serials)
+        else:
+            self._broker.after_commit(lambda: None if self._is_closed else self.source.settle(serials))
 
     def _update_credit(self) -> None:
         has_room = self._held_bytes < (BYTES_IN_FLIGHT * 2 if self._credit else BYTES_IN_FLIGHT)
-        credit = self._shovel.window if self._destination is not None and has_room and not self._is_paused else 0
+        credit = self._window if self._destination is not None and has_room and not self._is_paused else 0
         if credit != self._credit and not self._is_closed:
             self._credit = credit
             self.source.set_credit(credit)
@@ -381,11 +401,6 @@ class Transfer:
             self.progressed()
         self._pump()
 
-    def _count_as_taken(self, mark: bytes) -> None:
-        self._link_state.counters.moved += 1
-        if self._dedup is not None:
-            self._dedup.passed([mark])
-
     def _suspect(self, serials: list[int], error: PoisonSuspected) -> None:
         """Only a failure with one message in flight, or one that names its message, counts against that message."""
         report, has_no_room = self.source.report(), len(self.held) >= self._shovel.window
@@ -394,73 +409,3 @@ class Transfer:
         if reason := self.poison.failed(error, serials, self.held, is_full, is_replay, now):
             self._failures.stop(self.held[serials[0]], Stop(StopAction.PARK, reason))
             self._finish(serials)
-
-
-class FailureHandler:
-    """Parks, drops and counts what one transfer cannot deliver, and records it in the trace.
-
-    `replays` are the serials of messages that were parked before, and so must not be dropped.
-    """
-
-    def __init__(
-        self, broker: Broker, shovel: Shovel, link_state: LinkState, source_info: SourceInfo, replays: Container[int]
-    ) -> None:
-        self.peer = ""  # where the destination is
-        self._trace = broker.link_trace(shovel.vhost, shovel.name)
-        self._shovel = shovel
-        self._link_state = link_state
-        self._source_site = source_info.place.site
-        self._store = source_info.store or broker.store_id
-        self._replays = replays
-
-    def sent(self, rewritten: list[Delivery]) -> None:
-        self._trace.sent([delivery.message.id for delivery in rewritten], self.peer)
-
-    def settled(self, deliveries: Iterable[Delivery]) -> None:
-        self._trace.settled([traced_id(delivery.message, delivery.serial, self._store) for delivery in deliveries])
-
-    def stop(self, delivery: Delivery, stop: Stop) -> None:
-        if stop is REPEAT:
-            self._link_state.count_duplicate()
-            self._trace.duplicate(self._name(delivery))
-        elif stop.action is StopAction.PARK or delivery.serial in self._replays:
-            self._park(delivery, stop.reason)
-        else:
-            self._link_state.drop(stop.reason, stop.is_routine)
-            self._trace.dropped(self._name(delivery), stop.reason)
-
-    def nacked(self, delivery: Delivery, nack: Nack) -> None:
-        to, reason = self._shovel.destination, nack.text or nack.reason.value
-        if nack.reason is NackReason.DUPLICATE:
-            self._link_state.counters.duplicates += 1
-            self._trace.duplicate(self._name(delivery), self.peer)
-        elif (
-            nack.reason is NackReason.UNROUTABLE
-            and to.unroutable is Unroutable.DROP
-            and delivery.serial not in self._replays
-        ):
-            is_routine = to.exchange == TOPIC_EXCHANGE or self._shovel.federating is not None
-            self._link_state.drop("unroutable", is_routine)
-            if self._shovel.federating is None:
-                self._link_state.count_unheard()
-            self._trace.dropped(self._name(delivery), reason)
-        else:
-            self._park(delivery, reason)
-
-    def _park(self, delivery: Delivery, reason: str) -> None:
-        message = delivery.message
-        if not message.id:  # it keeps the id that it has had, or would have had, beyond this link
-            message = replace(message, minted=self._name(delivery))
-        direction = direction_of(self._shovel)
-        if (
-            direction
-            and message.federation_header is not None
-            and message.federation_header.kind is FederationKind.REPLY
-        ):
-            direction += REPLY_MARK
-        if direction or PARKED_BY in (message.added or ()):
-            message = replace(message, added={**(message.added or {}), PARKED_BY: direction})
-        self._link_state.park(message, self._source_site, reason)
-
-    def _name(self, delivery: Delivery) -> bytes:
-        return traced_id(delivery.message, delivery.serial, self._store)

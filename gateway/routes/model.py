@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Final
 
 from adapters.kinds import kind_of
-from adapters.link.specs import End, Remote, RemoteTls, join_address
+from adapters.link.specs import USUAL_PRIORITY, End, Remote, RemoteTls, join_address
 from adapters.transport.certificates import ListenerTls, NameField
 from broker.model.identity import Grants
 from broker.model.settings import (
@@ -38,7 +38,6 @@ ALGORITHMS: Final = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES25
 DEFAULT_SITE: Final = "local"
 LOOPBACK: Final = "127.0.0.1"
 DEFAULT_WINDOW: Final = 8192
-DEFAULT_PRIORITY: Final = 5
 MAX_NAME_BYTES: Final = 255  # of a queue, an exchange or a key: the most that AMQP can carry
 
 
@@ -285,7 +284,7 @@ class Shovel:
     dedup: DedupSettings | None = field(default_factory=DedupSettings)
     buffer: QueueSettings = field(default_factory=lambda: QueueSettings(keep_all=True))
     window: int = DEFAULT_WINDOW
-    priority: int = DEFAULT_PRIORITY
+    priority: int = USUAL_PRIORITY
     keep_delivered: KeepDelivered | None = field(default_factory=KeepDelivered)
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # may carry a token
     paused: bool = False
@@ -319,7 +318,7 @@ class Federation:
     dedup: DedupSettings | None = field(default_factory=DedupSettings)
     buffer: QueueSettings = field(default_factory=lambda: QueueSettings(keep_all=True))
     window: int = DEFAULT_WINDOW
-    priority: int = DEFAULT_PRIORITY
+    priority: int = USUAL_PRIORITY
     keep_delivered: KeepDelivered | None = field(default_factory=KeepDelivered)
     rate: Rate | None = None
     paused: bool = False

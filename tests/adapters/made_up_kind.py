@@ -117,9 +117,6 @@ class LogDestination(LogEnd):
                 print(json.dumps([*record, hosts, copies]), file=file)
         self.listener.answered([each.serial for each in deliveries])
 
-    def forget(self, serials):
-        pass
-
 
 LOG = LogKind()
 

@@ -24,6 +24,7 @@ from broker.api import (
     CancelReason,
     ConsumeOptions,
     Entry,
+    History,
     InFlightShare,
     LinkSession,
     PublishResult,
@@ -45,10 +46,13 @@ def buffer_bindings(buffer: str, spec: SourceSpec) -> list[Binding]:
 
 def copy_retained(session: LinkSession, buffer: str, spec: SourceSpec) -> None:
     """For a new buffer, so that the other side starts from the current values."""
-    if spec.exchange == TOPIC_EXCHANGE:
-        found = {message.key: message for key in spec.keys or (b"#",) for message in session.retained(key)}
-        for message in found.values():
-            session.send_to_queue(buffer, message)
+    for message in _retained(session, spec, False):
+        session.send_to_queue(buffer, message)
+
+
+def _retained(session: LinkSession, spec: SourceSpec, with_clears: bool) -> list[Message]:
+    keys = (spec.keys or (b"#",)) if spec.exchange == TOPIC_EXCHANGE else ()
+    return list({message.key: message for key in keys for message in session.retained(key, with_clears)}.values())
 
 
 class QueueClaim:
@@ -179,8 +183,15 @@ class ClaimingSource:
     def receive_control(self, control: Control) -> None:
         """A shovel has no use for any."""
 
-    def _forget(self, serials: list[int]) -> None:
-        self._broker.after_commit(lambda: self._listener.forgotten(serials) if self._is_open else None)
+    def send_retained(self, with_clears: bool) -> None:
+        """For a site that may lack the current values. Only a shovel's buffer has any to send."""
+
+    async def read_again(self, serial: int) -> Message | None:
+        """Only a stream still has what was settled."""
+        return None
+
+    def _lose(self, serials: list[int]) -> None:
+        self._broker.after_commit(lambda: self._listener.lost(serials) if self._is_open else None)
 
 
 class LocalSource(ClaimingSource):
@@ -191,7 +202,7 @@ class LocalSource(ClaimingSource):
     def __init__(self, broker: Broker, session: LinkSession, spec: SourceSpec, site: str, same_store: bool) -> None:
         super().__init__(broker, session, spec, site, same_store)
         self._queue = spec.queue or buffer_name(site, spec.link)
-        self._claimant = QueueClaim(broker, lambda step: self._later(step), self._pass_on, self._forget, self._ended)
+        self._claimant = QueueClaim(broker, lambda step: self._later(step), self._pass_on, self._lose, self._ended)
 
     async def open(self, listener: SourceListener) -> SourceInfo:
         options = ConsumeOptions(
@@ -222,10 +233,16 @@ class LocalSource(ClaimingSource):
         self._claimant.put_first(serial)
 
     def settle(self, serials: list[int]) -> None:
-        if not self._is_open:
-            return
-        self._claimant.settle(serials)
-        self._forget(serials)
+        if self._is_open:
+            self._claimant.settle(serials)
+
+    def history(self) -> History | None:
+        return self._session.history(self._queue, self._claimant.subscription) if self._is_open else None
+
+    def send_retained(self, with_clears: bool) -> None:
+        if self._is_open and self._spec.federating is None:  # a federation compares versions instead
+            for message in _retained(self._session, self._spec, with_clears):
+                self._session.send_again(self._queue, message)
 
     def report(self) -> SourceReport:
         depth, exchange, trouble = self._session.depth(self._queue), self._spec.exchange, ""
@@ -253,7 +270,12 @@ class LocalSource(ClaimingSource):
         if self._is_open:
             now = self._broker.clock.now()
             self._listener.arrived(
-                [Delivery(e.serial, e.message, 0 if e.message.ttl_ms < 0 else max(now - e.stamp, 0)) for e in entries]
+                [
+                    Delivery(
+                        e.serial, e.message, 0 if e.message.ttl_ms < 0 else max(now - e.stamp, 0), b"", b"", e.address
+                    )
+                    for e in entries
+                ]
             )
 
     def _keep_buffer(self) -> None:
@@ -297,9 +319,6 @@ class LocalDestination:
             self._listener.answered(taken, nacks)
         if obstacle:
             self._listener.failed(LinkError(obstacle))
-
-    def forget(self, serials: list[int]) -> None:
-        """It keeps no receipts."""
 
     def receive_control(self, control: Control) -> None:
         """A shovel has no use for any."""

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterable
 from typing import Final
 
 from adapters.link.contract import (
@@ -15,7 +15,8 @@ from adapters.link.contract import (
 )
 from adapters.link.local.queue import BYTES_IN_FLIGHT, ClaimingSource, LocalDestination
 from adapters.link.specs import SourceSpec
-from broker.api import Broker, InFlightShare, LinkCursor, LinkSession, PublishResult, Stream
+from adapters.transport.waiting import is_set_within
+from broker.api import IN_ITS_STREAM, Broker, History, InFlightShare, LinkCursor, LinkSession, PublishResult, Stream
 from broker.model.errors import Reason, Refused
 from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
@@ -31,11 +32,6 @@ def stream_place(site: str, vhost: str, stream: str) -> EndLocation:
     return EndLocation(site, vhost, f"stream:{stream}")
 
 
-def _first_serial(stream: Stream) -> int:
-    """A message's serial is this plus its sequence number: far from any queue's, and from any other stream's."""
-    return 1 << 61 | int(stream.id, 16) % (1 << 60)
-
-
 class LocalStreamSource(ClaimingSource):
     """Reads a stream, and stays open while the stream is missing."""
 
@@ -48,7 +44,7 @@ class LocalStreamSource(ClaimingSource):
         self._inherited: deque[int] = deque()  # the sequence numbers that an earlier source claimed
         self._sent: dict[int, int] = {}  # by serial, the cost of each that is not settled
         self._cost = 0
-        self._base = 0
+        self._numbering: Stream | None = None  # the stream that was read last, whose serials are in use
         self._window = 0
         self._woken = asyncio.Event()
         self._share = InFlightShare(broker.backpressure.in_flight, self._woken.set)
@@ -65,7 +61,7 @@ class LocalStreamSource(ClaimingSource):
         self._follow()
         self._listener, self._is_open = listener, True
         self._inherited = deque(self._cursor.claimed)
-        unsettled = [self._base + sequence for sequence in self._inherited]
+        unsettled = self._serials(self._inherited)
         # Until its commit, an earlier settlement could still be undone, and so its receipt must stay.
         await self._broker.stored()
         if self._is_open:
@@ -81,14 +77,24 @@ class LocalStreamSource(ClaimingSource):
 
     def page_out(self) -> None:
         """As for a `LocalSource`, and so is `put_first`."""
-        self._inherited = deque(sorted([serial - self._base for serial in self._sent] + list(self._inherited)))
+        self._inherited = deque(sorted(self._sequences(self._sent) + list(self._inherited)))
         self._sent, self._cost, self._window, self._urgent = {}, 0, 0, 0
         self._round += 1
         self._share.close()
 
     def put_first(self, serial: int) -> None:
-        if serial - self._base in self._inherited:
-            self._urgent = serial - self._base
+        if serial in self._serials(self._inherited):
+            self._urgent = self._sequences([serial])[0]
+
+    def history(self) -> History | None:
+        return None if self._stream is None else self._cursor.history_in(self._stream)
+
+    async def read_again(self, serial: int) -> Message | None:
+        stream = self._stream
+        if stream is None or stream.serial_of(stream.sequence_of(serial)) != serial:
+            return None
+        entry = await stream.get(stream.sequence_of(serial))
+        return None if entry is None else entry.message
 
     def settle(self, serials: list[int]) -> None:
         if not self._is_open:
@@ -97,8 +103,7 @@ class LocalStreamSource(ClaimingSource):
         freed = sum([self._sent.pop(serial, 0) for serial in known])
         self._cost -= freed
         self._broker.after_commit(lambda: self._share.release(freed))
-        self._cursor.settle([serial - self._base for serial in known])
-        self._forget(serials)
+        self._cursor.settle(self._sequences(known))
         self._woken.set()
 
     def report(self) -> SourceReport:
@@ -122,9 +127,7 @@ class LocalStreamSource(ClaimingSource):
             while True:
                 self._woken.clear()
                 if (stream := self._follow()) is None:
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(_LOOK_AGAIN_SECONDS):
-                            await self._woken.wait()
+                    await is_set_within(self._woken, _LOOK_AGAIN_SECONDS)
                 elif (self._inherited or self._cursor.next <= stream.committed) and (room := self._room()) > 0:
                     await (self._send_again(stream, room) if self._inherited else self._send_new(stream, room))
                     await asyncio.sleep(0)
@@ -147,14 +150,24 @@ class LocalStreamSource(ClaimingSource):
     def _follow(self) -> Stream | None:
         stream = self._find()
         if not self._cursor.follow(stream) and self._inherited:
-            self._forget([self._base + sequence for sequence in self._inherited])
+            self._lose(self._serials(self._inherited))
             self._inherited.clear()
             self._urgent = 0
         if stream is not None and stream is not self._stream:
-            self._base = _first_serial(stream)
+            self._numbering = stream
             stream.watchers.add(self._woken.set)
         self._stream = stream
         return stream
+
+    def _serials(self, sequences: Iterable[int]) -> list[int]:
+        return [] if self._numbering is None else list(map(self._numbering.serial_of, sequences))
+
+    def _sequences(self, serials: Iterable[int]) -> list[int]:
+        """Those of an earlier stream of the same name are left out."""
+        stream = self._numbering
+        if stream is None:
+            return []
+        return [at for serial in serials if stream.serial_of(at := stream.sequence_of(serial)) == serial]
 
     def _room(self) -> int:
         room = min(self._window - len(self._sent), _PER_TURN) if self._cost < BYTES_IN_FLIGHT else 0
@@ -177,7 +190,7 @@ class LocalStreamSource(ClaimingSource):
         entries = [entry for entry in batch.entries if entry.sequence in wanted]
         if gone := list(wanted.difference([entry.sequence for entry in entries])):
             self._cursor.give_up(gone)
-            self._forget([self._base + sequence for sequence in gone])
+            self._lose(self._serials(gone))
         self._send(entries)
 
     def _send(self, entries: list[StreamEntry]) -> None:
@@ -189,8 +202,9 @@ class LocalStreamSource(ClaimingSource):
         if not entries:
             return
         self._session.streams.given(entries)
-        deliveries = [Delivery(self._base + entry.sequence, entry.message) for entry in entries]
-        self._sent.update(zip([delivery.serial for delivery in deliveries], costs, strict=False))
+        serials = self._serials([entry.sequence for entry in entries])
+        deliveries = [Delivery(serials[at], entries[at].message, 0, b"", b"", IN_ITS_STREAM) for at in range(count)]
+        self._sent.update(zip(serials, costs, strict=False))
         self._cost += sum(costs[:count])
         self._later(lambda: self._listener.arrived(deliveries) if self._is_open and number == self._round else None)
 

@@ -3,7 +3,8 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import InitVar, dataclass
+from dataclasses import dataclass
+from functools import partial
 from typing import Final
 
 from msgspec.structs import replace
@@ -11,15 +12,22 @@ from msgspec.structs import replace
 from adapters.link.contract import Delivery, LinkError, Nack, NackReason, Pushback, SourceReport, as_link_error
 from adapters.link.control import Control, Greeting
 from adapters.link.local.factory import destination_here, source_here
-from adapters.link.receipts import Receipts
+from adapters.link.rate_meter import RateMeter
 from adapters.link.specs import DestinationSpec, SourceSpec
-from adapters.site import codec, frames
-from adapters.site.connection import SiteConnection
-from broker.api import Broker, LinkSession
+from adapters.link.stamp import Stamper
+from adapters.site import frames
+from adapters.site.batches import most_in_batch
+from adapters.site.channel import Channel
+from adapters.site.codec import FrameError, differences
+from adapters.site.linked_site import LinkedSite, ReportLimit
+from adapters.site.receiver import Receiver
+from adapters.site.sender import Sender
+from broker.api import LinkSession
 from broker.model.clock import Clock
 from broker.model.errors import Refused
 from broker.model.memory_cost import memory_cost
-from broker.model.settings import Overflow, QueueSettings
+from broker.model.names import claimant_name
+from broker.model.settings import KeepDelivered, Overflow, QueueSettings
 from broker.model.stream_settings import Start
 
 _REPORT_SECONDS: Final = 0.5
@@ -36,6 +44,7 @@ class ServedLink:
     _clock: Clock
     name: str
     is_pushed: bool
+    meter: RateMeter  # of all that site's links in this direction
     queue: str | None = None  # that a shovel fills or empties
     _refusal: str = ""
     _opened_at: int | None = None  # since the last refusal
@@ -52,33 +61,37 @@ class ServedLink:
     def opened(self) -> None:
         self._opened_at = self._clock.now()
 
-    def works(self) -> None:
+    def moved(self, count: int) -> None:
         self._refusal = ""
+        self.meter.add(self._clock.now(), count)
 
 
-@dataclass(eq=False, repr=False)
 class _ServedEnd:
     """A local end that listens to, and speaks on, one channel of the other site's connection."""
 
-    _broker: Broker
-    _session: LinkSession
-    _connection: SiteConnection
-    _channel: int
-    _site: str
-    _link: ServedLink
+    def __init__(self, peer: LinkedSite, session: LinkSession, channel: Channel, link: ServedLink) -> None:
+        self._peer = peer
+        self._broker = peer.broker
+        self._site = peer.card.site
+        self._session = session
+        self._channel = channel
+        self._link = link
+        self._is_open = False
 
     def send_control(self, control: Control) -> None:
-        self._connection.send(frames.Aside(self._channel, control))
+        self._channel.send(frames.Aside(control))
+
+    def progressed(self) -> None:
+        """The other site watches its link's progress."""
 
 
-@dataclass(eq=False, repr=False)
 class ServedDestination(_ServedEnd):
     """Takes what the other site pushes. Receipts share a commit with the messages, and every answer follows it."""
 
-    _receipts: Receipts
-    offer: InitVar[frames.Offer]
-
-    def __post_init__(self, offer: frames.Offer) -> None:
+    def __init__(
+        self, peer: LinkedSite, session: LinkSession, channel: Channel, link: ServedLink, offer: frames.Offer
+    ) -> None:
+        super().__init__(peer, session, channel, link)
         spec = DestinationSpec(
             offer.link,
             offer.queue,
@@ -87,57 +100,55 @@ class ServedDestination(_ServedEnd):
             stream=offer.stream,
             federating=offer.federating,
         )
-        self._destination = destination_here(self._broker, self._session, spec, self._site)
-        self._is_open = True
+        self._offer = offer
+        self._destination = destination_here(peer.broker, session, spec, self._site)
+        self._receiver: Receiver | None = None
+        self._stamper: Stamper | None = None
+        self._most_in_batch = 0
         self._waiting: deque[Delivery] = deque()
         self._waiting_bytes = 0
 
-    async def start(self, offer: frames.Offer) -> None:
+    async def start(self) -> None:
+        offer, peer = self._offer, self._peer
         try:
             if offer.federating is None or not offer.federating.only_replies or offer.queue is not None:
                 self._session.check_writable(offer.queue or offer.stream, offer.exchange)
-            await self._destination.open(self, offer.store, offer.unsettled)
+            await self._destination.open(self, offer.store, [])
+            self._is_open = True
             self._destination.receive_control(Greeting(self._site))
         except (LinkError, Refused) as error:
             self.failed(LinkError(str(error)))
-        else:
+        if self._is_open:
             self._link.opened()
-            self._send_when_stored(
-                frames.Accepted(self._channel, list(self._receipts.attach(offer.store, offer.unsettled)))
-            )
+            receipts, max_body = peer.known_peers.receipts.of(self._site, offer.link), peer.broker.limits.message_size
+            self._receiver = Receiver(peer, self._channel, receipts, offer.store, max_body)
+            self._broker.after_commit(partial(self._channel.send, frames.Accepted(self._receiver.position())))
 
     def handle(self, frame: frames.OnChannel) -> None:
-        if not self._is_open:
+        if not self._is_open or self._receiver is None:
             return
-        if isinstance(frame, frames.Forget):
-            self._receipts.forget(frame.serials)
-        elif isinstance(frame, frames.Aside) and not isinstance(frame.note, Greeting):
-            self._destination.receive_control(frame.note)
-        elif len(self._receipts) > frames.MAX_RECEIPTS:
-            self.failed(LinkError(f"more than {frames.MAX_RECEIPTS} messages are unsettled"))
-        elif isinstance(frame, frames.Batch) and self._session.login.publishing is None:
-            self._destination.send(frame.deliveries)
-        elif isinstance(frame, frames.Batch):
-            self._waiting += frame.deliveries
-            self._waiting_bytes += sum([memory_cost(delivery.message) for delivery in frame.deliveries])
-            if self._waiting_bytes > _MOST_WAITING_BYTES + 2 * self._session.max_message_size:
-                self.failed(LinkError("too much waits for the user's rate; give the link a smaller window"))
-            self._take_waiting()
+        if isinstance(frame, frames.Begin):
+            self._stamper, self._most_in_batch = Stamper(frame.stamp), most_in_batch(frame.stamp)
+        elif isinstance(frame, frames.Aside):
+            if not isinstance(frame.note, Greeting):
+                self._destination.receive_control(frame.note)
+        elif deliveries := self._receiver.handle(frame):
+            self._take(self._stamped(deliveries))
 
     def close(self) -> None:
         self._is_open = False
         self._waiting.clear()  # unanswered, so the other site sends them again
         self._destination.close()
+        if self._receiver is not None:
+            self._receiver.close()
 
     def answered(self, taken: list[int], nacks: Sequence[Nack] = ()) -> None:
-        self._link.works()
-        self._receipts.add(taken)
-        # The destination's own dedup may have parked it as a conflict, which must not happen twice.
-        self._receipts.add([nack.serial for nack in nacks if nack.reason is NackReason.DUPLICATE])
-        broker = self._broker
-        broker.after_commit(
-            lambda: self._connection.send(frames.Answer(self._channel, taken, list(nacks), broker.durable_commits))
-        )
+        assert self._receiver is not None
+        self._link.moved(len(taken) + len(nacks))
+        # The destination's own dedup may have parked a duplicate as a conflict, which must not happen twice.
+        counted = taken + [nack.serial for nack in nacks if nack.reason is NackReason.DUPLICATE]
+        parked = (NackReason.REFUSED, *([] if self._offer.drops_unroutable else [NackReason.UNROUTABLE]))
+        self._receiver.finished(counted, nacks, [nack.serial for nack in nacks if nack.reason in parked])
 
     def pushed_back(self, pushback: Pushback) -> None:
         """A local destination takes nothing after a refusal."""
@@ -145,37 +156,62 @@ class ServedDestination(_ServedEnd):
     def warned(self, text: str) -> None:
         """A local destination has no warnings."""
 
-    def progressed(self) -> None:
-        """A local destination answers at once."""
-
     def failed(self, error: LinkError) -> None:
         self._link.refused(str(error))
         self.close()
-        self._send_when_stored(frames.Detach(self._channel, str(error)))
+        self._broker.after_commit(partial(self._detach, str(error)))
+
+    def _detach(self, reason: str) -> None:
+        if self._receiver is not None:
+            self._receiver.answer()
+        self._channel.close(reason)
+
+    def _stamped(self, deliveries: list[Delivery]) -> list[Delivery]:
+        """Those that have expired on the way are answered here."""
+        if self._stamper is None or len(deliveries) > self._most_in_batch:
+            raise FrameError("a batch came before its link's stamp, or is too long for it")
+        expired = self._stamper.apply_all(deliveries)
+        if not expired:
+            return deliveries
+        self.answered([], [Nack(serial, NackReason.EXPIRED) for serial in expired])
+        gone = set(expired)
+        return [delivery for delivery in deliveries if delivery.serial not in gone]
+
+    def _take(self, deliveries: list[Delivery]) -> None:
+        if self._session.login.publishing is None and not self._waiting:
+            self._destination.send(deliveries)
+            return
+        self._waiting += deliveries
+        self._waiting_bytes += sum([memory_cost(delivery.message) for delivery in deliveries])
+        if self._waiting_bytes > _MOST_WAITING_BYTES + 2 * self._session.max_message_size:
+            self.failed(LinkError("too much waits for the user's rate; give the link a smaller window"))
+        self._take_waiting()
 
     def _take_waiting(self) -> None:
         bucket, waiting = self._session.login.publishing, self._waiting
-        assert bucket is not None
-        while waiting and (room := bucket.room()):
+        while waiting and (room := len(waiting) if bucket is None else bucket.room()):
             deliveries = [waiting.popleft() for _ in range(min(room, len(waiting)))]
             self._waiting_bytes -= sum([memory_cost(delivery.message) for delivery in deliveries])
             self._destination.send(deliveries)
-        if waiting:
+        if waiting and bucket is not None:
             bucket.when_ready(self._take_waiting)
 
-    def _send_when_stored(self, frame: frames.Frame) -> None:
-        self._broker.after_commit(lambda: self._connection.send(frame))
 
-
-@dataclass(eq=False, repr=False)
 class ServedSource(_ServedEnd):
-    """Sends what the other site pulls."""
+    """Sends what the other site pulls. It is its sender's `Feeder`. `opened` is called once the source has."""
 
-    _request: frames.Request
-    _opened: Callable[[], None]
+    _sender: Sender | None = None
 
-    def __post_init__(self) -> None:
-        request = self._request
+    def __init__(
+        self,
+        peer: LinkedSite,
+        session: LinkSession,
+        channel: Channel,
+        link: ServedLink,
+        request: frames.Request,
+        opened: Callable[[], None],
+    ) -> None:
+        super().__init__(peer, session, channel, link)
         spec = SourceSpec(
             request.link,
             request.queue,
@@ -186,16 +222,24 @@ class ServedSource(_ServedEnd):
             start=Start.from_ms(request.start_at, request.start),
             federating=request.federating,
         )
-        self._source = source_here(self._broker, self._session, spec, self._site)
-        self._is_open = False
+        self._request = request
+        self._opened = opened
+        self._source = source_here(peer.broker, session, spec, self._site)
+        self._allowed = self._window = 0
         self._serving = asyncio.create_task(self._serve())
 
     def handle(self, frame: frames.OnChannel) -> None:
-        if self._is_open and isinstance(frame, frames.Allow):
-            self._source.set_credit(frame.window)
-        elif self._is_open and isinstance(frame, frames.Settle):
-            self._source.settle(frame.serials)
-        elif self._is_open and isinstance(frame, frames.Aside) and not isinstance(frame.note, Greeting):
+        if not self._is_open or (sender := self._sender) is None:
+            return
+        if isinstance(frame, frames.Answer):
+            sender.handle(frame)
+        elif isinstance(frame, frames.Allow):
+            self._allowed = frame.window
+            sender.set_paused(not frame.window)
+            self.set_window(self._window)
+            if not frame.window:  # the other site may hold them for long, and no budget here counts them
+                sender.batcher.unstored.clear()
+        elif isinstance(frame, frames.Aside) and not isinstance(frame.note, Greeting):
             self._source.receive_control(frame.note)
 
     def queue_report(self) -> SourceReport | None:
@@ -205,39 +249,94 @@ class ServedSource(_ServedEnd):
         self._is_open = False
         self._serving.cancel()
         self._source.close()
-
-    def arrived(self, deliveries: list[Delivery]) -> None:
-        for batch in codec.batches(deliveries):
-            self._connection.send(frames.Batch(self._channel, batch, self._broker.durable_commits))
-
-    def forgotten(self, serials: list[int]) -> None:
-        self._connection.send(frames.Forget(self._channel, serials, self._broker.durable_commits))
+        if self._sender is not None:
+            self._sender.close()
 
     def failed(self, error: LinkError) -> None:
         self._link.refused(str(error))
         self.close()
-        self._connection.send(frames.Detach(self._channel, str(error)))
+        self._channel.close(str(error))
+
+    # From the source
+
+    def arrived(self, deliveries: list[Delivery]) -> None:
+        assert self._sender is not None
+        self._sender.send(deliveries)
+
+    def lost(self, serials: list[int]) -> None:
+        if self._sender is not None:
+            self._sender.forget(serials)
+            self._channel.send(frames.Lost(differences(serials)))
+
+    # From the sender
+
+    def answered(self, taken: list[int], nacks: Sequence[Nack] = ()) -> None:
+        """A site that pulls refuses nothing. What it cannot take, it parks itself."""
+        if nacks:
+            self.failed(LinkError(f"a message cannot be sent: {nacks[0].text}"))
+        else:
+            self._link.meter.add(self._broker.clock.now(), len(taken))
+            self._source.settle(taken)
+
+    def set_window(self, window: int) -> None:
+        self._window = window
+        self._source.set_credit(min(window, self._allowed))
+
+    def oldest_ms(self) -> int:
+        return self._source.report().oldest_ms
+
+    def refill_wait(self, size: int) -> float:
+        """The other site keeps to the link's rate."""
+        return 0.0
+
+    def refill_refused(self, delivery: Delivery, nack: Nack) -> None:
+        self.answered([], [nack])
+
+    def receiver_lost(self, lost: int, newer: int) -> None:
+        """The link's dedup is at the other site, and has gone back with it."""
 
     async def _serve(self) -> None:
+        request, peer = self._request, self._peer
         try:
-            source_info = await self._source.open(self)
-            self._is_open = True
+            unsettled = (await self._source.open(self)).unsettled
+            log, is_federated = (
+                self._session.delivered(claimant_name(self._site, request.link)),
+                request.federating is not None,
+            )
+            sending = replace(request.sending, keep_delivered=self._bounded_keep(request.sending.keep_delivered))
+            sender = Sender(peer, self._channel, self, log, peer.broker.site, sending, request.position, is_federated)
+            self._sender, self._is_open = sender, True
             self._opened()
             self._source.receive_control(Greeting(self._site))
-            self._connection.send(frames.Granted(self._channel, list(source_info.unsettled)))
-            await self._keep_reporting()
+            sender.set_paused(True)
+            sender.start(self, self._source, unsettled)
+            again = [serial for serial in unsettled if not sender.received.has(serial)]
+            self._channel.send(frames.Granted(differences(again)))
+            await self._keep_reporting(sender)
+        except FrameError as error:
+            self.failed(LinkError(str(error)))
         except Exception as error:
             self.failed(as_link_error(error, f"{self._site}/{self._link.name}"))
 
-    async def _keep_reporting(self) -> None:
-        reported: SourceReport | None = None
+    def _bounded_keep(self, asked: KeepDelivered | None) -> KeepDelivered | None:
+        """The other site chooses, but the disk is this one's."""
+        most = self._broker.limits.buffer
+        return asked if asked is None or most is None else replace(asked, max_bytes=min(asked.max_bytes, most))
+
+    async def _keep_reporting(self, sender: Sender) -> None:
+        """The other site counts the age on by itself, so a link with nothing new to say is quiet."""
+        peer, is_behind = self._peer, True
+        limit = ReportLimit[SourceReport](peer.connection.heartbeat_seconds)
         while True:
             report = self._source.report()
             self._link.refused(report.trouble)  # with no trouble, that clears it
-            # The other site counts the age on by itself, so a link with nothing new to say is quiet.
-            if (ageless := replace(report, oldest_ms=0)) != reported:
-                reported = ageless
-                self._connection.send(frames.Status(self._channel, report))
+            on_their_way = sender.keeping_up_with() if self._allowed else 0
+            is_behind = peer.is_behind(
+                report.backlog, report.oldest_ms, on_their_way, self._request.sending.linger_ms, is_behind
+            )
+            report = report if is_behind else replace(report, backlog=0, oldest_ms=0)
+            if limit.is_due((is_behind, report.trouble, report.notice), replace(report, oldest_ms=0)):
+                self._channel.send(frames.Status(report))
             await asyncio.sleep(_REPORT_SECONDS)
 
 

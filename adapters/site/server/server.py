@@ -11,13 +11,17 @@ from typing import Final
 
 from adapters.link.contract import LinkError, SourceReport
 from adapters.link.rate_meter import RateMeter
-from adapters.link.receipts import ReceiptBook
 from adapters.site import frames
-from adapters.site.connection import BinarySocket, SiteConnection
+from adapters.site.channel import Channel
+from adapters.site.codec import FrameError
+from adapters.site.connection import FIRST_LINK_CHANNEL, MAX_LINKS, BinarySocket, SiteConnection
+from adapters.site.linked_site import ANY_SIZE, LinkedSite
 from adapters.site.peers import KnownPeer, KnownPeers
+from adapters.site.server.copies import Copies, StoreCopied, run_of
 from adapters.site.server.ends import ServedDestination, ServedLink, ServedSource
 from adapters.site.trace import TracePeer
 from adapters.transport.log_limit import LimitedLog
+from adapters.transport.waiting import is_set_within
 from broker.api import Broker, LinkSession, Peer
 from broker.model.clock import Clock
 from broker.model.errors import Refused
@@ -27,10 +31,12 @@ from broker.model.names import buffer_name, claimant_name
 log = logging.getLogger("crossdock.links")
 
 HELLO_SECONDS: Final = 10.0
-MAX_LINKS: Final = 4096
+_SHORTEST_PROBE: Final = 1.0  # it waits for a commit
 _SHORTEST_HEARTBEAT: Final = 0.05
 _MOST_REFUSED: Final = 256
 _KEPT_MS: Final = 15 * 60_000  # far longer than a link waits between tries by default
+
+Role = tuple[type, str]  # a link's direction, as the frame that opens it, and its name
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,29 +72,29 @@ class RefusedSites:
 class SiteServer:
     """Serves the sites that dial in."""
 
-    def __init__(self, broker: Broker, receipts: ReceiptBook, known_peers: KnownPeers) -> None:
+    def __init__(self, broker: Broker, known_peers: KnownPeers) -> None:
         self.broker = broker
-        self.receipts = receipts
         self.known_peers = known_peers
         self.inbound: dict[str, dict[str, InboundPeer]] = {}  # by site, and by its name for us
         self.meters_to: dict[str, RateMeter] = defaultdict(RateMeter)  # by site, as is the next
         self.meters_from: dict[str, RateMeter] = defaultdict(RateMeter)
         self._is_closed = False
+        self._copies = Copies(known_peers)
         self.refusals = RefusedSites(broker.clock)
         self._refusal_log = LimitedLog(log, "links were refused", 100, 200)
 
     async def serve(
         self, socket: BinarySocket, address: str, certificate: str | None = None, is_tls: bool = False
     ) -> None:
-        connection, hello = SiteConnection(socket), None
+        connection, hello = SiteConnection(socket, is_dialler=False), None
         try:
             hello = await _hello(connection)
             peer = await self._admit(connection, hello, address, certificate, is_tls)
         except (LinkError, Refused) as error:
             self._refusal_log.warn(address, f"refused a link from {address}: {error}")
-            if hello is not None:
+            if hello is not None and not isinstance(error, StoreCopied):  # that has a problem of its own
                 self.refusals.add(hello.card.site, address, str(error))
-            connection.end(str(error), says_why=True)
+            connection.end(str(error), True, frames.COPIED if isinstance(error, StoreCopied) else "")
         else:
             self.refusals.clear(hello.card.site)
             await peer.run(address)
@@ -117,6 +123,7 @@ class SiteServer:
                 and not queue.startswith(buffers)
             )
         )
+        session.retire_delivered(lambda owner: owner.startswith(claimants) and owner.removeprefix(claimants) not in but)
         for link in [link for link, (vhost, _) in other.pulled.items() if vhost == session.vhost_name]:
             if link not in but:
                 del other.pulled[link]
@@ -132,34 +139,48 @@ class SiteServer:
     async def _admit(
         self, connection: SiteConnection, hello: frames.Hello, address: str, certificate: str | None, is_tls: bool
     ) -> "InboundPeer":
-        if hello.version < frames.OLDEST_VERSION:
-            raise frames.too_old(hello.card.site, hello.version)
+        if hello.version != frames.VERSION:
+            raise frames.other_version(hello.card.site, hello.version, self.broker.site)
         info = hello.card
         who = await self.broker.identify(Credentials(hello.user, hello.password.encode(), address, certificate))
         if not any(fnmatchcase(info.site, allowed) for allowed in who.sites):
             raise LinkError(f"user {who.user!r} may not link in as site {info.site}; see `sites` under `users`")
         if info.site == self.broker.site:
             raise LinkError(f"both sites are named {info.site}; each needs a name of its own")
+        await self._check_rivals(hello, address)
         if self._is_closed:
             raise LinkError("the site is shutting down")
-        present = list(self.inbound.get(info.site, {}).values())
-        if any(peer.hello.card.store != info.store for peer in present):
-            raise LinkError(f"another site named {info.site} is connected, with another store")
-        if any(info.run.partition(" ")[0] in peer.hello.card.run.split(" ")[1:] for peer in present):
-            # A node that was deposed. Its list of unsettled serials would wipe the receipts of its successor.
-            raise LinkError(f"a later run of site {info.site} is connected, and has taken over from this one")
         session = self.broker.connect_link(who, hello.vhost, info.site)
         session.login.introduce(Peer("link", address, is_tls, info.site, True))
-        for peer in present:
-            if peer.hello.remote == hello.remote or peer.hello.card.run != info.run:
-                peer.end("a newer connection from the same site replaced this one")
+        if (former := self.inbound.get(info.site, {}).get(hello.remote)) is not None:
+            former.end("a newer connection from the same site replaced this one")
+        self._copies.admit(self.known_peers.by_site.setdefault(info.site, KnownPeer(info.site)), info)
         return InboundPeer(self, connection, hello, session)
+
+    async def _check_rivals(self, hello: frames.Hello, address: str) -> None:
+        """Raises LinkError unless this is the only live run that claims its name."""
+        info, other = hello.card, self.known_peers.by_site.get(hello.card.site)
+        if other is None:
+            return
+        if self._copies.is_barred(other, info, hello.timeout_ms, self.broker.clock.wall()):
+            raise self._copies.refuse(other, info, address)
+        while rivals := [peer for peer in self.inbound.get(info.site, {}).values() if peer.card.run != info.run]:
+            await asyncio.gather(*(peer.probe() for peer in rivals))
+            alive = [peer for peer in rivals if peer.connection.is_open]
+            if any(peer.card.store != info.store for peer in alive):
+                raise LinkError(f"another site named {info.site} is connected, with another store")
+            if alive:
+                raise self._copies.refuse(other, info, address)
+            for peer in rivals:
+                peer.end("a newer connection from the same site replaced this one")
+            if any(run_of(info) in peer.card.run.split(" ")[1:] for peer in rivals):  # a node that was deposed
+                raise LinkError(f"a later run of site {info.site} has taken over from this one")
 
 
 async def _hello(connection: SiteConnection) -> frames.Hello:
     try:
         async with asyncio.timeout(HELLO_SECONDS):
-            hello = await connection.receive()
+            hello = await connection.greeting()
     except TimeoutError:
         raise LinkError(f"no hello came within {HELLO_SECONDS:g} s") from None
     if not isinstance(hello, frames.Hello):
@@ -167,122 +188,145 @@ async def _hello(connection: SiteConnection) -> frames.Hello:
     return hello
 
 
-class InboundPeer:
+class InboundPeer(LinkedSite):
     """A site that has dialled in, for as long as its connection lasts."""
 
     def __init__(
         self, server: SiteServer, connection: SiteConnection, hello: frames.Hello, session: LinkSession
     ) -> None:
+        super().__init__(server.broker, server.known_peers, connection, hello.card, ANY_SIZE)
         self.hello = hello
+        self.links: dict[Role, ServedLink] = {}
         self._server = server
-        self._connection = connection
         self._session = session
         self._site = hello.card.site
-        self._ends: dict[int, ServedDestination | ServedSource] = {}
-        self._channels: dict[tuple[type, str], int] = {}  # by direction and link
-        self.links: dict[tuple[type, str], ServedLink] = {}  # likewise
-        self._other = server.known_peers.meet(hello.card)
-        self._other.has_dialled_in, self._other.vhost = True, hello.vhost
-        self._trace_peer = TracePeer(server.known_peers.trace_queries, connection, self._site, session)
+        self._heartbeat = max(hello.heartbeat_ms / 1000, _SHORTEST_HEARTBEAT)
+        self._ends: dict[Channel, ServedDestination | ServedSource] = {}
+        self._channels: dict[Role, Channel] = {}
+        self._probe: asyncio.Event | None = None  # set by its answer, or by the end of the connection
+        self.other.has_dialled_in, self.other.vhost = True, hello.vhost
+        self._trace_peer = TracePeer(server.known_peers.trace_queries, connection.traces, self._site, session)
         server.inbound.setdefault(self._site, {})[hello.remote] = self
         session.login.on_expiry = lambda: self.end(session.login.ending)
         self._retire_links_but(set(hello.links))
 
     async def run(self, address: str) -> None:
-        hello, info = self.hello, self._server.known_peers.own_info
+        connection, info = self.connection, self.known_peers.own_info
         log.info("site %s linked in from %s", self._site, address)
-        self._connection.send(frames.Welcome(min(hello.version, frames.VERSION), info, self._other.warning))
-        self._notices = self._server.known_peers.open_channel(self._other, self._connection, hello.version)
-        heartbeat = max(hello.heartbeat_ms / 1000, _SHORTEST_HEARTBEAT)
+        self._notices = self.known_peers.open_channel(self.other, connection)
+        connection.watchers[self._note_seen] = None
         try:
-            reason = await self._connection.run(self._handle, info.message_size, heartbeat, hello.timeout_ms / 1000)
+            await connection.greet(frames.Welcome(frames.VERSION, info, self.other.warning))
+            reason = await connection.run(
+                self._handle, info.message_size, self._heartbeat, self.hello.timeout_ms / 1000
+            )
             log.info("site %s left: %s", self._site, reason)
+        except LinkError as error:
+            log.info("site %s left: %s", self._site, error)
         finally:
-            self._server.known_peers.channels.discard(self._notices)
+            self.known_peers.channels.discard(self._notices)
             self.end("the connection was closed")
 
     def end(self, reason: str) -> None:
         """At once: frames that are still on their way must not be acted on after a newer session has begun."""
-        self._connection.end(reason, says_why=True)
-        self._trace_peer.close()
+        self.connection.end(reason, says_why=True)
         if self._session.is_closed:
             return
+        self._leave()
         while self._ends:
             self._ends.popitem()[1].close()
         self._session.close()
-        self._server.known_peers.saw(self._other)
         peers = self._server.inbound[self._site]
         del peers[self.hello.remote]
         if not peers:
             del self._server.inbound[self._site]
+            self.other.left_ms = self.broker.clock.wall() if self.connection.farewell_code == frames.STOPS else 0
+        self._note_seen()
+        self.known_peers.save(self.other)
+        if self._probe is not None:
+            self._probe.set()
+
+    async def probe(self) -> None:
+        """Ends the connection unless the site shows in time that it is alive."""
+        if self._probe is None:
+            self._probe = asyncio.Event()
+            self.connection.send(frames.Probe())
+        patience = min(max(2 * self._heartbeat, _SHORTEST_PROBE), self.hello.timeout_ms / 2000, HELLO_SECONDS)
+        if not await is_set_within(self._probe, patience):
+            self.end("a newer connection from the same site replaced this one")
 
     def queue_reports(self) -> list[SourceReport]:
         """Of the queues and streams that the other site pulls from."""
         sources = (end for end in self._ends.values() if isinstance(end, ServedSource))
         return [report for source in sources if (report := source.queue_report())]
 
-    def drop(self, role: tuple[type, str]) -> None:
-        if (channel := self._channels.pop(role, None)) in self._ends:
+    def drop(self, role: Role) -> None:
+        if (channel := self._channels.pop(role, None)) is not None and channel in self._ends:
             self._ends.pop(channel).close()
-            self._connection.send(frames.Detach(channel, "a newer session of this link replaced this one"))
+            channel.close("a newer session of this link replaced this one")
 
-    async def _handle(self, frame: frames.Frame) -> None:
-        if isinstance(frame, frames.Beat):
-            self._other.last_seen_ms = self._server.broker.clock.wall()
-        elif isinstance(frame, frames.Standing):
-            self._server.known_peers.record_backlog(self._other, self.hello.remote, frame)
+    def _note_seen(self) -> None:
+        silence_ms = int((asyncio.get_running_loop().time() - self.connection.heard_at) * 1000)
+        self.other.last_seen_ms = max(self.other.last_seen_ms, self.broker.clock.wall() - silence_ms)
+
+    async def _handle(self, channel: Channel, frame: frames.Frame) -> None:
+        if isinstance(frame, frames.Standing):
+            self.known_peers.record_backlog(self.other, self.hello.remote, frame)
             if frame.links is not None:
                 self._retire_links_but(set(frame.links))
-        elif isinstance(frame, frames.Ask | frames.Tell):
-            self._trace_peer.handle(frame)
-        elif isinstance(frame, frames.Notices):
-            self._notices.handle(frame)
+        elif isinstance(frame, frames.Alive):
+            probe, self._probe = self._probe, None
+            if probe is not None:
+                probe.set()
         elif not isinstance(frame, frames.OnChannel):
-            self.end("a greeting came after the start")
+            if not self._handle_shared(frame):
+                raise FrameError("a frame came that only the site that was dialled may send")
+        elif channel.number < FIRST_LINK_CHANNEL:
+            raise FrameError("a link's frame came outside a link's channel")
         elif isinstance(frame, frames.Offer | frames.Request):
-            await self._attach(frame)
+            await self._attach(channel, frame)
         elif isinstance(frame, frames.Detach):
-            if frame.channel in self._ends:
-                self._ends.pop(frame.channel).close()
-        elif frame.channel in self._ends:
-            if isinstance(frame, frames.Batch | frames.Forget | frames.Settle):
-                self._server.known_peers.saw(self._other, frame.commit)
-            if isinstance(frame, frames.Batch):
-                self._server.meters_from[self._site].add(self._server.broker.clock.now(), len(frame.deliveries))
-            elif isinstance(frame, frames.Settle):
-                self._server.meters_to[self._site].add(self._server.broker.clock.now(), len(frame.serials))
-            self._ends[frame.channel].handle(frame)
+            channel.close(None)
+            if channel in self._ends:
+                self._ends.pop(channel).close()
+        elif channel in self._ends:
+            self._ends[channel].handle(frame)
 
-    async def _attach(self, frame: frames.Offer | frames.Request) -> None:
+    async def _attach(self, channel: Channel, frame: frames.Offer | frames.Request) -> None:
         role = type(frame), frame.link
+        if channel in self._ends or [frame.queue, frame.stream, frame.exchange].count(None) != 2:
+            raise FrameError("a link needs a new channel, and either a queue or an exchange or a stream")
+        if role in self._channels and self._channels[role].number > channel.number:  # it has been overtaken
+            channel.close("a newer session of this link replaced this one")
+            return
         for peer in self._server.inbound[self._site].values():
             peer.drop(role)
             if peer is not self:
                 peer.links.pop(role, None)
-        if frame.channel in self._ends or [frame.queue, frame.stream, frame.exchange].count(None) != 2:
-            self.end("a link needs a new channel, and either a queue or an exchange or a stream")
-        elif len(self._channels) >= MAX_LINKS:
-            self._connection.send(frames.Detach(frame.channel, f"one connection carries at most {MAX_LINKS} links"))
+        if len(self._channels) >= MAX_LINKS:
+            channel.close(f"one connection carries at most {MAX_LINKS} links")
         else:
-            await self._serve_link(frame)
+            await self._serve_link(channel, frame)
 
-    async def _serve_link(self, frame: frames.Offer | frames.Request) -> None:
-        broker, role = self._server.broker, (type(frame), frame.link)
-        link = self.links.setdefault(role, ServedLink(broker.clock, frame.link, isinstance(frame, frames.Offer)))
+    async def _serve_link(self, channel: Channel, frame: frames.Offer | frames.Request) -> None:
+        role, is_pushed = (type(frame), frame.link), isinstance(frame, frames.Offer)
+        meter = (self._server.meters_from if is_pushed else self._server.meters_to)[self._site]
+        link = self.links.setdefault(role, ServedLink(self.broker.clock, frame.link, is_pushed, meter))
         link.queue = frame.queue if frame.federating is None else None
-        shared = broker, self._session, self._connection, frame.channel, self._site, link
-        self._channels[role] = frame.channel
+        self._channels[role] = channel
         if isinstance(frame, frames.Offer):
-            receipts = self._server.receipts.of(self._site, frame.link)
-            destination = self._ends[frame.channel] = ServedDestination(*shared, receipts, frame)
-            await destination.start(frame)
+            channel.priority = frame.priority
+            destination = self._ends[channel] = ServedDestination(self, self._session, channel, link, frame)
+            await destination.start()
         else:
+            channel.priority = frame.sending.priority
             self._leave_former_source(frame)
-            self._ends[frame.channel] = ServedSource(*shared, frame, partial(self._source_opened, frame))
+            opened = partial(self._source_opened, frame)
+            self._ends[channel] = ServedSource(self, self._session, channel, link, frame, opened)
 
     def _retire_links_but(self, links: set[str]) -> None:
         self.links = {role: link for role, link in self.links.items() if link.name in links}
-        self._server.retire_links(self._other, self._session, links)
+        self._server.retire_links(self.other, self._session, links)
 
     def _source_opened(self, request: frames.Request) -> None:
         self._record_source(request)
@@ -292,10 +336,10 @@ class InboundPeer:
     def _record_source(self, request: frames.Request) -> None:
         """So that what waits for the site is known while it is away. A federated queue's work waits for nobody."""
         if request.queue is not None and request.federating is None:
-            self._other.pulled[request.link] = self._session.vhost_name, request.queue
+            self.other.pulled[request.link] = self._session.vhost_name, request.queue
         else:
-            self._other.pulled.pop(request.link, None)
-        self._server.known_peers.save(self._other)
+            self.other.pulled.pop(request.link, None)
+        self.known_peers.save(self.other)
 
     def _leave_former_source(self, request: frames.Request) -> None:
         buffer, own = buffer_name(self._site, request.link), claimant_name(self._site, request.link)

@@ -255,7 +255,7 @@ class Flow:
     def arrived(self, deliveries: list[Delivery]) -> None:
         """None do, since the source is never allowed any: the walk carries the message, to know where it is from."""
 
-    def forgotten(self, serials: list[int]) -> None:
+    def lost(self, serials: list[int]) -> None:
         """Nothing is settled."""
 
     def pushed_back(self, pushback: Pushback) -> None:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from adapters.kinds import kind_of
 from adapters.link.contract import Delivery
+from adapters.link.specs import USUAL_PRIORITY
 from adapters.site.remote.descriptor import SiteOptions
 from broker.inspect import routing, views
 from broker.inspect.views import ExchangeView
@@ -27,7 +28,7 @@ from broker.model.topics import TopicTrie, steps_of, words_of
 from gateway.cli.explain.network import Flow, Network, SimulatedSite
 from gateway.cli.explain.steps import PathStep, StepKind, StepResult, text_of
 from gateway.links.plan import remotes_of
-from gateway.routes.model import DEFAULT_PRIORITY, Shovel
+from gateway.routes.model import Shovel
 from gateway.routes.problems import did_you_mean
 from gateway.routes.units import duration, exact_size
 
@@ -228,7 +229,7 @@ def _site_settings(shovel: Shovel) -> Iterator[str]:
     """Those that act only on a link with another site, where they differ from the default."""
     if not (sites := [remote for remote in remotes_of(shovel) if kind_of(remote).is_site]):
         return
-    if shovel.priority != DEFAULT_PRIORITY:
+    if shovel.priority != USUAL_PRIORITY:
         yield f"priority: {shovel.priority}"
     if (kept := shovel.keep_delivered) != KeepDelivered():
         yield f"keep_delivered: {f'{duration(kept.max_age_ms)}, {exact_size(kept.max_bytes)}' if kept else 'off'}"

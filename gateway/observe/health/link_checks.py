@@ -5,6 +5,8 @@ from functools import partial
 from typing import Final
 
 from adapters.link.error_log import gist_of
+from adapters.site.frames import COPIED
+from adapters.site.peers import KnownPeer
 from adapters.site.server.server import SiteServer
 from gateway.links.renames import Renames
 from gateway.links.status import SiteStatus, State
@@ -146,15 +148,37 @@ def of_refusals(server: SiteServer) -> Iterator[Problem]:
         yield Problem(WARNING, "site-refused", Subject("site"), "; ".join(others[-MOST_NAMED:]) + more, advice)
 
 
+def _restore_loss(server: SiteServer, other: KnownPeer, lost: int) -> Problem:
+    ways = ((other.lost_here, other.site, server.broker.site), (other.lost_there, server.broker.site, other.site))
+    text = "; ".join(
+        f"the restore of site {to} has lost {counted(count, 'message')} from site {by}, which had not kept them"
+        for count, by, to in ways
+        if count
+    )
+    advice = "publish them again, with their ids, and acknowledge this; a larger `keep_delivered` keeps more"
+    dismiss = partial(server.known_peers.dismiss_losses, other)
+    return Problem(ERROR, "restore-loss", Subject("site", other.site), text, advice, messages=lost, dismiss=dismiss)
+
+
 def of_known_peers(server: SiteServer) -> Iterator[Problem]:
     """Whichever side dials."""
     known_peers = server.known_peers
     for name, other in known_peers.by_site.items():
         seen_there = other.own_warning and f"site {name} reports that {other.own_warning}"
         if text := "; ".join(filter(None, [seen_there, other.warning])):
-            advice = "send again what is missing, then acknowledge this"
+            advice = "its links make good what they can; if the restore was meant, acknowledge this"
             dismiss = partial(known_peers.dismiss_warnings, other)
             yield Problem(ERROR, "store-restored", Subject("site", name), text, advice, dismiss=dismiss)
+        if lost := other.lost_here + other.lost_there:
+            yield _restore_loss(server, other, lost)
+        if other.copies:
+            text = f"two copies of the store of site {name} are running; the one at {other.copy_address} is refused"
+            advice = "stop the copy, or to let it take over stop the first; then acknowledge this"
+            dismiss = partial(known_peers.dismiss_copies, other)
+            yield Problem(ERROR, COPIED, Subject("site", name), text, advice, dismiss=dismiss)
+    for remote, words in known_peers.refused_as_copy.items():
+        advice = "stop this site or the other; a new site needs a name and an empty store of its own"
+        yield Problem(ERROR, COPIED, Subject("remote", remote), f"remote {remote} refuses this site: {words}", advice)
     for name, channel in sorted({channel.site: channel for channel in known_peers.channels}.items()):
         if abs(ahead := channel.clock_ahead_ms) > _CLOCK_SKEW_MS:
             text = (

@@ -10,7 +10,7 @@ from typing import Final
 from msgspec import Struct, msgpack
 
 from adapters.transport.connections import Connections
-from broker.api import Broker
+from broker.api import LOST_IN_RESTORE, Broker
 from gateway.observe.health.overview import Overview
 from gateway.observe.health.problem import ERROR, MOST_NAMED, WARNING, Problem, Severity, Subject
 from gateway.routes.units import counted, size, span
@@ -34,6 +34,7 @@ _INTENDED: Final = frozenset({
     "expired", "maxlen", "rejected", "purged", "queue deleted", "stream deleted", "vhost deleted",
     "dropped by an operator", "duplicate", "conflict", "echo", "unroutable", "unwanted", "subscriber left",
     "server record", "max_hops", "outside the pattern", "filtered", "superseded", "refused",
+    LOST_IN_RESTORE,  # it has a problem of its own
 })  # fmt: skip
 # Nobody was promised these, or the user's own settings led to them. Each has its next step.
 _PASSING: Final = {

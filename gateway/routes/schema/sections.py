@@ -6,7 +6,7 @@ Those under `auth` and `store` are in files of their own, and those of one kind 
 from typing import Annotated, Any
 
 from adapters.link.descriptor import RemoteKind
-from adapters.link.specs import MAX_WINDOW, Remote
+from adapters.link.specs import MAX_WINDOW, USUAL_PRIORITY, Remote
 from broker.model.federation import MAX_HOPS
 from broker.model.settings import (
     CLASSIC,
@@ -24,7 +24,6 @@ from broker.model.topic_syntax import TopicSyntax
 from gateway.routes import units
 from gateway.routes.model import (
     DEFAULT_PORTS,
-    DEFAULT_PRIORITY,
     DEFAULT_SITE,
     DEFAULT_WINDOW,
     Direction,
@@ -477,7 +476,7 @@ class LinkSection(Section):
         f"Messages in flight, at most {MAX_WINDOW}.", DEFAULT_WINDOW
     )
     priority: Annotated[int, values.whole_number(least=0, most=9)] = describe(
-        "For a link with another site: 0 to 9. On one remote, a higher number goes first.", DEFAULT_PRIORITY
+        "For a link with another site: 0 to 9. On one remote, a higher number goes first.", USUAL_PRIORITY
     )
     keep_delivered: KeepDeliveredSection | None = describe(
         "For a link with another site: what the sender keeps after delivery, to refill a site that was restored. "

@@ -1,0 +1,36 @@
+"""Which of a sender's messages the receiver has already, by its position."""
+
+from adapters.site.codec import serials_from
+from adapters.site.frames import Position
+from broker.api import History, Span
+
+
+class AlreadyReceived:
+    """What one receiver said that it has, when a session began."""
+
+    def __init__(self, position: Position) -> None:
+        self._position = position
+        self.receipts: dict[int, int] = {}  # by serial, its position
+        for before, steps in position.receipts:
+            self.receipts.update(zip(serials_from(steps), range(before + 1, before + len(steps) + 1), strict=True))
+        self._spans: list[Span] = []
+        self._refused = set(position.refused)
+
+    def __bool__(self) -> bool:
+        return bool(self.receipts or self._spans)
+
+    def trust_floors(self, history: History) -> None:
+        """For a sender that has gone backwards, and so holds messages whose receipts are gone."""
+        floors = self._position.floors
+        if floors.source == history.source:
+            ends = dict(floors.spans)
+            self._spans = [(first, min(last, ends[first])) for first, last in history.runs if first in ends]
+
+    def has(self, serial: int) -> bool:
+        if serial in self.receipts:
+            return True
+        for first, last in self._spans:
+            if first <= serial <= last:
+                doubtful = self._position.doubtful
+                return serial not in self._refused and not (doubtful and doubtful[0] <= serial <= doubtful[1])
+        return False

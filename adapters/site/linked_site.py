@@ -1,0 +1,108 @@
+"""Another site, for as long as one connection to it lasts, whichever site has dialled."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Final, Generic, TypeVar
+
+from adapters.site import frames
+from adapters.site.congestion import FIRST_WINDOW, IDLE_WINDOW, CongestionWindow
+from adapters.site.connection import SiteConnection
+from adapters.site.parts import BodiesUnderWay
+from adapters.site.peers import KnownPeers, NoticeChannel
+from adapters.site.trace import TracePeer
+from broker.api import Broker, TokenBucket
+from broker.model.settings import Rate
+
+# What a site holds may be larger than it would take today, and must reach one that pulls it to be parked there.
+ANY_SIZE: Final = 1 << 30
+_REPORT_BURST: Final = 8
+_COMMIT_MS: Final = 500
+
+_T = TypeVar("_T")
+
+
+class LinkedSite:
+    """What the links on one connection share. `max_body` is the most that they may send."""
+
+    _trace_peer: TracePeer
+    _notices: NoticeChannel
+
+    def __init__(
+        self, broker: Broker, known_peers: KnownPeers, connection: SiteConnection, card: frames.Card, max_body: int
+    ) -> None:
+        self.broker = broker
+        self.known_peers = known_peers
+        self.connection = connection
+        self.card = card
+        self.max_body = max_body
+        self.other = known_peers.meet(card)
+        self.bodies_out = BodiesUnderWay()
+        # The other site may have given up some, and begun others, before we learn of that.
+        self.bodies_in = BodiesUnderWay(slack=4)
+        self._lingering: dict[Callable[[], None], None] = {}
+        self._linger_timer: asyncio.TimerHandle | None = None
+        connection.window = CongestionWindow(known_peers.windows.get(card.site, FIRST_WINDOW))
+
+    def saw(self, commit: int) -> None:
+        self.known_peers.saw(self.other, commit)
+
+    def record_loss(self, count: int, is_here: bool) -> None:
+        """`is_here` says that this site's store was the one to be restored."""
+        self.known_peers.record_loss(self.other, count, is_here)
+
+    def linger(self, release: Callable[[], None], seconds: float) -> None:
+        """All that linger are released when the first is due, and so share their packets."""
+        loop, timer = asyncio.get_running_loop(), self._linger_timer
+        self._lingering[release] = None
+        if timer is None or loop.time() + seconds < timer.when():
+            if timer is not None:
+                timer.cancel()
+            self._linger_timer = loop.call_later(seconds, self._release_lingering)
+
+    def is_behind(self, backlog: int, oldest_ms: int, on_their_way: int, linger_ms: int, was_behind: bool) -> bool:
+        """A backlog that waits only for a commit, for company or for an answer is not worth a report."""
+        if backlog <= on_their_way:
+            return backlog > 0 and oldest_ms > linger_ms + 2000 * self.connection.heartbeat_seconds
+        return (
+            was_behind
+            or oldest_ms > (linger_ms + 1000 * self.connection.heartbeat_seconds if on_their_way else 0) + _COMMIT_MS
+        )
+
+    def _handle_shared(self, frame: frames.Frame) -> bool:
+        """False for a frame that is not about the connection, or that only one side may send."""
+        if isinstance(frame, frames.Ask | frames.Tell):
+            self._trace_peer.handle(frame)
+        elif isinstance(frame, frames.Notices):
+            self._notices.handle(frame)
+        else:
+            return False
+        return True
+
+    def _leave(self) -> None:
+        self.known_peers.windows[self.card.site] = min(self.connection.window.size, IDLE_WINDOW)
+        self._trace_peer.close()
+        if self._linger_timer is not None:
+            self._linger_timer.cancel()
+
+    def _release_lingering(self) -> None:
+        lingering, self._lingering, self._linger_timer = self._lingering, {}, None
+        for release in lingering:
+            release()
+
+
+class ReportLimit(Generic[_T]):
+    """Says when a report is worth its bytes: when its kind changes, and about once a heartbeat for new figures."""
+
+    def __init__(self, heartbeat: float) -> None:
+        self._bucket = TokenBucket(Rate(1 / heartbeat), _REPORT_BURST * heartbeat)
+        self._last: tuple[object, _T] | None = None
+
+    def is_due(self, kind: object, figures: _T) -> bool:
+        if (kind, figures) == self._last:
+            return False
+        if self._last is not None and kind == self._last[0]:
+            if self._bucket.wait():
+                return False
+            self._bucket.spend(1, 0)
+        self._last = kind, figures
+        return True

@@ -1,0 +1,258 @@
+"""The ends at another site of this site's links, each reached over one channel of the connection."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Final, TypeVar
+
+from msgspec.structs import replace
+
+from adapters.link.contract import (
+    Delivery,
+    DestinationInfo,
+    DestinationListener,
+    EndLocation,
+    Feeder,
+    LinkError,
+    LocalHistory,
+    SourceInfo,
+    SourceListener,
+    SourceReport,
+    Stamp,
+)
+from adapters.link.control import Control, Greeting
+from adapters.link.local.stream import stream_place
+from adapters.link.specs import DestinationSpec, Remote, SourceSpec
+from adapters.site import codec, frames
+from adapters.site.batches import most_in_batch
+from adapters.site.channel import Channel
+from adapters.site.linked_site import ANY_SIZE
+from adapters.site.receiver import Receiver
+from adapters.site.remote.descriptor import SiteOptions
+from adapters.site.remote.peer import OutboundPeer
+from adapters.site.sender import Sender
+from adapters.transport.client import peer_text
+from broker.api import LinkSession
+from broker.model.names import claimant_name
+
+_LOOK_SECONDS: Final = 0.25
+
+Connect = Callable[[], Awaitable[OutboundPeer]]
+_Reply = TypeVar("_Reply", frames.Accepted, frames.Granted)
+
+
+class _SiteEnd:
+    """What both kinds of end do with their channel."""
+
+    _peer: OutboundPeer
+    _listener: SourceListener | DestinationListener
+
+    def __init__(self, connect: Connect, remote: Remote, spec: SourceSpec | DestinationSpec) -> None:
+        self._connect = connect
+        self._remote = remote
+        self._spec = spec
+        self._channel: Channel | None = None
+        self._reply: asyncio.Future[frames.OnChannel | LinkError] = asyncio.get_running_loop().create_future()
+        linger_ms = round(SiteOptions.of(remote).linger * 1000)
+        self._sending = frames.Sending(spec.priority, spec.window, spec.is_patient, linger_ms, spec.keep_delivered)
+
+    def handle(self, frame: frames.OnChannel) -> None:
+        if isinstance(frame, frames.Aside):
+            self._listener.send_control(frame.note)
+        elif not self._reply.done():
+            self._reply.set_result(frame)
+
+    def ended(self, error: LinkError) -> None:
+        self._channel = None
+        if self._reply.done():
+            self._listener.failed(error)
+        else:
+            self._reply.set_result(error)
+
+    def keeping_up_with(self) -> int:
+        """Only a destination sends."""
+        return 0
+
+    def receive_control(self, control: Control) -> None:
+        if not isinstance(control, Greeting):  # the other site knows us from the login
+            self._send(frames.Aside(control))
+
+    def close(self) -> None:
+        if self._channel is not None:
+            self._peer.detach(self._channel)
+            self._channel = None
+
+    async def _ask(self, request: frames.Offer | frames.Request, expected: type[_Reply]) -> _Reply:
+        """The time runs only while nothing crosses, since the request or its answer may wait behind others."""
+        self._send(request)
+        connection, site, timeout, waited = self._peer.connection, self._peer.card.site, self._remote.timeout, 0.0
+        connection.awaiting.add(self)
+        try:
+            while not self._reply.done():
+                if waited >= timeout:
+                    raise LinkError(f"site {site}: no answer within {timeout:g} s")
+                await asyncio.wait([self._reply], timeout=_LOOK_SECONDS)
+                waited += 0 if connection.is_busy else _LOOK_SECONDS
+        finally:
+            connection.awaiting.discard(self)
+        reply = self._reply.result()
+        if isinstance(reply, expected):
+            return reply
+        raise reply if isinstance(reply, LinkError) else LinkError(f"site {site} answered out of turn")
+
+    def _place(self) -> EndLocation:
+        site, vhost, stream = self._peer.card.site, self._remote.urls[0].vhost, self._spec.stream
+        return EndLocation(site, vhost, self._spec.exchange) if stream is None else stream_place(site, vhost, stream)
+
+    def _send(self, frame: frames.Frame) -> None:
+        if self._channel is not None:
+            self._channel.send(frame)
+
+
+class SiteSource(_SiteEnd):
+    """Pulls from another site."""
+
+    _listener: SourceListener
+    _spec: SourceSpec
+    _receiver: Receiver | None = None
+    _report = SourceReport()
+    _reported_at = 0
+    _credit = 0
+
+    async def open(self, listener: SourceListener) -> SourceInfo:
+        self._listener, spec = listener, self._spec
+        peer = self._peer = await self._connect()
+        channel = self._channel = peer.attach(self, spec.priority)
+        receipts = peer.known_peers.receipts.of("", spec.lasting_name)
+        self._receiver = Receiver(peer, channel, receipts, peer.card.store, ANY_SIZE)
+        position = self._receiver.position()
+        await peer.broker.stored()
+        request = frames.Request(
+            spec.lasting_name,
+            spec.queue,
+            spec.exchange,
+            list(spec.keys),
+            spec.buffer,
+            spec.federating,
+            spec.stream,
+            spec.start.at,
+            spec.start.value_ms,
+            spec.absorbs,
+            self._sending,
+            position,
+        )
+        granted = await self._ask(request, frames.Granted)
+        try:
+            return SourceInfo(self._place(), peer.card.store, codec.serials_from(granted.unsettled), peer.warning)
+        except codec.FrameError as error:
+            raise LinkError(f"site {peer.card.site}: {error}") from None
+
+    def set_credit(self, window: int) -> None:
+        self._credit = window
+        self._send(frames.Allow(window))
+        self._await_backlog()
+
+    def settle(self, serials: list[int]) -> None:
+        if self._receiver is not None:
+            self._receiver.finished(serials)
+
+    def report(self) -> SourceReport:
+        report, connection = self._report, self._peer.connection
+        oldest_ms = report.oldest_ms + self._peer.broker.clock.now() - self._reported_at if report.backlog else 0
+        return replace(report, oldest_ms=oldest_ms, is_silent=connection.is_silent, is_moving=connection.is_receiving)
+
+    def handle(self, frame: frames.OnChannel) -> None:
+        if isinstance(frame, frames.Status):
+            self._report = replace(
+                frame.report, trouble=peer_text(frame.report.trouble), notice=peer_text(frame.report.notice)
+            )
+            self._reported_at = self._peer.broker.clock.now()
+            self._await_backlog()
+        elif isinstance(frame, frames.Aside) or not self._reply.done() or self._receiver is None:
+            super().handle(frame)
+        elif isinstance(frame, frames.Lost):
+            self._listener.lost(codec.serials_from(frame.serials))
+        elif deliveries := self._receiver.handle(frame):
+            self._listener.arrived(deliveries)
+
+    def close(self) -> None:
+        if self._receiver is not None:
+            self._receiver.close()
+            self._peer.connection.awaiting.discard(self._receiver)
+        super().close()
+
+    def _await_backlog(self) -> None:
+        awaiting, is_work = self._peer.connection.awaiting, not self._spec.is_patient
+        (awaiting.add if self._report.backlog and self._credit and not is_work else awaiting.discard)(self._receiver)
+
+
+class SiteDestination(_SiteEnd):
+    """Pushes to another site. It is its own `SiteSender`."""
+
+    _listener: DestinationListener
+    _spec: DestinationSpec
+    _sender: Sender | None = None
+
+    def __init__(self, connect: Connect, remote: Remote, spec: DestinationSpec, session: LinkSession) -> None:
+        super().__init__(connect, remote, spec)
+        self._session = session
+
+    async def open(self, listener: DestinationListener, store: str, unsettled: list[int]) -> DestinationInfo:
+        self._listener, spec = listener, self._spec
+        peer = self._peer = await self._connect()
+        channel = self._channel = peer.attach(self, spec.priority)
+        offer = frames.Offer(
+            spec.lasting_name,
+            spec.queue,
+            spec.exchange,
+            spec.waits_for_route,
+            store,
+            spec.federating,
+            spec.stream,
+            spec.priority,
+            spec.drops_unroutable,
+        )
+        position = (await self._ask(offer, frames.Accepted)).position
+        log, terms = self._session.delivered(claimant_name("", spec.lasting_name)), f"{peer.broker.site} {store}"
+        try:
+            sender = Sender(peer, channel, listener, log, terms, self._sending, position, spec.federating is not None)
+        except codec.FrameError as error:
+            raise LinkError(f"site {peer.card.site}: {error}") from None
+        self._sender = sender
+        return DestinationInfo(self._place(), peer.max_body, self, list(sender.received.receipts), peer.warning)
+
+    def start(self, feeder: Feeder, stamp: Stamp, source: LocalHistory | None, unsettled: list[int]) -> None:
+        assert self._sender is not None
+        self._send(frames.Begin(stamp))
+        self._sender.batcher.most_in_batch = most_in_batch(stamp)
+        self._sender.start(feeder, source, unsettled)
+
+    def send(self, deliveries: list[Delivery]) -> None:
+        if self._sender is not None:
+            self._sender.send(deliveries)
+
+    def hurry(self) -> None:
+        if self._sender is not None:
+            self._sender.hurry()
+
+    def set_paused(self, on: bool) -> None:
+        if self._sender is not None:
+            self._sender.set_paused(on)
+
+    def forget(self, serials: list[int]) -> None:
+        if self._sender is not None:
+            self._sender.forget(serials)
+
+    def keeping_up_with(self) -> int:
+        return 0 if self._sender is None else self._sender.keeping_up_with()
+
+    def handle(self, frame: frames.OnChannel) -> None:
+        if isinstance(frame, frames.Answer) and self._sender is not None:
+            self._sender.handle(frame)
+        else:
+            super().handle(frame)
+
+    def close(self) -> None:
+        if self._sender is not None:
+            self._sender.close()
+            self._sender = None
+        super().close()

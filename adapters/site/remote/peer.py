@@ -1,0 +1,105 @@
+"""A site that this one has dialled, for as long as the connection lasts."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from itertools import count
+from typing import Final, Protocol
+
+from msgspec.structs import replace
+
+from adapters.link.contract import LineDown, LinkError
+from adapters.link.specs import Remote
+from adapters.site import frames
+from adapters.site.channel import Channel
+from adapters.site.codec import FrameError
+from adapters.site.connection import FIRST_LINK_CHANNEL, SiteConnection
+from adapters.site.linked_site import ANY_SIZE, LinkedSite, ReportLimit
+from adapters.site.peers import KnownPeers
+from adapters.site.remote.descriptor import SiteOptions
+from adapters.site.trace import TracePeer
+from adapters.transport.client import peer_text
+from broker.api import Broker
+
+log = logging.getLogger("crossdock.links")
+
+_REPORT_SECONDS: Final = 1.0
+
+
+class ChannelEnd(Protocol):
+    """A link's end, as its connection sees it."""
+
+    def handle(self, frame: frames.OnChannel) -> None: ...
+    def ended(self, error: LinkError) -> None: ...
+    def keeping_up_with(self) -> int: ...
+
+
+class OutboundPeer(LinkedSite):
+    """Passes each channel's frames to its end, and tells the other site what waits here."""
+
+    def __init__(
+        self, broker: Broker, known_peers: KnownPeers, connection: SiteConnection, welcome: frames.Welcome
+    ) -> None:
+        super().__init__(broker, known_peers, connection, welcome.card, welcome.card.message_size)
+        known_peers.record_warning(self.other, peer_text(welcome.warning))
+        self.replaced = asyncio.Event()  # by a newer connection
+        self._ends: dict[Channel, ChannelEnd] = {}
+        self._numbers = count(FIRST_LINK_CHANNEL)
+
+    @property
+    def warning(self) -> str:
+        return self.other.warning or self.other.own_warning
+
+    def attach(self, end: ChannelEnd, priority: int) -> Channel:
+        if not self.connection.is_open:
+            raise LineDown(f"site {self.card.site}: the connection was closed", self.replaced)
+        channel = self.connection.open_channel(next(self._numbers), priority)
+        self._ends[channel] = end
+        return channel
+
+    def detach(self, channel: Channel) -> None:
+        if self._ends.pop(channel, None) is not None:
+            channel.close()
+
+    async def run(self, remote: Remote, backlog: Callable[[], frames.Standing]) -> None:
+        connection, known_peers = self.connection, self.known_peers
+        reason, reporting = "internal error", asyncio.create_task(self._keep_reporting(remote, backlog))
+        self._trace_peer = TracePeer(known_peers.trace_queries, connection.traces, self.card.site, None, remote.name)
+        self._notices = known_peers.open_channel(self.other, connection)
+        try:
+            reason = await connection.run(self._handle, ANY_SIZE, remote.heartbeat, remote.timeout)
+        except Exception:
+            log.exception("the connection to site %s failed", self.card.site)
+        finally:
+            reporting.cancel()
+            known_peers.channels.discard(self._notices)
+            self._leave()
+            while self._ends:
+                self._ends.popitem()[1].ended(LineDown(f"site {self.card.site}: {reason}", self.replaced))
+            await connection.close()
+
+    async def _keep_reporting(self, remote: Remote, backlog: Callable[[], frames.Standing]) -> None:
+        limit, linger_ms = ReportLimit[tuple[int, int]](remote.heartbeat), int(SiteOptions.of(remote).linger * 1000)
+        is_behind = True
+        while True:
+            now, on_their_way = backlog(), sum([end.keeping_up_with() for end in self._ends.values()])
+            is_behind = self.is_behind(now.backlog, now.oldest_ms, on_their_way, linger_ms, is_behind)
+            now = now if is_behind else replace(now, backlog=0, oldest_ms=0)
+            if limit.is_due((is_behind, now.parked > 0), (now.backlog, now.parked)):
+                self.connection.send(now)
+            await asyncio.sleep(_REPORT_SECONDS)
+
+    async def _handle(self, channel: Channel, frame: frames.Frame) -> None:
+        if isinstance(frame, frames.Probe):
+            self.known_peers.save(self.other)
+            self.broker.after_commit(lambda: self.connection.send(frames.Alive()))
+        elif not isinstance(frame, frames.OnChannel):
+            if not self._handle_shared(frame):
+                raise FrameError("a frame came that only a dialler may send")
+        elif channel not in self._ends:
+            return
+        elif isinstance(frame, frames.Detach):
+            channel.close(None)
+            self._ends.pop(channel).ended(LinkError(f"site {self.card.site}: {peer_text(frame.reason)}"))
+        else:
+            self._ends[channel].handle(frame)

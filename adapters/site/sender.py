@@ -1,0 +1,354 @@
+"""The sending half of a link between sites, whichever of them has dialled."""
+
+import asyncio
+import math
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Final, Protocol
+
+from msgspec.structs import replace
+
+from adapters.link.contract import Delivery, Feeder, LinkError, LocalHistory, Nack, NackReason, failure_of
+from adapters.link.specs import USUAL_PRIORITY
+from adapters.site import codec, frames
+from adapters.site.already_received import AlreadyReceived
+from adapters.site.batches import Batcher, Row
+from adapters.site.channel import Channel
+from adapters.site.linked_site import LinkedSite
+from adapters.site.refill import MOST_UNANSWERED, Refill
+from adapters.transport.client import peer_text
+from broker.api import DeliveredLog, History, Owed
+
+_SMALLEST_WINDOW: Final = 256
+_WINDOW_MS: Final = 2000  # the window is twice what was answered in this period and the one before
+_LINGER_BYTES: Final = 64 << 10  # more company would save nothing
+# With so many receipts to drop, the receiver is told with the next packet, and with so many at once.
+_RECEIPTS_ALONG: Final = 64
+_RECEIPTS_NOW: Final = 1024
+
+
+class SenderListener(Protocol):
+    """What a sender reports to, as a destination does."""
+
+    def answered(self, taken: list[int], nacks: Sequence[Nack] = ()) -> None: ...
+    def progressed(self) -> None: ...
+    def failed(self, error: LinkError) -> None: ...
+
+
+class Sender:
+    """Sends what the receiver lacks, counts its answers as it does, and keeps what it has delivered.
+
+    `terms` say what the receiver files its count under.
+    """
+
+    _feeder: Feeder
+
+    def __init__(
+        self,
+        peer: LinkedSite,
+        channel: Channel,
+        listener: SenderListener,
+        log: DeliveredLog,
+        terms: str,
+        sending: frames.Sending,
+        position: frames.Position,
+        is_federated: bool,
+    ) -> None:
+        self.received = AlreadyReceived(position)
+        self._peer = peer
+        self._broker = broker = peer.broker
+        self._channel = channel
+        self._listener = listener
+        self._log = log
+        self._terms = terms
+        self._sending = sending
+        self._position = position
+        max_frame = peer.max_body + codec.FRAME_SLACK
+        self.batcher = Batcher(
+            broker, peer.bodies_out, position.partial, max_frame, is_federated, channel.wake, self._refuse_too_large
+        )
+        self._source: LocalHistory | None = None
+        self._refill: Refill | None = None
+        self._refilling: asyncio.Task[None] | None = None
+        self._behind_refill: list[Delivery] = []
+        self._inherited: set[int] = set()  # unsettled here, so their receipts must stay
+        self._is_open = True
+        self._is_paused = False
+        self._is_lingering = False
+        self._may_linger = bool(sending.linger_ms) and sending.is_patient and sending.priority <= USUAL_PRIORITY
+        self._window = 0
+        self._period, self._answered_now, self._answered_before = 0, 0, 0
+        self._receipts = len(self.received.receipts)
+        self._planned = self._durable = self._told = position.settled
+        self._durable_history: History | None = None
+        self._told_floors = position.floors
+
+    def start(self, feeder: Feeder, source: LocalHistory | None, unsettled: Iterable[int]) -> None:
+        log, position = self._log, self._position
+        self._feeder, self._source, self._channel.supplier = feeder, source, self
+        self._inherited = self.received.receipts.keys() & unsettled
+        if log.meet(self._peer.card.store, self._terms, self._sending.keep_delivered) and source is not None:
+            source.send_retained(with_clears=False)
+        if position.count < log.record.count:
+            lost = log.rewind(position.count)
+            if position.count < log.record.count:
+                self._skip(lost)
+        else:
+            log.catch_up(position.count, position.settled)
+        if log.record.has_gone_back and source is not None and (history := source.history()) is not None:
+            self.received.trust_floors(history)
+        if log.owed or position.count < log.record.count:
+            self._refilling = asyncio.create_task(self._keep_refilling())
+            self._refilling.add_done_callback(self._refilled)
+        self._adapt_window(0)
+        if self._inherited:
+            self.hurry()
+
+    @property
+    def unanswered(self) -> int:
+        return len(self.batcher.waiting) + len(self.batcher.sent) + len(self._behind_refill)
+
+    def keeping_up_with(self) -> int:
+        """How many wait only for company or for an answer, and not for the line."""
+        batcher = self.batcher
+        return len(batcher.sent) + (len(batcher.waiting) if self._is_lingering else 0)
+
+    def send(self, deliveries: list[Delivery]) -> None:
+        if self.received:
+            deliveries = self._without_received(deliveries)
+        if not (deliveries and self._is_open):
+            return
+        if self._refilling is None:
+            self._queue(deliveries)
+        else:
+            self._behind_refill += deliveries
+            self._peer.connection.watchers[self._watch] = None
+
+    def hurry(self) -> None:
+        """Nothing more will come until what has come is answered."""
+        self._is_lingering = False
+        if self.batcher.waiting or self.batcher.sent:
+            self.batcher.is_urgent = True
+            self._channel.wake()
+
+    def set_paused(self, on: bool) -> None:
+        self._is_paused = on
+        self._pace_refill()
+        if on:
+            self.hurry()
+
+    def forget(self, serials: list[int]) -> None:
+        self._inherited.difference_update(serials)
+
+    def handle(self, answer: frames.Answer) -> None:
+        """Raises FrameError."""
+        nacks = [replace(nack, text=peer_text(nack.text)) for nack in answer.nacks]
+        nacked = [nack.serial for nack in nacks]
+        rows = self.batcher.answered(answer.counted, nacked)
+        self._peer.saw(answer.commit)
+        taken = self._keep(self._log.record.count, rows)
+        for serial in nacked:
+            self.batcher.unstored.pop(serial, None)
+        self._finish(taken if not nacked else list(set(taken).difference(nacked)), nacks)
+
+    def close(self) -> None:
+        self._is_open, self._channel.supplier = False, None
+        self._peer.connection.awaiting.discard(self)
+        self._peer.connection.watchers.pop(self._watch, None)
+        self.batcher.close()
+        if self._refilling is not None:
+            self._refilling.cancel()
+
+    # As its channel's supplier
+
+    def has_frame(self) -> bool:
+        return self.batcher.has_frame and not self._is_lingering
+
+    def next_frame(self, size: int) -> bytes | None:
+        return self.batcher.next_frame(size) if self.has_frame() else None
+
+    def _queue(self, deliveries: list[Delivery]) -> None:
+        batcher = self.batcher
+        begins = not batcher.waiting
+        batcher.add(deliveries)
+        self._peer.connection.watchers[self._watch] = None
+        if self._is_paused or not self._sending.is_patient:
+            self.hurry()
+        elif self.unanswered >= self._window or batcher.waiting_bytes >= _LINGER_BYTES:
+            self._release()
+        elif begins and self._may_linger and self._refilling is None:
+            self._is_lingering = True
+            self._linger()
+        elif not self._is_lingering:
+            self._channel.wake()
+
+    def _linger(self) -> None:
+        """What has waited at the source, as through an outage, has lingered there."""
+        waited_ms = 0 if self.batcher.sent else self._feeder.oldest_ms()
+        self._peer.linger(self._release, max(self._sending.linger_ms - waited_ms, 0) / 1000)
+
+    def _release(self) -> None:
+        self._is_lingering = False
+        self._channel.wake()
+
+    def _watch(self) -> None:
+        """While the line works, waiting for it is progress."""
+        connection, batcher = self._peer.connection, self.batcher
+        if batcher.sent and not self._is_paused:
+            connection.awaiting.add(self)
+        else:
+            connection.awaiting.discard(self)
+        if batcher.waiting or self._behind_refill or self._channel.last_packet > connection.packets_confirmed:
+            self._listener.progressed()
+        elif not batcher.sent:
+            del connection.watchers[self._watch]
+
+    def _without_received(self, deliveries: list[Delivery]) -> list[Delivery]:
+        has, receipts = self.received.has, self.received.receipts
+        had = [delivery for delivery in deliveries if has(delivery.serial)]
+        if not had:
+            return deliveries
+        rest, now = [delivery for delivery in deliveries if not has(delivery.serial)], self._broker.clock.now()
+        for delivery in had:
+            if (position := receipts.pop(delivery.serial, 0)) > 0:  # else nobody knows its position, and it is not kept
+                if not delivery.stored_at:
+                    self.batcher.unstored[delivery.serial] = delivery.message
+                row = delivery.serial, delivery.stored_at, len(delivery.message.body), now - delivery.age_ms
+                self._keep(position - 1, [row])
+        serials = [delivery.serial for delivery in had]
+        self._inherited.difference_update(serials)
+        self._finish(serials, [])
+        return rest
+
+    def _keep(self, position: int, rows: list[Row]) -> list[int]:
+        """These follow `position`. Returns their serials."""
+        if not rows:
+            return []
+        serials, addresses, sizes, stamps = map(list, zip(*rows, strict=True))
+        if unstored := self.batcher.unstored:
+            for at, serial in enumerate(serials):
+                if (message := unstored.pop(serial, None)) is not None and self._log.is_keeping:
+                    addresses[at] = self._log.place(message)
+        self._log.add(position, serials, addresses, sizes, stamps)
+        return serials
+
+    def _finish(self, taken: list[int], nacks: list[Nack]) -> None:
+        count = len(taken) + len(nacks)
+        if self._refill is not None and self._refill.unanswered:
+            taken = [serial for serial in taken if not self._finish_owed(serial, None)]
+            nacks = [nack for nack in nacks if not self._finish_owed(nack.serial, nack)]
+        if taken or nacks:
+            self._listener.answered(taken, nacks)
+        if not self._is_open:
+            return
+        self._listener.progressed()
+        self._adapt_window(count)
+        if self._is_lingering and not self.batcher.sent:
+            self._linger()
+        self._plan_settled()
+
+    def _refuse_too_large(self, delivery: Delivery, size: int) -> None:
+        text = f"too large: {size} bytes with its headers, for site {self._peer.card.site}"
+        nack = Nack(delivery.serial, NackReason.REFUSED, text)
+        asyncio.get_running_loop().call_soon(lambda: self._finish([], [nack]) if self._is_open else None)
+
+    def _adapt_window(self, answered: int) -> None:
+        """What is claimed can neither expire nor be overtaken, so a slow line claims little."""
+        period = self._broker.clock.now() // _WINDOW_MS
+        if period != self._period:
+            self._answered_before = self._answered_now if period == self._period + 1 else 0
+            self._period, self._answered_now = period, 0
+        self._answered_now += answered
+        wanted = max(2 * (self._answered_now + self._answered_before), _SMALLEST_WINDOW)
+        if (window := min(1 << math.ceil(math.log2(wanted)), self._sending.window)) != self._window:
+            self._window = window
+            self.batcher.set_window(window)
+            self._pace_refill()
+            self._feeder.set_window(window)
+
+    # Letting the receiver drop its receipts
+
+    def _plan_settled(self) -> None:
+        count, refill = self._log.record.count, self._refill
+        if count - self._planned < _RECEIPTS_ALONG or self._inherited:
+            return
+        # Those of the owed that it has are among the first, since no more than that were ever unanswered.
+        if self._refilling is not None and (refill is None or refill.examined < self._receipts + MOST_UNANSWERED):
+            return
+        history = None if self._source is None or self._log.owed else self._source.history()
+        self._planned = count
+        self._broker.after_commit(partial(self._settled, count, history))
+
+    def _settled(self, count: int, history: History | None) -> None:
+        self._durable, self._durable_history = count, history
+        if count - self._told >= _RECEIPTS_NOW:
+            self._tell_settled()
+        else:
+            self._peer.connection.along(self._tell_settled)
+
+    def _tell_settled(self) -> None:
+        if self._durable > self._told:
+            history, floors, self._told = self._durable_history, None, self._durable
+            if history is not None:
+                known = self._told_floors.spans if self._told_floors.source == history.source else []
+                floors = frames.Floors(history.source, [span for span in history.done if span not in known])
+                self._told_floors = frames.Floors(history.source, history.done)
+            self._channel.send(frames.Settled(self._broker.durable_commits, self._told, floors), is_awaited=False)
+
+    # Refilling
+
+    async def _keep_refilling(self) -> None:
+        """The receiver's count must not move on before ours, with what it owes, is stored."""
+        await self._broker.stored()
+        self._refill = Refill(
+            self._broker, self._log, self._feeder, self._source, self._has_owed, self._send_owed, self._skip, self.hurry
+        )
+        self._pace_refill()
+        await self._refill.run()
+
+    def _refilled(self, task: asyncio.Task[None]) -> None:
+        if not self._is_open:
+            return
+        if (error := failure_of(task, f"to site {self._peer.card.site}")) is not None:
+            self._listener.failed(error)
+            return
+        self._refilling, behind, self._behind_refill = None, self._behind_refill, []
+        if behind:
+            self._queue(behind)
+        self.hurry()
+
+    def _pace_refill(self) -> None:
+        if self._refill is not None:
+            self._refill.window = 0 if self._is_paused else min(self._window, MOST_UNANSWERED)
+            self._refill.changed.set()
+
+    def _send_owed(self, delivery: Delivery) -> None:
+        if len(delivery.message.body) > self._peer.max_body:
+            self._refuse_too_large(delivery, len(delivery.message.body))
+        else:
+            self._queue([delivery])
+
+    def _has_owed(self, owed: Owed) -> bool:
+        serial, address, size, stamp = owed.fields[:4]
+        if position := self.received.receipts.pop(serial, 0):
+            self._keep(position - 1, [(serial, address, size, stamp)])
+            self._log.settle(owed)
+        return position > 0
+
+    def _finish_owed(self, serial: int, nack: Nack | None) -> bool:
+        assert self._refill is not None
+        if (found := self._refill.unanswered.pop(serial, None)) is not None:
+            if nack is not None:
+                self._feeder.refill_refused(found[1], nack)
+            self._log.settle(found[0])
+            self._refill.changed.set()
+        return found is not None
+
+    def _skip(self, lost: int) -> None:
+        """The log's count has jumped over a gap. `lost` of its messages had not been counted before."""
+        if lost:
+            self._peer.record_loss(lost, is_here=False)
+            self._feeder.receiver_lost(lost, self._log.owed)
+        if self._source is not None:
+            self._source.send_retained(with_clears=True)
+        self._broker.after_commit(partial(self._channel.send, frames.Skip(self._log.record.count)))
