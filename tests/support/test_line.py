@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from tests.support.line import FROM_TARGET, TO_TARGET
+from tests.support.line import FROM_TARGET, HEADER_BYTES, LARGE_BUFFER, SEGMENT_BYTES, TO_TARGET
 from tests.support.ports import free_port
 from tests.support.wait import wait_until
 
@@ -21,8 +21,13 @@ def target():
 
 
 @pytest.fixture
-def line(make_line, target):
-    return make_line(target.getsockname()[1])
+def options():
+    return {}
+
+
+@pytest.fixture
+def line(make_line, target, options):
+    return make_line(target.getsockname()[1], **options)
 
 
 @pytest.fixture
@@ -143,3 +148,57 @@ def test_delay_and_bandwidth_slow_it_down(line, dial, setting, value):
     with far.makefile("rb") as reader:
         assert len(reader.read(20_000)) == 20_000
     assert time.monotonic() - start > 0.14
+
+
+def test_the_bill_has_the_headers_of_each_segment_and_outlasts_the_connection(line, dial):
+    near, far = dial()
+    for _ in range(50):
+        assert passes(near, far)
+        assert passes(far, near)
+    bill = line.billed
+    segments, rest = divmod(bill - 100, HEADER_BYTES)
+    assert rest == 0
+    assert 100 < segments <= 203  # at most the handshake, and an acknowledgement for each
+    line.close()
+    assert bill <= line.billed <= bill + 2 * HEADER_BYTES
+
+
+@pytest.mark.parametrize("options", [{"bandwidth": 1_000_000}])
+@pytest.mark.parametrize("step", [1, -1], ids=[TO_TARGET, FROM_TARGET])
+def test_a_modem_bills_small_segments(line, dial, step):
+    sender, receiver = dial()[::step]
+    size = 100 * SEGMENT_BYTES
+    threading.Thread(target=sender.sendall, args=[bytes(size)]).start()
+    with receiver.makefile("rb") as reader:
+        assert len(reader.read(size)) == size
+    assert 100 <= (line.billed - size) / HEADER_BYTES < 300
+
+
+@pytest.mark.parametrize(
+    ("options", "is_taken"), [({"bandwidth": 8000}, False), ({"bandwidth": 8000, "buffer": LARGE_BUFFER}, True)]
+)
+@pytest.mark.parametrize("direction", [TO_TARGET, FROM_TARGET])
+def test_a_modem_takes_in_little_unless_it_is_given_a_buffer(line, dial, direction, is_taken):
+    sender = dial()[direction == FROM_TARGET]
+    sender.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    line.hold(direction)
+    sender.settimeout(20 if is_taken else 0.3)
+    with contextlib.nullcontext() if is_taken else pytest.raises(TimeoutError):
+        sender.sendall(bytes(40_000))
+    wait_until(lambda: line.waiting(direction) == 40_000 if is_taken else 0 < line.waiting(direction) < 6000)
+
+
+@pytest.mark.parametrize("options", [{"bandwidth": 8000, "buffer": LARGE_BUFFER}])
+def test_connections_take_turns_on_a_slow_line(line, dial):
+    near, _ = dial()
+    near.sendall(bytes(1 << 20))
+    assert passes(*dial())
+    assert line.waiting(TO_TARGET) > 1 << 19
+
+
+@pytest.mark.parametrize("options", [{"cut_every": 0.1}])
+def test_cut_every_resets_again_and_again(line):
+    for _ in range(3):
+        with pytest.raises(ConnectionResetError), socket.create_connection(("127.0.0.1", line.port), 20) as near:
+            near.recv(1)
+    assert line.cuts >= 3
