@@ -17,14 +17,19 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.compare import report, rounds, scaling
+from benchmarks.compare import report, rounds, scaling, slow_rows
 from benchmarks.compare.brokers import OURS, Brokers
 from benchmarks.compare.rows import ROWS
 from tests.support.build import PROJECT, search_path
 
 _ROWS = {row.name: row for row in ROWS}
-_NAMES = [*_ROWS, *scaling.SIZES]
-_GROUPS = {"targets": [row.name for row in ROWS if row.target or row.name == "quorum"], "scaling": list(scaling.SIZES)}
+_SLOW = [row.name for row in slow_rows.SLOW_ROWS]
+_NAMES = [*_ROWS, *scaling.SIZES, *_SLOW]
+_GROUPS = {
+    "targets": [*(row.name for row in ROWS if row.target or row.name == "quorum"), *_SLOW],
+    "scaling": list(scaling.SIZES),
+    "slow-lines": _SLOW,
+}
 
 
 def _options() -> argparse.Namespace:
@@ -33,13 +38,14 @@ def _options() -> argparse.Namespace:
     add("--only", nargs="+", action="extend", choices=names, metavar="ROW", help=f"any of: {', '.join(names)}")
     add("--alone", action="store_true", help="leave the peers out")
     add("--seconds", type=float, default=2, help="at full speed in each round of a row with a target (2)")
+    add("--slow-seconds", type=float, default=120, help="of each row on a slow line, except `idle` (120)")
     add("--rounds", type=int, default=3, help="for each broker (3)")
     add("--profile", choices=["py-spy", "perf"], help="profile the sites at full speed, in a single round")
     add("--out", type=Path, default=PROJECT / "benchmarks/results", help="the folder for results and stores")
     add("--write-docs", action="store_true", help="put the tables and the chart into docs/performance.md")
     options = parser.parse_args()
-    if options.rounds < 1 or not options.seconds > 0:
-        parser.error("--rounds and --seconds must be more than 0")
+    if options.rounds < 1 or not options.seconds > 0 or not options.slow_seconds > 0:
+        parser.error("--rounds, --seconds and --slow-seconds must be more than 0")
     if options.profile:
         options.rounds = 1
     options.only = [name for given in options.only or _NAMES for name in _GROUPS.get(given, [given])]
@@ -68,6 +74,29 @@ def _run(name: str, options: argparse.Namespace, brokers: Brokers, folder: Path,
     stages = {product: brokers.stage(product, row) for product in ([OURS] if options.alone else [OURS, row.peer])}
     profile = (options.profile, options.out) if options.profile else None
     results["rows"][name] = rounds.measure(row, stages, options.rounds, options.seconds, profile)
+
+
+def _run_slow(options: argparse.Namespace, folder: Path, results: report.Results) -> None:
+    if not (rows := [row for row in slow_rows.SLOW_ROWS if row.name in options.only]):
+        return
+    began = time.monotonic()
+    outcomes = slow_rows.measure(rows, folder, options.slow_seconds, options.alone, results["versions"])
+    for name, outcome in outcomes.items():
+        if isinstance(outcome, Exception):
+            results["failures"][name] = _cause(outcome)
+        else:
+            results["slow_lines"][name] = outcome
+        _record(name, began, results, options.out)
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def _record(name: str, began: float, results: report.Results, out: Path) -> None:
+    print(f"{name}: {results['failures'].get(name, 'done')} ({time.monotonic() - began:.0f} s)", file=sys.stderr)
+    (out / "results.json").write_text(json.dumps(results, indent=1))
+    (out / "results.md").write_text(report.markdown(results))
 
 
 def _finish(results: report.Results, options: argparse.Namespace) -> None:
@@ -104,19 +133,17 @@ def main() -> int:
             "starts": brokers.starts,
             "rows": {},
             "scaling": {},
+            "slow_lines": {},
             "failures": {},
         }
-        for name in options.only:
+        for name in (name for name in options.only if name not in _SLOW):
             began = time.monotonic()
             try:
                 _run(name, options, brokers, folder, results)
             except Exception as error:  # Whatever ends one row must not cost the others.
-                results["failures"][name] = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-            print(
-                f"{name}: {results['failures'].get(name, 'done')} ({time.monotonic() - began:.0f} s)", file=sys.stderr
-            )
-            (options.out / "results.json").write_text(json.dumps(results, indent=1))
-            (options.out / "results.md").write_text(report.markdown(results))
+                results["failures"][name] = _cause(error)
+            _record(name, began, results, options.out)
+        _run_slow(options, folder, results)
     _finish(results, options)
     return 1 if results["failures"] else 0
 

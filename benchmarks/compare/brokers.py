@@ -5,11 +5,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.compare.rows import LINK_WINDOW, ROUND_TRIPS, Row
+from benchmarks.compare.rows import LEAF_DOMAIN, LEAF_NODE, LINK_WINDOW, ROUND_TRIPS, Row
 from benchmarks.usage import resident_mib
 from tests.support import amqp
 from tests.support.line import Line
 from tests.support.peers import Mosquitto, NatsServer, Peer, RabbitMQ
+from tests.support.ports import free_port, release_port
 from tests.support.site import Site
 from tests.support.wait import wait_until
 
@@ -60,6 +61,8 @@ class Brokers:
         self.starts: dict[str, list[dict[str, float]]] = {}
         self.versions: dict[str, str] = {}
         self._folder, self._keep = folder, cleanup.enter_context
+        self._on_exit = cleanup.callback
+        self._leaf_port = 0
         self._running: dict[tuple[str, str], Site | Peer] = {}
         self._lines: dict[tuple[str, str], Line] = {}
         self._linked: set[tuple[str, str]] = set()
@@ -72,6 +75,8 @@ class Brokers:
         if (product, row.link) not in self._linked:
             if product == OURS:
                 wait_until(lambda: near.links()[row.link]["state"] == "running", what="the link", show=near.log)
+            elif product == LEAF_NODE:
+                wait_until(lambda: all("JetStream using domains" in one.log() for one in (near, far)), show=near.log)
             elif row.link == "federation":
                 _federate(near, far, self._line(product, row.link, near.port()))
             else:
@@ -91,13 +96,15 @@ class Brokers:
                 time.sleep(_SETTLING_SECONDS)
                 self.starts.setdefault(product, []).append({"ready_s": ready, "idle_mib": resident_mib(broker.pid)})
             if product != OURS:
-                self.versions[product] = _version(broker)
+                self.versions[product] = version_of(broker)
         return self._running[product, place]
 
     def _make(self, product: str, place: str) -> Site | Peer:
-        folder = self._folder / f"{product}-{place}"
+        folder = self._folder / f"{product}-{place}".replace(" ", "-")
         if product == "Mosquitto":
             return Mosquitto(folder, "max_inflight_messages 1024")
+        if product == LEAF_NODE:
+            return NatsServer(folder, self._leaf_settings(place, folder), "newest")
         if product != OURS:
             return RabbitMQ(folder) if product == "RabbitMQ" else NatsServer(folder)
         if place == "far":
@@ -105,12 +112,23 @@ class Brokers:
         ports = {link: self._line(OURS, link, self.get(OURS).port("http")).port for link in ROUND_TRIPS}
         return Site(folder, _NEAR.format(window=LINK_WINDOW, **ports), PROTOCOLS)
 
+    def _leaf_settings(self, place: str, folder: Path) -> str:
+        """The far server is the hub, and starts first. This `jetstream` block replaces the usual one."""
+        domain = "hub" if place == "far" else LEAF_DOMAIN
+        jetstream = f'jetstream {{store_dir: "{folder}", domain: {domain}}}\n'
+        if place == "far":
+            self._leaf_port = free_port()
+            self._on_exit(release_port, self._leaf_port)
+            return jetstream + f'leafnodes {{listen: "127.0.0.1:{self._leaf_port}"}}'
+        url = f"nats-leaf://127.0.0.1:{self._line(LEAF_NODE, 'shovel', self._leaf_port).port}"
+        return jetstream + f'leafnodes {{remotes: [{{url: "{url}"}}]}}'
+
     def _line(self, product: str, link: str, target: int) -> Line:
         self._lines[product, link] = self._keep(Line(target, delay=ROUND_TRIPS[link] / 2))
         return self._lines[product, link]
 
 
-def _version(peer: Peer) -> str:
+def version_of(peer: Peer) -> str:
     if isinstance(peer, RabbitMQ):
         return peer.api("GET", "/api/overview").json()["rabbitmq_version"]
     return peer.log().lower().partition("version")[2].lstrip(": ").split()[0]

@@ -1,5 +1,6 @@
 """The results as Markdown, and their place in the manual."""
 
+import operator
 import re
 from pathlib import Path
 from statistics import median
@@ -7,10 +8,13 @@ from typing import Any
 
 from benchmarks.compare.brokers import OURS
 from benchmarks.compare.rows import ROWS, SETTINGS, Row
+from benchmarks.compare.slow_rows import PEER, SLOW_ROWS
 
 Results = dict[str, Any]
 _BUSY = 0.85  # of a core: from here on, the generator and the line, which share a process, set the pace
 _FLAT = 1.25
+_BOUNDS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
+_VERDICT_HEADS = ["Work", "Beside", OURS, "The peer", "Ratio", "Target", "Outcome"]
 _BEGIN, _END = "<!-- results -->", "<!-- end of results -->"
 
 
@@ -42,9 +46,13 @@ def _table(heads: list[str], lines: list[list[str]]) -> str:
     return "\n".join([rows[0], "|---" * len(heads) + "|", *rows[1:]]) if lines else ""
 
 
+def _outcome(is_reached: bool) -> str:
+    return "reached" if is_reached else "**missed**"
+
+
 def _verdict(title: str, peer: str, ours: list[float], theirs: list[float], bound: str, target: float) -> list[str]:
     ratio = median(ours) / median(theirs)
-    outcome = "reached" if (ratio >= target if bound == "at least" else ratio <= target) else "**missed**"
+    outcome = _outcome(_BOUNDS[bound](ratio, target))
     return [title, peer, _spread(ours), _spread(theirs), f"{ratio:.2f}", f"{bound} {target:.2g}", outcome]
 
 
@@ -54,6 +62,8 @@ def _targets(results: Results) -> str:
         if row.peer not in by:
             continue
         goals = [("messages/s", "rate", "at least", row.target)] if row.target else []
+        if row.name == "shovel":
+            goals.append((f"p50 ms at {row.fixed_rate:,}/s", "p50_ms", "at most", 1))
         if row.name == "distant":
             goals.append(("bytes on the line", "line_bytes", "at most", 1 / 3))
         if row.name == "quorum":
@@ -67,7 +77,24 @@ def _targets(results: Results) -> str:
         for title, key, target in (("Idle memory: MiB", "idle_mib", 0.5), ("Until ready: seconds", "ready_s", 0.25)):
             found = values(starts[OURS], key), values(starts["RabbitMQ"], key)
             lines.append(_verdict(title, "RabbitMQ", *found, "at most", target))
-    return _table(["Work", "Beside", OURS, "The peer", "Ratio", "Target", "Outcome"], lines)
+    return _table(_VERDICT_HEADS, lines)
+
+
+def _slow_lines(results: Results) -> str:
+    lines = []
+    for row in SLOW_ROWS:
+        if not (by := results["slow_lines"].get(row.name)):
+            continue
+        figure, is_unfinished = by[OURS]["figure"], bool(by[OURS].get("missing"))
+        if PEER in by:
+            lines.append(_verdict(row.title, PEER, [figure], [by[PEER]["figure"]], row.bound, row.target))
+        elif row.peer:
+            lines.append([row.title, "", _number(figure), "", "", "", ""])
+        else:
+            outcome = _outcome(not is_unfinished and _BOUNDS[row.bound](figure, row.target))
+            shown = "more than " * is_unfinished + _number(figure)
+            lines.append([row.title, "", shown, "", "", f"{row.bound} {row.target:g}", outcome])
+    return _table(["On a slow line, measured once", *_VERDICT_HEADS[1:]], lines)
 
 
 def _details(results: Results) -> str:
@@ -110,18 +137,20 @@ def markdown(results: Results) -> str:
     rows = finished(results)
     versions = ", ".join(f"{product} {version}" for product, version in results["versions"].items())
     is_marked = any(is_held_back(rounds) for _, by in rows for rounds in by.values())
+    medians = f"Figures are medians of {results['rounds']} rounds, with the least and the most in brackets."
     parts = [
         f"`{results['command']}` on {results['hardware']}. It ran {results['build']}"
         + (f" beside {versions}. " if versions else ". ")
-        + f"Figures are medians of {results['rounds']} rounds, with the least and the most in brackets.",
+        + (medians if rows or results["scaling"] else ""),
         _targets(results),
+        _slow_lines(results),
         _details(results),
         "† The load generator set the pace, so the broker may be faster than shown." if is_marked else "",
         _scaling(results),
         "\n".join(f"- {SETTINGS[work]}" for work in dict.fromkeys(row.work for row, _ in rows)),
         "\n".join(f"- **{name} failed:** {cause}" for name, cause in results["failures"].items()),
     ]
-    return "\n\n".join(filter(None, parts)) + "\n"
+    return "\n\n".join(part.rstrip() for part in parts if part) + "\n"
 
 
 def write_into(page: Path, text: str) -> None:

@@ -3,10 +3,13 @@
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from benchmarks.load import amqp, bodies, mqtt, nats, stomp
+from benchmarks.load import amqp, bodies, jetstream, mqtt, nats, stomp
 from benchmarks.load.driving import Pair
+from tests.support.peers import NatsServer
 
 LINK_WINDOW = 8192  # in flight on a link, for both: crossdock's default, and eight times RabbitMQ's
+LEAF_NODE = "NATS leaf node"
+LEAF_DOMAIN = "edge"
 _BYTES_UNDER_WAY = 4 << 20
 
 
@@ -28,6 +31,8 @@ ROUND_TRIPS = {"shovel": 0.0, "distant": 0.05, "federation": 0.0, "many": 0.0}
 SETTINGS = {
     "link": "Links: persistent messages with ids, confirmed and acknowledged, and 8,192 in flight on the link. "
     "crossdock has dedup on. RabbitMQ has classic queues and `on-confirm`, and drops no repeats.",
+    "leaf": "Leaf node: crossdock as for links. NATS has acknowledged publishes with ids to a stream on disk at the "
+    "leaf node, a stream at the hub that sources it, and a durable push consumer. It does not sync before it answers.",
     "durable": "AMQP durable: persistent, confirmed and acknowledged, on a durable queue. crossdock syncs to disk "
     "before it confirms. RabbitMQ has a classic queue, which may confirm what it has not synced.",
     "transient": "AMQP transient: delivery mode 1 on a durable classic queue, without confirms or acknowledgements.",
@@ -39,7 +44,12 @@ SETTINGS = {
     "nats": "NATS: core publish and subscribe, which neither stores.",
 }
 
-_SHOVEL = Row("shovel", "Site to site", "RabbitMQ", "link", 5, "shovel")
+
+def _with_large_bodies(row: Row, target: float | None = None) -> Row:
+    return replace(row, name=f"{row.name}-16k", title=f"{row.title}, 16 KiB", target=target, size=16384, fixed_rate=500)
+
+
+_SHOVEL = Row("shovel", "Site to site", "RabbitMQ", "link", 10, "shovel")
 _AT_ONE_BROKER = [
     Row("amqp-durable", "AMQP durable", "RabbitMQ", "durable", 2),
     Row("amqp-transient", "AMQP transient", "RabbitMQ", "transient", 2),
@@ -50,7 +60,8 @@ _AT_ONE_BROKER = [
 ]
 ROWS = [
     _SHOVEL,
-    Row("distant", "Site to site, 50 ms, JSON", "RabbitMQ", "link", 5, "distant"),
+    Row("distant", "Site to site, 50 ms, JSON", "RabbitMQ", "link", 10, "distant"),
+    Row("leaf", "Site to site, beside NATS", LEAF_NODE, "leaf", 2, "shovel"),
     Row("federation", "Federated exchange", "RabbitMQ", "link", 4, "federation"),
     *_AT_ONE_BROKER,
     Row("quorum", "AMQP durable, quorum queue", "RabbitMQ", "quorum", fixed_rate=5000),
@@ -58,10 +69,8 @@ ROWS = [
         replace(row, name=f"{row.name}-100", title=f"{row.title}, 100 publishers", target=None, pairs=100)
         for row in (replace(_SHOVEL, link="many"), *_AT_ONE_BROKER)
     ),
-    *(
-        replace(row, name=f"{row.name}-16k", title=f"{row.title}, 16 KiB", target=None, size=16384, fixed_rate=500)
-        for row in (_SHOVEL, *_AT_ONE_BROKER)
-    ),
+    _with_large_bodies(_SHOVEL, target=2.5),
+    *map(_with_large_bodies, _AT_ONE_BROKER),
 ]
 
 
@@ -75,7 +84,10 @@ def connect(row: Row, near, far, cleanup: ExitStack) -> list[Pair]:
 def _pair(row: Row, name: str, near, far, window: int, cleanup: ExitStack) -> Pair:
     keep, unsettled = cleanup.enter_context, min(window, 1000)
     sending = {"size": row.size, "window": unsettled}
-    if row.link == "many":  # one link carries them all, and each key names a queue at the far end
+    if row.link and isinstance(near, NatsServer):
+        publisher = jetstream.Publisher(near.port("nats"), name, **sending)  # first, as it creates the source
+        consumer = keep(jetstream.Consumer(far.port("nats"), name, window=unsettled, domain=LEAF_DOMAIN))
+    elif row.link == "many":  # one link carries them all, and each key names a queue at the far end
         consumer = keep(amqp.Consumer(far.port("amqp"), name, window=unsettled))
         publisher = amqp.Publisher(near.port("amqp"), name, exchange="many", **sending)
     elif row.link:

@@ -5,7 +5,7 @@ import time
 from benchmarks.load.bodies import noise
 from benchmarks.load.clients import Client, LoadError, Receiver, Sender, repeated
 
-_CONNECT = b'CONNECT {"verbose":false,"pedantic":false}\r\n'
+_CONNECT = b'CONNECT {"verbose":false,"pedantic":false%b}\r\n'
 _PONG_SECONDS = 20
 
 
@@ -16,7 +16,7 @@ class Publisher(Sender):
         super().__init__(port)
         self._window, self._size, self.fillers = window, size, noise(size)[:1]
         self._start = f"PUB {subject} {size}\r\n".encode() + self.fillers[0]
-        _greet(self, b"")
+        greet(self, b"")
 
     def _encode(self, numbers: range) -> bytes | bytearray:
         return repeated(self._start, b"\r\n", numbers)
@@ -32,7 +32,7 @@ class Publisher(Sender):
 class Consumer(Receiver):
     def __init__(self, port: int, subject: str) -> None:
         super().__init__(port)
-        _greet(self, f"SUB {subject} 1\r\n".encode())
+        greet(self, f"SUB {subject} 1\r\n".encode())
         self._answered = time.monotonic()
 
     def read(self) -> None:
@@ -44,6 +44,6 @@ class Consumer(Receiver):
             self.unsent += b"PONG\r\n"
 
 
-def _greet(client: Client, request: bytes) -> None:
+def greet(client: Client, request: bytes, *, headers: bool = False) -> None:
     client._ask(b"", b"\r\n")
-    client._ask(_CONNECT + request + b"PING\r\n", b"PONG\r\n")
+    client._ask(_CONNECT % (b',"headers":true' * headers) + request + b"PING\r\n", b"PONG\r\n")

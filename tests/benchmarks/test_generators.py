@@ -6,13 +6,15 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.compare.brokers import PROTOCOLS
-from benchmarks.compare.rows import ROWS, connect
-from benchmarks.load import LoadError, drive
+from benchmarks.compare.brokers import PROTOCOLS, Brokers
+from benchmarks.compare.rows import LEAF_NODE, ROWS, connect
+from benchmarks.load import LoadError, drive, jetstream
 from benchmarks.load.clients import Receiver, repeated
 from benchmarks.load.driving import comparing_bodies, flood, pace
+from tests.support.line import TO_TARGET
 
 WORK = [row for row in ROWS if row.target and not row.link]
+LEAF = next(row for row in ROWS if row.peer == LEAF_NODE)
 FAULTS = {
     "lost": lambda numbers: numbers[:-3] + numbers[-2:],
     "repeated": lambda numbers: numbers[:-2] + numbers[-3:],
@@ -44,6 +46,33 @@ def test_each_generator_notices_a_changed_byte(broker, row):
         (pair,) = connect(replace(row, name=f"{row.name}-changed"), broker, broker, cleanup)
         pair.consumer.fillers = [b"?" + pair.publisher.fillers[0][1:]]
         drive(pair.publisher, pair.consumer, 1)
+
+
+@pytest.fixture(scope="module")
+def leaf(tmp_path_factory, newest_nats_server):
+    """Asking for a server skips the tests where it cannot be installed."""
+    with ExitStack() as cleanup:
+        yield Brokers(tmp_path_factory.mktemp("leaf"), cleanup).stage(LEAF_NODE, LEAF)
+
+
+def test_jetstreams_clients_cross_the_line_acknowledge_and_notice_a_gap(leaf):
+    with ExitStack() as cleanup:
+        (pair,) = connect(LEAF, leaf.near, leaf.far, cleanup)
+        with comparing_bodies([pair]):
+            drive(pair.publisher, pair.consumer, 1500)  # more than the consumer may leave unacknowledged
+        assert (pair.publisher.confirmed, pair.consumer.received) == (1500, 1500)
+        assert leaf.line.bytes[TO_TARGET] > 1500 * 100
+        pair.publisher.sent += 1
+        with pytest.raises(LoadError, match="lost"):
+            drive(pair.publisher, pair.consumer, pair.publisher.sent + 5)
+
+
+def test_jetstreams_publisher_sends_ids_and_notices_a_refusal(leaf):
+    with jetstream.Publisher(leaf.near.port(), "repeats") as publisher:
+        drive(publisher, None, 3)
+        publisher.sent = publisher.confirmed = 2
+        with pytest.raises(LoadError, match="duplicate"):
+            drive(publisher, None, 3)
 
 
 class Listener(Receiver):
