@@ -7,7 +7,6 @@ from broker.federation import seen
 from broker.model.message import Message
 from broker.model.properties import Properties, encode_neutral
 from broker.model.settings import Binding
-from broker.queues.subscription import ConsumeOptions
 from broker.routing.retained import NO_VERSION
 from tests.simulation.loop import check
 from tests.simulation.site import name_of
@@ -145,7 +144,7 @@ class Exchanges:
     async def _check_deliveries(self, early):
         world = self.world
         world.check_confirms()
-        published, parked = world.published(), await self._parked()
+        published, parked = world.published(), {name for site in self.sites for name in await site.take_parked()}
         check(self.forgets or not parked, "loss", f"{parked} were parked")
         for site in self.sites:
             for queue in ("steady", "fickle"):
@@ -165,15 +164,6 @@ class Exchanges:
                         and not (sent.is_clear or note.outcome == "refused" or name in early or name in parked)
                     )
                     check(name in names or not is_owed, "loss", f"{name} of {note.site} is not in {site.name}/{queue}")
-
-    async def _parked(self):
-        names = set()
-        for site in self.sites:
-            for queue in [name for name in site.vhost.queues if name.endswith(".parked")]:
-                while site.vhost.queues[queue].backlog.count:
-                    taking = site.do(self.world.spawn, site.session.get(queue, ConsumeOptions(auto_ack=True), 1000))
-                    names.update(name_of(entry.message) for entry in (await taking)[1])
-        return names
 
     async def _check_retained(self):
         world = self.world

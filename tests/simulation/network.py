@@ -1,17 +1,25 @@
 """Connections in memory, which fail in the ways that TCP connections do."""
 
 import asyncio
+import math
 from collections import deque
 
 from adapters.link.contract import LinkError
 from adapters.site import codec
-from adapters.site.frames import Beat
 from tests.simulation.loop import current_process
 
-_BEAT = next(codec.chunks(codec.encode(Beat(0))))[:-1]
 _CLOSED = None
+_OVERHEAD = 60  # of TCP and WebSocket, for each packet
 
 LINE_FAULTS = ("cut", "outage", "stall", "half-open", "black hole")
+
+
+def _has_frames(data):
+    """A packet without pieces is a ping, or only confirms others."""
+    try:
+        return bool(codec.decode_packet(data).pieces)
+    except codec.FrameError:  # a greeting
+        return True
 
 
 class End:
@@ -26,6 +34,7 @@ class End:
         self._network = network
         self._latency = latency
         self._under_way = deque()
+        self._free_at = 0  # when the line has carried all that it was given
         self._arrived = asyncio.Queue()
 
     async def send(self, data):
@@ -58,8 +67,10 @@ class End:
         self.other = _Nowhere()
 
     def carry(self, data):
+        network, now = self._network, self._network.loop.time()
         self._under_way.append(data)
-        self._network.loop.outside(self._latency * self._network.chance.uniform(0.5, 1.5), self._arrive)
+        self._free_at = max(self._free_at, now) + (len(data or b"") + _OVERHEAD) / network.bandwidth
+        network.loop.outside(self._free_at - now + self._latency * network.chance.uniform(0.5, 1.5), self._arrive)
 
     def _arrive(self):
         loop = self._network.loop
@@ -81,7 +92,9 @@ class Network:
     def __init__(self, loop, chance, sites):
         self.loop = loop
         self.chance = chance
-        self.busy_at = 0  # when the last frame but a heartbeat was sent or arrived
+        self.bandwidth = math.inf  # in bytes a second, each way
+        self.dials = 0
+        self.busy_at = 0  # when the last frame was sent or arrived
         self.last_frame = b""
         self._sites = sites
         self._connections = []
@@ -89,7 +102,7 @@ class Network:
         self._parted_until = {}
 
     def note_traffic(self, data):
-        if data is not _CLOSED and not data.startswith(_BEAT):
+        if data is not _CLOSED and _has_frames(data):
             self.busy_at, self.last_frame = self.loop.time(), data
 
     async def dial(self, caller, remote, url):
@@ -102,6 +115,7 @@ class Network:
             raise LinkError("connection refused")
         near, far = (End(self, process, self._latencies[pair]) for process in (current_process(), site.process))
         near.other, far.other = far, near
+        self.dials += 1
         self._connections.append((pair, near, far))
         site.process.run(self.loop.create_task, site.links.server.serve(far, caller))
         return near

@@ -10,6 +10,7 @@ from broker.model.clock import Clock
 from broker.model.identity import Identity
 from broker.queues.subscription import ConsumeOptions
 from broker.routing.publish import PublishResult
+from broker.store import StoreStatus
 from broker.store.memory import MemoryStore
 from gateway.links.manager import Links
 from gateway.reload.declare import declare
@@ -33,6 +34,11 @@ class Consumed(NamedTuple):
     path: str
 
 
+class Backup(NamedTuple):
+    rows: dict
+    confirmed: list
+
+
 def name_of(message):
     """Stories give each message a body that starts with its name. A clear has none."""
     return message.body.partition(b" ")[0].decode()
@@ -41,9 +47,13 @@ def name_of(message):
 class Disk(MemoryStore):
     waits_for_disk = True
 
-    def __init__(self):
+    def __init__(self, rows=()):
         super().__init__()
         self.capacity = None
+        self.commit(dict(rows))
+
+    def status(self):
+        return StoreStatus("sqlite", "a commit outlasts the process")
 
     def used_bytes(self):
         return super().memory_bytes()
@@ -75,48 +85,63 @@ class Site:
         self.notes = []
         self.confirmed = []
         self.is_up = False
+        self.stays_down = False
         self.started_at = 0
         self.wall_offset = 1_800_000_000 + world.chance.uniform(-5, 5)
         self.process = None
-        self._world = world
+        self.world = world
         self._routes = None
         self._disk_seconds = world.chance.choice([0.0005, 0.003, 0.015, 0.04])
 
     def add(self, section, name, settings):
         self.file.setdefault(section, {})[name] = settings
 
-    def remote(self, other):
+    def remote(self, other, **more):
         settings = {"url": f"crossdock://{other.name}.invalid:1", "heartbeat": "500ms", "timeout": "1500ms"}
-        self.add("remotes", other.name, settings)
+        self.add("remotes", other.name, settings | more)
         return other.name
 
     @property
     def vhost(self):
         return self.broker._vhosts["/"]
 
+    @property
+    def peers(self):
+        return self.links.server.known_peers
+
     def start(self):
+        if self.stays_down:
+            return
         if self._routes is None:
-            path = self._world.folder / f"{self.name}.yaml"
+            path = self.world.folder / f"{self.name}.yaml"
             path.write_text(json.dumps(self.file))
             self._routes = load(path, {})
-        self.process = Process(lambda: self._world.chance.uniform(0, self._disk_seconds), self.crash)
-        self.process.run(self._world.spawn, self._start())
+        self.process = Process(lambda: self.world.chance.uniform(0, self._disk_seconds), self.crash)
+        self.process.run(self.world.spawn, self._start())
 
     def crash(self):
         if not self.process.is_alive:
             return
-        self._world.log(f"{self.name} is down")
+        self.world.log(f"{self.name} is down")
         self.is_up = self.process.is_alive = False
-        self._world.network.process_died(self.process)
-        self._world.loop.outside(self._world.chance.choice([0.01, 0.1, 0.5, 2]), self.start)
+        self.world.network.process_died(self.process)
+        self.world.loop.outside(self.world.chance.choice([0.01, 0.1, 0.5, 2]), self.start)
 
     def stop(self):
         self.is_up = False
-        self.process.run(self._world.spawn, self._stop())
+        self.process.run(self.world.spawn, self._stop())
 
     def wipe(self):
+        self.restore(Backup({}, []))
+
+    def back_up(self):
+        """As of its last commit, whether it runs or not."""
+        self.world.log(f"{self.name} is backed up")
+        return Backup(dict(self.disk._rows), list(self.confirmed))
+
+    def restore(self, backup):
         self.crash()
-        self.disk, self.confirmed = Disk(), []
+        self.disk, self.confirmed = Disk(backup.rows), list(backup.confirmed)
 
     def do(self, call, *arguments):
         """As a client, which can do nothing while the site is down."""
@@ -133,13 +158,22 @@ class Site:
     def stop_consuming(self, queue):
         self.do(self.workers.pop(queue).stop)
 
+    async def take_parked(self):
+        """Returns their names."""
+        names = []
+        for queue in [name for name in self.vhost.queues if name.endswith(".parked")]:
+            while self.vhost.queues[queue].backlog.count:
+                taking = self.do(self.world.spawn, self.session.get(queue, ConsumeOptions(auto_ack=True), 1000))
+                names += [name_of(entry.message) for entry in (await taking)[1]]
+        return names
+
     def note(self, entry):
         self.broker.remember(_NOTES, b"%06d" % len(self.notes), json.dumps([type(entry).__name__, *entry]).encode)
         self.notes.append(entry)
-        self._world.log(entry)
+        self.world.log(entry)
 
     async def _start(self):
-        routes, world = self._routes, self._world
+        routes, world = self._routes, self.world
         clock = Clock(lambda: world.loop.time() + self.wall_offset)
         self.broker = broker = await Broker.open(self.disk, self.name, routes.limits, ["/"], _Anyone(), clock=clock)
         broker.failure.add_done_callback(lambda failure: world.fail(failure.result()) if self.is_up else None)
@@ -164,6 +198,7 @@ class Site:
     def _publish(self, name, message):
         if self.broker.backpressure.blocked or self.session.obstacle(message):
             return
+        self.world.bodies[name] = message.body
         version_at = self.vhost.retained._version_at
         before, outcome = version_at(message.key), self.session.publish(message)
         version = None if version_at(message.key) == before else list(version_at(message.key))
@@ -197,6 +232,8 @@ class Worker:
 
     def _finish(self, count):
         for entry in list(self._subscription.held.values())[:count]:
+            name, body = name_of(entry.message), entry.message.body
+            check(not name or body == self._site.world.bodies.get(name), "damage", f"the body of {name} has changed")
             path = ">".join(f"{hop.site}[{hop.link}]" for hop in entry.message.path)
-            self._site.note(Consumed(self._site.name, name_of(entry.message), self._queue, path))
+            self._site.note(Consumed(self._site.name, name, self._queue, path))
             self._subscription.settle([entry.serial])

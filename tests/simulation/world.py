@@ -12,6 +12,8 @@ from pathlib import Path
 from unittest.mock import patch
 
 from adapters.link.local import federated
+from adapters.site import sender
+from broker.inspect import views
 from gateway.links.status import State
 from tests.simulation.loop import Broken, VirtualLoop, check
 from tests.simulation.network import LINE_FAULTS, Network
@@ -34,8 +36,13 @@ class World:
         # A few kinds each time: in a mix of all, some would always hide others.
         self.faults = self.chance.sample(FAULTS, self.chance.randint(2, 6))
         self.outcome = self.loop.create_future()
+        self.bodies = {}  # by name
+        self.expected_errors = ()  # words of the log
         self._patches = patches
         self._widest_window = 1
+        along, now = self.chance.choice([(1, 1), (1, 1), (2, 8), (4, 4), (8, 16)])
+        self.shrink(sender, "_RECEIPTS_ALONG", along)
+        self.shrink(sender, "_RECEIPTS_NOW", now)
 
     def log(self, event):
         self.history.append(f"{self.loop.time():9.4f} {event}")
@@ -57,8 +64,8 @@ class World:
         self.sites.update({name: Site(self, name) for name in "abcdefgh"[:count]})
         return list(self.sites.values())
 
-    def link_settings(self):
-        window = self.chance.choice([1, 2, 5, 20])
+    def link_settings(self, windows=(1, 2, 5, 20)):
+        window = self.chance.choice(windows)
         self._widest_window = max(self._widest_window, window)
         # Dedup would hide most repeats.
         dedup = self.chance.choice(["off", "off", "1h"])
@@ -105,6 +112,12 @@ class World:
             await asyncio.sleep(0.2)
         self.log("settled")
 
+    async def until(self, is_true, otherwise, seconds=_PATIENCE_SECONDS):
+        began = self.loop.time()
+        while not is_true():
+            check(self.loop.time() < began + seconds, "unrest", otherwise)
+            await asyncio.sleep(0.05)
+
     async def outlast_grace(self):
         latest = max(site.started_at for site in self.sites.values())
         await asyncio.sleep(max(latest + GRACE_SECONDS - self.loop.time(), 0))
@@ -133,13 +146,14 @@ class World:
     async def check_rest(self):
         """With nothing to do, nothing is kept, sent or written."""
         await asyncio.sleep(1.1)  # the last reports of backlogs
+        await self.until(lambda: not self._waits_for_a_ping(), "a settlement is never told")
+        await self.settle()
         began, commits = self.loop.time(), [site.broker.durable_commits for site in self.sites.values()]
         await asyncio.sleep(1.1)
         check(self.network.busy_at < began, "unrest", f"a line still carries {self.network.last_frame}")
+        self._check_receipts_are_bounded()
         for site, before in zip(self.sites.values(), commits, strict=True):
             check(site.broker.durable_commits == before, "unrest", f"{site.name} still writes to its store")
-            for link, receipts in site.links.server.receipts._all.items():
-                check(not len(receipts), "leak", f"{site.name} keeps {len(receipts)} receipts for {link}")
             for queue in site.vhost.queues.values():
                 check(not queue.unsettled, "leak", f"{site.name} keeps {queue.unsettled} claims in {queue.name}")
 
@@ -165,9 +179,13 @@ class World:
             site.do(self.loop.call_later, self.chance.uniform(0.1, 0.22), site.crash)
 
     def _check_receipts_are_bounded(self):
+        most = 4 * self._widest_window + sender._RECEIPTS_NOW
         for site in self.sites.values():
-            for link, receipts in site.links.server.receipts._all.items() if site.is_up else ():
-                check(len(receipts) <= 4 * self._widest_window, "leak", f"{len(receipts)} receipts for {link}")
+            for link, receipts in site.peers.receipts._all.items() if site.is_up else ():
+                check(len(receipts) <= most, "leak", f"{site.name} keeps {len(receipts)} receipts for {link}")
+
+    def _waits_for_a_ping(self):
+        return any(channel._connection._along for site in self.sites.values() for channel in site.peers.channels)
 
     def _unrest(self, began):
         for site in self.sites.values():
@@ -177,6 +195,10 @@ class World:
                 is_served = queue.name in site.workers or queue.name.startswith("crossdock.") or ".buffer" in queue.name
                 if queue.unsettled or (queue.backlog.count and is_served):
                     return f"{queue.name} at {site.name} does not drain: {site.links.statuses()}"
+            if any(log.owed for log in site.vhost.delivered._by_owner.values()):
+                return f"a refill from {site.name} does not end: {site.links.statuses()}"
+            if any(depth.waiting or depth.unsettled for _, depth in views.stream_backlogs(site.broker)):
+                return f"a stream at {site.name} is not read to its end: {site.links.statuses()}"
             for status in site.links.statuses():
                 if status.state is not State.RUNNING:
                     return f"at {site.name}, {status}"
@@ -194,7 +216,8 @@ class _Logbook(logging.Handler):
 
     def emit(self, record):
         self._world.log(record.getMessage())
-        if record.levelno >= logging.ERROR:
+        is_expected = any(words in record.getMessage() for words in self._world.expected_errors)
+        if record.levelno >= logging.ERROR and not is_expected:
             self._world.fail(record.exc_info[1] if record.exc_info else Broken("error", record.getMessage()))
 
 
