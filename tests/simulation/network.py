@@ -15,11 +15,11 @@ LINE_FAULTS = ("cut", "outage", "stall", "half-open", "black hole")
 
 
 def _has_frames(data):
-    """A packet without pieces is a ping, or only confirms others."""
+    """A packet without pieces is a ping, or only confirms others. Greetings alone move nothing."""
     try:
         return bool(codec.decode_packet(data).pieces)
-    except codec.FrameError:  # a greeting
-        return True
+    except codec.FrameError:
+        return False
 
 
 class End:

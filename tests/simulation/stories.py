@@ -1,6 +1,6 @@
 """Every story by name. A story and a seed make one run, always the same."""
 
-from tests.simulation import exchanges, queues
+from tests.simulation import copies, exchanges, lines, queues, restores
 
 STORIES = {
     "exchanges": exchanges.story(),
@@ -11,6 +11,13 @@ STORIES = {
     "half-open": queues.shovels_on_half_open_lines,
     "queues": queues.federated_queues,
     "disks": queues.full_disks,
+    "slow": lines.slow_lines,
+    "receiver": restores.story("receiver"),
+    "sender": restores.story("sender"),
+    "both": restores.story("both"),
+    "either": restores.story("either"),
+    "settings": restores.settings,
+    "copies": copies.copies,
 }
 
 

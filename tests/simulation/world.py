@@ -31,6 +31,7 @@ class World:
         self.folder = folder
         self.loop = VirtualLoop()
         self.sites = {}
+        self.others = []  # sites that meet with faults too, but that nobody dials or waits for
         self.network = Network(self.loop, self.chance, self.sites)
         self.history = []
         # A few kinds each time: in a mix of all, some would always hide others.
@@ -90,7 +91,7 @@ class World:
         """Each fault follows soon after the clients have acted, when most is in flight."""
         chance = self.chance
         for _ in range(rounds):
-            fault, site = chance.choice(self.faults), chance.choice(list(self.sites.values()))
+            fault, site = chance.choice(self.faults), chance.choice([*self.sites.values(), *self.others])
             if fault == "hung disk":
                 self._die_writing(site)
             for _ in range(chance.randint(1, 4)):
@@ -101,8 +102,17 @@ class World:
             await asyncio.sleep(chance.expovariate(1 / 0.2))
             self._check_receipts_are_bounded()
         await asyncio.sleep(0.4)  # for the faults that are under way
-        for site in self.sites.values():
+        for site in (*self.sites.values(), *self.others):
             site.process.steps_left = None
+
+    def befall(self, fault, site):
+        """Outside a storm."""
+        if fault == "hung disk":
+            self._die_writing(site)
+        elif fault == "crash":
+            site.crash()
+        else:
+            self._strike(fault, site)
 
     async def settle(self):
         """Waits until all sites are up and linked, and nothing moves."""
