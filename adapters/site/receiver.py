@@ -59,7 +59,7 @@ class Receiver:
             self._receipts.add(counted)
         for serial in refused:
             self._receipts.refuse(serial)
-        if self._body_serial >= 0 and self._body_serial in (*counted, *[nack.serial for nack in nacks]):
+        if self._body_serial >= 0 and self._body_serial in counted + [nack.serial for nack in nacks]:
             self._body, self._body_serial = PartialBody(), -1
         self._broker.after_commit(lambda: self._stored(counted, nacks))
 
