@@ -1,6 +1,6 @@
 """A sender's messages until they are answered: those that wait for the line, and those that have left in batches."""
 
-from collections import deque
+from bisect import bisect_left
 from collections.abc import Callable
 from typing import Final
 
@@ -17,10 +17,37 @@ _ENVELOPE_BYTES: Final = 32
 _SMALLEST_IN_PARTS: Final = 2 << 10
 # After so much, an answer is worth a packet of its own.
 _URGENT_COUNT: Final = 64
-_URGENT_BYTES: Final = 16 << 10
+_URGENT_BYTES: Final = 32 << 10
 
-# What `keep_delivered` needs of a message: its serial, its address in the store, its size, and when it was queued.
-Row = tuple[int, int, int, int]
+
+class Rows:
+    """What `keep_delivered` needs of some messages, in columns. A stamp is the time at which one was queued."""
+
+    def __init__(self, serials: list[int], addresses: list[int], sizes: list[int], stamps: list[int]) -> None:
+        self.serials = serials
+        self.addresses = addresses
+        self.sizes = sizes
+        self.stamps = stamps
+
+    def __len__(self) -> int:
+        return len(self.serials)
+
+    def extend(self, more: "Rows") -> None:
+        for column, added in zip(self._columns(), more._columns(), strict=True):
+            column.extend(added)
+
+    def take_first(self, count: int) -> "Rows":
+        taken = Rows(self.serials[:count], self.addresses[:count], self.sizes[:count], self.stamps[:count])
+        for column in self._columns():
+            del column[:count]
+        return taken
+
+    def pick(self, places: list[int]) -> "Rows":
+        serials, addresses, sizes, stamps = [[column[at] for at in places] for column in self._columns()]
+        return Rows(serials, addresses, sizes, stamps)
+
+    def _columns(self) -> list[list[int]]:
+        return [self.serials, self.addresses, self.sizes, self.stamps]
 
 
 def most_in_batch(stamp: Stamp) -> int:
@@ -31,7 +58,8 @@ def most_in_batch(stamp: Stamp) -> int:
 class Batcher:
     """Makes one link's frames from the deliveries that wait, in their order.
 
-    `too_large` gets a delivery that fits no frame of `max_frame` bytes. `wake` is called when `is_blocked` has ended.
+    `too_large` gets the serial and size of one that fits no frame of `max_frame` bytes. `wake` is called when
+    `is_blocked` has ended.
     """
 
     def __init__(
@@ -42,12 +70,11 @@ class Batcher:
         max_frame: int,
         is_federated: bool,
         wake: Callable[[], None],
-        too_large: Callable[[Delivery, int], None],
+        too_large: Callable[[int, int], None],
     ) -> None:
-        self.waiting: deque[Delivery] = deque()
-        self.waiting_bytes = 0
-        self.sent: list[Row] = []  # and unanswered
-        self.unstored: dict[int, Message] = {}  # of those, the ones without an address
+        self.waiting = Rows([], [], [], [])
+        self.sent = Rows([], [], [], [])  # and unanswered
+        self.unstored: dict[int, Message] = {}  # of both, those without an address
         self.is_blocked = False  # by other links' large messages
         self.is_urgent = False  # once all that waits has left, the receiver is to answer without delay
         self.most_in_batch = frames.MOST_IN_BATCH
@@ -59,7 +86,10 @@ class Batcher:
         self._is_federated = is_federated
         self._wake = wake
         self._too_large = too_large
-        self._queued_at: dict[int, int] = {}  # of those with a time to live, less their age then
+        self._messages: list[Message] = []  # that wait
+        self._ends: list[int] = []  # of each of them, in bytes since the first message of all
+        self._start = 0  # likewise
+        self._has_ages = False  # some that wait have a time to live
         self._offset = -1  # of the next part, while the first that waits goes in parts
         self._last_serial = 0
         self._unurged = self._unurged_bytes = 0
@@ -68,56 +98,60 @@ class Batcher:
     def has_frame(self) -> bool:
         return not self.is_blocked if self.waiting else self.is_urgent and bool(self._unurged and self.sent)
 
+    @property
+    def waiting_bytes(self) -> int:
+        return self._ends[-1] - self._start if self._ends else 0
+
     def set_window(self, window: int) -> None:
         self.urgent_after = min(max(window // 2, 1), _URGENT_COUNT)
 
     def add(self, deliveries: list[Delivery]) -> None:
-        size = 0
+        """This is the only pass over them before they are encoded, so it does all that concerns each."""
+        waiting, now, end = self.waiting, self._broker.clock.now(), self._start + self.waiting_bytes
         for delivery in deliveries:
-            size += len(delivery.message.body)
-            if delivery.message.ttl_ms >= 0:
-                self._queued_at[delivery.serial] = self._broker.clock.now() - delivery.age_ms
-        self.waiting += deliveries
-        self.waiting_bytes += size
+            message = delivery.message
+            serial, address, size = delivery.serial, delivery.stored_at, len(message.body)
+            waiting.serials.append(serial)
+            waiting.addresses.append(address)
+            waiting.sizes.append(size)
+            if message.ttl_ms >= 0:
+                self._has_ages = True
+                waiting.stamps.append(now - delivery.age_ms)
+            else:
+                waiting.stamps.append(now)
+            if not address:
+                self.unstored[serial] = message
+            end += size + len(message.properties) + len(message.key) + _ENVELOPE_BYTES
+            self._ends.append(end)
+            self._messages.append(self._for_the_line(message))
 
     def next_frame(self, size: int) -> bytes | None:
-        waiting, large = self.waiting, max(2 * size, _SMALLEST_IN_PARTS)
-        if not waiting:
-            return self._batch([], []) if self.has_frame else None
-        body = waiting[0].message.body
-        if self._offset >= 0 or len(body) > large or (self._partial is not None and self._partial.size == len(body)):
-            return self._next_part(waiting[0], size)
-        deliveries: list[Delivery] = []
-        messages: list[Message] = []
-        while waiting and size > 0 and len(messages) < self.most_in_batch:
-            message = waiting[0].message
-            if len(message.body) > large:
-                break
-            size -= len(message.body) + len(message.properties) + len(message.key) + _ENVELOPE_BYTES
-            deliveries.append(waiting.popleft())
-            messages.append(self._for_the_line(message))
-        return self._batch(deliveries, messages)
+        sizes, large = self.waiting.sizes, max(2 * size, _SMALLEST_IN_PARTS)
+        if not sizes:
+            return self._batch([]) if self.has_frame else None
+        if self._offset >= 0 or sizes[0] > large or (self._partial is not None and self._partial.size == sizes[0]):
+            return self._next_part(self._messages[0], size)
+        count = min(bisect_left(self._ends, self._start + size) + 1, len(sizes), self.most_in_batch)
+        return self._batch(self._messages[: count - 1 if sizes[count - 1] > large else count])
 
-    def answered(self, counted: int | list[int], others: list[int]) -> list[Row]:
-        """Returns the rows of the `counted` of an answer. Raises FrameError."""
+    def answered(self, counted: int | list[int], others: list[int]) -> Rows:
+        """Returns the `counted` of an answer, whose `others` are answered too. Raises FrameError."""
         sent = self.sent
         if isinstance(counted, int) and counted <= len(sent) and not others:
-            rows = sent[:counted]
-            del sent[:counted]
-            return rows
-        by_serial = {row[0]: row for row in sent}
+            return sent.take_first(counted)
+        places = {serial: at for at, serial in enumerate(sent.serials)}
         serials = [] if isinstance(counted, int) else serials_from(counted)
-        if isinstance(counted, int) or len(set(serials)) < len(serials) or {*serials, *others} - by_serial.keys():
+        if isinstance(counted, int) or len(set(serials)) < len(serials) or {*serials, *others} - places.keys():
             raise FrameError("an answer is about messages that were not sent")
-        rows = [by_serial.pop(serial) for serial in serials]
+        rows = sent.pick([places.pop(serial) for serial in serials])
         for serial in others:
-            by_serial.pop(serial, None)
-        self.sent = list(by_serial.values())
+            places.pop(serial, None)
+        self.sent = sent.pick(list(places.values()))
         return rows
 
     def close(self) -> None:
         self._bodies.end(self)
-        self.waiting.clear()
+        self._take(len(self._messages))
         self.unstored.clear()
 
     def _for_the_line(self, message: Message) -> Message:
@@ -128,8 +162,8 @@ class Batcher:
             return replace(message, sender="", more_keys=(), federation_header=None, version=None)
         return message
 
-    def _next_part(self, delivery: Delivery, size: int) -> bytes | None:
-        body = delivery.message.body
+    def _next_part(self, message: Message, size: int) -> bytes | None:
+        body = message.body
         if self._offset < 0:
             if not self._bodies.begin(self, len(body), self._unblock):
                 self.is_blocked = True
@@ -140,41 +174,37 @@ class Batcher:
             return encode(frames.Part(len(body), offset, body[offset : offset + size]))
         self._offset = -1
         self._bodies.end(self)
-        return self._batch([self.waiting.popleft()], [replace(self._for_the_line(delivery.message), body=b"")], True)
+        return self._batch([replace(message, body=b"")], True)
 
     def _unblock(self) -> None:
         self.is_blocked = False
         self._wake()
 
-    def _batch(self, deliveries: list[Delivery], messages: list[Message], has_parts: bool = False) -> bytes | None:
-        now, queued_at, size = self._broker.clock.now(), self._queued_at, 0
-        rows: list[Row] = []
-        serials: list[int] = []
-        for delivery in deliveries:
-            serials.append(delivery.serial)
-            size += len(delivery.message.body)
-            stamp = queued_at.get(delivery.serial, now) if queued_at else now
-            rows.append((delivery.serial, delivery.stored_at, len(delivery.message.body), stamp))
-        unurged, unurged_bytes = self._unurged + len(rows), self._unurged_bytes + size
-        is_last = self.is_urgent and not self.waiting
+    def _batch(self, messages: list[Message], has_parts: bool = False) -> bytes | None:
+        """Of the first that wait."""
+        waiting, now, count = self.waiting, self._broker.clock.now(), len(messages)
+        unurged = self._unurged + count
+        unurged_bytes = self._unurged_bytes + (self._ends[count - 1] - self._start if count else 0)
+        is_last = self.is_urgent and count == len(waiting)
         is_urgent = is_last or unurged >= self.urgent_after or unurged_bytes >= _URGENT_BYTES
-        ages = [min(max(now - row[3], 0), 2 * MAX_TTL_MS) for row in rows] if queued_at else []
-        steps = differences(serials, self._last_serial)
+        ages = [min(max(now - at, 0), 2 * MAX_TTL_MS) for at in waiting.stamps[:count]] if self._has_ages else []
+        steps = differences(waiting.serials[:count], self._last_serial)
         frame = encode(frames.Batch(self._broker.durable_commits, steps, messages, is_urgent, ages, has_parts))
-        if len(frame) > self._max_frame and len(deliveries) > 1:  # by headers that were added on the way
-            self.waiting.extendleft(reversed(deliveries[1:]))
-            return self._batch(deliveries[:1], messages[:1])
-        self.waiting_bytes -= size
-        for serial in serials if queued_at else ():
-            queued_at.pop(serial, None)
+        if len(frame) > self._max_frame and count > 1:  # by headers that were added on the way
+            return self._batch(messages[:1])
+        rows = self._take(count)
         if len(frame) > self._max_frame:
-            self._too_large(deliveries[0], len(frame))
+            self.unstored.pop(rows.serials[0], None)
+            self._too_large(rows.serials[0], len(frame))
             return None
         self._unurged, self._unurged_bytes = (0, 0) if is_urgent else (unurged, unurged_bytes)
         self.is_urgent &= not is_last
-        self._last_serial = serials[-1] if serials else self._last_serial
-        self.sent += rows
-        for delivery in deliveries:
-            if not delivery.stored_at:
-                self.unstored[delivery.serial] = delivery.message
+        self._last_serial = rows.serials[-1] if count else self._last_serial
+        self.sent.extend(rows)
         return frame
+
+    def _take(self, count: int) -> Rows:
+        self._start = self._ends[count - 1] if count else self._start
+        del self._messages[:count], self._ends[:count]
+        self._has_ages &= bool(self._messages)
+        return self.waiting.take_first(count)

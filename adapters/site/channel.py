@@ -19,6 +19,7 @@ _LARGEST_BATCH: Final = 512 << 10  # so that the receiver works on one while the
 _BEST_RATIO: Final = 16.0
 # A line that carries more than this is not short of bytes, and the processor would be what limits it.
 _COMPRESSED_RATE: Final = Rate(12_500_000, counts_bytes=True)
+_RAW_SECONDS: Final = 1.0  # after such a burst, at most
 
 
 class Supplier(Protocol):
@@ -99,9 +100,11 @@ class Channel:
             return packed
         if self.supplier is None:
             return None
-        is_compressed = not outbox.compression.wait()
-        frame = self.supplier.next_frame(min(int(size * self._ratio), _LARGEST_BATCH) if is_compressed else size)
-        if frame is None or not is_compressed:
+        ahead = outbox.compression.wait()
+        frame = self.supplier.next_frame(size if ahead else min(int(size * self._ratio), _LARGEST_BATCH))
+        if frame is None or ahead:
+            if frame is not None and ahead < _RAW_SECONDS:
+                outbox.compression.spend(1, len(frame))
             self._form = codec.RAW
             return frame
         if self._stream is None and outbox.streams < MOST_STREAMS and self.is_open:
@@ -120,7 +123,7 @@ class Outbox:
 
     def __init__(self, wake: Callable[[], None], closed: Callable[[Channel], None]) -> None:
         self.closed = closed
-        self.compression = TokenBucket(_COMPRESSED_RATE, 0.1)
+        self.compression = TokenBucket(_COMPRESSED_RATE, 0.25)
         self.streams = 0
         self.unsent = 0  # frames
         self.is_awaited = False  # the other site should confirm the next packet

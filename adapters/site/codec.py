@@ -31,7 +31,7 @@ CHANNEL_SHIFT: Final = 4
 
 _COMPRESS_FROM: Final = 96
 _WINDOW_LOG: Final = 15  # a stream remembers 32 KiB, and so costs each site about 200 KiB
-_STREAM: Final = zstandard.ZstdCompressionParameters.from_level(1, window_log=_WINDOW_LOG, hash_log=13, min_match=4)
+_STREAM: Final = zstandard.ZstdCompressionParameters.from_level(1, window_log=_WINDOW_LOG, hash_log=13)
 _FED_AT_ONCE: Final = 2048  # four bytes of a stream can stand for its whole window
 _BROKEN: Final = (MsgspecError, zstandard.ZstdError, RecursionError, ValueError, OverflowError)
 

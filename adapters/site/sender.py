@@ -12,7 +12,7 @@ from adapters.link.contract import Delivery, Feeder, LinkError, LocalHistory, Na
 from adapters.link.specs import USUAL_PRIORITY
 from adapters.site import codec, frames
 from adapters.site.already_received import AlreadyReceived
-from adapters.site.batches import Batcher, Row
+from adapters.site.batches import Batcher, Rows
 from adapters.site.channel import Channel
 from adapters.site.linked_site import LinkedSite
 from adapters.site.refill import MOST_UNANSWERED, Refill
@@ -213,23 +213,23 @@ class Sender:
             if (position := receipts.pop(delivery.serial, 0)) > 0:  # else nobody knows its position, and it is not kept
                 if not delivery.stored_at:
                     self.batcher.unstored[delivery.serial] = delivery.message
-                row = delivery.serial, delivery.stored_at, len(delivery.message.body), now - delivery.age_ms
-                self._keep(position - 1, [row])
+                size, stamp = len(delivery.message.body), now - delivery.age_ms
+                self._keep(position - 1, Rows([delivery.serial], [delivery.stored_at], [size], [stamp]))
         serials = [delivery.serial for delivery in had]
         self._inherited.difference_update(serials)
         self._finish(serials, [])
         return rest
 
-    def _keep(self, position: int, rows: list[Row]) -> list[int]:
+    def _keep(self, position: int, rows: Rows) -> list[int]:
         """These follow `position`. Returns their serials."""
         if not rows:
             return []
-        serials, addresses, sizes, stamps = map(list, zip(*rows, strict=True))
+        serials, addresses = rows.serials, rows.addresses
         if unstored := self.batcher.unstored:
             for at, serial in enumerate(serials):
                 if (message := unstored.pop(serial, None)) is not None and self._log.is_keeping:
                     addresses[at] = self._log.place(message)
-        self._log.add(position, serials, addresses, sizes, stamps)
+        self._log.add(position, serials, addresses, rows.sizes, rows.stamps)
         return serials
 
     def _finish(self, taken: list[int], nacks: list[Nack]) -> None:
@@ -247,9 +247,9 @@ class Sender:
             self._linger()
         self._plan_settled()
 
-    def _refuse_too_large(self, delivery: Delivery, size: int) -> None:
+    def _refuse_too_large(self, serial: int, size: int) -> None:
         text = f"too large: {size} bytes with its headers, for site {self._peer.card.site}"
-        nack = Nack(delivery.serial, NackReason.REFUSED, text)
+        nack = Nack(serial, NackReason.REFUSED, text)
         asyncio.get_running_loop().call_soon(lambda: self._finish([], [nack]) if self._is_open else None)
 
     def _adapt_window(self, answered: int) -> None:
@@ -324,14 +324,14 @@ class Sender:
 
     def _send_owed(self, delivery: Delivery) -> None:
         if len(delivery.message.body) > self._peer.max_body:
-            self._refuse_too_large(delivery, len(delivery.message.body))
+            self._refuse_too_large(delivery.serial, len(delivery.message.body))
         else:
             self._queue([delivery])
 
     def _has_owed(self, owed: Owed) -> bool:
         serial, address, size, stamp = owed.fields[:4]
         if position := self.received.receipts.pop(serial, 0):
-            self._keep(position - 1, [(serial, address, size, stamp)])
+            self._keep(position - 1, Rows([serial], [address], [size], [stamp]))
             self._log.settle(owed)
         return position > 0
 

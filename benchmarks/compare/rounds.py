@@ -65,7 +65,7 @@ def _profiled(row: Row, stage: Stage, tool: str, folder: Path) -> Iterator[None]
     for place, pid in zip(("near", "far") if stage.line else ("site",), stage.pids, strict=True):
         file = folder / f"{row.name}-{place}.{'perf' if tool == 'perf' else 'stacks'}"
         spy = [Path(sys.executable).with_name("py-spy"), "record", "--nonblocking", "--rate=250", "--format=raw"]
-        command = ["perf", "record", "-g"] if tool == "perf" else spy
+        command = ["perf", "record", "--call-graph=dwarf", "--freq=997"] if tool == "perf" else spy
         running.append((subprocess.Popen([*command, "-p", str(pid), "-o", file], stdout=subprocess.DEVNULL), file))
     try:
         yield
