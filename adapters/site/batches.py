@@ -33,20 +33,20 @@ class Rows:
         return len(self.serials)
 
     def extend(self, more: "Rows") -> None:
-        for column, added in zip(self._columns(), more._columns(), strict=True):
+        for column, added in zip(self.columns(), more.columns(), strict=True):
             column.extend(added)
 
     def take_first(self, count: int) -> "Rows":
         taken = Rows(self.serials[:count], self.addresses[:count], self.sizes[:count], self.stamps[:count])
-        for column in self._columns():
+        for column in self.columns():
             del column[:count]
         return taken
 
     def pick(self, places: list[int]) -> "Rows":
-        serials, addresses, sizes, stamps = [[column[at] for at in places] for column in self._columns()]
+        serials, addresses, sizes, stamps = [[column[at] for at in places] for column in self.columns()]
         return Rows(serials, addresses, sizes, stamps)
 
-    def _columns(self) -> list[list[int]]:
+    def columns(self) -> list[list[int]]:
         return [self.serials, self.addresses, self.sizes, self.stamps]
 
 
