@@ -14,7 +14,7 @@ from typing import Final
 import psycopg
 from psycopg import sql
 
-from broker.store import Deposed, StoreError, StoreInUse
+from broker.store import FORMAT_VERSION, Deposed, StoreError, StoreInUse
 from broker.store.postgres import tables
 from broker.store.postgres.connection import PostgresConnection, cause_of, is_gone, is_passing, name_of
 from broker.store.postgres.lease import NOTE_GOING_BACK, Claim, Lease, connect_for_lease, report_going_back
@@ -44,7 +44,11 @@ UPDATE lease SET epoch = epoch + 1, token = %s, node = %s, expires = clock_times
 WHERE expires < clock_timestamp() RETURNING epoch
 """
 # It waits for the commit under way, which holds the row `FOR SHARE`. Every later one finds the new epoch.
-_RAISE_FENCE: Final = "UPDATE fence SET epoch = %(epoch)s, token = %(token)s WHERE epoch < %(epoch)s"
+# The node that takes over migrates an older format, which older versions must refuse from then on.
+_RAISE_FENCE: Final = f"""
+UPDATE fence SET epoch = %(epoch)s, token = %(token)s, format = greatest(format, {FORMAT_VERSION})
+WHERE epoch < %(epoch)s
+"""
 
 
 @dataclass(slots=True)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
-from broker.store import Store, StoreError, StoreFull, StoreStatus
+from broker.store import FORMAT_VERSION, Store, StoreError, StoreFull, StoreStatus
 from broker.store.rows import LAST_ROW, RECORD, STATE
 from broker.store.sqlite.file import (
     DAMAGED_NAME,
@@ -44,6 +44,7 @@ class SqliteStore(Store):
         self._reserve = Reserve(folder)
         self._is_capped = False
         self._is_tidy = False
+        self._is_marked = False
         self._lock = lock_folder(folder)
         try:
             self._db = connect(folder / DATABASE_NAME)
@@ -81,6 +82,10 @@ class SqliteStore(Store):
         written = [(row, data) for row, data in changes.items() if data is not None]
         try:
             self._cap_growth()
+            if not self._is_marked:  # with what is written now, a version that knows only an older format must stop
+                if self._number("user_version") < FORMAT_VERSION:
+                    self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+                self._is_marked = True
             try:
                 self._apply([*deleted, *written])
             except sqlite3.Error as error:

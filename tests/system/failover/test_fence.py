@@ -6,7 +6,7 @@ from dataclasses import replace
 import psycopg
 import pytest
 
-from broker.store import Deposed, StoreError, StoreFull
+from broker.store import FORMAT_VERSION, Deposed, StoreError, StoreFull
 from broker.store.postgres import lease
 from broker.store.postgres.election import PostgresCandidate
 from broker.store.postgres.lease import standbys_awaited
@@ -174,9 +174,16 @@ def test_a_full_disk_changes_nothing_and_the_commit_can_be_made_again(schema):
 
 def test_a_newer_format_is_refused(schema):
     schema.take().close()
-    schema.query("UPDATE $.fence SET format = 2")
-    with pytest.raises(StoreError, match="has format 2, newer than format 1"):
+    schema.query(f"UPDATE $.fence SET format = {FORMAT_VERSION + 1}")
+    with pytest.raises(StoreError, match=f"has format {FORMAT_VERSION + 1}, newer than format {FORMAT_VERSION}"):
         schema.take()
+
+
+def test_an_older_format_is_marked_as_todays_by_the_node_that_takes_it(schema):
+    schema.take().close()
+    schema.query("UPDATE $.fence SET format = 1")
+    schema.take().close()
+    assert schema.query("SELECT format FROM $.fence") == [(FORMAT_VERSION,)]
 
 
 def test_the_number_of_synchronous_standbys_is_read_from_each_form():

@@ -55,6 +55,18 @@ def test_in_use(make_site, folder):
     assert drain(first) == [1, 2]
 
 
+def test_an_older_format_is_marked_as_todays_only_by_a_start_that_is_not_refused(make_site, folder):
+    def marked():
+        with contextlib.closing(sqlite3.connect(folder / "store.db")) as db:
+            return db.execute("PRAGMA user_version").fetchone()[0]
+
+    change(folder, "PRAGMA user_version = 1")
+    SqliteStore(folder).close()
+    assert marked() == 1
+    make_site(ROUTES.format("one", folder), PROTOCOLS).stop()
+    assert marked() == FORMAT_VERSION
+
+
 def test_of_a_newer_format(make_site, folder):
     change(folder, f"PRAGMA user_version = {FORMAT_VERSION + 1}")
     assert f"has format {FORMAT_VERSION + 1}, newer than format {FORMAT_VERSION}" in refusal(make_site, folder)
