@@ -1,5 +1,7 @@
 """Which of a sender's messages the receiver has already, by its position."""
 
+from itertools import chain
+
 from adapters.site.codec import serials_from
 from adapters.site.frames import Position
 from broker.api import History, Span
@@ -31,6 +33,13 @@ class AlreadyReceived:
             return True
         for first, last in self._spans:
             if first <= serial <= last:
-                doubtful = self._position.doubtful
-                return serial not in self._refused and not (doubtful and doubtful[0] <= serial <= doubtful[1])
+                return not self.may_have_refused(serial)
         return False
+
+    def may_have_refused(self, serial: int) -> bool:
+        doubtful = self._position.doubtful
+        return serial in self._refused or (doubtful is not None and doubtful[0] <= serial <= doubtful[1])
+
+    def is_ahead_of(self, history: History) -> bool:
+        """Whether it has any that the source may still hold."""
+        return any(map(history.may_bring, chain([last for _, last in self._spans], self.receipts)))

@@ -1,14 +1,18 @@
 """Sends a receiver that was restored what it has lost, from the link's `keep_delivered`."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Final
 
+from msgspec.structs import replace
+
 from adapters.link.contract import Delivery, Feeder, LocalHistory
-from broker.api import IN_ITS_STREAM, Broker, DeliveredLog, Owed
+from broker.api import IN_ITS_STREAM, Broker, DeliveredLog, History, Owed
 from broker.model.message import Message
 
-MOST_UNANSWERED: Final = 1024
+_MOST_UNANSWERED: Final = 1024
 _READ_COUNT: Final = 256
 _READ_BYTES: Final = 1 << 20  # and up to twice as much is unanswered
 
@@ -32,8 +36,7 @@ class Refill:
         hurry: Callable[[], None],
     ) -> None:
         self.unanswered: dict[int, tuple[Owed, Delivery]] = {}
-        self.examined = 0
-        self.window = MOST_UNANSWERED  # 0 while the link is paused
+        self.window = 0  # the link's, and 0 while it is paused
         self.changed = asyncio.Event()  # of those two
         self._broker = broker
         self._log = log
@@ -43,18 +46,40 @@ class Refill:
         self._send = send
         self._skip = skip
         self._hurry = hurry
+        self._unread: deque[list[int]] | None = None  # for each page that is yet to be read, its lowest serials
+        self._unsent: set[int] = set()  # of the page that was read last
 
-    async def run(self) -> None:
+    async def run(self, position: int) -> None:
+        """`position` is the receiver's count."""
         log = self._log
-        for page, turn in log.owed_runs():
+        await self._settle_received(position)
+        runs = log.owed_runs()
+        self._unread = deque([await log.lowest_owed(page, turn) for page, turn in runs])
+        for page, turn in runs:
             owed = await log.read_run(page, turn)
+            self._unread.popleft()
+            self._unsent = {each.fields[0] for each in owed or ()}
             if owed is None:
                 await self._until(self._is_level)
                 await self._lose(log.give_up(page))
             for some in _in_reads(owed or []):
                 await self._until(self._may_read)
                 await self._send_all([each for each in some if not self._is_received(each)])
-                self.examined += len(some)
+                self._unsent.difference_update([each.fields[0] for each in some])
+
+    def without_owed(self, history: History) -> History:
+        """The source has finished with what is owed, but no floor may say that the receiver has it."""
+        if self._unread is None:
+            return replace(history, done=[])
+        return history.before([*self.unanswered, *self._unsent, *chain.from_iterable(self._unread)])
+
+    async def _settle_received(self, position: int) -> None:
+        """Before any is sent, since its answer would take the count past these, and so let their receipts go."""
+        for page, turn in self._log.owed_runs():
+            if self._log.record.count >= position:
+                return
+            for owed in await self._log.read_run(page, turn) or ():
+                self._is_received(owed)
 
     async def _send_all(self, owed: list[Owed]) -> None:
         messages = await self._log.read(owed)
@@ -71,13 +96,14 @@ class Refill:
                 await self._send_one(each, message)
 
     async def _send_one(self, owed: Owed, message: Message) -> None:
-        await self._until(lambda: len(self.unanswered) < self.window)
+        await self._until(lambda: len(self.unanswered) < min(self.window, _MOST_UNANSWERED))
         while delay := self._feeder.refill_wait(len(message.body)):
             await asyncio.sleep(delay)
         serial, address, _, stamp = owed.fields[:4]
         age_ms = max(self._broker.clock.now() - stamp, 0) if message.ttl_ms >= 0 else 0
         delivery = Delivery(serial, message, age_ms, stored_at=address)
         self.unanswered[serial] = owed, delivery
+        self._unsent.discard(serial)
         self._send(delivery)
 
     async def _lose(self, count: int) -> None:

@@ -15,7 +15,7 @@ from adapters.site.already_received import AlreadyReceived
 from adapters.site.batches import Batcher, Rows
 from adapters.site.channel import Channel
 from adapters.site.linked_site import LinkedSite
-from adapters.site.refill import MOST_UNANSWERED, Refill
+from adapters.site.refill import Refill
 from adapters.transport.client import peer_text
 from broker.api import DeliveredLog, History, Owed
 
@@ -78,7 +78,7 @@ class Sender:
         self._may_linger = bool(sending.linger_ms) and sending.is_patient and sending.priority <= USUAL_PRIORITY
         self._window = 0
         self._period, self._answered_now, self._answered_before = 0, 0, 0
-        self._receipts = len(self.received.receipts)
+        self._last_counted = -1  # a serial
         self._planned = self._durable = self._told = position.settled
         self._durable_history: History | None = None
         self._told_floors = position.floors
@@ -92,14 +92,14 @@ class Sender:
         if position.count < log.record.count:
             lost = log.rewind(position.count)
             if position.count < log.record.count:
-                self._skip(lost)
-        else:
-            log.catch_up(position.count, position.settled)
+                self._skip(lost, log.record.count - position.count)
+        log.note_settled(position.settled)
         if log.record.has_gone_back and source is not None and (history := source.history()) is not None:
             self.received.trust_floors(history)
         if log.owed or position.count < log.record.count:
             self._refilling = asyncio.create_task(self._keep_refilling())
             self._refilling.add_done_callback(self._refilled)
+        self._catch_up()
         self._adapt_window(0)
         if self._inherited:
             self.hurry()
@@ -114,7 +114,8 @@ class Sender:
         return len(batcher.sent) + (len(batcher.waiting) if self._is_lingering else 0)
 
     def send(self, deliveries: list[Delivery]) -> None:
-        if self.received:
+        # What the receiver has already is counted in its order, and so the owed come first.
+        if self.received and not (self._refilling is not None and self._is_behind):
             deliveries = self._without_received(deliveries)
         if not (deliveries and self._is_open):
             return
@@ -139,6 +140,7 @@ class Sender:
 
     def forget(self, serials: list[int]) -> None:
         self._inherited.difference_update(serials)
+        self._catch_up()
 
     def handle(self, answer: frames.Answer) -> None:
         """Raises FrameError."""
@@ -146,7 +148,7 @@ class Sender:
         nacked = [nack.serial for nack in nacks]
         rows = self.batcher.answered(answer.counted, nacked)
         self._peer.saw(answer.commit)
-        taken = self._keep(self._log.record.count, rows)
+        taken = self._keep(max(self._log.record.count, self._position.count), rows)
         for serial in nacked:
             self.batcher.unstored.pop(serial, None)
         self._finish(taken if not nacked else list(set(taken).difference(nacked)), nacks)
@@ -210,15 +212,37 @@ class Sender:
             return deliveries
         rest, now = [delivery for delivery in deliveries if not has(delivery.serial)], self._broker.clock.now()
         for delivery in had:
-            if (position := receipts.pop(delivery.serial, 0)) > 0:  # else nobody knows its position, and it is not kept
+            if (position := receipts.pop(delivery.serial, 0)) > 0:
                 if not delivery.stored_at:
                     self.batcher.unstored[delivery.serial] = delivery.message
                 size, stamp = len(delivery.message.body), now - delivery.age_ms
                 self._keep(position - 1, Rows([delivery.serial], [delivery.stored_at], [size], [stamp]))
+            else:  # nobody knows its very position, so it is not kept
+                self._log.catch_up(min(self._log.record.count + 1, self._position.settled))
         serials = [delivery.serial for delivery in had]
         self._inherited.difference_update(serials)
         self._finish(serials, [])
         return rest
+
+    @property
+    def _is_behind(self) -> bool:
+        return self._log.record.count < self._position.count
+
+    def _catch_up(self) -> None:
+        """Our count passes only what has left the source and is not owed.
+
+        Else the receiver would drop a receipt that is still needed, or its restore count as lost what comes again.
+        """
+        if self._is_behind and not (self._inherited or self._log.owed):
+            history = self._history()
+            if history is None or not self.received.is_ahead_of(history):
+                self._log.catch_up(self._position.count)
+
+    def _history(self) -> History | None:
+        history = None if self._source is None else self._source.history()
+        if history is None or not self._log.owed:
+            return history
+        return replace(history, done=[]) if self._refill is None else self._refill.without_owed(history)
 
     def _keep(self, position: int, rows: Rows) -> list[int]:
         """These follow `position`. Returns their serials."""
@@ -230,6 +254,7 @@ class Sender:
                 if (message := unstored.pop(serial, None)) is not None and self._log.is_keeping:
                     addresses[at] = self._log.place(message)
         self._log.add(position, serials, addresses, rows.sizes, rows.stamps)
+        self._last_counted = serials[-1]
         return serials
 
     def _finish(self, taken: list[int], nacks: list[Nack]) -> None:
@@ -245,6 +270,7 @@ class Sender:
         self._adapt_window(count)
         if self._is_lingering and not self.batcher.sent:
             self._linger()
+        self._catch_up()
         self._plan_settled()
 
     def _refuse_too_large(self, serial: int, size: int) -> None:
@@ -269,13 +295,14 @@ class Sender:
     # Letting the receiver drop its receipts
 
     def _plan_settled(self) -> None:
-        count, refill = self._log.record.count, self._refill
+        count = self._log.record.count
         if count - self._planned < _RECEIPTS_ALONG or self._inherited:
             return
-        # Those of the owed that it has are among the first, since no more than that were ever unanswered.
-        if self._refilling is not None and (refill is None or refill.examined < self._receipts + MOST_UNANSWERED):
+        history = self._history()
+        # Floors can lag, as while a queue's head is only on disk. The receipts stand in for them, within a bound.
+        is_lagging = history is not None and history.may_bring(self._last_counted)
+        if is_lagging and (count <= self._position.count or count - self._planned < _RECEIPTS_NOW):
             return
-        history = None if self._source is None or self._log.owed else self._source.history()
         self._planned = count
         self._broker.after_commit(partial(self._settled, count, history))
 
@@ -304,7 +331,7 @@ class Sender:
             self._broker, self._log, self._feeder, self._source, self._has_owed, self._send_owed, self._skip, self.hurry
         )
         self._pace_refill()
-        await self._refill.run()
+        await self._refill.run(self._position.count)
 
     def _refilled(self, task: asyncio.Task[None]) -> None:
         if not self._is_open:
@@ -313,13 +340,13 @@ class Sender:
             self._listener.failed(error)
             return
         self._refilling, behind, self._behind_refill = None, self._behind_refill, []
-        if behind:
-            self._queue(behind)
+        self.send(behind)
+        self._catch_up()
         self.hurry()
 
     def _pace_refill(self) -> None:
         if self._refill is not None:
-            self._refill.window = 0 if self._is_paused else min(self._window, MOST_UNANSWERED)
+            self._refill.window = 0 if self._is_paused else self._window
             self._refill.changed.set()
 
     def _send_owed(self, delivery: Delivery) -> None:
@@ -330,10 +357,17 @@ class Sender:
 
     def _has_owed(self, owed: Owed) -> bool:
         serial, address, size, stamp = owed.fields[:4]
-        if position := self.received.receipts.pop(serial, 0):
+        count, received = self._log.record.count, self.received
+        position = received.receipts.pop(serial, 0)
+        # If either store was put to a later point of this refill, the receipts have gone, and the owed are next.
+        if not position and count < self._position.settled and not received.may_have_refused(serial):
+            position = count + 1
+        if position:
             self._keep(position - 1, Rows([serial], [address], [size], [stamp]))
-            self._log.settle(owed)
-        return position > 0
+        elif not received.has(serial):
+            return False
+        self._log.settle(owed)
+        return True
 
     def _finish_owed(self, serial: int, nack: Nack | None) -> bool:
         assert self._refill is not None
@@ -344,11 +378,11 @@ class Sender:
             self._refill.changed.set()
         return found is not None
 
-    def _skip(self, lost: int) -> None:
-        """The log's count has jumped over a gap. `lost` of its messages had not been counted before."""
+    def _skip(self, lost: int, gap: int = 0) -> None:
+        """The log's count has jumped over `lost` messages, or over a `gap` of which the rest were counted before."""
         if lost:
             self._peer.record_loss(lost, is_here=False)
-            self._feeder.receiver_lost(lost, self._log.owed)
+            self._feeder.receiver_lost(gap or lost, self._log.owed)
         if self._source is not None:
             self._source.send_retained(with_clears=True)
         self._broker.after_commit(partial(self._channel.send, frames.Skip(self._log.record.count)))

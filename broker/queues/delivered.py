@@ -19,6 +19,7 @@ from broker.model.settings import KeepDelivered
 from broker.runtime.backpressure import STORED_OVERHEAD
 from broker.runtime.context import Context
 from broker.store.pages import MAX_ENTRIES, MIN_ENTRIES, MIN_ENTRIES_WHEN_DEEP, SETTLED, Packed, Page
+from broker.store.runs import lowest_of_each_run
 
 DELIVERED_RECORD: Final = "delivered"
 LOST_IN_RESTORE: Final = "lost in a restore"
@@ -26,6 +27,7 @@ IN_ITS_STREAM: Final = 1  # an address in block 0, which is never written: the s
 
 _PAGES_PER_LIMIT: Final = 8  # pages go whole, so each holds only a part of what may be kept
 _LONGEST_PAGE_MS: Final = 60_000
+_MOST_GAPS: Final = 32
 _COPY_KEYS: Final = count(-1, -1)  # no serial, since a copy shares its message with no queue
 
 
@@ -37,7 +39,8 @@ class DeliveredRecord(Struct, array_like=True):
     terms: str = ""  # what else the receiver files its count under
     count: int = 0
     keep: KeepDelivered | None = None
-    last_gap: tuple[int, int] = (0, 0)  # the positions that were last found to be lost, so that they count once
+    # The positions that were found to be lost, so that they count once: the one before each gap, and its last.
+    gaps: list[tuple[int, int]] = []
     has_gone_back: bool = False  # this store has, so its source may hold what the receiver has already
 
 
@@ -58,6 +61,7 @@ class DeliveredLog:
         self._key = key
         self._pages = deque(pages)
         self._open: Page | None = None
+        self._lowest: dict[tuple[int, int], list[int]] = {}  # by a page's number and a turn
         self._bytes = sum([_size_of(page) for page in pages])
         self.owed = sum([_owed_in(page) for page in pages])
 
@@ -68,7 +72,7 @@ class DeliveredLog:
         if (store, terms) != (record.store, record.terms):
             self.give_up_owed()
             self._drop_while(lambda _: True)
-            record.store, record.terms, record.count, record.last_gap = store, terms, 0, (0, 0)
+            record.store, record.terms, record.count, record.gaps = store, terms, 0, []
         record.keep = keep if self._context.journal.store.status().kind != "memory" else None
         if before != (store, terms, record.keep):
             self._save()
@@ -104,19 +108,23 @@ class DeliveredLog:
         self._save()
         self.trim()
 
-    def catch_up(self, position: int, settled: int) -> None:
-        """The receiver has so many, and was once told that this store had settled those up to `settled`."""
-        record = self.record
-        if position > record.count:
-            record.count, record.has_gone_back = position, record.has_gone_back or settled > record.count
+    def note_settled(self, position: int) -> None:
+        """The receiver was once told that this store had settled all up to here."""
+        if position > self.record.count and not self.record.has_gone_back:
+            self.record.has_gone_back = True
+            self._save()
+
+    def catch_up(self, position: int) -> None:
+        """The receiver has those up to here. They are neither kept nor at the source, so a restore would lose them."""
+        if position > self.record.count:
+            self.record.count = position
             self._save()
 
     def skip(self, number: int) -> None:
         """So many of the owed cannot be read. The receiver's count jumps over them too."""
         record = self.record
-        start = record.last_gap[0] if record.last_gap[1] == record.count else record.count
         record.count += number
-        record.last_gap = start, record.count
+        self._note_gap(record.count - number)
         self._context.drops.count(LOST_IN_RESTORE, number=number)
         self._save()
 
@@ -129,10 +137,12 @@ class DeliveredLog:
             found += page.mark_from(max(position + 1 - page.summary.expires, 0), turn)
         self.owed += found
         record.count -= found
-        counted = record.last_gap[1] if record.last_gap[0] <= position <= record.last_gap[1] else position
-        lost = max(record.count - max(counted, position), 0)
+        if found:
+            self._lowest.clear()
+        counted = sum([last - max(before, position) for before, last in record.gaps if last > position])
+        lost = max(record.count - position - counted, 0)
+        self._note_gap(position)
         if lost:
-            record.last_gap = position, record.count
             self._context.drops.count(LOST_IN_RESTORE, number=lost)
         self._save()
         return lost
@@ -153,6 +163,13 @@ class DeliveredLog:
             return None
         slots = page.live_slots(packed, 0, page.summary.count)
         return [Owed(page, slot, fields) for slot, fields in slots if marks[slot] == turn]
+
+    async def lowest_owed(self, page: Page, turn: int) -> list[int]:
+        """For each of the store's runs, a serial that is not above any of those that this page owes in this turn."""
+        if (lowest := self._lowest.get((page.number, turn))) is None:
+            serials = [owed.fields[0] for owed in await self.read_run(page, turn) or ()]
+            lowest = self._lowest[page.number, turn] = lowest_of_each_run(serials)
+        return lowest
 
     def give_up(self, page: Page) -> int:
         """Of a damaged page. Returns how many it owed."""
@@ -195,6 +212,14 @@ class DeliveredLog:
         else:
             oldest, most = now - keep.max_age_ms - _span_ms(keep), keep.max_bytes
             self._drop_while(lambda page: self._bytes > most or page.summary.stamp < oldest or not page.summary.live)
+
+    def _note_gap(self, before: int) -> None:
+        """It follows this position and ends at the count, in place of any that were there."""
+        record = self.record
+        gaps = [(start, min(last, before)) for start, last in record.gaps if start < before]
+        if gaps and gaps[-1][1] == before:
+            before = gaps.pop()[0]
+        record.gaps = [*gaps, (before, record.count)][-_MOST_GAPS:] if before < record.count else gaps
 
     def _page_for(self, position: int, keep: KeepDelivered) -> Page:
         page, now = self._open, self._context.clock.now()

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 
 from adapters.link.local.queue import LocalDestination
-from adapters.site import refill, sender
+from adapters.site import refill
 from broker.model.message import Message
 from broker.queues import delivered
 from tests.simulation.loop import check
@@ -67,9 +67,7 @@ class Restores:
 
     def _shrink_limits(self):
         world, chance = self.world, self.chance
-        most = chance.choice([2, 5, 1024])
-        for module in (refill, sender):
-            world.shrink(module, "MOST_UNANSWERED", most)
+        world.shrink(refill, "_MOST_UNANSWERED", chance.choice([2, 5, 1024]))
         world.shrink(refill, "_READ_COUNT", chance.choice([3, 256]))
         world.shrink(delivered, "MIN_ENTRIES", chance.choice([2, 64]))
 

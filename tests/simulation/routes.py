@@ -36,18 +36,24 @@ class Route:
         if kind in SHOVELS:
             sources = {"buffer": everything["bind"], "stream": {"stream": name, "start": "first"}}
             source, target = sources.get(kind, {"queue": name}), {"exchange": name}
-            ends = {"from": source, "to": target | remote} if self.is_pushed else {"from": source | remote, "to": target}
+            ends = (
+                {"from": source, "to": target | remote} if self.is_pushed else {"from": source | remote, "to": target}
+            )
             dialler.add("shovels", name, settings | ends)
         else:
             shared = {"queue" if kind == "jobs" else "exchange": name}
-            dialler.add("federation", name, settings | remote | shared | {"direction": "push" if self.is_pushed else "pull"})
+            dialler.add(
+                "federation", name, settings | remote | shared | {"direction": "push" if self.is_pushed else "pull"}
+            )
 
     def publish(self, size=0, has_id=False, key="home", at=None):
         """Returns its name. The body has `size` bytes that do not compress, or else little more than the name."""
         name = f"{self.name}{len(self.messages)}"
         body = f"{name} ".encode()
         body += self._chance.randbytes(max(size - len(body), 0))
-        self.messages[name] = Message(self.name, key.encode(), body, id=name.encode() if has_id else b"", persistent=True)
+        self.messages[name] = Message(
+            self.name, key.encode(), body, id=name.encode() if has_id else b"", persistent=True
+        )
         self.publish_again(name, at)
         return name
 

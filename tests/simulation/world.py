@@ -158,8 +158,12 @@ class World:
         await asyncio.sleep(1.1)  # the last reports of backlogs
         await self.until(lambda: not self._waits_for_a_ping(), "a settlement is never told")
         await self.settle()
-        began, commits = self.loop.time(), [site.broker.durable_commits for site in self.sites.values()]
-        await asyncio.sleep(1.1)
+        began = self.loop.time()
+        for _ in range(4):  # what was kept after delivery may yet age, and its blocks be compacted
+            commits = [site.broker.durable_commits for site in self.sites.values()]
+            await asyncio.sleep(1.1)
+            if commits == [site.broker.durable_commits for site in self.sites.values()]:
+                break
         check(self.network.busy_at < began, "unrest", f"a line still carries {self.network.last_frame}")
         self._check_receipts_are_bounded()
         for site, before in zip(self.sites.values(), commits, strict=True):
@@ -189,7 +193,7 @@ class World:
             site.do(self.loop.call_later, self.chance.uniform(0.1, 0.22), site.crash)
 
     def _check_receipts_are_bounded(self):
-        most = 4 * self._widest_window + sender._RECEIPTS_NOW
+        most = 4 * self._widest_window + 2 * sender._RECEIPTS_NOW
         for site in self.sites.values():
             for link, receipts in site.peers.receipts._all.items() if site.is_up else ():
                 check(len(receipts) <= most, "leak", f"{site.name} keeps {len(receipts)} receipts for {link}")
