@@ -18,13 +18,13 @@ class Stamper:
 
     def __init__(self, stamp: Stamp) -> None:
         self._stamp = stamp
-        self._site = stamp.place.site
+        self._site = stamp.place.site or stamp.link  # whatever has crossed a link has an origin
         self._exchange = stamp.place.exchange
         self._adds_hop = stamp.adds_hop
         self._is_federated = stamp.is_federated
         self._counts_hops = stamp.is_federated and stamp.is_copy
         self._headers = stamp.headers or None
-        self._minted = stamp.store.encode() + b"-%x"
+        self._minted = stamp.store.encode().replace(b"%", b"%%") + b"-%x"
         self._hop_exchange: str | None = None
         self._hop: tuple[Hop, ...] = ()
 

@@ -68,6 +68,7 @@ class Channel:
         """Without `is_awaited`, nobody will ask whether it has arrived."""
         if self.is_open:
             self._frames.append(codec.encode(frame))
+            self._outbox.unsent_bytes += len(self._frames[-1])
             self._outbox.queued(self, is_awaited)
 
     def wake(self) -> None:
@@ -96,6 +97,7 @@ class Channel:
         outbox = self._outbox
         if self._frames:
             outbox.unsent -= 1
+            outbox.unsent_bytes -= len(self._frames[0])
             self._form, packed = codec.compress_alone(self._frames.popleft())
             return packed
         if self.supplier is None:
@@ -126,10 +128,12 @@ class Outbox:
         self.compression = TokenBucket(_COMPRESSED_RATE, 0.25)
         self.streams = 0
         self.unsent = 0  # frames
+        self.unsent_bytes = 0
         self.is_awaited = False  # the other site should confirm the next packet
         self._wake = wake
         self._short: dict[Channel, None] = {}
-        self._turns: list[tuple[int, int, int, Channel]] = []  # a heap, by priority and then by bytes served
+        self._turns: list[tuple[int, int, int, Channel]] = []  # a heap, by priority, bytes served, and arrival
+        self._arrivals = 0
         self._served: dict[int, int] = {}  # by priority, where a channel that was idle joins the others
 
     def __bool__(self) -> bool:
@@ -147,7 +151,8 @@ class Outbox:
     def give_turn(self, channel: Channel) -> None:
         if not channel.has_turn:
             channel.has_turn, channel.served = True, max(channel.served, self._served.get(channel.priority, 0))
-            heappush(self._turns, (-channel.priority, channel.served, channel.number, channel))
+            self._arrivals += 1
+            heappush(self._turns, (-channel.priority, channel.served, self._arrivals, channel))
             self._wake()
 
     def take(self, packet: int, room: int, spare: int, size: int) -> list[codec.Piece]:

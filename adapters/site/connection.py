@@ -40,6 +40,7 @@ _GOODBYE_SECONDS: Final = 0.5
 _SPARE_BYTES: Final = 2 << 10
 # Credit bounds the batches. These bound what a peer costs that sends but never reads, or never ends its frames.
 _MOST_UNSENT: Final = 200_000
+_MOST_UNSENT_BYTES: Final = 128 << 20
 _MOST_UNFINISHED: Final = 64 << 20
 
 Step = Callable[[], None]
@@ -254,7 +255,8 @@ class SiteConnection:
         return frame
 
     def _forget(self, channel: Channel) -> None:
-        if self._channels.pop(channel.number, None) is not None:
+        if self._channels.get(channel.number) is channel:  # else it was closed before, and its number is in use again
+            del self._channels[channel.number]
             self._unfinished -= len(channel.assembler.unfinished)
             self._streams_in -= channel.assembler.stream is not None
             channel.assembler = codec.Assembler()
@@ -307,7 +309,8 @@ class SiteConnection:
 
     def _tick(self) -> None:
         heartbeat, now, beat = self._heartbeat, self._loop.time(), self.heartbeat_seconds
-        if self._outbox.unsent + len(self.window.packets) > _MOST_UNSENT:
+        outbox = self._outbox
+        if outbox.unsent + len(self.window.packets) > _MOST_UNSENT or outbox.unsent_bytes > _MOST_UNSENT_BYTES:
             self.end("the other site reads nothing")
         heartbeat.is_listening = self._last_asked > self.packets_confirmed or bool(self.awaiting)
         if heartbeat.is_listening:

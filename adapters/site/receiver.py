@@ -1,7 +1,7 @@
 """The receiving half of a link between sites, whichever of them has dialled."""
 
 from collections.abc import Sequence
-from typing import Final
+from typing import Any, Final
 
 from adapters.link.contract import Delivery, Nack
 from adapters.site import frames
@@ -12,6 +12,8 @@ from adapters.site.parts import PartialBody
 from adapters.site.receipts import Receipts
 
 _NOTHING: Final[list[Delivery]] = []
+# Far below Python's recursion limit, which the store and the next site would meet at another depth than the decoder.
+_DEEPEST_HEADER: Final = 200
 
 
 class Receiver:
@@ -106,6 +108,9 @@ class Receiver:
             raise FrameError("a batch's messages do not match its serials")
         if len(self._receipts) + len(self._unanswered) > frames.MAX_RECEIPTS:
             raise FrameError(f"more than {frames.MAX_RECEIPTS} messages are unsettled")
+        for message in messages:
+            if message.added:
+                _check_depth(message.added)
         if batch.has_parts:
             messages[0].body, self._body_serial = self._body.whole(), serials[0]
             self._peer.bodies_in.end(self)
@@ -118,3 +123,13 @@ class Receiver:
         self._last_serial = serials[-1]
         self._peer.saw(batch.commit)
         return list(map(Delivery, serials, messages, ages) if ages else map(Delivery, serials, messages))
+
+
+def _check_depth(headers: dict[str, Any]) -> None:
+    level: list[Any] = list(headers.values())
+    for _ in range(_DEEPEST_HEADER):
+        maps = [item for each in level if isinstance(each, dict) for pair in each.items() for item in pair]
+        level = maps + [item for each in level if isinstance(each, list | tuple) for item in each]
+        if not level:
+            return
+    raise FrameError(f"a message's headers are nested more than {_DEEPEST_HEADER} deep")

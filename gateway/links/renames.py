@@ -96,7 +96,8 @@ class Renames:
         by_name = {takeover.new: takeover for takeover in takeovers}
         for takeover in takeovers:
             self._take_over(takeover)
-        for name, (shovel, *_) in plan.by_name.items():
+        for name, flows in plan.by_name.items():
+            shovel = next((flow for flow in flows if flow.name == name), flows[0])  # and not that of its replies
             link, before = _described(shovel), self.known.get(name)
             if before is not None:
                 link.took_over, link.abandoned = before.took_over, before.abandoned
