@@ -1,174 +1,134 @@
-"""The site protocol, spoken by hand: bad input, and what a site keeps for its peer."""
+"""The site protocol, spoken by hand: the greeting, its form on the wire, and what a site keeps for its peer."""
 
-import itertools
-import random
-import secrets
-import threading
+from zlib import crc32
 
 import pytest
 import zstandard
 from msgspec import msgpack
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
-from websockets.sync.server import serve
 
-from adapters.link.contract import Delivery
 from adapters.site import codec, frames
-from broker.model.message import Hop, Message
-from tests.gateway.links.pairs import link_of, remote, saying
+from broker.model.message import Message
+from tests.gateway.links.pairs import QUICK_RETRY, link_of, remote, saying
 from tests.support import amqp
 from tests.support.amqp import bodies_of
+from tests.support.site_peer import Ended, SitePeer, listening
 
 
-class Visitor:
-    def __init__(self, site, name=None):
-        self.name = name or f"v{secrets.token_hex(4)}"
-        self._connecting = connect(f"ws://127.0.0.1:{site.port('http')}/link", proxy=None)
-        self._assembler = codec.Assembler()
-        self._channels = itertools.count(1)
-
-    def __enter__(self):
-        self.socket = self._connecting.__enter__()
-        return self
-
-    def __exit__(self, *_):
-        self.socket.close()
-
-    def hello(self, version=frames.VERSION):
-        card = frames.Card(self.name, "store", "run", 0, 1 << 20)
-        return self.ask(frames.Hello(version, card, None, "", "/", "hub", ["link"], 60_000, 60_000))
-
-    def offer(self, unsettled):
-        self.channel = next(self._channels)
-        return sorted(self.ask(frames.Offer(self.channel, "link", self.name, None, False, "store", unsettled)).taken)
-
-    def batch(self, *serials):
-        return frames.Batch(self.channel, [Delivery(n, Message("", b"k", b"%d" % n)) for n in serials], 0)
-
-    def tell(self, frame):
-        for chunk in codec.chunks(codec.encode(frame)):
-            self.socket.send(chunk)
-
-    def ask(self, frame):
-        self.tell(frame)
-        return self.hear()
-
-    def hear(self):
-        while (frame := self._assembler.feed(self.socket.recv(20))) is None or isinstance(frame, frames.Notices):
-            pass
-        return frame
+def numbered(*serials):
+    return {serial: Message("", b"k", b"%d" % serial) for serial in serials}
 
 
-def test_version_2_is_spoken_as_it_was_released(site):
-    hello = [1, 2, ["old", "store", "run", 0, 1024], None, "", "/", "hub", ["link"], 60_000, 60_000]
-    with Visitor(site) as visitor:
+def test_version_4_is_spoken_as_it_is_documented(site):
+    hello = [1, 4, ["plain", "store", "run", 0, 1024], None, "", "/", "hub", ["link"], 60_000, 60_000]
+    with SitePeer.dial(site) as peer:
 
-        def exchange(frame):
-            visitor.socket.send(b"\0" + msgpack.encode(frame))
-            return msgpack.decode(visitor.socket.recv(20)[1:])
+        def send(header, frame):
+            packet = msgpack.encode([0, [[header, msgpack.encode(frame)]]])
+            peer.socket.send(packet + crc32(packet).to_bytes(4, "big"))
 
-        assert exchange([*hello, "a field from a later version"])[:2] == [2, 2]
-        assert exchange([10, 1, "link", "version-2", None, False, "store", []]) == [11, 1, []]
-        assert exchange([12, 1, [[7, ["", b"key", b"body"]]], 0])[:4] == [13, 1, [7], []]
-    assert bodies_of(amqp.take(site, "version-2", 1)) == [b"body"]
+        def next_on_channel_2():
+            while not (
+                found := [data for header, data in msgpack.decode(peer.socket.recv(20)[:-4])[1] if header == 32]
+            ):
+                pass
+            return msgpack.decode(found[0])
 
-
-def test_a_dialled_site_of_version_1_is_left_and_the_link_says_why(make_site):
-    def welcome(socket):
-        socket.recv()
-        socket.send(b"\0" + msgpack.encode([2, 1, ["old", "store", "run", 0, 1024]]))
-
-    with serve(welcome, "127.0.0.1", 0) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        shovel = "shovels: {move: {from: {queue: out}, to: {remote: old, queue: in}}}"
-        site = make_site("site: new\n" + remote("old", server.socket.getsockname()[1]) + shovel)
-        link_of(site, state="retrying", error=saying("site old speaks version 1 of the site protocol"))
-
-
-def test_a_newer_dialler_is_told_the_version_to_use(site):
-    with Visitor(site) as visitor:
-        assert visitor.hello(frames.VERSION + 5).version == frames.VERSION
+        peer.socket.send(b"\0" + msgpack.encode([*hello, "a field from a later version"]))
+        assert peer.greeting().version == 4
+        send(2 * 16 + 8, [10, "link", "version-4", None, False, "store"])
+        assert next_on_channel_2() == [11, [0, 0, [], ["", []], [], None, None]]
+        send(2 * 16, [17, ["plain/link", ["plain", "/", None], "store"]])
+        send(2 * 16, [12, 0, [255], [["", b"key", b"body"]], True])
+        tag, _, *answer = next_on_channel_2()
+        assert (tag, answer) == (13, [1, []])
+    (got,) = amqp.take(site, "version-4", 1)
+    assert (got.body, got.properties.message_id) == (b"body", "store-ff")
 
 
-def test_receipts_are_kept_only_for_what_the_sender_lists(site):
-    with Visitor(site) as visitor:
-        visitor.hello()
-        visitor.offer([])
-        assert visitor.ask(visitor.batch(1, 2, 3, 4)).taken == [1, 2, 3, 4]
-        visitor.tell(frames.Forget(visitor.channel, [1], 0))
-    for listed, kept in (([1, 2, 3, 9], [2, 3]), ([1, 2, 3, 4], [2, 3]), ([], []), ([2, 3], [])):
-        with Visitor(site, visitor.name) as visitor:
-            visitor.hello()
-            assert visitor.offer(listed) == kept
+@pytest.mark.parametrize("version", [1, 2, frames.VERSION + 1])
+def test_a_dialler_of_another_version_is_told_which_site_to_upgrade(site, version):
+    with SitePeer.dial(site) as peer:
+        own_name = peer.hello().card.site
+    with SitePeer.dial(site, "other") as peer, pytest.raises(Ended) as refusal:
+        peer.hello(version=version)
+    assert f"site other speaks version {version} of the site protocol" in str(refusal.value)
+    assert str(refusal.value).endswith(f"of site {'other' if version < frames.VERSION else own_name}")
+
+
+def test_a_dialled_site_of_another_version_is_left_and_the_link_says_why(make_site):
+    with listening("other") as (port, accept):
+        shovel = f"shovels: {{move: {{from: {{queue: out}}, to: {{remote: other, queue: in}}, {QUICK_RETRY}}}}}"
+        site = make_site("site: own\n" + remote("other", port) + shovel)
+        amqp.publish(site, "out", [b"waits"])
+        for version, older in ((1, "other"), (2, "other"), (frames.VERSION + 1, "own")):
+            accept().welcome(version)
+            link = link_of(site, error=saying(f"site other speaks version {version} of the site protocol"), backlog=1)
+            assert f"upgrade the crossdock of site {older}" in link["error"]
+
+
+def test_receipts_are_kept_until_the_sender_has_settled(site):
+    def kept(peer):
+        position = peer.position
+        return position.count, position.settled, [(at, codec.serials_from(steps)) for at, steps in position.receipts]
+
+    with SitePeer.dial(site) as peer:
+        peer.hello()
+        peer.batch(peer.offer(peer.name), numbered(11, 12, 15, 14))
+        assert peer.expect(frames.Answer).counted == 4
+    for settled, left in ((0, [(0, [11, 12, 15, 14])]), (1, [(1, [12, 15, 14])]), (99, [])):
+        with SitePeer.dial(site, peer.name) as peer:
+            peer.hello()
+            peer.tell(peer.offer(peer.name), frames.Settled(0, settled))
+            peer.offer(peer.name)
+            assert kept(peer) == (4, min(settled, 4), left)
+            peer.offer(peer.name, store="another")
+            assert kept(peer) == (0, 0, [])
 
 
 def test_a_batch_on_a_replaced_channel_is_not_taken(site):
-    with Visitor(site) as visitor:
-        visitor.hello()
-        visitor.offer([])
-        stale = visitor.batch(1)
-        visitor.tell(frames.Offer(9, "link", visitor.name, None, False, "store", []))
-        assert [type(visitor.hear()) for _ in range(2)] == [frames.Detach, frames.Accepted]
-        visitor.tell(stale)
-        visitor.channel = 9
-        assert visitor.ask(visitor.batch(2)).taken == [2]
-    assert amqp.depth(site, visitor.name) == 1
+    with SitePeer.dial(site) as peer:
+        peer.hello()
+        stale = peer.offer(peer.name)
+        channel = peer.offer(peer.name)
+        peer.batch(stale, numbered(1))
+        peer.batch(channel, numbered(2))
+        assert (peer.expect(frames.Answer).counted, peer.channel) == (1, channel)
+    assert amqp.depth(site, peer.name) == 1
+    assert bodies_of(amqp.take(site, peer.name, 1)) == [b"2"]
 
 
-@pytest.mark.parametrize(
-    ("chunks", "cause"),
-    [
-        (["text"], "not a chunk"),
-        ([b"\xff\xff"], "not a chunk"),
-        ([b"\0garbage"], "a frame is broken"),
-        ([b"\0" + b"\x91" * 20_000], "a frame is broken"),
-        ([b"\2not zstd at all"], "a frame is broken"),
-        ([b"\2" + zstandard.compress(bytes(100 << 20))], "larger than 262144 bytes"),
-        ([b"\1" + bytes(32 << 10)] * 9, "larger than 262144 bytes"),
-        ([b"\0" + codec.encode(frames.Beat(0))], "must be a hello"),
-        ([b"\0" + msgpack.encode([1, 2, ["a.b", "s", "r", 0, 1], None, "", "/", "h", [], 1, 1])], "matching regex"),
-        ([b"\0" + msgpack.encode([1, 1, ["a", "s", "r", 0, 1], None, "", "/", "h", [], 1, 1])], "a speaks version 1"),
-    ],
-    ids=range(10),
-)
-def test_a_bad_greeting_is_told_why_and_ends_only_its_connection(site, chunks, cause):
-    with Visitor(site) as visitor:
-        for chunk in chunks:
-            visitor.socket.send(chunk)
-        assert cause in visitor.hear().reason
-    with Visitor(site) as visitor:
-        assert isinstance(visitor.hello(), frames.Welcome)
+def _hello(name):
+    return b"\0" + msgpack.encode([1, frames.VERSION, [name, "s", "r", 0, 1], None, "", "/", "h", [], 1, 1])
 
 
-def test_a_broken_frame_after_the_greeting_loses_nothing_that_was_answered(site):
-    with Visitor(site) as visitor:
-        visitor.hello()
-        visitor.offer([])
-        visitor.ask(visitor.batch(1))
-        visitor.socket.send(b"\0" + msgpack.encode([12, visitor.channel, [[2, ["", b"k" * 70_000, b""]]], 0]))
-        assert "a frame is broken" in visitor.hear().reason
-    assert amqp.depth(site, visitor.name) == 1
+BAD_GREETINGS = {
+    "text": ("text", "not a greeting"),
+    "an unknown form": (b"\xff\xff", "not a greeting"),
+    "a packet": (codec.encode_packet(0, []), "not a greeting"),
+    "garbage": (b"\0garbage", "a frame is broken"),
+    "deep": (b"\0" + b"\x91" * 20_000, "a frame is broken"),
+    "no zstd": (b"\2not zstd at all", "a frame is broken"),
+    "expands": (b"\2" + zstandard.compress(bytes(100 << 20)), "larger than 262144 bytes"),
+    "no size": (b"\2" + zstandard.ZstdCompressor(write_content_size=False).compress(b"a"), "does not state its size"),
+    "large": (b"\0" + bytes(codec.GREETING_BYTES + 1), "larger than 262144 bytes"),
+    "a welcome": (codec.encode_greeting(frames.Welcome(4, frames.Card("a", "s", "r", 0, 1))), "must be a hello"),
+    "a bad name": (_hello("a.b"), "matching regex"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_GREETINGS)
+def test_a_bad_greeting_is_told_why_and_ends_only_its_connection(site, name):
+    message, cause = BAD_GREETINGS[name]
+    with SitePeer.dial(site) as peer:
+        peer.socket.send(message)
+        with pytest.raises(Ended, match=cause):
+            peer.greeting()
+    with SitePeer.dial(site) as peer:
+        assert isinstance(peer.hello(), frames.Welcome)
 
 
 def test_a_web_page_cannot_link_in(site):
     with pytest.raises(InvalidStatus, match="403"):
         connect(f"ws://127.0.0.1:{site.port('http')}/link", origin="http://localhost", proxy=None).__enter__()
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_frames_survive_chunking_and_a_mutation_raises_only_a_frame_error(seed):
-    choose = random.Random(seed)
-    for _ in range(100):
-        body = choose.choice([choose.randbytes, bytes])(choose.choice([0, 10, 300, 70_000]))
-        message = Message("x", choose.randbytes(9), body, path=(Hop("a", "/", "x", "a/l"),), added={"n": [1, {}]})
-        frame = frames.Batch(1, [Delivery(choose.getrandbits(60), message)] * choose.randint(1, 3), 5)
-        chunks = list(codec.chunks(codec.encode(frame)))
-        assembler = codec.Assembler()
-        assert [assembler.feed(chunk) for chunk in chunks] == [*[None] * (len(chunks) - 1), frame]
-        broken = bytearray(chunks[0])
-        broken[choose.randrange(min(len(broken), 80))] = choose.randrange(256)
-        try:
-            for chunk in (bytes(broken), *chunks[1:]):
-                assembler.feed(chunk)
-        except codec.FrameError:
-            continue

@@ -14,18 +14,16 @@ from urllib.parse import quote
 
 import pika
 import proton
-from websockets.sync.client import connect
 
-from adapters.link.contract import Delivery
 from adapters.site import codec, frames
 from broker.model.message import Message
 from broker.model.properties import Properties, encode_neutral, properties_of
 from broker.model.reply_addresses import TOPIC_AS_QUEUE, reply_as_key
-from broker.model.settings import QueueSettings
 from tests.adapters.amqp10 import clients as amqp10
 from tests.adapters.nats.server.raw import Raw as RawNats
 from tests.adapters.stomp.server.clients import Raw as RawStomp
 from tests.support.mqtt import V5, MqttClient, RefusedError
+from tests.support.site_peer import Ended, SitePeer
 
 PASSWORD = "secret"
 TOPICS = "amq.topic"
@@ -363,16 +361,21 @@ class Link:
 
     def __init__(self, site, user, vhost="/", password=PASSWORD, name=None, links=()):
         self.name, self.link, self._heard = name or user, unique(), []
-        self._cleanup = contextlib.ExitStack()
-        self._socket = self._cleanup.enter_context(connect(f"ws://127.0.0.1:{site.port('http')}/link", proxy=None))
-        self._assembler, self._numbers = codec.Assembler(), itertools.count(1)
-        card = frames.Card(self.name, "store", "run", 0, 1 << 20)
+        self._peer, self._serials = SitePeer.dial(site, self.name), itertools.count(1)
+        self.tell = self._peer.tell
         try:
-            self.tell(frames.Hello(frames.VERSION, card, user, password, vhost, unique(), list(links), 60_000, 60_000))
-            self.expect(frames.Welcome)
+            with self.refusals():
+                self._peer.hello(user, password, vhost, unique(), links)
         except Denied:
             self.close()
             raise
+
+    @contextlib.contextmanager
+    def refusals(self):
+        try:
+            yield
+        except Ended as error:
+            raise Denied(str(error)) from None
 
     def publish(self, exchange, key, body=b"", headers=None, reply=None):
         properties = encode_neutral(Properties(headers=headers or {}, reply_key=(reply or "").encode()))
@@ -380,18 +383,19 @@ class Link:
             self.offer(exchange or None, None if exchange else key), Message("", key.encode(), body, 0, properties)
         )
 
-    def offer(self, exchange, queue=None, federating=None):
-        channel = next(self._numbers)
-        self.tell(frames.Offer(channel, self.link, queue, exchange, False, unique(), [], federating=federating))
-        self.expect(frames.Accepted)
-        return channel
+    def offer(self, exchange, queue=None, federating=None, stamp=None):
+        with self.refusals():
+            return self._peer.offer(queue, exchange, self.link, unique(), federating, stamp)
 
     def send(self, channel, *messages):
-        self.tell(frames.Batch(channel, [Delivery(next(self._numbers), message) for message in messages], 0))
-        left = len(messages)
-        while left:
+        unanswered = {next(self._serials): message for message in messages}
+        self._peer.batch(channel, unanswered)
+        while unanswered:
             answer = self.expect(frames.Answer)
-            left -= len(answer.taken) + len(answer.nacks)
+            counted = answer.counted
+            taken = list(unanswered)[:counted] if isinstance(counted, int) else codec.serials_from(counted)
+            for serial in {*taken, *(nack.serial for nack in answer.nacks)}:
+                del unanswered[serial]
             for nack in answer.nacks:
                 if "refused" in nack.text:
                     raise Denied(nack.text)
@@ -406,35 +410,23 @@ class Link:
         self.request(queue, None, [])
 
     def request(self, queue, exchange, keys, federating=None):
-        channel = next(self._numbers)
-        self.tell(frames.Request(channel, self.link, queue, exchange, keys, QueueSettings(), federating=federating))
-        self.expect(frames.Granted)
-        self.tell(frames.Allow(channel, 1000))
-        return channel
+        with self.refusals():
+            return self._peer.request(queue, exchange, keys, self.link, federating)
 
     def hear(self):
         while not self._heard:
-            batch = self.expect(frames.Batch)
-            self._heard += [delivery.message for delivery in batch.deliveries]
-            self.tell(frames.Settle(batch.channel, [delivery.serial for delivery in batch.deliveries], 0))
+            self._heard += self.expect(frames.Batch).messages
+            self.tell(self._peer.channel, frames.Answer(0, len(self._heard)))
         self.last = self._heard.pop(0)
         properties = properties_of(self.last)
         return Heard(self.last.body, properties.headers, reply_as_key(properties).decode() or None)
 
-    def tell(self, frame):
-        for chunk in codec.chunks(codec.encode(frame)):
-            self._socket.send(chunk)
-
     def expect(self, kind):
-        while True:
-            frame = self._assembler.feed(self._socket.recv(PATIENCE))
-            if isinstance(frame, kind):
-                return frame
-            if isinstance(frame, frames.Detach | frames.Goodbye) and "newer session" not in frame.reason:
-                raise Denied(frame.reason)
+        with self.refusals():
+            return self._peer.expect(kind)
 
     def close(self):
-        self._cleanup.close()
+        self._peer.socket.close()
 
 
 ACTORS = {

@@ -25,8 +25,8 @@ def test_unasked_versions_fetch_no_retained_values_from_another_exchange(act):
     admin.publish(TOPICS, key, b"secret", retain=True)
     # An exchange that a binding feeds passes on messages that were published elsewhere.
     channel = link.request(None, "fed", [], Federating())
-    link.tell(frames.Aside(channel, Versions({})))
-    link.tell(frames.Aside(channel, InterestChange({b"t#": (InterestPath(("reader",)),)}, True)))
+    link.tell(channel, frames.Aside(Versions({})))
+    link.tell(channel, frames.Aside(InterestChange({b"t#": (InterestPath(("reader",)),)}, True)))
     wait_until(lambda: act("http", "admin").post("/v1/exchanges/fed", "&key=a", b"marker")["routed"])
     admin.publish(TOPICS, key, retain=True)
     assert link.hear().body == b"marker"

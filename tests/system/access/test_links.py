@@ -2,6 +2,7 @@
 
 import pytest
 
+from adapters.link.contract import EndLocation, Stamp
 from adapters.link.control import AskVersions, InterestChange, Versions
 from adapters.site import frames
 from broker.model.federation import InterestPath
@@ -84,8 +85,8 @@ def test_retained_values_and_interest_are_narrowed_to_subscribe(act):
     for owner in ("another", "device"):
         admin.publish(TOPICS, f"own.{owner}.{name}", f"retained for {owner}", retain=True)
     channel = link.request(None, TOPICS, [], Federating((f"own.*.{name}".encode(),)))
-    link.tell(frames.Aside(channel, InterestChange({b"t#": (InterestPath(("device",)),)}, True)))
-    link.tell(frames.Aside(channel, Versions({})))
+    link.tell(channel, frames.Aside(InterestChange({b"t#": (InterestPath(("device",)),)}, True)))
+    link.tell(channel, frames.Aside(Versions({})))
     assert link.hear().body == b"retained for device"
     for owner in ("another", "device"):
         admin.publish(TOPICS, f"own.{owner}.{name}", f"for {owner}")
@@ -119,7 +120,7 @@ def test_the_way_for_replies_needs_no_right_and_carries_nothing_else(act):
     link, replies = act("link", "nobody"), Federating(only_replies=True)
     link.request(None, TOPICS, [], replies)
     channel = link.offer(TOPICS, federating=replies)
-    link.tell(frames.Aside(channel, AskVersions()))
+    link.tell(channel, frames.Aside(AskVersions()))
     with pytest.raises(Denied, match="write access"):
         link.send(channel, Message("", b"a", b""))
     for attach in (
@@ -134,7 +135,7 @@ def test_a_site_may_answer_a_federated_request(act):
     asker, link, service = act("nats", "admin"), act("link", "responder"), f"rpc.{unique()}"
     back = link.offer(TOPICS, federating=Federating(only_replies=True))
     channel = link.request(None, TOPICS, [], Federating())
-    link.tell(frames.Aside(channel, InterestChange({b"t" + service.encode(): (InterestPath(("responder",)),)}, True)))
+    link.tell(channel, frames.Aside(InterestChange({b"t" + service.encode(): (InterestPath(("responder",)),)}, True)))
     asker.listen(TOPICS, address := f"_INBOX.{unique()}")
     wait_until(lambda: act("http", "admin").post(f"/v1/exchanges/{TOPICS}", f"&key={service}")["routed"])
     act("http", "admin").publish(TOPICS, service, reply=address)
@@ -173,11 +174,14 @@ def test_a_site_cannot_pass_for_another(act):
         "path": (Hop("device", "/", "", "device/x"),),
         "added": {"x-crossdock-user": "device"},
     }
-    for user, origin, stamp in (("writer", "writer", ""), ("admin", "device", "device")):
+    for user, origin, sender in (("writer", "writer", ""), ("admin", "device", "device")):
         link = act("link", user, links=[watcher.link])
-        link.send(link.offer("events"), Message("", key.encode(), b"", **claims))
-        assert watcher.hear().headers["x-crossdock-user"] == stamp
-        assert (watcher.last.origin, watcher.last.path[-1].site) == (origin, origin)
+        in_message = Stamp(f"{user}/x", EndLocation(user), "store", adds_hop=False), claims
+        in_stamp = Stamp("device/x", EndLocation("device", "/"), "store", claims["added"]), {}
+        for stamp, fields in (in_message, in_stamp):
+            link.send(link.offer("events", stamp=stamp), Message("", key.encode(), b"", id=unique().encode(), **fields))
+            assert watcher.hear().headers["x-crossdock-user"] == sender
+            assert (watcher.last.origin, watcher.last.path[-1].site) == (origin, origin)
 
 
 def test_real_sites_share_a_queue_and_its_replies_with_one_right(make_site, at):

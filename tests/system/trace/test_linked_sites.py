@@ -3,10 +3,10 @@
 import pytest
 
 from adapters.site import frames
-from tests.adapters.site.test_protocol import Visitor
 from tests.gateway.links.pairs import QUICK_RETRY, link_of
 from tests.support import amqp
 from tests.support.line import FROM_TARGET, Line
+from tests.support.site_peer import SitePeer
 from tests.support.wait import wait_until
 from tests.system.trace.asking import crossdock, events, states, told, trace
 
@@ -149,11 +149,13 @@ def test_a_ring_answers_once_for_each_site_and_by_any_way(make_site):
         found = trace(a, minted)
         assert (found["complete"], found["sites"][2]["site"], found["sites"][2]["via"]) == (True, "b", ["c"])
 
-        with Visitor(a, "eager") as eager:
+        with SitePeer.dial(a, "eager") as eager:
             eager.hello()
             ask = frames.Ask(7, b"token", minted.encode(), ["eager"], True, 20_000)
-            assert {account.site for account in eager.ask(ask).accounts} >= {"a", "b", "c"}
-            assert eager.ask(ask).accounts == []
+            eager.tell(1, ask)
+            assert {account.site for account in eager.expect(frames.Tell).accounts} >= {"a", "b", "c"}
+            eager.tell(1, ask)
+            assert eager.expect(frames.Tell).accounts == []
 
 
 def test_a_site_that_links_in_as_a_limited_admin_is_told_only_of_its_vhost(make_site):

@@ -3,10 +3,8 @@
 import contextlib
 from urllib.parse import quote
 
-from websockets.sync.client import connect
-
-from adapters.site import codec, frames
 from tests.support import amqp
+from tests.support.site_peer import SitePeer
 from tests.support.wait import wait_until
 
 PASSWORD = "three-in-the-morning"
@@ -82,10 +80,6 @@ def api(site, method, *names, body=None):
 @contextlib.contextmanager
 def visitor(hub, name):
     """A site that only greets: hundreds of whole sites would be too dear."""
-    card = frames.Card(name, "store", "run", 0, 1 << 20)
-    hello = frames.Hello(frames.VERSION, card, "plants", PASSWORD, "/", "hq", [], 600_000, 600_000)
-    with connect(f"ws://127.0.0.1:{hub.port('http')}/link", proxy=None, ping_interval=None) as socket:
-        for chunk in codec.chunks(codec.encode(hello)):
-            socket.send(chunk)
-        socket.recv(60)
+    with SitePeer.dial(hub, name) as peer:
+        peer.hello("plants", PASSWORD, remote="hq", links=[])
         yield
