@@ -6,6 +6,7 @@ A step's first byte says which write or frame to change, and the rest seeds the 
 import asyncio
 import json
 import re
+from collections import defaultdict
 from functools import partial
 from random import Random
 
@@ -86,18 +87,31 @@ def _change_answer(protocol, data):
 
 
 class _Pipe:
+    """Passes each frame on whole and uncompressed, in the packet that had its last piece."""
+
     def __init__(self, meddler, inbox, outbox):
         self._meddler, self._inbox, self._outbox = meddler, inbox, outbox
+        self._assemblers, self._opens = defaultdict(codec.Assembler), {}
 
-    async def send(self, chunk):
-        frame = codec.encode(codec.Assembler().feed(chunk))
-        for each in codec.chunks(self._meddler.pass_on(frame, _change_frame)):
-            self._outbox.put_nowait(each)
+    async def send(self, message):
+        if message[0] in (codec.RAW, codec.ALONE):  # which no packet starts with
+            self._outbox.put_nowait(bytes([codec.RAW]) + self._changed(codec.decode_greeting(message)))
+            return
+        packet, pieces = codec.decode_packet(message), []
+        for header, piece in packet.pieces:
+            channel = header >> codec.CHANNEL_SHIFT
+            self._opens.setdefault(channel, header & codec.OPENS)
+            if (frame := self._assemblers[channel].feed(header, piece, 1 << 30)) is not None:
+                pieces.append((channel << codec.CHANNEL_SHIFT | self._opens.pop(channel), self._changed(frame)))
+        self._outbox.put_nowait(codec.encode_packet(packet.ask, pieces, packet.received, packet.arrival_ms))
+
+    def _changed(self, frame):
+        return self._meddler.pass_on(codec.encode(frame), _change_frame)
 
     async def receive(self):
-        if (chunk := await self._inbox.get()) is None:
+        if (message := await self._inbox.get()) is None:
             raise LinkError("closed")
-        return chunk
+        return message
 
     async def close(self):
         self._outbox.put_nowait(None)
@@ -144,6 +158,5 @@ def _seeds(most):
     return [[[number(1, 0), b"nothing"]], *([[number(1, at), b"a change"]] for at in range(1, most))]
 
 
-TARGETS = {
-    name: Target(partial(link, name), _seeds(45 if name in ("site", "remote-amqp") else 14)) for name in _BY_TARGET
-}
+_WRITES = {"site": 100, "remote-amqp": 45}
+TARGETS = {name: Target(partial(link, name), _seeds(_WRITES.get(name, 14))) for name in _BY_TARGET}

@@ -1,5 +1,5 @@
 """Every target, by name."""
 
-from tests.fuzz import connections, files, links, values, web
+from tests.fuzz import connections, files, links, sites, values, web
 
-TARGETS = connections.TARGETS | web.TARGETS | links.TARGETS | values.TARGETS | files.TARGETS
+TARGETS = connections.TARGETS | web.TARGETS | links.TARGETS | sites.TARGETS | values.TARGETS | files.TARGETS

@@ -12,7 +12,7 @@ from tests.fuzz.shapes import as_json, encode
 from tests.fuzz.targets import TARGETS
 
 pytestmark = pytest.mark.xdist_group("fuzz")  # one worker imports it all
-_QUICK_TARGETS = {"amqp-table", "names", "password-hash", "stream-start", "site-chunks", "backup-stream"}
+_QUICK_TARGETS = {"amqp-table", "names", "password-hash", "stream-start", "site-packets", "backup-stream"}
 
 
 def _told(outcome):

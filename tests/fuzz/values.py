@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from functools import partial
+from zlib import crc32
 
 from msgspec import json
 
@@ -115,10 +116,16 @@ def names(steps):
     return trie.match(other)
 
 
-def site_chunks(steps):
-    assembler = site_codec.Assembler()
-    with suppress(site_codec.FrameError):
-        return [assembler.feed(step) for step in steps]
+def site_packets(steps):
+    """Each step is a greeting, and with a checksum a packet."""
+    assembler, found = site_codec.Assembler(), []
+    for step in steps:
+        with suppress(site_codec.FrameError):
+            found.append(site_codec.decode_greeting(step))
+        with suppress(site_codec.FrameError):
+            packet = site_codec.decode_packet(step + crc32(step).to_bytes(4))
+            found += [assembler.feed(header, piece, 1 << 20) for header, piece in packet.pieces]
+    return found
 
 
 def password_hash(steps):
@@ -146,6 +153,10 @@ def permission_regex(steps):
 
 def _each(*shapes):
     return [[shape] for shape in shapes]
+
+
+def _packet(*pieces):
+    return document("msgpack", [1, list(map(list, pieces)), 2, 5])
 
 
 _NEUTRAL = {"content_type": "a/b", "headers": talks.HEADERS, "correlation_id": b"c", "reply_queue": "q", "timestamp": 5}
@@ -178,7 +189,8 @@ _STORED = {
 }
 _HISTORY = {"x-received-from": [{"uri": "amqp://a", "cluster-name": "c", "vhost": "/", "exchange": "e"}]}
 _HISTORY |= {"x-stream-offset": 5, "x-death": [{"count": 1}], "x-delivery-count": 1}
-_HELLO = [1, 2, ["a", "s", "r", 1, 9000], "u", "p", "/", "far", ["l"] * 200, 1000, 3000]
+_STREAM = site_codec.StreamCompressor().compress
+_HELLO = [1, 4, ["a", "s", "r", 1, 9000], "u", "p", "/", "far", ["l"] * 200, 1000, 3000]
 _ASKS = [8, 1, b"t", b"id", ["a"], True, 5], [9, 1, [{"site": "a"}]]
 _HASHES = "scrypt$4$1$1$YWJj$" + "A" * 43, "$7$101$YWJj$" + "A" * 86, "$6$YWJj$" + "A" * 86, "A" * 48
 _SHOVEL = {"from": {"topic": "a/+/#"}, "to": {"remote": "r", "path": "/a/{1}/{key}?b={site}"}, "rate": "64KiB/s"}
@@ -201,12 +213,14 @@ TARGETS = {
     **{f"stored-{name}": Target(partial(stored_properties, *how), seeds) for name, (*how, seeds) in _STORED.items()},
     "sections": Target(sections, _each(*talks10.MESSAGES)),
     "rabbit-headers": Target(rabbit_properties, _AMQP + _each(talks.amqp_properties(talks.table(_HISTORY)))),
-    "site-chunks": Target(
-        site_chunks,
-        _each(
-            *([b"\0", document("msgpack", frame)] for frame in (_HELLO, *_ASKS)),
-            *site_codec.chunks(site_codec.encode(_HELLO)),
-        ),
+    "site-packets": Target(
+        site_packets,
+        [
+            [[b"\0", document("msgpack", _HELLO)], site_codec.encode_greeting(_HELLO)],
+            [_packet((0, site_codec.encode(frame))) for frame in _ASKS],
+            [_packet(site_codec.compress_alone(site_codec.encode([7, 1, 1, 1, ["l"] * 200])))],
+            [_packet((5, packed[:9]), (1, packed[9:])) for packed in map(_STREAM, map(site_codec.encode, _ASKS * 2))],
+        ],
     ),
     "names": Target(names, [["a.*.#.b", "a.b.c.b"], ["/exchange/e/a%2Eb", "a/+/#"], ["a.*.>", "#"]]),
     "route-values": Target(files.route_file, _each(*map(as_json, _VALUES))),

@@ -165,7 +165,7 @@ class _Web:
         listener = next(each for each in site.routes.listeners if each.protocol is Protocol.HTTP)
         accepts = {protocol: server.accept for protocol, server in site.servers.items()}
         self._config = HttpServer(
-            make_app(_for_admin(site), listener, accepts, RequestLimits(site.connections))
+            make_app(for_admin(site), listener, accepts, RequestLimits(site.connections))
         )._server.config
 
     async def _visit(self, steps, host):
@@ -182,7 +182,7 @@ _SEEDS = {"http": _CLIENTS, "management": _MANAGEMENT, "operator": _OPERATOR}
 TARGETS = {name: Target(partial(_Web.visit, _Web()), seeds) for name, seeds in _SEEDS.items()}
 
 
-def _for_admin(site):
+def for_admin(site):
     """It has no reloader, since a reload would open real ports."""
     broker, links, authenticator = site.broker, site.links, site.authenticator
     applied, leftovers = AppliedRoutes(site.routes, RouteFileStatus(Path("routes.yaml"), 0)), Leftovers(broker)
