@@ -22,6 +22,7 @@ PATH: Final = "/link"
 # A window in flight, one whose settlement is being committed, and as much again for a site that only relays.
 MAX_RECEIPTS: Final = 4 * MAX_WINDOW
 MOST_IN_BATCH: Final = 1024
+MOST_LISTED: Final = MAX_RECEIPTS + MOST_IN_BATCH  # serials, since a batch that passes the limit is taken whole
 MOST_PIECES: Final = 1024
 MOST_REFUSED: Final = 256
 MOST_SITES_ON_THE_WAY: Final = 16
@@ -29,6 +30,8 @@ MOST_ACCOUNTS: Final = 20_000
 LONGEST_PATIENCE_MS: Final = 60_000
 MOST_NOTICES: Final = 64
 MOST_ABSORBED: Final = 8
+STAMP_BYTES: Final = 64 << 10  # the receiver stores it with each message
+LARGEST_COUNT: Final = 1 << 50
 RUNS_NAMED: Final = 8
 
 # The codes of a goodbye
@@ -37,11 +40,11 @@ COPIED: Final = "store-copied"
 
 SiteName = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,255}\Z")]
 Name = Annotated[str, Meta(min_length=1, max_length=255)]
-Count = Annotated[int, Meta(ge=0, le=1 << 50)]
+Count = Annotated[int, Meta(ge=0, le=LARGEST_COUNT)]
 Milliseconds = Annotated[int, Meta(ge=1, le=1 << 40)]
 Priority = Annotated[int, Meta(ge=0, le=9)]
 Number = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
-Serials = Annotated[list[Number], Meta(max_length=MAX_RECEIPTS)]  # each less the one before it
+Serials = Annotated[list[Number], Meta(max_length=MOST_LISTED)]  # each less the one before it
 Spans = Annotated[list[tuple[Number, Number]], Meta(max_length=MOST_RUNS)]
 
 
@@ -188,7 +191,7 @@ class Position(Struct, array_like=True, frozen=True):
     count: Count = 0  # of messages. A message's position is this count when it was taken.
     settled: Count = 0  # the highest count that the sender has said to be durably settled
     # For the rest, the serials at consecutive positions, each list with the position before its first.
-    receipts: Annotated[list[tuple[Count, Serials]], Meta(max_length=MAX_RECEIPTS)] = []
+    receipts: Annotated[list[tuple[Count, Serials]], Meta(max_length=MOST_LISTED)] = []
     floors: Floors = Floors()
     refused: Annotated[list[Number], Meta(max_length=MOST_REFUSED)] = []  # the latest, which no floor vouches for
     doubtful: tuple[Number, Number] | None = None  # the span of those before them

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Final, Generic, TypeVar
 
 from adapters.site import frames
+from adapters.site.codec import FrameError
 from adapters.site.congestion import FIRST_WINDOW, IDLE_WINDOW, CongestionWindow
 from adapters.site.connection import SiteConnection
 from adapters.site.parts import BodiesUnderWay
@@ -19,6 +20,18 @@ _REPORT_BURST: Final = 8
 _COMMIT_MS: Final = 500
 
 _T = TypeVar("_T")
+
+
+def count_receipts(position: frames.Position) -> int:
+    """Raises FrameError for a position that no receiver can have, before a sender stores anything by it."""
+    count, end = 0, position.settled
+    for before, serials in [*position.receipts, (position.count, [])]:
+        if before < end:
+            raise FrameError("a link's receipts do not match its count")
+        count, end = count + len(serials), before + len(serials)
+    if count > frames.MOST_LISTED:
+        raise FrameError(f"a link has more than {frames.MOST_LISTED} receipts")
+    return count
 
 
 class LinkedSite:

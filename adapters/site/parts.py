@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from hashlib import sha256
 from typing import Final
+from weakref import WeakSet
 
 from adapters.site.codec import FrameError
 from adapters.site.frames import Part, Partial
@@ -75,12 +76,19 @@ class KeptParts:
     def __init__(self, budget: Callable[[], int]) -> None:
         self._budget = budget
         self._by_link: dict[bytes, PartialBody] = {}
+        self._taken: WeakSet[PartialBody] = WeakSet()
 
     def take(self, link: bytes) -> PartialBody:
-        return self._by_link.pop(link, None) or PartialBody()
+        """Its sender need not go on with it, so those that links have taken back have a budget too."""
+        body = self._by_link.pop(link, None)
+        if body is None or (self._taken and sum([len(each.data) for each in (body, *self._taken)]) > self._budget()):
+            return PartialBody()
+        self._taken.add(body)
+        return body
 
     def keep(self, link: bytes, body: PartialBody) -> None:
         kept = self._by_link
+        self._taken.discard(body)
         if body.data:
             kept[link] = body
         while len(kept) > 1 and sum([len(each.data) for each in kept.values()]) > self._budget():

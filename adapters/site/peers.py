@@ -11,7 +11,7 @@ from msgspec import Struct, field, msgpack
 from msgspec.structs import replace
 
 from adapters.site.connection import SiteConnection
-from adapters.site.frames import MOST_NOTICES, RUNS_NAMED, Card, Notice, Notices, Standing
+from adapters.site.frames import LARGEST_COUNT, MOST_NOTICES, RUNS_NAMED, Card, Notice, Notices, Standing
 from adapters.site.parts import KeptParts
 from adapters.site.receipts import ReceiptBook
 from adapters.site.trace import TraceQueries
@@ -26,6 +26,7 @@ _OWN_RUN: Final = "own run"
 _FIRST_COMMITS: Final = b"first commits"
 _WENT_BACKWARDS: Final = "store-restored"  # the code of a notice about the reader's own store
 _CLOCK_STEP_MS: Final = 60_000
+_MOST_REMOTES: Final = 64  # of one site's names for this one
 
 
 class PeerBacklog(Struct):
@@ -159,10 +160,11 @@ class KnownPeers:
         self.save(other)
 
     def record_loss(self, other: KnownPeer, count: int, is_here: bool) -> None:
+        """The other site gives the count, and no sum of those may outgrow what the store can write."""
         if is_here:
-            other.lost_here += count
+            other.lost_here = min(other.lost_here + count, LARGEST_COUNT)
         else:
-            other.lost_there += count
+            other.lost_there = min(other.lost_there + count, LARGEST_COUNT)
         restored = self._broker.site if is_here else other.site
         log.error("the restore of site %s has lost %d messages that their sender no longer keeps", restored, count)
         self.save(other)
@@ -176,7 +178,10 @@ class KnownPeers:
         self.save(other)
 
     def record_backlog(self, other: KnownPeer, remote: str, frame: Standing) -> None:
+        other.backlogs.pop(remote, None)
         other.backlogs[remote] = PeerBacklog(frame.backlog, self._broker.clock.wall() - frame.oldest_ms, frame.parked)
+        if len(other.backlogs) > _MOST_REMOTES:
+            del other.backlogs[next(iter(other.backlogs))]
 
     def saw(self, other: KnownPeer, commit: int = 0) -> None:
         """Only for frames that cause a commit anyway: on heartbeats, two idle sites would keep each other writing."""

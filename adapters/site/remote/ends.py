@@ -25,16 +25,20 @@ from adapters.link.specs import DestinationSpec, Remote, SourceSpec
 from adapters.site import codec, frames
 from adapters.site.batches import most_in_batch
 from adapters.site.channel import Channel
-from adapters.site.linked_site import ANY_SIZE
+from adapters.site.connection import MAX_LINKS
+from adapters.site.linked_site import ANY_SIZE, count_receipts
 from adapters.site.receiver import Receiver
 from adapters.site.remote.descriptor import SiteOptions
 from adapters.site.remote.peer import OutboundPeer
 from adapters.site.sender import Sender
 from adapters.transport.client import peer_text
 from broker.api import LinkSession
+from broker.model.memory_cost import memory_cost
 from broker.model.names import claimant_name
 
 _LOOK_SECONDS: Final = 0.25
+_MOST_UNSETTLED_BYTES: Final = 128 << 20  # beside the two largest messages. A sender keeps far less in flight.
+_LARGEST_FIGURE: Final = frames.LARGEST_COUNT // MAX_LINKS
 
 Connect = Callable[[], Awaitable[OutboundPeer]]
 _Reply = TypeVar("_Reply", frames.Accepted, frames.Granted)
@@ -57,7 +61,8 @@ class _SiteEnd:
 
     def handle(self, frame: frames.OnChannel) -> None:
         if isinstance(frame, frames.Aside):
-            self._listener.send_control(frame.note)
+            if not isinstance(frame.note, Greeting):  # we know the other site from its welcome
+                self._listener.send_control(frame.note)
         elif not self._reply.done():
             self._reply.set_result(frame)
 
@@ -117,9 +122,14 @@ class SiteSource(_SiteEnd):
     _report = SourceReport()
     _reported_at = 0
     _credit = 0
+    _is_open = False
+    _has_allowed = False
+    _unsettled_bytes = _largest = 0
 
     async def open(self, listener: SourceListener) -> SourceInfo:
         self._listener, spec = listener, self._spec
+        self._unsettled: dict[int, int] = {}  # by serial, the cost of each that has arrived
+        self._lost_early: set[int] = set()
         peer = self._peer = await self._connect()
         channel = self._channel = peer.attach(self, spec.priority)
         receipts = peer.known_peers.receipts.of("", spec.lasting_name)
@@ -142,17 +152,21 @@ class SiteSource(_SiteEnd):
         )
         granted = await self._ask(request, frames.Granted)
         try:
-            return SourceInfo(self._place(), peer.card.store, codec.serials_from(granted.unsettled), peer.warning)
+            unsettled = [serial for serial in codec.serials_from(granted.unsettled) if serial not in self._lost_early]
         except codec.FrameError as error:
             raise LinkError(f"site {peer.card.site}: {error}") from None
+        self._is_open = True
+        return SourceInfo(self._place(), peer.card.store, unsettled, peer.warning)
 
     def set_credit(self, window: int) -> None:
-        self._credit = window
+        self._credit, self._has_allowed = window, self._has_allowed or window > 0
         self._send(frames.Allow(window))
         self._await_backlog()
 
     def settle(self, serials: list[int]) -> None:
         if self._receiver is not None:
+            pop = self._unsettled.pop
+            self._unsettled_bytes -= sum([pop(serial, 0) for serial in serials])
             self._receiver.finished(serials)
 
     def report(self) -> SourceReport:
@@ -162,16 +176,16 @@ class SiteSource(_SiteEnd):
 
     def handle(self, frame: frames.OnChannel) -> None:
         if isinstance(frame, frames.Status):
-            self._report = replace(
-                frame.report, trouble=peer_text(frame.report.trouble), notice=peer_text(frame.report.notice)
-            )
+            self._report = _bounded(frame.report)
             self._reported_at = self._peer.broker.clock.now()
             self._await_backlog()
         elif isinstance(frame, frames.Aside) or not self._reply.done() or self._receiver is None:
             super().handle(frame)
         elif isinstance(frame, frames.Lost):
-            self._listener.lost(codec.serials_from(frame.serials))
+            # One can follow the grant so closely that `open` has yet to return.
+            (self._listener.lost if self._is_open else self._lost_early.update)(codec.serials_from(frame.serials))
         elif deliveries := self._receiver.handle(frame):
+            self._hold(deliveries)
             self._listener.arrived(deliveries)
 
     def close(self) -> None:
@@ -179,6 +193,20 @@ class SiteSource(_SiteEnd):
             self._receiver.close()
             self._peer.connection.awaiting.discard(self._receiver)
         super().close()
+
+    def _hold(self, deliveries: list[Delivery]) -> None:
+        """The link holds whatever arrives, so a sender that does not keep to its credit is stopped here."""
+        if not self._has_allowed:
+            raise codec.FrameError("a batch came before its link had credit")
+        most = max(_MOST_UNSETTLED_BYTES, self._peer.broker.limits.memory)
+        if self._unsettled_bytes > most + 2 * self._largest:
+            raise codec.FrameError(f"more than {most} bytes of a link's messages are unsettled")
+        costs, before = {each.serial: memory_cost(each.message) for each in deliveries}, len(self._unsettled)
+        self._unsettled.update(costs)
+        if len(self._unsettled) != before + len(deliveries):
+            raise codec.FrameError("a message came again before it was answered")
+        self._unsettled_bytes += sum(costs.values())
+        self._largest = max(self._largest, *costs.values())
 
     def _await_backlog(self) -> None:
         awaiting, is_work = self._peer.connection.awaiting, not self._spec.is_patient
@@ -214,6 +242,7 @@ class SiteDestination(_SiteEnd):
         position = (await self._ask(offer, frames.Accepted)).position
         log, terms = self._session.delivered(claimant_name("", spec.lasting_name)), f"{peer.broker.site} {store}"
         try:
+            count_receipts(position)
             sender = Sender(peer, channel, listener, log, terms, self._sending, position, spec.federating is not None)
         except codec.FrameError as error:
             raise LinkError(f"site {peer.card.site}: {error}") from None
@@ -256,3 +285,10 @@ class SiteDestination(_SiteEnd):
             self._sender.close()
             self._sender = None
         super().close()
+
+
+def _bounded(report: SourceReport) -> SourceReport:
+    """Its figures are summed, and go on to a third site in a frame that takes only counts."""
+    figures = report.backlog, report.oldest_ms, report.dropped
+    backlog, oldest_ms, dropped = [min(max(figure, 0), _LARGEST_FIGURE) for figure in figures]
+    return SourceReport(backlog, oldest_ms, dropped, peer_text(report.trouble), notice=peer_text(report.notice))

@@ -14,7 +14,7 @@ from adapters.site import frames
 from adapters.site.channel import Channel
 from adapters.site.codec import FrameError
 from adapters.site.connection import FIRST_LINK_CHANNEL, SiteConnection
-from adapters.site.linked_site import ANY_SIZE, LinkedSite, ReportLimit
+from adapters.site.linked_site import LinkedSite, ReportLimit
 from adapters.site.peers import KnownPeers
 from adapters.site.remote.descriptor import SiteOptions
 from adapters.site.trace import TracePeer
@@ -24,6 +24,7 @@ from broker.api import Broker
 log = logging.getLogger("crossdock.links")
 
 _REPORT_SECONDS: Final = 1.0
+_LARGEST_FRAME: Final = 60 << 20  # before the slack. Large bodies come in parts, so only headers could fill one.
 
 
 class ChannelEnd(Protocol):
@@ -67,7 +68,7 @@ class OutboundPeer(LinkedSite):
         self._trace_peer = TracePeer(known_peers.trace_queries, connection.traces, self.card.site, None, remote.name)
         self._notices = known_peers.open_channel(self.other, connection)
         try:
-            reason = await connection.run(self._handle, ANY_SIZE, remote.heartbeat, remote.timeout)
+            reason = await connection.run(self._handle, _LARGEST_FRAME, remote.heartbeat, remote.timeout)
         except Exception:
             log.exception("the connection to site %s failed", self.card.site)
         finally:

@@ -9,7 +9,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from adapters.link.contract import Delivery, LinkError, Nack, NackReason, Pushback, SourceReport, as_link_error
+from adapters.link.contract import Delivery, LinkError, Nack, NackReason, Pushback, SourceReport, Stamp, as_link_error
 from adapters.link.control import Control, Greeting
 from adapters.link.local.factory import destination_here, source_here
 from adapters.link.rate_meter import RateMeter
@@ -18,7 +18,7 @@ from adapters.link.stamp import Stamper
 from adapters.site import frames
 from adapters.site.batches import most_in_batch
 from adapters.site.channel import Channel
-from adapters.site.codec import FrameError, differences
+from adapters.site.codec import FrameError, differences, encode
 from adapters.site.linked_site import LinkedSite, ReportLimit
 from adapters.site.receiver import Receiver
 from adapters.site.sender import Sender
@@ -128,7 +128,7 @@ class ServedDestination(_ServedEnd):
         if not self._is_open or self._receiver is None:
             return
         if isinstance(frame, frames.Begin):
-            self._stamper, self._most_in_batch = Stamper(frame.stamp), most_in_batch(frame.stamp)
+            self._begin(frame.stamp)
         elif isinstance(frame, frames.Aside):
             if not isinstance(frame.note, Greeting):
                 self._destination.receive_control(frame.note)
@@ -160,6 +160,12 @@ class ServedDestination(_ServedEnd):
         self._link.refused(str(error))
         self.close()
         self._broker.after_commit(partial(self._detach, str(error)))
+
+    def _begin(self, stamp: Stamp) -> None:
+        if len(encode(stamp)) > frames.STAMP_BYTES:
+            self.failed(LinkError(f"the link's `headers` and names are larger than {frames.STAMP_BYTES} bytes"))
+        else:
+            self._stamper, self._most_in_batch = Stamper(stamp), most_in_batch(stamp)
 
     def _detach(self, reason: str) -> None:
         if self._receiver is not None:

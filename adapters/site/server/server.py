@@ -9,13 +9,15 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Final
 
+from msgspec.structs import replace
+
 from adapters.link.contract import LinkError, SourceReport
 from adapters.link.rate_meter import RateMeter
 from adapters.site import frames
 from adapters.site.channel import Channel
-from adapters.site.codec import FrameError
+from adapters.site.codec import FrameError, encode
 from adapters.site.connection import FIRST_LINK_CHANNEL, MAX_LINKS, BinarySocket, SiteConnection
-from adapters.site.linked_site import ANY_SIZE, LinkedSite
+from adapters.site.linked_site import ANY_SIZE, LinkedSite, count_receipts
 from adapters.site.peers import KnownPeer, KnownPeers
 from adapters.site.server.copies import Copies, StoreCopied, run_of
 from adapters.site.server.ends import ServedDestination, ServedLink, ServedSource
@@ -35,6 +37,10 @@ _SHORTEST_PROBE: Final = 1.0  # it waits for a commit
 _SHORTEST_HEARTBEAT: Final = 0.05
 _MOST_REFUSED: Final = 256
 _KEPT_MS: Final = 15 * 60_000  # far longer than a link waits between tries by default
+# A link holds the frame that opened it and its stamp. These bound what all of one connection's take in memory.
+_MOST_HELD_BYTES: Final = 256 << 20
+_HELD_PER_BYTE: Final = 16
+_HELD_PER_RECEIPT: Final = 128
 
 Role = tuple[type, str]  # a link's direction, as the frame that opens it, and its name
 
@@ -203,6 +209,8 @@ class InboundPeer(LinkedSite):
         self._heartbeat = max(hello.heartbeat_ms / 1000, _SHORTEST_HEARTBEAT)
         self._ends: dict[Channel, ServedDestination | ServedSource] = {}
         self._channels: dict[Role, Channel] = {}
+        self._held: dict[Channel, int] = {}  # bytes, for each that has an end
+        self._held_bytes = 0
         self._probe: asyncio.Event | None = None  # set by its answer, or by the end of the connection
         self.other.has_dialled_in, self.other.vhost = True, hello.vhost
         self._trace_peer = TracePeer(server.known_peers.trace_queries, connection.traces, self._site, session)
@@ -262,8 +270,26 @@ class InboundPeer(LinkedSite):
 
     def drop(self, role: Role) -> None:
         if (channel := self._channels.pop(role, None)) is not None and channel in self._ends:
+            self._close_link(channel, "a newer session of this link replaced this one")
+
+    def _close_link(self, channel: Channel, reason: str | None) -> None:
+        self._held_bytes -= self._held.pop(channel, 0)
+        if channel in self._ends:
             self._ends.pop(channel).close()
-            channel.close("a newer session of this link replaced this one")
+        channel.close(reason)
+
+    def _hold(self, channel: Channel, frame: frames.Offer | frames.Request | frames.Begin) -> bool:
+        """False if the link is refused, since there is no room for the frame."""
+        size = 0
+        if isinstance(frame, frames.Request):
+            size = _HELD_PER_RECEIPT * count_receipts(frame.position)
+            frame = replace(frame, position=replace(frame.position, receipts=[]))
+        size += _HELD_PER_BYTE * len(encode(frame))
+        self._held[channel] = self._held.get(channel, 0) + size
+        self._held_bytes += size
+        if self._held_bytes > _MOST_HELD_BYTES:
+            self._close_link(channel, "the links of one connection have too many keys, headers and receipts")
+        return channel.is_open
 
     def _note_seen(self) -> None:
         silence_ms = int((asyncio.get_running_loop().time() - self.connection.heard_at) * 1000)
@@ -286,10 +312,8 @@ class InboundPeer(LinkedSite):
         elif isinstance(frame, frames.Offer | frames.Request):
             await self._attach(channel, frame)
         elif isinstance(frame, frames.Detach):
-            channel.close(None)
-            if channel in self._ends:
-                self._ends.pop(channel).close()
-        elif channel in self._ends:
+            self._close_link(channel, None)
+        elif channel in self._ends and (not isinstance(frame, frames.Begin) or self._hold(channel, frame)):
             self._ends[channel].handle(frame)
 
     async def _attach(self, channel: Channel, frame: frames.Offer | frames.Request) -> None:
@@ -305,7 +329,7 @@ class InboundPeer(LinkedSite):
                 peer.links.pop(role, None)
         if len(self._channels) >= MAX_LINKS:
             channel.close(f"one connection carries at most {MAX_LINKS} links")
-        else:
+        elif self._hold(channel, frame):
             await self._serve_link(channel, frame)
 
     async def _serve_link(self, channel: Channel, frame: frames.Offer | frames.Request) -> None:
