@@ -92,7 +92,7 @@ class Sender:
         if position.count < log.record.count:
             lost = log.rewind(position.count)
             if position.count < log.record.count:
-                self._skip(lost, log.record.count - position.count)
+                self._skip(lost)
         log.note_settled(position.settled)
         if log.record.has_gone_back and source is not None and (history := source.history()) is not None:
             self.received.trust_floors(history)
@@ -378,11 +378,11 @@ class Sender:
             self._refill.changed.set()
         return found is not None
 
-    def _skip(self, lost: int, gap: int = 0) -> None:
-        """The log's count has jumped over `lost` messages, or over a `gap` of which the rest were counted before."""
+    def _skip(self, lost: int) -> None:
+        """The log's count has jumped over a gap. `lost` of its messages had not been counted before."""
         if lost:
             self._peer.record_loss(lost, is_here=False)
-            self._feeder.receiver_lost(gap or lost, self._log.owed)
+            self._feeder.receiver_lost(lost, self._log.owed)
         if self._source is not None:
             self._source.send_retained(with_clears=True)
         self._broker.after_commit(partial(self._channel.send, frames.Skip(self._log.record.count)))

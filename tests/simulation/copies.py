@@ -9,7 +9,7 @@ from tests.simulation.site import Disk, Site
 
 
 async def copies(world):
-    """The first keeps the link through every fault. Once it has stopped for good, the copy goes on as a restored site."""
+    """The first keeps the link through every fault. Once it has gone for good, the copy goes on as if restored."""
     chance = world.chance
     first, hub = world.add_sites(2)
     ends = chance.choice([(first, hub), (hub, first)])

@@ -1,16 +1,28 @@
 """The product with one delivery rule left out. Each takes pytest's `monkeypatch`."""
 
 import asyncio
+import math
 from typing import NamedTuple
 
-from adapters.link.receipts import Receipts
+from msgspec import msgpack
 from msgspec.structs import replace
 
 from adapters.link.local import federated
 from adapters.link.local.queue import LocalSource
+from adapters.site import batches, peers
+from adapters.site.already_received import AlreadyReceived
+from adapters.site.channel import Channel
+from adapters.site.congestion import CongestionWindow
+from adapters.site.parts import KeptParts
+from adapters.site.receipts import Receipts
+from adapters.site.receiver import Receiver
+from adapters.site.refill import Refill
+from adapters.site.sender import Sender
+from adapters.site.server.copies import Copies
 from adapters.site.server.ends import ServedDestination
 from adapters.site.server.server import InboundPeer
 from broker.federation import interest, outbound, seen
+from broker.queues.delivered import DeliveredLog
 from broker.queues.queue import Queue
 from broker.queues.subscription import Outcome
 from broker.routing.federate import VhostFederation
@@ -19,7 +31,11 @@ from broker.routing.retained import Retained
 from broker.runtime import backpressure
 from broker.session.federation import Departures
 from broker.store.journal import Journal
+from broker.store.pages import Page
 from broker.store.records import Records
+from broker.store.runs import History
+from broker.streams.stream import Stream
+from gateway.links.dedup import LinkDedup
 
 
 class Omission(NamedTuple):
@@ -46,6 +62,14 @@ def _around(patch, owner, name):
     return lambda wrapper: patch.setattr(owner, name, lambda *given, **named: wrapper(original, *given, **named))
 
 
+def _skip_the_commit_in(patch, owner, name):
+    @_around(patch, owner, name)
+    def _(method, self, *rest):
+        self._broker.after_commit = asyncio.get_running_loop().call_soon
+        method(self, *rest)
+        del self._broker.after_commit
+
+
 def _never_store(patch, kind):
     @_around(patch, Records, "put_later")
     def _(put_later, records, its_kind, *rest):
@@ -55,11 +79,10 @@ def _never_store(patch, kind):
 
 @omission("shovels", 6, "loss")
 def a_site_answers_before_its_commit(patch):
-    @_around(patch, ServedDestination, "answered")
-    def _(answered, end, *rest):
-        end._broker.after_commit = asyncio.get_running_loop().call_soon
-        answered(end, *rest)
-        del end._broker.after_commit
+    _skip_the_commit_in(patch, Receiver, "finished")
+    patch.setattr(Sender, "_skip", lambda *_: None)  # it would report the loss as that of a restore
+    patch.setattr(Page, "mark_from", lambda *_: 0)  # and a refill would make it good
+    patch.setattr(peers, "_resumed_at", lambda *_: math.inf)
 
 
 @omission("shovels", 1, "loss")
@@ -83,16 +106,16 @@ def links_read_what_is_not_committed(patch):
 
 @omission("shovels", 6, "repeat")
 def receipts_are_not_stored(patch):
-    patch.setattr(Receipts, "_save", lambda _: None)
+    def without_receipts(receipts):
+        return msgpack.encode({store: replace(record, receipts=[]) for store, record in receipts._by_store.items()})
+
+    patch.setattr(Receipts, "_encode", without_receipts)
 
 
 @omission("shovels", 14, "repeat")
 def receipts_go_before_the_settlement_is_stored(patch):
-    @_around(patch, LocalSource, "settle")
-    def _(settle, source, serials):
-        settle(source, serials)
-        if source._is_open:
-            source._listener.forgotten(serials)
+    _skip_the_commit_in(patch, Sender, "_plan_settled")
+    patch.setattr(peers, "_resumed_at", lambda *_: math.inf)
 
 
 @omission("exchanges", 0, "loss", "repeat")
@@ -111,10 +134,8 @@ def serials_start_again_after_a_crash(patch):
 
 
 @omission("shovels", 0, "leak")
-def the_hello_clears_no_receipts(patch):
-    @_around(patch, Receipts, "attach")
-    def _(attach, receipts, store, unsettled):
-        return attach(receipts, store, receipts._by_store.get(store, ())) & set(unsettled)
+def receipts_are_never_let_go(patch):
+    patch.setattr(Sender, "_tell_settled", lambda _: None)
 
 
 @omission("shovels", 6, "repeat")
@@ -223,9 +244,9 @@ def stored_interest_is_never_withdrawn(patch):
 @omission("retained", 1, "divergence", "repeat")
 def the_last_retained_value_to_arrive_wins(patch):
     @_around(patch, Retained, "set")
-    def _(set_value, retained, message):
+    def _(set_value, retained, *rest):
         retained.is_news = lambda _: True
-        set_value(retained, message)
+        set_value(retained, *rest)
         del retained.is_news
 
 
@@ -237,3 +258,190 @@ def a_clear_leaves_no_tombstone(patch):
 @omission("retained", 0, "divergence")
 def no_snapshot_is_exchanged(patch):
     patch.setattr(Departures, "send_newer_retained", lambda *_: None)
+
+
+# Slow lines
+
+
+@omission("slow", 0, "unrest")
+def a_large_body_starts_again_after_a_cut(patch):
+    patch.setattr(KeptParts, "keep", lambda *_: None)
+
+
+@omission("slow-sender", 0, "damage")
+def a_large_body_goes_on_from_any_of_its_size(patch):
+    patch.setattr(batches, "resume_at", lambda body, has: has.length if has and has.size == len(body) else 0)
+
+
+@omission("slow", 0, "unrest")
+def the_line_is_given_all_at_once(patch):
+    patch.setattr(CongestionWindow, "room", lambda *_: 1 << 30)
+
+
+@omission("slow", 0, "unrest")
+def the_lowest_priority_goes_first(patch):
+    @_around(patch, Channel, "wake")
+    def _(wake, channel):
+        channel.priority = -abs(channel.priority)
+        wake(channel)
+
+
+# A restored receiver
+
+
+@omission("receiver", 0, "loss")
+def nothing_is_refilled(patch):
+    patch.setattr(Page, "mark_from", lambda *_: 0)
+
+
+@omission("receiver", 0, "order")
+def the_refill_does_not_go_first(patch):
+    @_around(patch, Sender, "send")
+    def _(send, sender, deliveries):
+        refilling, sender._refilling = sender._refilling, None
+        send(sender, deliveries)
+        sender._refilling = refilling
+
+
+@omission("receiver", 0, "loss", "miscount", "repeat")
+def a_gap_is_told_before_the_rewind_is_stored(patch):
+    _skip_the_commit_in(patch, Sender, "_skip")
+
+
+@omission("receiver", 0, "loss", "miscount", "repeat")
+def the_refill_begins_before_the_rewind_is_stored(patch):
+    @_around(patch, Sender, "_keep_refilling")
+    async def _(keep_refilling, sender):
+        async def at_once():
+            del sender._broker.stored
+
+        sender._broker.stored = at_once
+        await keep_refilling(sender)
+
+
+@omission("receiver", 0, "miscount")
+def a_gap_is_counted_each_time(patch):
+    patch.setattr(DeliveredLog, "_note_gap", lambda *_: None)
+
+
+@omission("receiver", 0, "miscount")
+def only_the_last_gap_is_remembered(patch):
+    @_around(patch, DeliveredLog, "_note_gap")
+    def _(note_gap, log, before):
+        note_gap(log, before)
+        del log.record.gaps[:-1]
+
+
+@omission("receiver", 0, "miscount", "repeat")
+def the_count_passes_what_may_come_again(patch):
+    patch.setattr(Sender, "_catch_up", lambda sender: sender._log.catch_up(sender._position.count))
+
+
+@omission("receiver", 0, "repeat")
+def receipts_go_while_inherited_claims_need_them(patch):
+    @_around(patch, Sender, "_plan_settled")
+    def _(plan_settled, sender):
+        inherited, sender._inherited = sender._inherited, set()
+        plan_settled(sender)
+        sender._inherited = inherited
+
+
+@omission("receiver", 0, "loss")
+def dedup_remembers_what_was_lost(patch):
+    patch.setattr(LinkDedup, "forget", lambda *_: None)
+
+
+def _send_retained_only(patch, after_a_loss):
+    @_around(patch, LocalSource, "send_retained")
+    def _(send_retained, source, with_clears):
+        if with_clears == after_a_loss:
+            send_retained(source, with_clears)
+
+
+@omission("settings", 0, "divergence")
+def retained_values_are_not_sent_after_a_loss(patch):
+    _send_retained_only(patch, after_a_loss=False)
+
+
+@omission("settings", 0, "divergence")
+def retained_values_are_not_sent_to_a_replacement(patch):
+    _send_retained_only(patch, after_a_loss=True)
+
+
+@omission("settings", 0, "divergence")
+def lost_clears_are_not_sent_again(patch):
+    @_around(patch, LocalSource, "send_retained")
+    def _(send_retained, source, with_clears):
+        send_retained(source, False)
+
+
+# A restored sender
+
+
+@omission("sender", 0, "repeat")
+def there_are_no_floors(patch):
+    patch.setattr(AlreadyReceived, "trust_floors", lambda *_: None)
+
+
+@omission("sender", 0, "loss")
+def a_floor_vouches_for_runs_that_it_does_not_name(patch):
+    def trust_floors(received, history):
+        received._spans = [(0, last) for _, last in received._position.floors.spans]
+
+    patch.setattr(AlreadyReceived, "trust_floors", trust_floors)
+
+
+@omission("sender", 0, "loss")
+def a_floor_vouches_for_what_was_refused(patch):
+    patch.setattr(Receipts, "refuse", lambda *_: None)
+
+
+@omission("sender", 0, "loss")
+def a_restored_stream_gives_out_its_serials_again(patch):
+    patch.setattr(Stream, "resume", lambda _: None)
+
+
+@omission("sender", 0, "repeat")
+def receipts_go_before_floors_cover_them(patch):
+    @_around(patch, Sender, "_plan_settled")
+    def _(plan_settled, sender):
+        sender._last_counted = -1
+        plan_settled(sender)
+
+
+@omission("sender", 0, "repeat")
+def the_count_passes_a_restored_backlog(patch):
+    patch.setattr(AlreadyReceived, "is_ahead_of", lambda *_: False)
+
+
+@omission("either", 0, "loss")
+def a_floor_vouches_for_what_is_owed(patch):
+    patch.setattr(History, "before", lambda history, _: history)
+
+
+@omission("either", 0, "repeat")
+def a_refill_has_no_floors(patch):
+    patch.setattr(Refill, "without_owed", lambda _, history: replace(history, done=[]))
+
+
+@omission("either", 0, "repeat")
+def only_a_receipt_settles_what_is_owed(patch):
+    @_around(patch, Sender, "_has_owed")
+    def _(has_owed, sender, owed):
+        return owed.fields[0] in sender.received.receipts and has_owed(sender, owed)
+
+
+# Copies
+
+
+@omission("copies", 0, "trespass", "repeat", "loss")
+def a_connection_is_replaced_without_a_probe(patch):
+    async def probe(peer):
+        peer.end("a newer connection from the same site replaced this one")
+
+    patch.setattr(InboundPeer, "probe", probe)
+
+
+@omission("copies", 0, "trespass", "repeat", "loss")
+def a_known_copy_is_not_barred(patch):
+    patch.setattr(Copies, "is_barred", lambda *_: False)

@@ -4,7 +4,9 @@ import asyncio
 from collections import Counter
 
 from adapters.link.local.queue import LocalDestination
-from adapters.site import refill
+from adapters.site import frames, refill
+from adapters.site.receiver import Receiver
+from adapters.site.sender import Sender
 from broker.model.message import Message
 from broker.queues import delivered
 from tests.simulation.loop import check
@@ -19,30 +21,32 @@ _LARGE = 6000  # all alike, so that one could be taken for the rest of another
 class Restores:
     """`who` is restored: the sender, the receiver, both at once, or either in turn.
 
-    With `strays` some messages are parked. With `branches`, a backup may be from a past that a restore has undone.
+    In some runs messages are parked, and in some a receiver's backup may be from a past that a restore has undone.
     """
 
-    def __init__(self, world, who, is_slow=None, strays=None):
+    def __init__(self, world, who, is_slow=None):
         chance = world.chance
         self.world, self.chance, self.who = world, chance, who
         self.sender, self.receiver = world.add_sites(2)
-        kind = chance.choice(SHOVELS if strays else KINDS)
+        kind = chance.choice(KINDS)
         self.is_slow = chance.random() < 0.25 if is_slow is None else is_slow
-        self.strays = kind in SHOVELS and (chance.random() < 0.3 if strays is None else strays)
+        self.strays = kind in SHOVELS and chance.random() < 0.3
         self.branches = who == "receiver" and chance.random() < 0.25
-        self.keep = chance.choice(KEEPS)
+        self.keep = chance.choice([*KEEPS, *["on"] * 4 * (who == "either")])
         settings = world.link_settings() | {"keep_delivered": self.keep}
         self.has_ids = settings["dedup"] != "off" and chance.random() < 0.8
         self.is_trimmed = kind == "stream" and who == "receiver" and chance.random() < 0.3
         dialler = chance.choice([self.sender, self.receiver])
         stream = {"max_length": 20} if self.is_trimmed else {}
         self.route = Route(world, "m", kind, self.sender, self.receiver, dialler, settings, stream=stream)
-        self.backups = {self.sender: [], self.receiver: []}
+        self.backups = {self.sender: [], self.receiver: []}  # each with how many had yet to cross then
+        self.ambushes = 0  # that may yet be sprung
         self.crossed = [set()]  # the names that reached the receiver, anew from each restore of the sender
         world.expected_errors = (*ERRORS_OF_A_RESTORE, *(["its link"] if self.is_trimmed else []))
         world.network.bandwidth = 30_000 if self.is_slow else world.network.bandwidth
         self._shrink_limits()
         self._watch_arrivals()
+        self._lay_ambushes()
 
     async def play(self):
         world, chance = self.world, self.chance
@@ -58,6 +62,10 @@ class Restores:
             self._restore()
             await self._strike_while_they_catch_up()
         await world.storm(self._act, rounds=2)
+        await world.settle()
+        self.ambushes = 0
+        await asyncio.sleep(0.3)  # for one that is under way
+        self.ambushes = 0
         backing_up.cancel()
         await world.settle()
         lost = await self._judge()
@@ -88,22 +96,56 @@ class Restores:
 
     async def _keep_backing_up(self):
         while True:
+            backlog = len(self.route.messages) - len(set().union(*self.crossed))
             for site, backups in self.backups.items():
-                if not backups or backups[-1].rows != site.disk._rows:
-                    backups.append(site.back_up())
+                if not backups or backups[-1][0].rows != site.disk._rows:
+                    backups.append((site.back_up(), backlog))
             await asyncio.sleep(self.chance.expovariate(1 / 0.04))
 
-    def _restore(self):
+    def _restore(self, *sites):
         chance, both = self.chance, [self.sender, self.receiver]
-        for site in {"sender": both[:1], "receiver": both[1:], "both": both}.get(self.who) or [chance.choice(both)]:
+        sites = sites or {"sender": both[:1], "receiver": both[1:], "both": both}.get(self.who) or [chance.choice(both)]
+        for site in sites:
             backups = self.backups[site]
             at = chance.randrange(max(len(backups) - chance.choice([4, 12, len(backups)]), 0), len(backups))
+            if chance.random() < 0.4:  # when most waited to cross
+                at = max(range(len(backups)), key=lambda at: backups[at][1])
             self.world.log(f"{site.name} is restored to its backup {at}")
-            site.restore(backups[at])
+            site.restore(backups[at][0])
             if not self.branches:
                 del backups[at + 1 :]
             if site is self.sender:
                 self.crossed.append(set())
+        self.ambushes = chance.randint(0, 3)
+
+    def _lay_ambushes(self):
+        """Some moments after a restore are too short for a fault to hit by chance."""
+        world, chance, start, handle = self.world, self.chance, Sender.start, Receiver.handle
+
+        def is_due():
+            is_now = self.ambushes > 0 and chance.random() < 0.4
+            self.ambushes -= is_now
+            return is_now
+
+        def started(sender, *rest):
+            if is_due():
+                world.befall("hung disk", self.sender)
+            start(sender, *rest)
+
+        def handled(receiver, frame):
+            if isinstance(frame, frames.Settled | frames.Skip) and is_due():
+                world.loop.outside(chance.uniform(0, 0.03), spring)
+            return handle(receiver, frame)
+
+        def spring():
+            is_refilling = self.sender.is_up and any(log.owed for log in self.sender.vhost.delivered._by_owner.values())
+            if self.who == "either" and is_refilling and chance.random() < 0.7:
+                self._restore(self.sender)
+            else:
+                world.befall(chance.choice(["cut", "crash"]), self.sender)
+
+        world.shrink(Sender, "start", started)
+        world.shrink(Receiver, "handle", handled)
 
     async def _strike_while_they_catch_up(self):
         world, chance = self.world, self.chance
@@ -134,6 +176,9 @@ class Restores:
         there = self.sender.peers.by_site[self.receiver.name].lost_there
         missed = sum(cursor.missed for cursor in self.sender.vhost.cursors.all())
         counts = f"{here} counted by the receiver and {there} by the sender, {missed} missed, and lost: {sorted(lost)}"
+        if self.who == "either":
+            # Only the receiver remembers a refusal, so two restores in turn can lose a message that was parked.
+            lost = {name for name in lost if route.messages[name].key == b"home" or not route.is_pushed}
         check(len(lost) <= here + missed, "loss", counts)
         if self.who == "either":
             # A restored sender forgets what it has counted, and may bring what the receiver has counted as lost.
@@ -141,7 +186,8 @@ class Restores:
             check(here <= len(set().union(*self.crossed) - arrived) + len(late), "miscount", counts)
             consumed = [name for name in consumed if name not in late]
         else:
-            check(len(lost) == here + missed, "miscount", counts)
+            # A stream counts as missed all that it drops unsettled, though some of that may have crossed.
+            check(here <= len(lost), "miscount", counts)
             check(there >= here if self.branches else there == here, "miscount", counts)
             check(not here or (self.who != "sender" and (self.keep != "on" or self.is_trimmed)), "loss", counts)
         route.check_order(consumed)
@@ -164,7 +210,7 @@ def story(who, **traits):
 
 
 async def settings(world):
-    """A shovel copies retained values to a site that is restored or replaced, and that must end with the current ones."""
+    """A shovel copies retained values to a site that is restored or replaced. It must end with the current ones."""
     chance, keys = world.chance, [b"config.%d" % number for number in range(5)]
     source, target = world.add_sites(2)
     ends = {"from": {"exchange": "amq.topic", "key": "config.#"}, "to": {"exchange": "amq.topic"}}

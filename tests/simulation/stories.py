@@ -14,6 +14,7 @@ STORIES = {
     "slow": lines.slow_lines,
     "receiver": restores.story("receiver"),
     "sender": restores.story("sender"),
+    "slow-sender": restores.story("sender", is_slow=True),
     "both": restores.story("both"),
     "either": restores.story("either"),
     "settings": restores.settings,
