@@ -29,7 +29,7 @@ from broker.session.session import Session
 from broker.session.streams import Streams, StreamSubscription
 from broker.store.dedup import DedupWindow, Seen
 from broker.store.pages import Entry
-from broker.store.runs import MOST_RUNS, History, Span
+from broker.store.runs import MOST_RUNS
 from broker.streams.consumers.consumer import ConsumerGroup
 from broker.streams.consumers.cursor import BATCH
 from broker.streams.consumers.model import MAX_IN_FLIGHT, NEVER, Acks, ConsumerSettings, GroupDelivery

@@ -18,8 +18,8 @@ from typing import Annotated, Any, Protocol
 from msgspec import Meta, Struct
 
 from adapters.link.control import Control
-from broker.api import History
 from broker.model.errors import Refused
+from broker.model.history import History
 from broker.model.message import Message
 
 log = logging.getLogger("crossdock.links")

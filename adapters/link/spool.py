@@ -19,6 +19,7 @@ from adapters.link.control import Control
 from adapters.link.error_log import ErrorLog
 from adapters.link.local.queue import LocalSource
 from adapters.link.specs import SourceSpec
+from adapters.link.waiting import is_set_within
 from broker.api import Broker, LinkSession, PublishResult
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
@@ -75,9 +76,7 @@ class Spool:
         """Returns once the remote has been tried, or has kept the buffer's messages waiting for long enough."""
         if self._task is None:
             self._task = self._loop.create_task(self._keep_open())
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_FIRST_TRY_SECONDS):
-                await self._tried.wait()
+        await is_set_within(self._tried, _FIRST_TRY_SECONDS)
 
     def wake(self) -> None:
         """Another link has reached the remote, so there is no need to wait for the next try."""

@@ -2,7 +2,7 @@
 
 from adapters.site.codec import serials_from
 from adapters.site.frames import Position
-from broker.api import History, Span
+from broker.model.history import History, Span
 
 
 class AlreadyReceived:

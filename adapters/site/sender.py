@@ -17,7 +17,8 @@ from adapters.site.channel import Channel
 from adapters.site.linked_site import LinkedSite
 from adapters.site.refill import MOST_UNANSWERED, Refill
 from adapters.transport.client import peer_text
-from broker.api import DeliveredLog, History, Owed
+from broker.api import DeliveredLog, Owed
+from broker.model.history import History
 
 _SMALLEST_WINDOW: Final = 256
 _WINDOW_MS: Final = 2000  # the window is twice what was answered in this period and the one before

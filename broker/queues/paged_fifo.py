@@ -123,6 +123,14 @@ class PagedFifo:
             self._passed = taken[-1].serial
         return taken
 
+    async def find_floor(self) -> None:
+        """After a start, since a link may settle what it had claimed before anything here is read."""
+        page = self.cold[0] if self.cold else None
+        if page is not None and (packed := (await self._context.pages.read_entries([page])).get(page.number)):
+            self._passed = (
+                min([fields[0] for _, fields in page.live_slots(packed, page.cursor, page.end)], default=1) - 1
+            )
+
     def floor(self, most: int) -> int:
         """A serial up to which nothing waits here. It is not above `most`."""
         if self.returned:

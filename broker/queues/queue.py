@@ -116,6 +116,8 @@ class Queue:
             self.unsettled += claimed
             if page.cold:
                 self.backlog.restore(page, page.summary.live_bytes - claimed_size)
+        for fifo in self.backlog.fifos if self.unsettled else ():
+            await fifo.find_floor()
 
     def stored_bytes(self) -> int:
         """Roughly, of what waits."""

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from broker.model.effective import is_lasting
 from broker.model.errors import Reason, Refused
+from broker.model.history import History
 from broker.model.identity import Right
 from broker.model.message import Hop, Message
 from broker.model.names import SITE_BUFFERS
@@ -21,7 +22,6 @@ from broker.routing.vhost import identity
 from broker.session.federation import Arrivals, Departures, RestrictedArrivals, check_federable, federable
 from broker.session.merging import absorb
 from broker.session.session import Session
-from broker.store.runs import History
 
 
 class Depth(Struct, frozen=True):

@@ -7,6 +7,8 @@ import struct
 from collections import deque
 from enum import Enum
 from functools import lru_cache
+from heapq import nlargest
+from itertools import chain
 from typing import Final
 
 from msgspec import msgpack
@@ -63,6 +65,7 @@ log = logging.getLogger("crossdock.store")
 
 _ORDINAL: Final = struct.Struct("<Q")
 _RECORD_BYTES: Final = 24
+_ORDINAL_OF_RECORD: Final = struct.Struct("<16xQ")
 _GENERATION_BYTES: Final = 256 * _RECORD_BYTES
 # A generation spans at most this share of the window, which is how much longer than the window an id may be held.
 _GENERATIONS_PER_WINDOW: Final = 32
@@ -194,8 +197,13 @@ class DedupWindow:
     def forget(self, count: int, newer: int) -> None:
         """So many ids, which were added just before the `newer` newest."""
         self._write()
-        self._open, end = [], self._next - newer
-        generations, start = list(self._generations), end - count
+        self._open, generations = [], list(self._generations)
+        # Ids that were forgotten before have left gaps among the ordinals.
+        every = chain.from_iterable(chain.from_iterable(map(_ORDINAL_OF_RECORD.iter_unpack, self._buckets)))
+        lost: list[int] = nlargest(count + newer, every)[newer:]
+        if not lost:
+            return
+        start, end = lost[-1], lost[0] + 1
         ends = [generation.first for generation in generations[1:]] + [self._next]
         hit = [each for at, each in enumerate(generations) if each.first < end and ends[at] > start]
         if not hit:

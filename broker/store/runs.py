@@ -6,8 +6,9 @@ first serial names it, and two stores that share a span agree on its messages as
 
 from typing import Final
 
-from msgspec import Struct, msgpack
+from msgspec import msgpack
 
+from broker.model.history import Span
 from broker.store.journal import Journal
 from broker.store.records import Records
 
@@ -15,16 +16,6 @@ MOST_RUNS: Final = 32
 
 _KIND: Final = "runs"
 _ENDLESS: Final = 1 << 61
-
-Span = tuple[int, int]  # the first serial and the last
-
-
-class History(Struct, frozen=True):
-    """The serials of a queue or a stream, by the runs that gave them out."""
-
-    source: str  # tells it from any other in this store
-    runs: list[Span]
-    done: list[Span]  # from the start of each run, those that its reader will never be given again
 
 
 def record_run(journal: Journal, records: Records) -> list[Span]:

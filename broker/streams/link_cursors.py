@@ -6,9 +6,9 @@ from typing import Final
 
 from msgspec import Struct, msgpack
 
+from broker.model.history import History
 from broker.model.stream_settings import MISSED, ReaderInfo
 from broker.runtime.context import Context
-from broker.store.runs import History
 from broker.streams.stream import Stream
 
 log = logging.getLogger("crossdock.links")

@@ -12,6 +12,7 @@ from typing import Final
 from msgspec import Struct, msgpack
 
 from broker.model.effective import effective
+from broker.model.history import Span
 from broker.model.message import Message, size_of
 from broker.model.stream_settings import (
     ReaderInfo,
@@ -25,7 +26,7 @@ from broker.model.stream_settings import (
 from broker.runtime.backpressure import STORED_OVERHEAD
 from broker.runtime.context import Context
 from broker.store.dedup import DedupWindow
-from broker.store.runs import MOST_RUNS, Span
+from broker.store.runs import MOST_RUNS
 from broker.store.stream_chunks import Chunk, ChunkIndex
 from broker.streams import search
 from broker.streams.log import Log

@@ -22,7 +22,7 @@ from adapters.link.contract import (
 from adapters.link.control import Control, ControlReceiver, Greeting
 from adapters.link.error_log import ErrorLog
 from adapters.link.rate_meter import RateMeter
-from adapters.transport.waiting import is_set_within
+from adapters.link.waiting import is_set_within
 from broker.api import Broker, TokenBucket
 from gateway.links.rewrite import demote_senders, steps_of
 from gateway.links.state import LinkState

@@ -16,6 +16,7 @@ from fastapi import FastAPI
 from fastapi.responses import JSONResponse
 
 from adapters.http.server.server import HttpServer
+from adapters.link.waiting import is_set_within
 from broker.store import Deposed, Store, StoreError, StoreInUse
 from broker.store.encryption.store import unlock
 from broker.store.memory import MemoryStore
@@ -179,9 +180,7 @@ async def _wait(
                 if str(reason) != told and not stop.is_set():
                     told = str(reason)
                     log.info("this node of site %s stands by: %s", pending.routes.site, told)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_POLL_SECONDS):
-                    await stop.wait()
+            await is_set_within(stop, _POLL_SECONDS)
     finally:
         await ports.stop_answering()
     return None

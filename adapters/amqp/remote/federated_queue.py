@@ -1,7 +1,6 @@
 """The ends of a federated queue at another AMQP broker. Work crosses only toward a consumer with credit."""
 
 import asyncio
-from contextlib import suppress
 from typing import Final
 
 from adapters.amqp.remote import topology
@@ -12,6 +11,7 @@ from adapters.amqp.remote.source import MAX_PREFETCH, POLL_SECONDS, AmqpConsumer
 from adapters.link.contract import Delivery, LinkError, SourceInfo, SourceListener
 from adapters.link.control import Control, Credit, Greeting
 from adapters.link.specs import DestinationSpec, SourceSpec
+from adapters.link.waiting import is_set_within
 
 _LARGEST_BATCH: Final = 32
 _SHORTEST_LOOK_SECONDS: Final = 0.01
@@ -142,9 +142,7 @@ class FederatedQueueDestination(AmqpDestination):
                     batch = min(2 * sent, _LARGEST_BATCH) if is_free and sent else 1
                     self._tell_credit(batch if is_free else 0)
                 pause = _SHORTEST_LOOK_SECONDS if sent else min(2 * pause, _LONGEST_LOOK_SECONDS)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(pause):
-                    await self._drained.wait()
+            await is_set_within(self._drained, pause)
 
     async def _has_free_consumer(self) -> bool:
         state = self._link_state

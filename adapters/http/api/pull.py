@@ -7,7 +7,7 @@ import asyncio
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from typing import Final
 
 from fastapi import Request, Response
@@ -18,6 +18,7 @@ from adapters.http.errors import Failure, invalid, json_response, shown
 from adapters.http.server.limits import RequestLimits
 from adapters.http.server.logins import HttpLogins
 from adapters.http.urls import QueryOptions, name_in
+from adapters.link.waiting import is_set_within
 from broker.api import CancelReason, ConsumeOptions, Entry, Outcome, Session, Subscription
 from broker.model.errors import Reason, Refused
 
@@ -272,9 +273,7 @@ class _Poll:
         return self._subscription
 
     async def _sleep(self, seconds: float) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self.wake.wait()
+        await is_set_within(self.wake, seconds)
 
     # For the core
 

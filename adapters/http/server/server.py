@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Iterator, Sized
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from enum import Enum
 from functools import partial
 from typing import Any, Final, cast
@@ -16,6 +16,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from adapters.http.errors import Failure, invalid
+from adapters.link.waiting import is_set_within
 from adapters.transport.tls import CERTIFICATE_NAME, TlsAcceptor
 from adapters.transport.websocket import HANDOVER
 
@@ -229,9 +230,7 @@ class _Uvicorn(uvicorn.Server):
         """uvicorn would wake ten times a second to see if it should stop. Once is enough to renew the Date header."""
         while not self.told_to_stop.is_set():
             await self.on_tick(0)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(1):
-                    await self.told_to_stop.wait()
+            await is_set_within(self.told_to_stop, 1)
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:

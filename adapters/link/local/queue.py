@@ -24,7 +24,6 @@ from broker.api import (
     CancelReason,
     ConsumeOptions,
     Entry,
-    History,
     InFlightShare,
     LinkSession,
     PublishResult,
@@ -32,6 +31,7 @@ from broker.api import (
     Subscription,
 )
 from broker.model.errors import Reason, Refused
+from broker.model.history import History
 from broker.model.message import Message
 from broker.model.names import buffer_name, claimant_name
 from broker.model.settings import TOPIC_EXCHANGE, Binding

@@ -15,9 +15,10 @@ from adapters.link.contract import (
 )
 from adapters.link.local.queue import BYTES_IN_FLIGHT, ClaimingSource, LocalDestination
 from adapters.link.specs import SourceSpec
-from adapters.transport.waiting import is_set_within
-from broker.api import IN_ITS_STREAM, Broker, History, InFlightShare, LinkCursor, LinkSession, PublishResult, Stream
+from adapters.link.waiting import is_set_within
+from broker.api import IN_ITS_STREAM, Broker, InFlightShare, LinkCursor, LinkSession, PublishResult, Stream
 from broker.model.errors import Reason, Refused
+from broker.model.history import History
 from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 from broker.model.names import claimant_name

@@ -3,7 +3,6 @@
 import asyncio
 import re
 from collections import deque
-from contextlib import suppress
 from typing import Final
 
 from msgspec import DecodeError, msgpack
@@ -22,6 +21,7 @@ from adapters.link.contract import (
     Pushback,
 )
 from adapters.link.specs import DestinationSpec
+from adapters.link.waiting import is_set_within
 from adapters.nats import headers
 from adapters.nats.codec import HEADER_VERSION, MAX_LINE, Publish
 from adapters.nats.convert import from_message
@@ -181,9 +181,7 @@ class StreamDestination(_Publisher):
 
     async def _watch(self) -> None:
         while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self.state.remote.heartbeat):
-                    await self._doubt.wait()
+            await is_set_within(self._doubt, self.state.remote.heartbeat)
             older = len(self._queue)
             await self._inspect()
             self._doubt.clear()

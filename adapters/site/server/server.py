@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from adapters.link.contract import LinkError, SourceReport
 from adapters.link.rate_meter import RateMeter
+from adapters.link.waiting import is_set_within
 from adapters.site import frames
 from adapters.site.channel import Channel
 from adapters.site.codec import FrameError, encode
@@ -23,7 +24,6 @@ from adapters.site.server.copies import Copies, StoreCopied, run_of
 from adapters.site.server.ends import ServedDestination, ServedLink, ServedSource
 from adapters.site.trace import TracePeer
 from adapters.transport.log_limit import LimitedLog
-from adapters.transport.waiting import is_set_within
 from broker.api import Broker, LinkSession, Peer
 from broker.model.clock import Clock
 from broker.model.errors import Refused

@@ -9,11 +9,11 @@ import asyncio
 import re
 from collections import deque
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Final
 
+from adapters.link.waiting import is_set_within
 from adapters.stomp.codec import Frame
 from adapters.stomp.remote.artemis import ArtemisManagement, in_delivery
 from adapters.stomp.remote.dialects import Dialect
@@ -147,9 +147,7 @@ class BodyScreen:
         unseen: set[str] = set()
         pause = _FIRST_LOOK_SECONDS
         while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(pause):
-                    await self._in_doubt.wait()
+            await is_set_within(self._in_doubt, pause)
             self._in_doubt.clear()
             asked, seen = set(map(self._dialect.broker_id, self.unsorted)), known()
             pause = min(2 * pause, _LOOK_SECONDS)

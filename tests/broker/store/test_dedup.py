@@ -113,3 +113,19 @@ async def test_ids_go_with_their_queue(rig):
         await rig.restart()
         await rig.stored()
         assert await rig.rows(rows.DEDUP) == {}
+
+
+async def test_ids_are_forgotten_by_count_also_across_an_earlier_gap_and_a_crash(rig):
+    def forget(count, newer):
+        rig.broker._vhosts["/"].queues["q"].dedup.forget(count, newer)
+
+    async with rig:
+        rig.declare(dedup=DedupSettings())
+        assert {send(rig, n) for n in range(1000)} == {ROUTED}
+        forget(300, 100)
+        await rig.stored()
+        await rig.restart(hard=True)
+        forget(100, 50)
+        await rig.stored()
+        await rig.restart(hard=True)
+        assert [n for n in range(1000) if send(rig, n) is ROUTED] == list(range(550, 950))

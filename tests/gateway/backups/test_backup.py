@@ -185,7 +185,8 @@ def test_nothing_is_replaced_by_mistake_and_a_link_reports_the_step_back(crossdo
     crossdock("resume", "move", at=site)
     link_of(site, backlog=0, error=saying("the store of site edge went backwards"))
     assert any("went backwards" in problem["text"] for problem in status_of(hub)["problems"])
-    assert bodies_of(amqp.take(hub, "in", 7)) == [b"with id", b"without", *numbered(3), b"with id", b"without"]
+    assert bodies_of(amqp.take(hub, "in", 5)) == [b"with id", b"without", *numbered(3)]
+    assert amqp.depth(hub, "in") == 0
     assert amqp.depth(hub, "once") == 5
 
 

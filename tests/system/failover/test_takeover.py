@@ -107,7 +107,8 @@ def test_a_hub_keeps_to_the_successor_if_the_earlier_node_has_not_noticed(make_s
         wait_until(lambda: "linked in" in hub.log(offset), PATIENCE)
     finally:
         earlier.signal(signal.SIGCONT)
-    wait_until(lambda: "a later run of site pair is connected" in hub.log(), PATIENCE, show=hub.log)
+    wait_until(lambda: "two copies of the store of site pair" in hub.log(), PATIENCE, show=hub.log)
+    assert hub.log(offset).count("linked in") == 1
 
 
 async def test_sigterm_hands_over_all_that_a_site_keeps_without_waiting_for_the_lease(postgres, make_site):

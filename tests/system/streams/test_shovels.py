@@ -91,9 +91,9 @@ def test_what_was_lost_in_flight_and_then_removed_is_counted_and_holds_nothing_u
     pair.expect([])
     pair.link(state="running", backlog=0)
     pair.line.hold(pair.toward_b)
-    bodies = [os.urandom(1000) for _ in range(14)]  # which no compression shortens
+    bodies = [os.urandom(100) for _ in range(14)]  # which no compression shortens, and the first window holds
     pair.send(bodies[:10])
-    wait_until(lambda: pair.line.waiting(pair.toward_b) > 10_000, 40, "the messages to be on their way")
+    wait_until(lambda: pair.line.waiting(pair.toward_b) > 1000, 40, "the messages to be on their way")
     pair.line.cut()
     pair.send(bodies[10:])
     link_of(pair.a, "feed", moved=15)
