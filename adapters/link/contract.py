@@ -43,11 +43,15 @@ class LinkError(Exception):
 
 
 class LineDown(LinkError):
-    """The connection that the links to a site share has ended, or cannot be made. `back` is set once there is one."""
+    """The connection that the links to a site share has ended, or cannot be made. `back` is set once there is one.
 
-    def __init__(self, cause: str, back: asyncio.Event) -> None:
+    `was_cut` says that the line ended it, and neither site, so that it is worth dialling again at once.
+    """
+
+    def __init__(self, cause: str, back: asyncio.Event, was_cut: bool = False) -> None:
         super().__init__(cause)
         self.back = back
+        self.was_cut = was_cut
 
 
 class PoisonSuspected(LinkError):

@@ -70,6 +70,7 @@ class SiteConnection:
     def __init__(self, socket: BinarySocket, is_dialler: bool) -> None:
         self.window = CongestionWindow()
         self.farewell_code = ""  # of the other site's goodbye
+        self.was_cut = False
         self.heartbeat_seconds = 1.0
         self.awaiting: set[object] = set()  # whoever expects something from the other site, and so needs probes
         self.watchers: dict[Step, None] = {}  # called a few times a heartbeat, unless the line is overdue
@@ -168,6 +169,7 @@ class SiteConnection:
         except codec.FrameError as error:
             self.end(str(error), says_why=True)
         except LinkError as error:
+            self.was_cut = self.is_open and not isinstance(error, Farewell)
             self.end(str(error))
         finally:
             self._heartbeat.stop()

@@ -353,5 +353,5 @@ class Link:
         self._error = str(error)
         self.error_log.failed(self._error)
         lasted = 0 if opened_at is None else self._loop.time() - opened_at
-        was_cut = isinstance(error, LineDown) and opened_at is not None
+        was_cut = isinstance(error, LineDown) and error.was_cut and opened_at is not None
         return _Outcome(error, has_moved or was_cut or lasted > _HEALTHY_SECONDS, lasted)
