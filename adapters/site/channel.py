@@ -17,7 +17,7 @@ MOST_STREAMS: Final = 64  # of zstd on a connection. Further channels compress e
 _SHORT: Final = 512
 _LARGEST_BATCH: Final = 512 << 10  # so that the receiver works on one while the next travels
 _BEST_RATIO: Final = 16.0
-# A line that carries more than this is not short of bytes, and the processor would be what limits it.
+# A line that carries more than this, and still has room, is not short of bytes. The processor is what limits it.
 _COMPRESSED_RATE: Final = Rate(12_500_000, counts_bytes=True)
 _RAW_SECONDS: Final = 1.0  # after such a burst, at most
 
@@ -102,7 +102,7 @@ class Channel:
             return packed
         if self.supplier is None:
             return None
-        ahead = outbox.compression.wait()
+        ahead = 0.0 if outbox.is_line_full else outbox.compression.wait()
         frame = self.supplier.next_frame(size if ahead else min(int(size * self._ratio), _LARGEST_BATCH))
         if frame is None or ahead:
             if frame is not None and ahead < _RAW_SECONDS:
@@ -115,7 +115,8 @@ class Channel:
             self._form, packed = codec.compress_alone(frame)
         else:
             self._form, packed = codec.STREAMED, self._stream.compress(frame)
-        outbox.compression.spend(1, len(packed))
+        if outbox.compression.wait() < _RAW_SECONDS:
+            outbox.compression.spend(1, len(packed))
         self._ratio = min(max(len(frame) / len(packed), 1.0), 2 * self._ratio, _BEST_RATIO)
         return packed
 
@@ -126,6 +127,7 @@ class Outbox:
     def __init__(self, wake: Callable[[], None], closed: Callable[[Channel], None]) -> None:
         self.closed = closed
         self.compression = TokenBucket(_COMPRESSED_RATE, 0.25)
+        self.is_line_full = False
         self.streams = 0
         self.unsent = 0  # frames
         self.unsent_bytes = 0
@@ -158,7 +160,7 @@ class Outbox:
     def take(self, packet: int, room: int, spare: int, size: int) -> list[codec.Piece]:
         """The pieces of the packet with this number, each of about `size`. Short frames have `spare` room too."""
         pieces: list[codec.Piece] = []
-        taken = 0
+        taken, self.is_line_full = 0, room <= spare
         while taken < size // 2 and len(pieces) < MOST_PIECES:
             if self._short and taken < room + spare:
                 channel = next(iter(self._short))
