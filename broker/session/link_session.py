@@ -15,6 +15,7 @@ from broker.model.names import SITE_BUFFERS
 from broker.model.properties import STOMP, may_want_reply, properties_of
 from broker.model.settings import Binding, Federating, QueueSettings, Use
 from broker.queues.delivered import DeliveredLog
+from broker.queues.queue import Queue
 from broker.queues.subscription import Subscription
 from broker.routing.exchange import Exchange
 from broker.routing.publish import PublishResult
@@ -31,6 +32,14 @@ class Depth(Struct, frozen=True):
     unsettled: int = 0
     oldest_ms: int = 0
     dropped: int = 0
+
+
+class Inlet:
+    """A queue that a link may fill."""
+
+    def __init__(self, queue: Queue) -> None:
+        self.queue = queue
+        self.is_lasting = is_lasting(queue.settings)
 
 
 class LinkSession(Session):
@@ -90,18 +99,26 @@ class LinkSession(Session):
         """Publish a link's message: stored whatever its mode, in all its queues or none, and unseen until then."""
         if queue is None:
             return self._pipeline.publish(self._let_in_linked("", message), message, True, True)
+        return self.enqueue_inbound(message, self.inlet(queue))
+
+    def inlet(self, queue: str) -> Inlet:
+        """The checks that a batch for one queue shares. They hold for this step of the loop."""
+        self._authorizer.check_queue(Right.WRITE, queue)
+        return Inlet(self._queue(queue))
+
+    def enqueue_inbound(self, message: Message, inlet: Inlet) -> PublishResult:
+        target = inlet.queue
         if not self.is_operator:
-            self._authorizer.check_queue(Right.WRITE, queue)
             self._authorizer.check_reply_address(message)
             self._correct_origin(message)
         if self._authorizer.is_restricted:
             _displace_reply_exchange(message)
-            self._confine_dead_letter(message, queue)
-        self._check_fit(message)
+            self._confine_dead_letter(message, target.name)
+        self._check_size(message)
         self.login.let_in(message)
-        target = self._queue(queue)
-        if not is_lasting(target.settings):
+        if not inlet.is_lasting:
             self._vhost.make_lasting(target)
+            inlet.is_lasting = True
         return self._pipeline.enqueue(target, message, True, True)
 
     def append_inbound(self, message: Message, stream: str) -> PublishResult:

@@ -297,12 +297,15 @@ class Session(TopologySession):
         self.login.let_in(message)
         return exchange
 
-    def _check_fit(self, message: Message) -> Exchange:
+    def _check_size(self, message: Message) -> None:
         size, limit = len(message.body), self.max_message_size
         if size > limit:
             raise Refused(Reason.TOO_LARGE, f"message size {size} is larger than configured max size {limit}")
         if len(message.key) > MAX_KEY:
             raise Refused(Reason.TOO_LARGE, f"the key is longer than {MAX_KEY} bytes")
+
+    def _check_fit(self, message: Message) -> Exchange:
+        self._check_size(message)
         exchange = self._exchange(message.exchange)
         if exchange.settings.internal:
             raise Refused(Reason.DENIED, f"cannot publish to internal {self.describe('exchange', exchange.name)}")

@@ -25,6 +25,7 @@ from broker.api import (
     ConsumeOptions,
     Entry,
     InFlightShare,
+    Inlet,
     LinkSession,
     PublishResult,
     Session,
@@ -299,6 +300,8 @@ class LocalDestination:
         self._session = session
         self._spec = spec
         self._is_open = False
+        self._exchange = spec.exchange or ""
+        self._inlet: Inlet | None = None  # for one batch
         kind = "stream" if spec.stream else "queue" if spec.queue else "exchange"
         self._name = f"{kind} {spec.stream or spec.queue or spec.exchange!r}"
 
@@ -313,6 +316,7 @@ class LocalDestination:
         taken: list[int] = []
         nacks: list[Nack] = []
         obstacle = self._broker.backpressure.links_blocked or self._take(deliveries, taken, nacks)
+        self._inlet = None
         # Taking any later message would put it ahead of the refused one.
         self._is_open = not obstacle
         if taken or nacks:
@@ -335,9 +339,13 @@ class LocalDestination:
         return EndLocation(self._broker.site, self._session.vhost_name, self._spec.exchange)
 
     def _publish_inbound(self, message: Message) -> PublishResult:
-        message.exchange = self._spec.exchange or ""  # it is the link's own copy
+        message.exchange = self._exchange  # it is the link's own copy
         message.federation_header = message.version = None
-        return self._session.publish_inbound(message, self._spec.queue)
+        if self._inlet is None:
+            if (queue := self._spec.queue) is None:
+                return self._session.publish_inbound(message, None)
+            self._inlet = self._session.inlet(queue)
+        return self._session.enqueue_inbound(message, self._inlet)
 
     def _obstacle(self, message: Message) -> str:
         """While the store's room is rationed, why the message must wait."""
@@ -349,13 +357,13 @@ class LocalDestination:
 
     def _take(self, deliveries: list[Delivery], taken: list[int], nacks: list[Nack]) -> str:
         """Publishes each in turn, and stops at the first that must wait. Returns why it must, or nothing."""
-        publish_inbound, is_queue = self._publish_inbound, self._spec.exchange is None
+        is_queue = self._spec.exchange is None
         is_rationed = bool(self._broker.backpressure.disk_shares.cause)
         for delivery in deliveries:
             if is_rationed and (obstacle := self._obstacle(delivery.message)):
                 return obstacle
             try:
-                outcome = publish_inbound(delivery.message)
+                outcome = self._publish_inbound(delivery.message)
             except Refused as refusal:
                 if refusal.reason not in (Reason.TOO_LARGE, Reason.UNPLACEABLE, Reason.REPLY_ADDRESS):
                     return refusal.text
