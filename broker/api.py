@@ -22,14 +22,14 @@ from broker.runtime.in_flight import InFlightShare
 from broker.runtime.token_bucket import TokenBucket
 from broker.session.admin_session import AdminSession
 from broker.session.federation import Arrivals, Departures
-from broker.session.link_session import Depth, LinkSession
+from broker.session.link_session import Depth, Inlet, LinkSession
 from broker.session.login import Login, Peer
 from broker.session.parking import Parking, ParkingResult, ReplayLink, ReplayOptions, Selection
 from broker.session.session import Session
 from broker.session.streams import Streams, StreamSubscription
 from broker.store.dedup import DedupWindow, Seen
 from broker.store.pages import Entry
-from broker.store.runs import MOST_RUNS, History, Span
+from broker.store.runs import MOST_RUNS
 from broker.streams.consumers.consumer import ConsumerGroup
 from broker.streams.consumers.cursor import BATCH
 from broker.streams.consumers.model import MAX_IN_FLIGHT, NEVER, Acks, ConsumerSettings, GroupDelivery

@@ -9,7 +9,8 @@ from typing import Final
 from msgspec.structs import replace
 
 from adapters.link.contract import Delivery, Feeder, LocalHistory
-from broker.api import IN_ITS_STREAM, Broker, DeliveredLog, History, Owed
+from broker.api import IN_ITS_STREAM, Broker, DeliveredLog, Owed
+from broker.model.history import History
 from broker.model.message import Message
 
 _MOST_UNANSWERED: Final = 1024

@@ -17,7 +17,8 @@ from adapters.site.channel import Channel
 from adapters.site.linked_site import LinkedSite
 from adapters.site.refill import Refill
 from adapters.transport.client import peer_text
-from broker.api import DeliveredLog, History, Owed
+from broker.api import DeliveredLog, Owed
+from broker.model.history import History
 
 _SMALLEST_WINDOW: Final = 256
 _WINDOW_MS: Final = 2000  # the window is twice what was answered in this period and the one before
@@ -115,7 +116,7 @@ class Sender:
 
     def send(self, deliveries: list[Delivery]) -> None:
         # What the receiver has already is counted in its order, and so the owed come first.
-        if self.received and not (self._refilling is not None and self._is_behind):
+        if self.received and not (self._refilling is not None and self._counts_fewer):
             deliveries = self._without_received(deliveries)
         if not (deliveries and self._is_open):
             return
@@ -225,7 +226,7 @@ class Sender:
         return rest
 
     @property
-    def _is_behind(self) -> bool:
+    def _counts_fewer(self) -> bool:
         return self._log.record.count < self._position.count
 
     def _catch_up(self) -> None:
@@ -233,7 +234,7 @@ class Sender:
 
         Else the receiver would drop a receipt that is still needed, or its restore count as lost what comes again.
         """
-        if self._is_behind and not (self._inherited or self._log.owed):
+        if self._is_open and self._counts_fewer and not (self._inherited or self._log.owed):
             history = self._history()
             if history is None or not self.received.is_ahead_of(history):
                 self._log.catch_up(self._position.count)
@@ -339,8 +340,11 @@ class Sender:
         if (error := failure_of(task, f"to site {self._peer.card.site}")) is not None:
             self._listener.failed(error)
             return
-        self._refilling, behind, self._behind_refill = None, self._behind_refill, []
-        self.send(behind)
+        while behind := self._behind_refill:  # settling some may bring more, which must not overtake the rest
+            self._behind_refill = []
+            if (rest := self._without_received(behind) if self.received else behind) and self._is_open:
+                self._queue(rest)
+        self._refilling = None
         self._catch_up()
         self.hurry()
 

@@ -13,13 +13,13 @@ from typing import Final, NamedTuple
 
 from msgspec import Struct, msgpack
 
+from broker.model.history import lowest_of_each_run
 from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 from broker.model.settings import KeepDelivered
 from broker.runtime.backpressure import STORED_OVERHEAD
 from broker.runtime.context import Context
 from broker.store.pages import MAX_ENTRIES, MIN_ENTRIES, MIN_ENTRIES_WHEN_DEEP, SETTLED, Packed, Page
-from broker.store.runs import lowest_of_each_run
 
 DELIVERED_RECORD: Final = "delivered"
 LOST_IN_RESTORE: Final = "lost in a restore"

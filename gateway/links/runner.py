@@ -22,7 +22,7 @@ from adapters.link.contract import (
 from adapters.link.control import Control, ControlReceiver, Greeting
 from adapters.link.error_log import ErrorLog
 from adapters.link.rate_meter import RateMeter
-from adapters.transport.waiting import is_set_within
+from adapters.link.waiting import is_set_within
 from broker.api import Broker, TokenBucket
 from gateway.links.rewrite import demote_senders, steps_of
 from gateway.links.state import LinkState
@@ -353,5 +353,5 @@ class Link:
         self._error = str(error)
         self.error_log.failed(self._error)
         lasted = 0 if opened_at is None else self._loop.time() - opened_at
-        was_cut = isinstance(error, LineDown) and opened_at is not None
+        was_cut = isinstance(error, LineDown) and error.was_cut and opened_at is not None
         return _Outcome(error, has_moved or was_cut or lasted > _HEALTHY_SECONDS, lasted)

@@ -22,6 +22,7 @@ from adapters.site.server.copies import Copies
 from adapters.site.server.ends import ServedDestination
 from adapters.site.server.server import InboundPeer
 from broker.federation import interest, outbound, seen
+from broker.model.history import History
 from broker.queues.delivered import DeliveredLog
 from broker.queues.queue import Queue
 from broker.queues.subscription import Outcome
@@ -33,7 +34,6 @@ from broker.session.federation import Departures
 from broker.store.journal import Journal
 from broker.store.pages import Page
 from broker.store.records import Records
-from broker.store.runs import History
 from broker.streams.stream import Stream
 from gateway.links.dedup import LinkDedup
 

@@ -27,8 +27,10 @@ class Restores:
     def __init__(self, world, who, is_slow=None):
         chance = world.chance
         self.world, self.chance, self.who = world, chance, who
-        self.sender, self.receiver = world.add_sites(2)
-        kind = chance.choice(KINDS)
+        is_relayed = who == "receiver" and chance.random() < 0.15
+        self.sender, self.receiver, *relays = world.add_sites(3 if is_relayed else 2)
+        self.keeper = relays[0] if is_relayed else self.sender  # of what was delivered
+        kind = chance.choice(SHOVELS if is_relayed else KINDS)
         self.is_slow = chance.random() < 0.25 if is_slow is None else is_slow
         self.strays = kind in SHOVELS and chance.random() < 0.3
         self.branches = who == "receiver" and chance.random() < 0.25
@@ -36,7 +38,7 @@ class Restores:
         settings = world.link_settings() | {"keep_delivered": self.keep}
         self.has_ids = settings["dedup"] != "off" and chance.random() < 0.8
         self.is_trimmed = kind == "stream" and who == "receiver" and chance.random() < 0.3
-        dialler = chance.choice([self.sender, self.receiver])
+        self.dialler = dialler = chance.choice(relays or [self.sender, self.receiver])
         stream = {"max_length": 20} if self.is_trimmed else {}
         self.route = Route(world, "m", kind, self.sender, self.receiver, dialler, settings, stream=stream)
         self.backups = {self.sender: [], self.receiver: []}  # each with how many had yet to cross then
@@ -55,7 +57,7 @@ class Restores:
         backing_up = world.spawn(self._keep_backing_up())
         for _ in range(1 if self.who == "both" else chance.randint(1, 3)):
             if chance.random() < 0.4:  # a backlog, for the backups to hold
-                world.network.part(frozenset(world.sites), 0.5)
+                world.network.part(frozenset((self.keeper.name, self.receiver.name)), 0.5)
             await world.storm(self._act, rounds=chance.randint(1, 3))
             if chance.random() < 0.5:
                 await world.settle()
@@ -129,7 +131,7 @@ class Restores:
 
         def started(sender, *rest):
             if is_due():
-                world.befall("hung disk", self.sender)
+                world.befall("hung disk", self.keeper)
             start(sender, *rest)
 
         def handled(receiver, frame):
@@ -142,7 +144,7 @@ class Restores:
             if self.who == "either" and is_refilling and chance.random() < 0.7:
                 self._restore(self.sender)
             else:
-                world.befall(chance.choice(["cut", "crash"]), self.sender)
+                world.befall(chance.choice(["cut", "crash"]), self.keeper)
 
         world.shrink(Sender, "start", started)
         world.shrink(Receiver, "handle", handled)
@@ -156,24 +158,31 @@ class Restores:
                     await asyncio.sleep(0.01)
             self._act()
             await asyncio.sleep(chance.expovariate(1 / 0.15))
-            fault = chance.choice(["cut", "cut", "crash", "hung disk", "restore"])
-            if fault != "restore":
-                world.befall(fault, chance.choice([self.sender, self.receiver]))
+            fault = chance.choice(["cut", "cut", "crash", "hung disk", "restore", "pause"])
+            if fault == "pause":
+                self._set_paused(True)
+                world.loop.outside(chance.uniform(0, 1), self._set_paused, False)
+            elif fault != "restore":
+                world.befall(fault, chance.choice([self.keeper, self.receiver]))
             elif self.who != "both":
                 self._restore()
+
+    def _set_paused(self, on):
+        for link in self.dialler.links.by_name[self.route.name] if self.dialler.is_up else ():
+            self.dialler.do(link.set_paused, on)
 
     async def _judge(self):
         """Returns the names of the lost."""
         world, route = self.world, self.route
         consumed = [note.name for note in route.consumed()]
-        parked = [name for site in (self.sender, self.receiver) for name in await site.take_parked()]
+        parked = [name for site in world.sites.values() for name in await site.take_parked()]
         repeated = [name for name, count in Counter(consumed + parked).items() if count > 1]
         check(not repeated, "repeat", repeated)
         known, arrived = route.published(), {*consumed, *parked}
         check(known >= set(self.sender.confirmed), "loss", "a confirmed message was not kept")
         lost = known - arrived
-        here = self.receiver.peers.by_site[self.sender.name].lost_here
-        there = self.sender.peers.by_site[self.receiver.name].lost_there
+        here = self.receiver.peers.by_site[self.keeper.name].lost_here
+        there = self.keeper.peers.by_site[self.receiver.name].lost_there
         missed = sum(cursor.missed for cursor in self.sender.vhost.cursors.all())
         counts = f"{here} counted by the receiver and {there} by the sender, {missed} missed, and lost: {sorted(lost)}"
         if self.who == "either":

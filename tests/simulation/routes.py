@@ -15,7 +15,7 @@ KINDS = (*SHOVELS, "federation", "jobs")
 class Route:
     """Carries what is published to the exchange `name` at the sender to the queue `name` at the receiver.
 
-    A shovel parks a message whose key is `astray`.
+    A shovel may be dialled by a third site. It parks a message whose key is `astray`.
     """
 
     def __init__(self, world, name, kind, sender, receiver, dialler, settings, linger="0s", stream=None):
@@ -23,7 +23,10 @@ class Route:
         self.is_pushed = dialler is sender
         self.messages = {}  # by name, in the order in which they were first published
         self._chance = world.chance
-        remote = {"remote": dialler.remote(receiver if self.is_pushed else sender, linger=linger)}
+
+        def at(site):
+            return {} if site is dialler else {"remote": dialler.remote(site, linger=linger)}
+
         everything = {"bind": {"exchange": name, "key": "#"}}
         sender.add("exchanges", name, "topic")
         receiver.add("exchanges", name, "topic")
@@ -36,14 +39,13 @@ class Route:
         if kind in SHOVELS:
             sources = {"buffer": everything["bind"], "stream": {"stream": name, "start": "first"}}
             source, target = sources.get(kind, {"queue": name}), {"exchange": name}
-            ends = (
-                {"from": source, "to": target | remote} if self.is_pushed else {"from": source | remote, "to": target}
-            )
-            dialler.add("shovels", name, settings | ends)
+            dialler.add("shovels", name, settings | {"from": source | at(sender), "to": target | at(receiver)})
         else:
             shared = {"queue" if kind == "jobs" else "exchange": name}
             dialler.add(
-                "federation", name, settings | remote | shared | {"direction": "push" if self.is_pushed else "pull"}
+                "federation",
+                name,
+                settings | at(sender) | at(receiver) | shared | {"direction": "push" if self.is_pushed else "pull"},
             )
 
     def publish(self, size=0, has_id=False, key="home", at=None):
