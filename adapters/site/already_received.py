@@ -17,6 +17,7 @@ class AlreadyReceived:
             self.receipts.update(zip(serials_from(steps), range(before + 1, before + len(steps) + 1), strict=True))
         self._spans: list[Span] = []
         self._refused = set(position.refused)
+        self._is_passed = False  # by the source, which does not go back within a session
 
     def __bool__(self) -> bool:
         return bool(self.receipts or self._spans)
@@ -42,4 +43,6 @@ class AlreadyReceived:
 
     def is_ahead_of(self, history: History) -> bool:
         """Whether it has any that the source may still hold."""
-        return any(map(history.may_bring, chain([last for _, last in self._spans], self.receipts)))
+        if not self._is_passed:
+            self._is_passed = not any(map(history.may_bring, chain([last for _, last in self._spans], self.receipts)))
+        return not self._is_passed

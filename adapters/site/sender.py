@@ -26,6 +26,7 @@ _LINGER_BYTES: Final = 64 << 10  # more company would save nothing
 # With so many receipts to drop, the receiver is told with the next packet, and with so many at once.
 _RECEIPTS_ALONG: Final = 64
 _RECEIPTS_NOW: Final = 1024
+_RECEIPTS_UNCOVERED: Final = 1024  # so many may wait for a floor
 
 
 class SenderListener(Protocol):
@@ -300,9 +301,11 @@ class Sender:
         if count - self._planned < _RECEIPTS_ALONG or self._inherited:
             return
         history = self._history()
-        # Floors can lag, as while a queue's head is only on disk. The receipts stand in for them, within a bound.
-        is_lagging = history is not None and history.may_bring(self._last_counted)
-        if is_lagging and (count <= self._position.count or count - self._planned < _RECEIPTS_NOW):
+        # A receipt is needed until a floor covers it. Floors may never do so, as beside a consumer, hence the bound.
+        is_lagging = history is not None and (
+            history.may_bring(self._last_counted) or self.received.is_ahead_of(history)
+        )
+        if is_lagging and count - self._planned < _RECEIPTS_UNCOVERED:
             return
         self._planned = count
         self._broker.after_commit(partial(self._settled, count, history))

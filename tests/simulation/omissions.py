@@ -337,13 +337,11 @@ def the_count_passes_what_may_come_again(patch):
     patch.setattr(Sender, "_catch_up", lambda sender: sender._log.catch_up(sender._position.count))
 
 
-@omission("receiver", 0, "repeat")
+@omission("relay", 0, "repeat", "miscount")
 def receipts_go_while_inherited_claims_need_them(patch):
-    @_around(patch, Sender, "_plan_settled")
-    def _(plan_settled, sender):
-        inherited, sender._inherited = sender._inherited, set()
-        plan_settled(sender)
-        sender._inherited = inherited
+    @_around(patch, Sender, "start")
+    def _(start, sender, feeder, source, unsettled):
+        start(sender, feeder, source, ())
 
 
 @omission("receiver", 0, "loss")

@@ -5,6 +5,7 @@ from collections import Counter
 
 from adapters.link.local.queue import LocalDestination
 from adapters.site import frames, refill
+from adapters.site import sender as site_sender
 from adapters.site.receiver import Receiver
 from adapters.site.sender import Sender
 from broker.model.message import Message
@@ -24,10 +25,9 @@ class Restores:
     In some runs messages are parked, and in some a receiver's backup may be from a past that a restore has undone.
     """
 
-    def __init__(self, world, who, is_slow=None):
+    def __init__(self, world, who, is_slow=None, is_relayed=False):
         chance = world.chance
         self.world, self.chance, self.who = world, chance, who
-        is_relayed = who == "receiver" and chance.random() < 0.15
         self.sender, self.receiver, *relays = world.add_sites(3 if is_relayed else 2)
         self.keeper = relays[0] if is_relayed else self.sender  # of what was delivered
         kind = chance.choice(SHOVELS if is_relayed else KINDS)
@@ -78,6 +78,8 @@ class Restores:
     def _shrink_limits(self):
         world, chance = self.world, self.chance
         world.shrink(refill, "_MOST_UNANSWERED", chance.choice([2, 5, 1024]))
+        if self.who == "either":  # all that a restored sender brings after all may go ahead of what has crossed
+            world.shrink(site_sender, "_RECEIPTS_UNCOVERED", 200)
         world.shrink(refill, "_READ_COUNT", chance.choice([3, 256]))
         world.shrink(delivered, "MIN_ENTRIES", chance.choice([2, 64]))
 
@@ -140,8 +142,7 @@ class Restores:
             return handle(receiver, frame)
 
         def spring():
-            is_refilling = self.sender.is_up and any(log.owed for log in self.sender.vhost.delivered._by_owner.values())
-            if self.who == "either" and is_refilling and chance.random() < 0.7:
+            if self.who == "either" and self.sender.owes and chance.random() < 0.7:
                 self._restore(self.sender)
             else:
                 world.befall(chance.choice(["cut", "crash"]), self.keeper)
@@ -191,9 +192,9 @@ class Restores:
         check(len(lost) <= here + missed, "loss", counts)
         if self.who == "either":
             # A restored sender forgets what it has counted, and may bring what the receiver has counted as lost.
-            late = {name for name in arrived if sum(name in each for each in self.crossed) > 1} if here else set()
-            check(here <= len(set().union(*self.crossed) - arrived) + len(late), "miscount", counts)
-            consumed = [name for name in consumed if name not in late]
+            undone = Counter(name for names in self.crossed for name in names) - Counter(arrived)
+            check(here <= undone.total(), "miscount", counts)
+            consumed = [name for name in consumed if not (here and name in undone)]
         else:
             # A stream counts as missed all that it drops unsettled, though some of that may have crossed.
             check(here <= len(lost), "miscount", counts)

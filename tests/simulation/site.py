@@ -109,6 +109,11 @@ class Site:
     def peers(self):
         return self.links.server.known_peers
 
+    @property
+    def owes(self):
+        """Whether a refill is under way."""
+        return self.is_up and any(log.owed for log in self.vhost.delivered._by_owner.values())
+
     def start(self):
         if self.stays_down:
             return

@@ -13,6 +13,7 @@ STORIES = {
     "disks": queues.full_disks,
     "slow": lines.slow_lines,
     "receiver": restores.story("receiver"),
+    "relay": restores.story("receiver", is_relayed=True),
     "sender": restores.story("sender"),
     "slow-sender": restores.story("sender", is_slow=True),
     "both": restores.story("both"),

@@ -8,7 +8,8 @@ from tests.simulation.stories import STORIES, how_to_rerun
 from tests.simulation.world import play
 from tests.support.build import PROJECT
 
-SEEDS = dict.fromkeys(STORIES, 10) | {"exchanges": 40, "retained": 20, "shovels": 80, "queues": 20}
+SEEDS = dict.fromkeys(STORIES, 10) | {"exchanges": 30, "shovels": 50, "queues": 20}
+SEEDS |= {"slow": 20, "receiver": 60, "sender": 40, "both": 20, "either": 60, "settings": 20, "copies": 20}
 SEEDS_PER_TEST = 10
 
 

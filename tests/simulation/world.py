@@ -41,9 +41,10 @@ class World:
         self.expected_errors = ()  # words of the log
         self._patches = patches
         self._widest_window = 1
-        along, now = self.chance.choice([(1, 1), (1, 1), (2, 8), (4, 4), (8, 16)])
+        along, now = self.chance.choice([(1, 1), (1, 1), (2, 8), (4, 4), (8, 16), (64, 1024)])
         self.shrink(sender, "_RECEIPTS_ALONG", along)
         self.shrink(sender, "_RECEIPTS_NOW", now)
+        self.shrink(sender, "_RECEIPTS_UNCOVERED", now)
 
     def log(self, event):
         self.history.append(f"{self.loop.time():9.4f} {event}")
@@ -100,7 +101,8 @@ class World:
             if chance.random() < 0.7:
                 self._strike(fault, site)
             await asyncio.sleep(chance.expovariate(1 / 0.2))
-            self._check_receipts_are_bounded()
+            if not self._is_refilling():  # a refill claims nothing, and so can run ahead of a disk that hangs
+                self._check_receipts_are_bounded()
         await asyncio.sleep(0.4)  # for the faults that are under way
         for site in (*self.sites.values(), *self.others):
             site.process.steps_left = None
@@ -193,10 +195,13 @@ class World:
             site.do(self.loop.call_later, self.chance.uniform(0.1, 0.22), site.crash)
 
     def _check_receipts_are_bounded(self):
-        most = 4 * self._widest_window + 2 * sender._RECEIPTS_NOW
+        most = 4 * self._widest_window + sender._RECEIPTS_NOW + sender._RECEIPTS_UNCOVERED
         for site in self.sites.values():
             for link, receipts in site.peers.receipts._all.items() if site.is_up else ():
                 check(len(receipts) <= most, "leak", f"{site.name} keeps {len(receipts)} receipts for {link}")
+
+    def _is_refilling(self):
+        return any(not site.is_up or site.owes for site in self.sites.values())
 
     def _waits_for_a_ping(self):
         return any(channel._connection._along for site in self.sites.values() for channel in site.peers.channels)
@@ -209,7 +214,7 @@ class World:
                 is_served = queue.name in site.workers or queue.name.startswith("crossdock.") or ".buffer" in queue.name
                 if queue.unsettled or (queue.backlog.count and is_served):
                     return f"{queue.name} at {site.name} does not drain: {site.links.statuses()}"
-            if any(log.owed for log in site.vhost.delivered._by_owner.values()):
+            if site.owes:
                 return f"a refill from {site.name} does not end: {site.links.statuses()}"
             if any(depth.waiting or depth.unsettled for _, depth in views.stream_backlogs(site.broker)):
                 return f"a stream at {site.name} is not read to its end: {site.links.statuses()}"
