@@ -6,17 +6,19 @@ from tests.soak import clients, ledger
 
 SITES = ("edge", "hub", "depot")
 PROTOCOLS = ("amqp", "mqtt", "stomp", "nats", "http")
-# Who dials whom, and by which protocol. Each has a line of its own.
+# Each line is named for its dialler and the remote there, and leads to a server's port for one protocol.
 LINES = {
-    "edge-hub": "http",
-    "edge-depot": "http",
-    "depot-hub": "http",
-    "hub-depot": "http",
-    "hub-rabbit": "amqp",
-    "depot-rabbit": "amqp",
-    "hub-nats": "nats",
-    "edge-webhook": "http",
+    "edge-hub": ("hub", "http"),
+    "edge-depot": ("depot", "http"),
+    "edge-far": ("depot", "http"),
+    "depot-hub": ("hub", "http"),
+    "hub-depot": ("depot", "http"),
+    "hub-rabbit": ("rabbit", "amqp"),
+    "depot-rabbit": ("rabbit", "amqp"),
+    "hub-nats": ("nats", "nats"),
+    "edge-webhook": ("webhook", "http"),
 }
+SLOW_LINE = "edge-far"
 WINDOWS = (8192, 16, 256)
 # Counted copy by copy, each surge is more than the 22 MiB that messages may take of a site's 128.
 DEVICES, BROADCAST_BYTES = 40, 1 << 20
@@ -36,6 +38,20 @@ class Path(NamedTuple):
     has_ids: bool
     publisher: End
     readers: tuple
+    is_trickle: bool = False  # a few messages a second, whatever the run's rate
+    has_large: bool = False
+
+
+def line_settings(name, rate):
+    """The slow line has about three times what its paths need, or it could not catch up between its faults."""
+    if name == SLOW_LINE:
+        return {"bandwidth": 1600 * max(rate, 5), "delay": 0.15, "cut_every": 10}
+    return {"delay": 0 if "webhook" in name else 0.01}
+
+
+def large_messages(rate):
+    """One in about 40 s, which takes several seconds of the slow line, so that cuts often fall within it."""
+    return ledger.Large(first=rate, every=40 * max(rate, 5), size=min(max(rate, 5) * (24 << 10), 1 << 20))
 
 
 def _witness(site, stream):
@@ -82,6 +98,30 @@ PATHS = (
         True,
         End("depot", "nats", clients.JetStream, "mirrored"),
         (End("hub", "nats", clients.JetStream, "mirror"), _witness("hub", "mirror")),
+    ),
+    Path(
+        "bulk",
+        ledger.BETWEEN_SITES,
+        False,
+        End("edge", "mqtt", clients.Mqtt, "bulk"),
+        (End("depot", "amqp", clients.Amqp, "bulk"), _witness("depot", "bulk-log")),
+        has_large=True,
+    ),
+    Path(
+        "urgent",
+        ledger.BETWEEN_SITES,
+        False,
+        End("edge", "mqtt", clients.Mqtt, "urgent"),
+        (End("depot", "amqp", clients.Amqp, "urgent"), _witness("depot", "urgent-log")),
+        is_trickle=True,
+    ),
+    Path(
+        "fetched",
+        ledger.BETWEEN_SITES,
+        False,
+        End("depot", "amqp", clients.Amqp, "to-fetch"),
+        (End("edge", "amqp", clients.Amqp, "fetched"),),
+        has_large=True,
     ),
     Path(
         "from-rabbit",
@@ -132,14 +172,18 @@ queues:
   barrier: {bind: {topic: barrier}, max_length: 1}
   to-relay:
   relaying:
+  fetched: {single_consumer: true}
 shovels:
-  pushed: {from: {topic: pushed}, to: {remote: hub, topic: pushed}, DEDUP, LINK}
+  bulk: {from: {topic: bulk}, to: {remote: far, topic: bulk}, dedup: off, TO_A_SITE}
+  urgent: {from: {topic: urgent}, to: {remote: far, topic: urgent}, priority: 9, dedup: off, TO_A_SITE}
+  fetched: {from: {remote: far, queue: to-fetch}, to: {queue: fetched}, dedup: off, TO_A_SITE}
+  pushed: {from: {topic: pushed}, to: {remote: hub, topic: pushed}, DEDUP, TO_A_SITE}
   within: {from: {queue: to-relay}, to: {queue: relaying}, dedup: off, LINK}
-  relayed: {from: {queue: relaying}, to: {remote: depot, topic: relayed}, dedup: off, LINK}
+  relayed: {from: {queue: relaying}, to: {remote: depot, topic: relayed}, dedup: off, TO_A_SITE}
   to-webhook: {from: {topic: to-webhook}, to: {remote: webhook}, dedup: off, LINK}
-  unconfirmed: {from: {topic: unconfirmed}, to: {remote: hub, topic: unconfirmed}, dedup: off, LINK}
+  unconfirmed: {from: {topic: unconfirmed}, to: {remote: hub, topic: unconfirmed}, dedup: off, TO_A_SITE}
 federation:
-  mesh: {remote: [hub, depot], topic: federated, direction: both, dedup: off, LINK}
+  mesh: {remote: [hub, depot], topic: federated, direction: both, dedup: off, TO_A_SITE}
 """,
     "hub": """
 queues:
@@ -154,7 +198,7 @@ streams:
   pushed-log: {bind: {topic: pushed}, KEPT}
   mirror: {KEPT}
 shovels:
-  mirrored: {from: {remote: depot, stream: mirrored, start: first}, to: {stream: mirror}, dedup: off, LINK}
+  mirrored: {from: {remote: depot, stream: mirrored, start: first}, to: {stream: mirror}, dedup: off, TO_A_SITE}
   to-rabbit: {from: {queue: to-rabbit}, to: {remote: rabbit, queue: to-rabbit}, dedup: off, LINK}
   to-jetstream:
     {from: {queue: to-jetstream}, to: {remote: nats, stream: to-jetstream, subject: to-jetstream}, dedup: off, LINK}
@@ -165,21 +209,28 @@ queues:
   pulled: {single_consumer: true}
   relayed: {bind: {topic: relayed}, single_consumer: true}
   from-rabbit: {bind: {topic: from-rabbit}, single_consumer: true}
+  bulk: {bind: {topic: bulk}, single_consumer: true}
+  urgent: {bind: {topic: urgent}, single_consumer: true}
+  to-fetch:
 streams:
+  bulk-log: {bind: {topic: bulk}, KEPT}
+  urgent-log: {bind: {topic: urgent}, KEPT}
   mirrored: {bind: {topic: mirrored}, DEDUP, KEPT}
   relayed-log: {bind: {topic: relayed}, KEPT}
   federated-log: {bind: {topic: federated}, KEPT}
   from-rabbit-log: {bind: {topic: from-rabbit}, KEPT}
 shovels:
-  pulled: {from: {remote: hub, queue: to-pull}, to: {queue: pulled}, dedup: off, LINK}
+  pulled: {from: {remote: hub, queue: to-pull}, to: {queue: pulled}, dedup: off, TO_A_SITE}
   from-rabbit: {from: {remote: rabbit, queue: from-rabbit}, to: {topic: from-rabbit}, DEDUP, LINK}
 FLOOD_SHOVELS
 federation:
-  mesh: {remote: hub, topic: federated, direction: both, dedup: off, LINK}
+  mesh: {remote: hub, topic: federated, direction: both, dedup: off, TO_A_SITE}
 """,
 }
 _FLOOD_QUEUE = "  NAME: {max_length: 1, overflow: reject, single_consumer: true}"
-_FLOOD_SHOVEL = "  NAME: {from: {topic: flood}, to: {remote: hub, queue: NAME}, dedup: off, LINK}"
+_FLOOD_SHOVEL = "  NAME: {from: {topic: flood}, to: {remote: hub, queue: NAME}, dedup: off, TO_A_SITE}"
+# The default would go on filling the disk for hours, which could not be told from a leak.
+_KEEP_DELIVERED = "keep_delivered: {max_age: 30s, max_bytes: 4MiB}"
 _URLS = {"rabbit": "amqp://admin:admin@", "nats": "nats://", "webhook": "http://"}
 
 
@@ -196,6 +247,7 @@ def routes(site, lines, rate, edition=0):
         _ROUTES[site]
         .replace("FLOOD_QUEUES", "\n".join(_FLOOD_QUEUE.replace("NAME", link) for link in FLOOD_LINKS))
         .replace("FLOOD_SHOVELS", "\n".join(_FLOOD_SHOVEL.replace("NAME", link) for link in FLOOD_LINKS))
+        .replace("TO_A_SITE", f"{_KEEP_DELIVERED}, LINK")
         .replace("LINK", f"window: {WINDOWS[edition % len(WINDOWS)]}, retry: {{first: 100ms, max: 1s}}")
         .replace("DEDUP", f"dedup: {{max_ids: {kept}}}")
         .replace("KEPT", f"max_length: {kept}")

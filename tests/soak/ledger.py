@@ -29,6 +29,14 @@ class Arrival(NamedTuple):
     position: int | None = None  # in a stream
 
 
+class Large(NamedTuple):
+    """Which of an outbox's messages are large, by their numbers."""
+
+    first: int
+    every: int
+    size: int
+
+
 class Outbox:
     """One publisher's messages, numbered from 0. Each batch is sent until it is confirmed, before the next.
 
@@ -36,10 +44,14 @@ class Outbox:
     its own body, so a resend may arrive beside the first try but cannot be mistaken for a link's repeat, nor hide one.
     """
 
-    def __init__(self, name, has_ids, size=None):
-        self.name, self.has_ids, self._size = name, has_ids, size
+    def __init__(self, name, has_ids, size=None, large=None):
+        self.name, self.has_ids, self._size, self.large = name, has_ids, size, large
         self.sent = self.confirmed = self.resent = 0
         self._last_try = []  # by number
+
+    @property
+    def large_confirmed(self):
+        return len(range(self.large.first, self.confirmed, self.large.every)) if self.large else 0
 
     def batch(self, size):
         """The (id, body) pairs to send now: those that are unconfirmed, or else `size` new ones."""
@@ -68,6 +80,8 @@ class Outbox:
     def _body(self, number, attempt):
         head = f"{self.name} {number} {attempt} ".encode()
         size = self._size or (16_384 if number % 200 == 199 else 240)
+        if self.large and number % self.large.every == self.large.first:
+            size = self.large.size
         return head + hashlib.shake_128(head).hexdigest(size // 2).encode()
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from tests.soak import faults, health, trends
+from tests.soak import faults, health, layout, trends
 from tests.soak.world import PATIENCE, World
 from tests.support.wait import wait_until
 
@@ -43,6 +43,7 @@ def soak(folder, seed, seconds, rate, say):
         except (AssertionError, OSError) as error:
             outcome.nacks.append(f"{error}\n{world.describe()}")
         world.stop_applications()
+        outcome.dealt["regular cut", layout.SLOW_LINE] = world.lines[layout.SLOW_LINE].cuts
         outcome.nacks += world.crashes()
     return outcome
 
@@ -150,6 +151,11 @@ def _inspect(world, outcome):
             outcome.nacks.append(f"{name} parked {link['parked']} messages")
         if not link["moved"] and not link["duplicates"]:
             outcome.nacks.append(f"{name} carried nothing")
+    if not world.lines[layout.SLOW_LINE].cuts:
+        outcome.nacks.append("the slow line was never cut")
+    for outbox in (each.outbox for each in world.publishers):
+        if outbox.large and not outbox.large_confirmed:
+            outcome.nacks.append(f"{outbox.name} carried no large message")
     world.stop_applications()
     for site in world.sites.values():
         site.stop(PATIENCE)

@@ -94,6 +94,18 @@ def test_a_body_that_was_never_sent_is_damaged():
     assert tally.harms() == {"damaged": 4}
 
 
+def test_large_messages_come_at_their_numbers_and_one_with_a_wrong_part_is_damaged():
+    outbox = Outbox("path", False, large=ledger.Large(first=1, every=3, size=100_000))
+    bodies = [body for _, body in outbox.batch(5)]
+    assert [number for number, body in enumerate(bodies) if len(body) > 100_000] == [1, 4]
+    assert outbox.large_confirmed == 0
+    outbox.confirm()
+    assert outbox.large_confirmed == 2
+    tally = Tally("reader", ledger.BETWEEN_SITES, outbox)
+    read(tally, *bodies[:4], bodies[4][:50_000] + bodies[1][50_000:])
+    assert tally.harms() == {"damaged": 1, "lost": 1}
+
+
 def test_a_path_that_carried_nothing_fails_even_where_loss_is_allowed():
     assert confirmed(3, ledger.UNCONFIRMED)[0].breaches() == ["reader: carried nothing"]
 

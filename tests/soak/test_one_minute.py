@@ -29,5 +29,5 @@ def test_a_minute_of_faults_breaks_no_promise(tmp_path):
     finally:
         run.kill()
     assert "Every promise was kept." in log.read_text()
-    for kind in {fault.kind for its in faults.plan(SEED, 3600).values() for fault in its}:
+    for kind in {"regular cut"} | {fault.kind for its in faults.plan(SEED, 3600).values() for fault in its}:
         assert f" {kind}: " in log.read_text()

@@ -57,8 +57,8 @@ class World:
             "webhook": self.webhook,
         }
         self.lines = {
-            name: self._own(Line(self.servers[name.split("-")[1]].port(protocol), delay=0.01 * ("webhook" not in name)))
-            for name, protocol in layout.LINES.items()
+            name: self._own(Line(self.servers[server].port(protocol), **layout.line_settings(name, self._rate)))
+            for name, (server, protocol) in layout.LINES.items()
         }
         for path in layout.PATHS:
             self._add(path)
@@ -134,8 +134,9 @@ class World:
         def place(end):
             return end.client, self.servers[end.server].port(end.protocol), end.address
 
-        outbox, rng = Outbox(path.name, path.has_ids), random.Random(f"{self._seed} {path.name}")
-        self.publishers.append(Publisher(outbox, *place(path.publisher), self._rate, rng))
+        outbox = Outbox(path.name, path.has_ids, large=layout.large_messages(self._rate) if path.has_large else None)
+        rate, rng = 1 if path.is_trickle else self._rate, random.Random(f"{self._seed} {path.name}")
+        self.publishers.append(Publisher(outbox, *place(path.publisher), rate, rng))
         for end in path.readers:
             way = "stream" if end.client is clients.HttpStream else end.protocol
             tally = Tally(f"{path.name}: {path.publisher.protocol} to {way} at {end.server}", path.promise, outbox)
