@@ -20,6 +20,7 @@ LINES = {
 }
 SLOW_LINE = "edge-far"
 WINDOWS = (8192, 16, 256)
+SLOW_WINDOWS = (8192, 128, 512)  # 16 messages in each round trip would be fewer than are published
 # Counted copy by copy, each surge is more than the 22 MiB that messages may take of a site's 128.
 DEVICES, BROADCAST_BYTES = 40, 1 << 20
 FLOOD_LINKS, FLOOD_MESSAGES, FLOOD_BYTES = [f"flood-{n}" for n in range(8)], 3, 2 << 20
@@ -38,12 +39,12 @@ class Path(NamedTuple):
     has_ids: bool
     publisher: End
     readers: tuple
-    is_trickle: bool = False  # a few messages a second, whatever the run's rate
+    share: float = 1  # of the run's rate. With 0 it still has about three messages a second.
     has_large: bool = False
 
 
 def line_settings(name, rate):
-    """The slow line has about three times what its paths need, or it could not catch up between its faults."""
+    """The slow line has about four times what its paths need, since faults keep it down for most of the time."""
     if name == SLOW_LINE:
         return {"bandwidth": 1600 * max(rate, 5), "delay": 0.15, "cut_every": 10}
     return {"delay": 0 if "webhook" in name else 0.01}
@@ -51,7 +52,7 @@ def line_settings(name, rate):
 
 def large_messages(rate):
     """One in about 40 s, which takes several seconds of the slow line, so that cuts often fall within it."""
-    return ledger.Large(first=rate, every=40 * max(rate, 5), size=min(max(rate, 5) * (24 << 10), 1 << 20))
+    return ledger.Large(first=rate, every=20 * max(rate, 5), size=min(max(rate, 5) * (16 << 10), 1 << 20))
 
 
 def _witness(site, stream):
@@ -105,6 +106,7 @@ PATHS = (
         False,
         End("edge", "mqtt", clients.Mqtt, "bulk"),
         (End("depot", "amqp", clients.Amqp, "bulk"), _witness("depot", "bulk-log")),
+        share=0.5,
         has_large=True,
     ),
     Path(
@@ -113,7 +115,7 @@ PATHS = (
         False,
         End("edge", "mqtt", clients.Mqtt, "urgent"),
         (End("depot", "amqp", clients.Amqp, "urgent"), _witness("depot", "urgent-log")),
-        is_trickle=True,
+        share=0,
     ),
     Path(
         "fetched",
@@ -121,6 +123,7 @@ PATHS = (
         False,
         End("depot", "amqp", clients.Amqp, "to-fetch"),
         (End("edge", "amqp", clients.Amqp, "fetched"),),
+        share=0.5,
         has_large=True,
     ),
     Path(
@@ -174,9 +177,9 @@ queues:
   relaying:
   fetched: {single_consumer: true}
 shovels:
-  bulk: {from: {topic: bulk}, to: {remote: far, topic: bulk}, dedup: off, TO_A_SITE}
-  urgent: {from: {topic: urgent}, to: {remote: far, topic: urgent}, priority: 9, dedup: off, TO_A_SITE}
-  fetched: {from: {remote: far, queue: to-fetch}, to: {queue: fetched}, dedup: off, TO_A_SITE}
+  bulk: {from: {topic: bulk}, to: {remote: far, topic: bulk}, dedup: off, SLOWLY}
+  urgent: {from: {topic: urgent}, to: {remote: far, topic: urgent}, priority: 9, dedup: off, SLOWLY}
+  fetched: {from: {remote: far, queue: to-fetch}, to: {queue: fetched}, dedup: off, SLOWLY}
   pushed: {from: {topic: pushed}, to: {remote: hub, topic: pushed}, DEDUP, TO_A_SITE}
   within: {from: {queue: to-relay}, to: {queue: relaying}, dedup: off, LINK}
   relayed: {from: {queue: relaying}, to: {remote: depot, topic: relayed}, dedup: off, TO_A_SITE}
@@ -195,7 +198,7 @@ queues:
   to-jetstream:
 FLOOD_QUEUES
 streams:
-  pushed-log: {bind: {topic: pushed}, KEPT}
+  pushed-log: {bind: {topic: pushed}, SEEN}
   mirror: {KEPT}
 shovels:
   mirrored: {from: {remote: depot, stream: mirrored, start: first}, to: {stream: mirror}, dedup: off, TO_A_SITE}
@@ -213,12 +216,12 @@ queues:
   urgent: {bind: {topic: urgent}, single_consumer: true}
   to-fetch:
 streams:
-  bulk-log: {bind: {topic: bulk}, KEPT}
-  urgent-log: {bind: {topic: urgent}, KEPT}
+  bulk-log: {bind: {topic: bulk}, HALF_SEEN}
+  urgent-log: {bind: {topic: urgent}, SEEN}
   mirrored: {bind: {topic: mirrored}, DEDUP, KEPT}
-  relayed-log: {bind: {topic: relayed}, KEPT}
-  federated-log: {bind: {topic: federated}, KEPT}
-  from-rabbit-log: {bind: {topic: from-rabbit}, KEPT}
+  relayed-log: {bind: {topic: relayed}, SEEN}
+  federated-log: {bind: {topic: federated}, SEEN}
+  from-rabbit-log: {bind: {topic: from-rabbit}, SEEN}
 shovels:
   pulled: {from: {remote: hub, queue: to-pull}, to: {queue: pulled}, dedup: off, TO_A_SITE}
   from-rabbit: {from: {remote: rabbit, queue: from-rabbit}, to: {topic: from-rabbit}, DEDUP, LINK}
@@ -237,6 +240,7 @@ _URLS = {"rabbit": "amqp://admin:admin@", "nats": "nats://", "webhook": "http://
 def routes(site, lines, rate, edition=0):
     """Each edition differs from the last in every link, and every second one in every remote too."""
     kept = max(5000, 150 * rate)  # outlasts any outage, yet fills early, so that later growth is a leak
+    seen = max(4000, 80 * rate)  # likewise for a witness, which has only its reader's outages to outlast
     text = _COMMON.format(site=site) + "remotes:\n"
     for name, line in lines.items():
         dialler, remote = name.split("-")
@@ -247,8 +251,15 @@ def routes(site, lines, rate, edition=0):
         _ROUTES[site]
         .replace("FLOOD_QUEUES", "\n".join(_FLOOD_QUEUE.replace("NAME", link) for link in FLOOD_LINKS))
         .replace("FLOOD_SHOVELS", "\n".join(_FLOOD_SHOVEL.replace("NAME", link) for link in FLOOD_LINKS))
+        .replace("SLOWLY", f"{_KEEP_DELIVERED}, {_link_settings(SLOW_WINDOWS, edition)}")
         .replace("TO_A_SITE", f"{_KEEP_DELIVERED}, LINK")
-        .replace("LINK", f"window: {WINDOWS[edition % len(WINDOWS)]}, retry: {{first: 100ms, max: 1s}}")
+        .replace("LINK", _link_settings(WINDOWS, edition))
         .replace("DEDUP", f"dedup: {{max_ids: {kept}}}")
         .replace("KEPT", f"max_length: {kept}")
+        .replace("HALF_SEEN", f"max_length: {seen // 2}")
+        .replace("SEEN", f"max_length: {seen}")
     )
+
+
+def _link_settings(windows, edition):
+    return f"window: {windows[edition % len(windows)]}, retry: {{first: 100ms, max: 1s}}"

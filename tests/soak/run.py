@@ -87,10 +87,8 @@ def _watch(world, dealers, outcome, say):
         if time.monotonic() - start >= 60 * (minutes + 1):
             minutes += 1
             confirmed = sum(each.outbox.confirmed for each in world.publishers)
-            behind = max(each.outbox.confirmed - 1 - each.highest for each in world.tallies)
-            say(
-                f"{minutes} min: {outcome.dealt.total()} faults, {confirmed:,} confirmed, a reader is {behind:,} behind"
-            )
+            behind, name = max((each.outbox.confirmed - 1 - each.highest, each.name) for each in world.tallies)
+            say(f"{minutes} min: {outcome.dealt.total()} faults, {confirmed:,} confirmed, {behind:,} behind on {name}")
         time.sleep(0.5)
 
 

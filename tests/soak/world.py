@@ -135,7 +135,7 @@ class World:
             return end.client, self.servers[end.server].port(end.protocol), end.address
 
         outbox = Outbox(path.name, path.has_ids, large=layout.large_messages(self._rate) if path.has_large else None)
-        rate, rng = 1 if path.is_trickle else self._rate, random.Random(f"{self._seed} {path.name}")
+        rate, rng = round(path.share * self._rate), random.Random(f"{self._seed} {path.name}")
         self.publishers.append(Publisher(outbox, *place(path.publisher), rate, rng))
         for end in path.readers:
             way = "stream" if end.client is clients.HttpStream else end.protocol
