@@ -135,7 +135,7 @@ def of_inbound_peer(other: SiteStatus, server: SiteServer, now: float) -> Iterat
 def of_refusals(server: SiteServer) -> Iterator[Problem]:
     """Anyone may claim a name, so only a site that is known and away makes an error, and has a problem of its own."""
     known, others = server.known_peers.by_site, []
-    advice = "check its login, and `users` here"
+    advice = "mend that, and it links in by itself; logins are under `users` here"
     for refusal in server.refusals.recent():
         told = f"site {refusal.site} is refused from {refusal.address}: {refusal.cause}"
         if refusal.site in known and known[refusal.site].has_dialled_in and refusal.site not in server.inbound:
