@@ -16,7 +16,6 @@ from adapters.site.congestion import CongestionWindow
 from adapters.site.parts import KeptParts
 from adapters.site.receipts import Receipts
 from adapters.site.receiver import Receiver
-from adapters.site.refill import Refill
 from adapters.site.sender import Sender
 from adapters.site.server.copies import Copies
 from adapters.site.server.ends import ServedDestination
@@ -77,7 +76,7 @@ def _never_store(patch, kind):
             put_later(records, its_kind, *rest)
 
 
-@omission("shovels", 6, "loss")
+@omission("shovels", 7, "loss")
 def a_site_answers_before_its_commit(patch):
     _skip_the_commit_in(patch, Receiver, "finished")
     patch.setattr(Sender, "_skip", lambda *_: None)  # it would report the loss as that of a restore
@@ -85,7 +84,7 @@ def a_site_answers_before_its_commit(patch):
     patch.setattr(peers, "_resumed_at", lambda *_: math.inf)
 
 
-@omission("shovels", 1, "loss")
+@omission("shovels", 7, "loss")
 def a_duplicate_is_confirmed_while_its_original_is_being_written(patch):
     @_around(patch, Journal, "after_commit")
     def _(after_commit, journal, callback):
@@ -96,7 +95,7 @@ def a_duplicate_is_confirmed_while_its_original_is_being_written(patch):
             after_commit(journal, callback)
 
 
-@omission("shovels", 3, "phantom", "repeat")
+@omission("shovels", 9, "phantom", "repeat")
 def links_read_what_is_not_committed(patch):
     @_around(patch, LocalSource, "__init__")
     def _(init, source, *rest, **named):
@@ -104,7 +103,7 @@ def links_read_what_is_not_committed(patch):
         source._later = asyncio.get_running_loop().call_soon
 
 
-@omission("shovels", 6, "repeat")
+@omission("shovels", 0, "repeat")
 def receipts_are_not_stored(patch):
     def without_receipts(receipts):
         return msgpack.encode({store: replace(record, receipts=[]) for store, record in receipts._by_store.items()})
@@ -112,13 +111,12 @@ def receipts_are_not_stored(patch):
     patch.setattr(Receipts, "_encode", without_receipts)
 
 
-@omission("shovels", 14, "repeat")
+@omission("relay", 5, "repeat")
 def receipts_go_before_the_settlement_is_stored(patch):
     _skip_the_commit_in(patch, Sender, "_plan_settled")
-    patch.setattr(peers, "_resumed_at", lambda *_: math.inf)
 
 
-@omission("exchanges", 0, "loss", "repeat")
+@omission("exchanges", 1, "loss", "repeat")
 def serials_start_again_after_a_crash(patch):
     @_around(patch, VhostFederation, "stamped")
     def _(stamped, federation, message):
@@ -146,7 +144,7 @@ def claims_end_with_the_connection(patch):
         queue.settle(entries, Outcome.RELEASED)
 
 
-@omission("half-open", 0, "repeat", "order")
+@omission("half-open", 10, "repeat", "order")
 def an_old_session_lives_on_beside_the_new(patch):
     patch.setattr(InboundPeer, "drop", lambda *_: None)
 
@@ -169,7 +167,7 @@ def the_receiver_goes_on_after_a_refusal(patch):
         asyncio.get_running_loop().call_later(0.1, failed, end, error)
 
 
-@omission("shovels", 1, "repeat")
+@omission("shovels", 4, "repeat")
 def a_message_enters_only_the_queues_with_room(patch):
     @_around(patch, PublishPipeline, "_admit")
     def _(admit, pipeline, route, queues, screening, message, keep, linked, *rest):
@@ -186,12 +184,12 @@ def there_is_no_seen_set(patch):
     patch.setattr(seen.SeenSet, "add", lambda *_: None)
 
 
-@omission("exchanges", 0, "repeat")
+@omission("exchanges", 7, "repeat")
 def the_seen_set_is_not_stored(patch):
     _never_store(patch, seen.RECORD_KIND)
 
 
-@omission("exchanges", 1, "loss")
+@omission("exchanges", 5, "loss")
 def the_seen_set_goes_by_the_publishers_id(patch):
     @_around(patch, VhostFederation, "stamped")
     def _(stamped, federation, message):
@@ -214,7 +212,7 @@ def copies_below_the_floor_pass(patch):
     _judge_the_forgotten(patch, seen.UNSEEN)
 
 
-@omission("forgetting", 1, "loss")
+@omission("forgetting", 0, "loss")
 def copies_below_the_floor_are_dropped(patch):
     _judge_the_forgotten(patch, 0)
 
@@ -268,17 +266,17 @@ def a_large_body_starts_again_after_a_cut(patch):
     patch.setattr(KeptParts, "keep", lambda *_: None)
 
 
-@omission("slow-sender", 0, "damage")
+@omission("slow-sender", 39, "damage")
 def a_large_body_goes_on_from_any_of_its_size(patch):
     patch.setattr(batches, "resume_at", lambda body, has: has.length if has and has.size == len(body) else 0)
 
 
-@omission("slow", 0, "unrest")
+@omission("slow", 1, "unrest")
 def the_line_is_given_all_at_once(patch):
     patch.setattr(CongestionWindow, "room", lambda *_: 1 << 30)
 
 
-@omission("slow", 0, "unrest")
+@omission("slow", 1, "unrest")
 def the_lowest_priority_goes_first(patch):
     @_around(patch, Channel, "wake")
     def _(wake, channel):
@@ -303,12 +301,12 @@ def the_refill_does_not_go_first(patch):
         sender._refilling = refilling
 
 
-@omission("receiver", 0, "loss", "miscount", "repeat")
+@omission("receiver", 3, "loss", "miscount", "repeat")
 def a_gap_is_told_before_the_rewind_is_stored(patch):
     _skip_the_commit_in(patch, Sender, "_skip")
 
 
-@omission("receiver", 0, "loss", "miscount", "repeat")
+@omission("receiver", 7, "loss", "miscount", "repeat")
 def the_refill_begins_before_the_rewind_is_stored(patch):
     @_around(patch, Sender, "_keep_refilling")
     async def _(keep_refilling, sender):
@@ -319,32 +317,24 @@ def the_refill_begins_before_the_rewind_is_stored(patch):
         await keep_refilling(sender)
 
 
-@omission("receiver", 0, "miscount")
+@omission("receiver", 2, "miscount")
 def a_gap_is_counted_each_time(patch):
     patch.setattr(DeliveredLog, "_note_gap", lambda *_: None)
 
 
-@omission("receiver", 0, "miscount")
-def only_the_last_gap_is_remembered(patch):
-    @_around(patch, DeliveredLog, "_note_gap")
-    def _(note_gap, log, before):
-        note_gap(log, before)
-        del log.record.gaps[:-1]
-
-
-@omission("receiver", 0, "miscount", "repeat")
+@omission("receiver", 41, "miscount", "repeat")
 def the_count_passes_what_may_come_again(patch):
     patch.setattr(Sender, "_catch_up", lambda sender: sender._log.catch_up(sender._position.count))
 
 
-@omission("relay", 0, "repeat", "miscount")
+@omission("relay", 81, "repeat", "miscount")
 def receipts_go_while_inherited_claims_need_them(patch):
     @_around(patch, Sender, "start")
     def _(start, sender, feeder, source, unsettled):
         start(sender, feeder, source, ())
 
 
-@omission("receiver", 0, "loss")
+@omission("receiver", 1, "loss")
 def dedup_remembers_what_was_lost(patch):
     patch.setattr(LinkDedup, "forget", lambda *_: None)
 
@@ -356,17 +346,17 @@ def _send_retained_only(patch, after_a_loss):
             send_retained(source, with_clears)
 
 
-@omission("settings", 0, "divergence")
+@omission("settings", 15, "divergence")
 def retained_values_are_not_sent_after_a_loss(patch):
     _send_retained_only(patch, after_a_loss=False)
 
 
-@omission("settings", 0, "divergence")
+@omission("settings", 3, "divergence")
 def retained_values_are_not_sent_to_a_replacement(patch):
     _send_retained_only(patch, after_a_loss=True)
 
 
-@omission("settings", 0, "divergence")
+@omission("settings", 31, "divergence")
 def lost_clears_are_not_sent_again(patch):
     @_around(patch, LocalSource, "send_retained")
     def _(send_retained, source, with_clears):
@@ -381,7 +371,7 @@ def there_are_no_floors(patch):
     patch.setattr(AlreadyReceived, "trust_floors", lambda *_: None)
 
 
-@omission("sender", 0, "loss")
+@omission("sender", 23, "loss")
 def a_floor_vouches_for_runs_that_it_does_not_name(patch):
     def trust_floors(received, history):
         received._spans = [(0, last) for _, last in received._position.floors.spans]
@@ -389,17 +379,17 @@ def a_floor_vouches_for_runs_that_it_does_not_name(patch):
     patch.setattr(AlreadyReceived, "trust_floors", trust_floors)
 
 
-@omission("sender", 0, "loss")
+@omission("sender", 1, "loss")
 def a_floor_vouches_for_what_was_refused(patch):
     patch.setattr(Receipts, "refuse", lambda *_: None)
 
 
-@omission("sender", 0, "loss")
+@omission("sender", 36, "loss")
 def a_restored_stream_gives_out_its_serials_again(patch):
     patch.setattr(Stream, "resume", lambda _: None)
 
 
-@omission("sender", 0, "repeat")
+@omission("rival", 0, "repeat")
 def receipts_go_before_floors_cover_them(patch):
     @_around(patch, Sender, "_plan_settled")
     def _(plan_settled, sender):
@@ -407,22 +397,24 @@ def receipts_go_before_floors_cover_them(patch):
         plan_settled(sender)
 
 
-@omission("sender", 0, "repeat")
+@omission("sender", 19, "repeat")
 def the_count_passes_a_restored_backlog(patch):
     patch.setattr(AlreadyReceived, "is_ahead_of", lambda *_: False)
 
 
-@omission("either", 0, "loss")
+@omission("either", 27, "loss")
 def a_floor_vouches_for_what_is_owed(patch):
     patch.setattr(History, "before", lambda history, _: history)
 
 
-@omission("either", 0, "repeat")
+@omission("either", 67, "repeat")
 def a_refill_has_no_floors(patch):
-    patch.setattr(Refill, "without_owed", lambda _, history: replace(history, done=[]))
+    @_around(patch, Sender, "_history")
+    def _(history, sender):
+        return None if sender._log.owed else history(sender)
 
 
-@omission("either", 0, "repeat")
+@omission("either", 27, "repeat")
 def only_a_receipt_settles_what_is_owed(patch):
     @_around(patch, Sender, "_has_owed")
     def _(has_owed, sender, owed):

@@ -22,15 +22,16 @@ _LARGE = 6000  # all alike, so that one could be taken for the rest of another
 class Restores:
     """`who` is restored: the sender, the receiver, both at once, or either in turn.
 
+    `is_relayed` has a third site run the shovel. `has_rival` puts a consumer on the queue that the shovel reads.
     In some runs messages are parked, and in some a receiver's backup may be from a past that a restore has undone.
     """
 
-    def __init__(self, world, who, is_slow=None, is_relayed=False):
+    def __init__(self, world, who, is_slow=None, is_relayed=False, has_rival=False):
         chance = world.chance
         self.world, self.chance, self.who = world, chance, who
         self.sender, self.receiver, *relays = world.add_sites(3 if is_relayed else 2)
         self.keeper = relays[0] if is_relayed else self.sender  # of what was delivered
-        kind = chance.choice(SHOVELS if is_relayed else KINDS)
+        kind = "queue" if has_rival else chance.choice(SHOVELS if is_relayed else KINDS)
         self.is_slow = chance.random() < 0.25 if is_slow is None else is_slow
         self.strays = kind in SHOVELS and chance.random() < 0.3
         self.branches = who == "receiver" and chance.random() < 0.25
@@ -42,6 +43,9 @@ class Restores:
         stream = {"max_length": 20} if self.is_trimmed else {}
         self.route = Route(world, "m", kind, self.sender, self.receiver, dialler, settings, stream=stream)
         self.backups = {self.sender: [], self.receiver: []}  # each with how many had yet to cross then
+        self.has_rival, self.diverted = has_rival, set()  # the names that it took, also before a restore
+        if has_rival:
+            self.sender.consume(self.route.name, 1, chance.choice([0.05, 0.3, 1]))
         self.ambushes = 0  # that may yet be sprung
         self.crossed = [set()]  # the names that reached the receiver, anew from each restore of the sender
         world.expected_errors = (*ERRORS_OF_A_RESTORE, *(["its link"] if self.is_trimmed else []))
@@ -78,7 +82,7 @@ class Restores:
     def _shrink_limits(self):
         world, chance = self.world, self.chance
         world.shrink(refill, "_MOST_UNANSWERED", chance.choice([2, 5, 1024]))
-        if self.who == "either":  # all that a restored sender brings after all may go ahead of what has crossed
+        if self.who == "either" or self.has_rival:  # floors lag, and past this limit a restore may repeat
             world.shrink(site_sender, "_RECEIPTS_UNCOVERED", 200)
         world.shrink(refill, "_READ_COUNT", chance.choice([3, 256]))
         world.shrink(delivered, "MIN_ENTRIES", chance.choice([2, 64]))
@@ -115,6 +119,7 @@ class Restores:
             if chance.random() < 0.4:  # when most waited to cross
                 at = max(range(len(backups)), key=lambda at: backups[at][1])
             self.world.log(f"{site.name} is restored to its backup {at}")
+            self.diverted.update(note.name for note in self.route.consumed(self.sender))
             site.restore(backups[at][0])
             if not self.branches:
                 del backups[at + 1 :]
@@ -181,7 +186,7 @@ class Restores:
         check(not repeated, "repeat", repeated)
         known, arrived = route.published(), {*consumed, *parked}
         check(known >= set(self.sender.confirmed), "loss", "a confirmed message was not kept")
-        lost = known - arrived
+        lost = known - arrived - self.diverted - {note.name for note in route.consumed(self.sender)}
         here = self.receiver.peers.by_site[self.keeper.name].lost_here
         there = self.keeper.peers.by_site[self.receiver.name].lost_there
         missed = sum(cursor.missed for cursor in self.sender.vhost.cursors.all())
@@ -200,7 +205,8 @@ class Restores:
             check(here <= len(lost), "miscount", counts)
             check(there >= here if self.branches else there == here, "miscount", counts)
             check(not here or (self.who != "sender" and (self.keep != "on" or self.is_trimmed)), "loss", counts)
-        route.check_order(consumed)
+        if not self.has_rival:  # what that gives back at a crash is passed on late
+            route.check_order(consumed)
         world.log(counts)
         return lost
 

@@ -16,6 +16,7 @@ STORIES = {
     "relay": restores.story("receiver", is_relayed=True),
     "sender": restores.story("sender"),
     "slow-sender": restores.story("sender", is_slow=True),
+    "rival": restores.story("sender", has_rival=True),
     "both": restores.story("both"),
     "either": restores.story("either"),
     "settings": restores.settings,

@@ -7,7 +7,7 @@ from tests.simulation.omissions import OMISSIONS
 from tests.simulation.stories import STORIES
 from tests.simulation.world import play
 
-SEEDS_TO_TRY = 200
+SEEDS_TO_TRY = 500
 
 
 @pytest.mark.slow
