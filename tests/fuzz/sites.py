@@ -219,7 +219,9 @@ def _pushing(offer, stamp=_STAMP, more=()):
 def _pulling(queue=None, exchange=None, keys=(), more=(), **options):
     def session(position):
         buffer = QueueSettings(ttl_ms=90_000, max_length=9, max_bytes=90_000)
-        request = frames.Request("l", queue, exchange, list(keys), buffer, sending=_SENDING, position=position, **options)
+        request = frames.Request(
+            "l", queue, exchange, list(keys), buffer, sending=_SENDING, position=position, **options
+        )
         return [_HELLO, _on(2, request), *more, _on(2, frames.Allow(9))]
 
     answers = [_on(2, frames.Answer(5, 1)), _on(2, frames.Answer(6, 1)), _on(2, frames.Allow(0))]

@@ -2,10 +2,13 @@
 
 import ctypes
 import logging
+from typing import get_args
 
 import pytest
+from msgspec import msgpack
 
-from tests.fuzz import connections, links, talks
+from adapters.site import frames
+from tests.fuzz import connections, links, sites, talks
 from tests.fuzz.engine import Target, fuzz
 from tests.fuzz.findings import FINDINGS
 from tests.fuzz.shapes import as_json, encode
@@ -35,6 +38,22 @@ def test_the_seeds_get_past_the_login(name):
     heard = connections.talk(protocol, list(map(encode, seeds[0])))
     listener = "stream" if name == "stream" else "mqtt"
     assert any(body in heard[listener] for body in (b"hi", b"zero")) or b"hi" in heard["client"]
+
+
+@pytest.mark.parametrize("name", sites.TARGETS)
+def test_another_sites_seeds_move_messages_and_break_no_rule(name):
+    target = sites.TARGETS[name]
+    for number, seed in enumerate(target.seeds):
+        heard, _ = target.run(list(map(encode, seed)))
+        reasons = {frame.reason for frame in heard if isinstance(frame, frames.Goodbye | frames.Detach)}
+        assert all(not reason or "shutting down" in reason or "it stops" in reason for reason in reasons), number
+        assert number or any(isinstance(frame, frames.Answer | frames.Batch) for frame in heard)
+
+
+def test_every_frame_is_among_the_seeds():
+    steps = [encode(step) for target in sites.TARGETS.values() for seed in target.seeds for step in seed]
+    sent = {type(msgpack.decode(step[2:], type=frames.Frame)) for step in steps if step[0] == sites.FRAME}
+    assert sent == set(get_args(frames.Frame))
 
 
 def _spin():

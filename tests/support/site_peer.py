@@ -29,6 +29,7 @@ class SitePeer:
 
     def __init__(self, socket, name=None):
         self.socket, self.name, self.channel = socket, name or f"v{secrets.token_hex(4)}", 0
+        self.card = frames.Card(self.name, "store", "run", 0, 1 << 20)
         self._numbers = itertools.count(FIRST_LINK_CHANNEL)
         self._assemblers, self._heard = defaultdict(codec.Assembler), deque()
         self._last_serials = defaultdict(int)
@@ -43,10 +44,6 @@ class SitePeer:
 
     def __exit__(self, *_):
         self.socket.close()
-
-    @property
-    def card(self):
-        return frames.Card(self.name, "store", "run", 0, 1 << 20)
 
     def hello(self, user=None, password="", vhost="/", remote="hub", links=("link",), version=frames.VERSION):
         """Returns the welcome."""
