@@ -216,7 +216,7 @@ TARGETS = {
     "site-packets": Target(
         site_packets,
         [
-            [[b"\0", document("msgpack", _HELLO)], site_codec.encode_greeting(_HELLO)],
+            [[b"\0", document("msgpack", _HELLO)], [b"\2", site_codec.compress_alone(site_codec.encode(_HELLO))[1]]],
             [_packet((0, site_codec.encode(frame))) for frame in _ASKS],
             [_packet(site_codec.compress_alone(site_codec.encode([7, 1, 1, 1, ["l"] * 200])))],
             [_packet((5, packed[:9]), (1, packed[9:])) for packed in map(_STREAM, map(site_codec.encode, _ASKS * 2))],

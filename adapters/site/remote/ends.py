@@ -201,7 +201,11 @@ class SiteSource(_SiteEnd):
         most = max(_MOST_UNSETTLED_BYTES, self._peer.broker.limits.memory)
         if self._unsettled_bytes > most + 2 * self._largest:
             raise codec.FrameError(f"more than {most} bytes of a link's messages are unsettled")
-        costs, before = {each.serial: memory_cost(each.message) for each in deliveries}, len(self._unsettled)
+        costs, before, site = {}, len(self._unsettled), self._peer.card.site
+        for delivery in deliveries:
+            message = delivery.message
+            message.origin = message.origin or site  # without one, a large envelope would cost nothing
+            costs[delivery.serial] = memory_cost(message)
         self._unsettled.update(costs)
         if len(self._unsettled) != before + len(deliveries):
             raise codec.FrameError("a message came again before it was answered")

@@ -164,6 +164,8 @@ class ServedDestination(_ServedEnd):
     def _begin(self, stamp: Stamp) -> None:
         if len(encode(stamp)) > frames.STAMP_BYTES:
             self.failed(LinkError(f"the link's `headers` and names are larger than {frames.STAMP_BYTES} bytes"))
+        elif not stamp.place.site:  # only a message with an origin is charged for a large envelope
+            raise FrameError("a link's stamp names no site")
         else:
             self._stamper, self._most_in_batch = Stamper(stamp), most_in_batch(stamp)
 

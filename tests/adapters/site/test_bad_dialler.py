@@ -91,6 +91,7 @@ MISTAKES = {
     "a batch too long for its stamp": (_too_long_for_its_stamp, "is too long for it"),
     "a huge stamp": (telling(frames.Begin(replace(STAMP, headers={"a": "b" * (1 << 20)}))), "larger than 65536 bytes"),
     "a stamp without a store": (telling(frames.Begin(replace(STAMP, store=""))), "a frame is broken"),
+    "a stamp without a site": (telling(frames.Begin(replace(STAMP, place=EndLocation("")))), "names no site"),
     "a probe": (telling(frames.Probe(), on=0), "only the site that was dialled may send"),
     "a link on no channel": (telling(offer("another"), on=1), "outside a link's channel"),
     "two links on a channel": (telling(offer("another")), "a link needs a new channel"),

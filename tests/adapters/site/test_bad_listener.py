@@ -167,12 +167,13 @@ def test_a_bad_greeting(puller, greeting, cause):
         link_of(puller.site, error=saying(cause))
 
 
-def test_a_sender_that_ignores_its_credit_is_left(make_site, store):
+@pytest.mark.parametrize("field", ["body", "id"])
+def test_a_sender_that_ignores_its_credit_is_left(make_site, store, field):
     with listening() as (port, accept):
         ends = "from: {remote: far, queue: out}, to: {queue: in}, rate: 1/s"
         edge = Dialled(make_site, port, accept, ends, "limits: {memory: 128MiB}")
         with edge.next_try(store) as (peer, _):
-            channel, large = grant(peer), replace(SMALL, body=bytes(4 << 20))
+            channel, large = grant(peer), replace(SMALL, **{field: bytes(4 << 20)})
             frame = codec.compress_alone(codec.encode(frames.Batch(0, [1], [large])))
             pieces = [(channel, *frame)] * 60
             edge.says("bytes of a link's messages are unsettled", peer, lambda: peer.packet(*pieces))
