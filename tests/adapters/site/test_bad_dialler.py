@@ -221,3 +221,23 @@ def test_a_message_in_parts_goes_on_after_a_mistake_in_one(site, peer):
         again.tell(channel := again.offer(peer.name), frames.Part(6, 3, b"def"))
         again.batch(channel, {1: Message("", b"k", b"")}, has_parts=True)
         assert bodies_of(amqp.take(site, peer.name, 1)) == [b"abcdef"]
+
+
+def test_a_websocket_message_far_larger_than_a_packet_closes_the_connection(site, peer):
+    with pytest.raises(ConnectionClosed):
+        peer.socket.send(codec.encode_packet(0, [(codec.MORE, bytes(2 * codec.PACKET_BYTES))]))
+        peer.expect(())
+    with SitePeer.dial(site, peer.name) as again:
+        again.hello()
+        again.offer(peer.name)
+
+
+def test_only_so_much_may_wait_for_the_rate_of_a_sites_user(make_site):
+    users = "users: {slow: {password: secret, sites: '*', rate: {publish: 1/s}}}"
+    with SitePeer.dial(make_site(f"site: hub\nlimits: {{message_size: 4MiB}}\n{users}")) as peer:
+        peer.hello("slow", "secret")
+        channel, batch = peer.offer("in"), frames.Batch(0, [1], [replace(SMALL, body=bytes(4 << 20))])
+        pieces = [(channel, *codec.compress_alone(codec.encode(batch)))] * 80
+        is_told(peer, "too much waits for the user's rate", lambda: peer.packet(*pieces))
+        peer.offer("in")
+        assert 0 < peer.position.count < 80

@@ -177,3 +177,11 @@ def test_a_sender_that_ignores_its_credit_is_left(make_site, store, field):
             frame = codec.compress_alone(codec.encode(frames.Batch(0, [1], [large])))
             pieces = [(channel, *frame)] * 60
             edge.says("bytes of a link's messages are unsettled", peer, lambda: peer.packet(*pieces))
+
+
+def test_a_websocket_message_larger_than_a_packet_ends_the_connection(puller, store):
+    with puller.next_try(store) as (peer, _), pytest.raises(ConnectionClosed):
+        peer.packet((grant(peer), codec.MORE, bytes(codec.PACKET_BYTES)))
+        peer.expect(())
+    with puller.next_try(store) as (peer, _):
+        grant(peer)
