@@ -76,7 +76,8 @@ class OutboundPeer(LinkedSite):
             known_peers.channels.discard(self._notices)
             self._leave()
             while self._ends:
-                self._ends.popitem()[1].ended(LineDown(f"site {self.card.site}: {reason}", self.replaced))
+                error = LineDown(f"site {self.card.site}: {reason}", self.replaced, connection.was_cut)
+                self._ends.popitem()[1].ended(error)
             await connection.close()
 
     async def _keep_reporting(self, remote: Remote, backlog: Callable[[], frames.Standing]) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from functools import partial
 
 import pytest
 from msgspec.structs import replace
@@ -22,8 +23,8 @@ _STORES = itertools.count()
 class Dialled:
     """A site with the link `move`, whose every try the test answers."""
 
-    def __init__(self, make_site, port, accept, ends, more=""):
-        shovel = f"shovels: {{move: {{{ends}, {RETRY}}}}}\n"
+    def __init__(self, make_site, port, accept, ends, more="", retry=RETRY):
+        shovel = f"shovels: {{move: {{{ends}, {retry}}}}}\n"
         self.site, self.accept = make_site("site: edge\n" + remote("far", port, timeout="10m") + shovel + more), accept
 
     @contextlib.contextmanager
@@ -185,3 +186,18 @@ def test_a_websocket_message_larger_than_a_packet_ends_the_connection(puller, st
         peer.expect(())
     with puller.next_try(store) as (peer, _):
         grant(peer)
+
+
+def test_a_cut_is_redialled_at_once_and_a_mistake_ever_later(make_site, store):
+    with listening() as (port, accept):
+        ends = "from: {remote: far, queue: out}, to: {queue: in}"
+        edge = Dialled(make_site, port, accept, ends, retry="retry: {first: 20ms, max: 1h}")
+        for _ in range(16):  # after which a growing wait would be minutes
+            with edge.next_try(store) as (peer, _):
+                grant(peer)
+        for _ in range(16):
+            with edge.next_try(store) as (peer, _):
+                edge.says("a frame is broken", peer, partial(peer.tell, grant(peer), [99]))
+            if (edge.site.links()["move"]["next_try_seconds"] or 0) > 0.2:
+                return
+        pytest.fail("the wait has not grown")
