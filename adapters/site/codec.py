@@ -7,10 +7,10 @@ from collections.abc import Callable
 from itertools import accumulate
 from operator import sub
 from typing import Any, Final
-from zlib import crc32
 
 import zstandard
 from msgspec import MsgspecError, msgpack
+from xxhash import xxh3_64_digest
 
 from adapters.site.frames import Frame, Greeting, Packet
 
@@ -63,14 +63,18 @@ def decode_greeting(message: bytes) -> Greeting:
     return frame
 
 
+def checksum(packet: bytes | memoryview) -> bytes:
+    return xxh3_64_digest(packet)[:4]
+
+
 def encode_packet(ask: int, pieces: list[Piece], received: int = 0, arrival_ms: int = 0) -> bytes:
     data = encode((ask, pieces, received, arrival_ms) if received else (ask, pieces))
-    return data + crc32(data).to_bytes(4, "big")
+    return data + checksum(data)
 
 
 def decode_packet(message: bytes) -> Packet:
     data = memoryview(message)[:-4]
-    if crc32(data).to_bytes(4, "big") != message[-4:]:
+    if checksum(data) != message[-4:]:
         raise FrameError("a packet is damaged")
     packet: Packet = _checked(_decode_packet, data)
     return packet

@@ -87,6 +87,7 @@ class SiteConnection:
         self._ended: asyncio.Future[str] = self._loop.create_future()
         self._goodbye: Goodbye | None = None
         self._is_greeted = False
+        self._welcomed: Callable[[Greeting], None] | None = None
         self._heartbeat = Heartbeat(self._tick, self.end)
         self._packets_sent = self._last_asked = 0
         self._ask = _NO_HURRY  # at least, in the next packet
@@ -152,6 +153,10 @@ class SiteConnection:
         self._is_greeted |= self._is_dialler
         return frame
 
+    def go_ahead(self, welcomed: Callable[[Greeting], None]) -> None:
+        """After the hello, send packets without waiting for the answer. `welcomed` gets that, and may `end` this."""
+        self._welcomed, self._is_greeted = welcomed, True
+
     async def run(
         self, handle: Callable[[Channel, Frame], Awaitable[None]], message_size: int, heartbeat: float, timeout: float
     ) -> str:
@@ -204,7 +209,10 @@ class SiteConnection:
         await self._socket.close()
 
     async def _read_all(self, handle: Callable[[Channel, Frame], Awaitable[None]]) -> None:
-        while True:
+        if self._welcomed is not None:
+            self._welcomed(await self.greeting())
+            self._heartbeat.has_heard = True
+        while self.is_open:
             for channel, frame in self._frames_in(await self._socket.receive()):
                 if not self.is_open:
                     return

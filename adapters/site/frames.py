@@ -247,6 +247,8 @@ class Request(OnChannel, tag=20):
     absorbs: Annotated[tuple[Name, ...], Meta(max_length=MOST_ABSORBED)] = ()  # links whose buffers join this one's
     sending: Sending = Sending()
     position: Position = Position()
+    store: Annotated[str, Meta(max_length=255)] = ""  # that the position is about, if the welcome has not been awaited
+    allowed: Annotated[int, Meta(ge=0, le=MAX_WINDOW)] = 0  # as by `Allow`
 
 
 class Granted(OnChannel, tag=21):

@@ -18,6 +18,7 @@ from adapters.link.contract import (
     Delivery,
     Destination,
     DestinationInfo,
+    LineDown,
     LinkError,
     Nack,
     PoisonSuspected,
@@ -140,7 +141,8 @@ class Transfer:
         if self._dedup is not None:
             self._dedup.disconnect()
         self._waiting.clear()
-        self._pacer.failed()
+        if not isinstance(error, LineDown):  # between sites, the line has a window of its own
+            self._pacer.failed()
         if (suspects := self.poison.suspects(error, in_flight)) and isinstance(error, PoisonSuspected):
             self._suspect(suspects, error)
         self._update_credit()

@@ -16,6 +16,7 @@ from msgspec import json, msgpack
 from adapters.link.contract import EndLocation, LinkError, Nack, NackReason, SourceReport, Stamp
 from adapters.link.control import AskVersions, Credit, InterestChange, InterestComplete, Versions
 from adapters.site import codec, frames
+from adapters.site.codec import checksum
 from broker.model.federation import InterestPath
 from broker.model.message import FederationHeader, FederationKind, Hop, Message
 from broker.model.settings import Federating, KeepDelivered, QueueSettings
@@ -88,7 +89,7 @@ def messages_of(step, streams):
     if how == GREETING:
         return [b"\0" + step[1:]]
     if how == PACKET:
-        return [step[1:] + crc32(step[1:]).to_bytes(4)]
+        return [step[1:] + checksum(step[1:])]
     if how == AS_IT_IS:
         return [step[1:]]
     if how == STREAMED:

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from functools import partial
-from zlib import crc32
 
 from msgspec import json
 
@@ -21,6 +20,7 @@ from adapters.mqtt.remote import convert as to_mosquitto
 from adapters.nats import convert as nats
 from adapters.nats import subjects
 from adapters.site import codec as site_codec
+from adapters.site.codec import checksum
 from adapters.stomp import codec as stomp_codec
 from adapters.stomp import convert as stomp
 from adapters.stomp import destinations
@@ -123,7 +123,7 @@ def site_packets(steps):
         with suppress(site_codec.FrameError):
             found.append(site_codec.decode_greeting(step))
         with suppress(site_codec.FrameError):
-            packet = site_codec.decode_packet(step + crc32(step).to_bytes(4))
+            packet = site_codec.decode_packet(step + checksum(step))
             found += [assembler.feed(header, piece, 1 << 20) for header, piece in packet.pieces]
     return found
 

@@ -3,11 +3,11 @@
 import asyncio
 from typing import NamedTuple
 
+from adapters.link.receipts import Receipts
 from msgspec.structs import replace
 
 from adapters.link.local import federated
 from adapters.link.local.queue import LocalSource
-from adapters.link.receipts import Receipts
 from adapters.site.server.ends import ServedDestination
 from adapters.site.server.server import InboundPeer
 from broker.federation import interest, outbound, seen

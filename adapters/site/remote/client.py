@@ -34,6 +34,7 @@ class SiteConnector:
     def __post_init__(self) -> None:
         self._failover = Failover(self.remote)
         self._peer: OutboundPeer | None = None
+        self._url: RemoteUrl | None = None  # of that
         self._back = asyncio.Event()  # set by the next connection
         self._dialling: asyncio.Task[OutboundPeer | LinkError] | None = None
         self._running: set[asyncio.Task[None]] = set()
@@ -76,6 +77,7 @@ class SiteConnector:
         try:
             self._peer = await self._failover.first_working(self._greet)
         except LinkError as error:
+            self._url = None
             return error
         self._known_peers.refused_as_copy.pop(self.remote.name, None)
         self._back.set()
@@ -93,7 +95,8 @@ class SiteConnector:
         links = self._links
         try:
             await connection.greet(frames.Hello(frames.VERSION, info, *login, remote.name, list(links), *timing))
-            welcome = await connection.greeting()
+            former = self._cut_peer(url)
+            welcome = former.welcome if former is not None else await connection.greeting()
             if not isinstance(welcome, frames.Welcome):
                 raise LinkError("it did not answer the hello with a welcome")
             if welcome.version != frames.VERSION:
@@ -105,4 +108,14 @@ class SiteConnector:
             raise
         if links is not self._links:
             connection.send(replace(self._backlog(), links=list(self._links)))
-        return OutboundPeer(self.broker, self._known_peers, connection, welcome)
+        peer, self._url = OutboundPeer(self.broker, self._known_peers, connection, welcome), url
+        if former is not None:
+            peer.resume(former)
+        return peer
+
+    def _cut_peer(self, url: RemoteUrl) -> OutboundPeer | None:
+        """The last connection, if the line has cut it, and the same run of the site is probably still there."""
+        peer = self._peer
+        if peer is None or url != self._url or peer.welcome is None or not peer.connection.was_cut:
+            return None
+        return peer if peer.other.run == peer.card.run else None

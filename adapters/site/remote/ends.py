@@ -130,11 +130,16 @@ class SiteSource(_SiteEnd):
         self._listener, spec = listener, self._spec
         self._unsettled: dict[int, int] = {}  # by serial, the cost of each that has arrived
         self._lost_early: set[int] = set()
+        self._early: (
+            list[Delivery] | None
+        ) = []  # what came on the last connection's credit, until the link gives its own
         peer = self._peer = await self._connect()
         channel = self._channel = peer.attach(self, spec.priority)
         receipts = peer.known_peers.receipts.of("", spec.lasting_name)
         self._receiver = Receiver(peer, channel, receipts, peer.card.store, ANY_SIZE)
         position = self._receiver.position()
+        allowed = peer.former_credits.pop(spec.lasting_name, 0)
+        self._has_allowed = allowed > 0
         await peer.broker.stored()
         request = frames.Request(
             spec.lasting_name,
@@ -149,6 +154,8 @@ class SiteSource(_SiteEnd):
             spec.absorbs,
             self._sending,
             position,
+            peer.card.store if peer.welcome is None else "",
+            allowed,
         )
         granted = await self._ask(request, frames.Granted)
         try:
@@ -161,6 +168,10 @@ class SiteSource(_SiteEnd):
     def set_credit(self, window: int) -> None:
         self._credit, self._has_allowed = window, self._has_allowed or window > 0
         self._send(frames.Allow(window))
+        if self._channel is not None:
+            self._peer.credits[self._spec.lasting_name] = window
+        if window and self._early is not None:
+            asyncio.get_running_loop().call_soon(self._pass_on_early)
         self._await_backlog()
 
     def settle(self, serials: list[int]) -> None:
@@ -186,13 +197,18 @@ class SiteSource(_SiteEnd):
             (self._listener.lost if self._is_open else self._lost_early.update)(codec.serials_from(frame.serials))
         elif deliveries := self._receiver.handle(frame):
             self._hold(deliveries)
-            self._listener.arrived(deliveries)
+            (self._listener.arrived if self._early is None else self._early.extend)(deliveries)
 
     def close(self) -> None:
         if self._receiver is not None:
             self._receiver.close()
             self._peer.connection.awaiting.discard(self._receiver)
         super().close()
+
+    def _pass_on_early(self) -> None:
+        early, self._early = self._early, None
+        if early and self._channel is not None:
+            self._listener.arrived(early)
 
     def _hold(self, deliveries: list[Delivery]) -> None:
         """The link holds whatever arrives, so a sender that does not keep to its credit is stopped here."""

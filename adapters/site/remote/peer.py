@@ -44,12 +44,20 @@ class OutboundPeer(LinkedSite):
         super().__init__(broker, known_peers, connection, welcome.card, welcome.card.message_size)
         known_peers.record_warning(self.other, peer_text(welcome.warning))
         self.replaced = asyncio.Event()  # by a newer connection
+        self.welcome: frames.Welcome | None = welcome  # None while it is only assumed
+        self.credits: dict[str, int] = {}  # of the links that pull, by name
+        self.former_credits: dict[str, int] = {}  # likewise when the last connection was cut
         self._ends: dict[Channel, ChannelEnd] = {}
         self._numbers = count(FIRST_LINK_CHANNEL)
 
     @property
     def warning(self) -> str:
         return self.other.warning or self.other.own_warning
+
+    def resume(self, former: "OutboundPeer") -> None:
+        """After a cut, the links open without waiting for the welcome, which saves a round trip."""
+        self.welcome, self.former_credits = None, former.credits
+        self.connection.go_ahead(self._check_welcome)
 
     def attach(self, end: ChannelEnd, priority: int) -> Channel:
         if not self.connection.is_open:
@@ -79,6 +87,13 @@ class OutboundPeer(LinkedSite):
                 error = LineDown(f"site {self.card.site}: {reason}", self.replaced, connection.was_cut)
                 self._ends.popitem()[1].ended(error)
             await connection.close()
+
+    def _check_welcome(self, frame: frames.Greeting) -> None:
+        if isinstance(frame, frames.Welcome) and (frame.version, frame.card) == (frames.VERSION, self.card):
+            self.welcome = frame
+        else:
+            self.connection.was_cut = True  # so that it is dialled again at once, and then with nothing assumed
+            self.connection.end("it has restarted or changed since the connection was lost")
 
     async def _keep_reporting(self, remote: Remote, backlog: Callable[[], frames.Standing]) -> None:
         limit, linger_ms = ReportLimit[tuple[int, int]](remote.heartbeat), int(SiteOptions.of(remote).linger * 1000)

@@ -233,7 +233,7 @@ class ServedSource(_ServedEnd):
         self._request = request
         self._opened = opened
         self._source = source_here(peer.broker, session, spec, self._site)
-        self._allowed = self._window = 0
+        self._allowed, self._window = request.allowed, 0
         self._serving = asyncio.create_task(self._serve())
 
     def handle(self, frame: frames.OnChannel) -> None:
@@ -306,6 +306,8 @@ class ServedSource(_ServedEnd):
     async def _serve(self) -> None:
         request, peer = self._request, self._peer
         try:
+            if request.store not in ("", peer.broker.store_id):
+                raise LinkError("its store has been replaced")
             unsettled = (await self._source.open(self)).unsettled
             log, is_federated = (
                 self._session.delivered(claimant_name(self._site, request.link)),
@@ -316,7 +318,7 @@ class ServedSource(_ServedEnd):
             self._sender, self._is_open = sender, True
             self._opened()
             self._source.receive_control(Greeting(self._site))
-            sender.set_paused(True)
+            sender.set_paused(not self._allowed)
             sender.start(self, self._source, unsettled)
             again = [serial for serial in unsettled if not sender.received.has(serial)]
             self._channel.send(frames.Granted(differences(again)))

@@ -3,14 +3,13 @@
 A mistake is called with the peer and the channel of a link on which serial 1 has been sent.
 """
 
-from zlib import crc32
-
 import zstandard
 from msgspec import Raw
 from msgspec.structs import replace
 
 from adapters.link.contract import Nack, NackReason
 from adapters.site import codec, frames
+from adapters.site.codec import checksum
 from broker.model.message import Message
 
 SMALL = Message("", b"k", b"small")
@@ -31,7 +30,7 @@ def _sending(message):
 
 def _with_checksum(packet):
     data = codec.encode(packet)
-    return _sending(data + crc32(data).to_bytes(4, "big"))
+    return _sending(data + checksum(data))
 
 
 def _expanding_stream(peer, channel):

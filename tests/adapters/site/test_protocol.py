@@ -1,7 +1,5 @@
 """The site protocol, spoken by hand: the greeting, its form on the wire, and what a site keeps for its peer."""
 
-from zlib import crc32
-
 import pytest
 import zstandard
 from msgspec import msgpack
@@ -9,6 +7,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from adapters.site import codec, frames
+from adapters.site.codec import checksum
 from broker.model.message import Message
 from tests.gateway.links.pairs import QUICK_RETRY, link_of, remote, saying
 from tests.support import amqp
@@ -26,7 +25,7 @@ def test_version_4_is_spoken_as_it_is_documented(site):
 
         def send(header, frame):
             packet = msgpack.encode([0, [[header, msgpack.encode(frame)]]])
-            peer.socket.send(packet + crc32(packet).to_bytes(4, "big"))
+            peer.socket.send(packet + checksum(packet))
 
         def next_on_channel_2():
             while not (
