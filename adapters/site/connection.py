@@ -105,6 +105,11 @@ class SiteConnection:
         return not self._ended.done()
 
     @property
+    def ending(self) -> str:
+        """Why it is no longer open."""
+        return self._ended.result()
+
+    @property
     def is_silent(self) -> bool:
         return self._heartbeat.is_silent
 
@@ -154,7 +159,7 @@ class SiteConnection:
         return frame
 
     def go_ahead(self, welcomed: Callable[[Greeting], None]) -> None:
-        """After the hello, send packets without waiting for the answer. `welcomed` gets that, and may `end` this."""
+        """After the hello, send packets without waiting for the answer. `welcomed` gets that, or raises LinkError."""
         self._welcomed, self._is_greeted = welcomed, True
 
     async def run(
@@ -212,7 +217,7 @@ class SiteConnection:
         if self._welcomed is not None:
             self._welcomed(await self.greeting())
             self._heartbeat.has_heard = True
-        while self.is_open:
+        while True:
             for channel, frame in self._frames_in(await self._socket.receive()):
                 if not self.is_open:
                     return

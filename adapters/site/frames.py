@@ -247,7 +247,7 @@ class Request(OnChannel, tag=20):
     absorbs: Annotated[tuple[Name, ...], Meta(max_length=MOST_ABSORBED)] = ()  # links whose buffers join this one's
     sending: Sending = Sending()
     position: Position = Position()
-    store: Annotated[str, Meta(max_length=255)] = ""  # that the position is about, if the welcome has not been awaited
+    store: Annotated[str, Meta(max_length=255)] = ""  # that the position is about; the welcome may not have come
     allowed: Annotated[int, Meta(ge=0, le=MAX_WINDOW)] = 0  # as by `Allow`
 
 

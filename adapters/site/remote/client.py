@@ -12,7 +12,7 @@ from adapters.site import frames
 from adapters.site.connection import BinarySocket, Farewell, SiteConnection
 from adapters.site.peers import KnownPeers
 from adapters.site.remote.ends import SiteDestination, SiteSource
-from adapters.site.remote.peer import OutboundPeer
+from adapters.site.remote.peer import OutboundPeer, checked_welcome
 from adapters.transport.client import Failover
 from broker.api import Broker, LinkSession
 
@@ -96,11 +96,8 @@ class SiteConnector:
         try:
             await connection.greet(frames.Hello(frames.VERSION, info, *login, remote.name, list(links), *timing))
             former = self._cut_peer(url)
-            welcome = former.welcome if former is not None else await connection.greeting()
-            if not isinstance(welcome, frames.Welcome):
-                raise LinkError("it did not answer the hello with a welcome")
-            if welcome.version != frames.VERSION:
-                raise frames.other_version(welcome.card.site, welcome.version, info.site)
+            assumed = None if former is None else former.welcome
+            welcome = assumed or checked_welcome(await connection.greeting(), info.site)
         except BaseException as error:
             if isinstance(error, Farewell) and error.code == frames.COPIED:
                 self._known_peers.refused_as_copy[remote.name] = str(error)

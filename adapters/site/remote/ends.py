@@ -136,7 +136,8 @@ class SiteSource(_SiteEnd):
         peer = self._peer = await self._connect()
         channel = self._channel = peer.attach(self, spec.priority)
         receipts = peer.known_peers.receipts.of("", spec.lasting_name)
-        self._receiver = Receiver(peer, channel, receipts, peer.card.store, ANY_SIZE)
+        store = peer.card.store
+        self._receiver = Receiver(peer, channel, receipts, store, ANY_SIZE)
         position = self._receiver.position()
         allowed = peer.former_credits.pop(spec.lasting_name, 0)
         self._has_allowed = allowed > 0
@@ -154,7 +155,7 @@ class SiteSource(_SiteEnd):
             spec.absorbs,
             self._sending,
             position,
-            peer.card.store if peer.welcome is None else "",
+            store,
             allowed,
         )
         granted = await self._ask(request, frames.Granted)
@@ -163,7 +164,7 @@ class SiteSource(_SiteEnd):
         except codec.FrameError as error:
             raise LinkError(f"site {peer.card.site}: {error}") from None
         self._is_open = True
-        return SourceInfo(self._place(), peer.card.store, unsettled, peer.warning)
+        return SourceInfo(self._place(), store, unsettled, peer.warning)
 
     def set_credit(self, window: int) -> None:
         self._credit, self._has_allowed = window, self._has_allowed or window > 0

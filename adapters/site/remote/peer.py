@@ -27,6 +27,14 @@ _REPORT_SECONDS: Final = 1.0
 _LARGEST_FRAME: Final = 60 << 20  # before the slack. Large bodies come in parts, so only headers could fill one.
 
 
+def checked_welcome(frame: frames.Greeting, own_site: str) -> frames.Welcome:
+    if not isinstance(frame, frames.Welcome):
+        raise LinkError("it did not answer the hello with a welcome")
+    if frame.version != frames.VERSION:
+        raise frames.other_version(frame.card.site, frame.version, own_site)
+    return frame
+
+
 class ChannelEnd(Protocol):
     """A link's end, as its connection sees it."""
 
@@ -57,11 +65,11 @@ class OutboundPeer(LinkedSite):
     def resume(self, former: "OutboundPeer") -> None:
         """After a cut, the links open without waiting for the welcome, which saves a round trip."""
         self.welcome, self.former_credits = None, former.credits
-        self.connection.go_ahead(self._check_welcome)
+        self.connection.go_ahead(self._take_welcome)
 
     def attach(self, end: ChannelEnd, priority: int) -> Channel:
         if not self.connection.is_open:
-            raise LineDown(f"site {self.card.site}: the connection was closed", self.replaced)
+            raise LineDown(f"site {self.card.site}: {self.connection.ending}", self.replaced)
         channel = self.connection.open_channel(next(self._numbers), priority)
         self._ends[channel] = end
         return channel
@@ -88,12 +96,13 @@ class OutboundPeer(LinkedSite):
                 self._ends.popitem()[1].ended(error)
             await connection.close()
 
-    def _check_welcome(self, frame: frames.Greeting) -> None:
-        if isinstance(frame, frames.Welcome) and (frame.version, frame.card) == (frames.VERSION, self.card):
-            self.welcome = frame
-        else:
-            self.connection.was_cut = True  # so that it is dialled again at once, and then with nothing assumed
-            self.connection.end("it has restarted or changed since the connection was lost")
+    def _take_welcome(self, frame: frames.Greeting) -> None:
+        """The links that push have yet to look at the card, and a request says which store it has assumed."""
+        welcome = checked_welcome(frame, self.broker.site)
+        if welcome.card.site != self.card.site:
+            raise LinkError(f"site {welcome.card.site} answers at its address now")
+        self.welcome, self.card, self.max_body = welcome, welcome.card, welcome.card.message_size
+        self.known_peers.record_warning(self.known_peers.meet(welcome.card), peer_text(welcome.warning))
 
     async def _keep_reporting(self, remote: Remote, backlog: Callable[[], frames.Standing]) -> None:
         limit, linger_ms = ReportLimit[tuple[int, int]](remote.heartbeat), int(SiteOptions.of(remote).linger * 1000)

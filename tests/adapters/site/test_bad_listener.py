@@ -33,7 +33,12 @@ class Dialled:
         with self.accept() as peer:
             peer.card = replace(peer.card, store=store)
             peer.welcome()
-            yield peer, peer.expect(frames.Offer | frames.Request)
+            opening = peer.expect(frames.Offer | frames.Request)
+            if isinstance(opening, frames.Request) and opening.store != store:
+                peer.tell(peer.channel, frames.Detach("its store has been replaced"))
+                while not isinstance(opening := peer.hear(), frames.Request):
+                    pass
+            yield peer, opening
 
     def says(self, cause, peer, mistake):
         with contextlib.suppress(ConnectionClosed):

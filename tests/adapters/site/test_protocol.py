@@ -131,3 +131,33 @@ def test_a_bad_greeting_is_told_why_and_ends_only_its_connection(site, name):
 def test_a_web_page_cannot_link_in(site):
     with pytest.raises(InvalidStatus, match="403"):
         connect(f"ws://127.0.0.1:{site.port('http')}/link", origin="http://localhost", proxy=None).__enter__()
+
+
+def test_after_a_cut_a_link_opens_before_the_welcome_and_with_its_last_credit(make_site):
+    with listening() as (port, accept):
+        shovel = f"shovels: {{move: {{from: {{remote: far, queue: out}}, to: {{queue: in}}, {QUICK_RETRY}}}}}\n"
+        site = make_site("site: edge\n" + remote("far", port, timeout="10m") + shovel)
+        with accept() as peer:
+            peer.welcome()
+            request = peer.expect(frames.Request)
+            assert (request.store, request.allowed) == ("store", 0)
+            peer.tell(peer.channel, frames.Granted([]))
+            credit = peer.expect(frames.Allow).window
+        with accept() as peer:
+            peer.greeting()
+            packet = codec.decode_packet(peer.socket.recv(30))
+            while not (opening := [piece for piece in packet.pieces if piece[0] & codec.OPENS]):
+                packet = codec.decode_packet(peer.socket.recv(30))
+            channel, request = opening[0][0] >> codec.CHANNEL_SHIFT, codec.Assembler().feed(*opening[0], 1 << 20)
+            assert (request.store, request.allowed) == ("store", credit)
+            peer.socket.send(codec.encode_greeting(frames.Welcome(frames.VERSION, peer.card)))
+            peer.tell(channel, frames.Granted([]))
+            peer.batch(channel, numbered(1, 2))
+            assert bodies_of(amqp.take(site, "in", 2)) == [b"1", b"2"]
+
+
+def test_a_request_that_has_assumed_another_store_is_refused(site):
+    with SitePeer.dial(site) as peer:
+        peer.hello()
+        with pytest.raises(Ended, match="its store has been replaced"):
+            peer.request("assumed", store="former")
