@@ -334,6 +334,14 @@ def receipts_go_while_inherited_claims_need_them(patch):
         start(sender, feeder, source, ())
 
 
+@omission("long-refill", 0, "leak")
+def receipts_stay_until_a_refill_ends(patch):
+    @_around(patch, Sender, "_plan_settled")
+    def _(plan_settled, sender):
+        if not sender._log.owed:
+            plan_settled(sender)
+
+
 @omission("receiver", 1, "loss")
 def dedup_remembers_what_was_lost(patch):
     patch.setattr(LinkDedup, "forget", lambda *_: None)

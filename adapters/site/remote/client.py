@@ -12,7 +12,7 @@ from adapters.site import frames
 from adapters.site.connection import BinarySocket, Farewell, SiteConnection
 from adapters.site.peers import KnownPeers
 from adapters.site.remote.ends import SiteDestination, SiteSource
-from adapters.site.remote.peer import OutboundPeer
+from adapters.site.remote.peer import OutboundPeer, checked_welcome
 from adapters.transport.client import Failover
 from broker.api import Broker, LinkSession
 
@@ -34,6 +34,7 @@ class SiteConnector:
     def __post_init__(self) -> None:
         self._failover = Failover(self.remote)
         self._peer: OutboundPeer | None = None
+        self._url: RemoteUrl | None = None  # of that
         self._back = asyncio.Event()  # set by the next connection
         self._dialling: asyncio.Task[OutboundPeer | LinkError] | None = None
         self._running: set[asyncio.Task[None]] = set()
@@ -76,6 +77,7 @@ class SiteConnector:
         try:
             self._peer = await self._failover.first_working(self._greet)
         except LinkError as error:
+            self._url = None
             return error
         self._known_peers.refused_as_copy.pop(self.remote.name, None)
         self._back.set()
@@ -93,11 +95,9 @@ class SiteConnector:
         links = self._links
         try:
             await connection.greet(frames.Hello(frames.VERSION, info, *login, remote.name, list(links), *timing))
-            welcome = await connection.greeting()
-            if not isinstance(welcome, frames.Welcome):
-                raise LinkError("it did not answer the hello with a welcome")
-            if welcome.version != frames.VERSION:
-                raise frames.other_version(welcome.card.site, welcome.version, info.site)
+            former = self._cut_peer(url)
+            assumed = None if former is None else former.welcome
+            welcome = assumed or checked_welcome(await connection.greeting(), info.site)
         except BaseException as error:
             if isinstance(error, Farewell) and error.code == frames.COPIED:
                 self._known_peers.refused_as_copy[remote.name] = str(error)
@@ -105,4 +105,14 @@ class SiteConnector:
             raise
         if links is not self._links:
             connection.send(replace(self._backlog(), links=list(self._links)))
-        return OutboundPeer(self.broker, self._known_peers, connection, welcome)
+        peer, self._url = OutboundPeer(self.broker, self._known_peers, connection, welcome), url
+        if former is not None:
+            peer.resume(former)
+        return peer
+
+    def _cut_peer(self, url: RemoteUrl) -> OutboundPeer | None:
+        """The last connection, if the line has cut it, and the same run of the site is probably still there."""
+        peer = self._peer
+        if peer is None or url != self._url or peer.welcome is None or not peer.connection.was_cut:
+            return None
+        return peer if peer.other.run == peer.card.run else None

@@ -27,6 +27,14 @@ _REPORT_SECONDS: Final = 1.0
 _LARGEST_FRAME: Final = 60 << 20  # before the slack. Large bodies come in parts, so only headers could fill one.
 
 
+def checked_welcome(frame: frames.Greeting, own_site: str) -> frames.Welcome:
+    if not isinstance(frame, frames.Welcome):
+        raise LinkError("it did not answer the hello with a welcome")
+    if frame.version != frames.VERSION:
+        raise frames.other_version(frame.card.site, frame.version, own_site)
+    return frame
+
+
 class ChannelEnd(Protocol):
     """A link's end, as its connection sees it."""
 
@@ -44,6 +52,9 @@ class OutboundPeer(LinkedSite):
         super().__init__(broker, known_peers, connection, welcome.card, welcome.card.message_size)
         known_peers.record_warning(self.other, peer_text(welcome.warning))
         self.replaced = asyncio.Event()  # by a newer connection
+        self.welcome: frames.Welcome | None = welcome  # None while it is only assumed
+        self.credits: dict[str, int] = {}  # of the links that pull, by name
+        self.former_credits: dict[str, int] = {}  # likewise when the last connection was cut
         self._ends: dict[Channel, ChannelEnd] = {}
         self._numbers = count(FIRST_LINK_CHANNEL)
 
@@ -51,9 +62,14 @@ class OutboundPeer(LinkedSite):
     def warning(self) -> str:
         return self.other.warning or self.other.own_warning
 
+    def resume(self, former: "OutboundPeer") -> None:
+        """After a cut, the links open without waiting for the welcome, which saves a round trip."""
+        self.welcome, self.former_credits = None, former.credits
+        self.connection.go_ahead(self._take_welcome)
+
     def attach(self, end: ChannelEnd, priority: int) -> Channel:
         if not self.connection.is_open:
-            raise LineDown(f"site {self.card.site}: the connection was closed", self.replaced)
+            raise LineDown(f"site {self.card.site}: {self.connection.ending}", self.replaced)
         channel = self.connection.open_channel(next(self._numbers), priority)
         self._ends[channel] = end
         return channel
@@ -76,8 +92,17 @@ class OutboundPeer(LinkedSite):
             known_peers.channels.discard(self._notices)
             self._leave()
             while self._ends:
-                self._ends.popitem()[1].ended(LineDown(f"site {self.card.site}: {reason}", self.replaced))
+                error = LineDown(f"site {self.card.site}: {reason}", self.replaced, connection.was_cut)
+                self._ends.popitem()[1].ended(error)
             await connection.close()
+
+    def _take_welcome(self, frame: frames.Greeting) -> None:
+        """The links that push have yet to look at the card, and a request says which store it has assumed."""
+        welcome = checked_welcome(frame, self.broker.site)
+        if welcome.card.site != self.card.site:
+            raise LinkError(f"site {welcome.card.site} answers at its address now")
+        self.welcome, self.card, self.max_body = welcome, welcome.card, welcome.card.message_size
+        self.known_peers.record_warning(self.known_peers.meet(welcome.card), peer_text(welcome.warning))
 
     async def _keep_reporting(self, remote: Remote, backlog: Callable[[], frames.Standing]) -> None:
         limit, linger_ms = ReportLimit[tuple[int, int]](remote.heartbeat), int(SiteOptions.of(remote).linger * 1000)
