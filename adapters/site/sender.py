@@ -357,6 +357,8 @@ class Sender:
             self._refill.changed.set()
 
     def _send_owed(self, delivery: Delivery) -> None:
+        if not (self.batcher.waiting or self.batcher.sent):  # a connection may be cut before any answer comes
+            self._plan_settled()
         if len(delivery.message.body) > self._peer.max_body:
             self._refuse_too_large(delivery.serial, len(delivery.message.body))
         else:

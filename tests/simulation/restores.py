@@ -225,6 +225,34 @@ def story(who, **traits):
     return lambda world: Restores(world, who, **traits).play()
 
 
+async def long_refill(world):
+    """It takes many connections, and its receipts must not pile up meanwhile."""
+    chance, (sender, receiver) = world.chance, world.add_sites(2)
+    dialler, settings = chance.choice([sender, receiver]), world.link_settings((5, 20))
+    route = Route(world, "m", chance.choice((*SHOVELS, "federation")), sender, receiver, dialler, settings)
+    world.expected_errors = ERRORS_OF_A_RESTORE
+    await world.start()
+    await world.settle()
+    backup = receiver.back_up()
+    for _ in range(300):
+        route.publish(200)
+    await world.settle()
+    receiver.restore(backup)
+    world.network.bandwidth = 20_000
+    await world.until(lambda: sender.owes, "the refill does not begin")
+    for _ in range(100):
+        await asyncio.sleep(chance.uniform(0.3, 1))
+        world.check_receipts_are_bounded()
+        if not sender.owes:
+            break
+        world.befall("cut", sender)
+    check(not sender.owes, "unrest", "the refill does not end")
+    await world.settle()
+    world.check_once_each(route.consumed())
+    check(len(route.consumed()) == len(route.messages), "loss", f"only {len(route.consumed())} arrived")
+    route.check_order([note.name for note in route.consumed()])
+
+
 async def settings(world):
     """A shovel copies retained values to a site that is restored or replaced. It must end with the current ones."""
     chance, keys = world.chance, [b"config.%d" % number for number in range(5)]

@@ -14,6 +14,7 @@ STORIES = {
     "slow": lines.slow_lines,
     "receiver": restores.story("receiver"),
     "relay": restores.story("receiver", is_relayed=True),
+    "long-refill": restores.long_refill,
     "sender": restores.story("sender"),
     "slow-sender": restores.story("sender", is_slow=True),
     "rival": restores.story("sender", has_rival=True),

@@ -102,7 +102,7 @@ class World:
                 self._strike(fault, site)
             await asyncio.sleep(chance.expovariate(1 / 0.2))
             if not self._is_refilling():  # a refill claims nothing, and so can run ahead of a disk that hangs
-                self._check_receipts_are_bounded()
+                self.check_receipts_are_bounded()
         await asyncio.sleep(0.4)  # for the faults that are under way
         for site in (*self.sites.values(), *self.others):
             site.process.steps_left = None
@@ -155,6 +155,12 @@ class World:
             check(ranks[note.name] >= ranks[last.get(way, note.name)], "order", f"{note} came after {last.get(way)}")
             last[way] = note.name
 
+    def check_receipts_are_bounded(self):
+        most = 4 * self._widest_window + sender._RECEIPTS_NOW + sender._RECEIPTS_UNCOVERED
+        for site in self.sites.values():
+            for link, receipts in site.peers.receipts._all.items() if site.is_up else ():
+                check(len(receipts) <= most, "leak", f"{site.name} keeps {len(receipts)} receipts for {link}")
+
     async def check_rest(self):
         """With nothing to do, nothing is kept, sent or written."""
         await asyncio.sleep(1.1)  # the last reports of backlogs
@@ -167,7 +173,7 @@ class World:
             if commits == [site.broker.durable_commits for site in self.sites.values()]:
                 break
         check(self.network.busy_at < began, "unrest", f"a line still carries {self.network.last_frame}")
-        self._check_receipts_are_bounded()
+        self.check_receipts_are_bounded()
         for site, before in zip(self.sites.values(), commits, strict=True):
             check(site.broker.durable_commits == before, "unrest", f"{site.name} still writes to its store")
             for queue in site.vhost.queues.values():
@@ -193,12 +199,6 @@ class World:
             self.log(f"the disk of {site.name} hangs")
             site.process.disk_free_at = max(site.process.disk_free_at, self.loop.time() + 0.2)
             site.do(self.loop.call_later, self.chance.uniform(0.1, 0.22), site.crash)
-
-    def _check_receipts_are_bounded(self):
-        most = 4 * self._widest_window + sender._RECEIPTS_NOW + sender._RECEIPTS_UNCOVERED
-        for site in self.sites.values():
-            for link, receipts in site.peers.receipts._all.items() if site.is_up else ():
-                check(len(receipts) <= most, "leak", f"{site.name} keeps {len(receipts)} receipts for {link}")
 
     def _is_refilling(self):
         return any(not site.is_up or site.owes for site in self.sites.values())
