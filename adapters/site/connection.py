@@ -293,7 +293,7 @@ class SiteConnection:
         if self._along and (room > 0 or self._is_due):
             self._send_along()
         pieces = outbox.take(self._packets_sent + 1, room, max(window.limit // 2, _SPARE_BYTES), window.piece)
-        ask = _NOW if window.should_ask(sum([len(piece[1]) for piece in pieces])) else self._ask
+        ask = _NOW if window.should_ask(sum([len(piece[1]) for piece in pieces]), bool(outbox)) else self._ask
         if not (pieces or self._is_due or (outbox and ask == _NOW)):
             return None
         if pieces and outbox.is_awaited:

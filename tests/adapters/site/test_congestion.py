@@ -11,7 +11,7 @@ from adapters.site.codec import FrameError
 from adapters.site.congestion import FIRST_WINDOW, IDLE_WINDOW, CongestionWindow
 
 KBIT = 125
-TARGET = 0.4  # seconds of queue
+TARGET = 0.6  # seconds of queue
 OVERHEAD = 60  # of TCP and the WebSocket, for each packet
 
 
@@ -99,11 +99,11 @@ def test_the_fastest_line_is_busy_within_the_largest_window(round_trip):
 
 
 @pytest.mark.parametrize("kbit", [64, 1000])
-def test_a_round_trip_of_seconds_still_uses_half_of_the_line(kbit):
+def test_a_round_trip_of_seconds_still_uses_most_of_the_line(kbit):
     line = Model(kbit * KBIT, 2)
     line.run(20)
     seen = line.run(200)
-    assert seen.use > 0.5 and seen.usual_queue < TARGET
+    assert seen.use > 0.8 and seen.usual_queue < TARGET
 
 
 @pytest.mark.parametrize(("before", "after"), [(10_000, 64), (1000, 64), (256, 64), (64, 10_000)])
