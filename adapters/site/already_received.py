@@ -1,5 +1,7 @@
 """Which of a sender's messages the receiver has already, by its position."""
 
+from itertools import chain
+
 from adapters.site.codec import serials_from
 from adapters.site.frames import Position
 from broker.model.history import History, Span
@@ -15,6 +17,7 @@ class AlreadyReceived:
             self.receipts.update(zip(serials_from(steps), range(before + 1, before + len(steps) + 1), strict=True))
         self._spans: list[Span] = []
         self._refused = set(position.refused)
+        self._is_passed = False  # by the source, which does not go back within a session
 
     def __bool__(self) -> bool:
         return bool(self.receipts or self._spans)
@@ -31,6 +34,15 @@ class AlreadyReceived:
             return True
         for first, last in self._spans:
             if first <= serial <= last:
-                doubtful = self._position.doubtful
-                return serial not in self._refused and not (doubtful and doubtful[0] <= serial <= doubtful[1])
+                return not self.may_have_refused(serial)
         return False
+
+    def may_have_refused(self, serial: int) -> bool:
+        doubtful = self._position.doubtful
+        return serial in self._refused or (doubtful is not None and doubtful[0] <= serial <= doubtful[1])
+
+    def is_ahead_of(self, history: History) -> bool:
+        """Whether it has any that the source may still hold."""
+        if not self._is_passed:
+            self._is_passed = not any(map(history.may_bring, chain([last for _, last in self._spans], self.receipts)))
+        return not self._is_passed

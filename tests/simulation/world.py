@@ -12,6 +12,8 @@ from pathlib import Path
 from unittest.mock import patch
 
 from adapters.link.local import federated
+from adapters.site import sender
+from broker.inspect import views
 from gateway.links.status import State
 from tests.simulation.loop import Broken, VirtualLoop, check
 from tests.simulation.network import LINE_FAULTS, Network
@@ -29,13 +31,20 @@ class World:
         self.folder = folder
         self.loop = VirtualLoop()
         self.sites = {}
+        self.others = []  # sites that meet with faults too, but that nobody dials or waits for
         self.network = Network(self.loop, self.chance, self.sites)
         self.history = []
         # A few kinds each time: in a mix of all, some would always hide others.
         self.faults = self.chance.sample(FAULTS, self.chance.randint(2, 6))
         self.outcome = self.loop.create_future()
+        self.bodies = {}  # by name
+        self.expected_errors = ()  # words of the log
         self._patches = patches
         self._widest_window = 1
+        along, now = self.chance.choice([(1, 1), (1, 1), (2, 8), (4, 4), (8, 16), (64, 1024)])
+        self.shrink(sender, "_RECEIPTS_ALONG", along)
+        self.shrink(sender, "_RECEIPTS_NOW", now)
+        self.shrink(sender, "_RECEIPTS_UNCOVERED", now)
 
     def log(self, event):
         self.history.append(f"{self.loop.time():9.4f} {event}")
@@ -57,8 +66,8 @@ class World:
         self.sites.update({name: Site(self, name) for name in "abcdefgh"[:count]})
         return list(self.sites.values())
 
-    def link_settings(self):
-        window = self.chance.choice([1, 2, 5, 20])
+    def link_settings(self, windows=(1, 2, 5, 20)):
+        window = self.chance.choice(windows)
         self._widest_window = max(self._widest_window, window)
         # Dedup would hide most repeats.
         dedup = self.chance.choice(["off", "off", "1h"])
@@ -83,7 +92,7 @@ class World:
         """Each fault follows soon after the clients have acted, when most is in flight."""
         chance = self.chance
         for _ in range(rounds):
-            fault, site = chance.choice(self.faults), chance.choice(list(self.sites.values()))
+            fault, site = chance.choice(self.faults), chance.choice([*self.sites.values(), *self.others])
             if fault == "hung disk":
                 self._die_writing(site)
             for _ in range(chance.randint(1, 4)):
@@ -92,10 +101,20 @@ class World:
             if chance.random() < 0.7:
                 self._strike(fault, site)
             await asyncio.sleep(chance.expovariate(1 / 0.2))
-            self._check_receipts_are_bounded()
+            if not self._is_refilling():  # a refill claims nothing, and so can run ahead of a disk that hangs
+                self._check_receipts_are_bounded()
         await asyncio.sleep(0.4)  # for the faults that are under way
-        for site in self.sites.values():
+        for site in (*self.sites.values(), *self.others):
             site.process.steps_left = None
+
+    def befall(self, fault, site):
+        """Outside a storm."""
+        if fault == "hung disk":
+            self._die_writing(site)
+        elif fault == "crash":
+            site.crash()
+        else:
+            self._strike(fault, site)
 
     async def settle(self):
         """Waits until all sites are up and linked, and nothing moves."""
@@ -104,6 +123,12 @@ class World:
             check(self.loop.time() < began + _PATIENCE_SECONDS, "unrest", reason)
             await asyncio.sleep(0.2)
         self.log("settled")
+
+    async def until(self, is_true, otherwise, seconds=_PATIENCE_SECONDS):
+        began = self.loop.time()
+        while not is_true():
+            check(self.loop.time() < began + seconds, "unrest", otherwise)
+            await asyncio.sleep(0.05)
 
     async def outlast_grace(self):
         latest = max(site.started_at for site in self.sites.values())
@@ -133,13 +158,18 @@ class World:
     async def check_rest(self):
         """With nothing to do, nothing is kept, sent or written."""
         await asyncio.sleep(1.1)  # the last reports of backlogs
-        began, commits = self.loop.time(), [site.broker.durable_commits for site in self.sites.values()]
-        await asyncio.sleep(1.1)
+        await self.until(lambda: not self._waits_for_a_ping(), "a settlement is never told")
+        await self.settle()
+        began = self.loop.time()
+        for _ in range(4):  # what was kept after delivery may yet age, and its blocks be compacted
+            commits = [site.broker.durable_commits for site in self.sites.values()]
+            await asyncio.sleep(1.1)
+            if commits == [site.broker.durable_commits for site in self.sites.values()]:
+                break
         check(self.network.busy_at < began, "unrest", f"a line still carries {self.network.last_frame}")
+        self._check_receipts_are_bounded()
         for site, before in zip(self.sites.values(), commits, strict=True):
             check(site.broker.durable_commits == before, "unrest", f"{site.name} still writes to its store")
-            for link, receipts in site.links.server.receipts._all.items():
-                check(not len(receipts), "leak", f"{site.name} keeps {len(receipts)} receipts for {link}")
             for queue in site.vhost.queues.values():
                 check(not queue.unsettled, "leak", f"{site.name} keeps {queue.unsettled} claims in {queue.name}")
 
@@ -165,9 +195,16 @@ class World:
             site.do(self.loop.call_later, self.chance.uniform(0.1, 0.22), site.crash)
 
     def _check_receipts_are_bounded(self):
+        most = 4 * self._widest_window + sender._RECEIPTS_NOW + sender._RECEIPTS_UNCOVERED
         for site in self.sites.values():
-            for link, receipts in site.links.server.receipts._all.items() if site.is_up else ():
-                check(len(receipts) <= 4 * self._widest_window, "leak", f"{len(receipts)} receipts for {link}")
+            for link, receipts in site.peers.receipts._all.items() if site.is_up else ():
+                check(len(receipts) <= most, "leak", f"{site.name} keeps {len(receipts)} receipts for {link}")
+
+    def _is_refilling(self):
+        return any(not site.is_up or site.owes for site in self.sites.values())
+
+    def _waits_for_a_ping(self):
+        return any(channel._connection._along for site in self.sites.values() for channel in site.peers.channels)
 
     def _unrest(self, began):
         for site in self.sites.values():
@@ -177,6 +214,10 @@ class World:
                 is_served = queue.name in site.workers or queue.name.startswith("crossdock.") or ".buffer" in queue.name
                 if queue.unsettled or (queue.backlog.count and is_served):
                     return f"{queue.name} at {site.name} does not drain: {site.links.statuses()}"
+            if site.owes:
+                return f"a refill from {site.name} does not end: {site.links.statuses()}"
+            if any(depth.waiting or depth.unsettled for _, depth in views.stream_backlogs(site.broker)):
+                return f"a stream at {site.name} is not read to its end: {site.links.statuses()}"
             for status in site.links.statuses():
                 if status.state is not State.RUNNING:
                     return f"at {site.name}, {status}"
@@ -194,7 +235,8 @@ class _Logbook(logging.Handler):
 
     def emit(self, record):
         self._world.log(record.getMessage())
-        if record.levelno >= logging.ERROR:
+        is_expected = any(words in record.getMessage() for words in self._world.expected_errors)
+        if record.levelno >= logging.ERROR and not is_expected:
             self._world.fail(record.exc_info[1] if record.exc_info else Broken("error", record.getMessage()))
 
 
