@@ -76,7 +76,7 @@ def _never_store(patch, kind):
             put_later(records, its_kind, *rest)
 
 
-@omission("shovels", 7, "loss")
+@omission("shovels", 10, "loss")
 def a_site_answers_before_its_commit(patch):
     _skip_the_commit_in(patch, Receiver, "finished")
     patch.setattr(Sender, "_skip", lambda *_: None)  # it would report the loss as that of a restore
@@ -103,7 +103,7 @@ def links_read_what_is_not_committed(patch):
         source._later = asyncio.get_running_loop().call_soon
 
 
-@omission("shovels", 0, "repeat")
+@omission("shovels", 11, "repeat")
 def receipts_are_not_stored(patch):
     def without_receipts(receipts):
         return msgpack.encode({store: replace(record, receipts=[]) for store, record in receipts._by_store.items()})
@@ -111,7 +111,7 @@ def receipts_are_not_stored(patch):
     patch.setattr(Receipts, "_encode", without_receipts)
 
 
-@omission("relay", 5, "repeat")
+@omission("relay", 23, "repeat")
 def receipts_go_before_the_settlement_is_stored(patch):
     _skip_the_commit_in(patch, Sender, "_plan_settled")
 
@@ -136,7 +136,7 @@ def receipts_are_never_let_go(patch):
     patch.setattr(Sender, "_tell_settled", lambda _: None)
 
 
-@omission("shovels", 6, "repeat")
+@omission("shovels", 2, "repeat")
 def claims_end_with_the_connection(patch):
     @_around(patch, Queue, "keep_claims")
     def _(keep_claims, queue, subscription, entries):
@@ -239,7 +239,7 @@ def stored_interest_is_never_withdrawn(patch):
     patch.setattr(federated.FederatedExchangeDestination, "_end_grace", lambda _: None)
 
 
-@omission("retained", 1, "divergence", "repeat")
+@omission("retained", 0, "divergence", "repeat")
 def the_last_retained_value_to_arrive_wins(patch):
     @_around(patch, Retained, "set")
     def _(set_value, retained, *rest):
@@ -248,7 +248,7 @@ def the_last_retained_value_to_arrive_wins(patch):
         del retained.is_news
 
 
-@omission("retained", 0, "divergence")
+@omission("retained", 15, "divergence")
 def a_clear_leaves_no_tombstone(patch):
     patch.setattr(Retained, "keeps_tombstones", property(lambda _: False, lambda *_: None), raising=False)
 
@@ -266,7 +266,7 @@ def a_large_body_starts_again_after_a_cut(patch):
     patch.setattr(KeptParts, "keep", lambda *_: None)
 
 
-@omission("slow-sender", 39, "damage")
+@omission("slow-sender", 34, "damage")
 def a_large_body_goes_on_from_any_of_its_size(patch):
     patch.setattr(batches, "resume_at", lambda body, has: has.length if has and has.size == len(body) else 0)
 
@@ -301,12 +301,12 @@ def the_refill_does_not_go_first(patch):
         sender._refilling = refilling
 
 
-@omission("receiver", 3, "loss", "miscount", "repeat")
+@omission("receiver", 15, "loss", "miscount", "repeat")
 def a_gap_is_told_before_the_rewind_is_stored(patch):
     _skip_the_commit_in(patch, Sender, "_skip")
 
 
-@omission("receiver", 7, "loss", "miscount", "repeat")
+@omission("receiver", 14, "loss", "miscount", "repeat")
 def the_refill_begins_before_the_rewind_is_stored(patch):
     @_around(patch, Sender, "_keep_refilling")
     async def _(keep_refilling, sender):
@@ -317,17 +317,17 @@ def the_refill_begins_before_the_rewind_is_stored(patch):
         await keep_refilling(sender)
 
 
-@omission("receiver", 2, "miscount")
+@omission("receiver", 1, "miscount")
 def a_gap_is_counted_each_time(patch):
     patch.setattr(DeliveredLog, "_note_gap", lambda *_: None)
 
 
-@omission("receiver", 41, "miscount", "repeat")
+@omission("receiver", 169, "miscount", "repeat")
 def the_count_passes_what_may_come_again(patch):
     patch.setattr(Sender, "_catch_up", lambda sender: sender._log.catch_up(sender._position.count))
 
 
-@omission("relay", 81, "repeat", "miscount")
+@omission("relay", 144, "repeat", "miscount")
 def receipts_go_while_inherited_claims_need_them(patch):
     @_around(patch, Sender, "start")
     def _(start, sender, feeder, source, unsettled):
@@ -405,24 +405,24 @@ def receipts_go_before_floors_cover_them(patch):
         plan_settled(sender)
 
 
-@omission("sender", 19, "repeat")
+@omission("sender", 131, "repeat")
 def the_count_passes_a_restored_backlog(patch):
     patch.setattr(AlreadyReceived, "is_ahead_of", lambda *_: False)
 
 
-@omission("either", 27, "loss")
+@omission("either", 49, "loss")
 def a_floor_vouches_for_what_is_owed(patch):
     patch.setattr(History, "before", lambda history, _: history)
 
 
-@omission("either", 67, "repeat")
+@omission("either", 49, "repeat")
 def a_refill_has_no_floors(patch):
     @_around(patch, Sender, "_history")
     def _(history, sender):
         return None if sender._log.owed else history(sender)
 
 
-@omission("either", 27, "repeat")
+@omission("either", 1, "repeat")
 def only_a_receipt_settles_what_is_owed(patch):
     @_around(patch, Sender, "_has_owed")
     def _(has_owed, sender, owed):
@@ -440,6 +440,6 @@ def a_connection_is_replaced_without_a_probe(patch):
     patch.setattr(InboundPeer, "probe", probe)
 
 
-@omission("copies", 0, "trespass", "repeat", "loss")
+@omission("copies", 26, "trespass", "repeat", "loss")
 def a_known_copy_is_not_barred(patch):
     patch.setattr(Copies, "is_barred", lambda *_: False)
