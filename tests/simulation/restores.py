@@ -82,7 +82,7 @@ class Restores:
     def _shrink_limits(self):
         world, chance = self.world, self.chance
         world.shrink(refill, "_MOST_UNANSWERED", chance.choice([2, 5, 1024]))
-        if self.who == "either" or self.has_rival:  # floors lag, and past this limit a restore may repeat
+        if self.who != "receiver":  # floors can lag, and past this limit a restored sender may repeat
             world.shrink(site_sender, "_RECEIPTS_UNCOVERED", 200)
         world.shrink(refill, "_READ_COUNT", chance.choice([3, 256]))
         world.shrink(delivered, "MIN_ENTRIES", chance.choice([2, 64]))
