@@ -55,7 +55,7 @@ class KnownPeer(Struct):
     lost_here: int = 0  # of its messages, in a restore of this site. These two stand until they are dismissed.
     lost_there: int = 0
     holder: str = ""  # the run that last linked in
-    left_ms: int = 0  # when that said goodbye, by the wall clock
+    left_ms: int = 0  # when that said goodbye, by the steady clock
     copies: list[str] = []  # the runs of other live copies of its store
     copy_address: str = ""  # of the latest
 

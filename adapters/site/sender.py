@@ -180,11 +180,16 @@ class Sender:
             self.hurry()
         elif self.unanswered >= self._window or batcher.waiting_bytes >= _LINGER_BYTES:
             self._release()
+        elif self._may_linger and any(map(self._expires_soon, deliveries)):
+            self._release()
         elif begins and self._may_linger and self._refilling is None:
             self._is_lingering = True
             self._linger()
         elif not self._is_lingering:
             self._channel.wake()
+
+    def _expires_soon(self, delivery: Delivery) -> bool:
+        return 0 <= delivery.message.ttl_ms < delivery.age_ms + 2 * self._sending.linger_ms
 
     def _linger(self) -> None:
         """What has waited at the source, as through an outage, has lingered there."""

@@ -41,9 +41,9 @@ class Copies:
         self._refused_once[other.site] = run
         return StoreCopied(other.site)
 
-    def is_barred(self, other: KnownPeer, card: Card, timeout_ms: int, wall_ms: int) -> bool:
+    def is_barred(self, other: KnownPeer, card: Card, timeout_ms: int, now: int) -> bool:
         """A known copy may take over once the first has said goodbye, and has stayed away for longer than a restart."""
-        has_left = 0 < other.left_ms <= wall_ms - 2 * timeout_ms
+        has_left = 0 < other.left_ms <= now - 2 * timeout_ms
         return bool(self._marked_run(other, card)) and not has_left
 
     def admit(self, other: KnownPeer, card: Card) -> None:

@@ -168,7 +168,7 @@ class SiteServer:
         info, other = hello.card, self.known_peers.by_site.get(hello.card.site)
         if other is None:
             return
-        if self._copies.is_barred(other, info, hello.timeout_ms, self.broker.clock.wall()):
+        if self._copies.is_barred(other, info, hello.timeout_ms, self.broker.clock.now()):
             raise self._copies.refuse(other, info, address)
         while rivals := [peer for peer in self.inbound.get(info.site, {}).values() if peer.card.run != info.run]:
             await asyncio.gather(*(peer.probe() for peer in rivals))
@@ -248,7 +248,7 @@ class InboundPeer(LinkedSite):
         del peers[self.hello.remote]
         if not peers:
             del self._server.inbound[self._site]
-            self.other.left_ms = self.broker.clock.wall() if self.connection.farewell_code == frames.STOPS else 0
+            self.other.left_ms = self.broker.clock.now() if self.connection.farewell_code == frames.STOPS else 0
         self._note_seen()
         self.known_peers.save(self.other)
         if self._probe is not None:

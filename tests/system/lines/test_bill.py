@@ -82,6 +82,12 @@ def test_only_a_priority_above_five_does_not_linger(joined):
         assert bodies_of(amqp.take(sites.b, "alarms", 1)) == [body]
 
 
+def test_a_message_does_not_linger_until_it_expires(joined):
+    sites = joined(Link("buffer"), remote="linger: 10m")
+    amqp.publish(sites.a, "move.x", [b"short-lived"], "amq.topic", expiration="120000")
+    assert bodies_of(amqp.take(sites.b, "in", 1)) == [b"short-lived"]
+
+
 def test_answers_come_while_a_trickle_goes_on(joined):
     sites = joined(Link(), remote="heartbeat: 1s")
     with MqttClient(sites.a.port("mqtt")) as device:
