@@ -59,6 +59,7 @@ class _Socket:
     def __init__(self, heard):
         self.inbox = asyncio.Queue()
         self.streams = defaultdict(codec.StreamCompressor)
+        self._has_greeted = False
         self._heard, self._assemblers = heard, defaultdict(codec.Assembler)
 
     async def send(self, data):
@@ -71,12 +72,13 @@ class _Socket:
                 self._heard.append(self._assemblers[header >> codec.CHANNEL_SHIFT].feed(header, piece, 1 << 30))
         except codec.FrameError as error:
             raise AssertionError(f"the site has sent what no site can read: {error}") from None
-        if packet.ask:
+        if packet.ask and self._has_greeted:  # after a cut, a dialler does not wait for the welcome
             self.inbox.put_nowait(codec.encode_packet(0, [], 1))
 
     async def receive(self):
         if (message := await self.inbox.get()) is None:
             raise LinkError("closed")
+        self._has_greeted = True
         return message
 
     async def close(self):

@@ -74,10 +74,10 @@ async def test_a_damaged_summary_repeats_rather_than_loses_and_is_mended(rig, ca
 async def test_the_messages_of_a_damaged_queue_record_get_a_queue_of_their_own(rig, caplog):
     async with rig:
         await fill(rig)
-        await damage(rig, rows.RECORD, 0)
-        assert "300 messages of no known queue; they are in queue 'crossdock.recovered.1'" in caplog.text
+        await damage(rig, rows.RECORD, 1)  # the first holds the runs
+        assert "300 messages of no known queue; they are in queue 'crossdock.recovered.2'" in caplog.text
         await rig.restart()
-        assert await rig.drain("crossdock.recovered.1") == ALL
+        assert await rig.drain("crossdock.recovered.2") == ALL
 
 
 async def test_damaged_ids_pass_again_and_the_others_do_not(rig, caplog):

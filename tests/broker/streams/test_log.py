@@ -199,7 +199,7 @@ async def test_a_crash_in_a_long_removal_leaves_no_row_and_brings_nothing_back(r
         assert [stream.count for stream in rig.session.streams.all()] == ([0] if how == "purge" else [])
         await rig.swept()
         assert [await rig.rows(kind) for kind in STREAM_ROWS] == [{}, {}, {}]
-        assert len(await rig.rows(rows.RECORD)) == (2 if how == "purge" else 0)
+        assert len(await rig.rows(rows.RECORD)) == (3 if how == "purge" else 1)  # one holds the runs
         assert rig.broker.backpressure.resident == 0
 
 
