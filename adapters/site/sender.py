@@ -174,13 +174,12 @@ class Sender:
     def _queue(self, deliveries: list[Delivery]) -> None:
         batcher = self.batcher
         begins = not batcher.waiting
+        is_short_lived = self._may_linger and any(map(self._expires_soon, deliveries))
         batcher.add(deliveries)
         self._peer.connection.watchers[self._watch] = None
         if self._is_paused or not self._sending.is_patient:
             self.hurry()
-        elif self.unanswered >= self._window or batcher.waiting_bytes >= _LINGER_BYTES:
-            self._release()
-        elif self._may_linger and any(map(self._expires_soon, deliveries)):
+        elif self.unanswered >= self._window or batcher.waiting_bytes >= _LINGER_BYTES or is_short_lived:
             self._release()
         elif begins and self._may_linger and self._refilling is None:
             self._is_lingering = True
