@@ -200,7 +200,10 @@ def test_a_message_too_large_for_the_remote_is_parked(kits, make_rig):
         message = parked(leg)
         assert message.body == large.body and message.headers["x-parked-reason"], leg.name
         leg.expect_promise(parked=1)
-        assert leg.line.bytes[leg.onward] < 6 * len(large.body), f"{leg.name} went on sending it"
+        # A broker may hang up without a word. Then it is tried behind each of the three, as the first of several, alone
+        # for the three `attempts`, and after a probe.
+        tries = leg.line.bytes[leg.onward] // len(large.body)
+        assert tries <= 3 + 1 + 3 + 1, f"{leg.name} went on sending it"
 
 
 @on_servers(lambda kit: kit.is_source)
