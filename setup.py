@@ -23,7 +23,7 @@ HOT = {
     "broker/routing": "exchange federate publish",
     "broker/runtime": "bodies fair_share in_flight trace_log",
     "broker/session": "admin_session declare federation link_session login session",
-    "broker/store": "blocks dedup pages",
+    "broker/store": "blocks dedup pages tail",
     "adapters/amqp": "content convert frames",
     "adapters/amqp/server": "connection consuming publishing unacked",
     "adapters/link": "spool stamp",

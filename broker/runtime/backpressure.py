@@ -121,7 +121,7 @@ class Backpressure:
         self.message_room = int(self._usable * 0.7)  # publishers wait once messages take more
         self._link_room = int(self._usable * 0.85)  # links too
         self._reserve = min(limits.disk_free // 2, _LINK_RESERVE)
-        self.commit_bytes = min(8 * _MIB, self._usable // 16)
+        self.commit_bytes = self._journal.tail.most_held = min(8 * _MIB, self._usable // 16)
         self.in_flight.limit = int(self._usable * 0.4)
         self.in_flight.changed()
         # A burst must not get through a reserve between two looks.

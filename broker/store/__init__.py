@@ -55,8 +55,8 @@ class StoreStatus:
 
 
 class Store(Protocol):
-    """`check`, `status`, `memory_bytes` and `free_bytes` never wait, and are called on the event loop. The others are
-    called from one thread at a time.
+    """`check`, `status`, `tail_room`, `memory_bytes` and `free_bytes` never wait, and are called on the event loop.
+    The others are called from one thread at a time.
     """
 
     waits_for_disk: bool
@@ -76,6 +76,10 @@ class Store(Protocol):
     def shrink(self, spare_bytes: int) -> bool:
         """Give some of the freed space beyond `spare_bytes` back to the system. True if there is more to give."""
         return False
+
+    def tail_room(self) -> int:
+        """How many bytes its tail rows may take. With 0, each commit changes the rows themselves."""
+        return 0
 
     def free_bytes(self) -> int | None:
         """The room left to grow, if that is known. At 0 there may still be room to settle messages."""

@@ -134,6 +134,7 @@ class Blocks:
             )
             if len(kept) * 2 <= len(payload):
                 self._journal.put(rows.BLOCK, number, kept)
+                self._journal.freed_bytes += len(payload) - len(kept)
         block.size = block.live
         self._forget_sparse(number)
 
@@ -170,6 +171,7 @@ class Blocks:
             self._damaged.remove(number)
         else:
             self._journal.put(rows.BLOCK, number, None)
+            self._journal.freed_bytes += block.size or MAX_BLOCK_BYTES
 
     def _write(self) -> None:
         self._placed.clear()

@@ -22,6 +22,7 @@ async def keep_store_small(pages: Pages) -> None:
     seen: dict[int, int] = {}
     written = journal.rows_written
     while True:
+        journal.fold_if_worthwhile()
         # Once in each round at least, as the store also looks after its reserve then.
         while True:
             is_busy = journal.rows_written - written > _BUSY_ROWS and not journal.is_short_of_disk

@@ -1,17 +1,20 @@
 """Group commit: all that changed since the last commit is one transaction, and its end releases the confirms."""
 
 import asyncio
+import heapq
 import logging
 import secrets
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Final, TypeVar
 
 from msgspec import Struct, msgpack
 
 from broker.model.clock import Clock
 from broker.store import Store, StoreError, StoreFull, rows
+from broker.store.tail import Changes, Tail
+from broker.store.thread import StoreThread
 
 _SERIAL_JUMP_BITS: Final = 36
 log = logging.getLogger("crossdock.store")
@@ -20,6 +23,7 @@ T = TypeVar("T")
 Callback = Callable[[], None]
 
 _FULL_RETRY_SECONDS: Final = 0.25
+_WORTH_FOLDING_BYTES: Final = 2 << 20
 
 
 class StoreHeader(Struct):
@@ -52,6 +56,8 @@ class Journal:
         self.full = False  # the last commit found no space, and is being tried again
         self.is_short_of_disk = False
         self.rows_written = 0
+        self.freed_bytes = 0  # roughly, by what was deleted since the last fold
+        self.tail = Tail()
         self.on_room_changed: Callback = lambda: None  # the disk is full, or `bytes_per_look` more have been written
         self.bytes_per_look = 1 << 20
         self._bytes_since_look = 0
@@ -59,7 +65,7 @@ class Journal:
         self._loop = asyncio.get_running_loop()
         # Set when a commit fails. Memory is then ahead of the store, so nothing more is confirmed and the process ends.
         self.failure: asyncio.Future[Exception] = self._loop.create_future()
-        self._thread = ThreadPoolExecutor(1, "store") if store.waits_for_disk else None
+        self._thread = StoreThread(self._loop) if store.waits_for_disk else None
         self._changes: dict[int, bytes | None] = {}
         self._writing: dict[int, bytes | None] = {}  # the changes of the commit under way
         self._writers: deque[Callback] = deque()
@@ -68,6 +74,7 @@ class Journal:
         self._committing: list[Callback] | None = None  # who waits for the commit under way
         self._task: asyncio.Task[None] | None = None
         self._state_changed = False
+        self._must_fold = True
         self._has_warned_of_one_copy = False
         self.state = self._load_state(site)
         self.serial_before_run = self.state.last_serial
@@ -79,7 +86,9 @@ class Journal:
         for _, payload in self.scan(rows.STATE):
             if payload is None:
                 raise StoreError("the store's header row is damaged; restore the store from a backup")
-            state = msgpack.decode(payload, type=StoreHeader)
+            self.tail.load(self.store, msgpack.decode(payload, type=StoreHeader).commits)
+            latest = rows.unseal(rows.STATE, self.tail.rows.get(rows.STATE) or b"")
+            state = msgpack.decode(latest or payload, type=StoreHeader)
             self.clock.resume(state.now, state.wall)
             return state
         # Starting afresh would hand out the numbers of the rows that are there.
@@ -89,14 +98,20 @@ class Journal:
 
     def scan(self, kind: int) -> Iterator[tuple[int, bytes | None]]:
         """Every row of one kind by number, None where it is damaged. It blocks, so it is for start-up."""
-        for row, data in self.store.scan(kind, kind + rows.LAST_NUMBER):
+        last, in_tail = kind + rows.LAST_NUMBER, self.tail.rows.copy()
+        found = self.store.scan(kind, last)
+        if in_tail:
+            newer = sorted([(row, data) for row, data in in_tail.items() if kind <= row <= last and data is not None])
+            found = heapq.merge((each for each in found if each[0] not in in_tail), newer)
+        for row, data in found:
             yield row - kind, rows.unseal(row, data)
 
     async def read(self, kind: int, numbers: list[int]) -> dict[int, bytes]:
         """Rows by number as they were last put, leaving out the missing and the damaged."""
         wanted = [kind + number for number in numbers]
         # A commit that finds the disk full is overtaken by this read.
-        unsaved = {row: some[row] for some in (self._writing, self._changes) for row in wanted if row in some}
+        layers = (self.tail.rows, self._writing, self._changes)
+        unsaved = {row: some[row] for some in layers for row in wanted if row in some}
         found = await self.on_store_thread(lambda: self.store.read([row for row in wanted if row not in unsaved]))
         payloads = {row - kind: rows.unseal(row, data) for row, data in (found | unsaved).items() if data is not None}
         return {number: payload for number, payload in payloads.items() if payload is not None}
@@ -105,7 +120,7 @@ class Journal:
         if self._thread is None:
             await asyncio.sleep(0)
             return work()
-        return await self._loop.run_in_executor(self._thread, work)
+        return await self._thread.run(work)
 
     def new_number(self) -> int:
         self.state.last_row += 1
@@ -125,6 +140,16 @@ class Journal:
     def save_state(self) -> None:
         self._state_changed = True
         self._schedule()
+
+    def fold(self) -> None:
+        """The next commit leaves no tail."""
+        self._must_fold = True
+        self.save_state()
+
+    def fold_if_worthwhile(self) -> None:
+        """The store can give space back only for what has been folded."""
+        if self.tail.size and (self.tail.size + self.freed_bytes > _WORTH_FOLDING_BYTES or self.is_short_of_disk):
+            self.fold()
 
     def after_commit(self, callback: Callback) -> None:
         """Call back, in order and never from within this call, once every change made so far is durable."""
@@ -151,7 +176,7 @@ class Journal:
     async def close(self) -> None:
         """Commit what is left, unless the disk is full or the store has failed."""
         self.state.stopped_cleanly = True
-        self.save_state()
+        self.fold()
         while self._task is not None:
             was_full = self.full
             await asyncio.wait([self._task], timeout=2 * _FULL_RETRY_SECONDS)
@@ -162,7 +187,7 @@ class Journal:
             self._task.cancel()
         await self.on_store_thread(self.store.close)
         if self._thread is not None:
-            self._thread.shutdown()
+            self._thread.stop()
         self._let_go()
 
     def _let_go(self) -> None:
@@ -171,6 +196,7 @@ class Journal:
         for held in (self.on_write, self._writers, self._last_writers, self._waiting):
             held.clear()
         self._changes, self._writing, self._committing = {}, {}, None
+        self.tail.folded()
         self.failure = self._loop.create_future()  # the first has a traceback
         self.fail(StoreError("the store is closed"))
 
@@ -217,16 +243,20 @@ class Journal:
             self._bytes_since_look = 0
             self.on_room_changed()
 
-    async def _write(self, changes: dict[int, bytes | None], callbacks: list[Callback]) -> bool:
+    async def _write(self, changes: Changes, callbacks: list[Callback]) -> bool:
+        # A copy that is being taken should not have to follow a tail.
+        room = 0 if self._must_fold or self.on_write or self.is_short_of_disk else self.store.tail_room()
+        appended = self.tail.append(self.state.commits, changes, room) if room else None
+        written, self._must_fold = appended or self.tail.fold(changes), False
         for tell in self.on_write:
-            tell(changes)
+            tell(written)
         self._writing, self._committing = changes, callbacks
         try:
-            await self.on_store_thread(lambda: self.store.commit(changes))
+            await self.on_store_thread(partial(self.store.commit, written))
         except StoreFull as error:
             # It is tried again together with what has changed since, as settlements may free the room it needs.
             self._changes, self._waiting = changes | self._changes, callbacks + self._waiting
-            self._writing, self._committing = {}, None
+            self._writing, self._committing, self._must_fold = {}, None, True
             self.state.commits -= 1
             if self.full:
                 await asyncio.sleep(_FULL_RETRY_SECONDS)
@@ -235,6 +265,11 @@ class Journal:
                 self.full = True
                 self.on_room_changed()
             return False
+        if appended:
+            self.tail.appended(appended, changes)
+        else:
+            self.tail.folded()
+            self.freed_bytes = 0
         self._writing, self._committing, self.full = {}, None, False
         self.rows_written += len(changes)
         self._bytes_since_look += sum([len(data) for data in changes.values() if data])

@@ -13,6 +13,7 @@ PAGE_ENTRIES: Final = 4 << 56
 SPARSE: Final = 5 << 56  # says that the block of this number may be worth rewriting
 CHUNK_SUMMARY: Final = 6 << 56  # these two and the block of the same number are a part of a stream
 CHUNK_INDEX: Final = 7 << 56
+TAIL: Final = 12 << 56  # what the commit of this number changed
 BLOCK: Final = 64 << 56
 LAST_NUMBER: Final = (1 << 56) - 1
 LAST_ROW: Final = (1 << 63) - 1

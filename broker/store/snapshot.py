@@ -40,6 +40,8 @@ class Snapshot:
     async def slices(self) -> AsyncGenerator[Slice]:
         """Raises StoreError, also if the store changes faster than the slices are taken."""
         self._journal.on_write.add(self._note)
+        if self._journal.tail.size:
+            self._journal.fold()
         try:
             next_row, first_pass = 0, 0
             while next_row <= LAST_ROW:

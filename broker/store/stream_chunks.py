@@ -14,7 +14,7 @@ from msgspec import Raw, Struct, msgpack
 
 from broker.model.stream_settings import StreamLimits
 from broker.store import rows
-from broker.store.blocks import ERASED, split_block
+from broker.store.blocks import ERASED, MAX_BLOCK_BYTES, split_block
 from broker.store.journal import Journal
 
 log = logging.getLogger("crossdock.store")
@@ -120,9 +120,11 @@ class ChunkStore:
         self.indexes.delete(number)
         if not keep_block:
             self.blocks.delete(number)
+            self._journal.freed_bytes += MAX_BLOCK_BYTES
 
     def sweep(self, chunks: list[Chunk], then: Callable[[], None] | None = None) -> None:
         """Delete them over the next commits. The caller stores what tells the next start that they are gone."""
+        self._journal.freed_bytes += sum([chunk.size for chunk in chunks])
         self._garbage.extend([chunk.number for chunk in chunks])
         if then is not None:
             self._garbage.append(then)

@@ -18,7 +18,7 @@ from broker.store import StoreError, StoreInUse, rows
 from broker.store.encryption.store import unlock
 from broker.store.memory import MemoryStore
 from broker.store.postgres.settings import Database, PostgresServer, schema_of
-from broker.store.sqlite.file import DATABASE_NAME, connect, lock_folder, sync_folder
+from broker.store.sqlite.file import DATABASE_NAME, LOG_NAMES, connect, lock_folder, sync_folder
 from broker.store.sqlite.store import SqliteStore
 from gateway.backups.formats import Backup
 from gateway.routes import loader
@@ -139,7 +139,8 @@ def restore(backup: Backup, routes: Routes, agree_to_replace: Callable[[], None]
         copy_into(backup.scan(), draft)
         aside = _set_aside(folder) if has_store else None
         # A log that has lost its file must not meet the new one.
-        (folder / f"{DATABASE_NAME}-wal").unlink(missing_ok=True)
+        for name in LOG_NAMES:
+            (folder / name).unlink(missing_ok=True)
         (draft / DATABASE_NAME).replace(folder / DATABASE_NAME)
         _give_to_owner_of(folder)
         sync_folder(folder)
@@ -161,7 +162,7 @@ def _set_aside(folder: Path) -> Path:
     aside = Path(tempfile.mkdtemp(prefix=time.strftime("replaced-%Y%m%d-%H%M%S-"), dir=folder))
     with suppress(StoreError):  # it may be damaged
         connect(folder / DATABASE_NAME).close()  # takes in its log
-    for name in (DATABASE_NAME, f"{DATABASE_NAME}-wal"):
+    for name in (DATABASE_NAME, *LOG_NAMES):
         if (folder / name).exists():
             try:
                 os.link(folder / name, aside / name)

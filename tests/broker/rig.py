@@ -57,6 +57,7 @@ class WatchedStore:
         self.reads = Counter()  # rows by kind
         self.written = Counter()  # bytes by kind
         self.is_full = False
+        self.has_tail = True
         self.commits_until_crash = None
         self.crashes_after_writing = False
 
@@ -67,6 +68,9 @@ class WatchedStore:
         for row, data in self.inner.scan(first, last):
             self.reads[_kind(row)] += 1
             yield row, data
+
+    def tail_room(self):
+        return self.inner.tail_room() if self.has_tail else 0
 
     def read(self, wanted):
         self.reads.update(map(_kind, wanted))
@@ -209,9 +213,16 @@ class Rig:
 
     async def rows(self, kind):
         """The committed rows of one kind."""
+        await self.fold()
         return await self.broker._context.journal.on_store_thread(
             lambda: dict(self.store.inner.scan(kind, kind + rows.LAST_NUMBER))
         )
+
+    async def fold(self):
+        journal = self.broker._context.journal
+        if journal.tail.size and not (self.store.is_full or journal.failure.done()):
+            journal.fold()
+            await self.stored()
 
     async def bytes_in(self, kind):
         return sum(map(len, (await self.rows(kind)).values()))

@@ -43,6 +43,9 @@ class EncryptedStore:
     def shrink(self, spare_bytes: int) -> bool:
         return self.inner.shrink(spare_bytes)
 
+    def tail_room(self) -> int:
+        return self.inner.tail_room()
+
     def free_bytes(self) -> int | None:
         return self.inner.free_bytes()
 

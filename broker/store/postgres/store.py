@@ -21,6 +21,7 @@ T = TypeVar("T")
 Row = tuple[int, bytes]
 
 _BATCH_ROWS: Final = 1024
+_TAIL_BYTES: Final = 1 << 20
 _BATCH_BYTES: Final = 1 << 20
 _RETRY_SECONDS: Final = 0.1
 _LAST_COMMIT_SECONDS: Final = 3.0
@@ -123,6 +124,9 @@ class PostgresStore(Store):
                 raise self._lease.lose(text) from None  # only the header can tell whether it was done
             raise StoreError(text) from None
         self.commit({})
+
+    def tail_room(self) -> int:
+        return _TAIL_BYTES
 
     def check(self) -> None:
         self._lease.check()

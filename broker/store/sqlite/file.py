@@ -14,6 +14,8 @@ from broker.store import FORMAT_VERSION, StoreError, StoreInUse, check_format, r
 log = logging.getLogger("crossdock.store")
 
 DATABASE_NAME: Final = "store.db"
+TAIL_NAME: Final = f"{DATABASE_NAME}-tail"
+LOG_NAMES: Final = (f"{DATABASE_NAME}-wal", TAIL_NAME)  # what a crash leaves beside it
 DAMAGED_NAME: Final = "damaged.db"
 SALVAGE_DRAFT_NAME: Final = "salvaged.db"
 REWRITE_DRAFT_NAME: Final = "rewritten.db"
@@ -32,6 +34,11 @@ CREATE TEMP TRIGGER apply INSTEAD OF INSERT ON changes BEGIN
     INSERT OR REPLACE INTO rows SELECT NEW.id, NEW.data WHERE NEW.data IS NOT NULL;
 END;
 """
+
+# A summary and what it can be rebuilt from must not be lost with one page of the file, or nothing would miss them. So
+# between the two kinds lies a row that fills a page by itself.
+SPACERS: Final = (rows.PAGE_ENTRIES, rows.CHUNK_INDEX)
+SPACER_BYTES: Final = PAGE_SIZE - 50
 
 Row = tuple[int, bytes]
 
@@ -166,7 +173,7 @@ def _copy(db: sqlite3.Connection, copy: sqlite3.Connection) -> None:
     copy.executemany("INSERT INTO rows VALUES (?, ?)", _sound_rows(db))
     # A summary that is damaged is rebuilt from its entries, whereas one that is missing would never be missed.
     copy.executemany(
-        "INSERT OR IGNORE INTO rows SELECT id - ?1 + ?2, x'' FROM rows WHERE id BETWEEN ?1 AND ?1 + ?3",
+        "INSERT OR IGNORE INTO rows SELECT id - ?1 + ?2, x'' FROM rows WHERE id BETWEEN ?1 + 1 AND ?1 + ?3",
         [
             (rows.PAGE_ENTRIES, rows.PAGE_SUMMARY, rows.LAST_NUMBER),
             (rows.CHUNK_INDEX, rows.CHUNK_SUMMARY, rows.LAST_NUMBER),

@@ -47,7 +47,7 @@ class Reserve:
         try:
             if self._is_possible:
                 with open(os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-                    for _ in range(0, size, _CHUNK_BYTES):
+                    for _ in () if _allocate(file.fileno(), size) else range(0, size, _CHUNK_BYTES):
                         file.write(os.urandom(_CHUNK_BYTES))  # a file system may compress zeros away
         except OSError as error:
             self._remove()
@@ -58,6 +58,14 @@ class Reserve:
     def _remove(self) -> None:
         with suppress(OSError):
             self._path.unlink()
+
+
+def _allocate(file: int, size: int) -> bool:
+    """Takes the room without writing to it, where the file system can."""
+    if hasattr(os, "posix_fallocate"):
+        with suppress(OSError):  # writing meets the same obstacle
+            os.posix_fallocate(file, 0, size)
+    return os.fstat(file).st_blocks * 512 >= size
 
 
 def _size_on(disk_bytes: int) -> int:

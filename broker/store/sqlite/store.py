@@ -1,5 +1,7 @@
 """The default store: one SQLite file in a folder that one process holds at a time."""
 
+import errno
+import heapq
 import logging
 import os
 import shutil
@@ -10,14 +12,17 @@ from pathlib import Path
 from typing import Final
 
 from broker.store import FORMAT_VERSION, Store, StoreError, StoreFull, StoreStatus
-from broker.store.rows import LAST_ROW, RECORD, STATE
+from broker.store.rows import LAST_NUMBER, LAST_ROW, RECORD, STATE, TAIL, seal
 from broker.store.sqlite.file import (
     DAMAGED_NAME,
     DATABASE_NAME,
+    LOG_NAMES,
     PAGE_SIZE,
     REWRITE_DRAFT_NAME,
     SALVAGE_DRAFT_NAME,
     SELECT_ROWS,
+    SPACER_BYTES,
+    SPACERS,
     code_of,
     connect,
     drafting,
@@ -28,11 +33,15 @@ from broker.store.sqlite.file import (
     sync_folder,
 )
 from broker.store.sqlite.reserve import RESERVE_NAME, Reserve
+from broker.store.sqlite.tail_file import TailFile
 
 log = logging.getLogger("crossdock.store")
 
 _ROWS_PER_STATEMENT: Final = 256
 _SHRINK_PAGES: Final = 256
+_TAIL_BYTES: Final = 16 << 20
+_QUIET_TAIL_BYTES: Final = 5 << 20  # a page for each of its commits fits
+_TAIL_SHARE: Final = 64  # of the free disk, since a fold needs as much again
 _UNLIMITED_PAGES: Final = 0xFFFF_FFFE
 
 
@@ -51,12 +60,28 @@ class SqliteStore(Store):
         except BaseException:
             os.close(self._lock)
             raise
+        try:
+            self._tail = TailFile(folder, self._read([STATE]).get(STATE, b""))
+        except (OSError, StoreError) as error:
+            self._db.close()
+            os.close(self._lock)
+            raise error if isinstance(error, StoreError) else self._error("open", error) from None
+        self._tail_room = self._room_for_tail()
 
     def scan(self, first: int, last: int) -> Iterator[tuple[int, bytes]]:
+        in_file = [row for row in sorted(self._tail.places) if first <= row <= last]
+        found = self._scan(first, last)
+        return heapq.merge(found, ((row, self._read_tail(row)) for row in in_file)) if in_file else found
+
+    def read(self, rows: list[int]) -> dict[int, bytes]:
+        return self._read(rows) | {row: self._read_tail(row) for row in rows if row in self._tail.places}
+
+    def _scan(self, first: int, last: int) -> Iterator[tuple[int, bytes]]:
         for is_last_try in (first == STATE, True):  # without its header, a copy would be of no use
             try:
                 for found in self._db.execute(f"{SELECT_ROWS} BETWEEN ? AND ? ORDER BY id", (first, last)):
-                    yield found
+                    if found[0] not in SPACERS:
+                        yield found
                     first = found[0] + 1
                 return
             except sqlite3.Error as error:
@@ -64,7 +89,7 @@ class SqliteStore(Store):
                     raise self._error("read", error) from error
             self._salvage()
 
-    def read(self, rows: list[int]) -> dict[int, bytes]:
+    def _read(self, rows: list[int]) -> dict[int, bytes]:
         try:
             return dict(self._db.execute(f"{SELECT_ROWS} IN ({','.join('?' * len(rows))})", rows))
         except sqlite3.Error as error:
@@ -72,11 +97,35 @@ class SqliteStore(Store):
                 raise self._error("read", error) from error
         if len(rows) == 1:
             return {}
-        return {row: data for one in rows for row, data in self.read([one]).items()}
+        return {row: data for one in rows for row, data in self._read([one]).items()}
+
+    def _read_tail(self, row: int) -> bytes:
+        try:
+            return self._tail.read(row)
+        except OSError as error:
+            raise self._error("read", error) from error
 
     def commit(self, changes: dict[int, bytes | None]) -> None:
         if not self._is_tidy:
             self._tidy()
+        row, data = next(iter(changes.items()), (STATE, None))
+        places = self._tail.places
+        if len(changes) == 1 and data is not None and row & ~LAST_NUMBER == TAIL:
+            self._append(row, data)
+        elif STATE in changes:  # that ends the records in the tail's file, so any that stay must move
+            moved = {row: self._read_tail(row) for row in places if row not in changes}
+            self._commit(moved | {row: data for row, data in changes.items() if data is not None or row not in places})
+            self._tail.begin(changes[STATE] or b"")
+        else:
+            self._commit(changes)
+
+    def _append(self, row: int, data: bytes) -> None:
+        try:
+            self._tail.append(row, data)
+        except OSError as error:
+            raise self._full() if error.errno == errno.ENOSPC else self._error("write", error) from error
+
+    def _commit(self, changes: dict[int, bytes | None]) -> None:
         # Deletions go first, so that the rest can use the room that they free.
         deleted = [(row, None) for row, data in changes.items() if data is None]
         written = [(row, data) for row, data in changes.items() if data is not None]
@@ -85,6 +134,8 @@ class SqliteStore(Store):
             if not self._is_marked:  # with what is written now, a version that knows only an older format must stop
                 if self._number("user_version") < FORMAT_VERSION:
                     self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+                if len(self._read(list(SPACERS))) < len(SPACERS):
+                    written += [(row, seal(row, bytes(SPACER_BYTES))) for row in SPACERS]
                 self._is_marked = True
             try:
                 self._apply([*deleted, *written])
@@ -96,8 +147,12 @@ class SqliteStore(Store):
         except sqlite3.Error as error:
             if code_of(error) != sqlite3.SQLITE_FULL:
                 raise self._error("write", error) from error
-            self._reserve.spend()
-            raise StoreFull(f"the disk that holds {self._folder} is full") from error
+            raise self._full() from error
+
+    def _full(self) -> StoreFull:
+        self._reserve.spend()
+        self._tail_room = 0
+        return StoreFull(f"the disk that holds {self._folder} is full")
 
     def rewrite(self, convert: Callable[[int, bytes], bytes]) -> None:
         parts = ((STATE, RECORD - 1), (RECORD, LAST_ROW))  # only the second scan may salvage
@@ -117,22 +172,30 @@ class SqliteStore(Store):
             self._db.close()
             draft.replace(path)
             sync_folder(self._folder)
+            self._tail.begin(b"")
+            self._tail.remove_if_unused()
         except (OSError, sqlite3.Error) as error:
             raise self._error("rewrite", error) from error
         finally:
             with suppress(OSError):
                 remove_database(draft)
         self._db = connect(path)
+        self._tail.begin(self._read([STATE]).get(STATE, b""))
 
     def shrink(self, spare_bytes: int) -> bool:
         try:
             if self._vacuum(spare_bytes):
                 return True
             self._reserve.tend((self._folder / DATABASE_NAME).stat().st_size)
+            self._tail_room = self._room_for_tail()
+            self._tail.shrink(min(self._tail_room, max(spare_bytes, _QUIET_TAIL_BYTES)))
         except OSError as error:
             # The open file would go on taking commits that no later run could find.
             raise self._error("find", error) from error
         return False
+
+    def tail_room(self) -> int:
+        return self._tail_room
 
     def free_bytes(self) -> int | None:
         return 0 if self._reserve.is_spent else self._free_on_disk()
@@ -144,14 +207,23 @@ class SqliteStore(Store):
 
     def close(self) -> None:
         self._db.close()
+        with suppress(OSError):
+            self._tail.close()
+            if self._is_tidy:
+                self._tail.remove_if_unused()
         os.close(self._lock)
+
+    def _room_for_tail(self) -> int:
+        return min((self.free_bytes() or 0) // _TAIL_SHARE, _TAIL_BYTES)
 
     def _tidy(self) -> None:
         """Not on opening, as a start that is refused must change nothing."""
         self._is_tidy = True
-        names = (DATABASE_NAME, f"{DATABASE_NAME}-wal", DAMAGED_NAME, RESERVE_NAME, "lock")
+        names = (DATABASE_NAME, *LOG_NAMES, DAMAGED_NAME, RESERVE_NAME, "lock")
         make_private(self._folder / name for name in names)
         self._remove_drafts()
+        with suppress(OSError):
+            self._tail.remove_if_unused()
         if (kept := self._folder / DAMAGED_NAME).exists():
             log.warning("%s holds old messages that no change of key reaches; delete it when you can", kept)
 

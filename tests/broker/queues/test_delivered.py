@@ -62,7 +62,7 @@ async def test_keeping_writes_no_message_again(rig):
         log.rewind(0)
         await refill(log)
         await rig.stored()
-        assert 400 * KIB < rig.store.written[rows.BLOCK] < 420 * KIB
+        assert 400 * KIB < rig.store.written[rows.BLOCK] + rig.store.written[rows.TAIL] < 440 * KIB
 
 
 async def test_a_refill_goes_on_after_a_crash(rig):
@@ -198,6 +198,7 @@ async def test_a_link_that_has_gone_owes_nothing(rig):
 
 async def test_compaction_spares_what_is_kept(rig):
     async with rig:
+        rig.store.has_tail = False
         log = meet(rig)
         await deliver(rig, log, range(400), size=KIB, is_kept=lambda number: not number % 20)
         before = rig.store.written[rows.BLOCK]

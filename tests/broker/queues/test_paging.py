@@ -49,6 +49,7 @@ async def test_a_trickle_shares_its_rows(rig):
 async def test_transient_messages_touch_the_disk_only_as_a_backlog_and_end_with_the_process(rig):
     async with rig:
         rig.declare()
+        rig.store.has_tail = False
         await rig.publish(range(10), persistent=False)
         assert rig.store.written[rows.BLOCK] == 0
         await rig.publish(range(10, 5000), persistent=False)

@@ -12,7 +12,7 @@ from tests.broker.rig import ENCRYPTED, KEY, KIB, OTHER_KEY, Rig
 
 PAGE = 16 * KIB
 COUNT = 160
-# Enough of them that the header, the summaries and the entries lie in different pages of the file.
+# Enough of them that the header and the summaries lie in different pages of the file.
 QUEUES = [f"{n:03}" + "q" * 200 for n in range(150)]
 
 
@@ -56,6 +56,7 @@ async def test_an_encrypted_store_is_salvaged_too(tmp_path, caplog, after):
         await rig.start()
         delivered = await rig.drain()
         assert 150 < len(delivered) == 300 - rig.broker.drops.by_cause["damaged"] < 300
+        await rig.fold()
         await rig.until((tmp_path / "damaged.db").exists, step=0.5)
         await rig.publish([1000])
         await rig.restart()

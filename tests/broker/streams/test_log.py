@@ -191,6 +191,7 @@ async def test_a_crash_in_a_long_removal_leaves_no_row_and_brings_nothing_back(r
     async with rig:
         rig.make()
         await rig.fill(1, 200)
+        await rig.fold()
         rig.store.commits_until_crash = 2
         await rig.session.streams.purge("s") if how == "purge" else rig.session.streams.delete("s")
         await rig.broker.failure
