@@ -17,13 +17,13 @@ from setuptools.errors import CCompilerError, ExecError, PlatformError
 
 # Compiled, a module keeps no exact annotations, so none of these may define a Struct that is decoded.
 HOT = {
-    "broker/federation": "outbound seen",
-    "broker/model": "effective memory_cost sender_headers",
+    "broker/federation": "outbound reply_routes seen",
+    "broker/model": "clock effective memory_cost sender_headers",
     "broker/queues": "backlog paged_fifo paging queue round_robin subscription",
     "broker/routing": "exchange federate publish",
-    "broker/runtime": "bodies fair_share in_flight trace_log",
+    "broker/runtime": "bodies context fair_share in_flight trace_log",
     "broker/session": "admin_session declare federation link_session login session",
-    "broker/store": "blocks dedup pages tail",
+    "broker/store": "blocks dedup journal pages records rows tail",
     "adapters/amqp": "content convert frames",
     "adapters/amqp/server": "connection consuming publishing unacked",
     "adapters/link": "spool stamp",
@@ -36,7 +36,7 @@ HOT = {
     "adapters/stomp": "codec convert",
     "adapters/stomp/server": "connection subscriptions",
     "adapters/transport": "connection heartbeat websocket_ping",
-    "gateway/links": "dedup rewrite transfer",
+    "gateway/links": "dedup failures rewrite transfer",
 }
 WISH = os.environ.get("CROSSDOCK_COMPILE", "")
 

@@ -22,7 +22,7 @@ from broker.runtime.in_flight import InFlightShare
 from broker.runtime.token_bucket import TokenBucket
 from broker.session.admin_session import AdminSession
 from broker.session.federation import Arrivals, Departures
-from broker.session.link_session import Depth, Inlet, LinkSession
+from broker.session.link_session import Depth, LinkSession
 from broker.session.login import Login, Peer
 from broker.session.parking import Parking, ParkingResult, ReplayLink, ReplayOptions, Selection
 from broker.session.session import Session

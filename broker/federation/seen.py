@@ -78,6 +78,11 @@ class SeenSet:
         chunk = origin.chunks[position]
         return chunk.hops[run] if run >= 0 and serial <= chunk.ends[run] else UNSEEN
 
+    def highest(self, store: str) -> int:
+        """All above this serial are unseen."""
+        origin = self._origins.get(store)
+        return -1 if origin is None else origin.chunks[-1].ends[-1] if origin.chunks else origin.floor
+
     def add(self, store: str, serial: int, hops: int) -> None:
         """Also to lower the hops of one that was seen."""
         origin = self._origins.get(store) or self._new_origin(store)

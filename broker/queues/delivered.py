@@ -7,6 +7,7 @@ queue's has its expiry. Its mark is 0, or else says which refill owes it; the la
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import Final, NamedTuple
@@ -80,8 +81,8 @@ class DeliveredLog:
 
     def place(self, message: Message) -> int:
         """Store a message that no queue has stored. `add` must get its address in the same step."""
-        self._context.journal.pending_bytes += memory_cost(message)
-        return self._context.pages.blocks.place(next(_COPY_KEYS), message, len(message.body))
+        self._context.journal.pending_bytes += (cost := memory_cost(message))
+        return self._context.pages.blocks.place(next(_COPY_KEYS), message, cost)
 
     @property
     def is_keeping(self) -> bool:
@@ -95,12 +96,12 @@ class DeliveredLog:
                 start += 1
                 continue
             page = self._page_for(position + start + 1, keep)
-            end, room = start, keep.max_bytes // _PAGES_PER_LIMIT - _size_of(page)
-            most = min(len(serials), start + MAX_ENTRIES - page.summary.count)
-            while end < most and addresses[end] and (room > 0 or end == start):
-                room -= sizes[end] + STORED_OVERHEAD
-                end += 1
-            before = _size_of(page)
+            before, end = _size_of(page), min(len(serials), start + MAX_ENTRIES - page.summary.count)
+            with suppress(ValueError):
+                end = addresses.index(0, start, end)
+            room = keep.max_bytes // _PAGES_PER_LIMIT - before
+            while end > start + 1 and sum(sizes[start : end - 1]) + STORED_OVERHEAD * (end - 1 - start) >= room:
+                end = (start + end) // 2
             page.adopt(serials[start:end], addresses[start:end], sizes[start:end], stamps[start:end])
             self._bytes += _size_of(page) - before
             start = end

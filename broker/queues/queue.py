@@ -126,8 +126,8 @@ class Queue:
     def is_bounded(self) -> bool:
         return self.may_refuse or self._trims
 
-    def has_room(self, size: int) -> bool:
-        return not self._exceeds(1, size)
+    def has_room(self, size: int, count: int = 1) -> bool:
+        return not self._exceeds(count, size)
 
     def has_room_in_transit(self, link: str, size: int) -> bool:
         """For a message that this link brings to a full queue, from which another link may be taking them on."""

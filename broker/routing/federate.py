@@ -21,6 +21,7 @@ from broker.store.records import Records
 
 _RETURNS: Final = "returns"
 _ASKED: Final = "asked"
+_MOST_NEWS: Final = 128  # a batch that is refused is looked through again from its next message
 
 
 class Arrival(Enum):
@@ -145,6 +146,23 @@ class VhostFederation:
         # A retained value crosses unasked, so no interest tells of the limits ahead of it.
         may_get_further = header.hops < hops and (message.version is not None or federated.counts_hops)
         return Arrival.SHORTER if may_get_further else Arrival.REPEAT
+
+    def end_of_news(self, federated: FederatedExchange, messages: list[Message], which: range) -> int:
+        """Up to where these need no judging: they came one way, and each is later than all from their origin."""
+        start, first = which.start, messages[which.start].federation_header
+        if first is None or first.kind is not FederationKind.PUBLISH or has_passed(messages[start], self._context.site):
+            return start
+        store, hops, path, last = first.store, first.hops, messages[start].path, federated.seen.highest(first.store)
+        for at in range(start, end := min(which.stop, start + _MOST_NEWS)):
+            message = messages[at]
+            header = message.federation_header
+            if header is None or message.version is not None or message.retain or message.path != path:
+                return at
+            serial = header.serial
+            if serial <= last or header.store != store or header.hops != hops or header.kind is not first.kind:
+                return at
+            last = serial
+        return end
 
     def remember(self, federated: FederatedExchange, message: Message) -> None:
         header = message.federation_header

@@ -118,6 +118,33 @@ class PublishPipeline:
         screening = _Screening(message, self._context.site)
         return self._admit(Route([queue]), [queue], screening, message, keep, linked, (), flags)
 
+    def publish_all(self, exchange: Exchange, messages: list[Message], needs_route: bool) -> list[PublishResult]:
+        """A link's batch. It ends with one that finds no room, or with `needs_route` no route."""
+        outcomes: list[PublishResult] = []
+        for message in messages:
+            outcomes.append(outcome := self.publish(exchange, message, True, True))
+            if outcome is not ROUTED and (
+                outcome is PublishResult.REFUSED or (needs_route and outcome is PublishResult.UNROUTABLE)
+            ):
+                break
+        return outcomes
+
+    def enqueue_all(self, queue: Queue, messages: list[Message]) -> list[PublishResult]:
+        """Likewise. They are looked at one by one only for dedup, or if there is no room for them all."""
+        if queue.dedup is None and (
+            not queue.may_refuse or queue.has_room(sum([len(message.body) for message in messages]), len(messages))
+        ):
+            queues: list[Place] = [queue]
+            for message in messages:
+                self._put(queues, _NO_LISTENERS, message, True, True, FRESH)
+            return [ROUTED] * len(messages)
+        outcomes: list[PublishResult] = []
+        for message in messages:
+            outcomes.append(outcome := self.enqueue(queue, message, True, True))
+            if outcome is PublishResult.REFUSED:
+                break
+        return outcomes
+
     def places_of(self, message: Message) -> list[Place]:
         """Where publishing it would store it, if dedup let it pass. Nothing changes."""
         message, federation = _readdress_reply(message), self._federation

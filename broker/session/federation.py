@@ -1,7 +1,7 @@
 """What a federated link may do at this site. A `LinkSession` hands these out."""
 
 from collections.abc import Callable, Sequence
-from typing import Final
+from typing import Final, Protocol
 
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
@@ -9,7 +9,7 @@ from xxhash import xxh3_64_intdigest
 from broker.access.acl import EVERY_KEY, within
 from broker.access.authorizer import Authorizer
 from broker.federation.interest import Audience
-from broker.federation.outbound import Downstream
+from broker.federation.outbound import Downstream, FederatedExchange
 from broker.model.errors import Reason, Refused
 from broker.model.federation import MAX_PATHS, TOPIC, Changes, has_passed
 from broker.model.identity import Right
@@ -91,12 +91,19 @@ class Departures:
                 downstream.lacks_retained = True
 
 
+class Gate(Protocol):
+    """The link's session, which checks what arrives."""
+
+    def let_in_linked(self, reply_buffer: str, message: Message) -> Exchange: ...
+    def publish_batch(
+        self, messages: list[Message], which: range, queue: str | None, needs_route: bool
+    ) -> list[PublishResult]: ...
+
+
 class Arrivals:
     """The receiving end of a federated link. `reply_buffer` is the buffer of the same link's other direction."""
 
-    def __init__(
-        self, context: Context, vhost: Vhost, exchange: str, reply_buffer: str, check: Callable[[Message], Exchange]
-    ) -> None:
+    def __init__(self, context: Context, vhost: Vhost, exchange: str, reply_buffer: str, gate: Gate) -> None:
         self.note_arriving: Callable[[Message, str], None] = vhost.federation.note_arriving
         self._context = context
         self._vhost = vhost
@@ -104,7 +111,7 @@ class Arrivals:
         self._exchange = exchange
         self._federated = vhost.federation.federated(exchange)
         self._reply_buffer = reply_buffer
-        self._check = check
+        self._gate = gate
         self._audience: Audience | None = None
 
     def watch(self, site: str, patterns: Sequence[bytes], tell: Callable[[Changes], None]) -> Changes:
@@ -120,8 +127,25 @@ class Arrivals:
         known = self._vhost.retained.with_clears(patterns or (REST,))[:MAX_VERSIONS]
         return {xxh3_64_intdigest(message.key): message.version for message in known if message.version}
 
+    def take_batch(self, messages: list[Message], which: range, needs_route: bool) -> list[PublishResult]:
+        """Like `LinkSession.publish_batch`. What is new from one origin goes together, and any other alone."""
+        first = messages[which.start]
+        end = self._federation.end_of_news(self._federated, messages, which)
+        if end <= which.start + 1:
+            return [self.take(first)]
+        batch = messages[which.start : end]
+        for message in batch:
+            message.exchange = self._exchange
+        try:
+            outcomes = self._gate.publish_batch(batch, range(len(batch)), None, needs_route)
+        except Refused:
+            return [self.take(first)]
+        for at, outcome in enumerate(outcomes):
+            self._taken(self._federated, batch[at], outcome)
+        return outcomes
+
     def take(self, message: Message) -> PublishResult:
-        """Like `LinkSession.publish_inbound`. The message is the link's own copy."""
+        """The message is the link's own copy."""
         federation, federation_header, federated = self._federation, message.federation_header, self._federated
         if federation_header is None or federation_header.kind is not FederationKind.REPLY:
             message.exchange = self._exchange
@@ -130,7 +154,7 @@ class Arrivals:
             federated = federation.federated_exchanges.get(message.exchange, federated)
         else:  # or the other site could write to any queue here
             return PublishResult.UNROUTABLE
-        exchange = self._check(message)
+        exchange = self._gate.let_in_linked(self._reply_buffer, message)
         if (
             federation_header is not None
             and federation_header.kind is not FederationKind.SNAPSHOT
@@ -151,12 +175,15 @@ class Arrivals:
             outcome = self._vhost.pipeline.publish(exchange, message, True, True)
         else:
             outcome = self._vhost.pipeline.forward_again(federated, message)
+        self._taken(federated, message, outcome)
+        return outcome
+
+    def _taken(self, federated: FederatedExchange, message: Message, outcome: PublishResult) -> None:
         if outcome is not PublishResult.REFUSED:
             # An unroutable one too: sent again after a cut, it could find a new binding, behind later messages.
-            federation.remember(federated, message)
+            self._federation.remember(federated, message)
         if outcome is ROUTED or outcome is PublishResult.DUPLICATE:
             self.note_arriving(message, self._reply_buffer)
-        return outcome
 
     def close(self) -> None:
         if self._audience is not None:
@@ -193,10 +220,10 @@ class RestrictedArrivals(Arrivals):
         vhost: Vhost,
         exchange: str,
         reply_buffer: str,
-        check: Callable[[Message], Exchange],
+        gate: Gate,
         authorizer: Authorizer,
     ) -> None:
-        super().__init__(context, vhost, exchange, reply_buffer, check)
+        super().__init__(context, vhost, exchange, reply_buffer, gate)
         self._authorizer = authorizer
         self._is_watching = False
         self._behind: dict[bytes, Changes] = {}  # by the selector that is told, the interest that it stands for

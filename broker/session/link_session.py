@@ -1,7 +1,6 @@
 """What a link needs beyond a client's calls: buffers, storing what arrives, federation and parking."""
 
 from collections.abc import Callable, Collection
-from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -32,14 +31,6 @@ class Depth(Struct, frozen=True):
     unsettled: int = 0
     oldest_ms: int = 0
     dropped: int = 0
-
-
-class Inlet:
-    """A queue that a link may fill."""
-
-    def __init__(self, queue: Queue) -> None:
-        self.queue = queue
-        self.is_lasting = is_lasting(queue.settings)
 
 
 class LinkSession(Session):
@@ -97,29 +88,37 @@ class LinkSession(Session):
 
     def publish_inbound(self, message: Message, queue: str | None) -> PublishResult:
         """Publish a link's message: stored whatever its mode, in all its queues or none, and unseen until then."""
-        if queue is None:
-            return self._pipeline.publish(self._let_in_linked("", message), message, True, True)
-        return self.enqueue_inbound(message, self.inlet(queue))
+        return self.publish_batch([message], range(1), queue, False)[0]
 
-    def inlet(self, queue: str) -> Inlet:
-        """The checks that a batch for one queue shares. They hold for this step of the loop."""
-        self._authorizer.check_queue(Right.WRITE, queue)
-        return Inlet(self._queue(queue))
+    def publish_batch(
+        self, messages: list[Message], which: range, queue: str | None, needs_route: bool
+    ) -> list[PublishResult]:
+        """Likewise, for messages to one queue or one exchange. What they share is checked once.
 
-    def enqueue_inbound(self, message: Message, inlet: Inlet) -> PublishResult:
-        target = inlet.queue
-        if not self.is_operator:
-            self._authorizer.check_reply_address(message)
-            self._correct_origin(message)
-        if self._authorizer.is_restricted:
-            _displace_reply_exchange(message)
-            self._confine_dead_letter(message, target.name)
-        self._check_size(message)
-        self.login.let_in(message)
-        if not inlet.is_lasting:
+        It ends after one that finds no room, or with `needs_route` no route, and before one that may not pass. If that
+        is the first, it raises.
+        """
+        target = None
+        if queue is not None:
+            self._authorizer.check_queue(Right.WRITE, queue)
+            target = self._queue(queue)
+        batch: list[Message] = []
+        for at in range(which.start, which.stop):
+            try:
+                self._check_linked(messages[at], target, "")
+            except Refused:
+                if not batch:
+                    raise
+                break
+            batch.append(messages[at])
+        exchange = self._open_exchange(batch[0].exchange) if target is None else None
+        self.login.let_in_all(batch)
+        if exchange is not None:
+            return self._pipeline.publish_all(exchange, batch, needs_route)
+        assert target is not None
+        if not is_lasting(target.settings):
             self._vhost.make_lasting(target)
-            inlet.is_lasting = True
-        return self._pipeline.enqueue(target, message, True, True)
+        return self._pipeline.enqueue_all(target, batch)
 
     def append_inbound(self, message: Message, stream: str) -> PublishResult:
         self._correct_origin(message)
@@ -150,12 +149,11 @@ class LinkSession(Session):
 
     def arrivals(self, exchange: str, reply_buffer: str) -> Arrivals:
         check_federable(exchange)
-        check = partial(self._let_in_linked, reply_buffer)
         if self._authorizer.is_restricted:
-            restricted = RestrictedArrivals(self._context, self._vhost, exchange, reply_buffer, check, self._authorizer)
+            restricted = RestrictedArrivals(self._context, self._vhost, exchange, reply_buffer, self, self._authorizer)
             restricted.note_arriving = self.note_arriving
             return restricted
-        return Arrivals(self._context, self._vhost, exchange, reply_buffer, check)
+        return Arrivals(self._context, self._vhost, exchange, reply_buffer, self)
 
     def note_leaving(self, messages: list[Message], buffer: str) -> None:
         """Replies to these are let in from the link that has this buffer."""
@@ -213,10 +211,22 @@ class LinkSession(Session):
     def _is_own_buffer(self, name: str) -> bool:
         return self._authorizer.is_link and name.startswith(f"{SITE_BUFFERS}{self._authorizer.client}.")
 
-    def _let_in_linked(self, reply_buffer: str, message: Message) -> Exchange:
-        """An answer to a request that left by `reply_buffer` needs no right."""
+    def let_in_linked(self, reply_buffer: str, message: Message) -> Exchange:
+        """For the core's `Arrivals`."""
+        self._check_linked(message, None, reply_buffer)
+        exchange = self._open_exchange(message.exchange)
+        self.login.let_in(message)
+        return exchange
+
+    def _check_linked(self, message: Message, queue: Queue | None, reply_buffer: str) -> None:
+        """For that queue, or else its exchange. An answer to a request that left by `reply_buffer` needs no right."""
         authorizer = self._authorizer
-        if authorizer.is_restricted:
+        if authorizer.is_restricted and queue is not None:
+            authorizer.check_reply_address(message)
+            self._correct_origin(message)
+            _displace_reply_exchange(message)
+            self._confine_dead_letter(message, queue.name)
+        elif authorizer.is_restricted:
             is_asked = reply_buffer in self._vhost.federation.asked.links.get((message.exchange, message.key), ())
             if is_asked and not (message.more_keys or message.retain):
                 authorizer.check_reply_address(message)
@@ -227,9 +237,7 @@ class LinkSession(Session):
             link = f"{authorizer.client}/"
             if not message.path or not message.path[-1].link.startswith(link):
                 message.path += (Hop(authorizer.client, self.vhost_name, message.exchange, link),)
-        exchange = self._check_fit(message)
-        self.login.let_in(message)
-        return exchange
+        self._check_size(message)
 
     def _correct_origin(self, message: Message) -> None:
         authorizer = self._authorizer

@@ -12,8 +12,9 @@ from broker.model.clock import Clock
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Identity
 from broker.model.message import Message
-from broker.model.sender_headers import clear_forgery, demote_user_id, set_stamp
+from broker.model.sender_headers import clear_forgery, demote_user_id, may_be_forged, set_stamp
 from broker.routing.vhost import Vhost
+from broker.runtime.token_bucket import TokenBucket
 
 _EXPIRED: Final = "the login has expired"
 _numbers: Final = count(1)
@@ -125,11 +126,24 @@ class Login:
         if message.properties or message.added or self.identity.stamp:
             self.stamp(message)
         if self.publishing is not None:
-            self.publishing.spend(1, len(message.body))
-            if (seconds := self.publishing.wait()) and self.on_excess is not None:
-                self.on_excess(seconds)
+            self._spend(self.publishing, 1, len(message.body))
 
-    def stamp(self, message: Message) -> None:
+    def let_in_all(self, messages: list[Message]) -> None:
+        """Likewise, with one search of all their properties for a forged stamp."""
+        self.check_current()
+        is_honest = not may_be_forged(b"".join([message.properties for message in messages]))
+        for message in messages:
+            self.stamp(message, is_honest)
+        if self.publishing is not None:
+            self._spend(self.publishing, len(messages), sum([len(message.body) for message in messages]))
+
+    def _spend(self, bucket: TokenBucket, count: int, size: int) -> None:
+        bucket.spend(count, size)
+        if (seconds := bucket.wait()) and self.on_excess is not None:
+            self.on_excess(seconds)
+
+    def stamp(self, message: Message, is_honest: bool = False) -> None:
+        """`is_honest` says that its properties are known to hold no stamp."""
         who, authorizer = self.identity, self._authorizer
         # A client's `user_id` is checked by its protocol's server, but a site brings properties of any protocol.
         if authorizer.is_link and not who.trust_user_id:
@@ -137,7 +151,7 @@ class Login:
             demote_user_id(message)
         if who.stamp:
             set_stamp(message, who.user, authorizer.client)
-        else:
+        elif not is_honest or message.added:
             clear_forgery(message, authorizer.is_operator or (authorizer.is_link and who.trust_user_id))
 
     def _assume(self, who: Identity) -> None:

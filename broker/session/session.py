@@ -306,7 +306,11 @@ class Session(TopologySession):
 
     def _check_fit(self, message: Message) -> Exchange:
         self._check_size(message)
-        exchange = self._exchange(message.exchange)
+        return self._open_exchange(message.exchange)
+
+    def _open_exchange(self, name: str) -> Exchange:
+        """One that may be published to."""
+        exchange = self._exchange(name)
         if exchange.settings.internal:
             raise Refused(Reason.DENIED, f"cannot publish to internal {self.describe('exchange', exchange.name)}")
         return exchange

@@ -4,7 +4,7 @@ from typing import Final
 
 from msgspec import DecodeError, Raw, msgpack
 
-from broker.model.memory_cost import memory_cost
+from broker.model.memory_cost import MESSAGE_OVERHEAD
 from broker.model.message import Message
 from broker.store import rows
 from broker.store.journal import Journal
@@ -21,7 +21,6 @@ MAX_BLOCK_BYTES: Final = 128 << 10
 MIN_BLOCK_BYTES: Final = 32 << 10
 _SPARSE_MIN_BYTES: Final = 2 << 10
 _CACHE_BYTES: Final = 4 << 20
-_USUAL_EXCESS: Final = 1 << 10  # of a message's cost over its size here. Another site can make any field large.
 BLOCKS_PER_READ: Final = 32
 ERASED: Final = Raw(b"\xc0")
 
@@ -63,16 +62,14 @@ class Blocks:
             else:
                 self._journal.put(rows.SPARSE, number, None)
 
-    def place(self, serial: int, message: Message, body_size: int) -> int:
+    def place(self, serial: int, message: Message, cost: int) -> int:
         """Store the message unless another queue just did. The caller must `hold` the address in the same step."""
         placed = self._placed
         if serial in placed:
             return placed[serial]
         if not placed:
             self._journal.defer(self._write, last=True)
-        size = body_size + len(message.properties) + len(message.key) + ENVELOPE_BYTES
-        if message.origin and (cost := memory_cost(message)) > size + _USUAL_EXCESS:
-            size = cost
+        size = cost - MESSAGE_OVERHEAD + ENVELOPE_BYTES
         if not self._open_number or self._open.size + size > MAX_BLOCK_BYTES:
             self._open_next()
         address = placed[serial] = self._open_number << INDEX_BITS | len(self._open_messages)

@@ -36,18 +36,36 @@ _is_incidental: Final = re.compile(f"{_OF_TRACING}|{_OF_BROKERS}", re.IGNORECASE
 _LONGEST_CACHED: Final = 1024
 
 
+class _Shape:
+    """The properties that were last fingerprinted, around their id."""
+
+    def __init__(self) -> None:
+        self.format = self.length = -1
+        self.before = self.after = self.fingerprint = b""
+
+
+_last: Final = _Shape()
+
+
 def header_fingerprint(message: Message) -> bytes:
     """Empty for a message without such headers."""
     raw = message.properties
     if not raw:
         return b""
+    format, message_id = message.format, message.id
     if len(raw) > _LONGEST_CACHED:
-        return _fingerprint(message.format, raw)
+        return _fingerprint(format, raw)
     # A publisher's messages mostly differ only in their ids. With the id blanked, one decoding serves them all.
     # The formats left out may hold the id in another form or not at all, so a match there could be something else.
-    if message.id and message.format != NEUTRAL and message.format != AMQP10 and raw.count(message.id) == 1:
-        raw = raw.replace(message.id, b"0" * len(message.id))
-    return _cached(message.format, raw)
+    if not message_id or format in (NEUTRAL, AMQP10) or raw.count(message_id) != 1:
+        return _cached(format, raw)
+    if format == _last.format and len(message_id) == _last.length and raw == _last.before + message_id + _last.after:
+        return _last.fingerprint
+    before, _, after = raw.partition(message_id)
+    fingerprint = _cached(format, before + b"0" * len(message_id) + after)
+    _last.format, _last.length, _last.fingerprint = format, len(message_id), fingerprint
+    _last.before, _last.after = before, after
+    return fingerprint
 
 
 def _fingerprint(format: int, raw: bytes) -> bytes:
@@ -73,6 +91,9 @@ _GENERATIONS_PER_WINDOW: Final = 32
 _FEWEST_BUCKETS: Final = 16
 _MOST_BUCKETS: Final = 1 << 16
 _GROWTH: Final = 16
+_FIRST_ATTEMPT: Final = [
+    b"0 %d " % length for length in range(256)
+]  # the start of an identity, by the length of its id
 
 
 class Seen(Enum):
@@ -100,7 +121,7 @@ class DedupWindow:
     """The ids that have lately passed one exchange, queue, stream or link."""
 
     def __init__(self, journal: Journal, owner: str, settings: DedupSettings) -> None:
-        self.settings = settings
+        self.configure(settings)
         # A JetStream publisher knows that its id alone decides. Any other may reuse one, and must lose nothing by it.
         self.is_jetstreams = False
         self._journal = journal
@@ -116,15 +137,25 @@ class DedupWindow:
         self._next = 0
         self._oldest = 0
 
+    def configure(self, settings: DedupSettings) -> None:
+        self.settings = settings
+        # These are read for each message.
+        self._is_by_id_and_key = settings.by == ("id", "key")
+        self._compares_headers = settings.compare is Compare.MESSAGE
+        self._max_ids = settings.max_ids
+
     def mark(self, message: Message, site: str) -> bytes:
         """What to `check` and `add` for this message, or b"" if it lacks a part of its identity."""
-        by = self.settings.by
-        if by == ("id", "key"):
-            if not message.id:
+        if self._is_by_id_and_key:
+            message_id, attempt = message.id, message.attempt
+            if not message_id:
                 return b""
-            identity = b"%d %d %b%b" % (message.attempt, len(message.id), message.id, message.key)
+            if attempt or len(message_id) >= len(_FIRST_ATTEMPT):
+                identity = b"%d %d %b%b" % (attempt, len(message_id), message_id, message.key)
+            else:
+                identity = _FIRST_ATTEMPT[len(message_id)] + message_id + message.key
         else:
-            parts = [_part(message, name, site) for name in by]
+            parts = [_part(message, name, site) for name in self.settings.by]
             if None in parts:
                 return b""
             identity = msgpack.encode((message.attempt, parts))
@@ -133,7 +164,7 @@ class DedupWindow:
             if len(self._site_seeds) > 4096:
                 self._site_seeds.clear()
             site_seed = self._site_seeds[site] = xxh3_64_intdigest(site.encode(), self._seed)
-        if message.properties and self.settings.compare is Compare.MESSAGE and (headers := header_fingerprint(message)):
+        if self._compares_headers and (headers := header_fingerprint(message)):
             site_seed = xxh3_64_intdigest(headers, site_seed)
         if self.is_jetstreams:
             site_seed = xxh3_64_intdigest(message.key, site_seed)
@@ -144,7 +175,7 @@ class DedupWindow:
 
     def check(self, mark: bytes) -> Seen:
         bucket = self._buckets[self._place_of(mark)]
-        if not bucket or bucket.find(mark[:8]) < 0:
+        if bucket.find(mark[:8]) < 0:
             return NEW
         if self._holds(bucket, bucket.rfind(mark)):
             return Seen.REPEAT
@@ -160,7 +191,7 @@ class DedupWindow:
         self._index(record)
         if not self._dirty:
             self._dirty = True
-            self._journal.defer(self._write)
+            self._journal.ride(self._write)
 
     def number_next(self, ordinal: int) -> None:
         """A stream numbers each id by its message, so `max_ids` counts its messages without an id too."""
@@ -233,7 +264,7 @@ class DedupWindow:
         if at < 0 or at % _RECORD_BYTES:
             return False
         ordinal: int = _ORDINAL.unpack_from(bucket, at + 16)[0]
-        return ordinal >= max(self._oldest, self._next - self.settings.max_ids)
+        return ordinal >= max(self._oldest, self._next - self._max_ids)
 
     def _index(self, record: bytes) -> None:
         if len(self._buckets) < _MOST_BUCKETS and self._next - self._oldest > _GROWTH * len(self._buckets):
@@ -323,7 +354,7 @@ class DedupWindows:
             window = DedupWindow(self._journal, owner, settings)
             for generation in self._stored.pop(owner, []):
                 window.restore(*generation)
-        window.settings = settings
+        window.configure(settings)
         return window
 
     def drop_unopened(self) -> None:

@@ -9,43 +9,22 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Final, TypeVar
 
-from msgspec import Struct, msgpack
+from msgspec import msgpack
 
 from broker.model.clock import Clock
 from broker.store import Store, StoreError, StoreFull, rows
+from broker.store.header import StoreHeader
 from broker.store.tail import Changes, Tail
 from broker.store.thread import StoreThread
 
-_SERIAL_JUMP_BITS: Final = 36
 log = logging.getLogger("crossdock.store")
 
 T = TypeVar("T")
 Callback = Callable[[], None]
 
 _FULL_RETRY_SECONDS: Final = 0.25
+_RIDE_SECONDS: Final = 0.05
 _WORTH_FOLDING_BYTES: Final = 2 << 20
-
-
-class StoreHeader(Struct):
-    """The one row that every commit rewrites: the store's id, its site, its counters and its clock."""
-
-    store_id: str
-    site: str
-    now: int  # site time at the last commit
-    wall: int  # the wall clock at that moment
-    dedup_seed: int
-    commits: int = 0
-    last_serial: int = 0
-    last_row: int = 0
-    stopped_cleanly: bool = True
-    crashed_at_serial: int = 0  # messages up to here may have been delivered without a stored trace
-
-    def begin_run(self) -> None:
-        """Jump ahead at random, so that not even a restored copy of this store hands out a serial twice."""
-        if not self.stopped_cleanly:
-            self.crashed_at_serial = self.last_serial
-        self.stopped_cleanly = False
-        self.last_serial += (1 << 32) + secrets.randbits(_SERIAL_JUMP_BITS)
 
 
 class Journal:
@@ -73,6 +52,8 @@ class Journal:
         self._waiting: list[Callback] = []
         self._committing: list[Callback] | None = None  # who waits for the commit under way
         self._task: asyncio.Task[None] | None = None
+        self._is_due = False  # something calls for a commit, and does not only ride with the next
+        self._ride_timer: asyncio.TimerHandle | None = None
         self._state_changed = False
         self._must_fold = True
         self._has_warned_of_one_copy = False
@@ -137,6 +118,12 @@ class Journal:
         (self._last_writers if last else self._writers).append(writer)
         self._schedule()
 
+    def ride(self, writer: Callback) -> None:
+        """Likewise, but it starts no commit for a moment. Settlements then share one with the next message."""
+        self._writers.append(writer)
+        if self._ride_timer is None:
+            self._ride_timer = self._loop.call_later(_RIDE_SECONDS, self._end_ride)
+
     def save_state(self) -> None:
         self._state_changed = True
         self._schedule()
@@ -193,6 +180,8 @@ class Journal:
     def _let_go(self) -> None:
         """Entries lead here unseen by the collector, so what leads back would keep a deposed broker in memory."""
         self.on_room_changed = lambda: None
+        if self._ride_timer is not None:
+            self._ride_timer.cancel()
         for held in (self.on_write, self._writers, self._last_writers, self._waiting):
             held.clear()
         self._changes, self._writing, self._committing = {}, {}, None
@@ -203,14 +192,20 @@ class Journal:
     def _has_changes(self) -> bool:
         return bool(self._changes or self._writers or self._last_writers or self._state_changed)
 
+    def _end_ride(self) -> None:
+        self._ride_timer = None
+        if self._has_changes():
+            self._schedule()
+
     def _schedule(self) -> None:
+        self._is_due = True
         if self._task is None and not self.failure.done():
             self._task = self._loop.create_task(self._commit_all())
 
     async def _commit_all(self) -> None:
         try:
             await asyncio.sleep(0)  # what was just routed is written to its consumers first
-            while (self._has_changes() or self._waiting) and not self.failure.done():
+            while self._is_due and not self.failure.done():
                 await self._commit_one()
                 # Let those just answered act first: what they change then shares the next commit.
                 await asyncio.sleep(0)
@@ -228,7 +223,7 @@ class Journal:
             state.now, state.wall = self.clock.now(), self.clock.wall()
             self.put(rows.STATE, 0, msgpack.encode(state))
         changes, self._changes, self._state_changed = self._changes, {}, False
-        callbacks, self._waiting = self._waiting, []
+        callbacks, self._waiting, self._is_due = self._waiting, [], False
         if changes and not await self._write(changes, callbacks):
             return
         self.store.check()  # a deposed node confirms nothing, not even what needed no write
@@ -258,6 +253,7 @@ class Journal:
             self._changes, self._waiting = changes | self._changes, callbacks + self._waiting
             self._writing, self._committing, self._must_fold = {}, None, True
             self.state.commits -= 1
+            self._is_due = True
             if self.full:
                 await asyncio.sleep(_FULL_RETRY_SECONDS)
             else:

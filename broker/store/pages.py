@@ -144,7 +144,7 @@ class Page:
         for entry in entries:
             entry.page = self
             entry.slot = slot
-            entry.address = address = blocks.place(entry.serial, entry.message, entry.size)
+            entry.address = address = blocks.place(entry.serial, entry.message, entry.cost)
             if address >> INDEX_BITS != block:
                 self._hold(block, held)
                 block, held = address >> INDEX_BITS, 0
@@ -268,7 +268,7 @@ class Page:
     def touch(self) -> None:
         if not self._dirty:
             self._dirty = True
-            self._pages.journal.defer(self._write)
+            self._pages.journal.ride(self._write)
 
     def _own_marks(self) -> "array[int]":
         if self.marks is None:

@@ -46,7 +46,7 @@ class Records:
     def put_later(self, kind: str, key: bytes, encode: Callable[[], bytes | None]) -> None:
         """Store what `encode` returns just before the next commit; None deletes the record."""
         if not self._changed:
-            self._journal.defer(self._write)
+            self._journal.ride(self._write)
         self._changed[kind, key] = encode
 
     def _write(self) -> None:

@@ -2,12 +2,14 @@
 
 import asyncio
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_Work = SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]] | None]
 
 
 class StoreThread:
@@ -15,39 +17,37 @@ class StoreThread:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._work: SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]] | None] = SimpleQueue()
-        self._is_stopped = False
-        threading.Thread(target=self._serve, name="store", daemon=True).start()
+        self._work: _Work = SimpleQueue()
+        self.stop = weakref.finalize(self, self._work.put, None)  # a start that is refused closes nothing
+        threading.Thread(target=_serve, args=(self._work, loop), name="store", daemon=True).start()
 
     def run(self, work: Callable[[], T]) -> "asyncio.Future[T]":
-        if self._is_stopped:
+        if not self.stop.alive:
             raise RuntimeError("the store is closed")
         done: asyncio.Future[T] = self._loop.create_future()
         self._work.put((work, done))
         return done
 
-    def stop(self) -> None:
-        self._is_stopped = True
-        self._work.put(None)
 
-    def _serve(self) -> None:
-        while self._do_next():
-            pass
+def _serve(queue: _Work, loop: asyncio.AbstractEventLoop) -> None:
+    while _do_next(queue, loop):
+        pass
 
-    def _do_next(self) -> bool:
-        """A call of its own, so that nothing of the work is kept while the thread waits."""
-        item = self._work.get()
-        if item is None:
-            return False
-        work, done = item
-        result = error = None
-        try:
-            result = work()
-        except Exception as failure:
-            error = failure
-        with suppress(RuntimeError):  # the loop has ended
-            self._loop.call_soon_threadsafe(_finish, done, result, error)
-        return True
+
+def _do_next(queue: _Work, loop: asyncio.AbstractEventLoop) -> bool:
+    """A call of its own, so that nothing of the work is kept while the thread waits."""
+    item = queue.get()
+    if item is None:
+        return False
+    work, done = item
+    result = error = None
+    try:
+        result = work()
+    except Exception as failure:
+        error = failure
+    with suppress(RuntimeError):  # the loop has ended
+        loop.call_soon_threadsafe(_finish, done, result, error)
+    return True
 
 
 def _finish(done: "asyncio.Future[Any]", result: object, error: Exception | None) -> None:

@@ -16,11 +16,15 @@ _SWITCH_SECONDS: Final = 0.0005
 _COLLECTION_THRESHOLDS: Final = (50_000, 1, 100)
 _LOOK_SECONDS: Final = 10
 _GROWTH: Final = 1.1
+_M_TRIM_THRESHOLD: Final = -1
+_M_MMAP_THRESHOLD: Final = -3
+_KEPT_BYTES: Final = 4 << 20
 
 
 def tune_process() -> Callable[[], None]:
     """For a site that has started. Returns what to call when it ends."""
     sys.setswitchinterval(_SWITCH_SECONDS)
+    _keep_heap()
     gc.freeze()
     gc.set_threshold(*_COLLECTION_THRESHOLDS)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -34,6 +38,13 @@ def tune_process() -> Callable[[], None]:
         gc.unfreeze()  # a node that stands by again must be able to let go of this site
 
     return end
+
+
+def _keep_heap() -> None:
+    """Else glibc gives the buffer of each large batch back at once, and the next must fault its pages in again."""
+    if (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)) is not None:
+        mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, 2 * _KEPT_BYTES)
 
 
 async def _collect_on_growth() -> None:

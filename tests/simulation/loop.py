@@ -63,7 +63,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
         """For what happens whichever process dies."""
         self.call_later(delay, call, *arguments, context=_OUTSIDE.copy())
 
-    def run_in_executor(self, executor, work):
+    def run_on_disk(self, work):
         """The store's thread. The work lands at one moment and the process learns of it at a later one."""
         process, done = current_process(), self.create_future()
         lands = max(self._now, process.disk_free_at) + process.disk_seconds()

@@ -58,6 +58,9 @@ class Disk(MemoryStore):
     def used_bytes(self):
         return super().memory_bytes()
 
+    def tail_room(self):
+        return 64 << 10 if self.capacity is None else 0
+
     def free_bytes(self):
         return None if self.capacity is None else max(self.capacity - self.used_bytes(), 0)
 

@@ -9,11 +9,13 @@ import secrets
 import tempfile
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 from adapters.link.local import federated
 from adapters.site import sender
 from broker.inspect import views
+from broker.store import journal
 from gateway.links.status import State
 from tests.simulation.loop import Broken, VirtualLoop, check
 from tests.simulation.network import LINE_FAULTS, Network
@@ -253,6 +255,7 @@ def play(story, seed):
             (secrets, "token_bytes", random.randbytes),
             (secrets, "randbits", random.getrandbits),
             (federated, "GRACE_MS", int(GRACE_SECONDS * 1000)),
+            (journal, "StoreThread", lambda loop: SimpleNamespace(run=loop.run_on_disk, stop=lambda: None)),
             (logger, "handlers", [_Logbook(world)]),
             (logger, "propagate", False),
         ):

@@ -135,9 +135,12 @@ class FederatedExchangeDestination(LocalDestination):
             return self._session.obstacle(message, True)
         return super()._obstacle(message)
 
-    def _publish_inbound(self, message: Message) -> PublishResult:
+    def _readdress(self, messages: list[Message]) -> None:
+        """The core does that, since a reply keeps its own exchange."""
+
+    def _publish(self, messages: list[Message], which: range) -> list[PublishResult]:
         assert self._arrivals is not None
-        return self._arrivals.take(message)
+        return self._arrivals.take_batch(messages, which, self._spec.waits_for_route)
 
     def _send_interest(self, changes: Changes, is_first: bool = False) -> None:
         rest = iter(changes.items())
@@ -195,11 +198,12 @@ class FederatedQueueDestination(LocalDestination):
             self._end_watch()
             self._end_watch = None
 
-    def _publish_inbound(self, message: Message) -> PublishResult:
-        outcome = super()._publish_inbound(message)
-        if outcome in (PublishResult.ROUTED, PublishResult.DUPLICATE):  # only now has its reply address been judged
-            self._session.note_arriving(message, buffer_name(self._site, reply_link(self._spec.link)))
-        return outcome
+    def _publish(self, messages: list[Message], which: range) -> list[PublishResult]:
+        outcomes, replies = super()._publish(messages, which), buffer_name(self._site, reply_link(self._spec.link))
+        for at, outcome in enumerate(outcomes):
+            if outcome in (PublishResult.ROUTED, PublishResult.DUPLICATE):  # only now has its reply address been judged
+                self._session.note_arriving(messages[which.start + at], replies)
+        return outcomes
 
     def _credit_changed(self) -> None:
         if not self._is_due:

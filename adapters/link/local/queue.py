@@ -25,7 +25,6 @@ from broker.api import (
     ConsumeOptions,
     Entry,
     InFlightShare,
-    Inlet,
     LinkSession,
     PublishResult,
     Session,
@@ -104,8 +103,10 @@ class QueueClaim:
         before = subscription.cost
         subscription.settle(serials)
         freed = before - subscription.cost
-        # A destination at this site has copies of them in memory until then.
-        self._broker.after_commit(lambda: share.release(freed))
+        if self._broker.uncommitted:  # a destination at this site has copies of them in memory until then
+            self._broker.after_commit(lambda: share.release(freed))
+        else:
+            share.release(freed)
         self._adjust()
 
     def page_out(self) -> None:
@@ -301,7 +302,6 @@ class LocalDestination:
         self._spec = spec
         self._is_open = False
         self._exchange = spec.exchange or ""
-        self._inlet: Inlet | None = None  # for one batch
         kind = "stream" if spec.stream else "queue" if spec.queue else "exchange"
         self._name = f"{kind} {spec.stream or spec.queue or spec.exchange!r}"
 
@@ -316,7 +316,6 @@ class LocalDestination:
         taken: list[int] = []
         nacks: list[Nack] = []
         obstacle = self._broker.backpressure.links_blocked or self._take(deliveries, taken, nacks)
-        self._inlet = None
         # Taking any later message would put it ahead of the refused one.
         self._is_open = not obstacle
         if taken or nacks:
@@ -338,49 +337,60 @@ class LocalDestination:
             self._session.inspect_exchange(self._spec.exchange or "")
         return EndLocation(self._broker.site, self._session.vhost_name, self._spec.exchange)
 
-    def _publish_inbound(self, message: Message) -> PublishResult:
-        message.exchange = self._exchange  # it is the link's own copy
-        message.federation_header = message.version = None
-        if self._inlet is None:
-            if (queue := self._spec.queue) is None:
-                return self._session.publish_inbound(message, None)
-            self._inlet = self._session.inlet(queue)
-        return self._session.enqueue_inbound(message, self._inlet)
+    def _readdress(self, messages: list[Message]) -> None:
+        """They are the link's own copies."""
+        for message in messages:
+            message.exchange = self._exchange
+            message.federation_header = message.version = None
+
+    def _publish(self, messages: list[Message], which: range) -> list[PublishResult]:
+        """As many of these as can go together, and at least the first. Raises Refused for that one."""
+        return self._session.publish_batch(messages, which, self._spec.queue, self._spec.waits_for_route)
 
     def _obstacle(self, message: Message) -> str:
         """While the store's room is rationed, why the message must wait."""
         name = self._spec.stream or self._spec.queue
         if name is not None:
             return self._session.obstacle_at(name, True)
-        message.exchange = self._spec.exchange or ""
+        message.exchange = self._exchange
         return self._session.obstacle(message, True)
 
     def _take(self, deliveries: list[Delivery], taken: list[int], nacks: list[Nack]) -> str:
-        """Publishes each in turn, and stops at the first that must wait. Returns why it must, or nothing."""
-        is_queue = self._spec.exchange is None
+        """Publishes them in order, and stops at the first that must wait. Returns why it must, or nothing."""
         is_rationed = bool(self._broker.backpressure.disk_shares.cause)
-        for delivery in deliveries:
-            if is_rationed and (obstacle := self._obstacle(delivery.message)):
+        messages, at = [delivery.message for delivery in deliveries], 0
+        self._readdress(messages)
+        while at < len(messages):
+            if is_rationed and (obstacle := self._obstacle(messages[at])):
                 return obstacle
             try:
-                outcome = self._publish_inbound(delivery.message)
+                outcomes = self._publish(messages, range(at, at + 1 if is_rationed else len(messages)))
             except Refused as refusal:
                 if refusal.reason not in (Reason.TOO_LARGE, Reason.UNPLACEABLE, Reason.REPLY_ADDRESS):
                     return refusal.text
-                nacks.append(Nack(delivery.serial, NackReason.REFUSED, f"{refusal.reason.value}: {refusal.text}"))
+                nacks.append(Nack(deliveries[at].serial, NackReason.REFUSED, f"{refusal.reason.value}: {refusal.text}"))
+                at += 1
                 continue
-            if outcome is ROUTED:
-                taken.append(delivery.serial)
-            elif outcome is PublishResult.DUPLICATE:
-                nacks.append(Nack(delivery.serial, NackReason.DUPLICATE))
-            elif outcome is PublishResult.REFUSED:
-                return f"{self._name} is full" if is_queue else f"a queue bound to {self._name} is full"
-            else:
-                key = delivery.message.key[:255].decode(errors="backslashreplace")
-                reason = f"unroutable: no binding of {self._name} matches the key {key!r}"
-                if self._spec.waits_for_route:
-                    return reason
-                nacks.append(Nack(delivery.serial, NackReason.UNROUTABLE, reason))
+            for outcome in outcomes:
+                if outcome is ROUTED:
+                    taken.append(deliveries[at].serial)
+                elif obstacle := self._judge(deliveries[at], outcome, nacks):
+                    return obstacle
+                at += 1
+        return ""
+
+    def _judge(self, delivery: Delivery, outcome: PublishResult, nacks: list[Nack]) -> str:
+        """Of one that was not routed. Returns why it must wait, or else adds its nack."""
+        if outcome is PublishResult.DUPLICATE:
+            nacks.append(Nack(delivery.serial, NackReason.DUPLICATE))
+        elif outcome is PublishResult.REFUSED:
+            return f"{self._name} is full" if self._spec.exchange is None else f"a queue bound to {self._name} is full"
+        else:
+            key = delivery.message.key[:255].decode(errors="backslashreplace")
+            reason = f"unroutable: no binding of {self._name} matches the key {key!r}"
+            if self._spec.waits_for_route:
+                return reason
+            nacks.append(Nack(delivery.serial, NackReason.UNROUTABLE, reason))
         return ""
 
 
@@ -394,11 +404,11 @@ class PartitionDestination(LocalDestination):
         assert self._spec.choose_queue is not None
         return self._session.obstacle_at(self._spec.choose_queue(message), True)
 
-    def _publish_inbound(self, message: Message) -> PublishResult:
+    def _publish(self, messages: list[Message], which: range) -> list[PublishResult]:
         assert self._spec.choose_queue is not None
+        message = messages[which.start]
         queue = self._spec.choose_queue(message)
-        message.exchange, message.federation_header, message.version = "", None, None
         outcome = self._session.publish_inbound(message, queue)
         if outcome is PublishResult.REFUSED:
             self._name = f"buffer {queue!r}"
-        return outcome
+        return [outcome]

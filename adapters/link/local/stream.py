@@ -218,7 +218,10 @@ class LocalStreamDestination(LocalDestination):
         self._session.streams.ensure(name)
         return stream_place(self._broker.site, self._session.vhost_name, name)
 
-    def _publish_inbound(self, message: Message) -> PublishResult:
-        """It keeps its exchange, so that a mirror's readers see what the original's do."""
-        message.federation_header = message.version = None
-        return self._session.append_inbound(message, self._spec.stream or "")
+    def _readdress(self, messages: list[Message]) -> None:
+        """They keep their exchange, so that a mirror's readers see what the original's do."""
+        for message in messages:
+            message.federation_header = message.version = None
+
+    def _publish(self, messages: list[Message], which: range) -> list[PublishResult]:
+        return [self._session.append_inbound(messages[which.start], self._spec.stream or "")]

@@ -9,7 +9,7 @@ from msgspec import msgpack
 
 from broker.store import Store, StoreError, StoreStatus, rows
 from broker.store.encryption.settings import NO_CIPHER, Encryption
-from broker.store.journal import StoreHeader
+from broker.store.header import StoreHeader
 
 if TYPE_CHECKING:
     from broker.store.encryption.cipher import Cipher
