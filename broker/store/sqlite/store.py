@@ -40,7 +40,6 @@ log = logging.getLogger("crossdock.store")
 _ROWS_PER_STATEMENT: Final = 256
 _SHRINK_PAGES: Final = 256
 _TAIL_BYTES: Final = 16 << 20
-_QUIET_TAIL_BYTES: Final = 5 << 20  # a page for each of its commits fits
 _TAIL_SHARE: Final = 64  # of the free disk, since a fold needs as much again
 _UNLIMITED_PAGES: Final = 0xFFFF_FFFE
 
@@ -188,7 +187,7 @@ class SqliteStore(Store):
                 return True
             self._reserve.tend((self._folder / DATABASE_NAME).stat().st_size)
             self._tail_room = self._room_for_tail()
-            self._tail.shrink(min(self._tail_room, max(spare_bytes, _QUIET_TAIL_BYTES)))
+            self._tail.shrink(min(self._tail_room, max(spare_bytes // 2, self._tail.trickle_bytes)))
         except OSError as error:
             # The open file would go on taking commits that no later run could find.
             raise self._error("find", error) from error

@@ -28,6 +28,7 @@ class TailFile:
         self._path = folder / TAIL_NAME
         self._salt = xxh3_64_intdigest(header)
         self._end = self._size = 0
+        self.trickle_bytes = 0  # what the last tail would have taken if its commits had all been small
         self._file: int | None = None
         if self._path.exists():
             self._file = os.open(self._path, os.O_RDWR)
@@ -59,6 +60,7 @@ class TailFile:
 
     def begin(self, header: bytes) -> None:
         """The database has a new header row."""
+        self.trickle_bytes = len(self.places) * PAGE_BYTES * 5 // 4
         self.places, self._end, self._salt = {}, 0, xxh3_64_intdigest(header)
 
     def shrink(self, most_bytes: int) -> None:
