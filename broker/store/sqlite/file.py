@@ -109,7 +109,7 @@ def connect(path: Path) -> sqlite3.Connection:
         _check_format(db, path)
         db.executescript(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = OFF;"
-            "PRAGMA temp_store = MEMORY; PRAGMA cache_size = -8192; PRAGMA wal_autocheckpoint = 512;"
+            "PRAGMA temp_store = MEMORY; PRAGMA cache_size = -2048; PRAGMA wal_autocheckpoint = 512;"
             "PRAGMA journal_size_limit = 16777216;" + _CHANGES_VIEW
         )
     except sqlite3.Error as error:
