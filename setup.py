@@ -23,7 +23,7 @@ HOT = {
     "broker/routing": "exchange federate publish",
     "broker/runtime": "bodies context fair_share in_flight trace_log",
     "broker/session": "admin_session declare federation link_session login session",
-    "broker/store": "blocks dedup journal pages records rows tail",
+    "broker/store": "blocks dedup dedup_segments fingerprint journal pages records rows tail",
     "adapters/amqp": "content convert frames",
     "adapters/amqp/server": "connection consuming publishing unacked",
     "adapters/link": "spool stamp",

@@ -248,6 +248,7 @@ class Broker:
             await asyncio.sleep(_TICK_SECONDS)
             self._context.journal.store.check()
             now, ticks = clock.now(), ticks + 1
+            self.backpressure.set_aside(self._context.dedup.memory)
             self.backpressure.check()
             for vhost in list(self._vhosts.values()):
                 vhost.pass_time(now, now - before)

@@ -66,7 +66,7 @@ class Rate(Struct, frozen=True):
 class DedupSettings(Struct, frozen=True, omit_defaults=True):
     window_ms: int = 3_600_000
     by: tuple[str, ...] = ("id", "key")
-    max_ids: int = 1_000_000
+    max_ids: int | None = None
     conflict: Conflict = Conflict.PARK
     compare: Compare = Compare.MESSAGE
 

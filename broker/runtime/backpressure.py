@@ -22,6 +22,7 @@ _BASELINE: Final = 100 * _MIB
 _LINK_RESERVE: Final = 128 * _MIB
 _FULL_PAUSE_SECONDS: Final = 0.25
 
+_LEAST_DEDUP_ROOM: Final = 24 * _MIB
 _DISK_FULL: Final = "the disk is full"
 _LOW_ON_DISK: Final = "low on disk"
 _LOW_ON_MEMORY: Final = "low on memory"
@@ -111,12 +112,14 @@ class Backpressure:
         # What to call once consumers may hold more than this cost again.
         self.throttled: dict[Callable[[], None], int] = {}
         self._resident_after_shedding = 0
+        self._set_aside = 0
         self.set_limits(limits)
         journal.on_room_changed = self.check
 
     def set_limits(self, limits: Limits) -> None:
         self._limits = limits
-        self._usable: int = max(limits.memory - _BASELINE, limits.memory // 4)
+        self.dedup_room = max((limits.memory - _BASELINE) * 2 // 5, _LEAST_DEDUP_ROOM)
+        self._usable: int = max(limits.memory - _BASELINE - self._set_aside, limits.memory // 4)
         self._scarce = int(self._usable * 0.6)  # from here on, nothing is kept that could stay on disk
         self.message_room = int(self._usable * 0.7)  # publishers wait once messages take more
         self._link_room = int(self._usable * 0.85)  # links too
@@ -130,6 +133,12 @@ class Backpressure:
     @property
     def retained_room(self) -> int:
         return self._usable // 4 - self.retained
+
+    def set_aside(self, dedup_bytes: int) -> None:
+        """What dedup ids take, messages cannot."""
+        if abs(dedup_bytes - self._set_aside) >= 4 * _MIB:
+            self._set_aside = dedup_bytes
+            self.set_limits(self._limits)
 
     def is_short_of_memory(self) -> bool:
         return self.resident + self._journal.store.memory_bytes() > self.message_room

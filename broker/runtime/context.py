@@ -35,8 +35,8 @@ class Context:
         self.records = Records(self.journal)
         self.runs = record_run(self.journal, self.records)
         self.pages = Pages(self.journal)
-        self.dedup = DedupWindows(self.journal)
         self.backpressure = Backpressure(limits, self.journal)
+        self.dedup = DedupWindows(self.journal, self.records, lambda: self.backpressure.dedup_room)
         self.drops = Drops()
         self.resumed = FairShare(sys.maxsize)  # the subscriptions whose pause has just ended
         self.loads = asyncio.Semaphore(_LOADS_AT_ONCE)

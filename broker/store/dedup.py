@@ -1,99 +1,44 @@
-"""Which message ids have passed lately, as packed digests, and how a repeat is told from a conflict."""
+"""Which message ids have passed lately, as packed digests, and how a repeat is told from a conflict.
 
-import json
+The newest are in memory, and stored in generations. Once they are many, they move into a segment on disk.
+"""
+
 import logging
-import re
 import struct
 from collections import deque
+from collections.abc import Callable
 from enum import Enum
-from functools import lru_cache
-from heapq import nlargest
-from itertools import chain
 from typing import Final
 
 from msgspec import msgpack
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from broker.model.message import Message
-from broker.model.properties import AMQP10, NATS, NEUTRAL, properties_of
-from broker.model.settings import Compare, DedupSettings
+from broker.model.properties import NATS, properties_of
+from broker.model.settings import Compare, Conflict, DedupSettings
 from broker.store import rows
+from broker.store.dedup_segments import BUCKETS, MOST_SEGMENTS, RECORD_BYTES, Segments, delete_segment
+from broker.store.dedup_summary import Segment
+from broker.store.fingerprint import header_fingerprint
 from broker.store.journal import Journal
-
-# These differ between two sendings of one message. Names are compared in lower case.
-_OF_TRACING: Final = (
-    r"traceparent|tracestate|baggage|b3|x-b3-.*|uber-trace-id|uberctx-.*|ot-tracer-.*|ot-baggage-.*|sentry-trace"
-    r"|x-amzn-trace-id|awstraceheader|x-cloud-trace-context|grpc-trace-bin|diagnostic-id|x-request-id|x-datadog-.*"
-    r"|dd-pathway-ctx.*|newrelic|elastic-apm-traceparent|sw8(-.*)?|x[-_]instana[-_].*|x-dynatrace|dtdtracetaginfo"
-)
-_OF_BROKERS: Final = (
-    r"x-delivery-count|x-acquired-count|x-received-from|x-shovelled.*|x-routed-by|timestamp_in_ms|x-stream-offset"
-    r"|x-routing-key|x-exchange|x-parked-.*|x-crossdock-.*|jmsxdeliverycount|redelivered|redelivery-counter|expires"
-    r"|_amq_.*|x-opt-(enqueued-time|ingress-time|sequence-number|offset|locked-until|lock-token)"
-    r"|nats-(expected-.*|trace-.*|stream|stream-source|subject|sequence|last-sequence|time-stamp|pin-id)"
-)
-_is_incidental: Final = re.compile(f"{_OF_TRACING}|{_OF_BROKERS}", re.IGNORECASE).fullmatch
-_LONGEST_CACHED: Final = 1024
-
-
-class _Shape:
-    """The properties that were last fingerprinted, around their id."""
-
-    def __init__(self) -> None:
-        self.format = self.length = -1
-        self.before = self.after = self.fingerprint = b""
-
-
-_last: Final = _Shape()
-
-
-def header_fingerprint(message: Message) -> bytes:
-    """Empty for a message without such headers."""
-    raw = message.properties
-    if not raw:
-        return b""
-    format, message_id = message.format, message.id
-    if len(raw) > _LONGEST_CACHED:
-        return _fingerprint(format, raw)
-    # A publisher's messages mostly differ only in their ids. With the id blanked, one decoding serves them all.
-    # The formats left out may hold the id in another form or not at all, so a match there could be something else.
-    if not message_id or format in (NEUTRAL, AMQP10) or raw.count(message_id) != 1:
-        return _cached(format, raw)
-    if format == _last.format and len(message_id) == _last.length and raw == _last.before + message_id + _last.after:
-        return _last.fingerprint
-    before, _, after = raw.partition(message_id)
-    fingerprint = _cached(format, before + b"0" * len(message_id) + after)
-    _last.format, _last.length, _last.fingerprint = format, len(message_id), fingerprint
-    _last.before, _last.after = before, after
-    return fingerprint
-
-
-def _fingerprint(format: int, raw: bytes) -> bytes:
-    properties = properties_of(Message("", b"", b"", format, raw))
-    kept = {name: value for name, value in properties.headers.items() if not _is_incidental(name)}
-    # These two say what the message is and what it answers. Some protocols carry them as headers.
-    content = [kept, properties.type, properties.correlation_id]
-    return json.dumps(content, sort_keys=True, default=repr).encode() if any(content) else b""
-
-
-_cached: Final = lru_cache(maxsize=256)(_fingerprint)
-
+from broker.store.records import Records
 
 log = logging.getLogger("crossdock.store")
 
+_FORGOTTEN_RECORD: Final = "forgotten"
 _ORDINAL: Final = struct.Struct("<Q")
-_RECORD_BYTES: Final = 24
-_ORDINAL_OF_RECORD: Final = struct.Struct("<16xQ")
-_GENERATION_BYTES: Final = 256 * _RECORD_BYTES
+_IDS_PER_GENERATION: Final = 256
 # A generation spans at most this share of the window, which is how much longer than the window an id may be held.
 _GENERATIONS_PER_WINDOW: Final = 32
 # Stale records go only when their bucket is next added to, so there are never more buckets than there have been ids.
 _FEWEST_BUCKETS: Final = 16
-_MOST_BUCKETS: Final = 1 << 16
 _GROWTH: Final = 16
-_FIRST_ATTEMPT: Final = [
-    b"0 %d " % length for length in range(256)
-]  # the start of an identity, by the length of its id
+_RECENT_ID_BYTES: Final = 40  # with its share of the objects around it
+_SMALLEST_SEGMENT: Final = 16_384
+_ROOM_PER_SEGMENT_ID: Final = 1000  # so that the room runs out before the tags do
+_CACHE_BYTES: Final = 2 << 20
+_NO_BOUND: Final = 1 << 60
+_FIRST_ATTEMPT: Final = [b"0 %d " % length for length in range(256)]  # the start of an identity, by its id's length
 
 
 class Seen(Enum):
@@ -108,41 +53,54 @@ NEW: Final = Seen.NEW
 
 
 class Generation:
-    """A run of ids that is stored as one row and forgotten together."""
+    """A run of ids that is forgotten together. `number` is that of its row, and 0 once it is in a segment."""
 
     def __init__(self, number: int, first: int, time: int) -> None:
         self.number = number
         self.first = first  # the ordinal of its first id
         self.began = time
         self.time = time  # of its newest id
+        self.count = 0  # of its ids that are among the recent
 
 
 class DedupWindow:
     """The ids that have lately passed one exchange, queue, stream or link."""
 
-    def __init__(self, journal: Journal, owner: str, settings: DedupSettings) -> None:
-        self.configure(settings)
+    def __init__(self, windows: "DedupWindows", owner: str) -> None:
+        self.configure(DedupSettings())
         # A JetStream publisher knows that its id alone decides. Any other may reuse one, and must lose nothing by it.
         self.is_jetstreams = False
-        self._journal = journal
+        self.memory = 0
+        self._windows = windows
+        self._journal = windows.journal
         self._owner = owner
         # The seed is never shown to clients, so nobody can craft an id that collides with another's.
-        self._seed = journal.state.dedup_seed
+        self._seed = self._journal.state.dedup_seed
         self._site_seeds: dict[str, int] = {}
         self._elapsed = 0  # this window's own time, which only `age` moves
         self._buckets = [b""] * _FEWEST_BUCKETS
+        self._recent = 0  # how many ids those hold
+        self._segments: Segments | None = None
         self._generations: deque[Generation] = deque()
         self._open: list[bytes] = []  # the records of the newest generation, while it may grow
+        self._forgotten: list[tuple[int, int]] = []  # ranges of ordinals, in order
         self._dirty = False
         self._next = 0
         self._oldest = 0
+        self._short_until = -1  # when the ids that went for lack of memory would have aged out
 
     def configure(self, settings: DedupSettings) -> None:
         self.settings = settings
         # These are read for each message.
         self._is_by_id_and_key = settings.by == ("id", "key")
         self._compares_headers = settings.compare is Compare.MESSAGE
-        self._max_ids = settings.max_ids
+        self._passes_conflicts = settings.conflict is Conflict.PASS
+        self._max_ids = settings.max_ids or _NO_BOUND
+
+    @property
+    def reads(self) -> int:
+        """How often `check` has waited for the disk."""
+        return 0 if self._segments is None else self._segments.reads
 
     def mark(self, message: Message, site: str) -> bytes:
         """What to `check` and `add` for this message, or b"" if it lacks a part of its identity."""
@@ -174,15 +132,16 @@ class DedupWindow:
         return mark
 
     def check(self, mark: bytes) -> Seen:
-        bucket = self._buckets[self._place_of(mark)]
-        if bucket.find(mark[:8]) < 0:
-            return NEW
-        if self._holds(bucket, bucket.rfind(mark)):
+        """For an id that is in a segment, it waits for the disk."""
+        seen = self._look_up(mark)
+        if self._passes_conflicts and seen is not Seen.REPEAT and self._look_up(self._apart(mark)) is Seen.REPEAT:
             return Seen.REPEAT
-        return Seen.CONFLICT if self._holds(bucket, bucket.rfind(mark[:8])) else NEW
+        return seen
 
     def add(self, mark: bytes) -> None:
         """Remember an id, in the same commit as whatever else happens in this loop turn."""
+        if self._passes_conflicts and self._look_up(mark) is Seen.CONFLICT:
+            mark = self._apart(mark)
         if not self._open:
             self._generations.append(Generation(self._journal.new_number(), self._next, self._elapsed))
         record = mark + _ORDINAL.pack(self._next)
@@ -199,91 +158,122 @@ class DedupWindow:
 
     def number_of(self, mark: bytes) -> int:
         """For an id that `check` knows."""
-        bucket = self._buckets[self._place_of(mark)]
-        at = bucket.rfind(mark)
-        ordinal: int = _ORDINAL.unpack_from(bucket, (at if self._holds(bucket, at) else bucket.rfind(mark[:8])) + 16)[0]
-        return ordinal
+        for wanted in (mark, self._apart(mark), mark[:8]):
+            records = self._records_near(wanted)
+            if self._holds(records, at := records.rfind(wanted)):
+                return _ordinal_at(records, at)
+        return 0
 
     def age(self, milliseconds: int) -> None:
         self._elapsed += milliseconds
         self._evict()
 
     def held_ms(self) -> int:
-        """How far back the ids reach. Less than the window, on a busy link, means that `max_ids` cuts it short."""
+        """How far back the ids reach."""
         return max(self._elapsed - self._generations[0].began, 1) if self._generations else 0
 
     @property
     def is_cut_short(self) -> bool:
-        """Whether `max_ids` makes it forget ids that are still within the window."""
-        return self._next - self._oldest >= self.settings.max_ids and self.held_ms() < self.settings.window_ms
+        """Whether `max_ids` or a lack of memory makes it forget ids that are still within the window."""
+        is_full = self._next - self._oldest >= self._max_ids and self.held_ms() < self.settings.window_ms
+        return is_full or self._elapsed <= self._short_until
 
-    def restore(self, number: int, time: int, records: bytes) -> None:
-        first = _ORDINAL.unpack_from(records, 16)[0]
-        self._generations.append(Generation(number, first, time))
-        self._oldest = self._generations[0].first
-        self._next, self._elapsed = _ORDINAL.unpack_from(records, len(records) - 8)[0] + 1, time
-        for start in range(0, len(records), _RECORD_BYTES):
-            self._index(records[start : start + _RECORD_BYTES])
+    def restore(self, segments: list[Segment], generations: list[tuple[int, int, bytes]], forgotten: bytes) -> None:
+        if segments:
+            self._segments = Segments(self._journal, self._windows.cache)
+            self._segments.load(segments)
+            self._generations.extend([Generation(0, first, time) for each in segments for first, time in each.spans])
+            self._next = segments[-1].end
+        for number, time, records in generations:
+            self._generations.append(generation := Generation(number, _ordinal_at(records, 0), time))
+            generation.count = len(records) // RECORD_BYTES
+            self._next = _ordinal_at(records, len(records) - RECORD_BYTES) + 1
+            for start in range(0, len(records), RECORD_BYTES):
+                self._index(records[start : start + RECORD_BYTES])
+        self._oldest, self._elapsed = self._generations[0].first, self._generations[-1].time
+        self._forgotten = msgpack.decode(forgotten, type=list[tuple[int, int]]) if forgotten else []
+        self._account()
 
     def forget(self, count: int, newer: int) -> None:
-        """So many ids, which were added just before the `newer` newest."""
-        self._write()
-        self._open, generations = [], list(self._generations)
-        # Ids that were forgotten before have left gaps among the ordinals.
-        every = chain.from_iterable(chain.from_iterable(map(_ORDINAL_OF_RECORD.iter_unpack, self._buckets)))
-        lost: list[int] = nlargest(count + newer, every)[newer:]
-        if not lost:
-            return
-        start, end = lost[-1], lost[0] + 1
-        ends = [generation.first for generation in generations[1:]] + [self._next]
-        hit = [each for at, each in enumerate(generations) if each.first < end and ends[at] > start]
-        if not hit:
-            return
-        first, last = hit[0].first, ends[generations.index(hit[-1])]
-        spared: dict[int, bytes] = {}  # by ordinal, the others of those generations
-        for place, bucket in enumerate(self._buckets):
-            kept: list[bytes] = []
-            for at in range(0, len(bucket), _RECORD_BYTES):
-                ordinal: int = _ORDINAL.unpack_from(bucket, at + 16)[0]
-                if not start <= ordinal < end:
-                    kept.append(bucket[at : at + _RECORD_BYTES])
-                    if first <= ordinal < last:
-                        spared[ordinal] = kept[-1]
-            self._buckets[place] = b"".join(kept)
-        for at, each in enumerate(generations):
-            if first <= each.first < last:
-                records = b"".join([spared[ordinal] for ordinal in sorted(spared) if each.first <= ordinal < ends[at]])
-                row = msgpack.encode((self._owner, each.time, records)) if records else None
-                self._journal.put(rows.DEDUP, each.number, row)
+        """So many ids, which were added just before the `newer` newest. Not for a stream, whose ordinals have gaps."""
+        end = self._back_from(self._next, newer)
+        start = max(self._back_from(end, count), self._oldest)
+        if start < end:
+            before = [(first, min(last, start)) for first, last in self._forgotten if first < start]
+            after = [(max(first, end), last) for first, last in self._forgotten if last > end]
+            self._set_forgotten([*before, (start, end), *after])
 
     def forget_all(self) -> None:
         while self._generations:
             self._drop_oldest()
+        self._account()
 
-    def _holds(self, bucket: bytes, at: int) -> bool:
-        if at < 0 or at % _RECORD_BYTES:
+    def shed(self) -> None:
+        """Free some memory: by a segment if that helps, and else by forgetting the oldest ids early."""
+        before = self.memory
+        if self._may_begin_segment(_SMALLEST_SEGMENT):
+            self._begin_segment()
+        while self._generations and self.memory >= before:
+            self._short_until = self._generations[0].time + self.settings.window_ms
+            self._drop_oldest()
+            self._account()
+
+    def _apart(self, mark: bytes) -> bytes:
+        """What a conflict that passes is known by. Else a device with one id for all would fill one bucket."""
+        return xxh3_64_digest(mark, self._seed + 1) + mark[8:]
+
+    def _look_up(self, mark: bytes) -> Seen:
+        records = self._records_near(mark)
+        if records.find(mark[:8]) < 0:
+            return NEW
+        if self._holds(records, records.rfind(mark)):
+            return Seen.REPEAT
+        return Seen.CONFLICT if self._holds(records, records.rfind(mark[:8])) else NEW
+
+    def _records_near(self, mark: bytes) -> bytes:
+        bucket = self._buckets[self._place_of(mark)]
+        older = b"" if self._segments is None else self._segments.records_near(mark)
+        return older + bucket if older else bucket
+
+    def _holds(self, records: bytes, at: int) -> bool:
+        if at < 0 or at % RECORD_BYTES:
             return False
-        ordinal: int = _ORDINAL.unpack_from(bucket, at + 16)[0]
+        ordinal = _ordinal_at(records, at)
+        for start, end in self._forgotten:
+            if start <= ordinal < end:
+                return False
         return ordinal >= max(self._oldest, self._next - self._max_ids)
 
+    def _back_from(self, ordinal: int, count: int) -> int:
+        """The ordinal of the id that is so many before this one, among those that are not forgotten."""
+        for start, end in reversed(self._forgotten):
+            if start < ordinal and count > ordinal - end:
+                count, ordinal = count - max(ordinal - end, 0), start
+        return ordinal - count
+
+    def _set_forgotten(self, ranges: list[tuple[int, int]]) -> None:
+        self._forgotten = ranges
+        self._windows.records.put(_FORGOTTEN_RECORD, self._owner.encode(), msgpack.encode(ranges) if ranges else None)
+
     def _index(self, record: bytes) -> None:
-        if len(self._buckets) < _MOST_BUCKETS and self._next - self._oldest > _GROWTH * len(self._buckets):
+        self._recent += 1
+        if len(self._buckets) < BUCKETS and self._recent > _GROWTH * len(self._buckets):
             self._spread()
         place = self._place_of(record)
         bucket = self._buckets[place]
         # Trimming at every fourth length spreads its cost, and leaves a bucket few stale records.
-        if self._oldest and not len(bucket) % (4 * _RECORD_BYTES):
+        if self._oldest and not len(bucket) % (4 * RECORD_BYTES):
             start = 0
             while start < len(bucket) and not self._holds(bucket, start):
-                start += _RECORD_BYTES
+                start += RECORD_BYTES
             bucket = bucket[start:]
         self._buckets[place] = bucket + record
 
     def _spread(self) -> None:
         crowded, self._buckets = self._buckets, [b""] * (len(self._buckets) * _GROWTH)
         for bucket in crowded:
-            for start in range(0, len(bucket), _RECORD_BYTES):
-                record = bucket[start : start + _RECORD_BYTES]
+            for start in range(0, len(bucket), RECORD_BYTES):
+                record = bucket[start : start + RECORD_BYTES]
                 self._buckets[self._place_of(record)] += record
 
     def _place_of(self, mark: bytes) -> int:
@@ -292,30 +282,89 @@ class DedupWindow:
     def _write(self) -> None:
         self._dirty = False
         if self._open:
-            generation, records = self._generations[-1], b"".join(self._open)
-            generation.time = self._elapsed
-            self._journal.put(rows.DEDUP, generation.number, msgpack.encode((self._owner, generation.time, records)))
-            if len(records) >= _GENERATION_BYTES:
+            generation = self._generations[-1]
+            generation.time, generation.count = self._elapsed, len(self._open)
+            row = msgpack.encode((self._owner, generation.time, b"".join(self._open)))
+            self._journal.put(rows.DEDUP, generation.number, row)
+            if generation.count >= _IDS_PER_GENERATION:
                 self._open = []
         self._evict()
+        if self._may_begin_segment(self._windows.segment_ids(0 if self._segments is None else self._segments.count)):
+            self._begin_segment()
+        self._account()
+        self._windows.make_room()
+
+    def _may_begin_segment(self, least: int) -> bool:
+        return self._recent >= least and not self._dirty and not (self._segments is not None and self._segments.is_busy)
+
+    def _begin_segment(self) -> None:
+        while len(self._buckets) < BUCKETS:
+            self._spread()
+        if self._segments is None:
+            self._segments = Segments(self._journal, self._windows.cache)
+        self._segments.add(self._owner, self._buckets, self._next, self._recent, self._end_segment)
+        self._buckets = [b""] * (BUCKETS if self._recent > BUCKETS else _FEWEST_BUCKETS)
+        self._recent, self._open = 0, []
+        for generation in self._generations:
+            generation.count = 0
+        self._account()
+        while self._segments is not None and len(self._segments.all) > MOST_SEGMENTS:
+            self.shed()
+
+    def _end_segment(self, segment: Segment) -> None:
+        """Its generations' rows go in the commit that makes it whole. Those that are close in time become one."""
+        kept: deque[Generation] = deque()
+        spans: list[Generation] = []
+        for generation in self._generations:
+            if generation.number and generation.first < segment.end:
+                self._journal.put(rows.DEDUP, generation.number, None)
+                generation.number = 0
+                if spans and generation.time - spans[-1].began <= self.settings.window_ms // _GENERATIONS_PER_WINDOW:
+                    spans[-1].time = generation.time
+                    continue
+                spans.append(generation)
+            kept.append(generation)
+        self._generations, segment.spans = kept, [(span.first, span.time) for span in spans]
+        assert self._segments is not None
+        self._segments.save(segment)
 
     def _evict(self) -> None:
         if self._dirty:
             return
-        generations, settings = self._generations, self.settings
-        if generations and self._elapsed - generations[-1].began > settings.window_ms // _GENERATIONS_PER_WINDOW:
+        generations, window_ms = self._generations, self.settings.window_ms
+        if generations and self._elapsed - generations[-1].began > window_ms // _GENERATIONS_PER_WINDOW:
             self._open = []
         while generations and (
-            self._elapsed - generations[0].time > settings.window_ms
-            or (len(generations) > 1 and self._next - generations[1].first >= settings.max_ids)
+            self._elapsed - generations[0].time > window_ms
+            or (len(generations) > 1 and self._next - generations[1].first >= self._max_ids)
         ):
             self._drop_oldest()
+            self._account()
 
     def _drop_oldest(self) -> None:
-        self._journal.put(rows.DEDUP, self._generations.popleft().number, None)
+        generation = self._generations.popleft()
+        if generation.number:
+            self._journal.put(rows.DEDUP, generation.number, None)
+        self._recent -= generation.count
         self._oldest = self._generations[0].first if self._generations else self._next
+        if self._forgotten and self._forgotten[0][1] <= self._oldest:
+            self._set_forgotten([each for each in self._forgotten if each[1] > self._oldest])
+        if self._segments is not None:
+            self._segments.drop_before(self._oldest)
+            if not self._segments.all:
+                self._segments = None
         if not self._generations:
-            self._buckets, self._open = [b""] * _FEWEST_BUCKETS, []
+            self._buckets, self._open, self._recent = [b""] * _FEWEST_BUCKETS, [], 0
+
+    def _account(self) -> None:
+        memory = _RECENT_ID_BYTES * self._recent + (0 if self._segments is None else self._segments.memory)
+        self._windows.memory += memory - self.memory
+        self.memory = memory
+
+
+def _ordinal_at(records: bytes, at: int) -> int:
+    ordinal: int = _ORDINAL.unpack_from(records, at + 16)[0]
+    return ordinal
 
 
 def _part(message: Message, name: str, site: str) -> object:
@@ -330,35 +379,82 @@ def _part(message: Message, name: str, site: str) -> object:
 
 
 class DedupWindows:
-    """Hands each exchange, queue and link what it stored."""
+    """Hands each exchange, queue and link what it stored, and keeps them all within their share of the memory."""
 
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
-        self._stored: dict[str, list[tuple[int, int, bytes]]] = {}
-        decode = msgpack.Decoder(tuple[str, int, bytes]).decode
-        for number, payload in journal.scan(rows.DEDUP):
-            if payload is None:
-                log.error("dedup row %d in the store is damaged; repeats of the ids that it held will pass", number)
-                journal.put(rows.DEDUP, number, None)
-            else:
-                owner, time, records = decode(payload)
-                self._stored.setdefault(owner, []).append((number, time, records))
+    def __init__(self, journal: Journal, records: Records, room: Callable[[], int]) -> None:
+        self.journal = journal
+        self.records = records
+        self.cache: rows.RowCache[bytes] = rows.RowCache(_CACHE_BYTES)
+        self.memory = 0
+        self.largest_segment = _NO_BOUND
+        self._room = room
+        self._all: dict[DedupWindow, None] = {}
+        self._unopened: dict[str, DedupWindow] = {}
+        segments, generations, forgotten = (
+            self._scan_segments(),
+            self._scan_generations(),
+            records.take(_FORGOTTEN_RECORD),
+        )
+        for owner in {**segments, **generations}:
+            window = self._unopened[owner] = DedupWindow(self, owner)
+            window.restore(segments.get(owner, []), generations.get(owner, []), forgotten.pop(owner.encode(), b""))
+        for key in forgotten:
+            records.put(_FORGOTTEN_RECORD, key, None)
+
+    def segment_ids(self, on_disk: int) -> int:
+        """How many recent ids make a segment, for a window with so many in segments. Fewer once memory is in demand."""
+        room = self._room()
+        wanted = room // _ROOM_PER_SEGMENT_ID
+        if self.memory > room // 4:
+            wanted = min(wanted, max(on_disk // 8, _SMALLEST_SEGMENT))
+        return min(wanted, self.largest_segment)
 
     def change(self, window: DedupWindow | None, owner: str, settings: DedupSettings | None) -> DedupWindow | None:
         """The window to use from now on, keeping its ids where dedup stays on."""
         if settings is None:
             if window is not None:
                 window.forget_all()
+                self._all.pop(window, None)
             return None
-        if window is None:
-            window = DedupWindow(self._journal, owner, settings)
-            for generation in self._stored.pop(owner, []):
-                window.restore(*generation)
+        window = window or self._unopened.pop(owner, None) or DedupWindow(self, owner)
         window.configure(settings)
+        self._all[window] = None
         return window
 
     def drop_unopened(self) -> None:
-        for generations in self._stored.values():
-            for number, _, _ in generations:
-                self._journal.put(rows.DEDUP, number, None)
-        self._stored.clear()
+        for window in self._unopened.values():
+            window.forget_all()
+        self._unopened.clear()
+
+    def make_room(self) -> None:
+        """The largest windows give way. They go a little below the share, so that this is seldom needed."""
+        if self.memory > (room := self._room()):
+            while self.memory > room - room // 32 and self._all:
+                largest = max(self._all, key=lambda window: window.memory)
+                if not largest.memory:
+                    return
+                largest.shed()
+
+    def _scan_segments(self) -> dict[str, list[Segment]]:
+        found: dict[str, list[Segment]] = {}
+        for number, payload in self.journal.scan(rows.DEDUP_SEGMENT):
+            segment = None if payload is None else msgpack.decode(payload, type=Segment)
+            if segment is None:
+                log.error("dedup segment %d in the store is damaged; repeats of the ids that it held will pass", number)
+            if segment is None or not segment.spans:  # one that was not finished still has its generations
+                delete_segment(self.journal, number)
+            else:
+                found.setdefault(segment.owner, []).append(segment)
+        return found
+
+    def _scan_generations(self) -> dict[str, list[tuple[int, int, bytes]]]:
+        found: dict[str, list[tuple[int, int, bytes]]] = {}
+        decode = msgpack.Decoder(tuple[str, int, bytes]).decode
+        for number, payload in self.journal.scan(rows.DEDUP):
+            if payload is None:
+                log.error("dedup row %d in the store is damaged; repeats of the ids that it held will pass", number)
+                self.journal.put(rows.DEDUP, number, None)
+            else:
+                owner, time, records = decode(payload)
+                found.setdefault(owner, []).append((number, time, records))
+        return found

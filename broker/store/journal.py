@@ -6,6 +6,7 @@ import logging
 import secrets
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Final, TypeVar
 
@@ -89,13 +90,25 @@ class Journal:
 
     async def read(self, kind: int, numbers: list[int]) -> dict[int, bytes]:
         """Rows by number as they were last put, leaving out the missing and the damaged."""
-        wanted = [kind + number for number in numbers]
-        # A commit that finds the disk full is overtaken by this read.
-        layers = (self.tail.rows, self._writing, self._changes)
+        unsaved, wanted = self._unsaved(kind, numbers)
+        return _payloads(kind, await self.on_store_thread(partial(self.store.read, wanted)), unsaved)
+
+    def read_now(self, kind: int, numbers: list[int]) -> dict[int, bytes]:
+        """Likewise, for what cannot be put off. It holds the loop for the read, and for any commit under way."""
+        unsaved, wanted = self._unsaved(kind, numbers)
+        try:
+            with nullcontext() if self._thread is None else self._thread.turn:
+                found = self.store.read(wanted) if wanted else {}
+        except StoreError as error:
+            self.fail(error)
+            raise
+        return _payloads(kind, found, unsaved)
+
+    def _unsaved(self, kind: int, numbers: list[int]) -> tuple[Changes, list[int]]:
+        """Those rows that the store does not have as they are, and the others. A read can overtake a failed commit."""
+        wanted, layers = [kind + number for number in numbers], (self.tail.rows, self._writing, self._changes)
         unsaved = {row: some[row] for some in layers for row in wanted if row in some}
-        found = await self.on_store_thread(lambda: self.store.read([row for row in wanted if row not in unsaved]))
-        payloads = {row - kind: rows.unseal(row, data) for row, data in (found | unsaved).items() if data is not None}
-        return {number: payload for number, payload in payloads.items() if payload is not None}
+        return unsaved, [row for row in wanted if row not in unsaved]
 
     async def on_store_thread(self, work: Callable[[], T]) -> T:
         if self._thread is None:
@@ -103,9 +116,10 @@ class Journal:
             return work()
         return await self._thread.run(work)
 
-    def new_number(self) -> int:
-        self.state.last_row += 1
-        return self.state.last_row
+    def new_number(self, count: int = 1) -> int:
+        """The first of so many."""
+        self.state.last_row += count
+        return self.state.last_row - count + 1
 
     def put(self, kind: int, number: int, payload: bytes | None) -> None:
         """Write a row in the next commit, or delete it."""
@@ -270,3 +284,8 @@ class Journal:
         self.rows_written += len(changes)
         self._bytes_since_look += sum([len(data) for data in changes.values() if data])
         return True
+
+
+def _payloads(kind: int, found: dict[int, bytes], unsaved: Changes) -> dict[int, bytes]:
+    payloads = {row - kind: rows.unseal(row, data) for row, data in (found | unsaved).items() if data is not None}
+    return {number: payload for number, payload in payloads.items() if payload is not None}

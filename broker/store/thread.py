@@ -18,8 +18,9 @@ class StoreThread:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._work: _Work = SimpleQueue()
+        self.turn = threading.Lock()  # whoever holds it may use the store
         self.stop = weakref.finalize(self, self._work.put, None)  # a start that is refused closes nothing
-        threading.Thread(target=_serve, args=(self._work, loop), name="store", daemon=True).start()
+        threading.Thread(target=_serve, args=(self._work, self.turn, loop), name="store", daemon=True).start()
 
     def run(self, work: Callable[[], T]) -> "asyncio.Future[T]":
         if not self.stop.alive:
@@ -29,12 +30,12 @@ class StoreThread:
         return done
 
 
-def _serve(queue: _Work, loop: asyncio.AbstractEventLoop) -> None:
-    while _do_next(queue, loop):
+def _serve(queue: _Work, turn: threading.Lock, loop: asyncio.AbstractEventLoop) -> None:
+    while _do_next(queue, turn, loop):
         pass
 
 
-def _do_next(queue: _Work, loop: asyncio.AbstractEventLoop) -> bool:
+def _do_next(queue: _Work, turn: threading.Lock, loop: asyncio.AbstractEventLoop) -> bool:
     """A call of its own, so that nothing of the work is kept while the thread waits."""
     item = queue.get()
     if item is None:
@@ -42,7 +43,8 @@ def _do_next(queue: _Work, loop: asyncio.AbstractEventLoop) -> bool:
     work, done = item
     result = error = None
     try:
-        result = work()
+        with turn:
+            result = work()
     except Exception as failure:
         error = failure
     with suppress(RuntimeError):  # the loop has ended

@@ -33,6 +33,10 @@ class LinkDedup:
     def mark(self, delivery: Delivery) -> bytes:
         return self._window.mark(delivery.message, delivery.message.origin or self._site)
 
+    @property
+    def reads(self) -> int:
+        return self._window.reads
+
     def holds_back(self, delivery: Delivery, mark: bytes) -> bool:
         """True if its id is in flight. `answered` then hands it back."""
         name = mark[: self._id_bytes]

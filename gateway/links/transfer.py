@@ -42,6 +42,7 @@ from gateway.routes.model import Shovel
 
 # So few stay in the processor's cache from dedup to encoding.
 _BATCH: Final = 256
+_READS_PER_TURN: Final = 64  # of old ids, each of which holds the loop
 _PAGED_OUT: Final = Message("", b"", b"")
 
 
@@ -76,6 +77,7 @@ class Transfer:
         self._is_paused = False
         self._is_closed = False
         self._is_pumping = False
+        self._most_reads = 0
         self._credit = 0
         self._held_bytes = 0
         self._paged_out: set[int] = set()
@@ -258,6 +260,7 @@ class Transfer:
         if self._is_pumping or self._is_closed:
             return
         self._is_pumping = True
+        self._most_reads = _READS_PER_TURN + (0 if self._dedup is None else self._dedup.reads)
         try:
             while (destination := self._destination) is not None and not self._is_paused:
                 done: list[int] = []
@@ -280,6 +283,9 @@ class Transfer:
         if self._paged_out and self.poison.probe in self._paged_out:
             return batch
         while waiting and len(in_flight) < limit and not (self._buckets and self._must_wait()):
+            if dedup is not None and dedup.reads >= self._most_reads:
+                self._rest(0)
+                break
             delivery = waiting.popleft()
             serial = delivery.serial
             mark = b"" if dedup is None else dedup.mark(delivery)
@@ -393,9 +399,13 @@ class Transfer:
 
     def _must_wait(self) -> bool:
         delay = max(bucket.wait() for bucket in self._buckets)
-        if delay > 0 and self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(delay, self._rested)
+        if delay > 0:
+            self._rest(delay)
         return delay > 0
+
+    def _rest(self, seconds: float) -> None:
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._rested)
 
     def _rested(self) -> None:
         self._timer = None

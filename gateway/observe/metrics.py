@@ -133,7 +133,7 @@ STREAM: Final[list[Column[StreamView]]] = [
 DEDUP: Final[list[Column[DedupView]]] = [
     Column("held_seconds", "How far back the remembered ids reach.", lambda each: each.held_seconds, min),
     Column("window_seconds", "How far back they should reach.", lambda each: each.window_seconds, max),
-    Column("cut_short", "1 while max_ids makes it forget ids within the window.", lambda each: each.is_cut_short),
+    Column("cut_short", "1 while it forgets ids within the window, for room.", lambda each: each.is_cut_short),
 ]
 PROBLEM: Final[list[Column[Problem]]] = [
     Column("active", "1 for each problem that `crossdock status` lists, unless it is acknowledged.", lambda _: 1),

@@ -49,7 +49,7 @@ def of_messages(broker: Broker, seen: Overview) -> Iterator[Problem]:
         if window.is_cut_short:
             held_for, wanted = span(window.held_seconds), span(window.window_seconds)
             text = f"{window.kind} {window.name} remembers ids for {held_for}, not {wanted}"
-            advice = "raise its `dedup.max_ids`"
+            advice = "raise its `dedup.max_ids`, or if it has none, `limits.memory`"
             yield Problem(WARNING, "dedup-cut-short", Subject(window.kind, window.name, window.vhost), text, advice)
 
 

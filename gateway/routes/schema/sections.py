@@ -256,7 +256,7 @@ class DedupSection(Section):
     by: Many[Annotated[str, values.dedup_part]] = describe(
         "What identifies a message: any of `id`, `key`, `site` and `header:NAME`.", list(_DEDUP.by)
     )
-    max_ids: Count = describe("The most ids remembered. The oldest go first.", _DEDUP.max_ids)
+    max_ids: Count | None = describe("The most ids remembered. The oldest go first.", otherwise=_NO_BOUND)
     conflict: Annotated[Conflict, member(*Conflict)] = describe(
         "For a known id with other content, or from another site: `park`, `drop` or `pass`.", _DEDUP.conflict
     )

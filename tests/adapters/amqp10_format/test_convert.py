@@ -11,7 +11,7 @@ from adapters.rabbit_stream.convert import to_bytes
 from broker.model.message import Message
 from broker.model.properties import AMQP10, NEUTRAL, may_want_reply, properties_of
 from broker.model.sender_headers import unverified
-from broker.store.dedup import header_fingerprint
+from broker.store.fingerprint import header_fingerprint
 
 register_format()
 

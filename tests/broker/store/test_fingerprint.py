@@ -2,7 +2,7 @@ import pytest
 
 from adapters.stomp.convert import decode_properties, to_message
 from broker.model import properties
-from broker.store.dedup import header_fingerprint
+from broker.store.fingerprint import header_fingerprint
 
 properties.register(properties.STOMP, decode_properties)
 

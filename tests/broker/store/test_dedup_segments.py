@@ -1,0 +1,153 @@
+"""A dedup window whose older ids are on disk."""
+
+import random
+
+import pytest
+
+from broker.model.settings import Conflict, DedupSettings
+from broker.routing.publish import PublishResult
+from broker.store import rows
+from tests.broker.rig import ENCRYPTED, Rig, message, place_for
+
+ROUTED, DUPLICATE = PublishResult.ROUTED, PublishResult.DUPLICATE
+SEGMENT_ROWS = (rows.DEDUP_SEGMENT, rows.DEDUP_RECORDS, rows.DEDUP_INDEX)
+
+
+class SmallSegments(Rig):
+    """With segments of 500 ids."""
+
+    async def start(self):
+        await super().start()
+        self.broker._context.dedup.largest_segment = 500
+
+    @property
+    def window(self):
+        return self.broker._vhosts["/"].queues["q"].dedup
+
+    def send(self, number, **fields):
+        return self.session.publish(message(number, **{"id": b"%d" % number} | fields))
+
+    async def send_new(self, numbers):
+        assert {self.send(number) for number in numbers} == {ROUTED}
+        await self.stored()
+        await self.until(lambda: self.window._segments is None or not self.window._segments.is_busy)
+
+
+@pytest.fixture
+def rig():
+    return SmallSegments(None)
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+async def test_old_ids_are_told_from_the_disk_and_new_ones_cost_no_read(request, kind):
+    async with SmallSegments(place_for(request, kind), ENCRYPTED) as rig:
+        rig.declare(dedup=DedupSettings(), max_length=1)
+        for start in range(0, 1500, 500):
+            await rig.send_new(range(start, start + 500))
+        await rig.restart(hard=True)
+        assert (len(await rig.rows(rows.DEDUP_SEGMENT)), await rig.rows(rows.DEDUP)) == (3, {})
+        await rig.send_new(range(1500, 1900))
+        assert rig.window.reads == rig.store.reads[rows.DEDUP_RECORDS] == 0
+        assert {rig.send(number) for number in range(0, 1900, 7)} == {DUPLICATE}
+        assert rig.window.reads > 0
+        rig.send(3, size=32)
+        assert rig.depth("q.parked") == 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_it_agrees_with_a_model_through_crashes_at_any_point_of_a_segment(rig, seed):
+    chance, passed, now = random.Random(seed), {}, 0
+    async with rig:
+        rig.declare(dedup=DedupSettings(window_ms=3_200_000), max_length=1)
+        for _ in range(60):
+            for number in [chance.randrange(6000) for _ in range(chance.randrange(300))]:
+                age, outcome = now - passed.get(number, -9999), rig.send(number)
+                # A start takes the window's time back to that of its newest id.
+                assert outcome is (DUPLICATE if age < 3100 else ROUTED if age > 4200 else outcome)
+                if outcome is ROUTED:
+                    passed[number] = now
+            for _ in range(chance.choice([1, 1, 5, 40])):
+                await rig.stored()
+            if chance.random() < 0.15:
+                await rig.restart(hard=True)
+            else:
+                rig.window.age(100_000)
+                now += 100
+        assert await rig.rows(rows.DEDUP_SEGMENT)
+        rig.window.age(4_000_000)
+        await rig.stored()
+        assert [await rig.rows(kind) for kind in (*SEGMENT_ROWS, rows.DEDUP)] == [{}] * 4
+        assert rig.broker._context.dedup.memory == 0
+
+
+async def test_the_index_lets_go_of_a_segment_that_has_aged_out(rig):
+    async with rig:
+        rig.declare(dedup=DedupSettings(), max_length=1)
+        await rig.send_new(range(500))
+        rig.window.age(3_000_000)
+        await rig.send_new(range(500, 1100))
+        rig.window.age(1_000_000)
+        await rig.send_new([0])
+        assert sum(map(len, rig.window._segments._entries)) == 600 * 5
+
+
+async def test_ids_in_a_segment_can_be_forgotten(rig):
+    async with rig:
+        rig.declare(dedup=DedupSettings(), max_length=1)
+        await rig.send_new(range(600))
+        await rig.send_new(range(600, 700))
+        rig.window.forget(200, 50)
+        await rig.restart()
+        assert [number for number in range(700) if rig.send(number) is ROUTED] == list(range(450, 650))
+        assert {rig.send(number) for number in range(700)} == {DUPLICATE}
+
+
+async def test_when_memory_runs_out_the_largest_window_gives_way_and_says_so(rig):
+    async with rig:
+        rig.declare(dedup=DedupSettings(), max_length=1)
+        rig.declare("small", dedup=DedupSettings())
+        rig.send(1, queue="small")
+        for start in range(0, 2000, 500):
+            await rig.send_new(range(start, start + 500))
+        assert not rig.window.is_cut_short
+        rig.broker.backpressure.dedup_room = rig.broker._context.dedup.memory
+        await rig.send_new([2000])
+        assert rig.window.is_cut_short
+        assert rig.broker._context.dedup.memory <= rig.broker.backpressure.dedup_room
+        assert [rig.send(0), rig.send(2000), rig.send(1, queue="small")] == [ROUTED, DUPLICATE, DUPLICATE]
+
+
+async def test_one_id_for_all_messages_fills_no_bucket_where_conflicts_pass(rig):
+    async with rig:
+        rig.declare(dedup=DedupSettings(conflict=Conflict.PASS), max_length=1)
+        assert {rig.send(number, id=b"1") for number in range(400)} == {ROUTED}
+        assert {rig.send(number, id=b"1") for number in range(400)} == {DUPLICATE}
+        assert max(map(len, rig.window._buckets)) < 20 * 24
+
+
+@pytest.mark.parametrize("kind", SEGMENT_ROWS, ids=["summary", "records", "index"])
+async def test_damage_lets_only_the_repeats_of_its_ids_pass_and_is_reported(rig, caplog, kind):
+    async with rig:
+        rig.declare(dedup=DedupSettings(), max_length=1)
+        await rig.send_new(range(500))
+        await rig.send_new(range(500, 1000))
+        row, _ = max((await rig.rows(kind)).items(), key=lambda item: len(item[1]))
+        await rig.stop()
+        rig.open_store().commit({row: b"damaged"})
+        await rig.start()
+        passing = sum([rig.send(number) is ROUTED for number in range(1000)])
+        assert passing == 500 if kind == rows.DEDUP_SEGMENT else 0 < passing < 20
+        assert "repeats of the ids that it held will pass" in caplog.text
+
+
+async def test_a_window_goes_to_disk_before_it_forgets_anything(rig):
+    async with rig:
+        rig.declare(dedup=DedupSettings(), max_length=1)
+        rig.declare("small", dedup=DedupSettings())
+        rig.broker._context.dedup.largest_segment = 1 << 20
+        await rig.send_new(range(17_000))
+        rig.broker.backpressure.dedup_room = rig.broker._context.dedup.memory
+        rig.send(1, queue="small")
+        await rig.stored()
+        assert rig.broker._context.dedup.memory < rig.broker.backpressure.dedup_room
+        assert (rig.send(0), rig.window.is_cut_short) == (DUPLICATE, False)
