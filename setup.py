@@ -21,7 +21,7 @@ HOT = {
     "broker/model": "clock effective memory_cost sender_headers",
     "broker/queues": "backlog paged_fifo paging queue round_robin subscription",
     "broker/routing": "exchange federate publish",
-    "broker/runtime": "bodies context fair_share in_flight trace_log",
+    "broker/runtime": "backpressure bodies context fair_share in_flight trace_log workload",
     "broker/session": "admin_session declare federation link_session login session",
     "broker/store": "blocks dedup dedup_segments fingerprint journal pages records rows tail",
     "adapters/amqp": "content convert frames",

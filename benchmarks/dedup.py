@@ -2,12 +2,11 @@
 
 import argparse
 import tempfile
-import threading
 import time
 from pathlib import Path
 
 from benchmarks.load import Consumer, Publisher, drive
-from benchmarks.usage import cpu_seconds, peak_mib, resident_mib
+from benchmarks.usage import cpu_seconds, longest_wait, peak_mib, resident_mib
 from tests.support import amqp
 from tests.support.build import PROJECT
 from tests.support.site import Site
@@ -31,13 +30,6 @@ def _purge(site: Site) -> None:
         channel.queue_purge("q")
 
 
-def _watch(site: Site, waits: list[float], stop: threading.Event) -> None:
-    while not stop.wait(0.02):
-        began = time.perf_counter()
-        site.http("GET", "/healthz")
-        waits.append(time.perf_counter() - began)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=30_000_000)
@@ -47,17 +39,17 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=options.out) as folder, Site(Path(folder).resolve(), _ROUTES) as site:
         _send_marked(site)
         _purge(site)
-        waits, stop, sent = [], threading.Event(), 0
-        watcher = threading.Thread(target=_watch, args=(site, waits, stop), daemon=True)
-        watcher.start()
-        with Consumer(site.port("amqp"), "q") as consumer, Publisher(site.port("amqp"), "q", size=32) as publisher:
+        sent, port = 0, site.port("amqp")
+        with (
+            Consumer(port, "q") as consumer,
+            Publisher(port, "q", size=32) as publisher,
+            longest_wait(lambda: site.http("GET", "/healthz")) as waits,
+        ):
             for count in (options.count // 100, options.count // 10, options.count):
                 before = cpu_seconds(site.pid)
                 drive(publisher, consumer, count)
                 cost, sent = (cpu_seconds(site.pid) - before) / (count - sent) * 1e6, count
                 print(f"up to {count:,} ids: {cost:.1f} µs a message, {peak_mib(site.pid):.0f} MiB at most", flush=True)
-        stop.set()
-        watcher.join()
         print(f"another client waited {max(waits) * 1000:.0f} ms at most")
         site.kill()
         began = time.perf_counter()

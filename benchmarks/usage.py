@@ -1,6 +1,10 @@
 """What a broker's process has used."""
 
 import re
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -19,3 +23,23 @@ def cpu_seconds(*pids: int) -> float:
 
 def resident_mib(*pids: int) -> float:
     return sum(psutil.Process(pid).memory_info().rss for pid in pids) / (1 << 20)
+
+
+@contextmanager
+def longest_wait(ask: Callable[[], object]) -> Iterator[list[float]]:
+    """Asks again and again in the background, and collects the seconds that each answer took."""
+    waits, stop = [0.0], threading.Event()
+
+    def keep_asking() -> None:
+        while not stop.wait(0.01):
+            began = time.perf_counter()
+            ask()
+            waits.append(time.perf_counter() - began)
+
+    thread = threading.Thread(target=keep_asking, daemon=True)
+    thread.start()
+    try:
+        yield waits
+    finally:
+        stop.set()
+        thread.join()

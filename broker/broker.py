@@ -48,6 +48,7 @@ class Broker:
         self.clock = context.clock
         self.started_at = context.clock.now()
         self.backpressure = context.backpressure
+        self.workload = context.workload
         self.drops = context.drops
         self.store_id = context.journal.state.store_id
         # Resolves when the store can no longer be trusted. Nothing more is confirmed then, and the process must end.

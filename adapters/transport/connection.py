@@ -376,15 +376,19 @@ class Connection:
         if not self.is_held and self._input_bytes >= max(self.wanted, 1):
             broker = self._connections.broker
             uncommitted = broker.uncommitted
-            self._is_parsing = True
+            self._is_parsing, broker.workload.on_heavy = True, self._wait_for_commit
             self._guarded(self._parse_input)
-            self._is_parsing = False
-            if broker.uncommitted > max(uncommitted, broker.backpressure.commit_bytes) and not self.is_closed:
-                self.hold(broker.stored())
+            self._is_parsing, broker.workload.on_heavy = False, None
+            if broker.uncommitted > max(uncommitted, broker.backpressure.commit_bytes):
+                self._wait_for_commit()
         if self._has_input_ended and not self._holds:
             self.close()
         elif self.is_held or not self._is_reading:
             self._update_reading()
+
+    def _wait_for_commit(self) -> None:
+        if not self.is_closed:
+            self.hold(self._connections.broker.stored())
 
     def _parse_input(self) -> None:
         data = self._input[0] if len(self._input) == 1 else b"".join(self._input)

@@ -13,6 +13,7 @@ from broker.api import Broker
 
 _MOST_UNSENT_EACH: Final = 8 << 20
 _LEAST_UNSENT_EACH: Final = 256 << 10
+_FLUSHES_PER_TURN: Final = 500
 _SPARE_DESCRIPTORS: Final = 32  # for the store, the links and the operator
 _LAST_COMMIT_SECONDS: Final = 0.6
 _GOODBYE_SECONDS: Final = 1.0
@@ -117,7 +118,9 @@ class Connections:
                 await self.broker.stored()
 
     def _flush(self) -> None:
-        connections, self._unflushed = self._unflushed, []
+        connections, self._unflushed = self._unflushed[:_FLUSHES_PER_TURN], self._unflushed[_FLUSHES_PER_TURN:]
+        if self._unflushed:
+            self._loop.call_soon(self._flush)
         for connection in connections:
             connection.flush()
 

@@ -84,6 +84,7 @@ class PublishPipeline:
         self._context = context
         self._state = context.journal.state
         self._trace = context.trace
+        self._workload = context.workload
         self._vhost = federation.vhost
         self._router = router
         self._retained = retained
@@ -119,13 +120,15 @@ class PublishPipeline:
         return self._admit(Route([queue]), [queue], screening, message, keep, linked, (), flags)
 
     def publish_all(self, exchange: Exchange, messages: list[Message], needs_route: bool) -> list[PublishResult]:
-        """A link's batch. It ends with one that finds no room, or with `needs_route` no route."""
+        """A link's batch. It ends with one that finds no room, or with `needs_route` no route, or fills the turn."""
         outcomes: list[PublishResult] = []
         for message in messages:
             outcomes.append(outcome := self.publish(exchange, message, True, True))
             if outcome is not ROUTED and (
                 outcome is PublishResult.REFUSED or (needs_route and outcome is PublishResult.UNROUTABLE)
             ):
+                break
+            if self._workload.is_heavy:
                 break
         return outcomes
 
@@ -347,6 +350,8 @@ class PublishPipeline:
                 queue.put(message, serial, cost, keep, gated)
         if route.live_subscriptions or route.groups:
             listeners = len(route.live_subscriptions) + len(route.groups)
+        if len(queues) + listeners > 1:
+            self._workload.add(len(queues) + listeners)
         if serial or message.id or message.minted:  # else nobody could ask for it
             self._trace.arrived(self._vhost, message, serial, queues, listeners, flags)
         if not listeners:

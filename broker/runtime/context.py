@@ -12,6 +12,7 @@ from broker.model.stream_settings import StreamLimits
 from broker.runtime.backpressure import Backpressure
 from broker.runtime.fair_share import FairShare
 from broker.runtime.trace_log import TraceLog
+from broker.runtime.workload import Workload
 from broker.store import Store
 from broker.store.dedup import DedupWindows
 from broker.store.journal import Journal
@@ -21,6 +22,7 @@ from broker.store.runs import record_run
 from broker.store.stream_chunks import ChunkStore
 
 _LOADS_AT_ONCE: Final = 4
+_DUE_PER_TURN: Final = 1000
 
 
 class Context:
@@ -44,6 +46,7 @@ class Context:
         self._loop = asyncio.get_running_loop()
         self._due: list[Callable[[], None]] = []
         self._tasks: set[asyncio.Task[None]] = set()
+        self.workload = Workload(self.soon, self.backpressure.check)
         self.trace = TraceLog(clock, self.soon, lambda: self.limits.trace)
 
     def soon(self, work: Callable[[], None]) -> None:
@@ -66,7 +69,9 @@ class Context:
         await self.journal.close()
 
     def _run_due(self) -> None:
-        due, self._due = self._due, []
+        due, self._due = self._due[:_DUE_PER_TURN], self._due[_DUE_PER_TURN:]
+        if self._due:
+            self._loop.call_soon(self._run_due)
         try:
             for work in due:
                 work()

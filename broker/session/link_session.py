@@ -95,8 +95,8 @@ class LinkSession(Session):
     ) -> list[PublishResult]:
         """Likewise, for messages to one queue or one exchange. What they share is checked once.
 
-        It ends after one that finds no room, or with `needs_route` no route, and before one that may not pass. If that
-        is the first, it raises.
+        It ends after one that finds no room, or with `needs_route` no route, or fills the turn. It ends before one that
+        may not pass, and raises if that is the first.
         """
         target = None
         if queue is not None:

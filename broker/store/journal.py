@@ -24,6 +24,7 @@ T = TypeVar("T")
 Callback = Callable[[], None]
 
 _FULL_RETRY_SECONDS: Final = 0.25
+_WRITERS_PER_TURN: Final = 1000
 _RIDE_SECONDS: Final = 0.05
 _WORTH_FOLDING_BYTES: Final = 2 << 20
 
@@ -229,6 +230,11 @@ class Journal:
             self._task = None
 
     async def _commit_one(self) -> None:
+        # What changes between these turns is written again. Only the last one must leave nothing out.
+        for _ in range(2 * (len(self._writers) // _WRITERS_PER_TURN)):  # a queue's writer adds its page's
+            for _ in range(min(len(self._writers), _WRITERS_PER_TURN)):
+                self._writers.popleft()()
+            await asyncio.sleep(0)
         while self._writers or self._last_writers:
             (self._writers or self._last_writers).popleft()()
         state, cost, serial = self.state, self.pending_bytes, self.state.last_serial

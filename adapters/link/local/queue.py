@@ -32,11 +32,13 @@ from broker.api import (
 )
 from broker.model.errors import Reason, Refused
 from broker.model.history import History
+from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 from broker.model.names import buffer_name, claimant_name
 from broker.model.settings import TOPIC_EXCHANGE, Binding
 
 BYTES_IN_FLIGHT: Final = 16 << 20
+_MOST_PUT_OFF: Final = 3 * BYTES_IN_FLIGHT  # more than a sender that keeps to its window has in flight
 
 
 def buffer_bindings(buffer: str, spec: SourceSpec) -> list[Binding]:
@@ -53,6 +55,10 @@ def copy_retained(session: LinkSession, buffer: str, spec: SourceSpec) -> None:
 def _retained(session: LinkSession, spec: SourceSpec, with_clears: bool) -> list[Message]:
     keys = (spec.keys or (b"#",)) if spec.exchange == TOPIC_EXCHANGE else ()
     return list({message.key: message for key in keys for message in session.retained(key, with_clears)}.values())
+
+
+def _cost_of(deliveries: list[Delivery]) -> int:
+    return sum([memory_cost(delivery.message) for delivery in deliveries])
 
 
 class QueueClaim:
@@ -290,7 +296,8 @@ class LocalSource(ClaimingSource):
 class LocalDestination:
     """Publishes to a queue or an exchange.
 
-    It answers within `send`, so that what the listener records shares a commit with the messages.
+    It answers in the step that publishes, so that what the listener records shares a commit with the messages. That is
+    within `send`, unless they go to so many queues that the rest must wait for a commit.
     """
 
     _listener: DestinationListener
@@ -301,6 +308,8 @@ class LocalDestination:
         self._session = session
         self._spec = spec
         self._is_open = False
+        self._put_off: list[Delivery] = []
+        self._put_off_bytes = 0
         self._exchange = spec.exchange or ""
         kind = "stream" if spec.stream else "queue" if spec.queue else "exchange"
         self._name = f"{kind} {spec.stream or spec.queue or spec.exchange!r}"
@@ -313,6 +322,12 @@ class LocalDestination:
     def send(self, deliveries: list[Delivery]) -> None:
         if not self._is_open:
             return
+        if self._put_off:
+            self._put_off += deliveries
+            self._put_off_bytes += _cost_of(deliveries)
+            if self._put_off_bytes <= _MOST_PUT_OFF:
+                return
+            deliveries, self._put_off = self._put_off, []
         taken: list[int] = []
         nacks: list[Nack] = []
         obstacle = self._broker.backpressure.links_blocked or self._take(deliveries, taken, nacks)
@@ -327,7 +342,12 @@ class LocalDestination:
         """A shovel has no use for any."""
 
     def close(self) -> None:
-        self._is_open = False
+        self._is_open, self._put_off = False, []
+
+    def _go_on(self) -> None:
+        deliveries, self._put_off = self._put_off, []
+        if deliveries:
+            self.send(deliveries)
 
     def _prepare(self) -> EndLocation:
         """Makes or checks what the messages go to. Raises Refused."""
@@ -361,6 +381,10 @@ class LocalDestination:
         messages, at = [delivery.message for delivery in deliveries], 0
         self._readdress(messages)
         while at < len(messages):
+            if at and self._broker.workload.is_heavy and (cost := _cost_of(deliveries[at:])) <= _MOST_PUT_OFF:
+                self._put_off, self._put_off_bytes = deliveries[at:], cost
+                self._broker.after_commit(self._go_on)
+                break
             if is_rationed and (obstacle := self._obstacle(messages[at])):
                 return obstacle
             try:
