@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from typing import Final
 
-_MOST_COPIES: Final = 16_384
+_USUAL_COPIES: Final = 16_384
+# Each queue costs a commit as much as many copies, so a few messages to very many queues go together.
+_FEWEST_MESSAGES: Final = 8
+_MOST_COPIES: Final = 65_536
 
 
 class Workload:
@@ -20,7 +23,7 @@ class Workload:
         if not self._copies:
             self._soon(self._end_turn)
         self._copies += copies
-        if self._copies >= _MOST_COPIES:
+        if self._copies >= min(max(_USUAL_COPIES, _FEWEST_MESSAGES * copies), _MOST_COPIES):
             self.is_heavy = True
             stop, self.on_heavy = self.on_heavy, None
             if stop is not None:

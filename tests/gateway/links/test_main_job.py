@@ -168,6 +168,7 @@ def test_random_cuts_and_kills_under_load_lose_and_repeat_nothing(linked, seed):
     """Others are tried with `SEEDS=2,3,4`. Messages without ids go beside the devices', for dedup to hide no fault."""
     choose = random.Random(seed)
     pair = linked('topic: "t/#"', settings=f"window: {choose.choice([8, 100, 8192])}", heartbeat="200ms", timeout="2s")
+    pair.link(state="running")  # a first try may time out, and until one succeeds nothing collects for a puller
     devices = [Device(pair.a.port("mqtt"), f"device{number}") for number in range(2)]
     for device in devices:
         device.start()
