@@ -113,11 +113,24 @@ class TopicTrie(Generic[T]):
             nodes.pop()
             del nodes[-1].children[steps.pop()]
 
+    def is_empty(self) -> bool:
+        return not self._root.children and not self._root.items
+
     def match(self, key: bytes) -> list[T]:
-        if not self._root.children and not self._root.items:
+        if self.is_empty():
             return []
+        return [item for node in self._reached(words_of(key)) for item in node.items]
+
+    def ignores_last_word(self, key: bytes) -> bool:
+        """True only if the key would match the same with any other word at its end."""
+        for node in self._reached(words_of(key)[:-1]):
+            if len(node.children) > (ONE in node.children) + (REST in node.children):
+                return False
+        return True
+
+    def _reached(self, words: list[bytes]) -> list[_Node[T]]:
         states = _with_empty_rests([self._root])
-        for word in words_of(key):
+        for word in words:
             step = LITERAL + word if word in (ONE, REST) else word
             reached: list[_Node[T]] = []
             for node in states:
@@ -129,14 +142,17 @@ class TopicTrie(Generic[T]):
                 if ONE in children:
                     reached.append(children[ONE])
             if not reached:
-                return []
+                return reached
             states = _with_empty_rests(reached)
-        return [item for node in states for item in node.items]
+        return states
 
 
-def _with_empty_rests(nodes: list[_Node[T]]) -> dict[_Node[T], None]:
+def _with_empty_rests(nodes: list[_Node[T]]) -> list[_Node[T]]:
+    """Each once."""
+    if len(nodes) == 1 and REST not in nodes[0].children:
+        return nodes
     states = dict.fromkeys(nodes)
     for node in nodes:
         if REST in node.children:
             states[node.children[REST]] = None
-    return states
+    return list(states)

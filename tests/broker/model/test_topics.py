@@ -43,3 +43,14 @@ def test_a_pattern_full_of_wildcards_does_not_backtrack():
     trie.add(b"#.a." * 60 + b"b", 1)
     assert trie.match(b"a." * 120 + b"c") == []
     assert trie.match(b"a." * 120 + b"b") == [1]
+
+
+@pytest.mark.parametrize(
+    ("patterns", "expected"),
+    [([b"a.*", b"b.c", b"#"], True), ([b"a.#"], True), ([b"a.*", b"a.c"], False), ([b"#.c"], False), ([b"*.c"], False)],
+)
+def test_the_last_word_counts_only_where_a_pattern_names_one(patterns, expected):
+    trie = TopicTrie()
+    for pattern in patterns:
+        trie.add(pattern, pattern)
+    assert trie.ignores_last_word(b"a.b") is expected
