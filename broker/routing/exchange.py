@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from broker.federation.outbound import FederatedExchange
 from broker.model.effective import effective
 from broker.model.federation import selector_of
-from broker.model.header_match import headers_match
+from broker.model.header_match import HeaderIndex
 from broker.model.message import Message
 from broker.model.properties import properties_of
 from broker.model.rabbitmq_federation import downstream_of
@@ -54,7 +54,10 @@ class Edge:
 class Route:
     """Where a message goes."""
 
-    __slots__ = ("federated_exchanges", "groups", "is_plain", "live_subscriptions", "queues", "takes_anything")
+    __slots__ = (
+        "federated_exchanges", "groups", "is_plain", "live_subscriptions", "passed", "queues", "streams",
+        "takes_anything",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -64,6 +67,7 @@ class Route:
     ) -> None:
         self.queues = queues  # and streams
         self.federated_exchanges = federated_exchanges  # those that it passes
+        self.passed: Sequence[Exchange] = ()  # all exchanges on the way, once it is cached
         self.live_subscriptions: list[LiveSubscription] = []
         groups: dict[bytes, list[LiveSubscription]] = {}
         for live_subscription in live_subscriptions:
@@ -72,8 +76,13 @@ class Route:
             else:
                 self.live_subscriptions.append(live_subscription)
         self.groups = list(groups.values())
-        self.takes_anything = all(map(takes_anything, queues))  # no queue has dedup or may refuse
+        self.streams = [place for place in queues if isinstance(place, Stream)]
+        self.takes_anything = all(takes_anything(place) for place in queues)  # no queue has dedup or may refuse
         self.is_plain = self.takes_anything and not federated_exchanges
+
+    def has_only_streams(self) -> bool:
+        is_heard = self.live_subscriptions or self.groups or self.federated_exchanges
+        return len(self.streams) == len(self.queues) and not is_heard
 
 
 def takes_anything(place: Place) -> bool:
@@ -90,10 +99,11 @@ class Exchange:
         self.is_from_file = False
         self.bindings: dict[bytes, Edge] = {}  # by `identity`
         self.routes: dict[bytes, Route] = {}  # the router's cache, by key
+        self.crossings: dict[bytes, set[Exchange]] = {}  # by key, the others whose cached routes pass this one
         self.downstream_edges = 0  # those that also look at where a message has been
         self._edges: dict[Edge, None] = {}
         self._always: dict[Edge, None] = {}
-        self._by_headers: dict[Edge, None] = {}
+        self._by_headers: HeaderIndex[Edge] = HeaderIndex()
         self._by_key: dict[bytes, dict[Edge, None]] = {}
         self._trie: TopicTrie[Edge] = TopicTrie()
 
@@ -120,48 +130,51 @@ class Exchange:
         self._edges[edge] = None
         self.downstream_edges += edge.downstream is not None
         self._count_interest(edge, 1)
-        kind, key = self._kind_of(edge), edge.binding.key
+        kind, key = self.kind_of(edge), edge.binding.key
         if kind is ExchangeType.TOPIC:
             self._trie.add(key, edge)
         elif kind is ExchangeType.DIRECT:
             self._by_key.setdefault(key, {})[edge] = None
+        elif kind is ExchangeType.HEADERS:
+            self._by_headers.add(edge.binding.arguments, edge)
         else:
-            (self._always if kind is ExchangeType.FANOUT else self._by_headers)[edge] = None
+            self._always[edge] = None
 
     def remove(self, edge: Edge) -> None:
         del self._edges[edge]
         self.downstream_edges -= edge.downstream is not None
         self._count_interest(edge, -1)
-        kind, key = self._kind_of(edge), edge.binding.key
+        kind, key = self.kind_of(edge), edge.binding.key
         if kind is ExchangeType.TOPIC:
             self._trie.remove(key, edge)
         elif kind is ExchangeType.DIRECT:
             del self._by_key[key][edge]
             if not self._by_key[key]:
                 del self._by_key[key]
+        elif kind is ExchangeType.HEADERS:
+            self._by_headers.remove(edge)
         else:
-            del (self._always if kind is ExchangeType.FANOUT else self._by_headers)[edge]
+            del self._always[edge]
 
     def match(self, message: Message) -> list[Edge]:
         edges = list(self._always)
         for key in (message.key, *message.more_keys):
             edges += self._by_key.get(key, ())
             edges += self._trie.match(key)
-        if self._by_headers:
-            headers = properties_of(message).headers
-            edges += [edge for edge in self._by_headers if headers_match(edge.binding.arguments, headers)]
+        if self._by_headers.entries:
+            edges += self._by_headers.match(properties_of(message).headers)
         if self.downstream_edges:
             return [edge for edge in edges if edge.downstream is None or edge.downstream.may_take(message)]
         return edges
 
     def _count_interest(self, edge: Edge, change: int) -> None:
         if self.federated is not None and (downstream := edge.downstream) is not None:
-            selector = downstream.selector(edge.binding, self._kind_of(edge))
+            selector = downstream.selector(edge.binding, self.kind_of(edge))
             self.federated.interest.learn(selector, edge, [downstream.path] if change > 0 else [])
         elif self.federated is not None:
-            self.federated.interest.count_local(selector_of(edge.binding, self._kind_of(edge)), change)
+            self.federated.interest.count_local(selector_of(edge.binding, self.kind_of(edge)), change)
 
-    def _kind_of(self, edge: Edge) -> ExchangeType:
+    def kind_of(self, edge: Edge) -> ExchangeType:
         if edge.binding.every:
             return ExchangeType.FANOUT
         return ExchangeType.TOPIC if edge.binding.by_topic else self.settings.type

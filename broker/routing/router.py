@@ -1,17 +1,15 @@
 """Finding where a message goes in one vhost. Nothing here changes a queue."""
 
 from collections.abc import Callable, Container
-from typing import Final
+from contextlib import suppress
 
 from broker.model.message import Message
+from broker.model.reply_addresses import REPLY_PREFIXES
 from broker.model.settings import ExchangeType
 from broker.queues.queue import Queue
 from broker.routing.exchange import Exchange, LiveSubscription, Place, Route
+from broker.routing.route_cache import RouteCache
 from broker.streams.stream import Stream
-
-# Roughly the bytes that the cached routes may take.
-_CACHE_BYTES: Final = 8 << 20
-_ROUTE_BYTES: Final = 400
 
 
 class Router:
@@ -23,17 +21,19 @@ class Router:
         self.streams: dict[str, Stream] = {}  # no name is both a queue's and a stream's
         self.reply_live_subscriptions: dict[str, LiveSubscription] = {}
         self.return_addresses: Container[tuple[str, bytes]] = ()  # whose replies go to other sites
-        self._cached: set[Exchange] = set()
-        self._cache_bytes = 0
+        self.cache = RouteCache()
 
     def changed(self) -> None:
-        for exchange in self._cached:
-            exchange.routes.clear()
-        self._cached.clear()
-        self._cache_bytes = 0
+        """Forget every route. What happens often tells the cache exactly what it changes."""
+        self.cache.clear()
 
     def uncache(self, address: tuple[str, bytes]) -> None:
-        self.exchanges[address[0]].routes.pop(address[1], None)
+        self.cache.forget_key(self.exchanges[address[0]], address[1])
+
+    def name_changed(self, name: str) -> None:
+        """The default exchange now finds something else by this name."""
+        with suppress(UnicodeEncodeError):  # no key spells it
+            self.uncache(("", name.encode(errors="surrogateescape")))
 
     def route_of(self, exchange: Exchange, message: Message) -> Route:
         """Where it would go if dedup let it pass."""
@@ -46,13 +46,14 @@ class Router:
         live_subscriptions: dict[LiveSubscription, None] = {}
         seen, waiting = {start}, [start]
         depends_on_key_alone = not message.more_keys and (start.name, message.key) not in self.return_addresses
+        if message.key.startswith(REPLY_PREFIXES):  # a publish that found a route for it would not be readdressed
+            depends_on_key_alone = False
         federated_exchanges = []
         for exchange in waiting:  # grows as it goes
             federated, settings = exchange.federated, exchange.settings
             is_screened = exchange.dedup is not None or (federated is not None and exchange is not start)
-            if is_screened or settings.type is ExchangeType.HEADERS or (federated is not None and settings.alternate):
-                depends_on_key_alone = False
-            if exchange.downstream_edges:
+            asks_other_sites = federated is not None and settings.alternate is not None
+            if is_screened or asks_other_sites or settings.type is ExchangeType.HEADERS or exchange.downstream_edges:
                 depends_on_key_alone = False
             if is_screened and not admits(exchange):
                 continue
@@ -68,11 +69,7 @@ class Router:
                     waiting.append(target)
         route = Route(list(queues), live_subscriptions, federated_exchanges)
         if depends_on_key_alone:
-            if self._cache_bytes > _CACHE_BYTES:
-                self.changed()
-            start.routes[message.key] = route
-            self._cached.add(start)
-            self._cache_bytes += _ROUTE_BYTES + len(message.key) + 8 * (len(queues) + len(live_subscriptions))
+            self.cache.keep(message.key, route, waiting)
         return route
 
     def targets(self, exchange: Exchange, message: Message) -> list[Place | Exchange | LiveSubscription]:

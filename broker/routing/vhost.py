@@ -16,14 +16,16 @@ from broker.model.stream_settings import StreamSettings
 from broker.queues.delivered import DeliveredLogs
 from broker.queues.queue import Queue
 from broker.routing.dead_lettering import DeadLettering
-from broker.routing.exchange import Edge, Exchange, LiveSubscription, Place
+from broker.routing.exchange import Edge, Exchange, LiveSubscription, Place, takes_anything
 from broker.routing.federate import VhostFederation
 from broker.routing.publish import PublishPipeline
 from broker.routing.retained import Retained
 from broker.routing.router import Router
 from broker.runtime.context import Context
+from broker.streams.agenda import Agenda
 from broker.streams.link_cursors import LinkCursors
-from broker.streams.stream import STREAM_RECORD, Stream, StreamRecord
+from broker.streams.records import STREAM_RECORD, StreamRecord
+from broker.streams.stream import Stream
 
 log = logging.getLogger("crossdock.broker")
 
@@ -65,6 +67,9 @@ class Vhost:
         self.unstored: dict[str, int] = {}  # by name, how many changes to definitions wait for their commit
         self._context = context
         self._inbound: dict[Place | Exchange, dict[Edge, None]] = {}
+        self._falling_back: dict[str, set[Exchange]] = {}  # by the name of their alternate, which need not exist
+        self._deduplicating: set[Exchange] = set()
+        self._stream_times: Agenda[Stream] = Agenda()
         self._file_bindings: dict[str, list[Binding]] = {}  # by source, which may come and go
         for exchange_name, kind in BUILT_IN_EXCHANGES.items():
             self.exchanges[exchange_name] = Exchange(exchange_name, ExchangeSettings(kind))
@@ -74,14 +79,24 @@ class Vhost:
         if exchange is None:
             exchange = self.exchanges[name] = Exchange(name, given)
             exchange.federated = self.federation.federated_exchanges.get(name)
+            for other in self._falling_back.get(name, ()):
+                self.router.cache.forget_exchange(other)
+        before = exchange.settings
+        self._unlist(exchange)
         exchange.configure(given, self._context.limits)
         owner = f"exchange {len(self.name)} {self.name}{name}"
         exchange.dedup = self._context.dedup.change(exchange.dedup, owner, exchange.settings.dedup)
+        if exchange.settings.alternate is not None:
+            self._falling_back.setdefault(exchange.settings.alternate, set()).add(exchange)
+        if exchange.dedup is not None:
+            self._deduplicating.add(exchange)
+        if exchange.settings != before:
+            self.router.cache.forget_exchange(exchange)
         if save and given.durable and name not in BUILT_IN_EXCHANGES:
             self._store(name, EXCHANGE_RECORD, name, msgpack.encode(given))
         for binding in self._file_bindings.get(name, ()):
             self.bind(binding, save=False).is_from_file = True
-        self._changed()
+        self.version += 1
         return exchange
 
     def delete_exchange(self, exchange: Exchange) -> None:
@@ -90,6 +105,8 @@ class Vhost:
             exchange = doomed.pop()
             if self.exchanges.pop(exchange.name, None) is None:
                 continue
+            self._unlist(exchange)
+            self.router.cache.forget_exchange(exchange)
             for edge in [*exchange.bindings.values()]:
                 self._remove(exchange, edge)
             exchange.leave_federated()
@@ -97,7 +114,7 @@ class Vhost:
             self._context.dedup.change(exchange.dedup, "", None)
             if exchange.settings.durable:
                 self._store(exchange.name, EXCHANGE_RECORD, exchange.name, None)
-        self._changed()
+        self.version += 1
 
     def set_queue(self, name: str, given: QueueSettings, use: Use | None = None, number: int = 0) -> Queue:
         """Without `use`, a queue that exists keeps its own. `number` is for one that is read back from the store."""
@@ -109,9 +126,12 @@ class Vhost:
                 self._context, self, name, number or self._context.journal.new_number(), given, use or Use.NONE
             )
             self.queues[name] = queue
+            self.router.name_changed(name)
         else:
-            was_durable = queue.is_durable
+            was_durable, took_anything = queue.is_durable, takes_anything(queue)
             queue.configure(given, queue.use if use is None else use)
+            if takes_anything(queue) != took_anything:
+                self._forget_routes_to(queue)
             queue.wake()
             if queue.is_durable and not was_durable:
                 queue.owner = None
@@ -124,7 +144,7 @@ class Vhost:
             self._context.journal.expect_replication(name)
         if settings.unused_ms is not None or settings.dedup is not None:
             self.timed.add(queue)
-        self._changed()
+        self.version += 1
         self.dead_letters.queue_set(queue, bool(number))
         return queue
 
@@ -173,12 +193,13 @@ class Vhost:
     def delete_queue(self, queue: Queue) -> int:
         """Returns how many messages waited in it."""
         del self.queues[queue.name]
+        self.router.name_changed(queue.name)
         self.timed.discard(queue)
         for exchange in self._remove_inbound(queue):
             self.delete_exchange(exchange)
         if queue.is_durable:
             self._store(queue.name, QUEUE_RECORD, queue.name, None)
-        self._changed()
+        self.version += 1
         self.dead_letters.queue_deleted(queue)
         count = queue.destroy()
         queue.end_subscriptions()
@@ -193,23 +214,28 @@ class Vhost:
             stream = self.add_stream(name, record)
         if config is not None:
             stream.config = config
+        took_anything = takes_anything(stream)
         stream.configure(given)
+        if takes_anything(stream) != took_anything:
+            self._forget_routes_to(stream)
         stream.trim()
         self._store(name, STREAM_RECORD, name, msgpack.encode(stream.record()))
-        self._changed()
+        self.version += 1
         return stream
 
     def add_stream(self, name: str, record: StreamRecord) -> Stream:
-        stream = self.streams[name] = Stream(self._context, self.name, name, record)
+        stream = self.streams[name] = Stream(self._context, self.name, name, record, self._stream_times)
+        self.router.name_changed(name)
         return stream
 
     def delete_stream(self, stream: Stream) -> int:
         """Returns how many messages it held."""
         del self.streams[stream.name]
+        self.router.name_changed(stream.name)
         for exchange in self._remove_inbound(stream):
             self.delete_exchange(exchange)
         self._store(stream.name, STREAM_RECORD, stream.name, None)
-        self._changed()
+        self.version += 1
         return stream.destroy()
 
     def place(self, name: str) -> Place:
@@ -226,7 +252,8 @@ class Vhost:
             edge = source.bindings[key] = Edge(binding, target)
             source.add(edge)
             self._inbound.setdefault(target, {})[edge] = None
-            self._changed()
+            self.router.cache.forget_edge(source, edge)
+            self.version += 1
         is_durable = target.settings.durable if isinstance(target, Exchange) else target.is_durable
         if save and is_durable and source.settings.durable and not edge.is_stored:
             edge.is_stored = True
@@ -265,7 +292,8 @@ class Vhost:
             exchange.remove(edge)
         for edge in new:
             exchange.add(edge)
-        self.router.changed()
+        for edge in (*old, *new):
+            self.router.cache.forget_edge(exchange, edge)
 
     def dead_letter(self, queue: Queue, message: Message, keep: bool, reason: str) -> None:
         self.dead_letters.bury(queue, message, keep, reason)
@@ -274,13 +302,11 @@ class Vhost:
         self.federation.pass_time(now)
         self.dead_letters.pass_time()
         self.delivered.trim()
-        for exchange in self.exchanges.values():
+        for exchange in self._deduplicating:
             if exchange.dedup is not None:
                 exchange.dedup.age(elapsed_ms)
-        for stream in self.streams.values():
-            if stream.dedup is not None:
-                stream.dedup.age(elapsed_ms)
-            stream.trim()
+        for stream in self._stream_times.take_before(now + 1):
+            stream.pass_time()
         for queue in list(self.timed):
             if queue.dedup is not None:
                 queue.dedup.age(elapsed_ms)
@@ -308,11 +334,20 @@ class Vhost:
             del self._inbound[target]
         if edge.is_stored:
             self._store(target.name, BINDING_RECORD, key, None)
-        self._changed()
-
-    def _changed(self) -> None:
+        self.router.cache.forget_edge(source, edge)
         self.version += 1
-        self.router.changed()
+
+    def _forget_routes_to(self, place: Place) -> None:
+        self.router.name_changed(place.name)
+        for edge in self.edges_to(place):
+            self.router.cache.forget_edge(self.exchanges[edge.binding.source], edge)
+
+    def _unlist(self, exchange: Exchange) -> None:
+        self._deduplicating.discard(exchange)
+        if (alternate := exchange.settings.alternate) is not None and alternate in self._falling_back:
+            self._falling_back[alternate].discard(exchange)
+            if not self._falling_back[alternate]:
+                del self._falling_back[alternate]
 
     def _store(self, name: str, kind: str, key: str | bytes, value: bytes | None) -> None:
         self._context.records.put(kind, msgpack.encode((self.name, key)), value)

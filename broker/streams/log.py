@@ -2,10 +2,10 @@
 
 import logging
 from bisect import bisect_right
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable
 from typing import Final, TypeVar
 
-from msgspec import Raw, Struct, msgpack
+from msgspec import Raw, msgpack
 
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message, size_of
@@ -13,32 +13,16 @@ from broker.runtime.context import Context
 from broker.store import StoreError
 from broker.store.blocks import ERASED, MAX_BLOCK_BYTES, MIN_BLOCK_BYTES, decode_message
 from broker.store.stream_chunks import Chunk, ChunkIndex, ChunkRows, strike
+from broker.streams.records import BOUNDS_RECORD, LogBounds
 
 log = logging.getLogger("crossdock.store")
 
 T = TypeVar("T")
 
-BOUNDS_RECORD: Final = "stream ends"
-
 _CLOCK_STEP_US: Final = 1_000_000
-_INDEXES_PER_READ: Final = 32
 _PLACE_BYTES: Final = 200  # the objects around one message of the open chunk
 
 _encode: Final = msgpack.Encoder().encode
-
-# A chunk, its index, and the places in a range that hold a message.
-Visited = tuple[Chunk, ChunkIndex, list[int]]
-
-
-class LogBounds(Struct, array_like=True):
-    """A log's ends, stored with every change so that no removal or damage lets a sequence number be used again."""
-
-    first: int = 1
-    last: int = 0
-    count: int = 0
-    last_us: int = 0
-    last_id: bytes = b""
-    is_deleted: bool = False  # it stays until the last chunk is swept
 
 
 class Log:
@@ -54,6 +38,7 @@ class Log:
         self.last_us = 0
         self.last_id = b""
         self.damaged = 0
+        self.has_new_holes = False  # the latest commit removed messages after the first; its followers reset this
         self._context = context
         self._chunk_store = context.chunk_store
         self._max_span = context.stream_limits.chunk_messages
@@ -69,6 +54,7 @@ class Log:
         self._skew_us = 0
         self._next_us = 0
         self._unsaved: dict[int, Chunk] = {}
+        self._has_unwritten_holes = False
         self._is_dirty = False
         self._is_deleted = False
         self._written = 0
@@ -102,20 +88,22 @@ class Log:
         self._next_us = wall_us if went_back else max(wall_us, self.last_us + 1)
 
     def append(self, message: Message) -> None:
-        encoded, size, chunk = _encode(message), size_of(message), self._open
-        if chunk is None or self._block_bytes + len(encoded) > MAX_BLOCK_BYTES or chunk.span >= self._max_span:
+        encoded: bytes = _encode(message)
+        key, chunk, time_us = message.key, self._open, self._next_us
+        size = len(message.body) + len(key) + len(message.properties)  # `size_of`, which is not compiled
+        if chunk is None or self._block_bytes + len(encoded) > MAX_BLOCK_BYTES or len(self._block) >= self._max_span:
             chunk = self._open_next()
-        self.last_us = chunk.newest_us = self._next_us
-        self._next_us += 1  # so that a time names one message
-        if self.last_us > chunk.reach_us:
-            chunk.reach_us = self.last_us
+        self.last_us = chunk.newest_us = time_us
+        self._next_us = time_us + 1  # so that a time names one message
+        if time_us > chunk.reach_us:
+            chunk.reach_us = time_us
         index = self._index
-        index.keys.append(message.key)
+        index.keys.append(key)
         index.sizes.append(size)
-        index.delays.append(self.last_us - index.base_us)
+        index.delays.append(time_us - index.base_us)
         self._block.append(Raw(encoded))
         self._block_bytes += len(encoded)
-        chunk.span += 1
+        chunk.span = len(self._block)
         chunk.live += 1
         chunk.size += size
         self.last += 1
@@ -187,23 +175,6 @@ class Log:
                 self._drop(chunk, keep_block=True)
         return found
 
-    async def visit(self, first: int, last: int, backwards: bool = False) -> AsyncGenerator[Visited]:
-        """Go through the indexes of a range of sequence numbers. No body is read. To stop early, use `aclosing`."""
-        most = 1  # many visits end at the first chunk
-        while first <= last:
-            start, end = self.position_of(first), self.position_of(last) + 1
-            end -= end > len(self.chunks) or self.chunks[end - 1].first > last
-            if start >= end:
-                return
-            chunks = self.chunks[max(start, end - most) : end] if backwards else self.chunks[start : start + most]
-            chunks = chunks[::-1] if backwards else chunks[: end - start]
-            indexes = await self.indexes(chunks)
-            for chunk in chunks:
-                if chunk.live:
-                    yield chunk, indexes[chunk.number], chunk.places(first, last)
-            first, last = (first, chunks[-1].first - 1) if backwards else (chunks[-1].first + chunks[-1].span, last)
-            most = min(most * 4, _INDEXES_PER_READ)
-
     async def _load(self, rows: ChunkRows[T], chunks: list[Chunk]) -> dict[int, T]:
         """A read can be the first to find that the store is lost. The site then stops serving, whoever asked."""
         try:
@@ -234,6 +205,7 @@ class Log:
         if chunk.live:
             self._unsaved[chunk.number] = chunk
             self._find_first()
+            self._has_unwritten_holes |= bool(places) and chunk.first + places[-1] > self.first
             self._touch()
         else:
             self._drop(chunk)
@@ -257,6 +229,7 @@ class Log:
         self._let_go(chunk)
         self._chunk_store.delete(chunk.number, keep_block)
         self._find_first()
+        self._has_unwritten_holes |= chunk.first > self.first
         self._touch()
 
     def _let_go(self, chunk: Chunk) -> None:
@@ -314,6 +287,7 @@ class Log:
         if not self._is_dirty:
             return
         self._is_dirty, self._written = False, self.last
+        self.has_new_holes, self._has_unwritten_holes = self.has_new_holes or self._has_unwritten_holes, False
         if self._block_bytes >= MIN_BLOCK_BYTES:
             self._seal()
         elif self._is_open_unsaved:

@@ -70,7 +70,7 @@ class StreamReader:
         self._resumed = context.resumed
         self._served_at = moment()
         self._woken = asyncio.Event()
-        stream.watchers.add(self._woken.set)
+        stream.deletion_watchers.add(self._woken.set)
         stream.readers.add(self._describe)
         context.spawn(self._follow(start))
 
@@ -91,6 +91,7 @@ class StreamReader:
         if self.is_open:
             self.is_open = False
             self.stream.watchers.discard(self._woken.set)
+            self.stream.deletion_watchers.discard(self._woken.set)
             self.stream.readers.discard(self._describe)
             self._host.forget(self)
             self._end_turn()
@@ -112,6 +113,10 @@ class StreamReader:
                 await asyncio.sleep(0)  # what is in memory is read without a wait, and must starve nobody
             else:
                 self._end_turn()
+                if self.position > stream.committed:
+                    stream.watchers.add(self._woken.set)
+                else:  # it waits for room, which no commit brings
+                    stream.watchers.discard(self._woken.set)
                 await self._woken.wait()
 
     def _take_turn(self) -> None:

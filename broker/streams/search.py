@@ -1,14 +1,12 @@
-"""Finding a stream's messages by key, time or sequence number. Only `read_batch` reads more than the indexes."""
+"""Finding a stream's messages by key, time or sequence number. It reads only the indexes."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Final
 
 from broker.model.errors import Reason, Refused
-from broker.model.stream_settings import StreamBatch, StreamEntry
 from broker.model.topics import TopicTrie
-from broker.store.blocks import decode_message
 from broker.store.stream_chunks import Chunk, ChunkIndex
 from broker.streams.log import Log
 
@@ -16,8 +14,11 @@ MOST_KEYS: Final = 100_000
 _KEY_BYTES: Final = 100  # the objects around a key in a dict
 _VERDICT_BYTES: Final = 8 << 20
 _TALLY_BYTES: Final = 32 << 20
-_CHUNKS_PER_READ: Final = 32
-_BLOCK_BYTES_PER_READ: Final = 2 << 20
+_INDEXES_PER_READ: Final = 32
+
+
+# A chunk, its index, and the places in a range that hold a message.
+Visited = tuple[Chunk, ChunkIndex, list[int]]
 
 
 class MatchCache:
@@ -65,13 +66,33 @@ class KeyFilter:
 def matching(keys: KeyFilter | None, index: ChunkIndex, places: list[int]) -> list[int]:
     if keys is None:
         return places
-    wanted = {key for key in set(index.keys) if keys.matches(key)}
+    if not places:
+        return []
+    wanted = {key for key in set(index.keys[places[0] : places[-1] + 1]) if keys.matches(key)}
     return [at for at in places if index.keys[at] in wanted] if wanted else []
+
+
+async def visit(log: Log, first: int, last: int, backwards: bool = False) -> AsyncGenerator[Visited]:
+    """Go through the indexes of a range of sequence numbers. No body is read. To stop early, use `aclosing`."""
+    most = 1  # many visits end at the first chunk
+    while first <= last:
+        start, end = log.position_of(first), log.position_of(last) + 1
+        end -= end > len(log.chunks) or log.chunks[end - 1].first > last
+        if start >= end:
+            return
+        chunks = log.chunks[max(start, end - most) : end] if backwards else log.chunks[start : start + most]
+        chunks = chunks[::-1] if backwards else chunks[: end - start]
+        indexes = await log.indexes(chunks)
+        for chunk in chunks:
+            if chunk.live:
+                yield chunk, indexes[chunk.number], chunk.places(first, last)
+        first, last = (first, chunks[-1].first - 1) if backwards else (chunks[-1].first + chunks[-1].span, last)
+        most = min(most * 4, _INDEXES_PER_READ)
 
 
 async def nth_newest(log: Log, keys: KeyFilter | None, nth: int, last: int) -> int:
     """The sequence number of the `nth` matching message, counting back from `last` and from 1. 0 if there are fewer."""
-    async with aclosing(log.visit(log.first, last, backwards=True)) as visited:
+    async with aclosing(visit(log, log.first, last, backwards=True)) as visited:
         async for chunk, index, places in visited:
             places = matching(keys, index, places)
             if len(places) >= nth:
@@ -84,7 +105,7 @@ async def tally(log: Log, keys: KeyFilter | None) -> dict[bytes, tuple[int, int]
     """By key, how many committed messages have it, and the sequence number of the last."""
     found: dict[bytes, tuple[int, int]] = {}
     cost = 0
-    async for chunk, index, places in log.visit(log.first, log.committed):
+    async for chunk, index, places in visit(log, log.first, log.committed):
         for at in matching(keys, index, places):
             key = index.keys[at]
             before = found.get(key)
@@ -129,7 +150,7 @@ class LastByKey:
 
     async def _look_further_back(self, wanted: bytes) -> None:
         known, since = self._known, self._since
-        async with aclosing(self._log.visit(self._log.first, since - 1, backwards=True)) as visited:
+        async with aclosing(visit(self._log, self._log.first, since - 1, backwards=True)) as visited:
             async for chunk, index, places in visited:
                 if self._known is not known or self._since != since:  # it began anew, or another has looked back
                     return
@@ -148,7 +169,7 @@ class LastByKey:
         log, found, searched = self._log, 0, 0
         while searched < log.last:
             first, searched = searched + 1, log.last
-            async with aclosing(log.visit(first, searched, backwards=True)) as visited:
+            async with aclosing(visit(log, first, searched, backwards=True)) as visited:
                 async for chunk, index, places in visited:
                     if key in index.keys and (places := [at for at in places if index.keys[at] == key]):
                         found = chunk.first + places[-1]
@@ -156,62 +177,6 @@ class LastByKey:
             if found and not log.holds(found):
                 found = searched = 0
         return found
-
-
-async def read_batch(log: Log, sequence: int, limit: int, keys: KeyFilter | None, max_bytes: int) -> StreamBatch:
-    committed = log.committed
-    chunks = _chunks_for(log, sequence, committed, limit if keys is None else 1 << 62, max_bytes if keys is None else 0)
-    indexes = await log.indexes(chunks)
-    picked: list[tuple[Chunk, list[int]]] = []
-    end, block_bytes = sequence if chunks else committed + 1, 0
-    for chunk in chunks:
-        end = min(chunk.first + chunk.span, committed + 1)
-        if not chunk.live:
-            continue
-        index = indexes[chunk.number]
-        places = matching(keys, index, chunk.places(sequence, committed if keys else _reach(chunk, sequence, limit)))
-        places = [at for at in places if chunk.first + at <= committed]
-        taken = 0
-        while taken < len(places) and limit > 0 and (index.sizes[places[taken]] <= max_bytes or not (picked or taken)):
-            max_bytes -= index.sizes[places[taken]]
-            limit, taken = limit - 1, taken + 1
-        if taken:
-            picked.append((chunk, places[:taken]))
-            block_bytes += chunk.size
-        if taken and not limit:
-            end = chunk.first + places[taken - 1] + 1
-        elif taken < len(places):
-            end = chunk.first + places[taken]
-        if not limit or taken < len(places) or block_bytes > _BLOCK_BYTES_PER_READ:
-            break
-    blocks = await log.blocks([chunk for chunk, _ in picked])
-    entries: list[StreamEntry] = []
-    for chunk, places in picked:
-        if chunk.live:
-            block, first, index = blocks[chunk.number], chunk.first, indexes[chunk.number]
-            for at in places if chunk.live == chunk.span else [at for at in places if chunk.holds(at)]:
-                if (message := decode_message(block[at])) is not None:
-                    entries.append(StreamEntry(first + at, index.base_us + index.delays[at], message))
-    oldest = min(log.first, committed + 1)
-    return StreamBatch(entries, max(end, oldest, sequence), max(oldest - sequence, 0))
-
-
-def _reach(chunk: Chunk, sequence: int, limit: int) -> int:
-    """A sequence number by which there are `limit` messages, if the chunk has so many."""
-    return max(sequence, chunk.first) + limit + chunk.span - chunk.live
-
-
-def _chunks_for(log: Log, sequence: int, last: int, limit: int, max_bytes: int) -> list[Chunk]:
-    """Enough of them for so many messages or, unless it is 0, bytes."""
-    position, chunks, size = log.position_of(sequence), list[Chunk](), 0
-    for chunk in log.chunks[position : position + _CHUNKS_PER_READ] if sequence <= last else ():
-        if chunk.first > last or limit <= 0 or size > max_bytes > 0:
-            break
-        skipped = max(sequence - chunk.first, 0)
-        limit -= max(chunk.live - skipped, 0)
-        size += 0 if skipped else chunk.size
-        chunks.append(chunk)
-    return chunks
 
 
 async def first_since(log: Log, time_us: int, is_site_time: bool) -> int:
@@ -225,7 +190,7 @@ async def first_since(log: Log, time_us: int, is_site_time: bool) -> int:
             position = bisect_left(log.chunks, time_us, key=lambda chunk: chunk.reach_us)
     last = log.last
     if position < len(log.chunks):
-        async with aclosing(log.visit(log.chunks[position].first, last)) as visited:
+        async with aclosing(visit(log, log.chunks[position].first, last)) as visited:
             async for chunk, index, _ in visited:
                 at = bisect_left(index.delays, time_us + (chunk.skew_us if is_site_time else 0) - index.base_us)
                 if places := chunk.places(chunk.first + at, last):

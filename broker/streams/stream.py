@@ -9,7 +9,7 @@ from collections.abc import Callable
 from operator import itemgetter
 from typing import Final
 
-from msgspec import Struct, msgpack
+from msgspec import msgpack
 
 from broker.model.effective import effective
 from broker.model.history import Span
@@ -28,30 +28,23 @@ from broker.runtime.context import Context
 from broker.store.dedup import DedupWindow
 from broker.store.runs import MOST_RUNS
 from broker.store.stream_chunks import Chunk, ChunkIndex
-from broker.streams import search
+from broker.streams import reading, search
+from broker.streams.agenda import Agenda
+from broker.streams.followers import Followers
 from broker.streams.log import Log
 from broker.streams.offsets import PRODUCER, READER, NamedOffsets
+from broker.streams.records import STREAM_RECORD, StreamRecord
 from broker.streams.search import KeyFilter, LastByKey
 
 logger = logging.getLogger("crossdock.broker")
-
-STREAM_RECORD: Final = "stream"
 
 _SEQUENCE_BITS: Final = 42
 _SALT_BITS: Final = 18
 
 
-class StreamRecord(Struct):
-    number: int  # never reused, so a deleted stream's chunks cannot pass for its successor's
-    id: str
-    created_us: int
-    settings: StreamSettings
-    config: bytes = b""  # an adapter's own
-    runs: list[tuple[int, int]] = []  # for each later run that has appended, its first sequence number and a salt
-
-
 class Stream:
-    def __init__(self, context: Context, vhost: str, name: str, record: StreamRecord) -> None:
+    def __init__(self, context: Context, vhost: str, name: str, record: StreamRecord, times: "Agenda[Stream]") -> None:
+        """Whoever keeps `times` calls `pass_time` at the site time that is noted there."""
         self.name = name
         self.number = record.number
         self.id = record.id
@@ -62,7 +55,8 @@ class Stream:
         self._key = msgpack.encode((vhost, name))
         self._base = 1 << 61 | int(self.id, 16) % (1 << 60)
         self.place = f"stream {name!r}" if vhost == "/" else f"stream {name!r} in vhost {vhost!r}"
-        self.log = Log(context, record.number, self.place, self._tell_watchers)
+        self.log = Log(context, record.number, self.place, self._committed)
+        self.followers = Followers(self.log)
         self.dedup: DedupWindow | None = None
         # The highest number that each producer has sent, and the positions that readers have stored.
         self.producers = NamedOffsets(context.records, context.drops, record.number, PRODUCER, self.place)
@@ -72,15 +66,20 @@ class Stream:
         self.is_deleted = False
         self.removed: Counter[str] = Counter()
         self.watchers: set[Callable[[], None]] = set()  # told of each committed change; they only take note
+        self.deletion_watchers: set[Callable[[], None]] = set()
         self.readers: set[Callable[[], ReaderInfo]] = set()
         self._context = context
         self._journal = context.journal
+        self._times = times
+        self._aged_at = context.clock.now()
         self._is_woken = False
         self._trimming: asyncio.Task[None] | None = None
         self._last_by_key: LastByKey | None = None  # kept from the first time that someone asks
         self.configure(record.settings)
 
     def configure(self, given: StreamSettings) -> None:
+        self._age_ids()
+        self._times.add(self, 0)
         self.given = given
         self.settings = settings = effective(given, limits=self._context.limits)
         is_limited = settings.max_length is not None or settings.max_bytes is not None
@@ -118,7 +117,8 @@ class Stream:
         self.positions.clear()
         self.dedup = self._context.dedup.change(self.dedup, "", None)
         self._context.drops.count("stream deleted", number=count)
-        self._tell_watchers()
+        self._times.discard(self)
+        self._tell(self.watchers | self.deletion_watchers)
         return count
 
     # What it holds
@@ -210,12 +210,14 @@ class Stream:
         if not self._is_woken:
             self._is_woken = True
             log.read_clock()
+            self._age_ids()
             if self._is_run_new:
                 self._is_run_new = False
                 self._runs.append((log.last + 1, 1 + secrets.randbits(_SALT_BITS)))
                 self._context.records.put(STREAM_RECORD, self._key, msgpack.encode(self.record()))
             self._context.soon(self._end_turn)
         log.append(message)
+        self.followers.keys.append(message.key)
         self._journal.pending_bytes += cost
         if self.dedup is not None:
             self.dedup.number_next(log.last)  # the pipeline adds its id next
@@ -228,7 +230,12 @@ class Stream:
         self, sequence: int, limit: int = 1024, keys: KeyFilter | None = None, max_bytes: int = 1 << 20
     ) -> StreamBatch:
         await self.settled()
-        return await search.read_batch(self.log, max(sequence, 1), max(limit, 1), keys, max(max_bytes, 1))
+        return await reading.read_batch(self.log, max(sequence, 1), max(limit, 1), keys, max(max_bytes, 1))
+
+    async def read_these(self, sequences: list[int], max_bytes: int = 1 << 20) -> tuple[list[StreamEntry], int]:
+        """The first few of these, which are in order, and how far it looked. Those that it passed over are gone."""
+        await self.settled()
+        return await reading.read_these(self.log, sequences, max_bytes)
 
     async def get(self, sequence: int) -> StreamEntry | None:
         entries = (await self.read(sequence, 1)).entries if self.log.holds(sequence) else []
@@ -267,12 +274,11 @@ class Stream:
         await self.settled()
         return {key: count for key, (count, _) in (await search.tally(self.log, keys)).items()}
 
-    async def count_matching(self, keys: KeyFilter | None, first: int, last: int) -> int:
-        last = min(last, self.log.committed)
-        if keys is None:
-            return self.log.count_between(first, last)
-        visited = self.log.visit(first, last)
-        return sum([len(search.matching(keys, index, places)) async for _, index, places in visited])
+    async def find_matching(self, keys: KeyFilter, first: int, last: int) -> list[int]:
+        found: list[int] = []
+        async for chunk, index, places in search.visit(self.log, first, min(last, self.log.committed)):
+            found += [chunk.first + at for at in search.matching(keys, index, places)]
+        return found
 
     # Removing
 
@@ -294,7 +300,7 @@ class Stream:
     async def _remove(self, first: int, last: int, keys: KeyFilter | None, cause: str) -> int:
         touched: list[Chunk] = []
         count = 0
-        async for chunk, index, places in self.log.visit(first, last):
+        async for chunk, index, places in search.visit(self.log, first, last):
             if places := search.matching(keys, index, places):
                 self.log.remove(chunk, index, places)
                 self._note_removed(cause, len(places))
@@ -311,6 +317,11 @@ class Stream:
 
     # Retention
 
+    def pass_time(self) -> None:
+        self._age_ids()
+        self.trim()
+        self._plan()
+
     async def settled(self) -> None:
         """Wait until retention has removed what was due."""
         self.trim()
@@ -319,6 +330,8 @@ class Stream:
 
     def trim(self, loaded: tuple[Chunk, ChunkIndex] | None = None) -> None:
         """Apply retention. Where that ends within a chunk whose index is on disk, the rest follows when it is read."""
+        if self.settings.max_age_ms is None and not self.is_bounded():
+            return
         log, causes, now_us = self.log, list[str](), self._context.clock.now() * 1000
         count, size = log.count, log.size
         for chunk in log.chunks:
@@ -372,9 +385,31 @@ class Stream:
     def _end_turn(self) -> None:
         self._is_woken = False
         self.trim()
+        self._plan()
 
-    def _tell_watchers(self) -> None:
-        for watcher in list(self.watchers):
+    def _age_ids(self) -> None:
+        now = self._context.clock.now()
+        if self.dedup is not None:
+            self.dedup.age(now - self._aged_at)
+        self._aged_at = now
+
+    def _plan(self) -> None:
+        """Note when its oldest message or id is due to go."""
+        if self.settings.max_age_ms is not None and self.log.chunks:
+            oldest = self.log.chunks[0]
+            self._times.add(self, (oldest.oldest_us - oldest.skew_us) // 1000 + self.settings.max_age_ms)
+        if self.dedup is not None and (held_ms := self.dedup.held_ms()):
+            self._times.add(self, self._aged_at + self.dedup.settings.window_ms - held_ms)
+
+    def _committed(self) -> None:
+        try:
+            self.followers.committed()
+        except Exception as error:  # a consumer that is not told of a message would pass it over
+            self._journal.fail(error)
+        self._tell(self.watchers)
+
+    def _tell(self, watchers: set[Callable[[], None]]) -> None:
+        for watcher in list(watchers):
             try:
                 watcher()
             except Exception:

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice
 from typing import Final
 
-from msgspec import Struct, msgpack
+from msgspec import msgpack
 from msgspec.structs import replace
 
 from broker.model.clock import Timer
@@ -17,9 +17,10 @@ from broker.model.stream_settings import MISSED, ReaderInfo, StreamEntry
 from broker.runtime.context import Context
 from broker.runtime.token_bucket import TokenBucket
 from broker.store.records import Records
-from broker.streams.consumers.cursor import BATCH, Cursor, read_some
-from broker.streams.consumers.model import NEVER, Acks, ConsumerSettings, GroupDelivery, GroupMember
-from broker.streams.consumers.pending import PendingDeliveries, PendingDelivery, PendingTotal, wait_of
+from broker.streams.consumers.cursor import BATCH, Cursor
+from broker.streams.consumers.member import GroupDelivery, GroupMember
+from broker.streams.consumers.model import NEVER, Acks, ConsumerSettings, Definition, PendingDelivery
+from broker.streams.consumers.pending import PendingDeliveries, PendingTotal, wait_of
 from broker.streams.stream import Stream
 
 log = logging.getLogger("crossdock.broker")
@@ -34,17 +35,6 @@ _SWEPT_PER_MS: Final = 100  # a sweep looks at every flight, so with many it mus
 DEFINITION: Final = -1
 PROGRESS: Final = -2
 PICKS: Final = -3
-
-
-class Definition(Struct, frozen=True):
-    """What a consumer was made with, and by whom."""
-
-    vhost: str
-    stream: str
-    name: str
-    creator: str
-    created_us: int
-    settings: ConsumerSettings
 
 
 def save_part(
@@ -98,11 +88,10 @@ class ConsumerGroup:
         self._timer = Timer(context.clock, self._pass_time)
         self._sweep_at = NEVER
         self._used_at = self._clock.now()
-        self._first, self._gone = stream.first, stream.last - stream.count
         self._replay_end = stream.last
         self._replayed: tuple[int, int] | None = None  # the last one's own time, and when it went out, both in ms
         self._apply(what.settings)
-        stream.watchers.add(self._stream_changed)
+        stream.deletion_watchers.add(self.delete)
         stream.readers.add(self._describe)
 
     def configure(self, settings: ConsumerSettings) -> None:
@@ -119,13 +108,13 @@ class ConsumerGroup:
     def restore(self, deliveries: int, runs: dict[int, bytes]) -> None:
         self.deliveries = deliveries
         self.pending.restore(runs)
-        self._forget_removed(True)
+        self.removed(True)
 
     def delete(self) -> None:
         if self.is_closed:
             return
         self.close()
-        self.pending.remove_all(self.pending.flights)
+        self.pending.remove_all(self.pending.sequences())
         for part in (DEFINITION, PROGRESS, PICKS):
             self._save(part, lambda: None)
         for member in list(self.members):
@@ -136,11 +125,19 @@ class ConsumerGroup:
     def close(self) -> None:
         """Stop, leaving what is stored."""
         self.is_closed = True
-        self.stream.watchers.discard(self._stream_changed)
+        self.stream.watchers.discard(self.wake)
+        self.stream.deletion_watchers.discard(self.delete)
+        self.stream.followers.discard(self)
+        self.cursor.close()
         self.stream.readers.discard(self._describe)
         self._timer.cancel()
         if self._task is not None:
             self._task.cancel()
+
+    def position(self) -> int:
+        """The next sequence number that it is to look at."""
+        self._pass_unwanted()
+        return self.cursor.position
 
     async def count_lag(self, seconds: float) -> int:
         """Exact, unless counting what matches the filter takes longer than this."""
@@ -150,17 +147,21 @@ class ConsumerGroup:
                 while await self.cursor.count_some(is_first) and self._clock.now() < deadline:
                     is_first = False
             self.count_drop(MISSED, self.cursor.take_lost())
+            self._note_need()
         return self.cursor.lag()
 
     # For members
 
     def join(self, member: GroupMember) -> None:
         self.members.append(member)
+        self._watch_commits()
         self.call_at(member.pass_time(self._clock.now()))
         self.wake()
 
     def leave(self, member: GroupMember) -> None:
+        self._pass_unwanted()
         self.members.remove(member)
+        self._watch_commits()
         self._used_at = self._clock.now()
         self.call_at(self._unused_at())
 
@@ -187,7 +188,7 @@ class ConsumerGroup:
         self._settled()
 
     def retry(self, sequence: int, delay_ms: int) -> None:
-        flight, now = self.pending.flights.get(sequence), self._clock.now()
+        flight, now = self.pending.get(sequence), self._clock.now()
         if flight is not None:
             self.pending.wait_from(flight, now + delay_ms - wait_of(flight, self.settings.ack_waits_ms))
             if delay_ms:
@@ -199,9 +200,35 @@ class ConsumerGroup:
     def extend(self, sequence: int) -> None:
         """Its wait starts anew."""
         self._used_at = now = self._clock.now()
-        if (flight := self.pending.flights.get(sequence)) is not None:
+        if (flight := self.pending.get(sequence)) is not None:
             self.pending.wait_from(flight, now)
             self._sweep_by(now + wait_of(flight, self.settings.ack_waits_ms))
+
+    # For the stream
+
+    def arrived(self, sequences: list[int]) -> None:
+        self.cursor.arrived(sequences)
+        self._look_again()
+
+    def removed(self, has_holes: bool) -> None:
+        pending, stream, missed = self.pending, self.stream, self.cursor.missed
+        self.cursor.note_removal(has_holes)
+        if self.cursor.missed > missed and not self.settings.patterns:
+            self.count_drop(MISSED, self.cursor.missed - missed)
+            self._save_progress()
+        self.count_drop(MISSED, self.cursor.take_lost())  # with a filter but no list, the next count tells
+        gone = pending.remove_before(stream.first)
+        if has_holes:
+            gone += pending.remove_all([sequence for sequence in pending.sequences() if not stream.holds(sequence)])
+        self.count_drop(_REMOVED, gone)
+        self._look_again()
+
+    def _look_again(self) -> None:
+        self._note_need()
+        if self.members and not self.cursor.is_at_end():
+            self.wake()
+        elif self.cursor.needs_counting():
+            self.call_at(self._clock.now() + _IDLE_COUNT_MS)
 
     # Delivering
 
@@ -212,6 +239,7 @@ class ConsumerGroup:
                 async with self._turn:
                     await self._step()
                 self.count_drop(MISSED, self.cursor.take_lost())
+                self._note_need()
                 if self._is_woken:
                     await asyncio.sleep(0)  # a read from memory does not yield
         except Exception as error:
@@ -250,47 +278,55 @@ class ConsumerGroup:
         most = self.settings.max_in_flight
         if self._total.flights >= self._site_in_flight:
             most = min(most, _FEW_IN_FLIGHT)
-        return most - len(self.pending.flights)
+        return most - self.pending.count
 
     async def _deliver_new(self, limit: int) -> None:
         cursor, had_picks, start = self.cursor, bool(self.cursor.picks), self.cursor.position
         entries, end = await cursor.read(limit)
-        now, lag, settings = self._clock.now(), cursor.lag(), self.settings
-        for entry in entries:
-            if entry.sequence < cursor.position:  # removed during the read
-                continue
-            if settings.keeps_intervals and self._is_early(entry, now):
-                break
-            lag = max(lag - 1, 0)
-            if not self._offer(GroupDelivery(entry, 1, self.deliveries + 1, lag, now)):
-                break
-            cursor.pass_over(entry.sequence)
-            if settings.acks is not Acks.NONE:
-                self.pending.add(PendingDelivery(entry.sequence, self.deliveries, 1, now))
-            if settings.keeps_intervals:
-                self._replayed = entry.time_us // 1000, now
-        else:
+        if self.stream.first > cursor.position:  # the commit that tells of it would come after the cursor has moved on
+            self.removed(False)
+        if self._hand_out(entries):
             cursor.skip_to(end)
             self._is_woken = True
-        if self.pending.flights:
-            self._sweep_by(now + settings.ack_waits_ms[0])
         if entries and cursor.position != start:  # what the filter passed over is not worth a commit
             self._save_progress()
         if had_picks and not cursor.picks:
             self._save_picks()
             self._save_progress()
 
+    def _hand_out(self, entries: list[StreamEntry]) -> bool:
+        """For the first time. False if some were not taken."""
+        cursor, settings, is_whole = self.cursor, self.settings, True
+        now, lag = self._clock.now(), cursor.lag()
+        keeps_intervals, needs_acks = settings.keeps_intervals, settings.acks is not Acks.NONE
+        for entry in entries:
+            sequence = entry.sequence
+            if sequence < cursor.position:  # removed during the read
+                continue
+            lag = max(lag - 1, 0)
+            is_early = keeps_intervals and self._is_early(entry, now)
+            if is_early or not self._offer(GroupDelivery(entry, 1, self.deliveries + 1, lag, now)):
+                is_whole = False
+                break
+            cursor.pass_over(sequence)
+            if needs_acks:
+                self.pending.add(PendingDelivery(sequence, self.deliveries, 1, now))
+            if keeps_intervals:
+                self._replayed = entry.time_us // 1000, now
+        if self.pending.count:
+            self._sweep_by(now + settings.ack_waits_ms[0])
+        return is_whole
+
     async def _deliver_again(self, limit: int) -> None:
         pending = self.pending
         sequences = sorted(islice(pending.overdue, limit))
-        entries, end = await read_some(self.stream, sequences)
+        entries, end = await self.stream.read_these(sequences)
         found = {entry.sequence for entry in entries}
-        gone = pending.remove_all(each for each in sequences if each < end and each not in found)
+        gone = pending.remove_all([each for each in sequences if each < end and each not in found])
         self.count_drop(_REMOVED, gone)
         now, lag = self._clock.now(), self.cursor.lag()
         for entry in entries:
-            if entry.sequence in pending.overdue:
-                flight = pending.flights[entry.sequence]
+            if entry.sequence in pending.overdue and (flight := pending.get(entry.sequence)) is not None:
                 if not self._offer(GroupDelivery(entry, flight.count + 1, self.deliveries + 1, lag, now)):
                     break
                 pending.deliver_again(flight, now)
@@ -307,7 +343,8 @@ class ConsumerGroup:
             if not members:
                 break
             member = members[0]
-            members.rotate(-1)
+            if len(members) > 1:
+                members.rotate(-1)
             try:
                 is_taken = member.take(delivery)
             except Exception:
@@ -346,7 +383,7 @@ class ConsumerGroup:
             expired, soonest = self.pending.expired(now, self.settings.ack_waits_ms)
             for flight in expired:
                 self._expire(flight)
-            self._sweep_at = max(soonest, now + _SHORTEST_SWEEP_MS + len(self.pending.flights) // _SWEPT_PER_MS)
+            self._sweep_at = max(soonest, now + _SHORTEST_SWEEP_MS + self.pending.count // _SWEPT_PER_MS)
         moments = [member.pass_time(now) for member in list(self.members)]
         self.call_at(min(self._sweep_at, self._unused_at(), *moments))
         self.wake()
@@ -371,48 +408,47 @@ class ConsumerGroup:
 
     def _apply(self, settings: ConsumerSettings) -> None:
         self.settings = settings
+        self._pass_unwanted()
         self.cursor.set_filter(settings.patterns)
+        self.stream.followers.add(self, settings.patterns)
+        self._note_need()
+        self._watch_commits()
         self._bucket = None if settings.rate is None else TokenBucket(settings.rate)
         self._used_at = self._clock.now()
         self._sweep_by(self._used_at)
 
     def _settled(self) -> None:
-        self._used_at = self._clock.now()
-        if self.members and not self._is_woken and (self.pending.overdue or not self.cursor.is_at_end()):
+        if not self.members:  # else it is in use until the last one leaves
+            if self.settings.unused_ms is not None:
+                self._used_at = self._clock.now()
+        elif not self._is_woken and (self.pending.overdue or not self.cursor.is_at_end()):
             self.wake()
 
-    def _stream_changed(self) -> None:
-        stream = self.stream
-        if stream.is_deleted:
-            self.delete()
-            return
-        first, gone = stream.first, stream.last - stream.count
-        if gone != self._gone:
-            self._forget_removed(gone - self._gone != first - self._first)
-        self._first, self._gone = first, gone
+    def _pass_unwanted(self) -> None:
+        """Without a member it stays where it is, so that a new filter finds what came meanwhile."""
         if self.members:
-            self.wake()
-        elif self.cursor.needs_counting():
-            self.call_at(self._clock.now() + _IDLE_COUNT_MS)
+            self.cursor.skip_unwanted()
 
-    def _forget_removed(self, has_holes: bool) -> None:
-        pending, stream, missed = self.pending, self.stream, self.cursor.missed
-        self.cursor.note_removal(has_holes)
-        if self.cursor.missed > missed and not self.settings.patterns:  # with a filter, the next count tells
-            self.count_drop(MISSED, self.cursor.missed - missed)
-            self._save_progress()
-        gone = pending.remove_before(stream.first)
-        if has_holes:
-            gone += pending.remove_all(sequence for sequence in pending.flights if not stream.holds(sequence))
-        self.count_drop(_REMOVED, gone)
+    def _watch_commits(self) -> None:
+        if self.members and not self.settings.patterns and not self.is_closed:
+            self.stream.watchers.add(self.wake)
+        else:
+            self.stream.watchers.discard(self.wake)
+
+    def _note_need(self) -> None:
+        oldest, need = self.pending.oldest(), self.cursor.next_wanted()
+        if oldest is not None:
+            need = min(need, oldest.sequence)
+        if need < NEVER and not self.is_closed:
+            self.stream.followers.needs(self, need)
 
     def count_drop(self, cause: str, number: int) -> None:
         if number:
             self._drops.count(cause, f"consumer {self.name!r} of stream {self.stream.name!r}", number)
 
     def _describe(self) -> ReaderInfo:
-        cursor, flights, is_durable = self.cursor, len(self.pending.flights), self.settings.is_durable
-        return ReaderInfo(self.name, self._kind, cursor.position, cursor.lag(), flights, is_durable, cursor.missed)
+        cursor, flights, is_durable = self.cursor, self.pending.count, self.settings.is_durable
+        return ReaderInfo(self.name, self._kind, self.position(), cursor.lag(), flights, is_durable, cursor.missed)
 
     def _save_progress(self) -> None:
         self._save(PROGRESS, lambda: msgpack.encode((self.cursor.position, self.deliveries)))

@@ -1,12 +1,11 @@
-"""What a consumer is set up with, and what it asks of its members."""
+"""What a consumer is set up with, and what is stored of it."""
 
 from enum import Enum
-from typing import Final, Protocol
+from typing import Final
 
 from msgspec import Struct, field
 
 from broker.model.settings import Rate
-from broker.model.stream_settings import StreamEntry
 
 NEVER: Final = 1 << 62  # in site time
 MAX_IN_FLIGHT: Final = 100_000
@@ -38,30 +37,21 @@ class ConsumerSettings(Struct, frozen=True, omit_defaults=True):
         return 2 * len(self.config) + _WORD_BYTES * sum([pattern.count(b".") + 1 for pattern in self.patterns])
 
 
-class GroupDelivery(Struct, gc=False):
-    """One message as it is handed to a member."""
+class Definition(Struct, frozen=True):
+    """What a consumer was made with, and by whom."""
 
-    entry: StreamEntry
-    count: int  # 1 the first time
-    number: int  # counts all deliveries of the consumer
-    lag: int  # messages that are still to be delivered for the first time
-    now: int
+    vhost: str
+    stream: str
+    name: str
+    creator: str
+    created_us: int
+    settings: ConsumerSettings
 
 
-class GroupMember(Protocol):
-    """One of those who share a consumer's messages. Any of these calls may make it `leave`."""
+class PendingDelivery(Struct, array_like=True, gc=False):
+    """A delivered message that waits for its acknowledgement."""
 
-    def room(self) -> int:
-        """How many messages it could take now. After 0, it must `wake` the consumer once it has room."""
-
-    def take(self, delivery: GroupDelivery) -> bool:
-        """Only buffers. What a durable consumer delivers should be passed on after the next commit, which counts it."""
-
-    def caught_up(self) -> None:
-        """The consumer has nothing more to deliver for now."""
-
-    def pass_time(self, now: int) -> int:
-        """Returns when to be called again."""
-
-    def ended(self) -> None:
-        """The consumer or its stream was deleted, or `take` failed. It must leave."""
+    sequence: int
+    number: int  # of its first delivery
+    count: int
+    since: int  # its wait runs from here

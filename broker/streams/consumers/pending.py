@@ -1,25 +1,15 @@
 """The deliveries of one consumer that wait for their acknowledgement."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
-from itertools import takewhile
+from collections.abc import Callable
 from typing import Final
 
-from msgspec import Struct, msgpack
+from msgspec import msgpack
 
-from broker.streams.consumers.model import NEVER
+from broker.streams.consumers.model import NEVER, PendingDelivery
 
 # They are stored in runs of sequence numbers, so that a commit rewrites only the runs that changed.
 _RUN_BITS: Final = 8
-
-
-class PendingDelivery(Struct, array_like=True, gc=False):
-    """A delivered message that waits for its acknowledgement."""
-
-    sequence: int
-    number: int  # of its first delivery
-    count: int
-    since: int  # its wait runs from here
 
 
 _decode_run: Final = msgpack.Decoder(list[PendingDelivery]).decode
@@ -37,17 +27,25 @@ class PendingDeliveries:
 
     def __init__(self, total: PendingTotal, changed: Callable[[int], None]) -> None:
         """`changed` is told of a run once, until that is encoded."""
-        self.flights: OrderedDict[int, PendingDelivery] = OrderedDict()  # by sequence number, in order
-        self.overdue: OrderedDict[int, None] = OrderedDict()  # those to deliver again
+        self.count = 0
+        self.overdue: OrderedDict[int, None] = OrderedDict()  # the sequence numbers of those to deliver again
         self.redelivered = 0  # how many of the flights are not first deliveries
+        self._runs: dict[int, dict[int, PendingDelivery]] = {}  # each by sequence number, in order
+        self._order: OrderedDict[int, None] = OrderedDict()  # of the runs; a dict is slow to find its first
         self._total = total
         self._changed = changed
         self._dirty: set[int] = set()
 
+    def get(self, sequence: int) -> PendingDelivery | None:
+        flights = self._runs.get(sequence >> _RUN_BITS)
+        return None if flights is None else flights.get(sequence)
+
+    def sequences(self) -> list[int]:
+        return [sequence for flights in self._runs.values() for sequence in flights]
+
     def add(self, flight: PendingDelivery) -> None:
-        self.flights[flight.sequence] = flight
-        self._total.flights += 1
-        self._touch(flight.sequence)
+        """It must come after all others."""
+        self._touch(self._put(flight))
 
     def deliver_again(self, flight: PendingDelivery, now: int) -> None:
         flight.count += 1
@@ -57,53 +55,75 @@ class PendingDeliveries:
     def wait_from(self, flight: PendingDelivery, since: int) -> None:
         flight.since = since
         self.overdue.pop(flight.sequence, None)
-        self._touch(flight.sequence)
+        self._touch(flight.sequence >> _RUN_BITS)
 
     def remove(self, sequence: int) -> bool:
-        flight = self.flights.pop(sequence, None)
-        if flight is None:
+        run = sequence >> _RUN_BITS
+        flights = self._runs.get(run)
+        flight = None if flights is None else flights.get(sequence)
+        if flights is None or flight is None:
             return False
+        del flights[sequence]
+        if not flights:
+            del self._runs[run], self._order[run]
+        self.count -= 1
         self._total.flights -= 1
-        self.redelivered -= flight.count > 1
-        self.overdue.pop(sequence, None)
-        self._touch(sequence)
+        if self.redelivered and flight.count > 1:
+            self.redelivered -= 1
+        if self.overdue:
+            self.overdue.pop(sequence, None)
+        self._touch(run)
         return True
 
-    def remove_all(self, sequences: Iterable[int]) -> int:
-        return sum([self.remove(sequence) for sequence in list(sequences)])
+    def remove_all(self, sequences: list[int]) -> int:
+        return sum([self.remove(sequence) for sequence in sequences])
 
     def remove_before(self, end: int) -> int:
-        return self.remove_all(takewhile(lambda sequence: sequence < end, self.flights))
+        count = self.count
+        while (flight := self.oldest()) is not None and flight.sequence < end:
+            self.remove(flight.sequence)
+        return count - self.count
 
     def oldest(self) -> PendingDelivery | None:
-        return next(iter(self.flights.values()), None)
+        return next(iter(self._runs[next(iter(self._order))].values())) if self.count else None
 
     def expired(self, now: int, waits_ms: tuple[int, ...]) -> tuple[list[PendingDelivery], int]:
         """Those whose wait is newly over, and when the next one's will be."""
         found, soonest = [], NEVER
-        for flight in self.flights.values():
-            due = flight.since + wait_of(flight, waits_ms)
-            if due > now:
-                soonest = min(soonest, due)
-            elif flight.sequence not in self.overdue:
-                found.append(flight)
+        for flights in self._runs.values():
+            for flight in flights.values():
+                due = flight.since + wait_of(flight, waits_ms)
+                if due > now:
+                    soonest = min(soonest, due)
+                elif flight.sequence not in self.overdue:
+                    found.append(flight)
         return found, soonest
 
     def encode(self, run: int) -> bytes | None:
         self._dirty.discard(run)
-        sequences = range(run << _RUN_BITS, run + 1 << _RUN_BITS)
-        flights = [self.flights[sequence] for sequence in sequences if sequence in self.flights]
-        return msgpack.encode(flights) if flights else None
+        return msgpack.encode(list(self._runs[run].values())) if run in self._runs else None
 
     def restore(self, runs: dict[int, bytes]) -> None:
         for run in sorted(runs):
             for flight in _decode_run(runs[run]):
-                self.flights[flight.sequence] = flight
+                self._put(flight)
                 self.redelivered += flight.count > 1
-                self._total.flights += 1
 
-    def _touch(self, sequence: int) -> None:
+    def _put(self, flight: PendingDelivery) -> int:
+        """Returns its run."""
+        sequence = flight.sequence
         run = sequence >> _RUN_BITS
+        flights = self._runs.get(run)
+        if flights is None:
+            flights = self._runs[run] = {}
+            self._order[run] = None
+        if sequence not in flights:  # it may be, after damage to the store
+            self.count += 1
+            self._total.flights += 1
+        flights[sequence] = flight
+        return run
+
+    def _touch(self, run: int) -> None:
         if run not in self._dirty:
             self._dirty.add(run)
             self._changed(run)

@@ -37,7 +37,7 @@ async def test_the_last_delivery_and_a_rejection_are_counted_as_drops(rig):
             consumer.join(taker)
             await rig.until(lambda: taker.sequences == [1, 2])
             consumer.reject(1)
-            await rig.until(lambda: not consumer.pending.flights, 10)
+            await rig.until(lambda: not consumer.pending.count, 10)
             assert taker.sequences == [1, 2, 2, 2]
             assert rig.broker.drops.by_cause == {"rejected": 1, "delivery_limit": 1}
 

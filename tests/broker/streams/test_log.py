@@ -320,7 +320,7 @@ async def test_any_mix_of_appends_removals_and_crashes_matches_a_list(seed):
             assert await rig.numbers(point, wanted, max_bytes=chance.choice([1, 100, MIB])) == matching(later)
             assert (stream.count, stream.size, stream.first) == (len(kept), 19 * len(kept), [*kept, last + 1][0])
             assert stream.count_from(point) == len(later)
-            assert await stream.count_matching(wanted, point, last) == len(matching(later))
+            assert await stream.find_matching(wanted, point, last) == matching(later)
             newest = {KEYS[number % 3].encode(): number for number in kept}
             assert await stream.last_of(b"a.x") == newest.get(b"a.x", 0)
             assert await stream.last_per_key() == sorted(newest.values())
