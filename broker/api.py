@@ -32,7 +32,8 @@ from broker.store.pages import Entry
 from broker.store.runs import MOST_RUNS
 from broker.streams.consumers.consumer import ConsumerGroup
 from broker.streams.consumers.cursor import BATCH
-from broker.streams.consumers.model import MAX_IN_FLIGHT, NEVER, Acks, ConsumerSettings, GroupDelivery
+from broker.streams.consumers.member import GroupDelivery
+from broker.streams.consumers.model import MAX_IN_FLIGHT, NEVER, Acks, ConsumerSettings
 from broker.streams.link_cursors import LinkCursor
 from broker.streams.search import KeyFilter
 from broker.streams.stream import Stream

@@ -21,9 +21,10 @@ from broker.runtime.context import Context
 from broker.store.pages import Page, recover_pages
 from broker.store.records import Records
 from broker.streams.link_cursors import CURSOR_RECORD, CursorRecord
-from broker.streams.log import BOUNDS_RECORD, LogBounds, forget_when_swept
+from broker.streams.log import forget_when_swept
 from broker.streams.offsets import OFFSET_RECORD, PRODUCER, NamedOffset
-from broker.streams.stream import STREAM_RECORD, Stream, StreamRecord
+from broker.streams.records import BOUNDS_RECORD, STREAM_RECORD, LogBounds, StreamRecord
+from broker.streams.stream import Stream
 
 log = logging.getLogger("crossdock.store")
 

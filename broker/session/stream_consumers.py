@@ -10,9 +10,9 @@ from msgspec import msgpack
 from broker.model.errors import Reason, Refused
 from broker.routing.vhost import Vhost
 from broker.runtime.context import Context
-from broker.streams.consumers.consumer import DEFINITION, PICKS, PROGRESS, ConsumerGroup, Definition, recall, save_part
-from broker.streams.consumers.cursor import Cursor
-from broker.streams.consumers.model import ConsumerSettings
+from broker.streams.consumers.consumer import DEFINITION, PICKS, PROGRESS, ConsumerGroup, recall, save_part
+from broker.streams.consumers.cursor import Cursor, ListRoom
+from broker.streams.consumers.model import ConsumerSettings, Definition
 from broker.streams.consumers.pending import PendingTotal
 from broker.streams.stream import Stream
 
@@ -29,6 +29,7 @@ class ConsumerGroups:
         self._context = context
         self._kind = kind
         self._total = PendingTotal()
+        self.list_room = ListRoom()
         self._by_stream: dict[Stream, dict[str, ConsumerGroup]] = {}
         self._count = 0
         self._settings_bytes = 0
@@ -56,7 +57,7 @@ class ConsumerGroups:
         self._check_room(settings.memory_cost())
         clock = self._context.clock
         start = min(max(start, stream.first), stream.last + 1)
-        cursor = Cursor(stream, clock, picks[0] if picks else start, picks, start if picks else 0)
+        cursor = Cursor(stream, clock, self.list_room, picks[0] if picks else start, picks, start if picks else 0)
         consumer = self._add(stream, Definition(vhost, stream.name, name, user, clock.wall() * 1000, settings), cursor)
         consumer.save()
         return consumer
@@ -110,6 +111,6 @@ class ConsumerGroups:
         progress, picked = parts.get(PROGRESS), parts.get(PICKS)
         position, deliveries = msgpack.decode(progress, type=tuple[int, int]) if progress else (stream.first, 0)
         picks, picks_end = msgpack.decode(picked, type=tuple[list[int], int]) if picked else ([], 0)
-        cursor = Cursor(stream, self._context.clock, min(position, stream.last + 1), picks, picks_end)
+        cursor = Cursor(stream, self._context.clock, self.list_room, min(position, stream.last + 1), picks, picks_end)
         self._add(stream, definition, cursor).restore(deliveries, runs)
         return True
