@@ -172,6 +172,6 @@ class LiveSubscriptions:
         if opened.source is None:
             del self._vhost.router.reply_live_subscriptions[live.name]
             self._login._authorizer.reply_queues.discard(live.name)
-            self._vhost.router.changed()
+            self._vhost.router.name_changed(live.name)
         else:
             self._vhost.replace_live_edges(opened.source, opened.edges, [])
