@@ -1,7 +1,7 @@
 """One federated exchange, and the buffers in which it keeps what other sites want from it."""
 
 from collections.abc import Iterable
-from typing import Any, Final
+from typing import Final
 
 from msgspec import msgpack
 
@@ -18,7 +18,8 @@ from broker.model.federation import (
     has_passed,
     narrowed,
 )
-from broker.model.header_match import headers_match
+from broker.model.header_match import HeaderIndex
+from broker.model.key_index import KeyIndex, index_cost
 from broker.model.message import FederationKind, Message
 from broker.model.properties import properties_of
 from broker.model.settings import Federating
@@ -29,7 +30,7 @@ DOWNSTREAM_RECORD: Final = "feed"
 INTEREST_RECORD: Final = "want"
 # Past this, a site is taken to want everything, which costs bytes on the line but loses nothing.
 MAX_SELECTORS: Final = 200_000
-_CACHE_BYTES: Final = 1 << 20
+_CACHE_BYTES: Final = 2 << 20
 _CACHED_KEY_BYTES: Final = 200
 
 
@@ -73,8 +74,9 @@ class FederatedExchange:
         self._records = records
         self._vhost = vhost
         self._by_topic: TopicTrie[tuple[Downstream, bytes]] = TopicTrie()
-        self._by_headers: dict[tuple[Downstream, bytes], dict[str, Any]] = {}
+        self._by_headers: HeaderIndex[tuple[Downstream, bytes]] = HeaderIndex()
         self._cache: dict[bytes, list[Downstream]] = {}
+        self._cached_keys = KeyIndex()
         self._cache_bytes = 0
 
     @property
@@ -83,7 +85,7 @@ class FederatedExchange:
         return any(downstream.limited_selectors for downstream in self.downstreams.values())
 
     def wanting(self, message: Message, is_retained: bool = False) -> list[Downstream]:
-        if is_retained or self._by_headers or message.more_keys:
+        if is_retained or self._by_headers.entries or message.more_keys:
             keys = (message.key, *message.more_keys)
             if is_retained:
                 return [downstream for downstream in self.downstreams.values() if downstream.carries(keys)]
@@ -93,7 +95,8 @@ class FederatedExchange:
             if self._cache_bytes > _CACHE_BYTES:
                 self._clear_cache()
             downstreams = self._cache[message.key] = self._match(message, (message.key,))
-            self._cache_bytes += _CACHED_KEY_BYTES + len(message.key) + 8 * len(downstreams)
+            self._cached_keys.add(message.key)
+            self._cache_bytes += _CACHED_KEY_BYTES + len(message.key) + index_cost(message.key) + 8 * len(downstreams)
         return downstreams
 
     def save(self, downstream: Downstream) -> None:
@@ -128,30 +131,28 @@ class FederatedExchange:
             self.interest.learn(part, (downstream, selector), onward)
 
     def _index(self, downstream: Downstream, selector: bytes, is_wanted: bool) -> None:
-        self._clear_cache()
         item, arguments = (downstream, selector), arguments_in(selector)
         # A selector from a later version is taken for everything.
         pattern = (selector if selector.startswith(TOPIC) else EVERYTHING)[1:]
         if arguments is None:
             (self._by_topic.add if is_wanted else self._by_topic.remove)(pattern, item)
+            for key in self._cached_keys.matching(pattern):
+                del self._cache[key]
+                self._cached_keys.discard(key)
         elif is_wanted:
-            self._by_headers[item] = arguments
+            self._by_headers.add(arguments, item)
         else:
-            del self._by_headers[item]
+            self._by_headers.remove(item)
 
     def _match(self, message: Message, keys: tuple[bytes, ...]) -> list[Downstream]:
         downstreams = dict.fromkeys(downstream for key in keys for downstream, _ in self._by_topic.match(key))
-        if self._by_headers:
-            headers = properties_of(message).headers
-            downstreams.update(
-                (downstream, None)
-                for (downstream, _), wanted in self._by_headers.items()
-                if headers_match(wanted, headers)
-            )
+        if self._by_headers.entries:
+            for downstream, _ in self._by_headers.match(properties_of(message).headers):
+                downstreams[downstream] = None
         return [downstream for downstream in downstreams if downstream.carries(keys)]
 
     def _clear_cache(self) -> None:
-        self._cache, self._cache_bytes = {}, 0
+        self._cache, self._cached_keys, self._cache_bytes = {}, KeyIndex(), 0
 
 
 def _is_limited(paths: tuple[InterestPath, ...], options: Federating) -> bool:
