@@ -229,7 +229,7 @@ class Commands:
     def _watch(self, stream: Stream) -> None:
         if stream not in self._watched:
             self._watched[stream] = partial(self._tell_if_deleted, stream)
-            stream.watchers.add(self._watched[stream])
+            stream.deletion_watchers.add(self._watched[stream])
 
     def _tell_if_deleted(self, stream: Stream) -> None:
         if stream.is_deleted and stream in self._watched:
@@ -239,7 +239,7 @@ class Commands:
             )
 
     def _leave(self, stream: Stream) -> None:
-        stream.watchers.discard(self._watched.pop(stream))
+        stream.deletion_watchers.discard(self._watched.pop(stream))
         self._publishers.leave(stream)
         for number, subscription in list(self._subscriptions.items()):
             if subscription.reader.stream is stream:
