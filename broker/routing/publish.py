@@ -171,6 +171,21 @@ class PublishPipeline:
         )
         return PublishResult.DUPLICATE
 
+    def append_new(self, route: Route, stream: Stream, message: Message) -> bool:
+        """For a cached route to this stream alone. False, with nothing changed, where `publish` has more to do."""
+        if len(route.queues) != 1 or route.queues[0] is not stream or not route.has_only_streams():
+            return False
+        if message.retain or message.more_keys or (stream.may_refuse and not stream.has_room(message)):
+            return False
+        window = stream.dedup
+        mark = b"" if window is None else window.mark(message, message.origin or self._context.site)
+        if window is not None and mark and window.check(mark) is not Seen.NEW:
+            return False
+        self._put(route.queues, route, message, True, True, FRESH)
+        if window is not None and mark:
+            window.add(mark)
+        return True
+
     def park(self, owner: str, message: Message, reason: str) -> None:
         """Parking ignores length limits and dedup: it is the last resort."""
         route = Route([self._queue_for(owner + PARKED_SUFFIX)])

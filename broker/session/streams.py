@@ -30,7 +30,7 @@ MAX_CONFIG_BYTES: Final = 1 << 20
 MAX_UNSETTLED: Final = 100_000
 
 
-class Receipt(Struct, frozen=True):
+class Receipt(Struct, frozen=True, gc=False):
     """What a stream did with a message."""
 
     outcome: PublishResult
@@ -101,14 +101,11 @@ class Streams:
     def receivers(self, message: Message) -> list[Stream]:
         if not self._vhost.streams:
             return []
-        return [place for place in self._route(message).queues if isinstance(place, Stream)]
+        return self._route(message).streams
 
     def is_sole_receiver(self, message: Message) -> bool:
         """Whether publishing it would reach nothing but streams."""
-        route = self._route(message)
-        if route.live_subscriptions or route.groups or route.federated_exchanges:
-            return False
-        return all(isinstance(place, Stream) for place in route.queues)
+        return self._route(message).has_only_streams()
 
     def repeats(self, message: Message, stream: Stream) -> int:
         """The sequence number of the message that the stream's dedup takes this for, or 0. It changes nothing."""
@@ -123,6 +120,9 @@ class Streams:
     def publish(self, message: Message, stream: Stream) -> Receipt:
         """To `message.exchange`, and into all its queues and streams or none. It tells what `stream` did."""
         exchange, before = self._let_in(message), stream.last
+        route = exchange.routes.get(message.key)
+        if route is not None and self._vhost.pipeline.append_new(route, stream, message):
+            return Receipt(ROUTED, stream.last)
         original = self.repeats(message, stream)
         outcome = self._vhost.pipeline.publish(exchange, message, True, True)
         if outcome is PublishResult.REFUSED or outcome is PublishResult.UNROUTABLE:
@@ -232,7 +232,8 @@ class Streams:
         return Route([]) if exchange is None else self._vhost.router.route_of(exchange, message)
 
     def _stream(self, name: str, right: Right | None) -> Stream:
-        self._authorizer.check_queue(right, name)
+        if not self._authorizer.is_operator:  # saves a call for each acknowledgement
+            self._authorizer.check_queue(right, name)
         stream = self._vhost.streams.get(name)
         if stream is None:
             hint = "; a queue has that name" if name in self._vhost.queues else ""
